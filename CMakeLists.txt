@@ -1,0 +1,18 @@
+cmake_minimum_required(VERSION 3.20)
+project(kilnjit LANGUAGES CXX)
+
+option(KILNJIT_WERROR "Treat compiler warnings as errors" OFF)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
+python_add_library(_core MODULE WITH_SOABI ${sources})
+
+target_compile_features(_core PRIVATE cxx_std_20)
+target_compile_options(_core PRIVATE -Wall -Wextra -Wshadow -fno-plt $<$<BOOL:${KILNJIT_WERROR}>:-Werror>)
+target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})
+# A warm call crosses most of the files, so they are optimised as one.
+include(CheckIPOSupported)
+check_ipo_supported(RESULT has_lto)
+set_target_properties(_core PROPERTIES CXX_VISIBILITY_PRESET hidden INTERPROCEDURAL_OPTIMIZATION ${has_lto})
+
+install(TARGETS _core DESTINATION kilnjit)

@@ -1,0 +1,182 @@
+#include "callable.h"
+
+#include <memory>
+
+#include "host_call.h"
+#include "indexed.h"
+#include "launch.h"
+#include "markers.h"
+#include "refusal.h"
+
+namespace kilnjit {
+namespace {
+
+// One call's arguments, from the keywords to the packed frame.
+struct Call {
+  explicit Call(Plan& of) : plan(of), frame(of) {}
+
+  void prepare(PyObject* const* args, size_t count, PyObject* keywords) {
+    const bool kernel = plan.target == Target::kernel;
+    frame.take_positional(args, count);
+    for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); ++i) {
+      PyObject *name = PyTuple_GET_ITEM(keywords, i), *value = args[count + i];
+      if (!kernel || !options.take_keyword(name, value)) frame.take_keyword(name, value);
+    }
+    frame.pack();
+    if (kernel) options.validate();
+    if (frame.has(Frame::kHostMemory)) frame.map_host_memory();
+  }
+
+  PyObject* run() {
+    if (plan.target != Target::kernel) return call_host(plan, frame);
+    launch(plan, frame, options);
+    Py_RETURN_NONE;
+  }
+
+  template <class Body>
+  PyObject* explaining_refusals(Body&& body) {
+    try {
+      return body();
+    } catch (const Refusal& refusal) {
+      raise_refusal(plan.signature.get(), refusal, frame.value(refusal.index));
+    }
+  }
+
+  Plan& plan;
+  Launch options;
+  Frame frame;
+};
+
+struct Callable {
+  Indexed base;
+  vectorcallfunc vectorcall;
+  Plan* plan;
+};
+
+struct Step {
+  PyObject_HEAD vectorcallfunc vectorcall;
+  Call* call;
+  PyObject* kept;  // A list: the callable, which owns the plan, and all that the frame points into.
+};
+
+PyTypeObject callable_type = make_type("kilnjit._core.Callable", sizeof(Callable),
+                                       Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+                                       "Checks and packs arguments by the plan that _prepare gives at the first call.");
+PyTypeObject step_type = make_type("kilnjit.Step", sizeof(Step), Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+                                   "A call that is checked and packed. Call it with no arguments to run it.");
+
+Callable& as_callable(PyObject* self) { return *reinterpret_cast<Callable*>(self); }
+Step& as_step(PyObject* self) { return *reinterpret_cast<Step*>(self); }
+
+size_t with_keywords(size_t count, PyObject* keywords) { return count + (keywords ? PyTuple_GET_SIZE(keywords) : 0); }
+
+[[gnu::cold]] void make_plan(PyObject* self, PyObject* const* args, size_t count) {
+  const Ref values = own(PyTuple_New(static_cast<Py_ssize_t>(count)));
+  for (size_t i = 0; i < count; ++i) PyTuple_SET_ITEM(values.get(), i, Py_NewRef(unwrapped(args[i])));
+  static PyObject* prepare = intern("_prepare");
+  const Ref description = own(PyObject_CallMethodOneArg(self, prepare, values.get()));
+  // Another thread may have got here first, and be using its plan.
+  if (!as_callable(self).plan) as_callable(self).plan = new Plan(description.get());
+}
+
+Plan& plan_of(PyObject* self, PyObject* const* args, size_t count, PyObject* keywords) {
+  if (!as_callable(self).plan) make_plan(self, args, with_keywords(count, keywords));
+  return *as_callable(self).plan;
+}
+
+PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keywords) {
+  return guarded([&] {
+    const size_t count = PyVectorcall_NARGS(flagged_count);
+    Call call(plan_of(self, args, count, keywords));
+    return call.explaining_refusals([&] {
+      call.prepare(args, count, keywords);
+      return call.run();
+    });
+  });
+}
+
+PyObject* step(PyObject* self, PyObject* const*, size_t flagged_count, PyObject* keywords) {
+  return guarded([&] {
+    Call& call = *as_step(self).call;
+    if (with_keywords(PyVectorcall_NARGS(flagged_count), keywords))
+      fail("ArgumentError", "%S\n  is bound, so it takes no arguments. Call bind() again to change them.",
+           call.plan.signature.get());
+    return call.explaining_refusals([&] { return call.run(); });
+  });
+}
+
+PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t positional, PyObject* keywords) {
+  return guarded([&] {
+    const auto count = static_cast<size_t>(positional);
+    auto call = std::make_unique<Call>(plan_of(self, args, count, keywords));
+    call->explaining_refusals([&] {
+      call->prepare(args, count, keywords);
+      return Py_None;
+    });
+    if (call->plan.target == Target::kernel) preload(call->plan, call->frame);
+
+    Ref kept = own(Py_BuildValue("[O]", self));
+    for (size_t i = 0; i < with_keywords(count, keywords); ++i)
+      if (PyList_Append(kept.get(), args[i]) < 0 || PyList_Append(kept.get(), keepsake(unwrapped(args[i])).get()) < 0)
+        throw PythonError{};
+    PyObject* bound = checked(step_type.tp_alloc(&step_type, 0));
+    as_step(bound).vectorcall = step;
+    as_step(bound).call = call.release();
+    as_step(bound).kept = kept.release();
+    return bound;
+  });
+}
+
+PyObject* new_callable(PyTypeObject* type, PyObject*, PyObject*) {
+  // Before 3.12, a class written in Python does not inherit this flag.
+  if (type->tp_call == PyVectorcall_Call && PY_VERSION_HEX < 0x030c0000) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+  PyObject* self = type->tp_alloc(type, 0);
+  if (self) as_callable(self).vectorcall = call;
+  return self;
+}
+
+PyMethodDef callable_methods[] = {{"bind", method(bind), METH_FASTCALL | METH_KEYWORDS,
+                                   "bind($self, /, *args, **kwargs)\n--\n\n"
+                                   "Check and pack a call's arguments once, and return a step that makes the call.\n\n"
+                                   "The step keeps the arrays alive, and their addresses are frozen."},
+                                  {}};
+
+}  // namespace
+
+void add_callables(PyObject* module) {
+  callable_type.tp_base = &indexed_type;
+  callable_type.tp_new = new_callable;
+  callable_type.tp_call = PyVectorcall_Call;
+  callable_type.tp_vectorcall_offset = offsetof(Callable, vectorcall);
+  callable_type.tp_methods = callable_methods;
+  callable_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
+    if (const Plan* plan = as_callable(self).plan) Py_VISIT(plan->load.get());
+    return indexed_type.tp_traverse(self, visit, arg);
+  };
+  callable_type.tp_clear = indexed_type.tp_clear;
+  callable_type.tp_dealloc = [](PyObject* self) {
+    PyObject_GC_UnTrack(self);
+    delete as_callable(self).plan;
+    indexed_type.tp_dealloc(self);
+  };
+  add_type(module, callable_type);
+
+  step_type.tp_call = PyVectorcall_Call;
+  step_type.tp_vectorcall_offset = offsetof(Step, vectorcall);
+  step_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(as_step(self).kept);
+    return as_step(self).call ? as_step(self).call->frame.traverse(visit, arg) : 0;
+  };
+  step_type.tp_dealloc = [](PyObject* self) {
+    PyObject_GC_UnTrack(self);
+    delete as_step(self).call;
+    Py_XDECREF(as_step(self).kept);
+    PyObject_GC_Del(self);
+  };
+  step_type.tp_repr = [](PyObject* self) {
+    return PyUnicode_FromFormat("<kilnjit.Step %S>", as_step(self).call->plan.signature.get());
+  };
+  add_type(module, step_type);
+}
+
+}  // namespace kilnjit

@@ -1,0 +1,237 @@
+#include "frame.h"
+
+#include <cstring>
+
+#include "driver.h"
+#include "markers.h"
+#include "numbers.h"
+#include "refusal.h"
+#include "tensor_map.h"
+
+namespace kilnjit {
+namespace {
+
+Ref integer(long long value) { return own(PyLong_FromLongLong(value)); }
+
+void* aligned(const Parameter& parameter, void* address) {
+  if (reinterpret_cast<uintptr_t>(address) & (parameter.align - 1))
+    refuse("alignment", own(PyLong_FromVoidPtr(address)));
+  return address;
+}
+
+void* text_address(PyObject* value) {
+  Py_ssize_t size;
+  const char* text = PyUnicode_AsUTF8AndSize(value, &size);
+  if (!text) refuse("unreadable");
+  if (std::strlen(text) != static_cast<size_t>(size)) refuse("nul");
+  return const_cast<char*>(text);
+}
+
+}  // namespace
+
+Frame::Frame(const Plan& plan)
+    : plan_(plan),
+      count_(plan.parameters.size()),
+      scratch_(plan.value_bytes + count_ * (sizeof(void*) + sizeof(Slot))),
+      arguments_(reinterpret_cast<void**>(scratch_.data() + plan.value_bytes)),
+      slots_(reinterpret_cast<Slot*>(arguments_ + count_)) {
+  for (size_t i = 0; i < count_; ++i) {
+    slots_[i].value = nullptr;
+    slots_[i].pending = kNothing;
+    slots_[i].hold.reset();
+  }
+}
+
+Frame::~Frame() {
+  for (size_t i = 0; i < count_; ++i) slots_[i].hold.release();
+}
+
+int Frame::traverse(visitproc visit, void* arg) const {
+  for (size_t i = 0; i < count_; ++i) {
+    Py_VISIT(slots_[i].hold.owner);
+    Py_VISIT(slots_[i].hold.buffer.obj);
+  }
+  return 0;
+}
+
+void Frame::take_positional(PyObject* const* values, size_t count) {
+  if (count > count_) refuse("too_many", integer(static_cast<long long>(count)));
+  for (size_t i = 0; i < count; ++i) slots_[i].value = values[i];
+}
+
+void Frame::take_keyword(PyObject* name, PyObject* value) {
+  // Keywords written in source are interned, as the parameters' names are; others need comparing.
+  for (const bool by_text : {false, true}) {
+    for (size_t i = 0; i < count_; ++i) {
+      PyObject* own_name = plan_.parameters[i].name.get();
+      if (by_text ? own_name == Py_None || PyUnicode_Compare(own_name, name) != 0 : own_name != name) continue;
+      if (slots_[i].value) refuse("twice", {}, static_cast<int>(i));
+      slots_[i].value = value;
+      return;
+    }
+  }
+  refuse("keyword", Ref::borrow(name));
+}
+
+void Frame::pack() {
+  size_t i = 0;
+  try {
+    for (i = 0; i < plan_.required; ++i)
+      if (!slots_[i].value) refuse("missing");
+    for (i = 0; i < count_; ++i) {
+      const Parameter& parameter = plan_.parameters[i];
+      arguments_[i] = scratch_.data() + parameter.offset;
+      pack_one(parameter, slots_[i], arguments_[i]);
+    }
+  } catch (Refusal& refusal) {
+    refusal.index = static_cast<int>(i);
+    throw;
+  }
+}
+
+void Frame::pack_one(const Parameter& parameter, Slot& slot, void* out) {
+  PyObject* value = slot.value;
+  switch (parameter.kind) {
+    case Kind::pointer: *static_cast<void**>(out) = address_for(parameter, slot); return;
+    case Kind::integer: return pack_integer(parameter.dtype, value, out);
+    case Kind::real: return pack_real(parameter.dtype, value, out);
+    case Kind::complex: return pack_complex(parameter.dtype, value, out);
+    case Kind::tensor: return pack_tensor(parameter, slot, static_cast<int64_t*>(out));
+    case Kind::stream:
+      if (!value || value == Py_None || value == current_stream_marker) return defer(slot, kCurrentStream);
+      *static_cast<void**>(out) = stream_argument = stream_handle(value);
+      return;
+    case Kind::tensor_map: {
+      if (!Py_IS_TYPE(value, &tensor_map_type)) refuse("type");
+      const auto& map = *reinterpret_cast<TensorMapObject*>(value);
+      note_device(map.device, map.framework);
+      std::memcpy(out, map.bytes, sizeof map.bytes);
+      return;
+    }
+    default: return pack_record(parameter, slot, out);
+  }
+}
+
+void* Frame::address_for(const Parameter& parameter, Slot& slot) {
+  PyObject* value = unwrapped(slot.value);
+  if (value == Py_None) return nullptr;
+  if (Py_IS_TYPE(slot.value, &pointer_type)) return aligned(parameter, raw_address(value, slot));
+  if (parameter.takes_text && PyUnicode_Check(value)) return text_address(value);
+  if (parameter.takes_stream && value == current_stream_marker) {
+    defer(slot, kCurrentStream);
+    return nullptr;
+  }
+  const Exporter exporter = exporter_of(value);
+  if (parameter.takes_stream && exporter == Exporter::stream) return stream_argument = stream_handle(value);
+  // A c_void_p is the address itself, except for a T**, which is there to receive one.
+  if (exporter == Exporter::handle && (parameter.accepts == kAnyDtype || !(parameter.accepts & bit(Dtype::address)))) {
+    if (!parameter.takes_stream) refuse("type");
+    return raw_address(value, slot);
+  }
+  Array array;
+  if (!describe(value, exporter, array, slot.hold)) refuse("type");
+  return admit(parameter, array, slot, value != slot.value);
+}
+
+void* Frame::raw_address(PyObject* value, Slot& slot) {
+  const Exporter exporter = exporter_of(value);
+  if (exporter == Exporter::integer && !PyBool_Check(value)) {
+    void* address;
+    pack_integer(Dtype::uint64, value, &address);
+    return address;
+  }
+  Array array;
+  if (!describe(value, exporter, array, slot.hold)) refuse("type");
+  if (exporter == Exporter::handle) return *reinterpret_cast<void**>(array.data);
+  if (array.memory == Memory::device || array.memory == Memory::managed) note_origin(array, slot);
+  return array.data;
+}
+
+void* Frame::admit(const Parameter& parameter, const Array& array, Slot& slot, bool any_strides) {
+  if (!(parameter.accepts & bit(array.dtype))) refuse("dtype", own(PyUnicode_FromString(name_of(array.dtype))));
+  if (array.count() == 0) return array.data;  // Nothing can be read or written, so nothing else matters.
+  if (!any_strides && !array.contiguous()) refuse("strides");
+  if (array.readonly && parameter.writes) refuse("readonly");
+  if (!array.data) refuse("unreadable", own(PyUnicode_FromString("it has no memory")));
+  if (array.memory == Memory::host) {
+    if (plan_.target == Target::kernel) defer(slot, kHostMemory);
+  } else if (array.memory == Memory::foreign || (array.memory == Memory::device && plan_.target == Target::host)) {
+    refuse(array.memory == Memory::foreign ? "foreign" : "device_memory");
+  } else {
+    note_origin(array, slot);
+  }
+  return aligned(parameter, array.data);
+}
+
+void Frame::note_origin(const Array& array, Slot& slot) {
+  note_device(array.device, array.framework);
+  if (array.framework == Framework::other) defer(slot, kUnordered);
+}
+
+void Frame::note_device(int array_device, Framework framework) {
+  // Host code may well copy between devices. Its context is that of its first array.
+  if (device < 0)
+    device = array_device;
+  else if (device != array_device && plan_.target == Target::kernel)
+    refuse("two_devices", own(Py_BuildValue("(ii)", array_device, device)));
+  frameworks |= bit(framework);
+}
+
+void Frame::defer(Slot& slot, Pending pending) {
+  slot.pending = pending;
+  pending_ |= pending;
+}
+
+void Frame::pack_tensor(const Parameter& parameter, Slot& slot, int64_t* out) {
+  PyObject* value = Py_IS_TYPE(slot.value, &strided_type) ? unwrapped(slot.value) : slot.value;
+  Array array;
+  if (!describe(value, exporter_of(value), array, slot.hold)) refuse("type");
+  if (static_cast<uint32_t>(array.ndim) != parameter.rank) refuse("rank", integer(array.ndim));
+  void* address = admit(parameter, array, slot, true);
+  // A Tensor of structs counts in structs, which the array's shape must do too.
+  if (parameter.element_size && array.itemsize != parameter.element_size) refuse("itemsize", integer(array.itemsize));
+  std::memcpy(out, &address, sizeof address);
+  std::memcpy(out + 1, array.shape, parameter.rank * sizeof(int64_t));
+  array.element_strides(out + 1 + parameter.rank);
+}
+
+void Frame::pack_record(const Parameter& parameter, Slot& slot, void* out) {
+  const Exporter exporter = exporter_of(slot.value);
+  Array array;
+  if (exporter == Exporter::unusual || !describe(slot.value, exporter, array, slot.hold)) refuse("type");
+  const bool bytes = array.dtype == Dtype::record || array.dtype == Dtype::uint8;
+  const bool ctypes_array = exporter == Exporter::ctypes && array.ndim > 0;
+  if (!(bytes || ctypes_array) || array.memory != Memory::host || !array.contiguous()) refuse("type");
+  const int64_t size = array.count() * array.itemsize;
+  if (size != parameter.size) refuse("size", integer(size));
+  std::memcpy(out, array.data, parameter.size);
+}
+
+void Frame::map_host_memory() {
+  for (size_t i = 0; i < count_; ++i) {
+    if (slots_[i].pending != kHostMemory) continue;
+    void*& address = *static_cast<void**>(arguments_[i]);
+    // Without a driver nothing is pinned.
+    if (!driver_usable()) refuse("host_memory", {}, static_cast<int>(i));
+    const ContextScope context(device);
+    void* mapped = nullptr;
+    if (driver().pointer_attribute(&mapped, cuda::kDevicePointer, address) != 0 || !mapped)
+      refuse("host_memory", {}, static_cast<int>(i));
+    address = mapped;
+  }
+}
+
+void Frame::order_arrays_before(void* stream) {
+  // describe() has already ordered them before the default stream.
+  if (!has(kUnordered) || !stream) return;
+  for (size_t i = 0; i < count_; ++i) {
+    try {
+      if (slots_[i].pending == kUnordered) order_before(unwrapped(slots_[i].value), stream);
+    } catch (Refusal& refusal) {
+      refusal.index = static_cast<int>(i);
+      throw;
+    }
+  }
+}
+
+}  // namespace kilnjit

@@ -1,0 +1,94 @@
+// The arguments of one call: matched to parameters, checked, and laid out as C++ expects them.
+#pragma once
+
+#include "array.h"
+#include "plan.h"
+#include "stream.h"
+
+namespace kilnjit {
+
+// The widest alignment that a parameter may ask for. plans.py refuses more.
+constexpr size_t kFrameAlign = 128;
+
+// Memory for a frame or a result: on the stack when it is small.
+class Scratch {
+ public:
+  explicit Scratch(size_t size)
+      : data_(size <= sizeof small_ ? small_ : static_cast<char*>(operator new (size, std::align_val_t{kFrameAlign}))) {
+  }
+  Scratch(const Scratch&) = delete;
+  ~Scratch() {
+    if (data_ != small_) operator delete (data_, std::align_val_t{kFrameAlign});
+  }
+  char* data() const { return data_; }
+
+ private:
+  alignas(kFrameAlign) char small_[2048];
+  char* data_;
+};
+
+class Frame {
+ public:
+  explicit Frame(const Plan& plan);
+  Frame(const Frame&) = delete;
+  ~Frame();
+
+  // Give the arguments by position, then by name, then pack them. All three refuse.
+  void take_positional(PyObject* const* values, size_t count);
+  void take_keyword(PyObject* name, PyObject* value);
+  void pack();
+
+  // Replaces each host address by the one that the device sees, and refuses memory that is not pinned.
+  void map_host_memory();
+
+  // Makes the producers that have no current stream order their work before `stream`.
+  void order_arrays_before(void* stream);
+
+  // Calls `use` with a pointer to each argument, those that stand for the current stream being `stream`.
+  // Threads share the frame of a bound call, so it is not written to.
+  template <class Use>
+  auto with_arguments(void* stream, Use&& use) const {
+    if (!has(kCurrentStream)) return use(arguments_);
+    std::vector<void*> arguments(arguments_, arguments_ + count_);
+    for (size_t i = 0; i < count_; ++i)
+      if (slots_[i].pending == kCurrentStream) arguments[i] = &stream;
+    return use(arguments.data());
+  }
+
+  // What is left to do for an argument once the context and the stream are known.
+  enum Pending : uint8_t { kNothing = 0, kHostMemory = 1, kUnordered = 2, kCurrentStream = 4 };
+  bool has(Pending pending) const { return pending_ & pending; }
+
+  PyObject* value(int index) const { return index < 0 ? nullptr : slots_[index].value; }
+  int traverse(visitproc visit, void* arg) const;
+
+  int device = -1;  // Of the arrays, or negative if none is on a device.
+  Frameworks frameworks = 0;
+  void* stream_argument = nullptr;  // The last stream that was passed to a stream parameter.
+
+ private:
+  struct Slot {
+    PyObject* value;  // Borrowed.
+    Pending pending;
+    Hold hold;
+  };
+
+  void pack_one(const Parameter& parameter, Slot& slot, void* out);
+  void* address_for(const Parameter& parameter, Slot& slot);
+  void* raw_address(PyObject* value, Slot& slot);
+  void pack_tensor(const Parameter& parameter, Slot& slot, int64_t* out);
+  void pack_record(const Parameter& parameter, Slot& slot, void* out);
+  void* admit(const Parameter& parameter, const Array& array, Slot& slot, bool any_strides);
+  void note_origin(const Array& array, Slot& slot);
+  void note_device(int array_device, Framework framework);
+  void defer(Slot& slot, Pending pending);
+
+  const Plan& plan_;
+  const size_t count_;
+  Scratch scratch_;
+  void** const arguments_;
+  Slot* const slots_;
+  uint8_t pending_ = kNothing;
+};
+
+}  // namespace kilnjit

@@ -1,0 +1,16 @@
+// A base class whose `self[key]` asks `self._lookup(key)` once and then answers without Python code.
+#pragma once
+
+#include "python.h"
+
+namespace kilnjit {
+
+struct Indexed {
+  PyObject_HEAD PyObject* answers;  // key -> (key, answer)
+};
+
+extern PyTypeObject indexed_type;
+
+void add_indexed(PyObject* module);
+
+}  // namespace kilnjit

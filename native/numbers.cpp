@@ -1,0 +1,132 @@
+#include "numbers.h"
+
+#include <climits>
+#include <cstring>
+
+#include "exporter.h"
+#include "refusal.h"
+
+namespace kilnjit {
+namespace {
+
+template <class T>
+void store(void* out, T value) {
+  std::memcpy(out, &value, sizeof value);
+}
+
+template <class T>
+T fetch(const void* bytes) {
+  T value;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
+}
+
+struct Range {
+  long long low, high;
+};
+
+Range range_of(Dtype dtype) {
+  using enum Dtype;
+  switch (dtype) {
+    case boolean: return {0, 1};
+    case int8: return {INT8_MIN, INT8_MAX};
+    case int16: return {INT16_MIN, INT16_MAX};
+    case int32: return {INT32_MIN, INT32_MAX};
+    case uint8: return {0, UINT8_MAX};
+    case uint16: return {0, UINT16_MAX};
+    case uint32: return {0, UINT32_MAX};
+    case uint64: return {0, LLONG_MAX};  // pack_integer takes the upper half.
+    default: return {LLONG_MIN, LLONG_MAX};
+  }
+}
+
+bool is_real(PyObject* value) {
+  if (PyFloat_Check(value) || PyLong_Check(value)) return true;
+  const Exporter exporter = exporter_of(value);
+  return exporter == Exporter::real || exporter == Exporter::integer || exporter == Exporter::boolean;
+}
+
+// Returns the size of what it stored.
+size_t store_real(Dtype dtype, double value, void* out) {
+  switch (dtype) {
+    case Dtype::float32: store(out, static_cast<float>(value)); return 4;
+    case Dtype::float64: store(out, value); return 8;
+    case Dtype::longdouble: store<long double>(out, value); return sizeof(long double);
+    default: store(out, narrow_float(value, dtype)); return 2;
+  }
+}
+
+double fetch_real(Dtype dtype, const void* bytes) {
+  switch (dtype) {
+    case Dtype::float32: return fetch<float>(bytes);
+    case Dtype::float64: return fetch<double>(bytes);
+    case Dtype::longdouble: return static_cast<double>(fetch<long double>(bytes));
+    default: return widen_float(fetch<uint16_t>(bytes), dtype);
+  }
+}
+
+Dtype part_of(Dtype complex) {
+  return complex == Dtype::complex128 ? Dtype::float64 : complex == Dtype::complex64 ? Dtype::float32 : Dtype::float16;
+}
+
+}  // namespace
+
+bool read_integer(PyObject* value, long long low, long long high, long long& out) {
+  if (!PyLong_Check(value) && exporter_of(value) != Exporter::integer) return false;
+  int overflow;
+  out = PyLong_AsLongLongAndOverflow(value, &overflow);
+  if (out == -1 && PyErr_Occurred()) throw PythonError{};
+  return !overflow && out >= low && out <= high;
+}
+
+void pack_integer(Dtype dtype, PyObject* value, void* out) {
+  const Range range = range_of(dtype);
+  long long number;
+  if (read_integer(value, range.low, range.high, number)) return store(out, number);
+  if (!PyLong_Check(value)) {
+    const Exporter exporter = exporter_of(value);
+    if (exporter == Exporter::boolean) return store<long long>(out, PyObject_IsTrue(value) == 1);
+    if (exporter != Exporter::integer) refuse("type");
+  }
+  if (dtype != Dtype::uint64) refuse("range");
+  store(out, PyLong_AsUnsignedLongLong(own(PyNumber_Index(value)).get()));
+  if (PyErr_Occurred()) refuse("range");
+}
+
+void pack_real(Dtype dtype, PyObject* value, void* out) {
+  if (!is_real(value)) refuse("type");
+  const double number = PyFloat_AsDouble(value);
+  if (number == -1 && PyErr_Occurred()) refuse("range");
+  store_real(dtype, number, out);
+}
+
+void pack_complex(Dtype dtype, PyObject* value, void* out) {
+  if (!is_real(value) && exporter_of(value) != Exporter::complex) refuse("type");
+  const Py_complex number = PyComplex_AsCComplex(value);
+  if (PyErr_Occurred()) refuse("range");
+  const size_t size = store_real(part_of(dtype), number.real, out);
+  store_real(part_of(dtype), number.imag, static_cast<char*>(out) + size);
+}
+
+PyObject* unpack_number(const Parameter& type, const void* bytes) {
+  if (type.kind == Kind::real) return PyFloat_FromDouble(fetch_real(type.dtype, bytes));
+  if (type.kind == Kind::complex) {
+    const Dtype part = part_of(type.dtype);
+    return PyComplex_FromDoubles(fetch_real(part, bytes),
+                                 fetch_real(part, static_cast<const char*>(bytes) + type.size / 2));
+  }
+  using enum Dtype;
+  switch (type.dtype) {
+    case boolean: return PyBool_FromLong(fetch<uint8_t>(bytes));
+    case int8: return PyLong_FromLong(fetch<int8_t>(bytes));
+    case int16: return PyLong_FromLong(fetch<int16_t>(bytes));
+    case int32: return PyLong_FromLong(fetch<int32_t>(bytes));
+    case uint8: return PyLong_FromLong(fetch<uint8_t>(bytes));
+    case uint16: return PyLong_FromLong(fetch<uint16_t>(bytes));
+    case uint32: return PyLong_FromLong(fetch<uint32_t>(bytes));
+    case uint64: return PyLong_FromUnsignedLongLong(fetch<uint64_t>(bytes));
+    default: return PyLong_FromLongLong(fetch<int64_t>(bytes));
+  }
+}
+
+}  // namespace kilnjit

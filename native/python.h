@@ -1,0 +1,123 @@
+// Ownership and error handling for the CPython API.
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <exception>
+#include <new>
+#include <utility>
+
+namespace kilnjit {
+
+// Thrown once a Python exception is set. `guarded` turns it back into a null result.
+struct PythonError {};
+
+inline PyObject* checked(PyObject* result) {
+  if (!result) throw PythonError{};
+  return result;
+}
+
+// An owned reference.
+class Ref {
+ public:
+  Ref() = default;
+  explicit Ref(PyObject* owned) : object_(owned) {}
+  Ref(Ref&& other) noexcept : object_(other.release()) {}
+  Ref& operator=(Ref&& other) noexcept {
+    std::swap(object_, other.object_);
+    return *this;
+  }
+  ~Ref() { Py_XDECREF(object_); }
+
+  static Ref borrow(PyObject* object) { return Ref(Py_XNewRef(object)); }
+  PyObject* get() const { return object_; }
+  PyObject* release() { return std::exchange(object_, nullptr); }
+  explicit operator bool() const { return object_ != nullptr; }
+
+ private:
+  PyObject* object_ = nullptr;
+};
+
+inline Ref own(PyObject* result) { return Ref(checked(result)); }
+inline PyObject* intern(const char* text) { return checked(PyUnicode_InternFromString(text)); }
+
+// The attribute, or an empty Ref if the object has none.
+inline Ref optional_attribute(PyObject* object, PyObject* name) {
+  Ref value(PyObject_GetAttr(object, name));
+  if (!value) {
+    if (!PyErr_ExceptionMatches(PyExc_AttributeError)) throw PythonError{};
+    PyErr_Clear();
+  }
+  return value;
+}
+
+// `module.name`, imported when first needed. Only first calls and failures come here.
+inline Ref imported(const char* module, const char* name) {
+  return own(PyObject_GetAttrString(own(PyImport_ImportModule(module)).get(), name));
+}
+
+[[noreturn]] inline void raise(const Ref& exception) {
+  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(exception.get())), exception.get());
+  throw PythonError{};
+}
+
+// Raises one of kilnjit.errors. The format is PyUnicode_FromFormat's.
+template <class... Values>
+[[noreturn]] void fail(const char* error, const char* format, Values... values) {
+  PyErr_Clear();
+  PyErr_Format(imported("kilnjit.errors", error).get(), format, values...);
+  throw PythonError{};
+}
+
+// Takes the pending exception, or None. KeyboardInterrupt and its kin go on their way.
+inline Ref take_exception() {
+  if (!PyErr_Occurred()) return Ref::borrow(Py_None);
+  if (!PyErr_ExceptionMatches(PyExc_Exception)) throw PythonError{};
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  return Ref(value);
+}
+
+inline void* as_address(PyObject* integer) {
+  void* address = PyLong_AsVoidPtr(integer);
+  if (!address && PyErr_Occurred()) throw PythonError{};
+  return address;
+}
+
+template <class Body>
+PyObject* guarded(Body&& body) {
+  try {
+    return body();
+  } catch (const PythonError&) {
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+}
+
+// Method tables hold every calling convention as one pointer type.
+template <class Function>
+PyCFunction method(Function* function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+inline void add_type(PyObject* module, PyTypeObject& type) {
+  if (PyModule_AddType(module, &type) < 0) throw PythonError{};
+}
+
+// A static type with its name, size and flags set and every slot empty.
+inline PyTypeObject make_type(const char* name, size_t size, unsigned long flags, const char* doc) {
+  PyTypeObject type{};
+  Py_SET_REFCNT(reinterpret_cast<PyObject*>(&type), 1);
+  type.tp_name = name;
+  type.tp_basicsize = static_cast<Py_ssize_t>(size);
+  type.tp_flags = Py_TPFLAGS_DEFAULT | flags;
+  type.tp_doc = doc;
+  return type;
+}
+
+}  // namespace kilnjit

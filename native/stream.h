@@ -1,0 +1,19 @@
+// CUDA streams: the one a user names, and the one a framework is using.
+#pragma once
+
+#include "array.h"
+
+namespace kilnjit {
+
+// A set of Framework values.
+using Frameworks = uint8_t;
+constexpr Frameworks bit(Framework framework) { return static_cast<Frameworks>(1 << static_cast<int>(framework)); }
+
+// The handle of a stream object, an int or a c_void_p. Refuses anything else.
+void* stream_handle(PyObject* object);
+
+// The current stream of the frameworks whose arrays are in a call, which must agree. If none of them has
+// such a thing, that of whichever is imported.
+void* current_stream(Frameworks present, int device);
+
+}  // namespace kilnjit

@@ -1,0 +1,76 @@
+"""C++ and CUDA source in, checked Python callables out.
+
+lib = kilnjit.load("saxpy.cpp")
+lib.saxpy(2.0, x, y, len(x))
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+from kilnjit._core import CURRENT_STREAM, Step, TensorMap, pointer, strided, tensor_map
+from kilnjit.callables import Function, Kernel
+from kilnjit.errors import (
+    ArgumentError,
+    CaptureError,
+    CompileError,
+    Error,
+    LaunchError,
+    LoadError,
+    NotPrebuiltError,
+    ToolchainError,
+)
+from kilnjit.library import Library, inline, load
+
+if TYPE_CHECKING:
+    from kilnjit.results import Compiled, Parameter, Resources, Signature
+    from kilnjit.status import Availability, Stats, available, stats
+    from kilnjit.variables import Symbol
+else:
+    # A warm start needs none of these, so each is imported when it is first used.
+    _LAZY = {
+        **dict.fromkeys(("Compiled", "Parameter", "Resources", "Signature"), "results"),
+        **dict.fromkeys(("Availability", "Stats", "available", "stats"), "status"),
+        "Symbol": "variables",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'kilnjit' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"kilnjit.{_LAZY[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
+
+
+__all__ = [
+    "CURRENT_STREAM",
+    "ArgumentError",
+    "Availability",
+    "CaptureError",
+    "CompileError",
+    "Compiled",
+    "Error",
+    "Function",
+    "Kernel",
+    "LaunchError",
+    "Library",
+    "LoadError",
+    "NotPrebuiltError",
+    "Parameter",
+    "Resources",
+    "Signature",
+    "Stats",
+    "Step",
+    "Symbol",
+    "TensorMap",
+    "ToolchainError",
+    "available",
+    "inline",
+    "load",
+    "pointer",
+    "stats",
+    "strided",
+    "tensor_map",
+]

@@ -1,0 +1,61 @@
+"""An Artifact: a binary, and all that is known about it without loading it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from kilnjit.recipe import resolve
+from kilnjit.signature import Signature, Type
+
+
+class Entry(NamedTuple):
+    """A function or kernel that was bound, or the reason why it could not be."""
+
+    name: str
+    overload: str | None  # Its parameter types as written, where they picked it from several.
+    symbol: str
+    signature: Signature | None
+    problem: str = ""
+
+
+class Report(NamedTuple):
+    """What a build found out. It is stored as JSON."""
+
+    entries: tuple[Entry, ...] = ()
+    variables: tuple[tuple[str, str, bool], ...] = ()  # Name, symbol, and whether it is the user's writable state.
+    kernels: dict[str, dict[str, int]] = {}  # noqa: RUF012  Each kernel's symbol and resources.
+    command: tuple[str, ...] = ()
+    log: str = ""
+
+    @staticmethod
+    def from_json(data: list[Any]) -> Report:
+        entries, variables, kernels, command, log = data
+        return Report(tuple(map(_entry, entries)), tuple(map(tuple, variables)), kernels, tuple(command), log)
+
+
+def _entry(data: list[Any]) -> Entry:
+    name, overload, symbol, signature, problem = data
+    if signature:
+        shown, result, types, names = signature
+        signature = Signature(shown, Type(*result), tuple(Type(*type) for type in types), tuple(names))
+    return Entry(name, overload, symbol, signature, problem)
+
+
+class Artifact(NamedTuple):
+    binary: bytes  # What was checked is what gets loaded, whatever happens to the file meanwhile.
+    suffix: str
+    report: Report
+    inputs: dict[str, str]  # The state of the other files that it depends on; see inputs.py.
+    anchors: dict[str, str]  # Where the links in those paths lead, here and now.
+    ptx: bytes | None = None  # From a build. The cache reads it only when asked.
+    path: str | None = None  # None if it could not be stored.
+    cached: bool = False
+
+    def files(self) -> Iterator[tuple[str, str]]:
+        return _files(self.inputs, self.anchors)
+
+
+def _files(inputs: dict[str, str], anchors: dict[str, str]) -> Iterator[tuple[str, str]]:
+    for path, digest in inputs.items():
+        yield resolve(path, anchors), digest

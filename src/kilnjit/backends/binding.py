@@ -1,0 +1,113 @@
+"""Compiles a source with its glue, and mends the glue where the scan misled it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from kilnjit.backends import diagnostics, glue, scan, symbols
+from kilnjit.backends.glue import Request
+from kilnjit.elf import Elf
+from kilnjit.errors import CompileError, InterruptedBuildError, UnboundError
+from kilnjit.recipe import Recipe, Source
+
+T = TypeVar("T")
+_MAX_REPAIRS = 4
+
+
+def compile_bound(
+    recipe: Recipe,
+    path: str,
+    compile: Callable[[str, str], tuple[T, Elf | None]],
+    preprocess: Callable[[], bytes] | None = None,
+) -> T:
+    """`compile` takes the unit's includes and its bindings. `path` is how the unit names the recipe's one source."""
+    (source,), kernels = recipe.sources, recipe.kind == "cubin"
+    if recipe.entries is None:
+        return compile(f'#include "{path}"\n', "")[0]
+
+    def attempt(requests: list[Request]) -> tuple[T, Elf | None]:
+        return compile(glue.head(source, path, requests, kernels), glue.bindings(source, requests))
+
+    if recipe.entries:
+        requests = [glue.asked_request(entry, source) for entry in recipe.entries]
+        try:
+            return attempt(_declared(requests, source, preprocess))[0]
+        except CompileError as error:
+            raise _explained(error, requests, source) from None
+
+    requests = glue.plain_requests(source, kernels)
+    result, elf = _with_repairs(attempt, requests, source)
+    # Macros and headers hide functions from the scan. One that is asked for later gets a binary of its own, which
+    # will not do if they share state, or if it is the only kernel and so needs no name.
+    if elf and (hidden := symbols.hidden_functions(elf, source, kernels)):
+        only_kernel = kernels and len(symbols.kernels(elf)) == 1
+        if only_kernel or symbols.has_state(elf, recipe.sources):
+            more = [request for request in _declared(hidden, source, preprocess) if request.hint or source.lang != "c"]
+            return _with_repairs(attempt, requests + more, source)[0]
+    return result
+
+
+def _declared(requests: Sequence[Request], source: Source, preprocess: Callable[[], bytes] | None) -> list[Request]:
+    """C's glue needs each function's declaration. The preprocessed source has them all."""
+    if source.lang != "c" or preprocess is None or all(request.hint for request in requests):
+        return list(requests)
+    found = {item.name: item._replace(conditions=()) for item in scan.declarations(preprocess())}
+    return [request._replace(hint=found.get(request.name)) for request in requests]
+
+
+def _blamed(error: CompileError) -> dict[int, str]:
+    """The requests whose glue failed, and why. Empty if the fault is the source's."""
+    blamed: dict[int, str] = {}
+    for file, message, context in diagnostics.errors(error.log):
+        number = re.search(rf"{glue.BINDING}(\d+)", file if file.startswith(glue.BINDING) else context)
+        if not number or not (file.startswith(glue.BINDING) or "kilnjit/detail/" in file):
+            break
+        blamed.setdefault(int(number[1]), message)
+    return blamed
+
+
+def _with_repairs(attempt: Callable[[list[Request]], T], requests: list[Request], source: Source) -> T:
+    """A function that cannot be bound never fails its neighbours."""
+    for _ in range(_MAX_REPAIRS):
+        try:
+            return attempt(requests)
+        except CompileError as error:
+            blamed = {number: why for number, why in _blamed(error).items() if not requests[number].problem}
+            if not blamed:
+                raise _explained(error, [], source) from None
+        for number, why in blamed.items():
+            request = requests[number]
+            if request.hint and request.overload is None and source.lang != "c":  # A header may overload it.
+                requests[number] = request._replace(overload=request.hint.types)
+            else:
+                requests[number] = request._replace(problem=why)
+    # Compilers stop after so many errors. Whatever is left can still be asked for by name.
+    return attempt([])
+
+
+def _explained(error: CompileError, asked: Sequence[Request], source: Source) -> CompileError:
+    if isinstance(error, InterruptedBuildError):
+        return error
+    found = diagnostics.errors(error.log)
+    blamed = _blamed(error)
+    if found and (found[0][0] == glue.END or (not asked and found[0][0].startswith(glue.BINDING))):
+        last_line = len(source.text.splitlines())
+        message = f"{source.name}:{last_line}: the file ends inside a definition. Is a '}}' or ';' missing?"
+        return CompileError(message, command=error.command, log=error.log)
+    if not asked or not blamed:
+        return error
+    number, why = next(iter(blamed.items()))
+    request = asked[number]
+    if (
+        request.overload is None
+        and re.search(r"overload|cannot determine which instance", why)
+        and "<" not in request.name
+    ):
+        why += f". If it is overloaded, give the parameter types, as in '{request.name}(float*, int)'"
+    known = sorted({item.name for item in scan.declarations(source.text) if item.defined and not item.member})
+    if request.hint is None and known:
+        why += f". The source defines {', '.join(known[:20])}{', ...' * (len(known) > 20)}"
+    shown = request.name + (f"({request.overload})" if request.overload is not None else "")
+    return UnboundError(f"{source.name} has no {shown} to call: {why}.", command=error.command, log=error.log)

@@ -1,0 +1,186 @@
+"""Builds device code with NVRTC or nvcc, and the host code of .cu files with nvcc and the host's linker."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from kilnjit.artifact import Artifact, Report
+from kilnjit.backends import Output, Toolchain, binding, includes, symbols
+from kilnjit.backends.cuda import nvcc as nvcc_line
+from kilnjit.backends.cuda import nvrtc, resources, toolkits
+from kilnjit.backends.cuda.nvrtc import Result
+from kilnjit.backends.cuda.toolchain import TOOLKIT_LINK, Nvcc, Nvrtc
+from kilnjit.backends.host import compiler as host
+from kilnjit.backends.workspace import Workspace
+from kilnjit.elf import MAGIC, Elf
+from kilnjit.errors import ArgumentError, CompileError, ToolchainError
+from kilnjit.recipe import Recipe, resolve
+
+
+def compile(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, objects: Sequence[Artifact]) -> Output:
+    tools = toolchain.tools
+    if recipe.kind in ("cubin", "ptx"):
+        return _device_code(recipe, tools, workspace)
+    if objects:
+        return _link(recipe, tools, workspace, objects)
+    if recipe.sources[0].lang != "cuda":
+        return _host_source(recipe, tools, workspace)
+    result = _bound(recipe, tools, workspace)
+    report = host.report(workspace)._replace(kernels=resources.from_log(workspace.log))
+    if recipe.kind == "object":
+        return Output(result.binary, ".o", report, result.read, result.probed, result.ptx)
+    workspace.log = ""
+    part = Artifact(result.binary, ".o", report, dict.fromkeys(result.read, ""), {}, result.ptx)
+    linked = _link(recipe, tools, workspace, [part])
+    return linked._replace(read=linked.read | result.read, probed=linked.probed | result.probed)
+
+
+def command(recipe: Recipe, toolchain: Toolchain, output: str) -> list[str]:
+    """One nvcc command that builds all the sources."""
+    nvcc: Nvcc = toolchain.tools
+    anchors = {**recipe.anchors, **toolchain.anchors}
+
+    def real(flags: Iterable[str]) -> list[str]:
+        return [re.sub(r"_kj\w+", lambda link: resolve(link[0], anchors), flag, count=1) for flag in flags]
+
+    given = real(["-I_kjlib/include", *recipe.preprocessor, *recipe.flags])
+    line = [
+        *nvcc.command,
+        "-ccbin",
+        nvcc.host.command[-1],
+        *nvcc_line.flags(recipe, nvcc, given, real(recipe.host_flags)),
+    ]
+    if any(source.lang == "cuda" and not source.name.endswith(".cu") for source in recipe.sources):
+        line += "-x", "cu"
+    line += (*_mode(recipe, linking=True), *real(source.path for source in recipe.sources), "-o", output)
+    if recipe.kind in ("shared", "executable"):
+        libraries = [*real(recipe.link_flags), *real(_runtime_flags(nvcc)), *_installed_driver(nvcc)]
+        line += "-cudart=none", *nvcc_line.for_linker(libraries)
+    return line
+
+
+def _mode(recipe: Recipe, linking: bool = False) -> list[str]:
+    if recipe.kind == "cubin":
+        # The cubins in a fatbin are read as they lie.
+        return ["-fatbin", "--no-compress"] if len(recipe.target) > 1 or "+" in recipe.target[0] else ["-cubin"]
+    if recipe.kind == "ptx":
+        return ["-ptx"]
+    if recipe.kind == "object" or not linking:
+        return ["-dc" if "lto" in recipe.features else "-c"]
+    return ["-shared"] * (recipe.kind == "shared") + ["-dlto"] * ("lto" in recipe.features)
+
+
+def _bound(recipe: Recipe, tools: Nvcc | Nvrtc, workspace: Workspace) -> Result:
+    def attempt(head: str, bindings: str) -> tuple[Result, Elf | None]:
+        workspace.log = ""
+        workspace.commands.clear()
+        if isinstance(tools, Nvrtc):
+            result = nvrtc.compile(recipe, tools, workspace, head, bindings)
+        else:
+            result = _run_nvcc(recipe, tools, workspace, os.fsencode(head + bindings))
+        start = result.binary.find(MAGIC)
+        return result, Elf(result.binary, start) if start >= 0 else None
+
+    return binding.compile_bound(recipe, workspace.spell(recipe.sources[0].path), attempt)
+
+
+def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, unit: bytes) -> Result:
+    start = nvcc_line.start(recipe, nvcc, workspace)
+    listing = ["-MD", "-MF", "unit.d", "--keep", "-Xptxas=-v", *nvcc_line.for_host(host.LIST_SEARCH_PATH)]
+    said = workspace.run([*start, *listing, *_mode(recipe), workspace.write("unit.cu", unit), "-o", "output"]).errors
+    reported = includes.parse_depfile(workspace.read("unit.d"), escapes_dollars=False)
+    # nvcc takes its list from line markers, so it has the names in #line directives too.
+    reported = [path for path in reported if path.startswith("_kj") or os.path.exists(workspace.real(path))]
+    flags = [*recipe.preprocessor, *recipe.flags]
+    read, probed = includes.dependencies(workspace, reported, includes.parse_search_path(said), unit, flags)
+    ptx = sorted(name for name in os.listdir(workspace.path) if name.endswith(".ptx"))
+    return Result(workspace.read("output"), b"\n".join(map(workspace.read, ptx)), read, probed)
+
+
+def _device_code(recipe: Recipe, tools: Nvcc | Nvrtc, workspace: Workspace) -> Output:
+    if recipe.kind == "ptx" and len(recipe.target) > 1:
+        raise ArgumentError("kind='ptx' needs one target. Give a single arch=.")
+    result = _bound(recipe, tools, workspace)
+    report = host.report(workspace)._replace(kernels=resources.from_log(workspace.log))
+    if recipe.kind == "ptx":
+        return Output(
+            result.ptx if isinstance(tools, Nvrtc) else result.binary, ".ptx", report, result.read, result.probed
+        )
+    start = result.binary.find(MAGIC)
+    if start < 0:
+        raise CompileError(f"{recipe.label}: these flags give no machine code.", command=report.command, log=report.log)
+    elf = Elf(result.binary, start)
+    entries = symbols.entries(elf, True, lambda: host.texts_for_names(workspace, result.read))
+    kernels = {symbol.name: report.kernels.get(symbol.name, {}) for symbol in symbols.kernels(elf)}
+    report = report._replace(entries=entries, variables=symbols.variables(elf, recipe.sources), kernels=kernels)
+    return Output(result.binary, ".fatbin" if start else ".cubin", report, result.read, result.probed, result.ptx)
+
+
+def _host_source(recipe: Recipe, nvcc: Nvcc, workspace: Workspace) -> Output:
+    """A .cpp file among .cu files gets CUDA's headers, and those of nvcc's flags that a host compiler knows."""
+    headers = [word for folder in toolkits.at(nvcc.root, "").includes for word in ("-isystem", _linked(folder, nvcc))]
+    shared = re.findall(r"(?:^|\n)(-[DUI].+|-O\d|-std=.+|-(?:isystem|iquote|include)\n.+)", "\n".join(recipe.flags))
+    flags = (*(word for flag in shared for word in flag.split("\n")), *headers)
+    features = tuple(name for name in recipe.features if name in ("lineinfo", "debug"))
+    return host.compile_source(recipe._replace(flags=flags, features=features), nvcc.host, workspace)
+
+
+def _linked(path: str, nvcc: Nvcc) -> str:
+    return TOOLKIT_LINK + path.removeprefix(nvcc.root) if path.startswith(nvcc.root + "/") else path
+
+
+def _runtime_flags(nvcc: Nvcc) -> list[str]:
+    """The shared runtime, which torch and CuPy use too. Wheels have it only under its versioned name."""
+    runtime = toolkits.at(nvcc.root, "").library("libcudart")
+    if not runtime:
+        raise ToolchainError(f"the toolkit in {nvcc.root} has no libcudart. {toolkits.INSTALL}")
+    folder, name = os.path.split(runtime)
+    return [f"-L{_linked(folder, nvcc)}", "-Wl,--no-as-needed", f"-l:{name}", "-Xlinker", f"-rpath={folder}"]
+
+
+def _installed_driver(nvcc: Nvcc) -> list[str]:
+    """For a command that someone else runs: the driver's library, or the toolkit's stub of it, with no run path."""
+    folders = [*toolkits.at(nvcc.root, "").folders("lib64/stubs", "lib/stubs"), "/usr/local/nvidia/lib64", "/usr/lib64"]
+    for folder in (*folders, f"/usr/lib/{os.uname().machine}-linux-gnu"):
+        for name in ("libcuda.so", "libcuda.so.1"):
+            if os.path.exists(f"{folder}/{name}"):
+                return [f"-L{folder}", "-lcuda" if name == "libcuda.so" else f"-l:{name}"]
+    return []
+
+
+def _driver_stub(objects: Sequence[Artifact], nvcc: Nvcc, workspace: Workspace) -> list[str]:
+    """Code that calls the driver links against a stub made here, so that a machine with no driver can build it."""
+    elves = [Elf(part.binary) for part in objects if part.binary.startswith(MAGIC)]
+    defined = {symbol.name for elf in elves for symbol in elf.symbols if symbol.section}
+    called = {symbol.name for elf in elves for symbol in elf.symbols if re.fullmatch(r"cu[A-Z]\w+", symbol.name)}
+    if called - defined:
+        stub = workspace.write(
+            "driver.c", "".join(f"void {name}(void) {{}}\n" for name in sorted(called - defined)).encode()
+        )
+        workspace.run(
+            [*nvcc.host.command, "-shared", "-fPIC", "-x", "c", stub, "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so"]
+        )
+    return ["./libcuda.so"] if called - defined else []
+
+
+def _link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Artifact]) -> Output:
+    extra = []
+    if recipe.kind != "object":
+        extra = [*_driver_stub(objects, nvcc, workspace), *_runtime_flags(nvcc)]
+        lto = "lto" in recipe.features
+        if lto or any(
+            re.fullmatch(r"-rdc(=true)?|--relocatable-device-code(=true)?|-dc", flag) for flag in recipe.flags
+        ):
+            names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
+            start = nvcc_line.start(recipe._replace(kind="object"), nvcc, workspace)
+            workspace.run([*start, "-dlink", *["-dlto"] * lto, *names, "-o", "device.o"])
+            extra = ["device.o", *extra, "-lcudadevrt"]
+    plain = recipe._replace(
+        features=(), link_flags=tuple(flag for flag in recipe.link_flags if flag not in ("-lcuda", "-lcudart"))
+    )
+    output = host.link(plain, nvcc.host, workspace, objects, extra)
+    kernels = {name: used for part in objects for name, used in part.report.kernels.items()}
+    report: Report = output.report._replace(kernels=kernels, command=objects[0].report.command)
+    return output._replace(report=report, ptx=b"\n".join(part.ptx for part in objects if part.ptx))

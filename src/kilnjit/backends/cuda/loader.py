@@ -1,0 +1,54 @@
+"""Loads the host code of a .cu file, and loads kernels into each context that launches them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import threading
+
+from kilnjit import _core
+from kilnjit.artifact import Artifact
+from kilnjit.backends.host import loader as host
+from kilnjit.recipe import Recipe
+
+
+class Module(host.Module):
+    target = "cuda_host"
+
+    def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
+        # The toolkit may have moved since the build, which the binary's run path would not know.
+        for path, _ in artifact.files():
+            if re.search(r"/libcudart\.so\.\d+$", path) and not _is_loaded(os.path.basename(path)):
+                with contextlib.suppress(OSError):
+                    _core.open_library(os.fsencode(path))
+        super().__init__(artifact, recipe)
+
+
+def _is_loaded(name: str) -> bool:
+    with open("/proc/self/maps") as maps:
+        return f"/{name}" in maps.read()
+
+
+class DeviceModule:
+    """A cubin or fatbin. Each context has its own copy, and with it its own variables."""
+
+    def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
+        self._image, self._recipe = artifact.binary, recipe
+        self._handles: dict[int, int] = {}
+        self._lock = threading.Lock()
+
+    def handle(self, device: int, context: int) -> int:
+        """That context must be current."""
+        from kilnjit.backends.cuda import driver
+
+        with self._lock:
+            if context not in self._handles:
+                built_for = ", ".join(f"sm_{target}" for target in self._recipe.target)
+                self._handles[context] = driver.load_module(self._image, self._recipe.label, built_for, device)
+        return self._handles[context]
+
+    def function(self, symbol: str, device: int, context: int) -> int:
+        from kilnjit.backends.cuda import driver
+
+        return driver.module_function(self.handle(device, context), symbol)

@@ -1,0 +1,84 @@
+"""nvcc's command lines.
+
+nvcc splits its options at commas and then hands them to a shell. So it is given only plain words: folders come by
+their links, and anything else goes to the host compiler, quoted.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+
+from kilnjit.backends.cuda import targets
+from kilnjit.backends.cuda.toolchain import TOOLKIT_LINK, Nvcc
+from kilnjit.backends.host import compiler as host
+from kilnjit.backends.host.toolchain import PACKAGE_LINK
+from kilnjit.backends.workspace import Workspace
+from kilnjit.errors import ArgumentError
+from kilnjit.recipe import Recipe
+
+
+def is_plain(word: str) -> bool:
+    return bool(re.fullmatch(r"[\w@%+=:./-]*", word, re.A))
+
+
+def for_host(words: Iterable[str]) -> list[str]:
+    return ["-Xcompiler=" + re.sub(r'[\\,"]', r"\\\g<0>", shlex.quote(word)) for word in words]
+
+
+def for_linker(flags: Iterable[str]) -> Iterator[str]:
+    """A host compiler's link flags, for nvcc."""
+    for flag in flags:
+        yield from [flag] if is_plain(flag) and re.match(r"-[lL]|[^-]|-shared$", flag) else for_host([flag])
+
+
+def _own(flags: Iterable[str]) -> Iterator[str]:
+    rest = iter(flags)
+    for flag in rest:
+        if re.match(r"-ccbin|--compiler-bindir", flag):  # The toolchain has taken this.
+            if "=" not in flag:
+                next(rest, None)
+        elif flag in ("-iquote", "-idirafter", "-imacros"):
+            yield from for_host([flag, next(rest, "")])
+        elif re.match(r"-[DI]", flag) and not is_plain(flag):
+            yield from for_host([flag])
+        elif re.search(r"[`$;&|<>\n]", flag):
+            raise ArgumentError(f"the flag {flag!r} has characters that nvcc would hand to a shell.")
+        else:
+            yield flag
+
+
+def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable[str]) -> list[str]:
+    """`given` and `host_given` are the recipe's flags, with their paths spelled as this command needs them."""
+    own = list(_own(given))
+    on_host = recipe.kind not in ("cubin", "ptx")
+    lto = on_host and "lto" in recipe.features
+    defaults = {r"--?std\b": f"-std={recipe.std.replace('gnu', 'c') or 'c++17'}", r"-O\d|--optimize": "-O3"}
+    targeted = any(re.match(r"-arch|--gpu-architecture", flag) for flag in own)
+    return [
+        *([] if targeted else targets.gencodes(recipe.target, "ptx" in recipe.features and on_host, lto)),
+        *(flag for pattern, flag in defaults.items() if not any(re.match(pattern, word) for word in own)),
+        *["--use_fast_math"] * ("fast_math" in recipe.features),
+        *["-lineinfo"] * recipe.pinned,
+        *["-g"] * ("debug" in recipe.features),
+        *own,
+        *for_host([*host.code_flags(recipe, nvcc.host), *host_given]),
+    ]
+
+
+def start(recipe: Recipe, nvcc: Nvcc, workspace: Workspace) -> list[str]:
+    """A command in the workspace, up to its mode, inputs and output."""
+    command = list(nvcc.command)
+    if command == [f"{nvcc.root}/bin/nvcc"] and not is_plain(nvcc.root):
+        command = [f"{TOOLKIT_LINK}/bin/nvcc"]
+    compiler = nvcc.host.command[0]
+    if len(nvcc.host.command) > 1 or not is_plain(compiler):  # -ccbin takes one plain word.
+        name = "clang++" if nvcc.host.family == "clang" else "g++"
+        compiler = "./" + workspace.write(name, os.fsencode(f'#!/bin/sh\nexec {shlex.join(nvcc.host.command)} "$@"\n'))
+        os.chmod(os.path.join(workspace.path, name), 0o700)
+    given = (
+        workspace.spell(flag, is_plain) for flag in (f"-I{PACKAGE_LINK}/include", *recipe.preprocessor, *recipe.flags)
+    )
+    return [*command, "-ccbin", compiler, *flags(recipe, nvcc, given, map(workspace.spell, recipe.host_flags))]

@@ -1,0 +1,168 @@
+"""Compiles kernels with NVRTC, and reuses a precompiled header from one variant to the next."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kilnjit import inputs, processes, scratch
+from kilnjit.backends import diagnostics, includes
+from kilnjit.backends.cuda import workers
+from kilnjit.backends.cuda.toolchain import TOOLKIT_LINK, Nvrtc
+from kilnjit.backends.host.toolchain import PACKAGE_LINK
+from kilnjit.backends.workspace import Workspace
+from kilnjit.recipe import LINK_PREFIX, Recipe, digest, digest_of
+
+_STDLIB = f"{PACKAGE_LINK}/backends/cuda/stdlib"
+_BIND = f"{PACKAGE_LINK}/include/kilnjit/detail/bind.h"
+_TRACE, _PCH = "trace.json", "unit.pch"
+# Flags of nvcc that mean nothing for device code, or that are always so in NVRTC.
+_IGNORED = r"-O\d|-g|--?(expt-)?(relaxed-constexpr|extended-lambda)|-Wno-deprecated-gpu-targets|--?forward-unknown\S*"
+_IGNORED_WITH_VALUE = r"-ccbin|--compiler-bindir|-t|--threads"
+_WITH_VALUE = r"-Xptxas|--ptxas-options|--?maxrregcount|--?diag-suppress|--?std|-include|-isystem"
+_HEADER_EVENT = re.compile(r'"detail":("(?:\\.|[^"\\])*")\},(?:"\w+":\d+,)*"name":"Processing Header File"')
+
+
+class Result(NamedTuple):
+    binary: bytes
+    ptx: bytes
+    read: set[str]
+    probed: set[str]
+
+
+def _translated(flags: Sequence[str]) -> Iterator[str]:
+    """nvcc's flags as NVRTC takes them: one word each. One that it does not know fails, and nvcc takes over."""
+    rest = iter(flags)
+    for flag in rest:
+        name, _, value = flag.partition("=")
+        if re.fullmatch(f"{_WITH_VALUE}|{_IGNORED_WITH_VALUE}", name):
+            value = value or next(rest, "")
+        if name in ("-Xptxas", "--ptxas-options"):
+            yield from (f"--ptxas-options={part}" for part in value.split(",") if part not in ("-v", "--verbose"))
+        elif name == "-isystem":
+            yield f"-I{value}"
+        elif not re.fullmatch(f"{_IGNORED}|{_IGNORED_WITH_VALUE}", name):
+            yield f"{name}={value}" if re.fullmatch(_WITH_VALUE, name) else flag
+
+
+def options(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace) -> list[str]:
+    given = [workspace.spell(flag) for flag in _translated([*recipe.preprocessor, *recipe.flags])]
+    standard = [flag for flag in given if re.match(r"--?std=", flag)] or [
+        f"-std={recipe.std.replace('gnu', 'c') or 'c++17'}"
+    ]
+    system = [folder for name in ("CPATH", "CPLUS_INCLUDE_PATH") for folder in workspace.settings.folders(name)]
+    system += (f"{TOOLKIT_LINK}{index}" for index in range(len(nvrtc.includes)))
+    return [
+        f"-arch=sm_{recipe.target[0]}",
+        standard[-1],
+        "-default-device",  # Headers that were written for nvcc have helpers with no __device__.
+        "--device-int128",
+        "--ptxas-options=-v",
+        *["--use_fast_math"] * ("fast_math" in recipe.features),
+        *["-lineinfo"] * recipe.pinned,
+        f"-I{PACKAGE_LINK}/include",
+        *(flag for flag in given if flag not in standard),
+        *(f"-I{folder}" for folder in (*system, _STDLIB)),
+    ]
+
+
+def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindings: str) -> Result:
+    (source,), flags = recipe.sources, options(recipe, nvrtc, workspace)
+    # The trace and the prelude cost a third of a small kernel's time, and one with no includes needs neither.
+    everything = source.text + os.fsencode(" ".join(flags))
+    has_includes = bool(re.search(rb"include\b(?! -)|import", everything)) or head.count("#include") > 2
+    if (has_includes or re.search(rb"\bcuda[A-Z]|offsetof", source.text)) and _has_runtime_headers(nvrtc):
+        head, has_includes = "#include <kilnjit_prelude.h>\n" + head, True
+    variant = has_includes and any("<" in entry for entry in recipe.entries or ())
+    key = digest_of([head, flags, digest(source.text), workspace.anchors]) if variant else None
+    while True:
+        with workers.borrow(nvrtc.library, workspace.settings, key) as worker:
+            outcome = _run(worker, workspace, flags, os.fsencode(head + bindings), has_includes, key)
+        if isinstance(outcome, Exception):  # Raised out here, since the worker is still good.
+            raise outcome
+        if outcome:
+            return outcome
+
+
+def _has_runtime_headers(nvrtc: Nvrtc) -> bool:
+    return any(os.path.exists(f"{folder}/crt/host_defines.h") for folder in nvrtc.includes)
+
+
+def _run(
+    worker: workers.Worker, workspace: Workspace, flags: list[str], unit: bytes, traced: bool, key: str | None
+) -> Result | Exception | None:
+    """None means that it should be tried again."""
+    recipe, (source,) = workspace.recipe, workspace.recipe.sources
+    for name in os.listdir(worker.folder):
+        if name.startswith(LINK_PREFIX) or name == _TRACE:
+            scratch.remove(os.path.join(worker.folder, name))
+    workspace.furnish(worker.folder)
+
+    kept = worker.precompiled
+    if not (kept and kept.key == key and kept.stamps == _stamps(kept.read, kept.probed, workspace)):
+        kept = None
+    extra = [f"--fdevice-time-trace={_TRACE.removesuffix('.json')}"] * traced
+    if key:
+        if not kept:
+            worker.precompiled = None
+            scratch.remove(os.path.join(worker.folder, _PCH))
+        extra += (
+            f"--{'use' if kept else 'create'}-pch={_PCH}",
+            "--pch-messages=false",
+            "--instantiate-templates-in-pch=false",
+        )
+
+    command = ["nvrtc", *flags, source.path]
+    workspace.commands.append(command)
+    processes.announce(command, workspace.settings)
+    if workspace.settings.keep is not None:
+        workspace.write("unit.cu", unit)
+    start = time.time_ns()
+    # NVRTC does not skip a byte order mark, and takes a string that ends at the first NUL.
+    text = source.text.removeprefix(codecs.BOM_UTF8).replace(b"\0", b" ")
+    request = unit, {os.fsencode(workspace.spell(source.path)): text}, [os.fsencode(flag) for flag in (*flags, *extra)]
+    reply = worker.ask(request, command, recipe.label, workspace.settings)
+    if reply is None:
+        return None
+    said = workspace.with_real_paths(reply["log"].rstrip(b"\0").decode(errors="replace"))
+    if reply["status"]:
+        if kept and re.search(r"precompiled header|\bPCH\b", said):
+            worker.precompiled = None
+            return None
+        if "\ufeff" in said:
+            said += "\nNVRTC cannot read a header that starts with a byte order mark; nvcc can.\n"
+        return diagnostics.failure([*map(workspace.with_real_paths, command)], reply["status"], said, recipe.label)
+
+    if kept:  # Nothing follows the precompiled part but bindings, which include nothing.
+        read, probed = kept.read, kept.probed
+    elif traced:
+        search = includes.SearchPath([], [flag[2:] for flag in flags if flag.startswith("-I")])
+        read, probed = includes.dependencies(workspace, _headers_read(worker), search, unit, flags)
+    else:
+        read, probed = {_BIND}, set()
+    workspace.log = said
+    if key and not kept and os.path.exists(os.path.join(worker.folder, _PCH)):
+        stamps = _stamps(read, probed, workspace)
+        if not any(inputs.changed_since(stamp, start) for stamp in inputs.split(stamps)):
+            worker.precompiled = workers.Precompiled(key, read, probed, stamps)
+    return Result(reply["cubin"], reply["ptx"].rstrip(b"\0"), read, probed)
+
+
+def _stamps(read: set[str], probed: set[str], workspace: Workspace) -> bytes:
+    return inputs.stamps(sorted(read | probed), workspace.anchors)
+
+
+def _headers_read(worker: workers.Worker) -> list[str]:
+    """NVRTC has no -MD, but its time trace has an event for each header that it opens."""
+    with open(os.path.join(worker.folder, _TRACE), encoding="utf-8", errors="surrogateescape") as file:
+        trace = file.read()
+    names = _HEADER_EVENT.findall(trace)  # Parsing all of a large trace would take a tenth of the compile.
+    if len(names) == trace.count('"Processing Header File"'):
+        return [json.loads(name) for name in names]
+    events = json.loads(trace)["traceEvents"]
+    return [event["args"]["detail"] for event in events if event.get("name") == "Processing Header File"]

@@ -1,0 +1,1 @@
+// NVRTC declares the device functions of this header by itself.

@@ -1,0 +1,80 @@
+"""The NVRTC worker: a program that runs by its path, and imports nothing of kilnjit.
+
+NVRTC ignores signals, can crash, never returns its memory, and resolves paths against the working folder. In a
+process of its own it can be killed, and it keeps its precompiled header between compiles.
+
+    worker.py LIBRARY IDLE_SECONDS, with marshalled requests on standard input and replies on standard output.
+"""
+
+import ctypes
+import marshal
+import os
+import select
+import sys
+
+PCH_HEAP_EXHAUSTED = 14
+
+
+def load(path: str) -> tuple[ctypes.CDLL, dict[str, object]]:
+    nvrtc = ctypes.CDLL(path)
+    major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    targets = (ctypes.c_int * count.value)()
+    nvrtc.nvrtcGetSupportedArchs(targets)
+    # NVRTC opens this by name, and a wheel's folder is on no search path.
+    builtins = f"{os.path.dirname(os.path.realpath(path))}/libnvrtc-builtins.so.{major.value}.{minor.value}"
+    if os.path.exists(builtins):
+        ctypes.CDLL(builtins)
+    return nvrtc, {"version": [major.value, minor.value], "targets": list(targets), "files": [path, builtins]}
+
+
+def compile(nvrtc: ctypes.CDLL, unit: bytes, headers: dict[bytes, bytes], options: list[bytes]) -> dict[str, object]:
+    def strings(items: list[bytes]) -> object:
+        return (ctypes.c_char_p * len(items))(*items)
+
+    def fetch(what: str) -> bytes:
+        size = ctypes.c_size_t()
+        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+        data = ctypes.create_string_buffer(size.value)
+        getattr(nvrtc, f"nvrtcGet{what}")(program, data)
+        return data.raw
+
+    program = ctypes.c_void_p()
+    contents, names = strings([*headers.values()]), strings([*headers])
+    status = nvrtc.nvrtcCreateProgram(ctypes.byref(program), unit, b"unit.cu", len(headers), contents, names)
+    status = status or nvrtc.nvrtcCompileProgram(program, len(options), strings(options))
+    reply = {"status": status, "log": fetch("ProgramLog"), "cubin": fetch("CUBIN"), "ptx": fetch("PTX")}
+    if nvrtc.nvrtcGetPCHCreateStatus(program) == PCH_HEAP_EXHAUSTED:  # Then the next try will have room.
+        needed = ctypes.c_size_t()
+        nvrtc.nvrtcGetPCHHeapSizeRequired(program, ctypes.byref(needed))
+        nvrtc.nvrtcSetPCHHeapSize(ctypes.c_size_t(needed.value * 5 // 4))
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    return reply
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever the library prints must not get among the replies.
+
+    def send(reply: object) -> None:
+        marshal.dump(reply, replies)  # type: ignore[arg-type]
+        replies.flush()
+
+    try:
+        nvrtc, description = load(sys.argv[1])
+    except (OSError, AttributeError) as error:
+        return send({"error": str(error)})
+    while select.select([0], [], [], float(sys.argv[2]))[0]:
+        try:
+            request = marshal.load(sys.stdin.buffer)
+        except EOFError:
+            break
+        send(compile(nvrtc, *request) if request else description)
+    import shutil
+
+    shutil.rmtree(os.getcwd(), ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

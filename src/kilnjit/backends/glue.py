@@ -1,0 +1,113 @@
+"""The few generated lines that follow a user's source and bind its functions. The C++ is in kilnjit/detail."""
+
+from __future__ import annotations
+
+import collections
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from kilnjit import templates
+from kilnjit.backends import scan
+from kilnjit.recipe import Source, digest
+
+BINDING = "kilnjit binding "  # With a request's number, the file that its errors are reported in.
+END = "end of source"
+
+
+class Request(NamedTuple):
+    """One function to bind."""
+
+    name: str  # With template arguments, if any.
+    overload: str | None = None  # Parameter types, where they must pick it from several.
+    hint: scan.Declaration | None = None
+    problem: str = ""  # Why it is only labelled, not bound.
+
+
+def wanted(declaration: scan.Declaration, source: Source, kernels: bool) -> bool:
+    return source.lang != "cuda" or declaration.space.startswith("kernel" if kernels else "host")
+
+
+def plain_requests(source: Source, kernels: bool, text: bytes | None = None) -> list[Request]:
+    """Every function that the source seems to define, and that needs no template arguments."""
+    found = [item for item in scan.declarations(text or source.text) if item.defined and not item.member]
+    same_name = collections.Counter((item.name, item.conditions) for item in found)
+    requests = [
+        Request(item.name, item.types if same_name[item.name, item.conditions] > 1 else None, item)
+        for item in found
+        if not item.template and item.name != "main" and wanted(item, source, kernels)
+    ]
+    if kernels and not any(wanted(item, source, kernels) for item in found):
+        requests += map(Request, scan.instantiations(source.text))
+    return requests
+
+
+def asked_request(entry: str, source: Source) -> Request:
+    name, arguments, overload = templates.split_name(entry)
+    hint = next((item for item in scan.declarations(source.text) if item.name == name), None)
+    return Request(name + arguments, overload, hint and hint._replace(conditions=()))
+
+
+def symbol_prefix(source: Source) -> str:
+    """Keeps the symbols of one library's objects apart."""
+    return "s" + digest(os.fsencode(source.path) + source.text)[:8]
+
+
+def head(source: Source, path: str, requests: Sequence[Request], kernels: bool) -> str:
+    """The includes, which a precompiled header can hold for every variant."""
+    if source.lang == "c":
+        return f'#include "{path}"\n#include <kilnjit/detail/bind_c.h>\n'
+    names = " ".join(f"{request.name} {request.overload}" for request in requests if "<" in request.name)
+    headers = [header for pattern, header in templates.HEADERS.items() if re.search(pattern, names)]
+    lines = ["#define KILNJIT_KERNELS"] * kernels + ["#include <kilnjit/detail/bind.h>", f'#include "{path}"']
+    return "".join(f"{line}\n" for line in [*lines, *(f"#include <{header}>" for header in headers)])
+
+
+def bindings(source: Source, requests: Sequence[Request]) -> str:
+    # An error on this line means that the source left something open.
+    lines = [f'#line 1 "{END}"', "static int kilnjit_end(void) __attribute__((unused));"] if source.lang == "c" else []
+    lines = lines or [f'#line 1 "{END}"', "namespace kilnjit_bind {}"]
+    prefix = symbol_prefix(source)
+    for number, request in enumerate(requests):
+        tag, conditions = f"{prefix}_{number}", request.hint.conditions if request.hint else ()
+        label = json.dumps([request.name, request.overload, request.problem])
+        lines += [*conditions, f'#line 1 "{BINDING}{number}"', f"KILNJIT_LABEL({tag}, {_literal(label)})"]
+        if not request.problem:
+            lines += _bind_c(tag, request) if source.lang == "c" else _bind(tag, request)
+        lines += ["#endif" for line in conditions if line.startswith("#if")]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _literal(text: str) -> str:
+    return (
+        '"' + re.sub(r'[^ -~]|["\\?]', lambda char: "".join(f"\\{byte:03o}" for byte in char[0].encode()), text) + '"'
+    )
+
+
+def _bind(tag: str, request: Request) -> Iterable[str]:
+    # `::` keeps the user's `fill` apart from one that `using namespace std` brings in.
+    name = f"::{request.name}" if request.hint else request.name
+    if request.overload is None:
+        return [f"KILNJIT_BIND({tag}, {name})"]
+    scope = request.hint.scope if request.hint else ()
+    alias = f"using kilnjit_shape_{tag} = void({request.overload});"
+    declared = "".join(f"namespace {part} {{ " for part in scope) + alias + " }" * len(scope)
+    return [declared, f"KILNJIT_BIND_OVERLOAD({tag}, {'::'.join((*scope, f'kilnjit_shape_{tag}'))}, {name})"]
+
+
+def _bind_c(tag: str, request: Request) -> Iterable[str]:
+    parameters = request.hint.parameters if request.hint else ()
+    types = [f"kilnjit_{tag}_{index}" for index in range(len(parameters))]
+    # The first bound of an array parameter means nothing, and may name another parameter.
+    written = [re.sub(r"^([^\[(]*)\[[^\]]*\]", r"\1[]", parameter.type) for parameter in parameters]
+    arguments = ", ".join(f"*({type}*)kj_args[{index}]" for index, type in enumerate(types))
+    records = ", ".join(
+        f"KILNJIT_RECORD({type}, 0, {_literal('=' + text)})" for type, text in zip(types, written, strict=True)
+    )
+    result = _literal("=" + (request.hint.result if request.hint else ""))
+    return [
+        *(f"typedef KILNJIT_DECAY({text}) {type};" for type, text in zip(types, written, strict=True)),
+        f"KILNJIT_BIND({tag}, {request.name}, {result}, ({', '.join(types) or 'void'}), ({arguments}), {records})",
+    ]

@@ -1,0 +1,169 @@
+"""Compiles and links with g++ or clang++."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from kilnjit.artifact import Artifact, Report
+from kilnjit.backends import Output, Toolchain, binding, includes, symbols
+from kilnjit.backends.host.toolchain import PACKAGE_LINK, Compiler
+from kilnjit.backends.workspace import Workspace
+from kilnjit.elf import MAGIC, Elf
+from kilnjit.errors import ArgumentError, CompileError
+from kilnjit.recipe import TEXT_FOLDER, Recipe
+
+SUFFIXES = {"object": ".o", "shared": ".so", "executable": ".out"}
+LIST_SEARCH_PATH = ("-Xpreprocessor", "-v")
+_MAX_LOG = 1 << 16
+
+
+def compile(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, objects: Sequence[Artifact]) -> Output:
+    _check_kind(recipe)
+    if objects:
+        return link(recipe, toolchain.tools, workspace, objects)
+    return compile_source(recipe, toolchain.tools, workspace)
+
+
+def command(recipe: Recipe, toolchain: Toolchain, output: str) -> list[str]:
+    """One command that builds all the sources."""
+    _check_kind(recipe)
+    sources = [word for source in recipe.sources for word in ("-x", source.lang, source.path)]
+    lang = "c" if all(source.lang == "c" for source in recipe.sources) else "c++"
+    mode = ["-c"] if recipe.kind == "object" else ["-x", "none", *link_flags(recipe)]
+    return [*toolchain.tools.command, *_flags(recipe, toolchain.tools, lang), *sources, *mode, "-o", output]
+
+
+def _check_kind(recipe: Recipe) -> None:
+    if recipe.kind not in SUFFIXES:
+        raise ArgumentError(f"kind={recipe.kind!r} needs CUDA source. Use a .cu file, or lang='cuda'.")
+
+
+def code_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
+    """What every host compile gets, nvcc's included."""
+    flags = ["-fPIC", "-fno-semantic-interposition"]
+    if recipe.entries is not None:
+        flags.append("-fvisibility-inlines-hidden")
+    if compiler.family == "gcc":
+        # A unique symbol is shared by all libraries in a process. A canonical path would be an absolute one.
+        flags += "-fno-gnu-unique", "-fno-canonical-system-headers"
+    return flags
+
+
+def _flags(recipe: Recipe, compiler: Compiler, lang: str) -> list[str]:
+    flags = ["-O3", *code_flags(recipe, compiler)]
+    if lang == "c":
+        flags = [flag for flag in flags if flag != "-fvisibility-inlines-hidden"]
+    if recipe.std and ("++" in recipe.std) == (lang == "c++"):
+        flags.append(f"-std={recipe.std}")
+    elif lang == "c++":
+        flags.append("-std=c++17")
+    extras = {"fast_math": ["-ffast-math"], "lineinfo": ["-g1"], "debug": ["-g", "-Og"], "lto": ["-flto"]}
+    flags += (flag for feature in recipe.features for flag in extras[feature])
+    own = [flag for flag in (*recipe.flags, *recipe.host_flags) if lang == "c++" or not re.match(r"-std=\w+\+\+", flag)]
+    return [*flags, f"-I{PACKAGE_LINK}/include", *recipe.preprocessor, *own]
+
+
+def link_flags(recipe: Recipe) -> list[str]:
+    if recipe.kind == "object":  # Several sources as one object.
+        return ["-r", "-nostdlib"]
+    # -Bsymbolic: a library's calls reach its own functions, even if the process has others of the same names.
+    return [*(["-shared", "-Wl,-Bsymbolic"] if recipe.kind == "shared" else []), *recipe.link_flags, "-lm"]
+
+
+def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> Output:
+    """One process compiles a single source, and links it too."""
+    (source,) = recipe.sources
+    flags = [workspace.spell(flag) for flag in _flags(recipe, compiler, source.lang)]
+    flags += (f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe")
+    name, output = "unit.c" if source.lang == "c" else "unit.cpp", "output" + SUFFIXES[recipe.kind]
+    mode = ["-c"] if recipe.kind == "object" else ["-x", "none", *link_flags(recipe), "-Wl,--trace"]
+    path = workspace.spell(source.path)
+    start = [*compiler.command, *flags]
+
+    def attempt(head: str, bindings: str) -> tuple[tuple[bytes, str, str], Elf | None]:
+        unit = os.fsencode(head + bindings)
+        workspace.log = ""
+        listing = ["-MD", "-MF", "unit.d", *LIST_SEARCH_PATH]
+        finished = workspace.run(
+            [*start, *listing, "-x", source.lang, workspace.write(name, unit), *mode, "-o", output]
+        )
+        binary = workspace.read(output)
+        return (unit, finished.errors, finished.output), Elf(binary) if binary.startswith(MAGIC) else None
+
+    def preprocess() -> bytes:
+        unit = workspace.write(name, os.fsencode(f'#include "{path}"\n'))
+        return os.fsencode(workspace.run([*start, "-E", "-P", "-x", "c", unit]).output)
+
+    unit, said, traced = binding.compile_bound(recipe, path, attempt, preprocess)
+    reported = includes.parse_depfile(workspace.read("unit.d"), escapes_dollars=True)
+    read, probed = includes.dependencies(workspace, reported, includes.parse_search_path(said), unit, flags)
+    libraries, shadows = _libraries(recipe, workspace, traced)
+    return _output(recipe, workspace, output, read | libraries, probed | shadows, read)
+
+
+def link(
+    recipe: Recipe, compiler: Compiler, workspace: Workspace, objects: Sequence[Artifact], extra: Sequence[str] = ()
+) -> Output:
+    """`extra` are further objects and libraries."""
+    names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
+    output = "output" + SUFFIXES[recipe.kind]
+    # Such flags must be given when linking too.
+    given = (*(recipe.flags if recipe.backend == "host" else ()), *recipe.host_flags)
+    flags = [flag for flag in given if re.match(r"-(f|m|O|pthread|stdlib|-coverage|-sysroot)", flag)]
+    flags += ["-flto"] * ("lto" in recipe.features)
+    traced = workspace.run(
+        [*compiler.command, *flags, *names, *link_flags(recipe), *extra, "-Wl,--trace", "-o", output]
+    )
+    workspace.log = "".join(part.report.log for part in objects) + workspace.log
+    read, probed = _libraries(recipe, workspace, traced.output)
+    return _output(recipe, workspace, output, read, probed, [path for part in objects for path in part.inputs])
+
+
+def _libraries(recipe: Recipe, workspace: Workspace, traced: str) -> tuple[set[str], set[str]]:
+    """The files that the linker read, and where it would have preferred others."""
+    lines = (
+        re.sub(r"^-l\S+ \((.*)\)$|^\((.*\.a)\).*|^(.*\.a)\(.*\)$", r"\1\2\3", line) for line in traced.splitlines()
+    )
+    read = {path for path in map(workspace.anchored, lines) if path and os.path.isfile(workspace.real(path))}
+    names = [flag[2:] for flag in recipe.link_flags if flag.startswith("-l")]
+    files = [file for name in names for file in ([name[1:]] if name[:1] == ":" else [f"lib{name}.so", f"lib{name}.a"])]
+    folders = [flag[2:] for flag in recipe.link_flags if flag.startswith("-L")]
+    folders += (
+        *workspace.settings.folders("LIBRARY_PATH"),
+        *(os.path.dirname(path) for path in read),
+        "/usr/local/lib",
+    )
+    return read, {f"{folder}/{file}" for folder in folders for file in files} - read
+
+
+def texts_for_names(workspace: Workspace, headers: Iterable[str]) -> Iterator[bytes]:
+    """The sources, then the headers of the user's folders, where a function's definition may be."""
+    yield from (source.text for source in workspace.recipe.sources)
+    own = (*workspace.recipe.anchors, *workspace.recipe.roots)
+    for path in sorted(headers):
+        if any(path.startswith(folder + "/") for folder in own) and os.path.isfile(workspace.real(path)):
+            with open(workspace.real(path), "rb") as file:
+                yield file.read()
+
+
+def report(workspace: Workspace) -> Report:
+    command = tuple(map(workspace.with_real_paths, workspace.commands[0]))
+    log = workspace.log.replace(f"{TEXT_FOLDER}/", "")
+    return Report(command=command, log=log if len(log) <= _MAX_LOG else log[:_MAX_LOG] + "\n[cut]\n")
+
+
+def _output(
+    recipe: Recipe, workspace: Workspace, name: str, read: set[str], probed: set[str], headers: Iterable[str]
+) -> Output:
+    binary, found = workspace.read(name), report(workspace)
+    if recipe.kind == "shared" and recipe.entries is not None:
+        if not binary.startswith(MAGIC):
+            raise CompileError(
+                f"{recipe.label}: the output is not a 64-bit library.", command=found.command, log=found.log
+            )
+        elf = Elf(binary)
+        entries = symbols.entries(elf, False, lambda: texts_for_names(workspace, headers))
+        found = found._replace(entries=entries, variables=symbols.variables(elf, recipe.sources))
+    return Output(binary, SUFFIXES[recipe.kind], found, read, probed)

@@ -1,0 +1,87 @@
+"""Loads a shared library, and describes its functions to the call core."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Mapping
+
+from kilnjit import _core, plans
+from kilnjit.artifact import Artifact, Entry
+from kilnjit.errors import LaunchError, LoadError
+from kilnjit.recipe import Recipe
+from kilnjit.signature import Signature
+
+_serials = itertools.count(1)
+
+
+class Module:
+    """A loaded library. It is never unloaded: its functions, threads and exit handlers may outlive any owner."""
+
+    target = "host"
+
+    def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
+        self.handle = open_library(artifact, recipe)
+
+    def plan(self, entry: Entry, dtypes: Mapping[str, str]) -> tuple[object, ...]:
+        signature, thunk = entry.signature, _core.read_pointer(self.handle, entry.symbol)
+        assert signature is not None
+        if not thunk:
+            raise LoadError(f"{signature} cannot be called: its library does not export {entry.symbol}.")
+        return plans.describe(signature, self.target, _StatusText(self.handle, signature), thunk, dtypes)
+
+
+class _StatusText:
+    def __init__(self, handle: int, signature: Signature) -> None:
+        self._handle, self._signature = handle, signature
+
+    def __call__(self, status: int) -> LaunchError:
+        from kilnjit.backends.cuda import driver
+
+        runtime = self._signature.result.text == "cudaError_t"
+        return LaunchError(
+            f"{self._signature}\n  returned {driver.status_text(status, self._handle if runtime else None)}."
+        )
+
+
+def open_library(artifact: Artifact, recipe: Recipe) -> int:
+    """Load from memory, so that no prune, damaged file or noexec mount can touch running code.
+
+    Debuggers and profilers need a file, so a build with line information is loaded from the cache.
+    """
+    attempts = [_from_file, _from_memory] if recipe.pinned else [_from_memory, _from_file]
+    failures = []
+    for attempt in attempts:
+        try:
+            return attempt(artifact)
+        except OSError as error:
+            failures.append(str(error))
+    if missing := re.search(r"undefined symbol: (\S+)", " ".join(failures)):
+        raise LoadError(
+            f"{recipe.label} uses {_core.demangle(missing[1])}, which nothing defines. "
+            "Add its source file, or its library with libraries=[...]."
+        )
+    raise LoadError(f"{recipe.label} cannot be loaded: {'; '.join(dict.fromkeys(failures))}.")
+
+
+def _from_file(artifact: Artifact) -> int:
+    if artifact.path is None:
+        raise OSError("it is not in the cache")
+    with open(artifact.path, "rb") as file:
+        if file.read() != artifact.binary:
+            raise OSError(f"{artifact.path} has changed")
+    return _core.open_library(os.fsencode(_fresh_name(artifact.path)))
+
+
+def _from_memory(artifact: Artifact) -> int:
+    with open(os.memfd_create("kilnjit"), "wb") as file:
+        file.write(artifact.binary)
+        file.flush()
+        return _core.open_library(os.fsencode(_fresh_name(f"/proc/self/fd/{file.fileno()}")))
+
+
+def _fresh_name(path: str) -> str:
+    """dlopen answers a name that it has seen with the old library, so a serial number is spelled in `/.` and `//`."""
+    folder, name = os.path.split(path)
+    return folder + "".join("/." if bit == "1" else "//" for bit in f"{next(_serials):b}") + "/" + name

@@ -1,0 +1,145 @@
+"""Finds the C and C++ compilers, and what really runs behind them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import kilnjit
+from kilnjit import inputs
+from kilnjit.backends import Recall, Toolchain
+from kilnjit.errors import ToolchainError
+from kilnjit.recipe import LINK_PREFIX, Recipe, digest_of
+from kilnjit.settings import Settings
+
+PACKAGE_LINK = f"{LINK_PREFIX}lib"
+PACKAGE_ANCHORS = {PACKAGE_LINK: os.path.dirname(kilnjit.__file__)}
+
+# Variables that change what a compiler writes, or which programs it runs.
+_FOLDER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
+_VARIABLES = ("COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS", "SOURCE_DATE_EPOCH", "LD_RUN_PATH")
+_PROBE_SECONDS = 120.0
+
+
+class Compiler(NamedTuple):
+    command: tuple[str, ...]
+    why: str
+    family: str  # "gcc" or "clang"
+    version: str
+    identity: str
+    native: bool  # Whether a wrapper asks for this CPU's instructions.
+
+    def __str__(self) -> str:
+        return f"{self.family} {self.version}"
+
+
+def find(recipe: Recipe, settings: Settings, recall: Recall) -> Toolchain:
+    if recipe.compiler in ("nvrtc", "nvcc"):
+        raise ToolchainError(f"compiler={recipe.compiler!r} needs CUDA source. Use a .cu file, or lang='cuda'.")
+    chosen = [] if recipe.compiler == "auto" else [recipe.compiler]
+    only_c = all(source.lang == "c" for source in recipe.sources)
+    compiler = find_compiler(settings, recall, chosen, "compiler=", only_c)
+    return Toolchain(str(compiler), identity(compiler, recipe, settings), PACKAGE_ANCHORS, compiler)
+
+
+def identity(compiler: Compiler, recipe: Recipe, settings: Settings) -> dict[str, str]:
+    facts = {"compiler": f"{compiler} ({compiler.identity})", **shared_identity(settings)}
+    facts |= {name: settings.get(name) for name in _VARIABLES if settings.get(name)}
+    if compiler.native or any(flag.endswith("=native") for flag in (*recipe.flags, *recipe.host_flags)):
+        facts["processor"] = _processor()
+    return facts
+
+
+def shared_identity(settings: Settings) -> dict[str, str]:
+    folders = {name: "\n".join(settings.folders(name)) for name in _FOLDER_VARIABLES if settings.get(name)}
+    return {"kilnjit": kilnjit.__version__, "machine": os.uname().machine, **folders}
+
+
+def _processor() -> str:
+    with open("/proc/cpuinfo") as file:
+        first = file.read(1 << 14).partition("\n\n")[0]
+    return digest_of(
+        re.findall(r"^(?:vendor_id|cpu family|model|flags|Features|CPU (?:implementer|part))\s*:.*", first, re.M)
+    )
+
+
+def find_compiler(
+    settings: Settings, recall: Recall, chosen: Sequence[str], why: str, only_c: bool = False
+) -> Compiler:
+    """The chosen command, or else $CC for C, $CXX, or the first on PATH. A C++ driver compiles C too."""
+    words = list(chosen)
+    for variable in ("CC", "CXX")[not only_c :]:
+        if not words:
+            words, why = settings.words(variable), variable
+    if not words:
+        words, why = [name for name in ("g++", "clang++", "c++") if settings.which(name)][:1], "PATH"
+    if not words:
+        raise ToolchainError("no C++ compiler was found. Install g++ or clang++, or set CXX to one.")
+    if why in ("CC", "CXX") and settings.which(settings.get(why)):  # One path with spaces in it.
+        words = [settings.get(why)]
+    if not (program := settings.which(words[0])):
+        raise ToolchainError(f"{why} names {words[0]!r}, which is not a program that can be run.")
+    command = (program, *(os.path.abspath(word) if "/" in word and word[0] != "-" else word for word in words[1:]))
+    scripts, environment = wrapper_facts(command, settings)
+    question = ["host", command, environment, [settings.get(name) for name in _VARIABLES]]
+    found = recall(question, lambda: _probe(command, scripts, settings, why))
+    return Compiler(command, why, **found)
+
+
+def wrapper_facts(command: Sequence[str], settings: Settings) -> tuple[list[str], dict[str, str]]:
+    """The scripts that a command goes through, and what besides their content decides what they run."""
+    scripts: list[str] = []
+    environment = {"PATH": ":".join(settings.search_path)}
+    pending = [path for path in map(settings.which, command) if path]
+    while pending and len(scripts) < 16:
+        path = pending.pop()
+        try:
+            with open(path, "rb") as file:
+                text = os.fsdecode(file.read(1 << 16)) if file.read(2) == b"#!" else ""
+        except OSError:
+            continue
+        if text and path not in scripts:
+            scripts.append(path)
+            environment |= {name: settings.get(name) for name in re.findall(r"\$\{?([A-Z_][A-Z0-9_]*)", text)}
+            pending += filter(None, map(settings.which, re.findall(r"(?<![\w}])/[\w.+/-]+", text.partition("\n")[2])))
+    return scripts, environment
+
+
+def watched_on_path(names: Sequence[str], settings: Settings) -> list[str]:
+    """Where a program of one of these names would take over if it appeared."""
+    return [os.path.join(folder, name) for name in dict.fromkeys(names) for folder in settings.search_path]
+
+
+def _probe(
+    command: Sequence[str], scripts: list[str], settings: Settings, why: str
+) -> tuple[dict[str, Any], list[str]]:
+    """-### makes the real compiler list the programs that it would run, whatever stands in front of it."""
+    import shlex
+
+    from kilnjit import processes
+
+    patient = settings._replace(timeout=min(settings.timeout, _PROBE_SECONDS), print_commands=False)
+    finished = processes.run([*command, "-###", "-shared", "-x", "c", os.devnull], patient)
+    said = finished.errors + finished.output
+    version = re.search(r"\b(gcc|clang) version (\S+)", said)
+    if finished.status or not version:
+        raise ToolchainError(
+            f"{why} leads to {shlex.join(command)}, which does not answer as g++ or clang++ does "
+            f"(status {finished.status}): {said.strip()[-500:] or 'no output'}"
+        )
+    steps = [shlex.split(line) for line in said.splitlines() if re.match(r' ["/\w]', line)]
+    names = [*command, *re.findall(r"^COLLECT_GCC=(.*)", said, re.M), *(step[0] for step in steps), "ld"]
+    programs = list(dict.fromkeys([*scripts, *filter(None, map(settings.which, names))]))
+    # Flags that a wrapper adds. Those of -march=native have been spelled out for this processor.
+    added = [word for word in steps[0][1:] if "/" not in word] if steps else []
+    native = any("=native" in text for text in (said, *command, *(_text(path) for path in scripts)))
+    facts = [sorted({inputs.digest_file(path) for path in programs}), version[0], added]
+    answer = {"family": version[1], "version": version[2], "identity": digest_of(facts)[:16], "native": native}
+    return answer, [*programs, *watched_on_path([os.path.basename(name) for name in names if name[0] != "-"], settings)]
+
+
+def _text(path: str) -> str:
+    with open(path, errors="replace") as file:
+        return file.read(1 << 16)

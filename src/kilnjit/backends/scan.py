@@ -1,0 +1,259 @@
+"""A quick look at a source for the names of its functions and their parameters.
+
+All of this is a hint: types come from the compiler, and a wrong hint costs at most another compile. It is not a
+grammar, because real kernels are declared through macros that grammars stumble on.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_NOISE = re.compile(
+    r'//[^\n]*|/\*.*?\*/|\b(?:u8|[uUL])?R"([^()\s]{0,16})\(.*?\)\1"|"(?:\\.|[^"\\\n])*"'
+    r"|\b\d[\w']*|'(?:\\.|[^'\\\n]){1,10}'",
+    re.S,
+)
+_TOKEN = re.compile(r"^[ \t]*#[^\n]*|\w+|::|->|\.\.\.|&&|\[\[|\S", re.M)
+_BRACE = re.compile(r"^[ \t]*#[^\n]*|[{}]", re.M)
+_NOT_NAMES = frozenset(
+    "__attribute__ __launch_bounds__ __cluster_dims__ __maxnreg__ __block_size__ __align__ __declspec alignas decltype "
+    "noexcept throw requires static_assert _Static_assert __typeof__ typeof asm __asm__ sizeof _Pragma".split()
+)
+_QUALIFIERS = frozenset("const volatile struct class union enum typename restrict __restrict __restrict__".split())
+_TYPE_WORDS = frozenset(
+    "void bool _Bool char short int long signed unsigned float double auto wchar_t _Complex".split()
+)
+
+
+class Parameter(NamedTuple):
+    type: str  # As written, without its name.
+    name: str | None
+
+
+class Declaration(NamedTuple):
+    name: str  # With its namespaces.
+    scope: tuple[str, ...]
+    parameters: tuple[Parameter, ...]
+    result: str
+    space: str  # "kernel", "device" or "host"; with a "?" where only a macro's name suggests it.
+    template: bool
+    defined: bool
+    member: bool  # It may belong to a class.
+    conditions: tuple[str, ...]  # The #if lines that lead to it.
+
+    @property
+    def types(self) -> str:
+        return ", ".join(parameter.type for parameter in self.parameters)
+
+
+def _blank(match: re.Match[str]) -> str:
+    """Comments go, and so do strings and those characters that could be taken for code."""
+    text = match[0]
+    if text[0].isdigit() or (text[0] == "'" and text[1] not in "{}()#;,"):
+        return text
+    return " " if text[0] == "/" else '""'
+
+
+def _code(source: bytes) -> str:
+    text = source.decode("utf-8-sig", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    return _NOISE.sub(_blank, text.replace("\\\n", ""))
+
+
+@functools.lru_cache(maxsize=32)
+def declarations(source: bytes) -> tuple[Declaration, ...]:
+    """The functions at namespace scope."""
+    return tuple(_Scanner(_code(source)).run())
+
+
+def instantiations(source: bytes) -> list[str]:
+    """Templates whose address is taken, as generated units do to make the compiler emit one kernel."""
+    found = re.findall(r"[(=,]\s*&\s*((?:::)?\w+(?:::\w+)*\s*<[^;{}]*?>)\s*\)*\s*;", _code(source))
+    return list(dict.fromkeys(" ".join(text.split()) for text in found))
+
+
+class _Scanner:
+    def __init__(self, code: str) -> None:
+        self.code, self.at = code, 0
+        self.blocks: list[list[str]] = []  # The names that each open brace adds to the scope.
+        self.conditions: list[list[str]] = []
+
+    def run(self) -> Iterable[Declaration]:
+        head: list[str] = []
+        depth, split = 0, False
+        while match := _TOKEN.search(self.code, self.at):
+            token, self.at = match[0].strip(), match.end()
+            if token[0] == "#":
+                split |= self.directive(token) and "(" in head and head[0] != "template"
+                continue
+            if any(branches[-1] == "#if 0" for branches in self.conditions):
+                continue
+            depth += (token == "(") - (token == ")")
+            if token not in "{};" or depth > 0:
+                head.append(token)
+                continue
+            if token == "}":
+                del self.blocks[-1:]
+            elif token == "{" and "namespace" in head:
+                names = [word for word in head[head.index("namespace") + 1 :] if word != "::"]
+                self.blocks.append([] if head[: head.index("namespace")][-1:] == ["inline"] else names)
+            elif token == "{" and head[-3:] == ["extern", '"', '"']:
+                self.blocks.append([])
+            else:
+                found = self.function(head, defined=token == "{")
+                if found:  # If #else gives it two heads, there is no telling whose names these are.
+                    yield (
+                        found._replace(parameters=tuple(Parameter(p.type, None) for p in found.parameters))
+                        if split
+                        else found
+                    )
+                if token == "{":
+                    self.skip_body()
+            head, depth, split = [], 0, False
+
+    def directive(self, line: str) -> bool:
+        """Follow #if and its kin. Returns whether this line starts another branch."""
+        line = "#" + " ".join(line[1:].split())
+        if line.startswith("#if"):
+            guard = re.fullmatch(r"#if(?:ndef | ?! ?defined\W+)(\w+)\W*", line)
+            # The binding code comes after the source, where an include guard has already closed.
+            settled = '"' in line or (guard and re.search(rf"#\s*define\s+{guard[1]}\b", self.code))
+            self.conditions.append(["#if 1" if settled else line])
+        elif line.startswith("#el") and self.conditions:
+            self.conditions[-1].append(line)
+            return True
+        elif line.startswith("#endif"):
+            del self.conditions[-1:]
+        return False
+
+    def skip_body(self) -> None:
+        depth = 1
+        at_if: list[int] = []
+        while depth > 0 and (match := _BRACE.search(self.code, self.at)):
+            token, self.at = match[0].strip(), match.end()
+            if token[0] != "#":
+                depth += 1 if token == "{" else -1
+                continue
+            before = len(self.conditions)
+            if self.directive(token) and at_if:  # Each branch may open the same brace.
+                depth = at_if[-1]
+            at_if = (
+                [*at_if, depth]
+                if len(self.conditions) > before
+                else at_if[: len(at_if) - before + len(self.conditions)]
+            )
+        if depth > 0:
+            self.at = len(self.code)
+
+    def function(self, head: list[str], defined: bool) -> Declaration | None:
+        opening = _parameter_list(head)
+        if opening is None or {"typedef", "using", "operator"} & set(head[:opening]):
+            return None
+        start = opening - 1
+        while (
+            start >= 2
+            and head[start - 1] == "::"
+            and head[start - 2].isidentifier()
+            and head[start - 2] not in _TYPE_WORDS
+        ):
+            start -= 2
+        before, own = head[:start], head[start:opening:2]
+        # With no result type, it is a macro that takes a body, or a constructor.
+        if not before or before[-1] in ("~", "::") or (before[0] == "struct" and head[-1] != ")"):
+            return None
+        if len(own) > 1 and not re.search(rf"\bnamespace\s+(\w+::)*{own[-2]}\b", self.code):
+            member = not own[-2].islower() or bool(re.search(rf"\b(struct|class)\s+{own[-2]}\b", self.code))
+        else:
+            member = False
+        scope = (*(name for block in self.blocks for name in block), *own[:-1])
+        inside = head[opening + 1 : _closing(head, opening)]
+        result = [word for word in before if word not in ("static", "inline", "extern", '"')]
+        return Declaration(
+            "::".join((*scope, own[-1])),
+            scope,
+            tuple(map(_parameter, _split_commas(inside))) if inside not in ([], ["void"]) else (),
+            _join(result),
+            _space(before),
+            "template" in before or "auto" in inside,
+            defined,
+            member,
+            tuple(line for branches in self.conditions for line in branches),
+        )
+
+
+def _closing(tokens: list[str], opening: int) -> int:
+    pair = {"(": ")", "<": ">"}[tokens[opening]]
+    depth, at = 0, opening
+    while at < len(tokens):
+        if pair == ">" and tokens[at] == "(":
+            at = _closing(tokens, at)
+        else:
+            depth += (tokens[at] == tokens[opening]) - (tokens[at] == pair)
+            if depth == 0:
+                break
+        at += 1
+    return at
+
+
+def _parameter_list(head: list[str]) -> int | None:
+    """Where it opens: after the last name that is neither an attribute nor, if there is a choice, a macro."""
+    found, at = [], 0
+    while at < len(head) and head[at] not in ("=", ":", "->"):
+        if head[at] == "[[" and "]" in head[at:]:
+            at = head.index("]", at)
+        elif head[at] == "(" and at and head[at - 1].isidentifier() and head[at - 1] not in _NOT_NAMES | _TYPE_WORDS:
+            found.append(at)
+        at = (_closing(head, at) if head[at] in "(<" else at) + 1
+    if at < len(head) and head[at] == "=":
+        return None
+    return max([at for at in found if not head[at - 1].isupper()] or found, default=None)
+
+
+def _split_commas(tokens: list[str]) -> list[list[str]]:
+    groups: list[list[str]] = [[]]
+    depth, in_default = 0, False
+    for token in tokens:
+        if token == "," and depth == 0:
+            groups.append([])
+            in_default = False
+            continue
+        in_default |= token == "=" and depth == 0
+        brackets = "({[" if in_default else "({[<", ")}]" if in_default else ")}]>"
+        depth += 2 * (token == "[[") + (token in brackets[0]) - (token in brackets[1])
+        if not in_default:
+            groups[-1].append(token)
+    return groups
+
+
+def _parameter(tokens: list[str]) -> Parameter:
+    if tokens[:1] == ["[["] and "]" in tokens:
+        tokens = tokens[tokens.index("]") + 2 :]
+    tokens = [token for token in tokens if token not in ("__grid_constant__", "register")]
+    at = next((index for index, token in enumerate(tokens) if token in ("[", "__attribute__")), len(tokens)) - 1
+    if at > 2 and tokens[at] == ")" and "*" in tokens[:at] and tokens[at - 1].isidentifier():  # float (*rows)[4]
+        at -= 1
+    named = (
+        at > 0
+        and tokens[at].isidentifier()
+        and tokens[at] not in _QUALIFIERS | _TYPE_WORDS
+        and tokens[at - 1] != "::"
+        and not set(tokens[:at]) <= _QUALIFIERS
+    )
+    return Parameter(_join(tokens[:at] + tokens[at + 1 :]), tokens[at]) if named else Parameter(_join(tokens), None)
+
+
+def _join(tokens: list[str]) -> str:
+    return re.sub(r"(?<=[(<\[:]) | (?=[*&,<>()\[\]:])", "", " ".join(tokens))
+
+
+def _space(specifiers: list[str]) -> str:
+    if "__global__" in specifiers:
+        return "kernel"
+    if "__device__" in specifiers and "__host__" not in specifiers:
+        return "device"
+    macros = " ".join(word for word in specifiers if word.isupper())
+    if re.search("GLOBAL|KERNEL", macros) or "__launch_bounds__" in specifiers:
+        return "kernel?"
+    return "device?" if "DEVICE" in macros and "HOST" not in macros else "host"

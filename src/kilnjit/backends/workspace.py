@@ -1,0 +1,120 @@
+"""The private folder in which a compiler runs.
+
+The user's folders appear in it as symbolic links with plain names. So a compiler sees no absolute path and no odd
+character, `__FILE__` is the same wherever the project is, and each header's path says by which folder it came.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from kilnjit import log, processes, scratch
+from kilnjit.backends import Toolchain, diagnostics
+from kilnjit.errors import CompileError
+from kilnjit.recipe import LINK_PREFIX, TEXT_FOLDER, Recipe, resolve
+from kilnjit.settings import Settings
+
+_LINK = rf"{LINK_PREFIX}[a-z]*\d*"
+
+
+class Workspace:
+    def __init__(self, recipe: Recipe, toolchain: Toolchain, settings: Settings) -> None:
+        self.recipe, self.settings = recipe, settings
+        self.anchors = {**recipe.anchors, **toolchain.anchors}
+        self._tool_anchors = toolchain.anchors
+        self.commands: list[list[str]] = []
+        self.log = ""
+
+    def __enter__(self) -> Self:
+        keep = self.settings.keep
+        try:
+            if keep is None:
+                self.path = scratch.create(self.settings.temp_folders)
+            else:
+                self.path = os.path.join(keep or self.settings.temp_folders[0], f"kilnjit-keep-{os.urandom(4).hex()}")
+                os.makedirs(self.path, 0o700)
+                log.say(f"the intermediate files of {self.recipe.label} are in {self.path}")
+        except OSError as error:
+            raise CompileError(f"there is no folder to build in: {error}. Set TMPDIR to a writable one.") from None
+        try:
+            self.furnish(self.path)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self.settings.keep is None:
+            scratch.remove(self.path)
+        if isinstance(error, OSError):
+            raise CompileError(f"{self.recipe.label} could not be built in {self.path}: {error}.") from error
+
+    def furnish(self, folder: str) -> None:
+        for link, target in self.anchors.items():
+            os.symlink(target, os.path.join(folder, link))
+        for source in self.recipe.sources:
+            if not source.is_file:
+                os.makedirs(os.path.join(folder, TEXT_FOLDER), exist_ok=True)
+                with open(os.path.join(folder, source.path), "wb") as file:
+                    file.write(source.text)
+
+    def write(self, name: str, data: bytes) -> str:
+        with open(os.path.join(self.path, name), "wb") as file:
+            file.write(data)
+        return name
+
+    def read(self, name: str) -> bytes:
+        try:
+            with open(os.path.join(self.path, name), "rb") as file:
+                return file.read()
+        except FileNotFoundError:
+            command = self.commands[-1]
+            message = f"{command[0]} reported success, but wrote no {name}. Does a flag change what it writes?"
+            raise CompileError(message, command=command, log=self.log) from None
+
+    def spell(self, word: str, allowed: Callable[[str], object] = bool) -> str:
+        """A word for the compiler. Line information must lead to real files, so then links give way to paths."""
+        if not self.recipe.pinned:
+            return word
+        own = {link: path for link, path in self.recipe.anchors.items() if allowed(path) and '"' not in path}
+        return re.sub(_LINK, lambda link: own.get(link[0], link[0]), word, count=1)
+
+    def with_real_paths(self, text: str) -> str:
+        text = re.sub(rf"(?<!-map=){TEXT_FOLDER}/", "", text.replace(f"{self.path}/", ""))
+        return re.sub(rf"(?:\./)?({_LINK})\b", lambda link: self.anchors.get(link[1], link[0]), text)
+
+    def anchored(self, path: str) -> str | None:
+        """How to record a path that a compiler reports. None for the workspace's own files."""
+        path = re.sub(r"//+", "/", path).removeprefix(f"{self.path}/").removeprefix("./")
+        if not path.startswith("/"):
+            return path if path.partition("/")[0] in self.anchors else None
+        for link, folder in self._tool_anchors.items():
+            if path.startswith(folder + "/") and folder != "/usr":
+                return link + path.removeprefix(folder)
+        return path
+
+    def real(self, path: str) -> str:
+        return os.path.join(self.path, resolve(path, self.anchors))
+
+    def run(self, command: Sequence[str]) -> processes.Finished:
+        """Run a compiler, add what it says to the log, and raise CompileError if it fails."""
+        self.commands.append(list(command))
+        # nvcc's variables are already among the flags.
+        env = {
+            "TMPDIR": ".",
+            "PWD": self.path,
+            **dict.fromkeys(("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")),
+        }
+        for name in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "PATH"):
+            if name in self.settings.env:  # Their relative entries mean the user's working folder.
+                env[name] = ":".join(self.settings.folders(name))
+        finished = processes.run(command, self.settings, self.path, env)
+        said = self.with_real_paths(diagnostics.without_search_list(finished.errors))
+        if finished.status:
+            shown = [self.with_real_paths(word) for word in command]
+            raise diagnostics.failure(shown, finished.status, said or finished.output, self.recipe.label)
+        self.log += said
+        return finished

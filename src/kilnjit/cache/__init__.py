@@ -1,0 +1,1 @@
+"""The disk cache. It knows no back end. docs/cache.md describes its layout and its promises."""

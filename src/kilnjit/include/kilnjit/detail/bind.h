@@ -1,0 +1,293 @@
+// Makes the compiler describe a function's type in a constant table, which signature.py reads from
+// the binary, and gives each host function a thunk with one calling convention.
+//
+// Every unit includes this, so it includes nothing. Its names start with kj because the user's -D
+// macros (T, N, size) are already defined.
+#pragma once
+
+#if __cplusplus < 201402L
+#error "kilnjit needs C++14 or later: raise std="
+#endif
+
+#ifdef __CUDACC__
+#define KILNJIT_CONSTEXPR __host__ __device__ constexpr
+#else
+#define KILNJIT_CONSTEXPR constexpr
+#endif
+
+namespace kilnjit {
+template <class KjElement, int KjRank>
+struct Tensor;
+}
+
+namespace kilnjit_bind {
+
+// The order of both lists is repeated in signature.py and bind_c.h.
+enum KjForm { kj_value, kj_const_reference, kj_pointer, kj_tensor, kj_reference };
+enum KjCategory { kj_other, kj_void, kj_bool, kj_signed, kj_unsigned, kj_char, kj_float, kj_struct, kj_address };
+
+struct KjRecord {
+  unsigned char kj_form, kj_category, kj_const, kj_rank;
+  unsigned kj_size, kj_align;  // Of the element, for a pointer or tensor. 0 for an incomplete type.
+  char kj_name[116];
+};
+
+template <int KjCount>
+struct KjTable {
+  KjRecord kj_records[KjCount];  // The result, then the parameters.
+};
+
+template <class KjT, class = void>
+struct KjLayout {
+  static constexpr unsigned kj_size = 0, kj_align = 0;
+  static constexpr bool kj_plain = false;
+};
+template <class KjT>
+struct KjLayout<KjT, decltype(void(sizeof(KjT)))> {
+  static constexpr unsigned kj_size = sizeof(KjT), kj_align = alignof(KjT);
+  static constexpr bool kj_plain = __is_trivially_copyable(KjT);
+};
+template <>
+struct KjLayout<void> {
+  static constexpr unsigned kj_size = 0, kj_align = 0;
+  static constexpr bool kj_plain = true;
+};
+
+template <class KjT, bool = __is_enum(KjT)>
+struct KjKind {
+  static constexpr int kj_category = (__is_class(KjT) || __is_union(KjT)) ? kj_struct : kj_other;
+};
+template <class KjT>
+struct KjKind<KjT, true> : KjKind<__underlying_type(KjT)> {};
+template <class KjT>
+struct KjKind<KjT*, false> {
+  static constexpr int kj_category = kj_address;
+};
+
+#define KILNJIT_KIND(type, category)             \
+  template <>                                    \
+  struct KjKind<type> {                          \
+    static constexpr int kj_category = category; \
+  }
+KILNJIT_KIND(void, kj_void);
+KILNJIT_KIND(bool, kj_bool);
+KILNJIT_KIND(char, kj_char);
+KILNJIT_KIND(signed char, kj_signed);
+KILNJIT_KIND(short, kj_signed);
+KILNJIT_KIND(int, kj_signed);
+KILNJIT_KIND(long, kj_signed);
+KILNJIT_KIND(long long, kj_signed);
+KILNJIT_KIND(wchar_t, wchar_t(-1) < wchar_t(1) ? kj_signed : kj_unsigned);
+KILNJIT_KIND(unsigned char, kj_unsigned);
+KILNJIT_KIND(unsigned short, kj_unsigned);
+KILNJIT_KIND(unsigned, kj_unsigned);
+KILNJIT_KIND(unsigned long, kj_unsigned);
+KILNJIT_KIND(unsigned long long, kj_unsigned);
+KILNJIT_KIND(char16_t, kj_unsigned);
+KILNJIT_KIND(char32_t, kj_unsigned);
+KILNJIT_KIND(float, kj_float);
+KILNJIT_KIND(double, kj_float);
+KILNJIT_KIND(long double, kj_float);
+#undef KILNJIT_KIND
+
+// The name lets Python recognise __half, c10::BFloat16 and the like without declaring them here.
+template <class KjT>
+KILNJIT_CONSTEXPR KjRecord kj_named(KjRecord kj_record) {
+  const char* kj_text = __PRETTY_FUNCTION__;  // "... [with KjT = float]"
+  while (*kj_text != '=') ++kj_text;
+  for (int kj_i = 0; kj_i < 115 && kj_text[kj_i + 2]; ++kj_i) kj_record.kj_name[kj_i] = kj_text[kj_i + 2];
+  return kj_record;
+}
+
+// Strips qualifiers and array bounds from an element type.
+template <class KjT, bool KjConst = false>
+struct KjElement {
+  using kj_type = KjT;
+  static KILNJIT_CONSTEXPR KjRecord kj_describe(int kj_form, int kj_rank = 0) {
+    // A struct is copied as bytes only if that is how C++ copies it.
+    const bool kj_copied = kj_form == kj_value || kj_form == kj_const_reference;
+    const int kj_category = kj_copied && !KjLayout<KjT>::kj_plain ? int(kj_other) : KjKind<KjT>::kj_category;
+    return kj_named<KjT>({static_cast<unsigned char>(kj_form),
+                          static_cast<unsigned char>(kj_category),
+                          KjConst,
+                          static_cast<unsigned char>(kj_rank),
+                          KjLayout<KjT>::kj_size,
+                          KjLayout<KjT>::kj_align,
+                          {}});
+  }
+};
+template <class KjT>
+struct KjUnqualified : KjElement<KjT> {};
+template <class KjT>
+struct KjUnqualified<const KjT> : KjElement<KjT, true> {};
+template <class KjT>
+struct KjUnqualified<volatile KjT> : KjElement<KjT> {};
+template <class KjT>
+struct KjUnqualified<const volatile KjT> : KjElement<KjT, true> {};
+template <class KjT>
+struct KjPointee : KjUnqualified<KjT> {};
+template <class KjT, decltype(sizeof(0)) KjCount>
+struct KjPointee<KjT[KjCount]> : KjPointee<KjT> {};
+
+// kj_stored is the type that the call core packs. kj_passable says whether a thunk can pass it.
+template <class KjT, int KjHow = kj_value>
+struct KjParameter {
+  using kj_stored = typename KjUnqualified<KjT>::kj_type;
+  static constexpr bool kj_passable = KjLayout<kj_stored>::kj_plain;
+  static KILNJIT_CONSTEXPR KjRecord kj_describe() { return KjUnqualified<KjT>::kj_describe(KjHow); }
+};
+template <class KjT, int KjHow>
+struct KjParameter<KjT*, KjHow> {
+  using kj_stored = KjT*;
+  static constexpr bool kj_passable = true;
+  static KILNJIT_CONSTEXPR KjRecord kj_describe() { return KjPointee<KjT>::kj_describe(kj_pointer); }
+};
+template <class KjT, int KjRank, int KjHow>
+struct KjParameter<kilnjit::Tensor<KjT, KjRank>, KjHow> {
+  using kj_stored = kilnjit::Tensor<KjT, KjRank>;
+  static constexpr bool kj_passable = true;
+  static KILNJIT_CONSTEXPR KjRecord kj_describe() { return KjUnqualified<KjT>::kj_describe(kj_tensor, KjRank); }
+};
+template <class KjT>
+struct KjReference {
+  using kj_stored = void;
+  static constexpr bool kj_passable = false;
+  static KILNJIT_CONSTEXPR KjRecord kj_describe() { return KjUnqualified<KjT>::kj_describe(kj_reference); }
+};
+template <class KjT>
+struct KjParameter<KjT&, kj_value> : KjReference<KjT> {};
+template <class KjT>
+struct KjParameter<KjT&&, kj_value> : KjReference<KjT> {};
+#ifdef KILNJIT_KERNELS  // A kernel would read a reference as a device address.
+template <class KjT>
+struct KjParameter<const KjT&, kj_value> : KjReference<const KjT> {};
+#else
+template <class KjT>
+struct KjParameter<const KjT&, kj_value> : KjParameter<KjT, kj_const_reference> {};
+#endif
+
+template <class KjResult, class... KjArgs>
+KILNJIT_CONSTEXPR KjTable<1 + sizeof...(KjArgs)> kj_table(KjResult (*)(KjArgs...)) {
+  return {{KjParameter<KjResult>::kj_describe(), KjParameter<KjArgs>::kj_describe()...}};
+}
+// A variable, a member or a function with C's "...": a table too short to hold a record.
+KILNJIT_CONSTEXPR char kj_table(...) { return 1; }
+
+#ifndef KILNJIT_KERNELS
+using KjThunk = void (*)(void** kj_args, void* kj_result);
+
+template <class KjT>
+KjT kj_fake();
+
+template <int... KjIndex>
+struct KjIndices {};
+template <int KjCount, int... KjIndex>
+struct KjCountTo : KjCountTo<KjCount - 1, KjCount - 1, KjIndex...> {};
+template <int... KjIndex>
+struct KjCountTo<0, KjIndex...> {
+  using kj_type = KjIndices<KjIndex...>;
+};
+
+template <class KjT>
+struct KjStore {
+  template <class KjEntry, class... KjArgs>
+  static void kj_call(void* kj_result, KjArgs&... kj_args) {
+    const KjT kj_returned = KjEntry::kj_call(kj_args...);
+    __builtin_memcpy(kj_result, &kj_returned, sizeof kj_returned);
+  }
+};
+template <>
+struct KjStore<void> {
+  template <class KjEntry, class... KjArgs>
+  static void kj_call(void*, KjArgs&... kj_args) {
+    KjEntry::kj_call(kj_args...);
+  }
+};
+
+template <bool KjPassable, class KjEntry, class KjSequence, class KjResult, class... KjArgs>
+struct KjCaller {
+  static constexpr KjThunk kj_thunk() { return nullptr; }
+};
+template <class KjEntry, int... KjIndex, class KjResult, class... KjArgs>
+struct KjCaller<true, KjEntry, KjIndices<KjIndex...>, KjResult, KjArgs...> {
+  static void kj_call(void** kj_args, void* kj_result) {
+    (void)kj_args;
+    KjStore<KjResult>::template kj_call<KjEntry>(kj_result, *static_cast<KjArgs*>(kj_args[KjIndex])...);
+  }
+  static constexpr KjThunk kj_thunk() { return &kj_call; }
+};
+
+template <bool... KjFlags>
+constexpr bool kj_all() {
+  const bool kj_flags[] = {KjFlags...};
+  for (bool kj_flag : kj_flags)
+    if (!kj_flag) return false;
+  return true;
+}
+
+template <class KjEntry, class KjResult, class... KjArgs>
+constexpr KjThunk kj_thunk(KjResult (*)(KjArgs...)) {
+  return KjCaller<kj_all<KjParameter<KjResult>::kj_passable, KjParameter<KjArgs>::kj_passable...>(), KjEntry,
+                  typename KjCountTo<sizeof...(KjArgs)>::kj_type, typename KjParameter<KjResult>::kj_stored,
+                  typename KjParameter<KjArgs>::kj_stored...>::kj_thunk();
+}
+template <class KjEntry>
+constexpr KjThunk kj_thunk(...) {
+  return nullptr;
+}
+#endif
+
+}  // namespace kilnjit_bind
+
+#ifdef KILNJIT_KERNELS
+
+#define KILNJIT_EXPORT __device__
+
+// The pointer's relocation gives the kernel's mangled name, under nvcc and NVRTC alike.
+#define KILNJIT_BIND_AS(id, type, ...)                                                     \
+  extern "C" {                                                                             \
+  __device__ auto kilnjit_table_##id = kilnjit_bind::kj_table(static_cast<type>(nullptr)); \
+  __device__ type kilnjit_entry_##id = &__VA_ARGS__;                                       \
+  }
+#define KILNJIT_BIND(id, ...)                       \
+  using kilnjit_type_##id = decltype(&__VA_ARGS__); \
+  KILNJIT_BIND_AS(id, kilnjit_type_##id, __VA_ARGS__)
+#define KILNJIT_BIND_OVERLOAD(id, shape, ...) \
+  using kilnjit_type_##id = shape*;           \
+  KILNJIT_BIND_AS(id, kilnjit_type_##id, __VA_ARGS__)
+
+#else
+
+#define KILNJIT_EXPORT __attribute__((visibility("default"), used))
+
+// The thunk calls by name, not through a pointer, so that nvcc refuses a __device__ function.
+#define KILNJIT_BIND_AS(id, type, ...)                                                                              \
+  struct kilnjit_caller_##id {                                                                                      \
+    template <class... KjArgs>                                                                                      \
+    static decltype(auto) kj_call(KjArgs&... kj_args) {                                                             \
+      return (__VA_ARGS__)(kj_args...);                                                                             \
+    }                                                                                                               \
+  };                                                                                                                \
+  extern "C" {                                                                                                      \
+  KILNJIT_EXPORT auto kilnjit_table_##id = kilnjit_bind::kj_table(static_cast<type>(nullptr));                      \
+  KILNJIT_EXPORT auto kilnjit_entry_##id = kilnjit_bind::kj_thunk<kilnjit_caller_##id>(static_cast<type>(nullptr)); \
+  }
+#define KILNJIT_BIND(id, ...)                       \
+  using kilnjit_type_##id = decltype(&__VA_ARGS__); \
+  KILNJIT_BIND_AS(id, kilnjit_type_##id, __VA_ARGS__)
+// `shape` is void(parameters). The cast fails unless an overload has exactly those.
+#define KILNJIT_BIND_OVERLOAD(id, shape, ...)                                                         \
+  template <class... KjArgs>                                                                          \
+  auto kilnjit_pick_##id(void (*)(KjArgs...))                                                         \
+      ->decltype((__VA_ARGS__)(kilnjit_bind::kj_fake<KjArgs>()...)) (*)(KjArgs...);                   \
+  using kilnjit_type_##id =                                                                           \
+      decltype(static_cast<decltype(kilnjit_pick_##id(static_cast<shape*>(nullptr)))>(&__VA_ARGS__)); \
+  KILNJIT_BIND_AS(id, kilnjit_type_##id, __VA_ARGS__)
+
+#endif
+
+// What Python asked for, and why it could not be bound if it could not.
+#define KILNJIT_LABEL(id, text)                    \
+  extern "C" {                                     \
+  KILNJIT_EXPORT char kilnjit_label_##id[] = text; \
+  }

@@ -1,0 +1,108 @@
+"""The state of the files that a result depends on, and the quick way to see that it still holds.
+
+A state maps each path to a digest of its content, or to ABSENT, PRESENT or FOLDER. A *stamp* is a file's device,
+inode, size, mtime and ctime: while it stays the same, the file need not be read again.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import stat
+import struct
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+from kilnjit import _core
+from kilnjit.recipe import resolve
+
+ABSENT, PRESENT, FOLDER = "absent", "present", "folder"
+
+STAMP = struct.Struct("QQqqq")
+_NO_FILE = bytes(STAMP.size)
+UNTRUSTED = b"\xff" * STAMP.size
+# A second change within the clock's resolution would leave a stamp as it is. FAT's is the coarsest.
+CLOCK_RESOLUTION_NS = 2_000_000_000
+# Above this size, an ELF file is known by its build id. Hashing libnvrtc would take 0.1 s, and libtorch more.
+_LARGE = 8 << 20
+
+T = TypeVar("T")
+
+
+def is_content(digest: str) -> bool:
+    return digest not in (ABSENT, PRESENT, FOLDER)
+
+
+def stamps(paths: Iterable[str], anchors: Mapping[str, str] | None = None) -> bytes:
+    joined = "\0" + "\0".join(paths)
+    for link, folder in (anchors or {}).items():
+        joined = joined.replace(f"\0{link}/", f"\0{folder}/")
+    return _core.stamps(os.fsencode(joined[1:]))
+
+
+def _is_recent(stamp: bytes) -> bool:
+    return bool(STAMP.unpack(stamp)[4] > time.time_ns() - CLOCK_RESOLUTION_NS)
+
+
+def changed_since(stamp: bytes, start: int) -> bool:
+    changed = STAMP.unpack(stamp)[4]
+    whole_seconds = changed % 1_000_000_000 == 0
+    return bool(changed + (CLOCK_RESOLUTION_NS if whole_seconds else 0) > start)
+
+
+def split(packed: bytes) -> list[bytes]:
+    return [packed[start : start + STAMP.size] for start in range(0, len(packed), STAMP.size)]
+
+
+def trusted(packed: bytes) -> bytes:
+    """The stamps to remember. Those of files that have only just changed will match nothing."""
+    return b"".join(UNTRUSTED if stamp != _NO_FILE and _is_recent(stamp) else stamp for stamp in split(packed))
+
+
+def by_stamp(read: Callable[[str], T]) -> Callable[[str], T]:
+    """Remember what a function of a file answers, in this process, for as long as the file's stamp holds."""
+    remembered = functools.lru_cache(maxsize=1 << 15)(lambda path, stamp: read(path))
+
+    @functools.wraps(read)
+    def answer(path: str) -> T:
+        stamp = stamps([path])
+        return read(path) if _is_recent(stamp) else remembered(path, stamp)
+
+    return answer
+
+
+@by_stamp
+def digest_file(path: str) -> str:
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            return FOLDER if stat.S_ISDIR(status.st_mode) else PRESENT
+        with open(path, "rb") as file:
+            if status.st_size > _LARGE:
+                from kilnjit import elf
+
+                if build_id := elf.build_id(file):
+                    return f"{build_id}+{status.st_size}"
+                file.seek(0)
+            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    except OSError:
+        return ABSENT
+
+
+def holds(path: str, digest: str) -> bool:
+    return (digest == PRESENT and os.path.isfile(path)) or digest_file(path) == digest
+
+
+def first_change(state: Mapping[str, str], anchors: Mapping[str, str], seen: bytes) -> tuple[str | None, bytes]:
+    """The first path that is no longer as `state` says, and the stamps to give as `seen` next time."""
+    now = stamps(state, anchors)
+    if now == seen:
+        return None, seen
+    before = split(seen if len(seen) == len(now) else UNTRUSTED * len(state))
+    remember = trusted(now)  # Judged before reading: a file may stop being recent while the others are read.
+    for (path, digest), old, new in zip(state.items(), before, split(now), strict=True):
+        if old != new and not (digest == ABSENT if new == _NO_FILE else holds(resolve(path, anchors), digest)):
+            return path, seen
+    return None, remember

@@ -1,0 +1,71 @@
+"""`load`, `inline`, and the Library that they return."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from kilnjit import _core, sources
+from kilnjit.callables import Function, Kernel
+from kilnjit.errors import ArgumentError
+from kilnjit.options import Options
+from kilnjit.program import Program
+
+StrPath = str | os.PathLike[str]
+
+
+def load(paths: StrPath | Iterable[StrPath], *, lang: str | None = None, **options: Any) -> Library:
+    """The functions and kernels in one or more source files. Nothing is compiled until it is used.
+
+    The language comes from each file's suffix, unless `lang` is given. docs/reference.md lists the options.
+    """
+    return Library(Program(sources.Sources(sources.from_paths(paths, lang)), Options().updated(options)))
+
+
+def inline(source: str | bytes, lang: str = "c++", *, name: str | None = None, **options: Any) -> Library:
+    """As `load`, for source text. `name` labels it in messages and in the cache."""
+    return Library(Program(sources.Sources([sources.from_text(source, lang, name)]), Options().updated(options)))
+
+
+class Library(_core.Indexed):
+    """`lib.name` and `lib["ns::name"]` give a Function, and `lib.kernel("name")` a Kernel.
+
+    It has no other public attribute, since each would hide one of the user's functions.
+    """
+
+    __iter__ = None
+
+    def __init__(self, program: Program) -> None:
+        self.__program = program
+        self.__kernels: dict[str | None, Kernel] = {}
+
+    def kernel(self, name: str | None = None) -> Kernel:
+        """The `__global__` function of that name, or the only one."""
+        if name is not None and not isinstance(name, str):
+            raise ArgumentError(f"kernel() needs a kernel's name, but got {name!r}. For a function, use lib['kernel'].")
+        if name not in self.__kernels:
+            self.__kernels.setdefault(name, Kernel(self.__program, name))
+        return self.__kernels[name]
+
+    def _lookup(self, name: object) -> Function:
+        if not isinstance(name, str):
+            raise ArgumentError(f"a library is indexed by a function's name, but got {name!r}.")
+        return Function(self.__program, name)
+
+    def __getattr__(self, name: str) -> Function:
+        # Debuggers, notebooks and pickle ask every object for underscored names of their own.
+        if name.startswith(("__", "_Library")) or (name[0] == "_" and not self.__program.mentions(name)):
+            raise AttributeError(f"a Library has no attribute {name!r}. For a function, use lib[{name!r}].")
+        self.__dict__[name] = function = self[name]
+        return function
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, name: str, /) -> Function: ...
+
+    def __deepcopy__(self, memo: object) -> Library:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<kilnjit.Library {self.__program.sources.label}>"

@@ -1,0 +1,107 @@
+"""A Recipe: everything that a build is made from, as frozen data.
+
+The classes on a warm start's path are named tuples, since importing `dataclasses` would add half to its time.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+# A Recipe names a folder by its place in `roots`, so that its key holds no absolute path. A compiler
+# finds a symbolic link of that name in its working folder.
+LINK_PREFIX = "_kj"
+TEXT_FOLDER = "_kjtext"  # Where a source that has no file is written.
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def digest_of(value: object) -> str:
+    return digest(json.dumps(value, sort_keys=True).encode())
+
+
+class Source(NamedTuple):
+    path: str  # "_kj0/add.cu" or "_kjtext/add.cu"
+    lang: str  # "c", "c++" or "cuda"
+    text: bytes
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
+    def is_file(self) -> bool:
+        return not self.path.startswith(TEXT_FOLDER)
+
+
+class Recipe(NamedTuple):
+    backend: str
+    kind: str  # "object", "shared", "executable", "cubin" or "ptx"
+    sources: tuple[Source, ...]
+    # What Python will call: () for every plain function, None for nothing. Names are sought in sources[home].
+    entries: tuple[str, ...] | None = ()
+    home: int = 0
+    roots: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()  # For the back end's own compiler.
+    host_flags: tuple[str, ...] = ()
+    link_flags: tuple[str, ...] = ()
+    preprocessor: tuple[str, ...] = ()  # -I and -D, for every compiler.
+    files: tuple[str, ...] = ()  # Files that flags name, which no compiler reports having read.
+    std: str = ""
+    target: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()  # Of "fast_math", "lineinfo", "debug" and "lto".
+    compiler: str = "auto"  # The key has the identity of the compiler that this leads to.
+
+    @property
+    def label(self) -> str:
+        more = f" and {len(self.sources) - 1} more" if len(self.sources) > 1 else ""
+        files = self.sources[0].name + more
+        return f"{', '.join(self.entries)} of {files}" if self.entries else files
+
+    @property
+    def pinned(self) -> bool:
+        """Whether the binary holds its folders' real paths, for debuggers and profilers."""
+        return "lineinfo" in self.features or "debug" in self.features
+
+    @property
+    def anchors(self) -> dict[str, str]:
+        return {f"{LINK_PREFIX}{index}": root for index, root in enumerate(self.roots)}
+
+    def facts(self) -> dict[str, str]:
+        """What the key is made from, each under the name that explains a rebuild."""
+        facts = {f"source {source.path}": f"{source.lang} {digest(source.text)}" for source in self.sources}
+        lists = {
+            "entries": ("(none)",) if self.entries is None else self.entries,
+            "order of sources": (*(source.path for source in self.sources), str(self.home)),
+            "flags": self.flags,
+            "host flags": self.host_flags,
+            "link flags": self.link_flags,
+            "defines and include folders": self.preprocessor,
+            "target": self.target,
+            "options": self.features,
+            "folders": self.roots if self.pinned else (),
+        }
+        facts |= {name: "\n".join(values) for name, values in lists.items()}
+        return facts | {"kind": f"{self.backend} {self.kind}", "standard": self.std}
+
+    def parts(self) -> list[Recipe]:
+        """The objects that are built and cached one by one before a link, if there are several."""
+        if len(self.sources) == 1:
+            return []
+        whole = self._replace(kind="object", home=0, link_flags=())
+        plain = None if self.entries is None else ()
+        return [
+            whole._replace(sources=(source,), entries=self.entries if index == self.home else plain)
+            for index, source in enumerate(self.sources)
+        ]
+
+
+def resolve(path: str, anchors: Mapping[str, str]) -> str:
+    """The real path behind one that may start with a link's name."""
+    link, slash, rest = path.partition("/")
+    return anchors[link] + slash + rest if link in anchors else path

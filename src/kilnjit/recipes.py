@@ -1,0 +1,118 @@
+"""Makes the Recipe for some sources under some options, in the present environment."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from kilnjit import flags
+from kilnjit.options import Options
+from kilnjit.recipe import LINK_PREFIX, TEXT_FOLDER, Recipe, Source
+from kilnjit.settings import Settings
+from kilnjit.sources import Origin
+
+
+def _is_cuda(origins: Sequence[Origin]) -> bool:
+    return any(origin.lang == "cuda" for origin in origins)
+
+
+def target(
+    origins: Sequence[Origin], options: Options, settings: Settings, device: int | None = None
+) -> tuple[str, ...]:
+    if not _is_cuda(origins):
+        return ()
+    from kilnjit.backends.cuda import targets
+
+    return targets.choose(options.arch, settings, device)
+
+
+def prepare(
+    kind: str,
+    origins: Sequence[Origin],
+    texts: Sequence[bytes],
+    options: Options,
+    settings: Settings,
+    target: tuple[str, ...],
+) -> Recipe:
+    if _is_cuda(origins) or options.cutlass or options.nccl:
+        from kilnjit.backends.cuda import presets
+
+        expanded = presets.expand(options, settings)
+        options = expanded if _is_cuda(origins) else options._replace(include_dirs=expanded.include_dirs)
+    return _make("cuda" if _is_cuda(origins) else "host", kind, origins, texts, options)._replace(target=target)
+
+
+class _Roots:
+    """Gives each folder its link name."""
+
+    def __init__(self) -> None:
+        self.links: dict[str, str] = {}
+        self.files: list[str] = []
+
+    def folder(self, path: str) -> str:
+        return self.links.setdefault(path, f"{LINK_PREFIX}{len(self.links)}")
+
+    def file(self, path: str) -> str:
+        return f"{self.folder(os.path.dirname(path))}/{os.path.basename(path)}"
+
+    def spell(self, words: Iterable[flags.Word]) -> tuple[str, ...]:
+        spelled = []
+        for word in words:
+            path = word.path and (self.folder(word.path) if word.is_folder else self.file(word.path))
+            if path and not word.is_folder:
+                self.files.append(path)
+            spelled.append(word.text + path)
+        return tuple(spelled)
+
+
+def _make(backend: str, kind: str, origins: Sequence[Origin], texts: Sequence[bytes], options: Options) -> Recipe:
+    roots = _Roots()
+    sources = tuple(
+        Source(roots.file(origin.path) if origin.text is None else f"{TEXT_FOLDER}/{origin.path}", origin.lang, text)
+        for origin, text in zip(origins, texts, strict=True)
+    )
+    includes = [f"-I{roots.folder(path)}" for path in options.include_dirs]
+    defines = [f"-D{name}" if value is None else f"-D{name}={value}" for name, value in options.defines]
+    own = [word for word in options.flags if not (word.for_host or _is_for_linker(word))]
+    host = [*(word for word in options.flags if word.for_host), *options.host_flags]
+    link = [*filter(_is_for_linker, options.flags), *options.link_flags, *options.libraries]
+    if kind not in ("shared", "executable"):
+        link = []
+    return Recipe(
+        backend,
+        kind,
+        sources,
+        preprocessor=(*includes, *defines),
+        flags=roots.spell(own),
+        host_flags=roots.spell(host),
+        link_flags=(*roots.spell(link), *_run_paths(link)),
+        roots=tuple(roots.links),
+        files=tuple(roots.files),
+        std=options.std,
+        features=tuple(name for name in ("fast_math", "lineinfo", "debug", "lto") if getattr(options, name)),
+        compiler=options.compiler,
+    )
+
+
+def _is_for_linker(word: flags.Word) -> bool:
+    """Libraries must follow the objects that need them, wherever the user wrote them."""
+    if word.for_host or word.text in ("-lineinfo", "-lto"):
+        return False
+    return bool(re.match(r"-[lL]|-Wl,", word.text) or re.search(r"^[^-].*\.(a|o|so[.\d]*)$", word.text + word.path))
+
+
+def _run_paths(link: Sequence[flags.Word]) -> list[str]:
+    """A run path for each folder that supplies a shared library. Only these tie a key to a place."""
+    names = [
+        word.text[3:] if word.text[2:3] == ":" else f"lib{word.text[2:]}.so" for word in link if word.text[:2] == "-l"
+    ]
+    folders = [
+        word.path
+        for word in link
+        if word.text == "-L"
+        and os.path.basename(word.path) != "stubs"
+        and any(".so" in name and os.path.exists(os.path.join(word.path, name)) for name in names)
+    ]
+    folders += (os.path.dirname(word.text) for word in link if re.match(r"/.*\.so[.\d]*$", word.text))
+    return [word for folder in dict.fromkeys(folders) for word in ("-Xlinker", f"-rpath={folder}")]

@@ -1,0 +1,73 @@
+"""A binary's resources, PTX and SASS, and the checks on them. All work on a hit as on a miss."""
+
+from __future__ import annotations
+
+import os
+
+from kilnjit import builder, log
+from kilnjit.artifact import Entry
+from kilnjit.cache.store import Store
+from kilnjit.errors import CompileError
+from kilnjit.program import Binary
+
+
+def resources(binary: Binary, entry: Entry) -> dict[str, int] | None:
+    kernels = binary.artifact.report.kernels
+    chosen = [kernels[entry.symbol]] if entry.symbol in kernels else list(kernels.values())
+    return {name: max(used.get(name, 0) for used in chosen) for name in chosen[0]} if chosen else None
+
+
+def ptx(binary: Binary) -> str | None:
+    if binary.recipe.backend != "cuda":
+        return None
+    text = Store(binary.settings).read_ptx(binary.artifact)
+    if text is None:  # The entry has been evicted or damaged since.
+        text = Store(binary.settings).read_ptx(builder.obtain(binary.recipe, binary.settings))
+    return (text or b"").decode(errors="replace")
+
+
+def sass(binary: Binary) -> str | None:
+    if binary.recipe.backend != "cuda":
+        return None
+    from kilnjit.backends.cuda import disassembler
+
+    return disassembler.sass(binary.artifact, binary.settings)
+
+
+def apply(binary: Binary, entry: Entry) -> None:
+    """Print, dump and refuse as the options ask."""
+    options, report = binary.options, binary.artifact.report
+    if not binary.shown:
+        binary.shown = True
+        if options.print_log:
+            log.say(f"{binary.recipe.label}\n{report.log.rstrip()}")
+        for kind in options.dumps:
+            _dump(binary, kind)
+    used = resources(binary, entry) or {}
+    stores, loads, local = (used.get(name, 0) for name in ("spill_store_bytes", "spill_load_bytes", "local_bytes"))
+    if options.forbid_spills and (stores or loads):
+        fault = f"spills registers ({stores} bytes stored, {loads} loaded), which forbid_spills refuses"
+    elif options.forbid_local_memory and local:
+        fault = f"uses {local} bytes of local memory a thread, which forbid_local_memory refuses"
+    else:
+        return
+    raise CompileError(
+        f"{entry.signature}\n  {fault}. It has {used['registers']} registers.", command=report.command, log=report.log
+    )
+
+
+def _dump(binary: Binary, kind: str) -> None:
+    """Dumps go beside the cache's entries, not into them: an entry never changes, and may be read-only."""
+    if text := ptx(binary) if kind == "ptx" else sass(binary):
+        from kilnjit.recipe import digest
+
+        root = Store(binary.settings).roots.written() or binary.settings.temp_folders[0]
+        folder = os.path.join(root, "dumps", f"{binary.recipe.sources[0].name}-{digest(binary.artifact.binary)[:12]}")
+        try:
+            os.makedirs(folder, exist_ok=True)
+            with open(os.path.join(folder, f"kernel.{kind}"), "w", encoding="utf-8") as file:
+                file.write(text)
+        except OSError as error:
+            log.warn(f"the {kind.upper()} of {binary.recipe.label} could not be written: {error}")
+        else:
+            log.say(f"the {kind.upper()} of {binary.recipe.label} is in {file.name}")

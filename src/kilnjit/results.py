@@ -1,0 +1,89 @@
+"""What `compile()` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from kilnjit import builder, reports
+from kilnjit.artifact import Entry
+from kilnjit.errors import LoadError
+from kilnjit.program import Binary, Program
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str | None
+    type: str
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    result: str
+    parameters: tuple[Parameter, ...]
+
+    def __str__(self) -> str:
+        parameters = (f"{item.type} {item.name}" if item.name else item.type for item in self.parameters)
+        return f"{self.name}({', '.join(parameters)})"
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a kernel uses: registers and local memory a thread, static shared memory a block."""
+
+    registers: int = 0
+    shared_bytes: int = 0
+    local_bytes: int = 0
+    spill_store_bytes: int = 0
+    spill_load_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A function or kernel that has been built. `cached` is False if it was compiled for this call."""
+
+    path: Path
+    signature: Signature
+    cached: bool
+    command: list[str]
+    log: str
+    resources: Resources | None  # For a host function of a .cu file, the most that any of its kernels uses.
+    _binary: Binary = dataclasses.field(repr=False, compare=False)
+
+    @functools.cached_property
+    def ptx(self) -> str | None:
+        """None for host code."""
+        return reports.ptx(self._binary)
+
+    @functools.cached_property
+    def sass(self) -> str | None:
+        """None for host code. Needs cuobjdump or nvdisasm."""
+        return reports.sass(self._binary)
+
+
+def compiled(program: Program, name: str | None, on_device: bool) -> Compiled:
+    binary, entry = program.resolve(name, on_device)
+    cached, binary.reported = binary.artifact.cached or binary.reported or binary.module is not None, True
+    if not (binary.artifact.path and os.path.exists(binary.artifact.path)):  # Evicted since it was first found.
+        artifact = builder.obtain(binary.recipe, binary.settings)
+        program.sources.admit(program.sources.peek(), artifact.files())
+        binary, cached = Binary(binary.recipe, artifact, binary.options, binary.settings), artifact.cached
+    if not binary.artifact.path:
+        raise LoadError(
+            f"{binary.recipe.label} was built, but has no path: the cache cannot be written. It can be called."
+        )
+    report, used = binary.artifact.report, reports.resources(binary, entry)
+    resources = None if used is None else Resources(**used)
+    return Compiled(
+        Path(binary.artifact.path), signature_of(entry), cached, [*report.command], report.log, resources, binary
+    )
+
+
+def signature_of(entry: Entry) -> Signature:
+    assert entry.signature is not None
+    name, result, types, names = entry.signature
+    return Signature(name, result.text, tuple(map(Parameter, names, (type.text for type in types))))

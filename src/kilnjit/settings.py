@@ -1,0 +1,110 @@
+"""The one place that reads the environment."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kilnjit.errors import ArgumentError, ToolchainError
+
+DEFAULT_CACHE_SIZE = "10G"
+DEFAULT_CACHE_FILES = 200_000
+DEFAULT_TIMEOUT = 3600.0
+
+
+class Settings(NamedTuple):
+    """How and where to build: the environment at one moment, and the options that do not change a binary."""
+
+    env: Mapping[str, str]
+    cache_dir: str | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    keep: str | None = None
+    print_commands: bool = False
+
+    def get(self, name: str) -> str:
+        """A variable's value. An empty one counts as unset."""
+        return self.env.get(name, "").strip()
+
+    def switch(self, name: str) -> bool:
+        value = self.get(name).lower()
+        if value in ("", "0", "false", "no", "off"):
+            return False
+        if value in ("true", "yes", "on") or value.isdecimal():
+            return True
+        raise ArgumentError(f"{name} must be 0 or 1, but is {self.get(name)!r}.")
+
+    def number(self, name: str) -> int | None:
+        value = self.get(name)
+        if value and not (value.isdecimal() and int(value) > 0):
+            raise ArgumentError(f"{name} must be a positive whole number, but is {value!r}.")
+        return int(value) if value else None
+
+    def words(self, name: str) -> list[str]:
+        """A variable that holds flags or a command, split as a shell would split it."""
+        value = self.get(name)
+        if not re.search(r"""["'\\]""", value):
+            return value.split()
+        import shlex
+
+        try:
+            return shlex.split(value)
+        except ValueError as error:
+            raise ToolchainError(f"{name}={value} cannot be split into words: {error}.") from None
+
+    def folders(self, name: str) -> list[str]:
+        return [os.path.abspath(os.path.expanduser(part)) for part in self.get(name).split(":") if part]
+
+    @property
+    def cache_roots(self) -> list[str]:
+        """The roots that the user chose, if any."""
+        chosen = self._replace(env={"roots": self.cache_dir}).folders("roots") if self.cache_dir else []
+        return list(dict.fromkeys([*chosen, *self.folders("KILNJIT_CACHE_DIR")]))
+
+    @property
+    def default_cache_root(self) -> str | None:
+        for base in (self.get("XDG_CACHE_HOME"), os.path.join(self.get("HOME"), ".cache")):
+            if os.path.isabs(base):
+                return os.path.join(base, "kilnjit")
+        return None
+
+    @property
+    def cache_bytes(self) -> int:
+        return parse_size(self.get("KILNJIT_CACHE_SIZE") or DEFAULT_CACHE_SIZE, "KILNJIT_CACHE_SIZE")
+
+    @property
+    def cache_files(self) -> int:
+        return self.number("KILNJIT_CACHE_FILES") or DEFAULT_CACHE_FILES
+
+    @property
+    def temp_folders(self) -> list[str]:
+        return list(dict.fromkeys([*self.folders("TMPDIR")[:1], "/tmp", "/var/tmp", "/dev/shm"]))
+
+    def which(self, program: str) -> str | None:
+        """The absolute path of a program. As shutil.which, which takes a fifth of a warm start to import."""
+        folders = [""] if "/" in program else self.search_path
+        for path in (os.path.abspath(os.path.join(folder, program)) for folder in folders):
+            if os.access(path, os.X_OK) and os.path.isfile(path):
+                return path
+        return None
+
+    @property
+    def search_path(self) -> list[str]:
+        return self.folders("PATH") or ["/usr/bin", "/bin"]
+
+
+def read() -> Settings:
+    return Settings(dict(os.environ))
+
+
+def log_level() -> str:
+    return os.environ.get("KILNJIT_LOG", "").strip().lower()
+
+
+def parse_size(text: str, name: str) -> int:
+    """Bytes, from the likes of `10G`, `1.5 GiB` and `500mb`. Units are powers of 1024."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(?:i?b)?|b)?", text.strip().lower())
+    if not match:
+        raise ArgumentError(f"{name} must be a size such as 10G or 500M, but is {text!r}.")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))

@@ -1,0 +1,178 @@
+"""A function's parameters as the compiler reported them, and what each takes from Python."""
+
+from __future__ import annotations
+
+import os
+import re
+import struct
+import sys
+from typing import NamedTuple
+
+# The layout and the two lists of kilnjit/detail/bind.h.
+_RECORD = "<BBBBII116s"
+_FORMS = ("value", "const reference", "pointer", "tensor", "reference")
+_CATEGORIES = ("other", "void", "bool", "signed", "unsigned", "char", "float", "struct", "address", "complex")
+
+DTYPE_SIZES = {
+    "bool": 1,
+    **{f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    "float16": 2,
+    "bfloat16": 2,
+    "float32": 4,
+    "float64": 8,
+    "longdouble": 16,
+    "complex32": 4,
+    "complex64": 8,
+    "complex128": 16,
+    **{f"float8_{name}": 1 for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+}
+
+# Number types that the compiler sees as structs or extensions.
+_SPELLINGS = {
+    "float16": "__half __half_raw _Float16 __fp16 cutlass::half_t c10::Half",
+    "bfloat16": "__nv_bfloat16 __nv_bfloat16_raw __bf16 cutlass::bfloat16_t c10::BFloat16",
+    "float32": "_Float32 cutlass::tfloat32_t",
+    "float64": "_Float64",
+    "float8_e4m3fn": "__nv_fp8_e4m3 cutlass::float_e4m3_t c10::Float8_e4m3fn",
+    "float8_e5m2": "__nv_fp8_e5m2 cutlass::float_e5m2_t c10::Float8_e5m2",
+    "float8_e8m0fnu": "__nv_fp8_e8m0 cutlass::float_ue8m0_t c10::Float8_e8m0fnu",
+    "float8_e4m3fnuz": "c10::Float8_e4m3fnuz",
+    "float8_e5m2fnuz": "c10::Float8_e5m2fnuz",
+    "uint8": "char8_t",
+}
+_COMPLEX = r"(?:(?:cuda::)?std|thrust|cutlass|c10)::complex<(.+)>|(?:__complex__|_Complex) (.+)|(.+) _Complex"
+_COMPLEX_OF = {"float": "complex64", "double": "complex128", "float16": "complex32"}
+# CUDA's packed pairs have copy constructors, which only copy.
+_PACKED = ("__half2", "__nv_bfloat162")
+_PLAIN_NAMES = {
+    "long int": "long",
+    "short int": "short",
+    "long long int": "long long",
+    "long unsigned int": "unsigned long",
+    "short unsigned int": "unsigned short",
+    "long long unsigned int": "unsigned long long",
+}
+
+
+class Type(NamedTuple):
+    # How the call core treats it: pointer, tensor, integer, real, complex, stream, record, tensor_map; for a
+    # result also none, text and status. Or "unsupported".
+    kind: str
+    text: str  # As C++ spells it.
+    dtype: str  # Of the value or the elements. For elements also void, byte, char, struct and address.
+    size: int  # Likewise.
+    align: int
+    const: bool = False
+    rank: int = 0
+
+
+class Signature(NamedTuple):
+    name: str
+    result: Type
+    types: tuple[Type, ...]
+    names: tuple[str | None, ...]  # From a scan of the source, where that leaves no doubt.
+
+    def __str__(self) -> str:
+        pairs = zip(self.types, self.names, strict=True)
+        return f"{self.name}({', '.join(f'{type.text} {name}' if name else type.text for type, name in pairs)})"
+
+
+def read_table(table: bytes, spellings: list[str] | None = None) -> list[Type]:
+    """The result's type, then the parameters'. `spellings` are the parameters as written, if they are known."""
+    records = list(struct.iter_unpack(_RECORD, table))
+    written = ["", *(spellings or [""] * (len(records) - 1))]
+    types = [_type(record, spelling) for record, spelling in zip(records, written, strict=True)]
+    return [_as_result(types[0]), *types[1:]]
+
+
+def record_count(table: bytes) -> int:
+    return len(table) // struct.calcsize(_RECORD)
+
+
+def _type(record: tuple[int, int, int, int, int, int, bytes], written: str) -> Type:
+    form_index, category, const, rank, size, align, raw = record
+    form, name = _FORMS[form_index], _clean(raw)
+    dtype = _dtype(_CATEGORIES[category], name, size, written)
+    element = f"const {name}" if const else name
+    if raw.startswith(b"="):  # C gives the whole type, as it was written.
+        text, name = name, name.removeprefix("struct ").rstrip("* ")
+        name = {"cudaStream_t": "CUstream_st", "CUstream": "CUstream_st"}.get(name, name)
+    elif form == "tensor":
+        text = f"kilnjit::Tensor<{element}, {rank}>"
+    else:
+        text = {"value": name, "pointer": f"{element}*", "reference": f"{element}&"}.get(form, f"const {name}&")
+
+    if form == "pointer" and name == "CUstream_st":
+        return Type("stream", "cudaStream_t", "uint64", 8, 8)
+    if form in ("pointer", "tensor"):
+        kind = "unsupported" if name.endswith(")") else form  # A pointer to a function.
+        dtype = "byte" if (form, dtype) == ("pointer", "uint8") else "struct" if dtype == "other" else dtype
+        return Type(kind, text, dtype, size, max(align, 1), bool(const), rank)
+    if form == "reference" or dtype in ("other", "address") or not (size or dtype == "void"):
+        kind = "unsupported"
+    elif name == "CUtensorMap_st":
+        kind, text = "tensor_map", text.replace(name, "CUtensorMap")
+    elif dtype == "struct" or dtype.startswith("float8"):
+        kind = "record"
+    elif dtype == "char":
+        kind, dtype = "integer", "int8" if os.uname().machine == "x86_64" else "uint8"
+    elif "int" in dtype or dtype == "bool":
+        kind = "integer"
+    else:
+        kind = "none" if dtype == "void" else "complex" if dtype.startswith("complex") else "real"
+    return Type(kind, text, dtype, size, max(align, 1))
+
+
+def _clean(raw: bytes) -> str:
+    name = raw.rstrip(b"\0").decode(errors="replace")
+    name = name[1:] if name.startswith("=") else name.removesuffix("]")
+    name = re.sub(r"::__\d+(?=::)|::__cxx11|::THRUST_\w+_NS", "", name)  # Inline namespaces.
+    return _PLAIN_NAMES.get(name, name).replace(" *", "*").replace(" >", ">")
+
+
+def _dtype(category: str, name: str, size: int, written: str) -> str:
+    if named := _named_number(name):
+        return named
+    if match := re.fullmatch(_COMPLEX, name):
+        part = match[1] or match[2] or match[3]
+        return _COMPLEX_OF.get(_named_number(part) or part, category if category == "struct" else "other")
+    # cuComplex is another name for float2, so only the source can tell them apart. This can only narrow.
+    if category == "complex" or (name in ("float2", "double2") and re.search(r"\bcu\w*Complex\b", written)):
+        return f"complex{8 * size}"
+    if category in ("signed", "unsigned"):
+        return f"{'u' * (category == 'unsigned')}int{8 * size}"
+    if category == "float":
+        return "longdouble" if size > 8 else f"float{8 * size}"
+    return "struct" if name in _PACKED else category
+
+
+def _named_number(name: str) -> str | None:
+    return next((dtype for dtype, names in _SPELLINGS.items() if name in names.split()), None)
+
+
+def _as_result(type: Type) -> Type:
+    if type.text in ("cudaError", "cudaError_enum"):
+        return type._replace(kind="status", text="CUresult" if type.text == "cudaError_enum" else "cudaError_t")
+    if type.kind == "pointer" and type.dtype == "char" and type.const:
+        return type._replace(kind="text")
+    return type._replace(kind="unsupported") if type.kind == "tensor" else type
+
+
+def dtype_name(value: object) -> str | None:
+    """kilnjit's name for a NumPy, torch or JAX dtype, or for such a name."""
+    numpy = sys.modules.get("numpy")
+    if isinstance(value, str):
+        name = value
+    elif type(value).__module__ == "torch":
+        name = str(value).removeprefix("torch.")
+    elif numpy and isinstance(value, numpy.dtype):
+        name = value.name if value.isnative else ""
+    elif numpy and isinstance(value, type) and (issubclass(value, numpy.generic) or hasattr(value, "dtype")):
+        try:
+            name = numpy.dtype(value).name
+        except (TypeError, ValueError):
+            return None
+    else:
+        return None
+    name = "longdouble" if name == "float128" else name
+    return name if name in DTYPE_SIZES else None

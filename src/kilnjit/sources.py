@@ -1,0 +1,123 @@
+"""A library's files, as it first read them."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from kilnjit.errors import ArgumentError, LoadError, SourceChangedError
+from kilnjit.inputs import is_content
+from kilnjit.options import absolute_path
+
+MAX_SOURCE_BYTES = 256 << 20
+LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda", ".cuh": "cuda"}
+_SUFFIXES = {"c": ".c", "c++": ".cpp", "cuda": ".cu"}
+
+
+class Origin(NamedTuple):
+    """Where a source comes from: an absolute path, or a name and its text."""
+
+    path: str
+    lang: str
+    text: bytes | None = None
+
+
+def _language(lang: object) -> str:
+    if not isinstance(lang, str) or lang not in _SUFFIXES:
+        raise ArgumentError(f"lang needs one of {', '.join(map(repr, _SUFFIXES))}, but got {lang!r}.")
+    return lang
+
+
+def from_paths(paths: object, lang: str | None) -> list[Origin]:
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    if not isinstance(given, Iterable) or isinstance(given, bytes) or not (given := list(given)):
+        raise ArgumentError(f"the sources must be a path or a list of paths, but got {paths!r}.")
+    if any(isinstance(path, str) and "\n" in path for path in given):
+        raise ArgumentError("this looks like source text, not a path. Use kilnjit.inline(source) for that.")
+    origins = []
+    for path in dict.fromkeys(absolute_path("a source", path) for path in given):
+        if not os.path.isfile(path):
+            raise LoadError(f"{path} {'is not a file' if os.path.exists(path) else 'does not exist'}.")
+        if '"' in os.path.basename(path):
+            raise ArgumentError(f'{path} cannot be compiled: C++ cannot include a file with " in its name.')
+        by_suffix = LANGUAGES.get(os.path.splitext(path)[1].lower())
+        if not (lang or by_suffix):
+            raise ArgumentError(f"the language of {path} is not known from its suffix. Give lang='c++' or 'cuda'.")
+        origins.append(Origin(path, _language(lang or by_suffix)))
+    return origins
+
+
+def from_text(text: object, lang: str, name: str | None) -> Origin:
+    if not isinstance(text, str | bytes):
+        raise ArgumentError(f"the source must be text, but got {type(text).__name__}. For a file, use kilnjit.load.")
+    data = text.encode(errors="surrogateescape") if isinstance(text, str) else text
+    _check_size("the source", len(data))
+    stem = re.sub(r"[^\w.+-]|^\.", "_", str(name or "inline"))[:60]
+    suffix = _SUFFIXES[_language(lang)]
+    return Origin(stem if os.path.splitext(stem)[1] in LANGUAGES else stem + suffix, lang, data)
+
+
+def _check_size(name: str, size: int) -> None:
+    if size > MAX_SOURCE_BYTES:
+        raise LoadError(f"{name} has {size:,} bytes. The limit for a source is {MAX_SOURCE_BYTES >> 20} MiB.")
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            status = os.fstat(file.fileno())
+            _check_size(path, status.st_size)
+            data = file.read() if stat.S_ISREG(status.st_mode) else b""
+    except OSError as error:
+        raise LoadError(f"{path} cannot be read: {error.strerror}.") from None
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        raise LoadError(f"{path} is saved as UTF-16, which compilers cannot read. Save it as UTF-8.")
+    return data
+
+
+class Sources:
+    """Makes sure that all of a library's binaries come from one version of each file."""
+
+    def __init__(self, origins: Sequence[Origin]) -> None:
+        self.origins = tuple(origins)
+        self.backend = "cuda" if any(origin.lang == "cuda" for origin in origins) else "host"
+        self.label = ", ".join(os.path.basename(origin.path) for origin in origins)
+        self._texts: list[bytes] | None = None  # Set once something has been built from them.
+        self._first: Iterable[tuple[str, str]] | None = None
+        self._headers: dict[str, str] = {}
+
+    @property
+    def in_use(self) -> bool:
+        return self._texts is not None
+
+    def read(self) -> list[bytes]:
+        texts = [_read(origin.path) if origin.text is None else origin.text for origin in self.origins]
+        self._compare(texts)
+        return texts
+
+    def peek(self) -> list[bytes]:
+        """The texts in use, or else the present ones."""
+        return self._texts or self.read()
+
+    def _compare(self, texts: list[bytes]) -> None:
+        for origin, old, new in zip(self.origins, self._texts or (), texts, strict=False):
+            if old != new:
+                raise SourceChangedError(origin.path)
+
+    def admit(self, texts: list[bytes], inputs: Iterable[tuple[str, str]]) -> None:
+        """Note that a binary was built from these texts, and these other files with these digests."""
+        self._compare(texts)
+        self._texts = texts
+        if self._first is None:  # Most libraries have one binary, and never pay for the comparison.
+            self._first = inputs
+            return
+        self._headers |= dict(self._first)
+        self._first = ()
+        files = {path: digest for path, digest in inputs if is_content(digest)}
+        for path, digest in files.items():
+            if is_content(known := self._headers.get(path, digest)) and known != digest:
+                raise SourceChangedError(path)
+        self._headers |= files
