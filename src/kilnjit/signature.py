@@ -110,7 +110,7 @@ def _type(record: tuple[int, int, int, int, int, int, bytes], written: str) -> T
         return Type(kind, text, dtype, size, max(align, 1), bool(const), rank)
     if form == "reference" or dtype in ("other", "address") or not (size or dtype == "void"):
         kind = "unsupported"
-    elif name == "CUtensorMap_st":
+    elif name in ("CUtensorMap_st", "cute::TmaDescriptor"):  # Under NVRTC, CuTe declares a struct of its own.
         kind, text = "tensor_map", text.replace(name, "CUtensorMap")
     elif dtype == "struct" or dtype.startswith("float8"):
         kind = "record"

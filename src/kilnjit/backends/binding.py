@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from kilnjit.backends import diagnostics, glue, scan, symbols
@@ -20,9 +20,13 @@ def compile_bound(
     recipe: Recipe,
     path: str,
     compile: Callable[[str, str], tuple[T, Elf | None]],
+    texts: Callable[[T], Iterable[bytes]],
     preprocess: Callable[[], bytes] | None = None,
 ) -> T:
-    """`compile` takes the unit's includes and its bindings. `path` is how the unit names the recipe's one source."""
+    """`compile` takes the unit's includes and its bindings. `texts` gives the user's files that it read.
+
+    `path` is how the unit names the recipe's one source.
+    """
     (source,), kernels = recipe.sources, recipe.kind == "cubin"
     if recipe.entries is None:
         return compile(f'#include "{path}"\n', "")[0]
@@ -43,7 +47,7 @@ def compile_bound(
     # will not do if they share state, or if it is the only kernel and so needs no name.
     if elf and (hidden := symbols.hidden_functions(elf, source, kernels)):
         only_kernel = kernels and len(symbols.kernels(elf)) == 1
-        if only_kernel or symbols.has_state(elf, recipe.sources):
+        if only_kernel or symbols.has_state(elf, lambda: texts(result)):
             more = [request for request in _declared(hidden, source, preprocess) if request.hint or source.lang != "c"]
             return _with_repairs(attempt, requests + more, source)[0]
     return result

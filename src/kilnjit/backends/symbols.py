@@ -13,6 +13,7 @@ from kilnjit.backends.glue import Request
 from kilnjit.elf import Elf
 from kilnjit.recipe import Source
 
+Texts = Callable[[], Iterable[bytes]]  # Gives the sources, and then the headers of the user's folders.
 NOT_A_KERNEL = "it is not a __global__ function."
 
 _KERNEL = 0x10  # STO_CUDA_ENTRY
@@ -34,21 +35,32 @@ def kernels(binary: Elf) -> list[elf.Symbol]:
     ]
 
 
-def variables(binary: Elf, sources: Sequence[Source]) -> tuple[tuple[str, str, bool], ...]:
-    found = []
-    for symbol in binary.symbols:
-        if symbol.type in (elf.OBJECT, elf.THREAD_LOCAL) and symbol.section and _WRITABLE.match(symbol.section.name):
-            name = readable(symbol.name)
-            if not _NOT_THE_USERS.match(name):
-                # A cubin keeps constants among its variables.
-                last = re.escape(name.rpartition("::")[2].encode())
-                constant = re.compile(rb"\bconst(?:expr)?\s[^;(){}=*]*\b%s\b\s*[\[={]" % last)
-                found.append((name, symbol.name, not any(constant.search(source.text) for source in sources)))
-    return tuple(found)
+def variables(binary: Elf, texts: Texts) -> tuple[tuple[str, str, bool], ...]:
+    kinds = (elf.OBJECT, elf.THREAD_LOCAL)
+    found = [
+        (name, symbol.name, symbol.section.name.startswith(".nv"))
+        for symbol in binary.symbols
+        if symbol.type in kinds and symbol.section and _WRITABLE.match(symbol.section.name)
+        if not _NOT_THE_USERS.match(name := readable(symbol.name))
+    ]
+    own = list(texts()) if found else []
+    return tuple((name, symbol, _is_state(name, on_device, own)) for name, symbol, on_device in found)
 
 
-def has_state(binary: Elf, sources: Sequence[Source]) -> bool:
-    return any(state for _, _, state in variables(binary, sources))
+def _is_state(name: str, on_device: bool, texts: Sequence[bytes]) -> bool:
+    """Whether the user's files declare it as writable. A cubin keeps its constants among its variables."""
+    word = re.sub(r"<.*>$|\.\d+$", "", name).rpartition("::")[2].encode()
+    for text in texts:
+        for use in re.finditer(rb"%s\s*[\[=;,{(]" % re.escape(word), text) if word in text else ():
+            before = re.split(rb"[;{}]", text[max(0, use.start() - 200) : use.start()])[-1]
+            declares = re.search(rb"\b(__device__|__constant__|__managed__|static)\s[^()]*\W$", before)
+            if not on_device or (declares and not re.search(rb"\bconst(expr)?\b[^*]*$", before)):
+                return True
+    return False
+
+
+def has_state(binary: Elf, texts: Texts) -> bool:
+    return any(state for _, _, state in variables(binary, texts))
 
 
 def split_function(text: str) -> tuple[str, str | None]:
@@ -85,8 +97,7 @@ def hidden_functions(binary: Elf, source: Source, on_device: bool) -> list[Reque
     return [Request(name, types if only.count(name) > 1 else None) for name, types in usable if name != "main"]
 
 
-def entries(binary: Elf, on_device: bool, texts: Callable[[], Iterable[bytes]]) -> tuple[Entry, ...]:
-    """`texts` gives the sources and then the headers, where parameters' names may be found."""
+def entries(binary: Elf, on_device: bool, texts: Texts) -> tuple[Entry, ...]:
     by_name = {symbol.name: symbol for symbol in binary.symbols if symbol.name.startswith("kilnjit_")}
     found = []
     for tag in [name.removeprefix("kilnjit_label_") for name in by_name if name.startswith("kilnjit_label_")]:
@@ -102,7 +113,7 @@ def entries(binary: Elf, on_device: bool, texts: Callable[[], Iterable[bytes]]) 
     return tuple(sorted(found, key=lambda entry: (entry.name, entry.overload or "")))
 
 
-def _with_signature(entry: Entry, table: bytes, texts: Callable[[], Iterable[bytes]]) -> Entry:
+def _with_signature(entry: Entry, table: bytes, texts: Texts) -> Entry:
     if not (count := signature.record_count(table)):
         return entry._replace(problem="it is a variable, a member function, or takes a variable number of arguments.")
     parameters = _parameters(entry, count - 1, texts) or [scan.Parameter("", None)] * (count - 1)
@@ -111,7 +122,7 @@ def _with_signature(entry: Entry, table: bytes, texts: Callable[[], Iterable[byt
     return entry._replace(signature=found, problem=plans.problem_with(found))
 
 
-def _parameters(entry: Entry, count: int, texts: Callable[[], Iterable[bytes]]) -> Sequence[scan.Parameter] | None:
+def _parameters(entry: Entry, count: int, texts: Texts) -> Sequence[scan.Parameter] | None:
     """A wrong name would bind a keyword to the wrong parameter, so every candidate must agree."""
     name = entry.name.partition("<")[0].removeprefix("::")
     mention = re.compile(rb"\b%s\s*\(" % re.escape(name.rpartition("::")[2].encode()))

@@ -6,9 +6,10 @@ character, `__FILE__` is the same wherever the project is, and each header's pat
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self
 
 from kilnjit import log, processes, scratch
@@ -98,6 +99,14 @@ class Workspace:
 
     def real(self, path: str) -> str:
         return os.path.join(self.path, resolve(path, self.anchors))
+
+    def own_texts(self, read: Iterable[str]) -> Iterator[bytes]:
+        """The sources, and then those of the files read that are in the user's folders."""
+        yield from (source.text for source in self.recipe.sources)
+        own = tuple(f"{folder}/" for folder in (*self.recipe.anchors, *self.recipe.roots))
+        for path in sorted(path for path in read if path.startswith(own)):
+            with contextlib.suppress(OSError), open(self.real(path), "rb") as file:
+                yield file.read()
 
     def run(self, command: Sequence[str]) -> processes.Finished:
         """Run a compiler, add what it says to the log, and raise CompileError if it fails."""

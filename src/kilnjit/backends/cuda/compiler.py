@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -83,7 +84,8 @@ def _bound(recipe: Recipe, tools: Nvcc | Nvrtc, workspace: Workspace) -> Result:
         start = result.binary.find(MAGIC)
         return result, Elf(result.binary, start) if start >= 0 else None
 
-    return binding.compile_bound(recipe, workspace.spell(recipe.sources[0].path), attempt)
+    path = workspace.spell(recipe.sources[0].path)
+    return binding.compile_bound(recipe, path, attempt, lambda result: workspace.own_texts(result.read))
 
 
 def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, unit: bytes) -> Result:
@@ -112,9 +114,10 @@ def _device_code(recipe: Recipe, tools: Nvcc | Nvrtc, workspace: Workspace) -> O
     if start < 0:
         raise CompileError(f"{recipe.label}: these flags give no machine code.", command=report.command, log=report.log)
     elf = Elf(result.binary, start)
-    entries = symbols.entries(elf, True, lambda: host.texts_for_names(workspace, result.read))
+    texts = functools.partial(workspace.own_texts, result.read)
+    entries = symbols.entries(elf, True, texts)
     kernels = {symbol.name: report.kernels.get(symbol.name, {}) for symbol in symbols.kernels(elf)}
-    report = report._replace(entries=entries, variables=symbols.variables(elf, recipe.sources), kernels=kernels)
+    report = report._replace(entries=entries, variables=symbols.variables(elf, texts), kernels=kernels)
     return Output(result.binary, ".fatbin" if start else ".cubin", report, result.read, result.probed, result.ptx)
 
 

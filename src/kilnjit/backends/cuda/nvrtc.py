@@ -83,6 +83,8 @@ def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindi
     while True:
         with workers.borrow(nvrtc.library, workspace.settings, key) as worker:
             outcome = _run(worker, workspace, flags, os.fsencode(head + bindings), has_includes, key)
+            if key and not worker.precompiled:
+                worker.end()
         if isinstance(outcome, Exception):  # Raised out here, since the worker is still good.
             raise outcome
         if outcome:
@@ -104,13 +106,11 @@ def _run(
     workspace.furnish(worker.folder)
 
     kept = worker.precompiled
-    if not (kept and kept.key == key and kept.stamps == _stamps(kept.read, kept.probed, workspace)):
-        kept = None
-    extra = [f"--fdevice-time-trace={_TRACE.removesuffix('.json')}"] * traced
+    if kept and kept.stamps != _stamps(kept.read, kept.probed, workspace):  # A header has changed.
+        worker.end()
+        return None
+    extra = [f"--fdevice-time-trace={_TRACE.removesuffix('.json')}"] * (traced and not kept)
     if key:
-        if not kept:
-            worker.precompiled = None
-            scratch.remove(os.path.join(worker.folder, _PCH))
         extra += (
             f"--{'use' if kept else 'create'}-pch={_PCH}",
             "--pch-messages=false",
@@ -132,7 +132,7 @@ def _run(
     said = workspace.with_real_paths(reply["log"].rstrip(b"\0").decode(errors="replace"))
     if reply["status"]:
         if kept and re.search(r"precompiled header|\bPCH\b", said):
-            worker.precompiled = None
+            worker.end()
             return None
         if "\ufeff" in said:
             said += "\nNVRTC cannot read a header that starts with a byte order mark; nvcc can.\n"
@@ -149,7 +149,7 @@ def _run(
     if key and not kept and os.path.exists(os.path.join(worker.folder, _PCH)):
         stamps = _stamps(read, probed, workspace)
         if not any(inputs.changed_since(stamp, start) for stamp in inputs.split(stamps)):
-            worker.precompiled = workers.Precompiled(key, read, probed, stamps)
+            worker.precompiled = workers.Precompiled(read, probed, stamps)
     return Result(reply["cubin"], reply["ptx"].rstrip(b"\0"), read, probed)
 
 

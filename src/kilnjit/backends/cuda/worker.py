@@ -12,7 +12,7 @@ import os
 import select
 import sys
 
-PCH_HEAP_EXHAUSTED = 14
+PCH_HEAP_BYTES = 2 << 30  # Only reserved. The default of 256 MB is too little for all of CUTLASS.
 
 
 def load(path: str) -> tuple[ctypes.CDLL, dict[str, object]]:
@@ -40,15 +40,13 @@ def compile(nvrtc: ctypes.CDLL, unit: bytes, headers: dict[bytes, bytes], option
         getattr(nvrtc, f"nvrtcGet{what}")(program, data)
         return data.raw
 
+    if any(option.startswith(b"--create-pch") for option in options):
+        nvrtc.nvrtcSetPCHHeapSize(ctypes.c_size_t(PCH_HEAP_BYTES))
     program = ctypes.c_void_p()
     contents, names = strings([*headers.values()]), strings([*headers])
     status = nvrtc.nvrtcCreateProgram(ctypes.byref(program), unit, b"unit.cu", len(headers), contents, names)
     status = status or nvrtc.nvrtcCompileProgram(program, len(options), strings(options))
     reply = {"status": status, "log": fetch("ProgramLog"), "cubin": fetch("CUBIN"), "ptx": fetch("PTX")}
-    if nvrtc.nvrtcGetPCHCreateStatus(program) == PCH_HEAP_EXHAUSTED:  # Then the next try will have room.
-        needed = ctypes.c_size_t()
-        nvrtc.nvrtcGetPCHHeapSizeRequired(program, ctypes.byref(needed))
-        nvrtc.nvrtcSetPCHHeapSize(ctypes.c_size_t(needed.value * 5 // 4))
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
     return reply
 

@@ -17,13 +17,12 @@ from kilnjit.errors import ToolchainError
 from kilnjit.settings import Settings
 
 IDLE_SECONDS = 300  # Then a worker gives its memory back, and its precompiled header with it.
-_SPARE = 4  # Idle workers kept after a burst.
+_SPARE = 4  # Idle workers that are kept. One that has compiled CUTLASS holds about 350 MB.
 
 
 class Precompiled(NamedTuple):
     """What a worker's precompiled header was made from."""
 
-    key: str
     read: set[str]
     probed: set[str]
     stamps: bytes
@@ -32,6 +31,8 @@ class Precompiled(NamedTuple):
 class Worker:
     def __init__(self, library: str, settings: Settings) -> None:
         self.library = library, inputs.stamps([library])
+        self.purpose: str | None = None
+        self.used = False
         self.precompiled: Precompiled | None = None
         # A precompiled header is valid only in the folder where it was made, so a worker has one for life.
         self.folder = scratch.create(settings.temp_folders)
@@ -49,6 +50,7 @@ class Worker:
         """The reply, or None if the worker had just retired."""
         assert self.process.stdin and self.process.stdout
         deadline = processes.Deadline(settings.timeout)
+        self.used |= request is not None
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.write(marshal.dumps(request))  # type: ignore[arg-type]
             self.process.stdin.flush()
@@ -79,34 +81,32 @@ _idle: dict[Worker, None] = {}  # Oldest first. Taking one out is a single step,
 
 @contextlib.contextmanager
 def borrow(library: str, settings: Settings, key: str | None = None) -> Iterator[Worker]:
-    """An idle worker or a new one. One with the precompiled header `key` is best, and one with none is next."""
+    """An idle worker or a new one, for the precompiled header `key` or for none.
 
-    def fit(worker: Worker) -> int:
-        return 1 if worker.precompiled is None else 0 if worker.precompiled.key == key else 2
-
+    NVRTC 13.0 can crash when it makes a precompiled header after other compiles, so a worker has one purpose for life.
+    """
     wanted = library, inputs.stamps([library])
     worker = None
-    for candidate in sorted(_idle.copy(), key=fit):
-        spoils_another = key is not None and fit(candidate) == 2 and len(_alive) < _SPARE
-        if candidate.library == wanted and not spoils_another and _idle.pop(candidate, False) is None:
+    for candidate in reversed(_idle.copy()):
+        suits = candidate.library == wanted and (candidate.purpose == key or not candidate.used)
+        if suits and _idle.pop(candidate, False) is None:
             if candidate.process.poll() is None and os.path.isdir(candidate.folder):
                 worker = candidate
                 break
             candidate.end()
     worker = worker or Worker(library, settings)
+    worker.purpose = key
     try:
         yield worker
     except BaseException:
         worker.end()
         raise
-    _idle[worker] = None
-
-
-def trim() -> None:
-    """End the workers that a burst of builds has left over."""
-    for worker in list(_idle)[:-_SPARE]:
-        if _idle.pop(worker, False) is None:
-            worker.end()
+    if worker in _alive:
+        _idle[worker] = None
+    # In a burst, the next job is about to take the newest.
+    for spare in list(_idle)[:-_SPARE]:
+        if _idle.pop(spare, False) is None:
+            spare.end()
 
 
 def describe(library: str, settings: Settings) -> tuple[dict[str, Any], list[str]]:

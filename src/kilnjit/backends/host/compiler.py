@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from kilnjit.artifact import Artifact, Report
 from kilnjit.backends import Output, Toolchain, binding, includes, symbols
@@ -96,9 +97,13 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
         unit = workspace.write(name, os.fsencode(f'#include "{path}"\n'))
         return os.fsencode(workspace.run([*start, "-E", "-P", "-x", "c", unit]).output)
 
-    unit, said, traced = binding.compile_bound(recipe, path, attempt, preprocess)
-    reported = includes.parse_depfile(workspace.read("unit.d"), escapes_dollars=True)
-    read, probed = includes.dependencies(workspace, reported, includes.parse_search_path(said), unit, flags)
+    def reported() -> list[str]:
+        return includes.parse_depfile(workspace.read("unit.d"), escapes_dollars=True)
+
+    unit, said, traced = binding.compile_bound(
+        recipe, path, attempt, lambda _: workspace.own_texts(reported()), preprocess
+    )
+    read, probed = includes.dependencies(workspace, reported(), includes.parse_search_path(said), unit, flags)
     libraries, shadows = _libraries(recipe, workspace, traced)
     return _output(recipe, workspace, output, read | libraries, probed | shadows, read)
 
@@ -138,16 +143,6 @@ def _libraries(recipe: Recipe, workspace: Workspace, traced: str) -> tuple[set[s
     return read, {f"{folder}/{file}" for folder in folders for file in files} - read
 
 
-def texts_for_names(workspace: Workspace, headers: Iterable[str]) -> Iterator[bytes]:
-    """The sources, then the headers of the user's folders, where a function's definition may be."""
-    yield from (source.text for source in workspace.recipe.sources)
-    own = (*workspace.recipe.anchors, *workspace.recipe.roots)
-    for path in sorted(headers):
-        if any(path.startswith(folder + "/") for folder in own) and os.path.isfile(workspace.real(path)):
-            with open(workspace.real(path), "rb") as file:
-                yield file.read()
-
-
 def report(workspace: Workspace) -> Report:
     command = tuple(map(workspace.with_real_paths, workspace.commands[0]))
     log = workspace.log.replace(f"{TEXT_FOLDER}/", "")
@@ -163,7 +158,6 @@ def _output(
             raise CompileError(
                 f"{recipe.label}: the output is not a 64-bit library.", command=found.command, log=found.log
             )
-        elf = Elf(binary)
-        entries = symbols.entries(elf, False, lambda: texts_for_names(workspace, headers))
-        found = found._replace(entries=entries, variables=symbols.variables(elf, recipe.sources))
+        elf, texts = Elf(binary), functools.partial(workspace.own_texts, headers)
+        found = found._replace(entries=symbols.entries(elf, False, texts), variables=symbols.variables(elf, texts))
     return Output(binary, SUFFIXES[recipe.kind], found, read, probed)

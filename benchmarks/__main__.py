@@ -1,0 +1,51 @@
+"""`python -m benchmarks [SUITE ...]` measures kilnjit and its peers side by side, and prints a table."""
+
+from __future__ import annotations
+
+import argparse
+import compileall
+import importlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import kilnjit
+from benchmarks import harness
+
+# Each suite, and whether it needs a GPU.
+SUITES = {
+    "calls.host": False,
+    "calls.launch": True,
+    "calls.further_kernel": True,
+    "startup.cold_host": False,
+    "startup.cold_kernel": True,
+    "startup.warm": False,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}, or the start of their names")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    arguments = parser.parse_args()
+    chosen = [name for name in SUITES if name.startswith(tuple(arguments.suites or [""]))]
+    if not chosen:
+        parser.error("no suite has such a name")
+
+    compileall.compile_dir(Path(kilnjit.__file__).parent, quiet=1)  # As pip does, and did for the peers.
+    os.environ["PATH"] += f":{Path(sys.executable).parent}"  # The peers look for ninja there.
+    report, gpu = harness.Report(), harness.has_gpu()
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["KILNJIT_CACHE_DIR"] = cache
+        for name in chosen:
+            module, function = name.split(".")
+            if SUITES[name] and not gpu:
+                report.skipped.append(f"{name} (no GPU)")
+            else:
+                getattr(importlib.import_module(f"benchmarks.{module}"), function)(report)
+    print(report.json() if arguments.json else report.markdown())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+"""The cost of one warm call: on the host, and as a launch."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+import kilnjit as kj
+from benchmarks import contenders
+from benchmarks.harness import ROOT, Report, interleaved, loop, timed
+from kilnjit import settings
+from kilnjit.backends.cuda import toolchain
+from kilnjit.cache.store import Store
+
+N, ROUNDS = 8, 41
+
+
+def _checked(name: str, run: Callable[[], float], x: Any, y: Any, out: Any) -> Callable[[], float]:
+    """Each round starts from a poisoned output and an idle device, and must end with the right sum."""
+
+    def once() -> float:
+        out[:] = float("nan")
+        if getattr(out, "is_cuda", False):
+            torch.cuda.synchronize()
+        seconds = run()
+        if getattr(out, "is_cuda", False):
+            torch.cuda.synchronize()
+        if not (out == x + y).all():
+            raise RuntimeError(f"{name} gave a wrong result")
+        return seconds
+
+    once()
+    return once
+
+
+def _built(report: Report, builders: dict[str, tuple[str, Callable[[], Any]]]) -> dict[str, Any]:
+    present = {name: build for name, (module, build) in builders.items() if report.has(module)}
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(present, pool.map(lambda build: build(), present.values()), strict=True))
+
+
+def host(report: Report) -> None:
+    peers = {"tvm-ffi": ("tvm_ffi", contenders.tvm_ffi_host), "torch extension": ("ninja", contenders.torch_host)}
+    functions = {"kilnjit": contenders.kilnjit_host(), **_built(report, peers)}
+    tensors = torch.randn(3, N)
+    runs = {}
+    for kind, (x, y, out) in {"torch tensors": tensors, "NumPy arrays": np.array(tensors.numpy())}.items():
+        for name, f in functions.items():
+            if (name, kind) != ("torch extension", "NumPy arrays"):
+                run = loop("f(x, y, out, n)", {"f": f, "x": x, "y": y, "out": out, "n": N}, 20_000)
+                runs[f"{name}, {kind}"] = _checked(name, run, x, y, out)
+    times = interleaved(runs, ROUNDS)
+    for kind in ("NumPy arrays", "torch tensors"):
+        for name, peer, target in (("tvm-ffi", kind, 0.5), ("torch extension", "torch tensors", 1)):
+            if name in functions:
+                report.ratio(
+                    f"Host call, {kind}", times[f"kilnjit, {kind}"], name, times[f"{name}, {peer}"], "us", target
+                )
+
+
+def bare_library() -> kj.Library:
+    return kj.load(ROOT / "benchmarks/bare.cpp", lang="cuda")
+
+
+def launch(report: Report) -> None:
+    count = 500
+    x, y, out = torch.randn(3, N, device="cuda")
+    kernel, bare = contenders.kilnjit_kernel(), bare_library()
+    function = kj.pointer(bare.load_kernel(kernel.compile().path.read_bytes(), "add_kernel"))
+    step = kernel.bind(x, y, out, N, grid=1, block=256, stream=torch.cuda.current_stream())
+    names = {"x": x, "y": y, "out": out, "n": N}
+    runs = {
+        "cuLaunchKernelEx from C": lambda: bare.launches(function, x, y, out, N, count),
+        "kilnjit": loop("f(x, y, out, n, grid=1, block=256)", {"f": kernel, **names}, count),
+        "step": loop("step()", {"step": step}, count),
+    }
+    compiled = {
+        "tvm-ffi": ("tvm_ffi", contenders.tvm_ffi_kernel),
+        "torch extension": ("ninja", contenders.torch_kernel),
+    }
+    runs |= {name: loop("f(x, y, out, n)", {"f": f, **names}, count) for name, f in _built(report, compiled).items()}
+    if report.has("cuda.core"):
+        own = dict(zip(("f", "stream", "config", "kernel"), contenders.cuda_core_kernel(), strict=True))
+        call = "f(stream, config, kernel, x.data_ptr(), y.data_ptr(), out.data_ptr(), n)"
+        runs["cuda.core"] = loop(call, {**own, **names, "n": np.int32(N)}, count)
+    if report.has("cupy"):
+        import cupy
+
+        arrays = {name: cupy.from_dlpack(names[name]) for name in ("x", "y", "out")}
+        runs["CuPy"] = loop(
+            "f((1,), (256,), (x, y, out, n))", {"f": contenders.cupy_kernel(), **arrays, "n": np.int32(N)}, count
+        )
+    if report.has("triton"):
+        runs["Triton"] = loop("f[(1,)](x, y, out, n)", {"f": contenders.triton_kernel(), **names}, count)
+    times = interleaved({name: _checked(name, run, x, y, out) for name, run in runs.items()}, 3 * ROUNDS)
+    ours, bound, floor = times.pop("kilnjit"), times.pop("step"), "cuLaunchKernelEx from C"
+    for name, seconds in times.items():
+        report.ratio("Checked launch", ours, name, seconds, "us", 1.2 if name == floor else 1)
+    report.ratio("`step()` with `stream=`", bound, floor, times[floor], "us", 1.08)
+
+
+def further_kernel(report: Report) -> None:
+    """A kernel that no cache has seen, in a process that has built others."""
+    environment = settings.read()
+    nvrtc = ctypes.CDLL(toolchain.find_nvrtc(environment, Store(environment).recall).library)
+    bare, serials = bare_library(), iter(range(np.random.default_rng().integers(1 << 30), 1 << 31))
+    x, y, out = torch.randn(3, N, device="cuda")
+    options = (ctypes.c_char_p * 2)(b"-arch=sm_%d%da" % torch.cuda.get_device_capability(), b"--no-cache")
+
+    def source() -> str:
+        return contenders.KERNEL.replace("i < n", f"i < n && n != {next(serials) + N + 1}")
+
+    def by_hand() -> None:
+        program, size = ctypes.c_void_p(), ctypes.c_size_t()
+        nvrtc.nvrtcCreateProgram(ctypes.byref(program), source().encode(), b"add.cu", 0, None, None)
+        nvrtc.nvrtcCompileProgram(program, len(options), options)
+        nvrtc.nvrtcGetCUBINSize(program, ctypes.byref(size))
+        image = ctypes.create_string_buffer(size.value)
+        nvrtc.nvrtcGetCUBIN(program, image)
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+        bare.launches(kj.pointer(bare.load_kernel(image, "add_kernel")), x, y, out, N, 1)
+
+    def ours() -> None:
+        kj.inline(source(), "cuda").kernel("add_kernel")(x, y, out, N, grid=1, block=256)
+
+    runs = {"bare": lambda: timed(by_hand), "ours": lambda: timed(ours)}
+    times = interleaved({name: _checked(name, run, x, y, out) for name, run in runs.items()}, ROUNDS)
+    report.ratio("A further new kernel", times["ours"], "bare NVRTC and load", times["bare"], "ms", 1.3)

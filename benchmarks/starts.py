@@ -1,0 +1,115 @@
+"""What runs in a new process: `starts.py FUNCTION ARGUMENTS` prints one number.
+
+It imports nothing ahead of the clock, since whatever it imported would be free for the contender.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+
+import contenders
+
+
+def cold(name: str, arrays: str) -> float:
+    """Source to a checked result. The array library is imported, and its device started, before the clock."""
+    if arrays == "numpy":
+        import numpy
+
+        x, y, out = numpy.random.rand(3, 8).astype("float32")
+    else:
+        import torch
+
+        x, y, out = torch.rand(3, 8, device=arrays)
+    expected = (x + y).tolist()
+    start = time.perf_counter()
+    f = getattr(contenders, name)()
+    if name == "kilnjit_kernel":
+        f(x, y, out, 8, grid=1, block=256)
+    elif name == "cuda_core_kernel":
+        import numpy
+
+        f[0](*f[1:], x.data_ptr(), y.data_ptr(), out.data_ptr(), numpy.int32(8))
+    else:
+        f(x, y, out, 8)
+    result = out.tolist()
+    seconds = time.perf_counter() - start
+    assert result == expected, f"{name} gave a wrong result"
+    return seconds
+
+
+def _buffers() -> list[memoryview]:
+    buffers = [memoryview(bytearray(4)).cast("f") for _ in range(3)]
+    buffers[0][0], buffers[1][0] = 1, 2
+    return buffers
+
+
+def warm(strict: str = "") -> float:
+    """Import, load and first call in a bare interpreter."""
+    x, y, out = _buffers()
+    events: list[str] = []
+    if strict:
+        sys.addaudithook(lambda event, _: events.append(event))
+    start = time.perf_counter()
+    contenders.kilnjit_host()(x, y, out, 1)
+    seconds = time.perf_counter() - start
+    assert out[0] == 3 and "torch" not in sys.modules and "subprocess.Popen" not in events
+    return seconds
+
+
+def warm_file(path: str) -> float:
+    """Finding a kernel in the cache, with kilnjit's modules already imported."""
+    import kilnjit
+
+    kilnjit.inline("__global__ void k() {}", "cuda", arch=90).kernel("k").compile()
+    start = time.perf_counter()
+    built = kilnjit.load(path, arch=90).kernel("k").compile()
+    seconds = time.perf_counter() - start
+    return seconds if built.cached else float("inf")
+
+
+def import_numpy() -> float:
+    start = time.perf_counter()
+    import numpy  # noqa: F401
+
+    return time.perf_counter() - start
+
+
+def _resident_mb() -> float:
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * 4096 / 1e6
+
+
+def warm_memory() -> float:
+    before = _resident_mb()
+    warm()
+    return _resident_mb() - before
+
+
+def growth() -> float:
+    """Megabytes gained over a million good calls and a million refused ones."""
+    import numpy
+    import torch
+
+    import kilnjit
+
+    f = contenders.kilnjit_host()
+    x, y, out, wrong = torch.ones(1), numpy.ones(1, "float32"), _buffers()[2], numpy.ones(1)
+
+    def calls(count: int) -> float:
+        refused = 0
+        for _ in range(count):
+            f(x, y, out, 1)
+            try:
+                f(out, x, wrong, 1)
+            except kilnjit.ArgumentError:
+                refused += 1
+        assert out[0] == 2 and refused == count
+        return _resident_mb()
+
+    before = calls(20_000)
+    return calls(1_000_000) - before
+
+
+if __name__ == "__main__":
+    print(globals()[sys.argv[1]](*sys.argv[2:]))

@@ -1,0 +1,82 @@
+"""The Python side of the stand-in driver, and arrays that claim to be on its devices."""
+
+import ctypes
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from kilnjit import settings
+from kilnjit.backends.cuda import toolkits
+
+DEVICES = "90,90,80"
+
+
+def cuda_include():
+    toolkit = next(toolkit for toolkit in toolkits.search(settings.read()) if toolkit.has_header("cuda.h"))
+    return toolkit.includes[0]
+
+
+def build(folder):
+    path = Path(folder, "libcuda.so.1")
+    source = Path(__file__).with_name("libcuda.cpp")
+    flags = ["-std=c++17", "-shared", "-fPIC", "-Wall", "-Werror", "-Wl,-soname,libcuda.so.1"]
+    subprocess.run(["g++", *flags, "-isystem", cuda_include(), source, "-o", path], check=True)
+    return path
+
+
+class Driver:
+    def __init__(self, path):
+        self.folder = str(Path(path).parent)
+        self.library = ctypes.CDLL(str(path))
+        self.library.stand_in_take_events.restype = ctypes.c_char_p
+
+    def events(self, call=None):
+        """What has happened since the last look."""
+        events = [json.loads(line) for line in self.library.stand_in_take_events().splitlines()]
+        for event in events:
+            event["arguments"] = [bytes(argument) for argument in event.get("arguments", [])]
+        return [event for event in events if call in (None, event["call"])]
+
+    def launch(self):
+        (event,) = self.events("launch")
+        return event
+
+    def pin(self, array):
+        self.library.stand_in_pin(ctypes.c_size_t(array.ctypes.data), ctypes.c_size_t(array.nbytes))
+
+
+class DeviceArray:
+    """Host memory behind a DLPack capsule that names a CUDA device."""
+
+    def __init__(self, array, device=0, kind=2):
+        self.array, self.device, self.kind = array, device, kind
+        self.dtype, self.shape, self.strides = array.dtype, array.shape, array.strides
+        self.address = array.ctypes.data
+        self.streams = []
+
+    def __dlpack_device__(self):
+        return self.kind, self.device
+
+    def __dlpack__(self, stream=None, max_version=None):
+        self.streams.append(stream)
+        capsule = self.array.__dlpack__(max_version=max_version)
+        get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+            ("PyCapsule_GetPointer", ctypes.pythonapi)
+        )
+        tensor = get(capsule, b"dltensor_versioned") + 32 if max_version else get(capsule, b"dltensor")
+        (ctypes.c_int32 * 2).from_address(tensor + 8)[:] = self.kind, self.device
+        return capsule
+
+
+def on_device(shape, dtype="float32", device=0):
+    return DeviceArray(np.zeros(shape, dtype), device)
+
+
+class Stream:
+    def __init__(self, handle):
+        self.handle = handle
+
+    def __cuda_stream__(self):
+        return 0, self.handle

@@ -1,0 +1,295 @@
+// A stand-in CUDA driver. It runs nothing: it enforces the documented rules and records what it is given.
+// It is compiled against the real cuda.h, so its prototypes and constants are NVIDIA's.
+//
+// STAND_IN_DEVICES lists the devices' compute capabilities, such as "90,90,80".
+#include <cuda.h>
+#include <elf.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <sstream>
+#include <string>
+#include <vector>
+
+struct CUctx_st {
+  int device;
+};
+struct CUmod_st {
+  CUcontext context;
+  std::string image;
+  std::map<std::string, CUfunction> functions;
+  std::map<std::string, std::string> variables;
+};
+struct CUfunc_st {
+  CUmodule module;
+  std::string name;
+  std::map<unsigned, unsigned> parameter_sizes;
+  int shared_limit = 48 << 10;
+  bool large_clusters = false;
+};
+
+namespace {
+
+constexpr int kSharedOptIn = 227 << 10;
+std::recursive_mutex mutex;
+std::vector<int> capabilities;
+CUctx_st primaries[8];
+thread_local std::vector<CUcontext> contexts;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+std::map<uintptr_t, size_t> pinned;
+std::string events;
+bool initialised = false, recording = true, capturing = false;
+CUresult next_launch = CUDA_SUCCESS;
+
+CUcontext current() { return contexts.empty() ? nullptr : contexts.back(); }
+
+void record(const std::ostringstream& event) {
+  std::lock_guard lock(mutex);
+  if (recording) events += "{" + event.str() + "}\n";
+}
+
+template <class T>
+std::string list(const T* items, size_t count) {
+  std::string text = "[";
+  for (size_t i = 0; i < count; ++i) text += (i ? "," : "") + std::to_string(items[i]);
+  return text + "]";
+}
+
+struct Image {
+  const char* base;
+  const Elf64_Ehdr& header() const { return *reinterpret_cast<const Elf64_Ehdr*>(base); }
+  const Elf64_Shdr* sections() const { return reinterpret_cast<const Elf64_Shdr*>(base + header().e_shoff); }
+  const Elf64_Shdr* section(const std::string& name) const {
+    for (int i = 0; i < header().e_shnum; ++i)
+      if (name == base + sections()[header().e_shstrndx].sh_offset + sections()[i].sh_name) return sections() + i;
+    return nullptr;
+  }
+  const Elf64_Sym* symbol(const std::string& name) const {
+    const Elf64_Shdr* table = section(".symtab");
+    const auto* symbols = reinterpret_cast<const Elf64_Sym*>(base + table->sh_offset);
+    for (size_t i = 0; i < table->sh_size / sizeof *symbols; ++i)
+      if (name == base + sections()[table->sh_link].sh_offset + symbols[i].st_name) return symbols + i;
+    return nullptr;
+  }
+};
+
+}  // namespace
+
+extern "C" {
+
+const char* stand_in_take_events() {
+  static std::string taken;
+  std::lock_guard lock(mutex);
+  taken = std::move(events);
+  events.clear();
+  return taken.c_str();
+}
+int stand_in_initialised() { return initialised; }
+int stand_in_context_depth() { return contexts.size(); }
+void stand_in_record(int on) { recording = on; }
+void stand_in_capture(int on) { capturing = on; }
+void stand_in_pin(uintptr_t address, size_t size) { pinned[address] = size; }
+void stand_in_fail_next_launch(int status) { next_launch = static_cast<CUresult>(status); }
+
+CUresult cuInit(unsigned) {
+  std::lock_guard lock(mutex);
+  if (!initialised) {
+    std::istringstream text(std::getenv("STAND_IN_DEVICES") ? std::getenv("STAND_IN_DEVICES") : "90");
+    for (std::string item; std::getline(text, item, ',');) capabilities.push_back(std::stoi(item));
+  }
+  initialised = true;
+  return capabilities.empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
+}
+CUresult cuDriverGetVersion(int* version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
+CUresult cuDeviceGetCount(int* count) { return *count = capabilities.size(), CUDA_SUCCESS; }
+CUresult cuDeviceGetName(char* name, int size, CUdevice) { return std::strncpy(name, "Stand-in", size), CUDA_SUCCESS; }
+CUresult cuGetErrorName(CUresult status, const char** text) {
+  *text = status == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS"
+          : status == CUDA_ERROR_NO_DEVICE     ? "CUDA_ERROR_NO_DEVICE"
+                                               : "CUDA_ERROR_OTHER";
+  return CUDA_SUCCESS;
+}
+CUresult cuGetErrorString(CUresult, const char** text) { return *text = "the stand-in says no", CUDA_SUCCESS; }
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  if (device < 0 || device >= static_cast<int>(capabilities.size())) return CUDA_ERROR_INVALID_DEVICE;
+  switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return *value = capabilities[device] / 10, CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return *value = capabilities[device] % 10, CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return *value = kSharedOptIn, CUDA_SUCCESS;
+    default: return CUDA_ERROR_INVALID_VALUE;
+  }
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  if (device < 0 || device >= static_cast<int>(capabilities.size())) return CUDA_ERROR_INVALID_DEVICE;
+  primaries[device].device = device;
+  return *context = primaries + device, CUDA_SUCCESS;
+}
+CUresult cuCtxPushCurrent(CUcontext context) { return contexts.push_back(context), CUDA_SUCCESS; }
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  if (!current()) return CUDA_ERROR_INVALID_CONTEXT;
+  return *context = current(), contexts.pop_back(), CUDA_SUCCESS;
+}
+CUresult cuCtxGetId(CUcontext, unsigned long long* id) {
+  return current() ? (*id = 100 + current()->device, CUDA_SUCCESS) : CUDA_ERROR_INVALID_CONTEXT;
+}
+CUresult cuCtxGetDevice(CUdevice* device) {
+  return current() ? (*device = current()->device, CUDA_SUCCESS) : CUDA_ERROR_INVALID_CONTEXT;
+}
+CUresult cuCtxSynchronize() { return current() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT; }
+CUresult cuStreamSynchronize(CUstream stream) {
+  record(std::ostringstream() << R"("call":"synchronize","stream":)" << reinterpret_cast<uintptr_t>(stream));
+  return cuCtxSynchronize();
+}
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return std::swap(*mode, capture_mode), CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule* module, const void* data) {
+  if (!current()) return CUDA_ERROR_INVALID_CONTEXT;
+  if (capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  const char* start = static_cast<const char*>(data);
+  const bool fat = std::memcmp(start, ELFMAG, SELFMAG) != 0;
+  const char* end = start + (fat ? 16 + *reinterpret_cast<const uint64_t*>(start + 8) : SELFMAG);
+  for (; (start = static_cast<const char*>(memmem(start, end - start, ELFMAG, SELFMAG))); ++start) {
+    const Elf64_Ehdr& header = Image{start}.header();
+    const int built_for = header.e_ident[EI_ABIVERSION] >= 8 ? header.e_flags >> 8 & 255 : header.e_flags & 255;
+    if (built_for != capabilities[current()->device]) continue;
+    *module = new CUmod_st{current(), std::string(start, header.e_shoff + header.e_shnum * sizeof(Elf64_Shdr)), {}, {}};
+    record(std::ostringstream() << R"("call":"load","device":)" << current()->device << R"(,"sm":)" << built_for);
+    return CUDA_SUCCESS;
+  }
+  return CUDA_ERROR_NO_BINARY_FOR_GPU;
+}
+
+// Parameter sizes come from the cubin's own EIATTR_KPARAM_INFO records, as they do in the real driver.
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  std::lock_guard lock(mutex);
+  const Elf64_Shdr* info = Image{module->image.data()}.section(std::string(".nv.info.") + name);
+  if (!info) return CUDA_ERROR_NOT_FOUND;
+  CUfunction& found = module->functions[name];
+  if (!found) found = new CUfunc_st{module, name, {}};
+  const auto* at = reinterpret_cast<const unsigned char*>(module->image.data() + info->sh_offset);
+  for (const auto* end = at + info->sh_size; at < end; at += 4 + (at[0] == 4 ? at[2] | at[3] << 8 : 0)) {
+    const auto* words = reinterpret_cast<const uint32_t*>(at + 4);
+    if (at[1] == 0x17) found->parameter_sizes[words[1] & 0xffff] = words[2] >> 18;
+  }
+  return *function = found, CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetGlobal(CUdeviceptr* address, size_t* size, CUmodule module, const char* name) {
+  const Elf64_Sym* symbol = Image{module->image.data()}.symbol(name);
+  if (!symbol) return CUDA_ERROR_NOT_FOUND;
+  std::string& memory = module->variables[name];
+  memory.resize(*size = symbol->st_size);
+  return *address = reinterpret_cast<CUdeviceptr>(memory.data()), CUDA_SUCCESS;
+}
+CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t size) {
+  return std::memcpy(to, reinterpret_cast<void*>(from), size), cuCtxSynchronize();
+}
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t size) {
+  return std::memcpy(reinterpret_cast<void*>(to), from, size), cuCtxSynchronize();
+}
+
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
+  switch (attribute) {
+    case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: return *value = function->shared_limit, CUDA_SUCCESS;
+    case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return *value = 512, CUDA_SUCCESS;
+    case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: return *value = 0, CUDA_SUCCESS;
+    case CU_FUNC_ATTRIBUTE_NUM_REGS: return *value = 128, CUDA_SUCCESS;
+    default: return CUDA_ERROR_INVALID_VALUE;
+  }
+}
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED)
+    return function->large_clusters = value, CUDA_SUCCESS;
+  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > kSharedOptIn)
+    return CUDA_ERROR_INVALID_VALUE;
+  return function->shared_limit = value, CUDA_SUCCESS;
+}
+
+// The device sees pinned memory at another address, as it may on real systems.
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr pointer) {
+  if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) return *static_cast<int*>(value) = 0, CUDA_SUCCESS;
+  if (!current()) return CUDA_ERROR_INVALID_CONTEXT;
+  for (const auto& [start, size] : pinned)
+    if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER && pointer >= start && pointer < start + size)
+      return *static_cast<CUdeviceptr*>(value) = pointer + (1ull << 50), CUDA_SUCCESS;
+  return CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters, void**) {
+  if (function->module->context != current()) return CUDA_ERROR_INVALID_HANDLE;
+  const unsigned grid[] = {config->gridDimX, config->gridDimY, config->gridDimZ};
+  const unsigned block[] = {config->blockDimX, config->blockDimY, config->blockDimZ};
+  if (!grid[0] || !grid[1] || !grid[2] || static_cast<int>(config->sharedMemBytes) > function->shared_limit)
+    return CUDA_ERROR_INVALID_VALUE;
+  if (block[0] * block[1] * block[2] > 512) return CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
+  if (const CUresult status = next_launch) return next_launch = CUDA_SUCCESS, status;
+  if (!recording) return CUDA_SUCCESS;
+
+  std::ostringstream event;
+  event << R"("call":"launch","name":")" << function->name << R"(","device":)" << current()->device << R"(,"grid":)"
+        << list(grid, 3) << R"(,"block":)" << list(block, 3) << R"(,"smem":)" << config->sharedMemBytes
+        << R"(,"stream":)" << reinterpret_cast<uintptr_t>(config->hStream);
+  for (unsigned i = 0; i < config->numAttrs; ++i) {
+    const CUlaunchAttributeValue& value = config->attrs[i].value;
+    const unsigned cluster[] = {value.clusterDim.x, value.clusterDim.y, value.clusterDim.z};
+    switch (config->attrs[i].id) {
+      case CU_LAUNCH_ATTRIBUTE_COOPERATIVE: event << R"(,"cooperative":)" << value.cooperative; break;
+      case CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION:
+        event << R"(,"pdl":)" << value.programmaticStreamSerializationAllowed;
+        break;
+      case CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
+        if (cluster[0] * cluster[1] * cluster[2] > 8 && !function->large_clusters)
+          return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+        event << R"(,"cluster":)" << list(cluster, 3);
+        break;
+      default: return CUDA_ERROR_INVALID_VALUE;
+    }
+  }
+  event << R"(,"arguments":[)";
+  for (const auto& [index, size] : function->parameter_sizes)
+    event << (index ? "," : "") << list(static_cast<const unsigned char*>(parameters[index]), size);
+  event << "]";
+  record(event);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
+                                const cuuint64_t* shape, const cuuint64_t* strides, const cuuint32_t* box,
+                                const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  if (!current()) return CUDA_ERROR_INVALID_CONTEXT;
+  if (reinterpret_cast<uintptr_t>(map) % 64 || interleave != CU_TENSOR_MAP_INTERLEAVE_NONE)
+    return CUDA_ERROR_INVALID_VALUE;
+  const std::map<int, const char*> types = {
+      {CU_TENSOR_MAP_DATA_TYPE_UINT8, "uint8"},      {CU_TENSOR_MAP_DATA_TYPE_UINT16, "uint16"},
+      {CU_TENSOR_MAP_DATA_TYPE_UINT32, "uint32"},    {CU_TENSOR_MAP_DATA_TYPE_INT32, "int32"},
+      {CU_TENSOR_MAP_DATA_TYPE_UINT64, "uint64"},    {CU_TENSOR_MAP_DATA_TYPE_INT64, "int64"},
+      {CU_TENSOR_MAP_DATA_TYPE_FLOAT16, "float16"},  {CU_TENSOR_MAP_DATA_TYPE_FLOAT32, "float32"},
+      {CU_TENSOR_MAP_DATA_TYPE_FLOAT64, "float64"},  {CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, "bfloat16"},
+      {CU_TENSOR_MAP_DATA_TYPE_TFLOAT32, "tfloat32"}};
+  const std::map<int, int> swizzles = {{CU_TENSOR_MAP_SWIZZLE_NONE, 0},
+                                       {CU_TENSOR_MAP_SWIZZLE_32B, 32},
+                                       {CU_TENSOR_MAP_SWIZZLE_64B, 64},
+                                       {CU_TENSOR_MAP_SWIZZLE_128B, 128}};
+  const std::map<int, int> promotions = {{CU_TENSOR_MAP_L2_PROMOTION_NONE, 0},
+                                         {CU_TENSOR_MAP_L2_PROMOTION_L2_64B, 64},
+                                         {CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 128},
+                                         {CU_TENSOR_MAP_L2_PROMOTION_L2_256B, 256}};
+  record(std::ostringstream() << R"("call":"tensor_map","type":")" << types.at(type) << R"(","address":)"
+                              << reinterpret_cast<uintptr_t>(address) << R"(,"shape":)" << list(shape, rank)
+                              << R"(,"strides":)" << list(strides, rank - 1) << R"(,"box":)" << list(box, rank)
+                              << R"(,"steps":)" << list(steps, rank) << R"(,"swizzle":)" << swizzles.at(swizzle)
+                              << R"(,"l2_promotion":)" << promotions.at(promotion) << R"(,"nan_fill":)"
+                              << (fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NAN_REQUEST_ZERO_FMA));
+  for (size_t i = 0; i < sizeof *map; ++i) reinterpret_cast<unsigned char*>(map)[i] = i;
+  std::memcpy(map, &address, sizeof address);
+  return CUDA_SUCCESS;
+}
+
+}  // extern "C"

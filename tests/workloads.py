@@ -1,0 +1,70 @@
+"""Other projects' kernels and headers, from pinned wheels. `python tests/workloads.py` fetches them all."""
+
+import fcntl
+import hashlib
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+FOLDER = Path(__file__).resolve().parent.parent / ".workloads"
+
+# Requirement, sha256, and the folder to unpack.
+WHEELS = {
+    "deep_gemm": (
+        "sgl-deep-gemm==0.2.5",
+        "e13778e53f682b806dd2c799b5ad81701114d9346044643a8df7589a845f34e6",
+        "deep_gemm/include",
+    ),
+    "cutlass": (
+        "nvidia-cutlass==4.2.0.0",
+        "f9599ada45c7bcb6bf53f7d3f0a7d154183e53451c01bfa59eecd37dd4a693f6",
+        "cutlass_library/source",
+    ),
+    "deep_ep": (
+        "sgl-deep-ep==0.1.2.post1",
+        "5a74035e73b503e8a53c5a225a478309c8f837f7bc3fe24d8157afb83bc6a215",
+        "deep_ep/include",
+    ),
+    "nccl": (
+        "nvidia-nccl-cu13==2.32.3",
+        "1459723080ac889d73a26edfa3e04383a7928ab31ac8f0ec43b3ea9548b04ff3",
+        "nvidia/nccl/include",
+    ),
+}
+
+
+def wheel(name):
+    requirement, sha256, _ = WHEELS[name]
+    pattern = requirement.replace("-", "_").replace("==", "-") + "-*.whl"
+    wheels = FOLDER / "wheels"
+    if not list(wheels.glob(pattern)):
+        tags = [f"--platform=manylinux{tag}_x86_64" for tag in ("2014", "_2_18", "_2_27", "_2_28")]
+        command = ["download", "-q", "--no-deps", "--only-binary=:all:", "--python-version=3.12", *tags]
+        subprocess.run([sys.executable, "-m", "pip", *command, "-d", wheels, requirement], check=True)
+    (path,) = wheels.glob(pattern)
+    with path.open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != sha256:
+            raise RuntimeError(f"{path} is not the pinned wheel. Delete it and try again.")
+    return path
+
+
+def folder(name):
+    """The unpacked folder, fetched if need be."""
+    target, inside = FOLDER / name, WHEELS[name][2]
+    FOLDER.mkdir(exist_ok=True)
+    with (FOLDER / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not target.exists():
+            draft = FOLDER / f"{name}.draft"
+            shutil.rmtree(draft, ignore_errors=True)
+            with zipfile.ZipFile(wheel(name)) as archive:
+                archive.extractall(draft, [member for member in archive.namelist() if member.startswith(inside)])
+            draft.rename(target)
+    return target / inside
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or WHEELS:
+        print(folder(name))
