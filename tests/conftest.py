@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -77,3 +78,15 @@ def _one_driver(request, _environment):
 def driver(stand_in):
     stand_in.events()
     return stand_in
+
+
+@pytest.fixture(scope="session")
+def in_mounts():
+    """Gives the command prefix that runs a process after some mount commands, in a namespace of its own."""
+    unshare = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*unshare, "mount -t tmpfs none /mnt"], capture_output=True).returncode
+    ):
+        pytest.skip("needs mount namespaces")
+    return lambda mounts: [*unshare, f'{mounts}; exec "$@"', "sh"]

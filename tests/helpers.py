@@ -37,9 +37,15 @@ def environment(changes=None):
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 
-def start(code, *args, env=None, **options):
+def start(code, *args, env=None, prefix=(), **options):
     """A new Python process in which kilnjit is `kj`."""
-    command = [sys.executable, "-c", "import os, sys, kilnjit as kj\n" + textwrap.dedent(code), *map(str, args)]
+    command = [
+        *prefix,
+        sys.executable,
+        "-c",
+        "import os, sys, kilnjit as kj\n" + textwrap.dedent(code),
+        *map(str, args),
+    ]
     return subprocess.Popen(
         command, env=environment(env), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
     )
@@ -56,6 +62,13 @@ def finish(process, status=0):
 
 def run(code, *args, **options):
     return finish(start(code, *args, **options))[0]
+
+
+def cli(*args, env=None, status=0):
+    command = [sys.executable, "-m", "kilnjit", *map(str, args)]
+    finished = subprocess.run(command, env=environment(env), capture_output=True, text=True)
+    assert finished.returncode == status, finished.stdout + finished.stderr
+    return finished.stdout + finished.stderr * bool(status)
 
 
 def wait_for(condition, seconds=60):

@@ -45,6 +45,7 @@ _COMPLEX_OF = {"float": "complex64", "double": "complex128", "float16": "complex
 # CUDA's packed pairs have copy constructors, which only copy.
 _PACKED = ("__half2", "__nv_bfloat162")
 _PLAIN_NAMES = {
+    "__nv_bool": "bool",
     "long int": "long",
     "short int": "short",
     "long long int": "long long",

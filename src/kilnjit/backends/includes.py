@@ -36,14 +36,18 @@ class SearchPath(NamedTuple):
     angled: list[str]
 
 
-def parse_search_path(said: str) -> SearchPath:
-    """From a preprocessor's -v. It does not say where the folders that it skipped would come, so they come first."""
+def parse_search_path(said: str, flags: Sequence[str]) -> SearchPath:
+    """From a preprocessor's -v. It does not say where a folder that it skipped would come: no later than here."""
     skipped = re.findall(r'^ignoring (?:nonexistent|duplicate) directory "(.*)"$', said, re.M)
     blocks = re.findall(
         r'^#include "\.\.\." search starts here:\n(.*?)^#include <.*?\n(.*?)^End of search', said, re.M | re.S
     )
     quoted, angled = ([line[1:] for block in blocks for line in block[side].splitlines()] for side in (0, 1))
-    return SearchPath(list(dict.fromkeys(quoted)), list(dict.fromkeys([*skipped, *angled])))
+    given = [flag[2:] for flag in flags if flag.startswith("-I")]
+    for folder in skipped:
+        ahead = given[: given.index(folder)] if folder in given else []
+        angled.insert(max((angled.index(other) + 1 for other in ahead if other in angled), default=0), folder)
+    return SearchPath(list(dict.fromkeys(quoted)), list(dict.fromkeys(angled)))
 
 
 def parse_depfile(text: bytes, escapes_dollars: bool) -> list[str]:
@@ -164,7 +168,7 @@ class _Search:
     def _watch(self, folder: str, name: str) -> None:
         """Only the first missing step of a path is watched: one absent folder stands for many headers."""
         path = folder
-        if folder and not self._identity(folder + "/."):
+        if folder.startswith("/") and not self._identity(folder + "/."):
             self.probed.add(folder + "/.")
             return
         for step in name.split("/"):

@@ -33,11 +33,15 @@ class Roots:
             self._written = self.fall_back(problem) if problem else self.first
         return self._written
 
+    def fallbacks(self) -> list[str]:
+        roots = [
+            f"{parent}/kilnjit-cache-{os.geteuid()}" for parent in self._settings.temp_folders if os.path.isdir(parent)
+        ]
+        return [root for root in roots if not os.path.islink(root)]
+
     def fall_back(self, problem: str) -> str | None:
         """Give up on the written root, for a private one among the temporary files."""
-        parents = [parent for parent in self._settings.temp_folders if os.path.isdir(parent)]
-        candidates = (os.path.join(parent, f"kilnjit-cache-{os.geteuid()}") for parent in parents)
-        unused = (root for root in candidates if root not in self.read and not os.path.islink(root))
+        unused = (root for root in self.fallbacks() if root not in self.read)
         self._written = next((root for root in unused if not _prepare(root, private=True)), None)
         outcome = f"Using {self._written} instead" if self._written else "Builds will not be kept"
         log.warn_once(

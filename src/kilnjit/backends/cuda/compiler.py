@@ -96,7 +96,7 @@ def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, unit: bytes) -> 
     # nvcc takes its list from line markers, so it has the names in #line directives too.
     reported = [path for path in reported if path.startswith("_kj") or os.path.exists(workspace.real(path))]
     flags = [*recipe.preprocessor, *recipe.flags]
-    read, probed = includes.dependencies(workspace, reported, includes.parse_search_path(said), unit, flags)
+    read, probed = includes.dependencies(workspace, reported, includes.parse_search_path(said, flags), unit, flags)
     ptx = sorted(name for name in os.listdir(workspace.path) if name.endswith(".ptx"))
     return Result(workspace.read("output"), b"\n".join(map(workspace.read, ptx)), read, probed)
 

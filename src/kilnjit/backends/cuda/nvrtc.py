@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from kilnjit import inputs, processes, scratch
 from kilnjit.backends import diagnostics, includes
-from kilnjit.backends.cuda import workers
+from kilnjit.backends.cuda import mirror, workers
 from kilnjit.backends.cuda.toolchain import TOOLKIT_LINK, Nvrtc
 from kilnjit.backends.host.toolchain import PACKAGE_LINK
 from kilnjit.backends.workspace import Workspace
@@ -80,9 +80,10 @@ def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindi
         head, has_includes = "#include <kilnjit_prelude.h>\n" + head, True
     variant = has_includes and any("<" in entry for entry in recipe.entries or ())
     key = digest_of([head, flags, digest(source.text), workspace.anchors]) if variant else None
+    marked: set[str] = set()  # Headers that have turned out to start with a byte order mark.
     while True:
         with workers.borrow(nvrtc.library, workspace.settings, key) as worker:
-            outcome = _run(worker, workspace, flags, os.fsencode(head + bindings), has_includes, key)
+            outcome = _run(worker, workspace, flags, os.fsencode(head + bindings), has_includes, key, marked)
             if key and not worker.precompiled:
                 worker.end()
         if isinstance(outcome, Exception):  # Raised out here, since the worker is still good.
@@ -96,7 +97,13 @@ def _has_runtime_headers(nvrtc: Nvrtc) -> bool:
 
 
 def _run(
-    worker: workers.Worker, workspace: Workspace, flags: list[str], unit: bytes, traced: bool, key: str | None
+    worker: workers.Worker,
+    workspace: Workspace,
+    flags: list[str],
+    unit: bytes,
+    traced: bool,
+    key: str | None,
+    marked: set[str],
 ) -> Result | Exception | None:
     """None means that it should be tried again."""
     recipe, (source,) = workspace.recipe, workspace.recipe.sources
@@ -104,12 +111,14 @@ def _run(
         if name.startswith(LINK_PREFIX) or name == _TRACE:
             scratch.remove(os.path.join(worker.folder, name))
     workspace.furnish(worker.folder)
+    if marked:
+        mirror.without_marks(worker.folder, workspace.anchors, marked)
 
     kept = worker.precompiled
     if kept and kept.stamps != _stamps(kept.read, kept.probed, workspace):  # A header has changed.
         worker.end()
         return None
-    extra = [f"--fdevice-time-trace={_TRACE.removesuffix('.json')}"] * (traced and not kept)
+    extra = [f"--fdevice-time-trace={_TRACE.removesuffix('.json')}"] * traced
     if key:
         extra += (
             f"--{'use' if kept else 'create'}-pch={_PCH}",
@@ -134,8 +143,12 @@ def _run(
         if kept and re.search(r"precompiled header|\bPCH\b", said):
             worker.end()
             return None
-        if "\ufeff" in said:
-            said += "\nNVRTC cannot read a header that starts with a byte order mark; nvcc can.\n"
+        found = set(re.findall(r"^(.*)\(1\): error: unrecognized token\n *\ufeff", said, re.M))
+        if found - marked:
+            marked |= found
+            return None
+        if found:
+            said = f"{min(found)}(1): error: NVRTC cannot read the byte order mark here. Use nvcc.\n{said}"
         return diagnostics.failure([*map(workspace.with_real_paths, command)], reply["status"], said, recipe.label)
 
     if kept:  # Nothing follows the precompiled part but bindings, which include nothing.
@@ -146,7 +159,7 @@ def _run(
     else:
         read, probed = {_BIND}, set()
     workspace.log = said
-    if key and not kept and os.path.exists(os.path.join(worker.folder, _PCH)):
+    if key and not kept and not marked and os.path.exists(os.path.join(worker.folder, _PCH)):
         stamps = _stamps(read, probed, workspace)
         if not any(inputs.changed_since(stamp, start) for stamp in inputs.split(stamps)):
             worker.precompiled = workers.Precompiled(read, probed, stamps)

@@ -144,7 +144,7 @@ def find_nvcc(settings: Settings, recall: Recall, choice: str = "auto", host_com
     )
     scripts, environment = host.wrapper_facts(toolkit.nvcc, settings)
     found = recall(
-        ["nvcc", toolkit.nvcc, environment], lambda: _probe_nvcc(toolkit, scripts, compiler.command, settings)
+        ["nvcc", toolkit.nvcc, scripts, environment], lambda: _probe_nvcc(toolkit, scripts, compiler.command, settings)
     )
     return Nvcc(toolkit.nvcc, toolkit.why, host=compiler, **found)
 

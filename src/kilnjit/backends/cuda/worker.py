@@ -6,6 +6,7 @@ process of its own it can be killed, and it keeps its precompiled header between
     worker.py LIBRARY IDLE_SECONDS, with marshalled requests on standard input and replies on standard output.
 """
 
+import _thread
 import ctypes
 import marshal
 import os
@@ -51,6 +52,21 @@ def compile(nvrtc: ctypes.CDLL, unit: bytes, headers: dict[bytes, bytes], option
     return reply
 
 
+def leave() -> None:
+    import shutil
+
+    shutil.rmtree(os.getcwd(), ignore_errors=True)
+    os._exit(0)
+
+
+def exit_with_parent() -> None:
+    """A killed parent cannot end a compile that is under way, but its end of the pipe closes."""
+    poller = select.poll()
+    poller.register(0, select.POLLHUP)
+    poller.poll()
+    leave()
+
+
 def main() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever the library prints must not get among the replies.
@@ -63,15 +79,14 @@ def main() -> None:
         nvrtc, description = load(sys.argv[1])
     except (OSError, AttributeError) as error:
         return send({"error": str(error)})
+    _thread.start_new_thread(exit_with_parent, ())
     while select.select([0], [], [], float(sys.argv[2]))[0]:
         try:
             request = marshal.load(sys.stdin.buffer)
         except EOFError:
             break
         send(compile(nvrtc, *request) if request else description)
-    import shutil
-
-    shutil.rmtree(os.getcwd(), ignore_errors=True)
+    leave()
 
 
 if __name__ == "__main__":

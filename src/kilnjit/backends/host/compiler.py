@@ -103,7 +103,7 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
     unit, said, traced = binding.compile_bound(
         recipe, path, attempt, lambda _: workspace.own_texts(reported()), preprocess
     )
-    read, probed = includes.dependencies(workspace, reported(), includes.parse_search_path(said), unit, flags)
+    read, probed = includes.dependencies(workspace, reported(), includes.parse_search_path(said, flags), unit, flags)
     libraries, shadows = _libraries(recipe, workspace, traced)
     return _output(recipe, workspace, output, read | libraries, probed | shadows, read)
 

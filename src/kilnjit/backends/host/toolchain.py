@@ -83,7 +83,7 @@ def find_compiler(
         raise ToolchainError(f"{why} names {words[0]!r}, which is not a program that can be run.")
     command = (program, *(os.path.abspath(word) if "/" in word and word[0] != "-" else word for word in words[1:]))
     scripts, environment = wrapper_facts(command, settings)
-    question = ["host", command, environment, [settings.get(name) for name in _VARIABLES]]
+    question = ["host", command, scripts, environment, [settings.get(name) for name in _VARIABLES]]
     found = recall(question, lambda: _probe(command, scripts, settings, why))
     return Compiler(command, why, **found)
 
@@ -103,7 +103,9 @@ def wrapper_facts(command: Sequence[str], settings: Settings) -> tuple[list[str]
         if text and path not in scripts:
             scripts.append(path)
             environment |= {name: settings.get(name) for name in re.findall(r"\$\{?([A-Z_][A-Z0-9_]*)", text)}
-            pending += filter(None, map(settings.which, re.findall(r"(?<![\w}])/[\w.+/-]+", text.partition("\n")[2])))
+            passing_on = " ".join(line for line in text.splitlines() if re.search(r"\$\{?[@*]", line))
+            words = re.findall(r"(?<![\w}])/[\w.+/-]+", text.partition("\n")[2]) + re.findall(r"[\w.+-]+", passing_on)
+            pending += filter(None, map(settings.which, dict.fromkeys(words)))
     return scripts, environment
 
 

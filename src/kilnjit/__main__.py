@@ -1,0 +1,3 @@
+from kilnjit.cli import main
+
+main()

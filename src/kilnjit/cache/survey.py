@@ -1,0 +1,84 @@
+"""Looks over whole roots, for the `kilnjit cache` commands."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kilnjit import inputs, scratch
+from kilnjit.cache import entries, explain, usage
+from kilnjit.cache.roots import ENTRIES, LOCKS, NOTES, STAGING, Roots, why_untrusted
+from kilnjit.cache.store import last_used, list_folder
+from kilnjit.settings import Settings
+
+
+@dataclass(frozen=True)
+class Listed:
+    path: str
+    size: int
+    used: float
+    manifest: entries.Manifest | None
+    problem: str = ""
+    foreign: bool = False  # Of another format.
+
+
+def roots_in_use(settings: Settings) -> list[str]:
+    """The roots that are read, with the fallback if the first cannot be written."""
+    roots = Roots(settings)
+    if roots.first is None or (os.path.exists(roots.first) and not os.access(roots.first, os.W_OK)):
+        roots.read += [root for root in roots.fallbacks() if os.path.isdir(root) and not why_untrusted(root)]
+    return roots.read
+
+
+def listing(settings: Settings, verify: bool = False) -> Iterator[Listed]:
+    for root in roots_in_use(settings):
+        for folder in usage.entry_folders(root):
+            size, used = usage.measure(list_folder(folder, ".+"))[0], last_used(folder)
+            try:
+                manifest = entries.read_manifest(folder)
+                for name in manifest.files if verify else ():
+                    entries.read_file(folder, manifest, name)
+            except entries.OtherFormatError:
+                yield Listed(folder, size, used, None, foreign=True)
+            except (entries.DamagedError, OSError) as error:
+                if os.path.exists(folder):
+                    yield Listed(folder, size, used, None, str(error))
+            else:
+                yield Listed(folder, size, used, manifest)
+
+
+def change_since(manifest: entries.Manifest) -> str | None:
+    """What has changed since an entry was built, in the place where it was built."""
+    sources = {
+        name.removeprefix("source "): fact.split()[-1]
+        for name, fact in manifest.facts.items()
+        if name.startswith("source ") and name.removeprefix("source ").partition("/")[0] in manifest.anchors
+    }
+    state = {**sources, **manifest.inputs}
+    changed, _ = inputs.first_change(state, manifest.anchors, b"")
+    return changed and explain.describe_change(changed, state[changed], manifest.anchors)
+
+
+def prune(settings: Settings, max_bytes: int, max_files: int) -> usage.Pruned:
+    """Only the written root is ever changed."""
+    leftovers = sum(map(scratch.sweep, settings.temp_folders))
+    root = Roots(settings).first or next(iter(roots_in_use(settings)), None)
+    if root is None or not os.path.isdir(f"{root}/{ENTRIES}"):
+        return usage.Pruned(0, 0, leftovers)
+    pruned = usage.prune(root, max_bytes, max_files)
+    for dump in list_folder(f"{root}/dumps", r".+-[0-9a-f]{12}"):
+        for path in list_folder(dump, r"kernel\.(ptx|sass)"):
+            scratch.remove(path)
+        _remove_if_empty(dump)
+    if not max_files:
+        scratch.remove(f"{root}/{NOTES}/{usage.LEDGER}")
+        for name in (ENTRIES, NOTES, LOCKS, STAGING, "dumps"):
+            _remove_if_empty(f"{root}/{name}")
+    return pruned._replace(leftovers=pruned.leftovers + leftovers)
+
+
+def _remove_if_empty(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(folder)

@@ -1,0 +1,29 @@
+"""The `kilnjit` command. Exit status: 0 done, 1 failed, 2 wrong usage."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from kilnjit.cli import cache, doctor
+from kilnjit.errors import ArgumentError, Error
+
+app = typer.Typer(
+    name="kilnjit",
+    help="Build, inspect and cache C++ and CUDA kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(doctor.doctor)
+app.add_typer(cache.app, name="cache")
+
+
+def main() -> None:
+    try:
+        app(prog_name="kilnjit")
+    except Error as error:
+        print(f"kilnjit: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ArgumentError) else 1)
