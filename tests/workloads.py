@@ -1,5 +1,6 @@
 """Other projects' kernels and headers, from pinned wheels. `python tests/workloads.py` fetches them all."""
 
+import contextlib
 import fcntl
 import hashlib
 import shutil
@@ -50,19 +51,28 @@ def wheel(name):
     return path
 
 
+@contextlib.contextmanager
+def making(target):
+    """Yields a folder to fill, which then becomes `target`; or None if that exists. Test processes take turns."""
+    FOLDER.mkdir(exist_ok=True)
+    with target.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        draft = None if target.exists() else target.with_suffix(".draft")
+        if draft:
+            shutil.rmtree(draft, ignore_errors=True)
+        yield draft
+        if draft:
+            draft.rename(target)
+
+
 def folder(name):
     """The unpacked folder, fetched if need be."""
-    target, inside = FOLDER / name, WHEELS[name][2]
-    FOLDER.mkdir(exist_ok=True)
-    with (FOLDER / f"{name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not target.exists():
-            draft = FOLDER / f"{name}.draft"
-            shutil.rmtree(draft, ignore_errors=True)
+    inside = WHEELS[name][2]
+    with making(FOLDER / name) as draft:
+        if draft:
             with zipfile.ZipFile(wheel(name)) as archive:
                 archive.extractall(draft, [member for member in archive.namelist() if member.startswith(inside)])
-            draft.rename(target)
-    return target / inside
+    return FOLDER / name / inside
 
 
 if __name__ == "__main__":

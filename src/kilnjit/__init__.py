@@ -24,6 +24,9 @@ from kilnjit.errors import (
 from kilnjit.library import Library, inline, load
 
 if TYPE_CHECKING:
+    from kilnjit.batches import precompile
+    from kilnjit.collecting import capture_sources
+    from kilnjit.outputs import Built, build, compile_command
     from kilnjit.results import Compiled, Parameter, Resources, Signature
     from kilnjit.status import Availability, Stats, available, stats
     from kilnjit.variables import Symbol
@@ -32,7 +35,10 @@ else:
     _LAZY = {
         **dict.fromkeys(("Compiled", "Parameter", "Resources", "Signature"), "results"),
         **dict.fromkeys(("Availability", "Stats", "available", "stats"), "status"),
+        **dict.fromkeys(("Built", "build", "compile_command"), "outputs"),
         "Symbol": "variables",
+        "capture_sources": "collecting",
+        "precompile": "batches",
     }
 
     def __getattr__(name: str) -> object:
@@ -48,6 +54,7 @@ __all__ = [
     "CURRENT_STREAM",
     "ArgumentError",
     "Availability",
+    "Built",
     "CaptureError",
     "CompileError",
     "Compiled",
@@ -67,9 +74,13 @@ __all__ = [
     "TensorMap",
     "ToolchainError",
     "available",
+    "build",
+    "capture_sources",
+    "compile_command",
     "inline",
     "load",
     "pointer",
+    "precompile",
     "stats",
     "strided",
     "tensor_map",

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kilnjit import backends, counters, log
 from kilnjit.artifact import Artifact
@@ -37,6 +38,27 @@ def obtain(recipe: Recipe, settings: Settings, before_build: Callable[[], None] 
         return existing() or _build_or_fall_back(recipe, toolchain, store, key)
 
 
+def build_together(recipes: Sequence[Recipe], settings: Settings) -> list[tuple[str, ...] | None]:
+    """Build variants of one source in one compile, and store each as if it had been built alone.
+
+    Returns the entries that it built. This only saves time: what it leaves, `obtain` builds or reports.
+    """
+    store = Store(settings)
+    toolchain = backends.find_toolchain(recipes[0], settings, store.recall)
+    if toolchain.fallback and any(notes.read(store.roots, _fallback_note(recipes[0], toolchain))):
+        return build_together([recipe._replace(compiler=toolchain.fallback) for recipe in recipes], settings)
+    keys = [(make_key(recipe, toolchain.identity, toolchain.anchors), recipe) for recipe in recipes]
+    missing = sorted(((key, recipe) for key, recipe in keys if not store.find(key)), key=lambda pair: pair[0].name)
+    if len(missing) < 2:
+        return []
+    with contextlib.ExitStack() as claims:
+        for key, recipe in missing:  # In one order everywhere, so that no two processes wait for each other.
+            claims.enter_context(store.claim(key.name, recipe.label))
+        if missing := [(key, recipe) for key, recipe in missing if not store.find(key)]:
+            _build(missing, toolchain, store)
+    return [recipe.entries for _, recipe in missing]
+
+
 def _fallback_note(recipe: Recipe, toolchain: Toolchain) -> str:
     """The note that this source needs the other compiler, whichever variant is asked for."""
     return f"fallback-{digest_of([recipe._replace(entries=()).facts(), toolchain.identity])}"
@@ -44,7 +66,7 @@ def _fallback_note(recipe: Recipe, toolchain: Toolchain) -> str:
 
 def _build_or_fall_back(recipe: Recipe, toolchain: Toolchain, store: Store, key: Key) -> Artifact:
     try:
-        return _build(recipe, toolchain, store, key)
+        return _build([(key, recipe)], toolchain, store)[0]
     except CompileError as error:
         if not toolchain.fallback or isinstance(error, InterruptedBuildError):
             raise
@@ -59,22 +81,36 @@ def _build_or_fall_back(recipe: Recipe, toolchain: Toolchain, store: Store, key:
     return artifact
 
 
-def _build(recipe: Recipe, toolchain: Toolchain, store: Store, key: Key) -> Artifact:
-    from kilnjit import jobs, processes, stable
+def _build(wanted: Sequence[tuple[Key, Recipe]], toolchain: Toolchain, store: Store) -> list[Artifact]:
+    """One compile. Where there are several recipes, they differ only in their entries."""
+    from kilnjit import jobs, processes, stable, templates
     from kilnjit.cache import explain
 
-    settings = store.settings
+    settings, recipe = store.settings, wanted[0][1]
     _ = settings.cache_bytes, settings.cache_files  # A bad limit is refused before the work, not after.
-    counters.misses.append(None)
-    reason, start = explain.why_built(store, key), time.monotonic()
-    log.info(f"building {recipe.label} with {toolchain.name}: {reason}")
+    if len(wanted) > 1:
+        recipe = recipe._replace(entries=tuple(entry for _, each in wanted for entry in each.entries or ()))
+    reasons, start = [explain.why_built(store, key) for key, _ in wanted], time.monotonic()
+    for (key, _), reason in zip(wanted, reasons, strict=True):
+        counters.misses.append(None)
+        log.info(f"building {key.label} with {toolchain.name}: {reason}")
     objects = []
     if parts := recipe.parts():
-        count = jobs.limit(settings, jobs.LIGHT_JOB_BYTES)
+        count = jobs.limit(settings, jobs.bytes_for(recipe))
         objects = processes.in_parallel(lambda part: obtain(part, settings), parts, count)
     artifact, stamps = stable.build(recipe, toolchain, settings, objects)
     seconds = time.monotonic() - start
     if not parts:
         counters.builds.append(seconds)
     log.info(f"built {recipe.label} in {seconds:.2f} s")
-    return artifact if stamps is None else store.publish(key, artifact, stamps, reason, seconds)
+
+    def share(key: Key, own: Recipe, reason: str) -> Artifact:
+        entries = artifact.report.entries
+        if len(wanted) > 1:
+            entries = tuple(
+                item for item in entries if own.entries == (templates.join_name(item.name, "", item.overload),)
+            )
+        single = artifact._replace(report=artifact.report._replace(entries=entries))
+        return single if stamps is None else store.publish(key, single, stamps, reason, seconds)
+
+    return [share(key, own, reason) for (key, own), reason in zip(wanted, reasons, strict=True)]

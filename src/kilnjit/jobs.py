@@ -5,11 +5,18 @@ from __future__ import annotations
 import math
 import os
 
+from kilnjit.recipe import Recipe
 from kilnjit.settings import Settings
 
-# What one compiler is taken to need. Heavy CUTLASS variants reach 3 to 8 GB under nvcc.
-LIGHT_JOB_BYTES = 1 << 30
-HEAVY_JOB_BYTES = 4 << 30
+
+def bytes_for(recipe: Recipe) -> int:
+    """What one compiler is taken to need. Heavy CUTLASS variants reach 3 to 8 GB under nvcc."""
+    if any("CUTLASS_" in flag for flag in recipe.preprocessor) or any(
+        b"<cutlass/" in s.text or b'"cutlass/' in s.text for s in recipe.sources
+    ):
+        return 8 << 30
+    has_libraries = any(flag.startswith(("-I", "-isystem")) for flag in (*recipe.preprocessor, *recipe.flags))
+    return (4 if recipe.backend == "cuda" else 2) << 30 if has_libraries else 1 << 30
 
 
 def limit(settings: Settings, bytes_each: int, asked: int | None = None) -> int:

@@ -43,6 +43,10 @@ class Options(NamedTuple):
     print_log: bool = False
     dumps: tuple[str, ...] = ()
 
+    @property
+    def asks_for_reports(self) -> bool:
+        return any((self.forbid_spills, self.forbid_local_memory, self.print_commands, self.print_log, self.dumps))
+
     def updated(self, given: Mapping[str, object]) -> Options:
         """These options with those given. Dictionaries are merged; None restores a default."""
         changes: dict[str, Any] = {}

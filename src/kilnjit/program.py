@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kilnjit import backends, builder, counters, log, recipes, settings, templates
+from kilnjit import backends, builder, collecting, counters, log, recipes, settings, templates
 from kilnjit.artifact import Artifact, Entry
 from kilnjit.errors import ArgumentError, SourceChangedError, ToolchainError, UnboundError
 from kilnjit.options import Options
@@ -69,8 +69,9 @@ class Program:
             from kilnjit import naming
 
             raise naming.unusable(entry)
+        collecting.note(self.sources, self.options)
         options = binary.options
-        if options.forbid_spills or options.forbid_local_memory or options.print_log or options.dumps:
+        if options.asks_for_reports:
             from kilnjit import reports
 
             reports.apply(binary, entry)

@@ -8,12 +8,14 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 # A Recipe names a folder by its place in `roots`, so that its key holds no absolute path. A compiler
 # finds a symbolic link of that name in its working folder.
 LINK_PREFIX = "_kj"
+LINK = r"_kj[a-z]*\d*"
 TEXT_FOLDER = "_kjtext"  # Where a source that has no file is written.
 
 
@@ -105,3 +107,8 @@ def resolve(path: str, anchors: Mapping[str, str]) -> str:
     """The real path behind one that may start with a link's name."""
     link, slash, rest = path.partition("/")
     return anchors[link] + slash + rest if link in anchors else path
+
+
+def with_real_paths(words: Iterable[str], anchors: Mapping[str, str]) -> list[str]:
+    """Command-line words, with the link in each replaced by its folder."""
+    return [re.sub(LINK, lambda link: anchors.get(link[0], link[0]), word, count=1) for word in words]

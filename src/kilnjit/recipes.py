@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 from kilnjit import flags
+from kilnjit.cache.roots import SOURCES
 from kilnjit.options import Options
-from kilnjit.recipe import LINK_PREFIX, TEXT_FOLDER, Recipe, Source
+from kilnjit.recipe import LINK_PREFIX, TEXT_FOLDER, Recipe, Source, digest
 from kilnjit.settings import Settings
 from kilnjit.sources import Origin
 
@@ -35,12 +36,24 @@ def prepare(
     settings: Settings,
     target: tuple[str, ...],
 ) -> Recipe:
+    if options.lineinfo or options.debug:
+        origins = [_as_file(origin, options.applied_to(settings)) for origin in origins]
     if _is_cuda(origins) or options.cutlass or options.nccl:
         from kilnjit.backends.cuda import presets
 
         expanded = presets.expand(options, settings)
         options = expanded if _is_cuda(origins) else options._replace(include_dirs=expanded.include_dirs)
     return _make("cuda" if _is_cuda(origins) else "host", kind, origins, texts, options)._replace(target=target)
+
+
+def _as_file(origin: Origin, settings: Settings) -> Origin:
+    """Line information must lead to a file, so source that was given as text gets one."""
+    if origin.text is None:
+        return origin
+    from kilnjit.cache import extras
+
+    path = extras.keep(settings, SOURCES, origin.path, digest(origin.text), origin.path, origin.text)
+    return Origin(path, origin.lang) if path else origin
 
 
 class _Roots:

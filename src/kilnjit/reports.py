@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import os
+import shlex
 
 from kilnjit import builder, log
 from kilnjit.artifact import Entry
+from kilnjit.cache import extras
+from kilnjit.cache.roots import DUMPS
 from kilnjit.cache.store import Store
 from kilnjit.errors import CompileError
 from kilnjit.program import Binary
+from kilnjit.recipe import digest
 
 
-def resources(binary: Binary, entry: Entry) -> dict[str, int] | None:
+def resources(binary: Binary, entry: Entry | None) -> dict[str, int] | None:
     kernels = binary.artifact.report.kernels
-    chosen = [kernels[entry.symbol]] if entry.symbol in kernels else list(kernels.values())
+    chosen = [kernels[entry.symbol]] if entry and entry.symbol in kernels else list(kernels.values())
     return {name: max(used.get(name, 0) for used in chosen) for name in chosen[0]} if chosen else None
 
 
@@ -26,19 +29,23 @@ def ptx(binary: Binary) -> str | None:
     return (text or b"").decode(errors="replace")
 
 
-def sass(binary: Binary) -> str | None:
+def sass(binary: Binary, entry: Entry | None = None) -> str | None:
+    """Of the entry alone, if it is a kernel."""
     if binary.recipe.backend != "cuda":
         return None
     from kilnjit.backends.cuda import disassembler
 
-    return disassembler.sass(binary.artifact, binary.settings)
+    kernel = entry.symbol if entry and entry.symbol in binary.artifact.report.kernels else None
+    return disassembler.sass(binary.artifact, kernel, binary.settings)
 
 
-def apply(binary: Binary, entry: Entry) -> None:
+def apply(binary: Binary, entry: Entry | None) -> None:
     """Print, dump and refuse as the options ask."""
     options, report = binary.options, binary.artifact.report
     if not binary.shown:
         binary.shown = True
+        if options.print_commands and binary.artifact.cached:  # A build has printed its own.
+            log.say(f"{binary.recipe.label} was built by: {shlex.join(report.command)}")
         if options.print_log:
             log.say(f"{binary.recipe.label}\n{report.log.rstrip()}")
         for kind in options.dumps:
@@ -52,22 +59,14 @@ def apply(binary: Binary, entry: Entry) -> None:
     else:
         return
     raise CompileError(
-        f"{entry.signature}\n  {fault}. It has {used['registers']} registers.", command=report.command, log=report.log
+        f"{entry.signature if entry else f'a kernel of {binary.recipe.label}'}\n  {fault}. It has {used['registers']} registers.",
+        command=report.command,
+        log=report.log,
     )
 
 
 def _dump(binary: Binary, kind: str) -> None:
-    """Dumps go beside the cache's entries, not into them: an entry never changes, and may be read-only."""
     if text := ptx(binary) if kind == "ptx" else sass(binary):
-        from kilnjit.recipe import digest
-
-        root = Store(binary.settings).roots.written() or binary.settings.temp_folders[0]
-        folder = os.path.join(root, "dumps", f"{binary.recipe.sources[0].name}-{digest(binary.artifact.binary)[:12]}")
-        try:
-            os.makedirs(folder, exist_ok=True)
-            with open(os.path.join(folder, f"kernel.{kind}"), "w", encoding="utf-8") as file:
-                file.write(text)
-        except OSError as error:
-            log.warn(f"the {kind.upper()} of {binary.recipe.label} could not be written: {error}")
-        else:
-            log.say(f"the {kind.upper()} of {binary.recipe.label} is in {file.name}")
+        label, identity = binary.recipe.sources[0].name, digest(binary.artifact.binary)
+        if path := extras.keep(binary.settings, DUMPS, label, identity, f"kernel.{kind}", text.encode()):
+            log.say(f"the {kind.upper()} of {binary.recipe.label} is in {path}")

@@ -53,6 +53,7 @@ class Compiled:
     log: str
     resources: Resources | None  # For a host function of a .cu file, the most that any of its kernels uses.
     _binary: Binary = dataclasses.field(repr=False, compare=False)
+    _entry: Entry = dataclasses.field(repr=False, compare=False)
 
     @functools.cached_property
     def ptx(self) -> str | None:
@@ -62,7 +63,7 @@ class Compiled:
     @functools.cached_property
     def sass(self) -> str | None:
         """None for host code. Needs cuobjdump or nvdisasm."""
-        return reports.sass(self._binary)
+        return reports.sass(self._binary, self._entry)
 
 
 def compiled(program: Program, name: str | None, on_device: bool) -> Compiled:
@@ -79,7 +80,7 @@ def compiled(program: Program, name: str | None, on_device: bool) -> Compiled:
     report, used = binary.artifact.report, reports.resources(binary, entry)
     resources = None if used is None else Resources(**used)
     return Compiled(
-        Path(binary.artifact.path), signature_of(entry), cached, [*report.command], report.log, resources, binary
+        Path(binary.artifact.path), signature_of(entry), cached, [*report.command], report.log, resources, binary, entry
     )
 
 

@@ -85,11 +85,11 @@ def _state(paths: Sequence[str], output: Output, recipe: Recipe, anchors: dict[s
 def _moved_since(paths: Iterable[str], recipe: Recipe, start: int) -> list[str]:
     """Links and folders on the way to the user's files that were swapped for others. Old files show no sign of it."""
     anchors, steps = recipe.anchors, set[str]()
-    for path in paths:
-        if (real := resolve(path, anchors)) != path:
-            while real not in steps and len(real) > 1:
-                steps.add(real)
-                real = os.path.dirname(real)
+    files = {real for path in paths if (real := resolve(path, anchors)) != path}
+    for real in (*files, *map(os.path.realpath, {os.path.dirname(file) for file in files})):
+        while real not in steps and len(real) > 1:
+            steps.add(real)
+            real = os.path.dirname(real)
     moved = []
     for step in steps:
         try:

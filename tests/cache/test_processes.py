@@ -150,5 +150,5 @@ def test_jobs_fit_cgroup_limits(project, in_mounts):
     limits = {"memory.max": str(13 << 30), "memory.current": str(6 << 30), "memory.stat": f"inactive_file {2 << 30}\n"}
     write(project, {**limits, "cpu.max": "100000 100000", "self": "0::/\n", "meminfo": "MemAvailable: 900000000 kB\n"})
     mounts = f"mount --bind {project} /sys/fs/cgroup; mount --bind {project}/self /proc/$$/cgroup; mount --bind {project}/meminfo /proc/meminfo"
-    code = "from kilnjit import jobs, settings; print(jobs.limit(settings.read(), jobs.HEAVY_JOB_BYTES, 64), jobs.usable_cores())"
+    code = "from kilnjit import jobs, settings; print(jobs.limit(settings.read(), 4 << 30, 64), jobs.usable_cores())"
     assert run(code, prefix=in_mounts(mounts)) == "2 1"

@@ -1,12 +1,15 @@
 """Other projects' kernels, unmodified, on a real Hopper GPU."""
 
+import ctypes
+import subprocess
+
 import pytest
 import torch
 
 import kilnjit as kj
 from examples import deep_gemm_bf16
-from tests import workloads
-from tests.helpers import CUDA_COMPILERS
+from tests import inductor, workloads
+from tests.helpers import CUDA_COMPILERS, run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.workload]
 
@@ -67,3 +70,81 @@ def test_deep_gemms_fp8_gemm():
     scaled_b = b.double() * b_scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
     expected = scaled_a @ scaled_b.T
     assert (d - expected).norm() / expected.norm() < 5e-3
+
+
+def test_cutlasss_hopper_example_as_a_program(tmp_path):
+    root = workloads.folder("cutlass")
+    source = root / "examples/48_hopper_warp_specialized_gemm/48_hopper_warp_specialized_gemm.cu"
+    built = kj.build(
+        source, kind="executable", output=tmp_path / "gemm", cutlass=root, include_dirs=[root / "examples/common"]
+    )
+    said = subprocess.run(
+        [built, "--m=1024", "--n=1024", "--k=512", "--iterations=2"], capture_output=True, text=True, check=True
+    )
+    assert "Disposition: Passed" in said.stdout
+
+
+def test_a_gemm_that_inductor_generated_is_called_and_runs_alone(tmp_path):
+    name = inductor.write_source(tmp_path / "gemm.cu")
+    with kj.capture_sources() as collected:
+        gemm = kj.load(tmp_path / "gemm.cu", cutlass=workloads.folder("cutlass"))[name]
+        gemm.compile()
+    m, n, k = inductor.M, inductor.N, inductor.K
+    a, b, d = (torch.randn(shape, device="cuda", dtype=torch.float16) for shape in ((m, k), (k, n), (m, n)))
+    sizes, needed = (m, n, k, 1, k, n, 0, n, 0, 0, 0, 1), ctypes.c_size_t(2**40)
+    assert gemm(None, None, None, *sizes, workspace_size=needed, workspace=None) == 0
+    assert gemm(a, b, d, *sizes, None, torch.empty(needed.value, dtype=torch.uint8, device="cuda")) == 0
+    torch.testing.assert_close(d, a @ b, rtol=1e-2, atol=1e-2)
+
+    defines = {"GENERATE_STANDALONE_RUNNER": 1, "CUTLASS_DEBUG_TRACE_LEVEL": 1}
+    runner = kj.build(collected.sources[0], kind="executable", output=tmp_path / "runner", defines=defines)
+    said = subprocess.run([runner], capture_output=True, text=True, check=True)
+    assert "Calling Kernel" in said.stdout and not said.stderr
+
+
+def test_torch_compile_builds_its_cutlass_gemm_through_kilnjit(tmp_path):
+    code = """
+        import torch, kilnjit.torch
+        from torch._inductor import config
+        from tests import inductor
+        kilnjit.torch.use_for_inductor()
+        a, b = (torch.randn(shape, device="cuda", dtype=torch.float16) for shape in ((256, 128), (128, 512)))
+        only_cutlass = {"max_autotune": True, "max_autotune_gemm_backends": "CUTLASS", "compile_threads": 1}
+        with config.patch({**inductor.settings(), **only_cutlass}), kj.capture_sources() as collected:
+            d = torch.compile(lambda a, b: a @ b)(a, b)
+        torch.testing.assert_close(d, a @ b, rtol=1e-2, atol=1e-2)
+        print("PT_EXPORT" in collected.sources[0])
+    """
+    assert run(code, env={"TORCHINDUCTOR_CACHE_DIR": tmp_path}).endswith("True")
+
+
+def test_tensor_maps_of_every_rank_copy_the_right_tile():
+    source = r"""
+        #include <cuda.h>
+        template <int Rank>
+        __global__ void tile(const __grid_constant__ CUtensorMap map, float* out, unsigned count) {
+          extern __shared__ __align__(128) float box[];
+          __shared__ unsigned long long barrier;
+          const unsigned to = __cvta_generic_to_shared(box), done = __cvta_generic_to_shared(&barrier);
+          asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async;" ::"r"(done));
+          asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(done), "r"(count * 4));
+        #define COPY(rank, at) if (Rank == rank) asm volatile("cp.async.bulk.tensor." #rank \
+            "d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {" at "}], [%2];" \
+            ::"r"(to), "l"(&map), "r"(done), "r"(4), "r"(1) : "memory");
+          COPY(1, "%3") COPY(2, "%3,%4") COPY(3, "%3,%4,%4") COPY(4, "%3,%4,%4,%4") COPY(5, "%3,%4,%4,%4,%4")
+          asm volatile("{ .reg .pred p; WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], 0; @!p bra WAIT; }" ::"r"(done) : "memory");
+          for (unsigned i = 0; i < count; ++i) out[i] = box[i];
+        }
+    """
+    kernel = kj.inline(source, "cuda").kernel()
+    for rank in range(1, 6):
+        x = torch.randn(*(7, 6, 5, 4, 32)[-rank:], device="cuda")[
+            ..., :10
+        ]  # Strided, and shorter than the box reaches.
+        box = (2, 3, 2, 3, 8)[-rank:]
+        for fill in (0.0, float("nan")):
+            out = torch.ones(box, device="cuda")
+            tensor_map = kj.tensor_map(x, box=box, oob_fill="nan" if fill else "zero")
+            kernel[rank](tensor_map, out, out.numel(), grid=1, block=1, smem=out.numel() * 4)
+            expected = torch.nn.functional.pad(x[*(slice(1, 1 + size) for size in box[:-1]), 4:], (0, 2), value=fill)
+            torch.testing.assert_close(out, expected, equal_nan=True)

@@ -15,10 +15,8 @@ from typing import Self
 from kilnjit import log, processes, scratch
 from kilnjit.backends import Toolchain, diagnostics
 from kilnjit.errors import CompileError
-from kilnjit.recipe import LINK_PREFIX, TEXT_FOLDER, Recipe, resolve
+from kilnjit.recipe import LINK, TEXT_FOLDER, Recipe, resolve, with_real_paths
 from kilnjit.settings import Settings
-
-_LINK = rf"{LINK_PREFIX}[a-z]*\d*"
 
 
 class Workspace:
@@ -81,11 +79,11 @@ class Workspace:
         if not self.recipe.pinned:
             return word
         own = {link: path for link, path in self.recipe.anchors.items() if allowed(path) and '"' not in path}
-        return re.sub(_LINK, lambda link: own.get(link[0], link[0]), word, count=1)
+        return with_real_paths([word], own)[0]
 
     def with_real_paths(self, text: str) -> str:
         text = re.sub(rf"(?<!-map=){TEXT_FOLDER}/", "", text.replace(f"{self.path}/", ""))
-        return re.sub(rf"(?:\./)?({_LINK})\b", lambda link: self.anchors.get(link[1], link[0]), text)
+        return re.sub(rf"(?:\./)?({LINK})\b", lambda link: self.anchors.get(link[1], link[0]), text)
 
     def anchored(self, path: str) -> str | None:
         """How to record a path that a compiler reports. None for the workspace's own files."""

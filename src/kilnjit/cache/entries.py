@@ -86,7 +86,8 @@ def write(folder: str, artifact: Artifact, manifest: Manifest) -> tuple[int, int
     descriptors = []
     try:
         for name, data in files.items():
-            descriptors.append(os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+            mode = 0o777 if name.endswith(".out") else 0o666
+            descriptors.append(os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
             with open(descriptors[-1], "wb", closefd=False) as file:
                 file.write(data)
         # Flushed together, so that a journalling filesystem commits once.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from kilnjit import inputs, scratch
 from kilnjit.cache import entries, explain, usage
-from kilnjit.cache.roots import ENTRIES, LOCKS, NOTES, STAGING, Roots, why_untrusted
+from kilnjit.cache.roots import DUMPS, ENTRIES, LOCKS, NOTES, SOURCES, STAGING, Roots, why_untrusted
 from kilnjit.cache.store import last_used, list_folder
 from kilnjit.settings import Settings
 
@@ -68,13 +68,9 @@ def prune(settings: Settings, max_bytes: int, max_files: int) -> usage.Pruned:
     if root is None or not os.path.isdir(f"{root}/{ENTRIES}"):
         return usage.Pruned(0, 0, leftovers)
     pruned = usage.prune(root, max_bytes, max_files)
-    for dump in list_folder(f"{root}/dumps", r".+-[0-9a-f]{12}"):
-        for path in list_folder(dump, r"kernel\.(ptx|sass)"):
-            scratch.remove(path)
-        _remove_if_empty(dump)
     if not max_files:
         scratch.remove(f"{root}/{NOTES}/{usage.LEDGER}")
-        for name in (ENTRIES, NOTES, LOCKS, STAGING, "dumps"):
+        for name in (ENTRIES, NOTES, LOCKS, STAGING, DUMPS, SOURCES):
             _remove_if_empty(f"{root}/{name}")
     return pruned._replace(leftovers=pruned.leftovers + leftovers)
 

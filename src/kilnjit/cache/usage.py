@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from kilnjit import scratch
 from kilnjit.cache import entries, notes
-from kilnjit.cache.roots import ENTRIES, LOCKS, NOTES, STAGING
+from kilnjit.cache.roots import DUMPS, ENTRIES, LOCKS, NOTES, SOURCES, STAGING
 from kilnjit.cache.store import KEY_NAME, last_used, list_folder, stamps_prefix
 from kilnjit.settings import Settings
 
@@ -27,7 +27,7 @@ _MAX_LEDGER_BYTES = 4096
 
 
 class Item(NamedTuple):
-    """What is evicted as one: an entry with its notes, or a note by itself."""
+    """What is evicted as one: an entry with its notes, or a note or an extra by itself."""
 
     used: float
     folder: str | None
@@ -65,6 +65,9 @@ def items(root: str) -> list[Item]:
     for folder in entry_folders(root):
         own = by_prefix.pop(stamps_prefix(folder), [])
         found.append(Item(last_used(folder), folder, own, *measure([*list_folder(folder, ".+"), *own])))
+    for kind in (DUMPS, SOURCES):
+        for extra in list_folder(f"{root}/{kind}", r".+-[0-9a-f]{32}"):
+            found.append(Item(last_used(extra), None, [extra], *measure(list_folder(extra, ".+"))))
     for prefix, paths in by_prefix.items():
         # Stamps of no entry here serve another root's. The other notes are few, and needed for every hit.
         used = max(map(last_used, paths)) if prefix.startswith("stamps") else float("inf")

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from kilnjit.cli import cache, doctor
+from kilnjit.cli import build, cache, doctor, inspect
 from kilnjit.errors import ArgumentError, Error
 
 app = typer.Typer(
@@ -18,6 +18,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(doctor.doctor)
+app.command()(build.build)
+app.command()(inspect.inspect)
 app.add_typer(cache.app, name="cache")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from kilnjit.artifact import Artifact, Report
 from kilnjit.backends import Output, Toolchain, binding, includes, symbols
@@ -14,10 +14,11 @@ from kilnjit.backends.cuda import nvrtc, resources, toolkits
 from kilnjit.backends.cuda.nvrtc import Result
 from kilnjit.backends.cuda.toolchain import TOOLKIT_LINK, Nvcc, Nvrtc
 from kilnjit.backends.host import compiler as host
+from kilnjit.backends.host.toolchain import PACKAGE_LINK
 from kilnjit.backends.workspace import Workspace
 from kilnjit.elf import MAGIC, Elf
 from kilnjit.errors import ArgumentError, CompileError, ToolchainError
-from kilnjit.recipe import Recipe, resolve
+from kilnjit.recipe import Recipe, with_real_paths
 
 
 def compile(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, objects: Sequence[Artifact]) -> Output:
@@ -41,12 +42,12 @@ def compile(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, objects:
 def command(recipe: Recipe, toolchain: Toolchain, output: str) -> list[str]:
     """One nvcc command that builds all the sources."""
     nvcc: Nvcc = toolchain.tools
-    anchors = {**recipe.anchors, **toolchain.anchors}
-
-    def real(flags: Iterable[str]) -> list[str]:
-        return [re.sub(r"_kj\w+", lambda link: resolve(link[0], anchors), flag, count=1) for flag in flags]
-
-    given = real(["-I_kjlib/include", *recipe.preprocessor, *recipe.flags])
+    real = functools.partial(with_real_paths, anchors={**recipe.anchors, **toolchain.anchors})
+    if odd := [
+        path for path in real([output, *(source.path for source in recipe.sources)]) if re.search(r"[,'\"`$]", path)
+    ]:
+        raise ArgumentError(f"nvcc cannot take the path {odd[0]}. kilnjit.build can: it goes through a link.")
+    given = real([f"-I{PACKAGE_LINK}/include", *recipe.preprocessor, *recipe.flags])
     line = [
         *nvcc.command,
         "-ccbin",

@@ -18,7 +18,7 @@ def find(name: str, settings: Settings) -> str | None:
     return next(filter(None, (settings.which(f"{folder}/{name}") for folder in folders)), None)
 
 
-def sass(artifact: Artifact, settings: Settings) -> str:
+def sass(artifact: Artifact, kernel: str | None, settings: Settings) -> str:
     nvdisasm, cuobjdump = find("nvdisasm", settings), find("cuobjdump", settings)
     # cuobjdump runs nvdisasm, which by itself reads only a cubin.
     command = (

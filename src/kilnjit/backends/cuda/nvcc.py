@@ -53,12 +53,11 @@ def _own(flags: Iterable[str]) -> Iterator[str]:
 def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable[str]) -> list[str]:
     """`given` and `host_given` are the recipe's flags, with their paths spelled as this command needs them."""
     own = list(_own(given))
-    on_host = recipe.kind not in ("cubin", "ptx")
-    lto = on_host and "lto" in recipe.features
+    lto = "lto" in recipe.features and recipe.kind not in ("cubin", "ptx")  # One unit's kernels are already whole.
     defaults = {r"--?std\b": f"-std={recipe.std.replace('gnu', 'c') or 'c++17'}", r"-O\d|--optimize": "-O3"}
     targeted = any(re.match(r"-arch|--gpu-architecture", flag) for flag in own)
     return [
-        *([] if targeted else targets.gencodes(recipe.target, "ptx" in recipe.features and on_host, lto)),
+        *([] if targeted else targets.gencodes(recipe.target, lto)),
         *(flag for pattern, flag in defaults.items() if not any(re.match(pattern, word) for word in own)),
         *["--use_fast_math"] * ("fast_math" in recipe.features),
         *["-lineinfo"] * recipe.pinned,

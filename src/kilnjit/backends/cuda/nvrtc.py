@@ -159,6 +159,9 @@ def _run(
     else:
         read, probed = {_BIND}, set()
     workspace.log = said
+    if workspace.settings.keep is not None:
+        workspace.write("unit.ptx", reply["ptx"].rstrip(b"\0"))
+        workspace.write("unit.cubin", reply["cubin"])
     if key and not kept and not marked and os.path.exists(os.path.join(worker.folder, _PCH)):
         stamps = _stamps(read, probed, workspace)
         if not any(inputs.changed_since(stamp, start) for stamp in inputs.split(stamps)):

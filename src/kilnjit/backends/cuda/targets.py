@@ -77,12 +77,12 @@ def check(targets: Sequence[str], supported: Sequence[int], version: Sequence[in
             )
 
 
-def gencodes(targets: Sequence[str], ptx: bool = False, lto: bool = False) -> list[str]:
+def gencodes(targets: Sequence[str], lto: bool) -> list[str]:
     flags: list[str] = []
     for target in targets:
         name = target.removesuffix("+PTX")
         # `9.0+PTX` is sm_90a's code and compute_90's PTX, which later GPUs can run.
         codes = [] if name != target and f"{name}a" in targets else [f"sm_{name}", *[f"lto_{name}"] * lto]
-        codes += [f"compute_{name}"] * (name != target or ptx)
+        codes += [f"compute_{name}"] * (name != target)
         flags += (f"-gencode=arch=compute_{name},code={code}" for code in codes)
     return list(dict.fromkeys(flags))

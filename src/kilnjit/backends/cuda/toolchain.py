@@ -67,6 +67,8 @@ def find(recipe: Recipe, settings: Settings, recall: Recall) -> Toolchain:
     nvcc = find_nvcc(settings, recall, recipe.compiler, _host_compiler_flag(recipe.flags))
     targets.check(recipe.target, nvcc.targets, nvcc.version, str(nvcc))
     identity = {"CUDA compiler": f"{nvcc} ({nvcc.identity})", **host.identity(nvcc.host, recipe, settings)}
+    if recipe.entries is None and recipe.kind in ("shared", "executable"):  # Others load it, and need its run path.
+        identity["toolkit folder"] = nvcc.root
     return Toolchain(str(nvcc), identity, {TOOLKIT_LINK: nvcc.root, **host.PACKAGE_ANCHORS}, nvcc)
 
 

@@ -117,7 +117,7 @@ def describe(library: str, settings: Settings) -> tuple[dict[str, Any], list[str
 
 
 @atexit.register
-def _end_all() -> None:
+def end_all() -> None:
     for worker in list(_alive):
         worker.end()
 

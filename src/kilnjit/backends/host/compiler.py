@@ -13,7 +13,7 @@ from kilnjit.backends.host.toolchain import PACKAGE_LINK, Compiler
 from kilnjit.backends.workspace import Workspace
 from kilnjit.elf import MAGIC, Elf
 from kilnjit.errors import ArgumentError, CompileError
-from kilnjit.recipe import TEXT_FOLDER, Recipe
+from kilnjit.recipe import TEXT_FOLDER, Recipe, with_real_paths
 
 SUFFIXES = {"object": ".o", "shared": ".so", "executable": ".out"}
 LIST_SEARCH_PATH = ("-Xpreprocessor", "-v")
@@ -32,8 +32,9 @@ def command(recipe: Recipe, toolchain: Toolchain, output: str) -> list[str]:
     _check_kind(recipe)
     sources = [word for source in recipe.sources for word in ("-x", source.lang, source.path)]
     lang = "c" if all(source.lang == "c" for source in recipe.sources) else "c++"
-    mode = ["-c"] if recipe.kind == "object" else ["-x", "none", *link_flags(recipe)]
-    return [*toolchain.tools.command, *_flags(recipe, toolchain.tools, lang), *sources, *mode, "-o", output]
+    mode = ["-c"] if recipe.kind == "object" and len(recipe.sources) == 1 else ["-x", "none", *link_flags(recipe)]
+    words = [*_flags(recipe, toolchain.tools, lang), *sources, *mode]
+    return [*toolchain.tools.command, *with_real_paths(words, {**recipe.anchors, **toolchain.anchors}), "-o", output]
 
 
 def _check_kind(recipe: Recipe) -> None:

@@ -1,0 +1,33 @@
+# Each target sets up what it needs in .venv. The machine needs Python 3.11 or later, make and g++.
+PYTHON ?= python3
+BIN := .venv/bin
+CORE := pyproject.toml CMakeLists.txt $(wildcard native/*)
+INSTALL := $(BIN)/python -m pip install --quiet --config-settings=cmake.define.KILNJIT_WERROR=$(if $(CI),ON,OFF)
+
+.PHONY: demo test lint bench soak
+
+demo: .venv/demo.done
+	$(BIN)/python examples/demo.py
+
+test: .venv/test.done
+	$(BIN)/python tests/workloads.py > /dev/null
+	$(BIN)/python -m pytest -n auto --maxprocesses 8
+
+lint: .venv/lint.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/bench.done
+	$(BIN)/python -m benchmarks
+
+soak: .venv/demo.done
+	$(BIN)/python -m tests.soak
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# NVIDIA's wheels supply whichever of NVRTC, nvcc and the disassemblers the machine lacks.
+.venv/%.done: $(CORE) | $(BIN)/python
+	$(INSTALL) --editable '.[cuda13,$*]'
+	touch $@

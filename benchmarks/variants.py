@@ -1,0 +1,156 @@
+"""DeepGEMM's bf16 GEMM: building its variants against one `nvcc -cubin` each, and running it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import statistics
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import kilnjit as kj
+from benchmarks.harness import Report, interleaved, loop, timed
+from examples import deep_gemm_bf16 as gemm
+from kilnjit import settings, templates
+from kilnjit.backends.cuda import toolchain, workers
+from kilnjit.cache.store import Store
+from tests import workloads
+
+SHAPES = [
+    {"n": n, "k": k, "block_n": block_n, "stages": stages, "cluster": cluster}
+    for n, k, block_n, stages, cluster in itertools.product((4096, 7168), (4096, 2048), (256, 128), (3, 2), (2, 1))
+]
+CORES = 2
+
+
+def _with_nvcc(shape: dict[str, int]) -> None:
+    """As DeepGEMM and DeepEP do it."""
+    nvcc = toolchain.find_nvcc(settings.read(), Store(settings.read()).recall).command
+    name = "deep_gemm::sm90_bf16_gemm_impl" + templates.spell(gemm.template_arguments(**shape), "cuda")
+    with tempfile.TemporaryDirectory() as folder:
+        unit = f"#include <deep_gemm/impls/sm90_bf16_gemm.cuh>\nstatic void unused() {{ auto p = (void*)&{name}; }}"
+        Path(folder, "k.cu").write_text(unit)
+        flags = ["-std=c++20", "-O3", "-w", *gemm.FLAGS, "-gencode=arch=compute_90a,code=sm_90a"]
+        subprocess.run([*nvcc, "-cubin", *flags, f"-I{workloads.folder('deep_gemm')}", "k.cu"], cwd=folder, check=True)
+        if b"sm90_bf16_gemm_impl" not in Path(folder, "k.cubin").read_bytes():
+            raise RuntimeError("nvcc built no kernel")
+
+
+@contextlib.contextmanager
+def _cold_library() -> Iterator[kj.Library]:
+    """With an empty cache and no worker."""
+    before = os.environ["KILNJIT_CACHE_DIR"]
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["KILNJIT_CACHE_DIR"] = cache
+        workers.end_all()
+        yield gemm.library(workloads.folder("deep_gemm"), arch="90")
+    os.environ["KILNJIT_CACHE_DIR"] = before
+
+
+def _check(built: kj.Compiled) -> None:
+    if built.cached or len(built.signature.parameters) != 7:
+        raise RuntimeError(f"{built.signature} was not built afresh")
+
+
+def one_at_a_time(report: Report) -> None:
+    samples: dict[str, list[float]] = {"first": [], "further": [], "nvcc": []}
+    for turn in range(5):
+        with _cold_library() as lib:
+            for index, shape in enumerate(SHAPES[turn::8]):
+                seconds = timed(lambda: _check(gemm.variant(lib, **shape).compile()))  # noqa: B023
+                samples["further" if index else "first"].append(seconds)
+        samples["nvcc"].append(timed(functools.partial(_with_nvcc, SHAPES[turn])))
+    first, further, nvcc = map(statistics.median, samples.values())
+    report.speedup("First GEMM variant", first, "nvcc", nvcc, 1)
+    report.speedup("Each further variant", further, "nvcc", nvcc, 5)
+
+
+def _memory_of_children(pid: int) -> int:
+    total = 0
+    for path in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            for child in map(int, path.read_text().split()):
+                total += int(Path(f"/proc/{child}/statm").read_text().split()[1]) * 4096 + _memory_of_children(child)
+    return total
+
+
+def _timed_with_peak(work: Any) -> tuple[float, float]:
+    """Seconds, and the most megabytes that all child processes held at once."""
+    peaks, over = [0], threading.Event()
+
+    def watch() -> None:
+        while not over.wait(0.1):
+            with contextlib.suppress(OSError):
+                peaks.append(_memory_of_children(os.getpid()))
+
+    threading.Thread(target=watch, daemon=True).start()
+    seconds = timed(work)
+    over.set()
+    return seconds, max(peaks) / 1e6
+
+
+def many(report: Report) -> None:
+    """On two cores, and on all of them if there are more: then nvcc needs few rounds, and the first parse dominates."""
+    every = sorted(os.sched_getaffinity(0))
+    for cores in dict.fromkeys((CORES, len(every))):
+        os.sched_setaffinity(0, every[:cores])
+        with _cold_library() as lib:
+            ours, peak = _timed_with_peak(
+                lambda: [*map(_check, kj.precompile(gemm.variant(lib, **shape) for shape in SHAPES))]
+            )
+        workers.end_all()
+        with ThreadPoolExecutor(cores) as pool:
+            nvcc, nvcc_peak = _timed_with_peak(lambda: [*pool.map(_with_nvcc, SHAPES)])
+        os.sched_setaffinity(0, every)
+        report.speedup(f"{len(SHAPES)} variants on {cores} cores", ours, "nvcc", nvcc, 4)
+        report.amount(f"Their compilers' peak memory (nvcc's: {nvcc_peak:.0f} MB)", peak, "MB")
+
+
+def on_device(report: Report) -> None:
+    import torch
+
+    from benchmarks.calls import bare_library
+
+    include = workloads.folder("deep_gemm")
+    a, b, d = torch.randn(3, 4096, 4096, device="cuda", dtype=torch.bfloat16)
+
+    def device_seconds(kernel: kj.Kernel) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        d.fill_(float("nan"))
+        start.record()
+        for _ in range(20):
+            gemm.gemm(kernel, a, b, d)
+        end.record()
+        torch.testing.assert_close(d, a @ b.T)
+        return float(start.elapsed_time(end)) / 20e3
+
+    kernels = {name: gemm.variant(gemm.library(include, compiler=name)) for name in ("auto", "nvcc")}
+    times = interleaved({name: functools.partial(device_seconds, kernel) for name, kernel in kernels.items()}, 61)
+    report.ratio("The GEMM's own time, from `auto`", times["auto"], "from nvcc", times["nvcc"], "us", 1.02)
+
+    # Few enough launches that the queue never fills, so this is the host's time.
+    count, bare, built = 100, bare_library(), kernels["auto"].compile()
+    function = kj.pointer(bare.load_kernel(built.path.read_bytes(), built._entry.symbol))
+    runs = {
+        "C": lambda: bare.gemm_launches(function, a, b, d, 4096, count),
+        "kilnjit": loop(
+            "gemm(kernel, a, b, d)", {"gemm": gemm.gemm, "kernel": kernels["auto"], "a": a, "b": b, "d": d}, count
+        ),
+    }
+
+    def checked(run: Any) -> float:
+        d.fill_(float("nan"))
+        torch.cuda.synchronize()
+        seconds: float = run()
+        torch.testing.assert_close(d, a @ b.T)
+        return seconds
+
+    times = interleaved({name: functools.partial(checked, run) for name, run in runs.items()}, 41)
+    report.ratio("Launch with three new tensor maps", times["kilnjit"], "the same calls from C", times["C"], "us", 1.5)

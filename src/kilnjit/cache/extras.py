@@ -1,0 +1,36 @@
+"""Files that are kept for people and their tools: dumps, and the text of inline sources.
+
+They lie beside the entries, since an entry never changes and may be read-only.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from kilnjit import log, scratch
+from kilnjit.cache import usage
+from kilnjit.cache.roots import STAGING, Roots
+from kilnjit.settings import Settings
+
+
+def keep(settings: Settings, kind: str, label: str, identity: str, name: str, data: bytes) -> str | None:
+    """The path of a file with this content, or None if it cannot be written."""
+    if not (root := Roots(settings).written()):
+        return None
+    path, draft = f"{root}/{kind}/{label}-{identity}/{name}", f"{root}/{STAGING}/{scratch.name()}"
+    with contextlib.suppress(OSError), open(path, "rb") as existing:
+        if existing.read() == data:
+            os.utime(os.path.dirname(path))
+            return path
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(draft, "xb") as file:
+            file.write(data)
+        os.replace(draft, path)
+    except OSError as error:
+        scratch.remove(draft)
+        log.warn(f"{path} could not be written: {error.strerror}.")
+        return None
+    usage.add(root, len(data), 1)
+    return path

@@ -1,0 +1,144 @@
+"""`build` and `compile_command`: files for other programs to use, with no bindings in them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kilnjit import backends, builder, collecting, recipes, reports, scratch, settings
+from kilnjit import sources as source_files
+from kilnjit.artifact import Artifact
+from kilnjit.cache.store import Store
+from kilnjit.errors import ArgumentError, LoadError, SourceChangedError
+from kilnjit.library import StrPath
+from kilnjit.options import Options, absolute_path
+from kilnjit.program import Binary
+from kilnjit.recipe import Recipe
+from kilnjit.settings import Settings
+from kilnjit.sources import Sources
+
+KINDS = ("object", "shared", "executable", "cubin", "ptx")
+_BY_SUFFIX = {".o": "object", ".so": "shared", ".cubin": "cubin", ".fatbin": "cubin", ".ptx": "ptx", "": "executable"}
+
+
+@dataclass(frozen=True)
+class Built:
+    """A file that `build` made. It can be used wherever a path can."""
+
+    path: Path
+    cached: bool
+    command: list[str]
+    log: str
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def build(
+    sources: StrPath | Iterable[StrPath],
+    kind: str | None = None,
+    output: StrPath | None = None,
+    *,
+    lang: str | None = None,
+    **options: Any,
+) -> Built:
+    """Build an object, shared library, executable, cubin or PTX file, through the cache.
+
+    Without `kind`, the suffix of `output` decides. Without `output`, the path is in the cache, and may be evicted.
+    """
+    files, base = _sources(sources, lang)
+    return build_sources(files, kind, output, base.updated(options))
+
+
+def build_sources(files: Sources, kind: str | None, output: StrPath | None, options: Options) -> Built:
+    target = _output_path(files, output)
+    recipe, effective, environment = _recipe(files, kind, target, options)
+    artifact = builder.obtain(recipe, environment)
+    files.admit([source.text for source in recipe.sources], ())
+    collecting.note(files, options)
+    reports.apply(Binary(recipe, artifact, effective, environment), None)
+    if target:
+        _write(artifact, target, executable=recipe.kind in ("shared", "executable"))
+    elif not (target := artifact.path):
+        raise LoadError(f"{recipe.label} was built, but the cache cannot be written. Give output=.")
+    return Built(Path(target), artifact.cached, list(artifact.report.command), artifact.report.log)
+
+
+def compile_command(
+    sources: StrPath | Iterable[StrPath],
+    kind: str | None = None,
+    output: StrPath | None = None,
+    *,
+    lang: str | None = None,
+    **options: Any,
+) -> list[str]:
+    """The one command that does what `build` would, as a list of arguments. It can be run from any folder."""
+    files, base = _sources(sources, lang)
+    if any(origin.text is not None for origin in files.origins):
+        raise ArgumentError("a command needs its sources in files. Write the text to one first.")
+    target = _output_path(files, output)
+    recipe, _, environment = _recipe(files, kind, target, base.updated(options))
+    if recipe.backend == "cuda" and (recipe.compiler == "auto" or "nvrtc" in os.path.basename(recipe.compiler)):
+        recipe = recipe._replace(compiler="nvcc")  # NVRTC is a library, and has no command.
+    suffix = next(suffix for suffix, named in _BY_SUFFIX.items() if named == recipe.kind)
+    target = target or os.path.abspath(Path(recipe.sources[0].name).stem + suffix)
+    toolchain = backends.find_toolchain(recipe, environment, Store(environment).recall)
+    command: list[str] = backends.module(recipe.backend, "compiler").command(recipe, toolchain, target)
+    return command
+
+
+def _sources(given: object, lang: str | None) -> tuple[Sources, Options]:
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    collected = [item for item in items if isinstance(item, collecting.CollectedSource)]
+    if not collected or len(collected) < len(items):
+        return Sources(source_files.from_paths(items, lang)), Options()
+    files = Sources([item._origin for item in collected])
+    for item, text in zip(collected, files.read(), strict=True):
+        if text.decode("utf-8-sig", errors="surrogateescape") != item:
+            raise SourceChangedError(item.name)
+    return files, collected[0]._options
+
+
+def _output_path(files: Sources, output: StrPath | None) -> str | None:
+    if output is None:
+        return None
+    path = absolute_path("output", output)
+    if os.path.isdir(path):
+        raise ArgumentError(f"output needs a file's path, but {path} is a folder.")
+    if any(os.path.realpath(path) == os.path.realpath(origin.path) for origin in files.origins if origin.text is None):
+        raise ArgumentError(f"output is {path}, which is one of the sources.")
+    return path
+
+
+def _recipe(files: Sources, kind: str | None, output: str | None, options: Options) -> tuple[Recipe, Options, Settings]:
+    if kind is None:
+        kind = "shared" if output is None else _BY_SUFFIX.get(os.path.splitext(output)[1])
+    if kind not in KINDS:
+        raise ArgumentError(f"kind needs one of {', '.join(KINDS)}, but got {kind!r}.")
+    if kind in ("cubin", "ptx") and len(files.origins) > 1:
+        raise ArgumentError(f"kind={kind!r} needs one source, but got {len(files.origins)}.")
+    environment = settings.read()
+    options = options.under(environment)
+    target = recipes.target(files.origins, options, environment)
+    recipe = recipes.prepare(kind, files.origins, files.read(), options, environment, target)
+    return recipe._replace(entries=None), options, options.applied_to(environment)
+
+
+def _write(artifact: Artifact, path: str, executable: bool) -> None:
+    """By renaming, so that a program that has the old file mapped goes on."""
+    draft = os.path.join(os.path.dirname(path), scratch.name())
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):  # Such as /dev/stdout, which must not be replaced.
+            draft = path
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o777 if executable else 0o666), "wb") as file:
+            file.write(artifact.binary)
+        if draft != path:
+            os.replace(draft, path)
+    except OSError as error:
+        if draft != path:
+            scratch.remove(draft)
+        raise LoadError(f"{path} cannot be written: {error.strerror}.") from None

@@ -1,0 +1,109 @@
+"""`python -m tests.soak [ROUNDS]`: 16 processes build and call while they are killed and the cache is abused.
+
+A round is one act of abuse, and lasts until the workers have finished at least two more calls. It fails on a wrong
+result, on any error, or if a worker makes no progress for two minutes.
+"""
+
+import collections
+import contextlib
+import os
+import random
+import selectors
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+WORKERS, SOURCES, STATES, PATIENCE = 16, 12, 3, 120
+
+
+def work(project, seed):
+    """Each header state has a folder of its own, so that the right answer is always known."""
+    import kilnjit as kj
+
+    warnings.simplefilter("ignore")
+    rng, loaded = random.Random(seed), []
+    while True:
+        source, state = rng.randrange(SOURCES), rng.randrange(STATES)
+        before = kj.stats().compiles
+        function = kj.load(f"{project}/{source}.cpp", include_dirs=f"{project}/{state}").f
+        loaded = [*loaded[-20:], (function, 100 * source + state)]
+        right = all(earlier() == expected for earlier, expected in loaded)  # Old ones must survive the abuse too.
+        print("wrong" if not right else "built" if kj.stats().compiles > before else "hit", flush=True)
+        time.sleep(rng.random() / 5)
+
+
+def abuse(rng, cache, workers, counts):
+    from kilnjit import settings
+    from kilnjit.cache import survey
+
+    action = rng.choice(["kill", "prune", "clear", *["damage"] * 7] if rng.random() < 0.9 else ["kill"])
+    if action == "kill":
+        rng.choice(workers).kill()
+    elif action == "damage":
+        files = [Path(folder, name) for folder, _, names in os.walk(cache) for name in names]
+        with contextlib.suppress(OSError, IndexError), (path := rng.choice(files)).open("r+b") as file:
+            file.seek(rng.randrange(path.stat().st_size + 1))
+            rng.choice([file.truncate, lambda: file.write(rng.randbytes(4)), path.unlink])()
+    else:
+        survey.prune(settings.read(), *((rng.randrange(1 << 20), 10**6) if action == "prune" else (0, 0)))
+    counts[action] += 1
+
+
+def soak(rounds, folder):
+    rng, cache = random.Random(0), folder / "cache"
+    os.environ.update(KILNJIT_CACHE_DIR=str(cache), TMPDIR=str(folder))
+    for source in range(SOURCES):
+        (folder / f"{source}.cpp").write_text(f"#include <k.h>\nint f() {{ return {100 * source} + K; }}")
+    for state in range(STATES):
+        (folder / str(state)).mkdir()
+        (folder / f"{state}/k.h").write_text(f"#define K {state}")
+
+    selector, heard, counts = selectors.DefaultSelector(), {}, collections.Counter()
+
+    def start():
+        command = [sys.executable, "-m", "tests.soak", "worker", folder, str(rng.random())]
+        process = subprocess.Popen(command, stdout=subprocess.PIPE)
+        selector.register(process.stdout, selectors.EVENT_READ, process)
+        heard[process] = time.monotonic()
+
+    def calls():
+        return counts["built"] + counts["hit"]
+
+    try:
+        for _ in range(WORKERS):
+            start()
+        for _ in range(rounds):
+            abuse(rng, cache, list(heard), counts)
+            goal = calls() + 2
+            while calls() < goal:
+                for key, _ in selector.select(1):
+                    said = os.read(key.fd, 4096).decode().split()
+                    counts.update(said)
+                    heard[key.data] = time.monotonic()
+                    if not said:
+                        if key.data.wait() != -signal.SIGKILL:
+                            sys.exit(f"a worker ended with status {key.data.returncode}")
+                        selector.unregister(key.fileobj).fileobj.close()
+                        del heard[key.data]
+                        start()
+                if counts["wrong"] or time.monotonic() - min(heard.values()) > PATIENCE:
+                    sys.exit("a wrong result" if counts["wrong"] else "a worker hangs")
+    finally:
+        for process in heard:
+            process.kill()
+            process.wait()
+    return counts
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["worker"]:
+        work(*sys.argv[2:])
+    rounds, start = int((sys.argv[1:] or [1000])[0]), time.monotonic()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        counts = soak(rounds, Path(folder))
+    summary = ", ".join(f"{count} {name}" for name, count in sorted(counts.items()))
+    print(f"{rounds} rounds in {time.monotonic() - start:.0f} s with no wrong result, error or hang: {summary}")

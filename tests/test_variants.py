@@ -1,0 +1,85 @@
+"""The precompiled header, and kj.precompile."""
+
+import time
+
+import numpy as np
+import pytest
+
+import kilnjit as kj
+from tests.helpers import CUDA_COMPILERS, Spy, write
+
+HOST = 'template <int N> int f(int x) { static_assert(N != 13, "unlucky"); return N * x; }\nint plain() { return 1; }'
+DEVICE = '#include <cstdint>\ntemplate <int N> __global__ void k(int (*x)[N]) { static_assert(N != 13, "unlucky"); **x = N; }'
+
+
+def test_a_precompiled_header_is_reused_until_a_header_changes(project, cache):
+    """__TIME__ is fixed when the header is compiled, so it tells whether that happened again."""
+    source = "#include <k.h>\ntemplate <int N> __global__ void k(Element* x, char* y) { for (int i = 0; i < 8; ++i) y[i] = __TIME__[i]; }"
+    write(project, {"a.cu": source, "second/k.h": "using Element = int;"})
+
+    def build(number):
+        lib = kj.load(project / "a.cu", arch=90, include_dirs=[project / "first", project / "second"], compiler="nvrtc")
+        built = lib.kernel()[number].compile()
+        return built.signature.parameters[0].type, built.ptx.replace(f"ILi{number}E", "")
+
+    first = build(1)
+    time.sleep(1.1)
+    assert build(2) == first
+    write(project, {"second/k.h": "using Element = char;"})
+    assert [build(3)[0], build(2)[0]] == ["char*", "char*"]
+    write(project, {"first/k.h": "using Element = long;"})
+    assert [build(4)[0], build(3)[0]] == ["long*", "long*"]
+
+
+def test_variants_share_compiles_and_each_hits_alone(spy):
+    lib = kj.inline(HOST)
+    wanted = [lib.f[number] for number in range(12)] + [lib.plain, lib["f<0>"]]
+    built = kj.precompile(wanted, jobs=2)
+    assert [item.signature.name for item in built] == [*(f"f<{number}>" for number in range(12)), "plain", "f<0>"]
+    assert not any(item.cached for item in built[:13]) and spy.compiles() == 3
+    assert [kj.inline(HOST).f[number](x=2) for number in range(12)] == list(range(0, 24, 2))
+    assert all(item.cached for item in kj.precompile(kj.inline(HOST).f[number] for number in range(12)))
+    assert spy.compiles() == 0 and kj.precompile([]) == []
+
+
+@pytest.mark.parametrize("compiler", ["auto", *CUDA_COMPILERS])
+def test_a_broken_variant_is_reported_and_the_rest_are_kept(cache, compiler):
+    def kernel():
+        return kj.inline(DEVICE, "cuda", arch=90, compiler=compiler).kernel("k")
+
+    wanted = [kernel()[13], *(variants := [item[number] for item in [kernel()] for number in range(10, 15)])]
+    with pytest.raises(kj.CompileError, match=r"(?s)2 of 6 builds failed.*k<13>.*unlucky") as caught:
+        kj.precompile(wanted, jobs=1)
+    assert [item for item, _ in caught.value.failures] == [wanted[0], variants[3]]
+    assert all("unlucky" in error.log for _, error in caught.value.failures)
+    for number in (10, 11, 12, 14):
+        built = kernel()[number].compile()
+        assert (built.cached, built.signature.name) == (True, f"k<{number}>") and f"{number:#x}" in built.sass
+
+
+def test_batched_kernels_launch_as_themselves_with_variables_of_their_own(cache, driver):
+    kernel = kj.inline(
+        "template <class T> __device__ T last;\ntemplate <class T> __global__ void k(T x) { last<T> = x; }", "cuda"
+    ).kernel()
+    kj.precompile([kernel[np.int8], kernel[np.float64]], jobs=1)
+    kernel[np.float64](0, grid=1, block=1)
+    kernel[np.int8](0, grid=1, block=1)
+    assert [len(event["arguments"][0]) for event in driver.events("launch")] == [8, 1]
+
+
+@pytest.mark.parametrize(("max_jobs", "jobs", "most"), [("1", 4, 1), ("3", None, 3), ("", 2, 2)])
+def test_no_more_compilers_run_than_allowed(tmp_path, cache, monkeypatch, max_jobs, jobs, most):
+    (tmp_path / "running").mkdir()
+    before = f"touch {tmp_path}/running/$$; sleep 0.4; ls {tmp_path}/running | wc -l >> {tmp_path}/counts"
+    spy = Spy(tmp_path / "spy", before=before, after=f"rm {tmp_path}/running/$$")
+    monkeypatch.setenv("MAX_JOBS", max_jobs)
+    kj.precompile(
+        [kj.inline(f"void f{number}() {{}}", compiler=spy.path)[f"f{number}"] for number in range(5)], jobs=jobs
+    )
+    assert max(map(int, (tmp_path / "counts").read_text().split())) == most
+
+
+def test_precompile_refuses_what_it_cannot_build():
+    for arguments, keywords in (([[kj.inline(HOST)]], {}), ([[]], {"jobs": 0})):
+        with pytest.raises(kj.ArgumentError):
+            kj.precompile(*arguments, **keywords)
