@@ -21,6 +21,11 @@ SUITES = {
     "startup.cold_host": False,
     "startup.cold_kernel": True,
     "startup.warm": False,
+    "cache.many_headers": False,
+    "cache.many_entries": False,
+    "variants.one_at_a_time": False,
+    "variants.many": False,
+    "variants.on_device": True,
 }
 
 

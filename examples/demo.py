@@ -31,7 +31,9 @@ try:
           const cudaError_t status = cudaMalloc(to, size);
           return status ? status : cudaMemcpy(*to, from, size, cudaMemcpyDefault);
         }
-        cudaError_t download(void* to, const void* from, size_t size) { return cudaMemcpy(to, from, size, cudaMemcpyDefault); }
+        cudaError_t download(void* to, const void* from, size_t size) {
+          return cudaMemcpy(to, from, size, cudaMemcpyDefault);
+        }
         """,
         "cuda",
     )

@@ -164,6 +164,9 @@ void encode(const Arguments& given, const Array& array, cuda::TensorMap& map) {
   if (read_numbers(given.box, "box", tile) != rank)
     reject("box= needs one number for each of the %d dimensions, but got %R.", rank, given.box);
 
+  if (const long long stride = layout.strides[rank - 1]; stride != 1)
+    reject("needs a stride of 1 on the last axis, but got %lld. For a column-major array, pass its transpose.", stride);
+
   // The driver wants the innermost dimension first, and strides in bytes without the innermost.
   uint64_t shape[kMaxRank], strides[kMaxRank];
   unsigned box[kMaxRank];
@@ -173,11 +176,7 @@ void encode(const Arguments& given, const Array& array, cuda::TensorMap& map) {
     if (extent < 1 || extent > 1ll << 32)
       reject("needs 1 to 2**32 elements an axis, but axis %d has %lld.", axis, extent);
     if (tile[axis] < 1 || tile[axis] > 256) reject("box= needs 1 to 256 elements an axis, but got %R.", given.box);
-    if (axis == rank - 1) {
-      if (layout.strides[axis] != 1)
-        reject("needs a stride of 1 on the last axis, but got %lld. For a column-major array, pass its transpose.",
-               static_cast<long long>(layout.strides[axis]));
-    } else {
+    if (axis < rank - 1) {
       if (extent == 1) stride = std::max(0ll, (stride + 15) / 16 * 16);  // It is never used.
       if (stride < 0 || stride % 16 || stride >= 1ll << 40)
         reject("needs strides that are multiples of 16 bytes below 2**40, but axis %d has %lld. Pad the rows.", axis,

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests import workloads
 from tests.fakes import cuda
 from tests.helpers import Spy
 
@@ -90,3 +91,9 @@ def in_mounts():
     ):
         pytest.skip("needs mount namespaces")
     return lambda mounts: [*unshare, f'{mounts}; exec "$@"', "sh"]
+
+
+@pytest.fixture
+def curand(monkeypatch):
+    """CUTLASS's utility headers include cuRAND's, which a toolkit may lack."""
+    monkeypatch.setenv("CPLUS_INCLUDE_PATH", str(workloads.folder("curand")))

@@ -12,7 +12,7 @@ from tests.helpers import CUDA_COMPILERS, cli, files_under, script, write
 
 SOURCE = """
 __global__ void lean(float* x) { __shared__ float tile[256]; tile[threadIdx.x] = *x; __syncthreads(); *x = 1 / tile[3]; }
-__global__ void stack(float* x, int i) { float own[64]; for (int j = 0; j < 64; ++j) own[j] = x[j]; own[i] = 0; *x = own[i / 2]; }
+__global__ void stack(float* x, int n) { float own[64]; for (int j = 0; j < n; ++j) own[j] = x[j]; *x = own[int(*x)]; }
 __global__ void __launch_bounds__(1024, 2) spills(volatile float* x) {
   float own[64];
 #pragma unroll
@@ -172,7 +172,7 @@ def test_inspect_shows_signatures_and_resources(project):
     assert [(report["kind"], report["signature"]) for report in reports] == [
         ("kernel", "lean(float* x)"),
         ("kernel", "spills(float* x)"),
-        ("kernel", "stack(float* x, int i)"),
+        ("kernel", "stack(float* x, int n)"),
         ("function", "host(char c)"),
     ]
     assert reports[2]["resources"]["local_bytes"] == 256

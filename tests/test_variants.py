@@ -1,7 +1,5 @@
 """The precompiled header, and kj.precompile."""
 
-import time
-
 import numpy as np
 import pytest
 
@@ -12,23 +10,25 @@ HOST = 'template <int N> int f(int x) { static_assert(N != 13, "unlucky"); retur
 DEVICE = '#include <cstdint>\ntemplate <int N> __global__ void k(int (*x)[N]) { static_assert(N != 13, "unlucky"); **x = N; }'
 
 
-def test_a_precompiled_header_is_reused_until_a_header_changes(project, cache):
-    """__TIME__ is fixed when the header is compiled, so it tells whether that happened again."""
-    source = "#include <k.h>\ntemplate <int N> __global__ void k(Element* x, char* y) { for (int i = 0; i < 8; ++i) y[i] = __TIME__[i]; }"
-    write(project, {"a.cu": source, "second/k.h": "using Element = int;"})
+def test_a_precompiled_header_is_reused_until_a_header_changes(project, cache, caplog):
+    write(
+        project,
+        {
+            "a.cu": "#include <k.h>\ntemplate <int N> __global__ void k(Element* x) {}",
+            "second/k.h": "using Element = int;",
+        },
+    )
+    caplog.set_level("DEBUG", "kilnjit")
 
     def build(number):
+        caplog.clear()
         lib = kj.load(project / "a.cu", arch=90, include_dirs=[project / "first", project / "second"], compiler="nvrtc")
-        built = lib.kernel()[number].compile()
-        return built.signature.parameters[0].type, built.ptx.replace(f"ILi{number}E", "")
+        return lib.kernel()[number].compile().signature.parameters[0].type, "reused a precompiled" in caplog.text
 
-    first = build(1)
-    time.sleep(1.1)
-    assert build(2) == first
-    write(project, {"second/k.h": "using Element = char;"})
-    assert [build(3)[0], build(2)[0]] == ["char*", "char*"]
-    write(project, {"first/k.h": "using Element = long;"})
-    assert [build(4)[0], build(3)[0]] == ["long*", "long*"]
+    assert [build(1), build(2)] == [("int*", False), ("int*", True)]
+    for header, element in (("second/k.h", "char"), ("first/k.h", "long")):
+        write(project, {header: f"using Element = {element};"})
+        assert [build(3), build(2)] == [(f"{element}*", False), (f"{element}*", True)]
 
 
 def test_variants_share_compiles_and_each_hits_alone(spy):
@@ -47,14 +47,20 @@ def test_a_broken_variant_is_reported_and_the_rest_are_kept(cache, compiler):
     def kernel():
         return kj.inline(DEVICE, "cuda", arch=90, compiler=compiler).kernel("k")
 
-    wanted = [kernel()[13], *(variants := [item[number] for item in [kernel()] for number in range(10, 15)])]
+    template = kernel()
+    variants = [template[number] for number in range(10, 15)]
+    wanted = [kernel()[13], *variants]
     with pytest.raises(kj.CompileError, match=r"(?s)2 of 6 builds failed.*k<13>.*unlucky") as caught:
         kj.precompile(wanted, jobs=1)
     assert [item for item, _ in caught.value.failures] == [wanted[0], variants[3]]
     assert all("unlucky" in error.log for _, error in caught.value.failures)
     for number in (10, 11, 12, 14):
         built = kernel()[number].compile()
-        assert (built.cached, built.signature.name) == (True, f"k<{number}>") and f"{number:#x}" in built.sass
+        assert (
+            (built.cached, built.signature.name) == (True, f"k<{number}>")
+            and f"_Z1kILi{number}E" in built.sass
+            and built.sass.count("Function") == 1
+        )
 
 
 def test_batched_kernels_launch_as_themselves_with_variables_of_their_own(cache, driver):

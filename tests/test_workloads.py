@@ -79,7 +79,7 @@ def test_a_cutlass_example_is_a_host_function(monkeypatch):
         kj.inline("", "cuda", cutlass=True, arch=90).kernel().compile()
 
 
-def test_inductors_own_gemm_has_its_calling_convention(tmp_path):
+def test_inductors_own_gemm_has_its_calling_convention(tmp_path, curand):
     name = inductor.write_source(tmp_path / "gemm.cu")
     built = kj.load(tmp_path / "gemm.cu", cutlass=workloads.folder("cutlass"), arch=90)[name].compile()
     assert str(built.signature).endswith(

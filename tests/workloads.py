@@ -28,6 +28,11 @@ WHEELS = {
         "5a74035e73b503e8a53c5a225a478309c8f837f7bc3fe24d8157afb83bc6a215",
         "deep_ep/include",
     ),
+    "curand": (
+        "nvidia-curand==10.4.0.35",
+        "1aee33a5da6e1db083fe2b90082def8915f30f3248d5896bcec36a579d941bfc",
+        "nvidia/cu13/include",
+    ),
     "nccl": (
         "nvidia-nccl-cu13==2.32.3",
         "1459723080ac889d73a26edfa3e04383a7928ab31ac8f0ec43b3ea9548b04ff3",

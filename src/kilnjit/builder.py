@@ -105,12 +105,14 @@ def _build(wanted: Sequence[tuple[Key, Recipe]], toolchain: Toolchain, store: St
     log.info(f"built {recipe.label} in {seconds:.2f} s")
 
     def share(key: Key, own: Recipe, reason: str) -> Artifact:
-        entries = artifact.report.entries
+        entries, variables = artifact.report.entries, artifact.report.variables
         if len(wanted) > 1:
+            # Each variant's binary has the others' template variables too, unused. They are not split state.
+            variables = tuple((name, symbol, state and "<" not in name) for name, symbol, state in variables)
             entries = tuple(
                 item for item in entries if own.entries == (templates.join_name(item.name, "", item.overload),)
             )
-        single = artifact._replace(report=artifact.report._replace(entries=entries))
+        single = artifact._replace(report=artifact.report._replace(entries=entries, variables=variables))
         return single if stamps is None else store.publish(key, single, stamps, reason, seconds)
 
     return [share(key, own, reason) for (key, own), reason in zip(wanted, reasons, strict=True)]

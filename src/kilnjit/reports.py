@@ -58,8 +58,9 @@ def apply(binary: Binary, entry: Entry | None) -> None:
         fault = f"uses {local} bytes of local memory a thread, which forbid_local_memory refuses"
     else:
         return
+    who = entry.signature if entry else f"a kernel of {binary.recipe.label}"
     raise CompileError(
-        f"{entry.signature if entry else f'a kernel of {binary.recipe.label}'}\n  {fault}. It has {used['registers']} registers.",
+        f"{who}\n  {fault}. It has {used['registers']} registers.",
         command=report.command,
         log=report.log,
     )

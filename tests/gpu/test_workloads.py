@@ -72,7 +72,7 @@ def test_deep_gemms_fp8_gemm():
     assert (d - expected).norm() / expected.norm() < 5e-3
 
 
-def test_cutlasss_hopper_example_as_a_program(tmp_path):
+def test_cutlasss_hopper_example_as_a_program(tmp_path, curand):
     root = workloads.folder("cutlass")
     source = root / "examples/48_hopper_warp_specialized_gemm/48_hopper_warp_specialized_gemm.cu"
     built = kj.build(
@@ -84,7 +84,7 @@ def test_cutlasss_hopper_example_as_a_program(tmp_path):
     assert "Disposition: Passed" in said.stdout
 
 
-def test_a_gemm_that_inductor_generated_is_called_and_runs_alone(tmp_path):
+def test_a_gemm_that_inductor_generated_is_called_and_runs_alone(tmp_path, curand):
     name = inductor.write_source(tmp_path / "gemm.cu")
     with kj.capture_sources() as collected:
         gemm = kj.load(tmp_path / "gemm.cu", cutlass=workloads.folder("cutlass"))[name]
@@ -102,7 +102,7 @@ def test_a_gemm_that_inductor_generated_is_called_and_runs_alone(tmp_path):
     assert "Calling Kernel" in said.stdout and not said.stderr
 
 
-def test_torch_compile_builds_its_cutlass_gemm_through_kilnjit(tmp_path):
+def test_torch_compile_builds_its_cutlass_gemm_through_kilnjit(tmp_path, curand):
     code = """
         import torch, kilnjit.torch
         from torch._inductor import config

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 
 from kilnjit import processes, scratch
@@ -37,4 +38,6 @@ def sass(artifact: Artifact, kernel: str | None, settings: Settings) -> str:
         scratch.remove(folder)
     if finished.status:
         raise ToolchainError(f"{command[0]} could not disassemble the binary: {finished.errors.strip()}")
-    return finished.output
+    head, *functions = re.split(r"(?m)^(?=\t*Function : )", finished.output)
+    chosen = [text for text in functions if text.split()[2:3] == [kernel]]
+    return head + "".join(chosen or functions)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kilnjit import inputs, processes, scratch
+from kilnjit import inputs, log, processes, scratch
 from kilnjit.backends import diagnostics, includes
 from kilnjit.backends.cuda import mirror, workers
 from kilnjit.backends.cuda.toolchain import TOOLKIT_LINK, Nvrtc
@@ -122,7 +122,6 @@ def _run(
     if key:
         extra += (
             f"--{'use' if kept else 'create'}-pch={_PCH}",
-            "--pch-messages=false",
             "--instantiate-templates-in-pch=false",
         )
 
@@ -139,6 +138,9 @@ def _run(
     if reply is None:
         return None
     said = workspace.with_real_paths(reply["log"].rstrip(b"\0").decode(errors="replace"))
+    said, announced = re.subn(r'(?m)^.*: (creating|using) precompiled header file ".*\n', "", said)
+    if announced:
+        log.debug(f"{'reused' if kept else 'made'} a precompiled header for {recipe.label}")
     if reply["status"]:
         if kept and re.search(r"precompiled header|\bPCH\b", said):
             worker.end()

@@ -13,6 +13,7 @@ import os
 import select
 import sys
 
+SIGKILL = 9
 PCH_HEAP_BYTES = 2 << 30  # Only reserved. The default of 256 MB is too little for all of CUTLASS.
 
 
@@ -52,11 +53,10 @@ def compile(nvrtc: ctypes.CDLL, unit: bytes, headers: dict[bytes, bytes], option
     return reply
 
 
-def leave() -> None:
+def remove_folder() -> None:
     import shutil
 
     shutil.rmtree(os.getcwd(), ignore_errors=True)
-    os._exit(0)
 
 
 def exit_with_parent() -> None:
@@ -64,7 +64,8 @@ def exit_with_parent() -> None:
     poller = select.poll()
     poller.register(0, select.POLLHUP)
     poller.poll()
-    leave()
+    remove_folder()
+    os.killpg(0, SIGKILL)
 
 
 def main() -> None:
@@ -85,8 +86,18 @@ def main() -> None:
             request = marshal.load(sys.stdin.buffer)
         except EOFError:
             break
-        send(compile(nvrtc, *request) if request else description)
-    leave()
+        if not request:
+            send(description)
+        elif not any(option.startswith(b"--use-pch") for option in request[2]):
+            send(compile(nvrtc, *request))
+        # A precompiled header works only at the addresses where it was made, and after a compile that used it has
+        # failed, the next can crash. A fork has the same addresses, and takes its state with it.
+        elif os.fork() == 0:
+            send(compile(nvrtc, *request))
+            os._exit(0)
+        elif status := os.waitstatus_to_exitcode(os.wait()[1]):
+            os.kill(os.getpid(), -status if status < 0 else SIGKILL)
+    remove_folder()
 
 
 if __name__ == "__main__":

@@ -47,6 +47,8 @@ def code_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
     flags = ["-fPIC", "-fno-semantic-interposition"]
     if recipe.entries is not None:
         flags.append("-fvisibility-inlines-hidden")
+    if recipe.pinned:  # With DWARF 5, the addr2line that perf uses names the including file.
+        flags.append("-gdwarf-4")
     if compiler.family == "gcc":
         # A unique symbol is shared by all libraries in a process. A canonical path would be an absolute one.
         flags += "-fno-gnu-unique", "-fno-canonical-system-headers"
