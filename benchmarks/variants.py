@@ -138,11 +138,12 @@ def on_device(report: Report) -> None:
     # Few enough launches that the queue never fills, so this is the host's time.
     count, bare, built = 100, bare_library(), kernels["auto"].compile()
     function = kj.pointer(bare.load_kernel(built.path.read_bytes(), built._entry.symbol))
+    boxes = {"a": (128, 64), "b": (256, 64), "d": (128, 64)}
+    maps = ", ".join(f"tensor_map({name}, box={box}, swizzle=128, l2_promotion=256)" for name, box in boxes.items())
+    call = f"kernel(None, 4096, 4096, 4096, {maps}, grid=132, block=384, cluster=2, smem=213_248)"
     runs = {
         "C": lambda: bare.gemm_launches(function, a, b, d, 4096, count),
-        "kilnjit": loop(
-            "gemm(kernel, a, b, d)", {"gemm": gemm.gemm, "kernel": kernels["auto"], "a": a, "b": b, "d": d}, count
-        ),
+        "kilnjit": loop(call, {"tensor_map": kj.tensor_map, "kernel": kernels["auto"], "a": a, "b": b, "d": d}, count),
     }
 
     def checked(run: Any) -> float:

@@ -1,6 +1,7 @@
 #include "array.h"
 
 #include "refusal.h"
+#include "tensor_map.h"
 
 namespace kilnjit {
 namespace {
@@ -224,6 +225,7 @@ void order_before(PyObject* object, void* stream) {
 }
 
 Ref keepsake(PyObject* object) {
+  if (Py_IS_TYPE(object, &tensor_map_type)) object = reinterpret_cast<TensorMapObject*>(object)->array;
   // `tensor.data = other` and set_() would free the old memory of a tensor that is still referenced.
   if (exporter_of(object) != Exporter::torch) return Ref::borrow(object);
   static PyObject* untyped_storage = intern("untyped_storage");

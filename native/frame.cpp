@@ -104,6 +104,7 @@ void Frame::pack_one(const Parameter& parameter, Slot& slot, void* out) {
     case Kind::tensor_map: {
       if (!Py_IS_TYPE(value, &tensor_map_type)) refuse("type");
       const auto& map = *reinterpret_cast<TensorMapObject*>(value);
+      check_unmoved(map);
       note_device(map.device, map.framework);
       std::memcpy(out, map.bytes, sizeof map.bytes);
       return;

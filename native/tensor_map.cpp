@@ -222,10 +222,9 @@ PyObject* tensor_map(PyObject*, PyObject* const* args, Py_ssize_t count, PyObjec
     } catch (const Refusal& refusal) {
       raise_refusal(own(PyUnicode_FromString("tensor_map(x, *, box, ...)")).get(), refusal, x);
     }
-    Ref memory = keepsake(x);
     PyObject* self = checked(tensor_map_type.tp_alloc(&tensor_map_type, 0));
     as_map(self).array = Py_NewRef(x);
-    as_map(self).memory = memory.release();
+    as_map(self).address = array.data;
     as_map(self).device = array.device;
     as_map(self).framework = array.framework;
     std::memcpy(as_map(self).bytes, &map, sizeof map);
@@ -242,6 +241,13 @@ PyMethodDef functions[] = {
 
 }  // namespace
 
+void check_unmoved(const TensorMapObject& map) {
+  if (map.framework != Framework::torch || !torch_api) return;
+  dlpack::Tensor now;
+  if (torch_api->tensor_from_object(map.array, &now) != 0) refuse("unreadable");
+  if (static_cast<char*>(now.data) + now.byte_offset != map.address) refuse("moved");
+}
+
 void add_tensor_map(PyObject* module) {
   static PyBufferProcs buffer{[](PyObject* self, Py_buffer* view, int flags) {
                                 return PyBuffer_FillInfo(view, self, as_map(self).bytes, sizeof(cuda::TensorMap), 1,
@@ -251,13 +257,11 @@ void add_tensor_map(PyObject* module) {
   tensor_map_type.tp_as_buffer = &buffer;
   tensor_map_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
     Py_VISIT(as_map(self).array);
-    Py_VISIT(as_map(self).memory);
     return 0;
   };
   tensor_map_type.tp_dealloc = [](PyObject* self) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(as_map(self).array);
-    Py_XDECREF(as_map(self).memory);
     PyObject_GC_Del(self);
   };
   add_type(module, tensor_map_type);

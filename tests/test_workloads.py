@@ -24,6 +24,12 @@ def test_deep_gemms_bf16_gemm_goes_through_nvrtc():
         assert built.command[0] == "nvrtc" and "HGMMA" in built.sass and built.resources.registers == 168
 
 
+def test_constants_in_headers_are_not_taken_for_split_state():
+    lib = deep_gemm_bf16.library(workloads.folder("deep_gemm"), arch="sm_90a")
+    variables = deep_gemm_bf16.variant(lib).compile()._binary.artifact.report.variables
+    assert variables and not [name for name, _, state in variables if state]
+
+
 def test_a_deep_ep_unit_needs_no_name(monkeypatch):
     monkeypatch.setenv("EP_NUM_TOPK_IDX_BITS", "32")
     built = deep_ep_barrier.barrier(

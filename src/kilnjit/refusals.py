@@ -81,6 +81,8 @@ def _about_value(type: Type, reason: str, given: Any, detail: Any) -> str:
             return f"needs elements of {type.size} bytes, but got {_show(value)} with elements of {detail}."
         case "rank":
             return f"needs an array of rank {type.rank}, but got rank {detail}. Reshape it."
+        case "moved":
+            return "got a tensor map whose tensor has been given other memory since. Make the map again."
         case "nul":
             return "needs text without a NUL character, at which C would stop. Pass bytes and a length."
         case _:

@@ -257,3 +257,15 @@ def test_compiling_then_forking_leaves_the_child_a_driver(cache):
         os.wait()
     """
     assert run(code) == "9"
+
+
+def test_a_tensor_map_whose_tensor_has_moved_is_refused():
+    kernel = kj.inline(
+        "#include <cuda.h>\n__global__ void k(const __grid_constant__ CUtensorMap map) {}", "cuda"
+    ).kernel()
+    x = torch.zeros(64, device="cuda")
+    tensor_map = kj.tensor_map(x, box=8)
+    kernel(tensor_map, grid=1, block=1)
+    x.data = torch.zeros(64, device="cuda")
+    with pytest.raises(kj.ArgumentError, match="given other memory"):
+        kernel(tensor_map, grid=1, block=1)

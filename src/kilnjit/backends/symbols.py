@@ -53,8 +53,8 @@ def _is_state(name: str, on_device: bool, texts: Sequence[bytes]) -> bool:
     for text in texts:
         for use in re.finditer(rb"%s\s*[\[=;,{(]" % re.escape(word), text) if word in text else ():
             before = re.split(rb"[;{}]", text[max(0, use.start() - 200) : use.start()])[-1]
-            declares = re.search(rb"\b(__device__|__constant__|__managed__|static)\s[^()]*\W$", before)
-            if not on_device or (declares and not re.search(rb"\bconst(expr)?\b[^*]*$", before)):
+            declares = re.search(rb"\b(__device__|__constant__|__managed__|static)\s[^()=]*(?<!\w)$", before)
+            if not on_device or (declares and not re.search(rb"\bconstexpr\b|\bconst\b[^*]*$", before)):
                 return True
     return False
 

@@ -25,8 +25,8 @@ def why_built(store: Store, key: Key) -> str:
     families = [f"{root}/{ENTRIES}/{key.family}" for root in store.roots.read]
     asked = key.name.partition("-")[0]
     relatives = [path for family in families for path in list_folder(family, f"(?={asked}){KEY_NAME}")]
-    folders = [folder for path in relatives[:_MAX_RELATIVES] for folder in list_folder(path, entries.NAME)]
-    for _, manifest in _manifests(sorted(folders, key=last_used, reverse=True)):
+    newest = sorted(relatives[:_MAX_RELATIVES], key=last_used, reverse=True)
+    for _, manifest in _manifests(folder for path in newest for folder in list_folder(path, entries.NAME)):
         if differences := _differences(manifest.facts, key.facts):
             return "; ".join(_with_real_paths(text, key.anchors) for text in differences)
     return "it is not in the cache"

@@ -169,15 +169,19 @@ def _driver_stub(objects: Sequence[Artifact], nvcc: Nvcc, workspace: Workspace) 
     return ["./libcuda.so"] if called - defined else []
 
 
-def _lto_flags(nvcc: Nvcc, workspace: Workspace) -> list[str]:
-    """nvlink wants nvvm/lib64/libnvvm.so, which the wheels have under another name."""
+def _able_to_optimise(nvcc: Nvcc, workspace: Workspace) -> Nvcc:
+    """nvlink wants nvvm/lib64/libnvvm.so, which the wheels have under another name. A toolkit of links supplies it."""
     found = [f"{folder}/libnvvm.so.4" for folder in toolkits.at(nvcc.root, "").folders("lib64", "lib")]
-    if os.path.exists(f"{nvcc.root}/nvvm/lib64/libnvvm.so") or not (found := list(filter(os.path.exists, found))):
-        return ["-dlto"]
-    os.makedirs(f"{workspace.path}/nvvm/lib64")
-    os.symlink(found[0], f"{workspace.path}/nvvm/lib64/libnvvm.so")
-    os.symlink(f"{nvcc.root}/nvvm/libdevice", f"{workspace.path}/nvvm/libdevice")
-    return ["-dlto", "-Xnvlink=-nvvmpath=./nvvm"]
+    if os.path.exists(f"{nvcc.root}/nvvm/lib64") or not (found := list(filter(os.path.exists, found))):
+        return nvcc
+    copy = f"{workspace.path}/toolkit"
+    for folder in ("/bin", "/nvvm", ""):
+        os.makedirs(copy + folder, exist_ok=True)
+        for name in set(os.listdir(nvcc.root + folder)) - set(os.listdir(copy + folder)):
+            os.symlink(f"{nvcc.root}{folder}/{name}", f"{copy}{folder}/{name}")
+    os.mkdir(f"{copy}/nvvm/lib64")
+    os.symlink(found[0], f"{copy}/nvvm/lib64/libnvvm.so")
+    return nvcc._replace(command=("toolkit/bin/nvcc",))
 
 
 def _link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Artifact]) -> Output:
@@ -189,8 +193,9 @@ def _link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Ar
             re.fullmatch(r"-rdc(=true)?|--relocatable-device-code(=true)?|-dc", flag) for flag in recipe.flags
         ):
             names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
-            start = nvcc_line.start(recipe._replace(kind="object"), nvcc, workspace)
-            workspace.run([*start, "-dlink", *(_lto_flags(nvcc, workspace) if lto else ()), *names, "-o", "device.o"])
+            linker = _able_to_optimise(nvcc, workspace) if lto else nvcc
+            start = nvcc_line.start(recipe._replace(kind="object"), linker, workspace)
+            workspace.run([*start, "-dlink", *["-dlto"] * lto, *names, "-o", "device.o"])
             extra = ["device.o", *extra, "-lcudadevrt"]
     plain = recipe._replace(
         features=(), link_flags=tuple(flag for flag in recipe.link_flags if flag not in ("-lcuda", "-lcudart"))

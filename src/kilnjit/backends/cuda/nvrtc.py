@@ -62,6 +62,7 @@ def options(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace) -> list[str]:
         standard[-1],
         "-default-device",  # Headers that were written for nvcc have helpers with no __device__.
         "--device-int128",
+        *["--no-cache"] * (nvrtc.version >= [12, 9]),  # It would start the driver, for the sake of the driver's cache.
         "--ptxas-options=-v",
         *["--use_fast_math"] * ("fast_math" in recipe.features),
         *["-lineinfo"] * recipe.pinned,
@@ -74,10 +75,13 @@ def options(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace) -> list[str]:
 def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindings: str) -> Result:
     (source,), flags = recipe.sources, options(recipe, nvrtc, workspace)
     # The trace and the prelude cost a third of a small kernel's time, and one with no includes needs neither.
-    everything = source.text + os.fsencode(" ".join(flags))
-    has_includes = bool(re.search(rb"include\b(?! -)|import", everything)) or head.count("#include") > 2
-    if (has_includes or re.search(rb"\bcuda[A-Z]|offsetof", source.text)) and _has_runtime_headers(nvrtc):
-        head, has_includes = "#include <kilnjit_prelude.h>\n" + head, True
+    everything = source.text + os.fsencode(" ".join([bindings, *(flag for flag in flags if flag[:2] != "-I")]))
+    has_includes = bool(re.search(rb"include|import|embed", everything)) or head.count("#include") > 2
+    has_includes |= bool(re.search(rb"\bcuda[A-Z]|offsetof", everything))
+    if has_includes and _has_runtime_headers(nvrtc):
+        head = "#include <kilnjit_prelude.h>\n" + head
+    if not has_includes and not re.search(rb"\b(tex|surf|CU|cuda)", everything):
+        flags.append("--minimal")  # Skips the texture and runtime declarations, a sixth of a small kernel's time.
     variant = has_includes and any("<" in entry for entry in recipe.entries or ())
     key = digest_of([head, flags, digest(source.text), workspace.anchors]) if variant else None
     marked: set[str] = set()  # Headers that have turned out to start with a byte order mark.

@@ -38,8 +38,7 @@ class Worker:
         self.folder = scratch.create(settings.temp_folders)
         script = os.path.join(os.path.dirname(__file__), "worker.py")
         command = [sys.executable, "-I", "-S", script, library, str(IDLE_SECONDS)]
-        # NVRTC would start the driver for the sake of its cache.
-        env = {**settings.env, "TMPDIR": self.folder, "CUDA_CACHE_DISABLE": "1"}
+        env = {**settings.env, "TMPDIR": self.folder}
         with open(os.path.join(self.folder, "errors"), "wb") as errors:
             self.process = processes.start(
                 command, self.folder, env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors
