@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import gc
+import platform
 import threading
 import weakref
 
@@ -302,3 +303,50 @@ def test_available_says_why_not(monkeypatch):
     monkeypatch.setenv("CXX", "/nowhere/g++")
     found = kj.available("c++")
     assert not found and "CXX names '/nowhere/g++'" in found.reason
+
+
+MINUS = "{ return a - b; }"
+
+
+@pytest.mark.parametrize(
+    ("source", "header", "name"),
+    [
+        (
+            f'#ifndef X\n#include "h.h"\n#else\nint f(int a, int b) {MINUS}\n#endif',
+            f"inline int f(int b, int a) {MINUS}",
+            "f",
+        ),
+        (
+            f'#include "h.h"\nint f(int a, int b) {MINUS}',
+            f"inline double f(double b, double a) {MINUS}",
+            "f(double, double)",
+        ),
+        (f"template <int N> int f(int a, int b) {MINUS}\ntemplate <> int f<2>(int b, int a) {MINUS}", "", "f<2>"),
+    ],
+)
+def test_a_keyword_never_reaches_the_wrong_parameter(project, source, header, name):
+    function = kj.load(write(project, {"a.cpp": source, "h.h": header}))[name]
+    assert function(1, 5) == 4
+    if "double" in name:
+        assert function(a=5, b=1) == 4
+    else:
+        with pytest.raises(kj.ArgumentError, match="no known parameter"):
+            function(a=5, b=1)
+
+
+def test_a_headers_static_functions_share_its_state(project):
+    write(
+        project, {"h.h": "static int n = 0;\nstatic inline void add() { ++n; }\nstatic inline int get() { return n; }"}
+    )
+    lib = kj.inline("#include <h.h>", include_dirs=project)
+    assert (lib.add(), lib.add(), lib.get()) == (None, None, 2)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="uses x86 intrinsics")
+def test_a_helper_that_is_valid_only_inlined_spares_its_neighbours():
+    source = """
+        #include <emmintrin.h>
+        static inline int lane(int a, const int i) { return _mm_extract_epi16(_mm_set1_epi16(a), i); }
+        int f(int a) { return lane(a, 1); }
+    """
+    assert kj.inline(source).f(7) == 7

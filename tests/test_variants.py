@@ -23,7 +23,9 @@ def test_a_precompiled_header_is_reused_until_a_header_changes(project, cache, c
     def build(number):
         caplog.clear()
         lib = kj.load(project / "a.cu", arch=90, include_dirs=[project / "first", project / "second"], compiler="nvrtc")
-        return lib.kernel()[number].compile().signature.parameters[0].type, "reused a precompiled" in caplog.text
+        return lib.kernel()[number].compile().signature.parameters[0].type, (
+            "reused a precompiled" in caplog.text and "made a precompiled" not in caplog.text
+        )
 
     assert [build(1), build(2)] == [("int*", False), ("int*", True)]
     for header, element in (("second/k.h", "char"), ("first/k.h", "long")):

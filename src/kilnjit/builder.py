@@ -77,7 +77,8 @@ def _build_or_fall_back(recipe: Recipe, toolchain: Toolchain, store: Store, key:
     except ToolchainError as missing:
         first.add_note(f"{toolchain.fallback} might build it, but {missing}")
         raise first from None
-    notes.write(store.roots, _fallback_note(recipe, toolchain), b"1")
+    if "error" in first.log:  # A crash says nothing about the source.
+        notes.write(store.roots, _fallback_note(recipe, toolchain), b"1")
     return artifact
 
 

@@ -24,6 +24,10 @@ _HEADERS = {"--pre-include": "-include", "-include": "-include", "-imacros": "-i
 _MACROS = {"--define-macro": "-D", "--undefine-macro": "-U", "-D": "-D", "-U": "-U"}
 _KNOWN = _FOLDERS | _HEADERS | _MACROS
 _TO_HOST = ("-Xcompiler", "--compiler-options")
+# Flags copied from a Makefile would replace kilnjit's own list of the headers read, so they are dropped.
+_DEPENDENCY_FLAGS = (
+    r"-M(?:M?D|P|G)|--generate-(?:nonsystem-)?dependenc\S*|(-M[FTQ]|--dependency-(?:output|target-name))(.*)"
+)
 _MAX_NESTING = 8
 
 
@@ -43,6 +47,11 @@ def read(flags: Sequence[str], nesting: int = 0) -> tuple[Word, ...]:
         known = next((name for name in (*_KNOWN, *_TO_HOST) if flag.startswith(name)), None)
         if flag.startswith("@"):
             words += read(_response_file(flag[1:], nesting), nesting + 1)
+        elif flag.startswith("-Wp,"):
+            words += read(re.sub(r"^(-MM?D),[^,]*", r"\1", flag[4:]).split(","), nesting)
+        elif listing := re.fullmatch(_DEPENDENCY_FLAGS, flag):
+            if listing[1] and not listing[2]:
+                next(rest, None)
         elif known is None or flag == "-include-pch":
             words.append(_other(flag, words[-1].text if words else ""))
         elif not (value := flag[len(known) :].removeprefix("=") or next(rest, "")):

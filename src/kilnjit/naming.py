@@ -35,8 +35,7 @@ def check(sources: Sources, name: str, has_arguments: bool, on_device: bool) -> 
         raise ArgumentError(f"{name} is a __device__ function, which only device code can call. Call it from a kernel.")
     if sources.backend == "cuda" and spaces == {"kernel"} and not on_device:
         raise ArgumentError(f"{name} is a kernel. Launch it as {_call(name, True)}(..., grid=..., block=...).")
-    # A macro may hide __global__, so only a plain result type makes it sure.
-    if on_device and spaces == {"host"} and not any(word.isupper() for item in found for word in item.result.split()):
+    if on_device and spaces == {"host"} and all(item.has_plain_result for item in found):
         raise ArgumentError(f"{name} is a host function, not a kernel. Call it as {_call(name, False)}(...).")
     if found and all(item.template for item in found) and not has_arguments:
         raise ArgumentError(f"{name} is a template. Give its arguments, as in {_call(name, on_device)}[np.float32, 4].")

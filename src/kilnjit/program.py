@@ -218,7 +218,7 @@ class Program:
             self._warned = True
             log.warn(
                 f"{recipe.label} is built as a binary of its own, so it has its own copy of {', '.join(split[:5])}. "
-                "Pass such state as an argument, or call it through a plain function.",
+                "Pass such state as an argument, or reach it only through plain functions of the source file itself.",
             )
 
     def dtypes_for(self, entry: Entry) -> dict[str, str]:

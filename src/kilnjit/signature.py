@@ -97,6 +97,7 @@ def _type(record: tuple[int, int, int, int, int, int, bytes], written: str) -> T
     element = f"const {name}" if const else name
     if raw.startswith(b"="):  # C gives the whole type, as it was written.
         text, name = name, name.removeprefix("struct ").rstrip("* ")
+        dtype = "address" if dtype == "struct" and re.search(r"\*[\w ]*(\*|\[)", text) else dtype
         name = {"cudaStream_t": "CUstream_st", "CUstream": "CUstream_st"}.get(name, name)
     elif form == "tensor":
         text = f"kilnjit::Tensor<{element}, {rank}>"

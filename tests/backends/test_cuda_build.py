@@ -291,3 +291,15 @@ def test_a_crash_of_nvrtc_is_an_error_and_not_a_crash(tmp_path):
     library = shutil.copy(kj.inline(source).nvrtcVersion.compile().path, tmp_path / "libnvrtc.so.13")
     with pytest.raises(kj.CompileError, match="nvrtc was killed by SIG"):
         cuda(KERNEL, compiler=library).kernel().compile()
+
+
+@pytest.mark.parametrize("flags", [["-arch=native"], ["-gencode", "arch=compute_80,code=sm_80"]])
+def test_a_flag_cannot_contradict_the_target(flags):
+    with pytest.raises(kj.ArgumentError, match="Use arch="):
+        cuda(KERNEL, flags=flags).kernel().compile()
+
+
+def test_flags_macros_and_constants_mean_under_nvrtc_what_they_do_under_nvcc():
+    source = "#include <math.h>\n#define Kernel __global__ void\nKernel k(A* a, B* b) { *a = INFINITY + M_PI; }"
+    built = cuda(source, flags=["-DA=float,B=int"], compiler="nvrtc").kernel("k").compile()
+    assert str(built.signature) == "k(float* a, int* b)"

@@ -168,3 +168,24 @@ def test_a_program_that_is_no_compiler_is_refused():
         kj.inline("int f();", compiler="true").f()
     with pytest.raises(kj.ToolchainError, match="needs CUDA source"):
         kj.inline("int f();", compiler="nvrtc").f()
+
+
+@pytest.mark.parametrize("compiler", HOST_COMPILERS)
+@pytest.mark.parametrize("lang", ["c", "c++"])
+def test_the_glue_passes_the_users_warning_flags(compiler, lang):
+    flags = ["-Wall", "-Wextra", "-Werror", "-pedantic-errors"]
+    lib = kj.inline(
+        "__attribute__((deprecated)) int f(int a) { return a; }\nvoid g(void) {}\n",
+        lang,
+        compiler=compiler,
+        flags=flags,
+    )
+    assert (lib.f(1), lib.g(), lib.g.compile().log) == (1, None, "")
+
+
+@pytest.mark.parametrize("parameter", ["float a[][4]", "const float (*a)[4]", "const volatile float* a", "float** a"])
+def test_c_checks_the_elements_behind_every_pointer(parameter):
+    f = kj.inline(f"int f({parameter}) {{ return 1; }}", "c").f
+    assert f(np.ones(4, "uint64" if "**" in parameter else "float32")) == 1
+    with pytest.raises(kj.ArgumentError, match="'a' needs"):
+        f(np.ones(4))

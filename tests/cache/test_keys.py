@@ -323,3 +323,11 @@ def test_after_any_edits_the_result_equals_a_fresh_builds(tmp_path, monkeypatch,
         assert (value, False) == build(root, compiler, **options), step
         hits += hit
     assert 15 < hits < 55
+
+
+@pytest.mark.parametrize("compiler", ["g++", "nvcc"])
+@pytest.mark.parametrize("flags", [["-MMD", "-MP", "-MF", "x.d"], ["-Wp,-MMD,x.d"]])
+def test_the_users_own_dependency_flags_hide_no_header(project, cache, compiler, flags):
+    for value in (1, 2):
+        write(project, {"a.cpp": "#include <k.h>\n" + USE, "sys/k.h": k(value)})
+        assert build(project, compiler, flags=[*flags, "-isystem", project / "sys"]) == (value, False)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from kilnjit.backends import diagnostics, glue, scan, symbols
+from kilnjit.backends import diagnostics, glue, includes, scan, symbols
 from kilnjit.backends.glue import Request
 from kilnjit.elf import Elf
 from kilnjit.errors import CompileError, InterruptedBuildError, UnboundError
-from kilnjit.recipe import Recipe, Source
+from kilnjit.recipe import Recipe, Source, resolve
 
 T = TypeVar("T")
 _MAX_REPAIRS = 4
+_ONLY_INLINED = r"inlined from|inlining failed|always_inline function|must be an integer constant|impossible constraint"
 
 
 def compile_bound(
@@ -42,6 +44,9 @@ def compile_bound(
             raise _explained(error, requests, source) from None
 
     requests = glue.plain_requests(source, kernels)
+    for header in _headers_with_state(recipe):
+        named = {request.name for request in requests}
+        requests += [request for request in glue.plain_requests(source, kernels, header) if request.name not in named]
     result, elf = _with_repairs(attempt, requests, source)
     # Macros and headers hide functions from the scan. One that is asked for later gets a binary of its own, which
     # will not do if they share state, or if it is the only kernel and so needs no name.
@@ -51,6 +56,18 @@ def compile_bound(
             more = [request for request in _declared(hidden, source, preprocess) if request.hint or source.lang != "c"]
             return _with_repairs(attempt, requests + more, source)[0]
     return result
+
+
+def _headers_with_state(recipe: Recipe) -> Iterator[bytes]:
+    """Static and inline functions leave no symbol to be found by, so those that may share a variable are bound now."""
+    (source,), anchors = recipe.sources, recipe.anchors
+    folders = [os.path.dirname(source.path), *(flag[2:] for flag in recipe.preprocessor if flag.startswith("-I"))]
+    for name, quoted in sorted(includes.directives_in(source.text).includes):
+        paths = (resolve(f"{folder}/{name}", anchors) for folder in folders[not quoted :] if folder in anchors)
+        if path := next(filter(os.path.isfile, paths), None):
+            with open(path, "rb") as file:
+                if scan.has_state(text := file.read()):
+                    yield text
 
 
 def _declared(requests: Sequence[Request], source: Source, preprocess: Callable[[], bytes] | None) -> list[Request]:
@@ -79,7 +96,11 @@ def _with_repairs(attempt: Callable[[list[Request]], T], requests: list[Request]
             return attempt(requests)
         except CompileError as error:
             blamed = {number: why for number, why in _blamed(error).items() if not requests[number].problem}
-            if not blamed:
+            callable_alone = [request for request in requests if not (request.hint and request.hint.helper)]
+            # A helper may be valid only where it is inlined, as one that passes a constant to an intrinsic is.
+            if not blamed and len(callable_alone) < len(requests) and re.search(_ONLY_INLINED, error.log):
+                requests[:] = callable_alone
+            elif not blamed:
                 raise _explained(error, [], source) from None
         for number, why in blamed.items():
             request = requests[number]
@@ -104,11 +125,7 @@ def _explained(error: CompileError, asked: Sequence[Request], source: Source) ->
         return error
     number, why = next(iter(blamed.items()))
     request = asked[number]
-    if (
-        request.overload is None
-        and re.search(r"overload|cannot determine which instance", why)
-        and "<" not in request.name
-    ):
+    if request.overload is None and re.search(r"overload|cannot determine which instance", why):
         why += f". If it is overloaded, give the parameter types, as in '{request.name}(float*, int)'"
     known = sorted({item.name for item in scan.declarations(source.text) if item.defined and not item.member})
     if request.hint is None and known:

@@ -67,8 +67,14 @@ def head(source: Source, path: str, requests: Sequence[Request], kernels: bool) 
 
 def bindings(source: Source, requests: Sequence[Request]) -> str:
     # An error on this line means that the source left something open.
-    lines = [f'#line 1 "{END}"', "static int kilnjit_end(void) __attribute__((unused));"] if source.lang == "c" else []
-    lines = lines or [f'#line 1 "{END}"', "namespace kilnjit_bind {}"]
+    end = (
+        "static inline __attribute__((unused)) void kilnjit_end(void) {}"
+        if source.lang == "c"
+        else "namespace kilnjit_bind {}"
+    )
+    lines = [f'#line 1 "{END}"', end]
+    if source.lang != "cuda":  # The user's -Werror is for the user's code.
+        lines += (f'#pragma GCC diagnostic ignored "-W{name}"' for name in ("deprecated-declarations", "pedantic"))
     prefix = symbol_prefix(source)
     for number, request in enumerate(requests):
         tag, conditions = f"{prefix}_{number}", request.hint.conditions if request.hint else ()
@@ -104,10 +110,13 @@ def _bind_c(tag: str, request: Request) -> Iterable[str]:
     written = [re.sub(r"^([^\[(]*)\[[^\]]*\]", r"\1[]", parameter.type) for parameter in parameters]
     arguments = ", ".join(f"*({type}*)kj_args[{index}]" for index, type in enumerate(types))
     records = ", ".join(
-        f"KILNJIT_RECORD({type}, 0, {_literal('=' + text)})" for type, text in zip(types, written, strict=True)
+        f"KILNJIT_RECORD({type}_flat, 0, {_literal('=' + text)})" for type, text in zip(types, written, strict=True)
     )
+    # A pointer to arrays is checked as a pointer to their elements.
+    flat = [re.sub(r"(\(\*[\w ]*\)|\[\])(\[[^\]]*\])+$", "*", text) for text in written]
     result = _literal("=" + (request.hint.result if request.hint else ""))
     return [
         *(f"typedef KILNJIT_DECAY({text}) {type};" for type, text in zip(types, written, strict=True)),
+        *(f"typedef KILNJIT_DECAY({text}) {type}_flat;" for type, text in zip(types, flat, strict=True)),
         f"KILNJIT_BIND({tag}, {request.name}, {result}, ({', '.join(types) or 'void'}), ({arguments}), {records})",
     ]

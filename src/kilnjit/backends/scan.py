@@ -41,8 +41,14 @@ class Declaration(NamedTuple):
     space: str  # "kernel", "device" or "host"; with a "?" where only a macro's name suggests it.
     template: bool
     defined: bool
+    helper: bool  # It is static or inline.
     member: bool  # It may belong to a class.
     conditions: tuple[str, ...]  # The #if lines that lead to it.
+
+    @property
+    def has_plain_result(self) -> bool:
+        """If not, a macro among its specifiers may hide __global__."""
+        return set(re.findall(r"\w+", self.result)) <= _TYPE_WORDS | _QUALIFIERS | {"__host__", "cudaError_t"}
 
     @property
     def types(self) -> str:
@@ -66,6 +72,11 @@ def _code(source: bytes) -> str:
 def declarations(source: bytes) -> tuple[Declaration, ...]:
     """The functions at namespace scope."""
     return tuple(_Scanner(_code(source)).run())
+
+
+def has_state(source: bytes) -> bool:
+    """Whether it seems to define a writable static or inline variable."""
+    return bool(re.search(r"\b(static|inline)\s(?![^;=(){}]*\bconst)[^;=(){}]*\w\s*(\[[^;]*)?[;=]", _code(source)))
 
 
 def instantiations(source: bytes) -> list[str]:
@@ -148,6 +159,8 @@ class _Scanner:
             self.at = len(self.code)
 
     def function(self, head: list[str], defined: bool) -> Declaration | None:
+        if head[:3] == ["template", "<", ">"]:  # A specialisation, whose names may differ from its template's.
+            head = head[:3] + _without_template_arguments(head[3:])
         opening = _parameter_list(head)
         if opening is None or {"typedef", "using", "operator"} & set(head[:opening]):
             return None
@@ -178,6 +191,7 @@ class _Scanner:
             _space(before),
             "template" in before or "auto" in inside,
             defined,
+            bool({"static", "inline"} & set(before)),
             member,
             tuple(line for branches in self.conditions for line in branches),
         )
@@ -195,6 +209,13 @@ def _closing(tokens: list[str], opening: int) -> int:
                 break
         at += 1
     return at
+
+
+def _without_template_arguments(tokens: list[str]) -> list[str]:
+    for at, token in enumerate(tokens):
+        if token == "<" and tokens[(end := _closing(tokens, at) + 1) : end + 1] == ["("]:
+            return tokens[:at] + tokens[end:]
+    return tokens
 
 
 def _parameter_list(head: list[str]) -> int | None:

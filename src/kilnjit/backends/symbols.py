@@ -42,6 +42,8 @@ def variables(binary: Elf, texts: Texts) -> tuple[tuple[str, str, bool], ...]:
         for symbol in binary.symbols
         if symbol.type in kinds and symbol.section and _WRITABLE.match(symbol.section.name)
         if not _NOT_THE_USERS.match(name := readable(symbol.name))
+        # On the device, a class's static members can only be constants.
+        if not (symbol.section.name.startswith(".nv") and re.search(r">::\w+$", name))
     ]
     own = list(texts()) if found else []
     return tuple((name, symbol, _is_state(name, on_device, own)) for name, symbol, on_device in found)
@@ -133,11 +135,10 @@ def _parameters(entry: Entry, count: int, texts: Texts) -> Sequence[scan.Paramet
             declared += [
                 item for item in found if len(item.parameters) == count and item.template == ("<" in entry.name)
             ]
-            if any(item.defined and item.name == name for item in declared):
-                break
     declared = [item for item in declared if item.name == name] or declared
     declared = [item for item in declared if item.defined] or declared
-    declared = [item for item in declared if item.types == entry.overload] or declared
+    picked = (entry.overload or "").replace(" ", "")
+    declared = [item for item in declared if item.types.replace(" ", "") == picked] or declared
     if len({tuple(parameter.name for parameter in item.parameters) for item in declared}) != 1:
         return None
     return declared[0].parameters

@@ -55,9 +55,8 @@ def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable
     own = list(_own(given))
     lto = "lto" in recipe.features and recipe.kind not in ("cubin", "ptx")  # One unit's kernels are already whole.
     defaults = {r"--?std\b": f"-std={recipe.std.replace('gnu', 'c') or 'c++17'}", r"-O\d|--optimize": "-O3"}
-    targeted = any(re.match(r"-arch|--gpu-architecture", flag) for flag in own)
     return [
-        *([] if targeted else targets.gencodes(recipe.target, lto)),
+        *targets.gencodes(recipe.target, lto),
         *(flag for pattern, flag in defaults.items() if not any(re.match(pattern, word) for word in own)),
         *["--use_fast_math"] * ("fast_math" in recipe.features),
         *["-lineinfo"] * recipe.pinned,

@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kilnjit import inputs, log, processes, scratch
-from kilnjit.backends import diagnostics, includes
+from kilnjit.backends import diagnostics, glue, includes
 from kilnjit.backends.cuda import mirror, workers
 from kilnjit.backends.cuda.toolchain import TOOLKIT_LINK, Nvrtc
 from kilnjit.backends.host.toolchain import PACKAGE_LINK
 from kilnjit.backends.workspace import Workspace
+from kilnjit.errors import CompileError, InterruptedBuildError
 from kilnjit.recipe import LINK_PREFIX, Recipe, digest, digest_of
 
 _STDLIB = f"{PACKAGE_LINK}/backends/cuda/stdlib"
@@ -84,12 +85,24 @@ def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindi
         flags.append("--minimal")  # Skips the texture and runtime declarations, a sixth of a small kernel's time.
     variant = has_includes and any("<" in entry for entry in recipe.entries or ())
     key = digest_of([head, flags, digest(source.text), workspace.anchors]) if variant else None
+    end = glue.bindings(source, [])
     marked: set[str] = set()  # Headers that have turned out to start with a byte order mark.
     while True:
-        with workers.borrow(nvrtc.library, workspace.settings, key) as worker:
-            outcome = _run(worker, workspace, flags, os.fsencode(head + bindings), has_includes, key, marked)
-            if key and not worker.precompiled:
-                worker.end()
+        try:
+            with workers.borrow(nvrtc.library, workspace.settings, key) as worker:
+                # NVRTC 13.0 can crash on a header that was precompiled along with kernels, so it is made alone.
+                if key and not worker.precompiled:
+                    _run(worker, workspace, flags, os.fsencode(head + end), has_includes, key, marked)
+                    if not worker.precompiled:
+                        worker.end()
+                        key = None
+                        continue
+                outcome = _run(worker, workspace, flags, os.fsencode(head + bindings), has_includes, key, marked)
+        except CompileError as crash:
+            if not key or isinstance(crash, InterruptedBuildError):
+                raise
+            key = None
+            continue
         if isinstance(outcome, Exception):  # Raised out here, since the worker is still good.
             raise outcome
         if outcome:
@@ -137,7 +150,15 @@ def _run(
     start = time.time_ns()
     # NVRTC does not skip a byte order mark, and takes a string that ends at the first NUL.
     text = source.text.removeprefix(codecs.BOM_UTF8).replace(b"\0", b" ")
-    request = unit, {os.fsencode(workspace.spell(source.path)): text}, [os.fsencode(flag) for flag in (*flags, *extra)]
+    # After a compile that used a precompiled header has failed, the next can crash. A batch, which is retried by
+    # halves if it fails, runs in a fork of the worker. A single variant saves the fork, and risks the worker.
+    forked = bool(kept) and len(recipe.entries or ()) > 1
+    request = (
+        forked,
+        unit,
+        {os.fsencode(workspace.spell(source.path)): text},
+        [os.fsencode(flag) for flag in (*flags, *extra)],
+    )
     reply = worker.ask(request, command, recipe.label, workspace.settings)
     if reply is None:
         return None
@@ -146,9 +167,8 @@ def _run(
     if announced:
         log.debug(f"{'reused' if kept else 'made'} a precompiled header for {recipe.label}")
     if reply["status"]:
-        if kept and re.search(r"precompiled header|\bPCH\b", said):
+        if kept and not forked:
             worker.end()
-            return None
         found = set(re.findall(r"^(.*)\(1\): error: unrecognized token\n *\ufeff", said, re.M))
         if found - marked:
             marked |= found

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
+from collections.abc import Iterable, Iterator
 
 from kilnjit import flags
-from kilnjit.errors import ToolchainError
+from kilnjit.errors import ArgumentError, ToolchainError
 from kilnjit.options import Options
 from kilnjit.settings import Settings
 
@@ -23,13 +25,27 @@ _CUTLASS_DEFINES = {
 def expand(options: Options, settings: Settings) -> Options:
     # As flags, these reach NVRTC too, and their paths are treated as any others.
     before, after = (flags.read(settings.words(name)) for name in NVCC_VARIABLES)
-    options = options._replace(flags=before + options.flags + after)
+    options = options._replace(flags=tuple(_as_nvcc_reads(before + options.flags + after)))
     if options.cutlass:
         options = _with_cutlass(options, settings)
     if options.nccl:
         root = _root("nccl", options.nccl, ("NCCL_HOME", "NCCL_ROOT"), "nvidia/nccl", "include/nccl.h", settings)
         options = options._replace(include_dirs=(*options.include_dirs, f"{root}/include"))
     return options
+
+
+def _as_nvcc_reads(words: Iterable[flags.Word]) -> Iterator[flags.Word]:
+    for word in words:
+        if not word.for_host and re.match(
+            r"--?(arch|gencode|code|gpu-architecture|gpu-code|generate-code)\b", word.text
+        ):
+            raise ArgumentError(
+                f"the flag {word.text} would contradict the target. Use arch=, as in arch='8.0;9.0+PTX'."
+            )
+        if not word.for_host and re.fullmatch(r"-[DU]\w+(=[\w.+-]*)?(,[A-Za-z_]\w*(=[\w.+-]*)?)+", word.text):
+            yield from (flags.Word(word.text[:2] + macro) for macro in word.text[2:].split(","))
+        else:
+            yield word
 
 
 def _with_cutlass(options: Options, settings: Settings) -> Options:

@@ -88,15 +88,16 @@ def main() -> None:
             break
         if not request:
             send(description)
-        elif not any(option.startswith(b"--use-pch") for option in request[2]):
-            send(compile(nvrtc, *request))
-        # A precompiled header works only at the addresses where it was made, and after a compile that used it has
-        # failed, the next can crash. A fork has the same addresses, and takes its state with it.
+        elif not request[0]:
+            send(compile(nvrtc, *request[1:]))
+        # A precompiled header works only at the addresses where it was made, which a fork has too.
         elif os.fork() == 0:
-            send(compile(nvrtc, *request))
+            send(compile(nvrtc, *request[1:]))
             os._exit(0)
         elif status := os.waitstatus_to_exitcode(os.wait()[1]):
-            os.kill(os.getpid(), -status if status < 0 else SIGKILL)
+            if status < 0:
+                os.kill(os.getpid(), -status)
+            sys.exit(status)
     remove_folder()
 
 

@@ -1,6 +1,7 @@
 /* The C counterpart of bind.h. C cannot take a function type apart, so the generated code names each
    parameter's type and the compiler confirms that they are the function's. */
 #pragma once
+#pragma GCC system_header
 
 struct kilnjit_record {
   unsigned char kj_form, kj_category, kj_const, kj_rank;
@@ -29,7 +30,7 @@ struct kilnjit_record {
 #define KILNJIT_HALF(each)
 #endif
 
-#define KILNJIT_ON(type, answer) type: answer, type*: answer, const type*: answer, volatile type*: answer,
+#define KILNJIT_ON(type, answer) type: answer, type*: answer, const type*: answer, volatile type*: answer, const volatile type*: answer,
 #define KILNJIT_SIZE_ON(type, category) KILNJIT_ON(type, sizeof(type))
 #define KILNJIT_ALIGN_ON(type, category) KILNJIT_ON(type, __alignof__(type))
 
@@ -43,7 +44,7 @@ struct kilnjit_record {
    is_void ? 1                                                                                               \
            : _Generic(KILNJIT_VALUE(type), KILNJIT_NUMBERS(KILNJIT_ON) void*: 1, const void*: 1,             \
                       default: KILNJIT_IS_POINTER(type) || KILNJIT_IS_STRUCT(type) ? 7 : 0),                 \
-   _Generic(1 ? KILNJIT_AS_POINTER(type) : (void*)16, const void*: 1, default: 0),                           \
+   _Generic(1 ? KILNJIT_AS_POINTER(type) : (void*)16, const void*: 1, const volatile void*: 1, default: 0),  \
    0,                                                                                                        \
    _Generic(KILNJIT_VALUE(type), KILNJIT_NUMBERS(KILNJIT_SIZE_ON) default: KILNJIT_IS_POINTER(type) ? 0 : sizeof(type)), \
    _Generic(KILNJIT_VALUE(type), KILNJIT_NUMBERS(KILNJIT_ALIGN_ON) default: KILNJIT_IS_POINTER(type) ? 0 : __alignof__(type)), \
@@ -56,6 +57,7 @@ struct kilnjit_record {
                  "its parameter list cannot be read");                                                       \
   typedef __typeof__(KILNJIT_OR_ZERO((name)args)) kilnjit_result_##id;                                       \
   static void kilnjit_call_##id(void** kj_args, void* kj_result) {                                           \
+    (void)kj_args, (void)kj_result;                                                                          \
     __builtin_choose_expr(KILNJIT_IS_VOID((name)args), (name)args,                                           \
                           *(kilnjit_result_##id*)kj_result = KILNJIT_OR_ZERO((name)args));                   \
   }                                                                                                          \
