@@ -26,6 +26,9 @@ SUITES = {
     "variants.one_at_a_time": False,
     "variants.many": False,
     "variants.on_device": True,
+    "extensions.load": False,
+    "extensions.stub": False,
+    "extensions.precompiled_header": False,
 }
 
 

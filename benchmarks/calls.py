@@ -20,7 +20,7 @@ from kilnjit.cache.store import Store
 N, ROUNDS = 8, 41
 
 
-def _checked(name: str, run: Callable[[], float], x: Any, y: Any, out: Any) -> Callable[[], float]:
+def checked(name: str, run: Callable[[], float], x: Any, y: Any, out: Any) -> Callable[[], float]:
     """Each round starts from a poisoned output and an idle device, and must end with the right sum."""
 
     def once() -> float:
@@ -53,7 +53,7 @@ def host(report: Report) -> None:
         for name, f in functions.items():
             if (name, kind) != ("torch extension", "NumPy arrays"):
                 run = loop("f(x, y, out, n)", {"f": f, "x": x, "y": y, "out": out, "n": N}, 20_000)
-                runs[f"{name}, {kind}"] = _checked(name, run, x, y, out)
+                runs[f"{name}, {kind}"] = checked(name, run, x, y, out)
     times = interleaved(runs, ROUNDS)
     for kind in ("NumPy arrays", "torch tensors"):
         for name, peer, target in (("tvm-ffi", kind, 0.5), ("torch extension", "torch tensors", 1)):
@@ -97,7 +97,7 @@ def launch(report: Report) -> None:
         )
     if report.has("triton"):
         runs["Triton"] = loop("f[(1,)](x, y, out, n)", {"f": contenders.triton_kernel(), **names}, count)
-    times = interleaved({name: _checked(name, run, x, y, out) for name, run in runs.items()}, 3 * ROUNDS)
+    times = interleaved({name: checked(name, run, x, y, out) for name, run in runs.items()}, 3 * ROUNDS)
     ours, bound, floor = times.pop("kilnjit"), times.pop("step"), "cuLaunchKernelEx from C"
     for name, seconds in times.items():
         report.ratio("Checked launch", ours, name, seconds, "us", 1.2 if name == floor else 1)
@@ -129,5 +129,5 @@ def further_kernel(report: Report) -> None:
         kj.inline(source(), "cuda").kernel("add_kernel")(x, y, out, N, grid=1, block=256)
 
     runs = {"bare": lambda: timed(by_hand), "ours": lambda: timed(ours)}
-    times = interleaved({name: _checked(name, run, x, y, out) for name, run in runs.items()}, ROUNDS)
+    times = interleaved({name: checked(name, run, x, y, out) for name, run in runs.items()}, ROUNDS)
     report.ratio("A further new kernel", times["ours"], "bare NVRTC and load", times["bare"], "ms", 1.3)

@@ -22,6 +22,11 @@ _TVM_ARGUMENTS = "(float*)x.data_ptr(), (float*)y.data_ptr(), (float*)out.data_p
 _TVM_HEAD = "void run(tvm::ffi::TensorView x, tvm::ffi::TensorView y, tvm::ffi::TensorView out, int n)"
 _TORCH_ARGUMENTS = "x.data_ptr<float>(), y.data_ptr<float>(), out.data_ptr<float>(), n"
 _TORCH_HEAD = "void run(torch::Tensor x, torch::Tensor y, torch::Tensor out, int n)"
+EXTENSION = f"""#include <torch/extension.h>
+{HOST}
+{_TORCH_HEAD} {{ add({_TORCH_ARGUMENTS}); }}
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {{ m.def("run", &run); }}
+"""
 
 
 def kilnjit_host() -> Any:

@@ -38,6 +38,20 @@ def cold(name: str, arrays: str) -> float:
     return seconds
 
 
+def extension(loader: str, path: str) -> float:
+    """Importing a loader of torch extensions, and its `load`."""
+    import importlib
+
+    import torch
+
+    x, y, out = torch.rand(3, 8)
+    start = time.perf_counter()
+    importlib.import_module(loader).load("add", [path]).run(x, y, out, 8)
+    seconds = time.perf_counter() - start
+    assert torch.equal(out, x + y), f"{loader} gave a wrong result"
+    return seconds
+
+
 def _buffers() -> list[memoryview]:
     buffers = [memoryview(bytearray(4)).cast("f") for _ in range(3)]
     buffers[0][0], buffers[1][0] = 1, 2

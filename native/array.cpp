@@ -168,6 +168,7 @@ void from_dlpack(PyObject* object, Exporter exporter, Array& array, Hold& hold) 
 }
 
 [[gnu::cold]] bool from_python(PyObject* object, Array& array, Hold& hold) {
+  const Untraced untraced;
   hold.owner = PyObject_CallOneArg(imported("kilnjit.arrays", "describe").get(), object);
   if (!hold.owner) refuse("unreadable");
   if (hold.owner == Py_None) return false;

@@ -74,6 +74,7 @@ size_t with_keywords(size_t count, PyObject* keywords) { return count + (keyword
   const Ref values = own(PyTuple_New(static_cast<Py_ssize_t>(count)));
   for (size_t i = 0; i < count; ++i) PyTuple_SET_ITEM(values.get(), i, Py_NewRef(unwrapped(args[i])));
   static PyObject* prepare = intern("_prepare");
+  const Untraced untraced;
   const Ref description = own(PyObject_CallMethodOneArg(self, prepare, values.get()));
   // Another thread may have got here first, and be using its plan.
   if (!as_callable(self).plan) as_callable(self).plan = new Plan(description.get());
@@ -128,9 +129,7 @@ PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t positional, PyO
 }
 
 PyObject* new_callable(PyTypeObject* type, PyObject*, PyObject*) {
-  // Before 3.12, a class written in Python does not inherit this flag.
-  if (type->tp_call == PyVectorcall_Call && PY_VERSION_HEX < 0x030c0000) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
-  PyObject* self = type->tp_alloc(type, 0);
+  PyObject* self = new_vectorcall_object(type);
   if (self) as_callable(self).vectorcall = call;
   return self;
 }

@@ -4,6 +4,8 @@
 #include <iterator>
 #include <unordered_map>
 
+#include "untraced.h"
+
 namespace kilnjit {
 
 const dlpack::ExchangeApi* torch_api = nullptr;
@@ -29,6 +31,7 @@ const dlpack::ExchangeApi* exchange_api(PyObject* capsule) {
 }
 
 [[gnu::cold]] Exporter classify(PyTypeObject* type) {
+  const Untraced untraced;
   PyObject* has_buffer = type->tp_as_buffer && type->tp_as_buffer->bf_getbuffer ? Py_True : Py_False;
   const Ref answer = own(PyObject_CallFunction(imported("kilnjit.arrays", "classify").get(), "OO", type, has_buffer));
   const char* name;

@@ -1,5 +1,7 @@
 #include "indexed.h"
 
+#include "untraced.h"
+
 namespace kilnjit {
 
 PyTypeObject indexed_type =
@@ -27,6 +29,7 @@ PyObject* subscript(PyObject* self, PyObject* key) {
     if (known && same_types(PyTuple_GET_ITEM(known, 0), key)) return Py_NewRef(PyTuple_GET_ITEM(known, 1));
     const bool hashable = take_exception().get() == Py_None;  // _lookup has the better message.
     static PyObject* lookup = intern("_lookup");
+    const Untraced untraced;
     Ref answer = own(PyObject_CallMethodOneArg(self, lookup, key));
     if (hashable && PyDict_SetItem(answers, key, own(PyTuple_Pack(2, key, answer.get())).get()) < 0)
       throw PythonError{};

@@ -42,6 +42,7 @@ bool read_flag(PyObject* value, bool& out) {
 }
 
 [[gnu::cold]] Instance& load_instance(Plan& plan, const ContextScope& context) {
+  const Untraced untraced;
   const Ref handle = own(PyObject_CallFunction(plan.load.get(), "iK", context.device(), context.id()));
   return plan.instances.emplace_back(Instance{context.id(), as_address(handle.get()), 0, false});
 }

@@ -2,6 +2,7 @@
 #include "binary.h"
 #include "callable.h"
 #include "driver.h"
+#include "forwarder.h"
 #include "indexed.h"
 #include "markers.h"
 #include "tensor_map.h"
@@ -45,6 +46,7 @@ PyMODINIT_FUNC PyInit__core() {
     add_markers(module.get());
     add_indexed(module.get());
     add_callables(module.get());
+    add_forwarder(module.get());
     add_tensor_map(module.get());
     add_binary_functions(module.get());
     return module.release();

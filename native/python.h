@@ -109,6 +109,12 @@ inline void add_type(PyObject* module, PyTypeObject& type) {
   if (PyModule_AddType(module, &type) < 0) throw PythonError{};
 }
 
+inline PyObject* new_vectorcall_object(PyTypeObject* type) {
+  // Before 3.12, a class written in Python does not inherit this flag.
+  if (type->tp_call == PyVectorcall_Call && PY_VERSION_HEX < 0x030c0000) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+  return type->tp_alloc(type, 0);
+}
+
 // A static type with its name, size and flags set and every slot empty.
 inline PyTypeObject make_type(const char* name, size_t size, unsigned long flags, const char* doc) {
   PyTypeObject type{};

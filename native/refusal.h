@@ -1,7 +1,7 @@
 // A refused argument. The core only detects it: kilnjit.refusals words the message.
 #pragma once
 
-#include "python.h"
+#include "untraced.h"
 
 namespace kilnjit {
 
@@ -18,6 +18,7 @@ struct Refusal {
 
 // `who` is a signature or a name.
 [[noreturn, gnu::cold]] inline void raise_refusal(PyObject* who, const Refusal& refusal, PyObject* value) {
+  const Untraced untraced;
   raise(own(PyObject_CallFunction(imported("kilnjit.refusals", "argument_error").get(), "OsiOO", who, refusal.reason,
                                   refusal.index, value ? value : Py_None, refusal.detail.get())));
 }

@@ -32,7 +32,7 @@ def work(project, seed):
         function = kj.load(f"{project}/{source}.cpp", include_dirs=f"{project}/{state}").f
         loaded = [*loaded[-20:], (function, 100 * source + state)]
         right = all(earlier() == expected for earlier, expected in loaded)  # Old ones must survive the abuse too.
-        print("wrong" if not right else "built" if kj.stats().compiles > before else "hit", flush=True)
+        os.write(1, b"wrong\n" if not right else b"built\n" if kj.stats().compiles > before else b"hit\n")
         time.sleep(rng.random() / 5)
 
 

@@ -28,6 +28,11 @@ WHEELS = {
         "5a74035e73b503e8a53c5a225a478309c8f837f7bc3fe24d8157afb83bc6a215",
         "deep_ep/include",
     ),
+    "sonicmoe": (
+        "sonic-moe==0.1.1",
+        "db55773de1e11671935e8ed079f0ed24b394bc26cd7ff3f63b02f51301c7cbe2",
+        "sonicmoe",
+    ),
     "curand": (
         "nvidia-curand==10.4.0.35",
         "1aee33a5da6e1db083fe2b90082def8915f30f3248d5896bcec36a579d941bfc",

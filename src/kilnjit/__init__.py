@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from kilnjit.outputs import Built, build, compile_command
     from kilnjit.results import Compiled, Parameter, Resources, Signature
     from kilnjit.status import Availability, Stats, available, stats
+    from kilnjit.torch.stubs import cpp_jit
     from kilnjit.variables import Symbol
 else:
     # A warm start needs none of these, so each is imported when it is first used.
@@ -38,6 +39,7 @@ else:
         **dict.fromkeys(("Built", "build", "compile_command"), "outputs"),
         "Symbol": "variables",
         "capture_sources": "collecting",
+        "cpp_jit": "torch.stubs",
         "precompile": "batches",
     }
 
@@ -77,6 +79,7 @@ __all__ = [
     "build",
     "capture_sources",
     "compile_command",
+    "cpp_jit",
     "inline",
     "load",
     "pointer",

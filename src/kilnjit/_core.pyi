@@ -36,6 +36,11 @@ class Callable(Indexed):
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def bind(self, *args: Any, **kwargs: Any) -> Step: ...
 
+class Forwarder:
+    _target: _Callable[..., Any] | None
+    _count: int
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
 def tensor_map(
     x: object,
     *,

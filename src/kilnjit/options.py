@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from kilnjit import flags as flag_rules
 from kilnjit.errors import ArgumentError
+from kilnjit.recipe import Framework
 from kilnjit.settings import DEFAULT_TIMEOUT, Settings
 from kilnjit.signature import dtype_name
 
@@ -38,7 +39,10 @@ class Options(NamedTuple):
     env_prefix: str = ""
     dtypes: tuple[tuple[str, str], ...] = ()
     # Only variables and integrations set these.
-    cache_dir: str | None = None
+    first_roots: tuple[str, ...] = ()
+    cpp_flags: tuple[flag_rules.Word, ...] = ()  # If given, C++ files get these in place of the other flags.
+    with_cuda: bool = False  # Whether C++ files with no .cu beside them get CUDA's headers and runtime.
+    framework: Framework | None = None
     print_commands: bool = False
     print_log: bool = False
     dumps: tuple[str, ...] = ()
@@ -77,7 +81,7 @@ class Options(NamedTuple):
         elif settings.get(prefix + "USE_NVRTC") and compiler in ("auto", "nvrtc"):
             compiler = "nvcc"
         return self._replace(
-            cache_dir=settings.get(prefix + "CACHE_DIR") or self.cache_dir,
+            first_roots=tuple(settings.folders(prefix + "CACHE_DIR")) or self.first_roots,
             compiler=_compiler(prefix + "NVCC_COMPILER", compiler),
             std=_std(prefix + "CPP_STANDARD", settings.get(prefix + "CPP_STANDARD") or self.std or "20"),
             flags=self.flags + flag_rules.read(settings.words(prefix + "EXTRA_FLAGS")),
@@ -92,7 +96,7 @@ class Options(NamedTuple):
     def applied_to(self, settings: Settings) -> Settings:
         keep = "" if self.keep is True else self.keep or None
         return settings._replace(
-            cache_dir=self.cache_dir, timeout=self.timeout, keep=keep, print_commands=self.print_commands
+            first_roots=self.first_roots, timeout=self.timeout, keep=keep, print_commands=self.print_commands
         )
 
 

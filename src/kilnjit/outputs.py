@@ -53,13 +53,20 @@ def build(
     return build_sources(files, kind, output, base.updated(options))
 
 
-def build_sources(files: Sources, kind: str | None, output: StrPath | None, options: Options) -> Built:
-    target = _output_path(files, output)
-    recipe, effective, environment = _recipe(files, kind, target, options)
-    artifact = builder.obtain(recipe, environment)
+def obtain(files: Sources, kind: str | None, options: Options, output: str | None = None) -> Binary:
+    """The build itself, with nothing written but the cache."""
+    recipe, effective, environment = _recipe(files, kind, output, options)
+    binary = Binary(recipe, builder.obtain(recipe, environment), effective, environment)
     files.admit([source.text for source in recipe.sources], ())
     collecting.note(files, options)
-    reports.apply(Binary(recipe, artifact, effective, environment), None)
+    reports.apply(binary, None)
+    return binary
+
+
+def build_sources(files: Sources, kind: str | None, output: StrPath | None, options: Options) -> Built:
+    target = _output_path(files, output)
+    binary = obtain(files, kind, options, target)
+    recipe, artifact = binary.recipe, binary.artifact
     if target:
         _write(artifact, target, executable=recipe.kind in ("shared", "executable"))
     elif not (target := artifact.path):

@@ -41,6 +41,15 @@ class Source(NamedTuple):
         return not self.path.startswith(TEXT_FOLDER)
 
 
+class Framework(NamedTuple):
+    """A library that the process already has, such as torch. Like a toolchain's, its folders have link names."""
+
+    abi: str
+    anchors: tuple[tuple[str, str], ...]
+    preprocessor: tuple[str, ...]
+    link_flags: tuple[str, ...]
+
+
 class Recipe(NamedTuple):
     backend: str
     kind: str  # "object", "shared", "executable", "cubin" or "ptx"
@@ -51,13 +60,16 @@ class Recipe(NamedTuple):
     roots: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()  # For the back end's own compiler.
     host_flags: tuple[str, ...] = ()
+    cpp_flags: tuple[str, ...] = ()  # If given, C++ files among .cu files get these in place of those two.
     link_flags: tuple[str, ...] = ()
+    run_paths: tuple[str, ...] = ()
     preprocessor: tuple[str, ...] = ()  # -I and -D, for every compiler.
     files: tuple[str, ...] = ()  # Files that flags name, which no compiler reports having read.
     std: str = ""
     target: tuple[str, ...] = ()
     features: tuple[str, ...] = ()  # Of "fast_math", "lineinfo", "debug" and "lto".
     compiler: str = "auto"  # The key has the identity of the compiler that this leads to.
+    framework: Framework | None = None
 
     @property
     def label(self) -> str:
@@ -72,6 +84,7 @@ class Recipe(NamedTuple):
 
     @property
     def anchors(self) -> dict[str, str]:
+        """The user's folders, by link name."""
         return {f"{LINK_PREFIX}{index}": root for index, root in enumerate(self.roots)}
 
     def facts(self) -> dict[str, str]:
@@ -82,7 +95,10 @@ class Recipe(NamedTuple):
             "order of sources": (*(source.path for source in self.sources), str(self.home)),
             "flags": self.flags,
             "host flags": self.host_flags,
+            "C++ flags": self.cpp_flags,
             "link flags": self.link_flags,
+            "run paths": self.run_paths,
+            "framework": (self.framework.abi,) if self.framework else (),
             "defines and include folders": self.preprocessor,
             "target": self.target,
             "options": self.features,
@@ -95,10 +111,13 @@ class Recipe(NamedTuple):
         """The objects that are built and cached one by one before a link, if there are several."""
         if len(self.sources) == 1:
             return []
-        whole = self._replace(kind="object", home=0, link_flags=())
+        whole = self._replace(kind="object", home=0, link_flags=(), run_paths=())
+        as_cpp = whole._replace(flags=(), host_flags=(), target=()) if self.cpp_flags else whole
         plain = None if self.entries is None else ()
         return [
-            whole._replace(sources=(source,), entries=self.entries if index == self.home else plain)
+            (whole._replace(cpp_flags=()) if source.lang == "cuda" else as_cpp)._replace(
+                sources=(source,), entries=self.entries if index == self.home else plain
+            )
             for index, source in enumerate(self.sources)
         ]
 

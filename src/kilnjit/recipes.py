@@ -43,7 +43,8 @@ def prepare(
 
         expanded = presets.expand(options, settings)
         options = expanded if _is_cuda(origins) else options._replace(include_dirs=expanded.include_dirs)
-    return _make("cuda" if _is_cuda(origins) else "host", kind, origins, texts, options)._replace(target=target)
+    backend = "cuda" if _is_cuda(origins) or options.with_cuda else "host"
+    return _make(backend, kind, origins, texts, options)._replace(target=target)
 
 
 def _as_file(origin: Origin, settings: Settings) -> Origin:
@@ -89,7 +90,13 @@ def _make(backend: str, kind: str, origins: Sequence[Origin], texts: Sequence[by
     defines = [f"-D{name}" if value is None else f"-D{name}={value}" for name, value in options.defines]
     own = [word for word in options.flags if not (word.for_host or _is_for_linker(word))]
     host = [*(word for word in options.flags if word.for_host), *options.host_flags]
-    link = [*filter(_is_for_linker, options.flags), *options.link_flags, *options.libraries]
+    link = [*filter(_is_for_linker, (*options.flags, *options.cpp_flags)), *options.link_flags, *options.libraries]
+    cpp = [word for word in options.cpp_flags if not _is_for_linker(word)]
+    if cpp and backend == "host":
+        own, host, cpp = cpp, [], []
+    if framework := options.framework:
+        includes += framework.preprocessor
+        link += map(flags.Word, framework.link_flags)
     if kind not in ("shared", "executable"):
         link = []
     return Recipe(
@@ -99,12 +106,15 @@ def _make(backend: str, kind: str, origins: Sequence[Origin], texts: Sequence[by
         preprocessor=(*includes, *defines),
         flags=roots.spell(own),
         host_flags=roots.spell(host),
-        link_flags=(*roots.spell(link), *_run_paths(link)),
+        cpp_flags=roots.spell(cpp),
+        link_flags=roots.spell(link),
+        run_paths=_run_paths(link),
         roots=tuple(roots.links),
         files=tuple(roots.files),
         std=options.std,
         features=tuple(name for name in ("fast_math", "lineinfo", "debug", "lto") if getattr(options, name)),
         compiler=options.compiler,
+        framework=framework,
     )
 
 
@@ -115,7 +125,7 @@ def _is_for_linker(word: flags.Word) -> bool:
     return bool(re.match(r"-[lL]|-Wl,", word.text) or re.search(r"^[^-].*\.(a|o|so[.\d]*)$", word.text + word.path))
 
 
-def _run_paths(link: Sequence[flags.Word]) -> list[str]:
+def _run_paths(link: Sequence[flags.Word]) -> tuple[str, ...]:
     """A run path for each folder that supplies a shared library. Only these tie a key to a place."""
     names = [
         word.text[3:] if word.text[2:3] == ":" else f"lib{word.text[2:]}.so" for word in link if word.text[:2] == "-l"
@@ -128,4 +138,4 @@ def _run_paths(link: Sequence[flags.Word]) -> list[str]:
         and any(".so" in name and os.path.exists(os.path.join(word.path, name)) for name in names)
     ]
     folders += (os.path.dirname(word.text) for word in link if re.match(r"/.*\.so[.\d]*$", word.text))
-    return [word for folder in dict.fromkeys(folders) for word in ("-Xlinker", f"-rpath={folder}")]
+    return tuple(dict.fromkeys(folders))

@@ -18,7 +18,7 @@ class Settings(NamedTuple):
     """How and where to build: the environment at one moment, and the options that do not change a binary."""
 
     env: Mapping[str, str]
-    cache_dir: str | None = None
+    first_roots: tuple[str, ...] = ()  # Ahead of those in KILNJIT_CACHE_DIR.
     timeout: float = DEFAULT_TIMEOUT
     keep: str | None = None
     print_commands: bool = False
@@ -59,8 +59,7 @@ class Settings(NamedTuple):
     @property
     def cache_roots(self) -> list[str]:
         """The roots that the user chose, if any."""
-        chosen = self._replace(env={"roots": self.cache_dir}).folders("roots") if self.cache_dir else []
-        return list(dict.fromkeys([*chosen, *self.folders("KILNJIT_CACHE_DIR")]))
+        return list(dict.fromkeys([*self.first_roots, *self.folders("KILNJIT_CACHE_DIR")]))
 
     @property
     def default_cache_root(self) -> str | None:

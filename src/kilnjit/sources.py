@@ -65,7 +65,7 @@ def _check_size(name: str, size: int) -> None:
         raise LoadError(f"{name} has {size:,} bytes. The limit for a source is {MAX_SOURCE_BYTES >> 20} MiB.")
 
 
-def _read(path: str) -> bytes:
+def read_file(path: str) -> bytes:
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
@@ -94,7 +94,7 @@ class Sources:
         return self._texts is not None
 
     def read(self) -> list[bytes]:
-        texts = [_read(origin.path) if origin.text is None else origin.text for origin in self.origins]
+        texts = [read_file(origin.path) if origin.text is None else origin.text for origin in self.origins]
         self._compare(texts)
         return texts
 

@@ -46,7 +46,7 @@ def module(backend: str, name: str) -> Any:
 
 def find_toolchain(recipe: Recipe, settings: Settings, recall: Recall) -> Toolchain:
     toolchain: Toolchain = module(recipe.backend, "toolchain").find(recipe, settings, recall)
-    return toolchain
+    return toolchain._replace(anchors=toolchain.anchors | dict(recipe.framework.anchors if recipe.framework else ()))
 
 
 def compile(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, objects: Sequence[Artifact]) -> Output:

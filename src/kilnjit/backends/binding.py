@@ -34,7 +34,8 @@ def compile_bound(
         return compile(f'#include "{path}"\n', "")[0]
 
     def attempt(requests: list[Request]) -> tuple[T, Elf | None]:
-        return compile(glue.head(source, path, requests, kernels), glue.bindings(source, requests))
+        bindings = glue.bindings(source, requests, with_torch=recipe.framework is not None)
+        return compile(glue.head(source, path, requests, kernels), bindings)
 
     if recipe.entries:
         requests = [glue.asked_request(entry, source) for entry in recipe.entries]

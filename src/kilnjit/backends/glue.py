@@ -65,7 +65,7 @@ def head(source: Source, path: str, requests: Sequence[Request], kernels: bool) 
     return "".join(f"{line}\n" for line in [*lines, *(f"#include <{header}>" for header in headers)])
 
 
-def bindings(source: Source, requests: Sequence[Request]) -> str:
+def bindings(source: Source, requests: Sequence[Request], with_torch: bool = False) -> str:
     # An error on this line means that the source left something open.
     end = (
         "static inline __attribute__((unused)) void kilnjit_end(void) {}"
@@ -75,18 +75,23 @@ def bindings(source: Source, requests: Sequence[Request]) -> str:
     lines = [f'#line 1 "{END}"', end]
     if source.lang != "cuda":  # The user's -Werror is for the user's code.
         lines += (f'#pragma GCC diagnostic ignored "-W{name}"' for name in ("deprecated-declarations", "pedantic"))
+    for_pybind = [item for item in requests if with_torch and item.hint and item.hint.uses_torch and not item.overload]
+    lines += ["#include <kilnjit/detail/bind_torch.h>"] * bool(for_pybind)
     prefix = symbol_prefix(source)
     for number, request in enumerate(requests):
         tag, conditions = f"{prefix}_{number}", request.hint.conditions if request.hint else ()
         label = json.dumps([request.name, request.overload, request.problem])
-        lines += [*conditions, f'#line 1 "{BINDING}{number}"', f"KILNJIT_LABEL({tag}, {_literal(label)})"]
-        if not request.problem:
+        lines += [*conditions, f'#line 1 "{BINDING}{number}"', f"KILNJIT_LABEL({tag}, {literal(label)})"]
+        if request in for_pybind and not request.problem:
+            lines.append(f"KILNJIT_BIND_TORCH({tag}, ::{request.name})")
+        elif not request.problem:
             lines += _bind_c(tag, request) if source.lang == "c" else _bind(tag, request)
         lines += ["#endif" for line in conditions if line.startswith("#if")]
     return "".join(f"{line}\n" for line in lines)
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
+    """Any text as a C string."""
     return (
         '"' + re.sub(r'[^ -~]|["\\?]', lambda char: "".join(f"\\{byte:03o}" for byte in char[0].encode()), text) + '"'
     )
@@ -110,11 +115,11 @@ def _bind_c(tag: str, request: Request) -> Iterable[str]:
     written = [re.sub(r"^([^\[(]*)\[[^\]]*\]", r"\1[]", parameter.type) for parameter in parameters]
     arguments = ", ".join(f"*({type}*)kj_args[{index}]" for index, type in enumerate(types))
     records = ", ".join(
-        f"KILNJIT_RECORD({type}_flat, 0, {_literal('=' + text)})" for type, text in zip(types, written, strict=True)
+        f"KILNJIT_RECORD({type}_flat, 0, {literal('=' + text)})" for type, text in zip(types, written, strict=True)
     )
     # A pointer to arrays is checked as a pointer to their elements.
     flat = [re.sub(r"(\(\*[\w ]*\)|\[\])(\[[^\]]*\])+$", "*", text) for text in written]
-    result = _literal("=" + (request.hint.result if request.hint else ""))
+    result = literal("=" + (request.hint.result if request.hint else ""))
     return [
         *(f"typedef KILNJIT_DECAY({text}) {type};" for type, text in zip(types, written, strict=True)),
         *(f"typedef KILNJIT_DECAY({text}) {type}_flat;" for type, text in zip(types, flat, strict=True)),

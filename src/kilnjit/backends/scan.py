@@ -51,6 +51,12 @@ class Declaration(NamedTuple):
         return set(re.findall(r"\w+", self.result)) <= _TYPE_WORDS | _QUALIFIERS | {"__host__", "cudaError_t"}
 
     @property
+    def uses_torch(self) -> bool:
+        """Whether it takes or returns torch's own types, apart from its numbers."""
+        pattern = r"\b(torch|at|c10)::(?!Half|BFloat16|complex|Float8)|\bTensor\b(?!<)"
+        return bool(re.search(pattern, f"{self.result}, {self.types}"))
+
+    @property
     def types(self) -> str:
         return ", ".join(parameter.type for parameter in self.parameters)
 
@@ -63,7 +69,8 @@ def _blank(match: re.Match[str]) -> str:
     return " " if text[0] == "/" else '""'
 
 
-def _code(source: bytes) -> str:
+def code_of(source: bytes) -> str:
+    """The source without its comments and the contents of its strings."""
     text = source.decode("utf-8-sig", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
     return _NOISE.sub(_blank, text.replace("\\\n", ""))
 
@@ -71,17 +78,17 @@ def _code(source: bytes) -> str:
 @functools.lru_cache(maxsize=32)
 def declarations(source: bytes) -> tuple[Declaration, ...]:
     """The functions at namespace scope."""
-    return tuple(_Scanner(_code(source)).run())
+    return tuple(_Scanner(code_of(source)).run())
 
 
 def has_state(source: bytes) -> bool:
     """Whether it seems to define a writable static or inline variable."""
-    return bool(re.search(r"\b(static|inline)\s(?![^;=(){}]*\bconst)[^;=(){}]*\w\s*(\[[^;]*)?[;=]", _code(source)))
+    return bool(re.search(r"\b(static|inline)\s(?![^;=(){}]*\bconst)[^;=(){}]*\w\s*(\[[^;]*)?[;=]", code_of(source)))
 
 
 def instantiations(source: bytes) -> list[str]:
     """Templates whose address is taken, as generated units do to make the compiler emit one kernel."""
-    found = re.findall(r"[(=,]\s*&\s*((?:::)?\w+(?:::\w+)*\s*<[^;{}]*?>)\s*\)*\s*;", _code(source))
+    found = re.findall(r"[(=,]\s*&\s*((?:::)?\w+(?:::\w+)*\s*<[^;{}]*?>)\s*\)*\s*;", code_of(source))
     return list(dict.fromkeys(" ".join(text.split()) for text in found))
 
 

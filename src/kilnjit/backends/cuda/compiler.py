@@ -27,16 +27,18 @@ def compile(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, objects:
         return _device_code(recipe, tools, workspace)
     if objects:
         return _link(recipe, tools, workspace, objects)
-    if recipe.sources[0].lang != "cuda":
-        return _host_source(recipe, tools, workspace)
-    result = _bound(recipe, tools, workspace)
-    report = host.report(workspace)._replace(kernels=resources.from_log(workspace.log))
+    if recipe.sources[0].lang == "cuda":
+        result = _bound(recipe, tools, workspace)
+        report = host.report(workspace)._replace(kernels=resources.from_log(workspace.log))
+        own = Output(result.binary, ".o", report, result.read, result.probed, result.ptx)
+    else:
+        own = _host_source(recipe._replace(kind="object"), tools, workspace)
     if recipe.kind == "object":
-        return Output(result.binary, ".o", report, result.read, result.probed, result.ptx)
+        return own
     workspace.log = ""
-    part = Artifact(result.binary, ".o", report, dict.fromkeys(result.read, ""), {}, result.ptx)
+    part = Artifact(own.binary, ".o", own.report, dict.fromkeys(own.read, ""), {}, own.ptx)
     linked = _link(recipe, tools, workspace, [part])
-    return linked._replace(read=linked.read | result.read, probed=linked.probed | result.probed)
+    return linked._replace(read=linked.read | own.read, probed=linked.probed | own.probed)
 
 
 def command(recipe: Recipe, toolchain: Toolchain, output: str) -> list[str]:
@@ -58,7 +60,8 @@ def command(recipe: Recipe, toolchain: Toolchain, output: str) -> list[str]:
         line += "-x", "cu"
     line += (*_mode(recipe, linking=True), *real(source.path for source in recipe.sources), "-o", output)
     if recipe.kind in ("shared", "executable"):
-        libraries = [*real(recipe.link_flags), *real(_runtime_flags(nvcc)), *_installed_driver(nvcc)]
+        libraries = [*real(recipe.link_flags), *host.run_path_flags(recipe.run_paths)]
+        libraries += *real(_runtime_flags(nvcc)), *_installed_driver(nvcc)
         line += "-cudart=none", *nvcc_line.for_linker(libraries)
     return line
 
@@ -126,9 +129,10 @@ def _host_source(recipe: Recipe, nvcc: Nvcc, workspace: Workspace) -> Output:
     """A .cpp file among .cu files gets CUDA's headers, and those of nvcc's flags that a host compiler knows."""
     headers = [word for folder in toolkits.at(nvcc.root, "").includes for word in ("-isystem", _linked(folder, nvcc))]
     shared = re.findall(r"(?:^|\n)(-[DUI].+|-O\d|-std=.+|-(?:isystem|iquote|include)\n.+)", "\n".join(recipe.flags))
-    flags = (*(word for flag in shared for word in flag.split("\n")), *headers)
+    flags = (*(recipe.cpp_flags or (word for flag in shared for word in flag.split("\n"))), *headers)
     features = tuple(name for name in recipe.features if name in ("lineinfo", "debug"))
-    return host.compile_source(recipe._replace(flags=flags, features=features), nvcc.host, workspace)
+    plain = recipe._replace(flags=flags, host_flags=() if recipe.cpp_flags else recipe.host_flags, features=features)
+    return host.compile_source(plain, nvcc.host, workspace)
 
 
 def _linked(path: str, nvcc: Nvcc) -> str:
@@ -141,7 +145,7 @@ def _runtime_flags(nvcc: Nvcc) -> list[str]:
     if not runtime:
         raise ToolchainError(f"the toolkit in {nvcc.root} has no libcudart. {toolkits.INSTALL}")
     folder, name = os.path.split(runtime)
-    return [f"-L{_linked(folder, nvcc)}", "-Wl,--no-as-needed", f"-l:{name}", "-Xlinker", f"-rpath={folder}"]
+    return [f"-L{_linked(folder, nvcc)}", "-Wl,--no-as-needed", f"-l:{name}", *host.run_path_flags([folder])]
 
 
 def _installed_driver(nvcc: Nvcc) -> list[str]:

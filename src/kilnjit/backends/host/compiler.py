@@ -73,7 +73,12 @@ def link_flags(recipe: Recipe) -> list[str]:
     if recipe.kind == "object":  # Several sources as one object.
         return ["-r", "-nostdlib"]
     # -Bsymbolic: a library's calls reach its own functions, even if the process has others of the same names.
-    return [*(["-shared", "-Wl,-Bsymbolic"] if recipe.kind == "shared" else []), *recipe.link_flags, "-lm"]
+    mode = ["-shared", "-Wl,-Bsymbolic"] if recipe.kind == "shared" else []
+    return [*mode, *recipe.link_flags, *run_path_flags(recipe.run_paths), "-lm"]
+
+
+def run_path_flags(folders: Iterable[str]) -> list[str]:
+    return [word for folder in folders for word in ("-Xlinker", f"-rpath={folder}")]
 
 
 def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> Output:
@@ -118,7 +123,7 @@ def link(
     names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
     output = "output" + SUFFIXES[recipe.kind]
     # Such flags must be given when linking too.
-    given = (*(recipe.flags if recipe.backend == "host" else ()), *recipe.host_flags)
+    given = (*(recipe.flags if recipe.backend == "host" else ()), *recipe.host_flags, *recipe.cpp_flags)
     flags = [flag for flag in given if re.match(r"-(f|m|O|pthread|stdlib|-coverage|-sysroot)", flag)]
     flags += ["-flto"] * ("lto" in recipe.features)
     traced = workspace.run(

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from kilnjit import _core, plans
 from kilnjit.artifact import Artifact, Entry
@@ -16,13 +17,18 @@ from kilnjit.signature import Signature
 _serials = itertools.count(1)
 
 
+class Opened(NamedTuple):
+    handle: int
+    name: str  # dlopen answers this name with the same library, even once no file has it.
+
+
 class Module:
     """A loaded library. It is never unloaded: its functions, threads and exit handlers may outlive any owner."""
 
     target = "host"
 
     def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
-        self.handle = open_library(artifact, recipe)
+        self.handle = open_library(artifact, recipe).handle
 
     def plan(self, entry: Entry, dtypes: Mapping[str, str]) -> tuple[object, ...]:
         signature, thunk = entry.signature, _core.read_pointer(self.handle, entry.symbol)
@@ -45,7 +51,7 @@ class _StatusText:
         )
 
 
-def open_library(artifact: Artifact, recipe: Recipe) -> int:
+def open_library(artifact: Artifact, recipe: Recipe) -> Opened:
     """Load from memory, so that no prune, damaged file or noexec mount can touch running code.
 
     Debuggers and profilers need a file, so a build with line information is loaded from the cache.
@@ -65,23 +71,24 @@ def open_library(artifact: Artifact, recipe: Recipe) -> int:
     raise LoadError(f"{recipe.label} cannot be loaded: {'; '.join(dict.fromkeys(failures))}.")
 
 
-def _from_file(artifact: Artifact) -> int:
+def _from_file(artifact: Artifact) -> Opened:
     if artifact.path is None:
         raise OSError("it is not in the cache")
     with open(artifact.path, "rb") as file:
         if file.read() != artifact.binary:
             raise OSError(f"{artifact.path} has changed")
-    return _core.open_library(os.fsencode(_fresh_name(artifact.path)))
+    return _open_anew(artifact.path)
 
 
-def _from_memory(artifact: Artifact) -> int:
+def _from_memory(artifact: Artifact) -> Opened:
     with open(os.memfd_create("kilnjit"), "wb") as file:
         file.write(artifact.binary)
         file.flush()
-        return _core.open_library(os.fsencode(_fresh_name(f"/proc/self/fd/{file.fileno()}")))
+        return _open_anew(f"/proc/self/fd/{file.fileno()}")
 
 
-def _fresh_name(path: str) -> str:
+def _open_anew(path: str) -> Opened:
     """dlopen answers a name that it has seen with the old library, so a serial number is spelled in `/.` and `//`."""
     folder, name = os.path.split(path)
-    return folder + "".join("/." if bit == "1" else "//" for bit in f"{next(_serials):b}") + "/" + name
+    fresh = folder + "".join("/." if bit == "1" else "//" for bit in f"{next(_serials):b}") + "/" + name
+    return Opened(_core.open_library(os.fsencode(fresh)), fresh)

@@ -1,0 +1,81 @@
+"""The options under which source builds as torch.utils.cpp_extension would build it."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Sequence
+
+from kilnjit import flags, settings
+from kilnjit.errors import ToolchainError
+from kilnjit.options import Options
+from kilnjit.recipe import LINK_PREFIX, Framework
+
+_TORCH, _PYTHON = f"{LINK_PREFIX}torch", f"{LINK_PREFIX}python"
+_NVCC_FLAGS = [
+    *(
+        f"-D__CUDA_NO_{what}__"
+        for what in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
+    ),
+    "--expt-relaxed-constexpr",
+]
+_TARGET_FLAG = r"--?(arch|gpu-architecture|code|gpu-code|gencode|generate-code)(?:=(.+))?"
+
+
+def anchors() -> tuple[tuple[str, str], ...]:
+    import torch
+
+    return (_TORCH, os.path.dirname(torch.__file__)), (_PYTHON, sysconfig.get_path("include", "posix_prefix"))
+
+
+def abi() -> str:
+    import torch
+
+    build = f"{torch.__version__} ({torch.version.git_version[:12]}, C++11 ABI {torch.compiled_with_cxx11_abi():d})"
+    return f"torch {build} on {sys.implementation.cache_tag}{sys.abiflags}"
+
+
+def with_torch(options: Options, name: str | None, cuda: bool) -> Options:
+    """Add torch's headers, libraries and flags. A program, which Python does not load, has no `name`."""
+    import torch
+
+    if cuda and torch.version.hip:
+        raise ToolchainError("this torch is built for ROCm, and kilnjit does not translate CUDA source for it.")
+    folder = f"{dict(anchors())[_TORCH]}/lib"
+    libraries = ["c10", "torch_cpu", "torch", *["torch_python"] * bool(name)]
+    libraries += (item for item in ("c10_cuda", "torch_cuda") if cuda and os.path.exists(f"{folder}/lib{item}.so"))
+    headers = (f"{_TORCH}/include", f"{_TORCH}/include/torch/csrc/api/include", _PYTHON)
+    preprocessor = [word for path in headers for word in ("-isystem", path)]
+    preprocessor.append(f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}")
+    preprocessor += [f"-DTORCH_EXTENSION_NAME={name}", "-DTORCH_API_INCLUDE_EXTENSION_H"] if name else []
+    # An extension needs no run path, since the process that loads it has torch's libraries already.
+    link = [
+        f"-L{_TORCH}/lib",
+        *(f"-l{item}" for item in libraries),
+        *([] if name else ["-Xlinker", f"-rpath={folder}"]),
+    ]
+    return options._replace(
+        framework=Framework(abi(), anchors(), tuple(preprocessor), tuple(link)),
+        std="c++17" if torch.__version__ < "2.12" else "c++20",
+        flags=(*flags.read(_NVCC_FLAGS * cuda), *options.flags),
+        with_cuda=cuda,
+    )
+
+
+def split_targets(cuda_flags: Sequence[str]) -> tuple[list[str], str]:
+    """nvcc's flags without those that choose GPUs, and the `arch=` that they or TORCH_CUDA_ARCH_LIST amount to."""
+    kept, values = [], dict[str, list[str]](virtual=[], code=[])
+    rest = iter(cuda_flags)
+    for flag in rest:
+        if match := re.fullmatch(_TARGET_FLAG, flag):
+            value = (match[2] or next(rest, "")).rpartition("code=")[2]
+            values["virtual" if "arch" in match[1] else "code"] += re.findall(r"[\w-]+", value)
+        else:
+            kept.append(flag)
+    # By itself, -arch=sm_80 embeds PTX too.
+    alone = [re.sub(r"^sm_\w+", r"\g<0>+PTX", name) for name in values["virtual"]]
+    explicit_code = any(re.match(r"--?(gpu-)?code", flag) for flag in cuda_flags)
+    chosen = [*values["code"], *([] if explicit_code else alone)]
+    return kept, ";".join(chosen) or settings.read().get("TORCH_CUDA_ARCH_LIST")

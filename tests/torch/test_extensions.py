@@ -1,0 +1,150 @@
+"""`kilnjit.torch.load` and `load_inline`. torch/extension.h takes half a minute, so most sources do without it."""
+
+import inspect
+import subprocess
+
+import pytest
+import torch
+
+import kilnjit as kj
+from kilnjit.torch import building, load, load_inline
+from tests.helpers import NO_GPU, run, write
+
+MODULE = """
+#include <Python.h>
+#define PASTE(a, b) a##b
+#define INIT(name) PASTE(PyInit_, name)
+int value();
+static PyMethodDef methods[] = {{"value", [](PyObject*, PyObject*) { return PyLong_FromLong(value()); }, METH_NOARGS}, {}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "module", nullptr, -1, methods};
+PyMODINIT_FUNC INIT(TORCH_EXTENSION_NAME)() { return PyModule_Create(&definition); }
+"""
+OPERATOR = """
+#include <pybind11/pybind11.h>
+#include <torch/library.h>
+static int64_t answer(int64_t x) { return x + STEP; }
+TORCH_LIBRARY(kilnjit_reloaded, m) { m.def("answer", &answer); }
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("answer", &answer); }
+"""
+
+
+@pytest.mark.parametrize("ours", [load, load_inline])
+def test_the_parameters_are_torchs(ours):
+    from torch.utils import cpp_extension
+
+    def shape(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [(item.name, item.default) for item in parameters if item.kind != item.VAR_KEYWORD]
+
+    assert shape(ours) == shape(getattr(cpp_extension, ours.__name__))
+
+
+def test_editing_one_file_of_ten_recompiles_one_and_loads_as_new_code(project, spy):
+    parts = {f"part{index}.cpp": f"int part{index}() {{ return {index}; }}" for index in range(8)}
+    total = "".join(f"int part{index}();" for index in range(8)) + "int value() { return %s; }"
+    write(project, {"module.cpp": MODULE, "sum.cpp": total % "+".join(f"part{index}()" for index in range(8)), **parts})
+    sources = sorted(project.glob("*.cpp"))
+    first = load("ten", sources)
+    assert (first.value(), first.__name__, spy.compiles()) == (28, "ten", 10)
+    assert load("ten", sources) is first
+    write(project, {"part3.cpp": "int part3() { return 103; }"})
+    assert (load("ten", sources).value(), first.value(), spy.compiles()) == (128, 28, 1)
+
+
+def test_changed_source_replaces_its_pybind_module_and_its_operators():
+    def build(name, step):
+        return load_inline(name, OPERATOR, extra_cflags=[f"-DSTEP={step}"], no_implicit_headers=True)
+
+    first = build("reloaded", 1)
+    assert (first.answer(1), torch.ops.kilnjit_reloaded.answer(1)) == (2, 2)
+    second = build("reloaded", 2)
+    assert (first.answer(1), second.answer(1), torch.ops.kilnjit_reloaded.answer(1)) == (2, 3, 3)
+    assert (build("reloaded", 1).answer(1), torch.ops.kilnjit_reloaded.answer(1)) == (2, 2)
+
+
+def test_a_namespace_that_is_taken_is_refused_instead_of_ending_the_process():
+    source = "#include <torch/library.h>\nstatic int64_t one() { return 1; }\n"
+    source += 'TORCH_LIBRARY(kilnjit_taken, m) { m.def("one", &one); }'
+    owner = torch.library.Library("kilnjit_taken", "DEF")
+    with pytest.raises(kj.LoadError, match=r"TORCH_LIBRARY\(kilnjit_taken\), but another library"):
+        load_inline("taken", source, is_python_module=False, no_implicit_headers=True)
+    owner._destroy()
+    assert load_inline("taken", source, is_python_module=False, no_implicit_headers=True).endswith(".so")
+    assert torch.ops.kilnjit_taken.one() == 1
+
+
+def test_flags_folders_and_the_build_directory_are_honoured(project, tmp_path, capfd):
+    write(project, {"my headers/step.h": "#define STEP 4", "module.cpp": MODULE})
+    source = write(project, {"value.cpp": '#include "step.h"\nint value() { return STEP + A + sizeof(TEXT); }'})
+    root = tmp_path / "build:here"
+    arguments = {"extra_cflags": ["-O2 -DA=10", r"-DTEXT=\"abc\""], "extra_include_paths": [project / "my headers"]}
+    module = load("flagged", [project / "module.cpp", source], build_directory=root, verbose=True, **arguments)
+    assert module.value() == 18
+    assert module.__file__.startswith(f"{root}/")
+    assert "-DA=10" in capfd.readouterr().err
+
+
+def test_each_compiler_gets_only_its_own_flags_and_torchs_targets(project, cache):
+    files = {
+        "module.cpp": "#if defined(FOR_NVCC) || !defined(FOR_CPP)\n#error\n#endif\n" + MODULE,
+        "kernel.cu": "#if defined(FOR_CPP) || !defined(FOR_NVCC)\n#error\n#endif\n"
+        "__global__ void k() {}\nint value() { int list[] = {__CUDA_ARCH_LIST__}; return list[0]; }",
+    }
+    write(project, files)
+    code = """
+        import kilnjit.torch
+        def value(*flags):
+            return kilnjit.torch.load("both", sys.argv[1:], ["-DFOR_CPP"], ["-DFOR_NVCC", *flags]).value()
+        print(value(), kj.stats().compiles, value("-gencode", "arch=compute_89,code=sm_89"), kj.stats().compiles)
+    """
+    assert run(code, *(project / name for name in files), env={"TORCH_CUDA_ARCH_LIST": "8.6"}) == "860 2 890 3"
+
+
+def test_with_cuda_gives_cpp_files_the_runtime_and_needs_no_gpu():
+    source = MODULE + "#include <cuda_runtime.h>\nint value() { int v = 0; cudaRuntimeGetVersion(&v); return v; }"
+    code = "import kilnjit.torch as t; print(t.load_inline('rt', sys.argv[1], with_cuda=True, no_implicit_headers=True).value())"
+    assert int(run(code, source, env=NO_GPU)) >= 12000
+
+
+@pytest.mark.parametrize(
+    ("flags", "arch"),
+    [
+        (["-arch=sm_80"], "sm_80+PTX"),
+        (["-arch", "compute_80", "-code", "sm_80,sm_86"], "sm_80;sm_86"),
+        (["-gencode=arch=compute_90a,code=[sm_90a,compute_90a]"], "sm_90a;compute_90a"),
+        (["-arch=native"], "native"),
+    ],
+)
+def test_target_flags_become_the_arch(flags, arch):
+    assert building.split_targets(["-O3", *flags, "-lineinfo"]) == (["-O3", "-lineinfo"], arch)
+
+
+def test_a_standalone_program_finds_torchs_libraries(project):
+    source = "#include <c10/util/StringUtil.h>\n#include <cstdio>\n"
+    source += 'int main() { puts(c10::detail::StripBasename("a/b.cpp").c_str()); }'
+    path = load("alone", write(project, {"main.cpp": source}), is_python_module=False, is_standalone=True)
+    assert subprocess.run([path], capture_output=True, text=True).stdout == "b.cpp\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "match"),
+    [
+        ({"with_sycl": True}, "with_sycl="),
+        ({"sycl_sources": ["x"]}, "sycl_sources="),
+        ({"extra_sycl_cflags": ["-O2"]}, "extra_sycl_cflags="),
+        ({"use_pch": True}, "use_pch="),
+        ({"extra_flags": []}, "extra_flags="),
+        ({"cuda_sources": "x", "with_cuda": False}, "with_cuda is False"),
+        ({"functions": ['f"); evil("']}, "names of C\\+\\+ functions"),
+        ({"extra_cflags": ["-DX='"]}, "extra_cflags cannot be split"),
+        ({"name": "my-ext"}, "name needs letters"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(arguments, match):
+    with pytest.raises(kj.ArgumentError, match=match):
+        load_inline(**{"name": "refused", "cpp_sources": "", **arguments})
+
+
+def test_a_source_with_no_module_says_what_it_needs():
+    with pytest.raises(kj.LoadError, match="PYBIND11_MODULE"):
+        load_inline("bare", "int f() { return 1; }", no_implicit_headers=True)

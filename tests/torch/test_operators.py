@@ -1,0 +1,169 @@
+"""`custom_op`, and plain calls under torch.compile."""
+
+import itertools
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+
+import kilnjit as kj
+from kilnjit.torch import custom_op
+from tests.helpers import run
+
+SOURCE = """
+#include <kilnjit/tensor.h>
+#include <cstring>
+void square(const float* x, float* out, long n) { for (long i = 0; i < n; ++i) out[i] = x[i] * x[i]; }
+void axpy(float a, const float* x, float* y, int n, bool negate) {
+  for (int i = 0; i < n; ++i) y[i] += (negate ? -a : a) * (x ? x[i] : 1);
+}
+double first(kilnjit::Tensor<const float, 2> in, const char* text, float* maybe) { return in(0, 1) + strlen(text); }
+struct Pair { int a, b; };
+void pair(Pair p, int* out) { *out = p.a; }
+void nothing(const float* x) {}
+template <class T> void fill(T* x, int n, T value) { for (int i = 0; i < n; ++i) x[i] = value; }
+"""
+_names = (f"kilnjit_test::op{number}" for number in itertools.count())
+
+
+@pytest.fixture(scope="module")
+def lib():
+    return kj.inline(SOURCE)
+
+
+@pytest.fixture(scope="module")
+def axpy(lib):
+    return custom_op(next(_names), lib.axpy, computed={"n": lambda y: y.numel()})
+
+
+@pytest.fixture(scope="module")
+def square(lib):
+    outputs = {"out": lambda x: torch.empty_like(x)}
+    op = custom_op(next(_names), lib.square, outputs=outputs, computed={"n": lambda x: x.numel()})
+    op.register_autograd(
+        lambda ctx, grad: 2 * ctx.saved_tensors[0] * grad,
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    return op
+
+
+def test_the_schema_comes_from_the_signature(lib, axpy, square):
+    assert str(axpy._opoverload._schema).endswith("(float a, Tensor? x, Tensor(a0!)? y, bool negate) -> ()")
+    assert str(square._opoverload._schema).endswith("(Tensor? x) -> Tensor")
+    first = custom_op(next(_names), lib.first)
+    assert str(first._opoverload._schema).endswith("(Tensor in_, str text, Tensor(a0!)? maybe) -> Tensor")
+    assert first(torch.arange(4.0).view(2, 2).T, "abc", None).item() == 5
+
+
+def test_opcheck_passes(lib, axpy, square):
+    for op, arguments in (
+        (axpy, (2.0, torch.rand(5), torch.rand(5), True)),
+        (axpy, (2.0, None, torch.rand(5), False)),
+        (square, (torch.rand(5, requires_grad=True),)),
+        (custom_op(next(_names), lib.fill[torch.int32]), (torch.zeros(3, dtype=torch.int32), 3, 7)),
+    ):
+        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+def test_operators_compile_into_one_graph_with_gradients_and_dynamic_shapes(axpy, square):
+    @torch.compile(fullgraph=True, dynamic=True)
+    def model(x):
+        y = torch.ones_like(x)
+        axpy(2.0, x.detach(), y, False)
+        return (square(x + 1) * y).sum()
+
+    for size in (3, 5):
+        x = torch.rand(size, requires_grad=True)
+        model(x).backward()
+        torch.testing.assert_close(x.grad, 2 * (x + 1) * (1 + 2 * x))
+
+
+def test_fake_and_meta_tensors_get_shapes_and_run_nothing(axpy, square):
+    assert square(torch.empty(7, device="meta")).shape == (7,)
+    with FakeTensorMode():
+        assert square(torch.empty(2, 3)).shape == (2, 3)
+        assert axpy(1.0, torch.empty(3), torch.empty(3), False) is None
+
+
+def test_an_in_place_write_never_gives_a_wrong_gradient_in_silence(axpy):
+    x, plain = torch.ones(2, requires_grad=True), torch.ones(2)
+    for source, target in ((x, plain), (plain, x * 2), (plain, torch.nn.Parameter(torch.ones(2)))):
+        with pytest.raises(kj.ArgumentError, match="autograd cannot follow"):
+            axpy(1.0, source, target, False)
+    with pytest.raises(Exception, match="autograd cannot follow"):
+        torch.compile(lambda x: axpy(1.0, None, x * 2, False), backend="aot_eager", fullgraph=True)(x)
+    with forward_ad.dual_level(), pytest.raises(kj.ArgumentError, match="autograd cannot follow"):
+        axpy(1.0, None, forward_ad.make_dual(plain, plain), False)
+    assert plain.tolist() == [1, 1]
+
+    loss = (x * plain).sum()  # Saves `plain` for the backward pass.
+    axpy(1.0, None, plain, False)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_parameters_and_inference_tensors_can_be_written_where_autograd_is_off(axpy):
+    weight = torch.nn.Parameter(torch.ones(2))
+    with torch.no_grad():
+        axpy(1.0, None, weight, False)
+    with torch.inference_mode():
+        made = torch.ones(2)
+        axpy(2.0, weight, made, False)
+    assert (weight.tolist(), made.tolist()) == ([2, 2], [5, 5])
+
+
+def test_tensors_that_cannot_be_passed_are_refused(lib, square):
+    with pytest.raises(kj.ArgumentError, match="C-contiguous"):
+        square(torch.ones(4, 4)[:, :2])
+    with pytest.raises(kj.ArgumentError, match="no dense memory"):
+        square(torch.ones(4).to_sparse())
+    with pytest.raises(kj.ArgumentError, match="cannot be passed"):
+        torch.vmap(lambda x: lib.nothing(x) or x)(torch.ones(2, 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "match"),
+    [
+        ("pair", {}, "cannot take Pair"),
+        ("nothing", {}, "would drop its call"),
+        ("square", {"outputs": {"x": lambda n: None}}, "cannot be an output"),
+        ("square", {"computed": {"size": 1}}, "no parameter 'size'"),
+        ("square", {"computed": {"n": lambda y: 1}}, "takes 'y'. It can take x, out"),
+        ("square", {"grid": 1}, "takes no grid="),
+    ],
+)
+def test_a_definition_that_cannot_work_is_refused(lib, name, arguments, match):
+    with pytest.raises(kj.ArgumentError, match=match):
+        custom_op(next(_names), lib[name], **arguments)
+
+
+def test_a_kernel_operator_gives_its_launch_shape(driver):
+    kernel = kj.inline("__global__ void k(float* x, int n) {}", "cuda").kernel()
+    with pytest.raises(kj.ArgumentError, match="needs block="):
+        custom_op(next(_names), kernel, grid=1)
+    custom_op(next(_names), kernel, grid=lambda n: (n + 63) // 64, block=64, smem=lambda n: 4 * n)(None, 130)
+    launch = driver.launch()
+    assert (launch["grid"], launch["block"], launch["smem"]) == ([3, 1, 1], [64, 1, 1], 520)
+
+
+def test_a_plain_first_call_inside_a_compiled_function_breaks_the_graph_and_is_right(cache):
+    code = """
+        import torch
+        lib, graphs = kj.inline(sys.argv[1]), []
+        square = lib.square
+
+        @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+        def model(x):
+            y = x + 1
+            out = torch.empty_like(y)
+            square(y, out, len(y))
+            out = out * 1
+            square(y, out, 0)
+            lib.fill[torch.float32](y, 1, 10.0)
+            lib["axpy"].with_options(std=20).bind(1.0, y, out, len(y), False)()
+            return out * 2
+
+        print(model(torch.ones(2)).tolist(), model(torch.zeros(2)).tolist(), len(graphs))
+    """
+    assert run(code, SOURCE) == "[28.0, 12.0] [22.0, 4.0] 2"
