@@ -4,7 +4,7 @@ BIN := .venv/bin
 CORE := pyproject.toml CMakeLists.txt $(wildcard native/*)
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings=cmake.define.KILNJIT_WERROR=$(if $(CI),ON,OFF)
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test test-ascend-sdk test-npu lint bench soak
 
 demo: .venv/demo.done
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,15 @@ demo: .venv/demo.done
 test: .venv/test.done
 	$(BIN)/python tests/workloads.py > /dev/null
 	$(BIN)/python -m pytest -n auto --maxprocesses 8
+
+test-ascend-sdk: .venv/test.done
+	$(BIN)/python tests/workloads.py acl pto triton_ascend > /dev/null
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m ascend_sdk
+
+# With the Python that has torch_npu, which must match the machine's CANN.
+test-npu:
+	$(PYTHON) -m pip install --quiet --editable . numpy pytest
+	$(PYTHON) -m pytest -m npu tests/ascend/test_npu.py
 
 lint: .venv/lint.done
 	$(BIN)/ruff check .

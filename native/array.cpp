@@ -23,6 +23,7 @@ struct NumpyArray {
   NumpyDescr* descr;
   int flags;
 };
+constexpr int kNpu = -1;  // As arrays.py says it.
 constexpr int kNumpyWriteable = 0x400;
 constexpr unsigned kNumpyWarnOnWrite = 1u << 31;  // np.broadcast_arrays sets it, with the flag above.
 
@@ -102,6 +103,7 @@ void place(Array& array, int device_type, int device, Framework framework) {
   array.framework = framework;
   array.memory = device_type == dlpack::kCuda          ? Memory::device
                  : device_type == dlpack::kCudaManaged ? Memory::managed
+                 : device_type == kNpu                 ? Memory::npu
                                                        : Memory::foreign;
 }
 

@@ -6,7 +6,7 @@
 
 namespace kilnjit {
 
-enum class Memory : uint8_t { host, device, managed, foreign };
+enum class Memory : uint8_t { host, device, managed, npu, foreign };
 
 // Whose current stream an array follows. `other` has none, and is asked to wait for ours.
 enum class Framework : uint8_t { none, torch, cupy, other };

@@ -113,6 +113,12 @@ void Frame::pack_one(const Parameter& parameter, Slot& slot, void* out) {
   }
 }
 
+// DLPack cannot tell an NPU from other devices, so Python reads such a tensor.
+Exporter Frame::exporter_for(PyObject* value) const {
+  const Exporter exporter = exporter_of(value);
+  return plan_.target == Target::npu_host && exporter == Exporter::torch ? Exporter::unusual : exporter;
+}
+
 void* Frame::address_for(const Parameter& parameter, Slot& slot) {
   PyObject* value = unwrapped(slot.value);
   if (value == Py_None) return nullptr;
@@ -122,7 +128,7 @@ void* Frame::address_for(const Parameter& parameter, Slot& slot) {
     defer(slot, kCurrentStream);
     return nullptr;
   }
-  const Exporter exporter = exporter_of(value);
+  const Exporter exporter = exporter_for(value);
   if (parameter.takes_stream && exporter == Exporter::stream) return stream_argument = stream_handle(value);
   // A c_void_p is the address itself, except for a T**, which is there to receive one.
   if (exporter == Exporter::handle && (parameter.accepts == kAnyDtype || !(parameter.accepts & bit(Dtype::address)))) {
@@ -135,7 +141,7 @@ void* Frame::address_for(const Parameter& parameter, Slot& slot) {
 }
 
 void* Frame::raw_address(PyObject* value, Slot& slot) {
-  const Exporter exporter = exporter_of(value);
+  const Exporter exporter = exporter_for(value);
   if (exporter == Exporter::integer && !PyBool_Check(value)) {
     void* address;
     pack_integer(Dtype::uint64, value, &address);
@@ -144,7 +150,7 @@ void* Frame::raw_address(PyObject* value, Slot& slot) {
   Array array;
   if (!describe(value, exporter, array, slot.hold)) refuse("type");
   if (exporter == Exporter::handle) return *reinterpret_cast<void**>(array.data);
-  if (array.memory == Memory::device || array.memory == Memory::managed) note_origin(array, slot);
+  if (array.memory != Memory::host && array.memory != Memory::foreign) note_origin(array, slot);
   return array.data;
 }
 
@@ -154,10 +160,12 @@ void* Frame::admit(const Parameter& parameter, const Array& array, Slot& slot, b
   if (!any_strides && !array.contiguous()) refuse("strides");
   if (array.readonly && parameter.writes) refuse("readonly");
   if (!array.data) refuse("unreadable", own(PyUnicode_FromString("it has no memory")));
-  if (array.memory == Memory::host) {
+  if ((array.memory == Memory::npu) != (plan_.target == Target::npu_host) || array.memory == Memory::foreign) {
+    refuse(plan_.target == Target::npu_host ? "not_npu" : "foreign");
+  } else if (array.memory == Memory::host) {
     if (plan_.target == Target::kernel) defer(slot, kHostMemory);
-  } else if (array.memory == Memory::foreign || (array.memory == Memory::device && plan_.target == Target::host)) {
-    refuse(array.memory == Memory::foreign ? "foreign" : "device_memory");
+  } else if (array.memory == Memory::device && plan_.target == Target::host) {
+    refuse("device_memory");
   } else {
     note_origin(array, slot);
   }
@@ -173,7 +181,7 @@ void Frame::note_device(int array_device, Framework framework) {
   // Host code may well copy between devices. Its context is that of its first array.
   if (device < 0)
     device = array_device;
-  else if (device != array_device && plan_.target == Target::kernel)
+  else if (device != array_device && (plan_.target == Target::kernel || plan_.target == Target::npu_host))
     refuse("two_devices", own(Py_BuildValue("(ii)", array_device, device)));
   frameworks |= bit(framework);
 }
@@ -186,7 +194,7 @@ void Frame::defer(Slot& slot, Pending pending) {
 void Frame::pack_tensor(const Parameter& parameter, Slot& slot, int64_t* out) {
   PyObject* value = Py_IS_TYPE(slot.value, &strided_type) ? unwrapped(slot.value) : slot.value;
   Array array;
-  if (!describe(value, exporter_of(value), array, slot.hold)) refuse("type");
+  if (!describe(value, exporter_for(value), array, slot.hold)) refuse("type");
   if (static_cast<uint32_t>(array.ndim) != parameter.rank) refuse("rank", integer(array.ndim));
   void* address = admit(parameter, array, slot, true);
   // A Tensor of structs counts in structs, which the array's shape must do too.

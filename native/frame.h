@@ -74,6 +74,7 @@ class Frame {
   };
 
   void pack_one(const Parameter& parameter, Slot& slot, void* out);
+  Exporter exporter_for(PyObject* value) const;
   void* address_for(const Parameter& parameter, Slot& slot);
   void* raw_address(PyObject* value, Slot& slot);
   void pack_tensor(const Parameter& parameter, Slot& slot, int64_t* out);

@@ -9,6 +9,7 @@
 #include "binary.h"
 #include "driver.h"
 #include "numbers.h"
+#include "untraced.h"
 
 namespace kilnjit {
 namespace {
@@ -69,9 +70,27 @@ PyObject* unpack_result(const Plan& plan, const char* bytes) {
   }
 }
 
+PyObject* run_on(void* stream, const Plan& plan, Frame& frame) {
+  const Scratch result(plan.result.size);
+  frame.with_arguments(stream, [&](void** arguments) { run(plan, arguments, result.data()); });
+  return unpack_result(plan, result.data());
+}
+
+PyObject* run_on_npu(const Plan& plan, Frame& frame) {
+  const Untraced untraced;
+  const Ref scope = own(PyObject_CallFunction(plan.load.get(), "i", frame.device));
+  void* stream = as_address(own(PyObject_CallMethod(scope.get(), "__enter__", nullptr)).get());
+  Ref result(guarded([&] { return run_on(stream, plan, frame); }));
+  const Ref error = take_exception();
+  own(PyObject_CallMethod(scope.get(), "__exit__", "OOO", Py_None, Py_None, Py_None));
+  if (!result) raise(error);
+  return result.release();
+}
+
 }  // namespace
 
 PyObject* call_host(const Plan& plan, Frame& frame) {
+  if (plan.target == Target::npu_host) return run_on_npu(plan, frame);
   // The CUDA runtime works in the current context, so that must be the arrays'. A call with only host
   // memory leaves the driver alone.
   std::optional<ContextScope> context;
@@ -80,10 +99,7 @@ PyObject* call_host(const Plan& plan, Frame& frame) {
   // Device -1 asks a framework about its current device.
   if (frame.has(Frame::kCurrentStream)) stream = current_stream(frame.frameworks, frame.device);
   frame.order_arrays_before(stream);
-
-  const Scratch result(plan.result.size);
-  frame.with_arguments(stream, [&](void** arguments) { run(plan, arguments, result.data()); });
-  return unpack_result(plan, result.data());
+  return run_on(stream, plan, frame);
 }
 
 }  // namespace kilnjit

@@ -49,7 +49,7 @@ Plan::Plan(PyObject* description) {
     throw PythonError{};
   signature = Ref::borrow(shown);
   load = Ref::borrow(loader);
-  target = named<Target>(target_name, {"host", "cuda_host", "kernel"});
+  target = named<Target>(target_name, {"host", "cuda_host", "npu_host", "kernel"});
   thunk = reinterpret_cast<decltype(thunk)>(as_address(address));
   result = read_parameter(returned);
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(list); ++i) {

@@ -31,14 +31,16 @@ struct Instance {
   bool large_clusters;
 };
 
-enum class Target : uint8_t { host, cuda_host, kernel };
+enum class Target : uint8_t { host, cuda_host, npu_host, kernel };
 
 struct Plan {
   // `description` is the tuple that plans.py makes.
   explicit Plan(PyObject* description);
 
   Ref signature;  // For messages.
-  Ref load;       // Kernels: device, context id -> function handle. Others: status -> its text.
+  // Kernels: device, context id -> function handle. NPUs: device -> a context manager that yields the stream.
+  // Others: status -> its text.
+  Ref load;
   Target target;
   void (*thunk)(void** arguments, void* result) = nullptr;
   Parameter result;

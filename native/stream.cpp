@@ -54,8 +54,9 @@ void* stream_handle(PyObject* object) {
   }
   if (exporter == Exporter::stream) {
     // torch's and CuPy's attributes come first: they run no Python code, as the protocol's method may.
-    static PyObject *of_torch = intern("cuda_stream"), *of_cupy = intern("ptr"), *protocol = intern("__cuda_stream__");
-    for (PyObject* name : {of_torch, of_cupy})
+    static PyObject *of_torch = intern("cuda_stream"), *of_cupy = intern("ptr"), *of_npu = intern("npu_stream"),
+                    *protocol = intern("__cuda_stream__");
+    for (PyObject* name : {of_torch, of_cupy, of_npu})
       if (const Ref handle = optional_attribute(object, name)) return handle_from(handle.get());
     if (const Ref method = optional_attribute(object, protocol)) {
       const Ref answer = own(PyObject_CallNoArgs(method.get()));

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests import workloads
-from tests.fakes import cuda
+from tests.fakes import cuda, npu
 from tests.helpers import Spy
 
 _HAS_GPU = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
@@ -97,3 +97,34 @@ def in_mounts():
 def curand(monkeypatch):
     """CUTLASS's utility headers include cuRAND's, which a toolkit may lack."""
     monkeypatch.setenv("CPLUS_INCLUDE_PATH", str(workloads.folder("curand")))
+
+
+@pytest.fixture
+def npu_log(tmp_path, monkeypatch):
+    monkeypatch.setenv("STAND_IN_LOG", str(tmp_path / "npu.log"))
+    return npu.Log(tmp_path / "npu.log")
+
+
+@pytest.fixture
+def toolkit(tmp_path, monkeypatch, npu_log):
+    """A stand-in CANN toolkit, with bisheng and empty PTO headers."""
+    npu.install_bisheng(tmp_path / "cann")
+    monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path / "cann"))
+    return tmp_path / "cann"
+
+
+@pytest.fixture
+def torch_npu(monkeypatch):
+    monkeypatch.setattr(npu.torch, "npu", npu.TorchNpu(), raising=False)
+    return npu.torch.npu
+
+
+@pytest.fixture
+def acl(toolkit):
+    """A process can start only one ACL, so tests that use this run in new ones."""
+    npu.build_library(toolkit, "libascendcl", "-isystem", workloads.folder("acl").parent)
+
+
+@pytest.fixture
+def pto(monkeypatch):
+    monkeypatch.setenv("PTO_LIB_PATH", str(workloads.folder("pto")))

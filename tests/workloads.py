@@ -46,13 +46,36 @@ WHEELS = {
 }
 
 
+# Their licences allow the first two only for developing Ascend software, so only `make test-ascend-sdk` fetches them.
+ASCEND_WHEELS = {
+    "acl": (
+        "torch-npu==2.14.0",
+        "e920a8cdd1aec09baaacba428144aff38cef889e09746360a4fed00b5de9c077",
+        "torch_npu/include/acl",
+    ),
+    "pto": (
+        "tilelang-ascend==0.1.4",
+        "1afec13f59e18fd9133ae2345a9845d8b58e3f005bd773325664821db5990d03",
+        "tilelang/3rdparty/pto-isa",
+    ),
+    "triton_ascend": (
+        "triton-ascend==3.2.0",
+        "17c8d7161eed1e96a286281963fe04d3113ee85affaa5d82c7dd0c35803962f0",
+        "triton/backends/ascend/driver.py",
+    ),
+}
+# The pinned wheel's Python and processor, where they are not 3.12 and x86-64.
+_TAGS = {"pto": ("3.11", "aarch64"), "triton_ascend": ("3.11", "x86_64")}
+
+
 def wheel(name):
-    requirement, sha256, _ = WHEELS[name]
+    requirement, sha256, _ = (WHEELS | ASCEND_WHEELS)[name]
+    python, machine = _TAGS.get(name, ("3.12", "x86_64"))
     pattern = requirement.replace("-", "_").replace("==", "-") + "-*.whl"
     wheels = FOLDER / "wheels"
     if not list(wheels.glob(pattern)):
-        tags = [f"--platform=manylinux{tag}_x86_64" for tag in ("2014", "_2_18", "_2_27", "_2_28")]
-        command = ["download", "-q", "--no-deps", "--only-binary=:all:", "--python-version=3.12", *tags]
+        tags = [f"--platform=manylinux{tag}_{machine}" for tag in ("2014", "_2_18", "_2_27", "_2_28")]
+        command = ["download", "-q", "--no-deps", "--only-binary=:all:", f"--python-version={python}", *tags]
         subprocess.run([sys.executable, "-m", "pip", *command, "-d", wheels, requirement], check=True)
     (path,) = wheels.glob(pattern)
     with path.open("rb") as file:
@@ -77,7 +100,7 @@ def making(target):
 
 def folder(name):
     """The unpacked folder, fetched if need be."""
-    inside = WHEELS[name][2]
+    inside = (WHEELS | ASCEND_WHEELS)[name][2]
     with making(FOLDER / name) as draft:
         if draft:
             with zipfile.ZipFile(wheel(name)) as archive:

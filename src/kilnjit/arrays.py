@@ -13,6 +13,7 @@ from kilnjit.errors import ArgumentError
 from kilnjit.signature import DTYPE_SIZES, dtype_name
 
 _CPU, _CUDA, _OTHER_DEVICE = 1, 2, 12  # DLPack's numbers.
+_NPU = -1  # native/array.cpp's own. DLPack would call it another device.
 
 # Address, dtype, item size, shape and byte strides, device type, device, read-only, torch's.
 Description = tuple[int, str, int, bytes, int, int, bool, bool]
@@ -53,7 +54,10 @@ def _exporter(kind: Any, bases: set[str], has_buffer: bool) -> str:
         return found
     if hasattr(kind, "__dlpack__"):
         return "jax" if any(base.startswith(("jax.", "jaxlib.")) for base in bases) else "dlpack"
-    if hasattr(kind, "__cuda_stream__") or hasattr(kind, "cuda_stream") or "cupy._BaseStream" in bases:
+    if (
+        any(hasattr(kind, name) for name in ("__cuda_stream__", "cuda_stream", "npu_stream"))
+        or "cupy._BaseStream" in bases
+    ):
         return "stream"
     if issubclass(kind, numbers.Integral):
         return "integer"
@@ -112,7 +116,7 @@ def _torch_tensor(tensor: Any) -> Description:
         raise TypeError("it is not a dense tensor with memory of its own")
     size, device = tensor.element_size(), tensor.device
     layout = _layout(tensor.shape, [stride * size for stride in tensor.stride()])
-    where = {"cpu": _CPU, "cuda": _CUDA}.get(device.type, _OTHER_DEVICE)
+    where = {"cpu": _CPU, "cuda": _CUDA, "npu": _NPU}.get(device.type, _OTHER_DEVICE)
     return tensor.data_ptr(), dtype_name(tensor.dtype) or "other", size, layout, where, device.index or 0, False, True
 
 

@@ -13,6 +13,8 @@ from kilnjit.signature import Signature
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from kilnjit.artifact import Artifact, Entry
+    from kilnjit.recipe import Recipe
     from kilnjit.results import Compiled
     from kilnjit.variables import Symbol
 
@@ -103,6 +105,16 @@ class Kernel(_Entry):
         assert entry.signature is not None
         load = functools.partial(_load_kernel, self._program, self._name, entry.signature)
         return plans.describe(entry.signature, "kernel", load, 0, self._program.dtypes_for(entry))
+
+
+class Prepared(_core.Callable):
+    """A callable with a ready plan, for a binary that no Library built."""
+
+    def __init__(self, description: tuple[object, ...], origin: tuple[Recipe, Artifact, Entry] | None = None) -> None:
+        self._description, self._known_origin = description, origin
+
+    def _prepare(self, values: tuple[object, ...]) -> tuple[object, ...]:
+        return self._description
 
 
 def _load_kernel(program: Program, name: str | None, signature: Signature, device: int, context: int) -> int:

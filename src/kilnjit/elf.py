@@ -78,6 +78,14 @@ class Elf:
         return None
 
 
+def read_elf(data: bytes) -> Elf | None:
+    """For a file from outside. None if it is no ELF, or is cut short."""
+    try:
+        return Elf(data) if data.startswith(MAGIC) else None
+    except (IndexError, ValueError, OverflowError, struct.error):
+        return None
+
+
 def build_id(file: BinaryIO) -> str | None:
     """The linker's digest of a program or shared library, if it left one."""
     header = file.read(64)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from kilnjit import _core, sources
 from kilnjit.callables import Function, Kernel
 from kilnjit.errors import ArgumentError
-from kilnjit.options import Options
 from kilnjit.program import Program
 
 StrPath = str | os.PathLike[str]
@@ -20,12 +19,12 @@ def load(paths: StrPath | Iterable[StrPath], *, lang: str | None = None, **optio
 
     The language comes from each file's suffix, unless `lang` is given. docs/reference.md lists the options.
     """
-    return Library(Program(sources.Sources(sources.from_paths(paths, lang)), Options().updated(options)))
+    return Library(Program.of(sources.from_paths(paths, lang), options))
 
 
 def inline(source: str | bytes, lang: str = "c++", *, name: str | None = None, **options: Any) -> Library:
     """As `load`, for source text. `name` labels it in messages and in the cache."""
-    return Library(Program(sources.Sources([sources.from_text(source, lang, name)]), Options().updated(options)))
+    return Library(Program.of([sources.from_text(source, lang, name)], options))
 
 
 class Library(_core.Indexed):

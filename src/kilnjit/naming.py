@@ -31,6 +31,8 @@ def defines(text: bytes, name: str) -> bool:
 def check(sources: Sources, name: str, has_arguments: bool, on_device: bool) -> None:
     found = [item for item in _declarations(sources) if item.name == name]
     spaces = {item.space for item in found}
+    if sources.backend == "ascend" and spaces and spaces <= {"kernel", "device"}:
+        raise ArgumentError(f"{name} runs on the NPU. Call the host function that launches it, such as call_kernel.")
     if sources.backend == "cuda" and spaces == {"device"}:
         raise ArgumentError(f"{name} is a __device__ function, which only device code can call. Call it from a kernel.")
     if sources.backend == "cuda" and spaces == {"kernel"} and not on_device:

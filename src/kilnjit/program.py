@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kilnjit import backends, builder, collecting, counters, log, recipes, settings, templates
@@ -13,7 +13,7 @@ from kilnjit.errors import ArgumentError, SourceChangedError, ToolchainError, Un
 from kilnjit.options import Options
 from kilnjit.recipe import Recipe
 from kilnjit.settings import Settings
-from kilnjit.sources import Sources
+from kilnjit.sources import Origin, Sources
 
 _READ_ATTEMPTS = 3
 
@@ -44,6 +44,12 @@ class Program:
         self._loading = threading.RLock()
         self._warned = False
 
+    @staticmethod
+    def of(origins: Sequence[Origin], given: Mapping[str, object]) -> Program:
+        sources = Sources(origins)
+        defaults = Options(timeout=settings.ASCEND_TIMEOUT) if sources.backend == "ascend" else Options()
+        return Program(sources, defaults.updated(given))
+
     def with_options(self, given: Mapping[str, object]) -> Program:
         options = self.options.updated(given)
         return self._family.setdefault(options, Program(self.sources, options, self._family))
@@ -60,6 +66,8 @@ class Program:
         """The binary that has an entry. With no name, the only kernel."""
         if on_device and self.sources.backend != "cuda":
             call = f"lib[{name!r}](...)" if name else "lib.name(...)"
+            if self.sources.backend == "ascend":
+                raise ArgumentError("an Ascend kernel is launched by its host function, such as lib.call_kernel(...).")
             raise ArgumentError(
                 f"{self.sources.label} is host code, so it has no kernels. Call a function as {call}, "
                 "or load CUDA source with lang='cuda'."
@@ -173,7 +181,7 @@ class Program:
     def binary(
         self, on_device: bool, home: int, entries: tuple[str, ...], device: int | None, check: Callable[[], None]
     ) -> Binary:
-        if self.sources.backend == "cuda" and not self._targets:
+        if self.sources.backend != "host" and not self._targets:
             try:
                 self._target(device)
             except ToolchainError:

@@ -6,26 +6,21 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from kilnjit import flags
+from kilnjit import backends, flags
 from kilnjit.cache.roots import SOURCES
 from kilnjit.options import Options
 from kilnjit.recipe import LINK_PREFIX, TEXT_FOLDER, Recipe, Source, digest
 from kilnjit.settings import Settings
-from kilnjit.sources import Origin
-
-
-def _is_cuda(origins: Sequence[Origin]) -> bool:
-    return any(origin.lang == "cuda" for origin in origins)
+from kilnjit.sources import Origin, backend_of
 
 
 def target(
     origins: Sequence[Origin], options: Options, settings: Settings, device: int | None = None
 ) -> tuple[str, ...]:
-    if not _is_cuda(origins):
+    if (backend := backend_of(origins)) == "host":
         return ()
-    from kilnjit.backends.cuda import targets
-
-    return targets.choose(options.arch, settings, device)
+    chosen: tuple[str, ...] = backends.module(backend, "targets").choose(options.arch, settings, device)
+    return chosen
 
 
 def prepare(
@@ -38,13 +33,13 @@ def prepare(
 ) -> Recipe:
     if options.lineinfo or options.debug:
         origins = [_as_file(origin, options.applied_to(settings)) for origin in origins]
-    if _is_cuda(origins) or options.cutlass or options.nccl:
+    backend = backend_of(origins)
+    if backend == "cuda" or options.cutlass or options.nccl:
         from kilnjit.backends.cuda import presets
 
         expanded = presets.expand(options, settings)
-        options = expanded if _is_cuda(origins) else options._replace(include_dirs=expanded.include_dirs)
-    backend = "cuda" if _is_cuda(origins) or options.with_cuda else "host"
-    return _make(backend, kind, origins, texts, options)._replace(target=target)
+        options = expanded if backend == "cuda" else options._replace(include_dirs=expanded.include_dirs)
+    return _make("cuda" if options.with_cuda else backend, kind, origins, texts, options)._replace(target=target)
 
 
 def _as_file(origin: Origin, settings: Settings) -> Origin:

@@ -116,11 +116,17 @@ def _about_array(reason: str, value: Any, detail: Any) -> str:
                 f"needs host memory, but got {_show(value)} on a GPU. Copy it to the host, "
                 "or pass kilnjit.pointer(x) if the function expects a device address."
             )
+        case "not_npu":
+            return (
+                f"needs NPU memory, but got {_show(value)} on {getattr(value, 'device', 'the host')}. Pass x.npu(), "
+                "or kilnjit.pointer(x) if only the host reads it. For the CPU simulator, load with arch='sim'."
+            )
         case "foreign":
             where = getattr(value, "device", "another kind of device")
             return f"needs host or CUDA memory, but got {_show(value)} on {where}."
         case "two_devices":
-            return f"is on cuda:{detail[0]}, but an earlier one is on cuda:{detail[1]}. Move them to one device."
+            kind = value.device.type if torch else "cuda"
+            return f"is on {kind}:{detail[0]}, but an earlier one is on {kind}:{detail[1]}. Move them to one device."
         case _:
             cause = str(detail).partition("\n")[0].rstrip(".")
             if torch and (value.is_meta or str(value.layout) != "torch.strided"):

@@ -29,7 +29,7 @@ DTYPE_SIZES = {
 
 # Number types that the compiler sees as structs or extensions.
 _SPELLINGS = {
-    "float16": "__half __half_raw _Float16 __fp16 cutlass::half_t c10::Half",
+    "float16": "__half __half_raw _Float16 __fp16 half cutlass::half_t c10::Half",
     "bfloat16": "__nv_bfloat16 __nv_bfloat16_raw __bf16 cutlass::bfloat16_t c10::BFloat16",
     "float32": "_Float32 cutlass::tfloat32_t",
     "float64": "_Float64",

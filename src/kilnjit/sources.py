@@ -13,8 +13,8 @@ from kilnjit.inputs import is_content
 from kilnjit.options import absolute_path
 
 MAX_SOURCE_BYTES = 256 << 20
-LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda", ".cuh": "cuda"}
-_SUFFIXES = {"c": ".c", "c++": ".cpp", "cuda": ".cu"}
+LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda", ".cuh": "cuda", ".asc": "ascend"}
+_SUFFIXES = {"c": ".c", "c++": ".cpp", "cuda": ".cu", "ascend": ".cpp"}
 
 
 class Origin(NamedTuple):
@@ -23,6 +23,14 @@ class Origin(NamedTuple):
     path: str
     lang: str
     text: bytes | None = None
+
+
+def backend_of(origins: Iterable[Origin]) -> str:
+    """C and C++ are the host's. Every other language has a back end of its own name."""
+    names = sorted({origin.lang for origin in origins} - {"c", "c++"})
+    if len(names) > 1:
+        raise ArgumentError(f"one library cannot have both {' and '.join(names)} source. Load them apart.")
+    return names[0] if names else "host"
 
 
 def _language(lang: object) -> str:
@@ -45,7 +53,9 @@ def from_paths(paths: object, lang: str | None) -> list[Origin]:
             raise ArgumentError(f'{path} cannot be compiled: C++ cannot include a file with " in its name.')
         by_suffix = LANGUAGES.get(os.path.splitext(path)[1].lower())
         if not (lang or by_suffix):
-            raise ArgumentError(f"the language of {path} is not known from its suffix. Give lang='c++' or 'cuda'.")
+            raise ArgumentError(
+                f"the language of {path} is not known from its suffix. Give lang='c++', 'cuda' or 'ascend'."
+            )
         origins.append(Origin(path, _language(lang or by_suffix)))
     return origins
 
@@ -83,7 +93,7 @@ class Sources:
 
     def __init__(self, origins: Sequence[Origin]) -> None:
         self.origins = tuple(origins)
-        self.backend = "cuda" if any(origin.lang == "cuda" for origin in origins) else "host"
+        self.backend = backend_of(origins)
         self.label = ", ".join(os.path.basename(origin.path) for origin in origins)
         self._texts: list[bytes] | None = None  # Set once something has been built from them.
         self._first: Iterable[tuple[str, str]] | None = None

@@ -39,9 +39,7 @@ def stats() -> Stats:
 
 
 def available(lang: str, *, arch: object = None) -> Availability:
-    """Whether this machine can build that language, for that GPU. It compiles nothing."""
-    if lang == "ascend":
-        return Availability(False, "this version of kilnjit has no Ascend back end.")
+    """Whether this machine can build that language, for that device. It compiles nothing."""
     origins, options, environment = (
         [sources.from_text("", lang, None)],
         Options().updated({"arch": arch}),
@@ -49,8 +47,9 @@ def available(lang: str, *, arch: object = None) -> Availability:
     )
     try:
         target = recipes.target(origins, options, environment)
-        recipe = recipes.prepare("cubin" if target else "shared", origins, [b""], options, environment, target)
+        recipe = recipes.prepare("cubin" if lang == "cuda" else "shared", origins, [b""], options, environment, target)
         toolchain = backends.find_toolchain(recipe, environment, Store(environment).recall)
     except ToolchainError as error:
         return Availability(False, str(error))
-    return Availability(True, f"{toolchain.name} is there{''.join(f', for sm_{name}' for name in target)}.")
+    names = "".join(f", for {'sm_' * (lang == 'cuda')}{name}" for name in target)
+    return Availability(True, f"{toolchain.name} is there{names}.")

@@ -23,6 +23,7 @@ TYPES = {
         "complex64": "std::complex<float>",
         "complex128": "std::complex<double>",
     },
+    "ascend": {**_COMMON, "float16": "half", "bfloat16": "bfloat16_t"},
     "cuda": {
         **_COMMON,
         "float16": "__half",

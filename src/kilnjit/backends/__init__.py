@@ -1,5 +1,6 @@
-"""What a back end is. Each is a folder with the same three modules, imported when needed:
+"""What a back end is. Each is a folder with the same few modules, imported when needed:
 
+targets.py    choose(arch, settings, device) -> the target, where there is a device to build for
 toolchain.py  find(recipe, settings, recall) -> Toolchain
 compiler.py   compile(recipe, toolchain, workspace, objects) -> Output, and command(...) for the same as one command
 loader.py     Module(artifact, recipe), whose plan(entry, dtypes) is what the call core needs

@@ -27,7 +27,7 @@ class Request(NamedTuple):
 
 
 def wanted(declaration: scan.Declaration, source: Source, kernels: bool) -> bool:
-    return source.lang != "cuda" or declaration.space.startswith("kernel" if kernels else "host")
+    return source.lang in ("c", "c++") or declaration.space.startswith("kernel" if kernels else "host")
 
 
 def plain_requests(source: Source, kernels: bool, text: bytes | None = None) -> list[Request]:
@@ -80,7 +80,9 @@ def bindings(source: Source, requests: Sequence[Request], with_torch: bool = Fal
     prefix = symbol_prefix(source)
     for number, request in enumerate(requests):
         tag, conditions = f"{prefix}_{number}", request.hint.conditions if request.hint else ()
-        label = json.dumps([request.name, request.overload, request.problem])
+        # kilnjit.ascend.load_lib has only the library to take the parameters' names from.
+        names = [item.name for item in request.hint.parameters] if request.hint and source.lang == "ascend" else []
+        label = json.dumps([request.name, request.overload, request.problem, *names])
         lines += [*conditions, f'#line 1 "{BINDING}{number}"', f"KILNJIT_LABEL({tag}, {literal(label)})"]
         if request in for_pybind and not request.problem:
             lines.append(f"KILNJIT_BIND_TORCH({tag}, ::{request.name})")
@@ -93,7 +95,9 @@ def bindings(source: Source, requests: Sequence[Request], with_torch: bool = Fal
 def literal(text: str) -> str:
     """Any text as a C string."""
     return (
-        '"' + re.sub(r'[^ -~]|["\\?]', lambda char: "".join(f"\\{byte:03o}" for byte in char[0].encode()), text) + '"'
+        '"'
+        + re.sub(r'[^ -~]|["\\?]', lambda char: "".join(f"\\{byte:03o}" for byte in os.fsencode(char[0])), text)
+        + '"'
     )
 
 

@@ -57,7 +57,7 @@ def parse_depfile(text: bytes, escapes_dollars: bool) -> list[str]:
     return [re.sub(escape, r"\1\2", word) for word in words if not word.endswith(":")]
 
 
-def _content(path: str) -> bytes:
+def content(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
             return file.read()
@@ -78,7 +78,7 @@ def directives_in(text: bytes) -> Directives:
 
 @inputs.by_stamp
 def _directives(path: str) -> Directives:
-    return directives_in(_content(path))
+    return directives_in(content(path))
 
 
 def dependencies(
@@ -111,7 +111,7 @@ def _names_behind(macros: set[bytes], walk: _Search, texts: list[bytes], flags: 
     if not (macros := {macro for macro in macros if macro.isupper() and len(macro.strip(b"_")) > 1}):
         return set()
     pattern = re.compile(rb"(?:define[ \t]+|-D)(?:%s)[ \t=]+%s" % (b"|".join(macros), _NAME))
-    everything = [*texts, *map(os.fsencode, flags), *(_content(walk.workspace.real(path)) for path in walk.read)]
+    everything = [*texts, *map(os.fsencode, flags), *(content(walk.workspace.real(path)) for path in walk.read)]
     return {
         (os.fsdecode(quoted or angled), bool(quoted)) for text in everything for quoted, angled in pattern.findall(text)
     }

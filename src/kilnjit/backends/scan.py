@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-_NOISE = re.compile(
+NOISE = re.compile(
     r'//[^\n]*|/\*.*?\*/|\b(?:u8|[uUL])?R"([^()\s]{0,16})\(.*?\)\1"|"(?:\\.|[^"\\\n])*"'
     r"|\b\d[\w']*|'(?:\\.|[^'\\\n]){1,10}'",
     re.S,
@@ -22,6 +22,7 @@ _NOT_NAMES = frozenset(
     "__attribute__ __launch_bounds__ __cluster_dims__ __maxnreg__ __block_size__ __align__ __declspec alignas decltype "
     "noexcept throw requires static_assert _Static_assert __typeof__ typeof asm __asm__ sizeof _Pragma".split()
 )
+_ON_AI_CORE = frozenset("AICORE __aicore__ aicore __tf__ PTO_INTERNAL PTO_INST".split())
 _QUALIFIERS = frozenset("const volatile struct class union enum typename restrict __restrict __restrict__".split())
 _TYPE_WORDS = frozenset(
     "void bool _Bool char short int long signed unsigned float double auto wchar_t _Complex".split()
@@ -72,7 +73,7 @@ def _blank(match: re.Match[str]) -> str:
 def code_of(source: bytes) -> str:
     """The source without its comments and the contents of its strings."""
     text = source.decode("utf-8-sig", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-    return _NOISE.sub(_blank, text.replace("\\\n", ""))
+    return NOISE.sub(_blank, text.replace("\\\n", ""))
 
 
 @functools.lru_cache(maxsize=32)
@@ -279,6 +280,8 @@ def _join(tokens: list[str]) -> str:
 def _space(specifiers: list[str]) -> str:
     if "__global__" in specifiers:
         return "kernel"
+    if _ON_AI_CORE.intersection(specifiers):
+        return "device"
     if "__device__" in specifiers and "__host__" not in specifiers:
         return "device"
     macros = " ".join(word for word in specifiers if word.isupper())

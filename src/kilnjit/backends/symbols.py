@@ -103,10 +103,10 @@ def entries(binary: Elf, on_device: bool, texts: Texts) -> tuple[Entry, ...]:
     by_name = {symbol.name: symbol for symbol in binary.symbols if symbol.name.startswith("kilnjit_")}
     found = []
     for tag in [name.removeprefix("kilnjit_label_") for name in by_name if name.startswith("kilnjit_label_")]:
-        name, overload, problem = json.loads(binary.value(by_name[f"kilnjit_label_{tag}"]).rstrip(b"\0"))
+        name, overload, problem, *names = json.loads(binary.value(by_name[f"kilnjit_label_{tag}"]).rstrip(b"\0"))
         entry = Entry(name, overload, f"kilnjit_entry_{tag}", None, problem)
         if not problem:
-            entry = _with_signature(entry, binary.value(by_name[f"kilnjit_table_{tag}"]), texts)
+            entry = _with_signature(entry, binary.value(by_name[f"kilnjit_table_{tag}"]), texts, names)
         if on_device and not entry.problem:
             kernel = binary.pointee(by_name[entry.symbol])
             is_kernel = kernel and kernel.other & _KERNEL
@@ -115,10 +115,11 @@ def entries(binary: Elf, on_device: bool, texts: Texts) -> tuple[Entry, ...]:
     return tuple(sorted(found, key=lambda entry: (entry.name, entry.overload or "")))
 
 
-def _with_signature(entry: Entry, table: bytes, texts: Texts) -> Entry:
+def _with_signature(entry: Entry, table: bytes, texts: Texts, names: Sequence[str | None]) -> Entry:
     if not (count := signature.record_count(table)):
         return entry._replace(problem="it is a variable, a member function, or takes a variable number of arguments.")
-    parameters = _parameters(entry, count - 1, texts) or [scan.Parameter("", None)] * (count - 1)
+    labelled = names if len(names) == count - 1 and next(iter(texts()), None) is None else [None] * (count - 1)
+    parameters = _parameters(entry, count - 1, texts) or [scan.Parameter("", name) for name in labelled]
     result, *types = signature.read_table(table, [parameter.type for parameter in parameters])
     found = signature.Signature(entry.name, result, tuple(types), tuple(parameter.name for parameter in parameters))
     return entry._replace(signature=found, problem=plans.problem_with(found))

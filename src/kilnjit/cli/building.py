@@ -11,8 +11,8 @@ import typer
 
 # Each option, its type, its flags and its help.
 _OPTIONS: list[tuple[str, Any, tuple[str, ...], str]] = [
-    ("lang", str | None, (), "c, c++ or cuda, where the suffix does not say."),
-    ("arch", str | None, (), "The GPUs to build for, such as 90 or '8.0;9.0+PTX'."),
+    ("lang", str | None, (), "c, c++, cuda or ascend, where the suffix does not say."),
+    ("arch", str | None, (), "The devices to build for, such as 90, '8.0;9.0+PTX', dav-2201 or sim."),
     ("compiler", str | None, (), "auto, nvrtc, nvcc, or a compiler's path."),
     ("std", str | None, (), "The language standard, such as 20."),
     ("include_dirs", list[str] | None, ("-I", "--include-dir"), "A folder of headers."),

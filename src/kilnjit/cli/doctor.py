@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -10,6 +11,9 @@ import typer
 
 import kilnjit
 from kilnjit import settings
+from kilnjit.backends.ascend import runtime as ascend_runtime
+from kilnjit.backends.ascend import targets as ascend_targets
+from kilnjit.backends.ascend import toolchain as ascend
 from kilnjit.backends.cuda import disassembler, driver, targets, toolchain, toolkits
 from kilnjit.backends.host import toolchain as host
 from kilnjit.cache.store import Store
@@ -69,12 +73,29 @@ def examine(environment: Settings) -> list[Finding]:
         return f"{', '.join(found)}; the driver is for CUDA {driver.version()}"
 
     def target() -> str:
+        with contextlib.suppress(ToolchainError):
+            return ascend_targets.parse(environment.get("KILNJIT_ARCH"), "KILNJIT_ARCH")[0]
         return ", ".join(f"sm_{name}" for name in targets.choose("", environment))
 
     def sass() -> str:
         if not (found := disassembler.find("nvdisasm", environment)):
             raise ToolchainError("only .sass needs it: pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm.")
         return found
+
+    def bisheng() -> str:
+        found = ascend.find_bisheng(environment, store.recall)
+        return f"{found} at {found.path}, from {found.why}"
+
+    def pto() -> str:
+        if not (found := ascend.find_pto(environment)):
+            raise ToolchainError("only PTO kernels for Ascend need it: set PTO_LIB_PATH.")
+        return found
+
+    def npus() -> str:
+        acl = ascend_runtime.acl()
+        (cube, vector), soc = acl.cores(0), acl.soc_name()
+        (built_as,) = ascend_targets.parse(soc, "the device")
+        return f"{acl.device_count()} x {soc} ({built_as}), with {cube} cube and {vector} vector cores"
 
     def is_set(*names: str) -> bool:
         return any(map(environment.get, names))
@@ -90,6 +111,9 @@ def examine(environment: Settings) -> list[Finding]:
         ("nvcc", nvcc, is_set("CUDACXX")),
         ("nvdisasm", sass, False),
         ("gpu", devices, False),
+        ("bisheng", bisheng, is_set("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")),
+        ("pto", pto, is_set("PTO_LIB_PATH")),
+        ("npu", npus, False),
         ("target", target, is_set("KILNJIT_ARCH")),
     ]
     return [_finding(*check) for check in checks]

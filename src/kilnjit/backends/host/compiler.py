@@ -33,7 +33,7 @@ def command(recipe: Recipe, toolchain: Toolchain, output: str) -> list[str]:
     sources = [word for source in recipe.sources for word in ("-x", source.lang, source.path)]
     lang = "c" if all(source.lang == "c" for source in recipe.sources) else "c++"
     mode = ["-c"] if recipe.kind == "object" and len(recipe.sources) == 1 else ["-x", "none", *link_flags(recipe)]
-    words = [*_flags(recipe, toolchain.tools, lang), *sources, *mode]
+    words = [*compile_flags(recipe, toolchain.tools, lang), *sources, *mode]
     return [*toolchain.tools.command, *with_real_paths(words, {**recipe.anchors, **toolchain.anchors}), "-o", output]
 
 
@@ -55,7 +55,7 @@ def code_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
     return flags
 
 
-def _flags(recipe: Recipe, compiler: Compiler, lang: str) -> list[str]:
+def compile_flags(recipe: Recipe, compiler: Compiler, lang: str) -> list[str]:
     flags = ["-O3", *code_flags(recipe, compiler)]
     if lang == "c":
         flags = [flag for flag in flags if flag != "-fvisibility-inlines-hidden"]
@@ -84,9 +84,9 @@ def run_path_flags(folders: Iterable[str]) -> list[str]:
 def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> Output:
     """One process compiles a single source, and links it too."""
     (source,) = recipe.sources
-    flags = [workspace.spell(flag) for flag in _flags(recipe, compiler, source.lang)]
+    flags = [workspace.spell(flag) for flag in compile_flags(recipe, compiler, source.lang)]
     flags += (f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe")
-    name, output = "unit.c" if source.lang == "c" else "unit.cpp", "output" + SUFFIXES[recipe.kind]
+    name, made = "unit.c" if source.lang == "c" else "unit.cpp", "output" + SUFFIXES[recipe.kind]
     mode = ["-c"] if recipe.kind == "object" else ["-x", "none", *link_flags(recipe), "-Wl,--trace"]
     path = workspace.spell(source.path)
     start = [*compiler.command, *flags]
@@ -95,10 +95,8 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
         unit = os.fsencode(head + bindings)
         workspace.log = ""
         listing = ["-MD", "-MF", "unit.d", *LIST_SEARCH_PATH]
-        finished = workspace.run(
-            [*start, *listing, "-x", source.lang, workspace.write(name, unit), *mode, "-o", output]
-        )
-        binary = workspace.read(output)
+        finished = workspace.run([*start, *listing, "-x", source.lang, workspace.write(name, unit), *mode, "-o", made])
+        binary = workspace.read(made)
         return (unit, finished.errors, finished.output), Elf(binary) if binary.startswith(MAGIC) else None
 
     def preprocess() -> bytes:
@@ -112,8 +110,8 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
         recipe, path, attempt, lambda _: workspace.own_texts(reported()), preprocess
     )
     read, probed = includes.dependencies(workspace, reported(), includes.parse_search_path(said, flags), unit, flags)
-    libraries, shadows = _libraries(recipe, workspace, traced)
-    return _output(recipe, workspace, output, read | libraries, probed | shadows, read)
+    linked, shadows = libraries(recipe, workspace, traced)
+    return output(recipe, workspace, made, read | linked, probed | shadows, read)
 
 
 def link(
@@ -121,20 +119,18 @@ def link(
 ) -> Output:
     """`extra` are further objects and libraries."""
     names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
-    output = "output" + SUFFIXES[recipe.kind]
+    made = "output" + SUFFIXES[recipe.kind]
     # Such flags must be given when linking too.
-    given = (*(recipe.flags if recipe.backend == "host" else ()), *recipe.host_flags, *recipe.cpp_flags)
+    given = (*(recipe.flags if recipe.backend != "cuda" else ()), *recipe.host_flags, *recipe.cpp_flags)
     flags = [flag for flag in given if re.match(r"-(f|m|O|pthread|stdlib|-coverage|-sysroot)", flag)]
     flags += ["-flto"] * ("lto" in recipe.features)
-    traced = workspace.run(
-        [*compiler.command, *flags, *names, *link_flags(recipe), *extra, "-Wl,--trace", "-o", output]
-    )
+    traced = workspace.run([*compiler.command, *flags, *names, *link_flags(recipe), *extra, "-Wl,--trace", "-o", made])
     workspace.log = "".join(part.report.log for part in objects) + workspace.log
-    read, probed = _libraries(recipe, workspace, traced.output)
-    return _output(recipe, workspace, output, read, probed, [path for part in objects for path in part.inputs])
+    read, probed = libraries(recipe, workspace, traced.output)
+    return output(recipe, workspace, made, read, probed, [path for part in objects for path in part.inputs])
 
 
-def _libraries(recipe: Recipe, workspace: Workspace, traced: str) -> tuple[set[str], set[str]]:
+def libraries(recipe: Recipe, workspace: Workspace, traced: str) -> tuple[set[str], set[str]]:
     """The files that the linker read, and where it would have preferred others."""
     lines = (
         re.sub(r"^-l\S+ \((.*)\)$|^\((.*\.a)\).*|^(.*\.a)\(.*\)$", r"\1\2\3", line) for line in traced.splitlines()
@@ -157,7 +153,7 @@ def report(workspace: Workspace) -> Report:
     return Report(command=command, log=log if len(log) <= _MAX_LOG else log[:_MAX_LOG] + "\n[cut]\n")
 
 
-def _output(
+def output(
     recipe: Recipe, workspace: Workspace, name: str, read: set[str], probed: set[str], headers: Iterable[str]
 ) -> Output:
     binary, found = workspace.read(name), report(workspace)

@@ -1,0 +1,109 @@
+"""Builds Ascend source with bisheng, or hands it to the simulator's build."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from kilnjit.artifact import Artifact
+from kilnjit.backends import Output, Toolchain, binding, includes, reach
+from kilnjit.backends.ascend import simulator
+from kilnjit.backends.ascend.targets import SIMULATOR
+from kilnjit.backends.ascend.toolchain import PTO_LINK
+from kilnjit.backends.host import compiler as host
+from kilnjit.backends.host.toolchain import PACKAGE_LINK
+from kilnjit.backends.workspace import Workspace
+from kilnjit.elf import MAGIC, Elf
+from kilnjit.errors import ArgumentError
+from kilnjit.recipe import Recipe, with_real_paths
+
+Dependencies = tuple[set[str], set[str]]  # Files that were read, and paths that were probed.
+
+
+def compile(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, objects: Sequence[Artifact]) -> Output:
+    _check_kind(recipe)
+    output = "output" + host.SUFFIXES[recipe.kind]
+    if objects and recipe.target == SIMULATOR:
+        return host.link(recipe, toolchain.tools, workspace, objects)
+    if objects:
+        names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
+        linking = ["-fPIC", "-shared", "--cce-fatobj-link", *names, *_libraries(recipe)]
+        workspace.run([toolchain.tools.path, *linking, "-o", output])
+        return host.output(
+            recipe, workspace, output, *_linked(recipe, workspace), [path for part in objects for path in part.inputs]
+        )
+    build = simulator.build if recipe.target == SIMULATOR else _run_bisheng
+
+    def attempt(head: str, bindings: str) -> tuple[Dependencies, Elf | None]:
+        workspace.log = ""
+        workspace.commands.clear()
+        found = build(recipe, toolchain, workspace, os.fsencode(head + bindings), output)
+        binary = workspace.read(output)
+        return found, Elf(binary) if binary.startswith(MAGIC) else None
+
+    path = workspace.spell(recipe.sources[0].path)
+    read, probed = binding.compile_bound(recipe, path, attempt, lambda found: workspace.own_texts(found[0]))
+    return host.output(recipe, workspace, output, read, probed, read)
+
+
+def command(recipe: Recipe, toolchain: Toolchain, output: str) -> list[str]:
+    _check_kind(recipe)
+    if recipe.target == SIMULATOR:
+        raise ArgumentError("the simulator's build has no single command, since its launches are rewritten on the way.")
+    words = [*_flags(recipe, toolchain), *(source.path for source in recipe.sources), *_libraries(recipe)]
+    return [toolchain.tools.path, *with_real_paths(words, {**recipe.anchors, **toolchain.anchors}), "-o", output]
+
+
+def _check_kind(recipe: Recipe) -> None:
+    if recipe.kind != "shared" and (recipe.kind, len(recipe.sources)) != ("object", 1):
+        raise ArgumentError(
+            f"Ascend source builds as a shared library, or one file as an object, not as {recipe.kind!r}."
+        )
+
+
+def _flags(recipe: Recipe, toolchain: Toolchain) -> list[str]:
+    language = ["-x", "asc"] if recipe.sources[0].name.endswith(".asc") else ["-xcce"]
+    extras = {"fast_math": ["-ffast-math"], "lineinfo": ["-g"], "debug": ["-g"], "lto": ["-flto"]}
+    return [
+        "-fPIC",
+        "-c" if recipe.kind == "object" else "-shared",
+        *language,
+        f"--npu-arch={recipe.target[0]}",
+        "-O2",
+        f"-std={recipe.std or 'c++17'}",
+        *([f"-I{toolchain.anchors[PTO_LINK]}/include"] if PTO_LINK in toolchain.anchors else []),
+        f"-I{PACKAGE_LINK}/include",
+        *(flag for feature in recipe.features for flag in extras[feature]),
+        *recipe.preprocessor,
+        *recipe.flags,
+        *recipe.host_flags,
+    ]
+
+
+def _libraries(recipe: Recipe) -> list[str]:
+    flags = [*recipe.link_flags, *host.run_path_flags(recipe.run_paths)]
+    return ["-x", "none", *flags] if any(flag[0] != "-" for flag in recipe.link_flags) else flags
+
+
+def _linked(recipe: Recipe, workspace: Workspace) -> Dependencies:
+    """Every file that the -l flags may mean, in the -L folders."""
+    folders, names = ([flag[2:] for flag in recipe.link_flags if flag[:2] == start] for start in ("-L", "-l"))
+    paths = {f"{folder}/lib{name}.{suffix}" for folder in folders for name in names for suffix in ("so", "a")}
+    present = {path for path in paths if os.path.isfile(workspace.real(path))}
+    return present, paths - present
+
+
+def _run_bisheng(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, unit: bytes, output: str) -> Dependencies:
+    name = workspace.write("unit.asc" if recipe.sources[0].name.endswith(".asc") else "unit.cpp", unit)
+    flags = map(workspace.spell, _flags(recipe, toolchain))
+    workspace.run([toolchain.tools.path, *flags, "-MD", "-MF", "unit.d", name, *_libraries(recipe), "-o", output])
+    # -MD may not list what the device pass reads. So all that the source could reach counts, and all of PTO.
+    read, probed = reach.headers(recipe, workspace.settings)
+    if os.path.exists(workspace.real("unit.d")):
+        listed = includes.parse_depfile(workspace.read("unit.d"), escapes_dollars=True)
+        read.update(filter(None, map(workspace.anchored, listed)))
+    if pto := toolchain.anchors.get(PTO_LINK):
+        for folder, _, names in os.walk(f"{pto}/include/pto"):
+            read.update(f"{PTO_LINK}{folder.removeprefix(pto)}/{name}" for name in names)
+    libraries, absent = _linked(recipe, workspace)
+    return read | libraries, (probed | absent) - read

@@ -1,0 +1,1 @@
+// Kernel files include this for aclrtStream, which PTO's simulator declares itself.

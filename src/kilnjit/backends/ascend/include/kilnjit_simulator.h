@@ -1,0 +1,82 @@
+// What an NPU's compiler supplies and PTO's CPU simulator lacks. It comes before the user's source.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+
+namespace kilnjit_simulator {
+// simulator.py puts this in place of PTO's calls of abort().
+[[noreturn]] inline void fail() { throw std::runtime_error("a PTO constraint was violated; the error stream says which"); }
+}  // namespace kilnjit_simulator
+
+#include <pto/pto-inst.hpp>
+
+// Kernels guard their bodies with these. PTO's own headers must not see them.
+#define __CCE__ 1
+#define __CCE_AICORE__ 220
+#define __NPU_ARCH__ 2201
+#define PTO_NPU_ARCH_A2A3
+#ifdef KILNJIT_VEC
+#define __DAV_C220_VEC__ 1
+#define __DAV_VEC__ 1
+#endif
+#ifdef KILNJIT_CUBE
+#define __DAV_C220_CUBE__ 1
+#define __DAV_CUBE__ 1
+#endif
+
+#ifndef EVENT_ID1
+#define EVENT_ID1 1
+#define EVENT_ID2 2
+#define EVENT_ID3 3
+#define EVENT_ID4 4
+#define EVENT_ID5 5
+#define EVENT_ID6 6
+#define EVENT_ID7 7
+#endif
+
+// Variables, not macros, since kernels often have locals of these names.
+inline thread_local int64_t block_idx, block_num;
+
+// Tells a library for the simulator from one for an NPU.
+extern "C" {
+__attribute__((weak, visibility("default"))) char kilnjit_simulated;
+}
+
+namespace kilnjit_simulator {
+
+inline thread_local bool asked_which_half, asked_how_many;
+
+struct Blocks {
+  template <class... Ignored>
+  explicit Blocks(uint32_t blocks, const Ignored&...) : count(blocks) {}
+  uint32_t count;
+};
+
+template <class Kernel, class... Arguments>
+void launch(Kernel kernel, Blocks blocks, Arguments... arguments) {
+  if (blocks.count < 1 || blocks.count > 65535) throw std::invalid_argument("a launch needs 1 to 65535 blocks");
+  block_num = blocks.count;
+  for (uint32_t block = 0; block < blocks.count; ++block) {
+    block_idx = block;
+    asked_which_half = asked_how_many = false;
+    const pto::cpu_sim::ScopedExecutionContext whole(block, 0, 1);
+    kernel(arguments...);
+    // A kernel that asks for its sub-block but not for their number counts on the two that an NPU has.
+    if (asked_which_half && !asked_how_many) {
+      const pto::cpu_sim::ScopedExecutionContext second_half(block, 1, 2);
+      kernel(arguments...);
+    }
+  }
+}
+
+inline int64_t blocks() { return block_num; }
+inline int64_t subblock() { return asked_which_half = true, get_subblockid(); }
+inline int64_t subblocks() { return asked_how_many = true, get_subblockdim(); }
+
+}  // namespace kilnjit_simulator
+
+#define get_block_num() ::kilnjit_simulator::blocks()
+#define get_subblockid() ::kilnjit_simulator::subblock()
+#define get_subblockdim() ::kilnjit_simulator::subblocks()

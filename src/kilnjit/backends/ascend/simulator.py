@@ -1,0 +1,123 @@
+"""Builds an NPU source for PTO's CPU simulator: preprocess, check the guards, rewrite the launches, compile."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kilnjit.backends import Toolchain, includes
+from kilnjit.backends.ascend import guards, launches
+from kilnjit.backends.ascend.toolchain import PTO_LINK
+from kilnjit.backends.glue import literal
+from kilnjit.backends.host import compiler as host
+from kilnjit.backends.host.toolchain import PACKAGE_LINK
+from kilnjit.backends.workspace import Workspace
+from kilnjit.errors import ArgumentError, CompileError
+from kilnjit.recipe import TEXT_FOLDER, Recipe
+
+_MARKER = re.compile(r'^# (\d+) "((?:\\.|[^"\\])*)"(.*)\n', re.M)
+# An NPU compiles a source once for each kind of core. One pass must do here.
+_CORES = (("VEC", "CUBE"), ("VEC",), ("CUBE",))
+_WAITS = r"\b(SYNCALL|TPUSH|TPOP|TWAIT|ffts_cross_core_sync|wait_flag_dev)\b"
+_NEEDS_BFLOAT16 = (
+    'static_assert(!std::is_same_v<bfloat16_t, _Float16>, "this compiler would simulate bfloat16 as fp16. '
+    'Use g++ 13 or later, with std=23.");'
+)
+
+
+class _Piece(NamedTuple):
+    """The preprocessor's output from one line marker to the next."""
+
+    marker: str
+    file: str  # Empty unless it is the user's.
+    line: int
+    text: str
+
+
+class _Pass(NamedTuple):
+    pieces: list[_Piece]
+    read: set[str]
+    probed: set[str]
+
+    def lines(self) -> Iterator[tuple[str, int, str]]:
+        for piece in (piece for piece in self.pieces if piece.file):
+            numbered = enumerate(launches.masked(piece.text).split("\n"), piece.line)
+            yield from ((piece.file, number, line) for number, line in numbered if line.strip())
+
+
+def build(
+    recipe: Recipe, toolchain: Toolchain, workspace: Workspace, unit: bytes, output: str
+) -> tuple[set[str], set[str]]:
+    if recipe.sources[0].name.endswith(".asc"):
+        raise ArgumentError("the simulator runs PTO kernels, not Ascend C (.asc).")
+    folders = [
+        f"-I{PACKAGE_LINK}/backends/ascend/include",
+        *[f"-I{PTO_LINK}/include"] * (PTO_LINK in toolchain.anchors),
+    ]
+    standard = recipe.std if recipe.std[-2:-1] == "2" else "c++20"
+    own = host.compile_flags(recipe._replace(std=standard), toolchain.tools, "c++")
+    # Tiles of different types share the simulated buffers.
+    flags = [*folders, "-D__CPU_SIM", *(workspace.spell(flag) for flag in own if flag != "-O3"), "-fno-strict-aliasing"]
+    start = [*toolchain.tools.command, "-O2", *flags]
+    unit = b"#include <kilnjit_simulator.h>\n" + unit
+    workspace.write("unit.cpp", unit)
+
+    def preprocess(cores: tuple[str, ...]) -> _Pass:
+        listing = ["-MD", "-MF", "unit.d", *host.LIST_SEARCH_PATH]
+        chosen = [f"-DKILNJIT_{core}" for core in cores]
+        said = workspace.run([*start, *chosen, *listing, "-E", "unit.cpp", "-o", "unit.ii"]).errors
+        reported = includes.parse_depfile(workspace.read("unit.d"), escapes_dollars=True)
+        read, probed = includes.dependencies(workspace, reported, includes.parse_search_path(said, flags), unit, flags)
+        return _Pass(list(_pieces(os.fsdecode(workspace.read("unit.ii")), workspace)), read, probed)
+
+    passes = [preprocess(_CORES[0])]
+    texts = _own_texts(passes, workspace)
+    if any(re.search(r"__DAV_\w*(VEC|CUBE)__", text) for text in texts.values()):
+        passes += map(preprocess, _CORES[1:])
+        texts = _own_texts(passes, workspace)
+    live = [{(file, number) for file, number, _ in each.lines()} for each in passes]
+    trusted = any(flag.startswith("-DKILNJIT_TRUST_GUARDS") for flag in flags)
+    try:
+        chosen = passes[0 if trusted else guards.choose(texts, live)]
+        code = _translated(chosen, '# 1 "a template argument"' * (b"bfloat16" in unit))
+    except CompileError as error:
+        raise CompileError(workspace.with_real_paths(str(error))) from None
+    mode = ["-c"] if recipe.kind == "object" else [*host.link_flags(recipe), "-pthread", "-ldl", "-Wl,--trace"]
+    quiet = ["-Wno-unused-command-line-argument"] * (toolchain.tools.family == "clang")
+    traced = workspace.run([*start, *quiet, workspace.write("unit.ii", code), *mode, "-o", output]).output
+    read, probed = host.libraries(recipe, workspace, traced)
+    return read.union(*(each.read for each in passes)), probed.union(*(each.probed for each in passes))
+
+
+def _pieces(text: str, workspace: Workspace) -> Iterator[_Piece]:
+    markers = list(_MARKER.finditer(text))
+    for marker, end in zip(markers, [*(later.start() for later in markers[1:]), len(text)], strict=True):
+        # Markers are C strings, with octal escapes for what is not ASCII.
+        name = os.fsdecode(os.fsencode(marker[2]).decode("unicode_escape").encode("latin-1")).removeprefix("./")
+        own = name.startswith((TEXT_FOLDER, *(f"{top}/" for pair in workspace.recipe.anchors.items() for top in pair)))
+        of_pto = "/pto/" in name and os.path.isfile(workspace.real(name.rpartition("/pto/")[0] + "/pto/pto-inst.hpp"))
+        yield _Piece(marker[0], name if own and not of_pto else "", int(marker[1]), text[marker.end() : end])
+
+
+def _own_texts(passes: list[_Pass], workspace: Workspace) -> dict[str, str]:
+    files = {piece.file for each in passes for piece in each.pieces if piece.file}
+    return {file: os.fsdecode(includes.content(workspace.real(file))) for file in sorted(files)}
+
+
+def _translated(chosen: _Pass, bfloat16_at: str) -> bytes:
+    """`bfloat16_at` is a line marker for the first use of that type, if there is one."""
+    for file, number, line in chosen.lines():
+        if wait := re.search(_WAITS, line):
+            raise CompileError(
+                f"{file}:{number}: {wait[1]} waits for other cores, but the simulator runs one at a time."
+            )
+        if "bfloat16" in line and not bfloat16_at:
+            bfloat16_at = f"# {number} {literal(file)}"
+    text = "".join(piece.marker + piece.text for piece in chosen.pieces)
+    # A broken tile constraint would end the process.
+    text = re.sub(r"(?s)(\[PTO\]\[CA\].{0,2000}?)std::abort\(\)", r"\1::kilnjit_simulator::fail()", text)
+    first = next((text.index(piece.marker) for piece in chosen.pieces if piece.file), 0)
+    check = f"\n{bfloat16_at}\n{_NEEDS_BFLOAT16}\n" if bfloat16_at else ""
+    return os.fsencode(text[:first] + launches.rewrite(text[first:]) + check)

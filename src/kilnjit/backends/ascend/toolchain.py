@@ -1,0 +1,100 @@
+"""Finds the CANN toolkit, bisheng and PTO's headers; or, for the simulator, a host compiler."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any, NamedTuple
+
+from kilnjit import inputs
+from kilnjit.backends import Recall, Toolchain
+from kilnjit.backends.ascend.targets import SIMULATOR
+from kilnjit.backends.host import toolchain as host
+from kilnjit.errors import ToolchainError
+from kilnjit.recipe import LINK_PREFIX, Recipe, digest_of
+from kilnjit.settings import Settings
+
+PTO_LINK = f"{LINK_PREFIX}pto"
+_USUAL_ROOTS = ("/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest")
+_OLDEST_FOR_SIMULATOR = {"gcc": 12, "clang": 15}  # The first with _Float16 on x86-64.
+_NO_PTO = "PTO's headers were not found. Set PTO_LIB_PATH to the folder that has include/pto/pto-inst.hpp."
+
+
+class Bisheng(NamedTuple):
+    path: str
+    why: str
+    version: str
+    identity: str
+
+    def __str__(self) -> str:
+        return f"bisheng {self.version}".strip()
+
+
+def find(recipe: Recipe, settings: Settings, recall: Recall) -> Toolchain:
+    if recipe.compiler in ("nvrtc", "nvcc"):
+        raise ToolchainError(f"compiler={recipe.compiler!r} cannot build Ascend source.")
+    pto = find_pto(settings)
+    uses_pto = any(re.search(rb'#\s*include\s*[<"]pto/', source.text) for source in recipe.sources)
+    own_folders = any(flag.startswith(("-I", "-isystem")) for flag in (*recipe.preprocessor, *recipe.flags))
+    if not pto and (recipe.target == SIMULATOR or uses_pto) and not own_folders:
+        raise ToolchainError(_NO_PTO)
+    anchors = {**host.PACKAGE_ANCHORS, **({PTO_LINK: pto} if pto else {})}
+    if recipe.target == SIMULATOR:
+        found = host.find(recipe, settings, recall)
+        if int(re.split(r"\D", found.tools.version)[0]) < _OLDEST_FOR_SIMULATOR[found.tools.family]:
+            raise ToolchainError(f"the simulator needs g++ 12, clang 15 or later, but CXX is {found.name}.")
+        return found._replace(anchors=anchors, identity=found.identity | {"PTO": str(bool(pto))})
+    if uses_pto and recipe.target == ("dav-2002",):
+        raise ToolchainError("PTO has no back end for Ascend310P (dav-2002).")
+    bisheng = find_bisheng(settings, recall, recipe.compiler)
+    identity = {"compiler": f"{bisheng} ({bisheng.identity})", "PTO": str(bool(pto)), **host.shared_identity(settings)}
+    return Toolchain(str(bisheng), identity, anchors, bisheng)
+
+
+def toolkit_roots(settings: Settings) -> list[str]:
+    named = {name: settings.get(name) for name in ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")}
+    for name, root in named.items():
+        if root and not os.path.isdir(root):
+            raise ToolchainError(f"{name} is {root}, which does not exist. Correct it, or unset it.")
+    return [os.path.abspath(root) for root in (*named.values(), *_USUAL_ROOTS) if root and os.path.isdir(root)]
+
+
+def find_pto(settings: Settings) -> str | None:
+    """The folder above `include/pto`."""
+    if named := settings.get("PTO_LIB_PATH"):
+        if not os.path.isfile(f"{named}/include/pto/pto-inst.hpp"):
+            raise ToolchainError(f"PTO_LIB_PATH is {named}, which has no include/pto/pto-inst.hpp.")
+        return os.path.abspath(named)
+    return next((root for root in toolkit_roots(settings) if os.path.isfile(f"{root}/include/pto/pto-inst.hpp")), None)
+
+
+def find_bisheng(settings: Settings, recall: Recall, choice: str = "auto") -> Bisheng:
+    roots = toolkit_roots(settings)
+    places = [("bisheng", "PATH")] if choice == "auto" else [(choice, "compiler=")]
+    for root in roots if choice == "auto" else ():
+        places += (
+            (f"{root}/{part}/ccec_compiler/bin/bisheng", root) for part in (f"{os.uname().machine}-linux", "compiler")
+        )
+    for name, why in places:
+        if path := settings.which(name):
+            scripts, environment = host.wrapper_facts([path], settings)
+            found = recall(["bisheng", path, scripts, environment], lambda: _probe(path, scripts, settings))  # noqa: B023
+            return Bisheng(path, why, **found)
+    if choice != "auto":
+        raise ToolchainError(f"compiler= names {choice!r}, which is not a program that can be run.")
+    raise ToolchainError(
+        "bisheng was not found. Install the CANN toolkit and set ASCEND_HOME_PATH, or simulate with arch='sim'."
+    )
+
+
+def _probe(path: str, scripts: list[str], settings: Settings) -> tuple[dict[str, Any], list[str]]:
+    from kilnjit import processes
+
+    quiet = settings._replace(timeout=min(settings.timeout, 120), print_commands=False)
+    said = processes.run([path, "--version"], quiet).output
+    # As clang does, it says where the real program is, whatever stands in front of it.
+    folders = [os.path.dirname(os.path.realpath(path)), *re.findall(r"^InstalledDir: (.*)", said, re.M)]
+    programs = [path, *scripts, *(f"{folder}/{name}" for folder in folders for name in ("bisheng", "ccec", "ld.lld"))]
+    version = re.search(r"version (\S+)", said)
+    identity = digest_of([sorted({*map(inputs.digest_file, programs)}), re.sub(r"InstalledDir: .*", "", said)])
+    return {"version": version[1] if version else "", "identity": identity[:16]}, programs
