@@ -28,7 +28,7 @@ SUITES = {
     "variants.on_device": True,
     "extensions.load": False,
     "extensions.stub": False,
-    "extensions.precompiled_header": False,
+    "extensions.edits": False,
 }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-import subprocess
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -13,7 +13,8 @@ import torch
 
 from benchmarks import contenders
 from benchmarks.calls import ROUNDS, N, checked
-from benchmarks.harness import Report, in_new_process, interleaved, loop, timed
+from benchmarks.harness import Report, in_new_process, interleaved, loop
+from kilnjit import preludes
 
 LOADERS = {"ours": "kilnjit.torch", "torch": "torch.utils.cpp_extension"}
 
@@ -49,23 +50,14 @@ def stub(report: Report) -> None:
     report.ratio("`cpp_jit` call", times["stub"], "the bare extension", times["bare"], "us", 1.15)
 
 
-def precompiled_header(report: Report) -> None:
-    """What a precompiled torch/extension.h would gain and cost, with the compiler run by hand."""
-    from kilnjit.torch import building
-
-    (_, root), (_, python) = building.anchors()
-    includes = [f"-isystem{path}" for path in (f"{root}/include", f"{root}/include/torch/csrc/api/include", python)]
+def edits(report: Report) -> None:
+    """One source, edited five times. The fourth build makes a precompiled header, and the fifth uses it."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "add.cpp").write_text(contenders.EXTENSION)
-        header = Path(folder, "head.h")
-        header.write_text("#include <torch/extension.h>\n")
-
-        def seconds(*words: str) -> float:
-            command = ["g++", "-std=c++20", "-fPIC", "-DTORCH_EXTENSION_NAME=add", *includes, *words]
-            return timed(lambda: subprocess.run(command, cwd=folder, check=True))
-
-        plain, making = seconds("-c", "add.cpp"), seconds("-x", "c++-header", "head.h")
-        using = seconds("-Werror=invalid-pch", "-include", "head.h", "-c", "add.cpp")
-        report.ratio("An edit, with a precompiled header", using, "without", plain, "s")
-        report.ratio("Making that header", making, "one build without", plain, "s")
-        report.amount("Its size", Path(f"{header}.gch").stat().st_size / 1e6, "MB")
+        source, seconds = Path(folder, "add.cpp"), []
+        for version in range(preludes.EDITS + 2):
+            source.write_text(f"{contenders.EXTENSION}int version = {version};")
+            seconds.append(in_new_process("extension", LOADERS["ours"], source, cache=folder))
+        plain = statistics.median(seconds[:-2])
+        report.ratio("The edit that makes a precompiled header", seconds[-2], "an earlier edit", plain, "s")
+        report.ratio("Each later edit", seconds[-1], "an earlier edit", plain, "s")
+        report.amount("That header's size", next(Path(folder).rglob("*.gch")).stat().st_size / 1e6, "MB")

@@ -84,7 +84,7 @@ def _build_or_fall_back(recipe: Recipe, toolchain: Toolchain, store: Store, key:
 
 def _build(wanted: Sequence[tuple[Key, Recipe]], toolchain: Toolchain, store: Store) -> list[Artifact]:
     """One compile. Where there are several recipes, they differ only in their entries."""
-    from kilnjit import jobs, processes, stable, templates
+    from kilnjit import jobs, preludes, processes, stable, templates
     from kilnjit.cache import explain
 
     settings, recipe = store.settings, wanted[0][1]
@@ -95,10 +95,11 @@ def _build(wanted: Sequence[tuple[Key, Recipe]], toolchain: Toolchain, store: St
     for (key, _), reason in zip(wanted, reasons, strict=True):
         counters.misses.append(None)
         log.info(f"building {key.label} with {toolchain.name}: {reason}")
-    objects = []
     if parts := recipe.parts():
         count = jobs.limit(settings, jobs.bytes_for(recipe))
         objects = processes.in_parallel(lambda part: obtain(part, settings), parts, count)
+    else:
+        objects = [obtain(header, settings) for header in preludes.choose(recipe, toolchain, store, wanted[0][0])]
     artifact, stamps = stable.build(recipe, toolchain, settings, objects)
     seconds = time.monotonic() - start
     if not parts:

@@ -43,6 +43,7 @@ class Options(NamedTuple):
     cpp_flags: tuple[flag_rules.Word, ...] = ()  # If given, C++ files get these in place of the other flags.
     with_cuda: bool = False  # Whether C++ files with no .cu beside them get CUDA's headers and runtime.
     framework: Framework | None = None
+    precompile_header: bool = False
     print_commands: bool = False
     print_log: bool = False
     dumps: tuple[str, ...] = ()
@@ -96,7 +97,11 @@ class Options(NamedTuple):
     def applied_to(self, settings: Settings) -> Settings:
         keep = "" if self.keep is True else self.keep or None
         return settings._replace(
-            first_roots=self.first_roots, timeout=self.timeout, keep=keep, print_commands=self.print_commands
+            first_roots=self.first_roots,
+            timeout=self.timeout,
+            keep=keep,
+            print_commands=self.print_commands,
+            precompile_header=self.precompile_header,
         )
 
 

@@ -52,7 +52,7 @@ class Framework(NamedTuple):
 
 class Recipe(NamedTuple):
     backend: str
-    kind: str  # "object", "shared", "executable", "cubin" or "ptx"
+    kind: str  # "object", "shared", "executable", "cubin", "ptx" or, precompiled, "header"
     sources: tuple[Source, ...]
     # What Python will call: () for every plain function, None for nothing. Names are sought in sources[home].
     entries: tuple[str, ...] | None = ()

@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     timeout: float = DEFAULT_TIMEOUT
     keep: str | None = None
     print_commands: bool = False
+    precompile_header: bool = False
 
     def get(self, name: str) -> str:
         """A variable's value. An empty one counts as unset."""

@@ -32,7 +32,7 @@ def build(
     """The artifact, and its inputs' stamps. Those are None if it is not fit to be stored."""
     anchors = {**recipe.anchors, **toolchain.anchors}
     inherited = {path: state for part in objects for path, state in part.inputs.items()}
-    sources = {source.path: source for source in recipe.sources if source.is_file and not objects}
+    sources = {source.path: source for source in recipe.sources if source.is_file and len(recipe.sources) == 1}
     earlier: dict[str, bytes] = {}
     for _ in range(ATTEMPTS):
         start = time.time_ns()

@@ -5,6 +5,7 @@ toolchain.py  find(recipe, settings, recall) -> Toolchain
 compiler.py   compile(recipe, toolchain, workspace, objects) -> Output, and command(...) for the same as one command
 loader.py     Module(artifact, recipe), whose plan(entry, dtypes) is what the call core needs
 
+`objects` are the parts to link if the recipe has several sources, and otherwise its precompiled header, if any.
 None of them knows the cache.
 """
 

@@ -9,8 +9,7 @@ from collections.abc import Iterable, Mapping
 
 from kilnjit import inputs
 from kilnjit.cache import entries
-from kilnjit.cache.roots import ENTRIES
-from kilnjit.cache.store import KEY_NAME, Key, Store, last_used, list_folder
+from kilnjit.cache.store import Key, Store, last_used, list_folder
 from kilnjit.recipe import LINK_PREFIX, TEXT_FOLDER, resolve
 
 _MAX_RELATIVES = 64  # Enough for one source's option sets. Thousands of generated sources may share a name.
@@ -22,10 +21,7 @@ def why_built(store: Store, key: Key) -> str:
     for folder, manifest in _manifests(store.states(key)):
         if changed := store.first_change(folder, manifest.inputs, key.anchors):
             return describe_change(changed, manifest.inputs[changed], key.anchors)
-    families = [f"{root}/{ENTRIES}/{key.family}" for root in store.roots.read]
-    asked = key.name.partition("-")[0]
-    relatives = [path for family in families for path in list_folder(family, f"(?={asked}){KEY_NAME}")]
-    newest = sorted(relatives[:_MAX_RELATIVES], key=last_used, reverse=True)
+    newest = sorted(store.relatives(key)[:_MAX_RELATIVES], key=last_used, reverse=True)
     for _, manifest in _manifests(folder for path in newest for folder in list_folder(path, entries.NAME)):
         if differences := _differences(manifest.facts, key.facts):
             return "; ".join(_with_real_paths(text, key.anchors) for text in differences)

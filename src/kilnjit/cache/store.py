@@ -66,6 +66,11 @@ class Store:
             folders = list_folder(f"{root}/{ENTRIES}/{key.family}/{key.name}", entries.NAME)
             yield from sorted(folders, key=last_used, reverse=True) if len(folders) > 1 else folders
 
+    def relatives(self, key: Key) -> list[str]:
+        """The keys under which the same thing has been asked for, with other sources or options."""
+        pattern = f"(?={key.name.partition('-')[0]}){KEY_NAME}"
+        return [path for root in self.roots.read for path in list_folder(f"{root}/{ENTRIES}/{key.family}", pattern)]
+
     def find(self, key: Key) -> Artifact | None:
         for folder in self.states(key):
             identity = inputs.stamps([folder])[:16]

@@ -77,7 +77,7 @@ def load_inline(
 ) -> Any:
     """As `load`, for source text. `functions` are given bindings."""
     sycl = {"sycl_sources": sycl_sources, "extra_sycl_cflags": extra_sycl_cflags, "with_sycl": with_sycl}
-    _refuse("load_inline", unknown, use_pch=use_pch, **sycl)
+    _refuse("load_inline", unknown, **sycl)
 
     def unit(texts: list[str], lang: str, stem: str, *headers: str) -> Origin:
         head = [] if no_implicit_headers else [*(f"#include <{header}>" for header in headers), "#line 1"]
@@ -90,7 +90,7 @@ def load_inline(
         origins.append(unit(cuda, "cuda", "cuda", "torch/types.h", "cuda.h", "cuda_runtime.h"))
     options = _options(extra_cflags, extra_cuda_cflags, extra_ldflags, extra_include_paths, build_directory, verbose)
     options = building.with_torch(options, _name(name), _needs_cuda(origins, with_cuda))
-    return _build_and_load(name, origins, options, is_python_module)
+    return _build_and_load(name, origins, options._replace(precompile_header=bool(use_pch)), is_python_module)
 
 
 def _build_and_load(name: str, origins: Sequence[Origin], options: Options, as_module: bool) -> Any:

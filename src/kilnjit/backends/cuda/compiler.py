@@ -25,15 +25,16 @@ def compile(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, objects:
     tools = toolchain.tools
     if recipe.kind in ("cubin", "ptx"):
         return _device_code(recipe, tools, workspace)
-    if objects:
+    if len(recipe.sources) > 1:
         return _link(recipe, tools, workspace, objects)
+    links = recipe.kind in ("shared", "executable")
     if recipe.sources[0].lang == "cuda":
         result = _bound(recipe, tools, workspace)
         report = host.report(workspace)._replace(kernels=resources.from_log(workspace.log))
         own = Output(result.binary, ".o", report, result.read, result.probed, result.ptx)
     else:
-        own = _host_source(recipe._replace(kind="object"), tools, workspace)
-    if recipe.kind == "object":
+        own = _host_source(recipe._replace(kind="object") if links else recipe, tools, workspace, objects)
+    if not links:
         return own
     workspace.log = ""
     part = Artifact(own.binary, ".o", own.report, dict.fromkeys(own.read, ""), {}, own.ptx)
@@ -125,14 +126,14 @@ def _device_code(recipe: Recipe, tools: Nvcc | Nvrtc, workspace: Workspace) -> O
     return Output(result.binary, ".fatbin" if start else ".cubin", report, result.read, result.probed, result.ptx)
 
 
-def _host_source(recipe: Recipe, nvcc: Nvcc, workspace: Workspace) -> Output:
+def _host_source(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, precompiled: Sequence[Artifact]) -> Output:
     """A .cpp file among .cu files gets CUDA's headers, and those of nvcc's flags that a host compiler knows."""
     headers = [word for folder in toolkits.at(nvcc.root, "").includes for word in ("-isystem", _linked(folder, nvcc))]
     shared = re.findall(r"(?:^|\n)(-[DUI].+|-O\d|-std=.+|-(?:isystem|iquote|include)\n.+)", "\n".join(recipe.flags))
     flags = (*(recipe.cpp_flags or (word for flag in shared for word in flag.split("\n"))), *headers)
     features = tuple(name for name in recipe.features if name in ("lineinfo", "debug"))
     plain = recipe._replace(flags=flags, host_flags=() if recipe.cpp_flags else recipe.host_flags, features=features)
-    return host.compile_source(plain, nvcc.host, workspace)
+    return host.compile_source(plain, nvcc.host, workspace, precompiled)
 
 
 def _linked(path: str, nvcc: Nvcc) -> str:

@@ -11,20 +11,20 @@ from kilnjit.artifact import Artifact, Report
 from kilnjit.backends import Output, Toolchain, binding, includes, symbols
 from kilnjit.backends.host.toolchain import PACKAGE_LINK, Compiler
 from kilnjit.backends.workspace import Workspace
-from kilnjit.elf import MAGIC, Elf
+from kilnjit.elf import MAGIC, Elf, read_elf
 from kilnjit.errors import ArgumentError, CompileError
+from kilnjit.inputs import is_content
 from kilnjit.recipe import TEXT_FOLDER, Recipe, with_real_paths
 
-SUFFIXES = {"object": ".o", "shared": ".so", "executable": ".out"}
+SUFFIXES = {"object": ".o", "shared": ".so", "executable": ".out", "header": ".gch"}
 LIST_SEARCH_PATH = ("-Xpreprocessor", "-v")
 _MAX_LOG = 1 << 16
 
 
 def compile(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, objects: Sequence[Artifact]) -> Output:
     _check_kind(recipe)
-    if objects:
-        return link(recipe, toolchain.tools, workspace, objects)
-    return compile_source(recipe, toolchain.tools, workspace)
+    build = link if len(recipe.sources) > 1 else compile_source
+    return build(recipe, toolchain.tools, workspace, objects)
 
 
 def command(recipe: Recipe, toolchain: Toolchain, output: str) -> list[str]:
@@ -81,30 +81,35 @@ def run_path_flags(folders: Iterable[str]) -> list[str]:
     return [word for folder in folders for word in ("-Xlinker", f"-rpath={folder}")]
 
 
-def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> Output:
+def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace, headers: Sequence[Artifact]) -> Output:
     """One process compiles a single source, and links it too."""
     (source,) = recipe.sources
     flags = [workspace.spell(flag) for flag in compile_flags(recipe, compiler, source.lang)]
     flags += (f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe")
     name, made = "unit.c" if source.lang == "c" else "unit.cpp", "output" + SUFFIXES[recipe.kind]
-    mode = ["-c"] if recipe.kind == "object" else ["-x", "none", *link_flags(recipe), "-Wl,--trace"]
-    path = workspace.spell(source.path)
+    mode = ["-c"] if recipe.kind in ("object", "header") else ["-x", "none", *link_flags(recipe), "-Wl,--trace"]
+    lang, path = "c++-header" if recipe.kind == "header" else source.lang, workspace.spell(source.path)
     start = [*compiler.command, *flags]
+    for header in headers:  # If g++ cannot use it, it reads the empty file, and then the source's own #include.
+        workspace.write("prelude.h.gch", header.binary)
+        start += "-include", workspace.write("prelude.h", b"")
 
     def attempt(head: str, bindings: str) -> tuple[tuple[bytes, str, str], Elf | None]:
         unit = os.fsencode(head + bindings)
         workspace.log = ""
         listing = ["-MD", "-MF", "unit.d", *LIST_SEARCH_PATH]
-        finished = workspace.run([*start, *listing, "-x", source.lang, workspace.write(name, unit), *mode, "-o", made])
-        binary = workspace.read(made)
-        return (unit, finished.errors, finished.output), Elf(binary) if binary.startswith(MAGIC) else None
+        finished = workspace.run([*start, *listing, "-x", lang, workspace.write(name, unit), *mode, "-o", made])
+        return (unit, finished.errors, finished.output), None if recipe.entries is None else read_elf(
+            workspace.read(made)
+        )
 
     def preprocess() -> bytes:
         unit = workspace.write(name, os.fsencode(f'#include "{path}"\n'))
         return os.fsencode(workspace.run([*start, "-E", "-P", "-x", "c", unit]).output)
 
     def reported() -> list[str]:
-        return includes.parse_depfile(workspace.read("unit.d"), escapes_dollars=True)
+        precompiled = [path for header in headers for path, state in header.inputs.items() if is_content(state)]
+        return [*precompiled, *includes.parse_depfile(workspace.read("unit.d"), escapes_dollars=True)]
 
     unit, said, traced = binding.compile_bound(
         recipe, path, attempt, lambda _: workspace.own_texts(reported()), preprocess
