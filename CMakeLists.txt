@@ -7,6 +7,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
 python_add_library(_core MODULE WITH_SOABI ${sources})
 
+target_include_directories(_core PRIVATE src/kilnjit/include)
 target_compile_features(_core PRIVATE cxx_std_20)
 target_compile_options(_core PRIVATE -Wall -Wextra -Wshadow -fno-plt $<$<BOOL:${KILNJIT_WERROR}>:-Werror>)
 target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})

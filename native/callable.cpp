@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "driver.h"
 #include "host_call.h"
 #include "indexed.h"
 #include "launch.h"
@@ -85,10 +86,24 @@ Plan& plan_of(PyObject* self, PyObject* const* args, size_t count, PyObject* key
   return *as_callable(self).plan;
 }
 
+// While calls are being captured, each is bound, and this is given the step to run.
+PyObject* observer = nullptr;
+
+PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t positional, PyObject* keywords);
+
+[[gnu::cold]] PyObject* observed(PyObject* step) {
+  const Ref function = Ref::borrow(observer);
+  const Untraced untraced;
+  return function ? PyObject_CallOneArg(function.get(), step) : PyObject_CallNoArgs(step);
+}
+
 PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keywords) {
   return guarded([&] {
     const size_t count = PyVectorcall_NARGS(flagged_count);
-    Call call(plan_of(self, args, count, keywords));
+    Plan& plan = plan_of(self, args, count, keywords);
+    if (observer) [[unlikely]]
+      return observed(own(bind(self, args, static_cast<Py_ssize_t>(count), keywords)).get());
+    Call call(plan);
     return call.explaining_refusals([&] {
       call.prepare(args, count, keywords);
       return call.run();
@@ -102,8 +117,50 @@ PyObject* step(PyObject* self, PyObject* const*, size_t flagged_count, PyObject*
     if (with_keywords(PyVectorcall_NARGS(flagged_count), keywords))
       fail("ArgumentError", "%S\n  is bound, so it takes no arguments. Call bind() again to change them.",
            call.plan.signature.get());
+    if (observer) [[unlikely]]
+      return observed(self);
     return call.explaining_refusals([&] { return call.run(); });
   });
+}
+
+PyObject* run_unobserved(PyObject* self, PyObject*) {
+  Call& call = *as_step(self).call;
+  return guarded([&] { return call.explaining_refusals([&] { return call.run(); }); });
+}
+
+// The callable, its target, each argument with its packed bytes, the launch, the device and the CUDA stream.
+PyObject* describe_step(PyObject* self, PyObject*) {
+  return guarded([&] {
+    auto& [plan, options, frame] = *as_step(self).call;
+    const Ref arguments = own(PyList_New(0));
+    for (size_t i = 0; i < plan.parameters.size(); ++i) {
+      PyObject* value = frame.value(static_cast<int>(i));
+      const Ref pair =
+          own(Py_BuildValue("(Oy#)", value ? value : Py_None, frame.packed(i), Py_ssize_t{plan.parameters[i].size}));
+      if (PyList_Append(arguments.get(), pair.get()) < 0) throw PythonError{};
+    }
+    Ref launch = Ref::borrow(Py_None);
+    int device = frame.device;
+    void* stream = options.has_stream ? options.stream : frame.stream_argument;
+    if (plan.target == Target::kernel) {
+      const auto extent = [](const unsigned(&of)[3]) { return Py_BuildValue("(III)", of[0], of[1], of[2]); };
+      launch = own(Py_BuildValue("(NNINNN)", extent(options.grid), extent(options.block), options.shared_bytes,
+                                 options.has_cluster ? extent(options.cluster) : Py_NewRef(Py_None),
+                                 PyBool_FromLong(options.cooperative), PyBool_FromLong(options.pdl)));
+      device = ContextScope(device).device();
+    }
+    if (device >= 0 && plan.target != Target::npu_host && !options.has_stream &&
+        (!stream || plan.target == Target::kernel))
+      stream = current_stream(frame.frameworks, device);
+    static constexpr const char* kTargets[] = {"host", "cuda_host", "npu_host", "kernel"};
+    return Py_BuildValue("(OsOOiN)", PyList_GET_ITEM(as_step(self).kept, 0), kTargets[static_cast<int>(plan.target)],
+                         arguments.get(), launch.get(), device, PyLong_FromVoidPtr(stream));
+  });
+}
+
+PyObject* observe(PyObject*, PyObject* function) {
+  Py_XSETREF(observer, function == Py_None ? nullptr : Py_NewRef(function));
+  Py_RETURN_NONE;
 }
 
 PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t positional, PyObject* keywords) {
@@ -140,6 +197,11 @@ PyMethodDef callable_methods[] = {{"bind", method(bind), METH_FASTCALL | METH_KE
                                    "The step keeps the arrays alive, and their addresses are frozen."},
                                   {}};
 
+PyMethodDef step_methods[] = {
+    {"_run", run_unobserved, METH_NOARGS, nullptr}, {"_describe", describe_step, METH_NOARGS, nullptr}, {}};
+PyMethodDef functions[] = {
+    {"observe", observe, METH_O, "Hand every call to this function as a step; or, with None, stop."}, {}};
+
 }  // namespace
 
 void add_callables(PyObject* module) {
@@ -175,7 +237,9 @@ void add_callables(PyObject* module) {
   step_type.tp_repr = [](PyObject* self) {
     return PyUnicode_FromFormat("<kilnjit.Step %S>", as_step(self).call->plan.signature.get());
   };
+  step_type.tp_methods = step_methods;
   add_type(module, step_type);
+  if (PyModule_AddFunctions(module, functions) < 0) throw PythonError{};
 }
 
 }  // namespace kilnjit

@@ -60,6 +60,7 @@ class Frame {
   bool has(Pending pending) const { return pending_ & pending; }
 
   PyObject* value(int index) const { return index < 0 ? nullptr : slots_[index].value; }
+  const char* packed(size_t index) const { return static_cast<const char*>(arguments_[index]); }
   int traverse(visitproc visit, void* arg) const;
 
   int device = -1;  // Of the arrays, or negative if none is on a device.

@@ -4,6 +4,7 @@
 #include "driver.h"
 #include "forwarder.h"
 #include "indexed.h"
+#include "inspection.h"
 #include "markers.h"
 #include "tensor_map.h"
 
@@ -48,6 +49,7 @@ PyMODINIT_FUNC PyInit__core() {
     add_callables(module.get());
     add_forwarder(module.get());
     add_tensor_map(module.get());
+    add_inspection(module.get());
     add_binary_functions(module.get());
     return module.release();
   });

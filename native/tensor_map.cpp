@@ -16,8 +16,6 @@ PyTypeObject tensor_map_type = make_type("kilnjit.TensorMap", sizeof(TensorMapOb
 
 namespace {
 
-constexpr int kMaxRank = 5;
-
 template <class... Values>
 [[noreturn, gnu::cold]] void reject(const char* format, Values... values) {
   const Ref text = own(PyUnicode_FromFormat(format, values...));
@@ -152,7 +150,7 @@ struct Layout {
   }
 };
 
-void encode(const Arguments& given, const Array& array, cuda::TensorMap& map) {
+Encoding encode(const Arguments& given, const Array& array, cuda::TensorMap& map) {
   if (array.memory != Memory::device && array.memory != Memory::managed)
     reject("needs an array in GPU memory. Move it to the device first.");
   if (reinterpret_cast<uintptr_t>(array.data) % 16)
@@ -168,8 +166,9 @@ void encode(const Arguments& given, const Array& array, cuda::TensorMap& map) {
     reject("needs a stride of 1 on the last axis, but got %lld. For a column-major array, pass its transpose.", stride);
 
   // The driver wants the innermost dimension first, and strides in bytes without the innermost.
-  uint64_t shape[kMaxRank], strides[kMaxRank];
-  unsigned box[kMaxRank];
+  Encoding encoding{};
+  auto &shape = encoding.shape, &strides = encoding.strides;
+  auto& box = encoding.box;
   for (int axis = 0; axis < rank; ++axis) {
     const long long extent = layout.shape[axis];
     long long stride = layout.strides[axis] * element.size;
@@ -205,6 +204,12 @@ void encode(const Arguments& given, const Array& array, cuda::TensorMap& map) {
   check(driver().encode_tiled(&map, element.type, rank, array.data, shape, strides + 1, box, kSteps, 0, swizzle,
                               promotion, nan_fill),
         "encoding a tensor map");
+  encoding.type = element.type;
+  encoding.rank = rank;
+  encoding.swizzle = swizzle;
+  encoding.l2_promotion = promotion;
+  encoding.nan_fill = nan_fill;
+  return encoding;
 }
 
 TensorMapObject& as_map(PyObject* self) { return *reinterpret_cast<TensorMapObject*>(self); }
@@ -216,15 +221,17 @@ PyObject* tensor_map(PyObject*, PyObject* const* args, Py_ssize_t count, PyObjec
     ScopedHold hold;
     Array array;
     cuda::TensorMap map;
+    Encoding encoding;
     try {
       if (!describe(x, exporter_of(x), array, hold)) reject("needs an array, but got %s.", Py_TYPE(x)->tp_name);
-      encode(given, array, map);
+      encoding = encode(given, array, map);
     } catch (const Refusal& refusal) {
       raise_refusal(own(PyUnicode_FromString("tensor_map(x, *, box, ...)")).get(), refusal, x);
     }
     PyObject* self = checked(tensor_map_type.tp_alloc(&tensor_map_type, 0));
     as_map(self).array = Py_NewRef(x);
     as_map(self).address = array.data;
+    as_map(self).encoding = encoding;
     as_map(self).device = array.device;
     as_map(self).framework = array.framework;
     std::memcpy(as_map(self).bytes, &map, sizeof map);

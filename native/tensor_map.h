@@ -6,11 +6,21 @@
 
 namespace kilnjit {
 
+constexpr int kMaxRank = 5;
+
+// What the driver was given, innermost dimension first. A capture makes the map again from this.
+struct Encoding {
+  uint64_t shape[kMaxRank], strides[kMaxRank];
+  unsigned box[kMaxRank];
+  int type, rank, swizzle, l2_promotion, nan_fill;
+};
+
 struct TensorMapObject {
   PyObject_HEAD PyObject* array;
   void* address;
   int device;
   Framework framework;
+  Encoding encoding;
   char bytes[sizeof(cuda::TensorMap)];
 };
 

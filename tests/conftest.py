@@ -100,13 +100,13 @@ def curand(monkeypatch):
 
 
 @pytest.fixture
-def npu_log(tmp_path, monkeypatch):
-    monkeypatch.setenv("STAND_IN_LOG", str(tmp_path / "npu.log"))
-    return npu.Log(tmp_path / "npu.log")
+def call_log(tmp_path, monkeypatch):
+    monkeypatch.setenv("STAND_IN_LOG", str(tmp_path / "calls.log"))
+    return npu.Log(tmp_path / "calls.log")
 
 
 @pytest.fixture
-def toolkit(tmp_path, monkeypatch, npu_log):
+def toolkit(tmp_path, monkeypatch, call_log):
     """A stand-in CANN toolkit, with bisheng and empty PTO headers."""
     npu.install_bisheng(tmp_path / "cann")
     monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path / "cann"))

@@ -25,6 +25,9 @@ from kilnjit.library import Library, inline, load
 
 if TYPE_CHECKING:
     from kilnjit.batches import precompile
+    from kilnjit.captures.replaying import Difference, Replayed, replay
+    from kilnjit.captures.sessions import Captures, capture
+    from kilnjit.captures.tuning import Trial, Tuned, tune
     from kilnjit.collecting import capture_sources
     from kilnjit.outputs import Built, build, compile_command
     from kilnjit.results import Compiled, Parameter, Resources, Signature
@@ -37,6 +40,9 @@ else:
         **dict.fromkeys(("Compiled", "Parameter", "Resources", "Signature"), "results"),
         **dict.fromkeys(("Availability", "Stats", "available", "stats"), "status"),
         **dict.fromkeys(("Built", "build", "compile_command"), "outputs"),
+        **dict.fromkeys(("Captures", "capture"), "captures.sessions"),
+        **dict.fromkeys(("Difference", "Replayed", "replay"), "captures.replaying"),
+        **dict.fromkeys(("Trial", "Tuned", "tune"), "captures.tuning"),
         "Symbol": "variables",
         "capture_sources": "collecting",
         "cpp_jit": "torch.stubs",
@@ -58,8 +64,10 @@ __all__ = [
     "Availability",
     "Built",
     "CaptureError",
+    "Captures",
     "CompileError",
     "Compiled",
+    "Difference",
     "Error",
     "Function",
     "Kernel",
@@ -68,6 +76,7 @@ __all__ = [
     "LoadError",
     "NotPrebuiltError",
     "Parameter",
+    "Replayed",
     "Resources",
     "Signature",
     "Stats",
@@ -75,8 +84,11 @@ __all__ = [
     "Symbol",
     "TensorMap",
     "ToolchainError",
+    "Trial",
+    "Tuned",
     "available",
     "build",
+    "capture",
     "capture_sources",
     "compile_command",
     "cpp_jit",
@@ -84,7 +96,9 @@ __all__ = [
     "load",
     "pointer",
     "precompile",
+    "replay",
     "stats",
     "strided",
     "tensor_map",
+    "tune",
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from kilnjit import _core, plans, templates
+from kilnjit import _core, plans, settings, templates
 from kilnjit.errors import ArgumentError, LoadError
 from kilnjit.program import Program
 from kilnjit.signature import Signature
@@ -52,6 +52,10 @@ class _Entry(_core.Callable):
         spelled = templates.spell(arguments, self._program.sources.backend)
         return type(self)(self._program, templates.join_name(name, spelled, overload))
 
+    def _origin(self, device: int | None) -> tuple[Recipe, Artifact, Entry] | None:
+        binary, entry = self._program.resolve(self._name, self._on_device, device)
+        return binary.recipe, binary.artifact, entry
+
     if TYPE_CHECKING:
 
         def __getitem__(self, template_arguments: object, /) -> Self: ...
@@ -69,6 +73,7 @@ class Function(_Entry):
     _on_device = False
 
     def _prepare(self, values: tuple[object, ...]) -> tuple[object, ...]:
+        _start_capturing_if_asked()
         binary, entry = self._program.resolve(self._name, False, _device_among(values))
         description: tuple[object, ...] = self._program.load(binary).plan(entry, self._program.dtypes_for(entry))
         return description
@@ -101,6 +106,7 @@ class Kernel(_Entry):
         return variables.find(self._program, self._name, name, device)
 
     def _prepare(self, values: tuple[object, ...]) -> tuple[object, ...]:
+        _start_capturing_if_asked()
         _, entry = self._program.resolve(self._name, True, _device_among(values))
         assert entry.signature is not None
         load = functools.partial(_load_kernel, self._program, self._name, entry.signature)
@@ -112,9 +118,20 @@ class Prepared(_core.Callable):
 
     def __init__(self, description: tuple[object, ...], origin: tuple[Recipe, Artifact, Entry] | None = None) -> None:
         self._description, self._known_origin = description, origin
+        _start_capturing_if_asked()
 
     def _prepare(self, values: tuple[object, ...]) -> tuple[object, ...]:
         return self._description
+
+    def _origin(self, device: int | None) -> tuple[Recipe, Artifact, Entry] | None:
+        return self._known_origin
+
+
+def _start_capturing_if_asked() -> None:
+    if settings.is_set("KILNJIT_CAPTURE"):
+        from kilnjit.captures import sessions
+
+        sessions.start_from_environment()
 
 
 def _load_kernel(program: Program, name: str | None, signature: Signature, device: int, context: int) -> int:

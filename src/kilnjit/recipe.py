@@ -107,6 +107,10 @@ class Recipe(NamedTuple):
         facts |= {name: "\n".join(values) for name, values in lists.items()}
         return facts | {"kind": f"{self.backend} {self.kind}", "standard": self.std}
 
+    def portable_facts(self) -> dict[str, str]:
+        """Those that hold on another machine too, where the same project may be in another folder."""
+        return {name: fact for name, fact in self.facts().items() if fact and name not in ("folders", "run paths")}
+
     def parts(self) -> list[Recipe]:
         """The objects that are built and cached one by one before a link, if there are several."""
         if len(self.sources) == 1:

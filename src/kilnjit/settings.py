@@ -37,10 +37,10 @@ class Settings(NamedTuple):
             return True
         raise ArgumentError(f"{name} must be 0 or 1, but is {self.get(name)!r}.")
 
-    def number(self, name: str) -> int | None:
+    def number(self, name: str, least: int = 1) -> int | None:
         value = self.get(name)
-        if value and not (value.isdecimal() and int(value) > 0):
-            raise ArgumentError(f"{name} must be a positive whole number, but is {value!r}.")
+        if value and not (value.isdecimal() and int(value) >= least):
+            raise ArgumentError(f"{name} must be a {'positive ' * least}whole number, but is {value!r}.")
         return int(value) if value else None
 
     def words(self, name: str) -> list[str]:
@@ -97,6 +97,10 @@ class Settings(NamedTuple):
 
 def read() -> Settings:
     return Settings(dict(os.environ))
+
+
+def is_set(name: str) -> bool:
+    return bool(os.environ.get(name, "").strip())
 
 
 def log_level() -> str:

@@ -41,18 +41,18 @@ def tensors(device=0):
     return [on_npu(torch.full((size,), 7), device) for size in (6, 6, 4)]
 
 
-def test_the_command_line_is_the_documented_one(source, toolkit, npu_log, cache):
+def test_the_command_line_is_the_documented_one(source, toolkit, call_log, cache):
     built = kj.load(source, lang="ascend", arch="Ascend910B4").call_kernel.compile()
     documented = ["-fPIC", "-shared", "-xcce", "--npu-arch=dav-2201", "-O2", "-std=c++17", f"-I{toolkit}/include"]
-    (event,) = npu_log.take("bisheng")
+    (event,) = call_log.take("bisheng")
     assert event["words"] == [*documented, "-I_kjlib/include", "-MD", "-MF", "unit.d", "unit.cpp", "-o", "output.so"]
     assert [item.name for item in built.signature.parameters] == ["blockDim", "stream", "x", "y", "z", "N"]
     assert kj.compile_command(source, lang="ascend", **ARCH)[1:8] == documented
     kj.load(shutil.copy(source, source.with_suffix(".asc")), arch="dav-3510").call_kernel.compile()
-    assert npu_log.take("bisheng")[0]["words"][2:5] == ["-x", "asc", "--npu-arch=dav-3510"]
+    assert call_log.take("bisheng")[0]["words"][2:5] == ["-x", "asc", "--npu-arch=dav-3510"]
 
 
-def test_headers_and_the_pto_tree_are_in_the_key_with_no_help_from_the_compiler(project, toolkit, npu_log, cache):
+def test_headers_and_the_pto_tree_are_in_the_key_with_no_help_from_the_compiler(project, toolkit, call_log, cache):
     text = (
         '#ifdef __CCE_AICORE__\n#include "device.h"\n#endif\n#define NAME "named.h"\n#include NAME\n' + KERNEL + USUAL
     )
@@ -62,7 +62,7 @@ def test_headers_and_the_pto_tree_are_in_the_key_with_no_help_from_the_compiler(
         if path:
             path.write_text("// edited")
         kj.load(source, lang="ascend", **ARCH).call_kernel.compile()
-        assert len(npu_log.take("bisheng")) == builds, path
+        assert len(call_log.take("bisheng")) == builds, path
     with (toolkit / "compiler/ccec_compiler/bin/bisheng").open("a") as compiler:
         compiler.write("# another release")
     assert not kj.load(source, lang="ascend", **ARCH).call_kernel.compile().cached
@@ -175,7 +175,7 @@ def test_other_entries_are_filled_in_from_their_signature(project, parameters, l
             function(*given, block_dim=2, **keywords)
 
 
-def test_the_halves_keep_the_signature_and_never_cost_a_cache_entry(project, cache, npu_log, tmp_path):
+def test_the_halves_keep_the_signature_and_never_cost_a_cache_entry(project, cache, call_log, tmp_path):
     entry = 'extern "C" void call_kernel(void* stream, long* x, uint8_t* out, long n) { report<<<1, nullptr, stream>>>((uint8_t*)x, out, n); }'
     source, (x, _, z) = write(project, {"k.cpp": KERNEL + entry}), tensors()
     function = load_lib(shutil.move(compile_cpp(source, **ARCH), tmp_path / "moved.so"), dtypes={"out": torch.int64})
@@ -186,7 +186,7 @@ def test_the_halves_keep_the_signature_and_never_cost_a_cache_entry(project, cac
             function(*wrong)
     jit_compile(source, clean_up=True, **ARCH)
     assert os.path.exists(compile_cpp(source, **ARCH))
-    assert (len(npu_log.take("bisheng")), os.listdir(project)) == (1, ["k.cpp"])
+    assert (len(call_log.take("bisheng")), os.listdir(project)) == (1, ["k.cpp"])
 
 
 def test_a_library_from_elsewhere_is_taken_to_have_the_usual_types(project, torch_npu):

@@ -52,7 +52,7 @@ def test_prototypes_and_constants_are_the_makers():
         ]
 
 
-def test_the_target_and_the_block_count_come_from_the_device(acl, project, npu_log):
+def test_the_target_and_the_block_count_come_from_the_device(acl, project, call_log):
     code = """
         import torch, kilnjit.ascend
         from tests.fakes import npu
@@ -65,7 +65,7 @@ def test_the_target_and_the_block_count_come_from_the_device(acl, project, npu_l
     """
     said = run(code, write(project, {"k.cpp": KERNEL + USUAL}), env={"STAND_IN_SOC": "Ascend950PR_9589"})
     assert said.splitlines() == ["20 Cores(cube=20, vector=40)", "24 Cores(cube=24, vector=48)"]
-    assert "--npu-arch=dav-3510" in npu_log.take("bisheng")[0]["words"]
+    assert "--npu-arch=dav-3510" in call_log.take("bisheng")[0]["words"]
     assert "2 x Ascend910B4 (dav-2201), with 20 cube and 40 vector cores" in cli("doctor")
 
 

@@ -27,5 +27,6 @@ aclError aclrtMalloc(void** address, size_t size, aclrtMemMallocPolicy policy) {
 }
 aclError aclrtFree(void* address) { return release("aclrtFree", address); }
 aclError aclrtMemcpy(void* to, size_t room, const void* from, size_t size, aclrtMemcpyKind kind) {
-  return copy("aclrtMemcpy", to, room, from, size, kind == ACL_MEMCPY_HOST_TO_DEVICE, kind == ACL_MEMCPY_DEVICE_TO_HOST);
+  return copy("aclrtMemcpy", to, room, from, size, kind == ACL_MEMCPY_HOST_TO_DEVICE,
+              kind == ACL_MEMCPY_DEVICE_TO_HOST);
 }

@@ -1,12 +1,14 @@
 // A stand-in CUDA driver. It runs nothing: it enforces the documented rules and records what it is given.
 // It is compiled against the real cuda.h, so its prototypes and constants are NVIDIA's.
 //
-// STAND_IN_DEVICES lists the devices' compute capabilities, such as "90,90,80".
+// STAND_IN_DEVICES lists the devices' compute capabilities, such as "90,90,80". STAND_IN_LOG names a file that gets
+// the events too, for a test of another process.
 #include <cuda.h>
 #include <elf.h>
 
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <map>
 #include <mutex>
 #include <sstream>
@@ -15,6 +17,9 @@
 
 struct CUctx_st {
   int device;
+};
+struct CUevent_st {
+  size_t time;
 };
 struct CUmod_st {
   CUcontext context;
@@ -40,6 +45,7 @@ thread_local std::vector<CUcontext> contexts;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 std::map<uintptr_t, size_t> pinned;
 std::string events;
+size_t threads_launched = 0;
 bool initialised = false, recording = true, capturing = false;
 CUresult next_launch = CUDA_SUCCESS;
 
@@ -48,6 +54,7 @@ CUcontext current() { return contexts.empty() ? nullptr : contexts.back(); }
 void record(const std::ostringstream& event) {
   std::lock_guard lock(mutex);
   if (recording) events += "{" + event.str() + "}\n";
+  if (const char* path = std::getenv("STAND_IN_LOG")) std::ofstream(path, std::ios::app) << "{" + event.str() + "}\n";
 }
 
 template <class T>
@@ -144,6 +151,9 @@ CUresult cuStreamSynchronize(CUstream stream) {
   record(std::ostringstream() << R"("call":"synchronize","stream":)" << reinterpret_cast<uintptr_t>(stream));
   return cuCtxSynchronize();
 }
+CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
+  return *status = capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
+}
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return std::swap(*mode, capture_mode), CUDA_SUCCESS;
 }
@@ -187,6 +197,27 @@ CUresult cuModuleGetGlobal(CUdeviceptr* address, size_t* size, CUmodule module, 
   memory.resize(*size = symbol->st_size);
   return *address = reinterpret_cast<CUdeviceptr>(memory.data()), CUDA_SUCCESS;
 }
+CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
+  if (!size || posix_memalign(reinterpret_cast<void**>(address), 256, size)) return CUDA_ERROR_INVALID_VALUE;
+  return std::memset(reinterpret_cast<void*>(*address), 0xcd, size), cuCtxSynchronize();
+}
+CUresult cuMemHostAlloc(void** address, size_t size, unsigned flags) {
+  return flags == CU_MEMHOSTALLOC_DEVICEMAP ? cuMemAlloc(reinterpret_cast<CUdeviceptr*>(address), size)
+                                            : CUDA_ERROR_INVALID_VALUE;
+}
+CUresult cuMemAllocManaged(CUdeviceptr* address, size_t size, unsigned flags) {
+  return flags == CU_MEM_ATTACH_GLOBAL ? cuMemAlloc(address, size) : CUDA_ERROR_INVALID_VALUE;
+}
+
+// Its clock advances by one microsecond for each thread that is launched.
+CUresult cuEventCreate(CUevent* event, unsigned) { return *event = new CUevent_st, cuCtxSynchronize(); }
+CUresult cuEventRecord(CUevent event, CUstream) { return event->time = threads_launched, CUDA_SUCCESS; }
+CUresult cuEventDestroy(CUevent event) { return delete event, CUDA_SUCCESS; }
+#undef cuEventElapsedTime  // The first version, which every driver has.
+CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+  return *milliseconds = (end->time - start->time) / 1000.0, CUDA_SUCCESS;
+}
+
 CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t size) {
   return std::memcpy(to, reinterpret_cast<void*>(from), size), cuCtxSynchronize();
 }
@@ -229,6 +260,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     return CUDA_ERROR_INVALID_VALUE;
   if (block[0] * block[1] * block[2] > 512) return CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
   if (const CUresult status = next_launch) return next_launch = CUDA_SUCCESS, status;
+  threads_launched += size_t{grid[0]} * block[0];
   if (!recording) return CUDA_SUCCESS;
 
   std::ostringstream event;

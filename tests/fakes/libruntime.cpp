@@ -22,7 +22,9 @@ std::string hex(const void* data, size_t size) {
 extern "C" {
 
 int rtSetDevice(int32_t device) { return set_device("rtSetDevice", device); }
-int rtStreamCreate(void** stream, int32_t) { return *stream = reinterpret_cast<void*>(0x7000), enter("rtStreamCreate"); }
+int rtStreamCreate(void** stream, int32_t) {
+  return *stream = reinterpret_cast<void*>(0x7000), enter("rtStreamCreate");
+}
 int rtStreamSynchronize(void*) { return enter("rtStreamSynchronize"); }
 int rtMalloc(void** address, uint64_t size, uint32_t type, uint16_t) {
   return type == 2 ? allocate("rtMalloc", address, size) : kBadParameter;
@@ -54,9 +56,9 @@ int rtKernelLaunch(const void* stub, uint32_t blocks, void* arguments, uint32_t 
     }
   }
   return enter("rtKernelLaunch", ",\"name\":\"" + name + "\",\"magic\":" + std::to_string(binary.magic) +
-                                     ",\"binary\":" + hex(binary.data, binary.length) + ",\"blocks\":" +
-                                     std::to_string(blocks) + ",\"arguments\":" + hex(arguments, size) +
-                                     ",\"memory\":{" + memory + "}");
+                                     ",\"binary\":" + hex(binary.data, binary.length) +
+                                     ",\"blocks\":" + std::to_string(blocks) +
+                                     ",\"arguments\":" + hex(arguments, size) + ",\"memory\":{" + memory + "}");
 }
 
 }  // extern "C"

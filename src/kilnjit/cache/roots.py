@@ -9,7 +9,7 @@ from kilnjit import log
 from kilnjit.settings import Settings
 
 ENTRIES, NOTES, LOCKS, STAGING = "entries", "notes", "locks", "staging"
-DUMPS, SOURCES = "dumps", "sources"
+DUMPS, SOURCES, CHOICES = "dumps", "sources", "choices"
 
 
 class Roots:

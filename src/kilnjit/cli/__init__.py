@@ -6,12 +6,12 @@ import sys
 
 import typer
 
-from kilnjit.cli import build, cache, doctor, inspect
+from kilnjit.cli import build, cache, captures, doctor, inspect
 from kilnjit.errors import ArgumentError, Error
 
 app = typer.Typer(
     name="kilnjit",
-    help="Build, inspect and cache C++ and CUDA kernels.",
+    help="Build, cache, replay and ship C++, CUDA and Ascend kernels.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -20,6 +20,9 @@ app = typer.Typer(
 app.command()(doctor.doctor)
 app.command()(build.build)
 app.command()(inspect.inspect)
+app.command()(captures.replay)
+app.command()(captures.export)
+app.command()(captures.tune)
 app.add_typer(cache.app, name="cache")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +11,7 @@ import typer
 from kilnjit import library, templates
 from kilnjit.backends import scan
 from kilnjit.callables import Function, Kernel
+from kilnjit.cli import captures
 from kilnjit.cli.building import with_build_options
 from kilnjit.cli.output import AsJson, print_json, print_table
 from kilnjit.errors import ArgumentError, UnboundError
@@ -20,7 +22,7 @@ from kilnjit.results import Compiled
 @with_build_options
 def inspect(
     options: dict[str, Any],
-    source: Annotated[str, typer.Argument(help="A source file.", show_default=False)],
+    source: Annotated[str, typer.Argument(help="A source file, or a capture's folder.", show_default=False)],
     names: Annotated[
         list[str] | None,
         typer.Argument(help="Functions or kernels, such as 'add<float, 256>'.", show_default="all plain ones"),
@@ -29,7 +31,12 @@ def inspect(
     sass: Annotated[bool, typer.Option("--sass", help="Show the machine code too.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show the signatures and resources of a source's functions and kernels. It needs no GPU with --arch."""
+    """Show the signatures and resources of a source's functions and kernels. It needs no GPU with --arch.
+
+    Or show what a capture holds, which needs no device.
+    """
+    if os.path.isdir(source):
+        return captures.show(source, as_json)
     program = library.load(source, **options).kernel()._program
     reports = []
     for name, on_device in [(name, None) for name in names or ()] or _plain_entries(program):

@@ -24,17 +24,16 @@ _NVCC_FLAGS = [
 _TARGET_FLAG = r"--?(arch|gpu-architecture|code|gpu-code|gencode|generate-code)(?:=(.+))?"
 
 
-def anchors() -> tuple[tuple[str, str], ...]:
-    import torch
-
-    return (_TORCH, os.path.dirname(torch.__file__)), (_PYTHON, sysconfig.get_path("include", "posix_prefix"))
-
-
-def abi() -> str:
-    import torch
+def localised(framework: Framework) -> Framework:
+    """As it is with this process's torch."""
+    try:
+        import torch
+    except ImportError:
+        raise ToolchainError(f"this source needs {framework.abi}, but torch is not installed.") from None
 
     build = f"{torch.__version__} ({torch.version.git_version[:12]}, C++11 ABI {torch.compiled_with_cxx11_abi():d})"
-    return f"torch {build} on {sys.implementation.cache_tag}{sys.abiflags}"
+    anchors = (_TORCH, os.path.dirname(torch.__file__)), (_PYTHON, sysconfig.get_path("include", "posix_prefix"))
+    return framework._replace(abi=f"torch {build} on {sys.implementation.cache_tag}{sys.abiflags}", anchors=anchors)
 
 
 def with_torch(options: Options, name: str | None, cuda: bool) -> Options:
@@ -43,7 +42,7 @@ def with_torch(options: Options, name: str | None, cuda: bool) -> Options:
 
     if cuda and torch.version.hip:
         raise ToolchainError("this torch is built for ROCm, and kilnjit does not translate CUDA source for it.")
-    folder = f"{dict(anchors())[_TORCH]}/lib"
+    folder = f"{os.path.dirname(torch.__file__)}/lib"
     libraries = ["c10", "torch_cpu", "torch", *["torch_python"] * bool(name)]
     libraries += (item for item in ("c10_cuda", "torch_cuda") if cuda and os.path.exists(f"{folder}/lib{item}.so"))
     headers = (f"{_TORCH}/include", f"{_TORCH}/include/torch/csrc/api/include", _PYTHON)
@@ -57,7 +56,7 @@ def with_torch(options: Options, name: str | None, cuda: bool) -> Options:
         *([] if name else ["-Xlinker", f"-rpath={folder}"]),
     ]
     return options._replace(
-        framework=Framework(abi(), anchors(), tuple(preprocessor), tuple(link)),
+        framework=localised(Framework("torch", (), tuple(preprocessor), tuple(link))),
         std="c++17" if torch.__version__ < "2.12" else "c++20",
         flags=(*flags.read(_NVCC_FLAGS * cuda), *options.flags),
         with_cuda=cuda,

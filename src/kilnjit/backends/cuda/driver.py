@@ -65,14 +65,14 @@ def failure(status: int, action: str, kind: type[Error] = LaunchError) -> Error:
     return kind(f"{action} failed with {status_text(status)}.{earlier}")
 
 
-def _call(name: str, *arguments: object) -> None:
+def call(name: str, *arguments: object) -> None:
     if status := getattr(_library(), name)(*arguments):
         raise failure(status, name)
 
 
 def _number(name: str, *arguments: object) -> int:
     value = c_int()
-    _call(name, byref(value), *arguments)
+    call(name, byref(value), *arguments)
     return value.value
 
 
@@ -123,7 +123,7 @@ def capability(device: int) -> int:
 
 def device_name(device: int) -> str:
     name = ctypes.create_string_buffer(256)
-    _call("cuDeviceGetName", name, len(name), device)
+    call("cuDeviceGetName", name, len(name), device)
     return name.value.decode(errors="replace")
 
 
@@ -132,24 +132,24 @@ def device_of(address: int) -> int:
 
 
 def synchronize_stream(stream: int, address: int) -> None:
-    _core.in_context(device_of(address), lambda *_: _call("cuStreamSynchronize", c_void_p(stream)))
+    _core.in_context(device_of(address), lambda *_: call("cuStreamSynchronize", c_void_p(stream)))
 
 
 @contextlib.contextmanager
-def _allowed_during_capture() -> Iterator[None]:
+def allowed_during_capture() -> Iterator[None]:
     """A kernel's first launch may come while a CUDA graph is being captured."""
     mode = c_int(CAPTURE_MODE_RELAXED)
-    _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    call("cuThreadExchangeStreamCaptureMode", byref(mode))
     try:
         yield
     finally:
-        _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
 
 def load_module(image: bytes, what: str, targets: str, device: int) -> int:
     """Load into the current context, for good: a captured graph may still need it."""
     module = c_void_p()
-    with _allowed_during_capture():
+    with allowed_during_capture():
         status = _library().cuModuleLoadData(byref(module), image)
     if status:
         error = failure(status, f"loading {what}, built for {targets}, on cuda:{device}", LoadError)
@@ -164,26 +164,32 @@ def load_module(image: bytes, what: str, targets: str, device: int) -> int:
 
 def module_function(module: int, symbol: str) -> int:
     function = c_void_p()
-    with _allowed_during_capture():
-        _call("cuModuleGetFunction", byref(function), c_void_p(module), symbol.encode())
+    with allowed_during_capture():
+        call("cuModuleGetFunction", byref(function), c_void_p(module), symbol.encode())
     return function.value or 0
 
 
 def module_variable(module: int, symbol: str) -> tuple[int, int]:
     address, size = c_uint64(), c_size_t()
-    _call("cuModuleGetGlobal_v2", byref(address), byref(size), c_void_p(module), symbol.encode())
+    call("cuModuleGetGlobal_v2", byref(address), byref(size), c_void_p(module), symbol.encode())
     return address.value, size.value
 
 
 def read_memory(address: int, size: int) -> bytes:
     data = ctypes.create_string_buffer(size)
-    _call("cuCtxSynchronize")
-    _call("cuMemcpyDtoH_v2", data, c_uint64(address), c_size_t(size))
+    call("cuCtxSynchronize")
+    call("cuMemcpyDtoH_v2", data, c_uint64(address), c_size_t(size))
     return data.raw
 
 
 def write_memory(address: int, data: bytes) -> None:
     # A copy orders itself only with the default stream, and may return before it has landed.
-    _call("cuCtxSynchronize")
-    _call("cuMemcpyHtoD_v2", c_uint64(address), data, c_size_t(len(data)))
-    _call("cuCtxSynchronize")
+    call("cuCtxSynchronize")
+    call("cuMemcpyHtoD_v2", c_uint64(address), data, c_size_t(len(data)))
+    call("cuCtxSynchronize")
+
+
+def is_capturing(stream: int) -> bool:
+    """Whether waiting for this stream, or for the default one, would break a CUDA graph's capture."""
+    status = c_int()
+    return any(_library().cuStreamIsCapturing(c_void_p(each), byref(status)) or status.value for each in (stream, 0))

@@ -6,10 +6,13 @@ import contextlib
 import os
 import re
 import threading
+from collections.abc import Iterator
 
-from kilnjit import _core
+from kilnjit import _core, settings
 from kilnjit.artifact import Artifact
+from kilnjit.backends.cuda import toolkits
 from kilnjit.backends.host import loader as host
+from kilnjit.errors import ToolchainError
 from kilnjit.recipe import Recipe
 
 
@@ -17,12 +20,17 @@ class Module(host.Module):
     target = "cuda_host"
 
     def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
-        # The toolkit may have moved since the build, which the binary's run path would not know.
-        for path, _ in artifact.files():
-            if re.search(r"/libcudart\.so\.\d+$", path) and not _is_loaded(os.path.basename(path)):
-                with contextlib.suppress(OSError):
-                    _core.open_library(os.fsencode(path))
+        # The binary's run path is its builder's. The toolkit may have moved since, or this may be another machine.
+        if (needed := re.search(rb"libcudart\.so\.\d+", artifact.binary)) and not _is_loaded(needed[0].decode()):
+            with contextlib.suppress(OSError, StopIteration, ToolchainError):
+                path = next(path for path in _runtimes(artifact) if path.endswith(f"/{needed[0].decode()}"))
+                _core.open_library(os.fsencode(path))
         super().__init__(artifact, recipe)
+
+
+def _runtimes(artifact: Artifact) -> Iterator[str]:
+    yield from (path for path, _ in artifact.files())
+    yield from (toolkit.library("libcudart") or "" for toolkit in toolkits.search(settings.read()))
 
 
 def _is_loaded(name: str) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kilnjit import _core, plans
@@ -49,6 +50,22 @@ class _StatusText:
         return LaunchError(
             f"{self._signature}\n  returned {driver.status_text(status, self._handle if runtime else None)}."
         )
+
+
+def with_run_paths(binary: bytes, built: Sequence[str], wanted: Sequence[str]) -> bytes:
+    """A library from another place, made to look for what it links in the folders that have it here."""
+    for old, new in zip(map(os.fsencode, built), wanted, strict=False):
+        if old != os.fsencode(new) and os.path.isdir(new):
+            # The text must keep its length.
+            short = min(os.fsencode(new), _short_name(new), key=len)
+            if len(short) <= len(old):
+                binary = re.sub(re.escape(old) + rb"(?=[:\0])", lambda _: short.ljust(len(old), b"/"), binary, count=1)  # noqa: B023
+    return binary
+
+
+@functools.cache
+def _short_name(folder: str) -> bytes:
+    return b"/proc/self/fd/%d" % os.open(folder, os.O_PATH)
 
 
 def open_library(artifact: Artifact, recipe: Recipe) -> Opened:

@@ -7,7 +7,9 @@
 
 namespace kilnjit_simulator {
 // simulator.py puts this in place of PTO's calls of abort().
-[[noreturn]] inline void fail() { throw std::runtime_error("a PTO constraint was violated; the error stream says which"); }
+[[noreturn]] inline void fail() {
+  throw std::runtime_error("a PTO constraint was violated; the error stream says which");
+}
 }  // namespace kilnjit_simulator
 
 #include <pto/pto-inst.hpp>

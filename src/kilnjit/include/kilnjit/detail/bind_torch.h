@@ -7,10 +7,10 @@
 // kilnjit/torch/stubs.py knows such an entry by this type.
 struct kilnjit_pybind_function;
 
-#define KILNJIT_BIND_TORCH(id, ...)                                                                        \
-  static kilnjit_pybind_function* kilnjit_wrap_##id() {                                                    \
-    const pybind11::gil_scoped_acquire kj_lock;                                                            \
+#define KILNJIT_BIND_TORCH(id, ...)                                                                             \
+  static kilnjit_pybind_function* kilnjit_wrap_##id() {                                                         \
+    const pybind11::gil_scoped_acquire kj_lock;                                                                 \
     pybind11::cpp_function kj_function(torch::wrap_pybind_function(__VA_ARGS__), pybind11::name(#__VA_ARGS__)); \
-    return reinterpret_cast<kilnjit_pybind_function*>(kj_function.release().ptr());                        \
-  }                                                                                                        \
+    return reinterpret_cast<kilnjit_pybind_function*>(kj_function.release().ptr());                             \
+  }                                                                                                             \
   KILNJIT_BIND(id, kilnjit_wrap_##id)

@@ -1,0 +1,52 @@
+"""Tuning choices: `<root>/choices/<key>.json`. They cost device time, so they are never evicted or cleared."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kilnjit import log, scratch, shapes
+from kilnjit.cache.roots import CHOICES, STAGING, Roots
+from kilnjit.settings import Settings
+
+FORMAT = 1
+
+
+class Choice(NamedTuple):
+    key: str
+    label: str
+    winner: int
+    headers: str  # A digest of the user's headers, as they were when it was tuned.
+    trials: tuple[tuple[float | None, str], ...]  # Each candidate's seconds, or why it was dropped.
+
+
+def to_json(choice: Choice) -> dict[str, object]:
+    return {"format": FORMAT, **shapes.dump(choice)}
+
+
+def from_json(data: object) -> Choice:
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise ValueError("the choice is of another format")
+    return shapes.load(Choice, data)
+
+
+def read(settings: Settings, key: str) -> Iterator[Choice]:
+    for root in Roots(settings).read:
+        with contextlib.suppress(OSError, ValueError), open(f"{root}/{CHOICES}/{key}.json", "rb") as file:
+            yield from_json(json.load(file))
+
+
+def write(settings: Settings, choice: Choice) -> None:
+    if root := Roots(settings).written():
+        draft = f"{root}/{STAGING}/{scratch.name()}"
+        try:
+            os.makedirs(f"{root}/{CHOICES}", exist_ok=True)
+            with open(draft, "x") as file:
+                json.dump(to_json(choice), file, indent=1)
+            os.replace(draft, f"{root}/{CHOICES}/{choice.key}.json")
+        except OSError as error:
+            scratch.remove(draft)
+            log.warn(f"the tuning choice for {choice.label} could not be stored in {root}: {error.strerror}.")

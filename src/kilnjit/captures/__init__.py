@@ -1,0 +1,1 @@
+"""Capturing a call into a folder, and what can be done with one: replay, export and tune."""

@@ -1,0 +1,58 @@
+"""A capture's sources as a callable again: for another device, for an edited file, or to tune."""
+
+from __future__ import annotations
+
+import os
+
+from kilnjit import parcels, sources
+from kilnjit.callables import Function, Kernel
+from kilnjit.captures.manifest import SOURCES, Manifest
+from kilnjit.errors import CaptureError
+from kilnjit.options import Options
+from kilnjit.program import Program
+from kilnjit.signature import Signature
+from kilnjit.sources import Origin, Sources
+
+
+def ingredients(folder: str, manifest: Manifest, edited: str | None = None) -> tuple[list[Origin], Options]:
+    """`edited` takes the place of the source of its name, or else of the one that has the entry."""
+    recipe = manifest.recipe
+    if not recipe or len(manifest.sources) != len(recipe.sources):
+        raise CaptureError(f"{folder} has no sources to build from.")
+    recipe = recipe._replace(roots=tuple(os.path.normpath(f"{folder}/{SOURCES}/{root}") for root in recipe.roots))
+    origins = [
+        Origin(f"{folder}/{SOURCES}/{path}", item.lang)
+        for path, item in zip(manifest.sources, recipe.sources, strict=True)
+    ]
+    options = parcels.options_of(recipe)
+    if edited:
+        names = [os.path.basename(origin.path) for origin in origins]
+        at = names.index(name) if (name := os.path.basename(edited)) in names else recipe.home
+        # Headers beside the edited file come first, and then those that were beside the original.
+        options = options._replace(include_dirs=(os.path.dirname(origins[at].path), *options.include_dirs))
+        origins[at] = sources.from_paths(edited, origins[at].lang)[0]
+    return origins, options
+
+
+def callable_of(
+    folder: str, manifest: Manifest, arch: str, edited: str | None = None, name: str = ""
+) -> Function | Kernel:
+    origins, options = ingredients(folder, manifest, edited)
+    program = Program(Sources(origins), options._replace(arch=arch))
+    return (Kernel if manifest.target == "kernel" else Function)(program, name or manifest.name)
+
+
+def check_fits(signature: Signature, manifest: Manifest) -> None:
+    """Other code can run on a capture's data only if it takes the same."""
+
+    def plain(text: str) -> str:
+        return text.removeprefix("const ").replace("long long", "long")
+
+    sizes = [
+        (type.size, len(item.packed) // 2)
+        for type, item in zip(signature.types, manifest.arguments, strict=False)
+        if type.kind == "record"
+    ]
+    same = [plain(type.text) for type in signature.types] == [plain(item.type) for item in manifest.arguments]
+    if not same or any(new != old for new, old in sizes):
+        raise CaptureError(f"{signature} has other parameters than the captured {manifest.signature}.")

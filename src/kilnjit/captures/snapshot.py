@@ -1,0 +1,256 @@
+"""Writes one bound call into a folder: first all that it is made from, and after it has run, what it wrote."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import reprlib
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from kilnjit import _core, inputs, parcels, settings, templates
+from kilnjit.artifact import Artifact
+from kilnjit.captures import devices, manifest, transfer
+from kilnjit.captures.manifest import ALIGNMENT, SOURCES, Argument, Blob, Launch, Manifest, Region, TensorMap, View
+from kilnjit.captures.transfer import Span
+from kilnjit.errors import CaptureError
+from kilnjit.recipe import LINK_PREFIX, Recipe, resolve
+from kilnjit.signature import Type
+
+MAX_FILE_BYTES = 64 << 20  # Of a header or a linked library. Larger ones belong to the system.
+
+
+class Array(NamedTuple):
+    """What the call core says of one."""
+
+    address: int
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    memory: str
+    device: int
+    map: tuple[Any, ...] | None
+
+
+def describe(value: object) -> Array | None:
+    if (found := _core.describe(value)) is None:
+        return None
+    array = Array(*found)
+    if found[4] is None:  # C-contiguous.
+        return array._replace(
+            strides=tuple(array.itemsize * math.prod(array.shape[axis + 1 :]) for axis in range(len(array.shape)))
+        )
+    return array
+
+
+class Snapshot:
+    def __init__(self, step: _core.Step) -> None:
+        self.step = step
+        self._callable, target, self._given, launch, index, stream = step._describe()
+        if not (origin := self._callable._origin(index if index >= 0 else None)):
+            raise CaptureError("its library was not built by kilnjit")
+        self._recipe, self._artifact, entry = origin
+        self._signature = entry.signature
+        self.device = devices.choose(target, index, stream)
+        self._notes: list[str] = []
+        self._views: list[tuple[View, str]] = []  # Their offsets are still addresses. With each, its memory.
+        self._texts: list[object] = []
+        self._starts: list[int] = []
+        binary = Blob(f"binary{self._artifact.suffix}", len(self._artifact.binary), zlib.crc32(self._artifact.binary))
+        name = templates.join_name(entry.name, "", entry.overload)
+        self.manifest = Manifest(
+            name,
+            str(entry.signature),
+            target,
+            "",
+            binary,
+            entry.symbol,
+            entry.signature.result,
+            (),
+            (),
+            (),
+            launch and Launch(*launch),
+        )
+
+    def plan(self) -> int:
+        """Work out what to save. Returns its size."""
+        return self.device.within(self._plan)
+
+    def _plan(self) -> int:
+        if self.device.is_recording_a_graph():
+            raise CaptureError("a CUDA graph is being captured")
+        names = [name or f"arg{index}" for index, name in enumerate(self._signature.names)]
+        described = zip(names, self._signature.types, self._given, strict=True)
+        arguments = [self._argument(name, type, *given) for name, type, given in described]
+        regions, views = self._merge()
+        for view, region, address in self._variables(len(regions)):
+            views.append(view)
+            regions.append(region)
+            self._starts.append(address)
+        by_name = {view.name: view for view in views}
+        arguments = [
+            item._replace(region=by_name[item.name].region, offset=by_name[item.name].offset)
+            if item.kind in ("address", "tensor_map")
+            else self._followed(item, regions)
+            if item.kind == "raw"
+            else item
+            for item in arguments
+        ]
+        self.manifest = self.manifest._replace(
+            device=self.device.name(), arguments=tuple(arguments), regions=tuple(regions), views=tuple(views)
+        )
+        written = sum(view.span[1] for view in views if view.written)
+        return self.manifest.binary.size + sum(region.size for region in regions) + written
+
+    def _argument(self, name: str, type: Type, given: Any, packed: bytes) -> Argument:
+        plain = Argument(
+            name, type.text, "value", packed.hex(), 8 if type.kind in ("pointer", "tensor") else type.align
+        )
+        value = given.value if isinstance(given, _core.pointer | _core.strided) else given
+        address, untyped = int.from_bytes(packed[:8], "little"), (type.kind, type.dtype) == ("pointer", "void")
+        if type.kind == "record" and type.align >= 8 and any(packed):
+            self._notes.append(f"{name} is a struct. If it holds addresses, they were not followed.")
+        if type.kind not in ("pointer", "tensor", "tensor_map", "stream"):
+            shown = f"{len(packed)} bytes" if type.kind == "record" else reprlib.repr(value)
+            return plain._replace(shown=shown, integer=int(value) if type.kind == "integer" else None)
+        if type.kind == "pointer" and value is None:
+            return plain._replace(shown="null")
+        if isinstance(value, str) or (isinstance(value, bytes) and type.dtype == "char"):  # With the NUL at its end.
+            value = ctypes.create_string_buffer(value.encode() if isinstance(value, str) else value)
+            self._texts.append(value)
+            address = ctypes.addressof(value)
+        array = describe(value) if type.kind != "stream" else None
+        # A kernel may know pinned memory by another address.
+        if array and (
+            array.address == address
+            or array.map
+            or (array.memory == "host" and self.manifest.launch and not isinstance(value, ctypes.c_void_p))
+        ):
+            if array.dtype == "address" or type.dtype == "address" or (type.dtype == "struct" and type.align >= 8):
+                self._notes.append(f"the elements of {name} may hold addresses, which were not followed.")
+            view = View(name, 0, array.address, array.dtype, array.itemsize, array.shape, array.strides, not type.const)
+            self._views.append((view, array.memory))
+            if array.map:
+                return plain._replace(kind="tensor_map", map=TensorMap(*array.map))
+            return plain._replace(kind="address")
+        is_handle = isinstance(value, int | ctypes.c_void_p)
+        if type.kind == "stream" or (untyped and not array and not is_handle) or (untyped and "stream" in name.lower()):
+            if isinstance(self.device, devices.Npu) and value is not _core.CURRENT_STREAM:
+                self.device.stream = address
+            return plain._replace(kind="stream", packed="00" * 8, shown="a stream")
+        return plain._replace(kind="raw", offset=address)
+
+    def _followed(self, item: Argument, regions: list[Region]) -> Argument:
+        """A raw address can be followed only into another argument's memory."""
+        for index, (start, region) in enumerate(zip(self._starts, regions, strict=True)):
+            if start <= item.offset < start + region.size:
+                return item._replace(kind="address", region=index, offset=item.offset - start)
+        if item.offset:
+            self._notes.append(f"{item.name} is a raw address, which was not followed.")
+        return item._replace(kind="value", offset=0, shown=f"{item.offset:#x}")
+
+    def _merge(self) -> tuple[list[Region], list[View]]:
+        regions: list[Region] = []
+        placed = {}
+        for view, memory in sorted(self._views, key=lambda pair: (pair[1], pair[0].span)):
+            start, size = view.span
+            # Arrays that only touch stay apart, so that a sanitizer can see one run into the next.
+            if regions and regions[-1].memory == memory and start < self._starts[-1] + regions[-1].size:
+                regions[-1] = regions[-1]._replace(size=max(regions[-1].size, start + size - self._starts[-1]))
+            else:
+                regions.append(Region(memory, size, start % ALIGNMENT))
+                self._starts.append(start)
+            placed[view.name] = view._replace(region=len(regions) - 1, offset=view.offset - self._starts[-1])
+        return regions, [placed[view.name] for view, _ in self._views]
+
+    def _variables(self, first: int) -> Iterator[tuple[View, Region, int]]:
+        state = [(name, symbol) for name, symbol, writable in self._artifact.report.variables if writable]
+        if state and self.manifest.target != "kernel":
+            self._notes.append(
+                f"its library's variables start afresh in a replay: {', '.join(name for name, _ in state[:8])}."
+            )
+            return
+        for index, (name, symbol) in enumerate(state, first):
+            found = self._callable.symbol(name, device=self.device.index)
+            view = View(f"::{name}", index, 0, "uint8", 1, (found.size,), (1,), True)
+            yield view, Region("cuda", found.size, symbol=symbol), found.address
+
+    def span(self, region: int, start: int, size: int) -> Span:
+        return Span(self.device, self.manifest.regions[region].memory, self._starts[region] + start, size)
+
+    def save_inputs(self, folder: str) -> None:
+        def save() -> tuple[Region, ...]:
+            self.device.synchronize()
+            return tuple(
+                region._replace(input=transfer.save(self.span(index, 0, region.size), folder, f"input-{index}.bin"))
+                for index, region in enumerate(self.manifest.regions)
+            )
+
+        self.manifest = self.manifest._replace(regions=self.device.within(save))
+        self._save_code(folder)
+        manifest.write(folder, self.manifest)
+
+    def _save_code(self, folder: str) -> None:
+        recipe, files = _with_users_files(self._recipe, self._artifact, self._notes)
+        places = parcels.layout(recipe, [path for path in files if not path.startswith("_kjtext")])
+        names = {path: places.files.get(path, os.path.basename(path)) for path in files}
+        parcels.write_tree(f"{folder}/{SOURCES}", {names[path]: data for path, data in files.items()})
+        parcels.write_tree(folder, {self.manifest.binary.file: self._artifact.binary})
+        roots = dict(zip(recipe.roots, places.roots, strict=True))
+        self.manifest = self.manifest._replace(
+            recipe=recipe._replace(
+                roots=places.roots, sources=tuple(item._replace(text=b"") for item in recipe.sources)
+            ),
+            sources=tuple(names[item.path] for item in recipe.sources if item.text),
+            run_paths=tuple(roots.get(path, ".") for path in recipe.run_paths),
+            notes=tuple(self._notes),
+        )
+
+    def save_outputs(self, folder: str, result: object) -> None:
+        def save() -> tuple[View, ...]:
+            self.device.synchronize()
+            return tuple(
+                view._replace(output=transfer.save(self.span(view.region, *view.span), folder, f"output-{index}.bin"))
+                if view.written
+                else view
+                for index, view in enumerate(self.manifest.views)
+            )
+
+        views = self.device.within(save)
+        self.manifest = self.manifest._replace(
+            views=views, outcome="returned", returned=result_text(self.manifest.result, result)
+        )
+        manifest.write(folder, self.manifest)
+
+    def save_failure(self, folder: str, error: BaseException) -> None:
+        manifest.write(folder, self.manifest._replace(outcome="failed", returned=str(error)))
+
+
+def result_text(type: Type, result: object) -> str | None:
+    """None for what cannot be compared: an address differs in each process, and a struct's padding may."""
+    return repr(result) if type.kind in ("integer", "real", "complex", "text") else None
+
+
+def _with_users_files(recipe: Recipe, artifact: Artifact, notes: list[str]) -> tuple[Recipe, dict[str, bytes]]:
+    """Its sources, headers and libraries. Folders of CPATH that supplied some become the recipe's own."""
+    environment, files = settings.read(), {item.path: item.text for item in recipe.sources if item.text}
+    searched = [
+        folder for name in ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH") for folder in environment.folders(name)
+    ]
+    for path, state in artifact.inputs.items():
+        real = resolve(path, artifact.anchors)
+        if not (inputs.is_content(state) and parcels.is_users(path, recipe, searched)):
+            continue
+        if inputs.digest_file(real) != state:
+            notes.append(f"{real} has changed since the build, and was left out.")
+        elif os.path.getsize(real) <= MAX_FILE_BYTES:
+            with open(real, "rb") as file:
+                files[path] = file.read()
+    for folder in searched:
+        if any(path.startswith(f"{folder}/") for path in files):
+            flag = f"-I{LINK_PREFIX}{len(recipe.roots)}"
+            recipe = recipe._replace(roots=(*recipe.roots, folder), preprocessor=(*recipe.preprocessor, flag))
+    return recipe, files

@@ -1,0 +1,90 @@
+"""Moves memory to and from files in chunks, so that the host needs little memory however large the arrays are."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from kilnjit import _core
+from kilnjit.captures import manifest
+from kilnjit.captures.devices import Host
+from kilnjit.captures.manifest import Blob
+from kilnjit.errors import CaptureError
+
+CHUNK = 4 << 20  # It stays in the processor's cache between the copy, the checksum and the write.
+
+
+class Span(NamedTuple):
+    device: Host
+    memory: str
+    address: int
+    size: int
+
+
+class _Buffer:
+    def __init__(self, size: int) -> None:
+        self.bytes = memoryview(mmap.mmap(-1, min(size, CHUNK) or 1, mmap.MAP_PRIVATE))
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.bytes))
+
+
+def _chunks(size: int) -> Iterator[tuple[int, int]]:
+    return ((start, min(CHUNK, size - start)) for start in range(0, size, CHUNK))
+
+
+def save(span: Span, folder: str, name: str) -> Blob:
+    buffer, checksum = _Buffer(span.size), 0
+    with open(f"{folder}/{name}", "wb") as file, ThreadPoolExecutor(1) as helper:
+        for start, size in _chunks(span.size):
+            span.device.copy_out(span.memory, buffer.address, span.address + start, size)
+            summing = helper.submit(zlib.crc32, buffer.bytes[:size], checksum)
+            file.write(buffer.bytes[:size])
+            checksum = summing.result()
+    return Blob(name, span.size, checksum)
+
+
+def _read(folder: str, blob: Blob) -> Iterator[tuple[int, int, int]]:
+    """Each chunk's place in the file, its address in memory, and its size."""
+    buffer, checksum = _Buffer(blob.size), 0
+    with open(f"{folder}/{blob.file}", "rb") as file, ThreadPoolExecutor(1) as helper:
+        for start, size in _chunks(blob.size):
+            if file.readinto(buffer.bytes[:size]) != size:
+                raise CaptureError(f"{folder}/{blob.file} is cut short.")
+            summing = helper.submit(zlib.crc32, buffer.bytes[:size], checksum)
+            yield start, buffer.address, size
+            checksum = summing.result()
+    manifest.check_sum(folder, blob, checksum)
+
+
+def load(span: Span, folder: str, blob: Blob) -> None:
+    for start, address, size in _read(folder, blob):
+        span.device.copy_in(span.memory, span.address + start, address, size)
+
+
+def copy(folder: str, blob: Blob, to: str) -> None:
+    os.makedirs(os.path.dirname(f"{to}/{blob.file}"), exist_ok=True)
+    with open(f"{to}/{blob.file}", "wb") as file:
+        file.writelines(ctypes.string_at(address, size) for _, address, size in _read(folder, blob))
+
+
+def fill(span: Span, pattern: bytes) -> None:
+    buffer = _Buffer(span.size)
+    buffer.bytes[:] = (pattern * (len(buffer.bytes) // len(pattern) + 1))[: len(buffer.bytes)]
+    for start, size in _chunks(span.size):
+        span.device.copy_in(span.memory, span.address + start, buffer.address, size)
+
+
+def compare(span: Span, folder: str, blob: Blob, dtype: str, rtol: float, atol: float) -> tuple[int, int, float, float]:
+    """How many elements differ from the file's; and the first one's offset, expected value and actual value."""
+    buffer, total, first = _Buffer(span.size), 0, (0, 0.0, 0.0)
+    for start, address, size in _read(folder, blob):
+        span.device.copy_out(span.memory, buffer.address, span.address + start, size)
+        count, offset, expected, actual = _core.compare(address, buffer.address, size, dtype, rtol, atol)
+        if count and not total:
+            first = start + offset, expected, actual
+        total += count
+    return total, *first
