@@ -1,4 +1,4 @@
-"""C++ and CUDA source in, checked Python callables out.
+"""C++, CUDA and Ascend source in, checked Python callables out.
 
 lib = kilnjit.load("saxpy.cpp")
 lib.saxpy(2.0, x, y, len(x))
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from kilnjit.captures.sessions import Captures, capture
     from kilnjit.captures.tuning import Trial, Tuned, tune
     from kilnjit.collecting import capture_sources
+    from kilnjit.deploy.bundles import add_bundle
+    from kilnjit.deploy.prebuilding import Prebuilt, prebuild
     from kilnjit.outputs import Built, build, compile_command
     from kilnjit.results import Compiled, Parameter, Resources, Signature
     from kilnjit.status import Availability, Stats, available, stats
@@ -43,7 +45,9 @@ else:
         **dict.fromkeys(("Captures", "capture"), "captures.sessions"),
         **dict.fromkeys(("Difference", "Replayed", "replay"), "captures.replaying"),
         **dict.fromkeys(("Trial", "Tuned", "tune"), "captures.tuning"),
+        **dict.fromkeys(("Prebuilt", "prebuild"), "deploy.prebuilding"),
         "Symbol": "variables",
+        "add_bundle": "deploy.bundles",
         "capture_sources": "collecting",
         "cpp_jit": "torch.stubs",
         "precompile": "batches",
@@ -76,6 +80,7 @@ __all__ = [
     "LoadError",
     "NotPrebuiltError",
     "Parameter",
+    "Prebuilt",
     "Replayed",
     "Resources",
     "Signature",
@@ -86,6 +91,7 @@ __all__ = [
     "ToolchainError",
     "Trial",
     "Tuned",
+    "add_bundle",
     "available",
     "build",
     "capture",
@@ -95,6 +101,7 @@ __all__ = [
     "inline",
     "load",
     "pointer",
+    "prebuild",
     "precompile",
     "replay",
     "stats",

@@ -17,14 +17,13 @@ from kilnjit.backends import symbols
 from kilnjit.backends.ascend import loader, runtime
 from kilnjit.backends.ascend.targets import SIMULATOR
 from kilnjit.cache import extras
-from kilnjit.cache.roots import DUMPS
 from kilnjit.callables import Function, Prepared
 from kilnjit.elf import read_elf
 from kilnjit.errors import ArgumentError, LoadError
 from kilnjit.library import StrPath
 from kilnjit.options import Options, absolute_path
 from kilnjit.program import Program
-from kilnjit.recipe import TEXT_FOLDER, Recipe, Source, digest
+from kilnjit.recipe import TEXT_FOLDER, Recipe, Source
 from kilnjit.signature import Signature, Type
 
 __all__ = ["Cores", "compile_cpp", "core_counts", "jit_compile", "load_lib"]
@@ -65,10 +64,8 @@ def jit_compile(src_path: StrPath, clean_up: bool = True, **options: Any) -> Cal
 def compile_cpp(kernel_cpp: StrPath, verbose: bool = False, timeout: float = 120, **options: Any) -> str:
     """Build a kernel file, and return the path of a copy of its library, which the caller may delete."""
     binary, _ = _program(kernel_cpp, verbose=verbose, timeout=timeout, **options).resolve(_ENTRY, False)
-    name, data = binary.recipe.sources[0].name, binary.artifact.binary
-    if not (path := extras.keep(binary.settings, DUMPS, name, digest(data), f"{os.path.splitext(name)[0]}.so", data)):
-        raise LoadError(f"{name} was built, but the cache cannot be written. Use jit_compile, which needs no file.")
-    return path
+    name = binary.recipe.sources[0].name
+    return extras.somewhere(binary.settings, name, f"{os.path.splitext(name)[0]}.so", binary.artifact.binary)
 
 
 def _program(path: StrPath, verbose: bool = False, **options: Any) -> Program:

@@ -1,70 +1,146 @@
-"""From a Recipe to an Artifact: the one place where the cache and the back ends meet."""
+"""Finds a recipe's artifact in the cache or the remote tier, or has its back end build it."""
 
 from __future__ import annotations
 
 import contextlib
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from kilnjit import backends, counters, log
+from kilnjit import backends, counters, inputs, log
 from kilnjit.artifact import Artifact
 from kilnjit.backends import Toolchain
 from kilnjit.cache import notes
 from kilnjit.cache.store import Key, Store, make_key
-from kilnjit.errors import CompileError, InterruptedBuildError, ToolchainError
+from kilnjit.errors import CompileError, Error, InterruptedBuildError, ToolchainError
 from kilnjit.recipe import Recipe, digest_of
 from kilnjit.settings import Settings
 
+# Called before a compile, with a function that says why it is needed. It may refuse.
+Check = Callable[[Callable[[], str]], None]
 
-def obtain(recipe: Recipe, settings: Settings, before_build: Callable[[], None] = lambda: None) -> Artifact:
+
+class Place(NamedTuple):
+    """A recipe, with the toolchain that builds it here and the key that this gives."""
+
+    recipe: Recipe
+    toolchain: Toolchain
+    key: Key
+
+    @property
+    def fallback(self) -> Recipe:
+        return self.recipe._replace(compiler=self.toolchain.fallback)
+
+    @property
+    def note(self) -> str:
+        """The note that this source needs the other compiler, whichever variant is asked for."""
+        return f"fallback-{digest_of([self.recipe._replace(entries=()).facts(), self.toolchain.identity])}"
+
+    def falls_back(self, store: Store) -> bool:
+        return bool(self.toolchain.fallback) and any(notes.read(store.roots, self.note))
+
+
+def locate(recipe: Recipe, store: Store, follow_note: bool = True) -> Place:
+    toolchain = backends.find_toolchain(recipe, store.settings, store.recall)
+    place = Place(recipe, toolchain, make_key(recipe, toolchain.identity, toolchain.anchors))
+    return locate(place.fallback, store) if follow_note and place.falls_back(store) else place
+
+
+def obtain(recipe: Recipe, settings: Settings, before_build: Check = lambda why: None) -> Artifact:
     """Return the recipe's artifact, building it only if no process has."""
     store = Store(settings)
-    toolchain = backends.find_toolchain(recipe, settings, store.recall)
-    key = make_key(recipe, toolchain.identity, toolchain.anchors)
+    place = locate(recipe, store, follow_note=False)
 
     def existing() -> Artifact | None:
-        if artifact := store.find(key):
+        if artifact := store.find(place.key):
             counters.hits.append(None)
             return artifact
-        if toolchain.fallback and any(notes.read(store.roots, _fallback_note(recipe, toolchain))):
-            return obtain(recipe._replace(compiler=toolchain.fallback), settings, before_build)
+        return obtain(place.fallback, settings, before_build) if place.falls_back(store) else None
+
+    if artifact := existing() or _fetch(place, store):
+        return artifact
+    before_build(lambda: _why(store, place.key))
+    with log.progress(f"building {recipe.label}"), store.claim(place.key.name, recipe.label):
+        # Another process may have finished while this one waited.
+        return existing() or _build_or_fall_back(place, store)
+
+
+def find(recipe: Recipe, store: Store) -> Artifact | None:
+    place = locate(recipe, store)
+    return store.find(place.key) or _fetch(place, store)
+
+
+def _why(store: Store, key: Key) -> str:
+    from kilnjit.cache import explain
+
+    return explain.why_built(store, key)
+
+
+def _fetch(place: Place, store: Store) -> Artifact | None:
+    if not store.settings.get("KILNJIT_REMOTE") or place.recipe.kind == "header":
+        return None
+    from kilnjit.cache.remote import Remote
+
+    def fetched(source: Place) -> Artifact | None:
+        for artifact in Remote(store.settings).entries(source.key):
+            if isinstance(kept := adopt(place.recipe, source, artifact, store, "the remote tier had it"), Artifact):
+                counters.hits.append(None)
+                return kept._replace(cached=True)
         return None
 
-    if artifact := existing():
-        return artifact
-    before_build()
-    with log.progress(f"building {recipe.label}"), store.claim(key.name, recipe.label):
-        # Another process may have finished while this one waited.
-        return existing() or _build_or_fall_back(recipe, toolchain, store, key)
+    with contextlib.suppress(ToolchainError):  # Whoever built it may have had to fall back.
+        return fetched(place) or (fetched(locate(place.fallback, store)) if place.toolchain.fallback else None)
+    return None
 
 
-def build_together(recipes: Sequence[Recipe], settings: Settings) -> list[tuple[str, ...] | None]:
+def adopt(recipe: Recipe, place: Place, artifact: Artifact, store: Store, reason: str) -> Artifact | str:
+    """Store what was built elsewhere, if all that it was built from is the same here. If not, name what differs."""
+    changed, stamps = inputs.first_change(artifact.inputs, place.key.anchors, b"")
+    if changed:
+        return changed
+    if place.recipe.compiler != recipe.compiler:
+        notes.write(store.roots, locate(recipe, store, follow_note=False).note, b"1")
+    log.info(f"{recipe.label}: {reason}")
+    return store.publish(place.key, artifact._replace(anchors=place.key.anchors, path=None), stamps, reason, 0.0)
+
+
+def offer(key: Key, artifact: Artifact, settings: Settings) -> None:
+    if settings.get("KILNJIT_REMOTE") and artifact.suffix != ".gch":
+        from kilnjit.cache.remote import Remote
+
+        Remote(settings).offer(key, artifact)
+
+
+def build_in_halves(recipes: Sequence[Recipe], settings: Settings) -> list[Recipe]:
     """Build variants of one source in one compile, and store each as if it had been built alone.
 
-    Returns the entries that it built. This only saves time: what it leaves, `obtain` builds or reports.
+    Returns those that it built. This only saves time: what it leaves, `obtain` builds or reports.
     """
-    store = Store(settings)
-    toolchain = backends.find_toolchain(recipes[0], settings, store.recall)
-    if toolchain.fallback and any(notes.read(store.roots, _fallback_note(recipes[0], toolchain))):
-        return build_together([recipe._replace(compiler=toolchain.fallback) for recipe in recipes], settings)
-    keys = [(make_key(recipe, toolchain.identity, toolchain.anchors), recipe) for recipe in recipes]
-    missing = sorted(((key, recipe) for key, recipe in keys if not store.find(key)), key=lambda pair: pair[0].name)
-    if len(missing) < 2:
+    from kilnjit import processes
+
+    try:
+        return _build_together(recipes, Store(settings)) if len(recipes) > 1 else []
+    except CompileError:  # One of them is broken. Halving finds it.
+        processes.check_cancelled()
+        middle = len(recipes) // 2
+        return build_in_halves(recipes[:middle], settings) + build_in_halves(recipes[middle:], settings)
+    except Error:
         return []
+
+
+def _build_together(recipes: Sequence[Recipe], store: Store) -> list[Recipe]:
+    places = {recipe: locate(recipe, store) for recipe in recipes}
     with contextlib.ExitStack() as claims:
-        for key, recipe in missing:  # In one order everywhere, so that no two processes wait for each other.
-            claims.enter_context(store.claim(key.name, recipe.label))
-        if missing := [(key, recipe) for key, recipe in missing if not store.find(key)]:
-            _build(missing, toolchain, store)
-    return [recipe.entries for _, recipe in missing]
+        # In one order everywhere, so that no two processes wait for each other.
+        for place in sorted(places.values(), key=lambda place: place.key.name):
+            claims.enter_context(store.claim(place.key.name, place.recipe.label))
+        if missing := {recipe: place for recipe, place in places.items() if not store.find(place.key)}:
+            _build([(place.key, place.recipe) for place in missing.values()], places[recipes[0]].toolchain, store)
+    return list(missing)
 
 
-def _fallback_note(recipe: Recipe, toolchain: Toolchain) -> str:
-    """The note that this source needs the other compiler, whichever variant is asked for."""
-    return f"fallback-{digest_of([recipe._replace(entries=()).facts(), toolchain.identity])}"
-
-
-def _build_or_fall_back(recipe: Recipe, toolchain: Toolchain, store: Store, key: Key) -> Artifact:
+def _build_or_fall_back(place: Place, store: Store) -> Artifact:
+    recipe, toolchain, key = place
     try:
         return _build([(key, recipe)], toolchain, store)[0]
     except CompileError as error:
@@ -73,25 +149,24 @@ def _build_or_fall_back(recipe: Recipe, toolchain: Toolchain, store: Store, key:
         first = error
     log.info(f"{toolchain.name} cannot build {recipe.label}, so {toolchain.fallback} will try: {first}")
     try:
-        artifact = obtain(recipe._replace(compiler=toolchain.fallback), store.settings)
+        artifact = obtain(place.fallback, store.settings)
     except ToolchainError as missing:
         first.add_note(f"{toolchain.fallback} might build it, but {missing}")
         raise first from None
     if "error" in first.log:  # A crash says nothing about the source.
-        notes.write(store.roots, _fallback_note(recipe, toolchain), b"1")
+        notes.write(store.roots, place.note, b"1")
     return artifact
 
 
 def _build(wanted: Sequence[tuple[Key, Recipe]], toolchain: Toolchain, store: Store) -> list[Artifact]:
     """One compile. Where there are several recipes, they differ only in their entries."""
     from kilnjit import jobs, preludes, processes, stable, templates
-    from kilnjit.cache import explain
 
     settings, recipe = store.settings, wanted[0][1]
     _ = settings.cache_bytes, settings.cache_files  # A bad limit is refused before the work, not after.
     if len(wanted) > 1:
         recipe = recipe._replace(entries=tuple(entry for _, each in wanted for entry in each.entries or ()))
-    reasons, start = [explain.why_built(store, key) for key, _ in wanted], time.monotonic()
+    reasons, start = [_why(store, key) for key, _ in wanted], time.monotonic()
     for (key, _), reason in zip(wanted, reasons, strict=True):
         counters.misses.append(None)
         log.info(f"building {key.label} with {toolchain.name}: {reason}")
@@ -115,6 +190,10 @@ def _build(wanted: Sequence[tuple[Key, Recipe]], toolchain: Toolchain, store: St
                 item for item in entries if own.entries == (templates.join_name(item.name, "", item.overload),)
             )
         single = artifact._replace(report=artifact.report._replace(entries=entries, variables=variables))
-        return single if stamps is None else store.publish(key, single, stamps, reason, seconds)
+        if stamps is None:
+            return single
+        published = store.publish(key, single, stamps, reason, seconds)
+        offer(key, single, settings)
+        return published
 
     return [share(key, own, reason) for (key, own), reason in zip(wanted, reasons, strict=True)]

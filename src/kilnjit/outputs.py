@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kilnjit import backends, builder, collecting, recipes, reports, scratch, settings
+from kilnjit import backends, collecting, recipes, reports, scratch, settings, supply
 from kilnjit import sources as source_files
 from kilnjit.artifact import Artifact
 from kilnjit.cache.store import Store
@@ -56,7 +56,7 @@ def build(
 def obtain(files: Sources, kind: str | None, options: Options, output: str | None = None) -> Binary:
     """The build itself, with nothing written but the cache."""
     recipe, effective, environment = _recipe(files, kind, output, options)
-    binary = Binary(recipe, builder.obtain(recipe, environment), effective, environment)
+    binary = Binary(recipe, supply.obtain(recipe, environment), effective, environment)
     files.admit([source.text for source in recipe.sources], ())
     collecting.note(files, options)
     reports.apply(binary, None)
@@ -69,9 +69,7 @@ def build_sources(files: Sources, kind: str | None, output: StrPath | None, opti
     recipe, artifact = binary.recipe, binary.artifact
     if target:
         _write(artifact, target, executable=recipe.kind in ("shared", "executable"))
-    elif not (target := artifact.path):
-        raise LoadError(f"{recipe.label} was built, but the cache cannot be written. Give output=.")
-    return Built(Path(target), artifact.cached, list(artifact.report.command), artifact.report.log)
+    return Built(Path(target or binary.path), artifact.cached, list(artifact.report.command), artifact.report.log)
 
 
 def compile_command(

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from kilnjit import backends, builder, collecting, counters, log, recipes, settings, templates
+from kilnjit import backends, collecting, counters, log, recipes, settings, supply, templates
 from kilnjit.artifact import Artifact, Entry
-from kilnjit.errors import ArgumentError, SourceChangedError, ToolchainError, UnboundError
+from kilnjit.errors import ArgumentError, NotPrebuiltError, SourceChangedError, ToolchainError, UnboundError
 from kilnjit.options import Options
 from kilnjit.recipe import Recipe
 from kilnjit.settings import Settings
@@ -26,6 +27,17 @@ class Binary:
         self.module: Any = None
         self.reported = False  # By compile(), which says only once that it was not cached.
         self.shown = False  # Its log and dumps.
+
+    @functools.cached_property
+    def path(self) -> str:
+        """A bundle's binary, or one that could not be stored, is given a file only when someone asks for one."""
+        if self.artifact.path:
+            return self.artifact.path
+        from kilnjit.cache import extras
+
+        return extras.somewhere(
+            self.settings, self.recipe.sources[0].name, f"binary{self.artifact.suffix}", self.artifact.binary
+        )
 
     @property
     def state(self) -> set[str]:
@@ -112,7 +124,7 @@ class Program:
             try:
                 binary = self.binary(on_device, home, (name,), device, check)
                 break
-            except UnboundError:
+            except (UnboundError, NotPrebuiltError):
                 if home == homes[-1]:
                     raise
         entry = next(
@@ -194,7 +206,7 @@ class Program:
             texts, attempts = self.sources.read(), attempts + 1
             recipe, options, environment = self.recipe(on_device, home, entries, device, texts)
             try:
-                artifact = builder.obtain(recipe, environment, check)
+                artifact = supply.obtain(recipe, environment, check)
             except SourceChangedError:  # Edited while it compiled. If nothing has the old text, take the new.
                 if self.sources.in_use or attempts == _READ_ATTEMPTS:
                     raise

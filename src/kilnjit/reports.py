@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 
-from kilnjit import builder, log
+from kilnjit import log, supply
 from kilnjit.artifact import Entry
 from kilnjit.cache import extras
 from kilnjit.cache.roots import DUMPS
@@ -24,8 +24,8 @@ def ptx(binary: Binary) -> str | None:
     if binary.recipe.backend != "cuda":
         return None
     text = Store(binary.settings).read_ptx(binary.artifact)
-    if text is None:  # The entry has been evicted or damaged since.
-        text = Store(binary.settings).read_ptx(builder.obtain(binary.recipe, binary.settings))
+    if text is None:  # It came from a bundle, or its entry has been evicted or damaged since.
+        text = Store(binary.settings).read_ptx(supply.from_cache(binary.recipe, binary.settings))
     return (text or b"").decode(errors="replace")
 
 

@@ -8,9 +8,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from kilnjit import builder, reports
+from kilnjit import reports, supply
 from kilnjit.artifact import Entry
-from kilnjit.errors import LoadError
 from kilnjit.program import Binary, Program
 
 
@@ -46,7 +45,6 @@ class Resources:
 class Compiled:
     """A function or kernel that has been built. `cached` is False if it was compiled for this call."""
 
-    path: Path
     signature: Signature
     cached: bool
     command: list[str]
@@ -54,6 +52,10 @@ class Compiled:
     resources: Resources | None  # For a host function of a .cu file, the most that any of its kernels uses.
     _binary: Binary = dataclasses.field(repr=False, compare=False)
     _entry: Entry = dataclasses.field(repr=False, compare=False)
+
+    @property
+    def path(self) -> Path:
+        return Path(self._binary.path)
 
     @functools.cached_property
     def ptx(self) -> str | None:
@@ -69,19 +71,13 @@ class Compiled:
 def compiled(program: Program, name: str | None, on_device: bool) -> Compiled:
     binary, entry = program.resolve(name, on_device)
     cached, binary.reported = binary.artifact.cached or binary.reported or binary.module is not None, True
-    if not (binary.artifact.path and os.path.exists(binary.artifact.path)):  # Evicted since it was first found.
-        artifact = builder.obtain(binary.recipe, binary.settings)
+    if binary.artifact.path and not os.path.exists(binary.artifact.path):  # Evicted since it was first found.
+        artifact = supply.obtain(binary.recipe, binary.settings)
         program.sources.admit(program.sources.peek(), artifact.files())
         binary, cached = Binary(binary.recipe, artifact, binary.options, binary.settings), artifact.cached
-    if not binary.artifact.path:
-        raise LoadError(
-            f"{binary.recipe.label} was built, but has no path: the cache cannot be written. It can be called."
-        )
     report, used = binary.artifact.report, reports.resources(binary, entry)
     resources = None if used is None else Resources(**used)
-    return Compiled(
-        Path(binary.artifact.path), signature_of(entry), cached, [*report.command], report.log, resources, binary, entry
-    )
+    return Compiled(signature_of(entry), cached, [*report.command], report.log, resources, binary, entry)
 
 
 def signature_of(entry: Entry) -> Signature:

@@ -79,6 +79,16 @@ class Settings(NamedTuple):
         return self.number("KILNJIT_CACHE_FILES") or DEFAULT_CACHE_FILES
 
     @property
+    def compile_policy(self) -> str:
+        if (policy := self.get("KILNJIT_COMPILE").lower() or "allow") not in ("allow", "warn", "forbid"):
+            raise ArgumentError(f"KILNJIT_COMPILE must be allow, warn or forbid, but is {policy!r}.")
+        return policy
+
+    @property
+    def header_path(self) -> list[str]:
+        return [folder for name in ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH") for folder in self.folders(name)]
+
+    @property
     def temp_folders(self) -> list[str]:
         return list(dict.fromkeys([*self.folders("TMPDIR")[:1], "/tmp", "/var/tmp", "/dev/shm"]))
 

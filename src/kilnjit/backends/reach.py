@@ -24,7 +24,7 @@ def headers(recipe: Recipe, settings: Settings) -> tuple[set[str], set[str]]:
     flags = "\n".join((*recipe.preprocessor, *recipe.flags, *recipe.host_flags, *recipe.cpp_flags))
     anchors = recipe.anchors
     folders = [folder for folder in re.findall(_FOLDER_FLAG, flags) if folder.partition("/")[0] in anchors]
-    folders += (*settings.folders("CPATH"), *settings.folders("CPLUS_INCLUDE_PATH"))
+    folders += settings.header_path
     found, absent, seen = set[str](), set[str](), set[tuple[str, str]]()
     by_macro = _names_in(os.fsencode(flags))
     askers: set[str] = set()  # The folders of files that include by a macro.
@@ -59,6 +59,15 @@ def headers(recipe: Recipe, settings: Settings) -> tuple[set[str], set[str]]:
             for name, folder in [(name, folder) for name in by_macro for folder in askers]:
                 look(name, folder)
     return found, absent
+
+
+def libraries(recipe: Recipe) -> tuple[set[str], set[str]]:
+    """Likewise, every file that its -l flags may mean in its -L folders."""
+    folders, names = ([flag[2:] for flag in recipe.link_flags if flag[:2] == start] for start in ("-L", "-l"))
+    files = [file for name in names for file in ([name[1:]] if name[:1] == ":" else [f"lib{name}.so", f"lib{name}.a"])]
+    paths = {f"{folder}/{file}" for folder in folders for file in files}
+    present = {path for path in paths if os.path.isfile(resolve(path, recipe.anchors))}
+    return present, paths - present
 
 
 def _names_in(text: bytes) -> set[str]:

@@ -23,8 +23,8 @@ def why_built(store: Store, key: Key) -> str:
             return describe_change(changed, manifest.inputs[changed], key.anchors)
     newest = sorted(store.relatives(key)[:_MAX_RELATIVES], key=last_used, reverse=True)
     for _, manifest in _manifests(folder for path in newest for folder in list_folder(path, entries.NAME)):
-        if differences := _differences(manifest.facts, key.facts):
-            return "; ".join(_with_real_paths(text, key.anchors) for text in differences)
+        if found := differences(manifest.facts, key.facts, key.anchors):
+            return found
     return "it is not in the cache"
 
 
@@ -40,7 +40,7 @@ def _manifests(folders: Iterable[str]) -> Iterable[tuple[str, entries.Manifest]]
             yield folder, entries.read_manifest(folder)
 
 
-def _differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+def differences(old: Mapping[str, str], new: Mapping[str, str], anchors: Mapping[str, str]) -> str:
     found = []
     for name in {**new, **old}:
         before, after = old.get(name, ""), new.get(name, "")
@@ -53,7 +53,7 @@ def _differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
         removed = [word for word in before.splitlines() if word not in after.splitlines()]
         parts = [f"{verb} {' '.join(words)}" for verb, words in (("now", added), ("no longer", removed)) if words]
         found.append(f"{name} changed: {', '.join(parts) or 'another order'}")
-    return found
+    return _with_real_paths("; ".join(found), anchors)
 
 
 def _with_real_paths(text: str, anchors: Mapping[str, str]) -> str:

@@ -10,8 +10,19 @@ import os
 
 from kilnjit import log, scratch
 from kilnjit.cache import usage
-from kilnjit.cache.roots import STAGING, Roots
+from kilnjit.cache.roots import DUMPS, STAGING, Roots
+from kilnjit.recipe import digest
 from kilnjit.settings import Settings
+
+
+def somewhere(settings: Settings, label: str, name: str, data: bytes) -> str:
+    """The path of a file with this content: in the cache, or else in memory for as long as this process lives."""
+    if Roots(settings).quietly_written() and (path := keep(settings, DUMPS, label, digest(data), name, data)):
+        os.chmod(path, os.stat(path).st_mode | 0o100 * name.endswith(".out"))
+        return path
+    with open(descriptor := os.memfd_create(name), "wb", closefd=False) as file:
+        file.write(data)
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
 def keep(settings: Settings, kind: str, label: str, identity: str, name: str, data: bytes) -> str | None:

@@ -29,8 +29,11 @@ def is_held_here(path: str) -> bool:
 
 
 @contextlib.contextmanager
-def claim(path: str, what: str, patience: float) -> Iterator[None]:
-    """Wait until no other thread or process is working on `what`, but not longer than `patience` seconds."""
+def claim(path: str, what: str, patience: float | None) -> Iterator[bool]:
+    """Wait until no other thread or process is working on `what`, but not longer than `patience` seconds.
+
+    With a patience of None it does not wait, and gives False if it would have had to.
+    """
     waiter, token = _Waiter(what, patience), object()
     descriptor = None
     try:
@@ -40,7 +43,7 @@ def claim(path: str, what: str, patience: float) -> Iterator[None]:
         else:
             descriptor = _lock(path, waiter)
         with contextlib.nullcontext() if descriptor is None else _heartbeat(descriptor):
-            yield
+            yield not waiter.turned_away
     finally:
         if descriptor is not None:
             with contextlib.suppress(OSError):
@@ -105,18 +108,21 @@ def _heartbeat(descriptor: int) -> Iterator[None]:
 
 
 class _Waiter:
-    def __init__(self, what: str, patience: float) -> None:
+    def __init__(self, what: str, patience: float | None) -> None:
         self._what, self._patience = what, patience
         self._start = self._last_sign = time.monotonic()
         self._sign: object = None
-        self._warned = False
+        self._warned = self.turned_away = False
 
     def exhausted(self) -> bool:
-        return time.monotonic() - self._start > self._patience
+        return time.monotonic() - self._start > (self._patience or 0)
 
     def sleep(self, holder: str, sign_of_life: object) -> bool:
         """Wait a moment. False means that it is time to do the work without the claim."""
         processes.check_cancelled()
+        if self._patience is None:
+            self.turned_away = True
+            return False
         now = time.monotonic()
         if self._sign is None:
             log.info(f"waiting for {holder}, which is building {self._what}")

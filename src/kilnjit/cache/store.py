@@ -29,11 +29,15 @@ class Key(NamedTuple):
     anchors: dict[str, str]
 
 
+def asked_of(recipe: Recipe) -> str:
+    """What stays the same when a source or an option changes. Bundles are laid out by it too."""
+    return digest_of([recipe.kind, recipe.entries, [source.name for source in recipe.sources]])[:8]
+
+
 def make_key(recipe: Recipe, identity: Mapping[str, str], anchors: Mapping[str, str]) -> Key:
     facts = {**recipe.facts(), **identity, "cache format": str(entries.FORMAT)}
-    asked = digest_of([recipe.kind, recipe.entries, [source.name for source in recipe.sources]])[:8]
     family = re.sub(r"[^A-Za-z0-9_.+-]|^\.", "_", recipe.sources[0].name)[-64:]
-    return Key(recipe.label, family, f"{asked}-{digest_of(facts)}", facts, {**recipe.anchors, **anchors})
+    return Key(recipe.label, family, f"{asked_of(recipe)}-{digest_of(facts)}", facts, {**recipe.anchors, **anchors})
 
 
 def stamps_prefix(folder: str) -> str:
@@ -110,7 +114,14 @@ class Store:
         else:
             log.warn(f"the cache entry {folder} is damaged ({damage}), and is built again.")
 
-    def claim(self, name: str, what: str) -> contextlib.AbstractContextManager[None]:
+    def claim_if_free(self, name: str) -> contextlib.AbstractContextManager[bool]:
+        """Gives False at once if another has it."""
+        from kilnjit.cache import locks
+
+        root = self.roots.quietly_written()
+        return locks.claim(f"{root}/{LOCKS}/{name}", "", None) if root else contextlib.nullcontext(True)
+
+    def claim(self, name: str, what: str) -> contextlib.AbstractContextManager[object]:
         from kilnjit.cache import locks
 
         root = self.roots.written()

@@ -17,7 +17,7 @@ from kilnjit.captures.manifest import TensorMap
 
 T = TypeVar("T")
 
-# From cuda.h. tests/test_abi.py compares them.
+# From cuda.h. The stand-in driver, which is compiled against it, checks them.
 MEMHOSTALLOC_DEVICEMAP, MEM_ATTACH_GLOBAL = 2, 1
 
 

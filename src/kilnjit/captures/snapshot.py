@@ -236,16 +236,13 @@ def result_text(type: Type, result: object) -> str | None:
 
 def _with_users_files(recipe: Recipe, artifact: Artifact, notes: list[str]) -> tuple[Recipe, dict[str, bytes]]:
     """Its sources, headers and libraries. Folders of CPATH that supplied some become the recipe's own."""
-    environment, files = settings.read(), {item.path: item.text for item in recipe.sources if item.text}
-    searched = [
-        folder for name in ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH") for folder in environment.folders(name)
-    ]
+    searched, files = settings.read().header_path, {item.path: item.text for item in recipe.sources if item.text}
     for path, state in artifact.inputs.items():
         real = resolve(path, artifact.anchors)
         if not (inputs.is_content(state) and parcels.is_users(path, recipe, searched)):
             continue
         if inputs.digest_file(real) != state:
-            notes.append(f"{real} has changed since the build, and was left out.")
+            notes.append(f"{real} is missing, or has changed since the build, and was left out.")
         elif os.path.getsize(real) <= MAX_FILE_BYTES:
             with open(real, "rb") as file:
                 files[path] = file.read()

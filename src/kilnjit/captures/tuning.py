@@ -7,11 +7,11 @@ import operator
 import os
 import statistics
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kilnjit import _core, batches, inputs, log, parcels, settings, templates
+from kilnjit import _core, batches, inputs, log, parcels, settings, supply, templates
 from kilnjit.cache import choices
 from kilnjit.cache.choices import Choice
 from kilnjit.cache.store import Store
@@ -21,7 +21,16 @@ from kilnjit.captures import manifest as manifests
 from kilnjit.captures.manifest import Launch, Manifest
 from kilnjit.captures.replaying import Difference, check_numbers, perform
 from kilnjit.captures.stage import Code, Finding, Order, output_name, variables_of
-from kilnjit.errors import ArgumentError, CaptureError, CompileError, Error, LaunchError
+from kilnjit.deploy import bundles, records
+from kilnjit.errors import (
+    ArgumentError,
+    CaptureError,
+    CompileError,
+    Error,
+    LaunchError,
+    NotPrebuiltError,
+    ToolchainError,
+)
 from kilnjit.library import StrPath
 from kilnjit.options import absolute_path
 from kilnjit.recipe import digest_of
@@ -160,7 +169,7 @@ def tune(
 
     def stored() -> Choice | None:
         found = (
-            item for item in choices.read(environment, key) if len(item.trials) == len(entrants) > item.winner >= 0
+            item for item in _stored_choices(environment, key) if len(item.trials) == len(entrants) > item.winner >= 0
         )
         return next((item for item in found if item.headers == entrants[item.winner].headers(index)), None)
 
@@ -177,6 +186,8 @@ def tune(
                 winner = min((seconds, at) for at, (seconds, _) in enumerate(trials) if seconds is not None)[1]
                 choice, cached = Choice(key, repr(function), winner, entrants[winner].headers(index), trials), False
                 choices.write(environment, choice)
+    if record := environment.get("KILNJIT_RECORD"):
+        records.add_choice(record, choice)
     ranked = sorted(zip(entrants, choice.trials, strict=True), key=lambda pair: (pair[1][0] is None, pair[1][0]))
     best = entrants[choice.winner]
     tuned = Tuned(
@@ -189,6 +200,13 @@ def tune(
     if not (quiet or cached):
         print(tuned)
     return tuned
+
+
+def _stored_choices(environment: settings.Settings, key: str) -> Iterator[Choice]:
+    for bundle in bundles.open_all(supply.bundle_paths(environment)):
+        with contextlib.suppress(ValueError):
+            yield from map(choices.from_json, bundle.choices(key))
+    yield from choices.read(environment, key)
 
 
 def _problem_of(args: Sequence[Any], function: Function | Kernel) -> tuple[object, devices.Host]:
@@ -241,6 +259,9 @@ class _Contest:
             self._device.within(lambda: batches.precompile([entrant.function for entrant in everyone]))
         except CompileError as error:
             failures = dict(error.failures)
+            for failure in failures.values():  # These say nothing against a candidate.
+                if isinstance(failure, NotPrebuiltError | ToolchainError):
+                    raise failure from None
             problems = {item: _first_line(failures[item.function]) for item in everyone if item.function in failures}
         if args is not None:
             self._capture([item for item in everyone if item not in problems], problems, args, model)

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from kilnjit.cli import build, cache, captures, doctor, inspect
+from kilnjit.cli import build, cache, captures, deploy, doctor, inspect
 from kilnjit.errors import ArgumentError, Error
 
 app = typer.Typer(
@@ -20,6 +20,8 @@ app = typer.Typer(
 app.command()(doctor.doctor)
 app.command()(build.build)
 app.command()(inspect.inspect)
+app.command()(deploy.prebuild)
+app.command()(deploy.bundle)
 app.command()(captures.replay)
 app.command()(captures.export)
 app.command()(captures.tune)

@@ -96,7 +96,7 @@ def load_inline(
 def _build_and_load(name: str, origins: Sequence[Origin], options: Options, as_module: bool) -> Any:
     binary = outputs.obtain(Sources(origins), "shared", options)
     extension = importing.load(name, binary)
-    return extension.module() if as_module else binary.artifact.path
+    return extension.module() if as_module else binary.path
 
 
 def _refuse(function: str, unknown: Mapping[str, object], **unsupported: object) -> None:

@@ -30,7 +30,7 @@ def compile(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, objects:
         linking = ["-fPIC", "-shared", "--cce-fatobj-link", *names, *_libraries(recipe)]
         workspace.run([toolchain.tools.path, *linking, "-o", output])
         return host.output(
-            recipe, workspace, output, *_linked(recipe, workspace), [path for part in objects for path in part.inputs]
+            recipe, workspace, output, *reach.libraries(recipe), [path for part in objects for path in part.inputs]
         )
     build = simulator.build if recipe.target == SIMULATOR else _run_bisheng
 
@@ -85,14 +85,6 @@ def _libraries(recipe: Recipe) -> list[str]:
     return ["-x", "none", *flags] if any(flag[0] != "-" for flag in recipe.link_flags) else flags
 
 
-def _linked(recipe: Recipe, workspace: Workspace) -> Dependencies:
-    """Every file that the -l flags may mean, in the -L folders."""
-    folders, names = ([flag[2:] for flag in recipe.link_flags if flag[:2] == start] for start in ("-L", "-l"))
-    paths = {f"{folder}/lib{name}.{suffix}" for folder in folders for name in names for suffix in ("so", "a")}
-    present = {path for path in paths if os.path.isfile(workspace.real(path))}
-    return present, paths - present
-
-
 def _run_bisheng(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, unit: bytes, output: str) -> Dependencies:
     name = workspace.write("unit.asc" if recipe.sources[0].name.endswith(".asc") else "unit.cpp", unit)
     flags = map(workspace.spell, _flags(recipe, toolchain))
@@ -105,5 +97,5 @@ def _run_bisheng(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, uni
     if pto := toolchain.anchors.get(PTO_LINK):
         for folder, _, names in os.walk(f"{pto}/include/pto"):
             read.update(f"{PTO_LINK}{folder.removeprefix(pto)}/{name}" for name in names)
-    libraries, absent = _linked(recipe, workspace)
+    libraries, absent = reach.libraries(recipe)
     return read | libraries, (probed | absent) - read

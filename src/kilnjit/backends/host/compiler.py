@@ -91,7 +91,7 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace, hea
     lang, path = "c++-header" if recipe.kind == "header" else source.lang, workspace.spell(source.path)
     start = [*compiler.command, *flags]
     for header in headers:  # If g++ cannot use it, it reads the empty file, and then the source's own #include.
-        workspace.write("prelude.h.gch", header.binary)
+        os.symlink(header.path or "nowhere", workspace.real("prelude.h.gch"))
         start += "-include", workspace.write("prelude.h", b"")
 
     def attempt(head: str, bindings: str) -> tuple[tuple[bytes, str, str], Elf | None]:

@@ -48,7 +48,7 @@ def identity(compiler: Compiler, recipe: Recipe, settings: Settings) -> dict[str
     facts = {"compiler": f"{compiler} ({compiler.identity})", **shared_identity(settings)}
     facts |= {name: settings.get(name) for name in _VARIABLES if settings.get(name)}
     if compiler.native or any(flag.endswith("=native") for flag in (*recipe.flags, *recipe.host_flags)):
-        facts["processor"] = _processor()
+        facts["processor"] = processor()
     return facts
 
 
@@ -57,7 +57,7 @@ def shared_identity(settings: Settings) -> dict[str, str]:
     return {"kilnjit": kilnjit.__version__, "machine": os.uname().machine, **folders}
 
 
-def _processor() -> str:
+def processor() -> str:
     with open("/proc/cpuinfo") as file:
         first = file.read(1 << 14).partition("\n\n")[0]
     return digest_of(

@@ -1,0 +1,198 @@
+"""Serves binaries from a bundle. It needs no compiler, starts no process and writes nothing.
+
+A bundle is an uncompressed zip: `bundle.json`; `entries/<asked>/<recipe>/<digest>.json`; `choices/<key>/*.json`; and
+`blobs/<digest>` for binaries and lists of headers, which variants share.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kilnjit import inputs, parcels, supply
+from kilnjit.artifact import Artifact, Report
+from kilnjit.backends.host import toolchain as host
+from kilnjit.backends.host.loader import with_run_paths
+from kilnjit.cache import explain
+from kilnjit.cache.store import asked_of
+from kilnjit.errors import LoadError
+from kilnjit.library import StrPath
+from kilnjit.options import absolute_path
+from kilnjit.recipe import LINK_PREFIX, Recipe, digest_of
+from kilnjit.settings import Settings
+
+FORMAT = 1
+HEAD = "bundle.json"
+MAX_BYTES, MAX_MEMBER_BYTES, MAX_MEMBERS = 64 << 30, 2 << 30, 1_000_000
+_MAX_RELATIVES = 16
+
+
+class Stored(NamedTuple):
+    """One entry. Bundles hold `report` as Report.from_json reads it, so that layout is part of their format."""
+
+    label: str
+    facts: dict[str, str]
+    target: list[str]
+    machine: str
+    processor: str  # If it was built for its builder's very processor.
+    run_paths: list[str]
+    suffix: str
+    report: list[Any]
+    binary: str
+    headers: str  # The user's, which are compared.
+    system: str  # The toolchain and the system's headers, which are only recorded.
+
+
+def add_bundle(path: StrPath) -> None:
+    """Serve from this bundle too, as if KILNJIT_BUNDLE had it. A package calls this for the bundle in its wheel."""
+    if (path := absolute_path("the bundle", path)) not in supply.added_bundles:
+        supply.added_bundles.append(path)
+
+
+def facts_of(recipe: Recipe) -> dict[str, str]:
+    """What a recipe is looked up by. Its target is matched apart, since one binary may serve several."""
+    facts = recipe._replace(target=()).portable_facts()
+    return facts | ({"compiler": os.path.basename(recipe.compiler)} if recipe.compiler != "auto" else {})
+
+
+def folder_of(recipe: Recipe) -> str:
+    return f"entries/{asked_of(recipe)}/{digest_of(facts_of(recipe))}"
+
+
+def anchors_of(recipe: Recipe, settings: Settings) -> dict[str, str]:
+    """The user's folders, with those of CPATH and its kin: they may move with the project."""
+    return recipe.anchors | {f"{LINK_PREFIX}path{index}": folder for index, folder in enumerate(settings.header_path)}
+
+
+class Bundle:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._folders: dict[str, list[str]] = {}
+        self._seen: dict[object, bytes] = {}
+        try:
+            self._file = open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb")  # noqa: SIM115  It stays open.
+            with zipfile.ZipFile(self._file) as archive:
+                members = archive.infolist()
+        except OSError as error:
+            raise LoadError(f"the bundle {path} cannot be read: {error.strerror}.") from None
+        except (zipfile.BadZipFile, ValueError, NotImplementedError):
+            raise self._refusal("it is cut short, or is no bundle") from None
+        sizes = [member.file_size for member in members]
+        if len(members) > MAX_MEMBERS or sum(sizes) > MAX_BYTES or max(sizes, default=0) > MAX_MEMBER_BYTES:
+            raise self._refusal(
+                f"it is past the limits of {MAX_BYTES >> 30} GiB, {MAX_MEMBERS:,} files and 2 GiB a file"
+            )
+        for member in members:
+            if not parcels.is_inside(member.filename):
+                raise self._refusal(f"the path {member.filename!r} leads out of it")
+            if member.compress_type != zipfile.ZIP_STORED or member.compress_size != member.file_size:
+                raise self._refusal("it has been compressed anew")
+            self._folders.setdefault(member.filename.rpartition("/")[0], []).append(member.filename)
+        self._members = {member.filename: member for member in members}
+        head = self._json(HEAD)
+        if (version := head.get("format") if isinstance(head, dict) else None) != FORMAT:
+            raise self._refusal(f"it has bundle format {version!r}, but this kilnjit reads {FORMAT}. Upgrade it")
+        self.blob = functools.lru_cache(8)(self._blob)
+        self._headers = functools.lru_cache(64)(lambda name: dict(self._json(f"blobs/{name}")))
+
+    def _refusal(self, why: str) -> LoadError:
+        return LoadError(f"the bundle {self.path} cannot be used: {why}.")
+
+    def _read(self, name: str) -> bytes:
+        """With pread, since threads and forked processes share the file's position."""
+        if not (member := self._members.get(name)):
+            raise self._refusal(f"it has no {name}")
+        try:
+            lengths = struct.unpack("<HH", os.pread(self._file.fileno(), 4, member.header_offset + 26))
+            data = os.pread(self._file.fileno(), member.file_size, member.header_offset + 30 + sum(lengths))
+        except (OSError, OverflowError, struct.error):
+            data = None
+        if data is None or zlib.crc32(data) != member.CRC:
+            raise self._refusal(f"{name} is damaged")
+        return data
+
+    def _json(self, name: str) -> Any:
+        try:
+            return json.loads(self._read(name))
+        except (ValueError, RecursionError):
+            raise self._refusal(f"{name} is damaged") from None
+
+    def _blob(self, name: str) -> bytes:
+        return self._read(f"blobs/{name}")
+
+    def _entries(self, folder: str) -> Iterator[Stored]:
+        return (Stored(**self._json(name)) for name in self._folders.get(folder, ()))
+
+    def choices(self, key: str) -> Iterator[object]:
+        return map(self._json, self._folders.get(f"choices/{key}", ()))
+
+    def find(self, recipe: Recipe, settings: Settings) -> Artifact | str:
+        """The artifact, or why there is none."""
+        try:
+            return self._find(recipe, anchors_of(recipe, settings))
+        except (TypeError, ValueError, AttributeError):
+            raise self._refusal(f"its entry for {recipe.label} is damaged") from None
+
+    def _find(self, recipe: Recipe, anchors: Mapping[str, str]) -> Artifact | str:
+        stored = sorted(self._entries(folder_of(recipe)), key=lambda entry: len(entry.target))
+        if not stored:
+            return self._why_absent(recipe)
+        targets = sorted({name for entry in stored for name in entry.target})
+        why = f"has it only for {', '.join(targets)}"
+        for entry in (entry for entry in stored if set(recipe.target) <= set(entry.target)):
+            if entry.machine != os.uname().machine or (entry.processor and entry.processor != host.processor()):
+                why = "has it for another processor"
+            elif change := self._change(entry.headers, anchors):
+                why = f"was made before {change}"
+            else:
+                binary = with_run_paths(self.blob(entry.binary), entry.run_paths, recipe.run_paths)
+                report = Report.from_json(entry.report)
+                return Artifact(binary, entry.suffix, report, self._headers(entry.headers), dict(anchors), cached=True)
+        return why
+
+    def _change(self, blob: str, anchors: Mapping[str, str]) -> str | None:
+        """A folder of headers that is not here at all was not shipped, and so cannot have been edited."""
+        shipped = {link for link, folder in anchors.items() if os.path.isdir(folder)}
+        mark, state = (blob, *anchors.items(), *shipped), self._headers(blob)
+        state = {
+            path: was
+            for path, was in state.items()
+            if path.partition("/")[0] in shipped or (path[0] == "/" and os.path.exists(path))
+        }
+        changed, self._seen[mark] = inputs.first_change(state, anchors, self._seen.get(mark, b""))
+        return changed and explain.describe_change(changed, state[changed], anchors)
+
+    def _why_absent(self, recipe: Recipe) -> str:
+        asked, facts = folder_of(recipe).rpartition("/")[0], facts_of(recipe)
+        relatives = [folder for folder in self._folders if folder.startswith(asked)][:_MAX_RELATIVES]
+        found = (
+            explain.differences(entry.facts, facts, recipe.anchors)
+            for folder in relatives
+            for entry in self._entries(folder)
+        )
+        nearest = min(found, key=len, default=None)
+        return f"was made before this: {nearest}" if nearest else "does not have it"
+
+
+@functools.lru_cache(64)
+def _opened(path: str, stamp: bytes) -> Bundle:
+    return Bundle(path)
+
+
+def open_all(paths: Sequence[str]) -> Iterator[Bundle]:
+    return (_opened(path, inputs.stamps([path])) for path in paths)
+
+
+def find(paths: Sequence[str], recipe: Recipe, settings: Settings) -> tuple[Artifact | None, list[str]]:
+    misses = []
+    for bundle in open_all(paths):
+        if isinstance(found := bundle.find(recipe, settings), Artifact):
+            return found, []
+        misses.append(f"{bundle.path} {found}")
+    return None, misses

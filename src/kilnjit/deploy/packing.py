@@ -1,0 +1,80 @@
+"""Writes a bundle. The same binaries always give the same bytes: it holds no time, command or log."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import zipfile
+from collections.abc import Iterable, Iterator
+
+from kilnjit import builder, inputs, parcels, scratch
+from kilnjit.artifact import Artifact
+from kilnjit.cache import choices
+from kilnjit.cache.choices import Choice
+from kilnjit.cache.store import Store
+from kilnjit.deploy import bundles
+from kilnjit.deploy.bundles import Stored
+from kilnjit.errors import LoadError
+from kilnjit.recipe import Recipe, digest
+from kilnjit.settings import Settings
+
+
+def write(path: str, recipes: Iterable[Recipe], tuned: Iterable[Choice], settings: Settings) -> None:
+    draft, written = os.path.join(os.path.dirname(path), scratch.name()), set[str]()
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with zipfile.ZipFile(draft, "x") as archive:
+            for name, data in _members(recipes, tuned, settings):
+                if name not in written:
+                    written.add(name)
+                    archive.writestr(zipfile.ZipInfo(name), data)
+        bundles.Bundle(draft)  # One that is past the limits is refused now, not in production.
+        os.replace(draft, path)
+    except OSError as error:
+        raise LoadError(f"{path} cannot be written: {error.strerror}.") from None
+    finally:
+        scratch.remove(draft)
+
+
+def _text(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True).encode()
+
+
+def _members(recipes: Iterable[Recipe], tuned: Iterable[Choice], settings: Settings) -> Iterator[tuple[str, bytes]]:
+    yield bundles.HEAD, _text({"format": bundles.FORMAT})
+    for recipe in sorted(recipes, key=lambda recipe: (bundles.folder_of(recipe), recipe.target, recipe.roots)):
+        artifact = builder.obtain(recipe, settings)
+        identity = builder.locate(recipe, Store(settings)).toolchain.identity
+        own = dict(_users_headers(recipe, artifact, settings))
+        read = {path: state for path, state in artifact.inputs.items() if inputs.is_content(state)}
+        system = {
+            path: state for path, state in read.items() if not parcels.is_users(path, recipe, settings.header_path)
+        }
+        tools = {name: fact for name, fact in identity.items() if name.endswith(("compiler", "kilnjit"))}
+        blobs = artifact.binary, _text(own), _text({"toolchain": tools, "inputs": system})
+        report = list(artifact.report._replace(command=(), log=""))
+        origin = (
+            recipe.label,
+            bundles.facts_of(recipe),
+            [*recipe.target],
+            identity["machine"],
+            identity.get("processor", ""),
+        )
+        entry = _text(Stored(*origin, [*recipe.run_paths], artifact.suffix, report, *map(digest, blobs))._asdict())
+        yield from ((f"blobs/{digest(blob)}", blob) for blob in blobs)
+        yield f"{bundles.folder_of(recipe)}/{digest(entry)}.json", entry
+    for choice in sorted({choice.key + choice.headers: choice for choice in tuned}.items()):  # The last of each.
+        yield f"choices/{choice[1].key}/{choice[1].headers}.json", _text(choices.to_json(choice[1]))
+
+
+def _users_headers(recipe: Recipe, artifact: Artifact, settings: Settings) -> Iterator[tuple[str, str]]:
+    """Shared libraries are left out: whichever is there when the binary loads is the one that runs."""
+    anchors = bundles.anchors_of(recipe, settings)
+    for path, state in artifact.inputs.items():
+        if parcels.is_users(path, recipe, settings.header_path) and not re.search(r"\.so[.\d]*$", path):
+            within = (
+                link + path.removeprefix(folder) for link, folder in anchors.items() if path.startswith(f"{folder}/")
+            )
+            if (path := next(within, path))[0] != "/" or inputs.is_content(state):
+                yield path, state
