@@ -29,6 +29,9 @@ SUITES = {
     "extensions.load": False,
     "extensions.stub": False,
     "extensions.edits": False,
+    "captures.host": False,
+    "captures.on_device": True,
+    "deployment.bundle": False,
 }
 
 

@@ -18,6 +18,12 @@ extern "C" __global__ void add_kernel(const float* x, const float* y, float* out
   if (i < n) out[i] = x[i] + y[i];
 }
 """
+VARIANT = """
+#include <cuda_fp16.h>
+template <int N> __global__ void scale(__half* x, int n) {
+  for (int i = threadIdx.x; i < n; i += blockDim.x) x[i] = __hmul(x[i], __int2half_rn(N));
+}
+"""
 _TVM_ARGUMENTS = "(float*)x.data_ptr(), (float*)y.data_ptr(), (float*)out.data_ptr(), n"
 _TVM_HEAD = "void run(tvm::ffi::TensorView x, tvm::ffi::TensorView y, tvm::ffi::TensorView out, int n)"
 _TORCH_ARGUMENTS = "x.data_ptr<float>(), y.data_ptr<float>(), out.data_ptr<float>(), n"

@@ -82,6 +82,30 @@ def warm_file(path: str) -> float:
     return seconds if built.cached else float("inf")
 
 
+def variants(count: str, way: str, folder: str) -> float:
+    """Having each of many kernel variants ready to load, from the import on. It needs no GPU."""
+    import os
+
+    record, bundle = f"{folder}/run.jsonl", f"{folder}/kernels.kjb"
+    settings = {
+        "record": {"KILNJIT_RECORD": record},
+        "bundle": {"KILNJIT_BUNDLE": bundle, "KILNJIT_COMPILE": "forbid"},
+        "cached": {"KILNJIT_COMPILE": "forbid"},
+    }
+    os.environ.update(settings.get(way, {}))
+    start = time.perf_counter()
+    import kilnjit
+
+    kernel = kilnjit.inline(contenders.VARIANT, "cuda", arch=90).kernel("scale")
+    wanted = [kernel[number] for number in range(int(count))]
+    built = kilnjit.precompile(wanted) if way == "record" else [variant.compile() for variant in wanted]
+    seconds = time.perf_counter() - start
+    assert [item.signature.name for item in built] == [f"scale<{number}>" for number in range(int(count))]
+    if way == "record":
+        kilnjit.prebuild(record, bundle=bundle)
+    return seconds
+
+
 def import_numpy() -> float:
     start = time.perf_counter()
     import numpy  # noqa: F401

@@ -16,7 +16,7 @@ def test_the_demo_runs_with_or_without_a_gpu():
     assert "There is no GPU" in said or "[ 2.  6. 10. 14.]" in said
 
 
-@pytest.mark.parametrize("page", ["torch"])
+@pytest.mark.parametrize("page", ["torch", "capture"])
 def test_a_pages_examples_run_in_order(page, tmp_path):
     """Blocks marked `python` run. Those marked `py` are fragments."""
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
