@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(kilnjit LANGUAGES CXX)
 
 option(KILNJIT_WERROR "Treat compiler warnings as errors" OFF)
+option(KILNJIT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
@@ -11,6 +12,10 @@ target_include_directories(_core PRIVATE src/kilnjit/include)
 target_compile_features(_core PRIVATE cxx_std_20)
 target_compile_options(_core PRIVATE -Wall -Wextra -Wshadow -fno-plt $<$<BOOL:${KILNJIT_WERROR}>:-Werror>)
 target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})
+if(KILNJIT_SANITIZE)
+  target_compile_options(_core PRIVATE -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g)
+  target_link_options(_core PRIVATE -fsanitize=address,undefined)
+endif()
 # A warm call crosses most of the files, so they are optimised as one.
 include(CheckIPOSupported)
 check_ipo_supported(RESULT has_lto)

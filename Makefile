@@ -4,7 +4,7 @@ BIN := .venv/bin
 CORE := pyproject.toml CMakeLists.txt $(wildcard native/*) src/kilnjit/include/kilnjit/detail/compare.h
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings=cmake.define.KILNJIT_WERROR=$(if $(CI),ON,OFF)
 
-.PHONY: demo test test-ascend-sdk test-npu lint bench soak
+.PHONY: demo test test-ascend-sdk test-npu test-sanitizers test-install lint bench soak
 
 demo: .venv/demo.done
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,17 @@ test: .venv/test.done
 test-ascend-sdk: .venv/test.done
 	$(BIN)/python tests/workloads.py acl pto triton_ascend > /dev/null
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m ascend_sdk
+
+# The call core's own tests. -S keeps the editable install out of the way, and ASan wants to be loaded first.
+test-sanitizers: .venv/test.done
+	$(INSTALL) --no-deps --upgrade --target build/sanitized --config-settings=cmake.define.KILNJIT_SANITIZE=ON .
+	PYTHONPATH=build/sanitized:$(wildcard .venv/lib/*/site-packages) \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc $(BIN)/python -S -m pytest --stand-in --capture=sys \
+	tests/test_arguments.py tests/test_packing.py tests/test_tensor_map.py tests/backends/test_cuda_launch.py
+
+test-install:
+	$(PYTHON) -m tests.installs wheel
 
 # With the Python that has torch_npu, which must match the machine's CANN.
 test-npu:

@@ -125,7 +125,7 @@ bool says_yes(PyObject* object, PyObject* method_name) {
 
 void from_torch(PyObject* object, Array& array) {
   dlpack::Tensor tensor;
-  if (torch_api->tensor_from_object(object, &tensor) != 0) refuse("unreadable");
+  if (!read_torch_tensor(object, tensor)) refuse("unreadable");
   from_tensor(tensor, array, Framework::torch);
   // torch's table ignores lazy conjugation and negation. Such a tensor is complex, or the imaginary
   // part of one, which is contiguous only when it has a single element.

@@ -1,5 +1,7 @@
 #include "exporter.h"
 
+#include <dlfcn.h>
+
 #include <cstring>
 #include <iterator>
 #include <unordered_map>
@@ -30,7 +32,26 @@ const dlpack::ExchangeApi* exchange_api(PyObject* capsule) {
   return api && api->tensor_from_object ? api : nullptr;
 }
 
-[[gnu::cold]] Exporter classify(PyTypeObject* type) {
+// The table's function copies its at::Tensor, which takes longer than all the rest of a call, and then calls this.
+void (*describe_in_place)(const void* tensor, dlpack::Tensor* out) = nullptr;
+
+const void* held_tensor(PyObject* object) { return object + 1; }
+
+// Only if this torch has that very function, and keeps the at::Tensor, one pointer, right after the object's head.
+[[gnu::cold]] void look_for_short_cut(PyObject* tensor) {
+  Dl_info where;
+  void* library = dladdr(reinterpret_cast<void*>(torch_api->tensor_from_object), &where)
+                      ? dlopen(where.dli_fname, RTLD_LAZY | RTLD_NOLOAD)
+                      : nullptr;
+  void* function = library ? dlsym(library, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor") : nullptr;
+  const Ref implementation(PyObject_GetAttrString(tensor, "_cdata"));
+  if (implementation && PyLong_AsVoidPtr(implementation.get()) == *static_cast<void* const*>(held_tensor(tensor)))
+    describe_in_place = reinterpret_cast<decltype(describe_in_place)>(function);
+  take_exception();
+}
+
+[[gnu::cold]] Exporter classify(PyObject* object) {
+  PyTypeObject* type = Py_TYPE(object);
   const Untraced untraced;
   PyObject* has_buffer = type->tp_as_buffer && type->tp_as_buffer->bf_getbuffer ? Py_True : Py_False;
   const Ref answer = own(PyObject_CallFunction(imported("kilnjit.arrays", "classify").get(), "OO", type, has_buffer));
@@ -41,10 +62,12 @@ const dlpack::ExchangeApi* exchange_api(PyObject* capsule) {
   for (size_t i = 0; i < std::size(kNames); ++i)
     if (!std::strcmp(name, kNames[i])) exporter = static_cast<Exporter>(i);
   if (exporter == Exporter::torch) {
-    if (const auto* api = exchange_api(table))
+    if (const auto* api = exchange_api(table)) {
       torch_api = api;
-    else
+      if (!describe_in_place) look_for_short_cut(object);
+    } else {
       exporter = Exporter::unusual;
+    }
   }
   if (known.size() >= kMaxTypes) {
     last_type = nullptr;
@@ -56,11 +79,21 @@ const dlpack::ExchangeApi* exchange_api(PyObject* capsule) {
 
 }  // namespace
 
+bool read_torch_tensor(PyObject* tensor, dlpack::Tensor& out) {
+  if (describe_in_place) {
+    try {
+      return describe_in_place(held_tensor(tensor), &out), true;
+    } catch (const std::exception&) {  // The table turns it into a Python exception.
+    }
+  }
+  return torch_api->tensor_from_object(tensor, &out) == 0;
+}
+
 Exporter exporter_of(PyObject* object) {
   PyTypeObject* type = Py_TYPE(object);
   if (type != last_type) {
     const auto found = known.find(type);
-    last_exporter = found != known.end() ? found->second : classify(type);
+    last_exporter = found != known.end() ? found->second : classify(object);
     last_type = type;
   }
   return last_exporter;

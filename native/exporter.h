@@ -29,4 +29,7 @@ Exporter exporter_of(PyObject* object);
 // Set when the first torch tensor is seen. Null before, and for a torch that has no table.
 extern const dlpack::ExchangeApi* torch_api;
 
+// Describes a tensor as torch_api does. False, with a Python exception set, if it cannot be.
+bool read_torch_tensor(PyObject* tensor, dlpack::Tensor& out);
+
 }  // namespace kilnjit

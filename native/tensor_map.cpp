@@ -251,7 +251,7 @@ PyMethodDef functions[] = {
 void check_unmoved(const TensorMapObject& map) {
   if (map.framework != Framework::torch || !torch_api) return;
   dlpack::Tensor now;
-  if (torch_api->tensor_from_object(map.array, &now) != 0) refuse("unreadable");
+  if (!read_torch_tensor(map.array, now)) refuse("unreadable");
   if (static_cast<char*>(now.data) + now.byte_offset != map.address) refuse("moved");
 }
 

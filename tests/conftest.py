@@ -39,6 +39,9 @@ def _environment(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("KILNJIT_CACHE_DIR", str(tmp_path_factory.mktemp("shared-cache")))
         patch.setenv("STAND_IN_DEVICES", cuda.DEVICES)
+        if "libasan" in os.environ.get("LD_PRELOAD", ""):  # Only this process is sanitized: nvcc crashes under it.
+            patch.delenv("LD_PRELOAD")
+            patch.delenv("PYTHONPATH")
         yield
 
 

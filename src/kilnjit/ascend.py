@@ -31,6 +31,7 @@ __all__ = ["Cores", "compile_cpp", "core_counts", "jit_compile", "load_lib"]
 _ENTRY = "call_kernel"
 _SIMULATED_BLOCKS = 20  # The cube cores of an Ascend910B4.
 _BLOCK_NAMES = r"(?i)_*(blocks?_?(dim|num|count)|num_?(blocks|cores)|core_?num|blocks)_*"
+_LENGTH_NAMES = r"(?i)n|\w*(len|length|size|numel|elements?|elems?)"
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,7 @@ class _Launcher:
         streams = [at for at in untyped if "stream" in names[at].lower()]
         blocks = [at for at in integers if re.fullmatch(_BLOCK_NAMES, names[at])]
         if 0 in integers and 1 in untyped and (streams or [1]) == [1]:  # The usual order, whatever the names.
-            blocks, streams = blocks or [0] * (len(integers) > 1 or not names[0]), [1]
+            blocks, streams = blocks or [0] * (not re.fullmatch(_LENGTH_NAMES, names[0])), [1]
         self._block_at, self._stream_at = blocks[:1], streams[:1]
         rest = [at for at in integers if at not in self._block_at]
         self._length_at = rest if len(rest) == 1 else []

@@ -14,6 +14,7 @@ from kilnjit.options import absolute_path
 
 MAX_SOURCE_BYTES = 256 << 20
 LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda", ".cuh": "cuda", ".asc": "ascend"}
+BACKENDS = {"host", *LANGUAGES.values()} - {"c", "c++"}
 _SUFFIXES = {"c": ".c", "c++": ".cpp", "cuda": ".cu", "ascend": ".cpp"}
 
 

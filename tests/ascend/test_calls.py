@@ -159,6 +159,7 @@ def test_several_files_link_as_one_library(project):
     [
         ("void* stream, uint8_t* x, uint8_t* out, int n", "1, nullptr, stream>>>(x, out, n", 2, {}, [1, 0x100, 6]),
         ("uint32_t cores, void* s, long n, uint8_t* x, uint8_t* out", "cores, nullptr, s>>>(x, out, n", 2, {"block_dim": 5}, [5, 0x100, 6]),
+        ("uint32_t grid, void* stream, uint8_t* x, uint8_t* out", "grid, nullptr, stream>>>(x, out, 0", 2, {"block_dim": 3}, [3, 0x100, 0]),
         ("uint32_t blockDim, void* stream, uint8_t* x, uint8_t* out, int n", "blockDim, nullptr, stream>>>(x, out, n", 2, {"blockDim": 4, "n": 2}, [4, 0x100, 2]),
         ("void* stream, uint8_t* x, uint8_t* out, int m, int n", "1, nullptr, stream>>>(x, out, m * n", 2, {"m": 3, "n": 5}, [1, 0x100, 15]),
     ],

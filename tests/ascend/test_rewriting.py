@@ -32,12 +32,14 @@ def test_what_only_looks_like_a_launch_is_left():
 def choose(text, *dead_lines):
     every = range(1, text.count("\n") + 2)
     return guards.choose(
-        {"k.cpp": text}, [{("k.cpp", line) for line in every if line not in dead} for dead in dead_lines]
+        {"k.cpp": text}, [{("k.cpp", line): "" for line in every if line not in dead} for dead in dead_lines]
     )
 
 
 def test_a_placeholder_for_the_host_pass_is_no_kernel():
-    text = "#if __CCE_AICORE__ == 310\nvoid k(int* x) { run(x); }\n#else\nvoid k(int* x) {}\n#endif"
+    text = (
+        "#if __CCE_AICORE__ == 310\n__global__ void k(int* x) { run(x); }\n#else\n__global__ void k(int* x) {}\n#endif"
+    )
     with pytest.raises(kj.CompileError, match=r"k\.cpp:2: its guards leave k nothing"):
         choose(text, {2})
     assert choose(text, {4}) == 0
@@ -45,6 +47,7 @@ def test_a_placeholder_for_the_host_pass_is_no_kernel():
 
 def test_extras_for_other_chips_and_other_conditions_are_fine():
     assert choose("void k() {\n#ifdef __DAV_C310__\nextra();\n#endif\nrun();\n}", {3}) == 0
+    assert choose("void fence() {\n#ifdef __DAV_C310__\nmem_bar();\n#else\npipe_barrier(0);\n#endif\n}", {3}) == 0
     assert choose("void log() {\n#ifdef DEBUG\nprint();\n#endif\n}", {3}) == 0
     assert choose("#ifdef __DAV_C310__\nvoid other() { run(); }\n#endif", {2}) == 0
 

@@ -17,6 +17,13 @@ COMPILERS = ["g++", pytest.param(CLANG, marks=pytest.mark.skipif(not CLANG, reas
 EXAMPLES = ROOT / "examples/ascend"
 
 
+WHICH_CORE = "#ifdef __DAV_CUBE__\nconstexpr bool kCube = true;\n#else\nconstexpr bool kCube = false;\n#endif"
+FILL = """using namespace pto;
+Tile<TileType::Vec, int, 1, 8> tile;
+GlobalTensor<int, Shape<1, 1, 1, 1, 8>, Stride<8, 8, 8, 8, 1>> to(x + 8 * (2 * block_idx + get_subblockid()));
+TASSIGN(tile, ADDRESS); TEXPANDS(tile, int(get_subblockdim()));"""
+
+
 def simulated(body, before=""):
     source = f"#include <pto/pto-inst.hpp>\n{before}\n__global__ AICORE void k(__gm__ int* x) {{\n{body}\n}}\n"
     source += 'extern "C" void call_kernel(uint32_t blocks, int* x) { k<<<blocks, nullptr, nullptr>>>(x); }'
@@ -91,6 +98,7 @@ def test_launches_in_headers_and_macros_halves_and_broken_constraints(project):
         ("", "const int i = block_idx;\n#if __CCE_AICORE__ == 310\nx[i] = 1;\n#endif", r"k\.cpp:6: its guards leave k nothing"),
         ("#ifdef __DAV_C310__\n#define NEW\n#endif", "#ifdef NEW\nx[0] = 1;\n#else\n(void)x;\n#endif", "nothing to do"),
         ("", "#ifdef __DAV_C220_CUBE__\nx[0] = 1;\n#elif defined(__DAV_C220_VEC__)\nx[1] = 1;\n#endif", "different branches"),
+        (WHICH_CORE, "if constexpr (kCube) x[0] = 1; else x[1] = 1;", "tells cube cores from vector cores"),
         ("", "x[0] = 1;\npto::SYNCALL();", "SYNCALL waits for other cores"),
         ("", "((bfloat16_t*)x)[0] = 1;", "bfloat16 as fp16"),
     ],
@@ -104,6 +112,33 @@ def test_a_kernel_that_sends_the_cube_core_home_runs_as_the_vector_core():
     x = np.zeros(2, "int32")
     simulated("#ifdef __DAV_C220_CUBE__\nreturn;\n#endif\nx[block_idx] += 1;")(2, x)
     assert x.tolist() == [1, 1]
+
+
+def test_a_constant_that_names_the_core_and_a_grid_that_counts_on_two_halves():
+    x = np.zeros(32, "int32")
+    before = f'#include "runtime/rt.h"\n#define ADDRESS 0\n{WHICH_CORE}'
+    simulated(
+        f"if constexpr (kCube) return;\nbool is_bfloat16 = false; set_atomic_none();\n{FILL} TSTORE(to, tile);", before
+    )(2, x)
+    assert x.tolist() == [2] * 32
+
+
+@pytest.mark.parametrize(
+    ("address", "end", "match"),
+    [
+        (0, "\n#ifdef MEMORY_BASE\nTSTORE(to, tile);\n#endif", "stored no tile"),
+        (1 << 30, "TSTORE(to, tile);", "constraint was violated"),
+    ],
+)
+def test_a_launch_that_stores_nothing_or_fails_an_assertion_is_an_error(address, end, match):
+    with pytest.raises(kj.LaunchError, match=match):
+        simulated(FILL + end, f"#define ADDRESS {address}")(1, np.zeros(16, "int32"))
+
+
+def test_cube_work_is_never_done_twice_for_the_sake_of_the_second_half():
+    body = "#ifdef __DAV_CUBE__\nx[2] += 1;\n#endif\n#ifdef __DAV_VEC__\nx[get_subblockid()] += 1;\n#endif"
+    with pytest.raises(kj.LaunchError, match="two vector cores beside a cube core"):
+        simulated(body)(1, np.zeros(3, "int32"))
 
 
 def test_the_manuals_example_runs():

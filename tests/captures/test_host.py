@@ -140,6 +140,30 @@ def test_what_cannot_be_followed_is_reported(lib, tmp_path):
     assert found and [note.split()[0] for note in found.notes] == ["holder", "the", "raw"]
 
 
+def test_ctypes_pointers_are_raw_addresses_text_or_null(tmp_path):
+    f = kj.inline("int f(float* none, const char* text, int* out) { return *out = !none + __builtin_strlen(text); }").f
+    arguments = ctypes.POINTER(ctypes.c_float)(), ctypes.c_char_p(b"abc"), ctypes.byref(ctypes.c_int())
+    found = kj.replay(captured(tmp_path / "a", f, *arguments))
+    assert found and not found.notes
+    x = np.zeros(9, "float32")
+    notes = manifest.read(str(captured(tmp_path / "b", f, x.ctypes.data_as(type(arguments[0])), *arguments[1:]))).notes
+    assert notes == ("none is a raw address, which was not followed.",)
+
+
+def test_an_export_that_cannot_be_rebuilt_says_so_and_checks_a_complex_result(project, tmp_path, exported):
+    write(
+        project,
+        {
+            "a.cpp": "#include <complex>\n#include <unistd.h>\nstd::complex<double> f() { return {1, 1. * getpid()}; }",
+            "b.c": "int b;",
+        },
+    )
+    in_export = exported(captured(tmp_path / "captures", kj.load(sorted(project.iterdir())).f))
+    assert in_export("./replay")[0] == 1
+    status, said = in_export("make", "rebuild")
+    assert status and "can be rebuilt here" in said
+
+
 def test_the_filter_the_limits_and_the_quota_choose_the_calls(lib, tmp_path):
     x = np.ones(100_000, "float32")
     step = lib.scale.bind(x, 1, 2.0)
@@ -179,7 +203,10 @@ def test_an_unwritable_folder_changes_no_result(lib, tmp_path):
         kj.capture(write(tmp_path, {"file": ""}) / "below"),
     ):
         lib.scale(x, 2, 3.0)
-    assert x.tolist() == [3, 3]
+    with kj.capture(tmp_path / "small", count=1, max_size="1M") as captures:  # The tests make warnings errors.
+        lib.scale(np.ones(1 << 20, "float32"), 2, 3.0)
+        lib.scale(x, 2, 3.0)
+    assert (x.tolist(), len(captures.folders), len(captures.skipped)) == ([9, 9], 1, 1)
 
 
 def test_a_linked_library_travels_with_the_capture(project, tmp_path, exported):

@@ -74,6 +74,29 @@ def test_a_reference_overrules_the_first_candidate(source, reference):
     assert x.tolist() == [1] * 4
 
 
+def test_another_reference_is_another_choice(source):
+    bump, x = kj.load(source).bump, np.ones(4, "float32")
+    for extra, winner in ((0, QUICK), (1, WRONG)):
+        best = kj.tune(
+            bump,
+            [WRONG, QUICK],
+            x,
+            4,
+            reference=lambda x, n, extra=extra: x * 2 + np.float32([1, 1, 1 + extra, 1]),
+            repeat=1,
+        )
+        assert best.candidate == winner
+
+
+def test_no_number_is_close_to_infinity_and_a_struct_result_is_refused(cache):
+    lib = kj.inline(
+        "template <int N> double f() { return N ? 1 : __builtin_inf(); }\nstruct S { int i; };\nS s() { return {}; }"
+    )
+    assert kj.tune(lib.f, [{"template": 0}, {"template": 1}], repeat=1).trials[1].seconds is None
+    with pytest.raises(kj.ArgumentError, match="its result is a struct"):
+        kj.tune(lib.s, [{}])
+
+
 def test_tolerances_and_refusals(source):
     bump, x = kj.load(source).bump, np.ones(4, "float32")
     assert kj.tune(bump, [SLOW, WRONG], x, 4, atol=1, repeat=1).candidate == WRONG
@@ -86,6 +109,7 @@ def test_tolerances_and_refusals(source):
         (([{"blocks": 1}], x, 4), {}, "not an option"),
         (([QUICK], x, 4), {"grid": 1}, "takes no grid="),
         (([QUICK], x, 4), {"reference": lambda x, n: x[:2]}, "laid out as x"),
+        (([QUICK], x, 4), {"reference": lambda x, n: [3.0] * 4}, "laid out as x"),
     ):
         with pytest.raises(kj.ArgumentError, match=match):
             kj.tune(bump, *arguments, **keywords)

@@ -28,7 +28,7 @@ APP = """
     lib = kj.load("app/ops.cpp", include_dirs="app/include", link_flags=["-Lapp/libraries", "-lfive"])
     cuda = kj.load("app/k.cu", include_dirs="app/include")
     cuda.kernel("k")[7](None, grid=1, block=1)
-    best = kj.tune(kj.inline("int f(int x) { return x + STEP - STEP; }").f, [{"defines": {"STEP": 1}}], 3, repeat=1, quiet=True)
+    best = kj.tune(lib.times, [{"template": 2}], 3, repeat=1, quiet=True)
     print(lib.plain(), lib.times[2](1), lib.times[3](1), cuda.version(), best(4), bool(started))
     for name in sys.argv[1:]:
         try:
@@ -42,17 +42,17 @@ def test_the_whole_path(project, tmp_path, cache, driver, call_log):
     write(project, FILES)
     subprocess.run(["gcc", "-shared", "five.c", "-o", "libfive.so"], cwd=project / "app/libraries", check=True)
     gpu = {"LD_LIBRARY_PATH": driver.folder}
-    assert run(APP, cwd=project, env={"KILNJIT_RECORD": "run.jsonl", **gpu}) == "105 102 103 1 4 True"
+    assert run(APP, cwd=project, env={"KILNJIT_RECORD": "run.jsonl", **gpu}) == "105 102 103 1 108 True"
     shutil.rmtree(cache)
     built = project.rename(tmp_path / "the builder's copy")
-    assert "6 built" in cli("bundle", built / "run.jsonl", "-o", built / "kernels.kjb", env=NO_GPU)
+    assert "5 built" in cli("bundle", built / "run.jsonl", "-o", built / "kernels.kjb", env=NO_GPU)
     shutil.rmtree(cache)
     moved = built.rename(tmp_path / "production")
     hidden = dict.fromkeys(("PATH", "CXX", "CUDACXX", "HOME", "TMPDIR", "KILNJIT_CACHE_DIR"), "/proc/nowhere")
     env = {**gpu, **hidden, "CUDACXX": None, "KILNJIT_BUNDLE": moved / "kernels.kjb", "KILNJIT_COMPILE": "forbid"}
     call_log.take("launch")
     said, warnings = finish(start(APP, cwd=moved, env=env))
-    assert (said, warnings, len(call_log.take("launch"))) == ("105 102 103 1 4 False", "", 1)
+    assert (said, warnings, len(call_log.take("launch"))) == ("105 102 103 1 108 False", "", 1)
     refusal = run(APP, "times<4>", cwd=moved, env=env).splitlines()[1]
     assert re.match(r"times<4> of ops.cpp is not prebuilt: .*kernels.kjb does not have it; .*forbid", refusal)
 
@@ -249,6 +249,15 @@ def test_prebuild_finishes_the_rest_and_names_what_failed(bundled, project, cach
     write(project, {"more.jsonl": changed.replace("_kj0/gone.cpp", "_kjtext/../../x.cpp")})
     assert "leads out of its folder" in cli("prebuild", project / "more.jsonl", status=1)
     assert "no CUDA target" in cli("prebuild", project / "run.jsonl", "--arch", "banana", status=1)
+
+
+def test_a_record_finds_its_project_when_either_has_moved(project, tmp_path, cache, monkeypatch):
+    write(project, {"src/a.cpp": "#include <inc/v.h>\nint f() { return V; }", "inc/v.h": "#define V 1"})
+    run("kj.load('src/a.cpp', include_dirs='.').f()", cwd=project, env={"KILNJIT_RECORD": "run.jsonl"})
+    record = write(tmp_path, {"far/away/run.jsonl": (project / "run.jsonl").read_text()})
+    assert kj.prebuild(record).cached == 1
+    monkeypatch.chdir(project.rename(tmp_path / "moved"))
+    assert kj.prebuild(record).cached == 1
 
 
 def test_ranks_that_warm_one_list_share_it_out(tmp_path, cache, monkeypatch):

@@ -57,7 +57,11 @@ def test_changed_source_replaces_its_pybind_module_and_its_operators():
 
     first = build("reloaded", 1)
     assert (first.answer(1), torch.ops.kilnjit_reloaded.answer(1)) == (2, 2)
+    stale = torch.ops.kilnjit_reloaded.answer, torch.ops.kilnjit_reloaded.answer.default
     second = build("reloaded", 2)
+    for operator in stale:
+        with pytest.raises(kj.LoadError, match="replaced by a newer build"):
+            operator(1)
     assert (first.answer(1), second.answer(1), torch.ops.kilnjit_reloaded.answer(1)) == (2, 3, 3)
     assert (build("reloaded", 1).answer(1), torch.ops.kilnjit_reloaded.answer(1)) == (2, 2)
 

@@ -14,7 +14,7 @@ from tests.helpers import run
 SOURCE = """
 #include <kilnjit/tensor.h>
 #include <cstring>
-void square(const float* x, float* out, long n) { for (long i = 0; i < n; ++i) out[i] = x[i] * x[i]; }
+void square(const float* x, float* out, long n, void* stream) { for (long i = 0; i < n; ++i) out[i] = x[i] * x[i]; }
 void axpy(float a, const float* x, float* y, int n, bool negate) {
   for (int i = 0; i < n; ++i) y[i] += (negate ? -a : a) * (x ? x[i] : 1);
 }
@@ -157,9 +157,9 @@ def test_a_plain_first_call_inside_a_compiled_function_breaks_the_graph_and_is_r
         def model(x):
             y = x + 1
             out = torch.empty_like(y)
-            square(y, out, len(y))
+            square(y, out, len(y), None)
             out = out * 1
-            square(y, out, 0)
+            square(y, out, 0, None)
             lib.fill[torch.float32](y, 1, 10.0)
             lib["axpy"].with_options(std=20).bind(1.0, y, out, len(y), False)()
             return out * 2

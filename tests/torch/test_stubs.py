@@ -43,7 +43,7 @@ def imported(project, monkeypatch):
             del sys.modules[name]
 
 
-def test_plain_sources_are_called_through_their_signatures_with_one_build(imported, spy):
+def test_plain_sources_are_called_through_their_signatures_with_one_build(imported, project, spy):
     files = {
         "pkg/__init__.py": "",
         "pkg/include/factor.h": "#define FACTOR 10",
@@ -65,6 +65,8 @@ def test_plain_sources_are_called_through_their_signatures_with_one_build(import
         ops.scale(np.ones(2), 2)
     with pytest.raises(kj.ArgumentError, match="missing a required argument: 'n'"):
         ops.scale(x)
+    write(project, {"pkg/ops/deep/er/count.cpp": "int count() { return -1; }"})
+    assert (ops.calls(), importlib.reload(ops).calls()) == (3, -1)
 
 
 def test_plain_sources_need_no_torch(project):

@@ -23,7 +23,7 @@ from kilnjit.settings import Settings
 
 SUFFIX = ".kj1"  # The format's version. A later format has another suffix, and so is never read.
 DEFAULT_SECONDS = 10
-MAX_STATES, MAX_BYTES = 32, 1 << 30
+MAX_STATES, MAX_BYTES = 64, 1 << 30  # Only so many of a key's newest entries are tried.
 
 T = TypeVar("T")
 
@@ -45,6 +45,9 @@ class Remote:
                 found = files.ls(f"{root}/{key.name}", detail=True)
             except FileNotFoundError:
                 return []
+            found.sort(
+                key=lambda item: str(item.get("LastModified") or item.get("updated") or item.get("mtime")), reverse=True
+            )
             return [
                 item["name"] for item in found if item["name"].endswith(SUFFIX) and (item["size"] or 0) <= MAX_BYTES
             ]

@@ -53,7 +53,7 @@ def export(folder: str, output: str) -> None:
 
 def _tree(folder: str) -> Iterator[tuple[str, bytes]]:
     for parent, _, names in os.walk(folder):
-        for name in names:
+        for name in (name for name in names if not os.path.islink(f"{parent}/{name}")):
             with open(f"{parent}/{name}", "rb") as file:
                 yield os.path.relpath(file.name, folder), file.read()
 
@@ -120,8 +120,9 @@ def _expected_result(manifest: Manifest) -> bytes:
         return bytes(result.size)
     if text and result.kind == "integer":
         return (int({"True": 1, "False": 0}.get(text, text)) % 2**64).to_bytes(8, "little")[: result.size]
-    if text and text != "nan" and result.dtype in ("float16", "float32", "float64"):
-        return struct.pack({2: "e", 4: "f", 8: "d"}[result.size], float(text))
+    formats = {"float16": "e", "float32": "f", "float64": "d", "complex64": "ff", "complex128": "dd"}
+    if text and "nan" not in text and (format := formats.get(result.dtype)):
+        return struct.pack(format, *(complex(text).real, complex(text).imag)[: len(format)])
     return b""
 
 
@@ -153,6 +154,8 @@ def _rebuild_rule(draft: str, manifest: Manifest, recipe: Recipe) -> Iterator[st
         or len(manifest.sources) != len(recipe.sources)
         or ("c" in languages and len(languages) > 1)
     ):
+        yield "rebuild:"
+        yield "\t$(error only C or C++ or CUDA source with no torch can be rebuilt here. Use kilnjit replay --source)"
         return
     paths, is_kernel = [f"{SOURCES}/{path}" for path in manifest.sources], manifest.target == "kernel"
     with open(f"{draft}/{paths[recipe.home]}", "rb") as file:

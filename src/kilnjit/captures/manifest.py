@@ -13,6 +13,7 @@ from kilnjit import parcels, shapes
 from kilnjit.errors import CaptureError
 from kilnjit.recipe import Recipe
 from kilnjit.signature import Type
+from kilnjit.sources import BACKENDS
 
 FORMAT = 1
 NAME, SOURCES = "manifest.json", "sources"
@@ -198,6 +199,7 @@ def _check(manifest: Manifest) -> None:
         "its target is unknown",
     )
     require(manifest.recipe and 0 <= manifest.recipe.home < len(manifest.recipe.sources), "it has no recipe")
+    require(manifest.recipe and manifest.recipe.backend in BACKENDS, "its back end is unknown")
     for region in manifest.regions:
         require(
             region.size >= 0 and 0 <= region.remainder < ALIGNMENT and bytes.fromhex(region.fill), "a region is wrong"
@@ -218,6 +220,7 @@ def _check(manifest: Manifest) -> None:
             not located or (size >= 8 and 0 <= item.offset <= manifest.regions[item.region].size),
             f"{item.name} leads nowhere",
         )
+        require(located or item.kind in ("value", "stream"), f"{item.name} is of an unknown kind")
         require((item.kind == "tensor_map") == bool(item.map), f"{item.name} has a wrong tensor map")
 
 

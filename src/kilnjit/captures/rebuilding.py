@@ -29,7 +29,8 @@ def ingredients(folder: str, manifest: Manifest, edited: str | None = None) -> t
         names = [os.path.basename(origin.path) for origin in origins]
         at = names.index(name) if (name := os.path.basename(edited)) in names else recipe.home
         # Headers beside the edited file come first, and then those that were beside the original.
-        options = options._replace(include_dirs=(os.path.dirname(origins[at].path), *options.include_dirs))
+        beside = map(os.path.dirname, (edited, origins[at].path))
+        options = options._replace(include_dirs=(*beside, *options.include_dirs))
         origins[at] = sources.from_paths(edited, origins[at].lang)[0]
     return origins, options
 

@@ -49,18 +49,19 @@ class Captures:
             if self._to_skip:
                 self._to_skip -= 1
                 return False
-            if self._to_take is not None:
-                self._to_take -= 1
-            return self._to_take is None or self._to_take >= 0
+            if self._to_take == 0:
+                return False
+            self._to_take = self._to_take and self._to_take - 1
+            return True
 
     def _observe(self, step: _core.Step) -> Any:
-        if self._to_take is not None and self._to_take <= 0:
+        if self._to_take == 0:
             return step._run()
-        name, folder = "a call", None
+        name, folder, wanted = "a call", None, False
         try:
             snapshot = Snapshot(step)
             name = snapshot.manifest.name
-            if self._wants(name):
+            if wanted := self._wants(name):
                 self._reserve(snapshot.plan())
                 folder = self._new_folder(name)
                 snapshot.save_inputs(folder)
@@ -68,6 +69,9 @@ class Captures:
         except (Error, OSError, MemoryError) as error:
             if folder:
                 scratch.remove(folder)
+            if wanted and self._to_take is not None:
+                with _lock:
+                    self._to_take += 1
             folder = None
             self._report(f"{name} was not captured", error)
         if folder is None:
@@ -107,7 +111,10 @@ class Captures:
         message = f"{what}: {str(error).rstrip('.')}."
         if message not in self.skipped:
             self.skipped.append(message)
-            log.warn(message)
+            try:
+                log.warn(message)
+            except RuntimeWarning:  # Warnings have been made errors, but the call must still be made.
+                log.say(message)
 
 
 def _update() -> None:

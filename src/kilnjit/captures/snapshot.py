@@ -20,6 +20,7 @@ from kilnjit.recipe import LINK_PREFIX, Recipe, resolve
 from kilnjit.signature import Type
 
 MAX_FILE_BYTES = 64 << 20  # Of a header or a linked library. Larger ones belong to the system.
+_BY_REFERENCE = type(ctypes.byref(ctypes.c_int()))
 
 
 class Array(NamedTuple):
@@ -85,6 +86,8 @@ class Snapshot:
         names = [name or f"arg{index}" for index, name in enumerate(self._signature.names)]
         described = zip(names, self._signature.types, self._given, strict=True)
         arguments = [self._argument(name, type, *given) for name, type, given in described]
+        if self.manifest.result.kind == "record":
+            self._notes.append("its result is a struct, which is not compared.")
         regions, views = self._merge()
         for view, region, address in self._variables(len(regions)):
             views.append(view)
@@ -116,9 +119,17 @@ class Snapshot:
         if type.kind not in ("pointer", "tensor", "tensor_map", "stream"):
             shown = f"{len(packed)} bytes" if type.kind == "record" else reprlib.repr(value)
             return plain._replace(shown=shown, integer=int(value) if type.kind == "integer" else None)
-        if type.kind == "pointer" and value is None:
+        if type.kind == "pointer" and not address and value is not _core.CURRENT_STREAM:
             return plain._replace(shown="null")
-        if isinstance(value, str) or (isinstance(value, bytes) and type.dtype == "char"):  # With the NUL at its end.
+        if isinstance(value, ctypes.c_char_p):
+            value = value.value
+        elif isinstance(value, _BY_REFERENCE):
+            value = value._obj  # type: ignore[attr-defined]
+        elif isinstance(value, ctypes._Pointer):  # It does not say how far its memory goes.
+            return plain._replace(kind="raw", offset=address)
+        if isinstance(value, str) or (
+            isinstance(value, bytes) and (type.dtype == "char" or isinstance(given, ctypes.c_char_p))
+        ):  # With the NUL at its end.
             value = ctypes.create_string_buffer(value.encode() if isinstance(value, str) else value)
             self._texts.append(value)
             address = ctypes.addressof(value)

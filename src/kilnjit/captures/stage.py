@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -224,7 +225,9 @@ class Stage:
             return
         if result.kind in ("real", "complex"):
             rtol, atol = self._tolerances(result.dtype)
-            if abs(complex(returned or 0) - complex(wanted)) <= atol + rtol * abs(complex(wanted)) and (rtol or atol):
+            if abs(complex(returned or 0) - complex(wanted)) <= atol + rtol * abs(complex(wanted)) < math.inf and (
+                rtol or atol
+            ):
                 return
         yield "the result", 1, (), wanted, returned
 
@@ -235,9 +238,7 @@ class Stage:
             if view.written and self.order.output:
                 transfer.save(self._span(view.region, *view.span), self.order.output, output_name(view))
                 whole = self._span(view.region, 0, region.size)
-                wrote = wrote or bool(
-                    region.input and transfer.compare(whole, self.order.folder, region.input, "uint8", 0, 0)[0]
-                )
+                wrote = wrote or transfer.differs(whole, self.order.folder, region.input)
         return wrote
 
 

@@ -78,6 +78,10 @@ def fill(span: Span, pattern: bytes) -> None:
         span.device.copy_in(span.memory, span.address + start, buffer.address, size)
 
 
+def differs(span: Span, folder: str, blob: Blob | None) -> bool:
+    return bool(blob and compare(span, folder, blob, "uint8", 0, 0)[0])
+
+
 def compare(span: Span, folder: str, blob: Blob, dtype: str, rtol: float, atol: float) -> tuple[int, int, float, float]:
     """How many elements differ from the file's; and the first one's offset, expected value and actual value."""
     buffer, total, first = _Buffer(span.size), 0, (0, 0.0, 0.0)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import json
 import os
+import re
 import struct
 import zipfile
 import zlib
@@ -68,6 +69,18 @@ def folder_of(recipe: Recipe) -> str:
 def anchors_of(recipe: Recipe, settings: Settings) -> dict[str, str]:
     """The user's folders, with those of CPATH and its kin: they may move with the project."""
     return recipe.anchors | {f"{LINK_PREFIX}path{index}": folder for index, folder in enumerate(settings.header_path)}
+
+
+def users_headers(recipe: Recipe, artifact: Artifact, settings: Settings) -> dict[str, str]:
+    """What a bundle compares. Shared libraries are left out: whichever is there at load is the one that runs."""
+    anchors, found = anchors_of(recipe, settings), {}
+    for path, state in artifact.inputs.items():
+        is_own = path.partition("/")[0] in anchors or parcels.is_users(path, recipe, settings.header_path)
+        if is_own and not re.search(r"\.so[.\d]*$", path):
+            within = (link + path.removeprefix(top) for link, top in anchors.items() if path.startswith(f"{top}/"))
+            if (path := next(within, path))[0] != "/" or inputs.is_content(state):
+                found[path] = state
+    return found
 
 
 class Bundle:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import zipfile
 from collections.abc import Iterable, Iterator
 
 from kilnjit import builder, inputs, parcels, scratch
-from kilnjit.artifact import Artifact
 from kilnjit.cache import choices
 from kilnjit.cache.choices import Choice
 from kilnjit.cache.store import Store
@@ -46,7 +44,7 @@ def _members(recipes: Iterable[Recipe], tuned: Iterable[Choice], settings: Setti
     for recipe in sorted(recipes, key=lambda recipe: (bundles.folder_of(recipe), recipe.target, recipe.roots)):
         artifact = builder.obtain(recipe, settings)
         identity = builder.locate(recipe, Store(settings)).toolchain.identity
-        own = dict(_users_headers(recipe, artifact, settings))
+        own = bundles.users_headers(recipe, artifact, settings)
         read = {path: state for path, state in artifact.inputs.items() if inputs.is_content(state)}
         system = {
             path: state for path, state in read.items() if not parcels.is_users(path, recipe, settings.header_path)
@@ -66,15 +64,3 @@ def _members(recipes: Iterable[Recipe], tuned: Iterable[Choice], settings: Setti
         yield f"{bundles.folder_of(recipe)}/{digest(entry)}.json", entry
     for choice in sorted({choice.key + choice.headers: choice for choice in tuned}.items()):  # The last of each.
         yield f"choices/{choice[1].key}/{choice[1].headers}.json", _text(choices.to_json(choice[1]))
-
-
-def _users_headers(recipe: Recipe, artifact: Artifact, settings: Settings) -> Iterator[tuple[str, str]]:
-    """Shared libraries are left out: whichever is there when the binary loads is the one that runs."""
-    anchors = bundles.anchors_of(recipe, settings)
-    for path, state in artifact.inputs.items():
-        if parcels.is_users(path, recipe, settings.header_path) and not re.search(r"\.so[.\d]*$", path):
-            within = (
-                link + path.removeprefix(folder) for link, folder in anchors.items() if path.startswith(f"{folder}/")
-            )
-            if (path := next(within, path))[0] != "/" or inputs.is_content(state):
-                yield path, state

@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kilnjit import log, parcels, shapes, sources
@@ -17,7 +17,7 @@ from kilnjit.cache import choices, extras
 from kilnjit.cache.choices import Choice
 from kilnjit.cache.roots import SOURCES
 from kilnjit.errors import LoadError
-from kilnjit.recipe import LINK_PREFIX, TEXT_FOLDER, Recipe, digest, digest_of, resolve
+from kilnjit.recipe import TEXT_FOLDER, Recipe, digest, digest_of, resolve
 from kilnjit.settings import Settings
 
 FORMAT = 1
@@ -32,6 +32,7 @@ class Place(NamedTuple):
 
     path: str
     from_record: str
+    from_work: str = ""  # From the run's working folder.
     in_site: str | None = None  # Below a folder of sys.path that holds installed packages.
 
 
@@ -96,7 +97,7 @@ def add_recipe(path: str, recipe: Recipe) -> None:
 
     def place(root: str) -> Place:
         in_site = next((os.path.relpath(root, site) for site in _sites() if f"{root}/".startswith(f"{site}/")), None)
-        return Place(root, os.path.relpath(root, os.path.dirname(writer.path)), in_site)
+        return Place(root, os.path.relpath(root, os.path.dirname(writer.path)), os.path.relpath(root), in_site)
 
     lean = tuple(
         item._replace(text=b"")
@@ -155,7 +156,7 @@ def _checked(item: Item) -> Item:
     ]:
         raise ValueError(f"the path {strange[0]!r} leads out of its folder")
     known = (
-        recipe.backend in ("host", *sources.LANGUAGES.values()) and recipe.backend not in ("c", "c++"),
+        recipe.backend in sources.BACKENDS,
         recipe.kind in ("object", "shared", "executable", "cubin", "ptx"),
         0 <= recipe.home < len(recipe.sources) and len(item.places) == len(recipe.roots),
         all(source.lang in sources.LANGUAGES.values() for source in recipe.sources),
@@ -169,26 +170,10 @@ def _checked(item: Item) -> Item:
 
 def recipe_of(item: Item, record: str, settings: Settings) -> Recipe:
     """With its folders found here and now, and its files as they are. Raises an Error if one is missing."""
-    recipe, beside = item.recipe, os.path.dirname(os.path.abspath(record))
-    roots = []
-    for index, place in enumerate(item.places):
-        own = [source for source in recipe.sources if source.path.startswith(f"{LINK_PREFIX}{index}/")]
-        if kept := next((source for source in own if source.text), None):
-            path = extras.keep(settings, SOURCES, kept.name, digest(kept.text), kept.name, kept.text)
-            roots.append(os.path.dirname(path or place.path + "/"))
-            continue
-        # A record that has moved with its project means the project's new place, even if the old one is still there.
-        options = [
-            f"{beside}/{place.from_record}",
-            place.path,
-            *(f"{site}/{place.in_site}" for site in _sites() if place.in_site),
-        ]
-        found = (
-            path
-            for path in map(os.path.normpath, options)
-            if all(os.path.exists(f"{path}/{name}") for name in ("", *(source.name for source in own)))
-        )
-        roots.append(next(found, place.path))
+    recipe, roots = item.recipe, _roots(item, os.path.dirname(record))
+    for source in (source for source in recipe.sources if source.is_file and source.text):
+        if path := extras.keep(settings, SOURCES, source.name, digest(source.text), source.name, source.text):
+            roots[list(recipe.anchors).index(os.path.dirname(source.path))] = os.path.dirname(path)
     moved = dict(zip(recipe.roots, roots, strict=True))
     recipe = recipe._replace(roots=tuple(roots), run_paths=tuple(moved.get(path, path) for path in recipe.run_paths))
     texts = (
@@ -196,3 +181,25 @@ def recipe_of(item: Item, record: str, settings: Settings) -> Recipe:
         for source in recipe.sources
     )
     return parcels.localised(recipe._replace(sources=tuple(texts)))
+
+
+def _roots(item: Item, beside: str) -> list[str]:
+    """The project has moved with the record, or stayed, or is the working folder. All its folders move together."""
+
+    def moved(path_of: Callable[[Place], str]) -> list[str]:
+        def first_found(place: Place) -> str:
+            installed = (f"{site}/{place.in_site}" for site in _sites() if place.in_site)
+            return os.path.abspath(next(filter(os.path.isdir, (path_of(place), place.path, *installed)), place.path))
+
+        return [*map(first_found, item.places)]
+
+    def has_sources(roots: list[str]) -> bool:
+        anchors = item.recipe._replace(roots=tuple(roots)).anchors
+        return all(os.path.isfile(resolve(path, anchors)) for path in files)
+
+    files = [source.path for source in item.recipe.sources if source.is_file and not source.text]
+    with_record, stayed = moved(lambda place: f"{beside}/{place.from_record}"), moved(lambda place: place.path)
+    # Only a source's file shows that the project has moved. Without one, folders that are still there have not.
+    has_moved = with_record[0] != stayed[0] if files else not all(map(os.path.isdir, stayed))
+    options = [*[with_record] * has_moved, stayed, moved(lambda place: place.from_work)]
+    return next(filter(has_sources, options), stayed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import importlib.machinery
 import importlib.util
 import re
@@ -22,20 +23,24 @@ _lock = threading.RLock()
 _loaded: dict[tuple[str, str], Extension] = {}  # By name and content.
 
 
-def load(name: str, binary: Binary, folder: str = "") -> Extension:
-    """`folder` keeps extensions of one name apart."""
+def load(name: str, binary: Binary, folder: str = "", owner: object = None) -> Extension:
+    """`folder` keeps extensions of one name apart. Only the same `owner` may replace one's operators."""
     key = (f"{folder}/{name}", digest(binary.artifact.binary))
     with _lock:
         if key not in _loaded:
             for old in [old for old, extension in _loaded.items() if old[0] == key[0] and extension.registrars]:
+                if _loaded[old].owner != owner:
+                    raise LoadError(
+                        f"two builds of {folder} would register the same operators. Give its stubs the same arguments."
+                    )
                 _loaded.pop(old).withdraw()
-            _loaded[key] = Extension(name, binary)
+            _loaded[key] = Extension(name, binary, owner)
         return _loaded[key]
 
 
 class Extension:
-    def __init__(self, name: str, binary: Binary) -> None:
-        self._name, self._path = name, binary.artifact.path
+    def __init__(self, name: str, binary: Binary, owner: object) -> None:
+        self._name, self._path, self.owner = name, binary.artifact.path, owner
         self._module: ModuleType | None = None
         # TORCH_LIBRARY and its kin each define a static object, which registers operators as the library loads.
         symbols = Elf(binary.artifact.binary).symbols if b"_static_init_" in binary.artifact.binary else []
@@ -80,9 +85,15 @@ class Extension:
         base = ctypes.c_size_t.from_address(self._opened.handle).value  # A handle is a link_map, which starts so.
         for offset in reversed(self.registrars):  # Each holds a torch::Library and nothing else.
             reset(base + offset)
-        for operator in self.operators:  # torch.ops remembers what it has looked up.
+        for operator in self.operators:  # What torch.ops has handed out now points to freed memory.
             namespace, _, name = operator.partition("::")
-            vars(getattr(torch.ops, namespace)).pop(name, None)
+            if packet := vars(getattr(torch.ops, namespace)).pop(name, None):
+                for handle in (packet, *(item for item in vars(packet).values() if hasattr(item, "_overloadpacket"))):
+                    handle._op = functools.partial(_refuse_stale, operator)
+
+
+def _refuse_stale(operator: str, *args: object, **keywords: object) -> None:
+    raise LoadError(f"{operator} has been replaced by a newer build. Look it up in torch.ops again.")
 
 
 def _operators() -> set[str]:

@@ -7,6 +7,7 @@ import keyword
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from kilnjit._core import CURRENT_STREAM
 from kilnjit.callables import Function, Kernel
 from kilnjit.errors import ArgumentError
 from kilnjit.signature import Signature, Type
@@ -85,7 +86,7 @@ class _Call:
                 raise self._error(
                     f"{name!r} cannot be an output: it must be a non-const pointer, and not computed too."
                 )
-        streams = {name: None for name, type in self._types.items() if type.kind == "stream"}
+        streams = {name: CURRENT_STREAM for name, type in self._types.items() if _is_stream(name, type)}
         self._inputs = [name for name in self._types if name not in {**streams, **computed, **outputs}]
         self.mutated = [name for name in self._inputs if _is_written(self._types[name])]
         if not (self.mutated or outputs or signature.result.kind not in _NO_RESULT):
@@ -158,6 +159,10 @@ class _Lazy(Values):
 
     def __missing__(self, name: str) -> Any:
         return self.setdefault(name, self.rules[name](self))
+
+
+def _is_stream(name: str, type: Type) -> bool:
+    return type.kind == "stream" or (type.text == "void*" and "stream" in name.lower())
 
 
 def _is_written(type: Type) -> bool:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
-from kilnjit import _core, flags, outputs, sources
+from kilnjit import _core, flags, inputs, outputs, sources
 from kilnjit.backends import scan
 from kilnjit.callables import Function
 from kilnjit.errors import ArgumentError, LoadError
@@ -52,6 +52,9 @@ def cpp_jit(
         (absolute_path("build_directory", build_directory),) if build_directory else (),
     )
 
+    if folder in _builds and _builds[folder][0] != folder.stamps():  # The stub's module is being reloaded.
+        del _builds[folder]
+
     def decorate(stub: F) -> F:
         return cast(F, _Stub(stub, function_name or stub.__name__, folder))
 
@@ -71,6 +74,9 @@ class _Folder(NamedTuple):
     name: str
     extra: tuple[str, ...]
     roots: tuple[str, ...]
+
+    def stamps(self) -> bytes:
+        return inputs.stamps([*self.extra, *self.files(_SOURCES + _HEADERS)])
 
     def files(self, suffixes: tuple[str, ...]) -> Iterator[str]:
         for parent, folders, names in os.walk(self.path):
@@ -104,13 +110,13 @@ class _Stub(_core.Forwarder):
         return f"<kilnjit.cpp_jit stub {self._name} in {self._folder.path}>"
 
 
-_builds: dict[_Folder, Callable[[str], Callable[..., Any]]] = {}
+_builds: dict[_Folder, tuple[bytes, Callable[[str], Callable[..., Any]]]] = {}
 
 
 def _function(folder: _Folder, name: str) -> Callable[..., Any]:
     if folder not in _builds:
-        _builds.setdefault(folder, _build(folder))
-    return _builds[folder](name)
+        _builds.setdefault(folder, (folder.stamps(), _build(folder)))
+    return _builds[folder][1](name)
 
 
 def _build(folder: _Folder) -> Callable[[str], Callable[..., Any]]:
@@ -136,7 +142,7 @@ def _build(folder: _Folder) -> Callable[[str], Callable[..., Any]]:
         options = building.with_torch(options, folder.name, cuda)._replace(arch=building.split_targets([])[1])
     if not macros:
         return functools.partial(_by_signature, Program(files, options))
-    extension = importing.load(folder.name, outputs.obtain(files, "shared", options), folder.path)
+    extension = importing.load(folder.name, outputs.obtain(files, "shared", options), folder.path, folder)
     return functools.partial(_from_extension, extension, "PYBIND11_MODULE" in macros, folder.path)
 
 

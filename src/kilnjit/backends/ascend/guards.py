@@ -12,13 +12,19 @@ from typing import NamedTuple
 from kilnjit.backends.ascend.launches import masked
 from kilnjit.errors import CompileError
 
-Lines = Set[tuple[str, int]]  # The files and lines that the preprocessor kept.
+Lines = Mapping[tuple[str, int], str]  # What the preprocessor kept of each file and line.
+
+TILE_STORES = r"\b(TSTORE\w*|MSCATTER|TPUT\w*)\b"
 
 _TARGET_MACROS = r"__CCE\w*|__DAV\w*|__NPU\w*|__CPU_SIM|PTO_NPU_ARCH\w*"
 _TOKEN = re.compile(r"^[ \t]*#(?:\\\r?\n|.)*|[;{}]", re.M)
 # A call or a store, as opposed to a declaration. Flags and barriers do nothing by themselves.
 _WORK = re.compile(r"^\s*(?:else\s+)?(?:[\w:.>-]+\s*(?:<.*>\s*)?\(|[^=]*\]\s*\S?=|\*[^=]*=)", re.S)
 _IDLE = re.compile(r"^\s*(?:for|static_assert|assert|printf|set_\w+|wait_flag|pipe_barrier)\b")
+_STORE = re.compile(r"\bT[A-Z_]{2,}\s*[<(]|^\s*(?:[^=(]*\]|\*[^=]*)\s*\S?=(?!=)")
+_CONSTANT = re.compile(r"\bconst(expr)?\s+(bool|int|auto|u?int\d+_t)\s+\w+\s*=\s*(true|false|\d+)\s*$")
+_CUBE = re.compile(r"\b(TMATMUL|TGEMV|Tile(Left|Right|Acc)\b|TileType::(Mat|Left|Right|Acc)\b)")
+_HEADS = ("kernel", "helper")
 _QUIT = re.compile(r"\breturn\s*$")
 _WAY_OUT = "If that is intended, give defines={'KILNJIT_TRUST_GUARDS': 1}."
 
@@ -27,7 +33,7 @@ class _Statement(NamedTuple):
     file: str
     lines: range
     function: str
-    role: str  # "head", "work" or "quit"
+    role: str  # "kernel" or "helper" for a head; "store", "work", "quit" or "constant".
     guarded: bool
 
     def is_in(self, live: Lines) -> bool:
@@ -35,7 +41,7 @@ class _Statement(NamedTuple):
 
 
 def choose(texts: Mapping[str, str], passes: Sequence[Lines]) -> int:
-    """The first pass that does the work of all. They are for both kinds of core, and then for each, if it matters."""
+    """The pass that does the work of all. They are for both kinds of core and then, if it matters, vector and cube."""
     codes = {file: masked(text) for file, text in texts.items()}
     macros = _TARGET_MACROS
     for _ in range(3):  # Those of the user's macros that follow from the target's.
@@ -45,27 +51,28 @@ def choose(texts: Mapping[str, str], passes: Sequence[Lines]) -> int:
     kept = [{item for item in statements if item.is_in(live)} for live in passes]
     everywhere = set.intersection(*kept)
     # A core that a guard sends home at once adds nothing.
-    quits = [
-        {item.function for item in live - everywhere if item.role == "quit" and _is_first(item, live)} for live in kept
-    ]
+    quits = [{item.function for item in _early_quits(live) - everywhere} for live in kept]
     work = [
-        {item for item in live if item.role == "work" and item.function not in idle}
+        {item for item in live if item.role in ("work", "store") and item.function not in idle}
         for live, idle in zip(kept, quits, strict=True)
     ]
     needed = set().union(*work[1:])
-    chosen = next((index for index, done in enumerate(work) if done >= needed), None)
+    constants = [item for item in statements if item.role == "constant" and any(item in live for live in kept)]
+    chosen = next((index for index in _order(passes, constants, everywhere) if work[index] >= needed), None)
     if chosen is None:
-        lost = min(needed - work[0])
+        lost = min(needed - work[0] or needed)
         raise CompileError(
             f"{lost.file}:{lost.lines[0]}: cube and vector cores take different branches in {lost.function}, and the "
             "simulator can run only one. Guard each part with an #if of its own."
         )
     busy = {item.function for item in work[chosen]}
-    present = {item.function for item in kept[chosen] if item.role == "head"}
+    idle = {item.function: item.role for item in kept[chosen] if item.role in _HEADS and item.function not in busy}
+    sent_home = _early_quits(kept[chosen]) & everywhere
     for item in statements:
-        left_out = item.role == "work" and (item.guarded or item.function in quits[chosen])
-        sent_home = item.role == "quit" and item.guarded and item in everywhere and _is_first(item, kept[chosen])
-        if (left_out and item.function in present - busy) or sent_home:
+        # A helper with only a fence or the like for other chips is fine.
+        matters = item.role == "store" or (item.role == "work" and idle.get(item.function) == "kernel")
+        left_out = matters and item.function in idle and (item.guarded or item.function in quits[chosen])
+        if left_out or (item.guarded and item in sent_home):
             raise CompileError(
                 f"{item.file}:{item.lines[0]}: its guards leave {item.function} nothing to do on the simulator, which "
                 f"stands for dav-2201 (__CCE_AICORE__ is 220). {_WAY_OUT}"
@@ -73,10 +80,51 @@ def choose(texts: Mapping[str, str], passes: Sequence[Lines]) -> int:
     return chosen
 
 
-def _is_first(quit: _Statement, live: Set[_Statement]) -> bool:
-    return not any(
-        item.role == "work" and item.function == quit.function and item.lines[0] < quit.lines[0] for item in live
+def uses_cube(lines: Lines) -> bool:
+    return any(_CUBE.search(line) for line in lines.values())
+
+
+def _order(passes: Sequence[Lines], constants: Sequence[_Statement], everywhere: Set[_Statement]) -> list[int]:
+    """The passes that may do, best first. The kinds of tile say which core a source is for."""
+    if len(passes) == 1:
+        return [0]
+    _, vector, cube = passes
+    kinds = any("TileType::Vec" in line for line in vector.values()), uses_cube(cube)
+    one_kind = {(True, False): [1], (False, True): [2]}.get(kinds, [])
+    # A constant or macro that says which core this is cannot say both.
+    telling = [(item.file, item.lines[0]) for item in constants if item not in everywhere]
+    telling += (place for place, line in vector.items() if cube.get(place, line) != line)
+    if telling and not one_kind:
+        raise CompileError(
+            f"{telling[0][0]}:{telling[0][1]}: this tells cube cores from vector cores, and the simulator has one pass "
+            f"for both. Guard each part with an #if of its own. {_WAY_OUT}"
+        )
+    return one_kind if telling else [*one_kind, 1, 2, 0]
+
+
+def _early_quits(live: Set[_Statement]) -> set[_Statement]:
+    """The returns that come before all of their function's work."""
+    work = [item for item in live if item.role in ("work", "store")]
+    quits = (item for item in live if item.role == "quit")
+    return {
+        quit
+        for quit in quits
+        if not any(item.function == quit.function and item.lines[0] < quit.lines[0] for item in work)
+    }
+
+
+def must_store_tiles(texts: Mapping[str, str]) -> bool:
+    """Whether the source writes its results only by tile instructions, so that a launch with none has done nothing."""
+    code = "\n".join(map(masked, texts.values()))
+    pointers = "|".join(
+        {
+            r"\)",
+            *re.findall(r"(?:__gm__[^;,()=]*\*[\w\s]*?|GM_ADDR\s+)\b(\w+)\s*[,;)=]", code),
+            *re.findall(r"(\w+)\s*=[^;=]*__gm__", code),
+        }
     )
+    by_pointer = re.search(rf"(?:(?:{pointers})\s*\[[^;]*\]|[;{{}})]\s*\*[^;=]*)\s*[-+*/|&^]?=(?!=)", code)
+    return bool(re.search(TILE_STORES, code)) and not by_pointer
 
 
 def _walk(code: str, macros: str) -> Iterator[tuple[re.Match[str], str, bool]]:
@@ -118,13 +166,15 @@ def _statements(file: str, code: str, macros: str) -> Iterator[_Statement]:
         elif token[0] == "{" and not function:
             if names := [name for name in re.findall(r"(\w+)\s*\(", head) if not name.startswith("__")]:
                 function, depth = names[0], 1
-                yield _Statement(file, range(line, line + 1), function, "head", guarded)
+                yield _Statement(file, range(line, line + 1), function, _HEADS["__global__" not in head], guarded)
         elif token[0] in "{}" and function:
             depth += 1 if token[0] == "{" else -1
             function = function if depth else ""
+        elif token[0] == ";" and guarded and _CONSTANT.search(text):
+            yield _Statement(file, lines, function, "constant", guarded)
         elif token[0] == ";" and function:
             if text.strip() == "return" and depth == 1:
                 yield _Statement(file, lines, function, "quit", guarded)
             elif _WORK.match(text) and not _IDLE.match(text) and not _QUIT.search(text):
-                yield _Statement(file, lines, function, "work", guarded)
+                yield _Statement(file, lines, function, "store" if _STORE.search(text) else "work", guarded)
         head = head if directive else ""

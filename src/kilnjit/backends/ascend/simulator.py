@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from kilnjit.backends import Toolchain, includes
@@ -41,10 +41,13 @@ class _Pass(NamedTuple):
     read: set[str]
     probed: set[str]
 
-    def lines(self) -> Iterator[tuple[str, int, str]]:
+    def lines(self) -> guards.Lines:
+        found: dict[tuple[str, int], str] = {}
         for piece in (piece for piece in self.pieces if piece.file):
-            numbered = enumerate(launches.masked(piece.text).split("\n"), piece.line)
-            yield from ((piece.file, number, line) for number, line in numbered if line.strip())
+            for number, line in enumerate(launches.masked(piece.text).split("\n"), piece.line):
+                if line.strip():
+                    found[piece.file, number] = found.get((piece.file, number), "") + line
+        return found
 
 
 def build(
@@ -77,11 +80,17 @@ def build(
     if any(re.search(r"__DAV_\w*(VEC|CUBE)__", text) for text in texts.values()):
         passes += map(preprocess, _CORES[1:])
         texts = _own_texts(passes, workspace)
-    live = [{(file, number) for file, number, _ in each.lines()} for each in passes]
+    live = [each.lines() for each in passes]
     trusted = any(flag.startswith("-DKILNJIT_TRUST_GUARDS") for flag in flags)
     try:
-        chosen = passes[0 if trusted else guards.choose(texts, live)]
-        code = _translated(chosen, '# 1 "a template argument"' * (b"bfloat16" in unit))
+        at = 0 if trusted else guards.choose(texts, live)
+        has_cube_work = guards.uses_cube(live[at]) or (len(passes) > 1 and "CUBE" in _CORES[at])
+        facts = {
+            "KILNJIT_HAS_CUBE_WORK": has_cube_work,
+            "KILNJIT_HAS_HALVES": not has_cube_work and any("::subblock()" in line for line in live[at].values()),
+            "KILNJIT_MUST_STORE": not trusted and guards.must_store_tiles(texts),
+        }
+        code = _translated(passes[at], live[at], facts, '# 1 "a template argument"' * (b"bfloat16" in unit))
     except CompileError as error:
         raise CompileError(workspace.with_real_paths(str(error))) from None
     mode = ["-c"] if recipe.kind == "object" else [*host.link_flags(recipe), "-pthread", "-ldl", "-Wl,--trace"]
@@ -106,18 +115,24 @@ def _own_texts(passes: list[_Pass], workspace: Workspace) -> dict[str, str]:
     return {file: os.fsdecode(includes.content(workspace.real(file))) for file in sorted(files)}
 
 
-def _translated(chosen: _Pass, bfloat16_at: str) -> bytes:
-    """`bfloat16_at` is a line marker for the first use of that type, if there is one."""
-    for file, number, line in chosen.lines():
+def _translated(chosen: _Pass, lines: guards.Lines, facts: Mapping[str, bool], bfloat16_at: str) -> bytes:
+    """`facts` are kilnjit_simulator.h's constants. `bfloat16_at` is a line marker for a use of that type, if any."""
+    for (file, number), line in lines.items():
         if wait := re.search(_WAITS, line):
             raise CompileError(
                 f"{file}:{number}: {wait[1]} waits for other cores, but the simulator runs one at a time."
             )
-        if "bfloat16" in line and not bfloat16_at:
+        if re.search(r"\bbfloat16_t\b", line) and not bfloat16_at:
             bfloat16_at = f"# {number} {literal(file)}"
     text = "".join(piece.marker + piece.text for piece in chosen.pieces)
+    for name, holds in facts.items():
+        text = text.replace(name, str(holds).lower())
     # A broken tile constraint would end the process.
     text = re.sub(r"(?s)(\[PTO\]\[CA\].{0,2000}?)std::abort\(\)", r"\1::kilnjit_simulator::fail()", text)
+    text = re.sub(r"(?<!void )\b__assert_fail\b", "::kilnjit_simulator::fail", text)
+    text = re.sub(
+        rf"(RecordEvent {guards.TILE_STORES}\s*\([^;{{]*\{{)", r"\1 ::kilnjit_simulator::stored = true;", text
+    )
     first = next((text.index(piece.marker) for piece in chosen.pieces if piece.file), 0)
     check = f"\n{bfloat16_at}\n{_NEEDS_BFLOAT16}\n" if bfloat16_at else ""
     return os.fsencode(text[:first] + launches.rewrite(text[first:]) + check)

@@ -4,11 +4,17 @@
 #include <cstddef>
 #include <cstdint>
 #include <stdexcept>
+#include <string>
 
+// simulator.py edits PTO's preprocessed text to use these.
 namespace kilnjit_simulator {
-// simulator.py puts this in place of PTO's calls of abort().
+inline thread_local bool stored;
+
 [[noreturn]] inline void fail() {
   throw std::runtime_error("a PTO constraint was violated; the error stream says which");
+}
+[[noreturn]] inline void fail(const char* condition, const char* file, unsigned line, const char*) {
+  throw std::runtime_error(file + (":" + std::to_string(line)) + ": a constraint was violated: " + condition);
 }
 }  // namespace kilnjit_simulator
 
@@ -38,6 +44,10 @@ namespace kilnjit_simulator {
 #define EVENT_ID7 7
 #endif
 
+// There is no cache or mode to set.
+#define set_atomic_none()
+#define dcci(...)
+
 // Variables, not macros, since kernels often have locals of these names.
 inline thread_local int64_t block_idx, block_num;
 
@@ -56,21 +66,34 @@ struct Blocks {
   uint32_t count;
 };
 
+template <class T>
+bool is_zero(const T& value) {
+  if constexpr (std::is_integral_v<T> && !std::is_same_v<T, bool>) return value == 0;
+  return false;
+}
+
+// simulator.py spells the KILNJIT_ names as true or false, once it has read the source.
 template <class Kernel, class... Arguments>
 void launch(Kernel kernel, Blocks blocks, Arguments... arguments) {
   if (blocks.count < 1 || blocks.count > 65535) throw std::invalid_argument("a launch needs 1 to 65535 blocks");
   block_num = blocks.count;
+  stored = false;
   for (uint32_t block = 0; block < blocks.count; ++block) {
     block_idx = block;
     asked_which_half = asked_how_many = false;
-    const pto::cpu_sim::ScopedExecutionContext whole(block, 0, 1);
-    kernel(arguments...);
-    // A kernel that asks for its sub-block but not for their number counts on the two that an NPU has.
-    if (asked_which_half && !asked_how_many) {
-      const pto::cpu_sim::ScopedExecutionContext second_half(block, 1, 2);
+    // A block has two vector cores. The second matters only to a kernel that asks which it is.
+    for (uint32_t half = 0; half < 1u + (KILNJIT_HAS_HALVES && asked_which_half); ++half) {
+      const pto::cpu_sim::ScopedExecutionContext context(block, half, 1 + KILNJIT_HAS_HALVES);
       kernel(arguments...);
     }
+    if (KILNJIT_HAS_CUBE_WORK && asked_which_half && !asked_how_many)
+      throw std::runtime_error("this kernel counts on two vector cores beside a cube core, which is not simulated");
   }
+  // A size of 0 is a fair reason to do nothing.
+  if (KILNJIT_MUST_STORE && !stored && !(is_zero(arguments) || ...))
+    throw std::runtime_error(
+        "the kernel stored no tile. Is its body under a guard that does not hold for dav-2201, or that needs a define? "
+        "If that is intended, give defines={'KILNJIT_TRUST_GUARDS': 1}");
 }
 
 inline int64_t blocks() { return block_num; }

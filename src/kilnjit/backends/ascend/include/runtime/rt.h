@@ -1,0 +1,1 @@
+// Kernel files include this, and on the simulator need nothing from it.
