@@ -95,7 +95,7 @@ def _measure(report: Report, device: str) -> None:
             "capture": in_new_folder(capture),
             "replay": lambda: timed(lambda: replay(folder)),
         }
-        times = interleaved(runs, 3)
+        times = interleaved(runs, 9)
     for name in ("capture", "replay"):
         report.ratio(f"To {name} {where} 2 GB", times[name], "copying them to disk", times["copy"], "s", 2)
 

@@ -152,7 +152,12 @@ class _Search:
                 self.aliases.add(name)
             return
         folders = self.folders(beside, quoted)
-        hits = [at for at, folder in enumerate(folders) if self._identity(f"{folder}/{name}") in self._read_identities]
+        top = name.partition("/")[0]  # Most folders lack even that, and one look then serves thousands of names.
+        hits = [
+            at
+            for at, folder in enumerate(folders)
+            if self._identity(f"{folder}/{top}") and self._identity(f"{folder}/{name}") in self._read_identities
+        ]
         # No hit means a directive that was not reached. Several mean #include_next.
         for at, folder in enumerate(folders[: hits[-1] + 1] if hits else []):
             if at in hits:
