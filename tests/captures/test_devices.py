@@ -1,6 +1,8 @@
 """Capture, replay and export against the stand-in runtimes, which record a launch and run nothing."""
 
 import json
+import random
+import re
 import shutil
 import struct
 import types
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 import kilnjit as kj
+from kilnjit.captures import manifest
 from tests import workloads
 from tests.ascend.test_calls import KERNEL, USUAL
 from tests.fakes import npu
@@ -273,3 +276,18 @@ def test_a_triton_capture_that_cannot_be_right_is_refused(triton, name, old, new
     write(triton, {name: (triton / name).read_text().replace(old, new)})
     with pytest.raises(kj.CaptureError, match=match):
         kj.replay(triton)
+
+
+def test_no_damage_to_a_triton_capture_gives_another_error_than_a_capture_error(triton):
+    rng, texts = random.Random(0), {name: (triton / name).read_text() for name in ("launcher.cpp", "kernel_info.json")}
+    words, refused = ["", "0", "-1", "1e99", "NaN", "null", "[]", "{}", '"x"', "void", "*", ";", "9" * 30], 0
+    for _ in range(600):
+        name = rng.choice(list(texts))
+        tokens = re.findall(r'"[^"]*"|[\w.]+|.', texts[name], re.S)
+        tokens[rng.choice([at for at, token in enumerate(tokens) if token.strip()])] = rng.choice(words)
+        write(triton, texts | {name: "".join(tokens)})
+        try:
+            assert sum(len(item.packed) for item in manifest.read(str(triton)).arguments) % 16 == 0
+        except kj.CaptureError:
+            refused += 1
+    assert 300 < refused < 600

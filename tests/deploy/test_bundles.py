@@ -11,6 +11,7 @@ import zipfile
 import pytest
 
 import kilnjit as kj
+from kilnjit import settings
 from kilnjit.deploy import bundles, records
 from tests.helpers import NO_GPU, ROOT, Spy, cli, finish, run, start, write
 
@@ -283,3 +284,20 @@ def test_format_1_records_and_bundles_still_open(cache, monkeypatch, tmp_path):
     monkeypatch.delenv("KILNJIT_BUNDLE")
     assert kj.prebuild(stored / "run.jsonl").choices == 1
     assert kernel.with_options(timeout=9)[1].compile().cached
+
+
+def test_no_damage_to_a_record_gives_another_error_than_kilnjits(bundled, project):
+    rng, refused = random.Random(0), 0
+    line = (project / "run.jsonl").read_text() + (ROOT / "tests/deploy/format-1/run.jsonl").read_text()
+    for _ in range(600):
+        tokens = re.findall(r'"(?:\\.|[^"\\])*"|\w+|\[\]|.', line, re.S)
+        values = [at for at, token in enumerate(tokens) if len(token) > 1 or token.isdigit()]
+        tokens[rng.choice(values)] = rng.choice(
+            ["-1", "7", "null", "[]", "{}", '""', '"x"', '"../x"', '["x"]', '"\\u0000"']
+        )
+        path = str(write(project, {"damaged.jsonl": "".join(tokens)}))
+        try:
+            assert all(records.recipe_of(item, path, settings.read()).facts() for item in records.read(path)[0])
+        except kj.Error:
+            refused += 1
+    assert 0 < refused < 600  # Both outcomes were met.

@@ -78,7 +78,7 @@ def test_a_silent_or_dead_remote_costs_one_warning(machine, listening):
         server.bind(("127.0.0.1", 0))
         if listening:
             server.listen(16)
-        said, warnings, _ = machine("kernel", **s3_at(server.getsockname()[1]), KILNJIT_REMOTE_TIMEOUT=2)
+        said, warnings, _ = machine("kernel", **s3_at(server.getsockname()[1]), KILNJIT_REMOTE_TIMEOUT=6)
         assert said == "1 False" and len(warnings) == 1 and "cannot be read" in warnings[0]
         if listening:
             server.setblocking(False)

@@ -93,15 +93,7 @@ class Snapshot:
             views.append(view)
             regions.append(region)
             self._starts.append(address)
-        by_name = {view.name: view for view in views}
-        arguments = [
-            item._replace(region=by_name[item.name].region, offset=by_name[item.name].offset)
-            if item.kind in ("address", "tensor_map")
-            else self._followed(item, regions)
-            if item.kind == "raw"
-            else item
-            for item in arguments
-        ]
+        arguments = [self._placed(item, regions, views) for item in arguments]
         self.manifest = self.manifest._replace(
             device=self.device.name(), arguments=tuple(arguments), regions=tuple(regions), views=tuple(views)
         )
@@ -109,58 +101,58 @@ class Snapshot:
         return self.manifest.binary.size + sum(region.size for region in regions) + written
 
     def _argument(self, name: str, type: Type, given: Any, packed: bytes) -> Argument:
-        plain = Argument(
-            name, type.text, "value", packed.hex(), 8 if type.kind in ("pointer", "tensor") else type.align
-        )
+        item = Argument(name, type.text, "value", packed.hex(), 8 if type.kind in ("pointer", "tensor") else type.align)
         value = given.value if isinstance(given, _core.pointer | _core.strided) else given
-        address, untyped = int.from_bytes(packed[:8], "little"), (type.kind, type.dtype) == ("pointer", "void")
         if type.kind == "record" and type.align >= 8 and any(packed):
             self._notes.append(f"{name} is a struct. If it holds addresses, they were not followed.")
         if type.kind not in ("pointer", "tensor", "tensor_map", "stream"):
             shown = f"{len(packed)} bytes" if type.kind == "record" else reprlib.repr(value)
-            return plain._replace(shown=shown, integer=int(value) if type.kind == "integer" else None)
+            return item._replace(shown=shown, integer=int(value) if type.kind == "integer" else None)
+        address = int.from_bytes(packed[:8], "little")
         if type.kind == "pointer" and not address and value is not _core.CURRENT_STREAM:
-            return plain._replace(shown="null")
-        if isinstance(value, ctypes.c_char_p):
-            value = value.value
-        elif isinstance(value, _BY_REFERENCE):
-            value = value._obj  # type: ignore[attr-defined]
-        elif isinstance(value, ctypes._Pointer):  # It does not say how far its memory goes.
-            return plain._replace(kind="raw", offset=address)
-        if isinstance(value, str) or (
-            isinstance(value, bytes) and (type.dtype == "char" or isinstance(given, ctypes.c_char_p))
-        ):  # With the NUL at its end.
-            value = ctypes.create_string_buffer(value.encode() if isinstance(value, str) else value)
-            self._texts.append(value)
-            address = ctypes.addressof(value)
-        array = describe(value) if type.kind != "stream" else None
-        # A kernel may know pinned memory by another address.
-        if array and (
-            array.address == address
-            or array.map
-            or (array.memory == "host" and self.manifest.launch and not isinstance(value, ctypes.c_void_p))
-        ):
-            if array.dtype == "address" or type.dtype == "address" or (type.dtype == "struct" and type.align >= 8):
+            return item._replace(shown="null")
+        if array := self._array_behind(type, value, address):
+            if "address" in (array.dtype, type.dtype) or (type.dtype == "struct" and type.align >= 8):
                 self._notes.append(f"the elements of {name} may hold addresses, which were not followed.")
             view = View(name, 0, array.address, array.dtype, array.itemsize, array.shape, array.strides, not type.const)
             self._views.append((view, array.memory))
             if array.map:
-                return plain._replace(kind="tensor_map", map=TensorMap(*array.map))
-            return plain._replace(kind="address")
-        is_handle = isinstance(value, int | ctypes.c_void_p)
-        if type.kind == "stream" or (untyped and not array and not is_handle) or (untyped and "stream" in name.lower()):
+                return item._replace(kind="tensor_map", map=TensorMap(*array.map))
+            return item._replace(kind="address")
+        # A void* takes stream objects too. A number is known as a stream only by the parameter's name.
+        is_object = not isinstance(value, int) and describe(value) is None
+        if type.kind == "stream" or (type.dtype == "void" and (is_object or "stream" in name.lower())):
             if isinstance(self.device, devices.Npu) and value is not _core.CURRENT_STREAM:
                 self.device.stream = address
-            return plain._replace(kind="stream", packed="00" * 8, shown="a stream")
-        return plain._replace(kind="raw", offset=address)
+            return item._replace(kind="stream", packed="00" * 8, shown="a stream")
+        return item._replace(kind="raw", offset=address)
 
-    def _followed(self, item: Argument, regions: list[Region]) -> Argument:
-        """A raw address can be followed only into another argument's memory."""
+    def _array_behind(self, type: Type, value: Any, address: int) -> Array | None:
+        """None for a stream, and for an address that does not say how far its memory goes."""
+        if type.kind == "stream" or isinstance(value, ctypes._Pointer):
+            return None
+        if isinstance(value, str | ctypes.c_char_p) or (isinstance(value, bytes) and type.dtype == "char"):
+            text: Any = value.encode() if isinstance(value, str) else getattr(value, "value", value)
+            self._texts.append(ctypes.create_string_buffer(text))  # With the NUL at its end.
+            return describe(self._texts[-1])
+        array = describe(getattr(value, "_obj", None) if isinstance(value, _BY_REFERENCE) else value)
+        if array is None or array.address == address or array.map:
+            return array
+        # A kernel may know pinned memory by another address.
+        pinned = array.memory == "host" and self.manifest.launch and not isinstance(value, ctypes.c_void_p)
+        return array if pinned else None
+
+    def _placed(self, item: Argument, regions: list[Region], views: list[View]) -> Argument:
+        """With its address as a place in a region. A raw one can be followed only into another argument's memory."""
+        if item.kind in ("address", "tensor_map"):
+            view = next(view for view in views if view.name == item.name)
+            return item._replace(region=view.region, offset=view.offset)
+        if item.kind != "raw":
+            return item
         for index, (start, region) in enumerate(zip(self._starts, regions, strict=True)):
             if start <= item.offset < start + region.size:
                 return item._replace(kind="address", region=index, offset=item.offset - start)
-        if item.offset:
-            self._notes.append(f"{item.name} is a raw address, which was not followed.")
+        self._notes.append(f"{item.name} is a raw address, which was not followed.")
         return item._replace(kind="value", offset=0, shown=f"{item.offset:#x}")
 
     def _merge(self) -> tuple[list[Region], list[View]]:
