@@ -1,6 +1,6 @@
 """When a torch extension is built on a precompiled `torch/extension.h`.
 
-Making one costs nearly two builds and 800 MB, and then saves three quarters of each. So it pays only for a source
+Making one costs nearly two builds and 800 MB, and then saves over half of each. So it pays only for a source
 that is being edited, and is made once that source has cost about as much.
 """
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 
 from kilnjit.backends import includes
 from kilnjit.recipe import Recipe, resolve
@@ -61,11 +62,16 @@ def headers(recipe: Recipe, settings: Settings) -> tuple[set[str], set[str]]:
     return found, absent
 
 
-def libraries(recipe: Recipe) -> tuple[set[str], set[str]]:
-    """Likewise, every file that its -l flags may mean in its -L folders."""
+def library_candidates(recipe: Recipe, more_folders: Iterable[str] = ()) -> set[str]:
+    """Each path that its -l flags could mean, in its -L folders and these."""
     folders, names = ([flag[2:] for flag in recipe.link_flags if flag[:2] == start] for start in ("-L", "-l"))
     files = [file for name in names for file in ([name[1:]] if name[:1] == ":" else [f"lib{name}.so", f"lib{name}.a"])]
-    paths = {f"{folder}/{file}" for folder in folders for file in files}
+    return {f"{folder}/{file}" for folder in (*folders, *more_folders) for file in files}
+
+
+def libraries(recipe: Recipe) -> tuple[set[str], set[str]]:
+    """Likewise, every file that its -l flags may mean in its -L folders."""
+    paths = library_candidates(recipe)
     present = {path for path in paths if os.path.isfile(resolve(path, recipe.anchors))}
     return present, paths - present
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from kilnjit.artifact import Artifact, Report
-from kilnjit.backends import Output, Toolchain, binding, includes, symbols
+from kilnjit.backends import Output, Toolchain, binding, includes, reach, symbols
 from kilnjit.backends.host.toolchain import PACKAGE_LINK, Compiler
 from kilnjit.backends.workspace import Workspace
 from kilnjit.elf import MAGIC, Elf, read_elf
@@ -141,15 +141,8 @@ def libraries(recipe: Recipe, workspace: Workspace, traced: str) -> tuple[set[st
         re.sub(r"^-l\S+ \((.*)\)$|^\((.*\.a)\).*|^(.*\.a)\(.*\)$", r"\1\2\3", line) for line in traced.splitlines()
     )
     read = {path for path in map(workspace.anchored, lines) if path and os.path.isfile(workspace.real(path))}
-    names = [flag[2:] for flag in recipe.link_flags if flag.startswith("-l")]
-    files = [file for name in names for file in ([name[1:]] if name[:1] == ":" else [f"lib{name}.so", f"lib{name}.a"])]
-    folders = [flag[2:] for flag in recipe.link_flags if flag.startswith("-L")]
-    folders += (
-        *workspace.settings.folders("LIBRARY_PATH"),
-        *(os.path.dirname(path) for path in read),
-        "/usr/local/lib",
-    )
-    return read, {f"{folder}/{file}" for folder in folders for file in files} - read
+    folders = (*workspace.settings.folders("LIBRARY_PATH"), *map(os.path.dirname, read), "/usr/local/lib")
+    return read, reach.library_candidates(recipe, folders) - read
 
 
 def report(workspace: Workspace) -> Report:
