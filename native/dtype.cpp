@@ -1,9 +1,11 @@
 #include "dtype.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <iterator>
+#include <utility>
 
 #include "dlpack_abi.h"
 
@@ -17,16 +19,27 @@ constexpr const char* kNames[] = {
     "float8_e8m0fnu", "address",   "record",     "byte-swapped",  "object",          "other"};
 static_assert(std::size(kNames) == static_cast<size_t>(Dtype::other) + 1);
 
-Dtype by_width(unsigned bits, Dtype of8, Dtype of16, Dtype of32, Dtype of64, Dtype of128 = Dtype::other) {
-  switch (bits) {
-    case 8: return of8;
-    case 16: return of16;
-    case 32: return of32;
-    case 64: return of64;
-    case 128: return of128;
-    default: return Dtype::other;
-  }
-}
+// By type code, and then by bytes.
+constexpr auto kByDlpack = [] {
+  using enum Dtype;
+  std::array<std::array<Dtype, 32>, 16> table{};
+  for (auto& row : table) row.fill(other);
+  const auto doubling = [&](unsigned code, unsigned bytes, std::initializer_list<Dtype> dtypes) {
+    for (const Dtype dtype : dtypes) table[code][std::exchange(bytes, 2 * bytes)] = dtype;
+  };
+  doubling(dlpack::kInt, 1, {int8, int16, int32, int64});
+  doubling(dlpack::kUInt, 1, {uint8, uint16, uint32, uint64});
+  doubling(dlpack::kFloat, 2, {float16, float32, float64});
+  doubling(dlpack::kComplex, 4, {complex32, complex64, complex128});
+  table[dlpack::kBfloat][2] = bfloat16;
+  table[dlpack::kBool][1] = boolean;
+  table[dlpack::kFloat8E4m3fn][1] = float8_e4m3fn;
+  table[dlpack::kFloat8E4m3fnuz][1] = float8_e4m3fnuz;
+  table[dlpack::kFloat8E5m2][1] = float8_e5m2;
+  table[dlpack::kFloat8E5m2fnuz][1] = float8_e5m2fnuz;
+  table[dlpack::kFloat8E8m0fnu][1] = float8_e8m0fnu;
+  return table;
+}();
 
 int mantissa_bits(Dtype dtype) { return dtype == Dtype::float16 ? 10 : 7; }
 
@@ -41,22 +54,7 @@ Dtype dtype_named(const char* name) {
 }
 
 Dtype dtype_from_dlpack(unsigned code, unsigned bits, unsigned lanes) {
-  using enum Dtype;
-  if (lanes != 1) return other;
-  switch (code) {
-    case dlpack::kInt: return by_width(bits, int8, int16, int32, int64);
-    case dlpack::kUInt: return by_width(bits, uint8, uint16, uint32, uint64);
-    case dlpack::kFloat: return by_width(bits, other, float16, float32, float64);
-    case dlpack::kBfloat: return bits == 16 ? bfloat16 : other;
-    case dlpack::kComplex: return by_width(bits, other, other, complex32, complex64, complex128);
-    case dlpack::kBool: return bits == 8 ? boolean : other;
-    case dlpack::kFloat8E4m3fn: return float8_e4m3fn;
-    case dlpack::kFloat8E4m3fnuz: return float8_e4m3fnuz;
-    case dlpack::kFloat8E5m2: return float8_e5m2;
-    case dlpack::kFloat8E5m2fnuz: return float8_e5m2fnuz;
-    case dlpack::kFloat8E8m0fnu: return float8_e8m0fnu;
-    default: return other;
-  }
+  return lanes == 1 && code < 16 && !(bits & ~0xf8u) ? kByDlpack[code][bits / 8] : Dtype::other;
 }
 
 Dtype dtype_from_format(const char* format, long itemsize) {

@@ -22,7 +22,7 @@ static_assert(std::size(kNames) == static_cast<size_t>(Exporter::unusual) + 1);
 // length, hence the limit. Never destroyed: threads may still call while the process exits.
 constexpr size_t kMaxTypes = 512;
 auto& known = *new std::unordered_map<PyTypeObject*, Exporter>;
-PyTypeObject* last_type = nullptr;
+PyTypeObject *last_type = nullptr, *torch_type = nullptr;  // The last that was asked about, and the last of torch's.
 Exporter last_exporter;
 
 const dlpack::ExchangeApi* exchange_api(PyObject* capsule) {
@@ -36,6 +36,14 @@ const dlpack::ExchangeApi* exchange_api(PyObject* capsule) {
 void (*describe_in_place)(const void* tensor, dlpack::Tensor* out) = nullptr;
 
 const void* held_tensor(PyObject* object) { return object + 1; }
+
+bool read_in_place(PyObject* tensor, dlpack::Tensor& out) {
+  try {
+    return describe_in_place && (describe_in_place(held_tensor(tensor), &out), true);
+  } catch (const std::exception&) {  // The table turns it into a Python exception.
+    return false;
+  }
+}
 
 // Only if this torch has that very function, and keeps the at::Tensor, one pointer, right after the object's head.
 [[gnu::cold]] void look_for_short_cut(PyObject* tensor) {
@@ -70,32 +78,34 @@ const void* held_tensor(PyObject* object) { return object + 1; }
     }
   }
   if (known.size() >= kMaxTypes) {
-    last_type = nullptr;
+    last_type = torch_type = nullptr;
     for (const auto& entry : std::exchange(known, {})) Py_DECREF(entry.first);
   }
   if (known.emplace(type, exporter).second) Py_INCREF(type);
   return exporter;
 }
 
+[[gnu::noinline]] void look_up(PyObject* object) {
+  PyTypeObject* type = Py_TYPE(object);
+  const auto found = known.find(type);
+  last_exporter = found != known.end() ? found->second : classify(object);
+  last_type = type;
+  if (last_exporter == Exporter::torch) torch_type = type;
+}
+
 }  // namespace
 
 bool read_torch_tensor(PyObject* tensor, dlpack::Tensor& out) {
-  if (describe_in_place) {
-    try {
-      return describe_in_place(held_tensor(tensor), &out), true;
-    } catch (const std::exception&) {  // The table turns it into a Python exception.
-    }
-  }
-  return torch_api->tensor_from_object(tensor, &out) == 0;
+  return read_in_place(tensor, out) || torch_api->tensor_from_object(tensor, &out) == 0;
+}
+
+bool read_recent_torch_tensor(PyObject* object, dlpack::Tensor& out) {
+  return Py_TYPE(object) == torch_type && read_in_place(object, out) && out.strides;
 }
 
 Exporter exporter_of(PyObject* object) {
-  PyTypeObject* type = Py_TYPE(object);
-  if (type != last_type) {
-    const auto found = known.find(type);
-    last_exporter = found != known.end() ? found->second : classify(object);
-    last_type = type;
-  }
+  if (Py_TYPE(object) != last_type) [[unlikely]]
+    look_up(object);
   return last_exporter;
 }
 

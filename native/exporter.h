@@ -32,4 +32,7 @@ extern const dlpack::ExchangeApi* torch_api;
 // Describes a tensor as torch_api does. False, with a Python exception set, if it cannot be.
 bool read_torch_tensor(PyObject* tensor, dlpack::Tensor& out);
 
+// The same if that takes no look-up, because the last torch tensor was of its type. Sets no exception.
+bool read_recent_torch_tensor(PyObject* object, dlpack::Tensor& out);
+
 }  // namespace kilnjit

@@ -35,19 +35,15 @@ Frame::Frame(const Plan& plan)
       scratch_(plan.value_bytes + count_ * (sizeof(void*) + sizeof(Slot))),
       arguments_(reinterpret_cast<void**>(scratch_.data() + plan.value_bytes)),
       slots_(reinterpret_cast<Slot*>(arguments_ + count_)) {
-  for (size_t i = 0; i < count_; ++i) {
-    slots_[i].value = nullptr;
-    slots_[i].pending = kNothing;
-    slots_[i].hold.reset();
-  }
+  for (size_t i = 0; i < count_; ++i) slots_[i].value = nullptr;
 }
 
 Frame::~Frame() {
-  for (size_t i = 0; i < count_; ++i) slots_[i].hold.release();
+  for (size_t i = 0; i < started_; ++i) slots_[i].hold.release();
 }
 
 int Frame::traverse(visitproc visit, void* arg) const {
-  for (size_t i = 0; i < count_; ++i) {
+  for (size_t i = 0; i < started_; ++i) {
     Py_VISIT(slots_[i].hold.owner);
     Py_VISIT(slots_[i].hold.buffer.obj);
   }
@@ -81,6 +77,9 @@ void Frame::pack() {
     for (i = 0; i < count_; ++i) {
       const Parameter& parameter = plan_.parameters[i];
       arguments_[i] = scratch_.data() + parameter.offset;
+      if (pack_usual(parameter, slots_[i].value, arguments_[i])) [[likely]]
+        continue;
+      for (; started_ <= i; ++started_) slots_[started_].start();
       pack_one(parameter, slots_[i], arguments_[i]);
     }
   } catch (Refusal& refusal) {
@@ -89,7 +88,35 @@ void Frame::pack() {
   }
 }
 
-void Frame::pack_one(const Parameter& parameter, Slot& slot, void* out) {
+// The commonest arguments take a short way, since the driver's own code pushes ours out of the processor's caches
+// at every launch. It refuses nothing: whatever it is not sure of is left to pack_one.
+bool Frame::pack_usual(const Parameter& parameter, PyObject* value, void* out) {
+  if (parameter.kind == Kind::pointer) return pack_usual_tensor(parameter, value, out);
+  return parameter.kind == Kind::integer && pack_short_integer(parameter.dtype, value, out);
+}
+
+bool Frame::pack_usual_tensor(const Parameter& parameter, PyObject* value, void* out) {
+  dlpack::Tensor tensor;
+  if (!read_recent_torch_tensor(value, tensor)) return false;
+  int64_t count = 1;
+  for (int axis = tensor.ndim; axis-- > 0; count *= tensor.shape[axis])
+    if (tensor.strides[axis] != count && tensor.shape[axis] != 1) return false;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset;
+  // A complex tensor, or one of a single element, may be a lazy view.
+  if (tensor.device_type != plan_.usual_device || tensor.code == dlpack::kComplex || count < 2 || !address ||
+      address & (parameter.align - 1) ||
+      !(parameter.accepts & bit(dtype_from_dlpack(tensor.code, tensor.bits, tensor.lanes))))
+    return false;
+  if (tensor.device_type == dlpack::kCuda) {
+    if (device >= 0 && device != tensor.device_id) return false;
+    device = tensor.device_id;
+    frameworks |= bit(Framework::torch);
+  }
+  *static_cast<uintptr_t*>(out) = address;
+  return true;
+}
+
+[[gnu::noinline]] void Frame::pack_one(const Parameter& parameter, Slot& slot, void* out) {
   PyObject* value = slot.value;
   switch (parameter.kind) {
     case Kind::pointer: *static_cast<void**>(out) = address_for(parameter, slot); return;
@@ -217,7 +244,7 @@ void Frame::pack_record(const Parameter& parameter, Slot& slot, void* out) {
 }
 
 void Frame::map_host_memory() {
-  for (size_t i = 0; i < count_; ++i) {
+  for (size_t i = 0; i < started_; ++i) {
     if (slots_[i].pending != kHostMemory) continue;
     void*& address = *static_cast<void**>(arguments_[i]);
     // Without a driver nothing is pinned.
@@ -233,7 +260,7 @@ void Frame::map_host_memory() {
 void Frame::order_arrays_before(void* stream) {
   // describe() has already ordered them before the default stream.
   if (!has(kUnordered) || !stream) return;
-  for (size_t i = 0; i < count_; ++i) {
+  for (size_t i = 0; i < started_; ++i) {
     try {
       if (slots_[i].pending == kUnordered) order_before(unwrapped(slots_[i].value), stream);
     } catch (Refusal& refusal) {

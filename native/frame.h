@@ -50,7 +50,7 @@ class Frame {
   auto with_arguments(void* stream, Use&& use) const {
     if (!has(kCurrentStream)) return use(arguments_);
     std::vector<void*> arguments(arguments_, arguments_ + count_);
-    for (size_t i = 0; i < count_; ++i)
+    for (size_t i = 0; i < started_; ++i)
       if (slots_[i].pending == kCurrentStream) arguments[i] = &stream;
     return use(arguments.data());
   }
@@ -72,8 +72,12 @@ class Frame {
     PyObject* value;  // Borrowed.
     Pending pending;
     Hold hold;
+
+    void start() { pending = kNothing, hold.reset(); }
   };
 
+  bool pack_usual(const Parameter& parameter, PyObject* value, void* out);
+  bool pack_usual_tensor(const Parameter& parameter, PyObject* value, void* out);
   void pack_one(const Parameter& parameter, Slot& slot, void* out);
   Exporter exporter_for(PyObject* value) const;
   void* address_for(const Parameter& parameter, Slot& slot);
@@ -91,6 +95,7 @@ class Frame {
   void** const arguments_;
   Slot* const slots_;
   uint8_t pending_ = kNothing;
+  size_t started_ = 0;  // Slots from here on have only their value.
 };
 
 }  // namespace kilnjit

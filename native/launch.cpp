@@ -22,16 +22,24 @@ Keyword keyword_of(PyObject* name) {
 }
 
 // The limits are those of every GPU that CUDA 12 supports.
-bool read_extent(PyObject* value, long long low, const long long (&high)[3], unsigned (&out)[3]) {
-  const bool several = PyTuple_Check(value) || PyList_Check(value);
-  out[1] = out[2] = 1;
+constexpr long long kMaxGrid[] = {INT_MAX, 65535, 65535}, kMaxBlock[] = {1024, 1024, 64}, kMaxCluster[] = {64, 64, 64};
+
+bool read_axis(PyObject* value, long long low, long long high, unsigned& out) {
+  long long number;
+  return read_integer(value, low, high, number) && (out = static_cast<unsigned>(number), true);
+}
+
+[[gnu::noinline]] bool read_axes(PyObject* values, long long low, const long long (&high)[3], unsigned (&out)[3]) {
   Py_ssize_t axis = 0;
-  for (long long number; axis < (several ? PySequence_Fast_GET_SIZE(value) : 1); ++axis) {
-    PyObject* item = several ? PySequence_Fast_GET_ITEM(value, axis) : value;
-    if (axis == 3 || !read_integer(item, low, high[axis], number)) return false;
-    out[axis] = static_cast<unsigned>(number);
-  }
+  for (; axis < PySequence_Fast_GET_SIZE(values); ++axis)
+    if (axis == 3 || !read_axis(PySequence_Fast_GET_ITEM(values, axis), low, high[axis], out[axis])) return false;
   return axis > 0;
+}
+
+inline bool read_extent(PyObject* value, long long low, const long long (&high)[3], unsigned (&out)[3]) {
+  out[1] = out[2] = 1;
+  if (PyTuple_Check(value) || PyList_Check(value)) return read_axes(value, low, high, out);
+  return read_axis(value, low, high[0], out[0]);
 }
 
 bool read_flag(PyObject* value, bool& out) {
@@ -81,9 +89,9 @@ bool Launch::take_keyword(PyObject* name, PyObject* value) {
   bool valid = true;
   long long number = 0;
   switch (keyword_of(name)) {
-    case kGrid: valid = has_grid = read_extent(value, 0, {INT_MAX, 65535, 65535}, grid); break;
+    case kGrid: valid = has_grid = read_extent(value, 0, kMaxGrid, grid); break;
     case kBlock:
-      valid = has_block = read_extent(value, 1, {1024, 1024, 64}, block) && block[0] * block[1] * block[2] <= 1024;
+      valid = has_block = read_extent(value, 1, kMaxBlock, block) && block[0] * block[1] * block[2] <= 1024;
       break;
     case kSmem:
       valid = value == Py_None || read_integer(value, 0, INT_MAX, number);
@@ -98,7 +106,7 @@ bool Launch::take_keyword(PyObject* name, PyObject* value) {
       }
       break;
     case kCluster:
-      if (value != Py_None) valid = has_cluster = read_extent(value, 1, {64, 64, 64}, cluster);
+      if (value != Py_None) valid = has_cluster = read_extent(value, 1, kMaxCluster, cluster);
       break;
     case kCooperative: valid = read_flag(value, cooperative); break;
     case kPdl: valid = read_flag(value, pdl); break;

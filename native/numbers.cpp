@@ -2,6 +2,7 @@
 
 #include <climits>
 #include <cstring>
+#include <optional>
 
 #include "exporter.h"
 #include "refusal.h"
@@ -40,6 +41,27 @@ Range range_of(Dtype dtype) {
   }
 }
 
+// An int of one digit, as nearly all are, is read in place.
+bool read_short(PyObject* value, long long& out) {
+  const auto* number = reinterpret_cast<PyLongObject*>(value);
+#if PY_VERSION_HEX >= 0x030c0000
+  if (!PyLong_CheckExact(value) || !PyUnstable_Long_IsCompact(number)) return false;
+  out = PyUnstable_Long_CompactValue(number);
+#else
+  if (!PyLong_CheckExact(value) || Py_SIZE(value) < -1 || Py_SIZE(value) > 1) return false;
+  out = Py_SIZE(value) * number->ob_digit[0];
+#endif
+  return true;
+}
+
+[[gnu::noinline]] std::optional<long long> read_long(PyObject* value) {
+  if (!PyLong_Check(value) && exporter_of(value) != Exporter::integer) return {};
+  int overflow;
+  const long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+  if (number == -1 && PyErr_Occurred()) throw PythonError{};
+  return overflow ? std::nullopt : std::optional(number);
+}
+
 bool is_real(PyObject* value) {
   if (PyFloat_Check(value) || PyLong_Check(value)) return true;
   const Exporter exporter = exporter_of(value);
@@ -72,11 +94,18 @@ Dtype part_of(Dtype complex) {
 }  // namespace
 
 bool read_integer(PyObject* value, long long low, long long high, long long& out) {
-  if (!PyLong_Check(value) && exporter_of(value) != Exporter::integer) return false;
-  int overflow;
-  out = PyLong_AsLongLongAndOverflow(value, &overflow);
-  if (out == -1 && PyErr_Occurred()) throw PythonError{};
-  return !overflow && out >= low && out <= high;
+  if (!read_short(value, out)) [[unlikely]] {
+    const auto number = read_long(value);
+    if (!number) return false;
+    out = *number;
+  }
+  return out >= low && out <= high;
+}
+
+bool pack_short_integer(Dtype dtype, PyObject* value, void* out) {
+  const Range range = range_of(dtype);
+  long long number;
+  return read_short(value, number) && number >= range.low && number <= range.high && (store(out, number), true);
 }
 
 void pack_integer(Dtype dtype, PyObject* value, void* out) {

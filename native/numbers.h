@@ -10,6 +10,9 @@ void pack_integer(Dtype dtype, PyObject* value, void* out);
 void pack_real(Dtype dtype, PyObject* value, void* out);
 void pack_complex(Dtype dtype, PyObject* value, void* out);
 
+// False for all but a small int that fits.
+bool pack_short_integer(Dtype dtype, PyObject* value, void* out);
+
 // An int or a NumPy integer within [low, high]. Sets no Python error.
 bool read_integer(PyObject* value, long long low, long long high, long long& out);
 

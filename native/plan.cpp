@@ -4,6 +4,8 @@
 #include <cstring>
 #include <iterator>
 
+#include "dlpack_abi.h"
+
 namespace kilnjit {
 namespace {
 
@@ -50,6 +52,7 @@ Plan::Plan(PyObject* description) {
   signature = Ref::borrow(shown);
   load = Ref::borrow(loader);
   target = named<Target>(target_name, {"host", "cuda_host", "npu_host", "kernel"});
+  usual_device = target == Target::host ? dlpack::kCpu : target == Target::npu_host ? 0 : dlpack::kCuda;
   thunk = reinterpret_cast<decltype(thunk)>(as_address(address));
   result = read_parameter(returned);
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(list); ++i) {

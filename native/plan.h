@@ -42,6 +42,7 @@ struct Plan {
   // Others: status -> its text.
   Ref load;
   Target target;
+  int usual_device;  // As DLPack numbers them. 0 for none.
   void (*thunk)(void** arguments, void* result) = nullptr;
   Parameter result;
   std::vector<Parameter> parameters;

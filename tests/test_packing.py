@@ -4,6 +4,8 @@ import random
 import struct
 
 import numpy as np
+import pytest
+import torch
 
 import kilnjit as kj
 
@@ -60,3 +62,36 @@ def test_every_argument_arrives_as_it_was_given_by_position_by_name_and_bound():
         function(direct, *values[:split], **named)
         function.bind(bound, *values)()
         assert direct == bound == expected
+
+
+def test_a_torch_tensor_is_taken_exactly_when_its_memory_holds_what_the_parameter_expects():
+    rng = random.Random(0)
+    types = {torch.float32: "float", torch.int32: "int", torch.int16: "short", torch.complex64: "std::complex<float>"}
+    lib = kj.inline("#include <complex>\ntemplate <class T> void* address(T* x) { return x; }")
+    steps = [
+        lambda x: x.mT if x.ndim > 1 else x,
+        lambda x: x[..., :1],
+        lambda x: x[1:],
+        lambda x: x[:1],
+        lambda x: x[::2],
+        lambda x: x[None],
+        lambda x: x.expand(2, *x.shape),
+        lambda x: x.conj(),
+        lambda x: x.imag if x.is_complex() else x,
+    ]
+    taken = 0
+    for _ in range(3000):
+        x = torch.zeros([rng.randint(1, 3) for _ in range(rng.randint(1, 3))], dtype=rng.choice([*types]))
+        for step in rng.choices(steps, k=rng.randint(0, 4)):
+            x = step(x)
+        wanted = rng.choice([x.dtype, x.dtype, *types])
+        address = lib.address[types[wanted]]
+        if not x.numel():
+            continue
+        if x.dtype == wanted and x.is_contiguous() and not (x.is_conj() or x.is_neg()):
+            assert address(x) == x.data_ptr()
+            taken += 1
+        else:
+            with pytest.raises(kj.ArgumentError):
+                address(x)
+    assert 500 < taken < 1500

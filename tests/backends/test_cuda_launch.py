@@ -10,7 +10,7 @@ import torch
 
 import kilnjit as kj
 from kilnjit import _core
-from tests.fakes.cuda import DeviceArray, Stream, on_device
+from tests.fakes.cuda import DeviceArray, Stream, claiming_device, on_device
 from tests.helpers import CUDA_COMPILERS, NO_GPU, run
 
 SOURCE = """
@@ -184,6 +184,19 @@ def test_each_device_gets_its_context_one_load_and_its_own_target(driver):
         lib.kernel("copy")(on_device(1), on_device(1, device=1), 0, grid=1, block=1)
     with pytest.raises(kj.LoadError, match=r"built for sm_90a.*device is sm_80"):
         lib.kernel("copy").with_options(arch=90)(on_device(1, device=2), None, 0, grid=1, block=1)
+
+
+def test_torch_tensors_choose_the_device_and_must_agree_on_it(copy, driver):
+    x, y, other = (claiming_device(torch.zeros(4), index) for index in (1, 1, 0))
+    copy(x, y, 0, grid=1, block=1, stream=0)
+    launch = driver.launch()
+    assert (launch["device"], launch["arguments"][1]) == (1, struct.pack("Q", y.data_ptr()))
+    with pytest.raises(kj.ArgumentError, match="'y' is on cuda:0, but an earlier one is on cuda:1"):
+        copy(x, other, 0, grid=1, block=1, stream=0)
+    with pytest.raises(kj.ArgumentError, match="'y' needs GPU or pinned memory"):
+        copy(x, torch.zeros(4), 0, grid=1, block=1, stream=0)
+    with pytest.raises(kj.ArgumentError, match=r"kj\.pointer"):
+        kj.inline("void f(float* x) {}").f(x)
 
 
 def test_with_no_arrays_the_threads_current_device_is_used(copy, driver):

@@ -74,6 +74,15 @@ def on_device(shape, dtype="float32", device=0):
     return DeviceArray(np.zeros(shape, dtype), device)
 
 
+def claiming_device(tensor, index):
+    """A torch tensor in host memory, with the device that it records overwritten."""
+    implementation = (ctypes.c_ubyte * 192).from_address(tensor._cdata)
+    at = bytes(implementation).rindex(b"\x00\xff\x01")  # Its kind, its index, and that it has one.
+    implementation[at : at + 2] = 1, index
+    assert str(tensor.device) == f"cuda:{index}"
+    return tensor
+
+
 class Stream:
     def __init__(self, handle):
         self.handle = handle
