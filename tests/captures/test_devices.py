@@ -62,6 +62,7 @@ def launched(gpu, tmp_path, cache):
 def test_a_kernel_is_launched_again_as_it_was_with_its_tensor_map_rebuilt(launched, call_log, exported):
     folder, described, launch, events = launched
     assert {"call": "synchronize", "stream": 0x70, "arguments": []} in events
+    assert json.loads((folder / "manifest.json").read_text())["notes"] == []
     assert (folder / "input-2.bin").read_bytes() == np.int32([3, 4]).tobytes()
     in_export = exported(folder)
     for again in (lambda: bool(kj.replay(folder, device=1)), lambda: in_export("./replay", "--device", "1")[0] == 0):

@@ -19,9 +19,17 @@ SONIC_MOE = """
     sys.modules["sonicmoe.jit"].cpp_jit = kj.cpp_jit
     from sonicmoe.count_cumsum import count_cumsum
 
+    # torch 2.11 cannot trace `current_stream().cuda_stream`, whoever built the operator. This does what 2.13 does.
+    from torch._dynamo.variables import ConstantVariable, streams
+    if not hasattr(streams, "CudaStreamVariable"):
+        inherited = streams.StreamVariable.var_getattr
+        streams.StreamVariable.var_getattr = lambda self, tx, name: (
+            ConstantVariable.create(torch.cuda.current_stream().cuda_stream) if name == "cuda_stream" else inherited(self, tx, name)
+        )
+
     x = torch.randint(128, (100_000,), device="cuda")
     expected = torch.bincount(x, minlength=128)
-    for function in (torch.compile(count_cumsum), count_cumsum):
+    for function in (torch.compile(count_cumsum, fullgraph=True), count_cumsum):
         count, total = function(x, 128)
         print(count.tolist() == expected.tolist(), total.tolist() == expected.cumsum(0).tolist())
 """
