@@ -195,7 +195,7 @@ def test_torch_tensors_choose_the_device_and_must_agree_on_it(copy, driver):
         copy(x, other, 0, grid=1, block=1, stream=0)
     with pytest.raises(kj.ArgumentError, match="'y' needs GPU or pinned memory"):
         copy(x, torch.zeros(4), 0, grid=1, block=1, stream=0)
-    with pytest.raises(kj.ArgumentError, match=r"kj\.pointer"):
+    with pytest.raises(kj.ArgumentError, match="needs host memory"):
         kj.inline("void f(float* x) {}").f(x)
 
 
