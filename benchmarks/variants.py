@@ -33,7 +33,7 @@ CORES = 2
 def _with_nvcc(shape: dict[str, int]) -> None:
     """As DeepGEMM and DeepEP do it."""
     nvcc = toolchain.find_nvcc(settings.read(), Store(settings.read()).recall).command
-    name = "deep_gemm::sm90_bf16_gemm_impl" + templates.spell(gemm.template_arguments(**shape), "cuda")
+    name = "deep_gemm::sm90_bf16_gemm_impl" + templates.spell(gemm.template_arguments(**shape), {})
     with tempfile.TemporaryDirectory() as folder:
         unit = f"#include <deep_gemm/impls/sm90_bf16_gemm.cuh>\nstatic void unused() {{ auto p = (void*)&{name}; }}"
         Path(folder, "k.cu").write_text(unit)

@@ -162,7 +162,7 @@ def _share_out(work: Callable[[Sequence[Job]], None], batches: list[Sequence[Job
         if not (batch[0].recipe and batch[0].settings) or len(batches) == 1:
             work(batch)
             return True
-        name = f"probe-{digest_of(['batch', batch[0].recipe.facts()])}"
+        name = f"batch-{digest_of(batch[0].recipe.facts())}"
         with Store(batch[0].settings).claim_if_free(name) as mine:
             if mine:
                 work(batch)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from kilnjit import _core, plans, settings, templates
+from kilnjit import _core, backends, plans, settings, templates
 from kilnjit.errors import ArgumentError, LoadError
 from kilnjit.program import Program
 from kilnjit.signature import Signature
@@ -49,7 +49,7 @@ class _Entry(_core.Callable):
         name, given, overload = templates.split_name(self._name or self._program.only_template())
         if given:
             raise ArgumentError(f"{self._name} already has its template arguments.")
-        spelled = templates.spell(arguments, self._program.sources.backend)
+        spelled = templates.spell(arguments, backends.types(self._program.sources.backend))
         return type(self)(self._program, templates.join_name(name, spelled, overload))
 
     def _origin(self, device: int | None) -> tuple[Recipe, Artifact, Entry] | None:

@@ -134,16 +134,11 @@ def _recipe(files: Sources, kind: str | None, output: str | None, options: Optio
 
 def _write(artifact: Artifact, path: str, executable: bool) -> None:
     """By renaming, so that a program that has the old file mapped goes on."""
-    draft = os.path.join(os.path.dirname(path), scratch.name())
     try:
         if os.path.exists(path) and not os.path.isfile(path):  # Such as /dev/stdout, which must not be replaced.
-            draft = path
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o777 if executable else 0o666), "wb") as file:
-            file.write(artifact.binary)
-        if draft != path:
-            os.replace(draft, path)
+            Path(path).write_bytes(artifact.binary)
+        else:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            scratch.write_whole(path, artifact.binary, mode=0o777 if executable else 0o666)
     except OSError as error:
-        if draft != path:
-            scratch.remove(draft)
         raise LoadError(f"{path} cannot be written: {error.strerror}.") from None

@@ -11,6 +11,7 @@ from typing import Any
 from kilnjit import backends, collecting, counters, log, recipes, settings, supply, templates
 from kilnjit.artifact import Artifact, Entry
 from kilnjit.errors import ArgumentError, NotPrebuiltError, SourceChangedError, ToolchainError, UnboundError
+from kilnjit.languages import LANGUAGES
 from kilnjit.options import Options
 from kilnjit.recipe import Recipe
 from kilnjit.settings import Settings
@@ -58,9 +59,8 @@ class Program:
 
     @staticmethod
     def of(origins: Sequence[Origin], given: Mapping[str, object]) -> Program:
-        sources = Sources(origins)
-        defaults = Options(timeout=settings.ASCEND_TIMEOUT) if sources.backend == "ascend" else Options()
-        return Program(sources, defaults.updated(given))
+        defaults = Options(timeout=min(LANGUAGES[origin.lang].timeout for origin in origins))
+        return Program(Sources(origins), defaults.updated(given))
 
     def with_options(self, given: Mapping[str, object]) -> Program:
         options = self.options.updated(given)

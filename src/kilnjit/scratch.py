@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kilnjit.recipe import digest
 
@@ -44,6 +44,27 @@ def create(parents: Sequence[str], mode: int = 0o700) -> str:
             sweep(parent)
         break
     return path
+
+
+@contextlib.contextmanager
+def drafting(path: str, folder: str = "") -> Iterator[str]:
+    """Yields a name in `folder`, or beside `path`. What is made under it takes the place of `path` in one step."""
+    draft = os.path.join(folder or os.path.dirname(path), name())
+    try:
+        yield draft
+        os.replace(draft, path)
+    except BaseException:
+        remove(draft)
+        raise
+
+
+def write_whole(path: str, data: bytes, folder: str = "", mode: int = 0o666) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    with (
+        drafting(path, folder) as draft,
+        open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file,
+    ):
+        file.write(data)
 
 
 def remove(path: str) -> None:

@@ -12,7 +12,6 @@ from kilnjit.errors import ArgumentError, ToolchainError
 DEFAULT_CACHE_SIZE = "10G"
 DEFAULT_CACHE_FILES = 200_000
 DEFAULT_TIMEOUT = 3600.0
-ASCEND_TIMEOUT = 120.0  # As in the loaders that its users know.
 
 
 class Settings(NamedTuple):

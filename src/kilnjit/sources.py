@@ -8,14 +8,13 @@ import stat
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from kilnjit import languages
 from kilnjit.errors import ArgumentError, LoadError, SourceChangedError
 from kilnjit.inputs import is_content
+from kilnjit.languages import LANGUAGES
 from kilnjit.options import absolute_path
 
 MAX_SOURCE_BYTES = 256 << 20
-LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda", ".cuh": "cuda", ".asc": "ascend"}
-BACKENDS = {"host", *LANGUAGES.values()} - {"c", "c++"}
-_SUFFIXES = {"c": ".c", "c++": ".cpp", "cuda": ".cu", "ascend": ".cpp"}
 
 
 class Origin(NamedTuple):
@@ -27,17 +26,11 @@ class Origin(NamedTuple):
 
 
 def backend_of(origins: Iterable[Origin]) -> str:
-    """C and C++ are the host's. Every other language has a back end of its own name."""
-    names = sorted({origin.lang for origin in origins} - {"c", "c++"})
+    """Any back end can build the host's languages beside its own."""
+    names = sorted({LANGUAGES[origin.lang].backend for origin in origins} - {"host"})
     if len(names) > 1:
         raise ArgumentError(f"one library cannot have both {' and '.join(names)} source. Load them apart.")
     return names[0] if names else "host"
-
-
-def _language(lang: object) -> str:
-    if not isinstance(lang, str) or lang not in _SUFFIXES:
-        raise ArgumentError(f"lang needs one of {', '.join(map(repr, _SUFFIXES))}, but got {lang!r}.")
-    return lang
 
 
 def from_paths(paths: object, lang: str | None) -> list[Origin]:
@@ -52,12 +45,9 @@ def from_paths(paths: object, lang: str | None) -> list[Origin]:
             raise LoadError(f"{path} {'is not a file' if os.path.exists(path) else 'does not exist'}.")
         if '"' in os.path.basename(path):
             raise ArgumentError(f'{path} cannot be compiled: C++ cannot include a file with " in its name.')
-        by_suffix = LANGUAGES.get(os.path.splitext(path)[1].lower())
-        if not (lang or by_suffix):
-            raise ArgumentError(
-                f"the language of {path} is not known from its suffix. Give lang='c++', 'cuda' or 'ascend'."
-            )
-        origins.append(Origin(path, _language(lang or by_suffix)))
+        if not (chosen := lang or languages.of_path(path)):
+            raise ArgumentError(f"the language of {path} is not known from its suffix. Give lang={languages.listed()}.")
+        origins.append(Origin(path, languages.checked(chosen)))
     return origins
 
 
@@ -67,8 +57,8 @@ def from_text(text: object, lang: str, name: str | None) -> Origin:
     data = text.encode(errors="surrogateescape") if isinstance(text, str) else text
     _check_size("the source", len(data))
     stem = re.sub(r"[^\w.+-]|^\.", "_", str(name or "inline"))[:60]
-    suffix = _SUFFIXES[_language(lang)]
-    return Origin(stem if os.path.splitext(stem)[1] in LANGUAGES else stem + suffix, lang, data)
+    suffix = LANGUAGES[languages.checked(lang)].text_suffix
+    return Origin(stem if languages.of_path(stem) else stem + suffix, lang, data)
 
 
 def _check_size(name: str, size: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+from collections.abc import Mapping
 
 from kilnjit.errors import ArgumentError
 from kilnjit.signature import dtype_name
@@ -13,27 +14,6 @@ _COMMON = {
     "float32": "float",
     "float64": "double",
     **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
-}
-TYPES = {
-    "host": {
-        **_COMMON,
-        "float16": "_Float16",
-        "bfloat16": "__bf16",
-        "longdouble": "long double",
-        "complex64": "std::complex<float>",
-        "complex128": "std::complex<double>",
-    },
-    "ascend": {**_COMMON, "float16": "half", "bfloat16": "bfloat16_t"},
-    "cuda": {
-        **_COMMON,
-        "float16": "__half",
-        "bfloat16": "__nv_bfloat16",
-        "float8_e4m3fn": "__nv_fp8_e4m3",
-        "float8_e5m2": "__nv_fp8_e5m2",
-        "float8_e8m0fnu": "__nv_fp8_e8m0",
-        "complex64": "cuda::std::complex<float>",
-        "complex128": "cuda::std::complex<double>",
-    },
 }
 # The generated code includes these where an entry uses the name, so that the user's source need not.
 HEADERS = {
@@ -46,20 +26,21 @@ HEADERS = {
 }
 
 
-def spell(arguments: object, backend: str) -> str:
+def spell(arguments: object, own_types: Mapping[str, str]) -> str:
+    """`own_types` has a back end's names for the dtypes that C++ has no one name for."""
     items = arguments if isinstance(arguments, tuple) else (arguments,)
-    return f"<{', '.join(_argument(item, backend) for item in items)}>"
+    return f"<{', '.join(_argument(item, {**_COMMON, **own_types}) for item in items)}>"
 
 
-def _argument(value: object, backend: str) -> str:
+def _argument(value: object, types: Mapping[str, str]) -> str:
     if isinstance(value, str):
         return tidy(value)
     if type(value).__name__ in ("bool", "bool_"):
         return "true" if value else "false"
     if dtype := dtype_name(value):
-        if dtype not in TYPES[backend]:
+        if dtype not in types:
             raise ArgumentError(f"{dtype} has no standard type here. Give the C++ type's name as a str.")
-        return TYPES[backend][dtype]
+        return types[dtype]
     if not hasattr(value, "__index__") or hasattr(value, "__len__") or isinstance(value, type):
         advice = " For a C++ type, give its name as a str." if isinstance(value, type) else ""
         raise ArgumentError(

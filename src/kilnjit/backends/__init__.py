@@ -1,7 +1,9 @@
 """What a back end is. Each is a folder with the same few modules, imported when needed:
 
-targets.py    choose(arch, settings, device) -> the target, where there is a device to build for
+__init__.py   TYPES, its names for the dtypes of template arguments
+targets.py    choose(arch, settings, device) and parse(text, origin) -> the target. The host has none
 toolchain.py  find(recipe, settings, recall) -> Toolchain
+doctor.py     checks(settings, recall) -> its lines of `kilnjit doctor`
 compiler.py   compile(recipe, toolchain, workspace, objects) -> Output, and command(...) for the same as one command
 loader.py     Module(artifact, recipe), whose plan(entry, dtypes) is what the call core needs
 
@@ -14,6 +16,9 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Sequence, Set
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kilnjit import languages
+from kilnjit.errors import ToolchainError
 
 if TYPE_CHECKING:
     from kilnjit.artifact import Artifact, Report
@@ -42,8 +47,29 @@ class Output(NamedTuple):
     ptx: bytes | None = None
 
 
+class Check(NamedTuple):
+    name: str
+    run: Callable[[], str]  # Says what it found, or raises an Error.
+    required: bool  # What the user has asked for by name must work. The rest may be absent.
+
+
+def types(backend: str) -> dict[str, str]:
+    return dict(importlib.import_module(f"kilnjit.backends.{backend}").TYPES)
+
+
 def module(backend: str, name: str) -> Any:
     return importlib.import_module(f"kilnjit.backends.{backend}.{name}")
+
+
+def parse_target(text: str, origin: str) -> tuple[str, tuple[str, ...]]:
+    """The back end that knows this target, and its name for it."""
+    refusals = []
+    for backend in (name for name in languages.backends() if name != "host"):
+        try:
+            return backend, module(backend, "targets").parse(text, origin)
+        except ToolchainError as error:
+            refusals.append(error)
+    raise refusals[0]
 
 
 def find_toolchain(recipe: Recipe, settings: Settings, recall: Recall) -> Toolchain:

@@ -41,12 +41,9 @@ def read(settings: Settings, key: str) -> Iterator[Choice]:
 
 def write(settings: Settings, choice: Choice) -> None:
     if root := Roots(settings).written():
-        draft = f"{root}/{STAGING}/{scratch.name()}"
+        text = json.dumps(to_json(choice), indent=1).encode()
         try:
             os.makedirs(f"{root}/{CHOICES}", exist_ok=True)
-            with open(draft, "x") as file:
-                json.dump(to_json(choice), file, indent=1)
-            os.replace(draft, f"{root}/{CHOICES}/{choice.key}.json")
+            scratch.write_whole(f"{root}/{CHOICES}/{choice.key}.json", text, f"{root}/{STAGING}")
         except OSError as error:
-            scratch.remove(draft)
             log.warn(f"the tuning choice for {choice.label} could not be stored in {root}: {error.strerror}.")

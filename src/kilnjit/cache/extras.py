@@ -29,18 +29,15 @@ def keep(settings: Settings, kind: str, label: str, identity: str, name: str, da
     """The path of a file with this content, or None if it cannot be written."""
     if not (root := Roots(settings).written()):
         return None
-    path, draft = f"{root}/{kind}/{label}-{identity}/{name}", f"{root}/{STAGING}/{scratch.name()}"
+    path = f"{root}/{kind}/{label}-{identity}/{name}"
     with contextlib.suppress(OSError), open(path, "rb") as existing:
         if existing.read() == data:
             os.utime(os.path.dirname(path))
             return path
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(draft, "xb") as file:
-            file.write(data)
-        os.replace(draft, path)
+        scratch.write_whole(path, data, f"{root}/{STAGING}")
     except OSError as error:
-        scratch.remove(draft)
         log.warn(f"{path} could not be written: {error.strerror}.")
         return None
     usage.add(root, len(data), 1)

@@ -33,14 +33,8 @@ def write(roots: Roots, name: str, data: bytes) -> None:
     from kilnjit.cache import usage
 
     if root := roots.quietly_written():
-        draft, path = os.path.join(root, STAGING, scratch.name()), os.path.join(root, NOTES, name)
-        try:
-            with open(draft, "xb") as file:
-                file.write(_checksum(name, data) + data)
-            new = not os.path.exists(path)
-            os.replace(draft, path)
+        new = not os.path.exists(path := f"{root}/{NOTES}/{name}")
+        with contextlib.suppress(OSError):
+            scratch.write_whole(path, _checksum(name, data) + data, f"{root}/{STAGING}")
             if new:
                 usage.add(root, len(data) + 32, 1)
-        except OSError:
-            with contextlib.suppress(OSError):
-                os.unlink(draft)

@@ -19,6 +19,7 @@ from kilnjit.recipe import Recipe, digest_of
 from kilnjit.settings import Settings
 
 KEY_NAME = r"[0-9a-f]{8}-[0-9a-f]{32}"
+LOCK_NAME = rf"{KEY_NAME}|(probe|batch|tuning)-[0-9a-f]{{32}}"
 
 
 class Key(NamedTuple):

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from kilnjit import scratch
 from kilnjit.cache import entries, notes
 from kilnjit.cache.roots import DUMPS, ENTRIES, LOCKS, NOTES, SOURCES, STAGING
-from kilnjit.cache.store import KEY_NAME, last_used, list_folder, stamps_prefix
+from kilnjit.cache.store import KEY_NAME, LOCK_NAME, last_used, list_folder, stamps_prefix
 from kilnjit.settings import Settings
 
 LEDGER = "usage.bin"
@@ -85,13 +85,8 @@ def add(root: str, size: int, files: int) -> None:
 
 
 def _restart_ledger(root: str, size: int, files: int) -> None:
-    draft = f"{root}/{STAGING}/{scratch.name()}"
-    try:
-        with open(draft, "xb") as file:
-            file.write(_RECORD.pack(size, files))
-        os.replace(draft, f"{root}/{NOTES}/{LEDGER}")
-    except OSError:
-        scratch.remove(draft)
+    with contextlib.suppress(OSError):
+        scratch.write_whole(f"{root}/{NOTES}/{LEDGER}", _RECORD.pack(size, files), f"{root}/{STAGING}")
 
 
 def enforce(root: str, settings: Settings, spare: str) -> None:
@@ -160,7 +155,7 @@ def _sweep_locks(root: str) -> int:
     """A killed builder leaves its lock file. A live one touches it every second."""
     stale = [
         path
-        for path in list_folder(f"{root}/{LOCKS}", f"{KEY_NAME}|{notes.NAME}")
+        for path in list_folder(f"{root}/{LOCKS}", LOCK_NAME)
         if time.time() - last_used(path) > scratch.ABANDONED_SECONDS or _names_dead_process(path)
     ]
     for path in stale:

@@ -19,6 +19,7 @@ from kilnjit.captures import transfer
 from kilnjit.captures.manifest import SOURCES, Argument, Launch, Manifest
 from kilnjit.captures.replaying import is_within
 from kilnjit.errors import ArgumentError, CaptureError
+from kilnjit.languages import LANGUAGES
 from kilnjit.recipe import Recipe, with_real_paths
 
 _PACKAGE = os.path.dirname(kilnjit.__file__)
@@ -31,24 +32,25 @@ def export(folder: str, output: str) -> None:
     manifests.check_files(folder, manifest)
     if is_within(output, folder) or (os.path.lexists(output) and (not os.path.isdir(output) or os.listdir(output))):
         raise ArgumentError(f"{output} must be a new or empty folder, outside the capture.")
-    draft = os.path.join(os.path.dirname(output), scratch.name())
     try:
-        shutil.copytree(f"{_PACKAGE}/captures/runner", draft, copy_function=shutil.copyfile)
-        os.chmod(draft, 0o755)
-        shutil.copytree(f"{_PACKAGE}/include", f"{draft}/include", copy_function=shutil.copyfile)
-        if os.path.isdir(f"{folder}/{SOURCES}"):
-            parcels.write_tree(f"{draft}/{SOURCES}", dict(_tree(f"{folder}/{SOURCES}")))
-        for blob in manifest.blobs():
-            transfer.copy(folder, blob, draft)
-        parcels.write_tree(draft, {"call.h": "\n".join(_description(manifest)).encode()})
-        with open(f"{draft}/Makefile", "a", errors="surrogateescape") as makefile:
-            rules = (*_link_rule(draft, manifest), *_rebuild_rule(draft, manifest, manifest.recipe))
-            makefile.writelines(f"\n{line}" for line in (*rules, ""))
-        os.rename(draft, output)
+        with scratch.drafting(output) as draft:
+            _write(folder, manifest, manifest.recipe, draft)
     except OSError as error:
         raise CaptureError(f"{output} cannot be written: {error}.") from None
-    finally:
-        scratch.remove(draft)
+
+
+def _write(folder: str, manifest: Manifest, recipe: Recipe, draft: str) -> None:
+    shutil.copytree(f"{_PACKAGE}/captures/runner", draft, copy_function=shutil.copyfile)
+    os.chmod(draft, 0o755)
+    shutil.copytree(f"{_PACKAGE}/include", f"{draft}/include", copy_function=shutil.copyfile)
+    if os.path.isdir(f"{folder}/{SOURCES}"):
+        parcels.write_tree(f"{draft}/{SOURCES}", dict(_tree(f"{folder}/{SOURCES}")))
+    for blob in manifest.blobs():
+        transfer.copy(folder, blob, draft)
+    parcels.write_tree(draft, {"call.h": "\n".join(_description(manifest)).encode()})
+    with open(f"{draft}/Makefile", "a", errors="surrogateescape") as makefile:
+        rules = (*_link_rule(draft, manifest), *_rebuild_rule(draft, manifest, recipe))
+        makefile.writelines(f"\n{line}" for line in (*rules, ""))
 
 
 def _tree(folder: str) -> Iterator[tuple[str, bytes]]:
@@ -149,7 +151,7 @@ def _link_rule(draft: str, manifest: Manifest) -> Iterator[str]:
 def _rebuild_rule(draft: str, manifest: Manifest, recipe: Recipe) -> Iterator[str]:
     languages = {source.lang for source in recipe.sources}
     if (
-        recipe.backend == "ascend"
+        recipe.backend not in ("host", "cuda")
         or recipe.framework
         or len(manifest.sources) != len(recipe.sources)
         or ("c" in languages and len(languages) > 1)
@@ -164,7 +166,7 @@ def _rebuild_rule(draft: str, manifest: Manifest, recipe: Recipe) -> Iterator[st
     unit = glue.head(source, paths[recipe.home], requests, is_kernel) + glue.bindings(source, requests)
     if not is_kernel:  # The program finds the function by the symbol that it had.
         unit = unit.replace(f"{glue.symbol_prefix(source)}_0", manifest.symbol.removeprefix("kilnjit_entry_"))
-    paths[recipe.home] = "unit" + {"c": ".c", "c++": ".cpp", "cuda": ".cu"}[source.lang]
+    paths[recipe.home] = "unit" + LANGUAGES[source.lang].text_suffix
     parcels.write_tree(draft, {paths[recipe.home]: os.fsencode(unit)})
 
     anchors = recipe._replace(roots=tuple(os.path.normpath(f"{SOURCES}/{root}") for root in recipe.roots)).anchors
@@ -177,19 +179,8 @@ def _rebuild_rule(draft: str, manifest: Manifest, recipe: Recipe) -> Iterator[st
         words += ["-fatbin", "--no-compress"] if is_kernel else ["-shared", "-Xcompiler=-fPIC", *nvcc.for_linker(link)]
         words += paths
     else:
-        words += (
-            "-g",
-            "-fPIC",
-            "-shared",
-            *["-ffast-math"] * fast,
-            *host,
-            "-x",
-            source.lang,
-            *paths,
-            "-x",
-            "none",
-            *link,
-        )
+        words += "-g", "-fPIC", "-shared", *["-ffast-math"] * fast, *host
+        words += "-x", source.lang, *paths, "-x", "none", *link
     compiler = "$(NVCC)" if recipe.backend == "cuda" else "$(CXX)"
     yield "# Builds the binary again from sources/, with line information. FLAGS adds to the flags."
     yield "rebuild: replay"

@@ -9,11 +9,10 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from kilnjit import parcels, shapes
+from kilnjit import languages, parcels, scratch, shapes
 from kilnjit.errors import CaptureError
 from kilnjit.recipe import Recipe
 from kilnjit.signature import Type
-from kilnjit.sources import BACKENDS
 
 FORMAT = 1
 NAME, SOURCES = "manifest.json", "sources"
@@ -134,9 +133,7 @@ class Manifest(NamedTuple):
 
 
 def write(folder: str, manifest: Manifest) -> None:
-    with open(f"{folder}/{NAME}.part", "w") as file:
-        json.dump({"format": FORMAT, **shapes.dump(manifest)}, file, indent=1)
-    os.replace(f"{folder}/{NAME}.part", f"{folder}/{NAME}")
+    scratch.write_whole(f"{folder}/{NAME}", json.dumps({"format": FORMAT, **shapes.dump(manifest)}, indent=1).encode())
 
 
 def read(folder: str) -> Manifest:
@@ -199,7 +196,7 @@ def _check(manifest: Manifest) -> None:
         "its target is unknown",
     )
     require(manifest.recipe and 0 <= manifest.recipe.home < len(manifest.recipe.sources), "it has no recipe")
-    require(manifest.recipe and manifest.recipe.backend in BACKENDS, "its back end is unknown")
+    require(manifest.recipe and manifest.recipe.backend in languages.backends(), "its back end is unknown")
     for region in manifest.regions:
         require(
             region.size >= 0 and 0 <= region.remainder < ALIGNMENT and bytes.fromhex(region.fill), "a region is wrong"

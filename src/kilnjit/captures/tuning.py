@@ -130,7 +130,7 @@ def tune(
     if not (choice := stored()):
         # Ranks that tune the same thing measure it once, and agree.
         with (
-            Store(environment).claim(f"probe-{key}", f"the tuning of {function!r}"),
+            Store(environment).claim(f"tuning-{key}", f"the tuning of {function!r}"),
             tempfile.TemporaryDirectory() as scratch,
         ):
             if not (choice := stored()):

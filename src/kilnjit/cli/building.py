@@ -9,9 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
+from kilnjit import languages
+
 # Each option, its type, its flags and its help.
 _OPTIONS: list[tuple[str, Any, tuple[str, ...], str]] = [
-    ("lang", str | None, (), "c, c++, cuda or ascend, where the suffix does not say."),
+    ("lang", str | None, (), f"{languages.listed()}, where the suffix does not say."),
     ("arch", str | None, (), "The devices to build for, such as 90, '8.0;9.0+PTX', dav-2201 or sim."),
     ("compiler", str | None, (), "auto, nvrtc, nvcc, or a compiler's path."),
     ("std", str | None, (), "The language standard, such as 20."),

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 import typer
 
 import kilnjit
-from kilnjit import settings
-from kilnjit.backends.ascend import runtime as ascend_runtime
-from kilnjit.backends.ascend import targets as ascend_targets
-from kilnjit.backends.ascend import toolchain as ascend
-from kilnjit.backends.cuda import disassembler, driver, targets, toolchain, toolkits
-from kilnjit.backends.host import toolchain as host
+from kilnjit import backends, languages, settings
+from kilnjit.backends import Check
 from kilnjit.cache.store import Store
 from kilnjit.cli.output import AsJson, print_json, print_table, size_text
 from kilnjit.errors import Error, ToolchainError
@@ -49,78 +43,25 @@ def examine(environment: Settings) -> list[Finding]:
         others = "".join(f"; also reads {root}" for root in store.roots.read[1:])
         return f"{written}, up to {size_text(environment.cache_bytes)} and {environment.cache_files:,} files{others}"
 
-    def compiler(only_c: bool) -> str:
-        found = host.find_compiler(environment, store.recall, [], "", only_c)
-        return f"{found} at {' '.join(found.command)}, from {found.why}"
-
-    def nvrtc() -> str:
-        found = toolchain.find_nvrtc(environment, store.recall)
-        return f"{found} at {found.library}, from {found.why}; kernels use it first"
-
-    def nvcc() -> str:
-        found = toolchain.find_nvcc(environment, store.recall)
-        return f"{found} at {' '.join(found.command)}, from {found.why}, with {found.host}"
-
-    def searched() -> str:
-        found = [kit for kit in toolkits.search(environment) if kit.nvcc or kit.library("libnvrtc")]
-        places = [f"{kit.nvcc[0] if kit.nvcc else kit.root} ({kit.why})" for kit in found]
-        return f"in order of preference: {', '.join(places)}" if places else "none"
-
-    def devices() -> str:
-        found = [
-            f"{driver.device_name(index)} (sm_{driver.capability(index)})" for index in range(driver.device_count())
-        ]
-        return f"{', '.join(found)}; the driver is for CUDA {driver.version()}"
-
     def target() -> str:
-        with contextlib.suppress(ToolchainError):
-            return ascend_targets.parse(environment.get("KILNJIT_ARCH"), "KILNJIT_ARCH")[0]
-        return ", ".join(f"sm_{name}" for name in targets.choose("", environment))
+        named = environment.get("KILNJIT_ARCH")
+        backend, chosen = (
+            backends.parse_target(named, "KILNJIT_ARCH") if named.lower() not in ("", "native") else ("cuda", ())
+        )
+        names = chosen or backends.module(backend, "targets").choose("", environment)
+        return ", ".join(f"sm_{name}" if backend == "cuda" else name for name in names)
 
-    def sass() -> str:
-        if not (found := disassembler.find("nvdisasm", environment)):
-            raise ToolchainError("only .sass needs it: pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm.")
-        return found
-
-    def bisheng() -> str:
-        found = ascend.find_bisheng(environment, store.recall)
-        return f"{found} at {found.path}, from {found.why}"
-
-    def pto() -> str:
-        if not (found := ascend.find_pto(environment)):
-            raise ToolchainError("only PTO kernels for Ascend need it: set PTO_LIB_PATH.")
-        return found
-
-    def npus() -> str:
-        acl = ascend_runtime.acl()
-        (cube, vector), soc = acl.cores(0), acl.soc_name()
-        (built_as,) = ascend_targets.parse(soc, "the device")
-        return f"{acl.device_count()} x {soc} ({built_as}), with {cube} cube and {vector} vector cores"
-
-    def is_set(*names: str) -> bool:
-        return any(map(environment.get, names))
-
-    # What the user has asked for by name must work. The rest may be absent.
-    checks: list[tuple[str, Callable[[], str], bool]] = [
-        ("kilnjit", lambda: f"{kilnjit.__version__} on Python {sys.version.split()[0]}", True),
-        ("cache", cache, True),
-        ("c++", lambda: compiler(False), True),
-        ("c", lambda: compiler(True), True),
-        ("toolkits", searched, True),
-        ("nvrtc", nvrtc, False),
-        ("nvcc", nvcc, is_set("CUDACXX")),
-        ("nvdisasm", sass, False),
-        ("gpu", devices, False),
-        ("bisheng", bisheng, is_set("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")),
-        ("pto", pto, is_set("PTO_LIB_PATH")),
-        ("npu", npus, False),
-        ("target", target, is_set("KILNJIT_ARCH")),
+    checks = [
+        Check("kilnjit", lambda: f"{kilnjit.__version__} on Python {sys.version.split()[0]}", True),
+        Check("cache", cache, True),
     ]
-    return [_finding(*check) for check in checks]
+    for backend in languages.backends():
+        checks += backends.module(backend, "doctor").checks(environment, store.recall)
+    return [*map(_finding, [*checks, Check("target", target, bool(environment.get("KILNJIT_ARCH")))])]
 
 
-def _finding(name: str, check: Callable[[], str], required: bool) -> Finding:
+def _finding(check: Check) -> Finding:
     try:
-        return Finding(name, "ok", check())
+        return Finding(check.name, "ok", check.run())
     except Error as error:
-        return Finding(name, "error" if required else "missing", str(error))
+        return Finding(check.name, "error" if check.required else "missing", str(error))

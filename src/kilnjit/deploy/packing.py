@@ -19,20 +19,18 @@ from kilnjit.settings import Settings
 
 
 def write(path: str, recipes: Iterable[Recipe], tuned: Iterable[Choice], settings: Settings) -> None:
-    draft, written = os.path.join(os.path.dirname(path), scratch.name()), set[str]()
+    written: set[str] = set()
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        with zipfile.ZipFile(draft, "x") as archive:
-            for name, data in _members(recipes, tuned, settings):
-                if name not in written:
-                    written.add(name)
-                    archive.writestr(zipfile.ZipInfo(name), data)
-        bundles.Bundle(draft)  # One that is past the limits is refused now, not in production.
-        os.replace(draft, path)
+        with scratch.drafting(path) as draft:
+            with zipfile.ZipFile(draft, "x") as archive:
+                for name, data in _members(recipes, tuned, settings):
+                    if name not in written:
+                        written.add(name)
+                        archive.writestr(zipfile.ZipInfo(name), data)
+            bundles.Bundle(draft)  # One that is past the limits is refused now, not in production.
     except OSError as error:
         raise LoadError(f"{path} cannot be written: {error.strerror}.") from None
-    finally:
-        scratch.remove(draft)
 
 
 def _text(value: object) -> bytes:

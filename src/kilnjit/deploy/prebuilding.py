@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import time
@@ -15,7 +14,7 @@ from kilnjit import settings as environment
 from kilnjit.cache import choices
 from kilnjit.cache.choices import Choice
 from kilnjit.deploy import packing, records
-from kilnjit.errors import ArgumentError, Error, ToolchainError
+from kilnjit.errors import ArgumentError, Error
 from kilnjit.library import StrPath
 from kilnjit.options import absolute_path
 from kilnjit.recipe import Recipe
@@ -89,11 +88,6 @@ def _is_cached(recipe: Recipe, settings: Settings) -> bool:
 
 def _for_each_target(recipe: Recipe, arches: Sequence[str]) -> Iterator[Recipe]:
     """CUDA's targets apply to CUDA source, and Ascend's to Ascend's."""
-    chosen = [target for backend, target in map(_parse, arches) if backend == recipe.backend and recipe.target]
+    parsed = (backends.parse_target(arch, "arch") for arch in arches)
+    chosen = [target for backend, target in parsed if backend == recipe.backend and recipe.target]
     return (recipe._replace(target=target) for target in chosen or [recipe.target])
-
-
-def _parse(arch: str) -> tuple[str, tuple[str, ...]]:
-    with contextlib.suppress(ToolchainError):
-        return "ascend", backends.module("ascend", "targets").parse(arch, "arch")
-    return "cuda", backends.module("cuda", "targets").parse(arch, "arch")

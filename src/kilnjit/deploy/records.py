@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kilnjit import log, parcels, shapes, sources
+from kilnjit import languages, log, parcels, shapes, sources
 from kilnjit.cache import choices, extras
 from kilnjit.cache.choices import Choice
 from kilnjit.cache.roots import SOURCES
@@ -156,10 +156,10 @@ def _checked(item: Item) -> Item:
     ]:
         raise ValueError(f"the path {strange[0]!r} leads out of its folder")
     known = (
-        recipe.backend in sources.BACKENDS,
+        recipe.backend in languages.backends(),
         recipe.kind in ("object", "shared", "executable", "cubin", "ptx"),
         0 <= recipe.home < len(recipe.sources) and len(item.places) == len(recipe.roots),
-        all(source.lang in sources.LANGUAGES.values() for source in recipe.sources),
+        all(source.lang in languages.LANGUAGES for source in recipe.sources),
         set(recipe.features) <= {"fast_math", "lineinfo", "debug", "lto"},
         recipe.target or recipe.backend == "host" or all(source.lang in ("c", "c++") for source in recipe.sources),
     )

@@ -40,7 +40,7 @@ class Toolkit(NamedTuple):
         return list({os.path.realpath(folder): None for folder in folders})
 
     def has_header(self, name: str) -> bool:
-        return any(os.path.exists(f"{folder}/{name}") for folder in self.includes)
+        return any(os.path.exists(f"{folder}/{name}") for folder in self.folders("include", "include/cccl"))
 
     @property
     def version(self) -> tuple[int, int] | None:
@@ -64,7 +64,7 @@ def _around(command: list[str], why: str, explicit: bool, settings: Settings) ->
     program = settings.which(command[0])
     if not program:
         raise ToolchainError(f"{why} names {command[0]!r}, which is not a program that can be run.")
-    real = os.path.realpath(settings.which(command[-1]) or program)
+    real = os.path.realpath((len(command) > 1 and settings.which(command[-1])) or program)
     # nvcc looks for its parts beside the name by which it was called, so a link to it would not work.
     program = real if len(command) == 1 and os.path.basename(real) == "nvcc" else program
     return Toolkit(os.path.dirname(os.path.dirname(real)), why, explicit, (program, *command[1:]))
@@ -83,8 +83,8 @@ def search(settings: Settings, chosen: str = "") -> Iterator[Toolkit]:
                 problem = "has neither bin/nvcc nor libnvrtc" if os.path.isdir(toolkit.root) else "does not exist"
                 raise ToolchainError(f"{name} is {root}, which {problem}. Correct it, or unset it.")
             yield toolkit
-    if settings.which("nvcc"):
-        yield _around(["nvcc"], "PATH", False, settings)
+    if on_path := settings.which("nvcc"):
+        yield _around([on_path], "PATH", False, settings)
     for site in dict.fromkeys(os.path.abspath(path) for path in sys.path if os.path.isdir(f"{path or '.'}/nvidia")):
         for name in ("cu14", "cu13"):
             if os.path.isdir(f"{site}/nvidia/{name}"):
