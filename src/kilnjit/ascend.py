@@ -16,6 +16,7 @@ from kilnjit.artifact import Artifact, Report
 from kilnjit.backends import symbols
 from kilnjit.backends.ascend import loader, runtime
 from kilnjit.backends.ascend.targets import SIMULATOR
+from kilnjit.backends.workspace import Texts
 from kilnjit.cache import extras
 from kilnjit.callables import Function, Prepared
 from kilnjit.elf import read_elf
@@ -87,7 +88,7 @@ def load_lib(
     data = sources.read_file(path)
     if (elf := read_elf(data)) is None:
         raise LoadError(f"{path} is not a whole shared library.")
-    entry = next((item for item in symbols.entries(elf, False, tuple) if item.name == _ENTRY), None)
+    entry = next((item for item in symbols.entries(elf, False, Texts()) if item.name == _ENTRY), None)
     if entry is None or entry.signature is None:
         return _foreign(path, check_type, narrowed)
     _check_names(entry.signature, narrowed)

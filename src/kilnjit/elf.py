@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
@@ -43,8 +44,11 @@ class Elf:
         count, names = count or first[5], first[6] if names == 0xFFFF else names
         rows = [struct.unpack_from("<IIQQQQII", data, start + table + 64 * index) for index in range(count)]
         self.sections = [Section(self._string(rows[names][4] + row[0]), *row[1:]) for row in rows]
+
+    @functools.cached_property
+    def symbols(self) -> list[Symbol]:
         tables = [section for kind in (_SYMTAB, _DYNSYM) for section in self.sections if section.type == kind]
-        self.symbols = list(self._symbols(tables[0])) if tables else []
+        return list(self._symbols(tables[0])) if tables else []
 
     def _string(self, offset: int) -> str:
         start = self._start + offset
@@ -80,8 +84,11 @@ class Elf:
 
 def read_elf(data: bytes) -> Elf | None:
     """For a file from outside. None if it is no ELF, or is cut short."""
+    if not data.startswith(MAGIC):
+        return None
     try:
-        return Elf(data) if data.startswith(MAGIC) else None
+        _ = (elf := Elf(data)).symbols
+        return elf
     except (IndexError, ValueError, OverflowError, struct.error):
         return None
 

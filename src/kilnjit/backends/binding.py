@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from kilnjit.backends import diagnostics, glue, includes, scan, symbols
 from kilnjit.backends.glue import Request
+from kilnjit.backends.workspace import Texts
 from kilnjit.elf import Elf
 from kilnjit.errors import CompileError, InterruptedBuildError, UnboundError
 from kilnjit.recipe import Recipe, Source, resolve
@@ -22,7 +23,7 @@ def compile_bound(
     recipe: Recipe,
     path: str,
     compile: Callable[[str, str], tuple[T, Elf | None]],
-    texts: Callable[[T], Iterable[bytes]],
+    texts: Callable[[T], Texts],
     preprocess: Callable[[], bytes] | None = None,
 ) -> T:
     """`compile` takes the unit's includes and its bindings. `texts` gives the user's files that it read.
@@ -53,7 +54,7 @@ def compile_bound(
     # will not do if they share state, or if it is the only kernel and so needs no name.
     if elf and (hidden := symbols.hidden_functions(elf, source, kernels)):
         only_kernel = kernels and len(symbols.kernels(elf)) == 1
-        if only_kernel or symbols.has_state(elf, lambda: texts(result)):
+        if only_kernel or symbols.has_state(elf, texts(result)):
             more = [request for request in _declared(hidden, source, preprocess) if request.hint or source.lang != "c"]
             return _with_repairs(attempt, requests + more, source)[0]
     return result

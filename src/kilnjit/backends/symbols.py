@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 
 from kilnjit import _core, elf, plans, signature
 from kilnjit.artifact import Entry
 from kilnjit.backends import scan
 from kilnjit.backends.glue import Request
+from kilnjit.backends.workspace import Texts
 from kilnjit.elf import Elf
 from kilnjit.recipe import Source
 
-Texts = Callable[[], Iterable[bytes]]  # Gives the sources, and then the headers of the user's folders.
 NOT_A_KERNEL = "it is not a __global__ function."
 
 _KERNEL = 0x10  # STO_CUDA_ENTRY
@@ -37,15 +38,21 @@ def kernels(binary: Elf) -> list[elf.Symbol]:
 
 def variables(binary: Elf, texts: Texts) -> tuple[tuple[str, str, bool], ...]:
     kinds = (elf.OBJECT, elf.THREAD_LOCAL)
-    found = [
+    found = tuple(
         (name, symbol.name, symbol.section.name.startswith(".nv"))
         for symbol in binary.symbols
         if symbol.type in kinds and symbol.section and _WRITABLE.match(symbol.section.name)
         if not _NOT_THE_USERS.match(name := readable(symbol.name))
         # On the device, a class's static members can only be constants.
         if not (symbol.section.name.startswith(".nv") and re.search(r">::\w+$", name))
-    ]
-    own = list(texts()) if found else []
+    )
+    return _judged(found, texts) if found else ()
+
+
+# Here and below, a variant has the same answers as the last, and reading all of CUTLASS takes a twentieth of its time.
+@functools.lru_cache(maxsize=8)
+def _judged(found: tuple[tuple[str, str, bool], ...], texts: Texts) -> tuple[tuple[str, str, bool], ...]:
+    own = list(texts.read())
     return tuple((name, symbol, _is_state(name, on_device, own)) for name, symbol, on_device in found)
 
 
@@ -118,24 +125,28 @@ def entries(binary: Elf, on_device: bool, texts: Texts) -> tuple[Entry, ...]:
 def _with_signature(entry: Entry, table: bytes, texts: Texts, names: Sequence[str | None]) -> Entry:
     if not (count := signature.record_count(table)):
         return entry._replace(problem="it is a variable, a member function, or takes a variable number of arguments.")
-    labelled = names if len(names) == count - 1 and next(iter(texts()), None) is None else [None] * (count - 1)
+    labelled = names if len(names) == count - 1 and not texts.sources else [None] * (count - 1)
     parameters = _parameters(entry, count - 1, texts) or [scan.Parameter("", name) for name in labelled]
     result, *types = signature.read_table(table, [parameter.type for parameter in parameters])
     found = signature.Signature(entry.name, result, tuple(types), tuple(parameter.name for parameter in parameters))
     return entry._replace(signature=found, problem=plans.problem_with(found))
 
 
+@functools.lru_cache(maxsize=8)
+def _declarations(name: str, texts: Texts) -> tuple[scan.Declaration, ...]:
+    word = name.rpartition("::")[2].encode()
+    mention = re.compile(rb"\b%s\s*\(" % re.escape(word))
+    found = (item for text in texts.read() if word in text and mention.search(text) for item in scan.declarations(text))
+    return tuple(item for item in found if f"::{item.name}".endswith(f"::{name}"))
+
+
 def _parameters(entry: Entry, count: int, texts: Texts) -> Sequence[scan.Parameter] | None:
     """A wrong name would bind a keyword to the wrong parameter, so every candidate must agree."""
     name = entry.name.partition("<")[0].removeprefix("::")
-    mention = re.compile(rb"\b%s\s*\(" % re.escape(name.rpartition("::")[2].encode()))
-    declared: list[scan.Declaration] = []
-    for text in texts():
-        if name.rpartition("::")[2].encode() in text and mention.search(text):
-            found = [item for item in scan.declarations(text) if f"::{item.name}".endswith(f"::{name}")]
-            declared += [
-                item for item in found if len(item.parameters) == count and item.template == ("<" in entry.name)
-            ]
+    is_variant = "<" in entry.name
+    declared = [
+        item for item in _declarations(name, texts) if (len(item.parameters), item.template) == (count, is_variant)
+    ]
     declared = [item for item in declared if item.name == name] or declared
     declared = [item for item in declared if item.defined] or declared
     picked = (entry.overload or "").replace(" ", "")

@@ -10,13 +10,27 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
-from kilnjit import log, processes, scratch
+from kilnjit import inputs, log, processes, scratch
 from kilnjit.backends import Toolchain, diagnostics
 from kilnjit.errors import CompileError
 from kilnjit.recipe import LINK, TEXT_FOLDER, Recipe, resolve, with_real_paths
 from kilnjit.settings import Settings
+
+
+class Texts(NamedTuple):
+    """A build's sources, and the headers that it read in the user's folders. Equal ones have equal content."""
+
+    sources: tuple[bytes, ...] = ()
+    headers: tuple[str, ...] = ()
+    state: object = None
+
+    def read(self) -> Iterator[bytes]:
+        yield from self.sources
+        for path in self.headers:
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                yield file.read()
 
 
 class Workspace:
@@ -98,13 +112,12 @@ class Workspace:
     def real(self, path: str) -> str:
         return os.path.join(self.path, resolve(path, self.anchors))
 
-    def own_texts(self, read: Iterable[str]) -> Iterator[bytes]:
-        """The sources, and then those of the files read that are in the user's folders."""
-        yield from (source.text for source in self.recipe.sources)
+    def own_texts(self, read: Iterable[str]) -> Texts:
         own = tuple(f"{folder}/" for folder in (*self.recipe.anchors, *self.recipe.roots))
-        for path in sorted(path for path in read if path.startswith(own)):
-            with contextlib.suppress(OSError), open(self.real(path), "rb") as file:
-                yield file.read()
+        paths = tuple(self.real(path) for path in sorted(read) if path.startswith(own))
+        stamps = inputs.stamps(paths)
+        state = stamps if inputs.trusted(stamps) == stamps else object()
+        return Texts(tuple(source.text for source in self.recipe.sources), paths, state)
 
     def run(self, command: Sequence[str]) -> processes.Finished:
         """Run a compiler, add what it says to the log, and raise CompileError if it fails."""

@@ -119,7 +119,7 @@ def _device_code(recipe: Recipe, tools: Nvcc | Nvrtc, workspace: Workspace) -> O
     if start < 0:
         raise CompileError(f"{recipe.label}: these flags give no machine code.", command=report.command, log=report.log)
     elf = Elf(result.binary, start)
-    texts = functools.partial(workspace.own_texts, result.read)
+    texts = workspace.own_texts(result.read)
     entries = symbols.entries(elf, True, texts)
     kernels = {symbol.name: report.kernels.get(symbol.name, {}) for symbol in symbols.kernels(elf)}
     report = report._replace(entries=entries, variables=symbols.variables(elf, texts), kernels=kernels)

@@ -137,10 +137,7 @@ def _run(
         return None
     extra = [f"--fdevice-time-trace={_TRACE.removesuffix('.json')}"] * traced
     if key:
-        extra += (
-            f"--{'use' if kept else 'create'}-pch={_PCH}",
-            "--instantiate-templates-in-pch=false",
-        )
+        extra.append(f"--{'use' if kept else 'create'}-pch={_PCH}")
 
     command = ["nvrtc", *flags, source.path]
     workspace.commands.append(command)

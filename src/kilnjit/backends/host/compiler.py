@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -99,9 +98,8 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace, hea
         workspace.log = ""
         listing = ["-MD", "-MF", "unit.d", *LIST_SEARCH_PATH]
         finished = workspace.run([*start, *listing, "-x", lang, workspace.write(name, unit), *mode, "-o", made])
-        return (unit, finished.errors, finished.output), None if recipe.entries is None else read_elf(
-            workspace.read(made)
-        )
+        elf = None if recipe.entries is None else read_elf(workspace.read(made))
+        return (unit, finished.errors, finished.output), elf
 
     def preprocess() -> bytes:
         unit = workspace.write(name, os.fsencode(f'#include "{path}"\n'))
@@ -160,6 +158,6 @@ def output(
             raise CompileError(
                 f"{recipe.label}: the output is not a 64-bit library.", command=found.command, log=found.log
             )
-        elf, texts = Elf(binary), functools.partial(workspace.own_texts, headers)
+        elf, texts = Elf(binary), workspace.own_texts(headers)
         found = found._replace(entries=symbols.entries(elf, False, texts), variables=symbols.variables(elf, texts))
     return Output(binary, SUFFIXES[recipe.kind], found, read, probed)
