@@ -2,11 +2,15 @@ import re
 
 import pytest
 
+from tests import docs
 from tests.helpers import ROOT, run
+
+ANYWHERE = ["calling", "capture", "deployment", "torch"]
+ELSEWHERE = ["readme", "cuda", "migrating", "ascend"]  # In tests/gpu, and the last in tests/ascend.
 
 
 def test_the_readmes_first_example_prints_what_it_says():
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    code = docs.python("readme")[0]
     assert run(code) == code.rpartition("# ")[2].strip()
 
 
@@ -16,9 +20,35 @@ def test_the_demo_runs_with_or_without_a_gpu():
     assert "There is no GPU" in said or "[ 2.  6. 10. 14.]" in said
 
 
-@pytest.mark.parametrize("page", ["torch", "capture"])
+@pytest.mark.parametrize("page", ANYWHERE)
 def test_a_pages_examples_run_in_order(page, tmp_path):
-    """Blocks marked `python` run. Those marked `py` are fragments."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
-    assert any("assert " in block for block in blocks)
-    assert run("\n".join([*blocks, "print('done')"]), cwd=tmp_path).endswith("done")
+    docs.run_page(page, tmp_path)
+
+
+def test_every_page_with_code_is_run():
+    assert {page for page in docs.PAGES if docs.blocks(page, "python|py|bash|cpp")} == {*ANYWHERE, *ELSEWHERE}
+    assert not any(docs.blocks(page, "py") for page in docs.PAGES)
+
+
+@pytest.mark.parametrize("page", docs.PAGES)
+def test_links_lead_to_a_file_and_a_heading(page):
+    path = docs.PAGES[page]
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", path.read_text(), flags=re.S)
+    for file, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
+        text = (path.parent / file if file else path).read_text()
+        headings = [
+            re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-") for line in re.findall("^#.*", text, re.M)
+        ]
+        assert heading in ("", *headings), f"{file}#{heading}"
+
+
+def test_the_reference_has_every_option_variable_and_command():
+    from kilnjit import cli, options
+
+    reference = docs.PAGES["reference"].read_text()
+    source = "".join(path.read_text() for path in ROOT.glob("src/kilnjit/**/*.py"))
+    variables = set(re.findall(r"""(?:get|folders|number|switch|is_set)\(["'](KILNJIT_[A-Z]+)""", source))
+    commands = [command.callback.__name__ for command in cli.app.registered_commands]
+    assert len(variables) > 5 and not [
+        name for name in (*options._READERS, *variables, *commands) if f"`{name}" not in reference
+    ]

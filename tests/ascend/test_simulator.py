@@ -8,7 +8,8 @@ import torch
 
 import kilnjit as kj
 from kilnjit.ascend import compile_cpp, jit_compile, load_lib
-from tests.helpers import ROOT, run, write
+from tests import docs
+from tests.helpers import ROOT, write
 
 pytestmark = [pytest.mark.ascend_sdk, pytest.mark.usefixtures("pto")]
 
@@ -141,6 +142,5 @@ def test_cube_work_is_never_done_twice_for_the_sake_of_the_second_half():
         simulated(body)(1, np.zeros(3, "int32"))
 
 
-def test_the_manuals_example_runs():
-    code = (ROOT / "docs/ascend.md").read_text().split("```python\n")[1].partition("```")[0]
-    assert run(code + "print('done')", cwd=ROOT) == "done"
+def test_the_manuals_example_runs(tmp_path):
+    docs.run_page("ascend", tmp_path)

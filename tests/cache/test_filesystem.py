@@ -1,6 +1,7 @@
 """Damaged entries, and filesystems that misbehave. The faults come from outside: real mounts, or a preloaded library."""
 
 import os
+import random
 import shutil
 import stat
 import subprocess
@@ -8,6 +9,7 @@ import subprocess
 import pytest
 
 import kilnjit as kj
+from kilnjit.cache import entries
 from tests.helpers import ROOT, Spy, files_under, finish, run, start
 
 SOURCE = "int f() { return 42; }"
@@ -60,6 +62,21 @@ def test_a_damaged_note_is_only_slower(spy, cache, damage):
     for path in files_under(cache / "notes"):
         DAMAGES[damage](path)
     assert (kj.inline(SOURCE).f(), kj.inline("int g() { return 1; }").g(), spy.compiles()) == (42, 1, 2)
+
+
+def test_an_entry_with_random_damage_is_never_served(cache):
+    folder, rng = str(kj.inline(SOURCE).f.compile().path.parent), random.Random(0)
+    good = {path: path.read_bytes() for path in files_under(folder)}
+    for _ in range(1000):
+        path, data = rng.choice(list(good.items()))
+        at = rng.randrange(rng.choice([80, len(data)]))  # The version and the checksum come first.
+        changed = data[:at] + rng.randbytes(rng.randint(0, 2)) + data[at + rng.choice([0, 1, 2, len(data)]) :]
+        if changed != data:
+            path.write_bytes(changed)
+            with pytest.raises((entries.DamagedError, entries.OtherFormatError)):
+                entries.read_artifact(folder, entries.read_manifest(folder), {})
+            path.write_bytes(data)
+    assert kj.inline(SOURCE).f.compile().cached
 
 
 def test_damaged_ptx_is_built_again(cache):

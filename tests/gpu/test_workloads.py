@@ -8,7 +8,7 @@ import torch
 
 import kilnjit as kj
 from examples import deep_gemm_bf16
-from tests import inductor, workloads
+from tests import docs, inductor, workloads
 from tests.helpers import CUDA_COMPILERS, run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.workload]
@@ -84,30 +84,27 @@ def test_cutlasss_hopper_example_as_a_program(tmp_path, curand):
     assert "Disposition: Passed" in said.stdout
 
 
-def test_a_gemm_that_inductor_generated_is_called_and_runs_alone(tmp_path, curand):
+def test_a_gemm_that_inductor_generated_is_called_and_runs_alone(tmp_path, curand, monkeypatch):
     name = inductor.write_source(tmp_path / "gemm.cu")
-    with kj.capture_sources() as collected:
-        gemm = kj.load(tmp_path / "gemm.cu", cutlass=workloads.folder("cutlass"))[name]
-        gemm.compile()
+    gemm = kj.load(tmp_path / "gemm.cu", cutlass=workloads.folder("cutlass"))[name]
     m, n, k = inductor.M, inductor.N, inductor.K
     a, b, d = (torch.randn(shape, device="cuda", dtype=torch.float16) for shape in ((m, k), (k, n), (m, n)))
-    sizes, needed = (m, n, k, 1, k, n, 0, n, 0, 0, 0, 1), ctypes.c_size_t(2**40)
-    assert gemm(None, None, None, *sizes, workspace_size=needed, workspace=None) == 0
-    assert gemm(a, b, d, *sizes, None, torch.empty(needed.value, dtype=torch.uint8, device="cuda")) == 0
+    sizes, (_, calling, building) = (m, n, k, 1, k, n, 0, n, 0, 0, 0, 1), docs.python("migrating")
+    exec(calling, {"ctypes": ctypes, "torch": torch, "gemm": gemm, "sizes": sizes, "a": a, "b": b, "d": d})
     torch.testing.assert_close(d, a @ b, rtol=1e-2, atol=1e-2)
 
-    defines = {"GENERATE_STANDALONE_RUNNER": 1, "CUTLASS_DEBUG_TRACE_LEVEL": 1}
-    runner = kj.build(collected.sources[0], kind="executable", output=tmp_path / "runner", defines=defines)
-    said = subprocess.run([runner], capture_output=True, text=True, check=True)
+    monkeypatch.chdir(tmp_path)
+    exec(building, {"kj": kj, "compiled_model": lambda _: gemm.compile(), "x": None})
+    said = subprocess.run(["./runner"], capture_output=True, text=True, check=True)
     assert "Calling Kernel" in said.stdout and not said.stderr
 
 
 def test_torch_compile_builds_its_cutlass_gemm_through_kilnjit(tmp_path, curand):
     code = """
-        import torch, kilnjit.torch
+        import torch
         from torch._inductor import config
-        from tests import inductor
-        kilnjit.torch.use_for_inductor()
+        from tests import docs, inductor
+        exec(docs.python("migrating")[0])
         a, b = (torch.randn(shape, device="cuda", dtype=torch.float16) for shape in ((256, 128), (128, 512)))
         only_cutlass = {"max_autotune": True, "max_autotune_gemm_backends": "CUTLASS", "compile_threads": 1}
         with config.patch({**inductor.settings(), **only_cutlass}), kj.capture_sources() as collected:

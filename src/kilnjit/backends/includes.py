@@ -51,10 +51,13 @@ def parse_search_path(said: str, flags: Sequence[str]) -> SearchPath:
 
 
 def parse_depfile(text: bytes, escapes_dollars: bool) -> list[str]:
-    """The prerequisites in a Makefile rule. nvcc escapes only spaces; g++ and clang also `$`, `#` and `:`."""
-    words = re.findall(r"(?:\\[ \t]|\S)+", os.fsdecode(text).replace("\\\n", " ").partition(":")[2], re.A)
+    """The prerequisites in the first Makefile rule. Only spaces part them, since clang and nvcc leave tabs as they are.
+
+    nvcc escapes only spaces; g++ and clang also `$`, `#` and `:`.
+    """
+    rule = os.fsdecode(text).replace("\\\n", " ").partition(":")[2].partition("\n")[0]
     escape = r"\\([ \t#:])|\$(\$)" if escapes_dollars else r"\\([ \t])()"
-    return [re.sub(escape, r"\1\2", word) for word in words if not word.endswith(":")]
+    return [re.sub(escape, r"\1\2", word) for word in re.findall(r"(?:\\ |[^ \t])(?:\\ |[^ ])*", rule)]
 
 
 def content(path: str) -> bytes:
