@@ -20,8 +20,10 @@ ROOT = Path(__file__).resolve().parent.parent
 @dataclass
 class Row:
     measure: str
-    ours: str
+    ours: float
+    unit: str
     peer: str
+    theirs: float
     figure: float
     target: str
     met: bool | None
@@ -35,25 +37,16 @@ class Report:
     def ratio(self, measure: str, ours: float, name: str, peer: float, unit: str, at_most: float | None = None) -> None:
         """kilnjit's cost over the peer's."""
         met = None if at_most is None else ours / peer <= at_most
-        self.add(
-            Row(
-                measure,
-                _show(ours, unit),
-                f"{name}: {_show(peer, unit)}",
-                ours / peer,
-                f"at most {at_most:g} x" if at_most else "",
-                met,
-            )
-        )
+        self.add(Row(measure, ours, unit, name, peer, ours / peer, f"at most {at_most:g} x" if at_most else "", met))
 
     def speedup(self, measure: str, ours: float, name: str, peer: float, at_least: float | None = None) -> None:
         met = None if at_least is None else peer / ours >= at_least
         target = f"at least {at_least:g} x quicker" if at_least else "x quicker"
-        self.add(Row(measure, _show(ours, "s"), f"{name}: {_show(peer, 's')}", peer / ours, target, met))
+        self.add(Row(measure, ours, "s", name, peer, peer / ours, target, met))
 
     def amount(self, measure: str, value: float, unit: str, at_most: float | None = None) -> None:
         target = "" if at_most is None else f"at most {at_most:g} {unit}"
-        self.add(Row(measure, f"{value:.3g} {unit}", "", value, target, None if at_most is None else value <= at_most))
+        self.add(Row(measure, value, unit, "", 0, value, target, None if at_most is None else value <= at_most))
 
     def add(self, row: Row) -> None:
         self.rows.append(row)
@@ -80,14 +73,15 @@ def _installed(name: str) -> bool:
         return False
 
 
-def _show(seconds: float, unit: str) -> str:
-    return f"{seconds * {'us': 1e6, 'ms': 1e3, 's': 1}[unit]:.3g} {unit}"
+def show(value: float, unit: str) -> str:
+    """Times are kept in seconds, whatever unit they are shown in."""
+    return f"{value * {'us': 1e6, 'ms': 1e3}.get(unit, 1):.3g} {unit}"
 
 
 def _line(row: Row) -> str:
     verdict = {True: "met", False: "**missed**", None: ""}[row.met]
-    figure = f"{row.figure:.3g}" if row.peer else ""
-    return f"| {row.measure} | {row.ours} | {row.peer} | {figure} | {row.target} | {verdict} |"
+    peer, figure = (f"{row.peer}: {show(row.theirs, row.unit)}", f"{row.figure:.3g}") if row.peer else ("", "")
+    return f"| {row.measure} | {show(row.ours, row.unit)} | {peer} | {figure} | {row.target} | {verdict} |"
 
 
 def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
