@@ -197,6 +197,10 @@ void from_dlpack(PyObject* object, Exporter exporter, Array& array, Hold& hold) 
 void Array::element_strides(int64_t* out) const {
   int64_t packed = 1;
   for (int axis = ndim; axis-- > 0; packed *= shape[axis]) {
+    if (strides && stride_unit == 1) {  // Dividing is slow.
+      out[axis] = strides[axis];
+      continue;
+    }
     const bool whole = strides && stride_unit && strides[axis] % stride_unit == 0;
     if (strides && !whole && shape[axis] > 1) refuse("uneven");
     out[axis] = whole ? strides[axis] / stride_unit : packed;

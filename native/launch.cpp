@@ -15,10 +15,7 @@ enum Keyword { kGrid, kBlock, kSmem, kStream, kCluster, kCooperative, kPdl, kNot
 Keyword keyword_of(PyObject* name) {
   static PyObject* const names[] = {intern("grid"),    intern("block"),       intern("smem"), intern("stream"),
                                     intern("cluster"), intern("cooperative"), intern("pdl")};
-  const bool interned = PyUnicode_CHECK_INTERNED(name);
-  for (int i = 0; i < kNotLaunch; ++i)
-    if (interned ? name == names[i] : PyUnicode_Compare(name, names[i]) == 0) return static_cast<Keyword>(i);
-  return kNotLaunch;
+  return static_cast<Keyword>(index_of(name, names));
 }
 
 // The limits are those of every GPU that CUDA 12 supports.

@@ -42,6 +42,17 @@ class Ref {
 inline Ref own(PyObject* result) { return Ref(checked(result)); }
 inline PyObject* intern(const char* text) { return checked(PyUnicode_InternFromString(text)); }
 
+// Where a keyword is among interned names, or N. One that was written in source is interned too.
+template <size_t N>
+size_t index_of(PyObject* keyword, PyObject* const (&names)[N]) {
+  for (size_t i = 0; i < N; ++i)
+    if (keyword == names[i]) return i;
+  if (!PyUnicode_CHECK_INTERNED(keyword)) [[unlikely]]
+    for (size_t i = 0; i < N; ++i)
+      if (PyUnicode_Compare(keyword, names[i]) == 0) return i;
+  return N;
+}
+
 // The attribute, or an empty Ref if the object has none.
 inline Ref optional_attribute(PyObject* object, PyObject* name) {
   Ref value(PyObject_GetAttr(object, name));

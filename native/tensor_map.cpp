@@ -34,10 +34,7 @@ struct Arguments {
     if (count) x = args[0];
     for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); ++i) {
       PyObject* name = PyTuple_GET_ITEM(keywords, i);
-      size_t at = 0;
-      while (at < std::size(names) &&
-             (PyUnicode_CHECK_INTERNED(name) ? name != names[at] : PyUnicode_Compare(name, names[at])))
-        ++at;
+      const size_t at = index_of(name, names);
       if (at == std::size(names)) reject("has no parameter %R.", name);
       if (*fields[at]) reject("got %R twice.", name);
       if (args[count + i] != Py_None) *fields[at] = args[count + i];
@@ -60,7 +57,7 @@ int read_numbers(PyObject* value, const char* name, int64_t (&out)[kMaxRank]) {
 }
 
 // The driver numbers these choices 0, then `first` bytes, twice that and four times that.
-int read_width(PyObject* value, const char* name, int first) {
+inline int read_width(PyObject* value, const char* name, int first) {
   long long bytes = 0;
   if (value && !(read_integer(value, 0, 4 * first, bytes) && (!bytes || (bytes >= first && !(bytes & (bytes - 1))))))
     reject("%s= needs 0, %d, %d or %d bytes, but got %R.", name, first, 2 * first, 4 * first, value);
@@ -228,13 +225,14 @@ PyObject* tensor_map(PyObject*, PyObject* const* args, Py_ssize_t count, PyObjec
     } catch (const Refusal& refusal) {
       raise_refusal(own(PyUnicode_FromString("tensor_map(x, *, box, ...)")).get(), refusal, x);
     }
-    PyObject* self = checked(tensor_map_type.tp_alloc(&tensor_map_type, 0));
+    PyObject* self = checked(PyObject_GC_New(PyObject, &tensor_map_type));  // Not zeroed, as tp_alloc's would be.
     as_map(self).array = Py_NewRef(x);
     as_map(self).address = array.data;
     as_map(self).encoding = encoding;
     as_map(self).device = array.device;
     as_map(self).framework = array.framework;
     std::memcpy(as_map(self).bytes, &map, sizeof map);
+    PyObject_GC_Track(self);
     return self;
   });
 }

@@ -50,5 +50,5 @@ def test_the_reference_has_every_option_variable_and_command():
     variables = set(re.findall(r"""(?:get|folders|number|switch|is_set)\(["'](KILNJIT_[A-Z]+)""", source))
     commands = [command.callback.__name__ for command in cli.app.registered_commands]
     assert len(variables) > 5 and not [
-        name for name in (*options._READERS, *variables, *commands) if f"`{name}" not in reference
+        name for name in (*options.NAMES, *variables, *commands) if f"`{name}" not in reference
     ]

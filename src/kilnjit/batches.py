@@ -40,7 +40,7 @@ def precompile(
     With an `executor`, its workers build, and need no shared disk. Every job is finished before a failure is raised.
     The CompileError's `failures` has each callable and its error.
     """
-    given = [callables] if isinstance(callables, Function | Kernel) else list(callables)
+    given: list[Any] = list(callables) if isinstance(callables, Iterable) else [callables]
     if strange := [item for item in given if not isinstance(item, Function | Kernel)]:
         raise ArgumentError(f"precompile needs functions and kernels, but got {strange[0]!r}.")
     outcomes = dict(zip(distinct := dict.fromkeys(given), run([*map(_job, distinct)], jobs, executor), strict=True))
@@ -96,7 +96,8 @@ def run(work: Sequence[Job], jobs: int | None, executor: Executor | None) -> lis
 
     if failures := [(job.subject, error) for job in work if isinstance(error := outcomes[id(job)], Error)]:
         lines = [f"{subject}: {str(error).splitlines()[0]}" for subject, error in failures[:10]]
-        summary = f"{len(failures)} of {len(work)} builds failed; the rest are done. This error's .failures has each."
+        lines += ["... and more, in this error's .failures"] * (len(failures) > len(lines))
+        summary = f"{len(failures)} of {len(work)} builds failed; the rest are done."
         raise CompileError("\n  ".join([summary, *lines]), failures=failures)
     return [(outcomes[id(job)], job.recipe in built) for job in work]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 from kilnjit import _core, backends, plans, settings, templates
 from kilnjit.errors import ArgumentError, LoadError
@@ -12,13 +12,21 @@ from kilnjit.signature import Signature
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from typing import Unpack
 
     from kilnjit.artifact import Artifact, Entry
+    from kilnjit.keywords import OptionKeywords
     from kilnjit.recipe import Recipe
-    from kilnjit.results import Compiled
+    from kilnjit.results import Compiled, CompiledKernel
     from kilnjit.variables import Symbol
 
     Extent = int | Sequence[int]
+
+
+def unpicklable(what: object) -> ArgumentError:
+    return ArgumentError(
+        f"{what!r} cannot be pickled. Load it in a module, and send other processes a function that calls it."
+    )
 
 
 class _Entry(_core.Callable):
@@ -36,7 +44,7 @@ class _Entry(_core.Callable):
 
         return results.compiled(self._program, self._name, self._on_device)
 
-    def with_options(self, **options: Any) -> Self:
+    def with_options(self, **options: Unpack[OptionKeywords]) -> Self:
         """The same entry with these options changed. `defines` and `dtypes` are added to those it has."""
         program = self._program.with_options(options)
         if program is self._program:
@@ -59,6 +67,9 @@ class _Entry(_core.Callable):
     if TYPE_CHECKING:
 
         def __getitem__(self, template_arguments: object, /) -> Self: ...
+
+    def __reduce__(self) -> NoReturn:
+        raise unpicklable(self)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -98,6 +109,21 @@ class Kernel(_Entry):
             pdl: bool = False,
             **kwargs: Any,
         ) -> None: ...
+
+        def bind(
+            self,
+            *args: Any,
+            grid: Extent,
+            block: Extent,
+            smem: int = 0,
+            stream: object = None,
+            cluster: Extent | None = None,
+            cooperative: bool = False,
+            pdl: bool = False,
+            **kwargs: Any,
+        ) -> _core.Step: ...
+
+        def compile(self) -> CompiledKernel: ...
 
     def symbol(self, name: str, *, device: int | None = None) -> Symbol:
         """A `__device__` or `__constant__` variable of this kernel's binary, on that device or the current one."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 class Error(Exception):
@@ -21,16 +21,16 @@ class CompileError(Error):
         self.failures = list(failures)
 
 
-class UnboundError(CompileError):
-    """The source compiles, but the name that was asked for is not in it."""
-
-
 class InterruptedBuildError(CompileError):
     """The compiler was killed or ran out of time, so another try would not help."""
 
 
 class ArgumentError(Error, TypeError):
     """An argument or option was refused. No native code has run."""
+
+
+class UnboundError(CompileError, ArgumentError):
+    """The source compiles, but the name that was asked for is not in it."""
 
 
 class ToolchainError(Error):
@@ -65,3 +65,11 @@ class NotPrebuiltError(Error):
 
 class CaptureError(Error):
     """A capture could not be written or read."""
+
+
+def suggestion(name: object, known: Iterable[str | None]) -> str:
+    """A sentence to end a message with, if `name` looks like a slip for one that is known."""
+    import difflib
+
+    close = difflib.get_close_matches(str(name), [*filter(None, known)], 1, cutoff=0.7)
+    return f" Did you mean {close[0]!r}?" if close else ""

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NoReturn
 
 from kilnjit import _core, sources
-from kilnjit.callables import Function, Kernel
+from kilnjit.callables import Function, Kernel, unpicklable
 from kilnjit.errors import ArgumentError
 from kilnjit.program import Program
+
+if TYPE_CHECKING:
+    from typing import Unpack
+
+    from kilnjit.keywords import OptionKeywords
 
 StrPath = str | os.PathLike[str]
 
 
-def load(paths: StrPath | Iterable[StrPath], *, lang: str | None = None, **options: Any) -> Library:
+def load(paths: StrPath | Iterable[StrPath], *, lang: str | None = None, **options: Unpack[OptionKeywords]) -> Library:
     """The functions and kernels in one or more source files. Nothing is compiled until it is used.
 
     The language comes from each file's suffix, unless `lang` is given. docs/reference.md lists the options.
@@ -22,7 +27,9 @@ def load(paths: StrPath | Iterable[StrPath], *, lang: str | None = None, **optio
     return Library(Program.of(sources.from_paths(paths, lang), options))
 
 
-def inline(source: str | bytes, lang: str = "c++", *, name: str | None = None, **options: Any) -> Library:
+def inline(
+    source: str | bytes, lang: str = "c++", *, name: str | None = None, **options: Unpack[OptionKeywords]
+) -> Library:
     """As `load`, for source text. `name` labels it in messages and in the cache."""
     return Library(Program.of([sources.from_text(source, lang, name)], options))
 
@@ -62,6 +69,15 @@ class Library(_core.Indexed):
     if TYPE_CHECKING:
 
         def __getitem__(self, name: str, /) -> Function: ...
+
+    def __dir__(self) -> list[str]:
+        """For completion: the functions that the sources seem to define."""
+        from kilnjit import naming
+
+        return ["kernel", *naming.attributes(self.__program.sources)]
+
+    def __reduce__(self) -> NoReturn:
+        raise unpicklable(self)
 
     def __deepcopy__(self, memo: object) -> Library:
         return self

@@ -54,7 +54,11 @@ def say(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    warnings.warn(f"kilnjit: {message}", RuntimeWarning, stacklevel=2)
+    """It is reported at the user's own line."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("kilnjit", "contextlib"):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(f"kilnjit: {message}", RuntimeWarning, stacklevel=level)
 
 
 def warn_once(topic: object, message: str) -> None:

@@ -24,6 +24,11 @@ def _call(name: str, on_device: bool) -> str:
     return f"lib.{name}" if name.isidentifier() and name != "kernel" else f"lib[{name!r}]"
 
 
+def attributes(sources: Sources) -> set[str]:
+    found = (item for item in _declarations(sources) if item.defined and item.space == "host" and not item.member)
+    return {item.name for item in found if item.name.isidentifier()}
+
+
 def defines(text: bytes, name: str) -> bool:
     return any(item.defined and item.name == name for item in scan.declarations(text))
 
@@ -40,7 +45,8 @@ def check(sources: Sources, name: str, has_arguments: bool, on_device: bool) -> 
     if on_device and spaces == {"host"} and all(item.has_plain_result for item in found):
         raise ArgumentError(f"{name} is a host function, not a kernel. Call it as {_call(name, False)}(...).")
     if found and all(item.template for item in found) and not has_arguments:
-        raise ArgumentError(f"{name} is a template. Give its arguments, as in {_call(name, on_device)}[np.float32, 4].")
+        ways = f"{_call(name, on_device)}[np.float32, 4] or '{name}<float, 4>'"
+        raise ArgumentError(f"{name} is a template. Give its arguments, as in {ways}.")
 
 
 def only_template(sources: Sources) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kilnjit import flags as flag_rules
-from kilnjit.errors import ArgumentError
+from kilnjit.errors import ArgumentError, suggestion
 from kilnjit.recipe import Framework
 from kilnjit.settings import DEFAULT_TIMEOUT, Settings
 from kilnjit.signature import dtype_name
@@ -57,11 +57,8 @@ class Options(NamedTuple):
         changes: dict[str, Any] = {}
         for name, value in given.items():
             if name not in _READERS:
-                import difflib
-
-                close = difflib.get_close_matches(name, _READERS, 1)
-                advice = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(_READERS)}."
-                raise ArgumentError(f"{name!r} is not an option. {advice}")
+                advice = suggestion(name, NAMES) or f" The options are {', '.join(NAMES)}."
+                raise ArgumentError(f"{name!r} is not an option.{advice}")
             changes[name] = Options._field_defaults[name] if value is None else _READERS[name](name, value)
             if value is not None and name in ("defines", "dtypes"):
                 changes[name] = tuple(sorted(dict((*getattr(self, name), *changes[name])).items()))
@@ -117,8 +114,7 @@ def _text(name: str, value: object) -> str:
 
 
 def absolute_path(name: str, value: object) -> str:
-    path = os.path.expanduser(_text(name, value))
-    if not path:
+    if not (isinstance(value, str | os.PathLike) and (path := os.path.expanduser(_text(name, value)))):
         raise _refuse(name, "a path", value)
     # abspath would drop `link/..` by its spelling, and land in another folder than the system does.
     if ".." in path.split("/"):
@@ -219,3 +215,4 @@ _READERS: dict[str, Callable[[str, object], object]] = {
     "env_prefix": lambda name, value: _text(name, value).rstrip("_"),
     "dtypes": _dtypes,
 }
+NAMES = tuple(_READERS)

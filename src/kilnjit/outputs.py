@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from kilnjit import backends, collecting, recipes, reports, scratch, settings, supply
 from kilnjit import sources as source_files
@@ -19,6 +19,11 @@ from kilnjit.program import Binary
 from kilnjit.recipe import Recipe
 from kilnjit.settings import Settings
 from kilnjit.sources import Sources
+
+if TYPE_CHECKING:
+    from typing import Unpack
+
+    from kilnjit.keywords import OptionKeywords
 
 KINDS = ("object", "shared", "executable", "cubin", "ptx")
 _BY_SUFFIX = {".o": "object", ".so": "shared", ".cubin": "cubin", ".fatbin": "cubin", ".ptx": "ptx", "": "executable"}
@@ -43,7 +48,7 @@ def build(
     output: StrPath | None = None,
     *,
     lang: str | None = None,
-    **options: Any,
+    **options: Unpack[OptionKeywords],
 ) -> Built:
     """Build an object, shared library, executable, cubin or PTX file, through the cache.
 
@@ -78,7 +83,7 @@ def compile_command(
     output: StrPath | None = None,
     *,
     lang: str | None = None,
-    **options: Any,
+    **options: Unpack[OptionKeywords],
 ) -> list[str]:
     """The one command that does what `build` would, as a list of arguments. It can be run from any folder."""
     files, base = _sources(sources, lang)
@@ -121,6 +126,10 @@ def _output_path(files: Sources, output: StrPath | None) -> str | None:
 def _recipe(files: Sources, kind: str | None, output: str | None, options: Options) -> tuple[Recipe, Options, Settings]:
     if kind is None:
         kind = "shared" if output is None else _BY_SUFFIX.get(os.path.splitext(output)[1])
+        if kind is None:
+            raise ArgumentError(
+                f"the suffix of {output} does not say what to build. Give the kind: {', '.join(KINDS)}."
+            )
     if kind not in KINDS:
         raise ArgumentError(f"kind needs one of {', '.join(KINDS)}, but got {kind!r}.")
     if kind in ("cubin", "ptx") and len(files.origins) > 1:

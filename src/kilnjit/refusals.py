@@ -6,7 +6,7 @@ import reprlib
 from typing import Any
 
 from kilnjit import _core
-from kilnjit.errors import ArgumentError
+from kilnjit.errors import ArgumentError, suggestion
 from kilnjit.signature import DTYPE_SIZES, Signature, Type, dtype_name
 
 _LAUNCH = {
@@ -42,7 +42,8 @@ def _about_call(signature: Signature, reason: str, detail: Any) -> str:
         case "keyword" if None in signature.names:
             return f"has no known parameter {detail!r}. Pass those that the source does not name by position."
         case "keyword":
-            return f"has no parameter {detail!r}."
+            advice = suggestion(detail, [*signature.names, *_LAUNCH])
+            return f"has no parameter {detail!r}.{advice or ' Shared memory is smem=.' * detail.startswith('shared')}"
         case "launch_missing":
             return f"needs {detail}=: {_LAUNCH[detail]}."
         case "launch_value":

@@ -7,6 +7,7 @@ import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kilnjit import reports, supply
 from kilnjit.artifact import Entry
@@ -66,6 +67,14 @@ class Compiled:
     def sass(self) -> str | None:
         """None for host code. Needs cuobjdump or nvdisasm."""
         return reports.sass(self._binary, self._entry)
+
+
+if TYPE_CHECKING:
+
+    class CompiledKernel(Compiled):
+        resources: Resources
+        ptx: str
+        sass: str
 
 
 def compiled(program: Program, name: str | None, on_device: bool) -> Compiled:

@@ -88,6 +88,20 @@ def test_another_reference_is_another_choice(source):
         assert best.candidate == winner
 
 
+def test_so_is_a_reference_whose_helper_or_variable_has_changed(source):
+    bump, x, module = kj.load(source).bump, np.ones(4, "float32"), {"np": np}
+    exec("def reference(x, n): return np.float32([helper(i) for i in range(n)])", module)
+
+    def tuned(change, **keywords):
+        exec(change, module)
+        best = kj.tune(bump, [WRONG, QUICK], x, 4, reference=module["reference"], repeat=1, **keywords)
+        return best.candidate, best.cached
+
+    assert tuned("def helper(i): return 3") == (QUICK, False)
+    assert tuned("extra = [0, 0, 1, 0]\ndef helper(i): return 3 + extra[i]") == (WRONG, False)
+    assert [tuned("extra[2] = 0"), tuned(""), tuned("", again=True)] == [(QUICK, False), (QUICK, True), (QUICK, False)]
+
+
 def test_no_number_is_close_to_infinity_and_a_struct_result_is_refused(cache):
     lib = kj.inline(
         "template <int N> double f() { return N ? 1 : __builtin_inf(); }\nstruct S { int i; };\nS s() { return {}; }"
@@ -106,7 +120,9 @@ def test_tolerances_and_refusals(source):
         (([QUICK], x.astype("int32"), 4), {}, "needs float32"),
         (([], x, 4), {}, "at least one"),
         (([128], x, 4), {}, "a candidate is a dict"),
-        (([{"blocks": 1}], x, 4), {}, "not an option"),
+        (([{"blocks": 1}], x, 4), {}, "Did you mean 'block'"),
+        (([{"kStep": 1}], x, 4), {}, "It takes 'template'"),
+        (([QUICK], x, 4), {"repeats": 1}, "Did you mean 'repeat'"),
         (([QUICK], x, 4), {"grid": 1}, "takes no grid="),
         (([QUICK], x, 4), {"reference": lambda x, n: x[:2]}, "laid out as x"),
         (([QUICK], x, 4), {"reference": lambda x, n: [3.0] * 4}, "laid out as x"),

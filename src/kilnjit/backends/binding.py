@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from kilnjit import templates
 from kilnjit.backends import diagnostics, glue, includes, scan, symbols
 from kilnjit.backends.glue import Request
 from kilnjit.backends.workspace import Texts
@@ -127,10 +128,16 @@ def _explained(error: CompileError, asked: Sequence[Request], source: Source) ->
         return error
     number, why = next(iter(blamed.items()))
     request = asked[number]
-    if request.overload is None and re.search(r"overload|cannot determine which instance", why):
-        why += f". If it is overloaded, give the parameter types, as in '{request.name}(float*, int)'"
-    known = sorted({item.name for item in scan.declarations(source.text) if item.defined and not item.member})
-    if request.hint is None and known:
+    defined = [item for item in scan.declarations(source.text) if item.defined and not item.member]
+    base, arguments, _ = templates.split_name(request.name)
+    namesakes, why = [item for item in defined if item.name == base], why.rstrip(".?")
+    if arguments and namesakes and not any(item.template for item in namesakes):
+        why = f"{base} is not a template"
+    elif request.overload is None and re.search(r"overload|cannot determine which instance", why):
+        pick = f"it is overloaded, give the parameter types, as in '{request.name}(float*, int)'"
+        fit = "its template arguments do not fit. Check their number, and which are types and which are values"
+        why = f"{fit}. Or, if {pick}" if arguments and len(namesakes) < 2 else f"{why}. If {pick}"
+    if request.hint is None and (known := sorted({item.name for item in defined})):
         why += f". The source defines {', '.join(known[:20])}{', ...' * (len(known) > 20)}"
     shown = request.name + (f"({request.overload})" if request.overload is not None else "")
     return UnboundError(f"{source.name} has no {shown} to call: {why}.", command=error.command, log=error.log)

@@ -21,9 +21,13 @@ def why_built(store: Store, key: Key) -> str:
     for folder, manifest in _manifests(store.states(key)):
         if changed := store.first_change(folder, manifest.inputs, key.anchors):
             return describe_change(changed, manifest.inputs[changed], key.anchors)
+    folders = re.findall(rf"source ({LINK_PREFIX}\d+)/", "\n".join(key.facts))
     newest = sorted(store.relatives(key)[:_MAX_RELATIVES], key=last_used, reverse=True)
     for _, manifest in _manifests(folder for path in newest for folder in list_folder(path, entries.NAME)):
-        if found := differences(manifest.facts, key.facts, key.anchors):
+        # A file of the same name in another folder is not an earlier version of this one.
+        if any(manifest.anchors.get(link) != key.anchors[link] for link in folders):
+            continue
+        if found := differences(manifest.facts, key.facts, {**manifest.anchors, **key.anchors}):
             return found
     return "it is not in the cache"
 

@@ -26,7 +26,9 @@ from kilnjit.errors import (
     LaunchError,
     NotPrebuiltError,
     ToolchainError,
+    suggestion,
 )
+from kilnjit.options import NAMES as OPTION_NAMES
 
 Candidate = Mapping[str, Any]
 Trials = tuple[tuple[float | None, str], ...]  # Each candidate's seconds, or why it was dropped.
@@ -53,7 +55,13 @@ class Entrant:
             raise ArgumentError(
                 f"a candidate is a dict, such as {{'template': (128, 4), 'block': 128}}, but got {candidate!r}."
             )
-        options = {name: value for name, value in candidate.items() if name not in ("template", *Launch._fields)}
+        own = ("template", *Launch._fields)
+        if unknown := [name for name in candidate if name not in (*own, *OPTION_NAMES)]:
+            advice = (
+                suggestion(unknown[0], [*own, *OPTION_NAMES]) or " It takes 'template', launch keywords and options."
+            )
+            raise ArgumentError(f"a candidate cannot have {unknown[0]!r}.{advice}")
+        options = {name: value for name, value in candidate.items() if name not in own}
         self.candidate, self.function = candidate, function.with_options(**options)
         if (arguments := candidate.get("template")) is not None:
             self.function = self.function[tuple(arguments) if isinstance(arguments, list) else arguments]

@@ -82,9 +82,7 @@ def replay(
     try:
         if target:
             os.makedirs(target, exist_ok=True)
-        elif (
-            manifest.target == "triton"
-        ):  # It has nothing to compare with, so its outputs are all that there is to see.
+        elif manifest.target == "triton":  # It has nothing to compare with, so its outputs are all there is to see.
             target = tempfile.mkdtemp(prefix="kilnjit-replay-")
     except OSError as error:
         raise CaptureError(f"{target} cannot be made: {error.strerror}.") from None

@@ -40,11 +40,14 @@ class Captures:
         self._to_skip, self._to_take = skip, count
         self._room = settings.parse_size(str(max_size), "the capture's size")
         self._numbers = itertools.count()
+        self._matched, self._passed_over = False, set[str]()
 
     def _wants(self, name: str) -> bool:
         bare = re.split(r"[<(]", name)[0]
         if not any(fnmatch.fnmatchcase(text, self._match) for text in (name, bare, bare.rpartition("::")[2])):
+            self._passed_over.add(bare)
             return False
+        self._matched = True
         with _lock:
             if self._to_skip:
                 self._to_skip -= 1
@@ -137,6 +140,8 @@ def capture(
     finally:
         _open.remove(session)
         _update()
+    if session._passed_over and not session._matched:
+        log.warn(f"no call fits match={match!r}. There were calls of {', '.join(sorted(session._passed_over)[:10])}.")
 
 
 def start_from_environment() -> None:

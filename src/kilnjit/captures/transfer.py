@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import mmap
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -36,28 +37,46 @@ def _chunks(size: int) -> Iterator[tuple[int, int]]:
     return ((start, min(CHUNK, size - start)) for start in range(0, size, CHUNK))
 
 
+class _Summed:
+    """Two buffers in turn, so that a thread can sum one chunk while the next is fetched."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self.checksum = size, 0
+
+    def chunks(self, fetch: Callable[[int, _Buffer, int], None]) -> Iterator[tuple[int, _Buffer, int]]:
+        buffers = itertools.cycle([_Buffer(self._size), _Buffer(self._size)])
+        with ThreadPoolExecutor(1) as helper:
+            summing = helper.submit(int)
+            for (start, size), buffer in zip(_chunks(self._size), buffers, strict=False):
+                fetch(start, buffer, size)
+                summing = helper.submit(zlib.crc32, buffer.bytes[:size], summing.result())
+                yield start, buffer, size
+            self.checksum = summing.result()
+
+
 def save(span: Span, folder: str, name: str) -> Blob:
-    buffer, checksum = _Buffer(span.size), 0
-    with open(f"{folder}/{name}", "wb") as file, ThreadPoolExecutor(1) as helper:
-        for start, size in _chunks(span.size):
-            span.device.copy_out(span.memory, buffer.address, span.address + start, size)
-            summing = helper.submit(zlib.crc32, buffer.bytes[:size], checksum)
+    def fetch(start: int, buffer: _Buffer, size: int) -> None:
+        span.device.copy_out(span.memory, buffer.address, span.address + start, size)
+
+    summed = _Summed(span.size)
+    with open(f"{folder}/{name}", "wb") as file:
+        for _, buffer, size in summed.chunks(fetch):
             file.write(buffer.bytes[:size])
-            checksum = summing.result()
-    return Blob(name, span.size, checksum)
+    return Blob(name, span.size, summed.checksum)
 
 
 def _read(folder: str, blob: Blob) -> Iterator[tuple[int, int, int]]:
     """Each chunk's place in the file, its address in memory, and its size."""
-    buffer, checksum = _Buffer(blob.size), 0
-    with open(f"{folder}/{blob.file}", "rb") as file, ThreadPoolExecutor(1) as helper:
-        for start, size in _chunks(blob.size):
-            if file.readinto(buffer.bytes[:size]) != size:
-                raise CaptureError(f"{folder}/{blob.file} is cut short.")
-            summing = helper.submit(zlib.crc32, buffer.bytes[:size], checksum)
+
+    def fetch(start: int, buffer: _Buffer, size: int) -> None:
+        if file.readinto(buffer.bytes[:size]) != size:
+            raise CaptureError(f"{folder}/{blob.file} is cut short.")
+
+    summed = _Summed(blob.size)
+    with open(f"{folder}/{blob.file}", "rb") as file:
+        for start, buffer, size in summed.chunks(fetch):
             yield start, buffer.address, size
-            checksum = summing.result()
-    manifest.check_sum(folder, blob, checksum)
+    manifest.check_sum(folder, blob, summed.checksum)
 
 
 def load(span: Span, folder: str, blob: Blob) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import re
 import tempfile
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -23,10 +24,7 @@ from kilnjit.captures.manifest import Launch, Manifest
 from kilnjit.captures.replaying import check_numbers
 from kilnjit.captures.stage import Order
 from kilnjit.deploy import bundles, records
-from kilnjit.errors import (
-    ArgumentError,
-    CaptureError,
-)
+from kilnjit.errors import ArgumentError, CaptureError, suggestion
 from kilnjit.library import StrPath
 from kilnjit.options import absolute_path
 from kilnjit.recipe import digest_of
@@ -79,18 +77,21 @@ def tune(
     timeout: float = 120.0,
     device: int = 0,
     quiet: bool = False,
+    again: bool = False,
     **launch: Any,
 ) -> Tuned:
     """Time each candidate on these arguments, or on a capture's, and return the quickest that is right.
 
     A candidate is a dict of `template` arguments, launch keywords, and options such as `defines`. `reference` is a
-    candidate, or a function of the arguments that writes or returns the outputs. The choice is stored.
+    candidate, or a function of the arguments that writes or returns the outputs. The choice is stored, and
+    measured anew only with `again`.
     """
     if not isinstance(function, Function | Kernel):
         raise ArgumentError(f"tune needs a function or kernel, but got {function!r}.")
     check_numbers(rtol=rtol, atol=atol, repeat=repeat, timeout=timeout, device=device)
     if unknown := [name for name in launch if name not in Launch._fields]:
-        raise ArgumentError(f"tune takes no {unknown[0]}=. Give the function's arguments by position.")
+        advice = suggestion(unknown[0], [*Launch._fields, *(tune.__kwdefaults__ or ())])
+        raise ArgumentError(f"tune takes no {unknown[0]}=." + (advice or " Give the function's arguments by position."))
     if capture is not None and (args or callable(reference)):
         raise ArgumentError("a capture takes the place of the arguments, and its reference must be a candidate.")
     folder = None if capture is None else absolute_path("capture", capture)
@@ -102,7 +103,7 @@ def tune(
     model = Entrant(function, reference, launch) if isinstance(reference, Mapping) else reference
     problem, where = _problem_of_capture(manifest, device) if manifest else _problem_of(args, function)
     index = where.index if isinstance(where, devices.Gpu) else None
-    judge = model.facts(index) if isinstance(model, Entrant) else _identity(model)
+    judge = model.facts(index) if isinstance(model, Entrant) else _identity(model, set())
     key = digest_of([[entrant.facts(index) for entrant in entrants], where.name(), problem, judge, rtol, atol])
 
     environment = function._program.options.under(settings.read()).applied_to(settings.read())
@@ -114,17 +115,11 @@ def tune(
         return digest_of([entrant.headers(index, environment) for entrant in (entrants[winner], *judges)])
 
     def stored() -> Choice | None:
-        found = (
-            item for item in _stored_choices(environment, key) if len(item.trials) == len(entrants) > item.winner >= 0
-        )
-        return next(
-            (
-                item
-                for item in found
-                if item.trials[item.winner][0] is not None and item.headers == headers(item.winner, item.trials)
-            ),
-            None,
-        )
+        for item in () if again else _stored_choices(environment, key):
+            fits = len(item.trials) == len(entrants) > item.winner >= 0 and item.trials[item.winner][0] is not None
+            if fits and item.headers == headers(item.winner, item.trials):
+                return item
+        return None
 
     cached = True
     if not (choice := stored()):
@@ -162,17 +157,35 @@ def _stored_choices(environment: settings.Settings, key: str) -> Iterator[Choice
     yield from choices.read(environment, key)
 
 
-def _identity(reference: object) -> object:
-    """Of a Python function: its code, and the plain values that it has closed over."""
+def _identity(reference: object, seen: set[int]) -> object:
+    """Of a Python function: its code, and the functions and plain values that it reaches by a bare name."""
+    if isinstance(reference, types.FunctionType | dict | list):
+        if id(reference) in seen:
+            return "seen"
+        seen.add(id(reference))
+    parts: list[object]
     if isinstance(reference, types.CodeType):
-        return [reference.co_code.hex(), reference.co_names, [*map(_identity, reference.co_consts)]]
-    if isinstance(reference, types.FunctionType):
-        held = [*(reference.__defaults__ or ()), *inspect.getclosurevars(reference).nonlocals.values()]
-        return [_identity(reference.__code__), [_identity(item) for item in held if not callable(item)]]
-    if isinstance(reference, functools.partial):
-        return [*map(_identity, (reference.func, *reference.args, *reference.keywords.values()))]
-    plain = isinstance(reference, int | float | complex | str | bytes | Function | Kernel | None)
-    return repr(reference) if plain else getattr(reference, "__qualname__", type(reference).__name__)
+        parts = [reference.co_code, reference.co_names, reference.co_consts]
+    elif isinstance(reference, types.FunctionType):
+        code, held = reference.__code__, inspect.getclosurevars(reference).nonlocals
+        parts = [code, reference.__defaults__, reference.__kwdefaults__, *held.values()]
+        # The variables of a library that it calls may differ in each process.
+        if len(seen) == 1 or not re.search(r"/lib(64)?/python3", code.co_filename):
+            parts += map(reference.__globals__.get, _names(code))
+    elif isinstance(reference, functools.partial):
+        parts = [reference.func, reference.args, reference.keywords]
+    elif isinstance(reference, tuple | list | dict):
+        parts = [*(reference.items() if isinstance(reference, dict) else reference)]
+    else:
+        plain = isinstance(reference, int | float | complex | str | bytes | Function | Kernel | None)
+        return repr(reference) if plain else getattr(reference, "__qualname__", type(reference).__name__)
+    return [_identity(part, seen) for part in parts]
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        yield from _names(inner) if isinstance(inner, types.CodeType) else ()
 
 
 def _problem_of(args: Sequence[Any], function: Function | Kernel) -> tuple[object, devices.Host]:

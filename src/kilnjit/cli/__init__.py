@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import sys
+from typing import Annotated
 
 import typer
 
+import kilnjit
 from kilnjit.cli import build, cache, captures, deploy, doctor, inspect
 from kilnjit.errors import ArgumentError, Error
 
@@ -17,6 +19,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        print(f"kilnjit {kilnjit.__version__}")
+        raise typer.Exit
+
+
 app.command()(doctor.doctor)
 app.command()(build.build)
 app.command()(inspect.inspect)
@@ -33,4 +44,4 @@ def main() -> None:
         app(prog_name="kilnjit")
     except Error as error:
         print(f"kilnjit: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ArgumentError) else 1)
+        sys.exit(2 if type(error) is ArgumentError else 1)

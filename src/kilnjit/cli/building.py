@@ -10,11 +10,12 @@ from typing import Annotated, Any
 import typer
 
 from kilnjit import languages
+from kilnjit.cli.output import repeatable
 
 # Each option, its type, its flags and its help.
 _OPTIONS: list[tuple[str, Any, tuple[str, ...], str]] = [
     ("lang", str | None, (), f"{languages.listed()}, where the suffix does not say."),
-    ("arch", str | None, (), "The devices to build for, such as 90, '8.0;9.0+PTX', dav-2201 or sim."),
+    ("arch", list[str] | None, (), "A device to build for, such as 90, 9.0+PTX, dav-2201 or sim."),
     ("compiler", str | None, (), "auto, nvrtc, nvcc, or a compiler's path."),
     ("std", str | None, (), "The language standard, such as 20."),
     ("include_dirs", list[str] | None, ("-I", "--include-dir"), "A folder of headers."),
@@ -37,6 +38,12 @@ _OPTIONS: list[tuple[str, Any, tuple[str, ...], str]] = [
 ]
 
 
+def _option(kind: Any, flags: tuple[str, ...], text: str) -> Any:
+    if kind == list[str] | None:
+        return repeatable(*flags, help=text)
+    return typer.Option(*flags, help=text, show_default=False)
+
+
 def with_build_options(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the flags above. Those that were used reach it as its `options`."""
 
@@ -54,7 +61,7 @@ def with_build_options(command: Callable[..., None]) -> Callable[..., None]:
             name,
             inspect.Parameter.KEYWORD_ONLY,
             default=False if kind is bool else None,
-            annotation=Annotated[kind, typer.Option(*flags, help=text, show_default=False)],
+            annotation=Annotated[kind, _option(kind, flags, text)],
         )
         for name, kind, flags, text in _OPTIONS
     ]

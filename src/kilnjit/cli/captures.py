@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kilnjit.cli.output import AsJson, print_json, print_table, size_text
+from kilnjit.cli.output import AsJson, print_json, print_table, repeatable, size_text
 from kilnjit.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -81,15 +81,16 @@ def tune(
         str | None,
         typer.Argument(help="A JSON file with a list of candidates, as kilnjit.tune takes.", show_default=False),
     ] = None,
-    template: Annotated[list[str] | None, typer.Option(help="Template arguments to try, such as 'float, 128'.")] = None,
-    define: Annotated[list[str] | None, typer.Option("-D", "--define", help="Values to try, as NAME=1,2,4.")] = None,
-    block: Annotated[list[int] | None, typer.Option(help="A block size to try.")] = None,
-    grid: Annotated[list[int] | None, typer.Option(help="A grid size to try.")] = None,
+    template: Annotated[list[str] | None, repeatable(help="Template arguments to try, such as 'float, 128'.")] = None,
+    define: Annotated[list[str] | None, repeatable("-D", "--define", help="Values to try, as NAME=1,2,4.")] = None,
+    block: Annotated[list[int] | None, repeatable(help="A block size to try.", metavar="N")] = None,
+    grid: Annotated[list[int] | None, repeatable(help="A grid size to try.", metavar="N")] = None,
     source: Annotated[str | None, typer.Option(help="An edited source, in place of the captured one.")] = None,
     device: Device = 0,
     rtol: Annotated[float | None, typer.Option(help="The relative tolerance.", show_default="by dtype")] = None,
     atol: Annotated[float | None, typer.Option(help="The absolute tolerance.", show_default="by dtype")] = None,
     repeat: Annotated[int, typer.Option(help="Timed calls for each candidate.", min=1)] = 10,
+    again: Annotated[bool, typer.Option("--again", help="Measure, even if a choice is stored.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Time candidates on a capture, and rank those that agree with the first. Options are combined in every way."""
@@ -119,13 +120,13 @@ def tune(
         folder, manifest, arch, source and os.path.abspath(source), templates.join_name(base, arguments, overload)
     )
     tuned = tuning.tune(
-        function, entrants, capture=folder, rtol=rtol, atol=atol, repeat=repeat, device=device, quiet=True
+        function, entrants, capture=folder, rtol=rtol, atol=atol, repeat=repeat, device=device, quiet=True, again=again
     )
     if as_json:
         return print_json(
             {"winner": tuned.candidate, "cached": tuned.cached, "trials": [*map(dataclasses.asdict, tuned.trials)]}
         )
-    print(tuned, *["This choice was stored earlier: nothing was measured."] * tuned.cached, sep="\n")
+    print(tuned, *["This choice was stored earlier: nothing was measured. --again measures."] * tuned.cached, sep="\n")
 
 
 def _read_candidates(path: str) -> list[dict[str, Any]]:

@@ -11,12 +11,12 @@ from typing import Annotated
 
 import typer
 
-from kilnjit.cli.output import AsJson, print_json, size_text
+from kilnjit.cli.output import AsJson, print_json, repeatable, size_text
 
 Records = Annotated[list[str], typer.Argument(help="Files that KILNJIT_RECORD wrote.", show_default=False)]
 Arches = Annotated[
     list[str] | None,
-    typer.Option("--arch", help="A target to build for. It can be repeated.", show_default="as recorded"),
+    repeatable("--arch", help="A target to build for.", show_default="as recorded"),
 ]
 Jobs = Annotated[int | None, typer.Option("-j", "--jobs", help="The most builds at once.", min=1, show_default=False)]
 Ray = Annotated[str | None, typer.Option("--ray", help="Build on the Ray cluster at this address.", metavar="ADDRESS")]

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 import typer
 
 import kilnjit
-from kilnjit import backends, languages, settings
+from kilnjit import backends, languages, settings, supply
 from kilnjit.backends import Check
 from kilnjit.cache.store import Store
 from kilnjit.cli.output import AsJson, print_json, print_table, size_text
@@ -43,6 +43,14 @@ def examine(environment: Settings) -> list[Finding]:
         others = "".join(f"; also reads {root}" for root in store.roots.read[1:])
         return f"{written}, up to {size_text(environment.cache_bytes)} and {environment.cache_files:,} files{others}"
 
+    def deployment() -> str:
+        from kilnjit.cache.remote import Remote
+        from kilnjit.deploy import bundles
+
+        Remote(environment)  # It reads its variables, and asks the remote nothing.
+        paths = [bundle.path for bundle in bundles.open_all(supply.bundle_paths(environment))]
+        return f"{environment.compile_policy}; bundles: {', '.join(paths) or 'none'}"
+
     def target() -> str:
         named = environment.get("KILNJIT_ARCH")
         backend, chosen = (
@@ -54,6 +62,7 @@ def examine(environment: Settings) -> list[Finding]:
     checks = [
         Check("kilnjit", lambda: f"{kilnjit.__version__} on Python {sys.version.split()[0]}", True),
         Check("cache", cache, True),
+        Check("compile", deployment, True),
     ]
     for backend in languages.backends():
         checks += backends.module(backend, "doctor").checks(environment, store.recall)

@@ -5,13 +5,17 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def repeatable(*flags: str, help: str, metavar: str = "TEXT", show_default: bool | str = False) -> Any:
+    return typer.Option(*flags, help=f"{help} It can be repeated.", metavar=metavar, show_default=show_default)
 
 
 def print_json(value: object) -> None:

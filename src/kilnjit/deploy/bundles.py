@@ -53,6 +53,7 @@ class Stored(NamedTuple):
 def add_bundle(path: StrPath) -> None:
     """Serve from this bundle too, as if KILNJIT_BUNDLE had it. A package calls this for the bundle in its wheel."""
     if (path := absolute_path("the bundle", path)) not in supply.added_bundles:
+        next(open_all([path]))  # A bad one is refused here, not at some later call.
         supply.added_bundles.append(path)
 
 

@@ -14,7 +14,7 @@ from kilnjit import settings as environment
 from kilnjit.cache import choices
 from kilnjit.cache.choices import Choice
 from kilnjit.deploy import packing, records
-from kilnjit.errors import ArgumentError, Error
+from kilnjit.errors import ArgumentError, Error, LoadError
 from kilnjit.library import StrPath
 from kilnjit.options import absolute_path
 from kilnjit.recipe import Recipe
@@ -69,6 +69,8 @@ def prebuild(
         batches.Job(recipe.label, functools.partial(_is_cached, recipe, settings), recipe, settings)
         for recipe in recipes
     )
+    if output and not work:
+        raise LoadError(f"there is nothing to bundle in {', '.join(paths)}. Run the program with KILNJIT_RECORD set.")
     for choice in tuned:
         choices.write(settings, choice)
     outcomes = batches.run(work, jobs, executor)

@@ -139,8 +139,10 @@ def read(path: str) -> tuple[list[Item], list[Choice]]:
 
 def _lines(path: str) -> Iterator[tuple[int, bytes]]:
     try:
-        if not os.path.isfile(path) or os.path.getsize(path) > MAX_BYTES:
-            raise LoadError(f"the record {path} is missing, or is past the limit of {MAX_BYTES >> 30} GiB.")
+        if not os.path.isfile(path):
+            raise LoadError(f"the record {path} is {'not a file' if os.path.exists(path) else 'missing'}.")
+        if os.path.getsize(path) > MAX_BYTES:
+            raise LoadError(f"the record {path} is past the limit of {MAX_BYTES >> 30} GiB.")
         with open(path, "rb") as file:
             lines = ((number, line.removeprefix(_BOM).strip()) for number, line in enumerate(file, 1))
             yield from ((number, line) for number, line in lines if line)

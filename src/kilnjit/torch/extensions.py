@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from kilnjit import flags, outputs
 from kilnjit import sources as source_files
-from kilnjit.errors import ArgumentError
+from kilnjit.errors import ArgumentError, suggestion
 from kilnjit.library import StrPath
 from kilnjit.options import Options, absolute_path
 from kilnjit.sources import Origin, Sources
@@ -38,7 +38,7 @@ def load(
     **unknown: object,
 ) -> Any:
     """Build a torch extension through the cache, and load it. Returns its module, or else its path."""
-    _refuse("load", unknown, extra_sycl_cflags=extra_sycl_cflags, with_sycl=with_sycl)
+    _refuse(load, unknown, extra_sycl_cflags=extra_sycl_cflags, with_sycl=with_sycl)
     if is_python_module and is_standalone:
         raise ArgumentError("is_standalone=True needs is_python_module=False.")
     origins = source_files.from_paths(sources, "c++")  # As torch does, whatever the suffix.
@@ -77,7 +77,7 @@ def load_inline(
 ) -> Any:
     """As `load`, for source text. `functions` are given bindings."""
     sycl = {"sycl_sources": sycl_sources, "extra_sycl_cflags": extra_sycl_cflags, "with_sycl": with_sycl}
-    _refuse("load_inline", unknown, **sycl)
+    _refuse(load_inline, unknown, **sycl)
 
     def unit(texts: list[str], lang: str, stem: str, *headers: str) -> Origin:
         head = [] if no_implicit_headers else [*(f"#include <{header}>" for header in headers), "#line 1"]
@@ -99,9 +99,11 @@ def _build_and_load(name: str, origins: Sequence[Origin], options: Options, as_m
     return extension.module() if as_module else binary.path
 
 
-def _refuse(function: str, unknown: Mapping[str, object], **unsupported: object) -> None:
+def _refuse(function: Callable[..., Any], unknown: Mapping[str, object], **unsupported: object) -> None:
     if given := [*unknown, *(name for name, value in unsupported.items() if value)]:
-        raise ArgumentError(f"kilnjit.torch.{function} does not support {given[0]}=. Leave it out.")
+        code = function.__code__
+        advice = suggestion(given[0], code.co_varnames[: code.co_argcount]) if unknown else ""
+        raise ArgumentError(f"kilnjit.torch.{code.co_name} does not support {given[0]}=.{advice or ' Leave it out.'}")
 
 
 def _name(name: object) -> str:

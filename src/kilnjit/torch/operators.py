@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kilnjit._core import CURRENT_STREAM
 from kilnjit.callables import Function, Kernel
-from kilnjit.errors import ArgumentError
+from kilnjit.errors import ArgumentError, suggestion
 from kilnjit.signature import Signature, Type
 
 if TYPE_CHECKING:
@@ -44,6 +44,11 @@ def custom_op(
     if not isinstance(name, str) or name.count("::") != 1:
         raise ArgumentError(f"custom_op needs a name such as 'mylib::add', but got {name!r}.")
     _check_launch(function, launch)
+    if not isinstance(computed or {}, Mapping):
+        raise ArgumentError(f"computed needs a dict by parameter name, but got {computed!r}.")
+    if outputs and not (isinstance(outputs, Mapping) and all(map(callable, outputs.values()))):
+        example = "{'out': lambda x: torch.empty_like(x)}"
+        raise ArgumentError(f"outputs needs a function for each, which makes a new tensor at every call: {example}.")
     signature = function._program.resolve(function._name, isinstance(function, Kernel))[1].signature
     assert signature is not None
     call = _Call(function, signature, outputs or {}, computed or {}, launch)
@@ -57,7 +62,8 @@ def custom_op(
 def _check_launch(function: Function | Kernel, launch: Collection[str]) -> None:
     allowed = _LAUNCH_KEYWORDS if isinstance(function, Kernel) else ()
     if unknown := [name for name in launch if name not in allowed]:
-        raise ArgumentError(f"custom_op takes no {unknown[0]}= for {function!r}.")
+        advice = suggestion(unknown[0], ["outputs", "computed", *allowed])
+        raise ArgumentError(f"custom_op takes no {unknown[0]}= for {function!r}.{advice}")
     if missing := [name for name in allowed[:2] if name not in launch]:
         raise ArgumentError(f"custom_op needs {missing[0]}= for a kernel: a number, or a function of its parameters.")
 

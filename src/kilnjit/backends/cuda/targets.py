@@ -33,7 +33,8 @@ def choose(arch: str, settings: Settings, device: int | None = None) -> tuple[st
         if text := settings.get("TORCH_CUDA_ARCH_LIST"):
             return parse(text, "TORCH_CUDA_ARCH_LIST")
         raise ToolchainError(
-            f"the GPU to build for is not known, since {error} Give arch='90', or set KILNJIT_ARCH=90."
+            f"the GPU to build for is not known, since {error} "
+            "To compile with no GPU, give arch='90' or set KILNJIT_ARCH=90."
         ) from None
 
 
