@@ -29,9 +29,8 @@ def limit(settings: Settings, bytes_each: int, asked: int | None = None) -> int:
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0))
     for folder in _cgroups("cpu"):
-        quota = _numbers(folder, "cpu.max") or _numbers(folder, "cpu.cfs_quota_us") + _numbers(
-            folder, "cpu.cfs_period_us"
-        )
+        in_version_1 = _numbers(folder, "cpu.cfs_quota_us") + _numbers(folder, "cpu.cfs_period_us")
+        quota = _numbers(folder, "cpu.max") or in_version_1
         if len(quota) == 2:
             cores = min(cores, math.ceil(quota[0] / quota[1]))
     return cores

@@ -16,7 +16,7 @@ from kilnjit.errors import ArgumentError, LoadError, SourceChangedError
 from kilnjit.library import StrPath
 from kilnjit.options import Options, absolute_path
 from kilnjit.program import Binary
-from kilnjit.recipe import Recipe
+from kilnjit.recipe import KINDS, Recipe
 from kilnjit.settings import Settings
 from kilnjit.sources import Sources
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
     from kilnjit.keywords import OptionKeywords
 
-KINDS = ("object", "shared", "executable", "cubin", "ptx")
 _BY_SUFFIX = {".o": "object", ".so": "shared", ".cubin": "cubin", ".fatbin": "cubin", ".ptx": "ptx", "": "executable"}
 
 

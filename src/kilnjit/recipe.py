@@ -18,6 +18,9 @@ LINK_PREFIX = "_kj"
 LINK = r"_kj[a-z]*\d*"
 TEXT_FOLDER = "_kjtext"  # Where a source that has no file is written.
 
+KINDS = ("object", "shared", "executable", "cubin", "ptx")
+FEATURES = ("fast_math", "lineinfo", "debug", "lto")
+
 
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
@@ -29,7 +32,7 @@ def digest_of(value: object) -> str:
 
 class Source(NamedTuple):
     path: str  # "_kj0/add.cu" or "_kjtext/add.cu"
-    lang: str  # "c", "c++" or "cuda"
+    lang: str  # A key of languages.LANGUAGES.
     text: bytes
 
     @property
@@ -52,7 +55,7 @@ class Framework(NamedTuple):
 
 class Recipe(NamedTuple):
     backend: str
-    kind: str  # "object", "shared", "executable", "cubin", "ptx" or, precompiled, "header"
+    kind: str  # One of KINDS, or "header" for a precompiled one.
     sources: tuple[Source, ...]
     # What Python will call: () for every plain function, None for nothing. Names are sought in sources[home].
     entries: tuple[str, ...] | None = ()
@@ -67,7 +70,7 @@ class Recipe(NamedTuple):
     files: tuple[str, ...] = ()  # Files that flags name, which no compiler reports having read.
     std: str = ""
     target: tuple[str, ...] = ()
-    features: tuple[str, ...] = ()  # Of "fast_math", "lineinfo", "debug" and "lto".
+    features: tuple[str, ...] = ()  # Of FEATURES.
     compiler: str = "auto"  # The key has the identity of the compiler that this leads to.
     framework: Framework | None = None
 

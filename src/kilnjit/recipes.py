@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from kilnjit import backends, flags
 from kilnjit.cache.roots import SOURCES
 from kilnjit.options import Options
-from kilnjit.recipe import LINK_PREFIX, TEXT_FOLDER, Recipe, Source, digest
+from kilnjit.recipe import FEATURES, LINK_PREFIX, TEXT_FOLDER, Recipe, Source, digest
 from kilnjit.settings import Settings
 from kilnjit.sources import Origin, backend_of
 
@@ -107,7 +107,7 @@ def _make(backend: str, kind: str, origins: Sequence[Origin], texts: Sequence[by
         roots=tuple(roots.links),
         files=tuple(roots.files),
         std=options.std,
-        features=tuple(name for name in ("fast_math", "lineinfo", "debug", "lto") if getattr(options, name)),
+        features=tuple(name for name in FEATURES if getattr(options, name)),
         compiler=options.compiler,
         framework=framework,
     )

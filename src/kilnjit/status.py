@@ -40,11 +40,8 @@ def stats() -> Stats:
 
 def available(lang: str, *, arch: object = None) -> Availability:
     """Whether this machine can build that language, for that device. It compiles nothing."""
-    origins, options, environment = (
-        [sources.from_text("", lang, None)],
-        Options().updated({"arch": arch}),
-        settings.read(),
-    )
+    origins, options = [sources.from_text("", lang, None)], Options().updated({"arch": arch})
+    environment = settings.read()
     try:
         target = recipes.target(origins, options, environment)
         recipe = recipes.prepare("cubin" if lang == "cuda" else "shared", origins, [b""], options, environment, target)

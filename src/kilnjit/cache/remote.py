@@ -78,9 +78,8 @@ class Remote:
     def _seals(self, key: Key, body: bytes) -> tuple[bytes, bytes]:
         """Both cover the key, so that no entry can pass for another."""
         checksum = hashlib.sha256(key.name.encode() + body).hexdigest().encode()
-        return checksum, hmac.new(
-            self._secret, checksum, "sha256"
-        ).hexdigest().encode() if self._secret else b"unsigned"
+        signature = hmac.new(self._secret, checksum, "sha256").hexdigest() if self._secret else "unsigned"
+        return checksum, signature.encode()
 
     def _pack(self, key: Key, artifact: Artifact) -> bytes:
         head = {

@@ -222,12 +222,11 @@ class Contest:
         parcels.write_tree(self._scratch, {"binary": origin[1].binary})
         code = Code(f"{self._scratch}/binary", origin[2].symbol, variables_of(origin[1]))
         expected, output = (self._expected, None) if judged else ("", self._expected)
-        return perform(
-            self._order._replace(code=code, launch=entrant.shape, expected=expected, output=output), self._timeout
-        )[0]
+        order = self._order._replace(code=code, launch=entrant.shape, expected=expected, output=output)
+        return perform(order, self._timeout)[0]
 
 
 def _first_line(problem: object) -> str:
-    return " ".join(
-        line.strip() for line in str(problem).splitlines()[: 1 + str(problem).partition("\n")[0].endswith(")")]
-    )
+    """With the next, if the first is only a signature."""
+    first, *rest = str(problem).splitlines() or [""]
+    return " ".join(line.strip() for line in (first, *rest[: first.endswith(")")]))

@@ -121,9 +121,8 @@ def perform(order: Order, timeout: float) -> tuple[Finding, str]:
                 command, environment, os.getcwd(), {**unset, "PYTHONPATH": ":".join(filter(None, sys.path))}
             )
         except InterruptedBuildError:
-            return Finding(
-                error=("LaunchError", f"the call had not finished after {timeout:g} s, and was stopped.")
-            ), ""
+            stopped = f"the call had not finished after {timeout:g} s, and was stopped."
+            return Finding(error=("LaunchError", stopped)), ""
         text, said = answer.read(), done.output + done.errors
     if text:
         return shapes.load(Finding, json.loads(text)), said

@@ -225,9 +225,8 @@ class Stage:
             return
         if result.kind in ("real", "complex"):
             rtol, atol = self._tolerances(result.dtype)
-            if abs(complex(returned or 0) - complex(wanted)) <= atol + rtol * abs(complex(wanted)) < math.inf and (
-                rtol or atol
-            ):
+            allowed = atol + rtol * abs(complex(wanted))
+            if (rtol or atol) and abs(complex(returned or 0) - complex(wanted)) <= allowed < math.inf:
                 return
         yield "the result", 1, (), wanted, returned
 

@@ -10,6 +10,7 @@ import typer
 from kilnjit import outputs
 from kilnjit.cli.building import with_build_options
 from kilnjit.cli.output import AsJson, print_json
+from kilnjit.recipe import KINDS
 
 
 @with_build_options
@@ -18,7 +19,7 @@ def build(
     sources: Annotated[list[str], typer.Argument(help="The source files.", show_default=False)],
     output: Annotated[str | None, typer.Option("-o", "--output", help="The file to write.", show_default=False)] = None,
     kind: Annotated[
-        str | None, typer.Option(help=f"One of {', '.join(outputs.KINDS)}.", show_default="by the output's suffix")
+        str | None, typer.Option(help=f"One of {', '.join(KINDS)}.", show_default="by the output's suffix")
     ] = None,
     print_command: Annotated[
         bool, typer.Option("--print-command", help="Print the command and build nothing.")

@@ -60,5 +60,5 @@ def _members(recipes: Iterable[Recipe], tuned: Iterable[Choice], settings: Setti
         entry = _text(Stored(*origin, [*recipe.run_paths], artifact.suffix, report, *map(digest, blobs))._asdict())
         yield from ((f"blobs/{digest(blob)}", blob) for blob in blobs)
         yield f"{bundles.folder_of(recipe)}/{digest(entry)}.json", entry
-    for choice in sorted({choice.key + choice.headers: choice for choice in tuned}.items()):  # The last of each.
-        yield f"choices/{choice[1].key}/{choice[1].headers}.json", _text(choices.to_json(choice[1]))
+    for _, choice in sorted({choice.key + choice.headers: choice for choice in tuned}.items()):  # The last of each.
+        yield f"choices/{choice.key}/{choice.headers}.json", _text(choices.to_json(choice))

@@ -17,7 +17,7 @@ from kilnjit.cache import choices, extras
 from kilnjit.cache.choices import Choice
 from kilnjit.cache.roots import SOURCES
 from kilnjit.errors import LoadError
-from kilnjit.recipe import TEXT_FOLDER, Recipe, digest, digest_of, resolve
+from kilnjit.recipe import FEATURES, KINDS, TEXT_FOLDER, Recipe, digest, digest_of, resolve
 from kilnjit.settings import Settings
 
 FORMAT = 1
@@ -129,9 +129,10 @@ def read(path: str) -> tuple[list[Item], list[Choice]]:
                 raise ValueError(
                     f"it has record format {data['format']!r}, but this kilnjit reads {FORMAT}. Upgrade it"
                 )
-            found[
-                choices.from_json(data["choice"]) if "choice" in data else _checked(shapes.load(Item, data.get("item")))
-            ] = None
+            if "choice" in data:
+                found[choices.from_json(data["choice"])] = None
+            else:
+                found[_checked(shapes.load(Item, data.get("item")))] = None
         except ValueError as error:
             raise LoadError(f"{path}:{number}: {error}.") from None
     return [item for item in found if isinstance(item, Item)], [item for item in found if isinstance(item, Choice)]
@@ -159,10 +160,10 @@ def _checked(item: Item) -> Item:
         raise ValueError(f"the path {strange[0]!r} leads out of its folder")
     known = (
         recipe.backend in languages.backends(),
-        recipe.kind in ("object", "shared", "executable", "cubin", "ptx"),
+        recipe.kind in KINDS,
         0 <= recipe.home < len(recipe.sources) and len(item.places) == len(recipe.roots),
         all(source.lang in languages.LANGUAGES for source in recipe.sources),
-        set(recipe.features) <= {"fast_math", "lineinfo", "debug", "lto"},
+        set(recipe.features) <= set(FEATURES),
         recipe.target or recipe.backend == "host" or all(source.lang in ("c", "c++") for source in recipe.sources),
     )
     if not all(known):

@@ -53,10 +53,8 @@ class _Tree:
         self.fits = sum(map(os.path.getsize, filter(os.path.isfile, real.values()))) <= MAX_TREE_BYTES
         files = {places.files[path]: includes.content(real[path]) for path in paths if self.fits}
         files |= {places.files[source.path]: source.text for source in recipe.sources if source.is_file}
-        self.roots, self.name = (
-            places.roots,
-            digest_of([places.roots, {path: digest(data) for path, data in files.items()}]),
-        )
+        self.roots = places.roots
+        self.name = digest_of([places.roots, {path: digest(data) for path, data in files.items()}])
         self.files, self._executor = files, executor
         self._lock, self._handle = threading.Lock(), None
         self._sent = False
@@ -115,10 +113,8 @@ class Dispatcher:
 
     def _ask(self, order: Order, tree: _Tree) -> Delivery:
         def result(function: Callable[..., Any], *arguments: object) -> Any:
-            future, end = (
-                self._executor.submit(function, *arguments),
-                time.monotonic() + order.timeout * (len(order.recipes) + 1),
-            )
+            future = self._executor.submit(function, *arguments)
+            end = time.monotonic() + order.timeout * (len(order.recipes) + 1)
             try:
                 while not concurrent.futures.wait([future], processes.POLL_SECONDS).done:
                     processes.check_cancelled()
