@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kilnjit as kj
+from kilnjit.captures import references
 from tests.helpers import cli, run, write
 
 SOURCE = """
@@ -100,6 +101,39 @@ def test_so_is_a_reference_whose_helper_or_variable_has_changed(source):
     assert tuned("def helper(i): return 3") == (QUICK, False)
     assert tuned("extra = [0, 0, 1, 0]\ndef helper(i): return 3 + extra[i]") == (WRONG, False)
     assert [tuned("extra[2] = 0"), tuned(""), tuned("", again=True)] == [(QUICK, False), (QUICK, True), (QUICK, False)]
+
+
+MODULE = """
+import enum, functools, time, torch, numpy as np
+t, scale, dtype, axes, mode = time.time_ns(), np.float32(2), torch.half, {"a", "b"}, enum.Enum("Mode", "A B").A
+weights = torch.rand(3)
+
+@functools.cache
+def helper(): return scale + 1
+
+def make(big):
+    if big: table = 1
+    @torch.no_grad()
+    def reference(x): return [x.t().to(dtype) * helper() * weights for _ in axes] if mode else table + reference(x)
+    return reference
+reference = make(False)
+"""
+
+
+def test_a_references_identity_changes_with_what_it_computes_and_nothing_else():
+    def identity(text):
+        exec(text, module := {"__name__": "users"})
+        return json.dumps(references.identity(module["reference"]))
+
+    assert identity(MODULE) == identity("\n\n" + MODULE)
+    edits = [
+        ("32(2)", "32(3)"),
+        ("scale + 1", "scale - 1"),
+        ("torch.half", "torch.float"),
+        ('"b"', '"c"'),
+        (").A", ").B"),
+    ]
+    assert len({identity(MODULE), *(identity(MODULE.replace(*edit)) for edit in edits)}) == 1 + len(edits)
 
 
 def test_no_number_is_close_to_infinity_and_a_struct_result_is_refused(cache):

@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
-import re
 import tempfile
-import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +13,7 @@ from kilnjit.cache import choices
 from kilnjit.cache.choices import Choice
 from kilnjit.cache.store import Store
 from kilnjit.callables import Function, Kernel
-from kilnjit.captures import devices, snapshot
+from kilnjit.captures import devices, references, snapshot
 from kilnjit.captures import manifest as manifests
 from kilnjit.captures.contest import Candidate, Contest, Entrant, Trials, show
 from kilnjit.captures.manifest import Launch, Manifest
@@ -103,7 +99,7 @@ def tune(
     model = Entrant(function, reference, launch) if isinstance(reference, Mapping) else reference
     problem, where = _problem_of_capture(manifest, device) if manifest else _problem_of(args, function)
     index = where.index if isinstance(where, devices.Gpu) else None
-    judge = model.facts(index) if isinstance(model, Entrant) else _identity(model, set())
+    judge = model.facts(index) if isinstance(model, Entrant) else references.identity(model)
     key = digest_of([[entrant.facts(index) for entrant in entrants], where.name(), problem, judge, rtol, atol])
 
     environment = function._program.options.under(settings.read()).applied_to(settings.read())
@@ -155,37 +151,6 @@ def _stored_choices(environment: settings.Settings, key: str) -> Iterator[Choice
         with contextlib.suppress(ValueError):
             yield from map(choices.from_json, bundle.choices(key))
     yield from choices.read(environment, key)
-
-
-def _identity(reference: object, seen: set[int]) -> object:
-    """Of a Python function: its code, and the functions and plain values that it reaches by a bare name."""
-    if isinstance(reference, types.FunctionType | dict | list):
-        if id(reference) in seen:
-            return "seen"
-        seen.add(id(reference))
-    parts: list[object]
-    if isinstance(reference, types.CodeType):
-        parts = [reference.co_code, reference.co_names, reference.co_consts]
-    elif isinstance(reference, types.FunctionType):
-        code, held = reference.__code__, inspect.getclosurevars(reference).nonlocals
-        parts = [code, reference.__defaults__, reference.__kwdefaults__, *held.values()]
-        # The variables of a library that it calls may differ in each process.
-        if len(seen) == 1 or not re.search(r"/lib(64)?/python3", code.co_filename):
-            parts += map(reference.__globals__.get, _names(code))
-    elif isinstance(reference, functools.partial):
-        parts = [reference.func, reference.args, reference.keywords]
-    elif isinstance(reference, tuple | list | dict):
-        parts = [*(reference.items() if isinstance(reference, dict) else reference)]
-    else:
-        plain = isinstance(reference, int | float | complex | str | bytes | Function | Kernel | None)
-        return repr(reference) if plain else getattr(reference, "__qualname__", type(reference).__name__)
-    return [_identity(part, seen) for part in parts]
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        yield from _names(inner) if isinstance(inner, types.CodeType) else ()
 
 
 def _problem_of(args: Sequence[Any], function: Function | Kernel) -> tuple[object, devices.Host]:

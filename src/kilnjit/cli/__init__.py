@@ -21,11 +21,17 @@ app = typer.Typer(
 )
 
 
-@app.callback(invoke_without_command=True)
-def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
-    if version:
+def _print_version(asked: bool) -> None:
+    if asked:
         print(f"kilnjit {kilnjit.__version__}")
         raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
 
 
 app.command()(doctor.doctor)

@@ -26,7 +26,7 @@ def build(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Build an object, shared library, executable, cubin or PTX file, and print its path."""
+    """Build a file for other programs. It may be an object, shared library, executable, cubin or PTX."""
     if print_command:
         command = outputs.compile_command(sources, kind, output, **options)
         return print_json(command) if as_json else print(shlex.join(command))

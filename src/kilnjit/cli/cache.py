@@ -61,7 +61,7 @@ def why(
     limit: Annotated[int, typer.Option(min=1, help="How many builds to explain.")] = 10,
     as_json: AsJson = False,
 ) -> None:
-    """Say why the latest builds happened, and which file has changed since."""
+    """Say why the latest builds happened. It also names a file that has changed since."""
     manifests = sorted((item.manifest for item in _matching(name) if item.manifest), key=lambda found: -found.built)
     explained = [(manifest, survey.change_since(manifest)) for manifest in manifests[:limit]]
     if as_json:
@@ -120,12 +120,12 @@ def prune(
     ] = "",
     as_json: AsJson = False,
 ) -> None:
-    """Evict the least recently used entries of the written root, and sweep up after killed builds."""
+    """Shrink the written root. It evicts the least recently used entries, and sweeps up after killed builds."""
     environment = settings.read()
     _prune(settings.parse_size(size, "--size") if size else environment.cache_bytes, environment.cache_files, as_json)
 
 
 @app.command()
 def clear(as_json: AsJson = False) -> None:
-    """Delete what this version of kilnjit has put in the written root, and nothing else."""
+    """Empty the written root. Tuning choices stay, as does all that this version of kilnjit did not write."""
     _prune(0, 0, as_json)

@@ -68,7 +68,7 @@ def export(
     output: Annotated[str, typer.Argument(help="A new folder.", show_default=False)],
     as_json: AsJson = False,
 ) -> None:
-    """Write a capture as a program with a Makefile, which runs and checks the call with no Python."""
+    """Write a capture as a C++ program with a Makefile. It runs and checks the call with no Python."""
     from kilnjit.captures import exporting
 
     exporting.export(os.path.abspath(folder), path := os.path.abspath(output))
@@ -93,7 +93,7 @@ def tune(
     again: Annotated[bool, typer.Option("--again", help="Measure, even if a choice is stored.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Time candidates on a capture, and rank those that agree with the first. Options are combined in every way."""
+    """Rank candidates on a capture. Those that disagree with the first are dropped. Options combine in every way."""
     from kilnjit import templates
     from kilnjit.captures import manifest as manifests
     from kilnjit.captures import rebuilding, tuning

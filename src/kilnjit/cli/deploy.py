@@ -37,7 +37,7 @@ def bundle(
     ray: Ray = None,
     as_json: AsJson = False,
 ) -> None:
-    """Prebuild, and write one archive that serves a machine with no compiler."""
+    """Prebuild, and write one archive. It serves a machine that has no compiler."""
     _run(records, arch, jobs, ray, output, as_json)
 
 

@@ -24,7 +24,7 @@ class Finding:
 
 
 def doctor(as_json: AsJson = False) -> None:
-    """Show what was found, why it was chosen, and what to install for what is missing."""
+    """Check the compilers, devices and settings. It says why each was chosen, and what to install."""
     findings = examine(settings.read())
     if as_json:
         print_json({finding.name: asdict(finding) for finding in findings})

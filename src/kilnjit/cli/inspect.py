@@ -31,9 +31,9 @@ def inspect(
     sass: Annotated[bool, typer.Option("--sass", help="Show the machine code too.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show the signatures and resources of a source's functions and kernels. It needs no GPU with --arch.
+    """Show a source's signatures and resources, or a capture's call.
 
-    Or show what a capture holds, which needs no device.
+    A source needs no GPU with --arch, and a capture needs no device.
     """
     if os.path.isdir(source):
         return captures.show(source, as_json)
