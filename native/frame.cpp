@@ -89,10 +89,21 @@ void Frame::pack() {
 }
 
 // The commonest arguments take a short way, since the driver's own code pushes ours out of the processor's caches
-// at every launch. It refuses nothing: whatever it is not sure of is left to pack_one.
+// at every launch. An array or an int that it is not sure of is left to pack_one, which gives the reason for a refusal.
 bool Frame::pack_usual(const Parameter& parameter, PyObject* value, void* out) {
-  if (parameter.kind == Kind::pointer) return pack_usual_tensor(parameter, value, out);
-  return parameter.kind == Kind::integer && pack_short_integer(parameter.dtype, value, out);
+  if (parameter.kind == Kind::integer) return pack_short_integer(parameter.dtype, value, out);
+  if (parameter.kind == Kind::tensor_map) return pack_map(value, out), true;
+  if (parameter.kind != Kind::pointer) return false;
+  if (value == Py_None) return *static_cast<void**>(out) = nullptr, true;
+  return pack_usual_tensor(parameter, value, out);
+}
+
+void Frame::pack_map(PyObject* value, void* out) {
+  if (!Py_IS_TYPE(value, &tensor_map_type)) refuse("type");
+  const auto& map = *reinterpret_cast<TensorMapObject*>(value);
+  check_unmoved(map);
+  note_device(map.device, map.framework);
+  std::memcpy(out, map.bytes, sizeof map.bytes);
 }
 
 bool Frame::pack_usual_tensor(const Parameter& parameter, PyObject* value, void* out) {
@@ -128,14 +139,6 @@ bool Frame::pack_usual_tensor(const Parameter& parameter, PyObject* value, void*
       if (!value || value == Py_None || value == current_stream_marker) return defer(slot, kCurrentStream);
       *static_cast<void**>(out) = stream_argument = stream_handle(value);
       return;
-    case Kind::tensor_map: {
-      if (!Py_IS_TYPE(value, &tensor_map_type)) refuse("type");
-      const auto& map = *reinterpret_cast<TensorMapObject*>(value);
-      check_unmoved(map);
-      note_device(map.device, map.framework);
-      std::memcpy(out, map.bytes, sizeof map.bytes);
-      return;
-    }
     default: return pack_record(parameter, slot, out);
   }
 }

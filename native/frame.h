@@ -78,6 +78,7 @@ class Frame {
 
   bool pack_usual(const Parameter& parameter, PyObject* value, void* out);
   bool pack_usual_tensor(const Parameter& parameter, PyObject* value, void* out);
+  void pack_map(PyObject* value, void* out);
   void pack_one(const Parameter& parameter, Slot& slot, void* out);
   Exporter exporter_for(PyObject* value) const;
   void* address_for(const Parameter& parameter, Slot& slot);

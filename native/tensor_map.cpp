@@ -44,7 +44,7 @@ struct Arguments {
 };
 
 // Returns how many there are.
-int read_numbers(PyObject* value, const char* name, int64_t (&out)[kMaxRank]) {
+inline int read_numbers(PyObject* value, const char* name, int64_t (&out)[kMaxRank]) {
   const bool several = PyTuple_Check(value) || PyList_Check(value);
   int count = 0;
   for (long long number; count < (several ? PySequence_Fast_GET_SIZE(value) : 1); ++count) {
@@ -147,7 +147,7 @@ struct Layout {
   }
 };
 
-Encoding encode(const Arguments& given, const Array& array, cuda::TensorMap& map) {
+void encode(const Arguments& given, const Array& array, Encoding& encoding, cuda::TensorMap& map) {
   if (array.memory != Memory::device && array.memory != Memory::managed)
     reject("needs an array in GPU memory. Move it to the device first.");
   if (reinterpret_cast<uintptr_t>(array.data) % 16)
@@ -163,7 +163,6 @@ Encoding encode(const Arguments& given, const Array& array, cuda::TensorMap& map
     reject("needs a stride of 1 on the last axis, but got %lld. For a column-major array, pass its transpose.", stride);
 
   // The driver wants the innermost dimension first, and strides in bytes without the innermost.
-  Encoding encoding{};
   auto &shape = encoding.shape, &strides = encoding.strides;
   auto& box = encoding.box;
   for (int axis = 0; axis < rank; ++axis) {
@@ -206,7 +205,6 @@ Encoding encode(const Arguments& given, const Array& array, cuda::TensorMap& map
   encoding.swizzle = swizzle;
   encoding.l2_promotion = promotion;
   encoding.nan_fill = nan_fill;
-  return encoding;
 }
 
 TensorMapObject& as_map(PyObject* self) { return *reinterpret_cast<TensorMapObject*>(self); }
@@ -217,23 +215,23 @@ PyObject* tensor_map(PyObject*, PyObject* const* args, Py_ssize_t count, PyObjec
     PyObject* x = unwrapped(given.x);
     ScopedHold hold;
     Array array;
-    cuda::TensorMap map;
-    Encoding encoding;
+    cuda::TensorMap map;  // The driver wants it aligned, as an object's bytes are not.
+    Ref self = own(PyObject_GC_New(PyObject, &tensor_map_type));
+    TensorMapObject& made = as_map(self.get());
+    made.array = Py_NewRef(x);
+    made.encoding = {};
     try {
       if (!describe(x, exporter_of(x), array, hold)) reject("needs an array, but got %s.", Py_TYPE(x)->tp_name);
-      encoding = encode(given, array, map);
+      encode(given, array, made.encoding, map);
     } catch (const Refusal& refusal) {
       raise_refusal(own(PyUnicode_FromString("tensor_map(x, *, box, ...)")).get(), refusal, x);
     }
-    PyObject* self = checked(PyObject_GC_New(PyObject, &tensor_map_type));  // Not zeroed, as tp_alloc's would be.
-    as_map(self).array = Py_NewRef(x);
-    as_map(self).address = array.data;
-    as_map(self).encoding = encoding;
-    as_map(self).device = array.device;
-    as_map(self).framework = array.framework;
-    std::memcpy(as_map(self).bytes, &map, sizeof map);
-    PyObject_GC_Track(self);
-    return self;
+    made.address = array.data;
+    made.device = array.device;
+    made.framework = array.framework;
+    std::memcpy(made.bytes, &map, sizeof map);
+    PyObject_GC_Track(self.get());
+    return self.release();
   });
 }
 
