@@ -23,7 +23,8 @@ test-sanitizers: .venv/test.done
 	PYTHONPATH=build/sanitized:$(wildcard .venv/lib/*/site-packages) \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc $(BIN)/python -S -m pytest --stand-in --capture=sys \
-	tests/test_arguments.py tests/test_packing.py tests/test_tensor_map.py tests/backends/test_cuda_launch.py
+	tests/test_arguments.py tests/test_packing.py tests/test_tensor_map.py tests/backends/test_cuda_launch.py \
+	tests/cache/test_filesystem.py::test_stamps_are_what_stat_says_of_each_path
 
 test-install:
 	$(PYTHON) -m tests.installs wheel

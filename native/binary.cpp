@@ -2,13 +2,17 @@
 
 #include <cxxabi.h>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
-#include <algorithm>
 #include <cfenv>
+#include <climits>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
+#include <string_view>
+#include <vector>
 
 namespace kilnjit {
 namespace {
@@ -21,25 +25,52 @@ struct Stamp {
 
 int64_t nanoseconds(timespec time) { return static_cast<int64_t>(time.tv_sec * 1000000000ull + time.tv_nsec); }
 
-Stamp stamp_of(const char* path) {
+Stamp stamp_of(int folder, const char* path) {
   struct stat status;
-  if (stat(path, &status) != 0) return {};
+  if (fstatat(folder, path, &status, 0) != 0) return {};
   return {status.st_dev, status.st_ino, status.st_size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)};
 }
 
-PyObject* stamps(PyObject*, PyObject* argument) {
-  char* paths;
-  Py_ssize_t size;
-  if (PyBytes_AsStringAndSize(argument, &paths, &size) < 0) return nullptr;
-  const Py_ssize_t count = size ? std::count(paths, paths + size, '\0') + 1 : 0;
-  PyObject* result = PyBytes_FromStringAndSize(nullptr, count * static_cast<Py_ssize_t>(sizeof(Stamp)));
-  if (!result) return nullptr;
-  char* out = PyBytes_AS_STRING(result);
-  Py_BEGIN_ALLOW_THREADS for (Py_ssize_t i = 0; i < count; ++i, paths += std::strlen(paths) + 1) {
-    const Stamp stamp = stamp_of(paths);
-    std::memcpy(out + i * sizeof stamp, &stamp, sizeof stamp);
+// Up to and with the last slash. Empty if no name follows it.
+std::string_view folder_of(std::string_view path) {
+  return path.substr(0, path.ends_with('/') ? 0 : path.rfind('/') + 1);
+}
+
+// Most of a stat is the walk to the file's folder, so neighbours in one folder share that.
+void stamp_all(const std::vector<std::string_view>& paths, char* out) {
+  for (size_t at = 0, end; at < paths.size();) {
+    const std::string_view folder = folder_of(paths[at]);
+    for (end = at + 1; end < paths.size() && folder_of(paths[end]) == folder;) ++end;
+    char name[PATH_MAX];
+    int opened = -1;
+    if (end - at > 3 && folder.size() < sizeof name) {
+      name[folder.copy(name, sizeof name)] = '\0';
+      opened = open(name, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    }
+    for (; at < end; ++at) {
+      const char* path = paths[at].data();
+      const Stamp stamp = opened < 0 ? stamp_of(AT_FDCWD, path) : stamp_of(opened, path + folder.size());
+      std::memcpy(out + at * sizeof stamp, &stamp, sizeof stamp);
+    }
+    if (opened >= 0) close(opened);
   }
-  Py_END_ALLOW_THREADS return result;
+}
+
+PyObject* stamps(PyObject*, PyObject* argument) {
+  return guarded([&] {
+    char* text;
+    Py_ssize_t size;
+    if (PyBytes_AsStringAndSize(argument, &text, &size) < 0) throw PythonError{};
+    std::vector<std::string_view> paths;
+    for (const char* path = text; size && path <= text + size; path += paths.back().size() + 1)
+      paths.emplace_back(path);
+    PyObject* result =
+        checked(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(paths.size() * sizeof(Stamp))));
+    PyThreadState* thread = PyEval_SaveThread();
+    stamp_all(paths, PyBytes_AS_STRING(result));
+    PyEval_RestoreThread(thread);
+    return result;
+  });
 }
 
 PyObject* demangled(PyObject*, PyObject* argument) {

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kilnjit import backends, collecting, recipes, reports, scratch, settings, supply
+from kilnjit import backends, collecting, recipes, scratch, settings, supply
 from kilnjit import sources as source_files
 from kilnjit.artifact import Artifact
 from kilnjit.cache.store import Store
@@ -63,7 +63,10 @@ def obtain(files: Sources, kind: str | None, options: Options, output: str | Non
     binary = Binary(recipe, supply.obtain(recipe, environment), effective, environment)
     files.admit([source.text for source in recipe.sources], ())
     collecting.note(files, options)
-    reports.apply(binary, None)
+    if effective.asks_for_reports:
+        from kilnjit import reports
+
+        reports.apply(binary, None)
     return binary
 
 

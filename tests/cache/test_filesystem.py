@@ -9,8 +9,9 @@ import subprocess
 import pytest
 
 import kilnjit as kj
+from kilnjit import inputs
 from kilnjit.cache import entries
-from tests.helpers import ROOT, Spy, files_under, finish, run, start
+from tests.helpers import ROOT, Spy, files_under, finish, run, start, write
 
 SOURCE = "int f() { return 42; }"
 CALL = f"print(kj.inline({SOURCE!r}).f(), kj.inline('int g() {{ return 7; }}').g())"
@@ -77,6 +78,22 @@ def test_an_entry_with_random_damage_is_never_served(cache):
                 entries.read_artifact(folder, entries.read_manifest(folder), {})
             path.write_bytes(data)
     assert kj.inline(SOURCE).f.compile().cached
+
+
+def test_stamps_are_what_stat_says_of_each_path(tmp_path):
+    write(tmp_path, {f"{folder}/{name}": name for folder in ("a", "a/sub", "ab") for name in ("x", "yy", "zzz")})
+    (tmp_path / "link").symlink_to("a")
+    (tmp_path / "a/broken").symlink_to("nowhere")
+    names = ["x", "yy", "zzz", "sub", "sub/", "", ".", "..", "broken", "absent"]
+    folders, rng = ["a", "ab", "a/sub", "link", "a/x", "absent", "a/" * 3000], random.Random(0)
+    paths = [f"{tmp_path}/{folder}/{name}" for folder in folders * 20 for name in rng.sample(names, rng.randint(1, 9))]
+
+    def expected(path):
+        found = os.stat(path) if os.path.exists(path) else None
+        fields = ("st_dev", "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
+        return inputs.STAMP.pack(*(getattr(found, name, 0) for name in fields))
+
+    assert inputs.split(inputs.stamps(paths)) == [*map(expected, paths)] and inputs.stamps([]) == b""
 
 
 def test_damaged_ptx_is_built_again(cache):
