@@ -76,7 +76,7 @@ def on_device(shape, dtype="float32", device=0):
 
 def claiming_device(tensor, index):
     """A torch tensor in host memory, with the device that it records overwritten."""
-    implementation = (ctypes.c_ubyte * 192).from_address(tensor._cdata)
+    implementation = (ctypes.c_ubyte * 176).from_address(tensor._cdata)
     at = bytes(implementation).rindex(b"\x00\xff\x01")  # Its kind, its index, and that it has one.
     implementation[at : at + 2] = 1, index
     assert str(tensor.device) == f"cuda:{index}"
