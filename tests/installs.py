@@ -38,7 +38,8 @@ def check(way, python, folder):
     run(python, "-m", "venv", "env")
     own = folder / "env/bin/python"
     if way == "git":
-        requirement = f"kilnjit[cuda13] @ git+{ROOT.as_uri()}"
+        # pip 23 refuses a URL that has no host.
+        requirement = f"kilnjit[cuda13] @ git+{ROOT.as_uri().replace('//', '//localhost', 1)}"
     else:
         run(python, "-m", "venv", "tools")
         run(folder / "tools/bin/python", "-m", "pip", "install", "-q", "build")
