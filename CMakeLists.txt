@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.20)
-project(kilnjit LANGUAGES CXX)
+project(kilnjit LANGUAGES C CXX)
 
 option(KILNJIT_WERROR "Treat compiler warnings as errors" OFF)
 option(KILNJIT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
@@ -21,4 +21,12 @@ include(CheckIPOSupported)
 check_ipo_supported(RESULT has_lto)
 set_target_properties(_core PROPERTIES CXX_VISIBILITY_PRESET hidden INTERPROCEDURAL_OPTIMIZATION ${has_lto})
 
-install(TARGETS _core DESTINATION kilnjit)
+# These run in and beside compilers, so they are never sanitized.
+add_library(kilnjit-observer MODULE native/tools/observer.c)
+target_link_libraries(kilnjit-observer PRIVATE ${CMAKE_DL_LIBS})
+add_executable(kilnjit-launcher native/tools/launcher.c)
+foreach(tool kilnjit-observer kilnjit-launcher)
+  target_compile_options(${tool} PRIVATE -Wall -Wextra -Wshadow $<$<BOOL:${KILNJIT_WERROR}>:-Werror>)
+endforeach()
+
+install(TARGETS _core kilnjit-observer kilnjit-launcher DESTINATION kilnjit)

@@ -1,7 +1,7 @@
 # Each target sets up what it needs in .venv. The machine needs Python 3.11 or later, make and g++.
 PYTHON ?= python3
 BIN := .venv/bin
-CORE := pyproject.toml CMakeLists.txt $(wildcard native/*) src/kilnjit/include/kilnjit/detail/compare.h
+CORE := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/tools/*) $(wildcard src/kilnjit/include/kilnjit/detail/*)
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings=cmake.define.KILNJIT_WERROR=$(if $(CI),ON,OFF)
 
 .PHONY: demo test test-ascend-sdk test-npu test-sanitizers test-install lint bench soak

@@ -1,7 +1,11 @@
 #include "array.h"
 
+#include <algorithm>
+
 #include "refusal.h"
+#include "stream.h"
 #include "tensor_map.h"
+#include "torch_tensor.h"
 
 namespace kilnjit {
 namespace {
@@ -119,26 +123,33 @@ void from_tensor(const dlpack::Tensor& tensor, Array& array, Framework framework
   place(array, tensor.device_type, tensor.device_id, framework);
 }
 
-bool says_yes(PyObject* object, PyObject* method_name) {
-  return own(PyObject_CallMethodNoArgs(object, method_name)).get() == Py_True;
-}
-
 void from_torch(PyObject* object, Array& array) {
   dlpack::Tensor tensor;
   if (!read_torch_tensor(object, tensor)) refuse("unreadable");
   from_tensor(tensor, array, Framework::torch);
-  // torch's table ignores lazy conjugation and negation. Such a tensor is complex, or the imaginary
-  // part of one, which is contiguous only when it has a single element.
-  const bool complex = tensor.code == dlpack::kComplex;
-  if (complex || (tensor.code == dlpack::kFloat && (array.count() == 1 || !array.contiguous()))) {
-    static PyObject *is_conj = intern("is_conj"), *is_neg = intern("is_neg");
-    if ((complex && says_yes(object, is_conj)) || says_yes(object, is_neg)) refuse("lazy");
+  if (is_lazy_view(object, tensor)) refuse("lazy");
+  int64_t elements = array.count();
+  if (!elements) return;
+  if (tensor.strides) {
+    elements = 1;
+    for (int axis = 0; axis < tensor.ndim; ++axis) elements += (tensor.shape[axis] - 1) * tensor.strides[axis];
   }
+  if (!has_memory(object, tensor, elements * array.itemsize)) refuse("no_memory");
 }
 
 PyObject* dlpack_method() {
   static PyObject* name = intern("__dlpack__");
   return name;
+}
+
+// A producer that is given no stream makes the default stream wait for it, which would end a graph's capture.
+bool must_not_order(PyObject* object) {
+  if (!framework_is_capturing()) return false;
+  static PyObject* device_method = intern("__dlpack_device__");
+  const Ref device(PyObject_CallMethodNoArgs(object, device_method));
+  int type, index;
+  if (!device || !PyArg_ParseTuple(device.get(), "ii", &type, &index)) refuse("unreadable");
+  return type == dlpack::kCuda || type == dlpack::kCudaManaged;
 }
 
 // The capsule is never marked as used, so dropping it runs the producer's deleter.
@@ -147,14 +158,15 @@ void from_dlpack(PyObject* object, Exporter exporter, Array& array, Hold& hold) 
   static PyObject* version = checked(Py_BuildValue("(ii)", 1, 0));
   static PyObject* do_not_wait = checked(PyLong_FromLong(-1));
   const bool cupy = exporter == Exporter::cupy;
-  PyObject* args[] = {object, cupy ? do_not_wait : Py_None, version};
+  const bool unordered = cupy || (exporter == Exporter::dlpack && must_not_order(object));
+  PyObject* args[] = {object, unordered ? do_not_wait : Py_None, version};
   hold.owner = PyObject_VectorcallMethod(dlpack_method(), args, 1, keywords);
   if (!hold.owner && PyErr_ExceptionMatches(PyExc_TypeError)) {  // A producer from before DLPack 1.0.
     PyErr_Clear();
     hold.owner = PyObject_CallMethodNoArgs(object, dlpack_method());
   }
   if (!hold.owner) refuse("unreadable");
-  const Framework framework = cupy ? Framework::cupy : Framework::other;
+  const Framework framework = cupy ? Framework::cupy : exporter == Exporter::jax ? Framework::jax : Framework::dlpack;
   if (PyCapsule_IsValid(hold.owner, "dltensor_versioned")) {
     const auto& managed =
         *static_cast<dlpack::VersionedTensor*>(PyCapsule_GetPointer(hold.owner, "dltensor_versioned"));
@@ -188,7 +200,7 @@ void from_dlpack(PyObject* object, Exporter exporter, Array& array, Hold& hold) 
   array.stride_unit = array.itemsize;
   array.dtype = dtype_named(dtype);
   array.readonly = readonly;
-  place(array, device_type, device, torch ? Framework::torch : Framework::none);
+  place(array, device_type, device, torch ? Framework::torch : Framework::interface);
   return true;
 }
 
@@ -224,17 +236,44 @@ bool describe(PyObject* object, Exporter exporter, Array& array, Hold& hold) {
   }
 }
 
-void order_before(PyObject* object, void* stream) {
-  static PyObject* keywords = checked(Py_BuildValue("(N)", intern("stream")));
+bool test_numpy_layout(PyObject* probe) {
+  ScopedHold hold;
+  Array expected, found;
+  from_buffer(probe, expected, hold.buffer);
+  const auto& source = *reinterpret_cast<NumpyArray*>(probe);
+  const Ref dtype = own(PyObject_GetAttrString(probe, "dtype"));
+  // No pointer is followed unless those on both sides of it are right.
+  if (source.data != expected.data || source.ndim != expected.ndim) return false;
+  if (reinterpret_cast<PyObject*>(source.descr) != dtype.get() || source.descr->byteorder != '=') return false;
+  if (!builtin_element(source.descr->number).size) return false;
+  from_numpy(probe, found);
+  return found.dtype == expected.dtype && found.readonly == expected.readonly &&
+         std::equal(found.shape, found.shape + found.ndim, expected.shape) &&
+         std::equal(found.strides, found.strides + found.ndim, expected.strides);
+}
+
+void order_before(PyObject* object, Framework framework, void* stream) {
+  const Untraced untraced;
   const Ref handle = own(PyLong_FromVoidPtr(stream));
-  PyObject* args[] = {object, handle.get()};
-  if (!Ref(PyObject_VectorcallMethod(dlpack_method(), args, 1, keywords))) refuse("unreadable");
+  Ref answer;
+  if (framework == Framework::interface) {
+    const Ref wait = imported("kilnjit.arrays", "wait_for_interface");
+    answer = Ref(PyObject_CallFunctionObjArgs(wait.get(), object, handle.get(), nullptr));
+  } else {
+    static PyObject* keywords = checked(Py_BuildValue("(N)", intern("stream")));
+    PyObject* args[] = {object, stream ? handle.get() : Py_None};  // For DLPack, None is the default stream.
+    answer = Ref(PyObject_VectorcallMethod(dlpack_method(), args, 1, keywords));
+  }
+  if (!answer) refuse("unreadable");
 }
 
 Ref keepsake(PyObject* object) {
   if (Py_IS_TYPE(object, &tensor_map_type)) object = reinterpret_cast<TensorMapObject*>(object)->array;
   // `tensor.data = other` and set_() would free the old memory of a tensor that is still referenced.
-  if (exporter_of(object) != Exporter::torch) return Ref::borrow(object);
+  const Exporter exporter = exporter_of(object);
+  if (exporter == Exporter::unusual)
+    return own(PyObject_CallOneArg(imported("kilnjit.arrays", "keepsake").get(), object));
+  if (exporter != Exporter::torch) return Ref::borrow(object);
   static PyObject* untyped_storage = intern("untyped_storage");
   return own(PyObject_CallMethodNoArgs(object, untyped_storage));
 }

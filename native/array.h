@@ -8,8 +8,9 @@ namespace kilnjit {
 
 enum class Memory : uint8_t { host, device, managed, npu, foreign };
 
-// Whose current stream an array follows. `other` has none, and is asked to wait for ours.
-enum class Framework : uint8_t { none, torch, cupy, other };
+// Who made a device array. torch and CuPy have a current stream, which a call follows. JAX waits until its array is
+// ready, and never changes it. The others, known by DLPack or by __cuda_array_interface__, are asked at each call.
+enum class Framework : uint8_t { none, torch, cupy, jax, dlpack, interface };
 
 struct Array {
   char* data;
@@ -64,8 +65,11 @@ struct ScopedHold : Hold {
 // False if the object is no array. `hold` must be reset. Refuses an array that cannot be read.
 bool describe(PyObject* object, Exporter exporter, Array& array, Hold& hold);
 
-// Asks a producer with no current stream to make `stream` wait until the array is ready.
-void order_before(PyObject* object, void* stream);
+// Whether NumPy's array object is laid out as describe() expects. `probe` is an array of a built-in dtype.
+bool test_numpy_layout(PyObject* probe);
+
+// Makes `stream` wait until a `dlpack` or `interface` array is ready.
+void order_before(PyObject* object, Framework framework, void* stream);
 
 // What must be referenced for the array's address to outlive the call.
 Ref keepsake(PyObject* object);

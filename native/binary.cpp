@@ -3,7 +3,10 @@
 #include <cxxabi.h>
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <link.h>
+#include <linux/memfd.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cfenv>
@@ -68,7 +71,7 @@ PyObject* stamps(PyObject*, PyObject* argument) {
         checked(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(paths.size() * sizeof(Stamp))));
     PyThreadState* thread = PyEval_SaveThread();
     stamp_all(paths, PyBytes_AS_STRING(result));
-    PyEval_RestoreThread(thread);
+    take_gil(thread);
     return result;
   });
 }
@@ -93,16 +96,45 @@ PyObject* open_library(PyObject*, PyObject* args) {
   return library ? PyLong_FromVoidPtr(library) : PyErr_Format(PyExc_OSError, "%s", dlerror());
 }
 
-PyObject* read_pointer(PyObject*, PyObject* args) {
+PyObject* symbol_address(PyObject*, PyObject* args) {
   unsigned long long library;
   const char* name;
   if (!PyArg_ParseTuple(args, "Ks", &library, &name)) return nullptr;
-  auto* variable = static_cast<void**>(dlsym(reinterpret_cast<void*>(library), name));
-  return PyLong_FromVoidPtr(variable ? *variable : nullptr);
+  return PyLong_FromVoidPtr(dlsym(reinterpret_cast<void*>(library), name));
+}
+
+PyObject* read_pointer(PyObject* module, PyObject* args) {
+  return guarded([&] {
+    auto* variable = static_cast<void**>(as_address(own(symbol_address(module, args)).get()));
+    return PyLong_FromVoidPtr(variable ? *variable : nullptr);
+  });
+}
+
+PyObject* loaded_library(PyObject*, PyObject* args) {
+  const char* name;
+  if (!PyArg_ParseTuple(args, "y", &name)) return nullptr;
+  void* library = dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
+  const link_map* map = nullptr;
+  if (!library || dlinfo(library, RTLD_DI_LINKMAP, &map) != 0) Py_RETURN_NONE;
+  PyObject* found = Py_BuildValue("(NK)", PyUnicode_DecodeFSDefault(map->l_name), uint64_t{map->l_addr});
+  dlclose(library);
+  return found;
+}
+
+// Pythons that were built on an old glibc, such as conda-forge's, have no os.memfd_create.
+PyObject* memory_file(PyObject*, PyObject* args) {
+  const char* name;
+  if (!PyArg_ParseTuple(args, "s", &name)) return nullptr;
+  const long descriptor = syscall(SYS_memfd_create, name, MFD_CLOEXEC);
+  return descriptor < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(descriptor);
 }
 
 PyMethodDef functions[] = {
     {"open_library", open_library, METH_VARARGS, "Load a shared library for good, and return its handle."},
+    {"symbol_address", symbol_address, METH_VARARGS, "The address of a symbol in a library or in what it links, or 0."},
+    {"loaded_library", loaded_library, METH_VARARGS,
+     "The path and base address of the loaded library that answers to this name, or None."},
+    {"memory_file", memory_file, METH_VARARGS, "The descriptor of a new file that lives in memory."},
     {"read_pointer", read_pointer, METH_VARARGS, "The value of a library's pointer variable, or 0."},
     {"stamps", stamps, METH_O, "The device, inode, size and times of each NUL-separated path; zeros if it is absent."},
     {"demangle", demangled, METH_O, "The C++ spelling of a symbol."},

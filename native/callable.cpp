@@ -24,8 +24,10 @@ struct Call {
       if (!kernel || !options.take_keyword(name, value)) frame.take_keyword(name, value);
     }
     frame.pack();
-    if (kernel) options.validate();
+    if (!kernel) return;
+    options.validate();
     if (frame.has(Frame::kHostMemory)) frame.map_host_memory();
+    if (options.has_stream) frame.note_named_stream(options.stream);
   }
 
   PyObject* run() {
@@ -76,7 +78,7 @@ size_t with_keywords(size_t count, PyObject* keywords) { return count + (keyword
   for (size_t i = 0; i < count; ++i) PyTuple_SET_ITEM(values.get(), i, Py_NewRef(unwrapped(args[i])));
   static PyObject* prepare = intern("_prepare");
   const Untraced untraced;
-  const Ref description = own(PyObject_CallMethodOneArg(self, prepare, values.get()));
+  const Ref description = own(waiting_at_exit([&] { return PyObject_CallMethodOneArg(self, prepare, values.get()); }));
   // Another thread may have got here first, and be using its plan.
   if (!as_callable(self).plan) as_callable(self).plan = new Plan(description.get());
 }
@@ -141,7 +143,7 @@ PyObject* describe_step(PyObject* self, PyObject*) {
     }
     Ref launch = Ref::borrow(Py_None);
     int device = frame.device;
-    void* stream = options.has_stream ? options.stream : frame.stream_argument;
+    void* stream = options.has_stream ? options.stream : frame.stream_argument.value_or(nullptr);
     if (plan.target == Target::kernel) {
       const auto extent = [](const unsigned(&of)[3]) { return Py_BuildValue("(III)", of[0], of[1], of[2]); };
       launch = own(Py_BuildValue("(NNINNN)", extent(options.grid), extent(options.block), options.shared_bytes,
@@ -152,6 +154,10 @@ PyObject* describe_step(PyObject* self, PyObject*) {
     if (device >= 0 && plan.target != Target::npu_host && !options.has_stream &&
         (!stream || plan.target == Target::kernel))
       stream = current_stream(frame.frameworks, device);
+    as_step(self).call->explaining_refusals([&] {
+      as_step(self).call->frame.order_arrays_before(stream);
+      return Py_None;
+    });
     static constexpr const char* kTargets[] = {"host", "cuda_host", "npu_host", "kernel"};
     return Py_BuildValue("(OsOOiN)", PyList_GET_ITEM(as_step(self).kept, 0), kTargets[static_cast<int>(plan.target)],
                          arguments.get(), launch.get(), device, PyLong_FromVoidPtr(stream));
@@ -171,6 +177,7 @@ PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t positional, PyO
       call->prepare(args, count, keywords);
       return Py_None;
     });
+    call->frame.mark_as_bound();
     if (call->plan.target == Target::kernel) preload(call->plan, call->frame);
 
     Ref kept = own(Py_BuildValue("[O]", self));

@@ -10,6 +10,10 @@ using Result = int;
 constexpr int kMaxDynamicSharedBytes = 8, kNonPortableClusterSize = 14;                 // CUfunction_attribute
 constexpr int kDevicePointer = 3;                                                       // CUpointer_attribute
 constexpr int kCooperative = 2, kClusterDimension = 4, kProgrammaticSerialization = 6;  // CUlaunchAttributeID
+constexpr int kNotReady = 600;                                                          // CUresult
+constexpr int kCaptureRelaxed = 2, kCaptureNone = 0;            // CUstreamCaptureMode, CUstreamCaptureStatus
+constexpr unsigned kEventDisableTiming = 2;                     // CUevent_flags
+constexpr unsigned kNoDestructorSync = 1, kMoveUserObject = 1;  // CUuserObject_flags, CUuserObjectRetain_flags
 
 struct LaunchAttribute {
   int id;

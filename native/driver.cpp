@@ -10,6 +10,12 @@ namespace {
 Driver table;
 bool opened = false;
 
+// What is known of the context that was current last. It saves asking the driver at every launch.
+struct {
+  unsigned long long id, module_id;
+  int device = -1;
+} last_context;
+
 template <class Function>
 void resolve(void* library, Function*& function, const char* name) {
   function = reinterpret_cast<Function*>(dlsym(library, name));
@@ -29,6 +35,18 @@ void resolve(void* library, Function*& function, const char* name) {
   resolve(library, table.pointer_attribute, "cuPointerGetAttribute");
   resolve(library, table.launch, "cuLaunchKernelEx");
   resolve(library, table.encode_tiled, "cuTensorMapEncodeTiled");
+  resolve(library, table.stream_context, "cuStreamGetCtx");
+  resolve(library, table.synchronize_stream, "cuStreamSynchronize");
+  resolve(library, table.capture_info, "cuStreamGetCaptureInfo_v2");
+  resolve(library, table.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
+  resolve(library, table.create_event, "cuEventCreate");
+  resolve(library, table.record_event, "cuEventRecord");
+  resolve(library, table.query_event, "cuEventQuery");
+  resolve(library, table.destroy_event, "cuEventDestroy_v2");
+  resolve(library, table.create_user_object, "cuUserObjectCreate");
+  resolve(library, table.graph_retain_user_object, "cuGraphRetainUserObject");
+  void* green = dlsym(library, "cuStreamGetGreenCtx");
+  table.stream_green_context = reinterpret_cast<decltype(table.stream_green_context)>(green);
   opened = true;
 }
 
@@ -53,19 +71,49 @@ void check(cuda::Result result, const char* action) {
     raise(own(PyObject_CallFunction(imported("kilnjit.backends.cuda.driver", "failure").get(), "is", result, action)));
 }
 
+void* graph_being_captured(void* stream) {
+  int status = cuda::kCaptureNone;
+  void* graph = nullptr;
+  if (stream) driver().capture_info(stream, &status, nullptr, &graph, nullptr, nullptr);
+  return status == cuda::kCaptureNone ? nullptr : graph;
+}
+
+void wait_for_stream(void* stream) {
+  const auto synchronize = driver().synchronize_stream;
+  PyThreadState* thread = PyEval_SaveThread();
+  const cuda::Result result = synchronize(stream);
+  take_gil(thread);
+  check(result, "waiting for a stream");
+}
+
 ContextScope::ContextScope(int device) : device_(device) {
-  static unsigned long long known_id;  // Saves asking for the same context's device at every launch.
-  static int known_device = -1;
   if (driver().context_id(nullptr, &id_) == 0) {
-    if (id_ != known_id || known_device < 0) {
-      check(table.context_device(&known_device), "reading the current device");
-      known_id = id_;
+    if (id_ != last_context.id || last_context.device < 0) inspect_current_context();
+    if (device < 0 || device == last_context.device) {
+      device_ = last_context.device;
+      id_ = last_context.module_id;
+      is_green_ = id_ != last_context.id;
+      return;
     }
-    if (device_ < 0) device_ = known_device;
-    if (device_ == known_device) return;
   }
-  if (device_ < 0) device_ = 0;
+  device_ = device < 0 ? 0 : device;
   push_primary();
+}
+
+[[gnu::cold]] void ContextScope::inspect_current_context() {
+  const unsigned long long own_id = id_;
+  check(table.context_device(&device_), "reading the current device");
+  void* green = nullptr;
+  if (table.stream_green_context && table.stream_green_context(nullptr, &green) == 0 && green) {
+    push_primary();
+    table.pop_context(&green);
+    pushed_ = false;
+  }
+  last_context = {own_id, id_, device_};
+}
+
+void ContextScope::enter_module_context() {
+  if (std::exchange(is_green_, false)) push_primary();
 }
 
 void ContextScope::push_primary() {

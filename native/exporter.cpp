@@ -1,16 +1,14 @@
 #include "exporter.h"
 
-#include <dlfcn.h>
-
 #include <cstring>
 #include <iterator>
 #include <unordered_map>
 
+#include "array.h"
+#include "torch_tensor.h"
 #include "untraced.h"
 
 namespace kilnjit {
-
-const dlpack::ExchangeApi* torch_api = nullptr;
 
 namespace {
 
@@ -25,58 +23,19 @@ auto& known = *new std::unordered_map<PyTypeObject*, Exporter>;
 PyTypeObject *last_type = nullptr, *torch_type = nullptr;  // The last that was asked about, and the last of torch's.
 Exporter last_exporter;
 
-const dlpack::ExchangeApi* exchange_api(PyObject* capsule) {
-  auto* api = static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
-  if (!api) PyErr_Clear();
-  while (api && api->major != 1) api = api->previous;
-  return api && api->tensor_from_object ? api : nullptr;
-}
-
-// The table's function copies its at::Tensor, which takes longer than all the rest of a call, and then calls this.
-void (*describe_in_place)(const void* tensor, dlpack::Tensor* out) = nullptr;
-
-const void* held_tensor(PyObject* object) { return object + 1; }
-
-bool read_in_place(PyObject* tensor, dlpack::Tensor& out) {
-  try {
-    return describe_in_place && (describe_in_place(held_tensor(tensor), &out), true);
-  } catch (const std::exception&) {  // The table turns it into a Python exception.
-    return false;
-  }
-}
-
-// Only if this torch has that very function, and keeps the at::Tensor, one pointer, right after the object's head.
-[[gnu::cold]] void look_for_short_cut(PyObject* tensor) {
-  Dl_info where;
-  void* library = dladdr(reinterpret_cast<void*>(torch_api->tensor_from_object), &where)
-                      ? dlopen(where.dli_fname, RTLD_LAZY | RTLD_NOLOAD)
-                      : nullptr;
-  void* function = library ? dlsym(library, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor") : nullptr;
-  const Ref implementation(PyObject_GetAttrString(tensor, "_cdata"));
-  if (implementation && PyLong_AsVoidPtr(implementation.get()) == *static_cast<void* const*>(held_tensor(tensor)))
-    describe_in_place = reinterpret_cast<decltype(describe_in_place)>(function);
-  take_exception();
-}
-
 [[gnu::cold]] Exporter classify(PyObject* object) {
   PyTypeObject* type = Py_TYPE(object);
   const Untraced untraced;
   PyObject* has_buffer = type->tp_as_buffer && type->tp_as_buffer->bf_getbuffer ? Py_True : Py_False;
   const Ref answer = own(PyObject_CallFunction(imported("kilnjit.arrays", "classify").get(), "OO", type, has_buffer));
   const char* name;
-  PyObject* table;
-  if (!PyArg_ParseTuple(answer.get(), "sO", &name, &table)) throw PythonError{};
+  PyObject* probe;
+  if (!PyArg_ParseTuple(answer.get(), "sO", &name, &probe)) throw PythonError{};
   Exporter exporter = Exporter::unusual;
   for (size_t i = 0; i < std::size(kNames); ++i)
     if (!std::strcmp(name, kNames[i])) exporter = static_cast<Exporter>(i);
-  if (exporter == Exporter::torch) {
-    if (const auto* api = exchange_api(table)) {
-      torch_api = api;
-      if (!describe_in_place) look_for_short_cut(object);
-    } else {
-      exporter = Exporter::unusual;
-    }
-  }
+  if (exporter == Exporter::torch && !test_torch_layout(probe)) exporter = Exporter::unusual;
+  if (exporter == Exporter::numpy && !test_numpy_layout(probe)) exporter = Exporter::buffer;
   if (known.size() >= kMaxTypes) {
     last_type = torch_type = nullptr;
     for (const auto& entry : std::exchange(known, {})) Py_DECREF(entry.first);
@@ -95,13 +54,7 @@ bool read_in_place(PyObject* tensor, dlpack::Tensor& out) {
 
 }  // namespace
 
-bool read_torch_tensor(PyObject* tensor, dlpack::Tensor& out) {
-  return read_in_place(tensor, out) || torch_api->tensor_from_object(tensor, &out) == 0;
-}
-
-bool read_recent_torch_tensor(PyObject* object, dlpack::Tensor& out) {
-  return Py_TYPE(object) == torch_type && read_in_place(object, out) && out.strides;
-}
+bool is_recent_torch_type(PyObject* object) { return Py_TYPE(object) == torch_type; }
 
 Exporter exporter_of(PyObject* object) {
   if (Py_TYPE(object) != last_type) [[unlikely]]

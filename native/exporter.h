@@ -1,13 +1,12 @@
 // What kind of thing a Python type is. kilnjit.arrays decides once a type; the core remembers.
 #pragma once
 
-#include "dlpack_abi.h"
 #include "python.h"
 
 namespace kilnjit {
 
 enum class Exporter : uint8_t {
-  torch,    // through torch's DLPack function table
+  torch,    // through torch_tensor.h
   numpy,    // straight from the array object
   cupy,     // __dlpack__, and CuPy's current stream
   jax,      // __dlpack__, never writable
@@ -26,13 +25,7 @@ enum class Exporter : uint8_t {
 
 Exporter exporter_of(PyObject* object);
 
-// Set when the first torch tensor is seen. Null before, and for a torch that has no table.
-extern const dlpack::ExchangeApi* torch_api;
-
-// Describes a tensor as torch_api does. False, with a Python exception set, if it cannot be.
-bool read_torch_tensor(PyObject* tensor, dlpack::Tensor& out);
-
-// The same if that takes no look-up, because the last torch tensor was of its type. Sets no exception.
-bool read_recent_torch_tensor(PyObject* object, dlpack::Tensor& out);
+// True if the object has the type of the last torch tensor seen. Unlike exporter_of, it never looks a type up.
+bool is_recent_torch_type(PyObject* object);
 
 }  // namespace kilnjit

@@ -1,6 +1,8 @@
 // The arguments of one call: matched to parameters, checked, and laid out as C++ expects them.
 #pragma once
 
+#include <optional>
+
 #include "array.h"
 #include "plan.h"
 #include "stream.h"
@@ -41,8 +43,20 @@ class Frame {
   // Replaces each host address by the one that the device sees, and refuses memory that is not pinned.
   void map_host_memory();
 
-  // Makes the producers that have no current stream order their work before `stream`.
+  // Finds which host arrays are pinned, since a host function may leave a copy from them in its stream.
+  void note_pinned_memory();
+
+  // Makes `stream` wait for the arrays of producers that have no current stream.
   void order_arrays_before(void* stream);
+
+  // Keeps alive, until the work that is now in `stream` has run, the arrays that their producers would not.
+  void retain_arrays(void* stream);
+
+  // Notes that the work goes to a stream that the caller has named. It may not be the arrays' own.
+  void note_named_stream(void* stream);
+
+  // A bound call is made at some later time, when nothing that describe() has ordered can be relied on.
+  void mark_as_bound() { is_bound_ = true; }
 
   // Calls `use` with a pointer to each argument, those that stand for the current stream being `stream`.
   // Threads share the frame of a bound call, so it is not written to.
@@ -51,12 +65,19 @@ class Frame {
     if (!has(kCurrentStream)) return use(arguments_);
     std::vector<void*> arguments(arguments_, arguments_ + count_);
     for (size_t i = 0; i < started_; ++i)
-      if (slots_[i].pending == kCurrentStream) arguments[i] = &stream;
+      if (slots_[i].pending & kCurrentStream) arguments[i] = &stream;
     return use(arguments.data());
   }
 
   // What is left to do for an argument once the context and the stream are known.
-  enum Pending : uint8_t { kNothing = 0, kHostMemory = 1, kUnordered = 2, kCurrentStream = 4 };
+  enum Pending : uint8_t {
+    kNothing = 0,
+    kHostMemory = 1,
+    kUnordered = 2,
+    kCurrentStream = 4,
+    kUnprotected = 8,  // Its memory could be reused while the device still needs it.
+    kManaged = 16,
+  };
   bool has(Pending pending) const { return pending_ & pending; }
 
   PyObject* value(int index) const { return index < 0 ? nullptr : slots_[index].value; }
@@ -65,20 +86,23 @@ class Frame {
 
   int device = -1;  // Of the arrays, or negative if none is on a device.
   Frameworks frameworks = 0;
-  void* stream_argument = nullptr;  // The last stream that was passed to a stream parameter.
+  std::optional<void*> stream_argument;  // The last stream that was passed to a stream parameter.
 
  private:
   struct Slot {
     PyObject* value;  // Borrowed.
-    Pending pending;
+    uint8_t pending;
+    Framework framework;  // Set along with kUnordered.
     Hold hold;
 
     void start() { pending = kNothing, hold.reset(); }
   };
 
   bool pack_usual(const Parameter& parameter, PyObject* value, void* out);
+  void warn_of_dtype(const Parameter& parameter, Dtype dtype);
   bool pack_usual_tensor(const Parameter& parameter, PyObject* value, void* out);
   void pack_map(PyObject* value, void* out);
+  void note_producer(Framework framework, Slot& slot);
   void pack_one(const Parameter& parameter, Slot& slot, void* out);
   Exporter exporter_for(PyObject* value) const;
   void* address_for(const Parameter& parameter, Slot& slot);
@@ -96,6 +120,7 @@ class Frame {
   void** const arguments_;
   Slot* const slots_;
   uint8_t pending_ = kNothing;
+  bool is_bound_ = false, on_other_stream_ = false;
   size_t started_ = 0;  // Slots from here on have only their value.
 };
 

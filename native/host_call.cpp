@@ -41,7 +41,7 @@ void run(const Plan& plan, void** arguments, void* result) {
   } catch (...) {
     thrown = describe_exception();
   }
-  PyEval_RestoreThread(thread);
+  take_gil(thread);
   if (thrown) fail("LaunchError", "%S\n  threw %s", plan.signature.get(), thrown->c_str());
 }
 
@@ -87,19 +87,39 @@ PyObject* run_on_npu(const Plan& plan, Frame& frame) {
   return result.release();
 }
 
+// Plain C++ reads managed memory on the host, so the work that writes it must have run.
+void wait_for_managed_memory(Frame& frame) {
+  const ContextScope context(frame.device);
+  void* stream = current_stream(frame.frameworks, frame.device);
+  frame.order_arrays_before(stream);
+  wait_for_stream(stream);
+}
+
+// The function may have left work in its stream. If it takes none, the default stream is the best guess.
+void retain_arrays(Frame& frame, void* stream, bool takes_stream) {
+  if (frame.stream_argument) frame.note_named_stream(stream);
+  if (frame.has(Frame::kHostMemory)) frame.note_pinned_memory();
+  if (takes_stream || !frame.has(Frame::kUnprotected) || !framework_is_capturing()) frame.retain_arrays(stream);
+}
+
 }  // namespace
 
 PyObject* call_host(const Plan& plan, Frame& frame) {
   if (plan.target == Target::npu_host) return run_on_npu(plan, frame);
   // The CUDA runtime works in the current context, so that must be the arrays'. A call with only host
-  // memory leaves the driver alone.
+  // memory leaves the driver alone, unless it has a stream too.
   std::optional<ContextScope> context;
   if (plan.target == Target::cuda_host && frame.device >= 0) context.emplace(frame.device);
-  void* stream = frame.stream_argument;
+  void* stream = frame.stream_argument.value_or(nullptr);
   // Device -1 asks a framework about its current device.
   if (frame.has(Frame::kCurrentStream)) stream = current_stream(frame.frameworks, frame.device);
+  if (plan.target == Target::host && frame.has(Frame::kManaged)) wait_for_managed_memory(frame);
   frame.order_arrays_before(stream);
-  return run_on(stream, plan, frame);
+  Ref result = own(run_on(stream, plan, frame));
+  const bool takes_stream = frame.stream_argument || frame.has(Frame::kCurrentStream);
+  if (!context && takes_stream && frame.has(Frame::kHostMemory) && driver_usable()) context.emplace(-1);
+  if (context) retain_arrays(frame, stream, takes_stream);
+  return result.release();
 }
 
 }  // namespace kilnjit

@@ -1,6 +1,9 @@
 #include "inspection.h"
 
 #include <kilnjit/detail/compare.h>
+#include <kilnjit/detail/tensor_map_bit.h>
+
+#include <cstring>
 
 #include "markers.h"
 #include "refusal.h"
@@ -60,7 +63,28 @@ PyObject* compare_memory(PyObject*, PyObject* args) {
                        static_cast<unsigned long long>(found.first), found.expected, found.actual);
 }
 
+PyObject* without_unsafe_bit(PyObject*, PyObject* args) {
+  const char *map, *packed_shape, *packed_strides;
+  Py_ssize_t map_size, shape_size, strides_size;
+  int type;
+  if (!PyArg_ParseTuple(args, "y#iy#y#", &map, &map_size, &type, &packed_shape, &shape_size, &packed_strides,
+                        &strides_size))
+    return nullptr;
+  uint64_t shape[kMaxRank], strides[kMaxRank];
+  cuda::TensorMap copy;
+  if (map_size != sizeof copy || shape_size != sizeof shape || strides_size != sizeof strides)
+    return PyErr_Format(PyExc_ValueError, "a map has 128 bytes, and its shape and strides 5 numbers each");
+  std::memcpy(&copy, map, sizeof copy);
+  std::memcpy(shape, packed_shape, sizeof shape);
+  std::memcpy(strides, packed_strides, sizeof strides);
+  clear_unsafe_bit(&copy, type, kMaxRank, shape,
+                   strides);  // An unused dimension has a stride of 0, and is passed over.
+  return PyBytes_FromStringAndSize(reinterpret_cast<char*>(&copy), sizeof copy);
+}
+
 PyMethodDef functions[] = {
+    {"clear_unsafe_bit", without_unsafe_bit, METH_VARARGS,
+     "A tensor map from the driver, as tensor_map would leave it."},
     {"describe", describe_value, METH_O,
      "An array's address, dtype, item size, shape, byte strides, memory, device and tensor map; or None."},
     {"compare", compare_memory, METH_VARARGS,

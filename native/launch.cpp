@@ -46,16 +46,31 @@ bool read_flag(PyObject* value, bool& out) {
   return valid;
 }
 
-[[gnu::cold]] Instance& load_instance(Plan& plan, const ContextScope& context) {
+[[gnu::cold]] Instance& load_instance(Plan& plan, int device) {
   const Untraced untraced;
-  const Ref handle = own(PyObject_CallFunction(plan.load.get(), "iK", context.device(), context.id()));
-  return plan.instances.emplace_back(Instance{context.id(), as_address(handle.get()), 0, false});
+  ContextScope context(device);
+  context.enter_module_context();
+  const Ref loaded =
+      own(waiting_at_exit([&] { return PyObject_CallFunction(plan.load.get(), "iK", device, context.id()); }));
+  Instance instance{context.id(), nullptr, {}, 0, false};
+  unsigned long long function;
+  auto& unit = instance.grid_unit;
+  if (!PyArg_ParseTuple(loaded.get(), "K(III)", &function, &unit[0], &unit[1], &unit[2])) throw PythonError{};
+  instance.function = reinterpret_cast<void*>(function);
+  return plan.instances.emplace_back(instance);
+}
+
+[[gnu::cold]] void count_in_clusters(unsigned (&grid)[3], const unsigned (&cluster)[3]) {
+  if (grid[0] % cluster[0] || grid[1] % cluster[1] || grid[2] % cluster[2])
+    refuse("cluster",
+           own(Py_BuildValue("((III)(III))", grid[0], grid[1], grid[2], cluster[0], cluster[1], cluster[2])));
+  for (int axis = 0; axis < 3; ++axis) grid[axis] /= cluster[axis];
 }
 
 Instance& instance_in(Plan& plan, const ContextScope& context) {
   for (Instance& instance : plan.instances)
     if (instance.context == context.id()) return instance;
-  return load_instance(plan, context);
+  return load_instance(plan, context.device());
 }
 
 // Other plans may share the function, so its limit is only ever raised.
@@ -146,20 +161,23 @@ void launch(Plan& plan, Frame& frame, const Launch& options) {
   }
   if (options.cooperative) attributes[count++] = {cuda::kCooperative, {1}};
   if (options.pdl) attributes[count++] = {cuda::kProgrammaticSerialization, {1}};
-  const cuda::LaunchConfig config{{grid[0], grid[1], grid[2]},  {block[0], block[1], block[2]},
-                                  options.shared_bytes,         stream,
-                                  count ? attributes : nullptr, count};
+  cuda::LaunchConfig config{{grid[0], grid[1], grid[2]},  {block[0], block[1], block[2]},
+                            options.shared_bytes,         stream,
+                            count ? attributes : nullptr, count};
+  const auto& unit = instance.grid_unit;
+  if ((unit[0] | unit[1] | unit[2]) != 1) count_in_clusters(config.grid, unit);
   const auto launch_kernel = driver().launch;
   if (!result) {
     // A launch blocks while the stream's queue is full, perhaps on work that another thread has to submit.
     result = frame.with_arguments(stream, [&](void** arguments) {
       PyThreadState* thread = PyEval_SaveThread();
       const cuda::Result launched = launch_kernel(&config, function, arguments, nullptr);
-      PyEval_RestoreThread(thread);
+      take_gil(thread);
       return launched;
     });
   }
   if (result) fail_launch(plan, result, function, context.device(), options);
+  frame.retain_arrays(stream);
 }
 
 }  // namespace kilnjit

@@ -15,8 +15,10 @@ PyObject* in_context(PyObject*, PyObject* args) {
   return guarded([&]() -> PyObject* {
     int device;
     PyObject* function;
-    if (!PyArg_ParseTuple(args, "iO", &device, &function)) return nullptr;
-    const ContextScope context(device);
+    int for_modules = false;
+    if (!PyArg_ParseTuple(args, "iO|p", &device, &function, &for_modules)) return nullptr;
+    ContextScope context(device);
+    if (for_modules) context.enter_module_context();
     return PyObject_CallFunction(function, "iK", context.device(), context.id());
   });
 }
@@ -31,7 +33,7 @@ PyObject* dtype_of_format(PyObject*, PyObject* args) {
 PyMethodDef functions[] = {
     {"dtype_of_format", dtype_of_format, METH_VARARGS, "The dtype of a buffer with this format and item size."},
     {"in_context", in_context, METH_VARARGS,
-     "Call function(device, context id) in the context that a launch would use."},
+     "Call function(device, context id) in the context that a launch would use, or in the one that has its modules."},
     {}};
 
 PyModuleDef definition = {

@@ -1,6 +1,7 @@
 #include "numbers.h"
 
 #include <climits>
+#include <cstdlib>
 #include <cstring>
 #include <optional>
 
@@ -68,6 +69,23 @@ bool is_real(PyObject* value) {
   return exporter == Exporter::real || exporter == Exporter::integer || exporter == Exporter::boolean;
 }
 
+// A long double can hold a 64-bit integer and a numpy.longdouble exactly, which a double cannot.
+[[gnu::cold]] bool store_long_double(PyObject* value, void* out) {
+  if (PyFloat_Check(value)) return false;
+  if (PyLong_Check(value) || exporter_of(value) == Exporter::integer) {
+    const Ref digits = own(PyNumber_ToBase(value, 16));
+    store(out, std::strtold(PyUnicode_AsUTF8(digits.get()), nullptr));
+    return true;
+  }
+  Py_buffer view;
+  if (!PyObject_CheckBuffer(value)) return false;
+  if (PyObject_GetBuffer(value, &view, PyBUF_FORMAT) < 0) refuse("type");
+  const bool is_long_double = dtype_from_format(view.format, view.itemsize) == Dtype::longdouble;
+  if (is_long_double) store(out, fetch<long double>(view.buf));
+  PyBuffer_Release(&view);
+  return is_long_double;
+}
+
 // Returns the size of what it stored.
 size_t store_real(Dtype dtype, double value, void* out) {
   switch (dtype) {
@@ -124,6 +142,7 @@ void pack_integer(Dtype dtype, PyObject* value, void* out) {
 
 void pack_real(Dtype dtype, PyObject* value, void* out) {
   if (!is_real(value)) refuse("type");
+  if (dtype == Dtype::longdouble && store_long_double(value, out)) return;
   const double number = PyFloat_AsDouble(value);
   if (number == -1 && PyErr_Occurred()) refuse("range");
   store_real(dtype, number, out);

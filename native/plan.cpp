@@ -16,25 +16,31 @@ Enum named(const char* name, const char* const (&names)[N]) {
   fail("LoadError", "the call core does not know '%s'. Reinstall kilnjit.", name);
 }
 
+DtypeSet dtypes_named(PyObject* names) {
+  DtypeSet dtypes = 0;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); ++i) {
+    const char* name = PyUnicode_AsUTF8(PyTuple_GET_ITEM(names, i));
+    if (!name) throw PythonError{};
+    dtypes |= std::strcmp(name, "any") ? bit(dtype_named(name)) : kAnyDtype;
+  }
+  return dtypes;
+}
+
 Parameter read_parameter(PyObject* description) {
   Parameter parameter{};
-  PyObject *name, *accepts;
+  PyObject *name, *accepts, *doubtful;
   const char *kind, *dtype;
   int writes, takes_stream, takes_text;
-  if (!PyArg_ParseTuple(description, "OssO!IIIIppp", &name, &kind, &dtype, &PyTuple_Type, &accepts, &parameter.size,
-                        &parameter.align, &parameter.rank, &parameter.element_size, &writes, &takes_stream,
-                        &takes_text))
+  if (!PyArg_ParseTuple(description, "OssO!O!IIIIppp", &name, &kind, &dtype, &PyTuple_Type, &accepts, &PyTuple_Type,
+                        &doubtful, &parameter.size, &parameter.align, &parameter.rank, &parameter.element_size, &writes,
+                        &takes_stream, &takes_text))
     throw PythonError{};
   parameter.name = Ref::borrow(name);
   parameter.kind = named<Kind>(kind, {"pointer", "tensor", "integer", "real", "complex", "stream", "record",
                                       "tensor_map", "none", "text", "status"});
   parameter.dtype = dtype_named(dtype);
-  parameter.accepts = PyTuple_GET_SIZE(accepts) ? 0 : kAnyDtype;
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(accepts); ++i) {
-    const char* accepted = PyUnicode_AsUTF8(PyTuple_GET_ITEM(accepts, i));
-    if (!accepted) throw PythonError{};
-    parameter.accepts |= bit(dtype_named(accepted));
-  }
+  parameter.doubtful = dtypes_named(doubtful);
+  parameter.accepts = dtypes_named(accepts) & ~parameter.doubtful;
   parameter.writes = writes;
   parameter.takes_stream = takes_stream;
   parameter.takes_text = takes_text;

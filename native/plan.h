@@ -15,7 +15,8 @@ struct Parameter {
   Ref name;  // Interned, or None.
   Kind kind;
   Dtype dtype;                  // Of a value.
-  DtypeSet accepts;             // Of a pointer's or a tensor's elements.
+  mutable DtypeSet accepts;     // Of a pointer's or a tensor's elements.
+  DtypeSet doubtful;            // These join `accepts` after one warning.
   uint32_t size;                // Of the argument.
   uint32_t align;               // That an address must have.
   uint32_t rank, element_size;  // Of a tensor.
@@ -27,6 +28,7 @@ struct Parameter {
 struct Instance {
   unsigned long long context;
   void* function;
+  unsigned grid_unit[3];  // How many blocks the driver launches for each one in the grid that it is given.
   unsigned shared_limit;
   bool large_clusters;
 };
@@ -38,8 +40,8 @@ struct Plan {
   explicit Plan(PyObject* description);
 
   Ref signature;  // For messages.
-  // Kernels: device, context id -> function handle. NPUs: device -> a context manager that yields the stream.
-  // Others: status -> its text.
+  // Kernels: device, context id -> function handle and grid unit. NPUs: device -> a context manager that yields the
+  // stream. Others: status -> its text.
   Ref load;
   Target target;
   int usual_device;  // As DLPack numbers them. 0 for none.

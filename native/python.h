@@ -3,6 +3,8 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <cxxabi.h>
+#include <unistd.h>
 
 #include <exception>
 #include <new>
@@ -108,6 +110,21 @@ PyObject* guarded(Body&& body) {
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();
   }
+}
+
+// Before Python 3.14, a daemon thread that wants the GIL after the interpreter has ended is stopped by pthread_exit.
+// That would run our destructors without the GIL, so the thread waits here for the process to end instead.
+template <class Body>
+auto waiting_at_exit(Body&& body) {
+  try {
+    return body();
+  } catch (const abi::__forced_unwind&) {
+    for (;;) pause();
+  }
+}
+
+inline void take_gil(PyThreadState* thread) {
+  waiting_at_exit([&] { PyEval_RestoreThread(thread); });
 }
 
 // Method tables hold every calling convention as one pointer type.

@@ -1,6 +1,8 @@
 #include "stream.h"
 
+#include "driver.h"
 #include "refusal.h"
+#include "torch_tensor.h"
 
 namespace kilnjit {
 namespace {
@@ -35,9 +37,15 @@ bool is_imported(PyObject* name) { return PyDict_GetItem(PyImport_GetModuleDict(
 
 // torch has no stream but the default before it starts CUDA, and asking would start it.
 bool torch_uses_cuda() {
-  static PyObject *module = intern("torch.cuda"), *flag = intern("_initialized");
-  PyObject* cuda = PyDict_GetItem(PyImport_GetModuleDict(), module);
-  return cuda && optional_attribute(cuda, flag).get() == Py_True;
+  static PyObject *module = intern("torch.cuda"), *getter = nullptr;
+  if (!getter) {
+    if (!is_imported(module)) return false;
+    const Untraced untraced;
+    Ref answer = own(PyObject_CallNoArgs(imported("kilnjit.arrays", "torch_started_getter").get()));
+    if (answer.get() == Py_None) return false;
+    getter = answer.release();
+  }
+  return own(PyObject_CallNoArgs(getter)).get() == Py_True;
 }
 
 }  // namespace
@@ -62,7 +70,9 @@ void* stream_handle(PyObject* object) {
       const Ref answer = own(PyObject_CallNoArgs(method.get()));
       return handle_from(own(PySequence_GetItem(answer.get(), 1)).get());
     }
-    return handle_from(own(PyNumber_Long(object)).get());  // cuda.bindings
+    if (PyNumber_Check(object)) return handle_from(own(PyNumber_Long(object)).get());  // cuda.bindings
+    const Untraced untraced;
+    return handle_from(own(PyObject_CallOneArg(imported("kilnjit.arrays", "torch_stream_handle").get(), object)).get());
   }
   refuse("stream");
 }
@@ -78,6 +88,20 @@ void* current_stream(Frameworks present, int device) {
   static PyObject* cupy_module = intern("cupy.cuda");
   if (void* stream = torch_uses_cuda() ? torch_stream(device) : nullptr) return stream;
   return is_imported(cupy_module) ? cupy_stream(device) : nullptr;
+}
+
+bool is_current_stream(void* stream, Frameworks present, int device) {
+  if ((present & bit(Framework::torch)) && torch_stream(device) != stream) return false;
+  return !(present & bit(Framework::cupy)) || cupy_stream(device) == stream;
+}
+
+bool framework_is_capturing() {
+  try {
+    return graph_being_captured(current_stream(0, -1)) != nullptr;
+  } catch (const PythonError&) {  // CuPy has been imported, but cannot use a device.
+    take_exception();
+    return false;
+  }
 }
 
 }  // namespace kilnjit

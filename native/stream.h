@@ -16,4 +16,10 @@ void* stream_handle(PyObject* object);
 // such a thing, that of whichever is imported.
 void* current_stream(Frameworks present, int device);
 
+// Whether `stream` is the current one of each framework that is present and has such a thing.
+bool is_current_stream(void* stream, Frameworks present, int device);
+
+// Whether the current stream of torch or CuPy is being captured into a graph.
+bool framework_is_capturing();
+
 }  // namespace kilnjit

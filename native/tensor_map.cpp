@@ -1,5 +1,7 @@
 #include "tensor_map.h"
 
+#include <kilnjit/detail/tensor_map_bit.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -8,6 +10,7 @@
 #include "markers.h"
 #include "numbers.h"
 #include "refusal.h"
+#include "torch_tensor.h"
 
 namespace kilnjit {
 
@@ -200,6 +203,7 @@ void encode(const Arguments& given, const Array& array, Encoding& encoding, cuda
   check(driver().encode_tiled(&map, element.type, rank, array.data, shape, strides + 1, box, kSteps, 0, swizzle,
                               promotion, nan_fill),
         "encoding a tensor map");
+  clear_unsafe_bit(&map, element.type, rank, shape, strides + 1);
   encoding.type = element.type;
   encoding.rank = rank;
   encoding.swizzle = swizzle;
@@ -245,10 +249,14 @@ PyMethodDef functions[] = {
 }  // namespace
 
 void check_unmoved(const TensorMapObject& map) {
-  if (map.framework != Framework::torch || !torch_api) return;
-  dlpack::Tensor now;
-  if (!read_torch_tensor(map.array, now)) refuse("unreadable");
-  if (static_cast<char*>(now.data) + now.byte_offset != map.address) refuse("moved");
+  if (map.framework != Framework::torch) return;
+  dlpack::Tensor tensor;
+  if (is_recent_torch_type(map.array) && read_torch_tensor_quietly(map.array, tensor) &&
+      static_cast<char*>(tensor.data) + tensor.byte_offset == map.address)
+    return;
+  ScopedHold hold;
+  Array now;
+  if (!describe(map.array, exporter_of(map.array), now, hold) || now.data != map.address) refuse("moved");
 }
 
 void add_tensor_map(PyObject* module) {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import struct
 import sys
@@ -13,18 +14,35 @@ from kilnjit.errors import ArgumentError
 from kilnjit.signature import DTYPE_SIZES, dtype_name
 
 _CPU, _CUDA, _OTHER_DEVICE = 1, 2, 12  # DLPack's numbers.
+_LEGACY_STREAM = 1  # The driver's other name for stream 0.
 _NPU = -1  # native/array.cpp's own. DLPack would call it another device.
+
+NO_MEMORY = "it has no memory for its elements, as when its storage has been freed or it is being traced"
 
 # Address, dtype, item size, shape and byte strides, device type, device, read-only, torch's.
 Description = tuple[int, str, int, bytes, int, int, bool, bool]
 
 
 def classify(kind: Any, has_buffer: bool) -> tuple[str, object]:
-    """The name of a type's Exporter in native/exporter.h, and torch's DLPack table where that applies."""
+    """The name of a type's Exporter in native/exporter.h, and what the core needs to test that it can read one."""
     bases = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__}
     if "torch.Tensor" in bases:
-        return ("unusual" if _is_wrapper(kind) else "torch"), getattr(kind, "__dlpack_c_exchange_api__", None)
+        return ("unusual", None) if _is_wrapper(kind) else ("torch", torch_probe())
+    if "numpy.ndarray" in bases:
+        return "numpy", sys.modules["numpy"].zeros((2, 3), "float32").T
     return _exporter(kind, bases, has_buffer), None
+
+
+def torch_probe() -> tuple[object, object, int, int, int, int] | None:
+    """torch's DLPack table, and a tensor with the addresses and the size that native/torch_tensor.cpp expects in it."""
+    torch = sys.modules["torch"]
+    try:
+        tensor = torch.frombuffer(bytearray(40), dtype=torch.uint8)  # No dispatch mode can make this a fake tensor.
+        storage = tensor.untyped_storage()
+        table = torch.Tensor.__dlpack_c_exchange_api__
+        return table, tensor, tensor._cdata, storage._cdata, storage.data_ptr(), storage.nbytes()
+    except (AttributeError, RuntimeError):
+        return None
 
 
 def _is_wrapper(tensor_type: Any) -> bool:
@@ -34,7 +52,6 @@ def _is_wrapper(tensor_type: Any) -> bool:
 
 def _exporter(kind: Any, bases: set[str], has_buffer: bool) -> str:
     by_base = {
-        "numpy.ndarray": "numpy",
         "cupy.ndarray": "cupy",
         "numpy.void": "record",
         "numpy.bool": "boolean",
@@ -47,6 +64,7 @@ def _exporter(kind: Any, bases: set[str], has_buffer: bool) -> str:
         "_ctypes._Pointer": "unusual",
         "_ctypes.CFuncPtr": "unusual",
         "_ctypes._CData": "ctypes",
+        "torch.Stream": "stream",
         "cuda.CUstream": "stream",
         "cuda.cudaStream_t": "stream",
     }
@@ -85,10 +103,47 @@ def map_element(dtype: object) -> tuple[str, int]:
 
 def stream_getter(framework: str) -> Callable[[int], object]:
     module = sys.modules[framework]
-    getter: Callable[[int], object] = (
-        module._C._cuda_getCurrentRawStream if framework == "torch" else module.cuda.get_current_stream
-    )
-    return getter
+    getter: Callable[[int], object] = module.cuda.get_current_stream if framework == "cupy" else _torch_stream
+    return getattr(module._C, "_cuda_getCurrentRawStream", getter) if framework == "torch" else getter
+
+
+def _torch_stream(device: int) -> object:
+    return sys.modules["torch"].cuda.current_stream(device if device >= 0 else None)
+
+
+def torch_started_getter() -> Callable[[], object] | None:
+    """A function that says whether torch has started CUDA. None while torch is still being imported."""
+    cuda = sys.modules["torch.cuda"]
+    public: Any = getattr(cuda, "is_initialized", None)
+    # Reading the flag runs no Python code, but is right only if torch's own function reads it too.
+    if "_initialized" in getattr(getattr(public, "__code__", None), "co_names", ()):
+        return functools.partial(getattr, cuda, "_initialized")
+    return public  # type: ignore[no-any-return]
+
+
+def torch_stream_handle(stream: Any) -> int | None:
+    """Of a torch.Stream, which may be on any kind of device. None if it is not on a GPU."""
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(stream, torch.Stream) and stream.device.type == "cuda"):
+        return None
+    fields = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+    return int(torch.cuda.Stream(**fields).cuda_stream)
+
+
+def keepsake(value: Any) -> object:
+    """What keeps an array's memory alive. A torch tensor can be given other memory, so it is its storage."""
+    torch = sys.modules.get("torch")
+    return value.untyped_storage() if torch and isinstance(value, torch.Tensor) else value
+
+
+def wait_for_interface(array: Any, stream: int) -> None:
+    """Wait for the stream that a __cuda_array_interface__ names, unless the work goes to that very stream."""
+    from kilnjit.backends.cuda import driver
+
+    interface = array.__cuda_array_interface__
+    own = interface.get("stream")
+    if own and own != (stream or _LEGACY_STREAM):
+        driver.synchronize_stream(own, interface["data"][0])
 
 
 def describe(value: Any) -> Description | None:
@@ -115,6 +170,11 @@ def _torch_tensor(tensor: Any) -> Description:
     if tensor.is_quantized or tensor.is_nested or tensor.is_meta or str(tensor.layout) != "torch.strided":
         raise TypeError("it is not a dense tensor with memory of its own")
     size, device = tensor.element_size(), tensor.device
+    if tensor.numel():
+        storage = tensor.untyped_storage()
+        last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        if not storage.data_ptr() or (tensor.storage_offset() + last + 1) * size > storage.nbytes():
+            raise TypeError(NO_MEMORY)
     layout = _layout(tensor.shape, [stride * size for stride in tensor.stride()])
     where = {"cpu": _CPU, "cuda": _CUDA, "npu": _NPU}.get(device.type, _OTHER_DEVICE)
     return tensor.data_ptr(), dtype_name(tensor.dtype) or "other", size, layout, where, device.index or 0, False, True
@@ -141,7 +201,5 @@ def _cuda_array(interface: dict[str, Any]) -> Description:
         strides.insert(0, step)
         step *= extent
     address, readonly = interface["data"]
-    if interface.get("stream"):
-        driver.synchronize_stream(interface["stream"], address)
     layout = _layout(shape, interface.get("strides") or strides)
     return address or 0, dtype, size, layout, _CUDA, driver.device_of(address) if step else 0, readonly, False

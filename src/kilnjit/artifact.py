@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from kilnjit.recipe import resolve
@@ -51,11 +50,7 @@ class Artifact(NamedTuple):
     ptx: bytes | None = None  # From a build. The cache reads it only when asked.
     path: str | None = None  # None if it could not be stored.
     cached: bool = False
+    doubt: str = ""  # Why `inputs` may not be all that it depends on. Such an artifact is never stored.
 
-    def files(self) -> Iterator[tuple[str, str]]:
-        return _files(self.inputs, self.anchors)
-
-
-def _files(inputs: dict[str, str], anchors: dict[str, str]) -> Iterator[tuple[str, str]]:
-    for path, digest in inputs.items():
-        yield resolve(path, anchors), digest
+    def real_inputs(self) -> dict[str, str]:
+        return {resolve(path, self.anchors): state for path, state in self.inputs.items()}

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kilnjit import _core, plans, sources
+from kilnjit import _core, log, plans, sources
 from kilnjit.artifact import Artifact, Report
 from kilnjit.backends import symbols
 from kilnjit.backends.ascend import loader, runtime
@@ -30,7 +30,7 @@ from kilnjit.signature import Signature, Type
 __all__ = ["Cores", "compile_cpp", "core_counts", "jit_compile", "load_lib"]
 
 _ENTRY = "call_kernel"
-_SIMULATED_BLOCKS = 20  # The cube cores of an Ascend910B4.
+_USUAL_BLOCKS = 20  # The cube cores of an Ascend910B4, which PTO's own loader takes every device to have.
 _BLOCK_NAMES = r"(?i)_*(blocks?_?(dim|num|count)|num_?(blocks|cores)|core_?num|blocks)_*"
 _LENGTH_NAMES = r"(?i)n|\w*(len|length|size|numel|elements?|elems?)"
 
@@ -52,15 +52,18 @@ def _cores(device: int) -> Cores:
     return Cores(*runtime.acl().cores(device))
 
 
-def jit_compile(src_path: StrPath, clean_up: bool = True, **options: Any) -> Callable[..., Any]:
+def jit_compile(
+    src_path: StrPath, clean_up: bool = True, *, block_dim: int | None = None, **options: Any
+) -> Callable[..., Any]:
     """Build a kernel file, and return its `call_kernel` as `f(*tensors, block_dim=None, stream_ptr=None)`.
 
     The options are those of `kilnjit.load`, and `verbose`. Nothing is left beside the source, whatever `clean_up` is.
+    `block_dim` is the block count of calls that give none. By default it is the device's number of cube cores.
     """
     program = _program(src_path, **options)
     binary, entry = program.resolve(_ENTRY, False)
     assert entry.signature is not None
-    return _Launcher(Function(program, _ENTRY), entry.signature, binary.recipe.target == SIMULATOR)
+    return _Launcher(Function(program, _ENTRY), entry.signature, binary.recipe.target == SIMULATOR, block_dim)
 
 
 def compile_cpp(kernel_cpp: StrPath, verbose: bool = False, timeout: float = 120, **options: Any) -> str:
@@ -140,7 +143,10 @@ def _foreign(path: str, three_tensors: bool, dtypes: Mapping[str, str]) -> Calla
 class _Launcher:
     """Fills in an entry's block count, its stream and, if it has just one, its integer."""
 
-    def __init__(self, function: Callable[..., Any], signature: Signature, simulated: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], signature: Signature, simulated: bool, block_dim: int | None = None
+    ) -> None:
+        self._block_dim = block_dim
         self._function, self._signature, self._simulated = function, signature, simulated
         types, names = signature.types, [name or "" for name in signature.names]
         integers = [at for at, type in enumerate(types) if type.kind == "integer" and type.dtype != "bool"]
@@ -152,6 +158,8 @@ class _Launcher:
         self._block_at, self._stream_at = blocks[:1], streams[:1]
         rest = [at for at in integers if at not in self._block_at]
         self._length_at = rest if len(rest) == 1 else []
+        if block_dim is not None and not self._block_at:
+            raise self._error("has no parameter for block_dim=.")
         self._given_at = [
             at for at in range(len(types)) if at not in (*self._block_at, *self._stream_at, *self._length_at)
         ]
@@ -196,12 +204,19 @@ class _Launcher:
         return self._function(*(values[at] for at in range(len(names))))
 
     def _blocks(self, first: object) -> int:
+        if self._block_dim is not None:
+            return self._block_dim
+        if self._simulated:
+            return _USUAL_BLOCKS
         device = getattr(first, "device", None)
-        return (
-            _SIMULATED_BLOCKS
-            if self._simulated
-            else core_counts(getattr(device, "index", None) if not isinstance(device, str) else None).cube
-        )
+        cores = core_counts(None if isinstance(device, str) else getattr(device, "index", None)).cube
+        if cores != _USUAL_BLOCKS:
+            log.warn_once(
+                ("block count", str(self._signature)),
+                f"{self._signature}\n  is given {cores} blocks, one for each cube core of this device. The loader in "
+                f"PTO's examples gives {_USUAL_BLOCKS}, and some kernels rely on that. Give block_dim= to choose.",
+            )
+        return cores
 
     def _error(self, text: str) -> ArgumentError:
         return ArgumentError(f"{self._signature}\n  {text}")

@@ -10,14 +10,22 @@ from typing import NamedTuple
 from kilnjit import backends, counters, inputs, log
 from kilnjit.artifact import Artifact
 from kilnjit.backends import Toolchain
-from kilnjit.cache import notes
 from kilnjit.cache.store import Key, Store, make_key
-from kilnjit.errors import CompileError, Error, InterruptedBuildError, ToolchainError
-from kilnjit.recipe import Recipe, digest_of
+from kilnjit.errors import (
+    CompileError,
+    Error,
+    InterruptedBuildError,
+    OtherMeaningError,
+    SourceChangedError,
+    ToolchainError,
+)
+from kilnjit.recipe import Recipe, digest_of, resolve
 from kilnjit.settings import Settings
 
 # Called before a compile, with a function that says why it is needed. It may refuse.
 Check = Callable[[Callable[[], str]], None]
+# Why a note sends a source to the fallback compiler.
+_REFUSED, _OTHER_MEANING = "refused", "other meaning"
 
 
 class Place(NamedTuple):
@@ -31,13 +39,17 @@ class Place(NamedTuple):
     def fallback(self) -> Recipe:
         return self.recipe._replace(compiler=self.toolchain.fallback)
 
-    @property
-    def note(self) -> str:
-        """The note that this source needs the other compiler, whichever variant is asked for."""
-        return f"fallback-{digest_of([self.recipe._replace(entries=()).facts(), self.toolchain.identity])}"
+    def note(self, for_every_variant: bool) -> str:
+        """The name of the note that this recipe needs the fallback compiler."""
+        recipe = self.recipe._replace(entries=("*",)) if for_every_variant else self.recipe
+        return f"fallback-{digest_of([recipe.facts(), self.toolchain.identity])}"
 
-    def falls_back(self, store: Store) -> bool:
-        return bool(self.toolchain.fallback) and any(notes.read(store.roots, self.note))
+    def falls_back(self, store: Store) -> str | None:
+        """Why it is known to need the fallback compiler. A note counts only while the headers are as they were."""
+        if not self.toolchain.fallback:
+            return None
+        reason: str | None = store.recalled(self.note(True), self.key.anchors)
+        return reason or store.recalled(self.note(False), self.key.anchors)
 
 
 def locate(recipe: Recipe, store: Store, follow_note: bool = True) -> Place:
@@ -55,7 +67,8 @@ def obtain(recipe: Recipe, settings: Settings, before_build: Check = lambda why:
         if artifact := store.find(place.key):
             counters.hits.append(None)
             return artifact
-        return obtain(place.fallback, settings, before_build) if place.falls_back(store) else None
+        reason = place.falls_back(store)
+        return _fall_back(place, store, reason, before_build) if reason else None
 
     if artifact := existing() or _fetch(place, store):
         return artifact
@@ -99,7 +112,8 @@ def adopt(recipe: Recipe, place: Place, artifact: Artifact, store: Store, reason
     if changed:
         return changed
     if place.recipe.compiler != recipe.compiler:
-        notes.write(store.roots, locate(recipe, store, follow_note=False).note, b"1")
+        own = {path: state for path, state in artifact.inputs.items() if path.partition("/")[0] in recipe.anchors}
+        store.remember(locate(recipe, store, follow_note=False).note(for_every_variant=False), _REFUSED, own)
     log.info(f"{recipe.label}: {reason}")
     return store.publish(place.key, artifact._replace(anchors=place.key.anchors, path=None), stamps, reason, 0.0)
 
@@ -148,19 +162,46 @@ def _build_or_fall_back(place: Place, store: Store) -> Artifact:
             raise
         first = error
     log.info(f"{toolchain.name} cannot build {recipe.label}, so {toolchain.fallback} will try: {first}")
+    reason = _OTHER_MEANING if isinstance(first, OtherMeaningError) else _REFUSED
     try:
-        artifact = obtain(place.fallback, store.settings)
+        artifact = _fall_back(place, store, reason)
     except ToolchainError as missing:
         first.add_note(f"{toolchain.fallback} might build it, but {missing}")
         raise first from None
-    if "error" in first.log:  # A crash says nothing about the source.
-        notes.write(store.roots, place.note, b"1")
+    if first._inputs is not None and (reason == _OTHER_MEANING or "error" in first.log):  # Not after a crash.
+        from kilnjit.backends import binding
+
+        every_variant = reason == _OTHER_MEANING or binding.is_in_the_source(first)
+        store.remember(place.note(every_variant), reason, first._inputs)
     return artifact
+
+
+def _fall_back(place: Place, store: Store, reason: str, before_build: Check = lambda why: None) -> Artifact:
+    try:
+        return obtain(place.fallback, store.settings, before_build)
+    except (CompileError, ToolchainError) as error:
+        if reason != _OTHER_MEANING or isinstance(error, InterruptedBuildError):
+            raise
+    # Only the first compiler accepts the source, so it has only the one meaning.
+    return _build([(place.key, place.recipe)], place.toolchain._replace(fallback=""), store)[0]
+
+
+def _obtain_parts(recipe: Recipe, settings: Settings) -> list[Artifact]:
+    """The objects of a recipe's sources, all built from the same version of each header."""
+    from kilnjit import jobs, processes, stable
+
+    count = jobs.limit(settings, jobs.bytes_for(recipe))
+    for _ in range(stable.ATTEMPTS):
+        objects = processes.in_parallel(lambda part: obtain(part, settings), recipe.parts(), count)
+        _, conflict = inputs.merge(part.inputs for part in objects)
+        if not conflict:
+            return objects
+    raise SourceChangedError(resolve(conflict or "", objects[0].anchors))
 
 
 def _build(wanted: Sequence[tuple[Key, Recipe]], toolchain: Toolchain, store: Store) -> list[Artifact]:
     """One compile. Where there are several recipes, they differ only in their entries."""
-    from kilnjit import jobs, preludes, processes, stable, templates
+    from kilnjit import preludes, stable, templates
 
     settings, recipe = store.settings, wanted[0][1]
     _ = settings.cache_bytes, settings.cache_files  # A bad limit is refused before the work, not after.
@@ -171,8 +212,7 @@ def _build(wanted: Sequence[tuple[Key, Recipe]], toolchain: Toolchain, store: St
         counters.misses.append(None)
         log.info(f"building {key.label} with {toolchain.name}: {reason}")
     if parts := recipe.parts():
-        count = jobs.limit(settings, jobs.bytes_for(recipe))
-        objects = processes.in_parallel(lambda part: obtain(part, settings), parts, count)
+        objects = _obtain_parts(recipe, settings)
     else:
         objects = [obtain(header, settings) for header in preludes.choose(recipe, toolchain, store, wanted[0][0])]
     artifact, stamps = stable.build(recipe, toolchain, settings, objects)
@@ -190,7 +230,7 @@ def _build(wanted: Sequence[tuple[Key, Recipe]], toolchain: Toolchain, store: St
                 item for item in entries if own.entries == (templates.join_name(item.name, "", item.overload),)
             )
         single = artifact._replace(report=artifact.report._replace(entries=entries, variables=variables))
-        if stamps is None:
+        if artifact.doubt:
             return single
         published = store.publish(key, single, stamps, reason, seconds)
         offer(key, single, settings)

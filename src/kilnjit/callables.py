@@ -160,13 +160,12 @@ def _start_capturing_if_asked() -> None:
         sessions.start_from_environment()
 
 
-def _load_kernel(program: Program, name: str | None, signature: Signature, device: int, context: int) -> int:
+def _load_kernel(program: Program, name: str | None, signature: Signature, device: int, context: int) -> object:
     """The call core asks for this once in each context. Another kind of GPU gets a build of its own."""
     binary, entry = program.resolve(name, True, device)
     if not entry.signature or entry.signature.types != signature.types:
         raise LoadError(f"{signature} has other parameters on cuda:{device}: {entry.signature}. Load it once a GPU.")
-    function: int = program.load(binary).function(entry.symbol, device, context)
-    return function
+    return program.load(binary).function(entry.symbol, device, context)
 
 
 def _device_among(values: tuple[Any, ...]) -> int | None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import struct
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
+from kilnjit import threads
+
 MAGIC = b"\x7fELF\x02\x01"
-_SYMTAB, _RELA, _NOBITS, _REL, _DYNSYM = 2, 4, 8, 9, 11
+_SYMTAB, _RELA, _DYNAMIC, _NOBITS, _REL, _DYNSYM = 2, 4, 6, 8, 9, 11
+_NEEDED = 1
 OBJECT, FUNCTION, THREAD_LOCAL = 1, 2, 6
 GLOBAL = 1
 
@@ -45,10 +47,16 @@ class Elf:
         rows = [struct.unpack_from("<IIQQQQII", data, start + table + 64 * index) for index in range(count)]
         self.sections = [Section(self._string(rows[names][4] + row[0]), *row[1:]) for row in rows]
 
-    @functools.cached_property
+    @threads.cached_property
     def symbols(self) -> list[Symbol]:
         tables = [section for kind in (_SYMTAB, _DYNSYM) for section in self.sections if section.type == kind]
         return list(self._symbols(tables[0])) if tables else []
+
+    @property
+    def cuda_capability(self) -> int:
+        """What a cubin was built for, such as 90. CUDA 13 moved it within the header's flags."""
+        abi_version, flags = struct.unpack_from("<8xB39xI", self._data, self._start)
+        return int(flags >> 8 if abi_version >= 8 else flags) & 0xFF
 
     def _string(self, offset: int) -> str:
         start = self._start + offset
@@ -64,6 +72,14 @@ class Elf:
         start = self._start + section.offset
         return b"" if section.type == _NOBITS else self._data[start : start + section.size]
 
+    def needed(self) -> Iterator[str]:
+        """The names of the shared libraries that it is linked with."""
+        for section in self.sections:
+            if section.type == _DYNAMIC:
+                for tag, value in struct.iter_unpack("<QQ", self.content(section)):
+                    if tag == _NEEDED:
+                        yield self._string(self.sections[section.link].offset + value)
+
     def value(self, symbol: Symbol) -> bytes:
         """A variable's initial bytes."""
         assert symbol.section is not None
@@ -72,22 +88,26 @@ class Elf:
 
     def pointee(self, symbol: Symbol) -> Symbol | None:
         """What a pointer variable of a cubin is relocated to."""
+        return self._relocations.get((symbol.section, symbol.value))
+
+    @threads.cached_property
+    def _relocations(self) -> dict[tuple[Section | None, int], Symbol]:
+        found: dict[tuple[Section | None, int], Symbol] = {}
         for section in self.sections:
-            if section.type in (_RELA, _REL) and self.sections[section.info] == symbol.section:
-                for offset, info in struct.iter_unpack(
-                    "<QQ8x" if section.type == _RELA else "<QQ", self.content(section)
-                ):
-                    if offset == symbol.value:
-                        return self.symbols[int(info) >> 32]
-        return None
+            if section.type in (_RELA, _REL):
+                layout = "<QQ8x" if section.type == _RELA else "<QQ"
+                for offset, info in struct.iter_unpack(layout, self.content(section)):
+                    found.setdefault((self.sections[section.info], offset), self.symbols[info >> 32])
+        return found
 
 
-def read_elf(data: bytes) -> Elf | None:
+def read_elf(data: bytes, start: int = 0) -> Elf | None:
     """For a file from outside. None if it is no ELF, or is cut short."""
-    if not data.startswith(MAGIC):
+    if not data.startswith(MAGIC, start):
         return None
     try:
-        _ = (elf := Elf(data)).symbols
+        elf = Elf(data, start)
+        _ = elf.symbols, [*elf.needed()]
         return elf
     except (IndexError, ValueError, OverflowError, struct.error):
         return None

@@ -19,10 +19,15 @@ class CompileError(Error):
         self.command = list(command)
         self.log = log
         self.failures = list(failures)
+        self._inputs: dict[str, str] | None = None  # The state of the files that led to it, if that is known.
 
 
 class InterruptedBuildError(CompileError):
     """The compiler was killed or ran out of time, so another try would not help."""
+
+
+class OtherMeaningError(CompileError):
+    """The source compiles, but may mean something else under this compiler than under its fallback."""
 
 
 class ArgumentError(Error, TypeError):

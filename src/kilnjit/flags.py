@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kilnjit.errors import ArgumentError
+from kilnjit.settings import absolute
 
 # Each spelling, and the one that both nvcc and host compilers are given.
 _FOLDERS = {
@@ -61,9 +62,9 @@ def read(flags: Sequence[str], nesting: int = 0) -> tuple[Word, ...]:
         elif known in _MACROS:
             words.append(Word(_KNOWN[known] + value))
         elif _KNOWN[known] in ("-I", "-L"):
-            words.append(Word(_KNOWN[known], os.path.abspath(value), is_folder=True))
+            words.append(Word(_KNOWN[known], absolute(value), is_folder=True))
         elif known in _FOLDERS or os.path.isfile(value):
-            words += Word(_KNOWN[known]), Word("", os.path.abspath(value), is_folder=known in _FOLDERS)
+            words += Word(_KNOWN[known]), Word("", absolute(value), is_folder=known in _FOLDERS)
         else:  # A header that the search path will find.
             words += Word(_KNOWN[known]), Word(value)
     return tuple(words)
@@ -77,9 +78,9 @@ def _other(flag: str, previous: str) -> Word:
     if not tail.startswith("-") and re.search(r"/|\.[A-Za-z]", tail):
         shared = re.search(r"\.so(\.\d+)*$", tail) and not text
         if os.path.isfile(tail) and not shared and not re.search(r"-ccbin|-bindir|prefix-map", previous + text):
-            return Word(text, os.path.abspath(tail))
+            return Word(text, absolute(tail))
         if os.path.exists(tail):  # The binary or the compiler needs its real path.
-            return Word(text + os.path.abspath(tail))
+            return Word(text + absolute(tail))
     return Word(flag)
 
 
@@ -99,6 +100,9 @@ def _response_file(path: str, nesting: int) -> list[str]:
         raise ArgumentError(f"@{path}: response files are nested more than {_MAX_NESTING} deep.")
     try:
         with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-            return shlex.split(file.read())
+            text = file.read()
+        if "\0" in text:
+            raise ValueError("it has NUL bytes, as a file that is saved as UTF-16 does. Save it as UTF-8")
+        return shlex.split(text)
     except (OSError, ValueError) as error:
         raise ArgumentError(f"the flags in @{path} cannot be read: {error}.") from None

@@ -1,6 +1,6 @@
 """The state of the files that a result depends on, and the quick way to see that it still holds.
 
-A state maps each path to a digest of its content, or to ABSENT, PRESENT or FOLDER. A *stamp* is a file's device,
+A state maps each path to a digest of its content, or to one of the constants below. A *stamp* is a file's device,
 inode, size, mtime and ctime: while it stays the same, the file need not be read again.
 """
 
@@ -16,9 +16,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from kilnjit import _core
-from kilnjit.recipe import resolve
+from kilnjit.recipe import digest_of, resolve
 
 ABSENT, PRESENT, FOLDER = "absent", "present", "folder"
+TOOL = "tool:"  # Comes before the digest of a program that ran, or of a file that configures one.
+LISTING = "listing:"  # Comes before the digest of the names in a folder.
+SAME_AS = "same:"  # Comes before the path of a folder that this one is another name for.
 
 STAMP = struct.Struct("QQqqq")
 _NO_FILE = bytes(STAMP.size)
@@ -32,7 +35,8 @@ T = TypeVar("T")
 
 
 def is_content(digest: str) -> bool:
-    return digest not in (ABSENT, PRESENT, FOLDER)
+    """Whether this is the state of a file that the compiler itself read."""
+    return digest not in (ABSENT, PRESENT, FOLDER) and ":" not in digest
 
 
 def stamps(paths: Iterable[str], anchors: Mapping[str, str] | None = None) -> bytes:
@@ -40,6 +44,11 @@ def stamps(paths: Iterable[str], anchors: Mapping[str, str] | None = None) -> by
     for link, folder in (anchors or {}).items():
         joined = joined.replace(f"\0{link}/", f"\0{folder}/")
     return _core.stamps(os.fsencode(joined[1:]))
+
+
+def identities(paths: Iterable[str], anchors: Mapping[str, str]) -> list[bytes]:
+    """The device and inode of each path. They are empty for one that is absent."""
+    return [stamp[:16] if stamp != _NO_FILE else b"" for stamp in split(stamps(paths, anchors))]
 
 
 def _is_recent(stamp: bytes) -> bool:
@@ -91,8 +100,42 @@ def digest_file(path: str) -> str:
         return ABSENT
 
 
-def holds(path: str, digest: str) -> bool:
-    return (digest == PRESENT and os.path.isfile(path)) or digest_file(path) == digest
+def listing_state(folder: str) -> str:
+    try:
+        return LISTING + digest_of(sorted(os.listdir(folder)))
+    except OSError:
+        return LISTING + ABSENT
+
+
+def _holds(path: str, state: str, anchors: Mapping[str, str]) -> bool:
+    real = resolve(path, anchors)
+    if state.startswith(SAME_AS):
+        own, others = identities([path, state.removeprefix(SAME_AS)], anchors)
+        return own == others
+    if state.startswith(LISTING):
+        return listing_state(real) == state
+    return (state == PRESENT and os.path.isfile(real)) or digest_file(real) == state.removeprefix(TOOL)
+
+
+def merge(states: Iterable[Mapping[str, str]]) -> tuple[dict[str, str], str | None]:
+    """Several states as one, and a path on which they disagree, if there is one."""
+    merged: dict[str, str] = {}
+    conflict = None
+    for state in states:
+        for path, new in state.items():
+            old = merged.setdefault(path, new)
+            if old == new:
+                continue
+            if ABSENT in (old, new) or (is_content(old) and is_content(new)):
+                conflict = path
+            if old == PRESENT or is_content(new):
+                merged[path] = new
+    absent = {path.removesuffix("/.") for path, state in merged.items() if state == ABSENT}
+    for folder in {path.rpartition("/")[0] for path, state in merged.items() if state != ABSENT}:
+        while folder and folder not in absent:
+            folder = folder.rpartition("/")[0]
+        conflict = folder or conflict
+    return dict(sorted(merged.items())), conflict
 
 
 def first_change(state: Mapping[str, str], anchors: Mapping[str, str], seen: bytes) -> tuple[str | None, bytes]:
@@ -103,6 +146,6 @@ def first_change(state: Mapping[str, str], anchors: Mapping[str, str], seen: byt
     before = split(seen if len(seen) == len(now) else UNTRUSTED * len(state))
     remember = trusted(now)  # Judged before reading: a file may stop being recent while the others are read.
     for (path, digest), old, new in zip(state.items(), before, split(now), strict=True):
-        if old != new and not (digest == ABSENT if new == _NO_FILE else holds(resolve(path, anchors), digest)):
+        if old != new and not (digest == ABSENT if new == _NO_FILE else _holds(path, digest, anchors)):
             return path, seen
     return None, remember

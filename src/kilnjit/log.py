@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from kilnjit import settings
+from kilnjit import settings, threads
 
 if TYPE_CHECKING:
     import logging
@@ -75,13 +75,13 @@ def progress(title: str, total: int | None = None) -> Iterator[Callable[[], None
         return
     done: list[None] = []
     over = threading.Event()
-    painter = threading.Thread(target=_paint, args=(title, total, done, over), daemon=True)
-    painter.start()
+    painter = threads.start(lambda: _paint(title, total, done, over), "progress")
     try:
         yield lambda: done.append(None)
     finally:
         over.set()
-        painter.join()
+        if painter:
+            painter.join()
         _terminal.release()
 
 

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kilnjit import flags as flag_rules
+from kilnjit import log
 from kilnjit.errors import ArgumentError, suggestion
 from kilnjit.recipe import Framework
-from kilnjit.settings import DEFAULT_TIMEOUT, Settings
+from kilnjit.settings import DEFAULT_TIMEOUT, Settings, absolute
 from kilnjit.signature import dtype_name
 
 IDENTIFIER = r"[A-Za-z_]\w*"
@@ -117,9 +118,9 @@ def absolute_path(name: str, value: object) -> str:
     if not (isinstance(value, str | os.PathLike) and (path := os.path.expanduser(_text(name, value)))):
         raise _refuse(name, "a path", value)
     # abspath would drop `link/..` by its spelling, and land in another folder than the system does.
-    if ".." in path.split("/"):
+    if ".." in path.split("/") and absolute(path):
         return os.path.normpath(os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)))
-    return os.path.abspath(path)
+    return absolute(path)
 
 
 def _items(name: str, value: object) -> list[str]:
@@ -133,7 +134,14 @@ def _items(name: str, value: object) -> list[str]:
 def _flags(name: str, value: object) -> tuple[flag_rules.Word, ...]:
     if isinstance(value, str) and len(value.split()) > 1:
         raise ArgumentError(f"{name} needs a list with one word in each item, such as {value.split()!r}.")
-    return flag_rules.read([item for item in _items(name, value) if item])
+    items = [item for item in _items(name, value) if item]
+    for item in items:
+        # A compiler takes all of such an item as one macro or one path, and does not complain.
+        if re.match(r"-[DUIL](\s|.*\s--?[A-Za-z])|-i(system|quote).*\s--?[A-Za-z]", item):
+            log.warn(
+                f"{name} has {item!r}, which the compiler takes as one flag. If it is more, give {item.split()!r}."
+            )
+    return flag_rules.read(items)
 
 
 def _libraries(name: str, value: object) -> tuple[flag_rules.Word, ...]:

@@ -61,7 +61,7 @@ def obtain(files: Sources, kind: str | None, options: Options, output: str | Non
     """The build itself, with nothing written but the cache."""
     recipe, effective, environment = _recipe(files, kind, output, options)
     binary = Binary(recipe, supply.obtain(recipe, environment), effective, environment)
-    files.admit([source.text for source in recipe.sources], ())
+    files.admit([source.text for source in recipe.sources], binary.artifact)
     collecting.note(files, options)
     if effective.asks_for_reports:
         from kilnjit import reports
@@ -96,7 +96,7 @@ def compile_command(
     if recipe.backend == "cuda" and (recipe.compiler == "auto" or "nvrtc" in os.path.basename(recipe.compiler)):
         recipe = recipe._replace(compiler="nvcc")  # NVRTC is a library, and has no command.
     suffix = next(suffix for suffix, named in _BY_SUFFIX.items() if named == recipe.kind)
-    target = target or os.path.abspath(Path(recipe.sources[0].name).stem + suffix)
+    target = target or settings.absolute(Path(recipe.sources[0].name).stem + suffix)
     toolchain = backends.find_toolchain(recipe, environment, Store(environment).recall)
     command: list[str] = backends.module(recipe.backend, "compiler").command(recipe, toolchain, target)
     return command

@@ -5,11 +5,21 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 
-from kilnjit.signature import Signature, Type
+from kilnjit.signature import DTYPE_SIZES, Signature, Type, vector_element
 
 MAX_ALIGN = 128
 MAX_STRUCT_BYTES = 1 << 20
 _UNTYPED = ("void", "byte", "char", "struct")
+# The arrays that a parameter takes, if they are not just those of its own dtype.
+_ACCEPTED = {
+    **dict.fromkeys(_UNTYPED, ("any",)),
+    "address": ("address", "int64", "uint64"),
+    "object": ("record", "uint8"),
+    "library_class": ("record",),
+    "function": (),
+}
+_NARROWABLE = (*_UNTYPED, "object", "library_class", "uint16")  # By dtypes=.
+_FLOATS = tuple(name for name in DTYPE_SIZES if "float" in name)
 
 
 def problem_with(signature: Signature) -> str:
@@ -37,7 +47,7 @@ def describe(
 ) -> tuple[object, ...]:
     pairs = list(zip(signature.types, signature.names, strict=True))
     narrowed = [
-        type._replace(dtype=dtypes[name]) if name in dtypes and type.dtype in (*_UNTYPED, "uint16") else type
+        type._replace(dtype=dtypes[name]) if name in dtypes and type.dtype in _NARROWABLE else type
         for type, name in ((type, name or "") for type, name in pairs)
     ]
     parameters = tuple(_parameter(new, old, name, target) for new, (old, name) in zip(narrowed, pairs, strict=True))
@@ -48,15 +58,14 @@ def describe(
 def _parameter(type: Type, declared: Type, name: str | None, target: str) -> tuple[object, ...]:
     pointer = type.kind == "pointer"
     size = 8 if type.kind in ("pointer", "text") else 8 + 16 * type.rank if type.kind == "tensor" else type.size
-    if type.dtype in _UNTYPED:
-        accepts: tuple[str, ...] = ()
-    elif type.dtype == "address":
-        accepts = ("address", "int64", "uint64")
-    else:
-        accepts = (
-            type.dtype,
-            *(("float16", "bfloat16") if pointer and declared.dtype == type.dtype == "uint16" else ()),
-        )
+    accepts: tuple[str, ...] = _ACCEPTED.get(type.dtype, (type.dtype,))
+    if pointer and declared.dtype == type.dtype == "uint16":
+        accepts += ("float16", "bfloat16")
+    if type.kind == "record" and type.dtype != "library_class":
+        accepts = ("any",)
+    # Programs use a vector of floats just to move bytes too, so other floats get a warning and no refusal.
+    element = vector_element(type) if type.dtype == "struct" and type.kind != "record" else None
+    doubtful = tuple(name for name in _FLOATS if name != element) if element else ()
     takes_stream = pointer and declared.dtype == "void"
     takes_text = pointer and type.dtype == "char" and type.const and target != "kernel"
     return (
@@ -64,6 +73,7 @@ def _parameter(type: Type, declared: Type, name: str | None, target: str) -> tup
         type.kind,
         type.dtype,
         accepts,
+        doubtful,
         size,
         type.align,
         type.rank,

@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
-import atexit
+import collections
 import contextlib
 import contextvars
+import fcntl
+import functools
 import os
+import select
 import shlex
 import signal
-import subprocess
+import struct
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from kilnjit import log
+from kilnjit import _core, log, threads
 from kilnjit.errors import InterruptedBuildError, ToolchainError
 from kilnjit.settings import Settings
 
 POLL_SECONDS = 0.05
+# The programs of native/tools are installed beside the call core.
+TOOLS_FOLDER = os.path.dirname(_core.__file__)
+LAUNCHER = f"{TOOLS_FOLDER}/kilnjit-launcher"
+_REPORT = struct.Struct("ii")  # The launcher's `struct Report`.
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 # Ctrl-C reaches only the main thread. These tell the threads that work for it to stop.
 _cancellations: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar("cancel", default=())
-_running: set[subprocess.Popen[bytes]] = set()
-os.register_at_fork(after_in_child=_running.clear)
 
 
 class Finished(NamedTuple):
@@ -58,28 +63,95 @@ def announce(command: Sequence[str], settings: Settings) -> None:
     (log.say if settings.print_commands else log.debug)(shlex.join(command))
 
 
-def start(command: Sequence[str], cwd: str, env: Mapping[str, str], **streams: Any) -> subprocess.Popen[bytes]:
-    """Start a process in a group of its own, so that `stop` reaches all that it starts."""
-    try:
-        process: subprocess.Popen[bytes] = subprocess.Popen(command, cwd=cwd, env=env, process_group=0, **streams)
-    except OSError as error:
-        raise ToolchainError(f"{command[0]} cannot be run: {error}.") from None
-    _running.add(process)
-    return process
+class Process:
+    """A program that runs under native/tools/launcher.c, in a process group of its own.
 
+    It is not started by subprocess.Popen, which waits for a pipe that a child forked by another thread may keep open.
+    """
 
-def stop(process: subprocess.Popen[bytes]) -> None:
-    if process.returncode is None:  # Until it is reaped, its id cannot have gone to another group.
+    def __init__(self, command: Sequence[str], cwd: str, env: Mapping[str, str], streams: Sequence[int]) -> None:
+        """`streams` are the descriptors of its standard input, output and error."""
+        self._program = command[0]
+        self._status: int | None = None
+        self._is_reaped = False
+        with contextlib.ExitStack() as cleanup:
+            try:
+                self.reports, launchers_end = os.pipe()
+                cleanup.callback(os.close, launchers_end)
+                _running.add(self)
+                actions = []
+                for number, descriptor in enumerate([*streams, launchers_end]):
+                    # A copy above 3 cannot be overwritten by an earlier action.
+                    copy = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 4)
+                    cleanup.callback(os.close, copy)
+                    actions.append((os.POSIX_SPAWN_DUP2, copy, number))
+                self.pid = os.posix_spawn(
+                    LAUNCHER,
+                    [LAUNCHER, cwd, *command],
+                    env,
+                    file_actions=actions,
+                    setpgroup=0,
+                    setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+                )
+            except (OSError, ValueError) as error:
+                self._close()
+                raise ToolchainError(f"{command[0]} cannot be run: {error}.") from None
+
+    def poll(self) -> int | None:
+        """Its exit status, which is negative for a signal, or None while it runs."""
+        if self._status is None and _is_readable(self.reports, 0):
+            report = os.read(self.reports, _REPORT.size)
+            # Only a signal ends the launcher before it has reported.
+            self._status, error = _REPORT.unpack(report) if report else (-signal.SIGKILL, 0)
+            if not report:
+                self._kill_group()
+            if error:
+                raise ToolchainError(f"{self._program} cannot be run: {os.strerror(error)}.")
+        return self._status
+
+    def wait(self, check: Callable[[], None]) -> int:
+        """`check` is called many times a second, and may raise."""
+        while (status := self.poll()) is None:
+            _is_readable(self.reports, POLL_SECONDS)
+            check()
+        return status
+
+    def stop(self) -> None:
+        """Kill the program and all that it has started, unless it has ended by itself."""
+        if self._is_reaped:
+            return
+        self._is_reaped = True
+        if self._status is None:
+            self._status = -signal.SIGKILL
+            self._kill_group()
+        with contextlib.suppress(ChildProcessError):  # The kernel reaps it if this process ignores SIGCHLD.
+            os.waitpid(self.pid, 0)
+        self._close()
+
+    def _kill_group(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-    _running.discard(process)
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def _close(self) -> None:
+        if self in _running:
+            _running.discard(self)
+            os.close(self.reports)
+
+    def _disown(self) -> None:
+        self._status, self._is_reaped = -signal.SIGKILL, True
+        self._close()
 
 
-@atexit.register
-def _stop_all() -> None:
+_running: set[Process] = set()
+
+
+def _disown_all() -> None:
+    """A forked child closes its copies of the launchers' pipes, so that they still close when its parent ends."""
     for process in list(_running):
-        stop(process)
+        process._disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
 
 
 def run(
@@ -88,61 +160,71 @@ def run(
     """`env` changes the environment. None removes a variable."""
     announce(command, settings)
     deadline = Deadline(settings.timeout)
+    changed = {**settings.env, "LC_ALL": "C", **(env or {})}  # kilnjit reads the messages.
+    environment = {name: value for name, value in changed.items() if value is not None}
     # Files, not pipes: a daemon that a compiler wrapper leaves behind would hold a pipe open.
-    with open(os.memfd_create("output"), "rb") as output, open(os.memfd_create("errors"), "rb") as errors:
-        changed = {**settings.env, "LC_ALL": "C", **(env or {})}  # kilnjit reads the messages.
-        environment = {name: value for name, value in changed.items() if value is not None}
-        process = start(command, cwd, environment, stdin=subprocess.DEVNULL, stdout=output, stderr=errors)
+    with (
+        open(os.devnull, "rb") as nothing,
+        open(_core.memory_file("output"), "rb") as output,
+        open(_core.memory_file("errors"), "rb") as errors,
+    ):
+        process = Process(command, cwd, environment, [file.fileno() for file in (nothing, output, errors)])
         try:
-            _wait(process, lambda: deadline.check(command))
+            status = process.wait(lambda: deadline.check(command))
         finally:
-            stop(process)
+            process.stop()
         output.seek(0)
         errors.seek(0)
-        return Finished(process.returncode, os.fsdecode(output.read()), os.fsdecode(errors.read()))
+        return Finished(status, os.fsdecode(output.read()), os.fsdecode(errors.read()))
 
 
-def _wait(process: subprocess.Popen[bytes], check: Callable[[], None]) -> None:
-    """As Popen.wait with a timeout, but wakes at once where the kernel has pidfds."""
-    try:
-        handle = os.pidfd_open(process.pid)
-    except (OSError, AttributeError):
-        while process.poll() is None:
-            check()
-            time.sleep(0.002)
-        return
-    try:
-        wait_readable(handle, check)
-    finally:
-        os.close(handle)
-    process.wait()
+def _is_readable(descriptor: int, seconds: float) -> bool:
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(seconds * 1000))
 
 
 def wait_readable(descriptor: int, check: Callable[[], None]) -> None:
-    import select
-
-    poller = select.poll()
-    poller.register(descriptor, select.POLLIN)
-    while not poller.poll(POLL_SECONDS * 1000):
+    while not _is_readable(descriptor, POLL_SECONDS):
         check()
 
 
 def in_parallel(work: Callable[[T], R], items: Sequence[T], jobs: int) -> list[R]:
-    """Map over threads. The first failure, or Ctrl-C, stops the processes of all the others."""
-    from concurrent.futures import ThreadPoolExecutor, as_completed
+    """Map over threads. The first failure, or Ctrl-C, stops the processes of all the others.
 
+    A ThreadPoolExecutor would refuse work once the main thread has ended.
+    """
     cancel = threading.Event()
+    pending = collections.deque(enumerate(items))
+    results: dict[int, R] = {}
+    failures: list[BaseException] = []
+
+    def take_items() -> None:
+        while not cancel.is_set():
+            try:
+                index, item = pending.popleft()
+            except IndexError:
+                return
+            try:
+                results[index] = work(item)
+            except BaseException as error:
+                failures.append(error)
+                cancel.set()
+
+    helpers: list[threading.Thread] = []
     token = _cancellations.set((*_cancellations.get(), cancel))
     try:
-        with ThreadPoolExecutor(jobs, thread_name_prefix="kilnjit") as pool:
-            try:
-                futures = [pool.submit(contextvars.copy_context().run, work, item) for item in items]
-                for future in as_completed(futures):
-                    future.result()
-            except BaseException:
-                cancel.set()
-                pool.shutdown(cancel_futures=True)
-                raise
+        for _ in range(min(jobs, len(items)) - 1):
+            if helper := threads.start(functools.partial(contextvars.copy_context().run, take_items), "job"):
+                helpers.append(helper)
+        take_items()
+        for helper in helpers:
+            helper.join()
     finally:
+        cancel.set()
         _cancellations.reset(token)
-    return [future.result() for future in futures]
+        for helper in helpers:
+            helper.join()
+    if failures:
+        raise next((error for error in failures if not isinstance(error, Exception)), failures[0])
+    return [results[index] for index in range(len(items))]

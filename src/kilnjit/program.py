@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import re
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from kilnjit import backends, collecting, counters, log, recipes, settings, supply, templates
+from kilnjit import backends, collecting, counters, log, recipes, settings, supply, templates, threads
 from kilnjit.artifact import Artifact, Entry
 from kilnjit.errors import ArgumentError, NotPrebuiltError, SourceChangedError, ToolchainError, UnboundError
 from kilnjit.languages import LANGUAGES
@@ -29,7 +27,7 @@ class Binary:
         self.reported = False  # By compile(), which says only once that it was not cached.
         self.shown = False  # Its log and dumps.
 
-    @functools.cached_property
+    @threads.cached_property
     def path(self) -> str:
         """A bundle's binary, or one that could not be stored, is given a file only when someone asks for one."""
         if self.artifact.path:
@@ -54,7 +52,7 @@ class Program:
         self._family = {options: self} if family is None else family
         self._binaries: dict[tuple[object, ...], Binary] = {}
         self._targets: dict[int | None, tuple[str, ...]] = {}
-        self._loading = threading.RLock()
+        self._loading = threads.Lock()
         self._warned = False
 
     @staticmethod
@@ -65,6 +63,10 @@ class Program:
     def with_options(self, given: Mapping[str, object]) -> Program:
         options = self.options.updated(given)
         return self._family.setdefault(options, Program(self.sources, options, self._family))
+
+    def binaries(self) -> list[Binary]:
+        """Those that it has needed so far."""
+        return list(self._binaries.values())
 
     def mentions(self, name: str) -> bool:
         return any(_mentions(text, name) for text in self.sources.peek())
@@ -211,12 +213,12 @@ class Program:
                 if self.sources.in_use or attempts == _READ_ATTEMPTS:
                     raise
             else:
-                self.sources.admit(texts, artifact.files())
+                self.sources.admit(texts, artifact)
                 self._binaries.setdefault(slot, Binary(recipe, artifact, options, environment))
         return self._binaries[slot]
 
     def load(self, binary: Binary) -> Any:
-        with self._loading:
+        with self._loading.held():
             if binary.module is None:
                 self._warn_of_split_state(binary)
                 loader = backends.module(binary.recipe.backend, "loader")
@@ -229,7 +231,7 @@ class Program:
         recipe = binary.recipe
         others = [
             other
-            for other in list(self._binaries.values())
+            for other in self.binaries()
             if other.module and other.recipe.target == recipe.target
             if recipe.sources[0] in other.recipe.sources or other.recipe.sources[0] in recipe.sources
         ]
@@ -246,7 +248,7 @@ class Program:
         if unknown := [name for name in dtypes if entry.signature and name not in entry.signature.names]:
             from kilnjit import naming
 
-            known = [entry for binary in list(self._binaries.values()) for entry in binary.artifact.report.entries]
+            known = [entry for binary in self.binaries() for entry in binary.artifact.report.entries]
             naming.check_dtypes(self.sources, unknown, known)
         return dtypes
 

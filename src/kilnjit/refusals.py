@@ -5,9 +5,9 @@ from __future__ import annotations
 import reprlib
 from typing import Any
 
-from kilnjit import _core
+from kilnjit import _core, arrays, log
 from kilnjit.errors import ArgumentError, suggestion
-from kilnjit.signature import DTYPE_SIZES, Signature, Type, dtype_name
+from kilnjit.signature import DTYPE_SIZES, Signature, Type, dtype_name, vector_element
 
 _LAUNCH = {
     "grid": "a number of blocks, or up to three: at most 2**31 - 1, 65535 and 65535",
@@ -31,6 +31,16 @@ def argument_error(who: Signature | str, reason: str, index: int, value: Any, de
     error = ArgumentError(f"{who}\n  {text}")
     error.__cause__ = detail if reason == "unreadable" and isinstance(detail, BaseException) else None
     return error
+
+
+def warn_of_dtype(signature: Signature, index: int, found: str) -> None:
+    type, name = signature.types[index], signature.names[index]
+    way_out = f"give dtypes={{{name!r}: {found!r}}}" if name else "pass kilnjit.pointer(x)"
+    log.warn_once(
+        (str(signature), index),
+        f"{signature}\n  argument {repr(name) if name else index + 1} points to vectors of {vector_element(type)}, "
+        f"but got {found} elements. If the function only moves their bytes, {way_out}.",
+    )
 
 
 def _about_call(signature: Signature, reason: str, detail: Any) -> str:
@@ -64,6 +74,8 @@ def _about_value(type: Type, reason: str, given: Any, detail: Any) -> str:
             return "is missing. C++ default arguments are not applied."
         case "twice":
             return "was given twice."
+        case "type" | "dtype" if type.dtype in ("object", "library_class", "function"):
+            return f"needs {_made_in_cpp(type)}, but got {_show(value)}."
         case "type" | "stream":
             return f"needs {_wanted(type)}, but got {_show(value)}.{_way_out(type, given)}"
         case "range" if type.kind == "integer":
@@ -109,6 +121,8 @@ def _about_array(reason: str, value: Any, detail: Any) -> str:
             return "needs strides that are whole elements, but got a field of a packed record. Pass a copy."
         case "lazy":
             return "got a lazily conjugated or negated view. Pass x.resolve_conj().resolve_neg()."
+        case "no_memory":
+            return f"got {_show(value)} that cannot be passed: {arrays.NO_MEMORY}."
         case "host_memory":
             move = "x.cuda() or x.pin_memory()" if torch else "torch.as_tensor(x).cuda() or cupy.asarray(x)"
             return f"needs GPU or pinned memory, but got {_show(value)} in ordinary host memory. Pass {move}."
@@ -143,6 +157,14 @@ def _about_dtype(type: Type, value: Any, found: str) -> str:
     way_out = f"x.to(torch.{type.dtype})" if _is_torch(value) else f'x.astype("{type.dtype}")'
     advice = f" Convert it with {way_out}." if hasattr(value, "dtype") else ""
     return f"needs {type.dtype} elements, but got {got}.{advice}"
+
+
+def _made_in_cpp(type: Type) -> str:
+    if type.dtype == "function":
+        return "the address of a native function, as kilnjit.pointer(address), or None"
+    if type.kind == "record":
+        return f"a {type.text}, which only C++ can make. Take a pointer and a length instead"
+    return f"a {type.text.rstrip('*')} that C++ has made, as kilnjit.pointer(address), or None"
 
 
 def _wanted(type: Type) -> str:

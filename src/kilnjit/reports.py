@@ -14,10 +14,16 @@ from kilnjit.program import Binary
 from kilnjit.recipe import digest
 
 
-def resources(binary: Binary, entry: Entry | None) -> dict[str, int] | None:
+def _figures(binary: Binary, entry: Entry | None) -> list[dict[str, int]]:
+    """Of the entry if it is a kernel, and otherwise of every kernel. One that ptxas did not report on has none."""
     kernels = binary.artifact.report.kernels
-    chosen = [kernels[entry.symbol]] if entry and entry.symbol in kernels else list(kernels.values())
-    return {name: max(used.get(name, 0) for used in chosen) for name in chosen[0]} if chosen else None
+    return [kernels[entry.symbol]] if entry and entry.symbol in kernels else list(kernels.values())
+
+
+def resources(binary: Binary, entry: Entry | None) -> dict[str, int] | None:
+    """None if there is no kernel, or if its figures are not known."""
+    chosen = _figures(binary, entry)
+    return {name: max(used[name] for used in chosen) for name in chosen[0]} if chosen and all(chosen) else None
 
 
 def ptx(binary: Binary) -> str | None:
@@ -50,6 +56,13 @@ def apply(binary: Binary, entry: Entry | None) -> None:
             log.say(f"{binary.recipe.label}\n{report.log.rstrip()}")
         for kind in options.dumps:
             _dump(binary, kind)
+    if (options.forbid_spills or options.forbid_local_memory) and not all(_figures(binary, entry)):
+        raise CompileError(
+            f"{binary.recipe.label} cannot be checked for spills or local memory, since ptxas has not reported them "
+            "in a form that kilnjit knows. Its output is in this error's .log.",
+            command=report.command,
+            log=report.log,
+        )
     used = resources(binary, entry) or {}
     stores, loads, local = (used.get(name, 0) for name in ("spill_store_bytes", "spill_load_bytes", "local_bytes"))
     if options.forbid_spills and (stores or loads):

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kilnjit import reports, supply
+from kilnjit import reports, supply, threads
 from kilnjit.artifact import Entry
 from kilnjit.program import Binary, Program
 
@@ -58,12 +57,12 @@ class Compiled:
     def path(self) -> Path:
         return Path(self._binary.path)
 
-    @functools.cached_property
+    @threads.cached_property
     def ptx(self) -> str | None:
         """None for host code."""
         return reports.ptx(self._binary)
 
-    @functools.cached_property
+    @threads.cached_property
     def sass(self) -> str | None:
         """None for host code. Needs cuobjdump or nvdisasm."""
         return reports.sass(self._binary, self._entry)
@@ -82,7 +81,7 @@ def compiled(program: Program, name: str | None, on_device: bool) -> Compiled:
     cached, binary.reported = binary.artifact.cached or binary.reported or binary.module is not None, True
     if binary.artifact.path and not os.path.exists(binary.artifact.path):  # Evicted since it was first found.
         artifact = supply.obtain(binary.recipe, binary.settings)
-        program.sources.admit(program.sources.peek(), artifact.files())
+        program.sources.admit(program.sources.peek(), artifact)
         binary, cached = Binary(binary.recipe, artifact, binary.options, binary.settings), artifact.cached
     report, used = binary.artifact.report, reports.resources(binary, entry)
     resources = None if used is None else Resources(**used)

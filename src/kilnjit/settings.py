@@ -12,6 +12,8 @@ from kilnjit.errors import ArgumentError, ToolchainError
 DEFAULT_CACHE_SIZE = "10G"
 DEFAULT_CACHE_FILES = 200_000
 DEFAULT_TIMEOUT = 3600.0
+_OFF, _ON = ("", "0", "false", "no", "off"), ("1", "true", "yes", "on")
+_FEATURE_PLACES = ("KILNJIT_CAPTURE", "KILNJIT_RECORD", "KILNJIT_BUNDLE", "KILNJIT_REMOTE")
 
 
 class Settings(NamedTuple):
@@ -30,9 +32,9 @@ class Settings(NamedTuple):
 
     def switch(self, name: str) -> bool:
         value = self.get(name).lower()
-        if value in ("", "0", "false", "no", "off"):
+        if value in _OFF:
             return False
-        if value in ("true", "yes", "on") or value.isdecimal():
+        if value in _ON or value.isdecimal():
             return True
         raise ArgumentError(f"{name} must be 0 or 1, but is {self.get(name)!r}.")
 
@@ -55,7 +57,9 @@ class Settings(NamedTuple):
             raise ToolchainError(f"{name}={value} cannot be split into words: {error}.") from None
 
     def folders(self, name: str) -> list[str]:
-        return [os.path.abspath(os.path.expanduser(part)) for part in self.get(name).split(":") if part]
+        """A relative one leads nowhere once the working folder has been deleted, and is then left out."""
+        paths = [os.path.expanduser(part) for part in self.get(name).split(":") if part]
+        return [os.path.abspath(path) for path in paths if path.startswith("/") or working_folder()]
 
     @property
     def cache_roots(self) -> list[str]:
@@ -94,9 +98,9 @@ class Settings(NamedTuple):
     def which(self, program: str) -> str | None:
         """The absolute path of a program. As shutil.which, which takes a fifth of a warm start to import."""
         folders = [""] if "/" in program else self.search_path
-        for path in (os.path.abspath(os.path.join(folder, program)) for folder in folders):
+        for path in (os.path.join(folder, program) for folder in folders):
             if os.access(path, os.X_OK) and os.path.isfile(path):
-                return path
+                return absolute(path)
         return None
 
     @property
@@ -105,11 +109,35 @@ class Settings(NamedTuple):
 
 
 def read() -> Settings:
-    return Settings(dict(os.environ))
+    env = dict(os.environ)
+    for name in _FEATURE_PLACES:
+        if name in env and not is_set(name):
+            del env[name]
+    return Settings(env)
 
 
 def is_set(name: str) -> bool:
-    return bool(os.environ.get(name, "").strip())
+    """For a variable that turns a feature on by naming a place. `0` and `false` turn it off, and name no file."""
+    value = os.environ.get(name, "").strip()
+    if value.lower() in _ON:
+        from kilnjit import log
+
+        log.warn_once(name, f"{name} needs a path, so {value!r} is taken as one. Write ./{value} if that is meant.")
+    return value.lower() not in _OFF
+
+
+def working_folder() -> str | None:
+    """None if it has been deleted."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
+
+
+def absolute(path: str) -> str:
+    if not path.startswith("/") and not working_folder():
+        raise ArgumentError(f"the path {path!r} is relative, but the working folder has been deleted.")
+    return os.path.abspath(path)
 
 
 def log_level() -> str:

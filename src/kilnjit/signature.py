@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import struct
 import sys
@@ -11,7 +10,9 @@ from typing import NamedTuple
 # The layout and the two lists of kilnjit/detail/bind.h.
 _RECORD = "<BBBBII116s"
 _FORMS = ("value", "const reference", "pointer", "tensor", "reference")
-_CATEGORIES = ("other", "void", "bool", "signed", "unsigned", "char", "float", "struct", "address", "complex")
+_CATEGORIES = (
+    "other void bool signed unsigned char float struct address complex unsigned_char object function quad".split()
+)
 
 DTYPE_SIZES = {
     "bool": 1,
@@ -42,8 +43,22 @@ _SPELLINGS = {
 }
 _COMPLEX = r"(?:(?:cuda::)?std|thrust|cutlass|c10)::complex<(.+)>|(?:__complex__|_Complex) (.+)|(.+) _Complex"
 _COMPLEX_OF = {"float": "complex64", "double": "complex128", "float16": "complex32"}
+# These keep addresses or other invariants in their bytes, whether or not they have a destructor.
+_LIBRARY_CLASS = (
+    r"(cuda::)?std::(?!(array|pair|tuple|complex|atomic|byte|bitset|optional|chrono|integral_constant|barrier|latch"
+    r"|counting_semaphore)\b).*|c10::(ArrayRef|basic_string_view|HeaderOnlyArrayRef)<.*|at::TensorAccessor<.*"
+)
 # CUDA's packed pairs have copy constructors, which only copy.
 _PACKED = ("__half2", "__nv_bfloat162")
+_FLOAT_VECTORS = {
+    "float16": r"__half2(_raw)?",
+    "bfloat16": r"__nv_bfloat162(_raw)?",
+    "float32": r"float[1-4]|.*__vector.*\) float|__m(128|256|512)",
+    "float64": r"double[1-4](_16a|_32a)?|.*__vector.*\) double|__m(128|256|512)d",
+    "float8_e4m3fn": r"__nv_fp8x[24]_e4m3",
+    "float8_e5m2": r"__nv_fp8x[24]_e5m2",
+}
+_AS_ELEMENT = {"other": "struct", "quad": "object", "unsigned_char": "char"}
 _PLAIN_NAMES = {
     "__nv_bool": "bool",
     "long int": "long",
@@ -56,11 +71,14 @@ _PLAIN_NAMES = {
 
 
 class Type(NamedTuple):
+    """A `struct` is plain bytes. An `object` takes no array of numbers, a `library_class` no bytes either, and a
+    `function` only a raw address."""
+
     # How the call core treats it: pointer, tensor, integer, real, complex, stream, record, tensor_map; for a
     # result also none, text and status. Or "unsupported".
     kind: str
     text: str  # As C++ spells it.
-    dtype: str  # Of the value or the elements. For elements also void, byte, char, struct and address.
+    dtype: str  # Of the value or the elements. For elements also void, byte, char, address and the four above.
     size: int  # Likewise.
     align: int
     const: bool = False
@@ -93,9 +111,10 @@ def record_count(table: bytes) -> int:
 def _type(record: tuple[int, int, int, int, int, int, bytes], written: str) -> Type:
     form_index, category, const, rank, size, align, raw = record
     form, name = _FORMS[form_index], _clean(raw)
-    dtype = _dtype(_CATEGORIES[category], name, size, written)
+    is_c = raw.startswith(b"=")
+    dtype = _dtype(_CATEGORIES[category], "" if is_c and _CATEGORIES[category] != "other" else name, size, written)
     element = f"const {name}" if const else name
-    if raw.startswith(b"="):  # C gives the whole type, as it was written.
+    if is_c:  # C gives the whole type, as it was written.
         text, name = name, name.removeprefix("struct ").rstrip("* ")
         dtype = "address" if dtype == "struct" and re.search(r"\*[\w ]*(\*|\[)", text) else dtype
         name = {"cudaStream_t": "CUstream_st", "CUstream": "CUstream_st"}.get(name, name)
@@ -107,17 +126,23 @@ def _type(record: tuple[int, int, int, int, int, int, bytes], written: str) -> T
     if form == "pointer" and name == "CUstream_st":
         return Type("stream", "cudaStream_t", "uint64", 8, 8)
     if form in ("pointer", "tensor"):
-        kind = "unsupported" if name.endswith(")") else form  # A pointer to a function.
-        dtype = "byte" if (form, dtype) == ("pointer", "uint8") else "struct" if dtype == "other" else dtype
-        return Type(kind, text, dtype, size, max(align, 1), bool(const), rank)
-    if form == "reference" or dtype in ("other", "address") or not (size or dtype == "void"):
+        dtype = _AS_ELEMENT.get(dtype, dtype)
+        dtype = "byte" if (form, dtype) == ("pointer", "uint8") else dtype
+        if dtype == "function":  # The compiler gives the function's type, and no size that means anything.
+            text, size, align = text if is_c else re.sub(r" ?\(", " (*)(", name, count=1), 0, 1
+        return Type(form, text, dtype, size, max(align, 1), bool(const), rank)
+    if (
+        form == "reference"
+        or dtype in ("other", "address", "object", "function", "quad")
+        or not (size or dtype == "void")
+    ):
         kind = "unsupported"
     elif name in ("CUtensorMap_st", "cute::TmaDescriptor"):  # Under NVRTC, CuTe declares a struct of its own.
         kind, text = "tensor_map", text.replace(name, "CUtensorMap")
-    elif dtype == "struct" or dtype.startswith("float8"):
+    elif dtype in ("struct", "library_class") or dtype.startswith("float8"):
         kind = "record"
-    elif dtype == "char":
-        kind, dtype = "integer", "int8" if os.uname().machine == "x86_64" else "uint8"
+    elif dtype in ("char", "unsigned_char"):
+        kind, dtype = "integer", "int8" if dtype == "char" else "uint8"
     elif "int" in dtype or dtype == "bool":
         kind = "integer"
     else:
@@ -133,11 +158,20 @@ def _clean(raw: bytes) -> str:
 
 
 def _dtype(category: str, name: str, size: int, written: str) -> str:
-    if named := _named_number(name):
+    """A name counts only if the compiler's category and size agree with it. C's may be a typedef's."""
+    is_users_half = name == "half" and category != "other"  # It is built into Ascend's compiler alone.
+    if (named := _named_number(name)) and DTYPE_SIZES[named] == size and not is_users_half:
         return named
     if match := re.fullmatch(_COMPLEX, name):
         part = match[1] or match[2] or match[3]
-        return _COMPLEX_OF.get(_named_number(part) or part, category if category == "struct" else "other")
+        complex_dtype = _COMPLEX_OF.get(_named_number(part) or part, "")
+        return (
+            complex_dtype if DTYPE_SIZES.get(complex_dtype) == size else "struct" if category == "struct" else "other"
+        )
+    if category in ("struct", "object") and re.fullmatch(_LIBRARY_CLASS, name):
+        return "library_class"
+    if name in ("__float128", "_Float128") and category == "other":
+        return "quad"
     # cuComplex is another name for float2, so only the source can tell them apart. This can only narrow.
     if category == "complex" or (name in ("float2", "double2") and re.search(r"\bcu\w*Complex\b", written)):
         return f"complex{8 * size}"
@@ -158,6 +192,12 @@ def _as_result(type: Type) -> Type:
     if type.kind == "pointer" and type.dtype == "char" and type.const:
         return type._replace(kind="text")
     return type._replace(kind="unsupported") if type.kind == "tensor" else type
+
+
+def vector_element(type: Type) -> str | None:
+    """The dtype of the elements, if it points to a vector of floats such as float4 or __half2."""
+    name = re.sub(r"^(kilnjit::Tensor<)?(const )?|(\*|, \d+>)$", "", type.text)
+    return next((dtype for dtype, pattern in _FLOAT_VECTORS.items() if re.fullmatch(pattern, name)), None)
 
 
 def dtype_name(value: object) -> str | None:

@@ -8,13 +8,14 @@ import stat
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kilnjit import languages
+from kilnjit import inputs, languages, threads
+from kilnjit.artifact import Artifact
 from kilnjit.errors import ArgumentError, LoadError, SourceChangedError
-from kilnjit.inputs import is_content
 from kilnjit.languages import LANGUAGES
 from kilnjit.options import absolute_path
 
 MAX_SOURCE_BYTES = 256 << 20
+UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 
 
 class Origin(NamedTuple):
@@ -74,7 +75,7 @@ def read_file(path: str) -> bytes:
             data = file.read() if stat.S_ISREG(status.st_mode) else b""
     except OSError as error:
         raise LoadError(f"{path} cannot be read: {error.strerror}.") from None
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+    if data.startswith(UTF16_MARKS):
         raise LoadError(f"{path} is saved as UTF-16, which compilers cannot read. Save it as UTF-8.")
     return data
 
@@ -87,8 +88,9 @@ class Sources:
         self.backend = backend_of(origins)
         self.label = ", ".join(os.path.basename(origin.path) for origin in origins)
         self._texts: list[bytes] | None = None  # Set once something has been built from them.
-        self._first: Iterable[tuple[str, str]] | None = None
-        self._headers: dict[str, str] = {}
+        self._first: Artifact | None = None
+        self._inputs: dict[str, str] | None = None  # Of all binaries so far, once there is more than one.
+        self._lock = threads.Lock()
 
     @property
     def in_use(self) -> bool:
@@ -108,17 +110,17 @@ class Sources:
             if old != new:
                 raise SourceChangedError(origin.path)
 
-    def admit(self, texts: list[bytes], inputs: Iterable[tuple[str, str]]) -> None:
-        """Note that a binary was built from these texts, and these other files with these digests."""
-        self._compare(texts)
-        self._texts = texts
-        if self._first is None:  # Most libraries have one binary, and never pay for the comparison.
-            self._first = inputs
-            return
-        self._headers |= dict(self._first)
-        self._first = ()
-        files = {path: digest for path, digest in inputs if is_content(digest)}
-        for path, digest in files.items():
-            if is_content(known := self._headers.get(path, digest)) and known != digest:
-                raise SourceChangedError(path)
-        self._headers |= files
+    def admit(self, texts: list[bytes], artifact: Artifact) -> None:
+        """Note that a binary was built from these texts. It is refused if an earlier one saw a file otherwise."""
+        with self._lock.held():
+            self._compare(texts)
+            self._texts = texts
+            if self._first is None:  # Most libraries have one binary, and never pay for the comparison.
+                self._first = artifact
+                return
+            if artifact.inputs == self._first.inputs and artifact.anchors == self._first.anchors:
+                return  # Variants usually read the same files.
+            merged, conflict = inputs.merge([self._inputs or self._first.real_inputs(), artifact.real_inputs()])
+            if conflict:
+                raise SourceChangedError(conflict)
+            self._inputs = merged

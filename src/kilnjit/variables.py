@@ -54,4 +54,4 @@ def find(program: Program, kernel: str | None, name: str, device: int | None) ->
             name, *driver.module_variable(program.load(binary).handle(device, context), symbols[name]), device
         )
 
-    return _core.in_context(-1 if device is None else device, in_context)
+    return _core.in_context(-1 if device is None else device, in_context, True)

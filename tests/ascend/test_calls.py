@@ -43,11 +43,12 @@ def tensors(device=0):
 
 def test_the_command_line_is_the_documented_one(source, toolkit, call_log, cache):
     built = kj.load(source, lang="ascend", arch="Ascend910B4").call_kernel.compile()
-    documented = ["-fPIC", "-shared", "-xcce", "--npu-arch=dav-2201", "-O2", "-std=c++17", f"-I{toolkit}/include"]
+    documented = ["-fPIC", "-shared", "-xcce", "--npu-arch=dav-2201", "-O2", "-std=c++17"]
     (event,) = call_log.take("bisheng")
-    assert event["words"] == [*documented, "-I_kjlib/include", "-MD", "-MF", "unit.d", "unit.cpp", "-o", "output.so"]
+    folders = ["-I_kjlib/include", f"-I{toolkit}/include"]
+    assert event["words"] == [*documented, *folders, "-MD", "-MF", "unit.d", "unit.cpp", "-o", "output.so"]
     assert [item.name for item in built.signature.parameters] == ["blockDim", "stream", "x", "y", "z", "N"]
-    assert kj.compile_command(source, lang="ascend", **ARCH)[1:8] == documented
+    assert kj.compile_command(source, lang="ascend", **ARCH)[1:7] == documented
     kj.load(shutil.copy(source, source.with_suffix(".asc")), arch="dav-3510").call_kernel.compile()
     assert call_log.take("bisheng")[0]["words"][2:5] == ["-x", "asc", "--npu-arch=dav-3510"]
 
@@ -56,7 +57,8 @@ def test_headers_and_the_pto_tree_are_in_the_key_with_no_help_from_the_compiler(
     text = (
         '#ifdef __CCE_AICORE__\n#include "device.h"\n#endif\n#define NAME "named.h"\n#include NAME\n' + KERNEL + USUAL
     )
-    source = write(project, {"k.cpp": text, "device.h": '#include "sub/nested.h"', "sub/nested.h": "", "named.h": ""})
+    device = '#include "sub/nested.h"\n#include <pto/npu/device_only.hpp>'
+    source = write(project, {"k.cpp": text, "device.h": device, "sub/nested.h": "", "named.h": ""})
     edits = [project / "sub/nested.h", project / "named.h", toolkit / "include/pto/npu/device_only.hpp"]
     for path, builds in [(None, 1), (project / "unused.h", 0), *((path, 1) for path in edits)]:
         if path:

@@ -108,7 +108,7 @@ def test_damaged_ptx_is_built_again(cache):
 
 def test_an_unknown_format_is_a_miss_and_is_left_alone(spy):
     manifest = kj.inline(SOURCE).f.compile().path.with_name("manifest.json")
-    text = manifest.read_text().replace('"format": 1', '"format": 99')
+    text = manifest.read_text().replace('"format": 2', '"format": 99')
     manifest.write_text(text)
     assert [(kj.inline(SOURCE).f(), spy.compiles()) for _ in range(2)] == [(42, 2), (42, 0)]
     run("from kilnjit.cli import main; sys.argv[1:] = 'cache', 'clear'; main()")

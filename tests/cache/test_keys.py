@@ -58,6 +58,7 @@ def test_a_header_that_appears_earlier_on_the_path_counts(project, cache, compil
         {"a.cpp": "#include <sub/top.h>\n" + USE, "second/sub/top.h": '#include "sub/k.h"', "third/sub/k.h": k(1)},
     )
     options = {"include_dirs": [project / name for name in ("first", "second", "third", "fourth")]}
+    (project / "fourth").mkdir()
     assert build(project, compiler, **options) == (1, False)
     write(project, {"fourth/sub/k.h": k(9)})
     assert build(project, compiler, **options) == (1, True)
@@ -75,8 +76,6 @@ def test_a_header_that_is_only_probed_counts(project, cache, compiler, probe):
     assert build(project, compiler, **options) == (0, False)
     write(project, {"inc/x.h": ""})
     assert build(project, compiler, **options) == (1, False)
-    write(project, {"inc/x.h": "// It is not read."})
-    assert build(project, compiler, **options) == (1, compiler != "clang++")  # clang lists it as if it were.
     (project / "inc/x.h").unlink()
     assert build(project, compiler, **options) == (0, True)
 

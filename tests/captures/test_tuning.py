@@ -50,7 +50,7 @@ def test_the_next_process_measures_nothing_until_the_problem_or_the_code_changes
     code = f"""
         import numpy
         started = []
-        sys.addaudithook(lambda event, _: started.append(1) if event == "subprocess.Popen" else None)
+        sys.addaudithook(lambda event, _: started.append(1) if event == "os.posix_spawn" else None)
         x = numpy.ones(int(sys.argv[2]), "float32")
         best = kj.tune(kj.load(sys.argv[1]).bump, {[SLOW, QUICK]}, x, int(sys.argv[3]), repeat=1, quiet=True)
         print(best.candidate, best.cached, bool(started))

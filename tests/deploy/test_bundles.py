@@ -25,7 +25,7 @@ FILES = {
 }
 APP = """
     started = []
-    sys.addaudithook(lambda event, _: started.append(event) if event in ("subprocess.Popen", "os.fork", "os.exec") else None)
+    sys.addaudithook(lambda event, _: started.append(event) if event in ("subprocess.Popen", "os.posix_spawn", "os.fork", "os.exec") else None)
     lib = kj.load("app/ops.cpp", include_dirs="app/include", link_flags=["-Lapp/libraries", "-lfive"])
     cuda = kj.load("app/k.cu", include_dirs="app/include")
     cuda.kernel("k")[7](None, grid=1, block=1)

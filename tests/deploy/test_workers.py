@@ -96,8 +96,8 @@ def test_a_two_node_ray_cluster_that_cannot_see_the_project_survives_a_killed_wo
 ):
     # Each compile on the cluster notes its node, and the first kills the Ray worker that started it.
     on_node = (
-        f"if printenv NODE >> {tmp_path}/nodes; then [ ! -e {project}/src ] || exit 1; sleep 2; "
-        f"if mkdir {tmp_path}/killed 2>/dev/null; then kill -9 $PPID; exit 1; fi; fi"
+        f"if printenv NODE >> {tmp_path}/nodes; then (cd {project}/src 2>/dev/null) && exit 1; sleep 2; "
+        f"if mkdir {tmp_path}/killed 2>/dev/null; then kill -9 $(cut -d' ' -f4 /proc/$PPID/stat); exit 1; fi; fi"
     )
     spy = Spy(tmp_path / "spy", before=on_node)
     monkeypatch.setenv("CXX", str(spy.path))

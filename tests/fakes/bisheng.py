@@ -1,7 +1,7 @@
 """A stand-in bisheng. It logs its command line, refuses an unexpected one, and builds for the CPU with g++.
 
-A launch runs its kernel once, at once, with `stand_in_blocks` and `stand_in_stream` set. Like a bisheng that has no
-dependency output for the device pass, it writes no depfile.
+A launch runs its kernel once, at once, with `stand_in_blocks` and `stand_in_stream` set. Its device pass only
+preprocesses. Like a bisheng that has no dependency output for that pass, it writes no depfile.
 """
 
 import json
@@ -33,6 +33,7 @@ def main(words):
         return f"bisheng: error: unexpected command line {words}"
     unit = next(word for word in words if re.fullmatch(r"unit\.(cpp|asc)", word))
     flags = [word for word in words if re.match(r"-[ID]|-std", word)]
+    subprocess.run(["g++", *flags, "-D__CCE_AICORE__", "-E", "-x", "c++", unit], stdout=subprocess.DEVNULL)
     with open(unit) as file:
         done = subprocess.run(
             ["g++", *flags, "-E", "-x", "c++", "-"], input=PRELUDE + file.read(), text=True, stdout=-1

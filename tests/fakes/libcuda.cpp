@@ -13,6 +13,7 @@
 #include <mutex>
 #include <sstream>
 #include <string>
+#include <utility>
 #include <vector>
 
 struct CUctx_st {
@@ -20,6 +21,10 @@ struct CUctx_st {
 };
 struct CUevent_st {
   size_t time;
+};
+struct CUuserObject_st {
+  void* data;
+  CUhostFn destroy;
 };
 struct CUmod_st {
   CUcontext context;
@@ -33,6 +38,7 @@ struct CUfunc_st {
   std::map<unsigned, unsigned> parameter_sizes;
   int shared_limit = 48 << 10;
   bool large_clusters = false;
+  unsigned required_cluster[3] = {};
 };
 
 namespace {
@@ -40,13 +46,14 @@ namespace {
 constexpr int kSharedOptIn = 227 << 10;
 std::recursive_mutex mutex;
 std::vector<int> capabilities;
-CUctx_st primaries[8];
+CUctx_st primaries[8], green_context{0};
+std::vector<CUuserObject> graph_objects;
 thread_local std::vector<CUcontext> contexts;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 std::map<uintptr_t, size_t> pinned;
 std::string events;
 size_t threads_launched = 0;
-bool initialised = false, recording = true, capturing = false;
+bool initialised = false, recording = true, capturing = false, busy = false;
 CUresult next_launch = CUDA_SUCCESS;
 
 CUcontext current() { return contexts.empty() ? nullptr : contexts.back(); }
@@ -97,6 +104,11 @@ int stand_in_initialised() { return initialised; }
 int stand_in_context_depth() { return contexts.size(); }
 void stand_in_record(int on) { recording = on; }
 void stand_in_capture(int on) { capturing = on; }
+void stand_in_keep_busy(int on) { busy = on; }
+void stand_in_enter_green_context() { contexts.push_back(&green_context); }
+void stand_in_destroy_graph() {
+  for (CUuserObject object : std::exchange(graph_objects, {})) object->destroy(object->data);
+}
 void stand_in_pin(uintptr_t address, size_t size) { pinned[address] = size; }
 void stand_in_fail_next_launch(int status) { next_launch = static_cast<CUresult>(status); }
 
@@ -109,7 +121,10 @@ CUresult cuInit(unsigned) {
   initialised = true;
   return capabilities.empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
 }
-CUresult cuDriverGetVersion(int* version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) {
+  const char* chosen = std::getenv("STAND_IN_DRIVER_VERSION");
+  return *version = chosen ? std::atoi(chosen) : CUDA_VERSION, CUDA_SUCCESS;
+}
 CUresult cuDeviceGetCount(int* count) { return *count = capabilities.size(), CUDA_SUCCESS; }
 CUresult cuDeviceGetName(char* name, int size, CUdevice) { return std::strncpy(name, "Stand-in", size), CUDA_SUCCESS; }
 CUresult cuGetErrorName(CUresult status, const char** text) {
@@ -141,7 +156,8 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
   return *context = current(), contexts.pop_back(), CUDA_SUCCESS;
 }
 CUresult cuCtxGetId(CUcontext, unsigned long long* id) {
-  return current() ? (*id = 100 + current()->device, CUDA_SUCCESS) : CUDA_ERROR_INVALID_CONTEXT;
+  return current() ? (*id = current() == &green_context ? 200 : 100 + current()->device, CUDA_SUCCESS)
+                   : CUDA_ERROR_INVALID_CONTEXT;
 }
 CUresult cuCtxGetDevice(CUdevice* device) {
   return current() ? (*device = current()->device, CUDA_SUCCESS) : CUDA_ERROR_INVALID_CONTEXT;
@@ -153,6 +169,23 @@ CUresult cuStreamSynchronize(CUstream stream) {
 }
 CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
   return *status = capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
+}
+CUresult cuStreamGetCaptureInfo_v2(CUstream, CUstreamCaptureStatus* status, cuuint64_t*, CUgraph* graph,
+                                   const CUgraphNode**, size_t*) {
+  *graph = capturing ? reinterpret_cast<CUgraph>(&graph_objects) : nullptr;
+  return cuStreamIsCapturing(nullptr, status);
+}
+CUresult cuUserObjectCreate(CUuserObject* object, void* data, CUhostFn destroy, unsigned, unsigned flags) {
+  *object = new CUuserObject_st{data, destroy};
+  return flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+CUresult cuGraphRetainUserObject(CUgraph, CUuserObject object, unsigned, unsigned flags) {
+  if (flags == CU_GRAPH_USER_OBJECT_MOVE) graph_objects.push_back(object);
+  return CUDA_SUCCESS;
+}
+CUresult cuStreamGetCtx(CUstream, CUcontext* context) { return *context = current(), cuCtxSynchronize(); }
+CUresult cuStreamGetGreenCtx(CUstream, CUgreenCtx* context) {
+  return *context = current() == &green_context ? reinterpret_cast<CUgreenCtx>(current()) : nullptr, CUDA_SUCCESS;
 }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return std::swap(*mode, capture_mode), CUDA_SUCCESS;
@@ -185,6 +218,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   const auto* at = reinterpret_cast<const unsigned char*>(module->image.data() + info->sh_offset);
   for (const auto* end = at + info->sh_size; at < end; at += 4 + (at[0] == 4 ? at[2] | at[3] << 8 : 0)) {
     const auto* words = reinterpret_cast<const uint32_t*>(at + 4);
+    if (at[1] == 0x3d) std::memcpy(found->required_cluster, words, sizeof found->required_cluster);
     if (at[1] == 0x17) found->parameter_sizes[words[1] & 0xffff] = words[2] >> 18;
   }
   return *function = found, CUDA_SUCCESS;
@@ -212,6 +246,7 @@ CUresult cuMemAllocManaged(CUdeviceptr* address, size_t size, unsigned flags) {
 // Its clock advances by one microsecond for each thread that is launched.
 CUresult cuEventCreate(CUevent* event, unsigned) { return *event = new CUevent_st, cuCtxSynchronize(); }
 CUresult cuEventRecord(CUevent event, CUstream) { return event->time = threads_launched, CUDA_SUCCESS; }
+CUresult cuEventQuery(CUevent) { return busy ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS; }
 CUresult cuEventDestroy(CUevent event) { return delete event, CUDA_SUCCESS; }
 #undef cuEventElapsedTime  // The first version, which every driver has.
 CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
@@ -230,6 +265,9 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfuncti
     case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: return *value = function->shared_limit, CUDA_SUCCESS;
     case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return *value = 512, CUDA_SUCCESS;
     case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: return *value = 0, CUDA_SUCCESS;
+    case CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH: return *value = function->required_cluster[0], CUDA_SUCCESS;
+    case CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT: return *value = function->required_cluster[1], CUDA_SUCCESS;
+    case CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH: return *value = function->required_cluster[2], CUDA_SUCCESS;
     case CU_FUNC_ATTRIBUTE_NUM_REGS: return *value = 128, CUDA_SUCCESS;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
@@ -253,7 +291,10 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdev
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters, void**) {
-  if (function->module->context != current()) return CUDA_ERROR_INVALID_HANDLE;
+  if (function->module->context != (current() == &green_context ? primaries : current()))
+    return CUDA_ERROR_INVALID_HANDLE;
+  const unsigned* required = function->required_cluster;
+  if (required[0] * required[1] * required[2] > 8 && !function->large_clusters) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
   const unsigned grid[] = {config->gridDimX, config->gridDimY, config->gridDimZ};
   const unsigned block[] = {config->blockDimX, config->blockDimY, config->blockDimZ};
   if (!grid[0] || !grid[1] || !grid[2] || static_cast<int>(config->sharedMemBytes) > function->shared_limit)
@@ -320,6 +361,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
                               << R"(,"l2_promotion":)" << promotions.at(promotion) << R"(,"nan_fill":)"
                               << (fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NAN_REQUEST_ZERO_FMA));
   for (size_t i = 0; i < sizeof *map; ++i) reinterpret_cast<unsigned char*>(map)[i] = i;
+  reinterpret_cast<unsigned char*>(map)[85 / 8] |= 1 << 85 % 8;
   std::memcpy(map, &address, sizeof address);
   return CUDA_SUCCESS;
 }

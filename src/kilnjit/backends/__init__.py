@@ -14,7 +14,7 @@ None of them knows the cache.
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kilnjit import languages
@@ -35,6 +35,7 @@ class Toolchain(NamedTuple):
     identity: dict[str, str]  # Its share of the key.
     anchors: dict[str, str]  # Its own folders, by link name, so that they can move too.
     tools: Any  # The back end's own.
+    files: Sequence[str] = ()  # The programs and scripts whose content is in `identity`.
     fallback: str = ""  # The `compiler` to try if this one fails.
 
 
@@ -42,8 +43,6 @@ class Output(NamedTuple):
     binary: bytes
     suffix: str
     report: Report
-    read: Set[str]  # Files whose content mattered.
-    probed: Set[str]  # Paths where it mattered only whether a file was there.
     ptx: bytes | None = None
 
 

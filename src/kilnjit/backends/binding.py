@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from kilnjit import templates
-from kilnjit.backends import diagnostics, glue, includes, scan, symbols
+from kilnjit.backends import diagnostics, glue, reach, scan, symbols
 from kilnjit.backends.glue import Request
-from kilnjit.backends.workspace import Texts
+from kilnjit.backends.workspace import Workspace
 from kilnjit.elf import Elf
 from kilnjit.errors import CompileError, InterruptedBuildError, UnboundError
 from kilnjit.recipe import Recipe, Source, resolve
@@ -24,10 +24,10 @@ def compile_bound(
     recipe: Recipe,
     path: str,
     compile: Callable[[str, str], tuple[T, Elf | None]],
-    texts: Callable[[T], Texts],
+    workspace: Workspace,
     preprocess: Callable[[], bytes] | None = None,
 ) -> T:
-    """`compile` takes the unit's includes and its bindings. `texts` gives the user's files that it read.
+    """`compile` takes the unit's includes and its bindings.
 
     `path` is how the unit names the recipe's one source.
     """
@@ -55,7 +55,7 @@ def compile_bound(
     # will not do if they share state, or if it is the only kernel and so needs no name.
     if elf and (hidden := symbols.hidden_functions(elf, source, kernels)):
         only_kernel = kernels and len(symbols.kernels(elf)) == 1
-        if only_kernel or symbols.has_state(elf, texts(result)):
+        if only_kernel or symbols.has_state(elf, workspace.own_texts()):
             more = [request for request in _declared(hidden, source, preprocess) if request.hint or source.lang != "c"]
             return _with_repairs(attempt, requests + more, source)[0]
     return result
@@ -65,7 +65,7 @@ def _headers_with_state(recipe: Recipe) -> Iterator[bytes]:
     """Static and inline functions leave no symbol to be found by, so those that may share a variable are bound now."""
     (source,), anchors = recipe.sources, recipe.anchors
     folders = [os.path.dirname(source.path), *(flag[2:] for flag in recipe.preprocessor if flag.startswith("-I"))]
-    for name, quoted in sorted(includes.directives_in(source.text).includes):
+    for name, quoted in sorted(reach.included_names(source.text)):
         paths = (resolve(f"{folder}/{name}", anchors) for folder in folders[not quoted :] if folder in anchors)
         if path := next(filter(os.path.isfile, paths), None):
             with open(path, "rb") as file:
@@ -79,6 +79,12 @@ def _declared(requests: Sequence[Request], source: Source, preprocess: Callable[
         return list(requests)
     found = {item.name: item._replace(conditions=()) for item in scan.declarations(preprocess())}
     return [request._replace(hint=found.get(request.name)) for request in requests]
+
+
+def is_in_the_source(error: CompileError) -> bool:
+    """Whether the first error is in the user's own text, whichever function or variant is bound."""
+    found = diagnostics.errors(error.log)
+    return bool(found) and glue.BINDING not in found[0][0] + found[0][2]
 
 
 def _blamed(error: CompileError) -> dict[int, str]:

@@ -15,17 +15,7 @@ _OTHER_ERROR = re.compile(
     r"^.*(?:undefined reference|cannot find|multiple definition|No space|(?:error|fatal) *:).*", re.M
 )
 _KILLED = re.compile(r"Killed signal terminated|unable to execute command: Killed|^Killed$|died due to signal 9", re.M)
-_SEARCH_LIST = re.compile(
-    r'^(?:ignoring (?:nonexistent|duplicate) directory "|  as it is a non-system dir|clang -cc1 version).*\n'
-    r'|^#include "\.\.\." search starts here:\n(?:.*\n)*?End of search list\.\n',
-    re.M,
-)
 _CONTEXT_LINES, _MAX_LINE = 12, 400
-
-
-def without_search_list(text: str) -> str:
-    """What kilnjit's own flag made the compiler print is not for the user. Bytes that are not UTF-8 are replaced."""
-    return os.fsencode(_SEARCH_LIST.sub("", text)).decode(errors="replace")
 
 
 def errors(log: str) -> list[tuple[str, str, str]]:
@@ -55,6 +45,8 @@ def failure(command: Sequence[str], status: int, log: str, label: str) -> Compil
     # g++ says where a template was asked for before the error, not after it.
     origin = re.findall(r"^.*required from here$", log[: match.start()] if match else "", re.M)[-1:]
     lines = [lead, *rest[:_CONTEXT_LINES], *origin]
+    if re.search(r"unsupported (GNU|clang) version", log):
+        lines.insert(1, "The host compiler is too new for this nvcc. Set CXX to an older one, or use a newer toolkit.")
     if len(rest) > _CONTEXT_LINES:
         lines.append(f"... and {len(rest) - _CONTEXT_LINES} more lines in this error's .log")
     shown = "\n".join(line if len(line) < _MAX_LINE else line[:_MAX_LINE] + " ..." for line in lines)

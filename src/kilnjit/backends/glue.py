@@ -75,7 +75,7 @@ def bindings(source: Source, requests: Sequence[Request], with_torch: bool = Fal
     lines = [f'#line 1 "{END}"', end]
     if source.lang != "cuda":  # The user's -Werror is for the user's code.
         lines += (f'#pragma GCC diagnostic ignored "-W{name}"' for name in ("deprecated-declarations", "pedantic"))
-    for_pybind = [item for item in requests if with_torch and item.hint and item.hint.uses_torch and not item.overload]
+    for_pybind = {item for item in requests if with_torch and item.hint and item.hint.uses_torch and not item.overload}
     lines += ["#include <kilnjit/detail/bind_torch.h>"] * bool(for_pybind)
     prefix = symbol_prefix(source)
     for number, request in enumerate(requests):
@@ -127,5 +127,11 @@ def _bind_c(tag: str, request: Request) -> Iterable[str]:
     return [
         *(f"typedef KILNJIT_DECAY({text}) {type};" for type, text in zip(types, written, strict=True)),
         *(f"typedef KILNJIT_DECAY({text}) {type}_flat;" for type, text in zip(types, flat, strict=True)),
+        # The compiler would put its own built-in function in place of one of that name, unless a pointer hides it.
+        f"#if KILNJIT_HAS_BUILTIN(__builtin_{request.name})",
+        f"static __typeof__({request.name})* volatile kilnjit_callee_{tag} = {request.name};",
+        "#else",
+        f"#define kilnjit_callee_{tag} {request.name}",
+        "#endif",
         f"KILNJIT_BIND({tag}, {request.name}, {result}, ({', '.join(types) or 'void'}), ({arguments}), {records})",
     ]

@@ -1,18 +1,19 @@
 """The headers in the user's folders that a recipe's sources could include, found without a compiler.
 
-Conditions are not evaluated, so this finds more than a compile reads.
+They are what a build on another machine is sent. Conditions are not evaluated, so this finds more than a compile
+reads. If it finds too little, that build fails or is refused, and is made here instead.
 """
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
 
-from kilnjit.backends import includes
 from kilnjit.recipe import Recipe, resolve
 from kilnjit.settings import Settings
 
+_INCLUDED_NAME = re.compile(rb"""(?:include|import|embed|incbin)\w*[ \t(\\]*(?:"([^"\n\\]+)\\?"|<([^<>\s]+)>)""")
+_INCLUDE_BY_MACRO = re.compile(rb"#[ \t]*include[ \t]+\w")
 _FOLDER_FLAG = r"(?:^|\n)(?:-I|-(?:isystem|iquote|idirafter)\n)(.+)"
 _FILE_FLAG = r"(?:^|\n)-(?:include|imacros)\n(.+)"
 # A macro may give an #include its name, so whatever a directive or a define has that looks like a header counts.
@@ -20,8 +21,20 @@ _NAMED_BY_MACRO = re.compile(rb"^[ \t]*(?:#[ \t]*(?:define|include[ \t]+\w)|-D).
 _HEADER_NAME = re.compile(rb"[\w./+-]+\.(?:h|hh|hpp|hxx|cuh|inc|inl|def|c|cpp|cu)\b")
 
 
-def headers(recipe: Recipe, settings: Settings) -> tuple[set[str], set[str]]:
-    """Those that exist, and the paths where one was looked for in vain."""
+def included_names(text: bytes) -> set[tuple[str, bool]]:
+    """The name in each #include, __has_include and the like, and whether it is in quotes."""
+    return {(os.fsdecode(quoted or angled), bool(quoted)) for quoted, angled in _INCLUDED_NAME.findall(text)}
+
+
+def content(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def headers(recipe: Recipe, settings: Settings) -> set[str]:
     flags = "\n".join((*recipe.preprocessor, *recipe.flags, *recipe.host_flags, *recipe.cpp_flags))
     anchors = recipe.anchors
     folders = [folder for folder in re.findall(_FOLDER_FLAG, flags) if folder.partition("/")[0] in anchors]
@@ -39,7 +52,7 @@ def headers(recipe: Recipe, settings: Settings) -> tuple[set[str], set[str]]:
         elif (mark := (path.partition("/")[0], os.path.realpath(real))) not in seen:
             seen.add(mark)
             found.add(path)
-            pending.append((os.path.dirname(path), includes.content(real)))
+            pending.append((os.path.dirname(path), content(real)))
 
     def look(name: str, beside: str) -> None:
         for path in [name] if name.startswith("/") else [f"{folder}/{name}" for folder in (beside, *folders) if folder]:
@@ -50,30 +63,23 @@ def headers(recipe: Recipe, settings: Settings) -> tuple[set[str], set[str]]:
         visit(name) if name in recipe.files else look(name, "")
     while pending:
         beside, text = pending.pop()
-        directives = includes.directives_in(text)
-        for name, quoted in directives.includes | directives.probes:
+        for name, quoted in included_names(text):
             look(name, beside if quoted else "")
         by_macro |= _names_in(text)
-        if directives.computed:
+        if _INCLUDE_BY_MACRO.search(text):
             askers.add(beside)
         if not pending:
             for name, folder in [(name, folder) for name in by_macro for folder in askers]:
                 look(name, folder)
-    return found, absent
+    return found
 
 
-def library_candidates(recipe: Recipe, more_folders: Iterable[str] = ()) -> set[str]:
-    """Each path that its -l flags could mean, in its -L folders and these."""
+def libraries(recipe: Recipe) -> set[str]:
+    """Every file that its -l flags may mean in its -L folders."""
     folders, names = ([flag[2:] for flag in recipe.link_flags if flag[:2] == start] for start in ("-L", "-l"))
     files = [file for name in names for file in ([name[1:]] if name[:1] == ":" else [f"lib{name}.so", f"lib{name}.a"])]
-    return {f"{folder}/{file}" for folder in (*folders, *more_folders) for file in files}
-
-
-def libraries(recipe: Recipe) -> tuple[set[str], set[str]]:
-    """Likewise, every file that its -l flags may mean in its -L folders."""
-    paths = library_candidates(recipe)
-    present = {path for path in paths if os.path.isfile(resolve(path, recipe.anchors))}
-    return present, paths - present
+    paths = {f"{folder}/{file}" for folder in folders for file in files}
+    return {path for path in paths if os.path.isfile(resolve(path, recipe.anchors))}
 
 
 def _names_in(text: bytes) -> set[str]:

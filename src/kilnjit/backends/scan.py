@@ -9,15 +9,22 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
+# A comment or string that is never closed ends with the text or the line. Else each would be searched to the end.
 NOISE = re.compile(
-    r'//[^\n]*|/\*.*?\*/|\b(?:u8|[uUL])?R"([^()\s]{0,16})\(.*?\)\1"|"(?:\\.|[^"\\\n])*"'
+    r'//[^\n]*|/\*.*?(?:\*/|\Z)|\b(?:u8|[uUL])?R"([^()\s]{0,16})\(.*?(?:\)\1"|\Z)|"(?:\\.|[^"\\\n])*"?'
     r"|\b\d[\w']*|'(?:\\.|[^'\\\n]){1,10}'",
     re.S,
 )
 _TOKEN = re.compile(r"^[ \t]*#[^\n]*|\w+|::|->|\.\.\.|&&|\[\[|\S", re.M)
 _BRACE = re.compile(r"^[ \t]*#[^\n]*|[{}]", re.M)
+_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)", re.M)
+_NEXT_DEFINE = re.compile(r"\s*#[ \t]*define[ \t]+(\w+)")
+# In a macro's body, a name that follows a type and comes before a parenthesis may be that of a function.
+_DECLARED = re.compile(r"(?:\b(?!return\b|else\b|do\b)\w+\s|[*&>])[\s*&]{0,16}(?=(\w+)\s*\()")
+_MAX_CONDITIONS = 256  # A function under more #if and #elif lines than this is bound only when it is asked for.
 _NOT_NAMES = frozenset(
     "__attribute__ __launch_bounds__ __cluster_dims__ __maxnreg__ __block_size__ __align__ __declspec alignas decltype "
     "noexcept throw requires static_assert _Static_assert __typeof__ typeof asm __asm__ sizeof _Pragma".split()
@@ -27,6 +34,7 @@ _QUALIFIERS = frozenset("const volatile struct class union enum typename restric
 _TYPE_WORDS = frozenset(
     "void bool _Bool char short int long signed unsigned float double auto wchar_t _Complex".split()
 )
+_NOT_FUNCTIONS = _NOT_NAMES | _TYPE_WORDS
 
 
 class Parameter(NamedTuple):
@@ -45,6 +53,8 @@ class Declaration(NamedTuple):
     helper: bool  # It is static or inline.
     member: bool  # It may belong to a class.
     conditions: tuple[str, ...]  # The #if lines that lead to it.
+    certain: bool  # Only include guards enclose it.
+    has_directive: bool  # A directive among its parameters may change their number.
 
     @property
     def has_plain_result(self) -> bool:
@@ -76,42 +86,78 @@ def code_of(source: bytes) -> str:
     return NOISE.sub(_blank, text.replace("\\\n", ""))
 
 
+class Outline(NamedTuple):
+    declarations: tuple[Declaration, ...]  # The functions at namespace scope.
+    macros: frozenset[str]
+    unread: frozenset[str]  # Names that a macro or a `using` may declare a function by.
+
+
 @functools.lru_cache(maxsize=32)
+def outline(source: bytes) -> Outline:
+    scanner = _Scanner(code_of(source))
+    found = tuple(scanner.run())
+    return Outline(found, frozenset(scanner.macros), frozenset(scanner.unread))
+
+
 def declarations(source: bytes) -> tuple[Declaration, ...]:
-    """The functions at namespace scope."""
-    return tuple(_Scanner(code_of(source)).run())
+    return outline(source).declarations
 
 
 def has_state(source: bytes) -> bool:
     """Whether it seems to define a writable static or inline variable."""
-    return bool(re.search(r"\b(static|inline)\s(?![^;=(){}]*\bconst)[^;=(){}]*\w\s*(\[[^;]*)?[;=]", code_of(source)))
+    for start in re.finditer(r"\b(?:static|inline)\s([^;=(){}\[]*)(.?)", code_of(source)):
+        if (
+            start[2] in (";", "=", "[")
+            and re.search(r"\w\Z", start[1].rstrip())
+            and not re.search(r"\bconst", start[1])
+        ):
+            return True
+    return False
 
 
 def instantiations(source: bytes) -> list[str]:
     """Templates whose address is taken, as generated units do to make the compiler emit one kernel."""
-    found = re.findall(r"[(=,]\s*&\s*((?:::)?\w+(?:::\w+)*\s*<[^;{}]*?>)\s*\)*\s*;", code_of(source))
+    found = re.findall(r"[(=,]\s*&\s*((?:::)?\w+(?:::\w+)*\s*<[^;{}]{0,8000}?>)\s*\)*\s*;", code_of(source))
     return list(dict.fromkeys(" ".join(text.split()) for text in found))
+
+
+@dataclass
+class _Group:
+    """An #if whose #endif has not come yet."""
+
+    lines: list[str]  # The #if, and each #elif and #else so far.
+    is_dead: bool  # It, or a group around it, is at `#if 0`.
+    is_certain: bool  # It and all groups around it are include guards.
+    line_count: int  # Of it and all groups around it.
 
 
 class _Scanner:
     def __init__(self, code: str) -> None:
         self.code, self.at = code, 0
         self.blocks: list[list[str]] = []  # The names that each open brace adds to the scope.
-        self.conditions: list[list[str]] = []
+        self.groups = [_Group([], False, True, 0)]  # The first stands for the whole file.
+        bodies = _DEFINE.findall(code)
+        self.macros = {name for name, _ in bodies}
+        self.unread = {name for _, body in bodies for name in _DECLARED.findall(body)}
+        self.namespaces = {name for path in re.findall(r"\bnamespace\s+([\w:]+)", code) for name in path.split("::")}
+        self.classes = set(re.findall(r"\b(?:struct|class)\s+(\w+)", code))
 
     def run(self) -> Iterable[Declaration]:
         head: list[str] = []
-        depth, split = 0, False
+        depth, has_parenthesis, has_directive, split = 0, False, False, False
         while match := _TOKEN.search(self.code, self.at):
             token, self.at = match[0].strip(), match.end()
             if token[0] == "#":
-                split |= self.directive(token) and "(" in head and head[0] != "template"
+                starts_branch = self.directive(token)
+                split |= starts_branch and has_parenthesis and head[0] != "template"
+                has_directive |= depth > 0
                 continue
-            if any(branches[-1] == "#if 0" for branches in self.conditions):
+            if self.groups[-1].is_dead:
                 continue
             depth += (token == "(") - (token == ")")
             if token not in "{};" or depth > 0:
                 head.append(token)
+                has_parenthesis |= token == "("
                 continue
             if token == "}":
                 del self.blocks[-1:]
@@ -121,52 +167,71 @@ class _Scanner:
             elif token == "{" and head[-3:] == ["extern", '"', '"']:
                 self.blocks.append([])
             else:
-                found = self.function(head, defined=token == "{")
-                if found:  # If #else gives it two heads, there is no telling whose names these are.
-                    yield (
-                        found._replace(parameters=tuple(Parameter(p.type, None) for p in found.parameters))
-                        if split
-                        else found
-                    )
+                found = self.function(head, token == "{", has_directive)
+                self.note_unread(head, found)
+                if found and split:  # If #else gives it two heads, there is no telling whose names these are.
+                    yield found._replace(parameters=tuple(Parameter(item.type, None) for item in found.parameters))
+                elif found:
+                    yield found
                 if token == "{":
                     self.skip_body()
-            head, depth, split = [], 0, False
+            head, depth, has_parenthesis, has_directive, split = [], 0, False, False, False
+
+    def note_unread(self, head: list[str], found: Declaration | None) -> None:
+        if found:  # A macro that ends without a semicolon may have come before it.
+            self.unread.update(re.findall(r"\w+", found.result))
+        elif "=" not in head and head[:1] != ["template"]:
+            self.unread.update(head)
 
     def directive(self, line: str) -> bool:
         """Follow #if and its kin. Returns whether this line starts another branch."""
         line = "#" + " ".join(line[1:].split())
         if line.startswith("#if"):
-            guard = re.fullmatch(r"#if(?:ndef | ?! ?defined\W+)(\w+)\W*", line)
+            tested = re.fullmatch(r"#if(?:ndef | ?! ?defined\W+)(\w+)\W*", line)
+            following = _NEXT_DEFINE.match(self.code, self.at)
+            is_guard = bool(tested and following and following[1] == tested[1])
             # The binding code comes after the source, where an include guard has already closed.
-            settled = '"' in line or (guard and re.search(rf"#\s*define\s+{guard[1]}\b", self.code))
-            self.conditions.append(["#if 1" if settled else line])
-        elif line.startswith("#el") and self.conditions:
-            self.conditions[-1].append(line)
+            if '"' in line or (tested and tested[1] in self.macros):
+                line = "#if 1"
+            self.open_group([line], is_guard)
+        elif line.startswith("#el") and len(self.groups) > 1:
+            lines = self.groups.pop().lines
+            lines.append(line)
+            self.open_group(lines, is_guard=False)
             return True
-        elif line.startswith("#endif"):
-            del self.conditions[-1:]
+        elif line.startswith("#endif") and len(self.groups) > 1:
+            self.groups.pop()
         return False
+
+    def open_group(self, lines: list[str], is_guard: bool) -> None:
+        outer = self.groups[-1]
+        is_dead = outer.is_dead or lines[-1] == "#if 0"
+        self.groups.append(_Group(lines, is_dead, outer.is_certain and is_guard, outer.line_count + len(lines)))
+
+    def conditions(self) -> tuple[str, ...]:
+        if self.groups[-1].line_count > _MAX_CONDITIONS:
+            return ("#if 0",)
+        return tuple(line for group in self.groups for line in group.lines)
 
     def skip_body(self) -> None:
         depth = 1
-        at_if: list[int] = []
+        depth_at_if: list[int] = []
         while depth > 0 and (match := _BRACE.search(self.code, self.at)):
             token, self.at = match[0].strip(), match.end()
             if token[0] != "#":
                 depth += 1 if token == "{" else -1
                 continue
-            before = len(self.conditions)
-            if self.directive(token) and at_if:  # Each branch may open the same brace.
-                depth = at_if[-1]
-            at_if = (
-                [*at_if, depth]
-                if len(self.conditions) > before
-                else at_if[: len(at_if) - before + len(self.conditions)]
-            )
+            before = len(self.groups)
+            if self.directive(token) and depth_at_if:  # Each branch may open the same brace.
+                depth = depth_at_if[-1]
+            if len(self.groups) > before:
+                depth_at_if.append(depth)
+            elif len(self.groups) < before:
+                del depth_at_if[-1:]
         if depth > 0:
             self.at = len(self.code)
 
-    def function(self, head: list[str], defined: bool) -> Declaration | None:
+    def function(self, head: list[str], defined: bool, has_directive: bool) -> Declaration | None:
         if head[:3] == ["template", "<", ">"]:  # A specialisation, whose names may differ from its template's.
             head = head[:3] + _without_template_arguments(head[3:])
         opening = _parameter_list(head)
@@ -184,10 +249,8 @@ class _Scanner:
         # With no result type, it is a macro that takes a body, or a constructor.
         if not before or before[-1] in ("~", "::") or (before[0] == "struct" and head[-1] != ")"):
             return None
-        if len(own) > 1 and not re.search(rf"\bnamespace\s+(\w+::)*{own[-2]}\b", self.code):
-            member = not own[-2].islower() or bool(re.search(rf"\b(struct|class)\s+{own[-2]}\b", self.code))
-        else:
-            member = False
+        qualifier = own[-2] if len(own) > 1 and own[-2] not in self.namespaces else ""
+        member = bool(qualifier) and (not qualifier.islower() or qualifier in self.classes)
         scope = (*(name for block in self.blocks for name in block), *own[:-1])
         inside = head[opening + 1 : _closing(head, opening)]
         result = [word for word in before if word not in ("static", "inline", "extern", '"')]
@@ -201,28 +264,33 @@ class _Scanner:
             defined,
             bool({"static", "inline"} & set(before)),
             member,
-            tuple(line for branches in self.conditions for line in branches),
+            self.conditions(),
+            self.groups[-1].is_certain,
+            has_directive,
         )
 
 
 def _closing(tokens: list[str], opening: int) -> int:
-    pair = {"(": ")", "<": ">"}[tokens[opening]]
-    depth, at = 0, opening
-    while at < len(tokens):
-        if pair == ">" and tokens[at] == "(":
-            at = _closing(tokens, at)
-        else:
-            depth += (tokens[at] == tokens[opening]) - (tokens[at] == pair)
-            if depth == 0:
-                break
-        at += 1
-    return at
+    """Where the parenthesis or angle bracket at `opening` is closed. Angle brackets within parentheses do not count."""
+    parentheses = angles = 0
+    for at in range(opening, len(tokens)):
+        token = tokens[at]
+        if token in ("(", ")"):
+            parentheses = max(parentheses + (1 if token == "(" else -1), 0)
+        elif token in ("<", ">") and not parentheses:
+            angles += 1 if token == "<" else -1
+        if not (parentheses or angles):
+            return at
+    return len(tokens)
 
 
 def _without_template_arguments(tokens: list[str]) -> list[str]:
-    for at, token in enumerate(tokens):
-        if token == "<" and tokens[(end := _closing(tokens, at) + 1) : end + 1] == ["("]:
+    at = 0
+    while at < len(tokens):
+        end = _closing(tokens, at) + 1 if tokens[at] == "<" else at + 1
+        if tokens[at] == "<" and tokens[end : end + 1] == ["("]:
             return tokens[:at] + tokens[end:]
+        at = end
     return tokens
 
 
@@ -230,9 +298,9 @@ def _parameter_list(head: list[str]) -> int | None:
     """Where it opens: after the last name that is neither an attribute nor, if there is a choice, a macro."""
     found, at = [], 0
     while at < len(head) and head[at] not in ("=", ":", "->"):
-        if head[at] == "[[" and "]" in head[at:]:
-            at = head.index("]", at)
-        elif head[at] == "(" and at and head[at - 1].isidentifier() and head[at - 1] not in _NOT_NAMES | _TYPE_WORDS:
+        if head[at] == "[[":
+            at = next((end for end in range(at, len(head)) if head[end] == "]"), len(head) - 1)
+        elif head[at] == "(" and at and head[at - 1].isidentifier() and head[at - 1] not in _NOT_FUNCTIONS:
             found.append(at)
         at = (_closing(head, at) if head[at] in "(<" else at) + 1
     if at < len(head) and head[at] == "=":

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Set
 
 from kilnjit import _core, elf, plans, signature
 from kilnjit.artifact import Entry
-from kilnjit.backends import scan
+from kilnjit.backends import parameter_names, scan
 from kilnjit.backends.glue import Request
 from kilnjit.backends.workspace import Texts
 from kilnjit.elf import Elf
@@ -17,6 +18,7 @@ from kilnjit.recipe import Source
 
 NOT_A_KERNEL = "it is not a __global__ function."
 
+_FEW_WORDS = 32
 _KERNEL = 0x10  # STO_CUDA_ENTRY
 _WRITABLE = re.compile(r"\.t?(data|bss)(?!\.rel\.ro)|\.nv\.(global|constant3)")
 _NOT_THE_USERS = re.compile(
@@ -49,23 +51,36 @@ def variables(binary: Elf, texts: Texts) -> tuple[tuple[str, str, bool], ...]:
     return _judged(found, texts) if found else ()
 
 
-# Here and below, a variant has the same answers as the last, and reading all of CUTLASS takes a twentieth of its time.
+# Cached: every variant of a source gives the same result, and reading CUTLASS is slow.
 @functools.lru_cache(maxsize=8)
 def _judged(found: tuple[tuple[str, str, bool], ...], texts: Texts) -> tuple[tuple[str, str, bool], ...]:
-    own = list(texts.read())
-    return tuple((name, symbol, _is_state(name, on_device, own)) for name, symbol, on_device in found)
+    words = {name: re.sub(r"<.*>$|\.\d+$", "", name).rpartition("::")[2].encode() for name, _, _ in found}
+    wanted = set(words.values())
+    mentioned: set[bytes] = set()
+    writable_on_device: set[bytes] = set()
+    for text in texts.read():
+        for use in _uses(wanted, text):
+            mentioned.add(use[1])
+            if use[1] not in writable_on_device and _declares_writable(text, use.start()):
+                writable_on_device.add(use[1])
+    # A cubin keeps its constants among its variables, so there it takes a declaration to show that one is writable.
+    return tuple(
+        (name, symbol, words[name] in (writable_on_device if on_device else mentioned))
+        for name, symbol, on_device in found
+    )
 
 
-def _is_state(name: str, on_device: bool, texts: Sequence[bytes]) -> bool:
-    """Whether the user's files declare it as writable. A cubin keeps its constants among its variables."""
-    word = re.sub(r"<.*>$|\.\d+$", "", name).rpartition("::")[2].encode()
-    for text in texts:
-        for use in re.finditer(rb"%s\s*[\[=;,{(]" % re.escape(word), text) if word in text else ():
-            before = re.split(rb"[;{}]", text[max(0, use.start() - 200) : use.start()])[-1]
-            declares = re.search(rb"\b(__device__|__constant__|__managed__|static)\s[^()=]*(?<!\w)$", before)
-            if not on_device or (declares and not re.search(rb"\bconstexpr\b|\bconst\b[^*]*$", before)):
-                return True
-    return False
+def _uses(words: Set[bytes], text: bytes) -> Iterator[re.Match[bytes]]:
+    """The places where one of these words may be declared. A few words are quickest to search for one by one."""
+    patterns = [re.escape(word) for word in words if word in text] if len(words) <= _FEW_WORDS else [rb"\b\w+"]
+    for pattern in patterns:
+        yield from (use for use in re.finditer(rb"(%s)(?=\s*[\[=;,{(])" % pattern, text) if use[1] in words)
+
+
+def _declares_writable(text: bytes, name_start: int) -> bool:
+    before = re.split(rb"[;{}]", text[max(0, name_start - 200) : name_start])[-1]
+    declares = re.search(rb"\b(__device__|__constant__|__managed__|static)\s[^()=]*(?<!\w)$", before)
+    return bool(declares) and not re.search(rb"\bconstexpr\b|\bconst\b[^*]*$", before)
 
 
 def has_state(binary: Elf, texts: Texts) -> bool:
@@ -102,18 +117,23 @@ def hidden_functions(binary: Elf, source: Source, on_device: bool) -> list[Reque
     # Templates get their own binaries anyway, unless there is just the one kernel.
     alone = on_device and len(kernels(binary)) == 1
     usable = [(name, types) for name, types in names if re.fullmatch(r"\w+(::\w+)*" + "(<.*>)?" * alone, name)]
-    only = [name for name, _ in usable]
-    return [Request(name, types if only.count(name) > 1 else None) for name, types in usable if name != "main"]
+    counts = collections.Counter(name for name, _ in usable)
+    return [Request(name, types if counts[name] > 1 else None) for name, types in usable if name != "main"]
 
 
-def entries(binary: Elf, on_device: bool, texts: Texts) -> tuple[Entry, ...]:
+def entries(binary: Elf, on_device: bool, texts: Texts, asked: bool = False) -> tuple[Entry, ...]:
+    """`asked` says that they were bound by request, and not as the plain functions of their source."""
     by_name = {symbol.name: symbol for symbol in binary.symbols if symbol.name.startswith("kilnjit_")}
-    found = []
+    labelled: dict[str, tuple[Entry, list[str | None]]] = {}
     for tag in [name.removeprefix("kilnjit_label_") for name in by_name if name.startswith("kilnjit_label_")]:
         name, overload, problem, *names = json.loads(binary.value(by_name[f"kilnjit_label_{tag}"]).rstrip(b"\0"))
-        entry = Entry(name, overload, f"kilnjit_entry_{tag}", None, problem)
-        if not problem:
-            entry = _with_signature(entry, binary.value(by_name[f"kilnjit_table_{tag}"]), texts, names)
+        labelled[tag] = Entry(name, overload, f"kilnjit_entry_{tag}", None, problem), names
+    declared = parameter_names.search([entry for entry, _ in labelled.values()], texts, asked)
+    found = []
+    for tag, (entry, names) in labelled.items():
+        if not entry.problem:
+            table = binary.value(by_name[f"kilnjit_table_{tag}"])
+            entry = _with_signature(entry, table, declared, [] if texts.sources else names)
         if on_device and not entry.problem:
             kernel = binary.pointee(by_name[entry.symbol])
             is_kernel = kernel and kernel.other & _KERNEL
@@ -122,35 +142,17 @@ def entries(binary: Elf, on_device: bool, texts: Texts) -> tuple[Entry, ...]:
     return tuple(sorted(found, key=lambda entry: (entry.name, entry.overload or "")))
 
 
-def _with_signature(entry: Entry, table: bytes, texts: Texts, names: Sequence[str | None]) -> Entry:
-    if not (count := signature.record_count(table)):
+def _with_signature(
+    entry: Entry, table: bytes, declared: dict[str, parameter_names.Found], names: Sequence[str | None]
+) -> Entry:
+    """`names` are those in the label, for a library whose source is not at hand."""
+    if not signature.record_count(table):
         return entry._replace(problem="it is a variable, a member function, or takes a variable number of arguments.")
-    labelled = names if len(names) == count - 1 and not texts.sources else [None] * (count - 1)
-    parameters = _parameters(entry, count - 1, texts) or [scan.Parameter("", name) for name in labelled]
-    result, *types = signature.read_table(table, [parameter.type for parameter in parameters])
-    found = signature.Signature(entry.name, result, tuple(types), tuple(parameter.name for parameter in parameters))
+    result, *types = signature.read_table(table)
+    if parameters := parameter_names.parameters(entry, types, declared):
+        names = [parameter.name for parameter in parameters]
+        if any("Complex" in parameter.type for parameter in parameters):
+            result, *types = signature.read_table(table, [parameter.type for parameter in parameters])
+    known = tuple(names) if len(names) == len(types) else (None,) * len(types)
+    found = signature.Signature(entry.name, result, tuple(types), known)
     return entry._replace(signature=found, problem=plans.problem_with(found))
-
-
-@functools.lru_cache(maxsize=8)
-def _declarations(name: str, texts: Texts) -> tuple[scan.Declaration, ...]:
-    word = name.rpartition("::")[2].encode()
-    mention = re.compile(rb"\b%s\s*\(" % re.escape(word))
-    found = (item for text in texts.read() if word in text and mention.search(text) for item in scan.declarations(text))
-    return tuple(item for item in found if f"::{item.name}".endswith(f"::{name}"))
-
-
-def _parameters(entry: Entry, count: int, texts: Texts) -> Sequence[scan.Parameter] | None:
-    """A wrong name would bind a keyword to the wrong parameter, so every candidate must agree."""
-    name = entry.name.partition("<")[0].removeprefix("::")
-    is_variant = "<" in entry.name
-    declared = [
-        item for item in _declarations(name, texts) if (len(item.parameters), item.template) == (count, is_variant)
-    ]
-    declared = [item for item in declared if item.name == name] or declared
-    declared = [item for item in declared if item.defined] or declared
-    picked = (entry.overload or "").replace(" ", "")
-    declared = [item for item in declared if item.types.replace(" ", "") == picked] or declared
-    if len({tuple(parameter.name for parameter in item.parameters) for item in declared}) != 1:
-        return None
-    return declared[0].parameters

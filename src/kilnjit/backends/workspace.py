@@ -13,10 +13,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 from kilnjit import inputs, log, processes, scratch
+from kilnjit.artifact import Artifact
 from kilnjit.backends import Toolchain, diagnostics
+from kilnjit.backends.observation import Observation, Observer, first_unseen, parse_depfile
 from kilnjit.errors import CompileError
 from kilnjit.recipe import LINK, TEXT_FOLDER, Recipe, resolve, with_real_paths
 from kilnjit.settings import Settings
+
+_BINARY_SUFFIX = r"\.(a|o|so[.\d]*)$"
 
 
 class Texts(NamedTuple):
@@ -40,6 +44,9 @@ class Workspace:
         self._tool_anchors = toolchain.anchors
         self.commands: list[list[str]] = []
         self.log = ""
+        self.has_fallback = bool(toolchain.fallback)
+        self._observation = Observation()
+        self._inherited: set[str] = set()  # The headers that its objects, or its precompiled header, were made from.
 
     def __enter__(self) -> Self:
         keep = self.settings.keep
@@ -54,6 +61,7 @@ class Workspace:
             raise CompileError(f"there is no folder to build in: {error}. Set TMPDIR to a writable one.") from None
         try:
             self.furnish(self.path)
+            self._observer = Observer(self.path)
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
@@ -99,22 +107,50 @@ class Workspace:
         text = re.sub(rf"(?<!-map=){TEXT_FOLDER}/", "", text.replace(f"{self.path}/", ""))
         return re.sub(rf"(?:\./)?({LINK})\b", lambda link: self.anchors.get(link[1], link[0]), text)
 
-    def anchored(self, path: str) -> str | None:
-        """How to record a path that a compiler reports. None for the workspace's own files."""
-        path = re.sub(r"//+", "/", path).removeprefix(f"{self.path}/").removeprefix("./")
-        if not path.startswith("/"):
-            return path if path.partition("/")[0] in self.anchors else None
+    def _anchored(self, path: str) -> str:
+        """A path in one of the toolchain's folders is recorded by its link, so that the toolchain can move."""
         for link, folder in self._tool_anchors.items():
             if path.startswith(folder + "/") and folder != "/usr":
                 return link + path.removeprefix(folder)
         return path
 
+    def observation(self) -> Observation:
+        """All that the programs of this build have been seen to depend on so far."""
+        return self._observation
+
+    def collect(self, observer: Observer) -> Observation:
+        """Add what an observer has logged to this build's observation, and return it."""
+        own_folders = {*self.recipe.roots, *self.settings.header_path, *self.settings.folders("LIBRARY_PATH")}
+        seen = observer.take(self.anchors.keys(), self._anchored, set(self.settings.search_path) - own_folders)
+        self._observation.add(seen)
+        return seen
+
+    def expect_reads(self, paths: Iterable[str]) -> None:
+        """The log is believed only if it shows that these files, which must have been read, were read."""
+        paths = [path.removeprefix("./") for path in paths]
+        own = {path for path in paths if "/" not in path and os.path.exists(self.real(path))}
+        others = (self._anchored(path) for path in paths if path[0] == "/" or path.partition("/")[0] in self.anchors)
+        unseen = min(own - self._observation.own_reads, default=None)
+        if unseen := unseen or first_unseen(others, self._observation, self.anchors):
+            self._observation.add(Observation(blind_spot=f"no program was seen to read {os.path.basename(unseen)}"))
+
+    def check_against_depfile(self, unit: str, escapes_dollars: bool = True) -> None:
+        """The compiler was asked to list its headers in unit.d. One that cannot is checked by the unit alone."""
+        has_depfile = os.path.exists(self.real("unit.d"))
+        listed = parse_depfile(self.read("unit.d"), escapes_dollars) if has_depfile else []
+        self.expect_reads([unit, *(path for path in listed if "/" in path)])
+
+    def inherit(self, parts: Iterable[Artifact]) -> None:
+        self._inherited |= {path for part in parts for path, state in part.inputs.items() if inputs.is_content(state)}
+
     def real(self, path: str) -> str:
         return os.path.join(self.path, resolve(path, self.anchors))
 
-    def own_texts(self, read: Iterable[str]) -> Texts:
+    def own_texts(self) -> Texts:
+        read = (path for path in self._observation.read | self._inherited if not re.search(_BINARY_SUFFIX, path))
         own = tuple(f"{folder}/" for folder in (*self.recipe.anchors, *self.recipe.roots))
-        paths = tuple(self.real(path) for path in sorted(read) if path.startswith(own))
+        sources = {self.spell(source.path) for source in self.recipe.sources}
+        paths = tuple(self.real(path) for path in sorted(read) if path.startswith(own) and path not in sources)
         stamps = inputs.stamps(paths)
         state = stamps if inputs.trusted(stamps) == stamps else object()
         return Texts(tuple(source.text for source in self.recipe.sources), paths, state)
@@ -126,13 +162,15 @@ class Workspace:
         env = {
             "TMPDIR": ".",
             "PWD": self.path,
+            **self._observer.variables(self.settings),
             **dict.fromkeys(("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")),
         }
         for name in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "PATH"):
             if name in self.settings.env:  # Their relative entries mean the user's working folder.
                 env[name] = ":".join(self.settings.folders(name))
         finished = processes.run(command, self.settings, self.path, env)
-        said = self.with_real_paths(diagnostics.without_search_list(finished.errors))
+        self.collect(self._observer)
+        said = self.with_real_paths(os.fsencode(finished.errors).decode(errors="replace"))
         if finished.status:
             shown = [self.with_real_paths(word) for word in command]
             raise diagnostics.failure(shown, finished.status, said or finished.output, self.recipe.label)

@@ -21,6 +21,7 @@ class Choice(NamedTuple):
     winner: int
     headers: str  # A digest of the user's headers, as they were when it was tuned.
     trials: tuple[tuple[float | None, str], ...]  # Each candidate's seconds, or why it was dropped.
+    files: tuple[tuple[str, str], ...] = ()  # The state of the headers of every candidate, and of the reference.
 
 
 def to_json(choice: Choice) -> dict[str, object]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kilnjit.artifact import Artifact, Report
 from kilnjit.recipe import digest
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, PTX = "manifest.json", "kernel.ptx"
 NAME = r"[0-9a-f]{16}(-\d)?"
 _HEAD = b'{"format": %d, "checksum": "%s", "entry":\n'

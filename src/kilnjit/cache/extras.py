@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 
-from kilnjit import log, scratch
+from kilnjit import _core, log, scratch
 from kilnjit.cache import usage
 from kilnjit.cache.roots import DUMPS, STAGING, Roots
 from kilnjit.recipe import digest
@@ -20,7 +20,7 @@ def somewhere(settings: Settings, label: str, name: str, data: bytes) -> str:
     if Roots(settings).quietly_written() and (path := keep(settings, DUMPS, label, digest(data), name, data)):
         os.chmod(path, os.stat(path).st_mode | 0o100 * name.endswith(".out"))
         return path
-    with open(descriptor := os.memfd_create(name), "wb", closefd=False) as file:
+    with open(descriptor := _core.memory_file("kilnjit"), "wb", closefd=False) as file:
         file.write(data)
     return f"/proc/{os.getpid()}/fd/{descriptor}"
 

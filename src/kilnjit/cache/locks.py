@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from kilnjit import log, processes
+from kilnjit import log, processes, threads
 
 HEARTBEAT_SECONDS = 1.0
 SUSPECT_SECONDS = 3.0  # Without a heartbeat for this long, the holder is named;
@@ -98,13 +98,13 @@ def _heartbeat(descriptor: int) -> Iterator[None]:
             if over.wait(HEARTBEAT_SECONDS):
                 return
 
-    thread = threading.Thread(target=beat, name="kilnjit-heartbeat", daemon=True)
-    thread.start()
+    thread = threads.start(beat, "heartbeat")
     try:
         yield
     finally:
         over.set()
-        thread.join()
+        if thread:
+            thread.join()
 
 
 class _Waiter:

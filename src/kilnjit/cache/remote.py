@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import hashlib
 import hmac
+import inspect
 import json
 import os
 import re
-import threading
 import urllib.parse
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from kilnjit import log
+from kilnjit import log, threads
 from kilnjit.artifact import Artifact, Report
 from kilnjit.cache.store import Key
 from kilnjit.recipe import digest_of
@@ -30,6 +30,13 @@ T = TypeVar("T")
 _given_up: set[tuple[str, str]] = set()  # Each URL, with "read" or "write".
 
 
+def _listed(files: Any, root: str, name: str) -> list[dict[str, Any]]:
+    """The files in one folder. Where a bucket has no such folder, `ls` goes on to list all of its parent."""
+    if "prefix" in inspect.signature(getattr(files, "_find", files.find)).parameters:
+        return list(files.find(root, prefix=f"{name}/", detail=True).values())
+    return list(files.ls(f"{root}/{name}", detail=True))
+
+
 class Remote:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._url = settings, settings.get("KILNJIT_REMOTE")
@@ -42,7 +49,7 @@ class Remote:
 
         def listing(files: Any, root: str) -> list[str]:
             try:
-                found = files.ls(f"{root}/{key.name}", detail=True)
+                found = _listed(files, root, key.name)
             except FileNotFoundError:
                 return []
             found.sort(
@@ -57,7 +64,7 @@ class Remote:
                 return
             try:
                 yield self._unpack(key, data)
-            except (ValueError, TypeError, KeyError) as error:
+            except (ValueError, TypeError, KeyError, RecursionError) as error:
                 self._warn(f"has an entry for {key.label} that is refused: {error}")
 
     def offer(self, key: Key, artifact: Artifact) -> None:
@@ -128,7 +135,8 @@ class Remote:
                 ImportError(f"{error}. It needs pip install 'kilnjit[remote]', and s3fs or gcsfs for a bucket")
             )
         else:
-            (thread := threading.Thread(target=run, name="kilnjit-remote", daemon=True)).start()
+            if not (thread := threads.start(run, "remote")):
+                return None  # Python is shutting down, and a wait without a thread would have no limit.
             thread.join(self._seconds)
         result = outcome[0] if outcome else TimeoutError(f"no answer within {self._seconds} s")
         if not isinstance(result, Exception):

@@ -194,23 +194,27 @@ class Store:
     def recall(self, question: object, probe: Callable[[], tuple[Any, Sequence[str]]]) -> Any:
         """What `probe` answers, remembered until one of the files that it lists changes."""
         name = f"probe-{digest_of([entries.FORMAT, question])}"
-        if (answer := self._recalled(name)) is None:
+        if (answer := self.recalled(name, {})) is None:
             with self.claim(name, "a description of the compiler"):
-                if (answer := self._recalled(name)) is None:
+                if (answer := self.recalled(name, {})) is None:
                     answer, paths = probe()
                     stamps = inputs.trusted(inputs.stamps(dict.fromkeys(paths)))
-                    state = {path: inputs.digest_file(path) for path in paths}
-                    notes.write(self.roots, name, json.dumps([answer, state, stamps.hex()]).encode())
+                    self.remember(name, answer, {path: inputs.digest_file(path) for path in paths}, stamps)
                     answer = json.loads(json.dumps(answer))  # As a later process will see it.
         return answer
 
-    def _recalled(self, name: str) -> Any:
+    def remember(self, name: str, answer: object, state: Mapping[str, str], stamps: bytes = b"") -> None:
+        """Leave a note that holds for as long as some files are in this state."""
+        notes.write(self.roots, name, json.dumps([answer, state, stamps.hex()]).encode())
+
+    def recalled(self, name: str, anchors: Mapping[str, str]) -> Any:
+        """The answer in such a note, or None."""
         for note in notes.read(self.roots, name):
             answer, state, seen = json.loads(note)
-            changed, fresh = inputs.first_change(state, {}, bytes.fromhex(seen))
+            changed, fresh = inputs.first_change(state, anchors, bytes.fromhex(seen))
             if changed is None:
                 if fresh.hex() != seen:
-                    notes.write(self.roots, name, json.dumps([answer, state, fresh.hex()]).encode())
+                    self.remember(name, answer, state, fresh)
                 return answer
         return None
 

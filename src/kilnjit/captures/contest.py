@@ -17,7 +17,7 @@ from kilnjit.captures import manifest as manifests
 from kilnjit.captures.manifest import Launch, Manifest
 from kilnjit.captures.replaying import Difference, perform
 from kilnjit.captures.stage import Code, Finding, Order, output_name, variables_of
-from kilnjit.deploy import bundles
+from kilnjit.deploy import bundle_inputs
 from kilnjit.errors import (
     ArgumentError,
     CaptureError,
@@ -29,6 +29,7 @@ from kilnjit.errors import (
     suggestion,
 )
 from kilnjit.options import NAMES as OPTION_NAMES
+from kilnjit.recipe import Recipe
 
 Candidate = Mapping[str, Any]
 Trials = tuple[tuple[float | None, str], ...]  # Each candidate's seconds, or why it was dropped.
@@ -71,18 +72,24 @@ class Entrant:
             raise ArgumentError(f"{function!r} is a host function, so it takes no {next(iter(self.launch))}=.")
 
     def facts(self, device: int | None) -> object:
+        return [self.function._name, self.shape, self.recipe(device).portable_facts()]
+
+    def recipe(self, device: int | None) -> Recipe:
         program, on_device = self.function._program, isinstance(self.function, Kernel)
         home = program.homes(templates.split_name(self.function._name)[0] if self.function._name else "", on_device)[0]
-        return [
-            self.function._name,
-            self.shape,
-            program.recipe(on_device, home, (), device, program.sources.read())[0].portable_facts(),
-        ]
+        return program.recipe(on_device, home, (), device, program.sources.read())[0]
+
+    def checks(self) -> object:
+        """The options that are in no recipe, but decide whether and how it is built and called."""
+        options = self.function._program.options.under(settings.read())
+        compiler = "" if options.compiler == "auto" else os.path.basename(options.compiler)
+        found = [compiler, options.forbid_spills, options.forbid_local_memory, options.dtypes]
+        return found if any(found) else None
 
     def headers(self, device: int | None, environment: settings.Settings) -> list[str]:
         origin = self.function._origin(device)
         assert origin is not None
-        return sorted(filter(inputs.is_content, bundles.users_headers(*origin[:2], environment).values()))
+        return sorted(filter(inputs.is_content, bundle_inputs.users_headers(*origin[:2], environment).values()))
 
 
 def _launch_of(given: Mapping[str, Any]) -> Launch:
@@ -106,6 +113,7 @@ class Contest:
         self._order, self._timeout, self._scratch, self._device = order, timeout, scratch, device
         self._index = device.index if isinstance(device, devices.Gpu) else None
         self._expected = f"{scratch}/expected"
+        self.failed_builds: list[tuple[Entrant, CompileError]] = []
         os.mkdir(self._expected)
 
     def run(self, entrants: list[Entrant], model: Any, args: Sequence[Any] | None) -> Trials:
@@ -118,6 +126,9 @@ class Contest:
             for failure in failures.values():  # These say nothing against a candidate.
                 if isinstance(failure, NotPrebuiltError | ToolchainError):
                     raise failure from None
+            for item in everyone:
+                if isinstance(refusal := failures.get(item.function), CompileError):
+                    self.failed_builds.append((item, refusal))
             problems = {item: _first_line(failures[item.function]) for item in everyone if item.function in failures}
         if args is not None:
             self._capture([item for item in everyone if item not in problems], problems, args, model)

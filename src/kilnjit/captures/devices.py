@@ -119,7 +119,7 @@ class Gpu(Host):
         driver.call(
             "cuTensorMapEncodeTiled", byref(room, start), *layout, 0, map.swizzle, map.l2_promotion, map.oob_fill
         )
-        return room.raw[start : start + 128]
+        return _core.clear_unsafe_bit(room.raw[start : start + 128], map.type, bytes(shape), bytes(strides))
 
 
 class Npu(Host):

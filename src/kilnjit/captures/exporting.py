@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import re
 import shlex
@@ -12,7 +13,7 @@ from collections.abc import Iterable, Iterator
 import kilnjit
 from kilnjit import parcels, scratch
 from kilnjit.backends import glue
-from kilnjit.backends.cuda import nvcc, targets
+from kilnjit.backends.cuda import clusters, nvcc, targets
 from kilnjit.backends.glue import literal
 from kilnjit.captures import manifest as manifests
 from kilnjit.captures import transfer
@@ -47,7 +48,7 @@ def _write(folder: str, manifest: Manifest, recipe: Recipe, draft: str) -> None:
         parcels.write_tree(f"{draft}/{SOURCES}", dict(_tree(f"{folder}/{SOURCES}")))
     for blob in manifest.blobs():
         transfer.copy(folder, blob, draft)
-    parcels.write_tree(draft, {"call.h": "\n".join(_description(manifest)).encode()})
+    parcels.write_tree(draft, {"call.h": "\n".join(_description(manifest, _cluster(folder, manifest))).encode()})
     with open(f"{draft}/Makefile", "a", errors="surrogateescape") as makefile:
         rules = (*_link_rule(draft, manifest), *_rebuild_rule(draft, manifest, recipe))
         makefile.writelines(f"\n{line}" for line in (*rules, ""))
@@ -81,7 +82,13 @@ def _comment(text: str) -> str:
     return "// " + re.sub(r"[^ -~]|\\|\?\?", "_", text)
 
 
-def _description(manifest: Manifest) -> Iterator[str]:
+def _cluster(folder: str, manifest: Manifest) -> clusters.Cluster:
+    if manifest.target != "kernel":
+        return clusters.Cluster()
+    return clusters.required(manifests.read_blob(folder, manifest.binary), manifest.symbol)
+
+
+def _description(manifest: Manifest, cluster: clusters.Cluster) -> Iterator[str]:
     def argument(item: Argument) -> str:
         region = item.region if item.kind in ("address", "tensor_map") else -1
         row = _braces(_bytes(bytes.fromhex(item.packed)), item.kind == "stream", region, item.offset, item.map or ())
@@ -96,7 +103,11 @@ def _description(manifest: Manifest) -> Iterator[str]:
     yield f"constexpr bool kHasOutputs = {manifest.outcome == 'returned':d};"
     yield f"constexpr const char* kBinary = {literal('./' + manifest.binary.file)};"
     yield f"constexpr const char* kSymbol = {literal(manifest.symbol)};"
-    yield f"constexpr Launch kLaunch = {_braces(*launch._replace(cluster=launch.cluster or (0, 0, 0)))};"
+    grid = tuple(map(operator.floordiv, launch.grid, cluster.grid_unit))
+    for_driver = launch._replace(grid=grid, cluster=launch.cluster or (0, 0, 0))
+    is_portable = cluster.is_portable and clusters.Cluster(launch.cluster or ()).is_portable
+    yield f"constexpr Launch kLaunch = {_braces(*for_driver)};"
+    yield f"constexpr bool kNeedsLargeClusters = {not is_portable:d};"
     yield f"constexpr size_t kResultSize = {max(result.size, 8)};"
     yield f"constexpr const char* kResultDtype = {literal(result.dtype)};"
     yield f"inline const std::string kResult = {_bytes(_expected_result(manifest))};"

@@ -6,33 +6,62 @@ import contextlib
 import dis
 import enum
 import functools
+import hashlib
 import numbers
+import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kilnjit.callables import Function, Kernel
+from kilnjit.library import Library
+from kilnjit.program import Program
+from kilnjit.recipe import digest
 from kilnjit.signature import dtype_name
 
+_MAX_OBJECTS = 10_000
+_PLAIN = numbers.Number | str | bytes | enum.Enum | None
 
-def identity(reference: object) -> object:
-    """Its code, and the functions and plain values that it reaches by a bare name within its own package."""
-    seen: set[int] = set()
-    home: list[str] = []
 
-    def of(item: Any) -> object:
-        if isinstance(item, numbers.Number | str | bytes | enum.Enum | Function | Kernel | None):
+class Reference:
+    """All that a reference reaches by name within its own package."""
+
+    def __init__(self, reference: object, arguments: Sequence[object]) -> None:
+        self._arguments = {id(argument) for argument in arguments}
+        self._seen: dict[int, object] = {}  # The values are kept so that no id is used twice.
+        self._home: str | None = None
+        self._objects: list[Any] = []
+        self._attributes: set[str] = set()  # Those that its code names.
+        self.programs: list[Program] = []  # Of the kilnjit functions that it may call.
+        self.unreadable = ""  # The type of an object whose state cannot be told.
+        self.code = self._describe(reference)  # Its code, and the functions and plain values that it reaches.
+        self.state: list[object] = []  # The contents of the arrays, objects and native sources that it reaches.
+        for item in self._objects:  # The list grows as objects lead to others.
+            if len(self._objects) > _MAX_OBJECTS:
+                self.unreadable = type(self._objects[0]).__name__
+                break
+            if (state := self._state_of(item)) is not None:
+                self.state.append(state)
+
+    def _describe(self, item: Any) -> object:
+        if isinstance(item, _PLAIN):
             return repr(item)
         if isinstance(item, set | frozenset):
-            return sorted(str(of(member)) for member in item)
+            return sorted(str(self._describe(member)) for member in item)
         if isinstance(item, types.FunctionType | list | dict):
-            if id(item) in seen:
+            if id(item) in self._seen:
                 return "seen"
-            seen.add(id(item))
-        return [*map(of, parts(item))] or dtype_name(item) or getattr(item, "__qualname__", type(item).__name__)
+            self._seen[id(item)] = item
+        elif not isinstance(item, tuple | types.CodeType | functools.partial):
+            self._note_object(item)
+        if isinstance(item, Function | Kernel):
+            return repr(item)
+        parts = [*map(self._describe, self._parts(item))]
+        return parts or dtype_name(item) or getattr(item, "__qualname__", type(item).__name__)
 
-    def parts(item: Any) -> Iterator[object]:
+    def _parts(self, item: Any) -> Iterator[object]:
         if isinstance(item, types.CodeType):
+            self._attributes.update(item.co_names)
             yield from (item.co_code, item.co_names, item.co_consts)
         elif isinstance(item, types.MethodType):
             yield item.__func__
@@ -40,17 +69,89 @@ def identity(reference: object) -> object:
             yield from (item.func, item.args, item.keywords)
         elif isinstance(item, tuple | list | dict):
             yield from item.items() if isinstance(item, dict) else item
-        elif callable(item) and "__wrapped__" in getattr(item, "__dict__", ()):
+        elif _is_wrapper(item):
             yield item.__wrapped__
         if isinstance(item, types.FunctionType):
             package = item.__globals__.get("__name__", "").partition(".")[0]
-            home[:] = home or [package]
+            self._home = package if self._home is None else self._home
             yield item.__code__
-            if [package] == home:  # Another library's variables may differ in each process.
+            if package == self._home:  # Another library's variables may differ in each process.
                 yield from (item.__defaults__, item.__kwdefaults__, *_held(item))
                 yield from map(item.__globals__.get, _globals(item.__code__))
 
-    return of(reference)
+    def _note_object(self, item: object) -> None:
+        if id(item) not in self._seen and id(item) not in self._arguments:
+            self._seen[id(item)] = item
+            self._objects.append(item)
+
+    def _state_of(self, item: Any) -> object:
+        """None for what its name describes well enough, such as another library's function or module."""
+        if isinstance(item, Function | Kernel | Library):
+            program = item._Library__program if isinstance(item, Library) else item._program
+            assert isinstance(program, Program)
+            self.programs.append(program)
+            options = program.options
+            words = [word.text for word in (*options.flags, *options.host_flags, *options.link_flags)]
+            return [[*map(digest, program.sources.peek())], options.defines, words, options.std, options.fast_math]
+        if isinstance(item, types.MethodType | types.BuiltinMethodType):
+            self._note_object(item.__self__)
+            return None
+        if isinstance(item, types.ModuleType | type):
+            return self._members_of(item) if _is_users(item, self._home) else None
+        if item is None or dtype_name(item) or _is_wrapper(item) or (callable(item) and hasattr(item, "__name__")):
+            return None
+        if (content := _content_of(item)) is not None:
+            return [
+                repr(getattr(item, "dtype", "")),
+                [*getattr(item, "shape", ())],
+                hashlib.sha256(content).hexdigest(),
+            ]
+        try:  # This is how pickle and copy ask an object for its state.
+            _, *state = item.__reduce_ex__(2)
+        except Exception:
+            self.unreadable = type(item).__name__
+            return None
+        self._note_object(type(item))
+        return self._describe([[*part] if isinstance(part, Iterator) else part for part in state])
+
+    def _members_of(self, holder: object) -> object:
+        """A class's methods, or those members of a module that the code names."""
+        members = vars(holder).items()
+        if isinstance(holder, type):
+            for base in holder.__bases__:
+                self._note_object(base)
+            members = [(name, getattr(member, "__func__", getattr(member, "fget", member))) for name, member in members]  # type: ignore[assignment]
+            chosen = [
+                pair
+                for pair in members
+                if isinstance(pair[1], types.FunctionType | _PLAIN) and pair[0] != "__firstlineno__"
+            ]
+        else:
+            chosen = [pair for pair in members if pair[0] in self._attributes]
+        return [self._describe(pair) for pair in chosen]
+
+
+def _is_wrapper(item: object) -> bool:
+    return callable(item) and "__wrapped__" in getattr(item, "__dict__", ())
+
+
+def _is_users(item: Any, home: str | None) -> bool:
+    """Whether a module or class is of the reference's own package, or else of no installed one."""
+    name = item.__module__ if isinstance(item, type) else item.__name__
+    package = name.partition(".")[0]
+    path = getattr(sys.modules.get(name), "__file__", None) or ""
+    is_installed = package in (*sys.stdlib_module_names, "kilnjit") or "-packages/" in path or not path
+    return package in (home, "__main__") or not is_installed
+
+
+def _content_of(item: Any) -> bytes | None:
+    """The bytes of an array, or None for anything else."""
+    if hasattr(type(item), "untyped_storage"):
+        flat = item.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1)
+        return bytes(flat.view(sys.modules["torch"].uint8).numpy().tobytes())
+    if hasattr(type(item), "tobytes"):
+        return bytes(item.tobytes())
+    return bytes(item) if isinstance(item, bytearray) else None
 
 
 def _held(function: types.FunctionType) -> Iterator[object]:

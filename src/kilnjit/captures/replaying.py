@@ -118,7 +118,10 @@ def perform(order: Order, timeout: float) -> tuple[Finding, str]:
         command = [sys.executable, "-P", "-m", "kilnjit.captures.stage", json.dumps(shapes.dump(order)), answer.name]
         try:
             done = processes.run(
-                command, environment, os.getcwd(), {**unset, "PYTHONPATH": ":".join(filter(None, sys.path))}
+                command,
+                environment,
+                settings.working_folder() or "/",
+                {**unset, "PYTHONPATH": ":".join(filter(None, sys.path))},
             )
         except InterruptedBuildError:
             stopped = f"the call had not finished after {timeout:g} s, and was stopped."

@@ -7,12 +7,11 @@ import fnmatch
 import itertools
 import os
 import re
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kilnjit import _core, log, scratch, settings
+from kilnjit import _core, log, scratch, settings, threads
 from kilnjit.captures.snapshot import Snapshot
 from kilnjit.errors import ArgumentError, CaptureError, Error, LaunchError
 from kilnjit.library import StrPath
@@ -20,7 +19,7 @@ from kilnjit.options import absolute_path
 
 DEFAULT_SIZE = "10G"
 
-_lock = threading.Lock()
+_lock = threads.Lock()
 _open: list[Captures] = []
 _from_environment: list[Captures] = []
 
@@ -48,7 +47,7 @@ class Captures:
             self._passed_over.add(bare)
             return False
         self._matched = True
-        with _lock:
+        with _lock.held():
             if self._to_skip:
                 self._to_skip -= 1
                 return False
@@ -73,7 +72,7 @@ class Captures:
             if folder:
                 scratch.remove(folder)
             if wanted and self._to_take is not None:
-                with _lock:
+                with _lock.held():
                     self._to_take += 1
             folder = None
             self._report(f"{name} was not captured", error)
@@ -96,7 +95,7 @@ class Captures:
         return result
 
     def _reserve(self, size: int) -> None:
-        with _lock:
+        with _lock.held():
             if size > self._room:
                 raise CaptureError("it would pass the size quota. Raise max_size= or KILNJIT_CAPTURE_SIZE")
             self._room -= size
@@ -145,7 +144,7 @@ def capture(
 
 
 def start_from_environment() -> None:
-    with _lock:
+    with _lock.held():
         if not _from_environment:
             environment, prefix = settings.read(), "KILNJIT_CAPTURE"
             skip, count = (environment.number(f"{prefix}_{name}", least=0) for name in ("SKIP", "COUNT"))

@@ -112,7 +112,7 @@ class Snapshot:
         if type.kind == "pointer" and not address and value is not _core.CURRENT_STREAM:
             return item._replace(shown="null")
         if array := self._array_behind(type, value, address):
-            of_structs = type.dtype == "struct" and type.align >= 8 and not array.map
+            of_structs = type.dtype in ("struct", "object", "library_class") and type.align >= 8 and not array.map
             if of_structs or "address" in (array.dtype, type.dtype):
                 self._notes.append(f"the elements of {name} may hold addresses, which were not followed.")
             view = View(name, 0, array.address, array.dtype, array.itemsize, array.shape, array.strides, not type.const)

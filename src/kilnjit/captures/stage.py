@@ -142,7 +142,7 @@ class Stage:
             function = Prepared(loader.Module(artifact, recipe).plan(Entry(manifest.name, None, symbol, signature), {}))
             return function.bind(*map(self._packed, manifest.arguments))
         module = loader.DeviceModule(artifact, recipe)
-        handle: int = _core.in_context(self.device.index, module.handle)
+        handle: int = _core.in_context(self.device.index, module.handle, True)
         places: dict[int, int] = {}
         for view in manifest.views:
             if captured := manifest.regions[view.region].symbol:

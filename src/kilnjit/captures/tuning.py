@@ -8,22 +8,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kilnjit import _core, settings, supply
+from kilnjit import _core, log, settings, supply
+from kilnjit.artifact import Artifact, Report
 from kilnjit.cache import choices
 from kilnjit.cache.choices import Choice
 from kilnjit.cache.store import Store
 from kilnjit.callables import Function, Kernel
-from kilnjit.captures import devices, references, snapshot
+from kilnjit.captures import devices, tuning_keys
 from kilnjit.captures import manifest as manifests
 from kilnjit.captures.contest import Candidate, Contest, Entrant, Trials, show
-from kilnjit.captures.manifest import Launch, Manifest
+from kilnjit.captures.manifest import Launch
+from kilnjit.captures.references import Reference
 from kilnjit.captures.replaying import check_numbers
 from kilnjit.captures.stage import Order
 from kilnjit.deploy import bundles, records
-from kilnjit.errors import ArgumentError, CaptureError, suggestion
+from kilnjit.errors import ArgumentError, suggestion
 from kilnjit.library import StrPath
 from kilnjit.options import absolute_path
-from kilnjit.recipe import digest_of
+from kilnjit.program import Program
+from kilnjit.recipe import Recipe, digest_of
 
 
 @dataclass(frozen=True)
@@ -93,14 +96,23 @@ def tune(
     folder = None if capture is None else absolute_path("capture", capture)
     manifest = manifests.read(folder) if folder else None
     launch = {**(manifest.launch._asdict() if manifest and manifest.launch else {}), **launch}
+    if not isinstance(candidates, Iterable) or isinstance(candidates, Mapping | str):
+        raise ArgumentError(f"tune needs a list of candidates, but got {candidates!r}.")
+    if not (reference is None or callable(reference) or isinstance(reference, Mapping)):
+        raise ArgumentError(f"reference needs a candidate or a function, but got {reference!r}.")
     entrants = [Entrant(function, candidate, launch) for candidate in candidates]
     if not entrants:
         raise ArgumentError("tune needs at least one candidate.")
     model = Entrant(function, reference, launch) if isinstance(reference, Mapping) else reference
-    problem, where = _problem_of_capture(manifest, device) if manifest else _problem_of(args, function)
+    problem = tuning_keys.problem_of_capture(manifest, device) if manifest else tuning_keys.problem_of(args, function)
+    where = problem.device
     index = where.index if isinstance(where, devices.Gpu) else None
-    judge = model.facts(index) if isinstance(model, Entrant) else references.identity(model)
-    key = digest_of([[entrant.facts(index) for entrant in entrants], where.name(), problem, judge, rtol, atol])
+    in_python = Reference(None if isinstance(model, Entrant) else model, args)
+    everyone = [*entrants, *([model] if isinstance(model, Entrant) else [])]
+    judge = model.facts(index) if isinstance(model, Entrant) else in_python.code
+    facts = [[entrant.facts(index) for entrant in entrants], where.name(), problem.layout, judge, rtol, atol]
+    keys = _keys(facts, problem, [entrant.checks() for entrant in everyone], in_python)
+    key, base = keys[0], tuning_keys.base_folder(function._program)
 
     environment = function._program.options.under(settings.read()).applied_to(settings.read())
 
@@ -111,13 +123,15 @@ def tune(
         return digest_of([entrant.headers(index, environment) for entrant in (entrants[winner], *judges)])
 
     def stored() -> Choice | None:
-        for item in () if again else _stored_choices(environment, key):
+        for item in () if again or in_python.unreadable else _stored_choices(environment, keys):
             fits = len(item.trials) == len(entrants) > item.winner >= 0 and item.trials[item.winner][0] is not None
-            if fits and item.headers == headers(item.winner, item.trials):
+            if not fits or tuning_keys.have_changed(item.files, base):
+                continue
+            if item.headers == headers(item.winner, item.trials):
                 return item
         return None
 
-    cached = True
+    cached, doubt = True, ""
     if not (choice := stored()):
         # Ranks that tune the same thing measure it once, and agree.
         with (
@@ -126,11 +140,17 @@ def tune(
         ):
             if not (choice := stored()):
                 order = Order(folder or f"{scratch}/call", max(where.index, 0), rtol, atol, max(repeat, 1))
-                trials = Contest(order, timeout, scratch, where).run(entrants, model, None if manifest else args)
+                contest = Contest(order, timeout, scratch, where)
+                trials = contest.run(entrants, model, None if manifest else args)
                 winner = min((seconds, at) for at, (seconds, _) in enumerate(trials) if seconds is not None)[1]
-                choice, cached = Choice(key, repr(function), winner, headers(winner, trials), trials), False
-                choices.write(environment, choice)
-    if record := environment.get("KILNJIT_RECORD"):
+                builds = _builds([*(item.function._program for item in everyone), *in_python.programs], contest, index)
+                files = tuning_keys.files_of(builds, base, environment)
+                choice, cached = Choice(key, repr(function), winner, headers(winner, trials), trials, files), False
+                if doubt := _doubt(builds, in_python):
+                    log.warn(f"the choice for {function!r} is not stored, since {doubt}.")
+                else:
+                    choices.write(environment, choice)
+    if not doubt and (record := environment.get("KILNJIT_RECORD")):
         records.add_choice(record, choice)
     ranked = sorted(zip(entrants, choice.trials, strict=True), key=lambda pair: (pair[1][0] is None, pair[1][0]))
     best = entrants[choice.winner]
@@ -146,40 +166,37 @@ def tune(
     return tuned
 
 
-def _stored_choices(environment: settings.Settings, key: str) -> Iterator[Choice]:
-    for bundle in bundles.open_all(supply.bundle_paths(environment)):
-        with contextlib.suppress(ValueError):
-            yield from map(choices.from_json, bundle.choices(key))
-    yield from choices.read(environment, key)
+def _keys(facts: object, problem: tuning_keys.Problem, checks: list[object], reference: Reference) -> list[str]:
+    """The key to store a choice by, and then any other that it may be found by.
+
+    The first choices were stored by `facts` alone. One of those still serves if all else is real numbers, or options
+    that every candidate shares.
+    """
+    first = digest_of(facts)
+    if not (problem.numbers or problem.contents or any(checks) or reference.state):
+        return [first]
+    whole = digest_of([first, problem.numbers, problem.contents, checks, reference.state])
+    is_safe = not (problem.contents or reference.state) and all(each == checks[0] for each in checks)
+    return [whole, first] if is_safe else [whole]
 
 
-def _problem_of(args: Sequence[Any], function: Function | Kernel) -> tuple[object, devices.Host]:
-    """What a choice depends on among the arguments, and the device."""
-
-    def part(value: Any, array: snapshot.Array | None) -> object:
-        if array:
-            return [array.dtype, array.shape, array.strides, array.map]
-        return int(value) if hasattr(value, "__index__") else value is None
-
-    arrays = [snapshot.describe(value) for value in args]
-    if placed := next((array for array in arrays if array and array.memory != "host"), None):
-        device = devices.choose("npu_host" if placed.memory == "npu" else "kernel", placed.device)
-    else:
-        current = _core.in_context(-1, lambda index, _: index) if isinstance(function, Kernel) else -1
-        device = devices.choose("kernel", current)
-    return [*map(part, args, arrays)], device
+def _builds(programs: Iterable[Program], contest: Contest, device: int | None) -> list[tuple[Recipe, Artifact]]:
+    """What these have built. A build that failed counts too, since an edit may mend it."""
+    builds = [(binary.recipe, binary.artifact) for program in programs for binary in program.binaries()]
+    for entrant, error in contest.failed_builds:
+        builds.append((entrant.recipe(device), Artifact(b"", "", Report(), error._inputs or {}, {})))
+    return builds
 
 
-def _problem_of_capture(manifest: Manifest, device: int) -> tuple[object, devices.Host]:
-    """The same, so that a program finds the choice that was made on its capture."""
+def _doubt(builds: list[tuple[Recipe, Artifact]], reference: Reference) -> str:
+    if reference.unreadable:
+        return f"the reference uses a {reference.unreadable}, whose state cannot be compared"
+    return next((artifact.doubt for _, artifact in builds if artifact.doubt), "")
 
-    def part(item: manifests.Argument) -> object:
-        if view := next((view for view in manifest.views if view.name == item.name), None):
-            return [view.dtype, view.shape, view.strides, item.map]
-        return item.shown == "null" if item.integer is None else item.integer
 
-    if manifest.target == "triton":
-        raise CaptureError("a Triton-Ascend capture has no source to tune.")
-    return [*map(part, manifest.arguments)], devices.choose(
-        manifest.target, -1 if manifest.device == "host" else device
-    )
+def _stored_choices(environment: settings.Settings, keys: Sequence[str]) -> Iterator[Choice]:
+    for key in keys:
+        for bundle in bundles.open_all(supply.bundle_paths(environment)):
+            with contextlib.suppress(ValueError):
+                yield from map(choices.from_json, bundle.choices(key))
+        yield from choices.read(environment, key)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import json
 import os
-import re
 import struct
 import zipfile
 import zlib
@@ -22,16 +21,19 @@ from kilnjit.backends.host import toolchain as host
 from kilnjit.backends.host.loader import with_run_paths
 from kilnjit.cache import explain
 from kilnjit.cache.store import asked_of
+from kilnjit.deploy import bundle_inputs
 from kilnjit.errors import LoadError
 from kilnjit.library import StrPath
 from kilnjit.options import absolute_path
-from kilnjit.recipe import LINK_PREFIX, Recipe, digest_of
+from kilnjit.recipe import Recipe, digest_of
 from kilnjit.settings import Settings
 
 FORMAT = 1
 HEAD = "bundle.json"
 MAX_BYTES, MAX_MEMBER_BYTES, MAX_MEMBERS = 64 << 30, 2 << 30, 1_000_000
 _MAX_RELATIVES = 16
+# The first bundles hold `100a` where TORCH_CUDA_ARCH_LIST had 10.0, which now asks for `100`.
+_ONCE_SPECIFIC = ("100", "101", "103", "110", "120", "121")
 
 
 class Stored(NamedTuple):
@@ -47,7 +49,7 @@ class Stored(NamedTuple):
     report: list[Any]
     binary: str
     headers: str  # The user's, which are compared.
-    system: str  # The toolchain and the system's headers, which are only recorded.
+    system: str  # The toolchain, the system's headers, and what else bundle_inputs.other_environment needs.
 
 
 def add_bundle(path: StrPath) -> None:
@@ -65,23 +67,6 @@ def facts_of(recipe: Recipe) -> dict[str, str]:
 
 def folder_of(recipe: Recipe) -> str:
     return f"entries/{asked_of(recipe)}/{digest_of(facts_of(recipe))}"
-
-
-def anchors_of(recipe: Recipe, settings: Settings) -> dict[str, str]:
-    """The user's folders, with those of CPATH and its kin: they may move with the project."""
-    return recipe.anchors | {f"{LINK_PREFIX}path{index}": folder for index, folder in enumerate(settings.header_path)}
-
-
-def users_headers(recipe: Recipe, artifact: Artifact, settings: Settings) -> dict[str, str]:
-    """What a bundle compares. Shared libraries are left out: whichever is there at load is the one that runs."""
-    anchors, found = anchors_of(recipe, settings), {}
-    for path, state in artifact.inputs.items():
-        is_own = path.partition("/")[0] in anchors or parcels.is_users(path, recipe, settings.header_path)
-        if is_own and not re.search(r"\.so[.\d]*$", path):
-            within = (link + path.removeprefix(top) for link, top in anchors.items() if path.startswith(f"{top}/"))
-            if (path := next(within, path))[0] != "/" or inputs.is_content(state):
-                found[path] = state
-    return found
 
 
 class Bundle:
@@ -149,20 +134,21 @@ class Bundle:
     def find(self, recipe: Recipe, settings: Settings) -> Artifact | str:
         """The artifact, or why there is none."""
         try:
-            return self._find(recipe, anchors_of(recipe, settings))
-        except (TypeError, ValueError, AttributeError):
+            return self._find(recipe, settings)
+        except (TypeError, ValueError, AttributeError, LookupError):
             raise self._refusal(f"its entry for {recipe.label} is damaged") from None
 
-    def _find(self, recipe: Recipe, anchors: Mapping[str, str]) -> Artifact | str:
+    def _find(self, recipe: Recipe, settings: Settings) -> Artifact | str:
+        anchors = bundle_inputs.anchors_of(recipe, settings)
         stored = sorted(self._entries(folder_of(recipe)), key=lambda entry: len(entry.target))
         if not stored:
             return self._why_absent(recipe)
         targets = sorted({name for entry in stored for name in entry.target})
         why = f"has it only for {', '.join(targets)}"
-        for entry in (entry for entry in stored if set(recipe.target) <= set(entry.target)):
+        for entry in (entry for entry in stored if _has_targets(entry, recipe.target)):
             if entry.machine != os.uname().machine or (entry.processor and entry.processor != host.processor()):
                 why = "has it for another processor"
-            elif change := self._change(entry.headers, anchors):
+            elif change := self._change(entry.headers, anchors) or self._other_environment(entry, recipe, settings):
                 why = f"was made before {change}"
             else:
                 binary = with_run_paths(self.blob(entry.binary), entry.run_paths, recipe.run_paths)
@@ -171,16 +157,21 @@ class Bundle:
         return why
 
     def _change(self, blob: str, anchors: Mapping[str, str]) -> str | None:
-        """A folder of headers that is not here at all was not shipped, and so cannot have been edited."""
-        shipped = {link for link, folder in anchors.items() if os.path.isdir(folder)}
-        mark, state = (blob, *anchors.items(), *shipped), self._headers(blob)
-        state = {
-            path: was
-            for path, was in state.items()
-            if path.partition("/")[0] in shipped or (path[0] == "/" and os.path.exists(path))
-        }
-        changed, self._seen[mark] = inputs.first_change(state, anchors, self._seen.get(mark, b""))
-        return changed and explain.describe_change(changed, state[changed], anchors)
+        state = self._headers(blob)
+        compared = bundle_inputs.shipped(state, anchors)
+        mark = (blob, *anchors.items(), len(compared))
+        changed, self._seen[mark] = inputs.first_change(compared, anchors, self._seen.get(mark, b""))
+        if changed:
+            return explain.describe_change(changed, state[changed], anchors)
+        stand_in = bundle_inputs.stand_in_for_unshipped(state, compared, anchors)
+        return stand_in and f"{stand_in} took the place of a header whose folder is gone"
+
+    def _other_environment(self, entry: Stored, recipe: Recipe, settings: Settings) -> str:
+        if not bundle_inputs.has_anything_to_check(settings):
+            return ""
+        return bundle_inputs.other_environment(
+            recipe, self._headers(entry.headers), self._headers(entry.system), settings
+        )
 
     def _why_absent(self, recipe: Recipe) -> str:
         asked, facts = folder_of(recipe).rpartition("/")[0], facts_of(recipe)
@@ -192,6 +183,12 @@ class Bundle:
         )
         nearest = min(found, key=len, default=None)
         return f"was made before this: {nearest}" if nearest else "does not have it"
+
+
+def _has_targets(entry: Stored, wanted: Sequence[str]) -> bool:
+    return all(
+        target in entry.target or (target in _ONCE_SPECIFIC and f"{target}a" in entry.target) for target in wanted
+    )
 
 
 @functools.lru_cache(64)

@@ -24,7 +24,10 @@ class RayExecutor(Executor):
         self._run = ray.remote(max_retries=0)(_run)  # The dispatcher tries again itself.
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = self._run.remote(function, *args, **kwargs).future()
+        task = self._run.remote(function, *args, **kwargs)
+        future: Future[Any] = task.future()
+        # Cancelling the future alone would leave the task, and its compiler, running.
+        future.add_done_callback(lambda done: self._ray.cancel(task) if done.cancelled() else None)
         return future
 
     def share(self, value: object) -> object:

@@ -11,7 +11,7 @@ from kilnjit import builder, inputs, parcels, scratch
 from kilnjit.cache import choices
 from kilnjit.cache.choices import Choice
 from kilnjit.cache.store import Store
-from kilnjit.deploy import bundles
+from kilnjit.deploy import bundle_inputs, bundles
 from kilnjit.deploy.bundles import Stored
 from kilnjit.errors import LoadError
 from kilnjit.recipe import Recipe, digest
@@ -41,14 +41,22 @@ def _members(recipes: Iterable[Recipe], tuned: Iterable[Choice], settings: Setti
     yield bundles.HEAD, _text({"format": bundles.FORMAT})
     for recipe in sorted(recipes, key=lambda recipe: (bundles.folder_of(recipe), recipe.target, recipe.roots)):
         artifact = builder.obtain(recipe, settings)
+        if artifact.doubt:
+            raise LoadError(f"{recipe.label} cannot be bundled, since {artifact.doubt}.")
         identity = builder.locate(recipe, Store(settings)).toolchain.identity
-        own = bundles.users_headers(recipe, artifact, settings)
+        own = bundle_inputs.users_headers(recipe, artifact, settings)
         read = {path: state for path, state in artifact.inputs.items() if inputs.is_content(state)}
         system = {
             path: state for path, state in read.items() if not parcels.is_users(path, recipe, settings.header_path)
         }
         tools = {name: fact for name, fact in identity.items() if name.endswith(("compiler", "kilnjit"))}
-        blobs = artifact.binary, _text(own), _text({"toolchain": tools, "inputs": system})
+        surroundings = {
+            "toolchain": tools,
+            "inputs": system,
+            "sought": bundle_inputs.sought_names(artifact),
+            "flags in variables": bundle_inputs.flags_in_variables(settings),
+        }
+        blobs = artifact.binary, _text(own), _text(surroundings)
         report = list(artifact.report._replace(command=(), log=""))
         origin = (
             recipe.label,

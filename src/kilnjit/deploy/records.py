@@ -18,7 +18,7 @@ from kilnjit.cache.choices import Choice
 from kilnjit.cache.roots import SOURCES
 from kilnjit.errors import LoadError
 from kilnjit.recipe import FEATURES, KINDS, TEXT_FOLDER, Recipe, digest, digest_of, resolve
-from kilnjit.settings import Settings
+from kilnjit.settings import Settings, absolute, working_folder
 
 FORMAT = 1
 MAX_BYTES = 1 << 30
@@ -43,7 +43,7 @@ class Item(NamedTuple):
 
 class _Writer:
     def __init__(self, path: str) -> None:
-        self.path, self._known, self._seen = os.path.abspath(os.path.expanduser(path)), set[str](), 0
+        self.path, self._known, self._seen = absolute(os.path.expanduser(path)), set[str](), 0
         self._lock = threading.Lock()
 
     def add(self, kind: str, content: object) -> None:
@@ -97,7 +97,12 @@ def add_recipe(path: str, recipe: Recipe) -> None:
 
     def place(root: str) -> Place:
         in_site = next((os.path.relpath(root, site) for site in _sites() if f"{root}/".startswith(f"{site}/")), None)
-        return Place(root, os.path.relpath(root, os.path.dirname(writer.path)), os.path.relpath(root), in_site)
+        return Place(
+            root,
+            os.path.relpath(root, os.path.dirname(writer.path)),
+            os.path.relpath(root, working_folder() or "/"),
+            in_site,
+        )
 
     lean = tuple(
         item._replace(text=b"")
@@ -144,9 +149,13 @@ def _lines(path: str) -> Iterator[tuple[int, bytes]]:
             raise LoadError(f"the record {path} is {'not a file' if os.path.exists(path) else 'missing'}.")
         if os.path.getsize(path) > MAX_BYTES:
             raise LoadError(f"the record {path} is past the limit of {MAX_BYTES >> 30} GiB.")
-        with open(path, "rb") as file:
-            lines = ((number, line.removeprefix(_BOM).strip()) for number, line in enumerate(file, 1))
-            yield from ((number, line) for number, line in lines if line)
+        with open(path, encoding="utf-8", errors="surrogateescape") as file:
+            for number, text in enumerate(file, 1):
+                line = text.encode(errors="surrogateescape").removeprefix(_BOM).strip()
+                if line.startswith(sources.UTF16_MARKS):
+                    raise LoadError(f"the record {path} is saved as UTF-16. Save it as UTF-8.")
+                if line:
+                    yield number, line
     except OSError as error:
         raise LoadError(f"the record {path} cannot be read: {error.strerror}.") from None
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
-from kilnjit import builder, log, parcels, processes, scratch
+from kilnjit import builder, inputs, log, parcels, processes, scratch
 from kilnjit import settings as environment
 from kilnjit.artifact import Artifact
-from kilnjit.backends import includes, reach
+from kilnjit.backends import reach
 from kilnjit.cache import usage
 from kilnjit.cache.roots import SOURCES, STAGING, Roots
 from kilnjit.cache.store import Store
@@ -46,12 +46,12 @@ class _Tree:
     """The files that some recipes may read."""
 
     def __init__(self, recipe: Recipe, settings: Settings, executor: Executor) -> None:
-        paths = {*reach.headers(recipe, settings)[0], *reach.libraries(recipe)[0], *recipe.files}
+        paths = {*reach.headers(recipe, settings), *reach.libraries(recipe), *recipe.files}
         paths = {path for path in paths if path.partition("/")[0] in recipe.anchors}
         places = parcels.layout(recipe, [*paths, *(source.path for source in recipe.sources if source.is_file)])
         real = {path: resolve(path, recipe.anchors) for path in paths}
         self.fits = sum(map(os.path.getsize, filter(os.path.isfile, real.values()))) <= MAX_TREE_BYTES
-        files = {places.files[path]: includes.content(real[path]) for path in paths if self.fits}
+        files = {places.files[path]: reach.content(real[path]) for path in paths if self.fits}
         files |= {places.files[source.path]: source.text for source in recipe.sources if source.is_file}
         self.roots = places.roots
         self.name = digest_of([places.roots, {path: digest(data) for path, data in files.items()}])
@@ -138,7 +138,10 @@ def _accept(recipe: Recipe, store: Store, compiler: str, identity: dict[str, str
     if isinstance(changed := builder.adopt(recipe, place, artifact, store, "a worker built it"), Artifact):
         builder.offer(place.key, artifact, store.settings)
         return True
-    if not parcels.is_users(changed, recipe, store.settings.header_path):
+    is_system_file = inputs.is_content(artifact.inputs[changed]) and not parcels.is_users(
+        changed, recipe, store.settings.header_path
+    )
+    if is_system_file:
         raise ToolchainError(f"its {resolve(changed, place.key.anchors)} is not the same as this machine's")
     log.info(f"a worker had another {changed}, so {recipe.label} is built here")
     return False
@@ -199,6 +202,8 @@ def work(order: Order, files: Files | None = None) -> Delivery:
         try:
             artifact = builder.obtain(recipe, settings)
         except Error:  # It is built again where it was asked for, so that the error has the user's own paths.
+            return None
+        if artifact.doubt:
             return None
         place = builder.locate(recipe, store)
         return place.recipe.compiler, place.toolchain.identity, artifact._replace(ptx=store.read_ptx(artifact) or None)

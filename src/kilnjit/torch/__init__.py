@@ -1,7 +1,20 @@
 """kilnjit for PyTorch's users. Nothing else in kilnjit imports torch, and this does so only when it is used."""
 
+from typing import Any
+
 from kilnjit.torch.extensions import load, load_inline
 from kilnjit.torch.inductor import use_for_inductor
 from kilnjit.torch.operators import custom_op
 
 __all__ = ["custom_op", "load", "load_inline", "use_for_inductor"]
+
+# These share an import line with `load` in users' code. They are torch's own.
+_FORWARDED = ("CUDA_HOME", "ROCM_HOME", "include_paths", "library_paths")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _FORWARDED:
+        raise AttributeError(f"module 'kilnjit.torch' has no attribute {name!r}")
+    from torch.utils import cpp_extension
+
+    return getattr(cpp_extension, name)

@@ -9,6 +9,8 @@ import sysconfig
 from collections.abc import Sequence
 
 from kilnjit import flags, settings
+from kilnjit.backends.cuda import targets, toolchain
+from kilnjit.cache.store import Store
 from kilnjit.errors import ToolchainError
 from kilnjit.options import Options
 from kilnjit.recipe import LINK_PREFIX, Framework
@@ -49,6 +51,9 @@ def with_torch(options: Options, name: str | None, cuda: bool) -> Options:
     preprocessor = [word for path in headers for word in ("-isystem", path)]
     preprocessor.append(f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}")
     preprocessor += [f"-DTORCH_EXTENSION_NAME={name}", "-DTORCH_API_INCLUDE_EXTENSION_H"] if name else []
+    for part in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI"):  # Up to torch 2.8, these let it share torch's Python types.
+        if (value := getattr(torch._C, f"_PYBIND11_{part}", None)) is not None:
+            preprocessor.append(f'-DPYBIND11_{part}="{value}"')
     # An extension needs no run path, since the process that loads it has torch's libraries already.
     link = [
         f"-L{_TORCH}/lib",
@@ -73,8 +78,21 @@ def split_targets(cuda_flags: Sequence[str]) -> tuple[list[str], str]:
             values["virtual" if "arch" in match[1] else "code"] += re.findall(r"[\w-]+", value)
         else:
             kept.append(flag)
-    # By itself, -arch=sm_80 embeds PTX too.
-    alone = [re.sub(r"^sm_\w+", r"\g<0>+PTX", name) for name in values["virtual"]]
+    if any(name.startswith("lto_") for name in values["virtual"] + values["code"]):
+        # torch links no device code, so each file is optimised whole anyway, and its machine code is the same program.
+        kept = [flag for flag in kept if flag not in ("-dlto", "--dlink-time-opt")]
+    alone = [target for name in values["virtual"] for target in _targets_of_arch(name)]
     explicit_code = any(re.match(r"--?(gpu-)?code", flag) for flag in cuda_flags)
-    chosen = [*values["code"], *([] if explicit_code else alone)]
-    return kept, ";".join(chosen) or settings.read().get("TORCH_CUDA_ARCH_LIST")
+    chosen = [name.replace("lto_", "sm_") for name in (*values["code"], *([] if explicit_code else alone))]
+    return kept, ";".join(chosen) or targets.as_torch_means(settings.read().get("TORCH_CUDA_ARCH_LIST"))
+
+
+def _targets_of_arch(name: str) -> list[str]:
+    """What nvcc builds for `-arch=name` alone."""
+    if name not in ("all", "all-major"):
+        return [f"{name}+PTX" if name.startswith("sm_") else name]
+    environment = settings.read()
+    known = sorted(toolchain.find_nvcc(environment, Store(environment).recall).targets)
+    majors = [number for number in known if number % 10 == 0]
+    chosen = known if name == "all" else sorted({known[0], *majors})
+    return [f"sm_{number}+PTX" if number == majors[-1] else f"sm_{number}" for number in chosen]

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.machinery
-import importlib.util
+import os
 import re
-import threading
+import sys
 from types import ModuleType
 
-from kilnjit import _core, counters
+from kilnjit import _core, counters, threads
 from kilnjit.backends.host import loader
 from kilnjit.elf import OBJECT, Elf
 from kilnjit.errors import LoadError
@@ -18,22 +18,25 @@ from kilnjit.program import Binary
 from kilnjit.recipe import digest
 
 _REGISTRAR = r"_Z[LN].*TORCH_LIBRARY\w*_static_init_"
+_RESET = "_ZN5torch7Library5resetEv"
 
-_lock = threading.RLock()
+_lock = threads.Lock()
 _loaded: dict[tuple[str, str], Extension] = {}  # By name and content.
+_named: set[str] = set()
 
 
 def load(name: str, binary: Binary, folder: str = "", owner: object = None) -> Extension:
     """`folder` keeps extensions of one name apart. Only the same `owner` may replace one's operators."""
     key = (f"{folder}/{name}", digest(binary.artifact.binary))
-    with _lock:
+    with _lock.held():
         if key not in _loaded:
             for old in [old for old, extension in _loaded.items() if old[0] == key[0] and extension.registrars]:
                 if _loaded[old].owner != owner:
                     raise LoadError(
                         f"two builds of {folder} would register the same operators. Give its stubs the same arguments."
                     )
-                _loaded.pop(old).withdraw()
+                _loaded[old].withdraw()
+                del _loaded[old]
             _loaded[key] = Extension(name, binary, owner)
         return _loaded[key]
 
@@ -45,7 +48,7 @@ class Extension:
         # TORCH_LIBRARY and its kin each define a static object, which registers operators as the library loads.
         symbols = Elf(binary.artifact.binary).symbols if b"_static_init_" in binary.artifact.binary else []
         found = [item for item in symbols if item.type == OBJECT and re.match(_REGISTRAR, item.name)]
-        self.registrars = [item.value for item in found]
+        self.registrars = found
         for item in found:
             if match := re.search(r"TORCH_LIBRARY_static_init_(\w+)$", _core.demangle(item.name)):
                 _check_namespace_is_free(name, match[1])
@@ -55,17 +58,27 @@ class Extension:
         counters.loads.append(None)
 
     def module(self) -> ModuleType:
-        with _lock:
+        with _lock.held():
             if self._module is None:
                 self._module = self._import()
             return self._module
 
+    def _create(self) -> tuple[ModuleType, importlib.machinery.ExtensionFileLoader]:
+        """Python and pybind11 each remember a module by its full name, so only the first can have the plain one."""
+        is_free = self._name not in sys.modules and self._name not in _named
+        _named.add(self._name)
+        for name in (*([self._name] if is_free else []), f"kilnjit_{self._opened.handle:x}.{self._name}"):
+            finder = importlib.machinery.ExtensionFileLoader(name, self._opened.name)
+            spec = importlib.machinery.ModuleSpec(name, finder, origin=finder.path)
+            module = finder.create_module(spec)
+            if module.__spec__ is None:  # Otherwise it is one that torch's own loader has made.
+                break
+        module.__spec__, module.__loader__ = spec, finder
+        return module, finder
+
     def _import(self) -> ModuleType:
-        # Python and pybind11 each remember a module by its full name. Only the last part must be the extension's.
-        unique = f"kilnjit_{self._opened.handle:x}.{self._name}"
-        finder = importlib.machinery.ExtensionFileLoader(unique, self._opened.name)
         try:
-            module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(unique, finder, origin=finder.path))
+            module, finder = self._create()
             finder.exec_module(module)
         except ImportError as error:
             if "export function" in str(error):
@@ -80,16 +93,32 @@ class Extension:
         """Unregister its operators. Its code stays loaded."""
         import torch
 
-        library = ctypes.CDLL(None, handle=self._opened.handle)
-        reset = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("_ZN5torch7Library5resetEv", library))
-        base = ctypes.c_size_t.from_address(self._opened.handle).value  # A handle is a link_map, which starts so.
-        for offset in reversed(self.registrars):  # Each holds a torch::Library and nothing else.
-            reset(base + offset)
-        for operator in self.operators:  # What torch.ops has handed out now points to freed memory.
-            namespace, _, name = operator.partition("::")
+        address = _core.symbol_address(self._opened.handle, _RESET)
+        loaded = _core.loaded_library(os.fsencode(self._opened.name))
+        packets = [vars(getattr(torch.ops, namespace)).get(name) for namespace, _, name in self._split_operators()]
+        if not (address and loaded and all(hasattr(packet, "_op") for packet in packets if packet)):
+            raise self._cannot_withdraw()
+        reset = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(address)
+        for registrar in reversed(self.registrars):
+            # Each holds a torch::Library and nothing else, or for the stable ABI just a pointer to one.
+            place = loaded[1] + registrar.value
+            is_pointer = "STABLE_TORCH" in registrar.name
+            if is_pointer != (registrar.size == ctypes.sizeof(ctypes.c_void_p)):
+                raise self._cannot_withdraw()
+            reset(ctypes.c_void_p.from_address(place).value if is_pointer else place)
+        for namespace, _, name in self._split_operators():  # What torch.ops has handed out points to freed memory.
             if packet := vars(getattr(torch.ops, namespace)).pop(name, None):
                 for handle in (packet, *(item for item in vars(packet).values() if hasattr(item, "_overloadpacket"))):
-                    handle._op = functools.partial(_refuse_stale, operator)
+                    handle._op = functools.partial(_refuse_stale, f"{namespace}::{name}")
+
+    def _split_operators(self) -> list[tuple[str, str, str]]:
+        return [operator.partition("::") for operator in self.operators]
+
+    def _cannot_withdraw(self) -> LoadError:
+        return LoadError(
+            f"the extension {self._name} has changed, but this torch cannot unregister its old operators. "
+            "Start a new process, or give them another namespace."
+        )
 
 
 def _refuse_stale(operator: str, *args: object, **keywords: object) -> None:

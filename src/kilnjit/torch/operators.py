@@ -97,6 +97,7 @@ class _Call:
         self.mutated = [name for name in self._inputs if _is_written(self._types[name])]
         if not (self.mutated or outputs or signature.result.kind not in _NO_RESULT):
             raise self._error("writes through no pointer and returns nothing, so torch.compile would drop its call.")
+        self._pointers = [name for name in self._inputs if self._types[name].kind == "pointer"]
         known = list(self._inputs)
         self._rules = {}
         for name, rule in {**streams, **computed, **outputs}.items():
@@ -140,15 +141,30 @@ class _Call:
 
     def run(self, *arguments: object) -> Any:
         values = dict(zip(self._inputs, arguments, strict=True))
+        strided = self._make_contiguous(values)
         for name, rule in self._rules.items():
             values[name] = rule(values)
         launch = {name: rule(values) for name, rule in self._launch.items()}
-        return self._results(values, self._function(*(values[name] for name in self._types), **launch))
+        returned = self._function(*(values[name] for name in self._types), **launch)
+        for name, original in strided.items():
+            if name in self.mutated:
+                original.copy_(values[name])
+        return self._results(values, returned)
+
+    def _make_contiguous(self, values: Values) -> Values:
+        """Replace each strided tensor that goes to a plain pointer by a copy. Returns those that were replaced."""
+        strided = {}
+        for name in self._pointers:
+            tensor = values[name]
+            if tensor is not None and not isinstance(tensor, str) and not tensor.is_contiguous():
+                strided[name], values[name] = tensor, tensor.contiguous()
+        return strided
 
     def describe(self, *arguments: object) -> Any:
         """The results' shapes, for fake tensors. It runs only the rules that they need: others may need memory."""
         values = _Lazy(zip(self._inputs, arguments, strict=True))
         values.rules = self._rules
+        self._make_contiguous(values)
         return self._results(values, 0)
 
     def _results(self, values: Values, returned: object) -> Any:
@@ -190,9 +206,17 @@ def _keep_from_autograd(operator: CustomOpDef, name: str, mutated: Sequence[str]
                         "requires a gradient. Call it under torch.no_grad() or in an autograd.Function, or define it "
                         "with outputs= and register_autograd."
                     )
-            return proceed.call_boxed(keys, *arguments)
+            return proceed(keys, *arguments)
 
         return check
 
+    def below_autograd(keys: Any, *arguments: object) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator._opoverload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
     for key in ("AutogradCPU", "AutogradCUDA", "AutogradPrivateUse1"):
-        operator._lib.impl(name, guard(torch.library.get_kernel(name, key)), key, with_keyset=True)  # type: ignore[no-untyped-call]
+        # Before torch 2.9, its own kernel cannot be had. With no gradient to record, this is all that it does.
+        proceed = (
+            torch.library.get_kernel(name, key).call_boxed if hasattr(torch.library, "get_kernel") else below_autograd
+        )
+        operator._lib.impl(name, guard(proceed), key, with_keyset=True)  # type: ignore[no-untyped-call]

@@ -6,18 +6,16 @@ import os
 from collections.abc import Sequence
 
 from kilnjit.artifact import Artifact
-from kilnjit.backends import Output, Toolchain, binding, includes, reach
+from kilnjit.backends import Output, Toolchain, binding
 from kilnjit.backends.ascend import simulator
 from kilnjit.backends.ascend.targets import SIMULATOR
 from kilnjit.backends.ascend.toolchain import PTO_LINK
 from kilnjit.backends.host import compiler as host
 from kilnjit.backends.host.toolchain import PACKAGE_LINK
 from kilnjit.backends.workspace import Workspace
-from kilnjit.elf import MAGIC, Elf
+from kilnjit.elf import Elf, read_elf
 from kilnjit.errors import ArgumentError
 from kilnjit.recipe import Recipe, with_real_paths
-
-Dependencies = tuple[set[str], set[str]]  # Files that were read, and paths that were probed.
 
 
 def compile(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, objects: Sequence[Artifact]) -> Output:
@@ -29,21 +27,19 @@ def compile(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, objects:
         names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
         linking = ["-fPIC", "-shared", "--cce-fatobj-link", *names, *_libraries(recipe)]
         workspace.run([toolchain.tools.path, *linking, "-o", output])
-        return host.output(
-            recipe, workspace, output, *reach.libraries(recipe), [path for part in objects for path in part.inputs]
-        )
+        workspace.expect_reads(names)
+        workspace.inherit(objects)
+        return host.output(recipe, workspace, output)
     build = simulator.build if recipe.target == SIMULATOR else _run_bisheng
 
-    def attempt(head: str, bindings: str) -> tuple[Dependencies, Elf | None]:
+    def attempt(head: str, bindings: str) -> tuple[None, Elf | None]:
         workspace.log = ""
         workspace.commands.clear()
-        found = build(recipe, toolchain, workspace, os.fsencode(head + bindings), output)
-        binary = workspace.read(output)
-        return found, Elf(binary) if binary.startswith(MAGIC) else None
+        build(recipe, toolchain, workspace, os.fsencode(head + bindings), output)
+        return None, read_elf(workspace.read(output))
 
-    path = workspace.spell(recipe.sources[0].path)
-    read, probed = binding.compile_bound(recipe, path, attempt, lambda found: workspace.own_texts(found[0]))
-    return host.output(recipe, workspace, output, read, probed, read)
+    binding.compile_bound(recipe, workspace.spell(recipe.sources[0].path), attempt, workspace)
+    return host.output(recipe, workspace, output)
 
 
 def command(recipe: Recipe, toolchain: Toolchain, output: str) -> list[str]:
@@ -71,12 +67,13 @@ def _flags(recipe: Recipe, toolchain: Toolchain) -> list[str]:
         f"--npu-arch={recipe.target[0]}",
         "-O2",
         f"-std={recipe.std or 'c++17'}",
-        *([f"-I{toolchain.anchors[PTO_LINK]}/include"] if PTO_LINK in toolchain.anchors else []),
         f"-I{PACKAGE_LINK}/include",
         *(flag for feature in recipe.features for flag in extras[feature]),
         *recipe.preprocessor,
         *recipe.flags,
         *recipe.host_flags,
+        # A project's own copy of PTO, among its include folders, comes before the toolkit's.
+        *([f"-I{toolchain.anchors[PTO_LINK]}/include"] if PTO_LINK in toolchain.anchors else []),
     ]
 
 
@@ -85,17 +82,8 @@ def _libraries(recipe: Recipe) -> list[str]:
     return ["-x", "none", *flags] if any(flag[0] != "-" for flag in recipe.link_flags) else flags
 
 
-def _run_bisheng(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, unit: bytes, output: str) -> Dependencies:
+def _run_bisheng(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, unit: bytes, output: str) -> None:
     name = workspace.write("unit.asc" if recipe.sources[0].name.endswith(".asc") else "unit.cpp", unit)
     flags = map(workspace.spell, _flags(recipe, toolchain))
-    workspace.run([toolchain.tools.path, *flags, "-MD", "-MF", "unit.d", name, *_libraries(recipe), "-o", output])
-    # -MD may not list what the device pass reads. So all that the source could reach counts, and all of PTO.
-    read, probed = reach.headers(recipe, workspace.settings)
-    if os.path.exists(workspace.real("unit.d")):
-        listed = includes.parse_depfile(workspace.read("unit.d"), escapes_dollars=True)
-        read.update(filter(None, map(workspace.anchored, listed)))
-    if pto := toolchain.anchors.get(PTO_LINK):
-        for folder, _, names in os.walk(f"{pto}/include/pto"):
-            read.update(f"{PTO_LINK}{folder.removeprefix(pto)}/{name}" for name in names)
-    libraries, absent = reach.libraries(recipe)
-    return read | libraries, (probed | absent) - read
+    workspace.run([toolchain.tools.path, *flags, *host.DEPFILE_FLAGS, name, *_libraries(recipe), "-o", output])
+    workspace.check_against_depfile(name)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from kilnjit.backends import Toolchain, includes
+from kilnjit.backends import Toolchain, reach
 from kilnjit.backends.ascend import guards, launches
 from kilnjit.backends.ascend.toolchain import PTO_LINK
 from kilnjit.backends.glue import literal
@@ -38,8 +38,6 @@ class _Piece(NamedTuple):
 
 class _Pass(NamedTuple):
     pieces: list[_Piece]
-    read: set[str]
-    probed: set[str]
 
     def lines(self) -> guards.Lines:
         found: dict[tuple[str, int], str] = {}
@@ -50,30 +48,25 @@ class _Pass(NamedTuple):
         return found
 
 
-def build(
-    recipe: Recipe, toolchain: Toolchain, workspace: Workspace, unit: bytes, output: str
-) -> tuple[set[str], set[str]]:
+def build(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, unit: bytes, output: str) -> None:
     if recipe.sources[0].name.endswith(".asc"):
         raise ArgumentError("the simulator runs PTO kernels, not Ascend C (.asc).")
-    folders = [
-        f"-I{PACKAGE_LINK}/backends/ascend/include",
-        *[f"-I{PTO_LINK}/include"] * (PTO_LINK in toolchain.anchors),
-    ]
     standard = recipe.std if recipe.std[-2:-1] == "2" else "c++20"
     own = host.compile_flags(recipe._replace(std=standard), toolchain.tools, "c++")
     # Tiles of different types share the simulated buffers.
-    flags = [*folders, "-D__CPU_SIM", *(workspace.spell(flag) for flag in own if flag != "-O3"), "-fno-strict-aliasing"]
+    flags = [f"-I{PACKAGE_LINK}/backends/ascend/include", "-D__CPU_SIM", "-fno-strict-aliasing"]
+    flags += (workspace.spell(flag) for flag in own if flag != "-O3")
+    if PTO_LINK in toolchain.anchors:  # A project's own copy of PTO, among its include folders, comes first.
+        flags.append(f"-I{PTO_LINK}/include")
     start = [*toolchain.tools.command, "-O2", *flags]
     unit = b"#include <kilnjit_simulator.h>\n" + unit
     workspace.write("unit.cpp", unit)
 
     def preprocess(cores: tuple[str, ...]) -> _Pass:
-        listing = ["-MD", "-MF", "unit.d", *host.LIST_SEARCH_PATH]
         chosen = [f"-DKILNJIT_{core}" for core in cores]
-        said = workspace.run([*start, *chosen, *listing, "-E", "unit.cpp", "-o", "unit.ii"]).errors
-        reported = includes.parse_depfile(workspace.read("unit.d"), escapes_dollars=True)
-        read, probed = includes.dependencies(workspace, reported, includes.parse_search_path(said, flags), unit, flags)
-        return _Pass(list(_pieces(os.fsdecode(workspace.read("unit.ii")), workspace)), read, probed)
+        workspace.run([*start, *chosen, *host.DEPFILE_FLAGS, "-E", "unit.cpp", "-o", "unit.ii"])
+        workspace.check_against_depfile("unit.cpp")
+        return _Pass(list(_pieces(os.fsdecode(workspace.read("unit.ii")), workspace)))
 
     passes = [preprocess(_CORES[0])]
     texts = _own_texts(passes, workspace)
@@ -93,11 +86,9 @@ def build(
         code = _translated(passes[at], live[at], facts, '# 1 "a template argument"' * (b"bfloat16" in unit))
     except CompileError as error:
         raise CompileError(workspace.with_real_paths(str(error))) from None
-    mode = ["-c"] if recipe.kind == "object" else [*host.link_flags(recipe), "-pthread", "-ldl", "-Wl,--trace"]
+    mode = ["-c"] if recipe.kind == "object" else [*host.link_flags(recipe), "-pthread", "-ldl"]
     quiet = ["-Wno-unused-command-line-argument"] * (toolchain.tools.family == "clang")
-    traced = workspace.run([*start, *quiet, workspace.write("unit.ii", code), *mode, "-o", output]).output
-    read, probed = host.libraries(recipe, workspace, traced)
-    return read.union(*(each.read for each in passes)), probed.union(*(each.probed for each in passes))
+    workspace.run([*start, *quiet, workspace.write("unit.ii", code), *mode, "-o", output])
 
 
 def _pieces(text: str, workspace: Workspace) -> Iterator[_Piece]:
@@ -112,7 +103,7 @@ def _pieces(text: str, workspace: Workspace) -> Iterator[_Piece]:
 
 def _own_texts(passes: list[_Pass], workspace: Workspace) -> dict[str, str]:
     files = {piece.file for each in passes for piece in each.pieces if piece.file}
-    return {file: os.fsdecode(includes.content(workspace.real(file))) for file in sorted(files)}
+    return {file: os.fsdecode(reach.content(workspace.real(file))) for file in sorted(files)}
 
 
 def _translated(chosen: _Pass, lines: guards.Lines, facts: Mapping[str, bool], bfloat16_at: str) -> bytes:
@@ -127,12 +118,22 @@ def _translated(chosen: _Pass, lines: guards.Lines, facts: Mapping[str, bool], b
     text = "".join(piece.marker + piece.text for piece in chosen.pieces)
     for name, holds in facts.items():
         text = text.replace(name, str(holds).lower())
-    # A broken tile constraint would end the process.
-    text = re.sub(r"(?s)(\[PTO\]\[CA\].{0,2000}?)std::abort\(\)", r"\1::kilnjit_simulator::fail()", text)
-    text = re.sub(r"(?<!void )\b__assert_fail\b", "::kilnjit_simulator::fail", text)
-    text = re.sub(
-        rf"(RecordEvent {guards.TILE_STORES}\s*\([^;{{]*\{{)", r"\1 ::kilnjit_simulator::stored = true;", text
-    )
+    text = _with_pto_edited(text, facts["KILNJIT_MUST_STORE"])
     first = next((text.index(piece.marker) for piece in chosen.pieces if piece.file), 0)
     check = f"\n{bfloat16_at}\n{_NEEDS_BFLOAT16}\n" if bfloat16_at else ""
     return os.fsencode(text[:first] + launches.rewrite(text[first:]) + check)
+
+
+def _with_pto_edited(text: str, must_store: bool) -> str:
+    """Make PTO's checks raise an error instead of ending the process, and make its stores say that they ran."""
+    text, checks = re.subn(r"(?s)(\[PTO\]\[CA\].{0,2000}?)std::abort\(\)", r"\1::kilnjit_simulator::fail()", text)
+    text = re.sub(r"(?<!void )\b__assert_fail\b", "::kilnjit_simulator::fail", text)
+    text, stores = re.subn(
+        rf"(RecordEvent {guards.TILE_STORES}\s*\([^;{{]*\{{)", r"\1 ::kilnjit_simulator::stored = true;", text
+    )
+    if not checks or (must_store and not stores):
+        raise CompileError(
+            f"this version of PTO words its {'stores' if checks else 'checks'} in a way that kilnjit's simulator does "
+            "not know, so a broken kernel could pass. Set PTO_LIB_PATH to a version that docs/ascend.md names."
+        )
+    return text

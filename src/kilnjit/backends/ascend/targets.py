@@ -11,7 +11,7 @@ SIMULATOR = ("sim",)
 # Plain Ascend910B is an older chip, so that is no prefix to match by.
 _SOCS = {
     r"Ascend910B(1|2|2C|3|4|4-1)|Ascend910_93(62|63|72|81|82|91|92)": "dav-2201",
-    r"Ascend950(PR|DT)_\w+": "dav-3510",
+    r"Ascend950(PR|DT)_\w+|Ascend910_95(79|81|89|99)": "dav-3510",
     r"Ascend310P\w*": "dav-2002",
 }
 _ADVICE = "Give arch='dav-2201' or a SoC's name such as 'Ascend910B4', or arch='sim' for the CPU simulator."

@@ -16,6 +16,12 @@ from kilnjit.settings import Settings
 
 PTO_LINK = f"{LINK_PREFIX}pto"
 _USUAL_ROOTS = ("/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest")
+_BISHENG_FOLDERS = (
+    f"{os.uname().machine}-linux/ccec_compiler/bin",
+    "compiler/ccec_compiler/bin",
+    "tools/bisheng_compiler/bin",
+    "bin",
+)
 _OLDEST_FOR_SIMULATOR = {"gcc": 12, "clang": 15}  # The first with _Float16 on x86-64.
 _NO_PTO = "PTO's headers were not found. Set PTO_LIB_PATH to the folder that has include/pto/pto-inst.hpp."
 
@@ -25,6 +31,7 @@ class Bisheng(NamedTuple):
     why: str
     version: str
     identity: str
+    files: list[str]
 
     def __str__(self) -> str:
         return f"bisheng {self.version}".strip()
@@ -48,7 +55,7 @@ def find(recipe: Recipe, settings: Settings, recall: Recall) -> Toolchain:
         raise ToolchainError("PTO has no back end for Ascend310P (dav-2002).")
     bisheng = find_bisheng(settings, recall, recipe.compiler)
     identity = {"compiler": f"{bisheng} ({bisheng.identity})", "PTO": str(bool(pto)), **host.shared_identity(settings)}
-    return Toolchain(str(bisheng), identity, anchors, bisheng)
+    return Toolchain(str(bisheng), identity, anchors, bisheng, bisheng.files)
 
 
 def toolkit_roots(settings: Settings) -> list[str]:
@@ -72,9 +79,7 @@ def find_bisheng(settings: Settings, recall: Recall, choice: str = "auto") -> Bi
     roots = toolkit_roots(settings)
     places = [("bisheng", "PATH")] if choice == "auto" else [(choice, "compiler=")]
     for root in roots if choice == "auto" else ():
-        places += (
-            (f"{root}/{part}/ccec_compiler/bin/bisheng", root) for part in (f"{os.uname().machine}-linux", "compiler")
-        )
+        places += ((f"{root}/{folder}/bisheng", root) for folder in _BISHENG_FOLDERS)
     for name, why in places:
         if path := settings.which(name):
             scripts, environment = host.wrapper_facts([path], settings)
@@ -97,4 +102,4 @@ def _probe(path: str, scripts: list[str], settings: Settings) -> tuple[dict[str,
     programs = [path, *scripts, *(f"{folder}/{name}" for folder in folders for name in ("bisheng", "ccec", "ld.lld"))]
     version = re.search(r"version (\S+)", said)
     identity = digest_of([sorted({*map(inputs.digest_file, programs)}), re.sub(r"InstalledDir: .*", "", said)])
-    return {"version": version[1] if version else "", "identity": identity[:16]}, programs
+    return {"version": version[1] if version else "", "identity": identity[:16], "files": programs}, programs

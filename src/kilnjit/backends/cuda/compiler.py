@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from kilnjit.artifact import Artifact, Report
-from kilnjit.backends import Output, Toolchain, binding, includes, symbols
+from kilnjit.backends import Output, Toolchain, binding, symbols
 from kilnjit.backends.cuda import nvcc as nvcc_line
 from kilnjit.backends.cuda import nvrtc, resources, toolkits
 from kilnjit.backends.cuda.nvrtc import Result
@@ -30,16 +30,14 @@ def compile(recipe: Recipe, toolchain: Toolchain, workspace: Workspace, objects:
     links = recipe.kind in ("shared", "executable")
     if recipe.sources[0].lang == "cuda":
         result = _bound(recipe, tools, workspace)
-        report = host.report(workspace)._replace(kernels=resources.from_log(workspace.log))
-        own = Output(result.binary, ".o", report, result.read, result.probed, result.ptx)
+        report = host.report(workspace)._replace(kernels=resources.from_log(workspace.log, result.ptx))
+        own = Output(result.binary, ".o", report, result.ptx)
     else:
         own = _host_source(recipe._replace(kind="object") if links else recipe, tools, workspace, objects)
     if not links:
         return own
     workspace.log = ""
-    part = Artifact(own.binary, ".o", own.report, dict.fromkeys(own.read, ""), {}, own.ptx)
-    linked = _link(recipe, tools, workspace, [part])
-    return linked._replace(read=linked.read | own.read, probed=linked.probed | own.probed)
+    return _link(recipe, tools, workspace, [Artifact(own.binary, ".o", own.report, {}, {}, own.ptx)])
 
 
 def command(recipe: Recipe, toolchain: Toolchain, output: str) -> list[str]:
@@ -90,20 +88,16 @@ def _bound(recipe: Recipe, tools: Nvcc | Nvrtc, workspace: Workspace) -> Result:
         return result, Elf(result.binary, start) if start >= 0 else None
 
     path = workspace.spell(recipe.sources[0].path)
-    return binding.compile_bound(recipe, path, attempt, lambda result: workspace.own_texts(result.read))
+    return binding.compile_bound(recipe, path, attempt, workspace)
 
 
 def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, unit: bytes) -> Result:
     start = nvcc_line.start(recipe, nvcc, workspace)
-    listing = ["-MD", "-MF", "unit.d", "--keep", "-Xptxas=-v", *nvcc_line.for_host(host.LIST_SEARCH_PATH)]
-    said = workspace.run([*start, *listing, *_mode(recipe), workspace.write("unit.cu", unit), "-o", "output"]).errors
-    reported = includes.parse_depfile(workspace.read("unit.d"), escapes_dollars=False)
-    # nvcc takes its list from line markers, so it has the names in #line directives too.
-    reported = [path for path in reported if path.startswith("_kj") or os.path.exists(workspace.real(path))]
-    flags = [*recipe.preprocessor, *recipe.flags]
-    read, probed = includes.dependencies(workspace, reported, includes.parse_search_path(said, flags), unit, flags)
+    flags = [*host.DEPFILE_FLAGS, "--keep", "-Xptxas=-v", *_mode(recipe)]
+    workspace.run([*start, *flags, workspace.write("unit.cu", unit), "-o", "output"])
+    workspace.check_against_depfile("unit.cu", escapes_dollars=False)
     ptx = sorted(name for name in os.listdir(workspace.path) if name.endswith(".ptx"))
-    return Result(workspace.read("output"), b"\n".join(map(workspace.read, ptx)), read, probed)
+    return Result(workspace.read("output"), b"\n".join(map(workspace.read, ptx)))
 
 
 def _device_code(recipe: Recipe, tools: Nvcc | Nvrtc, workspace: Workspace) -> Output:
@@ -112,18 +106,16 @@ def _device_code(recipe: Recipe, tools: Nvcc | Nvrtc, workspace: Workspace) -> O
     result = _bound(recipe, tools, workspace)
     report = host.report(workspace)._replace(kernels=resources.from_log(workspace.log))
     if recipe.kind == "ptx":
-        return Output(
-            result.ptx if isinstance(tools, Nvrtc) else result.binary, ".ptx", report, result.read, result.probed
-        )
+        return Output(result.ptx if isinstance(tools, Nvrtc) else result.binary, ".ptx", report)
     start = result.binary.find(MAGIC)
     if start < 0:
         raise CompileError(f"{recipe.label}: these flags give no machine code.", command=report.command, log=report.log)
     elf = Elf(result.binary, start)
-    texts = workspace.own_texts(result.read)
-    entries = symbols.entries(elf, True, texts)
+    texts = workspace.own_texts()
+    entries = symbols.entries(elf, True, texts, bool(recipe.entries))
     kernels = {symbol.name: report.kernels.get(symbol.name, {}) for symbol in symbols.kernels(elf)}
     report = report._replace(entries=entries, variables=symbols.variables(elf, texts), kernels=kernels)
-    return Output(result.binary, ".fatbin" if start else ".cubin", report, result.read, result.probed, result.ptx)
+    return Output(result.binary, ".fatbin" if start else ".cubin", report, result.ptx)
 
 
 def _host_source(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, precompiled: Sequence[Artifact]) -> Output:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from kilnjit.backends import Check, Recall
 from kilnjit.backends.cuda import disassembler, driver, toolchain, toolkits
-from kilnjit.errors import ToolchainError
+from kilnjit.errors import Error, ToolchainError
 from kilnjit.settings import Settings
 
 
@@ -28,6 +30,26 @@ def checks(settings: Settings, recall: Recall) -> list[Check]:
         ]
         return f"{', '.join(found)}; the driver is for CUDA {driver.version()}"
 
+    def driver_fits() -> str:
+        """A driver runs the code of any compiler of its own major version, or of an earlier one."""
+        compilers: list[toolchain.Nvrtc | toolchain.Nvcc] = []
+        for find in (toolchain.find_nvrtc, toolchain.find_nvcc):
+            with contextlib.suppress(ToolchainError):
+                compilers.append(find(settings, recall))
+        major = int(driver.version().partition(".")[0])
+        if too_new := [str(compiler) for compiler in compilers if compiler.version[0] > major]:
+            raise ToolchainError(
+                f"the driver is for CUDA {driver.version()}, and cannot run what is built by {' or '.join(too_new)}. "
+                f"Update the driver, or use a CUDA {major} toolkit, such as pip install 'kilnjit[cuda{major}]'."
+            )
+        return f"for CUDA {driver.version()}, which is new enough for the compilers"
+
+    def has_driver() -> bool:
+        try:
+            return driver.device_count() > 0
+        except Error:
+            return False
+
     def sass() -> str:
         if not (found := disassembler.find("nvdisasm", settings)):
             raise ToolchainError("only .sass needs it: pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm.")
@@ -39,4 +61,5 @@ def checks(settings: Settings, recall: Recall) -> list[Check]:
         Check("nvcc", nvcc, bool(settings.get("CUDACXX"))),
         Check("nvdisasm", sass, False),
         Check("gpu", devices, False),
+        *([Check("driver", driver_fits, True)] if has_driver() else []),
     ]

@@ -19,6 +19,8 @@ from kilnjit.signature import Signature
 # From cuda.h. tests/test_abi.py compares them.
 COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 75, 76, 97
 MAX_THREADS_PER_BLOCK, SHARED_SIZE_BYTES, NUM_REGS = 0, 1, 4
+REQUIRED_CLUSTER_WIDTH, REQUIRED_CLUSTER_HEIGHT, REQUIRED_CLUSTER_DEPTH = 11, 12, 13
+NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14
 POINTER_DEVICE_ORDINAL, CAPTURE_MODE_RELAXED = 9, 2
 ERROR_NO_BINARY_FOR_GPU, ERROR_UNSUPPORTED_PTX_VERSION, ERROR_INVALID_IMAGE = 209, 222, 200
 # Faults of a kernel that has run. The driver reports them at whichever call comes next.
@@ -52,10 +54,8 @@ def status_text(status: int, runtime_user: int | None = None) -> str:
             text = c_char_p()
             if runtime_user is None:
                 getattr(_opened(), f"cuGetError{question}")(status, byref(text))
-            else:
-                function = getattr(ctypes.CDLL(None, handle=runtime_user), f"cudaGetError{question}")
-                function.restype = c_void_p
-                text = c_char_p(function(status))
+            elif address := _core.symbol_address(runtime_user, f"cudaGetError{question}"):
+                text = c_char_p(ctypes.CFUNCTYPE(c_void_p, c_int)(address)(status))
             parts.append((text.value or b"").decode(errors="replace"))
     return f"{parts[0]} ({status}): {parts[1]}" if len(parts) == 2 and parts[0] else f"CUDA error {status}"
 
@@ -167,6 +167,16 @@ def module_function(module: int, symbol: str) -> int:
     with allowed_during_capture():
         call("cuModuleGetFunction", byref(function), c_void_p(module), symbol.encode())
     return function.value or 0
+
+
+def required_cluster(function: int) -> tuple[int, ...]:
+    """The cluster that the kernel's source asks for. One of a single block if it asks for none."""
+    axes = (REQUIRED_CLUSTER_WIDTH, REQUIRED_CLUSTER_HEIGHT, REQUIRED_CLUSTER_DEPTH)
+    return tuple(_number("cuFuncGetAttribute", axis, c_void_p(function)) or 1 for axis in axes)
+
+
+def allow_large_clusters(function: int) -> None:
+    call("cuFuncSetAttribute", c_void_p(function), NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
 
 
 def module_variable(module: int, symbol: str) -> tuple[int, int]:

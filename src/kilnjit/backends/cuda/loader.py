@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import threading
 from collections.abc import Iterator
 
-from kilnjit import _core, settings
+from kilnjit import _core, settings, threads
 from kilnjit.artifact import Artifact
 from kilnjit.backends.cuda import toolkits
 from kilnjit.backends.host import loader as host
@@ -29,7 +28,7 @@ class Module(host.Module):
 
 
 def _runtimes(artifact: Artifact) -> Iterator[str]:
-    yield from (path for path, _ in artifact.files())
+    yield from artifact.real_inputs()
     yield from (toolkit.library("libcudart") or "" for toolkit in toolkits.search(settings.read()))
 
 
@@ -44,19 +43,30 @@ class DeviceModule:
     def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
         self._image, self._recipe = artifact.binary, recipe
         self._handles: dict[int, int] = {}
-        self._lock = threading.Lock()
+        self._lock = threads.Lock()
 
     def handle(self, device: int, context: int) -> int:
         """That context must be current."""
         from kilnjit.backends.cuda import driver
 
-        with self._lock:
+        with self._lock.held():
             if context not in self._handles:
                 built_for = ", ".join(f"sm_{target}" for target in self._recipe.target)
                 self._handles[context] = driver.load_module(self._image, self._recipe.label, built_for, device)
         return self._handles[context]
 
-    def function(self, symbol: str, device: int, context: int) -> int:
+    def function(self, symbol: str, device: int, context: int) -> tuple[int, tuple[int, ...]]:
+        """Its handle, and how many blocks the driver launches for each one in the grid that it is given."""
         from kilnjit.backends.cuda import driver
 
-        return driver.module_function(self.handle(device, context), symbol)
+        function = driver.module_function(self.handle(device, context), symbol)
+        if (shape := driver.required_cluster(function)) == (1, 1, 1):
+            return function, shape
+        from kilnjit.backends.cuda import clusters
+
+        cluster = clusters.Cluster(shape)
+        if not cluster.is_portable:
+            driver.allow_large_clusters(function)
+        # Only the binary says what the grid counts.
+        in_cubin = clusters.required(self._image, symbol, driver.capability(device))
+        return function, cluster._replace(grid_counts_clusters=in_cubin.grid_counts_clusters).grid_unit

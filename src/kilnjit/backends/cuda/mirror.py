@@ -1,12 +1,29 @@
-"""Shows NVRTC the user's folders with some headers' byte order marks removed, since it cannot skip them."""
+"""Shows NVRTC the user's folders with copies of the headers that have a byte order mark or CR line ends.
+
+NVRTC cannot read those, although nvcc can.
+"""
 
 from __future__ import annotations
 
 import codecs
 import os
+import re
 from collections.abc import Mapping, Set
 
+from kilnjit import inputs
+from kilnjit.backends import reach
 from kilnjit.recipe import LINK_PREFIX
+
+
+def readable(text: bytes) -> bytes:
+    text = text.removeprefix(codecs.BOM_UTF8)
+    return re.sub(rb"\r(?!\n)", b"\n", text) if b"\r" in text else text
+
+
+@inputs.by_stamp
+def needs_copy(path: str) -> bool:
+    text = reach.content(path)
+    return readable(text) != text
 
 
 def without_marks(folder: str, anchors: Mapping[str, str], headers: Set[str]) -> None:
@@ -22,7 +39,7 @@ def without_marks(folder: str, anchors: Mapping[str, str], headers: Set[str]) ->
         for path in (f"{parent}/{name}" for name in os.listdir(parent or "/")):
             if path in files:
                 with open(path, "rb") as original, open(mirror + path, "wb") as copy:
-                    copy.write(original.read().removeprefix(codecs.BOM_UTF8))
+                    copy.write(readable(original.read()))
             elif path not in parents:
                 os.symlink(path, mirror + path)
     for link, target in anchors.items():

@@ -11,13 +11,16 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 
+from kilnjit import processes
+from kilnjit.backends import Toolchain
 from kilnjit.backends.cuda import targets
 from kilnjit.backends.cuda.toolchain import TOOLKIT_LINK, Nvcc
 from kilnjit.backends.host import compiler as host
-from kilnjit.backends.host.toolchain import PACKAGE_LINK
+from kilnjit.backends.host.toolchain import PACKAGE_ANCHORS, PACKAGE_LINK
 from kilnjit.backends.workspace import Workspace
-from kilnjit.errors import ArgumentError
-from kilnjit.recipe import Recipe
+from kilnjit.errors import ArgumentError, CompileError
+from kilnjit.recipe import TEXT_FOLDER, Recipe, Source
+from kilnjit.settings import Settings
 
 
 def is_plain(word: str) -> bool:
@@ -72,11 +75,29 @@ def start(recipe: Recipe, nvcc: Nvcc, workspace: Workspace) -> list[str]:
     if command == [f"{nvcc.root}/bin/nvcc"] and not is_plain(nvcc.root):
         command = [f"{TOOLKIT_LINK}/bin/nvcc"]
     compiler = nvcc.host.command[0]
-    if len(nvcc.host.command) > 1 or not is_plain(compiler):  # -ccbin takes one plain word.
+    if len(nvcc.host.command) > 1 or not is_plain(compiler):  # -ccbin takes one plain word; see launcher.c.
         name = "clang++" if nvcc.host.family == "clang" else "g++"
-        compiler = "./" + workspace.write(name, os.fsencode(f'#!/bin/sh\nexec {shlex.join(nvcc.host.command)} "$@"\n'))
-        os.chmod(os.path.join(workspace.path, name), 0o700)
+        workspace.write(f"{name}.command", b"".join(os.fsencode(word) + b"\0" for word in nvcc.host.command))
+        if not os.path.lexists(workspace.real(name)):
+            os.symlink(processes.LAUNCHER, workspace.real(name))
+        compiler = f"./{name}"
     given = (
         workspace.spell(flag, is_plain) for flag in (f"-I{PACKAGE_LINK}/include", *recipe.preprocessor, *recipe.flags)
     )
     return [*command, "-ccbin", compiler, *flags(recipe, nvcc, given, map(workspace.spell, recipe.host_flags))]
+
+
+def predefined_macros(recipe: Recipe, nvcc: Nvcc, settings: Settings) -> list[str]:
+    """For the recipe's target, and with every header for which NVRTC has a stand-in."""
+    folder = os.path.join(os.path.dirname(__file__), "stdlib")
+    headers = [name for name in sorted(os.listdir(folder)) if not re.match(r"kilnjit|integers|README", name)]
+    bare = Recipe("cuda", "cubin", (), target=recipe.target, std="c++20")
+    toolchain = Toolchain(str(nvcc), {}, {TOOLKIT_LINK: nvcc.root, **PACKAGE_ANCHORS}, nvcc)
+    source = Source(f"{TEXT_FOLDER}/macros.cu", "cuda", "".join(f"#include <{name}>\n" for name in headers).encode())
+    quiet = settings._replace(keep=None, print_commands=False)
+    with Workspace(bare._replace(sources=(source,)), toolchain, quiet) as workspace:
+        listing = workspace.run([*start(bare, nvcc, workspace), "-E", "-Xcompiler=-dM", source.path]).output
+    names = re.findall(r"^#define (\w+)", listing, re.M)
+    if "__CUDACC__" not in names:
+        raise CompileError(f"{nvcc} did not list its macros when it was given -Xcompiler=-dM.")
+    return names

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
-import json
+import itertools
 import os
 import re
 import time
@@ -11,29 +10,41 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kilnjit import inputs, log, processes, scratch
-from kilnjit.backends import diagnostics, glue, includes
-from kilnjit.backends.cuda import mirror, workers
+from kilnjit.backends import diagnostics, glue
+from kilnjit.backends.cuda import meaning, mirror, workers
 from kilnjit.backends.cuda.toolchain import TOOLKIT_LINK, Nvrtc
 from kilnjit.backends.host.toolchain import PACKAGE_LINK
+from kilnjit.backends.observation import Observation
 from kilnjit.backends.workspace import Workspace
-from kilnjit.errors import CompileError, InterruptedBuildError
+from kilnjit.errors import CompileError, InterruptedBuildError, OtherMeaningError
 from kilnjit.recipe import LINK_PREFIX, Recipe, digest, digest_of
 
 _STDLIB = f"{PACKAGE_LINK}/backends/cuda/stdlib"
-_BIND = f"{PACKAGE_LINK}/include/kilnjit/detail/bind.h"
-_TRACE, _PCH = "trace.json", "unit.pch"
+_PCH = "unit.pch"
 # Flags of nvcc that mean nothing for device code, or that are always so in NVRTC.
-_IGNORED = r"-O\d|-g|--?(expt-)?(relaxed-constexpr|extended-lambda)|-Wno-deprecated-gpu-targets|--?forward-unknown\S*"
-_IGNORED_WITH_VALUE = r"-ccbin|--compiler-bindir|-t|--threads"
+_IGNORED = (
+    r"-O\d|-g|--?(expt-)?(relaxed-constexpr|extended-lambda)|-Wno-deprecated-(gpu-targets|declarations)"
+    r"|--?forward-unknown\S*|-m64|--?allow-unsupported-compiler|--?no-compress|--?res(ource)?-usage|-c|-cubin"
+)
+_IGNORED_WITH_VALUE = (
+    r"-ccbin|--compiler-bindir|-t|--threads|-m|--machine|--optimize|-x|--x|--?cudart|--?cudadevrt|--?compress-mode"
+    r"|-X(fatbin|linker|nvlink|archive)|--(fatbin|linker|nvlink|archive)-options"
+)
 _WITH_VALUE = r"-Xptxas|--ptxas-options|--?maxrregcount|--?diag-suppress|--?std|-include|-isystem"
-_HEADER_EVENT = re.compile(r'"detail":("(?:\\.|[^"\\])*")\},(?:"\w+":\d+,)*"name":"Processing Header File"')
+# An error that mentions one of these may come from a source that counts on NVRTC's own int64_t.
+_ABOUT_INTEGERS = r"int(64|ptr|max|_fast\d+|_least64)_t\b|\blong\b|<error-type>"
 
 
 class Result(NamedTuple):
     binary: bytes
     ptx: bytes
-    read: set[str]
-    probed: set[str]
+
+
+class _Request(NamedTuple):
+    flags: list[str]
+    head: str  # The unit's includes, which a precompiled header can hold.
+    bindings: str
+    pch_key: str | None  # None if no precompiled header is to be used.
 
 
 def _translated(flags: Sequence[str]) -> Iterator[str]:
@@ -52,12 +63,16 @@ def _translated(flags: Sequence[str]) -> Iterator[str]:
 
 
 def options(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace) -> list[str]:
-    given = [workspace.spell(flag) for flag in _translated([*recipe.preprocessor, *recipe.flags])]
-    standard = [flag for flag in given if re.match(r"--?std=", flag)] or [
+    translated = [workspace.spell(flag) for flag in _translated([*recipe.preprocessor, *recipe.flags])]
+    standard = [flag for flag in translated if re.match(r"--?std=", flag)] or [
         f"-std={recipe.std.replace('gnu', 'c') or 'c++17'}"
     ]
-    system = [folder for name in ("CPATH", "CPLUS_INCLUDE_PATH") for folder in workspace.settings.folders(name)]
-    system += (f"{TOOLKIT_LINK}{index}" for index in range(len(nvrtc.includes)))
+    # NVRTC has no -isystem. nvcc searches such folders after those of -I and CPATH.
+    given = [*recipe.preprocessor, *recipe.flags]
+    late = [workspace.spell(f"-I{folder}") for flag, folder in itertools.pairwise(given) if flag == "-isystem"]
+    folders = [*workspace.settings.folders("CPATH"), *(flag[2:] for flag in late)]
+    folders += workspace.settings.folders("CPLUS_INCLUDE_PATH")
+    folders += (f"{TOOLKIT_LINK}{index}" for index in range(len(nvrtc.includes)))
     return [
         f"-arch=sm_{recipe.target[0]}",
         standard[-1],
@@ -68,140 +83,148 @@ def options(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace) -> list[str]:
         *["--use_fast_math"] * ("fast_math" in recipe.features),
         *["-lineinfo"] * recipe.pinned,
         f"-I{PACKAGE_LINK}/include",
-        *(flag for flag in given if flag not in standard),
-        *(f"-I{folder}" for folder in (*system, _STDLIB)),
+        *(flag for flag in translated if flag not in standard and flag not in late),
+        *(f"-I{folder}" for folder in (*folders, _STDLIB)),
     ]
 
 
 def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindings: str) -> Result:
     (source,), flags = recipe.sources, options(recipe, nvrtc, workspace)
-    # The trace and the prelude cost a third of a small kernel's time, and one with no includes needs neither.
+    # The prelude costs a third of a small kernel's time, and one with no includes does not need it.
     everything = source.text + os.fsencode(" ".join([bindings, *(flag for flag in flags if flag[:2] != "-I")]))
     has_includes = bool(re.search(rb"include|import|embed", everything)) or head.count("#include") > 2
     has_includes |= bool(re.search(rb"\bcuda[A-Z]|offsetof", everything))
     if has_includes and _has_runtime_headers(nvrtc):
         head = "#include <kilnjit_prelude.h>\n" + head
+    head = "#include <kilnjit_marker.h>\n" + head
     if not has_includes and not re.search(rb"\b(tex|surf|CU|cuda)", everything):
         flags.append("--minimal")  # Skips the texture and runtime declarations, a sixth of a small kernel's time.
-    variant = has_includes and any("<" in entry for entry in recipe.entries or ())
-    key = digest_of([head, flags, digest(source.text), workspace.anchors]) if variant else None
-    end = glue.bindings(source, [])
-    marked: set[str] = set()  # Headers that have turned out to start with a byte order mark.
-    while True:
-        try:
-            with workers.borrow(nvrtc.library, workspace.settings, key) as worker:
-                # NVRTC 13.0 can crash on a header that was precompiled along with kernels, so it is made alone.
-                if key and not worker.precompiled:
-                    _run(worker, workspace, flags, os.fsencode(head + end), has_includes, key, marked)
-                    if not worker.precompiled:
-                        worker.end()
-                        key = None
-                        continue
-                outcome = _run(worker, workspace, flags, os.fsencode(head + bindings), has_includes, key, marked)
-        except CompileError as crash:
-            if not key or isinstance(crash, InterruptedBuildError):
-                raise
-            key = None
-            continue
-        if isinstance(outcome, Exception):  # Raised out here, since the worker is still good.
-            raise outcome
-        if outcome:
-            return outcome
+    is_variant = has_includes and any("<" in entry for entry in recipe.entries or ())
+
+    def with_flags(flags: list[str]) -> Result:
+        key = digest_of([head, flags, digest(source.text), workspace.anchors]) if is_variant else None
+        return _compile_despite_crashes(_Request(flags, head, bindings, key), nvrtc, workspace)
+
+    try:
+        result, difference = with_flags([flags[0], f"-I{_STDLIB}/integers", *flags[1:]]), ""
+    except CompileError as error:
+        if not has_includes or not re.search(_ABOUT_INTEGERS, error.log):
+            raise
+        result, difference = with_flags(flags), "it compiles only with NVRTC's own int64_t, which is long long"
+    workspace.expect_reads([f"{_STDLIB}/kilnjit_marker.h"])
+    has_nvcc = workspace.has_fallback and nvrtc.nvcc_macros
+    if has_nvcc and (difference := difference or meaning.difference(workspace, flags, has_nvcc)):
+        raise OtherMeaningError(f"{recipe.label}: {difference}.")
+    return result
 
 
 def _has_runtime_headers(nvrtc: Nvrtc) -> bool:
     return any(os.path.exists(f"{folder}/crt/host_defines.h") for folder in nvrtc.includes)
 
 
+def _compile_despite_crashes(request: _Request, nvrtc: Nvrtc, workspace: Workspace) -> Result:
+    """A crash may be the fault of a worker's earlier compiles, so only that of a new worker counts."""
+    try:
+        outcome = _compile_in_worker(request, nvrtc, workspace, fresh=False)
+    except InterruptedBuildError:
+        raise
+    except CompileError:
+        outcome = _compile_in_worker(request._replace(pch_key=None), nvrtc, workspace, fresh=True)
+    if isinstance(outcome, CompileError):
+        raise outcome
+    return outcome
+
+
+def _compile_in_worker(request: _Request, nvrtc: Nvrtc, workspace: Workspace, fresh: bool) -> Result | CompileError:
+    """It raises the error of a worker that has crashed, and returns the error of a source that NVRTC has refused."""
+    marked: set[str] = set()  # Headers that have turned out to need a copy; see mirror.py.
+    while True:
+        with workers.borrow(nvrtc.library, workspace.settings, request.pch_key, fresh) as worker:
+            # NVRTC 13.0 can crash on a header that was precompiled along with kernels, so it is made alone.
+            if request.pch_key and not worker.precompiled:
+                no_bindings = glue.bindings(workspace.recipe.sources[0], [])
+                outcome = _run(worker, workspace, request._replace(bindings=no_bindings), marked)
+                if not worker.precompiled:
+                    worker.end()
+                    if isinstance(outcome, CompileError) and "precompiled" not in outcome.log:
+                        return outcome
+                    request = request._replace(pch_key=None)
+                    continue
+            if outcome := _run(worker, workspace, request, marked):
+                return outcome
+
+
 def _run(
-    worker: workers.Worker,
-    workspace: Workspace,
-    flags: list[str],
-    unit: bytes,
-    traced: bool,
-    key: str | None,
-    marked: set[str],
-) -> Result | Exception | None:
+    worker: workers.Worker, workspace: Workspace, request: _Request, marked: set[str]
+) -> Result | CompileError | None:
     """None means that it should be tried again."""
     recipe, (source,) = workspace.recipe, workspace.recipe.sources
     for name in os.listdir(worker.folder):
-        if name.startswith(LINK_PREFIX) or name == _TRACE:
+        if name.startswith(LINK_PREFIX):
             scratch.remove(os.path.join(worker.folder, name))
     workspace.furnish(worker.folder)
     if marked:
         mirror.without_marks(worker.folder, workspace.anchors, marked)
 
     kept = worker.precompiled
-    if kept and kept.stamps != _stamps(kept.read, kept.probed, workspace):  # A header has changed.
+    if kept and kept.stamps != _stamps(kept.observation, workspace):  # A header has changed.
         worker.end()
         return None
-    extra = [f"--fdevice-time-trace={_TRACE.removesuffix('.json')}"] * traced
-    if key:
-        extra.append(f"--{'use' if kept else 'create'}-pch={_PCH}")
+    flags = list(request.flags)
+    if request.pch_key:
+        flags.append(f"--{'use' if kept else 'create'}-pch={_PCH}")
 
-    command = ["nvrtc", *flags, source.path]
-    workspace.commands.append(command)
+    unit = os.fsencode(request.head + request.bindings)
+    command = ["nvrtc", *request.flags, source.path]
+    workspace.commands[:] = [command]
     processes.announce(command, workspace.settings)
     if workspace.settings.keep is not None:
         workspace.write("unit.cu", unit)
     start = time.time_ns()
-    # NVRTC does not skip a byte order mark, and takes a string that ends at the first NUL.
-    text = source.text.removeprefix(codecs.BOM_UTF8).replace(b"\0", b" ")
+    text = mirror.readable(source.text).replace(b"\0", b" ")  # NVRTC takes a string that ends at the first NUL.
     # After a compile that used a precompiled header has failed, the next can crash. A batch, which is retried by
     # halves if it fails, runs in a fork of the worker. A single variant saves the fork, and risks the worker.
     forked = bool(kept) and len(recipe.entries or ()) > 1
-    request = (
-        forked,
-        unit,
-        {os.fsencode(workspace.spell(source.path)): text},
-        [os.fsencode(flag) for flag in (*flags, *extra)],
+    sources = {os.fsencode(workspace.spell(source.path)): text}
+    reply = worker.compile(
+        (forked, unit, sources, [*map(os.fsencode, flags)]), command, recipe.label, workspace.settings
     )
-    reply = worker.ask(request, command, recipe.label, workspace.settings)
     if reply is None:
         return None
+    seen = workspace.collect(worker.observer)
+    if kept:
+        workspace.observation().add(kept.observation)
+
     said = workspace.with_real_paths(reply["log"].rstrip(b"\0").decode(errors="replace"))
     said, announced = re.subn(r'(?m)^.*: (creating|using) precompiled header file ".*\n', "", said)
     if announced:
         log.debug(f"{'reused' if kept else 'made'} a precompiled header for {recipe.label}")
+    # NVRTC would take all that follows a lone CR as part of a comment or a directive, and might not complain.
+    if not kept and (headers := {path for path in workspace.own_texts().headers if mirror.needs_copy(path)} - marked):
+        marked |= headers
+        return None
     if reply["status"]:
         if kept and not forked:
             worker.end()
-        found = set(re.findall(r"^(.*)\(1\): error: unrecognized token\n *\ufeff", said, re.M))
-        if found - marked:
-            marked |= found
-            return None
-        if found:
+        if found := re.findall(r"^(.*)\(1\): error: unrecognized token\n *\ufeff", said, re.M):
+            if set(found) - marked:
+                marked.update(found)
+                return None
             said = f"{min(found)}(1): error: NVRTC cannot read the byte order mark here. Use nvcc.\n{said}"
         return diagnostics.failure([*map(workspace.with_real_paths, command)], reply["status"], said, recipe.label)
 
-    if kept:  # Nothing follows the precompiled part but bindings, which include nothing.
-        read, probed = kept.read, kept.probed
-    elif traced:
-        search = includes.SearchPath([], [flag[2:] for flag in flags if flag.startswith("-I")])
-        read, probed = includes.dependencies(workspace, _headers_read(worker), search, unit, flags)
-    else:
-        read, probed = {_BIND}, set()
     workspace.log = said
     if workspace.settings.keep is not None:
         workspace.write("unit.ptx", reply["ptx"].rstrip(b"\0"))
         workspace.write("unit.cubin", reply["cubin"])
-    if key and not kept and not marked and os.path.exists(os.path.join(worker.folder, _PCH)):
-        stamps = _stamps(read, probed, workspace)
+    if request.pch_key and not kept and not marked and os.path.exists(os.path.join(worker.folder, _PCH)):
+        seen.shorten_missing(workspace.anchors)
+        stamps = _stamps(seen, workspace)
         if not any(inputs.changed_since(stamp, start) for stamp in inputs.split(stamps)):
-            worker.precompiled = workers.Precompiled(read, probed, stamps)
-    return Result(reply["cubin"], reply["ptx"].rstrip(b"\0"), read, probed)
+            worker.precompiled = workers.Precompiled(seen, stamps)
+    return Result(reply["cubin"], reply["ptx"].rstrip(b"\0"))
 
 
-def _stamps(read: set[str], probed: set[str], workspace: Workspace) -> bytes:
-    return inputs.stamps(sorted(read | probed), workspace.anchors)
-
-
-def _headers_read(worker: workers.Worker) -> list[str]:
-    """NVRTC has no -MD, but its time trace has an event for each header that it opens."""
-    with open(os.path.join(worker.folder, _TRACE), encoding="utf-8", errors="surrogateescape") as file:
-        trace = file.read()
-    names = _HEADER_EVENT.findall(trace)  # Parsing all of a large trace would take a tenth of the compile.
-    if len(names) == trace.count('"Processing Header File"'):
-        return [json.loads(name) for name in names]
-    events = json.loads(trace)["traceEvents"]
-    return [event["args"]["detail"] for event in events if event.get("name") == "Processing Header File"]
+def _stamps(seen: Observation, workspace: Workspace) -> bytes:
+    """Those of the files that were read, and of the places where one was sought in vain."""
+    return inputs.stamps(sorted(seen.read | seen.missing), workspace.anchors)

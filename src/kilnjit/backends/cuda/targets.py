@@ -10,7 +10,11 @@ from kilnjit.settings import Settings
 
 # The names that TORCH_CUDA_ARCH_LIST allows.
 _FAMILIES = {
+    "pascal": "6.0;6.1+PTX",
     "volta": "7.0+PTX",
+    "volta+tegra": "7.2",
+    "ampere+tegra": "8.7",
+    "blackwell+tegra": "11.0",
     "turing": "7.5+PTX",
     "ampere": "8.0;8.6+PTX",
     "ada": "8.9+PTX",
@@ -31,11 +35,21 @@ def choose(arch: str, settings: Settings, device: int | None = None) -> tuple[st
         return parse(str(driver.capability(driver.current_device() if device is None else device)), "the device")
     except LoadError as error:
         if text := settings.get("TORCH_CUDA_ARCH_LIST"):
-            return parse(text, "TORCH_CUDA_ARCH_LIST")
+            return parse(as_torch_means(text), "TORCH_CUDA_ARCH_LIST")
         raise ToolchainError(
             f"the GPU to build for is not known, since {error} "
             "To compile with no GPU, give arch='90' or set KILNJIT_ARCH=90."
         ) from None
+
+
+def as_torch_means(text: str) -> str:
+    """TORCH_CUDA_ARCH_LIST in the words of `arch=`. There, 10.0 means sm_100, which a later sm_103 can run too.
+
+    9.0 stays sm_90a, which runs on every GPU that sm_90 does.
+    """
+    families = _FAMILIES | {"blackwell": "10.0;10.3;12.0;12.1+PTX"}
+    words = [part for word in re.split(r"[;,\s]+", text) for part in families.get(word.lower(), word).split(";")]
+    return ";".join(re.sub(r"(?i)^(1\d)\.(\d)(?=$|\+ptx)", r"sm_\1\2", word) for word in words if word)
 
 
 def parse(text: str, origin: str) -> tuple[str, ...]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple
 
 from kilnjit import inputs
@@ -17,7 +18,7 @@ from kilnjit.recipe import LINK_PREFIX, Recipe, digest_of
 from kilnjit.settings import Settings
 
 TOOLKIT_LINK = f"{LINK_PREFIX}cuda"
-# Earlier versions cannot say which headers they read.
+# Earlier versions have no precompiled headers.
 OLDEST_NVRTC = [12, 8]
 # Host flags that nvcc also applies to device code, since the host compiler preprocesses it.
 _REACH_THE_DEVICE = r"-[DUI]|-i(nclude|macros|system|quote|dirafter)|-f(un)?signed-char|-fshort-"
@@ -30,6 +31,7 @@ class Nvrtc(NamedTuple):
     targets: list[int]
     identity: str
     includes: list[str]
+    nvcc_macros: Callable[[], Set[str]] | None = None  # Under `auto`, if there is an nvcc to fall back to.
 
     def __str__(self) -> str:
         return f"NVRTC {self.version[0]}.{self.version[1]}"
@@ -43,6 +45,7 @@ class Nvcc(NamedTuple):
     identity: str
     root: str
     host: host.Compiler
+    files: list[str]  # The programs and scripts that `identity` is made from.
 
     def __str__(self) -> str:
         return f"nvcc {'.'.join(map(str, self.version))}"
@@ -59,17 +62,23 @@ def find(recipe: Recipe, settings: Settings, recall: Recall) -> Toolchain:
             return _nvrtc_toolchain(find_nvrtc(settings, recall, recipe.compiler), recipe, settings)
         recipe = recipe._replace(compiler="nvcc")
     if recipe.compiler == "auto" and not why_not:
+        has_nvcc = any(toolkit.nvcc for toolkit in toolkits.search(settings))
         try:
-            return _nvrtc_toolchain(find_nvrtc(settings, recall), recipe, settings)._replace(fallback="nvcc")
+            nvrtc = find_nvrtc(settings, recall)
+            if has_nvcc:
+                nvrtc = nvrtc._replace(nvcc_macros=functools.partial(_nvcc_macros, recipe, settings, recall))
+            return _nvrtc_toolchain(nvrtc, recipe, settings)._replace(fallback="nvcc")
         except ToolchainError as error:
-            if not any(toolkit.nvcc for toolkit in toolkits.search(settings)):
+            if not has_nvcc:
                 raise error from None
     nvcc = find_nvcc(settings, recall, recipe.compiler, _host_compiler_flag(recipe.flags))
     targets.check(recipe.target, nvcc.targets, nvcc.version, str(nvcc))
     identity = {"CUDA compiler": f"{nvcc} ({nvcc.identity})", **host.identity(nvcc.host, recipe, settings)}
     if recipe.entries is None and recipe.kind in ("shared", "executable"):  # Others load it, and need its run path.
         identity["toolkit folder"] = nvcc.root
-    return Toolchain(str(nvcc), identity, {TOOLKIT_LINK: nvcc.root, **host.PACKAGE_ANCHORS}, nvcc)
+    return Toolchain(
+        str(nvcc), identity, {TOOLKIT_LINK: nvcc.root, **host.PACKAGE_ANCHORS}, nvcc, [*nvcc.files, *nvcc.host.files]
+    )
 
 
 def _needs_nvcc(recipe: Recipe) -> str:
@@ -88,6 +97,8 @@ def _host_compiler_flag(flags: Sequence[str]) -> str:
 def _nvrtc_toolchain(nvrtc: Nvrtc, recipe: Recipe, settings: Settings) -> Toolchain:
     targets.check(recipe.target, nvrtc.targets, nvrtc.version, str(nvrtc))
     identity = {"CUDA compiler": f"{nvrtc} ({nvrtc.identity})", **host.shared_identity(settings)}
+    if nvrtc.nvcc_macros:  # What compiler="nvrtc" has built may mean something else than `auto` allows.
+        identity["compared with"] = "nvcc"
     anchors = {f"{TOOLKIT_LINK}{index}": folder for index, folder in enumerate(nvrtc.includes)}
     return Toolchain(
         str(nvrtc), identity | {"CUDA header folders": str(len(anchors))}, anchors | host.PACKAGE_ANCHORS, nvrtc
@@ -101,16 +112,16 @@ def find_nvrtc(settings: Settings, recall: Recall, choice: str = "auto") -> Nvrt
         return _describe_nvrtc(
             choice, toolkits.at(os.path.dirname(os.path.dirname(choice)), "compiler="), settings, recall
         )
-    # A toolkit that the user named fixes the version, even if it has no NVRTC itself.
+    # The first toolkit with an nvcc fixes the version, so that both of auto's compilers are of one release.
     wanted, passed_over = None, ""
     for toolkit in toolkits.search(settings):
         if library := toolkit.library("libnvrtc"):
             nvrtc = _describe_nvrtc(library, toolkit, settings, recall)
             if nvrtc.version < OLDEST_NVRTC:
-                passed_over = f" {nvrtc}, from {toolkit.why}, cannot list the headers it reads; 12.8 can."
+                passed_over = f" {nvrtc}, from {toolkit.why}, is too old: kilnjit needs 12.8 or later."
             elif wanted is None or tuple(nvrtc.version) == wanted:
                 return nvrtc
-        if toolkit.explicit and choice == "auto":
+        if (toolkit.explicit or toolkit.nvcc) and choice == "auto":
             wanted = wanted or toolkit.version
     raise ToolchainError(f"no usable NVRTC was found.{passed_over} {INSTALL}")
 
@@ -177,4 +188,19 @@ def _probe_nvcc(
     parts += filter(None, map(settings.which, toolkit.nvcc))
     identity = digest_of([sorted({*map(inputs.digest_file, parts)}), [word for word in toolkit.nvcc if word[0] == "-"]])
     answer = {"version": [*map(int, version[1].split("."))], "targets": [*map(int, known)], "root": root}
-    return answer | {"identity": identity[:16]}, [*parts, *host.watched_on_path(["nvcc"], settings)]
+    return answer | {"identity": identity[:16], "files": parts}, [*parts, *host.watched_on_path(["nvcc"], settings)]
+
+
+def _nvcc_macros(recipe: Recipe, settings: Settings, recall: Recall) -> Set[str]:
+    """The macros that nvcc defines in a source that includes every header for which NVRTC has a stand-in."""
+    try:
+        nvcc = find_nvcc(settings, recall, "nvcc", _host_compiler_flag(recipe.flags))
+    except ToolchainError:  # An nvcc with no host compiler cannot build the source either.
+        return set()
+
+    def probe() -> tuple[list[str], list[str]]:
+        from kilnjit.backends.cuda import nvcc as nvcc_line
+
+        return nvcc_line.predefined_macros(recipe, nvcc, settings), []
+
+    return set(recall(["nvcc macros", nvcc.identity, nvcc.host.identity], probe))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kilnjit.errors import ToolchainError
-from kilnjit.settings import Settings
+from kilnjit.settings import Settings, absolute
 
 INSTALL = "Install NVIDIA's compilers with pip install 'kilnjit[cuda13]', or set CUDA_HOME to a toolkit."
 
@@ -78,7 +78,7 @@ def search(settings: Settings, chosen: str = "") -> Iterator[Toolkit]:
         yield _around([text] if settings.which(text) else settings.words("CUDACXX"), "CUDACXX", True, settings)
     for name in ("CUDA_HOME", "CUDA_PATH"):
         if root := settings.get(name):
-            toolkit = at(os.path.abspath(os.path.expanduser(root)), name, explicit=True)
+            toolkit = at(absolute(os.path.expanduser(root)), name, explicit=True)
             if not (toolkit.nvcc or toolkit.library("libnvrtc")):
                 problem = "has neither bin/nvcc nor libnvrtc" if os.path.isdir(toolkit.root) else "does not exist"
                 raise ToolchainError(f"{name} is {root}, which {problem}. Correct it, or unset it.")

@@ -6,13 +6,13 @@ import atexit
 import contextlib
 import marshal
 import os
-import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kilnjit import inputs, processes, scratch
-from kilnjit.backends import diagnostics
+from kilnjit.backends import diagnostics, reach
+from kilnjit.backends.observation import Observation, Observer
 from kilnjit.errors import ToolchainError
 from kilnjit.settings import Settings
 
@@ -23,8 +23,7 @@ _SPARE = 4  # Idle workers that are kept. One that has compiled CUTLASS holds ab
 class Precompiled(NamedTuple):
     """What a worker's precompiled header was made from."""
 
-    read: set[str]
-    probed: set[str]
+    observation: Observation
     stamps: bytes
 
 
@@ -33,45 +32,70 @@ class Worker:
         self.library = library, inputs.stamps([library])
         self.purpose: str | None = None
         self.used = False
+        self._has_replied = False
         self.precompiled: Precompiled | None = None
         # A precompiled header is valid only in the folder where it was made, so a worker has one for life.
         self.folder = scratch.create(settings.temp_folders)
         script = os.path.join(os.path.dirname(__file__), "worker.py")
         command = [sys.executable, "-I", "-S", script, library, str(IDLE_SECONDS)]
-        env = {**settings.env, "TMPDIR": self.folder}
-        with open(os.path.join(self.folder, "errors"), "wb") as errors:
-            self.process = processes.start(
-                command, self.folder, env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors
-            )
+        self.observer = Observer(self.folder)
+        env = {**settings.env, "TMPDIR": self.folder, **self.observer.variables(settings)}
+        workers_input, self._requests = os.pipe()
+        self._replies, workers_output = os.pipe()
+        try:
+            with open(os.path.join(self.folder, "errors"), "wb") as errors:
+                streams = workers_input, workers_output, errors.fileno()
+                self.process = processes.Process(command, self.folder, env, streams)
+        finally:
+            os.close(workers_input)
+            os.close(workers_output)
         _alive.add(self)
+
+    def compile(self, request: object, command: Sequence[str], label: str, settings: Settings) -> dict[str, Any] | None:
+        """As `ask`. Afterwards, the observer's log has what this compile read, and nothing else."""
+        if not self._has_replied:  # Python reads files of its own as the worker starts.
+            self.ask(None, command, label, settings)
+        with contextlib.suppress(FileNotFoundError):  # A worker deletes its folder as it retires.
+            self.observer.clear()
+        return self.ask(request, command, label, settings)
 
     def ask(self, request: object, command: Sequence[str], label: str, settings: Settings) -> dict[str, Any] | None:
         """The reply, or None if the worker had just retired."""
-        assert self.process.stdin and self.process.stdout
         deadline = processes.Deadline(settings.timeout)
         self.used |= request is not None
-        with contextlib.suppress(BrokenPipeError):
-            self.process.stdin.write(marshal.dumps(request))  # type: ignore[arg-type]
-            self.process.stdin.flush()
-        processes.wait_readable(self.process.stdout.fileno(), lambda: deadline.check(command))
+
+        def check() -> None:
+            deadline.check(command)
+            if self.process.poll() is not None:
+                raise EOFError
+
+        with contextlib.suppress(BrokenPipeError), open(self._requests, "wb", closefd=False) as requests:
+            requests.write(marshal.dumps(request))  # type: ignore[arg-type]
         try:
-            reply: dict[str, Any] = marshal.load(self.process.stdout)
+            processes.wait_readable(self._replies, check)
+            with open(self._replies, "rb", closefd=False) as replies:
+                reply: dict[str, Any] = marshal.load(replies)
         except (EOFError, ValueError):
-            if not (status := self.process.wait()):
+            status = self.process.wait(lambda: deadline.check(command))
+            if status == 0 and self._has_replied:
                 return None
-            with open(os.path.join(self.folder, "errors"), errors="replace") as errors:
-                raise diagnostics.failure(command, status, errors.read(), label) from None
+            said = reach.content(os.path.join(self.folder, "errors")).decode(errors="replace")
+            raise diagnostics.failure(command, status, said, label) from None
+        self._has_replied = True
         if "error" in reply:
             raise ToolchainError(f"{self.library[0]} cannot be used as NVRTC: {reply['error']}")
         return reply
 
     def end(self) -> None:
-        processes.stop(self.process)
-        for pipe in filter(None, (self.process.stdin, self.process.stdout)):
-            with contextlib.suppress(OSError):
-                pipe.close()
-        scratch.remove(self.folder)
+        if self in _alive:
+            self.close_pipes()
+            self.process.stop()
+            scratch.remove(self.folder)
+
+    def close_pipes(self) -> None:
         _alive.discard(self)
+        os.close(self._requests)
+        os.close(self._replies)
 
 
 _alive: set[Worker] = set()
@@ -79,7 +103,7 @@ _idle: dict[Worker, None] = {}  # Oldest first. Taking one out is a single step,
 
 
 @contextlib.contextmanager
-def borrow(library: str, settings: Settings, key: str | None = None) -> Iterator[Worker]:
+def borrow(library: str, settings: Settings, key: str | None = None, fresh: bool = False) -> Iterator[Worker]:
     """An idle worker or a new one, for the precompiled header `key` or for none.
 
     NVRTC 13.0 can crash when it makes a precompiled header after other compiles, so a worker has one purpose for life.
@@ -87,7 +111,7 @@ def borrow(library: str, settings: Settings, key: str | None = None) -> Iterator
     wanted = library, inputs.stamps([library])
     worker = None
     for candidate in reversed(_idle.copy()):
-        suits = candidate.library == wanted and (candidate.purpose == key or not candidate.used)
+        suits = candidate.library == wanted and (not candidate.used or (candidate.purpose == key and not fresh))
         if suits and _idle.pop(candidate, False) is None:
             if candidate.process.poll() is None and os.path.isdir(candidate.folder):
                 worker = candidate
@@ -123,14 +147,8 @@ def end_all() -> None:
 
 def _forget_all() -> None:
     """A forked child must not talk to its parent's workers, nor keep them alive."""
-    for worker in _alive:
-        worker.process.returncode = 0
-        for pipe in (worker.process.stdin, worker.process.stdout):
-            if pipe and not pipe.closed:  # Another thread may hold the pipe's lock, so close() could block.
-                null = os.open(os.devnull, os.O_RDWR)
-                os.dup2(null, pipe.fileno(), inheritable=False)
-                os.close(null)
-    _alive.clear()
+    for worker in list(_alive):
+        worker.close_pipes()
     _idle.clear()
 
 

@@ -7,16 +7,15 @@ import re
 from collections.abc import Iterable, Sequence
 
 from kilnjit.artifact import Artifact, Report
-from kilnjit.backends import Output, Toolchain, binding, includes, reach, symbols
+from kilnjit.backends import Output, Toolchain, binding, symbols
 from kilnjit.backends.host.toolchain import PACKAGE_LINK, Compiler
 from kilnjit.backends.workspace import Workspace
-from kilnjit.elf import MAGIC, Elf, read_elf
+from kilnjit.elf import Elf, read_elf
 from kilnjit.errors import ArgumentError, CompileError
-from kilnjit.inputs import is_content
 from kilnjit.recipe import TEXT_FOLDER, Recipe, with_real_paths
 
 SUFFIXES = {"object": ".o", "shared": ".so", "executable": ".out", "header": ".gch"}
-LIST_SEARCH_PATH = ("-Xpreprocessor", "-v")
+DEPFILE_FLAGS = ("-MD", "-MF", "unit.d")
 _MAX_LOG = 1 << 16
 
 
@@ -86,35 +85,28 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace, hea
     flags = [workspace.spell(flag) for flag in compile_flags(recipe, compiler, source.lang)]
     flags += (f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe")
     name, made = "unit.c" if source.lang == "c" else "unit.cpp", "output" + SUFFIXES[recipe.kind]
-    mode = ["-c"] if recipe.kind in ("object", "header") else ["-x", "none", *link_flags(recipe), "-Wl,--trace"]
+    mode = ["-c"] if recipe.kind in ("object", "header") else ["-x", "none", *link_flags(recipe)]
     lang, path = "c++-header" if recipe.kind == "header" else source.lang, workspace.spell(source.path)
     start = [*compiler.command, *flags]
     for header in headers:  # If g++ cannot use it, it reads the empty file, and then the source's own #include.
         os.symlink(header.path or "nowhere", workspace.real("prelude.h.gch"))
         start += "-include", workspace.write("prelude.h", b"")
 
-    def attempt(head: str, bindings: str) -> tuple[tuple[bytes, str, str], Elf | None]:
-        unit = os.fsencode(head + bindings)
+    workspace.inherit(headers)
+
+    def attempt(head: str, bindings: str) -> tuple[None, Elf | None]:
         workspace.log = ""
-        listing = ["-MD", "-MF", "unit.d", *LIST_SEARCH_PATH]
-        finished = workspace.run([*start, *listing, "-x", lang, workspace.write(name, unit), *mode, "-o", made])
-        elf = None if recipe.entries is None else read_elf(workspace.read(made))
-        return (unit, finished.errors, finished.output), elf
+        workspace.write(name, os.fsencode(head + bindings))
+        workspace.run([*start, *DEPFILE_FLAGS, "-x", lang, name, *mode, "-o", made])
+        workspace.check_against_depfile(name)
+        return None, None if recipe.entries is None else read_elf(workspace.read(made))
 
     def preprocess() -> bytes:
         unit = workspace.write(name, os.fsencode(f'#include "{path}"\n'))
         return os.fsencode(workspace.run([*start, "-E", "-P", "-x", "c", unit]).output)
 
-    def reported() -> list[str]:
-        precompiled = [path for header in headers for path, state in header.inputs.items() if is_content(state)]
-        return [*precompiled, *includes.parse_depfile(workspace.read("unit.d"), escapes_dollars=True)]
-
-    unit, said, traced = binding.compile_bound(
-        recipe, path, attempt, lambda _: workspace.own_texts(reported()), preprocess
-    )
-    read, probed = includes.dependencies(workspace, reported(), includes.parse_search_path(said, flags), unit, flags)
-    linked, shadows = libraries(recipe, workspace, traced)
-    return output(recipe, workspace, made, read | linked, probed | shadows, read)
+    binding.compile_bound(recipe, path, attempt, workspace, preprocess)
+    return output(recipe, workspace, made)
 
 
 def link(
@@ -127,20 +119,11 @@ def link(
     given = (*(recipe.flags if recipe.backend != "cuda" else ()), *recipe.host_flags, *recipe.cpp_flags)
     flags = [flag for flag in given if re.match(r"-(f|m|O|pthread|stdlib|-coverage|-sysroot)", flag)]
     flags += ["-flto"] * ("lto" in recipe.features)
-    traced = workspace.run([*compiler.command, *flags, *names, *link_flags(recipe), *extra, "-Wl,--trace", "-o", made])
+    workspace.run([*compiler.command, *flags, *names, *link_flags(recipe), *extra, "-o", made])
+    workspace.expect_reads(names)
+    workspace.inherit(objects)
     workspace.log = "".join(part.report.log for part in objects) + workspace.log
-    read, probed = libraries(recipe, workspace, traced.output)
-    return output(recipe, workspace, made, read, probed, [path for part in objects for path in part.inputs])
-
-
-def libraries(recipe: Recipe, workspace: Workspace, traced: str) -> tuple[set[str], set[str]]:
-    """The files that the linker read, and where it would have preferred others."""
-    lines = (
-        re.sub(r"^-l\S+ \((.*)\)$|^\((.*\.a)\).*|^(.*\.a)\(.*\)$", r"\1\2\3", line) for line in traced.splitlines()
-    )
-    read = {path for path in map(workspace.anchored, lines) if path and os.path.isfile(workspace.real(path))}
-    folders = (*workspace.settings.folders("LIBRARY_PATH"), *map(os.path.dirname, read), "/usr/local/lib")
-    return read, reach.library_candidates(recipe, folders) - read
+    return output(recipe, workspace, made)
 
 
 def report(workspace: Workspace) -> Report:
@@ -149,15 +132,17 @@ def report(workspace: Workspace) -> Report:
     return Report(command=command, log=log if len(log) <= _MAX_LOG else log[:_MAX_LOG] + "\n[cut]\n")
 
 
-def output(
-    recipe: Recipe, workspace: Workspace, name: str, read: set[str], probed: set[str], headers: Iterable[str]
-) -> Output:
+def output(recipe: Recipe, workspace: Workspace, name: str) -> Output:
     binary, found = workspace.read(name), report(workspace)
     if recipe.kind == "shared" and recipe.entries is not None:
-        if not binary.startswith(MAGIC):
+        if not (elf := read_elf(binary)):
             raise CompileError(
                 f"{recipe.label}: the output is not a 64-bit library.", command=found.command, log=found.log
             )
-        elf, texts = Elf(binary), workspace.own_texts(headers)
-        found = found._replace(entries=symbols.entries(elf, False, texts), variables=symbols.variables(elf, texts))
-    return Output(binary, SUFFIXES[recipe.kind], found, read, probed)
+        texts = workspace.own_texts()
+        asked = bool(recipe.entries) and len(recipe.sources) == 1  # Other sources bring their plain functions.
+        found = found._replace(
+            entries=symbols.entries(elf, False, texts, asked),
+            variables=symbols.variables(elf, texts),
+        )
+    return Output(binary, SUFFIXES[recipe.kind], found)

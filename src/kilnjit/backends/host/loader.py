@@ -9,13 +9,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from kilnjit import _core, plans
+from kilnjit import _core, plans, threads
 from kilnjit.artifact import Artifact, Entry
 from kilnjit.errors import LaunchError, LoadError
 from kilnjit.recipe import Recipe
 from kilnjit.signature import Signature
 
 _serials = itertools.count(1)
+_loading = threads.Lock()
 
 
 class Opened(NamedTuple):
@@ -73,6 +74,18 @@ def open_library(artifact: Artifact, recipe: Recipe) -> Opened:
 
     Debuggers and profilers need a file, so a build with line information is loaded from the cache.
     """
+    with _loading.held():
+        if not recipe.run_paths:
+            return _open(artifact, recipe)
+        from kilnjit.backends.host import linked
+
+        new = linked.check(linked.expected(artifact.binary, recipe.run_paths), recipe.label)
+        opened = _open(artifact, recipe)
+        linked.note_loaded(new)
+        return opened
+
+
+def _open(artifact: Artifact, recipe: Recipe) -> Opened:
     attempts = [_from_file, _from_memory] if recipe.pinned else [_from_memory, _from_file]
     failures = []
     for attempt in attempts:
@@ -80,6 +93,12 @@ def open_library(artifact: Artifact, recipe: Recipe) -> Opened:
             return attempt(artifact)
         except OSError as error:
             failures.append(str(error))
+    if version := re.search(r"(\S+): version `((?:GLIBCXX|CXXABI)_[\d.]+)' not found", " ".join(failures)):
+        raise LoadError(
+            f"{recipe.label} needs {version[2]}, but this process has loaded the older C++ library {version[1]}. "
+            "Update that library (under conda: conda install -c conda-forge libstdcxx-ng), set CXX to an older "
+            "compiler, or add link_flags=['-static-libstdc++']."
+        )
     if missing := re.search(r"undefined symbol: (\S+)", " ".join(failures)):
         raise LoadError(
             f"{recipe.label} uses {_core.demangle(missing[1])}, which nothing defines. "
@@ -91,6 +110,8 @@ def open_library(artifact: Artifact, recipe: Recipe) -> Opened:
 def _from_file(artifact: Artifact) -> Opened:
     if artifact.path is None:
         raise OSError("it is not in the cache")
+    if _core.loaded_library(os.fsencode(artifact.path)):  # dlopen knows a file by its inode, whatever its name.
+        raise OSError("its file is loaded already, and a second load would share that one's variables")
     with open(artifact.path, "rb") as file:
         if file.read() != artifact.binary:
             raise OSError(f"{artifact.path} has changed")
@@ -98,7 +119,7 @@ def _from_file(artifact: Artifact) -> Opened:
 
 
 def _from_memory(artifact: Artifact) -> Opened:
-    with open(os.memfd_create("kilnjit"), "wb") as file:
+    with open(_core.memory_file("kilnjit"), "wb") as file:
         file.write(artifact.binary)
         file.flush()
         return _open_anew(f"/proc/self/fd/{file.fileno()}")

@@ -12,14 +12,14 @@ from kilnjit import inputs
 from kilnjit.backends import Recall, Toolchain
 from kilnjit.errors import ToolchainError
 from kilnjit.recipe import LINK_PREFIX, Recipe, digest_of
-from kilnjit.settings import Settings
+from kilnjit.settings import Settings, absolute
 
 PACKAGE_LINK = f"{LINK_PREFIX}lib"
 PACKAGE_ANCHORS = {PACKAGE_LINK: os.path.dirname(kilnjit.__file__)}
 
 # Variables that change what a compiler writes, or which programs it runs.
 _FOLDER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
-_VARIABLES = ("COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS", "SOURCE_DATE_EPOCH", "LD_RUN_PATH")
+VARIABLES = ("COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS", "SOURCE_DATE_EPOCH", "LD_RUN_PATH")
 _PROBE_SECONDS = 120.0
 
 
@@ -30,6 +30,7 @@ class Compiler(NamedTuple):
     version: str
     identity: str
     native: bool  # Whether a wrapper asks for this CPU's instructions.
+    files: list[str]  # The programs and scripts that `identity` is made from.
 
     def __str__(self) -> str:
         return f"{self.family} {self.version}"
@@ -41,14 +42,19 @@ def find(recipe: Recipe, settings: Settings, recall: Recall) -> Toolchain:
     chosen = [] if recipe.compiler == "auto" else [recipe.compiler]
     only_c = all(source.lang == "c" for source in recipe.sources)
     compiler = find_compiler(settings, recall, chosen, "compiler=", only_c)
-    return Toolchain(str(compiler), identity(compiler, recipe, settings), PACKAGE_ANCHORS, compiler)
+    return Toolchain(str(compiler), identity(compiler, recipe, settings), PACKAGE_ANCHORS, compiler, compiler.files)
 
 
 def identity(compiler: Compiler, recipe: Recipe, settings: Settings) -> dict[str, str]:
     facts = {"compiler": f"{compiler} ({compiler.identity})", **shared_identity(settings)}
-    facts |= {name: settings.get(name) for name in _VARIABLES if settings.get(name)}
+    facts |= {name: settings.get(name) for name in VARIABLES if settings.get(name)}
     if compiler.native or any(flag.endswith("=native") for flag in (*recipe.flags, *recipe.host_flags)):
         facts["processor"] = processor()
+    # Which program of that name PATH leads to is no input, so it must be in the key.
+    words = (*compiler.command, *recipe.flags, *recipe.host_flags, *recipe.cpp_flags, *recipe.link_flags)
+    if linkers := [word.partition("=")[2] for word in words if word.startswith(("-fuse-ld=", "--ld-path="))]:
+        program = settings.which(f"ld.{linkers[-1]}") or settings.which(linkers[-1])
+        facts["linker"] = inputs.digest_file(program) if program else ""
     return facts
 
 
@@ -81,9 +87,9 @@ def find_compiler(
         words = [settings.get(why)]
     if not (program := settings.which(words[0])):
         raise ToolchainError(f"{why} names {words[0]!r}, which is not a program that can be run.")
-    command = (program, *(os.path.abspath(word) if "/" in word and word[0] != "-" else word for word in words[1:]))
+    command = (program, *(absolute(word) if "/" in word and word[0] != "-" else word for word in words[1:]))
     scripts, environment = wrapper_facts(command, settings)
-    question = ["host", command, scripts, environment, [settings.get(name) for name in _VARIABLES]]
+    question = ["host", command, scripts, environment, [settings.get(name) for name in VARIABLES]]
     found = recall(question, lambda: _probe(command, scripts, settings, why))
     return Compiler(command, why, **found)
 
@@ -139,6 +145,7 @@ def _probe(
     native = any("=native" in text for text in (said, *command, *(_text(path) for path in scripts)))
     facts = [sorted({inputs.digest_file(path) for path in programs}), version[0], added]
     answer = {"family": version[1], "version": version[2], "identity": digest_of(facts)[:16], "native": native}
+    answer["files"] = programs
     return answer, [*programs, *watched_on_path([os.path.basename(name) for name in names if name[0] != "-"], settings)]
 
 

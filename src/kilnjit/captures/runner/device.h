@@ -2,6 +2,7 @@
 #pragma once
 
 #include <dlfcn.h>
+#include <kilnjit/detail/tensor_map_bit.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -93,7 +94,7 @@ class Gpu : public Device {
     if (cooperative) attributes.push_back({kCooperative, {1}});
     if (pdl) attributes.push_back({kProgrammaticSerialization, {1}});
     if (shared_bytes) cuda_("cuFuncSetAttribute", function_, kMaxDynamicSharedBytes, shared_bytes);
-    if (cluster[0] * cluster[1] * cluster[2] > 8) cuda_("cuFuncSetAttribute", function_, kNonPortableClusterSize, 1);
+    if (kNeedsLargeClusters) cuda_("cuFuncSetAttribute", function_, kNonPortableClusterSize, 1);
     const Config config{{grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]},          shared_bytes, stream,
                         attributes.data(),           static_cast<unsigned>(attributes.size())};
     if (grid[0] && grid[1] && grid[2]) cuda_("cuLaunchKernelEx", &config, function_, arguments, nullptr);
@@ -105,6 +106,7 @@ class Gpu : public Device {
     std::copy(map.strides.begin(), map.strides.end(), strides);
     cuda_("cuTensorMapEncodeTiled", to, map.type, static_cast<unsigned>(map.shape.size()), address, map.shape.data(),
           strides, map.box.data(), steps, 0, map.swizzle, map.l2_promotion, map.oob_fill);
+    kilnjit::clear_unsafe_bit(to, map.type, static_cast<int>(map.shape.size()), map.shape.data(), strides);
   }
 
   void synchronize() override { cuda_("cuCtxSynchronize"); }

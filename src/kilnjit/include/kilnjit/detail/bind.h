@@ -15,6 +15,12 @@
 #define KILNJIT_CONSTEXPR constexpr
 #endif
 
+#if defined(__clang__) && !defined(__NVCC__)
+#define KILNJIT_TRIVIALLY_DESTROYED __is_trivially_destructible
+#else
+#define KILNJIT_TRIVIALLY_DESTROYED __has_trivial_destructor
+#endif
+
 namespace kilnjit {
 template <class KjElement, int KjRank>
 struct Tensor;
@@ -24,7 +30,22 @@ namespace kilnjit_bind {
 
 // The order of both lists is repeated in signature.py and bind_c.h.
 enum KjForm { kj_value, kj_const_reference, kj_pointer, kj_tensor, kj_reference };
-enum KjCategory { kj_other, kj_void, kj_bool, kj_signed, kj_unsigned, kj_char, kj_float, kj_struct, kj_address };
+enum KjCategory {
+  kj_other,
+  kj_void,
+  kj_bool,
+  kj_signed,
+  kj_unsigned,
+  kj_char,
+  kj_float,
+  kj_struct,
+  kj_address,
+  kj_complex,        // Only C reports this. In C++ it is known by its name.
+  kj_unsigned_char,  // Plain char, where that is unsigned.
+  kj_object,         // A class with a destructor or virtual functions, which no array can hold.
+  kj_function,
+  kj_quad  // A 128-bit float, which no array has as its dtype.
+};
 
 struct KjRecord {
   unsigned char kj_form, kj_category, kj_const, kj_rank;
@@ -40,12 +61,13 @@ struct KjTable {
 template <class KjT, class = void>
 struct KjLayout {
   static constexpr unsigned kj_size = 0, kj_align = 0;
-  static constexpr bool kj_plain = false;
+  static constexpr bool kj_plain = false, kj_is_object = false;
 };
 template <class KjT>
 struct KjLayout<KjT, decltype(void(sizeof(KjT)))> {
   static constexpr unsigned kj_size = sizeof(KjT), kj_align = alignof(KjT);
   static constexpr bool kj_plain = __is_trivially_copyable(KjT);
+  static constexpr bool kj_is_object = !KILNJIT_TRIVIALLY_DESTROYED(KjT) || __is_polymorphic(KjT);
 };
 template <>
 struct KjLayout<void> {
@@ -53,9 +75,22 @@ struct KjLayout<void> {
   static constexpr bool kj_plain = true;
 };
 
+// Of all types but references, only that of a function cannot be const.
+template <class KjT>
+struct KjIsConst {
+  static constexpr bool kj_yes = false;
+};
+template <class KjT>
+struct KjIsConst<const KjT> {
+  static constexpr bool kj_yes = true;
+};
+
 template <class KjT, bool = __is_enum(KjT)>
 struct KjKind {
-  static constexpr int kj_category = (__is_class(KjT) || __is_union(KjT)) ? kj_struct : kj_other;
+  static constexpr int kj_category = !KjIsConst<const KjT>::kj_yes           ? kj_function
+                                     : !(__is_class(KjT) || __is_union(KjT)) ? kj_other
+                                     : KjLayout<KjT>::kj_is_object           ? kj_object
+                                                                             : kj_struct;
 };
 template <class KjT>
 struct KjKind<KjT, true> : KjKind<__underlying_type(KjT)> {};
@@ -71,7 +106,7 @@ struct KjKind<KjT*, false> {
   }
 KILNJIT_KIND(void, kj_void);
 KILNJIT_KIND(bool, kj_bool);
-KILNJIT_KIND(char, kj_char);
+KILNJIT_KIND(char, char(-1) < char(1) ? kj_char : kj_unsigned_char);
 KILNJIT_KIND(signed char, kj_signed);
 KILNJIT_KIND(short, kj_signed);
 KILNJIT_KIND(int, kj_signed);
@@ -88,6 +123,9 @@ KILNJIT_KIND(char32_t, kj_unsigned);
 KILNJIT_KIND(float, kj_float);
 KILNJIT_KIND(double, kj_float);
 KILNJIT_KIND(long double, kj_float);
+#if defined(__SIZEOF_FLOAT128__) && defined(__x86_64__) && !defined(__CUDACC__)
+KILNJIT_KIND(__float128, kj_quad);
+#endif
 #undef KILNJIT_KIND
 
 // The name lets Python recognise __half, c10::BFloat16 and the like without declaring them here.
@@ -260,12 +298,22 @@ constexpr KjThunk kj_thunk(...) {
 
 #define KILNJIT_EXPORT __attribute__((visibility("default"), used))
 
-// The thunk calls by name, not through a pointer, so that nvcc refuses a __device__ function.
+// Only a call by name makes nvcc or bisheng refuse a function that is not for the host. This one is never made.
+#if defined(__CUDACC__) || defined(__CCE__)
+#define KILNJIT_MUST_BE_FOR_HOST(...) \
+  if (false) (void)(__VA_ARGS__)
+#else
+#define KILNJIT_MUST_BE_FOR_HOST(...)
+#endif
+
+// The thunk calls through a pointer. By name, it could reach another overload, or a built-in function of that name.
 #define KILNJIT_BIND_AS(id, type, ...)                                                                              \
   struct kilnjit_caller_##id {                                                                                      \
     template <class... KjArgs>                                                                                      \
     static decltype(auto) kj_call(KjArgs&... kj_args) {                                                             \
-      return (__VA_ARGS__)(kj_args...);                                                                             \
+      KILNJIT_MUST_BE_FOR_HOST((__VA_ARGS__)(kj_args...));                                                          \
+      type volatile kj_function = &__VA_ARGS__;                                                                     \
+      return kj_function(kj_args...);                                                                               \
     }                                                                                                               \
   };                                                                                                                \
   extern "C" {                                                                                                      \

@@ -1,0 +1,108 @@
+// kilnjit-launcher FOLDER PROGRAM [ARGUMENT ...] runs a program in a folder, on behalf of processes.py.
+//
+// It leads the program's process group, and descriptor 3 is a pipe to the Python process.
+// - It sends the program's exit status there, because a Python process that ignores SIGCHLD cannot read one.
+// - It kills the group when that pipe closes, so that no compiler outlives a Python process that was killed.
+//
+// Called through a link of another name, it instead runs the command that is in the file LINK.command, followed by
+// its own arguments. nvcc takes only one word for its host compiler, and a script cannot run on a noexec mount.
+#define _GNU_SOURCE
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { kPipe = 3, kCannotRun = 127 };
+
+// A program that sees by itself that Python has gone gets this long to delete its files.
+static const struct timespec kGrace = {.tv_nsec = 300000000};
+
+// Python reads the first report only.
+struct Report {
+  int status;  // The exit status, or minus the number of the signal that ended the program.
+  int error;   // The errno, if the program could not be started.
+};
+
+static void send_report(int status, int error) {
+  const struct Report report = {status, error};
+  if (write(kPipe, &report, sizeof report) < 0) _exit(kCannotRun);
+}
+
+// A compiler must not keep the Python process's pipes and files open.
+static void close_inherited_descriptors(void) {
+  DIR* folder = opendir("/proc/self/fd");
+  if (!folder) return;
+  for (const struct dirent* entry = readdir(folder); entry; entry = readdir(folder)) {
+    const int descriptor = atoi(entry->d_name);
+    if (descriptor > kPipe && descriptor != dirfd(folder)) close(descriptor);
+  }
+  closedir(folder);
+}
+
+static void wake_up(int signal_number) { (void)signal_number; }
+
+static int supervise(const char* folder, char** command) {
+  close_inherited_descriptors();
+  fcntl(kPipe, F_SETFD, FD_CLOEXEC);
+  // SIGCHLD is blocked except inside ppoll, so that it cannot arrive between waitpid and ppoll.
+  sigset_t only_child, none;
+  sigemptyset(&none);
+  sigemptyset(&only_child);
+  sigaddset(&only_child, SIGCHLD);
+  sigprocmask(SIG_SETMASK, &only_child, NULL);
+  signal(SIGCHLD, wake_up);
+
+  const pid_t child = fork();
+  if (child == 0) {
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    if (chdir(folder) == 0) execvp(command[0], command);
+  }
+  if (child <= 0) {
+    send_report(kCannotRun, errno);
+    _exit(kCannotRun);
+  }
+
+  int status = 0;
+  while (waitpid(child, &status, WNOHANG) == 0) {
+    struct pollfd python = {.fd = kPipe};  // A pipe with no reader is reported without being asked for.
+    if (ppoll(&python, 1, NULL, &none) > 0) {
+      sigtimedwait(&only_child, NULL, &kGrace);
+      kill(0, SIGKILL);
+    }
+  }
+  send_report(WIFSIGNALED(status) ? -WTERMSIG(status) : WEXITSTATUS(status), 0);
+  return 0;
+}
+
+// The file holds the command's words, each ended by a NUL.
+static int run_stored_command(int count, char** arguments) {
+  char* path = NULL;
+  FILE* file = asprintf(&path, "%s.command", arguments[0]) < 0 ? NULL : fopen(path, "re");
+  char** command = NULL;
+  size_t length = 0;
+  while (file) {
+    command = realloc(command, (length + (size_t)count) * sizeof *command);
+    if (!command) break;
+    size_t capacity = 0;
+    command[length] = NULL;
+    if (getdelim(&command[length], &capacity, '\0', file) < 0) {
+      memcpy(command + length, arguments + 1, (size_t)count * sizeof *command);  // With the null at the end.
+      execvp(command[0], command);
+      break;
+    }
+    ++length;
+  }
+  perror(arguments[0]);
+  return kCannotRun;
+}
+
+int main(int count, char** arguments) {
+  if (strcmp(basename(arguments[0]), "kilnjit-launcher") != 0) return run_stored_command(count, arguments);
+  return count < 3 ? kCannotRun : supervise(arguments[1], arguments + 2);
+}

@@ -1,0 +1,251 @@
+// A library that is preloaded into compilers. It logs each path that they open or look for, and each program that
+// they start. backends/observation.py reads the log, whose path is in KILNJIT_OBSERVER_LOG.
+//
+// A record is a letter from `enum Event`, the process id, a space, an absolute path and a NUL.
+#undef _FORTIFY_SOURCE
+#undef _FILE_OFFSET_BITS
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <limits.h>
+#include <linux/fcntl.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/syscall.h>
+
+// libc's headers would declare the functions that are defined below, with types that vary between its versions.
+long syscall(long number, ...);
+int snprintf(char* out, size_t size, const char* format, ...);
+char* getenv(const char* name);
+
+enum Event {
+  kRead = 'r',     // It was opened for reading.
+  kWritten = 'w',  // It was created, written, renamed or deleted.
+  kFound = 'f',    // It was looked for, and was there.
+  kMissing = 'm',  // It was looked for in vain.
+  kListed = 'l',   // The names in this folder were read.
+  kStarted = 's',  // This program has started, with the observer in it.
+  kExec = 'x',     // This process is about to become another program.
+  kExecFailed = 'n',
+  kSpawned = 'p',  // The process with this id has been made to run another program.
+};
+
+// The function of this name that would have been called without the observer.
+#define NEXT(name)                                                 \
+  ({                                                               \
+    static void* next_##name;                                      \
+    if (!next_##name) next_##name = dlsym(RTLD_NEXT, #name);       \
+    (__typeof__(&name))next_##name;                                \
+  })
+
+// The path is copied at the first use, because the program may change its environment later.
+static const char* log_path(void) {
+  static char path[PATH_MAX];
+  if (!path[0]) {
+    const char* value = getenv("KILNJIT_OBSERVER_LOG");
+    if (value) snprintf(path, sizeof path, "%s", value);
+  }
+  return path;
+}
+
+// Writes the folder that a relative path starts from, and returns its length, which is negative on failure.
+static long base_folder(int folder, char* out) {
+  if (folder == AT_FDCWD) return syscall(SYS_getcwd, out, PATH_MAX) - 1;
+  char link[32];
+  snprintf(link, sizeof link, "/proc/self/fd/%d", folder);
+  return syscall(SYS_readlinkat, AT_FDCWD, link, out, PATH_MAX);
+}
+
+// The log is opened for each record, because programs close descriptors that they do not know.
+static int append(const char* record, long size) {
+  const long log = syscall(SYS_openat, AT_FDCWD, log_path(), O_WRONLY | O_APPEND | O_CLOEXEC);
+  if (log < 0) return 0;
+  const long written = syscall(SYS_write, log, record, size);
+  syscall(SYS_close, log);
+  return written == size;
+}
+
+static void record_for(long process, enum Event event, int folder, const char* path) {
+  if (!path || !path[0] || !log_path()[0] || strlen(path) >= PATH_MAX) return;
+  const int saved_errno = errno;
+  char record[2 * PATH_MAX + 32];
+  long size = snprintf(record, sizeof record, "%c%ld ", event, process);
+  long base_size = 0;
+  if (path[0] != '/') {
+    base_size = base_folder(folder, record + size);
+    if (base_size > 0) size += base_size;
+    record[size++] = '/';
+  }
+  strcpy(record + size, path);
+  size += (long)strlen(path) + 1;
+  // A log with a gap must not be believed, so it is deleted.
+  if (base_size < 0 || !append(record, size)) syscall(SYS_unlinkat, AT_FDCWD, log_path(), 0);
+  errno = saved_errno;
+}
+
+static void record(enum Event event, int folder, const char* path) {
+  record_for(syscall(SYS_getpid), event, folder, path);
+}
+
+// Call this right after the real function, while errno is still its own.
+static void record_outcome(int failed, enum Event event, int folder, const char* path) {
+  const int is_missing = failed && (errno == ENOENT || errno == ENOTDIR || errno == ENAMETOOLONG || errno == ELOOP);
+  if (failed && event == kWritten) return;
+  record(is_missing ? kMissing : event, folder, path);
+}
+
+static void record_open(int failed, int flags, int folder, const char* path) {
+  const int may_read_old_content = (flags & O_ACCMODE) != O_WRONLY && !(flags & (O_TRUNC | O_EXCL));
+  if (flags & O_PATH) {
+    record_outcome(failed, kFound, folder, path);
+    return;
+  }
+  if (may_read_old_content) record_outcome(failed, kRead, folder, path);
+  if (!failed && (flags & O_ACCMODE) != O_RDONLY) record(kWritten, folder, path);
+}
+
+static int flags_of(const char* mode) {
+  const int access = strchr(mode, '+') ? O_RDWR : mode[0] == 'r' ? O_RDONLY : O_WRONLY;
+  return mode[0] == 'w' ? access | O_TRUNC : access;
+}
+
+__attribute__((constructor)) static void record_start(void) {
+  record(kStarted, AT_FDCWD, (const char*)getauxval(AT_EXECFN));
+}
+
+// Opening files.
+
+#define CREATION_MODE(flags)                                                                     \
+  ({                                                                                             \
+    va_list rest;                                                                                \
+    va_start(rest, flags);                                                                       \
+    const unsigned mode = (flags & (O_CREAT | __O_TMPFILE)) ? va_arg(rest, unsigned) : 0;        \
+    va_end(rest);                                                                                \
+    mode;                                                                                        \
+  })
+
+#define OPEN(name, parameters, folder, ...)            \
+  int name parameters {                                \
+    const int result = NEXT(name)(__VA_ARGS__);        \
+    record_open(result < 0, flags, folder, path);      \
+    return result;                                     \
+  }
+
+OPEN(open, (const char* path, int flags, ...), AT_FDCWD, path, flags, CREATION_MODE(flags))
+OPEN(open64, (const char* path, int flags, ...), AT_FDCWD, path, flags, CREATION_MODE(flags))
+OPEN(openat, (int folder, const char* path, int flags, ...), folder, folder, path, flags, CREATION_MODE(flags))
+OPEN(openat64, (int folder, const char* path, int flags, ...), folder, folder, path, flags, CREATION_MODE(flags))
+OPEN(__open_2, (const char* path, int flags), AT_FDCWD, path, flags)
+OPEN(__open64_2, (const char* path, int flags), AT_FDCWD, path, flags)
+OPEN(__openat_2, (int folder, const char* path, int flags), folder, folder, path, flags)
+OPEN(__openat64_2, (int folder, const char* path, int flags), folder, folder, path, flags)
+
+#define OPEN_STREAM(name, parameters, ...)                   \
+  void* name parameters {                                    \
+    void* result = NEXT(name)(__VA_ARGS__);                  \
+    record_open(!result, flags_of(mode), AT_FDCWD, path);    \
+    return result;                                           \
+  }
+
+OPEN_STREAM(fopen, (const char* path, const char* mode), path, mode)
+OPEN_STREAM(fopen64, (const char* path, const char* mode), path, mode)
+OPEN_STREAM(freopen, (const char* path, const char* mode, void* stream), path, mode, stream)
+OPEN_STREAM(freopen64, (const char* path, const char* mode, void* stream), path, mode, stream)
+
+void* opendir(const char* path) {
+  void* result = NEXT(opendir)(path);
+  record_outcome(!result, kListed, AT_FDCWD, path);
+  return result;
+}
+
+// Looking for files, and changing them without opening them.
+
+#define WATCH(name, event, parameters, folder, ...)        \
+  int name parameters {                                    \
+    const int result = NEXT(name)(__VA_ARGS__);            \
+    record_outcome(result < 0, event, folder, path);       \
+    return result;                                         \
+  }
+
+WATCH(stat, kFound, (const char* path, void* status), AT_FDCWD, path, status)
+WATCH(stat64, kFound, (const char* path, void* status), AT_FDCWD, path, status)
+WATCH(lstat, kFound, (const char* path, void* status), AT_FDCWD, path, status)
+WATCH(lstat64, kFound, (const char* path, void* status), AT_FDCWD, path, status)
+WATCH(fstatat, kFound, (int folder, const char* path, void* status, int flags), folder, folder, path, status, flags)
+WATCH(fstatat64, kFound, (int folder, const char* path, void* status, int flags), folder, folder, path, status, flags)
+WATCH(statx, kFound, (int folder, const char* path, int flags, unsigned mask, void* status), folder, folder, path,
+      flags, mask, status)
+WATCH(access, kFound, (const char* path, int mode), AT_FDCWD, path, mode)
+WATCH(eaccess, kFound, (const char* path, int mode), AT_FDCWD, path, mode)
+WATCH(euidaccess, kFound, (const char* path, int mode), AT_FDCWD, path, mode)
+WATCH(faccessat, kFound, (int folder, const char* path, int mode, int flags), folder, folder, path, mode, flags)
+WATCH(mkdir, kWritten, (const char* path, unsigned mode), AT_FDCWD, path, mode)
+WATCH(unlink, kWritten, (const char* path), AT_FDCWD, path)
+WATCH(remove, kWritten, (const char* path), AT_FDCWD, path)
+WATCH(unlinkat, kWritten, (int folder, const char* path, int flags), folder, folder, path, flags)
+WATCH(rename, kWritten, (const char* from, const char* path), AT_FDCWD, from, path)
+WATCH(renameat, kWritten, (int from_folder, const char* from, int folder, const char* path), folder, from_folder, from,
+      folder, path)
+
+// Programs that were built for glibc before 2.33, such as NVIDIA's, call these. Later glibcs hide them from dlsym.
+// On the 64-bit machines that kilnjit supports, the kernel's `struct stat` is the one that they expect.
+static int stat_by_kernel(int folder, const char* path, void* status, int flags) {
+  const int result = (int)syscall(SYS_newfstatat, folder, path, status, flags);
+  record_outcome(result < 0, kFound, folder, path);
+  return result;
+}
+
+#define OLD_STAT(name, flags)                                \
+  int name(int version, const char* path, void* status) {    \
+    (void)version;                                           \
+    return stat_by_kernel(AT_FDCWD, path, status, flags);    \
+  }
+#define OLD_STAT_AT(name)                                                            \
+  int name(int version, int folder, const char* path, void* status, int flags) {     \
+    (void)version;                                                                   \
+    return stat_by_kernel(folder, path, status, flags);                              \
+  }
+
+OLD_STAT(__xstat, 0)
+OLD_STAT(__xstat64, 0)
+OLD_STAT(__lxstat, AT_SYMLINK_NOFOLLOW)
+OLD_STAT(__lxstat64, AT_SYMLINK_NOFOLLOW)
+OLD_STAT_AT(__fxstatat)
+OLD_STAT_AT(__fxstatat64)
+
+char* realpath(const char* path, char* resolved) {
+  char* result = NEXT(realpath)(path, resolved);
+  record_outcome(!result, kFound, AT_FDCWD, path);
+  return result;
+}
+
+// Starting programs. One that then logs no kStarted is static, or has lost the observer, and works unseen.
+
+#define EXEC(name, parameters, ...)                \
+  int name parameters {                            \
+    record(kExec, AT_FDCWD, path);                 \
+    const int result = NEXT(name)(__VA_ARGS__);    \
+    record(kExecFailed, AT_FDCWD, path);           \
+    return result;                                 \
+  }
+
+EXEC(execv, (const char* path, char* const* arguments), path, arguments)
+EXEC(execvp, (const char* path, char* const* arguments), path, arguments)
+EXEC(execve, (const char* path, char* const* arguments, char* const* variables), path, arguments, variables)
+EXEC(execvpe, (const char* path, char* const* arguments, char* const* variables), path, arguments, variables)
+
+#define SPAWN(name)                                                                                             \
+  int name(int* process, const char* path, const void* actions, const void* attributes, char* const* arguments, \
+           char* const* variables) {                                                                            \
+    int child;                                                                                                  \
+    const int error = NEXT(name)(&child, path, actions, attributes, arguments, variables);                      \
+    if (error) return error;                                                                                    \
+    record_for(child, kSpawned, AT_FDCWD, path);                                                                \
+    if (process) *process = child;                                                                              \
+    return 0;                                                                                                   \
+  }
+
+SPAWN(posix_spawn)
+SPAWN(posix_spawnp)

@@ -1,0 +1,52 @@
+"""Makes sure that a binary gets the very shared libraries that it was linked with.
+
+The system's loader answers a library's name with whichever library of that name the process already has.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+from kilnjit import _core, inputs
+from kilnjit.elf import read_elf
+from kilnjit.errors import LoadError
+
+# The digest of each library that a binary has brought in, by the name that the loader knows it by.
+_brought_in: dict[str, str] = {}
+
+
+def expected(binary: bytes, run_paths: Sequence[str]) -> dict[str, str]:
+    """The user's own libraries that the binary needs: the file for each name."""
+    elf = read_elf(binary)
+    found = {}
+    for name in elf.needed() if elf else ():
+        paths = (os.path.join(folder, name) for folder in run_paths)
+        if path := next(filter(os.path.isfile, paths), None):
+            found[name] = path
+    return found
+
+
+def check(libraries: dict[str, str], label: str) -> dict[str, str]:
+    """Refuse if another library has one of these names. Returns the digests of those that are not loaded yet."""
+    new = {}
+    for name, path in libraries.items():
+        if not (loaded := _core.loaded_library(os.fsencode(name))):
+            new[name] = inputs.digest_file(path)
+            continue
+        if name in _brought_in:
+            is_same = _brought_in[name] == inputs.digest_file(path)
+        else:  # A version in the name, as in libcublas.so.13, promises that one library can stand in for another.
+            is_same = bool(re.search(r"\.so\.\d", name)) or inputs.digest_file(loaded[0]) == inputs.digest_file(path)
+        if not is_same:
+            other = "an earlier version of it" if loaded[0] == path else loaded[0]
+            raise LoadError(
+                f"{label} is linked with {path}, but this process has already loaded {other}, and can have only one "
+                f"{os.path.basename(name)}. Start a new process, rename the library, or link it statically."
+            )
+    return new
+
+
+def note_loaded(digests: dict[str, str]) -> None:
+    _brought_in.update(digests)

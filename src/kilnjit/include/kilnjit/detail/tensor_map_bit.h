@@ -1,0 +1,21 @@
+// Works round a fault in the tensor maps that NVIDIA's drivers encode. The call core and exported captures share it.
+#pragma once
+
+#include <cstdint>
+
+namespace kilnjit {
+
+// On Blackwell, bit 85 of a map lets a copy that is out of bounds touch the first 128 KiB at the tensor's address.
+// Drivers set it even for a tensor that does not own all those bytes, and the copy may then fault. Hopper ignores it.
+//
+// The arguments are those that cuTensorMapEncodeTiled was given: `strides` has none for the innermost dimension.
+inline void clear_unsafe_bit(void* map, int type, int rank, const uint64_t* shape, const uint64_t* strides) {
+  constexpr uint64_t kTouchedBytes = 128 << 10;
+  constexpr unsigned kSizeOfType[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
+  uint64_t contiguous_bytes = shape[0] * (type >= 0 && type < 13 ? kSizeOfType[type] : 0);
+  for (int axis = 1; axis < rank && contiguous_bytes < kTouchedBytes; ++axis)
+    if (strides[axis - 1] == contiguous_bytes) contiguous_bytes *= shape[axis];
+  if (contiguous_bytes < kTouchedBytes) static_cast<unsigned char*>(map)[85 / 8] &= ~(1 << 85 % 8);
+}
+
+}  // namespace kilnjit
