@@ -4,7 +4,7 @@ BIN := .venv/bin
 CORE := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/tools/*) $(wildcard src/kilnjit/include/kilnjit/detail/*)
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings=cmake.define.KILNJIT_WERROR=$(if $(CI),ON,OFF)
 
-.PHONY: demo test test-ascend-sdk test-npu test-sanitizers test-install lint bench soak
+.PHONY: demo test test-ascend-sdk test-npu test-sanitizers test-install test-matrix lint bench soak fuzz
 
 demo: .venv/demo.done
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,10 @@ test-sanitizers: .venv/test.done
 test-install:
 	$(PYTHON) -m tests.installs wheel
 
+# The oldest and the newest Python, CUDA and torch that are supported. It needs micromamba.
+test-matrix:
+	$(PYTHON) -m tests.matrix
+
 # With the Python that has torch_npu, which must match the machine's CANN.
 test-npu:
 	$(PYTHON) -m pip install --quiet --editable . numpy pytest
@@ -43,7 +47,12 @@ bench: .venv/bench.done
 	$(BIN)/python -m benchmarks
 
 soak: .venv/demo.done
-	$(BIN)/python -m tests.soak
+	$(BIN)/python -m tests.soak $(ROUNDS)
+
+# The tests' own fuzzers and random projects, at length.
+fuzz: .venv/test.done
+	$(BIN)/python -m tests.test_fuzzing 10000
+	$(BIN)/python -m tests.cache.test_random_projects 20
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

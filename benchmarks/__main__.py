@@ -16,6 +16,7 @@ from benchmarks import chart, harness
 # Each suite, and whether it needs a GPU.
 SUITES = {
     "calls.host": False,
+    "calls.unusual_tensors": False,
     "calls.launch": True,
     "calls.further_kernel": True,
     "startup.cold_host": False,
@@ -23,6 +24,8 @@ SUITES = {
     "startup.warm": False,
     "cache.many_headers": False,
     "cache.many_entries": False,
+    "cache.remote_miss": False,
+    "scan.growth": False,
     "variants.one_at_a_time": False,
     "variants.many": False,
     "variants.on_device": True,

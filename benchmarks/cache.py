@@ -1,10 +1,13 @@
-"""How a hit scales with the number of headers, and with the size of the cache."""
+"""How a hit scales with the number of headers, and with the size of the cache; and what a remote miss costs."""
 
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -63,3 +66,40 @@ def many_entries(report: Report) -> None:
         times = interleaved({name: functools.partial(hit, f"{folder}/{name}") for name in ("20", "20000")}, 501)
     os.environ["KILNJIT_CACHE_DIR"] = before
     report.ratio("A hit among 20,000 entries", times["20000"], "among 20", times["20"], "ms", 1.2)
+
+
+def remote_miss(report: Report) -> None:
+    """Counts the requests that an S3 server on loopback gets while a build misses in a bucket of 3,000 entries."""
+    if not report.has("moto", "s3fs"):
+        return
+    from moto.s3.models import s3_backends
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    bucket = s3_backends["123456789012"]["aws"]
+    bucket.create_bucket("kernels", "us-east-1")
+    for index in range(3000):  # A listing gives 1,000 at a time.
+        bucket.put_object("kernels", f"team/{index:08x}-{index:032x}/entry.kj1", b"")
+    requests: list[object] = []
+    logging.getLogger("werkzeug").setLevel("INFO")
+    logging.getLogger("werkzeug").addFilter(requests.append)  # It answers None, so nothing is printed.
+    env = {
+        "KILNJIT_REMOTE": "s3://kernels/team",
+        "KILNJIT_REMOTE_READONLY": "1",
+        "FSSPEC_S3_ENDPOINT_URL": "http://{}:{}".format(*server.get_host_and_port()),
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_PROXY": "127.0.0.1",
+    }
+    builds = {
+        "a function": "kj.inline('void f() {}').f",
+        "a kernel": "kj.inline('__global__ void k() {}', 'cuda', arch=90).kernel()",
+    }
+    for name, entry in builds.items():
+        requests.clear()
+        command = [sys.executable, "-W", "error:kilnjit", "-c", f"import kilnjit as kj; {entry}.compile()"]
+        subprocess.run(command, env=os.environ | env, check=True)
+        report.amount(f"A remote miss for {name}, among 3,000 entries", len(requests), "requests", 4)
+    server.stop()

@@ -63,6 +63,35 @@ def host(report: Report) -> None:
                 )
 
 
+def unusual_tensors(report: Report) -> None:
+    """Each is timed against contiguous tensors of several elements, in the same function."""
+    lib = kj.inline("""
+        #include <kilnjit/tensor.h>
+        using Vector = kilnjit::Tensor<float, 1>;
+        void by_pointer(const float* x, const float* y, float* out) { *out = *x + *y; }
+        void by_tensor(Vector x, Vector y, Vector out) { out(0) = x(0) + y(0); }
+    """)
+    ordinary, single, strided = torch.randn(3, N), torch.randn(3, 1), torch.randn(3, 2 * N)[:, ::2]
+    cases = {
+        "pointers": (lib.by_pointer, ordinary, lambda x: x),
+        "one element": (lib.by_pointer, single, lambda x: x),
+        "kj.strided": (lib.by_pointer, strided, kj.strided),
+        "tensors": (lib.by_tensor, ordinary, lambda x: x),
+        "strided": (lib.by_tensor, strided, lambda x: x),
+    }
+    runs = {}
+    for name, (f, tensors, wrap) in cases.items():
+        names = dict(zip(("x", "y", "out"), map(wrap, tensors), strict=True))
+        runs[name] = checked(name, loop("f(x, y, out)", {"f": f, **names}, 20_000), *tensors[:, :1])
+    times = interleaved(runs, ROUNDS)
+    for measure, name, peer in (
+        ("one-element tensors", "one element", "pointers"),
+        ("strided tensors, in `kj.strided` beforehand", "kj.strided", "pointers"),
+        ("strided tensors, to `kilnjit::Tensor`", "strided", "tensors"),
+    ):
+        report.ratio(f"Host call, {measure}", times[name], "ordinary ones", times[peer], "us", 1.2)
+
+
 def bare_library() -> kj.Library:
     return kj.load(ROOT / "benchmarks/bare.cpp", lang="cuda")
 

@@ -1,6 +1,7 @@
 """`python -m tests.soak [ROUNDS]`: 16 processes build and call while they are killed and the cache is abused.
 
-A round is one act of abuse, and lasts until the workers have finished at least two more calls. It fails on a wrong
+They work in threads and in forked children too, and a header that they all read is edited under their builds. A round
+is one act of abuse, and lasts until the workers have finished at least two more calls. It fails on a wrong or stale
 result, on any error, or if a worker makes no progress for two minutes.
 """
 
@@ -13,26 +14,65 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+import traceback
 import warnings
 from pathlib import Path
 
-WORKERS, SOURCES, STATES, PATIENCE = 16, 12, 3, 120
+WORKERS, SOURCES, EDITED_SOURCES, STATES, PATIENCE = 16, 12, 4, 3, 120
+
+
+def edition(project):
+    """The number in the header that keeps being edited."""
+    return int(Path(project, "edition.h").read_text().split()[-1])
+
+
+def call_once(project, rng, loaded):
+    """Each state of k.h has a folder of its own, so that the right answer is always known."""
+    import kilnjit as kj
+
+    source, state = rng.randrange(SOURCES), rng.randrange(STATES)
+    reads_edition = source < EDITED_SOURCES
+    compiles, oldest = kj.stats().compiles, edition(project) * reads_edition
+    function = kj.load(f"{project}/{source}.cpp", include_dirs=f"{project}/{state}").f
+    result = function()
+    built_from, rest = divmod(result, 10_000)
+    right = rest == 100 * source + state and oldest <= built_from <= edition(project) * reads_edition
+    loaded[:] = [*loaded[-20:], (function, result)]
+    right &= all(earlier() == expected for earlier, expected in loaded[:])  # Old ones must survive the abuse too.
+    os.write(1, b"wrong\n" if not right else b"built\n" if kj.stats().compiles > compiles else b"hit\n")
+
+
+def reporting_errors(task):
+    try:
+        task()
+    except BaseException:
+        traceback.print_exc()
+        os.write(1, b"error\n")
 
 
 def work(project, seed):
-    """Each header state has a folder of its own, so that the right answer is always known."""
-    import kilnjit as kj
-
     warnings.simplefilter("ignore")
     rng, loaded = random.Random(seed), []
+
+    def task():
+        reporting_errors(lambda: call_once(project, random.Random(rng.random()), loaded))
+
     while True:
-        source, state = rng.randrange(SOURCES), rng.randrange(STATES)
-        before = kj.stats().compiles
-        function = kj.load(f"{project}/{source}.cpp", include_dirs=f"{project}/{state}").f
-        loaded = [*loaded[-20:], (function, 100 * source + state)]
-        right = all(earlier() == expected for earlier, expected in loaded)  # Old ones must survive the abuse too.
-        os.write(1, b"wrong\n" if not right else b"built\n" if kj.stats().compiles > before else b"hit\n")
+        way = rng.choice(["alone", "alone", "threads", "fork"])
+        thread = threading.Thread(target=task if way != "alone" else None)
+        thread.start()
+        if way == "fork":
+            time.sleep(rng.random() / 50)  # The fork comes at any point of the thread's work.
+            if (child := os.fork()) == 0:
+                signal.alarm(2 * PATIENCE)  # If it hangs, it must not outlive the soak for long.
+                task()
+                os._exit(0)
+            os.write(1, b"fork\n" if os.waitpid(child, 0)[1] == 0 else b"error\n")
+        else:
+            task()
+        thread.join()
         time.sleep(rng.random() / 5)
 
 
@@ -40,8 +80,12 @@ def abuse(rng, cache, workers, counts):
     from kilnjit import settings
     from kilnjit.cache import survey
 
-    action = rng.choice(["kill", "prune", "clear", *["damage"] * 7] if rng.random() < 0.9 else ["kill"])
-    if action == "kill":
+    (action,) = rng.choices(["kill", "prune", "clear", "damage", "edit"], [15, 5, 3, 67, 10])
+    if action == "edit":
+        draft = cache.parent / "draft.h"
+        draft.write_text(f"#define EDITION {edition(cache.parent) + 1}")
+        draft.replace(cache.parent / "edition.h")
+    elif action == "kill":
         rng.choice(workers).kill()
     elif action == "damage":
         files = [Path(folder, name) for folder, _, names in os.walk(cache) for name in names]
@@ -57,7 +101,10 @@ def soak(rounds, folder):
     rng, cache = random.Random(0), folder / "cache"
     os.environ.update(KILNJIT_CACHE_DIR=str(cache), TMPDIR=str(folder))
     for source in range(SOURCES):
-        (folder / f"{source}.cpp").write_text(f"#include <k.h>\nint f() {{ return {100 * source} + K; }}")
+        head = '#include "edition.h"' if source < EDITED_SOURCES else "#define EDITION 0"
+        text = f"{head}\n#include <k.h>\nlong f() {{ return 10000L * EDITION + {100 * source} + K; }}"
+        (folder / f"{source}.cpp").write_text(text)
+    (folder / "edition.h").write_text("#define EDITION 0")
     for state in range(STATES):
         (folder / str(state)).mkdir()
         (folder / f"{state}/k.h").write_text(f"#define K {state}")
@@ -90,8 +137,10 @@ def soak(rounds, folder):
                         selector.unregister(key.fileobj).fileobj.close()
                         del heard[key.data]
                         start()
-                if counts["wrong"] or time.monotonic() - min(heard.values()) > PATIENCE:
-                    sys.exit("a wrong result" if counts["wrong"] else "a worker hangs")
+                if counts["wrong"] or counts["error"]:
+                    sys.exit("a wrong result" if counts["wrong"] else "an error")
+                if time.monotonic() - min(heard.values()) > PATIENCE:
+                    sys.exit("a worker hangs")
     finally:
         for process in heard:
             process.kill()

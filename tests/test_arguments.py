@@ -536,3 +536,53 @@ def test_calls_and_refusals_keep_no_references(lib):
         with refused("'n'"):
             lib.saxpy(1, values[index], values[index], None)
     assert [sys.getrefcount(value) for value in (*values, values[3].array)] == before
+
+
+@pytest.mark.parametrize("fault", ["", "del torch.Tensor.__dlpack_c_exchange_api__", "torch.UntypedStorage._cdata = 8"])
+def test_tensors_whose_memory_is_not_their_value_are_refused_on_every_path(fault):
+    """Without the table, or if the test of torch's layout fails, tensors are read in Python."""
+    code = f"""
+        import torch
+        if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+            torch.Tensor.__dlpack_c_exchange_api__ = None
+        {fault}
+        lib = kj.inline(sys.argv[1])
+        def freed(size):
+            whole = torch.ones(100)
+            view = whole[10:20]
+            whole.untyped_storage().resize_(size)
+            return view
+        def attempt(x):
+            for call in (lambda: lib.first(x), lambda: lib.first(kj.strided(x)), lambda: lib.of_tensor(x)):
+                try:
+                    print(call())
+                except kj.ArgumentError:
+                    print("refused")
+            return x
+        attempt(freed(80))
+        for x in (freed(0), freed(79), torch._neg_view(torch.ones(2)), torch._efficientzerotensor(8)[2:]):
+            attempt(x)
+        torch.func.functionalize(lambda x: attempt(x[1:]))(torch.ones(3))
+    """
+    source = """#include <kilnjit/tensor.h>
+        float first(const float* x) { return *x; }
+        float of_tensor(kilnjit::Tensor<const float, 1> x) { return x(0); }"""
+    assert run(code, source).split() == ["1.0"] * 3 + ["refused"] * 15
+
+
+def test_a_numpy_whose_arrays_are_laid_out_otherwise_is_read_as_buffers():
+    code = """
+        import array, numpy
+        from kilnjit import arrays
+        class Other(array.array):
+            dtype = None
+        classify = arrays.classify
+        arrays.classify = lambda kind, has_buffer: (classify(kind, has_buffer)[0], Other("f", [0]))
+        first = kj.inline("float first(const float* x) { return *x; }").first
+        print(first(numpy.full(2, 3, "float32")))
+        try:
+            first(numpy.ones(2))
+        except kj.ArgumentError:
+            print("refused")
+    """
+    assert run(code).split() == ["3.0", "refused"]

@@ -1,6 +1,7 @@
 """A new user's usual slips, and what each is told."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import torch
 import kilnjit as kj
 from kilnjit import keywords, options
 from kilnjit.torch import custom_op, load_inline
-from tests.helpers import ROOT, cli, write
+from tests.helpers import ROOT, cli, finish, script, start, write
 
 SAXPY, ADD = ROOT / "examples/saxpy.cpp", ROOT / "examples/add.cu"
 
@@ -102,3 +103,64 @@ def test_a_type_checker_knows_the_native_callables_and_the_options(tmp_path):
     said = subprocess.run(command, cwd=tmp_path, env={"MYPYPATH": ROOT / "src"}, capture_output=True, text=True).stdout
     flagged = {int(line.split(":")[1]) for line in said.splitlines() if ": error:" in line}
     assert flagged == {number for number, line in enumerate(TYPED.splitlines(), 1) if "wrong" in line}, said
+
+
+@pytest.mark.parametrize("item", ["-DA=1 -DB=2", "-I folder", "-Ione -Itwo", "-isystem a -O2"])
+def test_two_flags_in_one_item_get_a_warning(item):
+    with pytest.warns(RuntimeWarning, match="takes as one flag"):
+        kj.inline("", flags=[item])
+    kj.inline("", flags=["-DTEXT=a - 1", "-I/a folder", "-Xcompiler=-O2 -g"])
+
+
+@pytest.mark.parametrize("value", ["0", "False", "off"])
+def test_a_false_value_turns_a_feature_off_and_names_no_file(project, value):
+    names = ("KILNJIT_CAPTURE", "KILNJIT_RECORD", "KILNJIT_BUNDLE", "KILNJIT_REMOTE")
+    said = finish(start("print(kj.inline('int f() { return 1; }').f())", cwd=project, env=dict.fromkeys(names, value)))
+    assert (said, [*project.iterdir()]) == (("1", ""), [])
+
+
+def test_a_true_value_where_a_path_is_needed_gets_a_warning(project):
+    _, errors = finish(start("kj.inline('void f() {}').f()", cwd=project, env={"KILNJIT_RECORD": "1"}))
+    assert "KILNJIT_RECORD needs a path" in errors
+
+
+def test_utf_16_is_named_in_a_header_a_response_file_and_a_record(project):
+    write(project, {name: "#define V 1".encode("utf-16") for name in ("v.h", "flags", "run.jsonl")})
+    for use in (
+        lambda: kj.inline('#include "v.h"\nint f() { return V; }', include_dirs=[project]).f(),
+        lambda: kj.inline("", flags=[f"@{project}/flags"]),
+        lambda: kj.prebuild(project / "run.jsonl"),
+    ):
+        with pytest.raises(kj.Error, match="saved as UTF-16"):
+            use()
+
+
+def test_cr_line_ends_change_nothing_in_a_record_or_a_kernel(project, monkeypatch):
+    monkeypatch.setenv("KILNJIT_RECORD", str(project / "run.jsonl"))
+    write(
+        project,
+        {
+            "v.h": "// One.\r#define V 1234\r",
+            "k.cu": '// Two.\r#include "v.h"\r__global__ void k(int* x) { *x = V; }\r',
+        },
+    )
+    assert "1234" in kj.load(project / "k.cu", arch=90).kernel("k").compile().ptx
+    kj.inline("void f() {}").f()
+    write(project, {"cr.jsonl": (project / "run.jsonl").read_bytes().replace(b"\n", b"\r")})
+    assert kj.prebuild(project / "cr.jsonl").cached == 2
+
+
+def test_a_deleted_working_folder_matters_only_to_relative_paths(project, cache, monkeypatch):
+    monkeypatch.setenv("PATH", ".:" + os.environ["PATH"])
+    monkeypatch.chdir(project)
+    project.rmdir()
+    assert kj.inline("int f() { return 1; }").f() == 1
+    for use in (lambda: kj.load("a.cpp"), lambda: kj.inline("", flags=["-Iinclude"]), lambda: kj.prebuild("../a")):
+        with pytest.raises(kj.ArgumentError, match="working folder has been deleted"):
+            use()
+
+
+def test_a_host_compiler_that_is_too_new_for_nvcc_gets_advice(project, cache):
+    newer = script(project / "g++", 'exec g++ -U__GNUC__ -D__GNUC__=99 "$@"')
+    with pytest.raises(kj.CompileError, match="too new for this nvcc"):
+        kj.inline("void f() {}", "cuda", arch=90, flags=["-ccbin", newer]).f()

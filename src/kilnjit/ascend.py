@@ -7,12 +7,13 @@ import functools
 import math
 import os
 import re
+import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from kilnjit import _core, log, plans, sources
-from kilnjit.artifact import Artifact, Report
+from kilnjit.artifact import Artifact, Entry, Report
 from kilnjit.backends import symbols
 from kilnjit.backends.ascend import loader, runtime
 from kilnjit.backends.ascend.targets import SIMULATOR
@@ -89,18 +90,27 @@ def load_lib(
     path = absolute_path("lib_path", lib_path)
     narrowed = dict(Options().updated({"dtypes": dtypes}).dtypes)
     data = sources.read_file(path)
-    if (elf := read_elf(data)) is None:
-        raise LoadError(f"{path} is not a whole shared library.")
-    entry = next((item for item in symbols.entries(elf, False, Texts()) if item.name == _ENTRY), None)
+    entry, simulated = _entry_in(data, path)
     if entry is None or entry.signature is None:
         return _foreign(path, check_type, narrowed)
     _check_names(entry.signature, narrowed)
-    simulated = any(symbol.name == "kilnjit_simulated" for symbol in elf.symbols)
     source = Source(f"{TEXT_FOLDER}/{os.path.basename(path)}", "ascend", b"")
     recipe = Recipe("ascend", "shared", (source,), target=SIMULATOR if simulated else ())
     artifact = Artifact(data, ".so", Report(entries=(entry,)), {}, {}, path=path)
     function = Prepared(loader.Module(artifact, recipe).plan(entry, narrowed), (recipe, artifact, entry))
     return _Launcher(function, entry.signature, simulated)
+
+
+def _entry_in(library: bytes, path: str) -> tuple[Entry | None, bool]:
+    """The entry, if kilnjit built this library, and whether it is for the simulator."""
+    if (elf := read_elf(library)) is None:
+        raise LoadError(f"{path} is not a whole shared library.")
+    try:
+        entries = symbols.entries(elf, False, Texts())
+    except (ValueError, LookupError, TypeError, struct.error) as error:
+        raise LoadError(f"{path} is damaged: the description of its functions cannot be read.") from error
+    entry = next((item for item in entries if item.name == _ENTRY), None)
+    return entry, any(symbol.name == "kilnjit_simulated" for symbol in elf.symbols)
 
 
 def _check_names(signature: Signature, dtypes: Mapping[str, str]) -> None:

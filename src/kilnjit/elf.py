@@ -82,7 +82,8 @@ class Elf:
 
     def value(self, symbol: Symbol) -> bytes:
         """A variable's initial bytes."""
-        assert symbol.section is not None
+        if symbol.section is None:
+            raise ValueError(f"{symbol.name} is not defined")
         start = self._start + symbol.section.offset + symbol.value - symbol.section.address
         return b"" if symbol.section.type == _NOBITS else self._data[start : start + symbol.size]
 

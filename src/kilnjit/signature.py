@@ -165,9 +165,9 @@ def _dtype(category: str, name: str, size: int, written: str) -> str:
     if match := re.fullmatch(_COMPLEX, name):
         part = match[1] or match[2] or match[3]
         complex_dtype = _COMPLEX_OF.get(_named_number(part) or part, "")
-        return (
-            complex_dtype if DTYPE_SIZES.get(complex_dtype) == size else "struct" if category == "struct" else "other"
-        )
+        if DTYPE_SIZES.get(complex_dtype) == size:
+            return complex_dtype
+        return "struct" if category == "struct" else "other"
     if category in ("struct", "object") and re.fullmatch(_LIBRARY_CLASS, name):
         return "library_class"
     if name in ("__float128", "_Float128") and category == "other":

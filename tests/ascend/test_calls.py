@@ -207,3 +207,15 @@ def test_a_library_from_elsewhere_is_taken_to_have_the_usual_types(project, torc
     assert z.tolist() == [2, 0x100, 6, 7]
     with pytest.raises(kj.LoadError, match="not a whole shared library"):
         load_lib(write(project, {"cut.so": (project / "two.so").read_bytes()[:2000]}))
+
+
+def test_a_block_count_other_than_20_is_named_once_unless_it_was_chosen(source, monkeypatch):
+    monkeypatch.setattr("kilnjit.ascend.core_counts", lambda device: kj.ascend.Cores(24, 48))
+    x, y, z = tensors()
+    jit_compile(source, block_dim=20, **ARCH)(x, y, z)
+    assert z[0] == 20
+    function = jit_compile(source, **ARCH)
+    with pytest.warns(RuntimeWarning, match="is given 24 blocks") as warned:
+        function(x, y, z)
+        function(x, y, z)
+    assert (z[0], len(warned)) == (24, 1)

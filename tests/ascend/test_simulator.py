@@ -8,7 +8,7 @@ import torch
 
 import kilnjit as kj
 from kilnjit.ascend import compile_cpp, jit_compile, load_lib
-from tests import docs
+from tests import docs, workloads
 from tests.helpers import ROOT, write
 
 pytestmark = [pytest.mark.ascend_sdk, pytest.mark.usefixtures("pto")]
@@ -144,3 +144,11 @@ def test_cube_work_is_never_done_twice_for_the_sake_of_the_second_half():
 
 def test_the_manuals_example_runs(tmp_path):
     docs.run_page("ascend", tmp_path)
+
+
+def test_a_projects_own_pto_comes_first_and_one_that_cannot_be_edited_is_refused(project):
+    own = shutil.copytree(workloads.folder("pto") / "include", project / "include")
+    checks = own / "pto/common/type.hpp"
+    checks.write_text(checks.read_text().replace("[PTO][CA]", "[reworded]"))
+    with pytest.raises(kj.CompileError, match="words its checks in a way"):
+        jit_compile(EXAMPLES / "add.cpp", arch="sim", include_dirs=[own])

@@ -1,6 +1,7 @@
 """`tune`, on host functions that sleep for as long as their candidate says."""
 
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -123,7 +124,7 @@ reference = make(False)
 def test_a_references_identity_changes_with_what_it_computes_and_nothing_else():
     def identity(text):
         exec(text, module := {"__name__": "users"})
-        return json.dumps(references.identity(module["reference"]))
+        return json.dumps(references.Reference(module["reference"], ()).code)
 
     assert identity(MODULE) == identity("\n\n" + MODULE)
     edits = [
@@ -176,3 +177,75 @@ def test_the_command_tunes_a_capture_and_the_program_finds_that_choice(source, t
     assert json.loads(cli("tune", folder, listed, "--repeat", 1, "--json"))["winner"] == QUICK
     assert kj.tune(bump, [SLOW, QUICK], x, 4).cached
     assert "nothing to try" in cli("tune", folder, status=2)
+
+
+ONE_AND_TWO = [{"template": 1}, {"template": 2}]
+FILL = "template <int N> void fill(float* x, const char* text, float scale) { *x = N + *text * scale; }"
+
+
+def tuned(function, *args, candidates=ONE_AND_TWO, **keywords):
+    best = kj.tune(function, candidates, *args, repeat=1, quiet=True, **keywords)
+    return best.candidate.get("template"), best.cached
+
+
+def test_text_and_real_arguments_are_in_the_key(cache):
+    fill, x = kj.inline(FILL).fill, np.zeros(1, "float32")
+    calls = [("a", 0.5), ("b", 0.5), (b"a", 0.5), (b"b", 0.5), ("a", 0.25), ("a", np.float32(0.5))]
+    assert [tuned(fill, x, *rest)[1] for rest in calls] == [False] * 5 + [True]
+
+
+def test_options_outside_the_recipe_are_in_the_key(cache):
+    fill, x = kj.inline(FILL).fill, np.zeros(1, "float32")
+    for order in (("g++", "/usr/bin/c++"), ("/usr/bin/c++", "g++")):
+        candidates = [{"template": 1, "compiler": compiler} for compiler in order]
+        assert not tuned(fill, x, "a", 0.0, candidates=candidates)[1]
+
+
+def test_a_native_references_source_and_headers_are_in_the_key(project, cache):
+    fill, x = kj.inline(FILL).fill, np.zeros(1, "float32")
+    source = '#include "v.h"\nvoid ref(float* x, const char*, float) { *x = V + %d; }'
+    results = []
+    for in_source, in_header in ((0, 1), (0, 1), (1, 1), (1, 0)):
+        lib = kj.load(write(project, {"ref.cpp": source % in_source, "v.h": f"#define V {in_header}"}))
+        results.append(
+            [tuned(fill, x, "a", 0.0, reference=each) for each in (lib.ref, lambda *args, lib=lib: lib.ref(*args))]
+        )
+    assert results == [[outcome] * 2 for outcome in ((1, False), (1, True), (2, False), (1, False))]
+
+
+class Setter:
+    def __init__(self, value):
+        self.value = value
+
+    def run(self, x, *rest):
+        x[:] = self.value
+
+    __call__ = run
+
+
+@pytest.mark.parametrize("make", [Setter, lambda value: Setter(value).run, lambda value: Setter(np.full(1, value))])
+def test_the_objects_and_arrays_of_a_reference_are_in_the_key(cache, make):
+    fill, x = kj.inline(FILL).fill, np.zeros(1, "float32")
+    assert [tuned(fill, x, "a", 0.0, reference=make(value)) for value in (1, 2, 1)] == [
+        (1, False),
+        (2, False),
+        (1, True),
+    ]
+
+
+def test_a_choice_is_not_stored_if_its_reference_cannot_be_compared(cache):
+    reference = Setter(1)
+    reference.lock = threading.Lock()
+    with pytest.warns(RuntimeWarning, match="is not stored, since the reference uses a lock"):
+        assert tuned(kj.inline(FILL).fill, np.zeros(1, "float32"), "a", 0.0, reference=reference) == (1, False)
+    assert not (cache / "choices").exists()
+
+
+def test_a_header_that_only_a_losing_candidate_reads_counts(project, cache):
+    source = '#ifdef OTHER\n#include "other.h"\n#else\n#define WAIT 50000\n#endif\n#include <unistd.h>\nvoid f(float* x) { usleep(WAIT); *x = 1; }'
+    candidates, winners = [{}, {"defines": {"OTHER": 1}}], []
+    for text in ("#error", "#define WAIT 200000", "#define WAIT 0"):
+        f = kj.load(write(project, {"f.cpp": source, "other.h": text})).f
+        best = kj.tune(f, candidates, np.zeros(1, "float32"), repeat=1, quiet=True)
+        winners.append((candidates.index(best.candidate), best.cached))
+    assert winners == [(0, False), (0, False), (1, False)]

@@ -13,6 +13,7 @@ import pytest
 import kilnjit as kj
 from kilnjit import settings
 from kilnjit.deploy import bundles, records
+from tests.cache.test_observation import CALLS_G, archive
 from tests.helpers import NO_GPU, ROOT, Spy, cli, finish, run, start, write
 
 FILES = {
@@ -301,3 +302,35 @@ def test_no_damage_to_a_record_gives_another_error_than_kilnjits(bundled, projec
         except kj.Error:
             refused += 1
     assert 0 < refused < 600  # Both outcomes were met.
+
+
+def test_a_bundle_misses_where_the_environment_leads_to_other_code(bundled, project):
+    write(project, {"other/more.h": "#define MORE 5", "shadow/stdlib.h": "", "same/more.h": "#define MORE 0"})
+    write(project, {"harmless/unused.h": "", "harmless/base.h": "#error An earlier folder has this."})
+    for env in (
+        {"CPATH": "same"},
+        {"CPATH": "path:harmless"},
+        {"CPATH": None},
+        {"CXX": "clang++"},
+        {"C_INCLUDE_PATH": "shadow"},
+    ):
+        assert bundled(**env) == "102", env
+    assert "other/more.h changed" in bundled(CPATH="other")
+    assert "shadow/stdlib.h was on the search path" in bundled(CPATH="path:shadow")
+    assert "CXX had the flags -DMORE=1" in bundled(CXX="g++ -DMORE=1")
+
+
+def test_a_bundle_misses_if_a_folder_has_gone_and_another_has_its_header(bundled, project):
+    write(project, {"path/base.h": "#define BASE 400"})
+    assert bundled() == "102"
+    shutil.rmtree(project / "second")
+    assert "path/base.h took the place of a header" in bundled()
+
+
+def test_a_bundle_misses_if_library_path_leads_to_another_archive(project, cache):
+    for value in (1, 2):
+        archive(project / str(value), value)
+    code = f"print(kj.inline({CALLS_G!r}, libraries=['g']).f())"
+    run(code, env={"LIBRARY_PATH": project / "1", "KILNJIT_RECORD": project / "run.jsonl"})
+    cli("bundle", project / "run.jsonl", "-o", project / "k.kjb", env={"LIBRARY_PATH": project / "1"})
+    assert run(code, env={"LIBRARY_PATH": project / "2", "KILNJIT_BUNDLE": project / "k.kjb"}) == "2"

@@ -1,7 +1,9 @@
 """The remote tier: an S3 server on loopback, and a shared folder."""
 
 import contextlib
+import re
 import socket
+import urllib.parse
 
 import pytest
 
@@ -112,3 +114,10 @@ def test_damaged_unsigned_and_altered_entries_are_refused(machine, tmp_path):
 def test_a_password_in_the_url_is_not_repeated(machine):
     _, (warning,), _ = machine(KILNJIT_REMOTE=f"nosuchscheme://user:{SECRET}@127.0.0.1/x?sig={SECRET}")
     assert "nosuchscheme://127.0.0.1/x" in warning
+
+
+def test_a_miss_asks_about_its_own_key_alone(machine, s3, caplog):
+    with caplog.at_level("INFO", "werkzeug"):
+        machine(**s3, KILNJIT_REMOTE_READONLY="1")
+    (request,) = [record.getMessage() for record in caplog.records if record.name == "werkzeug"]
+    assert re.search(r"prefix=team/[0-9a-f]{8}-[0-9a-f]{32}/", urllib.parse.unquote(request))

@@ -1,16 +1,19 @@
 """Builds on other processes and on a Ray cluster, whose workers cannot see the user's files."""
 
+import concurrent.futures
 import json
 import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
+import types
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 
 import pytest
 
 import kilnjit as kj
+from kilnjit.deploy.cluster import RayExecutor
 from tests.deploy import ray_cluster
 from tests.helpers import Spy, environment, script, write
 
@@ -138,3 +141,19 @@ def test_a_two_node_ray_cluster_that_cannot_see_the_project_survives_a_killed_wo
     )
     assert len(used) == spy.compiles() == 5  # Four batches, one of them twice, and none here.
     assert (library(project).f[31](), spy.compiles()) == (1131, 0)
+
+
+def test_cancelling_a_future_cancels_its_ray_task(monkeypatch):
+    cancelled = []
+    task = types.SimpleNamespace(future=concurrent.futures.Future)
+    ray = types.SimpleNamespace(
+        init=lambda *args, **keywords: None,
+        cluster_resources=dict,
+        remote=lambda **options: lambda function: types.SimpleNamespace(remote=lambda *args: task),
+        cancel=cancelled.append,
+    )
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    executor = RayExecutor("a stand-in")
+    executor.submit(print).set_result(None)
+    executor.submit(print).cancel()
+    assert cancelled == [task]

@@ -1,14 +1,17 @@
 """Launches on a real GPU."""
 
 import ctypes
+import gc
+import subprocess
 import threading
+import weakref
 
 import numpy as np
 import pytest
 import torch
 
 import kilnjit as kj
-from tests.helpers import CUDA_COMPILERS, ROOT, run
+from tests.helpers import CUDA_COMPILERS, ROOT, cli, run, wait_for
 
 pytestmark = pytest.mark.gpu
 
@@ -269,3 +272,82 @@ def test_a_tensor_map_whose_tensor_has_moved_is_refused():
     x.data = torch.zeros(64, device="cuda")
     with pytest.raises(kj.ArgumentError, match="given other memory"):
         kernel(tensor_map, grid=1, block=1)
+
+
+def test_a_pinned_temporary_lives_until_its_kernel_has_run():
+    scale = kj.inline(SOURCE, "cuda").kernel("scale")
+    outputs = torch.zeros(4, 256, device="cuda")
+    scale(torch.zeros(256).pin_memory(), outputs[0], 1, 256, grid=1, block=256)
+    [torch.zeros(256).pin_memory() for _ in range(8)]  # Allocating pinned memory later would wait for the device.
+    torch.cuda._sleep(500_000_000)
+    for value, out in enumerate(outputs):
+        scale(torch.full((256,), float(value)).pin_memory(), out, 1, 256, grid=1, block=256)
+    assert outputs[:, 0].tolist() == [0, 1, 2, 3]
+
+
+def test_a_temporary_lives_until_its_kernel_has_run_on_another_stream():
+    scale, side = kj.inline(SOURCE, "cuda").kernel("scale"), torch.cuda.Stream()
+    x, out = torch.ones(256, device="cuda"), torch.zeros(256, device="cuda")
+    scale(x, out, 0, 256, grid=1, block=256)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(500_000_000)
+    scale(x, out, 1, 256, grid=1, block=256, stream=side)
+    del x
+    others = [torch.full((256,), 7.0, device="cuda") for _ in range(16)]
+    torch.cuda.synchronize()
+    assert (out[0].item(), len(others)) == (1, 16)
+
+
+def test_other_producers_and_pinned_memory_can_be_captured_in_a_graph():
+    class Producer:
+        def __init__(self, tensor):
+            self.tensor = tensor
+
+        def __dlpack__(self, **keywords):
+            return self.tensor.__dlpack__(**keywords)
+
+        def __dlpack_device__(self):
+            return self.tensor.__dlpack_device__()
+
+    scale, graph = kj.inline(SOURCE, "cuda").kernel("scale"), torch.cuda.CUDAGraph()
+    inputs = [Producer(torch.ones(1, device="cuda")), torch.full((1,), 2.0).pin_memory()]
+    outputs = torch.zeros(2, 1, device="cuda")
+    scale(inputs[1], outputs[1], 0, 1, grid=1, block=1)
+    with torch.cuda.graph(graph):
+        scale(inputs[0], outputs[0], 1, 1, grid=1, block=1, stream=torch.accelerator.current_stream())
+        scale(inputs[1], outputs[1], 1, 1, grid=1, block=1)
+        gc.collect()
+    producer = weakref.ref(inputs[0])
+    inputs.clear()
+    gc.collect()
+    graph.replay()
+    assert (outputs.flatten().tolist(), producer() is not None) == ([1, 2], True)
+    del graph
+    torch.cuda.synchronize()
+    wait_for(lambda: (gc.collect(), producer() is None)[1], 10)
+
+
+def test_plain_cpp_reads_managed_memory_after_the_work_that_writes_it():
+    cupy = pytest.importorskip("cupy")
+    late = kj.inline(
+        "__global__ void k(float* x) { for (long t = clock64(); clock64() - t < 300000000;) {} *x = 5; }", "cuda"
+    )
+    first = kj.inline("float first(const float* x) { return *x; }").first
+    x = cupy.ndarray(1, "float32", cupy.cuda.malloc_managed(4))
+    first(x)
+    with cupy.cuda.Stream(non_blocking=True):
+        late.kernel()(x, grid=1, block=1)
+        assert first(x) == 5
+
+
+@pytest.mark.parametrize("attribute", ["__cluster_dims__(16)", "__block_size__((32, 1, 1), (2, 1, 1))"])
+def test_the_grid_counts_blocks_whatever_cluster_the_source_asks_for(attribute, tmp_path):
+    count = torch.zeros(1, dtype=torch.int32, device="cuda")
+    source = f"__global__ void {attribute} k(int* n) {{ if (!threadIdx.x) atomicAdd(n, 1); }}"
+    with kj.capture(tmp_path / "captures"):
+        kj.inline(source, "cuda").kernel()(count, grid=16, block=32)
+    assert count.item() == 16
+    cli("replay", tmp_path / "captures/0000-k")
+    cli("export", tmp_path / "captures/0000-k", tmp_path / "out")
+    subprocess.run(["make", "-C", tmp_path / "out", "run"], check=True)

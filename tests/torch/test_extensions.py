@@ -1,14 +1,17 @@
 """`kilnjit.torch.load` and `load_inline`. torch/extension.h takes half a minute, so most sources do without it."""
 
 import inspect
+import re
 import subprocess
 
 import pytest
 import torch
 
 import kilnjit as kj
+from kilnjit.backends.cuda import targets
+from kilnjit.options import Options
 from kilnjit.torch import building, load, load_inline
-from tests.helpers import NO_GPU, run, write
+from tests.helpers import NO_GPU, ROOT, run, write
 
 MODULE = """
 #include <Python.h>
@@ -117,6 +120,7 @@ def test_with_cuda_gives_cpp_files_the_runtime_and_needs_no_gpu():
         (["-arch", "compute_80", "-code", "sm_80,sm_86"], "sm_80;sm_86"),
         (["-gencode=arch=compute_90a,code=[sm_90a,compute_90a]"], "sm_90a;compute_90a"),
         (["-arch=native"], "native"),
+        (["-gencode=arch=compute_90,code=lto_90", "-dlto"], "sm_90"),
     ],
 )
 def test_target_flags_become_the_arch(flags, arch):
@@ -179,3 +183,66 @@ def test_use_pch_makes_the_header_at_once(project, small_header, spy):
 def test_a_source_with_no_module_says_what_it_needs():
     with pytest.raises(kj.LoadError, match="PYBIND11_MODULE"):
         load_inline("bare", "int f() { return 1; }", no_implicit_headers=True)
+
+
+@pytest.mark.parametrize(
+    ("listed", "built"),
+    [
+        ("9.0;10.0", ("90a", "100")),
+        ("10.0a 12.0+PTX", ("100a", "120+PTX")),
+        ("Blackwell", ("100", "103", "120", "121+PTX")),
+        ("Ampere+Tegra", ("87",)),
+    ],
+)
+def test_the_arch_list_means_what_it_means_to_torch(monkeypatch, listed, built):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    assert targets.parse(building.split_targets([])[1], "the list") == built
+
+
+def test_arch_all_builds_what_nvcc_would():
+    for name in ("all", "all-major"):
+        nvcc = kj.compile_command(ROOT / "examples/add.cu", kind="object", arch=80)[0]
+        steps = subprocess.run([nvcc, "--dryrun", f"-arch={name}", "-c", "a.cu"], capture_output=True, text=True).stderr
+        ours = targets.parse(building.split_targets([f"-arch={name}"])[1], "the flag")
+        assert {target.removesuffix("+PTX") for target in ours} == set(re.findall(r"ptxas -arch=sm_(\d+)", steps))
+
+
+def test_the_first_module_of_a_name_has_that_very_name():
+    source = """
+        #include <pybind11/pybind11.h>
+        struct Point%d {};
+        PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { pybind11::class_<Point%d>(m, "Point"); m.attr("version") = %d; }
+    """
+    first, second = (load_inline("kilnjit_named", source % (n, n, n), no_implicit_headers=True) for n in (1, 2))
+    assert (first.__name__, first.Point.__module__) == ("kilnjit_named", "kilnjit_named")
+    assert (first.version, second.version) == (1, 2)
+
+
+def test_pybind11_gets_the_abi_that_an_older_torch_names(monkeypatch):
+    monkeypatch.setattr(torch._C, "_PYBIND11_BUILD_ABI", "_cxxabi1011", raising=False)
+    assert '-DPYBIND11_BUILD_ABI="_cxxabi1011"' in building.with_torch(Options(), "a", False).framework.preprocessor
+
+
+def test_what_users_import_beside_load_is_there():
+    from torch.utils import cpp_extension
+
+    from kilnjit.torch import CUDA_HOME, include_paths
+
+    assert (CUDA_HOME, include_paths()) == (cpp_extension.CUDA_HOME, cpp_extension.include_paths())
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="needs TORCH_BOX")
+def test_changed_source_replaces_its_operators_of_the_stable_abi():
+    code = """
+        import torch, kilnjit.torch
+        for step in (1, 2):
+            kilnjit.torch.load_inline("cell", sys.argv[1].replace("STEP", str(step)), is_python_module=False, no_implicit_headers=True)
+            print(torch.ops.cell.plus(10))
+    """
+    source = """
+        #include <torch/csrc/stable/library.h>
+        int64_t plus(int64_t x) { return x + STEP; }
+        STABLE_TORCH_LIBRARY(cell, m) { m.def("plus(int x) -> int"); }
+        STABLE_TORCH_LIBRARY_IMPL(cell, CompositeExplicitAutograd, m) { m.impl("plus", TORCH_BOX(&plus)); }
+    """
+    assert run(code, source).split() == ["11", "12"]

@@ -167,3 +167,27 @@ def test_a_plain_first_call_inside_a_compiled_function_breaks_the_graph_and_is_r
         print(model(torch.ones(2)).tolist(), model(torch.zeros(2)).tolist(), len(graphs))
     """
     assert run(code, SOURCE) == "[28.0, 12.0] [22.0, 4.0] 2"
+
+
+def test_strided_tensors_are_read_and_written_in_their_own_order(lib):
+    outputs, computed = {"out": lambda x: torch.empty_like(x)}, {"n": lambda x: x.numel()}
+    square = custom_op(next(_names), lib.square, outputs=outputs, computed=computed)
+    square.register_autograd(lambda context, gradient: square(gradient))
+    x = torch.arange(6.0).view(2, 3)
+    assert square(x.T).tolist() == (x.T**2).tolist()
+    with FakeTensorMode() as mode:
+        assert square(mode.from_tensor(x).T).is_contiguous()
+    leaf = torch.ones(3, requires_grad=True)
+    assert torch.autograd.grad(square(leaf).sum() * 3, leaf)[0].tolist() == [9] * 3  # That gradient has a stride of 0.
+    custom_op(next(_names), lib.axpy, computed=computed)(2.0, x[:, 0], x[:, 2], False)
+    assert x.tolist() == [[0, 1, 2], [3, 4, 11]]
+
+
+def test_an_in_place_operator_is_guarded_without_get_kernel(lib, monkeypatch):
+    monkeypatch.delattr(torch.library, "get_kernel", raising=False)
+    axpy = custom_op(next(_names), lib.axpy, computed={"n": lambda x: x.numel()})
+    y = torch.ones(2)
+    axpy(2.0, torch.ones(2), y, False)
+    assert (y.tolist(), y._version) == ([3, 3], 1)
+    with pytest.raises(kj.ArgumentError, match="autograd cannot follow"):
+        axpy(2.0, torch.ones(2, requires_grad=True), y, False)

@@ -106,11 +106,8 @@ def declarations(source: bytes) -> tuple[Declaration, ...]:
 def has_state(source: bytes) -> bool:
     """Whether it seems to define a writable static or inline variable."""
     for start in re.finditer(r"\b(?:static|inline)\s([^;=(){}\[]*)(.?)", code_of(source)):
-        if (
-            start[2] in (";", "=", "[")
-            and re.search(r"\w\Z", start[1].rstrip())
-            and not re.search(r"\bconst", start[1])
-        ):
+        words, is_variable = start[1].rstrip(), start[2] in (";", "=", "[")
+        if is_variable and re.search(r"\w\Z", words) and not re.search(r"\bconst", words):
             return True
     return False
 

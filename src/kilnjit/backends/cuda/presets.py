@@ -70,12 +70,8 @@ def _root(option: str, given: bool | str, variables: tuple[str, ...], wheel: str
             raise ToolchainError(f"{origin} names {root}, which has no {sign}.")
         if root:
             return os.path.abspath(root)
-    for root in (
-        *(os.path.abspath(f"{site or '.'}/{wheel}") for site in sys.path if os.path.isdir(f"{site or '.'}/{wheel}")),
-        "/usr",
-        "/usr/local",
-    ):
+    for root in (*(f"{site or '.'}/{wheel}" for site in sys.path), "/usr", "/usr/local"):
         if os.path.isfile(f"{root}/{sign}"):
-            return root
+            return os.path.abspath(root)
     package = {"cutlass": "nvidia-cutlass", "nccl": "nvidia-nccl-cu13"}[option]
     raise ToolchainError(f"{sign} was not found. Run pip install {package}, set {variables[0]}, or give {option}=PATH.")

@@ -1,0 +1,78 @@
+"""`python -m tests.matrix [CORNER ...]` runs a quick part of the tests on the oldest and newest supported versions.
+
+Python and torch come from conda-forge, and CUDA from NVIDIA's wheels. The environments are kept under build/matrix.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+class Corner(NamedTuple):
+    conda: str
+    wheels: str
+
+
+CORNERS = {
+    # CUDA 12's wheels have no nvcc.
+    "oldest": Corner("python=3.11 pytorch-cpu=2.6 cuda-nvcc=12.8", "cuda-toolkit[cccl,cudart,nvcc,nvrtc]==12.8.*"),
+    "newest-torch": Corner("python=3.13 pytorch-cpu=2.14", "cuda-toolkit[cccl,crt,cudart,nvcc,nvrtc,nvvm]==13.5.*"),
+    # conda-forge has no later torch for this Python. The wheels are those of the cuda12 extra.
+    "newest-python": Corner("python=3.14 pytorch-cpu=2.10", "cuda-toolkit[cccl,cudart,nvcc,nvrtc]==12.9.*"),
+}
+TESTS = [
+    "tests/test_arguments.py",
+    "tests/test_processes.py",
+    "tests/test_tensor_map.py",
+    "tests/backends/test_cuda_launch.py",
+    "tests/backends/test_cuda_memory.py",
+    "tests/backends/test_nvrtc_meaning.py",
+    "tests/cache/test_keys.py::test_a_nested_header_counts_however_it_is_reached",
+    "tests/cache/test_keys.py::test_a_header_that_is_only_probed_counts",
+    "tests/captures/test_tuning.py::test_the_quickest_right_candidate_wins_and_the_arguments_are_untouched",
+    "tests/deploy/test_bundles.py::test_format_1_records_and_bundles_still_open",
+    "tests/torch/test_extensions.py::test_changed_source_replaces_its_pybind_module_and_its_operators",
+    "tests/torch/test_operators.py::test_an_in_place_write_never_gives_a_wrong_gradient_in_silence",
+    "tests/torch/test_operators.py::test_strided_tensors_are_read_and_written_in_their_own_order",
+]
+NO_MICROMAMBA = (
+    "make test-matrix needs micromamba on PATH. It is one program: see "
+    "https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
+)
+
+
+def set_up(name, corner):
+    """Make the corner's environment if it is not there, install this tree into it, and return its folder."""
+    folder = ROOT / "build/matrix" / name
+    pip, done = [folder / "bin/python", "-m", "pip", "install", "--quiet"], folder / "corner.txt"
+    if not done.exists() or done.read_text() != str(corner):
+        shutil.rmtree(folder, ignore_errors=True)
+        create = ["micromamba", "create", "--quiet", "--yes", "--override-channels", "-c", "conda-forge", "-p", folder]
+        subprocess.run([*create, "pip", "numpy", *corner.conda.split()], check=True)
+        subprocess.run([*pip, corner.wheels, "ml_dtypes", "pytest", "pytest-xdist"], check=True)
+        done.write_text(str(corner))
+    subprocess.run([*pip, ROOT], check=True)
+    return folder
+
+
+def passes(name):
+    folder = set_up(name, CORNERS[name])
+    # The machine's own toolkit must not take the place of the corner's.
+    path = [part for part in os.environ["PATH"].split(":") if not os.path.exists(f"{part}/nvcc")]
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("CUDA", "CONDA"))}
+    env["PATH"] = ":".join([str(folder / "bin"), *path])
+    subprocess.run([folder / "bin/kilnjit", "doctor"], env=env, check=True)
+    command = [folder / "bin/python", "-m", "pytest", "--quiet", "--stand-in", "-n", "auto", "--maxprocesses", "8"]
+    return subprocess.run([*command, *TESTS], cwd=ROOT, env=env).returncode == 0
+
+
+if __name__ == "__main__":
+    if not shutil.which("micromamba"):
+        sys.exit(NO_MICROMAMBA)
+    if failed := [name for name in sys.argv[1:] or CORNERS if not passes(name)]:
+        sys.exit(f"these corners failed: {', '.join(failed)}")
