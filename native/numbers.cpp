@@ -79,7 +79,10 @@ bool is_real(PyObject* value) {
   }
   Py_buffer view;
   if (!PyObject_CheckBuffer(value)) return false;
-  if (PyObject_GetBuffer(value, &view, PyBUF_FORMAT) < 0) refuse("type");
+  if (PyObject_GetBuffer(value, &view, PyBUF_FORMAT) < 0) {  // A type such as bfloat16 has no format.
+    PyErr_Clear();
+    return false;
+  }
   const bool is_long_double = dtype_from_format(view.format, view.itemsize) == Dtype::longdouble;
   if (is_long_double) store(out, fetch<long double>(view.buf));
   PyBuffer_Release(&view);

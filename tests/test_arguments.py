@@ -91,7 +91,6 @@ void by_mutable_reference(int& n) {}
 int by_string(std::string s) { return 0; }
 std::string to_string() { return ""; }
 int variadic(int n, ...) { return n; }
-void callback(void (*f)(int)) {}
 """
 SOURCE += "".join(
     f"{type} echo_{name}({type} x) {{ return x; }}\nuintptr_t of_{name}({type}* p) {{ return (uintptr_t)p; }}\n"
@@ -500,7 +499,6 @@ def test_a_host_call_releases_the_gil(lib):
         ("by_string", "'s' has the type std::basic_string<char>"),
         ("to_string", "it returns std::basic_string<char>"),
         ("variadic", "variable number of arguments"),
-        ("callback", "parameter 1 has the type"),
     ],
 )
 def test_a_function_that_cannot_be_bound_spares_its_neighbours(lib, name, match):

@@ -327,7 +327,7 @@ MINUS = "{ return a - b; }"
 def test_a_keyword_never_reaches_the_wrong_parameter(project, source, header, name):
     function = kj.load(write(project, {"a.cpp": source, "h.h": header}))[name]
     assert function(1, 5) == 4
-    if "double" in name:
+    if "<" not in name:
         assert function(a=5, b=1) == 4
     else:
         with pytest.raises(kj.ArgumentError, match="no known parameter"):

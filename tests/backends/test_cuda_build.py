@@ -104,7 +104,7 @@ def test_a_cu_file_has_host_functions_and_links_with_cpp_files(project):
     """
     write(project, {"a.cu": source, "b.cpp": "#include <cuda_runtime.h>\nint other() { return sizeof(float4); }"})
     lib = kj.load([project / "a.cu", project / "b.cpp"], arch=90)
-    assert (lib.add(1), lib.widen(0.1, np.ones(1, "float16"), np.ones(1, "complex64"), np.ones(2))) == (
+    assert (lib.add(1), lib.widen(0.1, np.ones(1, "float16"), np.ones(1, "complex64"), np.ones(2, "float32"))) == (
         17,
         np.float16(0.1),
     )

@@ -156,6 +156,7 @@ def test_the_frameworks_current_stream_is_read_at_every_launch(stand_in):
         cupy.cuda = sys.modules["cupy.cuda"] = types.SimpleNamespace(get_current_stream=lambda device: Stream(current + device))
         x = type("ndarray", (DeviceArray,), {"__module__": "cupy"})(np.zeros(1, "float32"), device=1)
         lib = kj.inline("__global__ void k(float* x, void* s) {}\\nlong f(float* x, cudaStream_t s) { return (long)s; }", "cuda")
+        current = 0
         steps = [lib.kernel().bind(x, kj.CURRENT_STREAM, grid=1, block=1, **given) for given in ({}, {"stream": 3})]
         for current in (10, 20):
             lib.kernel()(x, kj.CURRENT_STREAM, grid=1, block=1)

@@ -61,7 +61,7 @@ def test_an_array_that_nothing_else_protects_lives_until_its_work_has_run(lib, d
         driver.pin(x)
         address = x.ctypes.data
     if way == "host function":
-        lib.launch(x, 7)
+        kj.inline("void launch(const float* x, cudaStream_t stream) {}", "cuda").launch(x, 7)
     else:
         lib.kernel("reads")(x, **ONE) if way == "kernel" else lib.kernel("reads").bind(x, **ONE)()
     if kind == "pinned":

@@ -26,7 +26,7 @@ def result(source, **options):
 def archive(folder, value, thin=False):
     write(folder, {"g.c": f"int g(void) {{ return {value}; }}"})
     subprocess.run(["gcc", "-fPIC", "-c", "g.c"], cwd=folder, check=True)
-    subprocess.run(["ar", "rcsT" if thin else "rcs", "libg.a", "g.o"], cwd=folder, check=True)
+    subprocess.run(["ar", "rcsT" if thin else "rcs", "libgiven.a", "g.o"], cwd=folder, check=True)
 
 
 @pytest.mark.parametrize("compiler", HOST_COMPILERS)
@@ -50,7 +50,7 @@ def test_a_probe_that_macros_paste_together_counts(project, cache, compiler):
 )
 @pytest.mark.parametrize("thin", [False, True])
 def test_a_static_library_counts_under_every_linker(project, cache, linker, thin):
-    flags = [f"-Wl,-L{project}/first", f"-L{project}/second", f"-fuse-ld={linker}", "-lg"]
+    flags = [f"-Wl,-L{project}/first", f"-L{project}/second", f"-fuse-ld={linker}", "-lgiven"]
     if linker != "bfd":  # The others take -L folders in another order, or before the rest.
         flags[0] = f"-L{project}/first"
     else:

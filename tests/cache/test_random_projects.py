@@ -25,7 +25,7 @@ SOURCE = """
 #define QUOTED(name) #name
 #define PROBE(name) __has_include(name)
 template <long N> struct Value {};
-constexpr long kSum = 0
+constexpr long kSum = 0L
 #include <a.h>
 #include "b.h"
 #if __has_include(<c.h>)

@@ -330,7 +330,7 @@ def test_a_bundle_misses_if_a_folder_has_gone_and_another_has_its_header(bundled
 def test_a_bundle_misses_if_library_path_leads_to_another_archive(project, cache):
     for value in (1, 2):
         archive(project / str(value), value)
-    code = f"print(kj.inline({CALLS_G!r}, libraries=['g']).f())"
+    code = f"print(kj.inline({CALLS_G!r}, libraries=['given']).f())"
     run(code, env={"LIBRARY_PATH": project / "1", "KILNJIT_RECORD": project / "run.jsonl"})
     cli("bundle", project / "run.jsonl", "-o", project / "k.kjb", env={"LIBRARY_PATH": project / "1"})
     assert run(code, env={"LIBRARY_PATH": project / "2", "KILNJIT_BUNDLE": project / "k.kjb"}) == "2"

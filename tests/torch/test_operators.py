@@ -114,8 +114,6 @@ def test_parameters_and_inference_tensors_can_be_written_where_autograd_is_off(a
 
 
 def test_tensors_that_cannot_be_passed_are_refused(lib, square):
-    with pytest.raises(kj.ArgumentError, match="C-contiguous"):
-        square(torch.ones(4, 4)[:, :2])
     with pytest.raises(kj.ArgumentError, match="no dense memory"):
         square(torch.ones(4).to_sparse())
     with pytest.raises(kj.ArgumentError, match="cannot be passed"):

@@ -137,7 +137,8 @@ class Observer:
         running: dict[str, _Program] = {}
         becoming: dict[str, str] = {}  # By process id, the program that it should start as next.
         spawned: dict[str, str] = {}
-        started: set[str] = set()
+        started: dict[str, list[str]] = {}
+        unseen: list[str] = []
         ever_read: set[str] = set()
         made: set[str] = set()
         for record in records:
@@ -146,10 +147,13 @@ class Observer:
             if letter in ("x", "p"):
                 (becoming if letter == "x" else spawned)[process] = path
                 continue
-            if letter in ("n", "s"):
+            if letter == "n":
                 becoming.pop(process, None)
             if letter == "s":
-                started.add(process)
+                started.setdefault(process, []).append(path)
+                expected = becoming.pop(process, path)
+                if not _is_program(expected, path):  # A static program ran in between, and then became this one.
+                    unseen.append(expected)
             if letter == "s" or process not in running:
                 programs.append(_Program())
                 running[process] = programs[-1]
@@ -161,7 +165,10 @@ class Observer:
                 ever_read.add(path)
             elif letter == "w" and path not in ever_read:
                 made.add(path)
-        unseen = [*becoming.values(), *(path for process, path in spawned.items() if process not in started)]
+        unseen += becoming.values()
+        for process, expected in spawned.items():
+            if not any(_is_program(expected, path) for path in started.get(process, ())):
+                unseen.append(expected)
         return programs, made, self._relative(unseen[0]) if unseen else ""
 
     def _relative(self, path: str) -> str:
@@ -176,6 +183,13 @@ class Observer:
             if path.startswith(prefix):  # The folder has another name in each build.
                 return os.path.dirname(os.path.realpath(prefix)) + path[len(prefix) + 2 :]
         return path or "/"
+
+
+def _is_program(expected: str, started: str) -> bool:
+    """A bare name that was sought on PATH is logged as a path in the working folder, which has no such file."""
+    if expected == started:
+        return True
+    return os.path.basename(expected) == os.path.basename(started) and not os.path.isfile(expected)
 
 
 def _outside(folders: Iterable[str], paths: Set[str]) -> set[str]:

@@ -326,12 +326,16 @@ def _parameter(tokens: list[str]) -> Parameter:
         tokens = tokens[tokens.index("]") + 2 :]
     tokens = [token for token in tokens if token not in ("__grid_constant__", "register")]
     at = next((index for index, token in enumerate(tokens) if token in ("[", "__attribute__")), len(tokens)) - 1
-    if at > 2 and tokens[at] == ")" and "*" in tokens[:at] and tokens[at - 1].isidentifier():  # float (*rows)[4]
-        at -= 1
+    if "(" in tokens[1:at]:
+        opening = tokens.index("(", 1)
+        closing = _closing(tokens, opening)
+        is_declarator = tokens[opening + 1] in ("*", "&") and tokens[closing + 1 : closing + 2] in (["("], ["["])
+        if is_declarator and "<" not in tokens[:opening] and tokens[opening - 1] not in _NOT_NAMES:
+            at = closing - 1  # The name is within the parentheses of float (*rows)[4] and of int (*f)().
     named = (
         at > 0
         and tokens[at].isidentifier()
-        and tokens[at] not in _QUALIFIERS | _TYPE_WORDS
+        and tokens[at] not in _QUALIFIERS | _NOT_FUNCTIONS
         and tokens[at - 1] != "::"
         and not set(tokens[:at]) <= _QUALIFIERS
     )

@@ -31,7 +31,10 @@ def to_json(choice: Choice) -> dict[str, object]:
 def from_json(data: object) -> Choice:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise ValueError("the choice is of another format")
-    return shapes.load(Choice, data)
+    choice = shapes.load(Choice, data)
+    if not (choice.key.isascii() and choice.key.isalnum()):  # It becomes the name of a file.
+        raise ValueError("the choice's key is damaged")
+    return choice
 
 
 def read(settings: Settings, key: str) -> Iterator[Choice]:

@@ -124,7 +124,7 @@ class Manifest(NamedTuple):
     run_paths: tuple[str, ...] = ()  # Where, in `sources`, the libraries of the recipe's run paths are.
     notes: tuple[str, ...] = ()  # What could not be followed.
     outcome: str = "unfinished"  # Or "returned", or "failed".
-    returned: Any = None  # The result as text, or the error.
+    returned: str | None = None  # The result as text, or the error.
 
     def blobs(self) -> Iterator[Blob]:
         yield from filter(
@@ -197,6 +197,8 @@ def _check(manifest: Manifest) -> None:
     )
     require(manifest.recipe and 0 <= manifest.recipe.home < len(manifest.recipe.sources), "it has no recipe")
     require(manifest.recipe and manifest.recipe.backend in languages.backends(), "its back end is unknown")
+    if manifest.outcome == "returned" and manifest.returned is not None and manifest.result.kind != "text":
+        require(_is_number(manifest.returned, manifest.result.kind), "its result is not a number")
     for region in manifest.regions:
         require(
             region.size >= 0 and 0 <= region.remainder < ALIGNMENT and bytes.fromhex(region.fill), "a region is wrong"
@@ -219,6 +221,15 @@ def _check(manifest: Manifest) -> None:
         )
         require(located or item.kind in ("value", "stream"), f"{item.name} is of an unknown kind")
         require((item.kind == "tensor_map") == bool(item.map), f"{item.name} has a wrong tensor map")
+
+
+def _is_number(text: str, kind: str) -> bool:
+    parse = int if kind == "integer" else complex
+    try:
+        parse(text)
+    except ValueError:
+        return kind == "integer" and text in ("True", "False")
+    return True
 
 
 def check_files(folder: str, manifest: Manifest) -> None:

@@ -156,7 +156,7 @@ class _Call:
         strided = {}
         for name in self._pointers:
             tensor = values[name]
-            if tensor is not None and not isinstance(tensor, str) and not tensor.is_contiguous():
+            if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_contiguous():
                 strided[name], values[name] = tensor, tensor.contiguous()
         return strided
 
