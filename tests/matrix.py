@@ -23,7 +23,9 @@ CORNERS = {
     "oldest": Corner("python=3.11 pytorch-cpu=2.6 cuda-nvcc=12.8", "cuda-toolkit[cccl,cudart,nvcc,nvrtc]==12.8.*"),
     "newest-torch": Corner("python=3.13 pytorch-cpu=2.14", "cuda-toolkit[cccl,crt,cudart,nvcc,nvrtc,nvvm]==13.5.*"),
     # conda-forge has no later torch for this Python. The wheels are those of the cuda12 extra.
-    "newest-python": Corner("python=3.14 pytorch-cpu=2.10", "cuda-toolkit[cccl,cudart,nvcc,nvrtc]==12.9.*"),
+    "newest-python": Corner(
+        "python=3.14 pytorch-cpu=2.10 cuda-nvcc=12.9", "cuda-toolkit[cccl,cudart,nvcc,nvrtc]==12.9.*"
+    ),
 }
 TESTS = [
     "tests/test_arguments.py",

@@ -451,7 +451,8 @@ def test_parameters_subclasses_and_inference_tensors_pass(lib):
 def test_a_torch_without_the_dlpack_table_is_still_right():
     code = """
         import torch
-        del torch.Tensor.__dlpack_c_exchange_api__
+        if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+            del torch.Tensor.__dlpack_c_exchange_api__
         f = kj.inline("float first(const float* x) { return *x; }").first
         print(f(torch.nn.Parameter(torch.arange(4.0))[2:]))
         for wrong in torch.ones(4).double(), torch.ones(4)[::2], torch.tensor([1j]).conj().imag, torch.ones(1, device="meta"):
@@ -507,6 +508,7 @@ def test_a_function_that_cannot_be_bound_spares_its_neighbours(lib, name, match)
     assert lib.keep_going(1) == 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="an older torch has no DLPack table")
 def test_no_python_code_runs_in_a_warm_call(lib):
     x, y = ones(), torch.ones(4)
     template = kj.inline("template <class T, int N> int f(T*) { return N; }")

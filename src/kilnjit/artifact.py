@@ -37,8 +37,18 @@ def _entry(data: list[Any]) -> Entry:
     name, overload, symbol, signature, problem = data
     if signature:
         shown, result, types, names = signature
-        signature = Signature(shown, Type(*result), tuple(Type(*type) for type in types), tuple(names))
+        signature = Signature(shown, _type(result), tuple(map(_type, types)), tuple(names))
+        if len(names) != len(types) or not all(isinstance(text, str | None) for text in names):
+            raise ValueError("a signature is damaged")
+    if not (isinstance(name, str) and isinstance(overload, str | None) and isinstance(symbol, str)):
+        raise ValueError("an entry is damaged")
     return Entry(name, overload, symbol, signature, problem)
+
+
+def _type(data: list[Any]) -> Type:
+    if [type(field) for field in data] != [str, str, str, int, int, bool, int]:
+        raise ValueError("a type is damaged")
+    return Type(*data)
 
 
 class Artifact(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 from kilnjit import backends, collecting, counters, log, recipes, settings, supply, templates, threads
 from kilnjit.artifact import Artifact, Entry
-from kilnjit.errors import ArgumentError, NotPrebuiltError, SourceChangedError, ToolchainError, UnboundError
+from kilnjit.errors import ArgumentError, LoadError, NotPrebuiltError, SourceChangedError, ToolchainError, UnboundError
 from kilnjit.languages import LANGUAGES
 from kilnjit.options import Options
 from kilnjit.recipe import Recipe
@@ -129,11 +129,9 @@ class Program:
             except (UnboundError, NotPrebuiltError):
                 if home == homes[-1]:
                     raise
-        entry = next(
-            entry
-            for entry in binary.artifact.report.entries
-            if (entry.name, entry.overload) == (base + arguments, overload)
-        )
+        by_name = {(entry.name, entry.overload): entry for entry in binary.artifact.report.entries}
+        if not (entry := by_name.get((base + arguments, overload))):
+            raise LoadError(f"the stored binary of {binary.recipe.label} is damaged: it does not describe {name}.")
         # An overload that was spelled another way is still one of the plain functions, and shares their state.
         return next(
             (found for found in plain if entry.signature and _types(found[1]) == _types(entry)), (binary, entry)

@@ -187,6 +187,7 @@ def test_each_device_gets_its_context_one_load_and_its_own_target(driver):
         lib.kernel("copy").with_options(arch=90)(on_device(1, device=2), None, 0, grid=1, block=1)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="an older torch for the CPU cannot name a stream")
 def test_torch_tensors_choose_the_device_and_must_agree_on_it(copy, driver):
     x, y, other = (claiming_device(torch.zeros(4), index) for index in (1, 1, 0))
     copy(x, y, 0, grid=1, block=1, stream=0)

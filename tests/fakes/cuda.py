@@ -15,7 +15,7 @@ DEVICES = "90,90,80"
 
 def cuda_include():
     toolkit = next(toolkit for toolkit in toolkits.search(settings.read()) if toolkit.has_header("cuda.h"))
-    return toolkit.includes[0]
+    return next(folder for folder in toolkit.includes if Path(folder, "cuda.h").exists())
 
 
 def build(folder):

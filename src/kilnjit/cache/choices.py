@@ -34,6 +34,8 @@ def from_json(data: object) -> Choice:
     choice = shapes.load(Choice, data)
     if not (choice.key.isascii() and choice.key.isalnum()):  # It becomes the name of a file.
         raise ValueError("the choice's key is damaged")
+    if any("\0" in path for path, _ in choice.files):
+        raise ValueError("a path of the choice is damaged")
     return choice
 
 

@@ -197,6 +197,8 @@ def _check(manifest: Manifest) -> None:
     )
     require(manifest.recipe and 0 <= manifest.recipe.home < len(manifest.recipe.sources), "it has no recipe")
     require(manifest.recipe and manifest.recipe.backend in languages.backends(), "its back end is unknown")
+    for source in manifest.recipe.sources if manifest.recipe else ():
+        require(source.lang in languages.LANGUAGES, "a source's language is unknown")
     if manifest.outcome == "returned" and manifest.returned is not None and manifest.result.kind != "text":
         require(_is_number(manifest.returned, manifest.result.kind), "its result is not a number")
     for region in manifest.regions:

@@ -135,7 +135,7 @@ class Bundle:
         """The artifact, or why there is none."""
         try:
             return self._find(recipe, settings)
-        except (TypeError, ValueError, AttributeError, LookupError):
+        except (TypeError, ValueError, AttributeError, LookupError, struct.error):
             raise self._refusal(f"its entry for {recipe.label} is damaged") from None
 
     def _find(self, recipe: Recipe, settings: Settings) -> Artifact | str:

@@ -16,6 +16,7 @@ from kilnjit.options import Options
 from kilnjit.recipe import LINK_PREFIX, Framework
 
 _TORCH, _PYTHON = f"{LINK_PREFIX}torch", f"{LINK_PREFIX}python"
+_CONDA = f"{LINK_PREFIX}conda"
 _NVCC_FLAGS = [
     *(
         f"-D__CUDA_NO_{what}__"
@@ -34,8 +35,18 @@ def localised(framework: Framework) -> Framework:
         raise ToolchainError(f"this source needs {framework.abi}, but torch is not installed.") from None
 
     build = f"{torch.__version__} ({torch.version.git_version[:12]}, C++11 ABI {torch.compiled_with_cxx11_abi():d})"
-    anchors = (_TORCH, os.path.dirname(torch.__file__)), (_PYTHON, sysconfig.get_path("include", "posix_prefix"))
-    return framework._replace(abi=f"torch {build} on {sys.implementation.cache_tag}{sys.abiflags}", anchors=anchors)
+    abi = f"torch {build} on {sys.implementation.cache_tag}{sys.abiflags}"
+    anchors = {_TORCH: os.path.dirname(torch.__file__), _PYTHON: sysconfig.get_path("include", "posix_prefix")}
+    if folder := _conda_headers():
+        anchors[_CONDA] = folder
+    return framework._replace(abi=abi, anchors=tuple(anchors.items()))
+
+
+def _conda_headers() -> str | None:
+    """conda's torch has pybind11, and some of its own headers, in the environment's include folder."""
+    has_own = os.path.isdir(f"{os.path.dirname(sys.modules['torch'].__file__ or '')}/include/pybind11")
+    is_conda = os.path.isdir(f"{sys.base_prefix}/conda-meta")
+    return f"{sys.base_prefix}/include" if is_conda and not has_own else None
 
 
 def with_torch(options: Options, name: str | None, cuda: bool) -> Options:
@@ -47,7 +58,9 @@ def with_torch(options: Options, name: str | None, cuda: bool) -> Options:
     folder = f"{os.path.dirname(torch.__file__)}/lib"
     libraries = ["c10", "torch_cpu", "torch", *["torch_python"] * bool(name)]
     libraries += (item for item in ("c10_cuda", "torch_cuda") if cuda and os.path.exists(f"{folder}/lib{item}.so"))
-    headers = (f"{_TORCH}/include", f"{_TORCH}/include/torch/csrc/api/include", _PYTHON)
+    headers = [f"{_TORCH}/include", f"{_TORCH}/include/torch/csrc/api/include", _PYTHON]
+    if _conda_headers():
+        headers += _CONDA, f"{_CONDA}/torch/csrc/api/include"
     preprocessor = [word for path in headers for word in ("-isystem", path)]
     preprocessor.append(f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}")
     preprocessor += [f"-DTORCH_EXTENSION_NAME={name}", "-DTORCH_API_INCLUDE_EXTENSION_H"] if name else []

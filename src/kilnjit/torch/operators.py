@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import keyword
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -97,6 +98,7 @@ class _Call:
         self.mutated = [name for name in self._inputs if _is_written(self._types[name])]
         if not (self.mutated or outputs or signature.result.kind not in _NO_RESULT):
             raise self._error("writes through no pointer and returns nothing, so torch.compile would drop its call.")
+        self._dense = sys.modules["torch"].strided
         self._pointers = [name for name in self._inputs if self._types[name].kind == "pointer"]
         known = list(self._inputs)
         self._rules = {}
@@ -156,7 +158,8 @@ class _Call:
         strided = {}
         for name in self._pointers:
             tensor = values[name]
-            if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_contiguous():
+            # A sparse tensor is left for the call to refuse.
+            if getattr(tensor, "layout", None) is self._dense and not tensor.is_contiguous():
                 strided[name], values[name] = tensor, tensor.contiguous()
         return strided
 
