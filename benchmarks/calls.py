@@ -102,11 +102,13 @@ def launch(report: Report) -> None:
     kernel, bare = contenders.kilnjit_kernel(), bare_library()
     function = kj.pointer(bare.load_kernel(kernel.compile().path.read_bytes(), "add_kernel"))
     step = kernel.bind(x, y, out, N, grid=1, block=256, stream=torch.cuda.current_stream())
+    side = torch.cuda.Stream()
     names = {"x": x, "y": y, "out": out, "n": N}
     runs = {
         "cuLaunchKernelEx from C": lambda: bare.launches(function, x, y, out, N, count),
         "kilnjit": loop("f(x, y, out, n, grid=1, block=256)", {"f": kernel, **names}, count),
         "step": loop("step()", {"step": step}, count),
+        "side": loop("f(x, y, out, n, grid=1, block=256, stream=side)", {"f": kernel, "side": side, **names}, count),
     }
     compiled = {
         "tvm-ffi": ("tvm_ffi", contenders.tvm_ffi_kernel),
@@ -128,9 +130,11 @@ def launch(report: Report) -> None:
         runs["Triton"] = loop("f[(1,)](x, y, out, n)", {"f": contenders.triton_kernel(), **names}, count)
     times = interleaved({name: checked(name, run, x, y, out) for name, run in runs.items()}, 3 * ROUNDS)
     ours, bound, floor = times.pop("kilnjit"), times.pop("step"), "cuLaunchKernelEx from C"
+    on_side_stream = times.pop("side")
     for name, seconds in times.items():
         report.ratio("Checked launch", ours, name, seconds, "us", 1.2 if name == floor else 1)
     report.ratio("`step()` with `stream=`", bound, floor, times[floor], "us", 1.08)
+    report.ratio("Launch on a stream that is not current", on_side_stream, floor, times[floor], "us", None)
 
 
 def further_kernel(report: Report) -> None:

@@ -134,4 +134,5 @@ def test_nvcc_takes_a_host_compiler_of_two_words_with_nowhere_to_run_a_script(tm
     (tmp_path / "noexec").mkdir()
     prefix = in_mounts(f"mount -t tmpfs -o noexec none {tmp_path}/noexec")
     code = "print(kj.inline('int f() { return 2; }', 'cuda', arch=90).f())"
-    assert run(code, prefix=prefix, env={"TMPDIR": tmp_path / "noexec", "CXX": "env g++"}) == "2"
+    env = {"TMPDIR": tmp_path / "noexec", "CXX": "env g++", "PYTHONWARNINGS": "error"}
+    assert run(code, prefix=prefix, env=env) == "2"

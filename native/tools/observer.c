@@ -1,7 +1,8 @@
 // A library that is preloaded into compilers. It logs each path that they open or look for, and each program that
 // they start. backends/observation.py reads the log, whose path is in KILNJIT_OBSERVER_LOG.
 //
-// A record is a letter from `enum Event`, the process id, a space, an absolute path and a NUL.
+// A record is a letter from `enum Event`, the process id, a space, an absolute path and a NUL. A program that is
+// sought on PATH has only its name.
 #undef _FORTIFY_SOURCE
 #undef _FILE_OFFSET_BITS
 #define _GNU_SOURCE
@@ -33,11 +34,11 @@ enum Event {
 };
 
 // The function of this name that would have been called without the observer.
-#define NEXT(name)                                                 \
-  ({                                                               \
-    static void* next_##name;                                      \
-    if (!next_##name) next_##name = dlsym(RTLD_NEXT, #name);       \
-    (__typeof__(&name))next_##name;                                \
+#define NEXT(name)                                           \
+  ({                                                         \
+    static void* next_##name;                                \
+    if (!next_##name) next_##name = dlsym(RTLD_NEXT, #name); \
+    (__typeof__(&name))next_##name;                          \
   })
 
 // The path is copied at the first use, because the program may change its environment later.
@@ -73,7 +74,8 @@ static void record_for(long process, enum Event event, int folder, const char* p
   char record[2 * PATH_MAX + 32];
   long size = snprintf(record, sizeof record, "%c%ld ", event, process);
   long base_size = 0;
-  if (path[0] != '/') {
+  const int is_sought_on_path = (event == kExec || event == kSpawned) && !strchr(path, '/');
+  if (path[0] != '/' && !is_sought_on_path) {
     base_size = base_folder(folder, record + size);
     if (base_size > 0) size += base_size;
     record[size++] = '/';
@@ -117,20 +119,20 @@ __attribute__((constructor)) static void record_start(void) {
 
 // Opening files.
 
-#define CREATION_MODE(flags)                                                                     \
-  ({                                                                                             \
-    va_list rest;                                                                                \
-    va_start(rest, flags);                                                                       \
-    const unsigned mode = (flags & (O_CREAT | __O_TMPFILE)) ? va_arg(rest, unsigned) : 0;        \
-    va_end(rest);                                                                                \
-    mode;                                                                                        \
+#define CREATION_MODE(flags)                                                              \
+  ({                                                                                      \
+    va_list rest;                                                                         \
+    va_start(rest, flags);                                                                \
+    const unsigned mode = (flags & (O_CREAT | __O_TMPFILE)) ? va_arg(rest, unsigned) : 0; \
+    va_end(rest);                                                                         \
+    mode;                                                                                 \
   })
 
-#define OPEN(name, parameters, folder, ...)            \
-  int name parameters {                                \
-    const int result = NEXT(name)(__VA_ARGS__);        \
-    record_open(result < 0, flags, folder, path);      \
-    return result;                                     \
+#define OPEN(name, parameters, folder, ...)       \
+  int name parameters {                           \
+    const int result = NEXT(name)(__VA_ARGS__);   \
+    record_open(result < 0, flags, folder, path); \
+    return result;                                \
   }
 
 OPEN(open, (const char* path, int flags, ...), AT_FDCWD, path, flags, CREATION_MODE(flags))
@@ -142,11 +144,11 @@ OPEN(__open64_2, (const char* path, int flags), AT_FDCWD, path, flags)
 OPEN(__openat_2, (int folder, const char* path, int flags), folder, folder, path, flags)
 OPEN(__openat64_2, (int folder, const char* path, int flags), folder, folder, path, flags)
 
-#define OPEN_STREAM(name, parameters, ...)                   \
-  void* name parameters {                                    \
-    void* result = NEXT(name)(__VA_ARGS__);                  \
-    record_open(!result, flags_of(mode), AT_FDCWD, path);    \
-    return result;                                           \
+#define OPEN_STREAM(name, parameters, ...)                \
+  void* name parameters {                                 \
+    void* result = NEXT(name)(__VA_ARGS__);               \
+    record_open(!result, flags_of(mode), AT_FDCWD, path); \
+    return result;                                        \
   }
 
 OPEN_STREAM(fopen, (const char* path, const char* mode), path, mode)
@@ -162,11 +164,11 @@ void* opendir(const char* path) {
 
 // Looking for files, and changing them without opening them.
 
-#define WATCH(name, event, parameters, folder, ...)        \
-  int name parameters {                                    \
-    const int result = NEXT(name)(__VA_ARGS__);            \
-    record_outcome(result < 0, event, folder, path);       \
-    return result;                                         \
+#define WATCH(name, event, parameters, folder, ...)  \
+  int name parameters {                              \
+    const int result = NEXT(name)(__VA_ARGS__);      \
+    record_outcome(result < 0, event, folder, path); \
+    return result;                                   \
   }
 
 WATCH(stat, kFound, (const char* path, void* status), AT_FDCWD, path, status)
@@ -197,15 +199,15 @@ static int stat_by_kernel(int folder, const char* path, void* status, int flags)
   return result;
 }
 
-#define OLD_STAT(name, flags)                                \
-  int name(int version, const char* path, void* status) {    \
-    (void)version;                                           \
-    return stat_by_kernel(AT_FDCWD, path, status, flags);    \
+#define OLD_STAT(name, flags)                             \
+  int name(int version, const char* path, void* status) { \
+    (void)version;                                        \
+    return stat_by_kernel(AT_FDCWD, path, status, flags); \
   }
-#define OLD_STAT_AT(name)                                                            \
-  int name(int version, int folder, const char* path, void* status, int flags) {     \
-    (void)version;                                                                   \
-    return stat_by_kernel(folder, path, status, flags);                              \
+#define OLD_STAT_AT(name)                                                        \
+  int name(int version, int folder, const char* path, void* status, int flags) { \
+    (void)version;                                                               \
+    return stat_by_kernel(folder, path, status, flags);                          \
   }
 
 OLD_STAT(__xstat, 0)
@@ -223,12 +225,12 @@ char* realpath(const char* path, char* resolved) {
 
 // Starting programs. One that then logs no kStarted is static, or has lost the observer, and works unseen.
 
-#define EXEC(name, parameters, ...)                \
-  int name parameters {                            \
-    record(kExec, AT_FDCWD, path);                 \
-    const int result = NEXT(name)(__VA_ARGS__);    \
-    record(kExecFailed, AT_FDCWD, path);           \
-    return result;                                 \
+#define EXEC(name, parameters, ...)             \
+  int name parameters {                         \
+    record(kExec, AT_FDCWD, path);              \
+    const int result = NEXT(name)(__VA_ARGS__); \
+    record(kExecFailed, AT_FDCWD, path);        \
+    return result;                              \
   }
 
 EXEC(execv, (const char* path, char* const* arguments), path, arguments)

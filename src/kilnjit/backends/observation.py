@@ -186,10 +186,8 @@ class Observer:
 
 
 def _is_program(expected: str, started: str) -> bool:
-    """A bare name that was sought on PATH is logged as a path in the working folder, which has no such file."""
-    if expected == started:
-        return True
-    return os.path.basename(expected) == os.path.basename(started) and not os.path.isfile(expected)
+    """`expected` is a path, or a name that was sought on PATH."""
+    return expected in (started, os.path.basename(started))
 
 
 def _outside(folders: Iterable[str], paths: Set[str]) -> set[str]:

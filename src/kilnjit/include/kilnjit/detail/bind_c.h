@@ -25,11 +25,12 @@ struct kilnjit_record {
 #define KILNJIT_OR_ZERO(call) __builtin_choose_expr(KILNJIT_IS_VOID(call), 0, call)
 
 /* The numbers are those of KjCategory in bind.h. */
-#define KILNJIT_NUMBERS(each)                                                                              \
-  each(_Bool, 2) each(signed char, 3) each(short, 3) each(int, 3) each(long, 3) each(long long, 3)         \
-  each(unsigned char, 4) each(unsigned short, 4) each(unsigned, 4) each(unsigned long, 4)                  \
-  each(unsigned long long, 4) each(char, (char)-1 < 0 ? 5 : 10) each(float, 6) each(double, 6)             \
-  each(long double, 6) each(float _Complex, 9) each(double _Complex, 9) KILNJIT_HALF(each) KILNJIT_QUAD(each)
+#define KILNJIT_NUMBERS(each)                                                                          \
+  each(_Bool, 2) each(signed char, 3) each(short, 3) each(int, 3) each(long, 3) each(long long, 3)     \
+      each(unsigned char, 4) each(unsigned short, 4) each(unsigned, 4) each(unsigned long, 4)          \
+          each(unsigned long long, 4) each(char, (char)-1 < 0 ? 5 : 10) each(float, 6) each(double, 6) \
+              each(long double, 6) each(float _Complex, 9) each(double _Complex, 9) KILNJIT_HALF(each) \
+                  KILNJIT_QUAD(each)
 #ifdef __FLT16_MAX__
 #define KILNJIT_HALF(each) each(_Float16, 6)
 #else
@@ -42,7 +43,9 @@ struct kilnjit_record {
 #define KILNJIT_QUAD(each)
 #endif
 
-#define KILNJIT_ON(type, answer) type: answer, type*: answer, const type*: answer, volatile type*: answer, const volatile type*: answer,
+#define KILNJIT_ON(type, answer) \
+  type:                          \
+  answer, type* : answer, const type* : answer, volatile type* : answer, const volatile type* : answer,
 #define KILNJIT_SIZE_ON(type, category) KILNJIT_ON(type, sizeof(type))
 #define KILNJIT_ALIGN_ON(type, category) KILNJIT_ON(type, __alignof__(type))
 
@@ -52,33 +55,39 @@ struct kilnjit_record {
 #define KILNJIT_AS_POINTER(type) __builtin_choose_expr(KILNJIT_IS_POINTER(type), KILNJIT_VALUE(type), (void*)16)
 
 /* Only for a function do the pointer and what it points to declare the same parameter. */
-#define KILNJIT_TARGET(type) \
-  __typeof__(*__builtin_choose_expr(__builtin_types_compatible_p(__typeof__(*KILNJIT_AS_POINTER(type)), void), (char*)16, KILNJIT_AS_POINTER(type)))
+#define KILNJIT_TARGET(type)                                                                                   \
+  __typeof__(*__builtin_choose_expr(__builtin_types_compatible_p(__typeof__(*KILNJIT_AS_POINTER(type)), void), \
+                                    (char*)16, KILNJIT_AS_POINTER(type)))
 #define KILNJIT_IS_FUNCTION_POINTER(type) \
   (KILNJIT_IS_POINTER(type) && __builtin_types_compatible_p(void(KILNJIT_TARGET(type)), void(type)))
 
-#define KILNJIT_RECORD(type, is_void, text)                                                                  \
-  {KILNJIT_IS_POINTER(type) ? 2 : 0,                                                                         \
-   is_void ? 1 : KILNJIT_IS_FUNCTION_POINTER(type) ? 12                                                      \
-           : _Generic(KILNJIT_VALUE(type), KILNJIT_NUMBERS(KILNJIT_ON) void*: 1, const void*: 1,             \
-                      default: KILNJIT_IS_POINTER(type) || KILNJIT_IS_STRUCT(type) ? 7 : 0),                 \
-   _Generic(1 ? KILNJIT_AS_POINTER(type) : (void*)16, const void*: 1, const volatile void*: 1, default: 0),  \
-   0,                                                                                                        \
-   _Generic(KILNJIT_VALUE(type), KILNJIT_NUMBERS(KILNJIT_SIZE_ON) default: KILNJIT_IS_POINTER(type) ? 0 : sizeof(type)), \
-   _Generic(KILNJIT_VALUE(type), KILNJIT_NUMBERS(KILNJIT_ALIGN_ON) default: KILNJIT_IS_POINTER(type) ? 0 : __alignof__(type)), \
-   text}
+#define KILNJIT_RECORD(type, is_void, text)                                                                            \
+  {                                                                                                                    \
+    KILNJIT_IS_POINTER(type) ? 2 : 0,                                                                                  \
+        is_void ? 1                                                                                                    \
+        : KILNJIT_IS_FUNCTION_POINTER(type)                                                                            \
+            ? 12                                                                                                       \
+            : _Generic(KILNJIT_VALUE(type), KILNJIT_NUMBERS(KILNJIT_ON) void* : 1, const void* : 1, default            \
+                       : KILNJIT_IS_POINTER(type) || KILNJIT_IS_STRUCT(type) ? 7 : 0),                                 \
+        _Generic(1 ? KILNJIT_AS_POINTER(type) : (void*)16, const void* : 1, const volatile void* : 1, default : 0), 0, \
+        _Generic(KILNJIT_VALUE(type), KILNJIT_NUMBERS(KILNJIT_SIZE_ON) default                                         \
+                 : KILNJIT_IS_POINTER(type) ? 0 : sizeof(type)),                                                       \
+        _Generic(KILNJIT_VALUE(type), KILNJIT_NUMBERS(KILNJIT_ALIGN_ON) default                                        \
+                 : KILNJIT_IS_POINTER(type) ? 0 : __alignof__(type)),                                                  \
+        text                                                                                                           \
+  }
 
 /* `types` and `args` are parenthesised lists; `args` reads kj_args. The rest are the parameters' records. */
-#define KILNJIT_BIND(id, name, result_text, types, args, ...)                                                \
-  extern void** kj_args;                                                                                     \
-  _Static_assert(__builtin_types_compatible_p(__typeof__(name), __typeof__((name)args) types),               \
-                 "its parameter list cannot be read");                                                       \
-  typedef __typeof__(KILNJIT_OR_ZERO((name)args)) kilnjit_result_##id;                                       \
-  static void kilnjit_call_##id(void** kj_args, void* kj_result) {                                           \
-    (void)kj_args, (void)kj_result;                                                                          \
-    __builtin_choose_expr(KILNJIT_IS_VOID((name)args), (kilnjit_callee_##id)args,                            \
-                          *(kilnjit_result_##id*)kj_result = KILNJIT_OR_ZERO((kilnjit_callee_##id)args));    \
-  }                                                                                                          \
-  KILNJIT_EXPORT void (*kilnjit_entry_##id)(void**, void*) = kilnjit_call_##id;                              \
-  KILNJIT_EXPORT struct kilnjit_record kilnjit_table_##id[] = {                                              \
+#define KILNJIT_BIND(id, name, result_text, types, args, ...)                                             \
+  extern void** kj_args;                                                                                  \
+  _Static_assert(__builtin_types_compatible_p(__typeof__(name), __typeof__((name)args) types),            \
+                 "its parameter list cannot be read");                                                    \
+  typedef __typeof__(KILNJIT_OR_ZERO((name)args)) kilnjit_result_##id;                                    \
+  static void kilnjit_call_##id(void** kj_args, void* kj_result) {                                        \
+    (void)kj_args, (void)kj_result;                                                                       \
+    __builtin_choose_expr(KILNJIT_IS_VOID((name)args), (kilnjit_callee_##id)args,                         \
+                          *(kilnjit_result_##id*)kj_result = KILNJIT_OR_ZERO((kilnjit_callee_##id)args)); \
+  }                                                                                                       \
+  KILNJIT_EXPORT void (*kilnjit_entry_##id)(void**, void*) = kilnjit_call_##id;                           \
+  KILNJIT_EXPORT struct kilnjit_record kilnjit_table_##id[] = {                                           \
       KILNJIT_RECORD(kilnjit_result_##id, KILNJIT_IS_VOID((name)args), result_text), __VA_ARGS__};
