@@ -10,7 +10,7 @@ from kilnjit import threads
 
 MAGIC = b"\x7fELF\x02\x01"
 _SYMTAB, _RELA, _DYNAMIC, _NOBITS, _REL, _DYNSYM = 2, 4, 6, 8, 9, 11
-_NEEDED = 1
+_NEEDED, _RPATH, _RUNPATH = 1, 15, 29
 OBJECT, FUNCTION, THREAD_LOCAL = 1, 2, 6
 GLOBAL = 1
 
@@ -74,10 +74,17 @@ class Elf:
 
     def needed(self) -> Iterator[str]:
         """The names of the shared libraries that it is linked with."""
+        return self._dynamic_strings((_NEEDED,))
+
+    def run_paths(self) -> list[str]:
+        """The folders in which the loader looks for those libraries."""
+        return [folder for text in self._dynamic_strings((_RPATH, _RUNPATH)) for folder in text.split(":")]
+
+    def _dynamic_strings(self, tags: tuple[int, ...]) -> Iterator[str]:
         for section in self.sections:
             if section.type == _DYNAMIC:
                 for tag, value in struct.iter_unpack("<QQ", self.content(section)):
-                    if tag == _NEEDED:
+                    if tag in tags:
                         yield self._string(self.sections[section.link].offset + value)
 
     def value(self, symbol: Symbol) -> bytes:

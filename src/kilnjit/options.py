@@ -137,7 +137,7 @@ def _flags(name: str, value: object) -> tuple[flag_rules.Word, ...]:
     items = [item for item in _items(name, value) if item]
     for item in items:
         # A compiler takes all of such an item as one macro or one path, and does not complain.
-        if re.match(r"-[DUIL](\s|.*\s--?[A-Za-z])|-i(system|quote).*\s--?[A-Za-z]", item):
+        if '"' not in item and re.match(r"-[DUIL](\s|.*\s--?[A-Za-z])|-i(system|quote).*\s--?[A-Za-z]", item):
             log.warn(
                 f"{name} has {item!r}, which the compiler takes as one flag. If it is more, give {item.split()!r}."
             )
@@ -206,7 +206,7 @@ def _switch_or_path(name: str, value: object) -> bool | str:
 def _timeout(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
         raise _refuse(name, "a positive number of seconds", value)
-    return float(value)
+    return float(min(value, 1e18))  # A larger int may not fit a float.
 
 
 _READERS: dict[str, Callable[[str, object], object]] = {

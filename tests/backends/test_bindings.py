@@ -52,6 +52,9 @@ def test_each_load_has_its_own_globals(options):
         (f"#define NEW\n#ifndef NEW\n{DECOY}\n#else\n#define MAKE {REAL}\nMAKE\n#endif", "sub"),
         (f"{DECOY}\n{REAL.replace('sub', 'other')}\n#define sub other", "sub"),
         (f"#define MAKE {REAL}\nMAKE;\ntypedef long T; int sub(T a, T b) {{ return 0; }}", "sub(int, int)"),
+        (f"namespace x::S {{ {DECOY} }} struct S {{ static {REAL} }};", "S::sub"),
+        (f"namespace old::api {{ {DECOY} }} namespace v2 {{ {REAL} }} namespace api = v2;", "api::sub"),
+        (f"#define MAKE(x) int s##x(long b, long a) {{ return a - b; }}\nMAKE(ub)\n{DECOY}", "sub(long, long)"),
     ],
 )
 def test_names_are_never_those_of_another_function(source, name):
@@ -140,6 +143,7 @@ def test_an_object_can_be_made_in_bytes_and_atomics_take_numbers():
         int bump(std::atomic<int>* n) { return ++*n; }
     """)
     assert (lib.make(bytearray(4)), lib.bump(np.ones(1, "int32"))) == (3, 2)
+    assert lib.make(np.zeros(1, "int32")) == 3  # A destructor alone does not make it refuse numbers.
 
 
 @pytest.mark.parametrize(
@@ -168,6 +172,14 @@ def test_a_second_library_of_one_name_is_refused_unless_it_is_the_same(project):
     assert shared_library(project / "copy", "twin", 1)() == 1
     with pytest.raises(kj.LoadError, match=r"linked with .*2/libtwin.so, but .* loaded .*1/libtwin.so"):
         shared_library(project / "2", "twin", 2)()
+
+
+def test_a_run_path_in_the_users_own_flags_is_checked_too(project):
+    assert shared_library(project / "1", "own", 1)() == 1
+    shared_library(project / "2", "own", 2)
+    flags = [f"-Wl,-L{project}/2", f"-Wl,-rpath,{project}/2", "-lown"]
+    with pytest.raises(kj.LoadError, match=r"linked with .*2/libown.so"):
+        kj.inline('extern "C" int g(); int f() { return g(); }', link_flags=flags).f()
 
 
 def test_a_library_that_was_rebuilt_since_it_was_loaded_is_refused(project):

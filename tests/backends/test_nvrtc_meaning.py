@@ -78,6 +78,8 @@ def built(head, compiler="auto", **options):
         "#if __has_include(<vector>)\n#define V 2\n#else\n#define V 1\n#endif",
         "#include <cmath>\n#ifdef M_PIl\n#define V 2\n#else\n#define V 1\n#endif",
         "#include <cstdint>\n#define V sizeof(uint_fast32_t)",
+        "#define V sizeof(pow(1.5f, 2))",
+        "#include <functional>\n#define V sizeof(std::tuple<char, char, int>)",
         "struct __attribute__((packed)) S { char a; int b; };\n#define V sizeof(S)",
         "#pragma pack(1)\nstruct S { char a; int b; };\n#pragma pack()\n#define V sizeof(S)",
         "struct S { char a : 3; int b : 9; long c; };\n#define V sizeof(S)",
@@ -85,6 +87,12 @@ def built(head, compiler="auto", **options):
 )
 def test_auto_gives_what_nvcc_gives(head):
     assert built(head)[0] == built(head, "nvcc")[0]
+
+
+@needs_nvcc
+def test_a_macro_that_only_nvrtc_defines_counts_too():
+    head = "#ifdef __USE_FAST_MATH__\n#define V 2\n#else\n#define V 1\n#endif"
+    assert built(head, fast_math=True) == built(head, "nvcc", fast_math=True)
 
 
 @needs_nvcc

@@ -81,6 +81,22 @@ def test_a_file_that_a_wrapper_reads_counts(project, cache):
         assert [result("int f() { return V; }", compiler=wrapper) for _ in range(2)] == [(False, value), (True, value)]
 
 
+@pytest.mark.parametrize("compiler", HOST_COMPILERS)
+@pytest.mark.parametrize("flag", ["-I{project}/{n}", "-DV={n}/1", "-Wl,--defsym=g=g{n}"])
+@pytest.mark.parametrize("in_script", [False, True])
+def test_any_flag_of_cxx_or_of_a_wrapper_counts(project, cache, monkeypatch, compiler, flag, in_script):
+    source = 'extern "C" int g1() { return 1; } extern "C" int g2() { return 2; }\n' + CALLS_G
+    if "defsym" not in flag:
+        source = "#ifndef V\n#include <v.h>\n#endif\nint f() { return V; }"
+    wrapper = script(project / "cxx", f'exec {compiler} $extra "$@"')
+    for n in (1, 2):
+        write(project, {f"{n}/v.h": f"#define V {n}"})
+        extra = flag.format(project=project, n=n)
+        monkeypatch.setenv("extra", extra)
+        monkeypatch.setenv("CXX", str(wrapper) if in_script else f"{compiler} {extra}")
+        assert [result(source) for _ in range(2)] == [(False, n), (True, n)]
+
+
 @pytest.mark.parametrize("front", [pytest.param(name, marks=needs(name)) for name in ("ccache", "sccache")])
 def test_a_compiler_cache_in_front_changes_nothing(project, tmp_path, cache, monkeypatch, front):
     for name, value in {"CXX": f"{front} g++", "CCACHE_DIR": tmp_path / "c", "SCCACHE_DIR": tmp_path / "s"}.items():

@@ -1,6 +1,7 @@
 """`tune`, on host functions that sleep for as long as their candidate says."""
 
 import json
+import sys
 import threading
 
 import numpy as np
@@ -192,6 +193,7 @@ def test_text_and_real_arguments_are_in_the_key(cache):
     fill, x = kj.inline(FILL).fill, np.zeros(1, "float32")
     calls = [("a", 0.5), ("b", 0.5), (b"a", 0.5), (b"b", 0.5), ("a", 0.25), ("a", np.float32(0.5))]
     assert [tuned(fill, x, *rest)[1] for rest in calls] == [False] * 5 + [True]
+    assert not tuned(fill, x, "a", 0.5 + 1e-12)[1]
 
 
 def test_options_outside_the_recipe_are_in_the_key(cache):
@@ -231,6 +233,44 @@ def test_the_objects_and_arrays_of_a_reference_are_in_the_key(cache, make):
         (2, False),
         (1, True),
     ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "class C:\n    w = [VALUE]\ndef reference(x): return C.w[0]",
+        "class C:\n    w = np.full(1, VALUE)\ndef reference(x): return C.w[0]",
+        "class C:\n    @functools.cached_property\n    def w(self): return VALUE\ndef reference(x): return C().w",
+        "class C:\n    @staticmethod\n    @functools.cache\n    def w(): return VALUE\ndef reference(x): return C.w()",
+        "class E(enum.Enum):\n    A = 0\n    def w(self): return VALUE\ndef reference(x, e=E.A): return e.w()",
+        "class P(typing.NamedTuple):\n    def w(self): return VALUE\ndef reference(x, p=P()): return p.w()",
+        "def reference(x): return reference.w\nreference.w = VALUE",
+        "w = np.vectorize(lambda v: VALUE)\ndef reference(x): return w(x)",
+        "sibling.K = VALUE\ndef reference(x): return sibling.w()",
+        "sibling.K = VALUE\nw = sibling.w\ndef reference(x): return w()",
+    ],
+)
+def test_a_references_state_has_all_that_it_reaches_in_the_users_modules(project, monkeypatch, text):
+    write(project, {"sibling.py": "def w(): return K"})
+    monkeypatch.syspath_prepend(project)
+    monkeypatch.delitem(sys.modules, "sibling", raising=False)
+
+    def identity(value):
+        imports = "import enum, functools, typing, sibling, numpy as np\n"
+        exec(imports + text.replace("VALUE", value), module := {"__name__": "users"})
+        found = references.Reference(module["reference"], ())
+        assert not found.unreadable
+        return json.dumps([found.code, found.state])
+
+    assert identity("1") == identity("1") != identity("2")
+
+
+@pytest.mark.parametrize(
+    ("line", "is_unreadable"), [("import tests", True), ("from . import a", True), ("import numpy", False)]
+)
+def test_a_reference_that_imports_the_users_code_cannot_be_compared(line, is_unreadable):
+    exec(f"def reference(x):\n    {line}", module := {"__name__": "users"})
+    assert bool(references.Reference(module["reference"], ()).unreadable) == is_unreadable
 
 
 def test_a_choice_is_not_stored_if_its_reference_cannot_be_compared(cache):

@@ -318,6 +318,7 @@ def test_a_bundle_misses_where_the_environment_leads_to_other_code(bundled, proj
     assert "other/more.h changed" in bundled(CPATH="other")
     assert "shadow/stdlib.h was on the search path" in bundled(CPATH="path:shadow")
     assert "CXX had the flags -DMORE=1" in bundled(CXX="g++ -DMORE=1")
+    assert "CXX had the flags -D MORE=1" in bundled(CXX="g++ -D MORE=1")
 
 
 def test_a_bundle_misses_if_a_folder_has_gone_and_another_has_its_header(bundled, project):
@@ -334,3 +335,12 @@ def test_a_bundle_misses_if_library_path_leads_to_another_archive(project, cache
     run(code, env={"LIBRARY_PATH": project / "1", "KILNJIT_RECORD": project / "run.jsonl"})
     cli("bundle", project / "run.jsonl", "-o", project / "k.kjb", env={"LIBRARY_PATH": project / "1"})
     assert run(code, env={"LIBRARY_PATH": project / "2", "KILNJIT_BUNDLE": project / "k.kjb"}) == "2"
+
+
+def test_a_bundle_misses_if_a_shared_library_appears_beside_its_archive(project, cache):
+    archive(project, 1)
+    code = f"print(kj.inline({CALLS_G!r}, libraries=['given'], link_flags=['-L{project}']).f())"
+    run(code, env={"KILNJIT_RECORD": project / "run.jsonl"})
+    cli("bundle", project / "run.jsonl", "-o", project / "k.kjb")
+    kj.build(write(project, {"g.c": "int g(void) { return 2; }"}), kind="shared", output=project / "libgiven.so")
+    assert run(code, env={"KILNJIT_BUNDLE": project / "k.kjb"}) == "2"

@@ -17,6 +17,7 @@ from kilnjit.backends.workspace import Texts
 from kilnjit.signature import Type
 
 _FEW_NAMES = 16
+_PLAIN_SIZES = {"short": 2, "int": 4, "unsigned": 4, "long": 8, "long long": 8, "float": 4, "double": 8}
 
 
 class Found(NamedTuple):
@@ -25,6 +26,7 @@ class Found(NamedTuple):
     declarations: list[scan.Declaration]
     is_macro: bool = False
     is_unread: bool = False  # It also occurs where the scan cannot tell whether a function is declared.
+    other_scopes: frozenset[str] = frozenset()  # The classes and namespace aliases of the files that mention it.
 
 
 def _last_name(name: str) -> str:
@@ -42,18 +44,21 @@ def _search(names: frozenset[str], texts: Texts, asked: bool) -> dict[str, Found
     declarations: dict[str, list[scan.Declaration]] = {name: [] for name in names}
     macros: set[str] = set()
     unread: set[str] = set()
+    scopes: set[str] = set()
     for index, text in enumerate(texts.read()):
         if len(names) <= _FEW_NAMES and not any(_mentions(text, name) for name in names):
             continue
         outline = scan.outline(text)
         macros |= outline.macros & names
         unread |= outline.unread & names
+        scopes |= outline.other_scopes
         for item in outline.declarations:
             # Plain functions are bound under their own #if lines, so the compiler has shown that this one is left out.
             is_dead = asked and index < len(texts.sources) and item.defined and not (item.template or item.certain)
             if not is_dead and _last_name(item.name) in names:
                 declarations[_last_name(item.name)].append(item)
-    return {name: Found(declarations[name], name in macros, name in unread) for name in names}
+    other_scopes = frozenset(scopes)
+    return {name: Found(declarations[name], name in macros, name in unread, other_scopes) for name in names}
 
 
 def _mentions(text: bytes, name: str) -> bool:
@@ -67,6 +72,8 @@ def parameters(entry: Entry, types: Sequence[Type], found: dict[str, Found]) -> 
     if mentions.is_macro:
         return None
     namesakes = [item for item in mentions.declarations if f"::{item.name}".endswith(f"::{name}")]
+    if "::" in name and name.partition("::")[0] in mentions.other_scopes:  # Then S::f does not mean outer::S::f.
+        namesakes = [item for item in namesakes if item.name == name]
     is_variant = "<" in entry.name
     fitting = [item for item in namesakes if item.template == is_variant and _fits(item.parameters, types)]
     if entry.overload is not None:
@@ -98,6 +105,8 @@ def _fits(written: Sequence[scan.Parameter], types: Sequence[Type]) -> bool:
     for parameter, type in zip(written, types, strict=True):
         words = set(re.findall(r"\w+|\S", parameter.type)) - {"const", "volatile"}
         if parameter.type.endswith("*") and type.kind in ("integer", "real", "complex", "record"):
+            return False
+        if _PLAIN_SIZES.get(parameter.type.removeprefix("const ").removesuffix("*"), type.size) != type.size:
             return False
         if words and words <= {"float", "double"} and type.kind != "real":
             return False

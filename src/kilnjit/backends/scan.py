@@ -90,13 +90,15 @@ class Outline(NamedTuple):
     declarations: tuple[Declaration, ...]  # The functions at namespace scope.
     macros: frozenset[str]
     unread: frozenset[str]  # Names that a macro or a `using` may declare a function by.
+    other_scopes: frozenset[str]  # Its classes and namespace aliases, whose functions are not listed under them.
 
 
 @functools.lru_cache(maxsize=32)
 def outline(source: bytes) -> Outline:
     scanner = _Scanner(code_of(source))
     found = tuple(scanner.run())
-    return Outline(found, frozenset(scanner.macros), frozenset(scanner.unread))
+    aliases = re.findall(r"\bnamespace\s+(\w+)\s*=", scanner.code)
+    return Outline(found, frozenset(scanner.macros), frozenset(scanner.unread), frozenset({*scanner.classes, *aliases}))
 
 
 def declarations(source: bytes) -> tuple[Declaration, ...]:

@@ -58,7 +58,8 @@ class Workspace:
                 os.makedirs(self.path, 0o700)
                 log.say(f"the intermediate files of {self.recipe.label} are in {self.path}")
         except OSError as error:
-            raise CompileError(f"there is no folder to build in: {error}. Set TMPDIR to a writable one.") from None
+            setting = "keep=" if keep else "TMPDIR"
+            raise CompileError(f"there is no folder to build in: {error}. Set {setting} to a writable one.") from None
         try:
             self.furnish(self.path)
             self._observer = Observer(self.path)

@@ -7,13 +7,16 @@ import dis
 import enum
 import functools
 import hashlib
+import importlib.util
 import numbers
+import os
 import sys
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kilnjit.callables import Function, Kernel
+from kilnjit.captures.tuning_keys import base_folder
 from kilnjit.library import Library
 from kilnjit.program import Program
 from kilnjit.recipe import digest
@@ -44,6 +47,8 @@ class Reference:
                 self.state.append(state)
 
     def _describe(self, item: Any) -> object:
+        if isinstance(item, enum.Enum | tuple) and type(item) is not tuple:  # Its class may have methods.
+            self._note_object(type(item))
         if isinstance(item, _PLAIN):
             return repr(item)
         if isinstance(item, set | frozenset):
@@ -76,8 +81,18 @@ class Reference:
             self._home = package if self._home is None else self._home
             yield item.__code__
             if package == self._home:  # Another library's variables may differ in each process.
-                yield from (item.__defaults__, item.__kwdefaults__, *_held(item))
-                yield from map(item.__globals__.get, _globals(item.__code__))
+                yield from _variables(item)
+            if _is_users(item, self._home):
+                self._note_surroundings(item, with_variables=package != self._home)
+
+    def _note_surroundings(self, function: types.FunctionType, with_variables: bool) -> None:
+        """What a function of the user's depends on, besides what `code` describes."""
+        attributes = [pair for pair in vars(function).items() if pair[0] != "__wrapped__"]
+        if rest := (*attributes, *(_variables(function) if with_variables else ())):
+            self._note_object(rest)
+        for name, is_relative in _imports(function.__code__):
+            if is_relative or _is_users_package(name.partition(".")[0], self._home):
+                self.unreadable = f"module that it imports while it runs ({name or '.'})"
 
     def _note_object(self, item: object) -> None:
         if id(item) not in self._seen and id(item) not in self._arguments:
@@ -86,20 +101,23 @@ class Reference:
 
     def _state_of(self, item: Any) -> object:
         """None for what its name describes well enough, such as another library's function or module."""
+        if isinstance(item, tuple):
+            return self._describe(item)
         if isinstance(item, Function | Kernel | Library):
             program = item._Library__program if isinstance(item, Library) else item._program
             assert isinstance(program, Program)
             self.programs.append(program)
-            options = program.options
-            words = [word.text for word in (*options.flags, *options.host_flags, *options.link_flags)]
-            return [[*map(digest, program.sources.peek())], options.defines, words, options.std, options.fast_math]
+            return _facts_of(program)
         if isinstance(item, types.MethodType | types.BuiltinMethodType):
             self._note_object(item.__self__)
             return None
         if isinstance(item, types.ModuleType | type):
             return self._members_of(item) if _is_users(item, self._home) else None
-        if item is None or dtype_name(item) or _is_wrapper(item) or (callable(item) and hasattr(item, "__name__")):
+        if item is None or dtype_name(item) or _is_wrapper(item):
             return None
+        if callable(item) and hasattr(item, "__name__"):  # It may hold a function of the user's, as np.vectorize does.
+            held = [value for value in getattr(item, "__dict__", {}).values() if isinstance(value, types.FunctionType)]
+            return [self._describe(function) for function in held if _is_users(function, self._home)] or None
         if (content := _content_of(item)) is not None:
             return [
                 repr(getattr(item, "dtype", "")),
@@ -115,20 +133,35 @@ class Reference:
         return self._describe([[*part] if isinstance(part, Iterator) else part for part in state])
 
     def _members_of(self, holder: object) -> object:
-        """A class's methods, or those members of a module that the code names."""
-        members = vars(holder).items()
-        if isinstance(holder, type):
-            for base in holder.__bases__:
-                self._note_object(base)
-            members = [(name, getattr(member, "__func__", getattr(member, "fget", member))) for name, member in members]  # type: ignore[assignment]
-            chosen = [
-                pair
-                for pair in members
-                if isinstance(pair[1], types.FunctionType | _PLAIN) and pair[0] != "__firstlineno__"
-            ]
-        else:
-            chosen = [pair for pair in members if pair[0] in self._attributes]
-        return [self._describe(pair) for pair in chosen]
+        """A class's methods and attributes, or those members of a module that the code names."""
+        if not isinstance(holder, type):
+            return [self._describe(pair) for pair in vars(holder).items() if pair[0] in self._attributes]
+        for base in holder.__bases__:
+            self._note_object(base)
+        described = []
+        for name, member in list(vars(holder).items()):
+            member = _behind_descriptor(member)
+            is_pythons_own = name == "_abc_impl" or (name.startswith("__") and name.endswith("__"))
+            if isinstance(member, types.FunctionType) or not is_pythons_own:
+                described.append(self._describe((name, member)))
+        return described
+
+
+def _behind_descriptor(member: Any) -> object:
+    if isinstance(member, staticmethod | classmethod):
+        return member.__func__
+    if isinstance(member, functools.cached_property):
+        return member.func
+    return member.fget if isinstance(member, property) else member
+
+
+def _facts_of(program: Program) -> object:
+    """Its sources and options. Paths are relative to the sources, so that a project can move."""
+    options, base = program.options, base_folder(program)
+    words = (*options.flags, *options.host_flags, *options.link_flags, *options.libraries)
+    paths = [os.path.relpath(path, base) for path in (*options.include_dirs, *(word.path for word in words)) if path]
+    sources = [*map(digest, program.sources.peek())]
+    return [sources, options.defines, [word.text for word in words], paths, options.std, options.fast_math]
 
 
 def _is_wrapper(item: object) -> bool:
@@ -136,12 +169,21 @@ def _is_wrapper(item: object) -> bool:
 
 
 def _is_users(item: Any, home: str | None) -> bool:
-    """Whether a module or class is of the reference's own package, or else of no installed one."""
-    name = item.__module__ if isinstance(item, type) else item.__name__
-    package = name.partition(".")[0]
-    path = getattr(sys.modules.get(name), "__file__", None) or ""
-    is_installed = package in (*sys.stdlib_module_names, "kilnjit") or "-packages/" in path or not path
-    return package in (home, "__main__") or not is_installed
+    """Whether a module, class or function is of the reference's own package, or else of no installed one."""
+    name = item.__name__ if isinstance(item, types.ModuleType) else item.__module__ or ""
+    return _is_users_package(name.partition(".")[0], home)
+
+
+def _is_users_package(package: str, home: str | None) -> bool:
+    if package in (home, "__main__"):
+        return True
+    if not package or package in (*sys.stdlib_module_names, "kilnjit"):
+        return False
+    spec = (
+        getattr(sys.modules[package], "__spec__", None) if package in sys.modules else importlib.util.find_spec(package)
+    )
+    places = [spec.origin] if spec and spec.has_location else (spec and spec.submodule_search_locations) or []
+    return any("-packages/" not in str(place) for place in places)
 
 
 def _content_of(item: Any) -> bytes | None:
@@ -149,9 +191,24 @@ def _content_of(item: Any) -> bytes | None:
     if hasattr(type(item), "untyped_storage"):
         flat = item.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1)
         return bytes(flat.view(sys.modules["torch"].uint8).numpy().tobytes())
-    if hasattr(type(item), "tobytes"):
+    if hasattr(type(item), "tobytes") and hasattr(item, "itemsize"):
         return bytes(item.tobytes())
     return bytes(item) if isinstance(item, bytearray) else None
+
+
+def _variables(function: types.FunctionType) -> Iterator[object]:
+    yield from (function.__defaults__, function.__kwdefaults__, *_held(function))
+    yield from map(function.__globals__.get, _globals(function.__code__))
+
+
+def _imports(code: types.CodeType) -> Iterator[tuple[str, bool]]:
+    """Each module that the code imports, and whether the import is relative."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for index, step in enumerate(steps):
+        if step.opname == "IMPORT_NAME":  # Its level and its list of names are loaded just before it.
+            yield step.argval, bool(steps[index - 2].argval)
+    for inner in code.co_consts:
+        yield from _imports(inner) if isinstance(inner, types.CodeType) else ()
 
 
 def _held(function: types.FunctionType) -> Iterator[object]:

@@ -50,8 +50,9 @@ def problem_of(args: Sequence[Any], function: Function | Kernel) -> Problem:
         elif isinstance(value, bytes) or (array and array.dtype == "record" and not array.shape):
             problem.contents.append(digest(bytes(memoryview(value))))
         elif not (array or hasattr(value, "__index__")):
-            with contextlib.suppress(TypeError):  # None and streams are no numbers.
-                problem.numbers.append(_rounded(complex(value)))
+            with contextlib.suppress(TypeError, ValueError):  # None and streams are no numbers.
+                # A capture shows a NumPy scalar by its fewest digits, and the two must agree.
+                problem.numbers.append(repr(complex(str(value) if hasattr(value, "dtype") else value)))
     return problem
 
 
@@ -73,14 +74,9 @@ def problem_of_capture(manifest: Manifest, device: int) -> Problem:
 
 def _add_value(item: Argument, problem: Problem) -> None:
     try:
-        problem.numbers.append(_rounded(complex(re.sub(r"^np\.\w+", "", item.shown))))
+        problem.numbers.append(repr(complex(re.sub(r"^np\.\w+", "", item.shown))))
     except ValueError:
         problem.contents.append(item.packed)
-
-
-def _rounded(number: complex) -> str:
-    """To float32, since a capture shows a numpy.float32 by the fewest digits that tell it from others."""
-    return repr([ctypes.c_float(part).value for part in (number.real, number.imag)])
 
 
 def base_folder(program: Program) -> str:

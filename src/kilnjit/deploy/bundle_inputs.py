@@ -12,7 +12,7 @@ from typing import Any
 
 from kilnjit import inputs, parcels
 from kilnjit.artifact import Artifact
-from kilnjit.backends.host.toolchain import PACKAGE_LINK
+from kilnjit.backends.host.toolchain import PACKAGE_LINK, flags_of
 from kilnjit.recipe import LINK_PREFIX, Recipe, resolve
 from kilnjit.settings import Settings
 
@@ -33,7 +33,11 @@ def users_headers(recipe: Recipe, artifact: Artifact, settings: Settings) -> dic
     for path, state in artifact.inputs.items():
         is_own = path.partition("/")[0] in anchors or parcels.is_users(path, recipe, settings.header_path)
         is_file = inputs.is_content(state) or state in (inputs.ABSENT, inputs.PRESENT)
-        if is_own and is_file and not re.search(r"\.so[.\d]*$", path):
+        # A shared library that appears beside a static one would be linked in its place.
+        would_replace = state == inputs.ABSENT and inputs.is_content(
+            artifact.inputs.get(f"{path[:-3]}.a", inputs.ABSENT)
+        )
+        if is_own and is_file and (would_replace or not re.search(r"\.so[.\d]*$", path)):
             within = (link + path.removeprefix(top) for link, top in innermost_first if path.startswith(f"{top}/"))
             if (path := next(within, path))[0] != "/" or inputs.is_content(state):
                 found[path] = state
@@ -48,8 +52,7 @@ def sought_names(artifact: Artifact) -> list[str]:
 
 def flags_in_variables(settings: Settings) -> dict[str, list[str]]:
     """Flags that reach a compiler without being in a recipe, as in CXX="g++ -DFAST", for each variable that is set."""
-    found = {name: settings.words(name) for name in ("CC", "CXX", "CUDACXX") if settings.get(name)}
-    flags = {name: [word for word in words if word.startswith("-")] for name, words in found.items()}
+    flags = {name: flags_of(settings.words(name)) for name in ("CC", "CXX", "CUDACXX") if settings.get(name)}
     return flags | {name: settings.words(name) for name in ("CCC_OVERRIDE_OPTIONS",) if settings.get(name)}
 
 

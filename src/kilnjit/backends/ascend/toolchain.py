@@ -101,5 +101,6 @@ def _probe(path: str, scripts: list[str], settings: Settings) -> tuple[dict[str,
     folders = [os.path.dirname(os.path.realpath(path)), *re.findall(r"^InstalledDir: (.*)", said, re.M)]
     programs = [path, *scripts, *(f"{folder}/{name}" for folder in folders for name in ("bisheng", "ccec", "ld.lld"))]
     version = re.search(r"version (\S+)", said)
-    identity = digest_of([sorted({*map(inputs.digest_file, programs)}), re.sub(r"InstalledDir: .*", "", said)])
+    contents = sorted({*map(inputs.digest_file, programs)})
+    identity = digest_of([contents, re.sub(r"InstalledDir: .*", "", said), host.wrapper_identity([path], settings)])
     return {"version": version[1] if version else "", "identity": identity[:16], "files": programs}, programs

@@ -1,6 +1,6 @@
 """Finds what would make a source mean something else under NVRTC than under nvcc, so that `auto` can use nvcc.
 
-Most differences make NVRTC fail, which is harmless. The silent ones are in the preprocessor: nvcc defines the macros
+Most differences make NVRTC fail, which is harmless. Most silent ones are in the preprocessor: nvcc defines the macros
 of the host compiler and of the C library, and NVRTC does not.
 """
 
@@ -20,25 +20,32 @@ AGREED_MACROS = re.compile(
     r"__CUDA_ARCH\w*|__CUDACC__|__CUDACC_VER_(MAJOR|MINOR)__|__cplusplus|__LP64__|__NVCC_DIAG_PRAGMA_SUPPORT__"
 )
 # The answers of these depend on the compiler, although `nvcc -dM` does not list them.
-_COMPILER_QUESTIONS = re.compile(r"__has_\w+|__CHAR_UNSIGNED__|__CUDACC_VER_BUILD__")
+_COMPILER_QUESTIONS = re.compile(
+    r"__has_\w+|__CHAR_UNSIGNED__|__CUDACC_VER_BUILD__|__USE_FAST_MATH__|__CUDA_FTZ|__CUDA_PREC_\w+"
+)
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if|ifdef|ifndef|elif|elifdef|elifndef|define)\b(.*)", re.M)
-# libcu++ stands in for these, and lays their types out otherwise.
-_OTHER_LAYOUT = re.compile(r"^[ \t]*#[ \t]*include[ \t]*<(complex|tuple|variant)>", re.M)
+# libcu++ lays these types out otherwise, and NVRTC computes pow(float, int) in float, where C++ uses double.
+_OTHER_MEANING = re.compile(
+    r"^[ \t]*#[ \t]*include[ \t]*<(complex|tuple|variant)>"
+    r"|(?<!cuda::)\bstd::(complex|tuple|variant|make_tuple|tie)\b"
+    r"|(?<![\w.>])(pow)\s*\(",
+    re.M,
+)
 _NAME = re.compile(r"\b[A-Za-z_]\w*")
 
 
 class _Text(NamedTuple):
     tested: set[str]  # The names in its #if lines.
     macros: dict[str, set[str]]  # The names that each of its macros expands to.
-    header_of_other_layout: str
+    name_of_other_meaning: str
 
 
 def difference(workspace: Workspace, flags: Iterable[str], nvcc_macros: Callable[[], Set[str]]) -> str:
     """Why the source that NVRTC has just compiled may mean something else under nvcc. Empty if there is no reason."""
     texts = [*map(_read_header, _unaware_headers(workspace))]
     texts += (_read(source.text) for source in workspace.recipe.sources)
-    if headers := [text.header_of_other_layout for text in texts if text.header_of_other_layout]:
-        return f"the types of <{headers[0]}> have another layout under NVRTC"
+    if names := [text.name_of_other_meaning for text in texts if text.name_of_other_meaning]:
+        return f"it uses {names[0]}, which differs under NVRTC"
 
     given = dict(flag[2:].partition("=")[::2] for flag in flags if flag.startswith("-D"))
     macros = {name: set(_NAME.findall(value)) for name, value in given.items()}
@@ -100,5 +107,5 @@ def _read(source: bytes) -> _Text:
             tested.update(names)
         elif names:
             macros.setdefault(names[0], set()).update(names[1:])
-    other_layout = _OTHER_LAYOUT.search(code)
-    return _Text(tested, macros, other_layout[1] if other_layout else "")
+    other = _OTHER_MEANING.search(code)
+    return _Text(tested, macros, other[other.lastindex or 0] if other else "")

@@ -186,7 +186,7 @@ def _probe_nvcc(
     parts = [f"{folder}/{name}" for name in ("nvcc", "nvcc.profile", "cudafe++", "ptxas", "fatbinary", "nvlink")]
     parts += f"{root}/nvvm/bin/cicc", f"{root}/nvvm/libdevice/libdevice.10.bc", *scripts
     parts += filter(None, map(settings.which, toolkit.nvcc))
-    identity = digest_of([sorted({*map(inputs.digest_file, parts)}), [word for word in toolkit.nvcc if word[0] == "-"]])
+    identity = digest_of([sorted({*map(inputs.digest_file, parts)}), host.wrapper_identity(toolkit.nvcc, settings)])
     answer = {"version": [*map(int, version[1].split("."))], "targets": [*map(int, known)], "root": root}
     return answer | {"identity": identity[:16], "files": parts}, [*parts, *host.watched_on_path(["nvcc"], settings)]
 

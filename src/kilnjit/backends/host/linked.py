@@ -13,16 +13,20 @@ from kilnjit import _core, inputs
 from kilnjit.elf import read_elf
 from kilnjit.errors import LoadError
 
+_VERSIONED = r"\.so\.\d"
 # The digest of each library that a binary has brought in, by the name that the loader knows it by.
 _brought_in: dict[str, str] = {}
 
 
 def expected(binary: bytes, run_paths: Sequence[str]) -> dict[str, str]:
     """The user's own libraries that the binary needs: the file for each name."""
-    elf = read_elf(binary)
+    if not (elf := read_elf(binary)):
+        return {}
     found = {}
-    for name in elf.needed() if elf else ():
-        paths = (os.path.join(folder, name) for folder in run_paths)
+    for name in elf.needed():
+        # The binary's other run paths come from the user's own flags or from a toolkit, whose libraries have versions.
+        folders = run_paths if re.search(_VERSIONED, name) else [*run_paths, *elf.run_paths()]
+        paths = (os.path.join(folder, name) for folder in folders)
         if path := next(filter(os.path.isfile, paths), None):
             found[name] = path
     return found
@@ -38,7 +42,7 @@ def check(libraries: dict[str, str], label: str) -> dict[str, str]:
         if name in _brought_in:
             is_same = _brought_in[name] == inputs.digest_file(path)
         else:  # A version in the name, as in libcublas.so.13, promises that one library can stand in for another.
-            is_same = bool(re.search(r"\.so\.\d", name)) or inputs.digest_file(loaded[0]) == inputs.digest_file(path)
+            is_same = bool(re.search(_VERSIONED, name)) or inputs.digest_file(loaded[0]) == inputs.digest_file(path)
         if not is_same:
             other = "an earlier version of it" if loaded[0] == path else loaded[0]
             raise LoadError(

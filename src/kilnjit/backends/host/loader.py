@@ -75,7 +75,7 @@ def open_library(artifact: Artifact, recipe: Recipe) -> Opened:
     Debuggers and profilers need a file, so a build with line information is loaded from the cache.
     """
     with _loading.held():
-        if not recipe.run_paths:
+        if not (recipe.run_paths or recipe.link_flags):
             return _open(artifact, recipe)
         from kilnjit.backends.host import linked
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ PACKAGE_ANCHORS = {PACKAGE_LINK: os.path.dirname(kilnjit.__file__)}
 _FOLDER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
 VARIABLES = ("COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS", "SOURCE_DATE_EPOCH", "LD_RUN_PATH")
 _PROBE_SECONDS = 120.0
+_TEMPORARY_FILE = r"/(cc|null-)\w{6}\.\w+$"  # As g++ and clang name theirs.
 
 
 class Compiler(NamedTuple):
@@ -108,11 +110,22 @@ def wrapper_facts(command: Sequence[str], settings: Settings) -> tuple[list[str]
             continue
         if text and path not in scripts:
             scripts.append(path)
-            environment |= {name: settings.get(name) for name in re.findall(r"\$\{?([A-Z_][A-Z0-9_]*)", text)}
+            environment |= {name: settings.get(name) for name in re.findall(r"\$\{?([A-Za-z_]\w*)", text)}
             passing_on = " ".join(line for line in text.splitlines() if re.search(r"\$\{?[@*]", line))
             words = re.findall(r"(?<![\w}])/[\w.+/-]+", text.partition("\n")[2]) + re.findall(r"[\w.+-]+", passing_on)
             pending += filter(None, map(settings.which, dict.fromkeys(words)))
     return scripts, environment
+
+
+def wrapper_identity(command: Sequence[str], settings: Settings) -> list[object]:
+    """What may add flags to a compiler that cannot be asked for them: the command, and its scripts' variables."""
+    _, environment = wrapper_facts(command, settings)
+    return [flags_of(command), {name: value for name, value in environment.items() if name != "PATH"}]
+
+
+def flags_of(command: Sequence[str]) -> list[str]:
+    """The words that follow the programs of a command such as `ccache g++ -D FAST`."""
+    return list(itertools.dropwhile(lambda word: not word.startswith(("-", "@")), command))
 
 
 def watched_on_path(names: Sequence[str], settings: Settings) -> list[str]:
@@ -140,10 +153,10 @@ def _probe(
     steps = [shlex.split(line) for line in said.splitlines() if re.match(r' ["/\w]', line)]
     names = [*command, *re.findall(r"^COLLECT_GCC=(.*)", said, re.M), *(step[0] for step in steps), "ld"]
     programs = list(dict.fromkeys([*scripts, *filter(None, map(settings.which, names))]))
-    # Flags that a wrapper adds. Those of -march=native have been spelled out for this processor.
-    added = [word for word in steps[0][1:] if "/" not in word] if steps else []
+    # These include the flags that a wrapper adds. Those of -march=native have been spelled out for this processor.
+    flags = [word for step in steps for word in step[1:] if not re.search(_TEMPORARY_FILE, word)]
     native = any("=native" in text for text in (said, *command, *(_text(path) for path in scripts)))
-    facts = [sorted({inputs.digest_file(path) for path in programs}), version[0], added]
+    facts = [sorted({inputs.digest_file(path) for path in programs}), version[0], flags]
     answer = {"family": version[1], "version": version[2], "identity": digest_of(facts)[:16], "native": native}
     answer["files"] = programs
     return answer, [*programs, *watched_on_path([os.path.basename(name) for name in names if name[0] != "-"], settings)]

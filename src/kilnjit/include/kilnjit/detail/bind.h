@@ -42,7 +42,7 @@ enum KjCategory {
   kj_address,
   kj_complex,        // Only C reports this. In C++ it is known by its name.
   kj_unsigned_char,  // Plain char, where that is unsigned.
-  kj_object,         // A class with a destructor or virtual functions, which no array can hold.
+  kj_object,         // A class that owns something or has virtual functions, which no array can hold.
   kj_function,
   kj_quad  // A 128-bit float, which no array has as its dtype.
 };
@@ -67,7 +67,9 @@ template <class KjT>
 struct KjLayout<KjT, decltype(void(sizeof(KjT)))> {
   static constexpr unsigned kj_size = sizeof(KjT), kj_align = alignof(KjT);
   static constexpr bool kj_plain = __is_trivially_copyable(KjT);
-  static constexpr bool kj_is_object = !KILNJIT_TRIVIALLY_DESTROYED(KjT) || __is_polymorphic(KjT);
+  // A destructor alone does not show that it owns anything. A member such as std::vector also has its own assignment.
+  static constexpr bool kj_owns = !KILNJIT_TRIVIALLY_DESTROYED(KjT) && !__is_trivially_assignable(KjT&, const KjT&);
+  static constexpr bool kj_is_object = kj_owns || __is_polymorphic(KjT);
 };
 template <>
 struct KjLayout<void> {
