@@ -10,7 +10,8 @@ import torch
 
 import kilnjit as kj
 from kilnjit import settings
-from kilnjit.backends.cuda import toolkits
+from kilnjit.backends.cuda import toolchain
+from kilnjit.cache.store import Store
 from tests.fakes.cuda import DeviceArray, claiming_device, on_device
 from tests.helpers import cli, run
 
@@ -153,7 +154,8 @@ def test_a_cluster_that_the_source_asks_for_needs_no_keyword(driver):
 
 @pytest.mark.parametrize("arch", [90, "80;90"])
 def test_the_grid_counts_blocks_where_the_driver_counts_clusters(driver, arch):
-    if next(toolkits.search(settings.read())).version < (13, 0):
+    environment = settings.read()
+    if toolchain.find_nvcc(environment, Store(environment).recall).version < [13, 0]:
         pytest.skip("before CUDA 13, no kernel has a grid that counts clusters")
     source = (
         "#if __CUDA_ARCH__ >= 900\n#define SIZE __block_size__((32, 1, 1), (2, 3, 1))\n#else\n#define SIZE\n#endif\n"

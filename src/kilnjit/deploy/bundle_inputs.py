@@ -34,9 +34,8 @@ def users_headers(recipe: Recipe, artifact: Artifact, settings: Settings) -> dic
         is_own = path.partition("/")[0] in anchors or parcels.is_users(path, recipe, settings.header_path)
         is_file = inputs.is_content(state) or state in (inputs.ABSENT, inputs.PRESENT)
         # A shared library that appears beside a static one would be linked in its place.
-        would_replace = state == inputs.ABSENT and inputs.is_content(
-            artifact.inputs.get(f"{path[:-3]}.a", inputs.ABSENT)
-        )
+        archive = artifact.inputs.get(path.removesuffix(".so") + ".a", inputs.ABSENT)
+        would_replace = state == inputs.ABSENT and inputs.is_content(archive)
         if is_own and is_file and (would_replace or not re.search(r"\.so[.\d]*$", path)):
             within = (link + path.removeprefix(top) for link, top in innermost_first if path.startswith(f"{top}/"))
             if (path := next(within, path))[0] != "/" or inputs.is_content(state):
