@@ -44,8 +44,13 @@ def _peak_mb(work: Callable[[], object], processes: Callable[[], list[str]]) -> 
     return max(samples)
 
 
-def _children() -> list[str]:
-    return Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+def _descendants(parent: str = "") -> list[str]:
+    parent = parent or str(os.getpid())
+    try:
+        children = Path(f"/proc/{parent}/task/{parent}/children").read_text().split()
+    except OSError:
+        return []
+    return [process for child in children for process in (child, *_descendants(child))]
 
 
 def _measure(report: Report, device: str) -> None:
@@ -89,7 +94,7 @@ def _measure(report: Report, device: str) -> None:
         )
         folder = next(Path(kept).iterdir())
         if on_gpu:  # On the host, the arrays themselves are host memory.
-            report.amount("Host memory of its replay", _peak_mb(lambda: replay(folder), _children), "MB", 256)
+            report.amount("Host memory of its replay", _peak_mb(lambda: replay(folder), _descendants), "MB", 256)
         runs = {
             "copy": in_new_folder(copy),
             "capture": in_new_folder(capture),

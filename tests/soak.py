@@ -7,6 +7,7 @@ result, on any error, or if a worker makes no progress for two minutes.
 
 import collections
 import contextlib
+import faulthandler
 import os
 import random
 import selectors
@@ -20,6 +21,9 @@ import traceback
 import warnings
 from pathlib import Path
 
+import kilnjit as kj
+from kilnjit import settings
+
 WORKERS, SOURCES, EDITED_SOURCES, STATES, PATIENCE = 16, 12, 4, 3, 120
 
 
@@ -30,8 +34,6 @@ def edition(project):
 
 def call_once(project, rng, loaded):
     """Each state of k.h has a folder of its own, so that the right answer is always known."""
-    import kilnjit as kj
-
     source, state = rng.randrange(SOURCES), rng.randrange(STATES)
     reads_edition = source < EDITED_SOURCES
     compiles, oldest = kj.stats().compiles, edition(project) * reads_edition
@@ -54,6 +56,7 @@ def reporting_errors(task):
 
 def work(project, seed):
     warnings.simplefilter("ignore")
+    faulthandler.register(signal.SIGALRM, chain=True)
     rng, loaded = random.Random(seed), []
 
     def task():
@@ -66,7 +69,7 @@ def work(project, seed):
         if way == "fork":
             time.sleep(rng.random() / 50)  # The fork comes at any point of the thread's work.
             if (child := os.fork()) == 0:
-                signal.alarm(2 * PATIENCE)  # If it hangs, it must not outlive the soak for long.
+                signal.alarm(PATIENCE - 10)  # If it hangs, it says where, and ends.
                 task()
                 os._exit(0)
             os.write(1, b"fork\n" if os.waitpid(child, 0)[1] == 0 else b"error\n")
@@ -77,8 +80,7 @@ def work(project, seed):
 
 
 def abuse(rng, cache, workers, counts):
-    from kilnjit import settings
-    from kilnjit.cache import survey
+    from kilnjit.cache import survey  # The workers must make their own first imports of it.
 
     (action,) = rng.choices(["kill", "prune", "clear", "damage", "edit"], [15, 5, 3, 67, 10])
     if action == "edit":
@@ -140,6 +142,9 @@ def soak(rounds, folder):
                 if counts["wrong"] or counts["error"]:
                     sys.exit("a wrong result" if counts["wrong"] else "an error")
                 if time.monotonic() - min(heard.values()) > PATIENCE:
+                    stuck = min(heard, key=heard.get)
+                    stuck.send_signal(signal.SIGALRM)
+                    stuck.wait()
                     sys.exit("a worker hangs")
     finally:
         for process in heard:

@@ -179,10 +179,11 @@ def _is_users_package(package: str, home: str | None) -> bool:
         return True
     if not package or package in (*sys.stdlib_module_names, "kilnjit"):
         return False
-    spec = (
-        getattr(sys.modules[package], "__spec__", None) if package in sys.modules else importlib.util.find_spec(package)
-    )
-    places = [spec.origin] if spec and spec.has_location else (spec and spec.submodule_search_locations) or []
+    module = sys.modules.get(package)
+    spec = getattr(module, "__spec__", None) if module else importlib.util.find_spec(package)
+    if not spec:
+        return False
+    places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
     return any("-packages/" not in str(place) for place in places)
 
 
