@@ -149,7 +149,8 @@ def soak(rounds, folder):
     finally:
         for process in heard:
             process.kill()
-            process.wait()
+        for process in heard:
+            process.communicate()  # This waits for its forked children too, which still need the folder.
     return counts
 
 
