@@ -50,6 +50,7 @@ def main() -> None:
 
     compileall.compile_dir(Path(kilnjit.__file__).parent, quiet=1)  # As pip does, and did for the peers.
     os.environ["PATH"] += f":{Path(sys.executable).parent}"  # The peers look for ninja there.
+    os.environ["TORCH_NO_COMPILER_WRAPPER"] = "1"  # With ccache in front, torch's cold builds would not be cold.
     report, gpu = harness.Report(), harness.has_gpu()
     with tempfile.TemporaryDirectory() as cache:
         os.environ["KILNJIT_CACHE_DIR"] = cache

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import os
 import re
+import struct
 from collections.abc import Sequence
 
 from kilnjit import _core, inputs
-from kilnjit.elf import read_elf
+from kilnjit.elf import Elf
 from kilnjit.errors import LoadError
 
 _VERSIONED = r"\.so\.\d"
@@ -20,12 +21,15 @@ _brought_in: dict[str, str] = {}
 
 def expected(binary: bytes, run_paths: Sequence[str]) -> dict[str, str]:
     """The user's own libraries that the binary needs: the file for each name."""
-    if not (elf := read_elf(binary)):
-        return {}
+    try:
+        elf = Elf(binary)  # read_elf would read all its symbols too, which takes 0.1 s for a torch extension.
+        names, own_paths = list(elf.needed()), elf.run_paths()
+    except (ValueError, IndexError, struct.error):
+        return {}  # The system's loader will say what is wrong with it.
     found = {}
-    for name in elf.needed():
+    for name in names:
         # The binary's other run paths come from the user's own flags or from a toolkit, whose libraries have versions.
-        folders = run_paths if re.search(_VERSIONED, name) else [*run_paths, *elf.run_paths()]
+        folders = run_paths if re.search(_VERSIONED, name) else [*run_paths, *own_paths]
         paths = (os.path.join(folder, name) for folder in folders)
         if path := next(filter(os.path.isfile, paths), None):
             found[name] = path
