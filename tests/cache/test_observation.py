@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import warnings
 
@@ -101,7 +102,8 @@ def test_any_flag_of_cxx_or_of_a_wrapper_counts(project, cache, monkeypatch, com
 def test_a_compiler_cache_in_front_changes_nothing(project, tmp_path, cache, monkeypatch, front):
     for name, value in {"CXX": f"{front} g++", "CCACHE_DIR": tmp_path / "c", "SCCACHE_DIR": tmp_path / "s"}.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setenv("SCCACHE_SERVER_UDS", str(tmp_path / "socket"))
+    with socket.create_server(("127.0.0.1", 0)) as free:  # sccache starts a server of its own there.
+        monkeypatch.setenv("SCCACHE_SERVER_PORT", str(free.getsockname()[1]))
     monkeypatch.setenv("SCCACHE_IDLE_TIMEOUT", "5")
     probing = '#if __has_include("v.h")\n#include "v.h"\n#else\n#define V 0\n#endif\nint f() { return V; }'
     sources = [write(project, {"a.cpp": probing}), write(project, {"b.cpp": "int other() { return 0; }"})]
