@@ -98,6 +98,13 @@ def test_any_flag_of_cxx_or_of_a_wrapper_counts(project, cache, monkeypatch, com
         assert [result(source) for _ in range(2)] == [(False, n), (True, n)]
 
 
+def test_a_header_in_cxx_counts_even_if_it_is_named_like_a_temporary_file(project, cache, monkeypatch):
+    for n in (1, 2):
+        header = write(project, {f"{n}/ccommons.h": f"#define V {n}"})
+        monkeypatch.setenv("CXX", f"g++ -include {header}")
+        assert result("int f() { return V; }") == (False, n)
+
+
 @pytest.mark.parametrize("front", [pytest.param(name, marks=needs(name)) for name in ("ccache", "sccache")])
 def test_a_compiler_cache_in_front_changes_nothing(project, tmp_path, cache, monkeypatch, front):
     for name, value in {"CXX": f"{front} g++", "CCACHE_DIR": tmp_path / "c", "SCCACHE_DIR": tmp_path / "s"}.items():

@@ -194,6 +194,7 @@ def test_text_and_real_arguments_are_in_the_key(cache):
     calls = [("a", 0.5), ("b", 0.5), (b"a", 0.5), (b"b", 0.5), ("a", 0.25), ("a", np.float32(0.5))]
     assert [tuned(fill, x, *rest)[1] for rest in calls] == [False] * 5 + [True]
     assert not tuned(fill, x, "a", 0.5 + 1e-12)[1]
+    assert [tuned(fill, x, "a", flag)[1] for flag in (np.True_, np.False_)] == [False, False]
 
 
 def test_options_outside_the_recipe_are_in_the_key(cache):
@@ -271,6 +272,15 @@ def test_a_references_state_has_all_that_it_reaches_in_the_users_modules(project
 def test_a_reference_that_imports_the_users_code_cannot_be_compared(line, is_unreadable):
     exec(f"def reference(x):\n    {line}", module := {"__name__": "users"})
     assert bool(references.Reference(module["reference"], ()).unreadable) == is_unreadable
+
+
+def test_a_module_that_was_loaded_by_its_path_counts_as_the_users():
+    def state(value):
+        exec(f"K = {value}\ndef w(): return K", helper := {"__name__": "in_no_table_of_modules"})
+        exec("def reference(x): return w()", module := {"__name__": "users", "w": helper["w"]})
+        return references.Reference(module["reference"], ()).state
+
+    assert state(1) == state(1) != state(2)
 
 
 def test_a_choice_is_not_stored_if_its_reference_cannot_be_compared(cache):

@@ -175,14 +175,15 @@ def _is_users(item: Any, home: str | None) -> bool:
 
 
 def _is_users_package(package: str, home: str | None) -> bool:
-    if package in (home, "__main__"):
+    """A package of unknown origin counts as the user's, so that its state is compared."""
+    if package in (home, "__main__", ""):
         return True
-    if not package or package in (*sys.stdlib_module_names, "kilnjit"):
+    if package in (*sys.stdlib_module_names, "kilnjit"):
         return False
     module = sys.modules.get(package)
     spec = getattr(module, "__spec__", None) if module else importlib.util.find_spec(package)
     if not spec:
-        return False
+        return True
     places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
     return any("-packages/" not in str(place) for place in places)
 

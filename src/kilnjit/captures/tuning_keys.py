@@ -50,10 +50,15 @@ def problem_of(args: Sequence[Any], function: Function | Kernel) -> Problem:
         elif isinstance(value, bytes) or (array and array.dtype == "record" and not array.shape):
             problem.contents.append(digest(bytes(memoryview(value))))
         elif not (array or hasattr(value, "__index__")):
-            with contextlib.suppress(TypeError, ValueError):  # None and streams are no numbers.
-                # A capture shows a NumPy scalar by its fewest digits, and the two must agree.
-                problem.numbers.append(repr(complex(str(value) if hasattr(value, "dtype") else value)))
+            with contextlib.suppress(TypeError):  # None and streams are no numbers.
+                problem.numbers.append(_number_text(value))
     return problem
+
+
+def _number_text(value: Any) -> str:
+    """A capture shows a NumPy float by its fewest digits, so those digits count here too."""
+    is_numpy_float = getattr(getattr(value, "dtype", None), "kind", None) in ("f", "c")
+    return repr(complex(str(value) if is_numpy_float else value))
 
 
 def problem_of_capture(manifest: Manifest, device: int) -> Problem:

@@ -22,7 +22,7 @@ PACKAGE_ANCHORS = {PACKAGE_LINK: os.path.dirname(kilnjit.__file__)}
 _FOLDER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
 VARIABLES = ("COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS", "SOURCE_DATE_EPOCH", "LD_RUN_PATH")
 _PROBE_SECONDS = 120.0
-_TEMPORARY_FILE = r"/(cc|null-)\w{6}\.\w+$"  # As g++ and clang name theirs.
+_TEMPORARY_FILE = r"/(cc|null-)\w{6}\.(s|o|res)$"  # As g++ and clang name theirs.
 
 
 class Compiler(NamedTuple):
