@@ -72,7 +72,8 @@ def parameters(entry: Entry, types: Sequence[Type], found: dict[str, Found]) -> 
     if mentions.is_macro:
         return None
     namesakes = [item for item in mentions.declarations if f"::{item.name}".endswith(f"::{name}")]
-    if "::" in name and name.partition("::")[0] in mentions.other_scopes:  # Then S::f does not mean outer::S::f.
+    # If S is a class or a namespace alias, a declaration of outer::S::f says nothing about S::f.
+    if "::" in name and name.partition("::")[0] in mentions.other_scopes:
         namesakes = [item for item in namesakes if item.name == name]
     is_variant = "<" in entry.name
     fitting = [item for item in namesakes if item.template == is_variant and _fits(item.parameters, types)]
@@ -106,7 +107,8 @@ def _fits(written: Sequence[scan.Parameter], types: Sequence[Type]) -> bool:
         words = set(re.findall(r"\w+|\S", parameter.type)) - {"const", "volatile"}
         if parameter.type.endswith("*") and type.kind in ("integer", "real", "complex", "record"):
             return False
-        if _PLAIN_SIZES.get(parameter.type.removeprefix("const ").removesuffix("*"), type.size) != type.size:
+        element = parameter.type.removeprefix("const ").removesuffix("*")
+        if element in _PLAIN_SIZES and _PLAIN_SIZES[element] != type.size:
             return False
         if words and words <= {"float", "double"} and type.kind != "real":
             return False

@@ -90,7 +90,7 @@ class Outline(NamedTuple):
     declarations: tuple[Declaration, ...]  # The functions at namespace scope.
     macros: frozenset[str]
     unread: frozenset[str]  # Names that a macro or a `using` may declare a function by.
-    other_scopes: frozenset[str]  # Its classes and namespace aliases, whose functions are not listed under them.
+    other_scopes: frozenset[str]  # The names of its classes and namespace aliases.
 
 
 @functools.lru_cache(maxsize=32)

@@ -27,7 +27,7 @@ _PLAIN = numbers.Number | str | bytes | enum.Enum | None
 
 
 class Reference:
-    """All that a reference reaches by name within its own package."""
+    """All that a reference reaches by name in the user's own modules."""
 
     def __init__(self, reference: object, arguments: Sequence[object]) -> None:
         self._arguments = {id(argument) for argument in arguments}
@@ -36,7 +36,7 @@ class Reference:
         self._objects: list[Any] = []
         self._attributes: set[str] = set()  # Those that its code names.
         self.programs: list[Program] = []  # Of the kilnjit functions that it may call.
-        self.unreadable = ""  # The type of an object whose state cannot be told.
+        self.unreadable = ""  # What it uses whose state cannot be read, such as "lock".
         self.code = self._describe(reference)  # Its code, and the functions and plain values that it reaches.
         self.state: list[object] = []  # The contents of the arrays, objects and native sources that it reaches.
         for item in self._objects:  # The list grows as objects lead to others.
@@ -86,9 +86,10 @@ class Reference:
                 self._note_surroundings(item, with_variables=package != self._home)
 
     def _note_surroundings(self, function: types.FunctionType, with_variables: bool) -> None:
-        """What a function of the user's depends on, besides what `code` describes."""
+        """Note a function's attributes and imports, and its variables if `code` does not have them."""
         attributes = [pair for pair in vars(function).items() if pair[0] != "__wrapped__"]
-        if rest := (*attributes, *(_variables(function) if with_variables else ())):
+        variables = _variables(function) if with_variables else ()
+        if rest := (*attributes, *variables):
             self._note_object(rest)
         for name, is_relative in _imports(function.__code__):
             if is_relative or _is_users_package(name.partition(".")[0], self._home):
@@ -159,7 +160,8 @@ def _facts_of(program: Program) -> object:
     """Its sources and options. Paths are relative to the sources, so that a project can move."""
     options, base = program.options, base_folder(program)
     words = (*options.flags, *options.host_flags, *options.link_flags, *options.libraries)
-    paths = [os.path.relpath(path, base) for path in (*options.include_dirs, *(word.path for word in words)) if path]
+    absolute_paths = [*options.include_dirs, *(word.path for word in words if word.path)]
+    paths = [os.path.relpath(path, base) for path in absolute_paths]
     sources = [*map(digest, program.sources.peek())]
     return [sources, options.defines, [word.text for word in words], paths, options.std, options.fast_math]
 

@@ -44,7 +44,9 @@ def localised(framework: Framework) -> Framework:
 
 def _conda_headers() -> str | None:
     """conda's torch has pybind11, and some of its own headers, in the environment's include folder."""
-    has_own = os.path.isdir(f"{os.path.dirname(sys.modules['torch'].__file__ or '')}/include/pybind11")
+    import torch
+
+    has_own = os.path.isdir(f"{os.path.dirname(torch.__file__)}/include/pybind11")
     is_conda = os.path.isdir(f"{sys.base_prefix}/conda-meta")
     return f"{sys.base_prefix}/include" if is_conda and not has_own else None
 

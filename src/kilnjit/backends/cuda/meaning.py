@@ -24,7 +24,7 @@ _COMPILER_QUESTIONS = re.compile(
     r"__has_\w+|__CHAR_UNSIGNED__|__CUDACC_VER_BUILD__|__USE_FAST_MATH__|__CUDA_FTZ|__CUDA_PREC_\w+"
 )
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if|ifdef|ifndef|elif|elifdef|elifndef|define)\b(.*)", re.M)
-# libcu++ lays these types out otherwise, and NVRTC computes pow(float, int) in float, where C++ uses double.
+# Under NVRTC these types have another layout, and pow(float, int) is computed in float instead of double.
 _OTHER_MEANING = re.compile(
     r"^[ \t]*#[ \t]*include[ \t]*<(complex|tuple|variant)>"
     r"|(?<!cuda::)\bstd::(complex|tuple|variant|make_tuple|tie)\b"
@@ -108,4 +108,5 @@ def _read(source: bytes) -> _Text:
         elif names:
             macros.setdefault(names[0], set()).update(names[1:])
     other = _OTHER_MEANING.search(code)
-    return _Text(tested, macros, other[other.lastindex or 0] if other else "")
+    other_name = "".join(other.groups("")) if other else ""  # Only one of the groups has matched.
+    return _Text(tested, macros, other_name)

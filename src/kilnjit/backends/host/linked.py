@@ -28,7 +28,7 @@ def expected(binary: bytes, run_paths: Sequence[str]) -> dict[str, str]:
         return {}  # The system's loader will say what is wrong with it.
     found = {}
     for name in names:
-        # The binary's other run paths come from the user's own flags or from a toolkit, whose libraries have versions.
+        # The binary's own run paths may lead to a toolkit, so a library with a version in its name is not sought there.
         folders = run_paths if re.search(_VERSIONED, name) else [*run_paths, *own_paths]
         paths = (os.path.join(folder, name) for folder in folders)
         if path := next(filter(os.path.isfile, paths), None):

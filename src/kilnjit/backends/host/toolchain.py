@@ -22,7 +22,7 @@ PACKAGE_ANCHORS = {PACKAGE_LINK: os.path.dirname(kilnjit.__file__)}
 _FOLDER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
 VARIABLES = ("COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS", "SOURCE_DATE_EPOCH", "LD_RUN_PATH")
 _PROBE_SECONDS = 120.0
-_TEMPORARY_FILE = r"/(cc|null-)\w{6}\.(s|o|res)$"  # As g++ and clang name theirs.
+_TEMPORARY_FILE = r"/(cc|null-)\w{6}\.(s|o|res)$"  # g++ and clang give these a new name in each run.
 
 
 class Compiler(NamedTuple):
@@ -118,7 +118,7 @@ def wrapper_facts(command: Sequence[str], settings: Settings) -> tuple[list[str]
 
 
 def wrapper_identity(command: Sequence[str], settings: Settings) -> list[object]:
-    """What may add flags to a compiler that cannot be asked for them: the command, and its scripts' variables."""
+    """The command's flags and its scripts' variables. They go in the key of a compiler that cannot list its flags."""
     _, environment = wrapper_facts(command, settings)
     return [flags_of(command), {name: value for name, value in environment.items() if name != "PATH"}]
 
