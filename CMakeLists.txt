@@ -5,21 +5,31 @@ option(KILNJIT_WERROR "Treat compiler warnings as errors" OFF)
 option(KILNJIT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
-python_add_library(_core MODULE WITH_SOABI ${sources})
 
-target_include_directories(_core PRIVATE src/kilnjit/include)
-target_compile_features(_core PRIVATE cxx_std_20)
-target_compile_options(_core PRIVATE -Wall -Wextra -Wshadow -fno-plt $<$<BOOL:${KILNJIT_WERROR}>:-Werror>)
-target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})
+# The core is not given Python's include folder, so it cannot come to depend on Python.h.
+file(GLOB core_sources CONFIGURE_DEPENDS native/core/*.cpp)
+add_library(kilnjit-core OBJECT ${core_sources})
+target_include_directories(kilnjit-core PUBLIC native src/kilnjit/include)
+target_compile_features(kilnjit-core PUBLIC cxx_std_20)
+target_compile_options(kilnjit-core PUBLIC -Wall -Wextra -Wshadow -fno-plt $<$<BOOL:${KILNJIT_WERROR}>:-Werror>)
+target_link_libraries(kilnjit-core PUBLIC ${CMAKE_DL_LIBS})
 if(KILNJIT_SANITIZE)
-  target_compile_options(_core PRIVATE -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g)
-  target_link_options(_core PRIVATE -fsanitize=address,undefined)
+  target_compile_options(kilnjit-core PUBLIC -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g)
+  target_link_options(kilnjit-core PUBLIC -fsanitize=address,undefined)
 endif()
+
+file(GLOB python_sources CONFIGURE_DEPENDS native/python/*.cpp)
+python_add_library(_core MODULE WITH_SOABI ${python_sources})
+target_link_libraries(_core PRIVATE kilnjit-core)
+
 # A warm call crosses most of the files, so they are optimised as one.
 include(CheckIPOSupported)
 check_ipo_supported(RESULT has_lto)
-set_target_properties(_core PROPERTIES CXX_VISIBILITY_PRESET hidden INTERPROCEDURAL_OPTIMIZATION ${has_lto})
+set_target_properties(kilnjit-core _core PROPERTIES
+  CXX_VISIBILITY_PRESET hidden
+  INTERPROCEDURAL_OPTIMIZATION ${has_lto}
+  POSITION_INDEPENDENT_CODE ON
+)
 
 # These run in and beside compilers, so they are never sanitized.
 add_library(kilnjit-observer MODULE native/tools/observer.c)

@@ -1,7 +1,7 @@
 # Each target sets up what it needs in .venv. The machine needs Python 3.11 or later, make and g++.
 PYTHON ?= python3
 BIN := .venv/bin
-CORE := pyproject.toml CMakeLists.txt $(wildcard native/*.* native/tools/*) $(wildcard src/kilnjit/include/kilnjit/detail/*)
+CORE := pyproject.toml CMakeLists.txt $(wildcard native/*/*) $(wildcard src/kilnjit/include/kilnjit/detail/*)
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings=cmake.define.KILNJIT_WERROR=$(if $(CI),ON,OFF)
 
 .PHONY: demo test test-ascend-sdk test-npu test-sanitizers test-install test-matrix lint bench soak fuzz
@@ -23,7 +23,8 @@ test-sanitizers: .venv/test.done
 	PYTHONPATH=build/sanitized:$(wildcard .venv/lib/*/site-packages) \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc $(BIN)/python -S -m pytest --stand-in --capture=sys \
-	tests/test_arguments.py tests/test_packing.py tests/test_tensor_map.py tests/backends/test_cuda_launch.py \
+	tests/call/test_arguments.py tests/call/test_pointers.py tests/call/test_values.py tests/call/test_array_libraries.py \
+	tests/call/test_packing.py tests/call/test_tensor_map.py tests/call/test_cuda_launch.py \
 	tests/cache/test_filesystem.py::test_stamps_are_what_stat_says_of_each_path
 
 test-install:
@@ -36,7 +37,7 @@ test-matrix:
 # With the Python that has torch_npu, which must match the machine's CANN.
 test-npu:
 	$(PYTHON) -m pip install --quiet --editable . numpy pytest
-	$(PYTHON) -m pytest -m npu tests/ascend/test_npu.py
+	$(PYTHON) -m pytest -m npu tests/backends/ascend/test_npu.py
 
 lint: .venv/lint.done
 	$(BIN)/ruff check .

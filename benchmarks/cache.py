@@ -80,7 +80,7 @@ def remote_miss(report: Report) -> None:
     bucket = s3_backends["123456789012"]["aws"]
     bucket.create_bucket("kernels", "us-east-1")
     for index in range(3000):  # A listing gives 1,000 at a time.
-        bucket.put_object("kernels", f"team/{index:08x}-{index:032x}/entry.kj1", b"")
+        bucket.put_object("kernels", f"team/{index:08x}-{index:032x}/entry.kj2", b"")
     requests: list[object] = []
     logging.getLogger("werkzeug").setLevel("INFO")
     logging.getLogger("werkzeug").addFilter(requests.append)  # It answers None, so nothing is printed.

@@ -13,9 +13,9 @@ import torch
 import kilnjit as kj
 from benchmarks import contenders
 from benchmarks.harness import ROOT, Report, interleaved, loop, timed
-from kilnjit import settings
-from kilnjit.backends.cuda import toolchain
-from kilnjit.cache.store import Store
+from kilnjit._backends.cuda import toolchain
+from kilnjit._cache.store import Store
+from kilnjit._system import settings
 
 N, ROUNDS = 8, 41
 
@@ -140,7 +140,7 @@ def launch(report: Report) -> None:
 def further_kernel(report: Report) -> None:
     """A kernel that no cache has seen, in a process that has built others."""
     environment = settings.read()
-    nvrtc = ctypes.CDLL(toolchain.find_nvrtc(environment, Store(environment).recall).library)
+    nvrtc = ctypes.CDLL(toolchain.find_nvrtc(environment, Store(environment).cached_probe).library)
     bare, serials = bare_library(), iter(range(np.random.default_rng().integers(1 << 30), 1 << 31))
     x, y, out = torch.randn(3, N, device="cuda")
     options = (ctypes.c_char_p * 2)(b"-arch=sm_%d%da" % torch.cuda.get_device_capability(), b"--no-cache")

@@ -14,7 +14,7 @@ import torch
 from benchmarks import contenders
 from benchmarks.calls import ROUNDS, N, checked
 from benchmarks.harness import Report, in_new_process, interleaved, loop
-from kilnjit import preludes
+from kilnjit._build import precompiled_header
 
 LOADERS = {"ours": "kilnjit.torch", "torch": "torch.utils.cpp_extension"}
 
@@ -54,7 +54,7 @@ def edits(report: Report) -> None:
     """One source, edited five times. The fourth build makes a precompiled header, and the fifth uses it."""
     with tempfile.TemporaryDirectory() as folder:
         source, seconds = Path(folder, "add.cpp"), []
-        for version in range(preludes.EDITS + 2):
+        for version in range(precompiled_header.EDITS + 2):
             source.write_text(f"{contenders.EXTENSION}int version = {version};")
             seconds.append(in_new_process("extension", LOADERS["ours"], source, cache=folder))
         plain = statistics.median(seconds[:-2])

@@ -18,9 +18,11 @@ from typing import Any
 import kilnjit as kj
 from benchmarks.harness import Report, interleaved, loop, timed
 from examples import deep_gemm_bf16 as gemm
-from kilnjit import settings, templates
-from kilnjit.backends.cuda import toolchain, workers
-from kilnjit.cache.store import Store
+from kilnjit._backends.cuda import toolchain
+from kilnjit._backends.cuda.nvrtc import worker_pool
+from kilnjit._cache.store import Store
+from kilnjit._recipe import template_args
+from kilnjit._system import settings
 from tests import workloads
 
 SHAPES = [
@@ -32,8 +34,8 @@ CORES = 2
 
 def _with_nvcc(shape: dict[str, int]) -> None:
     """As DeepGEMM and DeepEP do it."""
-    nvcc = toolchain.find_nvcc(settings.read(), Store(settings.read()).recall).command
-    name = "deep_gemm::sm90_bf16_gemm_impl" + templates.spell(gemm.template_arguments(**shape), {})
+    nvcc = toolchain.find_nvcc(settings.read(), Store(settings.read()).cached_probe).command
+    name = "deep_gemm::sm90_bf16_gemm_impl" + template_args.spell(gemm.template_arguments(**shape), {})
     with tempfile.TemporaryDirectory() as folder:
         unit = f"#include <deep_gemm/impls/sm90_bf16_gemm.cuh>\nstatic void unused() {{ auto p = (void*)&{name}; }}"
         Path(folder, "k.cu").write_text(unit)
@@ -49,7 +51,7 @@ def _cold_library() -> Iterator[kj.Library]:
     before = os.environ["KILNJIT_CACHE_DIR"]
     with tempfile.TemporaryDirectory() as cache:
         os.environ["KILNJIT_CACHE_DIR"] = cache
-        workers.end_all()
+        worker_pool.end_all()
         yield gemm.library(workloads.folder("deep_gemm"), arch="90")
     os.environ["KILNJIT_CACHE_DIR"] = before
 
@@ -105,7 +107,7 @@ def many(report: Report) -> None:
             ours, peak = _timed_with_peak(
                 lambda: [*map(_check, kj.precompile(gemm.variant(lib, **shape) for shape in SHAPES))]
             )
-        workers.end_all()
+        worker_pool.end_all()
         with ThreadPoolExecutor(cores) as pool:
             nvcc, nvcc_peak = _timed_with_peak(lambda: [*pool.map(_with_nvcc, SHAPES)])
         os.sched_setaffinity(0, every)

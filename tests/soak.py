@@ -22,7 +22,7 @@ import warnings
 from pathlib import Path
 
 import kilnjit as kj
-from kilnjit import settings
+from kilnjit._system import settings
 
 WORKERS, SOURCES, EDITED_SOURCES, STATES, PATIENCE = 16, 12, 4, 3, 120
 
@@ -80,7 +80,7 @@ def work(project, seed):
 
 
 def abuse(rng, cache, workers, counts):
-    from kilnjit.cache import survey  # The workers must make their own first imports of it.
+    from kilnjit._cache import inventory  # The workers must make their own first imports of it.
 
     (action,) = rng.choices(["kill", "prune", "clear", "damage", "edit"], [15, 5, 3, 67, 10])
     if action == "edit":
@@ -95,7 +95,7 @@ def abuse(rng, cache, workers, counts):
             file.seek(rng.randrange(path.stat().st_size + 1))
             rng.choice([file.truncate, lambda: file.write(rng.randbytes(4)), path.unlink])()
     else:
-        survey.prune(settings.read(), *((rng.randrange(1 << 20), 10**6) if action == "prune" else (0, 0)))
+        inventory.prune(settings.read(), *((rng.randrange(1 << 20), 10**6) if action == "prune" else (0, 0)))
     counts[action] += 1
 
 

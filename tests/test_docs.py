@@ -6,7 +6,7 @@ from tests import docs
 from tests.helpers import ROOT, run
 
 ANYWHERE = ["calling", "capture", "deployment", "torch"]
-ELSEWHERE = ["readme", "cuda", "migrating", "ascend"]  # In tests/gpu, and the last in tests/ascend.
+ELSEWHERE = ["readme", "cuda", "migrating", "ascend"]  # In tests/gpu, and the last in tests/backends/ascend.
 
 
 def test_the_readmes_first_example_prints_what_it_says():
@@ -43,7 +43,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 
 def test_the_reference_has_every_option_variable_and_command():
-    from kilnjit import cli, options
+    from kilnjit._cli import main as cli
+    from kilnjit._recipe import options
 
     reference = docs.PAGES["reference"].read_text()
     source = "".join(path.read_text() for path in ROOT.glob("src/kilnjit/**/*.py"))

@@ -19,13 +19,18 @@ import numpy as np
 import pytest
 
 import kilnjit as kj
-from kilnjit import ascend, settings, templates
-from kilnjit.backends import glue, observation, scan
-from kilnjit.backends.cuda import clusters, targets
-from kilnjit.cache import choices
-from kilnjit.captures import exporting, manifest
-from kilnjit.deploy import records
-from kilnjit.recipe import Source
+from kilnjit import ascend
+from kilnjit._backends import observation
+from kilnjit._backends.cuda import targets
+from kilnjit._bindings import glue, scan
+from kilnjit._cache import choices
+from kilnjit._call import clusters
+from kilnjit._capture import folder as capture_folder
+from kilnjit._deploy import record_reader
+from kilnjit._recipe import template_args
+from kilnjit._recipe.recipe import Source
+from kilnjit._replay import export
+from kilnjit._system import settings
 from tests.helpers import ROOT, write
 
 CPP_WORDS = (
@@ -125,7 +130,7 @@ def fuzz_flags(folder):
         for read in (
             lambda: kj.inline("", **{option: value}),
             lambda: targets.parse(targets.as_torch_means(text), "arch="),
-            lambda: templates.split_name(text),
+            lambda: template_args.split_name(text),
             lambda: kj.inline("")[text],
         ):
             with contextlib.suppress(kj.Error):
@@ -186,9 +191,9 @@ def fuzz_record(folder):
 
     def attempt(rng):
         path = str(write(folder, {"damaged.jsonl": damaged_document(rng, rng.choice(lines))}))
-        items, found = records.read(path)
+        items, found = record_reader.read(path)
         for item in items:
-            records.recipe_of(item, path, settings.read()).facts()
+            record_reader.recipe_of(item, path, settings.read()).facts()
         for choice in found:
             choices.write(settings.read(), choice)
 
@@ -225,8 +230,8 @@ def fuzz_capture(folder):
     def attempt(rng):
         (capture / "manifest.json").write_bytes(damaged_document(rng, whole))
         shutil.rmtree(folder / "exported", ignore_errors=True)
-        manifest.read(str(capture))
-        exporting.export(str(capture), str(folder / "exported"))
+        capture_folder.read(str(capture))
+        export.export(str(capture), str(folder / "exported"))
 
     return attempt
 

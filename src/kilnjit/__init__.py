@@ -7,10 +7,11 @@ lib.saxpy(2.0, x, y, len(x))
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
-
+from kilnjit import _released
+from kilnjit._api.callables import Function, Kernel
+from kilnjit._api.library import Library, inline, load
 from kilnjit._core import CURRENT_STREAM, Step, TensorMap, pointer, strided, tensor_map
-from kilnjit.callables import Function, Kernel
+from kilnjit._system import package as _package
 from kilnjit.errors import (
     ArgumentError,
     CaptureError,
@@ -21,46 +22,51 @@ from kilnjit.errors import (
     NotPrebuiltError,
     ToolchainError,
 )
-from kilnjit.library import Library, inline, load
 
 if TYPE_CHECKING:
-    from kilnjit.batches import precompile
-    from kilnjit.captures.replaying import Difference, Replayed, replay
-    from kilnjit.captures.sessions import Captures, capture
-    from kilnjit.captures.tuning import Trial, Tuned, tune
-    from kilnjit.collecting import capture_sources
-    from kilnjit.deploy.bundles import add_bundle
-    from kilnjit.deploy.prebuilding import Prebuilt, prebuild
-    from kilnjit.outputs import Built, build, compile_command
-    from kilnjit.results import Compiled, Parameter, Resources, Signature
-    from kilnjit.status import Availability, Stats, available, stats
-    from kilnjit.torch.stubs import cpp_jit
-    from kilnjit.variables import Symbol
+    from kilnjit._api.build_files import Built, build, compile_command
+    from kilnjit._api.compiled import Compiled, Parameter, Resources, Signature
+    from kilnjit._api.device_symbol import Symbol
+    from kilnjit._api.precompile import precompile
+    from kilnjit._api.source_capture import capture_sources
+    from kilnjit._api.status import Availability, Stats, available, stats
+    from kilnjit._capture.sessions import Captures, capture
+    from kilnjit._deploy.add_bundle import add_bundle
+    from kilnjit._deploy.prebuild import Prebuilt, prebuild
+    from kilnjit._replay.replay import Difference, Replayed, replay
+    from kilnjit._tune.tune import Trial, Tuned, tune
+    from kilnjit.torch._stubs import cpp_jit
 else:
-    # A warm start needs none of these, so each is imported when it is first used.
+    # A warm start needs none of these names, so each module is imported when one of its names is first used.
     _LAZY = {
-        **dict.fromkeys(("Compiled", "Parameter", "Resources", "Signature"), "results"),
-        **dict.fromkeys(("Availability", "Stats", "available", "stats"), "status"),
-        **dict.fromkeys(("Built", "build", "compile_command"), "outputs"),
-        **dict.fromkeys(("Captures", "capture"), "captures.sessions"),
-        **dict.fromkeys(("Difference", "Replayed", "replay"), "captures.replaying"),
-        **dict.fromkeys(("Trial", "Tuned", "tune"), "captures.tuning"),
-        **dict.fromkeys(("Prebuilt", "prebuild"), "deploy.prebuilding"),
-        "Symbol": "variables",
-        "add_bundle": "deploy.bundles",
-        "capture_sources": "collecting",
-        "cpp_jit": "torch.stubs",
-        "precompile": "batches",
+        "_api.build_files": ("Built", "build", "compile_command"),
+        "_api.compiled": ("Compiled", "Parameter", "Resources", "Signature"),
+        "_api.device_symbol": ("Symbol",),
+        "_api.precompile": ("precompile",),
+        "_api.source_capture": ("capture_sources",),
+        "_api.status": ("Availability", "Stats", "available", "stats"),
+        "_capture.sessions": ("Captures", "capture"),
+        "_deploy.add_bundle": ("add_bundle",),
+        "_deploy.prebuild": ("Prebuilt", "prebuild"),
+        "_replay.replay": ("Difference", "Replayed", "replay"),
+        "_tune.tune": ("Trial", "Tuned", "tune"),
+        "torch._stubs": ("cpp_jit",),
     }
 
     def __getattr__(name: str) -> object:
-        if name not in _LAZY:
-            raise AttributeError(f"module 'kilnjit' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"kilnjit.{_LAZY[name]}"), name)
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(importlib.import_module(f"kilnjit.{module}"), name)
+        if f"kilnjit.{name}" in _released.MOVED:
+            return importlib.import_module(f"kilnjit.{name}")
+        raise AttributeError(f"module 'kilnjit' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]
 
+
+__version__ = _package.VERSION
+_released.keep_importable()
 
 __all__ = [
     "CURRENT_STREAM",

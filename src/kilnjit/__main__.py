@@ -1,3 +1,3 @@
-from kilnjit.cli import main
+from kilnjit._cli.main import main
 
 main()

@@ -1,6 +1,6 @@
 from collections.abc import Callable as _Callable
 from collections.abc import Sequence
-from typing import Any, Literal, Self, TypeVar, final
+from typing import Any, Literal, Self, TypedDict, TypeVar, final
 
 _T = TypeVar("_T")
 
@@ -21,11 +21,19 @@ class CurrentStream: ...
 
 CURRENT_STREAM: CurrentStream
 
+class _BoundCall(TypedDict):
+    callable: Any
+    target: str
+    arguments: list[tuple[Any, bytes]]  # Each is the value as it was given, and the bytes that it was packed into.
+    launch: dict[str, Any] | None
+    device: int
+    stream: int
+
 @final
 class Step:
     def __call__(self) -> Any: ...
     def _run(self) -> Any: ...
-    def _describe(self) -> tuple[Any, str, list[tuple[Any, bytes]], Any, int, int]: ...
+    def _describe(self) -> _BoundCall: ...
 
 @final
 class TensorMap:
@@ -57,7 +65,7 @@ def tensor_map(
 def in_context(device: int, function: _Callable[[int, int], _T], for_modules: bool = False, /) -> _T: ...
 def clear_unsafe_bit(map: bytes, type: int, shape: bytes, strides: bytes, /) -> bytes: ...
 def observe(function: _Callable[[Step], object] | None, /) -> None: ...
-def describe(value: object, /) -> tuple[Any, ...] | None: ...
+def describe(value: object, /) -> dict[str, Any] | None: ...
 def compare(
     expected: int, actual: int, size: int, dtype: str, rtol: float, atol: float, /
 ) -> tuple[int, int, float, float]: ...

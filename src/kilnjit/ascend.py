@@ -12,21 +12,24 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kilnjit import _core, log, plans, sources
-from kilnjit.artifact import Artifact, Entry, Report
-from kilnjit.backends import symbols
-from kilnjit.backends.ascend import loader, runtime
-from kilnjit.backends.ascend.targets import SIMULATOR
-from kilnjit.backends.workspace import Texts
-from kilnjit.cache import extras
-from kilnjit.callables import Function, Prepared
-from kilnjit.elf import read_elf
+from kilnjit import _core
+from kilnjit._api.callables import Function, Prepared
+from kilnjit._api.program import Program
+from kilnjit._backends.ascend import loader, runtime, torch_npu
+from kilnjit._backends.ascend.targets import SIMULATOR
+from kilnjit._bindings import symbols
+from kilnjit._bindings.user_code import UserCode
+from kilnjit._cache import side_files
+from kilnjit._call.plan import make_plan
+from kilnjit._call.signature import Signature, Type
+from kilnjit._recipe import sources
+from kilnjit._recipe.artifact import Artifact, EntryPoint, Report
+from kilnjit._recipe.options import Options
+from kilnjit._recipe.recipe import TEXT_FOLDER, Recipe, Source
+from kilnjit._system import log
+from kilnjit._system.elf import read_elf
+from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit.errors import ArgumentError, LoadError
-from kilnjit.library import StrPath
-from kilnjit.options import Options, absolute_path
-from kilnjit.program import Program
-from kilnjit.recipe import TEXT_FOLDER, Recipe, Source
-from kilnjit.signature import Signature, Type
 
 __all__ = ["Cores", "compile_cpp", "core_counts", "jit_compile", "load_lib"]
 
@@ -44,7 +47,7 @@ class Cores:
 
 def core_counts(device: int | None = None) -> Cores:
     """Of that NPU, or the current one."""
-    npu = loader.torch_npu()
+    npu = torch_npu.module()
     return _cores(device if device is not None else npu.current_device() if npu else 0)
 
 
@@ -71,7 +74,9 @@ def compile_cpp(kernel_cpp: StrPath, verbose: bool = False, timeout: float = 120
     """Build a kernel file, and return the path of a copy of its library, which the caller may delete."""
     binary, _ = _program(kernel_cpp, verbose=verbose, timeout=timeout, **options).resolve(_ENTRY, False)
     name = binary.recipe.sources[0].name
-    return extras.somewhere(binary.settings, name, f"{os.path.splitext(name)[0]}.so", binary.artifact.binary)
+    return side_files.file_with_content(
+        binary.settings, name, f"{os.path.splitext(name)[0]}.so", binary.artifact.binary
+    )
 
 
 def _program(path: StrPath, verbose: bool = False, **options: Any) -> Program:
@@ -97,16 +102,16 @@ def load_lib(
     source = Source(f"{TEXT_FOLDER}/{os.path.basename(path)}", "ascend", b"")
     recipe = Recipe("ascend", "shared", (source,), target=SIMULATOR if simulated else ())
     artifact = Artifact(data, ".so", Report(entries=(entry,)), {}, {}, path=path)
-    function = Prepared(loader.Module(artifact, recipe).plan(entry, narrowed), (recipe, artifact, entry))
+    function = Prepared(loader.AscendLibrary(artifact, recipe).plan_for(entry, narrowed), (recipe, artifact, entry))
     return _Launcher(function, entry.signature, simulated)
 
 
-def _entry_in(library: bytes, path: str) -> tuple[Entry | None, bool]:
+def _entry_in(library: bytes, path: str) -> tuple[EntryPoint | None, bool]:
     """The entry, if kilnjit built this library, and whether it is for the simulator."""
     if (elf := read_elf(library)) is None:
         raise LoadError(f"{path} is not a whole shared library.")
     try:
-        entries = symbols.entries(elf, False, Texts())
+        entries = symbols.entries(elf, False, UserCode())
     except (ValueError, LookupError, TypeError, struct.error) as error:
         raise LoadError(f"{path} is damaged: the description of its functions cannot be read.") from error
     entry = next((item for item in entries if item.name == _ENTRY), None)
@@ -141,7 +146,8 @@ def _foreign(path: str, three_tensors: bool, dtypes: Mapping[str, str]) -> Calla
             entry(*(type.from_address(arguments[index]) for index, type in enumerate(plain)))
 
         pointer = ctypes.cast(thunk, ctypes.c_void_p).value or 0
-        function = Prepared(plans.describe(signature, "npu_host", loader.on_device, pointer, dtypes))
+        plan = make_plan(signature, "npu_host", dtypes)
+        function = Prepared(plan._replace(thunk=pointer, enter_device=torch_npu.on_device))
         vars(function)["thunk"] = thunk
         return _Launcher(function, signature, False)
 

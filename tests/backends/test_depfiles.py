@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 import kilnjit as kj
-from kilnjit.backends.observation import parse_depfile
+from kilnjit._backends.observation import parse_depfile
 from tests.helpers import HOST_COMPILERS, ROOT
 
 

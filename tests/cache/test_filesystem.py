@@ -9,8 +9,8 @@ import subprocess
 import pytest
 
 import kilnjit as kj
-from kilnjit import inputs
-from kilnjit.cache import entries
+from kilnjit._cache import entries
+from kilnjit._system import file_state
 from tests.helpers import ROOT, Spy, files_under, finish, run, start, write
 
 SOURCE = "int f() { return 42; }"
@@ -91,9 +91,9 @@ def test_stamps_are_what_stat_says_of_each_path(tmp_path):
     def expected(path):
         found = os.stat(path) if os.path.exists(path) else None
         fields = ("st_dev", "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
-        return inputs.STAMP.pack(*(getattr(found, name, 0) for name in fields))
+        return file_state.STAMP.pack(*(getattr(found, name, 0) for name in fields))
 
-    assert inputs.split(inputs.stamps(paths)) == [*map(expected, paths)] and inputs.stamps([]) == b""
+    assert file_state.split(file_state.stamps(paths)) == [*map(expected, paths)] and file_state.stamps([]) == b""
 
 
 def test_damaged_ptx_is_built_again(cache):
@@ -108,10 +108,10 @@ def test_damaged_ptx_is_built_again(cache):
 
 def test_an_unknown_format_is_a_miss_and_is_left_alone(spy):
     manifest = kj.inline(SOURCE).f.compile().path.with_name("manifest.json")
-    text = manifest.read_text().replace('"format": 2', '"format": 99')
+    text = manifest.read_text().replace(f'"format": {entries.FORMAT}', '"format": 99')
     manifest.write_text(text)
     assert [(kj.inline(SOURCE).f(), spy.compiles()) for _ in range(2)] == [(42, 2), (42, 0)]
-    run("from kilnjit.cli import main; sys.argv[1:] = 'cache', 'clear'; main()")
+    run("from kilnjit._cli.main import main; sys.argv[1:] = 'cache', 'clear'; main()")
     assert manifest.read_text() == text and manifest.with_name("binary.so").exists()
 
 
@@ -179,7 +179,7 @@ def test_a_folder_that_others_can_write_is_never_trusted(spy, project, temp, loo
         folder.chmod(0o777)
     spy.compiles()
     # With nowhere else to go, it builds and keeps nothing.
-    no_other_folders = "from kilnjit import settings; settings.Settings.temp_folders = [os.environ['TMPDIR']]\n"
+    no_other_folders = "from kilnjit._system import settings; settings.Settings.temp_folders = [os.environ['TMPDIR']]\n"
     out, err = finish(start(no_other_folders + CALL, env=env))
     assert (out, warnings_in(err), spy.compiles()) == ("42 7", 1, 2) and "other users can write" in err
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import kilnjit as kj
-from kilnjit.backends.observation import Observer
+from kilnjit._backends.observation import Observer
 from tests.helpers import needs_clang, write
 
 FOLDERS = ("first", "second", "system", "path", "src")

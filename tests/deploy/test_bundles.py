@@ -11,9 +11,10 @@ import zipfile
 import pytest
 
 import kilnjit as kj
-from kilnjit import settings
-from kilnjit.deploy import bundles, records
-from tests.cache.test_observation import CALLS_G, archive
+from kilnjit._build import bundle_reader
+from kilnjit._deploy import record_reader
+from kilnjit._system import settings
+from tests.backends.test_observation import CALLS_G, archive
 from tests.helpers import NO_GPU, ROOT, Spy, cli, finish, run, start, write
 
 FILES = {
@@ -128,7 +129,7 @@ def test_a_bundle_is_the_same_from_any_place_order_and_cache(bundled, project, t
 
 
 def test_another_target_processor_or_torch_is_a_miss(tmp_path, cache, monkeypatch):
-    from kilnjit.backends.host import toolchain
+    from kilnjit._backends.host import toolchain
     from kilnjit.torch import load_inline
 
     def kernel(arch):
@@ -190,15 +191,15 @@ def test_a_bad_bundle_is_refused_by_name(bundled, project, monkeypatch):
         (good[:-30], "cut short"),
         (good.replace(b"\x7fELF", b"\x7fELG"), "is damaged"),
         (rezipped({"../escape": ""}), "leads out of it"),
-        (rezipped({"bundle.json": '{"format": 2}'}), "format 2.*Upgrade"),
+        (rezipped({"bundle.json": '{"format": 99}'}), "format 99.*Upgrade"),
         (rezipped(method=zipfile.ZIP_DEFLATED), "compressed anew"),
     ):
         write(project, {"k.kjb": data})
         assert re.search(f"k.kjb cannot be used: .*{match}", bundled())
     assert "No such file" in bundled(KILNJIT_BUNDLE="missing.kjb")
-    monkeypatch.setattr(bundles, "MAX_BYTES", 1000)
+    monkeypatch.setattr(bundle_reader, "MAX_BYTES", 1000)
     with pytest.raises(kj.LoadError, match="past the limits"):
-        bundles.Bundle(str(write(project, {"k.kjb": good})))
+        bundle_reader.Bundle(str(write(project, {"k.kjb": good})))
 
 
 def test_no_damage_to_a_bundle_gives_a_wrong_result_or_a_strange_error(bundled, project, monkeypatch):
@@ -226,9 +227,11 @@ def test_many_ranks_record_each_recipe_once_and_a_killed_one_does_no_harm(tmp_pa
     lines = record.read_text().splitlines()
     assert len(lines) == 4 and "SECRET" not in record.read_text()
     record.write_bytes(b"\xef\xbb\xbf" + "\r\n\r\n".join(lines).encode()[:-50])
-    assert len(records.read(str(record))[0]) == 3
+    assert len(record_reader.read(str(record))[0]) == 3
     run(code, 5, env={"KILNJIT_RECORD": record})  # Hits are recorded too.
-    assert sorted(item.recipe.entries for item in records.read(str(record))[0]) == [(f"f<{n}>",) for n in range(5)]
+    assert sorted(item.recipe.entries for item in record_reader.read(str(record))[0]) == [
+        (f"f<{n}>",) for n in range(5)
+    ]
     assert record.read_text().count('"format"') == 6
 
 
@@ -275,21 +278,9 @@ def test_ranks_that_warm_one_list_share_it_out(tmp_path, cache, monkeypatch):
     assert spy.compiles() == 4
 
 
-def test_format_1_records_and_bundles_still_open(cache, monkeypatch, tmp_path):
-    stored = ROOT / "tests/deploy/format-1"
-    kernel = kj.inline("template <int N> __global__ void k(int* x) { *x = N; }", "cuda", arch=80).kernel("k")
-    monkeypatch.setenv("KILNJIT_COMPILE", "forbid")
-    monkeypatch.setenv("KILNJIT_BUNDLE", str(stored / "kernels.kjb"))
-    if os.uname().machine == "x86_64":
-        assert str(kernel[1].compile().signature) == "k<1>(int* x)"
-    monkeypatch.delenv("KILNJIT_BUNDLE")
-    assert kj.prebuild(stored / "run.jsonl").choices == 1
-    assert kernel.with_options(timeout=9)[1].compile().cached
-
-
 def test_no_damage_to_a_record_gives_another_error_than_kilnjits(bundled, project):
     rng, refused = random.Random(0), 0
-    line = (project / "run.jsonl").read_text() + (ROOT / "tests/deploy/format-1/run.jsonl").read_text()
+    line = (project / "run.jsonl").read_text() + (ROOT / "tests/formats/version-1/run.jsonl").read_text()
     for _ in range(600):
         tokens = re.findall(r'"(?:\\.|[^"\\])*"|\w+|\[\]|.', line, re.S)
         values = [at for at, token in enumerate(tokens) if len(token) > 1 or token.isdigit()]
@@ -298,7 +289,9 @@ def test_no_damage_to_a_record_gives_another_error_than_kilnjits(bundled, projec
         )
         path = str(write(project, {"damaged.jsonl": "".join(tokens)}))
         try:
-            assert all(records.recipe_of(item, path, settings.read()).facts() for item in records.read(path)[0])
+            assert all(
+                record_reader.recipe_of(item, path, settings.read()).facts() for item in record_reader.read(path)[0]
+            )
         except kj.Error:
             refused += 1
     assert 0 < refused < 600  # Both outcomes were met.

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from kilnjit import settings
-from kilnjit.backends.cuda import toolkits
+from kilnjit._backends.cuda import toolkits
+from kilnjit._system import settings
 
 DEVICES = "90,90,80"
 

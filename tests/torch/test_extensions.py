@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import kilnjit as kj
-from kilnjit.backends.cuda import targets
-from kilnjit.options import Options
-from kilnjit.torch import building, load, load_inline
+from kilnjit._backends.cuda import targets
+from kilnjit._recipe.options import Options
+from kilnjit.torch import _build_options, load, load_inline
 from tests.helpers import NO_GPU, ROOT, run, write
 
 MODULE = """
@@ -124,7 +124,7 @@ def test_with_cuda_gives_cpp_files_the_runtime_and_needs_no_gpu():
     ],
 )
 def test_target_flags_become_the_arch(flags, arch):
-    assert building.split_targets(["-O3", *flags, "-lineinfo"]) == (["-O3", "-lineinfo"], arch)
+    assert _build_options.split_targets(["-O3", *flags, "-lineinfo"]) == (["-O3", "-lineinfo"], arch)
 
 
 def test_a_standalone_program_finds_torchs_libraries(project):
@@ -196,14 +196,14 @@ def test_a_source_with_no_module_says_what_it_needs():
 )
 def test_the_arch_list_means_what_it_means_to_torch(monkeypatch, listed, built):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
-    assert targets.parse(building.split_targets([])[1], "the list") == built
+    assert targets.parse(_build_options.split_targets([])[1], "the list") == built
 
 
 def test_arch_all_builds_what_nvcc_would():
     for name in ("all", "all-major"):
         nvcc = kj.compile_command(ROOT / "examples/add.cu", kind="object", arch=80)[0]
         steps = subprocess.run([nvcc, "--dryrun", f"-arch={name}", "-c", "a.cu"], capture_output=True, text=True).stderr
-        ours = targets.parse(building.split_targets([f"-arch={name}"])[1], "the flag")
+        ours = targets.parse(_build_options.split_targets([f"-arch={name}"])[1], "the flag")
         assert {target.removesuffix("+PTX") for target in ours} == set(re.findall(r"ptxas -arch=sm_(\d+)", steps))
 
 
@@ -220,7 +220,9 @@ def test_the_first_module_of_a_name_has_that_very_name():
 
 def test_pybind11_gets_the_abi_that_an_older_torch_names(monkeypatch):
     monkeypatch.setattr(torch._C, "_PYBIND11_BUILD_ABI", "_cxxabi1011", raising=False)
-    assert '-DPYBIND11_BUILD_ABI="_cxxabi1011"' in building.with_torch(Options(), "a", False).framework.preprocessor
+    assert (
+        '-DPYBIND11_BUILD_ABI="_cxxabi1011"' in _build_options.with_torch(Options(), "a", False).framework.preprocessor
+    )
 
 
 def test_what_users_import_beside_load_is_there():

@@ -1,10 +1,12 @@
 """kilnjit for PyTorch's users. Nothing else in kilnjit imports torch, and this does so only when it is used."""
 
+import importlib
 from typing import Any
 
-from kilnjit.torch.extensions import load, load_inline
-from kilnjit.torch.inductor import use_for_inductor
-from kilnjit.torch.operators import custom_op
+from kilnjit import _released
+from kilnjit.torch._extensions import load, load_inline
+from kilnjit.torch._inductor import use_for_inductor
+from kilnjit.torch._operators import custom_op
 
 __all__ = ["custom_op", "load", "load_inline", "use_for_inductor"]
 
@@ -13,6 +15,8 @@ _FORWARDED = ("CUDA_HOME", "ROCM_HOME", "include_paths", "library_paths")
 
 
 def __getattr__(name: str) -> Any:
+    if f"{__name__}.{name}" in _released.MOVED:
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _FORWARDED:
         raise AttributeError(f"module 'kilnjit.torch' has no attribute {name!r}")
     from torch.utils import cpp_extension

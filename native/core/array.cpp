@@ -1,0 +1,82 @@
+#include "core/array.h"
+
+#include "core/errors.h"
+
+namespace kilnjit {
+namespace {
+
+Memory memory_of(int device_type) {
+  switch (device_type) {
+    case dlpack::kCpu:
+    case dlpack::kCudaHost: return Memory::host;
+    case dlpack::kCuda: return Memory::device;
+    case dlpack::kCudaManaged: return Memory::managed;
+    case kNpuDeviceType: return Memory::npu;
+    default: return Memory::foreign;
+  }
+}
+
+}  // namespace
+
+Array Array::from_dlpack(const dlpack::Tensor& tensor, Framework framework) {
+  Array array;
+  array.data = reinterpret_cast<char*>(tensor.address());
+  array.shape = tensor.shape;
+  array.strides = tensor.strides;
+  array.itemsize = (tensor.bits * tensor.lanes + 7) / 8;
+  array.stride_unit = 1;
+  array.ndim = tensor.ndim;
+  array.dtype = dtype_from_dlpack(tensor.code, tensor.bits, tensor.lanes);
+  array.readonly = false;
+  array.place_on(tensor.device_type, tensor.device_id, framework);
+  return array;
+}
+
+void Array::place_on_host() {
+  memory = Memory::host;
+  device = -1;
+  framework = Framework::none;
+}
+
+void Array::place_on(int device_type, int device_index, Framework producer) {
+  memory = memory_of(device_type);
+  device = device_index;
+  framework = producer;
+  if (memory == Memory::host) place_on_host();
+}
+
+int64_t Array::element_count() const {
+  int64_t count = 1;
+  for (int axis = 0; axis < ndim; ++axis) count *= shape[axis];
+  return count;
+}
+
+bool Array::is_contiguous() const {
+  if (!strides) return true;
+  int64_t expected = stride_unit;
+  for (int axis = ndim - 1; axis >= 0; --axis) {
+    if (shape[axis] != 1 && strides[axis] != expected) return false;
+    expected *= shape[axis];
+  }
+  return true;
+}
+
+void Array::element_strides(int64_t* out) const {
+  int64_t contiguous_stride = 1;
+  for (int axis = ndim - 1; axis >= 0; --axis) {
+    if (!strides) {
+      out[axis] = contiguous_stride;
+    } else if (stride_unit == 1) {  // This common case avoids a slow division.
+      out[axis] = strides[axis];
+    } else if (stride_unit != 0 && strides[axis] % stride_unit == 0) {
+      out[axis] = strides[axis] / stride_unit;
+    } else if (shape[axis] <= 1) {  // No step is ever taken along this axis.
+      out[axis] = contiguous_stride;
+    } else {
+      refuse("uneven");
+    }
+    contiguous_stride *= shape[axis];
+  }
+}
+
+}  // namespace kilnjit

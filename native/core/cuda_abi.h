@@ -1,0 +1,50 @@
+// The parts of the CUDA driver's ABI that the core uses. tests/call/test_abi.py compares them with cuda.h.
+#pragma once
+
+#include <cstdint>
+
+namespace kilnjit::cuda {
+
+using Result = int;
+
+constexpr int kMaxDynamicSharedBytes = 8, kNonPortableClusterSize = 14;                 // CUfunction_attribute
+constexpr int kDevicePointer = 3;                                                       // CUpointer_attribute
+constexpr int kCooperative = 2, kClusterDimension = 4, kProgrammaticSerialization = 6;  // CUlaunchAttributeID
+constexpr int kNotReady = 600;                                                          // CUresult
+constexpr int kCaptureRelaxed = 2, kCaptureNone = 0;            // CUstreamCaptureMode, CUstreamCaptureStatus
+constexpr unsigned kEventDisableTiming = 2;                     // CUevent_flags
+constexpr unsigned kNoDestructorSync = 1, kMoveUserObject = 1;  // CUuserObject_flags, CUuserObjectRetain_flags
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) unsigned value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3], block[3];
+  unsigned shared_bytes;
+  void* stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+struct alignas(128) TensorMap {
+  uint64_t opaque[16];
+};
+
+// CUtensorMapDataType
+enum MapType {
+  kMapU8,
+  kMapU16,
+  kMapU32,
+  kMapI32,
+  kMapU64,
+  kMapI64,
+  kMapF16,
+  kMapF32,
+  kMapF64,
+  kMapBf16,
+  kMapTf32 = 11
+};
+
+}  // namespace kilnjit::cuda

@@ -1,0 +1,178 @@
+#include "core/driver.h"
+
+#include <dlfcn.h>
+
+#include <atomic>
+#include <mutex>
+#include <unordered_map>
+
+#include "core/errors.h"
+
+namespace kilnjit {
+namespace {
+
+constexpr const char* kLibraryName = "libcuda.so.1";
+
+struct KnownContext {
+  unsigned long long id;
+  unsigned long long module_context_id;
+  int device;
+};
+
+// This guards the two maps. They are never destroyed, since threads may still launch while the process exits.
+std::mutex contexts_mutex;
+auto& primary_contexts = *new std::unordered_map<int, void*>;
+auto& known_contexts = *new std::unordered_map<unsigned long long, KnownContext>;
+// Most launches use the same context as the last one did, and then need no lock.
+std::atomic<const KnownContext*> last_context{nullptr};
+
+template <class Function>
+void resolve(void* library, Function*& function, const char* name) {
+  function = reinterpret_cast<Function*>(dlsym(library, name));
+  if (!function) throw DriverUnavailable{name, 0};
+}
+
+[[gnu::cold]] Driver open_driver() {
+  void* library = dlopen(kLibraryName, RTLD_NOW | RTLD_LOCAL);
+  if (!library) throw DriverUnavailable{kLibraryName, 0};
+  cuda::Result (*initialise)(unsigned flags);
+  resolve(library, initialise, "cuInit");
+  if (const cuda::Result result = initialise(0)) throw DriverUnavailable{nullptr, result};
+
+  Driver table;
+  resolve(library, table.context_id, "cuCtxGetId");
+  resolve(library, table.context_device, "cuCtxGetDevice");
+  resolve(library, table.retain_primary, "cuDevicePrimaryCtxRetain");
+  resolve(library, table.push_context, "cuCtxPushCurrent_v2");
+  resolve(library, table.pop_context, "cuCtxPopCurrent_v2");
+  resolve(library, table.get_attribute, "cuFuncGetAttribute");
+  resolve(library, table.set_attribute, "cuFuncSetAttribute");
+  resolve(library, table.pointer_attribute, "cuPointerGetAttribute");
+  resolve(library, table.launch, "cuLaunchKernelEx");
+  resolve(library, table.encode_tiled, "cuTensorMapEncodeTiled");
+  resolve(library, table.stream_context, "cuStreamGetCtx");
+  resolve(library, table.synchronize_stream, "cuStreamSynchronize");
+  resolve(library, table.capture_info, "cuStreamGetCaptureInfo_v2");
+  resolve(library, table.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
+  resolve(library, table.create_event, "cuEventCreate");
+  resolve(library, table.record_event, "cuEventRecord");
+  resolve(library, table.query_event, "cuEventQuery");
+  resolve(library, table.destroy_event, "cuEventDestroy_v2");
+  resolve(library, table.create_user_object, "cuUserObjectCreate");
+  resolve(library, table.graph_retain_user_object, "cuGraphRetainUserObject");
+  void* green = dlsym(library, "cuStreamGetGreenCtx");
+  table.stream_green_context = reinterpret_cast<decltype(table.stream_green_context)>(green);
+  return table;
+}
+
+void pop_context() {
+  void* popped;
+  driver().pop_context(&popped);
+}
+
+void* primary_context(int device, bool retain_again) {
+  const std::lock_guard lock(contexts_mutex);
+  void*& context = primary_contexts[device];
+  if (!context || retain_again) check(driver().retain_primary(&context, device), "creating the device's context");
+  return context;
+}
+
+// Makes the device's primary context current, and returns its id.
+unsigned long long push_primary_context(int device) {
+  unsigned long long id;
+  cuda::Result result = 0;
+  // cudaDeviceReset ends the primary context, and retaining it again revives it.
+  for (const bool retain_again : {false, true}) {
+    check(driver().push_context(primary_context(device, retain_again)), "entering the device's context");
+    result = driver().context_id(nullptr, &id);
+    if (result == 0) return id;
+    pop_context();
+  }
+  throw DriverError{result, "entering the device's context"};
+}
+
+bool is_green_context_current() {
+  void* green = nullptr;
+  return driver().stream_green_context && driver().stream_green_context(nullptr, &green) == 0 && green;
+}
+
+[[gnu::cold]] const KnownContext& inspect_current_context(unsigned long long id) {
+  KnownContext context{id, id, 0};
+  check(driver().context_device(&context.device), "reading the current device");
+  if (is_green_context_current()) {
+    context.module_context_id = push_primary_context(context.device);
+    pop_context();
+  }
+  const std::lock_guard lock(contexts_mutex);
+  const KnownContext& known = known_contexts.emplace(id, context).first->second;
+  last_context.store(&known, std::memory_order_release);
+  return known;
+}
+
+const KnownContext& current_context(unsigned long long id) {
+  const KnownContext* last = last_context.load(std::memory_order_acquire);
+  return last && last->id == id ? *last : inspect_current_context(id);
+}
+
+}  // namespace
+
+const Driver& driver() {
+  static const Driver table = open_driver();
+  return table;
+}
+
+bool is_driver_usable() {
+  try {
+    driver();
+    return true;
+  } catch (const DriverUnavailable&) {
+    return false;
+  }
+}
+
+void check(cuda::Result result, const char* action) {
+  if (result != 0) throw DriverError{result, action};
+}
+
+void* graph_being_captured(void* stream) {
+  int status = cuda::kCaptureNone;
+  void* graph = nullptr;
+  if (stream) driver().capture_info(stream, &status, nullptr, &graph, nullptr, nullptr);
+  return status == cuda::kCaptureNone ? nullptr : graph;
+}
+
+void* device_address_of(void* host_address) {
+  void* mapped = nullptr;
+  const cuda::Result result = driver().pointer_attribute(&mapped, cuda::kDevicePointer, host_address);
+  return result == 0 ? mapped : nullptr;
+}
+
+ContextScope::ContextScope(int device) {
+  unsigned long long current_id;
+  const bool has_context = driver().context_id(nullptr, &current_id) == 0;
+  if (has_context) {
+    const KnownContext& current = current_context(current_id);
+    if (device < 0 || device == current.device) {
+      device_ = current.device;
+      id_ = current.module_context_id;
+      is_green_ = id_ != current_id;
+      return;
+    }
+  }
+  device_ = device < 0 ? 0 : device;
+  id_ = push_primary_context(device_);
+  has_pushed_ = true;
+}
+
+void ContextScope::enter_module_context() {
+  if (!is_green_) return;
+  id_ = push_primary_context(device_);
+  has_pushed_ = true;
+  is_green_ = false;
+}
+
+ContextScope::~ContextScope() {
+  if (has_pushed_) pop_context();
+}
+
+}  // namespace kilnjit

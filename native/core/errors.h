@@ -1,0 +1,57 @@
+// The exceptions that the core throws. They carry facts and no wording, which is left to the caller.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/cuda_abi.h"
+
+namespace kilnjit {
+
+// An argument or a launch keyword cannot be used. No native code of the user's has run.
+struct Refusal {
+  explicit Refusal(const char* why) : reason(why) {}
+  virtual ~Refusal() = default;
+
+  // This is one of the words that kilnjit/_call/refusals.py has a message for.
+  const char* reason;
+  // This is the parameter's position. It is negative if the refusal is about the call as a whole.
+  int index = -1;
+  // The reason decides what these mean. A reason has numbers, a text or neither.
+  std::vector<int64_t> numbers;
+  const char* text = nullptr;
+};
+
+[[noreturn, gnu::cold]] inline void refuse(const char* reason, std::initializer_list<int64_t> numbers = {}) {
+  Refusal refusal(reason);
+  refusal.numbers = numbers;
+  throw refusal;
+}
+
+[[noreturn, gnu::cold]] inline void refuse_with_text(const char* reason, const char* text) {
+  Refusal refusal(reason);
+  refusal.text = text;
+  throw refusal;
+}
+
+[[noreturn, gnu::cold]] inline void refuse_argument(const char* reason, size_t index) {
+  Refusal refusal(reason);
+  refusal.index = static_cast<int>(index);
+  throw refusal;
+}
+
+// The CUDA driver cannot be used in this process.
+struct DriverUnavailable {
+  const char* missing;  // This is the library or function that was not found, or null if cuInit has failed.
+  cuda::Result init_result;
+};
+
+// A driver call has failed.
+struct DriverError {
+  cuda::Result result;
+  const char* action;  // It is a phrase such as "waiting for a stream".
+};
+
+}  // namespace kilnjit

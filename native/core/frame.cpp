@@ -1,0 +1,196 @@
+#include "core/frame.h"
+
+#include <cstring>
+
+#include "core/driver.h"
+#include "core/errors.h"
+
+namespace kilnjit {
+namespace {
+
+bool is_aligned(uintptr_t address, const Parameter& parameter) { return (address & (parameter.align - 1)) == 0; }
+
+// A kilnjit::Tensor is an address, then a shape, then strides.
+int64_t* tensor_shape(void* packed) { return static_cast<int64_t*>(packed) + 1; }
+int64_t* tensor_strides(void* packed, int rank) { return tensor_shape(packed) + rank; }
+
+}  // namespace
+
+Frame::Frame(const Plan& plan)
+    : plan_(plan),
+      count_(plan.parameters.size()),
+      scratch_(plan.packed_size + count_ * (sizeof(void*) + sizeof(State))) {
+  arguments_ = reinterpret_cast<void**>(scratch_.data() + plan.packed_size);
+  states_ = reinterpret_cast<State*>(arguments_ + count_);
+  for (size_t index = 0; index < count_; ++index) {
+    arguments_[index] = scratch_.data() + plan.parameters[index].offset;
+    states_[index].needs = 0;
+  }
+}
+
+// The driver's own code pushes ours out of the processor's caches at every launch, so this path is kept short.
+bool Frame::try_pack_torch_tensor(size_t index, const torch::Tensor& source, bool allow_strides) {
+  const Parameter& parameter = plan_.parameters[index];
+  dlpack::Tensor tensor;
+  if (!torch::try_describe(source, tensor) || !tensor.strides) return false;
+
+  int64_t count = 1;
+  int64_t span = 1;  // This counts the elements from the first to the last, with the gaps between them.
+  for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
+    const bool is_dense = tensor.strides[axis] == count || tensor.shape[axis] == 1;
+    if (!is_dense && !allow_strides) return false;
+    span += (tensor.shape[axis] - 1) * tensor.strides[axis];
+    count *= tensor.shape[axis];
+  }
+  const Dtype dtype = dtype_from_dlpack(tensor.code, tensor.bits, tensor.lanes);
+  const uint32_t itemsize = tensor.bits * tensor.lanes / 8;
+  if (tensor.device_type != plan_.usual_device_type || count == 0) return false;
+  if (!is_aligned(tensor.address(), parameter)) return false;
+  if (!parameter.accepts(dtype) || parameter.needs_warning(dtype)) return false;
+  if (!torch::has_memory(source, tensor, span * itemsize) || torch::is_lazy_view(source, tensor)) return false;
+
+  if (parameter.kind == Kind::tensor) {
+    if (static_cast<uint32_t>(tensor.ndim) != parameter.rank || itemsize != parameter.element_size) return false;
+    for (int axis = 0; axis < tensor.ndim; ++axis) {
+      tensor_shape(packed(index))[axis] = tensor.shape[axis];
+      tensor_strides(packed(index), tensor.ndim)[axis] = tensor.strides[axis];
+    }
+  }
+  if (tensor.device_type == dlpack::kCuda) {
+    if (device_ >= 0 && device_ != tensor.device_id) return false;
+    device_ = tensor.device_id;
+    frameworks_ |= bit(Framework::torch);
+  }
+  address_at(index) = reinterpret_cast<void*>(tensor.address());
+  return true;
+}
+
+void Frame::pack_pointer(size_t index, const Array& array, bool allow_strides) {
+  check_array(index, array, allow_strides);
+  address_at(index) = array.data;
+}
+
+void Frame::pack_tensor(size_t index, const Array& array) {
+  const Parameter& parameter = plan_.parameters[index];
+  if (static_cast<uint32_t>(array.ndim) != parameter.rank) refuse("rank", {array.ndim});
+  check_array(index, array, true);
+  // A Tensor of structs counts in structs, so the array's shape must count in them too.
+  if (parameter.element_size != 0 && array.itemsize != parameter.element_size) refuse("itemsize", {array.itemsize});
+  address_at(index) = array.data;
+  std::memcpy(tensor_shape(packed(index)), array.shape, parameter.rank * sizeof(int64_t));
+  array.element_strides(tensor_strides(packed(index), array.ndim));
+}
+
+void Frame::pack_record(size_t index, const Array& array) {
+  if (array.memory != Memory::host || !array.is_contiguous()) refuse("type");
+  const int64_t size = array.element_count() * array.itemsize;
+  if (size != plan_.parameters[index].size) refuse("size", {size});
+  std::memcpy(packed(index), array.data, static_cast<size_t>(size));
+}
+
+void Frame::pack_tensor_map(size_t index, const TensorMap& map) {
+  note_device(map.device, map.framework);
+  note_producer(index, map.framework);
+  std::memcpy(packed(index), map.bytes, sizeof map.bytes);
+}
+
+void Frame::pack_stream(size_t index, void* stream) {
+  stream_argument_ = stream;
+  address_at(index) = stream;
+}
+
+void Frame::pack_current_stream(size_t index) {
+  add_need(index, kCurrentStream);
+  address_at(index) = nullptr;
+}
+
+void Frame::pack_address(size_t index, void* address) {
+  const auto number = reinterpret_cast<uintptr_t>(address);
+  if (!is_aligned(number, plan_.parameters[index])) refuse("alignment", {static_cast<int64_t>(number)});
+  address_at(index) = address;
+}
+
+void Frame::pack_address_of(size_t index, const Array& array) {
+  if (array.memory == Memory::host) {
+    if (plan_.target == Target::kernel) add_need(index, kKeepingAlive);
+  } else if (array.memory != Memory::foreign) {
+    note_device_array(index, array);
+  }
+  pack_address(index, array.data);
+}
+
+void Frame::check_array(size_t index, const Array& array, bool allow_strides) {
+  const Parameter& parameter = plan_.parameters[index];
+  if (!parameter.accepts(array.dtype)) refuse_with_text("dtype", name_of(array.dtype));
+  // Nothing can be read or written through an empty array, so nothing else about it matters.
+  if (array.element_count() == 0) return;
+  if (!allow_strides && !array.is_contiguous()) refuse("strides");
+  if (array.readonly && parameter.is_written) refuse("readonly");
+  if (!array.data) refuse("no_memory");
+  check_memory(index, array);
+  const auto address = reinterpret_cast<uintptr_t>(array.data);
+  if (!is_aligned(address, parameter)) refuse("alignment", {static_cast<int64_t>(address)});
+}
+
+// Checks that the target can use the kind of memory that the array is in.
+void Frame::check_memory(size_t index, const Array& array) {
+  if (plan_.target == Target::npu_host) {
+    if (array.memory != Memory::npu) refuse("not_npu");
+  } else if (array.memory == Memory::npu || array.memory == Memory::foreign) {
+    refuse("foreign");
+  } else if (array.memory == Memory::device && plan_.target == Target::host) {
+    refuse("device_memory");
+  }
+  if (array.memory != Memory::host) {
+    note_device_array(index, array);
+  } else if (plan_.target != Target::host) {
+    add_need(index, kHostMemory);
+  }
+}
+
+void Frame::note_device_array(size_t index, const Array& array) {
+  note_device(array.device, array.framework);
+  note_producer(index, array.framework);
+  if (array.memory == Memory::managed) add_need(index, kManagedMemory);
+}
+
+void Frame::note_device(int array_device, Framework framework) {
+  if (device_ < 0) device_ = array_device;
+  // CUDA host code may well copy between devices. It runs in the context of its first array.
+  const bool needs_one_device = plan_.target == Target::kernel || plan_.target == Target::npu_host;
+  if (needs_one_device && device_ != array_device) refuse("two_devices", {array_device, device_});
+  frameworks_ |= bit(framework);
+}
+
+void Frame::note_producer(size_t index, Framework framework) {
+  // Such a framework reuses freed memory only in the order of its current stream, which the call follows.
+  if (has_current_stream(framework)) return;
+  states_[index].producer = framework;
+  add_need(index, kKeepingAlive);
+  if (framework != Framework::jax) add_need(index, kOrdering);
+}
+
+void Frame::add_need(size_t index, Need need) {
+  states_[index].needs |= need;
+  all_needs_ |= need;
+}
+
+void Frame::map_host_memory() {
+  for (size_t index = 0; index < count_; ++index) {
+    if (!needs(index, kHostMemory)) continue;
+    // Without a driver, no memory is pinned.
+    if (!is_driver_usable()) refuse_argument("host_memory", index);
+    const ContextScope context(device_);
+    address_at(index) = device_address_of(address_at(index));
+    if (!address_at(index)) refuse_argument("host_memory", index);
+    add_need(index, kKeepingAlive);
+  }
+}
+
+void Frame::find_pinned_memory() {
+  for (size_t index = 0; index < count_; ++index) {
+    if (needs(index, kHostMemory) && device_address_of(address_at(index))) add_need(index, kKeepingAlive);
+  }
+}
+
+}  // namespace kilnjit

@@ -1,0 +1,103 @@
+// The arguments of one call, checked against their parameters and laid out as C++ expects them.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/array.h"
+#include "core/plan.h"
+#include "core/scratch.h"
+#include "core/tensor_map.h"
+#include "core/torch_tensor.h"
+
+namespace kilnjit {
+
+// The caller packs each argument by its index, with the method for its parameter's kind. Each may throw a Refusal.
+class Frame {
+ public:
+  // An argument may need more work once the call's context and stream are known. These flags say which.
+  enum Need : uint8_t {
+    kHostMemory = 1,     // It is host memory in a call that uses a GPU, so it may have to be pinned.
+    kOrdering = 2,       // Its producer has no current stream, and must be asked to make the call's stream wait.
+    kCurrentStream = 4,  // It stands for the current stream.
+    kKeepingAlive = 8,   // Its memory could be reused while the device still needs it.
+    kManagedMemory = 16,
+  };
+
+  explicit Frame(const Plan& plan);
+  Frame(const Frame&) = delete;
+
+  // This is where an argument's bytes go. Numbers are written here with the functions of numbers.h.
+  void* packed(size_t index) const { return arguments_[index]; }
+
+  // This is the fast path for a pointer or a kilnjit::Tensor. It returns false if anything is unusual or wrong, and
+  // the caller must then use pack_pointer or pack_tensor, which give the reason for a refusal.
+  bool try_pack_torch_tensor(size_t index, const torch::Tensor& tensor, bool allow_strides);
+
+  void pack_pointer(size_t index, const Array& array, bool allow_strides);
+  void pack_tensor(size_t index, const Array& array);
+  // The array holds the bytes of one struct.
+  void pack_record(size_t index, const Array& array);
+  void pack_tensor_map(size_t index, const TensorMap& map);
+  void pack_stream(size_t index, void* stream);
+  void pack_current_stream(size_t index);
+
+  // These two are for callers that vouch for an address. Only its alignment is checked.
+  void pack_address(size_t index, void* address);
+  void pack_address_of(size_t index, const Array& array);
+
+  // For a kernel, this replaces each host address by the one that the device sees. It refuses unpinned memory.
+  void map_host_memory();
+  // For a host function, this finds which host arrays are pinned. The function may have queued a copy from them.
+  void find_pinned_memory();
+
+  bool any_needs(Need need) const { return all_needs_ & need; }
+  bool needs(size_t index, Need need) const { return states_[index].needs & need; }
+  // This is known only for an argument that needs kOrdering.
+  Framework producer(size_t index) const { return states_[index].producer; }
+
+  // This is the device of the arrays. It is negative if none of them is on a device.
+  int device() const { return device_; }
+  FrameworkSet frameworks() const { return frameworks_; }
+  // This is the last stream that was passed to a stream parameter.
+  std::optional<void*> stream_argument() const { return stream_argument_; }
+
+  // Calls `use` with a pointer to each argument, where `stream` stands in for the current stream. Threads share the
+  // frame of a bound call, so this does not write to it.
+  template <class Use>
+  auto with_arguments(void* stream, Use&& use) const {
+    if (!any_needs(kCurrentStream)) return use(arguments_);
+    std::vector<void*> arguments(arguments_, arguments_ + count_);
+    for (size_t index = 0; index < count_; ++index) {
+      if (needs(index, kCurrentStream)) arguments[index] = &stream;
+    }
+    return use(arguments.data());
+  }
+
+ private:
+  struct State {
+    uint8_t needs;
+    Framework producer;
+  };
+
+  void check_array(size_t index, const Array& array, bool allow_strides);
+  void check_memory(size_t index, const Array& array);
+  void note_device_array(size_t index, const Array& array);
+  void note_device(int array_device, Framework framework);
+  void note_producer(size_t index, Framework framework);
+  void add_need(size_t index, Need need);
+  void*& address_at(size_t index) const { return *static_cast<void**>(arguments_[index]); }
+
+  const Plan& plan_;
+  const size_t count_;
+  void** arguments_;
+  State* states_;
+  int device_ = -1;
+  uint8_t all_needs_ = 0;
+  FrameworkSet frameworks_ = 0;
+  std::optional<void*> stream_argument_;
+  // This has the packed arguments, then a pointer to each, then the state of each.
+  Scratch scratch_;
+};
+
+}  // namespace kilnjit

@@ -1,0 +1,33 @@
+// Writes numbers as the C++ types that dtypes stand for, and reads them back.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+
+#include "core/dtype.h"
+
+namespace kilnjit {
+
+template <class T>
+void store(void* out, T value) {
+  std::memcpy(out, &value, sizeof value);
+}
+
+template <class T>
+T fetch(const void* bytes) {
+  T value;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
+}
+
+// Returns false if the value does not fit the dtype. It always writes 8 bytes, of which the callee reads the low ones.
+bool try_store_integer(Dtype dtype, long long value, void* out);
+
+// Returns the number of bytes that it has written.
+size_t store_real(Dtype dtype, double value, void* out);
+double fetch_real(Dtype dtype, const void* bytes);
+
+// Returns the dtype of a complex number's real and imaginary parts.
+Dtype part_of(Dtype complex);
+
+}  // namespace kilnjit

@@ -1,0 +1,56 @@
+// Everything about a call that its signature decides. It is worked out once, and threads share it.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <vector>
+
+#include "core/dtype.h"
+
+namespace kilnjit {
+
+// These are the values of Type.kind in kilnjit/_call/signature.py. Only a result can be none, text or status.
+enum class Kind : uint8_t { pointer, tensor, integer, real, complex, stream, record, tensor_map, none, text, status };
+
+// What is called: a kernel, or a host function that works on host memory, launches on a GPU or launches on an NPU.
+enum class Target : uint8_t { host, cuda_host, npu_host, kernel };
+
+// Parameter in kilnjit/_call/plan.py documents the fields that it has too.
+struct Parameter {
+  Kind kind = Kind::none;
+  Dtype dtype = Dtype::other;
+  DtypeSet accepted_dtypes = 0;
+  uint32_t size = 0;
+  uint32_t align = 1;
+  uint32_t rank = 0;
+  uint32_t element_size = 0;
+  uint32_t offset = 0;  // The packed argument starts here in the frame. Plan's constructor sets it.
+  bool is_written = false;
+  bool takes_stream = false;
+  bool takes_text = false;
+  // These are accepted, but deserve a warning. Once the warning has been given, the set is empty.
+  mutable DtypeSet warned_dtypes = 0;
+
+  bool accepts(Dtype element) const { return accepted_dtypes & bit(element); }
+  bool needs_warning(Dtype element) const {
+    return std::atomic_ref(warned_dtypes).load(std::memory_order_relaxed) & bit(element);
+  }
+  void stop_warning() const { std::atomic_ref(warned_dtypes).store(0, std::memory_order_relaxed); }
+};
+
+// The generated wrapper through which a host function is called. It takes a pointer to each argument.
+using Thunk = void (*)(void** arguments, void* result);
+
+struct Plan {
+  Plan(Target called, Parameter returned, std::vector<Parameter> taken, Thunk wrapper);
+
+  Target target;
+  Parameter result;
+  std::vector<Parameter> parameters;
+  Thunk thunk;            // It is null for a kernel.
+  int usual_device_type;  // Most arrays have this DLPack device type, and only those can take the fast path.
+  size_t required_count;  // The parameters after these are all streams, which a caller may leave out.
+  size_t packed_size;     // All the packed arguments together take this many bytes.
+};
+
+}  // namespace kilnjit

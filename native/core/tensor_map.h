@@ -1,0 +1,69 @@
+// Makes a TMA descriptor. The driver's rules are checked here first, because its own error names no cause.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/array.h"
+#include "core/cuda_abi.h"
+
+namespace kilnjit {
+
+constexpr int kMaxMapRank = 5;
+
+// One number for each axis, in the tensor's order.
+struct AxisValues {
+  int count = 0;
+  int64_t values[kMaxMapRank];
+
+  int64_t& operator[](int axis) { return values[axis]; }
+  int64_t operator[](int axis) const { return values[axis]; }
+};
+
+struct MapElement {
+  cuda::MapType type;
+  int size;
+  bool is_float;
+};
+
+// Shapes and strides count elements. The last two numbers count bytes.
+struct MapRequest {
+  AxisValues box;
+  std::optional<MapElement> element;  // These three describe another view of the array's memory.
+  std::optional<AxisValues> shape;
+  std::optional<AxisValues> strides;
+  bool fills_with_nan = false;
+  int swizzle = 0;       // The caller has checked that it is 0, 32, 64 or 128.
+  int l2_promotion = 0;  // The caller has checked that it is 0, 64, 128 or 256.
+};
+
+// These are the driver's arguments, innermost axis first. A capture makes the map again from them.
+struct MapEncoding {
+  uint64_t shape[kMaxMapRank];
+  uint64_t strides[kMaxMapRank];  // They count bytes. The driver does not take the first one.
+  unsigned box[kMaxMapRank];
+  int type;
+  int rank;
+  int swizzle;
+  int l2_promotion;
+  int nan_fill;
+};
+
+struct TensorMap {
+  void* address;
+  int device;
+  Framework framework;
+  MapEncoding encoding;
+  char bytes[sizeof(cuda::TensorMap)];
+};
+
+// The request breaks one of the driver's rules. The message follows the name of the function that was called.
+struct BadTensorMap {
+  std::string message;
+};
+
+// These two throw BadTensorMap.
+MapElement map_element(Dtype dtype, int64_t size);
+void make_tensor_map(const Array& array, const MapRequest& request, TensorMap& map);
+
+}  // namespace kilnjit

@@ -1,0 +1,63 @@
+// The Python arguments of one call. They are matched to parameters, read, and packed into the core's Frame.
+#pragma once
+
+#include "core/frame.h"
+#include "python/plan.h"
+#include "python/read_array.h"
+
+namespace kilnjit {
+
+class Arguments {
+ public:
+  explicit Arguments(const PythonPlan& plan);
+  Arguments(const Arguments&) = delete;
+  ~Arguments();
+
+  // The caller gives the positional arguments, then each keyword, and then packs them. All three may refuse.
+  void take_positional(PyObject* const* values, size_t count);
+  void take_keyword(PyObject* name, PyObject* value);
+  void pack();
+
+  // Makes `stream` wait for the arrays whose producers have no current stream.
+  void order_arrays_before(void* stream);
+
+  // Notes that the work goes to a stream that the caller has named, which may not be the arrays' current one.
+  void note_named_stream(void* stream);
+
+  // Keeps the arrays that their producers would not protect alive until the work that is now in `stream` has run.
+  void retain_arrays(void* stream);
+
+  // Notes that the call will be made later, so the ordering that came with reading the arrays will not hold.
+  void mark_as_bound() { is_bound_ = true; }
+
+  // Returns the argument as it was given. It is null for a negative index and for one that was left out.
+  PyObject* value(int index) const { return index < 0 ? nullptr : values_[index]; }
+  int traverse(visitproc visit, void* arg) const;
+
+  Frame& frame() { return frame_; }
+
+ private:
+  int find_parameter(PyObject* name) const;
+  bool try_pack_common(size_t index);
+  void pack_any(size_t index);
+  void pack_pointer(size_t index);
+  void pack_raw_address(size_t index, PyObject* value);
+  void pack_tensor(size_t index);
+  void pack_record(size_t index);
+  void pack_stream(size_t index);
+  Exporter exporter_for(PyObject* value) const;
+  Array read_or_refuse(size_t index, PyObject* value, Exporter exporter);
+  void warn_of_dtype(size_t index, Dtype dtype);
+
+  const PythonPlan& plan_;
+  const size_t count_;
+  PyObject** values_;  // The references are borrowed.
+  Hold* holds_;
+  size_t hold_count_ = 0;  // Common arguments need no Hold, so only this many have been initialised.
+  bool is_bound_ = false;
+  bool uses_other_stream_ = false;
+  Scratch scratch_;  // This has the values, and then the Holds.
+  Frame frame_;
+};
+
+}  // namespace kilnjit

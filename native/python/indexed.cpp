@@ -1,0 +1,62 @@
+#include "python/indexed.h"
+
+#include "python/untraced.h"
+
+namespace kilnjit {
+
+PyTypeObject indexed_type =
+    make_type("kilnjit._core.Indexed", sizeof(Indexed), Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+              "Remembers what _lookup answers for each subscript.");
+
+namespace {
+
+PyObject*& answers_of(PyObject* self) { return reinterpret_cast<Indexed*>(self)->answers; }
+
+// 1, True and 1.0 are equal as keys, but not as template arguments.
+bool same_types(PyObject* a, PyObject* b) {
+  if (Py_TYPE(a) != Py_TYPE(b)) return false;
+  if (PyTuple_CheckExact(a))
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(a); ++i)
+      if (Py_TYPE(PyTuple_GET_ITEM(a, i)) != Py_TYPE(PyTuple_GET_ITEM(b, i))) return false;
+  return true;
+}
+
+PyObject* subscript(PyObject* self, PyObject* key) {
+  return guarded([&] {
+    PyObject*& answers = answers_of(self);
+    if (!answers) answers = checked(PyDict_New());
+    PyObject* known = PyDict_GetItemWithError(answers, key);
+    if (known && same_types(PyTuple_GET_ITEM(known, 0), key)) return Py_NewRef(PyTuple_GET_ITEM(known, 1));
+    const bool hashable = take_exception().get() == Py_None;  // _lookup has the better message.
+    static PyObject* lookup = intern("_lookup");
+    const Untraced untraced;
+    Ref answer = own(PyObject_CallMethodOneArg(self, lookup, key));
+    if (hashable && PyDict_SetItem(answers, key, own(PyTuple_Pack(2, key, answer.get())).get()) < 0)
+      throw PythonError{};
+    return answer.release();
+  });
+}
+
+}  // namespace
+
+void add_indexed(PyObject* module) {
+  static PyMappingMethods mapping{nullptr, subscript, nullptr};
+  indexed_type.tp_as_mapping = &mapping;
+  indexed_type.tp_new = PyType_GenericNew;
+  indexed_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(answers_of(self));
+    return 0;
+  };
+  indexed_type.tp_clear = [](PyObject* self) {
+    Py_CLEAR(answers_of(self));
+    return 0;
+  };
+  indexed_type.tp_dealloc = [](PyObject* self) {
+    PyObject_GC_UnTrack(self);
+    Py_CLEAR(answers_of(self));
+    Py_TYPE(self)->tp_free(self);
+  };
+  add_type(module, indexed_type);
+}
+
+}  // namespace kilnjit

@@ -1,0 +1,108 @@
+#include "python/inspection.h"
+
+#include <kilnjit/detail/compare.h>
+#include <kilnjit/detail/tensor_map_bit.h>
+
+#include <cstring>
+
+#include "python/read_array.h"
+#include "python/refusal.h"
+#include "python/tensor_map.h"
+
+namespace kilnjit {
+namespace {
+
+// The keys are the fields of TensorMap in kilnjit/_formats/capture.py.
+Ref describe_encoding(const MapEncoding& encoding) {
+  Ref map = own(PyDict_New());
+  set_item(map, "type", own(PyLong_FromLong(encoding.type)));
+  set_item(map, "shape", tuple_of(encoding.shape, encoding.rank));
+  set_item(map, "strides", tuple_of(encoding.strides + 1, encoding.rank - 1));
+  set_item(map, "box", tuple_of(encoding.box, encoding.rank));
+  set_item(map, "swizzle", own(PyLong_FromLong(encoding.swizzle)));
+  set_item(map, "l2_promotion", own(PyLong_FromLong(encoding.l2_promotion)));
+  set_item(map, "oob_fill", own(PyLong_FromLong(encoding.nan_fill)));
+  return map;
+}
+
+// The keys are the fields of Array in kilnjit/_capture/snapshot.py.
+Ref describe_array(const Array& array) {
+  static constexpr const char* kMemoryNames[] = {"host", "cuda", "managed", "npu", "foreign"};
+  const int64_t bytes_per_stride = array.stride_unit ? array.itemsize / array.stride_unit : 1;
+  Ref description = own(PyDict_New());
+  set_item(description, "address", own(PyLong_FromVoidPtr(array.data)));
+  set_item(description, "dtype", own(PyUnicode_FromString(name_of(array.dtype))));
+  set_item(description, "itemsize", own(PyLong_FromLongLong(array.itemsize)));
+  set_item(description, "shape", tuple_of(array.shape, array.ndim));
+  set_item(description, "strides",
+           array.strides ? tuple_of(array.strides, array.ndim, bytes_per_stride) : Ref::borrow(Py_None));
+  set_item(description, "memory", own(PyUnicode_FromString(kMemoryNames[static_cast<int>(array.memory)])));
+  set_item(description, "device", own(PyLong_FromLong(array.device)));
+  return description;
+}
+
+PyObject* describe_value(PyObject*, PyObject* given) {
+  return guarded([&]() -> PyObject* {
+    PyObject* value = array_behind(given);
+    Exporter exporter = exporter_of(value);
+    // Only Python code can tell that a torch tensor is on an NPU.
+    if (exporter == Exporter::torch) exporter = Exporter::unusual;
+    ScopedHold hold;
+    Array array;
+    try {
+      if (!read_array(value, exporter, array, hold)) Py_RETURN_NONE;
+    } catch (const Refusal&) {
+      Py_RETURN_NONE;
+    }
+    Ref description = describe_array(array);
+    set_item(description, "map",
+             is_tensor_map(given) ? describe_encoding(tensor_map_in(given).encoding) : Ref::borrow(Py_None));
+    return description.release();
+  });
+}
+
+PyObject* compare_memory(PyObject*, PyObject* args) {
+  unsigned long long expected, actual, size;
+  const char* dtype;
+  double rtol, atol;
+  if (!PyArg_ParseTuple(args, "KKKsdd", &expected, &actual, &size, &dtype, &rtol, &atol)) return nullptr;
+  const Decoder element(name_of(dtype_named(dtype)));
+  const Mismatch found = compare(reinterpret_cast<const char*>(expected), reinterpret_cast<const char*>(actual), size,
+                                 element, rtol, atol);
+  return Py_BuildValue("(KKdd)", static_cast<unsigned long long>(found.count),
+                       static_cast<unsigned long long>(found.first), found.expected, found.actual);
+}
+
+PyObject* without_unsafe_bit(PyObject*, PyObject* args) {
+  const char *map, *packed_shape, *packed_strides;
+  Py_ssize_t map_size, shape_size, strides_size;
+  int type;
+  if (!PyArg_ParseTuple(args, "y#iy#y#", &map, &map_size, &type, &packed_shape, &shape_size, &packed_strides,
+                        &strides_size))
+    return nullptr;
+  uint64_t shape[kMaxMapRank], strides[kMaxMapRank];
+  cuda::TensorMap copy;
+  if (map_size != sizeof copy || shape_size != sizeof shape || strides_size != sizeof strides)
+    return PyErr_Format(PyExc_ValueError, "a map has 128 bytes, and its shape and strides 5 numbers each");
+  std::memcpy(&copy, map, sizeof copy);
+  std::memcpy(shape, packed_shape, sizeof shape);
+  std::memcpy(strides, packed_strides, sizeof strides);
+  clear_unsafe_bit(&copy, type, kMaxMapRank, shape,
+                   strides);  // An unused dimension has a stride of 0, and is passed over.
+  return PyBytes_FromStringAndSize(reinterpret_cast<char*>(&copy), sizeof copy);
+}
+
+PyMethodDef functions[] = {
+    {"clear_unsafe_bit", without_unsafe_bit, METH_VARARGS,
+     "A tensor map from the driver, as tensor_map would leave it."},
+    {"describe", describe_value, METH_O,
+     "An array's address, dtype, item size, shape, byte strides, memory, device and tensor map; or None."},
+    {"compare", compare_memory, METH_VARARGS,
+     "How many elements at two addresses differ, the offset of the first, and its two values."},
+    {}};
+
+}  // namespace
+
+void add_inspection(PyObject* module) { add_functions(module, functions); }
+
+}  // namespace kilnjit

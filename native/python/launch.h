@@ -1,0 +1,25 @@
+// Reads the launch keywords, and launches a kernel from Python.
+#pragma once
+
+#include <optional>
+
+#include "core/kernel.h"
+#include "python/arguments.h"
+
+namespace kilnjit {
+
+struct LaunchKeywords {
+  LaunchOptions options;
+  std::optional<void*> stream;
+  bool has_grid = false;
+  bool has_block = false;
+
+  // Returns false if `name` is not a launch keyword, and refuses a bad value.
+  bool take(PyObject* name, PyObject* value);
+  // Refuses keywords that are missing, or that do not fit each other.
+  void check() const;
+};
+
+void launch(PythonPlan& plan, Arguments& arguments, const LaunchKeywords& keywords);
+
+}  // namespace kilnjit

@@ -1,0 +1,65 @@
+#include "python/markers.h"
+
+#include <structmember.h>
+
+namespace kilnjit {
+
+PyTypeObject strided_type = make_type("kilnjit.strided", sizeof(Marker), Py_TPFLAGS_HAVE_GC,
+                                      "strided(array, /)\n--\n\n"
+                                      "Pass an array's address although it is not C-contiguous.");
+PyTypeObject pointer_type = make_type("kilnjit.pointer", sizeof(Marker), Py_TPFLAGS_HAVE_GC,
+                                      "pointer(array_or_address, /)\n--\n\n"
+                                      "Pass a raw address. Only its alignment is checked.");
+PyObject* current_stream_marker = nullptr;
+
+namespace {
+
+PyObject*& value_of(PyObject* self) { return reinterpret_cast<Marker*>(self)->value; }
+
+PyObject* make(PyObject* callable, PyObject* const* args, size_t count, PyObject* keywords) {
+  auto* type = reinterpret_cast<PyTypeObject*>(callable);
+  return guarded([&] {
+    if (PyVectorcall_NARGS(count) != 1 || (keywords && PyTuple_GET_SIZE(keywords)))
+      fail("ArgumentError", "%s() takes one argument, by position", type->tp_name);
+    if (Py_IS_TYPE(args[0], &pointer_type)) return Py_NewRef(args[0]);
+    PyObject* self = checked(type->tp_alloc(type, 0));
+    value_of(self) = Py_NewRef(unwrapped(args[0]));
+    return self;
+  });
+}
+
+PyMemberDef members[] = {{"value", T_OBJECT, offsetof(Marker, value), READONLY, "What was wrapped."}, {}};
+
+}  // namespace
+
+void add_markers(PyObject* module) {
+  for (PyTypeObject* type : {&strided_type, &pointer_type}) {
+    type->tp_vectorcall = make;
+    type->tp_new = [](PyTypeObject* self, PyObject* args, PyObject* keywords) {
+      return PyVectorcall_Call(reinterpret_cast<PyObject*>(self), args, keywords);
+    };
+    type->tp_members = members;
+    type->tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
+      Py_VISIT(value_of(self));
+      return 0;
+    };
+    type->tp_dealloc = [](PyObject* self) {
+      PyObject_GC_UnTrack(self);
+      Py_XDECREF(value_of(self));
+      PyObject_GC_Del(self);
+    };
+    type->tp_repr = [](PyObject* self) {
+      return PyUnicode_FromFormat("%s(%R)", Py_TYPE(self)->tp_name, value_of(self));
+    };
+    add_type(module, *type);
+  }
+
+  static PyTypeObject current_type = make_type("kilnjit.CurrentStream", sizeof(PyObject), 0,
+                                               "Stands for the arrays' current stream, read at each call.");
+  current_type.tp_repr = [](PyObject*) { return PyUnicode_FromString("kilnjit.CURRENT_STREAM"); };
+  add_type(module, current_type);
+  current_stream_marker = checked(current_type.tp_alloc(&current_type, 0));
+  if (PyModule_AddObjectRef(module, "CURRENT_STREAM", current_stream_marker) < 0) throw PythonError{};
+}
+
+}  // namespace kilnjit

@@ -1,0 +1,61 @@
+// kilnjit._core. It links no CUDA, torch or NumPy library, and opens the driver at the first launch.
+#include "core/driver.h"
+#include "core/dtype.h"
+#include "python/callable.h"
+#include "python/forwarder.h"
+#include "python/indexed.h"
+#include "python/inspection.h"
+#include "python/markers.h"
+#include "python/step.h"
+#include "python/system.h"
+#include "python/tensor_map.h"
+
+namespace kilnjit {
+namespace {
+
+PyObject* in_context(PyObject*, PyObject* args) {
+  return guarded([&]() -> PyObject* {
+    int device;
+    PyObject* function;
+    int for_modules = false;
+    if (!PyArg_ParseTuple(args, "iO|p", &device, &function, &for_modules)) return nullptr;
+    ContextScope context(device);
+    if (for_modules) context.enter_module_context();
+    return PyObject_CallFunction(function, "iK", context.device(), context.id());
+  });
+}
+
+PyObject* dtype_of_format(PyObject*, PyObject* args) {
+  const char* format;
+  long itemsize;
+  if (!PyArg_ParseTuple(args, "sl", &format, &itemsize)) return nullptr;
+  return PyUnicode_FromString(name_of(dtype_from_format(format, itemsize)));
+}
+
+PyMethodDef functions[] = {
+    {"dtype_of_format", dtype_of_format, METH_VARARGS, "The dtype of a buffer with this format and item size."},
+    {"in_context", in_context, METH_VARARGS,
+     "Call function(device, context id) in the context that a launch would use, or in the one that has its modules."},
+    {}};
+
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "kilnjit._core", "The call core.", -1, functions, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace kilnjit
+
+PyMODINIT_FUNC PyInit__core() {
+  using namespace kilnjit;
+  return guarded([] {
+    Ref module = own(PyModule_Create(&definition));
+    add_markers(module.get());
+    add_indexed(module.get());
+    add_callable(module.get());
+    add_step(module.get());
+    add_forwarder(module.get());
+    add_tensor_map(module.get());
+    add_inspection(module.get());
+    add_system_functions(module.get());
+    return module.release();
+  });
+}

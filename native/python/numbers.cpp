@@ -1,0 +1,128 @@
+#include "python/numbers.h"
+
+#include <climits>
+#include <cstdlib>
+#include <cstring>
+#include <optional>
+
+#include "core/numbers.h"
+#include "python/exporter.h"
+#include "python/refusal.h"
+
+namespace kilnjit {
+namespace {
+
+// An int of one digit, as nearly all are, is read in place.
+bool read_short(PyObject* value, long long& out) {
+  const auto* number = reinterpret_cast<PyLongObject*>(value);
+#if PY_VERSION_HEX >= 0x030c0000
+  if (!PyLong_CheckExact(value) || !PyUnstable_Long_IsCompact(number)) return false;
+  out = PyUnstable_Long_CompactValue(number);
+#else
+  if (!PyLong_CheckExact(value) || Py_SIZE(value) < -1 || Py_SIZE(value) > 1) return false;
+  out = Py_SIZE(value) * number->ob_digit[0];
+#endif
+  return true;
+}
+
+[[gnu::noinline]] std::optional<long long> read_long(PyObject* value) {
+  if (!PyLong_Check(value) && exporter_of(value) != Exporter::integer) return {};
+  int overflow;
+  const long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+  if (number == -1 && PyErr_Occurred()) throw PythonError{};
+  return overflow ? std::nullopt : std::optional(number);
+}
+
+bool is_real(PyObject* value) {
+  if (PyFloat_Check(value) || PyLong_Check(value)) return true;
+  const Exporter exporter = exporter_of(value);
+  return exporter == Exporter::real || exporter == Exporter::integer || exporter == Exporter::boolean;
+}
+
+// A long double can hold a 64-bit integer and a numpy.longdouble exactly, which a double cannot.
+[[gnu::cold]] bool store_long_double(PyObject* value, void* out) {
+  if (PyFloat_Check(value)) return false;
+  if (PyLong_Check(value) || exporter_of(value) == Exporter::integer) {
+    const Ref digits = own(PyNumber_ToBase(value, 16));
+    store(out, std::strtold(PyUnicode_AsUTF8(digits.get()), nullptr));
+    return true;
+  }
+  Py_buffer view;
+  if (!PyObject_CheckBuffer(value)) return false;
+  if (PyObject_GetBuffer(value, &view, PyBUF_FORMAT) < 0) {  // A type such as bfloat16 has no format.
+    PyErr_Clear();
+    return false;
+  }
+  const bool is_long_double = dtype_from_format(view.format, view.itemsize) == Dtype::longdouble;
+  if (is_long_double) store(out, fetch<long double>(view.buf));
+  PyBuffer_Release(&view);
+  return is_long_double;
+}
+
+}  // namespace
+
+bool read_integer(PyObject* value, long long low, long long high, long long& out) {
+  if (!read_short(value, out)) [[unlikely]] {
+    const auto number = read_long(value);
+    if (!number) return false;
+    out = *number;
+  }
+  return out >= low && out <= high;
+}
+
+bool try_pack_small_integer(Dtype dtype, PyObject* value, void* out) {
+  long long number;
+  return read_short(value, number) && try_store_integer(dtype, number, out);
+}
+
+void pack_integer(Dtype dtype, PyObject* value, void* out) {
+  long long number;
+  if (read_integer(value, LLONG_MIN, LLONG_MAX, number) && try_store_integer(dtype, number, out)) return;
+  if (!PyLong_Check(value)) {
+    const Exporter exporter = exporter_of(value);
+    if (exporter == Exporter::boolean) return store<long long>(out, PyObject_IsTrue(value) == 1);
+    if (exporter != Exporter::integer) refuse("type");
+  }
+  if (dtype != Dtype::uint64) refuse("range");
+  store(out, PyLong_AsUnsignedLongLong(own(PyNumber_Index(value)).get()));
+  if (PyErr_Occurred()) refuse_with_exception("range");
+}
+
+void pack_real(Dtype dtype, PyObject* value, void* out) {
+  if (!is_real(value)) refuse("type");
+  if (dtype == Dtype::longdouble && store_long_double(value, out)) return;
+  const double number = PyFloat_AsDouble(value);
+  if (number == -1 && PyErr_Occurred()) refuse_with_exception("range");
+  store_real(dtype, number, out);
+}
+
+void pack_complex(Dtype dtype, PyObject* value, void* out) {
+  if (!is_real(value) && exporter_of(value) != Exporter::complex) refuse("type");
+  const Py_complex number = PyComplex_AsCComplex(value);
+  if (PyErr_Occurred()) refuse_with_exception("range");
+  const size_t size = store_real(part_of(dtype), number.real, out);
+  store_real(part_of(dtype), number.imag, static_cast<char*>(out) + size);
+}
+
+PyObject* unpack_number(const Parameter& type, const void* bytes) {
+  if (type.kind == Kind::real) return PyFloat_FromDouble(fetch_real(type.dtype, bytes));
+  if (type.kind == Kind::complex) {
+    const Dtype part = part_of(type.dtype);
+    return PyComplex_FromDoubles(fetch_real(part, bytes),
+                                 fetch_real(part, static_cast<const char*>(bytes) + type.size / 2));
+  }
+  using enum Dtype;
+  switch (type.dtype) {
+    case boolean: return PyBool_FromLong(fetch<uint8_t>(bytes));
+    case int8: return PyLong_FromLong(fetch<int8_t>(bytes));
+    case int16: return PyLong_FromLong(fetch<int16_t>(bytes));
+    case int32: return PyLong_FromLong(fetch<int32_t>(bytes));
+    case uint8: return PyLong_FromLong(fetch<uint8_t>(bytes));
+    case uint16: return PyLong_FromLong(fetch<uint16_t>(bytes));
+    case uint32: return PyLong_FromLong(fetch<uint32_t>(bytes));
+    case uint64: return PyLong_FromUnsignedLongLong(fetch<uint64_t>(bytes));
+    default: return PyLong_FromLongLong(fetch<int64_t>(bytes));
+  }
+}
+
+}  // namespace kilnjit

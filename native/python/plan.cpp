@@ -1,0 +1,104 @@
+#include "python/plan.h"
+
+#include <cstring>
+
+#include "python/untraced.h"
+
+namespace kilnjit {
+namespace {
+
+// These are in the order of their enums.
+constexpr const char* kKindNames[] = {"pointer", "tensor",     "integer", "real", "complex", "stream",
+                                      "record",  "tensor_map", "none",    "text", "status"};
+constexpr const char* kTargetNames[] = {"host", "cuda_host", "npu_host", "kernel"};
+
+template <class Enum, size_t N>
+Enum enum_field(PyObject* object, const char* field, const char* const (&names)[N]) {
+  const Ref value = attribute(object, field);
+  const char* name = as_text(value.get());
+  for (size_t i = 0; i < N; ++i) {
+    if (std::strcmp(name, names[i]) == 0) return static_cast<Enum>(i);
+  }
+  fail("LoadError", "the call core does not know '%s'. Reinstall kilnjit.", name);
+}
+
+uint32_t size_field(PyObject* object, const char* field) {
+  return static_cast<uint32_t>(as_integer(attribute(object, field).get()));
+}
+
+bool flag_field(PyObject* object, const char* field) { return is_true(attribute(object, field).get()); }
+
+DtypeSet dtypes_field(PyObject* object, const char* field) {
+  DtypeSet dtypes = 0;
+  for (const Ref& item : items_of(attribute(object, field).get())) {
+    const char* name = as_text(item.get());
+    dtypes |= std::strcmp(name, "any") == 0 ? kAnyDtype : bit(dtype_named(name));
+  }
+  return dtypes;
+}
+
+Parameter read_parameter(PyObject* description) {
+  Parameter parameter;
+  parameter.kind = enum_field<Kind>(description, "kind", kKindNames);
+  parameter.dtype = dtype_named(as_text(attribute(description, "dtype").get()));
+  parameter.accepted_dtypes = dtypes_field(description, "accepted_dtypes");
+  parameter.warned_dtypes = dtypes_field(description, "warned_dtypes");
+  parameter.size = size_field(description, "size");
+  parameter.align = size_field(description, "align");
+  parameter.rank = size_field(description, "rank");
+  parameter.element_size = size_field(description, "element_size");
+  parameter.is_written = flag_field(description, "is_written");
+  parameter.takes_stream = flag_field(description, "takes_stream");
+  parameter.takes_text = flag_field(description, "takes_text");
+  return parameter;
+}
+
+Plan read_plan(PyObject* description) {
+  std::vector<Parameter> parameters;
+  for (const Ref& parameter : items_of(attribute(description, "parameters").get())) {
+    parameters.push_back(read_parameter(parameter.get()));
+  }
+  const Target target = enum_field<Target>(description, "target", kTargetNames);
+  const Parameter result = read_parameter(attribute(description, "result").get());
+  const auto thunk = reinterpret_cast<Thunk>(as_address(attribute(description, "thunk").get()));
+  return Plan(target, result, std::move(parameters), thunk);
+}
+
+// `loader` returns a LoadedKernel of kilnjit/_call/driver.py. The caller must hold the GIL.
+LoadedKernel::Handle call_loader(PyObject* loader, int device, unsigned long long context_id) {
+  const Untraced untraced;
+  const Ref loaded = own(parking_at_exit([&] { return PyObject_CallFunction(loader, "iK", device, context_id); }));
+  LoadedKernel::Handle handle;
+  handle.function = as_address(attribute(loaded.get(), "function").get());
+  Extent& unit = handle.grid_unit;
+  if (!PyArg_ParseTuple(attribute(loaded.get(), "grid_unit").get(), "III", &unit[0], &unit[1], &unit[2]))
+    throw PythonError{};
+  return handle;
+}
+
+}  // namespace
+
+PythonPlan::PythonPlan(PyObject* description)
+    : Plan(read_plan(description)),
+      kernel([this](int device, unsigned long long context_id) {
+        return call_loader(load_kernel.get(), device, context_id);
+      }),
+      signature(attribute(description, "signature")),
+      status_error(attribute(description, "status_error")),
+      enter_device(attribute(description, "enter_device")),
+      load_kernel(attribute(description, "load_kernel")) {
+  for (const Ref& parameter : items_of(attribute(description, "parameters").get())) {
+    names.push_back(attribute(parameter.get(), "name"));
+  }
+}
+
+int PythonPlan::traverse(visitproc visit, void* arg) const {
+  Py_VISIT(status_error.get());
+  Py_VISIT(enter_device.get());
+  Py_VISIT(load_kernel.get());
+  return 0;
+}
+
+const char* name_of(Target target) { return kTargetNames[static_cast<int>(target)]; }
+
+}  // namespace kilnjit

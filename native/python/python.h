@@ -1,0 +1,215 @@
+// Ownership and error handling for the CPython API.
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <cxxabi.h>
+#include <unistd.h>
+
+#include <exception>
+#include <new>
+#include <utility>
+#include <vector>
+
+#include "core/errors.h"
+
+namespace kilnjit {
+
+// Thrown once a Python exception is set. `guarded` turns it back into a null result.
+struct PythonError {};
+
+inline PyObject* checked(PyObject* result) {
+  if (!result) throw PythonError{};
+  return result;
+}
+
+// An owned reference.
+class Ref {
+ public:
+  Ref() = default;
+  explicit Ref(PyObject* owned) : object_(owned) {}
+  Ref(Ref&& other) noexcept : object_(other.release()) {}
+  Ref& operator=(Ref&& other) noexcept {
+    std::swap(object_, other.object_);
+    return *this;
+  }
+  ~Ref() { Py_XDECREF(object_); }
+
+  static Ref borrow(PyObject* object) { return Ref(Py_XNewRef(object)); }
+  PyObject* get() const { return object_; }
+  PyObject* release() { return std::exchange(object_, nullptr); }
+  explicit operator bool() const { return object_ != nullptr; }
+
+ private:
+  PyObject* object_ = nullptr;
+};
+
+inline Ref own(PyObject* result) { return Ref(checked(result)); }
+inline PyObject* intern(const char* text) { return checked(PyUnicode_InternFromString(text)); }
+
+// Where a keyword is among interned names, or N. One that was written in source is interned too.
+template <size_t N>
+size_t index_of(PyObject* keyword, PyObject* const (&names)[N]) {
+  for (size_t i = 0; i < N; ++i)
+    if (keyword == names[i]) return i;
+  if (!PyUnicode_CHECK_INTERNED(keyword)) [[unlikely]]
+    for (size_t i = 0; i < N; ++i)
+      if (PyUnicode_Compare(keyword, names[i]) == 0) return i;
+  return N;
+}
+
+// The attribute, or an empty Ref if the object has none.
+inline Ref optional_attribute(PyObject* object, PyObject* name) {
+  Ref value(PyObject_GetAttr(object, name));
+  if (!value) {
+    if (!PyErr_ExceptionMatches(PyExc_AttributeError)) throw PythonError{};
+    PyErr_Clear();
+  }
+  return value;
+}
+
+// `module.name`, imported when first needed. Only first calls and failures come here.
+inline Ref imported(const char* module, const char* name) {
+  return own(PyObject_GetAttrString(own(PyImport_ImportModule(module)).get(), name));
+}
+
+[[noreturn]] void raise(const Ref& exception);
+
+// Raises one of kilnjit.errors. The format is PyUnicode_FromFormat's.
+template <class... Values>
+[[noreturn]] void fail(const char* error, const char* format, Values... values) {
+  PyErr_Clear();
+  PyErr_Format(imported("kilnjit.errors", error).get(), format, values...);
+  throw PythonError{};
+}
+
+// Takes the pending exception, and returns None if there is none. KeyboardInterrupt and SystemExit are thrown on.
+Ref take_exception();
+
+inline Ref attribute(PyObject* object, const char* name) { return own(PyObject_GetAttrString(object, name)); }
+
+inline void* as_address(PyObject* integer) {
+  void* address = PyLong_AsVoidPtr(integer);
+  if (!address && PyErr_Occurred()) throw PythonError{};
+  return address;
+}
+
+inline long long as_integer(PyObject* integer) {
+  const long long number = PyLong_AsLongLong(integer);
+  if (number == -1 && PyErr_Occurred()) throw PythonError{};
+  return number;
+}
+
+// The string owns the text.
+inline const char* as_text(PyObject* string) {
+  const char* text = PyUnicode_AsUTF8(string);
+  if (!text) throw PythonError{};
+  return text;
+}
+
+inline bool is_true(PyObject* object) {
+  const int truth = PyObject_IsTrue(object);
+  if (truth < 0) throw PythonError{};
+  return truth == 1;
+}
+
+std::vector<Ref> items_of(PyObject* iterable);
+
+inline void append(PyObject* list, PyObject* item) {
+  if (PyList_Append(list, item) < 0) throw PythonError{};
+}
+
+inline void set_item(const Ref& dict, const char* key, const Ref& value) {
+  if (PyDict_SetItemString(dict.get(), key, value.get()) < 0) throw PythonError{};
+}
+
+template <class Number>
+Ref tuple_of(const Number* numbers, int count, int64_t scale = 1) {
+  Ref tuple = own(PyTuple_New(count));
+  for (int i = 0; i < count; ++i) {
+    PyTuple_SET_ITEM(tuple.get(), i, checked(PyLong_FromLongLong(static_cast<int64_t>(numbers[i]) * scale)));
+  }
+  return tuple;
+}
+
+// A vectorcall has a tuple of its keywords' names, or null if it has none.
+inline size_t keyword_count(PyObject* keyword_names) { return keyword_names ? PyTuple_GET_SIZE(keyword_names) : 0; }
+
+// These set the Python exception for an error of the core, and return null.
+[[gnu::cold]] PyObject* set_error(const DriverError& error);
+[[gnu::cold]] PyObject* set_error(const DriverUnavailable& error);
+
+// Every function that Python calls runs its body through this, which turns C++ exceptions into a null result.
+template <class Body>
+PyObject* guarded(Body&& body) {
+  try {
+    return body();
+  } catch (const PythonError&) {
+    return nullptr;
+  } catch (const DriverError& error) {
+    return set_error(error);
+  } catch (const DriverUnavailable& error) {
+    return set_error(error);
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+}
+
+// Before Python 3.14, a daemon thread that wants the GIL after the interpreter has ended is stopped by pthread_exit.
+// That would run our destructors without the GIL, so the thread waits here for the process to end instead.
+template <class Body>
+auto parking_at_exit(Body&& body) {
+  try {
+    return body();
+  } catch (const abi::__forced_unwind&) {
+    for (;;) pause();
+  }
+}
+
+inline void take_gil(PyThreadState* thread) {
+  parking_at_exit([&] { PyEval_RestoreThread(thread); });
+}
+
+// Releases the GIL for a scope.
+class WithoutGil {
+ public:
+  WithoutGil() : thread_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  ~WithoutGil() { take_gil(thread_); }
+
+ private:
+  PyThreadState* thread_;
+};
+
+// Method tables hold every calling convention as one pointer type.
+template <class Function>
+PyCFunction as_method(Function* function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+inline void add_type(PyObject* module, PyTypeObject& type) {
+  if (PyModule_AddType(module, &type) < 0) throw PythonError{};
+}
+
+inline void add_functions(PyObject* module, PyMethodDef* functions) {
+  if (PyModule_AddFunctions(module, functions) < 0) throw PythonError{};
+}
+
+inline PyObject* new_vectorcall_object(PyTypeObject* type) {
+  // Before 3.12, a class written in Python does not inherit this flag.
+  if (type->tp_call == PyVectorcall_Call && PY_VERSION_HEX < 0x030c0000) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+  return type->tp_alloc(type, 0);
+}
+
+// A static type with its name, size and flags set and every slot empty.
+inline PyTypeObject make_type(const char* name, size_t size, unsigned long flags, const char* doc) {
+  PyTypeObject type{};
+  Py_SET_REFCNT(reinterpret_cast<PyObject*>(&type), 1);
+  type.tp_name = name;
+  type.tp_basicsize = static_cast<Py_ssize_t>(size);
+  type.tp_flags = Py_TPFLAGS_DEFAULT | flags;
+  type.tp_doc = doc;
+  return type;
+}
+
+}  // namespace kilnjit

@@ -1,0 +1,42 @@
+// Reads a Python object as an Array.
+#pragma once
+
+#include "core/array.h"
+#include "python/exporter.h"
+
+namespace kilnjit {
+
+// Keeps an Array's memory, shape and strides valid. It has no constructor, so that a call can leave unused ones alone.
+struct Hold {
+  PyObject* owner;
+  Py_buffer buffer;
+
+  void reset() {
+    owner = nullptr;
+    buffer.obj = nullptr;
+  }
+  void release() {
+    Py_CLEAR(owner);
+    if (buffer.obj) PyBuffer_Release(&buffer);
+  }
+};
+
+struct ScopedHold : Hold {
+  ScopedHold() { reset(); }
+  ScopedHold(const ScopedHold&) = delete;
+  ~ScopedHold() { release(); }
+};
+
+// Returns false if the object is no array, and refuses an array that cannot be read. `hold` must have been reset.
+bool read_array(PyObject* object, Exporter exporter, Array& array, Hold& hold);
+
+// Says whether NumPy's array object is laid out as read_array expects. `probe` is an array of a built-in dtype.
+bool test_numpy_layout(PyObject* probe);
+
+// Makes `stream` wait until an array is ready. Its framework must be `dlpack` or `interface`.
+void order_before(PyObject* object, Framework framework, void* stream);
+
+// Returns the object that must be referenced for the array's address to stay valid after the call.
+Ref memory_owner(PyObject* object);
+
+}  // namespace kilnjit

@@ -1,0 +1,39 @@
+#include "python/refusal.h"
+
+#include "python/untraced.h"
+
+namespace kilnjit {
+namespace {
+
+struct RefusalWithObject : Refusal {
+  RefusalWithObject(const char* why, Ref object) : Refusal(why), detail(std::move(object)) {}
+  Ref detail;
+};
+
+// One number stands for itself, and several become a tuple.
+Ref detail_of(const Refusal& refusal) {
+  if (const auto* with_object = dynamic_cast<const RefusalWithObject*>(&refusal)) {
+    return Ref::borrow(with_object->detail.get());
+  }
+  if (refusal.text) return own(PyUnicode_FromString(refusal.text));
+  const auto& numbers = refusal.numbers;
+  if (numbers.empty()) return Ref::borrow(Py_None);
+  if (numbers.size() == 1) return own(PyLong_FromLongLong(numbers[0]));
+  return tuple_of(numbers.data(), static_cast<int>(numbers.size()));
+}
+
+}  // namespace
+
+void refuse_with_object(const char* reason, Ref detail) { throw RefusalWithObject(reason, std::move(detail)); }
+
+void refuse_with_exception(const char* reason) { refuse_with_object(reason, take_exception()); }
+
+void raise_refusal(PyObject* callee, const Refusal& refusal, PyObject* value) {
+  const Untraced untraced;
+  const Ref make_error = imported("kilnjit._call.refusals", "argument_error");
+  const Ref detail = detail_of(refusal);
+  raise(own(PyObject_CallFunction(make_error.get(), "OsiOO", callee, refusal.reason, refusal.index,
+                                  value ? value : Py_None, detail.get())));
+}
+
+}  // namespace kilnjit

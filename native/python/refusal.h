@@ -1,0 +1,18 @@
+// Turns a Refusal into an ArgumentError. kilnjit/_call/refusals.py words the message.
+#pragma once
+
+#include "core/errors.h"
+#include "python/python.h"
+
+namespace kilnjit {
+
+// Refuses with a Python object as the detail, in place of a Refusal's numbers or text.
+[[noreturn, gnu::cold]] void refuse_with_object(const char* reason, Ref detail);
+
+// Refuses because of the pending Python exception, which becomes the detail.
+[[noreturn, gnu::cold]] void refuse_with_exception(const char* reason);
+
+// `callee` is a signature or a function's name. `value` is the refused argument, or null.
+[[noreturn, gnu::cold]] void raise_refusal(PyObject* callee, const Refusal& refusal, PyObject* value);
+
+}  // namespace kilnjit

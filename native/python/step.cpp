@@ -1,0 +1,173 @@
+#include "python/step.h"
+
+#include <memory>
+
+#include "core/driver.h"
+#include "python/call.h"
+#include "python/stream.h"
+#include "python/tensor_map.h"
+#include "python/untraced.h"
+
+namespace kilnjit {
+
+PyObject* call_observer = nullptr;
+
+namespace {
+
+struct Step {
+  PyObject header;
+  vectorcallfunc vectorcall;
+  Call* call;
+  PyObject* kept;  // This list starts with the callable, and also has everything that the frame points into.
+};
+
+PyTypeObject step_type = make_type("kilnjit.Step", sizeof(Step), Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+                                   "A call that is checked and packed. Call it with no arguments to run it.");
+
+Step& as_step(PyObject* self) { return *reinterpret_cast<Step*>(self); }
+
+PyObject* run(Call& call) {
+  return call.explaining_refusals([&] { return call.run(); });
+}
+
+PyObject* call_step(PyObject* self, PyObject* const*, size_t flagged_count, PyObject* keyword_names) {
+  return guarded([&] {
+    Call& call = *as_step(self).call;
+    if (PyVectorcall_NARGS(flagged_count) > 0 || keyword_count(keyword_names) > 0) {
+      fail("ArgumentError", "%S\n  is bound, so it takes no arguments. Call bind() again to change them.",
+           call.plan.signature.get());
+    }
+    if (call_observer) [[unlikely]]
+      return run_observed(self);
+    return run(call);
+  });
+}
+
+PyObject* run_unobserved(PyObject* self, PyObject*) {
+  return guarded([&] { return run(*as_step(self).call); });
+}
+
+Ref describe_arguments(Call& call) {
+  Ref pairs = own(PyList_New(0));
+  for (size_t index = 0; index < call.plan.parameters.size(); ++index) {
+    PyObject* value = call.arguments.value(static_cast<int>(index));
+    const void* packed = call.arguments.frame().packed(index);
+    const Py_ssize_t size = call.plan.parameters[index].size;
+    append(pairs.get(), own(Py_BuildValue("(Oy#)", value ? value : Py_None, packed, size)).get());
+  }
+  return pairs;
+}
+
+Ref describe_launch(const LaunchOptions& options) {
+  Ref launch = own(PyDict_New());
+  set_item(launch, "grid", tuple_of(options.grid.data(), 3));
+  set_item(launch, "block", tuple_of(options.block.data(), 3));
+  set_item(launch, "smem", own(PyLong_FromUnsignedLong(options.shared_bytes)));
+  set_item(launch, "cluster", options.cluster ? tuple_of(options.cluster->data(), 3) : Ref::borrow(Py_None));
+  set_item(launch, "cooperative", own(PyBool_FromLong(options.cooperative)));
+  set_item(launch, "pdl", own(PyBool_FromLong(options.pdl)));
+  return launch;
+}
+
+// Returns the CUDA stream that the call's work will go to.
+void* stream_of(Call& call, int device) {
+  if (call.keywords.stream) return *call.keywords.stream;
+  const Frame& frame = call.arguments.frame();
+  void* given = frame.stream_argument().value_or(nullptr);
+  if (device < 0 || call.plan.target == Target::npu_host) return given;
+  // A kernel's own stream parameter says nothing about where the kernel runs.
+  if (given && call.plan.target != Target::kernel) return given;
+  return current_stream(frame.frameworks(), device);
+}
+
+// The result is a _BoundCall of _core.pyi. The stream in it has been made to wait for the arrays.
+PyObject* describe_step(PyObject* self, PyObject*) {
+  Call& call = *as_step(self).call;
+  const auto describe = [&] {
+    const bool is_kernel = call.plan.target == Target::kernel;
+    int device = call.arguments.frame().device();
+    if (is_kernel) device = ContextScope(device).device();
+    void* stream = stream_of(call, device);
+    call.arguments.order_arrays_before(stream);
+
+    Ref description = own(PyDict_New());
+    set_item(description, "callable", Ref::borrow(PyList_GET_ITEM(as_step(self).kept, 0)));
+    set_item(description, "target", own(PyUnicode_FromString(name_of(call.plan.target))));
+    set_item(description, "arguments", describe_arguments(call));
+    set_item(description, "launch", is_kernel ? describe_launch(call.keywords.options) : Ref::borrow(Py_None));
+    set_item(description, "device", own(PyLong_FromLong(device)));
+    set_item(description, "stream", own(PyLong_FromVoidPtr(stream)));
+    return description.release();
+  };
+  return guarded([&] { return call.explaining_refusals(describe); });
+}
+
+PyObject* observe(PyObject*, PyObject* function) {
+  Py_XSETREF(call_observer, function == Py_None ? nullptr : Py_NewRef(function));
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {
+    {"_run", run_unobserved, METH_NOARGS, nullptr},
+    {"_describe", describe_step, METH_NOARGS, nullptr},
+    {},
+};
+PyMethodDef functions[] = {
+    {"observe", observe, METH_O, "Hand every call to this function as a step. None stops that."},
+    {},
+};
+
+}  // namespace
+
+PyObject* make_step(PyObject* callable, PythonPlan& plan, PyObject* const* args, size_t count,
+                    PyObject* keyword_names) {
+  auto call = std::make_unique<Call>(plan);
+  call->explaining_refusals([&] { call->prepare(args, count, keyword_names); });
+  call->arguments.mark_as_bound();
+  // The kernel is loaded now, so that the first run is as quick as the others.
+  if (plan.target == Target::kernel) plan.kernel.in(ContextScope(call->arguments.frame().device()));
+
+  Ref kept = own(PyList_New(0));
+  append(kept.get(), callable);
+  for (size_t i = 0; i < count + keyword_count(keyword_names); ++i) {
+    append(kept.get(), args[i]);
+    append(kept.get(), memory_owner(array_behind(args[i])).get());
+  }
+  PyObject* self = checked(step_type.tp_alloc(&step_type, 0));
+  Step& step = as_step(self);
+  step.vectorcall = call_step;
+  step.call = call.release();
+  step.kept = kept.release();
+  return self;
+}
+
+[[gnu::cold]] PyObject* run_observed(PyObject* step) {
+  // Another thread may have ended the capture since the caller looked.
+  const Ref observer = Ref::borrow(call_observer);
+  const Untraced untraced;
+  return observer ? PyObject_CallOneArg(observer.get(), step) : PyObject_CallNoArgs(step);
+}
+
+void add_step(PyObject* module) {
+  step_type.tp_call = PyVectorcall_Call;
+  step_type.tp_vectorcall_offset = offsetof(Step, vectorcall);
+  step_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
+    const Step& step = as_step(self);
+    Py_VISIT(step.kept);
+    return step.call ? step.call->arguments.traverse(visit, arg) : 0;
+  };
+  step_type.tp_dealloc = [](PyObject* self) {
+    PyObject_GC_UnTrack(self);
+    delete as_step(self).call;
+    Py_XDECREF(as_step(self).kept);
+    PyObject_GC_Del(self);
+  };
+  step_type.tp_repr = [](PyObject* self) {
+    return PyUnicode_FromFormat("<kilnjit.Step %S>", as_step(self).call->plan.signature.get());
+  };
+  step_type.tp_methods = methods;
+  add_type(module, step_type);
+  add_functions(module, functions);
+}
+
+}  // namespace kilnjit

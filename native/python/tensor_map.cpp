@@ -1,0 +1,205 @@
+#include "python/tensor_map.h"
+
+#include <bit>
+#include <cstring>
+
+#include "python/markers.h"
+#include "python/numbers.h"
+#include "python/read_array.h"
+#include "python/refusal.h"
+#include "python/torch_api.h"
+
+namespace kilnjit {
+namespace {
+
+constexpr const char* kSignature = "tensor_map(x, *, box, ...)";
+// The core refuses much smaller numbers. This limit only keeps its arithmetic from overflowing.
+constexpr long long kMaxAxisValue = 1ll << 40;
+
+struct TensorMapObject {
+  PyObject header;
+  PyObject* array;
+  TensorMap map;
+};
+
+PyTypeObject tensor_map_type = make_type("kilnjit.TensorMap", sizeof(TensorMapObject), Py_TPFLAGS_HAVE_GC,
+                                         "A CUtensorMap. It keeps its array alive; bytes() gives its 128 bytes.");
+
+TensorMapObject& as_map_object(PyObject* self) { return *reinterpret_cast<TensorMapObject*>(self); }
+
+// The format is that of PyUnicode_FromFormat.
+template <class... Values>
+[[noreturn, gnu::cold]] void reject(const char* format, Values... values) {
+  const Ref text = own(PyUnicode_FromFormat(format, values...));
+  fail("ArgumentError", "%s\n  %U", kSignature, text.get());
+}
+
+// The arguments of tensor_map. One that was left out, or given as None, is null.
+struct Given {
+  PyObject* x = nullptr;
+  PyObject* box = nullptr;
+  PyObject* swizzle = nullptr;
+  PyObject* l2_promotion = nullptr;
+  PyObject* oob_fill = nullptr;
+  PyObject* dtype = nullptr;
+  PyObject* shape = nullptr;
+  PyObject* strides = nullptr;
+
+  Given(PyObject* const* args, Py_ssize_t count, PyObject* keyword_names) {
+    static PyObject* const names[] = {intern("box"),   intern("swizzle"), intern("l2_promotion"), intern("oob_fill"),
+                                      intern("dtype"), intern("shape"),   intern("strides"),      intern("x")};
+    PyObject** const fields[] = {&box, &swizzle, &l2_promotion, &oob_fill, &dtype, &shape, &strides, &x};
+    if (count > 1) reject("takes only the array by position, but got %zd arguments.", count);
+    if (count == 1) x = args[0];
+    for (size_t i = 0; i < keyword_count(keyword_names); ++i) {
+      PyObject* name = PyTuple_GET_ITEM(keyword_names, i);
+      PyObject* value = args[count + i];
+      const size_t field = index_of(name, names);
+      if (field == std::size(names)) reject("has no parameter %R.", name);
+      if (*fields[field]) reject("got %R twice.", name);
+      if (value != Py_None) *fields[field] = value;
+    }
+    if (!x) reject("needs an array.");
+    if (!box) reject("needs box=, the shape of the tile that one copy moves.");
+  }
+};
+
+// The value is one number, or a tuple or list of them.
+inline void read_axis_values(PyObject* value, const char* name, AxisValues& out) {
+  const bool is_sequence = PyTuple_Check(value) || PyList_Check(value);
+  // The length is read anew each time, because an item's __index__ can change a list.
+  for (out.count = 0; out.count < (is_sequence ? PySequence_Fast_GET_SIZE(value) : 1); ++out.count) {
+    PyObject* item = is_sequence ? PySequence_Fast_GET_ITEM(value, out.count) : value;
+    long long number;
+    if (out.count == kMaxMapRank || !read_integer(item, 0, kMaxAxisValue, number)) {
+      reject("%s= needs 1 to 5 integers that are not negative, but got %R.", name, value);
+    }
+    out[out.count] = number;
+  }
+}
+
+// A width is 0, or `narrowest` bytes, or two or four times that.
+inline int read_width(PyObject* value, const char* name, int narrowest) {
+  long long bytes;
+  const bool is_in_range = read_integer(value, 0, 4 * narrowest, bytes);
+  if (!is_in_range || (bytes != 0 && (bytes < narrowest || !std::has_single_bit(static_cast<unsigned>(bytes))))) {
+    reject("%s= needs 0, %d, %d or %d bytes, but got %R.", name, narrowest, 2 * narrowest, 4 * narrowest, value);
+  }
+  return static_cast<int>(bytes);
+}
+
+bool read_nan_fill(PyObject* value) {
+  if (PyUnicode_Check(value)) {
+    if (PyUnicode_CompareWithASCIIString(value, "nan") == 0) return true;
+    if (PyUnicode_CompareWithASCIIString(value, "zero") == 0) return false;
+  }
+  reject("oob_fill= needs 'zero' or 'nan', but got %R.", value);
+}
+
+// Python code names each dtype, and its answers are cached.
+MapElement read_element(PyObject* dtype) {
+  static PyObject* answers = checked(PyDict_New());
+  Ref answer = Ref::borrow(PyDict_GetItem(answers, dtype));
+  if (!answer) {
+    answer = own(PyObject_CallOneArg(imported("kilnjit._call.exporters", "map_element").get(), dtype));
+    if (PyDict_SetItem(answers, dtype, answer.get()) < 0) throw PythonError{};
+  }
+  const char* name;
+  int size;
+  if (!PyArg_ParseTuple(answer.get(), "si", &name, &size)) throw PythonError{};
+  if (std::strcmp(name, "tfloat32") == 0) return {cuda::kMapTf32, 4, true};
+  return map_element(dtype_named(name), size);
+}
+
+void read_request(const Given& given, MapRequest& request) {
+  if (given.dtype) request.element = read_element(given.dtype);
+  if (given.shape) read_axis_values(given.shape, "shape", request.shape.emplace());
+  if (given.strides) read_axis_values(given.strides, "strides", request.strides.emplace());
+  read_axis_values(given.box, "box", request.box);
+  if (given.swizzle) request.swizzle = read_width(given.swizzle, "swizzle", 32);
+  if (given.oob_fill) request.fills_with_nan = read_nan_fill(given.oob_fill);
+  if (given.l2_promotion) request.l2_promotion = read_width(given.l2_promotion, "l2_promotion", 64);
+}
+
+PyObject* tensor_map(PyObject*, PyObject* const* args, Py_ssize_t count, PyObject* keyword_names) {
+  return guarded([&] {
+    const Given given(args, count, keyword_names);
+    PyObject* x = unwrapped(given.x);
+    Ref self = own(PyObject_GC_New(PyObject, &tensor_map_type));
+    TensorMapObject& object = as_map_object(self.get());
+    object.array = Py_NewRef(x);
+    try {
+      ScopedHold hold;
+      Array array;
+      if (!read_array(x, exporter_of(x), array, hold)) reject("needs an array, but got %s.", Py_TYPE(x)->tp_name);
+      MapRequest request;
+      read_request(given, request);
+      make_tensor_map(array, request, object.map);
+    } catch (const BadTensorMap& error) {
+      reject("%s", error.message.c_str());
+    } catch (const Refusal& refusal) {
+      raise_refusal(own(PyUnicode_FromString(kSignature)).get(), refusal, x);
+    }
+    PyObject_GC_Track(self.get());
+    return self.release();
+  });
+}
+
+bool has_moved(const TensorMapObject& object) {
+  dlpack::Tensor tensor;
+  if (has_last_torch_type(object.array) && torch::try_describe(torch_tensor_in(object.array), tensor)) {
+    if (tensor.address() == reinterpret_cast<uintptr_t>(object.map.address)) return false;
+  }
+  ScopedHold hold;
+  Array array;
+  return !read_array(object.array, exporter_of(object.array), array, hold) || array.data != object.map.address;
+}
+
+int get_buffer(PyObject* self, Py_buffer* view, int flags) {
+  constexpr int kReadOnly = 1;
+  return PyBuffer_FillInfo(view, self, as_map_object(self).map.bytes, sizeof(cuda::TensorMap), kReadOnly, flags);
+}
+
+PyMethodDef functions[] = {
+    {"tensor_map", as_method(tensor_map), METH_FASTCALL | METH_KEYWORDS,
+     "tensor_map(x, *, box, swizzle=0, l2_promotion=0, oob_fill='zero', dtype=None, shape=None, strides=None)\n--\n\n"
+     "Make a TMA descriptor of `x` for a CUtensorMap parameter.\n\n"
+     "`box`, `shape` and `strides` count elements, in the tensor's order. `swizzle` and `l2_promotion` count bytes."},
+    {},
+};
+
+}  // namespace
+
+bool is_tensor_map(PyObject* object) { return Py_IS_TYPE(object, &tensor_map_type); }
+
+const TensorMap& tensor_map_in(PyObject* object) { return as_map_object(object).map; }
+
+const TensorMap& checked_tensor_map(PyObject* object) {
+  if (!is_tensor_map(object)) refuse("type");
+  const TensorMapObject& map_object = as_map_object(object);
+  if (map_object.map.framework == Framework::torch && has_moved(map_object)) refuse("moved");
+  return map_object.map;
+}
+
+PyObject* array_behind(PyObject* argument) {
+  PyObject* value = unwrapped(argument);
+  return is_tensor_map(value) ? as_map_object(value).array : value;
+}
+
+void add_tensor_map(PyObject* module) {
+  static PyBufferProcs buffer{get_buffer, nullptr};
+  tensor_map_type.tp_as_buffer = &buffer;
+  tensor_map_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(as_map_object(self).array);
+    return 0;
+  };
+  tensor_map_type.tp_dealloc = [](PyObject* self) {
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(as_map_object(self).array);
+    PyObject_GC_Del(self);
+  };
+  add_type(module, tensor_map_type);
+  add_functions(module, functions);
+}
+
+}  // namespace kilnjit

@@ -1,0 +1,23 @@
+// Finds the at::Tensor within a Python tensor, and torch's table of DLPack functions.
+#pragma once
+
+#include "core/torch_tensor.h"
+#include "python/python.h"
+
+namespace kilnjit {
+
+// This is null until test_torch_layout has passed. Until then, Python code reads the tensors.
+extern const dlpack::ExchangeApi* torch_api;
+
+// `probe` is the TorchProbe of kilnjit/_call/exporters.py, or None. The result says whether what follows may be used.
+bool test_torch_layout(PyObject* probe);
+
+// The at::Tensor directly follows the object's header.
+inline const torch::Tensor& torch_tensor_in(PyObject* object) {
+  return *reinterpret_cast<const torch::Tensor*>(object + 1);
+}
+
+// Refuses a tensor that cannot be passed.
+Array read_torch_tensor(PyObject* object);
+
+}  // namespace kilnjit

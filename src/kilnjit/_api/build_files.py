@@ -1,0 +1,155 @@
+"""`build` and `compile_command`: files for other programs to use, with no bindings in them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kilnjit import _backends
+from kilnjit._api import reports, source_capture
+from kilnjit._api.binary import Binary
+from kilnjit._build import make_recipe
+from kilnjit._build.obtain import obtain
+from kilnjit._cache.store import Store
+from kilnjit._recipe import sources as source_files
+from kilnjit._recipe.artifact import Artifact
+from kilnjit._recipe.keywords import OptionKeywords
+from kilnjit._recipe.options import Options
+from kilnjit._recipe.recipe import KINDS, Recipe
+from kilnjit._recipe.sources import Sources
+from kilnjit._system import paths, scratch, settings
+from kilnjit._system.paths import StrPath, absolute_path
+from kilnjit._system.settings import Settings
+from kilnjit.errors import ArgumentError, LoadError, SourceChangedError
+
+if TYPE_CHECKING:
+    from typing import Unpack
+
+_BY_SUFFIX = {".o": "object", ".so": "shared", ".cubin": "cubin", ".fatbin": "cubin", ".ptx": "ptx", "": "executable"}
+
+
+@dataclass(frozen=True)
+class Built:
+    """A file that `build` made. It can be used wherever a path can."""
+
+    path: Path
+    cached: bool
+    command: list[str]
+    log: str
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def build(
+    sources: StrPath | Iterable[StrPath],
+    kind: str | None = None,
+    output: StrPath | None = None,
+    *,
+    lang: str | None = None,
+    **options: Unpack[OptionKeywords],
+) -> Built:
+    """Build an object, shared library, executable, cubin or PTX file, through the cache.
+
+    Without `kind`, the suffix of `output` decides. Without `output`, the path is in the cache, and may be evicted.
+    """
+    files, base = _sources(sources, lang)
+    return build_sources(files, kind, output, base.updated(options))
+
+
+def obtain_binary(files: Sources, kind: str | None, options: Options, output: str | None = None) -> Binary:
+    """The build itself, with nothing written but the cache."""
+    recipe, effective, environment = _recipe(files, kind, output, options)
+    binary = Binary(recipe, obtain(recipe, environment), effective, environment)
+    files.register_build([source.text for source in recipe.sources], binary.artifact)
+    source_capture.note(files, options)
+    if effective.asks_for_reports:
+        reports.apply(binary, None)
+    return binary
+
+
+def build_sources(files: Sources, kind: str | None, output: StrPath | None, options: Options) -> Built:
+    target = _output_path(files, output)
+    binary = obtain_binary(files, kind, options, target)
+    recipe, artifact = binary.recipe, binary.artifact
+    if target:
+        _write(artifact, target, executable=recipe.kind in ("shared", "executable"))
+    return Built(Path(target or binary.path), artifact.cached, list(artifact.report.command), artifact.report.log)
+
+
+def compile_command(
+    sources: StrPath | Iterable[StrPath],
+    kind: str | None = None,
+    output: StrPath | None = None,
+    *,
+    lang: str | None = None,
+    **options: Unpack[OptionKeywords],
+) -> list[str]:
+    """The one command that does what `build` would, as a list of arguments. It can be run from any folder."""
+    files, base = _sources(sources, lang)
+    if any(origin.text is not None for origin in files.origins):
+        raise ArgumentError("a command needs its sources in files. Write the text to one first.")
+    target = _output_path(files, output)
+    recipe, _, environment = _recipe(files, kind, target, base.updated(options))
+    backend = _backends.get(recipe.backend)
+    recipe = recipe._replace(compiler=backend.compiler_for_command(recipe.compiler))
+    suffix = next(suffix for suffix, named in _BY_SUFFIX.items() if named == recipe.kind)
+    target = target or paths.absolute(Path(recipe.sources[0].name).stem + suffix)
+    toolchain = _backends.find_toolchain(recipe, environment, Store(environment).cached_probe)
+    return backend.command(recipe, toolchain, target)
+
+
+def _sources(given: object, lang: str | None) -> tuple[Sources, Options]:
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    collected = [item for item in items if isinstance(item, source_capture.CollectedSource)]
+    if not collected or len(collected) < len(items):
+        return Sources(source_files.from_paths(items, lang)), Options()
+    files = Sources([item._origin for item in collected])
+    for item, text in zip(collected, files.read(), strict=True):
+        if text.decode("utf-8-sig", errors="surrogateescape") != item:
+            raise SourceChangedError(item.name)
+    return files, collected[0]._options
+
+
+def _output_path(files: Sources, output: StrPath | None) -> str | None:
+    if output is None:
+        return None
+    path = absolute_path("output", output)
+    if os.path.isdir(path):
+        raise ArgumentError(f"output needs a file's path, but {path} is a folder.")
+    if any(os.path.realpath(path) == os.path.realpath(origin.path) for origin in files.origins if origin.text is None):
+        raise ArgumentError(f"output is {path}, which is one of the sources.")
+    return path
+
+
+def _recipe(files: Sources, kind: str | None, output: str | None, options: Options) -> tuple[Recipe, Options, Settings]:
+    if kind is None:
+        kind = "shared" if output is None else _BY_SUFFIX.get(os.path.splitext(output)[1])
+        if kind is None:
+            raise ArgumentError(
+                f"the suffix of {output} does not say what to build. Give the kind: {', '.join(KINDS)}."
+            )
+    if kind not in KINDS:
+        raise ArgumentError(f"kind needs one of {', '.join(KINDS)}, but got {kind!r}.")
+    if kind in ("cubin", "ptx") and len(files.origins) > 1:
+        raise ArgumentError(f"kind={kind!r} needs one source, but got {len(files.origins)}.")
+    environment = settings.read()
+    options = options.under(environment)
+    target = make_recipe.target(files.origins, options, environment)
+    recipe = make_recipe.prepare(kind, files.origins, files.read(), options, environment, target)
+    return recipe._replace(entries=None), options, options.applied_to(environment)
+
+
+def _write(artifact: Artifact, path: str, executable: bool) -> None:
+    """By renaming, so that a program that has the old file mapped goes on."""
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):  # Such as /dev/stdout, which must not be replaced.
+            Path(path).write_bytes(artifact.binary)
+        else:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            scratch.write_whole(path, artifact.binary, mode=0o777 if executable else 0o666)
+    except OSError as error:
+        raise LoadError(f"{path} cannot be written: {error.strerror}.") from None

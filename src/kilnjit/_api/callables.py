@@ -1,0 +1,183 @@
+"""Function and Kernel. Their calls, subscripts and bind() are native; this is what happens the first time."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
+
+from kilnjit import _core
+from kilnjit._api.program import Program
+from kilnjit._call.plan import Plan, make_plan
+from kilnjit._call.signature import Signature
+from kilnjit._recipe import template_args
+from kilnjit._system import settings
+from kilnjit.errors import ArgumentError, LoadError
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Unpack
+
+    from kilnjit._api.compiled import Compiled, CompiledKernel
+    from kilnjit._api.device_symbol import Symbol
+    from kilnjit._recipe.artifact import Artifact, EntryPoint
+    from kilnjit._recipe.keywords import OptionKeywords
+    from kilnjit._recipe.recipe import Recipe
+
+    Extent = int | Sequence[int]
+
+
+def unpicklable(what: object) -> ArgumentError:
+    return ArgumentError(
+        f"{what!r} cannot be pickled. Load it in a module, and send other processes a function that calls it."
+    )
+
+
+class _LibraryCallable(_core.Callable):
+    __iter__ = None
+    _on_device: ClassVar[bool]
+
+    def __init__(self, program: Program, name: str | None) -> None:
+        self._program = program
+        self._name = name if name is None else template_args.join_name(*template_args.split_name(name))
+        self._siblings: dict[Program, Self] = {}
+
+    def compile(self) -> Compiled:
+        """Build it, or find it in the cache. This loads nothing, and needs no GPU if the target is given."""
+        from kilnjit._api import compiled
+
+        return compiled.compiled(self._program, self._name, self._on_device)
+
+    def with_options(self, **options: Unpack[OptionKeywords]) -> Self:
+        """The same entry with these options changed. `defines` and `dtypes` are added to those it has."""
+        program = self._program.with_options(options)
+        if program is self._program:
+            return self
+        if program not in self._siblings:
+            self._siblings[program] = type(self)(program, self._name)
+        return self._siblings[program]
+
+    def _lookup(self, arguments: object) -> Self:
+        name, given, overload = template_args.split_name(self._name or self._program.only_template())
+        if given:
+            raise ArgumentError(f"{self._name} already has its template arguments.")
+        spelled = template_args.spell(arguments, self._program.backend.dtype_names)
+        return type(self)(self._program, template_args.join_name(name, spelled, overload))
+
+    def _origin(self, device: int | None) -> tuple[Recipe, Artifact, EntryPoint] | None:
+        binary, entry = self._program.resolve(self._name, self._on_device, device)
+        return binary.recipe, binary.artifact, entry
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, template_arguments: object, /) -> Self: ...
+
+    def __reduce__(self) -> NoReturn:
+        raise unpicklable(self)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<kilnjit.{type(self).__name__} {self._name or '(the only one)'} of {self._program.sources.label}>"
+
+
+class Function(_LibraryCallable):
+    """A host function. Call it with arguments by position or by their C++ names; `f[...]` gives template arguments."""
+
+    _on_device = False
+
+    def _prepare(self, values: tuple[object, ...]) -> Plan:
+        _start_capturing_if_asked()
+        binary, entry = self._program.resolve(self._name, False, _device_among(values))
+        return self._program.load_library(binary).plan_for(entry, self._program.dtypes_for(entry))
+
+
+class Kernel(_LibraryCallable):
+    """A `__global__` function. Call it as a Function, with `grid=` and `block=`."""
+
+    _on_device = True
+
+    if TYPE_CHECKING:
+
+        def __call__(
+            self,
+            *args: Any,
+            grid: Extent,
+            block: Extent,
+            smem: int = 0,
+            stream: object = None,
+            cluster: Extent | None = None,
+            cooperative: bool = False,
+            pdl: bool = False,
+            **kwargs: Any,
+        ) -> None: ...
+
+        def bind(
+            self,
+            *args: Any,
+            grid: Extent,
+            block: Extent,
+            smem: int = 0,
+            stream: object = None,
+            cluster: Extent | None = None,
+            cooperative: bool = False,
+            pdl: bool = False,
+            **kwargs: Any,
+        ) -> _core.Step: ...
+
+        def compile(self) -> CompiledKernel: ...
+
+    def symbol(self, name: str, *, device: int | None = None) -> Symbol:
+        """A `__device__` or `__constant__` variable of this kernel's binary, on that device or the current one."""
+        from kilnjit._api import device_symbol
+
+        return device_symbol.find(self._program, self._name, name, device)
+
+    def _prepare(self, values: tuple[object, ...]) -> Plan:
+        _start_capturing_if_asked()
+        _, entry = self._program.resolve(self._name, True, _device_among(values))
+        assert entry.signature is not None
+        load = functools.partial(_load_kernel, self._program, self._name, entry.signature)
+        return make_plan(entry.signature, "kernel", self._program.dtypes_for(entry))._replace(load_kernel=load)
+
+
+class Prepared(_core.Callable):
+    """A callable with a ready plan, for a binary that no Library built."""
+
+    def __init__(self, plan: Plan, origin: tuple[Recipe, Artifact, EntryPoint] | None = None) -> None:
+        self._plan, self._known_origin = plan, origin
+        _start_capturing_if_asked()
+
+    def _prepare(self, values: tuple[object, ...]) -> Plan:
+        return self._plan
+
+    def _origin(self, device: int | None) -> tuple[Recipe, Artifact, EntryPoint] | None:
+        return self._known_origin
+
+
+def _start_capturing_if_asked() -> None:
+    if settings.is_set("KILNJIT_CAPTURE"):
+        from kilnjit._capture import sessions
+
+        sessions.start_from_environment()
+
+
+def _load_kernel(program: Program, name: str | None, signature: Signature, device: int, context: int) -> object:
+    """The call core asks for this once in each context. Another kind of GPU gets a build of its own."""
+    binary, entry = program.resolve(name, True, device)
+    if not entry.signature or entry.signature.types != signature.types:
+        raise LoadError(f"{signature} has other parameters on cuda:{device}: {entry.signature}. Load it once a GPU.")
+    return program.load_kernels(binary).kernel(entry.symbol, device, context)
+
+
+def _device_among(values: tuple[Any, ...]) -> int | None:
+    """Which GPU the first call is for, so that the first build is for that one."""
+    for value in values:
+        if hasattr(type(value), "__dlpack_device__"):
+            try:
+                kind, index = value.__dlpack_device__()
+            except Exception:  # The call core will say what is wrong with it.
+                continue
+            if kind == 2:
+                return int(index)
+    return None

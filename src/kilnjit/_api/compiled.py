@@ -1,0 +1,97 @@
+"""What `compile()` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kilnjit._api import reports
+from kilnjit._api.binary import Binary
+from kilnjit._api.program import Program
+from kilnjit._build.obtain import obtain
+from kilnjit._recipe.artifact import EntryPoint
+from kilnjit._system import threads
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str | None
+    type: str
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    result: str
+    parameters: tuple[Parameter, ...]
+
+    def __str__(self) -> str:
+        parameters = (f"{item.type} {item.name}" if item.name else item.type for item in self.parameters)
+        return f"{self.name}({', '.join(parameters)})"
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a kernel uses: registers and local memory a thread, static shared memory a block."""
+
+    registers: int = 0
+    shared_bytes: int = 0
+    local_bytes: int = 0
+    spill_store_bytes: int = 0
+    spill_load_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A function or kernel that has been built. `cached` is False if it was compiled for this call."""
+
+    signature: Signature
+    cached: bool
+    command: list[str]
+    log: str
+    resources: Resources | None  # For a host function of a .cu file, the most that any of its kernels uses.
+    _binary: Binary = dataclasses.field(repr=False, compare=False)
+    _entry: EntryPoint = dataclasses.field(repr=False, compare=False)
+
+    @property
+    def path(self) -> Path:
+        return Path(self._binary.path)
+
+    @threads.cached_property
+    def ptx(self) -> str | None:
+        """None for host code."""
+        return reports.ptx(self._binary)
+
+    @threads.cached_property
+    def sass(self) -> str | None:
+        """None for host code. Needs cuobjdump or nvdisasm."""
+        return reports.sass(self._binary, self._entry)
+
+
+if TYPE_CHECKING:
+
+    class CompiledKernel(Compiled):
+        resources: Resources
+        ptx: str
+        sass: str
+
+
+def compiled(program: Program, name: str | None, on_device: bool) -> Compiled:
+    binary, entry = program.resolve(name, on_device)
+    cached, binary.reported = binary.artifact.cached or binary.reported or binary.is_loaded, True
+    if binary.artifact.path and not os.path.exists(binary.artifact.path):  # Evicted since it was first found.
+        artifact = obtain(binary.recipe, binary.settings)
+        program.sources.register_build(program.sources.peek(), artifact)
+        binary, cached = Binary(binary.recipe, artifact, binary.options, binary.settings), artifact.cached
+    report, used = binary.artifact.report, reports.resources(binary, entry)
+    resources = None if used is None else Resources(**used)
+    return Compiled(signature_of(entry), cached, [*report.command], report.log, resources, binary, entry)
+
+
+def signature_of(entry: EntryPoint) -> Signature:
+    assert entry.signature is not None
+    name, result, types, names = entry.signature
+    return Signature(name, result.text, tuple(map(Parameter, names, (type.text for type in types))))

@@ -1,0 +1,85 @@
+"""`load`, `inline`, and the Library that they return."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NoReturn
+
+from kilnjit import _core
+from kilnjit._api.callables import Function, Kernel, unpicklable
+from kilnjit._api.program import Program
+from kilnjit._recipe import sources
+from kilnjit._system.paths import StrPath
+from kilnjit.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from typing import Unpack
+
+    from kilnjit._recipe.keywords import OptionKeywords
+
+
+def load(paths: StrPath | Iterable[StrPath], *, lang: str | None = None, **options: Unpack[OptionKeywords]) -> Library:
+    """The functions and kernels in one or more source files. Nothing is compiled until it is used.
+
+    The language comes from each file's suffix, unless `lang` is given. docs/reference.md lists the options.
+    """
+    return Library(Program.of(sources.from_paths(paths, lang), options))
+
+
+def inline(
+    source: str | bytes, lang: str = "c++", *, name: str | None = None, **options: Unpack[OptionKeywords]
+) -> Library:
+    """As `load`, for source text. `name` labels it in messages and in the cache."""
+    return Library(Program.of([sources.from_text(source, lang, name)], options))
+
+
+class Library(_core.Indexed):
+    """`lib.name` and `lib["ns::name"]` give a Function, and `lib.kernel("name")` a Kernel.
+
+    It has no other public attribute, since each would hide one of the user's functions.
+    """
+
+    __iter__ = None
+
+    def __init__(self, program: Program) -> None:
+        self.__program = program
+        self.__kernels: dict[str | None, Kernel] = {}
+
+    def kernel(self, name: str | None = None) -> Kernel:
+        """The `__global__` function of that name, or the only one."""
+        if name is not None and not isinstance(name, str):
+            raise ArgumentError(f"kernel() needs a kernel's name, but got {name!r}. For a function, use lib['kernel'].")
+        if name not in self.__kernels:
+            self.__kernels.setdefault(name, Kernel(self.__program, name))
+        return self.__kernels[name]
+
+    def _lookup(self, name: object) -> Function:
+        if not isinstance(name, str):
+            raise ArgumentError(f"a library is indexed by a function's name, but got {name!r}.")
+        return Function(self.__program, name)
+
+    def __getattr__(self, name: str) -> Function:
+        # Debuggers, notebooks and pickle ask every object for underscored names of their own.
+        if name.startswith(("__", "_Library")) or (name[0] == "_" and not self.__program.mentions(name)):
+            raise AttributeError(f"a Library has no attribute {name!r}. For a function, use lib[{name!r}].")
+        self.__dict__[name] = function = self[name]
+        return function
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, name: str, /) -> Function: ...
+
+    def __dir__(self) -> list[str]:
+        """For completion: the functions that the sources seem to define."""
+        from kilnjit._api import name_errors
+
+        return ["kernel", *name_errors.attributes(self.__program.sources)]
+
+    def __reduce__(self) -> NoReturn:
+        raise unpicklable(self)
+
+    def __deepcopy__(self, memo: object) -> Library:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<kilnjit.Library {self.__program.sources.label}>"

@@ -1,0 +1,45 @@
+"""`capture_sources`: the sources that were asked for while it was open."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from kilnjit._recipe.options import Options
+from kilnjit._recipe.sources import Origin, Sources
+
+_open: list[Collection] = []
+
+
+class CollectedSource(str):
+    """A source's text. `kilnjit.build` takes it in place of a path, with the options that it was given."""
+
+    name: str
+    lang: str
+    _origin: Origin
+    _options: Options
+
+
+class Collection:
+    def __init__(self) -> None:
+        self.sources: list[CollectedSource] = []
+
+
+@contextlib.contextmanager
+def capture_sources() -> Iterator[Collection]:
+    """List in `.sources` each source that any thread builds or finds in the cache, once."""
+    collection = Collection()
+    _open.append(collection)
+    try:
+        yield collection
+    finally:
+        _open.remove(collection)
+
+
+def note(sources: Sources, options: Options) -> None:
+    for collection in list(_open):
+        for origin, text in zip(sources.origins, sources.peek(), strict=True):
+            source = CollectedSource(text.decode("utf-8-sig", errors="surrogateescape"))
+            source.name, source.lang, source._origin, source._options = origin.path, origin.lang, origin, options
+            if not any(other == source and other._origin == origin for other in collection.sources):
+                collection.sources.append(source)

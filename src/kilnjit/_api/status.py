@@ -1,0 +1,57 @@
+"""`stats` and `available`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kilnjit import _backends
+from kilnjit._build import make_recipe
+from kilnjit._cache.store import Store
+from kilnjit._recipe import sources
+from kilnjit._recipe.options import Options
+from kilnjit._system import counters, settings
+from kilnjit.errors import ToolchainError
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What this process has done so far."""
+
+    compiles: int  # Sources compiled with success.
+    hits: int  # Binaries and objects found in the cache,
+    misses: int  # and not found.
+    loads: int
+    compile_seconds: float
+
+
+@dataclass(frozen=True)
+class Availability:
+    """True if the build can be done. `reason` says with what, or why not."""
+
+    available: bool
+    reason: str
+
+    def __bool__(self) -> bool:
+        return self.available
+
+
+def stats() -> Stats:
+    return Stats(
+        len(counters.builds), len(counters.hits), len(counters.misses), len(counters.loads), sum(counters.builds)
+    )
+
+
+def available(lang: str, *, arch: object = None) -> Availability:
+    """Whether this machine can build that language, for that device. It compiles nothing."""
+    origins, options = [sources.from_text("", lang, None)], Options().updated({"arch": arch})
+    backend = _backends.get(sources.backend_of(origins))
+    kind = "cubin" if backend.has_kernels else "shared"
+    environment = settings.read()
+    try:
+        target = make_recipe.target(origins, options, environment)
+        recipe = make_recipe.prepare(kind, origins, [b""], options, environment, target)
+        toolchain = _backends.find_toolchain(recipe, environment, Store(environment).cached_probe)
+    except ToolchainError as error:
+        return Availability(False, str(error))
+    names = "".join(f", for {backend.spell_target(name)}" for name in target)
+    return Availability(True, f"{toolchain.name} is there{names}.")

@@ -1,0 +1,81 @@
+"""The Backend for Ascend. What only a build needs is imported at the first build."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from kilnjit._backends.ascend import loader, targets
+from kilnjit._backends.ascend.toolchain import AscendCompiler, find_toolchain
+from kilnjit._backends.protocol import Backend
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence, Set
+
+    from kilnjit._backends.device import Device
+    from kilnjit._backends.doctor import Check
+    from kilnjit._backends.protocol import LoadedLibrary
+    from kilnjit._backends.toolchain import ProbeCache, Toolchain
+    from kilnjit._backends.workspace import Output, Workspace
+    from kilnjit._formats.capture import Manifest
+    from kilnjit._recipe.artifact import Artifact
+    from kilnjit._recipe.recipe import Recipe
+    from kilnjit._system.settings import Settings
+
+_DTYPE_NAMES = {"float16": "half", "bfloat16": "bfloat16_t"}
+
+
+class AscendBackend(Backend[AscendCompiler]):
+    name = "ascend"
+    dtype_names = _DTYPE_NAMES
+    has_targets = True
+    device_kind = "npu"
+
+    def choose_target(self, arch: str, settings: Settings, device: int | None) -> tuple[str, ...]:
+        return targets.choose(arch, settings, device)
+
+    def parse_target(self, text: str, origin: str) -> tuple[str, ...]:
+        return targets.parse(text, origin)
+
+    def find_toolchain(self, recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[AscendCompiler]:
+        return find_toolchain(recipe, settings, cached_probe)
+
+    def compile(
+        self, recipe: Recipe, toolchain: Toolchain[AscendCompiler], workspace: Workspace, objects: Sequence[Artifact]
+    ) -> Output:
+        from kilnjit._backends.ascend import compiler
+
+        return compiler.compile(recipe, toolchain, workspace, objects)
+
+    def command(self, recipe: Recipe, toolchain: Toolchain[AscendCompiler], output: str) -> list[str]:
+        from kilnjit._backends.ascend import compiler
+
+        return compiler.command(recipe, toolchain, output)
+
+    def load_library(self, artifact: Artifact, recipe: Recipe) -> LoadedLibrary:
+        return loader.AscendLibrary(artifact, recipe)
+
+    def doctor_checks(self, settings: Settings, cached_probe: ProbeCache) -> list[Check]:
+        from kilnjit._backends.ascend import doctor
+
+        return doctor.checks(settings, cached_probe)
+
+    def why_no_kernels(self) -> str:
+        return "an Ascend kernel is launched by its host function, such as lib.call_kernel(...)."
+
+    def why_not_callable(self, name: str, spaces: Set[str], on_device: bool) -> str | None:
+        if spaces and spaces <= {"kernel", "device"}:
+            return f"{name} runs on the NPU. Call the host function that launches it, such as call_kernel."
+        return None
+
+    def open_device(self, target: str, index: int, stream: int) -> Device:
+        from kilnjit._backends.ascend import device
+
+        return device.TritonNpu(index) if target == "triton" else device.Npu(index)
+
+    def read_foreign_capture(self, folder: str) -> Manifest | None:
+        from kilnjit._backends.ascend import triton_capture
+
+        return triton_capture.read(folder)
+
+
+BACKEND = AscendBackend()

@@ -1,0 +1,70 @@
+"""An NPU, as a Device for captures and replays."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+
+from kilnjit._backends.ascend import runtime, targets, torch_npu
+from kilnjit._backends.device import Device, T
+from kilnjit._formats.capture import Manifest
+
+
+class Npu(Device):
+    def __init__(self, index: int, through: runtime.Acl | runtime.Rt | None = None) -> None:
+        super().__init__(index)
+        self.runtime = through or runtime.acl()
+
+    def name(self) -> str:
+        return runtime.acl().soc_name()
+
+    def target_if_different(self, built_for: Sequence[str], captured_on: str) -> str:
+        if self.name() == captured_on:
+            return ""
+        (target,) = targets.parse(self.name(), "the device")
+        return "" if target in built_for else target
+
+    def note_stream_argument(self, stream: int) -> None:
+        self.stream = stream
+
+    def within(self, work: Callable[[], T]) -> T:
+        if not torch_npu.module():
+            self.runtime.set_device(max(self.index, 0))
+            return work()
+        with torch_npu.on_device(self.index) as current:
+            self.stream = self.stream or current
+            self.runtime.synchronize(current)
+            return work()
+
+    def open_stream(self) -> None:
+        self.stream = self.runtime.create_stream()
+
+    def synchronize(self) -> None:
+        self.runtime.synchronize(self.stream)
+
+    def allocate(self, memory: str, size: int) -> int:
+        return super().allocate(memory, size) if memory == "host" else self.runtime.allocate(size)
+
+    def copy_in(self, memory: str, address: int, host: int, size: int) -> None:
+        (ctypes.memmove if memory == "host" else self.runtime.copy_in)(address, host, size)
+
+    def copy_out(self, memory: str, host: int, address: int, size: int) -> None:
+        (ctypes.memmove if memory == "host" else self.runtime.copy_out)(host, address, size)
+
+
+class TritonNpu(Npu):
+    """An NPU that is used through libruntime, as Triton-Ascend's launchers use it."""
+
+    def __init__(self, index: int) -> None:
+        self._rt = runtime.Rt()
+        super().__init__(index, self._rt)
+
+    def ffts_address(self) -> int:
+        return self._rt.ffts_address()
+
+    def bind_foreign_kernel(self, image: bytes, manifest: Manifest, arguments: bytes) -> Callable[[], None]:
+        assert manifest.launch is not None
+        kernel = self._rt.load_kernel(image, manifest.symbol, vector_only=manifest.device == "aiv")
+        blocks = manifest.launch.grid[0]
+        return functools.partial(self._rt.launch, kernel, blocks, arguments, self.stream)

@@ -1,0 +1,32 @@
+"""Ascend's lines of `kilnjit doctor`."""
+
+from __future__ import annotations
+
+from kilnjit._backends.ascend import runtime, targets, toolchain
+from kilnjit._backends.doctor import Check
+from kilnjit._backends.toolchain import ProbeCache
+from kilnjit._system.settings import Settings
+from kilnjit.errors import ToolchainError
+
+
+def checks(settings: Settings, cached_probe: ProbeCache) -> list[Check]:
+    def bisheng() -> str:
+        found = toolchain.find_bisheng(settings, cached_probe)
+        return f"{found} at {found.path}, from {found.why}"
+
+    def pto() -> str:
+        if not (found := toolchain.find_pto(settings)):
+            raise ToolchainError("only PTO kernels for Ascend need it: set PTO_LIB_PATH.")
+        return found
+
+    def npus() -> str:
+        acl = runtime.acl()
+        (cube, vector), soc = acl.cores(0), acl.soc_name()
+        (built_as,) = targets.parse(soc, "the device")
+        return f"{acl.device_count()} x {soc} ({built_as}), with {cube} cube and {vector} vector cores"
+
+    return [
+        Check("bisheng", bisheng, bool(settings.get("ASCEND_HOME_PATH") or settings.get("ASCEND_TOOLKIT_HOME"))),
+        Check("pto", pto, bool(settings.get("PTO_LIB_PATH"))),
+        Check("npu", npus, False),
+    ]

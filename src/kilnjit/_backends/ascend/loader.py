@@ -1,0 +1,26 @@
+"""Loads a library that launches on an NPU, or on the simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from kilnjit._backends.ascend.targets import SIMULATOR
+from kilnjit._backends.ascend.torch_npu import on_device
+from kilnjit._backends.host import loader as host
+from kilnjit._call.plan import Plan
+from kilnjit._recipe.artifact import Artifact, EntryPoint
+from kilnjit._recipe.recipe import Recipe
+
+
+class AscendLibrary(host.HostLibrary):
+    def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
+        if recipe.target != SIMULATOR:
+            from kilnjit._backends.ascend import runtime
+
+            runtime.preload()
+            self.target = "npu_host"
+        super().__init__(artifact, recipe)
+
+    def plan_for(self, entry: EntryPoint, dtypes: Mapping[str, str]) -> Plan:
+        plan = super().plan_for(entry, dtypes)
+        return plan._replace(enter_device=on_device) if self.target == "npu_host" else plan

@@ -1,0 +1,1 @@
+"""Builds Ascend source for PTO's CPU simulator."""

@@ -1,0 +1,1 @@
+"""Kernels through NVRTC or nvcc, and the host code of .cu files."""

@@ -1,0 +1,127 @@
+"""The Backend for CUDA. What only a build needs is imported at the first build."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from kilnjit._backends.cuda import loader, presets, targets
+from kilnjit._backends.cuda.toolchain import find_toolchain
+from kilnjit._backends.cuda.tools import CudaCompiler
+from kilnjit._backends.protocol import Backend
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence, Set
+
+    from kilnjit._backends.device import Device
+    from kilnjit._backends.doctor import Check
+    from kilnjit._backends.protocol import LoadedKernels, LoadedLibrary
+    from kilnjit._backends.toolchain import ProbeCache, Toolchain
+    from kilnjit._backends.workspace import Output, Workspace
+    from kilnjit._recipe.artifact import Artifact
+    from kilnjit._recipe.options import Options
+    from kilnjit._recipe.recipe import Recipe
+    from kilnjit._system.settings import Settings
+
+_DTYPE_NAMES = {
+    "float16": "__half",
+    "bfloat16": "__nv_bfloat16",
+    "float8_e4m3fn": "__nv_fp8_e4m3",
+    "float8_e5m2": "__nv_fp8_e5m2",
+    "float8_e8m0fnu": "__nv_fp8_e8m0",
+    "complex64": "cuda::std::complex<float>",
+    "complex128": "cuda::std::complex<double>",
+}
+
+# The first release built for `100a` where TORCH_CUDA_ARCH_LIST had 10.0, which now asks for `100`. Its bundles must
+# go on serving, so for these targets the architecture-specific binary counts too.
+_ONCE_ARCH_SPECIFIC = ("100", "101", "103", "110", "120", "121")
+
+
+class CudaBackend(Backend[CudaCompiler]):
+    name = "cuda"
+    dtype_names = _DTYPE_NAMES
+    compiler_names = ("nvrtc", "nvcc")
+    has_targets = True
+    has_kernels = True
+    has_ptx = True
+    device_kind = "gpu"
+
+    def choose_target(self, arch: str, settings: Settings, device: int | None) -> tuple[str, ...]:
+        return targets.choose(arch, settings, device)
+
+    def parse_target(self, text: str, origin: str) -> tuple[str, ...]:
+        return targets.parse(text, origin)
+
+    def spell_target(self, target: str) -> str:
+        return f"sm_{target}"
+
+    def covers_target(self, built_for: Sequence[str], wanted: str) -> bool:
+        return wanted in built_for or (wanted in _ONCE_ARCH_SPECIFIC and f"{wanted}a" in built_for)
+
+    def expand_options(self, options: Options, settings: Settings) -> Options:
+        return super().expand_options(presets.with_flags(options, settings), settings)
+
+    def find_toolchain(self, recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[CudaCompiler]:
+        return find_toolchain(recipe, settings, cached_probe)
+
+    def compile(
+        self, recipe: Recipe, toolchain: Toolchain[CudaCompiler], workspace: Workspace, objects: Sequence[Artifact]
+    ) -> Output:
+        from kilnjit._backends.cuda import compiler
+
+        return compiler.compile(recipe, toolchain, workspace, objects)
+
+    def command(self, recipe: Recipe, toolchain: Toolchain[CudaCompiler], output: str) -> list[str]:
+        from kilnjit._backends.cuda import compiler
+
+        return compiler.command(recipe, toolchain, output)
+
+    def load_library(self, artifact: Artifact, recipe: Recipe) -> LoadedLibrary:
+        return loader.CudaLibrary(artifact, recipe)
+
+    def doctor_checks(self, settings: Settings, cached_probe: ProbeCache) -> list[Check]:
+        from kilnjit._backends.cuda import doctor
+
+        return doctor.checks(settings, cached_probe)
+
+    def compiler_for_command(self, compiler: str) -> str:
+        # NVRTC is a library, so it has no command line.
+        if compiler == "auto" or "nvrtc" in os.path.basename(compiler):
+            return "nvcc"
+        return compiler
+
+    def can_batch(self, recipe: Recipe) -> bool:
+        # A host function reports the resources of all the kernels in its binary, so other variants would change them.
+        return recipe.kind != "shared"
+
+    def memory_with_libraries(self) -> int:
+        return 4 << 30
+
+    def load_kernels(self, artifact: Artifact, recipe: Recipe) -> LoadedKernels:
+        return loader.CudaKernels(artifact, recipe)
+
+    def why_not_callable(self, name: str, spaces: Set[str], on_device: bool) -> str | None:
+        if spaces == {"device"}:
+            return f"{name} is a __device__ function, which only device code can call. Call it from a kernel."
+        if spaces == {"kernel"} and not on_device:
+            return f"{name} is a kernel. Launch it as lib.kernel({name!r})(..., grid=..., block=...)."
+        return None
+
+    def disassemble(self, artifact: Artifact, kernel: str | None, settings: Settings) -> str:
+        from kilnjit._backends.cuda import disassembler
+
+        return disassembler.sass(artifact, kernel, settings)
+
+    def open_device(self, target: str, index: int, stream: int) -> Device:
+        from kilnjit._backends.cuda.device import Gpu
+
+        return Gpu(index, stream)
+
+    def rebuild_command(self, recipe: Recipe, sources: Sequence[str]) -> tuple[str, list[str]]:
+        from kilnjit._backends.cuda import makefile
+
+        return "NVCC", makefile.rebuild_arguments(recipe, sources)
+
+
+BACKEND = CudaBackend()

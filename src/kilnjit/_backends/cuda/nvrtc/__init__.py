@@ -1,0 +1,1 @@
+"""Compiles kernels with NVRTC, which runs in worker processes."""

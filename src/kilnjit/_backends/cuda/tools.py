@@ -1,0 +1,41 @@
+"""Descriptions of an installed NVRTC and an installed nvcc."""
+
+from collections.abc import Callable, Set
+from typing import NamedTuple
+
+from kilnjit._backends.host import toolchain as host
+from kilnjit._recipe.recipe import LINK_PREFIX
+
+# kilnjit gives nvcc what these variables ask for as flags, so nvcc must not see the variables too.
+NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
+TOOLKIT_LINK = f"{LINK_PREFIX}cuda"
+
+
+class Nvrtc(NamedTuple):
+    library: str
+    why: str
+    version: list[int]
+    targets: list[int]
+    identity: str
+    includes: list[str]
+    nvcc_macros: Callable[[], Set[str]] | None = None  # Under `auto`, if there is an nvcc to fall back to.
+
+    def __str__(self) -> str:
+        return f"NVRTC {self.version[0]}.{self.version[1]}"
+
+
+class Nvcc(NamedTuple):
+    command: tuple[str, ...]
+    why: str
+    version: list[int]
+    targets: list[int]
+    identity: str
+    root: str
+    host: host.Compiler
+    files: list[str]  # The programs and scripts that `identity` is made from.
+
+    def __str__(self) -> str:
+        return f"nvcc {'.'.join(map(str, self.version))}"
+
+
+CudaCompiler = Nvrtc | Nvcc

@@ -1,0 +1,78 @@
+"""The memory, waiting and timing that captures and replays need of a device."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from kilnjit._formats.capture import Manifest, TensorMap
+from kilnjit.errors import CaptureError
+
+T = TypeVar("T")
+
+
+class Device:
+    """The host. A back end subclasses this for its own kind of device."""
+
+    def __init__(self, index: int = -1, stream: int = 0) -> None:
+        self.index, self.stream = index, stream
+        self._mappings: list[mmap.mmap] = []
+
+    def name(self) -> str:
+        return "host"
+
+    @property
+    def index_to_build_for(self) -> int | None:
+        """This is the device's index if the target of a build depends on it."""
+        return None
+
+    def target_if_different(self, built_for: Sequence[str], captured_on: str) -> str:
+        """Return this device's target if a captured binary has no code for it, or else an empty string."""
+        return ""
+
+    def note_stream_argument(self, stream: int) -> None:
+        """Take note of a stream that was passed to the call, if the call core has not reported it already."""
+
+    def within(self, work: Callable[[], T]) -> T:
+        """Run `work` with this device current. Every other method needs that."""
+        return work()
+
+    def is_recording_a_graph(self) -> bool:
+        return False
+
+    def open_stream(self) -> None:
+        """Work on a stream of its own from now on, where the default one will not do."""
+
+    def synchronize(self) -> None:
+        pass
+
+    def allocate(self, memory: str, size: int) -> int:
+        self._mappings.append(mmap.mmap(-1, size or 1, mmap.MAP_PRIVATE))
+        return ctypes.addressof(ctypes.c_char.from_buffer(self._mappings[-1]))
+
+    def copy_in(self, memory: str, address: int, host: int, size: int) -> None:
+        ctypes.memmove(address, host, size)
+
+    def copy_out(self, memory: str, host: int, address: int, size: int) -> None:
+        ctypes.memmove(host, address, size)
+
+    def timed(self, call: Callable[[], T]) -> tuple[T, float]:
+        """Make a call and wait for its work. Returns its result and the seconds."""
+        start = time.perf_counter()
+        result = call()
+        self.synchronize()
+        return result, time.perf_counter() - start
+
+    def encode_tensor_map(self, map: TensorMap, address: int) -> bytes:
+        raise CaptureError(f"the call has a tensor map, which {self.name()} cannot make.")
+
+    def ffts_address(self) -> int:
+        """Return the address through which the cores of an NPU signal to each other."""
+        raise CaptureError(f"the call needs an NPU's control address, which {self.name()} does not have.")
+
+    def bind_foreign_kernel(self, image: bytes, manifest: Manifest, arguments: bytes) -> Callable[[], None]:
+        """Load the kernel of a capture that another tool has made, and return a function that launches it."""
+        raise CaptureError(f"{self.name()} cannot run this kind of capture.")

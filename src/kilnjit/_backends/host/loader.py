@@ -1,0 +1,113 @@
+"""Loads a shared library, and describes its functions to the call core."""
+
+import functools
+import itertools
+import os
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kilnjit import _core
+from kilnjit._call.plan import Plan, make_plan
+from kilnjit._call.signature import Signature
+from kilnjit._recipe.artifact import Artifact, EntryPoint
+from kilnjit._recipe.recipe import Recipe
+from kilnjit._system import threads
+from kilnjit.errors import LaunchError, LoadError
+
+_serials = itertools.count(1)
+_loading = threads.Lock()
+
+
+class Opened(NamedTuple):
+    handle: int
+    name: str  # dlopen answers this name with the same library, even once no file has it.
+
+
+class HostLibrary:
+    """A loaded library. It is never unloaded: its functions, threads and exit handlers may outlive any owner."""
+
+    target = "host"
+
+    def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
+        self.handle = open_library(artifact, recipe).handle
+
+    def plan_for(self, entry: EntryPoint, dtypes: Mapping[str, str]) -> Plan:
+        signature = entry.signature
+        assert signature is not None
+        thunk = _core.read_pointer(self.handle, entry.symbol)
+        if not thunk:
+            raise LoadError(f"{signature} cannot be called: its library does not export {entry.symbol}.")
+        status_error = functools.partial(_status_error, self.handle, signature)
+        return make_plan(signature, self.target, dtypes)._replace(thunk=thunk, status_error=status_error)
+
+
+def _status_error(library: int, signature: Signature, status: int) -> LaunchError:
+    from kilnjit._call import driver
+
+    # The CUDA runtime has its own status codes, and the library links the runtime that can name them.
+    runtime_user = library if signature.result.text == "cudaError_t" else None
+    return LaunchError(f"{signature}\n  returned {driver.status_text(status, runtime_user)}.")
+
+
+def open_library(artifact: Artifact, recipe: Recipe) -> Opened:
+    """Load from memory, so that no prune, damaged file or noexec mount can touch running code.
+
+    Debuggers and profilers need a file, so a build with line information is loaded from the cache.
+    """
+    with _loading.held():
+        if not (recipe.run_paths or recipe.link_flags):
+            return _open(artifact, recipe)
+        from kilnjit._backends.host import linked_libraries
+
+        new = linked_libraries.check(linked_libraries.expected(artifact.binary, recipe.run_paths), recipe.label)
+        opened = _open(artifact, recipe)
+        linked_libraries.note_loaded(new)
+        return opened
+
+
+def _open(artifact: Artifact, recipe: Recipe) -> Opened:
+    attempts = [_from_file, _from_memory] if recipe.has_line_info else [_from_memory, _from_file]
+    failures = []
+    for attempt in attempts:
+        try:
+            return attempt(artifact)
+        except OSError as error:
+            failures.append(str(error))
+    if version := re.search(r"(\S+): version `((?:GLIBCXX|CXXABI)_[\d.]+)' not found", " ".join(failures)):
+        raise LoadError(
+            f"{recipe.label} needs {version[2]}, but this process has loaded the older C++ library {version[1]}. "
+            "Update that library (under conda: conda install -c conda-forge libstdcxx-ng), set CXX to an older "
+            "compiler, or add link_flags=['-static-libstdc++']."
+        )
+    if missing := re.search(r"undefined symbol: (\S+)", " ".join(failures)):
+        raise LoadError(
+            f"{recipe.label} uses {_core.demangle(missing[1])}, which nothing defines. "
+            "Add its source file, or its library with libraries=[...]."
+        )
+    raise LoadError(f"{recipe.label} cannot be loaded: {'; '.join(dict.fromkeys(failures))}.")
+
+
+def _from_file(artifact: Artifact) -> Opened:
+    if artifact.path is None:
+        raise OSError("it is not in the cache")
+    if _core.loaded_library(os.fsencode(artifact.path)):  # dlopen knows a file by its inode, whatever its name.
+        raise OSError("its file is loaded already, and a second load would share that one's variables")
+    with open(artifact.path, "rb") as file:
+        if file.read() != artifact.binary:
+            raise OSError(f"{artifact.path} has changed")
+    return _open_anew(artifact.path)
+
+
+def _from_memory(artifact: Artifact) -> Opened:
+    with open(_core.memory_file("kilnjit"), "wb") as file:
+        file.write(artifact.binary)
+        file.flush()
+        return _open_anew(f"/proc/self/fd/{file.fileno()}")
+
+
+def _open_anew(path: str) -> Opened:
+    """dlopen answers a name that it has seen with the old library, so a serial number is spelled in `/.` and `//`."""
+    folder, name = os.path.split(path)
+    fresh = folder + "".join("/." if bit == "1" else "//" for bit in f"{next(_serials):b}") + "/" + name
+    return Opened(_core.open_library(os.fsencode(fresh)), fresh)

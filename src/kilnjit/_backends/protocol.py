@@ -1,0 +1,149 @@
+"""What the rest of kilnjit asks of a back end."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
+
+from kilnjit._backends.toolchain import Tools
+from kilnjit.errors import LoadError
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence, Set
+
+    from kilnjit._backends.device import Device
+    from kilnjit._backends.doctor import Check
+    from kilnjit._backends.toolchain import ProbeCache, Toolchain
+    from kilnjit._backends.workspace import Output, Workspace
+    from kilnjit._call.driver import LoadedKernel
+    from kilnjit._call.plan import Plan
+    from kilnjit._formats.capture import Manifest
+    from kilnjit._recipe.artifact import Artifact, EntryPoint
+    from kilnjit._recipe.options import Options
+    from kilnjit._recipe.recipe import Recipe
+    from kilnjit._system.settings import Settings
+
+    class LoadedLibrary(Protocol):
+        """A shared library that this process has loaded."""
+
+        def plan_for(self, entry: EntryPoint, dtypes: Mapping[str, str]) -> Plan: ...
+
+    class LoadedKernels(Protocol):
+        """A binary of kernels, which is loaded into each context that uses it. That context must be current."""
+
+        def kernel(self, symbol: str, device: int, context: int) -> LoadedKernel: ...
+
+        def variable(self, symbol: str, device: int, context: int) -> tuple[int, int]:
+            """Return a variable's address and size."""
+
+
+class Backend(Protocol[Tools]):
+    """A back end subclasses this. It must set the attributes that have no value, and write the empty methods."""
+
+    name: str
+    # The C++ type that a dtype stands for as a template argument, where C++ has no standard one.
+    dtype_names: Mapping[str, str]
+    # The values of `compiler=` that name a kind of compiler, and not a program.
+    compiler_names: tuple[str, ...] = ()
+    # Whether a binary is built for a target, such as a GPU architecture.
+    has_targets: bool = False
+    # Whether Python can launch its kernels directly. They are then built apart from the host code, as a "cubin".
+    has_kernels: bool = False
+    has_ptx: bool = False
+    # The kind of device that `open_device` opens. See `plan.device_kind`.
+    device_kind: str = ""
+
+    # These methods choose a target. A target is a tuple, because one binary can have code for several.
+
+    def choose_target(self, arch: str, settings: Settings, device: int | None) -> tuple[str, ...]:
+        """Return the target that the `arch=` option, the environment or the device asks for."""
+        return ()
+
+    def parse_target(self, text: str, origin: str) -> tuple[str, ...]:
+        """Return the target that a user has written, or raise ToolchainError. `origin` says where it was written."""
+        return ()
+
+    def spell_target(self, target: str) -> str:
+        """Return a target's name as users know it. `parse_target` gives that very target back."""
+        return target
+
+    def covers_target(self, built_for: Sequence[str], wanted: str) -> bool:
+        """Say whether a bundled binary that was built for these targets can serve a request for that one."""
+        return wanted in built_for
+
+    # These methods build.
+
+    def expand_options(self, options: Options, settings: Settings) -> Options:
+        """Return the options with the flags and folders that switches such as `cutlass=` stand for."""
+        if not (options.cutlass or options.nccl):
+            return options
+        from kilnjit._backends import header_libraries
+
+        return header_libraries.with_include_dirs(options, settings)
+
+    def find_toolchain(self, recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[Tools]: ...
+
+    def compile(
+        self, recipe: Recipe, toolchain: Toolchain[Tools], workspace: Workspace, objects: Sequence[Artifact]
+    ) -> Output:
+        """Build the recipe.
+
+        If it has several sources, `objects` has their compiled objects, and this only links them. If it has one,
+        `objects` has its precompiled header, or is empty.
+        """
+
+    def compiler_for_command(self, compiler: str) -> str:
+        """Return the value of `compiler=` to use where the build must be a command line."""
+        return compiler
+
+    def command(self, recipe: Recipe, toolchain: Toolchain[Tools], output: str) -> list[str]:
+        """Return one command that builds the recipe, and that can be run from any folder."""
+
+    def can_batch(self, recipe: Recipe) -> bool:
+        """Say whether this variant can share a compile with other variants of its source."""
+        return True
+
+    def memory_with_libraries(self) -> int:
+        """Return the bytes that a compiler is expected to need for a source that includes other libraries."""
+        return 2 << 30
+
+    # These methods load.
+
+    def load_library(self, artifact: Artifact, recipe: Recipe) -> LoadedLibrary: ...
+
+    def load_kernels(self, artifact: Artifact, recipe: Recipe) -> LoadedKernels:
+        raise LoadError(f"the {self.name} back end has no kernels to load.")
+
+    # These methods explain things to users.
+
+    def why_no_kernels(self) -> str | None:
+        """Return the message for a user who asks for a kernel, if the usual one about host code would mislead."""
+        return None
+
+    def why_not_callable(self, name: str, spaces: Set[str], on_device: bool) -> str | None:
+        """Return a message if a function cannot be called because of where it runs.
+
+        `spaces` has the execution space of each declaration of the name. `on_device` says that a kernel was asked for.
+        """
+        return None
+
+    def disassemble(self, artifact: Artifact, kernel: str | None, settings: Settings) -> str | None:
+        """Return the device code of the kernel with that symbol, or of all kernels, as text."""
+        return None
+
+    def doctor_checks(self, settings: Settings, cached_probe: ProbeCache) -> list[Check]: ...
+
+    # These methods serve captures.
+
+    def open_device(self, target: str, index: int, stream: int) -> Device:
+        raise LoadError(f"the {self.name} back end has no device of its own.")
+
+    def rebuild_command(self, recipe: Recipe, sources: Sequence[str]) -> tuple[str, list[str]] | None:
+        """Say how an exported capture's Makefile builds the recipe from these files, if it can.
+
+        The result is the name of make's variable for the compiler, and the arguments apart from the output.
+        """
+        return None
+
+    def read_foreign_capture(self, folder: str) -> Manifest | None:
+        """Read a capture that another tool has made for this back end's devices, if the folder has one."""
+        return None

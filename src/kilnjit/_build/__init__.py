@@ -1,0 +1,1 @@
+"""Turns a Recipe into an Artifact. Start at `obtain.py`, which finds one or builds it."""

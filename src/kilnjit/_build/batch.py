@@ -1,0 +1,49 @@
+"""Builds several variants of one source in one compile, which parses their headers only once."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+from kilnjit._build import lookup
+from kilnjit._build.compilation import Compilation
+from kilnjit._cache.store import Store
+from kilnjit._recipe.recipe import Recipe
+from kilnjit._system import parallel
+from kilnjit._system.settings import Settings
+from kilnjit.errors import CompileError, Error
+
+
+def build_by_halves(recipes: Sequence[Recipe], settings: Settings) -> list[Recipe]:
+    """Build and store the variants together, and return those that were built.
+
+    If the compile fails, each half is tried by itself, so that one broken variant holds back few others. This only
+    saves time: `obtain` later builds or reports whatever is left.
+    """
+    if len(recipes) < 2:
+        return []
+    try:
+        return _build_together(recipes, Store(settings))
+    except CompileError:
+        parallel.check_cancelled()
+        middle = len(recipes) // 2
+        return build_by_halves(recipes[:middle], settings) + build_by_halves(recipes[middle:], settings)
+    except Error:
+        return []
+
+
+def _build_together(recipes: Sequence[Recipe], store: Store) -> list[Recipe]:
+    variants = {recipe: lookup.key_as_built(recipe, store) for recipe in recipes}
+    # A hint may send some variants to the fallback compiler, and one compile cannot serve both kinds.
+    compiler = variants[recipes[0]].recipe.compiler
+    variants = {recipe: keyed for recipe, keyed in variants.items() if keyed.recipe.compiler == compiler}
+    with contextlib.ExitStack() as claims:
+        # Every process claims in the same order, so that no two wait for each other.
+        for keyed in sorted(variants.values(), key=lambda keyed: keyed.key.name):
+            claims.enter_context(store.claim(keyed.key.name, keyed.recipe.label))
+        missing = {recipe: keyed for recipe, keyed in variants.items() if not store.find(keyed.key)}
+        if missing:
+            compilation = Compilation(list(missing.values()), store)
+            compilation.run()
+            compilation.publish()
+    return list(missing)

@@ -1,0 +1,153 @@
+"""Compiles a recipe, makes sure that no file changed under the compiler, and stores the result."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from kilnjit import _backends
+from kilnjit._backends.toolchain import Toolchain
+from kilnjit._backends.workspace import Output, Workspace
+from kilnjit._build.lookup import KeyedRecipe, upload
+from kilnjit._build.observed_inputs import ObservedInputs
+from kilnjit._cache import explain
+from kilnjit._cache.store import Store
+from kilnjit._recipe import template_args
+from kilnjit._recipe.artifact import Artifact, Report
+from kilnjit._recipe.recipe import Recipe
+from kilnjit._recipe.sources import UTF16_MARKS
+from kilnjit._system import counters, file_state, log
+from kilnjit._system.paths import resolve
+from kilnjit._system.settings import Settings
+from kilnjit.errors import CompileError, SourceChangedError
+
+ATTEMPTS = 3
+_FILE_CLOCK = 5  # This is CLOCK_REALTIME_COARSE.
+_MAX_CLOCK_LAG_NS = 20_000_000
+
+
+class Compilation:
+    """One compile for one recipe, or for several variants whose recipes differ only in their entry points."""
+
+    def __init__(self, variants: Sequence[KeyedRecipe], store: Store) -> None:
+        # Reading the limits refuses a bad one before the work, and not after it.
+        _ = store.settings.cache_bytes, store.settings.cache_files
+        self._variants = variants
+        self._store = store
+        self._reasons = [explain.why_built(store, variant.key) for variant in variants]
+        self._start = time.monotonic()
+        for variant, reason in zip(variants, self._reasons, strict=True):
+            counters.misses.append(None)
+            log.info(f"building {variant.key.label} with {variant.toolchain.name}: {reason}")
+
+    def run(self, objects: Sequence[Artifact] = ()) -> None:
+        """`objects` are the compiled sources to link, or the precompiled header to use."""
+        recipe, toolchain, _ = self._variants[0]
+        if len(self._variants) > 1:
+            entries = [entry for variant in self._variants for entry in variant.recipe.entries or ()]
+            recipe = recipe._replace(entries=tuple(entries))
+        self._artifact, self._stamps = _compile_until_stable(recipe, toolchain, self._store.settings, objects)
+        self._seconds = time.monotonic() - self._start
+        # A link is not counted as a compile, since its objects have been.
+        if len(recipe.sources) == 1:
+            counters.builds.append(self._seconds)
+        log.info(f"built {recipe.label} in {self._seconds:.2f} s")
+
+    def publish(self) -> list[Artifact]:
+        """Store each variant as if it had been built alone, in the cache and in the remote tier."""
+        published = []
+        for variant, reason in zip(self._variants, self._reasons, strict=True):
+            artifact = self._artifact
+            if len(self._variants) > 1:
+                artifact = artifact._replace(report=_report_of_variant(artifact.report, variant.recipe))
+            if not artifact.why_uncacheable:
+                artifact = self._store.publish(variant.key, artifact, self._stamps, reason, self._seconds)
+                upload(variant.key, artifact, self._store.settings)
+            published.append(artifact)
+        return published
+
+
+def _report_of_variant(report: Report, variant: Recipe) -> Report:
+    """Reduce the report of a whole batch to one of its variants."""
+    entries = [
+        entry
+        for entry in report.entries
+        if variant.entries == (template_args.join_name(entry.name, "", entry.overload),)
+    ]
+    # The binary also has the template variables of the other variants. This one never uses them, so they must not
+    # lead to a warning that state is split between binaries.
+    variables = [
+        variable._replace(is_state=False) if "<" in variable.name else variable for variable in report.variables
+    ]
+    return report._replace(entries=tuple(entries), variables=tuple(variables))
+
+
+def _compile_until_stable(
+    recipe: Recipe, toolchain: Toolchain[Any], settings: Settings, objects: Sequence[Artifact]
+) -> tuple[Artifact, bytes]:
+    """Compile until no input has changed during the compile. Return the artifact and the stamps of its inputs.
+
+    Which files a compile reads is known only afterwards. A file that was last changed before the compile started is as
+    the compiler read it. If a file is newer, the compile runs again. Its stamps from before and after that second
+    compile can then be compared, which works even where the filesystem's clock is wrong.
+    """
+    links = {**recipe.links, **toolchain.links}
+    inherited, _ = file_state.merge(part.inputs for part in objects)
+    earlier_stamps: dict[str, bytes] = {}
+    for _ in range(ATTEMPTS):
+        start = time.time_ns()
+        output, observed = _compile_once(recipe, toolchain, settings, objects, start)
+        if observed.edited_source:
+            raise SourceChangedError(resolve(observed.edited_source, links))
+        inputs, conflict = file_state.merge([inherited, observed.state])
+        changed = conflict or observed.changed_since(start, earlier_stamps)
+        if not changed:
+            break
+        log.info(f"{resolve(changed, links)} changed while {recipe.label} was building")
+        earlier_stamps = observed.stamps
+
+    why_uncacheable = f"{resolve(changed, links)} keeps changing" if changed else observed.blind_spot
+    if why_uncacheable:
+        log.warn_once(why_uncacheable, f"{why_uncacheable}, so this build of {recipe.label} is not cached.")
+    else:
+        why_uncacheable = next((part.why_uncacheable for part in objects if part.why_uncacheable), "")
+    artifact = Artifact(
+        output.binary, output.suffix, output.report, inputs, links, output.ptx, why_uncacheable=why_uncacheable
+    )
+    stamps = b"".join(observed.trusted_stamps.get(path, file_state.UNTRUSTED) for path in inputs)
+    return artifact, stamps
+
+
+def _compile_once(
+    recipe: Recipe, toolchain: Toolchain[Any], settings: Settings, objects: Sequence[Artifact], start: int
+) -> tuple[Output, ObservedInputs]:
+    """A CompileError is given the state of the inputs that led to it, if that is known."""
+    with Workspace(recipe, toolchain, settings) as workspace:
+        if recipe.roots:
+            _wait_for_file_clock(start)
+        try:
+            output = _backends.get(recipe.backend).compile(recipe, toolchain, workspace, objects)
+        except CompileError as error:
+            _name_utf16_header(error, workspace)
+            observed = ObservedInputs(workspace.observation(), recipe, toolchain, settings)
+            if not (observed.blind_spot or observed.changed_since(start, {})):
+                error._inputs = observed.state
+            raise
+        return output, ObservedInputs(workspace.observation(), recipe, toolchain, settings)
+
+
+def _wait_for_file_clock(start: int) -> None:
+    """Files are stamped by a coarse clock. Until it has passed `start`, an edit would seem older than the compile."""
+    while 0 <= start - time.clock_gettime_ns(_FILE_CLOCK) < _MAX_CLOCK_LAG_NS:
+        time.sleep(0.0002)
+
+
+def _name_utf16_header(error: CompileError, workspace: Workspace) -> None:
+    """A compiler says only that such a file has stray characters."""
+    for path in workspace.user_code().headers:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if os.path.basename(path) in error.log and file.read(2) in UTF16_MARKS:
+                error.args = (f"{path} is saved as UTF-16, which compilers cannot read. Save it as UTF-8.",)

@@ -1,0 +1,146 @@
+"""Keys a recipe, and looks for its artifact in the bundles, the cache and the remote tier."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+from kilnjit import _backends
+from kilnjit._backends.toolchain import Toolchain
+from kilnjit._cache import explain
+from kilnjit._cache.store import Key, Store, make_key
+from kilnjit._recipe.artifact import Artifact
+from kilnjit._recipe.recipe import Recipe
+from kilnjit._system import counters, file_state, log
+from kilnjit._system.hashing import digest_of
+from kilnjit._system.settings import Settings
+from kilnjit.errors import ToolchainError
+
+# A fallback hint gives one of these reasons why a source needs its toolchain's fallback compiler.
+REFUSED = "refused"  # The first compiler cannot build it.
+OTHER_MEANING = "other meaning"  # The first compiler builds it, but the result might be another program.
+
+
+class KeyedRecipe(NamedTuple):
+    """A recipe, the toolchain that builds it on this machine, and the cache key that the two give."""
+
+    recipe: Recipe
+    toolchain: Toolchain[Any]
+    key: Key
+
+    @property
+    def fallback_recipe(self) -> Recipe:
+        return self.recipe._replace(compiler=self.toolchain.fallback)
+
+
+def key_recipe(recipe: Recipe, store: Store) -> KeyedRecipe:
+    toolchain = _backends.find_toolchain(recipe, store.settings, store.cached_probe)
+    return KeyedRecipe(recipe, toolchain, make_key(recipe, toolchain.identity, toolchain.links))
+
+
+def key_as_built(recipe: Recipe, store: Store) -> KeyedRecipe:
+    """Key the recipe for the compiler that will really build it, which a hint may say is the fallback."""
+    return _follow_hint(key_recipe(recipe, store), store)
+
+
+def in_bundles(recipe: Recipe, settings: Settings) -> tuple[Artifact | None, list[str]]:
+    """Return the artifact if a bundle has it. If none does, also return each bundle's reason."""
+    if not settings.bundle_paths:
+        return None, []
+    from kilnjit._build import bundle_reader
+
+    return bundle_reader.find(settings.bundle_paths, recipe, settings)
+
+
+def in_cache(keyed: KeyedRecipe, store: Store) -> Artifact | None:
+    if artifact := store.find(keyed.key):
+        return artifact
+    hinted = _follow_hint(keyed, store)
+    return None if hinted is keyed else store.find(hinted.key)
+
+
+def in_remote(keyed: KeyedRecipe, store: Store) -> Artifact | None:
+    """Fetch the artifact from the remote tier into the cache."""
+    if not store.settings.get("KILNJIT_REMOTE") or keyed.recipe.kind == "header":
+        return None
+    from kilnjit._cache.remote import Remote
+
+    wanted = _follow_hint(keyed, store)
+
+    def fetch(built_as: KeyedRecipe) -> Artifact | None:
+        for artifact in Remote(store.settings).entries(built_as.key):
+            stored = import_artifact(wanted.recipe, built_as, artifact, store, "the remote tier had it")
+            if isinstance(stored, Artifact):
+                counters.hits.append(None)
+                return stored._replace(cached=True)
+        return None
+
+    if artifact := fetch(wanted):
+        return artifact
+    if wanted.toolchain.fallback:
+        # The machine that built it may have needed the fallback compiler, which this machine may lack.
+        with contextlib.suppress(ToolchainError):
+            return fetch(key_recipe(wanted.fallback_recipe, store))
+    return None
+
+
+def why_missing(keyed: KeyedRecipe, store: Store) -> str:
+
+    return explain.why_built(store, _follow_hint(keyed, store).key)
+
+
+def import_artifact(
+    recipe: Recipe, built_as: KeyedRecipe, artifact: Artifact, store: Store, reason: str
+) -> Artifact | str:
+    """Store an artifact that another machine has built, provided that all its inputs are the same here.
+
+    This returns the stored artifact, or else the path of an input that differs.
+    """
+    changed, stamps = file_state.first_change(artifact.inputs, built_as.key.links, b"")
+    if changed:
+        return changed
+    if built_as.recipe.compiler != recipe.compiler:
+        users_inputs = {
+            path: state for path, state in artifact.inputs.items() if path.partition("/")[0] in recipe.links
+        }
+        write_fallback_hint(key_recipe(recipe, store), store, REFUSED, users_inputs, for_every_variant=False)
+    log.info(f"{recipe.label}: {reason}")
+    local = artifact._replace(links=built_as.key.links, path=None)
+    return store.publish(built_as.key, local, stamps, reason, 0.0)
+
+
+def fallback_reason(keyed: KeyedRecipe, store: Store) -> str | None:
+    """Say why the recipe needs the fallback compiler, if an earlier build has found that it does."""
+    if not keyed.toolchain.fallback:
+        return None
+    for for_every_variant in (True, False):
+        reason: str | None = store.read_hint(_hint_name(keyed, for_every_variant), keyed.key.links)
+        if reason:
+            return reason
+    return None
+
+
+def write_fallback_hint(
+    keyed: KeyedRecipe, store: Store, reason: str, inputs: dict[str, str], for_every_variant: bool
+) -> None:
+    """Remember that the recipe needs the fallback compiler, for as long as these inputs stay as they are."""
+    store.write_hint(_hint_name(keyed, for_every_variant), reason, inputs)
+
+
+def _hint_name(keyed: KeyedRecipe, for_every_variant: bool) -> str:
+    recipe = keyed.recipe._replace(entries=("*",)) if for_every_variant else keyed.recipe
+    return f"fallback-{digest_of([recipe.facts(), keyed.toolchain.identity])}"
+
+
+def _follow_hint(keyed: KeyedRecipe, store: Store) -> KeyedRecipe:
+    if fallback_reason(keyed, store):
+        # If the fallback compiler is gone, the build will report that.
+        with contextlib.suppress(ToolchainError):
+            return key_recipe(keyed.fallback_recipe, store)
+    return keyed
+
+
+def upload(key: Key, artifact: Artifact, settings: Settings) -> None:
+    """Offer an artifact to the remote tier, if there is one. A precompiled header is too large to share."""
+    if settings.get("KILNJIT_REMOTE") and artifact.suffix != ".gch":
+        from kilnjit._cache.remote import Remote
+
+        Remote(settings).offer(key, artifact)

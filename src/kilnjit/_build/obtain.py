@@ -1,0 +1,167 @@
+"""A build from top to bottom: find the artifact, apply the compile policy, claim the key, compile and store."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from kilnjit._build import lookup
+from kilnjit._build.lookup import OTHER_MEANING, REFUSED, KeyedRecipe
+from kilnjit._build.policy import CompilePolicy
+from kilnjit._cache.store import Store
+from kilnjit._recipe.artifact import Artifact
+from kilnjit._recipe.recipe import Recipe
+from kilnjit._system import counters, file_state, log
+from kilnjit._system.paths import resolve
+from kilnjit._system.settings import Settings
+from kilnjit.errors import (
+    CompileError,
+    InterruptedBuildError,
+    NotPrebuiltError,
+    OtherMeaningError,
+    SourceChangedError,
+    ToolchainError,
+)
+
+
+def obtain(
+    recipe: Recipe, settings: Settings, check_request: Callable[[], None] | None = None, *, use_bundles: bool = True
+) -> Artifact:
+    """Return the recipe's artifact, and compile only if nothing else can supply it.
+
+    `check_request` is called before a compile. It raises an error if it can tell that the request is a mistake.
+    """
+    with _recording(recipe, settings):
+        # 1. Find it. A bundle comes first, because it needs no compiler. The cache key names the compiler.
+        artifact, bundle_misses = lookup.in_bundles(recipe, settings) if use_bundles else (None, [])
+        if artifact:
+            return _count_hit(artifact)
+        policy = CompilePolicy(recipe, settings, bundle_misses, check_request)
+        store = Store(settings)
+        try:
+            keyed = lookup.key_recipe(recipe, store)
+        except ToolchainError as error:
+            raise policy.explain_missing_compiler(error) from None
+        if artifact := lookup.in_cache(keyed, store):
+            return _count_hit(artifact)
+        if artifact := lookup.in_remote(keyed, store):
+            return artifact
+
+        from kilnjit._build.compilation import Compilation
+        from kilnjit._system import progress
+
+        # 2. Apply the compile policy, which may warn or refuse.
+        policy.check(lambda: lookup.why_missing(keyed, store))
+
+        # 3. Claim the key. The process that held the claim before may have built the artifact meanwhile.
+        with progress.showing(f"building {recipe.label}"), store.claim(keyed.key.name, recipe.label):
+            if artifact := lookup.in_cache(keyed, store):
+                return _count_hit(artifact)
+
+            # 4. Compile.
+            if reason := lookup.fallback_reason(keyed, store):
+                return _build_with_fallback(keyed, store, reason)
+            compilation = Compilation([keyed], store)
+            try:
+                compilation.run(_obtain_objects(keyed, store))
+            except CompileError as error:
+                if not keyed.toolchain.fallback or isinstance(error, InterruptedBuildError):
+                    raise
+                refusal = error
+            else:
+                # 5. Store it.
+                return compilation.publish()[0]
+            return _retry_with_fallback(keyed, store, refusal)
+
+
+def obtain_unconditionally(recipe: Recipe, settings: Settings) -> Artifact:
+    """Obtain what no program has asked for directly, such as one object of a library or an entry of a new bundle.
+
+    Bundles, the compile policy and the record are about a program's own requests, so none of them applies.
+    """
+    return obtain(recipe, settings.without("KILNJIT_COMPILE", "KILNJIT_RECORD"), use_bundles=False)
+
+
+def _count_hit(artifact: Artifact) -> Artifact:
+    counters.hits.append(None)
+    return artifact
+
+
+@contextlib.contextmanager
+def _recording(recipe: Recipe, settings: Settings) -> Iterator[None]:
+    """Add the recipe to the record if it is obtained. Add it too if it is forbidden, since the next bundle needs it."""
+    try:
+        yield
+    except NotPrebuiltError:
+        _record(recipe, settings)
+        raise
+    _record(recipe, settings)
+
+
+def _record(recipe: Recipe, settings: Settings) -> None:
+    if path := settings.get("KILNJIT_RECORD"):
+        from kilnjit._build import record_writer
+
+        record_writer.add_recipe(path, recipe)
+
+
+def _obtain_objects(keyed: KeyedRecipe, store: Store) -> list[Artifact]:
+    """Obtain what the compile starts from: an object for each of several sources, or a precompiled header."""
+    from kilnjit._build import precompiled_header
+
+    if len(keyed.recipe.sources) > 1:
+        return _obtain_consistent_parts(keyed.recipe, store.settings)
+    headers = precompiled_header.choose(keyed.recipe, keyed.toolchain, store, keyed.key)
+    return [obtain_unconditionally(header, store.settings) for header in headers]
+
+
+def _obtain_consistent_parts(recipe: Recipe, settings: Settings) -> list[Artifact]:
+    """Obtain the objects side by side, and try again if a header was edited so that they saw different versions."""
+    from kilnjit._build import compilation, job_limit
+    from kilnjit._system import parallel
+
+    jobs = job_limit.limit(settings, job_limit.bytes_for(recipe))
+    for _ in range(compilation.ATTEMPTS):
+        objects = parallel.in_parallel(lambda part: obtain_unconditionally(part, settings), recipe.parts(), jobs)
+        _, conflict = file_state.merge(part.inputs for part in objects)
+        if not conflict:
+            return objects
+    raise SourceChangedError(resolve(conflict or "", objects[0].links))
+
+
+def _retry_with_fallback(keyed: KeyedRecipe, store: Store, refusal: CompileError) -> Artifact:
+    """Build what the first compiler has refused with the fallback compiler, and leave a hint for later builds."""
+    from kilnjit._bindings import repair
+
+    toolchain = keyed.toolchain
+    log.info(f"{toolchain.name} cannot build {keyed.recipe.label}, so {toolchain.fallback} will try: {refusal}")
+    reason = OTHER_MEANING if isinstance(refusal, OtherMeaningError) else REFUSED
+    try:
+        artifact = _build_with_fallback(keyed, store, reason)
+    except ToolchainError as missing:
+        refusal.add_note(f"{toolchain.fallback} might build it, but {missing}")
+        raise refusal from None
+    # A compiler that has crashed reports no error, and may well succeed next time.
+    has_crashed = reason == REFUSED and "error" not in refusal.log
+    if refusal._inputs is not None and not has_crashed:
+        for_every_variant = reason == OTHER_MEANING or repair.is_in_the_source(refusal)
+        lookup.write_fallback_hint(keyed, store, reason, refusal._inputs, for_every_variant)
+    return artifact
+
+
+def _build_with_fallback(keyed: KeyedRecipe, store: Store, reason: str) -> Artifact:
+    try:
+        return obtain_unconditionally(keyed.fallback_recipe, store.settings)
+    except (CompileError, ToolchainError) as error:
+        if reason != OTHER_MEANING or isinstance(error, InterruptedBuildError):
+            raise
+    return _build_without_fallback(keyed, store)
+
+
+def _build_without_fallback(keyed: KeyedRecipe, store: Store) -> Artifact:
+    """Build with the first compiler after all. It is the only one that accepts the source, so its meaning stands."""
+    from kilnjit._build.compilation import Compilation
+
+    compilation = Compilation([keyed._replace(toolchain=keyed.toolchain._replace(fallback=""))], store)
+    compilation.run()
+    return compilation.publish()[0]

@@ -1,0 +1,1 @@
+"""The `kilnjit` command. `main.py` puts its subcommands together."""

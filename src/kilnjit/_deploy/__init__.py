@@ -1,0 +1,1 @@
+"""Builds ahead of time what a run has recorded, and writes bundles."""

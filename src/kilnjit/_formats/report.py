@@ -1,0 +1,120 @@
+"""The schema of a Report, as cache entries, remote entries and bundles hold it.
+
+Every cache hit reads one, so the fields are spelled out here instead of going through the slower `json_codec`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from kilnjit._call.signature import Signature, Type
+from kilnjit._recipe.artifact import EntryPoint, Report, Variable
+
+JsonObject = dict[str, Any]
+T = TypeVar("T")
+
+
+def to_json(report: Report) -> JsonObject:
+    return {
+        "entries": [_entry_to_json(entry) for entry in report.entries],
+        "variables": [_variable_to_json(variable) for variable in report.variables],
+        "kernels": report.kernels,
+        "command": list(report.command),
+        "log": report.log,
+    }
+
+
+def from_json(data: JsonObject) -> Report:
+    """Damaged data raises a ValueError, a TypeError or a KeyError."""
+    return Report(
+        entries=tuple(map(_entry_from_json, data["entries"])),
+        variables=tuple(map(_variable_from_json, data["variables"])),
+        kernels=data["kernels"],
+        command=tuple(data["command"]),
+        log=data["log"],
+    )
+
+
+def _entry_to_json(entry: EntryPoint) -> JsonObject:
+    return {
+        "name": entry.name,
+        "overload": entry.overload,
+        "symbol": entry.symbol,
+        "signature": _signature_to_json(entry.signature) if entry.signature else None,
+        "problem": entry.problem,
+    }
+
+
+def _entry_from_json(data: JsonObject) -> EntryPoint:
+    return EntryPoint(
+        name=_field(data, "name", str),
+        overload=_optional_text(data, "overload"),
+        symbol=_field(data, "symbol", str),
+        signature=_signature_from_json(data["signature"]) if data["signature"] else None,
+        problem=_field(data, "problem", str),
+    )
+
+
+def _signature_to_json(signature: Signature) -> JsonObject:
+    parameters = zip(signature.names, signature.types, strict=True)
+    return {
+        "name": signature.name,
+        "result": type_to_json(signature.result),
+        "parameters": [{"name": name, "type": type_to_json(type)} for name, type in parameters],
+    }
+
+
+def _signature_from_json(data: JsonObject) -> Signature:
+    return Signature(
+        name=_field(data, "name", str),
+        result=type_from_json(data["result"]),
+        types=tuple(type_from_json(parameter["type"]) for parameter in data["parameters"]),
+        names=tuple(_optional_text(parameter, "name") for parameter in data["parameters"]),
+    )
+
+
+def type_to_json(type: Type) -> JsonObject:
+    return {
+        "kind": type.kind,
+        "text": type.text,
+        "dtype": type.dtype,
+        "size": type.size,
+        "align": type.align,
+        "const": type.const,
+        "rank": type.rank,
+    }
+
+
+def type_from_json(data: JsonObject) -> Type:
+    return Type(
+        kind=_field(data, "kind", str),
+        text=_field(data, "text", str),
+        dtype=_field(data, "dtype", str),
+        size=_field(data, "size", int),
+        align=_field(data, "align", int),
+        const=_field(data, "const", bool),
+        rank=_field(data, "rank", int),
+    )
+
+
+def _variable_to_json(variable: Variable) -> JsonObject:
+    return {"name": variable.name, "symbol": variable.symbol, "is_state": variable.is_state}
+
+
+def _variable_from_json(data: JsonObject) -> Variable:
+    return Variable(
+        name=_field(data, "name", str),
+        symbol=_field(data, "symbol", str),
+        is_state=_field(data, "is_state", bool),
+    )
+
+
+def _field(data: JsonObject, name: str, expected: type[T]) -> T:
+    value = data[name]
+    if not isinstance(value, expected):
+        raise ValueError(f"its field {name!r} has the wrong type")
+    return value
+
+
+def _optional_text(data: JsonObject, name: str) -> str | None:
+    return None if data[name] is None else _field(data, name, str)

@@ -1,0 +1,14 @@
+"""The digests that keys, checksums and file states are made from."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def digest_of(value: object) -> str:
+    return digest(json.dumps(value, sort_keys=True).encode())

@@ -1,0 +1,62 @@
+"""Logging and warnings. `logging` is imported only when someone may be listening."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import TYPE_CHECKING
+
+from kilnjit._system import environment
+
+if TYPE_CHECKING:
+    import logging
+
+
+_warned: set[object] = set()
+
+
+def _logger() -> logging.Logger | None:
+    level = environment.get("KILNJIT_LOG").lower()
+    if not level and "logging" not in sys.modules:
+        return None
+    import logging
+
+    logger = logging.getLogger("kilnjit")
+    if level in ("debug", "info", "warning", "error"):
+        logger.setLevel(level.upper())
+        if not logger.hasHandlers():
+            handler = logging.StreamHandler()
+            handler.setFormatter(logging.Formatter("kilnjit: %(message)s"))
+            logger.addHandler(handler)
+    elif level:
+        warn_once("KILNJIT_LOG", f"KILNJIT_LOG must be info or debug, but is {level!r}.")
+    return logger
+
+
+def info(message: str) -> None:
+    if logger := _logger():
+        logger.info("%s", message)
+
+
+def debug(message: str) -> None:
+    if logger := _logger():
+        logger.debug("%s", message)
+
+
+def say(message: str) -> None:
+    """Print what the user has asked to see."""
+    print(f"kilnjit: {message}", file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    """It is reported at the user's own line."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("kilnjit", "contextlib"):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(f"kilnjit: {message}", RuntimeWarning, stacklevel=level)
+
+
+def warn_once(topic: object, message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        warn(message)

@@ -1,0 +1,11 @@
+"""kilnjit's own version and folders."""
+
+import os
+
+from kilnjit import _core
+
+VERSION = "0.1.0"
+# This folder has the Python files and the headers.
+FOLDER = os.path.dirname(os.path.dirname(__file__))
+# The programs of native/tools are installed beside the call core. In an editable install, that is another folder.
+TOOLS_FOLDER = os.path.dirname(_core.__file__)

@@ -1,0 +1,143 @@
+"""Settings: a snapshot of the environment, and the meaning of the variables in it."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kilnjit._system import environment, log
+from kilnjit._system.paths import absolute, working_folder
+from kilnjit.errors import ArgumentError, ToolchainError
+
+DEFAULT_CACHE_SIZE = "10G"
+DEFAULT_CACHE_FILES = 200_000
+DEFAULT_TIMEOUT = 3600.0
+_OFF, _ON = ("", "0", "false", "no", "off"), ("1", "true", "yes", "on")
+_FEATURE_PLACES = ("KILNJIT_CAPTURE", "KILNJIT_RECORD", "KILNJIT_BUNDLE", "KILNJIT_REMOTE")
+
+# The bundles that `kilnjit.add_bundle` has added in this process.
+added_bundles: list[str] = []
+
+
+class Settings(NamedTuple):
+    """How and where to build: the environment at one moment, and the options that do not change a binary."""
+
+    env: Mapping[str, str]
+    first_roots: tuple[str, ...] = ()  # Ahead of those in KILNJIT_CACHE_DIR.
+    timeout: float = DEFAULT_TIMEOUT
+    keep: str | None = None
+    print_commands: bool = False
+    precompile_header: bool = False
+
+    def get(self, name: str) -> str:
+        """A variable's value. An empty one counts as unset."""
+        return self.env.get(name, "").strip()
+
+    def switch(self, name: str) -> bool:
+        value = self.get(name).lower()
+        if value in _OFF:
+            return False
+        if value in _ON or value.isdecimal():
+            return True
+        raise ArgumentError(f"{name} must be 0 or 1, but is {self.get(name)!r}.")
+
+    def number(self, name: str, least: int = 1) -> int | None:
+        value = self.get(name)
+        if value and not (value.isdecimal() and int(value) >= least):
+            raise ArgumentError(f"{name} must be a {'positive ' * least}whole number, but is {value!r}.")
+        return int(value) if value else None
+
+    def words(self, name: str) -> list[str]:
+        """A variable that holds flags or a command, split as a shell would split it."""
+        value = self.get(name)
+        if not re.search(r"""["'\\]""", value):
+            return value.split()
+        import shlex
+
+        try:
+            return shlex.split(value)
+        except ValueError as error:
+            raise ToolchainError(f"{name}={value} cannot be split into words: {error}.") from None
+
+    def folders(self, name: str) -> list[str]:
+        """A relative one leads nowhere once the working folder has been deleted, and is then left out."""
+        paths = [os.path.expanduser(part) for part in self.get(name).split(":") if part]
+        return [os.path.abspath(path) for path in paths if path.startswith("/") or working_folder()]
+
+    def without(self, *names: str) -> "Settings":
+        """Return these settings as they would be if some variables were not set."""
+        return self._replace(env={name: value for name, value in self.env.items() if name not in names})
+
+    @property
+    def bundle_paths(self) -> list[str]:
+        return [*self.folders("KILNJIT_BUNDLE"), *added_bundles]
+
+    @property
+    def cache_roots(self) -> list[str]:
+        """The roots that the user chose, if any."""
+        return list(dict.fromkeys([*self.first_roots, *self.folders("KILNJIT_CACHE_DIR")]))
+
+    @property
+    def default_cache_root(self) -> str | None:
+        for base in (self.get("XDG_CACHE_HOME"), os.path.join(self.get("HOME"), ".cache")):
+            if os.path.isabs(base):
+                return os.path.join(base, "kilnjit")
+        return None
+
+    @property
+    def cache_bytes(self) -> int:
+        return parse_size(self.get("KILNJIT_CACHE_SIZE") or DEFAULT_CACHE_SIZE, "KILNJIT_CACHE_SIZE")
+
+    @property
+    def cache_files(self) -> int:
+        return self.number("KILNJIT_CACHE_FILES") or DEFAULT_CACHE_FILES
+
+    @property
+    def compile_policy(self) -> str:
+        if (policy := self.get("KILNJIT_COMPILE").lower() or "allow") not in ("allow", "warn", "forbid"):
+            raise ArgumentError(f"KILNJIT_COMPILE must be allow, warn or forbid, but is {policy!r}.")
+        return policy
+
+    @property
+    def header_path(self) -> list[str]:
+        return [folder for name in ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH") for folder in self.folders(name)]
+
+    @property
+    def temp_folders(self) -> list[str]:
+        return list(dict.fromkeys([*self.folders("TMPDIR")[:1], "/tmp", "/var/tmp", "/dev/shm"]))
+
+    def which(self, program: str) -> str | None:
+        """The absolute path of a program. As shutil.which, which takes a fifth of a warm start to import."""
+        folders = [""] if "/" in program else self.search_path
+        for path in (os.path.join(folder, program) for folder in folders):
+            if os.access(path, os.X_OK) and os.path.isfile(path):
+                return absolute(path)
+        return None
+
+    @property
+    def search_path(self) -> list[str]:
+        return self.folders("PATH") or ["/usr/bin", "/bin"]
+
+
+def read() -> Settings:
+    env = environment.snapshot()
+    for name in _FEATURE_PLACES:
+        if name in env and not is_set(name):
+            del env[name]
+    return Settings(env)
+
+
+def is_set(name: str) -> bool:
+    """For a variable that turns a feature on by naming a place. `0` and `false` turn it off, and name no file."""
+    value = environment.get(name)
+    if value.lower() in _ON:
+        log.warn_once(name, f"{name} needs a path, so {value!r} is taken as one. Write ./{value} if that is meant.")
+    return value.lower() not in _OFF
+
+
+def parse_size(text: str, name: str) -> int:
+    """Bytes, from the likes of `10G`, `1.5 GiB` and `500mb`. Units are powers of 1024."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(?:i?b)?|b)?", text.strip().lower())
+    if not match:
+        raise ArgumentError(f"{name} must be a size such as 10G or 500M, but is {text!r}.")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))

@@ -1,1 +1,0 @@
-"""Capturing a call into a folder, and what can be done with one: replay, export and tune."""

@@ -1,1 +1,0 @@
-"""No compiles in production: records of what a run uses, building them ahead, bundles, and clusters."""

@@ -1,0 +1,87 @@
+"""The options under which source builds as torch.utils.cpp_extension would build it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+from kilnjit._backends.cuda import targets, toolchain
+from kilnjit._cache.store import Store
+from kilnjit._recipe import flags
+from kilnjit._recipe.options import Options
+from kilnjit._recipe.recipe import Framework
+from kilnjit._recipe.torch_install import CONDA_LINK, PYTHON_LINK, TORCH_LINK, conda_headers, localise
+from kilnjit._system import settings
+from kilnjit.errors import ToolchainError
+
+_NVCC_FLAGS = [
+    *(
+        f"-D__CUDA_NO_{what}__"
+        for what in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
+    ),
+    "--expt-relaxed-constexpr",
+]
+_TARGET_FLAG = r"--?(arch|gpu-architecture|code|gpu-code|gencode|generate-code)(?:=(.+))?"
+
+
+def with_torch(options: Options, name: str | None, cuda: bool) -> Options:
+    """Add torch's headers, libraries and flags. A program, which Python does not load, has no `name`."""
+    import torch
+
+    if cuda and torch.version.hip:
+        raise ToolchainError("this torch is built for ROCm, and kilnjit does not translate CUDA source for it.")
+    folder = f"{os.path.dirname(torch.__file__)}/lib"
+    libraries = ["c10", "torch_cpu", "torch", *["torch_python"] * bool(name)]
+    libraries += (item for item in ("c10_cuda", "torch_cuda") if cuda and os.path.exists(f"{folder}/lib{item}.so"))
+    headers = [f"{TORCH_LINK}/include", f"{TORCH_LINK}/include/torch/csrc/api/include", PYTHON_LINK]
+    if conda_headers():
+        headers += CONDA_LINK, f"{CONDA_LINK}/torch/csrc/api/include"
+    preprocessor = [word for path in headers for word in ("-isystem", path)]
+    preprocessor.append(f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}")
+    preprocessor += [f"-DTORCH_EXTENSION_NAME={name}", "-DTORCH_API_INCLUDE_EXTENSION_H"] if name else []
+    for part in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI"):  # Up to torch 2.8, these let it share torch's Python types.
+        if (value := getattr(torch._C, f"_PYBIND11_{part}", None)) is not None:
+            preprocessor.append(f'-DPYBIND11_{part}="{value}"')
+    # An extension needs no run path, since the process that loads it has torch's libraries already.
+    link = [
+        f"-L{TORCH_LINK}/lib",
+        *(f"-l{item}" for item in libraries),
+        *([] if name else ["-Xlinker", f"-rpath={folder}"]),
+    ]
+    return options._replace(
+        framework=localise(Framework("torch", (), tuple(preprocessor), tuple(link))),
+        std="c++17" if torch.__version__ < "2.12" else "c++20",
+        flags=(*flags.read(_NVCC_FLAGS * cuda), *options.flags),
+        backend="cuda" if cuda else "",
+    )
+
+
+def split_targets(cuda_flags: Sequence[str]) -> tuple[list[str], str]:
+    """nvcc's flags without those that choose GPUs, and the `arch=` that they or TORCH_CUDA_ARCH_LIST amount to."""
+    kept, values = [], dict[str, list[str]](virtual=[], code=[])
+    rest = iter(cuda_flags)
+    for flag in rest:
+        if match := re.fullmatch(_TARGET_FLAG, flag):
+            value = (match[2] or next(rest, "")).rpartition("code=")[2]
+            values["virtual" if "arch" in match[1] else "code"] += re.findall(r"[\w-]+", value)
+        else:
+            kept.append(flag)
+    if any(name.startswith("lto_") for name in values["virtual"] + values["code"]):
+        # torch links no device code, so each file is optimised whole anyway, and its machine code is the same program.
+        kept = [flag for flag in kept if flag not in ("-dlto", "--dlink-time-opt")]
+    alone = [target for name in values["virtual"] for target in _targets_of_arch(name)]
+    explicit_code = any(re.match(r"--?(gpu-)?code", flag) for flag in cuda_flags)
+    chosen = [name.replace("lto_", "sm_") for name in (*values["code"], *([] if explicit_code else alone))]
+    return kept, ";".join(chosen) or targets.as_torch_means(settings.read().get("TORCH_CUDA_ARCH_LIST"))
+
+
+def _targets_of_arch(name: str) -> list[str]:
+    """What nvcc builds for `-arch=name` alone."""
+    if name not in ("all", "all-major"):
+        return [f"{name}+PTX" if name.startswith("sm_") else name]
+    environment = settings.read()
+    known = sorted(toolchain.find_nvcc(environment, Store(environment).cached_probe).targets)
+    majors = [number for number in known if number % 10 == 0]
+    chosen = known if name == "all" else sorted({known[0], *majors})
+    return [f"sm_{number}+PTX" if number == majors[-1] else f"sm_{number}" for number in chosen]

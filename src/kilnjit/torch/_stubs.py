@@ -1,0 +1,176 @@
+"""`cpp_jit`: an empty Python function stands for the C++ function of its name, in the sources beside it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+from kilnjit import _core
+from kilnjit._api import build_files
+from kilnjit._api.callables import Function
+from kilnjit._api.program import Program
+from kilnjit._bindings import scan
+from kilnjit._recipe import flags, sources
+from kilnjit._recipe.options import Options
+from kilnjit._recipe.sources import Sources
+from kilnjit._system import file_state
+from kilnjit._system.paths import StrPath, absolute_path
+from kilnjit.errors import ArgumentError, LoadError
+from kilnjit.torch import _build_options, _modules
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SOURCES, _HEADERS = (".cpp", ".cu"), (".h", ".hpp", ".cuh")
+_INCLUDES_TORCH = rb'#\s*include\s*[<"](torch|ATen|c10)/'
+_INCLUDES_CUDA = rb'#\s*include\s*[<"]((ATen|c10)/cuda/|cuda[_./]|cu(blas|dnn|fft|rand|solver|sparse)|nccl|nvrtc|nvtx)'
+
+
+def cpp_jit(
+    function_name: str | None = None,
+    extra_source_files: Sequence[StrPath] = (),
+    build_directory: StrPath | None = None,
+    depth: int = 0,
+) -> Callable[[F], F]:
+    """Decorate a stub. Its first call builds every .cpp and .cu file under its folder, with `extra_source_files`.
+
+    `build_directory` is the cache root to write. The module is named after the folder `depth` levels up.
+    """
+    if callable(function_name):
+        raise ArgumentError("cpp_jit needs its brackets: write @cpp_jit().")
+    caller = sys._getframe(1)
+    if not os.path.isfile(caller.f_code.co_filename):
+        raise ArgumentError("cpp_jit builds the sources beside its stub, so the stub must be in a file.")
+    path = os.path.dirname(os.path.abspath(caller.f_code.co_filename))
+    given = [extra_source_files] if isinstance(extra_source_files, str | os.PathLike) else extra_source_files
+    folder = _Folder(
+        path,
+        _top_level(path, caller.f_globals.get("__package__") or ""),
+        re.sub(r"\W|^(?=\d)|^$", "_", os.path.basename(os.path.normpath(path + "/.." * depth)), flags=re.A),
+        tuple(absolute_path("extra_source_files", item) for item in given),
+        (absolute_path("build_directory", build_directory),) if build_directory else (),
+    )
+
+    if folder in _builds and _builds[folder][0] != folder.stamps():  # The stub's module is being reloaded.
+        del _builds[folder]
+
+    def decorate(stub: F) -> F:
+        return cast(F, _Stub(stub, function_name or stub.__name__, folder))
+
+    return decorate
+
+
+def _top_level(folder: str, package: str) -> str:
+    folder = os.path.normpath(folder + "/.." * package.count("."))
+    while os.path.isfile(f"{os.path.dirname(folder)}/__init__.py") and folder != "/":
+        folder = os.path.dirname(folder)
+    return folder
+
+
+class _Folder(NamedTuple):
+    path: str
+    package: str
+    name: str
+    extra: tuple[str, ...]
+    roots: tuple[str, ...]
+
+    def stamps(self) -> bytes:
+        return file_state.stamps([*self.extra, *self.files(_SOURCES + _HEADERS)])
+
+    def files(self, suffixes: tuple[str, ...]) -> Iterator[str]:
+        for parent, folders, names in os.walk(self.path):
+            # Editors and notebooks keep their copies under hidden names.
+            folders[:] = sorted(name for name in folders if name[0] != "." and f"{parent}/{name}" not in self.roots)
+            yield from (f"{parent}/{name}" for name in sorted(names) if name.endswith(suffixes) and name[0] != ".")
+
+
+class _Stub(_core.Forwarder):
+    def __init__(self, stub: Callable[..., Any], name: str, folder: _Folder) -> None:
+        functools.update_wrapper(self, stub)
+        self.__globals__ = inspect.unwrap(stub).__globals__  # torch.library reads annotations with these.
+        self.__signature__ = inspect.signature(stub)
+        self._name, self._folder = name, folder
+        self._count = len(self.__signature__.parameters)
+
+    def _arrange(self, /, *args: object, **keywords: object) -> Any:
+        try:
+            bound = self.__signature__.bind(*args, **keywords)
+        except TypeError as error:
+            raise ArgumentError(f"{self._name}{self.__signature__}\n  {error}.") from None
+        bound.apply_defaults()
+        if self._target is None:
+            self._target = _function(self._folder, self._name)
+        return self._target(*bound.args, *bound.kwargs.values())
+
+    def __reduce__(self) -> str:
+        return str(vars(self)["__qualname__"])
+
+    def __repr__(self) -> str:
+        return f"<kilnjit.cpp_jit stub {self._name} in {self._folder.path}>"
+
+
+_builds: dict[_Folder, tuple[bytes, Callable[[str], Callable[..., Any]]]] = {}
+
+
+def _function(folder: _Folder, name: str) -> Callable[..., Any]:
+    if folder not in _builds:
+        _builds.setdefault(folder, (folder.stamps(), _build(folder)))
+    return _builds[folder][1](name)
+
+
+def _build(folder: _Folder) -> Callable[[str], Callable[..., Any]]:
+    """Gives the function that looks names up in the folder's one binary."""
+    if not (paths := [*folder.extra, *folder.files(_SOURCES)]):
+        raise LoadError(f"cpp_jit found no .cpp or .cu file under {folder.path}.")
+    files = Sources(sources.from_paths(paths, None))
+    texts = files.read()
+    everything = b"\n".join([*texts, *map(sources.read_file, folder.files(_HEADERS))])
+    macros = {name for text in texts for name in re.findall(r"\b(PYBIND11_MODULE|TORCH_LIBRARY)", scan.code_of(text))}
+    has_kernels = files.backend == "cuda"
+    cuda = has_kernels or bool(re.search(_INCLUDES_CUDA, everything))
+    beside = os.path.dirname(folder.package)
+    options = Options(
+        include_dirs=(folder.package, f"{beside}/cutlass/include", f"{beside}/cutlass/tools/util/include"),
+        cpp_flags=flags.read(["-O3", "-Wall", "-g0"]),
+        lineinfo=has_kernels,
+        first_roots=folder.roots,
+        backend="cuda" if cuda else "",
+    )
+    declared = (item for text in texts for item in scan.declarations(text))
+    if macros or re.search(_INCLUDES_TORCH, everything) or any(item.uses_torch for item in declared):
+        options = _build_options.with_torch(options, folder.name, cuda)._replace(
+            arch=_build_options.split_targets([])[1]
+        )
+    if not macros:
+        return functools.partial(_by_signature, Program(files, options))
+    extension = _modules.load(folder.name, build_files.obtain_binary(files, "shared", options), folder.path, folder)
+    return functools.partial(_from_extension, extension, "PYBIND11_MODULE" in macros, folder.path)
+
+
+def _by_signature(program: Program, name: str) -> Callable[..., Any]:
+    function = Function(program, name)
+    signature = program.resolve(name, False)[1].signature
+    if signature and signature.result.text == "kilnjit_pybind_function*":
+        import ctypes
+
+        return cast(Callable[..., Any], ctypes.cast(function(), ctypes.py_object).value)
+    return function
+
+
+def _from_extension(extension: _modules.Extension, has_module: bool, where: str, name: str) -> Callable[..., Any]:
+    import torch
+
+    known = {key: item for key, item in vars(extension.module()).items() if callable(item)} if has_module else {}
+    for operator in extension.operators:
+        namespace, _, own = operator.partition("::")
+        for spelling in (own, operator):
+            known.setdefault(spelling, getattr(getattr(torch.ops, namespace), own))
+    if name not in known:
+        raise LoadError(
+            f"the sources under {where} bind no function {name!r}. They bind: {', '.join(known) or 'none'}."
+        )
+    return cast(Callable[..., Any], known[name])

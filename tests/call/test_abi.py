@@ -1,0 +1,97 @@
+"""The structures and constants that kilnjit declares itself, against their makers' headers."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import kilnjit as kj
+from kilnjit._call import driver
+from tests.fakes.cuda import cuda_include
+from tests.helpers import ROOT
+
+
+def mismatches(headers, pairs, **options):
+    """Those pairs of C++ constants that differ."""
+    lines = [f"#include <{header}>" for header in ("cstddef", *headers)]
+    body = "".join(
+        f"out[{index}] = (long)({ours}) != (long)({theirs});\n" for index, (ours, theirs) in enumerate(pairs)
+    )
+    differs = np.ones(len(pairs), bool)
+    kj.inline("\n".join(lines) + f"\nusing namespace kilnjit;\nvoid f(bool* out) {{ {body} }}", **options).f(differs)
+    return [pair for pair, wrong in zip(pairs, differs, strict=True) if wrong]
+
+
+def layout(ours, theirs, **fields):
+    offsets = [(f"offsetof({ours}, {mine})", f"offsetof({theirs}, {other})") for mine, other in fields.items()]
+    return [(f"sizeof({ours})", f"sizeof({theirs})"), *offsets]
+
+
+def test_dlpack():
+    names = "Cpu Cuda CudaHost CudaManaged Int UInt Float Bfloat Complex Bool".split()
+    spelled = {name: name.replace("Cpu", "CPU").replace("Cuda", "CUDA") for name in names}
+    spelled |= {f"Float8{name}": f"Float8_{name.lower()}" for name in "E4m3fn E4m3fnuz E5m2 E5m2fnuz E8m0fnu".split()}
+    same = {name: name for name in ("data", "ndim", "shape", "strides", "byte_offset")}
+    pairs = [
+        *((f"dlpack::k{ours}", f"kDL{theirs}") for ours, theirs in spelled.items()),
+        ("dlpack::kReadOnly", "DLPACK_FLAG_BITMASK_READ_ONLY"),
+        ("dlpack::kIsCopied", "DLPACK_FLAG_BITMASK_IS_COPIED"),
+        ("0", "offsetof(DLManagedTensor, dl_tensor)"),
+        *layout("dlpack::Tensor", "DLTensor", **same, device_type="device.device_type", device_id="device.device_id"),
+        *layout("dlpack::Tensor", "DLTensor", code="dtype.code", bits="dtype.bits", lanes="dtype.lanes"),
+        *layout(
+            "dlpack::VersionedTensor",
+            "DLManagedTensorVersioned",
+            major="version.major",
+            flags="flags",
+            tensor="dl_tensor",
+        ),
+        *layout(
+            "dlpack::ExchangeApi",
+            "DLPackExchangeAPI",
+            previous="header.prev_api",
+            tensor_from_object="dltensor_from_py_object_no_sync",
+            current_stream="current_work_stream",
+        ),
+    ]
+    folders = [ROOT / "native/core", Path(torch.__file__).parent / "include"]
+    assert mismatches(["dlpack_abi.h", "ATen/dlpack.h"], [*pairs, ("1", "2")], include_dirs=folders) == [("1", "2")]
+
+
+def test_the_cuda_driver():
+    types = {"U8": "UINT8", "U16": "UINT16", "U32": "UINT32", "I32": "INT32", "U64": "UINT64", "I64": "INT64"}
+    types |= {"F16": "FLOAT16", "F32": "FLOAT32", "F64": "FLOAT64", "Bf16": "BFLOAT16", "Tf32": "TFLOAT32"}
+    in_python = {
+        "CU_DEVICE_ATTRIBUTE_": "COMPUTE_CAPABILITY_MAJOR COMPUTE_CAPABILITY_MINOR MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+        "CU_FUNC_ATTRIBUTE_": "MAX_THREADS_PER_BLOCK SHARED_SIZE_BYTES NUM_REGS NON_PORTABLE_CLUSTER_SIZE_ALLOWED "
+        "REQUIRED_CLUSTER_WIDTH REQUIRED_CLUSTER_HEIGHT REQUIRED_CLUSTER_DEPTH",
+        "CU_STREAM_": "CAPTURE_MODE_RELAXED",
+        "CUDA_": "ERROR_NO_BINARY_FOR_GPU ERROR_UNSUPPORTED_PTX_VERSION ERROR_INVALID_IMAGE",
+    }
+    pairs = [
+        *((f"cuda::kMap{ours}", f"CU_TENSOR_MAP_DATA_TYPE_{theirs}") for ours, theirs in types.items()),
+        *((getattr(driver, name), prefix + name) for prefix, names in in_python.items() for name in names.split()),
+        (driver.POINTER_DEVICE_ORDINAL, "CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL"),
+        ("cuda::kMaxDynamicSharedBytes", "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"),
+        ("cuda::kNonPortableClusterSize", "CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED"),
+        ("cuda::kNotReady", "CUDA_ERROR_NOT_READY"),
+        ("cuda::kCaptureRelaxed", "CU_STREAM_CAPTURE_MODE_RELAXED"),
+        ("cuda::kCaptureNone", "CU_STREAM_CAPTURE_STATUS_NONE"),
+        ("cuda::kEventDisableTiming", "CU_EVENT_DISABLE_TIMING"),
+        ("cuda::kNoDestructorSync", "CU_USER_OBJECT_NO_DESTRUCTOR_SYNC"),
+        ("cuda::kMoveUserObject", "CU_GRAPH_USER_OBJECT_MOVE"),
+        ("cuda::kDevicePointer", "CU_POINTER_ATTRIBUTE_DEVICE_POINTER"),
+        ("cuda::kCooperative", "CU_LAUNCH_ATTRIBUTE_COOPERATIVE"),
+        ("cuda::kClusterDimension", "CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION"),
+        ("cuda::kProgrammaticSerialization", "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"),
+        ("alignof(cuda::TensorMap) % alignof(CUtensorMap)", "0"),
+        *layout("cuda::TensorMap", "CUtensorMap"),
+        *layout("cuda::LaunchAttribute", "CUlaunchAttribute", id="id", value="value"),
+        *layout(
+            "cuda::LaunchConfig", "CUlaunchConfig", grid="gridDimX", block="blockDimX", shared_bytes="sharedMemBytes"
+        ),
+        *layout(
+            "cuda::LaunchConfig", "CUlaunchConfig", stream="hStream", attributes="attrs", attribute_count="numAttrs"
+        ),
+    ]
+    assert not mismatches(["cuda_abi.h", "cuda.h"], pairs, include_dirs=[ROOT / "native/core", cuda_include()])

@@ -1,0 +1,51 @@
+"""A schema is separate from the class that it stores, so these tests notice when a new field would be lost."""
+
+import json
+
+from kilnjit._call.signature import Signature, Type
+from kilnjit._formats import json_codec, report
+from kilnjit._formats.recipe import StoredRecipe
+from kilnjit._recipe.artifact import EntryPoint, Report, Variable
+from kilnjit._recipe.recipe import Framework, Recipe, Source
+
+
+def full(kind, /, **fields):
+    """Make a named tuple in which no field has its default."""
+    assert fields.keys() == set(kind._fields)
+    assert all(fields[name] != default for name, default in kind._field_defaults.items())
+    return kind(**fields)
+
+
+def through_text(data):
+    return json.loads(json.dumps(data))
+
+
+def test_every_field_of_a_recipe_is_stored():
+    lists = "entries roots flags host_flags cpp_flags link_flags run_paths preprocessor files target features".split()
+    recipe = full(
+        Recipe,
+        backend="cuda",
+        kind="shared",
+        sources=(full(Source, path="_kj0/a.cu", lang="cuda", text=b"\xff text"),),
+        entry_source=1,
+        std="c++20",
+        compiler="nvcc",
+        framework=full(Framework, abi="torch", links=(("_kjtorch", "/t"),), preprocessor=("-DA",), link_flags=("-lb",)),
+        **{name: (name,) for name in lists},
+    )
+    data = through_text(json_codec.dump(StoredRecipe.of(recipe)))
+    assert json_codec.load(StoredRecipe, data).to_recipe() == recipe
+
+
+def test_every_field_of_a_report_is_stored():
+    type = full(Type, kind="tensor", text="T", dtype="float32", size=4, align=16, const=True, rank=2)
+    signature = full(Signature, name="f", result=type, types=(type, type), names=("x", None))
+    original = full(
+        Report,
+        entries=(full(EntryPoint, name="f", overload="int", symbol="s", signature=signature, problem="none"),),
+        variables=(full(Variable, name="v", symbol="_Z1v", is_state=True),),
+        kernels={"s": {"registers": 8}},
+        command=("nvcc",),
+        log="warning",
+    )
+    assert report.from_json(through_text(report.to_json(original))) == original
