@@ -17,7 +17,7 @@ from kilnjit.errors import CompileError, Error
 def build_by_halves(recipes: Sequence[Recipe], settings: Settings) -> list[Recipe]:
     """Build and store the variants together, and return those that were built.
 
-    If the compile fails, each half is tried by itself, so that one broken variant holds back few others. This only
+    If the compile fails, each half is tried by itself, so that one broken variant holds back few others. Batching only
     saves time: `obtain` later builds or reports whatever is left.
     """
     if len(recipes) < 2:

@@ -25,15 +25,22 @@ from kilnjit._system.run_paths import with_run_paths
 from kilnjit._system.settings import Settings
 from kilnjit.errors import LoadError
 
-MAX_BYTES, MAX_MEMBER_BYTES, MAX_MEMBERS = 64 << 30, 2 << 30, 1_000_000
-_MAX_RELATIVES = 16
+MAX_BYTES = 64 << 30
+MAX_MEMBER_BYTES = 2 << 30
+MAX_MEMBERS = 1_000_000
+_MAX_RELATED_FOLDERS = 16
+
+# In a zip file, a member's data follows a fixed header, a name and an extra field. The header ends with the lengths
+# of those two.
+_ZIP_HEADER_SIZE = 30
+_ZIP_LENGTHS_OFFSET = 26
 
 
 class Bundle:
+    """An open bundle file. Opening it checks its structure, and each member is checked when it is read."""
+
     def __init__(self, path: str) -> None:
         self.path = path
-        self._folders: dict[str, list[str]] = {}
-        self._seen: dict[object, bytes] = {}
         try:
             self._file = open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb")  # noqa: SIM115  It stays open.
             with zipfile.ZipFile(self._file) as archive:
@@ -42,6 +49,29 @@ class Bundle:
             raise LoadError(f"the bundle {path} cannot be read: {error.strerror}.") from None
         except (zipfile.BadZipFile, ValueError, NotImplementedError):
             raise self._refusal("it is cut short, or is no bundle") from None
+        self._check_members(members)
+        self._members = {member.filename: member for member in members}
+        self._names_by_folder: dict[str, list[str]] = {}
+        for member in members:
+            folder = member.filename.rpartition("/")[0]
+            self._names_by_folder.setdefault(folder, []).append(member.filename)
+        self._version = self._read_version()
+        self._stamps: dict[object, bytes] = {}
+        # Variants share blobs, so the latest ones are kept in memory.
+        self._blob = functools.lru_cache(8)(lambda name: self._read(f"blobs/{name}"))
+        self._json_blob = functools.lru_cache(64)(lambda name: dict(self._json(f"blobs/{name}")))
+
+    def choices(self, key: str) -> Iterator[object]:
+        return map(self._json, self._names_by_folder.get(f"choices/{key}", ()))
+
+    def find(self, recipe: Recipe, settings: Settings) -> Artifact | str:
+        """Return the recipe's artifact, or else a phrase that says why this bundle cannot serve it."""
+        try:
+            return self._find(recipe, settings)
+        except (TypeError, ValueError, AttributeError, LookupError, struct.error):
+            raise self._refusal(f"its entry for {recipe.label} is damaged") from None
+
+    def _check_members(self, members: Sequence[zipfile.ZipInfo]) -> None:
         sizes = [member.file_size for member in members]
         if len(members) > MAX_MEMBERS or sum(sizes) > MAX_BYTES or max(sizes, default=0) > MAX_MEMBER_BYTES:
             raise self._refusal(
@@ -52,26 +82,26 @@ class Bundle:
                 raise self._refusal(f"the path {member.filename!r} leads out of it")
             if member.compress_type != zipfile.ZIP_STORED or member.compress_size != member.file_size:
                 raise self._refusal("it has been compressed anew")
-            self._folders.setdefault(member.filename.rpartition("/")[0], []).append(member.filename)
-        self._members = {member.filename: member for member in members}
+
+    def _read_version(self) -> int:
         head = self._json(HEAD)
         version = head.get("format") if isinstance(head, dict) else None
         if not isinstance(version, int) or version not in READABLE_FORMATS:
             raise self._refusal(f"it has bundle format {version!r}, but this kilnjit reads {FORMAT}. Upgrade it")
-        self._version = version
-        self.blob = functools.lru_cache(8)(self._blob)
-        self._headers = functools.lru_cache(64)(lambda name: dict(self._json(f"blobs/{name}")))
+        return version
 
     def _refusal(self, why: str) -> LoadError:
         return LoadError(f"the bundle {self.path} cannot be used: {why}.")
 
     def _read(self, name: str) -> bytes:
-        """With pread, since threads and forked processes share the file's position."""
+        """Read and check a member. This uses pread, since threads and forked processes share the file's position."""
         if not (member := self._members.get(name)):
             raise self._refusal(f"it has no {name}")
         try:
-            lengths = struct.unpack("<HH", os.pread(self._file.fileno(), 4, member.header_offset + 26))
-            data = os.pread(self._file.fileno(), member.file_size, member.header_offset + 30 + sum(lengths))
+            lengths = os.pread(self._file.fileno(), 4, member.header_offset + _ZIP_LENGTHS_OFFSET)
+            name_length, extra_length = struct.unpack("<HH", lengths)
+            data_offset = member.header_offset + _ZIP_HEADER_SIZE + name_length + extra_length
+            data = os.pread(self._file.fileno(), member.file_size, data_offset)
         except (OSError, OverflowError, struct.error):
             data = None
         if data is None or zlib.crc32(data) != member.CRC:
@@ -84,85 +114,83 @@ class Bundle:
         except (ValueError, RecursionError):
             raise self._refusal(f"{name} is damaged") from None
 
-    def _blob(self, name: str) -> bytes:
-        return self._read(f"blobs/{name}")
-
     def _entries(self, folder: str) -> Iterator[BundleEntry]:
-        return (entry_from_json(self._json(name), self._version) for name in self._folders.get(folder, ()))
-
-    def choices(self, key: str) -> Iterator[object]:
-        return map(self._json, self._folders.get(f"choices/{key}", ()))
-
-    def find(self, recipe: Recipe, settings: Settings) -> Artifact | str:
-        """The artifact, or why there is none."""
-        try:
-            return self._find(recipe, settings)
-        except (TypeError, ValueError, AttributeError, LookupError, struct.error):
-            raise self._refusal(f"its entry for {recipe.label} is damaged") from None
+        for name in self._names_by_folder.get(folder, ()):
+            yield entry_from_json(self._json(name), self._version)
 
     def _find(self, recipe: Recipe, settings: Settings) -> Artifact | str:
         links = bundle_inputs.links_of(recipe, settings)
-        stored = sorted(self._entries(folder_of(recipe)), key=lambda entry: len(entry.target))
-        if not stored:
+        entries = sorted(self._entries(folder_of(recipe)), key=lambda entry: len(entry.target))
+        if not entries:
             return self._why_absent(recipe)
-        targets = sorted({name for entry in stored for name in entry.target})
+        targets = sorted({name for entry in entries for name in entry.target})
         why = f"has it only for {', '.join(targets)}"
         backend = _backends.get(recipe.backend)
-        for entry in stored:
+        for entry in entries:
             if not all(backend.covers_target(entry.target, target) for target in recipe.target):
                 continue
             if entry.machine != os.uname().machine or (entry.processor and entry.processor != host.processor()):
                 why = "has it for another processor"
-            elif change := self._change(entry.headers, links) or self._other_environment(entry, recipe, settings):
+                continue
+            change = self._header_change(entry, links) or self._environment_change(entry, recipe, settings)
+            if change:
                 why = f"was made before {change}"
-            else:
-                binary = with_run_paths(self.blob(entry.binary), entry.run_paths, recipe.run_paths)
-                report = report_format.from_json(entry.report)
-                return Artifact(binary, entry.suffix, report, self._headers(entry.headers), dict(links), cached=True)
+                continue
+            binary = with_run_paths(self._blob(entry.binary), entry.run_paths, recipe.run_paths)
+            report = report_format.from_json(entry.report)
+            return Artifact(binary, entry.suffix, report, self._json_blob(entry.headers), dict(links), cached=True)
         return why
 
-    def _change(self, blob: str, links: Mapping[str, str]) -> str | None:
-        state = self._headers(blob)
-        compared = bundle_inputs.shipped(state, links)
-        mark = (blob, *links.items(), len(compared))
-        changed, self._seen[mark] = file_state.first_change(compared, links, self._seen.get(mark, b""))
+    def _header_change(self, entry: BundleEntry, links: Mapping[str, str]) -> str:
+        """Say how the user's headers here differ from those of the bundled build, or return "" if they do not."""
+        headers = self._json_blob(entry.headers)
+        shipped = bundle_inputs.shipped(headers, links)
+        stamps_key = (entry.headers, *links.items(), len(shipped))
+        changed, stamps = file_state.first_change(shipped, links, self._stamps.get(stamps_key, b""))
+        self._stamps[stamps_key] = stamps
         if changed:
-            return explain.describe_change(changed, state[changed], links)
-        stand_in = bundle_inputs.stand_in_for_unshipped(state, compared, links)
-        return stand_in and f"{stand_in} took the place of a header whose folder is gone"
+            return explain.describe_change(changed, headers[changed], links)
+        if replacement := bundle_inputs.replacement_for_unshipped(headers, shipped, links):
+            return f"{replacement} took the place of a header whose folder is gone"
+        return ""
 
-    def _other_environment(self, entry: BundleEntry, recipe: Recipe, settings: Settings) -> str:
-        if not bundle_inputs.has_anything_to_check(settings):
+    def _environment_change(self, entry: BundleEntry, recipe: Recipe, settings: Settings) -> str:
+        if not bundle_inputs.environment_affects_builds(settings):
             return ""
-        return bundle_inputs.other_environment(
-            recipe, self._headers(entry.headers), self._headers(entry.system), settings
-        )
+        headers = self._json_blob(entry.headers)
+        system = self._json_blob(entry.system)
+        return bundle_inputs.environment_change(recipe, headers, system, settings)
 
     def _why_absent(self, recipe: Recipe) -> str:
-        asked, facts = folder_of(recipe).rpartition("/")[0], facts_of(recipe)
-        relatives = [folder for folder in self._folders if folder.startswith(asked)][:_MAX_RELATIVES]
-        found = (
+        """Explain a miss by comparing the recipe with the most similar entry that has the same request."""
+        request_folder = folder_of(recipe).rpartition("/")[0]
+        facts = facts_of(recipe)
+        related = [folder for folder in self._names_by_folder if folder.startswith(request_folder)]
+        differences = (
             explain.differences(entry.facts, facts, recipe.links)
-            for folder in relatives
+            for folder in related[:_MAX_RELATED_FOLDERS]
             for entry in self._entries(folder)
         )
-        nearest = min(found, key=len, default=None)
-        return f"was made before this: {nearest}" if nearest else "does not have it"
-
-
-@functools.lru_cache(64)
-def _opened(path: str, stamp: bytes) -> Bundle:
-    return Bundle(path)
+        smallest = min(differences, key=len, default=None)
+        return f"was made before this: {smallest}" if smallest else "does not have it"
 
 
 def open_all(paths: Sequence[str]) -> Iterator[Bundle]:
-    return (_opened(path, file_state.stamps([path])) for path in paths)
+    return (_open_cached(path, file_state.stamps([path])) for path in paths)
 
 
 def find(paths: Sequence[str], recipe: Recipe, settings: Settings) -> tuple[Artifact | None, list[str]]:
+    """Return the artifact from the first bundle that can serve it. If none can, return each bundle's reason."""
     misses = []
     for bundle in open_all(paths):
-        if isinstance(found := bundle.find(recipe, settings), Artifact):
+        found = bundle.find(recipe, settings)
+        if isinstance(found, Artifact):
             return found, []
         misses.append(f"{bundle.path} {found}")
     return None, misses
+
+
+@functools.lru_cache(64)
+def _open_cached(path: str, stamp: bytes) -> Bundle:
+    """Open a bundle once. `stamp` is only part of the cache key, so that a replaced file is opened again."""
+    return Bundle(path)

@@ -1,4 +1,4 @@
-"""Compiles a recipe, makes sure that no file changed under the compiler, and stores the result."""
+"""Compiles a recipe, makes sure that no input changed during the compile, and stores the result."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Compilation:
     """One compile for one recipe, or for several variants whose recipes differ only in their entry points."""
 
     def __init__(self, variants: Sequence[KeyedRecipe], store: Store) -> None:
-        # Reading the limits refuses a bad one before the work, and not after it.
+        # Reading the cache limits validates them, so that a bad value is reported before the compile and not after it.
         _ = store.settings.cache_bytes, store.settings.cache_files
         self._variants = variants
         self._store = store
@@ -44,14 +44,14 @@ class Compilation:
             log.info(f"building {variant.key.label} with {variant.toolchain.name}: {reason}")
 
     def run(self, objects: Sequence[Artifact] = ()) -> None:
-        """`objects` are the compiled sources to link, or the precompiled header to use."""
+        """Compile. `objects` are the compiled sources to link, or the precompiled header to use."""
         recipe, toolchain, _ = self._variants[0]
         if len(self._variants) > 1:
             entries = [entry for variant in self._variants for entry in variant.recipe.entries or ()]
             recipe = recipe._replace(entries=tuple(entries))
         self._artifact, self._stamps = _compile_until_stable(recipe, toolchain, self._store.settings, objects)
         self._seconds = time.monotonic() - self._start
-        # A link is not counted as a compile, since its objects have been.
+        # Linking several sources does not count as a build, since each of their objects has been counted.
         if len(recipe.sources) == 1:
             counters.builds.append(self._seconds)
         log.info(f"built {recipe.label} in {self._seconds:.2f} s")
@@ -95,14 +95,14 @@ def _compile_until_stable(
     compile can then be compared, which works even where the filesystem's clock is wrong.
     """
     links = {**recipe.links, **toolchain.links}
-    inherited, _ = file_state.merge(part.inputs for part in objects)
+    object_inputs, _ = file_state.merge(part.inputs for part in objects)
     earlier_stamps: dict[str, bytes] = {}
     for _ in range(ATTEMPTS):
         start = time.time_ns()
         output, observed = _compile_once(recipe, toolchain, settings, objects, start)
         if observed.edited_source:
             raise SourceChangedError(resolve(observed.edited_source, links))
-        inputs, conflict = file_state.merge([inherited, observed.state])
+        inputs, conflict = file_state.merge([object_inputs, observed.state])
         changed = conflict or observed.changed_since(start, earlier_stamps)
         if not changed:
             break
@@ -124,7 +124,7 @@ def _compile_until_stable(
 def _compile_once(
     recipe: Recipe, toolchain: Toolchain[Any], settings: Settings, objects: Sequence[Artifact], start: int
 ) -> tuple[Output, ObservedInputs]:
-    """A CompileError is given the state of the inputs that led to it, if that is known."""
+    """Compile, and return the output and its inputs. A CompileError is given the state of its inputs, if known."""
     with Workspace(recipe, toolchain, settings) as workspace:
         if recipe.roots:
             _wait_for_file_clock(start)
@@ -140,13 +140,13 @@ def _compile_once(
 
 
 def _wait_for_file_clock(start: int) -> None:
-    """Files are stamped by a coarse clock. Until it has passed `start`, an edit would seem older than the compile."""
+    """Wait until the coarse clock that stamps files passes `start`. Before that, an edit would seem to predate it."""
     while 0 <= start - time.clock_gettime_ns(_FILE_CLOCK) < _MAX_CLOCK_LAG_NS:
         time.sleep(0.0002)
 
 
 def _name_utf16_header(error: CompileError, workspace: Workspace) -> None:
-    """A compiler says only that such a file has stray characters."""
+    """Reword the error if a header is saved as UTF-16. The compiler says only that it has stray characters."""
     for path in workspace.user_code().headers:
         with contextlib.suppress(OSError), open(path, "rb") as file:
             if os.path.basename(path) in error.log and file.read(2) in UTF16_MARKS:

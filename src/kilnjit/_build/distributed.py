@@ -1,4 +1,7 @@
-"""Builds on other machines, through any Executor. A job carries the user's files, so workers need no shared disk."""
+"""Builds on other machines, through any Executor.
+
+The user's files are sent to the workers as a *tree*, so the machines need no shared disk.
+"""
 
 from __future__ import annotations
 
@@ -22,10 +25,10 @@ from kilnjit._recipe import relocation
 from kilnjit._recipe.artifact import Artifact
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._system import file_state, log, parallel, processes, scratch
-from kilnjit._system import settings as environment
 from kilnjit._system.hashing import digest, digest_of
 from kilnjit._system.paths import resolve, write_tree
 from kilnjit._system.settings import Settings
+from kilnjit._system.settings import read as read_settings
 from kilnjit.errors import Error, ToolchainError
 
 ATTEMPTS = 3
@@ -34,38 +37,53 @@ MAX_TREE_BYTES = 1 << 30
 Files = Mapping[str, bytes]
 
 
-class Order(NamedTuple):
-    recipes: tuple[Recipe, ...]  # Variants of one source. Their folders are relative to the tree.
-    tree: str
-    identity: dict[str, str]
+class Request(NamedTuple):
+    """What a worker is asked to build."""
+
+    recipes: tuple[Recipe, ...]  # These are variants of one source. Their folders are relative to the tree.
+    tree_name: str
+    identity: dict[str, str]  # The worker's toolchain must have this identity.
     timeout: float
 
 
-class Delivery(NamedTuple):
-    """What a worker answers. With none of these, it lacks the tree."""
+class Built(NamedTuple):
+    """An artifact from a worker, with the recipe's `compiler` and the identity of the toolchain that built it."""
 
-    refusal: str = ""
-    # For each recipe: the `compiler` that built it, that toolchain's identity and the artifact; or None if it failed.
-    built: tuple[tuple[str, dict[str, str], Artifact] | None, ...] | None = None
+    compiler: str
+    identity: dict[str, str]
+    artifact: Artifact
+
+
+class Reply(NamedTuple):
+    """What a worker answers. If neither field is set, the worker does not have the tree."""
+
+    refusal: str = ""  # This says why the worker's toolchain is unsuitable.
+    built: tuple[Built | None, ...] | None = None  # This has one item for each recipe, which is None if it failed.
+
+    @property
+    def lacks_tree(self) -> bool:
+        return not self.refusal and self.built is None
 
 
 class _Tree:
-    """The files that some recipes may read."""
+    """The user's files that the variants of one source may read, by their paths relative to a common folder."""
 
     def __init__(self, recipe: Recipe, settings: Settings, executor: Executor) -> None:
-        paths = {*include_scan.headers(recipe, settings), *include_scan.libraries(recipe), *recipe.files}
-        paths = {path for path in paths if path.partition("/")[0] in recipe.links}
-        places = relocation.relative_layout(
-            recipe, [*paths, *(source.path for source in recipe.sources if source.is_file)]
-        )
-        real = {path: resolve(path, recipe.links) for path in paths}
-        self.fits = sum(map(os.path.getsize, filter(os.path.isfile, real.values()))) <= MAX_TREE_BYTES
-        files = {places.files[path]: include_scan.content(real[path]) for path in paths if self.fits}
-        files |= {places.files[source.path]: source.text for source in recipe.sources if source.is_file}
-        self.roots = places.roots
-        self.name = digest_of([places.roots, {path: digest(data) for path, data in files.items()}])
-        self.files, self._executor = files, executor
-        self._lock, self._handle = threading.Lock(), None
+        inputs = {*include_scan.headers(recipe, settings), *include_scan.libraries(recipe), *recipe.files}
+        real_paths = {path: resolve(path, recipe.links) for path in inputs if path.partition("/")[0] in recipe.links}
+        sources = [source for source in recipe.sources if source.is_file]
+        layout = relocation.relative_layout(recipe, [*real_paths, *(source.path for source in sources)])
+        size = sum(os.path.getsize(real) for real in real_paths.values() if os.path.isfile(real))
+        self.is_too_large = size > MAX_TREE_BYTES
+        self._files: dict[str, bytes] = {}
+        if not self.is_too_large:
+            self._files |= {layout.files[path]: include_scan.content(real) for path, real in real_paths.items()}
+        self._files |= {layout.files[source.path]: source.text for source in sources}
+        self.roots = layout.roots
+        self.name = digest_of([layout.roots, {path: digest(data) for path, data in self._files.items()}])
+        self._executor = executor
+        self._lock = threading.Lock()
+        self._handle: Any = None
         self._sent = False
 
     def send_once(self, submit: Callable[[object], Any]) -> None:
@@ -75,88 +93,111 @@ class _Tree:
                 self._sent = True
 
     def handle(self) -> Any:
-        """A cluster's executor stores it once, and hands its workers a reference."""
+        """Return the files as an argument for a worker. An executor with `share` stores them and gives a reference."""
         if self._handle is None:
-            self._handle = getattr(self._executor, "share", lambda files: files)(self.files)
+            share = getattr(self._executor, "share", None)
+            self._handle = share(self._files) if share else self._files
         return self._handle
 
 
 class Dispatcher:
+    """Sends builds to an executor's workers, and stores their artifacts in this machine's cache."""
+
     def __init__(self, executor: Executor) -> None:
-        self._executor, self._lock = executor, threading.Lock()
-        self._trees: dict[Recipe, _Tree] = {}
-        self._by_name: dict[str, _Tree] = {}
+        self._executor = executor
+        self._lock = threading.Lock()
+        self._trees_by_recipe: dict[Recipe, _Tree] = {}
+        self._trees_by_name: dict[str, _Tree] = {}
 
     def build(self, recipes: Sequence[Recipe], settings: Settings) -> list[Recipe]:
-        """Have a worker build these variants, and store them here. Returns those that it did; the rest stay local."""
-        store, first = Store(settings), recipes[0]
-        with self._lock:
-            if (shape := first._replace(entries=(), target=())) not in self._trees:
-                tree = _Tree(first, settings, self._executor)
-                self._trees[shape] = self._by_name.setdefault(tree.name, tree)
-        tree = self._trees[shape]
-        if first.has_line_info or not tree.fits:  # Line information must lead to this machine's files.
+        """Have a worker build these variants, and return those that were stored. The caller must build the rest."""
+        store = Store(settings)
+        first = recipes[0]
+        tree = self._tree_for(first, settings)
+        # Line information must lead to this machine's files, so a worker cannot produce it.
+        if first.has_line_info or tree.is_too_large:
             return []
         keyed = lookup.key_as_built(first, store)
-        moved = tuple(recipe._replace(roots=tree.roots, compiler=keyed.recipe.compiler) for recipe in recipes)
-        order, problem = Order(moved, tree.name, keyed.toolchain.identity, settings.timeout), ""
+        relocated = tuple(recipe._replace(roots=tree.roots, compiler=keyed.recipe.compiler) for recipe in recipes)
+        request = Request(relocated, tree.name, keyed.toolchain.identity, settings.timeout)
+        lost_worker = ""
         for _ in range(ATTEMPTS):
             try:
-                delivery = self._ask(order, tree)
+                reply = self._ask(request, tree)
             except Error:
                 raise
-            except Exception as error:  # Each kind of executor has its own for a lost worker.
-                log.info(problem := f"a worker was lost while building {first.label}: {error!r}")
+            except Exception as error:  # Each kind of executor raises its own exception for a lost worker.
+                lost_worker = f"a worker was lost while building {first.label}: {error!r}"
+                log.info(lost_worker)
                 continue
             try:
-                if delivery.built is None:
-                    raise ToolchainError(delivery.refusal)
-                pairs = zip(recipes, delivery.built, strict=True)
-                return [recipe for recipe, built in pairs if built and _accept(recipe, store, *built)]
-            except ToolchainError as error:  # Another worker may do.
-                problem, refusal = "", error
-        if not problem:
+                return _accept_reply(reply, recipes, store)
+            except ToolchainError as error:  # The next attempt may reach a worker with the right toolchain.
+                lost_worker = ""
+                refusal = error
+        if not lost_worker:
             raise ToolchainError(f"a worker was refused for {first.label}: {refusal}.")
-        log.warn_once("lost worker", f"{problem}. After {ATTEMPTS} tries, such builds are made here.")
+        log.warn_once("lost worker", f"{lost_worker}. After {ATTEMPTS} tries, such builds are made here.")
         return []
 
-    def _ask(self, order: Order, tree: _Tree) -> Delivery:
-        def result(function: Callable[..., Any], *arguments: object) -> Any:
+    def _tree_for(self, recipe: Recipe, settings: Settings) -> _Tree:
+        """Return the recipe's tree. Recipes that have the same files share one, so that it is sent only once."""
+        any_variant = recipe._replace(entries=(), target=())
+        with self._lock:
+            if any_variant not in self._trees_by_recipe:
+                tree = _Tree(recipe, settings, self._executor)
+                self._trees_by_recipe[any_variant] = self._trees_by_name.setdefault(tree.name, tree)
+            return self._trees_by_recipe[any_variant]
+
+    def _ask(self, request: Request, tree: _Tree) -> Reply:
+        def call_worker(function: Callable[..., Any], *arguments: object) -> Any:
             future = self._executor.submit(function, *arguments)
-            end = time.monotonic() + order.timeout * (len(order.recipes) + 1)
+            deadline = time.monotonic() + request.timeout * (len(request.recipes) + 1)
             try:
                 while not concurrent.futures.wait([future], processes.POLL_SECONDS).done:
                     parallel.check_cancelled()
-                    if time.monotonic() > end:
+                    if time.monotonic() > deadline:
                         raise TimeoutError("it did not answer in time")
             finally:
                 future.cancel()
             return future.result()
 
-        tree.send_once(lambda files: result(install, tree.name, files))
-        delivery: Delivery = result(work, order)
-        # That job went to another machine than the tree did.
-        return result(work, order, tree.handle()) if delivery == Delivery() else delivery
+        tree.send_once(lambda files: call_worker(install, tree.name, files))
+        reply: Reply = call_worker(work, request)
+        if reply.lacks_tree:  # The request went to another machine than the tree did.
+            reply = call_worker(work, request, tree.handle())
+        return reply
 
 
-def _accept(recipe: Recipe, store: Store, compiler: str, identity: dict[str, str], artifact: Artifact) -> bool:
-    """It is stored only if it is what this machine would have built."""
-    keyed = lookup.key_as_built(recipe._replace(compiler=compiler), store)
-    if identity != keyed.toolchain.identity:
-        raise ToolchainError(_other_compiler(keyed.toolchain.identity, identity))
-    if isinstance(changed := lookup.import_artifact(recipe, keyed, artifact, store, "a worker built it"), Artifact):
-        lookup.upload(keyed.key, artifact, store.settings)
+def _accept_reply(reply: Reply, recipes: Sequence[Recipe], store: Store) -> list[Recipe]:
+    """Return the recipes whose artifacts could be stored. Raise a ToolchainError if the worker is unsuitable."""
+    if reply.built is None:
+        raise ToolchainError(reply.refusal)
+    accepted = []
+    for recipe, built in zip(recipes, reply.built, strict=True):
+        if built and _accept(recipe, built, store):
+            accepted.append(recipe)
+    return accepted
+
+
+def _accept(recipe: Recipe, built: Built, store: Store) -> bool:
+    """Store a worker's artifact if this machine would have built the same, and say whether it was stored."""
+    keyed = lookup.key_as_built(recipe._replace(compiler=built.compiler), store)
+    if built.identity != keyed.toolchain.identity:
+        raise ToolchainError(_describe_mismatch(keyed.toolchain.identity, built.identity))
+    outcome = lookup.import_artifact(recipe, keyed, built.artifact, store, "a worker built it")
+    if isinstance(outcome, Artifact):
+        lookup.upload(keyed.key, built.artifact, store.settings)
         return True
-    is_system_file = file_state.is_content(artifact.inputs[changed]) and not relocation.is_user_file(
-        changed, recipe, store.settings.header_path
-    )
-    if is_system_file:
+    changed = outcome
+    was_read = file_state.is_content(built.artifact.inputs[changed])
+    if was_read and not relocation.is_user_file(changed, recipe, store.settings.header_path):
         raise ToolchainError(f"its {resolve(changed, keyed.key.links)} is not the same as this machine's")
     log.info(f"a worker had another {changed}, so {recipe.label} is built here")
     return False
 
 
-def _other_compiler(here: Mapping[str, str], there: Mapping[str, str]) -> str:
+def _describe_mismatch(here: Mapping[str, str], there: Mapping[str, str]) -> str:
     names = [name for name in {**here, **there} if here.get(name) != there.get(name)]
     return "; ".join(f"its {name} is {there.get(name, 'unset')}, not {here.get(name, 'unset')}" for name in names)
 
@@ -164,12 +205,13 @@ def _other_compiler(here: Mapping[str, str], there: Mapping[str, str]) -> str:
 # What follows runs on the worker.
 
 
-def _folder(name: str, settings: Settings) -> str:
+def _tree_folder(name: str, settings: Settings) -> str:
     return f"{Roots(settings).written() or settings.temp_folders[0]}/{SOURCES}/tree-{name}"
 
 
 def install(name: str, files: Files) -> None:
-    folder = _folder(name, environment.read())
+    """Write a tree into this worker's cache, unless it is there already."""
+    folder = _tree_folder(name, read_settings())
     root = os.path.dirname(os.path.dirname(folder))
     if not os.path.isdir(folder):
         os.makedirs(os.path.dirname(folder), exist_ok=True)
@@ -179,41 +221,49 @@ def install(name: str, files: Files) -> None:
             os.rename(draft, folder)
             ledger.add(root, sum(map(len, files.values())), len(files))
         except OSError:
-            if not os.path.isdir(folder):  # Else another process was quicker.
+            if not os.path.isdir(folder):  # If the folder exists, another process has installed the same tree.
                 raise
         finally:
             scratch.remove(draft)
 
 
-def work(order: Order, files: Files | None = None) -> Delivery:
-    settings = environment.read()._replace(timeout=order.timeout)
+def work(request: Request, files: Files | None = None) -> Reply:
+    """Build what is requested, after installing the tree if its files are given."""
+    settings = read_settings()._replace(timeout=request.timeout)
     if files is not None:
-        install(order.tree, files)
-    if not os.path.isdir(folder := _folder(order.tree, settings)):
-        return Delivery()
+        install(request.tree_name, files)
+    folder = _tree_folder(request.tree_name, settings)
+    if not os.path.isdir(folder):
+        return Reply()
     os.utime(folder)
     store = Store(settings)
+    first = request.recipes[0]
     try:
-        roots = tuple(os.path.normpath(f"{folder}/{root}") for root in order.recipes[0].roots)
-        for root in roots:  # A path with `..` in it needs them, even if they have no file.
+        roots = tuple(os.path.normpath(f"{folder}/{root}") for root in first.roots)
+        for root in roots:  # A path with `..` in it may pass through a folder that has no files.
             os.makedirs(root, exist_ok=True)
-        recipes = [relocation.with_local_torch(recipe._replace(roots=roots)) for recipe in order.recipes]
-        theirs = order.identity | {"framework": order.recipes[0].facts()["framework"]}
-        own = lookup.key_recipe(recipes[0], store).toolchain.identity | {"framework": recipes[0].facts()["framework"]}
+        recipes = [relocation.with_local_torch(recipe._replace(roots=roots)) for recipe in request.recipes]
+        required = _with_framework(request.identity, first)
+        available = _with_framework(lookup.key_recipe(recipes[0], store).toolchain.identity, recipes[0])
     except ToolchainError as error:
-        return Delivery(f"on {os.uname().nodename}, {str(error).rstrip('.')}")
-    if own != theirs:
-        return Delivery(f"on {os.uname().nodename}, {_other_compiler(theirs, own)}")
-
-    def deliver(recipe: Recipe) -> tuple[str, dict[str, str], Artifact] | None:
-        try:
-            artifact = obtain_unconditionally(recipe, settings)
-        except Error:  # It is built again where it was asked for, so that the error has the user's own paths.
-            return None
-        if artifact.why_uncacheable:
-            return None
-        keyed = lookup.key_as_built(recipe, store)
-        return keyed.recipe.compiler, keyed.toolchain.identity, artifact._replace(ptx=store.read_ptx(artifact) or None)
-
+        return Reply(refusal=f"on {os.uname().nodename}, {str(error).rstrip('.')}")
+    if available != required:
+        return Reply(refusal=f"on {os.uname().nodename}, {_describe_mismatch(required, available)}")
     build_by_halves(recipes, settings)
-    return Delivery(built=tuple(map(deliver, recipes)))
+    return Reply(built=tuple(_build_one(recipe, store) for recipe in recipes))
+
+
+def _with_framework(identity: dict[str, str], recipe: Recipe) -> dict[str, str]:
+    return identity | {"framework": recipe.facts()["framework"]}
+
+
+def _build_one(recipe: Recipe, store: Store) -> Built | None:
+    try:
+        artifact = obtain_unconditionally(recipe, store.settings)
+    except Error:  # The machine that asked will build it again, so that the error has the user's own paths.
+        return None
+    if artifact.why_uncacheable:
+        return None
+    keyed = lookup.key_as_built(recipe, store)
+    with_ptx = artifact._replace(ptx=store.read_ptx(artifact) or None)
+    return Built(keyed.recipe.compiler, keyed.toolchain.identity, with_ptx)

@@ -1,4 +1,4 @@
-"""How many compilers this process may run at once."""
+"""Decides how many compilers this process may run at once, from MAX_JOBS, the cores and the free memory."""
 
 from __future__ import annotations
 
@@ -9,46 +9,64 @@ from kilnjit import _backends
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._system.settings import Settings
 
+_DEFAULT_BYTES = 1 << 30
+_CUTLASS_BYTES = 8 << 30  # Heavy CUTLASS variants reach 3 to 8 GB under nvcc.
+_UNLIMITED_BYTES = 1 << 62
+
 
 def bytes_for(recipe: Recipe) -> int:
-    """What one compiler is taken to need. Heavy CUTLASS variants reach 3 to 8 GB under nvcc."""
-    if any("CUTLASS_" in flag for flag in recipe.preprocessor) or any(
-        b"<cutlass/" in s.text or b'"cutlass/' in s.text for s in recipe.sources
-    ):
-        return 8 << 30
+    """Estimate how much memory one compiler needs for this recipe."""
+    if _uses_cutlass(recipe):
+        return _CUTLASS_BYTES
     has_libraries = any(flag.startswith(("-I", "-isystem")) for flag in (*recipe.preprocessor, *recipe.flags))
-    return _backends.get(recipe.backend).memory_with_libraries() if has_libraries else 1 << 30
+    return _backends.get(recipe.backend).memory_with_libraries() if has_libraries else _DEFAULT_BYTES
 
 
 def limit(settings: Settings, bytes_each: int, asked: int | None = None) -> int:
-    """At least one, and otherwise within MAX_JOBS, the cores (unless a number was given) and the free memory."""
-    ceiling = settings.number("MAX_JOBS")
-    wanted = min(asked or ceiling or usable_cores(), ceiling or math.inf)
-    return int(max(1, min(wanted, free_memory() // bytes_each)))
+    """Return how many compilers to run, which is at least one.
+
+    The number is `asked`, or else MAX_JOBS, or else the number of cores. MAX_JOBS and the free memory cap it.
+    """
+    max_jobs = settings.number("MAX_JOBS")
+    jobs = asked or max_jobs or usable_cores()
+    if max_jobs:
+        jobs = min(jobs, max_jobs)
+    jobs = min(jobs, free_memory() // bytes_each)
+    return max(1, jobs)
 
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0))
     for folder in _cgroups("cpu"):
         in_version_1 = _numbers(folder, "cpu.cfs_quota_us") + _numbers(folder, "cpu.cfs_period_us")
-        quota = _numbers(folder, "cpu.max") or in_version_1
-        if len(quota) == 2:
-            cores = min(cores, math.ceil(quota[0] / quota[1]))
+        quota_and_period = _numbers(folder, "cpu.max") or in_version_1
+        if len(quota_and_period) == 2:
+            quota, period = quota_and_period
+            cores = min(cores, math.ceil(quota / period))
     return cores
 
 
 def free_memory() -> int:
-    free = _field("/proc/meminfo", "MemAvailable:") * 1024 or 1 << 62
+    available_kib = _field("/proc/meminfo", "MemAvailable:")
+    free = available_kib * 1024 if available_kib else _UNLIMITED_BYTES
     for folder in _cgroups("memory"):
         limits = _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
         used = _numbers(folder, "memory.current") or _numbers(folder, "memory.usage_in_bytes")
-        if limits:  # Cached file pages count as used, but give way.
-            free = min(free, limits[0] - sum(used) + _field(os.path.join(folder, "memory.stat"), "inactive_file"))
+        if limits:
+            # Cached file pages count as used, but the kernel frees them on demand.
+            reclaimable = _field(os.path.join(folder, "memory.stat"), "inactive_file")
+            free = min(free, limits[0] - sum(used) + reclaimable)
     return free
 
 
+def _uses_cutlass(recipe: Recipe) -> bool:
+    if any("CUTLASS_" in flag for flag in recipe.preprocessor):
+        return True
+    return any(b"<cutlass/" in source.text or b'"cutlass/' in source.text for source in recipe.sources)
+
+
 def _cgroups(controller: str) -> list[str]:
-    """This process's cgroup folders, of version 1 or 2, and those above: each may have a limit."""
+    """Return this process's cgroup folders, of version 1 or 2, and all their parents. Any of them may set a limit."""
     folders = []
     for line in _read("/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -59,13 +77,18 @@ def _cgroups(controller: str) -> list[str]:
 
 
 def _numbers(folder: str, name: str) -> list[int]:
-    """A control file's numbers. None if it is missing or says `max` or -1."""
+    """Return the numbers in a control file. The list is empty if the file is missing, or says `max` or -1."""
     words = _read(os.path.join(folder, name)).split()
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 
 
 def _field(path: str, name: str) -> int:
-    return next((int(line.split()[1]) for line in _read(path).splitlines() if line.split()[:1] == [name]), 0)
+    """Return the number on the line that starts with `name`, or 0 if there is no such line."""
+    for line in _read(path).splitlines():
+        words = line.split()
+        if words and words[0] == name:
+            return int(words[1])
+    return 0
 
 
 def _read(path: str) -> str:

@@ -1,4 +1,8 @@
-"""Keys a recipe, and looks for its artifact in the bundles, the cache and the remote tier."""
+"""Computes a recipe's cache key, and looks for its artifact in the bundles, the cache and the remote tier.
+
+A toolchain may have a fallback compiler, as NVRTC has nvcc. An artifact that the fallback built is stored under the
+fallback's key, and a *fallback hint* sends later look-ups there.
+"""
 
 import contextlib
 from typing import Any, NamedTuple
@@ -37,7 +41,7 @@ def key_recipe(recipe: Recipe, store: Store) -> KeyedRecipe:
 
 
 def key_as_built(recipe: Recipe, store: Store) -> KeyedRecipe:
-    """Key the recipe for the compiler that will really build it, which a hint may say is the fallback."""
+    """Key the recipe for the compiler that will really build it. That is the fallback compiler if a hint says so."""
     return _follow_hint(key_recipe(recipe, store), store)
 
 
@@ -51,6 +55,7 @@ def in_bundles(recipe: Recipe, settings: Settings) -> tuple[Artifact | None, lis
 
 
 def in_cache(keyed: KeyedRecipe, store: Store) -> Artifact | None:
+    """Return the artifact that is under the recipe's own key, or under the fallback's key if a hint points there."""
     if artifact := store.find(keyed.key):
         return artifact
     hinted = _follow_hint(keyed, store)
@@ -83,7 +88,6 @@ def in_remote(keyed: KeyedRecipe, store: Store) -> Artifact | None:
 
 
 def why_missing(keyed: KeyedRecipe, store: Store) -> str:
-
     return explain.why_built(store, _follow_hint(keyed, store).key)
 
 
@@ -98,13 +102,22 @@ def import_artifact(
     if changed:
         return changed
     if built_as.recipe.compiler != recipe.compiler:
+        # The other machine needed the fallback compiler. The hint makes later look-ups find the artifact under its key.
         users_inputs = {
             path: state for path, state in artifact.inputs.items() if path.partition("/")[0] in recipe.links
         }
         write_fallback_hint(key_recipe(recipe, store), store, REFUSED, users_inputs, for_every_variant=False)
     log.info(f"{recipe.label}: {reason}")
     local = artifact._replace(links=built_as.key.links, path=None)
-    return store.publish(built_as.key, local, stamps, reason, 0.0)
+    return store.publish(built_as.key, local, stamps, reason, seconds=0.0)
+
+
+def upload(key: Key, artifact: Artifact, settings: Settings) -> None:
+    """Offer an artifact to the remote tier, if there is one. A precompiled header is too large to share."""
+    if settings.get("KILNJIT_REMOTE") and artifact.suffix != ".gch":
+        from kilnjit._cache.remote import Remote
+
+        Remote(settings).offer(key, artifact)
 
 
 def fallback_reason(keyed: KeyedRecipe, store: Store) -> str | None:
@@ -131,16 +144,9 @@ def _hint_name(keyed: KeyedRecipe, for_every_variant: bool) -> str:
 
 
 def _follow_hint(keyed: KeyedRecipe, store: Store) -> KeyedRecipe:
+    """Return the recipe keyed for the fallback compiler if a hint calls for that, and otherwise `keyed` itself."""
     if fallback_reason(keyed, store):
         # If the fallback compiler is gone, the build will report that.
         with contextlib.suppress(ToolchainError):
             return key_recipe(keyed.fallback_recipe, store)
     return keyed
-
-
-def upload(key: Key, artifact: Artifact, settings: Settings) -> None:
-    """Offer an artifact to the remote tier, if there is one. A precompiled header is too large to share."""
-    if settings.get("KILNJIT_REMOTE") and artifact.suffix != ".gch":
-        from kilnjit._cache.remote import Remote
-
-        Remote(settings).offer(key, artifact)

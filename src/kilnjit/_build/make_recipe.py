@@ -1,4 +1,4 @@
-"""Makes the Recipe for some sources under some options, in the present environment."""
+"""Makes a Recipe from sources, options and the current environment."""
 
 from __future__ import annotations
 
@@ -15,6 +15,10 @@ from kilnjit._recipe.sources import Origin, backend_of
 from kilnjit._system.hashing import digest
 from kilnjit._system.settings import Settings
 
+_LINKER_FLAG = r"-[lL]|-Wl,"  # This matches the start of "-lm", "-L/opt/lib" and "-Wl,--as-needed".
+_LINKER_INPUT = r"^[^-].*\.(a|o|so[.\d]*)$"  # This matches "libm.a", "main.o" and "libm.so.6".
+_ABSOLUTE_SHARED_LIBRARY = r"/.*\.so[.\d]*$"  # This matches "/opt/lib/libm.so.6".
+
 
 def target(
     origins: Sequence[Origin], options: Options, settings: Settings, device: int | None = None
@@ -30,15 +34,17 @@ def prepare(
     settings: Settings,
     target: tuple[str, ...],
 ) -> Recipe:
+    """Return the recipe for these sources. `texts` has the content of each of `origins`."""
     if options.lineinfo or options.debug:
         origins = [_as_file(origin, options.applied_to(settings)) for origin in origins]
     backend = backend_of(origins)
     options = _backends.get(backend).expand_options(options, settings)
-    return _make(options.backend or backend, kind, origins, texts, options)._replace(target=target)
+    recipe = _make(options.backend or backend, kind, origins, texts, options)
+    return recipe._replace(target=target)
 
 
 def _as_file(origin: Origin, settings: Settings) -> Origin:
-    """Line information must lead to a file, so source that was given as text gets one."""
+    """Store an inline source as a file, because line information must lead to one."""
     if origin.text is None:
         return origin
     from kilnjit._cache import side_files
@@ -47,12 +53,12 @@ def _as_file(origin: Origin, settings: Settings) -> Origin:
     return Origin(path, origin.lang) if path else origin
 
 
-class _Roots:
-    """Gives each folder its link name."""
+class _Links:
+    """Gives each of the user's folders a link name, in order of first use, and rewrites paths with those names."""
 
     def __init__(self) -> None:
         self.link_by_folder: dict[str, str] = {}
-        self.files: list[str] = []
+        self.files_in_flags: list[str] = []
 
     def folder(self, path: str) -> str:
         return self.link_by_folder.setdefault(path, f"{LINK_PREFIX}{len(self.link_by_folder)}")
@@ -60,47 +66,63 @@ class _Roots:
     def file(self, path: str) -> str:
         return f"{self.folder(os.path.dirname(path))}/{os.path.basename(path)}"
 
-    def spell(self, words: Iterable[flags.Word]) -> tuple[str, ...]:
-        spelled = []
+    def source(self, origin: Origin) -> str:
+        return self.file(origin.path) if origin.text is None else f"{TEXT_FOLDER}/{origin.path}"
+
+    def words(self, words: Iterable[flags.Word]) -> tuple[str, ...]:
+        rewritten = []
         for word in words:
-            path = word.path and (self.folder(word.path) if word.is_folder else self.file(word.path))
-            if path and not word.is_folder:
-                self.files.append(path)
-            spelled.append(word.text + path)
-        return tuple(spelled)
+            if not word.path:
+                path = ""
+            elif word.is_folder:
+                path = self.folder(word.path)
+            else:
+                path = self.file(word.path)
+                self.files_in_flags.append(path)
+            rewritten.append(word.text + path)
+        return tuple(rewritten)
 
 
 def _make(backend: str, kind: str, origins: Sequence[Origin], texts: Sequence[bytes], options: Options) -> Recipe:
-    roots = _Roots()
+    links = _Links()
     sources = tuple(
-        Source(roots.file(origin.path) if origin.text is None else f"{TEXT_FOLDER}/{origin.path}", origin.lang, text)
-        for origin, text in zip(origins, texts, strict=True)
+        Source(links.source(origin), origin.lang, text) for origin, text in zip(origins, texts, strict=True)
     )
-    includes = [f"-I{roots.folder(path)}" for path in options.include_dirs]
+    includes = [f"-I{links.folder(path)}" for path in options.include_dirs]
     defines = [f"-D{name}" if value is None else f"-D{name}={value}" for name, value in options.defines]
-    own = [word for word in options.flags if not (word.for_host or _is_for_linker(word))]
-    host = [*(word for word in options.flags if word.for_host), *options.host_flags]
-    link = [*filter(_is_for_linker, (*options.flags, *options.cpp_flags)), *options.link_flags, *options.libraries]
-    cpp = [word for word in options.cpp_flags if not _is_for_linker(word)]
-    if cpp and backend == "host":
-        own, host, cpp = cpp, [], []
+
+    compiler_flags = [word for word in options.flags if not (word.for_host or _is_for_linker(word))]
+    host_flags = [word for word in options.flags if word.for_host]
+    host_flags += options.host_flags
+    cpp_flags = [word for word in options.cpp_flags if not _is_for_linker(word)]
+    if cpp_flags and backend == "host":
+        # With no device code, the C++ flags are the only ones that apply.
+        compiler_flags = cpp_flags
+        host_flags = []
+        cpp_flags = []
+
+    # Libraries must follow the objects that need them, wherever the user wrote them.
+    link_flags = [word for word in (*options.flags, *options.cpp_flags) if _is_for_linker(word)]
+    link_flags += [*options.link_flags, *options.libraries]
     if framework := options.framework:
         includes += framework.preprocessor
-        link += map(flags.Word, framework.link_flags)
+        link_flags += map(flags.Word, framework.link_flags)
     if kind not in ("shared", "executable"):
-        link = []
+        link_flags = []
+
+    # The order of these arguments matters: each call of `words` may add links and files.
     return Recipe(
         backend,
         kind,
         sources,
         preprocessor=(*includes, *defines),
-        flags=roots.spell(own),
-        host_flags=roots.spell(host),
-        cpp_flags=roots.spell(cpp),
-        link_flags=roots.spell(link),
-        run_paths=_run_paths(link),
-        roots=tuple(roots.link_by_folder),
-        files=tuple(roots.files),
+        flags=links.words(compiler_flags),
+        host_flags=links.words(host_flags),
+        cpp_flags=links.words(cpp_flags),
+        link_flags=links.words(link_flags),
+        run_paths=_run_paths(link_flags),
+        roots=tuple(links.link_by_folder),
+        files=tuple(links.files_in_flags),
         std=options.std,
         features=tuple(name for name in FEATURES if getattr(options, name)),
         compiler=options.compiler,
@@ -109,23 +131,26 @@ def _make(backend: str, kind: str, origins: Sequence[Origin], texts: Sequence[by
 
 
 def _is_for_linker(word: flags.Word) -> bool:
-    """Libraries must follow the objects that need them, wherever the user wrote them."""
     if word.for_host or word.text in ("-lineinfo", "-lto"):
         return False
-    return bool(re.match(r"-[lL]|-Wl,", word.text) or re.search(r"^[^-].*\.(a|o|so[.\d]*)$", word.text + word.path))
+    return bool(re.match(_LINKER_FLAG, word.text) or re.search(_LINKER_INPUT, word.text + word.path))
 
 
-def _run_paths(link: Sequence[flags.Word]) -> tuple[str, ...]:
-    """A run path for each folder that supplies a shared library. Only these tie a key to a place."""
-    names = [
-        word.text[3:] if word.text[2:3] == ":" else f"lib{word.text[2:]}.so" for word in link if word.text[:2] == "-l"
-    ]
-    folders = [
-        word.path
-        for word in link
-        if word.text == "-L"
-        and os.path.basename(word.path) != "stubs"
-        and any(".so" in name and os.path.exists(os.path.join(word.path, name)) for name in names)
-    ]
-    folders += (os.path.dirname(word.text) for word in link if re.match(r"/.*\.so[.\d]*$", word.text))
+def _run_paths(link_flags: Sequence[flags.Word]) -> tuple[str, ...]:
+    """Return a run path for each folder that supplies a shared library. Only these tie a key to an absolute path."""
+    libraries = [_library_file_name(word.text) for word in link_flags if word.text.startswith("-l")]
+    shared_libraries = [name for name in libraries if ".so" in name]
+    folders = []
+    for word in link_flags:
+        is_search_folder = word.text == "-L" and os.path.basename(word.path) != "stubs"
+        if is_search_folder and any(os.path.exists(os.path.join(word.path, name)) for name in shared_libraries):
+            folders.append(word.path)
+    folders += [os.path.dirname(word.text) for word in link_flags if re.match(_ABSOLUTE_SHARED_LIBRARY, word.text)]
     return tuple(dict.fromkeys(folders))
+
+
+def _library_file_name(flag: str) -> str:
+    """Return "libm.so" for "-lm", and "libm.so.6" for "-l:libm.so.6"."""
+    if flag.startswith("-l:"):
+        return flag.removeprefix("-l:")
+    return f"lib{flag.removeprefix('-l')}.so"

@@ -17,99 +17,127 @@ from kilnjit._system.settings import Settings
 
 
 class ObservedInputs:
-    """The state of all that one run of a back end was seen to depend on."""
+    """The state and the stamps of every path that one compile was seen to depend on.
+
+    `blind_spot` says why the compile may have depended on more than that. `edited_source` names a source file whose
+    content is no longer the recipe's.
+    """
 
     def __init__(self, observation: Observation, recipe: Recipe, toolchain: Toolchain[Any], settings: Settings) -> None:
-        self._recipe, self._links = recipe, {**recipe.links, **toolchain.links}
+        self._recipe = recipe
+        self._links = {**recipe.links, **toolchain.links}
         self.blind_spot = observation.blind_spot
-        sources = {source.path: source for source in recipe.sources if source.is_file and len(recipe.sources) == 1}
-        tools = self._outside_the_key(observation.tools, toolchain)
+        sources = {}
+        if len(recipe.sources) == 1:  # With several sources, this run only links their objects.
+            sources = {source.path: source for source in recipe.sources if source.is_file}
+
+        # Sort the paths by what matters about them: their content, that they exist, or that they do not.
+        tools = self._without_toolchain_files(observation.tools, toolchain)
         self._read = observation.read | {*recipe.files, *sources}
-        found = self._outside_the_key(observation.found - self._read - tools - observation.listed, toolchain)
-        self._read |= self._same_files(found, self._read)
-        folders = {path for path in found if os.path.isdir(self._real(path))}
-        self._found = found - folders - self._read
+        only_found = observation.found - self._read - tools - observation.listed
+        only_found = self._without_toolchain_files(only_found, toolchain)
+        # A header that `#pragma once` has skipped is another name for one that was read, so its content matters too.
+        self._read |= self._same_files(only_found, self._read)
+        folders = {path for path in only_found if os.path.isdir(self._real(path))}
+        self._present = only_found - folders - self._read
         observation.shorten_missing(self._links)
         self._missing = observation.missing
         self._by_content = sorted(self._read | tools | observation.listed)
-        twins = self._twin_folders(folders, settings)
+        aliases = self._folder_aliases(folders, settings)
 
-        paths = [*self._by_content, *self._found, *twins, *self._missing]
+        # Stamp the files, digest them, and stamp them again. The two stamps differ if a file changed meanwhile.
+        paths = [*self._by_content, *self._present, *aliases, *self._missing]
         packed = file_state.stamps(paths, self._links)
         self.stamps = dict(zip(paths, file_state.split(packed), strict=True))
         self.trusted_stamps = dict(zip(paths, file_state.split(file_state.trusted(packed)), strict=True))
-        self.state = (
-            dict.fromkeys(self._missing, file_state.ABSENT) | dict.fromkeys(self._found, file_state.PRESENT) | twins
-        )
+        self.state = dict.fromkeys(self._missing, file_state.ABSENT)
+        self.state |= dict.fromkeys(self._present, file_state.PRESENT)
+        self.state |= aliases
         self.state |= {path: file_state.listing_state(self._real(path)) for path in observation.listed}
         self.state |= {path: file_state.TOOL + file_state.digest_file(self._real(path)) for path in tools}
         self.state |= {path: file_state.digest_file(self._real(path)) for path in self._read}
         self._stamps_afterwards = file_state.split(file_state.stamps(self._by_content, self._links))
 
-        if special := [path for path in self._read if self.state[path] == file_state.PRESENT]:
-            self.blind_spot = f"{self._real(special[0])} is not a regular file"
-        # The sources are in the key, so they need not be inputs too.
-        edited = [path for path, source in sources.items() if self.state.pop(path) != digest(source.text)]
-        self.edited_source = edited[0] if edited else None
+        if special_files := [path for path in self._read if self.state[path] == file_state.PRESENT]:
+            self.blind_spot = f"{self._real(special_files[0])} is not a regular file"
+        self.edited_source: str | None = None
+        for path, source in sources.items():
+            # The source is in the key, so it need not be an input too.
+            source_state = self.state.pop(path)
+            if source_state != digest(source.text):
+                self.edited_source = path
 
-    def changed_since(self, start: int, earlier: Mapping[str, bytes]) -> str | None:
-        """A path that may not be as the compiler saw it. `earlier` has stamps that were taken before `start`."""
+    def changed_since(self, start: int, earlier_stamps: Mapping[str, bytes]) -> str | None:
+        """Return a path that may not be as the compiler saw it. `earlier_stamps` were taken before `start`."""
+        # The stamp of a path that does not exist is all zeros.
         for path in self._missing:
             if any(self.stamps[path]):
                 return path
-        for path in self._found:
+        for path in self._present:
             if not any(self.stamps[path]):
                 return path
-        for path, afterwards in zip(self._by_content, self._stamps_afterwards, strict=True):
+        for path, stamp_afterwards in zip(self._by_content, self._stamps_afterwards, strict=True):
             stamp = self.stamps[path]
-            if stamp != afterwards or not any(stamp):
+            if stamp != stamp_afterwards or not any(stamp):
                 return path
-            if stamp != earlier.get(path) and file_state.changed_since(stamp, start):
+            if stamp != earlier_stamps.get(path) and file_state.changed_since(stamp, start):
                 return path
-        return _moved_since((path for path in self._read if path not in earlier), self._recipe, start)
+        without_earlier_stamp = (path for path in self._read if path not in earlier_stamps)
+        return _moved_since(without_earlier_stamp, self._recipe, start)
 
     def _real(self, path: str) -> str:
         return resolve(path, self._links)
 
     def _same_files(self, paths: Set[str], others: Iterable[str]) -> set[str]:
-        """Those of `paths` that are one of `others` by another name, as when `#pragma once` has skipped a header."""
+        """Return the members of `paths` that are the same file as one of `others`, whatever their names."""
         known = set(file_state.identities(others, self._links)) - {b""}
         identities = file_state.identities(paths, self._links)
         return {path for path, identity in zip(paths, identities, strict=True) if identity in known}
 
-    def _outside_the_key(self, paths: Set[str], toolchain: Toolchain[Any]) -> set[str]:
-        """The key has the toolchain's own programs by content, so that they can be in another place."""
-        return set(paths) - self._same_files({path for path in paths if path[0] == "/"}, toolchain.files)
+    def _without_toolchain_files(self, paths: Set[str], toolchain: Toolchain[Any]) -> set[str]:
+        """Leave out the toolchain's own programs. The key covers their content, so they are free to move."""
+        absolute_paths = {path for path in paths if path[0] == "/"}
+        return set(paths) - self._same_files(absolute_paths, toolchain.files)
 
-    def _twin_folders(self, folders: Set[str], settings: Settings) -> dict[str, str]:
-        """A compiler searches only one of two folders that are the same, so it matters that they stay the same."""
+    def _folder_aliases(self, folders: Set[str], settings: Settings) -> dict[str, str]:
+        """Return states that record which of the user's folders are the same folder under several names.
+
+        A compiler searches such a folder only once, so the result may change if the names stop being the same folder.
+        """
         groups: dict[bytes, list[str]] = {}
         for folder, identity in zip(folders, file_state.identities(folders, self._links), strict=True):
             groups.setdefault(identity, []).append(folder)
         state: dict[str, str] = {}
         for group in map(sorted, groups.values()):
-            is_user_file = any(
+            has_user_folder = any(
                 folder.partition("/")[0] in self._recipe.links or folder in settings.header_path for folder in group
             )
-            if is_user_file and len(group) > 1:
+            if has_user_folder and len(group) > 1:
+                # Each name refers to the one before it, and the first to the last.
                 state |= {folder: file_state.SAME_AS + group[index - 1] for index, folder in enumerate(group)}
         return state
 
 
 def _moved_since(paths: Iterable[str], recipe: Recipe, start: int) -> str | None:
-    """A link or folder on the way to the user's files that was swapped for another. Old files show no sign of it."""
-    links, steps = recipe.links, set[str]()
-    files = {real for path in paths if (real := resolve(path, links)) != path}
-    for real in (*files, *map(os.path.realpath, {os.path.dirname(file) for file in files})):
-        while real not in steps and len(real) > 1:
-            steps.add(real)
-            real = os.path.dirname(real)
-    for step in steps:
+    """Return a symbolic link or folder on the way to the user's files that was replaced after `start`.
+
+    The files' own stamps cannot show this, since the files in the new folder may be old.
+    """
+    links = recipe.links
+    user_files = {real for path in paths if (real := resolve(path, links)) != path}
+    real_folders = map(os.path.realpath, {os.path.dirname(file) for file in user_files})
+    on_the_way: set[str] = set()
+    for path in (*user_files, *real_folders):
+        while path not in on_the_way and len(path) > 1:
+            on_the_way.add(path)
+            path = os.path.dirname(path)
+    for path in on_the_way:
         try:
-            status = os.lstat(step)
+            status = os.lstat(path)
         except OSError:
             continue
-        # Renaming a folder sets its ctime alone; adding a file to it sets its mtime too.
-        if status.st_ctime_ns > start and (stat.S_ISLNK(status.st_mode) or status.st_ctime_ns != status.st_mtime_ns):
-            return step
+        # Renaming a folder sets only its ctime, whereas adding a file to it sets its mtime too.
+        was_renamed = status.st_ctime_ns != status.st_mtime_ns
+        if status.st_ctime_ns > start and (stat.S_ISLNK(status.st_mode) or was_renamed):
+            return path
     return None

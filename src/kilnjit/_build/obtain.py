@@ -1,4 +1,4 @@
-"""A build from top to bottom: find the artifact, apply the compile policy, claim the key, compile and store."""
+"""Obtains a recipe's artifact: finds it, or else applies the compile policy, claims the key, compiles and stores."""
 
 from __future__ import annotations
 
@@ -32,10 +32,12 @@ def obtain(
     `check_request` is called before a compile. It raises an error if it can tell that the request is a mistake.
     """
     with _recording(recipe, settings):
-        # 1. Find it. A bundle comes first, because it needs no compiler. The cache key names the compiler.
-        artifact, bundle_misses = lookup.in_bundles(recipe, settings) if use_bundles else (None, [])
-        if artifact:
-            return _count_hit(artifact)
+        # 1. Find it. Bundles come first because they need no compiler, whereas a cache key includes the compiler.
+        bundle_misses: list[str] = []
+        if use_bundles:
+            artifact, bundle_misses = lookup.in_bundles(recipe, settings)
+            if artifact:
+                return _count_hit(artifact)
         policy = CompilePolicy(recipe, settings, bundle_misses, check_request)
         store = Store(settings)
         try:
@@ -58,7 +60,7 @@ def obtain(
             if artifact := lookup.in_cache(keyed, store):
                 return _count_hit(artifact)
 
-            # 4. Compile.
+            # 4. Compile. The fallback compiler is used if a hint calls for it, or if the first compiler refuses.
             if reason := lookup.fallback_reason(keyed, store):
                 return _build_with_fallback(keyed, store, reason)
             compilation = Compilation([keyed], store)
@@ -89,7 +91,7 @@ def _count_hit(artifact: Artifact) -> Artifact:
 
 @contextlib.contextmanager
 def _recording(recipe: Recipe, settings: Settings) -> Iterator[None]:
-    """Add the recipe to the record if it is obtained. Add it too if it is forbidden, since the next bundle needs it."""
+    """Add the recipe to the record if it is obtained, or if its compile is forbidden: the next bundle needs both."""
     try:
         yield
     except NotPrebuiltError:
@@ -116,7 +118,7 @@ def _obtain_objects(keyed: KeyedRecipe, store: Store) -> list[Artifact]:
 
 
 def _obtain_consistent_parts(recipe: Recipe, settings: Settings) -> list[Artifact]:
-    """Obtain the objects side by side, and try again if a header was edited so that they saw different versions."""
+    """Obtain the objects in parallel. Try again if an edit has left them with different versions of a header."""
     from kilnjit._build import compilation, job_limit
     from kilnjit._system import parallel
 
@@ -141,7 +143,7 @@ def _retry_with_fallback(keyed: KeyedRecipe, store: Store, refusal: CompileError
     except ToolchainError as missing:
         refusal.add_note(f"{toolchain.fallback} might build it, but {missing}")
         raise refusal from None
-    # A compiler that has crashed reports no error, and may well succeed next time.
+    # No hint is left after a crash, since the compiler may well succeed next time. A crash logs no error.
     has_crashed = reason == REFUSED and "error" not in refusal.log
     if refusal._inputs is not None and not has_crashed:
         for_every_variant = reason == OTHER_MEANING or repair.is_in_the_source(refusal)
@@ -150,6 +152,7 @@ def _retry_with_fallback(keyed: KeyedRecipe, store: Store, refusal: CompileError
 
 
 def _build_with_fallback(keyed: KeyedRecipe, store: Store, reason: str) -> Artifact:
+    """Obtain the artifact from the fallback compiler. If that fails and the reason is OTHER_MEANING, use the first."""
     try:
         return obtain_unconditionally(keyed.fallback_recipe, store.settings)
     except (CompileError, ToolchainError) as error:
@@ -159,7 +162,7 @@ def _build_with_fallback(keyed: KeyedRecipe, store: Store, reason: str) -> Artif
 
 
 def _build_without_fallback(keyed: KeyedRecipe, store: Store) -> Artifact:
-    """Build with the first compiler after all. It is the only one that accepts the source, so its meaning stands."""
+    """Build with the first compiler after all. No other accepts the source, so it can have only one meaning."""
     from kilnjit._build.compilation import Compilation
 
     compilation = Compilation([keyed._replace(toolchain=keyed.toolchain._replace(fallback=""))], store)

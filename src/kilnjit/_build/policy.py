@@ -1,4 +1,4 @@
-"""KILNJIT_COMPILE: whether a compile may happen, and the message that says why one is needed."""
+"""Applies KILNJIT_COMPILE, which allows, warns of or forbids a compile, and words the message that says why."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class CompilePolicy:
         self._check_request = check_request or (lambda: None)
 
     def check(self, why_missing: Callable[[], str]) -> None:
-        """Return if the compile may go ahead. A mistaken request is reported first, since no bundle would help it."""
+        """Warn or raise as the policy says. A mistake in the request is raised first, since no bundle would cure it."""
         self._check_request()
         if self._mode == "forbid":
             raise self._refusal(why_missing())

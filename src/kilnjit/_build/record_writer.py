@@ -16,85 +16,102 @@ from kilnjit._formats import json_codec
 from kilnjit._formats.choice import Choice
 from kilnjit._formats.recipe import StoredRecipe
 from kilnjit._formats.record import FORMAT, LINE_START, RecordedBuild, RecordedFolder, site_folders
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._recipe.recipe import Recipe, Source
 from kilnjit._system import log
 from kilnjit._system.hashing import digest, digest_of
 from kilnjit._system.paths import absolute, resolve, working_folder
 
-_ID = re.compile(rb'"id": "([0-9a-f]{32})"\}\r?\n')  # It comes last, so that a cut line has none.
-
-
-class _Writer:
-    def __init__(self, path: str) -> None:
-        self.path, self._known, self._seen = absolute(os.path.expanduser(path)), set[str](), 0
-        self._lock = threading.Lock()
-
-    def add(self, kind: str, content: object) -> None:
-        name = digest_of(content)
-        try:
-            with self._lock:
-                if name not in self._known:
-                    self._append(name, json.dumps({"format": FORMAT, kind: content, "id": name}).encode() + b"\n")
-        except (OSError, ValueError) as error:
-            log.warn_once(self.path, f"{self.path} cannot be recorded to: {getattr(error, 'strerror', None) or error}.")
-
-    def _append(self, name: str, line: bytes) -> None:
-        os.makedirs(os.path.dirname(self.path), exist_ok=True)
-        with open(self.path, "a+b", buffering=0) as file:
-            with contextlib.suppress(OSError):  # Without locks a line may come twice, which a reader passes over.
-                fcntl.lockf(file, fcntl.LOCK_EX)
-            head = os.pread(file.fileno(), 4096, 0).removeprefix(codecs.BOM_UTF8).lstrip()
-            if not (head.startswith(LINE_START) or LINE_START.startswith(head.partition(b"\n")[0])):
-                raise ValueError("it holds something else")
-            file.seek(self._seen)
-            news = file.readall()
-            self._known.update(found.decode() for found in _ID.findall(news + b"\n"))
-            self._seen += news.rfind(b"\n") + 1
-            if name not in self._known:
-                # One write, so that lines never mix. A writer that was killed may have left its line open.
-                line = b"\n" * bool(news and not news.endswith(b"\n")) + line
-                if file.write(line) != len(line):
-                    raise ValueError("the disk is full")
-                self._known.add(name)
-
+# This matches the end of a line: `"id": "<digest>"}`. The id comes last, so that a truncated line has none.
+_LINE_ID = re.compile(rb'"id": "([0-9a-f]{32})"\}\r?\n')
+_HEAD_BYTES = 4096  # This much of a file is read to tell whether it is a record.
 
 _writers: dict[str, _Writer] = {}
 
 
-def _writer(path: str) -> _Writer:
-    return _writers.get(path) or _writers.setdefault(path, _Writer(path))
-
-
-def _is_kept_text(path: str, text: bytes) -> bool:
-    """Whether it is the cache's copy of an inline source, which line information needs."""
-    return os.path.dirname(path).endswith(f"/{SOURCES}/{os.path.basename(path)}-{digest(text)}")
-
-
 def add_recipe(path: str, recipe: Recipe) -> None:
     writer = _writer(path)
-
-    def place(root: str) -> RecordedFolder:
-        in_site = next(
-            (os.path.relpath(root, site) for site in site_folders() if f"{root}/".startswith(f"{site}/")), None
-        )
-        return RecordedFolder(
-            root,
-            os.path.relpath(root, os.path.dirname(writer.path)),
-            os.path.relpath(root, working_folder() or "/"),
-            in_site,
-        )
-
-    lean = tuple(
-        item._replace(text=b"")
-        if item.is_file and not _is_kept_text(resolve(item.path, recipe.links), item.text)
-        else item
-        for item in recipe.sources
-    )
-    writer.add(
-        "item",
-        json_codec.dump(RecordedBuild(StoredRecipe.of(recipe._replace(sources=lean)), tuple(map(place, recipe.roots)))),
-    )
+    sources = tuple(_as_recorded(source, recipe) for source in recipe.sources)
+    stored = StoredRecipe.of(recipe._replace(sources=sources))
+    folders = tuple(_recorded_folder(root, writer.path) for root in recipe.roots)
+    writer.add("item", json_codec.dump(RecordedBuild(stored, folders)))
 
 
 def add_choice(path: str, choice: Choice) -> None:
     _writer(path).add("choice", choice_format.to_json(choice))
+
+
+class _Writer:
+    """Appends lines to one record, and skips those that this process or another has written already."""
+
+    def __init__(self, path: str) -> None:
+        self.path = absolute(os.path.expanduser(path))
+        self._known_ids: set[str] = set()
+        self._bytes_scanned = 0
+        self._lock = threading.Lock()
+
+    def add(self, kind: str, content: object) -> None:
+        line_id = digest_of(content)
+        try:
+            with self._lock:
+                if line_id not in self._known_ids:
+                    line = json.dumps({"format": FORMAT, kind: content, "id": line_id}).encode() + b"\n"
+                    self._append(line_id, line)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            log.warn_once(self.path, f"{self.path} cannot be recorded to: {reason}.")
+
+    def _append(self, line_id: str, line: bytes) -> None:
+        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        with open(self.path, "a+b", buffering=0) as file:
+            # Where locks do not work, a line may be written twice. A reader skips the second copy.
+            with contextlib.suppress(OSError):
+                fcntl.lockf(file, fcntl.LOCK_EX)
+            if not _starts_like_record(os.pread(file.fileno(), _HEAD_BYTES, 0)):
+                raise ValueError("it holds something else")
+            file.seek(self._bytes_scanned)
+            unscanned = file.readall()
+            self._known_ids.update(found.decode() for found in _LINE_ID.findall(unscanned + b"\n"))
+            self._bytes_scanned += unscanned.rfind(b"\n") + 1
+            if line_id in self._known_ids:
+                return
+            # A writer that was killed may have left its line unfinished.
+            if unscanned and not unscanned.endswith(b"\n"):
+                line = b"\n" + line
+            # The line goes out in a single write, so that the lines of two processes never mix.
+            if file.write(line) != len(line):
+                raise ValueError("the disk is full")
+            self._known_ids.add(line_id)
+
+
+def _writer(path: str) -> _Writer:
+    """Return the one writer for this path. `setdefault` makes threads that race agree on it."""
+    return _writers.get(path) or _writers.setdefault(path, _Writer(path))
+
+
+def _starts_like_record(head: bytes) -> bool:
+    """Say whether a file that starts so is a record. It may be empty, or its first line may be truncated."""
+    head = head.removeprefix(codecs.BOM_UTF8).lstrip()
+    first_line = head.partition(b"\n")[0]
+    return head.startswith(LINE_START) or LINE_START.startswith(first_line)
+
+
+def _as_recorded(source: Source, recipe: Recipe) -> Source:
+    """Drop the text of a source that has a lasting file, since `prebuild` will read that file."""
+    if source.is_file and not _is_copy_of_inline_source(resolve(source.path, recipe.links), source.text):
+        return source._replace(text=b"")
+    return source
+
+
+def _is_copy_of_inline_source(path: str, text: bytes) -> bool:
+    """Say whether a file is the cache's copy of an inline source, which is made for line information."""
+    return os.path.dirname(path).endswith(f"/{SOURCES}/{os.path.basename(path)}-{digest(text)}")
+
+
+def _recorded_folder(folder: str, record: str) -> RecordedFolder:
+    sites = [site for site in site_folders() if f"{folder}/".startswith(f"{site}/")]
+    return RecordedFolder(
+        path=folder,
+        from_record=os.path.relpath(folder, os.path.dirname(record)),
+        from_work=os.path.relpath(folder, working_folder() or "/"),
+        in_site=os.path.relpath(folder, sites[0]) if sites else None,
+    )

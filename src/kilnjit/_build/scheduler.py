@@ -7,51 +7,82 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kilnjit import _backends
-from kilnjit._build import distributed, lookup
-from kilnjit._build import job_limit as job_limits
+from kilnjit._build import distributed, job_limit, lookup
 from kilnjit._build.batch import build_by_halves
 from kilnjit._cache.store import Store
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._system import parallel, progress
-from kilnjit._system import settings as environment
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.settings import Settings
+from kilnjit._system.settings import read as read_settings
 from kilnjit.errors import ArgumentError, CompileError, Error, InterruptedBuildError
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-# Each variant of a batch stores the whole batch's binary, and a broken one costs the batch a retry.
+# Batches are kept small: each variant stores the whole batch's binary, and one broken variant makes the batch retry.
 MAX_BATCH = 8
-UNKNOWN_WORKERS = 32
+DEFAULT_WORKERS = 32  # This is assumed for an executor that does not say how many workers it has.
+_MAX_FAILURES_SHOWN = 10
 
 
 class Job(NamedTuple):
-    subject: object  # What a failure is reported for.
-    finish: Callable[[], Any]  # Finds what the batches have built, and builds or reports what they have not.
+    subject: object  # A failure is reported under this name.
+    finish: Callable[[], Any]  # This finds what a batch has built, or else builds it alone or raises the error.
     recipe: Recipe | None = None
     settings: Settings | None = None
 
 
 def run(work: Sequence[Job], jobs: int | None, executor: Executor | None) -> list[tuple[Any, bool]]:
-    """What each job's `finish` returns, and whether a batch built it."""
+    """Run all the jobs. Return, for each one, the result of its `finish` and whether a batch or worker built it."""
     if jobs is not None and (isinstance(jobs, bool) or not isinstance(jobs, int) or jobs < 1):
         raise ArgumentError(f"jobs needs a positive whole number, but got {jobs!r}.")
     if executor is not None and not hasattr(executor, "submit"):
         raise ArgumentError(f"executor needs a concurrent.futures.Executor, but got {executor!r}.")
-    outcomes: dict[int, Any] = {}
+    outcomes: dict[int, Any] = {}  # This maps the id of each finished job to its result or its error.
     built: set[Recipe] = set()
     if executor is not None:
-        _run_elsewhere(work, jobs or getattr(executor, "_max_workers", UNKNOWN_WORKERS), executor, built, outcomes)
-    need = max((job_limits.bytes_for(job.recipe) for job in work if job.recipe), default=1)
-    count = job_limits.limit(environment.read(), need, None if executor else jobs)
+        workers = jobs or getattr(executor, "_max_workers", DEFAULT_WORKERS)
+        _run_on_workers(work, workers, executor, built, outcomes)
+    bytes_each = max((job_limit.bytes_for(job.recipe) for job in work if job.recipe), default=1)
+    # With an executor, `jobs` counts the workers and not the local compilers.
+    compilers = job_limit.limit(read_settings(), bytes_each, None if executor else jobs)
+    _run_here(work, compilers, built, outcomes)
+    _raise_failures(work, outcomes)
+    return [(outcomes[id(job)], job.recipe in built) for job in work]
 
+
+def _run_on_workers(
+    work: Sequence[Job], workers: int, executor: Executor, built: set[Recipe], outcomes: dict[int, Any]
+) -> None:
+    """Add to `built` the recipes that the workers build, and to `outcomes` the errors of batches that fail."""
+    dispatcher = distributed.Dispatcher(executor)
+    with progress.showing("building on workers", len(work)) as advance:
+
+        def send(batch: Sequence[Job]) -> None:
+            settings = batch[0].settings
+            try:
+                if settings and (recipes := _recipes_to_build(batch)):
+                    built.update(dispatcher.build(recipes, settings))
+            except InterruptedBuildError:
+                raise
+            except Error as error:
+                for job in batch:
+                    outcomes[id(job)] = error
+            for _ in batch:
+                advance()
+
+        _run_batches(send, _make_batches(work, workers), workers)
+
+
+def _run_here(work: Sequence[Job], compilers: int, built: set[Recipe], outcomes: dict[int, Any]) -> None:
+    """Finish each job that has no outcome yet. Add to `built` the recipes that batches build on the way."""
     with progress.showing("precompiling", len(work)) as advance:
 
         def finish(batch: Sequence[Job]) -> None:
             batch = [job for job in batch if id(job) not in outcomes]
             if len(batch) > 1 and (settings := batch[0].settings):
-                built.update(build_by_halves(_to_build(batch), settings))
+                built.update(build_by_halves(_recipes_to_build(batch), settings))
             for job in batch:
                 try:
                     outcomes[id(job)] = job.finish()
@@ -59,79 +90,83 @@ def run(work: Sequence[Job], jobs: int | None, executor: Executor | None) -> lis
                     outcomes[id(job)] = error
                 advance()
 
-        _share_out(finish, _batches(work, count), count)
-
-    if failures := [(job.subject, error) for job in work if isinstance(error := outcomes[id(job)], Error)]:
-        lines = [f"{subject}: {str(error).splitlines()[0]}" for subject, error in failures[:10]]
-        lines += ["... and more, in this error's .failures"] * (len(failures) > len(lines))
-        summary = f"{len(failures)} of {len(work)} builds failed; the rest are done."
-        raise CompileError("\n  ".join([summary, *lines]), failures=failures)
-    return [(outcomes[id(job)], job.recipe in built) for job in work]
+        _run_batches(finish, _make_batches(work, compilers), compilers)
 
 
-def _run_elsewhere(
-    work: Sequence[Job], count: int, executor: Executor, built: set[Recipe], outcomes: dict[int, Any]
-) -> None:
-    dispatcher = distributed.Dispatcher(executor)
-    with progress.showing("building on workers", len(work)) as advance:
-
-        def send(batch: Sequence[Job]) -> None:
-            try:
-                if (settings := batch[0].settings) and (recipes := _to_build(batch)):
-                    built.update(dispatcher.build(recipes, settings))
-            except InterruptedBuildError:
-                raise
-            except Error as error:
-                outcomes.update(dict.fromkeys(map(id, batch), error))
-            for _ in batch:
-                advance()
-
-        _share_out(send, _batches(work, count), count)
+def _raise_failures(work: Sequence[Job], outcomes: dict[int, Any]) -> None:
+    failures = [(job.subject, outcomes[id(job)]) for job in work if isinstance(outcomes[id(job)], Error)]
+    if not failures:
+        return
+    lines = [f"{len(failures)} of {len(work)} builds failed; the rest are done."]
+    for subject, error in failures[:_MAX_FAILURES_SHOWN]:
+        lines.append(f"{subject}: {str(error).splitlines()[0]}")
+    if len(failures) > _MAX_FAILURES_SHOWN:
+        lines.append("... and more, in this error's .failures")
+    raise CompileError("\n  ".join(lines), failures=failures)
 
 
-def _to_build(batch: Sequence[Job]) -> list[Recipe]:
-    """Those that nothing can supply, and that may be built without a word."""
+def _recipes_to_build(batch: Sequence[Job]) -> list[Recipe]:
+    """Return the recipes that no bundle or cache has, if compiling is allowed."""
+    settings_by_recipe = {job.recipe: job.settings for job in batch if job.recipe and job.settings}
+    return [recipe for recipe, settings in settings_by_recipe.items() if _should_build(recipe, settings)]
 
-    def is_wanted(recipe: Recipe, settings: Settings) -> bool:
-        try:
-            if settings.compile_policy != "allow" or lookup.in_bundles(recipe, settings)[0]:
-                return False
-            store = Store(settings)
-            keyed = lookup.key_recipe(recipe, store)
-            return not (lookup.in_cache(keyed, store) or lookup.in_remote(keyed, store))
-        except Error:  # Its own `finish` will meet that again.
+
+def _should_build(recipe: Recipe, settings: Settings) -> bool:
+    try:
+        if settings.compile_policy != "allow":
             return False
+        bundled, _ = lookup.in_bundles(recipe, settings)
+        if bundled:
+            return False
+        store = Store(settings)
+        keyed = lookup.key_recipe(recipe, store)
+        return not (lookup.in_cache(keyed, store) or lookup.in_remote(keyed, store))
+    except Error:  # The job's `finish` will meet the same error, and report it.
+        return False
 
-    recipes = {job.recipe: job.settings for job in batch if job.recipe and job.settings}
-    return [recipe for recipe, settings in recipes.items() if is_wanted(recipe, settings)]
 
-
-def _batches(work: Sequence[Job], count: int) -> list[Sequence[Job]]:
-    """Variants of one source share a compile, in batches that keep all `count` compilers busy to the end."""
+def _make_batches(work: Sequence[Job], compilers: int) -> list[Sequence[Job]]:
+    """Group the variants of each source into batches, whose size keeps all the compilers busy to the end."""
     groups: dict[object, list[Job]] = {}
     for job in work:
-        recipe, settings = job.recipe, job.settings
-        shares = (
-            recipe and recipe.entries and len(recipe.sources) == 1 and _backends.get(recipe.backend).can_batch(recipe)
-        )
-        key = (recipe._replace(entries=()), *settings[1:]) if shares and recipe and settings else recipe or id(job)
-        groups.setdefault(key, []).append(job)
-    size = math.ceil(len(work) / (count * math.ceil(len(work) / (count * MAX_BATCH) or 1))) or 1
-    return [group[start : start + size] for group in groups.values() for start in range(0, len(group), size)]
+        groups.setdefault(_group_key(job), []).append(job)
+    rounds = max(1, math.ceil(len(work) / (compilers * MAX_BATCH)))
+    batch_size = max(1, math.ceil(len(work) / (compilers * rounds)))
+    batches: list[Sequence[Job]] = []
+    for group in groups.values():
+        batches += [group[start : start + batch_size] for start in range(0, len(group), batch_size)]
+    return batches
 
 
-def _share_out(work: Callable[[Sequence[Job]], None], batches: list[Sequence[Job]], count: int) -> None:
-    """Ranks with the same list each pass over the batches that another has started, and come back to them last."""
+def _group_key(job: Job) -> object:
+    """Return a value that is equal for jobs that can share one compile."""
+    recipe = job.recipe
+    if not recipe:
+        return id(job)
+    is_variant = recipe.entries and len(recipe.sources) == 1
+    if is_variant and _backends.get(recipe.backend).can_batch(recipe) and job.settings:
+        _environment, *other_settings = job.settings  # The environment is a dict, and cannot be hashed.
+        return (recipe._replace(entries=()), *other_settings)
+    return recipe
 
-    def work_unless_taken(batch: Sequence[Job]) -> bool:
-        if not (batch[0].recipe and batch[0].settings) or len(batches) == 1:
-            work(batch)
+
+def _run_batches(run_batch: Callable[[Sequence[Job]], None], batches: list[Sequence[Job]], threads: int) -> None:
+    """Run the batches in parallel, and share them with other processes that have the same list.
+
+    Each process, such as a rank of a distributed job, skips the batches that another has started, and runs them last.
+    """
+
+    def run_unless_taken(batch: Sequence[Job]) -> bool:
+        first = batch[0]
+        if not (first.recipe and first.settings) or len(batches) == 1:
+            run_batch(batch)
             return True
-        name = f"batch-{digest_of(batch[0].recipe.facts())}"
-        with Store(batch[0].settings).claim_if_free(name) as mine:
-            if mine:
-                work(batch)
-            return mine
+        name = f"batch-{digest_of(first.recipe.facts())}"
+        with Store(first.settings).claim_if_free(name) as is_claimed:
+            if is_claimed:
+                run_batch(batch)
+            return is_claimed
 
-    done = parallel.in_parallel(work_unless_taken, batches, count)
-    parallel.in_parallel(work, [batch for batch, mine in zip(batches, done, strict=True) if not mine], count)
+    has_run = parallel.in_parallel(run_unless_taken, batches, threads)
+    skipped = [batch for batch, ran in zip(batches, has_run, strict=True) if not ran]
+    parallel.in_parallel(run_batch, skipped, threads)

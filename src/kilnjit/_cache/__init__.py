@@ -1,1 +1,1 @@
-"""The disk cache. It knows no back end. docs/cache.md describes its layout and its promises."""
+"""The disk cache, which is independent of the back ends. docs/cache.md describes its layout and its guarantees."""

@@ -1,4 +1,7 @@
-"""Tuning choices: `<root>/choices/<key>.json`. They cost device time, so they are never evicted or cleared."""
+"""Reads and writes tuning choices, which are stored as `<root>/choices/<key>.json`.
+
+A choice costs device time to make, so it is never evicted or cleared.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One entry on disk: a folder with `manifest.json`, the binary and, for kernels, `kernel.ptx`."""
+"""Reads and writes one cache entry: a folder with `manifest.json`, the binary and, for kernels, `kernel.ptx`."""
 
 import json
 import os
@@ -10,10 +10,18 @@ from kilnjit._recipe.artifact import Artifact
 from kilnjit._system.hashing import digest
 
 FORMAT = 3
-MANIFEST, PTX = "manifest.json", "kernel.ptx"
-NAME = r"[0-9a-f]{16}(-\d)?"
+MANIFEST = "manifest.json"
+PTX = "kernel.ptx"
+# An entry's folder is named for a digest of its inputs. A suffix such as "-1" is added if an unusable folder has
+# that name already.
+FOLDER_NAME = r"[0-9a-f]{16}(-\d)?"
+
+# A manifest is one JSON object. Its first line has a fixed length, and holds the checksum of all that follows it.
 _HEAD = b'{"format": %d, "checksum": "%s", "entry":\n'
 _HEAD_SIZE = len(_HEAD % (FORMAT, b"0" * 32))
+_TAIL = b"}\n"
+# This matches the start of a manifest of any format, such as `{"format": 2,` or `{"format": "2.1"}`.
+_ANY_FORMAT = rb'\s*\{\s*"format":\s*("[^"]*"|\d+)\s*[,}]'
 
 
 class DamagedError(Exception):
@@ -26,34 +34,22 @@ class OtherFormatError(Exception):
 
 class Manifest(NamedTuple):
     label: str
-    reason: str  # Why it was built.
+    reason: str  # This says why the entry was built.
     built: float
     seconds: float
-    facts: dict[str, str]  # What its key is made from.
-    files: dict[str, str]  # Each file's digest. The binary comes first.
-    links: dict[str, str]  # Where it was built; for explanations only.
+    facts: dict[str, str]  # The key is made from these.
+    files: dict[str, str]  # This maps each file's name to its digest. The binary comes first.
+    links: dict[str, str]  # These are the folders of the original build. They are used only in explanations.
     report: dict[str, Any]
     inputs: dict[str, str]
 
 
-def _sealed(body: bytes) -> bytes:
-    return _HEAD % (FORMAT, digest(body).encode()) + body
-
-
-def _read(folder: str, name: str) -> bytes:
-    """Other errors than a missing file, such as ESTALE, say nothing about the entry and pass through."""
-    try:
-        with open(os.path.join(folder, name), "rb") as file:
-            return file.read()
-    except (FileNotFoundError, IsADirectoryError):
-        raise DamagedError(f"{name} is missing") from None
-
-
 def read_manifest(folder: str) -> Manifest:
     data = _read(folder, MANIFEST)
-    if data == _sealed(data[_HEAD_SIZE:]):
-        return Manifest(**json.loads(data[_HEAD_SIZE:-2]))
-    version = re.match(rb'\s*\{\s*"format":\s*("[^"]*"|\d+)\s*[,}]', data)
+    body = data[_HEAD_SIZE:]
+    if data == _with_checksum(body):
+        return Manifest(**json.loads(body[: -len(_TAIL)]))
+    version = re.match(_ANY_FORMAT, data)
     if version and version[1] != b"%d" % FORMAT:
         raise OtherFormatError
     raise DamagedError(f"{MANIFEST} fails its checksum")
@@ -68,8 +64,15 @@ def read_file(folder: str, manifest: Manifest, name: str) -> bytes:
 
 def read_artifact(folder: str, manifest: Manifest, links: dict[str, str]) -> Artifact:
     name = next(iter(manifest.files))
-    binary, report = read_file(folder, manifest, name), report_format.from_json(manifest.report)
-    return Artifact(binary, os.path.splitext(name)[1], report, manifest.inputs, links, None, f"{folder}/{name}", True)
+    return Artifact(
+        binary=read_file(folder, manifest, name),
+        suffix=os.path.splitext(name)[1],
+        report=report_format.from_json(manifest.report),
+        inputs=manifest.inputs,
+        links=links,
+        path=f"{folder}/{name}",
+        cached=True,
+    )
 
 
 def binary_name(artifact: Artifact) -> str:
@@ -77,19 +80,21 @@ def binary_name(artifact: Artifact) -> str:
 
 
 def write(folder: str, artifact: Artifact, manifest: Manifest) -> tuple[int, int]:
-    """Fill an empty folder and flush it to disk. Returns the bytes and files written."""
-    files = {binary_name(artifact): artifact.binary, **({PTX: artifact.ptx} if artifact.ptx else {})}
-    manifest = manifest._replace(files={name: digest(data) for name, data in files.items()})
-    fields = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in manifest._asdict().items())
-    files[MANIFEST] = _sealed(("{\n" + ",\n".join(fields) + "\n}}\n").encode())
+    """Write an entry into an empty folder and flush it to disk. Return the numbers of bytes and of files written."""
+    files = {binary_name(artifact): artifact.binary}
+    if artifact.ptx:
+        files[PTX] = artifact.ptx
+    digests = {name: digest(data) for name, data in files.items()}
+    files[MANIFEST] = _encode_manifest(manifest._replace(files=digests))
     descriptors = []
     try:
         for name, data in files.items():
             mode = 0o777 if name.endswith(".out") else 0o666
-            descriptors.append(os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
-            with open(descriptors[-1], "wb", closefd=False) as file:
+            descriptor = os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            descriptors.append(descriptor)
+            with open(descriptor, "wb", closefd=False) as file:
                 file.write(data)
-        # Flushed together, so that a journalling filesystem commits once.
+        # The files and the folder are flushed together, so that a journalling filesystem commits only once.
         descriptors.append(os.open(folder, os.O_RDONLY))
         for descriptor in descriptors:
             _flush(descriptor)
@@ -99,11 +104,32 @@ def write(folder: str, artifact: Artifact, manifest: Manifest) -> tuple[int, int
     return sum(map(len, files.values())), len(files)
 
 
+def _encode_manifest(manifest: Manifest) -> bytes:
+    """Return the content of `manifest.json`, with one field on each line."""
+    fields = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in manifest._asdict().items())
+    text = "{\n" + ",\n".join(fields) + "\n}"
+    return _with_checksum(text.encode() + _TAIL)
+
+
+def _with_checksum(body: bytes) -> bytes:
+    return _HEAD % (FORMAT, digest(body).encode()) + body
+
+
+def _read(folder: str, name: str) -> bytes:
+    """Read a file of an entry. Only a missing file counts as damage: other errors, such as ESTALE, pass through."""
+    try:
+        with open(os.path.join(folder, name), "rb") as file:
+            return file.read()
+    except (FileNotFoundError, IsADirectoryError):
+        raise DamagedError(f"{name} is missing") from None
+
+
 def _flush(descriptor: int) -> None:
     import errno
 
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts cannot. The checksums cover them.
+        # Some filesystems cannot flush. There, the checksums will catch a file that was only partly written.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             raise

@@ -1,7 +1,6 @@
-"""How much a root holds, and the eviction that keeps it within its limits.
+"""Measures what a cache root holds, and evicts the least recently used items to keep it within its limits.
 
-Walking a large cache at each build would be slow, so each addition appends its size to a ledger. The ledger only
-decides when to look: a prune measures the real thing, and starts the ledger again.
+Walking a large cache at each build would be slow, so the running total in `ledger.py` decides when to prune.
 """
 
 from __future__ import annotations
@@ -14,10 +13,11 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kilnjit._cache import entries, layout, locks
+from kilnjit._cache import entries, ledger, locks
 from kilnjit._cache.layout import (
     DUMPS,
     ENTRIES,
+    HINT_NAME,
     HINTS,
     KEY_NAME,
     LOCK_NAME,
@@ -28,20 +28,23 @@ from kilnjit._cache.layout import (
     list_folder,
     stamps_prefix,
 )
-from kilnjit._cache.ledger import LEDGER, RECORD, restart
 from kilnjit._system import scratch
 from kilnjit._system.settings import Settings
 
-HEADROOM = 0.9  # An automatic prune goes this far below the limits, so that the next is not at once.
+# An automatic prune shrinks the cache to this fraction of its limits, so that the next build need not prune again.
+PRUNE_TO = 0.9
 _MAX_LEDGER_BYTES = 4096
+_ALWAYS_IN_USE = float("inf")  # An item with this time of last use is evicted after all others.
+_FAMILY_NAME = r"[\w.+-]+"  # This matches a source's file name, such as "add.cu".
+_SIDE_FOLDER_NAME = r".+-[0-9a-f]{32}"  # This matches "<label>-<digest>".
 
 
 class Item(NamedTuple):
-    """What is evicted as one: an entry with its notes, or a note or an extra by itself."""
+    """A unit of eviction: an entry with its hints, some hints that have no entry, or a folder of side files."""
 
     used: float
-    folder: str | None
-    notes: list[str]
+    entry_folder: str | None
+    other_paths: list[str]
     size: int
     files: int
 
@@ -53,12 +56,15 @@ class Pruned(NamedTuple):
 
 
 def entry_folders(root: str) -> Iterator[str]:
-    for family in list_folder(f"{root}/{ENTRIES}", r"[\w.+-]+"):
-        for key in list_folder(family, KEY_NAME) if not os.path.islink(family) else ():
-            yield from list_folder(key, entries.NAME)
+    for family in list_folder(f"{root}/{ENTRIES}", _FAMILY_NAME):
+        if os.path.islink(family):
+            continue
+        for key in list_folder(family, KEY_NAME):
+            yield from list_folder(key, entries.FOLDER_NAME)
 
 
 def measure(paths: list[str]) -> tuple[int, int]:
+    """Return the total size and the number of those files that still exist."""
     sizes = []
     for path in paths:
         with contextlib.suppress(OSError):
@@ -66,89 +72,114 @@ def measure(paths: list[str]) -> tuple[int, int]:
     return sum(sizes), len(sizes)
 
 
-def items(root: str) -> list[Item]:
-    by_prefix: dict[str, list[str]] = {}
-    for note in list_folder(f"{root}/{HINTS}", layout.HINT_NAME):
-        name = os.path.basename(note)
-        by_prefix.setdefault(name.rpartition("-")[0] if name.startswith("stamps") else name, []).append(note)
-    found = []
-    for folder in entry_folders(root):
-        own = by_prefix.pop(stamps_prefix(folder), [])
-        found.append(Item(last_used(folder), folder, own, *measure([*list_folder(folder, ".+"), *own])))
-    for kind in (DUMPS, SOURCES):
-        for extra in list_folder(f"{root}/{kind}", r".+-[0-9a-f]{32}"):
-            found.append(Item(last_used(extra), None, [extra], *measure(list_folder(extra, ".+"))))
-    for prefix, paths in by_prefix.items():
-        # Stamps of no entry here serve another root's. The other notes are few, and needed for every hit.
-        used = max(map(last_used, paths)) if prefix.startswith("stamps") else float("inf")
-        found.append(Item(used, None, paths, *measure(paths)))
-    return found
-
-
-def enforce(root: str, settings: Settings, spare: str) -> None:
-    """Prune if the ledger is over a limit, or cannot be read."""
-    max_bytes, max_files = settings.cache_bytes, settings.cache_files
+def enforce_limits(root: str, settings: Settings, spare: str) -> None:
+    """Prune if the ledger is over a limit or cannot be read. The entry in the folder `spare` is kept."""
+    max_bytes = settings.cache_bytes
+    max_files = settings.cache_files
     try:
-        with open(f"{root}/{HINTS}/{LEDGER}", "rb") as file:
-            ledger = file.read()
-        size, files = map(sum, zip(*RECORD.iter_unpack(ledger), strict=True))
+        with open(f"{root}/{HINTS}/{ledger.FILE_NAME}", "rb") as file:
+            records = file.read()
+        sizes, file_counts = zip(*ledger.RECORD.iter_unpack(records), strict=True)
     except (OSError, ValueError, struct.error):
         prune(root, max_bytes, max_files, spare=spare)
         return
+    size = sum(sizes)
+    files = sum(file_counts)
     if not (0 <= size <= max_bytes and 0 <= files < max_files):
-        prune(root, int(max_bytes * HEADROOM), int(max_files * HEADROOM), spare=spare)
-    elif len(ledger) > _MAX_LEDGER_BYTES:
-        restart(root, size, files)
+        prune(root, int(max_bytes * PRUNE_TO), int(max_files * PRUNE_TO), spare=spare)
+    elif len(records) > _MAX_LEDGER_BYTES:
+        ledger.restart(root, size, files)
 
 
 def prune(root: str, max_bytes: int, max_files: int, spare: str | None = None) -> Pruned:
-    """Evict the least recently used until both limits hold, and sweep up after killed builds."""
+    """Evict the least recently used items until both limits hold, and remove what killed builds have left.
+
+    A build passes its new entry as `spare`. That entry is then kept, and so are the hints that every hit needs.
+    """
     leftovers = scratch.sweep(f"{root}/{STAGING}") + _sweep_locks(root)
-    found = sorted(items(root), key=lambda item: item.used)
-    start = size = sum(item.size for item in found)
-    files, evicted = sum(item.files for item in found), 0
-    for item in found:
-        if size <= max_bytes and files < max_files:  # The ledger is a file too.
+    items = sorted(_list_items(root), key=lambda item: item.used)
+    initial_size = sum(item.size for item in items)
+    size = initial_size
+    files = sum(item.files for item in items)
+    evicted = 0
+    for item in items:
+        if size <= max_bytes and files < max_files:  # The ledger takes up one of the allowed files.
             break
-        if item.folder is None and spare and item.used == float("inf"):
+        if folder := item.entry_folder:
+            if folder == spare or _is_other_format(folder):
+                continue
+            if not remove_entry(root, folder):
+                continue
+            evicted += 1
+        elif spare and item.used == _ALWAYS_IN_USE:
             continue
-        if item.folder and (
-            item.folder == spare or _is_other_format(item.folder) or not remove_entry(root, item.folder)
-        ):
-            continue
-        for note in item.notes:
-            scratch.remove(note)
-        size, files, evicted = size - item.size, files - item.files, evicted + bool(item.folder)
-    restart(root, size, files)
-    return Pruned(evicted, start - size, leftovers)
-
-
-def _is_other_format(folder: str) -> bool:
-    with contextlib.suppress(entries.DamagedError, OSError):
-        try:
-            entries.read_manifest(folder)
-        except entries.OtherFormatError:
-            return True
-    return False
+        for path in item.other_paths:
+            scratch.remove(path)
+        size -= item.size
+        files -= item.files
+    ledger.restart(root, size, files)
+    return Pruned(evicted, initial_size - size, leftovers)
 
 
 def remove_entry(root: str, folder: str) -> bool:
-    """An entry is renamed away first, so that a reader sees all of it or none."""
-    grave = f"{root}/{STAGING}/{scratch.name()}"
+    """Remove an entry, and say whether that worked. It is renamed first, so that a reader sees all of it or none."""
+    renamed = f"{root}/{STAGING}/{scratch.name()}"
     try:
-        os.makedirs(os.path.dirname(grave), exist_ok=True)
-        os.rename(folder, grave)
+        os.makedirs(os.path.dirname(renamed), exist_ok=True)
+        os.rename(folder, renamed)
     except OSError:
         return False
-    scratch.remove(grave)
-    with contextlib.suppress(OSError):
-        os.rmdir(os.path.dirname(folder))
-        os.rmdir(os.path.dirname(os.path.dirname(folder)))
+    scratch.remove(renamed)
+    key_folder = os.path.dirname(folder)
+    family_folder = os.path.dirname(key_folder)
+    with contextlib.suppress(OSError):  # These folders stay if they hold other entries.
+        os.rmdir(key_folder)
+        os.rmdir(family_folder)
     return True
 
 
+def _list_items(root: str) -> list[Item]:
+    hint_groups = _group_hints(root)
+    items = []
+    for folder in entry_folders(root):
+        hints = hint_groups.pop(stamps_prefix(folder), [])
+        size, files = measure([*list_folder(folder, ".+"), *hints])
+        items.append(Item(last_used(folder), folder, hints, size, files))
+    for kind in (DUMPS, SOURCES):
+        for folder in list_folder(f"{root}/{kind}", _SIDE_FOLDER_NAME):
+            size, files = measure(list_folder(folder, ".+"))
+            items.append(Item(last_used(folder), None, [folder], size, files))
+    for name, hints in hint_groups.items():
+        # Stamps with no entry here are for an entry in another root. The other hints are few, and every hit needs them.
+        used = max(map(last_used, hints)) if name.startswith("stamps") else _ALWAYS_IN_USE
+        size, files = measure(hints)
+        items.append(Item(used, None, hints, size, files))
+    return items
+
+
+def _group_hints(root: str) -> dict[str, list[str]]:
+    """Group the stamp hints of each entry under their common prefix. Any other hint is alone under its own name."""
+    groups: dict[str, list[str]] = {}
+    for path in list_folder(f"{root}/{HINTS}", HINT_NAME):
+        name = os.path.basename(path)
+        if name.startswith("stamps"):
+            name = name.rpartition("-")[0]
+        groups.setdefault(name, []).append(path)
+    return groups
+
+
+def _is_other_format(folder: str) -> bool:
+    try:
+        entries.read_manifest(folder)
+    except entries.OtherFormatError:
+        return True
+    except (entries.DamagedError, OSError):
+        pass
+    return False
+
+
 def _sweep_locks(root: str) -> int:
-    """A killed builder leaves its lock file. A live one touches it every second."""
+    """Remove the lock files of killed builds, and return their number. A live build touches its file every second."""
     stale = [
         path
         for path in list_folder(f"{root}/{LOCKS}", LOCK_NAME)
@@ -164,7 +195,9 @@ def _names_dead_process(path: str) -> bool:
         return False
     try:
         with open(path, errors="replace") as file:
-            holder = re.match(r"process (\d+) on (.*)", file.read(512))
+            holder = re.match(r"process (?P<pid>\d+) on (?P<host>.*)", file.read(locks.MAX_FILE_BYTES))
     except OSError:
         return False
-    return bool(holder and holder[2] == os.uname().nodename and not scratch.is_alive(int(holder[1])))
+    if not holder or holder["host"] != os.uname().nodename:
+        return False
+    return not scratch.is_alive(int(holder["pid"]))

@@ -1,4 +1,4 @@
-"""Names the cause of a build: this header, this flag, this compiler."""
+"""Explains why a build is needed, by naming the header, flag or compiler that has changed."""
 
 from __future__ import annotations
 
@@ -14,30 +14,64 @@ from kilnjit._recipe.recipe import LINK_PREFIX, TEXT_FOLDER
 from kilnjit._system import file_state
 from kilnjit._system.paths import resolve
 
-_MAX_RELATIVES = 64  # Enough for one source's option sets. Thousands of generated sources may share a name.
+# This is enough for all the option sets of one source. A limit is needed since thousands of generated sources may
+# share a name.
+_MAX_RELATED_KEYS = 64
 
 
 def why_built(store: Store, key: Key) -> str:
+    """Say why the cache cannot serve this key, by comparing it with the entries that are most like it."""
     if damage := store.damage(key):
         return f"its cache entry was damaged: {damage}"
     for folder, manifest in _manifests(store.entry_folders(key)):
         if changed := store.first_change(folder, manifest.inputs, key.links):
             return describe_change(changed, manifest.inputs[changed], key.links)
-    folders = re.findall(rf"source ({LINK_PREFIX}\d+)/", "\n".join(key.facts))
-    newest = sorted(store.related_keys(key)[:_MAX_RELATIVES], key=last_used, reverse=True)
-    for _, manifest in _manifests(folder for path in newest for folder in list_folder(path, entries.NAME)):
+
+    # A source's fact is named like "source _kj0/add.cu".
+    source_links = re.findall(rf"source ({LINK_PREFIX}\d+)/", "\n".join(key.facts))
+    related_keys = sorted(store.related_keys(key)[:_MAX_RELATED_KEYS], key=last_used, reverse=True)
+    related_entries = (folder for path in related_keys for folder in list_folder(path, entries.FOLDER_NAME))
+    for _, manifest in _manifests(related_entries):
         # A file of the same name in another folder is not an earlier version of this one.
-        if any(manifest.links.get(link) != key.links[link] for link in folders):
+        if any(manifest.links.get(link) != key.links[link] for link in source_links):
             continue
         if found := differences(manifest.facts, key.facts, {**manifest.links, **key.links}):
             return found
     return "it is not in the cache"
 
 
-def describe_change(path: str, was: str, links: Mapping[str, str]) -> str:
+def describe_change(path: str, old_state: str, links: Mapping[str, str]) -> str:
     real = resolve(path, links)
-    verb = "appeared" if was == file_state.ABSENT else "changed" if os.path.exists(real) else "is gone"
-    return f"{real} {verb}"
+    if old_state == file_state.ABSENT:
+        return f"{real} appeared"
+    return f"{real} changed" if os.path.exists(real) else f"{real} is gone"
+
+
+def differences(old: Mapping[str, str], new: Mapping[str, str], links: Mapping[str, str]) -> str:
+    """Describe how the facts of two keys differ, as in "flags changed: now -O3, no longer -O2"."""
+    changes = []
+    for name in {**new, **old}:
+        before = old.get(name, "")
+        after = new.get(name, "")
+        if before == after:
+            continue
+        if not name.startswith("source "):
+            changes.append(f"{name} changed: {_describe_new_value(before, after)}")
+        elif after:
+            changes.append(f"{name} changed")
+    return _with_real_paths("; ".join(changes), links)
+
+
+def _describe_new_value(before: str, after: str) -> str:
+    """Compare two values of a fact, each of which has one word on each line."""
+    added = [word for word in after.splitlines() if word not in before.splitlines()]
+    removed = [word for word in before.splitlines() if word not in after.splitlines()]
+    parts = []
+    if added:
+        parts.append(f"now {' '.join(added)}")
+    if removed:
+        parts.append(f"no longer {' '.join(removed)}")
+    return ", ".join(parts) or "another order"
 
 
 def _manifests(folders: Iterable[str]) -> Iterable[tuple[str, entries.Manifest]]:
@@ -46,21 +80,6 @@ def _manifests(folders: Iterable[str]) -> Iterable[tuple[str, entries.Manifest]]
             yield folder, entries.read_manifest(folder)
 
 
-def differences(old: Mapping[str, str], new: Mapping[str, str], links: Mapping[str, str]) -> str:
-    found = []
-    for name in {**new, **old}:
-        before, after = old.get(name, ""), new.get(name, "")
-        if before == after or (name.startswith("source ") and not after):
-            continue
-        if name.startswith("source "):
-            found.append(f"{name} changed")
-            continue
-        added = [word for word in after.splitlines() if word not in before.splitlines()]
-        removed = [word for word in before.splitlines() if word not in after.splitlines()]
-        parts = [f"{verb} {' '.join(words)}" for verb, words in (("now", added), ("no longer", removed)) if words]
-        found.append(f"{name} changed: {', '.join(parts) or 'another order'}")
-    return _with_real_paths("; ".join(found), links)
-
-
 def _with_real_paths(text: str, links: Mapping[str, str]) -> str:
-    return re.sub(rf"{LINK_PREFIX}\d+", lambda link: links.get(link[0], link[0]), text.replace(f"{TEXT_FOLDER}/", ""))
+    text = text.replace(f"{TEXT_FOLDER}/", "")
+    return re.sub(rf"{LINK_PREFIX}\d+", lambda link: links.get(link[0], link[0]), text)

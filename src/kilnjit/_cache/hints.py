@@ -1,4 +1,4 @@
-"""Notes: small files that only save time. Any may be lost, and a damaged one reads as missing."""
+"""Reads and writes hints: small files that only save time. Any hint may be lost, and a damaged one reads as missing."""
 
 from __future__ import annotations
 
@@ -10,17 +10,16 @@ from kilnjit._cache.layout import HINTS, STAGING
 from kilnjit._cache.roots import Roots
 from kilnjit._system.hashing import digest
 
-
-def _checksum(name: str, data: bytes) -> bytes:
-    return digest(name.encode() + data).encode()
+_CHECKSUM_SIZE = 32
 
 
 def read(roots: Roots, name: str) -> Iterator[bytes]:
-    """The note as each root has it."""
+    """Yield the hint's content from each root that has an intact copy."""
     for root in roots.read:
         try:
             with open(f"{root}/{HINTS}/{name}", "rb") as file:
-                checksum, data = file.read(32), file.read()
+                checksum = file.read(_CHECKSUM_SIZE)
+                data = file.read()
         except OSError:
             continue
         if checksum == _checksum(name, data):
@@ -31,9 +30,16 @@ def write(roots: Roots, name: str, data: bytes) -> None:
     from kilnjit._cache import ledger
     from kilnjit._system import scratch
 
-    if root := roots.quietly_written():
-        new = not os.path.exists(path := f"{root}/{HINTS}/{name}")
-        with contextlib.suppress(OSError):
-            scratch.write_whole(path, _checksum(name, data) + data, f"{root}/{STAGING}")
-            if new:
-                ledger.add(root, len(data) + 32, 1)
+    root = roots.written_without_fallback()
+    if not root:
+        return
+    path = f"{root}/{HINTS}/{name}"
+    is_new = not os.path.exists(path)
+    with contextlib.suppress(OSError):
+        scratch.write_whole(path, _checksum(name, data) + data, f"{root}/{STAGING}")
+        if is_new:
+            ledger.add(root, _CHECKSUM_SIZE + len(data), 1)
+
+
+def _checksum(name: str, data: bytes) -> bytes:
+    return digest(name.encode() + data).encode()

@@ -1,4 +1,4 @@
-"""Looks over whole roots, for the `kilnjit cache` commands."""
+"""Lists, verifies and prunes whole cache roots, for the `kilnjit cache` commands."""
 
 from __future__ import annotations
 
@@ -16,16 +16,18 @@ from kilnjit._system.settings import Settings
 
 @dataclass(frozen=True)
 class Listed:
+    """One entry in a listing. It has no manifest if it is damaged or foreign."""
+
     path: str
     size: int
     used: float
     manifest: entries.Manifest | None
     problem: str = ""
-    foreign: bool = False  # Of another format.
+    foreign: bool = False  # The entry has the format of another version of kilnjit.
 
 
 def roots_in_use(settings: Settings) -> list[str]:
-    """The roots that are read, with the fallback if the first cannot be written."""
+    """Return the roots that are read. If the first cannot be written, this includes the fallback roots."""
     roots = Roots(settings)
     if roots.first is None or (os.path.exists(roots.first) and not os.access(roots.first, os.W_OK)):
         roots.read += [root for root in roots.fallbacks() if os.path.isdir(root) and not why_untrusted(root)]
@@ -35,11 +37,13 @@ def roots_in_use(settings: Settings) -> list[str]:
 def listing(settings: Settings, verify: bool = False) -> Iterator[Listed]:
     for root in roots_in_use(settings):
         for folder in eviction.entry_folders(root):
-            size, used = eviction.measure(list_folder(folder, ".+"))[0], last_used(folder)
+            size, _ = eviction.measure(list_folder(folder, ".+"))
+            used = last_used(folder)
             try:
                 manifest = entries.read_manifest(folder)
-                for name in manifest.files if verify else ():
-                    entries.read_file(folder, manifest, name)
+                if verify:
+                    for name in manifest.files:
+                        entries.read_file(folder, manifest, name)
             except entries.OtherFormatError:
                 yield Listed(folder, size, used, None, foreign=True)
             except (entries.DamagedError, OSError) as error:
@@ -50,26 +54,30 @@ def listing(settings: Settings, verify: bool = False) -> Iterator[Listed]:
 
 
 def change_since(manifest: entries.Manifest) -> str | None:
-    """What has changed since an entry was built, in the place where it was built."""
-    sources = {
-        name.removeprefix("source "): fact.split()[-1]
-        for name, fact in manifest.facts.items()
-        if name.startswith("source ") and name.removeprefix("source ").partition("/")[0] in manifest.links
-    }
-    state = {**sources, **manifest.inputs}
+    """Describe a file that has changed since the entry was built, looking in the folders where it was built."""
+    source_digests = {}
+    for name, fact in manifest.facts.items():
+        # A source's fact is named like "source _kj0/add.cu", and its value is the language and then the digest.
+        if name.startswith("source "):
+            path = name.removeprefix("source ")
+            if path.partition("/")[0] in manifest.links:
+                source_digests[path] = fact.split()[-1]
+    state = {**source_digests, **manifest.inputs}
     changed, _ = file_state.first_change(state, manifest.links, b"")
-    return changed and explain.describe_change(changed, state[changed], manifest.links)
+    if not changed:
+        return None
+    return explain.describe_change(changed, state[changed], manifest.links)
 
 
 def prune(settings: Settings, max_bytes: int, max_files: int) -> eviction.Pruned:
-    """Only the written root is ever changed."""
+    """Prune the written root, and no other. If `max_files` is 0, also remove its ledger and its empty folders."""
     leftovers = sum(map(scratch.sweep, settings.temp_folders))
     root = Roots(settings).first or next(iter(roots_in_use(settings)), None)
     if root is None or not os.path.isdir(f"{root}/{ENTRIES}"):
         return eviction.Pruned(0, 0, leftovers)
     pruned = eviction.prune(root, max_bytes, max_files)
     if not max_files:
-        scratch.remove(f"{root}/{HINTS}/{ledger.LEDGER}")
+        scratch.remove(f"{root}/{HINTS}/{ledger.FILE_NAME}")
         for name in (ENTRIES, HINTS, LOCKS, STAGING, DUMPS, SOURCES):
             _remove_if_empty(f"{root}/{name}")
     return pruned._replace(leftovers=pruned.leftovers + leftovers)

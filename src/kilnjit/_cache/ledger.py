@@ -13,13 +13,14 @@ import struct
 from kilnjit._cache.layout import HINTS, STAGING
 from kilnjit._system import scratch
 
-LEDGER = "usage.bin"
-RECORD = struct.Struct("qq")  # Bytes, files.
+FILE_NAME = "usage.bin"
+RECORD = struct.Struct("qq")  # A record holds a number of bytes and a number of files.
 
 
 def add(root: str, size: int, files: int) -> None:
+    """Append a record. If there is no ledger, none is created, so that the next build measures the root."""
     with contextlib.suppress(OSError):
-        descriptor = os.open(f"{root}/{HINTS}/{LEDGER}", os.O_WRONLY | os.O_APPEND)
+        descriptor = os.open(f"{root}/{HINTS}/{FILE_NAME}", os.O_WRONLY | os.O_APPEND)
         try:
             os.write(descriptor, RECORD.pack(size, files))
         finally:
@@ -27,5 +28,6 @@ def add(root: str, size: int, files: int) -> None:
 
 
 def restart(root: str, size: int, files: int) -> None:
+    """Replace the ledger with one record of these totals."""
     with contextlib.suppress(OSError):
-        scratch.write_whole(f"{root}/{HINTS}/{LEDGER}", RECORD.pack(size, files), f"{root}/{STAGING}")
+        scratch.write_whole(f"{root}/{HINTS}/{FILE_NAME}", RECORD.pack(size, files), f"{root}/{STAGING}")

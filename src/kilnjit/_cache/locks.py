@@ -1,7 +1,9 @@
-"""Claims, which save duplicate work. Nothing is wrong if one fails: publishing is atomic by itself.
+"""Implements claims: locks that keep two threads or processes from doing the same work.
 
-POSIX locks end with their process, are not inherited by compilers or forked children, and work over NFS. They do
-not exclude threads, so a set of the paths that this process holds does.
+A claim only saves time. If one fails, the cache is still correct, because an entry is published atomically.
+
+Claims use POSIX locks, which end with their process, are not inherited by compilers or forked children, and work over
+NFS. POSIX locks do not exclude other threads, so this module also tracks the paths that this process holds.
 """
 
 from __future__ import annotations
@@ -17,9 +19,11 @@ from collections.abc import Iterator
 from kilnjit._system import log, parallel, threads
 
 HEARTBEAT_SECONDS = 1.0
-SUSPECT_SECONDS = 3.0  # Without a heartbeat for this long, the holder is named;
-GIVE_UP_SECONDS = 10.0  # and after this long it is left behind.
+WARN_SECONDS = 3.0  # After this long without a heartbeat, a waiter warns that the holder seems stuck.
+GIVE_UP_SECONDS = 10.0  # After this long without a heartbeat, a waiter goes on without the claim.
+MAX_FILE_BYTES = 512
 
+# This maps each lock file that a thread of this process has claimed to the token of that claim.
 _held: dict[str, object] = {}
 os.register_at_fork(after_in_child=_held.clear)
 
@@ -29,25 +33,24 @@ def is_held_here(path: str) -> bool:
 
 
 @contextlib.contextmanager
-def claim(path: str, what: str, patience: float | None) -> Iterator[bool]:
-    """Wait until no other thread or process is working on `what`, but not longer than `patience` seconds.
+def claim(path: str, what: str, timeout: float | None) -> Iterator[bool]:
+    """Wait until no other thread or process is working on `what`, but not longer than `timeout` seconds.
 
-    With a patience of None it does not wait, and gives False if it would have had to.
+    If `timeout` is None, this does not wait, and yields False if someone else has the claim. Otherwise it yields True.
     """
-    waiter, token = _Waiter(what, patience), object()
+    waiter = _Waiter(what, timeout)
+    token = object()
     descriptor = None
     try:
-        while _held.setdefault(path, token) is not token:
-            if not waiter.sleep("another thread", time.monotonic()):
-                break
-        else:
-            descriptor = _lock(path, waiter)
-        with contextlib.nullcontext() if descriptor is None else _heartbeat(descriptor):
-            yield not waiter.turned_away
+        if _exclude_threads(path, token, waiter):
+            descriptor = _exclude_processes(path, waiter)
+        heartbeat = contextlib.nullcontext() if descriptor is None else _heartbeat(descriptor)
+        with heartbeat:
+            yield not waiter.declined_to_wait
     finally:
         if descriptor is not None:
             with contextlib.suppress(OSError):
-                if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                if _is_file_at(descriptor, path):
                     os.unlink(path)
             with contextlib.suppress(OSError):
                 os.close(descriptor)
@@ -55,7 +58,17 @@ def claim(path: str, what: str, patience: float | None) -> Iterator[bool]:
             del _held[path]
 
 
-def _lock(path: str, waiter: _Waiter) -> int | None:
+def _exclude_threads(path: str, token: object, waiter: _Waiter) -> bool:
+    """Register the claim within this process. Return False if the waiter gives up first."""
+    while _held.setdefault(path, token) is not token:
+        # A thread has no heartbeat. The time stands in for one, so that only the timeout ends this wait.
+        if not waiter.sleep("another thread", time.monotonic()):
+            return False
+    return True
+
+
+def _exclude_processes(path: str, waiter: _Waiter) -> int | None:
+    """Lock the file and return its descriptor. Return None if it cannot be locked, or if the waiter gives up."""
     while True:
         try:
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
@@ -65,74 +78,90 @@ def _lock(path: str, waiter: _Waiter) -> int | None:
             cleanup.callback(os.close, descriptor)
             try:
                 fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # The last holder unlinks the file before it unlocks, so this may be a lock on nothing.
-                if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                # A holder unlinks the file before it unlocks, so the file that was just locked may be a deleted one.
+                if _is_file_at(descriptor, path):
                     cleanup.pop_all()
                     return descriptor
-                again = _wait_for_holder(descriptor, waiter)
+                try_again = _wait_for_holder(descriptor, waiter)
             except OSError as error:
-                expected = error.errno in (errno.EACCES, errno.EAGAIN, errno.ENOENT)
-                again = expected and _wait_for_holder(descriptor, waiter)
-        if not again:
+                is_contended = error.errno in (errno.EACCES, errno.EAGAIN, errno.ENOENT)
+                try_again = is_contended and _wait_for_holder(descriptor, waiter)
+        if not try_again:
             return None
+
+
+def _is_file_at(descriptor: int, path: str) -> bool:
+    return os.path.samestat(os.fstat(descriptor), os.stat(path))
 
 
 def _wait_for_holder(descriptor: int, waiter: _Waiter) -> bool:
     try:
-        holder, _, beat = os.pread(descriptor, 512, 0).decode(errors="replace").partition("\n")
+        text = os.pread(descriptor, MAX_FILE_BYTES, 0).decode(errors="replace")
     except OSError:
-        holder = beat = ""
+        text = ""
+    holder, _, beat = text.partition("\n")
     return waiter.sleep(holder or "another process", (holder, beat))
 
 
 @contextlib.contextmanager
 def _heartbeat(descriptor: int) -> Iterator[None]:
     """Keep rewriting the lock file, so that waiters can tell a slow build from a stopped one without a shared clock."""
-    over = threading.Event()
+    stop = threading.Event()
 
     def beat() -> None:
         while True:
             with contextlib.suppress(OSError):
                 text = f"process {os.getpid()} on {os.uname().nodename}\n{time.monotonic_ns():020}\n"
                 os.pwrite(descriptor, text.encode(), 0)
-            if over.wait(HEARTBEAT_SECONDS):
+            if stop.wait(HEARTBEAT_SECONDS):
                 return
 
     thread = threads.start(beat, "heartbeat")
     try:
         yield
     finally:
-        over.set()
+        stop.set()
         if thread:
             thread.join()
 
 
 class _Waiter:
-    def __init__(self, what: str, patience: float | None) -> None:
-        self._what, self._patience = what, patience
-        self._start = self._last_sign = time.monotonic()
-        self._sign: object = None
-        self._warned = self.turned_away = False
+    """Paces the wait for one claim, reports on it, and decides when to give up."""
 
-    def exhausted(self) -> bool:
-        return time.monotonic() - self._start > (self._patience or 0)
+    def __init__(self, what: str, timeout: float | None) -> None:
+        self._what = what
+        self._timeout = timeout
+        self._start = time.monotonic()
+        self._heartbeat: object = None
+        self._heartbeat_time = self._start
+        self._warned = False
+        self.declined_to_wait = False
 
-    def sleep(self, holder: str, sign_of_life: object) -> bool:
-        """Wait a moment. False means that it is time to do the work without the claim."""
+    def sleep(self, holder: str, heartbeat: object) -> bool:
+        """Wait a moment and return True, or return False if it is time to go on without the claim.
+
+        `heartbeat` is any value that keeps changing while the holder is alive.
+        """
         parallel.check_cancelled()
-        if self._patience is None:
-            self.turned_away = True
+        if self._timeout is None:
+            self.declined_to_wait = True
             return False
         now = time.monotonic()
-        if self._sign is None:
+        if self._heartbeat is None:
             log.info(f"waiting for {holder}, which is building {self._what}")
-        if sign_of_life != self._sign:
-            self._sign, self._last_sign = sign_of_life, now
-        silence = now - self._last_sign
-        if (silence > SUSPECT_SECONDS or self.exhausted()) and not self._warned:
+        if heartbeat != self._heartbeat:
+            self._heartbeat = heartbeat
+            self._heartbeat_time = now
+        silence = now - self._heartbeat_time
+        if (silence > WARN_SECONDS or self._has_timed_out()) and not self._warned:
             self._warned = True
             log.warn(f"waiting for {holder}, which holds {self._what} but seems stuck. It will be built here instead.")
-        if silence > GIVE_UP_SECONDS or self.exhausted():
+        if silence > GIVE_UP_SECONDS or self._has_timed_out():
             return False
-        time.sleep(min(0.1, 0.005 + (now - self._start) / 20))
+        # The pause grows with the wait, from 5 ms to 100 ms, so that a short build is noticed soon after it ends.
+        waited = now - self._start
+        time.sleep(min(0.1, 0.005 + waited / 20))
         return True
+
+    def _has_timed_out(self) -> bool:
+        return time.monotonic() - self._start > (self._timeout or 0)

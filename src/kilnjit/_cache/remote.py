@@ -1,6 +1,7 @@
-"""The second tier, through fsspec: `<url>/<key>/<state of the headers>.kj2`, one file an entry.
+"""Reads and writes the remote tier of the cache, through fsspec.
 
-A file is a line with its checksum and signature, a line of JSON, the binary and the PTX.
+Each entry is one file, `<url>/<key>/<digest of its inputs>.kj2`. The file has a line with its checksum and signature,
+then a line of JSON, then the binary and the PTX.
 """
 
 from __future__ import annotations
@@ -22,46 +23,37 @@ from kilnjit._system import log, threads
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.settings import Settings
 
-SUFFIX = ".kj2"  # The format's version. A later format has another suffix, and so is never read.
+SUFFIX = ".kj2"  # This is the format's version. A later format has another suffix, and so is never read.
 DEFAULT_SECONDS = 10
-MAX_STATES, MAX_BYTES = 64, 1 << 30  # Only so many of a key's newest entries are tried.
+MAX_ENTRIES = 64  # Only this many of a key's newest entries are tried.
+MAX_BYTES = 1 << 30
+
+_SECRET_VARIABLE = "KEY|SECRET|TOKEN|PASS|CREDENTIAL"
+_USER_AND_PASSWORD = r"//([^/]*?):?([^:]*)@"  # This captures "me" and "pw" in "ftp://me:pw@host".
+_QUERY_VALUE = r"[?&][^=&]*=([^&]+)"  # This captures "abc" in "?token=abc".
+_LOGIN_OR_QUERY = r"(?<=//)[^ ]*@|\?\S+"  # This matches "me:pw@" and "?token=abc" in a URL.
+_MIN_SECRET_LENGTH = 4  # Shorter values would match ordinary parts of a message.
 
 T = TypeVar("T")
 
-_given_up: set[tuple[str, str]] = set()  # Each URL, with "read" or "write".
-
-
-def _listed(files: Any, root: str, name: str) -> list[dict[str, Any]]:
-    """The files in one folder. Where a bucket has no such folder, `ls` goes on to list all of its parent."""
-    if "prefix" in inspect.signature(getattr(files, "_find", files.find)).parameters:
-        return list(files.find(root, prefix=f"{name}/", detail=True).values())
-    return list(files.ls(f"{root}/{name}", detail=True))
+# Each pair is a URL and an access, "read" or "write", that has failed and that this process will not try again.
+_given_up: set[tuple[str, str]] = set()
 
 
 class Remote:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._url = settings, settings.get("KILNJIT_REMOTE")
+        self._settings = settings
+        self._url = settings.get("KILNJIT_REMOTE")
         self._secret = os.fsencode(settings.get("KILNJIT_REMOTE_KEY"))
         self._seconds = settings.number("KILNJIT_REMOTE_TIMEOUT") or DEFAULT_SECONDS
         self._read_only = settings.switch("KILNJIT_REMOTE_READONLY")
 
     def entries(self, key: Key) -> Iterator[Artifact]:
-        """The key's entries that are whole, and signed if they must be. Their headers are for the caller to check."""
-
-        def listing(files: Any, root: str) -> list[str]:
-            try:
-                found = _listed(files, root, key.name)
-            except FileNotFoundError:
-                return []
-            found.sort(
-                key=lambda item: str(item.get("LastModified") or item.get("updated") or item.get("mtime")), reverse=True
-            )
-            return [
-                item["name"] for item in found if item["name"].endswith(SUFFIX) and (item["size"] or 0) <= MAX_BYTES
-            ]
-
-        for name in (self._bounded("read", listing) or [])[:MAX_STATES]:
-            if (data := self._bounded("read", lambda files, _: files.cat_file(name))) is None:  # noqa: B023
+        """Yield the key's entries that are intact and, if need be, signed. The caller must check their inputs."""
+        paths = self._attempt("read", lambda filesystem, root: _entry_paths(filesystem, root, key)) or []
+        for path in paths[:MAX_ENTRIES]:
+            data = self._download(path)
+            if data is None:
                 return
             try:
                 yield self._unpack(key, data)
@@ -69,22 +61,27 @@ class Remote:
                 self._warn(f"has an entry for {key.label} that is refused: {error}")
 
     def offer(self, key: Key, artifact: Artifact) -> None:
-        def upload(files: Any, root: str) -> None:
+        """Upload an artifact, unless it is too large or the remote tier is read-only."""
+
+        def upload(filesystem: Any, root: str) -> None:
             path = f"{root}/{key.name}/{digest_of(artifact.inputs)}{SUFFIX}"
             # An object store shows a file only once it is whole. A folder needs a rename for that.
-            is_folder = getattr(files, "local_file", False)
+            is_folder = getattr(filesystem, "local_file", False)
             draft = f"{path}.{os.urandom(4).hex()}" if is_folder else path
-            if not getattr(files, "async_impl", False):
-                files.makedirs(f"{root}/{key.name}", exist_ok=True)
-            files.pipe_file(draft, self._pack(key, artifact))
+            if not getattr(filesystem, "async_impl", False):
+                filesystem.makedirs(f"{root}/{key.name}", exist_ok=True)
+            filesystem.pipe_file(draft, self._pack(key, artifact))
             if is_folder:
-                files.mv(draft, path)
+                filesystem.mv(draft, path)
 
         if not self._read_only and len(artifact.binary) <= MAX_BYTES // 2:
-            self._bounded("write", upload)
+            self._attempt("write", upload)
 
-    def _seals(self, key: Key, body: bytes) -> tuple[bytes, bytes]:
-        """Both cover the key, so that no entry can pass for another."""
+    def _download(self, path: str) -> bytes | None:
+        return self._attempt("read", lambda filesystem, _: filesystem.cat_file(path))
+
+    def _checksum_and_signature(self, key: Key, body: bytes) -> tuple[bytes, bytes]:
+        """Return the checksum and the signature of an entry. Both cover the key, so no entry can pass for another."""
         checksum = hashlib.sha256(key.name.encode() + body).hexdigest().encode()
         signature = hmac.new(self._secret, checksum, "sha256").hexdigest() if self._secret else "unsigned"
         return checksum, signature.encode()
@@ -97,67 +94,103 @@ class Remote:
             "inputs": artifact.inputs,
         }
         body = b"".join([json.dumps(head).encode(), b"\n", artifact.binary, artifact.ptx or b""])
-        return b" ".join(self._seals(key, body)) + b"\n" + body
+        return b" ".join(self._checksum_and_signature(key, body)) + b"\n" + body
 
     def _unpack(self, key: Key, data: bytes) -> Artifact:
-        seals, _, body = data.partition(b"\n")
-        (checksum, _, signature), expected = seals.partition(b" "), self._seals(key, body)
-        if checksum != expected[0]:
+        first_line, _, body = data.partition(b"\n")
+        checksum, _, signature = first_line.partition(b" ")
+        expected_checksum, expected_signature = self._checksum_and_signature(key, body)
+        if checksum != expected_checksum:
             raise ValueError("it fails its checksum")
-        if self._secret and not hmac.compare_digest(signature, expected[1]):
+        if self._secret and not hmac.compare_digest(signature, expected_signature):
             raise ValueError("it is not signed with KILNJIT_REMOTE_KEY")
-        line, _, rest = body.partition(b"\n")
-        head = json.loads(line)
-        state = {str(path): str(digest) for path, digest in dict(head["inputs"]).items()}
-        if not re.fullmatch(r"\.[a-z]+", head["suffix"]) or any("\0" in path or not path for path in state):
+        json_line, _, payload = body.partition(b"\n")
+        head = json.loads(json_line)
+        inputs = {str(path): str(state) for path, state in dict(head["inputs"]).items()}
+        has_bad_path = any("\0" in path or not path for path in inputs)
+        if not re.fullmatch(r"\.[a-z]+", head["suffix"]) or has_bad_path:
             raise ValueError("it has a name that no entry can have")
-        binary, ptx = rest[: head["size"]], rest[head["size"] :]
-        return Artifact(binary, head["suffix"], report_format.from_json(head["report"]), state, key.links, ptx or None)
+        binary = payload[: head["size"]]
+        ptx = payload[head["size"] :]
+        return Artifact(binary, head["suffix"], report_format.from_json(head["report"]), inputs, key.links, ptx or None)
 
-    def _bounded(self, purpose: str, work: Callable[[Any, str], T]) -> T | None:
-        """One failure, or one wait that runs out, ends that use of the remote for this process."""
-        if {(self._url, "read"), (self._url, purpose)} & _given_up:
+    def _attempt(self, access: str, work: Callable[[Any, str], T]) -> T | None:
+        """Call `work(filesystem, root)` with a time limit. Return None if it fails.
+
+        `access` is "read" or "write". After a failed write, this process stops writing to the remote tier. After a
+        failed read or any timeout, it stops using the remote tier altogether.
+        """
+        if (self._url, "read") in _given_up or (self._url, access) in _given_up:
             return None
         outcome: list[T | Exception] = []
 
         def run() -> None:
             try:
-                # A listing that was remembered would hide what other machines have added since.
-                outcome.append(work(*fsspec.core.url_to_fs(self._url.rstrip("/"), use_listings_cache=False)))
-            except Exception as error:  # Each filesystem has its own.
+                # A cached listing would hide what other machines have added since.
+                filesystem, root = fsspec.core.url_to_fs(self._url.rstrip("/"), use_listings_cache=False)
+                outcome.append(work(filesystem, root))
+            except Exception as error:  # Each filesystem raises its own kinds of error.
                 outcome.append(error)
 
         try:
             import fsspec
 
-            fsspec.get_filesystem_class(fsspec.utils.get_protocol(self._url))  # Its import is no part of the wait.
+            # This imports the filesystem's module now, so that the import does not count against the time limit.
+            fsspec.get_filesystem_class(fsspec.utils.get_protocol(self._url))
         except (ImportError, ValueError) as error:
-            outcome.append(
-                ImportError(f"{error}. It needs pip install 'kilnjit[remote]', and s3fs or gcsfs for a bucket")
-            )
+            advice = "It needs pip install 'kilnjit[remote]', and s3fs or gcsfs for a bucket"
+            outcome.append(ImportError(f"{error}. {advice}"))
         else:
-            if not (thread := threads.start(run, "remote")):
+            thread = threads.start(run, "remote")
+            if not thread:
                 return None  # Python is shutting down, and a wait without a thread would have no limit.
             thread.join(self._seconds)
         result = outcome[0] if outcome else TimeoutError(f"no answer within {self._seconds} s")
         if not isinstance(result, Exception):
             return result
-        _given_up.add((self._url, "read" if isinstance(result, TimeoutError) else purpose))
-        self._warn(
-            f"cannot be {'read' if purpose == 'read' else 'written'}, so this process goes on without that: {result}"
-        )
+        _given_up.add((self._url, "read" if isinstance(result, TimeoutError) else access))
+        verb = "read" if access == "read" else "written"
+        self._warn(f"cannot be {verb}, so this process goes on without that: {result}")
         return None
 
     def _warn(self, text: str) -> None:
         log.warn_once(("remote", self._url), self._without_secrets(f"the remote cache {self._url} {text.rstrip('.')}."))
 
     def _without_secrets(self, text: str) -> str:
-        named = [
-            value for name, value in self._settings.env.items() if re.search("KEY|SECRET|TOKEN|PASS|CREDENTIAL", name)
-        ]
-        in_url = [part for pair in re.findall(r"//([^/]*?):?([^:]*)@", self._url) for part in pair]
-        in_url += re.findall(r"[?&][^=&]*=([^&]+)", self._url)
-        text = re.sub(r"(?<=//)[^ ]*@|\?\S+", "", text)
-        for secret in sorted({*named, *in_url, *map(urllib.parse.unquote, in_url)}, key=len, reverse=True):
-            text = text.replace(secret, "***") if len(secret) > 3 else text
+        in_variables = [value for name, value in self._settings.env.items() if re.search(_SECRET_VARIABLE, name)]
+        in_url = re.findall(_QUERY_VALUE, self._url)
+        for user, password in re.findall(_USER_AND_PASSWORD, self._url):
+            in_url += [user, password]
+        secrets = {*in_variables, *in_url, *map(urllib.parse.unquote, in_url)}
+        text = re.sub(_LOGIN_OR_QUERY, "", text)
+        # The longest goes first, since one secret may contain another.
+        for secret in sorted(secrets, key=len, reverse=True):
+            if len(secret) >= _MIN_SECRET_LENGTH:
+                text = text.replace(secret, "***")
         return text
+
+
+def _entry_paths(filesystem: Any, root: str, key: Key) -> list[str]:
+    """Return the paths of the key's entries that are not too large, with the newest first."""
+    try:
+        files = _list_folder(filesystem, root, key.name)
+    except FileNotFoundError:
+        return []
+    files.sort(key=_modification_time, reverse=True)
+    return [file["name"] for file in files if file["name"].endswith(SUFFIX) and (file["size"] or 0) <= MAX_BYTES]
+
+
+def _list_folder(filesystem: Any, root: str, name: str) -> list[dict[str, Any]]:
+    """List the files in one folder, by prefix if the filesystem can.
+
+    If a bucket has no such folder, `ls` goes on to list the whole parent folder, which is slow.
+    """
+    find = getattr(filesystem, "_find", filesystem.find)
+    if "prefix" in inspect.signature(find).parameters:
+        return list(filesystem.find(root, prefix=f"{name}/", detail=True).values())
+    return list(filesystem.ls(f"{root}/{name}", detail=True))
+
+
+def _modification_time(file: dict[str, Any]) -> str:
+    """Return the time as text to sort by. S3, Google Cloud Storage and local folders each have a name for it."""
+    return str(file.get("LastModified") or file.get("updated") or file.get("mtime"))

@@ -1,4 +1,4 @@
-"""Which folders are read, which one is written, and which cannot be trusted."""
+"""Decides which cache roots are read, which one is written, and which folders cannot be trusted."""
 
 from __future__ import annotations
 
@@ -11,108 +11,137 @@ from kilnjit._system.settings import Settings
 
 
 class Roots:
+    """The cache roots under some settings. `read` lists all that are searched, and `first` is the one to write to."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.read = settings.cache_roots
-        self._chosen = bool(self.read)
-        self._problem = ""
-        if not self._chosen:
+        self._uses_default = not self.read
+        self._problem_with_default = ""
+        if self._uses_default:
             default = settings.default_cache_root
-            self._problem = why_untrusted(default) if default else "HOME is not set"
-            self.read = [default] if default and not self._problem else []
+            self._problem_with_default = why_untrusted(default) if default else "HOME is not set"
+            if default and not self._problem_with_default:
+                self.read = [default]
         self.first = self.read[0] if self.read else None
         self._written: str | None = None
-        self._decided = False
+        self._written_is_decided = False
 
     def written(self) -> str | None:
-        """The root for new entries, created if need be. If it is a fallback, that is read from now on too."""
-        if not self._decided:
-            self._decided = True
-            problem = self._problem if self.first is None else _prepare(self.first, private=not self._chosen)
+        """Return the root for new entries, and create it if need be. A fallback root is also read from then on."""
+        if not self._written_is_decided:
+            self._written_is_decided = True
+            if self.first is None:
+                problem = self._problem_with_default
+            else:
+                problem = _prepare(self.first, private=self._uses_default)
             self._written = self.fall_back(problem) if problem else self.first
         return self._written
 
+    def written_without_fallback(self) -> str | None:
+        """Return the written root, but never switch to a fallback. A cache hit uses this, so that it never warns."""
+        if self._written_is_decided or self.first is None:
+            return self._written
+        problem = _prepare(self.first, private=self._uses_default)
+        return None if problem else self.first
+
     def fallbacks(self) -> list[str]:
-        roots = [
-            f"{parent}/kilnjit-cache-{os.geteuid()}" for parent in self._settings.temp_folders if os.path.isdir(parent)
-        ]
+        parents = filter(os.path.isdir, self._settings.temp_folders)
+        roots = [f"{parent}/kilnjit-cache-{os.geteuid()}" for parent in parents]
         return [root for root in roots if not os.path.islink(root)]
 
     def fall_back(self, problem: str) -> str | None:
-        """Give up on the written root, for a private one among the temporary files."""
-        unused = (root for root in self.fallbacks() if root not in self.read)
-        self._written = next((root for root in unused if not _prepare(root, private=True)), None)
+        """Replace the written root with a private one in a temporary folder, and warn. Return None if there is none."""
+        self._written = self._prepare_next_fallback()
         outcome = f"Using {self._written} instead" if self._written else "Builds will not be kept"
         log.warn_once(
             ("root", self.first),
             f"the cache cannot be used: {problem}. {outcome}. Set KILNJIT_CACHE_DIR to a folder of your own.",
         )
-        self.read += [self._written] if self._written else []
+        if self._written:
+            self.read.append(self._written)
         return self._written
 
-    def quietly_written(self) -> str | None:
-        """Where a hit may leave a note. A hit never falls back, and so never warns."""
-        if self._decided or self.first is None:
-            return self._written
-        return None if _prepare(self.first, private=not self._chosen) else self.first
-
-
-def _prepare(root: str, private: bool) -> str:
-    """Create a root. Returns what is wrong with it, if anything."""
-    try:
-        if private:
-            if problem := why_untrusted(root):
-                return problem
-            os.makedirs(os.path.dirname(root), 0o700, exist_ok=True)
-        os.makedirs(root, 0o700 if private else 0o777, exist_ok=True)
-        if private and (problem := why_untrusted(root)):  # Someone else may have been quicker.
-            return problem
-        for name in (ENTRIES, HINTS, LOCKS, STAGING):
-            folder = os.path.join(root, name)
-            if not os.access(folder, os.W_OK | os.X_OK, effective_ids=True):
-                os.makedirs(folder, exist_ok=True)
-                if not os.access(folder, os.W_OK | os.X_OK, effective_ids=True):
-                    return f"{root} is read-only"
-    except OSError as error:
-        return f"{root}: {error.strerror}"
-    return ""
+    def _prepare_next_fallback(self) -> str | None:
+        for root in self.fallbacks():
+            if root not in self.read:
+                problem = _prepare(root, private=True)
+                if not problem:
+                    return root
+        return None
 
 
 def why_untrusted(root: str) -> str:
-    """The cache holds code that will be run, so a folder that kilnjit picked must be this user's alone."""
-    user = os.geteuid()
+    """Say how another user could change what is in a root, or return "" if none could.
+
+    The cache holds code that will be run, so a folder that kilnjit picks by itself must be this user's alone.
+    """
     for start in dict.fromkeys((root, os.path.realpath(root))):
         path = start
         while True:
-            try:
-                status = os.stat(path)
-            except OSError:
-                pass
-            else:
-                if status.st_uid not in ((user,) if path == start else (user, 0, _unmapped_owner(status))):
-                    return f"{path} belongs to another user"
-                # In a sticky folder such as /tmp, others cannot replace what is ours.
-                if _is_shared(status) and (path == start or not status.st_mode & stat.S_ISVTX):
-                    return f"other users can write to {path}"
+            if problem := _why_folder_untrusted(path, is_ancestor=path != start):
+                return problem
             if path == "/":
                 break
             path = os.path.dirname(path)
     return ""
 
 
-def _unmapped_owner(status: os.stat_result) -> int:
-    """In a user namespace, root's folders show as nobody's. Whoever owns `/` is as good as root."""
-    return os.stat("/").st_uid if status.st_uid else 0
+def _why_folder_untrusted(path: str, is_ancestor: bool) -> str:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ""
+    is_trusted_owner = status.st_uid == os.geteuid()
+    if is_ancestor and not is_trusted_owner:
+        # The superuser is trusted. In a user namespace its folders show as nobody's, so the owner of `/` counts too.
+        is_trusted_owner = status.st_uid == 0 or status.st_uid == os.stat("/").st_uid
+    if not is_trusted_owner:
+        return f"{path} belongs to another user"
+    # In a sticky folder such as /tmp, other users cannot replace this user's files.
+    is_sticky_ancestor = is_ancestor and status.st_mode & stat.S_ISVTX
+    if _others_can_write(status) and not is_sticky_ancestor:
+        return f"other users can write to {path}"
+    return ""
 
 
-def _is_shared(status: os.stat_result) -> bool:
-    if status.st_mode & stat.S_IWOTH or not status.st_mode & stat.S_IWGRP:
-        return bool(status.st_mode & stat.S_IWOTH)
+def _others_can_write(status: os.stat_result) -> bool:
+    if status.st_mode & stat.S_IWOTH:
+        return True
+    if not status.st_mode & stat.S_IWGRP:
+        return False
     import grp
     import pwd
 
-    try:  # Many systems give each user a group of their own, and a umask that lets it write.
+    # Many systems give each user a group of their own, and a umask that lets it write. Such a group is harmless.
+    try:
         group = grp.getgrgid(status.st_gid)
         return bool(group.gr_mem) or group.gr_name != pwd.getpwuid(os.geteuid()).pw_name
     except KeyError:
         return True
+
+
+def _prepare(root: str, private: bool) -> str:
+    """Create a root and its folders. Return why it cannot be used, or "" if it can."""
+    try:
+        if private:
+            if problem := why_untrusted(root):
+                return problem
+            os.makedirs(os.path.dirname(root), 0o700, exist_ok=True)
+        os.makedirs(root, 0o700 if private else 0o777, exist_ok=True)
+        # Another user may have created the folder since the first check.
+        if private and (problem := why_untrusted(root)):
+            return problem
+        for name in (ENTRIES, HINTS, LOCKS, STAGING):
+            folder = os.path.join(root, name)
+            if not _is_writable(folder):
+                os.makedirs(folder, exist_ok=True)
+                if not _is_writable(folder):
+                    return f"{root} is read-only"
+    except OSError as error:
+        return f"{root}: {error.strerror}"
+    return ""
+
+
+def _is_writable(folder: str) -> bool:
+    return os.access(folder, os.W_OK | os.X_OK, effective_ids=True)

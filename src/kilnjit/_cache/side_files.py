@@ -1,12 +1,13 @@
-"""Files that are kept for people and their tools: dumps, and the text of inline sources.
+"""Stores the files that are kept for people and their tools: dumps, and the text of inline sources.
 
-They lie beside the entries, since an entry never changes and may be read-only.
+These files are kept outside the cache entries, since an entry never changes and may be read-only.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import stat
 
 from kilnjit import _core
 from kilnjit._cache import ledger
@@ -18,17 +19,23 @@ from kilnjit._system.settings import Settings
 
 
 def file_with_content(settings: Settings, label: str, name: str, data: bytes) -> str:
-    """The path of a file with this content: in the cache, or else in memory for as long as this process lives."""
-    if Roots(settings).quietly_written() and (path := store(settings, DUMPS, label, digest(data), name, data)):
-        os.chmod(path, os.stat(path).st_mode | 0o100 * name.endswith(".out"))
-        return path
-    with open(descriptor := _core.memory_file("kilnjit"), "wb", closefd=False) as file:
+    """Return the path of a file with this content. If the cache cannot hold it, it lives in this process's memory."""
+    if Roots(settings).written_without_fallback():
+        path = store(settings, DUMPS, label, digest(data), name, data)
+        if path:
+            mode = os.stat(path).st_mode
+            if name.endswith(".out"):
+                mode |= stat.S_IXUSR
+            os.chmod(path, mode)
+            return path
+    descriptor = _core.memory_file("kilnjit")
+    with open(descriptor, "wb", closefd=False) as file:
         file.write(data)
     return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
 def store(settings: Settings, kind: str, label: str, identity: str, name: str, data: bytes) -> str | None:
-    """The path of a file with this content, or None if it cannot be written."""
+    """Store the data as `<root>/<kind>/<label>-<identity>/<name>`. Return that path, or None if it is unwritable."""
     if not (root := Roots(settings).written()):
         return None
     path = f"{root}/{kind}/{label}-{identity}/{name}"

@@ -1,4 +1,4 @@
-"""Finds, claims and publishes entries: `<root>/entries/<source name>/<key>/<state of the headers>/`."""
+"""Finds, claims and publishes cache entries, which are at `<root>/entries/<source name>/<key>/<digest of inputs>/`."""
 
 import contextlib
 import errno
@@ -19,22 +19,27 @@ from kilnjit._system import file_state, log
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.settings import Settings
 
+_UNSAFE_IN_FOLDER_NAME = r"[^A-Za-z0-9_.+-]|^\."  # This matches an unusual character, or a leading dot.
+_MAX_FAMILY_LENGTH = 64
+_MAX_FOLDER_SUFFIX = 9  # entries.FOLDER_NAME allows one digit.
+
 # This says what was wrong with each entry that this process has discarded, until that entry is built again.
 _damage_by_key: dict[str, str] = {}
 
 
 class Key(NamedTuple):
     label: str
-    family: str  # Groups one source's keys, for people and for `why`.
-    name: str  # A digest of what is asked for, then one of all the facts.
+    family: str  # This folder name groups the keys of one source, for people and for `kilnjit cache why`.
+    name: str  # This is a digest of the request, a hyphen, and a digest of all the facts.
     facts: dict[str, str]
     links: dict[str, str]
 
 
 def make_key(recipe: Recipe, identity: Mapping[str, str], links: Mapping[str, str]) -> Key:
     facts = {**recipe.facts(), **identity, "cache format": str(entries.FORMAT)}
-    family = re.sub(r"[^A-Za-z0-9_.+-]|^\.", "_", recipe.sources[0].name)[-64:]
-    return Key(recipe.label, family, f"{request_digest(recipe)}-{digest_of(facts)}", facts, {**recipe.links, **links})
+    family = re.sub(_UNSAFE_IN_FOLDER_NAME, "_", recipe.sources[0].name)[-_MAX_FAMILY_LENGTH:]
+    name = f"{request_digest(recipe)}-{digest_of(facts)}"
+    return Key(recipe.label, family, name, facts, {**recipe.links, **links})
 
 
 class Store:
@@ -43,19 +48,23 @@ class Store:
         self.roots = Roots(settings)
 
     def entry_folders(self, key: Key) -> Iterator[str]:
-        """The folders of a key's entries: root by root, and the last used first."""
+        """Yield the folders of a key's entries, root by root. Within a root, the most recently used comes first."""
         for root in self.roots.read:
-            folders = list_folder(f"{root}/{ENTRIES}/{key.family}/{key.name}", entries.NAME)
-            yield from sorted(folders, key=last_used, reverse=True) if len(folders) > 1 else folders
+            folders = list_folder(f"{root}/{ENTRIES}/{key.family}/{key.name}", entries.FOLDER_NAME)
+            if len(folders) > 1:  # Sorting a single folder would cost a needless stat.
+                folders.sort(key=last_used, reverse=True)
+            yield from folders
 
     def related_keys(self, key: Key) -> list[str]:
-        """The keys under which the same thing has been asked for, with other sources or options."""
-        pattern = f"(?={key.name.partition('-')[0]}){KEY_NAME}"
+        """Return the folders of the keys that have the same request, whatever their source text and options."""
+        request = key.name.partition("-")[0]
+        pattern = f"(?={request}){KEY_NAME}"  # This matches a key's name that starts with `request`.
         return [path for root in self.roots.read for path in list_folder(f"{root}/{ENTRIES}/{key.family}", pattern)]
 
     def find(self, key: Key) -> Artifact | None:
+        """Return the artifact of an entry whose inputs are unchanged. Any damaged entry on the way is discarded."""
         for folder in self.entry_folders(key):
-            identity = file_state.stamps([folder])[:16]
+            identity = _identity(folder)
             try:
                 manifest = entries.read_manifest(folder)
                 if self.first_change(folder, manifest.inputs, key.links) is None:
@@ -64,22 +73,24 @@ class Store:
                         os.utime(folder)
                     return artifact
             except entries.DamagedError as damage:
-                if file_state.stamps([folder])[:16] == identity and any(identity):  # Else it was evicted meanwhile.
+                # If the folder is gone or is another one now, the entry was evicted while it was being read.
+                if identity and _identity(folder) == identity:
                     self.discard(folder, str(damage))
             except (entries.OtherFormatError, OSError):
                 continue
         return None
 
     def first_change(self, folder: str, state: Mapping[str, str], links: Mapping[str, str]) -> str | None:
-        name = self._stamps_note(folder, links)
-        seen = next(hints.read(self.roots, name), b"")
-        changed, fresh = file_state.first_change(state, links, seen)
-        if fresh != seen:
-            hints.write(self.roots, name, fresh)
+        """Return the first of an entry's inputs that has changed, and keep the hint with their stamps up to date."""
+        name = self._stamps_hint_name(folder, links)
+        old_stamps = next(hints.read(self.roots, name), b"")
+        changed, new_stamps = file_state.first_change(state, links, old_stamps)
+        if new_stamps != old_stamps:
+            hints.write(self.roots, name, new_stamps)
         return changed
 
-    def _stamps_note(self, folder: str, links: Mapping[str, str]) -> str:
-        """Stamps hold for one machine and one place, so they are kept beside the entry and not in it."""
+    def _stamps_hint_name(self, folder: str, links: Mapping[str, str]) -> str:
+        """Name the hint for an entry's stamps. They hold for one machine and place, so they cannot be in the entry."""
         return f"{stamps_prefix(folder)}-{digest_of([os.uname().nodename, links])}"
 
     def discard(self, folder: str, damage: str) -> None:
@@ -87,64 +98,80 @@ class Store:
 
         key_name = os.path.basename(os.path.dirname(folder))
         _damage_by_key[key_name] = damage
-        root = self.roots.quietly_written()
-        if not (root and folder.startswith(f"{root}/{ENTRIES}/") and eviction.remove_entry(root, folder)):
-            log.warn_once(folder, f"the cache entry {folder} is damaged ({damage}), and is passed over.")
-        else:
+        root = self.roots.written_without_fallback()
+        if root and folder.startswith(f"{root}/{ENTRIES}/") and eviction.remove_entry(root, folder):
             log.warn(f"the cache entry {folder} is damaged ({damage}), and is built again.")
+        else:
+            log.warn_once(folder, f"the cache entry {folder} is damaged ({damage}), and is passed over.")
 
     def damage(self, key: Key) -> str | None:
         """Say what was wrong with the key's entry, if it has been discarded."""
         return _damage_by_key.get(key.name)
 
     def claim_if_free(self, name: str) -> contextlib.AbstractContextManager[bool]:
-        """Gives False at once if another has it."""
+        """Claim a name without waiting. The context yields False if another thread or process has the claim."""
         from kilnjit._cache import locks
 
-        root = self.roots.quietly_written()
-        return locks.claim(f"{root}/{LOCKS}/{name}", "", None) if root else contextlib.nullcontext(True)
+        root = self.roots.written_without_fallback()
+        if not root:
+            return contextlib.nullcontext(True)
+        return locks.claim(f"{root}/{LOCKS}/{name}", what="", timeout=None)
 
     def claim(self, name: str, what: str) -> contextlib.AbstractContextManager[object]:
+        """Claim a name, and wait for it if need be. `what` describes the work in messages about the wait."""
         from kilnjit._cache import locks
 
         root = self.roots.written()
-        return locks.claim(f"{root}/{LOCKS}/{name}", what, self.settings.timeout) if root else contextlib.nullcontext()
+        if not root:
+            return contextlib.nullcontext()
+        return locks.claim(f"{root}/{LOCKS}/{name}", what, self.settings.timeout)
 
     def publish(self, key: Key, artifact: Artifact, stamps: bytes, reason: str, seconds: float) -> Artifact:
-        """Store a build, and return it with its path. The build is good even if it cannot be stored."""
+        """Store an artifact, and return it with its path. If it cannot be stored, return it as it is."""
         from kilnjit._cache import eviction
 
         _damage_by_key.pop(key.name, None)
-        report = report_format.to_json(artifact.report)
         manifest = entries.Manifest(
-            key.label, reason, time.time(), seconds, key.facts, {}, key.links, report, artifact.inputs
+            label=key.label,
+            reason=reason,
+            built=time.time(),
+            seconds=seconds,
+            facts=key.facts,
+            files={},  # entries.write fills this in.
+            links=key.links,
+            report=report_format.to_json(artifact.report),
+            inputs=artifact.inputs,
         )
-        root, retried = self.roots.written(), False
+        root = self.roots.written()
+        retried = False
         while root:
             try:
-                folder = self._place(root, key, artifact, manifest)
+                folder = self._write_entry(root, key, artifact, manifest)
             except OSError as error:
-                if error.errno in (errno.ENOENT, errno.ESTALE) and not retried:  # The cache was deleted under us.
-                    self.roots, retried = Roots(self.settings), True
+                if error.errno in (errno.ENOENT, errno.ESTALE) and not retried:
+                    # The cache was deleted meanwhile, so it is created again.
+                    retried = True
+                    self.roots = Roots(self.settings)
                     root = self.roots.written()
                 else:
                     root = self.roots.fall_back(f"{root}: {error.strerror}")
                 continue
-            hints.write(self.roots, self._stamps_note(folder, key.links), stamps)
-            eviction.enforce(root, self.settings, spare=folder)
+            hints.write(self.roots, self._stamps_hint_name(folder, key.links), stamps)
+            eviction.enforce_limits(root, self.settings, spare=folder)
             return artifact._replace(path=f"{folder}/{entries.binary_name(artifact)}")
         return artifact
 
-    def _place(self, root: str, key: Key, artifact: Artifact, manifest: entries.Manifest) -> str:
+    def _write_entry(self, root: str, key: Key, artifact: Artifact, manifest: entries.Manifest) -> str:
+        """Write the entry as a draft, rename it into place, and return its folder."""
         from kilnjit._cache import ledger
         from kilnjit._system import scratch
 
-        parent = f"{root}/{ENTRIES}/{key.family}/{key.name}"
-        state = digest_of(artifact.inputs)[:16]
+        first_choice = f"{root}/{ENTRIES}/{key.family}/{key.name}/{digest_of(artifact.inputs)[:16]}"
+        alternatives = [f"{first_choice}-{number}" for number in range(1, _MAX_FOLDER_SUFFIX + 1)]
         draft = scratch.create([f"{root}/{STAGING}"], 0o777)
         try:
-            written = entries.write(draft, artifact, manifest)
-            for folder in (f"{parent}/{state}", *(f"{parent}/{state}-{number}" for number in range(1, 10))):
+            size, files = entries.write(draft, artifact, manifest)
+            for folder in (first_choice, *alternatives):
                 try:
                     _move_in(draft, folder)
                 except OSError as error:
@@ -153,14 +180,14 @@ class Store:
                     if not _is_unusable(folder):
                         break  # Another process won the race. This one goes on with its own copy in memory.
                 else:
-                    ledger.add(root, *written)
+                    ledger.add(root, size, files)
                     break
         finally:
             scratch.remove(draft)
         return folder
 
     def read_ptx(self, artifact: Artifact) -> bytes | None:
-        """None if the entry has none any more."""
+        """Return the artifact's PTX. The result is empty if its entry never had any, and None if it cannot be read."""
         if artifact.ptx or not artifact.path:
             return artifact.ptx
         folder = os.path.dirname(artifact.path)
@@ -175,45 +202,55 @@ class Store:
         return None
 
     def cached_probe(self, question: object, probe: Callable[[], tuple[Any, Sequence[str]]]) -> Any:
-        """What `probe` answers, remembered until one of the files that it lists changes."""
+        """Return the answer of `probe`, which is kept in a hint until one of the files that it lists changes."""
         name = f"probe-{digest_of([entries.FORMAT, question])}"
-        if (answer := self.read_hint(name, {})) is None:
-            with self.claim(name, "a description of the compiler"):
-                if (answer := self.read_hint(name, {})) is None:
-                    answer, paths = probe()
-                    stamps = file_state.trusted(file_state.stamps(dict.fromkeys(paths)))
-                    self.write_hint(name, answer, {path: file_state.digest_file(path) for path in paths}, stamps)
-                    answer = json.loads(json.dumps(answer))  # As a later process will see it.
-        return answer
+        if (answer := self.read_hint(name, {})) is not None:
+            return answer
+        with self.claim(name, "a description of the compiler"):
+            if (answer := self.read_hint(name, {})) is not None:
+                return answer
+            answer, paths = probe()
+            stamps = file_state.trusted(file_state.stamps(dict.fromkeys(paths)))
+            state = {path: file_state.digest_file(path) for path in paths}
+            self.write_hint(name, answer, state, stamps)
+            # The round trip gives this process the same types that a later one will read from the hint.
+            return json.loads(json.dumps(answer))
 
     def write_hint(self, name: str, answer: object, state: Mapping[str, str], stamps: bytes = b"") -> None:
-        """Leave a note that holds for as long as some files are in this state."""
+        """Store an answer in a hint that is valid for as long as the files in `state` stay as they are."""
         hints.write(self.roots, name, json.dumps([answer, state, stamps.hex()]).encode())
 
     def read_hint(self, name: str, links: Mapping[str, str]) -> Any:
-        """The answer in such a note, or None."""
-        for note in hints.read(self.roots, name):
-            answer, state, seen = json.loads(note)
-            changed, fresh = file_state.first_change(state, links, bytes.fromhex(seen))
+        """Return the answer that `write_hint` stored, or None if there is no such hint or its files have changed."""
+        for hint in hints.read(self.roots, name):
+            answer, state, old_stamps_hex = json.loads(hint)
+            changed, new_stamps = file_state.first_change(state, links, bytes.fromhex(old_stamps_hex))
             if changed is None:
-                if fresh.hex() != seen:
-                    self.write_hint(name, answer, state, fresh)
+                if new_stamps.hex() != old_stamps_hex:
+                    self.write_hint(name, answer, state, new_stamps)
                 return answer
         return None
 
 
+def _identity(folder: str) -> bytes:
+    """Return the folder's device and inode. The result is empty if the folder is gone."""
+    return file_state.identities([folder], {})[0]
+
+
 def _move_in(draft: str, folder: str) -> None:
-    for attempts_left in (2, 1, 0):  # Eviction removes empty parents, perhaps between these two steps.
+    # Eviction removes empty parent folders, and may do so between the makedirs and the rename.
+    for attempts_left in (2, 1, 0):
         try:
             os.makedirs(os.path.dirname(folder), exist_ok=True)
-            return os.rename(draft, folder)
+            os.rename(draft, folder)
+            return
         except FileNotFoundError:
             if not attempts_left:
                 raise
 
 
 def _is_unusable(folder: str) -> bool:
-    """Whether what is in the way is of another format, or damaged and could not be removed."""
+    """Say whether an existing entry has another format, or is damaged and could not be removed."""
     try:
         entries.read_artifact(folder, entries.read_manifest(folder), {})
     except (entries.OtherFormatError, entries.DamagedError, NotADirectoryError):

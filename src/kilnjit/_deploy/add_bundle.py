@@ -1,4 +1,4 @@
-"""`add_bundle`."""
+"""Lets a program add a bundle to those that this process takes binaries from."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from kilnjit._system.paths import StrPath, absolute_path
 
 def add_bundle(path: StrPath) -> None:
     """Serve from this bundle too, as if KILNJIT_BUNDLE had it. A package calls this for the bundle in its wheel."""
-    if (path := absolute_path("the bundle", path)) not in settings.added_bundles:
-        next(open_all([path]))  # A bad one is refused here, not at some later call.
+    path = absolute_path("the bundle", path)
+    if path not in settings.added_bundles:
+        next(open_all([path]))  # Opening the bundle reports a bad one now, and not at some later call.
         settings.added_bundles.append(path)

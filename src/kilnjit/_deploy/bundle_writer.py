@@ -1,4 +1,4 @@
-"""Writes a bundle. The same binaries always give the same bytes: it holds no time, command or log."""
+"""Writes a bundle. The same binaries always give the same bytes, because a bundle holds no time, command or log."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from kilnjit._formats import report as report_format
 from kilnjit._formats.bundle import BundleEntry
 from kilnjit._formats.choice import Choice
 from kilnjit._recipe import relocation
+from kilnjit._recipe.artifact import Artifact
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._system import file_state, scratch
 from kilnjit._system.hashing import digest
@@ -33,53 +34,66 @@ def write(path: str, recipes: Iterable[Recipe], tuned: Iterable[Choice], setting
                     if name not in written:
                         written.add(name)
                         archive.writestr(zipfile.ZipInfo(name), data)
-            bundle_reader.Bundle(draft)  # One that is past the limits is refused now, not in production.
+            # Opening the bundle reports one that is past the size limits now, and not in production.
+            bundle_reader.Bundle(draft)
     except OSError as error:
         raise LoadError(f"{path} cannot be written: {error.strerror}.") from None
 
 
-def _text(value: object) -> bytes:
-    return json.dumps(value, sort_keys=True).encode()
-
-
 def _members(recipes: Iterable[Recipe], tuned: Iterable[Choice], settings: Settings) -> Iterator[tuple[str, bytes]]:
-    yield bundle.HEAD, _text({"format": bundle.FORMAT})
+    """Yield the name and content of each member, in a fixed order. A shared blob is yielded more than once."""
+    yield bundle.HEAD, _json_bytes({"format": bundle.FORMAT})
     for recipe in sorted(recipes, key=lambda recipe: (bundle.folder_of(recipe), recipe.target, recipe.roots)):
-        artifact = obtain_unconditionally(recipe, settings)
-        if artifact.why_uncacheable:
-            raise LoadError(f"{recipe.label} cannot be bundled, since {artifact.why_uncacheable}.")
-        identity = lookup.key_as_built(recipe, Store(settings)).toolchain.identity
-        own = bundle_inputs.user_headers(recipe, artifact, settings)
-        read = {path: state for path, state in artifact.inputs.items() if file_state.is_content(state)}
-        system = {
-            path: state
-            for path, state in read.items()
-            if not relocation.is_user_file(path, recipe, settings.header_path)
-        }
-        tools = {name: fact for name, fact in identity.items() if name.endswith(("compiler", "kilnjit"))}
-        surroundings = {
-            "toolchain": tools,
-            "inputs": system,
-            "sought": bundle_inputs.sought_names(artifact),
-            "flags in variables": bundle_inputs.flags_in_variables(settings),
-        }
-        blobs = artifact.binary, _text(own), _text(surroundings)
-        binary_digest, headers_digest, system_digest = map(digest, blobs)
-        stored = BundleEntry(
-            label=recipe.label,
-            facts=bundle.facts_of(recipe),
-            target=list(recipe.target),
-            machine=identity["machine"],
-            processor=identity.get("processor", ""),
-            run_paths=list(recipe.run_paths),
-            suffix=artifact.suffix,
-            report=report_format.to_json(artifact.report._replace(command=(), log="")),
-            binary=binary_digest,
-            headers=headers_digest,
-            system=system_digest,
-        )
-        entry = _text(stored._asdict())
-        yield from ((f"blobs/{digest(blob)}", blob) for blob in blobs)
-        yield f"{bundle.folder_of(recipe)}/{digest(entry)}.json", entry
-    for _, choice in sorted({choice.key + choice.headers: choice for choice in tuned}.items()):  # The last of each.
-        yield f"choices/{choice.key}/{choice.headers}.json", _text(choice_format.to_json(choice))
+        yield from _members_for_recipe(recipe, settings)
+    # A later choice replaces an earlier one that has the same key and headers.
+    latest_choices = {choice.key + choice.headers: choice for choice in tuned}
+    for _, choice in sorted(latest_choices.items()):
+        yield f"choices/{choice.key}/{choice.headers}.json", _json_bytes(choice_format.to_json(choice))
+
+
+def _members_for_recipe(recipe: Recipe, settings: Settings) -> Iterator[tuple[str, bytes]]:
+    artifact = obtain_unconditionally(recipe, settings)
+    if artifact.why_uncacheable:
+        raise LoadError(f"{recipe.label} cannot be bundled, since {artifact.why_uncacheable}.")
+    identity = lookup.key_as_built(recipe, Store(settings)).toolchain.identity
+    headers = _json_bytes(bundle_inputs.user_headers(recipe, artifact, settings))
+    system = _json_bytes(_describe_system(recipe, artifact, identity, settings))
+    entry = BundleEntry(
+        label=recipe.label,
+        facts=bundle.facts_of(recipe),
+        target=list(recipe.target),
+        machine=identity["machine"],
+        processor=identity.get("processor", ""),
+        run_paths=list(recipe.run_paths),
+        suffix=artifact.suffix,
+        report=report_format.to_json(artifact.report._replace(command=(), log="")),
+        binary=digest(artifact.binary),
+        headers=digest(headers),
+        system=digest(system),
+    )
+    entry_json = _json_bytes(entry._asdict())
+    yield f"blobs/{entry.binary}", artifact.binary
+    yield f"blobs/{entry.headers}", headers
+    yield f"blobs/{entry.system}", system
+    yield f"{bundle.folder_of(recipe)}/{digest(entry_json)}.json", entry_json
+
+
+def _describe_system(
+    recipe: Recipe, artifact: Artifact, identity: dict[str, str], settings: Settings
+) -> dict[str, object]:
+    """Return an entry's `system` blob: the toolchain, the system's headers and the environment of the build."""
+    system_files = {
+        path: state
+        for path, state in artifact.inputs.items()
+        if file_state.is_content(state) and not relocation.is_user_file(path, recipe, settings.header_path)
+    }
+    return {
+        "toolchain": {name: fact for name, fact in identity.items() if name.endswith(("compiler", "kilnjit"))},
+        "inputs": system_files,
+        "sought": bundle_inputs.sought_names(artifact),
+        "flags in variables": bundle_inputs.flags_in_variables(settings),
+    }
+
+
+def _json_bytes(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True).encode()

@@ -1,11 +1,11 @@
-"""`prebuild`: builds all that a record lists, with no device."""
+"""Builds everything that a record lists ahead of time. This needs no device."""
 
 from __future__ import annotations
 
 import functools
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
@@ -16,16 +16,16 @@ from kilnjit._cache import choices
 from kilnjit._deploy import bundle_writer, record_reader
 from kilnjit._formats.choice import Choice
 from kilnjit._recipe.recipe import Recipe
-from kilnjit._system import settings as environment
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit._system.settings import Settings
+from kilnjit._system.settings import read as read_settings
 from kilnjit.errors import ArgumentError, Error, LoadError
 
 
 @dataclass(frozen=True)
 class Prebuilt:
     built: int
-    cached: int  # Found, or built meanwhile by another process.
+    cached: int  # These were in the cache already, or another process built them meanwhile.
     choices: int
     seconds: float
 
@@ -38,37 +38,24 @@ def prebuild(
     executor: Executor | None = None,
     bundle: StrPath | None = None,
 ) -> Prebuilt:
-    """Build into the cache what one or more records list, as `precompile` does, and write a bundle of it if asked.
+    """Build everything that one or more records list into the cache, and write it to `bundle` if that is given.
 
-    Each `arch` is built for in place of the recorded target. Ranks that call this together share the work.
+    If `arch` is given, each of its targets replaces the recorded one. `jobs` and `executor` are as for `precompile`.
+    Ranks that call this together share the work.
     """
-    start, settings = time.monotonic(), environment.read()
-    # This is what compiles are for, and what it builds is no part of a run.
-    settings = settings.without("KILNJIT_COMPILE", "KILNJIT_BUNDLE", "KILNJIT_RECORD")
-    paths = [
-        absolute_path("a record", path) for path in ([record] if isinstance(record, str | os.PathLike) else record)
-    ]
+    start = time.monotonic()
+    # A prebuild exists to compile, so the compile policy and bundles do not apply. It is not a run to record either.
+    settings = read_settings().without("KILNJIT_COMPILE", "KILNJIT_BUNDLE", "KILNJIT_RECORD")
+    records = [record] if isinstance(record, str | os.PathLike) else record
+    paths = [absolute_path("a record", path) for path in records]
     output = None if bundle is None else absolute_path("the bundle", bundle)
     if output and (os.path.isdir(output) or os.path.realpath(output) in map(os.path.realpath, paths)):
         raise ArgumentError(f"the bundle cannot be written to {output}, which is a folder or the record.")
-    arches = [str(name) for name in ([arch] if isinstance(arch, str | int) else arch)]
-    recipes: dict[Recipe, None] = {}
-    tuned: list[Choice] = []
-    work: list[scheduler.Job] = []
-    for path in paths:
-        items, found = record_reader.read(path)
-        tuned += found
-        for item in items:
-            try:
-                recipe = record_reader.recipe_of(item, path, settings)
-            except Error as error:
-                work.append(scheduler.Job(item.recipe.to_recipe().label, functools.partial(_raise, error)))
-            else:
-                recipes |= dict.fromkeys(_for_each_target(recipe, arches))
-    work += (
-        scheduler.Job(recipe.label, functools.partial(_is_cached, recipe, settings), recipe, settings)
-        for recipe in recipes
-    )
+    arches = [str(arch)] if isinstance(arch, str | int) else [str(name) for name in arch]
+
+    recipes, tuned, work = _read_records(paths, arches, settings)
+    for recipe in recipes:
+        work.append(scheduler.Job(recipe.label, functools.partial(_obtain, recipe, settings), recipe, settings))
     if output and not work:
         raise LoadError(f"there is nothing to bundle in {', '.join(paths)}. Run the program with KILNJIT_RECORD set.")
     for choice in tuned:
@@ -76,20 +63,48 @@ def prebuild(
     outcomes = scheduler.run(work, jobs, executor)
     if output:
         bundle_writer.write(output, recipes, tuned, settings)
-    built = sum(fresh or not cached for cached, fresh in outcomes)
-    return Prebuilt(built, len(outcomes) - built, len(tuned), time.monotonic() - start)
+    # What a batch has built is in the cache by the time its own job looks, but still counts as built.
+    built = sum(built_in_batch or not was_cached for was_cached, built_in_batch in outcomes)
+    return Prebuilt(built=built, cached=len(outcomes) - built, choices=len(tuned), seconds=time.monotonic() - start)
+
+
+def _read_records(
+    paths: Sequence[str], arches: Sequence[str], settings: Settings
+) -> tuple[list[Recipe], list[Choice], list[scheduler.Job]]:
+    """Return the distinct recipes, the tuning choices, and a failing job for each recipe that cannot be restored.
+
+    The failing jobs let the other recipes be built, and have all the failures reported together.
+    """
+    recipes: list[Recipe] = []
+    tuned: list[Choice] = []
+    failing_jobs = []
+    for path in paths:
+        builds, recorded_choices = record_reader.read(path)
+        tuned += recorded_choices
+        for build in builds:
+            try:
+                recipe = record_reader.recipe_of(build, path, settings)
+            except Error as error:
+                failing_jobs.append(scheduler.Job(build.recipe.to_recipe().label, functools.partial(_raise, error)))
+            else:
+                recipes += _for_each_target(recipe, arches)
+    return list(dict.fromkeys(recipes)), tuned, failing_jobs
 
 
 def _raise(error: Error) -> None:
     raise error
 
 
-def _is_cached(recipe: Recipe, settings: Settings) -> bool:
+def _obtain(recipe: Recipe, settings: Settings) -> bool:
+    """Obtain the recipe's artifact, and say whether it was in the cache already."""
     return obtain_unconditionally(recipe, settings).cached
 
 
-def _for_each_target(recipe: Recipe, arches: Sequence[str]) -> Iterator[Recipe]:
-    """CUDA's targets apply to CUDA source, and Ascend's to Ascend's."""
-    parsed = (_backends.parse_target(arch, "arch") for arch in arches)
-    chosen = [target for backend, target in parsed if backend.name == recipe.backend and recipe.target]
-    return (recipe._replace(target=target) for target in chosen or [recipe.target])
+def _for_each_target(recipe: Recipe, arches: Sequence[str]) -> list[Recipe]:
+    """Return a copy of the recipe for each of `arches` that belongs to its back end, or else the recipe as it is."""
+    copies = []
+    for arch in arches:
+        backend, target = _backends.parse_target(arch, "arch")
+        if backend.name == recipe.backend and recipe.target:
+            copies.append(recipe._replace(target=target))
+    return copies or [recipe]

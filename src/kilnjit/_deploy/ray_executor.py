@@ -1,4 +1,4 @@
-"""A Ray cluster as an Executor."""
+"""Wraps a Ray cluster as a `concurrent.futures.Executor`, so that builds can be sent to it."""
 
 from __future__ import annotations
 
@@ -20,18 +20,24 @@ class RayExecutor(Executor):
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise ToolchainError(f"no Ray cluster answers at {address}: {error}") from None
         self._ray = ray
-        self._max_workers = max(1, int(ray.cluster_resources().get("CPU", 1)))  # As the standard pools name it.
-        self._run = ray.remote(max_retries=0)(_run)  # The dispatcher tries again itself.
+        # The scheduler reads `_max_workers`, which is the standard library's name for the size of a pool.
+        self._max_workers = max(1, int(ray.cluster_resources().get("CPU", 1)))
+        self._run = ray.remote(max_retries=0)(_run)  # Ray need not retry, since `distributed.Dispatcher` does.
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         task = self._run.remote(function, *args, **kwargs)
         future: Future[Any] = task.future()
-        # Cancelling the future alone would leave the task, and its compiler, running.
-        future.add_done_callback(lambda done: self._ray.cancel(task) if done.cancelled() else None)
+
+        def cancel_task(done: Future[Any]) -> None:
+            # Cancelling the future alone would leave the task, and its compiler, running.
+            if done.cancelled():
+                self._ray.cancel(task)
+
+        future.add_done_callback(cancel_task)
         return future
 
     def share(self, value: object) -> object:
-        """Ray sends what this stands for to each node once."""
+        """Store a value in the cluster and return a reference to it. Ray sends the value to each node only once."""
         return self._ray.put(value)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

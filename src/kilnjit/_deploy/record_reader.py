@@ -1,4 +1,7 @@
-"""A record: one line of JSON for each recipe that a run used, and for each tuning choice. It holds no array data."""
+"""Reads a record, and turns its lines back into recipes for this machine.
+
+A record has one line of JSON for each recipe that a run used, and for each tuning choice. It holds no array data.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import codecs
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from kilnjit._build.record_writer import _writers
 from kilnjit._cache import side_files
@@ -24,13 +27,15 @@ from kilnjit._system.settings import Settings
 from kilnjit.errors import LoadError
 
 MAX_BYTES = 1 << 30
+_FILE_NAME = r"(?!\.\.?$)[^/\0]+"  # This matches one component of a path, other than "." and "..".
 
 
 os.register_at_fork(after_in_child=_writers.clear)
 
 
 def read(path: str) -> tuple[list[RecordedBuild], list[Choice]]:
-    found: dict[RecordedBuild | Choice, None] = {}
+    """Return the builds and the tuning choices in a record, each without duplicates."""
+    items = []
     for number, line in _lines(path):
         try:
             data = json.loads(line)
@@ -40,24 +45,42 @@ def read(path: str) -> tuple[list[RecordedBuild], list[Choice]]:
                 continue
             data = None
         try:
-            if not isinstance(data, dict) or "format" not in data:
-                raise ValueError("this is no line of a record")
-            if data["format"] != FORMAT:
-                raise ValueError(
-                    f"it has record format {data['format']!r}, but this kilnjit reads {FORMAT}. Upgrade it"
-                )
-            if "choice" in data:
-                found[choice_format.from_json(data["choice"])] = None
-            else:
-                found[_checked(json_codec.load(RecordedBuild, data.get("item")))] = None
+            items.append(_parse_line(data))
         except ValueError as error:
             raise LoadError(f"{path}:{number}: {error}.") from None
-    return [item for item in found if isinstance(item, RecordedBuild)], [
-        item for item in found if isinstance(item, Choice)
-    ]
+    distinct = dict.fromkeys(items)
+    builds = [item for item in distinct if isinstance(item, RecordedBuild)]
+    choices = [item for item in distinct if isinstance(item, Choice)]
+    return builds, choices
+
+
+def recipe_of(build: RecordedBuild, record: str, settings: Settings) -> Recipe:
+    """Return the recipe with its folders on this machine and its sources as they are now.
+
+    This raises an Error if a source file is missing.
+    """
+    recipe = build.recipe.to_recipe()
+    roots = _find_roots(build, os.path.dirname(record))
+    for source in recipe.sources:
+        # A file whose text is in the record was the cache's copy of an inline source, so that copy is made again.
+        if source.is_file and source.text:
+            path = side_files.store(settings, SOURCES, source.name, digest(source.text), source.name, source.text)
+            if path:
+                root_index = list(recipe.links).index(os.path.dirname(source.path))
+                roots[root_index] = os.path.dirname(path)
+    new_by_old_root = dict(zip(recipe.roots, roots, strict=True))
+    run_paths = tuple(new_by_old_root.get(folder, folder) for folder in recipe.run_paths)
+    recipe = recipe._replace(roots=tuple(roots), run_paths=run_paths)
+    current_sources = []
+    for source in recipe.sources:
+        if source.is_file:
+            source = source._replace(text=sources.read_file(resolve(source.path, recipe.links)))
+        current_sources.append(source)
+    return relocation.with_local_torch(recipe._replace(sources=tuple(current_sources)))
 
 
 def _lines(path: str) -> Iterator[tuple[int, bytes]]:
+    """Yield the number and the content of each line that is not blank."""
     try:
         if not os.path.isfile(path):
             raise LoadError(f"the record {path} is {'not a file' if os.path.exists(path) else 'missing'}.")
@@ -74,59 +97,66 @@ def _lines(path: str) -> Iterator[tuple[int, bytes]]:
         raise LoadError(f"the record {path} cannot be read: {error.strerror}.") from None
 
 
-def _checked(item: RecordedBuild) -> RecordedBuild:
-    recipe = item.recipe.to_recipe()
+def _parse_line(data: object) -> RecordedBuild | Choice:
+    if not isinstance(data, dict) or "format" not in data:
+        raise ValueError("this is no line of a record")
+    if data["format"] != FORMAT:
+        raise ValueError(f"it has record format {data['format']!r}, but this kilnjit reads {FORMAT}. Upgrade it")
+    if "choice" in data:
+        return choice_format.from_json(data["choice"])
+    build = json_codec.load(RecordedBuild, data.get("item"))
+    _validate(build)
+    return build
+
+
+def _validate(build: RecordedBuild) -> None:
+    recipe = build.recipe.to_recipe()
     link_names = "|".join([TEXT_FOLDER, *recipe.links])
-    if strange := [
-        source.path for source in recipe.sources if not re.fullmatch(rf"({link_names})/(?!\.\.?$)[^/\0]+", source.path)
-    ]:
-        raise ValueError(f"the path {strange[0]!r} leads out of its folder")
-    known = (
-        recipe.backend in languages.backends(),
-        recipe.kind in KINDS,
-        0 <= recipe.entry_source < len(recipe.sources) and len(item.places) == len(recipe.roots),
-        all(source.lang in languages.LANGUAGES for source in recipe.sources),
-        set(recipe.features) <= set(FEATURES),
-        recipe.target or recipe.backend == "host" or all(source.lang in ("c", "c++") for source in recipe.sources),
+    for source in recipe.sources:
+        if not re.fullmatch(f"({link_names})/{_FILE_NAME}", source.path):
+            raise ValueError(f"the path {source.path!r} leads out of its folder")
+    needs_target = recipe.backend != "host" and any(source.lang not in ("c", "c++") for source in recipe.sources)
+    is_valid = (
+        recipe.backend in languages.backends()
+        and recipe.kind in KINDS
+        and 0 <= recipe.entry_source < len(recipe.sources)
+        and len(build.places) == len(recipe.roots)
+        and all(source.lang in languages.LANGUAGES for source in recipe.sources)
+        and set(recipe.features) <= set(FEATURES)
+        and (recipe.target or not needs_target)
     )
-    if not all(known):
+    if not is_valid:
         raise ValueError("its recipe is damaged")
-    return item
 
 
-def recipe_of(item: RecordedBuild, record: str, settings: Settings) -> Recipe:
-    """With its folders found here and now, and its files as they are. Raises an Error if one is missing."""
-    recipe, roots = item.recipe.to_recipe(), _roots(item, os.path.dirname(record))
-    for source in (source for source in recipe.sources if source.is_file and source.text):
-        if path := side_files.store(settings, SOURCES, source.name, digest(source.text), source.name, source.text):
-            roots[list(recipe.links).index(os.path.dirname(source.path))] = os.path.dirname(path)
-    moved = dict(zip(recipe.roots, roots, strict=True))
-    recipe = recipe._replace(roots=tuple(roots), run_paths=tuple(moved.get(path, path) for path in recipe.run_paths))
-    texts = (
-        source._replace(text=sources.read_file(resolve(source.path, recipe.links))) if source.is_file else source
-        for source in recipe.sources
-    )
-    return relocation.with_local_torch(recipe._replace(sources=tuple(texts)))
+def _find_roots(build: RecordedBuild, record_folder: str) -> list[str]:
+    """Return where the recipe's folders are on this machine, assuming that they have all moved together.
 
+    The project may have moved with the record, stayed where it was, or moved to the working folder. The first of these
+    that has all the source files is taken.
+    """
+    recipe = build.recipe.to_recipe()
+    source_files = [source.path for source in recipe.sources if source.is_file and not source.text]
+    with_record = [_find_folder(place, f"{record_folder}/{place.from_record}") for place in build.places]
+    unmoved = [_find_folder(place, place.path) for place in build.places]
+    in_working_folder = [_find_folder(place, place.from_work) for place in build.places]
 
-def _roots(item: RecordedBuild, beside: str) -> list[str]:
-    """The project has moved with the record, or stayed, or is the working folder. All its folders move together."""
-
-    def moved(path_of: Callable[[RecordedFolder], str]) -> list[str]:
-        def first_found(place: RecordedFolder) -> str:
-            installed = (f"{site}/{place.in_site}" for site in site_folders() if place.in_site)
-            return os.path.abspath(next(filter(os.path.isdir, (path_of(place), place.path, *installed)), place.path))
-
-        return [*map(first_found, item.places)]
-
-    def has_sources(roots: list[str]) -> bool:
+    # Only a source file can show that the project has moved. Without one, it has not moved if its folders still exist.
+    has_moved = with_record[0] != unmoved[0] if source_files else not all(map(os.path.isdir, unmoved))
+    candidates = [unmoved, in_working_folder]
+    if has_moved:
+        candidates.insert(0, with_record)
+    for roots in candidates:
         links = recipe._replace(roots=tuple(roots)).links
-        return all(os.path.isfile(resolve(path, links)) for path in files)
+        if all(os.path.isfile(resolve(path, links)) for path in source_files):
+            return roots
+    return unmoved
 
-    recipe = item.recipe.to_recipe()
-    files = [source.path for source in recipe.sources if source.is_file and not source.text]
-    with_record, stayed = moved(lambda place: f"{beside}/{place.from_record}"), moved(lambda place: place.path)
-    # Only a source's file shows that the project has moved. Without one, folders that are still there have not.
-    has_moved = with_record[0] != stayed[0] if files else not all(map(os.path.isdir, stayed))
-    options = [*[with_record] * has_moved, stayed, moved(lambda place: place.from_work)]
-    return next(filter(has_sources, options), stayed)
+
+def _find_folder(place: RecordedFolder, first_guess: str) -> str:
+    """Return the first folder that exists of: the guess, the recorded path, and its place among installed packages."""
+    candidates = [first_guess, place.path]
+    if place.in_site:
+        candidates += [f"{site}/{place.in_site}" for site in site_folders()]
+    found = next(filter(os.path.isdir, candidates), place.path)
+    return os.path.abspath(found)
