@@ -1,4 +1,4 @@
-"""Every failure that kilnjit raises."""
+"""The exceptions that kilnjit raises, and a helper for their messages."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ class Error(Exception):
 
 
 class CompileError(Error):
-    """A compiler refused the source, or did not finish. `command` and `log` hold the whole story."""
+    """A compiler rejected the source, or did not finish.
+
+    `command` is the compiler's command line, and `log` is its full output. If the error reports on a batch of builds,
+    `failures` pairs each item that failed with its own error.
+    """
 
     def __init__(
         self, message: str, *, command: Sequence[str] = (), log: str = "", failures: Sequence[tuple[object, Error]] = ()
@@ -19,15 +23,16 @@ class CompileError(Error):
         self.command = list(command)
         self.log = log
         self.failures = list(failures)
-        self._inputs: dict[str, str] | None = None  # The state of the files that led to it, if that is known.
+        # This is the state of the files that the failed build depended on, if it is known.
+        self._inputs: dict[str, str] | None = None
 
 
 class InterruptedBuildError(CompileError):
-    """The compiler was killed or ran out of time, so another try would not help."""
+    """The compiler was killed or timed out, so kilnjit does not retry the build."""
 
 
 class OtherMeaningError(CompileError):
-    """The source compiles, but may mean something else under this compiler than under its fallback."""
+    """The source compiles, but this compiler may give it a different meaning than the fallback compiler would."""
 
 
 class ArgumentError(Error, TypeError):
@@ -39,7 +44,7 @@ class UnboundError(CompileError, ArgumentError):
 
 
 class ToolchainError(Error):
-    """A compiler or target is missing, or set wrongly."""
+    """A compiler or target is missing, or is configured incorrectly."""
 
 
 class LoadError(Error):
@@ -47,7 +52,7 @@ class LoadError(Error):
 
 
 class SourceChangedError(LoadError):
-    """A file is no longer as its Library first read it."""
+    """A file has changed since its Library first read it."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
@@ -73,8 +78,9 @@ class CaptureError(Error):
 
 
 def suggestion(name: object, known: Iterable[str | None]) -> str:
-    """A sentence to end a message with, if `name` looks like a slip for one that is known."""
+    """Return a "Did you mean" sentence if `name` looks like a typo for a known name, or else an empty string."""
     import difflib
 
-    close = difflib.get_close_matches(str(name), [*filter(None, known)], 1, cutoff=0.7)
-    return f" Did you mean {close[0]!r}?" if close else ""
+    candidates = [candidate for candidate in known if candidate]
+    matches = difflib.get_close_matches(str(name), candidates, n=1, cutoff=0.7)
+    return f" Did you mean {matches[0]!r}?" if matches else ""

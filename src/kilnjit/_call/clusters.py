@@ -1,4 +1,4 @@
-"""The cluster that a kernel's own source asks for, read from its cubin."""
+"""Reads from a cubin the thread block cluster that a kernel's source asks for."""
 
 from __future__ import annotations
 
@@ -9,39 +9,49 @@ from typing import NamedTuple
 
 from kilnjit._system import elf
 
-PORTABLE_SIZE = 8
-# A record of a kernel's .nv.info section has a format, an attribute and 16 bits, which may be the size of more data.
-_RECORD = struct.Struct("<BBH")
+_MAX_PORTABLE_BLOCKS = 8
+# Each record in a kernel's .nv.info section starts with a format, an attribute and a 16-bit field. In the format
+# _FORMAT_WITH_DATA, that field is the size of the data that follows.
+_RECORD_HEADER = struct.Struct("<BBH")
 _FORMAT_WITH_DATA = 4
-_CTA_PER_CLUSTER, _BLOCKS_ARE_CLUSTERS = 0x3D, 0x5B
+# These are the attributes that describe a cluster. The data of the first is the cluster's shape.
+_CTA_PER_CLUSTER = 0x3D
+_BLOCKS_ARE_CLUSTERS = 0x5B
+_SHAPE = struct.Struct("<3I")
 
 
 class Cluster(NamedTuple):
     shape: tuple[int, ...] = (1, 1, 1)
-    grid_counts_clusters: bool = False  # So the driver launches a kernel that has __block_size__.
+    # For a kernel that is declared with __block_size__, the driver takes the grid in clusters instead of blocks.
+    grid_counts_clusters: bool = False
 
     @property
     def is_portable(self) -> bool:
-        return math.prod(self.shape) <= PORTABLE_SIZE
+        return math.prod(self.shape) <= _MAX_PORTABLE_BLOCKS
 
     @property
     def grid_unit(self) -> tuple[int, ...]:
-        """How many blocks the driver launches for each one in the grid that it is given."""
+        """Return how many blocks the driver launches, along each axis, for each unit of the grid."""
         return self.shape if self.grid_counts_clusters else (1, 1, 1)
 
 
 def required(image: bytes, symbol: str, capability: int | None = None) -> Cluster:
-    """Of the cubins in a fatbin, the newest counts that a device of this capability is not too old for."""
+    """Return the cluster that a kernel asks for.
+
+    If `image` is a fatbin with several cubins, this reads the newest one that is not newer than `capability`.
+    """
     usable = [cubin for cubin in _cubins(image) if capability is None or cubin.cuda_capability <= capability]
-    attributes: dict[int, bytes] = {}
-    if usable:
-        cubin = max(usable, key=lambda cubin: cubin.cuda_capability)
-        for section in cubin.sections:
-            if section.name == f".nv.info.{symbol}":
-                attributes = dict(_attributes(cubin.content(section)))
-    if len(attributes.get(_CTA_PER_CLUSTER, b"")) != 12:
+    if not usable:
         return Cluster()
-    return Cluster(struct.unpack("<3I", attributes[_CTA_PER_CLUSTER]), _BLOCKS_ARE_CLUSTERS in attributes)
+    newest = max(usable, key=lambda cubin: cubin.cuda_capability)
+    attributes: dict[int, bytes] = {}
+    for section in newest.sections:
+        if section.name == f".nv.info.{symbol}":
+            attributes = dict(_attributes(newest.content(section)))
+    packed_shape = attributes.get(_CTA_PER_CLUSTER, b"")
+    if len(packed_shape) != _SHAPE.size:
+        return Cluster()
+    return Cluster(_SHAPE.unpack(packed_shape), grid_counts_clusters=_BLOCKS_ARE_CLUSTERS in attributes)
 
 
 def _cubins(image: bytes) -> Iterator[elf.Elf]:
@@ -53,9 +63,11 @@ def _cubins(image: bytes) -> Iterator[elf.Elf]:
 
 
 def _attributes(records: bytes) -> Iterator[tuple[int, bytes]]:
-    at = 0
-    while at + _RECORD.size <= len(records):
-        format, attribute, size = _RECORD.unpack_from(records, at)
-        start = at + _RECORD.size
-        at = start + (size if format == _FORMAT_WITH_DATA else 0)
-        yield attribute, records[start:at]
+    """Yield the attribute and the data of each record in a .nv.info section."""
+    offset = 0
+    while offset + _RECORD_HEADER.size <= len(records):
+        record_format, attribute, size = _RECORD_HEADER.unpack_from(records, offset)
+        offset += _RECORD_HEADER.size
+        data_size = size if record_format == _FORMAT_WITH_DATA else 0
+        yield attribute, records[offset : offset + data_size]
+        offset += data_size

@@ -1,4 +1,4 @@
-"""The CUDA driver calls that happen once: opening it, asking about devices, loading modules, explaining errors.
+"""Makes the infrequent CUDA driver calls: opening the driver, querying devices, loading modules, explaining errors.
 
 Launches are made by the call core. Nothing here runs before a device is really needed, so a process can compile for
 a given arch and then fork.
@@ -15,38 +15,38 @@ from kilnjit import _core
 from kilnjit._call.signature import Signature
 from kilnjit.errors import Error, LaunchError, LoadError
 
-# From cuda.h. tests/call/test_abi.py compares them.
-COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 75, 76, 97
-MAX_THREADS_PER_BLOCK, SHARED_SIZE_BYTES, NUM_REGS = 0, 1, 4
-REQUIRED_CLUSTER_WIDTH, REQUIRED_CLUSTER_HEIGHT, REQUIRED_CLUSTER_DEPTH = 11, 12, 13
+# These values come from cuda.h. tests/call/test_abi.py checks them against it.
+# Device attributes:
+COMPUTE_CAPABILITY_MAJOR = 75
+COMPUTE_CAPABILITY_MINOR = 76
+MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
+# Function attributes:
+MAX_THREADS_PER_BLOCK = 0
+SHARED_SIZE_BYTES = 1
+NUM_REGS = 4
+REQUIRED_CLUSTER_WIDTH = 11
+REQUIRED_CLUSTER_HEIGHT = 12
+REQUIRED_CLUSTER_DEPTH = 13
 NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14
-POINTER_DEVICE_ORDINAL, CAPTURE_MODE_RELAXED = 9, 2
-ERROR_NO_BINARY_FOR_GPU, ERROR_UNSUPPORTED_PTX_VERSION, ERROR_INVALID_IMAGE = 209, 222, 200
+# A pointer attribute and a stream capture mode:
+POINTER_DEVICE_ORDINAL = 9
+CAPTURE_MODE_RELAXED = 2
+# Statuses:
+ERROR_INVALID_IMAGE = 200
+ERROR_NO_BINARY_FOR_GPU = 209
+ERROR_UNSUPPORTED_PTX_VERSION = 222
+
 _ERROR_NOT_INITIALIZED = 3
+# These statuses mean that a running kernel faulted. The driver reports such a fault at whichever call comes next.
+_KERNEL_FAULTS = (700, 702, 710, 714, 715, 716, 717, 718, 719)
 _LIBRARY_NAME = "libcuda.so.1"
-# Faults of a kernel that has run. The driver reports them at whichever call comes next.
-_EARLIER_FAULTS = (700, 702, 710, 714, 715, 716, 717, 718, 719)
 
 
 class LoadedKernel(NamedTuple):
     """A kernel in one context. native/python/plan.cpp reads these fields by name."""
 
-    function: int  # Its CUfunction.
-    grid_unit: tuple[int, ...]  # How many blocks the driver launches, along each axis, for each one in the grid.
-
-
-@functools.cache
-def _opened() -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL(_LIBRARY_NAME)
-    except OSError:
-        raise unavailable(_LIBRARY_NAME, 0) from None
-
-
-def _library() -> ctypes.CDLL:
-    if status := _opened().cuInit(0):
-        raise unavailable(None, status)
-    return _opened()
+    function: int  # This is its CUfunction.
+    grid_unit: tuple[int, ...]  # The driver launches this many blocks, along each axis, for each unit of the grid.
 
 
 def unavailable(missing: str | None, init_status: int) -> LoadError:
@@ -62,33 +62,30 @@ def unavailable(missing: str | None, init_status: int) -> LoadError:
 
 
 def status_text(status: int, runtime_user: int | None = None) -> str:
-    """The name and text of a driver status; or of a runtime one, given a library that links the runtime."""
-    parts = []
-    with contextlib.suppress(LoadError, AttributeError):
-        for question in ("Name", "String"):
-            text = c_char_p()
-            if runtime_user is None:
-                getattr(_opened(), f"cuGetError{question}")(status, byref(text))
-            elif address := _core.symbol_address(runtime_user, f"cudaGetError{question}"):
-                text = c_char_p(ctypes.CFUNCTYPE(c_void_p, c_int)(address)(status))
-            parts.append((text.value or b"").decode(errors="replace"))
-    return f"{parts[0]} ({status}): {parts[1]}" if len(parts) == 2 and parts[0] else f"CUDA error {status}"
+    """Return the name, number and description of a CUDA status.
+
+    For a status of the CUDA runtime, `runtime_user` is the handle of a library that links the runtime. Without it,
+    the status is taken to be the driver's.
+    """
+    try:
+        name = _status_string("GetErrorName", status, runtime_user)
+        description = _status_string("GetErrorString", status, runtime_user)
+    except (LoadError, AttributeError):
+        return f"CUDA error {status}"
+    return f"{name} ({status}): {description}" if name else f"CUDA error {status}"
 
 
-def failure(status: int, action: str, kind: type[Error] = LaunchError) -> Error:
-    earlier = " An earlier kernel caused this; compute-sanitizer can find it." * (status in _EARLIER_FAULTS)
-    return kind(f"{action} failed with {status_text(status)}.{earlier}")
+def failure(status: int, action: str, error_type: type[Error] = LaunchError) -> Error:
+    message = f"{action} failed with {status_text(status)}."
+    if status in _KERNEL_FAULTS:
+        message += " An earlier kernel caused this; compute-sanitizer can find it."
+    return error_type(message)
 
 
 def call(name: str, *arguments: object) -> None:
-    if status := getattr(_library(), name)(*arguments):
+    """Call a driver function, and raise LaunchError if it fails."""
+    if status := getattr(_initialized_library(), name)(*arguments):
         raise failure(status, name)
-
-
-def _number(name: str, *arguments: object) -> int:
-    value = c_int()
-    call(name, byref(value), *arguments)
-    return value.value
 
 
 def launch_failure(
@@ -100,40 +97,45 @@ def launch_failure(
     block: tuple[int, ...],
     smem: int,
 ) -> Error:
+    """Return the error for a failed launch. If the launch exceeded a limit of the kernel, the error names it."""
     error = failure(status, f"{signature}\n  launching with grid={grid}, block={block} and smem={smem}")
     with contextlib.suppress(Error):
-        threads, static, registers = (
-            _number("cuFuncGetAttribute", attribute, c_void_p(function))
-            for attribute in (MAX_THREADS_PER_BLOCK, SHARED_SIZE_BYTES, NUM_REGS)
-        )
-        room = _number("cuDeviceGetAttribute", MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device) - static
-        if smem > room:
-            return LaunchError(f"{error} This device leaves this kernel at most {room} bytes for smem=.")
-        if block[0] * block[1] * block[2] > threads:
-            limit = f"Its launch bounds and its {registers} registers allow at most {threads} threads a block."
+        max_threads = _function_attribute(function, MAX_THREADS_PER_BLOCK)
+        static_smem = _function_attribute(function, SHARED_SIZE_BYTES)
+        registers = _function_attribute(function, NUM_REGS)
+        max_smem = _device_attribute(device, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) - static_smem
+        if smem > max_smem:
+            return LaunchError(f"{error} This device leaves this kernel at most {max_smem} bytes for smem=.")
+        threads_x, threads_y, threads_z = block
+        if threads_x * threads_y * threads_z > max_threads:
+            limit = f"Its launch bounds and its {registers} registers allow at most {max_threads} threads a block."
             return LaunchError(f"{error} {limit}")
     return error
 
 
 def device_count() -> int:
-    return _number("cuDeviceGetCount")
+    return _query_int("cuDeviceGetCount")
 
 
 def version() -> str:
-    number = _number("cuDriverGetVersion")
-    return f"{number // 1000}.{number % 1000 // 10}"
+    number = _query_int("cuDriverGetVersion")  # CUDA 12.4 is 12040.
+    major = number // 1000
+    minor = number % 1000 // 10
+    return f"{major}.{minor}"
 
 
 def current_device() -> int:
-    """Without creating a context."""
+    """Return the device of the current context, or 0 if there is none. This does not create a context."""
     device = c_int()
-    return 0 if _library().cuCtxGetDevice(byref(device)) else device.value
+    status = _initialized_library().cuCtxGetDevice(byref(device))
+    return 0 if status else device.value
 
 
 def capability(device: int) -> int:
-    """90 for compute capability 9.0."""
-    major = _number("cuDeviceGetAttribute", COMPUTE_CAPABILITY_MAJOR, device)
-    return 10 * major + _number("cuDeviceGetAttribute", COMPUTE_CAPABILITY_MINOR, device)
+    """Return a device's compute capability as one number, such as 90 for 9.0."""
+    major = _device_attribute(device, COMPUTE_CAPABILITY_MAJOR)
+    minor = _device_attribute(device, COMPUTE_CAPABILITY_MINOR)
+    return 10 * major + minor
 
 
 def device_name(device: int) -> str:
@@ -143,16 +145,20 @@ def device_name(device: int) -> str:
 
 
 def device_of(address: int) -> int:
-    return _number("cuPointerGetAttribute", POINTER_DEVICE_ORDINAL, c_uint64(address))
+    return _query_int("cuPointerGetAttribute", POINTER_DEVICE_ORDINAL, c_uint64(address))
 
 
 def synchronize_stream(stream: int, address: int) -> None:
+    """Wait for a stream, on the device that owns the memory at `address`."""
     _core.in_context(device_of(address), lambda *_: call("cuStreamSynchronize", c_void_p(stream)))
 
 
 @contextlib.contextmanager
 def allowed_during_capture() -> Iterator[None]:
-    """A kernel's first launch may come while a CUDA graph is being captured."""
+    """Let the block make driver calls that are normally forbidden while a CUDA graph is being captured.
+
+    A kernel is loaded at its first launch, and that launch may be part of a graph.
+    """
     mode = c_int(CAPTURE_MODE_RELAXED)
     call("cuThreadExchangeStreamCaptureMode", byref(mode))
     try:
@@ -162,10 +168,10 @@ def allowed_during_capture() -> Iterator[None]:
 
 
 def load_module(image: bytes, what: str, targets: str, device: int) -> int:
-    """Load into the current context, for good: a captured graph may still need it."""
+    """Load a module into the current context. It is never unloaded, because a CUDA graph may still need it."""
     module = c_void_p()
     with allowed_during_capture():
-        status = _library().cuModuleLoadData(byref(module), image)
+        status = _initialized_library().cuModuleLoadData(byref(module), image)
     if status:
         error = failure(status, f"loading {what}, built for {targets}, on cuda:{device}", LoadError)
         if status in (ERROR_NO_BINARY_FOR_GPU, ERROR_UNSUPPORTED_PTX_VERSION, ERROR_INVALID_IMAGE):
@@ -185,9 +191,9 @@ def module_function(module: int, symbol: str) -> int:
 
 
 def required_cluster(function: int) -> tuple[int, ...]:
-    """The cluster that the kernel's source asks for. One of a single block if it asks for none."""
+    """Return the cluster shape that a kernel's source asks for, or (1, 1, 1) if it asks for none."""
     axes = (REQUIRED_CLUSTER_WIDTH, REQUIRED_CLUSTER_HEIGHT, REQUIRED_CLUSTER_DEPTH)
-    return tuple(_number("cuFuncGetAttribute", axis, c_void_p(function)) or 1 for axis in axes)
+    return tuple(_function_attribute(function, axis) or 1 for axis in axes)
 
 
 def allow_large_clusters(function: int) -> None:
@@ -195,7 +201,9 @@ def allow_large_clusters(function: int) -> None:
 
 
 def module_variable(module: int, symbol: str) -> tuple[int, int]:
-    address, size = c_uint64(), c_size_t()
+    """Return the address and size of a module's variable."""
+    address = c_uint64()
+    size = c_size_t()
     call("cuModuleGetGlobal_v2", byref(address), byref(size), c_void_p(module), symbol.encode())
     return address.value, size.value
 
@@ -208,13 +216,57 @@ def read_memory(address: int, size: int) -> bytes:
 
 
 def write_memory(address: int, data: bytes) -> None:
-    # A copy orders itself only with the default stream, and may return before it has landed.
+    # The copy waits only for the default stream, and may return before the data has reached the device.
     call("cuCtxSynchronize")
     call("cuMemcpyHtoD_v2", c_uint64(address), data, c_size_t(len(data)))
     call("cuCtxSynchronize")
 
 
 def is_capturing(stream: int) -> bool:
-    """Whether waiting for this stream, or for the default one, would break a CUDA graph's capture."""
-    status = c_int()
-    return any(_library().cuStreamIsCapturing(c_void_p(each), byref(status)) or status.value for each in (stream, 0))
+    """Say whether waiting for this stream, or for the default one, would break the capture of a CUDA graph."""
+    capture_status = c_int()
+    for handle in (stream, 0):
+        failed = _initialized_library().cuStreamIsCapturing(c_void_p(handle), byref(capture_status))
+        if failed or capture_status.value:
+            return True
+    return False
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(_LIBRARY_NAME)
+    except OSError:
+        raise unavailable(_LIBRARY_NAME, 0) from None
+
+
+def _initialized_library() -> ctypes.CDLL:
+    if status := _library().cuInit(0):
+        raise unavailable(None, status)
+    return _library()
+
+
+def _query_int(name: str, *arguments: object) -> int:
+    """Call a driver function that writes an int through its first parameter, and return that int."""
+    value = c_int()
+    call(name, byref(value), *arguments)
+    return value.value
+
+
+def _device_attribute(device: int, attribute: int) -> int:
+    return _query_int("cuDeviceGetAttribute", attribute, device)
+
+
+def _function_attribute(function: int, attribute: int) -> int:
+    return _query_int("cuFuncGetAttribute", attribute, c_void_p(function))
+
+
+def _status_string(getter: str, status: int, runtime_user: int | None) -> str:
+    """Call the driver's `cu<getter>` or the runtime's `cuda<getter>`. Return an empty string if it has no answer."""
+    text = c_char_p()
+    if runtime_user is None:
+        getattr(_library(), f"cu{getter}")(status, byref(text))
+    elif address := _core.symbol_address(runtime_user, f"cuda{getter}"):
+        function = ctypes.CFUNCTYPE(c_void_p, c_int)(address)
+        text = c_char_p(function(status))
+    return (text.value or b"").decode(errors="replace")

@@ -6,7 +6,14 @@ import sys
 
 DTYPE_SIZES = {
     "bool": 1,
-    **{f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    "int8": 1,
+    "int16": 2,
+    "int32": 4,
+    "int64": 8,
+    "uint8": 1,
+    "uint16": 2,
+    "uint32": 4,
+    "uint64": 8,
     "float16": 2,
     "bfloat16": 2,
     "float32": 4,
@@ -15,12 +22,16 @@ DTYPE_SIZES = {
     "complex32": 4,
     "complex64": 8,
     "complex128": 16,
-    **{f"float8_{name}": 1 for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+    "float8_e4m3fn": 1,
+    "float8_e4m3fnuz": 1,
+    "float8_e5m2": 1,
+    "float8_e5m2fnuz": 1,
+    "float8_e8m0fnu": 1,
 }
 
 
 def dtype_name(value: object) -> str | None:
-    """kilnjit's name for a NumPy, torch or JAX dtype, or for such a name."""
+    """Return kilnjit's name for a NumPy, torch or JAX dtype, which may be given as a string. Return None if unknown."""
     numpy = sys.modules.get("numpy")
     if isinstance(value, str):
         name = value
@@ -35,5 +46,6 @@ def dtype_name(value: object) -> str | None:
             return None
     else:
         return None
-    name = "longdouble" if name == "float128" else name
+    if name == "float128":
+        name = "longdouble"
     return name if name in DTYPE_SIZES else None

@@ -1,4 +1,8 @@
-"""What the call core asks about Python objects: once for each type, or at each call for the unusual ones."""
+"""Answers the call core's questions about Python objects, such as arrays and streams.
+
+An *exporter* is the way in which the call core reads the objects of one type. The core asks for it once for each
+type. If the answer is "unusual", the core asks this module to describe the object at every call.
+"""
 
 import functools
 import numbers
@@ -11,9 +15,37 @@ from kilnjit import _core
 from kilnjit._call.dtypes import DTYPE_SIZES, dtype_name
 from kilnjit.errors import ArgumentError
 
-_CPU, _CUDA, _OTHER_DEVICE = 1, 2, 12  # DLPack's numbers.
-_LEGACY_STREAM = 1  # The driver's other name for stream 0.
-_NPU = -1  # native/array.cpp's own. DLPack would call it another device.
+# These are DLPack's device types.
+_CPU = 1
+_CUDA = 2
+_OTHER_DEVICE = 12
+# This is kNpuDeviceType in native/core/array.h. DLPack would report an NPU as _OTHER_DEVICE.
+_NPU = -1
+_TORCH_DEVICE_TYPES = {"cpu": _CPU, "cuda": _CUDA, "npu": _NPU}
+
+_LEGACY_STREAM = 1  # This is CU_STREAM_LEGACY, the driver's other handle for stream 0.
+
+# A type that derives from one of these classes gets its exporter. The first match wins.
+_EXPORTER_BY_BASE = {
+    "cupy.ndarray": "cupy",
+    "numpy.void": "record",
+    "numpy.bool": "boolean",
+    "numpy.bool_": "boolean",
+    "numpy.timedelta64": "unusual",
+    "numpy.datetime64": "unusual",
+    "numpy.str_": "unusual",
+    "ctypes.c_void_p": "handle",
+    "ctypes.c_char_p": "unusual",
+    "_ctypes._Pointer": "unusual",
+    "_ctypes.CFuncPtr": "unusual",
+    "_ctypes._CData": "ctypes",
+    "torch.Stream": "stream",
+    "cuda.CUstream": "stream",
+    "cuda.cudaStream_t": "stream",
+}
+_STREAM_ATTRIBUTES = ("__cuda_stream__", "cuda_stream", "npu_stream")
+# These are the letters for numbers in the `typestr` of a __cuda_array_interface__.
+_TYPESTR_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 
 NO_MEMORY = "it has no memory for its elements, as when its storage has been freed or it is being traced"
 
@@ -24,21 +56,11 @@ class ArrayDescription(NamedTuple):
     address: int
     dtype: str
     itemsize: int
-    layout: bytes  # The shape and then the strides in bytes, as 64-bit integers.
+    layout: bytes  # This has the shape and then the strides in bytes, as 64-bit integers.
     device_type: int
     device: int
     is_readonly: bool = False
     is_torch: bool = False
-
-
-def classify(kind: Any, has_buffer: bool) -> tuple[str, object]:
-    """The name of a type's Exporter in native/exporter.h, and what the core needs to test that it can read one."""
-    bases = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__}
-    if "torch.Tensor" in bases:
-        return ("unusual", None) if _is_wrapper(kind) else ("torch", torch_probe())
-    if "numpy.ndarray" in bases:
-        return "numpy", sys.modules["numpy"].zeros((2, 3), "float32").T
-    return _exporter(kind, bases, has_buffer), None
 
 
 class TorchProbe(NamedTuple):
@@ -52,174 +74,258 @@ class TorchProbe(NamedTuple):
     size: int
 
 
-def torch_probe() -> TorchProbe | None:
-    torch = sys.modules["torch"]
-    try:
-        tensor = torch.frombuffer(bytearray(40), dtype=torch.uint8)  # No dispatch mode can make this a fake tensor.
-        storage = tensor.untyped_storage()
-        table = torch.Tensor.__dlpack_c_exchange_api__
-        return TorchProbe(table, tensor, tensor._cdata, storage._cdata, storage.data_ptr(), storage.nbytes())
-    except (AttributeError, RuntimeError):
-        return None
+def classify(cls: Any, has_buffer: bool) -> tuple[str, object]:
+    """Return the name of a type's Exporter in native/python/exporter.h, and a probe.
+
+    The core reads torch's and NumPy's objects directly. The probe is a sample on which it first tests that it reads
+    them correctly. Other types have None.
+    """
+    bases = set()
+    for base in cls.__mro__:
+        package = base.__module__.partition(".")[0]
+        bases.add(f"{package}.{base.__name__}")
+    if "torch.Tensor" in bases:
+        if _is_wrapper(cls):
+            return "unusual", None
+        return "torch", _torch_probe()
+    if "numpy.ndarray" in bases:
+        return "numpy", sys.modules["numpy"].zeros((2, 3), "float32").T
+    return _exporter(cls, bases, has_buffer), None
 
 
-def _is_wrapper(tensor_type: Any) -> bool:
-    """Fake, distributed and other such tensors intercept every operation, so their memory is not their value."""
-    return tensor_type.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
-
-
-def _exporter(kind: Any, bases: set[str], has_buffer: bool) -> str:
-    by_base = {
-        "cupy.ndarray": "cupy",
-        "numpy.void": "record",
-        "numpy.bool": "boolean",
-        "numpy.bool_": "boolean",
-        "numpy.timedelta64": "unusual",
-        "numpy.datetime64": "unusual",
-        "numpy.str_": "unusual",
-        "ctypes.c_void_p": "handle",
-        "ctypes.c_char_p": "unusual",
-        "_ctypes._Pointer": "unusual",
-        "_ctypes.CFuncPtr": "unusual",
-        "_ctypes._CData": "ctypes",
-        "torch.Stream": "stream",
-        "cuda.CUstream": "stream",
-        "cuda.cudaStream_t": "stream",
-    }
-    if found := next((exporter for base, exporter in by_base.items() if base in bases), None):
-        return found
-    if hasattr(kind, "__dlpack__"):
-        return "jax" if any(base.startswith(("jax.", "jaxlib.")) for base in bases) else "dlpack"
-    if (
-        any(hasattr(kind, name) for name in ("__cuda_stream__", "cuda_stream", "npu_stream"))
-        or "cupy._BaseStream" in bases
-    ):
-        return "stream"
-    if issubclass(kind, numbers.Integral):
-        return "integer"
-    if issubclass(kind, numbers.Complex) and not issubclass(kind, numbers.Real):
-        return "complex"
-    if has_buffer and (issubclass(kind, bytes) or "numpy.generic" not in bases):
-        return "buffer"
-    if hasattr(kind, "__len__") or hasattr(kind, "__cuda_array_interface__"):
-        return "unusual"
-    return "integer" if hasattr(kind, "__index__") else "real" if hasattr(kind, "__float__") else "unusual"
+def describe(value: Any) -> ArrayDescription | None:
+    """Describe an array that the core cannot read by itself. Return None if the value is not an array."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        return _describe_torch_tensor(value)
+    if ctypes := sys.modules.get("ctypes"):
+        byref_type = type(ctypes.byref(ctypes.c_int()))
+        if isinstance(value, ctypes._Pointer | ctypes.c_char_p | byref_type):
+            return _describe_ctypes_pointer(value, ctypes)
+    if interface := getattr(value, "__cuda_array_interface__", None):
+        return _describe_cuda_array(interface)
+    return None
 
 
 def numpy_element(dtype: Any) -> tuple[str, int]:
-    name = "object" if dtype.hasobject else dtype_name(dtype) or ("record" if dtype.kind in "VS" else "other")
-    return name, dtype.itemsize
+    """Return kilnjit's name for a NumPy dtype, and its size."""
+    if dtype.hasobject:
+        return "object", dtype.itemsize
+    if name := dtype_name(dtype):
+        return name, dtype.itemsize
+    if dtype.kind in ("V", "S"):  # These are structured types and byte strings.
+        return "record", dtype.itemsize
+    return "other", dtype.itemsize
 
 
 def map_element(dtype: object) -> tuple[str, int]:
+    """Return the name and size of the element type that was given to `tensor_map`."""
     if dtype == "tfloat32":
         return "tfloat32", 4
-    if not (name := dtype_name(dtype)):
+    name = dtype_name(dtype)
+    if not name:
         raise ArgumentError(f"tensor_map's dtype= needs a NumPy or torch dtype, or 'tfloat32', but got {dtype!r}.")
     return name, DTYPE_SIZES[name]
 
 
 def stream_getter(framework: str) -> Callable[[int], object]:
+    """Return a function that takes a device and returns the framework's current stream on it."""
     module = sys.modules[framework]
-    getter: Callable[[int], object] = module.cuda.get_current_stream if framework == "cupy" else _torch_stream
-    return getattr(module._C, "_cuda_getCurrentRawStream", getter) if framework == "torch" else getter
-
-
-def _torch_stream(device: int) -> object:
-    return sys.modules["torch"].cuda.current_stream(device if device >= 0 else None)
+    getter: Callable[[int], object] = _current_torch_stream
+    if framework == "cupy":
+        getter = module.cuda.get_current_stream
+    elif framework == "torch":
+        getter = getattr(module._C, "_cuda_getCurrentRawStream", _current_torch_stream)
+    return getter
 
 
 def torch_started_getter() -> Callable[[], object] | None:
-    """A function that says whether torch has started CUDA. None while torch is still being imported."""
+    """Return a function that says whether torch has started CUDA, or None while torch is still being imported."""
     cuda = sys.modules["torch.cuda"]
-    public: Any = getattr(cuda, "is_initialized", None)
-    # Reading the flag runs no Python code, but is right only if torch's own function reads it too.
-    if "_initialized" in getattr(getattr(public, "__code__", None), "co_names", ()):
+    is_initialized: Callable[[], object] | None = getattr(cuda, "is_initialized", None)
+    # Reading torch's private flag runs no Python code, but is right only if torch's own function reads that flag too.
+    code = getattr(is_initialized, "__code__", None)
+    if "_initialized" in getattr(code, "co_names", ()):
         return functools.partial(getattr, cuda, "_initialized")
-    return public  # type: ignore[no-any-return]
+    return is_initialized
 
 
 def torch_stream_handle(stream: Any) -> int | None:
-    """Of a torch.Stream, which may be on any kind of device. None if it is not on a GPU."""
+    """Return the CUDA handle of a torch.Stream. Return None for other objects, and for streams of other devices."""
     torch = sys.modules.get("torch")
     if not (torch and isinstance(stream, torch.Stream) and stream.device.type == "cuda"):
         return None
-    fields = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
-    return int(torch.cuda.Stream(**fields).cuda_stream)
+    cuda_stream = torch.cuda.Stream(
+        stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+    )
+    return int(cuda_stream.cuda_stream)
 
 
 def memory_owner(value: Any) -> object:
-    """What keeps an array's memory alive. A torch tensor can be given other memory, so it is its storage."""
+    """Return the object that keeps an array's memory alive.
+
+    For a torch tensor that is its storage, because the tensor itself can be given other memory.
+    """
     torch = sys.modules.get("torch")
     return value.untyped_storage() if torch and isinstance(value, torch.Tensor) else value
 
 
 def wait_for_interface(array: Any, stream: int) -> None:
-    """Wait for the stream that a __cuda_array_interface__ names, unless the work goes to that very stream."""
+    """Wait for the stream that an array's __cuda_array_interface__ names, unless the call runs on that same stream."""
     from kilnjit._call import driver
 
     interface = array.__cuda_array_interface__
-    own = interface.get("stream")
-    if own and own != (stream or _LEGACY_STREAM):
-        driver.synchronize_stream(own, interface["data"][0])
+    array_stream = interface.get("stream")
+    call_stream = stream or _LEGACY_STREAM
+    if array_stream and array_stream != call_stream:
+        driver.synchronize_stream(array_stream, address=interface["data"][0])
 
 
-def describe(value: Any) -> ArrayDescription | None:
-    """An array that the core cannot read by itself, or None if this is no array."""
-    torch, ctypes = sys.modules.get("torch"), sys.modules.get("ctypes")
-    if torch and isinstance(value, torch.Tensor):
-        return _torch_tensor(value)
-    if ctypes and isinstance(value, ctypes._Pointer | ctypes.c_char_p | type(ctypes.byref(ctypes.c_int()))):
-        return _ctypes_pointer(value, ctypes)
-    if interface := getattr(value, "__cuda_array_interface__", None):
-        return _cuda_array(interface)
-    return None
+def _exporter(cls: Any, bases: set[str], has_buffer: bool) -> str:
+    for base, exporter in _EXPORTER_BY_BASE.items():
+        if base in bases:
+            return exporter
+    if hasattr(cls, "__dlpack__"):
+        is_jax = any(base.startswith(("jax.", "jaxlib.")) for base in bases)
+        return "jax" if is_jax else "dlpack"
+    if any(hasattr(cls, name) for name in _STREAM_ATTRIBUTES) or "cupy._BaseStream" in bases:
+        return "stream"
+    if issubclass(cls, numbers.Integral):
+        return "integer"
+    if issubclass(cls, numbers.Complex) and not issubclass(cls, numbers.Real):
+        return "complex"
+    if has_buffer and (issubclass(cls, bytes) or "numpy.generic" not in bases):
+        return "buffer"
+    if hasattr(cls, "__len__") or hasattr(cls, "__cuda_array_interface__"):
+        return "unusual"
+    if hasattr(cls, "__index__"):
+        return "integer"
+    if hasattr(cls, "__float__"):
+        return "real"
+    return "unusual"
 
 
-def _layout(shape: Sequence[int], strides: Sequence[int]) -> bytes:
-    return struct.pack(f"{2 * len(shape)}q", *shape, *strides)
+def _torch_probe() -> TorchProbe | None:
+    torch = sys.modules["torch"]
+    try:
+        tensor = torch.frombuffer(bytearray(40), dtype=torch.uint8)  # No dispatch mode can make this a fake tensor.
+        storage = tensor.untyped_storage()
+        return TorchProbe(
+            exchange_api=torch.Tensor.__dlpack_c_exchange_api__,
+            tensor=tensor,
+            impl=tensor._cdata,
+            storage=storage._cdata,
+            data=storage.data_ptr(),
+            size=storage.nbytes(),
+        )
+    except (AttributeError, RuntimeError):
+        return None
 
 
-def _torch_tensor(tensor: Any) -> ArrayDescription:
+def _is_wrapper(tensor_type: Any) -> bool:
+    """Say whether a tensor type intercepts every operation, as fake and distributed tensors do.
+
+    The memory of such a tensor does not hold its value.
+    """
+    return tensor_type.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
+def _current_torch_stream(device: int) -> object:
+    return sys.modules["torch"].cuda.current_stream(device if device >= 0 else None)
+
+
+def _describe_torch_tensor(tensor: Any) -> ArrayDescription:
     if _is_wrapper(type(tensor)):
         raise TypeError(f"a {type(tensor).__name__} stands for other tensors. Pass the plain tensor that it wraps")
     if tensor.is_conj() or tensor.is_neg():
         raise TypeError("it is lazily conjugated or negated. Pass x.resolve_conj().resolve_neg()")
     if tensor.is_quantized or tensor.is_nested or tensor.is_meta or str(tensor.layout) != "torch.strided":
         raise TypeError("it is not a dense tensor with memory of its own")
-    size, device = tensor.element_size(), tensor.device
-    if tensor.numel():
-        storage = tensor.untyped_storage()
-        last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        if not storage.data_ptr() or (tensor.storage_offset() + last + 1) * size > storage.nbytes():
-            raise TypeError(NO_MEMORY)
-    layout = _layout(tensor.shape, [stride * size for stride in tensor.stride()])
-    where = {"cpu": _CPU, "cuda": _CUDA, "npu": _NPU}.get(device.type, _OTHER_DEVICE)
-    dtype = dtype_name(tensor.dtype) or "other"
-    return ArrayDescription(tensor.data_ptr(), dtype, size, layout, where, device.index or 0, is_torch=True)
+    if tensor.numel() and not _storage_holds_all_elements(tensor):
+        raise TypeError(NO_MEMORY)
+    itemsize = tensor.element_size()
+    byte_strides = [stride * itemsize for stride in tensor.stride()]
+    return ArrayDescription(
+        address=tensor.data_ptr(),
+        dtype=dtype_name(tensor.dtype) or "other",
+        itemsize=itemsize,
+        layout=_pack_layout(tensor.shape, byte_strides),
+        device_type=_TORCH_DEVICE_TYPES.get(tensor.device.type, _OTHER_DEVICE),
+        device=tensor.device.index or 0,
+        is_torch=True,
+    )
 
 
-def _ctypes_pointer(value: Any, ctypes: Any) -> ArrayDescription:
-    text = isinstance(value, ctypes.c_char_p)
-    view = memoryview(b"" if text else value._type_() if isinstance(value, ctypes._Pointer) else value._obj)
+def _storage_holds_all_elements(tensor: Any) -> bool:
+    storage = tensor.untyped_storage()
+    last_element = tensor.storage_offset()
+    for extent, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        last_element += (extent - 1) * stride
+    needed_bytes = (last_element + 1) * tensor.element_size()
+    return bool(storage.data_ptr() and needed_bytes <= storage.nbytes())
+
+
+def _describe_ctypes_pointer(value: Any, ctypes: Any) -> ArrayDescription:
+    """Describe a pointer as an array of one element, or of none if the pointer is null."""
+    is_text = isinstance(value, ctypes.c_char_p)
+    if is_text:
+        element = memoryview(b"")
+    elif isinstance(value, ctypes._Pointer):
+        element = memoryview(value._type_())
+    else:  # The value comes from ctypes.byref.
+        element = memoryview(value._obj)
     address = ctypes.cast(value, ctypes.c_void_p).value or 0
-    dtype = _core.dtype_of_format(view.format, view.itemsize)
-    layout = _layout([1 if address else 0], [view.itemsize])
-    return ArrayDescription(address, dtype, view.itemsize, layout, _CPU, 0, is_readonly=text)
+    length = 1 if address else 0
+    return ArrayDescription(
+        address=address,
+        dtype=_core.dtype_of_format(element.format, element.itemsize),
+        itemsize=element.itemsize,
+        layout=_pack_layout([length], [element.itemsize]),
+        device_type=_CPU,
+        device=0,
+        is_readonly=is_text,
+    )
 
 
-def _cuda_array(interface: dict[str, Any]) -> ArrayDescription:
+def _describe_cuda_array(interface: dict[str, Any]) -> ArrayDescription:
     from kilnjit._call import driver
 
-    order, letter, size = interface["typestr"][0], interface["typestr"][1], int(interface["typestr"][2:])
-    stem = {"i": "int", "u": "uint", "f": "float", "c": "complex"}.get(letter)
-    dtype = "byte-swapped" if order == ">" else "bool" if letter == "b" else f"{stem}{8 * size}"
-    shape, step = interface["shape"], size
+    dtype, itemsize = _parse_typestr(interface["typestr"])
+    shape = interface["shape"]
+    address, is_readonly = interface["data"]
+    strides = interface.get("strides") or _contiguous_strides(shape, itemsize)
+    is_empty = itemsize == 0 or 0 in shape
+    return ArrayDescription(
+        address=address or 0,
+        dtype=dtype,
+        itemsize=itemsize,
+        layout=_pack_layout(shape, strides),
+        device_type=_CUDA,
+        device=0 if is_empty else driver.device_of(address),
+        is_readonly=is_readonly,
+    )
+
+
+def _parse_typestr(typestr: str) -> tuple[str, int]:
+    """Return the dtype and item size for an array interface's type, such as "<f4"."""
+    byte_order = typestr[0]
+    kind = typestr[1]
+    itemsize = int(typestr[2:])
+    if byte_order == ">":
+        return "byte-swapped", itemsize
+    if kind == "b":
+        return "bool", itemsize
+    return f"{_TYPESTR_KINDS.get(kind)}{8 * itemsize}", itemsize
+
+
+def _contiguous_strides(shape: Sequence[int], itemsize: int) -> list[int]:
     strides: list[int] = []
+    stride = itemsize
     for extent in reversed(shape):
-        strides.insert(0, step)
-        step *= extent
-    address, readonly = interface["data"]
-    layout = _layout(shape, interface.get("strides") or strides)
-    device = driver.device_of(address) if step else 0
-    return ArrayDescription(address or 0, dtype, size, layout, _CUDA, device, is_readonly=readonly)
+        strides.insert(0, stride)
+        stride *= extent
+    return strides
+
+
+def _pack_layout(shape: Sequence[int], strides: Sequence[int]) -> bytes:
+    return struct.pack(f"{2 * len(shape)}q", *shape, *strides)

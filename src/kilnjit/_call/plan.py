@@ -1,4 +1,7 @@
-"""A Plan: everything about a call that the signature decides. native/python/plan.cpp reads its fields by name."""
+"""Turns a signature into a Plan, which tells the call core how to check and pack a call's arguments.
+
+native/python/plan.cpp reads the fields of Plan and Parameter by name.
+"""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -32,7 +35,7 @@ class Parameter(NamedTuple):
     dtype: str
     accepted_dtypes: tuple[str, ...]  # An array must have one of these. "any" stands for all.
     warned_dtypes: tuple[str, ...]  # An array with one of these is accepted after a warning.
-    size: int  # The bytes that the packed argument takes.
+    size: int  # The packed argument takes this many bytes.
     align: int  # A pointer's address, or a value's place in the frame, must be a multiple of this.
     rank: int  # This and the next field are for a kilnjit::Tensor.
     element_size: int
@@ -43,8 +46,8 @@ class Parameter(NamedTuple):
 
 class Plan(NamedTuple):
     signature: Signature
-    # What is called: "kernel", or a host function that works on host memory ("host"), launches on a GPU ("cuda_host")
-    # or launches on an NPU ("npu_host").
+    # This says what is called. It is "kernel", or one of three kinds of host function: "host" works on host memory,
+    # "cuda_host" launches on a GPU, and "npu_host" launches on an NPU.
     target: str
     result: Parameter
     parameters: tuple[Parameter, ...]
@@ -60,7 +63,8 @@ class Plan(NamedTuple):
 
 def make_plan(signature: Signature, target: str, dtypes: Mapping[str, str]) -> Plan:
     """Return a plan without the fields that say what to run. `dtypes` is the option of that name."""
-    types, parameters = [], []
+    types = []
+    parameters = []
     for declared, name in zip(signature.types, signature.names, strict=True):
         narrowed = declared
         if name and name in dtypes and declared.dtype in _NARROWABLE:
@@ -84,10 +88,10 @@ def target_for_memory(memory: str) -> str:
 
 
 def _parameter(name: str | None, type: Type, declared: Type, target: str) -> Parameter:
-    """`declared` is the type as the compiler reported it, and `type` is the same after `dtypes=`."""
+    """Plan one parameter. `declared` is its type as the compiler reported it, and `type` has `dtypes=` applied."""
     is_pointer = type.kind == "pointer"
     return Parameter(
-        name=name and sys.intern(name),
+        name=None if name is None else sys.intern(name),
         kind=type.kind,
         dtype=type.dtype,
         accepted_dtypes=_accepted_dtypes(type, declared),
@@ -112,7 +116,10 @@ def _accepted_dtypes(type: Type, declared: Type) -> tuple[str, ...]:
 
 
 def _warned_dtypes(type: Type) -> tuple[str, ...]:
-    """Programs also use a float4* and the like just to move bytes, so other floats get a warning and not a refusal."""
+    """Return the float dtypes that differ from the elements of a vector type, such as float4.
+
+    These get a warning instead of a refusal, because programs also use a float4* just to move bytes.
+    """
     if type.dtype != "struct" or type.kind == "record":
         return ()
     element = vector_element(type)

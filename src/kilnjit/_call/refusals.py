@@ -1,4 +1,7 @@
-"""Words the ArgumentError for an argument that the call core refused."""
+"""Writes the error message for an argument that the call core refused.
+
+The core gives a *reason*, which is a short word such as "dtype", and a *detail*, whose meaning depends on the reason.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,8 @@ from kilnjit._call.signature import Signature, Type, vector_element
 from kilnjit._system import log
 from kilnjit.errors import ArgumentError, suggestion
 
-_LAUNCH = {
+# This says what each launch keyword needs.
+_LAUNCH_KEYWORDS = {
     "grid": "a number of blocks, or up to three: at most 2**31 - 1, 65535 and 65535",
     "block": "a number of threads, or up to three: 1 to 1024 in all, and at most 64 in z",
     "smem": "a number of bytes",
@@ -21,53 +25,76 @@ _LAUNCH = {
     "cooperative": "True or False",
     "pdl": "True or False",
 }
+_MAX_SHOWN_BITS = 256  # A message gives the size of a larger integer instead of its digits.
 
 
-def argument_error(who: Signature | str, reason: str, index: int, value: Any, detail: Any) -> ArgumentError:
-    if isinstance(who, str):
+def argument_error(callee: Signature | str, reason: str, index: int, value: Any, detail: Any) -> ArgumentError:
+    """Return the error for a refusal.
+
+    `callee` is a function's signature, or text that names one of kilnjit's own functions, which takes an array `x`.
+    `index` is the argument's position. It is negative if the refusal is about the call as a whole.
+    """
+    if isinstance(callee, str):
         text = f"argument 'x' {_about_array(reason, value, detail)}"
     elif index < 0:
-        text = _about_call(who, reason, detail)
+        text = _about_call(callee, reason, detail)
     else:
-        name = who.names[index]
-        text = f"argument {repr(name) if name else index + 1} {_about_value(who.types[index], reason, value, detail)}"
-    error = ArgumentError(f"{who}\n  {text}")
-    error.__cause__ = detail if reason == "unreadable" and isinstance(detail, BaseException) else None
+        text = f"{_argument_label(callee, index)} {_about_value(callee.types[index], reason, value, detail)}"
+    error = ArgumentError(f"{callee}\n  {text}")
+    has_cause = reason == "unreadable" and isinstance(detail, BaseException)
+    error.__cause__ = detail if has_cause else None
     return error
 
 
 def warn_of_dtype(signature: Signature, index: int, found: str) -> None:
-    type, name = signature.types[index], signature.names[index]
-    way_out = f"give dtypes={{{name!r}: {found!r}}}" if name else "pass kilnjit.pointer(x)"
+    """Warn that a pointer to vectors, such as float4*, was given floats of the other dtype `found`."""
+    name = signature.names[index]
+    element = vector_element(signature.types[index])
+    advice = f"give dtypes={{{name!r}: {found!r}}}" if name else "pass kilnjit.pointer(x)"
     log.warn_once(
         (str(signature), index),
-        f"{signature}\n  argument {repr(name) if name else index + 1} points to vectors of {vector_element(type)}, "
-        f"but got {found} elements. If the function only moves their bytes, {way_out}.",
+        f"{signature}\n  {_argument_label(signature, index)} points to vectors of {element}, "
+        f"but got {found} elements. If the function only moves their bytes, {advice}.",
     )
+
+
+def _argument_label(signature: Signature, index: int) -> str:
+    name = signature.names[index]
+    return f"argument {name!r}" if name else f"argument {index + 1}"
 
 
 def _about_call(signature: Signature, reason: str, detail: Any) -> str:
     match reason:
         case "too_many":
             return f"takes {len(signature.types)} arguments, but got {detail}."
-        case "keyword" if detail in _LAUNCH:
-            return f"is a host function, so it takes no {detail}=. Launch keywords are for lib.kernel(...)."
-        case "keyword" if None in signature.names:
-            return f"has no known parameter {detail!r}. Pass those that the source does not name by position."
         case "keyword":
-            advice = suggestion(detail, [*signature.names, *_LAUNCH])
-            return f"has no parameter {detail!r}.{advice or ' Shared memory is smem=.' * detail.startswith('shared')}"
+            return _about_unknown_keyword(signature, detail)
         case "launch_missing":
-            return f"needs {detail}=: {_LAUNCH[detail]}."
+            return f"needs {detail}=: {_LAUNCH_KEYWORDS[detail]}."
         case "launch_value":
-            clash = " Pass the kernel's own parameter of that name by position." * (detail[0] in signature.names)
-            return f"{detail[0]}= needs {_LAUNCH[detail[0]]}, but got {_show(detail[1])}.{clash}"
+            keyword, value = detail
+            text = f"{keyword}= needs {_LAUNCH_KEYWORDS[keyword]}, but got {_show(value)}."
+            if keyword in signature.names:
+                text += " Pass the kernel's own parameter of that name by position."
+            return text
         case "cluster":
-            return f"grid={detail[:3]} must be a multiple of cluster={detail[3:]}, since both count blocks."
+            grid, cluster = detail[:3], detail[3:]
+            return f"grid={grid} must be a multiple of cluster={cluster}, since both count blocks."
         case "two_streams":
             return "got torch and CuPy arrays, whose current streams differ. Name the stream to use."
         case _:
             return f"could not read the current stream: {detail}"
+
+
+def _about_unknown_keyword(signature: Signature, keyword: str) -> str:
+    if keyword in _LAUNCH_KEYWORDS:
+        return f"is a host function, so it takes no {keyword}=. Launch keywords are for lib.kernel(...)."
+    if None in signature.names:
+        return f"has no known parameter {keyword!r}. Pass those that the source does not name by position."
+    advice = suggestion(keyword, [*signature.names, *_LAUNCH_KEYWORDS])
+    if not advice and keyword.startswith("shared"):
+        advice = " Shared memory is smem=."
+    return f"has no parameter {keyword!r}.{advice}"
 
 
 def _about_value(type: Type, reason: str, given: Any, detail: Any) -> str:
@@ -78,13 +105,12 @@ def _about_value(type: Type, reason: str, given: Any, detail: Any) -> str:
         case "twice":
             return "was given twice."
         case "type" | "dtype" if type.dtype in ("object", "library_class", "function"):
-            return f"needs {_made_in_cpp(type)}, but got {_show(value)}."
+            return f"needs {_wanted_native_object(type)}, but got {_show(value)}."
         case "type" | "stream":
-            return f"needs {_wanted(type)}, but got {_show(value)}.{_way_out(type, given)}"
+            return f"needs {_wanted(type)}, but got {_show(value)}.{_conversion_advice(type, given)}"
         case "range" if type.kind == "integer":
-            bits = 1 if type.dtype == "bool" else 8 * type.size
-            low = -(1 << (bits - 1)) if type.dtype.startswith("int") else 0
-            return f"needs an integer from {low} to {low + (1 << bits) - 1}, but got {_show(value)}."
+            lowest, highest = _integer_range(type)
+            return f"needs an integer from {lowest} to {highest}, but got {_show(value)}."
         case "range":
             return f"needs a number that a double can hold, but got {_show(value)}."
         case "dtype":
@@ -107,13 +133,14 @@ def _about_value(type: Type, reason: str, given: Any, detail: Any) -> str:
 
 
 def _about_array(reason: str, value: Any, detail: Any) -> str:
-    torch = _is_torch(value)
+    is_torch = _is_torch(value)
     match reason:
         case "strides":
-            copy = "x.contiguous()" if torch else "x.copy()"
-            strides = value.stride() if torch else getattr(value, "strides", "?")
+            copy = "x.contiguous()" if is_torch else "x.copy()"
+            shape = tuple(getattr(value, "shape", ()))
+            strides = value.stride() if is_torch else getattr(value, "strides", "?")
             return (
-                f"needs a C-contiguous array, but got shape {tuple(getattr(value, 'shape', ()))} with strides "
+                f"needs a C-contiguous array, but got shape {shape} with strides "
                 f"{strides}. Pass {copy}, or kilnjit.strided(x) if the function handles the strides."
             )
         case "readonly":
@@ -128,7 +155,7 @@ def _about_array(reason: str, value: Any, detail: Any) -> str:
         case "no_memory":
             return f"got {_show(value)} that cannot be passed: {exporters.NO_MEMORY}."
         case "host_memory":
-            move = "x.cuda() or x.pin_memory()" if torch else "torch.as_tensor(x).cuda() or cupy.asarray(x)"
+            move = "x.cuda() or x.pin_memory()" if is_torch else "torch.as_tensor(x).cuda() or cupy.asarray(x)"
             return f"needs GPU or pinned memory, but got {_show(value)} in ordinary host memory. Pass {move}."
         case "device_memory":
             return (
@@ -144,26 +171,46 @@ def _about_array(reason: str, value: Any, detail: Any) -> str:
             where = getattr(value, "device", "another kind of device")
             return f"needs host or CUDA memory, but got {_show(value)} on {where}."
         case "two_devices":
-            kind = value.device.type if torch else "cuda"
-            return f"is on {kind}:{detail[0]}, but an earlier one is on {kind}:{detail[1]}. Move them to one device."
+            kind = value.device.type if is_torch else "cuda"
+            device, earlier = detail
+            return f"is on {kind}:{device}, but an earlier one is on {kind}:{earlier}. Move them to one device."
         case _:
-            cause = str(detail).partition("\n")[0].rstrip(".")
-            if torch and (value.is_meta or str(value.layout) != "torch.strided"):
-                cause = f"a {'meta' if value.is_meta else value.layout} tensor has no dense memory"
-            return f"got {_show(value)} that cannot be passed: {cause}."
+            return f"got {_show(value)} that cannot be passed: {_why_unreadable(value, detail)}."
+
+
+def _why_unreadable(value: Any, error: object) -> str:
+    if _is_torch(value):
+        if value.is_meta:
+            return "a meta tensor has no dense memory"
+        if str(value.layout) != "torch.strided":
+            return f"a {value.layout} tensor has no dense memory"
+    first_line = str(error).partition("\n")[0]
+    return first_line.rstrip(".")
 
 
 def _about_dtype(type: Type, value: Any, found: str) -> str:
     if type.dtype not in DTYPE_SIZES:
         wanted = "addresses or 64-bit integers" if type.dtype == "address" else "numbers or records"
         return f"needs {wanted}, but got {_show(value)}."
-    got = _show(value) if hasattr(value, "dtype") and found != "byte-swapped" else f"{found} elements"
-    way_out = f"x.to(torch.{type.dtype})" if _is_torch(value) else f'x.astype("{type.dtype}")'
-    advice = f" Convert it with {way_out}." if hasattr(value, "dtype") else ""
-    return f"needs {type.dtype} elements, but got {got}.{advice}"
+    if not hasattr(value, "dtype"):
+        return f"needs {type.dtype} elements, but got {found} elements."
+    got = "byte-swapped elements" if found == "byte-swapped" else _show(value)
+    conversion = f"x.to(torch.{type.dtype})" if _is_torch(value) else f'x.astype("{type.dtype}")'
+    return f"needs {type.dtype} elements, but got {got}. Convert it with {conversion}."
 
 
-def _made_in_cpp(type: Type) -> str:
+def _integer_range(type: Type) -> tuple[int, int]:
+    """Return the lowest and the highest value of an integer type."""
+    if type.dtype == "bool":
+        return 0, 1
+    bits = 8 * type.size
+    if type.dtype.startswith("int"):
+        return -(1 << (bits - 1)), (1 << (bits - 1)) - 1
+    return 0, (1 << bits) - 1
+
+
+def _wanted_native_object(type: Type) -> str:
+    """Describe what a parameter needs if only C++ can make a value for it."""
     if type.dtype == "function":
         return "the address of a native function, as kilnjit.pointer(address), or None"
     if type.kind == "record":
@@ -173,25 +220,35 @@ def _made_in_cpp(type: Type) -> str:
 
 def _wanted(type: Type) -> str:
     array = f"an array of {type.dtype}" if type.dtype in DTYPE_SIZES else "an array"
-    return {
-        "pointer": f"{array}, or None",
-        "tensor": f"{array} of rank {type.rank}",
-        "integer": "True or False" if type.dtype == "bool" else "an integer",
-        "real": "a real number",
-        "complex": "a number",
-        "stream": "a stream object or handle, or None for the current stream",
-        "tensor_map": "kilnjit.tensor_map(x, box=...)",
-    }.get(type.kind, f"a ctypes structure, a NumPy record or bytes of size {type.size}")
+    match type.kind:
+        case "pointer":
+            return f"{array}, or None"
+        case "tensor":
+            return f"{array} of rank {type.rank}"
+        case "integer":
+            return "True or False" if type.dtype == "bool" else "an integer"
+        case "real":
+            return "a real number"
+        case "complex":
+            return "a number"
+        case "stream":
+            return "a stream object or handle, or None for the current stream"
+        case "tensor_map":
+            return "kilnjit.tensor_map(x, box=...)"
+        case _:
+            return f"a ctypes structure, a NumPy record or bytes of size {type.size}"
 
 
-def _way_out(type: Type, value: Any) -> str:
+def _conversion_advice(type: Type, value: Any) -> str:
     if type.kind == "pointer" and (isinstance(value, int) or value.__class__.__name__ == "c_void_p"):
         return " Wrap an address in kilnjit.pointer(address)."
     if type.kind in ("pointer", "tensor") and isinstance(value, list | tuple):
         return " Make an array of it first."
     if type.kind in ("integer", "real") and hasattr(value, "__dlpack__"):
         return " For a one-element array, pass x.item()."
-    return " Round it with int(x)." if type.kind == "integer" and hasattr(value, "__float__") else ""
+    if type.kind == "integer" and hasattr(value, "__float__"):
+        return " Round it with int(x)."
+    return ""
 
 
 def _is_torch(value: object) -> bool:
@@ -199,14 +256,20 @@ def _is_torch(value: object) -> bool:
 
 
 def _show(value: Any) -> str:
+    """Describe a value for a message, as in "a float64 array" or "the int 3"."""
     if hasattr(value, "dtype") and hasattr(value, "__dlpack__"):
-        text = f"{dtype_name(value.dtype) or value.dtype} {'tensor' if _is_torch(value) else 'array'}"
-    elif value is None:
+        dtype = dtype_name(value.dtype) or value.dtype
+        noun = "tensor" if _is_torch(value) else "array"
+        return _with_article(f"{dtype} {noun}")
+    if value is None:
         return "None"
-    elif isinstance(value, int) and value.bit_length() > 256:
+    if isinstance(value, int) and value.bit_length() > _MAX_SHOWN_BITS:
         return f"an integer of {value.bit_length()} bits"
-    elif isinstance(value, int | float | complex | str | tuple | list) or hasattr(value, "dtype"):
+    if isinstance(value, int | float | complex | str | tuple | list) or hasattr(value, "dtype"):
         return f"the {type(value).__name__} {reprlib.repr(value)}"
-    else:
-        text = f"{type(value).__name__} object"
-    return f"{'an' if text[0] in 'aeio' else 'a'} {text}"
+    return _with_article(f"{type(value).__name__} object")
+
+
+def _with_article(text: str) -> str:
+    # The letter "u" is left out so that the result is "a uint8 array".
+    return f"an {text}" if text[0] in "aeio" else f"a {text}"

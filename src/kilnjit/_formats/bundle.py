@@ -42,8 +42,24 @@ def entry_from_json(data: dict[str, Any], version: int) -> BundleEntry:
     return entry
 
 
+def facts_of(recipe: Recipe) -> dict[str, str]:
+    """Return the facts by which a recipe is looked up in a bundle.
+
+    The target is left out and matched separately, because one binary may serve several targets.
+    """
+    facts = recipe._replace(target=()).portable_facts()
+    if recipe.compiler != "auto":
+        facts["compiler"] = os.path.basename(recipe.compiler)
+    return facts
+
+
+def folder_of(recipe: Recipe) -> str:
+    """Return the folder of the zip file that holds a recipe's entries."""
+    return f"entries/{request_digest(recipe)}/{digest_of(facts_of(recipe))}"
+
+
 def _report_from_version_1(report: list[Any]) -> dict[str, Any]:
-    """Version 1 stored each part of a report as a list of its fields, without their names."""
+    """Convert a report from version 1, which stored each object as a list of its fields, without their names."""
     entries, variables, kernels, command, log = report
     return {
         "entries": [_entry_from_version_1(entry) for entry in entries],
@@ -68,13 +84,3 @@ def _entry_from_version_1(entry: list[Any]) -> dict[str, Any]:
 
 def _type_from_version_1(type: list[Any]) -> dict[str, Any]:
     return dict(zip(("kind", "text", "dtype", "size", "align", "const", "rank"), type, strict=True))
-
-
-def facts_of(recipe: Recipe) -> dict[str, str]:
-    """What a recipe is looked up by. Its target is matched apart, since one binary may serve several."""
-    facts = recipe._replace(target=()).portable_facts()
-    return facts | ({"compiler": os.path.basename(recipe.compiler)} if recipe.compiler != "auto" else {})
-
-
-def folder_of(recipe: Recipe) -> str:
-    return f"entries/{request_digest(recipe)}/{digest_of(facts_of(recipe))}"

@@ -15,28 +15,38 @@ from kilnjit._recipe import languages
 from kilnjit._system.paths import is_inside
 
 FORMAT = 1
-MANIFEST_NAME, SOURCES = "manifest.json", "sources"
+MANIFEST_NAME = "manifest.json"
+SOURCES = "sources"  # This folder of a capture has the user's source files.
 TRITON_MANIFEST_NAME = "kernel_info.json"  # A capture that Triton-Ascend made has this file instead.
-ALIGNMENT = 256  # An address keeps its remainder by this, which is what device allocators promise.
-TARGETS = ("host", "cuda_host", "npu_host", "kernel", "triton")
+# Device allocators promise this alignment. A replay keeps each address the same modulo this number.
+ALIGNMENT = 256
+
+# A manifest may name these targets. The target "triton" exists only in memory, for a capture that Triton-Ascend made.
+_STORED_TARGETS = ("host", "cuda_host", "npu_host", "kernel")
+_MEMORY_KINDS = ("host", "cuda", "managed", "npu")
+_ARGUMENT_ALIGNMENTS = (1, 2, 4, 8, 16, 32, 64, 128)
+_ADDRESS_SIZE = 8
+
 Extent = tuple[int, int, int]
 
 
 class Blob(NamedTuple):
+    """A binary file in the capture's folder."""
+
     file: str
     size: int
     crc32: int | None
 
 
 class Region(NamedTuple):
-    """A stretch of memory. Arrays that overlap share one."""
+    """A contiguous range of memory. Arrays that overlap share one region."""
 
-    memory: str  # "host", "cuda", "managed" or "npu"
+    memory: str  # This is one of _MEMORY_KINDS.
     size: int
-    remainder: int = 0
+    remainder: int = 0  # This is the region's address modulo ALIGNMENT.
     input: Blob | None = None
-    fill: str = "00"  # Without an input: the bytes that it repeats, in hex.
-    symbol: str = ""  # For a variable of the binary, which has its own memory.
+    fill: str = "00"  # A region without an input is filled by repeating these bytes, which are given in hex.
+    symbol: str = ""  # This is set if the region is a variable of the binary, which provides the memory itself.
 
 
 class View(NamedTuple):
@@ -44,7 +54,7 @@ class View(NamedTuple):
 
     name: str
     region: int
-    offset: int  # Of its first element. This and the strides count bytes.
+    offset: int  # The first element is at this offset in the region. The offset and the strides are in bytes.
     dtype: str
     itemsize: int
     shape: tuple[int, ...]
@@ -54,25 +64,34 @@ class View(NamedTuple):
 
     @property
     def span(self) -> tuple[int, int]:
-        """Where its bytes start in the region, and how many there are, gaps included."""
-        if not math.prod(self.shape):
+        """Return the offset of the array's lowest byte in the region, and its size in bytes, gaps included."""
+        if math.prod(self.shape) == 0:
             return self.offset, 0
-        reaches = [(count - 1) * stride for count, stride in zip(self.shape, self.strides, strict=True)]
-        return self.offset + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + self.itemsize
+        start = self.offset
+        size = self.itemsize
+        for count, stride in zip(self.shape, self.strides, strict=True):
+            first_to_last = (count - 1) * stride
+            start += min(first_to_last, 0)  # A negative stride puts elements before the first one.
+            size += abs(first_to_last)
+        return start, size
 
     def index_at(self, offset: int) -> tuple[int, ...]:
-        """Of the element at, or just before, an offset within the span."""
+        """Return the index of the element at, or just before, a byte offset from the start of the span."""
         index = [0] * len(self.shape)
-        for axis in sorted(range(len(index)), key=lambda axis: -abs(self.strides[axis])):
-            if stride := self.strides[axis]:
-                steps = min(offset // abs(stride), self.shape[axis] - 1)
-                offset -= steps * abs(stride)
-                index[axis] = steps if stride > 0 else self.shape[axis] - 1 - steps
+        largest_stride_first = sorted(range(len(index)), key=lambda axis: -abs(self.strides[axis]))
+        for axis in largest_stride_first:
+            stride = self.strides[axis]
+            if stride == 0:
+                continue
+            last = self.shape[axis] - 1
+            steps = min(offset // abs(stride), last)
+            offset -= steps * abs(stride)
+            index[axis] = steps if stride > 0 else last - steps
         return tuple(index)
 
 
 class TensorMap(NamedTuple):
-    """cuTensorMapEncodeTiled's arguments."""
+    """The arguments with which cuTensorMapEncodeTiled makes a tensor map again."""
 
     type: int
     shape: tuple[int, ...]
@@ -86,15 +105,16 @@ class TensorMap(NamedTuple):
 class Argument(NamedTuple):
     name: str
     type: str
-    # "value"; "address" for one in its first 8 bytes; "tensor_map"; "stream"; or "ffts", which an NPU supplies.
+    # This is "value", "address", "tensor_map", "stream" or "ffts". An "address" argument has an address in its first
+    # 8 bytes. An "ffts" argument is supplied by the NPU.
     kind: str
-    packed: str  # As C++ receives it, in hex.
+    packed: str  # These are the bytes that C++ receives, in hex.
     align: int = 1
-    region: int = 0  # Where the address leads.
+    region: int = 0  # An address, or a tensor map, points into this region at `offset`.
     offset: int = 0
     map: TensorMap | None = None
-    shown: str = ""
-    integer: int | None = None
+    shown: str = ""  # This describes the value for people.
+    integer: int | None = None  # This is the value of an integer argument.
 
 
 class Launch(NamedTuple):
@@ -107,7 +127,7 @@ class Launch(NamedTuple):
 
 
 class StoredType(NamedTuple):
-    """The type of a function's result. Type documents the fields."""
+    """The type of a function's result. The fields are documented in _call/signature.py."""
 
     kind: str
     text: str
@@ -134,7 +154,7 @@ class NoteKind(enum.StrEnum):
 
 
 class Manifest(NamedTuple):
-    name: str  # As a Library is asked for it.
+    name: str  # This is the name by which the entry point is requested from a Library.
     signature: str
     target: str
     device: str
@@ -145,22 +165,28 @@ class Manifest(NamedTuple):
     regions: tuple[Region, ...]
     views: tuple[View, ...]
     launch: Launch | None = None
-    recipe: StoredRecipe | None = None  # Its folders are relative to `sources`, and its sources' texts are there.
+    # The recipe's folders are relative to the SOURCES folder, which also has the text of its sources.
+    recipe: StoredRecipe | None = None
     sources: tuple[str, ...] = ()
-    run_paths: tuple[str, ...] = ()  # Where, in `sources`, the libraries of the recipe's run paths are.
-    notes: tuple[str, ...] = ()  # What could not be followed.
-    outcome: str = "unfinished"  # Or "returned", or "failed".
-    returned: str | None = None  # The result as text, or the error.
-    note_kinds: tuple[str, ...] = ()  # The NoteKind of each note.
+    # These folders, within SOURCES, have the libraries from the recipe's run paths.
+    run_paths: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # Each note tells the user about something that could not be captured.
+    outcome: str = "unfinished"  # This is "unfinished", "returned" or "failed".
+    returned: str | None = None  # This is the call's result as text, or its error.
+    note_kinds: tuple[str, ...] = ()  # This has the NoteKind of each note.
 
     def blobs(self) -> Iterator[Blob]:
-        yield from filter(
-            None, (self.binary, *(item.input for item in self.regions), *(item.output for item in self.views))
-        )
+        yield self.binary
+        for region in self.regions:
+            if region.input:
+                yield region.input
+        for view in self.views:
+            if view.output:
+                yield view.output
 
 
 def from_json(data: object) -> Manifest:
-    """Damaged data raises a ValueError or an IndexError."""
+    """Load and check a manifest. Damaged data raises a ValueError or an IndexError."""
     manifest = json_codec.load(Manifest, data)
     if len(manifest.note_kinds) != len(manifest.notes):
         manifest = manifest._replace(note_kinds=tuple(map(_kind_from_wording, manifest.notes)))
@@ -169,58 +195,100 @@ def from_json(data: object) -> Manifest:
 
 
 def _kind_from_wording(note: str) -> NoteKind:
-    """The first release stored no `note_kinds`, and worded its notes in these ways."""
+    """Infer a note's kind from its text, for a capture from the first release, which stored no `note_kinds`."""
     if "raw address" in note or "not compared" in note:
         return NoteKind.INCOMPARABLE
-    return NoteKind.UNFOLLOWED if "not followed" in note else NoteKind.OTHER
+    if "not followed" in note:
+        return NoteKind.UNFOLLOWED
+    return NoteKind.OTHER
 
 
 def _check(manifest: Manifest) -> None:
-    def require(holds: object, what: str) -> None:
-        if not holds:
-            raise ValueError(what)
-
-    paths = [*(blob.file for blob in manifest.blobs()), *manifest.sources, *manifest.run_paths]
-    for path in (*paths, *(manifest.recipe.roots if manifest.recipe else ())):
-        require(is_inside(path), f"the path {path!r} leads out of the capture")
-    require(
-        manifest.target in TARGETS[:-1] and (manifest.target == "kernel") == bool(manifest.launch),
-        "its target is unknown",
-    )
-    require(manifest.recipe and 0 <= manifest.recipe.home < len(manifest.recipe.sources), "it has no recipe")
-    require(manifest.recipe and manifest.recipe.backend in languages.backends(), "its back end is unknown")
-    for source in manifest.recipe.sources if manifest.recipe else ():
-        require(source.lang in languages.LANGUAGES, "a source's language is unknown")
-    if manifest.outcome == "returned" and manifest.returned is not None and manifest.result.kind != "text":
-        require(_is_number(manifest.returned, manifest.result.kind), "its result is not a number")
+    _check_paths(manifest)
+    _check_target(manifest)
+    _check_recipe(manifest.recipe)
+    _check_result(manifest)
     for region in manifest.regions:
-        require(
-            region.size >= 0 and 0 <= region.remainder < ALIGNMENT and bytes.fromhex(region.fill), "a region is wrong"
-        )
-        require(region.memory in ("host", "cuda", "managed", "npu"), "a region's memory is unknown")
-        require(region.input and region.input.size == region.size, "an input is not of its region's size")
+        _check_region(region)
     for view in manifest.views:
-        start, size = view.span
-        fits = (
-            min(view.itemsize, view.region, *view.shape) >= 0
-            and 0 <= start <= start + size <= manifest.regions[view.region].size
-        )
-        require(fits and (not view.output or view.output.size == size), f"{view.name} does not fit its memory")
-    for item in manifest.arguments:
-        size, located = len(bytes.fromhex(item.packed)), item.kind in ("address", "tensor_map")
-        require(size and item.align in [1 << power for power in range(8)], f"{item.name} has a wrong size")
-        require(
-            not located or (size >= 8 and 0 <= item.offset <= manifest.regions[item.region].size),
-            f"{item.name} leads nowhere",
-        )
-        require(located or item.kind in ("value", "stream"), f"{item.name} is of an unknown kind")
-        require((item.kind == "tensor_map") == bool(item.map), f"{item.name} has a wrong tensor map")
+        _check_view(view, manifest.regions)
+    for argument in manifest.arguments:
+        _check_argument(argument, manifest.regions)
+
+
+def _check_paths(manifest: Manifest) -> None:
+    paths = [blob.file for blob in manifest.blobs()]
+    paths += manifest.sources
+    paths += manifest.run_paths
+    if manifest.recipe:
+        paths += manifest.recipe.roots
+    for path in paths:
+        if not is_inside(path):
+            raise ValueError(f"the path {path!r} leads out of the capture")
+
+
+def _check_target(manifest: Manifest) -> None:
+    is_kernel = manifest.target == "kernel"
+    has_launch = manifest.launch is not None
+    if manifest.target not in _STORED_TARGETS or is_kernel != has_launch:
+        raise ValueError("its target is unknown")
+
+
+def _check_recipe(recipe: StoredRecipe | None) -> None:
+    if recipe is None or not 0 <= recipe.home < len(recipe.sources):
+        raise ValueError("it has no recipe")
+    if recipe.backend not in languages.backends():
+        raise ValueError("its back end is unknown")
+    if any(source.lang not in languages.LANGUAGES for source in recipe.sources):
+        raise ValueError("a source's language is unknown")
+
+
+def _check_result(manifest: Manifest) -> None:
+    if manifest.outcome != "returned" or manifest.returned is None or manifest.result.kind == "text":
+        return
+    if not _is_number(manifest.returned, manifest.result.kind):
+        raise ValueError("its result is not a number")
+
+
+def _check_region(region: Region) -> None:
+    if region.size < 0 or not 0 <= region.remainder < ALIGNMENT or not bytes.fromhex(region.fill):
+        raise ValueError("a region is wrong")
+    if region.memory not in _MEMORY_KINDS:
+        raise ValueError("a region's memory is unknown")
+    if region.input is None or region.input.size != region.size:
+        raise ValueError("an input is not of its region's size")
+
+
+def _check_view(view: View, regions: tuple[Region, ...]) -> None:
+    start, size = view.span
+    has_negative_field = min(view.itemsize, view.region, *view.shape) < 0
+    is_in_region = not has_negative_field and 0 <= start <= start + size <= regions[view.region].size
+    output_fits = view.output is None or view.output.size == size
+    if not (is_in_region and output_fits):
+        raise ValueError(f"{view.name} does not fit its memory")
+
+
+def _check_argument(argument: Argument, regions: tuple[Region, ...]) -> None:
+    size = len(bytes.fromhex(argument.packed))
+    if size == 0 or argument.align not in _ARGUMENT_ALIGNMENTS:
+        raise ValueError(f"{argument.name} has a wrong size")
+    if argument.kind in ("address", "tensor_map"):
+        if size < _ADDRESS_SIZE or not 0 <= argument.offset <= regions[argument.region].size:
+            raise ValueError(f"{argument.name} leads nowhere")
+    elif argument.kind not in ("value", "stream"):
+        raise ValueError(f"{argument.name} is of an unknown kind")
+    needs_map = argument.kind == "tensor_map"
+    has_map = argument.map is not None
+    if needs_map != has_map:
+        raise ValueError(f"{argument.name} has a wrong tensor map")
 
 
 def _is_number(text: str, kind: str) -> bool:
+    if kind == "integer" and text in ("True", "False"):
+        return True
     parse = int if kind == "integer" else complex
     try:
         parse(text)
     except ValueError:
-        return kind == "integer" and text in ("True", "False")
+        return False
     return True

@@ -13,9 +13,11 @@ class Choice(NamedTuple):
     key: str
     label: str
     winner: int
-    headers: str  # A digest of the user's headers, as they were when it was tuned.
-    trials: tuple[tuple[float | None, str], ...]  # Each candidate's seconds, or why it was dropped.
-    files: tuple[tuple[str, str], ...] = ()  # The state of the headers of every candidate, and of the reference.
+    headers: str  # This is a digest of the user's headers at the time of tuning.
+    # Each candidate has a pair here, which gives its time in seconds or the reason why it was dropped.
+    trials: tuple[tuple[float | None, str], ...]
+    # These pairs give the path and state of each header that a candidate or the reference depends on.
+    files: tuple[tuple[str, str], ...] = ()
 
 
 def to_json(choice: Choice) -> dict[str, object]:
@@ -26,7 +28,7 @@ def from_json(data: object) -> Choice:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise ValueError("the choice is of another format")
     choice = json_codec.load(Choice, data)
-    if not (choice.key.isascii() and choice.key.isalnum()):  # It becomes the name of a file.
+    if not (choice.key.isascii() and choice.key.isalnum()):  # The key becomes the name of a file.
         raise ValueError("the choice's key is damaged")
     if any("\0" in path for path, _ in choice.files):
         raise ValueError("a path of the choice is damaged")

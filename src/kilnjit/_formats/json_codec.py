@@ -1,4 +1,7 @@
-"""Named tuples to and from JSON. What is read comes from outside, so each value is checked against its annotation."""
+"""Converts named tuples to and from JSON data.
+
+The data that is loaded comes from users' files, so each value is checked against the annotation of its field.
+"""
 
 from __future__ import annotations
 
@@ -9,45 +12,68 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_field_types = functools.cache(typing.get_type_hints)
+
 
 def dump(value: Any) -> Any:
-    """By field name, so that a format can gain fields. Bytes become text that gives the same bytes back."""
+    """Convert a value to JSON data.
+
+    A named tuple becomes an object with its fields' names, so that a format can gain fields. Bytes become text from
+    which `load` recovers the same bytes.
+    """
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):
         return {name: dump(item) for name, item in value.items()}
     if isinstance(value, tuple | list):
         return [dump(item) for item in value]
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return value
 
 
-def load(kind: type[T], data: object, where: str = "") -> T:
-    """Raises ValueError, which names the field."""
-    return typing.cast(T, _load(kind, data, where or kind.__name__.lower()))
+def load(expected: type[T], data: object, where: str = "") -> T:
+    """Convert JSON data to the type `expected`, or raise a ValueError that names the field that does not fit.
+
+    `where` is the name of the data as a whole in that message.
+    """
+    return typing.cast(T, _load(expected, data, where or expected.__name__.lower()))
 
 
-_fields = functools.cache(typing.get_type_hints)
-
-
-def _load(kind: Any, data: Any, where: str) -> Any:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+def _load(expected: Any, data: Any, where: str) -> Any:
+    origin = typing.get_origin(expected)
+    type_arguments = typing.get_args(expected)
     if origin in (types.UnionType, typing.Union):
-        return None if data is None else _load(parts[0], data, where)
-    if origin is tuple and isinstance(data, list) and (parts[-1] is ... or len(parts) == len(data)):
-        kinds = parts[:1] * len(data) if parts[-1] is ... else parts
-        return tuple(
-            _load(part, item, f"{where}[{at}]") for at, (part, item) in enumerate(zip(kinds, data, strict=True))
-        )
+        # Every union in a schema has the form `X | None`.
+        return None if data is None else _load(type_arguments[0], data, where)
+    if origin is tuple and isinstance(data, list):
+        return _load_tuple(type_arguments, data, where)
     if origin is dict and isinstance(data, dict):
-        return {name: _load(parts[1], item, f"{where}.{name}") for name, item in data.items()}
-    if hasattr(kind, "_fields") and isinstance(data, dict):
-        if missing := [name for name in kind._fields if name not in data and name not in kind._field_defaults]:
-            raise ValueError(f"{where} has no {missing[0]}")
-        return kind(
-            **{name: _load(part, data[name], f"{where}.{name}") for name, part in _fields(kind).items() if name in data}
-        )
-    if kind is bytes and isinstance(data, str):
+        _, value_type = type_arguments
+        return {name: _load(value_type, item, f"{where}.{name}") for name, item in data.items()}
+    if hasattr(expected, "_fields") and isinstance(data, dict):
+        return _load_named_tuple(expected, data, where)
+    if expected is bytes and isinstance(data, str):
         return data.encode(errors="surrogateescape")
-    if kind is Any or type(data) is kind or (kind is float and type(data) is int):
+    if expected is Any or type(data) is expected or (expected is float and type(data) is int):
         return data
     raise ValueError(f"{where} has the wrong type")
+
+
+def _load_tuple(item_types: tuple[Any, ...], data: list[Any], where: str) -> tuple[Any, ...]:
+    if item_types[-1] is ...:  # The annotation is `tuple[X, ...]`, which allows any length.
+        item_types = (item_types[0],) * len(data)
+    if len(item_types) != len(data):
+        raise ValueError(f"{where} has the wrong type")
+    return tuple(_load(item_types[index], item, f"{where}[{index}]") for index, item in enumerate(data))
+
+
+def _load_named_tuple(expected: Any, data: dict[str, Any], where: str) -> Any:
+    for name in expected._fields:
+        if name not in data and name not in expected._field_defaults:
+            raise ValueError(f"{where} has no {name}")
+    fields = {}
+    for name, field_type in _field_types(expected).items():
+        if name in data:
+            fields[name] = _load(field_type, data[name], f"{where}.{name}")
+    return expected(**fields)

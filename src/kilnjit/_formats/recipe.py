@@ -18,19 +18,19 @@ class StoredSource(NamedTuple):
 
 class StoredFramework(NamedTuple):
     abi: str
-    anchors: tuple[tuple[str, str], ...]
+    anchors: tuple[tuple[str, str], ...]  # This is Framework.links.
     preprocessor: tuple[str, ...]
     link_flags: tuple[str, ...]
 
 
 class StoredRecipe(NamedTuple):
-    """Recipe documents the fields."""
+    """A Recipe in its stored form. The fields are documented in _recipe/recipe.py."""
 
     backend: str
     kind: str
     sources: tuple[StoredSource, ...]
     entries: tuple[str, ...] | None = ()
-    home: int = 0
+    home: int = 0  # This is Recipe.entry_source.
     roots: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     host_flags: tuple[str, ...] = ()

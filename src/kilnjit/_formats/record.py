@@ -15,16 +15,18 @@ LINE_START = b'{"format": '
 class RecordedFolder(NamedTuple):
     """The ways to find a folder again, on this machine or another."""
 
-    path: str
-    from_record: str
-    from_work: str = ""  # From the run's working folder.
-    in_site: str | None = None  # Below a folder of sys.path that holds installed packages.
+    path: str  # This is the absolute path at the time of recording.
+    from_record: str  # This is the path relative to the record's own folder.
+    from_work: str = ""  # This is the path relative to the run's working folder.
+    in_site: str | None = None  # This is the path relative to one of `site_folders()`, if the folder is below one.
 
 
 class RecordedBuild(NamedTuple):
-    recipe: StoredRecipe  # Only sources with no lasting file have their text. The others are read when it is built.
-    places: tuple[RecordedFolder, ...]
+    # A source's text is stored only if it has no lasting file. The other sources are read when the recipe is built.
+    recipe: StoredRecipe
+    places: tuple[RecordedFolder, ...]  # There is one for each of the recipe's roots.
 
 
 def site_folders() -> list[str]:
+    """Return the folders of sys.path that hold installed packages."""
     return [os.path.abspath(path) for path in sys.path if os.path.basename(path) in ("site-packages", "dist-packages")]

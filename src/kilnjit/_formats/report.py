@@ -25,13 +25,37 @@ def to_json(report: Report) -> JsonObject:
 
 
 def from_json(data: JsonObject) -> Report:
-    """Damaged data raises a ValueError, a TypeError or a KeyError."""
+    """Load a report. Damaged data raises a ValueError, a TypeError or a KeyError."""
     return Report(
         entries=tuple(map(_entry_from_json, data["entries"])),
         variables=tuple(map(_variable_from_json, data["variables"])),
         kernels=data["kernels"],
         command=tuple(data["command"]),
         log=data["log"],
+    )
+
+
+def type_to_json(type: Type) -> JsonObject:
+    return {
+        "kind": type.kind,
+        "text": type.text,
+        "dtype": type.dtype,
+        "size": type.size,
+        "align": type.align,
+        "const": type.const,
+        "rank": type.rank,
+    }
+
+
+def type_from_json(data: JsonObject) -> Type:
+    return Type(
+        kind=_field(data, "kind", str),
+        text=_field(data, "text", str),
+        dtype=_field(data, "dtype", str),
+        size=_field(data, "size", int),
+        align=_field(data, "align", int),
+        const=_field(data, "const", bool),
+        rank=_field(data, "rank", int),
     )
 
 
@@ -70,30 +94,6 @@ def _signature_from_json(data: JsonObject) -> Signature:
         result=type_from_json(data["result"]),
         types=tuple(type_from_json(parameter["type"]) for parameter in data["parameters"]),
         names=tuple(_optional_text(parameter, "name") for parameter in data["parameters"]),
-    )
-
-
-def type_to_json(type: Type) -> JsonObject:
-    return {
-        "kind": type.kind,
-        "text": type.text,
-        "dtype": type.dtype,
-        "size": type.size,
-        "align": type.align,
-        "const": type.const,
-        "rank": type.rank,
-    }
-
-
-def type_from_json(data: JsonObject) -> Type:
-    return Type(
-        kind=_field(data, "kind", str),
-        text=_field(data, "text", str),
-        dtype=_field(data, "dtype", str),
-        size=_field(data, "size", int),
-        align=_field(data, "align", int),
-        const=_field(data, "const", bool),
-        rank=_field(data, "rank", int),
     )
 
 

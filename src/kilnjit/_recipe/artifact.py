@@ -1,4 +1,4 @@
-"""An Artifact: a binary, and all that is known about it without loading it."""
+"""Defines the Artifact, which is a binary together with all that is known about it without loading it."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ class EntryPoint(NamedTuple):
     """A function or kernel that was bound, or the reason why it could not be."""
 
     name: str
-    overload: str | None  # Its parameter types as written, where they picked it from several.
+    overload: str | None  # These are the parameter types that the user wrote to select one of several overloads.
     symbol: str
     signature: Signature | None
     problem: str = ""
@@ -21,7 +21,8 @@ class Variable(NamedTuple):
 
     name: str
     symbol: str
-    is_state: bool  # It is the user's own and can be written, so a second binary would have a separate copy.
+    # This is true for a writable variable of the user's. A second binary would have a separate copy of it.
+    is_state: bool
 
 
 class Report(NamedTuple):
@@ -29,21 +30,25 @@ class Report(NamedTuple):
 
     entries: tuple[EntryPoint, ...] = ()
     variables: tuple[Variable, ...] = ()
-    kernels: dict[str, dict[str, int]] = {}  # noqa: RUF012  Each kernel's symbol and resources.
+    # This maps each kernel's symbol to the resources that the kernel uses.
+    kernels: dict[str, dict[str, int]] = {}  # noqa: RUF012
     command: tuple[str, ...] = ()
     log: str = ""
 
 
 class Artifact(NamedTuple):
-    binary: bytes  # What was checked is what gets loaded, whatever happens to the file meanwhile.
+    # The bytes are kept in memory, so that the binary that was checked is the one that gets loaded, even if its file
+    # changes meanwhile.
+    binary: bytes
     suffix: str
     report: Report
-    inputs: dict[str, str]  # The state of the other files that it depends on; see inputs.py.
-    links: dict[str, str]  # Where the links in those paths lead, here and now.
-    ptx: bytes | None = None  # From a build. The cache reads it only when asked.
-    path: str | None = None  # None if it could not be stored.
+    inputs: dict[str, str]  # This is the state of the other files that it depends on. See _system/file_state.py.
+    links: dict[str, str]  # This maps each link in the paths of `inputs` to the folder that it currently leads to.
+    ptx: bytes | None = None  # A fresh build sets this. The cache reads the PTX only on request.
+    path: str | None = None  # This is None if the binary could not be stored.
     cached: bool = False
-    why_uncacheable: str = ""  # Why `inputs` may not be all that it depends on. Such an artifact is never stored.
+    # If `inputs` may be incomplete, this says why. Such an artifact is never stored.
+    why_uncacheable: str = ""
 
     def real_inputs(self) -> dict[str, str]:
         return {resolve(path, self.links): state for path, state in self.inputs.items()}

@@ -1,7 +1,7 @@
 """Finds the paths inside compiler flags.
 
-Compilers run in a folder of their own, so a relative path must be resolved first. The key must not hold an
-absolute one, and a file that a flag names must be watched like a header.
+A compiler runs in a workspace, so relative paths must be made absolute first. Paths must also be kept apart from
+the other text, because a cache key holds no absolute path, and a file that a flag names is watched like a header.
 """
 
 import os
@@ -12,86 +12,137 @@ from typing import NamedTuple
 from kilnjit._system.paths import absolute
 from kilnjit.errors import ArgumentError
 
-# Each spelling, and the one that both nvcc and host compilers are given.
-_FOLDERS = {
+# These tables map each spelling of a flag to the spelling that both nvcc and host compilers accept.
+_FOLDER_FLAGS = {
     "--include-path": "-I",
     "--system-include": "-isystem",
     "--library-path": "-L",
-    **{flag: flag for flag in ("-isystem", "-iquote", "-idirafter", "-I", "-L")},
+    "-isystem": "-isystem",
+    "-iquote": "-iquote",
+    "-idirafter": "-idirafter",
+    "-I": "-I",
+    "-L": "-L",
 }
-_HEADERS = {"--pre-include": "-include", "-include": "-include", "-imacros": "-imacros"}
-_MACROS = {"--define-macro": "-D", "--undefine-macro": "-U", "-D": "-D", "-U": "-U"}
-_KNOWN = _FOLDERS | _HEADERS | _MACROS
-_TO_HOST = ("-Xcompiler", "--compiler-options")
-# Flags copied from a Makefile would replace kilnjit's own list of the headers read, so they are dropped.
-_DEPENDENCY_FLAGS = (
-    r"-M(?:M?D|P|G)|--generate-(?:nonsystem-)?dependenc\S*|(-M[FTQ]|--dependency-(?:output|target-name))(.*)"
+_HEADER_FLAGS = {"--pre-include": "-include", "-include": "-include", "-imacros": "-imacros"}
+_MACRO_FLAGS = {"--define-macro": "-D", "--undefine-macro": "-U", "-D": "-D", "-U": "-U"}
+_COMMON_SPELLING = _FOLDER_FLAGS | _HEADER_FLAGS | _MACRO_FLAGS
+# nvcc passes the value of these flags on to the host compiler.
+_TO_HOST_FLAGS = ("-Xcompiler", "--compiler-options")
+
+# This matches the flags that write a dependency file, such as "-MMD", "-MF" and "-MFout.d". Users copy them from
+# Makefiles. They are dropped, because they would replace kilnjit's own list of the headers that were read.
+_DEPENDENCY_FLAG = (
+    r"-M(?:M?D|P|G)|--generate-(?:nonsystem-)?dependenc\S*"
+    r"|(?P<takes_value>-M[FTQ]|--dependency-(?:output|target-name))(?P<value>.*)"
 )
+# This matches text that has a slash or a file suffix, such as "lib/x" or "x.map". A bare word such as "native" is not
+# a path, even if the working folder has a file of that name.
+_LOOKS_LIKE_PATH = r"/|\.[A-Za-z]"
+# This matches the end of "libx.so" and of "libx.so.1.2".
+_SHARED_LIBRARY_SUFFIX = r"\.so(\.\d+)*$"
+# This matches flags whose path must reach the compiler as it is, such as "-ccbin" and "-ffile-prefix-map=".
+_NEEDS_REAL_PATH = r"-ccbin|-bindir|prefix-map"
+_UNESCAPED_COMMA = r"(?<!\\),"
 _MAX_NESTING = 8
 
 
 class Word(NamedTuple):
-    """One command-line word: `text`, then `path` if there is one."""
+    """One command-line word. It is spelled as `text` followed by `path`, and either may be empty."""
 
     text: str
     path: str = ""
     is_folder: bool = False
-    for_host: bool = False  # It came through nvcc's -Xcompiler.
+    for_host: bool = False  # This is true if the word came through nvcc's -Xcompiler.
 
 
 def read(flags: Sequence[str], nesting: int = 0) -> tuple[Word, ...]:
+    """Parse flags into words. `nesting` is the number of response files (`@file`) that enclose these flags."""
     words: list[Word] = []
-    rest = iter(flags)
-    for flag in rest:
-        known = next((name for name in (*_KNOWN, *_TO_HOST) if flag.startswith(name)), None)
+    remaining = iter(flags)
+    for flag in remaining:
         if flag.startswith("@"):
-            words += read(_response_file(flag[1:], nesting), nesting + 1)
+            words += read(_read_response_file(flag[1:], nesting), nesting + 1)
         elif flag.startswith("-Wp,"):
-            words += read(re.sub(r"^(-MM?D),[^,]*", r"\1", flag[4:]).split(","), nesting)
-        elif listing := re.fullmatch(_DEPENDENCY_FLAGS, flag):
-            if listing[1] and not listing[2]:
-                next(rest, None)
-        elif known is None or flag == "-include-pch":
-            words.append(_other(flag, words[-1].text if words else ""))
-        elif not (value := flag[len(known) :].removeprefix("=") or next(rest, "")):
-            raise ArgumentError(f"the flag {flag} needs a value after it.")
-        elif known in _TO_HOST:
-            words += (word._replace(for_host=True) for word in read(_nvcc_list(value), nesting))
-        elif known in _MACROS:
-            words.append(Word(_KNOWN[known] + value))
-        elif _KNOWN[known] in ("-I", "-L"):
-            words.append(Word(_KNOWN[known], absolute(value), is_folder=True))
-        elif known in _FOLDERS or os.path.isfile(value):
-            words += Word(_KNOWN[known]), Word("", absolute(value), is_folder=known in _FOLDERS)
-        else:  # A header that the search path will find.
-            words += Word(_KNOWN[known]), Word(value)
+            words += read(_split_preprocessor_flags(flag), nesting)
+        elif dependency := re.fullmatch(_DEPENDENCY_FLAG, flag):
+            if dependency["takes_value"] and not dependency["value"]:
+                next(remaining, None)  # The next word is its value, so that is dropped too.
+        elif name := _known_name(flag):
+            attached_value = flag.removeprefix(name).removeprefix("=")
+            value = attached_value or next(remaining, "")
+            if not value:
+                raise ArgumentError(f"the flag {flag} needs a value after it.")
+            words += _read_known_flag(name, value, nesting)
+        else:
+            previous = words[-1].text if words else ""
+            words.append(_read_unknown_flag(flag, previous))
     return tuple(words)
 
 
-def _other(flag: str, previous: str) -> Word:
-    """A flag may end in a file, as in `libx.a`, `-fplugin=x.so` and `-Wl,--version-script=x.map`."""
-    start = max(flag.rfind("="), flag.rfind(",")) + 1 if flag.startswith("-") else 0
-    text, tail = flag[:start], flag[start:]
-    # A bare word such as `native` is not a path, even if the working folder has a file of that name.
-    if not tail.startswith("-") and re.search(r"/|\.[A-Za-z]", tail):
-        shared = re.search(r"\.so(\.\d+)*$", tail) and not text
-        if os.path.isfile(tail) and not shared and not re.search(r"-ccbin|-bindir|prefix-map", previous + text):
-            return Word(text, absolute(tail))
-        if os.path.exists(tail):  # The binary or the compiler needs its real path.
-            return Word(text + absolute(tail))
-    return Word(flag)
+def _known_name(flag: str) -> str | None:
+    """Return the name that a flag starts with, such as "-I" for "-Iinclude", if it is in the tables above."""
+    if flag == "-include-pch":  # This is a flag of its own, and not -include with a value.
+        return None
+    for name in (*_COMMON_SPELLING, *_TO_HOST_FLAGS):
+        if flag.startswith(name):
+            return name
+    return None
 
 
-def _nvcc_list(value: str) -> list[str]:
+def _read_known_flag(name: str, value: str, nesting: int) -> list[Word]:
+    if name in _TO_HOST_FLAGS:
+        return [word._replace(for_host=True) for word in read(_split_nvcc_list(value), nesting)]
+    spelling = _COMMON_SPELLING[name]
+    if name in _MACRO_FLAGS:
+        return [Word(spelling + value)]
+    if spelling in ("-I", "-L"):
+        return [Word(spelling, absolute(value), is_folder=True)]
+    if name in _FOLDER_FLAGS:
+        return [Word(spelling), Word("", absolute(value), is_folder=True)]
+    if os.path.isfile(value):
+        return [Word(spelling), Word("", absolute(value))]
+    # The value names a header that the compiler will look for on its search path.
+    return [Word(spelling), Word(value)]
+
+
+def _read_unknown_flag(flag: str, previous: str) -> Word:
+    """Find the path that a flag may end in, as do `libx.a`, `-fplugin=x.so` and `-Wl,--version-script=x.map`."""
+    start = 0
+    if flag.startswith("-"):
+        start = max(flag.rfind("="), flag.rfind(",")) + 1
+    prefix, path = flag[:start], flag[start:]
+    if path.startswith("-") or not re.search(_LOOKS_LIKE_PATH, path) or not os.path.exists(path):
+        return Word(flag)
+
+    is_shared_library = not prefix and re.search(_SHARED_LIBRARY_SUFFIX, path)
+    if not os.path.isfile(path) or is_shared_library or re.search(_NEEDS_REAL_PATH, previous + prefix):
+        # The binary or the compiler needs the real path, so it stays in the text and is not replaced by a link.
+        return Word(prefix + absolute(path))
+    return Word(prefix, absolute(path))
+
+
+def _split_preprocessor_flags(flag: str) -> list[str]:
+    """Split a flag such as "-Wp,-DA,-DB" into the flags that it passes on."""
+    parts = flag.removeprefix("-Wp,").split(",")
+    if parts[0] in ("-MD", "-MMD") and len(parts) > 1:
+        del parts[1]  # In this form, the name of the dependency file follows the flag.
+    return parts
+
+
+def _split_nvcc_list(value: str) -> list[str]:
+    """Split the value of -Xcompiler at commas and spaces. A backslash escapes a comma."""
     import shlex
 
+    words = []
     try:
-        return [word for part in re.split(r"(?<!\\),", value) for word in shlex.split(part.replace("\\,", ","))]
+        for part in re.split(_UNESCAPED_COMMA, value):
+            words += shlex.split(part.replace("\\,", ","))
     except ValueError as error:
         raise ArgumentError(f"-Xcompiler {value} cannot be split into words: {error}.") from None
+    return words
 
 
-def _response_file(path: str, nesting: int) -> list[str]:
+def _read_response_file(path: str, nesting: int) -> list[str]:
     import shlex
 
     if nesting >= _MAX_NESTING:

@@ -1,4 +1,7 @@
-"""The options as editors and type checkers see them. Nothing imports this at run time; options.py does the checking."""
+"""Declares the options' types for editors and type checkers.
+
+Nothing imports this module at run time. options.py checks the values that users give.
+"""
 
 from __future__ import annotations
 

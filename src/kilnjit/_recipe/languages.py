@@ -10,18 +10,19 @@ from kilnjit.errors import ArgumentError
 class Language(NamedTuple):
     backend: str
     suffixes: tuple[str, ...]
-    text_suffix: str  # For source that is given as text.
+    text_suffix: str  # A source that is given as text gets a file name with this suffix.
     timeout: float = DEFAULT_TIMEOUT
     has_kernels: bool = False  # Python can launch its kernels directly, without a host function.
     takes_gcc_pragmas: bool = True
-    embeds_parameter_names: bool = False  # Its libraries can be loaded without their source, so they carry the names.
+    # Its libraries can be loaded without their source, so the parameters' names are stored in the binary.
+    embeds_parameter_names: bool = False
 
 
 LANGUAGES = {
     "c": Language("host", (".c",), ".c"),
     "c++": Language("host", (".cc", ".cpp", ".cxx"), ".cpp"),
     "cuda": Language("cuda", (".cu", ".cuh"), ".cu", has_kernels=True, takes_gcc_pragmas=False),
-    # The loaders that Ascend's users know have this timeout.
+    # The timeout matches that of the other loaders that Ascend's users are used to.
     "ascend": Language("ascend", (".asc",), ".cpp", timeout=120.0, embeds_parameter_names=True),
 }
 
@@ -35,16 +36,22 @@ def is_host(lang: str) -> bool:
 
 
 def of_path(path: str) -> str | None:
+    """Return the language that a file's suffix stands for, if any."""
     suffix = os.path.splitext(path)[1].lower()
-    return next((name for name, language in LANGUAGES.items() if suffix in language.suffixes), None)
+    for name, language in LANGUAGES.items():
+        if suffix in language.suffixes:
+            return name
+    return None
 
 
 def listed() -> str:
-    *first, last = map(repr, LANGUAGES)
-    return f"{', '.join(first)} or {last}"
+    """Return the languages' names as a phrase for messages."""
+    *others, last = map(repr, LANGUAGES)
+    return f"{', '.join(others)} or {last}"
 
 
 def checked(lang: object) -> str:
+    """Return `lang` if it names a language, or else raise ArgumentError."""
     if not isinstance(lang, str) or lang not in LANGUAGES:
         raise ArgumentError(f"lang needs one of {listed()}, but got {lang!r}.")
     return lang

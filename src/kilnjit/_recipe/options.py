@@ -1,4 +1,4 @@
-"""The options of `load`, `inline` and `build`: checked at once, with relative paths made absolute."""
+"""Checks the options of `load`, `inline` and `build` as soon as they are given, and makes their paths absolute."""
 
 import os
 import re
@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kilnjit._call.dtypes import dtype_name
-from kilnjit._recipe import flags as flag_rules
+from kilnjit._recipe import flags
+from kilnjit._recipe.flags import Word
 from kilnjit._recipe.recipe import Framework
 from kilnjit._system import log
 from kilnjit._system.paths import absolute_path, one_line
@@ -14,15 +15,27 @@ from kilnjit._system.settings import DEFAULT_TIMEOUT, Settings
 from kilnjit.errors import ArgumentError, suggestion
 
 IDENTIFIER = r"[A-Za-z_]\w*"
+# This matches a macro's name with optional parameters, such as "N" or "MAX(a, b)".
+_MACRO_NAME = IDENTIFIER + r"(\([\w, .]*\))?"
+# This matches a language standard, such as "20", "c++2b" or "gnu11".
+_STANDARD = r"(c\+\+|gnu\+\+|c|gnu)?\d[\dabcxyz]"
+# This matches a list item that seems to hold several words, such as "-I include" or "-DA=1 -O2". A compiler takes all
+# of such an item as one macro or one path, and does not complain.
+_SEVERAL_FLAGS = r"-[DUIL](\s|.*\s--?[A-Za-z])|-i(system|quote).*\s--?[A-Za-z]"
+# This matches a library that is given as a path or a flag, such as "lib/x", "libx.a" or "-lx", and not as a bare name.
+_LIBRARY_PATH_OR_FLAG = r"/|^-l|\.(a|so|o)$"
+# Both parts of a (major, minor) compute capability are below this. A pair such as (80, 90) names two targets.
+_CAPABILITY_PART_LIMIT = 20
+_MAX_TIMEOUT = 1e18  # A larger int may not fit a float.
 
 
 class Options(NamedTuple):
     include_dirs: tuple[str, ...] = ()
     defines: tuple[tuple[str, str | None], ...] = ()
-    flags: tuple[flag_rules.Word, ...] = ()
-    host_flags: tuple[flag_rules.Word, ...] = ()
-    link_flags: tuple[flag_rules.Word, ...] = ()
-    libraries: tuple[flag_rules.Word, ...] = ()
+    flags: tuple[Word, ...] = ()
+    host_flags: tuple[Word, ...] = ()
+    link_flags: tuple[Word, ...] = ()
+    libraries: tuple[Word, ...] = ()
     std: str = ""
     arch: str = ""
     compiler: str = "auto"
@@ -38,9 +51,9 @@ class Options(NamedTuple):
     timeout: float = DEFAULT_TIMEOUT
     env_prefix: str = ""
     dtypes: tuple[tuple[str, str], ...] = ()
-    # Only variables and integrations set these.
+    # The fields below are not keywords. Only environment variables and integrations, such as kilnjit.torch, set them.
     first_roots: tuple[str, ...] = ()
-    cpp_flags: tuple[flag_rules.Word, ...] = ()  # If given, C++ files get these in place of the other flags.
+    cpp_flags: tuple[Word, ...] = ()  # If given, C++ files get these in place of the other flags.
     backend: str = ""  # If given, this back end builds the sources. C++ files then get its headers and runtime.
     framework: Framework | None = None
     precompile_header: bool = False
@@ -53,46 +66,58 @@ class Options(NamedTuple):
         return any((self.forbid_spills, self.forbid_local_memory, self.print_commands, self.print_log, self.dumps))
 
     def updated(self, given: Mapping[str, object]) -> "Options":
-        """These options with those given. Dictionaries are merged; None restores a default."""
+        """Return these options with the given keywords applied. Dicts are merged, and None restores a default."""
         changes: dict[str, Any] = {}
         for name, value in given.items():
-            if name not in _READERS:
+            if name not in _PARSERS:
                 advice = suggestion(name, NAMES) or f" The options are {', '.join(NAMES)}."
                 raise ArgumentError(f"{name!r} is not an option.{advice}")
-            changes[name] = Options._field_defaults[name] if value is None else _READERS[name](name, value)
-            if value is not None and name in ("defines", "dtypes"):
-                changes[name] = tuple(sorted(dict((*getattr(self, name), *changes[name])).items()))
+            if value is None:
+                changes[name] = Options._field_defaults[name]
+                continue
+            parsed = _PARSERS[name](name, value)
+            if name in ("defines", "dtypes"):
+                merged = dict(getattr(self, name)) | dict(parsed)
+                parsed = tuple(sorted(merged.items()))
+            changes[name] = parsed
         return self._replace(**changes)
 
     def under(self, settings: Settings) -> "Options":
-        """These options after the variables that `env_prefix` names, which have the last word."""
+        """Return these options, overridden by the environment variables whose names start with `env_prefix`."""
         if not self.env_prefix:
             return self
         prefix = self.env_prefix + "_"
 
-        def on(*names: str) -> bool:
+        def any_on(*names: str) -> bool:
             return any(settings.switch(prefix + name) for name in names)
 
         compiler = settings.get(prefix + "NVCC_COMPILER") or self.compiler
-        if on("USE_NVRTC"):
+        if any_on("USE_NVRTC"):
             compiler = "nvrtc"
         elif settings.get(prefix + "USE_NVRTC") and compiler in ("auto", "nvrtc"):
-            compiler = "nvcc"
+            compiler = "nvcc"  # The variable turns NVRTC off explicitly.
+        std = settings.get(prefix + "CPP_STANDARD") or self.std or "20"
         return self._replace(
             first_roots=tuple(settings.folders(prefix + "CACHE_DIR")) or self.first_roots,
-            compiler=_compiler(prefix + "NVCC_COMPILER", compiler),
-            std=_std(prefix + "CPP_STANDARD", settings.get(prefix + "CPP_STANDARD") or self.std or "20"),
-            flags=self.flags + flag_rules.read(settings.words(prefix + "EXTRA_FLAGS")),
-            lineinfo=self.lineinfo or on("DEBUG", "WITH_LINEINFO"),
-            print_commands=on("DEBUG", "PRINT_COMPILER_COMMAND"),
-            print_log=on("DEBUG", "PTXAS_VERBOSE"),
-            forbid_local_memory=self.forbid_local_memory or on("PTXAS_CHECK", "CHECK_NO_LOCAL_MEMORY"),
-            forbid_spills=self.forbid_spills or on("CHECK_NO_SPILLS"),
-            dumps=tuple(kind for kind in ("ptx", "sass") if on("DUMP_ASM", f"DUMP_{kind.upper()}")),
+            compiler=_parse_compiler(prefix + "NVCC_COMPILER", compiler),
+            std=_parse_std(prefix + "CPP_STANDARD", std),
+            flags=self.flags + flags.read(settings.words(prefix + "EXTRA_FLAGS")),
+            lineinfo=self.lineinfo or any_on("DEBUG", "WITH_LINEINFO"),
+            print_commands=any_on("DEBUG", "PRINT_COMPILER_COMMAND"),
+            print_log=any_on("DEBUG", "PTXAS_VERBOSE"),
+            forbid_local_memory=self.forbid_local_memory or any_on("PTXAS_CHECK", "CHECK_NO_LOCAL_MEMORY"),
+            forbid_spills=self.forbid_spills or any_on("CHECK_NO_SPILLS"),
+            dumps=tuple(kind for kind in ("ptx", "sass") if any_on("DUMP_ASM", f"DUMP_{kind.upper()}")),
         )
 
     def applied_to(self, settings: Settings) -> Settings:
-        keep = "" if self.keep is True else self.keep or None
+        """Return `settings` with the options that affect how a build runs, but not its binary."""
+        if self.keep is True:
+            keep = ""
+        elif self.keep:
+            keep = self.keep
+        else:
+            keep = None
         return settings._replace(
             first_roots=self.first_roots,
             timeout=self.timeout,
@@ -102,108 +127,141 @@ class Options(NamedTuple):
         )
 
 
-def _refuse(name: str, wanted: str, value: object) -> ArgumentError:
+def _wrong_value(name: str, wanted: str, value: object) -> ArgumentError:
     return ArgumentError(f"{name} needs {wanted}, but got {value!r}.")
 
 
-def _items(name: str, value: object) -> list[str]:
+def _string_list(name: str, value: object) -> list[str]:
     if isinstance(value, str | os.PathLike):
         value = [value]
     if not isinstance(value, Iterable) or isinstance(value, Mapping | set | frozenset | bytes):
-        raise _refuse(name, "a list of strings", value)
+        raise _wrong_value(name, "a list of strings", value)
     return [one_line(name, item) for item in value]
 
 
-def _flags(name: str, value: object) -> tuple[flag_rules.Word, ...]:
-    if isinstance(value, str) and len(value.split()) > 1:
-        raise ArgumentError(f"{name} needs a list with one word in each item, such as {value.split()!r}.")
-    items = [item for item in _items(name, value) if item]
-    for item in items:
-        # A compiler takes all of such an item as one macro or one path, and does not complain.
-        if '"' not in item and re.match(r"-[DUIL](\s|.*\s--?[A-Za-z])|-i(system|quote).*\s--?[A-Za-z]", item):
-            log.warn(
-                f"{name} has {item!r}, which the compiler takes as one flag. If it is more, give {item.split()!r}."
-            )
-    return flag_rules.read(items)
+def _checked_mapping(name: str, value: object, key_pattern: str) -> Mapping[str, object]:
+    def is_valid(key: object) -> bool:
+        return isinstance(key, str) and re.fullmatch(key_pattern, key) is not None
 
-
-def _libraries(name: str, value: object) -> tuple[flag_rules.Word, ...]:
-    items = _items(name, value)
-    return flag_rules.read([item if re.search(r"/|^-l|\.(a|so|o)$", item) else f"-l{item}" for item in items])
-
-
-def _mapping(name: str, value: object, pattern: str) -> Mapping[str, object]:
-    if not isinstance(value, Mapping) or not all(isinstance(key, str) and re.fullmatch(pattern, key) for key in value):
-        raise _refuse(name, "a dict whose keys are C++ names", value)
+    if not isinstance(value, Mapping) or not all(is_valid(key) for key in value):
+        raise _wrong_value(name, "a dict whose keys are C++ names", value)
     return value
 
 
-def _defines(name: str, value: object) -> tuple[tuple[str, str | None], ...]:
-    def spell(key: str, item: object) -> str | None:
-        item = item.item() if hasattr(item, "item") and getattr(item, "shape", None) == () else item
-        if isinstance(item, int | float):
-            return repr(item if isinstance(item, float) else int(item))
-        return None if item is None else one_line(f"{name}[{key!r}], if it is not a number,", item)
-
-    macros = _mapping(name, value, IDENTIFIER + r"(\([\w, .]*\))?")
-    return tuple((key, spell(key, item)) for key, item in macros.items())
+def _parse_include_dirs(name: str, value: object) -> tuple[str, ...]:
+    return tuple(absolute_path(name, item) for item in _string_list(name, value))
 
 
-def _dtypes(name: str, value: object) -> tuple[tuple[str, str], ...]:
-    given = _mapping(name, value, IDENTIFIER)
-    names = {key: dtype_name(item) or "" for key, item in given.items()}
-    if not all(names.values()):
-        raise _refuse(name, "NumPy or torch dtypes as its values", value)
-    return tuple(names.items())
+def _parse_flags(name: str, value: object) -> tuple[Word, ...]:
+    if isinstance(value, str) and len(value.split()) > 1:
+        raise ArgumentError(f"{name} needs a list with one word in each item, such as {value.split()!r}.")
+    items = [item for item in _string_list(name, value) if item]
+    for item in items:
+        if '"' not in item and re.match(_SEVERAL_FLAGS, item):
+            log.warn(
+                f"{name} has {item!r}, which the compiler takes as one flag. If it is more, give {item.split()!r}."
+            )
+    return flags.read(items)
 
 
-def _std(name: str, value: object) -> str:
+def _parse_libraries(name: str, value: object) -> tuple[Word, ...]:
+    items = _string_list(name, value)
+    return flags.read([item if re.search(_LIBRARY_PATH_OR_FLAG, item) else f"-l{item}" for item in items])
+
+
+def _parse_defines(name: str, value: object) -> tuple[tuple[str, str | None], ...]:
+    macros = _checked_mapping(name, value, _MACRO_NAME)
+    return tuple((macro, _macro_text(name, macro, item)) for macro, item in macros.items())
+
+
+def _macro_text(name: str, macro: str, value: Any) -> str | None:
+    is_array_scalar = hasattr(value, "item") and getattr(value, "shape", None) == ()
+    if is_array_scalar:
+        value = value.item()
+    if value is None:
+        return None
+    if isinstance(value, float):
+        return repr(value)
+    if isinstance(value, int):
+        return repr(int(value))  # This turns a bool or an enum member into digits.
+    return one_line(f"{name}[{macro!r}], if it is not a number,", value)
+
+
+def _parse_dtypes(name: str, value: object) -> tuple[tuple[str, str], ...]:
+    pairs = []
+    for parameter, given in _checked_mapping(name, value, IDENTIFIER).items():
+        dtype = dtype_name(given)
+        if not dtype:
+            raise _wrong_value(name, "NumPy or torch dtypes as its values", value)
+        pairs.append((parameter, dtype))
+    return tuple(pairs)
+
+
+def _parse_std(name: str, value: object) -> str:
     text = str(value).lower()
-    if not re.fullmatch(r"(c\+\+|gnu\+\+|c|gnu)?\d[\dabcxyz]", text):
-        raise _refuse(name, "a standard such as 20 or 'c++20'", value)
+    if not re.fullmatch(_STANDARD, text):
+        raise _wrong_value(name, "a standard such as 20 or 'c++20'", value)
     return f"c++{text}" if text[0].isdigit() else text
 
 
-def _arch(name: str, value: object) -> str:
-    parts = value if isinstance(value, list | tuple) else [value]
-    if isinstance(value, tuple) and len(value) == 2 and all(isinstance(part, int) and part < 20 for part in value):
-        parts = [f"{value[0]}.{value[1]}"]  # torch.cuda.get_device_capability()
-    return ";".join(str(part) for part in parts)
+def _parse_arch(name: str, value: object) -> str:
+    if not isinstance(value, list | tuple):
+        return str(value)
+    is_pair = isinstance(value, tuple) and len(value) == 2
+    if is_pair and all(isinstance(part, int) and part < _CAPABILITY_PART_LIMIT for part in value):
+        major, minor = value  # torch.cuda.get_device_capability() returns such a pair.
+        return f"{major}.{minor}"
+    return ";".join(str(target) for target in value)
 
 
-def _compiler(name: str, value: object) -> str:
+def _parse_compiler(name: str, value: object) -> str:
     text = one_line(name, value)
     return absolute_path(name, text) if "/" in text else text
 
 
-def _switch(name: str, value: object) -> bool:
+def _parse_switch(name: str, value: object) -> bool:
     if value not in (True, False):
-        raise _refuse(name, "True or False", value)
+        raise _wrong_value(name, "True or False", value)
     return bool(value)
 
 
-def _switch_or_path(name: str, value: object) -> bool | str:
+def _parse_switch_or_path(name: str, value: object) -> bool | str:
     return value if isinstance(value, bool) else absolute_path(name, value)
 
 
-def _timeout(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
-        raise _refuse(name, "a positive number of seconds", value)
-    return float(min(value, 1e18))  # A larger int may not fit a float.
+def _parse_timeout(name: str, value: Any) -> float:
+    is_positive_number = isinstance(value, int | float) and not isinstance(value, bool) and value > 0
+    if not is_positive_number:
+        raise _wrong_value(name, "a positive number of seconds", value)
+    return float(min(value, _MAX_TIMEOUT))
 
 
-_READERS: dict[str, Callable[[str, object], object]] = {
-    "include_dirs": lambda name, value: tuple(absolute_path(name, item) for item in _items(name, value)),
-    "defines": _defines,
-    **dict.fromkeys(("flags", "host_flags", "link_flags"), _flags),
-    "libraries": _libraries,
-    "std": _std,
-    "arch": _arch,
-    "compiler": _compiler,
-    **dict.fromkeys(("cutlass", "nccl", "keep"), _switch_or_path),
-    **dict.fromkeys(("fast_math", "lineinfo", "debug", "lto", "forbid_spills", "forbid_local_memory"), _switch),
-    "timeout": _timeout,
-    "env_prefix": lambda name, value: one_line(name, value).rstrip("_"),
-    "dtypes": _dtypes,
+def _parse_env_prefix(name: str, value: object) -> str:
+    return one_line(name, value).rstrip("_")
+
+
+# Each parser takes the option's name and the user's value, and returns the value for the field of Options.
+_PARSERS: dict[str, Callable[[str, object], Any]] = {
+    "include_dirs": _parse_include_dirs,
+    "defines": _parse_defines,
+    "flags": _parse_flags,
+    "host_flags": _parse_flags,
+    "link_flags": _parse_flags,
+    "libraries": _parse_libraries,
+    "std": _parse_std,
+    "arch": _parse_arch,
+    "compiler": _parse_compiler,
+    "cutlass": _parse_switch_or_path,
+    "nccl": _parse_switch_or_path,
+    "keep": _parse_switch_or_path,
+    "fast_math": _parse_switch,
+    "lineinfo": _parse_switch,
+    "debug": _parse_switch,
+    "lto": _parse_switch,
+    "forbid_spills": _parse_switch,
+    "forbid_local_memory": _parse_switch,
+    "timeout": _parse_timeout,
+    "env_prefix": _parse_env_prefix,
+    "dtypes": _parse_dtypes,
 }
-NAMES = tuple(_READERS)
+NAMES = tuple(_PARSERS)

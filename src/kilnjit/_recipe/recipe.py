@@ -1,6 +1,6 @@
-"""A Recipe: everything that a build is made from, as frozen data.
+"""Defines the Recipe, which holds everything that a build is made from, as frozen data.
 
-The classes on a warm start's path are named tuples, since importing `dataclasses` would add half to its time.
+The classes that a warm start needs are named tuples, because importing `dataclasses` would make it 50% slower.
 """
 
 import os
@@ -11,19 +11,19 @@ from typing import NamedTuple
 from kilnjit._recipe import languages
 from kilnjit._system.hashing import digest, digest_of
 
-# A Recipe names a folder by its place in `roots`, so that its key holds no absolute path. A compiler
-# finds a symbolic link of that name in its working folder.
+# A Recipe refers to the folder `roots[0]` as "_kj0", and so on, so that its key holds no absolute path. The compiler's
+# workspace has a symbolic link of each such name.
 LINK_PREFIX = "_kj"
-LINK = r"_kj[a-z]*\d*"
-TEXT_FOLDER = "_kjtext"  # Where a source that has no file is written.
+LINK = r"_kj[a-z]*\d*"  # This matches a link's name, such as "_kj0" or "_kjtorch".
+TEXT_FOLDER = "_kjtext"  # A source that was given as text is written to this folder of the workspace.
 
 KINDS = ("object", "shared", "executable", "cubin", "ptx")
 FEATURES = ("fast_math", "lineinfo", "debug", "lto")
 
 
 class Source(NamedTuple):
-    path: str  # "_kj0/add.cu" or "_kjtext/add.cu"
-    lang: str  # A key of languages.LANGUAGES.
+    path: str  # This is like "_kj0/add.cu" for a file, and like "_kjtext/add.cu" for text.
+    lang: str  # This is a key of languages.LANGUAGES.
     text: bytes
 
     @property
@@ -36,7 +36,7 @@ class Source(NamedTuple):
 
 
 class Framework(NamedTuple):
-    """A library that the process already has, such as torch. Like a toolchain's, its folders have link names."""
+    """A library that the process has already loaded, such as torch. The compiler reaches its folders through links."""
 
     abi: str
     links: tuple[tuple[str, str], ...]
@@ -46,43 +46,45 @@ class Framework(NamedTuple):
 
 class Recipe(NamedTuple):
     backend: str
-    kind: str  # One of KINDS, or "header" for a precompiled one.
+    kind: str  # This is one of KINDS, or "header" for a precompiled header.
     sources: tuple[Source, ...]
-    # What Python will call: () for every plain function, None for nothing. Names are sought in sources[home].
+    # These are the entry points that Python will call. An empty tuple means every plain function, and None means none.
     entries: tuple[str, ...] | None = ()
-    entry_source: int = 0
-    roots: tuple[str, ...] = ()
-    flags: tuple[str, ...] = ()  # For the back end's own compiler.
+    entry_source: int = 0  # This is the index of the source in which `entries` are looked up.
+    roots: tuple[str, ...] = ()  # These are the user's folders.
+    flags: tuple[str, ...] = ()  # These go to the back end's own compiler.
     host_flags: tuple[str, ...] = ()
-    cpp_flags: tuple[str, ...] = ()  # If given, C++ files among .cu files get these in place of those two.
+    # If given, C++ files that are built with .cu files get these instead of `flags` and `host_flags`.
+    cpp_flags: tuple[str, ...] = ()
     link_flags: tuple[str, ...] = ()
     run_paths: tuple[str, ...] = ()
-    preprocessor: tuple[str, ...] = ()  # -I and -D, for every compiler.
-    files: tuple[str, ...] = ()  # Files that flags name, which no compiler reports having read.
+    preprocessor: tuple[str, ...] = ()  # These -I and -D flags go to every compiler.
+    files: tuple[str, ...] = ()  # Flags name these files, and no compiler reports that it has read them.
     std: str = ""
     target: tuple[str, ...] = ()
-    features: tuple[str, ...] = ()  # Of FEATURES.
-    compiler: str = "auto"  # The key has the identity of the compiler that this leads to.
+    features: tuple[str, ...] = ()  # Each is one of FEATURES.
+    compiler: str = "auto"  # The key does not hold this name, but the identity of the compiler that it selects.
     framework: Framework | None = None
 
     @property
     def label(self) -> str:
-        more = f" and {len(self.sources) - 1} more" if len(self.sources) > 1 else ""
-        files = self.sources[0].name + more
+        files = self.sources[0].name
+        if len(self.sources) > 1:
+            files += f" and {len(self.sources) - 1} more"
         return f"{', '.join(self.entries)} of {files}" if self.entries else files
 
     @property
     def has_line_info(self) -> bool:
-        """Whether the binary holds its folders' real paths, for debuggers and profilers."""
+        """Say whether the binary holds its folders' real paths, for debuggers and profilers."""
         return "lineinfo" in self.features or "debug" in self.features
 
     @property
     def links(self) -> dict[str, str]:
-        """The user's folders, by link name."""
+        """Map each link's name to the user's folder that it leads to."""
         return {f"{LINK_PREFIX}{index}": root for index, root in enumerate(self.roots)}
 
     def facts(self) -> dict[str, str]:
-        """What the key is made from, each under the name that explains a rebuild."""
+        """Return the facts that the cache key is made from. Their names are shown to explain a rebuild."""
         facts = {f"source {source.path}": f"{source.lang} {digest(source.text)}" for source in self.sources}
         lists = {
             "entries": ("(none)",) if self.entries is None else self.entries,
@@ -102,29 +104,48 @@ class Recipe(NamedTuple):
         return facts | {"kind": f"{self.backend} {self.kind}", "standard": self.std}
 
     def portable_facts(self) -> dict[str, str]:
-        """Those that hold on another machine too, where the same project may be in another folder."""
-        return {name: fact for name, fact in self.facts().items() if fact and name not in ("folders", "run paths")}
+        """Return the facts that also hold on another machine, where the same project may be in another folder."""
+        local_names = ("folders", "run paths")
+        return {name: fact for name, fact in self.facts().items() if fact and name not in local_names}
 
     def parts(self) -> list["Recipe"]:
-        """The objects that are built and cached one by one before a link, if there are several."""
+        """Return a recipe for each source's object file, so that each is built and cached separately before linking.
+
+        A recipe with a single source is built in one step, and has no parts.
+        """
         if len(self.sources) == 1:
             return []
-        whole = self._replace(kind="object", entry_source=0, link_flags=(), run_paths=())
-        as_cpp = whole._replace(flags=(), host_flags=(), target=()) if self.cpp_flags else whole
-        plain = None if self.entries is None else ()
-        return [
-            (as_cpp if languages.is_host(source.lang) else whole._replace(cpp_flags=()))._replace(
-                sources=(source,), entries=self.entries if index == self.entry_source else plain
-            )
-            for index, source in enumerate(self.sources)
-        ]
+        return [self._object_recipe(index) for index in range(len(self.sources))]
+
+    def _object_recipe(self, index: int) -> "Recipe":
+        source = self.sources[index]
+        entries = self.entries
+        if entries is not None and index != self.entry_source:
+            entries = ()  # The other sources bind their plain functions.
+        part = self._replace(
+            kind="object", sources=(source,), entries=entries, entry_source=0, link_flags=(), run_paths=()
+        )
+        if not languages.is_host(source.lang):
+            return part._replace(cpp_flags=())
+        if self.cpp_flags:
+            return part._replace(flags=(), host_flags=(), target=())
+        return part
 
 
 def with_real_paths(words: Iterable[str], links: Mapping[str, str]) -> list[str]:
-    """Command-line words, with the link in each replaced by its folder."""
-    return [re.sub(LINK, lambda link: links.get(link[0], link[0]), word, count=1) for word in words]
+    """Return command-line words with the first link in each replaced by the folder that it leads to."""
+
+    def folder_of(match: re.Match[str]) -> str:
+        name = match.group()
+        return links.get(name, name)
+
+    return [re.sub(LINK, folder_of, word, count=1) for word in words]
 
 
 def request_digest(recipe: Recipe) -> str:
-    """What stays the same when a source or an option changes. Bundles are laid out by it too."""
-    return digest_of([recipe.kind, recipe.entries, [source.name for source in recipe.sources]])[:8]
+    """Return a digest of what was asked for. It stays the same when a source's text or an option changes.
+
+    Bundles use it in their folder names, so it must not change between versions.
+    """
+    source_names = [source.name for source in recipe.sources]
+    return digest_of([recipe.kind, recipe.entries, source_names])[:8]

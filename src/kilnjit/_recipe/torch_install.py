@@ -9,29 +9,38 @@ import sysconfig
 from kilnjit._recipe.recipe import LINK_PREFIX, Framework
 from kilnjit.errors import ToolchainError
 
-TORCH_LINK, PYTHON_LINK = f"{LINK_PREFIX}torch", f"{LINK_PREFIX}python"
+TORCH_LINK = f"{LINK_PREFIX}torch"
+PYTHON_LINK = f"{LINK_PREFIX}python"
 CONDA_LINK = f"{LINK_PREFIX}conda"
 
 
 def localise(framework: Framework) -> Framework:
-    """As it is with this process's torch."""
+    """Return the framework with the ABI and the folders of this process's torch."""
     try:
         import torch
     except ImportError:
         raise ToolchainError(f"this source needs {framework.abi}, but torch is not installed.") from None
 
-    build = f"{torch.__version__} ({torch.version.git_version[:12]}, C++11 ABI {torch.compiled_with_cxx11_abi():d})"
-    abi = f"torch {build} on {sys.implementation.cache_tag}{sys.abiflags}"
-    links = {TORCH_LINK: os.path.dirname(torch.__file__), PYTHON_LINK: sysconfig.get_path("include", "posix_prefix")}
+    commit = torch.version.git_version[:12]
+    cxx11_abi = int(torch.compiled_with_cxx11_abi())
+    python = f"{sys.implementation.cache_tag}{sys.abiflags}"
+    abi = f"torch {torch.__version__} ({commit}, C++11 ABI {cxx11_abi}) on {python}"
+    links = {
+        TORCH_LINK: os.path.dirname(torch.__file__),
+        PYTHON_LINK: sysconfig.get_path("include", "posix_prefix"),
+    }
     if folder := conda_headers():
         links[CONDA_LINK] = folder
     return framework._replace(abi=abi, links=tuple(links.items()))
 
 
 def conda_headers() -> str | None:
-    """conda's torch has pybind11, and some of its own headers, in the environment's include folder."""
+    """Return the conda environment's include folder, if torch needs it.
+
+    conda's build of torch keeps pybind11, and some of torch's own headers, in that folder.
+    """
     import torch
 
-    has_own = os.path.isdir(f"{os.path.dirname(torch.__file__)}/include/pybind11")
+    torch_has_pybind11 = os.path.isdir(f"{os.path.dirname(torch.__file__)}/include/pybind11")
     is_conda = os.path.isdir(f"{sys.base_prefix}/conda-meta")
-    return f"{sys.base_prefix}/include" if is_conda and not has_own else None
+    return f"{sys.base_prefix}/include" if is_conda and not torch_has_pybind11 else None

@@ -1,6 +1,9 @@
-"""What this process has done, for `kilnjit.stats`. These are lists because appending needs no lock."""
+"""Counts what this process has done, for `kilnjit.stats`.
 
-builds: list[float] = []  # The seconds that each took.
+Each counter is a list with one item per event, because appending to a list needs no lock.
+"""
+
+builds: list[float] = []  # Each item is the duration of a build, in seconds.
 hits: list[None] = []
 misses: list[None] = []
 loads: list[None] = []

@@ -1,4 +1,7 @@
-"""Reads the little of 64-bit ELF that kilnjit needs. pyelftools takes longer to import than a kernel to compile."""
+"""Reads the parts of 64-bit, little-endian ELF files that kilnjit needs.
+
+pyelftools is not used because importing it takes longer than compiling a kernel.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -7,10 +10,40 @@ from typing import BinaryIO, NamedTuple
 from kilnjit._system import threads
 
 MAGIC = b"\x7fELF\x02\x01"
-_SYMTAB, _RELA, _DYNAMIC, _NOBITS, _REL, _DYNSYM = 2, 4, 6, 8, 9, 11
-_NEEDED, _RPATH, _RUNPATH = 1, 15, 29
-OBJECT, FUNCTION, THREAD_LOCAL = 1, 2, 6
+
+# These are values of Symbol.type and Symbol.binding.
+OBJECT = 1
+FUNCTION = 2
+THREAD_LOCAL = 6
 GLOBAL = 1
+
+# These constants are named as in elf.h.
+_SHT_SYMTAB = 2
+_SHT_RELA = 4
+_SHT_DYNAMIC = 6
+_SHT_NOBITS = 8
+_SHT_REL = 9
+_SHT_DYNSYM = 11
+_SHN_LORESERVE = 0xFF00
+_SHN_XINDEX = 0xFFFF
+_DT_NEEDED = 1
+_DT_RPATH = 15
+_DT_RUNPATH = 29
+_PT_NOTE = 4
+
+# These are the offsets of fields in the file header.
+_E_PHOFF = 0x20
+_E_SHOFF = 0x28
+_E_PHNUM = 0x38
+_E_SHNUM = 0x3C  # It is followed by e_shstrndx, the index of the section that holds the sections' names.
+
+_FILE_HEADER_SIZE = 64
+_SECTION_HEADER_SIZE = 64
+_PROGRAM_HEADER_SIZE = 56
+_MAX_NOTES_SIZE = 4096
+# A build id's note has the type NT_GNU_BUILD_ID and the name "GNU". The id's size comes just before them.
+_BUILD_ID_MARK = b"\3\0\0\0GNU\0"
+_NOTE_FIELD_SIZE = 4
 
 
 class Section(NamedTuple):
@@ -29,110 +62,155 @@ class Symbol(NamedTuple):
     type: int
     binding: int
     other: int
-    section: Section | None  # None if it is undefined.
+    section: Section | None  # This is None for an undefined symbol.
     value: int
     size: int
 
 
 class Elf:
+    """An ELF file that begins at the offset `start` in `data`."""
+
     def __init__(self, data: bytes, start: int = 0) -> None:
-        self._data, self._start = data, start
-        (table,) = struct.unpack_from("<Q", data, start + 0x28)
-        count, names = struct.unpack_from("<HH", data, start + 0x3C)
-        first = struct.unpack_from("<IIQQQQII", data, start + table)
-        # With 65,280 sections or more, the header's fields overflow into section 0.
-        count, names = count or first[5], first[6] if names == 0xFFFF else names
-        rows = [struct.unpack_from("<IIQQQQII", data, start + table + 64 * index) for index in range(count)]
-        self.sections = [Section(self._string(rows[names][4] + row[0]), *row[1:]) for row in rows]
+        self._data = data
+        self._start = start
+        self.sections = self._read_sections()
 
     @threads.cached_property
     def symbols(self) -> list[Symbol]:
-        tables = [section for kind in (_SYMTAB, _DYNSYM) for section in self.sections if section.type == kind]
-        return list(self._symbols(tables[0])) if tables else []
+        """Return the full symbol table, or the dynamic one if the file has been stripped."""
+        for table_type in (_SHT_SYMTAB, _SHT_DYNSYM):
+            for section in self.sections:
+                if section.type == table_type:
+                    return list(self._read_symbols(section))
+        return []
 
     @property
     def cuda_capability(self) -> int:
-        """What a cubin was built for, such as 90. CUDA 13 moved it within the header's flags."""
+        """Return the compute capability that a cubin was built for, such as 90."""
         abi_version, flags = struct.unpack_from("<8xB39xI", self._data, self._start)
-        return int(flags >> 8 if abi_version >= 8 else flags) & 0xFF
+        if abi_version >= 8:  # CUDA 13 moved the capability to the second byte of the header's flags.
+            flags >>= 8
+        return int(flags) & 0xFF
+
+    def content(self, section: Section) -> bytes:
+        if section.type == _SHT_NOBITS:
+            return b""
+        start = self._start + section.offset
+        return self._data[start : start + section.size]
+
+    def needed(self) -> Iterator[str]:
+        """Yield the names of the shared libraries that this file is linked with."""
+        return self._dynamic_strings((_DT_NEEDED,))
+
+    def run_paths(self) -> list[str]:
+        """Return the folders in which this file tells the loader to look for shared libraries."""
+        return [folder for text in self._dynamic_strings((_DT_RPATH, _DT_RUNPATH)) for folder in text.split(":")]
+
+    def value(self, symbol: Symbol) -> bytes:
+        """Return a variable's initial bytes."""
+        if symbol.section is None:
+            raise ValueError(f"{symbol.name} is not defined")
+        if symbol.section.type == _SHT_NOBITS:
+            return b""
+        start = self._start + symbol.section.offset + symbol.value - symbol.section.address
+        return self._data[start : start + symbol.size]
+
+    def pointee(self, symbol: Symbol) -> Symbol | None:
+        """Return the symbol that a pointer variable in a cubin points to, according to its relocation."""
+        return self._relocations.get((symbol.section, symbol.value))
+
+    def _read_sections(self) -> list[Section]:
+        (table_offset,) = struct.unpack_from("<Q", self._data, self._start + _E_SHOFF)
+        count, names_index = struct.unpack_from("<HH", self._data, self._start + _E_SHNUM)
+
+        def read_header(index: int) -> tuple[int, Section]:
+            """Return the offset of a section's name, and the section without its name."""
+            offset = self._start + table_offset + _SECTION_HEADER_SIZE * index
+            name_offset, *fields = struct.unpack_from("<IIQQQQII", self._data, offset)
+            return name_offset, Section("", *fields)
+
+        # With 65,280 sections or more, the file header's fields overflow into the header of section 0.
+        _, first = read_header(0)
+        if count == 0:
+            count = first.size
+        if names_index == _SHN_XINDEX:
+            names_index = first.link
+
+        headers = [read_header(index) for index in range(count)]
+        if not headers:
+            return []
+        _, names = headers[names_index]
+        return [section._replace(name=self._string(names.offset + name_offset)) for name_offset, section in headers]
+
+    def _read_symbols(self, table: Section) -> Iterator[Symbol]:
+        names_offset = self.sections[table.link].offset
+        index_limit = min(len(self.sections), _SHN_LORESERVE)
+        for name_offset, info, other, index, value, size in struct.iter_unpack("<IBBHQQ", self.content(table)):
+            name = self._string(names_offset + name_offset)
+            binding, symbol_type = divmod(info, 16)  # Each takes four bits.
+            section = self.sections[index] if 0 < index < index_limit else None
+            yield Symbol(name, symbol_type, binding, other, section, value, size)
 
     def _string(self, offset: int) -> str:
         start = self._start + offset
-        return self._data[start : self._data.index(b"\0", start)].decode(errors="replace")
-
-    def _symbols(self, table: Section) -> Iterator[Symbol]:
-        strings = self.sections[table.link].offset
-        for name, info, other, index, value, size in struct.iter_unpack("<IBBHQQ", self.content(table)):
-            section = self.sections[index] if 0 < index < min(len(self.sections), 0xFF00) else None
-            yield Symbol(self._string(strings + name), info & 15, info >> 4, other, section, value, size)
-
-    def content(self, section: Section) -> bytes:
-        start = self._start + section.offset
-        return b"" if section.type == _NOBITS else self._data[start : start + section.size]
-
-    def needed(self) -> Iterator[str]:
-        """The names of the shared libraries that it is linked with."""
-        return self._dynamic_strings((_NEEDED,))
-
-    def run_paths(self) -> list[str]:
-        """The folders in which the loader looks for those libraries."""
-        return [folder for text in self._dynamic_strings((_RPATH, _RUNPATH)) for folder in text.split(":")]
+        end = self._data.index(b"\0", start)
+        return self._data[start:end].decode(errors="replace")
 
     def _dynamic_strings(self, tags: tuple[int, ...]) -> Iterator[str]:
         for section in self.sections:
-            if section.type == _DYNAMIC:
+            if section.type == _SHT_DYNAMIC:
                 for tag, value in struct.iter_unpack("<QQ", self.content(section)):
                     if tag in tags:
                         yield self._string(self.sections[section.link].offset + value)
 
-    def value(self, symbol: Symbol) -> bytes:
-        """A variable's initial bytes."""
-        if symbol.section is None:
-            raise ValueError(f"{symbol.name} is not defined")
-        start = self._start + symbol.section.offset + symbol.value - symbol.section.address
-        return b"" if symbol.section.type == _NOBITS else self._data[start : start + symbol.size]
-
-    def pointee(self, symbol: Symbol) -> Symbol | None:
-        """What a pointer variable of a cubin is relocated to."""
-        return self._relocations.get((symbol.section, symbol.value))
-
     @threads.cached_property
     def _relocations(self) -> dict[tuple[Section | None, int], Symbol]:
+        """Map each relocated place, as a section and an offset, to the symbol that it refers to."""
         found: dict[tuple[Section | None, int], Symbol] = {}
         for section in self.sections:
-            if section.type in (_RELA, _REL):
-                layout = "<QQ8x" if section.type == _RELA else "<QQ"
+            if section.type in (_SHT_RELA, _SHT_REL):
+                layout = "<QQ8x" if section.type == _SHT_RELA else "<QQ"
                 for offset, info in struct.iter_unpack(layout, self.content(section)):
-                    found.setdefault((self.sections[section.info], offset), self.symbols[info >> 32])
+                    relocated_section = self.sections[section.info]
+                    symbol_index = info >> 32
+                    found.setdefault((relocated_section, offset), self.symbols[symbol_index])
         return found
 
 
 def read_elf(data: bytes, start: int = 0) -> Elf | None:
-    """For a file from outside. None if it is no ELF, or is cut short."""
+    """Parse a file that may be damaged. Return None if it is not an ELF file, or is truncated."""
     if not data.startswith(MAGIC, start):
         return None
     try:
         elf = Elf(data, start)
-        _ = elf.symbols, [*elf.needed()]
+        # These tables are otherwise parsed at first use. Parse them now, so that any damage shows here.
+        _ = elf.symbols
+        _ = list(elf.needed())
         return elf
     except (IndexError, ValueError, OverflowError, struct.error):
         return None
 
 
 def build_id(file: BinaryIO) -> str | None:
-    """The linker's digest of a program or shared library, if it left one."""
-    header = file.read(64)
+    """Return the build id of a program or shared library, if it has one. This is a digest made by the linker."""
+    header = file.read(_FILE_HEADER_SIZE)
     if not header.startswith(MAGIC):
         return None
-    (table,), (count,) = struct.unpack_from("<Q", header, 0x20), struct.unpack_from("<H", header, 0x38)
+    (table_offset,) = struct.unpack_from("<Q", header, _E_PHOFF)
+    (count,) = struct.unpack_from("<H", header, _E_PHNUM)
     try:
-        file.seek(table)
-        for kind, offset, size in struct.iter_unpack("<I4xQ16xQ16x", file.read(56 * count)):
-            if kind == 4:  # PT_NOTE
-                file.seek(offset)
-                notes = file.read(min(size, 4096))
-                if (at := notes.find(b"\3\0\0\0GNU\0")) >= 4:  # NT_GNU_BUILD_ID, after the id's size
-                    return notes[at + 8 : at + 8 + notes[at - 4]].hex()
+        file.seek(table_offset)
+        program_headers = file.read(_PROGRAM_HEADER_SIZE * count)
+        for segment_type, offset, size in struct.iter_unpack("<I4xQ16xQ16x", program_headers):
+            if segment_type != _PT_NOTE:
+                continue
+            file.seek(offset)
+            notes = file.read(min(size, _MAX_NOTES_SIZE))
+            mark = notes.find(_BUILD_ID_MARK)
+            if mark >= _NOTE_FIELD_SIZE:
+                id_size = notes[mark - _NOTE_FIELD_SIZE]
+                id_start = mark + len(_BUILD_ID_MARK)
+                return notes[id_start : id_start + id_size].hex()
     except (struct.error, OverflowError, ValueError):
         pass
     return None

@@ -1,4 +1,4 @@
-"""The only module that reads `os.environ`. Most code should use a Settings, which is a snapshot of it."""
+"""Reads `os.environ`, which no other module does. Most code should use a Settings, which holds a snapshot of it."""
 
 import os
 

@@ -1,7 +1,8 @@
-"""The state of the files that a result depends on, and the quick way to see that it still holds.
+"""Records the state of the files that a result depends on, and checks quickly that they have not changed.
 
-A state maps each path to a digest of its content, or to one of the constants below. A *stamp* is a file's device,
-inode, size, mtime and ctime: while it stays the same, the file need not be read again.
+A file's *state* is a digest of its content, or one of the constants below. The state of a set of files is a dict
+from each path to its state. A *stamp* is a file's device, inode, size, mtime and ctime. While its stamp stays the
+same, a file need not be read again.
 """
 
 from __future__ import annotations
@@ -19,78 +20,89 @@ from kilnjit import _core
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.paths import resolve
 
-ABSENT, PRESENT, FOLDER = "absent", "present", "folder"
-TOOL = "tool:"  # Comes before the digest of a program that ran, or of a file that configures one.
-LISTING = "listing:"  # Comes before the digest of the names in a folder.
-SAME_AS = "same:"  # Comes before the path of a folder that this one is another name for.
+ABSENT = "absent"
+PRESENT = "present"  # The file exists, but its content is not recorded.
+FOLDER = "folder"
+TOOL = "tool:"  # This prefixes the digest of a program that ran, or of a file that configures one.
+LISTING = "listing:"  # This prefixes the digest of the names in a folder.
+SAME_AS = "same:"  # This prefixes another path, which must lead to the same folder.
 
 STAMP = struct.Struct("QQqqq")
-_NO_FILE = bytes(STAMP.size)
-UNTRUSTED = b"\xff" * STAMP.size
-# A second change within the clock's resolution would leave a stamp as it is. FAT's is the coarsest.
-CLOCK_RESOLUTION_NS = 2_000_000_000
-# Above this size, an ELF file is known by its build id. Hashing libnvrtc would take 0.1 s, and libtorch more.
-_LARGE = 8 << 20
+UNTRUSTED = b"\xff" * STAMP.size  # No file has this stamp, so it forces the file to be read again.
+_NO_FILE = bytes(STAMP.size)  # This is the stamp of a path that does not exist.
+_IDENTITY_SIZE = 16  # The device and the inode take this many bytes at the start of a stamp.
+_CTIME_FIELD = 4
+
+_SECOND_NS = 1_000_000_000
+# A second change within one tick of a filesystem's clock leaves the stamp as it was. FAT has the longest tick.
+CLOCK_RESOLUTION_NS = 2 * _SECOND_NS
+# An ELF file above this size is identified by its build id. Hashing libnvrtc would take 0.1 s, and libtorch more.
+_LARGE_FILE_BYTES = 8 << 20
 
 T = TypeVar("T")
 
 
-def is_content(digest: str) -> bool:
-    """Whether this is the state of a file that the compiler itself read."""
-    return digest not in (ABSENT, PRESENT, FOLDER) and ":" not in digest
+def is_content(state: str) -> bool:
+    """Say whether a state is a plain digest, which means that the compiler itself read the file."""
+    return state not in (ABSENT, PRESENT, FOLDER) and ":" not in state
 
 
 def stamps(paths: Iterable[str], links: Mapping[str, str] | None = None) -> bytes:
+    """Return the stamps of all the paths, packed into one bytes object. `split` separates them."""
+    # There may be thousands of paths, so each link is replaced in all of them at once.
     joined = "\0" + "\0".join(paths)
     for link, folder in (links or {}).items():
         joined = joined.replace(f"\0{link}/", f"\0{folder}/")
     return _core.stamps(os.fsencode(joined[1:]))
 
 
-def identities(paths: Iterable[str], links: Mapping[str, str]) -> list[bytes]:
-    """The device and inode of each path. They are empty for one that is absent."""
-    return [stamp[:16] if stamp != _NO_FILE else b"" for stamp in split(stamps(paths, links))]
-
-
-def _is_recent(stamp: bytes) -> bool:
-    return bool(STAMP.unpack(stamp)[4] > time.time_ns() - CLOCK_RESOLUTION_NS)
-
-
-def changed_since(stamp: bytes, start: int) -> bool:
-    changed = STAMP.unpack(stamp)[4]
-    whole_seconds = changed % 1_000_000_000 == 0
-    return bool(changed + (CLOCK_RESOLUTION_NS if whole_seconds else 0) > start)
-
-
 def split(packed: bytes) -> list[bytes]:
     return [packed[start : start + STAMP.size] for start in range(0, len(packed), STAMP.size)]
 
 
+def identities(paths: Iterable[str], links: Mapping[str, str]) -> list[bytes]:
+    """Return the device and inode of each path, or empty bytes for a path that does not exist."""
+    return [b"" if stamp == _NO_FILE else stamp[:_IDENTITY_SIZE] for stamp in split(stamps(paths, links))]
+
+
+def changed_since(stamp: bytes, start_ns: int) -> bool:
+    """Say whether the file may have changed after the time `start_ns`."""
+    changed_ns: int = STAMP.unpack(stamp)[_CTIME_FIELD]
+    if changed_ns % _SECOND_NS == 0:
+        # The filesystem seems to round times down to seconds, so the change may have come later.
+        changed_ns += CLOCK_RESOLUTION_NS
+    return changed_ns > start_ns
+
+
 def trusted(packed: bytes) -> bytes:
-    """The stamps to remember. Those of files that have only just changed will match nothing."""
+    """Return stamps that are safe to remember. The stamp of a file that has only just changed becomes UNTRUSTED."""
     return b"".join(UNTRUSTED if stamp != _NO_FILE and _is_recent(stamp) else stamp for stamp in split(packed))
 
 
 def by_stamp(read: Callable[[str], T]) -> Callable[[str], T]:
-    """Remember what a function of a file answers, in this process, for as long as the file's stamp holds."""
-    remembered = functools.lru_cache(maxsize=1 << 15)(lambda path, stamp: read(path))
+    """Decorate a function of a path, so that its result is cached in memory until the file's stamp changes."""
+
+    @functools.lru_cache(maxsize=1 << 15)
+    def read_cached(path: str, stamp: bytes) -> T:
+        return read(path)
 
     @functools.wraps(read)
-    def answer(path: str) -> T:
+    def wrapper(path: str) -> T:
         stamp = stamps([path])
-        return read(path) if _is_recent(stamp) else remembered(path, stamp)
+        return read(path) if _is_recent(stamp) else read_cached(path, stamp)
 
-    return answer
+    return wrapper
 
 
 @by_stamp
 def digest_file(path: str) -> str:
+    """Return a file's digest. Return ABSENT if it cannot be read, and FOLDER or PRESENT if it is no regular file."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             return FOLDER if stat.S_ISDIR(status.st_mode) else PRESENT
         with open(path, "rb") as file:
-            if status.st_size > _LARGE:
+            if status.st_size > _LARGE_FILE_BYTES:
                 from kilnjit._system import elf
 
                 if build_id := elf.build_id(file):
@@ -108,18 +120,8 @@ def listing_state(folder: str) -> str:
         return LISTING + ABSENT
 
 
-def _holds(path: str, state: str, links: Mapping[str, str]) -> bool:
-    real = resolve(path, links)
-    if state.startswith(SAME_AS):
-        own, others = identities([path, state.removeprefix(SAME_AS)], links)
-        return own == others
-    if state.startswith(LISTING):
-        return listing_state(real) == state
-    return (state == PRESENT and os.path.isfile(real)) or digest_file(real) == state.removeprefix(TOOL)
-
-
 def merge(states: Iterable[Mapping[str, str]]) -> tuple[dict[str, str], str | None]:
-    """Several states as one, and a path on which they disagree, if there is one."""
+    """Merge the states of several sets of files. Also return a path on which they disagree, if there is one."""
     merged: dict[str, str] = {}
     conflict = None
     for state in states:
@@ -129,24 +131,57 @@ def merge(states: Iterable[Mapping[str, str]]) -> tuple[dict[str, str], str | No
                 continue
             if ABSENT in (old, new) or (is_content(old) and is_content(new)):
                 conflict = path
-            if old == PRESENT or is_content(new):
+            if old == PRESENT or is_content(new):  # Keep the state that says more.
                 merged[path] = new
-    absent = {path.removesuffix("/.") for path, state in merged.items() if state == ABSENT}
-    for folder in {path.rpartition("/")[0] for path, state in merged.items() if state != ABSENT}:
-        while folder and folder not in absent:
-            folder = folder.rpartition("/")[0]
-        conflict = folder or conflict
+    conflict = _absent_folder_with_files(merged) or conflict
     return dict(sorted(merged.items())), conflict
 
 
 def first_change(state: Mapping[str, str], links: Mapping[str, str], seen: bytes) -> tuple[str | None, bytes]:
-    """The first path that is no longer as `state` says, and the stamps to give as `seen` next time."""
-    now = stamps(state, links)
-    if now == seen:
+    """Return the first path that no longer matches `state`, if any, and the stamps to pass as `seen` next time.
+
+    `seen` has the stamps from the last check that found no change. A file whose stamp is the same is not read.
+    """
+    current = stamps(state, links)
+    if current == seen:
         return None, seen
-    before = split(seen if len(seen) == len(now) else UNTRUSTED * len(state))
-    remember = trusted(now)  # Judged before reading: a file may stop being recent while the others are read.
-    for (path, digest), old, new in zip(state.items(), before, split(now), strict=True):
-        if old != new and not (digest == ABSENT if new == _NO_FILE else _holds(path, digest, links)):
+    previous = seen if len(seen) == len(current) else UNTRUSTED * len(state)
+    # This must come before any file is read, because a file may stop being recent while the others are read.
+    next_seen = trusted(current)
+    for (path, expected), old_stamp, new_stamp in zip(state.items(), split(previous), split(current), strict=True):
+        if old_stamp == new_stamp:
+            continue
+        matches = expected == ABSENT if new_stamp == _NO_FILE else _has_state(path, expected, links)
+        if not matches:
             return path, seen
-    return None, remember
+    return None, next_seen
+
+
+def _is_recent(stamp: bytes) -> bool:
+    """Say whether the file changed so recently that another change might leave its stamp the same."""
+    changed_ns: int = STAMP.unpack(stamp)[_CTIME_FIELD]
+    return changed_ns > time.time_ns() - CLOCK_RESOLUTION_NS
+
+
+def _has_state(path: str, state: str, links: Mapping[str, str]) -> bool:
+    if state.startswith(SAME_AS):
+        identity, other_identity = identities([path, state.removeprefix(SAME_AS)], links)
+        return identity == other_identity
+    real_path = resolve(path, links)
+    if state.startswith(LISTING):
+        return listing_state(real_path) == state
+    if state == PRESENT and os.path.isfile(real_path):
+        return True
+    return digest_file(real_path) == state.removeprefix(TOOL)
+
+
+def _absent_folder_with_files(state: Mapping[str, str]) -> str | None:
+    """Return a folder that is recorded as absent although something below it is recorded as existing."""
+    absent = {path.removesuffix("/.") for path, value in state.items() if value == ABSENT}
+    folders_with_files = {path.rpartition("/")[0] for path, value in state.items() if value != ABSENT}
+    for folder in folders_with_files:
+        while folder:
+            if folder in absent:
+                return folder
+            folder = folder.rpartition("/")[0]
+    return None

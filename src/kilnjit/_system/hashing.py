@@ -11,4 +11,5 @@ def digest(data: bytes) -> str:
 
 
 def digest_of(value: object) -> str:
+    """Return the digest of a value's JSON form."""
     return digest(json.dumps(value, sort_keys=True).encode())

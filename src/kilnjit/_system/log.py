@@ -1,4 +1,4 @@
-"""Logging and warnings. `logging` is imported only when someone may be listening."""
+"""Logging and warnings. `logging` is used only if KILNJIT_LOG is set or the program has already imported it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,41 @@ if TYPE_CHECKING:
     import logging
 
 
-_warned: set[object] = set()
+_warned_topics: set[object] = set()
+
+
+def info(message: str) -> None:
+    if logger := _logger():
+        logger.info("%s", message)
+
+
+def debug(message: str) -> None:
+    if logger := _logger():
+        logger.debug("%s", message)
+
+
+def say(message: str) -> None:
+    """Print a message that the user has asked to see, whatever the log level."""
+    print(f"kilnjit: {message}", file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    """Issue a RuntimeWarning that points at the user's line, not at kilnjit's."""
+    level = 1
+    frame = sys._getframe()
+    while frame.f_back:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("kilnjit", "contextlib"):
+            break
+        level += 1
+        frame = frame.f_back
+    warnings.warn(f"kilnjit: {message}", RuntimeWarning, stacklevel=level)
+
+
+def warn_once(topic: object, message: str) -> None:
+    if topic not in _warned_topics:
+        _warned_topics.add(topic)
+        warn(message)
 
 
 def _logger() -> logging.Logger | None:
@@ -31,32 +65,3 @@ def _logger() -> logging.Logger | None:
     elif level:
         warn_once("KILNJIT_LOG", f"KILNJIT_LOG must be info or debug, but is {level!r}.")
     return logger
-
-
-def info(message: str) -> None:
-    if logger := _logger():
-        logger.info("%s", message)
-
-
-def debug(message: str) -> None:
-    if logger := _logger():
-        logger.debug("%s", message)
-
-
-def say(message: str) -> None:
-    """Print what the user has asked to see."""
-    print(f"kilnjit: {message}", file=sys.stderr, flush=True)
-
-
-def warn(message: str) -> None:
-    """It is reported at the user's own line."""
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("kilnjit", "contextlib"):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(f"kilnjit: {message}", RuntimeWarning, stacklevel=level)
-
-
-def warn_once(topic: object, message: str) -> None:
-    if topic not in _warned:
-        _warned.add(topic)
-        warn(message)

@@ -7,5 +7,6 @@ from kilnjit import _core
 VERSION = "0.1.0"
 # This folder has the Python files and the headers.
 FOLDER = os.path.dirname(os.path.dirname(__file__))
-# The programs of native/tools are installed beside the call core. In an editable install, that is another folder.
+# The programs of native/tools are installed beside the `_core` extension module. In an editable install, that
+# folder differs from FOLDER.
 TOOLS_FOLDER = os.path.dirname(_core.__file__)

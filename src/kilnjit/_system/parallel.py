@@ -14,7 +14,8 @@ from kilnjit.errors import InterruptedBuildError
 
 T = TypeVar("T")
 R = TypeVar("R")
-# Ctrl-C reaches only the main thread. These tell the threads that work for it to stop.
+# Ctrl-C reaches only the main thread. Worker threads learn that they must stop from these events, of which there is
+# one for each enclosing call of `in_parallel`.
 _cancellations: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar("cancel", default=())
 
 
@@ -24,9 +25,10 @@ def check_cancelled() -> None:
 
 
 def in_parallel(work: Callable[[T], R], items: Sequence[T], jobs: int) -> list[R]:
-    """Map over threads. The first failure, or Ctrl-C, stops the processes of all the others.
+    """Call `work` on each item, on up to `jobs` threads, and return the results in order.
 
-    A ThreadPoolExecutor would refuse work once the main thread has ended.
+    The first failure, or Ctrl-C, cancels the other calls and stops their processes. A ThreadPoolExecutor is not used
+    because it refuses work once the main thread has ended.
     """
     cancel = threading.Event()
     pending = collections.deque(enumerate(items))
@@ -45,20 +47,27 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T], jobs: int) -> list[R
                 failures.append(error)
                 cancel.set()
 
-    helpers: list[threading.Thread] = []
+    workers: list[threading.Thread] = []
     token = _cancellations.set((*_cancellations.get(), cancel))
     try:
-        for _ in range(min(jobs, len(items)) - 1):
-            if helper := threads.start(functools.partial(contextvars.copy_context().run, take_items), "job"):
-                helpers.append(helper)
+        extra_threads = min(jobs, len(items)) - 1  # The calling thread takes items too.
+        for _ in range(extra_threads):
+            context = contextvars.copy_context()
+            if worker := threads.start(functools.partial(context.run, take_items), "job"):
+                workers.append(worker)
         take_items()
-        for helper in helpers:
-            helper.join()
+        for worker in workers:
+            worker.join()
     finally:
         cancel.set()
         _cancellations.reset(token)
-        for helper in helpers:
-            helper.join()
+        for worker in workers:
+            worker.join()
+
+    # KeyboardInterrupt and SystemExit take precedence over ordinary errors.
+    for failure in failures:
+        if not isinstance(failure, Exception):
+            raise failure
     if failures:
-        raise next((error for error in failures if not isinstance(error, Exception)), failures[0])
+        raise failures[0]
     return [results[index] for index in range(len(items))]

@@ -1,4 +1,4 @@
-"""Absolute paths, paths that start with a link name, and folders of files."""
+"""Checks and resolves paths, and writes folders of files."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ StrPath = str | os.PathLike[str]
 
 
 def working_folder() -> str | None:
-    """None if it has been deleted."""
+    """Return the working folder, or None if it has been deleted."""
     try:
         return os.getcwd()
     except OSError:
@@ -25,7 +25,7 @@ def absolute(path: str) -> str:
 
 
 def resolve(path: str, links: Mapping[str, str]) -> str:
-    """The real path behind one that may start with a link's name."""
+    """Replace a link's name at the start of a path, as in `_kj0/add.cu`, with the folder that the link leads to."""
     link, slash, rest = path.partition("/")
     return links[link] + slash + rest if link in links else path
 
@@ -43,24 +43,28 @@ def absolute_path(name: str, value: object) -> str:
     path = os.path.expanduser(one_line(name, value)) if isinstance(value, str | os.PathLike) else ""
     if not path:
         raise ArgumentError(f"{name} needs a path, but got {value!r}.")
-    # abspath would drop `link/..` by its spelling, and land in another folder than the system does.
-    if ".." in path.split("/") and absolute(path):
-        return os.path.normpath(os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)))
-    return absolute(path)
+    absolute_spelling = absolute(path)  # This also rejects a relative path if the working folder has been deleted.
+    if ".." not in path.split("/"):
+        return absolute_spelling
+    # abspath removes `symlink/..` as mere text, whereas the operating system follows the symlink first.
+    folder, file_name = os.path.split(path)
+    return os.path.normpath(os.path.join(os.path.realpath(folder), file_name))
 
 
 def is_inside(path: str) -> bool:
-    """Whether a path from outside stays within the folder that it is relative to."""
+    """Say whether an untrusted path is relative and cannot climb out of its folder. Only its spelling is checked."""
     return bool(path) and not path.startswith("/") and "\0" not in path and ".." not in path.split("/")
 
 
-def write_tree(folder: str, files: Mapping[str, bytes]) -> None:
-    for path, data in files.items():
-        os.makedirs(os.path.dirname(f"{folder}/{path}"), exist_ok=True)
-        with open(f"{folder}/{path}", "wb") as file:
-            file.write(data)
-
-
 def is_within(path: str, folder: str) -> bool:
+    """Say whether `path` is `folder` or lies below it, after symbolic links have been followed."""
     real_folder = os.path.realpath(folder)
     return os.path.commonpath([os.path.realpath(path), real_folder]) == real_folder
+
+
+def write_tree(folder: str, files: Mapping[str, bytes]) -> None:
+    for relative_path, data in files.items():
+        path = f"{folder}/{relative_path}"
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "wb") as file:
+            file.write(data)

@@ -1,4 +1,4 @@
-"""The one place that starts processes. It takes argument lists, and never uses a shell."""
+"""Starts processes, which no other module does. Commands are argument lists, and never go through a shell."""
 
 from __future__ import annotations
 
@@ -21,7 +21,12 @@ from kilnjit.errors import InterruptedBuildError, ToolchainError
 
 POLL_SECONDS = 0.05
 LAUNCHER = f"{package.TOOLS_FOLDER}/kilnjit-launcher"
-_REPORT = struct.Struct("ii")  # The launcher's `struct Report`.
+# This is the launcher's `struct Report`: the program's exit status, and an errno if it could not be started.
+_REPORT = struct.Struct("ii")
+# The launcher gets the three standard streams as descriptors 0 to 2, and the pipe for its report as descriptor 3.
+_FIRST_FREE_DESCRIPTOR = 4
+
+_running: set[Process] = set()
 
 
 class Finished(NamedTuple):
@@ -32,9 +37,11 @@ class Finished(NamedTuple):
 
 class Deadline:
     def __init__(self, seconds: float) -> None:
-        self._seconds, self._end = seconds, time.monotonic() + seconds
+        self._seconds = seconds
+        self._end = time.monotonic() + seconds
 
     def check(self, command: Sequence[str]) -> None:
+        """Raise InterruptedBuildError if the build has been cancelled or its time is up."""
         check_cancelled()
         if time.monotonic() > self._end:
             raise InterruptedBuildError(
@@ -44,30 +51,27 @@ class Deadline:
             )
 
 
-def announce(command: Sequence[str], settings: Settings) -> None:
-    (log.say if settings.print_commands else log.debug)(shlex.join(command))
-
-
 class Process:
     """A program that runs under native/tools/launcher.c, in a process group of its own.
 
-    It is not started by subprocess.Popen, which waits for a pipe that a child forked by another thread may keep open.
+    subprocess.Popen is not used because it waits for a pipe to close. If another thread forks at that moment, the
+    forked child may keep the pipe open.
     """
 
     def __init__(self, command: Sequence[str], cwd: str, env: Mapping[str, str], streams: Sequence[int]) -> None:
-        """`streams` are the descriptors of its standard input, output and error."""
+        """Start the program. `streams` has the descriptors for its standard input, output and error."""
         self._program = command[0]
         self._status: int | None = None
         self._is_reaped = False
         with contextlib.ExitStack() as cleanup:
             try:
-                self.reports, launchers_end = os.pipe()
-                cleanup.callback(os.close, launchers_end)
+                self._report_pipe, write_end = os.pipe()
+                cleanup.callback(os.close, write_end)
                 _running.add(self)
                 actions = []
-                for number, descriptor in enumerate([*streams, launchers_end]):
-                    # A copy above 3 cannot be overwritten by an earlier action.
-                    copy = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 4)
+                for number, descriptor in enumerate([*streams, write_end]):
+                    # The actions overwrite the lowest descriptors, so each must read from a copy above those.
+                    copy = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _FIRST_FREE_DESCRIPTOR)
                     cleanup.callback(os.close, copy)
                     actions.append((os.POSIX_SPAWN_DUP2, copy, number))
                 self.pid = os.posix_spawn(
@@ -83,21 +87,15 @@ class Process:
                 raise ToolchainError(f"{command[0]} cannot be run: {error}.") from None
 
     def poll(self) -> int | None:
-        """Its exit status, which is negative for a signal, or None while it runs."""
-        if self._status is None and _is_readable(self.reports, 0):
-            report = os.read(self.reports, _REPORT.size)
-            # Only a signal ends the launcher before it has reported.
-            self._status, error = _REPORT.unpack(report) if report else (-signal.SIGKILL, 0)
-            if not report:
-                self._kill_group()
-            if error:
-                raise ToolchainError(f"{self._program} cannot be run: {os.strerror(error)}.")
+        """Return the exit status, which is negative for a signal, or None if the program is still running."""
+        if self._status is None and _is_readable(self._report_pipe, 0):
+            self._read_report()
         return self._status
 
     def wait(self, check: Callable[[], None]) -> int:
-        """`check` is called many times a second, and may raise."""
+        """Wait for the exit status. `check` is called many times a second, and may raise to end the wait."""
         while (status := self.poll()) is None:
-            _is_readable(self.reports, POLL_SECONDS)
+            _is_readable(self._report_pipe, POLL_SECONDS)
             check()
         return status
 
@@ -113,6 +111,17 @@ class Process:
             os.waitpid(self.pid, 0)
         self._close()
 
+    def _read_report(self) -> None:
+        report = os.read(self._report_pipe, _REPORT.size)
+        if not report:
+            # The launcher ended without a report, which happens only if a signal killed it.
+            self._status = -signal.SIGKILL
+            self._kill_group()
+            return
+        self._status, error = _REPORT.unpack(report)
+        if error:
+            raise ToolchainError(f"{self._program} cannot be run: {os.strerror(error)}.")
+
     def _kill_group(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
@@ -120,34 +129,32 @@ class Process:
     def _close(self) -> None:
         if self in _running:
             _running.discard(self)
-            os.close(self.reports)
+            os.close(self._report_pipe)
 
     def _disown(self) -> None:
-        self._status, self._is_reaped = -signal.SIGKILL, True
+        self._status = -signal.SIGKILL
+        self._is_reaped = True
         self._close()
 
 
-_running: set[Process] = set()
-
-
-def _disown_all() -> None:
-    """A forked child closes its copies of the launchers' pipes, so that they still close when its parent ends."""
-    for process in list(_running):
-        process._disown()
-
-
-os.register_at_fork(after_in_child=_disown_all)
+def announce(command: Sequence[str], settings: Settings) -> None:
+    """Print a command if the user has asked to see commands, or else log it."""
+    if settings.print_commands:
+        log.say(shlex.join(command))
+    else:
+        log.debug(shlex.join(command))
 
 
 def run(
     command: Sequence[str], settings: Settings, cwd: str = "/", env: Mapping[str, str | None] | None = None
 ) -> Finished:
-    """`env` changes the environment. None removes a variable."""
+    """Run a program to its end. `env` overrides variables of its environment, and a value of None removes one."""
     announce(command, settings)
     deadline = Deadline(settings.timeout)
-    changed = {**settings.env, "LC_ALL": "C", **(env or {})}  # kilnjit reads the messages.
-    environment = {name: value for name, value in changed.items() if value is not None}
-    # Files, not pipes: a daemon that a compiler wrapper leaves behind would hold a pipe open.
+    # kilnjit parses the program's messages, so they must not be translated.
+    variables = {**settings.env, "LC_ALL": "C", **(env or {})}
+    environment = {name: value for name, value in variables.items() if value is not None}
+    # The output goes to files, because a daemon that a compiler wrapper leaves behind would hold a pipe open.
     with (
         open(os.devnull, "rb") as nothing,
         open(_core.memory_file("output"), "rb") as output,
@@ -163,12 +170,21 @@ def run(
         return Finished(status, os.fsdecode(output.read()), os.fsdecode(errors.read()))
 
 
-def _is_readable(descriptor: int, seconds: float) -> bool:
-    poller = select.poll()
-    poller.register(descriptor, select.POLLIN)
-    return bool(poller.poll(seconds * 1000))
-
-
 def wait_readable(descriptor: int, check: Callable[[], None]) -> None:
     while not _is_readable(descriptor, POLL_SECONDS):
         check()
+
+
+def _is_readable(descriptor: int, wait_seconds: float) -> bool:
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(wait_seconds * 1000))
+
+
+def _disown_all() -> None:
+    """Close a forked child's copies of the report pipes, so that the pipes still close when its parent ends."""
+    for process in list(_running):
+        process._disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

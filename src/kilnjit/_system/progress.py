@@ -9,40 +9,43 @@ from collections.abc import Callable, Iterator
 
 from kilnjit._system import threads
 
-QUIET_SECONDS = 2.0
-_terminal = threading.Lock()
+_DELAY_SECONDS = 2.0  # A step that ends sooner than this shows no bar.
+_REFRESH_SECONDS = 0.1
+
+_terminal_lock = threading.Lock()  # Only one bar is shown at a time.
 
 
 @contextlib.contextmanager
 def showing(title: str, total: int | None = None) -> Iterator[Callable[[], None]]:
-    """Show a slow step on a terminal, one at a time. Yields the function that counts a part as done."""
-    if not (sys.stderr and sys.stderr.isatty() and _terminal.acquire(blocking=False)):
+    """Show a progress bar while the block runs. Yield a function to call each time one of `total` parts is done."""
+    is_terminal = sys.stderr and sys.stderr.isatty()
+    if not is_terminal or not _terminal_lock.acquire(blocking=False):
         yield lambda: None
         return
-    done: list[None] = []
-    over = threading.Event()
-    painter = threads.start(lambda: _paint(title, total, done, over), "progress")
+    parts_done: list[None] = []
+    finished = threading.Event()
+    drawing_thread = threads.start(lambda: _draw(title, total, parts_done, finished), "progress")
     try:
-        yield lambda: done.append(None)
+        yield lambda: parts_done.append(None)
     finally:
-        over.set()
-        if painter:
-            painter.join()
-        _terminal.release()
+        finished.set()
+        if drawing_thread:
+            drawing_thread.join()
+        _terminal_lock.release()
 
 
-def _paint(title: str, total: int | None, done: list[None], over: threading.Event) -> None:
-    if over.wait(QUIET_SECONDS):
+def _draw(title: str, total: int | None, parts_done: list[None], finished: threading.Event) -> None:
+    if finished.wait(_DELAY_SECONDS):
         return
-    from rich import progress as bars
+    from rich import progress
     from rich.console import Console
 
-    middle = [bars.BarColumn(), bars.MofNCompleteColumn()] if total else []
-    columns = [bars.SpinnerColumn(), bars.TextColumn("kilnjit: {task.description}", markup=False), *middle]
-    with bars.Progress(
-        *columns, bars.TimeElapsedColumn(), console=Console(stderr=True), transient=True, redirect_stdout=False
-    ) as bar:
+    columns = [progress.SpinnerColumn(), progress.TextColumn("kilnjit: {task.description}", markup=False)]
+    if total:
+        columns += [progress.BarColumn(), progress.MofNCompleteColumn()]
+    columns.append(progress.TimeElapsedColumn())
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(title, total=total)
-        bar.tasks[0].start_time = bar.get_time() - QUIET_SECONDS
-        while not over.wait(0.1):
-            bar.update(task, completed=len(done))
+        bar.tasks[0].start_time = bar.get_time() - _DELAY_SECONDS  # The elapsed time includes the delay.
+        while not finished.wait(_REFRESH_SECONDS):
+            bar.update(task, completed=len(parts_done))

@@ -8,17 +8,27 @@ import re
 from collections.abc import Sequence
 
 
-def with_run_paths(binary: bytes, built: Sequence[str], wanted: Sequence[str]) -> bytes:
-    """A library from another place, made to look for what it links in the folders that have it here."""
-    for old, new in zip(map(os.fsencode, built), wanted, strict=False):
-        if old != os.fsencode(new) and os.path.isdir(new):
-            # The text must keep its length.
-            short = min(os.fsencode(new), _short_name(new), key=len)
-            if len(short) <= len(old):
-                binary = re.sub(re.escape(old) + rb"(?=[:\0])", lambda _: short.ljust(len(old), b"/"), binary, count=1)  # noqa: B023
+def with_run_paths(binary: bytes, built_paths: Sequence[str], local_paths: Sequence[str]) -> bytes:
+    """Return a shared library with each run path that it was built with replaced by the matching local folder."""
+    for built_path, local_path in zip(built_paths, local_paths, strict=False):
+        old = os.fsencode(built_path)
+        new = os.fsencode(local_path)
+        if old != new and os.path.isdir(local_path):
+            shortest = min(new, _short_alias(local_path), key=len)
+            binary = _replace_run_path(binary, old, shortest)
     return binary
 
 
+def _replace_run_path(binary: bytes, old: bytes, new: bytes) -> bytes:
+    """Overwrite a run path in place. A shorter path is padded with slashes, and a longer one is not written."""
+    if len(new) > len(old):
+        return binary
+    padded = new.ljust(len(old), b"/")
+    up_to_end_of_path = re.escape(old) + rb"(?=[:\0])"
+    return re.sub(up_to_end_of_path, lambda _: padded, binary, count=1)
+
+
 @functools.cache
-def _short_name(folder: str) -> bytes:
+def _short_alias(folder: str) -> bytes:
+    """Return a short path to a folder. It works only in this process, through a descriptor that stays open."""
     return b"/proc/self/fd/%d" % os.open(folder, os.O_PATH)

@@ -1,4 +1,7 @@
-"""Private folders that name their owner, so that those of killed processes can be swept up."""
+"""Makes temporary folders and files, and replaces files atomically.
+
+Each temporary name says which machine and process made it, so that what a killed process left can be deleted later.
+"""
 
 from __future__ import annotations
 
@@ -10,27 +13,21 @@ from collections.abc import Iterator, Sequence
 
 from kilnjit._system.hashing import digest
 
-_NAME = r"kilnjit-build-([0-9a-f]{8})-(\d+)-[0-9a-f]{8}"
-# Whether a process on another machine or in another container is alive cannot be asked.
+# This matches what `name` returns, such as "kilnjit-build-1a2b3c4d-4711-9f8e7d6c".
+_NAME_PATTERN = r"kilnjit-build-(?P<machine>[0-9a-f]{8})-(?P<pid>\d+)-[0-9a-f]{8}"
+# There is no way to ask whether a process on another machine or in another container is alive. Its files count as
+# abandoned once they are this old.
 ABANDONED_SECONDS = 24 * 3600
 
-_swept: set[str] = set()
-
-
-def _machine() -> str:
-    try:
-        namespace = os.readlink("/proc/self/ns/pid")
-    except OSError:
-        namespace = ""
-    return digest(f"{os.uname().nodename} {namespace}".encode())[:8]
+_swept_parents: set[str] = set()
 
 
 def name() -> str:
-    return f"kilnjit-build-{_machine()}-{os.getpid()}-{os.urandom(4).hex()}"
+    return f"kilnjit-build-{_machine_id()}-{os.getpid()}-{os.urandom(4).hex()}"
 
 
 def create(parents: Sequence[str], mode: int = 0o700) -> str:
-    """A new folder in the first parent that allows it."""
+    """Make a new folder in the first of `parents` that allows it, and return its path."""
     for parent in parents:
         path = os.path.join(parent, name())
         try:
@@ -39,8 +36,8 @@ def create(parents: Sequence[str], mode: int = 0o700) -> str:
             if parent == parents[-1]:
                 raise
             continue
-        if parent not in _swept:
-            _swept.add(parent)
+        if parent not in _swept_parents:
+            _swept_parents.add(parent)
             sweep(parent)
         break
     return path
@@ -48,7 +45,10 @@ def create(parents: Sequence[str], mode: int = 0o700) -> str:
 
 @contextlib.contextmanager
 def drafting(path: str, folder: str = "") -> Iterator[str]:
-    """Yields a name in `folder`, or beside `path`. What is made under it takes the place of `path` in one step."""
+    """Yield a temporary path for the caller to create, and then rename it to `path` atomically.
+
+    The temporary path is in `folder`, or else beside `path`. It is deleted if the block raises.
+    """
     draft = os.path.join(folder or os.path.dirname(path), name())
     try:
         yield draft
@@ -59,12 +59,11 @@ def drafting(path: str, folder: str = "") -> Iterator[str]:
 
 
 def write_whole(path: str, data: bytes, folder: str = "", mode: int = 0o666) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    with (
-        drafting(path, folder) as draft,
-        open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file,
-    ):
-        file.write(data)
+    """Write a file atomically, so that a reader sees either the old content or all of the new."""
+    with drafting(path, folder) as draft:
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        with open(descriptor, "wb") as file:
+            file.write(data)
 
 
 def remove(path: str) -> None:
@@ -82,19 +81,17 @@ def remove(path: str) -> None:
 
 
 def sweep(parent: str) -> int:
-    """Delete what dead processes left in `parent`, and say how many there were."""
-    swept, machine = 0, _machine()
+    """Delete the temporary files and folders that dead processes left in `parent`, and return their number."""
+    count = 0
+    this_machine = _machine_id()
     with contextlib.suppress(OSError):
         for child in os.listdir(parent):
             path = os.path.join(parent, child)
             with contextlib.suppress(OSError):
-                if match := re.fullmatch(_NAME, child):
-                    status = os.lstat(path)
-                    old = time.time() - status.st_mtime > ABANDONED_SECONDS
-                    if status.st_uid == os.geteuid() and (not is_alive(int(match[2])) if match[1] == machine else old):
-                        remove(path)
-                        swept += 1
-    return swept
+                if _is_abandoned(path, this_machine):
+                    remove(path)
+                    count += 1
+    return count
 
 
 def is_alive(pid: int) -> bool:
@@ -105,3 +102,24 @@ def is_alive(pid: int) -> bool:
     except PermissionError:
         pass
     return True
+
+
+def _is_abandoned(path: str, this_machine: str) -> bool:
+    owner = re.fullmatch(_NAME_PATTERN, os.path.basename(path))
+    if not owner:
+        return False
+    status = os.lstat(path)
+    if status.st_uid != os.geteuid():
+        return False
+    if owner["machine"] == this_machine:
+        return not is_alive(int(owner["pid"]))
+    return time.time() - status.st_mtime > ABANDONED_SECONDS
+
+
+def _machine_id() -> str:
+    """Identify this host and its PID namespace, within which a process id has one meaning."""
+    try:
+        namespace = os.readlink("/proc/self/ns/pid")
+    except OSError:
+        namespace = ""
+    return digest(f"{os.uname().nodename} {namespace}".encode())[:8]

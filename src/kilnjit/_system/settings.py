@@ -1,4 +1,4 @@
-"""Settings: a snapshot of the environment, and the meaning of the variables in it."""
+"""Takes a snapshot of the environment, and interprets the variables in it."""
 
 import os
 import re
@@ -12,10 +12,15 @@ from kilnjit.errors import ArgumentError, ToolchainError
 DEFAULT_CACHE_SIZE = "10G"
 DEFAULT_CACHE_FILES = 200_000
 DEFAULT_TIMEOUT = 3600.0
-_OFF, _ON = ("", "0", "false", "no", "off"), ("1", "true", "yes", "on")
-_FEATURE_PLACES = ("KILNJIT_CAPTURE", "KILNJIT_RECORD", "KILNJIT_BUNDLE", "KILNJIT_REMOTE")
+_OFF = ("", "0", "false", "no", "off")
+_ON = ("1", "true", "yes", "on")
+# Each of these variables turns a feature on by naming a path or a URL.
+_FEATURE_VARIABLES = ("KILNJIT_CAPTURE", "KILNJIT_RECORD", "KILNJIT_BUNDLE", "KILNJIT_REMOTE")
+# This matches a size in lower case, such as "10g", "1.5 gib", "500mb" or "4096".
+_SIZE_PATTERN = r"(?P<number>\d+(?:\.\d+)?)\s*(?:(?P<unit>[kmgt])(?:i?b)?|b)?"
+_UNIT_BYTES = {"k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
-# The bundles that `kilnjit.add_bundle` has added in this process.
+# These are the bundles that `kilnjit.add_bundle` has added in this process.
 added_bundles: list[str] = []
 
 
@@ -23,14 +28,15 @@ class Settings(NamedTuple):
     """How and where to build: the environment at one moment, and the options that do not change a binary."""
 
     env: Mapping[str, str]
-    first_roots: tuple[str, ...] = ()  # Ahead of those in KILNJIT_CACHE_DIR.
+    first_roots: tuple[str, ...] = ()  # These cache roots come before those in KILNJIT_CACHE_DIR.
     timeout: float = DEFAULT_TIMEOUT
+    # Workspaces are kept in this folder. An empty string means the temporary folder, and None means not to keep them.
     keep: str | None = None
     print_commands: bool = False
     precompile_header: bool = False
 
     def get(self, name: str) -> str:
-        """A variable's value. An empty one counts as unset."""
+        """Return a variable's value, or an empty string if it is not set. An empty value counts as not set."""
         return self.env.get(name, "").strip()
 
     def switch(self, name: str) -> bool:
@@ -43,14 +49,18 @@ class Settings(NamedTuple):
 
     def number(self, name: str, least: int = 1) -> int | None:
         value = self.get(name)
-        if value and not (value.isdecimal() and int(value) >= least):
-            raise ArgumentError(f"{name} must be a {'positive ' * least}whole number, but is {value!r}.")
-        return int(value) if value else None
+        if not value:
+            return None
+        if not value.isdecimal() or int(value) < least:
+            wanted = "a positive whole number" if least else "a whole number"
+            raise ArgumentError(f"{name} must be {wanted}, but is {value!r}.")
+        return int(value)
 
     def words(self, name: str) -> list[str]:
-        """A variable that holds flags or a command, split as a shell would split it."""
+        """Split a variable that holds flags or a command, as a shell would split it."""
         value = self.get(name)
-        if not re.search(r"""["'\\]""", value):
+        has_quoting = '"' in value or "'" in value or "\\" in value
+        if not has_quoting:
             return value.split()
         import shlex
 
@@ -60,7 +70,7 @@ class Settings(NamedTuple):
             raise ToolchainError(f"{name}={value} cannot be split into words: {error}.") from None
 
     def folders(self, name: str) -> list[str]:
-        """A relative one leads nowhere once the working folder has been deleted, and is then left out."""
+        """Split a variable at colons into absolute paths. Skip relative ones if the working folder has been deleted."""
         paths = [os.path.expanduser(part) for part in self.get(name).split(":") if part]
         return [os.path.abspath(path) for path in paths if path.startswith("/") or working_folder()]
 
@@ -74,7 +84,7 @@ class Settings(NamedTuple):
 
     @property
     def cache_roots(self) -> list[str]:
-        """The roots that the user chose, if any."""
+        """Return the cache roots that the user chose, if any."""
         return list(dict.fromkeys([*self.first_roots, *self.folders("KILNJIT_CACHE_DIR")]))
 
     @property
@@ -94,7 +104,8 @@ class Settings(NamedTuple):
 
     @property
     def compile_policy(self) -> str:
-        if (policy := self.get("KILNJIT_COMPILE").lower() or "allow") not in ("allow", "warn", "forbid"):
+        policy = self.get("KILNJIT_COMPILE").lower() or "allow"
+        if policy not in ("allow", "warn", "forbid"):
             raise ArgumentError(f"KILNJIT_COMPILE must be allow, warn or forbid, but is {policy!r}.")
         return policy
 
@@ -107,9 +118,13 @@ class Settings(NamedTuple):
         return list(dict.fromkeys([*self.folders("TMPDIR")[:1], "/tmp", "/var/tmp", "/dev/shm"]))
 
     def which(self, program: str) -> str | None:
-        """The absolute path of a program. As shutil.which, which takes a fifth of a warm start to import."""
+        """Return the absolute path of a program, or None if it is not found.
+
+        shutil.which is not used because importing shutil would take a fifth of a warm start.
+        """
         folders = [""] if "/" in program else self.search_path
-        for path in (os.path.join(folder, program) for folder in folders):
+        for folder in folders:
+            path = os.path.join(folder, program)
             if os.access(path, os.X_OK) and os.path.isfile(path):
                 return absolute(path)
         return None
@@ -121,14 +136,14 @@ class Settings(NamedTuple):
 
 def read() -> Settings:
     env = environment.snapshot()
-    for name in _FEATURE_PLACES:
+    for name in _FEATURE_VARIABLES:
         if name in env and not is_set(name):
             del env[name]
     return Settings(env)
 
 
 def is_set(name: str) -> bool:
-    """For a variable that turns a feature on by naming a place. `0` and `false` turn it off, and name no file."""
+    """Say whether a variable that names a place turns its feature on. Values such as `0` and `false` turn it off."""
     value = environment.get(name)
     if value.lower() in _ON:
         log.warn_once(name, f"{name} needs a path, so {value!r} is taken as one. Write ./{value} if that is meant.")
@@ -136,8 +151,9 @@ def is_set(name: str) -> bool:
 
 
 def parse_size(text: str, name: str) -> int:
-    """Bytes, from the likes of `10G`, `1.5 GiB` and `500mb`. Units are powers of 1024."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(?:i?b)?|b)?", text.strip().lower())
+    """Convert a size such as `10G`, `1.5 GiB` or `500mb` to bytes. Units are powers of 1024."""
+    match = re.fullmatch(_SIZE_PATTERN, text.strip().lower())
     if not match:
         raise ArgumentError(f"{name} must be a size such as 10G or 500M, but is {text!r}.")
-    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+    unit_bytes = _UNIT_BYTES.get(match["unit"], 1)
+    return int(float(match["number"]) * unit_bytes)

@@ -24,7 +24,10 @@ class Lock:
 
 
 class cached_property(Generic[T]):
-    """As functools.cached_property, whose lock in Python 3.11 stays held in a child that is forked during its use."""
+    """A replacement for functools.cached_property that takes no lock.
+
+    In Python 3.11 the standard one has a lock. A child that is forked while the lock is held can never acquire it.
+    """
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute = compute
@@ -33,12 +36,13 @@ class cached_property(Generic[T]):
     def __get__(self, instance: object, owner: object = None) -> T:
         if instance is None:
             return self  # type: ignore[return-value]
-        value = vars(instance)[self._compute.__name__] = self._compute(instance)
+        value = self._compute(instance)
+        vars(instance)[self._compute.__name__] = value
         return value
 
 
 def start(work: Callable[[], object], name: str) -> threading.Thread | None:
-    """Start a daemon thread. Returns None if Python allows no new thread, as when it is shutting down."""
+    """Start a daemon thread. Return None if Python allows no new thread, as when it is shutting down."""
     thread = threading.Thread(target=work, name=f"kilnjit-{name}", daemon=True)
     try:
         thread.start()
@@ -54,15 +58,18 @@ def _abandon_unfinished_imports() -> None:
     the thread that holds it is gone. Python has no public way to release it, so this does nothing if it finds no
     table of locks. tests/system/test_processes.py checks it on each supported Python.
     """
-    locks = getattr(getattr(importlib, "_bootstrap", None), "_module_locks", {})
-    for name, reference in list(locks.items()):
-        if getattr(reference(), "owner", None) == threading.get_ident():
+    bootstrap = getattr(importlib, "_bootstrap", None)
+    locks = getattr(bootstrap, "_module_locks", {})
+    for name, weak_lock in list(locks.items()):
+        owner = getattr(weak_lock(), "owner", None)
+        if owner == threading.get_ident():
             continue
         package = name.partition(".")[0]
         if package not in ("kilnjit", "rich", "fsspec") and package not in sys.stdlib_module_names:
             continue
         del locks[name]
-        if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+        spec = getattr(sys.modules.get(name), "__spec__", None)
+        if getattr(spec, "_initializing", False):
             del sys.modules[name]
 
 
