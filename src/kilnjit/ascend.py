@@ -1,4 +1,4 @@
-"""Drop-ins for the ctypes loader that PTO's examples carry: `jit_compile`, and its halves."""
+"""Replaces the ctypes loader of PTO's examples: `jit_compile`, and its two steps, `compile_cpp` and `load_lib`."""
 
 from __future__ import annotations
 
@@ -34,8 +34,11 @@ from kilnjit.errors import ArgumentError, LoadError
 __all__ = ["Cores", "compile_cpp", "core_counts", "jit_compile", "load_lib"]
 
 _ENTRY = "call_kernel"
-_USUAL_BLOCKS = 20  # The cube cores of an Ascend910B4, which PTO's own loader takes every device to have.
+# An Ascend910B4 has this many cube cores, and PTO's own loader assumes that every device does.
+_USUAL_BLOCKS = 20
+# This matches the name of a block count, such as blockDim, num_blocks or coreNum.
 _BLOCK_NAMES = r"(?i)_*(blocks?_?(dim|num|count)|num_?(blocks|cores)|core_?num|blocks)_*"
+# This matches the name of an element count, such as N, totalLength or numel.
 _LENGTH_NAMES = r"(?i)n|\w*(len|length|size|numel|elements?|elems?)"
 
 
@@ -46,14 +49,11 @@ class Cores:
 
 
 def core_counts(device: int | None = None) -> Cores:
-    """Of that NPU, or the current one."""
-    npu = torch_npu.module()
-    return _cores(device if device is not None else npu.current_device() if npu else 0)
-
-
-@functools.cache
-def _cores(device: int) -> Cores:
-    return Cores(*runtime.acl().cores(device))
+    """Return the numbers of cube cores and vector cores of an NPU. The default is the current device."""
+    if device is None:
+        npu = torch_npu.module()
+        device = npu.current_device() if npu else 0
+    return _cores(device)
 
 
 def jit_compile(
@@ -67,16 +67,44 @@ def jit_compile(
     program = _program(src_path, **options)
     binary, entry = program.resolve(_ENTRY, False)
     assert entry.signature is not None
-    return _Launcher(Function(program, _ENTRY), entry.signature, binary.recipe.target == SIMULATOR, block_dim)
+    simulated = binary.recipe.target == SIMULATOR
+    return _Launcher(Function(program, _ENTRY), entry.signature, simulated, block_dim)
 
 
 def compile_cpp(kernel_cpp: StrPath, verbose: bool = False, timeout: float = 120, **options: Any) -> str:
     """Build a kernel file, and return the path of a copy of its library, which the caller may delete."""
     binary, _ = _program(kernel_cpp, verbose=verbose, timeout=timeout, **options).resolve(_ENTRY, False)
     name = binary.recipe.sources[0].name
-    return side_files.file_with_content(
-        binary.settings, name, f"{os.path.splitext(name)[0]}.so", binary.artifact.binary
-    )
+    stem, _ = os.path.splitext(name)
+    return side_files.file_with_content(binary.settings, name, f"{stem}.so", binary.artifact.binary)
+
+
+def load_lib(
+    lib_path: StrPath, check_type: bool = True, *, dtypes: Mapping[str, object] | None = None
+) -> Callable[..., Any]:
+    """Load a library, and return its `call_kernel` in the form that `jit_compile` does.
+
+    A library that kilnjit built carries its signature. Any other is assumed to take `(uint32_t blockDim, void* stream,
+    uint8_t* x, uint8_t* y, uint8_t* z, int N)`. With `check_type=False`, it is assumed to take one pointer for each
+    tensor of a call, in place of those three.
+    """
+    path = absolute_path("lib_path", lib_path)
+    dtype_names = dict(Options().updated({"dtypes": dtypes}).dtypes)
+    data = sources.read_file(path)
+    entry, simulated = _entry_in(data, path)
+    if entry is None or entry.signature is None:
+        return _load_foreign(path, check_type, dtype_names)
+    _check_names(entry.signature, dtype_names)
+    source = Source(f"{TEXT_FOLDER}/{os.path.basename(path)}", "ascend", b"")
+    recipe = Recipe("ascend", "shared", (source,), target=SIMULATOR if simulated else ())
+    artifact = Artifact(data, ".so", Report(entries=(entry,)), {}, {}, path=path)
+    plan = loader.AscendLibrary(artifact, recipe).plan_for(entry, dtype_names)
+    return _Launcher(Prepared(plan, (recipe, artifact, entry)), entry.signature, simulated)
+
+
+@functools.cache
+def _cores(device: int) -> Cores:
+    return Cores(*runtime.acl().cores(device))
 
 
 def _program(path: StrPath, verbose: bool = False, **options: Any) -> Program:
@@ -84,31 +112,10 @@ def _program(path: StrPath, verbose: bool = False, **options: Any) -> Program:
     return Program(program.sources, program.options._replace(print_commands=bool(verbose), print_log=bool(verbose)))
 
 
-def load_lib(
-    lib_path: StrPath, check_type: bool = True, *, dtypes: Mapping[str, object] | None = None
-) -> Callable[..., Any]:
-    """Load a library's `call_kernel`, as `jit_compile` returns it.
-
-    One that kilnjit built carries its signature. Any other is taken to have `(uint32_t blockDim, void* stream,
-    uint8_t* x, uint8_t* y, uint8_t* z, int N)`; or, without `check_type`, as many pointers as a call has tensors.
-    """
-    path = absolute_path("lib_path", lib_path)
-    narrowed = dict(Options().updated({"dtypes": dtypes}).dtypes)
-    data = sources.read_file(path)
-    entry, simulated = _entry_in(data, path)
-    if entry is None or entry.signature is None:
-        return _foreign(path, check_type, narrowed)
-    _check_names(entry.signature, narrowed)
-    source = Source(f"{TEXT_FOLDER}/{os.path.basename(path)}", "ascend", b"")
-    recipe = Recipe("ascend", "shared", (source,), target=SIMULATOR if simulated else ())
-    artifact = Artifact(data, ".so", Report(entries=(entry,)), {}, {}, path=path)
-    function = Prepared(loader.AscendLibrary(artifact, recipe).plan_for(entry, narrowed), (recipe, artifact, entry))
-    return _Launcher(function, entry.signature, simulated)
-
-
 def _entry_in(library: bytes, path: str) -> tuple[EntryPoint | None, bool]:
-    """The entry, if kilnjit built this library, and whether it is for the simulator."""
-    if (elf := read_elf(library)) is None:
+    """Return the library's entry point, or None if kilnjit did not build it, and whether it is for the simulator."""
+    elf = read_elf(library)
+    if elf is None:
         raise LoadError(f"{path} is not a whole shared library.")
     try:
         entries = symbols.entries(elf, False, UserCode())
@@ -119,11 +126,13 @@ def _entry_in(library: bytes, path: str) -> tuple[EntryPoint | None, bool]:
 
 
 def _check_names(signature: Signature, dtypes: Mapping[str, str]) -> None:
-    if unknown := [name for name in dtypes if name not in signature.names]:
-        raise ArgumentError(f"{signature}\n  has no parameter {unknown[0]!r}, which dtypes= names.")
+    for name in dtypes:
+        if name not in signature.names:
+            raise ArgumentError(f"{signature}\n  has no parameter {name!r}, which dtypes= names.")
 
 
-def _foreign(path: str, three_tensors: bool, dtypes: Mapping[str, str]) -> Callable[..., Any]:
+def _load_foreign(path: str, three_tensors: bool, dtypes: Mapping[str, str]) -> Callable[..., Any]:
+    """Load the `call_kernel` of a library that kilnjit did not build, and whose signature is therefore assumed."""
     runtime.preload()
     try:
         address = ctypes.cast(getattr(ctypes.CDLL(path), _ENTRY), ctypes.c_void_p).value or 0
@@ -131,101 +140,163 @@ def _foreign(path: str, three_tensors: bool, dtypes: Mapping[str, str]) -> Calla
         raise LoadError(f"{path} cannot be loaded: {error}.") from None
 
     @functools.cache
-    def with_tensors(count: int) -> _Launcher:
-        pointers = [Type("pointer", "void*", "void", 1, 1), *[Type("pointer", "uint8_t*", "byte", 1, 1)] * count]
-        types = (Type("integer", "uint32_t", "uint32", 4, 4), *pointers, Type("integer", "int", "int32", 4, 4))
-        names = ("blockDim", "stream", *("xyz"[index] if index < 3 else None for index in range(count)), "N")
-        signature = Signature(_ENTRY, Type("none", "void", "void", 0, 1), types, names)
-        _check_names(signature, dtypes)
-        plain = [ctypes.c_uint32, *[ctypes.c_void_p] * len(pointers), ctypes.c_int]
-        entry = ctypes.CFUNCTYPE(None, *plain)(address)
+    def launcher_for(tensor_count: int) -> _Launcher:
+        return _foreign_launcher(address, tensor_count, dtypes)
 
-        # The call core checks and packs as ever. This stands in for the thunk that the library lacks.
-        @ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)  # type: ignore[untyped-decorator]
-        def thunk(arguments: Any, result: object) -> None:
-            entry(*(type.from_address(arguments[index]) for index, type in enumerate(plain)))
+    def launch_with_any_tensors(*given: Any, **named: Any) -> Any:
+        tensor_count = sum(hasattr(item, "shape") for item in given)
+        return launcher_for(tensor_count)(*given, **named)
 
-        pointer = ctypes.cast(thunk, ctypes.c_void_p).value or 0
-        plan = make_plan(signature, "npu_host", dtypes)
-        function = Prepared(plan._replace(thunk=pointer, enter_device=torch_npu.on_device))
-        vars(function)["thunk"] = thunk
-        return _Launcher(function, signature, False)
+    return launcher_for(3) if three_tensors else launch_with_any_tensors
 
-    if three_tensors:
-        return with_tensors(3)
-    return lambda *given, **named: with_tensors(sum(hasattr(item, "shape") for item in given))(*given, **named)
+
+def _foreign_launcher(address: int, tensor_count: int, dtypes: Mapping[str, str]) -> _Launcher:
+    signature = _assumed_signature(tensor_count)
+    _check_names(signature, dtypes)
+    tensor_types = [ctypes.c_void_p] * tensor_count
+    c_types = [ctypes.c_uint32, ctypes.c_void_p, *tensor_types, ctypes.c_int]
+    entry = ctypes.CFUNCTYPE(None, *c_types)(address)
+
+    # The call core checks and packs the arguments as usual. This function stands in for the glue that the library lacks.
+    @ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)  # type: ignore[untyped-decorator]
+    def thunk(arguments: Any, result: object) -> None:
+        entry(*(c_type.from_address(arguments[index]) for index, c_type in enumerate(c_types)))
+
+    thunk_address = ctypes.cast(thunk, ctypes.c_void_p).value or 0
+    plan = make_plan(signature, "npu_host", dtypes)
+    function = Prepared(plan._replace(thunk=thunk_address, enter_device=torch_npu.on_device))
+    vars(function)["thunk"] = thunk  # The plan has only the address, so this keeps the thunk alive.
+    return _Launcher(function, signature, simulated=False)
+
+
+def _assumed_signature(tensor_count: int) -> Signature:
+    """Return `void call_kernel(uint32_t blockDim, void* stream, uint8_t* x, ..., int N)` with this many tensors."""
+    tensor_types = [Type("pointer", "uint8_t*", "byte", 1, 1)] * tensor_count
+    tensor_names = ["xyz"[index] if index < 3 else None for index in range(tensor_count)]
+    types = (
+        Type("integer", "uint32_t", "uint32", 4, 4),
+        Type("pointer", "void*", "void", 1, 1),
+        *tensor_types,
+        Type("integer", "int", "int32", 4, 4),
+    )
+    names = ("blockDim", "stream", *tensor_names, "N")
+    return Signature(_ENTRY, Type("none", "void", "void", 0, 1), types, names)
+
+
+@dataclass(frozen=True)
+class _Positions:
+    """The positions of the parameters that a _Launcher fills in. Each is None if the signature has no such parameter."""
+
+    block_count: int | None
+    stream: int | None
+    length: int | None
+
+
+def _find_positions(signature: Signature) -> _Positions:
+    names = [name or "" for name in signature.names]
+    integers = [at for at, type in enumerate(signature.types) if type.kind == "integer" and type.dtype != "bool"]
+    void_pointers = [at for at, type in enumerate(signature.types) if type.kind == "pointer" and type.dtype == "void"]
+    streams = [at for at in void_pointers if "stream" in names[at].lower()]
+    block_count = next((at for at in integers if re.fullmatch(_BLOCK_NAMES, names[at])), None)
+    stream = streams[0] if streams else None
+
+    # An integer and then a void* are the usual block count and stream, unless a name says otherwise.
+    if 0 in integers and 1 in void_pointers and all(at == 1 for at in streams):
+        stream = 1
+        if block_count is None and not re.fullmatch(_LENGTH_NAMES, names[0]):
+            block_count = 0
+
+    other_integers = [at for at in integers if at != block_count]
+    length = other_integers[0] if len(other_integers) == 1 else None
+    return _Positions(block_count, stream, length)
+
+
+def _stream_argument(stream_ptr: object) -> object:
+    if stream_ptr is None:
+        return _core.CURRENT_STREAM
+    if isinstance(stream_ptr, int):
+        return _core.pointer(stream_ptr)
+    return stream_ptr
 
 
 class _Launcher:
-    """Fills in an entry's block count, its stream and, if it has just one, its integer."""
+    """Calls an entry point, and fills in its block count and its stream.
+
+    If the entry point has just one other integer, that defaults to the number of elements in the first tensor.
+    """
 
     def __init__(
         self, function: Callable[..., Any], signature: Signature, simulated: bool, block_dim: int | None = None
     ) -> None:
+        self._function = function
+        self._signature = signature
+        self._simulated = simulated
         self._block_dim = block_dim
-        self._function, self._signature, self._simulated = function, signature, simulated
-        types, names = signature.types, [name or "" for name in signature.names]
-        integers = [at for at, type in enumerate(types) if type.kind == "integer" and type.dtype != "bool"]
-        untyped = [at for at, type in enumerate(types) if (type.kind, type.dtype) == ("pointer", "void")]
-        streams = [at for at in untyped if "stream" in names[at].lower()]
-        blocks = [at for at in integers if re.fullmatch(_BLOCK_NAMES, names[at])]
-        if 0 in integers and 1 in untyped and (streams or [1]) == [1]:  # The usual order, whatever the names.
-            blocks, streams = blocks or [0] * (not re.fullmatch(_LENGTH_NAMES, names[0])), [1]
-        self._block_at, self._stream_at = blocks[:1], streams[:1]
-        rest = [at for at in integers if at not in self._block_at]
-        self._length_at = rest if len(rest) == 1 else []
-        if block_dim is not None and not self._block_at:
+        self._positions = _find_positions(signature)
+        if block_dim is not None and self._positions.block_count is None:
             raise self._error("has no parameter for block_dim=.")
-        self._given_at = [
-            at for at in range(len(types)) if at not in (*self._block_at, *self._stream_at, *self._length_at)
-        ]
+        filled_in = (self._positions.block_count, self._positions.stream, self._positions.length)
+        self._required = [at for at in range(len(signature.types)) if at not in filled_in]
 
     def __call__(self, /, *given: Any, block_dim: int | None = None, stream_ptr: object = None, **named: Any) -> Any:
-        count, names = len(self._given_at), self._signature.names
+        count = len(self._required)
         if len(given) > count + 2:
             raise self._error(f"takes {count} arguments here, and then block_dim and stream_ptr, but got {len(given)}.")
-        block_dim = given[count] if len(given) > count else block_dim
-        stream_ptr = given[count + 1] if len(given) > count + 1 else stream_ptr
-        values = dict(zip(self._given_at, given, strict=False))
+        if len(given) > count:
+            block_dim = given[count]
+        if len(given) > count + 1:
+            stream_ptr = given[count + 1]
+        values = self._by_position(given, named)
+        at = self._positions
+        if block_dim is not None and at.block_count is None:
+            raise self._error("has no parameter for block_dim=.")
+        if stream_ptr is not None and at.stream is None:
+            raise self._error("has no parameter for stream_ptr=.")
+
+        names = self._signature.names
+        tensor = self._first_tensor(values)
+        if at.length is not None and at.length not in values:
+            if tensor is None:
+                raise self._error(f"needs {names[at.length]}=, since it got no tensor to count.")
+            values[at.length] = math.prod(tensor.shape)
+        if at.block_count is not None and at.block_count not in values:
+            values[at.block_count] = self._default_block_count(tensor) if block_dim is None else block_dim
+        if at.stream is not None and at.stream not in values:
+            values[at.stream] = _stream_argument(stream_ptr)
+        return self._function(*(values[index] for index in range(len(names))))
+
+    def _by_position(self, given: tuple[Any, ...], named: Mapping[str, Any]) -> dict[int, Any]:
+        """Return the caller's arguments by the positions of their parameters, and check that none is missing."""
+        names = self._signature.names
+        values = dict(zip(self._required, given, strict=False))
         for name, value in named.items():
             if name not in names or names.index(name) in values:
                 raise self._error(f"has no parameter {name!r}, or got it twice.")
             values[names.index(name)] = value
-        if missing := [at for at in self._given_at if at not in values]:
-            raise self._error(f"argument {names[missing[0]] or missing[0] + 1!r} is missing.")
-        for what, value, places in (
-            ("block_dim", block_dim, self._block_at),
-            ("stream_ptr", stream_ptr, self._stream_at),
-        ):
-            if value is not None and not places:
-                raise self._error(f"has no parameter for {what}=.")
+        for at in self._required:
+            if at not in values:
+                name_or_number = names[at] or at + 1
+                raise self._error(f"argument {name_or_number!r} is missing.")
+        return values
 
-        arrays = (
-            getattr(values[at], "value", values[at])
-            for at in sorted(values)
-            if self._signature.types[at].kind == "pointer"
-        )
-        first = next((item for item in arrays if hasattr(item, "shape")), None)
-        for at in set(self._length_at) - set(values):
-            if first is None:
-                raise self._error(f"needs {names[at]}=, since it got no tensor to count.")
-            values[at] = math.prod(first.shape)
-        for at in set(self._block_at) - set(values):
-            values[at] = self._blocks(first) if block_dim is None else block_dim
-        for at in set(self._stream_at) - set(values):
-            is_handle = isinstance(stream_ptr, int)
-            values[at] = (
-                _core.CURRENT_STREAM if stream_ptr is None else _core.pointer(stream_ptr) if is_handle else stream_ptr
-            )
-        return self._function(*(values[at] for at in range(len(names))))
+    def _first_tensor(self, values: Mapping[int, Any]) -> Any:
+        """Return the first pointer argument that has a shape, or None."""
+        for at in sorted(values):
+            if self._signature.types[at].kind == "pointer":
+                unwrapped = getattr(values[at], "value", values[at])
+                if hasattr(unwrapped, "shape"):
+                    return unwrapped
+        return None
 
-    def _blocks(self, first: object) -> int:
+    def _default_block_count(self, tensor: object) -> int:
         if self._block_dim is not None:
             return self._block_dim
         if self._simulated:
             return _USUAL_BLOCKS
-        device = getattr(first, "device", None)
-        cores = core_counts(None if isinstance(device, str) else getattr(device, "index", None)).cube
+        device = getattr(tensor, "device", None)
+        # NumPy's device is the string "cpu", whose `index` is a method.
+        index = None if isinstance(device, str) else getattr(device, "index", None)
+        cores = core_counts(index).cube
         if cores != _USUAL_BLOCKS:
             log.warn_once(
                 ("block count", str(self._signature)),

@@ -1,1 +1,1 @@
-"""Ascend source: through bisheng for an NPU, or through a host compiler for PTO's CPU simulator."""
+"""The Ascend back end, which builds with bisheng for an NPU, or with a host compiler for PTO's CPU simulator."""

@@ -1,4 +1,4 @@
-"""The Backend for Ascend. What only a build needs is imported at the first build."""
+"""Implements the Backend protocol for Ascend. Modules that only a build needs are imported at the first build."""
 
 from __future__ import annotations
 

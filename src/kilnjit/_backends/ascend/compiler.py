@@ -16,6 +16,8 @@ from kilnjit._recipe.recipe import Recipe, with_real_paths
 from kilnjit._system.elf import Elf, read_elf
 from kilnjit.errors import ArgumentError
 
+_FEATURE_FLAGS = {"fast_math": "-ffast-math", "lineinfo": "-g", "debug": "-g", "lto": "-flto"}
+
 
 def compile(
     recipe: Recipe, toolchain: Toolchain[AscendCompiler], workspace: Workspace, objects: Sequence[Artifact]
@@ -44,11 +46,12 @@ def compile(
 
 
 def command(recipe: Recipe, toolchain: Toolchain[AscendCompiler], output: str) -> list[str]:
+    """Return one bisheng command that builds all the sources."""
     _check_kind(recipe)
     if not isinstance(toolchain.tools, Bisheng):
         raise ArgumentError("the simulator's build has no single command, since its launches are rewritten on the way.")
     links = {**recipe.links, **toolchain.links}
-    words = [*_flags(recipe, links), *(source.path for source in recipe.sources), *_libraries(recipe)]
+    words = [*_flags(recipe, links), *(source.path for source in recipe.sources), *_link_flags(recipe)]
     return [toolchain.tools.path, *with_real_paths(words, links), "-o", output]
 
 
@@ -56,13 +59,14 @@ def _link_with_bisheng(
     recipe: Recipe, bisheng: Bisheng, workspace: Workspace, objects: Sequence[Artifact], output: str
 ) -> None:
     names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
-    workspace.run([bisheng.path, "-fPIC", "-shared", "--cce-fatobj-link", *names, *_libraries(recipe), "-o", output])
+    workspace.run([bisheng.path, "-fPIC", "-shared", "--cce-fatobj-link", *names, *_link_flags(recipe), "-o", output])
     workspace.expect_reads(names)
     workspace.inherit(objects)
 
 
 def _check_kind(recipe: Recipe) -> None:
-    if recipe.kind != "shared" and (recipe.kind, len(recipe.sources)) != ("object", 1):
+    is_single_object = recipe.kind == "object" and len(recipe.sources) == 1
+    if recipe.kind != "shared" and not is_single_object:
         raise ArgumentError(
             f"Ascend source builds as a shared library, or one file as an object, not as {recipe.kind!r}."
         )
@@ -70,8 +74,7 @@ def _check_kind(recipe: Recipe) -> None:
 
 def _flags(recipe: Recipe, links: Mapping[str, str]) -> list[str]:
     language = ["-x", "asc"] if recipe.sources[0].name.endswith(".asc") else ["-xcce"]
-    extras = {"fast_math": ["-ffast-math"], "lineinfo": ["-g"], "debug": ["-g"], "lto": ["-flto"]}
-    return [
+    flags = [
         "-fPIC",
         "-c" if recipe.kind == "object" else "-shared",
         *language,
@@ -79,22 +82,25 @@ def _flags(recipe: Recipe, links: Mapping[str, str]) -> list[str]:
         "-O2",
         f"-std={recipe.std or 'c++17'}",
         f"-I{PACKAGE_LINK}/include",
-        *(flag for feature in recipe.features for flag in extras[feature]),
+        *(_FEATURE_FLAGS[feature] for feature in recipe.features),
         *recipe.preprocessor,
         *recipe.flags,
         *recipe.host_flags,
-        # A project's own copy of PTO, among its include folders, comes before the toolkit's.
-        *([f"-I{links[PTO_LINK]}/include"] if PTO_LINK in links else []),
     ]
+    if PTO_LINK in links:  # This goes last, so that a project's own copy of PTO comes before the toolkit's.
+        flags.append(f"-I{links[PTO_LINK]}/include")
+    return flags
 
 
-def _libraries(recipe: Recipe) -> list[str]:
+def _link_flags(recipe: Recipe) -> list[str]:
     flags = [*recipe.link_flags, *host.run_path_flags(recipe.run_paths)]
-    return ["-x", "none", *flags] if any(flag[0] != "-" for flag in recipe.link_flags) else flags
+    if any(flag[0] != "-" for flag in recipe.link_flags):
+        return ["-x", "none", *flags]  # Otherwise the earlier -x would make a library's file count as source.
+    return flags
 
 
 def _run_bisheng(recipe: Recipe, bisheng: Bisheng, workspace: Workspace, unit: bytes, output: str) -> None:
     name = workspace.write("unit.asc" if recipe.sources[0].name.endswith(".asc") else "unit.cpp", unit)
     flags = map(workspace.spell, _flags(recipe, workspace.links))
-    workspace.run([bisheng.path, *flags, *host.DEPFILE_FLAGS, name, *_libraries(recipe), "-o", output])
+    workspace.run([bisheng.path, *flags, *host.DEPFILE_FLAGS, name, *_link_flags(recipe), "-o", output])
     workspace.check_against_depfile(name)

@@ -1,4 +1,4 @@
-"""An NPU, as a Device for captures and replays."""
+"""Implements the Device interface for an NPU, which captures and replays work through."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from kilnjit._formats.capture import Manifest
 
 
 class Npu(Device):
-    def __init__(self, index: int, through: runtime.Acl | runtime.Rt | None = None) -> None:
+    def __init__(self, index: int, library: runtime.Acl | runtime.Rt | None = None) -> None:
         super().__init__(index)
-        self.runtime = through or runtime.acl()
+        self.runtime = library or runtime.acl()
 
     def name(self) -> str:
         return runtime.acl().soc_name()
@@ -32,9 +32,9 @@ class Npu(Device):
         if not torch_npu.module():
             self.runtime.set_device(max(self.index, 0))
             return work()
-        with torch_npu.on_device(self.index) as current:
-            self.stream = self.stream or current
-            self.runtime.synchronize(current)
+        with torch_npu.on_device(self.index) as current_stream:
+            self.stream = self.stream or current_stream
+            self.runtime.synchronize(current_stream)
             return work()
 
     def open_stream(self) -> None:
@@ -44,13 +44,21 @@ class Npu(Device):
         self.runtime.synchronize(self.stream)
 
     def allocate(self, memory: str, size: int) -> int:
-        return super().allocate(memory, size) if memory == "host" else self.runtime.allocate(size)
+        if memory == "host":
+            return super().allocate(memory, size)
+        return self.runtime.allocate(size)
 
     def copy_in(self, memory: str, address: int, host: int, size: int) -> None:
-        (ctypes.memmove if memory == "host" else self.runtime.copy_in)(address, host, size)
+        if memory == "host":
+            ctypes.memmove(address, host, size)
+        else:
+            self.runtime.copy_in(address, host, size)
 
     def copy_out(self, memory: str, host: int, address: int, size: int) -> None:
-        (ctypes.memmove if memory == "host" else self.runtime.copy_out)(host, address, size)
+        if memory == "host":
+            ctypes.memmove(host, address, size)
+        else:
+            self.runtime.copy_out(host, address, size)
 
 
 class TritonNpu(Npu):

@@ -1,4 +1,4 @@
-"""Ascend's lines of `kilnjit doctor`."""
+"""Defines the checks that `kilnjit doctor` makes for Ascend."""
 
 from __future__ import annotations
 
@@ -15,18 +15,21 @@ def checks(settings: Settings, cached_probe: ProbeCache) -> list[Check]:
         return f"{found} at {found.path}, from {found.why}"
 
     def pto() -> str:
-        if not (found := toolchain.find_pto(settings)):
+        found = toolchain.find_pto(settings)
+        if not found:
             raise ToolchainError("only PTO kernels for Ascend need it: set PTO_LIB_PATH.")
         return found
 
     def npus() -> str:
         acl = runtime.acl()
-        (cube, vector), soc = acl.cores(0), acl.soc_name()
-        (built_as,) = targets.parse(soc, "the device")
-        return f"{acl.device_count()} x {soc} ({built_as}), with {cube} cube and {vector} vector cores"
+        cube, vector = acl.cores(0)
+        soc = acl.soc_name()
+        (target,) = targets.parse(soc, "the device")
+        return f"{acl.device_count()} x {soc} ({target}), with {cube} cube and {vector} vector cores"
 
+    names_toolkit = bool(settings.get("ASCEND_HOME_PATH") or settings.get("ASCEND_TOOLKIT_HOME"))
     return [
-        Check("bisheng", bisheng, bool(settings.get("ASCEND_HOME_PATH") or settings.get("ASCEND_TOOLKIT_HOME"))),
-        Check("pto", pto, bool(settings.get("PTO_LIB_PATH"))),
-        Check("npu", npus, False),
+        Check("bisheng", bisheng, required=names_toolkit),
+        Check("pto", pto, required=bool(settings.get("PTO_LIB_PATH"))),
+        Check("npu", npus, required=False),
     ]

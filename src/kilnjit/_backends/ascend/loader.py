@@ -1,4 +1,4 @@
-"""Loads a library that launches on an NPU, or on the simulator."""
+"""Loads a library whose host functions launch kernels on an NPU, or on the simulator."""
 
 from __future__ import annotations
 
@@ -23,4 +23,6 @@ class AscendLibrary(host.HostLibrary):
 
     def plan_for(self, entry: EntryPoint, dtypes: Mapping[str, str]) -> Plan:
         plan = super().plan_for(entry, dtypes)
-        return plan._replace(enter_device=on_device) if self.target == "npu_host" else plan
+        if self.target == "npu_host":
+            return plan._replace(enter_device=on_device)
+        return plan

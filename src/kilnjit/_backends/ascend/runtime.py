@@ -1,4 +1,4 @@
-"""The two runtimes of an NPU: ACL, and beneath it libruntime, through which Triton's binaries are launched."""
+"""Wraps an NPU's two runtime libraries: ACL, and the libruntime beneath it, which launches Triton's binaries."""
 
 from __future__ import annotations
 
@@ -12,42 +12,43 @@ from kilnjit._backends.ascend import toolkits, torch_npu
 from kilnjit._system import settings
 from kilnjit.errors import LaunchError, LoadError
 
-# tests/backends/ascend compares these, and ACL's prototypes, with the makers' headers.
+# tests/backends/ascend compares these constants, and ACL's prototypes, with CANN's headers.
 REPEAT_INITIALIZE = 100002
-AI_CORE_NUM, VECTOR_CORE_NUM = 0, 1
-HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2
+AI_CORE_NUM = 0
+VECTOR_CORE_NUM = 1
+HOST_TO_DEVICE = 1
+DEVICE_TO_HOST = 2
 MALLOC_HUGE_FIRST = 0
-MAGIC_ELF_AICORE, MAGIC_ELF_VECTOR_CORE = 0x43554245, 0x41415246
+MAGIC_ELF_AICORE = 0x43554245
+MAGIC_ELF_VECTOR_CORE = 0x41415246
 MEANINGS = {
     107001: "there is no such device",
     207001: "the device is out of memory",
     507014: "an AI core timed out",
     507015: "an AI core faulted, as on an access out of bounds",
 }
-_HBM = 2
 
+_MEMORY_TYPE_HBM = 2
 _Handle = POINTER(c_void_p)
 
 
-def _open(*names: str) -> ctypes.CDLL:
-    folders = ["", *(f"{root}/lib64/" for root in toolkits.toolkit_roots(settings.read()))]
-    problems = []
-    for path in (folder + name for folder in folders for name in names):
-        try:
-            return ctypes.CDLL(path)
-        except OSError as error:
-            problems += [] if str(error).startswith(f"{path}: cannot open") else [f" ({error})"]
-    raise LoadError(f"there is no Ascend runtime here: {names[0]} cannot be loaded{''.join(problems[:1])}.")
+@functools.cache
+def acl() -> Acl:
+    """Return the process's one Acl, and start ACL at the first call."""
+    return Acl()
 
 
 def preload() -> None:
-    """A kernel's library needs libruntime, and has no run path to it."""
+    """Load libruntime if it is installed. A kernel's library needs it, and has no run path to it."""
     with contextlib.suppress(LoadError):
         _open("libruntime.so")
 
 
 class _Runtime:
-    """Memory and copies. `NAMES` has each runtime's word for a step, and `PROTOTYPES` the parameters."""
+    """The operations that both libraries have.
+
+    `NAMES` maps each operation to the library's function for it, and `PROTOTYPES` gives each function's parameters.
+    """
 
     PROTOTYPES: ClassVar[dict[str, tuple[Any, ...]]]
     NAMES: ClassVar[dict[str, str]]
@@ -63,12 +64,13 @@ class _Runtime:
         return int(function(*arguments))
 
     def _call(self, name: str, *arguments: object) -> None:
-        if status := self._status(name, *arguments):
-            raise LaunchError(
-                f"{name} failed with error {status}{': ' * (status in MEANINGS)}{MEANINGS.get(status, '')}."
-            )
+        status = self._status(name, *arguments)
+        if status:
+            meaning = f": {MEANINGS[status]}" if status in MEANINGS else ""
+            raise LaunchError(f"{name} failed with error {status}{meaning}.")
 
     def _handle(self, name: str, *arguments: object) -> int:
+        """Call a function that writes a handle through its first parameter, and return the handle."""
         handle = c_void_p()
         self._call(name, byref(handle), *arguments)
         return handle.value or 0
@@ -112,7 +114,8 @@ class Acl(_Runtime):
         if npu := torch_npu.module():
             npu.current_device()  # torch_npu starts ACL with its own settings, so it goes first.
         super().__init__(_open("libascendcl.so", "libacl_rt.so"))
-        if (status := self._status("aclInit", None)) not in (0, REPEAT_INITIALIZE):
+        status = self._status("aclInit", None)
+        if status not in (0, REPEAT_INITIALIZE):
             raise LoadError(f"no NPU can be used: aclInit failed with error {status}.")
 
     def device_count(self) -> int:
@@ -127,7 +130,7 @@ class Acl(_Runtime):
         return name.decode(errors="replace")
 
     def cores(self, device: int) -> tuple[int, int]:
-        """Cube and vector."""
+        """Return the device's numbers of cube cores and of vector cores."""
         cube, vector = c_int64(), c_int64()
         self._call("aclGetDeviceCapability", device, AI_CORE_NUM, byref(cube))
         self._call("aclGetDeviceCapability", device, VECTOR_CORE_NUM, byref(vector))
@@ -137,12 +140,7 @@ class Acl(_Runtime):
         return self._handle("aclrtCreateStream")
 
     def allocate(self, size: int) -> int:
-        return self._handle("aclrtMalloc", max(size, 1), MALLOC_HUGE_FIRST)  # It refuses a size of 0.
-
-
-@functools.cache
-def acl() -> Acl:
-    return Acl()
+        return self._handle("aclrtMalloc", max(size, 1), MALLOC_HUGE_FIRST)  # ACL refuses a size of 0.
 
 
 class _Binary(ctypes.Structure):
@@ -171,13 +169,13 @@ class Rt(_Runtime):
 
     def __init__(self) -> None:
         super().__init__(_open("libruntime.so"))
-        self._registered: list[object] = []  # The runtime goes on pointing into these.
+        self._registered: list[object] = []  # The runtime keeps pointers into these objects, so they must live.
 
     def create_stream(self) -> int:
         return self._handle("rtStreamCreate", 0)
 
     def allocate(self, size: int) -> int:
-        return self._handle("rtMalloc", max(size, 1), _HBM, 0)
+        return self._handle("rtMalloc", max(size, 1), _MEMORY_TYPE_HBM, 0)
 
     def ffts_address(self) -> int:
         address = c_uint64()
@@ -185,14 +183,34 @@ class Rt(_Runtime):
         return address.value
 
     def load_kernel(self, image: bytes, name: str, vector_only: bool) -> int:
-        """Returns the stub that stands for it in a launch: any address that is unique."""
-        binary = _Binary(MAGIC_ELF_VECTOR_CORE if vector_only else MAGIC_ELF_AICORE, 0, image, len(image))
-        handle, stub = c_void_p(), ctypes.addressof(binary)
-        names = f"{name}_{stub:x}".encode(), name.encode()
-        self._registered += binary, names
+        """Register a kernel, and return the stub that identifies it in a launch. Any unique address can be a stub."""
+        magic = MAGIC_ELF_VECTOR_CORE if vector_only else MAGIC_ELF_AICORE
+        binary = _Binary(magic, 0, image, len(image))
+        stub = ctypes.addressof(binary)
+        stub_name = f"{name}_{stub:x}".encode()
+        kernel_name = name.encode()
+        self._registered += [binary, stub_name, kernel_name]
+        handle = c_void_p()
         self._call("rtDevBinaryRegister", byref(binary), byref(handle))
-        self._call("rtFunctionRegister", handle, stub, *names, 0)
+        self._call("rtFunctionRegister", handle, stub, stub_name, kernel_name, 0)
         return stub
 
     def launch(self, stub: int, blocks: int, arguments: bytes, stream: int) -> None:
         self._call("rtKernelLaunch", stub, blocks, arguments, len(arguments), None, stream)
+
+
+def _open(*names: str) -> ctypes.CDLL:
+    """Load the first of these libraries that is on the loader's search path or in a CANN toolkit."""
+    folders = ["", *(f"{root}/lib64/" for root in toolkits.toolkit_roots(settings.read()))]
+    reason = ""
+    for folder in folders:
+        for name in names:
+            path = folder + name
+            try:
+                return ctypes.CDLL(path)
+            except OSError as error:
+                # dlopen has no error codes, so only its message tells an absent file from a broken one.
+                is_absent = str(error).startswith(f"{path}: cannot open")
+                if not is_absent and not reason:
+                    reason = f" ({error})"
+    raise LoadError(f"there is no Ascend runtime here: {names[0]} cannot be loaded{reason}.")

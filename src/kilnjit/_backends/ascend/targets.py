@@ -1,4 +1,4 @@
-"""Which NPU to build for. A target is bisheng's name for it, such as `dav-2201`, or `sim`."""
+"""Chooses the NPU to build for. A target is bisheng's name for it, such as `dav-2201`, or `sim`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from kilnjit._system.settings import Settings
 from kilnjit.errors import Error, ToolchainError
 
 SIMULATOR = ("sim",)
-# Plain Ascend910B is an older chip, so that is no prefix to match by.
+# These patterns match the names of SoCs. They list each model, because plain Ascend910B is an older chip.
 _SOCS = {
     r"Ascend910B(1|2|2C|3|4|4-1)|Ascend910_93(62|63|72|81|82|91|92)": "dav-2201",
     r"Ascend950(PR|DT)_\w+|Ascend910_95(79|81|89|99)": "dav-3510",
@@ -18,7 +18,7 @@ _ADVICE = "Give arch='dav-2201' or a SoC's name such as 'Ascend910B4', or arch='
 
 
 def choose(arch: str, settings: Settings, device: int | None = None) -> tuple[str, ...]:
-    """From `arch=`, KILNJIT_ARCH or the device; never a guess, and the simulator only when it is asked for."""
+    """Return the target from `arch=`, KILNJIT_ARCH or the device. Never guess, nor fall back to the simulator."""
     for text, origin in ((arch, "arch="), (settings.get("KILNJIT_ARCH"), "KILNJIT_ARCH")):
         if text and text.lower() != "native":
             return parse(text, origin)
@@ -32,7 +32,8 @@ def choose(arch: str, settings: Settings, device: int | None = None) -> tuple[st
 
 
 def parse(text: str, origin: str) -> tuple[str, ...]:
-    if re.fullmatch(r"sim|dav-\d{4}", text := text.strip(), re.I):
+    text = text.strip()
+    if re.fullmatch(r"sim|dav-\d{4}", text, re.I):
         return (text.lower(),)
     for pattern, target in _SOCS.items():
         if re.fullmatch(pattern, text, re.I):

@@ -1,5 +1,6 @@
-"""Finds the CANN toolkit, bisheng and PTO's headers; or, for the simulator, a host compiler."""
+"""Finds PTO's headers and the compiler, which is bisheng for an NPU and a host compiler for the simulator."""
 
+import functools
 import os
 import re
 from typing import Any, NamedTuple
@@ -22,16 +23,18 @@ _BISHENG_FOLDERS = (
     "tools/bisheng_compiler/bin",
     "bin",
 )
-_OLDEST_FOR_SIMULATOR = {"gcc": 12, "clang": 15}  # The first with _Float16 on x86-64.
+_OLDEST_FOR_SIMULATOR = {"gcc": 12, "clang": 15}  # These are the first to have _Float16 on x86-64.
+_PROBE_TIMEOUT_SECONDS = 120
+_PTO_HEADER = "include/pto/pto-inst.hpp"
 _NO_PTO = "PTO's headers were not found. Set PTO_LIB_PATH to the folder that has include/pto/pto-inst.hpp."
 
 
 class Bisheng(NamedTuple):
     path: str
-    why: str
+    why: str  # This says where it was found: "PATH", "compiler=" or a toolkit's folder.
     version: str
     identity: str
-    files: list[str]
+    files: list[str]  # `identity` is made from these programs and scripts.
 
     def __str__(self) -> str:
         return f"bisheng {self.version}".strip()
@@ -46,13 +49,16 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
         raise ToolchainError(f"compiler={recipe.compiler!r} cannot build Ascend source.")
     pto = find_pto(settings)
     uses_pto = any(re.search(rb'#\s*include\s*[<"]pto/', source.text) for source in recipe.sources)
-    own_folders = any(flag.startswith(("-I", "-isystem")) for flag in (*recipe.preprocessor, *recipe.flags))
-    if not pto and (recipe.target == SIMULATOR or uses_pto) and not own_folders:
+    may_have_own_pto = any(flag.startswith(("-I", "-isystem")) for flag in (*recipe.preprocessor, *recipe.flags))
+    if not pto and (recipe.target == SIMULATOR or uses_pto) and not may_have_own_pto:
         raise ToolchainError(_NO_PTO)
-    links = {**toolchain.PACKAGE_LINKS, **({PTO_LINK: pto} if pto else {})}
+    links = dict(toolchain.PACKAGE_LINKS)
+    if pto:
+        links[PTO_LINK] = pto
     if recipe.target == SIMULATOR:
         found = host.find_toolchain(recipe, settings, cached_probe)
-        if int(re.split(r"\D", found.tools.version)[0]) < _OLDEST_FOR_SIMULATOR[found.tools.family]:
+        major_version = int(re.split(r"\D", found.tools.version)[0])
+        if major_version < _OLDEST_FOR_SIMULATOR[found.tools.family]:
             raise ToolchainError(f"the simulator needs g++ 12, clang 15 or later, but CXX is {found.name}.")
         return Toolchain(found.name, found.identity | {"PTO": str(bool(pto))}, links, found.tools, found.files)
     if uses_pto and recipe.target == ("dav-2002",):
@@ -63,23 +69,27 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
 
 
 def find_pto(settings: Settings) -> str | None:
-    """The folder above `include/pto`."""
+    """Return the folder that has `include/pto`, or None if there is none."""
     if named := settings.get("PTO_LIB_PATH"):
-        if not os.path.isfile(f"{named}/include/pto/pto-inst.hpp"):
-            raise ToolchainError(f"PTO_LIB_PATH is {named}, which has no include/pto/pto-inst.hpp.")
+        if not os.path.isfile(f"{named}/{_PTO_HEADER}"):
+            raise ToolchainError(f"PTO_LIB_PATH is {named}, which has no {_PTO_HEADER}.")
         return os.path.abspath(named)
-    return next((root for root in toolkit_roots(settings) if os.path.isfile(f"{root}/include/pto/pto-inst.hpp")), None)
+    return next((root for root in toolkit_roots(settings) if os.path.isfile(f"{root}/{_PTO_HEADER}")), None)
 
 
 def find_bisheng(settings: Settings, cached_probe: ProbeCache, choice: str = "auto") -> Bisheng:
+    """Find bisheng. `choice` is the value of `compiler=`."""
     roots = toolkit_roots(settings)
-    places = [("bisheng", "PATH")] if choice == "auto" else [(choice, "compiler=")]
-    for root in roots if choice == "auto" else ():
-        places += ((f"{root}/{folder}/bisheng", root) for folder in _BISHENG_FOLDERS)
-    for name, why in places:
+    if choice == "auto":
+        candidates = [("bisheng", "PATH")]
+        candidates += [(f"{root}/{folder}/bisheng", root) for root in roots for folder in _BISHENG_FOLDERS]
+    else:
+        candidates = [(choice, "compiler=")]
+    for name, why in candidates:
         if path := settings.which(name):
             scripts, environment = host.wrapper_facts([path], settings)
-            found = cached_probe(["bisheng", path, scripts, environment], lambda: _probe(path, scripts, settings))  # noqa: B023
+            probe = functools.partial(_probe, path, scripts, settings)
+            found = cached_probe(["bisheng", path, scripts, environment], probe)
             return Bisheng(path, why, **found)
     if choice != "auto":
         raise ToolchainError(f"compiler= names {choice!r}, which is not a program that can be run.")
@@ -89,14 +99,16 @@ def find_bisheng(settings: Settings, cached_probe: ProbeCache, choice: str = "au
 
 
 def _probe(path: str, scripts: list[str], settings: Settings) -> tuple[dict[str, Any], list[str]]:
+    """Ask bisheng about itself. Return fields of Bisheng, and the files that the answer depends on."""
     from kilnjit._system import processes
 
-    quiet = settings._replace(timeout=min(settings.timeout, 120), print_commands=False)
-    said = processes.run([path, "--version"], quiet).output
-    # As clang does, it says where the real program is, whatever stands in front of it.
-    folders = [os.path.dirname(os.path.realpath(path)), *re.findall(r"^InstalledDir: (.*)", said, re.M)]
+    quiet = settings._replace(timeout=min(settings.timeout, _PROBE_TIMEOUT_SECONDS), print_commands=False)
+    output = processes.run([path, "--version"], quiet).output
+    # Like clang, bisheng says where the real program is, even behind a wrapper.
+    folders = [os.path.dirname(os.path.realpath(path)), *re.findall(r"^InstalledDir: (.*)", output, re.M)]
     programs = [path, *scripts, *(f"{folder}/{name}" for folder in folders for name in ("bisheng", "ccec", "ld.lld"))]
-    version = re.search(r"version (\S+)", said)
-    contents = sorted({*map(file_state.digest_file, programs)})
-    identity = digest_of([contents, re.sub(r"InstalledDir: .*", "", said), host.wrapper_identity([path], settings)])
+    version = re.search(r"version (\S+)", output)
+    contents = sorted({file_state.digest_file(program) for program in programs})
+    output_without_folder = re.sub(r"InstalledDir: .*", "", output)
+    identity = digest_of([contents, output_without_folder, host.wrapper_identity([path], settings)])
     return {"version": version[1] if version else "", "identity": identity[:16], "files": programs}, programs

@@ -1,4 +1,4 @@
-"""Where CANN toolkits are, in the order in which they are preferred."""
+"""Finds the CANN toolkits, in order of preference."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Kernels through NVRTC or nvcc, and the host code of .cu files."""
+"""The CUDA back end, which builds and loads kernels and the host code of .cu files."""

@@ -1,4 +1,4 @@
-"""The Backend for CUDA. What only a build needs is imported at the first build."""
+"""Implements the Backend protocol for CUDA. Modules that only a build needs are imported at the first build."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ _DTYPE_NAMES = {
     "complex128": "cuda::std::complex<double>",
 }
 
-# The first release built for `100a` where TORCH_CUDA_ARCH_LIST had 10.0, which now asks for `100`. Its bundles must
-# go on serving, so for these targets the architecture-specific binary counts too.
-_ONCE_ARCH_SPECIFIC = ("100", "101", "103", "110", "120", "121")
+# In TORCH_CUDA_ARCH_LIST, 10.0 asks for `100`, but bundles from kilnjit's first release hold `100a` for it. Those
+# bundles must stay usable, so for these targets an architecture-specific binary is accepted too.
+_COVERED_BY_ARCH_SPECIFIC = ("100", "101", "103", "110", "120", "121")
 
 
 class CudaBackend(Backend[CudaCompiler]):
@@ -57,7 +57,7 @@ class CudaBackend(Backend[CudaCompiler]):
         return f"sm_{target}"
 
     def covers_target(self, built_for: Sequence[str], wanted: str) -> bool:
-        return wanted in built_for or (wanted in _ONCE_ARCH_SPECIFIC and f"{wanted}a" in built_for)
+        return wanted in built_for or (wanted in _COVERED_BY_ARCH_SPECIFIC and f"{wanted}a" in built_for)
 
     def expand_options(self, options: Options, settings: Settings) -> Options:
         return super().expand_options(presets.with_flags(options, settings), settings)
@@ -96,7 +96,7 @@ class CudaBackend(Backend[CudaCompiler]):
         return recipe.kind != "shared"
 
     def memory_with_libraries(self) -> int:
-        return 4 << 30
+        return 4 * 1024**3
 
     def load_kernels(self, artifact: Artifact, recipe: Recipe) -> LoadedKernels:
         return loader.CudaKernels(artifact, recipe)

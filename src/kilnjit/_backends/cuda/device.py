@@ -1,4 +1,4 @@
-"""A GPU, as a Device for captures and replays."""
+"""Implements the Device interface for a GPU, which captures and replays work through."""
 
 from __future__ import annotations
 
@@ -12,8 +12,13 @@ from kilnjit._backends.device import Device, T
 from kilnjit._call import driver
 from kilnjit._formats.capture import TensorMap
 
-# From cuda.h. The stand-in driver, which is compiled against it, checks them.
-MEMHOSTALLOC_DEVICEMAP, MEM_ATTACH_GLOBAL = 2, 1
+# These flags are from cuda.h. The tests' stand-in driver, which is compiled against that header, checks them.
+MEMHOSTALLOC_DEVICEMAP = 2
+MEM_ATTACH_GLOBAL = 1
+
+_INTERLEAVE_NONE = 0
+_TENSOR_MAP_BYTES = 128  # A tensor map is aligned to its size.
+_TENSOR_MAP_MAX_RANK = 5
 
 
 class Gpu(Device):
@@ -45,44 +50,52 @@ class Gpu(Device):
             driver.call("cuStreamSynchronize", c_void_p(stream))
 
     def allocate(self, memory: str, size: int) -> int:
-        name, *flags = {
-            "host": ("cuMemHostAlloc", MEMHOSTALLOC_DEVICEMAP),  # The device sees it at the same address.
-            "managed": ("cuMemAllocManaged", MEM_ATTACH_GLOBAL),
-        }.get(memory, ("cuMemAlloc_v2",))
         address = c_uint64()
-        driver.call(str(name), byref(address), c_size_t(size or 1), *flags)
+        byte_count = c_size_t(size or 1)
+        if memory == "host":  # The device sees this memory at the same address.
+            driver.call("cuMemHostAlloc", byref(address), byte_count, MEMHOSTALLOC_DEVICEMAP)
+        elif memory == "managed":
+            driver.call("cuMemAllocManaged", byref(address), byte_count, MEM_ATTACH_GLOBAL)
+        else:
+            driver.call("cuMemAlloc_v2", byref(address), byte_count)
         return address.value
 
     def copy_in(self, memory: str, address: int, host: int, size: int) -> None:
         if memory == "host":
-            return super().copy_in(memory, address, host, size)
-        driver.call("cuMemcpyHtoD_v2", c_uint64(address), c_void_p(host), c_size_t(size))
+            super().copy_in(memory, address, host, size)
+        else:
+            driver.call("cuMemcpyHtoD_v2", c_uint64(address), c_void_p(host), c_size_t(size))
 
     def copy_out(self, memory: str, host: int, address: int, size: int) -> None:
         if memory == "host":
-            return super().copy_out(memory, host, address, size)
-        driver.call("cuMemcpyDtoH_v2", c_void_p(host), c_uint64(address), c_size_t(size))
+            super().copy_out(memory, host, address, size)
+        else:
+            driver.call("cuMemcpyDtoH_v2", c_void_p(host), c_uint64(address), c_size_t(size))
 
     def timed(self, call: Callable[[], T]) -> tuple[T, float]:
-        events, milliseconds = (c_void_p(), c_void_p()), ctypes.c_float()
-        for event in events:
+        start = c_void_p()
+        end = c_void_p()
+        milliseconds = ctypes.c_float()
+        for event in (start, end):
             driver.call("cuEventCreate", byref(event), 0)
-        driver.call("cuEventRecord", events[0], c_void_p(self.stream))
+        driver.call("cuEventRecord", start, c_void_p(self.stream))
         result = call()
-        driver.call("cuEventRecord", events[1], c_void_p(self.stream))
+        driver.call("cuEventRecord", end, c_void_p(self.stream))
         driver.call("cuCtxSynchronize")
-        driver.call("cuEventElapsedTime", byref(milliseconds), *events)
-        for event in events:
+        driver.call("cuEventElapsedTime", byref(milliseconds), start, end)
+        for event in (start, end):
             driver.call("cuEventDestroy_v2", event)
         return result, milliseconds.value / 1000
 
     def encode_tensor_map(self, map: TensorMap, address: int) -> bytes:
-        room, rank = ctypes.create_string_buffer(256), len(map.shape)
-        start = -ctypes.addressof(room) % 128
-        shape, strides = ((c_uint64 * 5)(*numbers) for numbers in (map.shape, map.strides))
-        box, steps = ((c_uint * 5)(*numbers) for numbers in (map.box, [1] * 5))
-        layout = (map.type, rank, c_void_p(address), shape, strides, box, steps)
-        driver.call(
-            "cuTensorMapEncodeTiled", byref(room, start), *layout, 0, map.swizzle, map.l2_promotion, map.oob_fill
-        )
-        return _core.clear_unsafe_bit(room.raw[start : start + 128], map.type, bytes(shape), bytes(strides))
+        buffer = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+        aligned_offset = -ctypes.addressof(buffer) % _TENSOR_MAP_BYTES
+        shape = (c_uint64 * _TENSOR_MAP_MAX_RANK)(*map.shape)
+        strides = (c_uint64 * _TENSOR_MAP_MAX_RANK)(*map.strides)
+        box = (c_uint * _TENSOR_MAP_MAX_RANK)(*map.box)
+        element_strides = (c_uint * _TENSOR_MAP_MAX_RANK)(1, 1, 1, 1, 1)
+        layout = (map.type, len(map.shape), c_void_p(address), shape, strides, box, element_strides)
+        modes = (_INTERLEAVE_NONE, map.swizzle, map.l2_promotion, map.oob_fill)
+        driver.call("cuTensorMapEncodeTiled", byref(buffer, aligned_offset), *layout, *modes)
+        encoded = buffer.raw[aligned_offset : aligned_offset + _TENSOR_MAP_BYTES]
+        return _core.clear_unsafe_bit(encoded, map.type, bytes(shape), bytes(strides))

@@ -1,4 +1,4 @@
-"""Machine code as text, through cuobjdump or nvdisasm."""
+"""Disassembles a kernel's machine code (SASS) with cuobjdump or nvdisasm."""
 
 from __future__ import annotations
 
@@ -14,17 +14,26 @@ from kilnjit.errors import ToolchainError
 
 
 def find(name: str, settings: Settings) -> str | None:
+    """Return the path of one of NVIDIA's programs, from a toolkit, from PATH or from Triton's wheel."""
     folders = [f"{toolkit.root}/bin" for toolkit in toolkits.search(settings)]
-    folders += (*settings.search_path, *(f"{site}/triton/backends/nvidia/bin" for site in sys.path if site))
-    return next(filter(None, (settings.which(f"{folder}/{name}") for folder in folders)), None)
+    folders += settings.search_path
+    folders += [f"{site}/triton/backends/nvidia/bin" for site in sys.path if site]
+    for folder in folders:
+        if path := settings.which(f"{folder}/{name}"):
+            return path
+    return None
 
 
 def sass(artifact: Artifact, kernel: str | None, settings: Settings) -> str:
-    nvdisasm, cuobjdump = find("nvdisasm", settings), find("cuobjdump", settings)
+    """Return the SASS of one kernel, or of the whole binary if the listing has no function of that name."""
+    nvdisasm = find("nvdisasm", settings)
+    cuobjdump = find("cuobjdump", settings)
     # cuobjdump runs nvdisasm, which by itself reads only a cubin.
-    command = (
-        [cuobjdump, "-sass"] if cuobjdump else [nvdisasm, "-c"] if nvdisasm and artifact.suffix == ".cubin" else []
-    )
+    command = []
+    if cuobjdump:
+        command = [cuobjdump, "-sass"]
+    elif nvdisasm and artifact.suffix == ".cubin":
+        command = [nvdisasm, "-c"]
     if not (nvdisasm and command):
         raise ToolchainError(
             "SASS needs NVIDIA's disassembler: pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm."
@@ -38,6 +47,7 @@ def sass(artifact: Artifact, kernel: str | None, settings: Settings) -> str:
         scratch.remove(folder)
     if finished.status:
         raise ToolchainError(f"{command[0]} could not disassemble the binary: {finished.errors.strip()}")
+    # The listing of each function starts with a line such as "Function : saxpy".
     head, *functions = re.split(r"(?m)^(?=\t*Function : )", finished.output)
     chosen = [text for text in functions if text.split()[2:3] == [kernel]]
     return head + "".join(chosen or functions)

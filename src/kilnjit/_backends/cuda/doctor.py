@@ -1,4 +1,4 @@
-"""CUDA's lines of `kilnjit doctor`."""
+"""Defines the checks that `kilnjit doctor` makes for CUDA."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def checks(settings: Settings, cached_probe: ProbeCache) -> list[Check]:
         found = toolchain.find_nvcc(settings, cached_probe)
         return f"{found} at {' '.join(found.command)}, from {found.why}, with {found.host}"
 
-    def searched() -> str:
+    def found_toolkits() -> str:
         found = [kit for kit in toolkits.search(settings) if kit.nvcc or kit.library("libnvrtc")]
         places = [f"{kit.nvcc[0] if kit.nvcc else kit.root} ({kit.why})" for kit in found]
         return f"in order of preference: {', '.join(places)}" if places else "none"
@@ -33,13 +33,14 @@ def checks(settings: Settings, cached_probe: ProbeCache) -> list[Check]:
         return f"{', '.join(found)}; the driver is for CUDA {driver.version()}"
 
     def driver_fits() -> str:
-        """A driver runs the code of any compiler of its own major version, or of an earlier one."""
+        """Check that no compiler has a later major version than the driver, which could not run its code."""
         compilers: list[tools.Nvrtc | tools.Nvcc] = []
         for find in (toolchain.find_nvrtc, toolchain.find_nvcc):
             with contextlib.suppress(ToolchainError):
                 compilers.append(find(settings, cached_probe))
         major = int(driver.version().partition(".")[0])
-        if too_new := [str(compiler) for compiler in compilers if compiler.version[0] > major]:
+        too_new = [str(compiler) for compiler in compilers if compiler.version[0] > major]
+        if too_new:
             raise ToolchainError(
                 f"the driver is for CUDA {driver.version()}, and cannot run what is built by {' or '.join(too_new)}. "
                 f"Update the driver, or use a CUDA {major} toolkit, such as pip install 'kilnjit[cuda{major}]'."
@@ -53,15 +54,18 @@ def checks(settings: Settings, cached_probe: ProbeCache) -> list[Check]:
             return False
 
     def sass() -> str:
-        if not (found := disassembler.find("nvdisasm", settings)):
+        found = disassembler.find("nvdisasm", settings)
+        if not found:
             raise ToolchainError("only .sass needs it: pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm.")
         return found
 
-    return [
-        Check("toolkits", searched, True),
-        Check("nvrtc", nvrtc, False),
-        Check("nvcc", nvcc, bool(settings.get("CUDACXX"))),
-        Check("nvdisasm", sass, False),
-        Check("gpu", devices, False),
-        *([Check("driver", driver_fits, True)] if has_driver() else []),
+    result = [
+        Check("toolkits", found_toolkits, required=True),
+        Check("nvrtc", nvrtc, required=False),
+        Check("nvcc", nvcc, required=bool(settings.get("CUDACXX"))),
+        Check("nvdisasm", sass, required=False),
+        Check("gpu", devices, required=False),
     ]
+    if has_driver():
+        result.append(Check("driver", driver_fits, required=True))
+    return result

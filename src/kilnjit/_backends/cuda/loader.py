@@ -24,54 +24,44 @@ class CudaLibrary(host.HostLibrary):
     target = "cuda_host"
 
     def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
-        # The binary's run path is its builder's. The toolkit may have moved since, or this may be another machine.
-        if (needed := re.search(rb"libcudart\.so\.\d+", artifact.binary)) and not _is_loaded(needed[0].decode()):
-            with contextlib.suppress(OSError, StopIteration, ToolchainError):
-                path = next(path for path in _runtimes(artifact) if path.endswith(f"/{needed[0].decode()}"))
-                _core.open_library(os.fsencode(path))
+        _preload_runtime(artifact)
         super().__init__(artifact, recipe)
 
 
-def _runtimes(artifact: Artifact) -> Iterator[str]:
-    yield from artifact.real_inputs()
-    yield from (toolkit.library("libcudart") or "" for toolkit in toolkits.search(settings.read()))
-
-
-def _is_loaded(name: str) -> bool:
-    with open("/proc/self/maps") as maps:
-        return f"/{name}" in maps.read()
-
-
 class CudaKernels:
-    """A cubin or fatbin. Each context has its own copy, and with it its own variables."""
+    """A cubin or fatbin. Each context loads its own copy, and so has its own variables."""
 
     def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
-        self._image, self._recipe = artifact.binary, recipe
-        self._handles: dict[int, int] = {}
+        self._image = artifact.binary
+        self._recipe = recipe
+        self._modules_by_context: dict[int, int] = {}
         self._lock = threads.Lock()
 
     def _module(self, device: int, context: int) -> int:
-        """That context must be current."""
+        """Return the context's module, and load it at the first use. The context must be current."""
         from kilnjit._call import driver
 
         with self._lock.held():
-            if context not in self._handles:
+            if context not in self._modules_by_context:
                 built_for = ", ".join(f"sm_{target}" for target in self._recipe.target)
-                self._handles[context] = driver.load_module(self._image, self._recipe.label, built_for, device)
-        return self._handles[context]
+                self._modules_by_context[context] = driver.load_module(
+                    self._image, self._recipe.label, built_for, device
+                )
+        return self._modules_by_context[context]
 
     def kernel(self, symbol: str, device: int, context: int) -> LoadedKernel:
         from kilnjit._call import driver
 
         function = driver.module_function(self._module(device, context), symbol)
-        if (shape := driver.required_cluster(function)) == (1, 1, 1):
+        shape = driver.required_cluster(function)
+        if shape == (1, 1, 1):
             return driver.LoadedKernel(function, shape)
         from kilnjit._call import clusters
 
         cluster = clusters.Cluster(shape)
         if not cluster.is_portable:
             driver.allow_large_clusters(function)
-        # Only the binary says what the grid counts.
+        # Only the binary says whether the grid counts blocks or clusters.
         in_cubin = clusters.required(self._image, symbol, driver.capability(device))
         cluster = cluster._replace(grid_counts_clusters=in_cubin.grid_counts_clusters)
         return driver.LoadedKernel(function, cluster.grid_unit)
@@ -80,3 +70,33 @@ class CudaKernels:
         from kilnjit._call import driver
 
         return driver.module_variable(self._module(device, context), symbol)
+
+
+def _preload_runtime(artifact: Artifact) -> None:
+    """Try to load the CUDA runtime that the binary needs, unless the process has it already.
+
+    The binary's run path may not lead to it: the toolkit may have moved since the build, or this is another machine.
+    """
+    needed = re.search(rb"libcudart\.so\.\d+", artifact.binary)
+    if not needed:
+        return
+    name = needed[0].decode()
+    if _is_loaded(name):
+        return
+    with contextlib.suppress(OSError, ToolchainError):
+        for path in _runtime_candidates(artifact):
+            if path.endswith(f"/{name}"):
+                _core.open_library(os.fsencode(path))
+                return
+
+
+def _runtime_candidates(artifact: Artifact) -> Iterator[str]:
+    yield from artifact.real_inputs()
+    for toolkit in toolkits.search(settings.read()):
+        if path := toolkit.library("libcudart"):
+            yield path
+
+
+def _is_loaded(name: str) -> bool:
+    with open("/proc/self/maps") as maps:
+        return f"/{name}" in maps.read()

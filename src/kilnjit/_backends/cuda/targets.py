@@ -1,4 +1,7 @@
-"""Which GPUs to build for. A target is written `90a`, or `90+PTX` to embed PTX for later GPUs as well."""
+"""Chooses and parses the GPUs to build for.
+
+A target is written `90a`, or `90+PTX` to embed PTX for later GPUs as well.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from collections.abc import Sequence
 from kilnjit._system.settings import Settings
 from kilnjit.errors import LoadError, ToolchainError
 
-# The names that TORCH_CUDA_ARCH_LIST allows.
+# TORCH_CUDA_ARCH_LIST allows these names.
 _FAMILIES = {
     "pascal": "6.0;6.1+PTX",
     "volta": "7.0+PTX",
@@ -21,18 +24,21 @@ _FAMILIES = {
     "hopper": "9.0+PTX",
     "blackwell": "10.0;12.0+PTX",
 }
-_FORM = r"(sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)(\+ptx)?"
+# This matches one target in lower case, such as 90, 9.0+ptx, sm_90a or compute_80.
+_TARGET = r"(sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)(\+ptx)?"
 
 
 def choose(arch: str, settings: Settings, device: int | None = None) -> tuple[str, ...]:
-    """From `arch=`, KILNJIT_ARCH, the device, or TORCH_CUDA_ARCH_LIST; never a guess."""
+    """Return the targets from `arch=`, KILNJIT_ARCH, the device or TORCH_CUDA_ARCH_LIST, in that order. Never guess."""
     for text, origin in ((arch, "arch="), (settings.get("KILNJIT_ARCH"), "KILNJIT_ARCH")):
         if text and text.lower() != "native":
             return parse(text, origin)
     from kilnjit._call import driver
 
     try:
-        return parse(str(driver.capability(driver.current_device() if device is None else device)), "the device")
+        if device is None:
+            device = driver.current_device()
+        return parse(str(driver.capability(device)), "the device")
     except LoadError as error:
         if text := settings.get("TORCH_CUDA_ARCH_LIST"):
             return parse(as_torch_means(text), "TORCH_CUDA_ARCH_LIST")
@@ -43,47 +49,54 @@ def choose(arch: str, settings: Settings, device: int | None = None) -> tuple[st
 
 
 def as_torch_means(text: str) -> str:
-    """TORCH_CUDA_ARCH_LIST in the words of `arch=`. There, 10.0 means sm_100, which a later sm_103 can run too.
+    """Translate a value of TORCH_CUDA_ARCH_LIST into a value for `arch=`.
 
-    9.0 stays sm_90a, which runs on every GPU that sm_90 does.
+    To torch, 10.0 means sm_100, which a later sm_103 can run too, whereas `arch=` would take it as sm_100a. So 10.0 and
+    later are spelled out. 9.0 is left to mean sm_90a, which runs on every GPU that sm_90 does.
     """
-    families = _FAMILIES | {"blackwell": "10.0;10.3;12.0;12.1+PTX"}
-    words = [part for word in re.split(r"[;,\s]+", text) for part in families.get(word.lower(), word).split(";")]
-    return ";".join(re.sub(r"(?i)^(1\d)\.(\d)(?=$|\+ptx)", r"sm_\1\2", word) for word in words if word)
+    words = _split(text, _FAMILIES | {"blackwell": "10.0;10.3;12.0;12.1+PTX"})
+    return ";".join(re.sub(r"(?i)^(1\d)\.(\d)(?=$|\+ptx)", r"sm_\1\2", word) for word in words)
 
 
 def parse(text: str, origin: str) -> tuple[str, ...]:
-    words = [
-        part for word in re.split(r"[;,\s]+", text.lower()) for part in _FAMILIES.get(word, word).split(";") if part
-    ]
+    """Return the sorted targets that a text such as "8.0;9.0+PTX" names. `origin` is for the error message."""
     targets = set()
-    for word in words or [text]:
-        if not (match := re.fullmatch(_FORM, word.lower())):
+    for word in _split(text.lower(), _FAMILIES) or [text]:
+        match = re.fullmatch(_TARGET, word.lower())
+        if not match:
             raise ToolchainError(
                 f"{origin} has {word!r}, which is no CUDA target. Write 90, 9.0, sm_90a or '8.0;9.0+PTX'."
             )
         prefix, major, minor, suffix, ptx = match.groups()
         number = int(major + minor)
-        # From Hopper on, a bare number means all of that GPU's instructions. `sm_90` means just what it says.
-        specific = suffix or ("a" if number >= 90 and not prefix else "")
-        if ptx or prefix == "compute_":
+        wants_ptx = bool(ptx) or prefix == "compute_"
+        if wants_ptx:
             targets.add(f"{number}{suffix}+PTX")
-        if specific != suffix or not (ptx or prefix == "compute_"):
-            targets.add(f"{number}{specific}")
+        # From Hopper on, a bare number means all of that GPU's instructions. `sm_90` means just what it says.
+        if number >= 90 and not prefix and not suffix:
+            targets.add(f"{number}a")
+        elif not wants_ptx:
+            targets.add(f"{number}{suffix}")
     return tuple(sorted(targets, key=lambda target: (number_of(target), "+" in target, target)))
 
 
 def number_of(target: str) -> int:
+    """Return the compute capability of a target, such as 90 for `90a`."""
     return int(re.split(r"\D", target)[0])
 
 
+def needs_fatbin(targets: Sequence[str]) -> bool:
+    """Say whether the targets ask for more than one cubin can hold: several GPUs, or PTX as well."""
+    return len(targets) > 1 or "+" in targets[0]
+
+
 def check(targets: Sequence[str], supported: Sequence[int], version: Sequence[int], compiler: str) -> None:
+    """Raise ToolchainError if a compiler of this version cannot build for one of the targets."""
     for target in targets:
         number = number_of(target)
-        lacks_variant = ("a" in target and number < 90) or (
-            "f" in target and (number < 100 or tuple(version) < (12, 9))
-        )
-        if number not in supported or lacks_variant:
+        lacks_a = "a" in target and number < 90
+        lacks_f = "f" in target and (number < 100 or tuple(version) < (12, 9))
+        if number not in supported or lacks_a or lacks_f:
             advice = "an older" if number < min(supported) else "a newer"
             raise ToolchainError(
                 f"{compiler} cannot build for sm_{target.removesuffix('+PTX')}. It knows "
@@ -93,11 +106,27 @@ def check(targets: Sequence[str], supported: Sequence[int], version: Sequence[in
 
 
 def gencodes(targets: Sequence[str], lto: bool) -> list[str]:
+    """Return nvcc's -gencode flags for the targets."""
     flags: list[str] = []
     for target in targets:
         name = target.removesuffix("+PTX")
-        # `9.0+PTX` is sm_90a's code and compute_90's PTX, which later GPUs can run.
-        codes = [] if name != target and f"{name}a" in targets else [f"sm_{name}", *[f"lto_{name}"] * lto]
-        codes += [f"compute_{name}"] * (name != target)
-        flags += (f"-gencode=arch=compute_{name},code={code}" for code in codes)
+        embeds_ptx = name != target
+        codes = []
+        # `9.0+PTX` gives sm_90a's code and compute_90's PTX, which later GPUs can run. It needs no sm_90 code.
+        if not (embeds_ptx and f"{name}a" in targets):
+            codes.append(f"sm_{name}")
+            if lto:
+                codes.append(f"lto_{name}")
+        if embeds_ptx:
+            codes.append(f"compute_{name}")
+        flags += [f"-gencode=arch=compute_{name},code={code}" for code in codes]
     return list(dict.fromkeys(flags))
+
+
+def _split(text: str, families: dict[str, str]) -> list[str]:
+    """Split a list of targets into words, and replace each family's name with its targets."""
+    words = []
+    for word in re.split(r"[;,\s]+", text):
+        if word:
+            words += families.get(word.lower(), word).split(";")
+    return words

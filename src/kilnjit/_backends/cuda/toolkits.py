@@ -1,4 +1,4 @@
-"""Where CUDA toolkits are, in the order in which they are preferred. It only looks at folders."""
+"""Finds the CUDA toolkits, in order of preference. It only looks at files, and runs no program."""
 
 import os
 import re
@@ -10,33 +10,37 @@ from kilnjit._system.paths import absolute
 from kilnjit._system.settings import Settings
 from kilnjit.errors import ToolchainError
 
-INSTALL = "Install NVIDIA's compilers with pip install 'kilnjit[cuda13]', or set CUDA_HOME to a toolkit."
+INSTALL_ADVICE = "Install NVIDIA's compilers with pip install 'kilnjit[cuda13]', or set CUDA_HOME to a toolkit."
 
 
 class Toolkit(NamedTuple):
     root: str
-    why: str
-    explicit: bool = False
-    nvcc: tuple[str, ...] = ()  # The command, if there is one.
-    siblings: tuple[str, ...] = ()  # CUDA 12's wheels have a root for each part.
+    why: str  # This says where it was found, such as "CUDA_HOME" or "pip wheels".
+    explicit: bool = False  # This is true if an option or a variable of the user's names it.
+    nvcc: tuple[str, ...] = ()  # This is the command that runs nvcc. It is empty if the toolkit has none.
+    siblings: tuple[str, ...] = ()  # These are further roots, since CUDA 12's wheels have one for each part.
 
     def folders(self, *names: str) -> list[str]:
-        machine = {"aarch64": "sbsa"}.get(os.uname().machine, os.uname().machine)
+        """Return the folders of these names that exist under any of the toolkit's roots."""
+        machine = os.uname().machine
+        if machine == "aarch64":
+            machine = "sbsa"
         roots = (f"{self.root}/targets/{machine}-linux", self.root, *self.siblings)
         return [f"{root}/{name}" for root in roots for name in names if os.path.isdir(f"{root}/{name}")]
 
     def library(self, stem: str) -> str | None:
-        """The path of a shared library, by the versioned name that wheels and toolkits both have."""
+        """Return the path of a shared library, by the versioned name that wheels and toolkits both have."""
         for folder in self.folders("lib64", "lib", f"lib/{os.uname().machine}-linux-gnu"):
             for version in ("14", "13", "12"):
-                if os.path.isfile(path := f"{folder}/{stem}.so.{version}"):
+                path = f"{folder}/{stem}.so.{version}"
+                if os.path.isfile(path):
                     return path
         return None
 
     @property
     def includes(self) -> list[str]:
         folders = self.folders("include", "include/cccl")
-        return list({os.path.realpath(folder): None for folder in folders})
+        return list(dict.fromkeys(map(os.path.realpath, folders)))
 
     def has_header(self, name: str) -> bool:
         return any(os.path.exists(f"{folder}/{name}") for folder in self.folders("include", "include/cccl"))
@@ -46,35 +50,29 @@ class Toolkit(NamedTuple):
         for folder in self.includes:
             try:
                 with open(f"{folder}/cuda_runtime_api.h", "rb") as file:
-                    found = re.search(rb"define\s+CUDART_VERSION\s+(\d+)", file.read(1 << 15))
+                    found = re.search(rb"define\s+CUDART_VERSION\s+(\d+)", file.read(32 * 1024))
             except OSError:
                 continue
             if found:
-                return int(found[1]) // 1000, int(found[1]) % 1000 // 10
+                number = int(found[1])  # CUDA 12.8 is 12080.
+                return number // 1000, number % 1000 // 10
         return None
 
 
 def at(root: str, why: str, explicit: bool = False) -> Toolkit:
+    """Describe the toolkit in the folder `root`."""
     nvcc = f"{root}/bin/nvcc"
-    return Toolkit(os.path.realpath(root), why, explicit, (nvcc,) if os.access(nvcc, os.X_OK) else ())
-
-
-def _around(command: list[str], why: str, explicit: bool, settings: Settings) -> Toolkit:
-    program = settings.which(command[0])
-    if not program:
-        raise ToolchainError(f"{why} names {command[0]!r}, which is not a program that can be run.")
-    real = os.path.realpath((len(command) > 1 and settings.which(command[-1])) or program)
-    # nvcc looks for its parts beside the name by which it was called, so a link to it would not work.
-    program = real if len(command) == 1 and os.path.basename(real) == "nvcc" else program
-    return Toolkit(os.path.dirname(os.path.dirname(real)), why, explicit, (program, *command[1:]))
+    command = (nvcc,) if os.access(nvcc, os.X_OK) else ()
+    return Toolkit(os.path.realpath(root), why, explicit, command)
 
 
 def search(settings: Settings, chosen: str = "") -> Iterator[Toolkit]:
-    """A bad explicit setting is an error, not something to pass over."""
+    """Yield the toolkits, best first. A bad explicit setting raises an error instead of being passed over."""
     if chosen:
-        yield _around([chosen], "compiler=", True, settings)
+        yield _of_command([chosen], "compiler=", settings, explicit=True)
     if text := settings.get("CUDACXX"):
-        yield _around([text] if settings.which(text) else settings.words("CUDACXX"), "CUDACXX", True, settings)
+        command = [text] if settings.which(text) else settings.words("CUDACXX")
+        yield _of_command(command, "CUDACXX", settings, explicit=True)
     for name in ("CUDA_HOME", "CUDA_PATH"):
         if root := settings.get(name):
             toolkit = at(absolute(os.path.expanduser(root)), name, explicit=True)
@@ -83,15 +81,37 @@ def search(settings: Settings, chosen: str = "") -> Iterator[Toolkit]:
                 raise ToolchainError(f"{name} is {root}, which {problem}. Correct it, or unset it.")
             yield toolkit
     if on_path := settings.which("nvcc"):
-        yield _around([on_path], "PATH", False, settings)
-    for site in dict.fromkeys(os.path.abspath(path) for path in sys.path if os.path.isdir(f"{path or '.'}/nvidia")):
+        yield _of_command([on_path], "PATH", settings, explicit=False)
+    yield from _in_wheels()
+    if conda_prefix := settings.get("CONDA_PREFIX"):
+        yield at(conda_prefix, "conda")
+    if os.path.isdir(f"{sys.prefix}/conda-meta"):
+        yield at(sys.prefix, "conda")
+    if os.path.isdir("/usr/local/cuda"):
+        yield at("/usr/local/cuda", "the usual place")
+
+
+def _in_wheels() -> Iterator[Toolkit]:
+    sites = [os.path.abspath(path) for path in sys.path if os.path.isdir(f"{path or '.'}/nvidia")]
+    for site in dict.fromkeys(sites):
         for name in ("cu14", "cu13"):
             if os.path.isdir(f"{site}/nvidia/{name}"):
                 yield at(f"{site}/nvidia/{name}", "pip wheels")
         if os.path.isdir(f"{site}/nvidia/cuda_nvrtc"):
             parts = tuple(f"{site}/nvidia/cuda_{part}" for part in ("runtime", "cccl", "nvcc"))
             yield Toolkit(f"{site}/nvidia/cuda_nvrtc", "pip wheels", siblings=parts)
-    prefixes = [settings.get("CONDA_PREFIX"), *([sys.prefix] if os.path.isdir(f"{sys.prefix}/conda-meta") else [])]
-    yield from (at(prefix, "conda") for prefix in prefixes if prefix)
-    if os.path.isdir("/usr/local/cuda"):
-        yield at("/usr/local/cuda", "the usual place")
+
+
+def _of_command(command: list[str], why: str, settings: Settings, explicit: bool) -> Toolkit:
+    """Describe the toolkit that an nvcc command belongs to. The command may have a wrapper, as in `ccache nvcc`."""
+    name, *arguments = command
+    program = settings.which(name)
+    if not program:
+        raise ToolchainError(f"{why} names {name!r}, which is not a program that can be run.")
+    wrapped = settings.which(arguments[-1]) if arguments else None
+    real_nvcc = os.path.realpath(wrapped or program)
+    # nvcc looks for its parts beside the name by which it was called, so a symbolic link to it would not work.
+    if not arguments and os.path.basename(real_nvcc) == "nvcc":
+        program = real_nvcc
+    root = os.path.dirname(os.path.dirname(real_nvcc))
+    return Toolkit(root, why, explicit, (program, *arguments))

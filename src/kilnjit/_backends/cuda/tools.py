@@ -1,4 +1,4 @@
-"""Descriptions of an installed NVRTC and an installed nvcc."""
+"""Defines the records that describe an installed NVRTC and an installed nvcc."""
 
 from collections.abc import Callable, Set
 from typing import NamedTuple
@@ -13,12 +13,13 @@ TOOLKIT_LINK = f"{LINK_PREFIX}cuda"
 
 class Nvrtc(NamedTuple):
     library: str
-    why: str
+    why: str  # This says where it was found, such as "CUDA_HOME" or "pip wheels".
     version: list[int]
     targets: list[int]
     identity: str
     includes: list[str]
-    nvcc_macros: Callable[[], Set[str]] | None = None  # Under `auto`, if there is an nvcc to fall back to.
+    # This lists nvcc's predefined macros. It is set only under `auto`, and only if there is an nvcc to fall back to.
+    nvcc_macros: Callable[[], Set[str]] | None = None
 
     def __str__(self) -> str:
         return f"NVRTC {self.version[0]}.{self.version[1]}"
@@ -26,13 +27,13 @@ class Nvrtc(NamedTuple):
 
 class Nvcc(NamedTuple):
     command: tuple[str, ...]
-    why: str
+    why: str  # This says where it was found, such as "CUDA_HOME" or "pip wheels".
     version: list[int]
     targets: list[int]
     identity: str
     root: str
     host: host.Compiler
-    files: list[str]  # The programs and scripts that `identity` is made from.
+    files: list[str]  # `identity` is made from these programs and scripts.
 
     def __str__(self) -> str:
         return f"nvcc {'.'.join(map(str, self.version))}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kilnjit._backends.ascend.simulator import guards, launches
@@ -18,10 +18,20 @@ from kilnjit._bindings.glue import literal
 from kilnjit._recipe.recipe import TEXT_FOLDER, Recipe
 from kilnjit.errors import ArgumentError, CompileError
 
-_MARKER = re.compile(r'^# (\d+) "((?:\\.|[^"\\])*)"(.*)\n', re.M)
-# An NPU compiles a source once for each kind of core. One pass must do here.
-_CORES = (("VEC", "CUBE"), ("VEC",), ("CUBE",))
-_WAITS = r"\b(SYNCALL|TPUSH|TPOP|TWAIT|ffts_cross_core_sync|wait_flag_dev)\b"
+# This matches a line marker of the preprocessor, such as `# 12 "kernel.cpp" 2`.
+_LINE_MARKER = re.compile(r'^# (?P<line>\d+) "(?P<file>(?:\\.|[^"\\])*)".*\n', re.M)
+# These flags make kilnjit_simulator.h define the macros of each kind of core.
+_CORE_FLAGS = {
+    guards.BOTH_CORES: ("-DKILNJIT_VEC", "-DKILNJIT_CUBE"),
+    guards.VECTOR_CORE: ("-DKILNJIT_VEC",),
+    guards.CUBE_CORE: ("-DKILNJIT_CUBE",),
+}
+_CORE_MACRO = r"__DAV_\w*(VEC|CUBE)__"
+_WAIT_FOR_OTHER_CORES = r"\b(SYNCALL|TPUSH|TPOP|TWAIT|ffts_cross_core_sync|wait_flag_dev)\b"
+# This matches a check of PTO's, from the "[PTO][CA]" in its message to its call of std::abort.
+_PTO_CHECK = r"(?s)(\[PTO\]\[CA\].{0,2000}?)std::abort\(\)"
+# This matches the head of one of PTO's store functions, such as `RecordEvent TSTORE(...) {`.
+_PTO_STORE_HEAD = rf"(RecordEvent {guards.TILE_STORES}\s*\([^;{{]*\{{)"
 _NEEDS_BFLOAT16 = (
     'static_assert(!std::is_same_v<bfloat16_t, _Float16>, "this compiler would simulate bfloat16 as fp16. '
     'Use g++ 13 or later, with std=23.");'
@@ -32,106 +42,147 @@ class _Piece(NamedTuple):
     """The preprocessor's output from one line marker to the next."""
 
     marker: str
-    file: str  # Empty unless it is the user's.
+    file: str  # This is empty unless the file is one of the user's.
     line: int
     text: str
-
-
-class _Pass(NamedTuple):
-    pieces: list[_Piece]
-
-    def lines(self) -> guards.Lines:
-        found: dict[tuple[str, int], str] = {}
-        for piece in (piece for piece in self.pieces if piece.file):
-            for number, line in enumerate(launches.masked(piece.text).split("\n"), piece.line):
-                if line.strip():
-                    found[piece.file, number] = found.get((piece.file, number), "") + line
-        return found
 
 
 def build(recipe: Recipe, compiler: Compiler, workspace: Workspace, unit: bytes, output: str) -> None:
     if recipe.sources[0].name.endswith(".asc"):
         raise ArgumentError("the simulator runs PTO kernels, not Ascend C (.asc).")
-    standard = recipe.std if recipe.std[-2:-1] == "2" else "c++20"
-    own = host.compile_flags(recipe._replace(std=standard), compiler, "c++")
-    # Tiles of different types share the simulated buffers.
-    flags = [f"-I{PACKAGE_LINK}/_backends/ascend/simulator/include", "-D__CPU_SIM", "-fno-strict-aliasing"]
-    flags += (workspace.spell(flag) for flag in own if flag != "-O3")
-    if PTO_LINK in workspace.links:  # A project's own copy of PTO, among its include folders, comes first.
-        flags.append(f"-I{PTO_LINK}/include")
-    start = [*compiler.command, "-O2", *flags]
-    unit = b"#include <kilnjit_simulator.h>\n" + unit
-    workspace.write("unit.cpp", unit)
+    flags = _flags(recipe, compiler, workspace)
+    command = [*compiler.command, "-O2", *flags]
+    workspace.write("unit.cpp", b"#include <kilnjit_simulator.h>\n" + unit)
 
-    def preprocess(cores: tuple[str, ...]) -> _Pass:
-        chosen = [f"-DKILNJIT_{core}" for core in cores]
-        workspace.run([*start, *chosen, *host.DEPFILE_FLAGS, "-E", "unit.cpp", "-o", "unit.ii"])
-        workspace.check_against_depfile("unit.cpp")
-        return _Pass(list(_pieces(os.fsdecode(workspace.read("unit.ii")), workspace)))
-
-    passes = [preprocess(_CORES[0])]
-    texts = _own_texts(passes, workspace)
-    if any(re.search(r"__DAV_\w*(VEC|CUBE)__", text) for text in texts.values()):
-        passes += map(preprocess, _CORES[1:])
-        texts = _own_texts(passes, workspace)
-    live = [each.lines() for each in passes]
-    trusted = any(flag.startswith("-DKILNJIT_TRUST_GUARDS") for flag in flags)
+    # For an NPU, a source is compiled once for each kind of core. The simulator has to make do with one of the passes.
+    passes = [_preprocess(command, guards.BOTH_CORES, workspace)]
+    texts = _user_texts(passes, workspace)
+    if any(re.search(_CORE_MACRO, text) for text in texts.values()):
+        passes.append(_preprocess(command, guards.VECTOR_CORE, workspace))
+        passes.append(_preprocess(command, guards.CUBE_CORE, workspace))
+        texts = _user_texts(passes, workspace)
+    trust_guards = any(flag.startswith("-DKILNJIT_TRUST_GUARDS") for flag in flags)
     try:
-        at = 0 if trusted else guards.choose(texts, live)
-        has_cube_work = guards.uses_cube(live[at]) or (len(passes) > 1 and "CUBE" in _CORES[at])
-        facts = {
-            "KILNJIT_HAS_CUBE_WORK": has_cube_work,
-            "KILNJIT_HAS_HALVES": not has_cube_work and any("::subblock()" in line for line in live[at].values()),
-            "KILNJIT_MUST_STORE": not trusted and guards.must_store_tiles(texts),
-        }
-        code = _translated(passes[at], live[at], facts, '# 1 "a template argument"' * (b"bfloat16" in unit))
+        code = _translate(passes, texts, trust_guards, unit)
     except CompileError as error:
         raise CompileError(workspace.with_real_paths(str(error))) from None
+
     mode = ["-c"] if recipe.kind == "object" else [*host.link_flags(recipe), "-pthread", "-ldl"]
-    quiet = ["-Wno-unused-command-line-argument"] * (compiler.family == "clang")
-    workspace.run([*start, *quiet, workspace.write("unit.ii", code), *mode, "-o", output])
+    if compiler.family == "clang":
+        command.append("-Wno-unused-command-line-argument")
+    workspace.write("unit.ii", code)
+    workspace.run([*command, "unit.ii", *mode, "-o", output])
 
 
-def _pieces(text: str, workspace: Workspace) -> Iterator[_Piece]:
-    markers = list(_MARKER.finditer(text))
-    for marker, end in zip(markers, [*(later.start() for later in markers[1:]), len(text)], strict=True):
-        # Markers are C strings, with octal escapes for what is not ASCII.
-        name = os.fsdecode(os.fsencode(marker[2]).decode("unicode_escape").encode("latin-1")).removeprefix("./")
-        own = name.startswith((TEXT_FOLDER, *(f"{top}/" for pair in workspace.recipe.links.items() for top in pair)))
-        of_pto = "/pto/" in name and os.path.isfile(workspace.real(name.rpartition("/pto/")[0] + "/pto/pto-inst.hpp"))
-        yield _Piece(marker[0], name if own and not of_pto else "", int(marker[1]), text[marker.end() : end])
+def _flags(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> list[str]:
+    is_at_least_cpp20 = recipe.std[-2:].startswith("2")  # Examples are c++20, gnu++23 and c++2b.
+    standard = recipe.std if is_at_least_cpp20 else "c++20"
+    host_flags = host.compile_flags(recipe._replace(std=standard), compiler, "c++")
+    flags = [
+        f"-I{PACKAGE_LINK}/_backends/ascend/simulator/include",
+        "-D__CPU_SIM",
+        "-fno-strict-aliasing",  # Tiles of different types share the simulated buffers.
+    ]
+    flags += [workspace.spell(flag) for flag in host_flags if flag != "-O3"]
+    if PTO_LINK in workspace.links:  # This goes last, so that a project's own copy of PTO comes first.
+        flags.append(f"-I{PTO_LINK}/include")
+    return flags
 
 
-def _own_texts(passes: list[_Pass], workspace: Workspace) -> dict[str, str]:
-    files = {piece.file for each in passes for piece in each.pieces if piece.file}
+def _preprocess(command: list[str], cores: int, workspace: Workspace) -> list[_Piece]:
+    workspace.run([*command, *_CORE_FLAGS[cores], *host.DEPFILE_FLAGS, "-E", "unit.cpp", "-o", "unit.ii"])
+    workspace.check_against_depfile("unit.cpp")
+    return list(_split_at_markers(os.fsdecode(workspace.read("unit.ii")), workspace))
+
+
+def _split_at_markers(text: str, workspace: Workspace) -> Iterator[_Piece]:
+    links = workspace.recipe.links
+    user_prefixes = (TEXT_FOLDER, *(f"{folder}/" for folder in (*links.keys(), *links.values())))
+    markers = list(_LINE_MARKER.finditer(text))
+    ends = [marker.start() for marker in markers[1:]] + [len(text)]
+    for marker, end in zip(markers, ends, strict=True):
+        # A marker's file name is a C string, with octal escapes for the bytes that are not ASCII.
+        name_bytes = os.fsencode(marker["file"]).decode("unicode_escape").encode("latin-1")
+        name = os.fsdecode(name_bytes).removeprefix("./")
+        is_users = name.startswith(user_prefixes) and not _is_pto_header(name, workspace)
+        yield _Piece(marker[0], name if is_users else "", int(marker["line"]), text[marker.end() : end])
+
+
+def _is_pto_header(path: str, workspace: Workspace) -> bool:
+    include_folder, found, _ = path.rpartition("/pto/")
+    return bool(found) and os.path.isfile(workspace.real(f"{include_folder}/pto/pto-inst.hpp"))
+
+
+def _user_texts(passes: list[list[_Piece]], workspace: Workspace) -> dict[str, str]:
+    """Return the original text of each of the user's files that some pass has read."""
+    files = {piece.file for pieces in passes for piece in pieces if piece.file}
     return {file: os.fsdecode(include_scan.content(workspace.real(file))) for file in sorted(files)}
 
 
-def _translated(chosen: _Pass, lines: guards.Lines, facts: Mapping[str, bool], bfloat16_at: str) -> bytes:
-    """`facts` are kilnjit_simulator.h's constants. `bfloat16_at` is a line marker for a use of that type, if any."""
+def _kept_lines(pieces: list[_Piece]) -> guards.Lines:
+    """Return the lines of the user's files that a pass has kept, with their literals masked."""
+    kept: dict[tuple[str, int], str] = {}
+    for piece in pieces:
+        if not piece.file:
+            continue
+        for number, line in enumerate(launches.masked(piece.text).split("\n"), piece.line):
+            if line.strip():
+                kept[piece.file, number] = kept.get((piece.file, number), "") + line
+    return kept
+
+
+def _translate(passes: list[list[_Piece]], texts: dict[str, str], trust_guards: bool, unit: bytes) -> bytes:
+    """Choose one of the passes, and return its text as C++ that a host compiler can build."""
+    kept = [_kept_lines(pieces) for pieces in passes]
+    chosen = guards.BOTH_CORES if trust_guards else guards.choose(texts, kept)
+    pieces = passes[chosen]
+    lines = kept[chosen]
+    _refuse_waits(lines)
+
+    takes_cube_branches = len(passes) > 1 and chosen != guards.VECTOR_CORE
+    has_cube_work = guards.uses_cube(lines) or takes_cube_branches
+    has_halves = not has_cube_work and any("::subblock()" in line for line in lines.values())
+    must_store = not trust_guards and guards.must_store_tiles(texts)
+    constants = {
+        "KILNJIT_HAS_CUBE_WORK": has_cube_work,
+        "KILNJIT_HAS_HALVES": has_halves,
+        "KILNJIT_MUST_STORE": must_store,
+    }
+    text = "".join(piece.marker + piece.text for piece in pieces)
+    for name, value in constants.items():
+        text = text.replace(name, "true" if value else "false")
+    text = _with_pto_edited(text, must_store)
+
+    user_code_start = next((text.index(piece.marker) for piece in pieces if piece.file), 0)
+    text = text[:user_code_start] + launches.rewrite(text[user_code_start:])
+    if marker := _marker_of_bfloat16(lines, unit):
+        text += f"\n{marker}\n{_NEEDS_BFLOAT16}\n"
+    return os.fsencode(text)
+
+
+def _refuse_waits(lines: guards.Lines) -> None:
     for (file, number), line in lines.items():
-        if wait := re.search(_WAITS, line):
+        if wait := re.search(_WAIT_FOR_OTHER_CORES, line):
             raise CompileError(
                 f"{file}:{number}: {wait[1]} waits for other cores, but the simulator runs one at a time."
             )
-        if re.search(r"\bbfloat16_t\b", line) and not bfloat16_at:
-            bfloat16_at = f"# {number} {literal(file)}"
-    text = "".join(piece.marker + piece.text for piece in chosen.pieces)
-    for name, holds in facts.items():
-        text = text.replace(name, str(holds).lower())
-    text = _with_pto_edited(text, facts["KILNJIT_MUST_STORE"])
-    first = next((text.index(piece.marker) for piece in chosen.pieces if piece.file), 0)
-    check = f"\n{bfloat16_at}\n{_NEEDS_BFLOAT16}\n" if bfloat16_at else ""
-    return os.fsencode(text[:first] + launches.rewrite(text[first:]) + check)
+
+
+def _marker_of_bfloat16(lines: guards.Lines, unit: bytes) -> str | None:
+    """Return a line marker that points an error at the first use of bfloat16, or None if the type is not used."""
+    if b"bfloat16" in unit:
+        return '# 1 "a template argument"'
+    for (file, number), line in lines.items():
+        if re.search(r"\bbfloat16_t\b", line):
+            return f"# {number} {literal(file)}"
+    return None
 
 
 def _with_pto_edited(text: str, must_store: bool) -> str:
-    """Make PTO's checks raise an error instead of ending the process, and make its stores say that they ran."""
-    text, checks = re.subn(r"(?s)(\[PTO\]\[CA\].{0,2000}?)std::abort\(\)", r"\1::kilnjit_simulator::fail()", text)
+    """Make PTO's checks raise an error instead of ending the process, and make its stores record that they ran."""
+    text, checks = re.subn(_PTO_CHECK, r"\1::kilnjit_simulator::fail()", text)
     text = re.sub(r"(?<!void )\b__assert_fail\b", "::kilnjit_simulator::fail", text)
-    text, stores = re.subn(
-        rf"(RecordEvent {guards.TILE_STORES}\s*\([^;{{]*\{{)", r"\1 ::kilnjit_simulator::stored = true;", text
-    )
+    text, stores = re.subn(_PTO_STORE_HEAD, r"\1 ::kilnjit_simulator::stored = true;", text)
     if not checks or (must_store and not stores):
         raise CompileError(
             f"this version of PTO words its {'stores' if checks else 'checks'} in a way that kilnjit's simulator does "

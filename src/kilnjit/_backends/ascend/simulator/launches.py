@@ -10,57 +10,79 @@ import re
 from kilnjit._bindings.scan import NOISE
 from kilnjit.errors import CompileError
 
-_CLOSERS = {">": "<", ")": "(", "]": "["}
+_OPENING_BRACKETS = {">": "<", ")": "(", "]": "["}
+# This matches the `>>>` before a launch's arguments. Its group matches only if there are no arguments.
+_END_OF_CONFIGURATION = re.compile(r">>\s*>(?=\s*\((?P<no_arguments>\s*\))?)")
+_LONGEST_NAME = 1000
 
 
 def masked(text: str) -> str:
-    """The text with spaces in place of its comments and literals, so that positions hold."""
-    return NOISE.sub(lambda match: match[0] if match[0][0].isdigit() else re.sub(r".", " ", match[0]), text)
+    """Return the text with spaces in place of its comments and its string and character literals.
+
+    Every position and line number stays the same.
+    """
+
+    def blank(match: re.Match[str]) -> str:
+        is_number = match[0][0].isdigit()
+        return match[0] if is_number else re.sub(r".", " ", match[0])
+
+    return NOISE.sub(blank, text)
 
 
 def rewrite(text: str) -> str:
+    """Return the text with each of its launches replaced by a call of kilnjit_simulator::launch."""
+    # The search is in `code`, which also has its directives blanked. Its positions are those of `text`.
     code = re.sub(r"(?m)^#.*", lambda line: " " * len(line[0]), masked(text))
-    parts, done = list[str](), 0
+    parts: list[str] = []
+    copied_up_to = 0
     for opening in re.finditer(r"<<\s*<", code):
         if code[: opening.start()].rstrip().endswith("operator"):
             continue
         start = _start_of_callee(code, opening.start())
-        closing = re.compile(r">>\s*>(?=\s*\((\s*\))?)").search(code, opening.end())
+        closing = _END_OF_CONFIGURATION.search(code, opening.end())
         if start is None or not closing or ";" in code[opening.end() : closing.start()]:
             raise CompileError(f"this launch is not of the form kernel<<<...>>>(...): {text[opening.start() :][:80]}")
-        arguments = code.index("(", closing.end())
+        parenthesis = code.index("(", closing.end())
         # The arguments are evaluated once, and each block gets its own copies.
         parts += (
-            text[done:start],
+            text[copied_up_to:start],
             "::kilnjit_simulator::launch([&](auto... kj_arguments) { ",
             text[start : opening.start()],
             "(kj_arguments...); }, ::kilnjit_simulator::Blocks(",
             text[opening.end() : closing.start()],
-            ")" if closing[1] else "), ",
-            text[closing.end() : arguments],
+            ")" if closing["no_arguments"] else "), ",
+            text[closing.end() : parenthesis],
         )
-        done = arguments + 1
-    return "".join([*parts, text[done:]])
+        copied_up_to = parenthesis + 1
+    return "".join([*parts, text[copied_up_to:]])
 
 
 def _start_of_callee(code: str, end: int) -> int | None:
-    """Of the likes of `ns::kernel<T, (A > B)>`, `table[i]` or `(*pointer)`, reading backwards."""
+    """Return where the callee that ends at `end` starts, or None if there is no callee.
+
+    It reads backwards over an expression such as `ns::kernel<T, (A > B)>`, `table[i]` or `(*pointer)`.
+    """
     start = None
     while True:
         end = _before_spaces(code, end)
-        if code[end - 1] in _CLOSERS and (start is None or code[end - 1] != ")"):
-            start = end = _opener(code, end - 1)
+        last = code[end - 1]
+        # Parentheses belong to the callee only at its very end. Earlier ones are those of an `if (...)` or the like.
+        if last in ">]" or (last == ")" and start is None):
+            start = _matching_bracket(code, end - 1)
             if code[start] == "(":
                 return start
+            end = start
             continue
-        name = re.search(r"\w+$", code[max(0, end - 1000) : end])
+        name = re.search(r"\w+$", code[max(0, end - _LONGEST_NAME) : end])
         if not name or name[0] in ("else", "do", "return"):
             return start
         start = end - len(name[0])
         end = _before_spaces(code, start)
-        if not (joint := next((word for word in ("::", "->", ".") if code.endswith(word, 0, end)), None)):
+        operator = next((word for word in ("::", "->", ".") if code.endswith(word, 0, end)), None)
+        if operator is None:
             return start
-        start = end = end - len(joint)
+        end -= len(operator)
+        start = end
 
 
 def _before_spaces(code: str, end: int) -> int:
@@ -69,9 +91,12 @@ def _before_spaces(code: str, end: int) -> int:
     return end
 
 
-def _opener(code: str, closer: int) -> int:
-    at = closer - 1
-    while at > 0 and code[at] != _CLOSERS[code[closer]]:
-        nested = code[at] in ")]" or code[at] == code[closer]
-        at = (_opener(code, at) if nested else at) - 1
+def _matching_bracket(code: str, closing_at: int) -> int:
+    """Return the position of the bracket that opens the one at `closing_at`, or 0 if there is none."""
+    closing = code[closing_at]
+    at = closing_at - 1
+    while at > 0 and code[at] != _OPENING_BRACKETS[closing]:
+        if code[at] in (")", "]", closing):
+            at = _matching_bracket(code, at)
+        at -= 1
     return max(at, 0)

@@ -1,18 +1,23 @@
-"""Compiles kernels with NVRTC, and reuses a precompiled header from one variant to the next."""
+"""Compiles kernels with NVRTC, and reuses a precompiled header (PCH) from one variant to the next.
+
+Three functions repeat a compile, and each calls the next:
+
+- `_retry_with_own_int64` repeats it with NVRTC's own integer types, if the source fails with nvcc's.
+- `_retry_after_crash` repeats it in a new worker, if the worker crashes.
+- `_retry_until_answered` repeats it for each of the reasons in `_Retry`.
+"""
 
 from __future__ import annotations
 
-import itertools
+import enum
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kilnjit._backends.cuda.nvrtc import clean_headers, differences, worker_pool
-from kilnjit._backends.cuda.tools import TOOLKIT_LINK, Nvrtc
+from kilnjit._backends.cuda.nvrtc import clean_headers, differences, options, worker_pool
+from kilnjit._backends.cuda.tools import Nvrtc
 from kilnjit._backends.observation import Observation
-from kilnjit._backends.toolchain import PACKAGE_LINK
 from kilnjit._backends.workspace import Workspace
 from kilnjit._bindings import diagnostics, glue
 from kilnjit._recipe.recipe import LINK_PREFIX, Recipe
@@ -20,20 +25,13 @@ from kilnjit._system import file_state, log, processes, scratch
 from kilnjit._system.hashing import digest, digest_of
 from kilnjit.errors import CompileError, InterruptedBuildError, OtherMeaningError
 
-_STDLIB = f"{PACKAGE_LINK}/_backends/cuda/nvrtc/stdlib"
-_PCH = "unit.pch"
-# Flags of nvcc that mean nothing for device code, or that are always so in NVRTC.
-_IGNORED = (
-    r"-O\d|-g|--?(expt-)?(relaxed-constexpr|extended-lambda)|-Wno-deprecated-(gpu-targets|declarations)"
-    r"|--?forward-unknown\S*|-m64|--?allow-unsupported-compiler|--?no-compress|--?res(ource)?-usage|-c|-cubin"
-)
-_IGNORED_WITH_VALUE = (
-    r"-ccbin|--compiler-bindir|-t|--threads|-m|--machine|--optimize|-x|--x|--?cudart|--?cudadevrt|--?compress-mode"
-    r"|-X(fatbin|linker|nvlink|archive)|--(fatbin|linker|nvlink|archive)-options"
-)
-_WITH_VALUE = r"-Xptxas|--ptxas-options|--?maxrregcount|--?diag-suppress|--?std|-include|-isystem"
-# An error that mentions one of these may come from a source that counts on NVRTC's own int64_t.
-_ABOUT_INTEGERS = r"int(64|ptr|max|_fast\d+|_least64)_t\b|\blong\b|<error-type>"
+_PCH_FILE = "unit.pch"
+# An error that mentions one of these types may come from a source that counts on NVRTC's own int64_t.
+_INTEGER_ERROR = r"int(64|ptr|max|_fast\d+|_least64)_t\b|\blong\b|<error-type>"
+# This matches a line such as: "unit.cu": using precompiled header file "unit.pch"
+_PCH_ANNOUNCEMENT = r'(?m)^.*: (creating|using) precompiled header file ".*\n'
+# This matches NVRTC's error for a file that starts with a byte order mark, and captures the file's path.
+_BOM_ERROR = r"(?m)^(.*)\(1\): error: unrecognized token\n *\ufeff"
 
 
 class Result(NamedTuple):
@@ -41,193 +39,235 @@ class Result(NamedTuple):
     ptx: bytes
 
 
-class _Request(NamedTuple):
+class _Unit(NamedTuple):
+    """A translation unit, and how it is to be compiled."""
+
     flags: list[str]
-    head: str  # The unit's includes, which a precompiled header can hold.
+    head: str  # These are the unit's #include lines, which a PCH can hold.
     bindings: str
-    pch_key: str | None  # None if no precompiled header is to be used.
+    has_includes: bool  # This is true if the source may need more than NVRTC has built in.
+    use_pch: bool
 
 
-def _translated(flags: Sequence[str]) -> Iterator[str]:
-    """nvcc's flags as NVRTC takes them: one word each. One that it does not know fails, and nvcc takes over."""
-    rest = iter(flags)
-    for flag in rest:
-        name, _, value = flag.partition("=")
-        if re.fullmatch(f"{_WITH_VALUE}|{_IGNORED_WITH_VALUE}", name):
-            value = value or next(rest, "")
-        if name in ("-Xptxas", "--ptxas-options"):
-            yield from (f"--ptxas-options={part}" for part in value.split(",") if part not in ("-v", "--verbose"))
-        elif name == "-isystem":
-            yield f"-I{value}"
-        elif not re.fullmatch(f"{_IGNORED}|{_IGNORED_WITH_VALUE}", name):
-            yield f"{name}={value}" if re.fullmatch(_WITH_VALUE, name) else flag
+class _Retry(enum.Enum):
+    """A reason why an attempt gave neither a result nor an error in the source."""
 
-
-def options(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace) -> list[str]:
-    translated = [workspace.spell(flag) for flag in _translated([*recipe.preprocessor, *recipe.flags])]
-    standard = [flag for flag in translated if re.match(r"--?std=", flag)] or [
-        f"-std={recipe.std.replace('gnu', 'c') or 'c++17'}"
-    ]
-    # NVRTC has no -isystem. nvcc searches such folders after those of -I and CPATH.
-    given = [*recipe.preprocessor, *recipe.flags]
-    late = [workspace.spell(f"-I{folder}") for flag, folder in itertools.pairwise(given) if flag == "-isystem"]
-    folders = [*workspace.settings.folders("CPATH"), *(flag[2:] for flag in late)]
-    folders += workspace.settings.folders("CPLUS_INCLUDE_PATH")
-    folders += (f"{TOOLKIT_LINK}{index}" for index in range(len(nvrtc.includes)))
-    return [
-        f"-arch=sm_{recipe.target[0]}",
-        standard[-1],
-        "-default-device",  # Headers that were written for nvcc have helpers with no __device__.
-        "--device-int128",
-        *["--no-cache"] * (nvrtc.version >= [12, 9]),  # It would start the driver, for the sake of the driver's cache.
-        "--ptxas-options=-v",
-        *["--use_fast_math"] * ("fast_math" in recipe.features),
-        *["-lineinfo"] * recipe.has_line_info,
-        f"-I{PACKAGE_LINK}/include",
-        *(flag for flag in translated if flag not in standard and flag not in late),
-        *(f"-I{folder}" for folder in (*folders, _STDLIB)),
-    ]
+    WORKER_RETIRED = enum.auto()  # The worker exited for idleness just as it was asked.
+    PCH_IS_STALE = enum.auto()  # A header has changed since the worker made its PCH.
+    PCH_NOT_MADE = enum.auto()  # The next attempts do without a PCH.
+    HEADERS_NEED_COPIES = enum.auto()  # The next attempts read clean copies; see clean_headers.py.
 
 
 def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindings: str) -> Result:
-    (source,), flags = recipe.sources, options(recipe, nvrtc, workspace)
-    # The prelude costs a third of a small kernel's time, and one with no includes does not need it.
-    everything = source.text + os.fsencode(" ".join([bindings, *(flag for flag in flags if flag[:2] != "-I")]))
-    has_includes = bool(re.search(rb"include|import|embed", everything)) or head.count("#include") > 2
-    has_includes |= bool(re.search(rb"\bcuda[A-Z]|offsetof", everything))
+    """Compile the recipe's one source. Raise OtherMeaningError if nvcc should compile it instead."""
+    unit = _make_unit(recipe, nvrtc, workspace, head, bindings)
+    result, needed_own_int64 = _retry_with_own_int64(unit, nvrtc, workspace)
+    workspace.expect_reads([f"{options.STDLIB}/kilnjit_marker.h"])
+    if workspace.has_fallback and nvrtc.nvcc_macros:
+        if needed_own_int64:
+            difference = "it compiles only with NVRTC's own int64_t, which is long long"
+        else:
+            difference = differences.find(workspace, unit.flags, nvrtc.nvcc_macros)
+        if difference:
+            raise OtherMeaningError(f"{recipe.label}: {difference}.")
+    return result
+
+
+def _make_unit(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindings: str) -> _Unit:
+    (source,) = recipe.sources
+    flags = options.for_recipe(recipe, nvrtc, workspace)
+    other_flags = [flag for flag in flags if not flag.startswith("-I")]
+    all_text = source.text + os.fsencode(" ".join([bindings, *other_flags]))
+
+    # The prelude costs a third of a small kernel's time, and a kernel with no includes does not need it.
+    # A call of the CUDA runtime, or offsetof, counts as an include, because the prelude supplies those.
+    has_extra_headers = head.count("#include") > 2  # Every head includes bind.h and the source.
+    has_includes = has_extra_headers or bool(re.search(rb"include|import|embed|\bcuda[A-Z]|offsetof", all_text))
     if has_includes and _has_runtime_headers(nvrtc):
         head = "#include <kilnjit_prelude.h>\n" + head
     head = "#include <kilnjit_marker.h>\n" + head
-    if not has_includes and not re.search(rb"\b(tex|surf|CU|cuda)", everything):
-        flags.append("--minimal")  # Skips the texture and runtime declarations, a sixth of a small kernel's time.
-    is_variant = has_includes and any("<" in entry for entry in recipe.entries or ())
+    if not has_includes and not re.search(rb"\b(tex|surf|CU|cuda)", all_text):
+        flags.append("--minimal")  # This skips the texture and runtime declarations, a sixth of a small kernel's time.
 
-    def with_flags(flags: list[str]) -> Result:
-        key = digest_of([head, flags, digest(source.text), workspace.links]) if is_variant else None
-        return _compile_despite_crashes(_Request(flags, head, bindings, key), nvrtc, workspace)
-
-    try:
-        result, difference = with_flags([flags[0], f"-I{_STDLIB}/integers", *flags[1:]]), ""
-    except CompileError as error:
-        if not has_includes or not re.search(_ABOUT_INTEGERS, error.log):
-            raise
-        result, difference = with_flags(flags), "it compiles only with NVRTC's own int64_t, which is long long"
-    workspace.expect_reads([f"{_STDLIB}/kilnjit_marker.h"])
-    has_nvcc = workspace.has_fallback and nvrtc.nvcc_macros
-    if has_nvcc and (difference := difference or differences.difference(workspace, flags, has_nvcc)):
-        raise OtherMeaningError(f"{recipe.label}: {difference}.")
-    return result
+    is_variant = any("<" in entry for entry in recipe.entries or ())
+    return _Unit(flags, head, bindings, has_includes, use_pch=has_includes and is_variant)
 
 
 def _has_runtime_headers(nvrtc: Nvrtc) -> bool:
     return any(os.path.exists(f"{folder}/crt/host_defines.h") for folder in nvrtc.includes)
 
 
-def _compile_despite_crashes(request: _Request, nvrtc: Nvrtc, workspace: Workspace) -> Result:
-    """A crash may be the fault of a worker's earlier compiles, so only that of a new worker counts."""
+def _retry_with_own_int64(unit: _Unit, nvrtc: Nvrtc, workspace: Workspace) -> tuple[Result, bool]:
+    """Compile with nvcc's integer types, or else with NVRTC's own. Also return whether NVRTC's own were needed."""
+    target_flag, *other_flags = unit.flags
+    with_nvcc_integers = unit._replace(flags=[target_flag, f"-I{options.STDLIB}/integers", *other_flags])
     try:
-        outcome = _compile_in_worker(request, nvrtc, workspace, fresh=False)
+        return _retry_after_crash(with_nvcc_integers, nvrtc, workspace), False
+    except CompileError as error:
+        if not unit.has_includes or not re.search(_INTEGER_ERROR, error.log):
+            raise
+        return _retry_after_crash(unit, nvrtc, workspace), True
+
+
+def _retry_after_crash(unit: _Unit, nvrtc: Nvrtc, workspace: Workspace) -> Result:
+    """Compile, and report a crash only if a new worker crashes too. A worker's earlier compiles may be at fault."""
+    try:
+        outcome = _retry_until_answered(unit, nvrtc, workspace, fresh=False)
     except InterruptedBuildError:
         raise
     except CompileError:
-        outcome = _compile_in_worker(request._replace(pch_key=None), nvrtc, workspace, fresh=True)
+        outcome = _retry_until_answered(unit._replace(use_pch=False), nvrtc, workspace, fresh=True)
     if isinstance(outcome, CompileError):
         raise outcome
     return outcome
 
 
-def _compile_in_worker(request: _Request, nvrtc: Nvrtc, workspace: Workspace, fresh: bool) -> Result | CompileError:
-    """It raises the error of a worker that has crashed, and returns the error of a source that NVRTC has refused."""
-    marked: set[str] = set()  # Headers that have turned out to need a copy; see mirror.py.
+def _retry_until_answered(unit: _Unit, nvrtc: Nvrtc, workspace: Workspace, fresh: bool) -> Result | CompileError:
+    """Return NVRTC's result, or its error about the source. Only a worker's crash is raised."""
+    headers_to_copy: set[str] = set()
     while True:
-        with worker_pool.borrow(nvrtc.library, workspace.settings, request.pch_key, fresh) as worker:
-            # NVRTC 13.0 can crash on a header that was precompiled along with kernels, so it is made alone.
-            if request.pch_key and not worker.precompiled:
-                no_bindings = glue.bindings(workspace.recipe.sources[0], [])
-                outcome = _run(worker, workspace, request._replace(bindings=no_bindings), marked)
-                if not worker.precompiled:
-                    worker.end()
-                    if isinstance(outcome, CompileError) and "precompiled" not in outcome.log:
-                        return outcome
-                    request = request._replace(pch_key=None)
-                    continue
-            if outcome := _run(worker, workspace, request, marked):
-                return outcome
+        with worker_pool.borrow(nvrtc.library, workspace.settings, _pch_key(unit, workspace), fresh) as worker:
+            outcome = _Attempt(worker, workspace, headers_to_copy).run(unit)
+        if not isinstance(outcome, _Retry):
+            return outcome
+        if outcome is _Retry.PCH_NOT_MADE:
+            unit = unit._replace(use_pch=False)
 
 
-def _run(
-    worker: worker_pool.Worker, workspace: Workspace, request: _Request, marked: set[str]
-) -> Result | CompileError | None:
-    """None means that it should be tried again."""
-    recipe, (source,) = workspace.recipe, workspace.recipe.sources
-    for name in os.listdir(worker.folder):
-        if name.startswith(LINK_PREFIX):
-            scratch.remove(os.path.join(worker.folder, name))
-    workspace.populate(worker.folder)
-    if marked:
-        clean_headers.without_marks(worker.folder, workspace.links, marked)
-
-    kept = worker.precompiled
-    if kept and kept.stamps != _stamps(kept.observation, workspace):  # A header has changed.
-        worker.end()
+def _pch_key(unit: _Unit, workspace: Workspace) -> str | None:
+    if not unit.use_pch:
         return None
-    flags = list(request.flags)
-    if request.pch_key:
-        flags.append(f"--{'use' if kept else 'create'}-pch={_PCH}")
+    (source,) = workspace.recipe.sources
+    return digest_of([unit.head, unit.flags, digest(source.text), workspace.links])
 
-    unit = os.fsencode(request.head + request.bindings)
-    command = ["nvrtc", *request.flags, source.path]
-    workspace.commands[:] = [command]
-    processes.announce(command, workspace.settings)
-    if workspace.settings.keep is not None:
-        workspace.write("unit.cu", unit)
-    start = time.time_ns()
-    text = clean_headers.readable(source.text).replace(b"\0", b" ")  # NVRTC takes a string that ends at the first NUL.
-    # After a compile that used a precompiled header has failed, the next can crash. A batch, which is retried by
-    # halves if it fails, runs in a fork of the worker. A single variant saves the fork, and risks the worker.
-    forked = bool(kept) and len(recipe.entries or ()) > 1
-    sources = {os.fsencode(workspace.spell(source.path)): text}
-    reply = worker.compile(
-        (forked, unit, sources, [*map(os.fsencode, flags)]), command, recipe.label, workspace.settings
-    )
-    if reply is None:
-        return None
-    seen = workspace.collect(worker.observer)
-    if kept:
-        workspace.observation().add(kept.observation)
 
-    said = workspace.with_real_paths(reply["log"].rstrip(b"\0").decode(errors="replace"))
-    said, announced = re.subn(r'(?m)^.*: (creating|using) precompiled header file ".*\n', "", said)
-    if announced:
-        log.debug(f"{'reused' if kept else 'made'} a precompiled header for {recipe.label}")
-    # NVRTC would take all that follows a lone CR as part of a comment or a directive, and might not complain.
-    if not kept and (
-        headers := {path for path in workspace.user_code().headers if clean_headers.needs_copy(path)} - marked
-    ):
-        marked |= headers
-        return None
-    if reply["status"]:
-        if kept and not forked:
+class _Attempt:
+    """One attempt to compile a unit in one worker. It adds to `headers_to_copy`, which later attempts share."""
+
+    def __init__(self, worker: worker_pool.Worker, workspace: Workspace, headers_to_copy: set[str]) -> None:
+        self.worker = worker
+        self.workspace = workspace
+        self.headers_to_copy = headers_to_copy
+        self.recipe = workspace.recipe
+        (self.source,) = workspace.recipe.sources
+
+    def run(self, unit: _Unit) -> Result | CompileError | _Retry:
+        if unit.use_pch and not self.worker.precompiled:
+            # NVRTC 13.0 can crash on a PCH that was made along with kernels, so the PCH is made without them.
+            outcome = self._compile(unit._replace(bindings=glue.bindings(self.source, [])))
+            if not self.worker.precompiled:
+                self.worker.end()
+                if isinstance(outcome, CompileError) and "precompiled" not in outcome.log:
+                    return outcome
+                return _Retry.PCH_NOT_MADE
+        return self._compile(unit)
+
+    def _compile(self, unit: _Unit) -> Result | CompileError | _Retry:
+        worker = self.worker
+        workspace = self.workspace
+        self._prepare_folder()
+        pch = worker.precompiled
+        if pch and pch.stamps != self._stamps(pch.observation):
             worker.end()
-        if found := re.findall(r"^(.*)\(1\): error: unrecognized token\n *\ufeff", said, re.M):
-            if set(found) - marked:
-                marked.update(found)
-                return None
-            said = f"{min(found)}(1): error: NVRTC cannot read the byte order mark here. Use nvcc.\n{said}"
-        return diagnostics.failure([*map(workspace.with_real_paths, command)], reply["status"], said, recipe.label)
+            return _Retry.PCH_IS_STALE
 
-    workspace.log = said
-    if workspace.settings.keep is not None:
-        workspace.write("unit.ptx", reply["ptx"].rstrip(b"\0"))
-        workspace.write("unit.cubin", reply["cubin"])
-    if request.pch_key and not kept and not marked and os.path.exists(os.path.join(worker.folder, _PCH)):
-        seen.shorten_missing(workspace.links)
-        stamps = _stamps(seen, workspace)
-        if not any(file_state.changed_since(stamp, start) for stamp in file_state.split(stamps)):
-            worker.precompiled = worker_pool.Precompiled(seen, stamps)
-    return Result(reply["cubin"], reply["ptx"].rstrip(b"\0"))
+        request = self._request(unit)
+        command = ["nvrtc", *unit.flags, self.source.path]
+        workspace.commands[:] = [command]
+        processes.announce(command, workspace.settings)
+        self._keep_file("unit.cu", request["unit"])
+        start_ns = time.time_ns()
+        reply = worker.compile(request, command, self.recipe.label, workspace.settings)
+        if reply is None:
+            return _Retry.WORKER_RETIRED
+        seen = workspace.collect(worker.observer)
+        if pch:
+            workspace.observation().add(pch.observation)
+        messages = self._messages(reply["log"])
 
+        # NVRTC would take all that follows a lone CR as part of a comment or a directive, and might not complain.
+        # So the headers are checked even if the compile has succeeded.
+        if not pch and self._add_copies(set(filter(clean_headers.needs_copy, workspace.user_code().headers))):
+            return _Retry.HEADERS_NEED_COPIES
+        if reply["status"]:
+            if pch and not request["fork"]:
+                worker.end()  # Its next compile could crash; see `_request`.
+            return self._failure(command, reply["status"], messages)
 
-def _stamps(seen: Observation, workspace: Workspace) -> bytes:
-    """Those of the files that were read, and of the places where one was sought in vain."""
-    return file_state.stamps(sorted(seen.read | seen.missing), workspace.links)
+        workspace.log = messages
+        result = Result(reply["cubin"], reply["ptx"].rstrip(b"\0"))
+        self._keep_file("unit.ptx", result.ptx)
+        self._keep_file("unit.cubin", result.binary)
+        if unit.use_pch and not pch:
+            self._remember_pch(seen, start_ns)
+        return result
+
+    def _prepare_folder(self) -> None:
+        """Replace the last build's links and sources in the worker's folder with this build's."""
+        folder = self.worker.folder
+        for name in os.listdir(folder):
+            if name.startswith(LINK_PREFIX):
+                scratch.remove(os.path.join(folder, name))
+        self.workspace.populate(folder)
+        if self.headers_to_copy:
+            clean_headers.redirect_links(folder, self.workspace.links, self.headers_to_copy)
+
+    def _request(self, unit: _Unit) -> worker_pool.CompileRequest:
+        has_pch = self.worker.precompiled is not None
+        flags = list(unit.flags)
+        if unit.use_pch:
+            flags.append(f"--use-pch={_PCH_FILE}" if has_pch else f"--create-pch={_PCH_FILE}")
+        # NVRTC takes a C string, which would end at the first NUL.
+        text = clean_headers.clean(self.source.text).replace(b"\0", b" ")
+        # After a compile that used a PCH has failed, the next can crash. A batch, which is retried by halves if it
+        # fails, therefore runs in a fork of the worker. A single variant saves the fork, and risks the worker.
+        is_batch = len(self.recipe.entries or ()) > 1
+        return {
+            "action": "compile",
+            "unit": os.fsencode(unit.head + unit.bindings),
+            "headers": {os.fsencode(self.workspace.spell(self.source.path)): text},
+            "options": [os.fsencode(flag) for flag in flags],
+            "fork": has_pch and is_batch,
+        }
+
+    def _keep_file(self, name: str, data: bytes) -> None:
+        """Write an intermediate file, if the user has asked for them with keep=."""
+        if self.workspace.settings.keep is not None:
+            self.workspace.write(name, data)
+
+    def _messages(self, raw_log: bytes) -> str:
+        """Return NVRTC's log with real paths, and without its announcements about the PCH."""
+        messages = self.workspace.with_real_paths(raw_log.rstrip(b"\0").decode(errors="replace"))
+        messages, announcements = re.subn(_PCH_ANNOUNCEMENT, "", messages)
+        if announcements:
+            verb = "reused" if self.worker.precompiled else "made"
+            log.debug(f"{verb} a precompiled header for {self.recipe.label}")
+        return messages
+
+    def _add_copies(self, headers: set[str]) -> bool:
+        """Have later attempts read clean copies of these headers, and say whether any of them is new."""
+        new = headers - self.headers_to_copy
+        self.headers_to_copy.update(new)
+        return bool(new)
+
+    def _failure(self, command: list[str], status: int, messages: str) -> CompileError | _Retry:
+        with_bom = set(re.findall(_BOM_ERROR, messages))
+        if self._add_copies(with_bom):
+            return _Retry.HEADERS_NEED_COPIES
+        if with_bom:
+            messages = f"{min(with_bom)}(1): error: NVRTC cannot read the byte order mark here. Use nvcc.\n{messages}"
+        shown = [self.workspace.with_real_paths(word) for word in command]
+        return diagnostics.failure(shown, status, messages, self.recipe.label)
+
+    def _remember_pch(self, seen: Observation, start_ns: int) -> None:
+        """Let the worker reuse its new PCH, unless that was made from copies or a header changed meanwhile."""
+        if self.headers_to_copy or not os.path.exists(os.path.join(self.worker.folder, _PCH_FILE)):
+            return
+        seen.shorten_missing(self.workspace.links)
+        stamps = self._stamps(seen)
+        if not any(file_state.changed_since(stamp, start_ns) for stamp in file_state.split(stamps)):
+            self.worker.precompiled = worker_pool.Precompiled(seen, stamps)
+
+    def _stamps(self, seen: Observation) -> bytes:
+        """Return the stamps of the files that were read, and of the paths where a file was sought but absent."""
+        return file_state.stamps(sorted(seen.read | seen.missing), self.workspace.links)

@@ -3,7 +3,16 @@
 NVRTC ignores signals, can crash, never returns its memory, and resolves paths against the working folder. In a
 process of its own it can be killed, and it keeps its precompiled header between compiles.
 
-    worker.py LIBRARY IDLE_SECONDS, with marshalled requests on standard input and replies on standard output.
+    worker.py LIBRARY IDLE_SECONDS
+
+It reads marshalled dicts from standard input, and writes a marshalled dict to standard output for each:
+
+    {"action": "describe"}
+        gives "version", "targets" and "files".
+    {"action": "compile", "unit": bytes, "headers": {name: text}, "options": [bytes], "fork": bool}
+        gives "status", "log", "cubin" and "ptx".
+
+If the library cannot be loaded, the only reply has "error".
 """
 
 import _thread
@@ -14,17 +23,18 @@ import select
 import sys
 
 SIGKILL = 9
-PCH_HEAP_BYTES = 2 << 30  # Only reserved. The default of 256 MB is too little for all of CUTLASS.
+PCH_HEAP_BYTES = 2 << 30  # This is only address space. The default of 256 MB is too little for all of CUTLASS.
 
 
 def load(path: str) -> tuple[ctypes.CDLL, dict[str, object]]:
+    """Load NVRTC, and return it with the reply to a "describe" request."""
     nvrtc = ctypes.CDLL(path)
     major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count))
     targets = (ctypes.c_int * count.value)()
     nvrtc.nvrtcGetSupportedArchs(targets)
-    # NVRTC opens this by name, and a wheel's folder is on no search path.
+    # NVRTC opens this library by name, and a wheel's folder is on no search path.
     builtins = f"{os.path.dirname(os.path.realpath(path))}/libnvrtc-builtins.so.{major.value}.{minor.value}"
     if os.path.exists(builtins):
         ctypes.CDLL(builtins)
@@ -45,9 +55,11 @@ def compile(nvrtc: ctypes.CDLL, unit: bytes, headers: dict[bytes, bytes], option
     if any(option.startswith(b"--create-pch") for option in options):
         nvrtc.nvrtcSetPCHHeapSize(ctypes.c_size_t(PCH_HEAP_BYTES))
     program = ctypes.c_void_p()
-    contents, names = strings([*headers.values()]), strings([*headers])
+    contents = strings(list(headers.values()))
+    names = strings(list(headers))
     status = nvrtc.nvrtcCreateProgram(ctypes.byref(program), unit, b"unit.cu", len(headers), contents, names)
-    status = status or nvrtc.nvrtcCompileProgram(program, len(options), strings(options))
+    if status == 0:
+        status = nvrtc.nvrtcCompileProgram(program, len(options), strings(options))
     reply = {"status": status, "log": fetch("ProgramLog"), "cubin": fetch("CUBIN"), "ptx": fetch("PTX")}
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
     return reply
@@ -60,7 +72,7 @@ def remove_folder() -> None:
 
 
 def exit_with_parent() -> None:
-    """A killed parent cannot end a compile that is under way, but its end of the pipe closes."""
+    """Exit when the pipe of requests closes. A killed parent has no other way to end a compile that is under way."""
     poller = select.poll()
     poller.register(0, select.POLLHUP)
     poller.poll()
@@ -68,7 +80,19 @@ def exit_with_parent() -> None:
     os.killpg(0, SIGKILL)
 
 
+def exit_if_fork_fails() -> None:
+    """Wait for the forked child. If it fails, exit in the same way, so that kilnjit sees its status or signal."""
+    _, wait_status = os.wait()
+    status = os.waitstatus_to_exitcode(wait_status)
+    if status < 0:
+        os.kill(os.getpid(), -status)
+    if status != 0:
+        sys.exit(status)
+
+
 def main() -> None:
+    library = sys.argv[1]
+    idle_seconds = float(sys.argv[2])
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever the library prints must not get among the replies.
 
@@ -77,27 +101,31 @@ def main() -> None:
         replies.flush()
 
     try:
-        nvrtc, description = load(sys.argv[1])
+        nvrtc, description = load(library)
     except (OSError, AttributeError) as error:
-        return send({"error": str(error)})
+        send({"error": str(error)})
+        return
     _thread.start_new_thread(exit_with_parent, ())
-    while select.select([0], [], [], float(sys.argv[2]))[0]:
+    while True:
+        readable, _, _ = select.select([0], [], [], idle_seconds)
+        if not readable:
+            break
         try:
             request = marshal.load(sys.stdin.buffer)
         except EOFError:
             break
-        if not request:
+        if request["action"] == "describe":
             send(description)
-        elif not request[0]:
-            send(compile(nvrtc, *request[1:]))
-        # A precompiled header works only at the addresses where it was made, which a fork has too.
+            continue
+        arguments = request["unit"], request["headers"], request["options"]
+        # A precompiled header works only at the addresses where it was made. A fork keeps those addresses.
+        if not request["fork"]:
+            send(compile(nvrtc, *arguments))
         elif os.fork() == 0:
-            send(compile(nvrtc, *request[1:]))
+            send(compile(nvrtc, *arguments))
             os._exit(0)
-        elif status := os.waitstatus_to_exitcode(os.wait()[1]):
-            if status < 0:
-                os.kill(os.getpid(), -status)
-            sys.exit(status)
+        else:
+            exit_if_fork_fails()
     remove_folder()
 
 

@@ -1,4 +1,4 @@
-// What an NPU's compiler supplies and PTO's CPU simulator lacks. It comes before the user's source.
+// This header supplies what an NPU's compiler has and PTO's CPU simulator lacks. It comes before the user's source.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string>
 
-// simulator.py edits PTO's preprocessed text to use these.
+// simulator/compiler.py edits PTO's preprocessed text, so that its stores set `stored` and its checks call `fail`.
 namespace kilnjit_simulator {
 inline thread_local bool stored;
 
@@ -20,7 +20,7 @@ inline thread_local bool stored;
 
 #include <pto/pto-inst.hpp>
 
-// Kernels guard their bodies with these. PTO's own headers must not see them.
+// Kernels guard their bodies with these macros. PTO's own headers must not see them.
 #define __CCE__ 1
 #define __CCE_AICORE__ 220
 #define __NPU_ARCH__ 2201
@@ -44,22 +44,24 @@ inline thread_local bool stored;
 #define EVENT_ID7 7
 #endif
 
-// There is no cache or mode to set.
+// The simulator has no atomic mode to set and no cache to flush.
 #define set_atomic_none()
 #define dcci(...)
 
-// Variables, not macros, since kernels often have locals of these names.
+// These are variables and not macros, since kernels often have locals of these names.
 inline thread_local int64_t block_idx, block_num;
 
-// Tells a library for the simulator from one for an NPU.
+// kilnjit.ascend.load_lib looks for this symbol, to tell a library for the simulator from one for an NPU.
 extern "C" {
 __attribute__((weak, visibility("default"))) char kilnjit_simulated;
 }
 
 namespace kilnjit_simulator {
 
+// These record whether the current block has called get_subblockid() and get_subblockdim().
 inline thread_local bool asked_which_half, asked_how_many;
 
+// This holds the <<<...>>> part of a launch, of which only the block count matters here.
 struct Blocks {
   template <class... Ignored>
   explicit Blocks(uint32_t blocks, const Ignored&...) : count(blocks) {}
@@ -72,7 +74,8 @@ bool is_zero(const T& value) {
   return false;
 }
 
-// simulator.py spells the KILNJIT_ names as true or false, once it has read the source.
+// Runs the kernel's blocks one after another.
+// simulator/compiler.py replaces the KILNJIT_ names with true or false, once it has read the source.
 template <class Kernel, class... Arguments>
 void launch(Kernel kernel, Blocks blocks, Arguments... arguments) {
   if (blocks.count < 1 || blocks.count > 65535) throw std::invalid_argument("a launch needs 1 to 65535 blocks");
@@ -81,15 +84,17 @@ void launch(Kernel kernel, Blocks blocks, Arguments... arguments) {
   for (uint32_t block = 0; block < blocks.count; ++block) {
     block_idx = block;
     asked_which_half = asked_how_many = false;
-    // A block has two vector cores. The second matters only to a kernel that asks which it is.
-    for (uint32_t half = 0; half < 1u + (KILNJIT_HAS_HALVES && asked_which_half); ++half) {
-      const pto::cpu_sim::ScopedExecutionContext context(block, half, 1 + KILNJIT_HAS_HALVES);
+    // A block has two vector cores, its halves. The second is run only for a kernel that asks which half it is on.
+    const uint32_t halves = KILNJIT_HAS_HALVES ? 2 : 1;
+    for (uint32_t half = 0; half < halves; ++half) {
+      const pto::cpu_sim::ScopedExecutionContext context(block, half, halves);
       kernel(arguments...);
+      if (!asked_which_half) break;
     }
     if (KILNJIT_HAS_CUBE_WORK && asked_which_half && !asked_how_many)
       throw std::runtime_error("this kernel counts on two vector cores beside a cube core, which is not simulated");
   }
-  // A size of 0 is a fair reason to do nothing.
+  // An integer argument of 0 may be a size, and then the kernel is right to store nothing.
   if (KILNJIT_MUST_STORE && !stored && !(is_zero(arguments) || ...))
     throw std::runtime_error(
         "the kernel stored no tile. Is its body under a guard that does not hold for dav-2201, or that needs a define? "
@@ -97,8 +102,16 @@ void launch(Kernel kernel, Blocks blocks, Arguments... arguments) {
 }
 
 inline int64_t blocks() { return block_num; }
-inline int64_t subblock() { return asked_which_half = true, get_subblockid(); }
-inline int64_t subblocks() { return asked_how_many = true, get_subblockdim(); }
+
+inline int64_t subblock() {
+  asked_which_half = true;
+  return get_subblockid();
+}
+
+inline int64_t subblocks() {
+  asked_how_many = true;
+  return get_subblockdim();
+}
 
 }  // namespace kilnjit_simulator
 
