@@ -1,4 +1,7 @@
-"""A capture's folder: `manifest.json`, the binary, `sources/`, and a file for each input and output."""
+"""Reads, writes and checks a capture's folder.
+
+The folder holds `manifest.json`, the binary, `sources/`, and a file for each input and output.
+"""
 
 from __future__ import annotations
 
@@ -15,16 +18,19 @@ from kilnjit.errors import CaptureError
 
 
 def write(folder: str, manifest: Manifest) -> None:
-    scratch.write_whole(
-        f"{folder}/{MANIFEST_NAME}", json.dumps({"format": FORMAT, **json_codec.dump(manifest)}, indent=1).encode()
-    )
+    text = json.dumps({"format": FORMAT, **json_codec.dump(manifest)}, indent=1)
+    scratch.write_whole(f"{folder}/{MANIFEST_NAME}", text.encode())
 
 
 def read(folder: str) -> Manifest:
-    """A capture of kilnjit's or of Triton-Ascend's, checked so that nothing in it leads outside its files or memory."""
-    if not os.path.exists(f"{folder}/{MANIFEST_NAME}"):
+    """Return the manifest of a capture that kilnjit or Triton-Ascend made.
+
+    The manifest is checked, so that no path or offset in it leads outside the capture's own files or memory.
+    """
+    path = f"{folder}/{MANIFEST_NAME}"
+    if not os.path.exists(path):
         return _read_foreign(folder)
-    data = read_json(f"{folder}/{MANIFEST_NAME}")
+    data = read_json(path)
     if data.get("format") != FORMAT:
         raise CaptureError(
             f"{folder} has capture format {data.get('format')!r}, but this kilnjit reads {FORMAT}. Upgrade it."
@@ -32,10 +38,34 @@ def read(folder: str) -> Manifest:
     try:
         return from_json(data)
     except (ValueError, IndexError) as error:
-        raise CaptureError(f"{folder}/{MANIFEST_NAME} is damaged: {error}.") from None
+        raise CaptureError(f"{path} is damaged: {error}.") from None
+
+
+def check_files(folder: str, manifest: Manifest) -> None:
+    """Raise a CaptureError if a file that the manifest lists is missing or has the wrong size."""
+    for blob in manifest.blobs():
+        path = f"{folder}/{blob.file}"
+        if not os.path.isfile(path):
+            raise CaptureError(f"{path} is missing.")
+        size = os.path.getsize(path)
+        if size != blob.size:
+            raise CaptureError(f"{path} is damaged: it has {size:,} bytes, not {blob.size:,}.")
+
+
+def read_blob(folder: str, blob: Blob) -> bytes:
+    with open(f"{folder}/{blob.file}", "rb") as file:
+        data = file.read()
+    verify_checksum(folder, blob, zlib.crc32(data))
+    return data
+
+
+def verify_checksum(folder: str, blob: Blob, actual: int) -> None:
+    if blob.crc32 is not None and blob.crc32 != actual:
+        raise CaptureError(f"{folder}/{blob.file} is damaged: it fails its checksum.")
 
 
 def _read_foreign(folder: str) -> Manifest:
+    """Read a capture that another tool made, or raise an error that says the folder is not a capture."""
     for backend in _backends.every():
         if manifest := backend.read_foreign_capture(folder):
             return manifest
@@ -43,24 +73,3 @@ def _read_foreign(folder: str) -> Manifest:
     captures = sorted(name for name in names if os.path.exists(f"{folder}/{name}/{MANIFEST_NAME}"))
     advice = f" It holds {len(captures)}: name one, such as {folder}/{captures[0]}." if captures else ""
     raise CaptureError(f"{folder} is not a capture: it has no {MANIFEST_NAME} or {TRITON_MANIFEST_NAME}.{advice}")
-
-
-def check_files(folder: str, manifest: Manifest) -> None:
-    for blob in manifest.blobs():
-        path = f"{folder}/{blob.file}"
-        if not os.path.isfile(path):
-            raise CaptureError(f"{path} is missing.")
-        if os.path.getsize(path) != blob.size:
-            raise CaptureError(f"{path} is damaged: it has {os.path.getsize(path):,} bytes, not {blob.size:,}.")
-
-
-def read_blob(folder: str, blob: Blob) -> bytes:
-    with open(f"{folder}/{blob.file}", "rb") as file:
-        data = file.read()
-    check_sum(folder, blob, zlib.crc32(data))
-    return data
-
-
-def check_sum(folder: str, blob: Blob, found: int) -> None:
-    if blob.crc32 not in (None, found):
-        raise CaptureError(f"{folder}/{blob.file} is damaged: it fails its checksum.")

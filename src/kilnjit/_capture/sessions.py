@@ -1,4 +1,7 @@
-"""`capture` and KILNJIT_CAPTURE: which calls are captured. A capture that fails never changes the program's result."""
+"""Decides which calls are captured, for `capture()` and for KILNJIT_CAPTURE.
+
+A capture that fails never changes the program's result.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +21,19 @@ from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit.errors import ArgumentError, CaptureError, Error, LaunchError
 
 DEFAULT_SIZE = "10G"
+_MAX_LABEL_LENGTH = 80  # A folder's name keeps this many characters from the end of the function's name.
+_MAX_NAMES_IN_WARNING = 10
 
 _lock = threads.Lock()
-_open: list[Captures] = []
-_from_environment: list[Captures] = []
+_open_sessions: list[Captures] = []  # Only the last one receives calls.
+_environment_session: Captures | None = None
 
 
 class Captures:
-    """`folders` has each capture, and `skipped` says why any call that was wanted has none."""
+    """The calls that one `capture` block has saved.
+
+    `folders` has the folder of each capture. `skipped` has the reason for each wanted call that could not be saved.
+    """
 
     def __init__(self, directory: StrPath, match: str, skip: int, count: int | None, max_size: int | str) -> None:
         for name, number in (("skip", skip), ("count", count or 0)):
@@ -35,78 +43,103 @@ class Captures:
             raise ArgumentError(f"match needs a pattern such as '*gemm*', but got {match!r}.")
         self.folders: list[Path] = []
         self.skipped: list[str] = []
-        self._directory, self._match = absolute_path("the capture's directory", directory), match
-        self._to_skip, self._to_take = skip, count
-        self._room = settings.parse_size(str(max_size), "the capture's size")
-        self._numbers = itertools.count()
-        self._matched, self._passed_over = False, set[str]()
-
-    def _wants(self, name: str) -> bool:
-        bare = re.split(r"[<(]", name)[0]
-        if not any(fnmatch.fnmatchcase(text, self._match) for text in (name, bare, bare.rpartition("::")[2])):
-            self._passed_over.add(bare)
-            return False
-        self._matched = True
-        with _lock.held():
-            if self._to_skip:
-                self._to_skip -= 1
-                return False
-            if self._to_take == 0:
-                return False
-            self._to_take = self._to_take and self._to_take - 1
-            return True
+        self._directory = absolute_path("the capture's directory", directory)
+        self._pattern = match
+        self._left_to_skip = skip
+        self._left_to_save = count  # None means that there is no limit.
+        self._bytes_left = settings.parse_size(str(max_size), "the capture's size")
+        self._folder_numbers = itertools.count()
+        self._has_matched = False
+        self._unmatched_names: set[str] = set()
 
     def _observe(self, step: _core.Step) -> Any:
-        if self._to_take == 0:
+        """Run a call, and capture it if it is wanted. The call core hands every call to this method."""
+        if self._left_to_save == 0:
             return step._run()
-        name, folder, wanted = "a call", None, False
-        try:
-            snapshot = Snapshot(step)
-            name = snapshot.manifest.name
-            if wanted := self._wants(name):
-                self._reserve(snapshot.plan())
-                folder = self._new_folder(name)
-                snapshot.save_inputs(folder)
-                self.folders.append(Path(folder))
-        except (Error, OSError, MemoryError) as error:
-            if folder:
-                scratch.remove(folder)
-            if wanted and self._to_take is not None:
-                with _lock.held():
-                    self._to_take += 1
-            folder = None
-            self._report(f"{name} was not captured", error)
-        if folder is None:
+        started = self._save_inputs(step)
+        if started is None:
             return step._run()
-
+        snapshot, folder = started
         try:
             result = step._run()
         except LaunchError as error:
             with contextlib.suppress(OSError):
                 snapshot.save_failure(folder, error)
             raise
+        self._save_outputs(snapshot, folder, result)
+        return result
+
+    def _save_inputs(self, step: _core.Step) -> tuple[Snapshot, str] | None:
+        """Start a capture, and return its snapshot and folder. Return None if the call is unwanted or saving fails."""
+        name = "a call"
+        folder = None
+        is_wanted = False
+        try:
+            snapshot = Snapshot(step)
+            name = snapshot.manifest.name
+            is_wanted = self._matches(name) and self._count_call()
+            if not is_wanted:
+                return None
+            self._reserve(snapshot.prepare())
+            folder = self._new_folder(name)
+            snapshot.save_inputs(folder)
+            self.folders.append(Path(folder))
+        except (Error, OSError, MemoryError) as error:
+            if folder:
+                scratch.remove(folder)
+            if is_wanted and self._left_to_save is not None:
+                with _lock.held():
+                    self._left_to_save += 1  # A call that was not saved does not use up `count`.
+            self._report(f"{name} was not captured", error)
+            return None
+        return snapshot, folder
+
+    def _save_outputs(self, snapshot: Snapshot, folder: str, result: object) -> None:
         try:
             try:
                 snapshot.save_outputs(folder, result)
-            except LaunchError as error:  # The device has found a fault. The program will meet it as it would have.
+            except LaunchError as error:
+                # Waiting for the device revealed a fault. The program will meet it later, as it would with no capture.
                 snapshot.save_failure(folder, error)
         except (Error, OSError) as error:
-            self._report(f"the outputs of {name} were not captured", error)
-        return result
+            self._report(f"the outputs of {snapshot.manifest.name} were not captured", error)
+
+    def _matches(self, name: str) -> bool:
+        """Say whether the pattern fits a name. For `ns::f<4>`, it may fit `ns::f<4>`, `ns::f` or `f`."""
+        base_name = _base_name(name)
+        unqualified_name = base_name.split("::")[-1]
+        if any(fnmatch.fnmatchcase(text, self._pattern) for text in (name, base_name, unqualified_name)):
+            self._has_matched = True
+            return True
+        self._unmatched_names.add(base_name)
+        return False
+
+    def _count_call(self) -> bool:
+        """Count a matching call against `skip` and `count`, and say whether to save it."""
+        with _lock.held():
+            if self._left_to_skip:
+                self._left_to_skip -= 1
+                return False
+            if self._left_to_save == 0:
+                return False
+            if self._left_to_save:
+                self._left_to_save -= 1
+            return True
 
     def _reserve(self, size: int) -> None:
         with _lock.held():
-            if size > self._room:
+            if size > self._bytes_left:
                 raise CaptureError("it would pass the size quota. Raise max_size= or KILNJIT_CAPTURE_SIZE")
-            self._room -= size
+            self._bytes_left -= size
 
     def _new_folder(self, name: str) -> str:
-        """Making it claims its number, among processes too."""
+        """Make the next numbered folder. `mkdir` fails if it exists, so two processes never share one."""
         os.makedirs(self._directory, exist_ok=True)
-        label = re.sub(r"\W+", "_", re.split(r"[<(]", name)[0], flags=re.A)[-80:]
+        label = re.sub(r"\W+", "_", _base_name(name), flags=re.ASCII)[-_MAX_LABEL_LENGTH:]
         while True:
+            folder = f"{self._directory}/{next(self._folder_numbers):04}-{label}"
             with contextlib.suppress(FileExistsError):
-                os.mkdir(folder := f"{self._directory}/{next(self._numbers):04}-{label}")
+                os.mkdir(folder)
                 return folder
 
     def _report(self, what: str, error: BaseException) -> None:
@@ -115,40 +148,54 @@ class Captures:
             self.skipped.append(message)
             try:
                 log.warn(message)
-            except RuntimeWarning:  # Warnings have been made errors, but the call must still be made.
+            except RuntimeWarning:  # The program has turned warnings into errors, but its call must still be made.
                 log.say(message)
-
-
-def _update() -> None:
-    _core.observe(_open[-1]._observe if _open else None)
 
 
 @contextlib.contextmanager
 def capture(
     directory: StrPath, *, match: str = "*", skip: int = 0, count: int | None = None, max_size: int | str = DEFAULT_SIZE
 ) -> Iterator[Captures]:
-    """Save each call that any thread makes in a subfolder, from which `replay` can make it again.
+    """Save each call that any thread makes in a subfolder of `directory`, from which `replay` can make it again.
 
-    Of the calls whose name fits the pattern `match`, the first `skip` are passed over and the next `count` are saved.
+    Only calls whose name fits the pattern `match` count. The first `skip` of them are skipped, and the next `count`
+    are saved.
     """
     session = Captures(directory, match, skip, count, max_size)
-    _open.append(session)
-    _update()
+    _open_sessions.append(session)
+    _update_observer()
     try:
         yield session
     finally:
-        _open.remove(session)
-        _update()
-    if session._passed_over and not session._matched:
-        log.warn(f"no call fits match={match!r}. There were calls of {', '.join(sorted(session._passed_over)[:10])}.")
+        _open_sessions.remove(session)
+        _update_observer()
+    if session._unmatched_names and not session._has_matched:
+        names = sorted(session._unmatched_names)[:_MAX_NAMES_IN_WARNING]
+        log.warn(f"no call fits match={match!r}. There were calls of {', '.join(names)}.")
 
 
 def start_from_environment() -> None:
+    """Start the session that KILNJIT_CAPTURE asks for, unless it has started already."""
+    global _environment_session
     with _lock.held():
-        if not _from_environment:
-            environment, prefix = settings.read(), "KILNJIT_CAPTURE"
-            skip, count = (environment.number(f"{prefix}_{name}", least=0) for name in ("SKIP", "COUNT"))
-            match, size = environment.get(f"{prefix}_MATCH") or "*", environment.get(f"{prefix}_SIZE") or DEFAULT_SIZE
-            _from_environment.append(Captures(environment.get(prefix), match, skip or 0, count, size))
-            _open[:0] = _from_environment
-            _update()
+        if _environment_session is not None:
+            return
+        environment = settings.read()
+        _environment_session = Captures(
+            directory=environment.get("KILNJIT_CAPTURE"),
+            match=environment.get("KILNJIT_CAPTURE_MATCH") or "*",
+            skip=environment.number("KILNJIT_CAPTURE_SKIP", least=0) or 0,
+            count=environment.number("KILNJIT_CAPTURE_COUNT", least=0),
+            max_size=environment.get("KILNJIT_CAPTURE_SIZE") or DEFAULT_SIZE,
+        )
+        _open_sessions.insert(0, _environment_session)  # An open `capture` block takes precedence.
+        _update_observer()
+
+
+def _update_observer() -> None:
+    _core.observe(_open_sessions[-1]._observe if _open_sessions else None)
+
+
+def _base_name(name: str) -> str:
+    """Return a name without its template arguments and parameters, such as `ns::f` for `ns::f<4>(int)`."""
+    return re.split(r"[<(]", name)[0]

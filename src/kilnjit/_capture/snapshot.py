@@ -1,4 +1,4 @@
-"""Writes one bound call into a folder: first all that it is made from, and after it has run, what it wrote."""
+"""Writes one bound call into a folder: its code and inputs before it runs, and its outputs afterwards."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import os
 import reprlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from kilnjit import _backends, _core
@@ -30,18 +30,19 @@ from kilnjit._formats.capture import (
 )
 from kilnjit._formats.recipe import StoredRecipe
 from kilnjit._recipe import relocation, template_args
-from kilnjit._recipe.artifact import Artifact
-from kilnjit._recipe.recipe import LINK_PREFIX, Recipe
+from kilnjit._recipe.recipe import LINK_PREFIX, TEXT_FOLDER, Recipe
 from kilnjit._system import file_state, paths, settings
-from kilnjit._system.paths import resolve
 from kilnjit.errors import CaptureError
 
-MAX_FILE_BYTES = 64 << 20  # Of a header or a linked library. Larger ones belong to the system.
-_BY_REFERENCE = type(ctypes.byref(ctypes.c_int()))
+MAX_FILE_BYTES = 64 << 20  # A larger header or linked library is taken to belong to the system, and is not saved.
+ADDRESS_BYTES = 8
+VARIABLE_PREFIX = "::"  # The view of a kernel's global variable is named by this prefix and the variable's name.
+_MAX_VARIABLES_IN_NOTE = 8
+_BYREF_TYPE = type(ctypes.byref(ctypes.c_int()))
 
 
 class Array(NamedTuple):
-    """What the call core says of one."""
+    """An array as the call core describes it. The core names these fields, in native/python/inspection.cpp."""
 
     address: int
     dtype: str
@@ -53,49 +54,66 @@ class Array(NamedTuple):
     map: TensorMap | None
 
 
-def describe(value: object) -> Array | None:
-    if (found := _core.describe(value)) is None:
-        return None
-    if found["map"]:
-        found["map"] = TensorMap(**found["map"])
-    array = Array(**found)
-    if found["strides"] is None:  # C-contiguous.
-        return array._replace(
-            strides=tuple(array.itemsize * math.prod(array.shape[axis + 1 :]) for axis in range(len(array.shape)))
-        )
-    return array
-
-
-class Note(NamedTuple):
-    """Something that a capture lacks."""
+class _Note(NamedTuple):
+    """A remark on something that a capture lacks."""
 
     kind: NoteKind
     text: str
 
 
+class _UnplacedView(NamedTuple):
+    """An array that has no region yet."""
+
+    view: View  # Its offset is still an absolute address.
+    memory: str
+
+
+def describe(value: object) -> Array | None:
+    """Return the address and layout of an array, or None if the value is not an array."""
+    fields = _core.describe(value)
+    if fields is None:
+        return None
+    if fields["map"]:
+        fields["map"] = TensorMap(**fields["map"])
+    if fields["strides"] is None:
+        fields["strides"] = _contiguous_strides(fields["shape"], fields["itemsize"])
+    return Array(**fields)
+
+
+def result_text(type: StoredType, result: object) -> str | None:
+    """Return a call's result as text, or None if it cannot be compared.
+
+    An address differs in each process, and so may the padding of a struct.
+    """
+    return repr(result) if type.kind in ("integer", "real", "complex", "text") else None
+
+
 class Snapshot:
+    """Saves one call. Use `prepare` and `save_inputs` before the call, and `save_outputs` or `save_failure` after."""
+
     def __init__(self, step: _core.Step) -> None:
         self.step = step
         call = step._describe()
-        self._callable, self._given = call["callable"], call["arguments"]
-        target, index = call["target"], call["device"]
-        if not (origin := self._callable._origin(index if index >= 0 else None)):
+        self._callable = call["callable"]
+        self._given_arguments = call["arguments"]  # Each is a Python value and the bytes that C++ receives for it.
+        device_index = call["device"]
+        origin = self._callable._origin(device_index if device_index >= 0 else None)
+        if not origin:
             raise CaptureError("its library was not built by kilnjit")
         self._recipe, self._artifact, entry = origin
         self._signature = entry.signature
-        self.device = _backends.open_device(target, index, call["stream"])
-        self._notes: list[Note] = []
-        self._views: list[tuple[View, str]] = []  # Their offsets are still addresses. With each, its memory.
-        self._texts: list[object] = []
-        self._starts: list[int] = []
-        binary = Blob(f"binary{self._artifact.suffix}", len(self._artifact.binary), zlib.crc32(self._artifact.binary))
-        name = template_args.join_name(entry.name, "", entry.overload)
+        self.device = _backends.open_device(call["target"], device_index, call["stream"])
+        self._notes: list[_Note] = []
+        self._unplaced_views: list[_UnplacedView] = []
+        self._string_buffers: list[object] = []  # These are kept alive until they have been saved.
+        self._region_addresses: list[int] = []
+        binary = self._artifact.binary
         self.manifest = Manifest(
-            name=name,
+            name=template_args.join_name(entry.name, "", entry.overload),
             signature=str(entry.signature),
-            target=target,
+            target=call["target"],
             device="",
-            binary=binary,
+            binary=Blob(f"binary{self._artifact.suffix}", len(binary), zlib.crc32(binary)),
             symbol=entry.symbol,
             result=StoredType.of(entry.signature.result),
             arguments=(),
@@ -104,189 +122,244 @@ class Snapshot:
             launch=Launch(**call["launch"]) if call["launch"] else None,
         )
 
-    def plan(self) -> int:
-        """Work out what to save. Returns its size."""
-        return self.device.within(self._plan)
-
-    def _plan(self) -> int:
-        if self.device.is_recording_a_graph():
-            raise CaptureError("a CUDA graph is being captured")
-        names = [name or f"arg{index}" for index, name in enumerate(self._signature.names)]
-        described = zip(names, self._signature.types, self._given, strict=True)
-        arguments = [self._argument(name, type, *given) for name, type, given in described]
-        if self.manifest.result.kind == "record":
-            self._notes.append(Note(NoteKind.INCOMPARABLE, "its result is a struct, which is not compared."))
-        regions, views = self._merge()
-        for view, region, address in self._variables(len(regions)):
-            views.append(view)
-            regions.append(region)
-            self._starts.append(address)
-        arguments = [self._placed(item, regions, views) for item in arguments]
-        self.manifest = self.manifest._replace(
-            device=self.device.name(), arguments=tuple(arguments), regions=tuple(regions), views=tuple(views)
-        )
-        written = sum(view.span[1] for view in views if view.written)
-        return self.manifest.binary.size + sum(region.size for region in regions) + written
-
-    def _argument(self, name: str, type: Type, given: Any, packed: bytes) -> Argument:
-        item = Argument(name, type.text, "value", packed.hex(), 8 if type.kind in ("pointer", "tensor") else type.align)
-        value = given.value if isinstance(given, _core.pointer | _core.strided) else given
-        if type.kind == "record" and type.align >= 8 and any(packed):
-            self._notes.append(
-                Note(NoteKind.UNFOLLOWED, f"{name} is a struct. If it holds addresses, they were not followed.")
-            )
-        if type.kind not in ("pointer", "tensor", "tensor_map", "stream"):
-            shown = f"{len(packed)} bytes" if type.kind == "record" else reprlib.repr(value)
-            return item._replace(shown=shown, integer=int(value) if type.kind == "integer" else None)
-        address = int.from_bytes(packed[:8], "little")
-        if type.kind == "pointer" and not address and value is not _core.CURRENT_STREAM:
-            return item._replace(shown="null")
-        if array := self._array_behind(type, value, address):
-            of_structs = type.dtype in ("struct", "object", "library_class") and type.align >= 8 and not array.map
-            if of_structs or "address" in (array.dtype, type.dtype):
-                self._notes.append(
-                    Note(NoteKind.UNFOLLOWED, f"the elements of {name} may hold addresses, which were not followed.")
-                )
-            view = View(name, 0, array.address, array.dtype, array.itemsize, array.shape, array.strides, not type.const)
-            self._views.append((view, array.memory))
-            if array.map:
-                return item._replace(kind="tensor_map", map=array.map)
-            return item._replace(kind="address")
-        # A void* takes stream objects too. A number is known as a stream only by the parameter's name.
-        is_object = not isinstance(value, int) and describe(value) is None
-        if type.kind == "stream" or (type.dtype == "void" and (is_object or "stream" in name.lower())):
-            if value is not _core.CURRENT_STREAM:
-                self.device.note_stream_argument(address)
-            return item._replace(kind="stream", packed="00" * 8, shown="a stream")
-        return item._replace(kind="raw", offset=address)
-
-    def _array_behind(self, type: Type, value: Any, address: int) -> Array | None:
-        """None for a stream, and for an address that does not say how far its memory goes."""
-        if type.kind == "stream" or isinstance(value, ctypes._Pointer):
-            return None
-        if isinstance(value, str | ctypes.c_char_p) or (isinstance(value, bytes) and type.dtype == "char"):
-            text: Any = value.encode() if isinstance(value, str) else getattr(value, "value", value)
-            self._texts.append(ctypes.create_string_buffer(text))  # With the NUL at its end.
-            return describe(self._texts[-1])
-        array = describe(getattr(value, "_obj", None) if isinstance(value, _BY_REFERENCE) else value)
-        if array is None or array.address == address or array.map:
-            return array
-        # A kernel may know pinned memory by another address.
-        pinned = array.memory == "host" and self.manifest.launch and not isinstance(value, ctypes.c_void_p)
-        return array if pinned else None
-
-    def _placed(self, item: Argument, regions: list[Region], views: list[View]) -> Argument:
-        """With its address as a place in a region. A raw one can be followed only into another argument's memory."""
-        if item.kind in ("address", "tensor_map"):
-            view = next(view for view in views if view.name == item.name)
-            return item._replace(region=view.region, offset=view.offset)
-        if item.kind != "raw":
-            return item
-        for index, (start, region) in enumerate(zip(self._starts, regions, strict=True)):
-            if start <= item.offset < start + region.size:
-                return item._replace(kind="address", region=index, offset=item.offset - start)
-        self._notes.append(Note(NoteKind.INCOMPARABLE, f"{item.name} is a raw address, which was not followed."))
-        return item._replace(kind="value", offset=0, shown=f"{item.offset:#x}")
-
-    def _merge(self) -> tuple[list[Region], list[View]]:
-        regions: list[Region] = []
-        placed = {}
-        for view, memory in sorted(self._views, key=lambda pair: (pair[1], pair[0].span)):
-            start, size = view.span
-            # Arrays that only touch stay apart, so that a sanitizer can see one run into the next.
-            if regions and regions[-1].memory == memory and start < self._starts[-1] + regions[-1].size:
-                regions[-1] = regions[-1]._replace(size=max(regions[-1].size, start + size - self._starts[-1]))
-            else:
-                regions.append(Region(memory, size, start % ALIGNMENT))
-                self._starts.append(start)
-            placed[view.name] = view._replace(region=len(regions) - 1, offset=view.offset - self._starts[-1])
-        return regions, [placed[view.name] for view, _ in self._views]
-
-    def _variables(self, first: int) -> Iterator[tuple[View, Region, int]]:
-        state = [(name, symbol) for name, symbol, writable in self._artifact.report.variables if writable]
-        if state and self.manifest.target != "kernel":
-            self._notes.append(
-                Note(
-                    NoteKind.OTHER,
-                    f"its library's variables start afresh in a replay: {', '.join(name for name, _ in state[:8])}.",
-                )
-            )
-            return
-        for index, (name, symbol) in enumerate(state, first):
-            found = self._callable.symbol(name, device=self.device.index)
-            view = View(f"::{name}", index, 0, "uint8", 1, (found.size,), (1,), True)
-            yield view, Region("cuda", found.size, symbol=symbol), found.address
-
-    def span(self, region: int, start: int, size: int) -> Span:
-        return Span(self.device, self.manifest.regions[region].memory, self._starts[region] + start, size)
+    def prepare(self) -> int:
+        """Work out what to save, and return its size in bytes."""
+        self.device.within(self._describe_call)
+        input_bytes = sum(region.size for region in self.manifest.regions)
+        output_spans = [view.span for view in self.manifest.views if view.written]
+        output_bytes = sum(size for _, size in output_spans)
+        return self.manifest.binary.size + input_bytes + output_bytes
 
     def save_inputs(self, folder: str) -> None:
-        def save() -> tuple[Region, ...]:
-            self.device.synchronize()
-            return tuple(
-                region._replace(input=transfer.save(self.span(index, 0, region.size), folder, f"input-{index}.bin"))
-                for index, region in enumerate(self.manifest.regions)
-            )
-
-        self.manifest = self.manifest._replace(regions=self.device.within(save))
+        regions = self.device.within(lambda: self._save_regions(folder))
+        self.manifest = self.manifest._replace(regions=regions)
         self._save_code(folder)
         capture_folder.write(folder, self.manifest)
 
-    def _save_code(self, folder: str) -> None:
-        recipe, files = _with_users_files(self._recipe, self._artifact, self._notes)
-        places = relocation.relative_layout(recipe, [path for path in files if not path.startswith("_kjtext")])
-        names = {path: places.files.get(path, os.path.basename(path)) for path in files}
-        paths.write_tree(f"{folder}/{SOURCES}", {names[path]: data for path, data in files.items()})
-        paths.write_tree(folder, {self.manifest.binary.file: self._artifact.binary})
-        without_texts = tuple(source._replace(text=b"") for source in recipe.sources)
-        roots = dict(zip(recipe.roots, places.roots, strict=True))
-        self.manifest = self.manifest._replace(
-            recipe=StoredRecipe.of(recipe._replace(roots=places.roots, sources=without_texts)),
-            sources=tuple(names[item.path] for item in recipe.sources if item.text),
-            run_paths=tuple(roots.get(path, ".") for path in recipe.run_paths),
-            notes=tuple(note.text for note in self._notes),
-            note_kinds=tuple(note.kind for note in self._notes),
-        )
-
     def save_outputs(self, folder: str, result: object) -> None:
-        def save() -> tuple[View, ...]:
-            self.device.synchronize()
-            return tuple(
-                view._replace(output=transfer.save(self.span(view.region, *view.span), folder, f"output-{index}.bin"))
-                if view.written
-                else view
-                for index, view in enumerate(self.manifest.views)
-            )
-
-        views = self.device.within(save)
-        self.manifest = self.manifest._replace(
-            views=views, outcome="returned", returned=result_text(self.manifest.result, result)
-        )
+        views = self.device.within(lambda: self._save_written_views(folder))
+        returned = result_text(self.manifest.result, result)
+        self.manifest = self.manifest._replace(views=views, outcome="returned", returned=returned)
         capture_folder.write(folder, self.manifest)
 
     def save_failure(self, folder: str, error: BaseException) -> None:
         capture_folder.write(folder, self.manifest._replace(outcome="failed", returned=str(error)))
 
+    def span(self, region: int, start: int, size: int) -> Span:
+        """Return the caller's own memory for a part of a region."""
+        return Span(self.device, self.manifest.regions[region].memory, self._region_addresses[region] + start, size)
 
-def result_text(type: StoredType, result: object) -> str | None:
-    """None for what cannot be compared: an address differs in each process, and a struct's padding may."""
-    return repr(result) if type.kind in ("integer", "real", "complex", "text") else None
+    def _note(self, kind: NoteKind, text: str) -> None:
+        self._notes.append(_Note(kind, text))
+
+    def _describe_call(self) -> None:
+        """Fill in the manifest's device, arguments, regions and views."""
+        if self.device.is_recording_a_graph():
+            raise CaptureError("a CUDA graph is being captured")
+        names = [name or f"arg{index}" for index, name in enumerate(self._signature.names)]
+        arguments = []
+        for name, type, (value, packed) in zip(names, self._signature.types, self._given_arguments, strict=True):
+            arguments.append(self._describe_argument(name, type, value, packed))
+        if self.manifest.result.kind == "record":
+            self._note(NoteKind.INCOMPARABLE, "its result is a struct, which is not compared.")
+        regions, views = self._group_into_regions()
+        self._add_variables(regions, views)
+        arguments = [self._relative_to_region(argument, regions, views) for argument in arguments]
+        self.manifest = self.manifest._replace(
+            device=self.device.name(), arguments=tuple(arguments), regions=tuple(regions), views=tuple(views)
+        )
+
+    def _describe_argument(self, name: str, type: Type, value: Any, packed: bytes) -> Argument:
+        """Describe an argument. An address of no known array gets the kind "raw" until `_relative_to_region`."""
+        align = ADDRESS_BYTES if type.kind in ("pointer", "tensor") else type.align
+        argument = Argument(name, type.text, "value", packed.hex(), align)
+        if isinstance(value, _core.pointer | _core.strided):
+            value = value.value
+        if type.kind == "record":
+            if type.align >= ADDRESS_BYTES and any(packed):
+                self._note(NoteKind.UNFOLLOWED, f"{name} is a struct. If it holds addresses, they were not followed.")
+            return argument._replace(shown=f"{len(packed)} bytes")
+        if type.kind == "integer":
+            return argument._replace(shown=reprlib.repr(value), integer=int(value))
+        if type.kind not in ("pointer", "tensor", "tensor_map", "stream"):
+            return argument._replace(shown=reprlib.repr(value))
+
+        address = int.from_bytes(packed[:ADDRESS_BYTES], "little")
+        if type.kind == "pointer" and not address and value is not _core.CURRENT_STREAM:
+            return argument._replace(shown="null")
+        if array := self._array_behind(type, value, address):
+            self._add_array(name, type, array)
+            if array.map:
+                return argument._replace(kind="tensor_map", map=array.map)
+            return argument._replace(kind="address")
+        if _is_stream(name, type, value):
+            if value is not _core.CURRENT_STREAM:
+                self.device.note_stream_argument(address)
+            return argument._replace(kind="stream", packed=bytes(ADDRESS_BYTES).hex(), shown="a stream")
+        return argument._replace(kind="raw", offset=address)
+
+    def _array_behind(self, type: Type, value: Any, address: int) -> Array | None:
+        """Return the array that an argument points to, or None for a stream or for memory of unknown size."""
+        if type.kind == "stream" or isinstance(value, ctypes._Pointer):
+            return None
+        if isinstance(value, str | ctypes.c_char_p) or (isinstance(value, bytes) and type.dtype == "char"):
+            text: Any = value.encode() if isinstance(value, str) else getattr(value, "value", value)
+            buffer = ctypes.create_string_buffer(text)  # This copy includes the final NUL.
+            self._string_buffers.append(buffer)
+            return describe(buffer)
+        array = describe(getattr(value, "_obj", None) if isinstance(value, _BYREF_TYPE) else value)
+        if array is None or array.address == address or array.map:
+            return array
+        # The call received another address than the array's. That is right only for pinned memory passed to a kernel.
+        is_pinned = array.memory == "host" and self.manifest.launch and not isinstance(value, ctypes.c_void_p)
+        return array if is_pinned else None
+
+    def _add_array(self, name: str, type: Type, array: Array) -> None:
+        holds_structs = type.dtype in ("struct", "object", "library_class") and not array.map
+        structs_may_hold_addresses = holds_structs and type.align >= ADDRESS_BYTES
+        if structs_may_hold_addresses or "address" in (array.dtype, type.dtype):
+            self._note(NoteKind.UNFOLLOWED, f"the elements of {name} may hold addresses, which were not followed.")
+        view = View(
+            name=name,
+            region=0,
+            offset=array.address,
+            dtype=array.dtype,
+            itemsize=array.itemsize,
+            shape=array.shape,
+            strides=array.strides,
+            written=not type.const,
+        )
+        self._unplaced_views.append(_UnplacedView(view, array.memory))
+
+    def _group_into_regions(self) -> tuple[list[Region], list[View]]:
+        """Give each group of overlapping arrays one region. Return the regions, and each array's view of its region."""
+        regions: list[Region] = []
+        placed = {}
+        addresses = self._region_addresses
+        for view, memory in sorted(self._unplaced_views, key=lambda item: (item.memory, item.view.span)):
+            start, size = view.span
+            last = regions[-1] if regions else None
+            # Arrays that touch but do not overlap stay apart, so that a sanitizer can see an overrun into the next.
+            if last and last.memory == memory and start < addresses[-1] + last.size:
+                regions[-1] = last._replace(size=max(last.size, start + size - addresses[-1]))
+            else:
+                regions.append(Region(memory, size, remainder=start % ALIGNMENT))
+                addresses.append(start)
+            placed[view.name] = view._replace(region=len(regions) - 1, offset=view.offset - addresses[-1])
+        return regions, [placed[item.view.name] for item in self._unplaced_views]
+
+    def _add_variables(self, regions: list[Region], views: list[View]) -> None:
+        """Add a region and a view for each writable global variable of a kernel. Host code only gets a note."""
+        variables = [(name, symbol) for name, symbol, writable in self._artifact.report.variables if writable]
+        if variables and self.manifest.target != "kernel":
+            names = ", ".join(name for name, _ in variables[:_MAX_VARIABLES_IN_NOTE])
+            self._note(NoteKind.OTHER, f"its library's variables start afresh in a replay: {names}.")
+            return
+        for name, symbol in variables:
+            variable = self._callable.symbol(name, device=self.device.index)
+            view = View(
+                name=VARIABLE_PREFIX + name,
+                region=len(regions),
+                offset=0,
+                dtype="uint8",
+                itemsize=1,
+                shape=(variable.size,),
+                strides=(1,),
+                written=True,
+            )
+            views.append(view)
+            regions.append(Region("cuda", variable.size, symbol=symbol))
+            self._region_addresses.append(variable.address)
+
+    def _relative_to_region(self, argument: Argument, regions: list[Region], views: list[View]) -> Argument:
+        """Return the argument with its address expressed as a region and an offset.
+
+        A raw address can be followed only if it points into memory that is saved anyway.
+        """
+        if argument.kind in ("address", "tensor_map"):
+            view = next(view for view in views if view.name == argument.name)
+            return argument._replace(region=view.region, offset=view.offset)
+        if argument.kind != "raw":
+            return argument
+        address = argument.offset
+        for index, (start, region) in enumerate(zip(self._region_addresses, regions, strict=True)):
+            if start <= address < start + region.size:
+                return argument._replace(kind="address", region=index, offset=address - start)
+        self._note(NoteKind.INCOMPARABLE, f"{argument.name} is a raw address, which was not followed.")
+        return argument._replace(kind="value", offset=0, shown=f"{address:#x}")
+
+    def _save_regions(self, folder: str) -> tuple[Region, ...]:
+        self.device.synchronize()
+        regions = []
+        for index, region in enumerate(self.manifest.regions):
+            blob = transfer.save(self.span(index, 0, region.size), folder, f"input-{index}.bin")
+            regions.append(region._replace(input=blob))
+        return tuple(regions)
+
+    def _save_written_views(self, folder: str) -> tuple[View, ...]:
+        self.device.synchronize()
+        views = []
+        for index, view in enumerate(self.manifest.views):
+            if view.written:
+                blob = transfer.save(self.span(view.region, *view.span), folder, f"output-{index}.bin")
+                view = view._replace(output=blob)
+            views.append(view)
+        return tuple(views)
+
+    def _save_code(self, folder: str) -> None:
+        """Write the binary and the user's files, and put the recipe and the notes in the manifest."""
+        header_path = settings.read().header_path
+        files = self._read_user_files(header_path)
+        recipe = _with_header_folders(self._recipe, header_path, files)
+        layout = relocation.relative_layout(recipe, [path for path in files if not path.startswith(TEXT_FOLDER)])
+        saved_paths = {path: layout.files.get(path, os.path.basename(path)) for path in files}
+        paths.write_tree(f"{folder}/{SOURCES}", {saved_paths[path]: data for path, data in files.items()})
+        paths.write_tree(folder, {self.manifest.binary.file: self._artifact.binary})
+
+        sources_without_text = tuple(source._replace(text=b"") for source in recipe.sources)
+        saved_roots = dict(zip(recipe.roots, layout.roots, strict=True))
+        self.manifest = self.manifest._replace(
+            recipe=StoredRecipe.of(recipe._replace(roots=layout.roots, sources=sources_without_text)),
+            sources=tuple(saved_paths[source.path] for source in recipe.sources if source.text),
+            run_paths=tuple(saved_roots.get(path, ".") for path in recipe.run_paths),
+            notes=tuple(note.text for note in self._notes),
+            note_kinds=tuple(note.kind for note in self._notes),
+        )
+
+    def _read_user_files(self, header_path: Sequence[str]) -> dict[str, bytes]:
+        """Return the contents of the user's sources, headers and libraries, by their paths in the build."""
+        files = {source.path: source.text for source in self._recipe.sources if source.text}
+        for path, state in self._artifact.inputs.items():
+            real_path = paths.resolve(path, self._artifact.links)
+            if not (file_state.is_content(state) and relocation.is_user_file(path, self._recipe, header_path)):
+                continue
+            if file_state.digest_file(real_path) != state:
+                self._note(NoteKind.OTHER, f"{real_path} is missing, or has changed since the build, and was left out.")
+            elif os.path.getsize(real_path) <= MAX_FILE_BYTES:
+                with open(real_path, "rb") as file:
+                    files[path] = file.read()
+        return files
 
 
-def _with_users_files(recipe: Recipe, artifact: Artifact, notes: list[Note]) -> tuple[Recipe, dict[str, bytes]]:
-    """Its sources, headers and libraries. Folders of CPATH that supplied some become the recipe's own."""
-    searched, files = settings.read().header_path, {item.path: item.text for item in recipe.sources if item.text}
-    for path, state in artifact.inputs.items():
-        real = resolve(path, artifact.links)
-        if not (file_state.is_content(state) and relocation.is_user_file(path, recipe, searched)):
-            continue
-        if file_state.digest_file(real) != state:
-            notes.append(Note(NoteKind.OTHER, f"{real} is missing, or has changed since the build, and was left out."))
-        elif os.path.getsize(real) <= MAX_FILE_BYTES:
-            with open(real, "rb") as file:
-                files[path] = file.read()
-    for folder in searched:
+def _contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """Return the strides of a C-contiguous array, in bytes."""
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _is_stream(name: str, type: Type, value: object) -> bool:
+    if type.kind == "stream":
+        return True
+    if type.dtype != "void":
+        return False
+    # A void* parameter takes stream objects too. Only the parameter's name shows that a plain number is a stream.
+    is_stream_object = not isinstance(value, int) and describe(value) is None
+    return is_stream_object or "stream" in name.lower()
+
+
+def _with_header_folders(recipe: Recipe, header_path: Sequence[str], files: Collection[str]) -> Recipe:
+    """Return the recipe with an include folder of its own for each folder of CPATH that supplied one of the files."""
+    for folder in header_path:
         if any(path.startswith(f"{folder}/") for path in files):
             flag = f"-I{LINK_PREFIX}{len(recipe.roots)}"
             recipe = recipe._replace(roots=(*recipe.roots, folder), preprocessor=(*recipe.preprocessor, flag))
-    return recipe, files
+    return recipe

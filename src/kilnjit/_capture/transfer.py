@@ -17,97 +17,134 @@ from kilnjit._capture import folder as capture_folder
 from kilnjit._formats.capture import Blob
 from kilnjit.errors import CaptureError
 
-CHUNK = 4 << 20  # It stays in the processor's cache between the copy, the checksum and the write.
+# A chunk of this size stays in the processor's cache between the copy, the checksum and the write.
+CHUNK_BYTES = 4 << 20
 
 
 class Span(NamedTuple):
+    """A range of memory on the host or on a device."""
+
     device: Device
     memory: str
     address: int
     size: int
 
 
-class _Buffer:
-    def __init__(self, size: int) -> None:
-        self.bytes = memoryview(mmap.mmap(-1, min(size, CHUNK) or 1, mmap.MAP_PRIVATE))
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.bytes))
+class Comparison(NamedTuple):
+    """How memory differs from a file. All fields but `differing` describe the first element that differs."""
 
-
-def _chunks(size: int) -> Iterator[tuple[int, int]]:
-    return ((start, min(CHUNK, size - start)) for start in range(0, size, CHUNK))
-
-
-class _Summed:
-    """Two buffers in turn, so that a thread can sum one chunk while the next is fetched."""
-
-    def __init__(self, size: int) -> None:
-        self._size, self.checksum = size, 0
-
-    def chunks(self, fetch: Callable[[int, _Buffer, int], None]) -> Iterator[tuple[int, _Buffer, int]]:
-        buffers = itertools.cycle([_Buffer(self._size), _Buffer(self._size)])
-        with ThreadPoolExecutor(1) as helper:
-            summing = helper.submit(int)
-            for (start, size), buffer in zip(_chunks(self._size), buffers, strict=False):
-                fetch(start, buffer, size)
-                summing = helper.submit(zlib.crc32, buffer.bytes[:size], summing.result())
-                yield start, buffer, size
-            self.checksum = summing.result()
+    differing: int = 0  # The number of elements that differ.
+    offset: int = 0  # In bytes.
+    expected: float = 0.0
+    actual: float = 0.0
 
 
 def save(span: Span, folder: str, name: str) -> Blob:
+    """Write memory to a new file."""
+
     def fetch(start: int, buffer: _Buffer, size: int) -> None:
         span.device.copy_out(span.memory, buffer.address, span.address + start, size)
 
-    summed = _Summed(span.size)
+    reader = _ChecksumReader(span.size)
     with open(f"{folder}/{name}", "wb") as file:
-        for _, buffer, size in summed.chunks(fetch):
+        for _, buffer, size in reader.chunks(fetch):
             file.write(buffer.bytes[:size])
-    return Blob(name, span.size, summed.checksum)
-
-
-def _read(folder: str, blob: Blob) -> Iterator[tuple[int, int, int]]:
-    """Each chunk's place in the file, its address in memory, and its size."""
-
-    def fetch(start: int, buffer: _Buffer, size: int) -> None:
-        if file.readinto(buffer.bytes[:size]) != size:
-            raise CaptureError(f"{folder}/{blob.file} is cut short.")
-
-    summed = _Summed(blob.size)
-    with open(f"{folder}/{blob.file}", "rb") as file:
-        for start, buffer, size in summed.chunks(fetch):
-            yield start, buffer.address, size
-    capture_folder.check_sum(folder, blob, summed.checksum)
+    return Blob(name, span.size, reader.checksum)
 
 
 def load(span: Span, folder: str, blob: Blob) -> None:
-    for start, address, size in _read(folder, blob):
+    """Copy a file into memory."""
+    for start, address, size in _read_chunks(folder, blob):
         span.device.copy_in(span.memory, span.address + start, address, size)
 
 
-def copy(folder: str, blob: Blob, to: str) -> None:
-    os.makedirs(os.path.dirname(f"{to}/{blob.file}"), exist_ok=True)
-    with open(f"{to}/{blob.file}", "wb") as file:
-        file.writelines(ctypes.string_at(address, size) for _, address, size in _read(folder, blob))
+def copy(folder: str, blob: Blob, to_folder: str) -> None:
+    """Copy a file to another folder, and verify its checksum on the way."""
+    path = f"{to_folder}/{blob.file}"
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb") as file:
+        for _, address, size in _read_chunks(folder, blob):
+            file.write(ctypes.string_at(address, size))
 
 
 def fill(span: Span, pattern: bytes) -> None:
+    """Fill memory with a repeated pattern."""
     buffer = _Buffer(span.size)
-    buffer.bytes[:] = (pattern * (len(buffer.bytes) // len(pattern) + 1))[: len(buffer.bytes)]
-    for start, size in _chunks(span.size):
+    length = len(buffer.bytes)
+    repeated = pattern * (length // len(pattern) + 1)
+    buffer.bytes[:] = repeated[:length]
+    for start, size in _chunk_ranges(span.size):
         span.device.copy_in(span.memory, span.address + start, buffer.address, size)
 
 
 def differs(span: Span, folder: str, blob: Blob | None) -> bool:
-    return bool(blob and compare(span, folder, blob, "uint8", 0, 0)[0])
+    """Say whether any byte of the memory differs from the file. With no file, nothing differs."""
+    if blob is None:
+        return False
+    return compare(span, folder, blob, "uint8", rtol=0, atol=0).differing > 0
 
 
-def compare(span: Span, folder: str, blob: Blob, dtype: str, rtol: float, atol: float) -> tuple[int, int, float, float]:
-    """How many elements differ from the file's; and the first one's offset, expected value and actual value."""
-    buffer, total, first = _Buffer(span.size), 0, (0, 0.0, 0.0)
-    for start, address, size in _read(folder, blob):
+def compare(span: Span, folder: str, blob: Blob, dtype: str, rtol: float, atol: float) -> Comparison:
+    """Compare memory with a file of the expected values, element by element."""
+    buffer = _Buffer(span.size)
+    total = 0
+    first = Comparison()
+    for start, address, size in _read_chunks(folder, blob):
         span.device.copy_out(span.memory, buffer.address, span.address + start, size)
         count, offset, expected, actual = _core.compare(address, buffer.address, size, dtype, rtol, atol)
         if count and not total:
-            first = start + offset, expected, actual
+            first = Comparison(count, start + offset, expected, actual)
         total += count
-    return total, *first
+    return first._replace(differing=total)
+
+
+class _Buffer:
+    """Host memory for one chunk of a transfer."""
+
+    def __init__(self, transfer_size: int) -> None:
+        size = min(transfer_size, CHUNK_BYTES) or 1  # mmap refuses a size of zero.
+        self.bytes = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.bytes))
+
+
+class _ChecksumReader:
+    """Fetches data in chunks, and computes its CRC-32.
+
+    It uses two buffers in turn, so that a thread can checksum one chunk while the next is fetched.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self.checksum = 0  # This is set after the last chunk.
+
+    def chunks(self, fetch: Callable[[int, _Buffer, int], None]) -> Iterator[tuple[int, _Buffer, int]]:
+        """Yield each chunk's offset, buffer and size, once `fetch` has been called with them to fill the buffer."""
+        buffers = itertools.cycle([_Buffer(self._size), _Buffer(self._size)])
+        with ThreadPoolExecutor(1) as executor:
+            checksum_so_far = executor.submit(zlib.crc32, b"")
+            for start, size in _chunk_ranges(self._size):
+                buffer = next(buffers)
+                fetch(start, buffer, size)
+                checksum_so_far = executor.submit(zlib.crc32, buffer.bytes[:size], checksum_so_far.result())
+                yield start, buffer, size
+            self.checksum = checksum_so_far.result()
+
+
+def _chunk_ranges(size: int) -> Iterator[tuple[int, int]]:
+    """Yield each chunk's offset and size."""
+    for start in range(0, size, CHUNK_BYTES):
+        yield start, min(CHUNK_BYTES, size - start)
+
+
+def _read_chunks(folder: str, blob: Blob) -> Iterator[tuple[int, int, int]]:
+    """Yield each chunk's offset in the file, its address in host memory, and its size. Then verify the checksum."""
+    reader = _ChecksumReader(blob.size)
+    with open(f"{folder}/{blob.file}", "rb") as file:
+
+        def fetch(start: int, buffer: _Buffer, size: int) -> None:
+            if file.readinto(buffer.bytes[:size]) != size:
+                raise CaptureError(f"{folder}/{blob.file} is cut short.")
+
+        for start, buffer, size in reader.chunks(fetch):
+            yield start, buffer.address, size
+    capture_folder.verify_checksum(folder, blob, reader.checksum)

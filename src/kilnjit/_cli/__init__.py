@@ -1,1 +1,1 @@
-"""The `kilnjit` command. `main.py` puts its subcommands together."""
+"""Implements the `kilnjit` command. A subcommand's docstring is its help text."""

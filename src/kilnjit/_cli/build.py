@@ -1,4 +1,4 @@
-"""`kilnjit build`."""
+"""Implements `kilnjit build`, which compiles sources into a file for other programs."""
 
 from __future__ import annotations
 
@@ -29,6 +29,13 @@ def build(
     """Build a file for other programs. It may be an object, shared library, executable, cubin or PTX."""
     if print_command:
         command = build_files.compile_command(sources, kind, output, **options)
-        return print_json(command) if as_json else print(shlex.join(command))
+        if as_json:
+            print_json(command)
+        else:
+            print(shlex.join(command))
+        return
     built = build_files.build(sources, kind, output, **options)
-    return print_json({**vars(built), "path": str(built.path)}) if as_json else print(built.path)
+    if as_json:
+        print_json({**vars(built), "path": str(built.path)})
+    else:
+        print(built.path)

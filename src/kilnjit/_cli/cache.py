@@ -1,4 +1,4 @@
-"""`kilnjit cache ...`."""
+"""Implements the subcommands of `kilnjit cache`, which list, explain, verify and remove cache entries."""
 
 from __future__ import annotations
 
@@ -20,39 +20,17 @@ Name = Annotated[
 ]
 
 
-def _matching(name: str) -> list[inventory.Listed]:
-    def matches(item: inventory.Listed) -> bool:
-        return name in item.path or bool(item.manifest and os.path.basename(name) in item.manifest.label)
-
-    return [item for item in inventory.listing(settings.read()) if matches(item)]
-
-
-def _when(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
-
-
 @app.command("list")
 def list_entries(name: Name = "", as_json: AsJson = False) -> None:
     """List the entries of every root, the last used first."""
-    rows: list[dict[str, Any]] = [
-        {
-            "label": item.manifest.label if item.manifest else "(another format)" if item.foreign else "(damaged)",
-            "target": item.manifest.facts["target"].split() if item.manifest else [],
-            "size": item.size,
-            "used": item.used,
-            "path": item.path,
-        }
-        for item in sorted(_matching(name), key=lambda item: -item.used)
-    ]
+    entries = sorted(_matching_entries(name), key=lambda entry: entry.used, reverse=True)
     if as_json:
-        return print_json(rows)
-    table = [
-        (_when(row["used"]), size_text(row["size"]), " ".join(row["target"]) or "host", row["label"], row["path"])
-        for row in rows
-    ]
-    if table:
-        print_table(("used", "size", "target", "what", "where"), table)
-    print(f"{len(rows)} entries, {size_text(sum(row['size'] for row in rows))}")
+        print_json([_entry_json(entry) for entry in entries])
+        return
+    if entries:
+        print_table(("used", "size", "target", "what", "where"), map(_entry_row, entries))
+    total_size = sum(entry.size for entry in entries)
+    print(f"{len(entries)} entries, {size_text(total_size)}")
 
 
 @app.command()
@@ -62,55 +40,44 @@ def why(
     as_json: AsJson = False,
 ) -> None:
     """Say why the latest builds happened. It also names a file that has changed since."""
-    manifests = sorted((item.manifest for item in _matching(name) if item.manifest), key=lambda found: -found.built)
-    explained = [(manifest, inventory.change_since(manifest)) for manifest in manifests[:limit]]
+    manifests = [entry.manifest for entry in _matching_entries(name) if entry.manifest]
+    manifests.sort(key=lambda manifest: manifest.built, reverse=True)
+    builds: list[dict[str, Any]] = [
+        {
+            "label": manifest.label,
+            "built": manifest.built,
+            "seconds": manifest.seconds,
+            "reason": manifest.reason,
+            "since": inventory.change_since(manifest),
+        }
+        for manifest in manifests[:limit]
+    ]
     if as_json:
-        return print_json(
-            [
-                {
-                    "label": item.label,
-                    "built": item.built,
-                    "seconds": item.seconds,
-                    "reason": item.reason,
-                    "since": since,
-                }
-                for item, since in explained
-            ]
-        )
-    for item, since in explained:
-        print(f"{item.label}\n  built {_when(item.built)} in {item.seconds:.2f} s: {item.reason}")
-        if since:
-            print(f"  since then: {since}")
-    if not explained:
+        print_json(builds)
+        return
+    for build in builds:
+        print(build["label"])
+        print(f"  built {_time_text(build['built'])} in {build['seconds']:.2f} s: {build['reason']}")
+        if build["since"]:
+            print(f"  since then: {build['since']}")
+    if not builds:
         print(f"no build of {name} is in the cache" if name else "the cache is empty")
 
 
 @app.command()
 def verify(as_json: AsJson = False) -> None:
     """Check every entry's checksums. Exits with 1 if one is damaged; such an entry is rebuilt when next used."""
-    items = list(inventory.listing(settings.read(), verify=True))
-    damaged = {item.path: item.problem for item in items if item.problem}
-    foreign = sum(item.foreign for item in items)
+    entries = list(inventory.listing(settings.read(), verify=True))
+    damaged = {entry.path: entry.problem for entry in entries if entry.problem}
+    foreign_count = sum(entry.foreign for entry in entries)
     if as_json:
-        print_json({"entries": len(items), "other_format": foreign, "damaged": damaged})
+        print_json({"entries": len(entries), "other_format": foreign_count, "damaged": damaged})
     else:
-        print(*(f"{path}: {problem}\n" for path, problem in damaged.items()), sep="", end="")
-        print(f"{len(items)} entries, {len(damaged)} damaged, {foreign} of another format")
-    raise typer.Exit(bool(damaged))
-
-
-def _prune(max_bytes: int, max_files: int, as_json: bool) -> None:
-    environment = settings.read()
-    first = Roots(environment).first
-    if first and os.path.exists(first) and not os.access(first, os.W_OK):
-        typer.echo(f"kilnjit: {first} is read-only", err=True)
+        for path, problem in damaged.items():
+            print(f"{path}: {problem}")
+        print(f"{len(entries)} entries, {len(damaged)} damaged, {foreign_count} of another format")
+    if damaged:
         raise typer.Exit(1)
-    pruned = inventory.prune(environment, max_bytes, max_files)
-    if as_json:
-        return print_json(pruned._asdict())
-    print(
-        f"removed {pruned.entries} entries, {size_text(pruned.size)}, and {pruned.leftovers} leftovers of killed builds"
-    )
 
 
 @app.command()
@@ -122,10 +89,63 @@ def prune(
 ) -> None:
     """Shrink the written root. It evicts the least recently used entries, and sweeps up after killed builds."""
     environment = settings.read()
-    _prune(settings.parse_size(size, "--size") if size else environment.cache_bytes, environment.cache_files, as_json)
+    max_bytes = settings.parse_size(size, "--size") if size else environment.cache_bytes
+    _prune(max_bytes, environment.cache_files, as_json)
 
 
 @app.command()
 def clear(as_json: AsJson = False) -> None:
     """Empty the written root. Tuning choices stay, as does all that this version of kilnjit did not write."""
-    _prune(0, 0, as_json)
+    _prune(max_bytes=0, max_files=0, as_json=as_json)
+
+
+def _prune(max_bytes: int, max_files: int, as_json: bool) -> None:
+    environment = settings.read()
+    root = Roots(environment).first
+    if root and os.path.exists(root) and not os.access(root, os.W_OK):
+        typer.echo(f"kilnjit: {root} is read-only", err=True)
+        raise typer.Exit(1)
+    pruned = inventory.prune(environment, max_bytes, max_files)
+    if as_json:
+        print_json(pruned._asdict())
+        return
+    size = size_text(pruned.size)
+    print(f"removed {pruned.entries} entries, {size}, and {pruned.leftovers} leftovers of killed builds")
+
+
+def _matching_entries(name: str) -> list[inventory.Listed]:
+    def matches(entry: inventory.Listed) -> bool:
+        if name in entry.path:
+            return True
+        return entry.manifest is not None and os.path.basename(name) in entry.manifest.label
+
+    return [entry for entry in inventory.listing(settings.read()) if matches(entry)]
+
+
+def _entry_json(entry: inventory.Listed) -> dict[str, Any]:
+    return {
+        "label": _label(entry),
+        "target": _targets(entry),
+        "size": entry.size,
+        "used": entry.used,
+        "path": entry.path,
+    }
+
+
+def _entry_row(entry: inventory.Listed) -> tuple[str, ...]:
+    target = " ".join(_targets(entry)) or "host"
+    return _time_text(entry.used), size_text(entry.size), target, _label(entry), entry.path
+
+
+def _label(entry: inventory.Listed) -> str:
+    if entry.manifest:
+        return entry.manifest.label
+    return "(another format)" if entry.foreign else "(damaged)"
+
+
+def _targets(entry: inventory.Listed) -> list[str]:
+    return entry.manifest.facts["target"].split() if entry.manifest else []
+
+
+def _time_text(timestamp: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(timestamp))

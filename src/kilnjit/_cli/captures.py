@@ -1,4 +1,4 @@
-"""`kilnjit replay`, `export` and `tune`, and `kilnjit inspect` for a capture."""
+"""Implements the subcommands that work on a capture: `replay`, `export`, `tune`, and `inspect` of a folder."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from kilnjit._formats.text_files import read_text
 from kilnjit._recipe import template_args
 from kilnjit._replay import rebuild
 from kilnjit._replay.export import export as export_capture
+from kilnjit._replay.replay import Replayed
 from kilnjit._replay.replay import replay as replay_capture
 from kilnjit._tune.tune import tune as tune_capture
 from kilnjit.errors import ArgumentError
@@ -42,29 +43,16 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Make a captured call again, and compare its outputs. A mismatch, a failed launch or a crash exits with 1."""
-    numbers = {"device": device, "rtol": rtol, "atol": atol, "repeat": repeat, "timeout": timeout}
-    found = replay_capture(folder, output=output, source=source, **numbers)  # type: ignore[arg-type]
+    replayed = replay_capture(
+        folder, device=device, rtol=rtol, atol=atol, repeat=repeat, output=output, source=source, timeout=timeout
+    )
     if as_json:
-        print_json({**dataclasses.asdict(found), "ok": found.ok, "output": found.output and str(found.output)})
-        raise typer.Exit(not found)
-    print(found.log, end="", file=sys.stderr)
-    print(
-        found.signature + (", built again" if found.rebuilt else ""),
-        *(f"note: {note}" for note in found.notes),
-        sep="\n",
-    )
-    if found.seconds:
-        times = (f"{value(found.seconds) * 1e6:.1f} us" for value in (statistics.median, min, max))
-        print("{} calls: median {}, from {} to {}".format(len(found.seconds), *times))
-    if found.output and not found.error:
-        print(f"the outputs are in {found.output}")
-    passed = "OK: all outputs match" if found.compared else "OK: it ran, but no outputs were recorded"
-    print(
-        *found.differences,
-        f"FAILED: {found.error}" if found.error else "MISMATCH" if found.differences else passed,
-        sep="\n",
-    )
-    raise typer.Exit(not found)
+        output_folder = str(replayed.output) if replayed.output else None
+        print_json({**dataclasses.asdict(replayed), "ok": replayed.ok, "output": output_folder})
+    else:
+        _print_replay(replayed)
+    if not replayed.ok:
+        raise typer.Exit(1)
 
 
 def export(
@@ -73,8 +61,12 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a capture as a C++ program with a Makefile. It runs and checks the call with no Python."""
-    export_capture(os.path.abspath(folder), path := os.path.abspath(output))
-    print_json({"path": path}) if as_json else print(f"In {output}, `make run` builds and runs ./replay.")
+    output_path = os.path.abspath(output)
+    export_capture(os.path.abspath(folder), output_path)
+    if as_json:
+        print_json({"path": output_path})
+    else:
+        print(f"In {output}, `make run` builds and runs ./replay.")
 
 
 def tune(
@@ -96,74 +88,138 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Rank candidates on a capture. Those that disagree with the first are dropped. Options combine in every way."""
-    manifest = capture_folder.read(folder := os.path.abspath(folder))
-    axes: list[list[dict[str, Any]]] = [
-        [{name: value} for value in values]
-        for name, values in (("template", template), ("block", block), ("grid", grid))
-        if values
-    ]
-    for name, equals, values in (text.partition("=") for text in define or ()):
-        axes.append([{"defines": {name: value if equals else None}} for value in values.split(",")])
-    if candidates:
-        axes.insert(0, _read_candidates(candidates))
+    folder = os.path.abspath(folder)
+    manifest = capture_folder.read(folder)
+    axes = [_read_candidates(candidates)] if candidates else []
+    axes += _axes_from_flags(template, block, grid, define)
     if not axes:
         raise ArgumentError("there is nothing to try. Give a file of candidates, or --template, -D, --block or --grid.")
-    entrants = [_merged(parts) for parts in itertools.product(*axes)]
-    base, arguments, overload = template_args.split_name(manifest.name)
-    if any("template" in item for item in entrants):
-        entrants = [{"template": arguments[1:-1], **item} for item in entrants]
-        arguments = ""
-    # A call that has a target and yet ran on the host was simulated, so its candidates must be too.
+    combinations = [_merge_candidates(parts) for parts in itertools.product(*axes)]
+
+    base_name, template_text, overload = template_args.split_name(manifest.name)
+    if any("template" in candidate for candidate in combinations):
+        # The template itself is tuned. A candidate that gives no arguments for it gets the captured ones.
+        captured_arguments = template_text[1:-1]  # This strips the angle brackets.
+        combinations = [{"template": captured_arguments, **candidate} for candidate in combinations]
+        template_text = ""
+    name = template_args.join_name(base_name, template_text, overload)
+
+    # A call that has a target and yet ran on the host was simulated, so its candidates must be simulated too.
     arch = ";".join(manifest.recipe.target) if manifest.recipe and manifest.target == "host" else ""
-    function = rebuild.callable_of(
-        folder, manifest, arch, source and os.path.abspath(source), template_args.join_name(base, arguments, overload)
-    )
+    edited_source = os.path.abspath(source) if source else None
+    function = rebuild.load_callable(folder, manifest, arch, edited_source, name)
     tuned = tune_capture(
-        function, entrants, capture=folder, rtol=rtol, atol=atol, repeat=repeat, device=device, quiet=True, again=again
+        function,
+        combinations,
+        capture=folder,
+        rtol=rtol,
+        atol=atol,
+        repeat=repeat,
+        device=device,
+        quiet=True,
+        again=again,
     )
     if as_json:
-        return print_json(
-            {"winner": tuned.candidate, "cached": tuned.cached, "trials": [*map(dataclasses.asdict, tuned.trials)]}
-        )
-    print(tuned, *["This choice was stored earlier: nothing was measured. --again measures."] * tuned.cached, sep="\n")
+        trials = [dataclasses.asdict(trial) for trial in tuned.trials]
+        print_json({"winner": tuned.candidate, "cached": tuned.cached, "trials": trials})
+        return
+    print(tuned)
+    if tuned.cached:
+        print("This choice was stored earlier: nothing was measured. --again measures.")
+
+
+def show(folder: str, as_json: bool) -> None:
+    """Print a capture's call, for `kilnjit inspect`."""
+    manifest = capture_folder.read(folder)
+    if as_json:
+        print_json(json_codec.dump(manifest))
+        return
+    size = size_text(sum(blob.size for blob in manifest.blobs()))
+    print(manifest.signature)
+    if manifest.target == "triton":
+        print(f"captured from Triton-Ascend, {manifest.device}; {size}")
+    else:
+        print(f"captured on {manifest.device}; {size}")
+        outcome = "the call never returned" if manifest.outcome == "unfinished" else f"it {manifest.outcome}"
+        print(f"{outcome}: {manifest.returned}" if manifest.returned else outcome)
+    if manifest.launch:
+        print(", ".join(f"{name} {value}" for name, value in manifest.launch._asdict().items() if value))
+    print()
+    print_table(("argument", "type", "value"), _argument_rows(manifest))
+    for note in manifest.notes:
+        print(f"note: {note}")
+
+
+def _argument_rows(manifest: Manifest) -> list[tuple[str, str, str]]:
+    arrays = {}
+    for view in manifest.views:
+        layout = f"{view.dtype} {list(view.shape)}, strides {list(view.strides)}"
+        arrays[view.name] = f"{layout}, at {view.offset} in region {view.region}"
+    return [(item.name, item.type, arrays.get(item.name, item.shown)) for item in manifest.arguments if item.name]
+
+
+def _print_replay(replayed: Replayed) -> None:
+    print(replayed.log, end="", file=sys.stderr)
+    print(f"{replayed.signature}, built again" if replayed.rebuilt else replayed.signature)
+    for note in replayed.notes:
+        print(f"note: {note}")
+    if seconds := replayed.seconds:
+        median = _microseconds_text(statistics.median(seconds))
+        quickest = _microseconds_text(min(seconds))
+        slowest = _microseconds_text(max(seconds))
+        print(f"{len(seconds)} calls: median {median}, from {quickest} to {slowest}")
+    if replayed.output and not replayed.error:
+        print(f"the outputs are in {replayed.output}")
+    for difference in replayed.differences:
+        print(difference)
+    if replayed.error:
+        print(f"FAILED: {replayed.error}")
+    elif replayed.differences:
+        print("MISMATCH")
+    elif replayed.compared:
+        print("OK: all outputs match")
+    else:
+        print("OK: it ran, but no outputs were recorded")
+
+
+def _microseconds_text(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us"
 
 
 def _read_candidates(path: str) -> list[dict[str, Any]]:
     try:
-        found = json.loads(read_text(path))
+        candidates = json.loads(read_text(path))
     except ValueError as error:
         raise ArgumentError(f"{path} is not JSON: {error}.") from None
-    if not (isinstance(found, list) and found and all(isinstance(item, dict) for item in found)):
+    if not (isinstance(candidates, list) and candidates and all(isinstance(item, dict) for item in candidates)):
         raise ArgumentError(f'{path} must hold a list of candidates, such as [{{"template": [128], "block": 128}}].')
-    return found
+    return candidates
 
 
-def _merged(parts: tuple[dict[str, Any], ...]) -> dict[str, Any]:
-    defines = {name: value for part in parts for name, value in part.get("defines", {}).items()}
-    return {name: value for part in parts for name, value in part.items()} | ({"defines": defines} if defines else {})
+def _axes_from_flags(
+    templates: list[str] | None, blocks: list[int] | None, grids: list[int] | None, defines: list[str] | None
+) -> list[list[dict[str, Any]]]:
+    """Return the axes of the search. Each lists the alternatives for one setting, as partial candidates."""
+    axes: list[list[dict[str, Any]]] = []
+    for name, values in (("template", templates), ("block", blocks), ("grid", grids)):
+        if values:
+            axes.append([{name: value} for value in values])
+    for define in defines or ():
+        macro, equals, value_list = define.partition("=")
+        if equals:
+            axes.append([{"defines": {macro: value}} for value in value_list.split(",")])
+        else:
+            axes.append([{"defines": {macro: None}}])
+    return axes
 
 
-def show(folder: str, as_json: bool) -> None:
-    manifest = capture_folder.read(folder)
-    if as_json:
-        return print_json(json_codec.dump(manifest))
-    origin = f"from Triton-Ascend, {manifest.device}" if manifest.target == "triton" else f"on {manifest.device}"
-    print(f"{manifest.signature}\ncaptured {origin}; {size_text(sum(blob.size for blob in manifest.blobs()))}")
-    if manifest.target != "triton":
-        print(
-            {"unfinished": "the call never returned"}.get(manifest.outcome, f"it {manifest.outcome}")
-            + (f": {manifest.returned}" if manifest.returned else "")
-        )
-    if manifest.launch:
-        print(", ".join(f"{name} {value}" for name, value in manifest.launch._asdict().items() if value))
-    print()
-    print_table(("argument", "type", "value"), _rows(manifest))
-    print(*(f"note: {note}\n" for note in manifest.notes), sep="", end="")
-
-
-def _rows(manifest: Manifest) -> list[tuple[str, str, str]]:
-    arrays = {
-        view.name: f"{view.dtype} {[*view.shape]}, strides {[*view.strides]}, at {view.offset} in region {view.region}"
-        for view in manifest.views
-    }
-    return [(item.name, item.type, arrays.get(item.name, item.shown)) for item in manifest.arguments if item.name]
+def _merge_candidates(parts: tuple[dict[str, Any], ...]) -> dict[str, Any]:
+    """Merge partial candidates into one. A later value replaces an earlier one, but `defines` accumulate."""
+    merged: dict[str, Any] = {}
+    defines: dict[str, Any] = {}
+    for part in parts:
+        merged.update(part)
+        defines.update(part.get("defines", {}).items())
+    if defines:
+        merged["defines"] = defines
+    return merged

@@ -1,4 +1,4 @@
-"""`kilnjit prebuild` and `kilnjit bundle`."""
+"""Implements `kilnjit prebuild` and `kilnjit bundle`, which build what a run has recorded."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ from kilnjit._cli.output import AsJson, print_json, repeatable, size_text
 from kilnjit._deploy import ray_executor
 from kilnjit._deploy.prebuild import prebuild as prebuild_records
 
+_STDOUT = 1
+_STDERR = 2
+
 Records = Annotated[list[str], typer.Argument(help="Files that KILNJIT_RECORD wrote.", show_default=False)]
 Arches = Annotated[
     list[str] | None,
@@ -28,7 +31,7 @@ def prebuild(
     records: Records, arch: Arches = None, jobs: Jobs = None, ray: Ray = None, as_json: AsJson = False
 ) -> None:
     """Build into the cache all that a run has recorded. It needs no GPU."""
-    _run(records, arch, jobs, ray, None, as_json)
+    _prebuild_and_report(records, arch, jobs, ray, output=None, as_json=as_json)
 
 
 def bundle(
@@ -40,30 +43,38 @@ def bundle(
     as_json: AsJson = False,
 ) -> None:
     """Prebuild, and write one archive. It serves a machine that has no compiler."""
-    _run(records, arch, jobs, ray, output, as_json)
+    _prebuild_and_report(records, arch, jobs, ray, output=output, as_json=as_json)
+
+
+def _prebuild_and_report(
+    records: list[str], arch: list[str] | None, jobs: int | None, ray: str | None, output: str | None, as_json: bool
+) -> None:
+    with _stdout_to_stderr(), contextlib.ExitStack() as stack:
+        executor = stack.enter_context(ray_executor.RayExecutor(ray)) if ray else None
+        prebuilt = prebuild_records(records, arch=arch or (), jobs=jobs, executor=executor, bundle=output)
+    if as_json:
+        report = dataclasses.asdict(prebuilt)
+        if output:
+            report["path"] = os.path.abspath(output)
+        print_json(report)
+        return
+    choices = f", with {prebuilt.choices} tuning choices" if prebuilt.choices else ""
+    print(f"{prebuilt.built} built and {prebuilt.cached} already cached{choices}, in {prebuilt.seconds:.1f} s")
+    if output:
+        print(f"wrote {output}, {size_text(os.path.getsize(output))}")
 
 
 @contextlib.contextmanager
-def _chatter_to_errors() -> Iterator[None]:
-    """Ray reports on the standard output, from C++ too, where it would spoil --json."""
-    saved = os.dup(1)
-    os.dup2(2, 1)
+def _stdout_to_stderr() -> Iterator[None]:
+    """Send the standard output to the standard error, since Ray's messages would spoil --json.
+
+    Ray also prints from C++, so the file descriptor itself is redirected.
+    """
+    saved_stdout = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)
     try:
         yield
     finally:
         sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
-def _run(
-    records: list[str], arch: list[str] | None, jobs: int | None, ray: str | None, output: str | None, as_json: bool
-) -> None:
-    with _chatter_to_errors(), ray_executor.RayExecutor(ray) if ray else contextlib.nullcontext() as executor:
-        done = prebuild_records(records, arch=arch or (), jobs=jobs, executor=executor, bundle=output)
-    if as_json:
-        return print_json(dataclasses.asdict(done) | ({"path": os.path.abspath(output)} if output else {}))
-    tuned = f", with {done.choices} tuning choices" if done.choices else ""
-    print(f"{done.built} built and {done.cached} already cached{tuned}, in {done.seconds:.1f} s")
-    if output:
-        print(f"wrote {output}, {size_text(os.path.getsize(output))}")
+        os.dup2(saved_stdout, _STDOUT)
+        os.close(saved_stdout)

@@ -1,4 +1,4 @@
-"""`kilnjit doctor`."""
+"""Implements `kilnjit doctor`, which checks the cache, the settings, and each back end's compilers and devices."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from kilnjit.errors import Error, ToolchainError
 @dataclass(frozen=True)
 class Finding:
     name: str
-    status: str  # "ok"; "missing", for what only some users need; or "error".
+    status: str  # This is "ok", "error", or "missing" for something that only some users need.
     detail: str
 
 
@@ -32,45 +32,56 @@ def doctor(as_json: AsJson = False) -> None:
         print_json({finding.name: asdict(finding) for finding in findings})
     else:
         print_table(("", "", ""), ((item.name, item.status, item.detail) for item in findings))
-    raise typer.Exit(any(finding.status == "error" for finding in findings))
+    if any(finding.status == "error" for finding in findings):
+        raise typer.Exit(1)
 
 
 def examine(environment: Settings) -> list[Finding]:
+    """Run every check, and return what each found."""
     store = Store(environment)
-
-    def cache() -> str:
-        written = store.roots.written()
-        if written is None or written != store.roots.first:
-            raise ToolchainError(f"the cache folder cannot be used, so {written or 'none'} is. Set KILNJIT_CACHE_DIR.")
-        others = "".join(f"; also reads {root}" for root in store.roots.read[1:])
-        return f"{written}, up to {size_text(environment.cache_bytes)} and {environment.cache_files:,} files{others}"
-
-    def deployment() -> str:
-        Remote(environment)  # It reads its variables, and asks the remote nothing.
-        paths = [bundle.path for bundle in bundle_reader.open_all(environment.bundle_paths)]
-        return f"{environment.compile_policy}; bundles: {', '.join(paths) or 'none'}"
-
-    def target() -> str:
-        named = environment.get("KILNJIT_ARCH")
-        if named.lower() in ("", "native"):
-            backend = next(backend for backend in _backends.every() if backend.has_targets)
-            chosen = backend.choose_target("", environment, None)
-        else:
-            backend, chosen = _backends.parse_target(named, "KILNJIT_ARCH")
-        return ", ".join(map(backend.spell_target, chosen))
-
     checks = [
-        Check("kilnjit", lambda: f"{package.VERSION} on Python {sys.version.split()[0]}", True),
-        Check("cache", cache, True),
-        Check("compile", deployment, True),
+        Check("kilnjit", _describe_version, required=True),
+        Check("cache", lambda: _describe_cache(store, environment), required=True),
+        Check("compile", lambda: _describe_compile_policy(environment), required=True),
     ]
     for backend in _backends.every():
         checks += backend.doctor_checks(environment, store.cached_probe)
-    return [*map(_finding, [*checks, Check("target", target, bool(environment.get("KILNJIT_ARCH")))])]
+    names_a_target = bool(environment.get("KILNJIT_ARCH"))
+    checks.append(Check("target", lambda: _describe_target(environment), required=names_a_target))
+    return [_run_check(check) for check in checks]
 
 
-def _finding(check: Check) -> Finding:
+def _run_check(check: Check) -> Finding:
     try:
         return Finding(check.name, "ok", check.run())
     except Error as error:
         return Finding(check.name, "error" if check.required else "missing", str(error))
+
+
+def _describe_version() -> str:
+    python_version = sys.version.split()[0]
+    return f"{package.VERSION} on Python {python_version}"
+
+
+def _describe_cache(store: Store, environment: Settings) -> str:
+    written = store.roots.written()
+    if written is None or written != store.roots.first:
+        raise ToolchainError(f"the cache folder cannot be used, so {written or 'none'} is. Set KILNJIT_CACHE_DIR.")
+    others = "".join(f"; also reads {root}" for root in store.roots.read[1:])
+    return f"{written}, up to {size_text(environment.cache_bytes)} and {environment.cache_files:,} files{others}"
+
+
+def _describe_compile_policy(environment: Settings) -> str:
+    Remote(environment)  # This checks the remote cache's variables, but does not contact it.
+    paths = [bundle.path for bundle in bundle_reader.open_all(environment.bundle_paths)]
+    return f"{environment.compile_policy}; bundles: {', '.join(paths) or 'none'}"
+
+
+def _describe_target(environment: Settings) -> str:
+    arch = environment.get("KILNJIT_ARCH")
+    if arch.lower() in ("", "native"):
+        backend = next(backend for backend in _backends.every() if backend.has_targets)
+        targets = backend.choose_target("", environment, None)
+    else:
+        backend, targets = _backends.parse_target(arch, "KILNJIT_ARCH")
+    return ", ".join(map(backend.spell_target, targets))

@@ -1,9 +1,10 @@
-"""`kilnjit inspect`."""
+"""Implements `kilnjit inspect`, which shows the entry points of a source, or the call in a capture."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -37,14 +38,15 @@ def inspect(
     A source needs no GPU with --arch, and a capture needs no device.
     """
     if os.path.isdir(source):
-        return captures.show(source, as_json)
+        captures.show(source, as_json)
+        return
     program = library.load(source, **options).kernel()._program
+    entries = _named_entries(program, names) if names else _plain_entries(program)
     reports = []
-    for name, on_device in [(name, None) for name in names or ()] or _plain_entries(program):
-        if on_device is None:
-            on_device = _is_kernel(program, name)
+    for name, on_device in entries:
+        callable_class = Kernel if on_device else Function
         try:
-            built = (Kernel if on_device else Function)(program, name).compile()
+            built = callable_class(program, name).compile()
         except (ArgumentError, UnboundError) as error:
             if names:
                 raise
@@ -52,47 +54,64 @@ def inspect(
         else:
             reports.append(_report(built, on_device, ptx, sass))
     if as_json:
-        return print_json(reports)
+        print_json(reports)
+        return
     for report in reports:
-        _show(report)
+        _print_report(report)
     if not reports:
         print(f"{source} has nothing to show without template arguments. Name a variant, as in 'add<float, 256>'.")
 
 
-def _plain_entries(program: Program) -> list[tuple[str, bool | None]]:
-    (text,), has_kernels = program.sources.read(), program.backend.has_kernels
+def _named_entries(program: Program, names: list[str]) -> Iterator[tuple[str, bool]]:
+    """Yield each name, and whether it is a kernel.
+
+    In a language that has kernels, a name is taken for one unless the scan shows it to be a host function.
+    """
+    for name in names:
+        base_name, _, _ = template_args.split_name(name)
+        (text,) = program.sources.read()
+        spaces = {item.space for item in scan.declarations(text) if item.name == base_name}
+        yield name, program.backend.has_kernels and spaces != {"host"}
+
+
+def _plain_entries(program: Program) -> list[tuple[str, bool]]:
+    """Return the name of each entry point that needs no template arguments, and whether it is a kernel."""
+    (text,) = program.sources.read()
+    if not program.backend.has_kernels:
+        return _entries_of_build(program, on_device=False)
+    entries = _entries_of_build(program, on_device=True)
     has_host_code = any(item.defined and item.space == "host" and not item.template for item in scan.declarations(text))
-    sides = [True] * has_kernels + [False] * (not has_kernels or (has_host_code and not scan.instantiations(text)))
-    return [
-        (template_args.join_name(entry.name, "", entry.overload), side)
-        for side in sides
-        for entry in program.binary(side, 0, (), None, lambda: None).artifact.report.entries
-    ]
+    if has_host_code and not scan.instantiations(text):
+        entries += _entries_of_build(program, on_device=False)
+    return entries
 
 
-def _is_kernel(program: Program, name: str) -> bool:
-    """In CUDA source, whatever the scan does not show to be a host function."""
-    base, (text,) = template_args.split_name(name)[0], program.sources.read()
-    spaces = {item.space for item in scan.declarations(text) if item.name == base}
-    return program.backend.has_kernels and spaces != {"host"}
+def _entries_of_build(program: Program, on_device: bool) -> list[tuple[str, bool]]:
+    binary = program.binary(on_device, 0, (), None, lambda: None)
+    entries = binary.artifact.report.entries
+    return [(template_args.join_name(entry.name, "", entry.overload), on_device) for entry in entries]
 
 
 def _report(built: Compiled, on_device: bool, ptx: bool, sass: bool) -> dict[str, Any]:
-    return {
+    report = {
         **dataclasses.asdict(built.signature),
         "kind": "kernel" if on_device else "function",
         "signature": str(built.signature),
-        "resources": built.resources and dataclasses.asdict(built.resources),
+        "resources": dataclasses.asdict(built.resources) if built.resources else None,
         "path": str(built.path),
         "cached": built.cached,
-        **({"ptx": built.ptx} if ptx else {}),
-        **({"sass": built.sass} if sass else {}),
     }
+    if ptx:
+        report["ptx"] = built.ptx
+    if sass:
+        report["sass"] = built.sass
+    return report
 
 
-def _show(report: dict[str, Any]) -> None:
+def _print_report(report: dict[str, Any]) -> None:
     if "problem" in report:
-        return print(f"{report['problem']}\n")
+        print(f"{report['problem']}\n")
+        return
     print(f"{report['kind']} {report['name']}, returns {report['result']}\n{report['path']}\n")
     if parameters := report["parameters"]:
         print_table(("parameter", "type"), ((item["name"] or "-", item["type"]) for item in parameters))
@@ -100,5 +119,6 @@ def _show(report: dict[str, Any]) -> None:
     if resources := report["resources"]:
         print_table([name.replace("_", " ") for name in resources], [list(resources.values())])
         print()
-    for listing in filter(None, (report.get("ptx"), report.get("sass"))):
-        print(listing)
+    for key in ("ptx", "sass"):
+        if listing := report.get(key):
+            print(listing)

@@ -1,4 +1,4 @@
-"""The `kilnjit` command. Exit status: 0 done, 1 failed, 2 wrong usage."""
+"""Assembles the `kilnjit` command. It exits with 0 on success, 1 on failure, and 2 on wrong usage."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _print_version(asked: bool) -> None:
 
 
 @app.callback()
-def _options(
+def _global_options(
     version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
 ) -> None:
     pass
@@ -49,5 +49,8 @@ def main() -> None:
     try:
         app(prog_name="kilnjit")
     except Error as error:
-        print(f"kilnjit: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
-        sys.exit(2 if type(error) is ArgumentError else 1)
+        print(f"kilnjit: {error}", file=sys.stderr)
+        for note in getattr(error, "__notes__", ()):
+            print(note, file=sys.stderr)
+        is_wrong_usage = type(error) is ArgumentError  # Its subclasses count as failures.
+        sys.exit(2 if is_wrong_usage else 1)

@@ -1,4 +1,4 @@
-"""Tables for people, and JSON for programs."""
+"""Prints tables for people and JSON for programs, and defines the flags that several subcommands share."""
 
 from __future__ import annotations
 
@@ -13,8 +13,11 @@ from rich.table import Table
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
+_PIPE_WIDTH = 10_000  # In a pipe, each row stays on one line, so that it can be searched.
+
 
 def repeatable(*flags: str, help: str, metavar: str = "TEXT", show_default: bool | str = False) -> Any:
+    """Return an option that can be given more than once."""
     return typer.Option(*flags, help=f"{help} It can be repeated.", metavar=metavar, show_default=show_default)
 
 
@@ -27,12 +30,12 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for column in columns:
         table.add_column(column, overflow="fold")
     for row in rows:
-        table.add_row(*(str(cell).encode(errors="replace").decode() for cell in row))
-    # In a pipe, a row stays on one line, so that it can be searched.
-    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 10_000)
-    with console.capture() as drawn:
+        table.add_row(*map(_printable, row))
+    width = None if sys.stdout.isatty() else _PIPE_WIDTH
+    console = Console(markup=False, highlight=False, emoji=False, width=width)
+    with console.capture() as rendered:
         console.print(table)
-    print(*(line.rstrip() for line in drawn.get().splitlines()), sep="\n")
+    print("\n".join(line.rstrip() for line in rendered.get().splitlines()))
 
 
 def size_text(size: float) -> str:
@@ -41,3 +44,8 @@ def size_text(size: float) -> str:
             return f"{size:.0f} {unit}"
         size /= 1024
     return f"{size:.1f} GiB"
+
+
+def _printable(cell: object) -> str:
+    """Return a cell as text, with `?` for what UTF-8 cannot encode, such as the stray bytes of an odd path."""
+    return str(cell).encode(errors="replace").decode()

@@ -1,24 +1,23 @@
-"""`kilnjit export`: a capture as a C++ program with a Makefile, which needs neither Python nor kilnjit."""
+"""Implements `kilnjit export`, which writes a capture as a C++ program that needs neither Python nor kilnjit.
+
+The program is a copy of `runner/`, with the capture's files, a generated `call.h`, and more rules in its Makefile.
+"""
 
 from __future__ import annotations
 
-import operator
 import os
-import re
 import shlex
 import shutil
-import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from kilnjit import _backends
 from kilnjit._bindings import glue
-from kilnjit._bindings.glue import literal
-from kilnjit._call import clusters, plan
 from kilnjit._capture import folder as capture_folder
 from kilnjit._capture import transfer
-from kilnjit._formats.capture import SOURCES, Argument, Launch, Manifest
+from kilnjit._formats.capture import SOURCES, Manifest
 from kilnjit._recipe.languages import LANGUAGES
 from kilnjit._recipe.recipe import Recipe
+from kilnjit._replay import call_header
 from kilnjit._system import package, scratch
 from kilnjit._system.paths import is_within, write_tree
 from kilnjit.errors import ArgumentError, CaptureError
@@ -29,151 +28,88 @@ def export(folder: str, output: str) -> None:
     if manifest.recipe is None:
         raise CaptureError("a Triton-Ascend capture has no outputs to check. Run it with kilnjit replay.")
     capture_folder.check_files(folder, manifest)
-    if is_within(output, folder) or (os.path.lexists(output) and (not os.path.isdir(output) or os.listdir(output))):
+    if is_within(output, folder) or not _is_new_or_empty(output):
         raise ArgumentError(f"{output} must be a new or empty folder, outside the capture.")
     try:
         with scratch.drafting(output) as draft:
-            _write(folder, manifest, manifest.recipe.to_recipe(), draft)
+            _write_program(folder, manifest, manifest.recipe.to_recipe(), draft)
     except OSError as error:
         raise CaptureError(f"{output} cannot be written: {error}.") from None
 
 
-def _write(folder: str, manifest: Manifest, recipe: Recipe, draft: str) -> None:
+def _is_new_or_empty(path: str) -> bool:
+    if not os.path.lexists(path):
+        return True
+    return os.path.isdir(path) and not os.listdir(path)
+
+
+def _write_program(folder: str, manifest: Manifest, recipe: Recipe, draft: str) -> None:
     shutil.copytree(f"{package.FOLDER}/_replay/runner", draft, copy_function=shutil.copyfile)
-    os.chmod(draft, 0o755)
+    os.chmod(draft, 0o755)  # The copy has the mode of the installed folder, which may be read-only.
     shutil.copytree(f"{package.FOLDER}/include", f"{draft}/include", copy_function=shutil.copyfile)
     if os.path.isdir(f"{folder}/{SOURCES}"):
-        write_tree(f"{draft}/{SOURCES}", dict(_tree(f"{folder}/{SOURCES}")))
+        write_tree(f"{draft}/{SOURCES}", _read_tree(f"{folder}/{SOURCES}"))
     for blob in manifest.blobs():
         transfer.copy(folder, blob, draft)
-    write_tree(draft, {"call.h": "\n".join(_description(manifest, _cluster(folder, manifest))).encode()})
+    write_tree(draft, {"call.h": call_header.generate(folder, manifest).encode()})
+
+    lines = _libraries_variable(draft, manifest)
+    if command := _rebuild_command(manifest, recipe):
+        compiler_variable, arguments = command
+        _write_unit(draft, manifest, recipe)
+        lines += [
+            "# Builds the binary again from sources/, with line information. FLAGS adds to the flags.",
+            "rebuild: replay",
+            f"\t$({compiler_variable}) {_quote_for_make([*arguments, '-o', manifest.binary.file])} $(FLAGS)",
+        ]
+    else:
+        lines += [
+            "rebuild:",
+            "\t$(error only C or C++ or CUDA source with no torch can be rebuilt here. Use kilnjit replay --source)",
+        ]
     with open(f"{draft}/Makefile", "a", errors="surrogateescape") as makefile:
-        rules = (*_link_rule(draft, manifest), *_rebuild_rule(draft, manifest, recipe))
-        makefile.writelines(f"\n{line}" for line in (*rules, ""))
+        makefile.write("\n" + "\n".join(lines) + "\n")
 
 
-def _tree(folder: str) -> Iterator[tuple[str, bytes]]:
+def _read_tree(folder: str) -> dict[str, bytes]:
+    """Return the contents of each file under a folder, by its relative path. Symbolic links are left out."""
+    files = {}
     for parent, _, names in os.walk(folder):
-        for name in (name for name in names if not os.path.islink(f"{parent}/{name}")):
-            with open(f"{parent}/{name}", "rb") as file:
-                yield os.path.relpath(file.name, folder), file.read()
+        for name in names:
+            path = f"{parent}/{name}"
+            if not os.path.islink(path):
+                with open(path, "rb") as file:
+                    files[os.path.relpath(path, folder)] = file.read()
+    return files
 
 
-def _braces(*items: object) -> str:
-    def spell(item: object) -> str:
-        return _braces(*item) if isinstance(item, tuple) else str(item).lower() if isinstance(item, bool) else str(item)
-
-    return "{" + ", ".join(map(spell, items)) + "}"
-
-
-def _bytes(data: bytes) -> str:
-    return f'std::string("{"".join(f"{chr(92)}{byte:03o}" for byte in data)}", {len(data)})'
-
-
-def _list(kind: str, name: str, rows: Iterable[str]) -> Iterator[str]:
-    yield f"inline const std::vector<{kind}> {name} = {{"
-    yield from (f"    {row}" for row in rows)
-    yield "};"
-
-
-def _comment(text: str) -> str:
-    return "// " + re.sub(r"[^ -~]|\\|\?\?", "_", text)
-
-
-def _cluster(folder: str, manifest: Manifest) -> clusters.Cluster:
-    if manifest.target != "kernel":
-        return clusters.Cluster()
-    return clusters.required(capture_folder.read_blob(folder, manifest.binary), manifest.symbol)
-
-
-def _description(manifest: Manifest, cluster: clusters.Cluster) -> Iterator[str]:
-    def argument(item: Argument) -> str:
-        region = item.region if item.kind in ("address", "tensor_map") else -1
-        row = _braces(_bytes(bytes.fromhex(item.packed)), item.kind == "stream", region, item.offset, item.map or ())
-        return f"{row},  {_comment(f'{item.type} {item.name} {item.shown}'.strip())}"
-
-    device = plan.device_kind(manifest.target, uses_device=manifest.device != "host")
-    launch, result = manifest.launch or Launch((0, 0, 0)), manifest.result
-    yield from (_comment(text) for text in (manifest.signature, f"Captured on: {manifest.device}", *manifest.notes))
-    yield '#pragma once\n\n#include "description.h"\n'
-    yield f"constexpr On kDevice = On::{device};"
-    yield f"constexpr bool kIsKernel = {manifest.target == 'kernel':d};"
-    yield f"constexpr bool kHasOutputs = {manifest.outcome == 'returned':d};"
-    yield f"constexpr const char* kBinary = {literal('./' + manifest.binary.file)};"
-    yield f"constexpr const char* kSymbol = {literal(manifest.symbol)};"
-    grid = tuple(map(operator.floordiv, launch.grid, cluster.grid_unit))
-    for_driver = launch._replace(grid=grid, cluster=launch.cluster or (0, 0, 0))
-    is_portable = cluster.is_portable and clusters.Cluster(launch.cluster or ()).is_portable
-    yield f"constexpr Launch kLaunch = {_braces(*for_driver)};"
-    yield f"constexpr bool kNeedsLargeClusters = {not is_portable:d};"
-    yield f"constexpr size_t kResultSize = {max(result.size, 8)};"
-    yield f"constexpr const char* kResultDtype = {literal(result.dtype)};"
-    yield f"inline const std::string kResult = {_bytes(_expected_result(manifest))};"
-    regions = (
-        _braces(f"Memory::{item.memory}", item.size, item.remainder, literal(item.input.file), literal(item.symbol))
-        for item in manifest.regions
-        if item.input
-    )
-    yield from _list("Region", "kRegions", (f"{row}," for row in regions))
-    yield from _list("Argument", "kArguments", map(argument, manifest.arguments))
-    outputs = (
-        _braces(*map(literal, (view.name, view.dtype, view.output.file)), view.region, *view.span)
-        for view in manifest.views
-        if view.output
-    )
-    yield from _list("Output", "kOutputs", (f"{row}," for row in outputs))
-    yield ""
-
-
-def _expected_result(manifest: Manifest) -> bytes:
-    result, text = manifest.result, manifest.returned if manifest.outcome == "returned" else None
-    if result.kind == "status":
-        return bytes(result.size)
-    if text and result.kind == "integer":
-        return (int({"True": 1, "False": 0}.get(text, text)) % 2**64).to_bytes(8, "little")[: result.size]
-    formats = {"float16": "e", "float32": "f", "float64": "d", "complex64": "ff", "complex128": "dd"}
-    if text and "nan" not in text and (format := formats.get(result.dtype)):
-        return struct.pack(format, *(complex(text).real, complex(text).imag)[: len(format)])
-    return b""
-
-
-def _command(words: Iterable[str]) -> str:
-    """For make, and then the shell."""
+def _quote_for_make(words: Iterable[str]) -> str:
+    """Join words so that they survive expansion by make and then by the shell."""
     return shlex.join(word.replace("\n", " ") for word in words).replace("$", "$$")
 
 
-def _link_rule(draft: str, manifest: Manifest) -> Iterator[str]:
-    """The program links the captured libraries itself, so that they are there when it opens the binary."""
-    words = []
-    for folder in (f"{SOURCES}/{path}" for path in manifest.run_paths):
+def _libraries_variable(draft: str, manifest: Manifest) -> list[str]:
+    """Return the Makefile's line that sets LIBRARIES, or no lines if the capture has no libraries.
+
+    The program links the captured libraries itself, so that they are loaded already when it opens the binary.
+    """
+    flags = []
+    for path in manifest.run_paths:
+        folder = f"{SOURCES}/{path}"
         names = os.listdir(f"{draft}/{folder}") if os.path.isdir(f"{draft}/{folder}") else []
-        words += [
-            f"-L{folder}",
-            "-Xlinker",
-            f"-rpath=$ORIGIN/{folder}",
-            *(f"-l:{name}" for name in names if ".so" in name),
-        ]
-    if words:
-        yield "LIBRARIES = -Wl,--no-as-needed " + _command(words).replace("#", r"\#")
-
-
-def _rebuild_rule(draft: str, manifest: Manifest, recipe: Recipe) -> Iterator[str]:
-    command = _rebuild_command(manifest, recipe)
-    if command is None:
-        yield "rebuild:"
-        yield "\t$(error only C or C++ or CUDA source with no torch can be rebuilt here. Use kilnjit replay --source)"
-        return
-    _write_unit(draft, manifest, recipe)
-    compiler, arguments = command
-    yield "# Builds the binary again from sources/, with line information. FLAGS adds to the flags."
-    yield "rebuild: replay"
-    yield f"\t$({compiler}) {_command([*arguments, '-o', manifest.binary.file])} $(FLAGS)"
+        flags += [f"-L{folder}", "-Xlinker", f"-rpath=$ORIGIN/{folder}"]
+        flags += [f"-l:{name}" for name in names if ".so" in name]
+    if not flags:
+        return []
+    return ["LIBRARIES = -Wl,--no-as-needed " + _quote_for_make(flags).replace("#", r"\#")]
 
 
 def _rebuild_command(manifest: Manifest, recipe: Recipe) -> tuple[str, list[str]] | None:
+    """Return make's variable for the compiler, and its arguments. Return None if make cannot rebuild the binary."""
     languages = {source.lang for source in recipe.sources}
-    mixes_c = "c" in languages and len(languages) > 1
-    if recipe.framework or mixes_c or len(manifest.sources) != len(recipe.sources):
+    mixes_c_with_others = "c" in languages and len(languages) > 1
+    lacks_sources = len(manifest.sources) != len(recipe.sources)
+    if recipe.framework or mixes_c_with_others or lacks_sources:
         return None
     sources = [f"{SOURCES}/{path}" for path in manifest.sources]
     sources[recipe.entry_source] = _unit_name(recipe)
@@ -186,7 +122,7 @@ def _unit_name(recipe: Recipe) -> str:
 
 
 def _write_unit(draft: str, manifest: Manifest, recipe: Recipe) -> None:
-    """Write the file that includes the captured function's source, and binds that function."""
+    """Write the translation unit that includes the captured function's source, followed by the glue for it."""
     path = f"{SOURCES}/{manifest.sources[recipe.entry_source]}"
     with open(f"{draft}/{path}", "rb") as file:
         source = recipe.sources[recipe.entry_source]._replace(text=file.read())
@@ -195,5 +131,7 @@ def _write_unit(draft: str, manifest: Manifest, recipe: Recipe) -> None:
     unit = glue.head(source, path, requests, is_kernel) + glue.bindings(source, requests)
     if not is_kernel:
         # The exported program looks for the function by the symbol that it had in the capture.
-        unit = unit.replace(f"{glue.symbol_prefix(source)}_0", manifest.symbol.removeprefix("kilnjit_entry_"))
+        new_name = f"{glue.symbol_prefix(source)}_0"
+        captured_name = manifest.symbol.removeprefix("kilnjit_entry_")
+        unit = unit.replace(new_name, captured_name)
     write_tree(draft, {_unit_name(recipe): os.fsencode(unit)})

@@ -1,4 +1,4 @@
-"""What a process that wants a replay sends to its child process, and what it gets back."""
+"""Defines the request that a parent process sends to the replay's child process, and the outcome that it gets back."""
 
 from __future__ import annotations
 
@@ -6,39 +6,61 @@ import re
 from typing import Any, NamedTuple
 
 from kilnjit._formats.capture import Launch, View
+from kilnjit._recipe.artifact import Artifact
 
 
-class OtherBinary(NamedTuple):
+class ReplacementBinary(NamedTuple):
     """A binary to run in place of the captured one."""
 
     path: str
     symbol: str
-    variables: dict[str, str]  # Each one's symbol.
+    variable_symbols: dict[str, str]  # The symbol of each global variable, by its name.
 
 
 class ReplayRequest(NamedTuple):
-    folder: str
+    folder: str  # The capture's folder.
     device: int = 0
-    rtol: float | None = 0.0  # None is the dtype's usual.
+    rtol: float | None = 0.0  # For both tolerances, None means the default for each dtype.
     atol: float | None = 0.0
-    repeat: int = 0
-    output: str | None = None
-    source: str | None = None
-    code: OtherBinary | None = None
-    launch: Launch | None = None
-    expected: str | None = None  # A folder of outputs to compare with, in place of the recorded ones; "" for none.
-    returned: str | None = None  # And the result that goes with them.
+    repeat: int = 0  # How many timed calls follow the first call.
+    output_folder: str | None = None
+    edited_source: str | None = None
+    binary: ReplacementBinary | None = None
+    launch: Launch | None = None  # If given, this replaces the captured launch shape.
+    compare: bool = True
+    expected_folder: str | None = None  # If given, its files replace the recorded outputs in the comparison.
+    expected_result: str | None = None  # The result that goes with `expected_folder`, as text.
+
+
+class Mismatch(NamedTuple):
+    """An output that differs from what was expected. The last three fields describe its first wrong element."""
+
+    name: str
+    differing: int  # The number of elements that differ.
+    first_index: tuple[int, ...]
+    expected: Any
+    actual: Any
+
+
+class Failure(NamedTuple):
+    class_name: str  # The name of a class in `kilnjit.errors`.
+    message: str
 
 
 class ReplayOutcome(NamedTuple):
-    differences: tuple[tuple[str, int, tuple[int, ...], Any, Any], ...] = ()
+    mismatches: tuple[Mismatch, ...] = ()
     seconds: tuple[float, ...] = ()
-    returned: str | None = None
+    returned: str | None = None  # The call's result, as text.
     compared: bool = False
-    wrote: bool = False  # Whether any output differs from its input. Only known if outputs were saved.
+    changed_outputs: bool = False  # Whether any output differs from its input. It is known only if outputs were saved.
     rebuilt: bool = False
-    error: tuple[str, str] | None = None  # Its class and text.
+    failure: Failure | None = None
 
 
 def output_name(view: View) -> str:
+    """Return the name of the file that holds an array in a folder of outputs."""
     return re.sub(r"\W", "_", view.name) + ".bin"
+
+
+def variable_symbols(artifact: Artifact) -> dict[str, str]:
+    return {name: symbol for name, symbol, _ in artifact.report.variables}

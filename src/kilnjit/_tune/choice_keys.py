@@ -1,4 +1,4 @@
-"""What a stored tuning choice depends on: the call's arguments, and the files that its candidates were built from."""
+"""Describes what a stored tuning choice depends on: the call's arguments, and the headers that its candidates read."""
 
 from __future__ import annotations
 
@@ -25,88 +25,121 @@ from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
 from kilnjit.errors import CaptureError
 
-Files = tuple[tuple[str, str], ...]
+HeaderStates = tuple[tuple[str, str], ...]  # Each pair is a header's relative path and its file state.
+
+_NUMPY_SCALAR_PREFIX = r"^np\.\w+"  # This matches the `np.float32` of `np.float32(0.5)`.
 
 
 class Problem(NamedTuple):
-    """A program's call and its capture give the same, so that the program finds a choice made on the capture."""
+    """The facts about a call's arguments that go into the key of a choice.
 
-    layout: list[object]  # Each array's dtype, shape and strides, and each integer.
-    numbers: list[str]  # The real and complex ones.
-    contents: list[str]  # Of text, bytes and structs.
+    A live call and its capture give the same facts, so that a program finds a choice that was made on the capture.
+    """
+
+    layout: list[object]  # Each array's dtype, shape and strides, each integer, and whether each other value is null.
+    numbers: list[str]  # The real and complex numbers, as text.
+    contents: list[str]  # The contents of strings, bytes and structs.
     device: Device
 
 
-def problem_of(args: Sequence[Any], function: Function | Kernel) -> Problem:
+def problem_of_arguments(args: Sequence[Any], function: Function | Kernel) -> Problem:
     arrays = [snapshot.describe(value) for value in args]
-    if placed := next((array for array in arrays if array and array.memory != "host"), None):
-        device = _backends.open_device(plan.target_for_memory(placed.memory), placed.device)
-    else:
-        current = _core.in_context(-1, lambda index, _: index) if isinstance(function, Kernel) else -1
-        device = _backends.open_device("kernel", current)
-    problem = Problem([], [], [], device)
+    problem = Problem(layout=[], numbers=[], contents=[], device=_device_of(arrays, function))
     for value, array in zip(args, arrays, strict=True):
+        is_integer = hasattr(value, "__index__")
         if array:
             problem.layout.append([array.dtype, array.shape, array.strides, array.map])
+        elif is_integer:
+            problem.layout.append(int(value))
         else:
-            problem.layout.append(int(value) if hasattr(value, "__index__") else value is None)
+            problem.layout.append(value is None)
+
+        is_struct = array is not None and array.dtype == "record" and not array.shape
         if isinstance(value, str | ctypes.c_char_p):
             problem.contents.append(repr(getattr(value, "value", value)))
-        elif isinstance(value, bytes) or (array and array.dtype == "record" and not array.shape):
+        elif isinstance(value, bytes) or is_struct:
             problem.contents.append(digest(bytes(memoryview(value))))
-        elif not (array or hasattr(value, "__index__")):
-            with contextlib.suppress(TypeError):  # None and streams are no numbers.
+        elif not array and not is_integer:
+            with contextlib.suppress(TypeError):  # None and streams are not numbers.
                 problem.numbers.append(_number_text(value))
     return problem
 
 
-def _number_text(value: Any) -> str:
-    """A capture shows a NumPy float by its fewest digits, so those digits count here too."""
-    is_numpy_float = getattr(getattr(value, "dtype", None), "kind", None) in ("f", "c")
-    return repr(complex(str(value) if is_numpy_float else value))
-
-
-def problem_of_capture(manifest: Manifest, device: int) -> Problem:
+def problem_of_capture(manifest: Manifest, device_index: int) -> Problem:
     if manifest.target == "triton":
         raise CaptureError("a Triton-Ascend capture has no source to tune.")
-    problem = Problem([], [], [], _backends.open_device(manifest.target, -1 if manifest.device == "host" else device))
-    for item in manifest.arguments:
-        if view := next((view for view in manifest.views if view.name == item.name), None):
-            problem.layout.append([view.dtype, view.shape, view.strides, item.map])
-            if item.type == "const char*":
+    device = _backends.open_device(manifest.target, -1 if manifest.device == "host" else device_index)
+    problem = Problem(layout=[], numbers=[], contents=[], device=device)
+    for argument in manifest.arguments:
+        view = next((view for view in manifest.views if view.name == argument.name), None)
+        if view:
+            problem.layout.append([view.dtype, view.shape, view.strides, argument.map])
+            if argument.type == "const char*":
                 problem.contents.append(str(manifest.regions[view.region].input))
-            continue
-        problem.layout.append(item.shown == "null" if item.integer is None else item.integer)
-        if item.kind == "value" and item.integer is None and item.shown != "null":
-            _add_value(item, problem)
+        elif argument.integer is not None:
+            problem.layout.append(argument.integer)
+        else:
+            is_null = argument.shown == "null"
+            problem.layout.append(is_null)
+            if argument.kind == "value" and not is_null:
+                _add_number_or_contents(argument, problem)
     return problem
 
 
-def _add_value(item: Argument, problem: Problem) -> None:
-    try:
-        problem.numbers.append(repr(complex(re.sub(r"^np\.\w+", "", item.shown))))
-    except ValueError:
-        problem.contents.append(item.packed)
-
-
 def base_folder(program: Program) -> str:
-    """The folder that a choice's paths are relative to, so that a project can move."""
-    first = program.sources.origins[0]
-    return os.path.dirname(first.path) if first.text is None else "/"
+    """Return the folder that a choice's paths are relative to, so that a project can move."""
+    first_source = program.sources.origins[0]
+    is_file = first_source.text is None
+    return os.path.dirname(first_source.path) if is_file else "/"
 
 
-def files_of(builds: Iterable[tuple[Recipe, Artifact]], base: str, settings: Settings) -> Files:
-    """The user's headers that these builds read or sought."""
-    found = {}
+def header_states(builds: Iterable[tuple[Recipe, Artifact]], base: str, settings: Settings) -> HeaderStates:
+    """Return the state of each of the user's headers that these builds read or looked for."""
+    states = {}
     for recipe, artifact in builds:
         links = bundle_inputs.links_of(recipe, settings)
         for path, state in bundle_inputs.user_headers(recipe, artifact, settings).items():
-            found[os.path.relpath(resolve(path, links), base)] = state
-    return tuple(sorted(found.items()))
+            states[os.path.relpath(resolve(path, links), base)] = state
+    return tuple(sorted(states.items()))
 
 
-def have_changed(files: Files, base: str) -> bool:
-    """As for a bundle, a folder that is not here was not shipped, and cannot have been edited."""
-    state = {os.path.normpath(os.path.join(base, path)): was for path, was in files}
-    shipped = {path: was for path, was in state.items() if os.path.isdir(os.path.dirname(path))}
-    return file_state.first_change(shipped, {}, b"")[0] is not None
+def have_changed(headers: HeaderStates, base: str) -> bool:
+    """Say whether any header has changed since its state was stored.
+
+    As with a bundle, a header whose folder is missing is ignored: it was not shipped, so it cannot have been edited.
+    """
+    states = {os.path.normpath(os.path.join(base, path)): state for path, state in headers}
+    shipped = {path: state for path, state in states.items() if os.path.isdir(os.path.dirname(path))}
+    changed_path, _ = file_state.first_change(shipped, {}, b"")
+    return changed_path is not None
+
+
+def _device_of(arrays: list[snapshot.Array | None], function: Function | Kernel) -> Device:
+    """Return the device of the first array that is on one. Otherwise a kernel gets the current GPU."""
+    for array in arrays:
+        if array and array.memory != "host":
+            return _backends.open_device(plan.target_for_memory(array.memory), array.device)
+    if isinstance(function, Kernel):
+        current_gpu = _core.in_context(-1, lambda index, _context: index)
+        return _backends.open_device("kernel", current_gpu)
+    return _backends.open_device("kernel", -1)  # An index of -1 gives the host.
+
+
+def _number_text(value: Any) -> str:
+    """Return a real or complex number as text for a key.
+
+    A capture shows a NumPy float by its shortest decimal form, so that form is used here too.
+    """
+    dtype = getattr(value, "dtype", None)
+    is_numpy_float = getattr(dtype, "kind", None) in ("f", "c")
+    return repr(complex(str(value) if is_numpy_float else value))
+
+
+def _add_number_or_contents(argument: Argument, problem: Problem) -> None:
+    """Add a captured value to `numbers` if it is shown as a number, and to `contents` otherwise."""
+    try:
+        number = complex(re.sub(_NUMPY_SCALAR_PREFIX, "", argument.shown))
+    except ValueError:
+        problem.contents.append(argument.packed)
+    else:
+        problem.numbers.append(repr(number))

@@ -1,30 +1,34 @@
-"""Measures candidates. Each runs on a capture, in its own process, so none can spoil the caller's arrays or device."""
+"""Checks and times the candidates.
+
+Each candidate runs on a capture, in a process of its own, so that none can spoil the caller's arrays or device.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import numbers
-import operator
 import os
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from kilnjit._api import precompile
-from kilnjit._api.callables import Function, Kernel
+from kilnjit._api.precompile import precompile
 from kilnjit._backends.device import Device
-from kilnjit._build import bundle_inputs
 from kilnjit._capture import folder as capture_folder
 from kilnjit._capture import snapshot, transfer
-from kilnjit._formats.capture import Launch, Manifest, NoteKind
-from kilnjit._recipe import template_args
-from kilnjit._recipe.options import NAMES as OPTION_NAMES
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._capture.snapshot import VARIABLE_PREFIX, Array, Snapshot
+from kilnjit._formats.capture import Blob, Manifest, NoteKind, View
 from kilnjit._replay import rebuild
-from kilnjit._replay.child import variables_of
-from kilnjit._replay.messages import OtherBinary, ReplayOutcome, ReplayRequest, output_name
-from kilnjit._replay.replay import Difference, run_in_child
-from kilnjit._system import file_state, log, paths, progress, settings
+from kilnjit._replay.messages import (
+    Failure,
+    ReplacementBinary,
+    ReplayOutcome,
+    ReplayRequest,
+    output_name,
+    variable_symbols,
+)
+from kilnjit._replay.replay import run_in_child, to_difference
+from kilnjit._system import log, paths, progress
+from kilnjit._tune.candidates import PreparedCandidate, format_candidate
 from kilnjit.errors import (
     ArgumentError,
     CaptureError,
@@ -33,17 +37,186 @@ from kilnjit.errors import (
     LaunchError,
     NotPrebuiltError,
     ToolchainError,
-    suggestion,
 )
 
-Candidate = Mapping[str, Any]
-Trials = tuple[tuple[float | None, str], ...]  # Each candidate's seconds, or why it was dropped.
+# Each candidate has a pair: its median seconds and "", or None and the reason why it was dropped.
+Trials = tuple[tuple[float | None, str], ...]
+
+_MAX_CANDIDATES_IN_ERROR = 10
+_NO_OUTPUT_WARNING = (
+    "the reference changed no output, so a candidate that does nothing will pass. Clear the outputs first."
+)
 
 
-_UNCHANGED = "the reference changed no output, so a candidate that does nothing will pass. Clear the outputs first."
+class Benchmark:
+    """One measurement of a list of candidates.
+
+    The expected outputs come from the reference. If there is none, they come from the first candidate that runs.
+    """
+
+    def __init__(self, request: ReplayRequest, timeout: float, scratch: str, device: Device) -> None:
+        self._request = request  # Each candidate's request is derived from this one.
+        self._timeout = timeout
+        self._scratch = scratch
+        self._device = device
+        self._expected_folder = f"{scratch}/expected"
+        self._expected_result: str | None = None
+        self._has_expected_outputs = False
+        self._seconds: dict[PreparedCandidate, float] = {}
+        self._dropped: dict[PreparedCandidate, str] = {}  # The values are the reasons.
+        self.failed_builds: list[tuple[PreparedCandidate, CompileError]] = []
+        os.mkdir(self._expected_folder)
+
+    def run(
+        self,
+        candidates: list[PreparedCandidate],
+        reference_candidate: PreparedCandidate | None,
+        reference_function: Callable[..., Any] | None,
+        args: Sequence[Any] | None,
+    ) -> Trials:
+        """Measure the candidates on `args`, or on the request's existing capture if `args` is None."""
+        to_run = [reference_candidate, *candidates] if reference_candidate else candidates
+        self._build(to_run)
+        if args is not None:
+            self._capture_call(to_run, args, reference_function)
+        if len(self._dropped) < len(to_run):
+            _check_is_comparable(capture_folder.read(self._request.folder))
+        with progress.showing("tuning", len(to_run)) as advance:
+            for candidate in to_run:
+                if candidate not in self._dropped:
+                    self._measure(candidate)
+                if candidate is reference_candidate and candidate in self._dropped:
+                    raise LaunchError(f"the reference cannot be run: {self._dropped[candidate]}")
+                advance()
+        if all(candidate in self._dropped for candidate in candidates):
+            lines = ["no candidate is both runnable and right:"]
+            for candidate in candidates[:_MAX_CANDIDATES_IN_ERROR]:
+                lines.append(f"{format_candidate(candidate.candidate)}: {self._dropped[candidate]}")
+            raise LaunchError("\n  ".join(lines))
+        return tuple((self._seconds.get(candidate), self._dropped.get(candidate, "")) for candidate in candidates)
+
+    def _build(self, candidates: list[PreparedCandidate]) -> None:
+        """Build the candidates together, and drop those that fail."""
+        functions = [candidate.function for candidate in candidates]
+        try:
+            self._device.within(lambda: precompile(functions))
+        except CompileError as error:
+            failures = dict(error.failures)
+            for failure in failures.values():
+                if isinstance(failure, NotPrebuiltError | ToolchainError):  # These are not a candidate's fault.
+                    raise failure from None
+            for candidate in candidates:
+                if candidate.function not in failures:
+                    continue
+                failure = failures[candidate.function]
+                self._dropped[candidate] = _summary(failure)
+                if isinstance(failure, CompileError):
+                    self.failed_builds.append((candidate, failure))
+
+    def _capture_call(
+        self, candidates: list[PreparedCandidate], args: Sequence[Any], reference_function: Callable[..., Any] | None
+    ) -> None:
+        """Drop the candidates that refuse the arguments, and capture the call of the first that accepts them."""
+        steps = []
+        refusals = []
+        for candidate in candidates:
+            if candidate in self._dropped:
+                continue
+            try:
+                steps.append(candidate.function.bind(*args, **candidate.launch_keywords))
+            except Error as error:
+                refusals.append(error)
+                self._dropped[candidate] = str(error).splitlines()[-1].strip()
+        if not steps:
+            if refusals:
+                raise refusals[0]
+            return
+        call = Snapshot(steps[0])
+        call.prepare()
+        os.mkdir(self._request.folder)
+        call.save_inputs(self._request.folder)
+        if reference_function is not None:
+            self._run_reference(reference_function, args, call)
+
+    def _run_reference(self, reference: Callable[..., Any], args: Sequence[Any], call: Snapshot) -> None:
+        """Run a Python reference on the caller's own arrays, save what it wrote or returned, and restore the arrays."""
+        try:
+            result = reference(*args)
+            call.device.within(lambda: self._save_reference_outputs(result, call))
+        finally:
+            call.device.within(lambda: self._restore_inputs(call))
+        self._has_expected_outputs = True
+
+    def _save_reference_outputs(self, result: Any, call: Snapshot) -> None:
+        call.device.synchronize()
+        manifest = call.manifest
+        written = [view for view in manifest.views if view.written]
+        output_arguments = [view for view in written if not view.name.startswith(VARIABLE_PREFIX)]
+        arrays = _arrays_in(result)
+        is_number = isinstance(result, numbers.Number) and manifest.result.kind != "none"
+        if result is not None and not is_number:
+            _check_layouts(arrays, output_arguments)
+
+        returned_arrays = dict(zip(output_arguments, arrays, strict=False))
+        for view in written:
+            start, size = view.span
+            if array := returned_arrays.get(view):
+                span = transfer.Span(call.device, array.memory, array.address + start - view.offset, size)
+            else:
+                span = call.span(view.region, start, size)
+            transfer.save(span, self._expected_folder, output_name(view))
+
+        if is_number:
+            number = result.item() if hasattr(result, "item") else result  # A NumPy scalar becomes a Python number.
+            self._expected_result = snapshot.result_text(manifest.result, number)
+        elif not arrays and not self._inputs_have_changed(call):
+            log.warn(_NO_OUTPUT_WARNING)
+
+    def _inputs_have_changed(self, call: Snapshot) -> bool:
+        return any(transfer.differs(span, self._request.folder, blob) for span, blob in _writable_inputs(call))
+
+    def _restore_inputs(self, call: Snapshot) -> None:
+        for span, blob in _writable_inputs(call):
+            transfer.load(span, self._request.folder, blob)
+        call.device.synchronize()
+
+    def _measure(self, candidate: PreparedCandidate) -> None:
+        """Run a candidate, and either record its time or drop it."""
+        outcome = self._replay(candidate)
+        if outcome.failure:
+            self._dropped[candidate] = _summary(outcome.failure.message)
+            return
+        if outcome.mismatches:
+            self._dropped[candidate] = _summary(to_difference(outcome.mismatches[0]))
+            return
+        self._seconds[candidate] = statistics.median(outcome.seconds)
+        if not self._has_expected_outputs:
+            # This run has saved its outputs, and the later candidates are compared with them.
+            self._has_expected_outputs = True
+            self._expected_result = outcome.returned
+            if not outcome.changed_outputs and outcome.returned is None:
+                log.warn(_NO_OUTPUT_WARNING)
+
+    def _replay(self, candidate: PreparedCandidate) -> ReplayOutcome:
+        _, artifact, entry = candidate.build(self._device.index_to_build_for)
+        assert entry.signature is not None
+        try:
+            rebuild.check_same_parameters(entry.signature, capture_folder.read(self._request.folder))
+        except CaptureError as error:
+            return ReplayOutcome(failure=Failure("CaptureError", str(error)))
+        paths.write_tree(self._scratch, {"binary": artifact.binary})
+        binary = ReplacementBinary(f"{self._scratch}/binary", entry.symbol, variable_symbols(artifact))
+        request = self._request._replace(binary=binary, launch=candidate.launch)
+        if self._has_expected_outputs:
+            request = request._replace(expected_folder=self._expected_folder, expected_result=self._expected_result)
+        else:
+            request = request._replace(compare=False, output_folder=self._expected_folder)
+        outcome, _ = run_in_child(request, self._timeout)
+        return outcome
 
 
 def _check_is_comparable(manifest: Manifest) -> None:
+    """Refuse a call that may have outputs that a replay cannot see, and warn of addresses that were not followed."""
     for note, kind in zip(manifest.notes, manifest.note_kinds, strict=True):
         if kind == NoteKind.INCOMPARABLE:
             raise ArgumentError(f"{manifest.signature}\n  cannot be tuned: {note} Use arrays for inputs and outputs.")
@@ -51,200 +224,31 @@ def _check_is_comparable(manifest: Manifest) -> None:
             log.warn(f"tuning {manifest.name}: {note}")
 
 
-def show(candidate: Candidate) -> str:
-    return ", ".join(f"{name}={value}" for name, value in candidate.items()) or "as it is"
+def _writable_inputs(call: Snapshot) -> Iterator[tuple[transfer.Span, Blob]]:
+    """Yield the caller's memory and the saved input of each region that the call may write."""
+    written_regions = {view.region for view in call.manifest.views if view.written}
+    for index, region in enumerate(call.manifest.regions):
+        if region.input and index in written_regions:
+            yield call.span(index, 0, region.size), region.input
 
 
-class Entrant:
-    def __init__(self, function: Function | Kernel, candidate: Candidate, launch: Mapping[str, Any]) -> None:
-        if not isinstance(candidate, Mapping):
-            raise ArgumentError(
-                f"a candidate is a dict, such as {{'template': (128, 4), 'block': 128}}, but got {candidate!r}."
-            )
-        own = ("template", *Launch._fields)
-        if unknown := [name for name in candidate if name not in (*own, *OPTION_NAMES)]:
-            advice = (
-                suggestion(unknown[0], [*own, *OPTION_NAMES]) or " It takes 'template', launch keywords and options."
-            )
-            raise ArgumentError(f"a candidate cannot have {unknown[0]!r}.{advice}")
-        options = {name: value for name, value in candidate.items() if name not in own}
-        self.candidate, self.function = candidate, function.with_options(**options)
-        if (arguments := candidate.get("template")) is not None:
-            self.function = self.function[tuple(arguments) if isinstance(arguments, list) else arguments]
-        self.launch = {**launch, **{name: candidate[name] for name in Launch._fields if name in candidate}}
-        self.shape = _launch_of(self.launch) if isinstance(function, Kernel) else None
-        if self.launch and not self.shape:
-            raise ArgumentError(f"{function!r} is a host function, so it takes no {next(iter(self.launch))}=.")
-
-    def facts(self, device: int | None) -> object:
-        return [self.function._name, self.shape, self.recipe(device).portable_facts()]
-
-    def recipe(self, device: int | None) -> Recipe:
-        program, on_device = self.function._program, isinstance(self.function, Kernel)
-        entry_source = program.candidate_sources(
-            template_args.split_name(self.function._name)[0] if self.function._name else "", on_device
-        )[0]
-        return program.recipe(on_device, entry_source, (), device, program.sources.read())[0]
-
-    def checks(self) -> object:
-        """The options that are in no recipe, but decide whether and how it is built and called."""
-        options = self.function._program.options.under(settings.read())
-        compiler = "" if options.compiler == "auto" else os.path.basename(options.compiler)
-        found = [compiler, options.forbid_spills, options.forbid_local_memory, options.dtypes]
-        return found if any(found) else None
-
-    def headers(self, device: int | None, environment: settings.Settings) -> list[str]:
-        origin = self.function._origin(device)
-        assert origin is not None
-        return sorted(filter(file_state.is_content, bundle_inputs.user_headers(*origin[:2], environment).values()))
+def _arrays_in(result: object) -> list[Array]:
+    values = result if isinstance(result, tuple | list) else [result]
+    return [array for array in map(snapshot.describe, values) if array]
 
 
-def _launch_of(given: Mapping[str, Any]) -> Launch:
-    def extent(value: Any) -> Any:
-        return (*map(operator.index, value if isinstance(value, Sequence) else [value]), 1, 1)[:3]
-
-    try:
-        cluster = None if given.get("cluster") is None else extent(given["cluster"])
-        switches = (bool(given.get(name)) for name in ("cooperative", "pdl"))
-        return Launch(
-            extent(given["grid"]), extent(given["block"]), operator.index(given.get("smem") or 0), cluster, *switches
-        )
-    except (KeyError, TypeError):
-        raise ArgumentError(
-            f"each candidate needs whole numbers for grid= and block=, but one has {dict(given)}."
-        ) from None
+def _check_layouts(arrays: list[Array], outputs: list[View]) -> None:
+    """Raise an ArgumentError unless the reference returned an array for each output, with the same layout."""
+    actual = [(array.dtype, array.shape, array.strides) for array in arrays]
+    expected = [(view.dtype, view.shape, view.strides) for view in outputs]
+    if not arrays or actual != expected:
+        layouts = [f"{view.name} ({view.dtype} {list(view.shape)}, strides {list(view.strides)})" for view in outputs]
+        raise ArgumentError(f"the reference must write its outputs, or return arrays laid out as {', '.join(layouts)}.")
 
 
-class Contest:
-    def __init__(self, order: ReplayRequest, timeout: float, scratch: str, device: Device) -> None:
-        self._order, self._timeout, self._scratch, self._device = order, timeout, scratch, device
-        self._index = device.index_to_build_for
-        self._expected = f"{scratch}/expected"
-        self.failed_builds: list[tuple[Entrant, CompileError]] = []
-        os.mkdir(self._expected)
-
-    def run(self, entrants: list[Entrant], model: Any, args: Sequence[Any] | None) -> Trials:
-        everyone = [*([model] if isinstance(model, Entrant) else []), *entrants]
-        problems: dict[Entrant, str] = {}
-        try:
-            self._device.within(lambda: precompile.precompile([entrant.function for entrant in everyone]))
-        except CompileError as error:
-            failures = dict(error.failures)
-            for failure in failures.values():  # These say nothing against a candidate.
-                if isinstance(failure, NotPrebuiltError | ToolchainError):
-                    raise failure from None
-            for item in everyone:
-                if isinstance(refusal := failures.get(item.function), CompileError):
-                    self.failed_builds.append((item, refusal))
-            problems = {item: _first_line(failures[item.function]) for item in everyone if item.function in failures}
-        if args is not None:
-            self._capture([item for item in everyone if item not in problems], problems, args, model)
-        if len(problems) < len(everyone):
-            _check_is_comparable(capture_folder.read(self._order.folder))
-        judged = callable(model)
-        times: dict[Entrant, float] = {}
-        with progress.showing("tuning", len(everyone)) as advance:
-            for entrant in everyone:
-                if entrant not in problems:
-                    found = self._try(entrant, judged)
-                    if found.error or found.differences:
-                        problems[entrant] = _first_line(
-                            found.error[1] if found.error else Difference(*found.differences[0])
-                        )
-                    else:
-                        times[entrant] = statistics.median(found.seconds)
-                        if not judged:
-                            self._adopt(found)
-                        judged = True
-                if entrant is model and entrant in problems:
-                    raise LaunchError(f"the reference cannot be run: {problems[entrant]}")
-                advance()
-        if not times.keys() & entrants:
-            lines = (f"{show(entrant.candidate)}: {problems[entrant]}" for entrant in entrants[:10])
-            raise LaunchError("\n  ".join(["no candidate is both runnable and right:", *lines]))
-        return tuple((times.get(entrant), problems.get(entrant, "")) for entrant in entrants)
-
-    def _adopt(self, found: ReplayOutcome) -> None:
-        self._order = self._order._replace(returned=found.returned)
-        if not found.wrote and found.returned is None:
-            log.warn(_UNCHANGED)
-
-    def _capture(self, built: list[Entrant], problems: dict[Entrant, str], args: Sequence[Any], model: Any) -> None:
-        steps, refusals = [], []
-        for entrant in built:
-            try:
-                steps.append(entrant.function.bind(*args, **entrant.launch))
-            except Error as error:
-                refusals.append(error)
-                problems[entrant] = str(error).splitlines()[-1].strip()
-        if refusals and not steps:
-            raise refusals[0]
-        if steps:
-            taken = snapshot.Snapshot(steps[0])
-            taken.plan()
-            os.mkdir(self._order.folder)
-            taken.save_inputs(self._order.folder)
-            if callable(model):
-                self._follow(model, args, taken)
-
-    def _follow(self, reference: Callable[..., Any], args: Sequence[Any], taken: snapshot.Snapshot) -> None:
-        """Run a Python reference on the caller's own arrays, keep what it wrote or returned, and put them back."""
-        manifest, device = taken.manifest, taken.device
-        written = [view for view in manifest.views if view.written]
-
-        def keep(result: Any) -> None:
-            device.synchronize()
-            given = list(result) if isinstance(result, tuple | list) else [result]
-            arrays = [array for array in map(snapshot.describe, given) if array]
-            outputs = [view for view in written if not view.name.startswith("::")]
-            layouts = ([(item.dtype, item.shape, item.strides) for item in side] for side in (arrays, outputs))
-            is_number = isinstance(result, numbers.Number) and manifest.result.kind != "none"
-            if result is not None and not is_number and not (arrays and operator.eq(*layouts)):
-                wanted = ", ".join(f"{v.name} ({v.dtype} {[*v.shape]}, strides {[*v.strides]})" for v in outputs)
-                raise ArgumentError(f"the reference must write its outputs, or return arrays laid out as {wanted}.")
-            returned = dict(zip(outputs, arrays, strict=False))
-            for view in written:
-                start, size = view.span
-                span = taken.span(view.region, start, size)
-                if array := returned.get(view):
-                    span = transfer.Span(device, array.memory, array.address + start - view.offset, size)
-                transfer.save(span, self._expected, output_name(view))
-            if is_number:
-                number = result.item() if hasattr(result, "item") else result
-                self._order = self._order._replace(returned=snapshot.result_text(manifest.result, number))
-            elif not arrays and not any(map(has_changed, {view.region for view in written})):
-                log.warn(_UNCHANGED)
-
-        def has_changed(index: int) -> bool:
-            region = manifest.regions[index]
-            return transfer.differs(taken.span(index, 0, region.size), self._order.folder, region.input)
-
-        def put_back() -> None:
-            for index, region in enumerate(manifest.regions):
-                if region.input and index in {view.region for view in written}:
-                    transfer.load(taken.span(index, 0, region.size), self._order.folder, region.input)
-            device.synchronize()
-
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(device.within, put_back)
-            result = reference(*args)
-            device.within(lambda: keep(result))
-
-    def _try(self, entrant: Entrant, judged: bool) -> ReplayOutcome:
-        origin = entrant.function._origin(self._index)
-        assert origin is not None and origin[2].signature is not None
-        try:
-            rebuild.check_fits(origin[2].signature, capture_folder.read(self._order.folder))
-        except CaptureError as error:
-            return ReplayOutcome(error=("CaptureError", str(error)))
-        paths.write_tree(self._scratch, {"binary": origin[1].binary})
-        code = OtherBinary(f"{self._scratch}/binary", origin[2].symbol, variables_of(origin[1]))
-        expected, output = (self._expected, None) if judged else ("", self._expected)
-        order = self._order._replace(code=code, launch=entrant.shape, expected=expected, output=output)
-        return run_in_child(order, self._timeout)[0]
-
-
-def _first_line(problem: object) -> str:
-    """With the next, if the first is only a signature."""
-    first, *rest = str(problem).splitlines() or [""]
-    return " ".join(line.strip() for line in (first, *rest[: first.endswith(")")]))
+def _summary(problem: object) -> str:
+    """Return the first line of a message, joined with the second if the first is only a signature."""
+    lines = str(problem).splitlines() or [""]
+    starts_with_signature = lines[0].endswith(")")
+    kept = lines[:2] if starts_with_signature else lines[:1]
+    return " ".join(line.strip() for line in kept)

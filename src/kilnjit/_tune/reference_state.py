@@ -1,4 +1,8 @@
-"""What a stored tuning choice remembers of a reference that is a Python function. It is the same in every process."""
+"""Fingerprints a reference that is a Python function, so that a stored choice is not reused after it changes.
+
+The fingerprint is the same in every process. It goes into the keys of users' stored choices, so neither its values
+nor their order may change.
+"""
 
 from __future__ import annotations
 
@@ -23,33 +27,42 @@ from kilnjit._system.hashing import digest
 from kilnjit._tune.choice_keys import base_folder
 
 _MAX_OBJECTS = 10_000
-_PLAIN = numbers.Number | str | bytes | enum.Enum | None
+_PICKLE_PROTOCOL = 2
+_PLAIN_VALUE = numbers.Number | str | bytes | enum.Enum | None
 
 
 class Reference:
-    """All that a reference reaches by name in the user's own modules."""
+    """The fingerprint of a reference, and of everything that it reaches by name in the user's own modules.
+
+    - `code` describes the reference's bytecode, and the functions and plain values that it reaches.
+    - `state` describes the contents of the arrays, objects and native sources that it reaches.
+    - `programs` has the program of each kilnjit function that it may call.
+    - `unreadable` names something that it uses whose state cannot be read, such as "lock". Otherwise it is empty.
+    """
 
     def __init__(self, reference: object, arguments: Sequence[object]) -> None:
-        self._arguments = {id(argument) for argument in arguments}
-        self._seen: dict[int, object] = {}  # The values are kept so that no id is used twice.
-        self._home: str | None = None
-        self._objects: list[Any] = []
-        self._attributes: set[str] = set()  # Those that its code names.
-        self.programs: list[Program] = []  # Of the kilnjit functions that it may call.
-        self.unreadable = ""  # What it uses whose state cannot be read, such as "lock".
-        self.code = self._describe(reference)  # Its code, and the functions and plain values that it reaches.
-        self.state: list[object] = []  # The contents of the arrays, objects and native sources that it reaches.
-        for item in self._objects:  # The list grows as objects lead to others.
-            if len(self._objects) > _MAX_OBJECTS:
-                self.unreadable = type(self._objects[0]).__name__
+        self._argument_ids = {id(argument) for argument in arguments}
+        self._seen: dict[int, object] = {}  # This keeps the objects alive, so that no id is reused.
+        self._own_package: str | None = None  # The top-level package of the first function that is reached.
+        self._queue: list[Any] = []  # The objects whose state is to be read.
+        self._names_in_code: set[str] = set()  # The global and attribute names that the bytecode uses.
+        self.programs: list[Program] = []
+        self.unreadable = ""
+        self.code = self._describe(reference)
+        self.state: list[object] = []
+        for item in self._queue:  # The queue grows during the loop, as objects lead to others.
+            if len(self._queue) > _MAX_OBJECTS:
+                self.unreadable = type(self._queue[0]).__name__
                 break
-            if (state := self._state_of(item)) is not None:
+            state = self._state_of(item)
+            if state is not None:
                 self.state.append(state)
 
     def _describe(self, item: Any) -> object:
-        if isinstance(item, enum.Enum | tuple) and type(item) is not tuple:  # Its class may have methods.
-            self._note_object(type(item))
-        if isinstance(item, _PLAIN):
+        """Describe a value in a form that JSON can hold, and queue the objects in it that have state of their own."""
+        if isinstance(item, enum.Enum | tuple) and type(item) is not tuple:
+            self._enqueue(type(item))  # The class of an enum or a named tuple may have methods.
+        if isinstance(item, _PLAIN_VALUE):
             return repr(item)
         if isinstance(item, set | frozenset):
             return sorted(str(self._describe(member)) for member in item)
@@ -58,97 +71,126 @@ class Reference:
                 return "seen"
             self._seen[id(item)] = item
         elif not isinstance(item, tuple | types.CodeType | functools.partial):
-            self._note_object(item)
+            self._enqueue(item)
         if isinstance(item, Function | Kernel):
             return repr(item)
-        parts = [*map(self._describe, self._parts(item))]
-        return parts or dtype_name(item) or getattr(item, "__qualname__", type(item).__name__)
+        if parts := list(map(self._describe, self._parts(item))):
+            return parts
+        return dtype_name(item) or getattr(item, "__qualname__", type(item).__name__)
 
     def _parts(self, item: Any) -> Iterator[object]:
+        """Yield the values that a container, a function or a wrapper is made of."""
         if isinstance(item, types.CodeType):
-            self._attributes.update(item.co_names)
+            self._names_in_code.update(item.co_names)
             yield from (item.co_code, item.co_names, item.co_consts)
         elif isinstance(item, types.MethodType):
             yield item.__func__
         elif isinstance(item, functools.partial):
             yield from (item.func, item.args, item.keywords)
-        elif isinstance(item, tuple | list | dict):
-            yield from item.items() if isinstance(item, dict) else item
+        elif isinstance(item, dict):
+            yield from item.items()
+        elif isinstance(item, tuple | list):
+            yield from item
         elif _is_wrapper(item):
             yield item.__wrapped__
         if isinstance(item, types.FunctionType):
-            package = item.__globals__.get("__name__", "").partition(".")[0]
-            self._home = package if self._home is None else self._home
-            yield item.__code__
-            if package == self._home:  # Another library's variables may differ in each process.
-                yield from _variables(item)
-            if _is_users(item, self._home):
-                self._note_surroundings(item, with_variables=package != self._home)
+            yield from self._parts_of_function(item)
 
-    def _note_surroundings(self, function: types.FunctionType, with_variables: bool) -> None:
-        """Note a function's attributes and imports, and its variables if `code` does not have them."""
-        attributes = [pair for pair in vars(function).items() if pair[0] != "__wrapped__"]
-        variables = _variables(function) if with_variables else ()
-        if rest := (*attributes, *variables):
-            self._note_object(rest)
+    def _parts_of_function(self, function: types.FunctionType) -> Iterator[object]:
+        package = _top_package(function.__globals__.get("__name__", ""))
+        if self._own_package is None:
+            self._own_package = package
+        is_in_own_package = package == self._own_package
+        yield function.__code__
+        if is_in_own_package:  # Another library's variables may differ in each process.
+            yield from _variables(function)
+        if _is_users(function, self._own_package):
+            self._queue_attributes(function, with_variables=not is_in_own_package)
+            self._check_imports(function)
+
+    def _queue_attributes(self, function: types.FunctionType, with_variables: bool) -> None:
+        """Queue a function's attributes. `with_variables` adds its variables, for when `code` does not have them."""
+        values: list[object] = [(name, value) for name, value in vars(function).items() if name != "__wrapped__"]
+        if with_variables:
+            values += _variables(function)
+        if values:
+            self._enqueue(tuple(values))
+
+    def _check_imports(self, function: types.FunctionType) -> None:
+        """Mark the reference as unreadable if a function imports one of the user's modules while it runs."""
         for name, is_relative in _imports(function.__code__):
-            if is_relative or _is_users_package(name.partition(".")[0], self._home):
+            if is_relative or _is_users_package(_top_package(name), self._own_package):
                 self.unreadable = f"module that it imports while it runs ({name or '.'})"
 
-    def _note_object(self, item: object) -> None:
-        if id(item) not in self._seen and id(item) not in self._arguments:
+    def _enqueue(self, item: object) -> None:
+        """Queue an object, unless it has been seen already or is an argument of the tuned call."""
+        if id(item) not in self._seen and id(item) not in self._argument_ids:
             self._seen[id(item)] = item
-            self._objects.append(item)
+            self._queue.append(item)
 
     def _state_of(self, item: Any) -> object:
-        """None for what its name describes well enough, such as another library's function or module."""
+        """Describe an object's state. Return None if its name is enough, as for another library's function."""
         if isinstance(item, tuple):
             return self._describe(item)
         if isinstance(item, Function | Kernel | Library):
             program = item._Library__program if isinstance(item, Library) else item._program
             assert isinstance(program, Program)
             self.programs.append(program)
-            return _facts_of(program)
+            return _program_facts(program)
         if isinstance(item, types.MethodType | types.BuiltinMethodType):
-            self._note_object(item.__self__)
+            self._enqueue(item.__self__)
             return None
         if isinstance(item, types.ModuleType | type):
-            return self._members_of(item) if _is_users(item, self._home) else None
+            if not _is_users(item, self._own_package):
+                return None
+            return self._state_of_class(item) if isinstance(item, type) else self._state_of_module(item)
         if item is None or dtype_name(item) or _is_wrapper(item):
             return None
-        if callable(item) and hasattr(item, "__name__"):  # It may hold a function of the user's, as np.vectorize does.
-            held = [value for value in getattr(item, "__dict__", {}).values() if isinstance(value, types.FunctionType)]
-            return [self._describe(function) for function in held if _is_users(function, self._home)] or None
-        if (content := _content_of(item)) is not None:
-            return [
-                repr(getattr(item, "dtype", "")),
-                [*getattr(item, "shape", ())],
-                hashlib.sha256(content).hexdigest(),
-            ]
-        try:  # This is how pickle and copy ask an object for its state.
-            _, *state = item.__reduce_ex__(2)
-        except Exception:
-            self.unreadable = type(item).__name__
-            return None
-        self._note_object(type(item))
-        return self._describe([[*part] if isinstance(part, Iterator) else part for part in state])
+        if callable(item) and hasattr(item, "__name__"):
+            return self._state_of_named_callable(item)
+        content = _array_bytes(item)
+        if content is not None:
+            dtype = getattr(item, "dtype", "")
+            shape = getattr(item, "shape", ())
+            return [repr(dtype), list(shape), hashlib.sha256(content).hexdigest()]
+        return self._pickled_state(item)
 
-    def _members_of(self, holder: object) -> object:
-        """A class's methods and attributes, or those members of a module that the code names."""
-        if not isinstance(holder, type):
-            return [self._describe(pair) for pair in vars(holder).items() if pair[0] in self._attributes]
-        for base in holder.__bases__:
-            self._note_object(base)
+    def _state_of_module(self, module: types.ModuleType) -> object:
+        """Describe the members of a module whose names the bytecode uses."""
+        return [self._describe((name, value)) for name, value in vars(module).items() if name in self._names_in_code]
+
+    def _state_of_class(self, cls: type) -> object:
+        """Describe a class's methods and attributes, and queue its base classes."""
+        for base in cls.__bases__:
+            self._enqueue(base)
         described = []
-        for name, member in list(vars(holder).items()):
+        for name, member in list(vars(cls).items()):
             member = _behind_descriptor(member)
-            is_pythons_own = name == "_abc_impl" or (name.startswith("__") and name.endswith("__"))
-            if isinstance(member, types.FunctionType) or not is_pythons_own:
+            is_set_by_python = name == "_abc_impl" or (name.startswith("__") and name.endswith("__"))
+            if isinstance(member, types.FunctionType) or not is_set_by_python:
                 described.append(self._describe((name, member)))
         return described
 
+    def _state_of_named_callable(self, item: object) -> object:
+        """Describe the user's functions that a callable holds, as np.vectorize does. Return None if it holds none."""
+        functions = [value for value in getattr(item, "__dict__", {}).values() if isinstance(value, types.FunctionType)]
+        described = [self._describe(function) for function in functions if _is_users(function, self._own_package)]
+        return described or None
+
+    def _pickled_state(self, item: Any) -> object:
+        """Describe the state that an object gives to pickle and copy."""
+        try:
+            _constructor, *state = item.__reduce_ex__(_PICKLE_PROTOCOL)
+        except Exception:
+            self.unreadable = type(item).__name__
+            return None
+        self._enqueue(type(item))
+        # The items of a list or a dict come as iterators.
+        return self._describe([list(part) if isinstance(part, Iterator) else part for part in state])
+
 
 def _behind_descriptor(member: Any) -> object:
+    """Return the function behind a static method, a class method or a property, or else the member itself."""
     if isinstance(member, staticmethod | classmethod):
         return member.__func__
     if isinstance(member, functools.cached_property):
@@ -156,43 +198,53 @@ def _behind_descriptor(member: Any) -> object:
     return member.fget if isinstance(member, property) else member
 
 
-def _facts_of(program: Program) -> object:
-    """Its sources and options. Paths are relative to the sources, so that a project can move."""
-    options, base = program.options, base_folder(program)
-    words = (*options.flags, *options.host_flags, *options.link_flags, *options.libraries)
-    absolute_paths = [*options.include_dirs, *(word.path for word in words if word.path)]
+def _program_facts(program: Program) -> object:
+    """Describe a program's sources and options. Paths are relative to the sources, so that a project can move."""
+    options = program.options
+    flags = (*options.flags, *options.host_flags, *options.link_flags, *options.libraries)
+    absolute_paths = [*options.include_dirs, *(flag.path for flag in flags if flag.path)]
+    base = base_folder(program)
     paths = [os.path.relpath(path, base) for path in absolute_paths]
-    sources = [*map(digest, program.sources.peek())]
-    return [sources, options.defines, [word.text for word in words], paths, options.std, options.fast_math]
+    source_digests = [digest(text) for text in program.sources.peek()]
+    return [source_digests, options.defines, [flag.text for flag in flags], paths, options.std, options.fast_math]
+
+
+def _top_package(module_name: str) -> str:
+    return module_name.split(".")[0]
 
 
 def _is_wrapper(item: object) -> bool:
     return callable(item) and "__wrapped__" in getattr(item, "__dict__", ())
 
 
-def _is_users(item: Any, home: str | None) -> bool:
-    """Whether a module, class or function is of the reference's own package, or else of no installed one."""
-    name = item.__name__ if isinstance(item, types.ModuleType) else item.__module__ or ""
-    return _is_users_package(name.partition(".")[0], home)
+def _is_users(item: Any, own_package: str | None) -> bool:
+    """Say whether a module, class or function is the user's own code."""
+    module_name = item.__name__ if isinstance(item, types.ModuleType) else item.__module__
+    return _is_users_package(_top_package(module_name or ""), own_package)
 
 
-def _is_users_package(package: str, home: str | None) -> bool:
-    """A package of unknown origin counts as the user's, so that its state is compared."""
-    if package in (home, "__main__", ""):
+def _is_users_package(package: str, own_package: str | None) -> bool:
+    """Say whether a package is the reference's own, or is neither installed nor a part of Python or kilnjit.
+
+    A package of unknown origin counts as the user's, so that its state is compared.
+    """
+    if package in (own_package, "__main__", ""):
         return True
-    if package in (*sys.stdlib_module_names, "kilnjit"):
+    if package in sys.stdlib_module_names or package == "kilnjit":
         return False
     module = sys.modules.get(package)
     spec = getattr(module, "__spec__", None) if module else importlib.util.find_spec(package)
     if not spec:
         return True
-    places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
-    return any("-packages/" not in str(place) for place in places)
+    locations = [spec.origin] if spec.has_location else spec.submodule_search_locations
+    # An installed package is under site-packages or dist-packages.
+    return any("-packages/" not in str(location) for location in locations or ())
 
 
-def _content_of(item: Any) -> bytes | None:
-    """The bytes of an array, or None for anything else."""
-    if hasattr(type(item), "untyped_storage"):
+def _array_bytes(item: Any) -> bytes | None:
+    """Return the bytes of an array, or None for anything else."""
+    is_torch_tensor = hasattr(type(item), "untyped_storage")
+    if is_torch_tensor:
         flat = item.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1)
         return bytes(flat.view(sys.modules["torch"].uint8).numpy().tobytes())
     if hasattr(type(item), "tobytes") and hasattr(item, "itemsize"):
@@ -201,27 +253,37 @@ def _content_of(item: Any) -> bytes | None:
 
 
 def _variables(function: types.FunctionType) -> Iterator[object]:
-    yield from (function.__defaults__, function.__kwdefaults__, *_held(function))
-    yield from map(function.__globals__.get, _globals(function.__code__))
+    """Yield a function's default arguments, the values in its closure, and the global values that it reads."""
+    yield from (function.__defaults__, function.__kwdefaults__, *_closure_values(function))
+    for name in _global_names(function.__code__):
+        yield function.__globals__.get(name)
 
 
-def _imports(code: types.CodeType) -> Iterator[tuple[str, bool]]:
-    """Each module that the code imports, and whether the import is relative."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for index, step in enumerate(steps):
-        if step.opname == "IMPORT_NAME":  # Its level and its list of names are loaded just before it.
-            yield step.argval, bool(steps[index - 2].argval)
-    for inner in code.co_consts:
-        yield from _imports(inner) if isinstance(inner, types.CodeType) else ()
-
-
-def _held(function: types.FunctionType) -> Iterator[object]:
+def _closure_values(function: types.FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # It was never assigned.
+        with contextlib.suppress(ValueError):  # The variable was never assigned.
             yield cell.cell_contents
 
 
-def _globals(code: types.CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    for inner in code.co_consts:
-        yield from _globals(inner) if isinstance(inner, types.CodeType) else ()
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            yield instruction.argval
+    for nested in _nested_code(code):
+        yield from _global_names(nested)
+
+
+def _imports(code: types.CodeType) -> Iterator[tuple[str, bool]]:
+    """Yield the name of each module that the code imports, and whether the import is relative."""
+    instructions = [item for item in dis.get_instructions(code) if item.opname != "EXTENDED_ARG"]
+    for index, instruction in enumerate(instructions):
+        if instruction.opname == "IMPORT_NAME":
+            # The two instructions before an import load its level, and then its list of names.
+            level = instructions[index - 2].argval
+            yield instruction.argval, bool(level)
+    for nested in _nested_code(code):
+        yield from _imports(nested)
+
+
+def _nested_code(code: types.CodeType) -> list[types.CodeType]:
+    return [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]

@@ -1,5 +1,5 @@
 # `make` builds ./replay, which runs the captured binary on the captured data. `make run` runs it too.
-# It also runs under ncu, compute-sanitizer and gdb.
+# ./replay also runs under ncu, compute-sanitizer and gdb.
 CXXFLAGS ?= -O1 -g
 NVCC ?= nvcc
 

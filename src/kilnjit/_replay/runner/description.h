@@ -1,4 +1,4 @@
-// The types in which call.h describes a captured call.
+// Defines the types that call.h uses to describe a captured call.
 #pragma once
 
 #include <cstdint>
@@ -8,13 +8,16 @@
 enum class On { host, gpu, npu };
 enum class Memory { host, cuda, managed, npu };
 
+// A stretch of memory that is filled from a file before the call. Arrays that overlap share one.
 struct Region {
   Memory memory;
-  size_t size, remainder;  // Of its address, by 256.
+  size_t size;
+  size_t remainder;  // The captured address modulo 256. The replay keeps it, so that the alignment is the same.
   const char* file;
-  const char* symbol;  // Of a variable in the binary, or empty.
+  const char* symbol;  // This is empty unless the region is a variable in the binary.
 };
 
+// The arguments of cuTensorMapEncodeTiled.
 struct TensorMap {
   int type;
   std::vector<uint64_t> shape, strides;
@@ -23,13 +26,14 @@ struct TensorMap {
 };
 
 struct Argument {
-  std::string packed;
+  std::string packed;  // The bytes that the captured call received.
   bool is_stream;
-  int region;  // Where its address leads, or -1.
+  int region;  // The index of the region that the argument points into, or -1.
   size_t offset;
-  TensorMap map;
+  TensorMap map;  // Its shape is empty unless the argument is a tensor map.
 };
 
+// A part of a region that is compared with a file after the call.
 struct Output {
   const char *name, *dtype, *file;
   int region;

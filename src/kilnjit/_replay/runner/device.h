@@ -1,4 +1,5 @@
-// The host, a GPU and an NPU. Their runtimes are opened by name, so that building this needs no toolkit.
+// Loads the binary, moves memory and makes the call, on the host, a GPU or an NPU.
+// The devices' runtimes are opened with dlopen, so that building this program needs no toolkit.
 #pragma once
 
 #include <dlfcn.h>
@@ -23,35 +24,39 @@ class Library {
   explicit Library(const char* name) : handle_(dlopen(name, RTLD_NOW)) {
     if (!handle_) fail(dlerror());
   }
+
   void* find(const char* name) const {
     void* address = dlsym(handle_, name);
-    return address ? address : (fail(dlerror()), nullptr);
+    if (!address) fail(dlerror());
+    return address;
   }
+
+  // Calls a function that returns a status, and ends the program unless the status is zero.
   template <class... Arguments>
-  int status(const char* name, Arguments... arguments) const {
-    return reinterpret_cast<int (*)(Arguments...)>(find(name))(arguments...);
-  }
-  template <class... Arguments>
-  void operator()(const char* name, Arguments... arguments) const {
-    if (const int error = status(name, arguments...)) fail(name + (" gave error " + std::to_string(error)));
+  void call(const char* name, Arguments... arguments) const {
+    const auto function = reinterpret_cast<int (*)(Arguments...)>(find(name));
+    const int status = function(arguments...);
+    if (status != 0) fail(std::string(name) + " gave error " + std::to_string(status));
   }
 
  private:
   void* handle_;
 };
 
+// The host. Gpu and Npu override what they do differently.
 class Device {
  public:
   virtual ~Device() = default;
-  virtual void load() { thunk_ = *static_cast<decltype(thunk_)*>(Library(kBinary).find(kSymbol)); }
+  virtual void load() { thunk_ = *static_cast<Thunk*>(Library(kBinary).find(kSymbol)); }
   virtual void call(void** arguments, void* result) { thunk_(arguments, result); }
   virtual void synchronize() {}
   virtual void copy_in(const Region&, char* to, const char* from, size_t size) { std::memcpy(to, from, size); }
   virtual void copy_out(const Region&, char* to, const char* from, size_t size) { std::memcpy(to, from, size); }
 
-  // A region ends where its allocation does, so that a sanitizer sees the first byte past it.
+  // Returns the address for a region. It ends where its allocation does, so a sanitizer sees the first byte past it.
   virtual char* place(const Region& region) {
-    return allocate(region.memory, std::max<size_t>(region.remainder + region.size, 1)) + region.remainder;
+    const size_t size = std::max<size_t>(region.remainder + region.size, 1);
+    return allocate(region.memory, size) + region.remainder;
   }
 
   void* stream = nullptr;
@@ -59,22 +64,26 @@ class Device {
  protected:
   virtual char* allocate(Memory, size_t size) {
     void* address;
-    if (posix_memalign(&address, 256, size)) fail("there is not enough memory");
-    return kept_.emplace_back(static_cast<char*>(address));
+    if (posix_memalign(&address, kAlignment, size)) fail("there is not enough memory");
+    return allocations_.emplace_back(static_cast<char*>(address));
   }
 
  private:
-  void (*thunk_)(void** arguments, void* result) = nullptr;
-  static inline std::vector<char*>& kept_ = *new std::vector<char*>;  // So that a sanitizer reports no leak.
+  using Thunk = void (*)(void** arguments, void* result);
+  static constexpr size_t kAlignment = 256;
+
+  Thunk thunk_ = nullptr;
+  // This list is never destroyed, so the allocations stay reachable and a sanitizer reports no leak.
+  static inline std::vector<char*>& allocations_ = *new std::vector<char*>;
 };
 
 class Gpu : public Device {
  public:
   explicit Gpu(int index) {
     void* context;
-    cuda_("cuInit", 0);
-    cuda_("cuDevicePrimaryCtxRetain", &context, index);
-    cuda_("cuCtxPushCurrent_v2", context);
+    cuda_.call("cuInit", 0);
+    cuda_.call("cuDevicePrimaryCtxRetain", &context, index);
+    cuda_.call("cuCtxPushCurrent_v2", context);
   }
 
   void load() override {
@@ -82,8 +91,8 @@ class Gpu : public Device {
     std::ifstream file(kBinary, std::ios::binary);
     const std::string image(std::istreambuf_iterator<char>(file), {});
     if (image.empty()) fail(std::string(kBinary) + " is missing");
-    cuda_("cuModuleLoadData", &module_, image.data());
-    cuda_("cuModuleGetFunction", &function_, module_, kernel_in(image).c_str());
+    cuda_.call("cuModuleLoadData", &module_, image.data());
+    cuda_.call("cuModuleGetFunction", &function_, module_, find_kernel_symbol(image).c_str());
   }
 
   void call(void** arguments, void* result) override {
@@ -93,42 +102,57 @@ class Gpu : public Device {
     if (cluster[0]) attributes.push_back({kClusterDimension, {cluster[0], cluster[1], cluster[2]}});
     if (cooperative) attributes.push_back({kCooperative, {1}});
     if (pdl) attributes.push_back({kProgrammaticSerialization, {1}});
-    if (shared_bytes) cuda_("cuFuncSetAttribute", function_, kMaxDynamicSharedBytes, shared_bytes);
-    if (kNeedsLargeClusters) cuda_("cuFuncSetAttribute", function_, kNonPortableClusterSize, 1);
-    const Config config{{grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]},          shared_bytes, stream,
-                        attributes.data(),           static_cast<unsigned>(attributes.size())};
-    if (grid[0] && grid[1] && grid[2]) cuda_("cuLaunchKernelEx", &config, function_, arguments, nullptr);
+    if (shared_bytes) cuda_.call("cuFuncSetAttribute", function_, kMaxDynamicSharedBytes, shared_bytes);
+    if (kNeedsLargeClusters) cuda_.call("cuFuncSetAttribute", function_, kNonPortableClusterSize, 1);
+    Config config{};
+    std::copy_n(grid, 3, config.grid);
+    std::copy_n(block, 3, config.block);
+    config.shared_bytes = shared_bytes;
+    config.stream = stream;
+    config.attributes = attributes.data();
+    config.attribute_count = static_cast<unsigned>(attributes.size());
+    const bool is_empty = grid[0] == 0 || grid[1] == 0 || grid[2] == 0;
+    if (!is_empty) cuda_.call("cuLaunchKernelEx", &config, function_, arguments, nullptr);
   }
 
-  void encode(void* to, const TensorMap& map, char* address) {
-    const unsigned steps[] = {1, 1, 1, 1, 1};
-    uint64_t strides[5] = {};
+  void encode_tensor_map(void* to, const TensorMap& map, char* address) {
+    const unsigned rank = static_cast<unsigned>(map.shape.size());
+    const unsigned element_strides[kMaxTensorMapRank] = {1, 1, 1, 1, 1};
+    uint64_t strides[kMaxTensorMapRank] = {};
     std::copy(map.strides.begin(), map.strides.end(), strides);
-    cuda_("cuTensorMapEncodeTiled", to, map.type, static_cast<unsigned>(map.shape.size()), address, map.shape.data(),
-          strides, map.box.data(), steps, 0, map.swizzle, map.l2_promotion, map.oob_fill);
-    kilnjit::clear_unsafe_bit(to, map.type, static_cast<int>(map.shape.size()), map.shape.data(), strides);
+    cuda_.call("cuTensorMapEncodeTiled", to, map.type, rank, address, map.shape.data(), strides, map.box.data(),
+               element_strides, kInterleaveNone, map.swizzle, map.l2_promotion, map.oob_fill);
+    kilnjit::clear_unsafe_bit(to, map.type, static_cast<int>(rank), map.shape.data(), strides);
   }
 
-  void synchronize() override { cuda_("cuCtxSynchronize"); }
+  void synchronize() override { cuda_.call("cuCtxSynchronize"); }
+
   void copy_in(const Region& region, char* to, const char* from, size_t size) override {
-    region.memory == Memory::host ? Device::copy_in(region, to, from, size) : cuda_("cuMemcpyHtoD_v2", to, from, size);
+    if (region.memory == Memory::host) return Device::copy_in(region, to, from, size);
+    cuda_.call("cuMemcpyHtoD_v2", to, from, size);
   }
+
   void copy_out(const Region& region, char* to, const char* from, size_t size) override {
-    region.memory == Memory::host ? Device::copy_out(region, to, from, size) : cuda_("cuMemcpyDtoH_v2", to, from, size);
+    if (region.memory == Memory::host) return Device::copy_out(region, to, from, size);
+    cuda_.call("cuMemcpyDtoH_v2", to, from, size);
   }
 
   char* place(const Region& region) override {
+    const bool is_variable = region.symbol[0] != '\0';
+    if (!is_variable) return Device::place(region);
     char* address;
     size_t size;
-    if (!*region.symbol) return Device::place(region);
-    cuda_("cuModuleGetGlobal_v2", &address, &size, module_, region.symbol);
-    return size == region.size ? address : (fail(std::string(region.symbol) + " has changed its size"), nullptr);
+    cuda_.call("cuModuleGetGlobal_v2", &address, &size, module_, region.symbol);
+    if (size != region.size) fail(std::string(region.symbol) + " has changed its size");
+    return address;
   }
 
  private:
-  // From cuda.h.
-  static constexpr int kCooperative = 2, kClusterDimension = 4, kProgrammaticSerialization = 6;
-  static constexpr int kMaxDynamicSharedBytes = 8, kNonPortableClusterSize = 14, kDeviceMap = 2, kAttachGlobal = 1;
+  // These constants and structs mirror those of cuda.h.
+  static constexpr int kCooperative = 2, kClusterDimension = 4, kProgrammaticSerialization = 6;  // Launch attributes.
+  static constexpr int kMaxDynamicSharedBytes = 8, kNonPortableClusterSize = 14;                 // Function attributes.
+  static constexpr int kDeviceMap = 2, kAttachGlobal = 1;                                        // Allocation flags.
+  static constexpr int kInterleaveNone = 0, kMaxTensorMapRank = 5;
   struct Attribute {
     int id;
     alignas(8) unsigned value[16];
@@ -137,57 +161,70 @@ class Gpu : public Device {
     unsigned grid[3], block[3], shared_bytes;
     void* stream;
     const Attribute* attributes;
-    unsigned count;
+    unsigned attribute_count;
   };
 
   char* allocate(Memory memory, size_t size) override {
     char* address = nullptr;
-    if (memory == Memory::host) cuda_("cuMemHostAlloc", &address, size, kDeviceMap);
-    if (memory == Memory::managed) cuda_("cuMemAllocManaged", &address, size, kAttachGlobal);
-    if (memory == Memory::cuda) cuda_("cuMemAlloc_v2", &address, size);
+    if (memory == Memory::host) cuda_.call("cuMemHostAlloc", &address, size, kDeviceMap);
+    if (memory == Memory::managed) cuda_.call("cuMemAllocManaged", &address, size, kAttachGlobal);
+    if (memory == Memory::cuda) cuda_.call("cuMemAlloc_v2", &address, size);
     return address;
   }
 
-  // `make rebuild` uses nvcc, which mangles a few types otherwise than NVRTC. The nearest name is the kernel.
-  static std::string kernel_in(const std::string& image) {
-    const std::string prefix = ".nv.info.";
-    const bool unchanged = image.find(prefix + kSymbol + '\0') != std::string::npos;
+  // Returns the kernel's symbol in a cubin. `make rebuild` uses nvcc, which mangles a few types differently from
+  // NVRTC. So if the captured symbol is absent, this picks the kernel that shares the longest prefix with it.
+  static std::string find_kernel_symbol(const std::string& image) {
+    const std::string prefix = ".nv.info.";  // Each kernel has a section named by this prefix and its symbol.
+    if (image.find(prefix + kSymbol + '\0') != std::string::npos) return kSymbol;
     std::string best = kSymbol;
     ptrdiff_t longest = 0;
-    for (size_t at = 0; !unchanged && (at = image.find(prefix, at)) != std::string::npos;) {
-      const std::string name = image.c_str() + (at += prefix.size());
-      const ptrdiff_t common = std::mismatch(name.begin(), name.end(), kSymbol).first - name.begin();
-      if (common > longest) longest = common, best = name;
+    for (size_t at = image.find(prefix); at != std::string::npos; at = image.find(prefix, at + prefix.size())) {
+      const std::string name = image.c_str() + at + prefix.size();
+      const ptrdiff_t shared = std::mismatch(name.begin(), name.end(), kSymbol).first - name.begin();
+      if (shared > longest) {
+        longest = shared;
+        best = name;
+      }
     }
     return best;
   }
 
   const Library cuda_{"libcuda.so.1"};
-  void *module_ = nullptr, *function_ = nullptr;
+  void* module_ = nullptr;
+  void* function_ = nullptr;
 };
 
 class Npu : public Device {
  public:
   explicit Npu(int index) {
-    acl_("aclInit", nullptr);
-    acl_("aclrtSetDevice", index);
-    acl_("aclrtCreateStream", &stream);
+    acl_.call("aclInit", nullptr);
+    acl_.call("aclrtSetDevice", index);
+    acl_.call("aclrtCreateStream", &stream);
   }
-  void synchronize() override { acl_("aclrtSynchronizeStream", stream); }
+
+  void synchronize() override { acl_.call("aclrtSynchronizeStream", stream); }
+
   void copy_in(const Region& region, char* to, const char* from, size_t size) override {
-    region.memory == Memory::host ? Device::copy_in(region, to, from, size)
-                                  : acl_("aclrtMemcpy", to, size, from, size, 1);
+    if (region.memory == Memory::host) return Device::copy_in(region, to, from, size);
+    acl_.call("aclrtMemcpy", to, size, from, size, kHostToDevice);
   }
+
   void copy_out(const Region& region, char* to, const char* from, size_t size) override {
-    region.memory == Memory::host ? Device::copy_out(region, to, from, size)
-                                  : acl_("aclrtMemcpy", to, size, from, size, 2);
+    if (region.memory == Memory::host) return Device::copy_out(region, to, from, size);
+    acl_.call("aclrtMemcpy", to, size, from, size, kDeviceToHost);
   }
 
  private:
+  // These constants mirror those of acl_rt.h.
+  static constexpr int kHostToDevice = 1, kDeviceToHost = 2;
+  static constexpr int kHugePagesFirst = 0;
+
   char* allocate(Memory memory, size_t size) override {
-    char* address;
     if (memory == Memory::host) return Device::allocate(memory, size);
-    return acl_("aclrtMalloc", &address, size, 0), address;
+    char* address;
+    acl_.call("aclrtMalloc", &address, size, kHugePagesFirst);
+    return address;
   }
 
   const Library acl_{"libascendcl.so"};

@@ -14,77 +14,140 @@
 
 namespace {
 
-constexpr size_t kChunk = 4 << 20;
+constexpr size_t kChunkBytes = 4 << 20;
+constexpr size_t kArgumentAlignment = 128;  // No captured argument needs more.
+constexpr size_t kResultSlackBytes = 16;
 
+struct Options {
+  double device_index = 0;
+  double rtol = 0;
+  double atol = 0;
+};
+
+// Returns false if the command line is wrong.
+bool parse_options(int argc, char** argv, Options& options) {
+  for (int i = 1; i < argc; i += 2) {
+    const std::string flag = argv[i];
+    double* value = nullptr;
+    if (flag == "--device") value = &options.device_index;
+    if (flag == "--rtol") value = &options.rtol;
+    if (flag == "--atol") value = &options.atol;
+    if (!value || i + 1 == argc) return false;
+    char* end = nullptr;
+    *value = std::strtod(argv[i + 1], &end);
+    if (*value < 0 || *end != '\0') return false;
+  }
+  return true;
+}
+
+// The paths in call.h are relative to the program's own folder. Returns false if that cannot be entered.
+bool enter_own_folder() {
+  char path[PATH_MAX] = {};
+  if (readlink("/proc/self/exe", path, sizeof path - 1) < 0) return false;
+  char* last_slash = std::strrchr(path, '/');
+  *last_slash = '\0';
+  return chdir(path) == 0;
+}
+
+std::unique_ptr<Device> open_device(int index) {
+  if (kDevice == On::gpu) return std::make_unique<Gpu>(index);
+  if (kDevice == On::npu) return std::make_unique<Npu>(index);
+  return std::make_unique<Device>();
+}
+
+// Reads a file in chunks, and calls use(offset, bytes, size) for each.
 template <class Use>
 void for_each_chunk(const char* path, size_t size, Use use) {
   std::ifstream file(path, std::ios::binary);
-  std::vector<char> chunk(std::min(size, kChunk));
-  for (size_t start = 0; start < size; start += kChunk) {
-    const size_t count = std::min(kChunk, size - start);
+  std::vector<char> chunk(std::min(size, kChunkBytes));
+  for (size_t start = 0; start < size; start += kChunkBytes) {
+    const size_t count = std::min(kChunkBytes, size - start);
     if (!file.read(chunk.data(), count)) fail(std::string(path) + " is missing or cut short");
     use(start, chunk.data(), count);
   }
 }
 
-bool matches(Device& device, const Output& output, char* address, double rtol, double atol) {
-  const kilnjit::Decoder element(output.dtype);
-  std::vector<char> actual(std::min(output.size, kChunk));
+// Fills each region from its file, and returns the regions' addresses.
+std::vector<char*> load_regions(Device& device) {
+  std::vector<char*> addresses;
+  for (const Region& region : kRegions) {
+    char* address = device.place(region);
+    for_each_chunk(region.file, region.size, [&](size_t start, const char* bytes, size_t size) {
+      device.copy_in(region, address + start, bytes, size);
+    });
+    addresses.push_back(address);
+  }
+  return addresses;
+}
+
+// Returns a copy of an argument that has this process's stream or address in it. The caller frees the copy.
+void* pack_argument(Device& device, const Argument& argument, const std::vector<char*>& region_addresses) {
+  const size_t padded_size =
+      (argument.packed.size() + kArgumentAlignment - 1) / kArgumentAlignment * kArgumentAlignment;
+  void* slot = std::aligned_alloc(kArgumentAlignment, padded_size);
+  std::memcpy(slot, argument.packed.data(), argument.packed.size());
+  char* address = argument.region < 0 ? nullptr : region_addresses[argument.region] + argument.offset;
+  if (argument.is_stream) std::memcpy(slot, &device.stream, sizeof(void*));
+  if (address) std::memcpy(slot, &address, sizeof address);
+  if (!argument.map.shape.empty()) static_cast<Gpu&>(device).encode_tensor_map(slot, argument.map, address);
+  return slot;
+}
+
+// Says whether the call returned the recorded result, and prints the difference if not.
+bool check_result(const char* result, const Options& options) {
+  const kilnjit::Decoder decoder(kResultDtype);
+  const kilnjit::Mismatch mismatch =
+      kilnjit::compare(kResult.data(), result, kResult.size(), decoder, options.rtol, options.atol);
+  if (mismatch.count == 0) return true;
+  std::printf("the result is %.17g, not %.17g\n", mismatch.actual, mismatch.expected);
+  return false;
+}
+
+// Says whether an output matches its file, and prints the first difference if not.
+bool check_output(Device& device, const Output& output, char* address, const Options& options) {
+  const kilnjit::Decoder decoder(output.dtype);
+  std::vector<char> actual(std::min(output.size, kChunkBytes));
   kilnjit::Mismatch total;
-  for_each_chunk(output.file, output.size, [&](size_t start, const char* expected, size_t count) {
-    device.copy_out(kRegions[output.region], actual.data(), address + start, count);
-    const kilnjit::Mismatch found = kilnjit::compare(expected, actual.data(), count, element, rtol, atol);
-    if (!total.count) total = {0, start + found.first, found.expected, found.actual};
-    total.count += found.count;
+  for_each_chunk(output.file, output.size, [&](size_t start, const char* expected, size_t size) {
+    device.copy_out(kRegions[output.region], actual.data(), address + start, size);
+    const kilnjit::Mismatch in_chunk =
+        kilnjit::compare(expected, actual.data(), size, decoder, options.rtol, options.atol);
+    if (total.count == 0) {
+      total.first = start + in_chunk.first;
+      total.expected = in_chunk.expected;
+      total.actual = in_chunk.actual;
+    }
+    total.count += in_chunk.count;
   });
-  if (total.count)
-    std::printf("%s: %llu elements differ; at byte %llu it is %.17g, not %.17g\n", output.name,
-                static_cast<unsigned long long>(total.count), static_cast<unsigned long long>(total.first),
-                total.actual, total.expected);
-  return !total.count;
+  if (total.count == 0) return true;
+  std::printf("%s: %llu elements differ; at byte %llu it is %.17g, not %.17g\n", output.name,
+              static_cast<unsigned long long>(total.count), static_cast<unsigned long long>(total.first), total.actual,
+              total.expected);
+  return false;
+}
+
+const char* verdict(bool all_match) {
+  if (!all_match) return "MISMATCH";
+  return kHasOutputs ? "OK: all outputs match" : "OK: it ran, but no outputs were recorded";
 }
 
 }  // namespace
 
-int main(int count, char** words) {
-  double index = 0, rtol = 0, atol = 0;
-  for (int i = 1; i < count; i += 2) {
-    const std::string flag = words[i];
-    double* value = flag == "--device" ? &index : flag == "--rtol" ? &rtol : flag == "--atol" ? &atol : nullptr;
-    char* end = nullptr;
-    if (!value || i + 1 == count || (*value = std::strtod(words[i + 1], &end)) < 0 || *end)
-      return std::fprintf(stderr, "usage: %s [--device N] [--rtol X] [--atol X]\n", words[0]), 2;
+int main(int argc, char** argv) {
+  Options options;
+  if (!parse_options(argc, argv, options)) {
+    std::fprintf(stderr, "usage: %s [--device N] [--rtol X] [--atol X]\n", argv[0]);
+    return 2;
   }
-  char self[PATH_MAX] = {};
-  if (readlink("/proc/self/exe", self, sizeof self - 1) < 0 || (*std::strrchr(self, '/') = 0, chdir(self)))
-    fail("its own folder cannot be found");
+  if (!enter_own_folder()) fail("its own folder cannot be found");
 
-  std::unique_ptr<Device> device;
-  if (kDevice == On::gpu) device = std::make_unique<Gpu>(index);
-  if (kDevice == On::npu) device = std::make_unique<Npu>(index);
-  if (kDevice == On::host) device = std::make_unique<Device>();
+  const std::unique_ptr<Device> device = open_device(static_cast<int>(options.device_index));
   device->load();
-
-  std::vector<char*> addresses;
-  for (const Region& region : kRegions) {
-    addresses.push_back(device->place(region));
-    for_each_chunk(region.file, region.size, [&](size_t start, const char* bytes, size_t size) {
-      device->copy_in(region, addresses.back() + start, bytes, size);
-    });
-  }
-
+  const std::vector<char*> region_addresses = load_regions(*device);
   std::vector<void*> arguments;
-  for (const Argument& argument : kArguments) {
-    void* slot = std::aligned_alloc(128, (argument.packed.size() + 127) / 128 * 128);
-    std::memcpy(slot, argument.packed.data(), argument.packed.size());
-    char* address = argument.region < 0 ? nullptr : addresses[argument.region] + argument.offset;
-    if (argument.is_stream) std::memcpy(slot, &device->stream, sizeof(void*));
-    if (address) std::memcpy(slot, &address, sizeof address);
-    if (!argument.map.shape.empty()) static_cast<Gpu&>(*device).encode(slot, argument.map, address);
-    arguments.push_back(slot);
-  }
+  for (const Argument& argument : kArguments) arguments.push_back(pack_argument(*device, argument, region_addresses));
 
-  std::vector<char> result(kResultSize + 16);
+  std::vector<char> result(kResultSize + kResultSlackBytes);
   device->synchronize();
   try {
     device->call(arguments.data(), result.data());
@@ -93,13 +156,12 @@ int main(int count, char** words) {
   }
   device->synchronize();
 
-  const kilnjit::Mismatch other =
-      kilnjit::compare(kResult.data(), result.data(), kResult.size(), kilnjit::Decoder(kResultDtype), rtol, atol);
-  if (other.count) std::printf("the result is %.17g, not %.17g\n", other.actual, other.expected);
-  bool right = !other.count;
-  for (const Output& output : kOutputs)
-    right &= matches(*device, output, addresses[output.region] + output.start, rtol, atol);
-  std::puts(!right ? "MISMATCH" : kHasOutputs ? "OK: all outputs match" : "OK: it ran, but no outputs were recorded");
+  bool all_match = check_result(result.data(), options);
+  for (const Output& output : kOutputs) {
+    char* address = region_addresses[output.region] + output.start;
+    if (!check_output(*device, output, address, options)) all_match = false;
+  }
+  std::puts(verdict(all_match));
   for (void* slot : arguments) std::free(slot);
-  return !right;
+  return all_match ? 0 : 1;
 }
