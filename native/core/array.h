@@ -1,4 +1,4 @@
-// One description of an array, whichever library made it.
+// Describes an array in one way, whichever library made it.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ enum class Memory : uint8_t { host, device, managed, npu, foreign };
 // DLPack has no device type for an NPU, so kilnjit uses this number. kilnjit/_call/exporters.py has it too.
 constexpr int kNpuDeviceType = -1;
 
-// The library that made a device array. It decides how a call waits until the array is ready.
+// This is the library that made a device array. It decides how a call waits until the array is ready.
 enum class Framework : uint8_t {
   none,
   torch,      // The call follows torch's current stream.
@@ -31,13 +31,13 @@ constexpr bool has_current_stream(Framework framework) {
   return framework == Framework::torch || framework == Framework::cupy;
 }
 
-// It owns nothing. The shape and the strides belong to the array's producer.
+// An Array owns nothing. The shape and the strides belong to the array's producer.
 struct Array {
   char* data;
   const int64_t* shape;
   const int64_t* strides;  // Null means that the array is C-contiguous.
   int64_t itemsize;
-  int64_t stride_unit;  // A step of one element has this stride: 1 if strides count elements, or else the item size.
+  int64_t stride_unit;  // This is 1 if the strides count elements, and the item size if they count bytes.
   int ndim;
   int device;  // It is negative for host memory.
   Dtype dtype;
@@ -48,7 +48,7 @@ struct Array {
   static Array from_dlpack(const dlpack::Tensor& tensor, Framework framework);
 
   void place_on_host();
-  // `device_type` is DLPack's number for it, or kNpuDeviceType.
+  // `device_type` is a dlpack::DeviceType, or kNpuDeviceType.
   void place_on(int device_type, int device_index, Framework producer);
 
   int64_t element_count() const;

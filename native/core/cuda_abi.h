@@ -1,4 +1,4 @@
-// The parts of the CUDA driver's ABI that the core uses. tests/call/test_abi.py compares them with cuda.h.
+// Declares the parts of the CUDA driver's ABI that the core uses. tests/call/test_abi.py compares them with cuda.h.
 #pragma once
 
 #include <cstdint>
@@ -7,13 +7,22 @@ namespace kilnjit::cuda {
 
 using Result = int;
 
-constexpr int kMaxDynamicSharedBytes = 8, kNonPortableClusterSize = 14;                 // CUfunction_attribute
-constexpr int kDevicePointer = 3;                                                       // CUpointer_attribute
-constexpr int kCooperative = 2, kClusterDimension = 4, kProgrammaticSerialization = 6;  // CUlaunchAttributeID
-constexpr int kNotReady = 600;                                                          // CUresult
-constexpr int kCaptureRelaxed = 2, kCaptureNone = 0;            // CUstreamCaptureMode, CUstreamCaptureStatus
-constexpr unsigned kEventDisableTiming = 2;                     // CUevent_flags
-constexpr unsigned kNoDestructorSync = 1, kMoveUserObject = 1;  // CUuserObject_flags, CUuserObjectRetain_flags
+// CUfunction_attribute
+constexpr int kMaxDynamicSharedBytes = 8;
+constexpr int kNonPortableClusterSize = 14;
+
+// CUlaunchAttributeID
+constexpr int kCooperative = 2;
+constexpr int kClusterDimension = 4;
+constexpr int kProgrammaticSerialization = 6;
+
+constexpr int kDevicePointer = 3;            // CUpointer_attribute
+constexpr int kNotReady = 600;               // CUresult
+constexpr int kCaptureRelaxed = 2;           // CUstreamCaptureMode
+constexpr int kCaptureNone = 0;              // CUstreamCaptureStatus
+constexpr unsigned kEventDisableTiming = 2;  // CUevent_flags
+constexpr unsigned kNoDestructorSync = 1;    // CUuserObject_flags
+constexpr unsigned kMoveUserObject = 1;      // CUuserObjectRetain_flags
 
 struct LaunchAttribute {
   int id;

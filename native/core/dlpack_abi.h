@@ -1,4 +1,4 @@
-// The parts of DLPack 1.x that the core reads. tests/call/test_abi.py compares them with dlpack.h.
+// Declares the parts of DLPack 1.x that the core reads. tests/call/test_abi.py compares them with dlpack.h.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +19,10 @@ enum TypeCode : uint8_t {
   kFloat8E5m2fnuz = 13,
   kFloat8E8m0fnu = 14,
 };
-constexpr uint64_t kReadOnly = 1, kIsCopied = 2;
+
+// These are bits of VersionedTensor::flags.
+constexpr uint64_t kReadOnly = 1;
+constexpr uint64_t kIsCopied = 2;
 
 struct Tensor {
   void* data;

@@ -19,7 +19,7 @@ struct KnownContext {
   int device;
 };
 
-// This guards the two maps. They are never destroyed, since threads may still launch while the process exits.
+// The mutex guards the two maps. The maps are never destroyed, since threads may still launch while the process exits.
 std::mutex contexts_mutex;
 auto& primary_contexts = *new std::unordered_map<int, void*>;
 auto& known_contexts = *new std::unordered_map<unsigned long long, KnownContext>;

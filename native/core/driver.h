@@ -1,4 +1,4 @@
-// The CUDA driver calls that a launch makes. kilnjit/_call/driver.py makes those that happen only once.
+// Opens the CUDA driver, and makes the calls that a launch needs. kilnjit/_call/driver.py makes the one-time calls.
 #pragma once
 
 #include <cstddef>
@@ -46,8 +46,10 @@ void* graph_being_captured(void* stream);
 // Returns the address at which the device sees host memory, or null if it is not pinned. A context must be current.
 void* device_address_of(void* host_address);
 
+constexpr int kAnyDevice = -1;
+
 // Makes a context of `device` current for a scope, and then leaves the thread as it was. The thread's own context is
-// kept if it is on that device. A negative `device` means that any device will do.
+// kept if it is on that device. With kAnyDevice, any context that the thread already has is kept.
 class ContextScope {
  public:
   explicit ContextScope(int device);
@@ -59,7 +61,7 @@ class ContextScope {
   unsigned long long id() const { return id_; }
   int device() const { return device_; }
 
-  // Makes the context that id() names current, in case a green context is.
+  // If a green context is current, this makes the device's primary context current instead.
   void enter_module_context();
 
  private:

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <cstring>
 #include <iterator>
-#include <utility>
 
 #include "core/dlpack_abi.h"
 
@@ -19,18 +18,25 @@ constexpr const char* kNames[] = {
     "float8_e8m0fnu", "address",   "record",     "byte-swapped",  "object",          "other"};
 static_assert(std::size(kNames) == static_cast<size_t>(Dtype::other) + 1);
 
-// By type code, and then by bytes.
+constexpr unsigned kTypeCodeCount = 16;
+constexpr unsigned kSizeCount = 32;
+
+// This table is indexed by DLPack's type code, and then by the element's size in bytes.
 constexpr auto kByDlpack = [] {
   using enum Dtype;
-  std::array<std::array<Dtype, 32>, 16> table{};
+  std::array<std::array<Dtype, kSizeCount>, kTypeCodeCount> table{};
   for (auto& row : table) row.fill(other);
-  const auto doubling = [&](unsigned code, unsigned bytes, std::initializer_list<Dtype> dtypes) {
-    for (const Dtype dtype : dtypes) table[code][std::exchange(bytes, 2 * bytes)] = dtype;
+  // The first dtype has `bytes` bytes, and each further one has twice as many as the one before.
+  const auto add_sizes = [&](unsigned code, unsigned bytes, std::initializer_list<Dtype> dtypes) {
+    for (const Dtype dtype : dtypes) {
+      table[code][bytes] = dtype;
+      bytes *= 2;
+    }
   };
-  doubling(dlpack::kInt, 1, {int8, int16, int32, int64});
-  doubling(dlpack::kUInt, 1, {uint8, uint16, uint32, uint64});
-  doubling(dlpack::kFloat, 2, {float16, float32, float64});
-  doubling(dlpack::kComplex, 4, {complex32, complex64, complex128});
+  add_sizes(dlpack::kInt, 1, {int8, int16, int32, int64});
+  add_sizes(dlpack::kUInt, 1, {uint8, uint16, uint32, uint64});
+  add_sizes(dlpack::kFloat, 2, {float16, float32, float64});
+  add_sizes(dlpack::kComplex, 4, {complex32, complex64, complex128});
   table[dlpack::kBfloat][2] = bfloat16;
   table[dlpack::kBool][1] = boolean;
   table[dlpack::kFloat8E4m3fn][1] = float8_e4m3fn;
@@ -41,33 +47,45 @@ constexpr auto kByDlpack = [] {
   return table;
 }();
 
+// A 16-bit float has a sign bit, then an exponent, and then a mantissa.
+constexpr int kSignBit = 0x8000;
+
 int mantissa_bits(Dtype dtype) { return dtype == Dtype::float16 ? 10 : 7; }
+int exponent_bits(Dtype dtype) { return 15 - mantissa_bits(dtype); }
+// Infinities and NaNs have this exponent.
+int top_exponent(Dtype dtype) { return (1 << exponent_bits(dtype)) - 1; }
+int exponent_bias(Dtype dtype) { return top_exponent(dtype) / 2; }
 
 }  // namespace
 
 const char* name_of(Dtype dtype) { return kNames[static_cast<int>(dtype)]; }
 
 Dtype dtype_named(const char* name) {
-  for (size_t i = 0; i < std::size(kNames); ++i)
-    if (!std::strcmp(name, kNames[i])) return static_cast<Dtype>(i);
+  for (size_t i = 0; i < std::size(kNames); ++i) {
+    if (std::strcmp(name, kNames[i]) == 0) return static_cast<Dtype>(i);
+  }
   return Dtype::other;
 }
 
 Dtype dtype_from_dlpack(unsigned code, unsigned bits, unsigned lanes) {
-  return lanes == 1 && code < 16 && !(bits & ~0xf8u) ? kByDlpack[code][bits / 8] : Dtype::other;
+  if (lanes != 1 || code >= kTypeCodeCount) return Dtype::other;
+  if (bits % 8 != 0 || bits / 8 >= kSizeCount) return Dtype::other;
+  return kByDlpack[code][bits / 8];
 }
 
 Dtype dtype_from_format(const char* format, long itemsize) {
   if (!format) return Dtype::uint8;
   static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
   const bool big_endian = *format == '>' || *format == '!';
-  if (*format && std::strchr("@=<>!^", *format)) ++format;
+  const bool has_byte_order = *format && std::strchr("@=<>!^", *format);
+  if (has_byte_order) ++format;
   if (*format == 'T') return Dtype::record;
   if (*format == '&') return Dtype::address;
   if (big_endian && itemsize > 1) return Dtype::swapped;
   const unsigned bits = static_cast<unsigned>(itemsize) * 8;
   if (format[0] == 'Z' && format[1]) return dtype_from_dlpack(dlpack::kComplex, bits, 1);
-  if (!format[0] || format[1]) return Dtype::other;
+  const bool is_one_letter = format[0] && !format[1];
+  if (!is_one_letter) return Dtype::other;
   switch (*format) {
     case '?': return Dtype::boolean;
     case 'b':
@@ -96,8 +114,10 @@ Dtype dtype_from_format(const char* format, long itemsize) {
 }
 
 uint16_t narrow_float(double value, Dtype dtype) {
-  const int mantissa = mantissa_bits(dtype), bias = (1 << (14 - mantissa)) - 1;
-  const int infinity = (2 * bias + 1) << mantissa, sign = std::signbit(value) ? 0x8000 : 0;
+  const int mantissa = mantissa_bits(dtype);
+  const int bias = exponent_bias(dtype);
+  const int infinity = top_exponent(dtype) << mantissa;
+  const int sign = std::signbit(value) ? kSignBit : 0;
   int bits = infinity;
   if (std::isnan(value)) {
     bits |= 1 << (mantissa - 1);
@@ -111,12 +131,19 @@ uint16_t narrow_float(double value, Dtype dtype) {
 }
 
 double widen_float(uint16_t bits, Dtype dtype) {
-  const int mantissa = mantissa_bits(dtype), bias = (1 << (14 - mantissa)) - 1;
-  const int exponent = (bits & 0x7fff) >> mantissa, fraction = bits & ((1 << mantissa) - 1);
-  double value = fraction ? NAN : INFINITY;
-  if (exponent != 2 * bias + 1)
-    value = std::ldexp(fraction + (exponent ? 1 << mantissa : 0), std::max(exponent, 1) - bias - mantissa);
-  return bits & 0x8000 ? -value : value;
+  const int mantissa = mantissa_bits(dtype);
+  const int bias = exponent_bias(dtype);
+  const int exponent = (bits & ~kSignBit) >> mantissa;
+  const int fraction = bits & ((1 << mantissa) - 1);
+  double value;
+  if (exponent == top_exponent(dtype)) {
+    value = fraction ? NAN : INFINITY;
+  } else if (exponent == 0) {  // A subnormal number has no leading 1.
+    value = std::ldexp(fraction, 1 - bias - mantissa);
+  } else {
+    value = std::ldexp(fraction + (1 << mantissa), exponent - bias - mantissa);
+  }
+  return bits & kSignBit ? -value : value;
 }
 
 }  // namespace kilnjit

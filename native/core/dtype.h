@@ -1,4 +1,4 @@
-// Element types, and the names that Python knows them by.
+// Lists the element types of arrays, and converts to them from Python's names, DLPack's codes and buffer formats.
 #pragma once
 
 #include <cstdint>
@@ -29,7 +29,7 @@ enum class Dtype : uint8_t {
   float8_e5m2fnuz,
   float8_e8m0fnu,
   address,  // ctypes pointers
-  record,   // structures, and bytes that mean nothing more
+  record,   // structures and untyped bytes
   swapped,  // any number in the other byte order
   object,   // Python objects, which no parameter takes
   other,
@@ -42,10 +42,12 @@ constexpr DtypeSet kAnyDtype = ~bit(Dtype::object);
 const char* name_of(Dtype dtype);
 Dtype dtype_named(const char* name);
 Dtype dtype_from_dlpack(unsigned code, unsigned bits, unsigned lanes);
-Dtype dtype_from_format(const char* format, long itemsize);  // The buffer protocol's format.
+// `format` is a format string of Python's buffer protocol, such as "<f".
+Dtype dtype_from_format(const char* format, long itemsize);
 
-// The nearest float16 or bfloat16, ties to even, rounded once; and back.
+// Returns the bits of the nearest float16 or bfloat16. It rounds only once, and ties go to the even value.
 uint16_t narrow_float(double value, Dtype dtype);
+// Returns the value that the bits of a float16 or bfloat16 stand for.
 double widen_float(uint16_t bits, Dtype dtype);
 
 }  // namespace kilnjit

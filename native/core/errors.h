@@ -1,4 +1,4 @@
-// The exceptions that the core throws. They carry facts and no wording, which is left to the caller.
+// Declares the exceptions that the core throws. They carry only facts, and the caller words the message.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace kilnjit {
 
-// An argument or a launch keyword cannot be used. No native code of the user's has run.
+// An argument or a launch keyword cannot be used. The user's code has not run.
 struct Refusal {
   explicit Refusal(const char* why) : reason(why) {}
   virtual ~Refusal() = default;

@@ -28,7 +28,7 @@ Frame::Frame(const Plan& plan)
   }
 }
 
-// The driver's own code pushes ours out of the processor's caches at every launch, so this path is kept short.
+// The driver's code evicts kilnjit's from the processor's caches at every launch, so this path is kept short.
 bool Frame::try_pack_torch_tensor(size_t index, const torch::Tensor& source, bool allow_strides) {
   const Parameter& parameter = plan_.parameters[index];
   dlpack::Tensor tensor;
@@ -163,7 +163,7 @@ void Frame::note_device(int array_device, Framework framework) {
 }
 
 void Frame::note_producer(size_t index, Framework framework) {
-  // Such a framework reuses freed memory only in the order of its current stream, which the call follows.
+  // torch and CuPy reuse freed memory only in the order of their current stream, and the call uses that stream.
   if (has_current_stream(framework)) return;
   states_[index].producer = framework;
   add_need(index, kKeepingAlive);

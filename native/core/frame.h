@@ -1,4 +1,4 @@
-// The arguments of one call, checked against their parameters and laid out as C++ expects them.
+// Checks the arguments of one call against their parameters, and lays them out as C++ expects them.
 #pragma once
 
 #include <optional>
@@ -17,11 +17,11 @@ class Frame {
  public:
   // An argument may need more work once the call's context and stream are known. These flags say which.
   enum Need : uint8_t {
-    kHostMemory = 1,     // It is host memory in a call that uses a GPU, so it may have to be pinned.
-    kOrdering = 2,       // Its producer has no current stream, and must be asked to make the call's stream wait.
-    kCurrentStream = 4,  // It stands for the current stream.
-    kKeepingAlive = 8,   // Its memory could be reused while the device still needs it.
-    kManagedMemory = 16,
+    kHostMemory = 1,      // It is host memory in a call that uses a GPU, so it may have to be pinned.
+    kOrdering = 2,        // Its producer has no current stream, and must be asked to make the call's stream wait.
+    kCurrentStream = 4,   // It stands for the current stream.
+    kKeepingAlive = 8,    // Its memory could be reused while the device still needs it.
+    kManagedMemory = 16,  // It is managed memory, which host code may read only once the device has finished.
   };
 
   explicit Frame(const Plan& plan);
@@ -42,7 +42,7 @@ class Frame {
   void pack_stream(size_t index, void* stream);
   void pack_current_stream(size_t index);
 
-  // These two are for callers that vouch for an address. Only its alignment is checked.
+  // These two pack a raw address, such as one in kilnjit.pointer. They check only its alignment.
   void pack_address(size_t index, void* address);
   void pack_address_of(size_t index, const Array& array);
 
@@ -53,7 +53,7 @@ class Frame {
 
   bool any_needs(Need need) const { return all_needs_ & need; }
   bool needs(size_t index, Need need) const { return states_[index].needs & need; }
-  // This is known only for an argument that needs kOrdering.
+  // Returns the framework that made an array. It is set only for an argument that needs kOrdering.
   Framework producer(size_t index) const { return states_[index].producer; }
 
   // This is the device of the arrays. It is negative if none of them is on a device.

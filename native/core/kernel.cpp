@@ -55,8 +55,10 @@ void LoadedKernel::launch(const LaunchOptions& options, const Frame& frame, void
       .attributes = attribute_count > 0 ? attributes : nullptr,
       .attribute_count = attribute_count,
   };
-  frame.with_arguments(
-      stream, [&](void** arguments) { check(driver().launch(&config, handle_.function, arguments, nullptr)); });
+  frame.with_arguments(stream, [&](void** arguments) {
+    const cuda::Result result = driver().launch(&config, handle_.function, arguments, nullptr);
+    check(result);
+  });
 }
 
 // Other Kernels and other threads may use the same function, so its limit is only ever raised.

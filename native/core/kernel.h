@@ -38,7 +38,7 @@ struct LaunchFailure {
   void* function;
 };
 
-// A kernel as it is loaded in one context.
+// This is a kernel that has been loaded in one context.
 class LoadedKernel {
  public:
   struct Handle {
@@ -46,7 +46,7 @@ class LoadedKernel {
     Extent grid_unit;  // The driver launches this many blocks for each one in the grid that it is given.
   };
 
-  // Its context must be current. This throws LaunchFailure, and may block while the stream's queue is full.
+  // The kernel's context must be current. This can throw LaunchFailure, and may block while the stream's queue is full.
   void launch(const LaunchOptions& options, const Frame& frame, void* stream);
 
  private:
@@ -64,7 +64,7 @@ class LoadedKernel {
   LoadedKernel* next_ = nullptr;
 };
 
-// A kernel in all the contexts that have used it so far.
+// A Kernel keeps one LoadedKernel for each context that has used it so far.
 class Kernel {
  public:
   // A loader is called with the context current. It may be called twice for one context if threads race.

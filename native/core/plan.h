@@ -1,4 +1,4 @@
-// Everything about a call that its signature decides. It is worked out once, and threads share it.
+// A plan holds everything about a call that its signature decides. It is made once, and threads share it.
 #pragma once
 
 #include <atomic>
@@ -12,10 +12,15 @@ namespace kilnjit {
 // These are the values of Type.kind in kilnjit/_call/signature.py. Only a result can be none, text or status.
 enum class Kind : uint8_t { pointer, tensor, integer, real, complex, stream, record, tensor_map, none, text, status };
 
-// What is called: a kernel, or a host function that works on host memory, launches on a GPU or launches on an NPU.
-enum class Target : uint8_t { host, cuda_host, npu_host, kernel };
+// This says what kind of entry point is called.
+enum class Target : uint8_t {
+  host,       // It is a host function that works on host memory.
+  cuda_host,  // It is a host function that launches work on a GPU.
+  npu_host,   // It is a host function that launches work on an NPU.
+  kernel,     // It is a CUDA kernel.
+};
 
-// Parameter in kilnjit/_call/plan.py documents the fields that it has too.
+// Most of these fields come from Parameter in kilnjit/_call/plan.py, which documents them.
 struct Parameter {
   Kind kind = Kind::none;
   Dtype dtype = Dtype::other;
@@ -38,7 +43,7 @@ struct Parameter {
   void stop_warning() const { std::atomic_ref(warned_dtypes).store(0, std::memory_order_relaxed); }
 };
 
-// The generated wrapper through which a host function is called. It takes a pointer to each argument.
+// A thunk is the generated wrapper through which a host function is called. It takes a pointer to each argument.
 using Thunk = void (*)(void** arguments, void* result);
 
 struct Plan {

@@ -1,4 +1,4 @@
-// Aligned memory for the length of one call.
+// Provides aligned memory that lasts as long as one call.
 #pragma once
 
 #include <cstddef>

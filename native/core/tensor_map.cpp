@@ -13,7 +13,7 @@
 namespace kilnjit {
 namespace {
 
-// The driver's limits.
+// These are the driver's limits.
 constexpr int kAlignment = 16;
 constexpr long long kMaxExtent = 1ll << 32;
 constexpr long long kStrideLimit = 1ll << 40;
@@ -38,10 +38,10 @@ constexpr int kMaxBoxExtent = 256;
   return numbers.count == 1 ? text : "(" + text + ")";
 }
 
-// The driver numbers its choices of width: 0 is none, 1 is the narrowest, and each further one doubles it.
+// Returns the driver's number for a width in bytes: 0 for none, 1 for the narrowest, 2 for twice that, and so on.
 int width_choice(int bytes, int narrowest) { return std::bit_width(static_cast<unsigned>(bytes / narrowest)); }
 
-// The memory as the map sees it. The axes are in the tensor's order, and the numbers count the map's elements.
+// This is the memory as the map sees it. The axes are in the tensor's order, and the numbers count the map's elements.
 struct Layout {
   AxisValues shape;
   AxisValues strides;

@@ -11,7 +11,7 @@ namespace kilnjit {
 
 constexpr int kMaxMapRank = 5;
 
-// One number for each axis, in the tensor's order.
+// This holds one number for each axis, in the tensor's order.
 struct AxisValues {
   int count = 0;
   int64_t values[kMaxMapRank];
@@ -26,10 +26,11 @@ struct MapElement {
   bool is_float;
 };
 
-// Shapes and strides count elements. The last two numbers count bytes.
+// The box, the shape and the strides count elements. `swizzle` and `l2_promotion` count bytes.
 struct MapRequest {
   AxisValues box;
-  std::optional<MapElement> element;  // These three describe another view of the array's memory.
+  // If they are given, the next three replace the array's own element type, shape and strides.
+  std::optional<MapElement> element;
   std::optional<AxisValues> shape;
   std::optional<AxisValues> strides;
   bool fills_with_nan = false;
@@ -57,7 +58,7 @@ struct TensorMap {
   char bytes[sizeof(cuda::TensorMap)];
 };
 
-// The request breaks one of the driver's rules. The message follows the name of the function that was called.
+// The request breaks one of the driver's rules. The caller puts the function's name before the message.
 struct BadTensorMap {
   std::string message;
 };

@@ -21,7 +21,7 @@ struct Tensor {
   const TensorImpl* impl;
 };
 
-// What torch's public interface reports about one tensor.
+// This is what torch's public interface reports about one tensor.
 struct KnownLayout {
   uintptr_t impl;
   uintptr_t storage;
@@ -33,13 +33,13 @@ struct KnownLayout {
 // may be used only once this has returned true. `function_of_torch` is any function in a library that links libtorch.
 bool test_layout(void* function_of_torch, const Tensor& tensor, const KnownLayout& known);
 
-// Returns false if torch refuses, or if this version of torch does not export the function that it needs.
+// Returns false if torch refuses, or if this version of torch does not export toDLPackNonOwning.
 bool try_describe(const Tensor& tensor, dlpack::Tensor& description);
 
 // DLPack cannot say that a view is lazily negated or conjugated, so torch is asked.
 bool is_lazy_view(const Tensor& tensor, const dlpack::Tensor& description);
 
-// Says whether the storage has this many bytes from the tensor's first element on. A freed or traced tensor has not.
+// Says whether the storage has `bytes` bytes from the tensor's first element on. A freed or traced tensor has none.
 bool has_memory(const Tensor& tensor, const dlpack::Tensor& description, int64_t bytes);
 
 // Refuses a tensor whose memory does not hold its values.

@@ -15,7 +15,7 @@
 namespace kilnjit {
 namespace {
 
-// The string owns this memory.
+// Returns the string's UTF-8 bytes, which the string owns.
 void* utf8_of(PyObject* string) {
   Py_ssize_t size;
   const char* text = PyUnicode_AsUTF8AndSize(string, &size);
@@ -24,7 +24,8 @@ void* utf8_of(PyObject* string) {
   return const_cast<char*>(text);
 }
 
-// A T** takes a c_void_p as the place where the function writes an address. Elsewhere it stands for its value.
+// Says whether the parameter is a T**. The function can then write an address into a c_void_p that is passed to it.
+// For any other parameter, a c_void_p stands for the address that it holds.
 bool receives_address(const Parameter& parameter) {
   return parameter.accepted_dtypes != kAnyDtype && parameter.accepts(Dtype::address);
 }
@@ -91,7 +92,7 @@ void Arguments::pack() {
   }
 }
 
-// This is the fast path for small ints, None, torch tensors and tensor maps. What it is unsure of is left to pack_any.
+// This is the fast path for small ints, None, torch tensors and tensor maps. If it returns false, pack_any is used.
 bool Arguments::try_pack_common(size_t index) {
   const Parameter& parameter = plan_.parameters[index];
   PyObject* value = values_[index];
@@ -108,8 +109,8 @@ bool Arguments::try_pack_common(size_t index) {
   const bool is_marked_strided = Py_IS_TYPE(value, &strided_type);
   if (is_marked_strided) value = unwrapped(value);
   if (!has_last_torch_type(value)) return false;
-  return frame_.try_pack_torch_tensor(index, torch_tensor_in(value),
-                                      is_marked_strided || parameter.kind == Kind::tensor);
+  const bool allow_strides = is_marked_strided || parameter.kind == Kind::tensor;
+  return frame_.try_pack_torch_tensor(index, torch_tensor_in(value), allow_strides);
 }
 
 [[gnu::noinline]] void Arguments::pack_any(size_t index) {
@@ -137,7 +138,7 @@ void Arguments::pack_pointer(size_t index) {
   const Exporter exporter = exporter_for(value);
   if (parameter.takes_stream && exporter == Exporter::stream) return frame_.pack_stream(index, stream_handle(value));
   if (exporter == Exporter::handle && !receives_address(parameter)) {
-    // Only a void* takes a bare address without kilnjit.pointer, and those are the parameters that take a stream.
+    // Only a void* takes a bare address without kilnjit.pointer. `takes_stream` is set for exactly those pointers.
     if (!parameter.takes_stream) refuse("type");
     return pack_raw_address(index, value);
   }
@@ -188,7 +189,7 @@ void Arguments::pack_stream(size_t index) {
 
 Exporter Arguments::exporter_for(PyObject* value) const {
   const Exporter exporter = exporter_of(value);
-  // DLPack cannot tell an NPU from other devices, so Python code reads the tensors of a call that is for one.
+  // DLPack cannot tell an NPU from other devices, so Python code reads the tensors that go to an NPU function.
   if (plan_.target == Target::npu_host && exporter == Exporter::torch) return Exporter::unusual;
   return exporter;
 }

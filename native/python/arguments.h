@@ -1,4 +1,4 @@
-// The Python arguments of one call. They are matched to parameters, read, and packed into the core's Frame.
+// Matches the Python arguments of one call to their parameters, reads them, and packs them into the core's Frame.
 #pragma once
 
 #include "core/frame.h"
@@ -24,10 +24,11 @@ class Arguments {
   // Notes that the work goes to a stream that the caller has named, which may not be the arrays' current one.
   void note_named_stream(void* stream);
 
-  // Keeps the arrays that their producers would not protect alive until the work that is now in `stream` has run.
+  // Keeps arrays alive until the work that is now in `stream` has run, if their memory could be reused before then.
   void retain_arrays(void* stream);
 
-  // Notes that the call will be made later, so the ordering that came with reading the arrays will not hold.
+  // Notes that the call will be made later. Reading a DLPack array makes the default stream wait for it only once, so
+  // a bound call must ask for that wait again at each run.
   void mark_as_bound() { is_bound_ = true; }
 
   // Returns the argument as it was given. It is null for a negative index and for one that was left out.

@@ -1,4 +1,4 @@
-// One call from Python, from its arguments and keywords to its result.
+// Makes one call from Python: it packs the arguments, reads the launch keywords, and runs the entry point.
 #pragma once
 
 #include "python/arguments.h"
@@ -10,7 +10,7 @@ namespace kilnjit {
 struct Call {
   explicit Call(PythonPlan& called) : plan(called), arguments(called) {}
 
-  // These take a vectorcall's arguments, and may refuse. A bound call is prepared once, and can then run many times.
+  // `prepare` takes a vectorcall's arguments. A step is prepared once, and can then run many times. Both may refuse.
   void prepare(PyObject* const* args, size_t count, PyObject* keyword_names);
   PyObject* run();
 

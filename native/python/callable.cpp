@@ -44,8 +44,10 @@ PyObject* call_callable(PyObject* self, PyObject* const* args, size_t flagged_co
   return guarded([&] {
     const size_t count = PyVectorcall_NARGS(flagged_count);
     PythonPlan& plan = plan_of(self, args, count, keyword_names);
-    if (call_observer) [[unlikely]]
-      return run_observed(own(make_step(self, plan, args, count, keyword_names)).get());
+    if (call_observer) [[unlikely]] {
+      const Ref step = own(make_step(self, plan, args, count, keyword_names));
+      return run_observed(step.get());
+    }
     Call call(plan);
     return call.explaining_refusals([&] {
       call.prepare(args, count, keyword_names);
@@ -85,7 +87,9 @@ void add_callable(PyObject* module) {
   callable_type.tp_methods = methods;
   callable_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
     const PythonPlan* plan = as_callable(self).plan;
-    if (const int result = plan ? plan->traverse(visit, arg) : 0) return result;
+    if (plan) {
+      if (const int result = plan->traverse(visit, arg)) return result;
+    }
     return indexed_type.tp_traverse(self, visit, arg);
   };
   callable_type.tp_clear = indexed_type.tp_clear;

@@ -1,4 +1,4 @@
-// The native base class of Function and Kernel. After their first call, a call runs no Python code.
+// Defines the native base class of Function and Kernel. Only their first call runs Python code.
 #pragma once
 
 #include "python/python.h"

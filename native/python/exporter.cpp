@@ -16,32 +16,48 @@ constexpr const char* kNames[] = {"torch",  "numpy",   "cupy",    "jax",  "dlpac
                                   "handle", "integer", "boolean", "real", "complex", "stream", "unusual"};
 static_assert(std::size(kNames) == static_cast<size_t>(Exporter::unusual) + 1);
 
-// Keys are owned, so that no other type can take their address. ctypes makes a type for each array
-// length, hence the limit. Never destroyed: threads may still call while the process exits.
+// ctypes makes a new type for each array length, so the cache needs a limit.
 constexpr size_t kMaxTypes = 512;
+
+// The cache owns a reference to each type, so that no other type can take its address. The cache is never destroyed,
+// since threads may still call while the process exits.
 auto& known = *new std::unordered_map<PyTypeObject*, Exporter>;
-PyTypeObject *last_type = nullptr, *torch_type = nullptr;  // The last that was asked about, and the last of torch's.
+
+// These repeat the latest answers, and so save most look-ups.
+PyTypeObject* last_type = nullptr;
 Exporter last_exporter;
+PyTypeObject* last_torch_type = nullptr;
+
+Exporter exporter_named(const char* name) {
+  for (size_t i = 0; i < std::size(kNames); ++i) {
+    if (std::strcmp(name, kNames[i]) == 0) return static_cast<Exporter>(i);
+  }
+  return Exporter::unusual;
+}
+
+void forget_types() {
+  last_type = nullptr;
+  last_torch_type = nullptr;
+  // Dropping a type may run Python code, so the cache is emptied first.
+  const auto forgotten = std::exchange(known, {});
+  for (const auto& [type, exporter] : forgotten) Py_DECREF(type);
+}
 
 [[gnu::cold]] Exporter classify(PyObject* object) {
   PyTypeObject* type = Py_TYPE(object);
   const Untraced untraced;
-  PyObject* has_buffer = type->tp_as_buffer && type->tp_as_buffer->bf_getbuffer ? Py_True : Py_False;
-  const Ref answer =
-      own(PyObject_CallFunction(imported("kilnjit._call.exporters", "classify").get(), "OO", type, has_buffer));
+  const bool has_buffer = type->tp_as_buffer && type->tp_as_buffer->bf_getbuffer;
+  const Ref classify_type = imported("kilnjit._call.exporters", "classify");
+  const Ref answer = own(PyObject_CallFunction(classify_type.get(), "OO", type, has_buffer ? Py_True : Py_False));
   const char* name;
   PyObject* probe;
   if (!PyArg_ParseTuple(answer.get(), "sO", &name, &probe)) throw PythonError{};
-  Exporter exporter = Exporter::unusual;
-  for (size_t i = 0; i < std::size(kNames); ++i)
-    if (!std::strcmp(name, kNames[i])) exporter = static_cast<Exporter>(i);
+  Exporter exporter = exporter_named(name);
   if (exporter == Exporter::torch && !test_torch_layout(probe)) exporter = Exporter::unusual;
   if (exporter == Exporter::numpy && !test_numpy_layout(probe)) exporter = Exporter::buffer;
-  if (known.size() >= kMaxTypes) {
-    last_type = torch_type = nullptr;
-    for (const auto& entry : std::exchange(known, {})) Py_DECREF(entry.first);
-  }
-  if (known.emplace(type, exporter).second) Py_INCREF(type);
+  if (known.size() >= kMaxTypes) forget_types();
+  const bool is_new = known.emplace(type, exporter).second;
+  if (is_new) Py_INCREF(type);
   return exporter;
 }
 
@@ -50,12 +66,12 @@ Exporter last_exporter;
   const auto found = known.find(type);
   last_exporter = found != known.end() ? found->second : classify(object);
   last_type = type;
-  if (last_exporter == Exporter::torch) torch_type = type;
+  if (last_exporter == Exporter::torch) last_torch_type = type;
 }
 
 }  // namespace
 
-bool has_last_torch_type(PyObject* object) { return Py_TYPE(object) == torch_type; }
+bool has_last_torch_type(PyObject* object) { return Py_TYPE(object) == last_torch_type; }
 
 Exporter exporter_of(PyObject* object) {
   if (Py_TYPE(object) != last_type) [[unlikely]]

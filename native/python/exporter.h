@@ -1,4 +1,5 @@
-// What kind of thing a Python type is. kilnjit.arrays decides once a type; the core remembers.
+// Says how the values of a Python type are read. kilnjit/_call/exporters.py classifies each type once, and the answer
+// is cached here.
 #pragma once
 
 #include "python/python.h"
@@ -6,26 +7,26 @@
 namespace kilnjit {
 
 enum class Exporter : uint8_t {
-  torch,    // through torch_tensor.h
-  numpy,    // straight from the array object
-  cupy,     // __dlpack__, and CuPy's current stream
-  jax,      // __dlpack__, never writable
-  dlpack,   // any other __dlpack__
-  buffer,   // the buffer protocol
-  record,   // a NumPy record: a buffer that stands for one struct
-  ctypes,   // a ctypes array, number or structure
-  handle,   // ctypes.c_void_p: an address, or an object that receives one
-  integer,  // NumPy scalars and the like
+  torch,    // A torch tensor is read by core/torch_tensor.h.
+  numpy,    // A NumPy array is read straight from its object.
+  cupy,     // A CuPy array is read through __dlpack__, and the call follows CuPy's current stream.
+  jax,      // A JAX array is read through __dlpack__, and is never writable.
+  dlpack,   // This is any other type that has __dlpack__.
+  buffer,   // This is any other type that has the buffer protocol.
+  record,   // A NumPy record is a buffer that stands for one struct.
+  ctypes,   // This is a ctypes array, number or structure.
+  handle,   // A ctypes.c_void_p holds an address, or receives one.
+  integer,  // This and the next three are scalars, such as NumPy's.
   boolean,
   real,
   complex,
   stream,
-  unusual,  // kilnjit.arrays.describe reads it, if it is an array at all
+  unusual,  // `describe` in kilnjit/_call/exporters.py reads it, if it is an array at all.
 };
 
 Exporter exporter_of(PyObject* object);
 
-// True if the object has the type of the last torch tensor seen. Unlike exporter_of, it never looks a type up.
+// Says whether the object has the type of the last torch tensor seen. Unlike exporter_of, it never looks a type up.
 bool has_last_torch_type(PyObject* object);
 
 }  // namespace kilnjit

@@ -16,18 +16,21 @@ struct Forwarder {
 
 PyTypeObject forwarder_type = make_type(
     "kilnjit._core.Forwarder", sizeof(Forwarder), Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
-    "Passes _count positional arguments to _target. Any other call goes to _arrange.");
+    "Passes _count positional arguments to _target. Any other call goes to _bind_and_call.");
 
 Forwarder& as_forwarder(PyObject* self) { return *reinterpret_cast<Forwarder*>(self); }
 
 PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keywords) {
   const Forwarder& forwarder = as_forwarder(self);
-  if (forwarder.target && !keywords && PyVectorcall_NARGS(flagged_count) == forwarder.count)
-    return PyObject_Vectorcall(Ref::borrow(forwarder.target).get(), args, flagged_count, nullptr);
+  if (forwarder.target && !keywords && PyVectorcall_NARGS(flagged_count) == forwarder.count) {
+    const Ref target = Ref::borrow(forwarder.target);
+    return PyObject_Vectorcall(target.get(), args, flagged_count, nullptr);
+  }
   return guarded([&] {
-    static PyObject* arrange = intern("_arrange");
+    static PyObject* method_name = intern("_bind_and_call");
     const Untraced untraced;
-    return PyObject_Vectorcall(own(PyObject_GetAttr(self, arrange)).get(), args, flagged_count, keywords);
+    const Ref method = own(PyObject_GetAttr(self, method_name));
+    return PyObject_Vectorcall(method.get(), args, flagged_count, keywords);
   });
 }
 

@@ -15,7 +15,8 @@ namespace {
 
 PyObject* unpack_status(const PythonPlan& plan, const char* bytes) {
   Ref status = own(unpack_number(plan.result, bytes));
-  if (is_true(status.get())) raise(own(PyObject_CallOneArg(plan.status_error.get(), status.get())));
+  const bool has_failed = is_true(status.get());
+  if (has_failed) raise(own(PyObject_CallOneArg(plan.status_error.get(), status.get())));
   return status.release();
 }
 
@@ -44,7 +45,7 @@ PyObject* unpack_result(const PythonPlan& plan, const char* bytes) {
 PyObject* run(const PythonPlan& plan, const Frame& frame, void* stream) {
   const Scratch result(plan.result.size);
   frame.with_arguments(stream, [&](void** packed) {
-    // WithoutGil would not do here: if the function calls pthread_exit, the thread must end without the GIL.
+    // This does not use WithoutGil, whose destructor would take the GIL even if the function calls pthread_exit.
     PyThreadState* thread = PyEval_SaveThread();
     const std::optional<std::string> thrown = call_host_function(plan, packed, result.data());
     take_gil(thread);
@@ -57,7 +58,8 @@ PyObject* run(const PythonPlan& plan, const Frame& frame, void* stream) {
 PyObject* run_on_npu(const PythonPlan& plan, const Frame& frame) {
   const Untraced untraced;
   const Ref scope = own(PyObject_CallFunction(plan.enter_device.get(), "i", frame.device()));
-  void* stream = as_address(own(PyObject_CallMethod(scope.get(), "__enter__", nullptr)).get());
+  const Ref entered = own(PyObject_CallMethod(scope.get(), "__enter__", nullptr));
+  void* stream = as_address(entered.get());
   Ref result(guarded([&] { return run(plan, frame, stream); }));
   const Ref error = take_exception();
   own(PyObject_CallMethod(scope.get(), "__exit__", "OOO", Py_None, Py_None, Py_None));
@@ -103,7 +105,8 @@ PyObject* call_host(const PythonPlan& plan, Arguments& arguments) {
 
   // A call with only host memory leaves the driver alone, unless it has a stream and so may have queued a copy.
   const bool takes_stream = uses_current_stream || frame.stream_argument();
-  if (!context && takes_stream && frame.any_needs(Frame::kHostMemory) && is_driver_usable()) context.emplace(-1);
+  const bool may_have_queued_copy = takes_stream && frame.any_needs(Frame::kHostMemory);
+  if (!context && may_have_queued_copy && is_driver_usable()) context.emplace(kAnyDevice);
   if (context) retain_arrays(arguments, stream, takes_stream);
   return result.release();
 }

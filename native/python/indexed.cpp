@@ -15,9 +15,10 @@ PyObject*& answers_of(PyObject* self) { return reinterpret_cast<Indexed*>(self)-
 // 1, True and 1.0 are equal as keys, but not as template arguments.
 bool same_types(PyObject* a, PyObject* b) {
   if (Py_TYPE(a) != Py_TYPE(b)) return false;
-  if (PyTuple_CheckExact(a))
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(a); ++i)
-      if (Py_TYPE(PyTuple_GET_ITEM(a, i)) != Py_TYPE(PyTuple_GET_ITEM(b, i))) return false;
+  if (!PyTuple_CheckExact(a)) return true;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(a); ++i) {
+    if (Py_TYPE(PyTuple_GET_ITEM(a, i)) != Py_TYPE(PyTuple_GET_ITEM(b, i))) return false;
+  }
   return true;
 }
 
@@ -26,13 +27,20 @@ PyObject* subscript(PyObject* self, PyObject* key) {
     PyObject*& answers = answers_of(self);
     if (!answers) answers = checked(PyDict_New());
     PyObject* known = PyDict_GetItemWithError(answers, key);
-    if (known && same_types(PyTuple_GET_ITEM(known, 0), key)) return Py_NewRef(PyTuple_GET_ITEM(known, 1));
-    const bool hashable = take_exception().get() == Py_None;  // _lookup has the better message.
+    if (known) {
+      PyObject* known_key = PyTuple_GET_ITEM(known, 0);
+      PyObject* known_answer = PyTuple_GET_ITEM(known, 1);
+      if (same_types(known_key, key)) return Py_NewRef(known_answer);
+    }
+    // The error for an unhashable key is dropped, because _lookup gives a better message.
+    const bool is_hashable = take_exception().get() == Py_None;
     static PyObject* lookup = intern("_lookup");
     const Untraced untraced;
     Ref answer = own(PyObject_CallMethodOneArg(self, lookup, key));
-    if (hashable && PyDict_SetItem(answers, key, own(PyTuple_Pack(2, key, answer.get())).get()) < 0)
-      throw PythonError{};
+    if (is_hashable) {
+      const Ref pair = own(PyTuple_Pack(2, key, answer.get()));
+      if (PyDict_SetItem(answers, key, pair.get()) < 0) throw PythonError{};
+    }
     return answer.release();
   });
 }

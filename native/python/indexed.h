@@ -1,4 +1,4 @@
-// A base class whose `self[key]` asks `self._lookup(key)` once and then answers without Python code.
+// Defines a base class whose `self[key]` calls `self._lookup(key)` once, and then answers without running Python code.
 #pragma once
 
 #include "python/python.h"
@@ -7,7 +7,7 @@ namespace kilnjit {
 
 struct Indexed {
   PyObject header;
-  PyObject* answers;  // key -> (key, answer)
+  PyObject* answers;  // This dict maps each key to (key, answer). The stored key shows which types it had.
 };
 
 extern PyTypeObject indexed_type;

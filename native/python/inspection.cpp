@@ -87,18 +87,18 @@ PyObject* without_unsafe_bit(PyObject*, PyObject* args) {
   std::memcpy(&copy, map, sizeof copy);
   std::memcpy(shape, packed_shape, sizeof shape);
   std::memcpy(strides, packed_strides, sizeof strides);
-  clear_unsafe_bit(&copy, type, kMaxMapRank, shape,
-                   strides);  // An unused dimension has a stride of 0, and is passed over.
+  // The full rank is safe to give, because an unused dimension has a stride of 0 and is skipped.
+  clear_unsafe_bit(&copy, type, kMaxMapRank, shape, strides);
   return PyBytes_FromStringAndSize(reinterpret_cast<char*>(&copy), sizeof copy);
 }
 
 PyMethodDef functions[] = {
     {"clear_unsafe_bit", without_unsafe_bit, METH_VARARGS,
-     "A tensor map from the driver, as tensor_map would leave it."},
+     "Return a copy of a tensor map that the driver made, with the unsafe bit cleared as tensor_map clears it."},
     {"describe", describe_value, METH_O,
-     "An array's address, dtype, item size, shape, byte strides, memory, device and tensor map; or None."},
+     "Return an array's address, dtype, item size, shape, byte strides, memory, device and tensor map, or None."},
     {"compare", compare_memory, METH_VARARGS,
-     "How many elements at two addresses differ, the offset of the first, and its two values."},
+     "Return how many elements at two addresses differ, the offset of the first, and its two values."},
     {}};
 
 }  // namespace

@@ -1,4 +1,4 @@
-// What capture, replay and tuning ask of the core. No ordinary call comes here.
+// Describes and compares arrays for capture, replay and tuning. An ordinary call uses none of this.
 #pragma once
 
 #include "python/python.h"

@@ -18,7 +18,7 @@ Keyword keyword_of(PyObject* name) {
   return static_cast<Keyword>(index_of(name, names));
 }
 
-// Each of the functions that read a value returns false if it is not a valid one.
+// Each read_* function below returns false if the value is not valid.
 
 bool read_unsigned(PyObject* value, unsigned low, unsigned high, unsigned& out) {
   long long number;

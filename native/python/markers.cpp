@@ -16,11 +16,13 @@ namespace {
 
 PyObject*& value_of(PyObject* self) { return reinterpret_cast<Marker*>(self)->value; }
 
-PyObject* make(PyObject* callable, PyObject* const* args, size_t count, PyObject* keywords) {
+PyObject* make_marker(PyObject* callable, PyObject* const* args, size_t count, PyObject* keywords) {
   auto* type = reinterpret_cast<PyTypeObject*>(callable);
   return guarded([&] {
-    if (PyVectorcall_NARGS(count) != 1 || (keywords && PyTuple_GET_SIZE(keywords)))
+    if (PyVectorcall_NARGS(count) != 1 || keyword_count(keywords) > 0) {
       fail("ArgumentError", "%s() takes one argument, by position", type->tp_name);
+    }
+    // kilnjit.pointer relaxes more checks than kilnjit.strided does, so it is never replaced.
     if (Py_IS_TYPE(args[0], &pointer_type)) return Py_NewRef(args[0]);
     PyObject* self = checked(type->tp_alloc(type, 0));
     value_of(self) = Py_NewRef(unwrapped(args[0]));
@@ -34,7 +36,7 @@ PyMemberDef members[] = {{"value", T_OBJECT, offsetof(Marker, value), READONLY, 
 
 void add_markers(PyObject* module) {
   for (PyTypeObject* type : {&strided_type, &pointer_type}) {
-    type->tp_vectorcall = make;
+    type->tp_vectorcall = make_marker;
     type->tp_new = [](PyTypeObject* self, PyObject* args, PyObject* keywords) {
       return PyVectorcall_Call(reinterpret_cast<PyObject*>(self), args, keywords);
     };

@@ -1,4 +1,5 @@
-// kj.strided(x), kj.pointer(x) and kj.CURRENT_STREAM: how a caller relaxes or redirects a check.
+// Defines the markers that a caller can pass. kilnjit.strided(x) and kilnjit.pointer(x) relax the checks on an array,
+// and kilnjit.CURRENT_STREAM stands for the arrays' current stream.
 #pragma once
 
 #include "python/python.h"
@@ -10,9 +11,11 @@ struct Marker {
   PyObject* value;
 };
 
-extern PyTypeObject strided_type, pointer_type;
+extern PyTypeObject strided_type;
+extern PyTypeObject pointer_type;
 extern PyObject* current_stream_marker;
 
+// Returns the value within kilnjit.strided or kilnjit.pointer. Anything else is returned as it is.
 inline PyObject* unwrapped(PyObject* object) {
   const bool marked = Py_IS_TYPE(object, &strided_type) || Py_IS_TYPE(object, &pointer_type);
   return marked ? reinterpret_cast<Marker*>(object)->value : object;

@@ -1,4 +1,4 @@
-// kilnjit._core. It links no CUDA, torch or NumPy library, and opens the driver at the first launch.
+// Defines the module kilnjit._core. It links no CUDA, torch or NumPy library, and opens the driver at the first launch.
 #include "core/driver.h"
 #include "core/dtype.h"
 #include "python/callable.h"
@@ -33,13 +33,22 @@ PyObject* dtype_of_format(PyObject*, PyObject* args) {
 }
 
 PyMethodDef functions[] = {
-    {"dtype_of_format", dtype_of_format, METH_VARARGS, "The dtype of a buffer with this format and item size."},
+    {"dtype_of_format", dtype_of_format, METH_VARARGS, "Return the dtype of a buffer with this format and item size."},
     {"in_context", in_context, METH_VARARGS,
      "Call function(device, context id) in the context that a launch would use, or in the one that has its modules."},
     {}};
 
 PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, "kilnjit._core", "The call core.", -1, functions, nullptr, nullptr, nullptr, nullptr};
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "kilnjit._core",
+    .m_doc = "The call core.",
+    .m_size = -1,
+    .m_methods = functions,
+    .m_slots = nullptr,
+    .m_traverse = nullptr,
+    .m_clear = nullptr,
+    .m_free = nullptr,
+};
 
 }  // namespace
 }  // namespace kilnjit

@@ -12,8 +12,8 @@
 namespace kilnjit {
 namespace {
 
-// An int of one digit, as nearly all are, is read in place.
-bool read_short(PyObject* value, long long& out) {
+// Reads an int that fits in one of CPython's 30-bit digits, as nearly all do, without calling into Python.
+bool read_small_int(PyObject* value, long long& out) {
   const auto* number = reinterpret_cast<PyLongObject*>(value);
 #if PY_VERSION_HEX >= 0x030c0000
   if (!PyLong_CheckExact(value) || !PyUnstable_Long_IsCompact(number)) return false;
@@ -25,7 +25,7 @@ bool read_short(PyObject* value, long long& out) {
   return true;
 }
 
-[[gnu::noinline]] std::optional<long long> read_long(PyObject* value) {
+[[gnu::noinline]] std::optional<long long> read_any_integer(PyObject* value) {
   if (!PyLong_Check(value) && exporter_of(value) != Exporter::integer) return {};
   int overflow;
   const long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
@@ -62,8 +62,8 @@ bool is_real(PyObject* value) {
 }  // namespace
 
 bool read_integer(PyObject* value, long long low, long long high, long long& out) {
-  if (!read_short(value, out)) [[unlikely]] {
-    const auto number = read_long(value);
+  if (!read_small_int(value, out)) [[unlikely]] {
+    const auto number = read_any_integer(value);
     if (!number) return false;
     out = *number;
   }
@@ -72,7 +72,7 @@ bool read_integer(PyObject* value, long long low, long long high, long long& out
 
 bool try_pack_small_integer(Dtype dtype, PyObject* value, void* out) {
   long long number;
-  return read_short(value, number) && try_store_integer(dtype, number, out);
+  return read_small_int(value, number) && try_store_integer(dtype, number, out);
 }
 
 void pack_integer(Dtype dtype, PyObject* value, void* out) {
@@ -84,7 +84,9 @@ void pack_integer(Dtype dtype, PyObject* value, void* out) {
     if (exporter != Exporter::integer) refuse("type");
   }
   if (dtype != Dtype::uint64) refuse("range");
-  store(out, PyLong_AsUnsignedLongLong(own(PyNumber_Index(value)).get()));
+  // The upper half of uint64's range does not fit a long long.
+  const Ref integer = own(PyNumber_Index(value));
+  store(out, PyLong_AsUnsignedLongLong(integer.get()));
   if (PyErr_Occurred()) refuse_with_exception("range");
 }
 
@@ -108,8 +110,8 @@ PyObject* unpack_number(const Parameter& type, const void* bytes) {
   if (type.kind == Kind::real) return PyFloat_FromDouble(fetch_real(type.dtype, bytes));
   if (type.kind == Kind::complex) {
     const Dtype part = part_of(type.dtype);
-    return PyComplex_FromDoubles(fetch_real(part, bytes),
-                                 fetch_real(part, static_cast<const char*>(bytes) + type.size / 2));
+    const char* imaginary = static_cast<const char*>(bytes) + type.size / 2;
+    return PyComplex_FromDoubles(fetch_real(part, bytes), fetch_real(part, imaginary));
   }
   using enum Dtype;
   switch (type.dtype) {

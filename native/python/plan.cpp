@@ -71,8 +71,8 @@ LoadedKernel::Handle call_loader(PyObject* loader, int device, unsigned long lon
   LoadedKernel::Handle handle;
   handle.function = as_address(attribute(loaded.get(), "function").get());
   Extent& unit = handle.grid_unit;
-  if (!PyArg_ParseTuple(attribute(loaded.get(), "grid_unit").get(), "III", &unit[0], &unit[1], &unit[2]))
-    throw PythonError{};
+  const Ref grid_unit = attribute(loaded.get(), "grid_unit");
+  if (!PyArg_ParseTuple(grid_unit.get(), "III", &unit[0], &unit[1], &unit[2])) throw PythonError{};
   return handle;
 }
 

@@ -1,4 +1,4 @@
-// The core's Plan, together with the Python objects that a call from Python needs.
+// Builds the core's Plan from its Python description, and keeps the Python objects that a call needs beside it.
 #pragma once
 
 #include <vector>

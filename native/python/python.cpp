@@ -18,14 +18,15 @@ void raise(const Ref& exception) {
 
 PyObject* set_error(const DriverError& error) {
   return guarded([&]() -> PyObject* {
-    raise(own(PyObject_CallFunction(imported(kDriverModule, "failure").get(), "is", error.result, error.action)));
+    const Ref make_error = imported(kDriverModule, "failure");
+    raise(own(PyObject_CallFunction(make_error.get(), "is", error.result, error.action)));
   });
 }
 
 PyObject* set_error(const DriverUnavailable& error) {
   return guarded([&]() -> PyObject* {
-    raise(own(
-        PyObject_CallFunction(imported(kDriverModule, "unavailable").get(), "zi", error.missing, error.init_result)));
+    const Ref make_error = imported(kDriverModule, "unavailable");
+    raise(own(PyObject_CallFunction(make_error.get(), "zi", error.missing, error.init_result)));
   });
 }
 

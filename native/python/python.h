@@ -1,4 +1,4 @@
-// Ownership and error handling for the CPython API.
+// Wraps the CPython API with owned references and C++ exceptions.
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
@@ -15,7 +15,7 @@
 
 namespace kilnjit {
 
-// Thrown once a Python exception is set. `guarded` turns it back into a null result.
+// This is thrown once a Python exception is set. `guarded` turns it back into a null result.
 struct PythonError {};
 
 inline PyObject* checked(PyObject* result) {
@@ -23,7 +23,7 @@ inline PyObject* checked(PyObject* result) {
   return result;
 }
 
-// An owned reference.
+// A Ref owns one reference to an object, or is empty.
 class Ref {
  public:
   Ref() = default;
@@ -47,18 +47,22 @@ class Ref {
 inline Ref own(PyObject* result) { return Ref(checked(result)); }
 inline PyObject* intern(const char* text) { return checked(PyUnicode_InternFromString(text)); }
 
-// Where a keyword is among interned names, or N. One that was written in source is interned too.
+// Returns the position of a keyword among interned names, or N if it is not one of them.
 template <size_t N>
 size_t index_of(PyObject* keyword, PyObject* const (&names)[N]) {
-  for (size_t i = 0; i < N; ++i)
+  // A keyword that was written in source is interned too, so identity usually decides.
+  for (size_t i = 0; i < N; ++i) {
     if (keyword == names[i]) return i;
-  if (!PyUnicode_CHECK_INTERNED(keyword)) [[unlikely]]
-    for (size_t i = 0; i < N; ++i)
+  }
+  if (!PyUnicode_CHECK_INTERNED(keyword)) [[unlikely]] {
+    for (size_t i = 0; i < N; ++i) {
       if (PyUnicode_Compare(keyword, names[i]) == 0) return i;
+    }
+  }
   return N;
 }
 
-// The attribute, or an empty Ref if the object has none.
+// Returns the attribute, or an empty Ref if the object has none.
 inline Ref optional_attribute(PyObject* object, PyObject* name) {
   Ref value(PyObject_GetAttr(object, name));
   if (!value) {
@@ -68,7 +72,7 @@ inline Ref optional_attribute(PyObject* object, PyObject* name) {
   return value;
 }
 
-// `module.name`, imported when first needed. Only first calls and failures come here.
+// Imports `module` and returns its attribute `name`. This is slow, so it is meant for first calls and failures.
 inline Ref imported(const char* module, const char* name) {
   return own(PyObject_GetAttrString(own(PyImport_ImportModule(module)).get(), name));
 }
@@ -83,7 +87,8 @@ template <class... Values>
   throw PythonError{};
 }
 
-// Takes the pending exception, and returns None if there is none. KeyboardInterrupt and SystemExit are thrown on.
+// Clears the pending exception and returns it, or returns None if there is none. KeyboardInterrupt and SystemExit stay
+// pending, and PythonError is thrown for them.
 Ref take_exception();
 
 inline Ref attribute(PyObject* object, const char* name) { return own(PyObject_GetAttrString(object, name)); }
@@ -100,7 +105,7 @@ inline long long as_integer(PyObject* integer) {
   return number;
 }
 
-// The string owns the text.
+// Returns the string's UTF-8 text, which the string owns.
 inline const char* as_text(PyObject* string) {
   const char* text = PyUnicode_AsUTF8(string);
   if (!text) throw PythonError{};
@@ -197,11 +202,11 @@ inline void add_functions(PyObject* module, PyMethodDef* functions) {
 
 inline PyObject* new_vectorcall_object(PyTypeObject* type) {
   // Before 3.12, a class written in Python does not inherit this flag.
-  if (type->tp_call == PyVectorcall_Call && PY_VERSION_HEX < 0x030c0000) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+  if (PY_VERSION_HEX < 0x030c0000 && type->tp_call == PyVectorcall_Call) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
   return type->tp_alloc(type, 0);
 }
 
-// A static type with its name, size and flags set and every slot empty.
+// Returns a static type that has its name, size, flags and docstring set, and every slot empty.
 inline PyTypeObject make_type(const char* name, size_t size, unsigned long flags, const char* doc) {
   PyTypeObject type{};
   Py_SET_REFCNT(reinterpret_cast<PyObject*>(&type), 1);

@@ -41,7 +41,7 @@ struct Element {
   int size;
 };
 
-// The size is 0 for a type that is not one of NumPy's own numbers.
+// Returns the element for one of NumPy's built-in number types. For any other type, the size is 0.
 Element builtin_element(int type_number) {
   using enum Dtype;
   // C's long and long long have a type number each, so the 64-bit integers come twice.
@@ -168,7 +168,7 @@ void read_dlpack(PyObject* object, Exporter exporter, Array& array, Hold& hold) 
   if (exporter == Exporter::jax) array.readonly = true;
 }
 
-// Python code makes an ArrayDescription, or returns None if the object is no array.
+// Asks Python code for an ArrayDescription. Returns false if the object is not an array.
 [[gnu::cold]] bool read_through_python(PyObject* object, Array& array, Hold& hold) {
   const Untraced untraced;
   hold.owner = PyObject_CallOneArg(imported(kExporters, "describe").get(), object);
@@ -185,7 +185,7 @@ void read_dlpack(PyObject* object, Exporter exporter, Array& array, Hold& hold) 
   static PyObject* const is_torch = intern("is_torch");
   const auto field = [&](PyObject* name) { return own(PyObject_GetAttr(hold.owner, name)); };
 
-  // The description keeps these bytes alive.
+  // The layout holds the shape and then the strides. The description keeps these bytes alive.
   char* layout_bytes;
   Py_ssize_t layout_size;
   if (PyBytes_AsStringAndSize(field(layout).get(), &layout_bytes, &layout_size) < 0) throw PythonError{};
@@ -255,7 +255,7 @@ void order_before(PyObject* object, Framework framework, void* stream) {
 }
 
 Ref memory_owner(PyObject* object) {
-  // For a torch tensor it is the storage, because `tensor.data = other` and set_() free the memory of a live tensor.
+  // A torch tensor's owner is its storage, because `tensor.data = other` and set_() free the memory of a live tensor.
   static PyObject* untyped_storage = intern("untyped_storage");
   switch (exporter_of(object)) {
     case Exporter::torch: return own(PyObject_CallMethodNoArgs(object, untyped_storage));

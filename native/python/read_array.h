@@ -6,7 +6,7 @@
 
 namespace kilnjit {
 
-// Keeps an Array's memory, shape and strides valid. It has no constructor, so that a call can leave unused ones alone.
+// A Hold keeps an Array's memory, shape and strides valid. It has no constructor, so an unused one costs nothing.
 struct Hold {
   PyObject* owner;
   Py_buffer buffer;
@@ -27,7 +27,7 @@ struct ScopedHold : Hold {
   ~ScopedHold() { release(); }
 };
 
-// Returns false if the object is no array, and refuses an array that cannot be read. `hold` must have been reset.
+// Returns false if the object is not an array, and refuses an array that cannot be read. `hold` must have been reset.
 bool read_array(PyObject* object, Exporter exporter, Array& array, Hold& hold);
 
 // Says whether NumPy's array object is laid out as read_array expects. `probe` is an array of a built-in dtype.

@@ -10,7 +10,7 @@ struct RefusalWithObject : Refusal {
   Ref detail;
 };
 
-// One number stands for itself, and several become a tuple.
+// Returns the refusal's detail as a Python object. One number becomes an int, and several become a tuple.
 Ref detail_of(const Refusal& refusal) {
   if (const auto* with_object = dynamic_cast<const RefusalWithObject*>(&refusal)) {
     return Ref::borrow(with_object->detail.get());

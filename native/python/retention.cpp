@@ -27,7 +27,7 @@ struct HeldForGraph {
 // These are never destroyed, since threads may still launch while the process exits.
 auto& for_streams = *new std::deque<HeldForStream>;
 auto& for_graphs = *new std::vector<std::unique_ptr<HeldForGraph>>;
-pid_t owner = 0;  // A forked child cannot use its parent's events.
+pid_t owner_process = 0;  // This process made the events. A forked child cannot use them.
 
 // Without this, asking about an event or freeing an array would end the capture of a graph in this thread.
 class AllowedDuringCapture {
@@ -40,8 +40,11 @@ class AllowedDuringCapture {
   int mode_ = cuda::kCaptureRelaxed;
 };
 
-// Dropping an object may run any Python code, so that happens only once the lists are in order again.
-[[gnu::cold]] void release(bool past_unfinished_work) {
+// A launch checks only the oldest events, and stops at the first that is not ready. A garbage collection checks all.
+enum class Check { oldest, all };
+
+// Dropping an object may run any Python code, so `finished` keeps them until both lists are consistent again.
+[[gnu::cold]] void release(Check which) {
   const AllowedDuringCapture allowed;
   std::vector<Ref> finished;
   for (auto held = for_streams.begin(); held != for_streams.end();) {
@@ -49,15 +52,16 @@ class AllowedDuringCapture {
       driver().destroy_event(held->event);
       finished.push_back(std::move(held->objects));
       held = for_streams.erase(held);
-    } else if (past_unfinished_work) {
+    } else if (which == Check::all) {
       ++held;
     } else {
       break;
     }
   }
-  if (!past_unfinished_work) return;
-  for (auto& held : for_graphs)
+  if (which == Check::oldest) return;
+  for (auto& held : for_graphs) {
     if (held->graph_is_gone) finished.push_back(std::move(held->objects));
+  }
   std::erase_if(for_graphs, [](const auto& held) { return !held->objects; });
 }
 
@@ -65,16 +69,16 @@ class AllowedDuringCapture {
 PyObject* on_collection(PyObject*, PyObject*) {
   return guarded([] {
     const bool holds_any = !for_streams.empty() || !for_graphs.empty();
-    if (holds_any && getpid() == owner) release(true);
+    if (holds_any && getpid() == owner_process) release(Check::all);
     Py_RETURN_NONE;
   });
 }
 
 [[gnu::cold]] void watch_collections() {
   static PyMethodDef definition = {"release_finished_arrays", on_collection, METH_VARARGS, nullptr};
-  owner = getpid();
+  owner_process = getpid();
   const Ref callback = own(PyCFunction_New(&definition, nullptr));
-  if (PyList_Append(imported("gc", "callbacks").get(), callback.get()) < 0) throw PythonError{};
+  append(imported("gc", "callbacks").get(), callback.get());
 }
 
 void retain_for_graph(Ref objects, void* graph) {
@@ -82,17 +86,23 @@ void retain_for_graph(Ref objects, void* graph) {
   held->objects = std::move(objects);
   const auto on_destruction = [](void* data) { static_cast<HeldForGraph*>(data)->graph_is_gone = true; };
   void* user_object;
-  // If either call fails, the objects are held for good.
+  // If either call fails, the objects are held until the process ends.
   if (driver().create_user_object(&user_object, held, on_destruction, 1, cuda::kNoDestructorSync) == 0)
     driver().graph_retain_user_object(graph, user_object, 1, cuda::kMoveUserObject);
 }
 
-// An event must be of its stream's context, which may be a green one. Null if there can be none.
+// Records a new event in the stream and returns it, or returns null if that fails.
 void* recorded_event(void* stream) {
-  void *context, *event = nullptr;
-  if (driver().stream_context(stream, &context) || driver().push_context(context)) return nullptr;
-  if (driver().create_event(&event, cuda::kEventDisableTiming) == 0 && driver().record_event(event, stream) != 0)
-    driver().destroy_event(std::exchange(event, nullptr));
+  // An event must belong to its stream's context, which may be a green context.
+  void* context;
+  if (driver().stream_context(stream, &context) != 0) return nullptr;
+  if (driver().push_context(context) != 0) return nullptr;
+  void* event = nullptr;
+  const bool is_created = driver().create_event(&event, cuda::kEventDisableTiming) == 0;
+  if (is_created && driver().record_event(event, stream) != 0) {
+    driver().destroy_event(event);
+    event = nullptr;
+  }
   driver().pop_context(&context);
   return event;
 }
@@ -100,17 +110,18 @@ void* recorded_event(void* stream) {
 }  // namespace
 
 void retain_until_done(Ref objects, void* stream) {
-  if (!owner) watch_collections();
+  if (!owner_process) watch_collections();
   if (void* graph = graph_being_captured(stream)) return retain_for_graph(std::move(objects), graph);
-  if (void* event = recorded_event(stream))
+  if (void* event = recorded_event(stream)) {
     for_streams.push_back({std::move(objects), event});
-  else
+  } else {
     wait_for_stream(stream);
+  }
 }
 
 void release_finished() {
   if (!for_streams.empty()) [[unlikely]]
-    release(false);
+    release(Check::oldest);
 }
 
 }  // namespace kilnjit

@@ -8,8 +8,8 @@
 
 namespace kilnjit {
 
-// Holds `objects` until all that is now in `stream` has run. If the stream is being captured, it holds them for as long
-// as the graph exists. A context must be current.
+// Holds `objects` until the work that is now in `stream` has run. If the stream is being captured, it holds them for as
+// long as the graph exists. A context must be current.
 void retain_until_done(Ref objects, void* stream);
 
 // Lets go of the oldest objects if their work has run. It costs one comparison while nothing is held.

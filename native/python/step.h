@@ -1,4 +1,4 @@
-// kilnjit.Step, which bind() returns: a call that has been checked and packed, and that can run many times.
+// Defines kilnjit.Step, which bind() returns. A step is a checked and packed call that can run many times.
 #pragma once
 
 #include "python/plan.h"

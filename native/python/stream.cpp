@@ -9,45 +9,73 @@
 namespace kilnjit {
 namespace {
 
+constexpr const char* kExporters = "kilnjit._call.exporters";
+
 void* handle_from(PyObject* integer) {
   const unsigned long long handle = PyLong_AsUnsignedLongLong(integer);
   if (PyErr_Occurred()) refuse_with_exception("stream");
   return reinterpret_cast<void*>(handle);
 }
 
-// Asks kilnjit.arrays once for a function from a device to its current stream, then calls only that.
-void* ask(PyObject*& getter, const char* framework, int device) {
-  if (!getter)
-    getter = checked(PyObject_CallFunction(imported("kilnjit._call.exporters", "stream_getter").get(), "s", framework));
-  return stream_handle(own(PyObject_CallOneArg(getter, own(PyLong_FromLong(device)).get())).get());
+// Asks a framework for its current stream on a device. `getter` caches the Python function that answers.
+void* ask_for_stream(PyObject*& getter, const char* framework, int device) {
+  if (!getter) {
+    const Ref make_getter = imported(kExporters, "stream_getter");
+    getter = checked(PyObject_CallFunction(make_getter.get(), "s", framework));
+  }
+  const Ref device_index = own(PyLong_FromLong(device));
+  const Ref stream = own(PyObject_CallOneArg(getter, device_index.get()));
+  return stream_handle(stream.get());
 }
 
 void* torch_stream(int device) {
   static PyObject* getter = nullptr;
+  if (!torch_api) return ask_for_stream(getter, "torch", device);
   void* stream = nullptr;
-  if (!torch_api) return ask(getter, "torch", device);
   if (torch_api->current_stream(dlpack::kCuda, device, &stream) != 0) throw PythonError{};
   return stream;
 }
 
 void* cupy_stream(int device) {
   static PyObject* getter = nullptr;
-  return ask(getter, "cupy", device);
+  return ask_for_stream(getter, "cupy", device);
 }
 
 bool is_imported(PyObject* name) { return PyDict_GetItem(PyImport_GetModuleDict(), name) != nullptr; }
 
-// torch has no stream but the default before it starts CUDA, and asking would start it.
+// Says whether torch has started CUDA. Until then it has only the default stream, and asking for it would start CUDA.
 bool torch_uses_cuda() {
-  static PyObject *module = intern("torch.cuda"), *getter = nullptr;
+  static PyObject* module = intern("torch.cuda");
+  static PyObject* getter = nullptr;
   if (!getter) {
     if (!is_imported(module)) return false;
     const Untraced untraced;
-    Ref answer = own(PyObject_CallNoArgs(imported("kilnjit._call.exporters", "torch_started_getter").get()));
+    Ref answer = own(PyObject_CallNoArgs(imported(kExporters, "torch_started_getter").get()));
     if (answer.get() == Py_None) return false;
     getter = answer.release();
   }
   return own(PyObject_CallNoArgs(getter)).get() == Py_True;
+}
+
+// Returns the handle within a stream object of torch, CuPy, torch_npu, cuda.core or cuda.bindings.
+void* handle_of_stream_object(PyObject* object) {
+  // The attributes of torch, CuPy and torch_npu come first. Unlike the protocol's method, they run no Python code.
+  static PyObject* const attributes[] = {intern("cuda_stream"), intern("ptr"), intern("npu_stream")};
+  for (PyObject* name : attributes) {
+    if (const Ref handle = optional_attribute(object, name)) return handle_from(handle.get());
+  }
+  static PyObject* protocol = intern("__cuda_stream__");
+  if (const Ref method = optional_attribute(object, protocol)) {
+    const Ref version_and_handle = own(PyObject_CallNoArgs(method.get()));
+    const Ref handle = own(PySequence_GetItem(version_and_handle.get(), 1));
+    return handle_from(handle.get());
+  }
+  // A stream of cuda.bindings converts to an int.
+  if (PyNumber_Check(object)) return handle_from(own(PyNumber_Long(object)).get());
+  const Untraced untraced;
+  const Ref get_handle = imported(kExporters, "torch_stream_handle");
+  const Ref handle = own(PyObject_CallOneArg(get_handle.get(), object));
+  return handle_from(handle.get());
 }
 
 }  // namespace
@@ -62,45 +90,37 @@ void* stream_handle(PyObject* object) {
     read_array(object, exporter, array, hold);
     return *reinterpret_cast<void**>(array.data);
   }
-  if (exporter == Exporter::stream) {
-    // torch's and CuPy's attributes come first: they run no Python code, as the protocol's method may.
-    static PyObject *of_torch = intern("cuda_stream"), *of_cupy = intern("ptr"), *of_npu = intern("npu_stream"),
-                    *protocol = intern("__cuda_stream__");
-    for (PyObject* name : {of_torch, of_cupy, of_npu})
-      if (const Ref handle = optional_attribute(object, name)) return handle_from(handle.get());
-    if (const Ref method = optional_attribute(object, protocol)) {
-      const Ref answer = own(PyObject_CallNoArgs(method.get()));
-      return handle_from(own(PySequence_GetItem(answer.get(), 1)).get());
-    }
-    if (PyNumber_Check(object)) return handle_from(own(PyNumber_Long(object)).get());  // cuda.bindings
-    const Untraced untraced;
-    return handle_from(
-        own(PyObject_CallOneArg(imported("kilnjit._call.exporters", "torch_stream_handle").get(), object)).get());
-  }
+  if (exporter == Exporter::stream) return handle_of_stream_object(object);
   refuse("stream");
 }
 
 void* current_stream(FrameworkSet present, int device) {
-  const bool torch = present & bit(Framework::torch), cupy = present & bit(Framework::cupy);
-  if (torch) {
+  const bool has_torch = present & bit(Framework::torch);
+  const bool has_cupy = present & bit(Framework::cupy);
+  if (has_torch) {
     void* stream = torch_stream(device);
-    if (cupy && cupy_stream(device) != stream) refuse("two_streams");
+    if (has_cupy && cupy_stream(device) != stream) refuse("two_streams");
     return stream;
   }
-  if (cupy) return cupy_stream(device);
+  if (has_cupy) return cupy_stream(device);
+  if (torch_uses_cuda()) {
+    if (void* stream = torch_stream(device)) return stream;
+  }
   static PyObject* cupy_module = intern("cupy.cuda");
-  if (void* stream = torch_uses_cuda() ? torch_stream(device) : nullptr) return stream;
   return is_imported(cupy_module) ? cupy_stream(device) : nullptr;
 }
 
 bool is_current_stream(void* stream, FrameworkSet present, int device) {
   if ((present & bit(Framework::torch)) && torch_stream(device) != stream) return false;
-  return !(present & bit(Framework::cupy)) || cupy_stream(device) == stream;
+  if ((present & bit(Framework::cupy)) && cupy_stream(device) != stream) return false;
+  return true;
 }
 
 bool is_framework_capturing() {
   try {
-    return graph_being_captured(current_stream(0, -1)) != nullptr;
+    constexpr FrameworkSet kNoArrays = 0;
+    constexpr int kCurrentDevice = -1;
+    return graph_being_captured(current_stream(kNoArrays, kCurrentDevice)) != nullptr;
   } catch (const PythonError&) {  // CuPy has been imported, but cannot use a device.
     take_exception();
     return false;

@@ -1,4 +1,4 @@
-// CUDA streams: the one a user names, and the one a framework is using.
+// Reads the CUDA stream that a user passes, and finds the stream that a framework is using.
 #pragma once
 
 #include "core/array.h"
@@ -6,17 +6,17 @@
 
 namespace kilnjit {
 
-// The handle of a stream object, an int or a c_void_p. Refuses anything else.
+// Returns the handle in a stream object, an int or a c_void_p. It refuses anything else.
 void* stream_handle(PyObject* object);
 
-// The current stream of the frameworks whose arrays are in a call, which must agree. If none of them has
-// such a thing, that of whichever is imported.
+// Returns the current stream of torch or CuPy, whichever has arrays in the call. If both have, their streams must
+// agree. If neither has, this asks whichever of them has been imported.
 void* current_stream(FrameworkSet present, int device);
 
-// Whether `stream` is the current one of each framework that is present and has such a thing.
+// Says whether `stream` is the current stream of torch and of CuPy. Only those that are in `present` are asked.
 bool is_current_stream(void* stream, FrameworkSet present, int device);
 
-// Whether the current stream of torch or CuPy is being captured into a graph.
+// Says whether the current stream of torch or CuPy is being captured into a graph.
 bool is_framework_capturing();
 
 // Waits, without the GIL, until all the work in `stream` has run.

@@ -20,7 +20,10 @@
 namespace kilnjit {
 namespace {
 
-// inputs.py repeats this layout.
+// Opening a folder pays off only if it has at least this many of the paths.
+constexpr size_t kMinPathsToOpenFolder = 4;
+
+// STAMP in kilnjit/_system/file_state.py repeats this layout.
 struct Stamp {
   uint64_t device, inode;
   int64_t size, modified, changed;
@@ -34,29 +37,51 @@ Stamp stamp_of(int folder, const char* path) {
   return {status.st_dev, status.st_ino, status.st_size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)};
 }
 
-// Up to and with the last slash. Empty if no name follows it.
+// Returns the path up to and including its last slash. The result is empty if the path ends with a slash or has none.
 std::string_view folder_of(std::string_view path) {
-  return path.substr(0, path.ends_with('/') ? 0 : path.rfind('/') + 1);
+  const size_t slash = path.rfind('/');
+  if (slash == std::string_view::npos || path.ends_with('/')) return {};
+  return path.substr(0, slash + 1);
 }
 
-// Most of a stat is the walk to the file's folder, so neighbours in one folder share that.
+// Returns a descriptor, or -1 if the folder cannot be opened.
+int open_folder(std::string_view folder) {
+  char name[PATH_MAX];
+  if (folder.size() >= sizeof name) return -1;
+  const size_t length = folder.copy(name, sizeof name);
+  name[length] = '\0';
+  return open(name, O_PATH | O_DIRECTORY | O_CLOEXEC);
+}
+
+// Most of the time of a stat goes into finding the file's folder, so consecutive paths in one folder share that work.
 void stamp_all(const std::vector<std::string_view>& paths, char* out) {
-  for (size_t at = 0, end; at < paths.size();) {
-    const std::string_view folder = folder_of(paths[at]);
-    for (end = at + 1; end < paths.size() && folder_of(paths[end]) == folder;) ++end;
-    char name[PATH_MAX];
-    int opened = -1;
-    if (end - at > 3 && folder.size() < sizeof name) {
-      name[folder.copy(name, sizeof name)] = '\0';
-      opened = open(name, O_PATH | O_DIRECTORY | O_CLOEXEC);
-    }
-    for (; at < end; ++at) {
-      const char* path = paths[at].data();
+  size_t first = 0;
+  while (first < paths.size()) {
+    const std::string_view folder = folder_of(paths[first]);
+    size_t end = first + 1;
+    while (end < paths.size() && folder_of(paths[end]) == folder) ++end;
+
+    const int opened = end - first >= kMinPathsToOpenFolder ? open_folder(folder) : -1;
+    for (size_t index = first; index < end; ++index) {
+      const char* path = paths[index].data();
       const Stamp stamp = opened < 0 ? stamp_of(AT_FDCWD, path) : stamp_of(opened, path + folder.size());
-      std::memcpy(out + at * sizeof stamp, &stamp, sizeof stamp);
+      std::memcpy(out + index * sizeof stamp, &stamp, sizeof stamp);
     }
     if (opened >= 0) close(opened);
+    first = end;
   }
+}
+
+// Splits the text at each NUL. The text must have one more NUL at `text[size]`, as a bytes object has.
+std::vector<std::string_view> split_paths(const char* text, Py_ssize_t size) {
+  std::vector<std::string_view> paths;
+  if (size == 0) return paths;
+  const char* next = text;
+  while (next <= text + size) {
+    paths.emplace_back(next);
+    next += paths.back().size() + 1;
+  }
+  return paths;
 }
 
 PyObject* stamps(PyObject*, PyObject* argument) {
@@ -64,11 +89,9 @@ PyObject* stamps(PyObject*, PyObject* argument) {
     char* text;
     Py_ssize_t size;
     if (PyBytes_AsStringAndSize(argument, &text, &size) < 0) throw PythonError{};
-    std::vector<std::string_view> paths;
-    for (const char* path = text; size && path <= text + size; path += paths.back().size() + 1)
-      paths.emplace_back(path);
-    PyObject* result =
-        checked(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(paths.size() * sizeof(Stamp))));
+    const std::vector<std::string_view> paths = split_paths(text, size);
+    const auto result_size = static_cast<Py_ssize_t>(paths.size() * sizeof(Stamp));
+    PyObject* result = checked(PyBytes_FromStringAndSize(nullptr, result_size));
     const WithoutGil without_gil;
     stamp_all(paths, PyBytes_AS_STRING(result));
     return result;
@@ -79,15 +102,17 @@ PyObject* demangled(PyObject*, PyObject* argument) {
   return guarded([&]() -> PyObject* {
     const char* name = PyUnicode_AsUTF8(argument);
     if (!name) return nullptr;
-    // Without the prefix, a C function called `f` would come back as `float`.
-    return std::strncmp(name, "_Z", 2) ? Py_NewRef(argument) : PyUnicode_FromString(demangle(name).c_str());
+    // The demangler also reads type names, so it would turn a C function called `f` into `float`.
+    const bool is_mangled = std::strncmp(name, "_Z", 2) == 0;
+    if (!is_mangled) return Py_NewRef(argument);
+    return PyUnicode_FromString(demangle(name).c_str());
   });
 }
 
 PyObject* open_library(PyObject*, PyObject* args) {
   const char* path;
   if (!PyArg_ParseTuple(args, "y", &path)) return nullptr;
-  // A library linked with -ffast-math makes the whole thread flush denormals as it loads.
+  // A library linked with -ffast-math makes the whole thread flush denormals as it loads, so that is undone.
   std::fenv_t environment;
   std::fegetenv(&environment);
   void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
@@ -104,7 +129,8 @@ PyObject* symbol_address(PyObject*, PyObject* args) {
 
 PyObject* read_pointer(PyObject* module, PyObject* args) {
   return guarded([&] {
-    auto* variable = static_cast<void**>(as_address(own(symbol_address(module, args)).get()));
+    const Ref address = own(symbol_address(module, args));
+    auto* variable = static_cast<void**>(as_address(address.get()));
     return PyLong_FromVoidPtr(variable ? *variable : nullptr);
   });
 }
@@ -129,14 +155,17 @@ PyObject* memory_file(PyObject*, PyObject* args) {
 }
 
 PyMethodDef functions[] = {
-    {"open_library", open_library, METH_VARARGS, "Load a shared library for good, and return its handle."},
-    {"symbol_address", symbol_address, METH_VARARGS, "The address of a symbol in a library or in what it links, or 0."},
+    {"open_library", open_library, METH_VARARGS,
+     "Load a shared library, which is never unloaded, and return its handle."},
+    {"symbol_address", symbol_address, METH_VARARGS,
+     "Return the address of a symbol in a library or in what it links, or 0."},
     {"loaded_library", loaded_library, METH_VARARGS,
-     "The path and base address of the loaded library that answers to this name, or None."},
-    {"memory_file", memory_file, METH_VARARGS, "The descriptor of a new file that lives in memory."},
-    {"read_pointer", read_pointer, METH_VARARGS, "The value of a library's pointer variable, or 0."},
-    {"stamps", stamps, METH_O, "The device, inode, size and times of each NUL-separated path; zeros if it is absent."},
-    {"demangle", demangled, METH_O, "The C++ spelling of a symbol."},
+     "Return the path and base address of the loaded library that has this name, or None."},
+    {"memory_file", memory_file, METH_VARARGS, "Create a file that lives in memory, and return its descriptor."},
+    {"read_pointer", read_pointer, METH_VARARGS, "Return the value of a library's pointer variable, or 0."},
+    {"stamps", stamps, METH_O,
+     "Return the device, inode, size and times of each NUL-separated path, or zeros for one that is absent."},
+    {"demangle", demangled, METH_O, "Return the C++ spelling of a symbol."},
     {}};
 
 }  // namespace

@@ -1,4 +1,4 @@
-// What the Python side cannot do with files and symbols, or not quickly enough.
+// Provides the operations on files, libraries and symbols that Python lacks, or that are too slow in Python.
 #pragma once
 
 #include "python/python.h"

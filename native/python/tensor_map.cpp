@@ -1,6 +1,5 @@
 #include "python/tensor_map.h"
 
-#include <bit>
 #include <cstring>
 
 #include "python/markers.h"
@@ -13,7 +12,7 @@ namespace kilnjit {
 namespace {
 
 constexpr const char* kSignature = "tensor_map(x, *, box, ...)";
-// The core refuses much smaller numbers. This limit only keeps its arithmetic from overflowing.
+// This limit only keeps the arithmetic in core/tensor_map.cpp from overflowing. That file has the real limits.
 constexpr long long kMaxAxisValue = 1ll << 40;
 
 struct TensorMapObject {
@@ -34,7 +33,7 @@ template <class... Values>
   fail("ArgumentError", "%s\n  %U", kSignature, text.get());
 }
 
-// The arguments of tensor_map. One that was left out, or given as None, is null.
+// These are the arguments of tensor_map. One that was left out, or given as None, is null.
 struct Given {
   PyObject* x = nullptr;
   PyObject* box = nullptr;
@@ -68,7 +67,8 @@ struct Given {
 inline void read_axis_values(PyObject* value, const char* name, AxisValues& out) {
   const bool is_sequence = PyTuple_Check(value) || PyList_Check(value);
   // The length is read anew each time, because an item's __index__ can change a list.
-  for (out.count = 0; out.count < (is_sequence ? PySequence_Fast_GET_SIZE(value) : 1); ++out.count) {
+  const auto length = [&] { return is_sequence ? PySequence_Fast_GET_SIZE(value) : 1; };
+  for (out.count = 0; out.count < length(); ++out.count) {
     PyObject* item = is_sequence ? PySequence_Fast_GET_ITEM(value, out.count) : value;
     long long number;
     if (out.count == kMaxMapRank || !read_integer(item, 0, kMaxAxisValue, number)) {
@@ -81,8 +81,9 @@ inline void read_axis_values(PyObject* value, const char* name, AxisValues& out)
 // A width is 0, or `narrowest` bytes, or two or four times that.
 inline int read_width(PyObject* value, const char* name, int narrowest) {
   long long bytes;
-  const bool is_in_range = read_integer(value, 0, 4 * narrowest, bytes);
-  if (!is_in_range || (bytes != 0 && (bytes < narrowest || !std::has_single_bit(static_cast<unsigned>(bytes))))) {
+  const bool is_valid = read_integer(value, 0, 4 * narrowest, bytes) &&
+                        (bytes == 0 || bytes == narrowest || bytes == 2 * narrowest || bytes == 4 * narrowest);
+  if (!is_valid) {
     reject("%s= needs 0, %d, %d or %d bytes, but got %R.", name, narrowest, 2 * narrowest, 4 * narrowest, value);
   }
   return static_cast<int>(bytes);

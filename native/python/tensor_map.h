@@ -1,4 +1,4 @@
-// kilnjit.tensor_map, and the TensorMap object that it returns.
+// Defines kilnjit.tensor_map, and the TensorMap object that it returns.
 #pragma once
 
 #include "core/tensor_map.h"
@@ -11,8 +11,8 @@ bool is_tensor_map(PyObject* object);
 // The object must be a tensor map.
 const TensorMap& tensor_map_in(PyObject* object);
 
-// Refuses what is no tensor map. It also refuses a map whose torch tensor has been given other memory since, as
-// `.data =`, set_() and resize_() do.
+// Returns the object's map, and refuses an object that is not a tensor map. It also refuses a map whose torch tensor
+// has since moved to other memory, as it may after `.data =`, set_() or resize_().
 const TensorMap& checked_tensor_map(PyObject* object);
 
 // Returns the array within a tensor map, kilnjit.strided or kilnjit.pointer. Anything else is returned as it is.

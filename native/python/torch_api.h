@@ -9,7 +9,8 @@ namespace kilnjit {
 // This is null until test_torch_layout has passed. Until then, Python code reads the tensors.
 extern const dlpack::ExchangeApi* torch_api;
 
-// `probe` is the TorchProbe of kilnjit/_call/exporters.py, or None. The result says whether what follows may be used.
+// Says whether torch's tensors are laid out as expected. The functions below may be used only if they are.
+// `probe` is the TorchProbe of kilnjit/_call/exporters.py, or None.
 bool test_torch_layout(PyObject* probe);
 
 // The at::Tensor directly follows the object's header.

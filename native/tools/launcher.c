@@ -1,4 +1,4 @@
-// kilnjit-launcher FOLDER PROGRAM [ARGUMENT ...] runs a program in a folder, on behalf of processes.py.
+// kilnjit-launcher FOLDER PROGRAM [ARGUMENT ...] runs a program in a folder, for kilnjit/_system/processes.py.
 //
 // It leads the program's process group, and descriptor 3 is a pipe to the Python process.
 // - It sends the program's exit status there, because a Python process that ignores SIGCHLD cannot read one.
@@ -20,13 +20,13 @@
 
 enum { kPipe = 3, kCannotRun = 127 };
 
-// A program that sees by itself that Python has gone gets this long to delete its files.
+// Once Python has gone, the program gets this long before it is killed. If it has noticed, it can delete its files.
 static const struct timespec kGrace = {.tv_nsec = 300000000};
 
 // Python reads the first report only.
 struct Report {
-  int status;  // The exit status, or minus the number of the signal that ended the program.
-  int error;   // The errno, if the program could not be started.
+  int status;  // This is the exit status, or minus the number of the signal that ended the program.
+  int error;   // This is the errno, if the program could not be started.
 };
 
 static void send_report(int status, int error) {
@@ -63,14 +63,14 @@ static int supervise(const char* folder, char** command) {
     sigprocmask(SIG_SETMASK, &none, NULL);
     if (chdir(folder) == 0) execvp(command[0], command);
   }
-  if (child <= 0) {
+  if (child <= 0) {  // Either the fork has failed, or this is the child and its chdir or exec has failed.
     send_report(kCannotRun, errno);
     _exit(kCannotRun);
   }
 
   int status = 0;
   while (waitpid(child, &status, WNOHANG) == 0) {
-    struct pollfd python = {.fd = kPipe};  // A pipe with no reader is reported without being asked for.
+    struct pollfd python = {.fd = kPipe};  // No events are needed: ppoll always reports a pipe that has no reader.
     if (ppoll(&python, 1, NULL, &none) > 0) {
       sigtimedwait(&only_child, NULL, &kGrace);
       kill(0, SIGKILL);
@@ -80,10 +80,11 @@ static int supervise(const char* folder, char** command) {
   return 0;
 }
 
-// The file holds the command's words, each ended by a NUL.
+// Runs the command in the file LINK.command, followed by the arguments. Each word in the file ends with a NUL.
 static int run_stored_command(int count, char** arguments) {
   char* path = NULL;
-  FILE* file = asprintf(&path, "%s.command", arguments[0]) < 0 ? NULL : fopen(path, "re");
+  FILE* file = NULL;
+  if (asprintf(&path, "%s.command", arguments[0]) >= 0) file = fopen(path, "re");
   char** command = NULL;
   size_t length = 0;
   while (file) {
@@ -91,8 +92,10 @@ static int run_stored_command(int count, char** arguments) {
     if (!command) break;
     size_t capacity = 0;
     command[length] = NULL;
-    if (getdelim(&command[length], &capacity, '\0', file) < 0) {
-      memcpy(command + length, arguments + 1, (size_t)count * sizeof *command);  // With the null at the end.
+    const int is_end_of_file = getdelim(&command[length], &capacity, '\0', file) < 0;
+    if (is_end_of_file) {
+      // This also copies the null pointer that ends `arguments`.
+      memcpy(command + length, arguments + 1, (size_t)count * sizeof *command);
       execvp(command[0], command);
       break;
     }
@@ -104,5 +107,8 @@ static int run_stored_command(int count, char** arguments) {
 
 int main(int count, char** arguments) {
   if (strcmp(basename(arguments[0]), "kilnjit-launcher") != 0) return run_stored_command(count, arguments);
-  return count < 3 ? kCannotRun : supervise(arguments[1], arguments + 2);
+  if (count < 3) return kCannotRun;
+  const char* folder = arguments[1];
+  char** command = arguments + 2;
+  return supervise(folder, command);
 }

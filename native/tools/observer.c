@@ -1,5 +1,5 @@
-// A library that is preloaded into compilers. It logs each path that they open or look for, and each program that
-// they start. backends/observation.py reads the log, whose path is in KILNJIT_OBSERVER_LOG.
+// This library is preloaded into compilers. It logs each path that they open or look for, and each program that
+// they start. kilnjit/_backends/observation.py reads the log, whose path is in KILNJIT_OBSERVER_LOG.
 //
 // A record is a letter from `enum Event`, the process id, a space, an absolute path and a NUL. A program that is
 // sought on PATH has only its name.
@@ -22,18 +22,18 @@ int snprintf(char* out, size_t size, const char* format, ...);
 char* getenv(const char* name);
 
 enum Event {
-  kRead = 'r',     // It was opened for reading.
-  kWritten = 'w',  // It was created, written, renamed or deleted.
-  kFound = 'f',    // It was looked for, and was there.
-  kMissing = 'm',  // It was looked for in vain.
-  kListed = 'l',   // The names in this folder were read.
-  kStarted = 's',  // This program has started, with the observer in it.
-  kExec = 'x',     // This process is about to become another program.
-  kExecFailed = 'n',
-  kSpawned = 'p',  // The process with this id has been made to run another program.
+  kRead = 'r',        // It was opened for reading.
+  kWritten = 'w',     // It was created, written, renamed or deleted.
+  kFound = 'f',       // It was looked for, and was there.
+  kMissing = 'm',     // It was looked for, and was not there.
+  kListed = 'l',      // The names in this folder were read.
+  kStarted = 's',     // This program has started, with the observer in it.
+  kExec = 'x',        // This process is about to become another program.
+  kExecFailed = 'n',  // This process has failed to become another program.
+  kSpawned = 'p',     // The process with this id has been made to run another program.
 };
 
-// The function of this name that would have been called without the observer.
+// This gives the function of that name that would have been called without the observer.
 #define NEXT(name)                                           \
   ({                                                         \
     static void* next_##name;                                \
@@ -82,7 +82,7 @@ static void record_for(long process, enum Event event, int folder, const char* p
   }
   strcpy(record + size, path);
   size += (long)strlen(path) + 1;
-  // A log with a gap must not be believed, so it is deleted.
+  // A log with a gap cannot be trusted, so it is deleted.
   if (base_size < 0 || !append(record, size)) syscall(SYS_unlinkat, AT_FDCWD, log_path(), 0);
   errno = saved_errno;
 }
@@ -108,17 +108,22 @@ static void record_open(int failed, int flags, int folder, const char* path) {
   if (!failed && (flags & O_ACCMODE) != O_RDONLY) record(kWritten, folder, path);
 }
 
+// Returns the flags of open() that match a mode of fopen().
 static int flags_of(const char* mode) {
-  const int access = strchr(mode, '+') ? O_RDWR : mode[0] == 'r' ? O_RDONLY : O_WRONLY;
-  return mode[0] == 'w' ? access | O_TRUNC : access;
+  int flags = mode[0] == 'r' ? O_RDONLY : O_WRONLY;
+  if (strchr(mode, '+')) flags = O_RDWR;
+  if (mode[0] == 'w') flags |= O_TRUNC;
+  return flags;
 }
 
 __attribute__((constructor)) static void record_start(void) {
   record(kStarted, AT_FDCWD, (const char*)getauxval(AT_EXECFN));
 }
 
-// Opening files.
+// The functions below open files. Each macro takes a function's name, its parameter list, and at the end the arguments
+// for the real function. Where a macro has `folder`, that is the descriptor from which a relative path starts.
 
+// open() has a third argument only if it may create a file.
 #define CREATION_MODE(flags)                                                              \
   ({                                                                                      \
     va_list rest;                                                                         \
@@ -162,7 +167,7 @@ void* opendir(const char* path) {
   return result;
 }
 
-// Looking for files, and changing them without opening them.
+// The functions below look for files, or change them without opening them.
 
 #define WATCH(name, event, parameters, folder, ...)  \
   int name parameters {                              \
@@ -223,7 +228,8 @@ char* realpath(const char* path, char* resolved) {
   return result;
 }
 
-// Starting programs. One that then logs no kStarted is static, or has lost the observer, and works unseen.
+// The functions below start programs. If a program then logs no kStarted, it is linked statically or has lost the
+// observer, and its work is not seen.
 
 #define EXEC(name, parameters, ...)             \
   int name parameters {                         \

@@ -11,11 +11,19 @@ namespace kilnjit {
 // The arguments are those that cuTensorMapEncodeTiled was given: `strides` has none for the innermost dimension.
 inline void clear_unsafe_bit(void* map, int type, int rank, const uint64_t* shape, const uint64_t* strides) {
   constexpr uint64_t kTouchedBytes = 128 << 10;
-  constexpr unsigned kSizeOfType[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
-  uint64_t contiguous_bytes = shape[0] * (type >= 0 && type < 13 ? kSizeOfType[type] : 0);
-  for (int axis = 1; axis < rank && contiguous_bytes < kTouchedBytes; ++axis)
+  constexpr int kUnsafeBit = 85;
+  // This has the element size of each CUtensorMapDataType.
+  constexpr int kTypeCount = 13;
+  constexpr unsigned kSizeOfType[kTypeCount] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
+
+  const unsigned element_size = type >= 0 && type < kTypeCount ? kSizeOfType[type] : 0;
+  uint64_t contiguous_bytes = shape[0] * element_size;
+  for (int axis = 1; axis < rank && contiguous_bytes < kTouchedBytes; ++axis) {
     if (strides[axis - 1] == contiguous_bytes) contiguous_bytes *= shape[axis];
-  if (contiguous_bytes < kTouchedBytes) static_cast<unsigned char*>(map)[85 / 8] &= ~(1 << 85 % 8);
+  }
+  if (contiguous_bytes >= kTouchedBytes) return;
+  auto* bytes = static_cast<unsigned char*>(map);
+  bytes[kUnsafeBit / 8] &= ~(1 << (kUnsafeBit % 8));
 }
 
 }  // namespace kilnjit
