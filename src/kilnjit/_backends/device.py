@@ -15,10 +15,11 @@ T = TypeVar("T")
 
 
 class Device:
-    """The host. A back end subclasses this for its own kind of device."""
+    """The host as a device. A back end subclasses this for its own kind of device."""
 
     def __init__(self, index: int = -1, stream: int = 0) -> None:
-        self.index, self.stream = index, stream
+        self.index = index
+        self.stream = stream
         self._mappings: list[mmap.mmap] = []
 
     def name(self) -> str:
@@ -26,7 +27,7 @@ class Device:
 
     @property
     def index_to_build_for(self) -> int | None:
-        """This is the device's index if the target of a build depends on it."""
+        """Return the device's index if the target of a build depends on it."""
         return None
 
     def target_if_different(self, built_for: Sequence[str], captured_on: str) -> str:
@@ -44,14 +45,15 @@ class Device:
         return False
 
     def open_stream(self) -> None:
-        """Work on a stream of its own from now on, where the default one will not do."""
+        """Switch to a new stream, on devices whose default stream is not suitable."""
 
     def synchronize(self) -> None:
         pass
 
     def allocate(self, memory: str, size: int) -> int:
-        self._mappings.append(mmap.mmap(-1, size or 1, mmap.MAP_PRIVATE))
-        return ctypes.addressof(ctypes.c_char.from_buffer(self._mappings[-1]))
+        mapping = mmap.mmap(-1, size or 1, mmap.MAP_PRIVATE)
+        self._mappings.append(mapping)
+        return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
 
     def copy_in(self, memory: str, address: int, host: int, size: int) -> None:
         ctypes.memmove(address, host, size)
@@ -60,7 +62,7 @@ class Device:
         ctypes.memmove(host, address, size)
 
     def timed(self, call: Callable[[], T]) -> tuple[T, float]:
-        """Make a call and wait for its work. Returns its result and the seconds."""
+        """Make a call and wait for its work to finish. Return its result and the seconds that it took."""
         start = time.perf_counter()
         result = call()
         self.synchronize()

@@ -6,5 +6,5 @@ from typing import NamedTuple
 
 class Check(NamedTuple):
     name: str
-    run: Callable[[], str]  # It says what it found, or raises an Error.
-    required: bool  # If so, a failure is an error. If not, the thing is only reported as missing.
+    run: Callable[[], str]  # This returns a description of what it found, or raises an Error.
+    required: bool  # A required check that fails is an error. Any other is only reported as missing.

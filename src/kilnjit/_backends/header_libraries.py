@@ -13,9 +13,9 @@ from kilnjit.errors import ToolchainError
 
 class _Library(NamedTuple):
     option: str
-    variables: tuple[str, ...]  # Each of these may name its root folder.
-    package: str  # pip installs it under this name.
-    wheel_root: str  # The package puts its root folder here, within site-packages.
+    variables: tuple[str, ...]  # Each of these environment variables may name the library's root folder.
+    package: str  # pip installs the library under this name.
+    wheel_root: str  # The package puts the root folder here, within site-packages.
     header: str  # Every root folder has this file.
     include_dirs: tuple[str, ...]
 
@@ -48,7 +48,10 @@ def with_include_dirs(options: Options, settings: Settings) -> Options:
 
 
 def _find_root(library: _Library, given: bool | str, settings: Settings) -> str:
-    """`given` is the option's value. A folder that the user has named must be the right one."""
+    """Return the library's root folder. `given` is the option's value.
+
+    If the user has named a folder that lacks the library, this raises an error and does not search elsewhere.
+    """
     if isinstance(given, str):
         named = {f"{library.option}=": given}
     else:

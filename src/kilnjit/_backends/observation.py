@@ -1,4 +1,4 @@
-"""Which files a build depended on, from the log that native/tools/observer.c writes inside each of its programs.
+"""Works out which files a build depended on, from the log that native/tools/observer.c writes in each of its programs.
 
 docs/cache.md states the rules that are applied here.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from kilnjit._system import file_state, package, processes
@@ -17,22 +17,36 @@ from kilnjit._system.settings import Settings
 
 _LIBRARY = f"{package.TOOLS_FOLDER}/libkilnjit-observer.so"
 _LOG = "observed.log"
-# These hold no stored files, or only kilnjit's own programs.
+# These paths are not inputs: the folders hold no stored files, and the launcher is kilnjit's own program.
 _IGNORED = ("/proc/", "/sys/", "/dev/", processes.LAUNCHER)
-_SYSTEM_PROGRAMS = ("/bin", "/usr/bin")
+_SYSTEM_PROGRAM_FOLDERS = ("/bin", "/usr/bin")
+
+# Each record of the log starts with one of these letters. `enum Event` in observer.c explains them.
+_READ = "r"
+_WRITTEN = "w"
+_FOUND = "f"
+_MISSING = "m"
+_LISTED = "l"
+_STARTED = "s"
+_EXEC = "x"
+_EXEC_FAILED = "n"
+_SPAWNED = "p"
+
+_REDUNDANT_PATH_PART = r"/\.?(?=/|$)"  # Removing these turns "/a//b/./c/" into "/a/b/c".
+_DEPFILE_WORD = r"(?:\\ |[^ \t])(?:\\ |[^ ])*"  # A word ends at the first space that has no backslash before it.
 
 
 @dataclass
 class Observation:
-    """Each path is absolute, or starts with the name of one of the workspace's links."""
+    """The paths that a build used. Each is absolute, or starts with the name of one of the workspace's links."""
 
-    read: set[str] = field(default_factory=set)  # Headers, libraries and the like.
-    tools: set[str] = field(default_factory=set)  # Programs that ran, and the files that configure them.
-    listed: set[str] = field(default_factory=set)  # Folders whose names were read.
-    found: set[str] = field(default_factory=set)  # Paths where it mattered only that something was there.
-    missing: set[str] = field(default_factory=set)
-    own_reads: set[str] = field(default_factory=set)  # The names of the workspace's own files that were read.
-    blind_spot: str = ""  # Why the build may have read more than this.
+    read: set[str] = field(default_factory=set)  # These files were read, such as headers and libraries.
+    tools: set[str] = field(default_factory=set)  # These are the programs that ran, and their configuration files.
+    listed: set[str] = field(default_factory=set)  # The names in these folders were read.
+    found: set[str] = field(default_factory=set)  # For these paths, it mattered only that they exist.
+    missing: set[str] = field(default_factory=set)  # These paths were looked for, and did not exist.
+    own_reads: set[str] = field(default_factory=set)  # These are the names of the workspace's own files that were read.
+    blind_spot: str = ""  # If the build may have read more than was observed, this says why.
 
     def add(self, other: Observation) -> None:
         self.read |= other.read
@@ -44,28 +58,33 @@ class Observation:
         self.blind_spot = self.blind_spot or other.blind_spot
 
     def shorten_missing(self, links: Mapping[str, str]) -> None:
-        """Let one absent folder stand for all the headers that were sought in it."""
+        """Replace all the missing paths inside an absent folder with that one folder."""
 
         @functools.cache
-        def first_missing(folder: str) -> str | None:
+        def outermost_absent_folder(folder: str) -> str | None:
             if not folder or os.path.exists(resolve(folder, links)):
                 return None
             parent, slash, _ = folder.rpartition("/")
-            return (first_missing(parent) or folder) if slash else f"{folder}/."
+            if not slash:  # The folder is a link's name.
+                return f"{folder}/."
+            return outermost_absent_folder(parent) or folder
 
-        self.missing = {first_missing(path.rpartition("/")[0]) or path for path in self.missing}
+        self.missing = {outermost_absent_folder(_folder_of(path)) or path for path in self.missing}
 
 
 @dataclass
 class _Program:
-    """What one program did. If it opened nothing in the workspace, it is a wrapper or a driver."""
+    """The events of one program. A program that opened nothing in the workspace is a wrapper or a compiler driver."""
 
-    events: dict[str, set[str]] = field(default_factory=dict)  # The paths, by the letter of the observer's Event.
+    paths_by_event: dict[str, set[str]] = field(default_factory=dict)
     uses_workspace: bool = False
+
+    def paths(self, event: str) -> set[str]:
+        return self.paths_by_event.get(event, set())
 
 
 class Observer:
-    """The log of the programs that run in one folder."""
+    """Keeps the log of the programs that run in one folder."""
 
     def __init__(self, folder: str) -> None:
         self._log = f"{folder}/{_LOG}"
@@ -77,7 +96,7 @@ class Observer:
             pass
 
     def variables(self, settings: Settings) -> dict[str, str]:
-        """What to add to the environment of a program, so that it and its children are observed."""
+        """Return the environment variables with which a program and its children are observed."""
         return {
             "LD_PRELOAD": f"{settings.get('LD_PRELOAD')} {_preloadable_path()}".strip(),
             "KILNJIT_OBSERVER_LOG": self._log,
@@ -87,10 +106,10 @@ class Observer:
         }
 
     def take(self, link_names: Set[str], by_link: Callable[[str], str], searched: Set[str]) -> Observation:
-        """Read the log, and empty it.
+        """Return what the log shows, and empty the log.
 
-        `links` are the names in this folder that lead to other folders, and `anchor` gives the name by which to record
-        an absolute path. `searched` are the folders of PATH in which only programs are sought.
+        `link_names` are the names in this folder that lead to other folders. `by_link` gives the name under which to
+        record an absolute path. `searched` has the folders of PATH that are searched only for programs.
         """
         try:
             with open(self._log, "rb") as file:
@@ -98,109 +117,144 @@ class Observer:
             self.clear()
         except OSError:
             return Observation(blind_spot="the log of what the compiler read could not be written")
-        programs, made, unseen = self._programs(records)
-        observation = Observation(blind_spot=f"{unseen} is static, or runs without LD_PRELOAD" if unseen else "")
+        programs, created, unobserved_program = self._parse(records)
+        observation = Observation()
+        if unobserved_program:
+            observation.blind_spot = f"{unobserved_program} is static, or runs without LD_PRELOAD"
 
-        def recorded(paths: Iterable[str]) -> Iterable[str]:
+        def inputs_among(paths: Iterable[str]) -> Iterator[str]:
+            """Yield the paths that count as inputs, under the names by which they are recorded."""
             for path in paths:
                 if path[0] != "/":
                     if path.partition("/")[0] in link_names:
                         yield path if "/" in path else f"{path}/."
-                elif path not in made and (not path.startswith(_IGNORED) or path.startswith("/dev/shm/")):
+                elif path not in created and not _is_ignored(path):
                     yield by_link(path)
 
-        # What wrappers write, such as logs, locks and ccache's statistics, is their own state and no input.
-        state = {path for program in programs if not program.uses_workspace for path in program.events.get("w", ())}
-        state_folders = {path.rpartition("/")[0] for path in state}
+        # The files that wrappers write, such as logs, locks and ccache's statistics, are their state and not inputs.
+        wrapper_state: set[str] = set()
         for program in programs:
-            read, found, missing, listed, started = (program.events.get(letter, set()) for letter in "rfmls")
+            if not program.uses_workspace:
+                wrapper_state |= program.paths(_WRITTEN)
+        state_folders = {_folder_of(path) for path in wrapper_state}
+
+        for program in programs:
+            read = program.paths(_READ)
+            found = program.paths(_FOUND)
+            missing = program.paths(_MISSING)
+            listed = program.paths(_LISTED)
             observation.own_reads |= {path for path in read if "/" not in path}
             if program.uses_workspace:
                 configuration = {path for path in read if path.startswith("/etc/")}
             else:
-                configuration, found, missing = read - state, found - state, missing - state
-                found = _outside(listed & state_folders, found)
-                listed = listed - state_folders
+                configuration = read - wrapper_state
                 read = set()
-            observation.read.update(recorded(read - configuration))
-            observation.tools.update(recorded(configuration))
-            observation.tools.update(recorded(_outside(_SYSTEM_PROGRAMS, started)))
-            observation.found.update(recorded(_outside(searched, found)))
-            observation.missing.update(recorded(_outside(searched, missing)))
+                found = _outside(listed & state_folders, found - wrapper_state)
+                missing = missing - wrapper_state
+                listed = listed - state_folders
+            observation.read.update(inputs_among(read - configuration))
+            observation.tools.update(inputs_among(configuration))
+            observation.tools.update(inputs_among(_outside(_SYSTEM_PROGRAM_FOLDERS, program.paths(_STARTED))))
+            observation.found.update(inputs_among(_outside(searched, found)))
+            observation.missing.update(inputs_among(_outside(searched, missing)))
             # clang lists /opt in every build, in search of ROCm.
-            observation.listed.update(recorded(listed - {"/opt"}))
+            observation.listed.update(inputs_among(listed - {"/opt"}))
         return observation
 
-    def _programs(self, records: Sequence[str]) -> tuple[list[_Program], set[str], str]:
-        """The programs, the paths that were written before they were ever read, and a program that was not seen."""
+    def _parse(self, records: Sequence[str]) -> tuple[list[_Program], set[str], str]:
+        """Return the programs that ran, the paths that they created, and a program that ran unobserved, if any.
+
+        A path counts as created if it was written before it was ever read.
+        """
         programs: list[_Program] = []
+        # The keys of these four dictionaries are process ids.
         running: dict[str, _Program] = {}
-        becoming: dict[str, str] = {}  # By process id, the program that it should start as next.
+        pending_exec: dict[str, str] = {}  # The process has called exec, and should next start as this program.
         spawned: dict[str, str] = {}
         started: dict[str, list[str]] = {}
-        unseen: list[str] = []
+        unobserved: list[str] = []
         ever_read: set[str] = set()
-        made: set[str] = set()
+        created: set[str] = set()
         for record in records:
-            letter = record[:1]
+            event = record[:1]
             process, _, path = record[1:].partition(" ")
-            if letter in ("x", "p"):
-                (becoming if letter == "x" else spawned)[process] = path
+            if event == _EXEC:
+                pending_exec[process] = path
                 continue
-            if letter == "n":
-                becoming.pop(process, None)
-            if letter == "s":
+            if event == _SPAWNED:
+                spawned[process] = path
+                continue
+            if event == _EXEC_FAILED:
+                pending_exec.pop(process, None)
+            if event == _STARTED:
                 started.setdefault(process, []).append(path)
-                expected = becoming.pop(process, path)
-                if not _is_program(expected, path):  # A static program ran in between, and then became this one.
-                    unseen.append(expected)
-            if letter == "s" or process not in running:
-                programs.append(_Program())
-                running[process] = programs[-1]
+                expected = pending_exec.pop(process, path)
+                if not _is_same_program(expected, path):  # A static program ran in between, and then became this one.
+                    unobserved.append(expected)
+            if event == _STARTED or process not in running:
+                running[process] = _Program()
+                programs.append(running[process])
+            program = running[process]
             path = self._relative(path)
-            running[process].events.setdefault(letter, set()).add(path)
-            if letter in ("r", "w") and path[0] != "/":
-                running[process].uses_workspace = True
-            if letter == "r":
+            program.paths_by_event.setdefault(event, set()).add(path)
+            if event in (_READ, _WRITTEN) and path[0] != "/":
+                program.uses_workspace = True
+            if event == _READ:
                 ever_read.add(path)
-            elif letter == "w" and path not in ever_read:
-                made.add(path)
-        unseen += becoming.values()
+            elif event == _WRITTEN and path not in ever_read:
+                created.add(path)
+
+        unobserved += pending_exec.values()
         for process, expected in spawned.items():
-            if not any(_is_program(expected, path) for path in started.get(process, ())):
-                unseen.append(expected)
-        return programs, made, self._relative(unseen[0]) if unseen else ""
+            if not any(_is_same_program(expected, path) for path in started.get(process, ())):
+                unobserved.append(expected)
+        first_unobserved = self._relative(unobserved[0]) if unobserved else ""
+        return programs, created, first_unobserved
 
     def _relative(self, path: str) -> str:
-        """A path within this folder becomes relative to it. Any other stays absolute."""
+        """Return the path relative to this folder if it lies inside. Any other path stays absolute."""
         if "//" in path or "/./" in path or path.endswith(("/", "/.")):
-            path = re.sub(r"/\.?(?=/|$)", "", path) or "/"
+            path = re.sub(_REDUNDANT_PATH_PART, "", path) or "/"
         for prefix in self._prefixes:
-            if path.startswith(prefix) and not path.startswith("../", len(prefix)):
-                return path[len(prefix) :]
             if path == prefix[:-1]:
                 return "."
-            if path.startswith(prefix):  # The folder has another name in each build.
-                return os.path.dirname(os.path.realpath(prefix)) + path[len(prefix) + 2 :]
+            if not path.startswith(prefix):
+                continue
+            rest = path.removeprefix(prefix)
+            if not rest.startswith("../"):
+                return rest
+            # The path leads out of this folder. The folder's name differs in each build, so it must not be recorded.
+            return os.path.dirname(os.path.realpath(prefix)) + rest.removeprefix("..")
         return path or "/"
 
 
-def _is_program(expected: str, started: str) -> bool:
-    """`expected` is a path, or a name that was sought on PATH."""
+def _is_ignored(path: str) -> bool:
+    return path.startswith(_IGNORED) and not path.startswith("/dev/shm/")
+
+
+def _is_same_program(expected: str, started: str) -> bool:
+    """Say whether the program that started is the expected one, which is given by its path or its name on PATH."""
     return expected in (started, os.path.basename(started))
 
 
+def _folder_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
 def _outside(folders: Iterable[str], paths: Set[str]) -> set[str]:
-    """The paths that are not directly in one of these folders."""
+    """Return the paths that are not directly in one of these folders."""
     excluded = set(folders)
-    return {path for path in paths if path.rpartition("/")[0] not in excluded}
+    return {path for path in paths if _folder_of(path) not in excluded}
 
 
 _library_descriptor: list[int] = []
 
 
 def _preloadable_path() -> str:
-    """LD_PRELOAD is split at spaces and colons, so a library whose path has one is named by a descriptor."""
+    """Return a path of the observer library that can be put in LD_PRELOAD.
+
+    LD_PRELOAD is split at spaces and colons, so a library whose path has one is named by a file descriptor.
+    """
     if not re.search(r"[\s:]", _LIBRARY):
         return _LIBRARY
     if not _library_descriptor:
@@ -209,7 +263,7 @@ def _preloadable_path() -> str:
 
 
 def first_unseen(expected: Iterable[str], observation: Observation, links: Mapping[str, str]) -> str | None:
-    """The first of these files that exists and that the log does not show as read, under any name."""
+    """Return the first of these files that exists and that the log does not show as read, under any name."""
     others = [path for path in expected if path not in observation.read]
     if not others:
         return None
@@ -221,10 +275,14 @@ def first_unseen(expected: Iterable[str], observation: Observation, links: Mappi
 
 
 def parse_depfile(text: bytes, escapes_dollars: bool) -> list[str]:
-    """The prerequisites in the first Makefile rule. Only spaces part them, since clang and nvcc leave tabs as they are.
+    """Return the prerequisites of the first rule in a Makefile dependency file.
 
-    nvcc escapes only spaces; g++ and clang also `$`, `#` and `:`.
+    Only spaces separate them, because clang and nvcc do not escape tabs. nvcc escapes only spaces, while g++ and clang
+    also escape `$`, `#` and `:`.
     """
-    rule = os.fsdecode(text).replace("\\\n", " ").partition(":")[2].partition("\n")[0]
+    joined_lines = os.fsdecode(text).replace("\\\n", " ")
+    after_target = joined_lines.partition(":")[2]
+    prerequisites = after_target.partition("\n")[0]
+    # In both patterns, one of the two groups has the escaped character and the other is empty.
     escape = r"\\([ \t#:])|\$(\$)" if escapes_dollars else r"\\([ \t])()"
-    return [re.sub(escape, r"\1\2", word) for word in re.findall(r"(?:\\ |[^ \t])(?:\\ |[^ ])*", rule)]
+    return [re.sub(escape, r"\1\2", word) for word in re.findall(_DEPFILE_WORD, prerequisites)]

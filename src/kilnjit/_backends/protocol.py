@@ -40,16 +40,16 @@ class Backend(Protocol[Tools]):
     """A back end subclasses this. It must set the attributes that have no value, and write the empty methods."""
 
     name: str
-    # The C++ type that a dtype stands for as a template argument, where C++ has no standard one.
+    # This gives the C++ type that a dtype stands for as a template argument, where C++ has no standard one.
     dtype_names: Mapping[str, str]
-    # The values of `compiler=` that name a kind of compiler, and not a program.
+    # These values of `compiler=` name a kind of compiler, and not a program.
     compiler_names: tuple[str, ...] = ()
-    # Whether a binary is built for a target, such as a GPU architecture.
+    # This is true if a binary is built for a target, such as a GPU architecture.
     has_targets: bool = False
-    # Whether Python can launch its kernels directly. They are then built apart from the host code, as a "cubin".
+    # This is true if Python can launch kernels directly. They are then built apart from the host code, as a "cubin".
     has_kernels: bool = False
     has_ptx: bool = False
-    # The kind of device that `open_device` opens. See `plan.device_kind`.
+    # This is the kind of device that `open_device` opens. See `plan.device_kind`.
     device_kind: str = ""
 
     # These methods choose a target. A target is a tuple, because one binary can have code for several.
@@ -67,7 +67,7 @@ class Backend(Protocol[Tools]):
         return target
 
     def covers_target(self, built_for: Sequence[str], wanted: str) -> bool:
-        """Say whether a bundled binary that was built for these targets can serve a request for that one."""
+        """Say whether a bundled binary for the targets in `built_for` can serve a request for `wanted`."""
         return wanted in built_for
 
     # These methods build.

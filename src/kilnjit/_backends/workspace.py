@@ -22,7 +22,10 @@ from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
 from kilnjit.errors import CompileError
 
-_BINARY_SUFFIX = r"\.(a|o|so[.\d]*)$"
+_BINARY_SUFFIX = r"\.(a|o|so[.\d]*)$"  # This matches the end of "libm.a", "main.o" and "libm.so.6".
+# This matches the folder of inline sources, except in a flag such as -fmacro-prefix-map=.
+_TEXT_FOLDER_PREFIX = rf"(?<!-map=){TEXT_FOLDER}/"
+_LINK_IN_TEXT = rf"(?:\./)?({LINK})\b"  # This matches "_kj0" and "./_kj0".
 
 
 class Output(NamedTuple):
@@ -36,14 +39,16 @@ class Output(NamedTuple):
 
 class Workspace:
     def __init__(self, recipe: Recipe, toolchain: Toolchain[Any], settings: Settings) -> None:
-        self.recipe, self.settings = recipe, settings
+        self.recipe = recipe
+        self.settings = settings
         self.links = {**recipe.links, **toolchain.links}
         self._tool_links = toolchain.links
         self.commands: list[list[str]] = []
         self.log = ""
         self.has_fallback = bool(toolchain.fallback)
         self._observation = Observation()
-        self._inherited: set[str] = set()  # The headers that its objects, or its precompiled header, were made from.
+        # The objects that this build links, or its precompiled header, were made from these files.
+        self._inherited: set[str] = set()
 
     def __enter__(self) -> Self:
         keep = self.settings.keep
@@ -51,7 +56,8 @@ class Workspace:
             if keep is None:
                 self.path = scratch.create(self.settings.temp_folders)
             else:
-                self.path = os.path.join(keep or self.settings.temp_folders[0], f"kilnjit-keep-{os.urandom(4).hex()}")
+                parent = keep or self.settings.temp_folders[0]
+                self.path = os.path.join(parent, f"kilnjit-keep-{os.urandom(4).hex()}")
                 os.makedirs(self.path, 0o700)
                 log.say(f"the intermediate files of {self.recipe.label} are in {self.path}")
         except OSError as error:
@@ -95,68 +101,90 @@ class Workspace:
             raise CompileError(message, command=command, log=self.log) from None
 
     def spell(self, word: str, allowed: Callable[[str], object] = bool) -> str:
-        """A word for the compiler. Line information must lead to real files, so then links give way to paths."""
+        """Return a flag or a path as the compiler should be given it.
+
+        Line information must lead to real files. So in a build that has it, each link is replaced by its folder's path,
+        if `allowed` accepts that path.
+        """
         if not self.recipe.has_line_info:
             return word
-        own = {link: path for link, path in self.recipe.links.items() if allowed(path) and '"' not in path}
-        return with_real_paths([word], own)[0]
+        replaceable = {link: path for link, path in self.recipe.links.items() if allowed(path) and '"' not in path}
+        return with_real_paths([word], replaceable)[0]
 
     def with_real_paths(self, text: str) -> str:
-        text = re.sub(rf"(?<!-map=){TEXT_FOLDER}/", "", text.replace(f"{self.path}/", ""))
-        return re.sub(rf"(?:\./)?({LINK})\b", lambda link: self.links.get(link[1], link[0]), text)
+        """Return the text with the workspace's paths rewritten as the user knows them."""
+        text = text.replace(f"{self.path}/", "")
+        text = re.sub(_TEXT_FOLDER_PREFIX, "", text)
+        return re.sub(_LINK_IN_TEXT, lambda match: self.links.get(match[1], match[0]), text)
 
-    def _by_link(self, path: str) -> str:
-        """A path in one of the toolchain's folders is recorded by its link, so that the toolchain can move."""
+    def _through_tool_link(self, path: str) -> str:
+        """Rewrite a path in one of the toolchain's folders to start with its link, so that the toolchain can move."""
         for link, folder in self._tool_links.items():
             if path.startswith(folder + "/") and folder != "/usr":
                 return link + path.removeprefix(folder)
         return path
 
     def observation(self) -> Observation:
-        """All that the programs of this build have been seen to depend on so far."""
+        """Return everything that the programs of this build have been seen to depend on so far."""
         return self._observation
 
     def collect(self, observer: Observer) -> Observation:
-        """Add what an observer has logged to this build's observation, and return it."""
-        own_folders = {*self.recipe.roots, *self.settings.header_path, *self.settings.folders("LIBRARY_PATH")}
-        seen = observer.take(self.links.keys(), self._by_link, set(self.settings.search_path) - own_folders)
+        """Add what an observer has logged to this build's observation, and return the part that was added."""
+        input_folders = {*self.recipe.roots, *self.settings.header_path, *self.settings.folders("LIBRARY_PATH")}
+        program_folders = set(self.settings.search_path) - input_folders
+        seen = observer.take(self.links.keys(), self._through_tool_link, program_folders)
         self._observation.add(seen)
         return seen
 
     def expect_reads(self, paths: Iterable[str]) -> None:
-        """The log is believed only if it shows that these files, which must have been read, were read."""
-        paths = [path.removeprefix("./") for path in paths]
-        own = {path for path in paths if "/" not in path and os.path.exists(self.real(path))}
-        others = (self._by_link(path) for path in paths if path[0] == "/" or path.partition("/")[0] in self.links)
-        unseen = min(own - self._observation.own_reads, default=None)
-        if unseen := unseen or first_unseen(others, self._observation, self.links):
+        """Check the log against files that must have been read. If it lacks one, mark the observation as incomplete."""
+        own_files = set()
+        outside_files = []
+        for path in paths:
+            path = path.removeprefix("./")
+            if "/" not in path and os.path.exists(self.real(path)):
+                own_files.add(path)
+            if path[0] == "/" or path.partition("/")[0] in self.links:
+                outside_files.append(self._through_tool_link(path))
+        unseen = min(own_files - self._observation.own_reads, default=None)
+        if not unseen:
+            unseen = first_unseen(outside_files, self._observation, self.links)
+        if unseen:
             self._observation.add(Observation(blind_spot=f"no program was seen to read {os.path.basename(unseen)}"))
 
     def check_against_depfile(self, unit: str, escapes_dollars: bool = True) -> None:
-        """The compiler was asked to list its headers in unit.d. One that cannot is checked by the unit alone."""
+        """Check the log against the headers that the compiler listed in unit.d.
+
+        If the compiler cannot write that file, the log only has to show that the unit was read.
+        """
         has_depfile = os.path.exists(self.real("unit.d"))
         listed = parse_depfile(self.read("unit.d"), escapes_dollars) if has_depfile else []
-        self.expect_reads([unit, *(path for path in listed if "/" in path)])
+        headers = [path for path in listed if "/" in path]
+        self.expect_reads([unit, *headers])
 
     def inherit(self, parts: Iterable[Artifact]) -> None:
-        self._inherited |= {
-            path for part in parts for path, state in part.inputs.items() if file_state.is_content(state)
-        }
+        """Remember the files that these artifacts were built from, so that `user_code` includes them."""
+        for part in parts:
+            self._inherited.update(path for path, state in part.inputs.items() if file_state.is_content(state))
 
     def real(self, path: str) -> str:
         return os.path.join(self.path, resolve(path, self.links))
 
     def user_code(self) -> UserCode:
-        read = (path for path in self._observation.read | self._inherited if not re.search(_BINARY_SUFFIX, path))
-        own = tuple(f"{folder}/" for folder in (*self.recipe.links, *self.recipe.roots))
-        sources = {self.spell(source.path) for source in self.recipe.sources}
-        paths = tuple(self.real(path) for path in sorted(read) if path.startswith(own) and path not in sources)
-        stamps = file_state.stamps(paths)
+        """Return the recipe's sources, and the headers in the user's folders that have been read so far."""
+        user_folders = tuple(f"{folder}/" for folder in (*self.recipe.links, *self.recipe.roots))
+        source_paths = {self.spell(source.path) for source in self.recipe.sources}
+        headers = []
+        for path in sorted(self._observation.read | self._inherited):
+            if path.startswith(user_folders) and path not in source_paths and not re.search(_BINARY_SUFFIX, path):
+                headers.append(self.real(path))
+        stamps = file_state.stamps(headers)
+        # The stamp of a file that has only just changed proves nothing, so the state must then equal no other.
         state = stamps if file_state.trusted(stamps) == stamps else object()
-        return UserCode(tuple(source.text for source in self.recipe.sources), paths, state)
+        return UserCode(tuple(source.text for source in self.recipe.sources), tuple(headers), state)
 
     def run(self, command: Sequence[str], unset: Sequence[str] = ()) -> processes.Finished:
-        """Run a compiler without the variables in `unset`, and add what it says to the log.
+        """Run a compiler without the environment variables in `unset`, and add its messages to the log.
 
         A compiler that fails raises CompileError.
         """
@@ -168,13 +196,13 @@ class Workspace:
             **dict.fromkeys(unset),
         }
         for name in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "PATH"):
-            if name in self.settings.env:  # Their relative entries mean the user's working folder.
+            if name in self.settings.env:  # A relative entry must still start from the user's working folder.
                 env[name] = ":".join(self.settings.folders(name))
         finished = processes.run(command, self.settings, self.path, env)
         self.collect(self._observer)
-        said = self.with_real_paths(os.fsencode(finished.errors).decode(errors="replace"))
+        messages = self.with_real_paths(os.fsencode(finished.errors).decode(errors="replace"))
         if finished.status:
             shown = [self.with_real_paths(word) for word in command]
-            raise diagnostics.failure(shown, finished.status, said or finished.output, self.recipe.label)
-        self.log += said
+            raise diagnostics.failure(shown, finished.status, messages or finished.output, self.recipe.label)
+        self.log += messages
         return finished

@@ -1,1 +1,1 @@
-"""C and C++ through g++ or clang++."""
+"""The host back end, which builds C and C++ with g++ or clang++."""

@@ -18,6 +18,10 @@ from kilnjit.errors import ArgumentError, CompileError
 SUFFIXES = {"object": ".o", "shared": ".so", "executable": ".out", "header": ".gch"}
 DEPFILE_FLAGS = ("-MD", "-MF", "unit.d")
 _MAX_LOG = 1 << 16
+_FEATURE_FLAGS = {"fast_math": ["-ffast-math"], "lineinfo": ["-g1"], "debug": ["-g", "-Og"], "lto": ["-flto"]}
+_CPP_STANDARD_FLAG = r"-std=\w+\+\+"  # This matches the start of "-std=c++20" and "-std=gnu++17".
+# Compiler flags that start like this must be given when linking too.
+_FLAG_FOR_LINKING_TOO = r"-(f|m|O|pthread|stdlib|-coverage|-sysroot)"
 
 
 def compile(
@@ -29,13 +33,18 @@ def compile(
 
 
 def command(recipe: Recipe, toolchain: Toolchain[Compiler], output: str) -> list[str]:
-    """One command that builds all the sources."""
+    """Return one command that builds all the sources."""
     _check_kind(recipe)
-    sources = [word for source in recipe.sources for word in ("-x", source.lang, source.path)]
     lang = "c" if all(source.lang == "c" for source in recipe.sources) else "c++"
-    mode = ["-c"] if recipe.kind == "object" and len(recipe.sources) == 1 else ["-x", "none", *link_flags(recipe)]
-    words = [*compile_flags(recipe, toolchain.tools, lang), *sources, *mode]
-    return [*toolchain.tools.command, *with_real_paths(words, {**recipe.links, **toolchain.links}), "-o", output]
+    arguments = compile_flags(recipe, toolchain.tools, lang)
+    for source in recipe.sources:
+        arguments += ["-x", source.lang, source.path]
+    if recipe.kind == "object" and len(recipe.sources) == 1:
+        arguments.append("-c")
+    else:
+        arguments += ["-x", "none", *link_flags(recipe)]
+    links = {**recipe.links, **toolchain.links}
+    return [*toolchain.tools.command, *with_real_paths(arguments, links), "-o", output]
 
 
 def _check_kind(recipe: Recipe) -> None:
@@ -44,15 +53,15 @@ def _check_kind(recipe: Recipe) -> None:
 
 
 def code_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
-    """What every host compile gets, nvcc's included."""
+    """Return the flags that every compile of host code gets, also when nvcc runs it."""
     flags = ["-fPIC", "-fno-semantic-interposition"]
     if recipe.entries is not None:
         flags.append("-fvisibility-inlines-hidden")
-    if recipe.has_line_info:  # With DWARF 5, the addr2line that perf uses names the including file.
+    if recipe.has_line_info:  # With DWARF 5, the addr2line that perf uses wrongly names the including file.
         flags.append("-gdwarf-4")
     if compiler.family == "gcc":
-        # A unique symbol is shared by all libraries in a process. A canonical path would be an absolute one.
-        flags += "-fno-gnu-unique", "-fno-canonical-system-headers"
+        flags.append("-fno-gnu-unique")  # A unique symbol would be shared by all the libraries in a process.
+        flags.append("-fno-canonical-system-headers")  # A header's canonical path would be absolute.
     return flags
 
 
@@ -60,92 +69,111 @@ def compile_flags(recipe: Recipe, compiler: Compiler, lang: str) -> list[str]:
     flags = ["-O3", *code_flags(recipe, compiler)]
     if lang == "c":
         flags = [flag for flag in flags if flag != "-fvisibility-inlines-hidden"]
-    if recipe.std and ("++" in recipe.std) == (lang == "c++"):
+    is_cpp = lang == "c++"
+    is_cpp_standard = "++" in recipe.std
+    if recipe.std and is_cpp_standard == is_cpp:
         flags.append(f"-std={recipe.std}")
-    elif lang == "c++":
+    elif is_cpp:
         flags.append("-std=c++17")
-    extras = {"fast_math": ["-ffast-math"], "lineinfo": ["-g1"], "debug": ["-g", "-Og"], "lto": ["-flto"]}
-    flags += (flag for feature in recipe.features for flag in extras[feature])
-    own = [flag for flag in (*recipe.flags, *recipe.host_flags) if lang == "c++" or not re.match(r"-std=\w+\+\+", flag)]
-    return [*flags, f"-I{PACKAGE_LINK}/include", *recipe.preprocessor, *own]
+    for feature in recipe.features:
+        flags += _FEATURE_FLAGS[feature]
+    user_flags = [*recipe.flags, *recipe.host_flags]
+    if not is_cpp:
+        user_flags = [flag for flag in user_flags if not re.match(_CPP_STANDARD_FLAG, flag)]
+    return [*flags, f"-I{PACKAGE_LINK}/include", *recipe.preprocessor, *user_flags]
 
 
 def link_flags(recipe: Recipe) -> list[str]:
-    if recipe.kind == "object":  # Several sources as one object.
+    if recipe.kind == "object":  # These flags combine several sources into one object.
         return ["-r", "-nostdlib"]
-    # -Bsymbolic: a library's calls reach its own functions, even if the process has others of the same names.
+    # With -Bsymbolic, a library's calls reach its own functions even if the process has others of the same names.
     mode = ["-shared", "-Wl,-Bsymbolic"] if recipe.kind == "shared" else []
     return [*mode, *recipe.link_flags, *run_path_flags(recipe.run_paths), "-lm"]
 
 
 def run_path_flags(folders: Iterable[str]) -> list[str]:
-    return [word for folder in folders for word in ("-Xlinker", f"-rpath={folder}")]
+    flags = []
+    for folder in folders:
+        flags += ["-Xlinker", f"-rpath={folder}"]
+    return flags
 
 
 def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace, headers: Sequence[Artifact]) -> Output:
-    """One process compiles a single source, and links it too."""
+    """Compile a single source, and link it in the same command. `headers` has its precompiled header, if any."""
     (source,) = recipe.sources
-    flags = [workspace.spell(flag) for flag in compile_flags(recipe, compiler, source.lang)]
-    flags += (f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe")
-    name, made = "unit.c" if source.lang == "c" else "unit.cpp", "output" + SUFFIXES[recipe.kind]
+    source_path = workspace.spell(source.path)
+    unit_name = "unit.c" if source.lang == "c" else "unit.cpp"
+    output_name = "output" + SUFFIXES[recipe.kind]
+    lang = "c++-header" if recipe.kind == "header" else source.lang
     mode = ["-c"] if recipe.kind in ("object", "header") else ["-x", "none", *link_flags(recipe)]
-    lang, path = "c++-header" if recipe.kind == "header" else source.lang, workspace.spell(source.path)
-    start = [*compiler.command, *flags]
-    for header in headers:  # If g++ cannot use it, it reads the empty file, and then the source's own #include.
-        os.symlink(header.path or "nowhere", workspace.real("prelude.h.gch"))
-        start += "-include", workspace.write("prelude.h", b"")
 
+    prefix = list(compiler.command)
+    prefix += [workspace.spell(flag) for flag in compile_flags(recipe, compiler, source.lang)]
+    prefix += [f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe"]
+    for header in headers:
+        # If g++ cannot use the precompiled header, it reads the empty prelude.h and then the source's own #include.
+        os.symlink(header.path or "nowhere", workspace.real("prelude.h.gch"))
+        prefix += ["-include", workspace.write("prelude.h", b"")]
     workspace.inherit(headers)
 
-    def attempt(head: str, bindings: str) -> tuple[None, Elf | None]:
+    def compile_unit(head: str, bindings: str) -> tuple[None, Elf | None]:
         workspace.log = ""
-        workspace.write(name, os.fsencode(head + bindings))
-        workspace.run([*start, *DEPFILE_FLAGS, "-x", lang, name, *mode, "-o", made])
-        workspace.check_against_depfile(name)
-        return None, None if recipe.entries is None else read_elf(workspace.read(made))
+        workspace.write(unit_name, os.fsencode(head + bindings))
+        workspace.run([*prefix, *DEPFILE_FLAGS, "-x", lang, unit_name, *mode, "-o", output_name])
+        workspace.check_against_depfile(unit_name)
+        if recipe.entries is None:
+            return None, None
+        return None, read_elf(workspace.read(output_name))
 
     def preprocess() -> bytes:
-        unit = workspace.write(name, os.fsencode(f'#include "{path}"\n'))
-        return os.fsencode(workspace.run([*start, "-E", "-P", "-x", "c", unit]).output)
+        workspace.write(unit_name, os.fsencode(f'#include "{source_path}"\n'))
+        finished = workspace.run([*prefix, "-E", "-P", "-x", "c", unit_name])
+        return os.fsencode(finished.output)
 
-    repair.compile_bound(recipe, path, attempt, workspace.user_code, preprocess)
-    return output(recipe, workspace, made)
+    repair.compile_bound(recipe, source_path, compile_unit, workspace.user_code, preprocess)
+    return output(recipe, workspace, output_name)
 
 
 def link(
     recipe: Recipe, compiler: Compiler, workspace: Workspace, objects: Sequence[Artifact], extra: Sequence[str] = ()
 ) -> Output:
-    """`extra` are further objects and libraries."""
-    names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
-    made = "output" + SUFFIXES[recipe.kind]
-    # Such flags must be given when linking too.
-    given = (*recipe.flags, *recipe.host_flags, *recipe.cpp_flags)
-    flags = [flag for flag in given if re.match(r"-(f|m|O|pthread|stdlib|-coverage|-sysroot)", flag)]
-    flags += ["-flto"] * ("lto" in recipe.features)
-    workspace.run([*compiler.command, *flags, *names, *link_flags(recipe), *extra, "-o", made])
-    workspace.expect_reads(names)
+    """Link the objects of a recipe's sources. `extra` has further objects and libraries."""
+    object_names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
+    output_name = "output" + SUFFIXES[recipe.kind]
+    user_flags = (*recipe.flags, *recipe.host_flags, *recipe.cpp_flags)
+    flags = [flag for flag in user_flags if re.match(_FLAG_FOR_LINKING_TOO, flag)]
+    if "lto" in recipe.features:
+        flags.append("-flto")
+    workspace.run([*compiler.command, *flags, *object_names, *link_flags(recipe), *extra, "-o", output_name])
+    workspace.expect_reads(object_names)
     workspace.inherit(objects)
     workspace.log = "".join(part.report.log for part in objects) + workspace.log
-    return output(recipe, workspace, made)
+    return output(recipe, workspace, output_name)
 
 
 def report(workspace: Workspace) -> Report:
+    """Return a report that has the build's first command and the compiler's log."""
     command = tuple(map(workspace.with_real_paths, workspace.commands[0]))
     log = workspace.log.replace(f"{TEXT_FOLDER}/", "")
-    return Report(command=command, log=log if len(log) <= _MAX_LOG else log[:_MAX_LOG] + "\n[cut]\n")
+    if len(log) > _MAX_LOG:
+        log = log[:_MAX_LOG] + "\n[cut]\n"
+    return Report(command=command, log=log)
 
 
 def output(recipe: Recipe, workspace: Workspace, name: str) -> Output:
-    binary, found = workspace.read(name), report(workspace)
+    """Return the named binary with its report, which lists the entry points and variables of a bound library."""
+    binary = workspace.read(name)
+    build_report = report(workspace)
     if recipe.kind == "shared" and recipe.entries is not None:
-        if not (elf := read_elf(binary)):
-            raise CompileError(
-                f"{recipe.label}: the output is not a 64-bit library.", command=found.command, log=found.log
-            )
-        texts = workspace.user_code()
-        asked = bool(recipe.entries) and len(recipe.sources) == 1  # Other sources bring their plain functions.
-        found = found._replace(
-            entries=symbols.entries(elf, False, texts, asked),
-            variables=symbols.variables(elf, texts),
+        elf = read_elf(binary)
+        if not elf:
+            message = f"{recipe.label}: the output is not a 64-bit library."
+            raise CompileError(message, command=build_report.command, log=build_report.log)
+        user_code = workspace.user_code()
+        # With several sources, the others add their plain functions, which nobody asked for by name.
+        asked = bool(recipe.entries) and len(recipe.sources) == 1
+        build_report = build_report._replace(
+            entries=symbols.entries(elf, False, user_code, asked),
+            variables=symbols.variables(elf, user_code),
         )
-    return Output(binary, SUFFIXES[recipe.kind], found)
+    return Output(binary, SUFFIXES[recipe.kind], build_report)

@@ -1,4 +1,4 @@
-"""The host's lines of `kilnjit doctor`."""
+"""The checks that the host back end adds to `kilnjit doctor`."""
 
 from __future__ import annotations
 
@@ -9,8 +9,11 @@ from kilnjit._system.settings import Settings
 
 
 def checks(settings: Settings, cached_probe: ProbeCache) -> list[Check]:
-    def compiler(only_c: bool) -> str:
+    def describe_compiler(only_c: bool) -> str:
         found = toolchain.find_compiler(settings, cached_probe, [], "", only_c)
         return f"{found} at {' '.join(found.command)}, from {found.why}"
 
-    return [Check("c++", lambda: compiler(False), True), Check("c", lambda: compiler(True), True)]
+    return [
+        Check("c++", lambda: describe_compiler(only_c=False), required=True),
+        Check("c", lambda: describe_compiler(only_c=True), required=True),
+    ]

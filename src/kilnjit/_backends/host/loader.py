@@ -15,13 +15,16 @@ from kilnjit._recipe.recipe import Recipe
 from kilnjit._system import threads
 from kilnjit.errors import LaunchError, LoadError
 
+# This matches "/lib/libstdc++.so.6: version `GLIBCXX_3.4.32' not found".
+_MISSING_CPP_LIBRARY_VERSION = r"(\S+): version `((?:GLIBCXX|CXXABI)_[\d.]+)' not found"
+
 _serials = itertools.count(1)
 _loading = threads.Lock()
 
 
 class Opened(NamedTuple):
     handle: int
-    name: str  # dlopen answers this name with the same library, even once no file has it.
+    name: str  # dlopen returns the same library for this name, even after the file is gone.
 
 
 class HostLibrary:
@@ -51,7 +54,7 @@ def _status_error(library: int, signature: Signature, status: int) -> LaunchErro
 
 
 def open_library(artifact: Artifact, recipe: Recipe) -> Opened:
-    """Load from memory, so that no prune, damaged file or noexec mount can touch running code.
+    """Load the library from memory, so that no prune, damaged file or noexec mount can affect running code.
 
     Debuggers and profilers need a file, so a build with line information is loaded from the cache.
     """
@@ -60,9 +63,10 @@ def open_library(artifact: Artifact, recipe: Recipe) -> Opened:
             return _open(artifact, recipe)
         from kilnjit._backends.host import linked_libraries
 
-        new = linked_libraries.check(linked_libraries.expected(artifact.binary, recipe.run_paths), recipe.label)
+        dependencies = linked_libraries.expected(artifact.binary, recipe.run_paths)
+        new_digests = linked_libraries.check(dependencies, recipe.label)
         opened = _open(artifact, recipe)
-        linked_libraries.note_loaded(new)
+        linked_libraries.note_loaded(new_digests)
         return opened
 
 
@@ -74,13 +78,15 @@ def _open(artifact: Artifact, recipe: Recipe) -> Opened:
             return attempt(artifact)
         except OSError as error:
             failures.append(str(error))
-    if version := re.search(r"(\S+): version `((?:GLIBCXX|CXXABI)_[\d.]+)' not found", " ".join(failures)):
+    messages = " ".join(failures)
+    if too_old := re.search(_MISSING_CPP_LIBRARY_VERSION, messages):
+        cpp_library, version = too_old.groups()
         raise LoadError(
-            f"{recipe.label} needs {version[2]}, but this process has loaded the older C++ library {version[1]}. "
+            f"{recipe.label} needs {version}, but this process has loaded the older C++ library {cpp_library}. "
             "Update that library (under conda: conda install -c conda-forge libstdcxx-ng), set CXX to an older "
             "compiler, or add link_flags=['-static-libstdc++']."
         )
-    if missing := re.search(r"undefined symbol: (\S+)", " ".join(failures)):
+    if missing := re.search(r"undefined symbol: (\S+)", messages):
         raise LoadError(
             f"{recipe.label} uses {_core.demangle(missing[1])}, which nothing defines. "
             "Add its source file, or its library with libraries=[...]."
@@ -96,18 +102,24 @@ def _from_file(artifact: Artifact) -> Opened:
     with open(artifact.path, "rb") as file:
         if file.read() != artifact.binary:
             raise OSError(f"{artifact.path} has changed")
-    return _open_anew(artifact.path)
+    return _open_under_new_name(artifact.path)
 
 
 def _from_memory(artifact: Artifact) -> Opened:
     with open(_core.memory_file("kilnjit"), "wb") as file:
         file.write(artifact.binary)
         file.flush()
-        return _open_anew(f"/proc/self/fd/{file.fileno()}")
+        return _open_under_new_name(f"/proc/self/fd/{file.fileno()}")
 
 
-def _open_anew(path: str) -> Opened:
-    """dlopen answers a name that it has seen with the old library, so a serial number is spelled in `/.` and `//`."""
+def _open_under_new_name(path: str) -> Opened:
+    """Load a library under a spelling of its path that has not been used before.
+
+    dlopen returns the old library for a name that it has seen. So a serial number is put into the path in binary, with
+    `/.` for each 1 and `//` for each 0.
+    """
     folder, name = os.path.split(path)
-    fresh = folder + "".join("/." if bit == "1" else "//" for bit in f"{next(_serials):b}") + "/" + name
-    return Opened(_core.open_library(os.fsencode(fresh)), fresh)
+    bits = f"{next(_serials):b}"
+    serial = "".join("/." if bit == "1" else "//" for bit in bits)
+    unique_path = f"{folder}{serial}/{name}"
+    return Opened(_core.open_library(os.fsencode(unique_path)), unique_path)

@@ -21,8 +21,8 @@ def common_arguments(recipe: Recipe) -> list[str]:
     """Return the arguments that a host compiler and nvcc take alike."""
     is_c = recipe.sources[recipe.entry_source].lang == "c"
     standard = recipe.std or ("gnu17" if is_c else "c++17")
-    users_flags = with_real_paths((*recipe.preprocessor, *recipe.flags), recipe.links)
-    return ["-O3", f"-std={standard}", "-Iinclude", *users_flags]
+    user_flags = with_real_paths((*recipe.preprocessor, *recipe.flags), recipe.links)
+    return ["-O3", f"-std={standard}", "-Iinclude", *user_flags]
 
 
 def host_arguments(recipe: Recipe) -> list[str]:

@@ -1,4 +1,4 @@
-"""Finds the C and C++ compilers, and what really runs behind them."""
+"""Finds the C and C++ compilers, and the programs that really run behind any wrappers."""
 
 import itertools
 import os
@@ -14,21 +14,32 @@ from kilnjit._system.paths import absolute
 from kilnjit._system.settings import Settings
 from kilnjit.errors import ToolchainError
 
-# Variables that change what a compiler writes, or which programs it runs.
+# These environment variables change what a compiler writes, or which programs it runs.
 _FOLDER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
 VARIABLES = ("COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS", "SOURCE_DATE_EPOCH", "LD_RUN_PATH")
 _PROBE_SECONDS = 120.0
-_TEMPORARY_FILE = r"/(cc|null-)\w{6}\.(s|o|res)$"  # g++ and clang give these a new name in each run.
+_MAX_SCRIPTS = 16
+_MAX_SCRIPT_SIZE = 1 << 16
+
+# This matches "/tmp/ccAb12Cd.s" and "/tmp/null-1a2b3c.o". g++ and clang give such files a new name in each run.
+_TEMPORARY_FILE = r"/(cc|null-)\w{6}\.(s|o|res)$"
+_LISTED_COMMAND = r' ["/\w]'  # In the output of -###, each command's line starts with one space.
+# This matches the lines of /proc/cpuinfo that give the processor's model and features, on x86 and on Arm.
+_PROCESSOR_LINE = r"^(?:vendor_id|cpu family|model|flags|Features|CPU (?:implementer|part))\s*:.*"
+_SHELL_VARIABLE = r"\$\{?([A-Za-z_]\w*)"  # This finds the name in "$CXX" and "${CXX}".
+_ALL_SHELL_ARGUMENTS = r"\$\{?[@*]"  # This matches "$@", "$*" and the start of "${@}".
+_ABSOLUTE_PATH = r"(?<![\w}])/[\w.+/-]+"  # This matches "/usr/bin/g++", but not the end of "${ROOT}/g++".
+_PROGRAM_NAME = r"[\w.+-]+"
 
 
 class Compiler(NamedTuple):
     command: tuple[str, ...]
-    why: str
-    family: str  # "gcc" or "clang"
+    why: str  # This says what chose the compiler, such as "CXX" or "PATH".
+    family: str  # This is "gcc" or "clang".
     version: str
     identity: str
-    native: bool  # Whether a wrapper asks for this CPU's instructions.
-    files: list[str]  # The programs and scripts that `identity` is made from.
+    native: bool  # This is true if a wrapper asks for this CPU's instructions, as -march=native does.
+    files: list[str]  # `identity` is made from these programs and scripts.
 
     def __str__(self) -> str:
         return f"{self.family} {self.version}"
@@ -44,120 +55,181 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
 
 
 def identity(compiler: Compiler, recipe: Recipe, settings: Settings) -> dict[str, str]:
+    """Return the facts about the compiler and its environment that become part of the cache key."""
     facts = {"compiler": f"{compiler} ({compiler.identity})", **shared_identity(settings)}
     facts |= {name: settings.get(name) for name in VARIABLES if settings.get(name)}
     if compiler.native or any(flag.endswith("=native") for flag in (*recipe.flags, *recipe.host_flags)):
         facts["processor"] = processor()
-    # Which program of that name PATH leads to is no input, so it must be in the key.
+    # A linker that a flag names is searched for on PATH. That search is not an input, so its result must be in the key.
     words = (*compiler.command, *recipe.flags, *recipe.host_flags, *recipe.cpp_flags, *recipe.link_flags)
-    if linkers := [word.partition("=")[2] for word in words if word.startswith(("-fuse-ld=", "--ld-path="))]:
-        program = settings.which(f"ld.{linkers[-1]}") or settings.which(linkers[-1])
+    linker_flags = [word for word in words if word.startswith(("-fuse-ld=", "--ld-path="))]
+    if linker_flags:
+        linker = linker_flags[-1].partition("=")[2]
+        program = settings.which(f"ld.{linker}") or settings.which(linker)
         facts["linker"] = file_state.digest_file(program) if program else ""
     return facts
 
 
 def shared_identity(settings: Settings) -> dict[str, str]:
+    """Return the facts of the cache key that do not depend on which compiler is used."""
     folders = {name: "\n".join(settings.folders(name)) for name in _FOLDER_VARIABLES if settings.get(name)}
     return {"kilnjit": package.VERSION, "machine": os.uname().machine, **folders}
 
 
 def processor() -> str:
+    """Return a digest of this processor's model and features."""
     with open("/proc/cpuinfo") as file:
-        first = file.read(1 << 14).partition("\n\n")[0]
-    return digest_of(
-        re.findall(r"^(?:vendor_id|cpu family|model|flags|Features|CPU (?:implementer|part))\s*:.*", first, re.M)
-    )
+        first_processor = file.read(1 << 14).partition("\n\n")[0]
+    return digest_of(re.findall(_PROCESSOR_LINE, first_processor, re.M))
 
 
 def find_compiler(
     settings: Settings, cached_probe: ProbeCache, chosen: Sequence[str], why: str, only_c: bool = False
 ) -> Compiler:
-    """The chosen command, or else $CC for C, $CXX, or the first on PATH. A C++ driver compiles C too."""
+    """Return the compiler that `chosen` names, or else the default one. `why` says where `chosen` came from."""
     words = list(chosen)
-    for variable in ("CC", "CXX")[not only_c :]:
-        if not words:
-            words, why = settings.words(variable), variable
     if not words:
-        words, why = [name for name in ("g++", "clang++", "c++") if settings.which(name)][:1], "PATH"
-    if not words:
-        raise ToolchainError("no C++ compiler was found. Install g++ or clang++, or set CXX to one.")
-    if why in ("CC", "CXX") and settings.which(settings.get(why)):  # One path with spaces in it.
+        words, why = _default_command(settings, only_c)
+    if why in ("CC", "CXX") and settings.which(settings.get(why)):  # The whole value is one path, even with spaces.
         words = [settings.get(why)]
-    if not (program := settings.which(words[0])):
+    program = settings.which(words[0])
+    if not program:
         raise ToolchainError(f"{why} names {words[0]!r}, which is not a program that can be run.")
-    command = (program, *(absolute(word) if "/" in word and word[0] != "-" else word for word in words[1:]))
+    arguments = [_absolute_if_path(word) for word in words[1:]]
+    command = (program, *arguments)
     scripts, environment = wrapper_facts(command, settings)
     question = ["host", command, scripts, environment, [settings.get(name) for name in VARIABLES]]
     found = cached_probe(question, lambda: _probe(command, scripts, settings, why))
     return Compiler(command, why, **found)
 
 
+def _default_command(settings: Settings, only_c: bool) -> tuple[list[str], str]:
+    """Return the command in $CC or $CXX, or else the first compiler on PATH, and the name of the variable that gave it.
+
+    $CC is used only for C. A C++ compiler is the fallback, because it compiles C too.
+    """
+    variables = ("CC", "CXX") if only_c else ("CXX",)
+    for variable in variables:
+        if words := settings.words(variable):
+            return words, variable
+    for name in ("g++", "clang++", "c++"):
+        if settings.which(name):
+            return [name], "PATH"
+    raise ToolchainError("no C++ compiler was found. Install g++ or clang++, or set CXX to one.")
+
+
+def _absolute_if_path(word: str) -> str:
+    is_path = "/" in word and not word.startswith("-")
+    return absolute(word) if is_path else word
+
+
 def wrapper_facts(command: Sequence[str], settings: Settings) -> tuple[list[str], dict[str, str]]:
-    """The scripts that a command goes through, and what besides their content decides what they run."""
+    """Return the wrapper scripts that a command goes through, and the environment variables that they may depend on."""
     scripts: list[str] = []
     environment = {"PATH": ":".join(settings.search_path)}
-    pending = [path for path in map(settings.which, command) if path]
-    while pending and len(scripts) < 16:
+    pending = _find_programs(command, settings)
+    while pending and len(scripts) < _MAX_SCRIPTS:
         path = pending.pop()
-        try:
-            with open(path, "rb") as file:
-                text = os.fsdecode(file.read(1 << 16)) if file.read(2) == b"#!" else ""
-        except OSError:
-            continue
+        text = _script_text(path)
         if text and path not in scripts:
             scripts.append(path)
-            environment |= {name: settings.get(name) for name in re.findall(r"\$\{?([A-Za-z_]\w*)", text)}
-            passing_on = " ".join(line for line in text.splitlines() if re.search(r"\$\{?[@*]", line))
-            words = re.findall(r"(?<![\w}])/[\w.+/-]+", text.partition("\n")[2]) + re.findall(r"[\w.+-]+", passing_on)
-            pending += filter(None, map(settings.which, dict.fromkeys(words)))
+            environment |= {name: settings.get(name) for name in re.findall(_SHELL_VARIABLE, text)}
+            pending += _find_programs(_possible_programs(text), settings)
     return scripts, environment
 
 
+def _find_programs(names: Sequence[str], settings: Settings) -> list[str]:
+    """Return the path of each of these names that is a program."""
+    return [path for path in map(settings.which, names) if path]
+
+
+def _script_text(path: str) -> str:
+    """Return the text after a script's "#!", or an empty string if the file is no script or cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            if file.read(2) != b"#!":
+                return ""
+            return os.fsdecode(file.read(_MAX_SCRIPT_SIZE))
+    except OSError:
+        return ""
+
+
+def _possible_programs(script: str) -> list[str]:
+    """Return the words of a script that may name a program that it runs.
+
+    These are its absolute paths, apart from the interpreter's, and the words of each line that passes its arguments on.
+    """
+    body = script.partition("\n")[2]
+    words = re.findall(_ABSOLUTE_PATH, body)
+    for line in script.splitlines():
+        if re.search(_ALL_SHELL_ARGUMENTS, line):
+            words += re.findall(_PROGRAM_NAME, line)
+    return list(dict.fromkeys(words))
+
+
 def wrapper_identity(command: Sequence[str], settings: Settings) -> list[object]:
-    """The command's flags and its scripts' variables. They go in the key of a compiler that cannot list its flags."""
+    """Return the command's flags and its scripts' variables, for the key of a compiler that cannot list its flags."""
     _, environment = wrapper_facts(command, settings)
-    return [flags_of(command), {name: value for name, value in environment.items() if name != "PATH"}]
+    variables = {name: value for name, value in environment.items() if name != "PATH"}
+    return [flags_of(command), variables]
 
 
 def flags_of(command: Sequence[str]) -> list[str]:
-    """The words that follow the programs of a command such as `ccache g++ -D FAST`."""
+    """Return the words that follow a command's programs, such as `-D FAST` in `ccache g++ -D FAST`."""
     return list(itertools.dropwhile(lambda word: not word.startswith(("-", "@")), command))
 
 
 def watched_on_path(names: Sequence[str], settings: Settings) -> list[str]:
-    """Where a program of one of these names would take over if it appeared."""
-    return [os.path.join(folder, name) for name in dict.fromkeys(names) for folder in settings.search_path]
+    """Return each place on PATH where a new program of one of these names could replace the present one."""
+    paths = []
+    for name in dict.fromkeys(names):
+        paths += [os.path.join(folder, name) for folder in settings.search_path]
+    return paths
 
 
 def _probe(
     command: Sequence[str], scripts: list[str], settings: Settings, why: str
 ) -> tuple[dict[str, Any], list[str]]:
-    """-### makes the real compiler list the programs that it would run, whatever stands in front of it."""
+    """Ask a compiler about itself. Return the fields of its Compiler, and the files that they depend on.
+
+    The flag -### makes the real compiler list the commands that it would run, whatever wrappers are in front of it.
+    """
     import shlex
 
     from kilnjit._system import processes
 
-    patient = settings._replace(timeout=min(settings.timeout, _PROBE_SECONDS), print_commands=False)
-    finished = processes.run([*command, "-###", "-shared", "-x", "c", os.devnull], patient)
-    said = finished.errors + finished.output
-    version = re.search(r"\b(gcc|clang) version (\S+)", said)
+    probe_settings = settings._replace(timeout=min(settings.timeout, _PROBE_SECONDS), print_commands=False)
+    finished = processes.run([*command, "-###", "-shared", "-x", "c", os.devnull], probe_settings)
+    listing = finished.errors + finished.output
+    version = re.search(r"\b(gcc|clang) version (\S+)", listing)
     if finished.status or not version:
         raise ToolchainError(
             f"{why} leads to {shlex.join(command)}, which does not answer as g++ or clang++ does "
-            f"(status {finished.status}): {said.strip()[-500:] or 'no output'}"
+            f"(status {finished.status}): {listing.strip()[-500:] or 'no output'}"
         )
-    steps = [shlex.split(line) for line in said.splitlines() if re.match(r' ["/\w]', line)]
-    names = [*command, *re.findall(r"^COLLECT_GCC=(.*)", said, re.M), *(step[0] for step in steps), "ld"]
-    programs = list(dict.fromkeys([*scripts, *filter(None, map(settings.which, names))]))
-    # These include the flags that a wrapper adds. Those of -march=native have been spelled out for this processor.
-    flags = [word for step in steps for word in step[1:] if not re.search(_TEMPORARY_FILE, word)]
-    native = any("=native" in text for text in (said, *command, *(_text(path) for path in scripts)))
-    facts = [sorted({file_state.digest_file(path) for path in programs}), version[0], flags]
-    answer = {"family": version[1], "version": version[2], "identity": digest_of(facts)[:16], "native": native}
-    answer["files"] = programs
-    return answer, [*programs, *watched_on_path([os.path.basename(name) for name in names if name[0] != "-"], settings)]
+    steps = [shlex.split(line) for line in listing.splitlines() if re.match(_LISTED_COMMAND, line)]
+    drivers = re.findall(r"^COLLECT_GCC=(.*)", listing, re.M)
+    step_programs = [step[0] for step in steps]
+    names = [*command, *drivers, *step_programs, "ld"]
+    programs = list(dict.fromkeys([*scripts, *_find_programs(names, settings)]))
+
+    # These flags include those that a wrapper adds. The compiler has expanded -march=native for this processor.
+    flags = []
+    for step in steps:
+        flags += [word for word in step[1:] if not re.search(_TEMPORARY_FILE, word)]
+    program_digests = sorted({file_state.digest_file(path) for path in programs})
+    script_texts = [_read_text(path) for path in scripts]
+    answer = {
+        "family": version[1],
+        "version": version[2],
+        "identity": digest_of([program_digests, version[0], flags])[:16],
+        "native": any("=native" in text for text in (listing, *command, *script_texts)),
+        "files": programs,
+    }
+    program_names = [os.path.basename(name) for name in names if name[0] != "-"]
+    return answer, [*programs, *watched_on_path(program_names, settings)]
 
 
-def _text(path: str) -> str:
+def _read_text(path: str) -> str:
     with open(path, errors="replace") as file:
-        return file.read(1 << 16)
+        return file.read(_MAX_SCRIPT_SIZE)
