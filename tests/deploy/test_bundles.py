@@ -235,6 +235,34 @@ def test_many_ranks_record_each_recipe_once_and_a_killed_one_does_no_harm(tmp_pa
     assert record.read_text().count('"format"') == 6
 
 
+def test_a_child_can_record_after_a_fork_while_another_thread_was_recording(tmp_path):
+    record = tmp_path / "run.jsonl"
+    code = """
+        import signal, threading
+        is_recording, has_forked = threading.Event(), threading.Event()
+
+        def pause_while_recording(event, arguments):
+            if event == "open" and arguments[0] == os.environ["KILNJIT_RECORD"] and not is_recording.is_set():
+                is_recording.set()
+                has_forked.wait()
+
+        sys.addaudithook(pause_while_recording)
+        thread = threading.Thread(target=lambda: kj.inline("int f() { return 1; }").f())
+        thread.start()
+        assert is_recording.wait(120)
+        child = os.fork()
+        if child == 0:
+            signal.alarm(60)  # This ends a child that waits for the lock of a thread that it does not have.
+            kj.inline("int g() { return 2; }").g()
+            os._exit(0)
+        has_forked.set()
+        thread.join()
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run(code, env={"KILNJIT_RECORD": record}) == "0"
+    assert len(record_reader.read(str(record))[0]) == 2
+
+
 def test_a_file_that_is_no_record_is_neither_added_to_nor_read(tmp_path, monkeypatch):
     other = write(tmp_path, {"notes.txt": "my notes\n"})
     monkeypatch.setenv("KILNJIT_RECORD", str(other))

@@ -26,6 +26,8 @@ _LINE_ID = re.compile(rb'"id": "([0-9a-f]{32})"\}\r?\n')
 _HEAD_BYTES = 4096  # This much of a file is read to tell whether it is a record.
 
 _writers: dict[str, _Writer] = {}
+# A forked child needs new writers, because a thread that it does not inherit may hold a writer's lock.
+os.register_at_fork(after_in_child=_writers.clear)
 
 
 def add_recipe(path: str, recipe: Recipe) -> None:

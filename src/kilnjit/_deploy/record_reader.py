@@ -11,7 +11,6 @@ import os
 import re
 from collections.abc import Iterator
 
-from kilnjit._build.record_writer import _writers
 from kilnjit._cache import side_files
 from kilnjit._cache.layout import SOURCES
 from kilnjit._formats import choice as choice_format
@@ -28,9 +27,6 @@ from kilnjit.errors import LoadError
 
 MAX_BYTES = 1 << 30
 _FILE_NAME = r"(?!\.\.?$)[^/\0]+"  # This matches one component of a path, other than "." and "..".
-
-
-os.register_at_fork(after_in_child=_writers.clear)
 
 
 def read(path: str) -> tuple[list[RecordedBuild], list[Choice]]:
