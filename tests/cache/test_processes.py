@@ -137,19 +137,19 @@ def test_nvrtc_is_stopped_too(cache, temp, how):
 
 def test_jobs_fit_max_jobs_cores_and_memory(monkeypatch):
     free = job_limit.free_memory()
-    assert job_limit.limit(settings.read(), 1) == job_limit.usable_cores()
-    assert job_limit.limit(settings.read(), free * 2 // 7, asked=64) == 3
-    assert job_limit.limit(settings.read(), free * 2, asked=64) == 1
+    assert job_limit.max_compilers(settings.read(), 1) == job_limit.usable_cores()
+    assert job_limit.max_compilers(settings.read(), free * 2 // 7, asked=64) == 3
+    assert job_limit.max_compilers(settings.read(), free * 2, asked=64) == 1
     monkeypatch.setenv("MAX_JOBS", "5")
-    assert [job_limit.limit(settings.read(), 1, asked) for asked in (None, 2, 64)] == [5, 2, 5]
+    assert [job_limit.max_compilers(settings.read(), 1, asked) for asked in (None, 2, 64)] == [5, 2, 5]
     monkeypatch.setenv("MAX_JOBS", "many")
     with pytest.raises(kj.ArgumentError, match="MAX_JOBS must be"):
-        job_limit.limit(settings.read(), 1)
+        job_limit.max_compilers(settings.read(), 1)
 
 
 def test_jobs_fit_cgroup_limits(project, in_mounts):
     limits = {"memory.max": str(13 << 30), "memory.current": str(6 << 30), "memory.stat": f"inactive_file {2 << 30}\n"}
     write(project, {**limits, "cpu.max": "100000 100000", "self": "0::/\n", "meminfo": "MemAvailable: 900000000 kB\n"})
     mounts = f"mount --bind {project} /sys/fs/cgroup; mount --bind {project}/self /proc/$$/cgroup; mount --bind {project}/meminfo /proc/meminfo"
-    code = "from kilnjit._build import job_limit as jobs; from kilnjit._system import settings; print(jobs.limit(settings.read(), 4 << 30, 64), jobs.usable_cores())"
+    code = "from kilnjit._build import job_limit as jobs; from kilnjit._system import settings; print(jobs.max_compilers(settings.read(), 4 << 30, 64), jobs.usable_cores())"
     assert run(code, prefix=in_mounts(mounts)) == "2 1"

@@ -22,7 +22,7 @@ def bytes_for(recipe: Recipe) -> int:
     return _backends.get(recipe.backend).memory_with_libraries() if has_libraries else _DEFAULT_BYTES
 
 
-def limit(settings: Settings, bytes_each: int, asked: int | None = None) -> int:
+def max_compilers(settings: Settings, bytes_each: int, asked: int | None = None) -> int:
     """Return how many compilers to run, which is at least one.
 
     The number is `asked`, or else MAX_JOBS, or else the number of cores. MAX_JOBS and the free memory cap it.

@@ -122,7 +122,7 @@ def _obtain_consistent_parts(recipe: Recipe, settings: Settings) -> list[Artifac
     from kilnjit._build import compilation, job_limit
     from kilnjit._system import parallel
 
-    jobs = job_limit.limit(settings, job_limit.bytes_for(recipe))
+    jobs = job_limit.max_compilers(settings, job_limit.bytes_for(recipe))
     for _ in range(compilation.ATTEMPTS):
         objects = parallel.in_parallel(lambda part: obtain_unconditionally(part, settings), recipe.parts(), jobs)
         _, conflict = file_state.merge(part.inputs for part in objects)

@@ -46,7 +46,7 @@ def run(work: Sequence[Job], jobs: int | None, executor: Executor | None) -> lis
         _run_on_workers(work, workers, executor, built, outcomes)
     bytes_each = max((job_limit.bytes_for(job.recipe) for job in work if job.recipe), default=1)
     # With an executor, `jobs` counts the workers and not the local compilers.
-    compilers = job_limit.limit(read_settings(), bytes_each, None if executor else jobs)
+    compilers = job_limit.max_compilers(read_settings(), bytes_each, None if executor else jobs)
     _run_here(work, compilers, built, outcomes)
     _raise_failures(work, outcomes)
     return [(outcomes[id(job)], job.recipe in built) for job in work]
