@@ -157,7 +157,7 @@ def _foreign_launcher(address: int, tensor_count: int, dtypes: Mapping[str, str]
     c_types = [ctypes.c_uint32, ctypes.c_void_p, *tensor_types, ctypes.c_int]
     entry = ctypes.CFUNCTYPE(None, *c_types)(address)
 
-    # The call core checks and packs the arguments as usual. This function stands in for the glue that the library lacks.
+    # The call core checks and packs the arguments as usual. This function replaces the glue that the library lacks.
     @ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)  # type: ignore[untyped-decorator]
     def thunk(arguments: Any, result: object) -> None:
         entry(*(c_type.from_address(arguments[index]) for index, c_type in enumerate(c_types)))
@@ -185,7 +185,7 @@ def _assumed_signature(tensor_count: int) -> Signature:
 
 @dataclass(frozen=True)
 class _Positions:
-    """The positions of the parameters that a _Launcher fills in. Each is None if the signature has no such parameter."""
+    """The positions of the parameters that a _Launcher fills in. Each is None if there is no such parameter."""
 
     block_count: int | None
     stream: int | None
