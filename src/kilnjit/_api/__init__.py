@@ -1,1 +1,1 @@
-"""The public functions and classes for loading, building and calling. `kilnjit/__init__.py` exports them."""
+"""Defines the public functions and classes that load, build and call. `kilnjit/__init__.py` exports them."""

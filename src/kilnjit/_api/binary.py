@@ -1,4 +1,4 @@
-"""A built binary as a Program holds it."""
+"""Defines the Binary, which is the form in which a Program keeps what it has built."""
 
 from __future__ import annotations
 
@@ -15,18 +15,21 @@ if TYPE_CHECKING:
 
 
 class Binary:
-    """An artifact, with what it was built from, and its module once it is loaded."""
+    """An artifact, together with what it was built from and, once it is loaded, its module."""
 
     def __init__(self, recipe: Recipe, artifact: Artifact, options: Options, settings: Settings) -> None:
-        self.recipe, self.artifact, self.options, self.settings = recipe, artifact, options, settings
+        self.recipe = recipe
+        self.artifact = artifact
+        self.options = options
+        self.settings = settings
         self.library: LoadedLibrary | None = None
         self.kernels: LoadedKernels | None = None
-        self.reported = False  # By compile(), which says only once that it was not cached.
-        self.shown = False  # Its log and dumps.
+        self.returned_by_compile = False  # Only the first call of compile() may say that the binary was not cached.
+        self.reports_shown = False  # The log and the dumps that the options ask for are shown only once.
 
     @threads.cached_property
     def path(self) -> str:
-        """A bundle's binary, or one that could not be stored, is given a file only when someone asks for one."""
+        """Return the binary's path. One that is in a bundle, or could not be stored, is written to a file only now."""
         if self.artifact.path:
             return self.artifact.path
         from kilnjit._cache import side_files
@@ -41,4 +44,5 @@ class Binary:
 
     @property
     def state(self) -> set[str]:
-        return {name for name, _, writable in self.artifact.report.variables if writable}
+        """Return the names of the user's writable variables in this binary."""
+        return {variable.name for variable in self.artifact.report.variables if variable.is_state}

@@ -1,4 +1,4 @@
-"""`build` and `compile_command`: files for other programs to use, with no bindings in them."""
+"""Defines `build` and `compile_command`, which make files for other programs to use, with no bindings in them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,14 @@ from kilnjit.errors import ArgumentError, LoadError, SourceChangedError
 if TYPE_CHECKING:
     from typing import Unpack
 
-_BY_SUFFIX = {".o": "object", ".so": "shared", ".cubin": "cubin", ".fatbin": "cubin", ".ptx": "ptx", "": "executable"}
+_KIND_BY_SUFFIX = {
+    ".o": "object",
+    ".so": "shared",
+    ".cubin": "cubin",
+    ".fatbin": "cubin",
+    ".ptx": "ptx",
+    "": "executable",
+}
 
 
 @dataclass(frozen=True)
@@ -56,17 +63,17 @@ def build(
 
     Without `kind`, the suffix of `output` decides. Without `output`, the path is in the cache, and may be evicted.
     """
-    files, base = _sources(sources, lang)
-    return build_sources(files, kind, output, base.updated(options))
+    files, base_options = _sources_and_options(sources, lang)
+    return build_sources(files, kind, output, base_options.updated(options))
 
 
 def obtain_binary(files: Sources, kind: str | None, options: Options, output: str | None = None) -> Binary:
-    """The build itself, with nothing written but the cache."""
-    recipe, effective, environment = _recipe(files, kind, output, options)
-    binary = Binary(recipe, obtain(recipe, environment), effective, environment)
+    """Build the sources, or find their binary in the cache. This writes nothing outside the cache."""
+    recipe, effective_options, environment = _make_recipe(files, kind, output, options)
+    binary = Binary(recipe, obtain(recipe, environment), effective_options, environment)
     files.register_build([source.text for source in recipe.sources], binary.artifact)
     source_capture.note(files, options)
-    if effective.asks_for_reports:
+    if effective_options.asks_for_reports:
         reports.apply(binary, None)
     return binary
 
@@ -74,9 +81,9 @@ def obtain_binary(files: Sources, kind: str | None, options: Options, output: st
 def build_sources(files: Sources, kind: str | None, output: StrPath | None, options: Options) -> Built:
     target = _output_path(files, output)
     binary = obtain_binary(files, kind, options, target)
-    recipe, artifact = binary.recipe, binary.artifact
+    artifact = binary.artifact
     if target:
-        _write(artifact, target, executable=recipe.kind in ("shared", "executable"))
+        _write(artifact, target, executable=binary.recipe.kind in ("shared", "executable"))
     return Built(Path(target or binary.path), artifact.cached, list(artifact.report.command), artifact.report.log)
 
 
@@ -88,21 +95,22 @@ def compile_command(
     lang: str | None = None,
     **options: Unpack[OptionKeywords],
 ) -> list[str]:
-    """The one command that does what `build` would, as a list of arguments. It can be run from any folder."""
-    files, base = _sources(sources, lang)
+    """Return the one command that does what `build` would, as a list of arguments. It can be run from any folder."""
+    files, base_options = _sources_and_options(sources, lang)
     if any(origin.text is not None for origin in files.origins):
         raise ArgumentError("a command needs its sources in files. Write the text to one first.")
     target = _output_path(files, output)
-    recipe, _, environment = _recipe(files, kind, target, base.updated(options))
+    recipe, _, environment = _make_recipe(files, kind, target, base_options.updated(options))
     backend = _backends.get(recipe.backend)
     recipe = recipe._replace(compiler=backend.compiler_for_command(recipe.compiler))
-    suffix = next(suffix for suffix, named in _BY_SUFFIX.items() if named == recipe.kind)
+    suffix = next(suffix for suffix, its_kind in _KIND_BY_SUFFIX.items() if its_kind == recipe.kind)
     target = target or paths.absolute(Path(recipe.sources[0].name).stem + suffix)
     toolchain = _backends.find_toolchain(recipe, environment, Store(environment).cached_probe)
     return backend.command(recipe, toolchain, target)
 
 
-def _sources(given: object, lang: str | None) -> tuple[Sources, Options]:
+def _sources_and_options(given: object, lang: str | None) -> tuple[Sources, Options]:
+    """Return the sources, and the options to start from. Only sources from `capture_sources` bring options."""
     items = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
     collected = [item for item in items if isinstance(item, source_capture.CollectedSource)]
     if not collected or len(collected) < len(items):
@@ -125,9 +133,12 @@ def _output_path(files: Sources, output: StrPath | None) -> str | None:
     return path
 
 
-def _recipe(files: Sources, kind: str | None, output: str | None, options: Options) -> tuple[Recipe, Options, Settings]:
+def _make_recipe(
+    files: Sources, kind: str | None, output: str | None, options: Options
+) -> tuple[Recipe, Options, Settings]:
+    """Return the recipe, and the options and settings that are in effect for it."""
     if kind is None:
-        kind = "shared" if output is None else _BY_SUFFIX.get(os.path.splitext(output)[1])
+        kind = "shared" if output is None else _KIND_BY_SUFFIX.get(os.path.splitext(output)[1])
         if kind is None:
             raise ArgumentError(
                 f"the suffix of {output} does not say what to build. Give the kind: {', '.join(KINDS)}."
@@ -144,9 +155,9 @@ def _recipe(files: Sources, kind: str | None, output: str | None, options: Optio
 
 
 def _write(artifact: Artifact, path: str, executable: bool) -> None:
-    """By renaming, so that a program that has the old file mapped goes on."""
+    """Write the binary by renaming a new file, so that a program that has the old file mapped keeps working."""
     try:
-        if os.path.exists(path) and not os.path.isfile(path):  # Such as /dev/stdout, which must not be replaced.
+        if os.path.exists(path) and not os.path.isfile(path):  # A device such as /dev/stdout must not be replaced.
             Path(path).write_bytes(artifact.binary)
         else:
             os.makedirs(os.path.dirname(path), exist_ok=True)

@@ -1,4 +1,8 @@
-"""Function and Kernel. Their calls, subscripts and bind() are native; this is what happens the first time."""
+"""Defines Function and Kernel.
+
+Their calls, subscripts and bind() are implemented in the call core. It calls the methods here when it first needs a
+plan or a variant.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +29,8 @@ if TYPE_CHECKING:
 
     Extent = int | Sequence[int]
 
+_DLPACK_CUDA = 2  # This is DLPack's device type kDLCUDA.
+
 
 def unpicklable(what: object) -> ArgumentError:
     return ArgumentError(
@@ -38,25 +44,28 @@ class _LibraryCallable(_core.Callable):
 
     def __init__(self, program: Program, name: str | None) -> None:
         self._program = program
-        self._name = name if name is None else template_args.join_name(*template_args.split_name(name))
-        self._siblings: dict[Program, Self] = {}
+        if name is not None:  # Splitting and joining the name gives it a standard spelling.
+            name = template_args.join_name(*template_args.split_name(name))
+        self._name = name
+        self._by_program: dict[Program, Self] = {}
 
     def compile(self) -> Compiled:
-        """Build it, or find it in the cache. This loads nothing, and needs no GPU if the target is given."""
+        """Build the code, or find it in the cache. This loads nothing, and needs no GPU if the target is given."""
         from kilnjit._api import compiled
 
         return compiled.compiled(self._program, self._name, self._on_device)
 
     def with_options(self, **options: Unpack[OptionKeywords]) -> Self:
-        """The same entry with these options changed. `defines` and `dtypes` are added to those it has."""
+        """Return the same callable with these options changed. `defines` and `dtypes` are added to those it has."""
         program = self._program.with_options(options)
         if program is self._program:
             return self
-        if program not in self._siblings:
-            self._siblings[program] = type(self)(program, self._name)
-        return self._siblings[program]
+        if program not in self._by_program:
+            self._by_program[program] = type(self)(program, self._name)
+        return self._by_program[program]
 
     def _lookup(self, arguments: object) -> Self:
+        """Return the variant for `self[arguments]`."""
         name, given, overload = template_args.split_name(self._name or self._program.only_template())
         if given:
             raise ArgumentError(f"{self._name} already has its template arguments.")
@@ -93,7 +102,7 @@ class Function(_LibraryCallable):
 
 
 class Kernel(_LibraryCallable):
-    """A `__global__` function. Call it as a Function, with `grid=` and `block=`."""
+    """A `__global__` function. Call it like a Function, and add `grid=` and `block=`."""
 
     _on_device = True
 
@@ -128,7 +137,7 @@ class Kernel(_LibraryCallable):
         def compile(self) -> CompiledKernel: ...
 
     def symbol(self, name: str, *, device: int | None = None) -> Symbol:
-        """A `__device__` or `__constant__` variable of this kernel's binary, on that device or the current one."""
+        """Return a `__device__` or `__constant__` variable of this kernel's binary, on `device` or the current GPU."""
         from kilnjit._api import device_symbol
 
         return device_symbol.find(self._program, self._name, name, device)
@@ -145,7 +154,8 @@ class Prepared(_core.Callable):
     """A callable with a ready plan, for a binary that no Library built."""
 
     def __init__(self, plan: Plan, origin: tuple[Recipe, Artifact, EntryPoint] | None = None) -> None:
-        self._plan, self._known_origin = plan, origin
+        self._plan = plan
+        self._known_origin = origin
         _start_capturing_if_asked()
 
     def _prepare(self, values: tuple[object, ...]) -> Plan:
@@ -163,7 +173,7 @@ def _start_capturing_if_asked() -> None:
 
 
 def _load_kernel(program: Program, name: str | None, signature: Signature, device: int, context: int) -> object:
-    """The call core asks for this once in each context. Another kind of GPU gets a build of its own."""
+    """Load the kernel. The call core does this once in each context, and each kind of GPU gets its own build."""
     binary, entry = program.resolve(name, True, device)
     if not entry.signature or entry.signature.types != signature.types:
         raise LoadError(f"{signature} has other parameters on cuda:{device}: {entry.signature}. Load it once a GPU.")
@@ -171,13 +181,13 @@ def _load_kernel(program: Program, name: str | None, signature: Signature, devic
 
 
 def _device_among(values: tuple[Any, ...]) -> int | None:
-    """Which GPU the first call is for, so that the first build is for that one."""
+    """Return the GPU that a call's arguments are on, if any, so that the first build is for that GPU."""
     for value in values:
         if hasattr(type(value), "__dlpack_device__"):
             try:
-                kind, index = value.__dlpack_device__()
-            except Exception:  # The call core will say what is wrong with it.
+                device_type, index = value.__dlpack_device__()
+            except Exception:  # The call core will say what is wrong with this argument.
                 continue
-            if kind == 2:
+            if device_type == _DLPACK_CUDA:
                 return int(index)
     return None

@@ -1,4 +1,4 @@
-"""What `compile()` returns."""
+"""Defines the objects that `compile()` returns."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Signature:
 
 @dataclass(frozen=True)
 class Resources:
-    """What a kernel uses: registers and local memory a thread, static shared memory a block."""
+    """What a kernel uses. Registers and local memory are per thread, and static shared memory is per block."""
 
     registers: int = 0
     shared_bytes: int = 0
@@ -52,7 +52,8 @@ class Compiled:
     cached: bool
     command: list[str]
     log: str
-    resources: Resources | None  # For a host function of a .cu file, the most that any of its kernels uses.
+    # For a host function of a .cu file, each figure is the most that any kernel of the file uses.
+    resources: Resources | None
     _binary: Binary = dataclasses.field(repr=False, compare=False)
     _entry: EntryPoint = dataclasses.field(repr=False, compare=False)
 
@@ -62,12 +63,12 @@ class Compiled:
 
     @threads.cached_property
     def ptx(self) -> str | None:
-        """None for host code."""
+        """Return the PTX, or None for host code."""
         return reports.ptx(self._binary)
 
     @threads.cached_property
     def sass(self) -> str | None:
-        """None for host code. Needs cuobjdump or nvdisasm."""
+        """Return the SASS, or None for host code. This needs cuobjdump or nvdisasm."""
         return reports.sass(self._binary, self._entry)
 
 
@@ -81,17 +82,22 @@ if TYPE_CHECKING:
 
 def compiled(program: Program, name: str | None, on_device: bool) -> Compiled:
     binary, entry = program.resolve(name, on_device)
-    cached, binary.reported = binary.artifact.cached or binary.reported or binary.is_loaded, True
-    if binary.artifact.path and not os.path.exists(binary.artifact.path):  # Evicted since it was first found.
+    cached = binary.artifact.cached or binary.returned_by_compile or binary.is_loaded
+    binary.returned_by_compile = True
+    was_evicted = binary.artifact.path and not os.path.exists(binary.artifact.path)
+    if was_evicted:
         artifact = obtain(binary.recipe, binary.settings)
         program.sources.register_build(program.sources.peek(), artifact)
-        binary, cached = Binary(binary.recipe, artifact, binary.options, binary.settings), artifact.cached
-    report, used = binary.artifact.report, reports.resources(binary, entry)
+        binary = Binary(binary.recipe, artifact, binary.options, binary.settings)
+        cached = artifact.cached
+    report = binary.artifact.report
+    used = reports.resources(binary, entry)
     resources = None if used is None else Resources(**used)
-    return Compiled(signature_of(entry), cached, [*report.command], report.log, resources, binary, entry)
+    return Compiled(signature_of(entry), cached, list(report.command), report.log, resources, binary, entry)
 
 
 def signature_of(entry: EntryPoint) -> Signature:
     assert entry.signature is not None
     name, result, types, names = entry.signature
-    return Signature(name, result.text, tuple(map(Parameter, names, (type.text for type in types))))
+    type_names = [type.text for type in types]
+    return Signature(name, result.text, tuple(map(Parameter, names, type_names)))

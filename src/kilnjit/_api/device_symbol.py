@@ -1,4 +1,4 @@
-"""`Kernel.symbol`: a `__device__` or `__constant__` variable."""
+"""Implements `Kernel.symbol`, which gives access to a `__device__` or `__constant__` variable."""
 
 from __future__ import annotations
 
@@ -21,15 +21,16 @@ class Symbol:
     device: int
 
     def read(self) -> bytes:
-        """Its bytes. `numpy.frombuffer(symbol.read(), dtype)` gives its values."""
+        """Return the variable's bytes. `numpy.frombuffer(symbol.read(), dtype)` gives its values."""
         return _core.in_context(self.device, lambda *_: driver.read_memory(self.address, self.size))
 
     def write(self, value: Any) -> None:
-        """Set it from a NumPy array or scalar, a tensor, a ctypes object or bytes, of exactly its size."""
+        """Set the variable from a NumPy array or scalar, a tensor, a ctypes object or bytes, of exactly its size."""
         if hasattr(value, "untyped_storage"):
             import torch
 
-            value = value.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+            on_host = value.detach().resolve_conj().resolve_neg().cpu()
+            value = on_host.contiguous().reshape(-1).view(torch.uint8).numpy()
         try:
             data = value.tobytes() if hasattr(value, "tobytes") else memoryview(value).tobytes()
         except TypeError:
@@ -46,10 +47,11 @@ class Symbol:
 def find(program: Program, kernel: str | None, name: str, device: int | None) -> Symbol:
     def in_context(device: int, context: int) -> Symbol:
         binary, _ = program.resolve(kernel, True, device)
-        symbols = {known: symbol for known, symbol, _ in binary.artifact.report.variables}
+        symbols = {variable.name: variable.symbol for variable in binary.artifact.report.variables}
         if name not in symbols:
             others = f"It has {', '.join(sorted(symbols))}." if symbols else "It has none that a kernel uses."
             raise ArgumentError(f"{binary.recipe.label} has no __device__ or __constant__ variable {name!r}. {others}")
-        return Symbol(name, *program.load_kernels(binary).variable(symbols[name], device, context), device)
+        address, size = program.load_kernels(binary).variable(symbols[name], device, context)
+        return Symbol(name, address, size, device)
 
     return _core.in_context(-1 if device is None else device, in_context, True)

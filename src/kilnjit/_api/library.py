@@ -1,4 +1,4 @@
-"""`load`, `inline`, and the Library that they return."""
+"""Defines `load`, `inline`, and the Library that they return."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def load(paths: StrPath | Iterable[StrPath], *, lang: str | None = None, **options: Unpack[OptionKeywords]) -> Library:
-    """The functions and kernels in one or more source files. Nothing is compiled until it is used.
+    """Return a Library of the functions and kernels in one or more source files. Nothing is compiled until it is used.
 
     The language comes from each file's suffix, unless `lang` is given. docs/reference.md lists the options.
     """
@@ -29,14 +29,14 @@ def load(paths: StrPath | Iterable[StrPath], *, lang: str | None = None, **optio
 def inline(
     source: str | bytes, lang: str = "c++", *, name: str | None = None, **options: Unpack[OptionKeywords]
 ) -> Library:
-    """As `load`, for source text. `name` labels it in messages and in the cache."""
+    """Return a Library as `load` does, but for source text. `name` labels the source in messages and in the cache."""
     return Library(Program.of([sources.from_text(source, lang, name)], options))
 
 
 class Library(_core.Indexed):
     """`lib.name` and `lib["ns::name"]` give a Function, and `lib.kernel("name")` a Kernel.
 
-    It has no other public attribute, since each would hide one of the user's functions.
+    A Library has no other public attribute, since each would hide one of the user's functions.
     """
 
     __iter__ = None
@@ -46,7 +46,7 @@ class Library(_core.Indexed):
         self.__kernels: dict[str | None, Kernel] = {}
 
     def kernel(self, name: str | None = None) -> Kernel:
-        """The `__global__` function of that name, or the only one."""
+        """Return the `__global__` function of that name, or the only one if no name is given."""
         if name is not None and not isinstance(name, str):
             raise ArgumentError(f"kernel() needs a kernel's name, but got {name!r}. For a function, use lib['kernel'].")
         if name not in self.__kernels:
@@ -62,7 +62,8 @@ class Library(_core.Indexed):
         # Debuggers, notebooks and pickle ask every object for underscored names of their own.
         if name.startswith(("__", "_Library")) or (name[0] == "_" and not self.__program.mentions(name)):
             raise AttributeError(f"a Library has no attribute {name!r}. For a function, use lib[{name!r}].")
-        self.__dict__[name] = function = self[name]
+        function = self[name]
+        self.__dict__[name] = function  # Python finds it there from now on, without calling this method.
         return function
 
     if TYPE_CHECKING:
@@ -70,7 +71,7 @@ class Library(_core.Indexed):
         def __getitem__(self, name: str, /) -> Function: ...
 
     def __dir__(self) -> list[str]:
-        """For completion: the functions that the sources seem to define."""
+        """List the functions that the sources seem to define, for tab completion."""
         from kilnjit._api import name_errors
 
         return ["kernel", *name_errors.attributes(self.__program.sources)]

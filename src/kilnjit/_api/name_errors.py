@@ -1,4 +1,4 @@
-"""Explains a name that cannot be called as it was asked for. Where the scan is sure, this spares a compile."""
+"""Explains why a name cannot be called as it was asked for. Where the scan is sure, this spares a compile."""
 
 from __future__ import annotations
 
@@ -6,26 +6,29 @@ from collections.abc import Sequence
 
 from kilnjit import _backends
 from kilnjit._bindings import scan, symbols
+from kilnjit._bindings.declaration import Declaration
 from kilnjit._recipe.artifact import EntryPoint
 from kilnjit._recipe.sources import Sources
 from kilnjit.errors import ArgumentError
 
 
-def _declarations(sources: Sources) -> list[scan.Declaration]:
+def _declarations(sources: Sources) -> list[Declaration]:
     return [item for text in sources.peek() for item in scan.declarations(text)]
 
 
-def _kernels(sources: Sources) -> list[scan.Declaration]:
+def _kernels(sources: Sources) -> list[Declaration]:
     return [item for item in _declarations(sources) if item.defined and item.space.startswith("kernel")]
 
 
-def _call(name: str, on_device: bool) -> str:
+def _how_to_get(name: str, on_device: bool) -> str:
+    """Return the Python expression that gives this function or kernel."""
     if on_device:
         return f"lib.kernel({name!r})"
     return f"lib.{name}" if name.isidentifier() and name != "kernel" else f"lib[{name!r}]"
 
 
 def attributes(sources: Sources) -> set[str]:
+    """Return the names of the functions that can be reached as `lib.name`."""
     found = (item for item in _declarations(sources) if item.defined and item.space == "host" and not item.member)
     return {item.name for item in found if item.name.isidentifier()}
 
@@ -35,71 +38,85 @@ def defines(text: bytes, name: str) -> bool:
 
 
 def check(sources: Sources, name: str, has_arguments: bool, on_device: bool) -> None:
+    """Raise ArgumentError if the scan shows that this name cannot be called in this way."""
     found = [item for item in _declarations(sources) if item.name == name]
     spaces = {item.space for item in found}
     if problem := _backends.get(sources.backend).why_not_callable(name, spaces, on_device):
         raise ArgumentError(problem)
     if on_device and spaces == {"host"} and all(item.has_plain_result for item in found):
-        raise ArgumentError(f"{name} is a host function, not a kernel. Call it as {_call(name, False)}(...).")
+        raise ArgumentError(f"{name} is a host function, not a kernel. Call it as {_how_to_get(name, False)}(...).")
     if found and all(item.template for item in found) and not has_arguments:
-        ways = f"{_call(name, on_device)}[np.float32, 4] or '{name}<float, 4>'"
+        ways = f"{_how_to_get(name, on_device)}[np.float32, 4] or '{name}<float, 4>'"
         raise ArgumentError(f"{name} is a template. Give its arguments, as in {ways}.")
 
 
 def only_template(sources: Sources) -> str:
-    """The name behind `lib.kernel()[...]`."""
+    """Return the name of the only kernel, which `lib.kernel()[...]` refers to."""
     names = sorted({item.name for item in _kernels(sources)})
     if len(names) != 1:
-        raise _which(sources, names)
+        raise _name_needed(sources, names)
     return names[0]
 
 
 def check_unnamed(sources: Sources) -> None:
+    """Raise ArgumentError if the scan shows that `lib.kernel()` needs a name or template arguments."""
     kernels = [item for item in _kernels(sources) if item.space == "kernel" and not item.conditions]
     names = sorted({item.name for item in kernels})
     if len(names) > 1:
-        raise _which(sources, names)
+        raise _name_needed(sources, names)
     if names and not any(map(scan.instantiations, sources.peek())):
-        check(sources, names[0], False, True)
+        check(sources, names[0], has_arguments=False, on_device=True)
 
 
-def _which(sources: Sources, names: Sequence[str]) -> ArgumentError:
+def _name_needed(sources: Sources, names: Sequence[str]) -> ArgumentError:
     if not names:
         return ArgumentError(f"{sources.label} has no kernel of its own. Name one, as in lib.kernel('ns::f<float>').")
     return ArgumentError(
-        f"{sources.label} has {len(names)} kernels: {', '.join(names)}. Name one, as in {_call(names[0], True)}."
+        f"{sources.label} has {len(names)} kernels: {', '.join(names)}. Name one, as in {_how_to_get(names[0], True)}."
     )
 
 
 def not_one_kernel(sources: Sources, kernels: Sequence[str], entries: Sequence[EntryPoint]) -> ArgumentError:
+    """Explain why `lib.kernel()` did not find exactly one kernel that it can call among these symbols."""
     names = [symbols.split_function(symbols.readable(symbol))[0] for symbol in kernels]
     if len(names) == 1:
         cause = next((f": {entry.problem}" for entry in entries if entry.problem), ".")
         return ArgumentError(f"the only kernel of {sources.label}, {names[0]}, cannot be named from outside{cause}")
-    return _which(sources, sorted(names))
+    return _name_needed(sources, sorted(names))
 
 
 def ambiguous(entries: Sequence[EntryPoint], on_device: bool) -> ArgumentError:
-    def types(entry: EntryPoint) -> str:
-        return ", ".join(type.text for type in entry.signature.types) if entry.signature else entry.overload or ""
+    """Explain that a name refers to several entry points."""
 
-    picks = [_call(f"{entry.name}({types(entry)})", on_device) for entry in entries]
-    if len(set(picks)) == 1:
+    def types(entry: EntryPoint) -> str:
+        if entry.signature:
+            return ", ".join(type.text for type in entry.signature.types)
+        return entry.overload or ""
+
+    choices = [_how_to_get(f"{entry.name}({types(entry)})", on_device) for entry in entries]
+    if len(set(choices)) == 1:
         return ArgumentError(
             f"{entries[0].name} is defined in several of the source files. Load the one that you mean."
         )
-    return ArgumentError("\n  ".join([f"{entries[0].name} is overloaded. Pick one:", *picks]))
+    return ArgumentError("\n  ".join([f"{entries[0].name} is overloaded. Pick one:", *choices]))
 
 
 def unusable(entry: EntryPoint) -> ArgumentError:
-    advice = f" Call it as {_call(entry.name, False)}(...)." * (entry.problem == symbols.NOT_A_KERNEL)
+    """Explain why an entry point that has a problem cannot be called."""
+    advice = ""
+    if entry.problem == symbols.NOT_A_KERNEL:
+        advice = f" Call it as {_how_to_get(entry.name, False)}(...)."
     return ArgumentError(f"{entry.signature or entry.name}\n  cannot be called from Python: {entry.problem}{advice}")
 
 
 def check_dtypes(sources: Sources, names: Sequence[str], entries: Sequence[EntryPoint]) -> None:
-    """A misspelt name in `dtypes=` would turn a check off in silence."""
-    known = {parameter.name for item in _declarations(sources) for parameter in item.parameters}
-    known |= {name for entry in entries if entry.signature for name in entry.signature.names}
+    """Refuse a name in `dtypes=` that no function has, because a misspelt name would silently turn a check off."""
+    known: set[str | None] = set()
+    for declaration in _declarations(sources):
+        known.update(parameter.name for parameter in declaration.parameters)
+    for entry in entries:
+        if entry.signature:
+            known.update(entry.signature.names)
     if unknown := [name for name in names if name not in known]:
         raise ArgumentError(f"dtypes= names {unknown[0]!r}, but no function of {sources.label} has such a parameter.")
 

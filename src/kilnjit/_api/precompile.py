@@ -1,4 +1,4 @@
-"""`precompile`: many variants at once."""
+"""Defines `precompile`, which builds many functions and kernels at once."""
 
 from __future__ import annotations
 
@@ -19,32 +19,39 @@ if TYPE_CHECKING:
 def precompile(
     callables: Iterable[Function | Kernel], *, jobs: int | None = None, executor: Executor | None = None
 ) -> list[Compiled]:
-    """Build them all, several at a time, and return what each one's `compile()` does.
+    """Build all the callables, several at a time, and return what each one's `compile()` returns.
 
-    With an `executor`, its workers build, and need no shared disk. Every job is finished before a failure is raised.
-    The CompileError's `failures` has each callable and its error.
+    With an `executor`, its workers do the builds, and they need no shared disk. Every job is finished before a failure
+    is raised. The CompileError's `failures` has each callable that failed, with its error.
     """
     given: list[Any] = list(callables) if isinstance(callables, Iterable) else [callables]
-    if strange := [item for item in given if not isinstance(item, Function | Kernel)]:
-        raise ArgumentError(f"precompile needs functions and kernels, but got {strange[0]!r}.")
-    outcomes = dict(zip(distinct := dict.fromkeys(given), run([*map(_job, distinct)], jobs, executor), strict=True))
-    return [
-        dataclasses.replace(built, cached=False) if fresh else built
-        for built, fresh in map(outcomes.__getitem__, given)
-    ]
+    if invalid := [item for item in given if not isinstance(item, Function | Kernel)]:
+        raise ArgumentError(f"precompile needs functions and kernels, but got {invalid[0]!r}.")
+    distinct = dict.fromkeys(given)
+    work = [_make_job(item) for item in distinct]
+    outcomes = dict(zip(distinct, run(work, jobs, executor), strict=True))
+    results = []
+    for item in given:
+        compiled, built_by_batch_or_worker = outcomes[item]
+        if built_by_batch_or_worker:  # compile() then found the binary in the cache, although it is new.
+            compiled = dataclasses.replace(compiled, cached=False)
+        results.append(compiled)
+    return results
 
 
-def _job(item: Function | Kernel) -> Job:
-    program, on_device = item._program, isinstance(item, Kernel)
+def _make_job(item: Function | Kernel) -> Job:
+    """Return the job that builds a callable. The job has a recipe if it is clear in advance which binary is needed."""
+    program = item._program
+    on_device = isinstance(item, Kernel)
     try:
         base, arguments, _ = template_args.split_name(item._name) if item._name else ("", "", None)
         candidate_sources = program.candidate_sources(base, on_device)
-        if len(candidate_sources) == 1 or (candidate_sources and not on_device and not arguments):
+        is_plain_host_function = not on_device and not arguments
+        if len(candidate_sources) == 1 or (candidate_sources and is_plain_host_function):
             entries = (item._name,) if item._name and arguments else ()
-            recipe, _, settings = program.recipe(
-                on_device, candidate_sources[0] if entries or on_device else 0, entries, None, program.sources.read()
-            )
+            entry_source = candidate_sources[0] if entries or on_device else 0
+            recipe, _, settings = program.recipe(on_device, entry_source, entries, None, program.sources.read())
             return Job(item, item.compile, recipe, settings)
-    except Error:  # compile() will say why.
+    except Error:  # compile() will report what is wrong.
         pass
     return Job(item, item.compile)

@@ -1,4 +1,4 @@
-"""A Program: a library's sources under one set of options, and the binaries that it has come to need."""
+"""Defines the Program, which is a library's sources under one set of options, with the binaries needed so far."""
 
 from __future__ import annotations
 
@@ -26,18 +26,19 @@ if TYPE_CHECKING:
 
 _READ_ATTEMPTS = 3
 
-
 Found = tuple[Binary, EntryPoint]
 
 
 class Program:
     def __init__(self, sources: Sources, options: Options, family: dict[Options, Program] | None = None) -> None:
-        self.sources, self.options = sources, options
+        self.sources = sources
+        self.options = options
+        # All the programs that `with_options` derives from one another share this dict.
         self._family = {options: self} if family is None else family
         self._binaries: dict[tuple[object, ...], Binary] = {}
         self._targets: dict[int | None, tuple[str, ...]] = {}
-        self._loading = threads.Lock()
-        self._warned = False
+        self._load_lock = threads.Lock()
+        self._warned_of_split_state = False
 
     @staticmethod
     def of(origins: Sequence[Origin], given: Mapping[str, object]) -> Program:
@@ -53,7 +54,7 @@ class Program:
         return self._family.setdefault(options, Program(self.sources, options, self._family))
 
     def binaries(self) -> list[Binary]:
-        """Those that it has needed so far."""
+        """Return the binaries that the program has needed so far."""
         return list(self._binaries.values())
 
     def mentions(self, name: str) -> bool:
@@ -65,28 +66,27 @@ class Program:
         return name_errors.only_template(self.sources)
 
     def resolve(self, name: str | None, on_device: bool, device: int | None = None) -> Found:
-        """The binary that has an entry. With no name, the only kernel."""
+        """Return the entry point of that name and its binary, which is built if needed. None means the only kernel."""
         if on_device and not self.backend.has_kernels:
             from kilnjit._api import name_errors
 
             raise name_errors.no_kernels(self.sources, name)
-        binary, entry = self._only_kernel(device) if name is None else self._named(name, on_device, device)
+        binary, entry = self._find_only_kernel(device) if name is None else self._find_by_name(name, on_device, device)
         if entry.problem:
             from kilnjit._api import name_errors
 
             raise name_errors.unusable(entry)
         source_capture.note(self.sources, self.options)
-        options = binary.options
-        if options.asks_for_reports:
+        if binary.options.asks_for_reports:
             from kilnjit._api import reports
 
             reports.apply(binary, entry)
         return binary, entry
 
-    def _named(self, name: str, on_device: bool, device: int | None) -> Found:
+    def _find_by_name(self, name: str, on_device: bool, device: int | None) -> Found:
         base, arguments, overload = template_args.split_name(name)
 
-        def check() -> None:  # Only on the way to a build: a warm start does not scan.
+        def check() -> None:  # This runs only before a build, so that a warm start does not scan the source.
             from kilnjit._api import name_errors
 
             name_errors.check(self.sources, base, bool(arguments), on_device)
@@ -94,14 +94,11 @@ class Program:
         candidate_sources = self.candidate_sources(base, on_device)
         plain: list[Found] = []
         if not arguments:
-            binaries = [
-                self.binary(on_device, entry_source, (), device, check)
-                for entry_source in (candidate_sources if on_device else [0])
-            ]
-            plain = [
-                (binary, entry) for binary in binaries for entry in binary.artifact.report.entries if entry.name == base
-            ]
-            chosen = [found for found in plain if overload is None or _spelled_as(found[1], overload)]
+            # The plain host functions of all sources are in one binary, while each source's kernels have their own.
+            entry_sources = candidate_sources if on_device else [0]
+            binaries = [self.binary(on_device, entry_source, (), device, check) for entry_source in entry_sources]
+            plain = [(binary, entry) for binary, entry in _entry_points(binaries) if entry.name == base]
+            chosen = [(binary, entry) for binary, entry in plain if overload is None or _is_spelled_as(entry, overload)]
             if len(chosen) == 1:
                 return chosen[0]
             if chosen:
@@ -109,6 +106,7 @@ class Program:
 
                 raise name_errors.ambiguous([entry for _, entry in chosen], on_device)
 
+        # The name is not among the plain functions, so a binary is built for it alone.
         for entry_source in candidate_sources:
             try:
                 binary = self.binary(on_device, entry_source, (name,), device, check)
@@ -117,68 +115,68 @@ class Program:
                 if entry_source == candidate_sources[-1]:
                     raise
         by_name = {(entry.name, entry.overload): entry for entry in binary.artifact.report.entries}
-        if not (entry := by_name.get((base + arguments, overload))):
+        entry = by_name.get((base + arguments, overload))
+        if not entry:
             raise LoadError(f"the stored binary of {binary.recipe.label} is damaged: it does not describe {name}.")
         # An overload that was spelled another way is still one of the plain functions, and shares their state.
-        return next(
-            (found for found in plain if entry.signature and _types(found[1]) == _types(entry)), (binary, entry)
-        )
+        for plain_binary, plain_entry in plain:
+            if entry.signature and _parameter_types(plain_entry) == _parameter_types(entry):
+                return plain_binary, plain_entry
+        return binary, entry
 
-    def _only_kernel(self, device: int | None) -> Found:
+    def _find_only_kernel(self, device: int | None) -> Found:
         def check() -> None:
             from kilnjit._api import name_errors
 
             name_errors.check_unnamed(self.sources)
 
-        binaries = [
-            self.binary(True, entry_source, (), device, check) for entry_source in self.candidate_sources("", True)
-        ]
+        entry_sources = self.candidate_sources("", on_device=True)
+        binaries = [self.binary(True, entry_source, (), device, check) for entry_source in entry_sources]
         kernels = [symbol for binary in binaries for symbol in binary.artifact.report.kernels]
-        found = [
-            (binary, entry)
-            for binary in binaries
-            for entry in binary.artifact.report.entries
-            if entry.symbol in kernels
-        ]
+        entry_points = _entry_points(binaries)
+        found = [(binary, entry) for binary, entry in entry_points if entry.symbol in kernels]
         if len(kernels) == 1 and found:
             return found[0]
         from kilnjit._api import name_errors
 
-        raise name_errors.not_one_kernel(
-            self.sources, kernels, [entry for binary in binaries for entry in binary.artifact.report.entries]
-        )
+        raise name_errors.not_one_kernel(self.sources, kernels, [entry for _, entry in entry_points])
 
     def candidate_sources(self, name: str, on_device: bool) -> list[int]:
-        """The sources in which a name may be found."""
+        """Return the indices of the sources in which a name may be found, with the likeliest first."""
         origins = self.sources.origins
-        every = [index for index, origin in enumerate(origins) if LANGUAGES[origin.lang].has_kernels or not on_device]
-        if len(every) == 1 or not name:
-            return every
+        indices = [index for index, origin in enumerate(origins) if LANGUAGES[origin.lang].has_kernels or not on_device]
+        if len(indices) == 1 or not name:
+            return indices
         from kilnjit._api import name_errors
 
         texts = self.sources.peek()
-        defining = [index for index in every if name_errors.defines(texts[index], name)]
-        return defining or sorted(every, key=lambda index: not _mentions(texts[index], name))
+        defining = [index for index in indices if name_errors.defines(texts[index], name)]
+        return defining or sorted(indices, key=lambda index: not _mentions(texts[index], name))
 
     def recipe(
         self, on_device: bool, entry_source: int, entries: tuple[str, ...], device: int | None, texts: list[bytes]
     ) -> tuple[Recipe, Options, Settings]:
-        """Kernels are built a source at a time, as nvcc does without -rdc. Host code is linked as a whole."""
+        """Return a binary's recipe, and the options and settings that are in effect for it.
+
+        Kernels are built one source at a time, as nvcc does without -rdc. Host code is linked as a whole.
+        """
         environment = settings.read()
         options = self.options.under(environment)
-        chosen = slice(entry_source, entry_source + 1) if on_device else slice(None)
+        origins = self.sources.origins
+        if on_device:
+            origins = (origins[entry_source],)
+            texts = [texts[entry_source]]
+            entry_source = 0
         kind = "cubin" if on_device else "shared"
-        recipe = make_recipe.prepare(
-            kind, self.sources.origins[chosen], texts[chosen], options, environment, self._target(device)
-        )
-        return (
-            recipe._replace(entries=entries, entry_source=0 if on_device else entry_source),
-            options,
-            options.applied_to(environment),
-        )
+        recipe = make_recipe.prepare(kind, origins, texts, options, environment, self._target(device))
+        recipe = recipe._replace(entries=entries, entry_source=entry_source)
+        return recipe, options, options.applied_to(environment)
 
     def _target(self, device: int | None) -> tuple[str, ...]:
-        """Settled once a device, so that the plain kernels stay in one binary whatever the environment does."""
+        """Return the target for a device.
+
+        It is chosen only once, so that the plain kernels stay in one binary even if the environment changes.
+        """
         if device not in self._targets:
             self._targets[device] = make_recipe.target(self.sources.origins, self.options, settings.read(), device)
         return self._targets[device]
@@ -191,30 +189,36 @@ class Program:
         device: int | None,
         check: Callable[[], None],
     ) -> Binary:
+        """Return the binary that binds `entries`, or the plain functions if that is empty.
+
+        `check` is called before a build, and raises an error if the requested name is sure to be wrong.
+        """
         if self.backend.has_targets and not self._targets:
             try:
                 self._target(device)
             except ToolchainError:
-                check()  # A wrong name is the likelier thing to mend first.
+                check()  # If the name is wrong too, the user will probably want to fix that first.
                 raise
         # Host code has one copy of its state, so it stays with the first GPU that it was built for.
-        slot = (on_device, entry_source, entries, self._target(device) if on_device else None)
+        key = (on_device, entry_source, entries, self._target(device) if on_device else None)
         attempts = 0
-        while slot not in self._binaries:
-            texts, attempts = self.sources.read(), attempts + 1
+        while key not in self._binaries:
+            texts = self.sources.read()
+            attempts += 1
             recipe, options, environment = self.recipe(on_device, entry_source, entries, device, texts)
             try:
                 artifact = obtain(recipe, environment, check)
-            except SourceChangedError:  # Edited while it compiled. If nothing has the old text, take the new.
+            except SourceChangedError:
+                # A source was edited during the compile. If no binary has the old text, the new text is used.
                 if self.sources.in_use or attempts == _READ_ATTEMPTS:
                     raise
             else:
                 self.sources.register_build(texts, artifact)
-                self._binaries.setdefault(slot, Binary(recipe, artifact, options, environment))
-        return self._binaries[slot]
+                self._binaries.setdefault(key, Binary(recipe, artifact, options, environment))
+        return self._binaries[key]
 
     def load_library(self, binary: Binary) -> LoadedLibrary:
-        with self._loading.held():
+        with self._load_lock.held():
             if binary.library is None:
                 self._warn_of_split_state(binary)
                 binary.library = _backends.get(binary.recipe.backend).load_library(binary.artifact, binary.recipe)
@@ -222,7 +226,7 @@ class Program:
         return binary.library
 
     def load_kernels(self, binary: Binary) -> LoadedKernels:
-        with self._loading.held():
+        with self._load_lock.held():
             if binary.kernels is None:
                 self._warn_of_split_state(binary)
                 binary.kernels = _backends.get(binary.recipe.backend).load_kernels(binary.artifact, binary.recipe)
@@ -230,39 +234,52 @@ class Program:
         return binary.kernels
 
     def _warn_of_split_state(self, binary: Binary) -> None:
+        """Warn, once, if a loaded binary of the same source already has a copy of one of this binary's variables."""
         recipe = binary.recipe
-        others = [
-            other
-            for other in self.binaries()
-            if other.is_loaded and other.recipe.target == recipe.target
-            if recipe.sources[0] in other.recipe.sources or other.recipe.sources[0] in recipe.sources
-        ]
-        split = sorted({name for other in others for name in other.state & binary.state})
-        if split and not self._warned:
-            self._warned = True
+        duplicated: set[str] = set()
+        for other in self.binaries():
+            if not other.is_loaded or other.recipe.target != recipe.target:
+                continue
+            if recipe.sources[0] in other.recipe.sources or other.recipe.sources[0] in recipe.sources:
+                duplicated |= other.state & binary.state
+        if duplicated and not self._warned_of_split_state:
+            self._warned_of_split_state = True
+            names = ", ".join(sorted(duplicated)[:5])
             log.warn(
-                f"{recipe.label} is built as a binary of its own, so it has its own copy of {', '.join(split[:5])}. "
+                f"{recipe.label} is built as a binary of its own, so it has its own copy of {names}. "
                 "Pass such state as an argument, or reach it only through plain functions of the source file itself.",
             )
 
     def dtypes_for(self, entry: EntryPoint) -> dict[str, str]:
+        """Return the `dtypes` option, after checking the names in it that this entry point does not have."""
         dtypes = dict(self.options.dtypes)
         if unknown := [name for name in dtypes if entry.signature and name not in entry.signature.names]:
             from kilnjit._api import name_errors
 
-            known = [entry for binary in self.binaries() for entry in binary.artifact.report.entries]
+            known = [other for _, other in _entry_points(self.binaries())]
             name_errors.check_dtypes(self.sources, unknown, known)
         return dtypes
 
 
+def _entry_points(binaries: Sequence[Binary]) -> list[Found]:
+    return [(binary, entry) for binary in binaries for entry in binary.artifact.report.entries]
+
+
 def _mentions(text: bytes, name: str) -> bool:
-    return bool(re.search(rb"\b%s\b" % re.escape(name.rpartition("::")[2].encode()), text))
+    unqualified = name.rpartition("::")[2].encode()
+    return bool(re.search(rb"\b%s\b" % re.escape(unqualified), text))
 
 
-def _types(entry: EntryPoint) -> list[str] | None:
+def _parameter_types(entry: EntryPoint) -> list[str] | None:
     return [type.text for type in entry.signature.types] if entry.signature else None
 
 
-def _spelled_as(entry: EntryPoint, overload: str) -> bool:
-    spellings = [entry.overload, None if (types := _types(entry)) is None else ",".join(types)]
-    return overload.replace(" ", "") in (text.replace(" ", "") for text in spellings if text is not None)
+def _is_spelled_as(entry: EntryPoint, overload: str) -> bool:
+    """Say whether `overload` gives the entry point's parameter types, as the source or the compiler spells them."""
+    spellings = []
+    if entry.overload is not None:
+        spellings.append(entry.overload)
+    types = _parameter_types(entry)
+    if types is not None:
+        spellings.append(",".join(types))
+    return any(text.replace(" ", "") == overload.replace(" ", "") for text in spellings)

@@ -1,4 +1,4 @@
-"""`capture_sources`: the sources that were asked for while it was open."""
+"""Defines `capture_sources`, which collects the sources that are asked for within a `with` block."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from kilnjit._recipe.options import Options
 from kilnjit._recipe.sources import Origin, Sources
 
-_open: list[Collection] = []
+_open_collections: list[Collection] = []
 
 
 class CollectedSource(str):
@@ -27,19 +27,23 @@ class Collection:
 
 @contextlib.contextmanager
 def capture_sources() -> Iterator[Collection]:
-    """List in `.sources` each source that any thread builds or finds in the cache, once."""
+    """List in `.sources` each source that any thread builds or finds in the cache. None is listed twice."""
     collection = Collection()
-    _open.append(collection)
+    _open_collections.append(collection)
     try:
         yield collection
     finally:
-        _open.remove(collection)
+        _open_collections.remove(collection)
 
 
 def note(sources: Sources, options: Options) -> None:
-    for collection in list(_open):
+    """Add these sources to every open collection that does not have them yet."""
+    for collection in list(_open_collections):
         for origin, text in zip(sources.origins, sources.peek(), strict=True):
             source = CollectedSource(text.decode("utf-8-sig", errors="surrogateescape"))
-            source.name, source.lang, source._origin, source._options = origin.path, origin.lang, origin, options
+            source.name = origin.path
+            source.lang = origin.lang
+            source._origin = origin
+            source._options = options
             if not any(other == source and other._origin == origin for other in collection.sources):
                 collection.sources.append(source)

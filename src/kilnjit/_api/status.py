@@ -1,4 +1,4 @@
-"""`stats` and `available`."""
+"""Defines `stats` and `available`."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ from kilnjit.errors import ToolchainError
 class Stats:
     """What this process has done so far."""
 
-    compiles: int  # Sources compiled with success.
-    hits: int  # Binaries and objects found in the cache,
-    misses: int  # and not found.
+    compiles: int  # This counts the sources that were compiled successfully.
+    hits: int  # This counts the binaries and objects that were found in the cache.
+    misses: int  # This counts the binaries and objects that were not found in the cache.
     loads: int
     compile_seconds: float
 
 
 @dataclass(frozen=True)
 class Availability:
-    """True if the build can be done. `reason` says with what, or why not."""
+    """The answer of `available`. It is true if the build can be done, and `reason` says with what, or why not."""
 
     available: bool
     reason: str
@@ -36,14 +36,20 @@ class Availability:
 
 
 def stats() -> Stats:
+    """Return the counts of what this process has compiled, looked up and loaded."""
     return Stats(
-        len(counters.builds), len(counters.hits), len(counters.misses), len(counters.loads), sum(counters.builds)
+        compiles=len(counters.builds),
+        hits=len(counters.hits),
+        misses=len(counters.misses),
+        loads=len(counters.loads),
+        compile_seconds=sum(counters.builds),
     )
 
 
 def available(lang: str, *, arch: object = None) -> Availability:
-    """Whether this machine can build that language, for that device. It compiles nothing."""
-    origins, options = [sources.from_text("", lang, None)], Options().updated({"arch": arch})
+    """Say whether this machine can build that language for that device. This compiles nothing."""
+    origins = [sources.from_text("", lang, None)]
+    options = Options().updated({"arch": arch})
     backend = _backends.get(sources.backend_of(origins))
     kind = "cubin" if backend.has_kernels else "shared"
     environment = settings.read()

@@ -6,26 +6,43 @@ import os
 import re
 import signal
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from kilnjit.errors import CompileError, InterruptedBuildError
 
-# g++ and clang write `file:3:5: error:`, and NVIDIA's front end `file(3): error:`.
+# g++ and clang write `file:3:5: error:`, and NVIDIA's front end writes `file(3): error:`.
+# The groups are the file, the line in the first form, the line in the second form, and the message.
 _ERROR = re.compile(r"^(.+?)(?::(\d+)(?::\d+)?|\((\d+)\)): (?:fatal |catastrophic )?error(?: #[\w-]+)?: *(.*)", re.M)
+# This matches an error that names no source line, such as a linker's.
 _OTHER_ERROR = re.compile(
     r"^.*(?:undefined reference|cannot find|multiple definition|No space|(?:error|fatal) *:).*", re.M
 )
 _KILLED = re.compile(r"Killed signal terminated|unable to execute command: Killed|^Killed$|died due to signal 9", re.M)
-_CONTEXT_LINES, _MAX_LINE = 12, 400
+_CONTEXT_LINES = 12
+_MAX_LINE_LENGTH = 400
 
 
-def errors(log: str) -> list[tuple[str, str, str]]:
-    """Each error's file, its message, and all that the compiler said from the last error to the next."""
-    found = list(_ERROR.finditer(log))
-    starts, ends = [0, *(match.end() for match in found)], [*(match.start() for match in found[1:]), len(log)]
-    return [(match[1], match[4], log[start:end]) for match, start, end in zip(found, starts, ends, strict=False)]
+class Diagnostic(NamedTuple):
+    """One error in a compiler's output."""
+
+    file: str
+    message: str
+    context: str  # This is all that the compiler printed between the previous error and the next one.
+
+
+def errors(log: str) -> list[Diagnostic]:
+    """Return the errors in a compiler's output that name a file and a line."""
+    matches = list(_ERROR.finditer(log))
+    found = []
+    for index, match in enumerate(matches):
+        start = matches[index - 1].end() if index > 0 else 0
+        end = matches[index + 1].start() if index + 1 < len(matches) else len(log)
+        found.append(Diagnostic(match[1], match[4], log[start:end]))
+    return found
 
 
 def failure(command: Sequence[str], status: int, log: str, label: str) -> CompileError:
+    """Return the exception for a command that failed with this exit status and output."""
     program = os.path.basename(command[0])
     if status in (-signal.SIGKILL, 128 + signal.SIGKILL) or _KILLED.search(log):
         message = (
@@ -41,13 +58,19 @@ def failure(command: Sequence[str], status: int, log: str, label: str) -> Compil
         lead = f"{program} was killed by {signal.Signals(-status).name} while building {label}."
     else:
         lead = f"{program} exited with status {status} while building {label}."
-    rest = (log[match.end() :] if match else log).strip("\n").splitlines()
-    # g++ says where a template was asked for before the error, not after it.
-    origin = re.findall(r"^.*required from here$", log[: match.start()] if match else "", re.M)[-1:]
-    lines = [lead, *rest[:_CONTEXT_LINES], *origin]
+    before = log[: match.start()] if match else ""
+    after = log[match.end() :] if match else log
+    rest = after.strip("\n").splitlines()
+    lines = [lead, *rest[:_CONTEXT_LINES]]
+    # g++ says where a template was instantiated before the error, and not after it.
+    if instantiations := re.findall(r"^.*required from here$", before, re.M):
+        lines.append(instantiations[-1])
     if re.search(r"unsupported (GNU|clang) version", log):
         lines.insert(1, "The host compiler is too new for this nvcc. Set CXX to an older one, or use a newer toolkit.")
     if len(rest) > _CONTEXT_LINES:
         lines.append(f"... and {len(rest) - _CONTEXT_LINES} more lines in this error's .log")
-    shown = "\n".join(line if len(line) < _MAX_LINE else line[:_MAX_LINE] + " ..." for line in lines)
-    return CompileError(shown, command=command, log=log)
+    return CompileError("\n".join(map(_truncate, lines)), command=command, log=log)
+
+
+def _truncate(line: str) -> str:
+    return line if len(line) < _MAX_LINE_LENGTH else line[:_MAX_LINE_LENGTH] + " ..."

@@ -1,4 +1,7 @@
-"""The few generated lines that follow a user's source and bind its functions. The C++ is in kilnjit/detail."""
+"""Generates the few lines that follow a user's source and bind its functions.
+
+The macros that these lines use are defined in include/kilnjit/detail.
+"""
 
 from __future__ import annotations
 
@@ -6,136 +9,188 @@ import collections
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kilnjit._bindings import scan
+from kilnjit._bindings.declaration import Declaration
 from kilnjit._recipe import template_args
 from kilnjit._recipe.languages import LANGUAGES, is_host
 from kilnjit._recipe.recipe import Source
 from kilnjit._system.hashing import digest
 
-BINDING = "kilnjit binding "  # With a request's number, the file that its errors are reported in.
+# The glue has #line directives that make the compiler report its errors in files of these names.
+BINDING = "kilnjit binding "  # The number of the request follows this.
 END = "end of source"
+
+_NEEDS_ESCAPE = r'[^ -~]|["\\?]'  # This matches all but printable ASCII, and also a quote, a backslash and a "?".
+_FIRST_ARRAY_BOUND = r"^([^\[(]*)\[[^\]]*\]"  # This matches "float[n]" in "float[n][4]", and captures "float".
+# This matches "(*)[4]" in "float(*)[4]", and "[][4]" in "float[][4]".
+_POINTER_TO_ARRAYS = r"(\(\*[\w ]*\)|\[\])(\[[^\]]*\])+$"
 
 
 class Request(NamedTuple):
     """One function to bind."""
 
-    name: str  # With template arguments, if any.
-    overload: str | None = None  # Parameter types, where they must pick it from several.
-    hint: scan.Declaration | None = None
-    problem: str = ""  # Why it is only labelled, not bound.
+    name: str  # The name includes the template arguments, if there are any.
+    overload: str | None = None  # These are the parameter types, if they are needed to select one of several overloads.
+    hint: Declaration | None = None
+    problem: str = ""  # If the function cannot be bound, this says why. The function then gets only a label.
 
 
-def wanted(declaration: scan.Declaration, source: Source, kernels: bool) -> bool:
+def _belongs_in_binary(declaration: Declaration, source: Source, kernels: bool) -> bool:
+    """Say whether the function is of the kind that is being bound, which is either kernels or host functions."""
     return is_host(source.lang) or declaration.space.startswith("kernel" if kernels else "host")
 
 
 def plain_requests(source: Source, kernels: bool, text: bytes | None = None) -> list[Request]:
-    """Every function that the source seems to define, and that needs no template arguments."""
-    found = [item for item in scan.declarations(text or source.text) if item.defined and not item.member]
-    same_name = collections.Counter((item.name, item.conditions) for item in found)
-    requests = [
-        Request(item.name, item.types if same_name[item.name, item.conditions] > 1 else None, item)
-        for item in found
-        if not item.template and item.name != "main" and wanted(item, source, kernels)
-    ]
-    if kernels and not any(wanted(item, source, kernels) for item in found):
-        requests += map(Request, scan.instantiations(source.text))
+    """Return a request for each function that the source seems to define and that needs no template arguments.
+
+    If `text` is given, it is scanned in place of the source's own text.
+    """
+    defined = [item for item in scan.declarations(text or source.text) if item.defined and not item.member]
+    overload_counts = collections.Counter((item.name, item.conditions) for item in defined)
+    candidates = [item for item in defined if _belongs_in_binary(item, source, kernels)]
+    if kernels and not candidates:
+        return [Request(name) for name in scan.instantiations(source.text)]
+    requests = []
+    for item in candidates:
+        if item.template or item.name == "main":
+            continue
+        is_overloaded = overload_counts[item.name, item.conditions] > 1
+        requests.append(Request(item.name, item.types if is_overloaded else None, item))
     return requests
 
 
 def asked_request(entry: str, source: Source) -> Request:
+    """Return the request for a function that the user asked for by name, such as "f<float>(int)"."""
     name, arguments, overload = template_args.split_name(entry)
     hint = next((item for item in scan.declarations(source.text) if item.name == name), None)
-    return Request(name + arguments, overload, hint and hint._replace(conditions=()))
+    if hint:
+        hint = hint._replace(conditions=())
+    return Request(name + arguments, overload, hint)
 
 
 def symbol_prefix(source: Source) -> str:
-    """Keeps the symbols of one library's objects apart."""
+    """Return a prefix that keeps this source's symbols apart from those of the library's other sources."""
     return "s" + digest(os.fsencode(source.path) + source.text)[:8]
 
 
 def head(source: Source, path: str, requests: Sequence[Request], kernels: bool) -> str:
-    """The includes, which a precompiled header can hold for every variant."""
+    """Return the unit's includes. They are separate so that one precompiled header can hold them for every variant."""
     if source.lang == "c":
         return f'#include "{path}"\n#include <kilnjit/detail/bind_c.h>\n'
-    names = " ".join(f"{request.name} {request.overload}" for request in requests if "<" in request.name)
-    headers = [header for pattern, header in template_args.HEADERS.items() if re.search(pattern, names)]
-    lines = ["#define KILNJIT_KERNELS"] * kernels + ["#include <kilnjit/detail/bind.h>", f'#include "{path}"']
-    return "".join(f"{line}\n" for line in [*lines, *(f"#include <{header}>" for header in headers)])
+    lines = []
+    if kernels:
+        lines.append("#define KILNJIT_KERNELS")
+    lines += ["#include <kilnjit/detail/bind.h>", f'#include "{path}"']
+    variants = " ".join(f"{request.name} {request.overload}" for request in requests if "<" in request.name)
+    for pattern, header in template_args.HEADERS.items():
+        if re.search(pattern, variants):
+            lines.append(f"#include <{header}>")
+    return "".join(f"{line}\n" for line in lines)
 
 
 def bindings(source: Source, requests: Sequence[Request], with_torch: bool = False) -> str:
-    # An error on this line means that the source left something open.
-    end = (
-        "static inline __attribute__((unused)) void kilnjit_end(void) {}"
-        if source.lang == "c"
-        else "namespace kilnjit_bind {}"
-    )
-    lines = [f'#line 1 "{END}"', end]
-    if LANGUAGES[source.lang].takes_gcc_pragmas:  # The user's -Werror is for the user's code.
+    """Return the lines that follow the unit's includes and bind the requested functions."""
+    # An error in this declaration means that the source left something open, such as a brace.
+    if source.lang == "c":
+        end_marker = "static inline __attribute__((unused)) void kilnjit_end(void) {}"
+    else:
+        end_marker = "namespace kilnjit_bind {}"
+    lines = [f'#line 1 "{END}"', end_marker]
+    if LANGUAGES[source.lang].takes_gcc_pragmas:  # The user's -Werror is meant for the user's code, not for the glue.
         lines += (f'#pragma GCC diagnostic ignored "-W{name}"' for name in ("deprecated-declarations", "pedantic"))
-    for_pybind = {item for item in requests if with_torch and item.hint and item.hint.uses_torch and not item.overload}
-    lines += ["#include <kilnjit/detail/bind_torch.h>"] * bool(for_pybind)
+    for_pybind = {request for request in requests if with_torch and _needs_pybind(request)}
+    if for_pybind:
+        lines.append("#include <kilnjit/detail/bind_torch.h>")
     prefix = symbol_prefix(source)
     for number, request in enumerate(requests):
-        tag, conditions = f"{prefix}_{number}", request.hint.conditions if request.hint else ()
-        # kilnjit.ascend.load_lib has only the library to take the parameters' names from.
-        names = []
-        if request.hint and LANGUAGES[source.lang].embeds_parameter_names:
-            names = [item.name for item in request.hint.parameters]
-        label = json.dumps([request.name, request.overload, request.problem, *names])
-        lines += [*conditions, f'#line 1 "{BINDING}{number}"', f"KILNJIT_LABEL({tag}, {literal(label)})"]
-        if request in for_pybind and not request.problem:
-            lines.append(f"KILNJIT_BIND_TORCH({tag}, ::{request.name})")
-        elif not request.problem:
-            lines += _bind_c(tag, request) if source.lang == "c" else _bind(tag, request)
+        tag = f"{prefix}_{number}"
+        conditions = request.hint.conditions if request.hint else ()
+        lines += conditions
+        lines.append(f'#line 1 "{BINDING}{number}"')
+        lines.append(f"KILNJIT_LABEL({tag}, {literal(_label(request, source))})")
+        if not request.problem:
+            if request in for_pybind:
+                lines.append(f"KILNJIT_BIND_TORCH({tag}, ::{request.name})")
+            elif source.lang == "c":
+                lines += _bind_c(tag, request)
+            else:
+                lines += _bind_cpp(tag, request)
         lines += ["#endif" for line in conditions if line.startswith("#if")]
     return "".join(f"{line}\n" for line in lines)
 
 
 def literal(text: str) -> str:
-    """Any text as a C string."""
-    return (
-        '"'
-        + re.sub(r'[^ -~]|["\\?]', lambda char: "".join(f"\\{byte:03o}" for byte in os.fsencode(char[0])), text)
-        + '"'
-    )
+    """Return any text as a C string literal."""
+    escaped = re.sub(_NEEDS_ESCAPE, _octal_escapes, text)
+    return f'"{escaped}"'
 
 
-def _bind(tag: str, request: Request) -> Iterable[str]:
+def _octal_escapes(match: re.Match[str]) -> str:
+    return "".join(f"\\{byte:03o}" for byte in os.fsencode(match[0]))
+
+
+def _needs_pybind(request: Request) -> bool:
+    return bool(request.hint and request.hint.uses_torch and not request.overload)
+
+
+def _label(request: Request, source: Source) -> str:
+    """Return the JSON text that describes a request in the binary. `symbols.entries` reads it back."""
+    # kilnjit.ascend.load_lib has no source, so it must take the parameters' names from the library.
+    names = []
+    if request.hint and LANGUAGES[source.lang].embeds_parameter_names:
+        names = [parameter.name for parameter in request.hint.parameters]
+    return json.dumps([request.name, request.overload, request.problem, *names])
+
+
+def _bind_cpp(tag: str, request: Request) -> list[str]:
     # `::` keeps the user's `fill` apart from one that `using namespace std` brings in.
     name = f"::{request.name}" if request.hint else request.name
     if request.overload is None:
         return [f"KILNJIT_BIND({tag}, {name})"]
+    # The parameter types are written in the function's own namespace, so that their names mean the same.
     scope = request.hint.scope if request.hint else ()
-    alias = f"using kilnjit_shape_{tag} = void({request.overload});"
-    declared = "".join(f"namespace {part} {{ " for part in scope) + alias + " }" * len(scope)
-    return [declared, f"KILNJIT_BIND_OVERLOAD({tag}, {'::'.join((*scope, f'kilnjit_shape_{tag}'))}, {name})"]
-
-
-def _bind_c(tag: str, request: Request) -> Iterable[str]:
-    parameters = request.hint.parameters if request.hint else ()
-    types = [f"kilnjit_{tag}_{index}" for index in range(len(parameters))]
-    # The first bound of an array parameter means nothing, and may name another parameter.
-    written = [re.sub(r"^([^\[(]*)\[[^\]]*\]", r"\1[]", parameter.type) for parameter in parameters]
-    arguments = ", ".join(f"*({type}*)kj_args[{index}]" for index, type in enumerate(types))
-    records = ", ".join(
-        f"KILNJIT_RECORD({type}_flat, 0, {literal('=' + text)})" for type, text in zip(types, written, strict=True)
-    )
-    # A pointer to arrays is checked as a pointer to their elements.
-    flat = [re.sub(r"(\(\*[\w ]*\)|\[\])(\[[^\]]*\])+$", "*", text) for text in written]
-    result = literal("=" + (request.hint.result if request.hint else ""))
+    alias = f"kilnjit_shape_{tag}"
+    opening = "".join(f"namespace {part} {{ " for part in scope)
+    closing = " }" * len(scope)
+    qualified_alias = "::".join((*scope, alias))
     return [
-        *(f"typedef KILNJIT_DECAY({text}) {type};" for type, text in zip(types, written, strict=True)),
-        *(f"typedef KILNJIT_DECAY({text}) {type}_flat;" for type, text in zip(types, flat, strict=True)),
-        # The compiler would put its own built-in function in place of one of that name, unless a pointer hides it.
+        f"{opening}using {alias} = void({request.overload});{closing}",
+        f"KILNJIT_BIND_OVERLOAD({tag}, {qualified_alias}, {name})",
+    ]
+
+
+def _bind_c(tag: str, request: Request) -> list[str]:
+    parameters = request.hint.parameters if request.hint else ()
+    aliases = []
+    typedefs = []
+    flat_typedefs = []
+    arguments = []
+    records = []
+    for index, parameter in enumerate(parameters):
+        alias = f"kilnjit_{tag}_{index}"
+        # The first bound of an array parameter is dropped, because it means nothing and may name another parameter.
+        written = re.sub(_FIRST_ARRAY_BOUND, r"\1[]", parameter.type)
+        # A pointer to arrays is checked as a pointer to their elements.
+        flat = re.sub(_POINTER_TO_ARRAYS, "*", written)
+        aliases.append(alias)
+        typedefs.append(f"typedef KILNJIT_DECAY({written}) {alias};")
+        flat_typedefs.append(f"typedef KILNJIT_DECAY({flat}) {alias}_flat;")
+        arguments.append(f"*({alias}*)kj_args[{index}]")
+        # The "=" tells type_table.py that this is a whole C type, as it was written.
+        records.append(f"KILNJIT_RECORD({alias}_flat, 0, {literal('=' + written)})")
+    result = literal("=" + (request.hint.result if request.hint else ""))
+    type_list = ", ".join(aliases) or "void"
+    return [
+        *typedefs,
+        *flat_typedefs,
+        # If the compiler has a built-in function of the same name, it would call that one, unless a pointer is used.
         f"#if KILNJIT_HAS_BUILTIN(__builtin_{request.name})",
         f"static __typeof__({request.name})* volatile kilnjit_callee_{tag} = {request.name};",
         "#else",
         f"#define kilnjit_callee_{tag} {request.name}",
         "#endif",
-        f"KILNJIT_BIND({tag}, {request.name}, {result}, ({', '.join(types) or 'void'}), ({arguments}), {records})",
+        f"KILNJIT_BIND({tag}, {request.name}, {result}, ({type_list}), ({', '.join(arguments)}), {', '.join(records)})",
     ]

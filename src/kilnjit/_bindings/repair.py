@@ -1,4 +1,4 @@
-"""Compiles a source with its glue, and mends the glue where the scan misled it."""
+"""Compiles a source with its glue, and repairs the glue where the scan was wrong."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from kilnjit.errors import CompileError, InterruptedBuildError, UnboundError
 
 T = TypeVar("T")
 _MAX_REPAIRS = 4
+_MAX_LISTED_NAMES = 20
+# Compilers print one of these for a function that is valid only when it is inlined.
 _ONLY_INLINED = r"inlined from|inlining failed|always_inline function|must be an integer constant|impossible constraint"
 
 
@@ -28,11 +30,13 @@ def compile_bound(
     user_code: Callable[[], UserCode],
     preprocess: Callable[[], bytes] | None = None,
 ) -> T:
-    """`compile` takes the unit's includes and its bindings.
+    """Compile the recipe's one source together with its glue, and return the first result of `compile`.
 
-    `path` is how the unit names the recipe's one source. `user_code` gives the user's files that it has read so far.
+    `path` is the name by which the unit includes the source. `compile` takes the unit's includes and its bindings.
+    `user_code` returns the user's files that the compiler has read so far.
     """
-    (source,), kernels = recipe.sources, recipe.kind == "cubin"
+    (source,) = recipe.sources
+    kernels = recipe.kind == "cubin"
     if recipe.entries is None:
         return compile(f'#include "{path}"\n', "")[0]
 
@@ -43,39 +47,50 @@ def compile_bound(
     if recipe.entries:
         requests = [glue.asked_request(entry, source) for entry in recipe.entries]
         try:
-            return attempt(_declared(requests, source, preprocess))[0]
+            return attempt(_with_c_declarations(requests, source, preprocess))[0]
         except CompileError as error:
-            raise _explained(error, requests, source) from None
+            raise _explain(error, requests, source) from None
 
     requests = glue.plain_requests(source, kernels)
     for header in _headers_with_state(recipe):
         named = {request.name for request in requests}
         requests += [request for request in glue.plain_requests(source, kernels, header) if request.name not in named]
-    result, elf = _with_repairs(attempt, requests, source)
-    # Macros and headers hide functions from the scan. One that is asked for later gets a binary of its own, which
-    # will not do if they share state, or if it is the only kernel and so needs no name.
+    result, elf = _compile_with_repairs(attempt, requests, source)
+    # Macros and headers hide functions from the scan. A hidden function that is asked for later gets a binary of its
+    # own. So it must be bound now if it may share state with the others, or if it is the only kernel, which the user
+    # need not name.
     if elf and (hidden := symbols.hidden_functions(elf, source, kernels)):
         only_kernel = kernels and len(symbols.kernels(elf)) == 1
         if only_kernel or symbols.has_state(elf, user_code()):
-            more = [request for request in _declared(hidden, source, preprocess) if request.hint or source.lang != "c"]
-            return _with_repairs(attempt, requests + more, source)[0]
+            hidden = _with_c_declarations(hidden, source, preprocess)
+            bindable = [request for request in hidden if request.hint or source.lang != "c"]
+            return _compile_with_repairs(attempt, requests + bindable, source)[0]
     return result
 
 
 def _headers_with_state(recipe: Recipe) -> Iterator[bytes]:
-    """Static and inline functions leave no symbol to be found by, so those that may share a variable are bound now."""
-    (source,), links = recipe.sources, recipe.links
-    folders = [os.path.dirname(source.path), *(flag[2:] for flag in recipe.preprocessor if flag.startswith("-I"))]
+    """Yield the text of each of the user's headers that the source includes and that seems to define a variable.
+
+    The functions of these headers may share the variable. They are bound from the start, because static and inline
+    functions leave no symbol by which they could be found afterwards.
+    """
+    (source,) = recipe.sources
+    links = recipe.links
+    include_folders = [flag.removeprefix("-I") for flag in recipe.preprocessor if flag.startswith("-I")]
     for name, quoted in sorted(include_scan.included_names(source.text)):
-        paths = (resolve(f"{folder}/{name}", links) for folder in folders[not quoted :] if folder in links)
+        folders = [os.path.dirname(source.path), *include_folders] if quoted else include_folders
+        paths = (resolve(f"{folder}/{name}", links) for folder in folders if folder in links)
         if path := next(filter(os.path.isfile, paths), None):
             with open(path, "rb") as file:
-                if scan.has_state(text := file.read()):
-                    yield text
+                text = file.read()
+            if scan.has_state(text):
+                yield text
 
 
-def _declared(requests: Sequence[Request], source: Source, preprocess: Callable[[], bytes] | None) -> list[Request]:
-    """C's glue needs each function's declaration. The preprocessed source has them all."""
+def _with_c_declarations(
+    requests: Sequence[Request], source: Source, preprocess: Callable[[], bytes] | None
+) -> list[Request]:
+    """Give each request the declaration that C's glue needs. If one is missing, take all from the preprocessed text."""
     if source.lang != "c" or preprocess is None or all(request.hint for request in requests):
         return list(requests)
     found = {item.name: item._replace(conditions=()) for item in scan.declarations(preprocess())}
@@ -83,68 +98,92 @@ def _declared(requests: Sequence[Request], source: Source, preprocess: Callable[
 
 
 def is_in_the_source(error: CompileError) -> bool:
-    """Whether the first error is in the user's own text, whichever function or variant is bound."""
+    """Say whether the first error is in the user's own text, and so occurs whichever function or variant is bound."""
     found = diagnostics.errors(error.log)
-    return bool(found) and glue.BINDING not in found[0][0] + found[0][2]
+    return bool(found) and glue.BINDING not in found[0].file + found[0].context
 
 
-def _blamed(error: CompileError) -> dict[int, str]:
-    """The requests whose glue failed, and why. Empty if the fault is the source's."""
-    blamed: dict[int, str] = {}
+def _failed_requests(error: CompileError) -> dict[int, str]:
+    """Return the compiler's message for each request whose glue failed, by the request's number.
+
+    The result is empty if the fault is in the source.
+    """
+    failed: dict[int, str] = {}
     for file, message, context in diagnostics.errors(error.log):
-        number = re.search(rf"{glue.BINDING}(\d+)", file if file.startswith(glue.BINDING) else context)
-        if not number or not (file.startswith(glue.BINDING) or "kilnjit/detail/" in file):
+        is_in_binding = file.startswith(glue.BINDING)
+        number = re.search(rf"{glue.BINDING}(\d+)", file if is_in_binding else context)
+        if not number or not (is_in_binding or "kilnjit/detail/" in file):
             break
-        blamed.setdefault(int(number[1]), message)
-    return blamed
+        failed.setdefault(int(number[1]), message)
+    return failed
 
 
-def _with_repairs(attempt: Callable[[list[Request]], T], requests: list[Request], source: Source) -> T:
-    """A function that cannot be bound never fails its neighbours."""
+def _compile_with_repairs(attempt: Callable[[list[Request]], T], requests: list[Request], source: Source) -> T:
+    """Compile until the glue has no errors, so that a function that cannot be bound never fails the others.
+
+    The repairs are made to `requests` in place.
+    """
     for _ in range(_MAX_REPAIRS):
         try:
             return attempt(requests)
         except CompileError as error:
-            blamed = {number: why for number, why in _blamed(error).items() if not requests[number].problem}
-            callable_alone = [request for request in requests if not (request.hint and request.hint.helper)]
-            # A helper may be valid only where it is inlined, as one that passes a constant to an intrinsic is.
-            if not blamed and len(callable_alone) < len(requests) and re.search(_ONLY_INLINED, error.log):
-                requests[:] = callable_alone
-            elif not blamed:
-                raise _explained(error, [], source) from None
-        for number, why in blamed.items():
+            failed = {number: why for number, why in _failed_requests(error).items() if not requests[number].problem}
+            if not failed:
+                # A static or inline helper may be valid only where it is inlined. An example is one that passes its
+                # parameter to an intrinsic that needs a constant.
+                without_helpers = [request for request in requests if not (request.hint and request.hint.helper)]
+                if len(without_helpers) == len(requests) or not re.search(_ONLY_INLINED, error.log):
+                    raise _explain(error, [], source) from None
+                requests[:] = without_helpers
+        for number, why in failed.items():
             request = requests[number]
-            if request.hint and request.overload is None and source.lang != "c":  # A header may overload it.
+            if request.hint and request.overload is None and source.lang != "c":  # A header may overload the function.
                 requests[number] = request._replace(overload=request.hint.types)
             else:
                 requests[number] = request._replace(problem=why)
-    # Compilers stop after so many errors. Whatever is left can still be asked for by name.
+    # Compilers stop after a number of errors, so some may remain. Any function can still be asked for by name.
     return attempt([])
 
 
-def _explained(error: CompileError, asked: Sequence[Request], source: Source) -> CompileError:
+def _explain(error: CompileError, asked: Sequence[Request], source: Source) -> CompileError:
+    """Return an error that speaks of the user's source if this one is in the glue, and otherwise the same error."""
     if isinstance(error, InterruptedBuildError):
         return error
     found = diagnostics.errors(error.log)
-    blamed = _blamed(error)
-    if found and (found[0][0] == glue.END or (not asked and found[0][0].startswith(glue.BINDING))):
+    first_file = found[0].file if found else ""
+    if first_file == glue.END or (not asked and first_file.startswith(glue.BINDING)):
         last_line = len(source.text.splitlines())
         message = f"{source.name}:{last_line}: the file ends inside a definition. Is a '}}' or ';' missing?"
         return CompileError(message, command=error.command, log=error.log)
-    if not asked or not blamed:
+    failed = _failed_requests(error)
+    if not asked or not failed:
         return error
-    number, why = next(iter(blamed.items()))
+    number, compiler_message = next(iter(failed.items()))
     request = asked[number]
+    why = _why_unbound(request, compiler_message, source)
+    shown = request.name if request.overload is None else f"{request.name}({request.overload})"
+    return UnboundError(f"{source.name} has no {shown} to call: {why}.", command=error.command, log=error.log)
+
+
+def _why_unbound(request: Request, compiler_message: str, source: Source) -> str:
     defined = [item for item in scan.declarations(source.text) if item.defined and not item.member]
     base, arguments, _ = template_args.split_name(request.name)
-    namesakes, why = [item for item in defined if item.name == base], why.rstrip(".?")
-    if arguments and namesakes and not any(item.template for item in namesakes):
+    same_name = [item for item in defined if item.name == base]
+    why = compiler_message.rstrip(".?")
+    if arguments and same_name and not any(item.template for item in same_name):
         why = f"{base} is not a template"
     elif request.overload is None and re.search(r"overload|cannot determine which instance", why):
-        pick = f"it is overloaded, give the parameter types, as in '{request.name}(float*, int)'"
-        fit = "its template arguments do not fit. Check their number, and which are types and which are values"
-        why = f"{fit}. Or, if {pick}" if arguments and len(namesakes) < 2 else f"{why}. If {pick}"
-    if request.hint is None and (known := sorted({item.name for item in defined})):
-        why += f". The source defines {', '.join(known[:20])}{', ...' * (len(known) > 20)}"
-    shown = request.name + (f"({request.overload})" if request.overload is not None else "")
-    return UnboundError(f"{source.name} has no {shown} to call: {why}.", command=error.command, log=error.log)
+        overload_advice = f"it is overloaded, give the parameter types, as in '{request.name}(float*, int)'"
+        if arguments and len(same_name) < 2:
+            why = (
+                "its template arguments do not fit. Check their number, and which are types and which are values. "
+                f"Or, if {overload_advice}"
+            )
+        else:
+            why = f"{why}. If {overload_advice}"
+    if request.hint is None and defined:
+        names = sorted({item.name for item in defined})
+        why += f". The source defines {', '.join(names[:_MAX_LISTED_NAMES])}"
+        if len(names) > _MAX_LISTED_NAMES:
+            why += ", ..."
+    return why

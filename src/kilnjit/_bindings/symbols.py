@@ -1,4 +1,4 @@
-"""Reads from a binary what the glue and the compiler put there: entries, kernels and variables."""
+"""Reads from a binary what the glue and the compiler put there: entry points, kernels and variables."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import functools
 import json
 import re
 from collections.abc import Iterator, Sequence, Set
+from typing import NamedTuple
 
 from kilnjit import _core
 from kilnjit._bindings import parameter_names, scan, type_table
@@ -20,141 +21,205 @@ from kilnjit._system.elf import Elf
 
 NOT_A_KERNEL = "it is not a __global__ function."
 
-_FEW_WORDS = 32
-_KERNEL = 0x10  # STO_CUDA_ENTRY
-_WRITABLE = re.compile(r"\.t?(data|bss)(?!\.rel\.ro)|\.nv\.(global|constant3)")
+_FEW_WORDS = 32  # With at most this many words, it is quickest to search for them one by one.
+_MAX_DECLARATION_BYTES = 200  # This is how far before a variable's name its specifiers are looked for.
+_STO_CUDA_ENTRY = 0x10  # This bit of a symbol's st_other field marks a kernel.
+# This matches .data, .bss, their thread-local forms and the device's variables, but not .data.rel.ro.
+_WRITABLE_SECTION = re.compile(r"\.t?(data|bss)(?!\.rel\.ro)|\.nv\.(global|constant3)")
+# This matches the variables that the glue, the compiler, the linker and well-known libraries define.
 _NOT_THE_USERS = re.compile(
     r"kilnjit_|__|\$|DW\.ref|completed\.|_GLOBAL_|_TMC|_?(std|cuda|cute|cutlass|thrust|cub)::|guard variable"
     r"|typeinfo|vtable|_edata|_end$|.*::__f$|.*::__ref$|fatbinData|__device_stub"
 )
+# This matches the namespaces and ABI tags that compilers make up.
+_ADDED_BY_COMPILER = r"\(anonymous namespace\)::|_INTERNAL_\w+::|_GLOBAL__N_\w+::|\[abi:\w+\]"
+_MEMBER_OF_TEMPLATE = r">::\w+$"  # This matches the end of "Traits<int>::value".
+_VARIABLE_SUFFIX = r"<.*>$|\.\d+$"  # This matches the end of "table<int>" and of "count.0".
+# This matches the text before the name in "__device__ int count" and "static float* buffer".
+_VARIABLE_SPECIFIERS = rb"\b(__device__|__constant__|__managed__|static)\s[^()=]*(?<!\w)$"
+_CONSTANT_SPECIFIERS = rb"\bconstexpr\b|\bconst\b[^*]*$"  # This matches "const int " but not "const int* ".
+_QUALIFIED_NAME = r"\w+(::\w+)*"
+_QUALIFIED_NAME_OR_VARIANT = r"\w+(::\w+)*(<.*>)?"
+
+
+class _DataSymbol(NamedTuple):
+    name: str
+    symbol: str
+    on_device: bool
 
 
 def readable(symbol: str) -> str:
-    """A symbol as the source spells it, without the namespaces that compilers make up."""
-    return re.sub(r"\(anonymous namespace\)::|_INTERNAL_\w+::|_GLOBAL__N_\w+::|\[abi:\w+\]", "", _core.demangle(symbol))
+    """Return a symbol as the source spells it, without the namespaces that compilers make up."""
+    return re.sub(_ADDED_BY_COMPILER, "", _core.demangle(symbol))
 
 
 def kernels(binary: Elf) -> list[elf.Symbol]:
-    return [
-        symbol for symbol in binary.symbols if symbol.type == elf.FUNCTION and symbol.other & _KERNEL and symbol.section
-    ]
+    return [symbol for symbol in binary.symbols if _is_defined_function(symbol) and symbol.other & _STO_CUDA_ENTRY]
+
+
+def _is_defined_function(symbol: elf.Symbol) -> bool:
+    return symbol.type == elf.FUNCTION and bool(symbol.section)
 
 
 def variables(binary: Elf, texts: UserCode) -> tuple[Variable, ...]:
-    kinds = (elf.OBJECT, elf.THREAD_LOCAL)
-    found = tuple(
-        (name, symbol.name, symbol.section.name.startswith(".nv"))
-        for symbol in binary.symbols
-        if symbol.type in kinds and symbol.section and _WRITABLE.match(symbol.section.name)
-        if not _NOT_THE_USERS.match(name := readable(symbol.name))
+    """Return the variables in the binary's writable sections, apart from those that are known not to be the user's."""
+    found = []
+    for symbol in binary.symbols:
+        if symbol.type not in (elf.OBJECT, elf.THREAD_LOCAL):
+            continue
+        if not (symbol.section and _WRITABLE_SECTION.match(symbol.section.name)):
+            continue
+        name = readable(symbol.name)
+        if _NOT_THE_USERS.match(name):
+            continue
+        on_device = symbol.section.name.startswith(".nv")
         # On the device, a class's static members can only be constants.
-        if not (symbol.section.name.startswith(".nv") and re.search(r">::\w+$", name))
-    )
-    return _judged(found, texts) if found else ()
+        if on_device and re.search(_MEMBER_OF_TEMPLATE, name):
+            continue
+        found.append(_DataSymbol(name, symbol.name, on_device))
+    return _classify_variables(tuple(found), texts) if found else ()
 
 
-# Cached: every variant of a source gives the same result, and reading CUTLASS is slow.
+# This is cached because every variant of a source gives the same result, and reading CUTLASS is slow.
 @functools.lru_cache(maxsize=8)
-def _judged(found: tuple[tuple[str, str, bool], ...], texts: UserCode) -> tuple[Variable, ...]:
-    words = {name: re.sub(r"<.*>$|\.\d+$", "", name).rpartition("::")[2].encode() for name, _, _ in found}
-    wanted = set(words.values())
+def _classify_variables(found: tuple[_DataSymbol, ...], texts: UserCode) -> tuple[Variable, ...]:
+    """Decide from the user's text which of these variables are writable state of the user's."""
+    identifiers = {item.name: _identifier(item.name) for item in found}
+    wanted = set(identifiers.values())
     mentioned: set[bytes] = set()
-    writable_on_device: set[bytes] = set()
+    declared_writable: set[bytes] = set()
     for text in texts.read():
-        for use in _uses(wanted, text):
-            mentioned.add(use[1])
-            if use[1] not in writable_on_device and _declares_writable(text, use.start()):
-                writable_on_device.add(use[1])
-    # A cubin keeps its constants among its variables, so there it takes a declaration to show that one is writable.
-    return tuple(
-        Variable(name, symbol, words[name] in (writable_on_device if on_device else mentioned))
-        for name, symbol, on_device in found
-    )
+        for match in _possible_declarations(wanted, text):
+            identifier = match[1]
+            mentioned.add(identifier)
+            if identifier not in declared_writable and _declares_writable(text, match.start()):
+                declared_writable.add(identifier)
+    classified = []
+    for name, symbol, on_device in found:
+        # A cubin keeps its constants among its variables, so only a declaration shows that one of those is writable.
+        state = declared_writable if on_device else mentioned
+        classified.append(Variable(name, symbol, is_state=identifiers[name] in state))
+    return tuple(classified)
 
 
-def _uses(words: Set[bytes], text: bytes) -> Iterator[re.Match[bytes]]:
-    """The places where one of these words may be declared. A few words are quickest to search for one by one."""
+def _identifier(variable: str) -> bytes:
+    """Return b"table" for "ns::table<int>"."""
+    return re.sub(_VARIABLE_SUFFIX, "", variable).rpartition("::")[2].encode()
+
+
+def _possible_declarations(words: Set[bytes], text: bytes) -> Iterator[re.Match[bytes]]:
+    """Yield each place where one of these words is followed by a character that may follow a declared name."""
     patterns = [re.escape(word) for word in words if word in text] if len(words) <= _FEW_WORDS else [rb"\b\w+"]
     for pattern in patterns:
-        yield from (use for use in re.finditer(rb"(%s)(?=\s*[\[=;,{(])" % pattern, text) if use[1] in words)
+        for match in re.finditer(rb"(%s)(?=\s*[\[=;,{(])" % pattern, text):
+            if match[1] in words:
+                yield match
 
 
 def _declares_writable(text: bytes, name_start: int) -> bool:
-    before = re.split(rb"[;{}]", text[max(0, name_start - 200) : name_start])[-1]
-    declares = re.search(rb"\b(__device__|__constant__|__managed__|static)\s[^()=]*(?<!\w)$", before)
-    return bool(declares) and not re.search(rb"\bconstexpr\b|\bconst\b[^*]*$", before)
+    before = text[max(0, name_start - _MAX_DECLARATION_BYTES) : name_start]
+    statement = re.split(rb"[;{}]", before)[-1]
+    return bool(re.search(_VARIABLE_SPECIFIERS, statement)) and not re.search(_CONSTANT_SPECIFIERS, statement)
 
 
 def has_state(binary: Elf, texts: UserCode) -> bool:
-    return any(state for _, _, state in variables(binary, texts))
+    return any(variable.is_state for variable in variables(binary, texts))
 
 
 def split_function(text: str) -> tuple[str, str | None]:
-    """A demangled function's name, without a template's result type, and its parameter types."""
+    """Return a demangled function's name, without a template's result type, and its parameter types."""
     if not text.endswith(")"):
         return text, None
     depth = 0
-    for at in range(len(text) - 1, -1, -1):
-        depth += (text[at] == ")") - (text[at] == "(")
+    for index in reversed(range(len(text))):
+        if text[index] == ")":
+            depth += 1
+        elif text[index] == "(":
+            depth -= 1
         if depth == 0:
             break
-    return text[:at].removeprefix("void "), text[at + 1 : -1]
+    return text[:index].removeprefix("void "), text[index + 1 : -1]
 
 
 def hidden_functions(binary: Elf, source: Source, on_device: bool) -> list[Request]:
-    """What the binary defines and the glue has not bound."""
-    if on_device:
-        bound = {binary.pointee(symbol) for symbol in binary.symbols if symbol.name.startswith("kilnjit_entry_")}
-        found = [symbol for symbol in kernels(binary) if symbol not in bound]
-    else:
-        found = [s for s in binary.symbols if s.type == elf.FUNCTION and s.binding == elf.GLOBAL and s.section]
-    names = [split_function(readable(symbol.name)) for symbol in found]
-    if not on_device:
-        seen = {item.name for item in scan.declarations(source.text) if item.defined}
-        stubs = " ".join(
-            symbol.name for symbol in binary.symbols if "__device_stub" in symbol.name
-        )  # nvcc's, of kernels.
-        names = [(name, types) for name, types in names if name not in seen and name.rpartition("::")[2] not in stubs]
-        names = [(name, types) for name, types in names if not name.startswith("_")]
-    # Templates get their own binaries anyway, unless there is just the one kernel.
-    alone = on_device and len(kernels(binary)) == 1
-    usable = [(name, types) for name, types in names if re.fullmatch(r"\w+(::\w+)*" + "(<.*>)?" * alone, name)]
-    counts = collections.Counter(name for name, _ in usable)
-    return [Request(name, types if counts[name] > 1 else None) for name, types in usable if name != "main"]
+    """Return a request for each function that the binary defines and that the glue has not bound."""
+    functions = _unbound_kernels(binary) if on_device else _unscanned_host_functions(binary, source)
+    # Templates get binaries of their own anyway, unless there is just the one kernel.
+    is_only_kernel = on_device and len(kernels(binary)) == 1
+    pattern = _QUALIFIED_NAME_OR_VARIANT if is_only_kernel else _QUALIFIED_NAME
+    usable = [(name, types) for name, types in functions if re.fullmatch(pattern, name) and name != "main"]
+    overload_counts = collections.Counter(name for name, _ in usable)
+    return [Request(name, types if overload_counts[name] > 1 else None) for name, types in usable]
+
+
+def _unbound_kernels(binary: Elf) -> list[tuple[str, str | None]]:
+    """Return the name and the parameter types of each kernel that no entry point refers to."""
+    bound = {binary.pointee(symbol) for symbol in binary.symbols if symbol.name.startswith("kilnjit_entry_")}
+    return [split_function(readable(symbol.name)) for symbol in kernels(binary) if symbol not in bound]
+
+
+def _unscanned_host_functions(binary: Elf, source: Source) -> list[tuple[str, str | None]]:
+    """Return the name and the parameter types of each global host function that the scan did not find."""
+    scanned = {item.name for item in scan.declarations(source.text) if item.defined}
+    # For each kernel, nvcc emits a host function of the same name, and a stub whose symbol contains that name.
+    kernel_stubs = " ".join(symbol.name for symbol in binary.symbols if "__device_stub" in symbol.name)
+    functions = []
+    for symbol in binary.symbols:
+        if not (_is_defined_function(symbol) and symbol.binding == elf.GLOBAL):
+            continue
+        name, types = split_function(readable(symbol.name))
+        is_kernel = name.rpartition("::")[2] in kernel_stubs
+        if not (name in scanned or is_kernel or name.startswith("_")):
+            functions.append((name, types))
+    return functions
 
 
 def entries(binary: Elf, on_device: bool, texts: UserCode, asked: bool = False) -> tuple[EntryPoint, ...]:
-    """`asked` says that they were bound by request, and not as the plain functions of their source."""
+    """Return the binary's entry points, sorted by name.
+
+    `asked` says that they were bound by request, and not as the plain functions of their source.
+    """
     by_name = {symbol.name: symbol for symbol in binary.symbols if symbol.name.startswith("kilnjit_")}
-    labelled: dict[str, tuple[EntryPoint, list[str | None]]] = {}
-    for tag in [name.removeprefix("kilnjit_label_") for name in by_name if name.startswith("kilnjit_label_")]:
-        name, overload, problem, *names = json.loads(binary.value(by_name[f"kilnjit_label_{tag}"]).rstrip(b"\0"))
-        labelled[tag] = EntryPoint(name, overload, f"kilnjit_entry_{tag}", None, problem), names
-    declared = parameter_names.search([entry for entry, _ in labelled.values()], texts, asked)
+    labelled: dict[str, EntryPoint] = {}
+    names_in_label: dict[str, list[str | None]] = {}
+    for symbol in by_name.values():
+        if symbol.name.startswith("kilnjit_label_"):
+            tag = symbol.name.removeprefix("kilnjit_label_")
+            name, overload, problem, *names = json.loads(binary.value(symbol).rstrip(b"\0"))
+            labelled[tag] = EntryPoint(name, overload, f"kilnjit_entry_{tag}", None, problem)
+            names_in_label[tag] = names
+    mentions = parameter_names.search(labelled.values(), texts, asked)
     found = []
-    for tag, (entry, names) in labelled.items():
+    for tag, entry in labelled.items():
         if not entry.problem:
             table = binary.value(by_name[f"kilnjit_table_{tag}"])
-            entry = _with_signature(entry, table, declared, [] if texts.sources else names)
+            entry = _with_signature(entry, table, mentions, [] if texts.sources else names_in_label[tag])
         if on_device and not entry.problem:
             kernel = binary.pointee(by_name[entry.symbol])
-            is_kernel = kernel and kernel.other & _KERNEL
-            entry = entry._replace(symbol=kernel.name) if kernel and is_kernel else entry._replace(problem=NOT_A_KERNEL)
+            if kernel and kernel.other & _STO_CUDA_ENTRY:
+                entry = entry._replace(symbol=kernel.name)
+            else:
+                entry = entry._replace(problem=NOT_A_KERNEL)
         found.append(entry)
     return tuple(sorted(found, key=lambda entry: (entry.name, entry.overload or "")))
 
 
 def _with_signature(
-    entry: EntryPoint, table: bytes, declared: dict[str, parameter_names.Found], names: Sequence[str | None]
+    entry: EntryPoint, table: bytes, mentions: dict[str, parameter_names.Mentions], names: Sequence[str | None]
 ) -> EntryPoint:
-    """`names` are those in the label, for a library whose source is not at hand."""
+    """Return the entry point with the signature that its table describes, and with any problem that this has.
+
+    `names` are the parameter names in the label. They serve for a library whose source is not available.
+    """
     if not type_table.record_count(table):
         return entry._replace(problem="it is a variable, a member function, or takes a variable number of arguments.")
     result, *types = type_table.read_table(table)
-    if parameters := parameter_names.parameters(entry, types, declared):
+    if parameters := parameter_names.parameters(entry, types, mentions):
         names = [parameter.name for parameter in parameters]
+        # Only the source's spelling tells cuComplex from float2, so the table is read again with the spellings.
         if any("Complex" in parameter.type for parameter in parameters):
             result, *types = type_table.read_table(table, [parameter.type for parameter in parameters])
-    known = tuple(names) if len(names) == len(types) else (None,) * len(types)
-    found = signature.Signature(entry.name, result, tuple(types), known)
+    if len(names) != len(types):
+        names = [None] * len(types)
+    found = signature.Signature(entry.name, result, tuple(types), tuple(names))
     return entry._replace(signature=found, problem=type_table.problem_with(found))

@@ -8,13 +8,16 @@ import struct
 from kilnjit._call.dtypes import DTYPE_SIZES
 from kilnjit._call.signature import Signature, Type
 
-# The layout and the two lists of kilnjit/detail/bind.h.
+MAX_ALIGN = 128
+MAX_STRUCT_BYTES = 1 << 20
+
+# These three mirror KjRecord, KjForm and KjCategory in kilnjit/detail/bind.h.
 _RECORD = "<BBBBII116s"
 _FORMS = ("value", "const reference", "pointer", "tensor", "reference")
 _CATEGORIES = (
     "other void bool signed unsigned char float struct address complex unsigned_char object function quad".split()
 )
-# Number types that the compiler sees as structs or extensions.
+# For each dtype, these are the number types that the compiler sees as structs or as extensions.
 _SPELLINGS = {
     "float16": "__half __half_raw _Float16 __fp16 half cutlass::half_t c10::Half",
     "bfloat16": "__nv_bfloat16 __nv_bfloat16_raw __bf16 cutlass::bfloat16_t c10::BFloat16",
@@ -27,16 +30,22 @@ _SPELLINGS = {
     "float8_e5m2fnuz": "c10::Float8_e5m2fnuz",
     "uint8": "char8_t",
 }
+# This captures "float" in "std::complex<float>", "__complex__ float" and "float _Complex".
 _COMPLEX = r"(?:(?:cuda::)?std|thrust|cutlass|c10)::complex<(.+)>|(?:__complex__|_Complex) (.+)|(.+) _Complex"
 _COMPLEX_OF = {"float": "complex64", "double": "complex128", "float16": "complex32"}
-# These keep addresses or other invariants in their bytes, whether or not they have a destructor.
+# These classes keep addresses or other invariants in their bytes, whether or not they have a destructor.
+# The pattern matches all of std:: but the plain types that it lists, and also torch's views.
 _LIBRARY_CLASS = (
     r"(cuda::)?std::(?!(array|pair|tuple|complex|atomic|byte|bitset|optional|chrono|integral_constant|barrier|latch"
     r"|counting_semaphore)\b).*|c10::(ArrayRef|basic_string_view|HeaderOnlyArrayRef)<.*|at::TensorAccessor<.*"
 )
-# CUDA's packed pairs have copy constructors, which only copy.
+# CUDA's packed pairs have copy constructors, but those only copy the bytes.
 _PACKED = ("__half2", "__nv_bfloat162")
+# These dtypes are renamed when they are those of a pointer's or a tensor's elements.
 _AS_ELEMENT = {"other": "struct", "quad": "object", "unsigned_char": "char"}
+_UNSUPPORTED_BY_VALUE = ("other", "address", "object", "function", "quad")
+_INLINE_NAMESPACE = r"::__\d+(?=::)|::__cxx11|::THRUST_\w+_NS"  # This matches "::__1" in "std::__1::complex".
+_POINTER_TO_POINTER = r"\*[\w ]*(\*|\[)"  # This is found in "char**", "char* const*" and "char*[]".
 _PLAIN_NAMES = {
     "__nv_bool": "bool",
     "long int": "long",
@@ -49,10 +58,15 @@ _PLAIN_NAMES = {
 
 
 def read_table(table: bytes, spellings: list[str] | None = None) -> list[Type]:
-    """The result's type, then the parameters'. `spellings` are the parameters as written, if they are known."""
+    """Return the result's type, followed by the parameters' types.
+
+    `spellings` are the parameters' types as the source writes them, if those are known.
+    """
     records = list(struct.iter_unpack(_RECORD, table))
-    written = ["", *(spellings or [""] * (len(records) - 1))]
-    types = [_type(record, spelling) for record, spelling in zip(records, written, strict=True)]
+    if not spellings:
+        spellings = [""] * (len(records) - 1)
+    written = ["", *spellings]  # The result's spelling is not needed.
+    types = [_read_type(record, spelling) for record, spelling in zip(records, written, strict=True)]
     return [_as_result(types[0]), *types[1:]]
 
 
@@ -60,63 +74,92 @@ def record_count(table: bytes) -> int:
     return len(table) // struct.calcsize(_RECORD)
 
 
-def _type(record: tuple[int, int, int, int, int, int, bytes], written: str) -> Type:
-    form_index, category, const, rank, size, align, raw = record
-    form, name = _FORMS[form_index], _clean(raw)
-    is_c = raw.startswith(b"=")
-    dtype = _dtype(_CATEGORIES[category], "" if is_c and _CATEGORIES[category] != "other" else name, size, written)
-    element = f"const {name}" if const else name
+def _read_type(record: tuple[int, int, int, int, int, int, bytes], written: str) -> Type:
+    form_index, category_index, const, rank, size, align, raw_name = record
+    form = _FORMS[form_index]
+    category = _CATEGORIES[category_index]
+    name = _clean_name(raw_name)
+    is_c = raw_name.startswith(b"=")
+    # A name from C may be a typedef's, so it is used only if the category says nothing.
+    trusted_name = "" if is_c and category != "other" else name
+    dtype = _dtype(category, trusted_name, size, written)
     if is_c:  # C gives the whole type, as it was written.
-        text, name = name, name.removeprefix("struct ").rstrip("* ")
-        dtype = "address" if dtype == "struct" and re.search(r"\*[\w ]*(\*|\[)", text) else dtype
-        name = {"cudaStream_t": "CUstream_st", "CUstream": "CUstream_st"}.get(name, name)
-    elif form == "tensor":
-        text = f"kilnjit::Tensor<{element}, {rank}>"
+        text = name
+        name = name.removeprefix("struct ").rstrip("* ")
+        if dtype == "struct" and re.search(_POINTER_TO_POINTER, text):
+            dtype = "address"
+        if name in ("cudaStream_t", "CUstream"):
+            name = "CUstream_st"
     else:
-        text = {"value": name, "pointer": f"{element}*", "reference": f"{element}&"}.get(form, f"const {name}&")
+        text = _spell_cpp_type(form, name, bool(const), rank)
 
     if form == "pointer" and name == "CUstream_st":
         return Type("stream", "cudaStream_t", "uint64", 8, 8)
     if form in ("pointer", "tensor"):
         dtype = _AS_ELEMENT.get(dtype, dtype)
-        dtype = "byte" if (form, dtype) == ("pointer", "uint8") else dtype
+        if form == "pointer" and dtype == "uint8":
+            dtype = "byte"
         if dtype == "function":  # The compiler gives the function's type, and no size that means anything.
-            text, size, align = text if is_c else re.sub(r" ?\(", " (*)(", name, count=1), 0, 1
+            size = 0
+            align = 1
+            if not is_c:
+                text = re.sub(r" ?\(", " (*)(", name, count=1)  # This turns "int(float)" into "int (*)(float)".
         return Type(form, text, dtype, size, max(align, 1), bool(const), rank)
-    if (
-        form == "reference"
-        or dtype in ("other", "address", "object", "function", "quad")
-        or not (size or dtype == "void")
-    ):
+
+    is_incomplete = size == 0 and dtype != "void"
+    if form == "reference" or dtype in _UNSUPPORTED_BY_VALUE or is_incomplete:
         kind = "unsupported"
     elif name in ("CUtensorMap_st", "cute::TmaDescriptor"):  # Under NVRTC, CuTe declares a struct of its own.
-        kind, text = "tensor_map", text.replace(name, "CUtensorMap")
+        kind = "tensor_map"
+        text = text.replace(name, "CUtensorMap")
     elif dtype in ("struct", "library_class") or dtype.startswith("float8"):
         kind = "record"
     elif dtype in ("char", "unsigned_char"):
-        kind, dtype = "integer", "int8" if dtype == "char" else "uint8"
+        kind = "integer"
+        dtype = "int8" if dtype == "char" else "uint8"
     elif "int" in dtype or dtype == "bool":
         kind = "integer"
+    elif dtype == "void":
+        kind = "none"
+    elif dtype.startswith("complex"):
+        kind = "complex"
     else:
-        kind = "none" if dtype == "void" else "complex" if dtype.startswith("complex") else "real"
+        kind = "real"
     return Type(kind, text, dtype, size, max(align, 1))
 
 
-def _clean(raw: bytes) -> str:
-    name = raw.rstrip(b"\0").decode(errors="replace")
+def _spell_cpp_type(form: str, name: str, const: bool, rank: int) -> str:
+    """Return the whole type, such as "const float*". C++ reports only the name of the element type."""
+    element = f"const {name}" if const else name
+    if form == "value":
+        return name
+    if form == "pointer":
+        return f"{element}*"
+    if form == "reference":
+        return f"{element}&"
+    if form == "tensor":
+        return f"kilnjit::Tensor<{element}, {rank}>"
+    return f"const {name}&"
+
+
+def _clean_name(raw_name: bytes) -> str:
+    """Return a record's type name in one spelling, whichever compiler wrote it."""
+    name = raw_name.rstrip(b"\0").decode(errors="replace")
+    # C's glue puts "=" before a name. C++ takes the name from __PRETTY_FUNCTION__, which ends in "]".
     name = name[1:] if name.startswith("=") else name.removesuffix("]")
-    name = re.sub(r"::__\d+(?=::)|::__cxx11|::THRUST_\w+_NS", "", name)  # Inline namespaces.
+    name = re.sub(_INLINE_NAMESPACE, "", name)
     return _PLAIN_NAMES.get(name, name).replace(" *", "*").replace(" >", ">")
 
 
 def _dtype(category: str, name: str, size: int, written: str) -> str:
-    """A name counts only if the compiler's category and size agree with it. C's may be a typedef's."""
-    is_users_half = name == "half" and category != "other"  # It is built into Ascend's compiler alone.
-    if (named := _named_number(name)) and DTYPE_SIZES[named] == size and not is_users_half:
+    """Return a type's dtype. Its name counts only if the category and size that the compiler reports agree with it."""
+    is_users_half = name == "half" and category != "other"  # Only Ascend's compiler has a built-in `half`.
+    named = _dtype_of_name(name)
+    if named and DTYPE_SIZES[named] == size and not is_users_half:
         return named
     if match := re.fullmatch(_COMPLEX, name):
         part = match[1] or match[2] or match[3]
-        complex_dtype = _COMPLEX_OF.get(_named_number(part) or part, "")
+        complex_dtype = _COMPLEX_OF.get(_dtype_of_name(part) or part, "")
         if DTYPE_SIZES.get(complex_dtype) == size:
             return complex_dtype
         return "struct" if category == "struct" else "other"
@@ -124,21 +167,25 @@ def _dtype(category: str, name: str, size: int, written: str) -> str:
         return "library_class"
     if name in ("__float128", "_Float128") and category == "other":
         return "quad"
-    # cuComplex is another name for float2, so only the source can tell them apart. This can only narrow.
+    # cuComplex is another name for float2, so only the source can tell them apart. A wrong guess from the
+    # source can only narrow what the parameter accepts.
     if category == "complex" or (name in ("float2", "double2") and re.search(r"\bcu\w*Complex\b", written)):
         return f"complex{8 * size}"
-    if category in ("signed", "unsigned"):
-        return f"{'u' * (category == 'unsigned')}int{8 * size}"
+    if category == "signed":
+        return f"int{8 * size}"
+    if category == "unsigned":
+        return f"uint{8 * size}"
     if category == "float":
         return "longdouble" if size > 8 else f"float{8 * size}"
     return "struct" if name in _PACKED else category
 
 
-def _named_number(name: str) -> str | None:
+def _dtype_of_name(name: str) -> str | None:
     return next((dtype for dtype, names in _SPELLINGS.items() if name in names.split()), None)
 
 
 def _as_result(type: Type) -> Type:
+    """Return the type with the kind that it has when a function returns it."""
     if type.text in ("cudaError", "cudaError_enum"):
         return type._replace(kind="status", text="CUresult" if type.text == "cudaError_enum" else "cudaError_t")
     if type.kind == "pointer" and type.dtype == "char" and type.const:
@@ -146,12 +193,8 @@ def _as_result(type: Type) -> Type:
     return type._replace(kind="unsupported") if type.kind == "tensor" else type
 
 
-MAX_ALIGN = 128
-MAX_STRUCT_BYTES = 1 << 20
-
-
 def problem_with(signature: Signature) -> str:
-    """Why Python cannot call a function of this signature, if it cannot."""
+    """Say why Python cannot call a function of this signature, or return "" if it can."""
     for index, type in enumerate((signature.result, *signature.types)):
         too_large = type.kind == "record" and (type.align > MAX_ALIGN or type.size > MAX_STRUCT_BYTES)
         if type.kind != "unsupported" and not too_large:
@@ -166,5 +209,6 @@ def problem_with(signature: Signature) -> str:
             advice = "Take it by value or through a pointer."
         else:
             advice = "Python can pass numbers, pointers to data, streams and trivially copyable structs."
-        return f"parameter {signature.names[index - 1] or index!r} has the type {type.text}. {advice}"
+        name_or_position = signature.names[index - 1] or index
+        return f"parameter {name_or_position!r} has the type {type.text}. {advice}"
     return ""

@@ -1,4 +1,4 @@
-"""The user's own text in a build, as opposed to the system's and the toolchain's headers."""
+"""Holds the user's own text in a build, as opposed to the system's and the toolchain's headers."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 
 class UserCode(NamedTuple):
-    """A build's sources, and the headers that it read in the user's folders. Equal ones have equal content."""
+    """A build's sources, and the headers that it read in the user's folders.
+
+    Two instances that compare equal have the same content, so an instance can be the key of a cached function.
+    """
 
     sources: tuple[bytes, ...] = ()
     headers: tuple[str, ...] = ()
-    state: object = None
+    state: object = None  # This value changes whenever the content of a header may have changed.
 
     def read(self) -> Iterator[bytes]:
         yield from self.sources
