@@ -1,4 +1,4 @@
-// An array argument that carries its shape and strides, on host and device.
+// Defines kilnjit::Tensor, an array argument that carries its shape and strides. It works on the host and the device.
 #pragma once
 
 #ifdef __CUDACC__
@@ -16,24 +16,28 @@ struct Tensor {
 
   KjElement* data;
   long long shape[KjRank];
-  long long strides[KjRank];  // In elements. They may be zero or negative.
+  long long strides[KjRank];  // Strides are counted in elements, and may be zero or negative.
 
   KILNJIT_HOST_DEVICE long long size(int kj_axis) const { return shape[kj_axis]; }
   KILNJIT_HOST_DEVICE long long stride(int kj_axis) const { return strides[kj_axis]; }
 
   KILNJIT_HOST_DEVICE long long numel() const {
     long long kj_count = 1;
-    for (int kj_axis = 0; kj_axis < KjRank; ++kj_axis) kj_count *= shape[kj_axis];
+    for (int kj_axis = 0; kj_axis < KjRank; ++kj_axis) {
+      kj_count *= shape[kj_axis];
+    }
     return kj_count;
   }
 
-  // The element at one index a dimension. Bounds are not checked.
+  // Returns the element at these indices, one for each dimension. Bounds are not checked.
   template <class... KjIndex>
   KILNJIT_HOST_DEVICE KjElement& operator()(KjIndex... kj_index) const {
     static_assert(sizeof...(KjIndex) == KjRank, "give one index for each dimension");
     const long long kj_at[] = {static_cast<long long>(kj_index)...};
     long long kj_offset = 0;
-    for (int kj_axis = 0; kj_axis < KjRank; ++kj_axis) kj_offset += kj_at[kj_axis] * strides[kj_axis];
+    for (int kj_axis = 0; kj_axis < KjRank; ++kj_axis) {
+      kj_offset += kj_at[kj_axis] * strides[kj_axis];
+    }
     return data[kj_offset];
   }
 };

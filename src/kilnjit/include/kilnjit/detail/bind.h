@@ -1,8 +1,8 @@
-// Makes the compiler describe a function's type in a constant table, which signature.py reads from
-// the binary, and gives each host function a thunk with one calling convention.
+// Makes the compiler describe a function's type in a constant table, which _bindings/type_table.py reads from the
+// binary. It also gives each host function a thunk, and all thunks have the same calling convention.
 //
-// Every unit includes this, so it includes nothing. Its names start with kj because the user's -D
-// macros (T, N, size) are already defined.
+// Every unit includes this header, so it includes no other. Its names start with kj because the user's -D macros, such
+// as T, N and size, are already defined.
 #pragma once
 
 #if __cplusplus < 201402L
@@ -28,7 +28,7 @@ struct Tensor;
 
 namespace kilnjit_bind {
 
-// The order of both lists is repeated in signature.py and bind_c.h.
+// The order of both lists is repeated in _bindings/type_table.py and bind_c.h.
 enum KjForm { kj_value, kj_const_reference, kj_pointer, kj_tensor, kj_reference };
 enum KjCategory {
   kj_other,
@@ -40,24 +40,26 @@ enum KjCategory {
   kj_float,
   kj_struct,
   kj_address,
-  kj_complex,        // Only C reports this. In C++ it is known by its name.
-  kj_unsigned_char,  // Plain char, where that is unsigned.
-  kj_object,         // A class that owns something or has virtual functions, which no array can hold.
+  kj_complex,        // Only C reports this. In C++, a complex type is recognised by its name.
+  kj_unsigned_char,  // This is plain char, on a platform where that is unsigned.
+  kj_object,         // This is a class that owns something or has virtual functions. No array can hold one.
   kj_function,
-  kj_quad  // A 128-bit float, which no array has as its dtype.
+  kj_quad  // This is a 128-bit float, which no array has as its dtype.
 };
 
 struct KjRecord {
   unsigned char kj_form, kj_category, kj_const, kj_rank;
-  unsigned kj_size, kj_align;  // Of the element, for a pointer or tensor. 0 for an incomplete type.
+  // For a pointer or a tensor, these describe the element. They are 0 for an incomplete type.
+  unsigned kj_size, kj_align;
   char kj_name[116];
 };
 
 template <int KjCount>
 struct KjTable {
-  KjRecord kj_records[KjCount];  // The result, then the parameters.
+  KjRecord kj_records[KjCount];  // The result comes first, and the parameters follow.
 };
 
+// The primary template serves for the types that have no size, such as incomplete ones.
 template <class KjT, class = void>
 struct KjLayout {
   static constexpr unsigned kj_size = 0, kj_align = 0;
@@ -67,7 +69,8 @@ template <class KjT>
 struct KjLayout<KjT, decltype(void(sizeof(KjT)))> {
   static constexpr unsigned kj_size = sizeof(KjT), kj_align = alignof(KjT);
   static constexpr bool kj_plain = __is_trivially_copyable(KjT);
-  // A destructor alone does not show that it owns anything. A member such as std::vector also has its own assignment.
+  // A destructor alone does not show that a class owns anything. A member such as std::vector also gives it a
+  // non-trivial assignment.
   static constexpr bool kj_owns = !KILNJIT_TRIVIALLY_DESTROYED(KjT) && !__is_trivially_assignable(KjT&, const KjT&);
   static constexpr bool kj_is_object = kj_owns || __is_polymorphic(KjT);
 };
@@ -77,7 +80,7 @@ struct KjLayout<void> {
   static constexpr bool kj_plain = true;
 };
 
-// Of all types but references, only that of a function cannot be const.
+// This detects function types. Apart from references, they are the only types that cannot be const.
 template <class KjT>
 struct KjIsConst {
   static constexpr bool kj_yes = false;
@@ -133,13 +136,16 @@ KILNJIT_KIND(__float128, kj_quad);
 // The name lets Python recognise __half, c10::BFloat16 and the like without declaring them here.
 template <class KjT>
 KILNJIT_CONSTEXPR KjRecord kj_named(KjRecord kj_record) {
-  const char* kj_text = __PRETTY_FUNCTION__;  // "... [with KjT = float]"
+  const char* kj_text = __PRETTY_FUNCTION__;  // This text ends in "[with KjT = float]", for example.
   while (*kj_text != '=') ++kj_text;
-  for (int kj_i = 0; kj_i < 115 && kj_text[kj_i + 2]; ++kj_i) kj_record.kj_name[kj_i] = kj_text[kj_i + 2];
+  // The name starts two characters after the '='. The last byte of kj_name stays zero.
+  for (int kj_i = 0; kj_i < 115 && kj_text[kj_i + 2]; ++kj_i) {
+    kj_record.kj_name[kj_i] = kj_text[kj_i + 2];
+  }
   return kj_record;
 }
 
-// Strips qualifiers and array bounds from an element type.
+// KjElement describes an element type. KjUnqualified first strips its qualifiers, and KjPointee its array bounds too.
 template <class KjT, bool KjConst = false>
 struct KjElement {
   using kj_type = KjT;
@@ -210,12 +216,13 @@ template <class KjResult, class... KjArgs>
 KILNJIT_CONSTEXPR KjTable<1 + sizeof...(KjArgs)> kj_table(KjResult (*)(KjArgs...)) {
   return {{KjParameter<KjResult>::kj_describe(), KjParameter<KjArgs>::kj_describe()...}};
 }
-// A variable, a member or a function with C's "...": a table too short to hold a record.
+// A variable, a member or a function with C's "..." gets a table that is too short to hold a record.
 KILNJIT_CONSTEXPR char kj_table(...) { return 1; }
 
 #ifndef KILNJIT_KERNELS
 using KjThunk = void (*)(void** kj_args, void* kj_result);
 
+// This stands in for std::declval, and KjIndices and KjCountTo for std::index_sequence and std::make_index_sequence.
 template <class KjT>
 KjT kj_fake();
 
@@ -300,7 +307,7 @@ constexpr KjThunk kj_thunk(...) {
 
 #define KILNJIT_EXPORT __attribute__((visibility("default"), used))
 
-// Only a call by name makes nvcc or bisheng refuse a function that is not for the host. This one is never made.
+// nvcc and bisheng refuse a function that is not for the host only if it is called by name. This call never runs.
 #if defined(__CUDACC__) || defined(__CCE__)
 #define KILNJIT_MUST_BE_FOR_HOST(...) \
   if (false) (void)(__VA_ARGS__)
@@ -308,7 +315,7 @@ constexpr KjThunk kj_thunk(...) {
 #define KILNJIT_MUST_BE_FOR_HOST(...)
 #endif
 
-// The thunk calls through a pointer. By name, it could reach another overload, or a built-in function of that name.
+// The thunk calls through a pointer. A call by name could reach another overload, or a built-in function.
 #define KILNJIT_BIND_AS(id, type, ...)                                                                              \
   struct kilnjit_caller_##id {                                                                                      \
     template <class... KjArgs>                                                                                      \
@@ -325,7 +332,7 @@ constexpr KjThunk kj_thunk(...) {
 #define KILNJIT_BIND(id, ...)                       \
   using kilnjit_type_##id = decltype(&__VA_ARGS__); \
   KILNJIT_BIND_AS(id, kilnjit_type_##id, __VA_ARGS__)
-// `shape` is void(parameters). The cast fails unless an overload has exactly those.
+// `shape` is void(parameters). The cast fails unless an overload has exactly those parameters.
 #define KILNJIT_BIND_OVERLOAD(id, shape, ...)                                                         \
   template <class... KjArgs>                                                                          \
   auto kilnjit_pick_##id(void (*)(KjArgs...))                                                         \
@@ -336,7 +343,7 @@ constexpr KjThunk kj_thunk(...) {
 
 #endif
 
-// What Python asked for, and why it could not be bound if it could not.
+// A label records what Python asked for. If that could not be bound, the label also says why.
 #define KILNJIT_LABEL(id, text)                    \
   extern "C" {                                     \
   KILNJIT_EXPORT char kilnjit_label_##id[] = text; \

@@ -1,10 +1,10 @@
-// Binds a function that takes torch's own types. Its entry takes nothing, and returns a pybind11 function.
+// Binds a function that takes torch's own types. Its entry point takes no arguments, and returns a pybind11 function.
 #pragma once
 
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-// kilnjit/torch/stubs.py knows such an entry by this type.
+// kilnjit/torch/_stubs.py recognises such an entry point by this result type.
 struct kilnjit_pybind_function;
 
 #define KILNJIT_BIND_TORCH(id, ...)                                                                             \
