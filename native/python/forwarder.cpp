@@ -16,7 +16,7 @@ struct Forwarder {
 
 PyTypeObject forwarder_type = make_type(
     "kilnjit._core.Forwarder", sizeof(Forwarder), Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
-    "Passes _count positional arguments to _target. Any other call goes to _bind_and_call.");
+    "Passes _count positional arguments to _target. Any other call goes to _arrange.");
 
 Forwarder& as_forwarder(PyObject* self) { return *reinterpret_cast<Forwarder*>(self); }
 
@@ -27,7 +27,7 @@ PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyOb
     return PyObject_Vectorcall(target.get(), args, flagged_count, nullptr);
   }
   return guarded([&] {
-    static PyObject* method_name = intern("_bind_and_call");
+    static PyObject* method_name = intern("_arrange");
     const Untraced untraced;
     const Ref method = own(PyObject_GetAttr(self, method_name));
     return PyObject_Vectorcall(method.get(), args, flagged_count, keywords);
