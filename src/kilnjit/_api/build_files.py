@@ -149,8 +149,8 @@ def _make_recipe(
         raise ArgumentError(f"kind={kind!r} needs one source, but got {len(files.origins)}.")
     environment = settings.read()
     options = options.under(environment)
-    target = make_recipe.target(files.origins, options, environment)
-    recipe = make_recipe.prepare(kind, files.origins, files.read(), options, environment, target)
+    target = make_recipe.choose_target(files.origins, options, environment)
+    recipe = make_recipe.from_sources(kind, files.origins, files.read(), options, environment, target)
     return recipe._replace(entries=None), options, options.applied_to(environment)
 
 

@@ -168,7 +168,7 @@ class Program:
             texts = [texts[entry_source]]
             entry_source = 0
         kind = "cubin" if on_device else "shared"
-        recipe = make_recipe.prepare(kind, origins, texts, options, environment, self._target(device))
+        recipe = make_recipe.from_sources(kind, origins, texts, options, environment, self._target(device))
         recipe = recipe._replace(entries=entries, entry_source=entry_source)
         return recipe, options, options.applied_to(environment)
 
@@ -178,7 +178,9 @@ class Program:
         It is chosen only once, so that the plain kernels stay in one binary even if the environment changes.
         """
         if device not in self._targets:
-            self._targets[device] = make_recipe.target(self.sources.origins, self.options, settings.read(), device)
+            self._targets[device] = make_recipe.choose_target(
+                self.sources.origins, self.options, settings.read(), device
+            )
         return self._targets[device]
 
     def binary(

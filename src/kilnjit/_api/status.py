@@ -54,8 +54,8 @@ def available(lang: str, *, arch: object = None) -> Availability:
     kind = "cubin" if backend.has_kernels else "shared"
     environment = settings.read()
     try:
-        target = make_recipe.target(origins, options, environment)
-        recipe = make_recipe.prepare(kind, origins, [b""], options, environment, target)
+        target = make_recipe.choose_target(origins, options, environment)
+        recipe = make_recipe.from_sources(kind, origins, [b""], options, environment, target)
         toolchain = _backends.find_toolchain(recipe, environment, Store(environment).cached_probe)
     except ToolchainError as error:
         return Availability(False, str(error))

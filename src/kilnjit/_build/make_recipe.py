@@ -20,13 +20,13 @@ _LINKER_INPUT = r"^[^-].*\.(a|o|so[.\d]*)$"  # This matches "libm.a", "main.o" a
 _ABSOLUTE_SHARED_LIBRARY = r"/.*\.so[.\d]*$"  # This matches "/opt/lib/libm.so.6".
 
 
-def target(
+def choose_target(
     origins: Sequence[Origin], options: Options, settings: Settings, device: int | None = None
 ) -> tuple[str, ...]:
     return _backends.get(backend_of(origins)).choose_target(options.arch, settings, device)
 
 
-def prepare(
+def from_sources(
     kind: str,
     origins: Sequence[Origin],
     texts: Sequence[bytes],
