@@ -33,7 +33,7 @@ std::optional<std::string> call_host_function(const Plan& plan, void** arguments
     plan.thunk(arguments, result);
     return std::nullopt;
   } catch (const abi::__forced_unwind&) {
-    // pthread_exit unwinds the stack with this, and the process aborts if it is swallowed.
+    // pthread_exit ends a thread by throwing this exception. If it were not thrown again, the process would abort.
     throw;
   } catch (...) {
     return describe_current_exception();

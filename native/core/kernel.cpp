@@ -7,7 +7,7 @@
 namespace kilnjit {
 namespace {
 
-// The driver launches a larger cluster only if the kernel has been allowed one.
+// Every GPU with clusters supports this many blocks in one. A kernel must opt in before it can use more.
 constexpr unsigned kPortableClusterSize = 8;
 constexpr Extent kOneBlock = {1, 1, 1};
 
@@ -34,6 +34,7 @@ void LaunchOptions::check() const {
 
 void LoadedKernel::launch(const LaunchOptions& options, const Frame& frame, void* stream) {
   const Extent& unit = handle_.grid_unit;
+  // Callers always give the grid in blocks, but for a kernel with __block_size__ the driver wants it in clusters.
   const Extent grid = unit == kOneBlock ? options.grid : counted_in_clusters(options.grid, unit);
   if (options.shared_bytes > shared_limit_.load(std::memory_order_acquire)) allow_shared_memory(options.shared_bytes);
 
@@ -61,7 +62,8 @@ void LoadedKernel::launch(const LaunchOptions& options, const Frame& frame, void
   });
 }
 
-// Other Kernels and other threads may use the same function, so its limit is only ever raised.
+// Raises the kernel's limit on dynamic shared memory to at least `bytes`. The limit is never lowered, because another
+// thread or another Kernel object may be launching the same function with more.
 [[gnu::cold]] void LoadedKernel::allow_shared_memory(unsigned bytes) {
   const std::lock_guard lock(shared_limit_mutex);
   int limit = 0;
@@ -105,7 +107,8 @@ LoadedKernel& Kernel::in(const ContextScope& context) {
   const LoadedKernel::Handle handle = load_(device, context.id());
   auto* loaded = new LoadedKernel(context.id(), handle);
   loaded->next_ = first_;
-  // If another thread has added one meanwhile, the exchange fails and updates `next_`.
+  // Push the new kernel onto the front of the list. If another thread pushes first, the exchange fails and stores the
+  // new front in `next_`, ready for the next try.
   while (!first_.compare_exchange_weak(loaded->next_, loaded)) {
   }
   return *loaded;

@@ -39,17 +39,20 @@ bool is_real(PyObject* value) {
   return exporter == Exporter::real || exporter == Exporter::integer || exporter == Exporter::boolean;
 }
 
-// A long double can hold a 64-bit integer and a numpy.longdouble exactly, which a double cannot.
+// Stores an integer or a numpy.longdouble as a long double, without the rounding that a double in between would add.
+// Returns false for any other value, which the caller then converts through a double.
 [[gnu::cold]] bool store_long_double(PyObject* value, void* out) {
   if (PyFloat_Check(value)) return false;
   if (PyLong_Check(value) || exporter_of(value) == Exporter::integer) {
+    // Python cannot convert an integer to a long double, so the integer is written in hexadecimal and parsed again.
     const Ref digits = own(PyNumber_ToBase(value, 16));
     store(out, std::strtold(PyUnicode_AsUTF8(digits.get()), nullptr));
     return true;
   }
   Py_buffer view;
   if (!PyObject_CheckBuffer(value)) return false;
-  if (PyObject_GetBuffer(value, &view, PyBUF_FORMAT) < 0) {  // A type such as bfloat16 has no format.
+  if (PyObject_GetBuffer(value, &view, PyBUF_FORMAT) < 0) {
+    // NumPy refuses the request for a type that the buffer protocol cannot describe, such as bfloat16.
     PyErr_Clear();
     return false;
   }
@@ -80,7 +83,11 @@ void pack_integer(Dtype dtype, PyObject* value, void* out) {
   if (read_integer(value, LLONG_MIN, LLONG_MAX, number) && try_store_integer(dtype, number, out)) return;
   if (!PyLong_Check(value)) {
     const Exporter exporter = exporter_of(value);
-    if (exporter == Exporter::boolean) return store<long long>(out, PyObject_IsTrue(value) == 1);
+    if (exporter == Exporter::boolean) {
+      const bool is_true = PyObject_IsTrue(value) == 1;
+      store<long long>(out, is_true);
+      return;
+    }
     if (exporter != Exporter::integer) refuse("type");
   }
   if (dtype != Dtype::uint64) refuse("range");

@@ -63,6 +63,8 @@ def test_wrong_names_show_the_right_call():
         lib.kernel("plain").compile()
     with pytest.raises(kj.ArgumentError, match="not a function's name"):
         lib["1 + 1"]
+    with pytest.raises(kj.ArgumentError, match=r"'' is not a C\+\+ name"):
+        getattr(lib, "")
 
 
 @pytest.mark.parametrize("compiler", HOST_COMPILERS)
@@ -142,6 +144,20 @@ def test_functions_from_macros_and_headers_share_the_librarys_state(project, lan
     lib.reset()
     lib.add(amount=4)
     assert lib.get() == 5
+
+
+def test_a_function_from_a_macro_is_not_taken_for_a_kernel_with_a_longer_name():
+    source = """
+        int total;
+        __global__ void add_kernel() {}
+        #define DEFINE(name) void name(int amount) { total += amount; }
+        DEFINE(add)
+        int get() { return total; }
+    """
+    lib = kj.inline(source, "cuda", arch=90)
+    assert lib.get() == 0
+    lib.add(4)
+    assert lib.get() == 4
 
 
 def test_a_variant_that_splits_a_global_warns_once():

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import kilnjit as kj
+from kilnjit._bindings import diagnostics
 from tests.helpers import finish, is_running, run, start, wait_for, write
 
 
@@ -112,6 +113,11 @@ def test_no_compiler_outlives_a_program_that_is_killed(project, tmp_path, cache,
         program.send_signal(how)
         finish(program, -how)
         wait_for(lambda: not any(map(is_running, compilers)), 10)
+
+
+def test_a_compiler_that_a_signal_without_a_name_killed_is_reported():
+    number = signal.SIGRTMIN + 2
+    assert f"g++ was killed by signal {number} while" in str(diagnostics.failure(["g++"], -number, "", "add.cpp"))
 
 
 def test_threads_can_check_the_same_headers_at_once(project, cache):

@@ -60,7 +60,7 @@ class Library(_core.Indexed):
 
     def __getattr__(self, name: str) -> Function:
         # Debuggers, notebooks and pickle ask every object for underscored names of their own.
-        if name.startswith(("__", "_Library")) or (name[0] == "_" and not self.__program.mentions(name)):
+        if name.startswith(("__", "_Library")) or (name.startswith("_") and not self.__program.mentions(name)):
             raise AttributeError(f"a Library has no attribute {name!r}. For a function, use lib[{name!r}].")
         function = self[name]
         self.__dict__[name] = function  # Python finds it there from now on, without calling this method.

@@ -1,7 +1,9 @@
 """The private folder in which a compiler runs.
 
-The user's folders appear in it as symbolic links with plain names. So a compiler sees no absolute path and no odd
-character, `__FILE__` is the same wherever the project is, and each header's path says by which folder it came.
+Each of the user's folders appears in it as a symbolic link with a plain name, such as `_kj0`. This has three benefits:
+- The compiler sees no absolute path and no unusual character.
+- `__FILE__` is the same wherever the project is.
+- The start of a header's path shows in which of the user's folders the header was found.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ from kilnjit._system.settings import Settings
 from kilnjit.errors import CompileError
 
 _BINARY_SUFFIX = r"\.(a|o|so[.\d]*)$"  # This matches the end of "libm.a", "main.o" and "libm.so.6".
-# This matches the folder of inline sources, except in a flag such as -fmacro-prefix-map=.
+# Messages leave out the folder that holds sources given as text. A -fmacro-prefix-map= flag is shown with it intact.
 _TEXT_FOLDER_PREFIX = rf"(?<!-map=){TEXT_FOLDER}/"
 _LINK_IN_TEXT = rf"(?:\./)?({LINK})\b"  # This matches "_kj0" and "./_kj0".
 
@@ -47,7 +49,7 @@ class Workspace:
         self.log = ""
         self.has_fallback = bool(toolchain.fallback)
         self._observation = Observation()
-        # The objects that this build links, or its precompiled header, were made from these files.
+        # These files were read by earlier builds whose outputs this build uses, such as the objects that it links.
         self._inherited: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -101,10 +103,10 @@ class Workspace:
             raise CompileError(message, command=command, log=self.log) from None
 
     def spell(self, word: str, allowed: Callable[[str], object] = bool) -> str:
-        """Return a flag or a path as the compiler should be given it.
+        """Return a flag or a path in the form that goes on the compiler's command line.
 
-        Line information must lead to real files. So in a build that has it, each link is replaced by its folder's path,
-        if `allowed` accepts that path.
+        Usually that is the word unchanged. A build with line information must record paths that a debugger can open,
+        so there a link such as `_kj0` is replaced by the real folder. `allowed` can veto a folder by its path.
         """
         if not self.recipe.has_line_info:
             return word
@@ -118,14 +120,18 @@ class Workspace:
         return re.sub(_LINK_IN_TEXT, lambda match: self.links.get(match[1], match[0]), text)
 
     def _through_tool_link(self, path: str) -> str:
-        """Rewrite a path in one of the toolchain's folders to start with its link, so that the toolchain can move."""
+        """Replace a toolchain's folder at the start of a path by the link to it.
+
+        A cache entry that holds such paths stays valid if the toolchain is moved. /usr is not treated as a toolchain's
+        folder even if the toolchain is installed there, because it also holds the rest of the system.
+        """
         for link, folder in self._tool_links.items():
             if path.startswith(folder + "/") and folder != "/usr":
                 return link + path.removeprefix(folder)
         return path
 
     def observation(self) -> Observation:
-        """Return everything that the programs of this build have been seen to depend on so far."""
+        """Return the files that this build's compilers have read, or looked for in vain, so far."""
         return self._observation
 
     def collect(self, observer: Observer) -> Observation:
@@ -137,7 +143,10 @@ class Workspace:
         return seen
 
     def expect_reads(self, paths: Iterable[str]) -> None:
-        """Check the log against files that must have been read. If it lacks one, mark the observation as incomplete."""
+        """Check that the observer saw these files being read, since the compiler is known to have read them.
+
+        If it missed one, it may have missed others, so the observation is marked as incomplete.
+        """
         own_files = set()
         outside_files = []
         for path in paths:
@@ -153,9 +162,9 @@ class Workspace:
             self._observation.add(Observation(blind_spot=f"no program was seen to read {os.path.basename(unseen)}"))
 
     def check_against_depfile(self, unit: str, escapes_dollars: bool = True) -> None:
-        """Check the log against the headers that the compiler listed in unit.d.
+        """Check that the observer saw the source `unit` being read, and each header in the compiler's depfile.
 
-        If the compiler cannot write that file, the log only has to show that the unit was read.
+        Some compilers write no depfile. Then only the source is checked.
         """
         has_depfile = os.path.exists(self.real("unit.d"))
         listed = parse_depfile(self.read("unit.d"), escapes_dollars) if has_depfile else []
@@ -179,7 +188,8 @@ class Workspace:
             if path.startswith(user_folders) and path not in source_paths and not re.search(_BINARY_SUFFIX, path):
                 headers.append(self.real(path))
         stamps = file_state.stamps(headers)
-        # The stamp of a file that has only just changed proves nothing, so the state must then equal no other.
+        # Scans of this code are cached by `state`. A file that has only just changed can change again without getting
+        # a new stamp. In that case the state is a unique object, so that no cached scan is ever reused for it.
         state = stamps if file_state.trusted(stamps) == stamps else object()
         return UserCode(tuple(source.text for source in self.recipe.sources), tuple(headers), state)
 

@@ -55,7 +55,7 @@ def failure(command: Sequence[str], status: int, log: str, label: str) -> Compil
     elif match := _OTHER_ERROR.search(log):
         lead = f"{label}: {match[0].strip()}"
     elif status < 0:
-        lead = f"{program} was killed by {signal.Signals(-status).name} while building {label}."
+        lead = f"{program} was killed by {_signal_name(-status)} while building {label}."
     else:
         lead = f"{program} exited with status {status} while building {label}."
     before = log[: match.start()] if match else ""
@@ -74,3 +74,10 @@ def failure(command: Sequence[str], status: int, log: str, label: str) -> Compil
 
 def _truncate(line: str) -> str:
     return line if len(line) < _MAX_LINE_LENGTH else line[:_MAX_LINE_LENGTH] + " ..."
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:  # Most real-time signals have no name.
+        return f"signal {number}"

@@ -168,7 +168,8 @@ def _unscanned_host_functions(binary: Elf, source: Source) -> list[tuple[str, st
         if not (_is_defined_function(symbol) and symbol.binding == elf.GLOBAL):
             continue
         name, types = split_function(readable(symbol.name))
-        is_kernel = name.rpartition("::")[2] in kernel_stubs
+        base_name = name.rpartition("::")[2]
+        is_kernel = f"{len(base_name)}{base_name}" in kernel_stubs  # A mangled name is preceded by its length.
         if not (name in scanned or is_kernel or name.startswith("_")):
             functions.append((name, types))
     return functions

@@ -11,7 +11,10 @@ from kilnjit._system.settings import Settings
 
 
 class Roots:
-    """The cache roots under some settings. `read` lists all that are searched, and `first` is the one to write to."""
+    """The cache's root folders, as the settings give them.
+
+    `read` lists every root that is searched. New entries go to `first`, unless it proves unusable.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -28,7 +31,10 @@ class Roots:
         self._written_is_decided = False
 
     def written(self) -> str | None:
-        """Return the root for new entries, and create it if need be. A fallback root is also read from then on."""
+        """Return the root for new entries, and create it if need be.
+
+        If `first` is unusable, this returns a fallback in a temporary folder, and adds that folder to `read`.
+        """
         if not self._written_is_decided:
             self._written_is_decided = True
             if self.first is None:
@@ -39,7 +45,10 @@ class Roots:
         return self._written
 
     def written_without_fallback(self) -> str | None:
-        """Return the written root, but never switch to a fallback. A cache hit uses this, so that it never warns."""
+        """Return the root for new entries, or None if a fallback would have to be set up first.
+
+        Setting up a fallback prints a warning, which would be out of place after a cache hit.
+        """
         if self._written_is_decided or self.first is None:
             return self._written
         problem = _prepare(self.first, private=self._uses_default)
@@ -76,6 +85,7 @@ def why_untrusted(root: str) -> str:
 
     The cache holds code that will be run, so a folder that kilnjit picks by itself must be this user's alone.
     """
+    # A root may be reached through symbolic links, so its ancestors are checked both as written and as resolved.
     for start in dict.fromkeys((root, os.path.realpath(root))):
         path = start
         while True:
@@ -94,7 +104,8 @@ def _why_folder_untrusted(path: str, is_ancestor: bool) -> str:
         return ""
     is_trusted_owner = status.st_uid == os.geteuid()
     if is_ancestor and not is_trusted_owner:
-        # The superuser is trusted. In a user namespace its folders show as nobody's, so the owner of `/` counts too.
+        # The superuser is trusted. In some containers its folders seem to belong to the user `nobody`, so whoever owns
+        # `/` is trusted too.
         is_trusted_owner = status.st_uid == 0 or status.st_uid == os.stat("/").st_uid
     if not is_trusted_owner:
         return f"{path} belongs to another user"
@@ -113,7 +124,8 @@ def _others_can_write(status: os.stat_result) -> bool:
     import grp
     import pwd
 
-    # Many systems give each user a group of their own, and a umask that lets it write. Such a group is harmless.
+    # Many systems put each user alone in a group of the same name, and make new folders writable by that group.
+    # Nobody else can write to such a folder.
     try:
         group = grp.getgrgid(status.st_gid)
         return bool(group.gr_mem) or group.gr_name != pwd.getpwuid(os.geteuid()).pw_name

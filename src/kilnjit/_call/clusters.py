@@ -1,4 +1,4 @@
-"""Reads from a cubin the thread block cluster that a kernel's source asks for."""
+"""Finds the thread block cluster that a kernel is declared with, by reading its cubin."""
 
 from __future__ import annotations
 
@@ -10,19 +10,18 @@ from typing import NamedTuple
 from kilnjit._system import elf
 
 _MAX_PORTABLE_BLOCKS = 8
-# Each record in a kernel's .nv.info section starts with a format, an attribute and a 16-bit field. In the format
-# _FORMAT_WITH_DATA, that field is the size of the data that follows.
+# A kernel's .nv.info section is a list of records. Each starts with three fields: its format, the attribute that it
+# describes, and a 16-bit value. If the format is _FORMAT_WITH_DATA, the value is the number of bytes that follow.
 _RECORD_HEADER = struct.Struct("<BBH")
 _FORMAT_WITH_DATA = 4
-# These are the attributes that describe a cluster. The data of the first is the cluster's shape.
-_CTA_PER_CLUSTER = 0x3D
-_BLOCKS_ARE_CLUSTERS = 0x5B
+_CTA_PER_CLUSTER = 0x3D  # This attribute's data is the cluster's shape.
+_BLOCKS_ARE_CLUSTERS = 0x5B  # A kernel has this attribute if it is declared with __block_size__.
 _SHAPE = struct.Struct("<3I")
 
 
 class Cluster(NamedTuple):
     shape: tuple[int, ...] = (1, 1, 1)
-    # For a kernel that is declared with __block_size__, the driver takes the grid in clusters instead of blocks.
+    # The driver usually takes a grid as a number of blocks. With __block_size__, it takes a number of clusters.
     grid_counts_clusters: bool = False
 
     @property

@@ -21,12 +21,13 @@ from kilnjit.errors import Error, ToolchainError
 @dataclass(frozen=True)
 class Finding:
     name: str
-    status: str  # This is "ok", "error", or "missing" for something that only some users need.
+    # The status is "ok" or "error". A failed check of something optional, such as a GPU, has "missing" instead.
+    status: str
     detail: str
 
 
 def doctor(as_json: AsJson = False) -> None:
-    """Check the compilers, devices and settings. It says why each was chosen, and what to install."""
+    """Check the compilers, devices and settings. Show why each compiler was chosen, and what is left to install."""
     findings = examine(settings.read())
     if as_json:
         print_json({finding.name: asdict(finding) for finding in findings})
@@ -46,8 +47,8 @@ def examine(environment: Settings) -> list[Finding]:
     ]
     for backend in _backends.every():
         checks += backend.doctor_checks(environment, store.cached_probe)
-    names_a_target = bool(environment.get("KILNJIT_ARCH"))
-    checks.append(Check("target", lambda: _describe_target(environment), required=names_a_target))
+    target_is_set = bool(environment.get("KILNJIT_ARCH"))
+    checks.append(Check("target", lambda: _describe_target(environment), required=target_is_set))
     return [_run_check(check) for check in checks]
 
 
@@ -66,7 +67,8 @@ def _describe_version() -> str:
 def _describe_cache(store: Store, environment: Settings) -> str:
     written = store.roots.written()
     if written is None or written != store.roots.first:
-        raise ToolchainError(f"the cache folder cannot be used, so {written or 'none'} is. Set KILNJIT_CACHE_DIR.")
+        outcome = f"{written} is used instead" if written else "builds are not kept"
+        raise ToolchainError(f"the cache folder cannot be used, so {outcome}. Set KILNJIT_CACHE_DIR.")
     others = "".join(f"; also reads {root}" for root in store.roots.read[1:])
     return f"{written}, up to {size_text(environment.cache_bytes)} and {environment.cache_files:,} files{others}"
 

@@ -1,6 +1,6 @@
 """Defines the Recipe, which holds everything that a build is made from, as frozen data.
 
-The classes that a warm start needs are named tuples, because importing `dataclasses` would make it 50% slower.
+These classes are named tuples and not dataclasses. Importing `dataclasses` would make a warm start 50% slower.
 """
 
 import os
@@ -11,8 +11,8 @@ from typing import NamedTuple
 from kilnjit._recipe import languages
 from kilnjit._system.hashing import digest, digest_of
 
-# A Recipe refers to the folder `roots[0]` as "_kj0", and so on, so that its key holds no absolute path. The compiler's
-# workspace has a symbolic link of each such name.
+# A cache key must hold no absolute path, so a Recipe names the user's folders by number: "_kj0" stands for `roots[0]`,
+# "_kj1" for `roots[1]`, and so on. The folder in which the compiler runs has a symbolic link with each of these names.
 LINK_PREFIX = "_kj"
 LINK = r"_kj[a-z]*\d*"  # This matches a link's name, such as "_kj0" or "_kjtorch".
 TEXT_FOLDER = "_kjtext"  # A source that was given as text is written to this folder of the workspace.
@@ -48,22 +48,25 @@ class Recipe(NamedTuple):
     backend: str
     kind: str  # This is one of KINDS, or "header" for a precompiled header.
     sources: tuple[Source, ...]
-    # These are the entry points that Python will call. An empty tuple means every plain function, and None means none.
+    # These name the functions that Python will call. An empty tuple stands for every function that is not a template.
+    # None means that the binary gets no bindings.
     entries: tuple[str, ...] | None = ()
     entry_source: int = 0  # This is the index of the source in which `entries` are looked up.
     roots: tuple[str, ...] = ()  # These are the user's folders.
     flags: tuple[str, ...] = ()  # These go to the back end's own compiler.
     host_flags: tuple[str, ...] = ()
-    # If given, C++ files that are built with .cu files get these instead of `flags` and `host_flags`.
+    # A build can mix .cpp and .cu files. If these flags are given, they replace the two lists above for the .cpp files.
     cpp_flags: tuple[str, ...] = ()
     link_flags: tuple[str, ...] = ()
     run_paths: tuple[str, ...] = ()
     preprocessor: tuple[str, ...] = ()  # These -I and -D flags go to every compiler.
-    files: tuple[str, ...] = ()  # Flags name these files, and no compiler reports that it has read them.
+    # These input files are named in flags. They are listed here because compilers do not report reading them.
+    files: tuple[str, ...] = ()
     std: str = ""
     target: tuple[str, ...] = ()
     features: tuple[str, ...] = ()  # Each is one of FEATURES.
-    compiler: str = "auto"  # The key does not hold this name, but the identity of the compiler that it selects.
+    # This name only selects a compiler. The cache key holds the selected compiler's identity instead.
+    compiler: str = "auto"
     framework: Framework | None = None
 
     @property
@@ -121,7 +124,8 @@ class Recipe(NamedTuple):
         source = self.sources[index]
         entries = self.entries
         if entries is not None and index != self.entry_source:
-            entries = ()  # The other sources bind their plain functions.
+            # The named entries belong to one source. Each other source binds all its functions that are not templates.
+            entries = ()
         part = self._replace(
             kind="object", sources=(source,), entries=entries, entry_source=0, link_flags=(), run_paths=()
         )
@@ -143,8 +147,9 @@ def with_real_paths(words: Iterable[str], links: Mapping[str, str]) -> list[str]
 
 
 def request_digest(recipe: Recipe) -> str:
-    """Return a digest of what was asked for. It stays the same when a source's text or an option changes.
+    """Return a digest of the kind of build, the entry points and the names of the source files.
 
+    It stays the same when a source's text or an option changes, so it links a build to its earlier versions.
     Bundles use it in their folder names, so it must not change between versions.
     """
     source_names = [source.name for source in recipe.sources]

@@ -29,7 +29,7 @@ def format_candidate(candidate: Candidate) -> str:
 
 
 class PreparedCandidate:
-    """The tuned function with one candidate's options, template arguments and launch keywords applied."""
+    """One candidate, ready to build and call: the function being tuned, with the candidate's settings applied."""
 
     def __init__(self, function: Function | Kernel, candidate: Candidate, default_launch: Mapping[str, Any]) -> None:
         _check_candidate(candidate)
@@ -62,17 +62,20 @@ class PreparedCandidate:
         return recipe
 
     def build(self, device: int | None) -> tuple[Recipe, Artifact, EntryPoint]:
-        """Build the candidate, unless it is built already, and return the build."""
+        """Return the candidate's recipe, artifact and entry point. This compiles it if it is not built yet."""
         origin = self.function._origin(device)
         assert origin is not None
         return origin
 
     def key_facts(self, device: int | None) -> object:
-        """Return the facts that identify this candidate in the key of a choice."""
+        """Return what identifies this candidate. It is part of the key under which the winner is stored."""
         return [self.function._name, self.launch, self.recipe(device).portable_facts()]
 
     def options_outside_recipe(self) -> object:
-        """Return the options that affect the build or the call but are in no recipe, or None if none is set."""
+        """Return the options that matter for tuning although the recipe does not hold them, or None if none is set.
+
+        They are the compiler's name, the two options that reject a build, and the dtypes of untyped pointers.
+        """
         options = self.function._program.options.under(settings.read())
         compiler = "" if options.compiler == "auto" else os.path.basename(options.compiler)
         values = [compiler, options.forbid_spills, options.forbid_local_memory, options.dtypes]
@@ -82,6 +85,7 @@ class PreparedCandidate:
         """Return the sorted digests of the user's headers that the candidate's build read."""
         recipe, artifact, _ = self.build(device)
         states = bundle_inputs.user_headers(recipe, artifact, environment).values()
+        # A state is either the digest of a file's content, or a mark for a file that was sought and not found.
         return sorted(state for state in states if file_state.is_content(state))
 
 

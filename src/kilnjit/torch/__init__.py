@@ -1,4 +1,4 @@
-"""kilnjit for PyTorch's users. Nothing else in kilnjit imports torch, and this does so only when it is used."""
+"""kilnjit for PyTorch's users. Only this package imports torch, and only when one of its functions is called."""
 
 import importlib
 from typing import Any
@@ -10,7 +10,7 @@ from kilnjit.torch._operators import custom_op
 
 __all__ = ["custom_op", "load", "load_inline", "use_for_inductor"]
 
-# These share an import line with `load` in users' code. They are torch's own.
+# Users often import these from torch.utils.cpp_extension on the same line as `load`, so they are forwarded to torch.
 _FORWARDED = ("CUDA_HOME", "ROCM_HOME", "include_paths", "library_paths")
 
 

@@ -1,4 +1,4 @@
-"""The options under which source builds as torch.utils.cpp_extension would build it."""
+"""Chooses the build options that give the same result as torch.utils.cpp_extension."""
 
 from __future__ import annotations
 
@@ -16,50 +16,57 @@ from kilnjit._system import settings
 from kilnjit.errors import ToolchainError
 
 _NVCC_FLAGS = [
-    *(
-        f"-D__CUDA_NO_{what}__"
-        for what in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
-    ),
+    "-D__CUDA_NO_HALF_OPERATORS__",
+    "-D__CUDA_NO_HALF_CONVERSIONS__",
+    "-D__CUDA_NO_BFLOAT16_CONVERSIONS__",
+    "-D__CUDA_NO_HALF2_OPERATORS__",
     "--expt-relaxed-constexpr",
 ]
 _TARGET_FLAG = r"--?(arch|gpu-architecture|code|gpu-code|gencode|generate-code)(?:=(.+))?"
 
 
 def with_torch(options: Options, name: str | None, cuda: bool) -> Options:
-    """Add torch's headers, libraries and flags. A program, which Python does not load, has no `name`."""
+    """Add torch's headers, libraries and flags. `name` is the module's name, or None for a standalone program."""
     import torch
 
     if cuda and torch.version.hip:
         raise ToolchainError("this torch is built for ROCm, and kilnjit does not translate CUDA source for it.")
     folder = f"{os.path.dirname(torch.__file__)}/lib"
-    libraries = ["c10", "torch_cpu", "torch", *["torch_python"] * bool(name)]
-    libraries += (item for item in ("c10_cuda", "torch_cuda") if cuda and os.path.exists(f"{folder}/lib{item}.so"))
+    libraries = ["c10", "torch_cpu", "torch"]
+    if name:
+        libraries.append("torch_python")
+    if cuda:
+        libraries += [item for item in ("c10_cuda", "torch_cuda") if os.path.exists(f"{folder}/lib{item}.so")]
     headers = [f"{TORCH_LINK}/include", f"{TORCH_LINK}/include/torch/csrc/api/include", PYTHON_LINK]
     if conda_headers():
         headers += CONDA_LINK, f"{CONDA_LINK}/torch/csrc/api/include"
     preprocessor = [word for path in headers for word in ("-isystem", path)]
     preprocessor.append(f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}")
-    preprocessor += [f"-DTORCH_EXTENSION_NAME={name}", "-DTORCH_API_INCLUDE_EXTENSION_H"] if name else []
-    for part in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI"):  # Up to torch 2.8, these let it share torch's Python types.
+    if name:
+        preprocessor += [f"-DTORCH_EXTENSION_NAME={name}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
+    # Up to torch 2.8, an extension needs these macros to share pybind11's types with torch.
+    for part in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI"):
         if (value := getattr(torch._C, f"_PYBIND11_{part}", None)) is not None:
             preprocessor.append(f'-DPYBIND11_{part}="{value}"')
-    # An extension needs no run path, since the process that loads it has torch's libraries already.
-    link = [
-        f"-L{TORCH_LINK}/lib",
-        *(f"-l{item}" for item in libraries),
-        *([] if name else ["-Xlinker", f"-rpath={folder}"]),
-    ]
+    link = [f"-L{TORCH_LINK}/lib", *(f"-l{item}" for item in libraries)]
+    # Only a standalone program needs a run path. The process that loads an extension has torch's libraries already.
+    if not name:
+        link += ["-Xlinker", f"-rpath={folder}"]
     return options._replace(
         framework=localise(Framework("torch", (), tuple(preprocessor), tuple(link))),
         std="c++17" if torch.__version__ < "2.12" else "c++20",
-        flags=(*flags.read(_NVCC_FLAGS * cuda), *options.flags),
+        flags=(*flags.read(_NVCC_FLAGS if cuda else []), *options.flags),
         backend="cuda" if cuda else "",
     )
 
 
 def split_targets(cuda_flags: Sequence[str]) -> tuple[list[str], str]:
-    """nvcc's flags without those that choose GPUs, and the `arch=` that they or TORCH_CUDA_ARCH_LIST amount to."""
-    kept, values = [], dict[str, list[str]](virtual=[], code=[])
+    """Take the flags that choose GPUs out of nvcc's flags. Return the other flags, and those GPUs as an `arch=`.
+
+    If no flag chooses a GPU, TORCH_CUDA_ARCH_LIST does.
+    """
+    kept = []
+    values: dict[str, list[str]] = {"virtual": [], "code": []}
     rest = iter(cuda_flags)
     for flag in rest:
         if match := re.fullmatch(_TARGET_FLAG, flag):
@@ -68,16 +75,18 @@ def split_targets(cuda_flags: Sequence[str]) -> tuple[list[str], str]:
         else:
             kept.append(flag)
     if any(name.startswith("lto_") for name in values["virtual"] + values["code"]):
-        # torch links no device code, so each file is optimised whole anyway, and its machine code is the same program.
+        # torch never links device code across files, so link-time optimisation would have nothing to add.
         kept = [flag for flag in kept if flag not in ("-dlto", "--dlink-time-opt")]
-    alone = [target for name in values["virtual"] for target in _targets_of_arch(name)]
-    explicit_code = any(re.match(r"--?(gpu-)?code", flag) for flag in cuda_flags)
-    chosen = [name.replace("lto_", "sm_") for name in (*values["code"], *([] if explicit_code else alone))]
+    names = values["code"]
+    has_code_flag = any(re.match(r"--?(gpu-)?code", flag) for flag in cuda_flags)
+    if not has_code_flag:
+        names += [target for name in values["virtual"] for target in _targets_of_arch(name)]
+    chosen = [name.replace("lto_", "sm_") for name in names]
     return kept, ";".join(chosen) or targets.as_torch_means(settings.read().get("TORCH_CUDA_ARCH_LIST"))
 
 
 def _targets_of_arch(name: str) -> list[str]:
-    """What nvcc builds for `-arch=name` alone."""
+    """Return the targets that nvcc builds for `-arch=name` when no `-code` goes with it."""
     if name not in ("all", "all-major"):
         return [f"{name}+PTX" if name.startswith("sm_") else name]
     environment = settings.read()

@@ -1,4 +1,4 @@
-"""`load` and `load_inline`, with the parameters of their namesakes in torch.utils.cpp_extension."""
+"""Defines `load` and `load_inline`, with the parameters of their namesakes in torch.utils.cpp_extension."""
 
 from __future__ import annotations
 
@@ -39,11 +39,11 @@ def load(
     keep_intermediates: bool = True,
     **unknown: object,
 ) -> Any:
-    """Build a torch extension through the cache, and load it. Returns its module, or else its path."""
+    """Build a torch extension through the cache, and load it. Return its module, or its path if it is not one."""
     _refuse(load, unknown, extra_sycl_cflags=extra_sycl_cflags, with_sycl=with_sycl)
     if is_python_module and is_standalone:
         raise ArgumentError("is_standalone=True needs is_python_module=False.")
-    origins = source_files.from_paths(sources, "c++")  # As torch does, whatever the suffix.
+    origins = source_files.from_paths(sources, "c++")  # torch reads any unknown suffix as C++.
     if sycl := [origin.path for origin in origins if origin.path.endswith(".sycl")]:
         raise ArgumentError(f"sources has {sycl[0]}, but kilnjit does not build SYCL.")
     origins = [item._replace(lang="cuda") if item.path.endswith((".cu", ".cuh")) else item for item in origins]
@@ -79,12 +79,15 @@ def load_inline(
     no_implicit_headers: bool = False,
     **unknown: object,
 ) -> Any:
-    """As `load`, for source text. `functions` are given bindings."""
+    """Do as `load` does, but for source text. Python bindings are generated for the names in `functions`."""
     sycl = {"sycl_sources": sycl_sources, "extra_sycl_cflags": extra_sycl_cflags, "with_sycl": with_sycl}
     _refuse(load_inline, unknown, **sycl)
 
     def unit(texts: list[str], lang: str, stem: str, *headers: str) -> Origin:
-        head = [] if no_implicit_headers else [*(f"#include <{header}>" for header in headers), "#line 1"]
+        head = []
+        if not no_implicit_headers:
+            head = [f"#include <{header}>" for header in headers]
+            head.append("#line 1")  # Errors then give line numbers in the user's own text.
         return source_files.from_text("\n".join([*head, *texts]), lang, f"{name}.{stem}")
 
     cpp = [*_texts("cpp_sources", cpp_sources), *_module(functions, with_pytorch_error_handling)]
@@ -104,6 +107,7 @@ def _build_and_load(name: str, origins: Sequence[Origin], options: Options, as_m
 
 
 def _refuse(function: Callable[..., Any], unknown: Mapping[str, object], **unsupported: object) -> None:
+    """Raise for a keyword that torch does not have either, or for one of torch's that kilnjit does not support."""
     if given := [*unknown, *(name for name, value in unsupported.items() if value)]:
         code = function.__code__
         advice = suggestion(given[0], code.co_varnames[: code.co_argcount]) if unknown else ""
@@ -124,14 +128,18 @@ def _needs_cuda(origins: Sequence[Origin], with_cuda: bool | None) -> bool:
 
 
 def _texts(parameter: str, given: object) -> list[str]:
-    texts = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else given or []
+    texts = given or []
+    if isinstance(given, str):
+        texts = [given]
+    elif isinstance(given, Iterable):
+        texts = list(given)
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
         raise ArgumentError(f"{parameter} needs a string or a list of strings, but got {given!r:.80}.")
     return [text.removeprefix("\ufeff") for text in texts]
 
 
 def _words(parameter: str, given: Flags) -> list[str]:
-    """torch hands its flags to a shell, so callers put several in one string, and quote them."""
+    """Split flags as a shell would. torch gives them to a shell, so callers quote them, or put several in one."""
     try:
         return shlex.split(" ".join(_texts(parameter, given)))
     except ValueError as error:
@@ -161,6 +169,7 @@ def _options(
 
 
 def _module(functions: str | Sequence[str] | Mapping[str, str] | None, translate_errors: bool) -> list[str]:
+    """Return the lines of C++ that define a Python module with these functions."""
     if functions is None:
         return []
     lines = []

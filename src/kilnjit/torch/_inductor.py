@@ -14,7 +14,8 @@ from kilnjit._recipe.options import Options
 from kilnjit._system import settings
 from kilnjit.errors import ArgumentError, CompileError, ToolchainError
 
-# The hook is private to torch, so each version is read before it is listed. With each, the standard that it uses.
+# The method that is replaced is private to torch, so a version is listed only after its source has been checked.
+# The value is the C++ standard that this version of Inductor compiles with.
 KNOWN_VERSIONS = {"2.11": 17, "2.13": 20}
 _KINDS = {"o": "object", "so": "shared", "exe": "executable"}
 _PTXAS_INFO = ["-Xptxas=--warn-on-local-memory-usage", "-Xptxas=--warn-on-spills", "--source-in-ptx"]
@@ -28,7 +29,7 @@ def use_for_inductor(enabled: bool = True) -> None:
         _standard()
         setattr(CUDACodeCache, "compile", classmethod(_compile))  # noqa: B010
     elif getattr(vars(CUDACodeCache).get("compile"), "__func__", None) is _compile:
-        del CUDACodeCache.compile  # Its own is inherited.
+        del CUDACodeCache.compile  # This uncovers torch's own method, which the class inherits.
 
 
 def _standard() -> int:
@@ -50,7 +51,9 @@ def _options(extra_args: Sequence[str]) -> Options:
     cutlass, cuda = config.cutlass, config.cuda
     # Inductor embeds the PTX of the specific target, beside its machine code.
     arch = [f"sm_{name.removesuffix('+PTX')}+PTX" for name in targets.choose(get_cuda_arch() or "", settings.read())]
-    flags = ["-w", cutlass.compile_opt_level, *_PTXAS_INFO * bool(cuda.enable_ptxas_info)]
+    flags = ["-w", cutlass.compile_opt_level]
+    if cuda.enable_ptxas_info:
+        flags += _PTXAS_INFO
     given = {
         "arch": arch,
         "std": _standard(),
@@ -68,16 +71,16 @@ def _options(extra_args: Sequence[str]) -> Options:
 def _compile(
     cls: Any, source_code: str, dst_file_ext: str, extra_args: list[str] | None = None
 ) -> tuple[str, str, str]:
-    """As CUDACodeCache.compile: the output's path, Inductor's key, and the source's path."""
+    """Stand in for CUDACodeCache.compile. Return the output's path, Inductor's key, and the source's path."""
     from torch._inductor.exc import CUDACompileError
 
     if dst_file_ext not in _KINDS:
         raise ArgumentError(f"Inductor asked for a .{dst_file_ext} file. kilnjit builds {', '.join(_KINDS)}.")
     key, source_path = cls.write(source_code, dst_file_ext)
-    output = source_path.removesuffix("cu") + dst_file_ext  # Inductor works this path out for itself too.
+    output = source_path.removesuffix("cu") + dst_file_ext  # Inductor expects the output at this path.
     files = sources.Sources([sources.from_text(source_code, "cuda", "inductor")])
     try:
         build_files.build_sources(files, _KINDS[dst_file_ext], output, _options(extra_args or ()))
-    except CompileError as error:  # Autotuning passes over a candidate only for its own kind of error.
+    except CompileError as error:  # Inductor's autotuner skips a failed candidate only on CUDACompileError.
         raise CUDACompileError(error.command, error.log or str(error)) from error
     return output, key, source_path

@@ -1,4 +1,4 @@
-"""`custom_op`: a Function or Kernel as a torch operator, with its schema taken from the C++ signature."""
+"""Defines `custom_op`, which makes a Function or Kernel a torch operator, with a schema from its C++ signature."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def _check_launch(function: Function | Kernel, launch: Collection[str]) -> None:
 
 
 class _Call:
-    """From the operator's arguments to the function's, and from what that wrote to the operator's results."""
+    """Turns the operator's arguments into the function's arguments, and the function's outputs into its results."""
 
     def __init__(
         self,
@@ -81,11 +81,11 @@ class _Call:
         launch: Mapping[str, object],
     ) -> None:
         self._function: Callable[..., Any] = function
-        self._signature, self._outputs = signature, list(outputs)
+        self._signature = signature
+        self._outputs = list(outputs)
         names = [name or f"arg{index}" for index, name in enumerate(signature.names)]
-        self._types = {
-            name + "_" * keyword.iskeyword(name): type for name, type in zip(names, signature.types, strict=True)
-        }
+        names = [f"{name}_" if keyword.iskeyword(name) else name for name in names]
+        self._types = dict(zip(names, signature.types, strict=True))
         for name in (*computed, *outputs):
             if name not in self._types:
                 raise self._error(f"has no parameter {name!r}.")
@@ -111,6 +111,7 @@ class _Call:
         return ArgumentError(f"{self._signature}\n  {text}")
 
     def _by_name(self, purpose: str, rule: Any, known: Sequence[str]) -> Callable[[Values], Any]:
+        """Wrap a user's constant or function, so that it can be called with the dict of all values known so far."""
         if not callable(rule):
             return lambda values: rule
         try:
@@ -126,7 +127,9 @@ class _Call:
         result = self._signature.result
         if result.kind not in (*_NO_RESULT, *_SCALARS):
             raise self._error(f"returns {result.text}, which an operator cannot.")
-        results = ["Tensor"] * (len(self._outputs) + (result.kind in _SCALARS))
+        results = ["Tensor" for _ in self._outputs]
+        if result.kind in _SCALARS:
+            results.append("Tensor")
         parameters = ", ".join(f"{self._schema_type(name)} {name}" for name in self._inputs)
         return f"({parameters}) -> {results[0] if len(results) == 1 else '(' + ', '.join(results) + ')'}"
 
@@ -139,7 +142,8 @@ class _Call:
         if type.dtype == "char" and type.const and isinstance(self._function, Function):
             return "str"
         alias = f"(a{self.mutated.index(name)}!)" if name in self.mutated else ""
-        return f"Tensor{alias}{'?' * (type.kind == 'pointer')}"
+        optional = "?" if type.kind == "pointer" else ""
+        return f"Tensor{alias}{optional}"
 
     def run(self, *arguments: object) -> Any:
         values = dict(zip(self._inputs, arguments, strict=True))
@@ -154,17 +158,21 @@ class _Call:
         return self._results(values, returned)
 
     def _make_contiguous(self, values: Values) -> Values:
-        """Replace each strided tensor that goes to a plain pointer by a copy. Returns those that were replaced."""
+        """Replace each strided tensor that goes to a plain pointer by a contiguous copy. Return the originals."""
         strided = {}
         for name in self._pointers:
             tensor = values[name]
             # A sparse tensor is left for the call to refuse.
             if getattr(tensor, "layout", None) is self._dense and not tensor.is_contiguous():
-                strided[name], values[name] = tensor, tensor.contiguous()
+                strided[name] = tensor
+                values[name] = tensor.contiguous()
         return strided
 
     def describe(self, *arguments: object) -> Any:
-        """The results' shapes, for fake tensors. It runs only the rules that they need: others may need memory."""
+        """Return the operator's results for fake tensors, which have shapes but no data.
+
+        Only the rules that the results depend on are run, because another rule might read a tensor's data.
+        """
         values = _Lazy(zip(self._inputs, arguments, strict=True))
         values.rules = self._rules
         self._make_contiguous(values)
@@ -180,6 +188,8 @@ class _Call:
 
 
 class _Lazy(Values):
+    """A dict of values that computes a missing one from its rule."""
+
     rules: Mapping[str, Callable[[Values], Any]]
 
     def __missing__(self, name: str) -> Any:
@@ -195,7 +205,10 @@ def _is_written(type: Type) -> bool:
 
 
 def _keep_from_autograd(operator: CustomOpDef, name: str, mutated: Sequence[str]) -> None:
-    """torch lets an operator that writes in place have no derivative, and would then pass over it in silence."""
+    """Make an in-place operator refuse tensors that need a gradient.
+
+    Such an operator has no derivative. torch would leave it out of the backward pass, and so give wrong gradients.
+    """
     import torch
     from torch.autograd.forward_ad import unpack_dual
 
@@ -218,7 +231,7 @@ def _keep_from_autograd(operator: CustomOpDef, name: str, mutated: Sequence[str]
             return operator._opoverload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
     for key in ("AutogradCPU", "AutogradCUDA", "AutogradPrivateUse1"):
-        # Before torch 2.9, its own kernel cannot be had. With no gradient to record, this is all that it does.
+        # torch.library.get_kernel is new in torch 2.9. When no gradient is needed, `below_autograd` does the same.
         proceed = (
             torch.library.get_kernel(name, key).call_boxed if hasattr(torch.library, "get_kernel") else below_autograd
         )

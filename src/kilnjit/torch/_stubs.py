@@ -1,4 +1,4 @@
-"""`cpp_jit`: an empty Python function stands for the C++ function of its name, in the sources beside it."""
+"""Defines `cpp_jit`, which turns an empty Python function into the C++ function of the same name in its folder."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ from kilnjit.torch import _build_options, _modules
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_SOURCES, _HEADERS = (".cpp", ".cu"), (".h", ".hpp", ".cuh")
+_SOURCES = (".cpp", ".cu")
+_HEADERS = (".h", ".hpp", ".cuh")
 _INCLUDES_TORCH = rb'#\s*include\s*[<"](torch|ATen|c10)/'
 _INCLUDES_CUDA = rb'#\s*include\s*[<"]((ATen|c10)/cuda/|cuda[_./]|cu(blas|dnn|fft|rand|solver|sparse)|nccl|nvrtc|nvtx)'
 
@@ -48,11 +49,11 @@ def cpp_jit(
     path = os.path.dirname(os.path.abspath(caller.f_code.co_filename))
     given = [extra_source_files] if isinstance(extra_source_files, str | os.PathLike) else extra_source_files
     folder = _Folder(
-        path,
-        _top_level(path, caller.f_globals.get("__package__") or ""),
-        re.sub(r"\W|^(?=\d)|^$", "_", os.path.basename(os.path.normpath(path + "/.." * depth)), flags=re.A),
-        tuple(absolute_path("extra_source_files", item) for item in given),
-        (absolute_path("build_directory", build_directory),) if build_directory else (),
+        path=path,
+        package=_top_level(path, caller.f_globals.get("__package__") or ""),
+        name=_as_identifier(os.path.basename(os.path.normpath(path + "/.." * depth))),
+        extra=tuple(absolute_path("extra_source_files", item) for item in given),
+        roots=(absolute_path("build_directory", build_directory),) if build_directory else (),
     )
 
     if folder in _builds and _builds[folder][0] != folder.stamps():  # The stub's module is being reloaded.
@@ -64,7 +65,13 @@ def cpp_jit(
     return decorate
 
 
+def _as_identifier(name: str) -> str:
+    """Replace each character that a C++ name cannot have by an underscore, and put one before a leading digit."""
+    return re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.A)
+
+
 def _top_level(folder: str, package: str) -> str:
+    """Return the folder of the top-level Python package that contains `folder`."""
     folder = os.path.normpath(folder + "/.." * package.count("."))
     while os.path.isfile(f"{os.path.dirname(folder)}/__init__.py") and folder != "/":
         folder = os.path.dirname(folder)
@@ -72,6 +79,8 @@ def _top_level(folder: str, package: str) -> str:
 
 
 class _Folder(NamedTuple):
+    """A folder of stubs and sources, with the arguments of `cpp_jit`. Stubs with equal ones share a build."""
+
     path: str
     package: str
     name: str
@@ -93,7 +102,8 @@ class _Stub(_core.Forwarder):
         functools.update_wrapper(self, stub)
         self.__globals__ = inspect.unwrap(stub).__globals__  # torch.library reads annotations with these.
         self.__signature__ = inspect.signature(stub)
-        self._name, self._folder = name, folder
+        self._name = name
+        self._folder = folder
         self._count = len(self.__signature__.parameters)
 
     def _arrange(self, /, *args: object, **keywords: object) -> Any:
@@ -123,7 +133,7 @@ def _function(folder: _Folder, name: str) -> Callable[..., Any]:
 
 
 def _build(folder: _Folder) -> Callable[[str], Callable[..., Any]]:
-    """Gives the function that looks names up in the folder's one binary."""
+    """Build the folder's sources into one binary. Return a function that finds a C++ function in it by name."""
     if not (paths := [*folder.extra, *folder.files(_SOURCES)]):
         raise LoadError(f"cpp_jit found no .cpp or .cu file under {folder.path}.")
     files = Sources(sources.from_paths(paths, None))

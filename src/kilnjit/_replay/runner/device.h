@@ -1,4 +1,5 @@
-// Loads the binary, moves memory and makes the call, on the host, a GPU or an NPU.
+// One class for each kind of device: the host, a GPU and an NPU. Each loads the captured binary, copies memory to and
+// from its device, and makes the call.
 // The devices' runtimes are opened with dlopen, so that building this program needs no toolkit.
 #pragma once
 
@@ -43,7 +44,7 @@ class Library {
   void* handle_;
 };
 
-// The host. Gpu and Npu override what they do differently.
+// Runs a call on the host. It is also the base class of Gpu and Npu, which override the steps that differ for them.
 class Device {
  public:
   virtual ~Device() = default;
@@ -53,7 +54,8 @@ class Device {
   virtual void copy_in(const Region&, char* to, const char* from, size_t size) { std::memcpy(to, from, size); }
   virtual void copy_out(const Region&, char* to, const char* from, size_t size) { std::memcpy(to, from, size); }
 
-  // Returns the address for a region. It ends where its allocation does, so a sanitizer sees the first byte past it.
+  // Allocates memory for a region and returns its address. The region is placed at the very end of the allocation, so
+  // that a sanitizer reports an access even one byte past it.
   virtual char* place(const Region& region) {
     const size_t size = std::max<size_t>(region.remainder + region.size, 1);
     return allocate(region.memory, size) + region.remainder;
@@ -122,6 +124,7 @@ class Gpu : public Device {
     std::copy(map.strides.begin(), map.strides.end(), strides);
     cuda_.call("cuTensorMapEncodeTiled", to, map.type, rank, address, map.shape.data(), strides, map.box.data(),
                element_strides, kInterleaveNone, map.swizzle, map.l2_promotion, map.oob_fill);
+    // kilnjit corrects the driver's tensor maps in the same way. tensor_map_bit.h gives the reason.
     kilnjit::clear_unsafe_bit(to, map.type, static_cast<int>(rank), map.shape.data(), strides);
   }
 
@@ -172,8 +175,9 @@ class Gpu : public Device {
     return address;
   }
 
-  // Returns the kernel's symbol in a cubin. `make rebuild` uses nvcc, which mangles a few types differently from
-  // NVRTC. So if the captured symbol is absent, this picks the kernel that shares the longest prefix with it.
+  // Returns the kernel's symbol in a cubin, which is usually the captured symbol. It can differ after `make rebuild`,
+  // because nvcc mangles a few types differently from NVRTC. The kernel whose symbol starts most like the captured one
+  // is then chosen.
   static std::string find_kernel_symbol(const std::string& image) {
     const std::string prefix = ".nv.info.";  // Each kernel has a section named by this prefix and its symbol.
     if (image.find(prefix + kSymbol + '\0') != std::string::npos) return kSymbol;
