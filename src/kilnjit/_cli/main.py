@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kilnjit._cli import build, cache, captures, deploy, doctor, inspect
+from kilnjit._cli import build, cache, captures, deploy, doctor, inspect, run
 from kilnjit._system import package
 from kilnjit.errors import ArgumentError, Error
 
@@ -37,6 +37,7 @@ def _global_options(
 app.command()(doctor.doctor)
 app.command()(build.build)
 app.command()(inspect.inspect)
+app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
 app.command()(deploy.prebuild)
 app.command()(deploy.bundle)
 app.command()(captures.replay)

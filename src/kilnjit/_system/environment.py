@@ -1,4 +1,4 @@
-"""Reads `os.environ`, which no other module does. Most code should use a Settings, which holds a snapshot of it."""
+"""Reads and changes `os.environ`, which no other module does. Most code should use a Settings, a snapshot of it."""
 
 import os
 
@@ -10,3 +10,11 @@ def snapshot() -> dict[str, str]:
 def get(name: str) -> str:
     """Return a variable's value without surrounding spaces, or an empty string if it is not set."""
     return os.environ.get(name, "").strip()
+
+
+def change(name: str, value: str | None) -> None:
+    """Set a variable for this process and its later children. A value of None removes it."""
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value

@@ -11,7 +11,7 @@ import signal
 import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from kilnjit import _core
 from kilnjit._system import log, package
@@ -168,6 +168,14 @@ def run(
         output.seek(0)
         errors.seek(0)
         return Finished(status, os.fsdecode(output.read()), os.fsdecode(errors.read()))
+
+
+def become(command: Sequence[str]) -> NoReturn:
+    """Replace this process with a program, which keeps its process id, streams and environment."""
+    try:
+        os.execv(command[0], list(command))
+    except OSError as error:
+        raise ToolchainError(f"{command[0]} cannot be run: {error.strerror}.") from None
 
 
 def wait_readable(descriptor: int, check: Callable[[], None]) -> None:

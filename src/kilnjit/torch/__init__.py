@@ -7,8 +7,9 @@ from kilnjit import _released
 from kilnjit.torch._extensions import load, load_inline
 from kilnjit.torch._inductor import use_for_inductor
 from kilnjit.torch._operators import custom_op
+from kilnjit.torch._takeover import use_for_cpp_extension
 
-__all__ = ["custom_op", "load", "load_inline", "use_for_inductor"]
+__all__ = ["custom_op", "load", "load_inline", "use_for_cpp_extension", "use_for_inductor"]
 
 # Users often import these from torch.utils.cpp_extension on the same line as `load`, so they are forwarded to torch.
 _FORWARDED = ("CUDA_HOME", "ROCM_HOME", "include_paths", "library_paths")

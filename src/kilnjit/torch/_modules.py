@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib.machinery
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from types import ModuleType
 
 from kilnjit import _core
 from kilnjit._api.binary import Binary
 from kilnjit._backends.host import loader
 from kilnjit._system import counters, threads
-from kilnjit._system.elf import OBJECT, Elf
+from kilnjit._system.elf import OBJECT, Elf, Symbol
 from kilnjit._system.hashing import digest
 from kilnjit.errors import LoadError
+from kilnjit.torch import _build_folder
 
 _REGISTRAR = r"_Z[LN].*TORCH_LIBRARY\w*_static_init_"
 _RESET = "_ZN5torch7Library5resetEv"
@@ -24,6 +28,26 @@ _RESET = "_ZN5torch7Library5resetEv"
 _lock = threads.Lock()
 _loaded: dict[tuple[str, str], Extension] = {}  # The key is the extension's name and the digest of its binary.
 _imported_names: set[str] = set()
+_torch_request: ContextVar[TorchRequest | None] = ContextVar("torch_request", default=None)
+
+
+class TorchRequest:
+    """A load on behalf of code that called torch's own function."""
+
+    def __init__(self, build_folder: str | None) -> None:
+        self.build_folder = build_folder
+        self.saved_path: str | None = None  # This is set once the library has been saved in that folder.
+
+
+@contextlib.contextmanager
+def loading_like_torch(build_folder: str | None) -> Iterator[TorchRequest]:
+    """Within the block, load each extension from a file in `build_folder`, and beside earlier ones of its name."""
+    request = TorchRequest(build_folder)
+    token = _torch_request.set(request)
+    try:
+        yield request
+    finally:
+        _torch_request.reset(token)
 
 
 def load(name: str, binary: Binary, folder: str = "", owner: object = None) -> Extension:
@@ -34,10 +58,17 @@ def load(name: str, binary: Binary, folder: str = "", owner: object = None) -> E
     """
     full_name = f"{folder}/{name}"
     key = (full_name, digest(binary.artifact.binary))
-    with _lock.held():
+    request = _torch_request.get()
+    build_folder = request.build_folder if request else None
+    with _lock.held(), _build_folder.holding(build_folder, f"{name}.so", binary.artifact.binary) as saved_path:
+        if request:
+            request.saved_path = saved_path
         if key not in _loaded:
             for old_key, old in list(_loaded.items()):
                 if old_key[0] != full_name or not old.registrars:
+                    continue
+                # torch keeps the operators of both builds, which is possible unless both define one namespace.
+                if request and _namespaces(old.registrars).isdisjoint(_namespaces(_registrars(binary))):
                     continue
                 if old.owner != owner:
                     raise LoadError(
@@ -45,26 +76,23 @@ def load(name: str, binary: Binary, folder: str = "", owner: object = None) -> E
                     )
                 old.unregister_operators()
                 del _loaded[old_key]
-            _loaded[key] = Extension(name, binary, owner)
+            _loaded[key] = Extension(name, binary, owner, saved_path)
         return _loaded[key]
 
 
 class Extension:
     """One build of an extension, loaded into this process."""
 
-    def __init__(self, name: str, binary: Binary, owner: object) -> None:
+    def __init__(self, name: str, binary: Binary, owner: object, saved_path: str | None) -> None:
         self._name = name
-        self._path = binary.artifact.path
+        self._path = saved_path or binary.artifact.path
         self.owner = owner
         self._module: ModuleType | None = None
-        # Each TORCH_LIBRARY macro defines a static object, which registers operators while the library is loading.
-        symbols = Elf(binary.artifact.binary).symbols if b"_static_init_" in binary.artifact.binary else []
-        self.registrars = [item for item in symbols if item.type == OBJECT and re.match(_REGISTRAR, item.name)]
-        for item in self.registrars:
-            if match := re.search(r"TORCH_LIBRARY_static_init_(\w+)$", _core.demangle(item.name)):
-                _check_namespace_is_free(name, match[1])
+        self.registrars = _registrars(binary)
+        for namespace in sorted(_namespaces(self.registrars)):
+            _check_namespace_is_free(name, namespace)
         before = _operators() if self.registrars else set()
-        self._opened = loader.open_library(binary.artifact, binary.recipe)
+        self._opened = _open(binary, saved_path)
         self.operators = sorted(_operators() - before) if self.registrars else []
         counters.loads.append(None)
 
@@ -141,6 +169,31 @@ class Extension:
             f"the extension {self._name} has changed, but this torch cannot unregister its old operators. "
             "Start a new process, or give them another namespace."
         )
+
+
+def _open(binary: Binary, saved_path: str | None) -> loader.Opened:
+    """Load the library, from `saved_path` if there is one.
+
+    The caller may give that path to torch.ops.load_library or ctypes. They must then find the library loaded already,
+    because a second copy would register its operators again, and torch would abort.
+    """
+    if saved_path is None:
+        return loader.open_library(binary.artifact, binary.recipe)
+    # The loader prefers the file to memory for a build that has line information.
+    recipe = binary.recipe._replace(features=(*binary.recipe.features, "lineinfo"))
+    return loader.open_library(binary.artifact._replace(path=saved_path), recipe)
+
+
+def _registrars(binary: Binary) -> list[Symbol]:
+    """Return the static objects of the TORCH_LIBRARY macros, which register operators while the library is loading."""
+    symbols = Elf(binary.artifact.binary).symbols if b"_static_init_" in binary.artifact.binary else []
+    return [item for item in symbols if item.type == OBJECT and re.match(_REGISTRAR, item.name)]
+
+
+def _namespaces(registrars: list[Symbol]) -> set[str]:
+    """Return the namespaces that these registrars define. Those of fragments and implementations define none."""
+    matches = [re.search(r"TORCH_LIBRARY_static_init_(\w+)$", _core.demangle(item.name)) for item in registrars]
+    return {match[1] for match in matches if match}
 
 
 def _refuse_stale(operator: str, *args: object, **keywords: object) -> None:

@@ -1,0 +1,32 @@
+"""Implements `kilnjit run`, which runs a Python program whose torch extensions kilnjit builds."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from kilnjit._system import processes
+from kilnjit.errors import ArgumentError
+from kilnjit.torch import use_for_cpp_extension
+
+# Parsing stops at the script's name, so that the options after it belong to the script.
+CONTEXT_SETTINGS = {"allow_interspersed_args": False}
+
+
+def run(
+    script: Annotated[str, typer.Argument(help="A Python script, or with -m a module.", show_default=False)],
+    args: Annotated[list[str] | None, typer.Argument(help="The script's arguments.", show_default=False)] = None,
+    is_module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
+) -> None:
+    """Run a Python script, and build its torch extensions with kilnjit.
+
+    This redirects load and load_inline of torch.utils.cpp_extension, in the script's child processes too.
+    """
+    is_standard_input = script == "-"
+    if not (is_module or is_standard_input or os.path.exists(script)):
+        raise ArgumentError(f"the script {script} does not exist. To run a module, use `kilnjit run -m MODULE`.")
+    use_for_cpp_extension()
+    processes.become([sys.executable, "-m" if is_module else "--", script, *(args or ())])

@@ -1,0 +1,58 @@
+"""An import hook that hands torch.utils.cpp_extension to kilnjit as soon as that module has been imported.
+
+Every child process imports this file as it starts, whether or not its Python has kilnjit. So it imports only `sys`.
+"""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.abc import Loader
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+MODULE = "torch.utils.cpp_extension"
+
+
+def install() -> None:
+    uninstall()
+    sys.meta_path.insert(0, KilnjitFinder())
+
+
+def uninstall() -> None:
+    # A child process has this file under two module names, and so has two classes. They are compared by name.
+    sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__name__ != KilnjitFinder.__name__]
+
+
+class KilnjitFinder:
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if name != MODULE:
+            return None
+        later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        for finder in later_finders:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec and spec.loader:
+                spec.loader = _PatchingLoader(spec.loader)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _PatchingLoader:
+    def __init__(self, loader: "Loader") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        import importlib
+
+        self._loader.exec_module(module)
+        try:
+            takeover = importlib.import_module("kilnjit.torch._takeover")
+        except ImportError:
+            return  # This Python does not have kilnjit, so torch goes on building by itself.
+        takeover.patch(module)

@@ -1,0 +1,19 @@
+"""Installs kilnjit's import hook as Python starts, and then runs the sitecustomize module that this one hides.
+
+Any Python may inherit the PYTHONPATH that leads here, so this file keeps to syntax that all versions accept.
+"""
+
+import os
+import sys
+
+if sys.version_info >= (3, 11):  # noqa: UP036
+    import _kilnjit_import_hook  # type: ignore[import-not-found]
+
+    _kilnjit_import_hook.install()
+
+_folder = os.path.dirname(os.path.abspath(__file__))
+sys.path[:] = [path for path in sys.path if os.path.abspath(path) != _folder]
+
+# If there is no other sitecustomize, the ImportError reaches the site module, which expects it and says nothing.
+_this_module = sys.modules.pop("sitecustomize")
+__import__("sitecustomize")

@@ -1,0 +1,83 @@
+"""Redirects `load` and `load_inline` of torch.utils.cpp_extension to kilnjit, in this process and its children."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from kilnjit._system import environment, log
+from kilnjit.torch import _redirected_calls
+from kilnjit.torch._startup import _kilnjit_import_hook as import_hook
+
+_STARTUP_FOLDER = os.path.dirname(import_hook.__file__)
+
+# This maps each of torch's functions that has been redirected to a copy of what it was before.
+_originals: dict[FunctionType, FunctionType] = {}
+
+
+def use_for_cpp_extension(enabled: bool = True) -> None:
+    """Make torch.utils.cpp_extension's `load` and `load_inline` build with kilnjit, or stop them doing so.
+
+    This applies to this process, and to the child processes that it starts from now on. It does not import torch.
+    """
+    _set_for_children(enabled)
+    if enabled:
+        import_hook.install()
+        if module := sys.modules.get(import_hook.MODULE):
+            patch(module)
+    else:
+        import_hook.uninstall()
+        while _originals:
+            _restore(*_originals.popitem())
+
+
+def patch(module: ModuleType) -> None:
+    """Redirect the functions of torch.utils.cpp_extension. The import hook calls this by name."""
+    for name in ("load", "load_inline"):
+        function = inspect.unwrap(getattr(module, name), stop=_is_redirected)
+        if _is_redirected(function):
+            continue
+        if isinstance(function, FunctionType) and function.__globals__ is vars(module) and not function.__closure__:
+            _redirect(function)
+        else:
+            log.warn(f"{module.__name__}.{name} has been replaced by {function!r}, so kilnjit leaves it as it is.")
+
+
+def _set_for_children(enabled: bool) -> None:
+    search_path = environment.snapshot().get("PYTHONPATH")
+    folders = search_path.split(os.pathsep) if search_path else []
+    folders = [folder for folder in folders if folder != _STARTUP_FOLDER]
+    if enabled:
+        folders.insert(0, _STARTUP_FOLDER)
+    environment.change("PYTHONPATH", os.pathsep.join(folders) if folders else None)
+
+
+def _is_redirected(function: Callable[..., Any]) -> bool:
+    return getattr(function, "__code__", None) is _trampoline.__code__
+
+
+def _redirect(function: FunctionType) -> None:
+    """Replace the function's code, so that every reference to it is redirected, even one that was imported earlier."""
+    original = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    original.__annotations__ = function.__annotations__
+    _originals[function] = original
+    function.__kwdefaults__ = {"_kilnjit_call": functools.partial(_redirected_calls.call, original)}
+    function.__code__ = _trampoline.__code__
+    vars(function)["__wrapped__"] = original  # `inspect` then still shows torch's signature and source.
+
+
+def _restore(function: FunctionType, original: FunctionType) -> None:
+    function.__code__ = original.__code__
+    function.__kwdefaults__ = original.__kwdefaults__
+    del vars(function)["__wrapped__"]
+
+
+def _trampoline(*args: object, _kilnjit_call: Callable[..., Any], **keywords: object) -> Any:
+    # This code runs with torch's globals, so it gets its target as a keyword's default.
+    return _kilnjit_call(args, keywords)
