@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -14,7 +13,6 @@ import torch
 from benchmarks import contenders
 from benchmarks.calls import ROUNDS, N, checked
 from benchmarks.harness import Report, in_new_process, interleaved, loop
-from kilnjit._build import precompiled_header
 
 LOADERS = {"ours": "kilnjit.torch", "torch": "torch.utils.cpp_extension"}
 
@@ -48,16 +46,3 @@ def stub(report: Report) -> None:
     }
     times = interleaved(runs, ROUNDS)
     report.ratio("`cpp_jit` call", times["stub"], "the bare extension", times["bare"], "us", 1.15)
-
-
-def edits(report: Report) -> None:
-    """One source, edited five times. The fourth build makes a precompiled header, and the fifth uses it."""
-    with tempfile.TemporaryDirectory() as folder:
-        source, seconds = Path(folder, "add.cpp"), []
-        for version in range(precompiled_header.EDITS + 2):
-            source.write_text(f"{contenders.EXTENSION}int version = {version};")
-            seconds.append(in_new_process("extension", LOADERS["ours"], source, cache=folder))
-        plain = statistics.median(seconds[:-2])
-        report.ratio("The edit that makes a precompiled header", seconds[-2], "an earlier edit", plain, "s")
-        report.ratio("Each later edit", seconds[-1], "an earlier edit", plain, "s")
-        report.amount("That header's size", next(Path(folder).rglob("*.gch")).stat().st_size / 1e6, "MB")
