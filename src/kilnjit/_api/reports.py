@@ -58,6 +58,9 @@ def apply(binary: Binary, entry: EntryPoint | None) -> None:
     options = binary.options
     report = binary.artifact.report
     if not binary.reports_shown:
+        if options.print_log:
+            for line in report.describe_routes():
+                log.say(line)
         binary.reports_shown = True
         if options.print_commands and binary.artifact.cached:  # A new build has already printed its command.
             log.say(f"{binary.recipe.label} was built by: {shlex.join(report.command)}")

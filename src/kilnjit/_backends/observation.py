@@ -6,6 +6,7 @@ docs/cache.md states the rules that are applied here.
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
@@ -16,7 +17,7 @@ from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
 
 _LIBRARY = f"{package.TOOLS_FOLDER}/libkilnjit-observer.so"
-_LOG = "observed.log"
+_log_numbers = itertools.count()  # Programs that run at the same time in one folder need separate logs.
 # These paths are not inputs: the folders hold no stored files, and the launcher is kilnjit's own program.
 _IGNORED = ("/proc/", "/sys/", "/dev/", processes.LAUNCHER)
 _SYSTEM_PROGRAM_FOLDERS = ("/bin", "/usr/bin")
@@ -87,7 +88,7 @@ class Observer:
     """Keeps the log of the programs that run in one folder."""
 
     def __init__(self, folder: str) -> None:
-        self._log = f"{folder}/{_LOG}"
+        self._log = f"{folder}/observed-{next(_log_numbers)}.log"
         self._prefixes = tuple({f"{folder}/", f"{os.path.realpath(folder)}/"})
         self.clear()
 

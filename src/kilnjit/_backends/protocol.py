@@ -87,8 +87,7 @@ class Backend(Protocol[Tools]):
     ) -> Output:
         """Build the recipe.
 
-        If it has several sources, `objects` has their compiled objects, and this only links them. If it has one,
-        `objects` has its precompiled header, or is empty.
+        If it has several sources, `objects` has their compiled objects, and this only links them.
         """
 
     def compiler_for_command(self, compiler: str) -> str:

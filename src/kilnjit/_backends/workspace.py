@@ -8,10 +8,11 @@ Each of the user's folders appears in it as a symbolic link with a plain name, s
 
 from __future__ import annotations
 
+import copy
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 from kilnjit._backends.observation import Observation, Observer, first_unseen, parse_depfile
 from kilnjit._backends.toolchain import Toolchain
@@ -20,6 +21,7 @@ from kilnjit._bindings.user_code import UserCode
 from kilnjit._recipe.artifact import Artifact, Report
 from kilnjit._recipe.recipe import LINK, TEXT_FOLDER, Recipe, with_real_paths
 from kilnjit._system import file_state, log, processes, scratch
+from kilnjit._system.hashing import digest
 from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
 from kilnjit.errors import CompileError
@@ -39,8 +41,25 @@ class Output(NamedTuple):
     ptx: bytes | None = None
 
 
+class FullBuildNeeded(Exception):
+    """The short route cannot be trusted with this source. The message says why."""
+
+
+class StepCache(Protocol):
+    def obtain(
+        self, workspace: Workspace, label: str, facts: object, files: Sequence[str], make: Callable[[Workspace], object]
+    ) -> None:
+        """Put these files in the workspace, from the cache, or else by calling `make` with a branch of it.
+
+        `facts` must cover all that the files depend on, apart from what programs are seen to read outside the workspace.
+        """
+
+
 class Workspace:
-    def __init__(self, recipe: Recipe, toolchain: Toolchain[Any], settings: Settings) -> None:
+    def __init__(
+        self, recipe: Recipe, toolchain: Toolchain[Any], settings: Settings, step_cache: StepCache | None = None
+    ) -> None:
+        self._step_cache = step_cache
         self.recipe = recipe
         self.settings = settings
         self.links = {**recipe.links, **toolchain.links}
@@ -67,7 +86,6 @@ class Workspace:
             raise CompileError(f"there is no folder to build in: {error}. Set {setting} to a writable one.") from None
         try:
             self.populate(self.path)
-            self._observer = Observer(self.path)
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
@@ -161,13 +179,13 @@ class Workspace:
         if unseen:
             self._observation.add(Observation(blind_spot=f"no program was seen to read {os.path.basename(unseen)}"))
 
-    def check_against_depfile(self, unit: str, escapes_dollars: bool = True) -> None:
+    def check_against_depfile(self, unit: str, escapes_dollars: bool = True, depfile: str = "unit.d") -> None:
         """Check that the observer saw the source `unit` being read, and each header in the compiler's depfile.
 
         Some compilers write no depfile. Then only the source is checked.
         """
-        has_depfile = os.path.exists(self.real("unit.d"))
-        listed = parse_depfile(self.read("unit.d"), escapes_dollars) if has_depfile else []
+        has_depfile = os.path.exists(self.real(depfile))
+        listed = parse_depfile(self.read(depfile), escapes_dollars) if has_depfile else []
         headers = [path for path in listed if "/" in path]
         self.expect_reads([unit, *headers])
 
@@ -193,26 +211,69 @@ class Workspace:
         state = stamps if file_state.trusted(stamps) == stamps else object()
         return UserCode(tuple(source.text for source in self.recipe.sources), tuple(headers), state)
 
-    def run(self, command: Sequence[str], unset: Sequence[str] = ()) -> processes.Finished:
-        """Run a compiler without the environment variables in `unset`, and add its messages to the log.
+    def is_users_file(self, shown_path: str) -> bool:
+        """Say whether a path in a compiler's message is that of a source, or of a header in the user's folders."""
+        if shown_path.startswith(tuple(f"{folder}/" for folder in self._tool_links.values() if folder != "/usr")):
+            return False
+        is_source = any(shown_path == source.name for source in self.recipe.sources)
+        return is_source or shown_path.startswith(tuple(f"{folder}/" for folder in self.recipe.roots))
 
-        A compiler that fails raises CompileError.
+    @property
+    def takes_short_route(self) -> bool:
+        return bool(self.recipe.framework) and not self.settings.why_full_build
+
+    def branch(self) -> Self:
+        """Return a workspace in the same folder, with a log and an observation of its own."""
+        branch = copy.copy(self)
+        branch.log = ""
+        branch._observation = Observation()
+        return branch
+
+    def cached_step(self, label: str, facts: object, files: Sequence[str], make: Callable[[Workspace], object]) -> None:
+        assert self._step_cache is not None
+        self._step_cache.obtain(self, label, facts, files, make)
+
+    def run_cached(
+        self,
+        label: str,
+        command: Sequence[str],
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        """Run a command, unless the cache has its outputs. `inputs` are all the workspace's files that it reads."""
+        facts = [command, [digest(self.read(name)) for name in inputs]]
+        self.cached_step(label, facts, outputs, lambda branch: branch.run(command, variables=variables))
+
+    def run(
+        self,
+        command: Sequence[str],
+        unset: Sequence[str] = (),
+        variables: Mapping[str, str] | None = None,
+        keeps_messages: bool = True,
+    ) -> processes.Finished:
+        """Run a compiler, with the environment variables in `unset` removed and those in `variables` added.
+
+        Its messages are added to the log if `keeps_messages` is true. A compiler that fails raises CompileError.
         """
         self.commands.append(list(command))
+        observer = Observer(self.path)
         env = {
             "TMPDIR": ".",
             "PWD": self.path,
-            **self._observer.variables(self.settings),
+            **observer.variables(self.settings),
             **dict.fromkeys(unset),
+            **(variables or {}),
         }
         for name in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "PATH"):
             if name in self.settings.env:  # A relative entry must still start from the user's working folder.
                 env[name] = ":".join(self.settings.folders(name))
         finished = processes.run(command, self.settings, self.path, env)
-        self.collect(self._observer)
+        self.collect(observer)
         messages = self.with_real_paths(os.fsencode(finished.errors).decode(errors="replace"))
         if finished.status:
             shown = [self.with_real_paths(word) for word in command]
             raise diagnostics.failure(shown, finished.status, messages or finished.output, self.recipe.label)
-        self.log += messages
+        if keeps_messages:
+            self.log += messages
         return finished

@@ -44,6 +44,6 @@ def _build_together(recipes: Sequence[Recipe], store: Store) -> list[Recipe]:
         missing = {recipe: keyed for recipe, keyed in variants.items() if not store.find(keyed.key)}
         if missing:
             compilation = Compilation(list(missing.values()), store)
-            compilation.run()
+            compilation.run(store.settings)
             compilation.publish()
     return list(missing)

@@ -13,6 +13,7 @@ from kilnjit._backends.toolchain import Toolchain
 from kilnjit._backends.workspace import Output, Workspace
 from kilnjit._build.lookup import KeyedRecipe, upload
 from kilnjit._build.observed_inputs import ObservedInputs
+from kilnjit._build.step_cache import StepCache
 from kilnjit._cache import explain
 from kilnjit._cache.store import Store
 from kilnjit._recipe import template_args
@@ -43,13 +44,13 @@ class Compilation:
             counters.misses.append(None)
             log.info(f"building {variant.key.label} with {variant.toolchain.name}: {reason}")
 
-    def run(self, objects: Sequence[Artifact] = ()) -> None:
-        """Compile. `objects` are the compiled sources to link, or the precompiled header to use."""
+    def run(self, settings: Settings, objects: Sequence[Artifact] = ()) -> None:
+        """Compile. If the recipe has several sources, `objects` has their objects, and this only links them."""
         recipe, toolchain, _ = self._variants[0]
         if len(self._variants) > 1:
             entries = [entry for variant in self._variants for entry in variant.recipe.entries or ()]
             recipe = recipe._replace(entries=tuple(entries))
-        self._artifact, self._stamps = _compile_until_stable(recipe, toolchain, self._store.settings, objects)
+        self._artifact, self._stamps = _compile_until_stable(recipe, toolchain, settings, objects)
         self._seconds = time.monotonic() - self._start
         # Linking several sources does not count as a build, since each of their objects has been counted.
         if len(recipe.sources) == 1:
@@ -99,10 +100,11 @@ def _compile_until_stable(
     earlier_stamps: dict[str, bytes] = {}
     for _ in range(ATTEMPTS):
         start = time.time_ns()
-        output, observed = _compile_once(recipe, toolchain, settings, objects, start)
+        steps = StepCache(toolchain, settings)
+        output, observed = _compile_once(recipe, toolchain, settings, steps, objects, start)
         if observed.edited_source:
             raise SourceChangedError(resolve(observed.edited_source, links))
-        inputs, conflict = file_state.merge([object_inputs, observed.state])
+        inputs, conflict = file_state.merge([object_inputs, *steps.inputs, observed.state])
         changed = conflict or observed.changed_since(start, earlier_stamps)
         if not changed:
             break
@@ -122,10 +124,15 @@ def _compile_until_stable(
 
 
 def _compile_once(
-    recipe: Recipe, toolchain: Toolchain[Any], settings: Settings, objects: Sequence[Artifact], start: int
+    recipe: Recipe,
+    toolchain: Toolchain[Any],
+    settings: Settings,
+    steps: StepCache,
+    objects: Sequence[Artifact],
+    start: int,
 ) -> tuple[Output, ObservedInputs]:
     """Compile, and return the output and its inputs. A CompileError is given the state of its inputs, if known."""
-    with Workspace(recipe, toolchain, settings) as workspace:
+    with Workspace(recipe, toolchain, settings, steps) as workspace:
         if recipe.roots:
             _wait_for_file_clock(start)
         try:

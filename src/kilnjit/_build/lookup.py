@@ -64,7 +64,7 @@ def in_cache(keyed: KeyedRecipe, store: Store) -> Artifact | None:
 
 def in_remote(keyed: KeyedRecipe, store: Store) -> Artifact | None:
     """Fetch the artifact from the remote tier into the cache."""
-    if not store.settings.get("KILNJIT_REMOTE") or keyed.recipe.kind == "header":
+    if not store.settings.get("KILNJIT_REMOTE"):
         return None
     from kilnjit._cache.remote import Remote
 
@@ -113,8 +113,8 @@ def import_artifact(
 
 
 def upload(key: Key, artifact: Artifact, settings: Settings) -> None:
-    """Offer an artifact to the remote tier, if there is one. A precompiled header is too large to share."""
-    if settings.get("KILNJIT_REMOTE") and artifact.suffix != ".gch":
+    """Offer an artifact to the remote tier, if there is one."""
+    if settings.get("KILNJIT_REMOTE"):
         from kilnjit._cache.remote import Remote
 
         Remote(settings).offer(key, artifact)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from kilnjit._build import lookup
 from kilnjit._build.lookup import OTHER_MEANING, REFUSED, KeyedRecipe
@@ -22,6 +23,9 @@ from kilnjit.errors import (
     SourceChangedError,
     ToolchainError,
 )
+
+if TYPE_CHECKING:
+    from kilnjit._build.compilation import Compilation
 
 
 def obtain(
@@ -65,7 +69,7 @@ def obtain(
                 return _build_with_fallback(keyed, store, reason)
             compilation = Compilation([keyed], store)
             try:
-                compilation.run(_obtain_objects(keyed, store))
+                _compile(compilation, recipe, settings)
             except CompileError as error:
                 if not keyed.toolchain.fallback or isinstance(error, InterruptedBuildError):
                     raise
@@ -107,21 +111,29 @@ def _record(recipe: Recipe, settings: Settings) -> None:
         record_writer.add_recipe(path, recipe)
 
 
-def _obtain_objects(keyed: KeyedRecipe, store: Store) -> list[Artifact]:
-    """Obtain what the compile starts from: an object for each of several sources, or a precompiled header."""
-    from kilnjit._build import precompiled_header
+def _compile(compilation: Compilation, recipe: Recipe, settings: Settings) -> None:
+    """Compile the recipe. If it includes torch and the short route cannot be trusted with it, take the full build."""
+    from kilnjit._backends.workspace import FullBuildNeeded
 
-    if len(keyed.recipe.sources) > 1:
-        return _obtain_consistent_parts(keyed.recipe, store.settings)
-    headers = precompiled_header.choose(keyed.recipe, keyed.toolchain, store, keyed.key)
-    return [obtain_unconditionally(header, store.settings) for header in headers]
+    try:
+        compilation.run(settings, _obtain_consistent_parts(recipe, settings))
+        return
+    except FullBuildNeeded as problem:
+        settings = settings._replace(short_route_problem=str(problem))
+    log.info(f"{recipe.label} takes the full build: {settings.why_full_build}")
+    compilation.run(settings, _obtain_consistent_parts(recipe, settings))
 
 
 def _obtain_consistent_parts(recipe: Recipe, settings: Settings) -> list[Artifact]:
-    """Obtain the objects in parallel. Try again if an edit has left them with different versions of a header."""
+    """Obtain the objects of several sources, in parallel. A single source has none.
+
+    This tries again if an edit has left the objects with different versions of a header.
+    """
     from kilnjit._build import compilation, job_limit
     from kilnjit._system import parallel
 
+    if len(recipe.sources) == 1:
+        return []
     jobs = job_limit.max_compilers(settings, job_limit.bytes_for(recipe))
     for _ in range(compilation.ATTEMPTS):
         objects = parallel.in_parallel(lambda part: obtain_unconditionally(part, settings), recipe.parts(), jobs)
@@ -166,5 +178,5 @@ def _build_without_fallback(keyed: KeyedRecipe, store: Store) -> Artifact:
     from kilnjit._build.compilation import Compilation
 
     compilation = Compilation([keyed._replace(toolchain=keyed.toolchain._replace(fallback=""))], store)
-    compilation.run()
+    compilation.run(store.settings)
     return compilation.publish()[0]

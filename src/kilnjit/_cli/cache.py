@@ -11,6 +11,8 @@ import typer
 from kilnjit._cache import inventory
 from kilnjit._cache.roots import Roots
 from kilnjit._cli.output import AsJson, print_json, print_table, size_text
+from kilnjit._formats import report as report_format
+from kilnjit._recipe.recipe import STEP
 from kilnjit._system import settings
 
 app = typer.Typer(help="Look into the cache, or tidy it.", no_args_is_help=True, rich_markup_mode=None)
@@ -41,6 +43,7 @@ def why(
 ) -> None:
     """Say why the latest builds happened. It also names a file that has changed since."""
     manifests = [entry.manifest for entry in _matching_entries(name) if entry.manifest]
+    manifests = [manifest for manifest in manifests if not manifest.facts["kind"].endswith(STEP)]
     manifests.sort(key=lambda manifest: manifest.built, reverse=True)
     builds: list[dict[str, Any]] = [
         {
@@ -49,6 +52,7 @@ def why(
             "seconds": manifest.seconds,
             "reason": manifest.reason,
             "since": inventory.change_since(manifest),
+            "routes": report_format.from_json(manifest.report).describe_routes(),
         }
         for manifest in manifests[:limit]
     ]
@@ -58,6 +62,8 @@ def why(
     for build in builds:
         print(build["label"])
         print(f"  built {_time_text(build['built'])} in {build['seconds']:.2f} s: {build['reason']}")
+        for route in build["routes"]:
+            print(f"  {route}")
         if build["since"]:
             print(f"  since then: {build['since']}")
     if not builds:

@@ -21,6 +21,7 @@ def to_json(report: Report) -> JsonObject:
         "kernels": report.kernels,
         "command": list(report.command),
         "log": report.log,
+        "routes": [{"source": name, "why_full_build": reason} for name, reason in report.routes],
     }
 
 
@@ -32,6 +33,7 @@ def from_json(data: JsonObject) -> Report:
         kernels=data["kernels"],
         command=tuple(data["command"]),
         log=data["log"],
+        routes=tuple((route["source"], route["why_full_build"]) for route in data.get("routes", ())),
     )
 
 

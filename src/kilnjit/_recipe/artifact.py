@@ -34,6 +34,14 @@ class Report(NamedTuple):
     kernels: dict[str, dict[str, int]] = {}  # noqa: RUF012
     command: tuple[str, ...] = ()
     log: str = ""
+    # For each source that includes torch, this gives its name, and why it took the full build, or "" if it did not.
+    routes: tuple[tuple[str, str], ...] = ()
+
+    def describe_routes(self) -> list[str]:
+        return [
+            f"{name} took the full build: {reason}" if reason else f"{name} took the short route"
+            for name, reason in self.routes
+        ]
 
 
 class Artifact(NamedTuple):

@@ -56,7 +56,6 @@ class Options(NamedTuple):
     cpp_flags: tuple[Word, ...] = ()  # If given, C++ files get these in place of the other flags.
     backend: str = ""  # If given, this back end builds the sources. C++ files then get its headers and runtime.
     framework: Framework | None = None
-    precompile_header: bool = False
     print_commands: bool = False
     print_log: bool = False
     dumps: tuple[str, ...] = ()
@@ -123,7 +122,6 @@ class Options(NamedTuple):
             timeout=self.timeout,
             keep=keep,
             print_commands=self.print_commands,
-            precompile_header=self.precompile_header,
         )
 
 

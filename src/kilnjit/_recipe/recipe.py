@@ -18,6 +18,7 @@ LINK = r"_kj[a-z]*\d*"  # This matches a link's name, such as "_kj0" or "_kjtorc
 TEXT_FOLDER = "_kjtext"  # A source that was given as text is written to this folder of the workspace.
 
 KINDS = ("object", "shared", "executable", "cubin", "ptx")
+STEP = "step"  # This is the kind of the files that one step of a build makes. Users cannot ask for it.
 FEATURES = ("fast_math", "lineinfo", "debug", "lto")
 
 
@@ -46,7 +47,7 @@ class Framework(NamedTuple):
 
 class Recipe(NamedTuple):
     backend: str
-    kind: str  # This is one of KINDS, or "header" for a precompiled header.
+    kind: str  # This is one of KINDS, or STEP.
     sources: tuple[Source, ...]
     # These name the functions that Python will call. An empty tuple stands for every function that is not a template.
     # None means that the binary gets no bindings.

@@ -33,7 +33,8 @@ class Settings(NamedTuple):
     # Workspaces are kept in this folder. An empty string means the temporary folder, and None means not to keep them.
     keep: str | None = None
     print_commands: bool = False
-    precompile_header: bool = False
+    # If the short route has failed for a source that includes torch, this says why.
+    short_route_problem: str = ""
 
     def get(self, name: str) -> str:
         """Return a variable's value, or an empty string if it is not set. An empty value counts as not set."""
@@ -108,6 +109,11 @@ class Settings(NamedTuple):
         if policy not in ("allow", "warn", "forbid"):
             raise ArgumentError(f"KILNJIT_COMPILE must be allow, warn or forbid, but is {policy!r}.")
         return policy
+
+    @property
+    def why_full_build(self) -> str:
+        """Say why a source that includes torch must not take the short route, or return "" if it may."""
+        return "KILNJIT_FULL_BUILD is set" if self.switch("KILNJIT_FULL_BUILD") else self.short_route_problem
 
     @property
     def header_path(self) -> list[str]:

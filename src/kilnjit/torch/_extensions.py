@@ -97,7 +97,7 @@ def load_inline(
         origins.append(unit(cuda, "cuda", "cuda", "torch/types.h", "cuda.h", "cuda_runtime.h"))
     options = _options(extra_cflags, extra_cuda_cflags, extra_ldflags, extra_include_paths, build_directory, verbose)
     options = _build_options.with_torch(options, _name(name), _needs_cuda(origins, with_cuda))
-    return _build_and_load(name, origins, options._replace(precompile_header=bool(use_pch)), is_python_module)
+    return _build_and_load(name, origins, options, is_python_module)
 
 
 def _build_and_load(name: str, origins: Sequence[Origin], options: Options, as_module: bool) -> Any:

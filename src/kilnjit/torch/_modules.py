@@ -179,9 +179,7 @@ def _open(binary: Binary, saved_path: str | None) -> loader.Opened:
     """
     if saved_path is None:
         return loader.open_library(binary.artifact, binary.recipe)
-    # The loader prefers the file to memory for a build that has line information.
-    recipe = binary.recipe._replace(features=(*binary.recipe.features, "lineinfo"))
-    return loader.open_library(binary.artifact._replace(path=saved_path), recipe)
+    return loader.open_library(binary.artifact._replace(path=saved_path), binary.recipe, prefer_file=True)
 
 
 def _registrars(binary: Binary) -> list[Symbol]:

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from kilnjit._backends.cuda import nvcc_command, resources, targets, toolkits
+from kilnjit._backends.cuda import nvcc_command, resources, short_route, targets, toolkits
 from kilnjit._backends.cuda.nvrtc import compiler as nvrtc
 from kilnjit._backends.cuda.nvrtc.compiler import Result
 from kilnjit._backends.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, CudaCompiler, Nvcc, Nvrtc
@@ -44,7 +44,7 @@ def compile(
         compiled = Output(result.binary, ".o", report, result.ptx)
     else:
         object_recipe = recipe._replace(kind="object") if needs_linking else recipe
-        compiled = _compile_host_source(object_recipe, tools, workspace, objects)
+        compiled = _compile_host_source(object_recipe, tools, workspace)
     if not needs_linking:
         return compiled
     workspace.log = ""
@@ -113,10 +113,13 @@ def _compile_with_glue(recipe: Recipe, tools: CudaCompiler, workspace: Workspace
 
 def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, unit: bytes) -> Result:
     prefix = nvcc_command.prefix(recipe, nvcc, workspace)
-    flags = [*host.DEPFILE_FLAGS, "--keep", "-Xptxas=-v", *_output_kind_flags(recipe)]
+    command = [*prefix, "--keep", "-Xptxas=-v", *_output_kind_flags(recipe), "unit.cu", "-o", "output"]
     workspace.write("unit.cu", unit)
-    workspace.run([*prefix, *flags, "unit.cu", "-o", "output"], NVCC_VARIABLES)
-    workspace.check_against_depfile("unit.cu", escapes_dollars=False)
+    if workspace.takes_short_route:
+        short_route.compile_object(workspace, nvcc, command, "unit.cu", "output")
+    else:
+        workspace.run([*command, *host.DEPFILE_FLAGS], NVCC_VARIABLES)
+        workspace.check_against_depfile("unit.cu", escapes_dollars=False)
     ptx_files = sorted(name for name in os.listdir(workspace.path) if name.endswith(".ptx"))
     return Result(workspace.read("output"), b"\n".join(map(workspace.read, ptx_files)))
 
@@ -140,7 +143,7 @@ def _compile_device_code(recipe: Recipe, tools: CudaCompiler, workspace: Workspa
     return Output(result.binary, suffix, report, result.ptx)
 
 
-def _compile_host_source(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, precompiled: Sequence[Artifact]) -> Output:
+def _compile_host_source(recipe: Recipe, nvcc: Nvcc, workspace: Workspace) -> Output:
     """Compile a .cpp file among .cu files. It gets CUDA's headers, and the nvcc flags that a host compiler knows."""
     if recipe.cpp_flags:
         flags = list(recipe.cpp_flags)
@@ -153,7 +156,7 @@ def _compile_host_source(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, preco
         flags += ["-isystem", _through_toolkit_link(folder, nvcc)]
     features = tuple(name for name in recipe.features if name in ("lineinfo", "debug"))
     host_recipe = recipe._replace(flags=tuple(flags), host_flags=host_flags, features=features)
-    return host.compile_source(host_recipe, nvcc.host, workspace, precompiled)
+    return host.compile_source(host_recipe, nvcc.host, workspace)
 
 
 def _through_toolkit_link(path: str, nvcc: Nvcc) -> str:

@@ -49,7 +49,9 @@ def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable
     result = targets.gencodes(recipe.target, lto)
     if not any(re.match(r"--?std\b", flag) for flag in user_flags):
         result.append(standard_flag(recipe))
-    if not any(re.match(r"-O\d|--optimize", flag) for flag in user_flags):
+    # nvcc's -O is for host code only. `load` and `load_inline` leave it out as torch does, which saves seconds.
+    is_plain_extension = recipe.framework and recipe.entries is None and not recipe.features
+    if not is_plain_extension and not any(re.match(r"-O\d|--optimize", flag) for flag in user_flags):
         result.append("-O3")
     if "fast_math" in recipe.features:
         result.append("--use_fast_math")

@@ -6,16 +6,18 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
+from kilnjit._backends.host import short_route
 from kilnjit._backends.host.toolchain import Compiler
+from kilnjit._backends.pruning import link_check
 from kilnjit._backends.toolchain import PACKAGE_LINK, Toolchain
-from kilnjit._backends.workspace import Output, Workspace
+from kilnjit._backends.workspace import FullBuildNeeded, Output, Workspace
 from kilnjit._bindings import repair, symbols
 from kilnjit._recipe.artifact import Artifact, Report
 from kilnjit._recipe.recipe import TEXT_FOLDER, Recipe, with_real_paths
 from kilnjit._system.elf import Elf, read_elf
 from kilnjit.errors import ArgumentError, CompileError
 
-SUFFIXES = {"object": ".o", "shared": ".so", "executable": ".out", "header": ".gch"}
+SUFFIXES = {"object": ".o", "shared": ".so", "executable": ".out"}
 DEPFILE_FLAGS = ("-MD", "-MF", "unit.d")
 _MAX_LOG = 1 << 16
 _FEATURE_FLAGS = {"fast_math": ["-ffast-math"], "lineinfo": ["-g1"], "debug": ["-g", "-Og"], "lto": ["-flto"]}
@@ -28,8 +30,14 @@ def compile(
     recipe: Recipe, toolchain: Toolchain[Compiler], workspace: Workspace, objects: Sequence[Artifact]
 ) -> Output:
     _check_kind(recipe)
-    build = link if len(recipe.sources) > 1 else compile_source
-    return build(recipe, toolchain.tools, workspace, objects)
+    if len(recipe.sources) > 1:
+        return link(recipe, toolchain.tools, workspace, objects)
+    if recipe.kind == "object" or not recipe.framework:
+        return compile_source(recipe, toolchain.tools, workspace)
+    # The short route gives only objects.
+    compiled = compile_source(recipe._replace(kind="object"), toolchain.tools, workspace)
+    workspace.log = ""
+    return link(recipe, toolchain.tools, workspace, [Artifact(compiled.binary, ".o", compiled.report, {}, {})])
 
 
 def command(recipe: Recipe, toolchain: Toolchain[Compiler], output: str) -> list[str]:
@@ -98,29 +106,30 @@ def run_path_flags(folders: Iterable[str]) -> list[str]:
     return flags
 
 
-def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace, headers: Sequence[Artifact]) -> Output:
-    """Compile a single source, and link it in the same command. `headers` has its precompiled header, if any."""
+def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> Output:
+    """Compile a single source, and link it in the same command unless the recipe asks for an object."""
     (source,) = recipe.sources
     source_path = workspace.spell(source.path)
     unit_name = "unit.c" if source.lang == "c" else "unit.cpp"
     output_name = "output" + SUFFIXES[recipe.kind]
-    lang = "c++-header" if recipe.kind == "header" else source.lang
-    mode = ["-c"] if recipe.kind in ("object", "header") else ["-x", "none", *link_flags(recipe)]
+    mode = ["-c"] if recipe.kind == "object" else ["-x", "none", *link_flags(recipe)]
 
-    prefix = list(compiler.command)
-    prefix += [workspace.spell(flag) for flag in compile_flags(recipe, compiler, source.lang)]
-    prefix += [f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe"]
-    for header in headers:
-        # If g++ cannot use the precompiled header, it reads the empty prelude.h and then the source's own #include.
-        os.symlink(header.path or "nowhere", workspace.real("prelude.h.gch"))
-        prefix += ["-include", workspace.write("prelude.h", b"")]
-    workspace.inherit(headers)
+    flags = [workspace.spell(flag) for flag in compile_flags(recipe, compiler, source.lang)]
+    flags += [f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe"]
+    prefix = [*compiler.command, *flags]
 
     def compile_unit(head: str, bindings: str) -> tuple[None, Elf | None]:
         workspace.log = ""
         workspace.write(unit_name, os.fsencode(head + bindings))
-        workspace.run([*prefix, *DEPFILE_FLAGS, "-x", lang, unit_name, *mode, "-o", output_name])
-        workspace.check_against_depfile(unit_name)
+        command = [*prefix, *DEPFILE_FLAGS, "-x", source.lang, unit_name, *mode, "-o", output_name]
+        if workspace.takes_short_route:
+            if source.lang == "c":
+                raise FullBuildNeeded("it is C")
+            workspace.commands.append(command)  # The report shows this command, which gives the same program.
+            short_route.compile_object(workspace, compiler, flags, unit_name, output_name)
+        else:
+            workspace.run(command)
+            workspace.check_against_depfile(unit_name)
         if recipe.entries is None:
             return None, None
         return None, read_elf(workspace.read(output_name))
@@ -144,11 +153,18 @@ def link(
     flags = [flag for flag in user_flags if re.match(_FLAG_FOR_LINKING_TOO, flag)]
     if "lto" in recipe.features:
         flags.append("-flto")
+    routes = tuple(route for part in objects for route in part.report.routes)
+    has_pruned_code = recipe.kind != "object" and any(not why_full_build for _, why_full_build in routes)
+    if has_pruned_code:
+        flags += link_check.FLAGS
     workspace.run([*compiler.command, *flags, *object_names, *link_flags(recipe), *extra, "-o", output_name])
     workspace.expect_reads(object_names)
     workspace.inherit(objects)
+    if has_pruned_code:
+        workspace.log = link_check.check(workspace.log, recipe)
     workspace.log = "".join(part.report.log for part in objects) + workspace.log
-    return output(recipe, workspace, output_name)
+    linked = output(recipe, workspace, output_name)
+    return linked._replace(report=linked.report._replace(routes=routes))
 
 
 def report(workspace: Workspace) -> Report:
@@ -157,7 +173,9 @@ def report(workspace: Workspace) -> Report:
     log = workspace.log.replace(f"{TEXT_FOLDER}/", "")
     if len(log) > _MAX_LOG:
         log = log[:_MAX_LOG] + "\n[cut]\n"
-    return Report(command=command, log=log)
+    recipe = workspace.recipe
+    routes = ((recipe.sources[0].name, workspace.settings.why_full_build),) if recipe.framework else ()
+    return Report(command=command, log=log, routes=routes)
 
 
 def output(recipe: Recipe, workspace: Workspace, name: str) -> Output:

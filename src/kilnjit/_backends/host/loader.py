@@ -53,25 +53,26 @@ def _status_error(library: int, signature: Signature, status: int) -> LaunchErro
     return LaunchError(f"{signature}\n  returned {driver.status_text(status, runtime_user)}.")
 
 
-def open_library(artifact: Artifact, recipe: Recipe) -> Opened:
+def open_library(artifact: Artifact, recipe: Recipe, prefer_file: bool = False) -> Opened:
     """Load the library from memory, so that no prune, damaged file or noexec mount can affect running code.
 
     Debuggers and profilers need a file, so a build with line information is loaded from the cache.
     """
+    prefer_file = prefer_file or recipe.has_line_info
     with _loading.held():
         if not (recipe.run_paths or recipe.link_flags):
-            return _open(artifact, recipe)
+            return _open(artifact, recipe, prefer_file)
         from kilnjit._backends.host import linked_libraries
 
         dependencies = linked_libraries.expected(artifact.binary, recipe.run_paths)
         new_digests = linked_libraries.check(dependencies, recipe.label)
-        opened = _open(artifact, recipe)
+        opened = _open(artifact, recipe, prefer_file)
         linked_libraries.note_loaded(new_digests)
         return opened
 
 
-def _open(artifact: Artifact, recipe: Recipe) -> Opened:
-    attempts = [_from_file, _from_memory] if recipe.has_line_info else [_from_memory, _from_file]
+def _open(artifact: Artifact, recipe: Recipe, prefer_file: bool) -> Opened:
+    attempts = [_from_file, _from_memory] if prefer_file else [_from_memory, _from_file]
     failures = []
     for attempt in attempts:
         try:

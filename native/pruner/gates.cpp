@@ -1,0 +1,207 @@
+#include "pruner/gates.h"
+
+#include <algorithm>
+
+namespace kilnjit::pruner {
+namespace {
+
+constexpr int kMaxAliasDepth = 8;
+
+}  // namespace
+
+void Gates::add_for_template_arguments(Rule& rule) const {
+  for (const Name::Part& part : entry_.declaration.name.parts) {
+    for (const Range argument : split_list(unit_, part.arguments)) {
+      const Range base = base_required_by(argument);
+      add_for_type(base.empty() ? argument : base, Conversions::kIgnored, rule);
+    }
+  }
+}
+
+void Gates::add_for_parameters(Conversions conversions, Rule& rule) const {
+  for (const Range parameter : split_list(unit_, entry_.declaration.parameters)) {
+    add_for_type(parameter, conversions, rule);
+  }
+}
+
+void Gates::add_for_class(size_t part_of_name, Rule& rule) const {
+  Condition symbols = symbols_of(entry_.scope, entry_.declaration.name, part_of_name);
+  const auto is_class = [&](Symbol candidate) { return outline_.meaning_of(candidate)->is_class_or_enum(); };
+  if (!symbols.empty() && (is_extern_template() || std::ranges::all_of(symbols, is_class))) rule.push_back(symbols);
+}
+
+bool Gates::takes_anything() const {
+  const Declaration& function = entry_.declaration;
+  if (!function.is_template || function.name.is_operator || function.form != Form::kFunction) return false;
+  const Range signature = {function.template_parameters.begin,
+                           function.body.empty() ? function.range.end : function.body.begin};
+  for (Position at = signature.begin; at < signature.end; ++at) {
+    if (unit_.is_any(at, {"requires", "decltype"}) || unit_.spelling(at).find("enable_if") != std::string::npos)
+      return false;
+  }
+  const std::vector<Range> parameters = split_list(unit_, function.parameters);
+  return !parameters.empty() && std::ranges::all_of(parameters, [&](Range parameter) {
+    const Position type = unit_.is(parameter.begin, "const") ? parameter.begin + 1 : parameter.begin;
+    return has_template_parameter(function, {type, type + 1}) && !unit_.is_any(type + 1, {"::", "<"});
+  });
+}
+
+void Gates::add_for_type(Range type, Conversions conversions, Rule& rule) const {
+  const Declaration& declaration = entry_.declaration;
+  const auto name = read_name(unit_, unit_.is(type.begin, "const") ? type.begin + 1 : type.begin);
+  if (!name || name->is_operator || name->end > type.end) return;
+  for (Position at = name->end; at < type.end; ++at) {
+    if (!unit_.is_identifier(at) && !unit_.is_any(at, {"const", "&", "&&", "*"})) return;
+  }
+  const Position first = name->parts.front().identifier;
+  if (has_template_parameter(declaration, {first, first + 1})) return;
+  Condition symbols = is_extern_template() ? symbols_of(entry_.scope, *name, name->parts.size() - 1)
+                                           : types_behind(entry_.scope, *name, 0);
+  if (symbols.empty()) return;
+  const Range arguments = name->parts.back().arguments;
+  if (conversions != Conversions::kIgnored && !has_template_parameter(declaration, arguments)) {
+    const bool takes_null = unit_.contains({name->end, type.end}, "*");
+    const auto is_open = [&](Symbol candidate) { return may_be_converted_to(candidate); };
+    if (conversions == Conversions::kFromBraces || takes_null || std::ranges::any_of(symbols, is_open)) return;
+  }
+  rule.push_back(std::move(symbols));
+  add_for_arguments_of(*name, rule);
+}
+
+// There can be no `vector<Foo>` without `Foo`.
+void Gates::add_for_arguments_of(const Name& type, Rule& rule) const {
+  const Condition symbols = symbols_of(entry_.scope, type, type.parts.size() - 1);
+  const auto alias_of = [&](Symbol candidate) { return outline_.meaning_of(candidate)->alias; };
+  if (std::ranges::none_of(symbols, alias_of)) {
+    for (const Range argument : split_list(unit_, type.parts.back().arguments)) {
+      add_for_type(argument, Conversions::kIgnored, rule);
+    }
+    return;
+  }
+  // The name could mean any of several aliases. Then one gate of each will do, as alternatives.
+  Condition alternatives;
+  for (const Symbol candidate : symbols) {
+    const Entry* alias = alias_of(candidate);
+    if (!alias || alias->declaration.form != Form::kAlias || alias->declaration.is_template) return;
+    const Declaration& declaration = alias->declaration;
+    if (declaration.range.begin >= entry_.declaration.range.begin) return;  // This keeps the recursion finite.
+    Rule behind;
+    Gates(unit_, outline_, *alias)
+        .add_for_type({declaration.name.end + 1, declaration.range.end - 1}, Conversions::kIgnored, behind);
+    if (behind.empty()) return;
+    alternatives.insert(alternatives.end(), behind.back().begin(), behind.back().end());
+  }
+  if (!alternatives.empty()) rule.push_back(std::move(alternatives));
+}
+
+// Say whether a value of another type might be converted to this type without a cast.
+bool Gates::may_be_converted_to(Symbol type) const {
+  const Meaning& meaning = *outline_.meaning_of(type);
+  if (meaning.alias) return false;  // The types behind an alias are asked too.
+  if (meaning.has_enum) return false;
+  if (!meaning.definition || meaning.definition->declaration.is_template) return true;
+  if (!meaning.has_converting_constructor) {
+    meaning.has_converting_constructor = has_converting_constructor(meaning.definition->declaration);
+  }
+  return *meaning.has_converting_constructor;
+}
+
+bool Gates::has_converting_constructor(const Declaration& definition) const {
+  const Word own_name = unit_.word(definition.name.parts.back().identifier);
+  bool is_public = !has_specifier(unit_, definition, {"class"});
+  for (const ClassMember& member : read_members(unit_, definition)) {
+    const Declaration& declaration = member.declaration;
+    if (!member.label.empty()) is_public = unit_.is(member.label.end - 2, "public");
+    if (declaration.form == Form::kOther && !unit_.is(declaration.range.begin, "friend")) return true;
+    if (declaration.form == Form::kUsing) return true;  // It may inherit constructors.
+    if (declaration.form != Form::kFunction || declaration.has_type) continue;
+    if (declaration.name.is_operator || declaration.name.is_destructor) continue;
+    const Range parameters = declaration.parameters;
+    const Position first = unit_.is(parameters.begin, "const") ? parameters.begin + 1 : parameters.begin;
+    const bool is_copy = unit_.word(first) == own_name && unit_.is_any(first + 1, {"&", "&&"});
+    const std::vector<Range> list = split_list(unit_, parameters);
+    const bool needs_two = list.size() > 1 && !unit_.contains(list[1], "=") && !unit_.contains(parameters, "...");
+    const bool is_explicit =
+        has_specifier(unit_, declaration, {"explicit"}) && !has_specifier(unit_, declaration, {"("});
+    if (is_public && !is_copy && !parameters.empty() && !needs_two && !is_explicit) return true;
+  }
+  return false;
+}
+
+// Return `Base` for the argument `enable_if_t<is_base_of_v<Base, T>>`, and otherwise an empty range.
+Range Gates::base_required_by(Range argument) const {
+  for (const std::string_view expected : {"enable_if_t", "is_base_of_v"}) {
+    const auto name = read_name(unit_, argument.begin);
+    if (!name || name->end != argument.end || !unit_.is(name->parts.back().identifier, expected)) return {};
+    const std::vector<Range> arguments = split_list(unit_, name->parts.back().arguments);
+    if (arguments.empty()) return {};
+    argument = arguments.front();
+  }
+  return argument;
+}
+
+// Return the symbols that one part of a name could mean. There are none unless all the parts before it are namespaces.
+Condition Gates::symbols_of(Scope scope, const Name& name, size_t index) const {
+  Condition symbols;
+  for (const Scope home :
+       outline_.with_nominated(outline_.resolve_namespace(outline_.visible_from(scope), name, index))) {
+    const Symbol candidate = symbol(home, unit_.word(name.parts[index].identifier));
+    if (outline_.meaning_of(candidate)) symbols.push_back(candidate);
+  }
+  return symbols;
+}
+
+// Return the classes and enums that a name could mean, through any aliases. There are none if it could mean more.
+Condition Gates::types_behind(Scope scope, const Name& name, int depth) const {
+  const size_t last = name.parts.size() - 1;
+  const Condition symbols = symbols_of(scope, name, last);
+  if (symbols.empty() && last > 0) {
+    // A nested class cannot be needed without the class around it.
+    const Condition outer = symbols_of(scope, name, last - 1);
+    const Word nested = unit_.word(name.parts[last].identifier);
+    return outer.size() == 1 && has_nested_class(outer[0], nested) ? outer : Condition{};
+  }
+  Condition types;
+  for (const Symbol candidate : symbols) {
+    const Meaning& meaning = *outline_.meaning_of(candidate);
+    if (meaning.has_other) return {};
+    types.push_back(candidate);
+    if (!meaning.alias) continue;
+    const Declaration& alias = meaning.alias->declaration;
+    const auto target = alias.form == Form::kUsing ? alias.name : read_name(unit_, alias.name.end + 1);
+    if (!target || target->end != alias.range.end - 1 || depth == kMaxAliasDepth) return {};
+    const Position first = target->parts.front().identifier;
+    if (has_template_parameter(alias, {first, first + 1})) return {};
+    const Condition behind = types_behind(meaning.alias->scope, *target, depth + 1);
+    if (behind.empty()) return {};
+    types.insert(types.end(), behind.begin(), behind.end());
+  }
+  return types;
+}
+
+bool Gates::has_nested_class(Symbol outer, Word name) const {
+  const Entry* definition = outline_.meaning_of(outer)->definition;
+  if (!definition || definition->declaration.is_template) return false;
+  const Range body = definition->declaration.body;
+  for (Position at = body.begin + 1; at < body.end; at = unit_.after(at)) {
+    const bool is_defined_here = unit_.is_any(at - 1, {"class", "struct", "enum"}) && unit_.is_any(at + 1, {"{", ":"});
+    if (unit_.word(at) == name && is_defined_here) return true;
+  }
+  return false;
+}
+
+bool Gates::has_template_parameter(const Declaration& declaration, Range range) const {
+  const Range list = declaration.template_parameters;
+  for (Position parameter = list.begin; parameter < list.end; ++parameter) {
+    if (!unit_.is_identifier(parameter) || !unit_.is_any(parameter + 1, {",", ">", "="})) continue;
+    if (unit_.contains(range, unit_.spelling(parameter))) return true;
+  }
+  return false;
+}
+
+// Without an `extern template`, the compiler just instantiates the template itself. So any name can be its gate.
+bool Gates::is_extern_template() const {
+  return entry_.declaration.is_instantiation && unit_.is(entry_.declaration.range.begin, "extern");
+}
+
+}  // namespace kilnjit::pruner

@@ -1,0 +1,13 @@
+// Finds the user's host functions that can have no effect on a unit's device code.
+//
+// Host code affects device code by instantiating a kernel, by defining a device lambda, or by being the only user of a
+// private kernel or a device variable. The device compiler need not see a function that can do none of these.
+#pragma once
+
+#include "pruner/outline.h"
+
+namespace kilnjit::pruner {
+
+std::unordered_set<const Entry*> host_only_functions(const Unit& unit, const Outline& outline);
+
+}  // namespace kilnjit::pruner

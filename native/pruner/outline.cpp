@@ -1,0 +1,226 @@
+#include "pruner/outline.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace kilnjit::pruner {
+
+void add_unique(Scopes& scopes, const Scopes& more) {
+  for (const Scope scope : more) {
+    if (std::ranges::find(scopes, scope) == scopes.end()) scopes.push_back(scope);
+  }
+}
+
+Outline::Outline(const Unit& unit) : unit_(unit) {
+  namespaces.push_back({kGlobal, 0, false, {}, {}});
+  read_scope(unit.all, kGlobal);
+}
+
+void Outline::read_scope(Range range, Scope scope) {
+  for (Position at = range.begin; at < range.end;) {
+    if (unit_.is(at, ";")) {
+      ++at;
+      continue;
+    }
+    const bool is_alias = unit_.is(at, "namespace") && unit_.is(at + 2, "=");
+    if (unit_.is(unit_.is(at, "inline") ? at + 1 : at, "namespace") && !is_alias) {
+      at = read_namespace(at, scope);
+      continue;
+    }
+    if (unit_.is(at, "extern") && unit_.kind(at + 1) == Kind::kLiteral && unit_.is(at + 2, "{")) {
+      blocks.push_back({{at, at + 3}, false});
+      const Position end = unit_.after(at + 2);
+      read_scope({at + 3, end - 1}, scope);
+      at = end;
+      continue;
+    }
+    Declaration declaration = read_declaration(unit_, at, range.end);
+    at = declaration.range.end;
+    add_entry(std::move(declaration), scope);
+  }
+}
+
+Position Outline::read_namespace(Position begin, Scope scope) {
+  bool is_inline = false;
+  bool is_named = false;
+  bool is_new = false;
+  Position at = begin;
+  for (; !unit_.is(at, "{"); at = skip_attributes(unit_, at + 1)) {
+    if (unit_.is(at, "inline")) {
+      is_inline = true;
+    } else if (unit_.is_identifier(at)) {
+      scope = enter(scope, unit_.word(at), is_inline, is_new);
+      is_inline = false;
+      is_named = true;
+    } else if (!unit_.is_any(at, {"namespace", "::"})) {
+      throw std::runtime_error("a namespace has no opening brace");
+    }
+  }
+  if (!is_named) scope = enter(scope, 0, is_inline, is_new);
+  blocks.push_back({{begin, at + 1}, is_new});
+  read_scope({at + 1, unit_.after(at) - 1}, scope);
+  return unit_.after(at);
+}
+
+Scope Outline::enter(Scope parent, Word name, bool is_inline, bool& is_new) {
+  // `namespace x {` also extends a namespace x that lies within an inline namespace of this one.
+  Scopes searched = {parent};
+  for (size_t index = 0; index < searched.size(); ++index) {
+    if (const auto found = children_.find(symbol(searched[index], name)); found != children_.end())
+      return found->second;
+    if (name == 0) break;
+    for (const Scope relative : namespaces[searched[index]].inline_relatives) {
+      if (relative > searched[index]) searched.push_back(relative);  // A child has a higher number than its parent.
+    }
+  }
+  const Scope scope = namespaces.size();
+  namespaces.push_back({parent, name, name == 0 || namespaces[parent].is_anonymous, {}, {}});
+  children_[symbol(parent, name)] = scope;
+  if (is_inline || name == 0) namespaces[parent].nominated.push_back(scope);
+  if (is_inline) {
+    namespaces[parent].inline_relatives.push_back(scope);
+    namespaces[scope].inline_relatives.push_back(parent);
+  }
+  visible_.clear();
+  is_new = true;
+  return scope;
+}
+
+void Outline::add_entry(Declaration declaration, Scope scope) {
+  const Position begin = declaration.range.begin;
+  if (unit_.is(begin, "using") && unit_.is(begin + 1, "namespace")) {
+    if (const auto name = read_name(unit_, begin + 2)) {
+      add_unique(namespaces[scope].nominated, resolve_namespace(visible_from(scope), *name, name->parts.size()));
+      visible_.clear();
+    }
+  }
+  // An alias in a function's body is treated like one outside it: it may apply anywhere.
+  for (Position at = begin; at < declaration.range.end; ++at) {
+    if (unit_.kind(at) == Kind::kKeyword && unit_.is(at, "namespace") && unit_.is(at + 2, "=")) {
+      read_alias(at, visible_from(scope));
+    }
+  }
+
+  entries.push_back({std::move(declaration), scope});
+  add_meanings(entries.back());
+}
+
+void Outline::add_meanings(const Entry& entry) {
+  const Declaration& declaration = entry.declaration;
+  const Form form = declaration.form;
+  for (const Position name : declaration.other_names) {
+    Meaning& meaning = meanings_[symbol(entry.scope, unit_.word(name))];
+    meaning.has_other = true;
+    meaning.may_be_typedef |= form == Form::kAlias;
+  }
+  const auto& parts = declaration.name.parts;
+  if (form == Form::kClass && !declaration.body.empty())
+    classes_[unit_.word(parts.back().identifier)].push_back(&declaration);
+  if (form == Form::kFunction) function_names_.insert(unit_.word(parts.back().identifier));
+  if (form == Form::kFunction || form == Form::kUsing) {
+    functions_[unit_.word(parts.back().identifier)].push_back(declaration.range.begin);
+  }
+  if (parts.size() != 1 && form != Form::kUsing) return;
+  const Word name = unit_.word(parts.back().identifier);
+  Meaning& meaning = meanings_[symbol(entry.scope, name)];
+  const bool is_deduction_guide = form == Form::kFunction && !declaration.has_type;
+  if (form == Form::kClass) {
+    meaning.has_class = true;
+    if (!meaning.definition && !declaration.body.empty()) meaning.definition = &entry;
+  } else if (form == Form::kEnum) {
+    meaning.has_enum = true;
+    meaning.may_be_typedef = true;
+  } else if (form == Form::kAlias || form == Form::kUsing) {
+    if (!meaning.alias) meaning.alias = &entry;
+    meaning.may_be_typedef = true;
+  } else if (!is_deduction_guide) {
+    meaning.has_other = true;
+  }
+}
+
+void Outline::read_alias(Position keyword, const Scopes& visible) {
+  const auto name = read_name(unit_, keyword + 3);
+  if (!name) return;
+  Scopes targets = resolve_namespace(visible, *name, name->parts.size());
+  if (targets.empty()) {
+    // A using-directive in the same function may have made the target visible.
+    for (Scope scope = 0; scope < namespaces.size(); ++scope) {
+      if (namespaces[scope].name == unit_.word(name->parts.back().identifier)) targets.push_back(scope);
+    }
+  }
+  add_unique(aliases_[unit_.word(keyword + 1)], targets);
+}
+
+const Scopes& Outline::visible_from(Scope scope) {
+  Scopes& visible = visible_[scope];
+  if (visible.empty()) {
+    Scopes enclosing = {scope};
+    while (enclosing.back() != kGlobal) enclosing.push_back(namespaces[enclosing.back()].parent);
+    visible = with_nominated(std::move(enclosing));
+  }
+  return visible;
+}
+
+Scopes Outline::with_nominated(Scopes scopes) const {
+  for (size_t index = 0; index < scopes.size(); ++index) add_unique(scopes, namespaces[scopes[index]].nominated);
+  return scopes;
+}
+
+Scopes Outline::namespaces_named(const Scopes& searched, Word name) const {
+  Scopes found;
+  for (const Scope scope : searched) {
+    if (const auto child = children_.find(symbol(scope, name)); child != children_.end())
+      found.push_back(child->second);
+  }
+  if (const auto alias = aliases_.find(name); alias != aliases_.end()) add_unique(found, alias->second);
+  return found;
+}
+
+Scopes Outline::resolve_namespace(const Scopes& visible, const Name& name, size_t count) const {
+  Scopes found = name.is_global ? Scopes{kGlobal} : visible;
+  for (size_t index = 0; index < count; ++index) {
+    found = namespaces_named(with_nominated(found), unit_.word(name.parts[index].identifier));
+  }
+  return found;
+}
+
+const Meaning* Outline::meaning_of(Symbol wanted) const {
+  const auto found = meanings_.find(wanted);
+  return found == meanings_.end() ? nullptr : &found->second;
+}
+
+std::span<const Position> Outline::functions_named(Word name) const {
+  const auto found = functions_.find(name);
+  return found == functions_.end() ? std::span<const Position>() : found->second;
+}
+
+bool Outline::may_have_bases(Word class_name) const {
+  const auto found = classes_.find(class_name);
+  return found == classes_.end() || std::ranges::any_of(found->second, &Declaration::has_bases);
+}
+
+bool Outline::may_be_polymorphic(Word class_name) {
+  if (const auto known = is_polymorphic_.find(class_name); known != is_polymorphic_.end()) return known->second;
+  is_polymorphic_[class_name] =
+      true;  // This is the answer for an unknown class, and for one that leads back to itself.
+  const auto found = classes_.find(class_name);
+  if (found == classes_.end()) return true;
+  for (const Declaration* definition : found->second) {
+    if (unit_.contains(definition->body, "virtual")) return true;
+    if (!definition->has_bases) continue;
+    if (definition->is_template) return true;
+    // Any of the names among the bases could be a base. Those before `::` could not.
+    for (Position at = definition->name.end; at < definition->body.begin; ++at) {
+      const bool may_be_base = unit_.is_identifier(at) && !unit_.is(at, "final") && !unit_.is(at + 1, "::");
+      if (unit_.is(at, "decltype") || (may_be_base && may_be_polymorphic(unit_.word(at)))) return true;
+    }
+  }
+  return is_polymorphic_[class_name] = false;
+}
+
+Scope Outline::outermost(Scope scope) const {
+  while (namespaces[scope].parent != kGlobal) scope = namespaces[scope].parent;
+  return scope;
+}
+
+}  // namespace kilnjit::pruner

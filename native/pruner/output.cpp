@@ -1,0 +1,123 @@
+#include "pruner/output.h"
+
+#include <algorithm>
+
+namespace kilnjit::pruner {
+namespace {
+
+// Each of these applies only to the statement or declaration after it, so it must go when that goes. Any other pragma
+// may set a state, and stays.
+constexpr std::string_view kAttachedPragmas[] = {"#pragma unroll",
+                                                 "#pragma nounroll",
+                                                 "#pragma GCC unroll",
+                                                 "#pragma GCC ivdep",
+                                                 "#pragma omp",
+                                                 "#pragma clang loop",
+                                                 "#pragma nv_exec_check_disable",
+                                                 "#pragma hd_warning_disable",
+                                                 "#pragma ivdep",
+                                                 "#pragma nv_abi"};
+constexpr uint32_t kMaxBlankLines = 4;
+
+std::string replacement(Fate fate, const std::string& spelling) {
+  switch (fate) {
+    case Fate::kKeptAsUsed: return "__attribute__((used)) " + spelling;
+    case Fate::kBecomesSemicolon: return ";";
+    case Fate::kBecomesPlaceholder:
+      // No call can match the placeholder, since its template parameter cannot be deduced.
+      return "extern \"C++\" template <template <int, int, int> class> void " + spelling + "();";
+    case Fate::kBecomesUnusedVariable: {
+      const std::string name = "kilnjit_unused_" + spelling;
+      return "struct " + name + "_type {}; __attribute__((device)) constexpr " + name + "_type " + name + "{};";
+    }
+    default: return spelling;
+  }
+}
+
+class Writer {
+ public:
+  explicit Writer(const Unit& unit) : unit_(unit) {}
+
+  void write_directive(const Directive& directive) {
+    if (!is_line_start()) start_line();
+    move_to(directive.marker, directive.line);
+    text += directive.text;
+    start_line();
+  }
+
+  void write_token(Position at, Fate fate) {
+    const Token& token = unit_.tokens[at];
+    move_to(token.marker, token.line);
+    // The spaces before the token keep it apart from the last one, and keep its column for error messages.
+    size_t begin = token.offset;
+    while (begin > 0 && unit_.text[begin - 1] == ' ') --begin;
+    text.append(unit_.text, begin, token.offset - begin);
+    const bool follows_directly = last_end_ == token.offset;
+    if (begin == token.offset && !follows_directly && !is_line_start()) text += ' ';
+
+    const std::string_view spelling = unit_.spelling(at);
+    if (fate == Fate::kKept) {
+      text += spelling;
+    } else {
+      text += replacement(fate, std::string(spelling));
+    }
+    line_ += std::ranges::count(spelling, '\n');
+    last_end_ = token.offset + token.length;
+  }
+
+  std::string text;
+
+ private:
+  bool is_line_start() const { return text.empty() || text.back() == '\n'; }
+
+  void start_line() {
+    text += '\n';
+    ++line_;
+  }
+
+  void move_to(uint32_t marker_index, uint32_t line) {
+    const Marker& marker = unit_.markers[marker_index];
+    const bool is_same_file =
+        marker_ && marker_->is_system == marker.is_system && marker_->quoted_file == marker.quoted_file;
+    if (is_same_file && line >= line_ && line - line_ <= kMaxBlankLines) {
+      while (line_ < line) start_line();
+      return;
+    }
+    if (!is_line_start()) start_line();
+    // The flags for entering and leaving a file are left out, since they would no longer pair up.
+    text += "# " + std::to_string(line) + " ";
+    text += marker.quoted_file;
+    text += marker.is_system ? " 3\n" : "\n";
+    marker_ = &marker;
+    line_ = line;
+  }
+
+  const Unit& unit_;
+  const Marker* marker_ = nullptr;
+  uint32_t line_ = 0;
+  size_t last_end_ = 0;
+};
+
+bool is_attached(const Directive& directive) {
+  return std::ranges::any_of(kAttachedPragmas,
+                             [&](std::string_view start) { return directive.text.starts_with(start); });
+}
+
+}  // namespace
+
+std::string write_unit(const Unit& unit, const Fates& fates) {
+  Writer writer(unit);
+  // A compiler takes the first marker for the name of the main file.
+  if (unit.markers.size() > 1) writer.text = "# 1 " + std::string(unit.markers[1].quoted_file) + "\n";
+  auto directive = unit.directives.begin();
+  for (Position at = unit.all.begin; at <= unit.all.end; ++at) {
+    const bool is_kept = fates[at] != Fate::kDropped;
+    for (; directive != unit.directives.end() && directive->next_token == at; ++directive) {
+      if (is_kept || !is_attached(*directive)) writer.write_directive(*directive);
+    }
+    if (is_kept) writer.write_token(at, fates[at]);
+  }
+  return writer.text + "\n";
+}
+
+}  // namespace kilnjit::pruner

@@ -1,0 +1,30 @@
+// Says under which conditions a library's declaration must be kept.
+//
+// The main rule is that a declaration stays if kept code has a name that look-up could lead to it from. So a function
+// keeps its overloads, and a template its specializations. gates.h has the exceptions.
+#pragma once
+
+#include "pruner/outline.h"
+
+namespace kilnjit::pruner {
+
+// A Condition is met once any of its symbols is needed.
+using Condition = std::vector<Symbol>;
+// A Rule is met once all of its conditions are, so an empty rule is met at once.
+using Rule = std::vector<Condition>;
+// A declaration is kept once any of its Rules is met. With no rule, it is never kept.
+using Rules = std::vector<Rule>;
+
+// Say whether a declaration has an effect even if nothing names it, or might have one.
+bool is_root(const Unit& unit, const Outline& outline, const Entry& entry);
+
+// Say whether this is a device variable such as `cuda::std::begin`, a constant whose only purpose is its type.
+bool is_device_tag(const Unit& unit, const Declaration& declaration);
+
+// Return the rules for a declaration in a namespace. Without `is_gated`, its name alone decides.
+Rules rules_for_entry(Unit& unit, Outline& outline, const Entry& entry, bool is_gated);
+
+// Return the rules for a member of a class that is kept.
+Rules rules_for_member(const Unit& unit, Outline& outline, const Declaration& member, Word class_name);
+
+}  // namespace kilnjit::pruner

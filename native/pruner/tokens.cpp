@@ -1,0 +1,292 @@
+#include "pruner/tokens.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <limits>
+#include <stdexcept>
+
+namespace kilnjit::pruner {
+namespace {
+
+constexpr size_t kPadding = 8;
+constexpr size_t kTableSize = 1 << 20;  // A unit that includes all of torch has about 100,000 different words.
+
+// Punctuation and literals are never looked up, so all tokens of each of these kinds share one word.
+enum : Word { kNoWord, kPunctuationWord, kLiteralWord, kUserLiteralWord };
+
+constexpr std::string_view kTypeKeywords[] = {
+    "void",  "bool",   "char",   "wchar_t",  "char8_t",    "char16_t", "char32_t", "short",       "int",     "long",
+    "float", "double", "signed", "unsigned", "__signed__", "__int128", "auto",     "__complex__", "_Complex"};
+constexpr std::string_view kSpecifiers[] = {"const",        "volatile",   "static",       "extern",       "inline",
+                                            "__inline",     "__inline__", "mutable",      "constexpr",    "consteval",
+                                            "constinit",    "virtual",    "explicit",     "friend",       "typedef",
+                                            "typename",     "register",   "__thread",     "thread_local", "__restrict",
+                                            "__restrict__", "__const",    "__volatile__", "__extension__"};
+constexpr std::string_view kAttributes[] = {"__attribute__", "__attribute", "alignas", "__declspec",
+                                            "asm",           "__asm",       "__asm__"};
+constexpr std::string_view kOtherKeywords[] = {"alignof",
+                                               "break",
+                                               "case",
+                                               "catch",
+                                               "class",
+                                               "concept",
+                                               "const_cast",
+                                               "continue",
+                                               "decltype",
+                                               "__decltype",
+                                               "__typeof",
+                                               "__typeof__",
+                                               "default",
+                                               "delete",
+                                               "do",
+                                               "dynamic_cast",
+                                               "else",
+                                               "enum",
+                                               "false",
+                                               "for",
+                                               "goto",
+                                               "if",
+                                               "namespace",
+                                               "new",
+                                               "noexcept",
+                                               "nullptr",
+                                               "operator",
+                                               "private",
+                                               "protected",
+                                               "public",
+                                               "reinterpret_cast",
+                                               "requires",
+                                               "return",
+                                               "sizeof",
+                                               "static_assert",
+                                               "static_cast",
+                                               "struct",
+                                               "switch",
+                                               "template",
+                                               "this",
+                                               "throw",
+                                               "true",
+                                               "try",
+                                               "typeid",
+                                               "union",
+                                               "using",
+                                               "while",
+                                               "and",
+                                               "or",
+                                               "not",
+                                               "xor",
+                                               "bitand",
+                                               "bitor",
+                                               "compl",
+                                               "not_eq",
+                                               "and_eq",
+                                               "or_eq",
+                                               "xor_eq",
+                                               "co_await",
+                                               "co_return",
+                                               "co_yield",
+                                               "__real__",
+                                               "__real",
+                                               "__imag__",
+                                               "__imag",
+                                               "__alignof__",
+                                               "__alignof",
+                                               "typeof",
+                                               "_Atomic"};
+// `>>` is left as two tokens, since it may close two lists of template arguments.
+constexpr std::string_view kLongPunctuation[] = {"...", "<=>", "::", "->", "<<", "<=", ">=", "==", "!=", "&&", "||"};
+
+constexpr auto kIsWordCharacter = [] {
+  std::array<bool, 256> table{};
+  for (int c = 0; c < 256; ++c) {
+    const bool is_letter = (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');
+    table[c] = is_letter || (c >= '0' && c <= '9') || c == '_' || c == '$' || c >= 0x80 || c == '\\';
+  }
+  return table;
+}();
+
+bool is_word_character(char c) { return kIsWordCharacter[static_cast<unsigned char>(c)]; }
+bool is_digit(char c) { return c >= '0' && c <= '9'; }
+
+size_t end_of_word(const std::string& text, size_t at) {
+  while (is_word_character(text[at])) ++at;
+  return at;
+}
+
+size_t end_of_number(const std::string& text, size_t at) {
+  for (++at;; ++at) {
+    const char c = text[at];
+    const bool is_sign = (c == '+' || c == '-') && std::string_view("eEpP").find(text[at - 1]) != std::string::npos;
+    const bool is_separator = c == '\'' && is_word_character(text[at + 1]);
+    if (!is_word_character(c) && c != '.' && !is_sign && !is_separator) return at;
+  }
+}
+
+// Say whether a number may end in a user-defined suffix, as 10ms does. It does no harm to say so wrongly.
+bool has_user_suffix(std::string_view number) {
+  const bool is_hex = number.starts_with("0x") || number.starts_with("0X");
+  const char* built_in = is_hex ? "0123456789abcdefABCDEFxXpP.+-'uUlL" : "0123456789bBeEfF.+-'uUlL";
+  return number.find_first_not_of(built_in) != std::string::npos;
+}
+
+size_t end_of_quoted(const std::string& text, size_t quote) {
+  size_t at = quote + 1;
+  while (at < text.size() && text[at] != text[quote] && text[at] != '\n') at += text[at] == '\\' ? 2 : 1;
+  if (at >= text.size() || text[at] == '\n') throw std::runtime_error("a quotation is not closed");
+  return at + 1;
+}
+
+size_t end_of_raw_string(const std::string& text, size_t quote) {
+  const size_t parenthesis = text.find('(', quote);
+  const std::string closing = ")" + text.substr(quote + 1, parenthesis - quote - 1) + "\"";
+  const size_t end = text.find(closing, parenthesis);
+  if (end == std::string::npos) throw std::runtime_error("a raw string is not closed");
+  return end + closing.size();
+}
+
+bool is_string_prefix(std::string_view word) {
+  if (word.ends_with('R')) word.remove_suffix(1);
+  return word.empty() || word == "L" || word == "u" || word == "U" || word == "u8";
+}
+
+size_t punctuation_length(std::string_view rest) {
+  if (rest[0] == '(' || rest[0] == ')' || rest[0] == ',' || rest[0] == ';')
+    return 1;  // Most punctuation is one of these.
+  for (const std::string_view candidate : kLongPunctuation) {
+    if (candidate[0] == rest[0] && rest.starts_with(candidate)) return candidate.size();
+  }
+  return 1;
+}
+
+}  // namespace
+
+Unit::Unit(std::string preprocessed) : text(std::move(preprocessed)), table_(kTableSize) {
+  if (text.size() > std::numeric_limits<int32_t>::max()) throw std::runtime_error("the text is longer than 2 GiB");
+  spellings_.resize(4);
+  kinds_ = {Kind::kPunctuation, Kind::kPunctuation, Kind::kLiteral, Kind::kUserLiteral};
+  for (const auto spelling : kTypeKeywords) intern(spelling, Kind::kTypeKeyword);
+  for (const auto spelling : kSpecifiers) intern(spelling, Kind::kSpecifier);
+  for (const auto spelling : kAttributes) intern(spelling, Kind::kAttribute);
+  for (const auto spelling : kOtherKeywords) intern(spelling, Kind::kKeyword);
+  markers.push_back({"\"<unknown>\"", false, false});
+  include_stack_.push_back(false);
+  tokens.reserve(text.size() / 4);
+
+  add_padding();
+  all.begin = tokens.size();
+  tokenize();
+  all.end = tokens.size();
+  add_padding();
+}
+
+Word Unit::word_for(std::string_view spelling) { return intern(spelling, Kind::kIdentifier); }
+
+bool Unit::is_any(Position at, std::initializer_list<std::string_view> expected) const {
+  return std::ranges::find(expected, spelling(at)) != expected.end();
+}
+
+bool Unit::contains(Range range, std::string_view expected) const {
+  for (Position at = range.begin; at < range.end; ++at) {
+    if (is(at, expected)) return true;
+  }
+  return false;
+}
+
+void Unit::tokenize() {
+  const std::string_view view = text;
+  bool is_line_start = true;
+  for (size_t at = 0; at < text.size();) {
+    const char c = text[at];
+    if (c == '\n') {
+      ++line_;
+      is_line_start = true;
+    }
+    if (static_cast<unsigned char>(c) <= ' ') {
+      ++at;
+      continue;
+    }
+    const size_t begin = at;
+    if (c == '#' && is_line_start) {
+      at = std::min(text.find('\n', at), text.size());
+      read_directive(view.substr(begin, at - begin));
+      continue;
+    }
+    is_line_start = false;
+    if (is_digit(c) || (c == '.' && is_digit(text[at + 1]))) {
+      at = end_of_number(text, at);
+      add_token(begin, at, has_user_suffix(view.substr(begin, at - begin)) ? kUserLiteralWord : kLiteralWord);
+      continue;
+    }
+    at = end_of_word(text, at);
+    const std::string_view word = view.substr(begin, at - begin);
+    if ((text[at] == '"' || text[at] == '\'') && is_string_prefix(word)) {
+      const size_t suffix = word.ends_with('R') ? end_of_raw_string(text, at) : end_of_quoted(text, at);
+      at = end_of_word(text, suffix);
+      add_token(begin, at, at > suffix ? kUserLiteralWord : kLiteralWord);
+      line_ += std::count(text.begin() + begin, text.begin() + at, '\n');
+    } else if (!word.empty()) {
+      add_token(begin, at, intern(word, Kind::kIdentifier));
+    } else {
+      at += punctuation_length(view.substr(at));
+      add_token(begin, at, kPunctuationWord);
+    }
+  }
+}
+
+void Unit::read_directive(std::string_view line) {
+  const size_t opening_quote = line.find('"');
+  if (line.size() < 3 || !is_digit(line[2]) || opening_quote == std::string::npos) {
+    directives.push_back({line, Position(tokens.size()), line_, uint32_t(markers.size() - 1)});
+    return;
+  }
+  const size_t after_quote = line.rfind('"') + 1;
+  const auto has_flag = [&](char flag) { return line.find(flag, after_quote) != std::string::npos; };
+  // The flag 1 enters a file, 2 returns to one, and 3 marks system text. A user's file has system text too, where it
+  // expands a library's macro. So the flag that a file was entered with decides whose file it is.
+  if (has_flag('1')) include_stack_.push_back(has_flag('3'));
+  if (has_flag('2') && include_stack_.size() > 1) include_stack_.pop_back();
+  markers.push_back({line.substr(opening_quote, after_quote - opening_quote), has_flag('3'), include_stack_.back()});
+  std::from_chars(line.data() + 2, line.data() + line.size(), line_);
+  --line_;  // The marker gives the number of the next line.
+}
+
+void Unit::add_token(size_t begin, size_t end, Word word) {
+  const Position position = tokens.size();
+  tokens.push_back({uint32_t(begin), uint32_t(end - begin), word, 0, line_, uint32_t(markers.size() - 1)});
+  const char c = text[begin];
+  if (c == '(' || c == '[' || c == '{') {
+    open_brackets_.push_back(position);
+  } else if (c == ')' || c == ']' || c == '}') {
+    close_bracket(position, c == ')' ? '(' : c == ']' ? '[' : '{');
+  }
+}
+
+// A bracket without a match gets no partner. The compiler will report it, and do so sooner in a pruned unit.
+void Unit::close_bracket(Position closing, char opening) {
+  const auto matches = [&](Position at) { return text[tokens[at].offset] == opening; };
+  const auto match = std::find_if(open_brackets_.rbegin(), open_brackets_.rend(), matches);
+  if (match == open_brackets_.rend()) return;
+  // A stray `)` or `]` must not close the braces that it stands in.
+  if (match != open_brackets_.rbegin() && opening != '{') return;
+  tokens[closing].partner = *match;
+  tokens[*match].partner = closing;
+  open_brackets_.erase(std::prev(match.base()), open_brackets_.end());
+}
+
+void Unit::add_padding() { tokens.insert(tokens.end(), kPadding, Token{}); }
+
+Word Unit::intern(std::string_view spelling, Kind kind) {
+  size_t slot = std::hash<std::string_view>()(spelling) % kTableSize;
+  while (table_[slot] != kNoWord) {
+    if (spellings_[table_[slot]] == spelling) return table_[slot];
+    slot = (slot + 1) % kTableSize;
+  }
+  if (spellings_.size() > kTableSize / 4 * 3) throw std::runtime_error("the text has too many different names");
+  table_[slot] = spellings_.size();
+  spellings_.push_back(spelling);
+  kinds_.push_back(kind);
+  return table_[slot];
+}
+
+}  // namespace kilnjit::pruner

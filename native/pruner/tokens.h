@@ -1,0 +1,102 @@
+// Splits preprocessed C++ into tokens, and remembers which file and line each one came from.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace kilnjit::pruner {
+
+// A Word is the number of one spelling. Two identifiers that are spelled alike have the same Word.
+using Word = uint32_t;
+// A Position is the index of a token.
+using Position = uint32_t;
+
+// A Range has the tokens from `begin` up to, but not including, `end`.
+struct Range {
+  Position begin = 0;
+  Position end = 0;
+  bool empty() const { return begin == end; }
+};
+
+enum class Kind : uint8_t {
+  kIdentifier,
+  kTypeKeyword,  // Such as `int` or `auto`.
+  kSpecifier,    // Such as `const` or `static`. It may stand in a declaration without being the type.
+  kAttribute,    // Such as `__attribute__` or `alignas`. Parentheses follow it.
+  kKeyword,      // Any other keyword.
+  kPunctuation,
+  kLiteral,
+  kUserLiteral,  // A literal with a user-defined suffix, such as "x"_a.
+};
+
+struct Token {
+  uint32_t offset;  // This is where the token starts in the text.
+  uint32_t length;
+  Word word;
+  Position partner;  // A bracket has the position of the bracket that matches it.
+  uint32_t line;
+  uint32_t marker;  // This is an index into Unit::markers.
+};
+
+// A Marker is a line of the form `# 12 "file.h" 3`, which says where the following text came from.
+struct Marker {
+  std::string_view quoted_file;
+  bool is_system;   // The compiler gives no warnings for this text.
+  bool is_library;  // The file was included as a system header, so its declarations may be dropped.
+};
+
+// A Directive is any other line that starts with `#`. Nearly all of them are pragmas.
+struct Directive {
+  std::string_view text;
+  Position next_token;
+  uint32_t line;
+  uint32_t marker;
+};
+
+// A Unit is one translation unit.
+class Unit {
+ public:
+  // This throws std::runtime_error if the text cannot be split into tokens.
+  explicit Unit(std::string preprocessed);
+  Unit(const Unit&) = delete;
+
+  Word word_for(std::string_view spelling);
+  Word word(Position at) const { return tokens[at].word; }
+  Kind kind(Position at) const { return kinds_[tokens[at].word]; }
+  std::string_view spelling(Position at) const { return {text.data() + tokens[at].offset, tokens[at].length}; }
+  bool is(Position at, std::string_view expected) const { return spelling(at) == expected; }
+  bool is_any(Position at, std::initializer_list<std::string_view> expected) const;
+  bool is_identifier(Position at) const { return kind(at) == Kind::kIdentifier; }
+  bool opens_group(Position at) const { return tokens[at].partner > at; }
+  bool is_library(Position at) const { return markers[tokens[at].marker].is_library; }
+  // Return the position after the token, or after the whole group if the token is an opening bracket.
+  Position after(Position at) const { return (opens_group(at) ? tokens[at].partner : at) + 1; }
+  bool contains(Range range, std::string_view expected) const;
+
+  const std::string text;
+  // A few empty tokens stand at each end, so that code may look a little way back or ahead without a check.
+  std::vector<Token> tokens;
+  Range all;
+  std::vector<Marker> markers;
+  std::vector<Directive> directives;
+
+ private:
+  void tokenize();
+  void read_directive(std::string_view line);
+  void add_token(size_t begin, size_t end, Word word);
+  void close_bracket(Position closing, char opening);
+  void add_padding();
+  Word intern(std::string_view spelling, Kind kind);
+
+  std::vector<std::string_view> spellings_;
+  std::vector<Kind> kinds_;
+  std::vector<Word> table_;  // This is an open-addressed hash table of words. Zero is a free slot.
+  std::vector<Position> open_brackets_;
+  std::vector<bool> include_stack_;  // It says of each open file whether it is a library's.
+  uint32_t line_ = 1;
+};
+
+}  // namespace kilnjit::pruner

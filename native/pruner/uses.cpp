@@ -1,0 +1,296 @@
+#include "pruner/uses.h"
+
+#include <algorithm>
+
+namespace kilnjit::pruner {
+namespace {
+
+constexpr std::string_view kLiteralOperator = "operator\"\"";
+
+// The code after a name such as `c10::Foo::bar` also sees the names around Foo, wherever the code itself stands.
+void add_scopes_of_qualifiers(const Unit& unit, Outline& outline, const Name& name, Scopes& visible) {
+  const Scopes lexical = visible;
+  for (size_t count = 0; count + 1 < name.parts.size(); ++count) {
+    const Word qualifier = unit.word(name.parts[count].identifier);
+    for (const Scope scope : outline.with_nominated(outline.resolve_namespace(lexical, name, count))) {
+      if (outline.meaning_of(symbol(scope, qualifier))) add_unique(visible, outline.visible_from(scope));
+    }
+    for (const Scope scope : outline.resolve_namespace(lexical, name, count + 1)) {
+      add_unique(visible, outline.visible_from(scope));
+    }
+  }
+}
+
+// Say whether the code could have a lambda or a function that is a template without the keyword.
+bool has_generic_lambda(const Unit& unit, Range code) {
+  for (Position at = code.begin; at < code.end; ++at) {
+    if (unit.is(at, "]") && unit.is(at + 1, "<")) return true;
+    if (unit.is(at, "(") && !unit.is(at - 1, "for") && unit.contains({at, unit.after(at)}, "auto")) return true;
+  }
+  return false;
+}
+
+class Scanner {
+ public:
+  Scanner(Unit& unit, const Outline& outline, const Context& context, const std::function<void(Symbol)>& use)
+      : unit_(unit), outline_(outline), context_(context), use_(use) {}
+
+  void scan(Range code) {
+    note_parameters(context_.template_parameters, code.end);
+    note_parameters(context_.parameters, code.end);
+    std::vector<Position> group_ends;
+    for (Position at = code.begin; at < code.end; ++at) {
+      if (!group_ends.empty() && at == group_ends.back()) group_ends.pop_back();
+      if (unit_.opens_group(at)) group_ends.push_back(unit_.tokens[at].partner);
+      if (unit_.kind(at) == Kind::kUserLiteral) use_in(context_.visible, unit_.word_for(kLiteralOperator));
+      if (!unit_.is_identifier(at) || at == context_.own_name) continue;
+      if (unit_.is(at + 1, "<")) angles_by_end_[skip_angles(unit_, at + 1)] = at + 1;
+      if (context_.is_enum && group_ends.size() == 1 && unit_.is_any(at - 1, {"{", ","}) &&
+          unit_.is_any(at + 1, {"=", ",", "}"}))
+        continue;
+      if (!group_ends.empty() && declares_variable(at)) {
+        locals_.push_back({unit_.word(at), {at, group_ends.back()}});
+      } else {
+        scan_identifier(at);
+      }
+    }
+  }
+
+ private:
+  // Within its range, a local variable hides any library name that is spelled like it.
+  struct Local {
+    Word name;
+    Range range;
+  };
+
+  bool follows_type(Position at) const {
+    return unit_.is_identifier(at - 1) || unit_.kind(at - 1) == Kind::kTypeKeyword;
+  }
+
+  // This knows `Type name` by its two adjacent words. It leaves `a * b` and `a & b`, which could be expressions.
+  bool declares_variable(Position at) const {
+    return follows_type(at) && unit_.is_any(at + 1, {"=", ";", ",", ")", "["});
+  }
+
+  void note_parameters(Range list, Position end) {
+    for (const Range parameter : split_list(unit_, list)) {
+      Position last = parameter.begin;
+      while (unit_.after(last) < parameter.end && !unit_.is(unit_.after(last), "=")) last = unit_.after(last);
+      const bool is_type_parameter =
+          list.begin == context_.template_parameters.begin && unit_.is_any(last - 1, {"class", "typename"});
+      const bool is_named =
+          is_type_parameter || follows_type(last) || unit_.is_any(last - 1, {"&", "&&", "*", ">", "..."});
+      if (unit_.is_identifier(last) && is_named) locals_.push_back({unit_.word(last), {last, end}});
+    }
+  }
+
+  bool is_local(Position at) const {
+    if (unit_.is(at + 1, "::") || unit_.is_any(at - 1, {"struct", "class", "union", "enum"})) return false;
+    return std::ranges::any_of(locals_, [&](const Local& local) {
+      return local.name == unit_.word(at) && local.range.begin <= at && at < local.range.end;
+    });
+  }
+
+  void scan_identifier(Position at) {
+    const Word name = unit_.word(at);
+    const Position before = unit_.is(at - 1, "template") ? at - 2 : at - 1;
+    Scopes searched;
+    use_(symbol(kMentioned, name));
+    if (has_braced_argument(at)) use_(symbol(kCalledWithBraces, name));
+    if (unit_.is(before, "::")) {
+      const Position qualifier = before - 1;
+      searched = outline_.with_nominated(unit_.is_identifier(qualifier) ? last_namespaces_ : Scopes{kGlobal});
+      const bool is_in_namespace =
+          unit_.is_identifier(qualifier) ? is_last_only_namespace_ : !unit_.is_any(qualifier, {">", ")"});
+      if (!is_in_namespace) use_as_qualified_member(at);
+    } else if (unit_.is_any(before, {".", "->"})) {
+      if (may_be_method(at)) {
+        use_as_member(at);
+      } else {
+        use_(symbol(kMemberNotCalled, name));
+      }
+      if (unit_.is(at + 1, "::") || may_be_return_type(before, at)) searched = context_.visible;
+    } else if (is_local(at)) {
+      return;
+    } else {
+      if (context_.is_in_unknown_class) use_as_member(at);
+      if (use_as_own_member(at) && !could_pass_over_member(at)) return;
+      searched = context_.visible;
+      if (!arguments_of_call(at).empty()) use_by_arguments(at);
+    }
+    if (unit_.is(at + 1, "::")) {
+      last_namespaces_ = outline_.namespaces_named(searched, name);
+      is_last_only_namespace_ = !last_namespaces_.empty() && !could_be_class(searched, name);
+      if (!is_last_only_namespace_) use_in(searched, name);
+      return;
+    }
+    for (const Scope scope : searched) {
+      const Symbol used = symbol(scope, name);
+      use_(context_.needs_definitions || !can_be_only_declared(used) ? used : declaration_only(used));
+    }
+  }
+
+  bool could_be_class(const Scopes& searched, Word name) const {
+    for (const EnclosingClass* enclosing = context_.enclosing; enclosing; enclosing = enclosing->outer) {
+      if (enclosing->types.contains(name)) return true;
+    }
+    return std::ranges::any_of(searched, [&](Scope scope) {
+      const Meaning* meaning = outline_.meaning_of(symbol(scope, name));
+      return meaning && (meaning->has_class || meaning->may_be_typedef);
+    });
+  }
+
+  // Return the arguments, if the name is that of a call.
+  Range arguments_of_call(Position at) const {
+    const Position next = unit_.is(at + 1, "<") ? skip_angles(unit_, at + 1) : at + 1;
+    if (next == kFailed) return {at + 1, at + 2};  // The template arguments are unclear, so a call might follow them.
+    return unit_.is(next, "(") ? Range{next + 1, unit_.after(next) - 1} : Range{};
+  }
+
+  bool has_braced_argument(Position name) const {
+    const Range arguments = arguments_of_call(name);
+    for (Position at = arguments.begin; at < arguments.end; at = unit_.after(at)) {
+      if (unit_.is(at, "{") && unit_.is_any(at - 1, {"(", ","})) return true;
+    }
+    return false;
+  }
+
+  // Argument-dependent look-up from a template happens where it is instantiated. Other code sees only what precedes it.
+  void use_by_arguments(Position at) {
+    const Word name = unit_.word(at);
+    if (!unit_.is_library(at)) return use_(symbol(kCalledByUser, name));
+    if (context_.is_in_template) {
+      use_(symbol(kCalled, name));
+      return use_(symbol(callers_in(outline_.outermost(context_.visible.front())), name));
+    }
+    for (const Position function : outline_.functions_named(name)) {
+      if (function < at) use_(symbol(kCalledLater, function));
+    }
+  }
+
+  // A method after `.` or `->` can only be called: as `x.f()`, as `x.f<T>()` or as `(x.f)()`.
+  bool may_be_method(Position at) const {
+    if (unit_.is(at + 1, "<")) return skip_angles(unit_, at + 1) != kFailed || unit_.is(at - 1, "template");
+    return unit_.is_any(at + 1, {"(", "::"}) || (unit_.is(at + 1, ")") && unit_.is(at + 2, "("));
+  }
+
+  // `X::name` can mean a method only in a call, after `&`, or in a using-declaration.
+  void use_as_qualified_member(Position at) {
+    const Position start = start_of_qualified_name(at);
+    const bool is_unclear = start == kFailed || unit_.is_any(start - 1, {"&", "using", ".", "->", "template"});
+    if (is_unclear || unit_.is_any(at + 1, {"(", "<"}) || (unit_.is(at + 1, ")") && unit_.is(at + 2, "("))) {
+      use_as_member(at);
+    } else {
+      use_(symbol(kMemberNotCalled, unit_.word(at)));
+    }
+  }
+
+  // Go back from the last identifier of a name such as `a::b<int>::c` to its first token.
+  Position start_of_qualified_name(Position at) const {
+    while (unit_.is(at - 1, "::")) {
+      Position qualifier = at - 2;
+      if (unit_.is(qualifier, ">")) {
+        const auto opening = angles_by_end_.find(qualifier + 1);
+        if (opening == angles_by_end_.end()) return kFailed;
+        qualifier = opening->second - 1;
+      }
+      if (!unit_.is_identifier(qualifier)) return unit_.is(qualifier, ")") ? kFailed : at - 1;
+      at = qualifier;
+    }
+    return at;
+  }
+
+  void use_as_member(Position at) {
+    const bool has_no_arguments = unit_.is(at + 1, "(") && unit_.is(at + 2, ")");
+    use_(symbol(has_no_arguments ? kMemberCalledBare : kMember, unit_.word(at)));
+  }
+
+  // Look an unqualified name up in the enclosing classes. Say whether one of them surely has it.
+  bool use_as_own_member(Position at) {
+    const Word name = unit_.word(at);
+    for (const EnclosingClass* enclosing = context_.enclosing; enclosing; enclosing = enclosing->outer) {
+      use_(symbol(class_scope(enclosing->name), name));
+      if (enclosing->members.contains(name)) return true;
+      if (enclosing->has_bases) use_as_member(at);
+    }
+    return false;
+  }
+
+  // Look-up passes over a member function if it wants a type. It also does not see a member before its declaration,
+  // except from a function's body.
+  bool could_pass_over_member(Position at) const {
+    const bool is_in_body = context_.body.begin <= at && at < context_.body.end;
+    return !is_in_body || context_.is_in_unknown_class || unit_.is(at + 1, "::");
+  }
+
+  bool can_be_only_declared(Symbol used) const {
+    const Meaning* meaning = outline_.meaning_of(used);
+    return meaning && !meaning->has_other && !meaning->has_enum;
+  }
+
+  // Tell `f() -> Result` from `p->member` and `f()->method(x)`.
+  bool may_be_return_type(Position arrow, Position at) const {
+    if (!unit_.is(arrow, "->") || unit_.is_identifier(arrow - 1) || unit_.is(arrow - 1, "this")) return false;
+    return !unit_.is(at + 1, "(") || unit_.is_any(at + 2, {"*", "&"});
+  }
+
+  void use_in(const Scopes& scopes, Word name) {
+    for (const Scope scope : scopes) use_(symbol(scope, name));
+  }
+
+  Unit& unit_;
+  const Outline& outline_;
+  const Context& context_;
+  const std::function<void(Symbol)>& use_;
+  std::vector<Local> locals_;
+  std::unordered_map<Position, Position> angles_by_end_;  // This maps the position after a `>` to that of its `<`.
+  Scopes last_namespaces_;  // The last identifier that had `::` after it could mean these.
+  bool is_last_only_namespace_ = false;
+};
+
+}  // namespace
+
+Word word_of(Unit& unit, const Name& name) {
+  const Position identifier = name.parts.back().identifier;
+  const bool is_literal_operator = name.is_operator && unit.spelling(identifier + 1).starts_with("\"\"");
+  return is_literal_operator ? unit.word_for(kLiteralOperator) : unit.word(identifier);
+}
+
+Context context_of(const Unit& unit, Outline& outline, const Declaration& declaration, Context context) {
+  const Range range = declaration.range;
+  context.parameters = declaration.parameters;
+  context.is_in_template |= declaration.is_template || declaration.form == Form::kOther;
+  if (declaration.form != Form::kClass) context.is_in_template |= has_generic_lambda(unit, range);
+  context.template_parameters = declaration.template_parameters;
+  context.is_enum = declaration.form == Form::kEnum;
+  context.body = declaration.form == Form::kFunction ? declaration.body : Range{};
+  add_scopes_of_qualifiers(unit, outline, declaration.name, context.visible);
+  if (declaration.form == Form::kOther) context.is_in_unknown_class = true;
+
+  // The members of a class get contexts of their own.
+  const bool has_members = declaration.form == Form::kClass && !declaration.body.empty();
+  const Position end = has_members ? declaration.body.begin : range.end;
+  for (Position at = range.begin; at < end; ++at) {
+    if (unit.kind(at) == Kind::kKeyword) {
+      const bool is_local_class = unit.is_any(at, {"struct", "class", "union"}) && at >= declaration.head.end;
+      if (is_local_class) context.is_in_unknown_class = true;
+      if (unit.is(at, "using") && unit.is(at + 1, "namespace")) {
+        const auto name = read_name(unit, at + 2);
+        const Scopes nominated =
+            name ? outline.resolve_namespace(context.visible, *name, name->parts.size()) : Scopes{};
+        add_unique(context.visible, outline.with_nominated(nominated));
+      }
+    } else if (declaration.form == Form::kOther && unit.is(at + 1, "::") && !unit.is(at - 1, "::")) {
+      // Any qualified name might be the one that is being declared.
+      if (const auto name = read_name(unit, at)) add_scopes_of_qualifiers(unit, outline, *name, context.visible);
+    }
+  }
+  return context;
+}
+
+void for_each_use(Unit& unit, const Outline& outline, Range code, const Context& context,
+                  const std::function<void(Symbol)>& use) {
+  Scanner(unit, outline, context, use).scan(code);
+}
+
+}  // namespace kilnjit::pruner

@@ -1,0 +1,21 @@
+"""Runs kilnjit-pruner, whose source and options are in native/pruner."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kilnjit._backends.workspace import FullBuildNeeded, Workspace
+from kilnjit._system import package
+from kilnjit.errors import CompileError, InterruptedBuildError
+
+PROGRAM = f"{package.TOOLS_FOLDER}/kilnjit-pruner"
+
+
+def run(workspace: Workspace, options: Sequence[str], output: str, inputs: Sequence[str]) -> list[str]:
+    """Prune the text of the inputs. Return the names of the support objects that the output must be linked with."""
+    try:
+        return workspace.run([PROGRAM, *options, output, *inputs]).output.split()
+    except InterruptedBuildError:
+        raise
+    except CompileError as error:
+        raise FullBuildNeeded(f"it could not be pruned ({error})") from None

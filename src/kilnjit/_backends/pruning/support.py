@@ -1,0 +1,44 @@
+"""Builds *support objects*, which hold inline functions of torch's headers that are slow to compile.
+
+Nearly every extension uses these functions. A pruned unit only declares them, and is linked with the support objects,
+which are compiled once.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from kilnjit._backends.pruning import prefix, preprocessor_flags, pruner
+from kilnjit._backends.workspace import Workspace
+
+# The first name stands for the ordinary functions of that namespace. The second is the function that each factory such
+# as torch::zeros calls, which brings in most of autograd.
+NAMES = ("pybind11", "make_variable")
+_SMALLER_HEADER = {"make_variable": "torch/csrc/autograd/variable.h"}
+
+
+def object_name(name: str) -> str:
+    return f"support.{name}.o"
+
+
+def from_text(workspace: Workspace, name: str, command: Sequence[str], preprocessed: str) -> None:
+    """Write the support object of this name, from a file of preprocessed C++. `command` is g++ with its flags."""
+    source = f"support.{name}.ii"
+    output = object_name(name)
+    prune = [pruner.PROGRAM, "--make-support", "--support", name, source, preprocessed]
+    workspace.run_cached(f"{name}-source", prune, [preprocessed], [source])
+    compile = [*preprocessor_flags.without_any(command), "-w", "-c", source, "-o", output]
+    workspace.run_cached(f"{name}-object", compile, [source], [output])
+
+
+def from_headers(workspace: Workspace, name: str, command: Sequence[str], headers: Sequence[str]) -> None:
+    """Do as `from_text` does, but for the text of these headers."""
+    if name in _SMALLER_HEADER:
+        headers = [_SMALLER_HEADER[name]]
+    preprocessed = f"support.{name}.whole.ii"
+    command = prefix.without_extension_name(command)
+    source = workspace.write(f"support.{name}.h", prefix.including(headers))
+    make = functools.partial(prefix.run_preprocessor, command=command, source=source, output=preprocessed)
+    workspace.cached_step(f"{name}-headers", [command, headers], [preprocessed], make)
+    from_text(workspace, name, command, preprocessed)

@@ -1,0 +1,88 @@
+"""Keeps the files that single steps of a build make, so that other builds can start from them.
+
+A step's entry is an ordinary cache entry, so it goes stale and is evicted like any other. It is never sent to the remote
+tier or put in a bundle, because those need only finished binaries.
+"""
+
+from __future__ import annotations
+
+import io
+import tarfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kilnjit._backends.toolchain import Toolchain
+from kilnjit._backends.workspace import Workspace
+from kilnjit._build.observed_inputs import ObservedInputs
+from kilnjit._cache.store import Key, Store, make_key
+from kilnjit._recipe.artifact import Artifact, Report
+from kilnjit._recipe.recipe import STEP, TEXT_FOLDER, Recipe, Source
+from kilnjit._system.hashing import digest_of
+from kilnjit._system.settings import Settings
+
+
+class StepCache:
+    """The steps of one compile. `inputs` has the state of the files that each of those steps depends on."""
+
+    def __init__(self, toolchain: Toolchain[Any], settings: Settings) -> None:
+        self.inputs: list[dict[str, str]] = []
+        self._toolchain = toolchain
+        self._settings = settings
+
+    def obtain(
+        self, workspace: Workspace, label: str, facts: object, files: Sequence[str], make: Callable[[Workspace], object]
+    ) -> None:
+        source = Source(f"{TEXT_FOLDER}/{label}", "", digest_of([facts, files]).encode())
+        recipe = Recipe(workspace.recipe.backend, STEP, (source,), roots=workspace.recipe.roots)
+        key = make_key(recipe, self._toolchain.identity, self._toolchain.links)
+        store = Store(self._settings)
+        artifact = store.find(key)
+        if not artifact:
+            with store.claim(key.name, label):
+                artifact = store.find(key)
+                if not artifact:
+                    self._make(workspace, recipe, key, store, files, make)
+                    return
+        with tarfile.open(fileobj=io.BytesIO(artifact.binary), mode="r:") as archive:
+            for name in files:
+                member = archive.extractfile(name)
+                assert member is not None
+                workspace.write(name, member.read())
+        workspace.log += artifact.report.log
+        workspace.inherit([artifact])
+        self.inputs.append(artifact.inputs)
+
+    def _make(
+        self,
+        workspace: Workspace,
+        recipe: Recipe,
+        key: Key,
+        store: Store,
+        files: Sequence[str],
+        make: Callable[[Workspace], object],
+    ) -> None:
+        start = time.time_ns()
+        branch = workspace.branch()
+        make(branch)
+        workspace.log += branch.log
+        observed = ObservedInputs(branch.observation(), recipe, self._toolchain, self._settings)
+        if observed.blind_spot or observed.changed_since(start, {}):
+            # The step is not stored. The whole build takes on its inputs, and deals with the problem as its own.
+            workspace.observation().add(branch.observation())
+            return
+        inputs = dict(sorted(observed.state.items()))
+        artifact = Artifact(_pack(workspace, files), ".tar", Report(log=branch.log), inputs, key.links)
+        stamps = b"".join(observed.trusted_stamps[path] for path in inputs)
+        seconds = (time.time_ns() - start) / 1e9
+        store.publish(key, artifact, stamps, f"{workspace.recipe.label} needed it", seconds)
+        workspace.inherit([artifact])
+        self.inputs.append(inputs)
+
+
+def _pack(workspace: Workspace, files: Sequence[str]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name in files:
+            archive.add(workspace.real(name), name)
+    return buffer.getvalue()
