@@ -30,7 +30,7 @@ _RUNTIME_HEADER = b"""
 # Besides the names in that header, the generated code uses these.
 _NAMES_IN_GENERATED_CODE = b"""
     dim3 uint3 size_t cudaStream_t cudaKernel_t cudaError_t cudaSuccess cudaLaunchKernel __cudaPushCallConfiguration
-    threadIdx blockIdx blockDim gridDim warpSize exit memcpy
+    threadIdx blockIdx blockDim gridDim warpSize exit memcpy __nv_lambda_preheader_injection
 """
 _MACRO_OF_NVCC = r"-D__(CUDACC|NVCC|CUDA_ARCH|CUDA_API)"
 _NAMES_FILE = "generated.names"
