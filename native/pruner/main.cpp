@@ -4,6 +4,7 @@
 //
 // The inputs are joined into one unit. selection.h says more about the options, which are:
 //   --keep NAME      Keep everything of this name. `operator` stands for all operators.
+//   --no-gates       Keep a declaration whenever its name is used, whatever its types are.
 //   --globals FILE   Keep the global declarations of the names that FILE lists.
 //   --device         Also drop the user's host functions, where they cannot affect device code.
 //   --support NAME   Leave the functions of this name or namespace in the first input to a support unit. The name
@@ -45,6 +46,8 @@ void run(const std::vector<std::string>& arguments) {
     const std::string& option = arguments[next++];
     if (option == "--keep") {
       request.kept_names.insert(arguments.at(next++));
+    } else if (option == "--no-gates") {
+      request.uses_gates = false;
     } else if (option == "--globals") {
       std::ifstream file(arguments.at(next++));
       for (std::string name; file >> name;) request.global_names.insert(name);

@@ -142,7 +142,7 @@ class Selector {
 
   bool is_gated(const Entry& entry) {
     const Name& name = entry.declaration.name;
-    if (name.parts.empty()) return true;
+    if (!request_.uses_gates || name.parts.empty()) return request_.uses_gates;
     return !kept_words_.contains(unit_.word(name.parts.back().identifier));
   }
 

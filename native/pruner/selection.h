@@ -11,6 +11,7 @@ namespace kilnjit::pruner {
 struct Request {
   std::set<std::string> kept_names;    // Whatever has one of these names is kept, in every scope and without gates.
   std::set<std::string> global_names;  // Code that is added later uses these names from the global namespace.
+  bool uses_gates = true;              // gates.h says what they are.
   bool is_for_device = false;          // Host functions are dropped if they cannot affect device code.
 
   // The ordinary functions of some libraries, such as pybind11, can be compiled once, in a *support unit*. Other units

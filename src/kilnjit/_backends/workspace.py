@@ -51,7 +51,7 @@ class StepCache(Protocol):
     ) -> None:
         """Put these files in the workspace, from the cache, or else by calling `make` with a branch of it.
 
-        `facts` must cover all that the files depend on, apart from what programs are seen to read outside the workspace.
+        `facts` must cover all that the files depend on, except what programs are seen to read outside the workspace.
         """
 
 

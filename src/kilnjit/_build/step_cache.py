@@ -1,7 +1,7 @@
 """Keeps the files that single steps of a build make, so that other builds can start from them.
 
-A step's entry is an ordinary cache entry, so it goes stale and is evicted like any other. It is never sent to the remote
-tier or put in a bundle, because those need only finished binaries.
+A step's entry is an ordinary cache entry, so it goes stale and is evicted like any other. It is never sent to the
+remote tier or put in a bundle, because those need only finished binaries.
 """
 
 from __future__ import annotations

@@ -73,6 +73,6 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T], jobs: int) -> list[R
     return [results[index] for index in range(len(items))]
 
 
-def side_by_side(calls: Sequence[Callable[[], R]]) -> list[R]:
+def side_by_side(*calls: Callable[[], R]) -> list[R]:
     """Make all the calls at once, as `in_parallel` does, and return their results in order."""
     return in_parallel(lambda call: call(), calls, len(calls))

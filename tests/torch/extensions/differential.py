@@ -37,7 +37,7 @@ def kernels(library):
     for line in without_private_names(finished.stdout).splitlines():
         words = line.split()
         if words[:2] == ["code", "for"]:
-            target = words[2]
+            target = words[2].removesuffix("a")  # kilnjit builds sm_90a where torch builds sm_90.
         elif words[:2] == ["Function", ":"]:
             instructions = []
             copies.setdefault(f"{target} {words[2]}", []).append(instructions)

@@ -1,7 +1,7 @@
 """Compiles a .cu file that includes torch by the short route.
 
-This runs the very programs that nvcc would run, with its flags, but gives them pruned text. The host code and the device
-code are compiled side by side and cached apart.
+This runs the very programs that nvcc would run, with its flags, but gives them pruned text. The host code and the
+device code are compiled side by side and cached apart.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from kilnjit._backends.pruning.unit import Unit
 from kilnjit._backends.workspace import FullBuildNeeded, Workspace
 from kilnjit._system import parallel
 from kilnjit._system.hashing import digest_of
+from kilnjit.errors import CompileError, InterruptedBuildError
 
 # The code that NVIDIA's programs generate includes this header twice, and gets another half of it each time.
 _RUNTIME_HEADER = b"""
@@ -34,7 +35,7 @@ _NAMES_IN_GENERATED_CODE = b"""
 """
 _MACRO_OF_NVCC = r"-D__(CUDACC|NVCC|CUDA_ARCH|CUDA_API)"
 _NAMES_FILE = "generated.names"
-# The pruner leaves an empty variable in place of each unused device variable. The host code has no such variable, and it
+# The pruner leaves an empty variable in place of each unused device variable. The host code lacks that variable, and
 # may lack the empty constants of NVIDIA's libraries too. It never asks for their addresses, so they are not registered.
 _UNUSED_REGISTRATION = rb"__cudaRegisterVariable\([^;]*(kilnjit_unused_|::(cuda|thrust|cub)::)[^;]*, 1UL,[^;]*;"
 # fatbinary writes the device code as one asm statement, which defines this label.
@@ -73,7 +74,7 @@ class _Compile:
 
     def run(self) -> None:
         jobs = [functools.partial(self._compile_support, name) for name in self.host_unit.needed_support]
-        parallel.side_by_side([self._compile_own_code, *jobs])
+        parallel.side_by_side(self._compile_own_code, *jobs)
 
     def _compile_support(self, name: str) -> None:
         # g++ cannot compile headers that were preprocessed as CUDA, so they are preprocessed again as plain C++.
@@ -97,17 +98,17 @@ class _Compile:
         self._workspace.write(_NAMES_FILE, b"\n".join(names))
 
     def _compile_own_code(self) -> None:
-        parallel.side_by_side([self._run_cudafe, self._compile_device_code])
+        parallel.side_by_side(self._run_cudafe, self._compile_device_code)
         self._split_fatbin()
-        parallel.side_by_side([self._compile_host_code, self._compile_fatbin])
+        parallel.side_by_side(self._compile_host_code, self._compile_fatbin)
 
     def _run_cudafe(self) -> None:
         command = [word for word in self._steps.cudafe if word != "--gen_module_id_file"]
         self._workspace.run(self._without_workspace(command), variables=self._steps.variables)
 
     def _compile_device_code(self) -> None:
-        parallel.side_by_side([functools.partial(self._run_cicc, command) for command in self._steps.cicc])
-        parallel.side_by_side([functools.partial(self._run_ptxas, command) for command in self._steps.ptxas])
+        parallel.side_by_side(*(functools.partial(self._run_cicc, command) for command in self._steps.cicc))
+        parallel.side_by_side(*(functools.partial(self._run_ptxas, command) for command in self._steps.ptxas))
         self._workspace.run(self._steps.fatbinary, variables=self._steps.variables)
 
     def _run_cicc(self, command: Command) -> None:
@@ -147,7 +148,13 @@ class _Compile:
         # cudafe++ leaves the bodies of kernels under `#if 0`, so they are gone once its output is preprocessed.
         self._workspace.run([*self._compiler.command, *self._host_flags, "-E", self._host_source, "-o", "host.ii"])
         command = [*self._host_command, "-c", "host.ii", "-o", "host.o"]
-        self._workspace.run_cached("host-code", command, ["host.ii"], ["host.o"])
+        try:
+            self._workspace.run_cached("host-code", command, ["host.ii"], ["host.o"])
+        except InterruptedBuildError:
+            raise
+        except CompileError as error:
+            # cudafe++ has accepted the user's code, so the fault may lie in the code that it has generated.
+            raise FullBuildNeeded(f"g++ refused its pruned host code ({route.first_line(error)})") from None
 
 
 def _only_flags(step: Command, source: str) -> Command:

@@ -23,7 +23,7 @@ def compile_object(workspace: Workspace, compiler: Compiler, flags: Sequence[str
 
     def compile() -> None:
         jobs = [partial(support.from_text, workspace, name, command, unit.parts[0]) for name in unit.needed_support]
-        parallel.side_by_side([compile_own_code, *jobs])
+        parallel.side_by_side(compile_own_code, *jobs)
 
     route.compile_units(workspace, [unit], compile)
     combine(workspace, compiler, ["host.o", *unit.support_objects()], output)

@@ -105,13 +105,13 @@ def _make_prefix(workspace: Workspace, name: str, command: Sequence[str], header
     source = workspace.write(f"{name}.prefix.h", including(headers) + _COUNTER_PROBE + b" __COUNTER__\n")
     bare_command = preprocessor_flags.without(command, preprocessor_flags.FORCED_INCLUDES)
     empty_source = workspace.write(f"{name}.empty.h", b"")
-    _, final_macros, initial_macros = parallel.side_by_side(
-        [
-            lambda: run_preprocessor(workspace, command, source, f"{name}.probed.ii"),
-            lambda: _macros_after(workspace, command, source),
-            lambda: _macros_after(workspace, bare_command, empty_source),
-        ]
+    parallel.side_by_side(
+        lambda: run_preprocessor(workspace, command, source, f"{name}.probed.ii"),
+        lambda: _list_macros(workspace, command, source, f"{name}.final.h"),
+        lambda: _list_macros(workspace, bare_command, empty_source, f"{name}.initial.h"),
     )
+    initial_macros = _macros_in(workspace.read(f"{name}.initial.h"))
+    final_macros = _macros_in(workspace.read(f"{name}.final.h"))
     text, _, after_probe = workspace.read(f"{name}.probed.ii").rpartition(_COUNTER_PROBE)
     counter = int(after_probe.split()[-1])
     workspace.write(f"{name}.prefix.ii", text + b"\n")
@@ -124,10 +124,14 @@ def _make_prefix(workspace: Workspace, name: str, command: Sequence[str], header
     workspace.write(f"{name}.remap", os.fsencode("".join(f"{item} empty.h\n" for item in include_names)))
 
 
-def _macros_after(workspace: Workspace, command: Sequence[str], source: str) -> dict[str, str]:
-    """Return the `#define` line of each macro that is defined at the end of a source, by the macro's name."""
-    listing = workspace.run([*command, "-E", "-dM", "-x", "c++", source]).output
-    return {name: line for line, name in re.findall(r"^(#define ([^ (]+).*)", listing, re.M)}
+def _list_macros(workspace: Workspace, command: Sequence[str], source: str, output: str) -> None:
+    """Write the definitions of the macros that are defined at the end of a source."""
+    workspace.run([*command, "-E", "-dM", "-x", "c++", source, "-o", output])
+
+
+def _macros_in(listing: bytes) -> dict[str, str]:
+    """Return each `#define` line of a listing, by the macro's name."""
+    return {name: line for line, name in re.findall(r"^(#define ([^ (]+).*)", os.fsdecode(listing), re.M)}
 
 
 def _restoring_macros(initial: dict[str, str], final: dict[str, str], counter: int) -> str:

@@ -17,6 +17,11 @@ _ATTEMPTS = 3
 # A flag of the host compiler must have one of these beginnings, and none of the exceptions.
 _KNOWN_FLAG = r"-(f|g|m|O|W|w$|std=|pthread$|pipe$|pedantic|-param|-sysroot=)"
 _EXCEPTION = r"-(f(lto|keep-|modules|plugin|no-implicit|no-weak|directives|preprocessed|debug-cpp|\w+-charset)|Wp,)"
+# These messages say that a name is unknown, or that the syntax is wrong. No choice between overloads leads to them.
+_ABOUT_NAME_OR_SYNTAX = (
+    r"identifier .* is undefined|has no member|was not declared|is not a member of|has not been declared"
+    r"|does not name a type|^expected |^missing (closing|terminating)|^stray |^unrecognized token"
+)
 
 
 def check_compiler(compiler: Compiler, flags: Sequence[str]) -> None:
@@ -32,9 +37,10 @@ def compile_units(workspace: Workspace, units: Sequence[Unit], compile: Callable
     """Prune the units and call `compile`. Raise a CompileError only if the user's own code is at fault.
 
     An error may come from a declaration that was wrongly dropped. So the units are pruned again, keeping all that the
-    message names. The error is believed if that changes nothing, or if it then comes again.
+    message names, and every overload if the message might be about one. The error is believed if that changes nothing,
+    or if it then comes again.
     """
-    parallel.side_by_side([unit.prepare for unit in units])
+    parallel.side_by_side(*(unit.prepare for unit in units))
     earlier_message = None
     for _ in range(_ATTEMPTS):
         try:
@@ -50,7 +56,9 @@ def compile_units(workspace: Workspace, units: Sequence[Unit], compile: Callable
             earlier_message = message
             for unit in units:
                 unit.kept_names |= _names_in(message)
-            changed = parallel.side_by_side([unit.prune for unit in units])
+                if not re.search(_ABOUT_NAME_OR_SYNTAX, message):
+                    unit.uses_gates = False
+            changed = parallel.side_by_side(*(unit.prune for unit in units))
             if not any(changed):
                 raise
     raise FullBuildNeeded("its pruned source gave a different error at each attempt")
@@ -66,9 +74,12 @@ def _message_about_user_code(error: CompileError, workspace: Workspace) -> str:
     found = diagnostics.errors(error.log)
     # A compiler warns more readily about preprocessed code, so a warning that was made an error proves nothing.
     if not found or not workspace.is_users_file(found[0].file) or "[-Werror" in found[0].message:
-        first_line = str(error).partition("\n")[0]
-        raise FullBuildNeeded(f"its pruned source did not compile ({first_line})")
+        raise FullBuildNeeded(f"its pruned source did not compile ({first_line(error)})")
     return found[0].message
+
+
+def first_line(error: CompileError) -> str:
+    return str(error).partition("\n")[0]
 
 
 def _names_in(message: str) -> set[str]:

@@ -24,6 +24,7 @@ class Unit:
         self.command = command
         self.output = output
         self.kept_names: set[str] = set()
+        self.uses_gates = True
         self.parts: list[str] = []  # These files together hold the text before it is pruned.
         self.needed_support: list[str] = []
         self._workspace = workspace
@@ -42,6 +43,8 @@ class Unit:
     def prune(self) -> bool:
         """Write the pruned text, and say whether it differs from the last one."""
         options = list(self._options)
+        if not self.uses_gates:
+            options.append("--no-gates")
         for name in sorted(self.kept_names):
             options += ["--keep", name]
         self.needed_support = pruner.run(self._workspace, options, self.output, self.parts)
