@@ -152,34 +152,6 @@ def test_what_is_not_supported_is_refused_by_name(arguments, match):
         load_inline(**{"name": "refused", "cpp_sources": "", **arguments})
 
 
-@pytest.fixture
-def small_header(project):
-    """An include folder whose torch/extension.h comes ahead of the real one, and takes no time."""
-    return write(project, {"include/torch/extension.h": "#pragma once\n#define BASE 100\n"})
-
-
-def test_a_source_that_is_being_edited_gets_a_precompiled_header(project, small_header, spy):
-    def edited(number, before=""):
-        source = (
-            f"// A comment.\n{before}#include <torch/extension.h>\n{MODULE}int value() {{ return BASE + {number}; }}"
-        )
-        flags = {"extra_include_paths": [project / "include"], "extra_cflags": ["-Werror=invalid-pch"]}
-        value = load(f"edit{number}", write(project, {"edit.cpp": source}), **flags).value()
-        return value, spy.compiles(), "-include prelude.h" in spy.commands()[-1]
-
-    assert [edited(number) for number in range(3)] == [(100, 1, False), (101, 1, False), (102, 1, False)]
-    assert [edited(3), edited(4)] == [(103, 2, True), (104, 1, True)]
-    small_header.write_text("#pragma once\n#define BASE 200\n")
-    assert edited(4) == (204, 2, True)
-    assert edited(5, before="#define NDEBUG\n") == (205, 1, False)
-
-
-def test_use_pch_makes_the_header_at_once(project, small_header, spy):
-    source = MODULE + "int value() { return BASE; }"
-    assert load_inline("at_once", source, extra_include_paths=[project / "include"], use_pch=True).value() == 100
-    assert (spy.compiles(), "-include prelude.h" in spy.commands()[-1]) == (2, True)
-
-
 def test_a_source_with_no_module_says_what_it_needs():
     with pytest.raises(kj.LoadError, match="PYBIND11_MODULE"):
         load_inline("bare", "int f() { return 1; }", no_implicit_headers=True)

@@ -18,7 +18,7 @@ std::vector<torch::Tensor> from_literals() {
 
 // A bool, an int, a list and a dtype each choose another overload.
 std::vector<torch::Tensor> reductions(torch::Tensor x) {
-  return {x.sum(), x.sum(0), x.sum({0, 1}, true), x.sum(torch::kFloat64), x.var(false), x.var(0), std::get<1>(x.max(1))};
+  return {x.sum(), x.sum(0), x.sum(at::IntArrayRef{0, 1}, true), x.sum(torch::kFloat64), x.var(false), x.var(0), std::get<1>(x.max(1))};
 }
 
 std::vector<torch::Tensor> scalar_overloads(torch::Tensor x) {
