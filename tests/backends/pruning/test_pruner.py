@@ -1,0 +1,168 @@
+"""A pruned program does what the whole one does. Most cases would still compile if the wrong thing were dropped."""
+
+import subprocess
+
+import pytest
+
+from kilnjit._backends.pruning.pruner import PROGRAM
+from tests.helpers import write
+
+# Each case has a library, and an expression of the user's that must equal 1.
+TRAPS = {
+    "an overload": ("int f(long) { return 0; } inline int f(int) { return 1; }", "f(3)"),
+    "an overload that needs a conversion": (
+        "struct Wide { Wide(int) {} }; inline int f(...) { return 0; } inline int f(Wide) { return 1; }",
+        "f(3)",
+    ),
+    "an overload for a braced list": (
+        "struct Pair { int a, b; }; template <class T = int> int f(T) { return 0; } inline int f(Pair) { return 1; }",
+        "f({1, 2})",
+    ),
+    "argument-dependent look-up": (
+        "template <class T> int f(T) { return 0; } namespace n { struct S {}; inline int f(S) { return 1; } }",
+        "f(n::S{})",
+    ),
+    "a function that a template finds later": (
+        """namespace a { template <class T> int f(T, long) { return 0; }
+                         template <class T> int g(T t) { return f(t, 1); } }
+           namespace b { struct S {}; inline int f(S, int) { return 1; } }""",
+        "a::g(b::S{})",
+    ),
+    "a specialization": (
+        "template <class T> struct V { enum { v = 0 }; }; struct S {}; template <> struct V<S> { enum { v = 1 }; };",
+        "V<S>::v",
+    ),
+    "a partial specialization": (
+        "template <class T> constexpr int v = 0; template <class T> constexpr int v<T*> = 1;",
+        "v<int*>",
+    ),
+    "a specialization for an alias": (
+        """struct S {}; using Alias = S; template <class T> int f() { return 0; }
+           template <> inline int f<Alias>() { return 1; }""",
+        "f<S>()",
+    ),
+    "a member that is only detected": (
+        """struct S { void mark(); }; template <class T> auto f(T t, int) -> decltype(t.mark(), 1) { return 1; }
+           template <class T> int f(T, long) { return 0; }""",
+        "f(S{}, 0)",
+    ),
+    "a member that hides another": (
+        "struct A { int f() { return 0; } }; struct B : A { int f() { return 1; } };",
+        "B{}.f()",
+    ),
+    "an override that does not say so": (
+        """struct A { virtual int f() { return 0; } int g() { return f(); } };
+           struct B : A { int f() { return 1; } };""",
+        "B{}.g()",
+    ),
+    "an unused virtual function, which has a place in the object": (
+        "struct S { virtual void unused() {} char unnamed[8]; };",
+        "sizeof(S) == 16",
+    ),
+    "an operator": (
+        """struct S { operator int() const { return 0; } }; inline int operator+(S, S) { return 1; }""",
+        "S{} + S{}",
+    ),
+    "a hidden friend": (
+        "template <class T> int f(T) { return 0; } struct S { friend int f(S) { return 1; } };",
+        "f(S{})",
+    ),
+    "a variable that registers something": (
+        "inline int count = 0; struct Registrar { Registrar(int n) { count += n; } }; static Registrar registrar(1);",
+        "count",
+    ),
+    "a constructor function": (
+        "static int count; __attribute__((constructor)) static void start() { count = 1; }",
+        "count",
+    ),
+    "a name that hides one from a using-directive": (
+        """namespace a { inline int f() { return 0; } }
+           namespace b { using namespace a; inline int f() { return 1; } }""",
+        "b::f()",
+    ),
+    "an inline namespace": (
+        """namespace a { inline int f(long) { return 0; } inline namespace v2 { inline int f(int) { return 1; } } }""",
+        "a::f(1)",
+    ),
+    "a pasted name": ("inline int f_1() { return 1; }\n#define F(n) f_##n()\n", "F(1)"),
+    "a loop over a range": (
+        "namespace n { struct R { int a[1] = {1}; }; inline int* begin(R& r) { return r.a; }"
+        "inline int* end(R& r) { return r.a + 1; } }",
+        "[] { n::R range; for (int item : range) return item; return 0; }()",
+    ),
+    "a packing pragma": ("#pragma pack(push, 1)\nstruct S { char c; int i; };\n#pragma pack(pop)\n", "sizeof(S) == 5"),
+}
+STANDARD_HEADERS = "algorithm chrono complex functional iostream map memory regex sstream tuple variant vector".split()
+STANDARD_PROGRAM = """
+int main() {
+  using namespace std::literals;
+  std::map<std::string, std::variant<int, std::complex<double>>> values{{"b"s, 2}, {"a"s, 1.0 + 2.0i}};
+  std::ostringstream text;
+  for (const auto& [name, value] : values) std::visit([&](auto item) { text << item << ' '; }, value);
+  std::vector<std::unique_ptr<int>> numbers;
+  for (int number : {3, 1, 2}) numbers.push_back(std::make_unique<int>(number));
+  std::sort(numbers.begin(), numbers.end(), [](auto& a, auto& b) { return *a < *b; });
+  std::function<long()> later = [] { return (1s + 5ms).count(); };
+  std::cout << text.str() << *numbers[0] << ' ' << later() << ' ' << std::abs(-2.5);
+}
+"""
+
+
+def pruned(folder, library, user_code, *options, standard="c++17"):
+    write(folder, {"system/library.h": library, "main.cpp": f"#include <library.h>\n{user_code}\n"})
+    preprocess = ["g++", f"-std={standard}", "-isystem", "system", "-E", "main.cpp", "-o", "whole.ii"]
+    subprocess.run(preprocess, cwd=folder, check=True)
+    subprocess.run([PROGRAM, *options, "pruned.ii", "whole.ii"], cwd=folder, check=True)
+    return (folder / "pruned.ii").read_text()
+
+
+def run_pruned(folder, standard="c++17"):
+    subprocess.run(["g++", f"-std={standard}", "pruned.ii", "-o", "program"], cwd=folder, check=True)
+    return subprocess.run([folder / "program"], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("trap", TRAPS)
+def test_what_decides_the_result_is_kept(tmp_path, trap):
+    library, expression = TRAPS[trap]
+    text = pruned(tmp_path, library + "\ninline void never_named() {}", f"int main() {{ return {expression}; }}")
+    assert "never_named" not in text
+    assert run_pruned(tmp_path).returncode == 1
+
+
+@pytest.mark.parametrize("standard", ["c++17", "c++20"])
+def test_the_standard_library_shrinks_and_still_works(tmp_path, standard):
+    library = "".join(f"#include <{header}>\n" for header in STANDARD_HEADERS)
+    text = pruned(tmp_path, library, STANDARD_PROGRAM, standard=standard)
+    assert "regex_traits" not in text
+    assert run_pruned(tmp_path, standard).stdout == "(1,2) 2 1 1005 2.5"
+
+
+def test_the_users_own_code_is_kept_even_if_nothing_uses_it(tmp_path):
+    assert "users_own" in pruned(tmp_path, "", "inline void users_own() {}")
+
+
+def test_an_unused_method_is_dropped_unless_it_is_asked_for(tmp_path):
+    library = "struct S { void used() {} void spare() {} };"
+    user_code = "void f() { S().used(); }"
+    assert "spare" not in pruned(tmp_path, library, user_code)
+    assert "spare" in pruned(tmp_path, library, user_code, "--keep", "spare")
+
+
+def test_an_overload_for_an_unused_class_is_kept_only_without_gates(tmp_path):
+    library = "struct Spare {}; inline void f(int) {} inline void f(const Spare&) {}"
+    assert "Spare" not in pruned(tmp_path, library, "void g() { f(1); }")
+    assert "Spare" in pruned(tmp_path, library, "void g() { f(1); }", "--no-gates")
+
+
+def test_kept_code_keeps_its_file_and_line(tmp_path):
+    pruned(tmp_path, "inline void spare() {}\n\n\ntemplate <class T> void f(T t) { t.absent(); }", "\nvoid g() { f(1); }")
+    errors = subprocess.run(["g++", "-fsyntax-only", "pruned.ii"], cwd=tmp_path, capture_output=True, text=True).stderr
+    assert "library.h:4:" in errors
+    assert "main.cpp:3:" in errors
+
+
+def test_unbalanced_text_is_refused(tmp_path):
+    write(tmp_path, {"whole.ii": "namespace n { void f() { ) }\n"})
+    finished = subprocess.run([PROGRAM, "pruned.ii", "whole.ii"], cwd=tmp_path, capture_output=True, text=True)
+    assert finished.returncode == 1
+    assert finished.stderr.startswith("kilnjit-pruner: ")

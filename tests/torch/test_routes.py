@@ -1,0 +1,149 @@
+"""Which route an extension takes, and what an edit compiles again. A small header stands in for most of torch's."""
+
+import logging
+import re
+
+import pytest
+
+import kilnjit as kj
+from kilnjit.torch import load
+from tests.helpers import cli, needs_clang, run, write
+from tests.torch.test_extensions import MODULE
+
+HEADER = """#pragma once
+#define BASE 100
+namespace library {
+inline int twice(int x) { return 2 * x; }
+inline int spare(int x) { return x; }
+}
+"""
+KERNEL = """#include <torch/extension.h>
+__global__ void fill(float* x) { x[threadIdx.x] = %d; }
+void launch(float* x) { fill<<<1, 32>>>(x); }
+int value() { return %d; }
+"""
+
+
+@pytest.fixture
+def build(project, cache, monkeypatch):
+    """Gives a function that builds a source, in which <torch/extension.h> is the project's small system header."""
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    write(project, {"system/torch/extension.h": HEADER, "module.cpp": MODULE})
+
+    def build(source, name="value.cpp", flags=(), cuda_flags=()):
+        system = f"-isystem {project}/system"
+        files = [project / "module.cpp", write(project, {name: source})]
+        return load("routed", files, [system, *flags], [system, *cuda_flags], verbose=True)
+
+    return build
+
+
+def returning(expression):
+    return f"#include <torch/extension.h>\n\nint value() {{ return {expression}; }}\n"
+
+
+def route_of(name, capfd):
+    return re.findall(rf"{re.escape(name)} took the (.*)", capfd.readouterr().err)[-1]
+
+
+def steps(cache, label):
+    return len(list(cache.glob(f"entries/{label}/*/*")))
+
+
+def test_a_source_takes_the_short_route_and_says_so(build, capfd):
+    assert build(returning("library::twice(BASE)")).value() == 200
+    assert route_of("value.cpp", capfd) == "short route"
+    assert "value.cpp took the short route" in cli("cache", "why")
+
+
+def test_sources_share_the_preprocessed_headers_until_one_changes(build, project, cache):
+    assert [build(returning(f"BASE + {number}")).value() for number in (1, 2)] == [101, 102]
+    assert steps(cache, "torch-headers") == 1
+    write(project, {"system/torch/extension.h": HEADER.replace("100", "300")})
+    assert build(returning("BASE + 3")).value() == 303
+    assert build(returning("BASE + 1")).value() == 301
+
+
+def test_a_macro_before_the_headers_still_reaches_them(build, project):
+    write(project, {"system/torch/extension.h": "#pragma once\n#ifndef BASE\n#define BASE 100\n#endif\n"})
+    assert build(returning("BASE")).value() == 100
+    assert build("#define BASE 7\n" + returning("BASE")).value() == 7
+    assert build(returning("BASE"), flags=["-DBASE=8"]).value() == 8
+
+
+def test_flags_that_the_headers_can_see_still_reach_them(build, project):
+    header = "#pragma once\n#ifdef __OPTIMIZE__\nconst int base = 1;\n#else\nconst int base = 0;\n#endif\n"
+    write(project, {"system/torch/extension.h": header})
+    assert [build(returning("base"), flags=[level]).value() for level in ("-O0", "-O2", "-O3", "-O0")] == [0, 1, 1, 0]
+
+
+def test_the_variable_forces_the_full_build(build, monkeypatch, capfd):
+    build(returning(1))
+    monkeypatch.setenv("KILNJIT_FULL_BUILD", "1")
+    assert build(returning(1)).value() == 1
+    assert route_of("value.cpp", capfd) == "full build: KILNJIT_FULL_BUILD is set"
+    assert "took the full build: KILNJIT_FULL_BUILD is set" in cli("cache", "why")
+
+
+def test_link_time_optimisation_gets_the_full_build(build, capfd):
+    assert build(returning(1), flags=["-flto"]).value() == 1
+    assert route_of("value.cpp", capfd).startswith("full build: the flag -flto")
+
+
+@needs_clang
+def test_another_compiler_gets_the_full_build(build, monkeypatch, capfd):
+    monkeypatch.setenv("CXX", "clang++")
+    assert build(returning(1)).value() == 1
+    assert route_of("value.cpp", capfd) == "full build: its host compiler is not g++"
+
+
+def test_headers_that_do_not_suit_the_pruner_get_the_full_build(build, project, capfd):
+    # The only use of this function is in a string, where the pruner does not look.
+    header = """#pragma once
+        namespace library { template <class T> int hidden() { return 5; } inline int call() { return hidden<int>(); } }
+        namespace library { inline int (*const unused)() = &call; }
+        int same_function() asm("_ZN7library6hiddenIiEEiv");
+    """
+    write(project, {"system/torch/extension.h": header})
+    assert build(returning("same_function()"), flags=["-fkeep-static-consts"]).value() == 5
+    assert route_of("value.cpp", capfd).startswith("full build")
+
+
+@pytest.mark.parametrize(
+    ("name", "expression"),
+    [("value.cpp", "misspelt"), ("value.cpp", "library::misspelt(1)"), ("value.cpp", 'library::twice("misspelt")')]
+    + [("value.cu", "misspelt")],
+)
+def test_a_mistake_is_reported_with_its_line_and_without_a_full_build(build, caplog, name, expression):
+    caplog.set_level(logging.INFO, "kilnjit")
+    with pytest.raises(kj.CompileError, match=rf"(?s){name}[:(]3\b.*misspelt"):
+        build(returning(expression), name)
+    assert "building" in caplog.text
+    assert "full build" not in caplog.text
+
+
+def test_an_edit_compiles_only_the_side_that_it_changes(build, cache, capfd):
+    def compiled(in_kernel, in_host_code):
+        before = steps(cache, "device-code"), steps(cache, "host-code")
+        assert build(KERNEL % (in_kernel, in_host_code), "value.cu").value() == in_host_code
+        return steps(cache, "device-code") - before[0], steps(cache, "host-code") - before[1]
+
+    compiled(1, 1)
+    assert route_of("value.cu", capfd) == "short route"
+    assert compiled(2, 1) == (1, 0)
+    assert compiled(2, 2) == (0, 1)
+
+
+def test_relocatable_device_code_gets_the_full_build(build, capfd):
+    assert build(KERNEL % (1, 1), "value.cu", cuda_flags=["-rdc=true"]).value() == 1
+    assert route_of("value.cu", capfd).startswith("full build")
+
+
+def test_a_recorded_extension_loads_from_its_bundle(project, tmp_path, cache):
+    code = "import kilnjit.torch as t; print(t.load('bundled', sys.argv[1]).value(), kj.stats().compiles)"
+    source = write(project, {"module.cpp": MODULE + "int value() { return 4; }"})
+    record, bundle = tmp_path / "record", tmp_path / "bundle"
+    assert run(code, source, env={"KILNJIT_RECORD": record}) == "4 1"
+    cli("prebuild", record, "--bundle", bundle)
+    elsewhere = {"KILNJIT_BUNDLE": bundle, "KILNJIT_CACHE_DIR": tmp_path / "empty", "KILNJIT_COMPILE": "forbid"}
+    assert run(code, source, env=elsewhere) == "4 0"
