@@ -6,6 +6,7 @@ import re
 import pytest
 
 import kilnjit as kj
+from kilnjit._backends.pruning import prefix
 from kilnjit.torch import load
 from tests.helpers import cli, needs_clang, run, write
 from tests.torch.test_extensions import MODULE
@@ -17,18 +18,19 @@ inline int twice(int x) { return 2 * x; }
 inline int spare(int x) { return x; }
 }
 """
-KERNEL = """#include <torch/extension.h>
+KERNEL = """#include <library.h>
 __global__ void fill(float* x) { x[threadIdx.x] = %d; }
-void launch(float* x) { fill<<<1, 32>>>(x); }
-int value() { return %d; }
+void launch(float* x) { fill<<<%d, 32>>>(x); }
+int value() { return 1; }
 """
 
 
 @pytest.fixture
 def build(project, cache, monkeypatch):
-    """Gives a function that builds a source, in which <torch/extension.h> is the project's small system header."""
+    """Gives a function that builds a source, for which the system header <library.h> counts as torch's."""
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
-    write(project, {"system/torch/extension.h": HEADER, "module.cpp": MODULE})
+    monkeypatch.setattr(prefix, "_LARGE_HEADER", "library.h")
+    write(project, {"system/library.h": HEADER, "module.cpp": MODULE})
 
     def build(source, name="value.cpp", flags=(), cuda_flags=()):
         system = f"-isystem {project}/system"
@@ -39,7 +41,7 @@ def build(project, cache, monkeypatch):
 
 
 def returning(expression):
-    return f"#include <torch/extension.h>\n\nint value() {{ return {expression}; }}\n"
+    return f"#include <library.h>\n\nint value() {{ return {expression}; }}\n"
 
 
 def route_of(name, capfd):
@@ -59,13 +61,13 @@ def test_a_source_takes_the_short_route_and_says_so(build, capfd):
 def test_sources_share_the_preprocessed_headers_until_one_changes(build, project, cache):
     assert [build(returning(f"BASE + {number}")).value() for number in (1, 2)] == [101, 102]
     assert steps(cache, "torch-headers") == 1
-    write(project, {"system/torch/extension.h": HEADER.replace("100", "300")})
+    write(project, {"system/library.h": HEADER.replace("100", "300")})
     assert build(returning("BASE + 3")).value() == 303
     assert build(returning("BASE + 1")).value() == 301
 
 
 def test_a_macro_before_the_headers_still_reaches_them(build, project):
-    write(project, {"system/torch/extension.h": "#pragma once\n#ifndef BASE\n#define BASE 100\n#endif\n"})
+    write(project, {"system/library.h": "#pragma once\n#ifndef BASE\n#define BASE 100\n#endif\n"})
     assert build(returning("BASE")).value() == 100
     assert build("#define BASE 7\n" + returning("BASE")).value() == 7
     assert build(returning("BASE"), flags=["-DBASE=8"]).value() == 8
@@ -73,7 +75,7 @@ def test_a_macro_before_the_headers_still_reaches_them(build, project):
 
 def test_flags_that_the_headers_can_see_still_reach_them(build, project):
     header = "#pragma once\n#ifdef __OPTIMIZE__\nconst int base = 1;\n#else\nconst int base = 0;\n#endif\n"
-    write(project, {"system/torch/extension.h": header})
+    write(project, {"system/library.h": header})
     assert [build(returning("base"), flags=[level]).value() for level in ("-O0", "-O2", "-O3", "-O0")] == [0, 1, 1, 0]
 
 
@@ -101,18 +103,22 @@ def test_headers_that_do_not_suit_the_pruner_get_the_full_build(build, project, 
     # The only use of this function is in a string, where the pruner does not look.
     header = """#pragma once
         namespace library { template <class T> int hidden() { return 5; } inline int call() { return hidden<int>(); } }
-        namespace library { inline int (*const unused)() = &call; }
+        namespace library { static const auto unused = &call; }
         int same_function() asm("_ZN7library6hiddenIiEEiv");
     """
-    write(project, {"system/torch/extension.h": header})
-    assert build(returning("same_function()"), flags=["-fkeep-static-consts"]).value() == 5
+    write(project, {"system/library.h": header})
+    assert build(returning("same_function()")).value() == 5
     assert route_of("value.cpp", capfd).startswith("full build")
 
 
 @pytest.mark.parametrize(
     ("name", "expression"),
-    [("value.cpp", "misspelt"), ("value.cpp", "library::misspelt(1)"), ("value.cpp", 'library::twice("misspelt")')]
-    + [("value.cu", "misspelt")],
+    [
+        ("value.cpp", "misspelt"),
+        ("value.cpp", "library::misspelt(1)"),
+        ("value.cpp", 'library::twice("misspelt")'),
+        ("value.cu", "misspelt"),
+    ],
 )
 def test_a_mistake_is_reported_with_its_line_and_without_a_full_build(build, caplog, name, expression):
     caplog.set_level(logging.INFO, "kilnjit")
@@ -122,10 +128,17 @@ def test_a_mistake_is_reported_with_its_line_and_without_a_full_build(build, cap
     assert "full build" not in caplog.text
 
 
+@pytest.mark.parametrize("name", ["value.cpp", "value.cu"])
+@pytest.mark.parametrize("expression", ["(1", "1)", "1; }", "[] { return 1;", '"open'])
+def test_unbalanced_text_is_reported_in_the_users_file(build, name, expression):
+    with pytest.raises(kj.CompileError, match=rf"{name}[:(][34]"):
+        build(returning(expression), name)
+
+
 def test_an_edit_compiles_only_the_side_that_it_changes(build, cache, capfd):
     def compiled(in_kernel, in_host_code):
         before = steps(cache, "device-code"), steps(cache, "host-code")
-        assert build(KERNEL % (in_kernel, in_host_code), "value.cu").value() == in_host_code
+        assert build(KERNEL % (in_kernel, in_host_code), "value.cu").value() == 1
         return steps(cache, "device-code") - before[0], steps(cache, "host-code") - before[1]
 
     compiled(1, 1)
@@ -144,6 +157,6 @@ def test_a_recorded_extension_loads_from_its_bundle(project, tmp_path, cache):
     source = write(project, {"module.cpp": MODULE + "int value() { return 4; }"})
     record, bundle = tmp_path / "record", tmp_path / "bundle"
     assert run(code, source, env={"KILNJIT_RECORD": record}) == "4 1"
-    cli("prebuild", record, "--bundle", bundle)
+    cli("bundle", record, "-o", bundle)
     elsewhere = {"KILNJIT_BUNDLE": bundle, "KILNJIT_CACHE_DIR": tmp_path / "empty", "KILNJIT_COMPILE": "forbid"}
     assert run(code, source, env=elsewhere) == "4 0"

@@ -155,14 +155,16 @@ def test_an_overload_for_an_unused_class_is_kept_only_without_gates(tmp_path):
 
 
 def test_kept_code_keeps_its_file_and_line(tmp_path):
-    pruned(tmp_path, "inline void spare() {}\n\n\ntemplate <class T> void f(T t) { t.absent(); }", "\nvoid g() { f(1); }")
+    pruned(
+        tmp_path, "inline void spare() {}\n\n\ntemplate <class T> void f(T t) { t.absent(); }", "\nvoid g() { f(1); }"
+    )
     errors = subprocess.run(["g++", "-fsyntax-only", "pruned.ii"], cwd=tmp_path, capture_output=True, text=True).stderr
     assert "library.h:4:" in errors
     assert "main.cpp:3:" in errors
 
 
-def test_unbalanced_text_is_refused(tmp_path):
-    write(tmp_path, {"whole.ii": "namespace n { void f() { ) }\n"})
+def test_text_that_cannot_be_read_as_tokens_is_refused(tmp_path):
+    write(tmp_path, {"whole.ii": 'const char* text = "open;\n'})
     finished = subprocess.run([PROGRAM, "pruned.ii", "whole.ii"], cwd=tmp_path, capture_output=True, text=True)
     assert finished.returncode == 1
-    assert finished.stderr.startswith("kilnjit-pruner: ")
+    assert finished.stderr == "kilnjit-pruner: a quotation is not closed\n"
