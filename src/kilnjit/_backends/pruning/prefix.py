@@ -66,7 +66,7 @@ def _preprocess_in_two_parts(
     workspace: Workspace, name: str, command: Sequence[str], unit: str, headers: Sequence[str]
 ) -> list[str] | None:
     """Do as `preprocess` does, from a cached prefix. Return None if the result could differ from a plain run's."""
-    shared_command = without_extension_name(command)
+    shared_command = shareable(command)
     files = [f"{name}.prefix.ii", f"{name}.macros.h", f"{name}.once", f"{name}.remap"]
     make = functools.partial(_make_prefix, name=name, command=shared_command, headers=headers)
     workspace.cached_step("torch-headers", [shared_command, headers], files, make)
@@ -90,9 +90,17 @@ def _preprocess_in_two_parts(
     return [f"{name}.prefix.ii", f"{name}.rest.ii"]
 
 
-def without_extension_name(command: Sequence[str]) -> list[str]:
-    """Return the command without the flags that name the extension or its folder."""
-    return [word for word in command if not word.startswith((f"-D{_EXTENSION_NAME}=", "-fmacro-prefix-map="))]
+def shareable(command: Sequence[str]) -> list[str]:
+    """Return the command in a form that more extensions have in common, for a step that holds no code of the user's.
+
+    It lacks the flags that name the extension or its folder. -O1 and -O3 become -O2, which defines the same macros.
+    """
+    words = [word for word in command if not word.startswith((f"-D{_EXTENSION_NAME}=", "-fmacro-prefix-map="))]
+    levels = [word for word in words if word.startswith("-O")]
+    level = levels[-1] if levels else "-O0"
+    if level in ("-O", "-O1", "-O3"):
+        level = "-O2"
+    return [*(word for word in words if word not in levels), level]
 
 
 def run_preprocessor(workspace: Workspace, command: Sequence[str], source: str, output: str) -> None:

@@ -28,7 +28,7 @@ def from_text(workspace: Workspace, name: str, command: Sequence[str], preproces
     output = object_name(name)
     prune = [pruner.PROGRAM, "--make-support", "--support", name, source, preprocessed]
     workspace.run_cached(f"{name}-source", prune, [preprocessed], [source])
-    compile = [*preprocessor_flags.without_any(command), "-w", "-c", source, "-o", output]
+    compile = [*preprocessor_flags.without_any(prefix.shareable(command)), "-w", "-c", source, "-o", output]
     workspace.run_cached(f"{name}-object", compile, [source], [output])
 
 
@@ -37,7 +37,7 @@ def from_headers(workspace: Workspace, name: str, command: Sequence[str], header
     if name in _SMALLER_HEADER:
         headers = [_SMALLER_HEADER[name]]
     preprocessed = f"support.{name}.whole.ii"
-    command = prefix.without_extension_name(command)
+    command = prefix.shareable(command)
     source = workspace.write(f"support.{name}.h", prefix.including(headers))
     make = functools.partial(prefix.run_preprocessor, command=command, source=source, output=preprocessed)
     workspace.cached_step(f"{name}-headers", [command, headers], [preprocessed], make)
