@@ -251,10 +251,12 @@ class Workspace:
         unset: Sequence[str] = (),
         variables: Mapping[str, str] | None = None,
         keeps_messages: bool = True,
+        is_observed: bool = True,
     ) -> processes.Finished:
         """Run a compiler, with the environment variables in `unset` removed and those in `variables` added.
 
-        Its messages are added to the log if `keeps_messages` is true. A compiler that fails raises CompileError.
+        Its messages are added to the log if `keeps_messages` is true, and what it reads is added to the observation if
+        `is_observed` is true. A compiler that fails raises CompileError.
         """
         self.commands.append(list(command))
         observer = Observer(self.path)
@@ -269,7 +271,8 @@ class Workspace:
             if name in self.settings.env:  # A relative entry must still start from the user's working folder.
                 env[name] = ":".join(self.settings.folders(name))
         finished = processes.run(command, self.settings, self.path, env)
-        self.collect(observer)
+        if is_observed:
+            self.collect(observer)
         messages = self.with_real_paths(os.fsencode(finished.errors).decode(errors="replace"))
         if finished.status:
             shown = [self.with_real_paths(word) for word in command]

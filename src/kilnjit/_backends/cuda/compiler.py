@@ -246,7 +246,9 @@ def _make_driver_stub(objects: Sequence[Artifact], nvcc: Nvcc, workspace: Worksp
 
     Return the arguments for the linker, which are none if the objects do not call the driver.
     """
-    elves = [Elf(part.binary) for part in objects if part.binary.startswith(MAGIC)]
+    # Reading all the symbols of a torch extension is slow, so objects that have no such name anywhere are passed over.
+    with_names = [part.binary for part in objects if re.search(_DRIVER_FUNCTION.encode() + b"\0", part.binary)]
+    elves = [Elf(binary) for binary in with_names if binary.startswith(MAGIC)]
     all_symbols = [symbol for elf in elves for symbol in elf.symbols]
     defined = {symbol.name for symbol in all_symbols if symbol.section}
     needed = {symbol.name for symbol in all_symbols if re.fullmatch(_DRIVER_FUNCTION, symbol.name)} - defined

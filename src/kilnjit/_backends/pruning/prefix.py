@@ -134,7 +134,8 @@ def _make_prefix(workspace: Workspace, name: str, command: Sequence[str], header
 
 def _list_macros(workspace: Workspace, command: Sequence[str], source: str, output: str) -> None:
     """Write the definitions of the macros that are defined at the end of a source."""
-    workspace.run([*command, "-E", "-dM", "-x", "c++", source, "-o", output])
+    # The run that writes the text reads the same files at the same time, so this one need not be observed.
+    workspace.run([*command, "-E", "-dM", "-x", "c++", source, "-o", output], is_observed=False)
 
 
 def _macros_in(listing: bytes) -> dict[str, str]:
@@ -160,11 +161,11 @@ def _once_only(workspace: Workspace, paths: Iterable[bytes]) -> list[bytes]:
     """Return the headers that have `#pragma once`. Return none if a header depends on the extension's name."""
     found = []
     for path in sorted(paths):
-        with open(os.path.join(workspace.path, os.fsdecode(path)), "rb") as file:
+        with open(os.path.join(workspace.path, os.fsdecode(path)), "rb", buffering=0) as file:
             text = file.read()
         if _EXTENSION_NAME.encode() in text:
             return []
-        if _PRAGMA_ONCE.search(text):
+        if b"once" in text and _PRAGMA_ONCE.search(text):
             found.append(path)
     return found
 

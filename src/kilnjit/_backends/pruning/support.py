@@ -7,15 +7,18 @@ which are compiled once.
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Sequence
 
 from kilnjit._backends.pruning import prefix, preprocessor_flags, pruner
 from kilnjit._backends.workspace import Workspace
+from kilnjit._system.hashing import digest
 
 # The first name stands for the ordinary functions of that namespace. The second is the function that each factory such
 # as torch::zeros calls, which brings in most of autograd.
 NAMES = ("pybind11", "make_variable")
 _SMALLER_HEADER = {"make_variable": "torch/csrc/autograd/variable.h"}
+_LINE_MARKER = re.compile(rb"# (\d+) (.*)")
 
 
 def object_name(name: str) -> str:
@@ -29,7 +32,27 @@ def from_text(workspace: Workspace, name: str, command: Sequence[str], preproces
     prune = [pruner.PROGRAM, "--make-support", "--support", name, source, preprocessed]
     workspace.run_cached(f"{name}-source", prune, [preprocessed], [source])
     compile = [*preprocessor_flags.without_any(prefix.shareable(command)), "-w", "-c", source, "-o", output]
-    workspace.run_cached(f"{name}-object", compile, [source], [output])
+    facts = [compile, _fingerprint(workspace.read(source))]
+    workspace.cached_step(f"{name}-object", facts, [output], lambda branch: branch.run(compile))
+
+
+def _fingerprint(preprocessed: bytes) -> str:
+    """Return a digest of which text stands on which line of which header, in whatever order they were included.
+
+    C++ requires an inline function to mean the same under any order of includes, so such sources can share an object.
+    """
+    placed_lines = []
+    file = b""
+    number = 0
+    for line in preprocessed.split(b"\n"):
+        if marker := _LINE_MARKER.match(line):
+            number = int(marker[1])
+            file = marker[2]
+            continue
+        if line and not line.startswith(b"#pragma GCC diagnostic"):
+            placed_lines.append(b"%s %d %s" % (file, number, line))
+        number += 1
+    return digest(b"\n".join(sorted(placed_lines)))
 
 
 def from_headers(workspace: Workspace, name: str, command: Sequence[str], headers: Sequence[str]) -> None:
