@@ -51,7 +51,9 @@ def kernel_differences(theirs, ours):
     """Return a description of each way in which the kernels of torch's library and kilnjit's differ."""
     expected, found = kernels(theirs), kernels(ours)
     assert expected, f"{theirs} has no kernels"
-    differences = [f"only torch has {name}" for name in expected if name not in found]
+    # Merely including CUB instantiates its EmptyKernel. The short route has it only if the code can reach it.
+    missing = [name for name in expected if name not in found and "11EmptyKernelIvE" not in name]
+    differences = [f"only torch has {name}" for name in missing]
     differences += [f"only kilnjit has {name}" for name in found if name not in expected]
     for name in expected:
         if name in found and found[name] != expected[name]:
