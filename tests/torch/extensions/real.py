@@ -62,7 +62,7 @@ def _use_mra(module):
         "mm_to_sparse": products,
         "sparse_dense_mm": module.sparse_dense_mm(products, blocks, right, 2),
         "reduce_sum": module.reduce_sum(products, blocks, 2, 2),
-        "index_max": module.index_max(randn(1, 32, 4), blocks, 2, 2),
+        "index_max": module.index_max(randn(1, 32, 8), blocks.repeat(1, 2), 2, 2),  # It needs a multiple of 8 blocks.
         "scatter": module.scatter(randn(1, 2, 32), blocks, 2),
         "wrong dtype": attempt(module.mm_to_sparse, left, right, blocks.long()),
     }
