@@ -27,6 +27,7 @@ CORNERS = {
         "python=3.14 pytorch-cpu=2.10 cuda-nvcc=12.9", "cuda-toolkit[cccl,cudart,nvcc,nvrtc]==12.9.*"
     ),
 }
+TEST_TOOLS = ["ml_dtypes", "ninja", "pytest", "pytest-xdist", "setuptools"]
 TESTS = [
     "tests/call/test_arguments.py",
     "tests/call/test_pointers.py",
@@ -41,6 +42,9 @@ TESTS = [
     "tests/cache/test_keys.py::test_a_header_that_is_only_probed_counts",
     "tests/tune/test_tune.py::test_the_quickest_right_candidate_wins_and_the_arguments_are_untouched",
     "tests/formats/test_version_1.py::test_a_record_and_a_bundle_still_open",
+    "tests/torch/test_differential.py",
+    "tests/torch/test_routes.py::test_an_edit_compiles_only_the_side_that_it_changes",
+    "tests/torch/test_routes.py::test_headers_that_do_not_suit_the_pruner_get_the_full_build",
     "tests/torch/test_extensions.py::test_changed_source_replaces_its_pybind_module_and_its_operators",
     "tests/torch/test_operators.py::test_an_in_place_write_never_gives_a_wrong_gradient_in_silence",
     "tests/torch/test_operators.py::test_strided_tensors_are_read_and_written_in_their_own_order",
@@ -59,7 +63,7 @@ def set_up(name, corner):
         shutil.rmtree(folder, ignore_errors=True)
         create = ["micromamba", "create", "--quiet", "--yes", "--override-channels", "-c", "conda-forge", "-p", folder]
         subprocess.run([*create, "pip", "numpy", *corner.conda.split()], check=True)
-        subprocess.run([*pip, corner.wheels, "ml_dtypes", "pytest", "pytest-xdist"], check=True)
+        subprocess.run([*pip, corner.wheels, *TEST_TOOLS], check=True)
         done.write_text(str(corner))
     subprocess.run([*pip, ROOT], check=True)
     return folder
