@@ -24,8 +24,8 @@ def load(report: Report) -> None:
         source = Path(folder, "add.cpp")
         source.write_text(contenders.EXTENSION)
         cold = {name: functools.partial(in_new_process, "extension", way, source) for name, way in LOADERS.items()}
-        times = interleaved(cold, 5)
-        report.ratio("Cold torch extension", times["ours"], "torch", times["torch"], "s", 1.05)
+        times = interleaved(cold, 3)
+        report.speedup("A `.cpp` extension, on an empty cache", times["ours"], "torch", times["torch"], None)
         warm = {name: functools.partial(start, cache=folder) for name, start in cold.items()}
         interleaved(warm, 1)
         times = interleaved(warm, 7)

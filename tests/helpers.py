@@ -51,9 +51,9 @@ def start(code, *args, env=None, prefix=(), **options):
     )
 
 
-def finish(process, status=0):
+def finish(process, status=0, timeout=300):
     try:
-        out, err = process.communicate(timeout=300)
+        out, err = process.communicate(timeout=timeout)
     finally:
         process.kill()
     assert process.returncode == status, err

@@ -47,5 +47,6 @@ def test_every_field_of_a_report_is_stored():
         kernels={"s": {"registers": 8}},
         command=("nvcc",),
         log="warning",
+        routes=(("a.cu", ""), ("b.cpp", "the reason for a full build")),
     )
     assert report.from_json(through_text(report.to_json(original))) == original

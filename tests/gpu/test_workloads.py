@@ -9,7 +9,7 @@ import torch
 import kilnjit as kj
 from examples import deep_gemm_bf16
 from tests import docs, inductor, workloads
-from tests.helpers import CUDA_COMPILERS, run
+from tests.helpers import CUDA_COMPILERS, finish, start
 
 pytestmark = [pytest.mark.gpu, pytest.mark.workload]
 
@@ -112,7 +112,9 @@ def test_torch_compile_builds_its_cutlass_gemm_through_kilnjit(tmp_path, curand)
         torch.testing.assert_close(d, a @ b, rtol=1e-2, atol=1e-2)
         print("PT_EXPORT" in collected.sources[0])
     """
-    assert run(code, env={"TORCHINDUCTOR_CACHE_DIR": tmp_path}).endswith("True")
+    # Inductor asks for three builds of the GEMM, one after another, and each takes a minute or more.
+    out, _ = finish(start(code, env={"TORCHINDUCTOR_CACHE_DIR": tmp_path}), timeout=900)
+    assert out.endswith("True")
 
 
 def test_tensor_maps_of_every_rank_copy_the_right_tile():

@@ -75,9 +75,10 @@ def observation_differences(theirs, ours, place="observations"):
 
 
 def assert_same_program(case, theirs, ours):
-    """Compare the outcomes of torch's build and kilnjit's. With no observations, this compares only the kernels."""
+    """Compare torch's build with kilnjit's short route. With no observations, this compares only the kernels."""
     assert theirs.error is None, theirs.error
     assert ours.error is None, ours.error
+    assert ours.took_short_route, ours.log  # A comparison of two full builds would prove nothing.
     differences = observation_differences(theirs.observations, ours.observations)
     if case.needs_cuda:
         differences += kernel_differences(theirs.library, ours.library)
