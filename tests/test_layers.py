@@ -19,7 +19,7 @@ PUBLIC_API = ("_api", "ascend", "torch")
 class Import(NamedTuple):
     importer: str
     imported: str
-    is_in_function: bool
+    is_statement_in_function: bool
 
 
 def module_name(path):
@@ -37,6 +37,8 @@ def modules_named_by(node):
         assert node.level == 0, "relative imports would escape these tests"
         submodules = [f"{node.module}.{alias.name}" for alias in node.names]
         return [name if name in MODULES else node.module for name in submodules]
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "importlib.import_module":
+        return [name.value for name in node.args if isinstance(name, ast.Constant)]
     return []
 
 
@@ -46,7 +48,7 @@ def imports_of(module):
     for node in ast.walk(TREES[module]):
         for name in modules_named_by(node):
             if name.partition(".")[0] == "kilnjit":
-                yield Import(module, name, node in in_functions)
+                yield Import(module, name, node in in_functions and not isinstance(node, ast.Call))
 
 
 IMPORTS = [found for module in TREES for found in imports_of(module)]
@@ -120,7 +122,6 @@ def test_an_import_is_inside_a_function_only_where_that_spares_a_warm_start(cach
     def spares_a_warm_start(item):
         return any(item.importer in modules and item.imported not in modules for modules in loaded)
 
-    needless = [
-        f"{item.importer}: {item.imported}" for item in IMPORTS if item.is_in_function and not spares_a_warm_start(item)
-    ]
+    in_functions = [item for item in IMPORTS if item.is_statement_in_function]
+    needless = [f"{item.importer}: {item.imported}" for item in in_functions if not spares_a_warm_start(item)]
     assert not needless, "\n".join(needless)

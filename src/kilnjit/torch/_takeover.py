@@ -27,7 +27,7 @@ def use_for_cpp_extension(enabled: bool = True) -> None:
     """
     _set_for_children(enabled)
     if enabled:
-        import_hook.install()
+        import_hook.install(patch)
         if module := sys.modules.get(import_hook.MODULE):
             patch(module)
     else:
@@ -37,7 +37,7 @@ def use_for_cpp_extension(enabled: bool = True) -> None:
 
 
 def patch(module: ModuleType) -> None:
-    """Redirect the functions of torch.utils.cpp_extension. The import hook calls this by name."""
+    """Redirect the functions of torch.utils.cpp_extension. In a child process, sitecustomize.py calls this."""
     for name in ("load", "load_inline"):
         function = inspect.unwrap(getattr(module, name), stop=_is_redirected)
         if _is_redirected(function):

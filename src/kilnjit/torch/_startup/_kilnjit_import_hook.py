@@ -1,4 +1,4 @@
-"""An import hook that hands torch.utils.cpp_extension to kilnjit as soon as that module has been imported.
+"""An import hook that passes torch.utils.cpp_extension to a function as soon as that module has been imported.
 
 Every child process imports this file as it starts, whether or not its Python has kilnjit. So it imports only `sys`.
 """
@@ -7,7 +7,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from importlib.abc import Loader
     from importlib.machinery import ModuleSpec
     from types import ModuleType
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 MODULE = "torch.utils.cpp_extension"
 
 
-def install() -> None:
+def install(patch: "Callable[[ModuleType], None]") -> None:
     uninstall()
-    sys.meta_path.insert(0, KilnjitFinder())
+    sys.meta_path.insert(0, KilnjitFinder(patch))
 
 
 def uninstall() -> None:
@@ -26,6 +26,9 @@ def uninstall() -> None:
 
 
 class KilnjitFinder:
+    def __init__(self, patch: "Callable[[ModuleType], None]") -> None:
+        self._patch = patch
+
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
@@ -35,24 +38,19 @@ class KilnjitFinder:
         for finder in later_finders:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec and spec.loader:
-                spec.loader = _PatchingLoader(spec.loader)  # type: ignore[assignment]
+                spec.loader = _PatchingLoader(spec.loader, self._patch)  # type: ignore[assignment]
                 return spec
         return None
 
 
 class _PatchingLoader:
-    def __init__(self, loader: "Loader") -> None:
+    def __init__(self, loader: "Loader", patch: "Callable[[ModuleType], None]") -> None:
         self._loader = loader
+        self._patch = patch
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def exec_module(self, module: "ModuleType") -> None:
-        import importlib
-
         self._loader.exec_module(module)
-        try:
-            takeover = importlib.import_module("kilnjit.torch._takeover")
-        except ImportError:
-            return  # This Python does not have kilnjit, so torch goes on building by itself.
-        takeover.patch(module)
+        self._patch(module)

@@ -6,10 +6,21 @@ Any Python may inherit the PYTHONPATH that leads here, so this file keeps to syn
 import os
 import sys
 
+
+def _patch(module):  # type: ignore[no-untyped-def]
+    import importlib
+
+    try:
+        takeover = importlib.import_module("kilnjit.torch._takeover")
+    except ImportError:
+        return  # This Python does not have kilnjit, so torch goes on building by itself.
+    takeover.patch(module)
+
+
 if sys.version_info >= (3, 11):  # noqa: UP036
     import _kilnjit_import_hook  # type: ignore[import-not-found]
 
-    _kilnjit_import_hook.install()
+    _kilnjit_import_hook.install(_patch)
 
 _folder = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [path for path in sys.path if os.path.abspath(path) != _folder]
