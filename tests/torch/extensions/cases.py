@@ -465,7 +465,7 @@ def casters(module):
         seen[name] = {kind: attempt(getattr(module, name), value) for kind, value in arguments.items()}
     assert module.echo_tensor(x) is x
     assert module.echo_dtype(torch.int8) == torch.int8
-    assert module.kind_of(3) == "int"
+    assert module.kind_of(2.5) == "float"  # Which overload takes an int depends on the version of pybind11.
     seen["an optional by keyword"] = checked(module.add_optional(x, y=x), x + x)
     seen["a callback"] = checked(module.twice(lambda value: value * 3, x), x * 9)
     seen["a callback that raises"] = attempt(module.twice, lambda value: {}["missing"], x)

@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 
+from kilnjit._recipe import torch_install
 from tests.torch.extensions.cases import BENCHMARK_ONLY, CASES
 from tests.torch.extensions.real import REAL
 
@@ -71,6 +72,9 @@ def build(case, loader, folder, observe=False, full_build=False):
     env = _environment()
     env["TORCH_EXTENSIONS_DIR"] = str(Path(folder, SUBFOLDERS["torch"]))
     env["KILNJIT_CACHE_DIR"] = str(Path(folder, SUBFOLDERS["kilnjit"]))
+    if loader == "torch" and (headers := torch_install.conda_headers()):
+        # conda's torch 2.6 finds pybind11 only through conda's own compiler, which need not be installed.
+        env["CPLUS_INCLUDE_PATH"] = ":".join(filter(None, [env.get("CPLUS_INCLUDE_PATH"), headers]))
     if full_build:
         env["KILNJIT_FULL_BUILD"] = "1"
     with tempfile.NamedTemporaryFile("r", suffix=".json") as file:
