@@ -139,7 +139,8 @@ size_t end_of_quoted(const std::string& text, size_t quote) {
 
 size_t end_of_raw_string(const std::string& text, size_t quote) {
   const size_t parenthesis = text.find('(', quote);
-  const std::string closing = ")" + text.substr(quote + 1, parenthesis - quote - 1) + "\"";
+  const std::string delimiter = text.substr(quote + 1, parenthesis - quote - 1);
+  const std::string closing = ")" + delimiter + "\"";
   const size_t end = text.find(closing, parenthesis);
   if (end == std::string::npos) throw std::runtime_error("a raw string is not closed");
   return end + closing.size();
