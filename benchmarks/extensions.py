@@ -25,7 +25,7 @@ def load(report: Report) -> None:
         source.write_text(contenders.EXTENSION)
         cold = {name: functools.partial(in_new_process, "extension", way, source) for name, way in LOADERS.items()}
         times = interleaved(cold, 3)
-        report.speedup("A `.cpp` extension, on an empty cache", times["ours"], "torch", times["torch"], None)
+        report.speedup("A `.cpp` extension, on an empty cache", times["ours"], "torch", times["torch"])
         warm = {name: functools.partial(start, cache=folder) for name, start in cold.items()}
         interleaved(warm, 1)
         times = interleaved(warm, 7)

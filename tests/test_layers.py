@@ -46,9 +46,10 @@ def imports_of(module):
     functions = [node for node in ast.walk(TREES[module]) if isinstance(node, ast.FunctionDef)]
     in_functions = {node for function in functions for node in ast.walk(function)}
     for node in ast.walk(TREES[module]):
+        is_statement = isinstance(node, ast.stmt)  # The other kind of import is a call of importlib.import_module.
         for name in modules_named_by(node):
             if name.partition(".")[0] == "kilnjit":
-                yield Import(module, name, node in in_functions and not isinstance(node, ast.Call))
+                yield Import(module, name, is_statement and node in in_functions)
 
 
 IMPORTS = [found for module in TREES for found in imports_of(module)]

@@ -112,7 +112,7 @@ def test_torch_compile_builds_its_cutlass_gemm_through_kilnjit(tmp_path, curand)
         torch.testing.assert_close(d, a @ b, rtol=1e-2, atol=1e-2)
         print("PT_EXPORT" in collected.sources[0])
     """
-    # Inductor asks for three builds of the GEMM, one after another, and each takes a minute or more.
+    # Inductor asks for several builds of the GEMM, one after another, and each takes a minute or more.
     out, _ = finish(start(code, env={"TORCHINDUCTOR_CACHE_DIR": tmp_path}), timeout=900)
     assert out.endswith("True")
 

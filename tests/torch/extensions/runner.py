@@ -72,9 +72,11 @@ def build(case, loader, folder, observe=False, full_build=False):
     env = _environment()
     env["TORCH_EXTENSIONS_DIR"] = str(Path(folder, SUBFOLDERS["torch"]))
     env["KILNJIT_CACHE_DIR"] = str(Path(folder, SUBFOLDERS["kilnjit"]))
-    if loader == "torch" and (headers := torch_install.conda_headers()):
-        # conda's torch 2.6 finds pybind11 only through conda's own compiler, which need not be installed.
-        env["CPLUS_INCLUDE_PATH"] = ":".join(filter(None, [env.get("CPLUS_INCLUDE_PATH"), headers]))
+    conda_headers = torch_install.conda_headers()
+    if loader == "torch" and conda_headers:
+        # conda's torch 2.6 does not tell the compiler where pybind11's headers are.
+        earlier = env.get("CPLUS_INCLUDE_PATH")
+        env["CPLUS_INCLUDE_PATH"] = f"{earlier}:{conda_headers}" if earlier else conda_headers
     if full_build:
         env["KILNJIT_FULL_BUILD"] = "1"
     with tempfile.NamedTemporaryFile("r", suffix=".json") as file:
