@@ -30,12 +30,13 @@ def temp(tmp_path, monkeypatch):
 
 @pytest.fixture
 def hanging(tmp_path, cache, temp, monkeypatch):
-    """The first compile hangs in a grandchild, whose process id this waits for and returns."""
+    """The first compile hangs in a grandchild, whose process id this waits for and returns.
+
+    If the variable HANG_UNDER names a program, the grandchild is started through that program.
+    """
     mark = tmp_path / "hanging"
-    spy = Spy(
-        tmp_path / "spy",
-        before=f"if mkdir {mark}; then sleep 120 & echo $! > {mark}/next; mv {mark}/next {mark}/pid; wait; fi",
-    )
+    hang = f"$HANG_UNDER sleep 120 & echo $! > {mark}/next; mv {mark}/next {mark}/pid; wait"
+    spy = Spy(tmp_path / "spy", before=f"if mkdir {mark}; then {hang}; fi")
     monkeypatch.setenv("CXX", str(spy.path))
 
     def pid():
@@ -68,15 +69,21 @@ def test_processes_build_one_kernel_once(cache, temp):
     assert not list(temp.iterdir())
 
 
-def test_a_waiter_takes_over_from_a_killed_builder_whose_compiler_lives(hanging, temp):
+def test_a_waiter_takes_over_from_a_killed_builder_whose_compiler_lives(hanging, temp, monkeypatch):
+    # The launcher ends its process group soon after the builder dies, so the survivor needs a group of its own.
+    monkeypatch.setenv("HANG_UNDER", "setsid")
     builder = start(CALL)
     orphan = hanging()
+    (launcher,) = children(builder.pid)
     waiter = start(CALL, env={"KILNJIT_LOG": "info"})
     assert f"waiting for process {builder.pid}" in waiter.stderr.readline()
     builder.kill()
     builder.wait()
     out, err = finish(waiter)
-    assert out == "42" and "stuck" not in err and is_running(orphan)
+    assert out == "42"
+    assert "stuck" not in err
+    wait_for(lambda: not is_running(launcher), 10)
+    assert is_running(orphan)
     run("kj.inline('void g() {}').g()")
     assert not list(temp.iterdir())  # The next build swept up.
 
