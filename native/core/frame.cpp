@@ -4,6 +4,7 @@
 
 #include "core/driver.h"
 #include "core/errors.h"
+#include "core/numbers.h"
 
 namespace kilnjit {
 namespace {
@@ -17,9 +18,7 @@ int64_t* tensor_strides(void* packed, int rank) { return tensor_shape(packed) + 
 }  // namespace
 
 Frame::Frame(const Plan& plan)
-    : plan_(plan),
-      count_(plan.parameters.size()),
-      scratch_(plan.packed_size + count_ * (sizeof(void*) + sizeof(State))) {
+    : plan_(plan), count_(plan.slot_count), scratch_(plan.packed_size + count_ * (sizeof(void*) + sizeof(State))) {
   arguments_ = reinterpret_cast<void**>(scratch_.data() + plan.packed_size);
   states_ = reinterpret_cast<State*>(arguments_ + count_);
   for (size_t index = 0; index < count_; ++index) {
@@ -45,7 +44,7 @@ bool Frame::try_pack_torch_tensor(size_t index, const torch::Tensor& source, boo
   const Dtype dtype = dtype_from_dlpack(tensor.code, tensor.bits, tensor.lanes);
   const uint32_t itemsize = tensor.bits * tensor.lanes / 8;
   if (tensor.device_type != plan_.usual_device_type || count == 0) return false;
-  if (!is_aligned(tensor.address(), parameter)) return false;
+  if (!is_aligned(tensor.address(), parameter) || parameter.is_reference) return false;
   if (!parameter.accepts(dtype) || parameter.needs_warning(dtype)) return false;
   if (!torch::has_memory(source, tensor, span * itemsize) || torch::is_lazy_view(source, tensor)) return false;
 
@@ -66,8 +65,23 @@ bool Frame::try_pack_torch_tensor(size_t index, const torch::Tensor& source, boo
 }
 
 void Frame::pack_pointer(size_t index, const Array& array, bool allow_strides) {
+  const Parameter& parameter = plan_.parameters[index];
   check_array(index, array, allow_strides);
+  if (parameter.is_reference) {
+    const int64_t size = array.element_count() * array.itemsize;
+    if (size == 0 || size < parameter.element_size) refuse("size", {size});
+  }
   address_at(index) = array.data;
+}
+
+// A span is an address and then a count.
+void Frame::pack_span(size_t index, const Array& array) {
+  check_array(index, array, false);
+  const int64_t size = array.element_count() * array.itemsize;
+  const int64_t element_size = plan_.parameters[index].element_size;
+  if (size % element_size != 0) refuse("itemsize", {array.itemsize});
+  address_at(index) = array.data;
+  store(static_cast<char*>(packed(index)) + sizeof(void*), size / element_size);
 }
 
 void Frame::pack_tensor(size_t index, const Array& array) {
@@ -107,6 +121,7 @@ void Frame::pack_current_stream(size_t index) {
 void Frame::pack_address(size_t index, void* address) {
   const auto number = reinterpret_cast<uintptr_t>(address);
   if (!is_aligned(number, plan_.parameters[index])) refuse("alignment", {static_cast<int64_t>(number)});
+  if (!address && plan_.parameters[index].is_reference) refuse("null");
   address_at(index) = address;
 }
 
@@ -117,6 +132,13 @@ void Frame::pack_address_of(size_t index, const Array& array) {
     note_device_array(index, array);
   }
   pack_address(index, array.data);
+}
+
+void Frame::pack_struct_address(size_t index) {
+  address_at(index) = struct_bytes(index);
+  if (plan_.target != Target::kernel) return;
+  add_need(index, kDeviceCopy);
+  add_need(index, kKeepingAlive);
 }
 
 void Frame::check_array(size_t index, const Array& array, bool allow_strides) {

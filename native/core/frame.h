@@ -22,6 +22,7 @@ class Frame {
     kCurrentStream = 4,   // It stands for the current stream.
     kKeepingAlive = 8,    // Its memory could be reused while the device still needs it.
     kManagedMemory = 16,  // It is managed memory, which host code may read only once the device has finished.
+    kDeviceCopy = 32,     // It is a struct in this frame, which a kernel takes through a pointer.
   };
 
   explicit Frame(const Plan& plan);
@@ -29,6 +30,8 @@ class Frame {
 
   // This is where an argument's bytes go. Numbers are written here with the functions of numbers.h.
   void* packed(size_t index) const { return arguments_[index]; }
+  // This is where a struct that is given by its fields is built, or one of those fields.
+  char* struct_bytes(size_t index) const { return scratch_.data() + plan_.parameters[index].struct_offset; }
 
   // This is the fast path for a pointer or a kilnjit::Tensor. It returns false if anything is unusual or wrong, and
   // the caller must then use pack_pointer or pack_tensor, which give the reason for a refusal.
@@ -36,6 +39,7 @@ class Frame {
 
   void pack_pointer(size_t index, const Array& array, bool allow_strides);
   void pack_tensor(size_t index, const Array& array);
+  void pack_span(size_t index, const Array& array);
   // The array holds the bytes of one struct.
   void pack_record(size_t index, const Array& array);
   void pack_tensor_map(size_t index, const TensorMap& map);
@@ -45,6 +49,9 @@ class Frame {
   // These two pack a raw address, such as one in kilnjit.pointer. They check only its alignment.
   void pack_address(size_t index, void* address);
   void pack_address_of(size_t index, const Array& array);
+
+  // The argument points to the struct that its fields have been packed into.
+  void pack_struct_address(size_t index);
 
   // For a kernel, this replaces each host address by the one that the device sees. It refuses unpinned memory.
   void map_host_memory();
@@ -86,7 +93,9 @@ class Frame {
   void note_device(int array_device, Framework framework);
   void note_producer(size_t index, Framework framework);
   void add_need(size_t index, Need need);
-  void*& address_at(size_t index) const { return *static_cast<void**>(arguments_[index]); }
+  // A pointer in a packed struct can be at any address.
+  using Address [[gnu::aligned(1)]] = void*;
+  Address& address_at(size_t index) const { return *static_cast<Address*>(arguments_[index]); }
 
   const Plan& plan_;
   const size_t count_;

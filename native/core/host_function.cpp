@@ -28,9 +28,9 @@ namespace {
 
 }  // namespace
 
-std::optional<std::string> call_host_function(const Plan& plan, void** arguments, void* result) {
+std::optional<std::string> call_host_function(Thunk thunk, void** arguments, void* result) {
   try {
-    plan.thunk(arguments, result);
+    thunk(arguments, result);
     return std::nullopt;
   } catch (const abi::__forced_unwind&) {
     // pthread_exit ends a thread by throwing this exception. If it were not thrown again, the process would abort.

@@ -9,7 +9,7 @@
 namespace kilnjit {
 
 // `result` needs room for the plan's result. If the function throws, this returns a description of the exception.
-std::optional<std::string> call_host_function(const Plan& plan, void** arguments, void* result);
+std::optional<std::string> call_host_function(Thunk thunk, void** arguments, void* result);
 
 // Returns the C++ spelling of a mangled name, or the name itself if it is not mangled.
 std::string demangle(const char* name);

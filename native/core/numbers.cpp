@@ -33,6 +33,16 @@ bool try_store_integer(Dtype dtype, long long value, void* out) {
   return true;
 }
 
+void store_bits(char* out, unsigned bit_offset, unsigned bit_size, unsigned long long value) {
+  for (unsigned source = 0; source < bit_size; ++source) {
+    const unsigned target = bit_offset + source;
+    const int mask = 1 << target % 8;
+    const int others = out[target / 8] & ~mask;
+    const bool is_set = value >> source & 1;
+    out[target / 8] = static_cast<char>(is_set ? others | mask : others);
+  }
+}
+
 size_t store_real(Dtype dtype, double value, void* out) {
   switch (dtype) {
     case Dtype::float32: store(out, static_cast<float>(value)); return sizeof(float);

@@ -23,6 +23,9 @@ T fetch(const void* bytes) {
 // Returns false if the value does not fit the dtype. It always writes 8 bytes, of which the callee reads the low ones.
 bool try_store_integer(Dtype dtype, long long value, void* out);
 
+// Writes the low `bit_size` bits of a value into a bit-field, whose other bits stay as they are.
+void store_bits(char* out, unsigned bit_offset, unsigned bit_size, unsigned long long value);
+
 // Returns the number of bytes that it has written.
 size_t store_real(Dtype dtype, double value, void* out);
 double fetch_real(Dtype dtype, const void* bytes);

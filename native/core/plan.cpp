@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/dlpack_abi.h"
+#include "core/scratch.h"
 
 namespace kilnjit {
 namespace {
@@ -21,23 +22,41 @@ int usual_device_type_of(Target target) {
   }
 }
 
+bool needs_slot(Kind kind) {
+  return kind == Kind::pointer || kind == Kind::tensor || kind == Kind::tensor_map || kind == Kind::stream;
+}
+
 }  // namespace
 
-Plan::Plan(Target called, Parameter returned, std::vector<Parameter> taken, Thunk wrapper)
+Plan::Plan(Target called, Parameter returned, std::vector<Parameter> taken, const std::vector<Parameter>& fields,
+           Thunk wrapper)
     : target(called),
       result(returned),
       parameters(std::move(taken)),
+      argument_count(parameters.size()),
+      slot_count(argument_count),
       thunk(wrapper),
       usual_device_type(usual_device_type_of(called)),
-      required_count(parameters.size()),
       packed_size(0) {
+  const auto reserve = [&](size_t size, size_t align) {
+    const size_t offset = round_up(packed_size, std::max(align, kWord));
+    packed_size = offset + round_up(size, kWord);
+    return static_cast<uint32_t>(offset);
+  };
   for (Parameter& parameter : parameters) {
     // A pointer's `align` is about the address that it holds, and not about its own place.
-    const size_t align = parameter.kind == Kind::pointer ? kWord : std::max<size_t>(parameter.align, kWord);
-    parameter.offset = static_cast<uint32_t>(round_up(packed_size, align));
-    packed_size = parameter.offset + round_up(parameter.size, kWord);
+    const bool is_pointer = parameter.kind == Kind::pointer;
+    parameter.offset = reserve(parameter.size, is_pointer ? kWord : parameter.align);
+    parameter.struct_offset = parameter.offset;
+    // C does not report the alignment of a pointer's target, so such a struct gets the widest.
+    if (is_pointer && parameter.has_fields) parameter.struct_offset = reserve(parameter.element_size, Scratch::kAlign);
   }
-  while (required_count > 0 && parameters[required_count - 1].kind == Kind::stream) --required_count;
+  for (Parameter field : fields) {
+    field.offset += parameters[field.owner].struct_offset;
+    field.struct_offset = field.offset;
+    parameters.push_back(field);
+    if (needs_slot(field.kind)) slot_count = parameters.size();
+  }
 }
 
 }  // namespace kilnjit

@@ -10,7 +10,21 @@
 namespace kilnjit {
 
 // These are the values of Type.kind in kilnjit/_call/signature.py. Only a result can be none, text or status.
-enum class Kind : uint8_t { pointer, tensor, integer, real, complex, stream, record, tensor_map, none, text, status };
+enum class Kind : uint8_t {
+  pointer,
+  tensor,
+  integer,
+  real,
+  complex,
+  stream,
+  record,
+  tensor_map,
+  none,
+  text,
+  status,
+  span,
+  encoded,
+};
 
 // This says what kind of entry point is called.
 enum class Target : uint8_t {
@@ -29,7 +43,16 @@ struct Parameter {
   uint32_t align = 1;
   uint32_t rank = 0;
   uint32_t element_size = 0;
-  uint32_t offset = 0;  // The packed argument starts here in the frame. Plan's constructor sets it.
+  // The packed value starts here in the frame. Plan's constructor sets it. For a field, the constructor is given the
+  // offset within the outermost struct.
+  uint32_t offset = 0;
+  // A struct that is given by its fields is built here. For a pointer, that is not where the argument itself is.
+  uint32_t struct_offset = 0;
+  uint32_t owner = 0;
+  uint8_t bit_offset = 0;
+  uint8_t bit_size = 0;
+  bool has_fields = false;
+  bool is_reference = false;
   bool is_written = false;
   bool takes_stream = false;
   bool takes_text = false;
@@ -47,14 +70,18 @@ struct Parameter {
 using Thunk = void (*)(void** arguments, void* result);
 
 struct Plan {
-  Plan(Target called, Parameter returned, std::vector<Parameter> taken, Thunk wrapper);
+  Plan(Target called, Parameter returned, std::vector<Parameter> taken, const std::vector<Parameter>& fields,
+       Thunk wrapper);
 
   Target target;
   Parameter result;
+  // The function's own parameters come first. The fields of their structs follow, starting with those that can hold an
+  // array or a stream.
   std::vector<Parameter> parameters;
+  size_t argument_count;  // The function has this many parameters.
+  size_t slot_count;      // A call keeps state for this many: the function's own, and those first fields.
   Thunk thunk;            // It is null for a kernel.
   int usual_device_type;  // Most arrays have this DLPack device type, and only those can take the fast path.
-  size_t required_count;  // The parameters after these are all streams, which a caller may leave out.
   size_t packed_size;     // All the packed arguments together take this many bytes.
 };
 

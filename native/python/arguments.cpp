@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/driver.h"
+#include "python/host_call.h"
 #include "python/markers.h"
 #include "python/numbers.h"
 #include "python/refusal.h"
@@ -30,18 +31,28 @@ bool receives_address(const Parameter& parameter) {
   return parameter.accepted_dtypes != kAnyDtype && parameter.accepts(Dtype::address);
 }
 
-bool takes_array(Kind kind) { return kind == Kind::pointer || kind == Kind::tensor || kind == Kind::tensor_map; }
+bool takes_array(Kind kind) {
+  return kind == Kind::pointer || kind == Kind::tensor || kind == Kind::tensor_map || kind == Kind::span;
+}
 
 }  // namespace
 
 Arguments::Arguments(const PythonPlan& plan)
-    : plan_(plan), count_(plan.parameters.size()), scratch_(count_ * (sizeof(PyObject*) + sizeof(Hold))), frame_(plan) {
+    : plan_(plan), count_(plan.slot_count), scratch_(count_ * (sizeof(PyObject*) + sizeof(Hold))), frame_(plan) {
   values_ = reinterpret_cast<PyObject**>(scratch_.data());
   holds_ = reinterpret_cast<Hold*>(values_ + count_);
+  for (size_t index = plan.argument_count; index < count_; ++index) values_[index] = nullptr;
 }
 
 Arguments::~Arguments() {
   for (size_t index = 0; index < hold_count_; ++index) holds_[index].release();
+  for (size_t index = plan_.argument_count; index < count_; ++index) Py_XDECREF(values_[index]);
+}
+
+PyObject* Arguments::value(int index) const {
+  if (index < 0) return nullptr;
+  if (refused_field_) return refused_field_.get();
+  return static_cast<size_t>(index) < count_ ? values_[index] : nullptr;
 }
 
 int Arguments::traverse(visitproc visit, void* arg) const {
@@ -49,12 +60,15 @@ int Arguments::traverse(visitproc visit, void* arg) const {
     Py_VISIT(holds_[index].owner);
     Py_VISIT(holds_[index].buffer.obj);
   }
+  for (size_t index = plan_.argument_count; index < count_; ++index) Py_VISIT(values_[index]);
+  Py_VISIT(kept_.get());
   return 0;
 }
 
 void Arguments::take_positional(PyObject* const* values, size_t count) {
-  if (count > count_) refuse("too_many", {static_cast<int64_t>(count)});
-  for (size_t index = 0; index < count_; ++index) values_[index] = index < count ? values[index] : nullptr;
+  if (count > plan_.argument_count) refuse("too_many", {static_cast<int64_t>(count)});
+  for (size_t index = 0; index < plan_.argument_count; ++index)
+    values_[index] = index < count ? values[index] : nullptr;
 }
 
 void Arguments::take_keyword(PyObject* name, PyObject* value) {
@@ -66,30 +80,32 @@ void Arguments::take_keyword(PyObject* name, PyObject* value) {
 
 int Arguments::find_parameter(PyObject* name) const {
   // A keyword that was written in source is interned, as the parameters' names are, so identity usually decides.
-  for (size_t index = 0; index < count_; ++index) {
-    if (plan_.names[index].get() == name) return static_cast<int>(index);
+  for (size_t index = 0; index < plan_.argument_count; ++index) {
+    if (plan_.details[index].name.get() == name) return static_cast<int>(index);
   }
-  for (size_t index = 0; index < count_; ++index) {
-    PyObject* own_name = plan_.names[index].get();
+  for (size_t index = 0; index < plan_.argument_count; ++index) {
+    PyObject* own_name = plan_.details[index].name.get();
     if (own_name != Py_None && PyUnicode_Compare(own_name, name) == 0) return static_cast<int>(index);
   }
   return -1;
 }
 
 void Arguments::pack() {
-  for (size_t index = 0; index < plan_.required_count; ++index) {
-    if (!values_[index]) refuse_argument("missing", index);
+  const size_t argument_count = plan_.argument_count;
+  for (size_t index = 0; index < argument_count; ++index) {
+    if (!values_[index] && !plan_.details[index].may_be_left_out) refuse_argument("missing", index);
   }
   size_t index = 0;
   try {
-    for (; index < count_; ++index) {
-      if (!try_pack_common(index)) [[unlikely]]
+    for (; index < argument_count; ++index) {
+      if (!values_[index] || !try_pack_common(index)) [[unlikely]]
         pack_any(index);
     }
   } catch (Refusal& refusal) {
-    refusal.index = static_cast<int>(index);
+    if (refusal.index < 0) refusal.index = static_cast<int>(index);  // A field's refusal has its index already.
     throw;
   }
+  if (count_ > argument_count && frame_.any_needs(Frame::kCurrentStream)) resolve_stream_fields();
 }
 
 // This is the fast path for small ints, None, torch tensors and tensor maps. If it returns false, pack_any is used.
@@ -115,15 +131,76 @@ bool Arguments::try_pack_common(size_t index) {
 
 [[gnu::noinline]] void Arguments::pack_any(size_t index) {
   const Parameter& parameter = plan_.parameters[index];
+  if (!values_[index] && parameter.kind != Kind::stream) return pack_default(index);
+  if (parameter.has_fields && try_pack_struct(index)) return;
   switch (parameter.kind) {
     case Kind::pointer: return pack_pointer(index);
     case Kind::tensor: return pack_tensor(index);
     case Kind::stream: return pack_stream(index);
-    case Kind::integer: return pack_integer(parameter.dtype, values_[index], frame_.packed(index));
-    case Kind::real: return pack_real(parameter.dtype, values_[index], frame_.packed(index));
-    case Kind::complex: return pack_complex(parameter.dtype, values_[index], frame_.packed(index));
+    case Kind::integer:
+    case Kind::real:
+    case Kind::complex: return pack_number(index, values_[index], frame_.packed(index));
+    case Kind::span: return pack_span(index);
+    case Kind::encoded: return pack_encoded(index);
     default: return pack_record(index);
   }
+}
+
+// A kernel's default is a constant. A host function's is an expression, which is evaluated for each call.
+void Arguments::pack_default(size_t index) {
+  const PythonParameter& details = plan_.details[index];
+  if (details.default_bytes) {
+    std::memcpy(frame_.packed(index), details.default_bytes->data(), details.default_bytes->size());
+  } else if (plan_.parameters[index].kind == Kind::encoded) {
+    EncodedValue encoded;
+    run_thunk(plan_, details.default_thunk, nullptr, &encoded);
+    values_[index] = keep(take_bytes(encoded));
+    frame_.pack_address(index, PyBytes_AS_STRING(values_[index]));
+  } else {
+    run_thunk(plan_, details.default_thunk, nullptr, frame_.packed(index));
+  }
+}
+
+void Arguments::pack_number(size_t index, PyObject* value, void* out) {
+  const Parameter& parameter = plan_.parameters[index];
+  if (parameter.kind == Kind::real) return pack_real(parameter.dtype, value, out);
+  if (parameter.kind == Kind::complex) return pack_complex(parameter.dtype, value, out);
+  if (PyUnicode_Check(value)) value = converted(index, value);  // It may be the name of an enumerator.
+  pack_integer(parameter.dtype, value, out);
+}
+
+// Returns what the parameter's `convert` makes of a value, and keeps that alive. Without `convert`, it is the value.
+PyObject* Arguments::converted(size_t index, PyObject* value) {
+  const Ref& convert = plan_.details[index].convert;
+  if (!convert) return value;
+  const Untraced untraced;
+  Ref result(PyObject_CallOneArg(convert.get(), value));
+  if (!result) refuse_with_exception("unfit");
+  return result.get() == value ? value : keep(std::move(result));
+}
+
+PyObject* Arguments::keep(Ref object) {
+  if (!kept_) kept_ = own(PyList_New(0));
+  append(kept_.get(), object.get());
+  return object.get();
+}
+
+void Arguments::pack_span(size_t index) {
+  PyObject* value = values_[index];
+  if (exporter_for(value) == Exporter::unusual) value = values_[index] = converted(index, value);
+  const Exporter exporter = exporter_for(value);
+  const Array array = read_or_refuse(index, value, exporter);
+  const Parameter& parameter = plan_.parameters[index];
+  // A caller may have built the span itself, as a ctypes structure of an address and a count.
+  const bool is_one_record = array.dtype == Dtype::record && array.ndim == 0;
+  if (is_one_record && array.itemsize == parameter.size) return frame_.pack_record(index, array);
+  frame_.pack_span(index, array);
+}
+
+// Python encodes a std::string, a std::vector and their like as bytes, and the thunk decodes those.
+void Arguments::pack_encoded(size_t index) {
+  values_[index] = converted(index, values_[index]);
+  frame_.pack_address(index, PyBytes_AS_STRING(values_[index]));
 }
 
 void Arguments::pack_pointer(size_t index) {
@@ -136,6 +213,14 @@ void Arguments::pack_pointer(size_t index) {
   if (parameter.takes_stream && value == current_stream_marker) return frame_.pack_current_stream(index);
 
   const Exporter exporter = exporter_for(value);
+  if (exporter == Exporter::integer || exporter == Exporter::unusual) {  // It may be a handle, a path or a callback.
+    PyObject* replacement = converted(index, value);
+    if (replacement != value) {
+      if (index >= plan_.argument_count) Py_SETREF(values_[index], Py_NewRef(replacement));
+      values_[index] = replacement;
+      return pack_pointer(index);
+    }
+  }
   if (parameter.takes_stream && exporter == Exporter::stream) return frame_.pack_stream(index, stream_handle(value));
   if (exporter == Exporter::handle && !receives_address(parameter)) {
     // Only a void* takes a bare address without kilnjit.pointer. `takes_stream` is set for exactly those pointers.
@@ -194,10 +279,14 @@ Exporter Arguments::exporter_for(PyObject* value) const {
   return exporter;
 }
 
-Array Arguments::read_or_refuse(size_t index, PyObject* value, Exporter exporter) {
+Hold& Arguments::hold_for(size_t index) {
   for (; hold_count_ <= index; ++hold_count_) holds_[hold_count_].reset();
+  return holds_[index];
+}
+
+Array Arguments::read_or_refuse(size_t index, PyObject* value, Exporter exporter) {
   Array array;
-  if (!read_array(value, exporter, array, holds_[index])) refuse("type");
+  if (!read_array(value, exporter, array, hold_for(index))) refuse("type");
   return array;
 }
 
@@ -239,6 +328,7 @@ void Arguments::retain_arrays(void* stream) {
     return;
   Ref objects = own(PyList_New(0));
   for (size_t index = 0; index < count_; ++index) {
+    if (!values_[index]) continue;
     const bool is_on_other_stream = uses_other_stream_ && takes_array(plan_.parameters[index].kind);
     if (!is_on_other_stream && !frame_.needs(index, Frame::kKeepingAlive)) continue;
     append(objects.get(), memory_owner(array_behind(values_[index])).get());

@@ -1,4 +1,5 @@
 // Matches the Python arguments of one call to their parameters, reads them, and packs them into the core's Frame.
+// struct_fields.cpp has the methods for a struct that is given by its fields.
 #pragma once
 
 #include "core/frame.h"
@@ -31,8 +32,14 @@ class Arguments {
   // a bound call must ask for that wait again at each run.
   void mark_as_bound() { is_bound_ = true; }
 
-  // Returns the argument as it was given. It is null for a negative index and for one that was left out.
-  PyObject* value(int index) const { return index < 0 ? nullptr : values_[index]; }
+  // Gives a kernel a device copy of each struct that it takes through a pointer. The frame must be complete.
+  void copy_structs_to_device();
+
+  // Copies what the function has written to a struct into the dict that the struct was given as.
+  void write_structs_back() const;
+
+  // Returns the value of an argument or a field. It is null for a negative index and for one that was left out.
+  PyObject* value(int index) const;
   int traverse(visitproc visit, void* arg) const;
 
   Frame& frame() { return frame_; }
@@ -41,20 +48,41 @@ class Arguments {
   int find_parameter(PyObject* name) const;
   bool try_pack_common(size_t index);
   void pack_any(size_t index);
+  void pack_default(size_t index);
+  void pack_number(size_t index, PyObject* value, void* out);
+  void pack_span(size_t index);
+  void pack_encoded(size_t index);
   void pack_pointer(size_t index);
   void pack_raw_address(size_t index, PyObject* value);
   void pack_tensor(size_t index);
   void pack_record(size_t index);
   void pack_stream(size_t index);
+  PyObject* converted(size_t index, PyObject* value);
+  PyObject* keep(Ref object);
+
+  bool try_pack_struct(size_t index);
+  void pack_fields(size_t index, PyObject* value);
+  void pack_fields_by_name(size_t index, PyObject* dict);
+  void pack_fields_in_order(size_t index, PyObject* sequence);
+  void pack_field(size_t index, PyObject* value);
+  void pack_number_field(size_t index, PyObject* value);
+  void pack_whole_field(size_t index, PyObject* value);
+  void pack_initializer(size_t index);
+  void resolve_stream_fields();
+
   Exporter exporter_for(PyObject* value) const;
+  Hold& hold_for(size_t index);
   Array read_or_refuse(size_t index, PyObject* value, Exporter exporter);
   void warn_of_dtype(size_t index, Dtype dtype);
 
   const PythonPlan& plan_;
   const size_t count_;
-  PyObject** values_;  // The references are borrowed.
+  PyObject** values_;  // An argument's reference is borrowed. A field's is owned, since its dict can change.
   Hold* holds_;
   size_t hold_count_ = 0;  // Common arguments need no Hold, so only this many have been initialised.
+  Ref kept_;               // This list has the objects that arguments were converted to, if there are any.
+  Ref refused_field_;      // This is the value of the field that has been refused.
+  Ref written_structs_;    // This list has an index and the bytes before the call, for each struct to write back.
   bool is_bound_ = false;
   bool uses_other_stream_ = false;
   Scratch scratch_;  // This has the values, and then the Holds.

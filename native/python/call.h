@@ -7,12 +7,20 @@
 
 namespace kilnjit {
 
+// An argument was refused, but this description of a more detailed plan may take it. See Plan.refine in Python.
+struct Refined {
+  Ref description;
+};
+
 struct Call {
   explicit Call(PythonPlan& called) : plan(called), arguments(called) {}
 
   // `prepare` takes a vectorcall's arguments. A step is prepared once, and can then run many times. Both may refuse.
   void prepare(PyObject* const* args, size_t count, PyObject* keyword_names);
   PyObject* run();
+
+  // Throws Refined if the plan can be refined to take the argument that was refused.
+  void try_to_refine(const Refusal& refusal);
 
   // Runs `body`, and turns a Refusal from it into an ArgumentError.
   template <class Body>

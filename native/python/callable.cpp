@@ -40,10 +40,29 @@ PythonPlan& plan_of(PyObject* self, PyObject* const* args, size_t count, PyObjec
   return *as_callable(self).plan;
 }
 
-PyObject* call_callable(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keyword_names) {
+[[gnu::cold]] void replace_plan(PyObject* self, PyObject* description) {
+  auto plan = std::make_unique<PythonPlan>(description);
+  plan->replaced.reset(as_callable(self).plan);
+  as_callable(self).plan = plan.release();
+}
+
+// Calls `body` with the callable's plan, and again whenever an argument leads to a more detailed plan.
+template <class Body>
+PyObject* with_plan(PyObject* self, PyObject* const* args, size_t count, PyObject* keyword_names, Body&& body) {
   return guarded([&] {
-    const size_t count = PyVectorcall_NARGS(flagged_count);
-    PythonPlan& plan = plan_of(self, args, count, keyword_names);
+    for (;;) {
+      try {
+        return body(plan_of(self, args, count, keyword_names));
+      } catch (const Refined& refined) {
+        replace_plan(self, refined.description.get());
+      }
+    }
+  });
+}
+
+PyObject* call_callable(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keyword_names) {
+  const size_t count = PyVectorcall_NARGS(flagged_count);
+  return with_plan(self, args, count, keyword_names, [&](PythonPlan& plan) {
     if (call_observer) [[unlikely]] {
       const Ref step = own(make_step(self, plan, args, count, keyword_names));
       return run_observed(step.get());
@@ -57,10 +76,9 @@ PyObject* call_callable(PyObject* self, PyObject* const* args, size_t flagged_co
 }
 
 PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t positional, PyObject* keyword_names) {
-  return guarded([&] {
-    const auto count = static_cast<size_t>(positional);
-    return make_step(self, plan_of(self, args, count, keyword_names), args, count, keyword_names);
-  });
+  const auto count = static_cast<size_t>(positional);
+  return with_plan(self, args, count, keyword_names,
+                   [&](PythonPlan& plan) { return make_step(self, plan, args, count, keyword_names); });
 }
 
 PyObject* new_callable(PyTypeObject* type, PyObject*, PyObject*) {

@@ -1,5 +1,6 @@
 #include "python/host_call.h"
 
+#include <cstdlib>
 #include <cstring>
 #include <optional>
 
@@ -12,6 +13,15 @@
 
 namespace kilnjit {
 namespace {
+
+// For each thread, this dict has the exception that a callback has raised during the thread's current call.
+PyObject* callback_errors = nullptr;
+
+[[gnu::cold]] void raise_callback_error() {
+  const Ref thread = own(PyLong_FromUnsignedLong(PyThread_get_thread_ident()));
+  const Ref error = own(PyObject_CallMethod(callback_errors, "pop", "OO", thread.get(), Py_None));
+  if (error.get() != Py_None) raise(error);
+}
 
 PyObject* unpack_status(const PythonPlan& plan, const char* bytes) {
   Ref status = own(unpack_number(plan.result, bytes));
@@ -38,29 +48,29 @@ PyObject* unpack_result(const PythonPlan& plan, const char* bytes) {
       if (!text) Py_RETURN_NONE;
       return PyUnicode_DecodeUTF8(text, static_cast<Py_ssize_t>(std::strlen(text)), "surrogateescape");
     }
+    case Kind::encoded: return take_bytes(fetch<EncodedValue>(bytes)).release();
     default: return PyBytes_FromStringAndSize(bytes, plan.result.size);
   }
 }
 
-PyObject* run(const PythonPlan& plan, const Frame& frame, void* stream) {
-  const Scratch result(plan.result.size);
-  frame.with_arguments(stream, [&](void** packed) {
-    // This does not use WithoutGil, whose destructor would take the GIL even if the function calls pthread_exit.
-    PyThreadState* thread = PyEval_SaveThread();
-    const std::optional<std::string> thrown = call_host_function(plan, packed, result.data());
-    take_gil(thread);
-    if (thrown) fail("LaunchError", "%S\n  threw %s", plan.signature.get(), thrown->c_str());
-  });
-  return unpack_result(plan, result.data());
+PyObject* run(const PythonPlan& plan, Arguments& arguments, void* stream) {
+  const Scratch bytes(plan.result.size);
+  arguments.frame().with_arguments(stream, [&](void** packed) { run_thunk(plan, plan.thunk, packed, bytes.data()); });
+  Ref result = own(unpack_result(plan, bytes.data()));
+  arguments.write_structs_back();
+  if (!plan.wrap_result || result.get() == Py_None) return result.release();
+  std::optional<Untraced> untraced;
+  if (!PyType_Check(plan.wrap_result.get())) untraced.emplace();  // Calling a subclass of int or bytes runs no Python.
+  return PyObject_CallOneArg(plan.wrap_result.get(), result.get());
 }
 
 // This does what `with plan.enter_device(device) as stream` would do around the call.
-PyObject* run_on_npu(const PythonPlan& plan, const Frame& frame) {
+PyObject* run_on_npu(const PythonPlan& plan, Arguments& arguments) {
   const Untraced untraced;
-  const Ref scope = own(PyObject_CallFunction(plan.enter_device.get(), "i", frame.device()));
+  const Ref scope = own(PyObject_CallFunction(plan.enter_device.get(), "i", arguments.frame().device()));
   const Ref entered = own(PyObject_CallMethod(scope.get(), "__enter__", nullptr));
   void* stream = as_address(entered.get());
-  Ref result(guarded([&] { return run(plan, frame, stream); }));
+  Ref result(guarded([&] { return run(plan, arguments, stream); }));
   const Ref error = take_exception();
   own(PyObject_CallMethod(scope.get(), "__exit__", "OOO", Py_None, Py_None, Py_None));
   if (!result) raise(error);
@@ -88,9 +98,31 @@ void retain_arrays(Arguments& arguments, void* stream, bool takes_stream) {
 
 }  // namespace
 
+void run_thunk(const PythonPlan& plan, Thunk thunk, void** arguments, void* result) {
+  // This does not use WithoutGil, whose destructor would take the GIL even if the function calls pthread_exit.
+  PyThreadState* thread = PyEval_SaveThread();
+  const std::optional<std::string> thrown = call_host_function(thunk, arguments, result);
+  take_gil(thread);
+  if (PyDict_GET_SIZE(callback_errors) > 0) [[unlikely]]
+    raise_callback_error();
+  if (thrown) fail("LaunchError", "%S\n  threw %s", plan.signature.get(), thrown->c_str());
+}
+
+Ref take_bytes(const EncodedValue& value) {
+  if (!value.data) throw std::bad_alloc();
+  PyObject* bytes = PyBytes_FromStringAndSize(value.data, static_cast<Py_ssize_t>(value.size));
+  std::free(value.data);
+  return own(bytes);
+}
+
+void add_host_call(PyObject* module) {
+  callback_errors = checked(PyDict_New());
+  if (PyModule_AddObjectRef(module, "callback_errors", callback_errors) < 0) throw PythonError{};
+}
+
 PyObject* call_host(const PythonPlan& plan, Arguments& arguments) {
   const Frame& frame = arguments.frame();
-  if (plan.target == Target::npu_host) return run_on_npu(plan, frame);
+  if (plan.target == Target::npu_host) return run_on_npu(plan, arguments);
 
   // The CUDA runtime works in the current context, so that must be the context of the arrays.
   std::optional<ContextScope> context;
@@ -101,7 +133,7 @@ PyObject* call_host(const PythonPlan& plan, Arguments& arguments) {
   if (plan.target == Target::host && frame.any_needs(Frame::kManagedMemory)) wait_for_managed_memory(arguments);
   arguments.order_arrays_before(stream);
 
-  Ref result = own(run(plan, frame, stream));
+  Ref result = own(run(plan, arguments, stream));
 
   // A call with only host memory leaves the driver alone, unless it has a stream and so may have queued a copy.
   const bool takes_stream = uses_current_stream || frame.stream_argument();

@@ -7,4 +7,18 @@ namespace kilnjit {
 
 PyObject* call_host(const PythonPlan& plan, Arguments& arguments);
 
+// Runs a thunk without the GIL. It raises the exception of a Python callback, or LaunchError for one of C++.
+void run_thunk(const PythonPlan& plan, Thunk thunk, void** arguments, void* result);
+
+// A thunk returns a std::string, a std::vector and their like as this. See kilnjit/detail/bind_std.h.
+struct EncodedValue {
+  char* data;
+  size_t size;
+};
+
+// Returns the value's bytes, and frees its memory.
+Ref take_bytes(const EncodedValue& value);
+
+void add_host_call(PyObject* module);
+
 }  // namespace kilnjit

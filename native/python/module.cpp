@@ -3,6 +3,7 @@
 #include "core/dtype.h"
 #include "python/callable.h"
 #include "python/forwarder.h"
+#include "python/host_call.h"
 #include "python/indexed.h"
 #include "python/inspection.h"
 #include "python/markers.h"
@@ -61,6 +62,7 @@ PyMODINIT_FUNC PyInit__core() {
     add_indexed(module.get());
     add_callable(module.get());
     add_step(module.get());
+    add_host_call(module.get());
     add_forwarder(module.get());
     add_tensor_map(module.get());
     add_inspection(module.get());

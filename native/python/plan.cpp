@@ -8,8 +8,8 @@ namespace kilnjit {
 namespace {
 
 // These are in the order of their enums.
-constexpr const char* kKindNames[] = {"pointer", "tensor",     "integer", "real", "complex", "stream",
-                                      "record",  "tensor_map", "none",    "text", "status"};
+constexpr const char* kKindNames[] = {"pointer",    "tensor", "integer", "real",   "complex", "stream", "record",
+                                      "tensor_map", "none",   "text",    "status", "span",    "encoded"};
 constexpr const char* kTargetNames[] = {"host", "cuda_host", "npu_host", "kernel"};
 
 template <class Enum, size_t N>
@@ -50,18 +50,55 @@ Parameter read_parameter(PyObject* description) {
   parameter.is_written = flag_field(description, "is_written");
   parameter.takes_stream = flag_field(description, "takes_stream");
   parameter.takes_text = flag_field(description, "takes_text");
+  parameter.is_reference = flag_field(description, "is_reference");
+  parameter.has_fields = attribute(description, "fields").get() != Py_None;
+  parameter.owner = size_field(description, "owner");
+  parameter.offset = size_field(description, "offset");
+  parameter.bit_offset = static_cast<uint8_t>(size_field(description, "bit_offset"));
+  parameter.bit_size = static_cast<uint8_t>(size_field(description, "bit_size"));
   return parameter;
 }
 
-Plan read_plan(PyObject* description) {
+std::vector<Parameter> parameters_field(PyObject* object, const char* field) {
   std::vector<Parameter> parameters;
-  for (const Ref& parameter : items_of(attribute(description, "parameters").get())) {
-    parameters.push_back(read_parameter(parameter.get()));
+  for (const Ref& item : items_of(attribute(object, field).get())) parameters.push_back(read_parameter(item.get()));
+  return parameters;
+}
+
+// Returns an empty Ref for None.
+Ref optional_field(PyObject* object, const char* field) {
+  Ref value = attribute(object, field);
+  return value.get() == Py_None ? Ref() : std::move(value);
+}
+
+Thunk thunk_field(PyObject* object, const char* field) {
+  return reinterpret_cast<Thunk>(as_address(attribute(object, field).get()));
+}
+
+PythonParameter read_details(PyObject* description) {
+  PythonParameter details;
+  details.name = attribute(description, "name");
+  details.convert = optional_field(description, "convert");
+  details.write_back = optional_field(description, "write_back");
+  if (const Ref fields = optional_field(description, "fields")) {
+    for (const Ref& index : items_of(fields.get())) {
+      details.fields.push_back(static_cast<uint32_t>(as_integer(index.get())));
+    }
   }
+  if (const Ref bytes = optional_field(description, "default_bytes")) {
+    details.default_bytes.emplace(PyBytes_AS_STRING(bytes.get()), PyBytes_GET_SIZE(bytes.get()));
+  }
+  details.default_thunk = thunk_field(description, "default_thunk");
+  details.may_be_left_out = flag_field(description, "may_be_left_out");
+  return details;
+}
+
+Plan read_plan(PyObject* description) {
   const Target target = enum_field<Target>(description, "target", kTargetNames);
   const Parameter result = read_parameter(attribute(description, "result").get());
-  const auto thunk = reinterpret_cast<Thunk>(as_address(attribute(description, "thunk").get()));
-  return Plan(target, result, std::move(parameters), thunk);
+  const Thunk thunk = thunk_field(description, "thunk");
+  return Plan(target, result, parameters_field(description, "parameters"), parameters_field(description, "fields"),
+              thunk);
 }
 
 // `loader` returns a LoadedKernel of kilnjit/_call/driver.py. The caller must hold the GIL.
@@ -86,9 +123,11 @@ PythonPlan::PythonPlan(PyObject* description)
       signature(attribute(description, "signature")),
       status_error(attribute(description, "status_error")),
       enter_device(attribute(description, "enter_device")),
-      load_kernel(attribute(description, "load_kernel")) {
-  for (const Ref& parameter : items_of(attribute(description, "parameters").get())) {
-    names.push_back(attribute(parameter.get(), "name"));
+      load_kernel(attribute(description, "load_kernel")),
+      wrap_result(optional_field(description, "wrap_result")),
+      refine(optional_field(description, "refine")) {
+  for (const char* field : {"parameters", "fields"}) {
+    for (const Ref& item : items_of(attribute(description, field).get())) details.push_back(read_details(item.get()));
   }
 }
 
@@ -96,7 +135,10 @@ int PythonPlan::traverse(visitproc visit, void* arg) const {
   Py_VISIT(status_error.get());
   Py_VISIT(enter_device.get());
   Py_VISIT(load_kernel.get());
-  return 0;
+  Py_VISIT(wrap_result.get());
+  Py_VISIT(refine.get());
+  for (const PythonParameter& parameter : details) Py_VISIT(parameter.convert.get());
+  return replaced ? replaced->traverse(visit, arg) : 0;
 }
 
 const char* name_of(Target target) { return kTargetNames[static_cast<int>(target)]; }

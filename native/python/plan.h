@@ -1,6 +1,9 @@
 // Builds the core's Plan from its Python description, and keeps the Python objects that a call needs beside it.
 #pragma once
 
+#include <memory>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "core/kernel.h"
@@ -9,18 +12,33 @@
 
 namespace kilnjit {
 
+// These are the fields of Parameter in kilnjit/_call/plan.py that the core does not need.
+struct PythonParameter {
+  Ref name;  // This is an interned string, or None.
+  Ref convert;
+  Ref write_back;
+  std::vector<uint32_t> fields;
+  std::optional<std::string> default_bytes;
+  Thunk default_thunk = nullptr;
+  bool may_be_left_out = false;
+};
+
 struct PythonPlan : Plan {
   // `description` is a Plan of kilnjit/_call/plan.py, which documents these fields.
   explicit PythonPlan(PyObject* description);
 
   int traverse(visitproc visit, void* arg) const;
 
-  Kernel kernel;           // A host function's plan never uses it.
-  std::vector<Ref> names;  // Each parameter has an interned string here, or None.
+  Kernel kernel;                         // A host function's plan never uses it.
+  std::vector<PythonParameter> details;  // There is one for each of `parameters`.
   Ref signature;
   Ref status_error;
   Ref enter_device;
   Ref load_kernel;
+  Ref wrap_result;
+  Ref refine;
+  // A plan that `refine` has made keeps the one that it replaces, which steps and other threads may still use.
+  std::unique_ptr<PythonPlan> replaced;
 };
 
 const char* name_of(Target target);

@@ -49,7 +49,7 @@ PyObject* run_unobserved(PyObject* self, PyObject*) {
 
 Ref describe_arguments(Call& call) {
   Ref pairs = own(PyList_New(0));
-  for (size_t index = 0; index < call.plan.parameters.size(); ++index) {
+  for (size_t index = 0; index < call.plan.slot_count; ++index) {
     PyObject* value = call.arguments.value(static_cast<int>(index));
     const void* packed = call.arguments.frame().packed(index);
     const Py_ssize_t size = call.plan.parameters[index].size;
@@ -93,6 +93,7 @@ PyObject* describe_step(PyObject* self, PyObject*) {
     Ref description = own(PyDict_New());
     set_item(description, "callable", Ref::borrow(PyList_GET_ITEM(as_step(self).kept, 0)));
     set_item(description, "target", own(PyUnicode_FromString(name_of(call.plan.target))));
+    set_item(description, "signature", Ref::borrow(call.plan.signature.get()));
     set_item(description, "arguments", describe_arguments(call));
     set_item(description, "launch", is_kernel ? describe_launch(call.keywords.options) : Ref::borrow(Py_None));
     set_item(description, "device", own(PyLong_FromLong(device)));
@@ -131,7 +132,10 @@ PyObject* make_step(PyObject* callable, PythonPlan& plan, PyObject* const* args,
   append(kept.get(), callable);
   for (size_t i = 0; i < count + keyword_count(keyword_names); ++i) {
     append(kept.get(), args[i]);
-    append(kept.get(), memory_owner(array_behind(args[i])).get());
+  }
+  for (size_t index = 0; index < plan.slot_count; ++index) {
+    PyObject* value = call->arguments.value(static_cast<int>(index));
+    if (value) append(kept.get(), memory_owner(array_behind(value)).get());
   }
   PyObject* self = checked(step_type.tp_alloc(&step_type, 0));
   Step& step = as_step(self);

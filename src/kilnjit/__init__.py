@@ -26,6 +26,7 @@ from kilnjit.errors import (
 if TYPE_CHECKING:
     from kilnjit._api.build_files import Built, build, compile_command
     from kilnjit._api.compiled import Compiled, Parameter, Resources, Signature
+    from kilnjit._api.constant import constant
     from kilnjit._api.device_symbol import Symbol
     from kilnjit._api.precompile import precompile
     from kilnjit._api.source_capture import capture_sources
@@ -41,6 +42,7 @@ else:
     _LAZY = {
         "_api.build_files": ("Built", "build", "compile_command"),
         "_api.compiled": ("Compiled", "Parameter", "Resources", "Signature"),
+        "_api.constant": ("constant",),
         "_api.device_symbol": ("Symbol",),
         "_api.precompile": ("precompile",),
         "_api.source_capture": ("capture_sources",),
@@ -103,6 +105,7 @@ __all__ = [
     "capture",
     "capture_sources",
     "compile_command",
+    "constant",
     "cpp_jit",
     "inline",
     "load",

@@ -20,11 +20,15 @@ class pointer:
 class CurrentStream: ...
 
 CURRENT_STREAM: CurrentStream
+callback_errors: dict[int, BaseException]
 
 class _BoundCall(TypedDict):
     callable: Any
     target: str
-    arguments: list[tuple[Any, bytes]]  # Each is the value as it was given, and the bytes that it was packed into.
+    signature: Any
+    # Each is a value as it was given, and the bytes that it was packed into. After the arguments come those of the
+    # signature's `fields` that can hold an array or a stream.
+    arguments: list[tuple[Any, bytes]]
     launch: dict[str, Any] | None
     device: int
     stream: int

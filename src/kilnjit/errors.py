@@ -38,6 +38,12 @@ class OtherMeaningError(CompileError):
 class ArgumentError(Error, TypeError):
     """An argument or option was refused. No native code has run."""
 
+    _about_value = ""  # This is the part of the message that follows the name of the argument.
+
+
+class UnfitError(Error):
+    """A value cannot be converted. The message continues "argument 'x' ...", and becomes part of an ArgumentError."""
+
 
 class UnboundError(CompileError, ArgumentError):
     """The source compiles, but the name that was asked for is not in it."""

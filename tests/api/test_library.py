@@ -84,8 +84,7 @@ def test_overloads_are_picked_by_their_parameters_and_share_state(compiler):
     assert lib["ns::f(float*, int)"](x=None, n=1) == 1
     assert lib["ns::f(double *,const int &)"](y=None, m=1) == 11
     assert lib["ns::f(ns::real*, signed)"](None, 1) == 12
-    with pytest.raises(kj.ArgumentError, match="default arguments are not applied"):
-        lib["ns::f(float*, int)"](None)
+    assert lib["ns::f(float*, int)"](None) == 13
     with pytest.raises(kj.CompileError, match=r"no ns::f\(float\*, long\)"):
         lib["ns::f(float*, long)"](None, 1)
 

@@ -104,7 +104,7 @@ def test_a_long_double_gets_all_of_its_digits():
     [
         ("c++", "const std::vector<float>* x", array.array("f", [1] * 8)),
         ("c++", "const std::string* x", b"x" * 32),
-        ("c++", "std::string_view x", b"x" * 16),
+        ("c++", "std::initializer_list<int> x", b"x" * 16),
         ("c++", "const std::string_view* x", b"x" * 16),
         ("c++", "const Holder* x", np.ones(8)),
         ("c++", "Virtual* x", np.ones(8)),

@@ -17,7 +17,7 @@ namespace {
 Plan make_plan(Target target, Thunk thunk) {
   const Parameter x{.kind = Kind::pointer, .accepted_dtypes = bit(Dtype::float32), .size = 8, .align = 4};
   const Parameter n{.kind = Kind::integer, .dtype = Dtype::int32, .size = 4, .align = 4};
-  return Plan(target, Parameter{}, {x, n}, thunk);
+  return Plan(target, Parameter{}, {x, n}, {}, thunk);
 }
 
 void pack(Frame& frame, void* data, int device_type, uint8_t type_code, int64_t count) {
@@ -41,7 +41,7 @@ const char* fill(void* data, int count, bool as_integers) {
   } catch (const Refusal& refusal) {
     return refusal.reason;
   }
-  frame.with_arguments(nullptr, [&](void** arguments) { call_host_function(plan, arguments, nullptr); });
+  frame.with_arguments(nullptr, [&](void** arguments) { call_host_function(plan.thunk, arguments, nullptr); });
   return "done";
 }
 

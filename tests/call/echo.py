@@ -74,9 +74,10 @@ void throws(int kind) { if (kind == 0) throw std::out_of_range("no such row"); i
 void wait_for(volatile int* flag) { flag[1] = 1; while (!flag[0]) {} }
 int keep_going(int n) { return n + 1; }
 
-void by_mutable_reference(int& n) {}
-int by_string(std::string s) { return 0; }
-std::string to_string() { return ""; }
+void by_rvalue(int&& n) {}
+struct Owner { std::string text; };
+int by_owner(Owner s) { return 0; }
+Owner to_owner() { return {}; }
 int variadic(int n, ...) { return n; }
 """
 SOURCE += "".join(

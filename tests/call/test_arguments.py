@@ -70,9 +70,9 @@ def test_a_host_call_releases_the_gil(lib):
 @pytest.mark.parametrize(
     ("name", "match"),
     [
-        ("by_mutable_reference", "'n' has the type int&"),
-        ("by_string", "'s' has the type std::basic_string<char>"),
-        ("to_string", "it returns std::basic_string<char>"),
+        ("by_rvalue", "'n' has the type int&"),
+        ("by_owner", "'s' has the type Owner"),
+        ("to_owner", "it returns Owner"),
         ("variadic", "variable number of arguments"),
     ],
 )

@@ -117,6 +117,6 @@ def test_structs_go_by_value(lib):
     assert lib.last(1, bytes(4999) + b"\2", (ctypes.c_float * 4)(0, 0, 0, 4)) == 7
     with refused("exactly the 16 bytes of Pair, but got 12"):
         lib.sum(struct.pack("=id", 1, 0.5))
-    for wrong in (None, (1, 0.5), np.complex128(1), ones(2, "float64")):
+    for wrong in (None, np.complex128(1), ones(2, "float64")):
         with refused("a ctypes structure, a NumPy record or bytes"):
             lib.sum(wrong)

@@ -260,6 +260,14 @@ CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t size) {
   return std::memcpy(reinterpret_cast<void*>(to), from, size), cuCtxSynchronize();
 }
 
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream) {
+  return cuMemcpyHtoD(to, from, size);
+}
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+  *stream = reinterpret_cast<CUstream>(0x5000);
+  return flags == CU_STREAM_NON_BLOCKING ? cuCtxSynchronize() : CUDA_ERROR_INVALID_VALUE;
+}
+
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
   switch (attribute) {
     case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: return *value = function->shared_limit, CUDA_SUCCESS;

@@ -5,7 +5,7 @@ import os
 import zipfile
 
 import kilnjit as kj
-from kilnjit._formats import capture, json_codec
+from kilnjit._formats import capture, json_codec, report
 from kilnjit._formats.bundle import entry_from_json
 from kilnjit._formats.capture import NoteKind
 from tests.helpers import ROOT
@@ -35,7 +35,9 @@ def test_a_migrated_bundle_entry_has_the_report_that_a_new_one_has(cache, tmp_pa
     old_version, old = report_in(STORED / "kernels.kjb")
     new_version, new = report_in(tmp_path / "new.kjb")
     assert (old_version, new_version) == (1, 2)
-    assert old["entries"] == new["entries"]
+    old_entries = report.from_json(old).entries
+    new_entries = report.from_json(new).entries
+    assert [entry._replace(tag="") for entry in old_entries] == [entry._replace(tag="") for entry in new_entries]
     assert old["variables"] == new["variables"]
     assert old["kernels"].keys() == new["kernels"].keys()
 
@@ -62,4 +64,6 @@ def test_a_capture_is_written_with_every_field_that_it_had():
     data = json.loads((STORED / "capture/manifest.json").read_text())
     del data["format"]
     written = json_codec.dump(capture.from_json(data))
+    for argument in written["arguments"]:
+        assert (argument.pop("fields"), argument.pop("place")) == ([], 0)
     assert {name: written[name] for name in data} == data

@@ -10,7 +10,9 @@ import functools
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 from kilnjit import _core
+from kilnjit._api.layouts import CompiledLayouts, NoLayouts
 from kilnjit._api.program import Program
+from kilnjit._call import conversions
 from kilnjit._call.plan import Plan, make_plan
 from kilnjit._call.signature import Signature
 from kilnjit._recipe import template_args
@@ -98,7 +100,8 @@ class Function(_LibraryCallable):
     def _prepare(self, values: tuple[object, ...]) -> Plan:
         _start_capturing_if_asked()
         binary, entry = self._program.resolve(self._name, False, _device_among(values))
-        return self._program.load_library(binary).plan_for(entry, self._program.dtypes_for(entry))
+        plan = self._program.load_library(binary).plan_for(entry, self._program.dtypes_for(entry))
+        return conversions.attach(plan, CompiledLayouts(self._program, binary, entry))
 
 
 class Kernel(_LibraryCallable):
@@ -144,17 +147,18 @@ class Kernel(_LibraryCallable):
 
     def _prepare(self, values: tuple[object, ...]) -> Plan:
         _start_capturing_if_asked()
-        _, entry = self._program.resolve(self._name, True, _device_among(values))
+        binary, entry = self._program.resolve(self._name, True, _device_among(values))
         assert entry.signature is not None
         load = functools.partial(_load_kernel, self._program, self._name, entry.signature)
-        return make_plan(entry.signature, "kernel", self._program.dtypes_for(entry))._replace(load_kernel=load)
+        plan = make_plan(entry.signature, "kernel", self._program.dtypes_for(entry))._replace(load_kernel=load)
+        return conversions.attach(plan, CompiledLayouts(self._program, binary, entry))
 
 
 class Prepared(_core.Callable):
     """A callable with a ready plan, for a binary that no Library built."""
 
     def __init__(self, plan: Plan, origin: tuple[Recipe, Artifact, EntryPoint] | None = None) -> None:
-        self._plan = plan
+        self._plan = conversions.attach(plan, NoLayouts())
         self._known_origin = origin
         _start_capturing_if_asked()
 
@@ -183,7 +187,11 @@ def _load_kernel(program: Program, name: str | None, signature: Signature, devic
 def _device_among(values: tuple[Any, ...]) -> int | None:
     """Return the GPU that a call's arguments are on, if any, so that the first build is for that GPU."""
     for value in values:
-        if hasattr(type(value), "__dlpack_device__"):
+        if isinstance(value, dict | tuple):  # It may be a struct with arrays among its fields.
+            inner = _device_among(tuple(value.values()) if isinstance(value, dict) else value)
+            if inner is not None:
+                return inner
+        elif hasattr(type(value), "__dlpack_device__"):
             try:
                 device_type, index = value.__dlpack_device__()
             except Exception:  # The call core will say what is wrong with this argument.

@@ -98,6 +98,6 @@ def compiled(program: Program, name: str | None, on_device: bool) -> Compiled:
 
 def signature_of(entry: EntryPoint) -> Signature:
     assert entry.signature is not None
-    name, result, types, names = entry.signature
-    type_names = [type.text for type in types]
-    return Signature(name, result.text, tuple(map(Parameter, names, type_names)))
+    signature = entry.signature
+    type_names = [type.text for type in signature.types]
+    return Signature(signature.name, signature.result.text, tuple(map(Parameter, signature.names, type_names)))

@@ -84,3 +84,8 @@ class Library(_core.Indexed):
 
     def __repr__(self) -> str:
         return f"<kilnjit.Library {self.__program.sources.label}>"
+
+
+def program_of(library: Library) -> Program:
+    program: Program = vars(library)["_Library__program"]
+    return program

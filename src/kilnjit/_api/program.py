@@ -15,6 +15,7 @@ from kilnjit._recipe import template_args
 from kilnjit._recipe.artifact import EntryPoint
 from kilnjit._recipe.languages import LANGUAGES
 from kilnjit._recipe.options import Options
+from kilnjit._recipe.queries import LAYOUT, Query
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._recipe.sources import Origin, Sources
 from kilnjit._system import counters, log, settings, threads
@@ -36,6 +37,7 @@ class Program:
         # All the programs that `with_options` derives from one another share this dict.
         self._family = {options: self} if family is None else family
         self._binaries: dict[tuple[object, ...], Binary] = {}
+        self._answers: dict[tuple[object, ...], bytes] = {}
         self._targets: dict[int | None, tuple[str, ...]] = {}
         self._load_lock = threads.Lock()
         self._warned_of_split_state = False
@@ -218,6 +220,23 @@ class Program:
                 self.sources.register_build(texts, artifact)
                 self._binaries.setdefault(key, Binary(recipe, artifact, options, environment))
         return self._binaries[key]
+
+    def answer(self, query: Query, on_device: bool, source_index: int, target: tuple[str, ...] = ()) -> bytes:
+        """Return the compiler's answer to a query about one source, as JSON. `target` replaces the usual one."""
+        key = (query, on_device, source_index, target)
+        if key not in self._answers:
+            environment = settings.read()
+            options = self.options.under(environment)
+            texts = self.sources.read()
+            origins = self.sources.origins
+            kind = "cubin" if on_device else "object"
+            whole = make_recipe.from_sources(kind, origins, texts, options, environment, target or self._target(None))
+            recipe = whole._replace(sources=(whole.sources[source_index],), entries=(str(query),))
+            recipe = _backends.get(recipe.backend).for_query(recipe, with_types=query.kind == LAYOUT)
+            artifact = obtain(recipe, options.applied_to(environment))
+            self.sources.register_build(texts, artifact)
+            self._answers[key] = artifact.binary
+        return self._answers[key]
 
     def load_library(self, binary: Binary) -> LoadedLibrary:
         with self._load_lock.held():

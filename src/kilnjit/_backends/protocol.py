@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol
 
 from kilnjit._backends.toolchain import Tools
+from kilnjit._recipe.artifact import Report
 from kilnjit.errors import LoadError
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from kilnjit._formats.capture import Manifest
     from kilnjit._recipe.artifact import Artifact, EntryPoint
     from kilnjit._recipe.options import Options
+    from kilnjit._recipe.queries import Query
     from kilnjit._recipe.recipe import Recipe
     from kilnjit._system.settings import Settings
 
@@ -100,6 +102,25 @@ class Backend(Protocol[Tools]):
     def can_batch(self, recipe: Recipe) -> bool:
         """Say whether this variant can share a compile with other variants of its source."""
         return True
+
+    def for_query(self, recipe: Recipe, with_types: bool) -> Recipe:
+        """Return the recipe with the flags for a quick compile that is only read, and never run.
+
+        `with_types` asks for debug information, which describes every field of a type.
+        """
+        flags = ["-O0", "-w", "-fno-lto"]
+        if with_types:
+            flags += ["-g2", "-gdwarf-4", "-gno-split-dwarf", "-fno-debug-types-section"]
+        if recipe.cpp_flags:
+            return recipe._replace(cpp_flags=(*recipe.cpp_flags, *flags))
+        return recipe._replace(host_flags=(*recipe.host_flags, *flags))
+
+    def read_answer(self, query: Query, output: Output, workspace: Workspace) -> Output:
+        """Replace the binary that was built for a query by the answer."""
+        from kilnjit._bindings import answers
+
+        answer = answers.read(query, output.binary, workspace.recipe.kind == "cubin", workspace.user_code())
+        return output._replace(binary=answer, suffix=".json", report=Report(command=output.report.command), ptx=None)
 
     def memory_with_libraries(self) -> int:
         """Return the bytes that a compiler is expected to need for a source that includes other libraries."""

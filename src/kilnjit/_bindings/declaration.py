@@ -31,6 +31,7 @@ _NEEDLESS_SPACE = r"(?<=[(<\[:]) | (?=[*&,<>()\[\]:])"
 class Parameter(NamedTuple):
     type: str  # This is the type as it is written, without the parameter's name.
     name: str | None
+    has_default: bool = False
 
 
 class Declaration(NamedTuple):
@@ -49,6 +50,7 @@ class Declaration(NamedTuple):
     conditions: tuple[str, ...]  # These are the #if, #elif and #else lines that lead to the declaration.
     certain: bool  # Only include guards enclose the declaration, so no #if can leave it out.
     has_directive: bool  # There is a directive among the parameters, which may change their number.
+    span: tuple[int, int] = (0, 0)  # The head starts and ends at these offsets in the result of `scan.code_of`.
 
     @property
     def has_plain_result(self) -> bool:
@@ -95,7 +97,24 @@ class Head(NamedTuple):
     def parameters(self) -> tuple[Parameter, ...]:
         if self.parameter_tokens in ([], ["void"]):
             return ()
-        return tuple(_parse_parameter(tokens) for tokens in _split_parameters(self.parameter_tokens))
+        parameters = []
+        for declared, default in _split_parameters(self.parameter_tokens):
+            parameter = _parse_parameter(self.parameter_tokens[declared.start : declared.stop])
+            parameters.append(parameter._replace(has_default=True) if default else parameter)
+        return tuple(parameters)
+
+    def default_tokens(self) -> list[range]:
+        """Return the indices, among all the head's tokens, of each parameter's default value."""
+        first = len(self.specifiers) + 2 * len(self.name_parts)  # Each part of the name is followed by "::" or "(".
+        defaults = [default for _, default in _split_parameters(self.parameter_tokens)]
+        return [range(first + default.start, first + default.stop) for default in defaults]
+
+    def template_tokens(self) -> range:
+        """Return the indices of the tokens between the angle brackets that follow `template`."""
+        if "template" not in self.specifiers:
+            return range(0)
+        opening = self.specifiers.index("template") + 1
+        return range(opening + 1, _find_closing(self.specifiers, opening))
 
     def execution_space(self) -> str:
         """Return the value for `Declaration.space`."""
@@ -198,27 +217,39 @@ def _find_parameter_list(tokens: list[str]) -> int | None:
     return max(not_macros or candidates, default=None)
 
 
-def _split_parameters(tokens: list[str]) -> list[list[str]]:
-    """Return the tokens of each parameter, without its default value."""
-    parameters: list[list[str]] = [[]]
+def _split_parameters(tokens: list[str]) -> list[tuple[range, range]]:
+    """Return, for each parameter, the indices of the tokens that declare it and of those of its default value."""
+    parameters: list[tuple[range, range]] = []
+    start = 0
+    equals = None
     depth = 0
-    in_default = False
-    for token in tokens:
-        if token == "," and depth == 0:
-            parameters.append([])
-            in_default = False
-            continue
-        if token == "=" and depth == 0:
-            in_default = True
-        # In a default value, < and > may be comparisons, so they do not count as brackets there.
-        if token == "[[":
+    for index, token in enumerate([*tokens, ","]):
+        is_last = index == len(tokens)
+        if token == "," and (depth == 0 or is_last):
+            if equals is not None:
+                parameters.append((range(start, equals), range(equals + 1, index)))
+            elif parameters and parameters[-1][1] and ">" in tokens[start:index]:
+                # The last comma was among the template arguments of a default value, as in `= f<1, 2>()`.
+                declared, default = parameters.pop()
+                parameters.append((declared, range(default.start, index)))
+            else:
+                parameters.append((range(start, index), range(0)))
+            start = index + 1
+            equals = None
+            depth = 0
+        elif token == "=" and depth == 0 and equals is None:
+            equals = index
+        elif token == "[[":
             depth += 2
-        elif token in ("(", "{", "[") or (token == "<" and not in_default):
+        elif token in ("(", "{", "["):
             depth += 1
-        elif token in (")", "}", "]") or (token == ">" and not in_default):
+        elif token in (")", "}", "]"):
             depth -= 1
-        if not in_default:
-            parameters[-1].append(token)
+        # In a default value, < and > may be comparisons, so they do not count as brackets there.
+        elif token == "<" and equals is None:
+            depth += 1
+        elif token == ">" and equals is None and depth > 0:
+            depth -= 1
     return parameters
 
 

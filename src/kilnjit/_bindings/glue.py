@@ -16,6 +16,7 @@ from kilnjit._bindings import scan
 from kilnjit._bindings.declaration import Declaration
 from kilnjit._recipe import template_args
 from kilnjit._recipe.languages import LANGUAGES, is_host
+from kilnjit._recipe.queries import LAYOUT, Query
 from kilnjit._recipe.recipe import Source
 from kilnjit._system.hashing import digest
 
@@ -101,25 +102,44 @@ def bindings(source: Source, requests: Sequence[Request], with_torch: bool = Fal
     lines = [f'#line 1 "{END}"', end_marker]
     if LANGUAGES[source.lang].takes_gcc_pragmas:  # The user's -Werror is meant for the user's code, not for the glue.
         lines += (f'#pragma GCC diagnostic ignored "-W{name}"' for name in ("deprecated-declarations", "pedantic"))
+    if source.lang != "c":  # Without one of these macros, the source has included no standard container.
+        lines.append("#if !defined(KILNJIT_KERNELS) && (defined(__GLIBCXX__) || defined(_LIBCPP_VERSION))")
+        lines += ["#include <kilnjit/detail/bind_std.h>", "#endif"]
     for_pybind = {request for request in requests if with_torch and _needs_pybind(request)}
     if for_pybind:
         lines.append("#include <kilnjit/detail/bind_torch.h>")
     prefix = symbol_prefix(source)
     for number, request in enumerate(requests):
         tag = f"{prefix}_{number}"
-        conditions = request.hint.conditions if request.hint else ()
-        lines += conditions
-        lines.append(f'#line 1 "{BINDING}{number}"')
-        lines.append(f"KILNJIT_LABEL({tag}, {literal(_label(request, source))})")
+        own_lines = [f'#line 1 "{BINDING}{number}"', f"KILNJIT_LABEL({tag}, {literal(_label(request, source))})"]
         if not request.problem:
             if request in for_pybind:
-                lines.append(f"KILNJIT_BIND_TORCH({tag}, ::{request.name})")
+                own_lines.append(f"KILNJIT_BIND_TORCH({tag}, ::{request.name})")
             elif source.lang == "c":
-                lines += _bind_c(tag, request)
+                own_lines += _bind_c(tag, request)
             else:
-                lines += _bind_cpp(tag, request)
-        lines += ["#endif" for line in conditions if line.startswith("#if")]
+                own_lines += _bind_cpp(tag, request)
+        lines += under_conditions(request, own_lines)
     return "".join(f"{line}\n" for line in lines)
+
+
+def question(source: Source, query: Query) -> str:
+    """Return the lines that follow the unit's includes and put the answer to a query into the binary."""
+    macro = "KILNJIT_ASK_LAYOUT" if query.kind == LAYOUT else "KILNJIT_ASK_CONSTANT"
+    lines = ["#include <kilnjit/detail/query.h>", f'#line 1 "{BINDING}0"', f"{macro}({query.subject})"]
+    return bindings(source, []) + "".join(f"{line}\n" for line in lines)
+
+
+def under_conditions(request: Request, lines: Sequence[str]) -> list[str]:
+    """Put the lines under the same #if lines as the requested function's definition."""
+    conditions = request.hint.conditions if request.hint else ()
+    endings = ["#endif" for line in conditions if line.startswith("#if")]
+    return [*conditions, *lines, *endings]
+
+
+def in_namespace(scope: Sequence[str], code: str) -> str:
+    opening = "".join(f"namespace {part} {{ " for part in scope)
+    return opening + code + " }" * len(scope)
 
 
 def literal(text: str) -> str:
@@ -153,11 +173,9 @@ def _bind_cpp(tag: str, request: Request) -> list[str]:
     # The parameter types are written in the function's own namespace, so that their names mean the same.
     scope = request.hint.scope if request.hint else ()
     alias = f"kilnjit_shape_{tag}"
-    opening = "".join(f"namespace {part} {{ " for part in scope)
-    closing = " }" * len(scope)
     qualified_alias = "::".join((*scope, alias))
     return [
-        f"{opening}using {alias} = void({request.overload});{closing}",
+        in_namespace(scope, f"using {alias} = void({request.overload});"),
         f"KILNJIT_BIND_OVERLOAD({tag}, {qualified_alias}, {name})",
     ]
 

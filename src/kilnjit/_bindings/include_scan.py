@@ -1,7 +1,8 @@
 """Finds, without a compiler, the headers in the user's folders that a recipe's sources could include.
 
-These headers are sent along with a build on another machine. Conditions are not evaluated, so the scan finds more than
-a compile reads. If it finds too little, the remote build fails or is refused, and the recipe is built here instead.
+Conditions are not evaluated, so the scan finds more than a compile reads. `headers` lists those that are sent along
+with a build on another machine. If it finds too little, the remote build fails or is refused, and the recipe is built
+here instead.
 """
 
 from __future__ import annotations
@@ -9,9 +10,11 @@ from __future__ import annotations
 import os
 import re
 
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._recipe.recipe import Recipe, Source
 from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
+
+NEAREST_HEADERS = 32
 
 # This captures a.h in #include "a.h", __has_include(<a.h>) and asm(".incbin \"a.h\"").
 _INCLUDED_NAME = re.compile(rb"""(?:include|import|embed|incbin)\w*[ \t(\\]*(?:"([^"\n\\]+)\\?"|<([^<>\s]+)>)""")
@@ -37,6 +40,32 @@ def content(path: str) -> bytes:
             return file.read()
     except OSError:
         return b""
+
+
+def direct_includes(recipe: Recipe, path: str, text: bytes) -> list[str]:
+    """Return the paths of the headers in the user's folders that the file at `path` names."""
+    links = recipe.links
+    include_folders = [flag.removeprefix("-I") for flag in recipe.preprocessor if flag.startswith("-I")]
+    found = []
+    for name, quoted in sorted(included_names(text)):
+        folders = [os.path.dirname(path), *include_folders] if quoted else include_folders
+        paths = [f"{folder}/{name}" for folder in folders if folder.partition("/")[0] in links]
+        found += [path for path in paths if os.path.isfile(resolve(path, links))][:1]
+    return found
+
+
+def nearest_texts(recipe: Recipe, source: Source) -> list[bytes]:
+    """Return the text of a source and of the headers that are nearest to it, since a large library is slow to read."""
+    links = recipe.links
+    files = [(source.path, source.text)]
+    for path, text in files:  # The list grows meanwhile, so the search is breadth first.
+        for header in direct_includes(recipe, path, text):
+            header_text = content(resolve(header, links))
+            if all(header_text != other for _, other in files):
+                files.append((header, header_text))
+            if len(files) > NEAREST_HEADERS:
+                return [text for _, text in files]
+    return [text for _, text in files]
 
 
 def headers(recipe: Recipe, settings: Settings) -> set[str]:

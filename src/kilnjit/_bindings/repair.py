@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from kilnjit._bindings import diagnostics, glue, include_scan, scan, symbols
+from kilnjit._bindings import defaults, diagnostics, glue, include_scan, scan, symbols
 from kilnjit._bindings.glue import Request
 from kilnjit._bindings.user_code import UserCode
-from kilnjit._recipe import template_args
+from kilnjit._recipe import queries, template_args
 from kilnjit._recipe.recipe import Recipe, Source
 from kilnjit._system.elf import Elf
 from kilnjit._system.paths import resolve
@@ -40,9 +39,26 @@ def compile_bound(
     if recipe.entries is None:
         return compile(f'#include "{path}"\n', "")[0]
 
+    if query := queries.of(recipe):
+        return compile(glue.head(source, path, [Request(query.subject)], kernels), glue.question(source, query))[0]
+
+    # torch's own binding applies no defaults, and C has none.
+    has_defaults = source.lang != "c" and recipe.framework is None
+    nearest_texts = include_scan.nearest_texts(recipe, source) if has_defaults else []
+    failed_defaults: set[str] = set()
+
     def attempt(requests: list[Request]) -> tuple[T, Elf | None]:
+        """Compile, and do so again without each default argument that cannot be evaluated."""
+        head = glue.head(source, path, requests, kernels)
         bindings = glue.bindings(source, requests, with_torch=recipe.framework is not None)
-        return compile(glue.head(source, path, requests, kernels), bindings)
+        while True:
+            try:
+                return compile(head, bindings + defaults.bindings(source, requests, nearest_texts, failed_defaults))
+            except CompileError as error:
+                newly_failed = defaults.failed_in(error) - failed_defaults
+                if not newly_failed:
+                    raise
+                failed_defaults.update(newly_failed)
 
     if recipe.entries:
         requests = [glue.asked_request(entry, source) for entry in recipe.entries]
@@ -75,16 +91,10 @@ def _headers_with_state(recipe: Recipe) -> Iterator[bytes]:
     functions leave no symbol by which they could be found afterwards.
     """
     (source,) = recipe.sources
-    links = recipe.links
-    include_folders = [flag.removeprefix("-I") for flag in recipe.preprocessor if flag.startswith("-I")]
-    for name, quoted in sorted(include_scan.included_names(source.text)):
-        folders = [os.path.dirname(source.path), *include_folders] if quoted else include_folders
-        paths = (resolve(f"{folder}/{name}", links) for folder in folders if folder in links)
-        if path := next(filter(os.path.isfile, paths), None):
-            with open(path, "rb") as file:
-                text = file.read()
-            if scan.has_state(text):
-                yield text
+    for path in include_scan.direct_includes(recipe, source.path, source.text):
+        text = include_scan.content(resolve(path, recipe.links))
+        if scan.has_state(text):
+            yield text
 
 
 def _with_c_declarations(

@@ -80,14 +80,45 @@ def instantiations(source: bytes) -> list[str]:
 
 def code_of(source: bytes) -> str:
     """Return the source without its comments and the contents of its strings."""
-    text = source.decode("utf-8-sig", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-    return NOISE.sub(_replace_noise, text.replace("\\\n", ""))
+    return NOISE.sub(_replace_noise, _lines_of(source))
+
+
+class Tokens:
+    """The tokens of one declaration's head, with the text that they came from."""
+
+    def __init__(self, source: bytes, declaration: Declaration) -> None:
+        self._code, self._literals = _code_and_literals(source)
+        matches = _TOKEN.finditer(self._code, *declaration.span)
+        self._matches = [match for match in matches if not match[0].lstrip().startswith("#")]
+        self.words = [match[0] for match in self._matches]
+
+    def text(self, indices: range) -> str:
+        """Return the text of these tokens, with their spacing and their literals."""
+        if not indices:
+            return ""
+        start = self._matches[indices[0]].start()
+        end = self._matches[indices[-1]].end()
+        literals = iter(self._literals[self._code.count('"', 0, start) // 2 :])
+        return re.sub('""', lambda _: next(literals), self._code[start:end])
+
+
+@functools.lru_cache(maxsize=4)
+def _code_and_literals(source: bytes) -> tuple[str, list[str]]:
+    """Return `code_of(source)`, and the literal that each "" in it stands for."""
+    literals = [match[0] for match in NOISE.finditer(_lines_of(source)) if _replace_noise(match) == '""']
+    return code_of(source), literals
+
+
+def _lines_of(source: bytes) -> str:
+    """Return the text with plain line ends, and with continued lines joined."""
+    text = source.decode("utf-8-sig", errors="surrogateescape").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\\\n", "")
 
 
 def _replace_noise(match: re.Match[str]) -> str:
     """Return a space for a comment, and "" for a string or for a character literal that could be taken for code."""
     text = match[0]
-    if text[0].isdigit() or (text[0] == "'" and text[1] not in "{}()#;,"):
+    if text[0].isdigit() or (text[0] == "'" and text[1] not in "{}()#;," and '"' not in text):
         return text
     return " " if text[0] == "/" else '""'
 
@@ -122,6 +153,7 @@ class _Scanner:
     def run(self) -> Iterable[Declaration]:
         """Yield the functions at namespace scope."""
         head: list[str] = []  # These are the tokens of the current declaration so far.
+        head_start = 0
         depth = 0  # This counts the open parentheses in `head`.
         has_parenthesis = False
         has_directive = False
@@ -144,6 +176,8 @@ class _Scanner:
             elif token == ")":
                 depth -= 1
             if token not in ("{", "}", ";") or depth > 0:
+                if not head:
+                    head_start = match.start()
                 head.append(token)
                 continue
             if token == "}":
@@ -153,7 +187,7 @@ class _Scanner:
             elif token == "{" and head[-3:] == ["extern", '"', '"']:
                 self.blocks.append([])
             else:
-                found = self.parse_function(head, token == "{", has_directive)
+                found = self.parse_function(head, token == "{", has_directive, (head_start, match.start()))
                 self.note_unparsed_names(head, found)
                 if found:
                     # If an #else gives the function two heads, the parameters' names could be those of either.
@@ -232,7 +266,9 @@ class _Scanner:
         if depth > 0:
             self.position = len(self.code)
 
-    def parse_function(self, tokens: list[str], defined: bool, has_directive: bool) -> Declaration | None:
+    def parse_function(
+        self, tokens: list[str], defined: bool, has_directive: bool, span: tuple[int, int]
+    ) -> Declaration | None:
         head = split_head(tokens)
         if head is None:
             return None
@@ -252,6 +288,7 @@ class _Scanner:
             conditions=self.conditions(),
             certain=self.open_ifs[-1].is_certain,
             has_directive=has_directive,
+            span=span,
         )
 
 

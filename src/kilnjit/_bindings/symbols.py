@@ -187,7 +187,7 @@ def entries(binary: Elf, on_device: bool, texts: UserCode, asked: bool = False) 
         if symbol.name.startswith("kilnjit_label_"):
             tag = symbol.name.removeprefix("kilnjit_label_")
             name, overload, problem, *names = json.loads(binary.value(symbol).rstrip(b"\0"))
-            labelled[tag] = EntryPoint(name, overload, f"kilnjit_entry_{tag}", None, problem)
+            labelled[tag] = EntryPoint(name, overload, f"kilnjit_entry_{tag}", None, problem, tag)
             names_in_label[tag] = names
     mentions = parameter_names.search(labelled.values(), texts, asked)
     found = []
@@ -195,6 +195,9 @@ def entries(binary: Elf, on_device: bool, texts: UserCode, asked: bool = False) 
         if not entry.problem:
             table = binary.value(by_name[f"kilnjit_table_{tag}"])
             entry = _with_signature(entry, table, mentions, [] if texts.sources else names_in_label[tag])
+        if entry.signature:
+            defaults = _defaults(binary, by_name, tag, len(entry.signature.types), on_device)
+            entry = entry._replace(signature=entry.signature._replace(defaults=defaults))
         if on_device and not entry.problem:
             kernel = binary.pointee(by_name[entry.symbol])
             if kernel and kernel.other & _STO_CUDA_ENTRY:
@@ -203,6 +206,23 @@ def entries(binary: Elf, on_device: bool, texts: UserCode, asked: bool = False) 
                 entry = entry._replace(problem=NOT_A_KERNEL)
         found.append(entry)
     return tuple(sorted(found, key=lambda entry: (entry.name, entry.overload or "")))
+
+
+def _defaults(
+    binary: Elf, by_name: dict[str, elf.Symbol], tag: str, count: int, on_device: bool
+) -> tuple[signature.Default, ...]:
+    """Return the default arguments that the glue has evaluated for a function with `count` parameters."""
+    found = []
+    for position in range(count):
+        symbol = by_name.get(f"kilnjit_default_{tag}_{position + 1}")
+        if symbol is None:
+            continue
+        text = binary.value(by_name[f"kilnjit_text_{tag}_{position + 1}"]).rstrip(b"\0").decode(errors="replace")
+        if not on_device:
+            found.append(signature.Default(position, text, symbol=symbol.name))
+        elif not binary.relocated_offsets(symbol):  # An address is known only once the binary is loaded.
+            found.append(signature.Default(position, text, packed=binary.value(symbol)))
+    return tuple(found)
 
 
 def _with_signature(

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import re
 import struct
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from kilnjit._call.dtypes import DTYPE_SIZES
-from kilnjit._call.signature import Signature, Type
+from kilnjit._call.signature import ADDRESS_SIZE, Signature, Type
 
 MAX_ALIGN = 128
 MAX_STRUCT_BYTES = 1 << 20
 
 # These three mirror KjRecord, KjForm and KjCategory in kilnjit/detail/bind.h.
 _RECORD = "<BBBBII116s"
-_FORMS = ("value", "const reference", "pointer", "tensor", "reference")
+_CONTAINERS = ("string", "vector", "optional", "tuple")
+_FORMS = ("value", "const reference", "pointer", "tensor", "reference", "by address", "span", *_CONTAINERS)
 _CATEGORIES = (
     "other void bool signed unsigned char float struct address complex unsigned_char object function quad".split()
 )
@@ -43,6 +46,10 @@ _LIBRARY_CLASS = (
 _PACKED = ("__half2", "__nv_bfloat162")
 # These dtypes are renamed when they are those of a pointer's or a tensor's elements.
 _AS_ELEMENT = {"other": "struct", "quad": "object", "unsigned_char": "char"}
+_ELEMENT_KINDS = ("integer", "real", "complex", "record", "pointer", "encoded")
+# This matches the template arguments that NVIDIA's compilers spell out in the name of a string or a vector, and the
+# extent of a span whose size is not fixed.
+_DEFAULT_TEMPLATE_ARGUMENTS = r", std::(char_traits|allocator)<[^<>]*>|, 18446744073709551615U?L?"
 _UNSUPPORTED_BY_VALUE = ("other", "address", "object", "function", "quad")
 _INLINE_NAMESPACE = r"::__\d+(?=::)|::__cxx11|::THRUST_\w+_NS"  # This matches "::__1" in "std::__1::complex".
 _POINTER_TO_POINTER = r"\*[\w ]*(\*|\[)"  # This is found in "char**", "char* const*" and "char*[]".
@@ -57,29 +64,63 @@ _PLAIN_NAMES = {
 }
 
 
+class Record(NamedTuple):
+    """What the compiler says of one type. For a pointer or a tensor, it describes the element."""
+
+    form: str
+    category: str
+    name: str
+    size: int
+    align: int
+    const: bool = False
+    rank: int = 0
+    is_c: bool = False  # The name is then that of the whole type, as it was written.
+
+
 def read_table(table: bytes, spellings: list[str] | None = None) -> list[Type]:
     """Return the result's type, followed by the parameters' types.
 
     `spellings` are the parameters' types as the source writes them, if those are known.
     """
-    records = list(struct.iter_unpack(_RECORD, table))
-    if not spellings:
-        spellings = [""] * (len(records) - 1)
-    written = ["", *spellings]  # The result's spelling is not needed.
-    types = [_read_type(record, spelling) for record, spelling in zip(records, written, strict=True)]
-    return [_as_result(types[0]), *types[1:]]
+    records = map(_read_record, struct.iter_unpack(_RECORD, table))
+    written = iter(["", *(spellings or ())])  # The result's spelling is not needed.
+    result, *types = [_with_elements(record, records, next(written, "")) for record in records]
+    return [_as_result(result), *types]
 
 
 def record_count(table: bytes) -> int:
     return len(table) // struct.calcsize(_RECORD)
 
 
-def _read_type(record: tuple[int, int, int, int, int, int, bytes], written: str) -> Type:
-    form_index, category_index, const, rank, size, align, raw_name = record
-    form = _FORMS[form_index]
-    category = _CATEGORIES[category_index]
-    name = _clean_name(raw_name)
-    is_c = raw_name.startswith(b"=")
+def _read_record(fields: tuple[int, int, int, int, int, int, bytes]) -> Record:
+    form, category, const, rank, size, align, raw_name = fields
+    text = raw_name.rstrip(b"\0").decode(errors="replace")
+    # C's glue puts "=" before a name. C++ takes the name from __PRETTY_FUNCTION__, which ends in "]".
+    is_c = text.startswith("=")
+    name = clean_name(text[1:] if is_c else text.removesuffix("]"))
+    return Record(_FORMS[form], _CATEGORIES[category], name, size, align, bool(const), rank, is_c)
+
+
+def _with_elements(record: Record, following: Iterator[Record], written: str = "") -> Type:
+    """Return a record's type. For a span or a container, this takes its elements' records from `following`."""
+    if record.form != "span" and record.form not in _CONTAINERS:
+        return type_of(record, written)
+    elements = tuple(_with_elements(next(following), following) for _ in range(record.rank))
+    text = re.sub(_DEFAULT_TEMPLATE_ARGUMENTS, "", record.name).replace("basic_string<char>", "string")
+    text = text.replace("basic_string_view<char>", "string_view")
+    if record.form == "span":
+        return elements[0]._replace(kind="span", text=text)
+    can_pass = all(element.kind in _ELEMENT_KINDS and element.dtype != "library_class" for element in elements)
+    kind = "encoded" if can_pass else "unsupported"
+    # Only a class that owns nothing can be given as its own bytes. Any other gets the size 0.
+    size = record.size if record.category == "struct" else 0
+    text = f"const {text}&" if record.const else text
+    return Type(kind, text, record.form, size, ADDRESS_SIZE, const=True, elements=elements)
+
+
+def type_of(record: Record, written: str = "") -> Type:
+    """Return the type that a record describes. `written` is its spelling in the source, if that is known."""
+    form, category, name, size, align, const, rank, is_c = record
     # A name from C may be a typedef's, so it is used only if the category says nothing.
     trusted_name = "" if is_c and category != "other" else name
     dtype = _dtype(category, trusted_name, size, written)
@@ -91,10 +132,12 @@ def _read_type(record: tuple[int, int, int, int, int, int, bytes], written: str)
         if name in ("cudaStream_t", "CUstream"):
             name = "CUstream_st"
     else:
-        text = _spell_cpp_type(form, name, bool(const), rank)
+        text = _spell_cpp_type(form, name, const, rank)
 
     if form == "pointer" and name == "CUstream_st":
         return Type("stream", "cudaStream_t", "uint64", 8, 8)
+    if form == "by address":
+        return type_of(record._replace(form="pointer"))._replace(text=text, is_reference=True)
     if form in ("pointer", "tensor"):
         dtype = _AS_ELEMENT.get(dtype, dtype)
         if form == "pointer" and dtype == "uint8":
@@ -104,7 +147,7 @@ def _read_type(record: tuple[int, int, int, int, int, int, bytes], written: str)
             align = 1
             if not is_c:
                 text = re.sub(r" ?\(", " (*)(", name, count=1)  # This turns "int(float)" into "int (*)(float)".
-        return Type(form, text, dtype, size, max(align, 1), bool(const), rank)
+        return Type(form, text, dtype, size, max(align, 1), const, rank)
 
     is_incomplete = size == 0 and dtype != "void"
     if form == "reference" or dtype in _UNSUPPORTED_BY_VALUE or is_incomplete:
@@ -135,18 +178,15 @@ def _spell_cpp_type(form: str, name: str, const: bool, rank: int) -> str:
         return name
     if form == "pointer":
         return f"{element}*"
-    if form == "reference":
+    if form in ("reference", "by address"):
         return f"{element}&"
     if form == "tensor":
         return f"kilnjit::Tensor<{element}, {rank}>"
     return f"const {name}&"
 
 
-def _clean_name(raw_name: bytes) -> str:
-    """Return a record's type name in one spelling, whichever compiler wrote it."""
-    name = raw_name.rstrip(b"\0").decode(errors="replace")
-    # C's glue puts "=" before a name. C++ takes the name from __PRETTY_FUNCTION__, which ends in "]".
-    name = name[1:] if name.startswith("=") else name.removesuffix("]")
+def clean_name(name: str) -> str:
+    """Return a type's name in one spelling, whichever compiler wrote it."""
     name = re.sub(_INLINE_NAMESPACE, "", name)
     return _PLAIN_NAMES.get(name, name).replace(" *", "*").replace(" >", ">")
 
@@ -190,6 +230,8 @@ def _as_result(type: Type) -> Type:
         return type._replace(kind="status", text="CUresult" if type.text == "cudaError_enum" else "cudaError_t")
     if type.kind == "pointer" and type.dtype == "char" and type.const:
         return type._replace(kind="text")
+    if type.kind == "span":
+        return Type("record", type.text, "library_class", 2 * ADDRESS_SIZE, ADDRESS_SIZE)
     return type._replace(kind="unsupported") if type.kind == "tensor" else type
 
 
@@ -200,15 +242,13 @@ def problem_with(signature: Signature) -> str:
         if type.kind != "unsupported" and not too_large:
             continue
         if index == 0:
-            return (
-                f"it returns {type.text}. Return a number or a trivially copyable struct, or write through a pointer."
-            )
+            return f"it returns {type.text}. Return a number, a plain struct, a standard container or a pointer."
         if too_large:
             advice = f"A struct may have at most {MAX_STRUCT_BYTES:,} bytes and an alignment of {MAX_ALIGN}."
         elif type.text.endswith("&"):
             advice = "Take it by value or through a pointer."
         else:
-            advice = "Python can pass numbers, pointers to data, streams and trivially copyable structs."
+            advice = "Take a class that owns something by reference or through a pointer."
         name_or_position = signature.names[index - 1] or index
         return f"parameter {name_or_position!r} has the type {type.text}. {advice}"
     return ""

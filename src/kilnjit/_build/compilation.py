@@ -16,7 +16,7 @@ from kilnjit._build.observed_inputs import ObservedInputs
 from kilnjit._build.step_cache import StepCache
 from kilnjit._cache import explain
 from kilnjit._cache.store import Store
-from kilnjit._recipe import template_args
+from kilnjit._recipe import queries, template_args
 from kilnjit._recipe.artifact import Artifact, Report
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._recipe.sources import UTF16_MARKS
@@ -136,7 +136,10 @@ def _compile_once(
         if recipe.roots:
             _wait_for_file_clock(start)
         try:
-            output = _backends.get(recipe.backend).compile(recipe, toolchain, workspace, objects)
+            backend = _backends.get(recipe.backend)
+            output = backend.compile(recipe, toolchain, workspace, objects)
+            if query := queries.of(recipe):
+                output = backend.read_answer(query, output, workspace)
         except CompileError as error:
             _name_utf16_header(error, workspace)
             observed = ObservedInputs(workspace.observation(), recipe, toolchain, settings)

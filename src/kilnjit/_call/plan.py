@@ -6,7 +6,7 @@ native/python/plan.cpp reads the fields of Plan and Parameter by name.
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kilnjit._call.dtypes import DTYPE_SIZES
 from kilnjit._call.signature import Signature, Type, vector_element
@@ -24,11 +24,10 @@ _ACCEPTED = {
 # The `dtypes=` option can give a parameter of one of these types a more exact one.
 _NARROWABLE = (*_UNTYPED, "object", "library_class", "uint16")
 _FLOATS = tuple(name for name in DTYPE_SIZES if "float" in name)
-_ADDRESS_SIZE = 8
 
 
 class Parameter(NamedTuple):
-    """How the call core checks and packs one argument, or unpacks the result."""
+    """How the call core checks and packs one argument or one field of a struct, or unpacks the result."""
 
     name: str | None
     kind: str  # See Type.kind.
@@ -42,6 +41,25 @@ class Parameter(NamedTuple):
     is_written: bool
     takes_stream: bool
     takes_text: bool
+    is_reference: bool
+
+    # A value that is left out is the current stream, or these bytes, or what this thunk makes.
+    may_be_left_out: bool = False
+    default_bytes: bytes | None = None
+    default_thunk: int = 0
+    # This turns a value that the core cannot read into one that it can, or returns it as it is, or raises UnfitError.
+    convert: Callable[[Any], Any] | None = None
+
+    # A struct can be given by its fields if this has their indices. An index counts `Plan.parameters`, and then goes
+    # on into `Plan.fields`.
+    fields: tuple[int, ...] | None = None
+    # After a call, this gets the dict that a writable struct was given as, and its bytes from before and after.
+    write_back: Callable[[dict[str, Any], bytes, bytes], None] | None = None
+    # A field is at this place in the struct of the argument whose index is `owner`. See Layout.
+    owner: int = 0
+    offset: int = 0
+    bit_offset: int = 0
+    bit_size: int = 0
 
 
 class Plan(NamedTuple):
@@ -59,10 +77,20 @@ class Plan(NamedTuple):
     enter_device: Callable[[int], AbstractContextManager[int]] | None = None
     # This takes a device and a context id, and loads the kernel into that context. It returns a driver.LoadedKernel.
     load_kernel: Callable[[int, int], object] | None = None
+    # These are the fields of the structs that are described. Those that can hold an array or a stream come first.
+    fields: tuple[Parameter, ...] = ()
+    wrap_result: Callable[[Any], Any] | None = None  # This is applied to any result but None.
+    # This gets the index and the value of a refused argument. It returns a plan that may take the value, or None.
+    refine: Callable[[int, Any], "Plan | None"] | None = None
 
 
-def make_plan(signature: Signature, target: str, dtypes: Mapping[str, str]) -> Plan:
-    """Return a plan without the fields that say what to run. `dtypes` is the option of that name."""
+def make_plan(
+    signature: Signature, target: str, dtypes: Mapping[str, str], find_thunk: Callable[[str], int] | None = None
+) -> Plan:
+    """Return a plan without the fields that say what to run, or those that `conversions.attach` adds.
+
+    `dtypes` is the option of that name. `find_thunk` returns the thunk that a symbol of a host library points to.
+    """
     types = []
     parameters = []
     for declared, name in zip(signature.types, signature.names, strict=True):
@@ -70,8 +98,19 @@ def make_plan(signature: Signature, target: str, dtypes: Mapping[str, str]) -> P
         if name and name in dtypes and declared.dtype in _NARROWABLE:
             narrowed = declared._replace(dtype=dtypes[name])
         types.append(narrowed)
-        parameters.append(_parameter(name, narrowed, declared, target))
-    result = _parameter(None, signature.result, signature.result, target)
+        parameters.append(plan_parameter(name, narrowed, declared, target))
+    for position, _, packed, symbol in signature.defaults:
+        parameter = parameters[position]._replace(may_be_left_out=True)
+        if not symbol:
+            parameters[position] = parameter._replace(default_bytes=packed)
+        elif find_thunk:
+            parameters[position] = parameter._replace(default_thunk=find_thunk(symbol))
+    # A stream may also be left out if all that follows it may be.
+    for position in reversed(range(len(parameters))):
+        if parameters[position].kind != "stream" and not parameters[position].may_be_left_out:
+            break
+        parameters[position] = parameters[position]._replace(may_be_left_out=True)
+    result = plan_parameter(None, signature.result, signature.result, target)
     return Plan(signature._replace(types=tuple(types)), target, result, tuple(parameters))
 
 
@@ -87,7 +126,7 @@ def target_for_memory(memory: str) -> str:
     return "npu_host" if memory == "npu" else "kernel"
 
 
-def _parameter(name: str | None, type: Type, declared: Type, target: str) -> Parameter:
+def plan_parameter(name: str | None, type: Type, declared: Type, target: str) -> Parameter:
     """Plan one parameter. `declared` is its type as the compiler reported it, and `type` has `dtypes=` applied."""
     is_pointer = type.kind == "pointer"
     return Parameter(
@@ -96,13 +135,14 @@ def _parameter(name: str | None, type: Type, declared: Type, target: str) -> Par
         dtype=type.dtype,
         accepted_dtypes=_accepted_dtypes(type, declared),
         warned_dtypes=_warned_dtypes(type),
-        size=_packed_size(type),
+        size=type.packed_size,
         align=type.align,
         rank=type.rank,
         element_size=type.size,
         is_written=not type.const,
         takes_stream=is_pointer and declared.dtype == "void",
         takes_text=is_pointer and type.dtype == "char" and type.const and target != "kernel",
+        is_reference=type.is_reference,
     )
 
 
@@ -126,12 +166,3 @@ def _warned_dtypes(type: Type) -> tuple[str, ...]:
     if element is None:
         return ()
     return tuple(name for name in _FLOATS if name != element)
-
-
-def _packed_size(type: Type) -> int:
-    if type.kind in ("pointer", "text"):
-        return _ADDRESS_SIZE
-    if type.kind == "tensor":
-        # The address is followed by the shape and the strides, as 64-bit integers.
-        return _ADDRESS_SIZE + 2 * 8 * type.rank
-    return type.size

@@ -13,7 +13,7 @@ from kilnjit._call import exporters
 from kilnjit._call.dtypes import DTYPE_SIZES, dtype_name
 from kilnjit._call.signature import Signature, Type, vector_element
 from kilnjit._system import log
-from kilnjit.errors import ArgumentError, suggestion
+from kilnjit.errors import ArgumentError, UnfitError, suggestion
 
 # This says what each launch keyword needs.
 _LAUNCH_KEYWORDS = {
@@ -28,19 +28,27 @@ _LAUNCH_KEYWORDS = {
 _MAX_SHOWN_BITS = 256  # A message gives the size of a larger integer instead of its digits.
 
 
-def argument_error(callee: Signature | str, reason: str, index: int, value: Any, detail: Any) -> ArgumentError:
+def argument_error(callee: Signature | str, reason: str, index: int, value: Any, detail: Any) -> BaseException:
     """Return the error for a refusal.
 
     `callee` is a function's signature, or text that names one of kilnjit's own functions, which takes an array `x`.
     `index` is the argument's position. It is negative if the refusal is about the call as a whole.
     """
+    if reason == "unfit" and not isinstance(detail, UnfitError):
+        return detail  # type: ignore[no-any-return]  # A conversion has failed for a cause other than the value.
+    about_value = ""
     if isinstance(callee, str):
         text = f"argument 'x' {_about_array(reason, value, detail)}"
     elif index < 0:
         text = _about_call(callee, reason, detail)
     else:
-        text = f"{_argument_label(callee, index)} {_about_value(callee.types[index], reason, value, detail)}"
+        about_value = _about_struct(callee, index, reason, value, detail)
+        about_value = about_value or _about_value(_type_at(callee, index), reason, value, detail)
+        text = f"{_argument_label(callee, index)} {about_value}"
+        if index >= len(callee.types):
+            about_value = f"in its field {_field_label(callee, index).removeprefix('arg0.')!r} {about_value}"
     error = ArgumentError(f"{callee}\n  {text}")
+    error._about_value = about_value
     has_cause = reason == "unreadable" and isinstance(detail, BaseException)
     error.__cause__ = detail if has_cause else None
     return error
@@ -48,8 +56,8 @@ def argument_error(callee: Signature | str, reason: str, index: int, value: Any,
 
 def warn_of_dtype(signature: Signature, index: int, found: str) -> None:
     """Warn that a pointer to vectors, such as float4*, was given floats of the other dtype `found`."""
-    name = signature.names[index]
-    element = vector_element(signature.types[index])
+    name = signature.names[index] if index < len(signature.names) else None
+    element = vector_element(_type_at(signature, index))
     advice = f"give dtypes={{{name!r}: {found!r}}}" if name else "pass kilnjit.pointer(x)"
     log.warn_once(
         (str(signature), index),
@@ -58,7 +66,35 @@ def warn_of_dtype(signature: Signature, index: int, found: str) -> None:
     )
 
 
+def _type_at(signature: Signature, index: int) -> Type:
+    return [*signature.types, *(field.type for field in signature.fields)][index]
+
+
+def _field_label(signature: Signature, index: int) -> str:
+    """Return a label such as "params.shape[2]". For an argument, it is the start of the labels of its fields."""
+    count = len(signature.types)
+    return signature.label(index) if index < count else signature.fields[index - count].label
+
+
+def _about_struct(signature: Signature, index: int, reason: str, value: Any, detail: Any) -> str:
+    """Explain a refusal that has to do with the fields of a struct. Return "" for any other."""
+    if reason == "missing" and index >= len(signature.types):
+        return "is missing, and has no initialiser that is a constant."
+    if reason == "field_count":
+        return f"takes {detail[0]} items, but got {detail[1]}."
+    if reason != "field_names":
+        return ""
+    start = _field_label(signature, index) + "."
+    labels = [field.label.removeprefix(start) for field in signature.fields if field.label.startswith(start)]
+    names = [label for label in labels if label.isidentifier()]
+    given = value._asdict() if hasattr(value, "_asdict") else value
+    unknown = next((name for name in given if name not in names), None)
+    return f"has no field {unknown!r}.{suggestion(unknown, names) or ' It has ' + ', '.join(sorted(names)) + '.'}"
+
+
 def _argument_label(signature: Signature, index: int) -> str:
+    if index >= len(signature.types):
+        return f"field {_field_label(signature, index)!r}"
     name = signature.names[index]
     return f"argument {name!r}" if name else f"argument {index + 1}"
 
@@ -73,7 +109,7 @@ def _about_call(signature: Signature, reason: str, detail: Any) -> str:
             return f"needs {detail}=: {_LAUNCH_KEYWORDS[detail]}."
         case "launch_value":
             keyword, value = detail
-            text = f"{keyword}= needs {_LAUNCH_KEYWORDS[keyword]}, but got {_show(value)}."
+            text = f"{keyword}= needs {_LAUNCH_KEYWORDS[keyword]}, but got {show(value)}."
             if keyword in signature.names:
                 text += " Pass the kernel's own parameter of that name by position."
             return text
@@ -101,18 +137,26 @@ def _about_value(type: Type, reason: str, given: Any, detail: Any) -> str:
     value = given.value if isinstance(given, _core.strided | _core.pointer) else given
     match reason:
         case "missing":
-            return "is missing. C++ default arguments are not applied."
+            return "is missing."
+        case "unfit":
+            return str(detail)
+        case "bits":
+            return f"is a bit-field for an integer from {detail[0]} to {detail[1]}, but got {show(value)}."
+        case "null":
+            return f"is a reference, so it cannot be {show(value)}."
+        case "size" if type.is_reference:
+            return f"refers to {type.size} bytes, but got {show(value)} of {detail} bytes."
         case "twice":
             return "was given twice."
         case "type" | "dtype" if type.dtype in ("object", "library_class", "function"):
-            return f"needs {_wanted_native_object(type)}, but got {_show(value)}."
+            return f"needs {_wanted_native_object(type)}, but got {show(value)}."
         case "type" | "stream":
-            return f"needs {_wanted(type)}, but got {_show(value)}.{_conversion_advice(type, given)}"
+            return f"needs {_wanted(type)}, but got {show(value)}.{_conversion_advice(type, given)}"
         case "range" if type.kind == "integer":
             lowest, highest = _integer_range(type)
-            return f"needs an integer from {lowest} to {highest}, but got {_show(value)}."
+            return f"needs an integer from {lowest} to {highest}, but got {show(value)}."
         case "range":
-            return f"needs a number that a double can hold, but got {_show(value)}."
+            return f"needs a number that a double can hold, but got {show(value)}."
         case "dtype":
             return _about_dtype(type, value, detail)
         case "alignment":
@@ -121,7 +165,7 @@ def _about_value(type: Type, reason: str, given: Any, detail: Any) -> str:
         case "size":
             return f"needs exactly the {type.size} bytes of {type.text}, but got {detail}. Check fields and padding."
         case "itemsize":
-            return f"needs elements of {type.size} bytes, but got {_show(value)} with elements of {detail}."
+            return f"needs elements of {type.size} bytes, but got {show(value)} with elements of {detail}."
         case "rank":
             return f"needs an array of rank {type.rank}, but got rank {detail}. Reshape it."
         case "moved":
@@ -145,7 +189,7 @@ def _about_array(reason: str, value: Any, detail: Any) -> str:
             )
         case "readonly":
             return (
-                f"may be written to, but got {_show(value)} that is read-only. "
+                f"may be written to, but got {show(value)} that is read-only. "
                 "Pass a writable array, or make the parameter const."
             )
         case "uneven":
@@ -153,29 +197,29 @@ def _about_array(reason: str, value: Any, detail: Any) -> str:
         case "lazy":
             return "got a lazily conjugated or negated view. Pass x.resolve_conj().resolve_neg()."
         case "no_memory":
-            return f"got {_show(value)} that cannot be passed: {exporters.NO_MEMORY}."
+            return f"got {show(value)} that cannot be passed: {exporters.NO_MEMORY}."
         case "host_memory":
             move = "x.cuda() or x.pin_memory()" if is_torch else "torch.as_tensor(x).cuda() or cupy.asarray(x)"
-            return f"needs GPU or pinned memory, but got {_show(value)} in ordinary host memory. Pass {move}."
+            return f"needs GPU or pinned memory, but got {show(value)} in ordinary host memory. Pass {move}."
         case "device_memory":
             return (
-                f"needs host memory, but got {_show(value)} on a GPU. Copy it to the host, "
+                f"needs host memory, but got {show(value)} on a GPU. Copy it to the host, "
                 "or pass kilnjit.pointer(x) if the function expects a device address."
             )
         case "not_npu":
             return (
-                f"needs NPU memory, but got {_show(value)} on {getattr(value, 'device', 'the host')}. Pass x.npu(), "
+                f"needs NPU memory, but got {show(value)} on {getattr(value, 'device', 'the host')}. Pass x.npu(), "
                 "or kilnjit.pointer(x) if only the host reads it. For the CPU simulator, load with arch='sim'."
             )
         case "foreign":
             where = getattr(value, "device", "another kind of device")
-            return f"needs host or CUDA memory, but got {_show(value)} on {where}."
+            return f"needs host or CUDA memory, but got {show(value)} on {where}."
         case "two_devices":
             kind = value.device.type if is_torch else "cuda"
             device, earlier = detail
             return f"is on {kind}:{device}, but an earlier one is on {kind}:{earlier}. Move them to one device."
         case _:
-            return f"got {_show(value)} that cannot be passed: {_why_unreadable(value, detail)}."
+            return f"got {show(value)} that cannot be passed: {_why_unreadable(value, detail)}."
 
 
 def _why_unreadable(value: Any, error: object) -> str:
@@ -191,10 +235,10 @@ def _why_unreadable(value: Any, error: object) -> str:
 def _about_dtype(type: Type, value: Any, found: str) -> str:
     if type.dtype not in DTYPE_SIZES:
         wanted = "addresses or 64-bit integers" if type.dtype == "address" else "numbers or records"
-        return f"needs {wanted}, but got {_show(value)}."
+        return f"needs {wanted}, but got {show(value)}."
     if not hasattr(value, "dtype"):
         return f"needs {type.dtype} elements, but got {found} elements."
-    got = "byte-swapped elements" if found == "byte-swapped" else _show(value)
+    got = "byte-swapped elements" if found == "byte-swapped" else show(value)
     conversion = f"x.to(torch.{type.dtype})" if _is_torch(value) else f'x.astype("{type.dtype}")'
     return f"needs {type.dtype} elements, but got {got}. Convert it with {conversion}."
 
@@ -212,10 +256,10 @@ def _integer_range(type: Type) -> tuple[int, int]:
 def _wanted_native_object(type: Type) -> str:
     """Describe what a parameter needs if only C++ can make a value for it."""
     if type.dtype == "function":
-        return "the address of a native function, as kilnjit.pointer(address), or None"
+        return "a Python function on the host, the address of a native one as kilnjit.pointer(address), or None"
     if type.kind == "record":
         return f"a {type.text}, which only C++ can make. Take a pointer and a length instead"
-    return f"a {type.text.rstrip('*')} that C++ has made, as kilnjit.pointer(address), or None"
+    return f"a {type.text.rstrip('*&')} that C++ has made, as the pointer that a function returned"
 
 
 def _wanted(type: Type) -> str:
@@ -223,6 +267,8 @@ def _wanted(type: Type) -> str:
     match type.kind:
         case "pointer":
             return f"{array}, or None"
+        case "span":
+            return array
         case "tensor":
             return f"{array} of rank {type.rank}"
         case "integer":
@@ -236,7 +282,14 @@ def _wanted(type: Type) -> str:
         case "tensor_map":
             return "kilnjit.tensor_map(x, box=...)"
         case _:
-            return f"a ctypes structure, a NumPy record or bytes of size {type.size}"
+            return _wanted_struct(type)
+
+
+def _wanted_struct(type: Type) -> str:
+    if type.text.endswith("]"):
+        return f"a tuple or an array for {type.text}"
+    as_bytes = f"a ctypes structure, a NumPy record or bytes of size {type.size}"
+    return f"a dict or a tuple of its fields, or {as_bytes}" if type.dtype == "struct" else as_bytes
 
 
 def _conversion_advice(type: Type, value: Any) -> str:
@@ -255,7 +308,7 @@ def _is_torch(value: object) -> bool:
     return any(base.__module__ == "torch" and base.__name__ == "Tensor" for base in type(value).__mro__)
 
 
-def _show(value: Any) -> str:
+def show(value: Any) -> str:
     """Describe a value for a message, as in "a float64 array" or "the int 3"."""
     if hasattr(value, "dtype") and hasattr(value, "__dlpack__"):
         dtype = dtype_name(value.dtype) or value.dtype

@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+ADDRESS_SIZE = 8
+
 # For each dtype, this matches the names of vectors of it, such as "float4", "__m256" or "__vector(4) float".
 _FLOAT_VECTORS = {
     "float16": r"__half2(_raw)?",
@@ -29,7 +31,8 @@ class Type(NamedTuple):
     """
 
     # This says how the call core treats the type: "pointer", "tensor", "integer", "real", "complex", "stream",
-    # "record", "tensor_map" or "unsupported". A result may also be "none", "text" or "status".
+    # "record", "tensor_map", "span", "encoded" or "unsupported". A result may also be "none", "text" or "status".
+    # An "encoded" type is a container, whose dtype is "string", "vector", "optional" or "tuple".
     kind: str
     text: str  # This is the type as C++ spells it.
     dtype: str
@@ -37,6 +40,37 @@ class Type(NamedTuple):
     align: int
     const: bool = False
     rank: int = 0
+    elements: tuple["Type", ...] = ()  # These are the element types of a container.
+    is_reference: bool = False  # This is true for a "pointer" that C++ declares as a reference.
+
+    @property
+    def packed_size(self) -> int:
+        """Return the number of bytes that the call core packs for a value of this type."""
+        if self.kind in ("pointer", "text"):
+            return ADDRESS_SIZE
+        if self.kind in ("span", "encoded"):  # Each is an address and a size.
+            return 2 * ADDRESS_SIZE
+        if self.kind == "tensor":  # The address is followed by the shape and the strides, as 64-bit integers.
+            return ADDRESS_SIZE + 2 * 8 * self.rank
+        return self.size
+
+
+class Default(NamedTuple):
+    """A default argument."""
+
+    position: int  # The first parameter has the position 0.
+    text: str  # This is the expression as the source writes it.
+    packed: bytes = b""  # This is the value, for a kernel.
+    symbol: str = ""  # This variable points to the thunk that evaluates it, for a host function.
+
+
+class Field(NamedTuple):
+    """A field, at any depth, of a struct argument."""
+
+    label: str  # This is like "params.shape[2]".
+    type: Type
+    owner: int  # This is the position of the argument.
+    offset: int  # The field is this many bytes into the argument's struct.
 
 
 class Signature(NamedTuple):
@@ -44,6 +78,15 @@ class Signature(NamedTuple):
     result: Type
     types: tuple[Type, ...]
     names: tuple[str | None, ...]  # These come from a scan of the source. A name is None if the scan is not sure of it.
+    defaults: tuple[Default, ...] = ()
+    # A plan adds the fields of the structs that it can pack from a dict or a tuple, and the size of each such struct by
+    # its argument's position.
+    fields: tuple[Field, ...] = ()
+    struct_sizes: tuple[tuple[int, int], ...] = ()
+
+    def label(self, index: int) -> str:
+        """Return the name by which a parameter is known in a capture, and in the labels of its fields."""
+        return self.names[index] or f"arg{index}"
 
     def __str__(self) -> str:
         parameters = []

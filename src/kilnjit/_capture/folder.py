@@ -11,7 +11,15 @@ import zlib
 
 from kilnjit import _backends
 from kilnjit._formats import json_codec
-from kilnjit._formats.capture import FORMAT, MANIFEST_NAME, TRITON_MANIFEST_NAME, Blob, Manifest, from_json
+from kilnjit._formats.capture import (
+    FORMAT,
+    MANIFEST_NAME,
+    READABLE_FORMATS,
+    TRITON_MANIFEST_NAME,
+    Blob,
+    Manifest,
+    from_json,
+)
 from kilnjit._formats.text_files import read_json
 from kilnjit._system import scratch
 from kilnjit.errors import CaptureError
@@ -31,7 +39,7 @@ def read(folder: str) -> Manifest:
     if not os.path.exists(path):
         return _read_foreign(folder)
     data = read_json(path)
-    if data.get("format") != FORMAT:
+    if data.get("format") not in READABLE_FORMATS:
         raise CaptureError(
             f"{folder} has capture format {data.get('format')!r}, but this kilnjit reads {FORMAT}. Upgrade it."
         )

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
-import math
 import os
-import reprlib
 import zlib
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
 
 from kilnjit import _backends, _core
-from kilnjit._call.signature import Type
 from kilnjit._capture import folder as capture_folder
 from kilnjit._capture import transfer
+from kilnjit._capture.arguments import ArgumentReader, Note
 from kilnjit._capture.transfer import Span
 from kilnjit._formats.capture import (
     ALIGNMENT,
@@ -25,7 +21,6 @@ from kilnjit._formats.capture import (
     NoteKind,
     Region,
     StoredType,
-    TensorMap,
     View,
 )
 from kilnjit._formats.recipe import StoredRecipe
@@ -35,49 +30,8 @@ from kilnjit._system import file_state, paths, settings
 from kilnjit.errors import CaptureError
 
 MAX_FILE_BYTES = 64 << 20  # A larger header or linked library is taken to belong to the system, and is not saved.
-ADDRESS_BYTES = 8
 VARIABLE_PREFIX = "::"  # The view of a kernel's global variable is named by this prefix and the variable's name.
 _MAX_VARIABLES_IN_NOTE = 8
-_BYREF_TYPE = type(ctypes.byref(ctypes.c_int()))
-
-
-class Array(NamedTuple):
-    """An array as the call core describes it. The core names these fields, in native/python/inspection.cpp."""
-
-    address: int
-    dtype: str
-    itemsize: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    memory: str
-    device: int
-    map: TensorMap | None
-
-
-class _Note(NamedTuple):
-    """A remark on something that a capture lacks."""
-
-    kind: NoteKind
-    text: str
-
-
-class _UnplacedView(NamedTuple):
-    """An array that has no region yet."""
-
-    view: View  # Its offset is still an absolute address.
-    memory: str
-
-
-def describe(value: object) -> Array | None:
-    """Return the address and layout of an array, or None if the value is not an array."""
-    fields = _core.describe(value)
-    if fields is None:
-        return None
-    if fields["map"]:
-        fields["map"] = TensorMap(**fields["map"])
-    if fields["strides"] is None:
-        fields["strides"] = _contiguous_strides(fields["shape"], fields["itemsize"])
-    return Array(**fields)
 
 
 def result_text(type: StoredType, result: object) -> str | None:
@@ -103,9 +57,9 @@ class Snapshot:
         self._recipe, self._artifact, entry = origin
         self._signature = entry.signature
         self.device = _backends.open_device(call["target"], device_index, call["stream"])
-        self._notes: list[_Note] = []
-        self._unplaced_views: list[_UnplacedView] = []
-        self._string_buffers: list[object] = []  # These are kept alive until they have been saved.
+        self._planned_signature = call["signature"]
+        self._reader = ArgumentReader(self.device, is_kernel=bool(call["launch"]))
+        self._notes = self._reader.notes
         self._region_addresses: list[int] = []
         binary = self._artifact.binary
         self.manifest = Manifest(
@@ -150,16 +104,15 @@ class Snapshot:
         return Span(self.device, self.manifest.regions[region].memory, self._region_addresses[region] + start, size)
 
     def _note(self, kind: NoteKind, text: str) -> None:
-        self._notes.append(_Note(kind, text))
+        self._notes.append(Note(kind, text))
 
     def _describe_call(self) -> None:
         """Fill in the manifest's device, arguments, regions and views."""
         if self.device.is_recording_a_graph():
             raise CaptureError("a CUDA graph is being captured")
-        names = [name or f"arg{index}" for index, name in enumerate(self._signature.names)]
-        arguments = []
-        for name, type, (value, packed) in zip(names, self._signature.types, self._given_arguments, strict=True):
-            arguments.append(self._describe_argument(name, type, value, packed))
+        arguments = self._reader.read(self._signature, self._planned_signature, self._given_arguments)
+        if self.manifest.result.kind == "encoded":
+            self._note(NoteKind.INCOMPARABLE, f"its result is a {self.manifest.result.text}, which is not compared.")
         if self.manifest.result.kind == "record":
             self._note(NoteKind.INCOMPARABLE, "its result is a struct, which is not compared.")
         regions, views = self._group_into_regions()
@@ -169,74 +122,12 @@ class Snapshot:
             device=self.device.name(), arguments=tuple(arguments), regions=tuple(regions), views=tuple(views)
         )
 
-    def _describe_argument(self, name: str, type: Type, value: Any, packed: bytes) -> Argument:
-        """Describe an argument. An address of no known array gets the kind "raw" until `_relative_to_region`."""
-        align = ADDRESS_BYTES if type.kind in ("pointer", "tensor") else type.align
-        argument = Argument(name, type.text, "value", packed.hex(), align)
-        if isinstance(value, _core.pointer | _core.strided):
-            value = value.value
-        if type.kind == "record":
-            if type.align >= ADDRESS_BYTES and any(packed):
-                self._note(NoteKind.UNFOLLOWED, f"{name} is a struct. If it holds addresses, they were not followed.")
-            return argument._replace(shown=f"{len(packed)} bytes")
-        if type.kind == "integer":
-            return argument._replace(shown=reprlib.repr(value), integer=int(value))
-        if type.kind not in ("pointer", "tensor", "tensor_map", "stream"):
-            return argument._replace(shown=reprlib.repr(value))
-
-        address = int.from_bytes(packed[:ADDRESS_BYTES], "little")
-        if type.kind == "pointer" and not address and value is not _core.CURRENT_STREAM:
-            return argument._replace(shown="null")
-        if array := self._array_behind(type, value, address):
-            self._add_array(name, type, array)
-            if array.map:
-                return argument._replace(kind="tensor_map", map=array.map)
-            return argument._replace(kind="address")
-        if _is_stream(name, type, value):
-            if value is not _core.CURRENT_STREAM:
-                self.device.note_stream_argument(address)
-            return argument._replace(kind="stream", packed=bytes(ADDRESS_BYTES).hex(), shown="a stream")
-        return argument._replace(kind="raw", offset=address)
-
-    def _array_behind(self, type: Type, value: Any, address: int) -> Array | None:
-        """Return the array that an argument points to, or None for a stream or for memory of unknown size."""
-        if type.kind == "stream" or isinstance(value, ctypes._Pointer):
-            return None
-        if isinstance(value, str | ctypes.c_char_p) or (isinstance(value, bytes) and type.dtype == "char"):
-            text: Any = value.encode() if isinstance(value, str) else getattr(value, "value", value)
-            buffer = ctypes.create_string_buffer(text)  # This copy includes the final NUL.
-            self._string_buffers.append(buffer)
-            return describe(buffer)
-        array = describe(getattr(value, "_obj", None) if isinstance(value, _BYREF_TYPE) else value)
-        if array is None or array.address == address or array.map:
-            return array
-        # The call received another address than the array's. That is right only for pinned memory passed to a kernel.
-        is_pinned = array.memory == "host" and self.manifest.launch and not isinstance(value, ctypes.c_void_p)
-        return array if is_pinned else None
-
-    def _add_array(self, name: str, type: Type, array: Array) -> None:
-        holds_structs = type.dtype in ("struct", "object", "library_class") and not array.map
-        structs_may_hold_addresses = holds_structs and type.align >= ADDRESS_BYTES
-        if structs_may_hold_addresses or "address" in (array.dtype, type.dtype):
-            self._note(NoteKind.UNFOLLOWED, f"the elements of {name} may hold addresses, which were not followed.")
-        view = View(
-            name=name,
-            region=0,
-            offset=array.address,
-            dtype=array.dtype,
-            itemsize=array.itemsize,
-            shape=array.shape,
-            strides=array.strides,
-            written=not type.const,
-        )
-        self._unplaced_views.append(_UnplacedView(view, array.memory))
-
     def _group_into_regions(self) -> tuple[list[Region], list[View]]:
         """Give each group of overlapping arrays one region. Return the regions, and each array's view of its region."""
         regions: list[Region] = []
         placed = {}
         addresses = self._region_addresses
-        for view, memory in sorted(self._unplaced_views, key=lambda item: (item.memory, item.view.span)):
+        for view, memory in sorted(self._reader.views, key=lambda item: (item.memory, item.view.span)):
             start, size = view.span
             last = regions[-1] if regions else None
             # Arrays that touch but do not overlap stay apart, so that a sanitizer can see an overrun into the next.
@@ -246,7 +137,7 @@ class Snapshot:
                 regions.append(Region(memory, size, remainder=start % ALIGNMENT))
                 addresses.append(start)
             placed[view.name] = view._replace(region=len(regions) - 1, offset=view.offset - addresses[-1])
-        return regions, [placed[item.view.name] for item in self._unplaced_views]
+        return regions, [placed[item.view.name] for item in self._reader.views]
 
     def _add_variables(self, regions: list[Region], views: list[View]) -> None:
         """Add a region and a view for each writable global variable of a kernel. Host code only gets a note."""
@@ -276,6 +167,9 @@ class Snapshot:
 
         A raw address can be followed only if it points into memory that is saved anyway.
         """
+        if argument.fields:
+            fields = [self._relative_to_region(field, regions, views) for field in argument.fields]
+            return argument._replace(fields=tuple(fields))
         if argument.kind in ("address", "tensor_map"):
             view = next(view for view in views if view.name == argument.name)
             return argument._replace(region=view.region, offset=view.offset)
@@ -339,21 +233,6 @@ class Snapshot:
                 with open(real_path, "rb") as file:
                     files[path] = file.read()
         return files
-
-
-def _contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    """Return the strides of a C-contiguous array, in bytes."""
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def _is_stream(name: str, type: Type, value: object) -> bool:
-    if type.kind == "stream":
-        return True
-    if type.dtype != "void":
-        return False
-    # A void* parameter takes stream objects too. Only the parameter's name shows that a plain number is a stream.
-    is_stream_object = not isinstance(value, int) and describe(value) is None
-    return is_stream_object or "stream" in name.lower()
 
 
 def _with_header_folders(recipe: Recipe, header_path: Sequence[str], files: Collection[str]) -> Recipe:

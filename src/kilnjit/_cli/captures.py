@@ -155,7 +155,8 @@ def _argument_rows(manifest: Manifest) -> list[tuple[str, str, str]]:
     for view in manifest.views:
         layout = f"{view.dtype} {list(view.shape)}, strides {list(view.strides)}"
         arrays[view.name] = f"{layout}, at {view.offset} in region {view.region}"
-    return [(item.name, item.type, arrays.get(item.name, item.shown)) for item in manifest.arguments if item.name]
+    items = [item for argument in manifest.arguments for item in (argument, *argument.fields)]
+    return [(item.name, item.type, arrays.get(item.name, item.shown)) for item in items if item.name]
 
 
 def _print_replay(replayed: Replayed) -> None:

@@ -10,11 +10,12 @@ from typing import NamedTuple
 from kilnjit._call.signature import Type
 from kilnjit._formats import json_codec
 from kilnjit._formats.recipe import StoredRecipe
-from kilnjit._formats.report import type_from_json, type_to_json
+from kilnjit._formats.report import type_from_json
 from kilnjit._recipe import languages
 from kilnjit._system.paths import is_inside
 
-FORMAT = 1
+FORMAT = 2
+READABLE_FORMATS = (1, 2)  # Version 1 lacks only the `fields` of an argument.
 MANIFEST_NAME = "manifest.json"
 SOURCES = "sources"  # This folder of a capture has the user's source files.
 TRITON_MANIFEST_NAME = "kernel_info.json"  # A capture that Triton-Ascend made has this file instead.
@@ -115,6 +116,9 @@ class Argument(NamedTuple):
     map: TensorMap | None = None
     shown: str = ""  # This describes the value for people.
     integer: int | None = None  # This is the value of an integer argument.
+    # These fields of a struct hold an address, a tensor map or a stream. Each replaces the bytes at its own `place`.
+    fields: tuple[Argument, ...] = ()
+    place: int = 0
 
 
 class Launch(NamedTuple):
@@ -139,7 +143,8 @@ class StoredType(NamedTuple):
 
     @staticmethod
     def of(type: Type) -> StoredType:
-        return StoredType(**type_to_json(type))
+        size = type.packed_size if type.kind == "encoded" else type.size
+        return StoredType(type.kind, type.text, type.dtype, size, type.align, type.const, type.rank)
 
     def to_type(self) -> Type:
         return type_from_json(self._asdict())
@@ -281,6 +286,10 @@ def _check_argument(argument: Argument, regions: tuple[Region, ...]) -> None:
     has_map = argument.map is not None
     if needs_map != has_map:
         raise ValueError(f"{argument.name} has a wrong tensor map")
+    for field in argument.fields:
+        _check_argument(field, regions)
+        if not 0 <= field.place <= size - len(bytes.fromhex(field.packed)):
+            raise ValueError(f"{field.name} is outside its struct")
 
 
 def _is_number(text: str, kind: str) -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from kilnjit._call.signature import Signature, Type
+from kilnjit._call.signature import Default, Signature, Type
 from kilnjit._recipe.artifact import EntryPoint, Report, Variable
 
 JsonObject = dict[str, Any]
@@ -38,7 +38,7 @@ def from_json(data: JsonObject) -> Report:
 
 
 def type_to_json(type: Type) -> JsonObject:
-    return {
+    data = {
         "kind": type.kind,
         "text": type.text,
         "dtype": type.dtype,
@@ -47,6 +47,11 @@ def type_to_json(type: Type) -> JsonObject:
         "const": type.const,
         "rank": type.rank,
     }
+    if type.elements:
+        data["elements"] = [type_to_json(element) for element in type.elements]
+    if type.is_reference:
+        data["is_reference"] = True
+    return data
 
 
 def type_from_json(data: JsonObject) -> Type:
@@ -58,6 +63,8 @@ def type_from_json(data: JsonObject) -> Type:
         align=_field(data, "align", int),
         const=_field(data, "const", bool),
         rank=_field(data, "rank", int),
+        elements=tuple(map(type_from_json, data.get("elements", ()))),
+        is_reference=bool(data.get("is_reference")),
     )
 
 
@@ -68,6 +75,7 @@ def _entry_to_json(entry: EntryPoint) -> JsonObject:
         "symbol": entry.symbol,
         "signature": _signature_to_json(entry.signature) if entry.signature else None,
         "problem": entry.problem,
+        "tag": entry.tag,
     }
 
 
@@ -78,6 +86,7 @@ def _entry_from_json(data: JsonObject) -> EntryPoint:
         symbol=_field(data, "symbol", str),
         signature=_signature_from_json(data["signature"]) if data["signature"] else None,
         problem=_field(data, "problem", str),
+        tag=str(data.get("tag", data["symbol"])),
     )
 
 
@@ -87,6 +96,7 @@ def _signature_to_json(signature: Signature) -> JsonObject:
         "name": signature.name,
         "result": type_to_json(signature.result),
         "parameters": [{"name": name, "type": type_to_json(type)} for name, type in parameters],
+        "defaults": [_default_to_json(default) for default in signature.defaults],
     }
 
 
@@ -96,6 +106,25 @@ def _signature_from_json(data: JsonObject) -> Signature:
         result=type_from_json(data["result"]),
         types=tuple(type_from_json(parameter["type"]) for parameter in data["parameters"]),
         names=tuple(_optional_text(parameter, "name") for parameter in data["parameters"]),
+        defaults=tuple(map(_default_from_json, data.get("defaults", ()))),
+    )
+
+
+def _default_to_json(default: Default) -> JsonObject:
+    return {
+        "position": default.position,
+        "text": default.text,
+        "packed": default.packed.hex(),
+        "symbol": default.symbol,
+    }
+
+
+def _default_from_json(data: JsonObject) -> Default:
+    return Default(
+        position=_field(data, "position", int),
+        text=_field(data, "text", str),
+        packed=bytes.fromhex(_field(data, "packed", str)),
+        symbol=_field(data, "symbol", str),
     )
 
 

@@ -14,6 +14,7 @@ class EntryPoint(NamedTuple):
     symbol: str
     signature: Signature | None
     problem: str = ""
+    tag: str = ""  # The glue's symbols for this entry point end with this. It shows which source has the function.
 
 
 class Variable(NamedTuple):

@@ -99,12 +99,16 @@ def _region_rows(manifest: Manifest) -> list[str]:
 
 
 def _argument_row(argument: Argument) -> str:
+    description = f"{argument.type} {argument.name} {argument.shown}".strip()
+    return f"{_argument_initializer(argument)},  {_comment(description)}"
+
+
+def _argument_initializer(argument: Argument) -> str:
     packed = _byte_string(bytes.fromhex(argument.packed))
     is_stream = argument.kind == "stream"
     region = argument.region if argument.kind in ("address", "tensor_map") else _NO_REGION
-    row = _braces(packed, is_stream, region, argument.offset, argument.map or ())
-    description = f"{argument.type} {argument.name} {argument.shown}".strip()
-    return f"{row},  {_comment(description)}"
+    fields = tuple(map(_argument_initializer, argument.fields))
+    return _braces(packed, is_stream, region, argument.offset, argument.map or (), fields, argument.place)
 
 
 def _output_rows(manifest: Manifest) -> list[str]:

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 from kilnjit import _backends, _core
 from kilnjit._api.callables import Prepared
 from kilnjit._call.plan import make_plan
-from kilnjit._call.signature import Signature, Type
+from kilnjit._call.signature import ADDRESS_SIZE, Signature, Type
 from kilnjit._capture import folder as capture_folder
 from kilnjit._capture import transfer
-from kilnjit._capture.snapshot import ADDRESS_BYTES, VARIABLE_PREFIX, result_text
+from kilnjit._capture.snapshot import VARIABLE_PREFIX, result_text
 from kilnjit._capture.transfer import Span
 from kilnjit._formats import json_codec
 from kilnjit._formats.capture import SOURCES, Argument, Blob, Launch, View
@@ -189,7 +189,10 @@ class _Replayer:
     def _pack(self, argument: Argument) -> bytes:
         """Return an argument's bytes, with this process's stream and addresses in place of the captured ones."""
         if argument.kind == "value":
-            return bytes.fromhex(argument.packed)
+            packed = bytearray.fromhex(argument.packed)
+            for field in argument.fields:
+                packed[field.place : field.place + rebuild.packed_size(field)] = self._pack(field)
+            return bytes(packed)
         if argument.kind == "stream":
             return _pack_address(self.device.stream)
         if argument.kind == "ffts":
@@ -197,7 +200,7 @@ class _Replayer:
         address = self.region_addresses[argument.region] + argument.offset
         if argument.map:
             return bytes(self.device.encode_tensor_map(argument.map, address))
-        return _pack_address(address) + bytes.fromhex(argument.packed)[ADDRESS_BYTES:]
+        return _pack_address(address) + bytes.fromhex(argument.packed)[ADDRESS_SIZE:]
 
     def _span(self, region: int, start: int, size: int) -> Span:
         return Span(self.device, self.manifest.regions[region].memory, self.region_addresses[region] + start, size)
@@ -281,7 +284,7 @@ def _artifact_of(binary: bytes) -> Artifact:
 
 
 def _pack_address(address: int) -> bytes:
-    return int(address).to_bytes(ADDRESS_BYTES, "little")
+    return int(address).to_bytes(ADDRESS_SIZE, "little")
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ _SHT_DYNAMIC = 6
 _SHT_NOBITS = 8
 _SHT_REL = 9
 _SHT_DYNSYM = 11
+_SHT_CUDA_GLOBAL = 0x70000007  # A relocatable cubin has this in place of _SHT_NOBITS.
 _SHN_LORESERVE = 0xFF00
 _SHN_XINDEX = 0xFFFF
 _DT_NEEDED = 1
@@ -110,14 +111,19 @@ class Elf:
         """Return a variable's initial bytes."""
         if symbol.section is None:
             raise ValueError(f"{symbol.name} is not defined")
-        if symbol.section.type == _SHT_NOBITS:
-            return b""
+        if symbol.section.type in (_SHT_NOBITS, _SHT_CUDA_GLOBAL):
+            return bytes(symbol.size)
         start = self._start + symbol.section.offset + symbol.value - symbol.section.address
         return self._data[start : start + symbol.size]
 
     def pointee(self, symbol: Symbol) -> Symbol | None:
         """Return the symbol that a pointer variable in a cubin points to, according to its relocation."""
         return self._relocations.get((symbol.section, symbol.value))
+
+    def relocated_offsets(self, symbol: Symbol) -> list[int]:
+        """Return the offsets within a variable, in a cubin or an object, at which a linker will put an address."""
+        offsets = [offset - symbol.value for section, offset in self._relocations if section == symbol.section]
+        return [offset for offset in offsets if 0 <= offset < symbol.size]
 
     def _read_sections(self) -> list[Section]:
         (table_offset,) = struct.unpack_from("<Q", self._data, self._start + _E_SHOFF)

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kilnjit import _backends, _core
@@ -15,7 +15,7 @@ from kilnjit._api.program import Program
 from kilnjit._backends.device import Device
 from kilnjit._build import bundle_inputs
 from kilnjit._call import plan
-from kilnjit._capture import snapshot
+from kilnjit._capture import arguments
 from kilnjit._formats.capture import Argument, Manifest
 from kilnjit._recipe.artifact import Artifact
 from kilnjit._recipe.recipe import Recipe
@@ -27,6 +27,8 @@ from kilnjit.errors import CaptureError
 
 HeaderStates = tuple[tuple[str, str], ...]  # Each pair is a header's relative path and its file state.
 
+# The memory behind an argument of such a type holds a value that the caller gave, and not an array.
+_TEXT_OR_CONTAINER = r"const char\*$|(const )?std::(string|vector|optional|pair|tuple)[^*]*$"
 _NUMPY_SCALAR_PREFIX = r"^np\.\w+"  # This matches the `np.float32` of `np.float32(0.5)`.
 
 
@@ -43,9 +45,10 @@ class Problem(NamedTuple):
 
 
 def problem_of_arguments(args: Sequence[Any], function: Function | Kernel) -> Problem:
-    arrays = [snapshot.describe(value) for value in args]
+    values = list(_flattened(args))
+    arrays = [arguments.describe(value) for value in values]
     problem = Problem(layout=[], numbers=[], contents=[], device=_device_of(arrays, function))
-    for value, array in zip(args, arrays, strict=True):
+    for value, array in zip(values, arrays, strict=True):
         is_integer = hasattr(value, "__index__")
         if array:
             problem.layout.append([array.dtype, array.shape, array.strides, array.map])
@@ -65,16 +68,33 @@ def problem_of_arguments(args: Sequence[Any], function: Function | Kernel) -> Pr
     return problem
 
 
+def _flattened(values: Iterable[Any]) -> Iterator[Any]:
+    """Yield the values. A struct's fields follow a text with their names, and a list's items one with their number."""
+    for value in values:
+        if hasattr(value, "_asdict"):
+            value = value._asdict()
+        if isinstance(value, dict):
+            names = sorted(value, key=str)
+            yield repr(names)
+            yield from _flattened(value[name] for name in names)
+        elif isinstance(value, tuple | list | range):
+            yield f"{len(value)} items"
+            yield from _flattened(value)
+        else:
+            yield os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def problem_of_capture(manifest: Manifest, device_index: int) -> Problem:
     if manifest.target == "triton":
         raise CaptureError("a Triton-Ascend capture has no source to tune.")
     device = _backends.open_device(manifest.target, -1 if manifest.device == "host" else device_index)
     problem = Problem(layout=[], numbers=[], contents=[], device=device)
-    for argument in manifest.arguments:
+    fields = [field for argument in manifest.arguments for field in argument.fields]
+    for argument in (*manifest.arguments, *fields):
         view = next((view for view in manifest.views if view.name == argument.name), None)
         if view:
             problem.layout.append([view.dtype, view.shape, view.strides, argument.map])
-            if argument.type == "const char*":
+            if re.match(_TEXT_OR_CONTAINER, argument.type):
                 problem.contents.append(str(manifest.regions[view.region].input))
         elif argument.integer is not None:
             problem.layout.append(argument.integer)
@@ -114,7 +134,7 @@ def have_changed(headers: HeaderStates, base: str) -> bool:
     return changed_path is not None
 
 
-def _device_of(arrays: list[snapshot.Array | None], function: Function | Kernel) -> Device:
+def _device_of(arrays: list[arguments.Array | None], function: Function | Kernel) -> Device:
     """Return the device of the first array that is on one. Otherwise a kernel gets the current GPU."""
     for array in arrays:
         if array and array.memory != "host":

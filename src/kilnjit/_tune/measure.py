@@ -11,11 +11,13 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from kilnjit import _core
 from kilnjit._api.precompile import precompile
 from kilnjit._backends.device import Device
 from kilnjit._capture import folder as capture_folder
 from kilnjit._capture import snapshot, transfer
-from kilnjit._capture.snapshot import VARIABLE_PREFIX, Array, Snapshot
+from kilnjit._capture.arguments import Array, describe
+from kilnjit._capture.snapshot import VARIABLE_PREFIX, Snapshot
 from kilnjit._formats.capture import Blob, Manifest, NoteKind, View
 from kilnjit._replay import rebuild
 from kilnjit._replay.messages import (
@@ -117,13 +119,16 @@ class Benchmark:
         self, candidates: list[PreparedCandidate], args: Sequence[Any], reference_function: Callable[..., Any] | None
     ) -> None:
         """Drop the candidates that refuse the arguments, and capture the call of the first that accepts them."""
-        steps = []
+        steps: list[_core.Step] = []
         refusals = []
         for candidate in candidates:
             if candidate in self._dropped:
                 continue
             try:
-                steps.append(candidate.function.bind(*args, **candidate.launch_keywords))
+                step = candidate.function.bind(*args, **candidate.launch_keywords)
+                if steps:
+                    _check_packed_alike(steps[0], step)
+                steps.append(step)
             except Error as error:
                 refusals.append(error)
                 self._dropped[candidate] = str(error).splitlines()[-1].strip()
@@ -215,6 +220,18 @@ class Benchmark:
         return outcome
 
 
+def _check_packed_alike(first: _core.Step, other: _core.Step) -> None:
+    """Refuse a candidate that gets other bytes for a default or a struct, since all are tried on the first's."""
+    call = other._describe()
+    signature = call["signature"]
+    arguments = zip(signature.types, call["arguments"], first._describe()["arguments"], strict=False)
+    for index, (type, (value, packed), (_, first_packed)) in enumerate(arguments):
+        is_built_by_compiler = value is None or isinstance(value, str | dict | tuple | list)
+        is_value = type.kind in ("integer", "real", "complex", "record")
+        if is_value and is_built_by_compiler and packed != first_packed:
+            raise ArgumentError(f"its {signature.label(index)} is packed differently from the first candidate's.")
+
+
 def _check_is_comparable(manifest: Manifest) -> None:
     """Refuse a call that may have outputs that a replay cannot see, and warn of addresses that were not followed."""
     for note, kind in zip(manifest.notes, manifest.note_kinds, strict=True):
@@ -234,7 +251,7 @@ def _writable_inputs(call: Snapshot) -> Iterator[tuple[transfer.Span, Blob]]:
 
 def _arrays_in(result: object) -> list[Array]:
     values = result if isinstance(result, tuple | list) else [result]
-    return [array for array in map(snapshot.describe, values) if array]
+    return [array for array in map(describe, values) if array]
 
 
 def _check_layouts(arrays: list[Array], outputs: list[View]) -> None:

@@ -95,6 +95,13 @@ class CudaBackend(Backend[CudaCompiler]):
         # A host function reports the resources of all the kernels in its binary, so other variants would change them.
         return recipe.kind != "shared"
 
+    def for_query(self, recipe: Recipe, with_types: bool) -> Recipe:
+        if recipe.kind != "cubin":
+            return super().for_query(recipe, with_types)
+        # Relocatable code may call the device functions of other files.
+        flags = ["-w", "-rdc=true", "-G"] if with_types else ["-w", "-rdc=true"]
+        return recipe._replace(flags=(*recipe.flags, *flags), target=recipe.target[:1])
+
     def memory_with_libraries(self) -> int:
         return 4 * 1024**3
 

@@ -12,6 +12,7 @@ from kilnjit._backends.pruning import link_check
 from kilnjit._backends.toolchain import PACKAGE_LINK, Toolchain
 from kilnjit._backends.workspace import FullBuildNeeded, Output, Workspace
 from kilnjit._bindings import repair, symbols
+from kilnjit._recipe import queries
 from kilnjit._recipe.artifact import Artifact, Report
 from kilnjit._recipe.recipe import TEXT_FOLDER, Recipe, with_real_paths
 from kilnjit._system.elf import Elf, read_elf
@@ -50,7 +51,7 @@ def command(recipe: Recipe, toolchain: Toolchain[Compiler], output: str) -> list
     if recipe.kind == "object" and len(recipe.sources) == 1:
         arguments.append("-c")
     else:
-        arguments += ["-x", "none", *link_flags(recipe)]
+        arguments += _after_sources(link_flags(recipe))
     links = {**recipe.links, **toolchain.links}
     return [*toolchain.tools.command, *with_real_paths(arguments, links), "-o", output]
 
@@ -67,6 +68,8 @@ def code_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
         flags.append("-fvisibility-inlines-hidden")
     if recipe.has_line_info:  # With DWARF 5, the addr2line that perf uses wrongly names the including file.
         flags.append("-gdwarf-4")
+    if compiler.family == "clang" and queries.of(recipe):
+        flags.append("-fstandalone-debug")  # Without this, clang describes a class only where it is constructed.
     if compiler.family == "gcc":
         flags.append("-fno-gnu-unique")  # A unique symbol would be shared by all the libraries in a process.
         flags.append("-fno-canonical-system-headers")  # A header's canonical path would be absolute.
@@ -99,6 +102,12 @@ def link_flags(recipe: Recipe) -> list[str]:
     return [*mode, *recipe.link_flags, *run_path_flags(recipe.run_paths), "-lm"]
 
 
+def _after_sources(flags: list[str]) -> list[str]:
+    """End the last source's -x flag before any file among these link flags. With no such file, clang would warn."""
+    has_files = any(not flag.startswith("-") for flag in flags)
+    return ["-x", "none", *flags] if has_files else flags
+
+
 def run_path_flags(folders: Iterable[str]) -> list[str]:
     flags = []
     for folder in folders:
@@ -112,7 +121,7 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
     source_path = workspace.spell(source.path)
     unit_name = "unit.c" if source.lang == "c" else "unit.cpp"
     output_name = "output" + SUFFIXES[recipe.kind]
-    mode = ["-c"] if recipe.kind == "object" else ["-x", "none", *link_flags(recipe)]
+    mode = ["-c"] if recipe.kind == "object" else _after_sources(link_flags(recipe))
 
     flags = [workspace.spell(flag) for flag in compile_flags(recipe, compiler, source.lang)]
     flags += [f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe"]

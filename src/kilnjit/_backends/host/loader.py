@@ -42,7 +42,8 @@ class HostLibrary:
         if not thunk:
             raise LoadError(f"{signature} cannot be called: its library does not export {entry.symbol}.")
         status_error = functools.partial(_status_error, self.handle, signature)
-        return make_plan(signature, self.target, dtypes)._replace(thunk=thunk, status_error=status_error)
+        plan = make_plan(signature, self.target, dtypes, functools.partial(_core.read_pointer, self.handle))
+        return plan._replace(thunk=thunk, status_error=status_error)
 
 
 def _status_error(library: int, signature: Signature, status: int) -> LaunchError:

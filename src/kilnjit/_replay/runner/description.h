@@ -30,7 +30,9 @@ struct Argument {
   bool is_stream;
   int region;  // The index of the region that the argument points into, or -1.
   size_t offset;
-  TensorMap map;  // Its shape is empty unless the argument is a tensor map.
+  TensorMap map;                 // Its shape is empty unless the argument is a tensor map.
+  std::vector<Argument> fields;  // These fields of a struct hold an address, a tensor map or a stream.
+  size_t place;                  // A field is at this offset in its struct.
 };
 
 // A part of a region that is compared with a file after the call.

@@ -90,6 +90,11 @@ void* pack_argument(Device& device, const Argument& argument, const std::vector<
   if (argument.is_stream) std::memcpy(slot, &device.stream, sizeof(void*));
   if (address) std::memcpy(slot, &address, sizeof address);
   if (!argument.map.shape.empty()) static_cast<Gpu&>(device).encode_tensor_map(slot, argument.map, address);
+  for (const Argument& field : argument.fields) {
+    void* packed_field = pack_argument(device, field, region_addresses);
+    std::memcpy(static_cast<char*>(slot) + field.place, packed_field, field.packed.size());
+    std::free(packed_field);
+  }
   return slot;
 }
 

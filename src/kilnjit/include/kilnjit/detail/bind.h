@@ -29,7 +29,19 @@ struct Tensor;
 namespace kilnjit_bind {
 
 // The order of both lists is repeated in _bindings/type_table.py and bind_c.h.
-enum KjForm { kj_value, kj_const_reference, kj_pointer, kj_tensor, kj_reference };
+enum KjForm {
+  kj_value,
+  kj_const_reference,
+  kj_pointer,
+  kj_tensor,
+  kj_reference,   // This is a reference that cannot be passed.
+  kj_by_address,  // This is a reference that is passed as an address.
+  kj_span,        // This and the following forms are described in bind_std.h.
+  kj_string,
+  kj_vector,
+  kj_optional,
+  kj_tuple
+};
 enum KjCategory {
   kj_other,
   kj_void,
@@ -56,7 +68,8 @@ struct KjRecord {
 
 template <int KjCount>
 struct KjTable {
-  KjRecord kj_records[KjCount];  // The result comes first, and the parameters follow.
+  // The result comes first, and the parameters follow. A container's record is followed by those of its elements.
+  KjRecord kj_records[KjCount];
 };
 
 // The primary template serves for the types that have no size, such as incomplete ones.
@@ -68,11 +81,17 @@ struct KjLayout {
 template <class KjT>
 struct KjLayout<KjT, decltype(void(sizeof(KjT)))> {
   static constexpr unsigned kj_size = sizeof(KjT), kj_align = alignof(KjT);
-  static constexpr bool kj_plain = __is_trivially_copyable(KjT);
   // A destructor alone does not show that a class owns anything. A member such as std::vector also gives it a
   // non-trivial assignment.
   static constexpr bool kj_owns = !KILNJIT_TRIVIALLY_DESTROYED(KjT) && !__is_trivially_assignable(KjT&, const KjT&);
   static constexpr bool kj_is_object = kj_owns || __is_polymorphic(KjT);
+#ifdef KILNJIT_KERNELS  // A launch copies a struct's bytes, and the kernel never destroys it.
+  static constexpr bool kj_is_data = !kj_is_object;
+#else
+  static constexpr bool kj_is_data = KILNJIT_TRIVIALLY_DESTROYED(KjT) && !kj_is_object;
+#endif
+  // A plain type can be built from bytes. It may have a copy constructor.
+  static constexpr bool kj_plain = __is_trivially_copyable(KjT) || (kj_is_data && __is_constructible(KjT, const KjT&));
 };
 template <>
 struct KjLayout<void> {
@@ -150,7 +169,6 @@ template <class KjT, bool KjConst = false>
 struct KjElement {
   using kj_type = KjT;
   static KILNJIT_CONSTEXPR KjRecord kj_describe(int kj_form, int kj_rank = 0) {
-    // A struct is copied as bytes only if that is how C++ copies it.
     const bool kj_copied = kj_form == kj_value || kj_form == kj_const_reference;
     const int kj_category = kj_copied && !KjLayout<KjT>::kj_plain ? int(kj_other) : KjKind<KjT>::kj_category;
     return kj_named<KjT>({static_cast<unsigned char>(kj_form),
@@ -175,46 +193,94 @@ struct KjPointee : KjUnqualified<KjT> {};
 template <class KjT, decltype(sizeof(0)) KjCount>
 struct KjPointee<KjT[KjCount]> : KjPointee<KjT> {};
 
-// kj_stored is the type that the call core packs. kj_passable says whether a thunk can pass it.
+// A KjParameter says how a parameter or a result crosses between the call core and C++.
+// - kj_passable says whether it can.
+// - kj_append adds its kj_count records to a table.
+// - kj_load turns what the call core has packed into an argument, and kj_save packs a result.
+template <class KjStored, class KjDescribed, int KjHow, int KjRank = 0>
+struct KjCopied {
+  using kj_stored = KjStored;
+  static constexpr bool kj_passable = KjLayout<KjStored>::kj_plain;
+  static constexpr int kj_count = 1;
+  static KILNJIT_CONSTEXPR KjRecord* kj_append(KjRecord* kj_next) {
+    *kj_next = KjDescribed::kj_describe(KjHow, KjRank);
+    return kj_next + 1;
+  }
+  template <class KjT = KjStored>
+  static KjT& kj_load(void* kj_packed) {
+    return *static_cast<KjT*>(kj_packed);
+  }
+  template <class KjT>
+  static void kj_save(void* kj_packed, const KjT& kj_result) {
+    __builtin_memcpy(kj_packed, const_cast<const char*>(&reinterpret_cast<const volatile char&>(kj_result)),
+                     sizeof(KjT));
+  }
+};
+
+// bind_std.h specialises this for the standard library's containers.
+template <class KjT, int KjHow, class = void>
+struct KjValue : KjCopied<typename KjUnqualified<KjT>::kj_type, KjUnqualified<KjT>, KjHow> {};
+
 template <class KjT, int KjHow = kj_value>
-struct KjParameter {
-  using kj_stored = typename KjUnqualified<KjT>::kj_type;
-  static constexpr bool kj_passable = KjLayout<kj_stored>::kj_plain;
-  static KILNJIT_CONSTEXPR KjRecord kj_describe() { return KjUnqualified<KjT>::kj_describe(KjHow); }
-};
+struct KjParameter : KjValue<KjT, KjHow> {};
 template <class KjT, int KjHow>
-struct KjParameter<KjT*, KjHow> {
-  using kj_stored = KjT*;
-  static constexpr bool kj_passable = true;
-  static KILNJIT_CONSTEXPR KjRecord kj_describe() { return KjPointee<KjT>::kj_describe(kj_pointer); }
-};
+struct KjParameter<KjT*, KjHow> : KjCopied<KjT*, KjPointee<KjT>, kj_pointer> {};
 template <class KjT, int KjRank, int KjHow>
-struct KjParameter<kilnjit::Tensor<KjT, KjRank>, KjHow> {
-  using kj_stored = kilnjit::Tensor<KjT, KjRank>;
-  static constexpr bool kj_passable = true;
-  static KILNJIT_CONSTEXPR KjRecord kj_describe() { return KjUnqualified<KjT>::kj_describe(kj_tensor, KjRank); }
-};
+struct KjParameter<kilnjit::Tensor<KjT, KjRank>, KjHow>
+    : KjCopied<kilnjit::Tensor<KjT, KjRank>, KjUnqualified<KjT>, kj_tensor, KjRank> {};
+
 template <class KjT>
-struct KjReference {
-  using kj_stored = void;
+struct KjReference : KjCopied<char, KjUnqualified<KjT>, kj_reference> {
   static constexpr bool kj_passable = false;
-  static KILNJIT_CONSTEXPR KjRecord kj_describe() { return KjUnqualified<KjT>::kj_describe(kj_reference); }
 };
-template <class KjT>
-struct KjParameter<KjT&, kj_value> : KjReference<KjT> {};
 template <class KjT>
 struct KjParameter<KjT&&, kj_value> : KjReference<KjT> {};
+
+template <bool KjCondition, class KjThen, class KjElse>
+struct KjEither : KjThen {};
+template <class KjThen, class KjElse>
+struct KjEither<false, KjThen, KjElse> : KjElse {};
+
 #ifdef KILNJIT_KERNELS  // A kernel would read a reference as a device address.
 template <class KjT>
-struct KjParameter<const KjT&, kj_value> : KjReference<const KjT> {};
+struct KjParameter<KjT&, kj_value> : KjReference<KjT> {};
 #else
 template <class KjT>
-struct KjParameter<const KjT&, kj_value> : KjParameter<KjT, kj_const_reference> {};
+struct KjByAddress : KjCopied<KjT*, KjPointee<KjT>, kj_by_address> {
+  using kj_stored = KjT&;
+  static KjT& kj_load(void* kj_packed) { return **static_cast<KjT**>(kj_packed); }
+  static void kj_save(void* kj_packed, KjT& kj_result) {
+    *static_cast<KjT**>(kj_packed) = __builtin_addressof(kj_result);
+  }
+};
+template <class KjT>
+struct KjParameter<KjT&, kj_value> : KjByAddress<KjT> {};
+template <class KjT>
+struct KjParameter<const KjT&, kj_value> : KjEither<KjParameter<KjT, kj_const_reference>::kj_passable,
+                                                    KjParameter<KjT, kj_const_reference>, KjByAddress<const KjT> > {};
+template <class KjT, decltype(sizeof(0)) KjCount>
+struct KjParameter<const KjT (&)[KjCount], kj_value> : KjReference<const KjT[KjCount]> {};
+template <class KjT, decltype(sizeof(0)) KjCount>
+struct KjParameter<KjT (&)[KjCount], kj_value> : KjReference<KjT[KjCount]> {};
 #endif
 
+template <int... KjNumbers>
+KILNJIT_CONSTEXPR int kj_sum() {
+  const int kj_numbers[] = {0, KjNumbers...};
+  int kj_total = 0;
+  for (int kj_number : kj_numbers) kj_total += kj_number;
+  return kj_total;
+}
+
 template <class KjResult, class... KjArgs>
-KILNJIT_CONSTEXPR KjTable<1 + sizeof...(KjArgs)> kj_table(KjResult (*)(KjArgs...)) {
-  return {{KjParameter<KjResult>::kj_describe(), KjParameter<KjArgs>::kj_describe()...}};
+KILNJIT_CONSTEXPR auto kj_table(KjResult (*)(KjArgs...)) {
+  KjTable<kj_sum<KjParameter<KjResult>::kj_count, KjParameter<KjArgs>::kj_count...>()> kj_made = {};
+  KjRecord* kj_next = kj_made.kj_records;
+  // The items of a braced list are evaluated in order.
+  KjRecord* kj_ends[] = {kj_next = KjParameter<KjResult>::kj_append(kj_next),
+                         kj_next = KjParameter<KjArgs>::kj_append(kj_next)...};
+  (void)kj_ends;
+  return kj_made;
 }
 // A variable, a member or a function with C's "..." gets a table that is too short to hold a record.
 KILNJIT_CONSTEXPR char kj_table(...) { return 1; }
@@ -235,48 +301,32 @@ struct KjCountTo<0, KjIndex...> {
   using kj_type = KjIndices<KjIndex...>;
 };
 
-template <class KjT>
-struct KjStore {
-  template <class KjEntry, class... KjArgs>
-  static void kj_call(void* kj_result, KjArgs&... kj_args) {
-    const KjT kj_returned = KjEntry::kj_call(kj_args...);
-    __builtin_memcpy(kj_result, &kj_returned, sizeof kj_returned);
-  }
-};
-template <>
-struct KjStore<void> {
-  template <class KjEntry, class... KjArgs>
-  static void kj_call(void*, KjArgs&... kj_args) {
-    KjEntry::kj_call(kj_args...);
-  }
-};
-
 template <bool KjPassable, class KjEntry, class KjSequence, class KjResult, class... KjArgs>
 struct KjCaller {
   static constexpr KjThunk kj_thunk() { return nullptr; }
 };
+// The result is saved while the arguments still exist, because it may be a view of one of them.
 template <class KjEntry, int... KjIndex, class KjResult, class... KjArgs>
 struct KjCaller<true, KjEntry, KjIndices<KjIndex...>, KjResult, KjArgs...> {
   static void kj_call(void** kj_args, void* kj_result) {
     (void)kj_args;
-    KjStore<KjResult>::template kj_call<KjEntry>(kj_result, *static_cast<KjArgs*>(kj_args[KjIndex])...);
+    KjParameter<KjResult>::kj_save(kj_result, KjEntry::kj_call(KjParameter<KjArgs>::kj_load(kj_args[KjIndex])...));
+  }
+  static constexpr KjThunk kj_thunk() { return &kj_call; }
+};
+template <class KjEntry, int... KjIndex, class... KjArgs>
+struct KjCaller<true, KjEntry, KjIndices<KjIndex...>, void, KjArgs...> {
+  static void kj_call(void** kj_args, void*) {
+    (void)kj_args;
+    KjEntry::kj_call(KjParameter<KjArgs>::kj_load(kj_args[KjIndex])...);
   }
   static constexpr KjThunk kj_thunk() { return &kj_call; }
 };
 
-template <bool... KjFlags>
-constexpr bool kj_all() {
-  const bool kj_flags[] = {KjFlags...};
-  for (bool kj_flag : kj_flags)
-    if (!kj_flag) return false;
-  return true;
-}
-
 template <class KjEntry, class KjResult, class... KjArgs>
 constexpr KjThunk kj_thunk(KjResult (*)(KjArgs...)) {
-  return KjCaller<kj_all<KjParameter<KjResult>::kj_passable, KjParameter<KjArgs>::kj_passable...>(), KjEntry,
-                  typename KjCountTo<sizeof...(KjArgs)>::kj_type, typename KjParameter<KjResult>::kj_stored,
-                  typename KjParameter<KjArgs>::kj_stored...>::kj_thunk();
+  return KjCaller<kj_sum<!KjParameter<KjResult>::kj_passable, !KjParameter<KjArgs>::kj_passable...>() == 0, KjEntry,
+                  typename KjCountTo<sizeof...(KjArgs)>::kj_type, KjResult, KjArgs...>::kj_thunk();
 }
 template <class KjEntry>
 constexpr KjThunk kj_thunk(...) {
@@ -319,10 +369,10 @@ constexpr KjThunk kj_thunk(...) {
 #define KILNJIT_BIND_AS(id, type, ...)                                                                              \
   struct kilnjit_caller_##id {                                                                                      \
     template <class... KjArgs>                                                                                      \
-    static decltype(auto) kj_call(KjArgs&... kj_args) {                                                             \
+    static decltype(auto) kj_call(KjArgs&&... kj_args) {                                                            \
       KILNJIT_MUST_BE_FOR_HOST((__VA_ARGS__)(kj_args...));                                                          \
       type volatile kj_function = &__VA_ARGS__;                                                                     \
-      return kj_function(kj_args...);                                                                               \
+      return kj_function(static_cast<KjArgs&&>(kj_args)...);                                                        \
     }                                                                                                               \
   };                                                                                                                \
   extern "C" {                                                                                                      \

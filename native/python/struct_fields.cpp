@@ -1,0 +1,212 @@
+// Packs a struct that is given as a dict of its fields, or as a tuple of them in order. A C array is packed as a struct
+// whose fields have no names.
+#include <cstring>
+
+#include "core/numbers.h"
+#include "python/arguments.h"
+#include "python/markers.h"
+#include "python/numbers.h"
+#include "python/refusal.h"
+#include "python/stream.h"
+#include "python/untraced.h"
+
+namespace kilnjit {
+namespace {
+
+bool lists_fields(PyObject* value) { return PyDict_Check(value) || PyTuple_Check(value) || PyList_Check(value); }
+
+void check_fits_bits(const Parameter& field, long long number) {
+  if (field.bit_size == 64) return;
+  const bool is_signed = name_of(field.dtype)[0] == 'i';
+  const long long high = static_cast<long long>((1ull << (field.bit_size - is_signed)) - 1);
+  const long long low = is_signed ? -high - 1 : 0;
+  if (number < low || number > high) refuse("bits", {low, high});
+}
+
+}  // namespace
+
+// Returns false if the argument is not given by its fields. It may then be bytes, or an array.
+bool Arguments::try_pack_struct(size_t index) {
+  const Parameter& parameter = plan_.parameters[index];
+  const bool is_pointer = parameter.kind == Kind::pointer;
+  PyObject* value = values_[index];
+  if (lists_fields(value) || !is_pointer) value = converted(index, value);
+  if (!lists_fields(value)) return false;
+
+  char* bytes = frame_.struct_bytes(index);
+  const size_t size = is_pointer ? parameter.element_size : parameter.size;
+  std::memset(bytes, 0, size);
+  pack_fields(index, value);
+  if (is_pointer) frame_.pack_struct_address(index);
+  if (plan_.details[index].write_back) {
+    if (!written_structs_) written_structs_ = own(PyList_New(0));
+    const Ref item = own(Py_BuildValue("(ny#)", static_cast<Py_ssize_t>(index), bytes, static_cast<Py_ssize_t>(size)));
+    append(written_structs_.get(), item.get());
+  }
+  return true;
+}
+
+void Arguments::pack_fields(size_t index, PyObject* value) {
+  if (PyDict_Check(value)) return pack_fields_by_name(index, value);
+  pack_fields_in_order(index, value);
+}
+
+void Arguments::pack_fields_by_name(size_t index, PyObject* dict) {
+  const std::vector<uint32_t>& fields = plan_.details[index].fields;
+  const Py_ssize_t given_count = PyDict_GET_SIZE(dict);
+  Py_ssize_t used_count = 0;
+  Py_ssize_t position = 0;
+  bool is_in_order = true;
+  int missing = -1;
+  for (const uint32_t field : fields) {
+    PyObject* name = plan_.details[field].name.get();
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    // Most dicts have the fields in order, under interned names. Walking along such a dict is quicker than searching
+    // it.
+    is_in_order = is_in_order && PyDict_Next(dict, &position, &key, &value) && key == name;
+    if (!is_in_order) {
+      value = PyDict_GetItemWithError(dict, name);
+      if (!value && PyErr_Occurred()) throw PythonError{};
+    }
+    if (name == Py_None) refuse("type");  // This is an array.
+    if (value) {
+      ++used_count;
+      pack_field(field, value);
+    } else if (plan_.details[field].may_be_left_out) {
+      pack_initializer(field);
+    } else if (missing < 0) {
+      missing = static_cast<int>(field);
+    }
+  }
+  // A misspelt name is reported before the field that is missing because of it.
+  if (used_count != given_count) refuse("field_names");
+  if (missing >= 0) refuse_argument("missing", missing);
+}
+
+void Arguments::pack_fields_in_order(size_t index, PyObject* sequence) {
+  const std::vector<uint32_t>& fields = plan_.details[index].fields;
+  // The copy of a list cannot change while its items are read. A tuple is not copied.
+  const Ref items = own(PySequence_Tuple(sequence));
+  const auto given_count = static_cast<size_t>(PyTuple_GET_SIZE(items.get()));
+  const bool is_array = !fields.empty() && plan_.details[fields[0]].name.get() == Py_None;
+  if (given_count > fields.size() || (is_array && given_count < fields.size())) {
+    refuse("field_count", {static_cast<int64_t>(fields.size()), static_cast<int64_t>(given_count)});
+  }
+  // A named tuple's order could differ from the struct's.
+  if (!PyTuple_CheckExact(sequence) && !is_array && PyObject_HasAttrString(sequence, "_asdict")) {
+    return pack_fields_by_name(index, own(PyObject_CallMethod(sequence, "_asdict", nullptr)).get());
+  }
+  for (size_t position = 0; position < fields.size(); ++position) {
+    const uint32_t field = fields[position];
+    if (position < given_count) {
+      pack_field(field, PyTuple_GET_ITEM(items.get(), position));
+    } else if (plan_.details[field].may_be_left_out) {
+      pack_initializer(field);
+    } else {
+      refuse_argument("missing", field);
+    }
+  }
+}
+
+void Arguments::pack_field(size_t index, PyObject* value) {
+  // Reading a value can run Python code, which could remove that value from its dict.
+  Ref owned = Ref::borrow(value);
+  try {
+    if (index < count_) {
+      Py_XSETREF(values_[index], Py_NewRef(value));
+      if (!try_pack_common(index)) pack_any(index);
+    } else if (plan_.parameters[index].kind != Kind::record) {
+      pack_number_field(index, value);
+    } else {
+      value = converted(index, value);
+      if (plan_.parameters[index].has_fields && lists_fields(value)) return pack_fields(index, value);
+      pack_whole_field(index, value);
+    }
+  } catch (Refusal& refusal) {
+    if (refusal.index < 0) {
+      refusal.index = static_cast<int>(index);
+      refused_field_ = std::move(owned);
+    }
+    throw;
+  }
+}
+
+void Arguments::pack_number_field(size_t index, PyObject* value) {
+  const Parameter& field = plan_.parameters[index];
+  // An integer is always stored as 8 bytes, which would overwrite the next field.
+  alignas(16) char number[16] = {};
+  const bool is_packed = field.kind == Kind::integer && try_pack_small_integer(field.dtype, value, number);
+  if (!is_packed) pack_number(index, value, number);
+  char* out = frame_.struct_bytes(index);
+  if (field.bit_size > 0) {
+    check_fits_bits(field, fetch<long long>(number));
+    store_bits(out, field.bit_offset, field.bit_size, fetch<unsigned long long>(number));
+  } else if (field.size == 4) {  // A copy of a known size needs no call, and most fields have one of these two.
+    std::memcpy(out, number, 4);
+  } else if (field.size == 8) {
+    std::memcpy(out, number, 8);
+  } else {
+    std::memcpy(out, number, field.size);
+  }
+}
+
+// The field is a struct or a C array, and the value has all of its bytes.
+void Arguments::pack_whole_field(size_t index, PyObject* value) {
+  const Parameter& field = plan_.parameters[index];
+  const Exporter exporter = exporter_of(value);
+  ScopedHold hold;
+  Array array;
+  if (exporter == Exporter::unusual || !read_array(value, exporter, array, hold)) refuse("type");
+  if (array.memory != Memory::host || !field.accepts(array.dtype)) refuse("type");
+  if (!array.is_contiguous()) refuse("strides");
+  const int64_t size = array.element_count() * array.itemsize;
+  if (size != field.size) refuse("size", {size});
+  std::memcpy(frame_.struct_bytes(index), array.data, field.size);
+}
+
+void Arguments::pack_initializer(size_t index) {
+  const Parameter& field = plan_.parameters[index];
+  const std::string& bytes = *plan_.details[index].default_bytes;
+  if (field.bit_size > 0 && !bytes.empty()) {
+    store_bits(frame_.struct_bytes(index), field.bit_offset, field.bit_size, fetch<unsigned long long>(bytes.data()));
+  } else {
+    std::memcpy(frame_.struct_bytes(index), bytes.data(), bytes.size());
+  }
+}
+
+// A struct is not rebuilt when a step runs, so a field that stands for the current stream gets that stream now.
+[[gnu::cold]] void Arguments::resolve_stream_fields() {
+  for (size_t index = plan_.argument_count; index < count_; ++index) {
+    if (!frame_.needs(index, Frame::kCurrentStream)) continue;
+    frame_.pack_stream(index, current_stream(frame_.frameworks(), frame_.device()));
+    Py_XSETREF(values_[index], Py_NewRef(current_stream_marker));  // A capture would take None for a null pointer.
+  }
+}
+
+[[gnu::cold]] void Arguments::copy_structs_to_device() {
+  const Untraced untraced;
+  const Ref make_copy = imported("kilnjit._call.device_copies", "DeviceCopy");
+  for (size_t index = 0; index < plan_.argument_count; ++index) {
+    if (!frame_.needs(index, Frame::kDeviceCopy)) continue;
+    const Py_ssize_t size = plan_.parameters[index].element_size;
+    Ref copy = own(PyObject_CallFunction(make_copy.get(), "y#i", frame_.struct_bytes(index), size, frame_.device()));
+    frame_.pack_address(index, as_address(attribute(copy.get(), "address").get()));
+    hold_for(index).owner = copy.release();
+  }
+}
+
+void Arguments::write_structs_back() const {
+  if (!written_structs_) [[likely]]
+    return;
+  const Untraced untraced;
+  for (const Ref& item : items_of(written_structs_.get())) {
+    const auto index = static_cast<size_t>(as_integer(PyTuple_GET_ITEM(item.get(), 0)));
+    PyObject* before = PyTuple_GET_ITEM(item.get(), 1);
+    const Ref after = own(PyBytes_FromStringAndSize(frame_.struct_bytes(index), PyBytes_GET_SIZE(before)));
+    PyObject* write_back = plan_.details[index].write_back.get();
+    own(PyObject_CallFunctionObjArgs(write_back, values_[index], before, after.get(), nullptr));
+  }
+}
+
+}  // namespace kilnjit

@@ -1,0 +1,43 @@
+"""Gives the call core's converters the layouts of a function's types, for which it queries the compiler."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from kilnjit._api.binary import Binary
+from kilnjit._api.program import Program
+from kilnjit._call.signature import Type
+from kilnjit._recipe.artifact import EntryPoint
+from kilnjit.errors import UnfitError
+
+if TYPE_CHECKING:
+    from kilnjit._call.layout import Layout
+
+
+class CompiledLayouts:
+    """Implements Layouts for one entry point."""
+
+    def __init__(self, program: Program, binary: Binary, entry: EntryPoint) -> None:
+        self._program = program
+        self._binary = binary
+        self._entry = entry
+
+    def of(self, type: Type) -> Layout:
+        from kilnjit._api import queries
+
+        return queries.layout(self._program, self._binary, self._entry, type)
+
+    def resolved_target(self, type: Type) -> str:
+        from kilnjit._api import queries
+
+        return queries.resolved_target(self._program, self._binary, self._entry, type)
+
+
+class NoLayouts:
+    """Implements Layouts for a binary whose source is not at hand."""
+
+    def of(self, type: Type) -> Layout:
+        raise UnfitError(f"the definition of {type.text} is not known without the library's source.")
+
+    def resolved_target(self, type: Type) -> str:
+        return type.text

@@ -1,0 +1,93 @@
+"""Asks the compiler about a library's source: for a constant's value, or for the layout of a type."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from kilnjit._api.binary import Binary
+from kilnjit._api.program import Program
+from kilnjit._bindings import diagnostics, glue
+from kilnjit._call import handles
+from kilnjit._call.layout import Layout
+from kilnjit._call.signature import Type
+from kilnjit._formats import json_codec
+from kilnjit._recipe import template_args
+from kilnjit._recipe.artifact import EntryPoint
+from kilnjit._recipe.languages import LANGUAGES
+from kilnjit._recipe.queries import CONSTANT, LAYOUT, Query
+from kilnjit.errors import CompileError, InterruptedBuildError, UnboundError, UnfitError
+
+# These are the ways in which compilers spell an anonymous namespace, which the source itself leaves out.
+_ANONYMOUS_NAMESPACE = r"(\{anonymous\}|\(anonymous namespace\)|<unnamed>|_GLOBAL__N_\w+)::"
+_PLAIN_TYPE = r"[\w:*& ]+"
+
+
+def constant(program: Program, expression: str) -> int | float | bool | str:
+    query = Query(CONSTANT, template_args.tidy(expression))
+    texts = program.sources.peek()
+    words = [word.encode() for word in re.findall(r"\w+", expression)]
+    likeliest_first = sorted(range(len(texts)), key=lambda index: -sum(word in texts[index] for word in words))
+    failures = []
+    for index in likeliest_first:
+        # The device's compiler is the quicker one, and gives the value that kernels see.
+        on_device = LANGUAGES[program.sources.origins[index].lang].has_kernels
+        try:
+            return json.loads(program.answer(query, on_device, index))  # type: ignore[no-any-return]
+        except CompileError as error:
+            failures.append((_complaint(error), error))
+    complaint, first = failures[0]
+    message = f"{expression} is not a constant of {program.sources.label}: {complaint}."
+    raise UnboundError(message, command=first.command, log=first.log)
+
+
+def layout(program: Program, binary: Binary, entry: EntryPoint, type: Type) -> Layout:
+    index = _source_of(program, binary, entry)
+    is_c = program.sources.origins[index].lang == "c"
+    query = Query(LAYOUT, type.text if is_c else _cpp_spelling(entry, type))
+    try:
+        answer = program.answer(query, binary.recipe.kind == "cubin", index, binary.recipe.target)
+    except CompileError as error:
+        raise UnfitError(f"the compiler cannot describe {type.text}: {_complaint(error)}.") from error
+    found = json_codec.load(Layout, json.loads(answer))
+    is_value = found.shape in ("struct", "array", "enum")
+    if is_value and type.size and found.size != type.size:
+        raise UnfitError(f"the compiler describes {type.text} with {found.size} bytes, but it has {type.size}.")
+    return found
+
+
+def resolved_target(program: Program, binary: Binary, entry: EntryPoint, pointer: Type) -> str:
+    if program.sources.origins[_source_of(program, binary, entry)].lang != "c":
+        return handles.target_of(pointer)  # C++ has reported the type itself, and not a typedef's name.
+    return layout(program, binary, entry, pointer).target
+
+
+def _source_of(program: Program, binary: Binary, entry: EntryPoint) -> int:
+    """Return the index, in the library, of the source that has the entry point."""
+    sources = binary.recipe.sources
+    own = [source for source in sources if glue.symbol_prefix(source) in entry.tag]
+    source = own[0] if own else sources[binary.recipe.entry_source]
+    return program.sources.peek().index(source.text)
+
+
+def _cpp_spelling(entry: EntryPoint, type: Type) -> str:
+    """Return a C++ expression for a type.
+
+    A plain name is used as it is, so that all the functions and variants with that type share one query. The name of a
+    template's instance may have been cut short, so such a type is taken from the function's own type where possible.
+    """
+    text = re.sub(_ANONYMOUS_NAMESPACE, "", type.text)
+    assert entry.signature is not None
+    type_names = [each.text for each in (entry.signature.result, *entry.signature.types)]
+    is_named_once = type_names.count(type.text) == 1
+    if re.fullmatch(_PLAIN_TYPE, text) or entry.overload is not None or not is_named_once:
+        return re.sub(r"^const |&$", "", text)
+    return f"kilnjit_bind::KjTypeAt<{type_names.index(type.text)}, decltype(&::{entry.name})>"
+
+
+def _complaint(error: CompileError) -> str:
+    """Return the compiler's message about a query. If the source itself is at fault, raise the error again."""
+    found = diagnostics.errors(error.log)
+    if isinstance(error, InterruptedBuildError) or not found or glue.BINDING not in found[0].file + found[0].context:
+        raise error
+    return found[0].message.rstrip(".")

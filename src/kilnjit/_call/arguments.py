@@ -1,0 +1,93 @@
+"""Converts the Python values that the call core cannot read: names of enumerators, paths, handles and containers."""
+
+from __future__ import annotations
+
+import array
+import functools
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from kilnjit import _core
+from kilnjit._call import callbacks, containers, handles, numbers
+from kilnjit._call.layout import Layout, Layouts
+from kilnjit._call.packer import Complete
+from kilnjit._call.refusals import show
+from kilnjit._call.signature import Type
+from kilnjit.errors import UnfitError, suggestion
+
+Convert = Callable[[Any], Any]
+
+# The compiler need not be asked whether one of these is an enum.
+_PLAIN_INTEGER = r"((const|unsigned|signed|char|short|int|long|bool|_Bool|size_t|u?int\d+_t) ?)+"
+_MAX_LISTED_NAMES = 12
+
+
+def converter(type: Type, target: str, layouts: Layouts, complete: Complete) -> Convert:
+    """Return the `convert` of a parameter. `complete` is for the plans that pack a container's elements."""
+    if type.kind == "integer":
+        if re.fullmatch(_PLAIN_INTEGER, type.text):
+            return lambda value: value
+        return enum_converter(functools.partial(layouts.of, type))
+    if type.kind == "pointer":
+        resolved_target = functools.partial(layouts.resolved_target, type)
+        return pointer_converter(type, target, functools.partial(layouts.of, type), resolved_target)
+    if type.kind == "span":
+        return functools.partial(_list_for_span, type)
+    return containers.Encoder(type, complete).encode
+
+
+def enum_converter(get_layout: Callable[[], Layout]) -> Convert:
+    @functools.cache
+    def enumerators() -> dict[str, int]:
+        return dict(get_layout().enumerators)
+
+    def convert(name: str) -> object:
+        values = enumerators()
+        if name in values or not values:
+            return values.get(name, name)
+        listed = ", ".join(list(values)[:_MAX_LISTED_NAMES])
+        if len(values) > _MAX_LISTED_NAMES:
+            listed += ", ..."
+        raise UnfitError(f"needs one of {listed}, but got {name!r}.{suggestion(name, values)}")
+
+    return convert
+
+
+def pointer_converter(
+    pointer: Type, target: str, get_layout: Callable[[], Layout], resolved_target: Callable[[], str]
+) -> Convert:
+    accepted_handles: set[type] = set()
+    takes_path = pointer.dtype == "char" and pointer.const and target != "kernel"
+    takes_callback = pointer.dtype == "function" and target != "kernel"
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, handles.Handle):
+            if type(value) not in accepted_handles:
+                handles.check(type(value), pointer, target, resolved_target)
+                accepted_handles.add(type(value))
+            return _core.pointer(value)
+        if takes_path and isinstance(value, os.PathLike):
+            return _without_nul(os.fsencode(value))
+        if takes_callback and callable(value):
+            return _core.pointer(callbacks.address_of(value, get_layout(), target))
+        return value
+
+    return convert
+
+
+def _without_nul(path: bytes) -> bytes:
+    if b"\0" in path:
+        raise UnfitError("needs a path without a NUL character, at which C would stop.")
+    return path
+
+
+def _list_for_span(span: Type, value: Any) -> Any:
+    if not isinstance(value, list | tuple) or span.dtype not in numbers.TYPE_CODES:
+        return value
+    if not span.const:
+        raise UnfitError(f"may be written to, but got {show(value)}. Pass an array.")
+    kind = "real" if span.dtype.startswith("float") else "integer"
+    packed = containers.pack_numbers(Type(kind, span.dtype, span.dtype, span.size, span.align), value)
+    return array.array(numbers.TYPE_CODES[span.dtype], packed)

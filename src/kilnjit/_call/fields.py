@@ -1,0 +1,297 @@
+"""Extends a plan with the fields of its structs, so that the call core can pack a struct from a dict or a tuple."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from kilnjit._call import arguments, containers, numbers, results
+from kilnjit._call.layout import Layout, Layouts
+from kilnjit._call.plan import Parameter, Plan, plan_parameter
+from kilnjit._call.refusals import show
+from kilnjit._call.signature import ADDRESS_SIZE, Field, Type
+from kilnjit.errors import ArgumentError, UnfitError
+
+MAX_FIELDS = 65536
+_MAX_SEPARATE_NUMBERS = 16  # A longer array of numbers is packed as a whole.
+_KINDS_WITH_STATE = ("pointer", "tensor", "tensor_map", "stream")
+_ONE = (1).to_bytes(4, "little")
+
+Convert = Callable[[Any], Any]
+
+
+@dataclasses.dataclass(eq=False)
+class _Field:
+    label: str
+    type: Type
+    parameter: Parameter
+    members: list[_Field] | None = None
+
+
+def is_given_by_fields(type: Type, value: object) -> bool:
+    if type.dtype != "struct" or type.kind not in ("record", "pointer"):
+        return False
+    if isinstance(value, dict | tuple):
+        return True
+    is_dim3 = type.text in ("dim3", "const dim3&")
+    return type.kind == "record" and (isinstance(value, list) or (is_dim3 and hasattr(value, "__index__")))
+
+
+def with_fields(plan: Plan, layouts: Layouts, indices: Collection[int]) -> Plan:
+    """Return the plan with the fields of the arguments at these indices."""
+    signature = plan.signature
+    roots = {}
+    for index in indices:
+        try:
+            roots[index] = _root(plan, index, layouts)
+        except UnfitError as error:
+            label = signature.label(index)
+            raise ArgumentError(f"{signature}\n  argument {label!r} cannot be given by its fields: {error}") from error
+    fields = [field for root in roots.values() for field in _descendants(root)]
+    fields.sort(key=lambda field: field.type.kind not in _KINDS_WITH_STATE)
+    positions = {field: position for position, field in enumerate(fields, len(plan.parameters))}
+
+    def linked(field: _Field) -> Parameter:
+        if field.members is None:
+            return field.parameter
+        return field.parameter._replace(fields=tuple(positions[member] for member in field.members))
+
+    parameters = [linked(roots[index]) if index in roots else old for index, old in enumerate(plan.parameters)]
+    signature = signature._replace(
+        fields=tuple(Field(each.label, each.type, each.parameter.owner, each.parameter.offset) for each in fields),
+        struct_sizes=tuple((index, root.parameter.element_size) for index, root in roots.items()),
+    )
+    return plan._replace(signature=signature, parameters=tuple(parameters), fields=tuple(map(linked, fields)))
+
+
+def _descendants(field: _Field) -> Iterator[_Field]:
+    for member in field.members or ():
+        yield member
+        yield from _descendants(member)
+
+
+def _root(plan: Plan, index: int, layouts: Layouts) -> _Field:
+    type = plan.signature.types[index]
+    is_pointer = type.kind == "pointer"
+    if is_pointer and plan.target == "kernel" and not type.const:
+        raise UnfitError("what the kernel wrote to it would be lost. Make the pointer const, or pass a device array.")
+    layout = layouts.of(type)
+    _check_describable(layout)
+    if _count(layout) > MAX_FIELDS:
+        raise UnfitError(f"it has more than {MAX_FIELDS:,} of them.")
+    label = plan.signature.label(index)
+    members = _Planner(layout, index, plan.target).members(layout, label, 0, takes_initial=True)
+    parameter = plan.parameters[index]._replace(element_size=layout.size, convert=_struct_converter(layout))
+    if is_pointer:
+        convert = _pointer_converter(type, _struct_converter(layout), plan.parameters[index].convert)
+        write_back = None if type.const else functools.partial(_write_back, layout, plan.target)
+        parameter = parameter._replace(convert=convert, write_back=write_back)
+    return _Field(label, type, parameter, members)
+
+
+def _check_describable(layout: Layout) -> None:
+    if layout.shape not in ("struct", "array"):
+        raise UnfitError(f"{layout.problem or 'it is not a struct whose definition is in the source'}.")
+    for member in layout.members:
+        if member.type.kind == "unsupported":
+            raise UnfitError(f"Python cannot pass its field {member.name or 'element'}, which is {member.type.text}.")
+        if member.shape in ("struct", "array"):
+            _check_describable(member)
+
+
+def _is_packed_whole(layout: Layout) -> bool:
+    if layout.shape != "array":
+        return False
+    return layout.members[0].type.kind in numbers.NUMBER_KINDS and layout.length > _MAX_SEPARATE_NUMBERS
+
+
+def _count(layout: Layout) -> int:
+    if layout.shape not in ("struct", "array") or _is_packed_whole(layout):
+        return 1
+    return 1 + max(layout.length, 1) * sum(map(_count, layout.members))
+
+
+class _Planner:
+    """Plans the fields of one argument."""
+
+    def __init__(self, outermost: Layout, owner: int, target: str) -> None:
+        self._initial = bytes.fromhex(outermost.initial)
+        self._addresses = outermost.addresses
+        self._owner = owner
+        self._target = target
+
+    def members(self, layout: Layout, label: str, start: int, takes_initial: bool) -> list[_Field]:
+        """Plan the members of a struct or an array that is at the offset `start` in the argument.
+
+        `takes_initial` is false if an enclosing field's initialiser hides those of the members.
+        """
+        planned = []
+        shared = _sharing_storage(layout)
+        for position, member in enumerate(layout.elements()):
+            own_label = f"{label}.{member.name}" if member.name else f"{label}[{position}]"
+            field = self._field(member, own_label, start + member.offset, takes_initial)
+            if member.name in shared:  # The struct's converter checks that one member of each union is given.
+                field.parameter = field.parameter._replace(may_be_left_out=True, default_bytes=b"")
+            elif layout.type.text == "dim3":
+                field.parameter = field.parameter._replace(may_be_left_out=member.name != "x", default_bytes=_ONE)
+            planned.append(field)
+        return planned
+
+    def _field(self, layout: Layout, label: str, offset: int, takes_initial: bool) -> _Field:
+        type = layout.type
+        members = None
+        if layout.shape in ("struct", "array") and not _is_packed_whole(layout):
+            members = self.members(layout, label, offset, takes_initial and layout.initializer != "value")
+        initial = self._initial_bytes(layout, offset) if takes_initial else None
+        if initial is not None and layout.initializer == "none":
+            # A field whose initial value is not zero has an initialiser, though the scan has not found it.
+            is_initialized = any(initial)
+            if members is not None:
+                has_defaults = [_is_initialized(member) for member in members]
+                is_initialized = all(has_defaults) or (layout.type.text == "dim3" and is_initialized)
+            initial = initial if is_initialized else None
+        parameter = plan_parameter(layout.name, type, type, self._target)._replace(
+            may_be_left_out=initial is not None,
+            default_bytes=initial,
+            convert=self._converter(layout),
+            owner=self._owner,
+            offset=offset,
+            bit_offset=layout.bit_offset,
+            bit_size=layout.bit_size,
+        )
+        if type.kind == "record":
+            parameter = parameter._replace(accepted_dtypes=_dtypes_as_a_whole(layout))
+        return _Field(label, type, parameter, members)
+
+    def _initial_bytes(self, layout: Layout, offset: int) -> bytes | None:
+        """Return the field's part of `T{}`, or None if that is unknown. A bit-field's is an integer of 8 bytes."""
+        end = offset + (math.ceil((layout.bit_offset + layout.bit_size) / 8) or layout.size)
+        if not self._initial or any(offset <= address < end for address in self._addresses):
+            return None
+        data = self._initial[offset:end]
+        if not layout.bit_size:
+            return data
+        value = (int.from_bytes(data, "little") >> layout.bit_offset) % (1 << layout.bit_size)
+        return value.to_bytes(ADDRESS_SIZE, "little")
+
+    def _converter(self, layout: Layout) -> Convert | None:
+        if layout.shape == "enum":
+            return arguments.enum_converter(lambda: layout)
+        if layout.type.kind == "pointer":
+            return arguments.pointer_converter(layout.type, self._target, lambda: layout, lambda: layout.target)
+        if layout.shape == "array":
+            return functools.partial(_convert_array, layout) if _needs_array_converter(layout) else None
+        return _struct_converter(layout)
+
+
+def _is_initialized(field: _Field) -> bool:
+    return field.parameter.may_be_left_out and field.parameter.default_bytes != b""
+
+
+def _dtypes_as_a_whole(layout: Layout) -> tuple[str, ...]:
+    """Return the dtypes of the arrays that can give all the bytes of a struct or an array."""
+    dtype = layout.type.dtype
+    if dtype == "library_class":
+        return ("record",)
+    if dtype == "struct":
+        return ("record", "uint8")
+    if dtype == "char" or layout.shape != "array":
+        return (dtype, "uint8", "int8", "record")
+    return (dtype, "record")
+
+
+def _needs_array_converter(layout: Layout) -> bool:
+    return _is_packed_whole(layout) or layout.members[0].type.text == "char"
+
+
+def _convert_array(layout: Layout, value: Any) -> Any:
+    (element,) = layout.members
+    if element.type.text == "char" and isinstance(value, str | bytes):
+        text = value.encode(errors="surrogateescape") + b"\0" if isinstance(value, str) else value
+        if len(text) > layout.length:
+            raise UnfitError(f"has room for {layout.length} bytes, but got {len(text)}, counting a str's final NUL.")
+        return text.ljust(layout.length, b"\0")
+    if not isinstance(value, tuple | list) or not _is_packed_whole(layout):
+        return value
+    if len(value) != layout.length:
+        raise UnfitError(f"needs {layout.length} items, but got {len(value)}.")
+    packed = containers.pack_numbers(element.type, value)
+    return _packed_class(layout.size).from_buffer_copy(packed)
+
+
+@functools.cache
+def _packed_class(size: int) -> type[ctypes.Structure]:
+    """Return a class for bytes that are known to be right. The call core sees the dtype "record" in it."""
+    return type("Packed", (ctypes.Structure,), {"_fields_": [("bytes", ctypes.c_char * size)]})
+
+
+def _sharing_storage(layout: Layout) -> set[str | None]:
+    """Return the names of the fields that are in a union."""
+    fields = layout.members if layout.shape == "struct" else ()
+    return {one.name for one in fields if any(other is not one and one.overlaps(other) for other in fields)}
+
+
+def _struct_converter(layout: Layout) -> Convert | None:
+    if layout.type.text == "dim3":
+        return lambda value: (value,) if hasattr(value, "__index__") and not hasattr(value, "__len__") else value
+    if shared := _sharing_storage(layout):
+        return functools.partial(_convert_with_unions, layout, shared)
+    return None
+
+
+def _convert_with_unions(layout: Layout, shared: Collection[str | None], value: Any) -> Any:
+    """Check that exactly one member of each union is given. In a tuple, that is the first member."""
+    if isinstance(value, tuple | list):
+        in_order: list[Layout] = []
+        for field in layout.members:
+            if not any(map(field.overlaps, in_order)):
+                in_order.append(field)
+        if len(value) > len(in_order):
+            raise UnfitError(f"takes {len(in_order)} items, but got {len(value)}.")
+        named = {field.name: item for field, item in zip(in_order, value, strict=False)}
+        value = value._asdict() if hasattr(value, "_asdict") else named
+    if not isinstance(value, dict):
+        return value
+    given = [field for field in layout.members if field.name in value]
+    for field in layout.members:
+        rivals = [other for other in given if other is not field and field.overlaps(other)]
+        if field.name in value and rivals:
+            raise UnfitError(f"got both {field.name!r} and {rivals[0].name!r}, which share storage.")
+        if field.name in shared and field.name not in value and not rivals and len(given) == len(value):
+            raise UnfitError(f"needs {field.name!r}, or another member of its union.")
+    return value
+
+
+def _pointer_converter(pointer: Type, convert_struct: Convert | None, convert_other: Convert | None) -> Convert:
+    def convert(value: Any) -> Any:
+        if isinstance(value, list):
+            raise UnfitError(f"needs an array, or one struct as a dict, but got {show(value)}.")
+        if not isinstance(value, dict | tuple):
+            return convert_other(value) if convert_other else value
+        if isinstance(value, tuple) and not pointer.const:
+            raise UnfitError("may be written to, but got a tuple. Pass a dict, which then receives the changes.")
+        return convert_struct(value) if convert_struct else value
+
+    return convert
+
+
+def _write_back(layout: Layout, target: str, given: dict[str, Any], before: bytes, after: bytes) -> None:
+    """Put into a dict each field that the function has changed."""
+    if before == after:
+        return
+    shared = _sharing_storage(layout)
+    changed_bits = int.from_bytes(before, "little") ^ int.from_bytes(after, "little")
+    for field in layout.members:
+        has_changed = (changed_bits >> field.bits.start) % (1 << len(field.bits))
+        if not has_changed or (field.name in shared and field.name not in given):
+            continue
+        name = str(field.name)
+        if isinstance(given.get(name), dict):
+            own_bytes = slice(field.offset, field.offset + field.size)
+            _write_back(field, target, given[name], before[own_bytes], after[own_bytes])
+        else:
+            given[name] = results.field_unpacker(field, target)(after)

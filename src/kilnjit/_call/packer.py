@@ -1,0 +1,34 @@
+"""Lets Python code have the call core check and pack a single value, just as it would an argument."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from kilnjit import _core
+from kilnjit._call.plan import Plan, make_plan
+from kilnjit._call.signature import Signature, Type
+from kilnjit.errors import ArgumentError, UnfitError
+
+Complete = Callable[[Plan], Plan]  # This adds the conversions to a plan.
+
+_VOID = Type("none", "void", "void", 0, 1)
+
+
+class Packer(_core.Callable):
+    """A host function of one parameter, which is only ever bound."""
+
+    def __init__(self, type: Type, complete: Complete = lambda plan: plan) -> None:
+        self._plan = complete(make_plan(Signature("", _VOID, (type,), ("",)), "host", {}))
+
+    def _prepare(self, values: tuple[object, ...]) -> Plan:
+        return self._plan
+
+    def pack(self, value: object, kept: list[object]) -> bytes:
+        """Return the value's bytes, or raise UnfitError. What those bytes may point to is added to `kept`."""
+        try:
+            step = self.bind(value)
+        except ArgumentError as error:
+            raise UnfitError(error._about_value) from None
+        kept.append(step)
+        _, packed = step._describe()["arguments"][0]
+        return packed

@@ -1,0 +1,164 @@
+"""Turns what C++ returns into Python values: handles, structs with fields, and containers."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from kilnjit._call import handles, numbers
+from kilnjit._call.layout import Layout, Layouts
+from kilnjit._call.signature import ADDRESS_SIZE, Type
+from kilnjit.errors import Error
+
+Unpack = Callable[[bytes], Any]
+
+COUNT_SIZE = 8  # A string, a vector or an optional starts with a count of this many bytes.
+
+
+class Struct(bytes):
+    """A struct's bytes, with its fields as attributes. A std::array has its items as `elements`."""
+
+    __slots__ = ()
+    _unpackers: ClassVar[Callable[[], dict[str, Unpack]]]
+
+    # A field such as `count` must win over the method of that name, so __getattr__ would not do.
+    def __getattribute__(self, name: str) -> Any:
+        if _may_be_a_field(name):
+            try:
+                unpack = type(self)._unpackers().get(name)
+            except Error as error:
+                if not hasattr(bytes, name):
+                    raise AttributeError(f"the fields of {type(self).__name__} are not known: {error}") from error
+            else:
+                if unpack:
+                    return unpack(self)
+        return super().__getattribute__(name)
+
+    def __dir__(self) -> list[str]:
+        with contextlib.suppress(Error):
+            return list(type(self)._unpackers())
+        return []
+
+    def __reduce__(self) -> tuple[type[bytes], tuple[bytes]]:
+        return bytes, (bytes(self),)
+
+    def __deepcopy__(self, memo: object) -> Struct:
+        return self
+
+
+def _may_be_a_field(name: str) -> bool:
+    """Rule out the names that Python and notebooks ask every object for, since an answer may take a compile."""
+    return not (name.startswith("_") and name.endswith("_")) and name not in ("hex", "decode")
+
+
+def wrapper(type: Type, target: str, layouts: Layouts) -> Callable[[Any], Any] | None:
+    """Return the function that takes the core's result, which is an address or bytes."""
+    if type.kind == "pointer":
+        return handles.handle_class(type, target, functools.partial(layouts.resolved_target, type))
+    if type.kind == "record":
+        return _struct_class(type, target, functools.partial(layouts.of, type))
+    if not type.elements:  # A capture does not store the element types of its result.
+        return None
+    read = _reader(type, target, layouts)
+    return lambda data: read(_Cursor(data))
+
+
+def _struct_class(struct: Type, target: str, get_layout: Callable[[], Layout]) -> type[Struct]:
+    @functools.cache
+    def unpackers() -> dict[str, Unpack]:
+        layout = get_layout()
+        if layout.shape == "array":
+            return {"elements": field_unpacker(layout, target)}
+        return {str(field.name): field_unpacker(field, target) for field in layout.members}
+
+    return type(struct.text, (Struct,), {"__slots__": (), "_unpackers": staticmethod(unpackers)})
+
+
+def field_unpacker(field: Layout, target: str) -> Unpack:
+    """Return the function that takes a struct's bytes and gives this field's value."""
+    if field.bit_size:
+        return functools.partial(_unpack_bits, field)
+    unpack = _unpacker(field, target)
+    return lambda data: unpack(data[field.offset : field.offset + field.size])
+
+
+def _unpacker(layout: Layout, target: str) -> Unpack:
+    if layout.shape == "struct":
+        return _struct_class(layout.type, target, lambda: layout)
+    if layout.shape != "array":
+        return value_unpacker(layout.type, target, lambda: layout.target)
+    (element,) = layout.members
+    if element.type.text == "char":
+        return lambda data: _text(data.partition(b"\0")[0])
+    unpack = _unpacker(element, target)
+    return lambda data: tuple(unpack(data[index * element.size :][: element.size]) for index in range(layout.length))
+
+
+def value_unpacker(type: Type, target: str, resolved_target: Callable[[], str]) -> Unpack:
+    """Return the function that gives a number or a pointer from its bytes. It leaves anything else as bytes."""
+    if type.kind in numbers.NUMBER_KINDS:
+        return functools.partial(numbers.unpack, type)
+    if type.kind not in ("pointer", "stream"):
+        return bytes
+    wrap: Callable[[int], Any] = int
+    if type.dtype == "char" and type.const:
+        wrap = _text_at
+    elif type.kind == "pointer":
+        wrap = handles.handle_class(type, target, resolved_target)
+    return lambda data: wrap(int.from_bytes(data, "little")) if any(data) else None
+
+
+def _unpack_bits(field: Layout, data: bytes) -> int:
+    storage = int.from_bytes(data[field.offset : field.offset + ADDRESS_SIZE + 1], "little")
+    value = (storage >> field.bit_offset) % (1 << field.bit_size)
+    if field.type.dtype == "bool":
+        return bool(value)
+    is_negative = field.type.dtype.startswith("int") and value >> (field.bit_size - 1)
+    return value - (1 << field.bit_size) if is_negative else value
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="surrogateescape")
+
+
+def _text_at(address: int) -> str:
+    return _text(ctypes.string_at(address))
+
+
+class _Cursor:
+    """Reads through a container's bytes, whose format kilnjit/detail/bind_std.h describes."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._position = 1  # The first byte is a flag that only arguments use.
+
+    def take(self, size: int) -> bytes:
+        start = self._position
+        self._position += size
+        return self._data[start : self._position]
+
+    def count(self) -> int:
+        return int.from_bytes(self.take(COUNT_SIZE), "little")
+
+
+def _reader(type: Type, target: str, layouts: Layouts) -> Callable[[_Cursor], Any]:
+    if type.kind != "encoded":
+        unpack = value_unpacker(type, target, functools.partial(layouts.resolved_target, type))
+        if type.kind == "record":
+            unpack = _struct_class(type, target, functools.partial(layouts.of, type))
+        return lambda cursor: unpack(cursor.take(type.packed_size))
+    if type.dtype == "string":
+        return lambda cursor: _text(cursor.take(cursor.count()))
+    readers = [_reader(element, target, layouts) for element in type.elements]
+    if type.dtype == "tuple":
+        return lambda cursor: tuple([read(cursor) for read in readers])
+    (element,) = type.elements
+    (read,) = readers
+    if type.dtype == "optional":
+        return lambda cursor: read(cursor) if cursor.count() else None
+    if element.kind in numbers.NUMBER_KINDS:
+        return lambda cursor: numbers.unpack_all(element.dtype, cursor.take(cursor.count() * element.size))
+    return lambda cursor: [read(cursor) for _ in range(cursor.count())]
