@@ -50,6 +50,19 @@ bool has_library_kernel(const Unit& unit) {
 
 }  // namespace
 
+std::unordered_set<const Entry*> named_host_code(const Unit& unit, const Outline& outline) {
+  std::unordered_set<const Entry*> entries;
+  for (const Entry& entry : outline.entries) {
+    const Declaration& declaration = entry.declaration;
+    const Name& name = declaration.name;
+    if (name.is_operator || name.parts.size() != 1 || unit.is(name.parts[0].identifier + 1, "<")) continue;
+    const bool has_suitable_form = declaration.form == Form::kFunction || declaration.form == Form::kVariable ||
+                                   declaration.form == Form::kClass || declaration.form == Form::kAlias;
+    if (has_suitable_form && !has_cuda_attribute(unit, declaration.range)) entries.insert(&entry);
+  }
+  return entries;
+}
+
 std::unordered_set<const Entry*> host_only_functions(const Unit& unit, const Outline& outline) {
   if (has_library_kernel(unit)) return {};
   std::vector<const Entry*> harmless;

@@ -10,4 +10,7 @@ namespace kilnjit::pruner {
 
 std::unordered_set<const Entry*> host_only_functions(const Unit& unit, const Outline& outline);
 
+// Return the declarations that have no device code in them, and that can be used only through their names.
+std::unordered_set<const Entry*> named_host_code(const Unit& unit, const Outline& outline);
+
 }  // namespace kilnjit::pruner

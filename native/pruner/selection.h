@@ -13,6 +13,8 @@ struct Request {
   std::set<std::string> global_names;  // Code that is added later uses these names from the global namespace.
   bool uses_gates = true;              // gates.h says what they are.
   bool is_for_device = false;          // Host functions are dropped if they cannot affect device code.
+  // The user's own host code is dropped too unless device code names it, along with the kernels that it instantiates.
+  bool wants_only_kernels = false;
 
   // The ordinary functions of some libraries, such as pybind11, can be compiled once, in a *support unit*. Other units
   // keep only the declarations of those functions, and are linked with the support unit's object.

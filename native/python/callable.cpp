@@ -29,7 +29,8 @@ Callable& as_callable(PyObject* self) { return *reinterpret_cast<Callable*>(self
   for (size_t i = 0; i < count; ++i) PyTuple_SET_ITEM(values.get(), i, Py_NewRef(unwrapped(args[i])));
   static PyObject* prepare = intern("_prepare");
   const Untraced untraced;
-  const Ref description = own(parking_at_exit([&] { return PyObject_CallMethodOneArg(self, prepare, values.get()); }));
+  const Ref description(parking_at_exit([&] { return PyObject_CallMethodOneArg(self, prepare, values.get()); }));
+  if (!description) raise_without_frames();
   auto plan = std::make_unique<PythonPlan>(description.get());
   // Another thread may have got here first, and may already be using its own plan.
   if (!as_callable(self).plan) as_callable(self).plan = plan.release();

@@ -30,6 +30,12 @@ PyObject* set_error(const DriverUnavailable& error) {
   });
 }
 
+void raise_without_frames() {
+  const Ref error = take_exception();
+  own(PyObject_CallOneArg(imported("kilnjit._system.log", "hide_frames").get(), error.get()));
+  raise(error);
+}
+
 Ref take_exception() {
   if (!PyErr_Occurred()) return Ref::borrow(Py_None);
   if (!PyErr_ExceptionMatches(PyExc_Exception)) throw PythonError{};

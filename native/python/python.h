@@ -79,6 +79,9 @@ inline Ref imported(const char* module, const char* name) {
 
 [[noreturn]] void raise(const Ref& exception);
 
+// Raises the pending exception again. If it is one of kilnjit's own, its traceback then ends at the user's line.
+[[noreturn, gnu::cold]] void raise_without_frames();
+
 // Raises one of kilnjit.errors. The format is PyUnicode_FromFormat's.
 template <class... Values>
 [[noreturn]] void fail(const char* error, const char* format, Values... values) {

@@ -135,6 +135,14 @@ PyObject* read_pointer(PyObject* module, PyObject* args) {
   });
 }
 
+PyObject* library_base(PyObject*, PyObject* handle) {
+  return guarded([&] {
+    const link_map* map = nullptr;
+    if (dlinfo(as_address(handle), RTLD_DI_LINKMAP, &map) != 0) return PyErr_Format(PyExc_OSError, "%s", dlerror());
+    return PyLong_FromUnsignedLongLong(map->l_addr);
+  });
+}
+
 PyObject* loaded_library(PyObject*, PyObject* args) {
   const char* name;
   if (!PyArg_ParseTuple(args, "y", &name)) return nullptr;
@@ -159,6 +167,7 @@ PyMethodDef functions[] = {
      "Load a shared library, which is never unloaded, and return its handle."},
     {"symbol_address", symbol_address, METH_VARARGS,
      "Return the address of a symbol in a library or in what it links, or 0."},
+    {"library_base", library_base, METH_O, "Return the address to which a loaded library's symbol values are added."},
     {"loaded_library", loaded_library, METH_VARARGS,
      "Return the path and base address of the loaded library that has this name, or None."},
     {"memory_file", memory_file, METH_VARARGS, "Create a file that lives in memory, and return its descriptor."},

@@ -57,6 +57,10 @@ class LoadError(Error):
     """A source, a binary or the driver could not be loaded."""
 
 
+class MissingSymbolError(LoadError):
+    """A library uses a function or a variable that nothing defines."""
+
+
 class SourceChangedError(LoadError):
     """A file has changed since its Library first read it."""
 

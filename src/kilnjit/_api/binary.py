@@ -24,6 +24,7 @@ class Binary:
         self.settings = settings
         self.library: LoadedLibrary | None = None
         self.kernels: LoadedKernels | None = None
+        self.is_within_host_code = False  # Its kernels run from the host library's copy, and use that one's variables.
         self.returned_by_compile = False  # Only the first call of compile() may say that the binary was not cached.
         self.reports_shown = False  # The log and the dumps that the options ask for are shown only once.
 
@@ -45,4 +46,6 @@ class Binary:
     @property
     def state(self) -> set[str]:
         """Return the names of the user's writable variables in this binary."""
+        if self.is_within_host_code:
+            return set()
         return {variable.name for variable in self.artifact.report.variables if variable.is_state}

@@ -10,14 +10,15 @@ import functools
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 from kilnjit import _core
+from kilnjit._api import loading
 from kilnjit._api.layouts import CompiledLayouts, NoLayouts
-from kilnjit._api.program import Program
+from kilnjit._api.program import Found, Program
 from kilnjit._call import conversions
 from kilnjit._call.plan import Plan, make_plan
 from kilnjit._call.signature import Signature
 from kilnjit._recipe import template_args
-from kilnjit._system import settings
-from kilnjit.errors import ArgumentError, LoadError
+from kilnjit._system import log, settings
+from kilnjit.errors import ArgumentError, Error, LoadError
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -40,9 +41,28 @@ def unpicklable(what: object) -> ArgumentError:
     )
 
 
+class _Described:
+    """An attribute that a function of `introspection` gives for each callable, and that is fixed for its class."""
+
+    def __init__(self, for_class: object, function_name: str) -> None:
+        self._for_class = for_class
+        self._function_name = function_name
+
+    def __get__(self, instance: _LibraryCallable | None, owner: type) -> object:
+        if instance is None:
+            return self._for_class
+        from kilnjit._api import introspection
+
+        return getattr(introspection, self._function_name)(instance._program, instance._name, instance._on_device)
+
+
 class _LibraryCallable(_core.Callable):
     __iter__ = None
     _on_device: ClassVar[bool]
+
+    def __init_subclass__(cls) -> None:
+        cls.__doc__ = _Described(cls.__doc__, "docstring")  # type: ignore[assignment]
+        cls.__signature__ = _Described(None, "signature")  # type: ignore[attr-defined]
 
     def __init__(self, program: Program, name: str | None) -> None:
         self._program = program
@@ -50,12 +70,19 @@ class _LibraryCallable(_core.Callable):
             name = template_args.join_name(*template_args.split_name(name))
         self._name = name
         self._by_program: dict[Program, Self] = {}
+        self._loaded: Found | None = (
+            None  # A host function may run from another binary than the one that it is found in.
+        )
 
     def compile(self) -> Compiled:
         """Build the code, or find it in the cache. This loads nothing, and needs no GPU if the target is given."""
         from kilnjit._api import compiled
 
-        return compiled.compiled(self._program, self._name, self._on_device)
+        try:
+            return compiled.compiled(self._program, self._name, self._on_device)
+        except Error as error:
+            log.hide_frames(error)
+            raise
 
     def with_options(self, **options: Unpack[OptionKeywords]) -> Self:
         """Return the same callable with these options changed. `defines` and `dtypes` are added to those it has."""
@@ -75,7 +102,7 @@ class _LibraryCallable(_core.Callable):
         return type(self)(self._program, template_args.join_name(name, spelled, overload))
 
     def _origin(self, device: int | None) -> tuple[Recipe, Artifact, EntryPoint] | None:
-        binary, entry = self._program.resolve(self._name, self._on_device, device)
+        binary, entry = self._loaded or self._program.resolve(self._name, self._on_device, device)
         return binary.recipe, binary.artifact, entry
 
     if TYPE_CHECKING:
@@ -100,7 +127,9 @@ class Function(_LibraryCallable):
     def _prepare(self, values: tuple[object, ...]) -> Plan:
         _start_capturing_if_asked()
         binary, entry = self._program.resolve(self._name, False, _device_among(values))
-        plan = self._program.load_library(binary).plan_for(entry, self._program.dtypes_for(entry))
+        binary, entry, library = loading.load_function(self._program, binary, entry)
+        self._loaded = binary, entry
+        plan = library.plan_for(entry, self._program.dtypes_for(entry))
         return conversions.attach(plan, CompiledLayouts(self._program, binary, entry))
 
 
@@ -181,7 +210,7 @@ def _load_kernel(program: Program, name: str | None, signature: Signature, devic
     binary, entry = program.resolve(name, True, device)
     if not entry.signature or entry.signature.types != signature.types:
         raise LoadError(f"{signature} has other parameters on cuda:{device}: {entry.signature}. Load it once a GPU.")
-    return program.load_kernels(binary).kernel(entry.symbol, device, context)
+    return loading.load_kernels(program, binary, device).kernel(entry.symbol, device, context)
 
 
 def _device_among(values: tuple[Any, ...]) -> int | None:

@@ -6,7 +6,8 @@ from typing import Any
 
 from kilnjit._api import queries
 from kilnjit._api.library import Library, program_of
-from kilnjit.errors import ArgumentError
+from kilnjit._system import log
+from kilnjit.errors import ArgumentError, Error
 
 
 def constant(library: Library, expression: str, /) -> Any:
@@ -18,4 +19,8 @@ def constant(library: Library, expression: str, /) -> Any:
         raise ArgumentError(f"constant needs a Library, but got {library!r}.")
     if not isinstance(expression, str):
         raise ArgumentError(f"constant needs a C++ expression as a str, but got {expression!r}.")
-    return queries.constant(program_of(library), expression)
+    try:
+        return queries.constant(program_of(library), expression)
+    except Error as error:
+        log.hide_frames(error)
+        raise

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kilnjit import _core
+from kilnjit._api import loading
 from kilnjit._api.program import Program
 from kilnjit._call import driver
 from kilnjit.errors import ArgumentError
@@ -51,7 +52,7 @@ def find(program: Program, kernel: str | None, name: str, device: int | None) ->
         if name not in symbols:
             others = f"It has {', '.join(sorted(symbols))}." if symbols else "It has none that a kernel uses."
             raise ArgumentError(f"{binary.recipe.label} has no __device__ or __constant__ variable {name!r}. {others}")
-        address, size = program.load_kernels(binary).variable(symbols[name], device, context)
+        address, size = loading.load_kernels(program, binary, device).variable(symbols[name], device, context)
         return Symbol(name, address, size, device)
 
     return _core.in_context(-1 if device is None else device, in_context, True)

@@ -71,10 +71,11 @@ class Library(_core.Indexed):
         def __getitem__(self, name: str, /) -> Function: ...
 
     def __dir__(self) -> list[str]:
-        """List the functions that the sources seem to define, for tab completion."""
+        """List the functions and kernels that the sources seem to define, for tab completion."""
         from kilnjit._api import name_errors
 
-        return ["kernel", *name_errors.attributes(self.__program.sources)]
+        sources = self.__program.sources
+        return list({"kernel", *name_errors.attributes(sources), *name_errors.kernel_names(sources)})
 
     def __reduce__(self) -> NoReturn:
         raise unpicklable(self)

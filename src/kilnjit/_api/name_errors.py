@@ -33,6 +33,27 @@ def attributes(sources: Sources) -> set[str]:
     return {item.name for item in found if item.name.isidentifier()}
 
 
+def kernel_names(sources: Sources) -> set[str]:
+    return {item.name for item in _kernels(sources) if item.name.isidentifier()}
+
+
+def has_host_functions(sources: Sources) -> bool:
+    """Say whether the sources seem to define a host function that Python could call."""
+    defined = (item for item in _declarations(sources) if item.defined and not (item.member or item.template))
+    return any(item.space == "host" and item.name != "main" for item in defined)
+
+
+def own_kernels(sources: Sources, kernels: Sequence[str]) -> list[str]:
+    """Return those of these symbols whose kernels the sources define, if any. The others are from headers."""
+    defined = {item.name for item in _kernels(sources)}
+    own = [symbol for symbol in kernels if _kernel_name(symbol).partition("<")[0] in defined]
+    return own or list(kernels)
+
+
+def _kernel_name(symbol: str) -> str:
+    return symbols.split_function(symbols.readable(symbol))[0]
+
+
 def defines(text: bytes, name: str) -> bool:
     return any(item.defined and item.name == name for item in scan.declarations(text))
 
@@ -78,7 +99,7 @@ def _name_needed(sources: Sources, names: Sequence[str]) -> ArgumentError:
 
 def not_one_kernel(sources: Sources, kernels: Sequence[str], entries: Sequence[EntryPoint]) -> ArgumentError:
     """Explain why `lib.kernel()` did not find exactly one kernel that it can call among these symbols."""
-    names = [symbols.split_function(symbols.readable(symbol))[0] for symbol in kernels]
+    names = list(map(_kernel_name, kernels))
     if len(names) == 1:
         cause = next((f": {entry.problem}" for entry in entries if entry.problem), ".")
         return ArgumentError(f"the only kernel of {sources.label}, {names[0]}, cannot be named from outside{cause}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,20 +11,20 @@ from kilnjit import _backends
 from kilnjit._api import source_capture
 from kilnjit._api.binary import Binary
 from kilnjit._build import make_recipe
-from kilnjit._build.obtain import obtain
+from kilnjit._build.obtain import find, obtain
 from kilnjit._recipe import template_args
-from kilnjit._recipe.artifact import EntryPoint
+from kilnjit._recipe.artifact import Artifact, EntryPoint
 from kilnjit._recipe.languages import LANGUAGES
 from kilnjit._recipe.options import Options
 from kilnjit._recipe.queries import LAYOUT, Query
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._recipe.sources import Origin, Sources
-from kilnjit._system import counters, log, settings, threads
+from kilnjit._system import settings, threads
 from kilnjit._system.settings import Settings
 from kilnjit.errors import LoadError, NotPrebuiltError, SourceChangedError, ToolchainError, UnboundError
 
 if TYPE_CHECKING:
-    from kilnjit._backends.protocol import Backend, LoadedKernels, LoadedLibrary
+    from kilnjit._backends.protocol import Backend
 
 _READ_ATTEMPTS = 3
 
@@ -39,8 +40,9 @@ class Program:
         self._binaries: dict[tuple[object, ...], Binary] = {}
         self._answers: dict[tuple[object, ...], bytes] = {}
         self._targets: dict[int | None, tuple[str, ...]] = {}
-        self._load_lock = threads.Lock()
-        self._warned_of_split_state = False
+        self._links_device_code = False  # This is set once a binary has needed a device link.
+        self.load_lock = threads.Lock()
+        self.has_warned_of_split_state = False
 
     @staticmethod
     def of(origins: Sequence[Origin], given: Mapping[str, object]) -> Program:
@@ -57,7 +59,7 @@ class Program:
 
     def binaries(self) -> list[Binary]:
         """Return the binaries that the program has needed so far."""
-        return list(self._binaries.values())
+        return list(dict.fromkeys(self._binaries.values()))
 
     def mentions(self, name: str) -> bool:
         return any(_mentions(text, name) for text in self.sources.peek())
@@ -79,7 +81,7 @@ class Program:
 
             raise name_errors.unusable(entry)
         source_capture.note(self.sources, self.options)
-        if binary.options.asks_for_reports:
+        if binary.options.asks_for_reports or "warning" in binary.artifact.report.log:
             from kilnjit._api import reports
 
             reports.apply(binary, entry)
@@ -134,13 +136,17 @@ class Program:
 
         entry_sources = self.candidate_sources("", on_device=True)
         binaries = [self.binary(True, entry_source, (), device, check) for entry_source in entry_sources]
-        kernels = [symbol for binary in binaries for symbol in binary.artifact.report.kernels]
+        kernels = [symbol for binary in _distinct(binaries) for symbol in binary.artifact.report.kernels]
         entry_points = _entry_points(binaries)
         found = [(binary, entry) for binary, entry in entry_points if entry.symbol in kernels]
-        if len(kernels) == 1 and found:
+        if len(kernels) == len(found) == 1:
             return found[0]
         from kilnjit._api import name_errors
 
+        kernels = name_errors.own_kernels(self.sources, kernels)
+        found = [(binary, entry) for binary, entry in found if entry.symbol in kernels]
+        if len(kernels) == len(found) == 1:
+            return found[0]
         raise name_errors.not_one_kernel(self.sources, kernels, [entry for _, entry in entry_points])
 
     def candidate_sources(self, name: str, on_device: bool) -> list[int]:
@@ -156,21 +162,30 @@ class Program:
         return defining or sorted(indices, key=lambda index: not _mentions(texts[index], name))
 
     def recipe(
-        self, on_device: bool, entry_source: int, entries: tuple[str, ...], device: int | None, texts: list[bytes]
+        self,
+        on_device: bool,
+        entry_source: int,
+        entries: tuple[str, ...],
+        device: int | None,
+        texts: list[bytes],
+        links_device_code: bool = False,
     ) -> tuple[Recipe, Options, Settings]:
         """Return a binary's recipe, and the options and settings that are in effect for it.
 
-        Kernels are built one source at a time, as nvcc does without -rdc. Host code is linked as a whole.
+        Host code is linked as a whole. Kernels are built one source at a time, unless their device code is linked.
         """
         environment = settings.read()
         options = self.options.under(environment)
         origins = self.sources.origins
         if on_device:
-            origins = (origins[entry_source],)
-            texts = [texts[entry_source]]
-            entry_source = 0
+            indices = self.candidate_sources("", on_device) if links_device_code else [entry_source]
+            origins = tuple(origins[index] for index in indices)
+            texts = [texts[index] for index in indices]
+            entry_source = indices.index(entry_source) if entries else 0
         kind = "cubin" if on_device else "shared"
-        recipe = make_recipe.from_sources(kind, origins, texts, options, environment, self._target(device))
+        recipe = make_recipe.from_sources(
+            kind, origins, texts, options, environment, self._target(device), links_device_code=links_device_code
+        )
         recipe = recipe._replace(entries=entries, entry_source=entry_source)
         return recipe, options, options.applied_to(environment)
 
@@ -211,14 +226,48 @@ class Program:
             attempts += 1
             recipe, options, environment = self.recipe(on_device, entry_source, entries, device, texts)
             try:
-                artifact = obtain(recipe, environment, check)
+                if self.backend.has_kernels:
+                    linked = functools.partial(self.recipe, on_device, entry_source, entries, device, texts, True)
+                    recipe, artifact = self._obtain_with_device_code(recipe, linked, environment, check)
+                else:
+                    artifact = obtain(recipe, environment, check)
             except SourceChangedError:
                 # A source was edited during the compile. If no binary has the old text, the new text is used.
                 if self.sources.in_use or attempts == _READ_ATTEMPTS:
                     raise
             else:
                 self.sources.register_build(texts, artifact)
-                self._binaries.setdefault(key, Binary(recipe, artifact, options, environment))
+                # A device link gives one binary for the kernels of all the sources.
+                same = [binary for binary in self.binaries() if recipe.is_device_link and binary.recipe == recipe]
+                self._binaries.setdefault(key, same[0] if same else Binary(recipe, artifact, options, environment))
+        return self._binaries[key]
+
+    def _obtain_with_device_code(
+        self,
+        separate: Recipe,
+        make_linked: Callable[[], tuple[Recipe, Options, Settings]],
+        environment: Settings,
+        check: Callable[[], None],
+    ) -> tuple[Recipe, Artifact]:
+        """Obtain a binary whose sources' device code stays separate if it can, and is linked if it must be."""
+        must_link = self._links_device_code or separate.is_relocatable
+        artifact = None if must_link else find(separate, environment)
+        if artifact and not self.backend.needs_device_link(artifact.report.log):
+            return separate, artifact
+        from kilnjit._api import device_links
+
+        linked, _, _ = make_linked()
+        recipe, artifact = device_links.obtain_either(separate, linked, must_link, environment, check)
+        self._links_device_code = self._links_device_code or recipe is linked
+        return recipe, artifact
+
+    def derived_binary(self, recipe: Recipe, original: Binary) -> Binary:
+        """Return the binary of a recipe that was made by changing another binary's."""
+        key = (recipe,)
+        if key not in self._binaries:
+            artifact = obtain(recipe, original.settings)
+            self.sources.register_build(self.sources.read(), artifact)
+            self._binaries.setdefault(key, Binary(recipe, artifact, original.options, original.settings))
         return self._binaries[key]
 
     def answer(self, query: Query, on_device: bool, source_index: int, target: tuple[str, ...] = ()) -> bytes:
@@ -238,52 +287,25 @@ class Program:
             self._answers[key] = artifact.binary
         return self._answers[key]
 
-    def load_library(self, binary: Binary) -> LoadedLibrary:
-        with self._load_lock.held():
-            if binary.library is None:
-                self._warn_of_split_state(binary)
-                binary.library = _backends.get(binary.recipe.backend).load_library(binary.artifact, binary.recipe)
-                counters.loads.append(None)
-        return binary.library
-
-    def load_kernels(self, binary: Binary) -> LoadedKernels:
-        with self._load_lock.held():
-            if binary.kernels is None:
-                self._warn_of_split_state(binary)
-                binary.kernels = _backends.get(binary.recipe.backend).load_kernels(binary.artifact, binary.recipe)
-                counters.loads.append(None)
-        return binary.kernels
-
-    def _warn_of_split_state(self, binary: Binary) -> None:
-        """Warn, once, if a loaded binary of the same source already has a copy of one of this binary's variables."""
-        recipe = binary.recipe
-        duplicated: set[str] = set()
-        for other in self.binaries():
-            if not other.is_loaded or other.recipe.target != recipe.target:
-                continue
-            if recipe.sources[0] in other.recipe.sources or other.recipe.sources[0] in recipe.sources:
-                duplicated |= other.state & binary.state
-        if duplicated and not self._warned_of_split_state:
-            self._warned_of_split_state = True
-            names = ", ".join(sorted(duplicated)[:5])
-            log.warn(
-                f"{recipe.label} is built as a binary of its own, so it has its own copy of {names}. "
-                "Pass such state as an argument, or reach it only through plain functions of the source file itself.",
-            )
-
     def dtypes_for(self, entry: EntryPoint) -> dict[str, str]:
         """Return the `dtypes` option, after checking the names in it that this entry point does not have."""
         dtypes = dict(self.options.dtypes)
         if unknown := [name for name in dtypes if entry.signature and name not in entry.signature.names]:
             from kilnjit._api import name_errors
 
-            known = [other for _, other in _entry_points(self.binaries())]
+            known = [other for binary in self.binaries() for other in binary.artifact.report.entries]
             name_errors.check_dtypes(self.sources, unknown, known)
         return dtypes
 
 
 def _entry_points(binaries: Sequence[Binary]) -> list[Found]:
-    return [(binary, entry) for binary in binaries for entry in binary.artifact.report.entries]
+    return [(binary, entry) for binary in _distinct(binaries) for entry in binary.artifact.report.entries]
+
+
+def _distinct(binaries: Sequence[Binary]) -> Sequence[Binary]:
+    """Return the binaries of several sources. A device link has the kernels of all, so it stands for the others."""
+    linked = [binary for binary in binaries if len(binary.recipe.sources) > 1]
+    return linked[:1] or binaries
 
 
 def _mentions(text: bytes, name: str) -> bool:

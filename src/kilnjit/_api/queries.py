@@ -64,9 +64,7 @@ def resolved_target(program: Program, binary: Binary, entry: EntryPoint, pointer
 
 def _source_of(program: Program, binary: Binary, entry: EntryPoint) -> int:
     """Return the index, in the library, of the source that has the entry point."""
-    sources = binary.recipe.sources
-    own = [source for source in sources if glue.symbol_prefix(source) in entry.tag]
-    source = own[0] if own else sources[binary.recipe.entry_source]
+    source = binary.recipe.sources[glue.source_of(entry, binary.recipe)]
     return program.sources.peek().index(source.text)
 
 

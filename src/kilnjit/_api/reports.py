@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 
 from kilnjit import _backends
@@ -11,9 +12,18 @@ from kilnjit._cache import side_files
 from kilnjit._cache.layout import DUMPS
 from kilnjit._cache.store import Store
 from kilnjit._recipe.artifact import EntryPoint
+from kilnjit._recipe.recipe import Recipe
 from kilnjit._system import log
 from kilnjit._system.hashing import digest
 from kilnjit.errors import CompileError
+
+# This is found in a flag that turns warnings on, such as "-Wall" or "-Xptxas=--warn-on-spills", and not in "-Wl,-z".
+_WARNING_FLAG = r"(^|[=,])(-W(?!no-|[alp],)\w|-+warn-|-pedantic)"
+_RESOURCE_LINE = r"(?m)^(ptxas info|ptxas +\. | +\d+ bytes stack frame).*\n"
+
+
+def _asks_for_warnings(recipe: Recipe) -> bool:
+    return any(re.search(_WARNING_FLAG, flag) for flag in (*recipe.flags, *recipe.host_flags, *recipe.cpp_flags))
 
 
 def _kernel_resources(binary: Binary, entry: EntryPoint | None) -> list[dict[str, int]]:
@@ -66,6 +76,8 @@ def apply(binary: Binary, entry: EntryPoint | None) -> None:
             log.say(f"{binary.recipe.label} was built by: {shlex.join(report.command)}")
         if options.print_log:
             log.say(f"{binary.recipe.label}\n{report.log.rstrip()}")
+        elif "warning" in report.log and _asks_for_warnings(binary.recipe):
+            log.say(f"{binary.recipe.label}\n{re.sub(_RESOURCE_LINE, '', report.log).rstrip()}")
         for kind in options.dumps:
             _dump(binary, kind)
     if (options.forbid_spills or options.forbid_local_memory) and not all(_kernel_resources(binary, entry)):

@@ -122,6 +122,10 @@ class Backend(Protocol[Tools]):
         answer = answers.read(query, output.binary, workspace.recipe.kind == "cubin", workspace.user_code())
         return output._replace(binary=answer, suffix=".json", report=Report(command=output.report.command), ptx=None)
 
+    def needs_device_link(self, log: str) -> bool:
+        """Say whether a compiler's log shows that a source must be built again, with its device code linked."""
+        return False
+
     def memory_with_libraries(self) -> int:
         """Return the bytes that a compiler is expected to need for a source that includes other libraries."""
         return 2 << 30
@@ -132,6 +136,12 @@ class Backend(Protocol[Tools]):
 
     def load_kernels(self, artifact: Artifact, recipe: Recipe) -> LoadedKernels:
         raise LoadError(f"the {self.name} back end has no kernels to load.")
+
+    def kernels_within(
+        self, library: LoadedLibrary, library_artifact: Artifact, artifact: Artifact, recipe: Recipe
+    ) -> LoadedKernels | None:
+        """Return the copy of an artifact's kernels that is within a host library, if it has one."""
+        return None
 
     # These methods explain things to users.
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from kilnjit._backends.observation import Observation, Observer, first_unseen, parse_depfile
 from kilnjit._backends.toolchain import Toolchain
-from kilnjit._bindings import diagnostics
+from kilnjit._bindings import diagnostics, include_scan
 from kilnjit._bindings.user_code import UserCode
 from kilnjit._recipe.artifact import Artifact, Report
 from kilnjit._recipe.recipe import LINK, TEXT_FOLDER, Recipe, with_real_paths
@@ -218,6 +218,13 @@ class Workspace:
         is_source = any(shown_path == source.name for source in self.recipe.sources)
         return is_source or shown_path.startswith(tuple(f"{folder}/" for folder in self.recipe.roots))
 
+    def _users_line(self, shown_path: str, number: int) -> str | None:
+        if not self.is_users_file(shown_path):
+            return None
+        texts = [source.text for source in self.recipe.sources if source.name == shown_path]
+        lines = (texts[0] if texts else include_scan.content(shown_path)).splitlines()
+        return lines[number - 1].decode("utf-8-sig", errors="replace") if 0 < number <= len(lines) else None
+
     @property
     def takes_short_route(self) -> bool:
         return bool(self.recipe.framework) and not self.settings.why_full_build
@@ -276,6 +283,7 @@ class Workspace:
         messages = self.with_real_paths(os.fsencode(finished.errors).decode(errors="replace"))
         if finished.status:
             shown = [self.with_real_paths(word) for word in command]
+            messages = diagnostics.with_source_lines(messages, self._users_line)
             raise diagnostics.failure(shown, finished.status, messages or finished.output, self.recipe.label)
         if keeps_messages:
             self.log += messages

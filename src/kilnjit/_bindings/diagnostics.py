@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kilnjit.errors import CompileError, InterruptedBuildError
@@ -16,6 +16,10 @@ _ERROR = re.compile(r"^(.+?)(?::(\d+)(?::\d+)?|\((\d+)\)): (?:fatal |catastrophi
 # This matches an error that names no source line, such as a linker's.
 _OTHER_ERROR = re.compile(
     r"^.*(?:undefined reference|cannot find|multiple definition|No space|(?:error|fatal) *:).*", re.M
+)
+# This matches an error of NVIDIA's front end, with the line that it quotes and the caret below that.
+_QUOTED_LINE = re.compile(
+    r"^(?P<message>(?P<file>.+)\((?P<line>\d+)\): error.*\n(?: {10,}\S.*\n)*?)(?P<quoted>  .*)\n *\^\n", re.M
 )
 _KILLED = re.compile(r"Killed signal terminated|unable to execute command: Killed|^Killed$|died due to signal 9", re.M)
 _CONTEXT_LINES = 12
@@ -39,6 +43,21 @@ def errors(log: str) -> list[Diagnostic]:
         end = matches[index + 1].start() if index + 1 < len(matches) else len(log)
         found.append(Diagnostic(match[1], match[4], log[start:end]))
     return found
+
+
+def with_source_lines(log: str, read_line: Callable[[str, int], str | None]) -> str:
+    """Put the user's own lines into nvcc's messages, which quote the text after preprocessing.
+
+    `read_line` takes a file and a line number. It returns None for a file that is not the user's.
+    """
+
+    def replace(match: re.Match[str]) -> str:
+        line = read_line(match["file"], int(match["line"]))
+        if line is None or line.strip() == match["quoted"].strip():
+            return match[0]
+        return f"{match['message']}  {line.strip()}\n"  # The caret would point to the wrong column, so it goes.
+
+    return _QUOTED_LINE.sub(replace, log)
 
 
 def failure(command: Sequence[str], status: int, log: str, label: str) -> CompileError:

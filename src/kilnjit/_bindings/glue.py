@@ -15,9 +15,10 @@ from typing import NamedTuple
 from kilnjit._bindings import scan
 from kilnjit._bindings.declaration import Declaration
 from kilnjit._recipe import template_args
+from kilnjit._recipe.artifact import EntryPoint
 from kilnjit._recipe.languages import LANGUAGES, is_host
 from kilnjit._recipe.queries import LAYOUT, Query
-from kilnjit._recipe.recipe import Source
+from kilnjit._recipe.recipe import Recipe, Source
 from kilnjit._system.hashing import digest
 
 # The glue has #line directives that make the compiler report its errors in files of these names.
@@ -75,6 +76,12 @@ def asked_request(entry: str, source: Source) -> Request:
 def symbol_prefix(source: Source) -> str:
     """Return a prefix that keeps this source's symbols apart from those of the library's other sources."""
     return "s" + digest(os.fsencode(source.path) + source.text)[:8]
+
+
+def source_of(entry: EntryPoint, recipe: Recipe) -> int:
+    """Return the index of the recipe's source that has an entry point."""
+    own = (index for index, source in enumerate(recipe.sources) if symbol_prefix(source) in entry.tag)
+    return next(own, recipe.entry_source)
 
 
 def head(source: Source, path: str, requests: Sequence[Request], kernels: bool) -> str:

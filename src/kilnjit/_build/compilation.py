@@ -53,7 +53,7 @@ class Compilation:
         self._artifact, self._stamps = _compile_until_stable(recipe, toolchain, settings, objects)
         self._seconds = time.monotonic() - self._start
         # Linking several sources does not count as a build, since each of their objects has been counted.
-        if len(recipe.sources) == 1:
+        if not recipe.parts():
             counters.builds.append(self._seconds)
         log.info(f"built {recipe.label} in {self._seconds:.2f} s")
 

@@ -33,13 +33,21 @@ def from_sources(
     options: Options,
     settings: Settings,
     target: tuple[str, ...],
+    *,
+    links_device_code: bool = False,
 ) -> Recipe:
-    """Return the recipe for these sources. `texts` has the content of each of `origins`."""
+    """Return the recipe for these sources. `texts` has the content of each of `origins`.
+
+    With `links_device_code`, the device code of each source may refer to that of the others and of the libraries.
+    """
     if options.lineinfo or options.debug:
         origins = [_as_file(origin, options.applied_to(settings)) for origin in origins]
     backend = backend_of(origins)
     options = _backends.get(backend).expand_options(options, settings)
-    recipe = _make(options.backend or backend, kind, origins, texts, options)
+    is_linked = kind in ("shared", "executable") or links_device_code
+    recipe = _make(options.backend or backend, kind, origins, texts, options, is_linked)
+    if links_device_code and not recipe.is_relocatable:
+        recipe = recipe._replace(flags=(*recipe.flags, "-rdc=true"))
     return recipe._replace(target=target)
 
 
@@ -83,7 +91,9 @@ class _Links:
         return tuple(rewritten)
 
 
-def _make(backend: str, kind: str, origins: Sequence[Origin], texts: Sequence[bytes], options: Options) -> Recipe:
+def _make(
+    backend: str, kind: str, origins: Sequence[Origin], texts: Sequence[bytes], options: Options, is_linked: bool
+) -> Recipe:
     links = _Links()
     sources = tuple(
         Source(links.source(origin), origin.lang, text) for origin, text in zip(origins, texts, strict=True)
@@ -107,7 +117,7 @@ def _make(backend: str, kind: str, origins: Sequence[Origin], texts: Sequence[by
     if framework := options.framework:
         includes += framework.preprocessor
         link_flags += map(flags.Word, framework.link_flags)
-    if kind not in ("shared", "executable"):
+    if not is_linked:
         link_flags = []
 
     # The order of these arguments matters: each call of `words` may add links and files.

@@ -80,6 +80,19 @@ def obtain(
             return _retry_with_fallback(keyed, store, refusal)
 
 
+def find(recipe: Recipe, settings: Settings) -> Artifact | None:
+    """Return the recipe's artifact if a bundle or the local cache has it."""
+    artifact, _ = lookup.in_bundles(recipe, settings)
+    if artifact is None:
+        store = Store(settings)
+        with contextlib.suppress(ToolchainError):
+            artifact = lookup.in_cache(lookup.key_recipe(recipe, store), store)
+    if artifact is None:
+        return None
+    _record(recipe, settings)
+    return _count_hit(artifact)
+
+
 def obtain_unconditionally(recipe: Recipe, settings: Settings) -> Artifact:
     """Obtain what no program has asked for directly, such as one object of a library or an entry of a new bundle.
 
@@ -125,14 +138,14 @@ def _compile(compilation: Compilation, recipe: Recipe, settings: Settings) -> No
 
 
 def _obtain_consistent_parts(recipe: Recipe, settings: Settings) -> list[Artifact]:
-    """Obtain the objects of several sources, in parallel. A single source has none.
+    """Obtain the objects of several sources, in parallel. Most recipes with a single source have none.
 
     This tries again if an edit has left the objects with different versions of a header.
     """
     from kilnjit._build import compilation, job_limit
     from kilnjit._system import parallel
 
-    if len(recipe.sources) == 1:
+    if not recipe.parts():
         return []
     jobs = job_limit.max_compilers(settings, job_limit.bytes_for(recipe))
     for _ in range(compilation.ATTEMPTS):

@@ -3,6 +3,7 @@
 These classes are named tuples and not dataclasses. Importing `dataclasses` would make a warm start 50% slower.
 """
 
+import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -20,6 +21,11 @@ TEXT_FOLDER = "_kjtext"  # A source that was given as text is written to this fo
 KINDS = ("object", "shared", "executable", "cubin", "ptx")
 STEP = "step"  # This is the kind of the files that one step of a build makes. Users cannot ask for it.
 FEATURES = ("fast_math", "lineinfo", "debug", "lto")
+# kilnjit itself adds this feature to a cubin that is one part of a device link, or that is never loaded.
+UNLINKED = "unlinked"
+# With this flag, a link drops the code that no bound function can reach.
+DROP_UNREACHABLE = "-Wl,--gc-sections"
+_RELOCATABLE_FLAGS = ("-rdc", "-rdc=true", "--relocatable-device-code", "--relocatable-device-code=true", "-dc")
 
 
 class Source(NamedTuple):
@@ -65,7 +71,7 @@ class Recipe(NamedTuple):
     files: tuple[str, ...] = ()
     std: str = ""
     target: tuple[str, ...] = ()
-    features: tuple[str, ...] = ()  # Each is one of FEATURES.
+    features: tuple[str, ...] = ()  # Each is one of FEATURES, or UNLINKED.
     # This name only selects a compiler. The cache key holds the selected compiler's identity instead.
     compiler: str = "auto"
     framework: Framework | None = None
@@ -81,6 +87,18 @@ class Recipe(NamedTuple):
     def has_line_info(self) -> bool:
         """Say whether the binary holds its folders' real paths, for debuggers and profilers."""
         return "lineinfo" in self.features or "debug" in self.features
+
+    @property
+    def is_relocatable(self) -> bool:
+        """Say whether the device code of one source may refer to that of another."""
+        pairs = itertools.pairwise([*self.flags, ""])  # A flag's value may be the next word.
+        return any(flag in _RELOCATABLE_FLAGS and following != "false" for flag, following in pairs)
+
+    @property
+    def is_device_link(self) -> bool:
+        """Say whether this links relocatable kernels into a binary that can be launched."""
+        is_launched = self.kind == "cubin" and self.entries is not None and UNLINKED not in self.features
+        return is_launched and self.is_relocatable
 
     @property
     def links(self) -> dict[str, str]:
@@ -115,9 +133,9 @@ class Recipe(NamedTuple):
     def parts(self) -> list["Recipe"]:
         """Return a recipe for each source's object file, so that each is built and cached separately before linking.
 
-        A recipe with a single source is built in one step, and has no parts.
+        A recipe with a single source is built in one step, and has no parts, unless it is a device link.
         """
-        if len(self.sources) == 1:
+        if len(self.sources) == 1 and not self.is_device_link:
             return []
         return [self._object_recipe(index) for index in range(len(self.sources))]
 
@@ -126,10 +144,13 @@ class Recipe(NamedTuple):
         entries = self.entries
         if entries is not None and index != self.entry_source:
             # The named entries belong to one source. Each other source binds all its functions that are not templates.
-            entries = ()
+            # Those must not be bound if they would keep code in the link that the named entries do not need.
+            entries = None if entries and DROP_UNREACHABLE in self.link_flags else ()
         part = self._replace(
             kind="object", sources=(source,), entries=entries, entry_source=0, link_flags=(), run_paths=()
         )
+        if self.kind == "cubin":
+            return part._replace(kind="cubin", features=(*self.features, UNLINKED))
         if not languages.is_host(source.lang):
             return part._replace(cpp_flags=())
         if self.cpp_flags:

@@ -65,7 +65,7 @@ def _write_program(folder: str, manifest: Manifest, recipe: Recipe, draft: str) 
     else:
         lines += [
             "rebuild:",
-            "\t$(error only C or C++ or CUDA source with no torch can be rebuilt here. Use kilnjit replay --source)",
+            "\t$(error make cannot rebuild this kind of binary. Use kilnjit replay --source)",
         ]
     with open(f"{draft}/Makefile", "a", errors="surrogateescape") as makefile:
         makefile.write("\n" + "\n".join(lines) + "\n")

@@ -7,6 +7,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 from kilnjit._system import environment
+from kilnjit.errors import Error
 
 if TYPE_CHECKING:
     import logging
@@ -47,6 +48,15 @@ def warn_once(topic: object, message: str) -> None:
     if topic not in _warned_topics:
         _warned_topics.add(topic)
         warn(message)
+
+
+def hide_frames(error: BaseException) -> None:
+    """Drop kilnjit's own frames from an error whose message explains it, unless KILNJIT_LOG is debug."""
+    if not isinstance(error, Error) or environment.get("KILNJIT_LOG").lower() == "debug":
+        return
+    error.__traceback__ = None
+    if isinstance(error.__context__, Error):  # This error has superseded it.
+        error.__cause__ = None
 
 
 def _logger() -> logging.Logger | None:

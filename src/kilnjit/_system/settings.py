@@ -112,7 +112,7 @@ class Settings(NamedTuple):
 
     @property
     def why_full_build(self) -> str:
-        """Say why a source that includes torch must not take the short route, or return "" if it may."""
+        """Say why no source may be pruned, or return "" if it may."""
         return "KILNJIT_FULL_BUILD is set" if self.switch("KILNJIT_FULL_BUILD") else self.short_route_problem
 
     @property

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import TYPE_CHECKING
 
 from kilnjit._backends.cuda import loader, presets, targets
 from kilnjit._backends.cuda.toolchain import find_toolchain
 from kilnjit._backends.cuda.tools import CudaCompiler
 from kilnjit._backends.protocol import Backend
+from kilnjit._recipe.recipe import UNLINKED
 
 if TYPE_CHECKING:
     from collections.abc import Sequence, Set
@@ -36,6 +38,10 @@ _DTYPE_NAMES = {
 # In TORCH_CUDA_ARCH_LIST, 10.0 asks for `100`, but bundles from kilnjit's first release hold `100a` for it. Those
 # bundles must stay usable, so for these targets an architecture-specific binary is accepted too.
 _COVERED_BY_ARCH_SPECIFIC = ("100", "101", "103", "110", "120", "121")
+# The compilers say one of these things about device code that refers to another file's, or that launches a kernel.
+_NEEDS_DEVICE_LINK = (
+    r"Unresolved extern|Undefined reference to|requires separate compilation mode|is treated as a static definition"
+)
 
 
 class CudaBackend(Backend[CudaCompiler]):
@@ -100,13 +106,25 @@ class CudaBackend(Backend[CudaCompiler]):
             return super().for_query(recipe, with_types)
         # Relocatable code may call the device functions of other files.
         flags = ["-w", "-rdc=true", "-G"] if with_types else ["-w", "-rdc=true"]
-        return recipe._replace(flags=(*recipe.flags, *flags), target=recipe.target[:1])
+        features = (*recipe.features, UNLINKED)
+        return recipe._replace(flags=(*recipe.flags, *flags), target=recipe.target[:1], features=features)
+
+    def needs_device_link(self, log: str) -> bool:
+        return bool(re.search(_NEEDS_DEVICE_LINK, log))
 
     def memory_with_libraries(self) -> int:
         return 4 * 1024**3
 
     def load_kernels(self, artifact: Artifact, recipe: Recipe) -> LoadedKernels:
         return loader.CudaKernels(artifact, recipe)
+
+    def kernels_within(
+        self, library: LoadedLibrary, library_artifact: Artifact, artifact: Artifact, recipe: Recipe
+    ) -> LoadedKernels | None:
+        from kilnjit._backends.cuda import shared_kernels
+
+        assert isinstance(library, loader.CudaLibrary)
+        return shared_kernels.find(library, library_artifact, artifact, recipe)
 
     def why_not_callable(self, name: str, spaces: Set[str], on_device: bool) -> str | None:
         if spaces == {"device"}:
@@ -125,9 +143,11 @@ class CudaBackend(Backend[CudaCompiler]):
 
         return Gpu(index, stream)
 
-    def rebuild_command(self, recipe: Recipe, sources: Sequence[str]) -> tuple[str, list[str]]:
+    def rebuild_command(self, recipe: Recipe, sources: Sequence[str]) -> tuple[str, list[str]] | None:
         from kilnjit._backends.cuda import makefile
 
+        if recipe.is_device_link:  # One nvcc command cannot both compile kernels and link them.
+            return None
         return "NVCC", makefile.rebuild_arguments(recipe, sources)
 
 

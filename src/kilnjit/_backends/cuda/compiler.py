@@ -7,36 +7,45 @@ import os
 import re
 from collections.abc import Sequence
 
-from kilnjit._backends.cuda import nvcc_command, resources, short_route, targets, toolkits
+from kilnjit._backends.cuda import kernel_route, linker, nvcc_command, resources, short_route, targets, toolkits, wheels
 from kilnjit._backends.cuda.nvrtc import compiler as nvrtc
 from kilnjit._backends.cuda.nvrtc.compiler import Result
-from kilnjit._backends.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, CudaCompiler, Nvcc, Nvrtc
+from kilnjit._backends.cuda.tools import NVCC_VARIABLES, CudaCompiler, Nvcc, Nvrtc
 from kilnjit._backends.host import compiler as host
-from kilnjit._backends.toolchain import PACKAGE_LINK, Toolchain
+from kilnjit._backends.toolchain import Toolchain
 from kilnjit._backends.workspace import Output, Workspace
 from kilnjit._bindings import repair, symbols
 from kilnjit._recipe.artifact import Artifact
 from kilnjit._recipe.recipe import Recipe, with_real_paths
 from kilnjit._system.elf import MAGIC, Elf
-from kilnjit.errors import ArgumentError, CompileError, ToolchainError
+from kilnjit.errors import ArgumentError, CompileError
 
 # nvcc splits its options at commas and hands them to a shell, so it cannot take a path with one of these.
 _UNSAFE_IN_PATH = r"[,'\"`$]"
 # This finds the flags that a host compiler shares with nvcc, such as -DX or `-isystem dir`, in a list of one per line.
 _FLAGS_SHARED_WITH_HOST = r"(?:^|\n)(-[DUI].+|-O\d|-std=.+|-(?:isystem|iquote|include)\n.+)"
-_RELOCATABLE_FLAG = r"-rdc(=true)?|--relocatable-device-code(=true)?|-dc"
-_DRIVER_FUNCTION = r"cu[A-Z]\w+"  # An example is cuLaunchKernel.
 
 
 def compile(
     recipe: Recipe, toolchain: Toolchain[CudaCompiler], workspace: Workspace, objects: Sequence[Artifact]
 ) -> Output:
-    tools = toolchain.tools
+    try:
+        return _compile(recipe, toolchain.tools, workspace, objects)
+    except CompileError as error:
+        if advice := wheels.advice(error.log, toolchain.tools.version[0]):
+            error.args = (f"{error}\n{advice}",)
+        raise
+
+
+def _compile(recipe: Recipe, tools: CudaCompiler, workspace: Workspace, objects: Sequence[Artifact]) -> Output:
+    if recipe.is_device_link:
+        assert isinstance(tools, Nvcc), "NVRTC cannot link"
+        return linker.link_kernels(recipe, tools, workspace, objects)
     if recipe.kind in ("cubin", "ptx"):
         return _compile_device_code(recipe, tools, workspace)
     assert isinstance(tools, Nvcc), "NVRTC is chosen only for device code"
     if len(recipe.sources) > 1:
-        return _link(recipe, tools, workspace, objects)
+        return linker.link(recipe, tools, workspace, objects)
     needs_linking = recipe.kind in ("shared", "executable")
     if recipe.sources[0].lang == "cuda":
         result = _compile_with_glue(recipe, tools, workspace)
@@ -48,7 +57,9 @@ def compile(
     if not needs_linking:
         return compiled
     workspace.log = ""
-    return _link(recipe, tools, workspace, [Artifact(compiled.binary, ".o", compiled.report, {}, {}, compiled.ptx)])
+    return linker.link(
+        recipe, tools, workspace, [Artifact(compiled.binary, ".o", compiled.report, {}, {}, compiled.ptx)]
+    )
 
 
 def command(recipe: Recipe, toolchain: Toolchain[CudaCompiler], output: str) -> list[str]:
@@ -60,7 +71,7 @@ def command(recipe: Recipe, toolchain: Toolchain[CudaCompiler], output: str) -> 
     for path in real([output, *sources]):
         if re.search(_UNSAFE_IN_PATH, path):
             raise ArgumentError(f"nvcc cannot take the path {path}. kilnjit.build can: it goes through a link.")
-    given = real([f"-I{PACKAGE_LINK}/include", *recipe.preprocessor, *recipe.flags])
+    given = real(nvcc_command.given_flags(recipe, nvcc))
     line = [*nvcc.command, "-ccbin", nvcc.host.command[-1]]
     line += nvcc_command.flags(recipe, nvcc, given, real(recipe.host_flags))
     if any(source.lang == "cuda" and not source.name.endswith(".cu") for source in recipe.sources):
@@ -68,10 +79,10 @@ def command(recipe: Recipe, toolchain: Toolchain[CudaCompiler], output: str) -> 
     line += [*_output_kind_flags(recipe, linking=True), *real(sources), "-o", output]
     if recipe.kind in ("shared", "executable"):
         libraries = [
-            *real(recipe.link_flags),
+            *real(linker.with_wheel_libraries(recipe.link_flags, nvcc, list(wheels.LIBRARIES))),
             *host.run_path_flags(recipe.run_paths),
-            *real(_runtime_flags(nvcc)),
-            *_installed_driver_flags(nvcc),
+            *real(linker.runtime_flags(nvcc)),
+            *linker.installed_driver_flags(nvcc),
         ]
         line += ["-cudart=none", *nvcc_command.for_linker(libraries)]
     return line
@@ -117,7 +128,7 @@ def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, unit: bytes) -> 
     workspace.write("unit.cu", unit)
     if workspace.takes_short_route:
         short_route.compile_object(workspace, nvcc, command, "unit.cu", "output")
-    else:
+    elif not kernel_route.try_compile(workspace, nvcc, command, "unit.cu"):
         workspace.run([*command, *host.DEPFILE_FLAGS], NVCC_VARIABLES)
         workspace.check_against_depfile("unit.cu", escapes_dollars=False)
     ptx_files = sorted(name for name in os.listdir(workspace.path) if name.endswith(".ptx"))
@@ -153,109 +164,8 @@ def _compile_host_source(recipe: Recipe, nvcc: Nvcc, workspace: Workspace) -> Ou
         flags = [word for flag in shared for word in flag.split("\n")]
         host_flags = recipe.host_flags
     for folder in toolkits.at(nvcc.root, "").includes:
-        flags += ["-isystem", _through_toolkit_link(folder, nvcc)]
+        flags += ["-isystem", linker.through_link(folder, nvcc)]
+    flags += nvcc_command.wheel_include_flags(nvcc)
     features = tuple(name for name in recipe.features if name in ("lineinfo", "debug"))
     host_recipe = recipe._replace(flags=tuple(flags), host_flags=host_flags, features=features)
     return host.compile_source(host_recipe, nvcc.host, workspace)
-
-
-def _through_toolkit_link(path: str, nvcc: Nvcc) -> str:
-    if path.startswith(nvcc.root + "/"):
-        return TOOLKIT_LINK + path.removeprefix(nvcc.root)
-    return path
-
-
-def _link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Artifact]) -> Output:
-    extra = []
-    if recipe.kind != "object":
-        extra = [*_make_driver_stub(objects, nvcc, workspace), *_runtime_flags(nvcc)]
-        is_relocatable = any(re.fullmatch(_RELOCATABLE_FLAG, flag) for flag in recipe.flags)
-        if is_relocatable or "lto" in recipe.features:
-            device_object = _link_device_code(recipe, nvcc, workspace, objects)
-            extra = [device_object, *extra, "-lcudadevrt"]
-    # The host's linker gets none of nvcc's own flags.
-    link_flags = tuple(flag for flag in recipe.link_flags if flag not in ("-lcuda", "-lcudart"))
-    host_recipe = recipe._replace(flags=(), features=(), link_flags=link_flags)
-    output = host.link(host_recipe, nvcc.host, workspace, objects, extra)
-    kernels = {name: used for part in objects for name, used in part.report.kernels.items()}
-    report = output.report._replace(kernels=kernels, command=objects[0].report.command)
-    return output._replace(report=report, ptx=b"\n".join(part.ptx for part in objects if part.ptx))
-
-
-def _link_device_code(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Artifact]) -> str:
-    """Link the objects' device code into one more object, and return that file's name."""
-    names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
-    flags = ["-dlink"]
-    if "lto" in recipe.features:
-        nvcc = _with_libnvvm(nvcc, workspace)
-        flags.append("-dlto")
-    prefix = nvcc_command.prefix(recipe._replace(kind="object"), nvcc, workspace)
-    workspace.run([*prefix, *flags, *names, "-o", "device.o"], NVCC_VARIABLES)
-    return "device.o"
-
-
-def _with_libnvvm(nvcc: Nvcc, workspace: Workspace) -> Nvcc:
-    """Return an nvcc whose toolkit has nvvm/lib64/libnvvm.so, which nvlink needs for link-time optimisation.
-
-    The wheels have that library under another name, so for them this builds a toolkit out of symbolic links.
-    """
-    candidates = [f"{folder}/libnvvm.so.4" for folder in toolkits.at(nvcc.root, "").folders("lib64", "lib")]
-    libnvvm = next(filter(os.path.exists, candidates), None)
-    if libnvvm is None or os.path.exists(f"{nvcc.root}/nvvm/lib64"):
-        return nvcc
-    copy = f"{workspace.path}/toolkit"
-    for folder in ("/bin", "/nvvm", ""):
-        os.makedirs(copy + folder, exist_ok=True)
-        for name in set(os.listdir(nvcc.root + folder)) - set(os.listdir(copy + folder)):
-            os.symlink(f"{nvcc.root}{folder}/{name}", f"{copy}{folder}/{name}")
-    os.mkdir(f"{copy}/nvvm/lib64")
-    os.symlink(libnvvm, f"{copy}/nvvm/lib64/libnvvm.so")
-    return nvcc._replace(command=("toolkit/bin/nvcc",))
-
-
-def _runtime_flags(nvcc: Nvcc) -> list[str]:
-    """Return the flags that link the shared CUDA runtime, which torch and CuPy use too.
-
-    The flags give its versioned file name, because wheels have no other.
-    """
-    runtime = toolkits.at(nvcc.root, "").library("libcudart")
-    if not runtime:
-        raise ToolchainError(f"the toolkit in {nvcc.root} has no libcudart. {toolkits.INSTALL_ADVICE}")
-    folder, name = os.path.split(runtime)
-    search_flag = f"-L{_through_toolkit_link(folder, nvcc)}"
-    return [search_flag, "-Wl,--no-as-needed", f"-l:{name}", *host.run_path_flags([folder])]
-
-
-def _installed_driver_flags(nvcc: Nvcc) -> list[str]:
-    """Return the flags that link the driver's library, or the toolkit's stub of it, with no run path.
-
-    They are for a command that someone else runs, which has no stub from `_make_driver_stub`.
-    """
-    folders = toolkits.at(nvcc.root, "").folders("lib64/stubs", "lib/stubs")
-    folders += ["/usr/local/nvidia/lib64", "/usr/lib64", f"/usr/lib/{os.uname().machine}-linux-gnu"]
-    for folder in folders:
-        if os.path.exists(f"{folder}/libcuda.so"):
-            return [f"-L{folder}", "-lcuda"]
-        if os.path.exists(f"{folder}/libcuda.so.1"):
-            return [f"-L{folder}", "-l:libcuda.so.1"]
-    return []
-
-
-def _make_driver_stub(objects: Sequence[Artifact], nvcc: Nvcc, workspace: Workspace) -> list[str]:
-    """Build a stub of the driver functions that the objects call, so that a machine with no driver can link them.
-
-    Return the arguments for the linker, which are none if the objects do not call the driver.
-    """
-    # Reading all the symbols of a torch extension is slow, so objects that have no such name anywhere are passed over.
-    with_names = [part.binary for part in objects if re.search(_DRIVER_FUNCTION.encode() + b"\0", part.binary)]
-    elves = [Elf(binary) for binary in with_names if binary.startswith(MAGIC)]
-    all_symbols = [symbol for elf in elves for symbol in elf.symbols]
-    defined = {symbol.name for symbol in all_symbols if symbol.section}
-    needed = {symbol.name for symbol in all_symbols if re.fullmatch(_DRIVER_FUNCTION, symbol.name)} - defined
-    if not needed:
-        return []
-    code = "".join(f"void {name}(void) {{}}\n" for name in sorted(needed))
-    stub = workspace.write("driver.c", code.encode())
-    flags = ["-shared", "-fPIC", "-x", "c", stub, "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so"]
-    workspace.run([*nvcc.host.command, *flags])
-    return ["./libcuda.so"]

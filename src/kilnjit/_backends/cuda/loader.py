@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from kilnjit import _core
-from kilnjit._backends.cuda import toolkits
+from kilnjit._backends.cuda import toolkits, wheels
 from kilnjit._backends.host import loader as host
 from kilnjit._recipe.artifact import Artifact
 from kilnjit._recipe.recipe import Recipe
@@ -24,7 +24,10 @@ class CudaLibrary(host.HostLibrary):
     target = "cuda_host"
 
     def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
-        _preload_runtime(artifact)
+        _preload(artifact, "cudart")
+        for flag in recipe.link_flags:
+            if flag.removeprefix("-l") in wheels.LIBRARIES:
+                _preload(artifact, flag.removeprefix("-l"))
         super().__init__(artifact, recipe)
 
 
@@ -49,10 +52,15 @@ class CudaKernels:
                 )
         return self._modules_by_context[context]
 
+    def _function(self, symbol: str, device: int, context: int) -> int:
+        from kilnjit._call import driver
+
+        return driver.module_function(self._module(device, context), symbol)
+
     def kernel(self, symbol: str, device: int, context: int) -> LoadedKernel:
         from kilnjit._call import driver
 
-        function = driver.module_function(self._module(device, context), symbol)
+        function = self._function(symbol, device, context)
         shape = driver.required_cluster(function)
         if shape == (1, 1, 1):
             return driver.LoadedKernel(function, shape)
@@ -72,29 +80,29 @@ class CudaKernels:
         return driver.module_variable(self._module(device, context), symbol)
 
 
-def _preload_runtime(artifact: Artifact) -> None:
-    """Try to load the CUDA runtime that the binary needs, unless the process has it already.
+def _preload(artifact: Artifact, library: str) -> None:
+    """Try to load one of NVIDIA's libraries, such as "cudart", if the binary needs it and the process lacks it.
 
     The binary's run path may not lead to it: the toolkit may have moved since the build, or this is another machine.
     """
-    needed = re.search(rb"libcudart\.so\.\d+", artifact.binary)
+    needed = re.search(rb"lib%s\.so\.\d+" % library.encode(), artifact.binary)
     if not needed:
         return
     name = needed[0].decode()
     if _is_loaded(name):
         return
     with contextlib.suppress(OSError, ToolchainError):
-        for path in _runtime_candidates(artifact):
-            if path.endswith(f"/{name}"):
+        for path in _candidates(artifact, name):
+            if path.endswith(f"/{name}") and os.path.exists(path):
                 _core.open_library(os.fsencode(path))
                 return
 
 
-def _runtime_candidates(artifact: Artifact) -> Iterator[str]:
+def _candidates(artifact: Artifact, name: str) -> Iterator[str]:
     yield from artifact.real_inputs()
     for toolkit in toolkits.search(settings.read()):
-        if path := toolkit.library("libcudart"):
-            yield path
+        yield from (f"{folder}/{name}" for folder in toolkit.library_folders)
+    yield from (f"{root}/lib/{name}" for root in wheels.roots())
 
 
 def _is_loaded(name: str) -> bool:

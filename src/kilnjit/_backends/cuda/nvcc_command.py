@@ -12,7 +12,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 
 from kilnjit._backends.cuda import targets
-from kilnjit._backends.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, Nvcc
+from kilnjit._backends.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, WHEEL_LINK, Nvcc
 from kilnjit._backends.host import compiler as host
 from kilnjit._backends.toolchain import PACKAGE_LINK, PACKAGE_LINKS, Toolchain
 from kilnjit._backends.workspace import Workspace
@@ -29,13 +29,23 @@ _SHELL_CHARACTERS = r"[`$;&|<>\n]"
 def prefix(recipe: Recipe, nvcc: Nvcc, workspace: Workspace) -> list[str]:
     """Return the start of a command to run in the workspace. The caller adds the mode, the inputs and the output."""
     command = list(nvcc.command)
-    if command == [f"{nvcc.root}/bin/nvcc"] and not _is_plain(nvcc.root):
+    if command == [f"{nvcc.root}/bin/nvcc"] and not is_plain(nvcc.root):
         command = [f"{TOOLKIT_LINK}/bin/nvcc"]
     host_compiler = _host_compiler_word(nvcc, workspace)
-    given = [f"-I{PACKAGE_LINK}/include", *recipe.preprocessor, *recipe.flags]
-    given = [workspace.spell(flag, _is_plain) for flag in given]
+    given = given_flags(recipe, nvcc)
+    given = [workspace.spell(flag, is_plain) for flag in given]
     host_given = [workspace.spell(flag) for flag in recipe.host_flags]
     return [*command, "-ccbin", host_compiler, *flags(recipe, nvcc, given, host_given)]
+
+
+def given_flags(recipe: Recipe, nvcc: Nvcc) -> list[str]:
+    """Return the recipe's flags, with kilnjit's include folder before them and those of NVIDIA's wheels after all."""
+    given = [f"-I{PACKAGE_LINK}/include", *recipe.preprocessor, *recipe.flags]
+    return given + wheel_include_flags(nvcc)
+
+
+def wheel_include_flags(nvcc: Nvcc) -> list[str]:
+    return [word for index in range(len(nvcc.wheel_roots)) for word in ("-idirafter", f"{WHEEL_LINK}{index}/include")]
 
 
 def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable[str]) -> list[str]:
@@ -77,7 +87,7 @@ def for_host(words: Iterable[str]) -> list[str]:
 def for_linker(flags: Iterable[str]) -> Iterator[str]:
     """Yield a host compiler's link flags in the form that nvcc takes."""
     for flag in flags:
-        if _is_plain(flag) and re.match(_LINK_FLAG_OF_NVCC, flag):
+        if is_plain(flag) and re.match(_LINK_FLAG_OF_NVCC, flag):
             yield flag
         else:
             yield from for_host([flag])
@@ -101,7 +111,7 @@ def predefined_macros(recipe: Recipe, nvcc: Nvcc, settings: Settings) -> list[st
     return names
 
 
-def _is_plain(word: str) -> bool:
+def is_plain(word: str) -> bool:
     return bool(re.fullmatch(r"[\w@%+=:./-]*", word, re.A))
 
 
@@ -111,7 +121,7 @@ def _host_compiler_word(nvcc: Nvcc, workspace: Workspace) -> str:
     Any other command is written to a file in the workspace, and native/tools/launcher.c runs it from there.
     """
     program, *arguments = nvcc.host.command
-    if not arguments and _is_plain(program):
+    if not arguments and is_plain(program):
         return program
     name = "clang++" if nvcc.host.family == "clang" else "g++"
     workspace.write(f"{name}.command", b"".join(os.fsencode(word) + b"\0" for word in nvcc.host.command))
@@ -129,7 +139,7 @@ def _safe_flags(flags: Iterable[str]) -> Iterator[str]:
                 next(rest, None)
         elif flag in ("-iquote", "-idirafter", "-imacros"):
             yield from for_host([flag, next(rest, "")])
-        elif flag.startswith(("-D", "-I")) and not _is_plain(flag):
+        elif flag.startswith(("-D", "-I")) and not is_plain(flag):
             yield from for_host([flag])
         elif re.search(_SHELL_CHARACTERS, flag):
             raise ArgumentError(f"the flag {flag!r} has characters that nvcc would hand to a shell.")

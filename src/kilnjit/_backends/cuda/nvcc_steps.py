@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kilnjit._backends.cuda.tools import NVCC_VARIABLES
+from kilnjit._backends.pruning import preprocessor_flags
 from kilnjit._backends.workspace import FullBuildNeeded, Workspace
 
 Command = list[str]
@@ -30,8 +31,8 @@ class Steps(NamedTuple):
     compile_host: Command
 
 
-def ask(workspace: Workspace, command: Sequence[str]) -> Steps:
-    """Return the steps of an nvcc command. Raise FullBuildNeeded if they are not the usual ones."""
+def list_steps(workspace: Workspace, command: Sequence[str]) -> tuple[dict[str, str], dict[str, list[Command]]]:
+    """Return the variables that nvcc would set, and its commands by their program, or by "-E" or "-c"."""
     listing = workspace.run([*command, "-dryrun"], NVCC_VARIABLES, keeps_messages=False).errors
     workspace.commands[-1] = list(command)  # The report shows this command, which gives the same program.
     variables: dict[str, str] = {}
@@ -48,14 +49,19 @@ def ask(workspace: Workspace, command: Sequence[str]) -> Steps:
             found[mode].append(_join_macros(arguments))
         elif name != "rm":
             raise FullBuildNeeded(f"nvcc has an unusual step for these flags ({name})")
+    return {name: variables[name] for name in _PASSED_VARIABLES if name in variables}, found
 
+
+def ask(workspace: Workspace, command: Sequence[str]) -> Steps:
+    """Return the steps of an nvcc command that makes an object. Raise FullBuildNeeded if they are unusual."""
+    variables, found = list_steps(workspace, command)
     has_one_of_each = all(len(found[name]) == 1 for name in ("cudafe++", "fatbinary", "-c"))
     if not (has_one_of_each and found["cicc"] and len(found["-E"]) == len(found["cicc"]) + 1):
         raise FullBuildNeeded("nvcc has unusual steps for these flags")
     if "--device-c" in found["cudafe++"][0]:
         raise FullBuildNeeded("its device code is relocatable")
     return Steps(
-        variables={name: variables[name] for name in _PASSED_VARIABLES if name in variables},
+        variables=variables,
         preprocess=found["-E"],
         cudafe=found["cudafe++"][0],
         cicc=found["cicc"],
@@ -73,6 +79,21 @@ def value_of(command: Command, flag: str) -> str:
         if word.startswith(f"{flag}="):
             return word.removeprefix(f"{flag}=")
     raise FullBuildNeeded(f"this nvcc gives {os.path.basename(command[0])} no {flag}")
+
+
+def only_flags(step: Command, source: str) -> Command:
+    """Return the flags of one of the host compiler's steps, without its mode, its language and its two files."""
+    flags = preprocessor_flags.without(step, ("-x", "-o"))
+    return [flag for flag in flags if flag not in ("-E", "-c", source)]
+
+
+def with_toolkit_as_system(flags: Command) -> Command:
+    """Make the toolkit's headers system headers, as torch does. Only those can be pruned."""
+    result = []
+    for flag in flags:
+        is_toolkit = flag.startswith("-I") and "/bin/.." in flag
+        result += ["-isystem", flag.removeprefix("-I")] if is_toolkit else [flag]
+    return result
 
 
 def _find_program(workspace: Workspace, program: str, variables: dict[str, str]) -> str:

@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 
 from kilnjit._backends.cuda import nvcc_steps
-from kilnjit._backends.cuda.nvcc_steps import Command, Steps, value_of
+from kilnjit._backends.cuda.nvcc_steps import Command, Steps, only_flags, value_of, with_toolkit_as_system
 from kilnjit._backends.cuda.tools import Nvcc
 from kilnjit._backends.host import short_route as host
 from kilnjit._backends.pruning import prefix, preprocessor_flags, route, support
@@ -61,7 +61,7 @@ class _Compile:
         self.host_unit = next(unit for unit in self.units if unit.output in steps.cudafe)
 
         self._host_source = value_of(steps.cudafe, "--gen_c_file_name")
-        self._host_flags = _only_flags(steps.compile_host, self._host_source)
+        self._host_flags = only_flags(steps.compile_host, self._host_source)
         route.check_compiler(nvcc.host, self._host_flags)
         self._host_command = [*nvcc.host.command, *preprocessor_flags.without_any(self._host_flags)]
         self._list_names_in_generated_code()
@@ -82,10 +82,10 @@ class _Compile:
         support.from_headers(self._workspace, name, command, self._prefix_headers)
 
     def _unit(self, step: Command, source: str) -> Unit:
-        flags = _only_flags(step, source)
+        flags = only_flags(step, source)
         route.check_compiler(self._compiler, flags)
         output = value_of(step, "-o")
-        command = [*self._compiler.command, *_with_toolkit_as_system(flags)]
+        command = [*self._compiler.command, *with_toolkit_as_system(flags)]
         options = ["--globals", _NAMES_FILE]
         if output not in self._steps.cudafe:
             options.append("--device")
@@ -155,18 +155,3 @@ class _Compile:
         except CompileError as error:
             # cudafe++ has accepted the user's code, so the fault may lie in the code that it has generated.
             raise FullBuildNeeded(f"g++ refused its pruned host code ({route.first_line(error)})") from None
-
-
-def _only_flags(step: Command, source: str) -> Command:
-    """Return the flags of one of the host compiler's steps, without its mode, its language and its two files."""
-    flags = preprocessor_flags.without(step, ("-x", "-o"))
-    return [flag for flag in flags if flag not in ("-E", "-c", source)]
-
-
-def _with_toolkit_as_system(flags: Command) -> Command:
-    """Make the toolkit's headers system headers, as torch does. Only those can be pruned."""
-    result = []
-    for flag in flags:
-        is_toolkit = flag.startswith("-I") and "/bin/.." in flag
-        result += ["-isystem", flag.removeprefix("-I")] if is_toolkit else [flag]
-    return result

@@ -9,9 +9,9 @@ from collections.abc import Sequence, Set
 from typing import Any
 
 from kilnjit._backends import toolchain
-from kilnjit._backends.cuda import targets, toolkits
+from kilnjit._backends.cuda import targets, toolkits, wheels
 from kilnjit._backends.cuda.toolkits import INSTALL_ADVICE, Toolkit
-from kilnjit._backends.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, CudaCompiler, Nvcc, Nvrtc
+from kilnjit._backends.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, WHEEL_LINK, CudaCompiler, Nvcc, Nvrtc
 from kilnjit._backends.host import toolchain as host
 from kilnjit._backends.toolchain import ProbeCache, Toolchain
 from kilnjit._recipe.recipe import Recipe
@@ -33,11 +33,11 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
     beyond_nvrtc = _what_nvrtc_cannot_build(recipe)
     asks_for_nvrtc = recipe.compiler == "nvrtc" or "libnvrtc" in os.path.basename(recipe.compiler)
     if asks_for_nvrtc:
-        if recipe.kind in ("cubin", "ptx"):
+        if recipe.kind in ("cubin", "ptx") and not recipe.is_device_link:
             if beyond_nvrtc:
                 raise ToolchainError(f"NVRTC cannot build {beyond_nvrtc}. Use compiler='auto' or 'nvcc'.")
             return _nvrtc_toolchain(find_nvrtc(settings, cached_probe, recipe.compiler), recipe, settings)
-        # A library's host functions go to nvcc, even if NVRTC was chosen for its kernels.
+        # A library's host functions and a device link go to nvcc, even if NVRTC was chosen for its kernels.
         recipe = recipe._replace(compiler="nvcc")
     if recipe.compiler == "auto" and not beyond_nvrtc:
         has_nvcc = any(toolkit.nvcc for toolkit in toolkits.search(settings))
@@ -97,6 +97,8 @@ def _what_nvrtc_cannot_build(recipe: Recipe) -> str:
     """Return the end of the sentence "NVRTC cannot build ...", or "" if NVRTC can build the recipe."""
     if recipe.kind not in ("cubin", "ptx"):
         return "host code"
+    if recipe.is_device_link:
+        return "a device link"
     if targets.needs_fatbin(recipe.target):
         return "several targets in one binary"
     if any(re.match(_HOST_FLAGS_FOR_DEVICE, flag) for flag in recipe.host_flags):
@@ -116,6 +118,11 @@ def _nvcc_toolchain(nvcc: Nvcc, recipe: Recipe, settings: Settings) -> Toolchain
     if recipe.entries is None and recipe.kind in ("shared", "executable"):
         identity["toolkit folder"] = nvcc.root
     links = {TOOLKIT_LINK: nvcc.root, **toolchain.PACKAGE_LINKS}
+    if not recipe.framework:  # An extension sees only the folders that torch would give it.
+        roots = [root for root in wheels.roots(nvcc.version[0]) if os.path.realpath(root) != nvcc.root]
+        nvcc = nvcc._replace(wheel_roots=tuple(roots))
+        links |= {f"{WHEEL_LINK}{index}": root for index, root in enumerate(roots)}
+        identity["NVIDIA's wheels"] = " ".join(map(os.path.basename, roots))
     return Toolchain(str(nvcc), identity, links, nvcc, [*nvcc.files, *nvcc.host.files])
 
 

@@ -28,9 +28,13 @@ class Toolkit(NamedTuple):
         roots = (f"{self.root}/targets/{machine}-linux", self.root, *self.siblings)
         return [f"{root}/{name}" for root in roots for name in names if os.path.isdir(f"{root}/{name}")]
 
+    @property
+    def library_folders(self) -> list[str]:
+        return self.folders("lib64", "lib", f"lib/{os.uname().machine}-linux-gnu")
+
     def library(self, stem: str) -> str | None:
         """Return the path of a shared library, by the versioned name that wheels and toolkits both have."""
-        for folder in self.folders("lib64", "lib", f"lib/{os.uname().machine}-linux-gnu"):
+        for folder in self.library_folders:
             for version in ("14", "13", "12"):
                 path = f"{folder}/{stem}.so.{version}"
                 if os.path.isfile(path):
@@ -91,9 +95,14 @@ def search(settings: Settings, chosen: str = "") -> Iterator[Toolkit]:
         yield at("/usr/local/cuda", "the usual place")
 
 
-def _in_wheels() -> Iterator[Toolkit]:
+def sites_with_wheels() -> list[str]:
+    """Return the folders on Python's path in which NVIDIA's wheels are installed."""
     sites = [os.path.abspath(path) for path in sys.path if os.path.isdir(f"{path or '.'}/nvidia")]
-    for site in dict.fromkeys(sites):
+    return list(dict.fromkeys(sites))
+
+
+def _in_wheels() -> Iterator[Toolkit]:
+    for site in sites_with_wheels():
         for name in ("cu14", "cu13"):
             if os.path.isdir(f"{site}/nvidia/{name}"):
                 yield at(f"{site}/nvidia/{name}", "pip wheels")

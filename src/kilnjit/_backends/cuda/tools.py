@@ -9,6 +9,7 @@ from kilnjit._recipe.recipe import LINK_PREFIX
 # kilnjit gives nvcc what these variables ask for as flags, so nvcc must not see the variables too.
 NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
 TOOLKIT_LINK = f"{LINK_PREFIX}cuda"
+WHEEL_LINK = f"{LINK_PREFIX}wheel"  # A number follows, which is an index into `Nvcc.wheel_roots`.
 
 
 class Nvrtc(NamedTuple):
@@ -34,6 +35,7 @@ class Nvcc(NamedTuple):
     root: str
     host: host.Compiler
     files: list[str]  # `identity` is made from these programs and scripts.
+    wheel_roots: tuple[str, ...] = ()  # These wheels supply the headers and libraries that the toolkit lacks.
 
     def __str__(self) -> str:
         return f"nvcc {'.'.join(map(str, self.version))}"

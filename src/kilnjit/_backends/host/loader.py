@@ -13,7 +13,7 @@ from kilnjit._call.signature import Signature
 from kilnjit._recipe.artifact import Artifact, EntryPoint
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._system import threads
-from kilnjit.errors import LaunchError, LoadError
+from kilnjit.errors import LaunchError, LoadError, MissingSymbolError
 
 # This matches "/lib/libstdc++.so.6: version `GLIBCXX_3.4.32' not found".
 _MISSING_CPP_LIBRARY_VERSION = r"(\S+): version `((?:GLIBCXX|CXXABI)_[\d.]+)' not found"
@@ -89,7 +89,7 @@ def _open(artifact: Artifact, recipe: Recipe, prefer_file: bool) -> Opened:
             "compiler, or add link_flags=['-static-libstdc++']."
         )
     if missing := re.search(r"undefined symbol: (\S+)", messages):
-        raise LoadError(
+        raise MissingSymbolError(
             f"{recipe.label} uses {_core.demangle(missing[1])}, which nothing defines. "
             "Add its source file, or its library with libraries=[...]."
         )

@@ -1,0 +1,43 @@
+"""Decides whether a binary's device code is built one source at a time, or is linked.
+
+A link costs time, and keeps functions from being inlined across files. So it is made only if the flags ask for it, or
+if the compiler has shown that it is needed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from kilnjit import _backends
+from kilnjit._build.obtain import find, obtain
+from kilnjit._recipe.artifact import Artifact
+from kilnjit._recipe.recipe import Recipe
+from kilnjit._system import log
+from kilnjit._system.settings import Settings
+from kilnjit.errors import CompileError
+
+
+def obtain_either(
+    separate: Recipe, linked: Recipe, must_link: bool, settings: Settings, check: Callable[[], None]
+) -> tuple[Recipe, Artifact]:
+    """Return one of the two recipes, with its artifact."""
+    if artifact := find(linked, settings):
+        return linked, artifact
+    if must_link:
+        # A bundle may have been made before the link was needed.
+        artifact = find(separate, settings) if settings.compile_policy == "forbid" else None
+        return (separate, artifact) if artifact else (linked, obtain(linked, settings, check))
+
+    needs_link = _backends.get(separate.backend).needs_device_link
+    try:
+        artifact = obtain(separate, settings, check)
+    except CompileError as error:
+        if not needs_link(error.log):
+            raise
+    else:
+        # Without a link, nvcc takes an `extern __device__` variable for a new one, and only warns.
+        has_other_files = len(linked.sources) > 1 or bool(linked.link_flags)
+        if not (has_other_files and needs_link(artifact.report.log)):
+            return separate, artifact
+    log.info(f"{separate.label} needs its device code to be linked")
+    return linked, obtain(linked, settings, check)

@@ -1,0 +1,85 @@
+"""Builds a source's kernels with nvcc's own programs, but without the host code and the headers that they do not use.
+
+The text is preprocessed exactly as nvcc would do it, so every macro has its usual value. The pruner then keeps each
+declaration that has a name which device code could reach.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+
+from kilnjit._backends.cuda import nvcc_steps
+from kilnjit._backends.cuda.nvcc_steps import Command
+from kilnjit._backends.cuda.tools import Nvcc
+from kilnjit._backends.pruning import route
+from kilnjit._backends.pruning.unit import Unit
+from kilnjit._backends.workspace import FullBuildNeeded, Workspace
+from kilnjit._bindings import glue
+from kilnjit._system import log, parallel
+
+# NVIDIA's front end uses these names in the code that it generates.
+_IMPLICIT_NAMES = """
+    dim3 uint3 size_t threadIdx blockIdx blockDim gridDim warpSize cudaStream_t cudaError_t cudaSuccess malloc free
+    memcpy memset printf vprintf
+""".split()
+
+
+def try_compile(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str) -> bool:
+    """Write what this nvcc command would. Return False if the full command must be run instead."""
+    recipe = workspace.recipe
+    if recipe.kind != "cubin" or recipe.entries is None:
+        return False
+    try:
+        _compile(workspace, nvcc, command, source)
+    except FullBuildNeeded as problem:
+        log.info(f"{recipe.label} takes the full build: {problem}")
+        workspace.log = ""
+        workspace.commands.clear()
+        return False
+    return True
+
+
+def _compile(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str) -> None:
+    _check_suitable(workspace, command)
+    variables, steps = nvcc_steps.list_steps(workspace, command)
+    if steps["cudafe++"] or steps["-c"] or len(steps["-E"]) != len(steps["cicc"]):
+        raise FullBuildNeeded("nvcc has unusual steps for these flags")
+    units = [_unit(workspace, nvcc, step, source) for step in steps["-E"]]
+
+    def run_steps() -> None:
+        for program in ("cicc", "ptxas", "fatbinary"):
+            jobs = [functools.partial(workspace.run, step, variables=variables) for step in steps[program]]
+            parallel.side_by_side(*jobs)
+
+    route.compile_units(workspace, units, run_steps)
+
+
+def _check_suitable(workspace: Workspace, command: Sequence[str]) -> None:
+    recipe = workspace.recipe
+    if reason := workspace.settings.why_full_build:
+        raise FullBuildNeeded(reason)
+    if any(re.match(r"--?Werror", word) for word in command):
+        raise FullBuildNeeded("dropping code can lead to a warning, which its flags make an error")
+    if b"<<<" in recipe.sources[0].text and recipe.is_relocatable:
+        raise FullBuildNeeded("its device code may launch kernels, for which the compiler generates calls")
+    if not recipe.entries and not glue.plain_requests(recipe.sources[0], kernels=True):
+        raise FullBuildNeeded("its only kernels may be templates that its host code instantiates")
+
+
+def _unit(workspace: Workspace, nvcc: Nvcc, step: Command, source: str) -> Unit:
+    flags = nvcc_steps.only_flags(step, source)
+    route.check_compiler(nvcc.host, flags)
+    # Making the toolkit a system folder puts it later in the search, which must not let another folder hide it.
+    if not (workspace.settings.folders("CPATH") or any("isystem" in flag for flag in _users_flags(workspace))):
+        flags = nvcc_steps.with_toolkit_as_system(flags)
+    output = nvcc_steps.value_of(step, "-o")
+    unit = Unit(workspace, [*nvcc.host.command, *flags], source, output, ["--only-kernels"], uses_support=False)
+    unit.uses_gates = False
+    unit.kept_names.update(_IMPLICIT_NAMES)
+    return unit
+
+
+def _users_flags(workspace: Workspace) -> list[str]:
+    return [*workspace.recipe.flags, *workspace.recipe.host_flags]
