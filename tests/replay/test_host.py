@@ -163,7 +163,7 @@ def test_an_export_that_cannot_be_rebuilt_says_so_and_checks_a_complex_result(pr
     in_export = exported(captured(tmp_path / "captures", kj.load(sorted(project.iterdir())).f))
     assert in_export("./replay")[0] == 1
     status, said = in_export("make", "rebuild")
-    assert status and "can be rebuilt here" in said
+    assert status and "make cannot rebuild" in said
 
 
 def test_the_filter_the_limits_and_the_quota_choose_the_calls(lib, tmp_path):

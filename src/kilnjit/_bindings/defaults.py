@@ -18,7 +18,7 @@ from kilnjit._recipe.recipe import Source
 from kilnjit.errors import CompileError
 
 # The compiler reports an error in a default's glue in a file of this name. The default's tag follows.
-_FILE = "kilnjit default "
+_FILE = f"{glue.FILE_PREFIX}default "
 _UNDEFINED_MACRO = re.compile(rb"#[ \t]*undef[ \t]+(\w+)")
 
 
@@ -93,7 +93,7 @@ def failed_in(error: CompileError) -> set[str]:
     failed = set()
     for file, _, context in diagnostics.errors(error.log):
         # An error in a template is followed back to the line that has instantiated it.
-        is_in_glue = file.startswith((_FILE, glue.BINDING))
+        is_in_glue = file.startswith(glue.FILE_PREFIX)
         place = file if is_in_glue or glue.BINDING in context else context
         tag = re.search(rf"{_FILE}(\w+)", place)
         if not tag:

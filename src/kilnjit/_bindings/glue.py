@@ -22,7 +22,8 @@ from kilnjit._recipe.recipe import Recipe, Source
 from kilnjit._system.hashing import digest
 
 # The glue has #line directives that make the compiler report its errors in files of these names.
-BINDING = "kilnjit binding "  # The number of the request follows this.
+FILE_PREFIX = "kilnjit "
+BINDING = f"{FILE_PREFIX}binding "  # The number of the request follows this.
 END = "end of source"
 
 _NEEDS_ESCAPE = r'[^ -~]|["\\?]'  # This matches all but printable ASCII, and also a quote, a backslash and a "?".

@@ -22,7 +22,7 @@ from kilnjit._system import log, parallel
 # NVIDIA's front end uses these names in the code that it generates.
 _IMPLICIT_NAMES = """
     dim3 uint3 size_t threadIdx blockIdx blockDim gridDim warpSize cudaStream_t cudaError_t cudaSuccess malloc free
-    memcpy memset printf vprintf
+    memcpy memset printf vprintf __cudaPushCallConfiguration
 """.split()
 
 

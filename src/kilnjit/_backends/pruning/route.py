@@ -9,7 +9,7 @@ from kilnjit._backends.host.toolchain import Compiler
 from kilnjit._backends.pruning import preprocessor_flags
 from kilnjit._backends.pruning.unit import Unit
 from kilnjit._backends.workspace import FullBuildNeeded, Workspace
-from kilnjit._bindings import diagnostics
+from kilnjit._bindings import diagnostics, glue
 from kilnjit._system import parallel
 from kilnjit.errors import CompileError, InterruptedBuildError
 
@@ -72,6 +72,9 @@ def _is_about_machine_code(error: CompileError) -> bool:
 def _message_about_user_code(error: CompileError, workspace: Workspace) -> str:
     """Return the first error's message. Raise FullBuildNeeded if it is not in a file of the user's."""
     found = diagnostics.errors(error.log)
+    # A kernel's glue is repaired or reported by its caller, and no kernel that it could name is ever dropped.
+    if found and found[0].file.startswith(glue.FILE_PREFIX) and workspace.recipe.kind == "cubin":
+        return found[0].message
     # A compiler warns more readily about preprocessed code, so a warning that was made an error proves nothing.
     if not found or not workspace.is_users_file(found[0].file) or "[-Werror" in found[0].message:
         raise FullBuildNeeded(f"its pruned source did not compile ({first_line(error)})")

@@ -15,7 +15,7 @@ import re
 import time
 from typing import NamedTuple
 
-from kilnjit._backends.cuda.nvrtc import clean_headers, differences, options, worker_pool
+from kilnjit._backends.cuda.nvrtc import clean_headers, differences, host_code, options, worker_pool
 from kilnjit._backends.cuda.tools import Nvrtc
 from kilnjit._backends.observation import Observation
 from kilnjit._backends.workspace import Workspace
@@ -60,14 +60,18 @@ class _Retry(enum.Enum):
 
 def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindings: str) -> Result:
     """Compile the recipe's one source. Raise OtherMeaningError if nvcc should compile it instead."""
+    nvcc_macros = nvrtc.nvcc_macros if workspace.has_fallback else None  # This is None unless nvcc can take over.
+    if nvcc_macros and (obstacle := host_code.find(recipe.sources[0].text)):
+        message = f"{recipe.sources[0].name}(1): error: it has {obstacle}, which NVRTC cannot build"
+        raise CompileError(message, log=message)
     unit = _make_unit(recipe, nvrtc, workspace, head, bindings)
     result, needed_own_int64 = _retry_with_own_int64(unit, nvrtc, workspace)
     workspace.expect_reads([f"{options.STDLIB}/kilnjit_marker.h"])
-    if workspace.has_fallback and nvrtc.nvcc_macros:
+    if nvcc_macros:
         if needed_own_int64:
             difference = "it compiles only with NVRTC's own int64_t, which is long long"
         else:
-            difference = differences.find(workspace, unit.flags, nvrtc.nvcc_macros)
+            difference = differences.find(workspace, unit.flags, nvcc_macros)
         if difference:
             raise OtherMeaningError(f"{recipe.label}: {difference}.")
     return result
