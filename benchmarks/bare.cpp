@@ -53,3 +53,10 @@ double gemm_launches(void* function, void* a, void* b, void* d, unsigned size, i
     check(cuLaunchKernelEx(&config, kernel, arguments, nullptr));
   });
 }
+
+// The kernel takes one struct, whose bytes these are.
+double struct_launches(void* function, void* bytes, int count, CUstream stream) {
+  const CUlaunchConfig config{1, 1, 1, 256, 1, 1, 0, stream, nullptr, 0};
+  const auto kernel = static_cast<CUfunction>(function);
+  return seconds_each(count, [&] { check(cuLaunchKernelEx(&config, kernel, &bytes, nullptr)); });
+}

@@ -38,6 +38,17 @@ def cold(name: str, arrays: str) -> float:
     return seconds
 
 
+def ordinary_file(path: str) -> float:
+    """Importing kilnjit, and building the only kernel of a file."""
+    start = time.perf_counter()
+    import kilnjit
+
+    compiled = kilnjit.load(path, arch=90).kernel().compile()
+    seconds = time.perf_counter() - start
+    assert compiled.resources.registers, "the kernel has no code"
+    return seconds
+
+
 def extension(loader: str, path: str) -> float:
     """Importing a loader of torch extensions, and its `load`."""
     import importlib

@@ -90,9 +90,10 @@ def test_a_tuning_choice_depends_on_the_fields(lib, cache):
     assert (tune(4).cached, tune(5).cached) == (True, False)
 
 
-def test_a_bundle_has_the_layouts_and_constants_that_a_recorded_run_asked_for(project, tmp_path):
+@pytest.mark.parametrize("lang", ["c++", "cuda"])
+def test_a_bundle_has_the_layouts_and_constants_that_a_recorded_run_asked_for(tmp_path, lang):
     source = "enum E { a = 4 }; struct P { int x; E e; }; int f(P p, int by = 2) { return p.x * by + p.e; }"
-    code = f"lib = kj.inline({source!r}); print(lib.f((3, 'a')), kj.constant(lib, 'sizeof(P)'))"
+    code = f"lib = kj.inline({source!r}, {lang!r}, arch=90); print(lib.f((3, 'a')), kj.constant(lib, 'sizeof(P)'))"
     record, bundle = tmp_path / "run.jsonl", tmp_path / "kernels.kjb"
     assert run(code, env={"KILNJIT_RECORD": record}) == "10 8"
     cli("bundle", record, "-o", bundle)

@@ -18,7 +18,7 @@ from kilnjit._formats import json_codec
 from kilnjit._formats.choice import Choice
 from kilnjit._formats.record import FORMAT, LINE_START, RecordedBuild, RecordedFolder, site_folders
 from kilnjit._recipe import languages, relocation, sources
-from kilnjit._recipe.recipe import FEATURES, KINDS, TEXT_FOLDER, Recipe
+from kilnjit._recipe.recipe import FEATURES, KINDS, TEXT_FOLDER, UNLINKED, Recipe
 from kilnjit._system import log
 from kilnjit._system.hashing import digest
 from kilnjit._system.paths import resolve
@@ -118,7 +118,7 @@ def _validate(build: RecordedBuild) -> None:
         and 0 <= recipe.entry_source < len(recipe.sources)
         and len(build.places) == len(recipe.roots)
         and all(source.lang in languages.LANGUAGES for source in recipe.sources)
-        and set(recipe.features) <= set(FEATURES)
+        and set(recipe.features) <= {*FEATURES, UNLINKED}
         and (recipe.target or not needs_target)
     )
     if not is_valid:

@@ -189,3 +189,25 @@ def test_c_checks_the_elements_behind_every_pointer(parameter):
     assert f(np.ones(4, "uint64" if "**" in parameter else "float32")) == 1
     with pytest.raises(kj.ArgumentError, match="'a' needs"):
         f(np.ones(4))
+
+
+def test_a_main_that_lacks_a_symbol_blocks_nothing():
+    lib = kj.inline(
+        "int absent(); int total; int add(int n) { return total += n; } int get() { return total; } int main() { return absent(); }"
+    )
+    lib.add(3)
+    assert lib.get() == 3
+
+
+@pytest.mark.parametrize("compiler", HOST_COMPILERS)
+def test_a_missing_symbol_fails_only_the_functions_that_need_it(project, compiler):
+    files = {
+        "a.cpp": "int absent(); int needy() { return absent(); } int helper() { return 2; }",
+        "b.cpp": "int needy(); int helper(); int indirect() { return needy(); } int fine(int n = 1) { return helper() + n; }",
+    }
+    write(project, files)
+    lib = kj.load([project / "a.cpp", project / "b.cpp"], compiler=compiler)
+    assert lib.fine() == 3
+    for function in (lib.needy, lib.indirect):
+        with pytest.raises(kj.LoadError, match=r"uses absent\(\), which nothing defines"):
+            function()

@@ -49,8 +49,9 @@ def _compile(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: s
     units = [_unit(workspace, nvcc, step, source) for step in steps["-E"]]
 
     def run_steps() -> None:
-        for program in ("cicc", "ptxas", "fatbinary"):
-            jobs = [functools.partial(workspace.run, step, variables=variables) for step in steps[program]]
+        # The first run of cicc writes the module's id, which the runs for other targets read.
+        for stage in (steps["cicc"][:1], steps["cicc"][1:], steps["ptxas"], steps["fatbinary"]):
+            jobs = [functools.partial(workspace.run, step, variables=variables) for step in stage]
             parallel.side_by_side(*jobs)
 
     route.compile_units(workspace, units, run_steps)

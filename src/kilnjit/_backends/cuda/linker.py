@@ -95,7 +95,15 @@ def _run_device_link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, arguments
             libraries.append(f"input{index}{flag[-2:]}")
             os.symlink(workspace.real(flag), workspace.real(libraries[-1]))
     toolkit_folders = [f"-L{through_link(folder, nvcc)}" for folder in toolkits.at(nvcc.root, "").library_folders]
-    workspace.run([*prefix, "-dlink", *arguments, *libraries, *toolkit_folders, "-o", output], NVCC_VARIABLES)
+    try:
+        workspace.run([*prefix, "-dlink", *arguments, *libraries, *toolkit_folders, "-o", output], NVCC_VARIABLES)
+    except CompileError as error:
+        if undefined := re.search(r"Undefined reference to '(\w+)'", error.log):
+            error.args = (
+                f"the device code of {recipe.label} uses {symbols.readable(undefined[1])}, which nothing defines. "
+                "Add its source file, or its static library with libraries=[...].",
+            )
+        raise
 
 
 def _link_device_code(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Artifact]) -> str:

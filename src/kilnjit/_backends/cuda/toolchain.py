@@ -14,6 +14,7 @@ from kilnjit._backends.cuda.toolkits import INSTALL_ADVICE, Toolkit
 from kilnjit._backends.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, WHEEL_LINK, CudaCompiler, Nvcc, Nvrtc
 from kilnjit._backends.host import toolchain as host
 from kilnjit._backends.toolchain import ProbeCache, Toolchain
+from kilnjit._recipe import queries
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._system import file_state
 from kilnjit._system.hashing import digest_of
@@ -33,7 +34,7 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
     beyond_nvrtc = _what_nvrtc_cannot_build(recipe)
     asks_for_nvrtc = recipe.compiler == "nvrtc" or "libnvrtc" in os.path.basename(recipe.compiler)
     if asks_for_nvrtc:
-        if recipe.kind in ("cubin", "ptx") and not recipe.is_device_link:
+        if recipe.kind in ("cubin", "ptx") and not _is_in_device_link(recipe):
             if beyond_nvrtc:
                 raise ToolchainError(f"NVRTC cannot build {beyond_nvrtc}. Use compiler='auto' or 'nvcc'.")
             return _nvrtc_toolchain(find_nvrtc(settings, cached_probe, recipe.compiler), recipe, settings)
@@ -97,13 +98,18 @@ def _what_nvrtc_cannot_build(recipe: Recipe) -> str:
     """Return the end of the sentence "NVRTC cannot build ...", or "" if NVRTC can build the recipe."""
     if recipe.kind not in ("cubin", "ptx"):
         return "host code"
-    if recipe.is_device_link:
+    if _is_in_device_link(recipe):
         return "a device link"
     if targets.needs_fatbin(recipe.target):
         return "several targets in one binary"
     if any(re.match(_HOST_FLAGS_FOR_DEVICE, flag) for flag in recipe.host_flags):
         return "with these host flags"
     return ""
+
+
+def _is_in_device_link(recipe: Recipe) -> bool:
+    """Say whether this is a device link or one of its parts, all of which need the same toolchain."""
+    return recipe.is_relocatable and recipe.entries is not None and not queries.of(recipe)
 
 
 def _ccbin_value(flags: Sequence[str]) -> str:
