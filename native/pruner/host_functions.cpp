@@ -50,12 +50,13 @@ bool has_library_kernel(const Unit& unit) {
 
 }  // namespace
 
-std::unordered_set<const Entry*> named_host_code(const Unit& unit, const Outline& outline) {
+std::unordered_set<const Entry*> needed_only_by_name(const Unit& unit, const Outline& outline,
+                                                     bool includes_device_functions) {
   std::unordered_set<const Entry*> entries;
   for (const Entry& entry : outline.entries) {
     const Declaration& declaration = entry.declaration;
-    const Name& name = declaration.name;
-    if (name.is_operator || name.parts.size() != 1 || unit.is(name.parts[0].identifier + 1, "<")) continue;
+    if (declaration.name.is_operator || declaration.name.parts.empty()) continue;
+    if (includes_device_functions && declaration.form == Form::kFunction) entries.insert(&entry);
     const bool has_suitable_form = declaration.form == Form::kFunction || declaration.form == Form::kVariable ||
                                    declaration.form == Form::kClass || declaration.form == Form::kAlias;
     if (has_suitable_form && !has_cuda_attribute(unit, declaration.range)) entries.insert(&entry);

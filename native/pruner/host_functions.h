@@ -10,7 +10,9 @@ namespace kilnjit::pruner {
 
 std::unordered_set<const Entry*> host_only_functions(const Unit& unit, const Outline& outline);
 
-// Return the declarations that have no device code in them, and that can be used only through their names.
-std::unordered_set<const Entry*> named_host_code(const Unit& unit, const Outline& outline);
+// Return the declarations that a binary of kernels needs only if other code names them. Those are the ones that have no
+// device code in them, and with `includes_device_functions`, also every function.
+std::unordered_set<const Entry*> needed_only_by_name(const Unit& unit, const Outline& outline,
+                                                     bool includes_device_functions);
 
 }  // namespace kilnjit::pruner

@@ -8,6 +8,7 @@
 //   --globals FILE   Keep the global declarations of the names that FILE lists.
 //   --device         Also drop the user's host functions, where they cannot affect device code.
 //   --only-kernels   Also drop all of the user's host code that device code does not name.
+//   --only-named     With that, also drop the kernels and device functions that no kept code names.
 //   --support NAME   Leave the functions of this name or namespace in the first input to a support unit. The name
 //                    is printed if the output must then be linked with that unit.
 //   --make-support   Write the support unit instead.
@@ -56,6 +57,8 @@ void run(const std::vector<std::string>& arguments) {
       request.is_for_device = true;
     } else if (option == "--only-kernels") {
       request.wants_only_kernels = true;
+    } else if (option == "--only-named") {
+      request.wants_only_named = true;
     } else if (option == "--support") {
       request.support_names.insert(arguments.at(next++));
     } else if (option == "--make-support") {

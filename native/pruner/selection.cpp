@@ -25,7 +25,7 @@ class Selector {
       : unit_(unit), request_(request), outline_(unit), operator_word_(unit.word_for("operator")) {
     result_.fates.resize(unit.tokens.size(), Fate::kDropped);
     if (request.is_for_device) host_only_ = host_only_functions(unit, outline_);
-    if (request.wants_only_kernels) host_only_ = named_host_code(unit, outline_);
+    if (request.wants_only_kernels) host_only_ = needed_only_by_name(unit, outline_, request.wants_only_named);
     for (const std::string& name : request.support_names) support_names_[unit.word_for(name)] = name;
     for (const std::string& name : request.kept_names) kept_words_.insert(unit.word_for(name));
   }

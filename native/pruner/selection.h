@@ -15,6 +15,8 @@ struct Request {
   bool is_for_device = false;          // Host functions are dropped if they cannot affect device code.
   // The user's own host code is dropped too unless device code names it, along with the kernels that it instantiates.
   bool wants_only_kernels = false;
+  bool wants_only_named =
+      false;  // With that, kernels and device functions are dropped too unless kept code names them.
 
   // The ordinary functions of some libraries, such as pybind11, can be compiled once, in a *support unit*. Other units
   // keep only the declarations of those functions, and are linked with the support unit's object.

@@ -35,6 +35,16 @@ int temporary(int a = 1, const Owner& owner = Owner()) { return a + owner.items.
 int stepped(int by = STEP) { return by; }
 #undef STEP
 #define STEP 2
+constexpr int kDepth = 1;
+namespace inner {
+int hidden(int depth = kDepth) { return depth; }
+constexpr int kDepth = 2;
+int visible(int depth = kDepth + tile::kSize) { const int kSize = 0; return depth + kSize; }
+}
+int width(long) { return 1; }
+int overloaded_later(int n = width(1)) { return n; }
+int width(int) { return 2; }
+int placed(int line = __LINE__) { return line; }
 int fail() { throw 3; }
 int throwing(int x = fail()) { return x; }
 """
@@ -78,7 +88,20 @@ def test_each_overload_has_its_own_defaults(host):
     assert host["pick(const char*, int)"]("") == 2
 
 
-@pytest.mark.parametrize(("name", "parameter"), [("temporary", "owner"), ("stepped", "by")])
+def test_a_name_that_is_declared_earlier_or_in_a_body_leaves_no_doubt(host):
+    assert host["inner::visible"]() == 18
+
+
+@pytest.mark.parametrize(
+    ("name", "parameter"),
+    [
+        ("temporary", "owner"),
+        ("stepped", "by"),
+        ("inner::hidden", "depth"),
+        ("overloaded_later", "n"),
+        ("placed", "line"),
+    ],
+)
 def test_a_doubtful_default_is_not_applied(host, name, parameter):
     with pytest.raises(kj.ArgumentError, match=f"argument '{parameter}' is missing"):
         host[name]()

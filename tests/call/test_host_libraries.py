@@ -23,6 +23,8 @@ SOURCE = """
 #include <vector>
 std::string join(const std::string& a, std::string_view b) { return a + std::string(b); }
 std::string_view tail(const std::string& text) { return std::string_view(text).substr(1); }
+const char* characters(const std::string& text) { return text.c_str(); }
+std::string second_of(const char* const* texts) { return texts[1]; }
 std::string copy(const char* text) { return text; }
 std::vector<float> append(std::vector<float> items, std::optional<int> more) { if (more) items.push_back(*more); return items; }
 std::vector<bool> flip(std::vector<bool> bits) { bits.flip(); return bits; }
@@ -72,6 +74,15 @@ def test_text_is_a_str_bytes_or_a_path(lib):
     assert lib.copy(Path("a b")) == "a b"
     assert lib.tail("x" * 100) == "x" * 99
     assert lib.join(b"\xff", "").encode(errors="surrogateescape") == b"\xff"
+
+
+@pytest.mark.parametrize("text", ["short", "long" * 100])
+def test_a_result_may_point_into_a_string_argument(lib, text):
+    assert lib.characters(text) == text
+
+
+def test_an_array_of_texts_is_a_list(lib):
+    assert lib.second_of(["a", "b"]) == "b"
 
 
 def test_a_vector_is_a_list_or_an_array(lib):

@@ -60,6 +60,9 @@ struct Owning { std::string text; };
 int owning(const Owning& given) { return given.text.size(); }
 struct Labelled { const char* label = "text"; int n = 1; };
 int labelled(Labelled given) { return given.label[0]; }
+#define WIDTH cols
+struct Matrix { int rows = 1, cols = 2; int ld = cols; int by_macro = WIDTH; int by_call = area(); constexpr int area() const { return rows * cols; } };
+int matrix(Matrix given) { return given.rows; }
 struct Outer { Range range = {7, 8}; };
 int outer(Outer given) { return 10 * given.range.first + given.range.step; }
 """
@@ -114,6 +117,15 @@ def test_an_initialiser_that_is_an_address_is_not_taken_for_null(host):
     assert host.labelled({"label": "a"}) == ord("a")
     with pytest.raises(kj.ArgumentError, match=r"field 'given\.label' is missing"):
         host.labelled({})
+
+
+@pytest.mark.parametrize("field", ["ld", "by_macro", "by_call"])
+def test_an_initialiser_that_uses_other_fields_is_not_taken_for_a_constant(host, field):
+    given = {"ld": 0, "by_macro": 0, "by_call": 0}
+    assert host.matrix(given) == 1
+    del given[field]
+    with pytest.raises(kj.ArgumentError, match=f"field 'given.{field}' is missing"):
+        host.matrix({"cols": 10, **given})
 
 
 def test_an_inner_field_does_not_take_the_outer_initialiser_for_its_own(host):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from kilnjit import _backends
@@ -45,8 +46,10 @@ def has_host_functions(sources: Sources) -> bool:
 
 def own_kernels(sources: Sources, kernels: Sequence[str]) -> list[str]:
     """Return those of these symbols whose kernels the sources define, if any. The others are from headers."""
-    defined = {item.name for item in _kernels(sources)}
-    own = [symbol for symbol in kernels if _kernel_name(symbol).partition("<")[0] in defined]
+    # A macro may define a kernel, so any mention of its name counts, except for a launch.
+    code = " ".join(map(scan.code_of, sources.peek()))
+    mentioned = set(re.findall(r"\b\w+\b(?!\s*<)", code))
+    own = [symbol for symbol in kernels if _kernel_name(symbol).partition("<")[0].rpartition("::")[2] in mentioned]
     return own or list(kernels)
 
 

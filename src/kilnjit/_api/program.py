@@ -108,6 +108,10 @@ class Program:
             if chosen:
                 from kilnjit._api import name_errors
 
+                # An inline function of a header is bound by each source that includes it.
+                are_alike = len({str(_parameter_types(entry)) for _, entry in chosen}) == 1
+                if are_alike and not any(name_errors.defines(text, base) for text in self.sources.peek()):
+                    return chosen[0]
                 raise name_errors.ambiguous([entry for _, entry in chosen], on_device)
 
         # The name is not among the plain functions, so a binary is built for it alone.

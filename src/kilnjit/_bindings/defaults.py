@@ -20,6 +20,9 @@ from kilnjit.errors import CompileError
 # The compiler reports an error in a default's glue in a file of this name. The default's tag follows.
 _FILE = f"{glue.FILE_PREFIX}default "
 _UNDEFINED_MACRO = re.compile(rb"#[ \t]*undef[ \t]+(\w+)")
+_DEPENDS_ON_ITS_PLACE = r"\b(__LINE__|__FILE__|__COUNTER__|__builtin_(LINE|FILE|FUNCTION)|source_location)\b"
+# This matches the declaration of a variable, or of an enumerator, whose name is put in place of the %(name)s.
+_VARIABLE = r"(?<=[\w>*&])[\s*&]+%(name)s\s*[={;\[]|\benum\s+(?!class|struct)[^{;]*\{[^}]*\b%(name)s\b"
 
 
 class Written(NamedTuple):
@@ -29,6 +32,7 @@ class Written(NamedTuple):
     text: str
     template_parameters: str
     declaration: Declaration
+    source: bytes
 
 
 def declarations_of(name: str, texts: Sequence[bytes]) -> list[tuple[bytes, Declaration]]:
@@ -46,7 +50,7 @@ def written_in(source: bytes, declaration: Declaration) -> list[Written]:
         return []
     template_parameters = tokens.text(head.template_tokens())
     return [
-        Written(position, tokens.text(indices), template_parameters, declaration)
+        Written(position, tokens.text(indices), template_parameters, declaration, source)
         for position, indices in enumerate(head.default_tokens())
         if indices
     ]
@@ -67,9 +71,38 @@ def of_request(request: Request, texts: Sequence[bytes]) -> list[Written]:
     sure = [same[0] for same in by_position.values() if len({default.text for default in same}) == 1]
     if not sure:
         return []
-    # The glue comes after the source, where a macro that was undefined on the way may mean something else.
-    changed = {macro.decode() for text in texts for macro in _UNDEFINED_MACRO.findall(text)}
-    return [default for default in sure if changed.isdisjoint(re.findall(r"\w+", default.text))]
+    return [default for default in sure if not _may_change_meaning(default, texts)]
+
+
+def _may_change_meaning(default: Written, texts: Sequence[bytes]) -> bool:
+    """Say whether a default's text could mean something else after the source, where the glue repeats it."""
+    code = scan.code_of(default.text.encode(errors="surrogateescape"))
+    if re.search(_DEPENDS_ON_ITS_PLACE, code):
+        return True
+    for name in set(re.findall(r"\b[A-Za-z_]\w*", code)):
+        with_name = [text for text in texts if name.encode() in text]
+        if any(name.encode() in _UNDEFINED_MACRO.findall(text) for text in with_name):
+            return True
+        # A later variable can hide an outer one only for an unqualified name in a namespace.
+        can_be_hidden = bool(default.declaration.scope) and bool(re.search(rf"(?<!::)\b{name}\b(?!\s*::)", code))
+        found = [place for text in with_name for place in _declarations_of_name(name, text, can_be_hidden)]
+        end = default.declaration.span[0]
+        earlier = {what for text, offset, what in found if text is default.source and offset < end}
+        later = {what for text, offset, what in found if text is default.source and offset > end} - earlier
+        elsewhere = {what for text, _, what in found if text is not default.source} - earlier
+        if later or (elsewhere and len(earlier | elsewhere) > 1):
+            return True
+    return False
+
+
+def _declarations_of_name(name: str, text: bytes, with_variables: bool) -> list[tuple[bytes, int, object]]:
+    """Return the text, the offset and an identity for each function, and perhaps each variable, of this name."""
+    functions = [item for item in scan.declarations(text) if item.name.rpartition("::")[2] == name]
+    found: list[tuple[bytes, int, object]] = [(text, item.span[0], (item.name, item.types)) for item in functions]
+    if with_variables:
+        for match in re.finditer(_VARIABLE % {"name": name}, scan.without_function_bodies(text)):
+            found.append((text, match.start(), (id(text), match.start())))
+    return found
 
 
 def bindings(source: Source, requests: Sequence[Request], texts: Sequence[bytes], failed: Collection[str]) -> str:

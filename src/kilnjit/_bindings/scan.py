@@ -83,6 +83,31 @@ def code_of(source: bytes) -> str:
     return NOISE.sub(_replace_noise, _lines_of(source))
 
 
+@functools.lru_cache(maxsize=4)
+def without_function_bodies(source: bytes) -> str:
+    """Return `code_of(source)` with each function's head and body blanked out, so that offsets stay the same."""
+    code = code_of(source)
+    parts = []
+    position = 0
+    for item in declarations(source):
+        start, end = item.span
+        end = closing_brace(code, end + 1) if item.defined else end
+        if start >= position:
+            parts += [code[position:start], " " * (end - start)]
+            position = end
+    return "".join(parts) + code[position:]
+
+
+def closing_brace(code: str, start: int) -> int:
+    """Return the offset of the brace that closes the one just before `start`, or `start` if there is none."""
+    depth = 1
+    for brace in re.compile(r"[{}]").finditer(code, start):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            return brace.start()
+    return start
+
+
 class Tokens:
     """The tokens of one declaration's head, with the text that they came from."""
 

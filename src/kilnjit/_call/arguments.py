@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import ctypes
 import functools
 import os
 import re
@@ -21,6 +22,7 @@ Convert = Callable[[Any], Any]
 
 # The compiler need not be asked whether one of these is an enum.
 _PLAIN_INTEGER = r"((const|unsigned|signed|char|short|int|long|bool|_Bool|size_t|u?int\d+_t) ?)+"
+_ARRAY_OF_TEXTS = r"(const )+char\* ?(const)?(\*|\[\])"  # This matches "const char**" and "const char* const[]".
 _MAX_LISTED_NAMES = 12
 
 
@@ -60,6 +62,7 @@ def pointer_converter(
 ) -> Convert:
     accepted_handles: set[type] = set()
     takes_path = pointer.dtype == "char" and pointer.const and target != "kernel"
+    takes_texts = bool(re.fullmatch(_ARRAY_OF_TEXTS, pointer.text)) and target != "kernel"
     takes_callback = pointer.dtype == "function" and target != "kernel"
 
     def convert(value: Any) -> Any:
@@ -70,6 +73,8 @@ def pointer_converter(
             return _core.pointer(value)
         if takes_path and isinstance(value, os.PathLike):
             return _without_nul(os.fsencode(value))
+        if takes_texts and isinstance(value, list | tuple) and all(isinstance(item, str | bytes) for item in value):
+            return (ctypes.c_char_p * (len(value) + 1))(*map(_without_nul, map(os.fsencode, value)), None)
         if takes_callback and callable(value):
             return _core.pointer(callbacks.address_of(value, get_layout(), target))
         return value
@@ -77,10 +82,10 @@ def pointer_converter(
     return convert
 
 
-def _without_nul(path: bytes) -> bytes:
-    if b"\0" in path:
-        raise UnfitError("needs a path without a NUL character, at which C would stop.")
-    return path
+def _without_nul(text: bytes) -> bytes:
+    if b"\0" in text:
+        raise UnfitError("needs text without a NUL character, at which C would stop.")
+    return text
 
 
 def _list_for_span(span: Type, value: Any) -> Any:

@@ -145,15 +145,11 @@ class _Planner:
         type = layout.type
         members = None
         if layout.shape in ("struct", "array") and not _is_packed_whole(layout):
-            members = self.members(layout, label, offset, takes_initial and layout.initializer != "value")
-        initial = self._initial_bytes(layout, offset) if takes_initial else None
-        if initial is not None and layout.initializer == "none":
-            # A field whose initial value is not zero has an initialiser, though the scan has not found it.
-            is_initialized = any(initial)
-            if members is not None:
-                has_defaults = [_is_initialized(member) for member in members]
-                is_initialized = all(has_defaults) or (layout.type.text == "dim3" and is_initialized)
-            initial = initial if is_initialized else None
+            members = self.members(layout, label, offset, takes_initial and layout.initializer in ("none", "empty"))
+        is_initialized = layout.initializer in ("empty", "value")
+        if layout.initializer == "none" and members is not None:
+            is_initialized = all(map(_is_initialized, members))
+        initial = self._initial_bytes(layout, offset) if takes_initial and is_initialized else None
         parameter = plan_parameter(layout.name, type, type, self._target)._replace(
             may_be_left_out=initial is not None,
             default_bytes=initial,

@@ -56,4 +56,7 @@ def check(handle: type[Handle], wanted: Type, target: str, resolved_target: Call
     if wanted.dtype == "void" or has_same_numbers or target_of(given) == target_of(wanted):
         return
     if handle._resolved_target() != resolved_target():
-        raise UnfitError(f"needs a {wanted.text}, but got a {given.text}. To cast it, pass kilnjit.pointer(x).")
+        raise UnfitError(
+            f"needs a {wanted.text}, but got a {given.text}. kilnjit.pointer(x) passes the address unchanged. "
+            "For a base class, cast it in C++, since the address may differ."
+        )

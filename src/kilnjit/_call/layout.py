@@ -27,7 +27,8 @@ class Layout(NamedTuple):
     offset: int = 0  # This counts bytes from the start of the enclosing struct.
     bit_offset: int = 0  # A bit-field starts at this bit of the byte at `offset`.
     bit_size: int = 0
-    # The source gives the field an initialiser: "none", "empty" for `{}`, or "value".
+    # The source gives the field an initialiser: "none", "empty" for `{}`, "dependent" if it may use other fields,
+    # or else "value".
     initializer: str = "none"
 
     # These describe the outermost struct. `initial` is the value of `T{}` in hex, if that is a constant. It has zeros

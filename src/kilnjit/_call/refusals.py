@@ -79,7 +79,7 @@ def _field_label(signature: Signature, index: int) -> str:
 def _about_struct(signature: Signature, index: int, reason: str, value: Any, detail: Any) -> str:
     """Explain a refusal that has to do with the fields of a struct. Return "" for any other."""
     if reason == "missing" and index >= len(signature.types):
-        return "is missing, and has no initialiser that is a constant."
+        return "is missing, and has no initialiser that is a constant of its own."
     if reason == "field_count":
         return f"takes {detail[0]} items, but got {detail[1]}."
     if reason != "field_names":

@@ -51,7 +51,7 @@ class Struct(bytes):
 
 def _may_be_a_field(name: str) -> bool:
     """Rule out the names that Python and notebooks ask every object for, since an answer may take a compile."""
-    return not (name.startswith("_") and name.endswith("_")) and name not in ("hex", "decode")
+    return not (name.startswith("_") and name.endswith("_"))
 
 
 def wrapper(type: Type, target: str, layouts: Layouts) -> Callable[[Any], Any] | None:

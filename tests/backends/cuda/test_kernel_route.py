@@ -66,6 +66,25 @@ def test_a_kernel_is_the_same_without_its_host_code(tmp_path, monkeypatch, caplo
     assert pruned == whole
 
 
+INSTANTIATING = """
+#include <vector>
+struct Params { int n; };
+template <int N> __global__ void k(Params params, int* out) { *out = N + params.n; }
+__global__ void broken() { asm("no_such_instruction;"); }
+template <int N> void launch() { k<N><<<1, 1>>>({}, nullptr); }
+template void launch<1>();
+struct Runner { void run(); };
+void Runner::run() { launch<2>(); }
+"""
+
+
+def test_a_variant_and_its_layout_bring_no_other_kernel(driver):
+    kernel = kj.inline(INSTANTIATING, "cuda", flags=["-Wall"]).kernel("k")[3]
+    kernel({"n": 1}, None, grid=1, block=1)
+    sections = Elf(kernel.compile().path.read_bytes()).sections
+    assert [section.name for section in sections if section.name.startswith(".text.")] == [".text._Z1kILi3EEv6ParamsPi"]
+
+
 def test_a_template_that_only_the_host_code_instantiates_is_still_the_only_kernel():
     source = "template <int N> __global__ void k() {}\nint main() { k<4><<<1, 1>>>(); }"
     assert kj.inline(source, "cuda", arch=90).kernel("k")[4].compile().signature.name == "k<4>"

@@ -134,6 +134,7 @@ def test_a_log_of_ptxas_that_cannot_be_read_passes_no_check(tmp_path, cache, mon
         },
     )
     wrapper.chmod(0o755)
+    monkeypatch.setenv("KILNJIT_FULL_BUILD", "1")  # Otherwise ptxas would not run under the wrapper.
     entry = call(kj.inline("__global__ void k() {}\nvoid f() {}", "cuda", arch=90, compiler=wrapper))
     assert entry.compile().resources is None
     with pytest.raises(kj.CompileError, match="cannot be checked for spills"):

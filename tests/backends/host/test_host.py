@@ -211,3 +211,18 @@ def test_a_missing_symbol_fails_only_the_functions_that_need_it(project, compile
     for function in (lib.needy, lib.indirect):
         with pytest.raises(kj.LoadError, match=r"uses absent\(\), which nothing defines"):
             function()
+
+
+def test_an_inline_function_of_a_header_that_two_sources_include_is_one_function(project):
+    files = {
+        "a.cpp": '#include "h.h"',
+        "b.cpp": '#include "h.h"',
+        "h.h": "inline int next() { static int n; return ++n; }",
+    }
+    write(project, files)
+    assert kj.load([project / "a.cpp", project / "b.cpp"]).next() == 1
+
+
+def test_a_missing_cuda_header_says_how_to_get_it():
+    with pytest.raises(kj.CompileError, match="load the source with lang='cuda'"):
+        kj.inline("#include <cublas_absent.h>").f()

@@ -17,6 +17,7 @@ from kilnjit._backends.pruning import route
 from kilnjit._backends.pruning.unit import Unit
 from kilnjit._backends.workspace import FullBuildNeeded, Workspace
 from kilnjit._bindings import glue
+from kilnjit._recipe import queries
 from kilnjit._system import log, parallel
 
 # NVIDIA's front end uses these names in the code that it generates.
@@ -61,11 +62,9 @@ def _check_suitable(workspace: Workspace, command: Sequence[str]) -> None:
     recipe = workspace.recipe
     if reason := workspace.settings.why_full_build:
         raise FullBuildNeeded(reason)
-    if any(re.match(r"--?Werror", word) for word in command):
+    if not queries.of(recipe) and any(re.match(r"--?Werror", word) for word in command):
         raise FullBuildNeeded("dropping code can lead to a warning, which its flags make an error")
-    if b"<<<" in recipe.sources[0].text and recipe.is_relocatable:
-        raise FullBuildNeeded("its device code may launch kernels, for which the compiler generates calls")
-    if not recipe.entries and not glue.plain_requests(recipe.sources[0], kernels=True):
+    if not (recipe.entries or glue.plain_requests(recipe.sources[0], kernels=True)):
         raise FullBuildNeeded("its only kernels may be templates that its host code instantiates")
 
 
@@ -76,7 +75,12 @@ def _unit(workspace: Workspace, nvcc: Nvcc, step: Command, source: str) -> Unit:
     if not (workspace.settings.folders("CPATH") or any("isystem" in flag for flag in _users_flags(workspace))):
         flags = nvcc_steps.with_toolkit_as_system(flags)
     output = nvcc_steps.value_of(step, "-o")
-    unit = Unit(workspace, [*nvcc.host.command, *flags], source, output, ["--only-kernels"], uses_support=False)
+    options = ["--only-kernels"]
+    recipe = workspace.recipe
+    # The glue names what was asked for. In a device link, another file may need any function.
+    if queries.of(recipe) or (recipe.entries and not recipe.is_relocatable):
+        options.append("--only-named")
+    unit = Unit(workspace, [*nvcc.host.command, *flags], source, output, options, uses_support=False)
     unit.uses_gates = False
     unit.kept_names.update(_IMPLICIT_NAMES)
     return unit

@@ -139,7 +139,7 @@ def _safe_flags(flags: Iterable[str]) -> Iterator[str]:
                 next(rest, None)
         elif flag in ("-iquote", "-idirafter", "-imacros"):
             yield from for_host([flag, next(rest, "")])
-        elif flag.startswith(("-D", "-I")) and not is_plain(flag):
+        elif flag in ("-Wall", "-Wextra") or (flag.startswith(("-D", "-I")) and not is_plain(flag)):
             yield from for_host([flag])
         elif re.search(_SHELL_CHARACTERS, flag):
             raise ArgumentError(f"the flag {flag!r} has characters that nvcc would hand to a shell.")

@@ -17,6 +17,8 @@ from kilnjit._recipe.recipe import Recipe
 from kilnjit._system import log
 from kilnjit._system.elf import FUNCTION, OBJECT, read_elf
 
+# With one of these statuses the runtime cannot start, so the host functions cannot reach any device variable either.
+_DRIVER_IS_TOO_OLD = (35, 36)
 _RuntimeFunction = ctypes.CFUNCTYPE(ctypes.c_int, c_void_p, c_void_p)
 
 
@@ -69,7 +71,7 @@ class SharedKernels(CudaKernels):
         function = _RuntimeFunction(_core.symbol_address(self._library, name))
         with driver.allowed_during_capture():
             status = function(byref(answer), stand_in)
-        if status:
+        if status and status not in _DRIVER_IS_TOO_OLD:
             log.warn_once(
                 self,
                 f"the kernels of {self._recipe.label} have their own copy of its device variables, apart from the host "

@@ -20,6 +20,7 @@ from kilnjit.errors import ArgumentError, CompileError
 
 SUFFIXES = {"object": ".o", "shared": ".so", "executable": ".out"}
 DEPFILE_FLAGS = ("-MD", "-MF", "unit.d")
+_MISSING_CUDA_HEADER = r"fatal error: '?cu(da|blas|fft|rand|solver|sparse|dnn)\w*\.h"
 _MAX_LOG = 1 << 16
 _FEATURE_FLAGS = {"fast_math": ["-ffast-math"], "lineinfo": ["-g1"], "debug": ["-g", "-Og"], "lto": ["-flto"]}
 _CPP_STANDARD_FLAG = r"-std=\w+\+\+"  # This matches the start of "-std=c++20" and "-std=gnu++17".
@@ -34,7 +35,12 @@ def compile(
     if len(recipe.sources) > 1:
         return link(recipe, toolchain.tools, workspace, objects)
     if recipe.kind == "object" or not recipe.framework:
-        return compile_source(recipe, toolchain.tools, workspace)
+        try:
+            return compile_source(recipe, toolchain.tools, workspace)
+        except CompileError as error:
+            if re.search(_MISSING_CUDA_HEADER, error.log):
+                error.args = (f"{error}\nTo use CUDA's headers and libraries, load the source with lang='cuda'.",)
+            raise
     # The short route gives only objects.
     compiled = compile_source(recipe._replace(kind="object"), toolchain.tools, workspace)
     workspace.log = ""

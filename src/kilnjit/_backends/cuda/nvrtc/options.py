@@ -17,7 +17,7 @@ STDLIB = f"{PACKAGE_LINK}/_backends/cuda/nvrtc/stdlib"
 
 # These flags of nvcc mean nothing for device code, or ask for what NVRTC always does.
 _IGNORED = (
-    r"-O\d|-g|--?(expt-)?(relaxed-constexpr|extended-lambda)|-Wno-deprecated-(gpu-targets|declarations)"
+    r"-O\d|-g|-Wall|-Wextra|--?(expt-)?(relaxed-constexpr|extended-lambda)|-Wno-deprecated-(gpu-targets|declarations)"
     r"|--?forward-unknown\S*|-m64|--?allow-unsupported-compiler|--?no-compress|--?res(ource)?-usage|-c|-cubin"
 )
 # These flags are ignored along with their value, as in `--threads 4` or `--threads=4`.

@@ -301,16 +301,35 @@ struct KjCountTo<0, KjIndex...> {
   using kj_type = KjIndices<KjIndex...>;
 };
 
+// A container argument is destroyed before Python reads the result. So text that may lie within one is copied.
+template <class KjResult, bool KjHasContainer>
+struct KjKeeper {
+  static void kj_keep(void*) {}
+};
+template <class KjChar>
+struct KjKeeper<const KjChar*, true> {
+  static void kj_keep(void* kj_result) {
+    static thread_local char* kj_kept;
+    char*& kj_text = *static_cast<char**>(kj_result);
+    if (!kj_text || (KjKind<KjChar>::kj_category != kj_char && KjKind<KjChar>::kj_category != kj_unsigned_char)) return;
+    kj_text = __builtin_strdup(kj_text);
+    __builtin_free(kj_kept);
+    kj_kept = kj_text;
+  }
+};
+
 template <bool KjPassable, class KjEntry, class KjSequence, class KjResult, class... KjArgs>
 struct KjCaller {
   static constexpr KjThunk kj_thunk() { return nullptr; }
 };
-// The result is saved while the arguments still exist, because it may be a view of one of them.
+// The result may be a view of an argument. So it is saved within the statement that makes the call, while that exists.
 template <class KjEntry, int... KjIndex, class KjResult, class... KjArgs>
 struct KjCaller<true, KjEntry, KjIndices<KjIndex...>, KjResult, KjArgs...> {
   static void kj_call(void** kj_args, void* kj_result) {
     (void)kj_args;
-    KjParameter<KjResult>::kj_save(kj_result, KjEntry::kj_call(KjParameter<KjArgs>::kj_load(kj_args[KjIndex])...));
+    constexpr bool kj_has_container = kj_sum<KjParameter<KjArgs>::kj_count...>() > int(sizeof...(KjArgs));
+    KjParameter<KjResult>::kj_save(kj_result, KjEntry::kj_call(KjParameter<KjArgs>::kj_load(kj_args[KjIndex])...)),
+        KjKeeper<KjResult, kj_has_container>::kj_keep(kj_result);
   }
   static constexpr KjThunk kj_thunk() { return &kj_call; }
 };
