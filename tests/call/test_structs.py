@@ -12,6 +12,8 @@ import pytest
 import torch
 
 import kilnjit as kj
+from kilnjit._api import queries
+from kilnjit._backends.cuda import vector_types
 from tests.fakes.cuda import Stream, on_device
 from tests.helpers import CUDA_COMPILERS, HOST_COMPILERS, write
 
@@ -330,3 +332,15 @@ def test_host_code_in_a_cuda_file_takes_a_stream_field(driver):
     stream_of = kj.inline(source, "cuda").stream_of
     assert stream_of({"x": on_device(1), "stream": Stream(0x100)}) == 0x100
     assert stream_of({"x": on_device(1), "stream": None}) == 0
+
+
+def test_cudas_vector_types_are_as_the_compiler_describes_them(driver):
+    names = [f"{base}{count}" for base in vector_types._DTYPES if base != "dim" for count in (1, 2, 3, 4)] + ["dim3"]
+    members = "".join(f"{name} {name}_;" for name in names)
+    kernel = kj.inline(f"struct All {{ {members} }}; __global__ void k(All all) {{}}", "cuda").kernel()
+    binary, entry = kernel._program.resolve(None, True)
+    for field in queries.layout(kernel._program, binary, entry, entry.signature.types[0]).members:
+        known = vector_types.layout_of(field.type)
+        assert [(each.name, each.offset, each.type.dtype) for each in known.members] == [
+            (each.name, each.offset, each.type.dtype) for each in field.members
+        ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 
+from kilnjit import _backends
 from kilnjit._api.binary import Binary
 from kilnjit._api.program import Program
 from kilnjit._bindings import diagnostics, glue
@@ -43,8 +44,10 @@ def constant(program: Program, expression: str) -> int | float | bool | str:
 
 def layout(program: Program, binary: Binary, entry: EntryPoint, type: Type) -> Layout:
     index = _source_of(program, binary, entry)
-    is_c = program.sources.origins[index].lang == "c"
-    query = Query(LAYOUT, type.text if is_c else _cpp_spelling(entry, type))
+    lang = program.sources.origins[index].lang
+    if known := _backends.get(LANGUAGES[lang].backend).known_layout(type):
+        return known
+    query = Query(LAYOUT, type.text if lang == "c" else _cpp_spelling(entry, type))
     try:
         answer = program.answer(query, binary.recipe.kind == "cubin", index, binary.recipe.target)
     except CompileError as error:

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from kilnjit._backends.toolchain import ProbeCache, Toolchain
     from kilnjit._backends.workspace import Output, Workspace
     from kilnjit._call.driver import LoadedKernel
+    from kilnjit._call.layout import Layout
     from kilnjit._call.plan import Plan
+    from kilnjit._call.signature import Type
     from kilnjit._formats.capture import Manifest
     from kilnjit._recipe.artifact import Artifact, EntryPoint
     from kilnjit._recipe.options import Options
@@ -114,6 +116,10 @@ class Backend(Protocol[Tools]):
         if recipe.cpp_flags:
             return recipe._replace(cpp_flags=(*recipe.cpp_flags, *flags))
         return recipe._replace(host_flags=(*recipe.host_flags, *flags))
+
+    def known_layout(self, type: Type) -> Layout | None:
+        """Return the layout of a type that this back end's own language defines."""
+        return None
 
     def read_answer(self, query: Query, output: Output, workspace: Workspace) -> Output:
         """Replace the binary that was built for a query by the answer."""

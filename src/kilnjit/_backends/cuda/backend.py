@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from kilnjit._backends.protocol import LoadedKernels, LoadedLibrary
     from kilnjit._backends.toolchain import ProbeCache, Toolchain
     from kilnjit._backends.workspace import Output, Workspace
+    from kilnjit._call.layout import Layout
+    from kilnjit._call.signature import Type
     from kilnjit._recipe.artifact import Artifact
     from kilnjit._recipe.options import Options
     from kilnjit._recipe.recipe import Recipe
@@ -108,6 +110,11 @@ class CudaBackend(Backend[CudaCompiler]):
         flags = ["-w", "-rdc=true", "-G"] if with_types else ["-w", "-rdc=true"]
         features = (*recipe.features, UNLINKED)
         return recipe._replace(flags=(*recipe.flags, *flags), target=recipe.target[:1], features=features)
+
+    def known_layout(self, type: Type) -> Layout | None:
+        from kilnjit._backends.cuda import vector_types
+
+        return vector_types.layout_of(type)
 
     def needs_device_link(self, log: str) -> bool:
         return bool(re.search(_NEEDS_DEVICE_LINK, log))

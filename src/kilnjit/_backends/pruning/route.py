@@ -75,6 +75,9 @@ def _message_about_user_code(error: CompileError, workspace: Workspace) -> str:
     # A kernel's glue is repaired or reported by its caller, and no kernel that it could name is ever dropped.
     if found and found[0].file.startswith(glue.FILE_PREFIX) and workspace.recipe.kind == "cubin":
         return found[0].message
+    # Kernels are quick to build in full, so no error is believed that a dropped declaration could cause in other ways.
+    if found and workspace.recipe.kind == "cubin" and not re.search(_ABOUT_NAME_OR_SYNTAX, found[0].message):
+        raise FullBuildNeeded(f"its pruned source did not compile ({first_line(error)})")
     # A compiler warns more readily about preprocessed code, so a warning that was made an error proves nothing.
     if not found or not workspace.is_users_file(found[0].file) or "[-Werror" in found[0].message:
         raise FullBuildNeeded(f"its pruned source did not compile ({first_line(error)})")

@@ -1,0 +1,38 @@
+"""Gives the layouts of CUDA's vector types, such as float3 and dim3, which are fixed and so need no query."""
+
+from __future__ import annotations
+
+import re
+
+from kilnjit._call.dtypes import DTYPE_SIZES
+from kilnjit._call.layout import Layout
+from kilnjit._call.signature import Type
+
+_DTYPES = {
+    "char": "int8",
+    "uchar": "uint8",
+    "short": "int16",
+    "ushort": "uint16",
+    "int": "int32",
+    "uint": "uint32",
+    "long": "int64",
+    "ulong": "uint64",
+    "longlong": "int64",
+    "ulonglong": "uint64",
+    "float": "float32",
+    "double": "float64",
+    "dim": "uint32",
+}
+
+
+def layout_of(type: Type) -> Layout | None:
+    """Return the layout of a vector type, or None for any other. CUDA source cannot give these names to its own types."""
+    match = re.fullmatch(r"([a-z]+)([1-4])", type.text)
+    if not match or match[1] not in _DTYPES or (match[1] == "dim" and match[2] != "3"):
+        return None
+    dtype = _DTYPES[match[1]]
+    size = DTYPE_SIZES[dtype]
+    element = Type("real" if dtype.startswith("float") else "integer", dtype, dtype, size, size)
+    names = "xyzw"[: int(match[2])]
+    fields = [Layout(element, name=name, offset=index * size) for index, name in enumerate(names)]
+    return Layout(type, "struct", tuple(fields))
