@@ -81,8 +81,10 @@ def test_an_extern_variable_is_the_other_files(project, driver, compiler):
     assert [elf.value(symbol) for symbol in elf.symbols if symbol.name == "shared"] == [np.int32(7).tobytes()]
 
 
-def test_a_kernel_can_launch_a_kernel():
+@pytest.mark.parametrize("host_code", ["", "#include <iostream>\nint main() { std::cout << 1; }\n"])
+def test_a_kernel_can_launch_a_kernel(host_code):
     source = "__global__ void child(int* o) { *o = 7; }\n__global__ void parent(int* o) { child<<<1, 1>>>(o); }"
+    source = host_code + source
     compiled = kj.inline(source, "cuda", arch=90).kernel("parent").compile()
     assert not [name for name in undefined(compiled) if "CDP2LaunchDevice" in name]
 
