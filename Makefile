@@ -25,6 +25,7 @@ test-sanitizers: .venv/test.done
 	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc $(BIN)/python -S -m pytest --stand-in --capture=sys \
 	tests/call/test_arguments.py tests/call/test_pointers.py tests/call/test_values.py tests/call/test_array_libraries.py \
 	tests/call/test_packing.py tests/call/test_tensor_map.py tests/call/test_cuda_launch.py tests/call/test_structs.py \
+	tests/op/test_calls.py tests/op/test_expressions.py tests/op/test_kernels.py tests/api/test_deduction.py -m "not workload" \
 	tests/cache/test_filesystem.py::test_stamps_are_what_stat_says_of_each_path
 
 test-install:

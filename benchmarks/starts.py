@@ -160,5 +160,30 @@ def growth() -> float:
     return calls(1_000_000) - before
 
 
+def op_growth() -> float:
+    """Megabytes gained over a million calls of an op, half of them with a strided array, and a million refusals."""
+    import numpy
+    import torch
+
+    import kilnjit
+
+    add = kilnjit.op(contenders.kilnjit_host(), "x[n], y[n] -> out[n]")
+    tensor, strided, wrong = torch.ones(300), numpy.ones(600, "float32")[::2], numpy.ones(3, "float32")
+
+    def calls(count: int) -> float:
+        refused = 0
+        for index in range(count):
+            out = add(strided, tensor) if index % 2 else add(tensor, tensor)
+            try:
+                add(tensor, wrong)
+            except kilnjit.ArgumentError:
+                refused += 1
+        assert out[0] == 2 and refused == count
+        return _resident_mb()
+
+    before = calls(20_000)
+    return calls(1_000_000) - before
+
+
 if __name__ == "__main__":
     print(globals()[sys.argv[1]](*sys.argv[2:]))

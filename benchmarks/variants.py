@@ -17,12 +17,12 @@ from typing import Any
 
 import kilnjit as kj
 from benchmarks.harness import Report, interleaved, loop, timed
-from examples import deep_gemm_bf16 as gemm
 from kilnjit._backends.cuda import toolchain
 from kilnjit._backends.cuda.nvrtc import worker_pool
 from kilnjit._cache.store import Store
 from kilnjit._recipe import template_args
 from kilnjit._system import settings
+from tests import deep_gemm as gemm
 from tests import workloads
 
 SHAPES = [

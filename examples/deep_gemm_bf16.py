@@ -1,4 +1,4 @@
-"""DeepGEMM's bf16 GEMM, unmodified, with tensor maps and a cluster of 2. It needs a Hopper GPU.
+"""DeepGEMM's bf16 GEMM, unmodified, as one operator with tensor maps and a cluster of 2. It needs a Hopper GPU.
 
 python examples/deep_gemm_bf16.py PATH/TO/deep_gemm/include
 """
@@ -7,8 +7,35 @@ import sys
 
 import kilnjit as kj
 
-BLOCK_M, BLOCK_K = 128, 64
 FLAGS = ["--expt-relaxed-constexpr", "--expt-extended-lambda", "--ptxas-options=--register-usage-level=10"]
+VALUES = {
+    "a": "bfloat16",
+    "b": "bfloat16",
+    "d": "bfloat16",
+    "grouped_layout": None,
+    # The rest are the kernel's template parameters. Each pair of n and k gets its own variant, while 0 leaves m free.
+    "SHAPE_M": 0,
+    "SHAPE_N": "shape_n",
+    "SHAPE_K": "shape_k",
+    "kMajorA": "cute::UMMA::Major::K",
+    "kMajorB": "cute::UMMA::Major::K",
+    "kNumGroups": 1,
+    "BLOCK_M": 128,
+    "BLOCK_N": 256,
+    "BLOCK_K_": 64,
+    "kSwizzleAMode": 128,
+    "kSwizzleBMode": 128,
+    "kSwizzleDMode": 128,
+    "kNumStages_": 3,
+    "kNumTMAThreads": 128,
+    "kNumMathThreads": 256,
+    "kNumTMAMulticast": 2,
+    "kIsTMAMulticastOnA": False,
+    "kNumSMs": "sms - sms % kNumTMAMulticast",
+    "kGemmType": "deep_gemm::GemmType::Normal",
+    "kWithAccumulation": False,
+    "cd_dtype_t": "cutlass::bfloat16_t",
+}
 
 
 def library(include, **options):
@@ -16,37 +43,33 @@ def library(include, **options):
     return kj.inline(source, "cuda", name="bf16_gemm", include_dirs=[include], std=20, flags=FLAGS, **options)
 
 
-def template_arguments(n=4096, k=4096, block_n=256, stages=3, cluster=2, sms=132):
-    layout = "cute::UMMA::Major::K", "cute::UMMA::Major::K"
-    problem = 0, n, k, 1  # m is left to run time; one group.
-    tiles = BLOCK_M, block_n, BLOCK_K, 128, 128, 128, stages  # Three swizzles, in bytes, follow the tile.
-    threads = 128, 256, cluster, False, sms
-    return *layout, *problem, *tiles, *threads, "deep_gemm::GemmType::Normal", False, "cutlass::bfloat16_t"
-
-
-def variant(lib, **shape):
-    return lib.kernel("deep_gemm::sm90_bf16_gemm_impl")[template_arguments(**shape)]
-
-
-def gemm(kernel, a, b, d, sms=132):
-    """d = a @ b.T, with a variant of the default tile and stages."""
-    (m, k), n = a.shape, len(b)
-    map_a = kj.tensor_map(a, box=(BLOCK_M, BLOCK_K), swizzle=128, l2_promotion=256)
-    map_b = kj.tensor_map(b, box=(256, BLOCK_K), swizzle=128, l2_promotion=256)
-    map_d = kj.tensor_map(d, box=(BLOCK_M, 64), swizzle=128, l2_promotion=256)
-    kernel(None, m, n, k, map_a, map_b, map_d, grid=sms, block=384, cluster=2, smem=213_248)
+def declare(lib):
+    """Return the operator `gemm(a, b)`, which computes a @ b.T."""
+    tile = {"swizzle": 128, "l2_promotion": 256}
+    return kj.op(
+        lib.kernel("deep_gemm::sm90_bf16_gemm_impl"),
+        "a[shape_m, shape_k], b[shape_n, shape_k] -> d[shape_m, shape_n]",
+        values=VALUES,
+        tensor_maps={
+            "tensor_map_a": {"of": "a", "box": ("BLOCK_M", "BLOCK_K_"), **tile},
+            "tensor_map_b": {"of": "b", "box": ("BLOCK_N", "BLOCK_K_"), **tile},
+            "tensor_map_cd": {"of": "d", "box": ("BLOCK_M", "kSwizzleDMode // 2"), **tile},
+        },
+        grid="kNumSMs",
+        block="kNumTMAThreads + kNumMathThreads",
+        cluster="kNumTMAMulticast",
+        # Shared memory holds a tile of d, a tile of a and of b for each stage, and the barriers.
+        smem="2 * (BLOCK_M * BLOCK_N + kNumStages_ * (BLOCK_M + BLOCK_N) * BLOCK_K_) + 256",
+    )
 
 
 def main(include):
     import torch
 
+    gemm = declare(library(include))
     a, b = torch.randn(2, 4096, 4096, device="cuda", dtype=torch.bfloat16)
-    d = torch.full_like(a, float("nan"))
-    sms = torch.cuda.get_device_properties().multi_processor_count // 2 * 2
-    kernel = variant(library(include), sms=sms)
-    gemm(kernel, a, b, d, sms)
-    torch.testing.assert_close(d, a @ b.T)
-    print(f"matches a @ b.T; {kernel.compile().resources}")
+    torch.testing.assert_close(gemm(a, b), a @ b.T)
+    print("matches a @ b.T")
 
 
 if __name__ == "__main__":

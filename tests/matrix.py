@@ -21,7 +21,9 @@ class Corner(NamedTuple):
 CORNERS = {
     # CUDA 12's wheels have no nvcc.
     "oldest": Corner("python=3.11 pytorch-cpu=2.6 cuda-nvcc=12.8", "cuda-toolkit[cccl,cudart,nvcc,nvrtc]==12.8.*"),
-    "newest-torch": Corner("python=3.13 pytorch-cpu=2.14", "cuda-toolkit[cccl,crt,cudart,nvcc,nvrtc,nvvm]==13.5.*"),
+    "newest-torch": Corner(
+        "python=3.13 pytorch-cpu=2.14", "cuda-toolkit[cccl,crt,cudart,nvcc,nvrtc,nvvm]==13.5.* jax==0.11.2"
+    ),
     # conda-forge has no later torch for this Python. The wheels are those of the cuda12 extra.
     "newest-python": Corner(
         "python=3.14 pytorch-cpu=2.10 cuda-nvcc=12.9", "cuda-toolkit[cccl,cudart,nvcc,nvrtc]==12.9.*"
@@ -42,6 +44,13 @@ TESTS = [
     "tests/cache/test_keys.py::test_a_header_that_is_only_probed_counts",
     "tests/tune/test_tune.py::test_the_quickest_right_candidate_wins_and_the_arguments_are_untouched",
     "tests/formats/test_version_1.py::test_a_record_and_a_bundle_still_open",
+    "tests/op/test_calls.py",
+    "tests/op/test_jax.py",
+    "tests/op/test_torch.py::test_no_derivative_is_dropped_in_silence",
+    "tests/op/test_torch.py::test_gradcheck_passes",
+    "tests/op/test_torch.py::test_modes_and_transformations_still_see_the_operator",
+    "tests/op/test_torch.py::test_one_compiled_graph_serves_every_size",
+    "tests/op/test_torch.py::test_the_dispatcher_reaches_the_op_through_no_python_code",
     "tests/torch/test_differential.py",
     "tests/torch/test_routes.py::test_an_edit_compiles_only_the_side_that_it_changes",
     "tests/torch/test_routes.py::test_headers_that_do_not_suit_the_pruner_get_the_full_build",
@@ -63,7 +72,7 @@ def set_up(name, corner):
         shutil.rmtree(folder, ignore_errors=True)
         create = ["micromamba", "create", "--quiet", "--yes", "--override-channels", "-c", "conda-forge", "-p", folder]
         subprocess.run([*create, "pip", "numpy", *corner.conda.split()], check=True)
-        subprocess.run([*pip, corner.wheels, *TEST_TOOLS], check=True)
+        subprocess.run([*pip, *corner.wheels.split(), *TEST_TOOLS], check=True)
         done.write_text(str(corner))
     subprocess.run([*pip, ROOT], check=True)
     return folder

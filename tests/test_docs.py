@@ -5,7 +5,7 @@ import pytest
 from tests import docs
 from tests.helpers import ROOT, run
 
-ANYWHERE = ["calling", "capture", "deployment", "torch"]
+ANYWHERE = ["calling", "capture", "deployment", "operators", "torch"]
 ELSEWHERE = ["readme", "cuda", "migrating", "ascend"]  # In tests/gpu, and the last in tests/backends/ascend.
 
 

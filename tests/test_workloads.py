@@ -6,6 +6,7 @@ import torch
 import kilnjit as kj
 import kilnjit.torch
 from examples import deep_ep_barrier, deep_gemm_bf16
+from tests import deep_gemm as plain_gemm
 from tests import inductor, workloads
 from tests.helpers import run, write
 
@@ -18,7 +19,7 @@ def types(built):
 
 def test_deep_gemms_bf16_gemm_goes_through_nvrtc():
     lib = deep_gemm_bf16.library(workloads.folder("deep_gemm"), arch="sm_90a", forbid_spills=True)
-    for built in kj.precompile([deep_gemm_bf16.variant(lib, stages=stages) for stages in (2, 3)], jobs=1):
+    for built in kj.precompile([plain_gemm.variant(lib, stages=stages) for stages in (2, 3)], jobs=1):
         assert types(built) == ["int*", *["unsigned int"] * 3, *["CUtensorMap"] * 3]
         assert built.signature.parameters[-1].name == "tensor_map_cd"
         assert built.command[0] == "nvrtc" and "HGMMA" in built.sass and built.resources.registers == 168
@@ -26,7 +27,7 @@ def test_deep_gemms_bf16_gemm_goes_through_nvrtc():
 
 def test_constants_in_headers_are_not_taken_for_split_state():
     lib = deep_gemm_bf16.library(workloads.folder("deep_gemm"), arch="sm_90a")
-    variables = deep_gemm_bf16.variant(lib).compile()._binary.artifact.report.variables
+    variables = plain_gemm.variant(lib).compile()._binary.artifact.report.variables
     assert variables and not [name for name, _, state in variables if state]
 
 

@@ -50,6 +50,8 @@ void resolve(void* library, Function*& function, const char* name) {
   resolve(library, table.pointer_attribute, "cuPointerGetAttribute");
   resolve(library, table.launch, "cuLaunchKernelEx");
   resolve(library, table.encode_tiled, "cuTensorMapEncodeTiled");
+  resolve(library, table.set_memory, "cuMemsetD8Async");
+  resolve(library, table.error_name, "cuGetErrorName");
   resolve(library, table.stream_context, "cuStreamGetCtx");
   resolve(library, table.synchronize_stream, "cuStreamSynchronize");
   resolve(library, table.capture_info, "cuStreamGetCaptureInfo_v2");
@@ -132,6 +134,11 @@ bool is_driver_usable() {
 
 void check(cuda::Result result, const char* action) {
   if (result != 0) throw DriverError{result, action};
+}
+
+std::string status_name(cuda::Result result) {
+  const char* name;
+  return driver().error_name(result, &name) == 0 ? name : "CUDA error " + std::to_string(result);
 }
 
 void* graph_being_captured(void* stream) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 
 #include "core/cuda_abi.h"
 
@@ -20,6 +21,8 @@ struct Driver {
   cuda::Result (*encode_tiled)(cuda::TensorMap*, int type, unsigned rank, void* data, const uint64_t* shape,
                                const uint64_t* strides, const unsigned* box, const unsigned* steps, int interleave,
                                int swizzle, int l2_promotion, int oob_fill);
+  cuda::Result (*set_memory)(void* address, unsigned char value, size_t size, void* stream);
+  cuda::Result (*error_name)(cuda::Result result, const char** name);
   cuda::Result (*stream_context)(void* stream, void** context);
   cuda::Result (*stream_green_context)(void* stream, void** context);  // It is null before CUDA 12.4.
   cuda::Result (*synchronize_stream)(void* stream);
@@ -39,6 +42,9 @@ bool is_driver_usable();
 
 // Throws DriverError unless `result` is success.
 void check(cuda::Result result, const char* action);
+
+// Returns a name such as "CUDA_ERROR_INVALID_VALUE".
+std::string status_name(cuda::Result result);
 
 // Returns the graph that `stream` is being captured into, or null.
 void* graph_being_captured(void* stream);

@@ -27,6 +27,8 @@ Frame::Frame(const Plan& plan)
   }
 }
 
+void Frame::copy_values(const Frame& other) { std::memcpy(scratch_.data(), other.scratch_.data(), plan_.packed_size); }
+
 // The driver's code evicts kilnjit's from the processor's caches at every launch, so this path is kept short.
 bool Frame::try_pack_torch_tensor(size_t index, const torch::Tensor& source, bool allow_strides) {
   const Parameter& parameter = plan_.parameters[index];

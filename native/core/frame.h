@@ -28,6 +28,9 @@ class Frame {
   explicit Frame(const Plan& plan);
   Frame(const Frame&) = delete;
 
+  // Takes the packed bytes of another frame of the same plan, which must outlive this one.
+  void copy_values(const Frame& other);
+
   // This is where an argument's bytes go. Numbers are written here with the functions of numbers.h.
   void* packed(size_t index) const { return arguments_[index]; }
   // This is where a struct that is given by its fields is built, or one of those fields.

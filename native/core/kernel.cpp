@@ -94,11 +94,16 @@ Kernel::~Kernel() {
   }
 }
 
-LoadedKernel& Kernel::in(const ContextScope& context) {
+LoadedKernel* Kernel::find(const ContextScope& context) const {
   for (LoadedKernel* loaded = first_.load(std::memory_order_acquire); loaded; loaded = loaded->next_) {
-    if (loaded->context_id_ == context.id()) return *loaded;
+    if (loaded->context_id_ == context.id()) return loaded;
   }
-  return load(context.device());
+  return nullptr;
+}
+
+LoadedKernel& Kernel::in(const ContextScope& context) {
+  LoadedKernel* loaded = find(context);
+  return loaded ? *loaded : load(context.device());
 }
 
 [[gnu::cold]] LoadedKernel& Kernel::load(int device) {

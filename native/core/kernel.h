@@ -76,6 +76,8 @@ class Kernel {
 
   // Returns the kernel in that context, and loads it there if this is its first use.
   LoadedKernel& in(const ContextScope& context);
+  // Returns null if the kernel has not been loaded in that context.
+  LoadedKernel* find(const ContextScope& context) const;
 
  private:
   LoadedKernel& load(int device);

@@ -113,7 +113,7 @@ bool Arguments::try_pack_common(size_t index) {
   const Parameter& parameter = plan_.parameters[index];
   PyObject* value = values_[index];
   if (parameter.kind == Kind::integer) return try_pack_small_integer(parameter.dtype, value, frame_.packed(index));
-  if (parameter.kind == Kind::tensor_map) {
+  if (parameter.kind == Kind::tensor_map && value != deferred_marker) {
     frame_.pack_tensor_map(index, checked_tensor_map(value));
     return true;
   }
@@ -131,6 +131,10 @@ bool Arguments::try_pack_common(size_t index) {
 
 [[gnu::noinline]] void Arguments::pack_any(size_t index) {
   const Parameter& parameter = plan_.parameters[index];
+  if (values_[index] == deferred_marker) [[unlikely]] {
+    values_[index] = nullptr;
+    if (!plan_.details[index].may_be_left_out) return;
+  }
   if (!values_[index] && parameter.kind != Kind::stream) return pack_default(index);
   if (parameter.has_fields && try_pack_struct(index)) return;
   switch (parameter.kind) {

@@ -7,7 +7,7 @@
 
 namespace kilnjit {
 
-// An argument was refused, but this description of a more detailed plan may take it. See Plan.refine in Python.
+// An argument was refused, but this description of a plan or a chooser may take it. See Plan.refine in Python.
 struct Refined {
   Ref description;
 };

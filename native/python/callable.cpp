@@ -3,9 +3,10 @@
 #include <memory>
 
 #include "python/call.h"
+#include "python/chooser.h"
 #include "python/indexed.h"
-#include "python/markers.h"
 #include "python/step.h"
+#include "python/tensor_map.h"
 #include "python/untraced.h"
 
 namespace kilnjit {
@@ -15,6 +16,7 @@ struct Callable {
   Indexed base;
   vectorcallfunc vectorcall;
   PythonPlan* plan;  // It is null until the first call.
+  Chooser* chooser;  // It is null unless the name stands for a template, or for several overloads.
 };
 
 PyTypeObject callable_type = make_type("kilnjit._core.Callable", sizeof(Callable),
@@ -23,49 +25,75 @@ PyTypeObject callable_type = make_type("kilnjit._core.Callable", sizeof(Callable
 
 Callable& as_callable(PyObject* self) { return *reinterpret_cast<Callable*>(self); }
 
-// `self._prepare(values)` builds and loads the code. The values tell it which device to build for.
-[[gnu::cold]] void make_plan(PyObject* self, PyObject* const* args, size_t count) {
-  const Ref values = own(PyTuple_New(static_cast<Py_ssize_t>(count)));
-  for (size_t i = 0; i < count; ++i) PyTuple_SET_ITEM(values.get(), i, Py_NewRef(unwrapped(args[i])));
-  static PyObject* prepare = intern("_prepare");
-  const Untraced untraced;
-  const Ref description(parking_at_exit([&] { return PyObject_CallMethodOneArg(self, prepare, values.get()); }));
-  if (!description) raise_without_frames();
-  auto plan = std::make_unique<PythonPlan>(description.get());
-  // Another thread may have got here first, and may already be using its own plan.
-  if (!as_callable(self).plan) as_callable(self).plan = plan.release();
-}
-
-PythonPlan& plan_of(PyObject* self, PyObject* const* args, size_t count, PyObject* keyword_names) {
-  if (!as_callable(self).plan) make_plan(self, args, count + keyword_count(keyword_names));
-  return *as_callable(self).plan;
-}
-
-[[gnu::cold]] void replace_plan(PyObject* self, PyObject* description) {
+// `description` is a Plan, or a chooser for a name that stands for several functions.
+[[gnu::cold]] void adopt(PyObject* self, PyObject* description) {
+  Callable& callable = as_callable(self);
+  if (PyCallable_Check(description)) {
+    if (!callable.chooser) callable.chooser = new Chooser(description);
+    return;
+  }
   auto plan = std::make_unique<PythonPlan>(description);
-  plan->replaced.reset(as_callable(self).plan);
-  as_callable(self).plan = plan.release();
+  // Another thread, or a step, may still be using the earlier plan.
+  plan->replaced.reset(callable.plan);
+  callable.plan = plan.release();
 }
 
-// Calls `body` with the callable's plan, and again whenever an argument leads to a more detailed plan.
+// `self._prepare(values)` builds and loads the code. The values tell it which device to build for.
+[[gnu::cold]] void prepare(PyObject* self, PyObject* const* args, size_t count) {
+  const Ref values = own(PyTuple_New(static_cast<Py_ssize_t>(count)));
+  for (size_t i = 0; i < count; ++i) {
+    PyTuple_SET_ITEM(values.get(), i, Py_NewRef(args[i] ? array_behind(args[i]) : Py_None));
+  }
+  static PyObject* method = intern("_prepare");
+  const Untraced untraced;
+  const Ref description(parking_at_exit([&] { return PyObject_CallMethodOneArg(self, method, values.get()); }));
+  if (!description) raise_without_frames();
+  // Another thread may have got here first.
+  if (!as_callable(self).plan) adopt(self, description.get());
+}
+
+// Calls `body` with the callable that is meant and its plan, and again whenever an argument leads to a better plan.
 template <class Body>
 PyObject* with_plan(PyObject* self, PyObject* const* args, size_t count, PyObject* keyword_names, Body&& body) {
   return guarded([&] {
     for (;;) {
-      try {
-        return body(plan_of(self, args, count, keyword_names));
-      } catch (const Refined& refined) {
-        replace_plan(self, refined.description.get());
+      Callable& callable = as_callable(self);
+      if (callable.chooser) [[unlikely]] {
+        self = callable.chooser->choose(args, count, keyword_names);
+      } else if (!callable.plan) [[unlikely]] {
+        prepare(self, args, count + keyword_count(keyword_names));
+      } else {
+        try {
+          return body(self, *callable.plan);
+        } catch (const Refined& refined) {
+          adopt(self, refined.description.get());
+        }
       }
     }
   });
 }
 
+PyObject* new_callable(PyTypeObject* type, PyObject*, PyObject*) {
+  PyObject* self = new_vectorcall_object(type);
+  if (self) as_callable(self).vectorcall = call_callable;
+  return self;
+}
+
+PyMethodDef methods[] = {
+    {"bind", as_method(bind_callable), METH_FASTCALL | METH_KEYWORDS,
+     "bind($self, /, *args, **kwargs)\n--\n\n"
+     "Check and pack a call's arguments once, and return a step that makes the call.\n\n"
+     "The step keeps the arrays alive, and their addresses are frozen."},
+    {},
+};
+
+}  // namespace
+
 PyObject* call_callable(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keyword_names) {
   const size_t count = PyVectorcall_NARGS(flagged_count);
-  return with_plan(self, args, count, keyword_names, [&](PythonPlan& plan) {
+  return with_plan(self, args, count, keyword_names, [&](PyObject* callable, PythonPlan& plan) {
     if (call_observer) [[unlikely]] {
-      const Ref step = own(make_step(self, plan, args, count, keyword_names));
+      const Ref step = own(make_step(callable, plan, args, count, keyword_names));
       return run_observed(step.get());
     }
     Call call(plan);
@@ -76,27 +104,12 @@ PyObject* call_callable(PyObject* self, PyObject* const* args, size_t flagged_co
   });
 }
 
-PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t positional, PyObject* keyword_names) {
+PyObject* bind_callable(PyObject* self, PyObject* const* args, Py_ssize_t positional, PyObject* keyword_names) {
   const auto count = static_cast<size_t>(positional);
-  return with_plan(self, args, count, keyword_names,
-                   [&](PythonPlan& plan) { return make_step(self, plan, args, count, keyword_names); });
+  return with_plan(self, args, count, keyword_names, [&](PyObject* callable, PythonPlan& plan) {
+    return make_step(callable, plan, args, count, keyword_names);
+  });
 }
-
-PyObject* new_callable(PyTypeObject* type, PyObject*, PyObject*) {
-  PyObject* self = new_vectorcall_object(type);
-  if (self) as_callable(self).vectorcall = call_callable;
-  return self;
-}
-
-PyMethodDef methods[] = {
-    {"bind", as_method(bind), METH_FASTCALL | METH_KEYWORDS,
-     "bind($self, /, *args, **kwargs)\n--\n\n"
-     "Check and pack a call's arguments once, and return a step that makes the call.\n\n"
-     "The step keeps the arrays alive, and their addresses are frozen."},
-    {},
-};
-
-}  // namespace
 
 void add_callable(PyObject* module) {
   callable_type.tp_base = &indexed_type;
@@ -109,12 +122,16 @@ void add_callable(PyObject* module) {
     if (plan) {
       if (const int result = plan->traverse(visit, arg)) return result;
     }
+    if (const Chooser* chooser = as_callable(self).chooser) {
+      if (const int result = chooser->traverse(visit, arg)) return result;
+    }
     return indexed_type.tp_traverse(self, visit, arg);
   };
   callable_type.tp_clear = indexed_type.tp_clear;
   callable_type.tp_dealloc = [](PyObject* self) {
     PyObject_GC_UnTrack(self);
     delete as_callable(self).plan;
+    delete as_callable(self).chooser;
     indexed_type.tp_dealloc(self);
   };
   add_type(module, callable_type);

@@ -11,6 +11,7 @@ PyTypeObject pointer_type = make_type("kilnjit.pointer", sizeof(Marker), Py_TPFL
                                       "pointer(array_or_address, /)\n--\n\n"
                                       "Pass a raw address. Only its alignment is checked.");
 PyObject* current_stream_marker = nullptr;
+PyObject* deferred_marker = nullptr;
 
 namespace {
 
@@ -62,6 +63,9 @@ void add_markers(PyObject* module) {
   add_type(module, current_type);
   current_stream_marker = checked(current_type.tp_alloc(&current_type, 0));
   if (PyModule_AddObjectRef(module, "CURRENT_STREAM", current_stream_marker) < 0) throw PythonError{};
+
+  deferred_marker = checked(PyObject_CallNoArgs(reinterpret_cast<PyObject*>(&PyBaseObject_Type)));
+  if (PyModule_AddObjectRef(module, "DEFERRED", deferred_marker) < 0) throw PythonError{};
 }
 
 }  // namespace kilnjit

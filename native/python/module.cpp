@@ -1,15 +1,18 @@
 // Defines the module kilnjit._core. It links no CUDA, torch or NumPy library, and opens the driver at the first launch.
 #include "core/driver.h"
 #include "core/dtype.h"
+#include "python/autograd_gate.h"
 #include "python/callable.h"
 #include "python/forwarder.h"
 #include "python/host_call.h"
 #include "python/indexed.h"
 #include "python/inspection.h"
 #include "python/markers.h"
+#include "python/op.h"
 #include "python/step.h"
 #include "python/system.h"
 #include "python/tensor_map.h"
+#include "python/xla.h"
 
 namespace kilnjit {
 namespace {
@@ -62,6 +65,9 @@ PyMODINIT_FUNC PyInit__core() {
     add_indexed(module.get());
     add_callable(module.get());
     add_step(module.get());
+    add_operator(module.get());
+    add_autograd_gate(module.get());
+    add_xla(module.get());
     add_host_call(module.get());
     add_forwarder(module.get());
     add_tensor_map(module.get());

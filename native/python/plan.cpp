@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "python/description.h"
 #include "python/untraced.h"
 
 namespace kilnjit {
@@ -11,22 +12,6 @@ namespace {
 constexpr const char* kKindNames[] = {"pointer",    "tensor", "integer", "real",   "complex", "stream", "record",
                                       "tensor_map", "none",   "text",    "status", "span",    "encoded"};
 constexpr const char* kTargetNames[] = {"host", "cuda_host", "npu_host", "kernel"};
-
-template <class Enum, size_t N>
-Enum enum_field(PyObject* object, const char* field, const char* const (&names)[N]) {
-  const Ref value = attribute(object, field);
-  const char* name = as_text(value.get());
-  for (size_t i = 0; i < N; ++i) {
-    if (std::strcmp(name, names[i]) == 0) return static_cast<Enum>(i);
-  }
-  fail("LoadError", "the call core does not know '%s'. Reinstall kilnjit.", name);
-}
-
-uint32_t size_field(PyObject* object, const char* field) {
-  return static_cast<uint32_t>(as_integer(attribute(object, field).get()));
-}
-
-bool flag_field(PyObject* object, const char* field) { return is_true(attribute(object, field).get()); }
 
 DtypeSet dtypes_field(PyObject* object, const char* field) {
   DtypeSet dtypes = 0;
@@ -59,18 +44,6 @@ Parameter read_parameter(PyObject* description) {
   return parameter;
 }
 
-std::vector<Parameter> parameters_field(PyObject* object, const char* field) {
-  std::vector<Parameter> parameters;
-  for (const Ref& item : items_of(attribute(object, field).get())) parameters.push_back(read_parameter(item.get()));
-  return parameters;
-}
-
-// Returns an empty Ref for None.
-Ref optional_field(PyObject* object, const char* field) {
-  Ref value = attribute(object, field);
-  return value.get() == Py_None ? Ref() : std::move(value);
-}
-
 Thunk thunk_field(PyObject* object, const char* field) {
   return reinterpret_cast<Thunk>(as_address(attribute(object, field).get()));
 }
@@ -97,8 +70,8 @@ Plan read_plan(PyObject* description) {
   const Target target = enum_field<Target>(description, "target", kTargetNames);
   const Parameter result = read_parameter(attribute(description, "result").get());
   const Thunk thunk = thunk_field(description, "thunk");
-  return Plan(target, result, parameters_field(description, "parameters"), parameters_field(description, "fields"),
-              thunk);
+  return Plan(target, result, list_field(description, "parameters", read_parameter),
+              list_field(description, "fields", read_parameter), thunk);
 }
 
 // `loader` returns a LoadedKernel of kilnjit/_call/driver.py. The caller must hold the GIL.

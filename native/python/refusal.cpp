@@ -10,7 +10,8 @@ struct RefusalWithObject : Refusal {
   Ref detail;
 };
 
-// Returns the refusal's detail as a Python object. One number becomes an int, and several become a tuple.
+}  // namespace
+
 Ref detail_of(const Refusal& refusal) {
   if (const auto* with_object = dynamic_cast<const RefusalWithObject*>(&refusal)) {
     return Ref::borrow(with_object->detail.get());
@@ -21,8 +22,6 @@ Ref detail_of(const Refusal& refusal) {
   if (numbers.size() == 1) return own(PyLong_FromLongLong(numbers[0]));
   return tuple_of(numbers.data(), static_cast<int>(numbers.size()));
 }
-
-}  // namespace
 
 void refuse_with_object(const char* reason, Ref detail) { throw RefusalWithObject(reason, std::move(detail)); }
 

@@ -12,6 +12,9 @@ namespace kilnjit {
 // Refuses because of the pending Python exception, which becomes the detail.
 [[noreturn, gnu::cold]] void refuse_with_exception(const char* reason);
 
+// Returns the refusal's detail as a Python object. One number becomes an int, and several become a tuple.
+Ref detail_of(const Refusal& refusal);
+
 // `callee` is a signature or a function's name. `value` is the refused argument, or null.
 [[noreturn, gnu::cold]] void raise_refusal(PyObject* callee, const Refusal& refusal, PyObject* value);
 

@@ -3,7 +3,6 @@
 #include <memory>
 
 #include "core/driver.h"
-#include "python/call.h"
 #include "python/stream.h"
 #include "python/tensor_map.h"
 #include "python/untraced.h"
@@ -17,7 +16,8 @@ namespace {
 struct Step {
   PyObject header;
   vectorcallfunc vectorcall;
-  Call* call;
+  Call* call;      // It is null in an idle step.
+  Chores* chores;  // It is null unless the step is an operator's.
   PyObject* kept;  // This list starts with the callable, and also has everything that the frame points into.
 };
 
@@ -30,21 +30,27 @@ PyObject* run(Call& call) {
   return call.explaining_refusals([&] { return call.run(); });
 }
 
+PyObject* run_or_observe(PyObject* self) {
+  if (call_observer) [[unlikely]]
+    return run_observed(self);
+  return run(*as_step(self).call);
+}
+
 PyObject* call_step(PyObject* self, PyObject* const*, size_t flagged_count, PyObject* keyword_names) {
   return guarded([&] {
-    Call& call = *as_step(self).call;
+    const Step& step = as_step(self);
     if (PyVectorcall_NARGS(flagged_count) > 0 || keyword_count(keyword_names) > 0) {
       fail("ArgumentError", "%S\n  is bound, so it takes no arguments. Call bind() again to change them.",
-           call.plan.signature.get());
+           step.call ? step.call->plan.signature.get() : self);
     }
-    if (call_observer) [[unlikely]]
-      return run_observed(self);
-    return run(call);
+    if (!step.chores) return run_or_observe(self);
+    step.chores->before();
+    return step.chores->after(step.call ? own(run_or_observe(self)) : Ref::borrow(Py_None));
   });
 }
 
 PyObject* run_unobserved(PyObject* self, PyObject*) {
-  return guarded([&] { return run(*as_step(self).call); });
+  return guarded([&] { return run(call_of(self)); });
 }
 
 Ref describe_arguments(Call& call) {
@@ -82,8 +88,7 @@ void* stream_of(Call& call, int device) {
 
 // The result is a _BoundCall of _core.pyi. The stream in it has been made to wait for the arrays.
 PyObject* describe_step(PyObject* self, PyObject*) {
-  Call& call = *as_step(self).call;
-  const auto describe = [&] {
+  const auto describe = [&](Call& call) {
     const bool is_kernel = call.plan.target == Target::kernel;
     int device = call.arguments.frame().device();
     if (is_kernel) device = ContextScope(device).device();
@@ -100,7 +105,10 @@ PyObject* describe_step(PyObject* self, PyObject*) {
     set_item(description, "stream", own(PyLong_FromVoidPtr(stream)));
     return description.release();
   };
-  return guarded([&] { return call.explaining_refusals(describe); });
+  return guarded([&] {
+    Call& call = call_of(self);
+    return call.explaining_refusals([&] { return describe(call); });
+  });
 }
 
 PyObject* observe(PyObject*, PyObject* function) {
@@ -131,7 +139,7 @@ PyObject* make_step(PyObject* callable, PythonPlan& plan, PyObject* const* args,
   Ref kept = own(PyList_New(0));
   append(kept.get(), callable);
   for (size_t i = 0; i < count + keyword_count(keyword_names); ++i) {
-    append(kept.get(), args[i]);
+    if (args[i]) append(kept.get(), args[i]);
   }
   for (size_t index = 0; index < plan.slot_count; ++index) {
     PyObject* value = call->arguments.value(static_cast<int>(index));
@@ -143,6 +151,20 @@ PyObject* make_step(PyObject* callable, PythonPlan& plan, PyObject* const* args,
   step.call = call.release();
   step.kept = kept.release();
   return self;
+}
+
+void add_chores(PyObject* step, Chores chores) { as_step(step).chores = new Chores(std::move(chores)); }
+
+PyObject* make_idle_step(Chores chores) {
+  Ref self = own(step_type.tp_alloc(&step_type, 0));
+  as_step(self.get()).vectorcall = call_step;
+  add_chores(self.get(), std::move(chores));
+  return self.release();
+}
+
+Call& call_of(PyObject* step) {
+  if (!Py_IS_TYPE(step, &step_type) || !as_step(step).call) fail("ArgumentError", "%R makes no call.", step);
+  return *as_step(step).call;
 }
 
 [[gnu::cold]] PyObject* run_observed(PyObject* step) {
@@ -158,15 +180,20 @@ void add_step(PyObject* module) {
   step_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
     const Step& step = as_step(self);
     Py_VISIT(step.kept);
+    if (step.chores) {
+      if (const int result = step.chores->traverse(visit, arg)) return result;
+    }
     return step.call ? step.call->arguments.traverse(visit, arg) : 0;
   };
   step_type.tp_dealloc = [](PyObject* self) {
     PyObject_GC_UnTrack(self);
     delete as_step(self).call;
+    delete as_step(self).chores;
     Py_XDECREF(as_step(self).kept);
     PyObject_GC_Del(self);
   };
   step_type.tp_repr = [](PyObject* self) {
+    if (!as_step(self).call) return PyUnicode_FromString("<kilnjit.Step for empty arrays>");
     return PyUnicode_FromFormat("<kilnjit.Step %S>", as_step(self).call->plan.signature.get());
   };
   step_type.tp_methods = methods;

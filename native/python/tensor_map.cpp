@@ -187,6 +187,20 @@ PyObject* array_behind(PyObject* argument) {
   return is_tensor_map(value) ? as_map_object(value).array : value;
 }
 
+PyObject* new_tensor_map(PyObject* const* args, PyObject* keyword_names) {
+  return tensor_map(nullptr, args, 1, keyword_names);
+}
+
+MapRequest read_map_request(PyObject* const* args, PyObject* keyword_names) {
+  MapRequest request;
+  try {
+    read_request(Given(args, 1, keyword_names), request);
+  } catch (const BadTensorMap& error) {
+    reject("%s", error.message.c_str());
+  }
+  return request;
+}
+
 void add_tensor_map(PyObject* module) {
   static PyBufferProcs buffer{get_buffer, nullptr};
   tensor_map_type.tp_as_buffer = &buffer;

@@ -18,6 +18,10 @@ const TensorMap& checked_tensor_map(PyObject* object);
 // Returns the array within a tensor map, kilnjit.strided or kilnjit.pointer. Anything else is returned as it is.
 PyObject* array_behind(PyObject* argument);
 
+// These two take the arguments of a vectorcall of kilnjit.tensor_map that has only its array by position.
+PyObject* new_tensor_map(PyObject* const* args, PyObject* keyword_names);
+MapRequest read_map_request(PyObject* const* args, PyObject* keyword_names);
+
 void add_tensor_map(PyObject* module);
 
 }  // namespace kilnjit

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from kilnjit._capture.sessions import Captures, capture
     from kilnjit._deploy.add_bundle import add_bundle
     from kilnjit._deploy.prebuild import Prebuilt, prebuild
+    from kilnjit._op.op import Op, op
     from kilnjit._replay.replay import Difference, Replayed, replay
     from kilnjit._tune.tune import Trial, Tuned, tune
     from kilnjit.torch._stubs import cpp_jit
@@ -50,6 +51,7 @@ else:
         "_capture.sessions": ("Captures", "capture"),
         "_deploy.add_bundle": ("add_bundle",),
         "_deploy.prebuild": ("Prebuilt", "prebuild"),
+        "_op.op": ("Op", "op"),
         "_replay.replay": ("Difference", "Replayed", "replay"),
         "_tune.tune": ("Trial", "Tuned", "tune"),
         "torch._stubs": ("cpp_jit",),
@@ -87,6 +89,7 @@ __all__ = [
     "Library",
     "LoadError",
     "NotPrebuiltError",
+    "Op",
     "Parameter",
     "Prebuilt",
     "Replayed",
@@ -109,6 +112,7 @@ __all__ = [
     "cpp_jit",
     "inline",
     "load",
+    "op",
     "pointer",
     "prebuild",
     "precompile",

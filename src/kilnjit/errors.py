@@ -41,6 +41,12 @@ class ArgumentError(Error, TypeError):
     _about_value = ""  # This is the part of the message that follows the name of the argument.
 
 
+class AmbiguousNameError(ArgumentError):
+    """A name stands for a template or for several overloads. A call's dtypes may still decide which one is meant."""
+
+    _overloads: Sequence[object] = ()  # These are the entry points of the overloads that are not templates.
+
+
 class UnfitError(Error):
     """A value cannot be converted. The message continues "argument 'x' ...", and becomes part of an ArgumentError."""
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import kilnjit as kj
@@ -62,7 +63,8 @@ def test_the_cuda_driver():
     types = {"U8": "UINT8", "U16": "UINT16", "U32": "UINT32", "I32": "INT32", "U64": "UINT64", "I64": "INT64"}
     types |= {"F16": "FLOAT16", "F32": "FLOAT32", "F64": "FLOAT64", "Bf16": "BFLOAT16", "Tf32": "TFLOAT32"}
     in_python = {
-        "CU_DEVICE_ATTRIBUTE_": "COMPUTE_CAPABILITY_MAJOR COMPUTE_CAPABILITY_MINOR MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+        "CU_DEVICE_ATTRIBUTE_": "COMPUTE_CAPABILITY_MAJOR COMPUTE_CAPABILITY_MINOR MAX_SHARED_MEMORY_PER_BLOCK_OPTIN "
+        "MULTIPROCESSOR_COUNT",
         "CU_FUNC_ATTRIBUTE_": "MAX_THREADS_PER_BLOCK SHARED_SIZE_BYTES NUM_REGS NON_PORTABLE_CLUSTER_SIZE_ALLOWED "
         "REQUIRED_CLUSTER_WIDTH REQUIRED_CLUSTER_HEIGHT REQUIRED_CLUSTER_DEPTH",
         "CU_STREAM_": "CAPTURE_MODE_RELAXED",
@@ -95,3 +97,37 @@ def test_the_cuda_driver():
         ),
     ]
     assert not mismatches(["cuda_abi.h", "cuda.h"], pairs, include_dirs=[ROOT / "native/core", cuda_include()])
+
+
+def test_xlas_ffi():
+    jax = pytest.importorskip("jax")
+    types = "Pred S8 S16 S32 S64 U8 U16 U32 U64 F16 F32 F64 C64 BF16 C128".split()
+    types += "F8E5M2 F8E4M3FN F8E5M2FNUZ F8E4M3FNUZ F8E8M0FNU".split()
+    frame = {"api": "api", "context": "ctx", "arguments": "args", "results": "rets", "attributes": "attrs"}
+    functions = {"create_error": "Error_Create", "get_stream": "Stream_Get", "get_device": "DeviceOrdinal_Get"}
+    fields = [
+        *layout("xla::CallFrame", "XLA_FFI_CallFrame", **frame)[1:],
+        *layout("xla::Api", "XLA_FFI_Api", **{ours: f"XLA_FFI_{theirs}" for ours, theirs in functions.items()})[1:],
+        *layout("xla::Metadata", "XLA_FFI_Metadata", version="api_version", traits="traits")[1:],
+    ]
+    pairs = [
+        *((f"xla::k{name}", f"XLA_FFI_DataType_{name.upper()}") for name in types),
+        ("xla::kMajorVersion", "XLA_FFI_API_MAJOR"),
+        ("xla::kMetadataExtension", "XLA_FFI_Extension_Metadata"),
+        ("xla::kInvalidArgument", "XLA_FFI_Error_Code_INVALID_ARGUMENT"),
+        ("xla::kScalarAttribute", "XLA_FFI_AttrType_SCALAR"),
+        ("xla::kCommandBufferCompatible", "XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE"),
+        *fields,
+        *layout("xla::Version", "XLA_FFI_Api_Version", major="major_version", minor="minor_version"),
+        *layout("xla::MetadataExtension", "XLA_FFI_Metadata_Extension", metadata="metadata"),
+        *layout("xla::Buffer", "XLA_FFI_Buffer", dtype="dtype", data="data", rank="rank", shape="dims"),
+        *layout("xla::Scalar", "XLA_FFI_Scalar", dtype="dtype", value="value"),
+        *layout("xla::Buffers", "XLA_FFI_Args", count="size", items="args"),
+        *layout("xla::Buffers", "XLA_FFI_Rets", count="size", items="rets"),
+        *layout("xla::Attributes", "XLA_FFI_Attrs", count="size", types="types", items="attrs"),
+        *layout("xla::ErrorArguments", "XLA_FFI_Error_Create_Args", message="message", code="errc"),
+        *layout("xla::Question<void*>", "XLA_FFI_Stream_Get_Args", context="ctx", answer="stream"),
+        *layout("xla::Question<int>", "XLA_FFI_DeviceOrdinal_Get_Args", context="ctx", answer="device_ordinal"),
+    ]
+    folders = [ROOT / "native/core", jax.ffi.include_dir()]
+    assert not mismatches(["xla_abi.h", "xla/ffi/api/c_api.h"], pairs, include_dirs=folders)

@@ -5,6 +5,7 @@ import json
 import subprocess
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 from kilnjit._backends.cuda import toolkits
@@ -56,18 +57,37 @@ class DeviceArray:
         self.address = array.ctypes.data
         self.streams = []
 
+    def __array_namespace__(self):
+        return _Namespace()
+
+    def __setitem__(self, index, value):
+        self.array[index] = getattr(value, "array", value)
+
     def __dlpack_device__(self):
         return self.kind, self.device
 
     def __dlpack__(self, stream=None, max_version=None):
         self.streams.append(stream)
-        capsule = self.array.__dlpack__(max_version=max_version)
+        is_bfloat16 = self.dtype == ml_dtypes.bfloat16  # NumPy cannot export that, so its type code is set below.
+        capsule = (self.array.view("float16") if is_bfloat16 else self.array).__dlpack__(max_version=max_version)
         get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
             ("PyCapsule_GetPointer", ctypes.pythonapi)
         )
         tensor = get(capsule, b"dltensor_versioned") + 32 if max_version else get(capsule, b"dltensor")
         (ctypes.c_int32 * 2).from_address(tensor + 8)[:] = self.kind, self.device
+        if is_bfloat16:
+            ctypes.c_uint8.from_address(tensor + 20).value = 4
         return capsule
+
+
+class _Namespace:
+    """As much of the array API as an operator needs to make its outputs."""
+
+    def __getattr__(self, dtype):
+        return np.dtype(getattr(ml_dtypes, dtype, dtype))
+
+    def empty(self, shape, dtype, device):
+        return DeviceArray(np.full(shape, 7, dtype), device)
 
 
 def on_device(shape, dtype="float32", device=0):

@@ -141,6 +141,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return *value = capabilities[device] / 10, CUDA_SUCCESS;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return *value = capabilities[device] % 10, CUDA_SUCCESS;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return *value = kSharedOptIn, CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = capabilities[device] == 90 ? 132 : 108; return CUDA_SUCCESS;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
 }
@@ -260,6 +261,10 @@ CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t size) {
   return std::memcpy(reinterpret_cast<void*>(to), from, size), cuCtxSynchronize();
 }
 
+CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t size, CUstream) {
+  std::memset(reinterpret_cast<void*>(address), value, size);
+  return CUDA_SUCCESS;
+}
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream) {
   return cuMemcpyHtoD(to, from, size);
 }

@@ -8,6 +8,7 @@ import torch
 
 import kilnjit as kj
 from examples import deep_gemm_bf16
+from tests import deep_gemm as plain_gemm
 from tests import workloads
 from tests.helpers import NO_GPU, ROOT, cli, run
 
@@ -28,7 +29,7 @@ def gemm(tmp_path, cache):
     a, b = torch.randn(2, 4096, 4096, device="cuda", dtype=torch.bfloat16)
     d = torch.zeros_like(a)
     with kj.capture(tmp_path / "captures") as captures:
-        deep_gemm_bf16.gemm(deep_gemm_bf16.variant(lib), a, b, d)
+        plain_gemm.gemm(plain_gemm.variant(lib), a, b, d)
     torch.testing.assert_close(d, a @ b.T)
     return lib, captures.folders[0]
 
@@ -50,7 +51,7 @@ def test_tuning_that_gemm_picks_a_right_candidate_and_rejects_a_wrong_one(gemm):
 
     def candidate(grid=None, **shape):
         launch = {"grid": grid or shape["sms"], "cluster": shape["cluster"]}
-        return {"template": deep_gemm_bf16.template_arguments(**shape), **launch}
+        return {"template": plain_gemm.template_arguments(**shape), **launch}
 
     right = [
         candidate(stages=stages, cluster=cluster, sms=sms)

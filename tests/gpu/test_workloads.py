@@ -8,6 +8,7 @@ import torch
 
 import kilnjit as kj
 from examples import deep_gemm_bf16
+from tests import deep_gemm as plain_gemm
 from tests import docs, inductor, workloads
 from tests.helpers import CUDA_COMPILERS, finish, start
 
@@ -44,7 +45,7 @@ def test_deep_gemms_bf16_gemm(compiler):
     lib = deep_gemm_bf16.library(workloads.folder("deep_gemm"), compiler=compiler)
     for sms in (128, 132):  # The second comes through the precompiled header.
         d = torch.full_like(a, float("nan"))
-        deep_gemm_bf16.gemm(deep_gemm_bf16.variant(lib, sms=sms), a, b, d, sms)
+        plain_gemm.gemm(plain_gemm.variant(lib, sms=sms), a, b, d, sms)
         torch.testing.assert_close(d, a @ b.T)
 
 

@@ -18,10 +18,10 @@ from kilnjit._call.plan import Plan, make_plan
 from kilnjit._call.signature import Signature
 from kilnjit._recipe import template_args
 from kilnjit._system import log, settings
-from kilnjit.errors import ArgumentError, Error, LoadError
+from kilnjit.errors import AmbiguousNameError, ArgumentError, Error, LoadError
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from typing import Unpack
 
     from kilnjit._api.compiled import Compiled, CompiledKernel
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from kilnjit._recipe.recipe import Recipe
 
     Extent = int | Sequence[int]
+    # For a name that stands for several functions, this picks one from a call's dtypes. See deduction.choose.
+    Chooser = Callable[[Sequence[str], Sequence[str], int], "_LibraryCallable"]
 
 _DLPACK_CUDA = 2  # This is DLPack's device type kDLCUDA.
 
@@ -70,9 +72,8 @@ class _LibraryCallable(_core.Callable):
             name = template_args.join_name(*template_args.split_name(name))
         self._name = name
         self._by_program: dict[Program, Self] = {}
-        self._loaded: Found | None = (
-            None  # A host function may run from another binary than the one that it is found in.
-        )
+        # A host function may run from another binary than the one that it is found in.
+        self._loaded: Found | None = None
 
     def compile(self) -> Compiled:
         """Build the code, or find it in the cache. This loads nothing, and needs no GPU if the target is given."""
@@ -101,6 +102,20 @@ class _LibraryCallable(_core.Callable):
         spelled = template_args.spell(arguments, self._program.backend.dtype_names)
         return type(self)(self._program, template_args.join_name(name, spelled, overload))
 
+    def _prepare(self, values: tuple[object, ...]) -> Plan | Chooser:
+        _start_capturing_if_asked()
+        _, arguments, overload = template_args.split_name(self._name) if self._name else ("", "", None)
+        if arguments or overload is not None:
+            return self._plan_for(_device_among(values))
+        try:
+            plan = self._plan_for(_device_among(values))
+        except AmbiguousNameError:
+            return _chooser(type(self), self._program, self._name or self._program.only_template())
+        return plan._replace(refine=_or_template(plan, type(self), self._program, self._name))
+
+    def _plan_for(self, device: int | None) -> Plan:
+        raise NotImplementedError
+
     def _origin(self, device: int | None) -> tuple[Recipe, Artifact, EntryPoint] | None:
         binary, entry = self._loaded or self._program.resolve(self._name, self._on_device, device)
         return binary.recipe, binary.artifact, entry
@@ -124,9 +139,8 @@ class Function(_LibraryCallable):
 
     _on_device = False
 
-    def _prepare(self, values: tuple[object, ...]) -> Plan:
-        _start_capturing_if_asked()
-        binary, entry = self._program.resolve(self._name, False, _device_among(values))
+    def _plan_for(self, device: int | None) -> Plan:
+        binary, entry = self._program.resolve(self._name, False, device)
         binary, entry, library = loading.load_function(self._program, binary, entry)
         self._loaded = binary, entry
         plan = library.plan_for(entry, self._program.dtypes_for(entry))
@@ -174,9 +188,8 @@ class Kernel(_LibraryCallable):
 
         return device_symbol.find(self._program, self._name, name, device)
 
-    def _prepare(self, values: tuple[object, ...]) -> Plan:
-        _start_capturing_if_asked()
-        binary, entry = self._program.resolve(self._name, True, _device_among(values))
+    def _plan_for(self, device: int | None) -> Plan:
+        binary, entry = self._program.resolve(self._name, True, device)
         assert entry.signature is not None
         load = functools.partial(_load_kernel, self._program, self._name, entry.signature)
         plan = make_plan(entry.signature, "kernel", self._program.dtypes_for(entry))._replace(load_kernel=load)
@@ -203,6 +216,29 @@ def _start_capturing_if_asked() -> None:
         from kilnjit._capture import sessions
 
         sessions.start_from_environment()
+
+
+def _chooser(kind: type[_LibraryCallable], program: Program, name: str) -> Chooser:
+    from kilnjit._api import deduction
+
+    return functools.partial(deduction.choose, kind, program, name, kind._on_device)
+
+
+def _or_template(plan: Plan, kind: type[_LibraryCallable], program: Program, name: str | None) -> Callable[..., Any]:
+    """Extend a plain function's `refine`, so that a template of the same name gets the arrays that it refuses."""
+
+    @functools.cache
+    def has_template(name: str) -> bool:
+        from kilnjit._api import prototypes
+
+        return any(prototype.is_template for prototype in prototypes.find(program.sources, program.options, name))
+
+    def refine(index: int, value: object) -> Plan | Chooser | None:
+        if name and hasattr(value, "dtype") and has_template(name):
+            return _chooser(kind, program, name)
+        return plan.refine(index, value) if plan.refine else None
+
+    return refine
 
 
 def _load_kernel(program: Program, name: str | None, signature: Signature, device: int, context: int) -> object:

@@ -6,11 +6,13 @@ import re
 from collections.abc import Sequence
 
 from kilnjit import _backends
+from kilnjit._api import prototypes
 from kilnjit._bindings import scan, symbols
 from kilnjit._bindings.declaration import Declaration
 from kilnjit._recipe.artifact import EntryPoint
+from kilnjit._recipe.options import Options
 from kilnjit._recipe.sources import Sources
-from kilnjit.errors import ArgumentError
+from kilnjit.errors import AmbiguousNameError, ArgumentError
 
 
 def _declarations(sources: Sources) -> list[Declaration]:
@@ -21,7 +23,7 @@ def _kernels(sources: Sources) -> list[Declaration]:
     return [item for item in _declarations(sources) if item.defined and item.space.startswith("kernel")]
 
 
-def _how_to_get(name: str, on_device: bool) -> str:
+def how_to_get(name: str, on_device: bool) -> str:
     """Return the Python expression that gives this function or kernel."""
     if on_device:
         return f"lib.kernel({name!r})"
@@ -61,17 +63,24 @@ def defines(text: bytes, name: str) -> bool:
     return any(item.defined and item.name == name for item in scan.declarations(text))
 
 
-def check(sources: Sources, name: str, has_arguments: bool, on_device: bool) -> None:
+def check(sources: Sources, options: Options, name: str, has_arguments: bool, on_device: bool) -> None:
     """Raise ArgumentError if the scan shows that this name cannot be called in this way."""
     found = [item for item in _declarations(sources) if item.name == name]
     spaces = {item.space for item in found}
     if problem := _backends.get(sources.backend).why_not_callable(name, spaces, on_device):
         raise ArgumentError(problem)
     if on_device and spaces == {"host"} and all(item.has_plain_result for item in found):
-        raise ArgumentError(f"{name} is a host function, not a kernel. Call it as {_how_to_get(name, False)}(...).")
-    if found and all(item.template for item in found) and not has_arguments:
-        ways = f"{_how_to_get(name, on_device)}[np.float32, 4] or '{name}<float, 4>'"
-        raise ArgumentError(f"{name} is a template. Give its arguments, as in {ways}.")
+        raise ArgumentError(f"{name} is a host function, not a kernel. Call it as {how_to_get(name, False)}(...).")
+    if not has_arguments and _is_only_a_template(sources, options, name, found):
+        ways = f"{how_to_get(name, on_device)}[np.float32, 4] or '{name}<float, 4>'"
+        raise AmbiguousNameError(f"{name} is a template. Give its arguments, as in {ways}.")
+
+
+def _is_only_a_template(sources: Sources, options: Options, name: str, in_sources: Sequence[Declaration]) -> bool:
+    if in_sources:
+        return all(item.template for item in in_sources)
+    in_headers = prototypes.find(sources, options, name)
+    return all(item.is_template for item in in_headers) and any(item.is_certain for item in in_headers)
 
 
 def only_template(sources: Sources) -> str:
@@ -82,21 +91,21 @@ def only_template(sources: Sources) -> str:
     return names[0]
 
 
-def check_unnamed(sources: Sources) -> None:
+def check_unnamed(sources: Sources, options: Options) -> None:
     """Raise ArgumentError if the scan shows that `lib.kernel()` needs a name or template arguments."""
     kernels = [item for item in _kernels(sources) if item.space == "kernel" and not item.conditions]
     names = sorted({item.name for item in kernels})
     if len(names) > 1:
         raise _name_needed(sources, names)
     if names and not any(map(scan.instantiations, sources.peek())):
-        check(sources, names[0], has_arguments=False, on_device=True)
+        check(sources, options, names[0], has_arguments=False, on_device=True)
 
 
 def _name_needed(sources: Sources, names: Sequence[str]) -> ArgumentError:
     if not names:
         return ArgumentError(f"{sources.label} has no kernel of its own. Name one, as in lib.kernel('ns::f<float>').")
     return ArgumentError(
-        f"{sources.label} has {len(names)} kernels: {', '.join(names)}. Name one, as in {_how_to_get(names[0], True)}."
+        f"{sources.label} has {len(names)} kernels: {', '.join(names)}. Name one, as in {how_to_get(names[0], True)}."
     )
 
 
@@ -117,19 +126,21 @@ def ambiguous(entries: Sequence[EntryPoint], on_device: bool) -> ArgumentError:
             return ", ".join(type.text for type in entry.signature.types)
         return entry.overload or ""
 
-    choices = [_how_to_get(f"{entry.name}({types(entry)})", on_device) for entry in entries]
+    choices = [how_to_get(f"{entry.name}({types(entry)})", on_device) for entry in entries]
     if len(set(choices)) == 1:
         return ArgumentError(
             f"{entries[0].name} is defined in several of the source files. Load the one that you mean."
         )
-    return ArgumentError("\n  ".join([f"{entries[0].name} is overloaded. Pick one:", *choices]))
+    error = AmbiguousNameError("\n  ".join([f"{entries[0].name} is overloaded. Pick one:", *choices]))
+    error._overloads = entries
+    return error
 
 
 def unusable(entry: EntryPoint) -> ArgumentError:
     """Explain why an entry point that has a problem cannot be called."""
     advice = ""
     if entry.problem == symbols.NOT_A_KERNEL:
-        advice = f" Call it as {_how_to_get(entry.name, False)}(...)."
+        advice = f" Call it as {how_to_get(entry.name, False)}(...)."
     return ArgumentError(f"{entry.signature or entry.name}\n  cannot be called from Python: {entry.problem}{advice}")
 
 

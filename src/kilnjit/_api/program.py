@@ -93,7 +93,7 @@ class Program:
         def check() -> None:  # This runs only before a build, so that a warm start does not scan the source.
             from kilnjit._api import name_errors
 
-            name_errors.check(self.sources, base, bool(arguments), on_device)
+            name_errors.check(self.sources, self.options, base, bool(arguments), on_device)
 
         candidate_sources = self.candidate_sources(base, on_device)
         plain: list[Found] = []
@@ -136,7 +136,7 @@ class Program:
         def check() -> None:
             from kilnjit._api import name_errors
 
-            name_errors.check_unnamed(self.sources)
+            name_errors.check_unnamed(self.sources, self.options)
 
         entry_sources = self.candidate_sources("", on_device=True)
         binaries = [self.binary(True, entry_source, (), device, check) for entry_source in entry_sources]

@@ -117,6 +117,10 @@ class Backend(Protocol[Tools]):
             return recipe._replace(cpp_flags=(*recipe.cpp_flags, *flags))
         return recipe._replace(host_flags=(*recipe.host_flags, *flags))
 
+    def multiprocessor_count(self, device: int) -> int | None:
+        """Return what `sms` stands for in an operator. A negative device means the current one."""
+        return None
+
     def known_layout(self, type: Type) -> Layout | None:
         """Return the layout of a type that this back end's own language defines."""
         return None

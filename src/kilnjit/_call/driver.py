@@ -17,6 +17,7 @@ from kilnjit.errors import Error, LaunchError, LoadError
 
 # These values come from cuda.h. tests/call/test_abi.py checks them against it.
 # Device attributes:
+MULTIPROCESSOR_COUNT = 16
 COMPUTE_CAPABILITY_MAJOR = 75
 COMPUTE_CAPABILITY_MINOR = 76
 MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
@@ -136,6 +137,11 @@ def capability(device: int) -> int:
     major = _device_attribute(device, COMPUTE_CAPABILITY_MAJOR)
     minor = _device_attribute(device, COMPUTE_CAPABILITY_MINOR)
     return 10 * major + minor
+
+
+def multiprocessor_count(device: int) -> int:
+    _initialized_library()
+    return _device_attribute(device, MULTIPROCESSOR_COUNT)
 
 
 def device_name(device: int) -> str:

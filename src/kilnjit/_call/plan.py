@@ -81,6 +81,7 @@ class Plan(NamedTuple):
     fields: tuple[Parameter, ...] = ()
     wrap_result: Callable[[Any], Any] | None = None  # This is applied to any result but None.
     # This gets the index and the value of a refused argument. It returns a plan that may take the value, or None.
+    # It may also return a chooser among overloads, as a callable's `_prepare` may.
     refine: Callable[[int, Any], "Plan | None"] | None = None
 
 

@@ -38,7 +38,7 @@ def argument_error(callee: Signature | str, reason: str, index: int, value: Any,
         return detail  # type: ignore[no-any-return]  # A conversion has failed for a cause other than the value.
     about_value = ""
     if isinstance(callee, str):
-        text = f"argument 'x' {_about_array(reason, value, detail)}"
+        text = f"argument 'x' {about_array(reason, value, detail)}"
     elif index < 0:
         text = _about_call(callee, reason, detail)
     else:
@@ -173,10 +173,10 @@ def _about_value(type: Type, reason: str, given: Any, detail: Any) -> str:
         case "nul":
             return "needs text without a NUL character, at which C would stop. Pass bytes and a length."
         case _:
-            return _about_array(reason, value, detail)
+            return about_array(reason, value, detail)
 
 
-def _about_array(reason: str, value: Any, detail: Any) -> str:
+def about_array(reason: str, value: Any, detail: Any) -> str:
     is_torch = _is_torch(value)
     match reason:
         case "strides":

@@ -23,6 +23,13 @@ _STANDARD_TYPES = {
     "uint32": "uint32_t",
     "uint64": "uint64_t",
 }
+_OTHER_SPELLINGS = {
+    "int": "int32",
+    "unsigned": "uint32",
+    "unsigned int": "uint32",
+    "long": "int64",
+    "long long": "int64",
+}
 # If an entry point's name matches one of these patterns, the glue includes the header, so the user's source need not.
 HEADERS = {
     r"\bu?int\d+_t\b": "stdint.h",
@@ -61,9 +68,22 @@ def spell(arguments: object, backend_types: Mapping[str, str]) -> str:
     `backend_types` has the back end's C++ names for the dtypes that have no standard one, such as float16.
     """
     values = arguments if isinstance(arguments, tuple) else (arguments,)
-    types = {**_STANDARD_TYPES, **backend_types}
-    spelled = [_spell_argument(value, types) for value in values]
+    spelled = [spell_argument(value, backend_types) for value in values]
     return f"<{', '.join(spelled)}>"
+
+
+def spell_dtype(dtype: str, backend_types: Mapping[str, str]) -> str:
+    type = backend_types.get(dtype) or _STANDARD_TYPES.get(dtype)
+    if not type:
+        raise ArgumentError(f"{dtype} has no standard type here. Give the C++ type's name as a str.")
+    return type
+
+
+def dtype_of(type: str, backend_types: Mapping[str, str]) -> str | None:
+    """Return the dtype that a C++ type's name is sure to stand for, or None."""
+    type = type.removeprefix("std::") if type.endswith("_t") else type
+    by_type = {name: dtype for dtype, name in {**_STANDARD_TYPES, **backend_types}.items()}
+    return by_type.get(type) or _OTHER_SPELLINGS.get(type)
 
 
 def tidy(text: str) -> str:
@@ -97,15 +117,13 @@ def join_name(name: str, arguments: str, overload: str | None) -> str:
     return f"{name}{arguments}({overload})"
 
 
-def _spell_argument(value: object, types: Mapping[str, str]) -> str:
+def spell_argument(value: object, backend_types: Mapping[str, str]) -> str:
     if isinstance(value, str):
         return tidy(value)
     if type(value).__name__ in ("bool", "bool_"):  # This covers Python's bool and NumPy's.
         return "true" if value else "false"
     if dtype := dtype_name(value):
-        if dtype not in types:
-            raise ArgumentError(f"{dtype} has no standard type here. Give the C++ type's name as a str.")
-        return types[dtype]
+        return spell_dtype(dtype, backend_types)
     if not hasattr(value, "__index__") or hasattr(value, "__len__") or isinstance(value, type):
         advice = " For a C++ type, give its name as a str." if isinstance(value, type) else ""
         raise ArgumentError(

@@ -219,3 +219,10 @@ def test_a_block_count_other_than_20_is_named_once_unless_it_was_chosen(source, 
         function(x, y, z)
         function(x, y, z)
     assert (z[0], len(warned)) == (24, 1)
+
+
+def test_an_operator_runs_on_the_device_and_the_stream_of_its_tensors(source):
+    call_kernel = kj.load(source, lang="ascend", **ARCH).call_kernel
+    op = kj.op(call_kernel, "x[N], y[N] -> z[4]", values={"blockDim": "N // 2", "z": torch.int64})
+    x, y, z = tensors(device=1)
+    assert op(x, y, z=z).tolist() == [3, 0x200, 6, 7]

@@ -56,6 +56,18 @@ def test_the_matrix_product_matches_numpy_over_several_blocks(compiler):
     np.testing.assert_allclose(c, a.astype("float64") @ b.astype("float64"), rtol=1e-5, atol=1e-4)
 
 
+def test_pto_kernels_run_as_operators():
+    rng = np.random.default_rng(2)
+    lib = kj.load(EXAMPLES / "add.cpp", lang="ascend", arch="sim")
+    values = {"blockDim": "min(cdiv(N, 2048), 20)", "x": np.float16, "y": np.float16, "z": np.float16}
+    add = kj.op(lib.call_kernel, "x[N], y[N] -> z[N]", values=values, where=["N % 16 == 0"])
+    x, y = rng.standard_normal((2, 5 * 1024 + 48)).astype("float16")
+    assert np.array_equal(add(x, y), x + y)
+    assert add(torch.from_numpy(x), y[::-1]).tolist() == (x + y[::-1]).tolist()
+    with pytest.raises(kj.ArgumentError, match="needs N % 16 == 0, but N is 17, from x"):
+        add(x[:17], y[:17])
+
+
 def test_a_simulator_library_is_known_as_one_and_takes_cpu_tensors():
     x, z = torch.arange(32, dtype=torch.float16), torch.empty(32, dtype=torch.float16)
     load_lib(compile_cpp(EXAMPLES / "add.cpp", arch="sim", compiler="g++"))(x, x, z)

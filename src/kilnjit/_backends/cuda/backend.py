@@ -111,6 +111,11 @@ class CudaBackend(Backend[CudaCompiler]):
         features = (*recipe.features, UNLINKED)
         return recipe._replace(flags=(*recipe.flags, *flags), target=recipe.target[:1], features=features)
 
+    def multiprocessor_count(self, device: int) -> int | None:
+        from kilnjit._call import driver
+
+        return driver.multiprocessor_count(device if device >= 0 else driver.current_device())
+
     def known_layout(self, type: Type) -> Layout | None:
         from kilnjit._backends.cuda import vector_types
 

@@ -26,7 +26,7 @@ _DTYPES = {
 
 
 def layout_of(type: Type) -> Layout | None:
-    """Return the layout of a vector type, or None for any other. CUDA source cannot give these names to its own types."""
+    """Return the layout of a vector type, or None for any other. No type of the user can have such a name."""
     match = re.fullmatch(r"([a-z]+)([1-4])", type.text)
     if not match or match[1] not in _DTYPES or (match[1] == "dim" and match[2] != "3"):
         return None

@@ -1,0 +1,67 @@
+// Evaluates the integer expressions of an operator's declaration. They mean what they mean in Python, within 64 bits.
+#pragma once
+
+#include <vector>
+
+#include "core/array.h"
+#include "core/errors.h"
+
+namespace kilnjit {
+
+// These are the operations of Node in kilnjit/_op/expressions.py that remain once its names have been resolved.
+enum class Operation : uint8_t {
+  number,
+  slot,
+  numel,
+  stride,
+  logical_and,
+  logical_or,
+  choice,  // Its operands are a condition, the value if that holds, and the value otherwise.
+  bucket,
+  add,
+  subtract,
+  multiply,
+  floor_divide,
+  ceil_divide,
+  modulo,
+  power,
+  shift_left,
+  shift_right,
+  bit_and,
+  bit_or,
+  bit_xor,
+  minimum,
+  maximum,
+  equal,
+  less,
+};
+
+// A call does not fit its operator's declaration. Python finds the cause again, and words the message.
+struct Misfit {};
+
+// An expression reads the call's arrays, and its slots, which hold the bound dimensions and the integer arguments.
+struct Scope {
+  Array* arrays;
+  int64_t* slots;
+};
+
+struct Expression {
+  Operation operation = Operation::number;
+  int index = 0;       // This is a slot, or the position of an array.
+  int64_t number = 0;  // This is a number's value, or the axis of a stride.
+  std::vector<Expression> operands;
+
+  // Throws Misfit on overflow, on division by zero, and wherever Python would not give an integer.
+  int64_t evaluate(const Scope& scope) const {
+    if (operation == Operation::slot) return scope.slots[index];
+    return operation == Operation::number ? number : compute(scope);
+  }
+
+ private:
+  int64_t compute(const Scope& scope) const;
+};
+
+// No array of an operator may have more dimensions than this.
+constexpr int kMaxRank = 64;
+
+}  // namespace kilnjit

@@ -1,0 +1,45 @@
+// Checks a call's arrays against the shapes that its operator declares. kilnjit/_op/shapes.py does the same for
+// symbolic shapes, and words the refusals.
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "core/expression.h"
+
+namespace kilnjit {
+
+// These fields come from Dimension and ArrayRule in kilnjit/_op/rules.py, which documents them.
+struct Dimension {
+  Expression size;
+  bool binds;
+};
+
+struct ArrayRule {
+  std::vector<Dimension> dimensions;
+  bool has_batch;
+  bool has_any_shape;
+  std::vector<int> named_axes;
+
+  // Says whether a kernel that is told only the strides of the named axes can read the array. It refuses strides
+  // that are not whole elements.
+  bool can_follow_strides(const Array& array) const;
+};
+
+// These are the dimensions that `...` stands for.
+using Batch = std::span<const int64_t>;
+
+// Shapes are short, so this loop is quicker than the call of memcmp that std::equal makes.
+inline bool are_equal(std::span<const int64_t> a, std::span<const int64_t> b) {
+  return std::ranges::equal(a, b, [](int64_t left, int64_t right) { return left == right; });
+}
+
+// The functions below throw Misfit.
+
+// Puts the inputs' named dimensions in their slots, and checks the others.
+Batch bind_inputs(std::span<const ArrayRule> rules, const Scope& scope);
+
+// Writes an output's shape, and returns its rank. `shape` needs room for kMaxRank numbers.
+int output_shape(const ArrayRule& rule, Batch batch, const Scope& scope, int64_t* shape);
+
+}  // namespace kilnjit

@@ -1,0 +1,47 @@
+// Runs an operator as a call of XLA's FFI, on XLA's threads and without Python.
+//
+// JAX knows the shapes and the numbers when it traces a call, so Python checks and packs the call then, and registers
+// it under a key. The compiled program holds only that key. At run time, the handler fills in the buffers.
+#pragma once
+
+#include <string>
+
+#include "core/kernel.h"
+#include "core/xla_abi.h"
+
+namespace kilnjit {
+
+struct XlaCall {
+  struct Buffer {
+    std::vector<int64_t> shape;
+    Dtype dtype;
+    int64_t itemsize;
+    std::optional<size_t> parameter;  // It is empty if only tensor maps refer to the buffer.
+    bool is_zeroed;
+  };
+  struct Map {
+    size_t buffer;
+    size_t parameter;
+    MapRequest request;
+  };
+
+  std::string label;
+  const Plan* plan;
+  const Frame* packed;  // This has every argument apart from the buffers, the maps and the streams.
+  LaunchOptions options;
+  std::vector<Buffer> buffers;  // The inputs come first, and then the outputs.
+  std::vector<Map> maps;
+  std::vector<size_t> stream_parameters;
+  // Returns the kernel in a context. If it cannot be loaded there, this throws a std::exception.
+  std::function<LoadedKernel&(const ContextScope&)> kernel_in;
+};
+
+// The call, and all that it points to, must then live as long as the process.
+void register_xla_call(int64_t key, XlaCall call);
+
+xla::Error* run_xla_call_on_cpu(xla::CallFrame* frame);
+xla::Error* run_xla_call_on_gpu(xla::CallFrame* frame);
+// XLA may record this one into a CUDA graph. That suits a kernel, but a host function could wait for the device.
+xla::Error* run_recordable_xla_call_on_gpu(xla::CallFrame* frame);
+
+}  // namespace kilnjit

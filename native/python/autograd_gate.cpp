@@ -1,0 +1,86 @@
+#include "python/autograd_gate.h"
+
+#include <structmember.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "python/torch_operators.h"
+#include "python/untraced.h"
+
+namespace kilnjit {
+namespace {
+
+// _core.pyi documents these members.
+struct Gate {
+  PyObject header;
+  vectorcallfunc vectorcall;
+  PyObject* direct;
+  PyObject* general;
+  unsigned long long plain_keys;
+};
+
+PyTypeObject gate_type =
+    make_type("kilnjit._core.AutogradGate", sizeof(Gate), Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+              "A kernel for torch's autograd keys.");
+
+Gate& as_gate(PyObject* self) { return *reinterpret_cast<Gate*>(self); }
+
+bool has_only(PyObject* key_set, unsigned long long allowed) {
+  static PyObject* const raw_repr = intern("raw_repr");
+  const unsigned long long bits = PyLong_AsUnsignedLongLong(own(PyObject_CallMethodNoArgs(key_set, raw_repr)).get());
+  if (PyErr_Occurred()) throw PythonError{};
+  return (bits & ~allowed) == 0;
+}
+
+// The first argument is the call's DispatchKeySet.
+PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keyword_names) {
+  return guarded([&] {
+    const Gate& gate = as_gate(self);
+    const Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
+    const bool may_be_direct = gate.plain_keys != 0 && count > 0 && keyword_count(keyword_names) == 0;
+    if (may_be_direct && has_only(args[0], gate.plain_keys) && std::none_of(args + 1, args + count, needs_gradient)) {
+      std::optional<Untraced> untraced;
+      if (!PyCFunction_Check(gate.direct)) untraced.emplace();
+      return PyObject_Vectorcall(gate.direct, args + 1, count - 1, nullptr);
+    }
+    return PyObject_Vectorcall(gate.general, args, flagged_count, keyword_names);
+  });
+}
+
+PyObject* new_gate(PyTypeObject* type, PyObject* args, PyObject*) {
+  PyObject* direct;
+  PyObject* general;
+  if (!PyArg_ParseTuple(args, "OO", &direct, &general)) return nullptr;
+  PyObject* self = type->tp_alloc(type, 0);
+  if (!self) return nullptr;
+  as_gate(self).vectorcall = call;
+  as_gate(self).direct = Py_NewRef(direct);
+  as_gate(self).general = Py_NewRef(general);
+  return self;
+}
+
+PyMemberDef members[] = {{"plain_keys", T_ULONGLONG, offsetof(Gate, plain_keys), 0, nullptr}, {}};
+
+}  // namespace
+
+void add_autograd_gate(PyObject* module) {
+  gate_type.tp_new = new_gate;
+  gate_type.tp_call = PyVectorcall_Call;
+  gate_type.tp_vectorcall_offset = offsetof(Gate, vectorcall);
+  gate_type.tp_members = members;
+  gate_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(as_gate(self).direct);
+    Py_VISIT(as_gate(self).general);
+    return 0;
+  };
+  gate_type.tp_dealloc = [](PyObject* self) {
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(as_gate(self).direct);
+    Py_XDECREF(as_gate(self).general);
+    PyObject_GC_Del(self);
+  };
+  add_type(module, gate_type);
+}
+
+}  // namespace kilnjit

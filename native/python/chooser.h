@@ -1,0 +1,22 @@
+// Picks the overload, or the instance of a template, that a call's dtypes ask for.
+#pragma once
+
+#include "python/python.h"
+
+namespace kilnjit {
+
+class Chooser {
+ public:
+  // `choose` is the function of that name in kilnjit/_api/deduction.py, with the callable already given.
+  explicit Chooser(PyObject* choose) : choose_(Ref::borrow(choose)), choices_(own(PyDict_New())) {}
+
+  // Takes the arguments of a vectorcall. It returns a Callable, which lives as long as the chooser does.
+  PyObject* choose(PyObject* const* args, size_t count, PyObject* keyword_names);
+  int traverse(visitproc visit, void* arg) const;
+
+ private:
+  Ref choose_;
+  Ref choices_;  // Python is asked only once for each pattern of dtypes and keywords.
+};
+
+}  // namespace kilnjit

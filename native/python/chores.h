@@ -1,0 +1,29 @@
+// Lists what an operator does to its arrays before and after the call itself. A bound operator repeats it at each run.
+#pragma once
+
+#include <vector>
+
+#include "python/python.h"
+
+namespace kilnjit {
+
+struct Chores {
+  // A strided array is passed as a contiguous copy.
+  struct Copy {
+    Ref original;
+    Ref contiguous;
+    bool is_written;
+  };
+
+  void before() const;
+  // Takes the function's result, and returns the operator's.
+  PyObject* after(Ref result) const;
+  int traverse(visitproc visit, void* arg) const;
+
+  std::vector<Copy> copies;
+  std::vector<Ref> zeroed;
+  std::vector<Ref> written;  // These are the caller's own arrays that the call writes.
+  Ref outputs;               // This is an array or a tuple of them. It is empty if the operator has no outputs.
+};
+
+}  // namespace kilnjit

@@ -1,0 +1,42 @@
+// Reads the named fields of the descriptions that Python hands to the call core.
+#pragma once
+
+#include <cstring>
+#include <vector>
+
+#include "python/python.h"
+
+namespace kilnjit {
+
+// `names` has the name of each enumerator, in their order.
+template <class Enum, size_t N>
+Enum enum_field(PyObject* object, const char* field, const char* const (&names)[N]) {
+  const Ref value = attribute(object, field);
+  const char* name = as_text(value.get());
+  for (size_t i = 0; i < N; ++i) {
+    if (std::strcmp(name, names[i]) == 0) return static_cast<Enum>(i);
+  }
+  fail("LoadError", "the call core does not know '%s'. Reinstall kilnjit.", name);
+}
+
+inline uint32_t size_field(PyObject* object, const char* field) {
+  return static_cast<uint32_t>(as_integer(attribute(object, field).get()));
+}
+
+inline bool flag_field(PyObject* object, const char* field) { return is_true(attribute(object, field).get()); }
+
+// Returns an empty Ref for None.
+inline Ref optional_field(PyObject* object, const char* field) {
+  Ref value = attribute(object, field);
+  return value.get() == Py_None ? Ref() : std::move(value);
+}
+
+// Returns what `read` makes of each item of the field.
+template <class Read>
+auto list_field(PyObject* object, const char* field, Read&& read) {
+  std::vector<decltype(read(object))> results;
+  for (const Ref& item : items_of(attribute(object, field).get())) results.push_back(read(item.get()));
+  return results;
+}
+
+}  // namespace kilnjit

@@ -1,0 +1,14 @@
+// Makes an array in the framework, and on the device, of another one.
+#pragma once
+
+#include <span>
+
+#include "core/array.h"
+#include "python/python.h"
+
+namespace kilnjit {
+
+// The new array is C-contiguous, and is not initialised. `description` describes `like`.
+Ref new_array(PyObject* like, const Array& description, std::span<const int64_t> shape, Dtype dtype);
+
+}  // namespace kilnjit

@@ -1,0 +1,102 @@
+#include "python/op.h"
+
+#include "python/op_call.h"
+#include "python/untraced.h"
+
+namespace kilnjit {
+namespace {
+
+struct OperatorObject {
+  PyObject header;
+  vectorcallfunc vectorcall;
+  Operator* state;
+};
+
+PyTypeObject operator_type =
+    make_type("kilnjit._core.Operator", sizeof(OperatorObject), Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_VECTORCALL,
+              "Checks a call by the rules that _family gives, makes its outputs, and calls the right variant.");
+
+OperatorObject& as_operator(PyObject* self) { return *reinterpret_cast<OperatorObject*>(self); }
+
+Operator& state_of(PyObject* self) {
+  if (!as_operator(self).state) fail("ArgumentError", "an Op is made by kilnjit.op().");
+  return *as_operator(self).state;
+}
+
+[[gnu::noinline]] PyObject* call_through_jax(PyObject* self, const VectorArguments& given) {
+  const Untraced untraced;
+  const Ref method = attribute(self, "_call_through_jax");
+  PyObject* result = PyObject_Vectorcall(method.get(), given.values, given.count, given.keyword_names);
+  if (!result) raise_without_frames();
+  return result;
+}
+
+PyObject* run(PyObject* self, const VectorArguments& given, bool refuses_gradients) {
+  return guarded([&] {
+    OpCall call(self, state_of(self), given);
+    call.take_inputs();
+    if (call.is_for_jax()) [[unlikely]]
+      return call_through_jax(self, given);
+    call.prepare(refuses_gradients);
+    return call.run();
+  });
+}
+
+PyObject* call_operator(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keyword_names) {
+  return run(self, {args, static_cast<size_t>(PyVectorcall_NARGS(flagged_count)), keyword_names}, true);
+}
+
+PyObject* call_below_autograd(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keyword_names) {
+  return run(self, {args, static_cast<size_t>(count), keyword_names}, false);
+}
+
+PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keyword_names) {
+  return guarded([&] {
+    OpCall call(self, state_of(self), {args, static_cast<size_t>(count), keyword_names});
+    call.take_inputs();
+    if (call.is_for_jax()) fail("ArgumentError", "%R cannot be bound to JAX's arrays. Call it under jax.jit.", self);
+    call.prepare(true);
+    return call.bind();
+  });
+}
+
+PyObject* declare(PyObject* self, PyObject* args) {
+  return guarded([&]() -> PyObject* {
+    PyObject* names;
+    Py_ssize_t input_count;
+    if (!PyArg_ParseTuple(args, "On", &names, &input_count)) return nullptr;
+    if (as_operator(self).state) fail("ArgumentError", "%R has been declared already.", self);
+    as_operator(self).state = new Operator{items_of(names), static_cast<size_t>(input_count), {}};
+    Py_RETURN_NONE;
+  });
+}
+
+PyMethodDef methods[] = {
+    {"bind", as_method(bind), METH_FASTCALL | METH_KEYWORDS,
+     "bind($self, /, *args, **kwargs)\n--\n\n"
+     "Check a call and make its outputs once, and return a step that makes the call.\n\n"
+     "Each run of the step writes the same outputs, and returns them."},
+    {"_call_below_autograd", as_method(call_below_autograd), METH_FASTCALL | METH_KEYWORDS, nullptr},
+    {"_declare", declare, METH_VARARGS, nullptr},
+    {},
+};
+
+}  // namespace
+
+void add_operator(PyObject* module) {
+  operator_type.tp_new = [](PyTypeObject* type, PyObject*, PyObject*) {
+    PyObject* self = new_vectorcall_object(type);
+    if (self) as_operator(self).vectorcall = call_operator;
+    return self;
+  };
+  operator_type.tp_call = PyVectorcall_Call;
+  operator_type.tp_vectorcall_offset = offsetof(OperatorObject, vectorcall);
+  operator_type.tp_methods = methods;
+  operator_type.tp_dealloc = [](PyObject* self) {
+    delete as_operator(self).state;
+    Py_TYPE(self)->tp_free(self);
+  };
+  add_type(module, operator_type);
+}
+
+}  // namespace kilnjit

@@ -1,0 +1,371 @@
+#include "python/op_call.h"
+
+#include "python/callable.h"
+#include "python/markers.h"
+#include "python/new_array.h"
+#include "python/numbers.h"
+#include "python/refusal.h"
+#include "python/step.h"
+#include "python/tensor_map.h"
+#include "python/torch_api.h"
+#include "python/torch_operators.h"
+#include "python/untraced.h"
+
+namespace kilnjit {
+namespace {
+
+// Returns the position of a keyword among the names, or their count if it is not one of them. A name may be None.
+size_t position_of(PyObject* keyword, const std::vector<Ref>& names) {
+  for (size_t index = 0; index < names.size(); ++index) {
+    if (names[index].get() == keyword) return index;
+  }
+  for (size_t index = 0; index < names.size(); ++index) {
+    if (names[index].get() != Py_None && PyUnicode_Compare(names[index].get(), keyword) == 0) return index;
+  }
+  return names.size();
+}
+
+std::span<const int64_t> shape_of(const Array& array) { return {array.shape, static_cast<size_t>(array.ndim)}; }
+
+void check_conditions(const std::vector<Expression>& conditions, const Scope& scope) {
+  for (const Expression& condition : conditions) {
+    if (!condition.evaluate(scope)) throw Misfit{};
+  }
+}
+
+bool is_zero(PyObject* value) { return PyLong_Check(value) && !is_true(value); }
+
+}  // namespace
+
+OpCall::~OpCall() {
+  for (size_t index = 0; index < hold_count_; ++index) holds_[index].release();
+  for (size_t index = 0; index < kept_count_; ++index) Py_DECREF(kept_[index]);
+}
+
+PyObject* OpCall::keep(Ref object) {
+  PyObject* borrowed = object.get();
+  if (kept_count_ < std::size(kept_)) {
+    kept_[kept_count_++] = object.release();
+  } else {
+    more_kept_.push_back(std::move(object));
+  }
+  return borrowed;
+}
+
+template <class... Values>
+void OpCall::raise_from(const char* method, const char* format, Values... values) const {
+  const Untraced untraced;
+  if (Ref(PyObject_CallMethod(self_, method, format, values...))) fail("Error", "%R has refused a call.", self_);
+  raise_without_frames();
+}
+
+void OpCall::take_inputs() {
+  for (size_t index = 0; index < array_count(); ++index) {
+    const bool is_positional = index < op_.input_count && index < given_.count;
+    originals_[index] = is_positional ? given_.values[index] : nullptr;
+  }
+  for (size_t i = 0; i < keyword_count(given_.keyword_names); ++i) {
+    PyObject* name = PyTuple_GET_ITEM(given_.keyword_names, i);
+    PyObject* value = given_.values[given_.count + i];
+    const size_t index = position_of(name, op_.array_names);
+    if (index == array_count()) continue;
+    if (originals_[index]) raise_from("_refuse", "sO", "twice", name);
+    if (index < op_.input_count || value != Py_None) originals_[index] = value;
+  }
+  for (size_t index = 0; index < op_.input_count; ++index) {
+    if (!originals_[index]) raise_from("_refuse", "sO", "missing", op_.array_names[index].get());
+  }
+}
+
+bool OpCall::is_for_jax() const {
+  for (size_t index = 0; index < op_.input_count; ++index) {
+    PyObject* input = originals_[index];
+    if (has_last_torch_type(input) || exporter_of(input) != Exporter::jax) continue;
+    if (index == 0) return true;
+    // An array of JAX can be read like any other, unless it only stands for one while a function is traced.
+    if (is_true(own(PyObject_CallMethod(self_, "_is_traced", "(O)", input)).get())) return true;
+  }
+  return false;
+}
+
+void OpCall::prepare(bool refuses_gradients) {
+  for (size_t index = 0; index < array_count(); ++index) {
+    objects_[index] = originals_[index];
+    if (objects_[index]) read(index);
+  }
+  find_family();
+  take_other_arguments();
+  if (refuses_gradients) refuse_gradients();
+  try {
+    bind_shapes();
+    find_variant();
+    make_outputs();
+    plan_chores();
+    is_skipped_ = !has_work();
+    if (!is_skipped_) make_arguments();
+  } catch (const Misfit&) {
+    explain_misfit();
+  }
+}
+
+void OpCall::read(size_t index) {
+  PyObject* object = objects_[index];
+  Array& array = arrays_[index];
+  try {
+    if (has_last_torch_type(object)) {
+      array = read_torch_tensor(object);
+    } else {
+      Hold& hold = holds_[hold_count_++];
+      hold.reset();
+      if (!read_array(object, exporter_of(object), array, hold)) refuse("type");
+    }
+    // DLPack cannot tell an NPU from other devices, so Python code describes such a tensor.
+    if (array.memory == Memory::foreign && exporter_of(object) == Exporter::torch) {
+      Hold& hold = holds_[hold_count_++];
+      hold.reset();
+      read_array(object, Exporter::unusual, array, hold);
+    }
+    if (array.ndim > kMaxRank) refuse("rank");
+  } catch (const Refusal& refusal) {
+    raise_from("_refuse_array", "sOOO", refusal.reason, op_.array_names[index].get(), object, detail_of(refusal).get());
+  }
+}
+
+void OpCall::find_family() {
+  const std::span<const Array> inputs(arrays_, op_.input_count);
+  for (const auto& family : op_.families) {
+    if (!family->matches(inputs)) continue;
+    family_ = family.get();
+    return;
+  }
+  const Untraced untraced;
+  const Ref dtypes = own(PyTuple_New(std::ssize(inputs)));
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    PyTuple_SET_ITEM(dtypes.get(), index, checked(PyUnicode_FromString(name_of(inputs[index].dtype))));
+  }
+  Ref planner(
+      parking_at_exit([&] { return PyObject_CallMethod(self_, "_family", "Oi", dtypes.get(), inputs[0].device); }));
+  if (!planner) raise_without_frames();
+  auto family = std::make_unique<Family>(std::move(planner), inputs);
+  family_ = op_.families.emplace_back(std::move(family)).get();
+}
+
+void OpCall::take_other_arguments() {
+  const std::vector<Ref>& names = family_->parameter_names;
+  if (given_.count > op_.input_count + names.size()) {
+    raise_from("_refuse_call", "Osn", family_->planner.get(), "too_many", static_cast<Py_ssize_t>(given_.count));
+  }
+  for (size_t index = 0; index < names.size(); ++index) {
+    const size_t position = op_.input_count + index;
+    passed_[index] = position < given_.count ? given_.values[position] : nullptr;
+  }
+  for (size_t i = 0; i < keyword_count(given_.keyword_names); ++i) {
+    PyObject* name = PyTuple_GET_ITEM(given_.keyword_names, i);
+    const size_t index = position_of(name, names);
+    if (index < names.size()) {
+      if (passed_[index]) raise_from("_refuse", "sO", "twice", name);
+      passed_[index] = given_.values[given_.count + i];
+    } else if (position_of(name, op_.array_names) == array_count()) {
+      raise_from("_refuse_call", "OsO", family_->planner.get(), "keyword", name);
+    }
+  }
+  for (const IntegerParameter& parameter : family_->integers) {
+    PyObject* value = passed_[parameter.index];
+    PyObject* name = names[parameter.index].get();
+    if (!value && !parameter.default_value) raise_from("_refuse", "sO", "missing", name);
+    long long number = parameter.default_value.value_or(0);
+    if (value && !read_integer(value, INT64_MIN, INT64_MAX, number)) raise_from("_refuse", "sO", "integer", name);
+    slots_[parameter.slot] = number;
+  }
+}
+
+void OpCall::refuse_gradients() const {
+  const auto check = [&](PyObject* value, const Ref& name) {
+    if (value && needs_gradient(value)) raise_from("_refuse", "sO", "gradient", name.get());
+  };
+  for (size_t index = 0; index < array_count(); ++index) check(originals_[index], op_.array_names[index]);
+  const std::vector<Ref>& names = family_->parameter_names;
+  for (size_t index = 0; index < names.size(); ++index) check(passed_[index], names[index]);
+}
+
+void OpCall::bind_shapes() {
+  // An expression must see the strides of the array that is passed on, so these copies are made first.
+  for (size_t index = 0; index < array_count(); ++index) {
+    const ArrayRule& rule = family_->arrays[index];
+    if (rule.named_axes.empty() || !objects_[index]) continue;
+    try {
+      if (!rule.can_follow_strides(arrays_[index])) use_contiguous_copy(index);
+    } catch (const Refusal&) {  // Its strides are not whole elements.
+      use_contiguous_copy(index);
+    }
+  }
+  const Batch batch = bind_inputs({family_->arrays.data(), op_.input_count}, scope());
+  int64_t* sizes = output_sizes_;
+  for (size_t index = op_.input_count; index < array_count(); ++index) {
+    const int rank = output_shape(family_->arrays[index], batch, scope(), sizes);
+    Array& array = arrays_[index];
+    if (!objects_[index]) {
+      array.shape = sizes;
+      array.strides = nullptr;
+      array.ndim = rank;
+    } else if (!are_equal(shape_of(array), std::span(sizes, rank))) {
+      throw Misfit{};
+    }
+    sizes += rank;
+  }
+  check_conditions(family_->conditions, scope());
+}
+
+void OpCall::find_variant() {
+  int64_t key[kMaxValues];
+  size_t count = 0;
+  for (const Expression& expression : family_->key) key[count++] = expression.evaluate(scope());
+  variant_ = &family_->variant({key, count});
+  check_conditions(variant_->conditions, scope());
+}
+
+void OpCall::make_outputs() {
+  for (size_t index = op_.input_count; index < array_count(); ++index) {
+    const Dtype dtype = variant_->arrays[index].dtype;
+    if (!objects_[index]) {
+      objects_[index] = keep(new_array(originals_[0], arrays_[0], shape_of(arrays_[index]), dtype));
+    } else if (arrays_[index].dtype != dtype) {
+      PyObject* name = op_.array_names[index].get();
+      raise_from("_refuse_array", "sOOs", "output_dtype", name, originals_[index], name_of(dtype));
+    }
+  }
+  const size_t count = array_count() - op_.input_count;
+  if (count > 1) chores_.outputs = own(PyTuple_New(static_cast<Py_ssize_t>(count)));
+  for (size_t i = 0; i < count; ++i) {
+    const size_t index = op_.input_count + i;
+    Ref output = Ref::borrow(originals_[index] ? originals_[index] : objects_[index]);
+    if (count == 1) {
+      chores_.outputs = std::move(output);
+    } else {
+      PyTuple_SET_ITEM(chores_.outputs.get(), i, output.release());
+    }
+  }
+}
+
+[[gnu::noinline]] void OpCall::use_contiguous_copy(size_t index) {
+  const Array original = arrays_[index];
+  objects_[index] = keep(new_array(originals_[index], original, shape_of(original), original.dtype));
+  read(index);
+  arrays_[index].readonly = original.readonly;
+}
+
+void OpCall::plan_chores() {
+  for (size_t index = 0; index < array_count(); ++index) {
+    const ArrayUse& use = variant_->arrays[index];
+    PyObject* original = originals_[index];
+    if (original && arrays_[index].element_count() > 0) {
+      if (use.is_written && arrays_[index].readonly) {
+        raise_from("_refuse_array", "sOOO", "readonly", op_.array_names[index].get(), original, Py_None);
+      }
+      if (!use.takes_strides && !arrays_[index].is_contiguous()) use_contiguous_copy(index);
+      if (objects_[index] != original) {
+        chores_.copies.push_back({Ref::borrow(original), Ref::borrow(objects_[index]), use.is_written});
+      }
+      if (use.is_written) chores_.written.push_back(Ref::borrow(original));
+    }
+    if (use.is_zeroed) chores_.zeroed.push_back(Ref::borrow(objects_[index]));
+  }
+}
+
+// A call has no work if it returns no result of its own, and all the arrays that it writes are empty.
+bool OpCall::has_work() const {
+  bool writes_any = false;
+  for (size_t index = 0; index < array_count(); ++index) {
+    if (!variant_->arrays[index].is_written) continue;
+    if (arrays_[index].element_count() > 0) return true;
+    writes_any = true;
+  }
+  return !writes_any || variant_->returns_result;
+}
+
+void OpCall::make_arguments() {
+  size_t count = 0;
+  for (const ArgumentRule& rule : variant_->arguments) arguments_[count++] = make_argument(rule);
+  if (variant_->keyword_names) check_grid();
+}
+
+// A grid with no blocks would leave the outputs as they were allocated. The grid is the first of the keywords.
+void OpCall::check_grid() const {
+  PyObject* grid = arguments_[variant_->arguments.size() - keyword_count(variant_->keyword_names.get())];
+  const bool is_empty =
+      PyTuple_Check(grid) ? std::ranges::any_of(std::span(PySequence_Fast_ITEMS(grid), PyTuple_GET_SIZE(grid)), is_zero)
+                          : is_zero(grid);
+  if (!is_empty) [[likely]]
+    return;
+  for (size_t index = op_.input_count; index < array_count(); ++index) {
+    if (arrays_[index].element_count() > 0 && !variant_->arrays[index].is_zeroed) throw Misfit{};
+  }
+}
+
+// Returns a borrowed reference, or null for an argument that is left out.
+PyObject* OpCall::make_argument(const ArgumentRule& rule) {
+  using enum ArgumentRule::Source;
+  switch (rule.source) {
+    case array: {
+      PyObject* object = objects_[rule.index];
+      if (arrays_[rule.index].is_contiguous()) return object;
+      return keep(own(PyObject_CallOneArg(reinterpret_cast<PyObject*>(&strided_type), object)));
+    }
+    case passed: return passed_[rule.index];
+    case passed_or_default: return passed_[rule.index] == Py_None ? nullptr : passed_[rule.index];
+    case written: {
+      PyObject* value = passed_[rule.index];
+      if (value && value != Py_None) chores_.written.push_back(Ref::borrow(array_behind(value)));
+      return value;
+    }
+    case constant: return rule.constant.get();
+    case expression: return keep(own(PyLong_FromLongLong(rule.expression.evaluate(scope()))));
+    default: break;
+  }
+  // A tensor map is made from its array, and then the values of its keywords.
+  Ref items = own(PyTuple_New(std::ssize(rule.items)));
+  for (size_t i = 0; i < rule.items.size(); ++i) {
+    PyTuple_SET_ITEM(items.get(), i, Py_NewRef(make_argument(rule.items[i])));
+  }
+  if (rule.source == tuple) return keep(std::move(items));
+  return keep(own(new_tensor_map(PySequence_Fast_ITEMS(items.get()), rule.constant.get())));
+}
+
+PyObject* OpCall::run() {
+  if (is_skipped_) return chores_.after(Ref::borrow(Py_None));
+  chores_.before();
+  PyObject* names = variant_->keyword_names.get();
+  const size_t count = variant_->arguments.size() - keyword_count(names);
+  return chores_.after(own(call_callable(variant_->callable.get(), arguments_, count, names)));
+}
+
+PyObject* OpCall::bind() {
+  if (is_skipped_) return make_idle_step(std::move(chores_));
+  PyObject* names = variant_->keyword_names.get();
+  const size_t count = variant_->arguments.size() - keyword_count(names);
+  Ref step = own(bind_callable(variant_->callable.get(), arguments_, static_cast<Py_ssize_t>(count), names));
+  add_chores(step.get(), std::move(chores_));
+  return step.release();
+}
+
+void OpCall::explain_misfit() const {
+  const Ref operands = own(PyList_New(0));
+  for (size_t index = 0; index < array_count(); ++index) {
+    if (!originals_[index]) {
+      append(operands.get(), Py_None);
+      continue;
+    }
+    const Array& array = arrays_[index];
+    int64_t strides[kMaxRank] = {};
+    if (!family_->arrays[index].named_axes.empty()) array.element_strides(strides);
+    const Ref shape = tuple_of(array.shape, array.ndim);
+    append(operands.get(), own(PyTuple_Pack(2, shape.get(), tuple_of(strides, array.ndim).get())).get());
+  }
+  const Ref integers = own(PyList_New(0));
+  for (const IntegerParameter& parameter : family_->integers) {
+    append(integers.get(), own(PyLong_FromLongLong(slots_[parameter.slot])).get());
+  }
+  raise_from("_explain", "OOO", family_->planner.get(), operands.get(), integers.get());
+}
+
+}  // namespace kilnjit

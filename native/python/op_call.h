@@ -1,0 +1,82 @@
+// Turns one call of an operator into a call of one of its variants.
+#pragma once
+
+#include "python/chores.h"
+#include "python/op_rules.h"
+#include "python/read_array.h"
+
+namespace kilnjit {
+
+// kilnjit/_op/rules.py has these limits too, and refuses a declaration that exceeds them.
+constexpr size_t kMaxArrays = 64;
+constexpr size_t kMaxValues = 256;
+
+// The arguments of a vectorcall.
+struct VectorArguments {
+  PyObject* const* values;
+  size_t count;
+  PyObject* keyword_names;
+};
+
+class OpCall {
+ public:
+  // `self` is the kilnjit.Op, and `op` is its state.
+  OpCall(PyObject* self, Operator& op, const VectorArguments& given) : self_(self), op_(op), given_(given) {}
+  OpCall(const OpCall&) = delete;
+  ~OpCall();
+
+  // The caller takes the inputs first. If none is one of JAX's, it then prepares the call, and runs or binds it.
+  void take_inputs();
+  bool is_for_jax() const;
+  void prepare(bool refuses_gradients);
+  PyObject* run();
+  PyObject* bind();
+
+ private:
+  void read(size_t index);
+  void find_family();
+  void take_other_arguments();
+  void refuse_gradients() const;
+  void bind_shapes();
+  void find_variant();
+  void make_outputs();
+  void use_contiguous_copy(size_t index);
+  void plan_chores();
+  bool has_work() const;
+  void make_arguments();
+  void check_grid() const;
+  PyObject* make_argument(const ArgumentRule& rule);
+  PyObject* keep(Ref object);
+
+  // Calls the Op's method of this name, which raises an error.
+  template <class... Values>
+  [[noreturn, gnu::cold]] void raise_from(const char* method, const char* format, Values... values) const;
+  [[noreturn, gnu::cold]] void explain_misfit() const;
+
+  size_t array_count() const { return op_.array_names.size(); }
+  Scope scope() { return {arrays_, slots_}; }
+
+  PyObject* const self_;
+  Operator& op_;
+  const VectorArguments given_;
+  Family* family_ = nullptr;
+  const Variant* variant_ = nullptr;
+  Chores chores_;
+  bool is_skipped_ = false;
+  size_t hold_count_ = 0;
+  size_t kept_count_ = 0;
+  std::vector<Ref> more_kept_;
+
+  // These arrays are large, so only the items that a call uses are ever initialised.
+  PyObject* originals_[kMaxArrays];  // These are the arrays that the caller gave. An output may be null.
+  PyObject* objects_[kMaxArrays];    // These are the arrays that are passed on.
+  Array arrays_[kMaxArrays];
+  PyObject* passed_[kMaxValues];  // These are the caller's other arguments. One that was left out is null.
+  PyObject* arguments_[kMaxValues];
+  int64_t slots_[kMaxValues];
+  PyObject* kept_[kMaxArrays];
+  Hold holds_[4 * kMaxArrays];  // An array and its contiguous copy may need two each.
+  int64_t output_sizes_[kMaxArrays * kMaxRank];
+};
+
+}  // namespace kilnjit

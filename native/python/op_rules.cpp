@@ -1,0 +1,105 @@
+#include "python/op_rules.h"
+
+#include "python/description.h"
+#include "python/untraced.h"
+
+namespace kilnjit {
+namespace {
+
+// These are in the order of their enums.
+constexpr const char* kOperationNames[] = {"number", "slot", "numel", "stride", "and",  "or",  "if", "bucket",
+                                           "+",      "-",    "*",     "//",     "cdiv", "%",   "**", "<<",
+                                           ">>",     "&",    "|",     "^",      "min",  "max", "==", "<"};
+constexpr const char* kSourceNames[] = {"array",      "passed", "passed_or_default", "written", "constant",
+                                        "expression", "tuple",  "tensor_map"};
+
+Expression read_node(PyObject* node) {
+  const bool only_names_its_operand = std::strcmp(as_text(attribute(node, "operation").get()), "named") == 0;
+  std::vector<Expression> operands = list_field(node, "operands", read_node);
+  if (only_names_its_operand) return std::move(operands[0]);
+  return {
+      .operation = enum_field<Operation>(node, "operation", kOperationNames),
+      .index = static_cast<int>(size_field(node, "position")),
+      .number = as_integer(attribute(node, "number").get()),
+      .operands = std::move(operands),
+  };
+}
+
+Expression read_expression(PyObject* expression) { return read_node(attribute(expression, "node").get()); }
+
+Dimension read_dimension(PyObject* dimension) {
+  return {read_expression(attribute(dimension, "size").get()), flag_field(dimension, "binds")};
+}
+
+ArrayRule read_array_rule(PyObject* rule) {
+  return {
+      .dimensions = list_field(rule, "dimensions", read_dimension),
+      .has_batch = flag_field(rule, "has_batch"),
+      .has_any_shape = flag_field(rule, "has_any_shape"),
+      .named_axes = list_field(rule, "named_axes", [](PyObject* axis) { return static_cast<int>(as_integer(axis)); }),
+  };
+}
+
+ArrayUse read_array_use(PyObject* use) {
+  return {
+      .dtype = dtype_named(as_text(attribute(use, "dtype").get())),
+      .is_written = flag_field(use, "is_written"),
+      .is_zeroed = flag_field(use, "is_zeroed"),
+      .takes_strides = flag_field(use, "takes_strides"),
+  };
+}
+
+IntegerParameter read_integer_parameter(PyObject* parameter) {
+  IntegerParameter result{size_field(parameter, "position"), size_field(parameter, "slot"), std::nullopt};
+  if (const Ref value = optional_field(parameter, "default")) result.default_value = as_integer(value.get());
+  return result;
+}
+
+ArgumentRule read_argument_rule(PyObject* rule) { return ArgumentRule(rule); }
+
+}  // namespace
+
+ArgumentRule::ArgumentRule(PyObject* description)
+    : source(enum_field<Source>(description, "source", kSourceNames)),
+      index(size_field(description, "position")),
+      constant(attribute(description, "constant")),
+      items(list_field(description, "items", read_argument_rule)) {
+  if (source == Source::expression) expression = read_expression(attribute(description, "expression").get());
+}
+
+Variant::Variant(PyObject* rules)
+    : callable(attribute(rules, "callable")),
+      conditions(list_field(rules, "conditions", read_expression)),
+      arrays(list_field(rules, "arrays", read_array_use)),
+      arguments(list_field(rules, "arguments", read_argument_rule)),
+      keyword_names(optional_field(rules, "keyword_names")),
+      returns_result(flag_field(rules, "returns_result")) {}
+
+Family::Family(Ref python_family, std::span<const Array> inputs)
+    : planner(std::move(python_family)), device_(inputs[0].device) {
+  const Ref rules = attribute(planner.get(), "rules");
+  arrays = list_field(rules.get(), "arrays", read_array_rule);
+  parameter_names = list_field(rules.get(), "parameter_names", Ref::borrow);
+  integers = list_field(rules.get(), "integers", read_integer_parameter);
+  conditions = list_field(rules.get(), "conditions", read_expression);
+  key = list_field(rules.get(), "key", read_expression);
+  for (const Array& input : inputs) dtypes_.push_back(input.dtype);
+}
+
+bool Family::matches(std::span<const Array> inputs) const {
+  return inputs[0].device == device_ && std::ranges::equal(dtypes_, inputs, {}, {}, &Array::dtype);
+}
+
+const Variant& Family::variant(std::span<const int64_t> values) {
+  const auto found = variants_.find(values);
+  if (found != variants_.end()) [[likely]]
+    return found->second;
+  const Untraced untraced;
+  const Ref numbers = tuple_of(values.data(), static_cast<int>(values.size()));
+  const Ref rules(parking_at_exit([&] { return PyObject_CallMethod(planner.get(), "variant", "(O)", numbers.get()); }));
+  if (!rules) raise_without_frames();
+  Variant built(rules.get());
+  return variants_.try_emplace(std::vector(values.begin(), values.end()), std::move(built)).first->second;
+}
+
+}  // namespace kilnjit

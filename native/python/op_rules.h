@@ -1,0 +1,87 @@
+// Holds what Python has worked out from an operator's declaration. kilnjit/_op/rules.py documents these fields.
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "core/shapes.h"
+#include "python/python.h"
+
+namespace kilnjit {
+
+// This says where the value of one argument comes from.
+struct ArgumentRule {
+  enum class Source : uint8_t { array, passed, passed_or_default, written, constant, expression, tuple, tensor_map };
+
+  explicit ArgumentRule(PyObject* description);
+
+  Source source;
+  size_t index;
+  Ref constant;
+  Expression expression;
+  std::vector<ArgumentRule> items;
+};
+
+struct ArrayUse {
+  Dtype dtype;
+  bool is_written;
+  bool is_zeroed;
+  bool takes_strides;
+};
+
+struct Variant {
+  explicit Variant(PyObject* rules);
+
+  Ref callable;
+  std::vector<Expression> conditions;
+  std::vector<ArrayUse> arrays;
+  std::vector<ArgumentRule> arguments;
+  Ref keyword_names;  // It is empty for a host function.
+  bool returns_result;
+};
+
+struct IntegerParameter {
+  size_t index;
+  size_t slot;
+  std::optional<int64_t> default_value;
+};
+
+class Family {
+ public:
+  // `planner` is a Family of kilnjit/_op/family.py.
+  Family(Ref planner, std::span<const Array> inputs);
+
+  bool matches(std::span<const Array> inputs) const;
+  // Returns the variant for these values of `key`, which is built at its first use.
+  const Variant& variant(std::span<const int64_t> values);
+
+  Ref planner;
+  std::vector<ArrayRule> arrays;
+  std::vector<Ref> parameter_names;
+  std::vector<IntegerParameter> integers;
+  std::vector<Expression> conditions;
+  std::vector<Expression> key;
+
+ private:
+  struct KeyOrder {
+    using is_transparent = void;
+    bool operator()(std::span<const int64_t> a, std::span<const int64_t> b) const {
+      return std::ranges::lexicographical_compare(a, b);
+    }
+  };
+
+  std::vector<Dtype> dtypes_;
+  int device_;
+  std::map<std::vector<int64_t>, Variant, KeyOrder> variants_;
+};
+
+// This is the state of one kilnjit.Op. Families and variants are only ever added, so a call can keep using its own.
+struct Operator {
+  std::vector<Ref> array_names;  // The inputs come first, and then the outputs.
+  size_t input_count;
+  std::vector<std::unique_ptr<Family>> families;
+};
+
+}  // namespace kilnjit

@@ -1,0 +1,145 @@
+#include "python/torch_operators.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <string>
+
+#include "core/expression.h"
+#include "python/exporter.h"
+#include "python/tensor_map.h"
+#include "python/torch_api.h"
+#include "python/untraced.h"
+
+namespace kilnjit {
+namespace {
+
+constexpr const char* kOutputs = "kilnjit._call.outputs";
+constexpr int kDtypeCount = static_cast<int>(Dtype::other) + 1;
+// Python's own limit on recursion is not checked here, and a list can contain itself.
+constexpr int kMaxNesting = 32;
+
+using torch::Tensor;
+using torch::TensorImpl;
+
+// The names that start with "aoti_" are torch's stable C interface, whose handles point to an at::Tensor. It cannot
+// wrap a tensor for Python or see autograd, so the others are C++ functions, whose mangled names pin their parameters.
+struct Functions {
+  int32_t (*empty_strided)(int64_t rank, const int64_t* shape, const int64_t* strides, int32_t dtype,
+                           int32_t device_type, int32_t device, Tensor** out);
+  int32_t (*delete_tensor)(Tensor*);
+  int32_t (*is_defined)(const Tensor*, bool* out);
+  int32_t (*cpu_device_type)();
+  int32_t (*cuda_device_type)();
+  int32_t (*dtype_code[kDtypeCount])();  // It is null for a dtype that torch lacks.
+  PyObject* (*wrap)(const Tensor&);
+  bool (*is_grad_enabled)();
+  bool (*requires_grad)(const TensorImpl*);
+  const Tensor& (*tangent)(const TensorImpl*, uint64_t level, const Tensor&);
+  void (*bump_version)(const Tensor&);
+};
+
+// Returns null unless this version of torch has all the functions.
+[[gnu::cold]] const Functions* find_functions() {
+  Dl_info place;
+  if (!dladdr(reinterpret_cast<void*>(torch_api->tensor_from_object), &place)) return nullptr;
+  void* library = dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+  if (!library) return nullptr;
+  const auto find = [&]<class Function>(Function*& function, const std::string& name) {
+    function = reinterpret_cast<Function*>(dlsym(library, name.c_str()));
+    return function != nullptr;
+  };
+  static Functions found;
+  for (int dtype = 0; dtype < kDtypeCount; ++dtype) {
+    find(found.dtype_code[dtype], std::string("aoti_torch_dtype_") + name_of(static_cast<Dtype>(dtype)));
+  }
+  const bool has_all = find(found.empty_strided, "aoti_torch_empty_strided") &&
+                       find(found.delete_tensor, "aoti_torch_delete_tensor_object") &&
+                       find(found.is_defined, "aoti_torch_is_defined") &&
+                       find(found.cpu_device_type, "aoti_torch_device_type_cpu") &&
+                       find(found.cuda_device_type, "aoti_torch_device_type_cuda") &&
+                       find(found.wrap, "_Z16THPVariable_WrapRKN2at10TensorBaseE") &&
+                       find(found.is_grad_enabled, "_ZN3c108GradMode10is_enabledEv") &&
+                       find(found.requires_grad, "_ZNK3c1010TensorImpl13requires_gradEv") &&
+                       find(found.tangent, "_ZNK3c1010TensorImpl8_fw_gradEmRKN2at10TensorBaseE") &&
+                       find(found.bump_version, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE");
+  return has_all ? &found : nullptr;
+}
+
+// This may be called only once a value has been found to have the exporter `torch`.
+const Functions* functions() {
+  static const Functions* const found = find_functions();
+  return found;
+}
+
+[[gnu::cold]] bool ask_python(const char* function, PyObject* value) {
+  const Untraced untraced;
+  return is_true(own(PyObject_CallOneArg(imported(kOutputs, function).get(), value)).get());
+}
+
+bool tensor_needs_gradient(const Functions& torch, const Tensor& tensor) {
+  if (torch.requires_grad(tensor.impl) && torch.is_grad_enabled()) return true;
+  bool has_tangent = true;
+  torch.is_defined(&torch.tangent(tensor.impl, 0, tensor), &has_tangent);
+  return has_tangent;
+}
+
+bool needs_gradient_within(PyObject* value, int depth) {
+  if (!has_last_torch_type(value)) {
+    if (value == Py_None || PyLong_Check(value) || PyFloat_Check(value) || PyUnicode_Check(value)) return false;
+    if (PyDict_Check(value) || PyTuple_Check(value) || PyList_Check(value)) {
+      if (depth == kMaxNesting) return false;
+      const Ref items = PyDict_Check(value) ? own(PyDict_Values(value)) : Ref::borrow(value);
+      return std::ranges::any_of(items_of(items.get()),
+                                 [&](const Ref& item) { return needs_gradient_within(item.get(), depth + 1); });
+    }
+    value = array_behind(value);
+    const Exporter exporter = exporter_of(value);
+    if (exporter == Exporter::unusual) return ask_python("needs_gradient", value);
+    if (exporter != Exporter::torch) return false;
+  }
+  const Functions* torch = functions();
+  return torch ? tensor_needs_gradient(*torch, torch_tensor_in(value)) : ask_python("needs_gradient", value);
+}
+
+}  // namespace
+
+Ref try_new_torch_tensor(const Array& like, std::span<const int64_t> shape, Dtype dtype) {
+  const Functions* torch = functions();
+  if (!torch || (like.memory != Memory::host && like.memory != Memory::device)) return {};
+  const auto dtype_code = torch->dtype_code[static_cast<int>(dtype)];
+  if (!dtype_code) return {};
+  int64_t strides[kMaxRank];
+  int64_t stride = 1;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    strides[axis] = stride;
+    stride *= std::max<int64_t>(shape[axis], 1);
+  }
+  const int32_t device_type = like.memory == Memory::host ? torch->cpu_device_type() : torch->cuda_device_type();
+  Tensor* tensor;
+  // If this fails, Python tries again, and so raises torch's own error.
+  if (torch->empty_strided(std::ssize(shape), shape.data(), strides, dtype_code(), device_type, like.device, &tensor)) {
+    return {};
+  }
+  PyObject* object = torch->wrap(*tensor);
+  torch->delete_tensor(tensor);
+  return own(object);
+}
+
+bool needs_gradient(PyObject* value) { return needs_gradient_within(value, 0); }
+
+void note_write(PyObject* array) {
+  const Exporter exporter = exporter_of(array);
+  if (exporter != Exporter::torch && exporter != Exporter::unusual) return;
+  if (exporter == Exporter::unusual || !functions()) {
+    ask_python("note_write", array);
+    return;
+  }
+  try {
+    functions()->bump_version(torch_tensor_in(array));
+  } catch (const std::exception&) {
+    // torch throws for an inference tensor. That has no version, and autograd never saves it.
+  }
+}
+
+}  // namespace kilnjit

@@ -1,0 +1,224 @@
+"""Deduces type template arguments, and picks among overloads, from the dtypes of a call's arrays.
+
+The scan only proposes a variant here. The compiler then reports that variant's true signature, and the call core checks
+every argument against it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeVar, cast
+
+from kilnjit._api import prototypes
+from kilnjit._api.name_errors import how_to_get
+from kilnjit._api.program import Program
+from kilnjit._api.prototypes import Prototype
+from kilnjit._bindings import templates
+from kilnjit._bindings.declaration import Parameter
+from kilnjit._call.dtypes import DTYPE_SIZES
+from kilnjit._call.plan import make_plan
+from kilnjit._recipe import template_args
+from kilnjit._recipe.artifact import EntryPoint
+from kilnjit.errors import AmbiguousNameError, ArgumentError
+
+T = TypeVar("T")
+
+ARRAY_KINDS = ("pointer", "tensor", "span")
+_NUMBER_KINDS = ("integer", "real", "complex")
+_LAUNCH_KEYWORDS = ("grid", "block", "smem", "stream", "cluster", "cooperative", "pdl")
+# A pointer to one of these also takes other dtypes.
+_LOOSE_DTYPES = ("uint8", "uint16")
+# The call core gives an argument's dtype if it is an array, and otherwise this or an empty string.
+_NUMBER = "number"
+
+
+def choose(
+    make: Callable[[Program, str], T],
+    program: Program,
+    name: str,
+    on_device: bool,
+    classes: Sequence[str],
+    keywords: Sequence[str],
+    device: int,
+) -> T:
+    """Return the callable for the one function that can take a call. `classes` has one item for each argument."""
+    positional_count = len(classes) - len(keywords)
+    by_keyword = dict(zip(keywords, classes[positional_count:], strict=True))
+    if on_device:
+        by_keyword = {keyword: value for keyword, value in by_keyword.items() if keyword not in _LAUNCH_KEYWORDS}
+    candidates = overloads(program, name, on_device, device if device >= 0 else None)
+
+    def try_one(prototype: Prototype) -> str:
+        by_position = _match(prototype, classes[:positional_count], by_keyword)
+        _check_numbers(prototype, [position for position, value in by_position.items() if value == _NUMBER])
+        dtypes = {position: value for position, value in by_position.items() if value not in (_NUMBER, "")}
+        check_dtypes(program, prototype, dtypes)
+        arguments = _template_arguments(program, prototype, deduce(prototype, dtypes))
+        return variant_name(prototype, arguments, is_overloaded(prototype, candidates))
+
+    try:
+        return make(program, pick(name, candidates, try_one))
+    except ArgumentError as error:
+        lines = [str(error)]
+        if plain := [f"{name}({item.types})" for item in candidates if not item.is_template]:
+            lines += [f"{name} is overloaded. Pick one:", *(f"  {how_to_get(item, on_device)}" for item in plain)]
+        if any(item.is_template for item in candidates):
+            lines.append(
+                f"{name} is a template. Give its arguments, as in {how_to_get(name, on_device)}[np.float32, 4]."
+            )
+        raise ArgumentError("\n".join(lines)) from None
+
+
+def overloads(program: Program, name: str, on_device: bool, device: int | None) -> list[Prototype]:
+    """Return what a name may stand for: its plain functions as they were compiled, and its templates as scanned."""
+    scanned = prototypes.find(program.sources, program.options, name)
+    found = [prototype for prototype in scanned if prototype.is_template]
+    if found and len(found) == len(scanned):
+        return found
+    try:
+        entries = [program.resolve(name, on_device, device)[1]]
+    except AmbiguousNameError as error:
+        entries = cast("list[EntryPoint]", error._overloads)
+    return [*(compiled_prototype(program, entry) for entry in entries if entry.signature and not entry.problem), *found]
+
+
+def compiled_prototype(program: Program, entry: EntryPoint) -> Prototype:
+    assert entry.signature is not None
+    signature = entry.signature
+    planned = make_plan(signature, "host", program.dtypes_for(entry)).parameters
+    pairs = zip(signature.types, signature.names, strict=True)
+    return Prototype(
+        name=entry.name,
+        result=signature.result.text,
+        parameters=tuple(Parameter(type.text, name) for type, name in pairs),
+        defaults={default.position: default.text for default in signature.defaults},
+        array_dtypes=tuple(item.accepted_dtypes if item.kind in ARRAY_KINDS else None for item in planned),
+        kinds=tuple(type.kind for type in signature.types),
+    )
+
+
+def pick(name: str, candidates: Sequence[Prototype], try_one: Callable[[Prototype], T]) -> T:
+    """Return what `try_one` gives for the only candidate that it does not refuse. As in C++, a plain function wins."""
+    if len(candidates) == 1:
+        return try_one(candidates[0])
+    fitting = []
+    reasons = []
+    for prototype in candidates:
+        try:
+            fitting.append((prototype, try_one(prototype)))
+        except ArgumentError as error:
+            reasons.append(f"{prototype.name}({prototype.types}): {str(error).splitlines()[-1].strip()}")
+    fitting = [(prototype, result) for prototype, result in fitting if not prototype.is_template] or fitting
+    if len(fitting) == 1:
+        return fitting[0][1]
+    if fitting:
+        listed = [f"{prototype.name}({prototype.types})" for prototype, _ in fitting]
+        raise ArgumentError("\n  ".join([f"the arrays' dtypes fit several overloads of {name}:", *listed]))
+    raise ArgumentError("\n  ".join([f"no overload of {name} takes these arguments.", *reasons]))
+
+
+def is_overloaded(prototype: Prototype, candidates: Sequence[Prototype]) -> bool:
+    """Say whether a variant's name needs its parameter types. Template arguments set it apart from plain functions."""
+    return sum(other.is_template or not prototype.is_template for other in candidates) > 1
+
+
+def check_dtypes(program: Program, prototype: Prototype, dtypes: Mapping[int, str]) -> None:
+    """Refuse arrays, given by their parameters' positions, that the prototype is sure not to take."""
+    for position, dtype in dtypes.items():
+        type = prototype.parameters[position].type
+        if _is_number(prototype, position):
+            raise ArgumentError(f"{_label(prototype, position)} needs a number, but got an array.")
+        if prototype.array_dtypes:
+            accepted = prototype.array_dtypes[position]
+        else:
+            only = element_dtype(program, type, {})
+            accepted = (only,) if only else None
+        if accepted is not None and dtype not in accepted and "any" not in accepted:
+            wanted = f"{accepted[0]} elements" if accepted else type
+            raise ArgumentError(f"{_label(prototype, position)} needs {wanted}, but got {dtype} elements.")
+
+
+def element_dtype(program: Program, type: str, type_arguments: Mapping[str, str]) -> str | None:
+    """Return the only dtype that an array parameter takes, if the text of its type is enough to tell."""
+    array = templates.array_type(type)
+    if not array:
+        return None
+    dtype = template_args.dtype_of(type_arguments.get(array.element, array.element), program.backend.dtype_names)
+    return None if dtype in _LOOSE_DTYPES and array.element not in type_arguments else dtype
+
+
+def deduce(prototype: Prototype, dtypes: Mapping[int, str], given: Collection[str] = ()) -> dict[str, str]:
+    """Return the dtype of each type parameter, other than the `given` ones, that is the element type of an array."""
+    open_names = {item.name for item in prototype.template_parameters if item.is_type and item.name not in given}
+    deduced: dict[str, str] = {}
+    origins: dict[str, str] = {}
+    for position, dtype in dtypes.items():
+        array = templates.array_type(prototype.parameters[position].type)
+        if not array or array.element not in open_names:
+            continue
+        name = array.element
+        label = prototype.parameters[position].name or _label(prototype, position)
+        if dtype not in DTYPE_SIZES:
+            raise ArgumentError(f"{name} cannot be deduced from {label}, whose elements are not plain numbers.")
+        if deduced.setdefault(name, dtype) != dtype:
+            raise ArgumentError(f"{label} has {dtype} elements, but {name} is {deduced[name]}, from {origins[name]}.")
+        origins.setdefault(name, label)
+    return deduced
+
+
+def variant_name(prototype: Prototype, arguments: Sequence[str], with_types: bool) -> str:
+    """Return the name of a function, or of a template's instance. `arguments` are C++ text, in their order."""
+    if not prototype.is_template:
+        return template_args.join_name(prototype.name, "", prototype.types if with_types else None)
+    by_name = {item.name or "": text for item, text in zip(prototype.template_parameters, arguments, strict=False)}
+    types = templates.substitute(prototype.types, by_name) if with_types else None
+    return template_args.join_name(prototype.name, f"<{', '.join(arguments)}>", types)
+
+
+def _template_arguments(program: Program, prototype: Prototype, deduced: Mapping[str, str]) -> list[str]:
+    arguments: list[str] = []
+    left_out = None
+    for parameter in prototype.template_parameters:
+        if parameter.name and parameter.name in deduced and not left_out:
+            arguments.append(template_args.spell_dtype(deduced[parameter.name], program.backend.dtype_names))
+        elif parameter.name in deduced or parameter.default is None:
+            raise ArgumentError(f"no array's dtype decides the template argument {(left_out or parameter).name}.")
+        else:
+            left_out = left_out or parameter
+    return arguments
+
+
+def _match(prototype: Prototype, positional: Sequence[str], by_keyword: Mapping[str, str]) -> dict[int, str]:
+    """Return the class of each argument by its parameter's position."""
+    names = [parameter.name for parameter in prototype.parameters]
+    if len(positional) > len(names):
+        raise ArgumentError(f"{prototype.name} takes {len(names)} arguments, but got {len(positional)}.")
+    by_position = dict(enumerate(positional))
+    for keyword, value in by_keyword.items():
+        if keyword not in names:
+            raise ArgumentError(f"{prototype.name} has no parameter {keyword!r}.")
+        by_position[names.index(keyword)] = value
+    for position, parameter in enumerate(prototype.parameters):
+        is_optional = position in prototype.defaults or templates.is_stream(parameter.type, None)
+        if position not in by_position and not is_optional:
+            raise ArgumentError(f"{_label(prototype, position)} is missing.")
+    return by_position
+
+
+def _check_numbers(prototype: Prototype, positions: Sequence[int]) -> None:
+    for position in positions:
+        parameter = prototype.parameters[position]
+        if templates.array_type(parameter.type) and not templates.is_stream(parameter.type, parameter.name):
+            raise ArgumentError(f"{_label(prototype, position)} needs an array, but got a number.")
+
+
+def _is_number(prototype: Prototype, position: int) -> bool:
+    if prototype.kinds:
+        return prototype.kinds[position] in _NUMBER_KINDS
+    type = prototype.parameters[position].type
+    return templates.is_integer_type(type) or templates.is_real_type(type)
+
+
+def _label(prototype: Prototype, position: int) -> str:
+    name = prototype.parameters[position].name
+    return f"argument {name!r}" if name else f"argument {position + 1}"

@@ -1,0 +1,101 @@
+"""Finds what a library's sources declare about a function, without compiling them."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kilnjit._bindings import defaults, include_scan, scan, templates
+from kilnjit._bindings.declaration import Declaration, Parameter, split_head
+from kilnjit._bindings.glue import Request
+from kilnjit._bindings.templates import TemplateParameter
+from kilnjit._build import make_recipe
+from kilnjit._recipe import template_args
+from kilnjit._recipe.options import Options
+from kilnjit._recipe.sources import Sources
+from kilnjit._system import settings
+
+_CPP_LITERALS = {"true": True, "false": False, "nullptr": None, "NULL": None}
+_NUMBER_WITH_SUFFIX = r"(-?[\d.]+(?:e[-+]?\d+)?)[fFuUlL]*"  # This matches "1e-6f", and captures "1e-6".
+
+
+class Prototype(NamedTuple):
+    """One overload of a function, or one template."""
+
+    name: str
+    result: str
+    parameters: tuple[Parameter, ...]
+    defaults: Mapping[int, str]  # This has the text of each default argument, by its parameter's position.
+    template_parameters: tuple[TemplateParameter, ...] = ()
+    is_template: bool = False
+    is_certain: bool = True  # No #if can leave the declaration out.
+    # These two are set only if the prototype comes from the compiler, and not from the scan.
+    array_dtypes: tuple[tuple[str, ...] | None, ...] = ()  # Each parameter takes arrays of these dtypes, or no array.
+    kinds: tuple[str, ...] = ()  # See Type.kind.
+
+    @property
+    def types(self) -> str:
+        return ", ".join(parameter.type for parameter in self.parameters)
+
+
+class CppText(str):
+    """C++ text, which a signature shows without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def find(sources: Sources, options: Options, name: str) -> list[Prototype]:
+    """Return one prototype for each overload or template that the name may mean."""
+    base, arguments, overload = template_args.split_name(name)
+    texts = _nearest_texts(sources, options)
+    found = [(text, item) for text, item in defaults.declarations_of(base, texts) if item.template or not arguments]
+    if overload is not None:
+        found = [(text, item) for text, item in found if item.types.replace(" ", "") == overload.replace(" ", "")]
+    # An explicit specialisation is an instance of its template, and has no template parameters of its own.
+    found = [(text, item) for text, item in found if not re.match(r"template<>", item.result)]
+    # A definition names the parameters, so it wins over a declaration with the same types.
+    by_types = {item.types: (text, item) for text, item in sorted(found, key=lambda pair: pair[1].defined)}
+    definitions = [(text, item) for text, item in by_types.values() if item.defined]
+    return [_prototype(text, item, texts) for text, item in definitions or by_types.values()]
+
+
+def python_value(text: str) -> object:
+    """Return a literal's value, and any other expression as its CppText."""
+    if text in _CPP_LITERALS:
+        return _CPP_LITERALS[text]
+    if number := re.fullmatch(_NUMBER_WITH_SUFFIX, text):
+        with contextlib.suppress(SyntaxError):
+            return ast.literal_eval(number[1])
+    return CppText(text)
+
+
+def _prototype(source: bytes, declaration: Declaration, texts: list[bytes]) -> Prototype:
+    request = Request(declaration.name + "<>" * declaration.template, declaration.types)
+    return Prototype(
+        name=declaration.name,
+        result=declaration.result,
+        parameters=declaration.parameters,
+        defaults={default.position: default.text for default in defaults.of_request(request, texts)},
+        template_parameters=_template_parameters(source, declaration),
+        is_template=declaration.template,
+        is_certain=declaration.certain,
+    )
+
+
+def _template_parameters(source: bytes, declaration: Declaration) -> tuple[TemplateParameter, ...]:
+    if not declaration.template:
+        return ()
+    tokens = scan.Tokens(source, declaration)
+    head = split_head(tokens.words)
+    return templates.parameters(tokens.text(head.template_tokens())) if head else ()
+
+
+def _nearest_texts(sources: Sources, options: Options) -> list[bytes]:
+    environment = settings.read()
+    options = options.under(environment)._replace(lineinfo=False, debug=False)
+    recipe = make_recipe.from_sources("object", sources.origins, sources.peek(), options, environment, ())
+    return [text for source in recipe.sources for text in include_scan.nearest_texts(recipe, source)]

@@ -1,0 +1,106 @@
+"""Reads the text of template parameters and arguments, and of the parameter types that mention them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_INTEGER_WORDS = r"(?:(?:const|unsigned|signed|char|short|int|long|bool|(?:std::)?(?:u?int\d+|s?size|ptrdiff)_t)\b\s*)+"
+_IGNORED_QUALIFIERS = r"\b(volatile|__gm__)\b"
+# This matches "T*", "T[]" and "T* const __restrict__". It also takes a macro in capitals after the star.
+_POINTER = r"(?P<element>[^*&\[\]]+)(?:\[\w*\]|\*(?:\s*(?:const|restrict|__restrict(?:__)?|[A-Z_]+)\b)*)"
+_TENSOR_OR_SPAN = r"(?:const )?(?:\w+::)*(?:Tensor|span)<(?P<element>(?:[^,<>]|<[^<>]*>)+)(?:,.*)?>&?"
+_NAME = r"((?:::|\.|->)\s*)?\b([A-Za-z_]\w*)"  # This captures the "::" of a qualified name, and then the name.
+
+
+class TemplateParameter(NamedTuple):
+    name: str | None
+    kind: str  # This is "class" for a type, and otherwise the type of the value, such as "int".
+    default: str | None
+
+    @property
+    def is_type(self) -> bool:
+        return self.kind == "class"
+
+
+class ArrayType(NamedTuple):
+    """A pointer, a kilnjit::Tensor or a span."""
+
+    element: str
+    is_const: bool
+
+
+def parameters(text: str) -> tuple[TemplateParameter, ...]:
+    """Read the text between the angle brackets that follow `template`."""
+    found = []
+    for item in split(text):
+        declared, *default = split(item, "=")
+        if as_type := re.fullmatch(r"(?:class|typename)(?:\s+(\w+))?", declared):
+            kind, name = "class", as_type[1]
+        elif (as_value := re.fullmatch(r"(.*[\s>*&])(\w+)", declared, re.S)) and not is_integer_type(declared):
+            kind, name = as_value[1].strip(), as_value[2]
+        else:
+            kind, name = declared, None
+        found.append(TemplateParameter(name, kind, "=".join(default) or None))
+    return tuple(found)
+
+
+def split(text: str, separator: str = ",", counts_angles: bool = True) -> list[str]:
+    """Split text at each separator that is outside brackets. Angle brackets within parentheses are comparisons."""
+    items = [""]
+    parentheses = 0
+    angles = 0
+    for token in re.findall(r"<<|->|[<>]=|.", text, re.S):
+        if token in "([{":
+            parentheses += 1
+        elif token in ")]}":
+            parentheses -= 1
+        elif token == "<" and counts_angles and not parentheses:
+            angles += 1
+        elif token == ">" and counts_angles and not parentheses:
+            angles -= 1
+        if token == separator and not (parentheses or angles):
+            items.append("")
+        else:
+            items[-1] += token
+    return [item.strip() for item in items] if text.strip() else []
+
+
+def names_in(text: str) -> set[str]:
+    """Return the unqualified names in C++ text, which are the only ones that can be template parameters."""
+    return {name for qualifier, name in re.findall(_NAME, text) if not qualifier}
+
+
+def substitute(text: str, arguments: Mapping[str, str]) -> str:
+    """Put template arguments in the place of their parameters' names."""
+
+    def replace(match: re.Match[str]) -> str:
+        return match[0] if match[1] else arguments.get(match[2], match[2])
+
+    return re.sub(_NAME, replace, text)
+
+
+def array_type(text: str) -> ArrayType | None:
+    """Read a parameter's type. Return None if it is not visibly that of an array, as a typedef is not."""
+    text = re.sub(_IGNORED_QUALIFIERS, "", text).strip()
+    match = re.fullmatch(_TENSOR_OR_SPAN, text) or re.fullmatch(_POINTER, text)
+    if not match:
+        return None
+    element, const_count = re.subn(r"^\s*const\b|\bconst\s*$", "", match["element"])
+    return ArrayType(element.strip(), const_count > 0)
+
+
+def is_integer_type(text: str) -> bool:
+    return bool(re.fullmatch(_INTEGER_WORDS, text))
+
+
+def is_real_type(text: str) -> bool:
+    return text.removeprefix("const ") in ("float", "double")
+
+
+def is_stream(type: str, name: str | None) -> bool:
+    """Say whether a parameter is a stream. Ascend's code, and some of CUDA's, passes one as a void*."""
+    type = type.removeprefix("const ").removesuffix("&")
+    is_named_so = "stream" in (name or "").lower()
+    return type in ("cudaStream_t", "CUstream", "CUstream_st*", "aclrtStream") or (type == "void*" and is_named_so)

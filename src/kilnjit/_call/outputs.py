@@ -1,0 +1,64 @@
+"""Makes an operator's outputs, and deals with autograd, where the call core cannot do that by itself."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+from kilnjit._call.refusals import show
+from kilnjit.errors import ArgumentError
+
+
+def empty(like: Any, shape: tuple[int, ...], dtype: str | None) -> Any:
+    """Return a new array in the framework of `like`, and on its device. With no dtype, it has that of `like`."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(like, torch.Tensor):
+        if dtype and not hasattr(torch, dtype):
+            raise ArgumentError(f"torch has no {dtype}, so it cannot make this operator's output.")
+        return torch.empty(shape, dtype=getattr(torch, dtype) if dtype else like.dtype, device=like.device)
+    cupy = sys.modules.get("cupy")
+    if cupy and isinstance(like, cupy.ndarray):
+        with like.device:
+            return cupy.empty(shape, numpy_dtype(dtype) if dtype else like.dtype)
+    if not hasattr(like, "__array_namespace__"):
+        raise ArgumentError(
+            f"kilnjit cannot make an array like {show(like)}. Pass the outputs by name, and pass contiguous arrays."
+        )
+    namespace = like.__array_namespace__()
+    return namespace.empty(shape, dtype=getattr(namespace, dtype) if dtype else like.dtype, device=like.device)
+
+
+def numpy_table() -> object:
+    """Return the capsule with NumPy's C functions."""
+    module = sys.modules.get("numpy._core._multiarray_umath") or sys.modules["numpy.core._multiarray_umath"]
+    return module._ARRAY_API
+
+
+def numpy_dtype(name: str) -> object:
+    numpy = sys.modules["numpy"]
+    if hasattr(numpy, name):
+        return numpy.dtype(getattr(numpy, name))
+    try:
+        return numpy.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+    except (ImportError, AttributeError):
+        raise ArgumentError(f"NumPy has no {name} of its own. Install ml_dtypes, or pass torch tensors.") from None
+
+
+def needs_gradient(value: Any) -> bool:
+    """Say whether autograd is following a value, in either mode."""
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(value, torch.Tensor)):
+        return False
+    return (value.requires_grad and torch.is_grad_enabled()) or has_tangent(value)
+
+
+def has_tangent(tensor: Any) -> bool:
+    return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def note_write(value: Any) -> None:
+    """Tell autograd that a value has been written, if it is a tensor."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor) and not value.is_inference():
+        torch.autograd.graph.increment_version(value)

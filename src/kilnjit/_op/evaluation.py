@@ -1,0 +1,144 @@
+"""Evaluates resolved expressions in Python, as native/core/expression.cpp does in a call.
+
+This serves where the call core cannot: for torch's symbolic sizes, while JAX traces, and to word a refusal.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kilnjit._op.expressions import INT64, Expression, Node
+from kilnjit.errors import ArgumentError
+
+Size = Any  # This is an int, or a torch.SymInt.
+_VALUE_BITS = 63
+
+
+class Operand(NamedTuple):
+    """What an expression can know of an array. Its strides count elements, and None means that it is contiguous."""
+
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...] | None = None
+
+
+class Scope:
+    """The arrays and the bound names of one call."""
+
+    def __init__(self, operands: list[Operand]) -> None:
+        self.operands = operands
+        self.slots: dict[int, Size] = {}
+        self.origins: dict[int, str] = {}  # For a slot that a dimension has bound, this has the array's name.
+
+    def evaluate(self, expression: Expression) -> Size:
+        try:
+            return self._value(expression.node)
+        except ArithmeticError as error:
+            problem = "divides by zero" if isinstance(error, ZeroDivisionError) else str(error)
+            text = f"{expression.place} {expression.text!r} {problem}{self.clause(', where ', expression)}."
+            raise ArgumentError(text) from None
+
+    def clause(self, start: str, expression: Expression) -> str:
+        """Return `start` and then text such as "cols is 64, from x". It is empty if the expression has no names."""
+        facts = dict.fromkeys(filter(None, map(self._fact, expression.node.walk())))
+        return start + ", and ".join(facts) if facts else ""
+
+    def _fact(self, node: Node) -> str:
+        label = {"numel": f"numel({node.name})", "stride": f"stride({node.name}, {node.number})"}
+        if not node.name:
+            return ""
+        try:
+            fact = f"{label.get(node.operation, node.name)} is {self._value(node)}"
+        except ArithmeticError:
+            return ""
+        is_from_array = node.operation == "slot" and node.position in self.origins
+        return f"{fact}, from {self.origins[node.position]}" if is_from_array else fact
+
+    def _value(self, node: Node) -> Size:
+        match node.operation:
+            case "number":
+                return node.number
+            case "slot":
+                return self.slots[node.position]
+            case "numel":
+                return math.prod(self.operands[node.position].shape)
+            case "stride":
+                return _stride(self.operands[node.position], node)
+            case "named":
+                return self._value(node.operands[0])
+            case "and":
+                first = self._value(node.operands[0])
+                return self._value(node.operands[1]) if first != 0 else first
+            case "or":
+                first = self._value(node.operands[0])
+                return first if first != 0 else self._value(node.operands[1])
+            case "if":
+                condition, if_true, if_false = node.operands
+                return self._value(if_true if self._value(condition) != 0 else if_false)
+        result = _OPERATIONS[node.operation](*map(self._value, node.operands))
+        if isinstance(result, int) and result not in INT64:
+            raise OverflowError("overflows 64 bits")
+        return result
+
+
+def _stride(operand: Operand, node: Node) -> Size:
+    rank = len(operand.shape)
+    if not -rank <= node.number < rank:
+        raise ArithmeticError(f"asks for axis {node.number} of {node.name}, which has rank {rank}")
+    axis = node.number % rank
+    return math.prod(operand.shape[axis + 1 :]) if operand.strides is None else operand.strides[axis]
+
+
+def _bucket(value: Size) -> int:
+    power = 1
+    while power < value:
+        power *= 2
+    return power
+
+
+def _power(base: Size, exponent: Size) -> Size:
+    exponent = int(exponent)
+    if exponent < 0:
+        raise ArithmeticError("has a negative exponent")
+    if exponent > _VALUE_BITS + 1:  # Only 0, 1 and -1 survive such an exponent, and for them only its parity matters.
+        exponent = _VALUE_BITS + 1 + exponent % 2
+    return base**exponent
+
+
+def _power_of_two(bits: Size) -> int:
+    """Return the factor of a shift. One that is wider than 64 bits has the same effect as that."""
+    if bits < 0:
+        raise ArithmeticError("shifts by a negative count")
+    return 1 << min(int(bits), _VALUE_BITS + 1)
+
+
+def _extreme(name: str, a: Size, b: Size) -> Size:
+    """Return the minimum or the maximum. torch's functions keep a symbolic size symbolic."""
+    if isinstance(a, int) and isinstance(b, int):
+        return min(a, b) if name == "min" else max(a, b)
+    return getattr(sys.modules["torch"], f"sym_{name}")(a, b)
+
+
+_OPERATIONS: dict[str, Callable[..., Size]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "**": _power,
+    "<<": lambda value, bits: value * _power_of_two(bits),
+    ">>": lambda value, bits: value // _power_of_two(bits),
+    "&": lambda a, b: int(a) & int(b),
+    "|": lambda a, b: int(a) | int(b),
+    "^": lambda a, b: int(a) ^ int(b),
+    "==": lambda a, b: 1 if a == b else 0,
+    "<": lambda a, b: 1 if a < b else 0,
+    "cdiv": lambda a, b: (a + b - 1) // b if b > 0 else -(-a // b),
+    "min": functools.partial(_extreme, "min"),
+    "max": functools.partial(_extreme, "max"),
+    "bucket": _bucket,
+}

@@ -1,0 +1,177 @@
+"""Defines the Family, which plans an operator's calls for inputs of certain dtypes on one device."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from kilnjit._api import deduction, prototypes
+from kilnjit._api.callables import Function, Kernel
+from kilnjit._op import shapes, variants
+from kilnjit._op.evaluation import Operand, Scope, Size
+from kilnjit._op.expressions import INT64, Expression
+from kilnjit._op.instantiation import Instantiation
+from kilnjit._op.resolver import Resolver
+from kilnjit._op.roles import Roles
+from kilnjit._op.rules import ArgumentRule, ArrayRule, Dimension, FamilyRules, IntegerParameter, Variant
+from kilnjit._recipe import template_args
+from kilnjit.errors import ArgumentError, CompileError
+
+
+class Entry(NamedTuple):
+    """The function or kernel that an operator was declared with."""
+
+    callable: Function | Kernel
+    name: str
+    label: str  # This is the first line of each error.
+
+    @property
+    def given_arguments(self) -> str:
+        return template_args.split_name(self.name)[1]
+
+    @contextlib.contextmanager
+    def labelling_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ArgumentError as error:
+            if isinstance(error, CompileError) or str(error).startswith(self.label):
+                raise
+            raise ArgumentError(f"{self.label}\n  {error}") from None
+
+
+class PlannedCall(NamedTuple):
+    scope: Scope
+    variant: Variant
+    has_work: bool
+
+
+class Family:
+    def __init__(
+        self, entry: Entry, roles: Roles, is_overloaded: bool, input_dtypes: Mapping[str, str], device: int
+    ) -> None:
+        self.entry = entry
+        self.roles = roles
+        self._is_overloaded = is_overloaded
+        self._device = device
+        self._instantiation = Instantiation(entry.callable._program, roles, input_dtypes, device)
+        self._variants: dict[tuple[int, ...], Variant] = {}
+        resolver = self._instantiation.resolver
+        self._late_conditions = [item for item in roles.spec.conditions if resolver.needs_compiler(item)]
+        self.rules = FamilyRules(
+            arrays=self._array_rules(),
+            parameter_names=tuple(name and sys.intern(name) for name in roles.passed_names()),
+            integers=tuple(map(self._integer_parameter, roles.integer_names)),
+            conditions=tuple(
+                resolver.resolve(item) for item in roles.spec.conditions if item not in self._late_conditions
+            ),
+            key=tuple(self._instantiation.key.values()),
+        )
+
+    def variant(self, key: tuple[int, ...]) -> Variant:
+        """Return the variant for these values of `rules.key`. It is built, or found in the cache, but not loaded."""
+        if key not in self._variants:
+            with self.entry.labelling_errors():
+                self._variants.setdefault(key, self._build_variant(key))
+        return self._variants[key]
+
+    def bind_shapes(self, given: Sequence[Operand | None], integers: Sequence[Size]) -> Scope:
+        with self.entry.labelling_errors():
+            return shapes.bind(self.rules, len(self.roles.spec.inputs), given, integers)
+
+    def output_dtypes(self, scope: Scope) -> list[str]:
+        """Return the outputs' dtypes. This builds a variant only if the source does not make them evident."""
+        outputs = self.roles.spec.outputs
+        known = self._instantiation.dtypes
+        if all(output.name in known for output in outputs):
+            return [known[output.name] for output in outputs]
+        return [use.dtype for use in self.variant_in(scope).arrays[-len(outputs) :]]
+
+    def variant_in(self, scope: Scope) -> Variant:
+        return self.variant(tuple(int(scope.evaluate(expression)) for expression in self.rules.key))
+
+    def plan(self, given: Sequence[Operand | None], integers: Sequence[int]) -> PlannedCall:
+        """Make the checks that the call core makes of a call's sizes, in the same order."""
+        scope = self.bind_shapes(given, integers)
+        with self.entry.labelling_errors():
+            shapes.check_conditions(self.rules.conditions, scope)
+            variant = self.variant_in(scope)
+            shapes.check_conditions(variant.conditions, scope)
+            counts = [math.prod(operand.shape) for operand in scope.operands]
+            written = [count for count, use in zip(counts, variant.arrays, strict=True) if use.is_written]
+            has_work = any(written) or not written or variant.returns_result
+            if has_work:
+                self._check_arguments(variant, scope, counts)
+        return PlannedCall(scope, variant, has_work)
+
+    def _check_arguments(self, variant: Variant, scope: Scope, counts: Sequence[int]) -> None:
+        for rule in variant.arguments:
+            for expression in _expressions_in(rule):
+                scope.evaluate(expression)
+        if not variant.keyword_names:
+            return
+        grid = variant.arguments[-len(variant.keyword_names)]
+        empty_axis = next((axis for axis in _expressions_in(grid) if scope.evaluate(axis) == 0), None)
+        for position in range(len(self.roles.spec.inputs), len(counts)):
+            if empty_axis and counts[position] and not variant.arrays[position].is_zeroed:
+                name = self.rules.arrays[position].name
+                raise ArgumentError(
+                    f"its grid has no blocks{scope.clause(', since ', empty_axis)}, so nothing would write {name}. "
+                    f"Declare zeroed=[{name!r}], or a grid of at least one block."
+                )
+
+    def _array_rules(self) -> tuple[ArrayRule, ...]:
+        spec = self.roles.spec
+        unbound = set(self.roles.bound_names)
+        rules = []
+        for array in spec.arrays:
+            dimensions = []
+            for declared in array.dimensions:
+                size = self._instantiation.resolver.resolve(declared)
+                for node in size.node.walk():
+                    if node.operation in ("numel", "stride") and node.position >= len(spec.inputs):
+                        raise size.error(f"a shape cannot depend on the output {node.name}.")
+                binds = size.node.operation == "slot" and size.node.name in unbound
+                if binds:
+                    unbound.remove(size.node.name)
+                dimensions.append(Dimension(size, binds))
+            axes = variants.named_axes(array.name, self.roles)
+            rules.append(ArrayRule(array.name, tuple(dimensions), array.has_batch, array.has_any_shape, axes))
+        return tuple(rules)
+
+    def _integer_parameter(self, name: str) -> IntegerParameter:
+        position = self.roles.parameter_names.index(name)
+        literal = prototypes.python_value(self.roles.prototype.defaults.get(position, ""))
+        default = int(literal) if isinstance(literal, int) and literal in INT64 else None
+        return IntegerParameter(self.roles.passed.index(position), self.roles.slots.index(name), default)
+
+    def _build_variant(self, key: tuple[int, ...]) -> Variant:
+        program = self.entry.callable._program
+        arguments = self._instantiation.arguments_for(key)
+        callable = instance(self.entry, self.roles, self._is_overloaded, self._instantiation, arguments)
+
+        def make_resolver(dtypes: Mapping[str, str]) -> Resolver:
+            return Resolver(program, self.roles, self._device, dtypes, arguments)
+
+        known = self._instantiation.dtypes
+        return variants.build(callable, self.roles, self._device, known, self._late_conditions, make_resolver)
+
+
+def instance(
+    entry: Entry, roles: Roles, is_overloaded: bool, instantiation: Instantiation, arguments: Mapping[str, str]
+) -> Function | Kernel:
+    """Return the callable that has these template arguments, and that is this prototype among the overloads."""
+    if not is_overloaded and (entry.given_arguments or not roles.prototype.is_template):
+        return entry.callable
+    overload = template_args.split_name(entry.name)[2]
+    name = deduction.variant_name(roles.prototype, instantiation.in_order(arguments), is_overloaded or bool(overload))
+    return type(entry.callable)(entry.callable._program, name)
+
+
+def _expressions_in(rule: ArgumentRule) -> Iterator[Expression]:
+    if rule.expression:
+        yield rule.expression
+    for item in rule.items:
+        yield from _expressions_in(item)

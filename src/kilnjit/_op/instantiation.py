@@ -1,0 +1,105 @@
+"""Works out the template arguments of an operator's variants."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from kilnjit._api import deduction
+from kilnjit._api.program import Program
+from kilnjit._api.prototypes import CppText
+from kilnjit._bindings import templates
+from kilnjit._bindings.templates import TemplateParameter
+from kilnjit._call.dtypes import dtype_name
+from kilnjit._op.evaluation import Scope
+from kilnjit._op.expressions import Expression
+from kilnjit._op.resolver import Resolver
+from kilnjit._op.roles import Roles, usable_default
+from kilnjit._recipe import template_args
+from kilnjit.errors import ArgumentError
+
+
+class Instantiation:
+    """The template arguments that the dtypes and the device decide, and the key that decides the others."""
+
+    def __init__(self, program: Program, roles: Roles, input_dtypes: Mapping[str, str], device: int) -> None:
+        self._program = program
+        self._roles = roles
+        self.arguments: dict[str, str] = {}  # Each is C++ text.
+        self.key: dict[str, Expression] = {}
+        for name, dtype in input_dtypes.items():
+            declared = dtype_name(roles.values.get(name))
+            if declared not in (None, dtype):
+                raise ArgumentError(f"argument {name!r} needs {declared} elements, but got {dtype} elements.")
+        self._add_types(input_dtypes)
+        # This has the inputs' dtypes, and those of the outputs that are evident from the source.
+        self.dtypes = {**self._evident_dtypes(), **input_dtypes}
+        self.resolver = Resolver(program, roles, device, self.dtypes, self.arguments)
+        for name, parameter in roles.template_parameters.items():
+            if not parameter.is_type:
+                self._add_value(name, parameter)
+
+    def arguments_for(self, key: Sequence[int]) -> dict[str, str]:
+        parameters = self._roles.template_parameters
+        from_key = {name: _spell_integer(parameters[name], value) for name, value in zip(self.key, key, strict=True)}
+        return {**self.arguments, **from_key}
+
+    def in_order(self, arguments: Mapping[str, str]) -> list[str]:
+        """Return a variant's template arguments, without those at the end that take their defaults."""
+        parameters = list(self._roles.prototype.template_parameters)
+        while parameters and parameters[-1].name not in arguments and parameters[-1].default is not None:
+            parameters.pop()
+        for parameter in parameters:
+            if parameter.name not in arguments:
+                name = parameter.name or f"of the type {parameter.kind}"
+                source = "the dtype of no input" if parameter.is_type else "no dimension"
+                raise ArgumentError(f"{source} decides the template argument {name}. Give it in values=.")
+        return [arguments[parameter.name or ""] for parameter in parameters]
+
+    def _add_types(self, input_dtypes: Mapping[str, str]) -> None:
+        roles = self._roles
+        type_names = self._program.backend.dtype_names
+        positions = {roles.position_of(name): dtype for name, dtype in input_dtypes.items()}
+        by_position = {position: dtype for position, dtype in positions.items() if position is not None}
+        deduction.check_dtypes(self._program, roles.prototype, by_position)
+        deduced = deduction.deduce(roles.prototype, by_position, roles.values)
+        for name, parameter in roles.template_parameters.items():
+            if not parameter.is_type:
+                continue
+            value = roles.values.get(name, deduced.get(name))
+            if isinstance(value, CppText):
+                self.arguments[name] = template_args.tidy(templates.substitute(value, self.arguments))
+            elif dtype := dtype_name(value):
+                self.arguments[name] = template_args.spell_dtype(dtype, type_names)
+            elif value is not None:
+                raise ArgumentError(f"values[{name!r}] needs a dtype or a C++ type's name, but got {value!r}.")
+            elif default := usable_default(parameter, self.arguments):
+                self.arguments[name] = self.arguments.get(default, default)
+
+    def _evident_dtypes(self) -> dict[str, str]:
+        dtypes = {}
+        for array in self._roles.spec.arrays:
+            position = self._roles.position_of(array.name)
+            dtype = dtype_name(self._roles.values.get(array.name))
+            if not dtype and position is not None and array.name not in dict(self._program.options.dtypes):
+                type = self._roles.prototype.parameters[position].type
+                dtype = deduction.element_dtype(self._program, type, self.arguments)
+            if dtype:
+                dtypes[array.name] = dtype
+        return dtypes
+
+    def _add_value(self, name: str, parameter: TemplateParameter) -> None:
+        value = self._roles.values.get(name)
+        if isinstance(value, Expression) or name in self._roles.bound_names:
+            expression = self.resolver.resolve_name(name, "the template argument")
+            depends_on_call = any(node.operation in ("slot", "numel", "stride") for node in expression.node.walk())
+            if depends_on_call:
+                self.key[name] = expression
+            else:
+                self.arguments[name] = _spell_integer(parameter, Scope([]).evaluate(expression))
+        elif name in self._roles.values:
+            self.arguments[name] = template_args.spell_argument(value, self._program.backend.dtype_names)
+
+
+def _spell_integer(parameter: TemplateParameter, value: int) -> str:
+    is_truth_value = parameter.kind == "bool" and value in (0, 1)
+    return template_args.spell_argument(bool(value) if is_truth_value else value, {})

@@ -1,0 +1,83 @@
+"""Defines the rules by which the call core runs an operator. native/python/op_rules.cpp reads their fields by name.
+
+A *family* has the rules for inputs of certain dtypes on one device. Its *variants* differ in the template arguments
+that depend on the call's sizes.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kilnjit._api.callables import Function, Kernel
+from kilnjit._call.signature import Signature
+from kilnjit._op.expressions import Expression
+
+# These are the limits of native/python/op_call.h and native/core/expression.h.
+MAX_ARRAYS = 64
+MAX_VALUES = 256  # This limits the arguments of a variant, the slots and the length of a key.
+MAX_RANK = 64
+
+
+class Dimension(NamedTuple):
+    size: Expression
+    binds: bool  # This is the first use of a name, which is then given the array's size.
+
+
+class ArrayRule(NamedTuple):
+    name: str
+    dimensions: tuple[Dimension, ...]
+    has_batch: bool
+    has_any_shape: bool
+    named_axes: tuple[int, ...]  # Some expression takes the strides of these axes.
+
+
+class IntegerParameter(NamedTuple):
+    """A parameter that the caller passes, and that an expression uses."""
+
+    position: int  # This is its place in `parameter_names`.
+    slot: int
+    default: int | None
+
+
+class FamilyRules(NamedTuple):
+    arrays: tuple[ArrayRule, ...]  # The inputs come first, and then the outputs.
+    parameter_names: tuple[str | None, ...]  # The caller passes these after the inputs.
+    integers: tuple[IntegerParameter, ...]
+    conditions: tuple[Expression, ...]
+    key: tuple[Expression, ...]  # Their values select the variant.
+
+
+class ArgumentRule(NamedTuple):
+    """The source of one argument of a variant.
+
+    - "array" is the input or output at `position`.
+    - "passed" is the caller's argument at `position` of `parameter_names`. With "passed_or_default", None stands for
+      the C++ default. With "written", the argument is an array that the function may write.
+    - "constant" and "expression" use the fields of those names.
+    - "tuple" is a tuple of `items`.
+    - "tensor_map" is a call of kilnjit.tensor_map. `items` are the array and the keywords' values, and `constant` has
+      the keywords' names.
+    """
+
+    source: str
+    position: int = 0
+    constant: object = None
+    expression: Expression | None = None
+    items: tuple[ArgumentRule, ...] = ()
+
+
+class ArrayUse(NamedTuple):
+    dtype: str
+    is_written: bool
+    is_zeroed: bool
+    takes_strides: bool  # If it is false, a strided array is passed as a contiguous copy.
+
+
+class Variant(NamedTuple):
+    callable: Function | Kernel
+    signature: Signature
+    conditions: tuple[Expression, ...]  # These are the ones that need the compiler's answers about this variant.
+    arrays: tuple[ArrayUse, ...]
+    arguments: tuple[ArgumentRule, ...]  # The C++ parameters come first, and then the launch keywords.
+    keyword_names: tuple[str, ...] | None
+    returns_result: bool

@@ -1,0 +1,197 @@
+"""Parses the arguments of `kilnjit.op`. Nothing here depends on the C++ function."""
+
+from __future__ import annotations
+
+import keyword
+import operator
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kilnjit._bindings import templates
+from kilnjit._op import expressions
+from kilnjit._op.expressions import INT64, Expression
+from kilnjit._op.rules import MAX_ARRAYS, MAX_RANK
+from kilnjit.errors import ArgumentError, suggestion
+
+_EXAMPLE = '"x[rows, cols], w[cols] -> y[rows, cols]"'
+_MAP_EXPRESSIONS = ("box", "shape", "strides", "swizzle", "l2_promotion")
+_MAP_CONSTANTS = ("oob_fill", "dtype")
+_EXTENTS = ("grid", "block", "cluster")
+
+Numbers = Expression | list[Expression]
+
+
+class ArraySpec(NamedTuple):
+    name: str
+    dimensions: tuple[Expression, ...]  # These follow the `...`, if there is one.
+    has_batch: bool
+    has_any_shape: bool  # The declaration gives only the name.
+
+
+class MapSpec(NamedTuple):
+    array: str
+    numbers: Mapping[str, Numbers]
+    constants: Mapping[str, object]
+
+
+class Spec(NamedTuple):
+    shapes: str
+    inputs: tuple[ArraySpec, ...]
+    outputs: tuple[ArraySpec, ...]
+    values: Mapping[str, object]  # These are as they were given, since a str may be an expression or C++.
+    conditions: tuple[Expression, ...]
+    zeroed: tuple[str, ...]
+    maps: Mapping[str, MapSpec]
+    launch: Mapping[str, Numbers]  # For a kernel, the grid comes first.
+
+    @property
+    def arrays(self) -> tuple[ArraySpec, ...]:
+        return (*self.inputs, *self.outputs)
+
+    def position_of(self, array: str) -> int | None:
+        """Return an array's position. In an expression, a name that is a Python keyword is followed by "_"."""
+        spellings = [(item.name, python_name(item.name)) for item in self.arrays]
+        return next((position for position, names in enumerate(spellings) if array in names), None)
+
+    def expressions(self) -> Iterator[Expression]:
+        """Yield every expression that is not in `values`."""
+        for array in self.arrays:
+            yield from array.dimensions
+        yield from self.conditions
+        for numbers in (self.launch, *(item.numbers for item in self.maps.values())):
+            for value in numbers.values():
+                yield from value if isinstance(value, list) else [value]
+
+
+def python_name(name: str) -> str:
+    return f"{name}_" if keyword.iskeyword(name) else name
+
+
+def parse(
+    shapes: object, values: object, where: object, zeroed: object, tensor_maps: object, launch: Mapping[str, object]
+) -> Spec:
+    if not isinstance(shapes, str):
+        raise ArgumentError(f"its shapes must be a str such as {_EXAMPLE}, but are {shapes!r}.")
+    inputs, outputs = _parse_shapes(shapes)
+    names = [array.name for array in (*inputs, *outputs)]
+    return Spec(
+        shapes=" ".join(shapes.split()),
+        inputs=inputs,
+        outputs=outputs,
+        values=_by_name(values, "values="),
+        conditions=tuple(expressions.parse(text, "where=") for text in _strings(where, "where=")),
+        zeroed=_parse_zeroed(zeroed, [array.name for array in outputs]),
+        maps={name: _parse_map(name, item, names) for name, item in _by_name(tensor_maps, "tensor_maps=").items()},
+        launch={name: _parse_numbers(value, f"{name}=", name in _EXTENTS) for name, value in launch.items()},
+    )
+
+
+def as_expression(value: Any, place: str) -> Expression | None:
+    """Return the expression for an integer that fits in 64 bits, or None for any other value."""
+    if not hasattr(type(value), "__index__") or hasattr(value, "__len__") or operator.index(value) not in INT64:
+        return None
+    return Expression(expressions.number(int(operator.index(value))), str(value), place)
+
+
+def _parse_shapes(shapes: str) -> tuple[tuple[ArraySpec, ...], tuple[ArraySpec, ...]]:
+    input_text, _, output_text = shapes.partition("->")
+    if "->" in output_text:
+        raise ArgumentError(f"its shapes have a second '->'. They should look like {_EXAMPLE}.")
+    inputs = tuple(map(_parse_array, _items(input_text)))
+    outputs = tuple(map(_parse_array, _items(output_text)))
+    names = [array.name for array in (*inputs, *outputs)]
+    if not inputs:
+        raise ArgumentError("its shapes have no input, whose framework and device the outputs would take.")
+    if len(names) > MAX_ARRAYS:
+        raise ArgumentError(f"its shapes may have {MAX_ARRAYS} arrays, but have {len(names)}.")
+    if repeated := [name for name in names if names.count(name) > 1]:
+        advice = " An input that is not const is written in place, and need not be an output too."
+        raise ArgumentError(f"its shapes name {repeated[0]!r} twice.{advice}")
+    for output in outputs:
+        if output.has_any_shape:
+            raise ArgumentError(f"the output {output.name} needs a shape, as in {output.name}[n].")
+        if output.has_batch and not any(array.has_batch for array in inputs):
+            raise ArgumentError(f"the shape of {output.name} has '...', but that of no input has.")
+    return inputs, outputs
+
+
+def _items(text: str) -> list[str]:
+    """Split a list at its commas. Angle brackets are comparisons here, and a comma may end the list."""
+    items = templates.split(text, counts_angles=False)
+    return items[:-1] if len(items) > 1 and not items[-1] else items
+
+
+def _parse_array(text: str) -> ArraySpec:
+    match = re.fullmatch(r"([^\W\d]\w*)\s*(?:\[([^\[\]]*)\])?", text, re.S)
+    if not match:
+        raise ArgumentError(f"{text!r} in its shapes is not a name with dimensions. They should look like {_EXAMPLE}.")
+    name, dimensions = match[1], _items(match[2] or "")
+    has_batch = dimensions[:1] == ["..."]
+    if has_batch:
+        del dimensions[0]
+    if "..." in dimensions:
+        raise ArgumentError(f"in the shape of {name}, '...' can only come first.")
+    if len(dimensions) > MAX_RANK:
+        raise ArgumentError(f"{name} may have {MAX_RANK} dimensions, but has {len(dimensions)}.")
+    parsed = tuple(expressions.parse(dimension, f"{name}'s dimension") for dimension in dimensions)
+    return ArraySpec(name, parsed, has_batch, has_any_shape=match[2] is None)
+
+
+def _by_name(given: object, place: str) -> dict[str, object]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise ArgumentError(f"{place} needs a dict by name, but got {given!r}.")
+    return dict(given)
+
+
+def _strings(given: object, place: str) -> list[str]:
+    items = [given] if isinstance(given, str) else given or []
+    if not isinstance(items, list | tuple | set) or not all(isinstance(item, str) for item in items):
+        raise ArgumentError(f"{place} needs a list of str, but got {given!r}.")
+    return list(items)
+
+
+def _parse_zeroed(given: object, outputs: Sequence[str]) -> tuple[str, ...]:
+    names = _strings(given, "zeroed=")
+    for name in names:
+        if name not in outputs:
+            raise ArgumentError(f"zeroed= names {name!r}, which is not an output.{suggestion(name, outputs)}")
+    return tuple(names)
+
+
+def _parse_map(name: str, given: object, arrays: Sequence[str]) -> MapSpec:
+    place = f"tensor_maps[{name!r}]"
+    keywords = {key: value for key, value in _by_name(given, place).items() if value is not None}
+    known = ("of", *_MAP_EXPRESSIONS, *_MAP_CONSTANTS)
+    for key in keywords:
+        if key not in known:
+            raise ArgumentError(f"{place} has no key {key!r}.{suggestion(key, known) or ' It has ' + str(known)}")
+    for key in ("of", "box"):
+        if key not in keywords:
+            raise ArgumentError(f"{place} needs {key!r}, as in {{'of': 'a', 'box': (128, 64)}}.")
+    array = keywords["of"]
+    if not isinstance(array, str) or array not in arrays:
+        raise ArgumentError(f"{place} is of {array!r}, which its shapes do not name.{suggestion(array, arrays)}")
+    numbers = {
+        key: _parse_numbers(keywords[key], f"{place}[{key!r}]", may_be_tuple=key in ("box", "shape", "strides"))
+        for key in _MAP_EXPRESSIONS
+        if key in keywords
+    }
+    return MapSpec(array, numbers, {key: keywords[key] for key in _MAP_CONSTANTS if key in keywords})
+
+
+def _parse_numbers(given: object, place: str, may_be_tuple: bool) -> Numbers:
+    if may_be_tuple and isinstance(given, tuple | list):
+        return [_parse_number(item, place) for item in given]
+    if may_be_tuple and isinstance(given, str):
+        return expressions.parse_each(given, place)
+    return _parse_number(given, place)
+
+
+def _parse_number(given: object, place: str) -> Expression:
+    parsed = expressions.parse(given, place) if isinstance(given, str) else as_expression(given, place)
+    if not parsed:
+        raise ArgumentError(f'{place} needs an int or an expression, such as "cdiv(n, 256)", but got {given!r}.')
+    return parsed

@@ -1,0 +1,165 @@
+"""Builds one variant of an operator, and writes its rules from the signature that the compiler reports."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+
+from kilnjit._api import deduction
+from kilnjit._api.callables import Function, Kernel
+from kilnjit._call.dtypes import DTYPE_SIZES, dtype_name
+from kilnjit._call.plan import make_plan
+from kilnjit._call.signature import Signature, Type, vector_element
+from kilnjit._core import CURRENT_STREAM
+from kilnjit._op.expressions import Expression
+from kilnjit._op.resolver import Resolver
+from kilnjit._op.roles import Roles
+from kilnjit._op.rules import ArgumentRule, ArrayUse, Variant
+from kilnjit._op.spec import MapSpec, Numbers
+from kilnjit.errors import ArgumentError
+
+# A pointer to one of these is often used for elements of another dtype.
+_NOMINAL_DTYPES = {"byte": "uint8", "char": "int8", "uint16": "uint16"}
+
+
+def build(
+    callable: Function | Kernel,
+    roles: Roles,
+    device: int,
+    known_dtypes: Mapping[str, str],
+    conditions: list[Expression],
+    make_resolver: Callable[[Mapping[str, str]], Resolver],
+) -> Variant:
+    """`known_dtypes` has the inputs' dtypes, and any of the outputs'. `make_resolver` takes those of all the arrays."""
+    program = callable._program
+    _, entry = program.resolve(callable._name, callable._on_device, device if device >= 0 else None)
+    assert entry.signature is not None
+    signature = make_plan(entry.signature, "host", program.dtypes_for(entry)).signature
+    _check_parameters(signature, roles)
+    dtypes = dict(known_dtypes)
+    for output in roles.spec.outputs:
+        if output.name not in dtypes:
+            dtypes[output.name] = _output_dtype(output.name, signature, roles, known_dtypes)
+    by_position = {position: dtypes[name] for position, name in enumerate(signature.names) if name in dtypes}
+    deduction.check_dtypes(program, deduction.compiled_prototype(program, entry), by_position)
+
+    resolver = make_resolver(dtypes)
+    arguments = [_argument(position, signature, roles, resolver) for position in range(len(signature.types))]
+    arguments += [_numbers(value, resolver) for value in roles.spec.launch.values()]
+    return Variant(
+        callable=callable,
+        signature=signature,
+        conditions=tuple(map(resolver.resolve, conditions)),
+        arrays=tuple(_use(array.name, dtypes[array.name], signature, roles) for array in roles.spec.arrays),
+        arguments=tuple(arguments),
+        keyword_names=tuple(map(sys.intern, roles.spec.launch)) or None,
+        returns_result=not roles.spec.outputs and signature.result.kind != "none",
+    )
+
+
+def named_axes(name: str, roles: Roles) -> tuple[int, ...]:
+    """Return the axes of an array whose strides some expression takes."""
+    position = roles.spec.position_of(name)
+    nodes = [node for expression in roles.all_expressions() for node in expression.node.walk()]
+    strides = [node for node in nodes if node.operation == "stride" and roles.spec.position_of(node.name) == position]
+    return tuple(sorted({node.number for node in strides}))
+
+
+def _type_of(name: str, signature: Signature) -> Type | None:
+    return signature.types[signature.names.index(name)] if name in signature.names else None
+
+
+def _check_parameters(signature: Signature, roles: Roles) -> None:
+    if list(signature.names) != roles.parameter_names:
+        raise ArgumentError(
+            f"the compiler built {signature}, and it is not certain which declaration names its parameters. "
+            "Give the function a single declaration, outside any macro."
+        )
+    outputs = [output.name for output in roles.spec.outputs]
+    for array in roles.spec.arrays:
+        type = _type_of(array.name, signature)
+        if type and type.kind not in deduction.ARRAY_KINDS:
+            raise ArgumentError(f"its shapes name {array.name!r}, but that parameter is a {type.text}, and no array.")
+        if type and type.const and array.name in outputs:
+            raise ArgumentError(f"its shapes have {array.name} as an output, but that parameter is const.")
+    for name in roles.spec.maps:
+        type = _type_of(name, signature)
+        if type and type.kind != "tensor_map":
+            raise ArgumentError(f"tensor_maps= names {name!r}, but that parameter is a {type.text}.")
+
+
+def _output_dtype(name: str, signature: Signature, roles: Roles, input_dtypes: Mapping[str, str]) -> str:
+    inputs = {array.name: input_dtypes[array.name] for array in roles.spec.inputs}
+    advice = f"Give its dtype in values=, as in {{{name!r}: torch.float16}}."
+    type = _type_of(name, signature)
+    if type is None:
+        named = [dtype_name(item.constants.get("dtype")) for item in roles.spec.maps.values() if item.array == name]
+        mapped = {item.array for item in roles.spec.maps.values()}
+        choices = set(filter(None, named)) or {dtype for other, dtype in inputs.items() if other in mapped}
+        if len(choices) != 1:
+            raise ArgumentError(f"the output {name} is no parameter, and its dtype is not evident. {advice}")
+        return choices.pop()
+    nominal = _NOMINAL_DTYPES.get(type.dtype)
+    if nominal == "int8" and "unsigned" in type.text:
+        nominal = "uint8"
+    if nominal:
+        # If an input shows that this function hides its dtypes, the nominal one could make too small an output.
+        alike = [
+            dtype for other, dtype in inputs.items() if getattr(_type_of(other, signature), "dtype", "") == type.dtype
+        ]
+        if all(dtype == nominal for dtype in alike):
+            return nominal
+    elif dtype := type.dtype if type.dtype in DTYPE_SIZES else vector_element(type):
+        return dtype
+    raise ArgumentError(f"the output {name} is a {type.text}, which does not say what its elements are. {advice}")
+
+
+def _use(name: str, dtype: str, signature: Signature, roles: Roles) -> ArrayUse:
+    type = _type_of(name, signature)
+    is_output = any(output.name == name for output in roles.spec.outputs)
+    return ArrayUse(
+        dtype=dtype,
+        is_written=is_output or (type is not None and not type.const),
+        is_zeroed=name in roles.spec.zeroed,
+        takes_strides=type is None or type.kind == "tensor" or bool(named_axes(name, roles)),
+    )
+
+
+def _argument(position: int, signature: Signature, roles: Roles, resolver: Resolver) -> ArgumentRule:
+    name = signature.names[position] or ""
+    type = signature.types[position]
+    if position in roles.passed:
+        has_default = any(default.position == position for default in signature.defaults)
+        source = "passed_or_default" if has_default and type.kind not in ("pointer", "encoded") else "passed"
+        if type.kind in deduction.ARRAY_KINDS and not type.const and type.dtype != "function":
+            source = "written"
+        return ArgumentRule(source, roles.passed.index(position))
+    array_position = roles.spec.position_of(name)
+    if array_position is not None:
+        return ArgumentRule("array", array_position)
+    if name in roles.spec.maps:
+        return _tensor_map(roles.spec.maps[name], roles, resolver)
+    value = roles.values.get(name)
+    if isinstance(value, Expression) and value.node.operation == "constant":  # By itself, it need not be an integer.
+        return ArgumentRule("constant", constant=resolver.constant(value.node.name, value))
+    if isinstance(value, Expression) or name in roles.bound_names:
+        return ArgumentRule("expression", expression=resolver.resolve_name(name, "the argument"))
+    return ArgumentRule("constant", constant=value if name in roles.values else CURRENT_STREAM)
+
+
+def _numbers(numbers: Numbers, resolver: Resolver) -> ArgumentRule:
+    if isinstance(numbers, list):
+        return ArgumentRule("tuple", items=tuple(_numbers(item, resolver) for item in numbers))
+    return ArgumentRule("expression", expression=resolver.resolve(numbers))
+
+
+def _tensor_map(map_spec: MapSpec, roles: Roles, resolver: Resolver) -> ArgumentRule:
+    position = roles.spec.position_of(map_spec.array)
+    assert position is not None
+    items = (
+        ArgumentRule("array", position),
+        *(_numbers(value, resolver) for value in map_spec.numbers.values()),
+        *(ArgumentRule("constant", constant=value) for value in map_spec.constants.values()),
+    )
+    keywords = tuple(map(sys.intern, (*map_spec.numbers, *map_spec.constants)))
+    return ArgumentRule("tensor_map", constant=keywords, items=items)

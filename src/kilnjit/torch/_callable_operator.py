@@ -1,0 +1,194 @@
+"""Makes a torch operator of a Function or Kernel, with Python functions for its outputs and its launch."""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from kilnjit._api.callables import Function, Kernel
+from kilnjit._bindings import templates
+from kilnjit._call.outputs import note_write
+from kilnjit._call.signature import Type
+from kilnjit._core import CURRENT_STREAM
+from kilnjit.errors import ArgumentError, suggestion
+
+Values = dict[str, Any]
+
+_LAUNCH_KEYWORDS = ("grid", "block", "smem", "cluster", "cooperative", "pdl")
+_SCALARS = {"integer": "SymInt", "real": "float", "complex": "Scalar"}
+_NO_RESULT = ("none", "status")
+
+
+def _check_keywords(function: Function | Kernel, outputs: object, computed: object, launch: Collection[str]) -> None:
+    allowed = _LAUNCH_KEYWORDS if isinstance(function, Kernel) else ()
+    if unknown := [name for name in launch if name not in allowed]:
+        advice = suggestion(unknown[0], ["outputs", "computed", *allowed])
+        raise ArgumentError(f"custom_op takes no {unknown[0]}= for {function!r}.{advice}")
+    if missing := [name for name in allowed[:2] if name not in launch]:
+        raise ArgumentError(f"custom_op needs {missing[0]}= for a kernel: a number, or a function of its parameters.")
+    if not isinstance(computed, Mapping):
+        raise ArgumentError(f"computed needs a dict by parameter name, but got {computed!r}.")
+    if not (isinstance(outputs, Mapping) and all(map(callable, outputs.values()))):
+        example = "{'out': lambda x: torch.empty_like(x)}"
+        raise ArgumentError(f"outputs needs a function for each, which makes a new tensor at every call: {example}.")
+
+
+class CallableOperator:
+    """Turns the operator's arguments into the function's arguments, and the function's outputs into its results."""
+
+    def __init__(
+        self,
+        function: Function | Kernel,
+        outputs: Mapping[str, Callable[..., Any]],
+        computed: Mapping[str, object],
+        launch: Mapping[str, object],
+    ) -> None:
+        _check_keywords(function, outputs, computed, launch)
+        signature = function._program.resolve(function._name, isinstance(function, Kernel))[1].signature
+        assert signature is not None
+        self._function: Callable[..., Any] = function
+        self._signature = signature
+        self._outputs = list(outputs)
+        names = [name or f"arg{index}" for index, name in enumerate(signature.names)]
+        names = [f"{name}_" if keyword.iskeyword(name) else name for name in names]
+        self._types = dict(zip(names, signature.types, strict=True))
+        for name in (*computed, *outputs):
+            if name not in self._types:
+                raise self._error(f"has no parameter {name!r}.")
+            if name in outputs and (name in computed or not _is_written(self._types[name])):
+                raise self._error(
+                    f"{name!r} cannot be an output: it must be a non-const pointer, and not computed too."
+                )
+        streams = {name: CURRENT_STREAM for name, type in self._types.items() if _is_stream(name, type)}
+        self._inputs = [name for name in self._types if name not in {**streams, **computed, **outputs}]
+        self.mutated = [name for name in self._inputs if _is_written(self._types[name])]
+        if not (self.mutated or outputs or signature.result.kind not in _NO_RESULT):
+            raise self._error("writes through no pointer and returns nothing, so torch.compile would drop its call.")
+        self._dense = sys.modules["torch"].strided
+        self._pointers = [name for name in self._inputs if self._types[name].kind == "pointer"]
+        known = list(self._inputs)
+        self._rules = {}
+        for name, rule in {**streams, **computed, **outputs}.items():
+            self._rules[name] = self._by_name(name, rule, known)
+            known.append(name)
+        self._launch = {name: self._by_name(name, rule, known) for name, rule in launch.items()}
+
+    def _error(self, text: str) -> ArgumentError:
+        return ArgumentError(f"{self._signature}\n  {text}")
+
+    def _by_name(self, purpose: str, rule: Any, known: Sequence[str]) -> Callable[[Values], Any]:
+        """Wrap a user's constant or function, so that it can be called with the dict of all values known so far."""
+        if not callable(rule):
+            return lambda values: rule
+        try:
+            parameters = inspect.signature(rule).parameters.values()
+        except ValueError:
+            raise self._error(f"{purpose} needs a function whose parameters have names, such as a lambda.") from None
+        names = [item.name for item in parameters if item.name in known or item.default is item.empty]
+        if unknown := [name for name in names if name not in known]:
+            raise self._error(f"the function for {purpose} takes {unknown[0]!r}. It can take {', '.join(known)}.")
+        return lambda values: rule(**{name: values[name] for name in names})
+
+    def schema(self) -> str:
+        result = self._signature.result
+        if result.kind not in (*_NO_RESULT, *_SCALARS):
+            raise self._error(f"returns {result.text}, which an operator cannot.")
+        results = ["Tensor" for _ in self._outputs]
+        if result.kind in _SCALARS:
+            results.append("Tensor")
+        parameters = ", ".join(f"{self._schema_type(name)} {name}" for name in self._inputs)
+        return f"({parameters}) -> {results[0] if len(results) == 1 else '(' + ', '.join(results) + ')'}"
+
+    def _schema_type(self, name: str) -> str:
+        type = self._types[name]
+        if type.kind in _SCALARS:
+            return "bool" if type.dtype == "bool" else _SCALARS[type.kind]
+        if type.kind not in ("pointer", "tensor"):
+            raise self._error(f"an operator cannot take {type.text}. Make {name!r} from its tensors, with computed=.")
+        if type.dtype == "char" and type.const and isinstance(self._function, Function):
+            return "str"
+        alias = f"(a{self.mutated.index(name)}!)" if name in self.mutated else ""
+        optional = "?" if type.kind == "pointer" else ""
+        return f"Tensor{alias}{optional}"
+
+    def run(self, *arguments: object) -> Any:
+        values = dict(zip(self._inputs, arguments, strict=True))
+        strided = self._make_contiguous(values)
+        for name, rule in self._rules.items():
+            values[name] = rule(values)
+        launch = {name: rule(values) for name, rule in self._launch.items()}
+        returned = self._function(*(values[name] for name in self._types), **launch)
+        for name, original in strided.items():
+            if name in self.mutated:
+                original.copy_(values[name])
+        return self._results(values, returned)
+
+    def run_directly(self, *arguments: object) -> Any:
+        """Run the operator, and do what torch's own kernels would do around it."""
+        for name, argument in zip(self._inputs, arguments, strict=True):
+            if name in self.mutated:
+                note_write(argument)
+        results = self.run(*arguments)
+        if self._outputs:
+            self._check_outputs_are_new(results if isinstance(results, tuple) else (results,), arguments)
+        return results
+
+    def _check_outputs_are_new(self, results: Sequence[object], arguments: Sequence[object]) -> None:
+        torch = sys.modules["torch"]
+        others = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
+        for name, result in zip(self._outputs, results, strict=False):
+            if not isinstance(result, torch.Tensor):
+                raise self._error(f"the function for {name} must return a tensor, but returned {result!r}.")
+            for other in others:
+                if torch._C._is_alias_of(result, other):
+                    raise self._error(f"the function for {name} must return a new tensor, and not a view of another.")
+            others.append(result)
+
+    def _make_contiguous(self, values: Values) -> Values:
+        """Replace each strided tensor that goes to a plain pointer by a contiguous copy. Return the originals."""
+        strided = {}
+        for name in self._pointers:
+            tensor = values[name]
+            # A sparse tensor is left for the call to refuse.
+            if getattr(tensor, "layout", None) is self._dense and not tensor.is_contiguous():
+                strided[name] = tensor
+                values[name] = tensor.contiguous()
+        return strided
+
+    def describe(self, *arguments: object) -> Any:
+        """Return the operator's results for fake tensors, which have shapes but no data.
+
+        Only the rules that the results depend on are run, because another rule might read a tensor's data.
+        """
+        values = _Lazy(zip(self._inputs, arguments, strict=True))
+        values.rules = self._rules
+        self._make_contiguous(values)
+        return self._results(values, 0)
+
+    def _results(self, values: Values, returned: object) -> Any:
+        results = [values[name] for name in self._outputs]
+        if self._signature.result.kind in _SCALARS:
+            import torch
+
+            results.append(torch.full((), returned, dtype=getattr(torch, self._signature.result.dtype), device="cpu"))  # type: ignore[call-overload]
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+
+class _Lazy(Values):
+    """A dict of values that computes a missing one from its rule."""
+
+    rules: Mapping[str, Callable[[Values], Any]]
+
+    def __missing__(self, name: str) -> Any:
+        return self.setdefault(name, self.rules[name](self))
+
+
+def _is_stream(name: str, type: Type) -> bool:
+    return type.kind == "stream" or templates.is_stream(type.text, name)
+
+
+def _is_written(type: Type) -> bool:
+    return type.kind in ("pointer", "tensor") and not type.const

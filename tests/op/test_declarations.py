@@ -1,0 +1,138 @@
+"""A mistake in a declaration is reported with its name and its place, and with no compiler."""
+
+import re
+
+import numpy as np
+import pytest
+
+import kilnjit as kj
+from tests.helpers import NO_GPU, run, write
+
+SHAPES = "x[n], y[n] -> out[n]"
+
+
+@pytest.mark.parametrize(
+    ("shapes", "keywords", "message"),
+    [
+        (3, {}, "its shapes must be a str"),
+        ("-> out[4]", {}, "its shapes have no input"),
+        ("x[n] y[n] -> out[n]", {}, "'x[n] y[n]' in its shapes is not a name with dimensions"),
+        ("x[n], y[n -> out[n]", {}, "'y[n' in its shapes"),
+        ("x[n] -> y[n] -> out[n]", {}, "a second '->'"),
+        ("x[n], y[n] -> x[n]", {}, "name 'x' twice"),
+        ("x[n], y[n] -> out", {}, "the output out needs a shape"),
+        ("x[n], y[n] -> out[...]", {}, "the shape of out has '...', but that of no input has"),
+        ("x[n, ...], y[n] -> out[n]", {}, "in the shape of x, '...' can only come first"),
+        (
+            "x[n], y[n] -> outt[n]",
+            {},
+            "name 'outt', which is no parameter of add(const T* x, const T* y, T* out, long n). Did you mean 'out'?",
+        ),
+        ("out[n], y[n] -> x[n]", {}, "x as an output, but that parameter is const"),
+        ("x[n], y[n] -> out[m]", {}, "in out's dimension 'm': nothing binds the name 'm'"),
+        ("x[n], y[n] -> out[n / 2]", {}, "in out's dimension 'n / 2': expressions have only integers. Use //"),
+        (SHAPES, {"where": ["n %% 2"]}, "in where= 'n %% 2': this is not an expression"),
+        (SHAPES, {"where": ["n > 1 && n < 4"]}, "such as `and` for &&"),
+        (SHAPES, {"where": ["x > 0"]}, "x is an array. Use the name of one of its dimensions, or numel(x)"),
+        (SHAPES, {"where": ["numel(z)"]}, "in where= 'numel(z)': its shapes have no array 'z'"),
+        (SHAPES, {"where": ["stride(x, 1)"]}, "x has no axis 1"),
+        (SHAPES, {"where": ["cdvi(n, 2)"]}, "there is no function 'cdvi'. Did you mean 'cdiv'?"),
+        (SHAPES, {"where": ["cdiv(n)"]}, "cdiv is called as cdiv(a, b)"),
+        (SHAPES, {"where": ["n < 1.5"]}, "1.5 is not integer arithmetic"),
+        (SHAPES, {"where": ["x.shape[0]"]}, "x.shape[0] is not integer arithmetic"),
+        (SHAPES, {"where": ["__import__('os').getpid()"]}, "is not integer arithmetic"),
+        (SHAPES, {"where": ["n) or (1"]}, "this is not an expression"),
+        (SHAPES, {"where": ["n < 99999999999999999999"]}, "does not fit in 64 bits"),
+        (SHAPES, {"where": ["n" + " + 1" * 999]}, "an expression may have 1000 characters"),
+        (SHAPES, {"where": ["-" * 200 + "n"]}, "nested more than 100 deep"),
+        (SHAPES, {"where": [lambda n: True]}, "where= needs a list of str"),
+        (SHAPES, {"zeroed": ["x"]}, "zeroed= names 'x', which is not an output"),
+        (SHAPES, {"values": {"m": 1}}, "values= has 'm', which is no parameter"),
+        (SHAPES, {"values": {"x": 1}}, "x is an array, so values= can only give its dtype"),
+        (SHAPES, {"values": ["n"]}, "values= needs a dict"),
+        (
+            SHAPES,
+            {"tensor_maps": {"m": {"of": "z", "box": 8}}},
+            "tensor_maps['m'] is of 'z', which its shapes do not name",
+        ),
+        (SHAPES, {"tensor_maps": {"m": {"of": "x", "bx": 8}}}, "has no key 'bx'. Did you mean 'box'?"),
+        (SHAPES, {"tensor_maps": {"m": {"of": "x", "box": 8}}}, "tensor_maps= names 'm', which is no parameter"),
+        (SHAPES, {"grid": 1}, "is a host function, so it takes no grid="),
+    ],
+)
+def test_a_mistake_is_found_when_the_op_is_declared(lib, shapes, keywords, message):
+    before = kj.stats()
+    with pytest.raises(kj.ArgumentError, match=re.escape(message)) as error:
+        kj.op(lib.add, shapes, **keywords)
+    assert str(error.value).startswith("add(")
+    assert kj.stats() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "values", "message"),
+    [
+        (
+            "fixed",
+            "x[n] -> out[]",
+            {"NEGATE": True},
+            "no dimension decides the template argument N. Give it in values=",
+        ),
+        ("head", "in[n] -> out[k]", {"k": "other", "other": "k + 1"}, "the value of k depends on itself"),
+        ("head", "in[n] -> out[numel(out)]", {}, "a shape cannot depend on the output out"),
+        ("head", "in[n] -> out[sms]", {}, "this operator does not run on one"),
+        ("head", "in[n] -> k[n]", {"out": None}, "its shapes name 'k', but that parameter is a"),
+        ("head", "in[n] -> out[n]", {"k": "constant('kMissing')"}, "kMissing is not a constant"),
+    ],
+)
+def test_a_mistake_that_needs_the_dtypes_is_found_at_the_first_call(lib, name, shapes, values, message):
+    op = kj.op(lib[name], shapes, values=values)
+    with pytest.raises(kj.ArgumentError, match=re.escape(message)):
+        op(np.ones(2, "float32"))
+
+
+def test_values_that_double_at_each_step_are_refused_quickly(lib):
+    values = {f"v{level}": f"v{level + 1} + v{level + 1}" for level in range(40)} | {"v40": "n", "k": "v0"}
+    with pytest.raises(kj.ArgumentError, match="over 10000 operations"):
+        kj.op(lib.head, "in[n] -> out[n]", values=values)(np.ones(2, "float32"))
+
+
+def test_a_kernel_needs_its_grid_and_block():
+    kernel = kj.inline("__global__ void k(float* x, int n) {}", "cuda").kernel()
+    with pytest.raises(kj.ArgumentError, match="needs block="):
+        kj.op(kernel, "x[n]", grid=1)
+    with pytest.raises(kj.ArgumentError, match="grid= needs an int or an expression"):
+        kj.op(kernel, "x[n]", grid=lambda n: n, block=1)
+
+
+def test_declaring_needs_no_compiler_gpu_or_target(cache):
+    code = "from examples.rms_norm import rms_norm; print(rms_norm._opoverload._schema, kj.stats().compiles)"
+    said = run(code, env={**NO_GPU, "PATH": "", "KILNJIT_COMPILE": "forbid"})
+    assert re.fullmatch(r"examples::rms_norm\(Tensor x, Tensor w, float eps=\S+\) -> \(Tensor, Tensor\) 0", said)
+
+
+@pytest.mark.parametrize("prefix", [b"", b"\xef\xbb\xbf"])
+def test_a_template_is_found_in_a_header_with_any_line_ends(project, prefix):
+    header = b"namespace ns {\r\ntemplate <typename T, // the elements\r\n int N = 2>\r\nvoid f(T const* __restrict__ x, T y[], int n) { *y = *x * N; }\r\n}"
+    path = write(project, {"a b.cpp": '#include "k.h"', "k.h": prefix + header})
+    assert kj.op(kj.load(path)["ns::f"], "x[n] -> y[]")(np.array([4], "int32")) == 8
+
+
+def test_a_function_that_a_macro_declares_is_refused_by_name():
+    lib = kj.inline("#define DEFINE(name) void name(const float* x, float* y, int n) {}\nDEFINE(f)")
+    with pytest.raises(kj.ArgumentError, match="must not come from a macro"):
+        kj.op(lib.f, "x[n] -> y[n]")(np.ones(1, "float32"))
+
+
+def test_variants_lists_the_callables_that_calls_will_use(lib, rms):
+    fixed = kj.op(lib.fixed, "x[N] -> out[]", values={"NEGATE": "N > 2"})
+    assert [item._name for item in fixed.variants(N=[2, 3])] == ["fixed<2, false, 10>", "fixed<3, true, 10>"]
+    assert [item._name for item in rms.variants(T=[np.float32, "float64"])] == [
+        "rms<float, double>",
+        "rms<double, double>",
+    ]
+    assert kj.op(lib.axpy, "x[n], y[n]").variants() == [lib.axpy]
+    assert len(kj.op(lib.twice, "x[n] -> y[n]").variants()) == 2
+    with pytest.raises(kj.ArgumentError, match="each call decides T"):
+        rms.variants()
+    with pytest.raises(kj.ArgumentError, match="'U', which is no parameter"):
+        rms.variants(U=[1])
