@@ -118,6 +118,7 @@ bool Arguments::try_pack_common(size_t index) {
     return true;
   }
   if (parameter.kind != Kind::pointer && parameter.kind != Kind::tensor) return false;
+  if (known_arrays_ && known_arrays_[index] && try_pack_known_array(index, *known_arrays_[index])) return true;
   if (parameter.kind == Kind::pointer && value == Py_None) {
     frame_.pack_address(index, nullptr);
     return true;
@@ -127,6 +128,19 @@ bool Arguments::try_pack_common(size_t index) {
   if (!has_last_torch_type(value)) return false;
   const bool allow_strides = is_marked_strided || parameter.kind == Kind::tensor;
   return frame_.try_pack_torch_tensor(index, torch_tensor_in(value), allow_strides);
+}
+
+bool Arguments::try_pack_known_array(size_t index, const Array& array) {
+  const Parameter& parameter = plan_.parameters[index];
+  if (parameter.needs_warning(array.dtype) || plan_.target == Target::npu_host) return false;
+  // Another producer's array may have to be kept alive through its capsule, which only reading it here would hold.
+  if (array.memory == Memory::host ? plan_.target != Target::host : !has_current_stream(array.framework)) return false;
+  if (parameter.kind == Kind::tensor) {
+    frame_.pack_tensor(index, array);
+  } else {
+    frame_.pack_pointer(index, array, true);
+  }
+  return true;
 }
 
 [[gnu::noinline]] void Arguments::pack_any(size_t index) {

@@ -19,6 +19,9 @@ class Arguments {
   void take_keyword(PyObject* name, PyObject* value);
   void pack();
 
+  // An operator has read its arrays and dealt with their strides. It gives one for each parameter, or null.
+  void use_arrays(const Array* const* arrays) { known_arrays_ = arrays; }
+
   // Makes `stream` wait for the arrays whose producers have no current stream.
   void order_arrays_before(void* stream);
 
@@ -47,6 +50,7 @@ class Arguments {
  private:
   int find_parameter(PyObject* name) const;
   bool try_pack_common(size_t index);
+  bool try_pack_known_array(size_t index, const Array& array);
   void pack_any(size_t index);
   void pack_default(size_t index);
   void pack_number(size_t index, PyObject* value, void* out);
@@ -83,6 +87,7 @@ class Arguments {
   Ref kept_;               // This list has the objects that arguments were converted to, if there are any.
   Ref refused_field_;      // This is the value of the field that has been refused.
   Ref written_structs_;    // This list has an index and the bytes before the call, for each struct to write back.
+  const Array* const* known_arrays_ = nullptr;
   bool is_bound_ = false;
   bool uses_other_stream_ = false;
   Scratch scratch_;  // This has the values, and then the Holds.

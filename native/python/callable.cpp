@@ -73,9 +73,13 @@ PyObject* with_plan(PyObject* self, PyObject* const* args, size_t count, PyObjec
   });
 }
 
+PyObject* vectorcall(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keyword_names) {
+  return call_callable(self, args, PyVectorcall_NARGS(flagged_count), keyword_names, nullptr);
+}
+
 PyObject* new_callable(PyTypeObject* type, PyObject*, PyObject*) {
   PyObject* self = new_vectorcall_object(type);
-  if (self) as_callable(self).vectorcall = call_callable;
+  if (self) as_callable(self).vectorcall = vectorcall;
   return self;
 }
 
@@ -89,14 +93,15 @@ PyMethodDef methods[] = {
 
 }  // namespace
 
-PyObject* call_callable(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keyword_names) {
-  const size_t count = PyVectorcall_NARGS(flagged_count);
+PyObject* call_callable(PyObject* self, PyObject* const* args, size_t count, PyObject* keyword_names,
+                        const Array* const* arrays) {
   return with_plan(self, args, count, keyword_names, [&](PyObject* callable, PythonPlan& plan) {
     if (call_observer) [[unlikely]] {
       const Ref step = own(make_step(callable, plan, args, count, keyword_names));
       return run_observed(step.get());
     }
     Call call(plan);
+    call.arguments.use_arrays(arrays);
     return call.explaining_refusals([&] {
       call.prepare(args, count, keyword_names);
       return call.run();

@@ -1,12 +1,15 @@
 // Defines the native base class of Function and Kernel. Only their first call runs Python code.
 #pragma once
 
+#include "core/array.h"
 #include "python/python.h"
 
 namespace kilnjit {
 
 // These take the arguments of a vectorcall, in which a positional argument that is left out may be null.
-PyObject* call_callable(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keyword_names);
+// For `arrays`, see Arguments::use_arrays.
+PyObject* call_callable(PyObject* self, PyObject* const* args, size_t count, PyObject* keyword_names,
+                        const Array* const* arrays);
 PyObject* bind_callable(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keyword_names);
 
 void add_callable(PyObject* module);

@@ -114,10 +114,13 @@ void OpCall::read(size_t index) {
   try {
     if (has_last_torch_type(object)) {
       array = read_torch_tensor(object);
+      may_have_tensors_ = true;
     } else {
+      const Exporter exporter = exporter_of(object);
+      may_have_tensors_ = may_have_tensors_ || exporter != Exporter::numpy;
       Hold& hold = holds_[hold_count_++];
       hold.reset();
-      if (!read_array(object, exporter_of(object), array, hold)) refuse("type");
+      if (!read_array(object, exporter, array, hold)) refuse("type");
     }
     // DLPack cannot tell an NPU from other devices, so Python code describes such a tensor.
     if (array.memory == Memory::foreign && exporter_of(object) == Exporter::torch) {
@@ -183,7 +186,8 @@ void OpCall::refuse_gradients() const {
   const auto check = [&](PyObject* value, const Ref& name) {
     if (value && needs_gradient(value)) raise_from("_refuse", "sO", "gradient", name.get());
   };
-  for (size_t index = 0; index < array_count(); ++index) check(originals_[index], op_.array_names[index]);
+  for (size_t index = 0; may_have_tensors_ && index < array_count(); ++index)
+    check(originals_[index], op_.array_names[index]);
   const std::vector<Ref>& names = family_->parameter_names;
   for (size_t index = 0; index < names.size(); ++index) check(passed_[index], names[index]);
 }
@@ -229,22 +233,21 @@ void OpCall::make_outputs() {
     const Dtype dtype = variant_->arrays[index].dtype;
     if (!objects_[index]) {
       objects_[index] = keep(new_array(originals_[0], arrays_[0], shape_of(arrays_[index]), dtype));
+      read(index);
     } else if (arrays_[index].dtype != dtype) {
       PyObject* name = op_.array_names[index].get();
       raise_from("_refuse_array", "sOOs", "output_dtype", name, originals_[index], name_of(dtype));
     }
   }
   const size_t count = array_count() - op_.input_count;
-  if (count > 1) chores_.outputs = own(PyTuple_New(static_cast<Py_ssize_t>(count)));
-  for (size_t i = 0; i < count; ++i) {
-    const size_t index = op_.input_count + i;
-    Ref output = Ref::borrow(originals_[index] ? originals_[index] : objects_[index]);
-    if (count == 1) {
-      chores_.outputs = std::move(output);
-    } else {
-      PyTuple_SET_ITEM(chores_.outputs.get(), i, output.release());
-    }
-  }
+  const auto output = [&](size_t number) {
+    const size_t index = op_.input_count + number;
+    return Py_NewRef(originals_[index] ? originals_[index] : objects_[index]);
+  };
+  if (count == 1) chores_.outputs = Ref(output(0));
+  if (count <= 1) return;
+  chores_.outputs = own(PyTuple_New(static_cast<Py_ssize_t>(count)));
+  for (size_t number = 0; number < count; ++number) PyTuple_SET_ITEM(chores_.outputs.get(), number, output(number));
 }
 
 [[gnu::noinline]] void OpCall::use_contiguous_copy(size_t index) {
@@ -285,7 +288,10 @@ bool OpCall::has_work() const {
 
 void OpCall::make_arguments() {
   size_t count = 0;
-  for (const ArgumentRule& rule : variant_->arguments) arguments_[count++] = make_argument(rule);
+  for (const ArgumentRule& rule : variant_->arguments) {
+    argument_arrays_[count] = rule.source == ArgumentRule::Source::array ? &arrays_[rule.index] : nullptr;
+    arguments_[count++] = make_argument(rule);
+  }
   if (variant_->keyword_names) check_grid();
 }
 
@@ -336,7 +342,7 @@ PyObject* OpCall::run() {
   chores_.before();
   PyObject* names = variant_->keyword_names.get();
   const size_t count = variant_->arguments.size() - keyword_count(names);
-  return chores_.after(own(call_callable(variant_->callable.get(), arguments_, count, names)));
+  return chores_.after(own(call_callable(variant_->callable.get(), arguments_, count, names, argument_arrays_)));
 }
 
 PyObject* OpCall::bind() {

@@ -62,6 +62,7 @@ class OpCall {
   Family* family_ = nullptr;
   const Variant* variant_ = nullptr;
   Chores chores_;
+  bool may_have_tensors_ = false;
   bool is_skipped_ = false;
   size_t hold_count_ = 0;
   size_t kept_count_ = 0;
@@ -73,6 +74,7 @@ class OpCall {
   Array arrays_[kMaxArrays];
   PyObject* passed_[kMaxValues];  // These are the caller's other arguments. One that was left out is null.
   PyObject* arguments_[kMaxValues];
+  const Array* argument_arrays_[kMaxValues];
   int64_t slots_[kMaxValues];
   PyObject* kept_[kMaxArrays];
   Hold holds_[4 * kMaxArrays];  // An array and its contiguous copy may need two each.

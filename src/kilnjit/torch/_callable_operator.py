@@ -90,6 +90,10 @@ class CallableOperator:
         names = [item.name for item in parameters if item.name in known or item.default is item.empty]
         if unknown := [name for name in names if name not in known]:
             raise self._error(f"the function for {purpose} takes {unknown[0]!r}. It can take {', '.join(known)}.")
+        leading = [item.name for item in parameters if item.kind is item.POSITIONAL_OR_KEYWORD][: len(names)]
+        if len(names) == 1 and names == leading:  # Most rules take one value, and this is the quickest way to pass it.
+            name = names[0]
+            return lambda values: rule(values[name])
         return lambda values: rule(**{name: values[name] for name in names})
 
     def schema(self) -> str:
@@ -119,8 +123,8 @@ class CallableOperator:
         strided = self._make_contiguous(values)
         for name, rule in self._rules.items():
             values[name] = rule(values)
-        launch = {name: rule(values) for name, rule in self._launch.items()}
-        returned = self._function(*(values[name] for name in self._types), **launch)
+        launch = {name: rule(values) for name, rule in self._launch.items()} if self._launch else self._launch
+        returned = self._function(*map(values.__getitem__, self._types), **launch)
         for name, original in strided.items():
             if name in self.mutated:
                 original.copy_(values[name])
@@ -128,9 +132,8 @@ class CallableOperator:
 
     def run_directly(self, *arguments: object) -> Any:
         """Run the operator, and do what torch's own kernels would do around it."""
-        for name, argument in zip(self._inputs, arguments, strict=True):
-            if name in self.mutated:
-                note_write(argument)
+        for name in self.mutated:
+            note_write(arguments[self._inputs.index(name)])
         results = self.run(*arguments)
         if self._outputs:
             self._check_outputs_are_new(results if isinstance(results, tuple) else (results,), arguments)
