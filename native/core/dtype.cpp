@@ -15,7 +15,7 @@ constexpr const char* kNames[] = {
     "bool",           "int8",      "int16",      "int32",         "int64",           "uint8",       "uint16",
     "uint32",         "uint64",    "float16",    "bfloat16",      "float32",         "float64",     "longdouble",
     "complex32",      "complex64", "complex128", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
-    "float8_e8m0fnu", "address",   "record",     "byte-swapped",  "object",          "other"};
+    "float8_e8m0fnu", "address",   "record",     "byte-swapped",  "object",          "none",        "other"};
 static_assert(std::size(kNames) == static_cast<size_t>(Dtype::other) + 1);
 
 constexpr unsigned kTypeCodeCount = 16;

@@ -20,7 +20,7 @@ bool ArrayRule::can_follow_strides(const Array& array) const {
   int64_t strides[kMaxRank];
   array.element_strides(strides);
   // A kernel that is told the last stride may take any of the other axes as the dense one, so nothing can be checked.
-  if (is_named(array.ndim - 1)) return true;
+  if (named_axes.empty() || is_named(array.ndim - 1)) return true;
   int64_t dense_stride = 1;
   for (int axis = array.ndim - 1; axis >= 0; --axis) {
     if (is_named(axis)) {

@@ -19,6 +19,7 @@ struct ArrayRule {
   std::vector<Dimension> dimensions;
   bool has_batch;
   bool has_any_shape;
+  bool has_stride_expression;
   std::vector<int> named_axes;
 
   // Says whether a kernel that is told only the strides of the named axes can read the array. It refuses strides

@@ -214,9 +214,9 @@ xla::Error* handle(const xla::CallFrame& frame, bool is_on_gpu, uint32_t traits)
 
 }  // namespace
 
-void register_xla_call(int64_t key, XlaCall call) {
+bool register_xla_call(int64_t key, XlaCall call) {
   const std::unique_lock lock(calls_mutex);
-  calls.try_emplace(key, std::move(call));
+  return calls.try_emplace(key, std::move(call)).second;
 }
 
 xla::Error* run_xla_call_on_cpu(xla::CallFrame* frame) { return handle(*frame, false, 0); }

@@ -36,8 +36,8 @@ struct XlaCall {
   std::function<LoadedKernel&(const ContextScope&)> kernel_in;
 };
 
-// The call, and all that it points to, must then live as long as the process.
-void register_xla_call(int64_t key, XlaCall call);
+// Returns false if the key has a call already. Otherwise all that the call points to must live as long as the process.
+bool register_xla_call(int64_t key, XlaCall call);
 
 xla::Error* run_xla_call_on_cpu(xla::CallFrame* frame);
 xla::Error* run_xla_call_on_gpu(xla::CallFrame* frame);

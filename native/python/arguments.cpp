@@ -133,7 +133,7 @@ bool Arguments::try_pack_common(size_t index) {
 bool Arguments::try_pack_known_array(size_t index, const Array& array) {
   const Parameter& parameter = plan_.parameters[index];
   if (parameter.needs_warning(array.dtype) || plan_.target == Target::npu_host) return false;
-  // Another producer's array may have to be kept alive through its capsule, which only reading it here would hold.
+  // Other arrays may have to outlive the call. The general path holds their DLPack capsules for that.
   if (array.memory == Memory::host ? plan_.target != Target::host : !has_current_stream(array.framework)) return false;
   if (parameter.kind == Kind::tensor) {
     frame_.pack_tensor(index, array);

@@ -2,12 +2,9 @@
 
 #include "python/callable.h"
 #include "python/markers.h"
-#include "python/new_array.h"
 #include "python/numbers.h"
-#include "python/refusal.h"
 #include "python/step.h"
 #include "python/tensor_map.h"
-#include "python/torch_api.h"
 #include "python/torch_operators.h"
 #include "python/untraced.h"
 
@@ -24,8 +21,6 @@ size_t position_of(PyObject* keyword, const std::vector<Ref>& names) {
   }
   return names.size();
 }
-
-std::span<const int64_t> shape_of(const Array& array) { return {array.shape, static_cast<size_t>(array.ndim)}; }
 
 void check_conditions(const std::vector<Expression>& conditions, const Scope& scope) {
   for (const Expression& condition : conditions) {
@@ -52,11 +47,9 @@ PyObject* OpCall::keep(Ref object) {
   return borrowed;
 }
 
-template <class... Values>
-void OpCall::raise_from(const char* method, const char* format, Values... values) const {
-  const Untraced untraced;
-  if (Ref(PyObject_CallMethod(self_, method, format, values...))) fail("Error", "%R has refused a call.", self_);
-  raise_without_frames();
+void OpCall::refuse_array(size_t index, const char* reason, PyObject* detail) const {
+  PyObject* value = originals_[index] ? originals_[index] : objects_[index];
+  raise_from("_refuse_array", "sOOO", reason, op_.array_names[index].get(), value, detail);
 }
 
 void OpCall::take_inputs() {
@@ -80,7 +73,7 @@ void OpCall::take_inputs() {
 bool OpCall::is_for_jax() const {
   for (size_t index = 0; index < op_.input_count; ++index) {
     PyObject* input = originals_[index];
-    if (has_last_torch_type(input) || exporter_of(input) != Exporter::jax) continue;
+    if (has_last_torch_type(input) || input == Py_None || exporter_of(input) != Exporter::jax) continue;
     if (index == 0) return true;
     // An array of JAX can be read like any other, unless it only stands for one while a function is traced.
     if (is_true(own(PyObject_CallMethod(self_, "_is_traced", "(O)", input)).get())) return true;
@@ -98,39 +91,14 @@ void OpCall::prepare(bool refuses_gradients) {
   if (refuses_gradients) refuse_gradients();
   try {
     bind_shapes();
+    check_conditions(family_->conditions, scope());
     find_variant();
     make_outputs();
-    plan_chores();
+    plan_staging();
     is_skipped_ = !has_work();
     if (!is_skipped_) make_arguments();
   } catch (const Misfit&) {
     explain_misfit();
-  }
-}
-
-void OpCall::read(size_t index) {
-  PyObject* object = objects_[index];
-  Array& array = arrays_[index];
-  try {
-    if (has_last_torch_type(object)) {
-      array = read_torch_tensor(object);
-      may_have_tensors_ = true;
-    } else {
-      const Exporter exporter = exporter_of(object);
-      may_have_tensors_ = may_have_tensors_ || exporter != Exporter::numpy;
-      Hold& hold = holds_[hold_count_++];
-      hold.reset();
-      if (!read_array(object, exporter, array, hold)) refuse("type");
-    }
-    // DLPack cannot tell an NPU from other devices, so Python code describes such a tensor.
-    if (array.memory == Memory::foreign && exporter_of(object) == Exporter::torch) {
-      Hold& hold = holds_[hold_count_++];
-      hold.reset();
-      read_array(object, Exporter::unusual, array, hold);
-    }
-    if (array.ndim > kMaxRank) refuse("rank");
-  } catch (const Refusal& refusal) {
-    raise_from("_refuse_array", "sOOO", refusal.reason, op_.array_names[index].get(), object, detail_of(refusal).get());
   }
 }
 
@@ -146,17 +114,17 @@ void OpCall::find_family() {
   for (size_t index = 0; index < inputs.size(); ++index) {
     PyTuple_SET_ITEM(dtypes.get(), index, checked(PyUnicode_FromString(name_of(inputs[index].dtype))));
   }
-  Ref planner(
+  Ref description(
       parking_at_exit([&] { return PyObject_CallMethod(self_, "_family", "Oi", dtypes.get(), inputs[0].device); }));
-  if (!planner) raise_without_frames();
-  auto family = std::make_unique<Family>(std::move(planner), inputs);
+  if (!description) raise_without_frames();
+  auto family = std::make_unique<Family>(std::move(description), inputs);
   family_ = op_.families.emplace_back(std::move(family)).get();
 }
 
 void OpCall::take_other_arguments() {
   const std::vector<Ref>& names = family_->parameter_names;
   if (given_.count > op_.input_count + names.size()) {
-    raise_from("_refuse_call", "Osn", family_->planner.get(), "too_many", static_cast<Py_ssize_t>(given_.count));
+    raise_from("_refuse_call", "Osn", family_->description.get(), "too_many", static_cast<Py_ssize_t>(given_.count));
   }
   for (size_t index = 0; index < names.size(); ++index) {
     const size_t position = op_.input_count + index;
@@ -169,13 +137,14 @@ void OpCall::take_other_arguments() {
       if (passed_[index]) raise_from("_refuse", "sO", "twice", name);
       passed_[index] = given_.values[given_.count + i];
     } else if (position_of(name, op_.array_names) == array_count()) {
-      raise_from("_refuse_call", "OsO", family_->planner.get(), "keyword", name);
+      raise_from("_refuse_call", "OsO", family_->description.get(), "keyword", name);
     }
   }
   for (const IntegerParameter& parameter : family_->integers) {
     PyObject* value = passed_[parameter.index];
     PyObject* name = names[parameter.index].get();
-    if (!value && !parameter.default_value) raise_from("_refuse", "sO", "missing", name);
+    if (value == Py_None) value = nullptr;
+    if (!value && !parameter.default_value) raise_from("_refuse", "sO", "missing_integer", name);
     long long number = parameter.default_value.value_or(0);
     if (value && !read_integer(value, INT64_MIN, INT64_MAX, number)) raise_from("_refuse", "sO", "integer", name);
     slots_[parameter.slot] = number;
@@ -192,87 +161,12 @@ void OpCall::refuse_gradients() const {
   for (size_t index = 0; index < names.size(); ++index) check(passed_[index], names[index]);
 }
 
-void OpCall::bind_shapes() {
-  // An expression must see the strides of the array that is passed on, so these copies are made first.
-  for (size_t index = 0; index < array_count(); ++index) {
-    const ArrayRule& rule = family_->arrays[index];
-    if (rule.named_axes.empty() || !objects_[index]) continue;
-    try {
-      if (!rule.can_follow_strides(arrays_[index])) use_contiguous_copy(index);
-    } catch (const Refusal&) {  // Its strides are not whole elements.
-      use_contiguous_copy(index);
-    }
-  }
-  const Batch batch = bind_inputs({family_->arrays.data(), op_.input_count}, scope());
-  int64_t* sizes = output_sizes_;
-  for (size_t index = op_.input_count; index < array_count(); ++index) {
-    const int rank = output_shape(family_->arrays[index], batch, scope(), sizes);
-    Array& array = arrays_[index];
-    if (!objects_[index]) {
-      array.shape = sizes;
-      array.strides = nullptr;
-      array.ndim = rank;
-    } else if (!are_equal(shape_of(array), std::span(sizes, rank))) {
-      throw Misfit{};
-    }
-    sizes += rank;
-  }
-  check_conditions(family_->conditions, scope());
-}
-
 void OpCall::find_variant() {
   int64_t key[kMaxValues];
   size_t count = 0;
   for (const Expression& expression : family_->key) key[count++] = expression.evaluate(scope());
   variant_ = &family_->variant({key, count});
   check_conditions(variant_->conditions, scope());
-}
-
-void OpCall::make_outputs() {
-  for (size_t index = op_.input_count; index < array_count(); ++index) {
-    const Dtype dtype = variant_->arrays[index].dtype;
-    if (!objects_[index]) {
-      objects_[index] = keep(new_array(originals_[0], arrays_[0], shape_of(arrays_[index]), dtype));
-      read(index);
-    } else if (arrays_[index].dtype != dtype) {
-      PyObject* name = op_.array_names[index].get();
-      raise_from("_refuse_array", "sOOs", "output_dtype", name, originals_[index], name_of(dtype));
-    }
-  }
-  const size_t count = array_count() - op_.input_count;
-  const auto output = [&](size_t number) {
-    const size_t index = op_.input_count + number;
-    return Py_NewRef(originals_[index] ? originals_[index] : objects_[index]);
-  };
-  if (count == 1) chores_.outputs = Ref(output(0));
-  if (count <= 1) return;
-  chores_.outputs = own(PyTuple_New(static_cast<Py_ssize_t>(count)));
-  for (size_t number = 0; number < count; ++number) PyTuple_SET_ITEM(chores_.outputs.get(), number, output(number));
-}
-
-[[gnu::noinline]] void OpCall::use_contiguous_copy(size_t index) {
-  const Array original = arrays_[index];
-  objects_[index] = keep(new_array(originals_[index], original, shape_of(original), original.dtype));
-  read(index);
-  arrays_[index].readonly = original.readonly;
-}
-
-void OpCall::plan_chores() {
-  for (size_t index = 0; index < array_count(); ++index) {
-    const ArrayUse& use = variant_->arrays[index];
-    PyObject* original = originals_[index];
-    if (original && arrays_[index].element_count() > 0) {
-      if (use.is_written && arrays_[index].readonly) {
-        raise_from("_refuse_array", "sOOO", "readonly", op_.array_names[index].get(), original, Py_None);
-      }
-      if (!use.takes_strides && !arrays_[index].is_contiguous()) use_contiguous_copy(index);
-      if (objects_[index] != original) {
-        chores_.copies.push_back({Ref::borrow(original), Ref::borrow(objects_[index]), use.is_written});
-      }
-      if (use.is_written) chores_.written.push_back(Ref::borrow(original));
-    }
-    if (use.is_zeroed) chores_.zeroed.push_back(Ref::borrow(objects_[index]));
-  }
 }
 
 // A call has no work if it returns no result of its own, and all the arrays that it writes are empty.
@@ -283,7 +177,10 @@ bool OpCall::has_work() const {
     if (arrays_[index].element_count() > 0) return true;
     writes_any = true;
   }
-  return !writes_any || variant_->returns_result;
+  const auto is_written_argument = [&](const ArgumentRule& rule) {
+    return rule.source == ArgumentRule::Source::written && passed_[rule.index] && passed_[rule.index] != Py_None;
+  };
+  return !writes_any || variant_->returns_result || std::ranges::any_of(variant_->arguments, is_written_argument);
 }
 
 void OpCall::make_arguments() {
@@ -295,7 +192,8 @@ void OpCall::make_arguments() {
   if (variant_->keyword_names) check_grid();
 }
 
-// A grid with no blocks would leave the outputs as they were allocated. The grid is the first of the keywords.
+// A grid with no blocks is a mistake unless there is nothing to do, and even then the outputs must get their values.
+// The grid is the first of the keywords.
 void OpCall::check_grid() const {
   PyObject* grid = arguments_[variant_->arguments.size() - keyword_count(variant_->keyword_names.get())];
   const bool is_empty =
@@ -303,9 +201,13 @@ void OpCall::check_grid() const {
                           : is_zero(grid);
   if (!is_empty) [[likely]]
     return;
-  for (size_t index = op_.input_count; index < array_count(); ++index) {
-    if (arrays_[index].element_count() > 0 && !variant_->arrays[index].is_zeroed) throw Misfit{};
+  bool may_be_idle = !family_->integers.empty();
+  for (size_t index = 0; index < array_count(); ++index) {
+    const bool has_elements = arrays_[index].element_count() > 0;
+    if (has_elements && index >= op_.input_count && !variant_->arrays[index].is_zeroed) throw Misfit{};
+    may_be_idle = may_be_idle || (!has_elements && arrays_[index].dtype != Dtype::none);
   }
+  if (!may_be_idle) throw Misfit{};
 }
 
 // Returns a borrowed reference, or null for an argument that is left out.
@@ -321,7 +223,7 @@ PyObject* OpCall::make_argument(const ArgumentRule& rule) {
     case passed_or_default: return passed_[rule.index] == Py_None ? nullptr : passed_[rule.index];
     case written: {
       PyObject* value = passed_[rule.index];
-      if (value && value != Py_None) chores_.written.push_back(Ref::borrow(array_behind(value)));
+      if (value && value != Py_None) staging_.written.push_back(Ref::borrow(array_behind(value)));
       return value;
     }
     case constant: return rule.constant.get();
@@ -338,19 +240,27 @@ PyObject* OpCall::make_argument(const ArgumentRule& rule) {
 }
 
 PyObject* OpCall::run() {
-  if (is_skipped_) return chores_.after(Ref::borrow(Py_None));
-  chores_.before();
+  if (is_skipped_) return staging_.after(Ref::borrow(Py_None));
+  staging_.before();
   PyObject* names = variant_->keyword_names.get();
   const size_t count = variant_->arguments.size() - keyword_count(names);
-  return chores_.after(own(call_callable(variant_->callable.get(), arguments_, count, names, argument_arrays_)));
+  return staging_.after(own(call_callable(variant_->callable.get(), arguments_, count, names, argument_arrays_)));
 }
 
 PyObject* OpCall::bind() {
-  if (is_skipped_) return make_idle_step(std::move(chores_));
+  if (is_skipped_) return make_idle_step(std::move(staging_));
   PyObject* names = variant_->keyword_names.get();
   const size_t count = variant_->arguments.size() - keyword_count(names);
+  for (size_t index = 0; index < array_count(); ++index) {
+    if (originals_[index]) staging_.watched.push_back(Ref::borrow(originals_[index]));
+    // Each run writes the same outputs, which autograd may have saved since the last one.
+    if (!originals_[index]) staging_.written.push_back(Ref::borrow(objects_[index]));
+  }
+  for (size_t index = 0; index < family_->parameter_names.size(); ++index) {
+    if (passed_[index]) staging_.watched.push_back(Ref::borrow(passed_[index]));
+  }
   Ref step = own(bind_callable(variant_->callable.get(), arguments_, static_cast<Py_ssize_t>(count), names));
-  add_chores(step.get(), std::move(chores_));
+  add_staging(step.get(), std::move(staging_));
   return step.release();
 }
 
@@ -363,7 +273,7 @@ void OpCall::explain_misfit() const {
     }
     const Array& array = arrays_[index];
     int64_t strides[kMaxRank] = {};
-    if (!family_->arrays[index].named_axes.empty()) array.element_strides(strides);
+    if (family_->arrays[index].has_stride_expression) array.element_strides(strides);
     const Ref shape = tuple_of(array.shape, array.ndim);
     append(operands.get(), own(PyTuple_Pack(2, shape.get(), tuple_of(strides, array.ndim).get())).get());
   }
@@ -371,7 +281,7 @@ void OpCall::explain_misfit() const {
   for (const IntegerParameter& parameter : family_->integers) {
     append(integers.get(), own(PyLong_FromLongLong(slots_[parameter.slot])).get());
   }
-  raise_from("_explain", "OOO", family_->planner.get(), operands.get(), integers.get());
+  raise_from("_explain", "OOO", family_->description.get(), operands.get(), integers.get());
 }
 
 }  // namespace kilnjit

@@ -1,9 +1,10 @@
-// Turns one call of an operator into a call of one of its variants.
+// Turns one call of an operator into a call of one of its variants. op_arrays.cpp has the methods for its arrays.
 #pragma once
 
-#include "python/chores.h"
 #include "python/op_rules.h"
 #include "python/read_array.h"
+#include "python/staging.h"
+#include "python/untraced.h"
 
 namespace kilnjit {
 
@@ -41,7 +42,8 @@ class OpCall {
   void find_variant();
   void make_outputs();
   void use_contiguous_copy(size_t index);
-  void plan_chores();
+  void plan_staging();
+  void refuse_overlaps() const;
   bool has_work() const;
   void make_arguments();
   void check_grid() const;
@@ -51,9 +53,12 @@ class OpCall {
   // Calls the Op's method of this name, which raises an error.
   template <class... Values>
   [[noreturn, gnu::cold]] void raise_from(const char* method, const char* format, Values... values) const;
+  [[noreturn, gnu::cold]] void refuse_array(size_t index, const char* reason, PyObject* detail) const;
   [[noreturn, gnu::cold]] void explain_misfit() const;
 
   size_t array_count() const { return op_.array_names.size(); }
+  bool is_copied(size_t index) const { return originals_[index] && objects_[index] != originals_[index]; }
+  const Array& given_array(size_t index) const { return is_copied(index) ? copied_arrays_[index] : arrays_[index]; }
   Scope scope() { return {arrays_, slots_}; }
 
   PyObject* const self_;
@@ -61,7 +66,7 @@ class OpCall {
   const VectorArguments given_;
   Family* family_ = nullptr;
   const Variant* variant_ = nullptr;
-  Chores chores_;
+  Staging staging_;
   bool may_have_tensors_ = false;
   bool is_skipped_ = false;
   size_t hold_count_ = 0;
@@ -72,7 +77,8 @@ class OpCall {
   PyObject* originals_[kMaxArrays];  // These are the arrays that the caller gave. An output may be null.
   PyObject* objects_[kMaxArrays];    // These are the arrays that are passed on.
   Array arrays_[kMaxArrays];
-  PyObject* passed_[kMaxValues];  // These are the caller's other arguments. One that was left out is null.
+  Array copied_arrays_[kMaxArrays];  // These describe the originals of the contiguous copies.
+  PyObject* passed_[kMaxValues];     // These are the caller's other arguments. One that was left out is null.
   PyObject* arguments_[kMaxValues];
   const Array* argument_arrays_[kMaxValues];
   int64_t slots_[kMaxValues];
@@ -80,5 +86,12 @@ class OpCall {
   Hold holds_[4 * kMaxArrays];  // An array and its contiguous copy may need two each.
   int64_t output_sizes_[kMaxArrays * kMaxRank];
 };
+
+template <class... Values>
+void OpCall::raise_from(const char* method, const char* format, Values... values) const {
+  const Untraced untraced;
+  if (Ref(PyObject_CallMethod(self_, method, format, values...))) fail("Error", "%R has refused a call.", self_);
+  raise_without_frames();
+}
 
 }  // namespace kilnjit

@@ -36,6 +36,7 @@ ArrayRule read_array_rule(PyObject* rule) {
       .dimensions = list_field(rule, "dimensions", read_dimension),
       .has_batch = flag_field(rule, "has_batch"),
       .has_any_shape = flag_field(rule, "has_any_shape"),
+      .has_stride_expression = flag_field(rule, "has_stride_expression"),
       .named_axes = list_field(rule, "named_axes", [](PyObject* axis) { return static_cast<int>(as_integer(axis)); }),
   };
 }
@@ -75,9 +76,8 @@ Variant::Variant(PyObject* rules)
       keyword_names(optional_field(rules, "keyword_names")),
       returns_result(flag_field(rules, "returns_result")) {}
 
-Family::Family(Ref python_family, std::span<const Array> inputs)
-    : planner(std::move(python_family)), device_(inputs[0].device) {
-  const Ref rules = attribute(planner.get(), "rules");
+Family::Family(Ref family, std::span<const Array> inputs) : description(std::move(family)), device_(inputs[0].device) {
+  const Ref rules = attribute(description.get(), "rules");
   arrays = list_field(rules.get(), "arrays", read_array_rule);
   parameter_names = list_field(rules.get(), "parameter_names", Ref::borrow);
   integers = list_field(rules.get(), "integers", read_integer_parameter);
@@ -96,7 +96,8 @@ const Variant& Family::variant(std::span<const int64_t> values) {
     return found->second;
   const Untraced untraced;
   const Ref numbers = tuple_of(values.data(), static_cast<int>(values.size()));
-  const Ref rules(parking_at_exit([&] { return PyObject_CallMethod(planner.get(), "variant", "(O)", numbers.get()); }));
+  const Ref rules(
+      parking_at_exit([&] { return PyObject_CallMethod(description.get(), "variant", "(O)", numbers.get()); }));
   if (!rules) raise_without_frames();
   Variant built(rules.get());
   return variants_.try_emplace(std::vector(values.begin(), values.end()), std::move(built)).first->second;

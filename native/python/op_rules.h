@@ -50,14 +50,14 @@ struct IntegerParameter {
 
 class Family {
  public:
-  // `planner` is a Family of kilnjit/_op/family.py.
-  Family(Ref planner, std::span<const Array> inputs);
+  // `family` is a Family of kilnjit/_op/family.py.
+  Family(Ref family, std::span<const Array> inputs);
 
   bool matches(std::span<const Array> inputs) const;
   // Returns the variant for these values of `key`, which is built at its first use.
   const Variant& variant(std::span<const int64_t> values);
 
-  Ref planner;
+  Ref description;
   std::vector<ArrayRule> arrays;
   std::vector<Ref> parameter_names;
   std::vector<IntegerParameter> integers;

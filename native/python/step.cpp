@@ -16,9 +16,9 @@ namespace {
 struct Step {
   PyObject header;
   vectorcallfunc vectorcall;
-  Call* call;      // It is null in an idle step.
-  Chores* chores;  // It is null unless the step is an operator's.
-  PyObject* kept;  // This list starts with the callable, and also has everything that the frame points into.
+  Call* call;        // It is null in an idle step.
+  Staging* staging;  // It is null unless the step is an operator's.
+  PyObject* kept;    // This list starts with the callable, and also has everything that the frame points into.
 };
 
 PyTypeObject step_type = make_type("kilnjit.Step", sizeof(Step), Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
@@ -43,9 +43,9 @@ PyObject* call_step(PyObject* self, PyObject* const*, size_t flagged_count, PyOb
       fail("ArgumentError", "%S\n  is bound, so it takes no arguments. Call bind() again to change them.",
            step.call ? step.call->plan.signature.get() : self);
     }
-    if (!step.chores) return run_or_observe(self);
-    step.chores->before();
-    return step.chores->after(step.call ? own(run_or_observe(self)) : Ref::borrow(Py_None));
+    if (!step.staging) return run_or_observe(self);
+    step.staging->before();
+    return step.staging->after(step.call ? own(run_or_observe(self)) : Ref::borrow(Py_None));
   });
 }
 
@@ -153,12 +153,12 @@ PyObject* make_step(PyObject* callable, PythonPlan& plan, PyObject* const* args,
   return self;
 }
 
-void add_chores(PyObject* step, Chores chores) { as_step(step).chores = new Chores(std::move(chores)); }
+void add_staging(PyObject* step, Staging staging) { as_step(step).staging = new Staging(std::move(staging)); }
 
-PyObject* make_idle_step(Chores chores) {
+PyObject* make_idle_step(Staging staging) {
   Ref self = own(step_type.tp_alloc(&step_type, 0));
   as_step(self.get()).vectorcall = call_step;
-  add_chores(self.get(), std::move(chores));
+  add_staging(self.get(), std::move(staging));
   return self.release();
 }
 
@@ -180,15 +180,15 @@ void add_step(PyObject* module) {
   step_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
     const Step& step = as_step(self);
     Py_VISIT(step.kept);
-    if (step.chores) {
-      if (const int result = step.chores->traverse(visit, arg)) return result;
+    if (step.staging) {
+      if (const int result = step.staging->traverse(visit, arg)) return result;
     }
     return step.call ? step.call->arguments.traverse(visit, arg) : 0;
   };
   step_type.tp_dealloc = [](PyObject* self) {
     PyObject_GC_UnTrack(self);
     delete as_step(self).call;
-    delete as_step(self).chores;
+    delete as_step(self).staging;
     Py_XDECREF(as_step(self).kept);
     PyObject_GC_Del(self);
   };

@@ -2,18 +2,18 @@
 #pragma once
 
 #include "python/call.h"
-#include "python/chores.h"
+#include "python/staging.h"
 
 namespace kilnjit {
 
 // `callable` owns the plan. The other parameters are those of a vectorcall.
 PyObject* make_step(PyObject* callable, PythonPlan& plan, PyObject* const* args, size_t count, PyObject* keyword_names);
 
-// Makes the step of an operator do its chores at each run.
-void add_chores(PyObject* step, Chores chores);
+// Makes the step of an operator stage its arrays at each run.
+void add_staging(PyObject* step, Staging staging);
 
 // Returns the step of an operator whose arrays are empty. It calls nothing, and only returns the outputs.
-PyObject* make_idle_step(Chores chores);
+PyObject* make_idle_step(Staging staging);
 
 // Returns the call that a step makes, and raises an error for any other object.
 Call& call_of(PyObject* step);

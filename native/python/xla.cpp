@@ -66,19 +66,19 @@ PyObject* register_call(PyObject*, PyObject* args) {
     Ref step = attribute(description, "step");
     Call& call = call_of(step.get());
     Kernel& kernel = call.plan.kernel;
-    register_xla_call(key, {
-                               .label = as_text(attribute(description, "label").get()),
-                               .plan = &call.plan,
-                               .packed = &call.arguments.frame(),
-                               .options = call.keywords.options,
-                               .buffers = list_field(description, "buffers", read_buffer),
-                               .maps = list_field(description, "maps", read_map),
-                               .stream_parameters = list_field(description, "stream_parameters", as_size),
-                               .kernel_in = [&kernel](const ContextScope& context) -> LoadedKernel& {
-                                 return kernel_in(kernel, context);
-                               },
-                           });
-    step.release();  // A compiled program may run the call at any later time.
+    const bool is_new = register_xla_call(
+        key,
+        {
+            .label = as_text(attribute(description, "label").get()),
+            .plan = &call.plan,
+            .packed = &call.arguments.frame(),
+            .options = call.keywords.options,
+            .buffers = list_field(description, "buffers", read_buffer),
+            .maps = list_field(description, "maps", read_map),
+            .stream_parameters = list_field(description, "stream_parameters", as_size),
+            .kernel_in = [&kernel](const ContextScope& context) -> LoadedKernel& { return kernel_in(kernel, context); },
+        });
+    if (is_new) step.release();  // A compiled program may run the call at any later time.
     Py_RETURN_NONE;
   });
 }

@@ -39,6 +39,7 @@ class ArgumentError(Error, TypeError):
     """An argument or option was refused. No native code has run."""
 
     _about_value = ""  # This is the part of the message that follows the name of the argument.
+    _names_operator = False  # The message starts with the declaration of an operator.
 
 
 class AmbiguousNameError(ArgumentError):

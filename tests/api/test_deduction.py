@@ -22,6 +22,10 @@ int pick(int x) { return 3; }
 int pick(const float* x, const float* y) { return 4; }
 int loose(const float* x) { return 1; }
 int loose(const void* x) { return 2; }
+int formatted(const float* x) { return 1; }
+int formatted(const char* format, ...) { return 2; }
+int bytes(const unsigned char* x) { return 1; }
+int bytes(const float* x) { return 2; }
 int mixed(const float* x) { return -1; }
 template <class T> int mixed(const T* x) { return sizeof(T); }
 template <class T> int arity(const T* x) { return 1; }
@@ -48,6 +52,7 @@ def test_the_one_overload_that_fits_is_called(lib):
     x = array("float32")
     assert [lib.pick(x), lib.pick(array("float64")), lib.pick(7), lib.pick(x, y=x)] == [1, 2, 3, 4]
     assert (lib.arity(x), lib.arity(x, 0)) == (1, 2)
+    assert (lib.formatted(x), lib.bytes(array("uint8")), lib.bytes(x)) == (1, 1, 2)
 
 
 def test_a_template_takes_the_dtypes_that_a_plain_function_of_its_name_does_not(lib):
@@ -63,6 +68,7 @@ def test_a_template_takes_the_dtypes_that_a_plain_function_of_its_name_does_not(
         ("needs_a_number", (array("int8"),), r"(?s)template argument N.*lib\.needs_a_number\["),
         ("pick", (array("int8"),), r"(?s)no overload of pick takes.*needs float64 elements, but got int8"),
         ("pick", (None,), r"(?s)fit several overloads.*lib\['pick\(const float\*\)'\]"),
+        ("bytes", (array("float64"),), "no overload of bytes takes"),
         ("loose", (array("float32"),), "fit several overloads"),
     ],
 )

@@ -49,6 +49,10 @@ void row_sums(const float* x, float* sums, long* address, int rows, int cols, lo
 }
 long address_of(kilnjit::Tensor<const float, 2> x) { return (long)x.data; }
 template <int N, bool NEGATE, int SCALE = 10> void fixed(const float* x, int* out) { *out = (NEGATE ? -N : N) * SCALE; }
+void careless(float* out, float* x, float* y, int n) { for (int i = 0; i < n; ++i) out[i] = x[i] + y[i]; }
+void affine(const float* x, float* y, int n, float scale = 1, float shift = 0) { while (n--) y[n] = scale * x[n] + shift; }
+void counted(const float* x, float* y, int n, int* count, void* upstream) { *count = n + (upstream != nullptr); }
+void spoil(float* x) { *x = 99; throw std::runtime_error("too late"); }
 void raw(const uint8_t* x, uint8_t* out, long size) { std::memcpy(out, x, size); }
 void twice(const float* x, float* y, int n) { while (n--) y[n] = 2 * x[n]; }
 void twice(const int* x, int* y, int n) { while (n--) y[n] = -2 * x[n]; }

@@ -4,6 +4,7 @@ import gc
 import inspect
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -87,6 +88,7 @@ def test_a_shape_can_use_an_integer_that_the_caller_passes(lib, array):
     head = kj.op(lib.head, "in[n] -> out[k]", where=["k <= numel(in_)"])
     x = array([1, 2, 3])
     assert (head(x).tolist(), head(x, 3).tolist(), head(x, k=np.int64(1)).tolist()) == ([1, 2], [1, 2, 3], [1])
+    assert head(in_=x, k=None).tolist() == [1, 2]
     assert refusal(head, x, 4) == "needs k <= numel(in_), but numel(in_) is 3, and k is 4."
     assert refusal(head, x, -1) == "out would have -1 elements for k, since k is -1."
     assert "needs an integer" in refusal(head, x, 1.5)
@@ -111,7 +113,9 @@ def test_wrong_arguments_are_named(add, axpy, rms):
     assert refusal(add, x, x.astype("float64")) == "y has float64 elements, but T is float32, from x."
     assert refusal(axpy, x, x.astype("int32"), 1.0) == "argument 'y' needs float32 elements, but got int32 elements."
     assert refusal(add, x, [1, 2]) == "argument 'y' needs an array, but got the list [1, 2]."
-    assert refusal(add, x, None) == "argument 'y' needs an array, but got None."
+    assert (
+        refusal(add, x, None) == "argument 'y' needs an array, but got None. To allow that, write `?` after its shape."
+    )
     assert refusal(add, x) == "argument 'y' is missing."
     assert refusal(axpy, x, x) == "argument 'a' is missing."
     assert refusal(add, x, x, x=x) == "argument 'x' was given twice."
@@ -146,6 +150,76 @@ def test_an_array_is_copied_if_a_stride_that_the_function_assumes_is_wrong(lib, 
     batched = kj.op(lib.row_sums, "x[..., cols] -> sums[...], address[]", values=values)
     y = array(np.arange(24).reshape(2, 3, 4))[:, :2]
     assert batched(y)[0].tolist() == y.sum(-1).tolist()
+
+
+def test_a_stride_in_a_condition_alone_does_not_spare_the_copy(lib, array):
+    values = {"n": "numel(x)"}
+    affine = kj.op(lib.affine, "x[rows, cols] -> y[rows, cols]", values=values, where="stride(x, -1) == 1")
+    x = array(np.arange(8).reshape(2, 4))
+    assert affine(x[:, :2]).tolist() == [[0, 1], [4, 5]]
+    assert refusal(affine, x.T) == "needs stride(x, -1) == 1, but stride(x, -1) is 4."
+
+
+def test_a_view_that_is_passed_twice_is_copied_once(lib, array):
+    x = array(np.ones(4))
+    kj.op(lib.careless, "out[n], x[n], y[n]")(x[::2], x[::2], array([1, 2]))
+    assert x.tolist() == [2, 1, 3, 1]
+
+
+def test_an_overlap_that_would_lose_data_is_refused(lib, array):
+    careless = kj.op(lib.careless, "out[m, k], x[m, k], y[m, k]", values={"n": "m * k"})
+    x, wide = array([[1, 2], [3, 4]]), array(np.ones((2, 6)))
+    assert "may share memory with out" in refusal(careless, x, x.T, wide[:, :2])
+    careless(wide[:, :2], wide[:, 2:4], wide[:, 4:])
+    assert wide.tolist() == [[2, 2, 1, 1, 1, 1]] * 2
+    affine = kj.op(lib.affine, "x[n] -> y[n]", zeroed="y")
+    assert "'y' is cleared before the call, but may share memory with x" in refusal(affine, x[0], y=x[0])
+    assert affine(x[:, 0], y=x[:, 1]).tolist() == [1, 3]
+
+
+def test_no_overlap_of_random_views_is_missed(lib):
+    rng = np.random.default_rng(3)
+    memory = np.zeros(120, "float32")
+    affine = kj.op(lib.affine, "x -> y[a, b]", values={"n": 0, "a": 3, "b": 2}, zeroed="y")
+    accepted = 0
+    for _ in range(2000):
+        x, y = (
+            np.lib.stride_tricks.as_strided(
+                memory[rng.integers(40, 70) :], (3, 2), 4 * rng.choice([-12, -4, 1, 2, 3, 4, 12], 2)
+            )
+            for _ in range(2)
+        )
+        try:
+            affine(x, y=y)
+        except kj.ArgumentError:
+            continue
+        accepted += 1
+        assert not np.shares_memory(x, y)
+    assert accepted > 500
+
+
+def test_const_in_the_shapes_says_that_an_input_is_only_read(lib):
+    one, stretched = np.broadcast_to(np.float32(1), 2), torch.ones(1).expand(2)
+    assert "write `const` before its name" in refusal(kj.op(lib.careless, "x[n], y[n] -> out[n]"), stretched, stretched)
+    careless = kj.op(lib.careless, "const x[n], const y[n] -> out[n]")
+    frozen = np.frombuffer(bytes(8), "float32")
+    assert careless(one, frozen).tolist() == careless.bind(one, frozen)().tolist() == [1, 1]
+    saved = torch.ones(2)
+    careless(saved, stretched)
+    assert saved._version == 0
+
+
+def test_an_optional_input_is_checked_unless_it_is_none(lib, array):
+    scale = kj.op(lib.scale, "x[n], bias[n]? -> y[n]", values={"negate": "numel(bias) == 0"})
+    x = array([1, 2, 3, 4])
+    assert [scale(x[:2], bias).tolist() for bias in (None, x[::2], None)] == [[-2, -4], [3, 7], [-2, -4]]
+    assert refusal(scale, x, x[:1]) == "bias has 1 elements, but n is 4, from x."
+
+
+def test_an_empty_call_still_runs_if_it_writes_another_argument(lib, array):
+    count = array([7], "int32")
+    kj.op(lib.counted, "x[n] -> y[n]")(array([]), count, upstream=count)
+    assert count.tolist() == [1]
 
 
 def test_dimensions_and_values_become_template_arguments(lib):
@@ -233,16 +307,17 @@ def test_a_warm_call_runs_no_python_code(add, axpy, rms_backward, array):
 def test_calls_and_refusals_keep_no_reference(add, axpy, array):
     x, wrong = array([[1, 2], [3, 4]]), array([1, 2, 3])
     column = x[:, 0]
-    before = [sys.getrefcount(item) for item in (x, wrong, column)]
+    arrays = (x, wrong, column)
+    before = list(map(sys.getrefcount, arrays))
     for _ in range(20):
-        out = add(x, x)
+        add(x, x)
         axpy(column, column, 0.0)
         add.bind(x, x, out=x)
         refusal(add, x, wrong)
     gc.collect()  # The tracebacks of the refusals refer to the arrays.
-    assert [sys.getrefcount(item) for item in (x, wrong, column)] == before
-    fresh = array([1])
-    assert sys.getrefcount(out) == sys.getrefcount(fresh)
+    assert list(map(sys.getrefcount, arrays)) == before
+    output = weakref.ref(add(x, x))
+    assert output() is None
 
 
 def test_a_tensor_that_needs_a_gradient_is_refused(lib, add):
@@ -255,11 +330,21 @@ def test_a_tensor_that_needs_a_gradient_is_refused(lib, add):
         assert "needs a gradient" in refusal(add, plain, forward_ad.make_dual(plain, plain))
     with torch.no_grad():
         assert add(x, x).tolist() == [2, 2]
+        step = add.bind(x, x)
+    with pytest.raises(kj.ArgumentError, match="needs a gradient"):
+        step()
+    with pytest.raises(kj.ArgumentError, match="which a constant cannot have"):
+        kj.op(lib.scale, "x[n] -> y[n]", values={"bias": x})
 
 
-def test_autograd_notices_a_write_to_a_saved_tensor(add, axpy):
-    for write in (lambda y: axpy(torch.ones(2), y, 1.0), lambda y: add(y.clone(), y.clone(), out=y)):
-        saved = torch.ones(2)
+def test_autograd_notices_a_write_to_a_saved_tensor(lib, add, axpy):
+    def write_and_throw(x):
+        with pytest.raises(kj.LaunchError):
+            kj.op(lib.spoil, "x")(x)
+
+    step = add.bind(torch.ones(2), torch.ones(2))
+    writes = [lambda y: axpy(torch.ones(2), y, 1.0), lambda y: add(y.clone(), y.clone(), out=y), write_and_throw]
+    for saved, write in (*((torch.ones(2), write) for write in writes), (step(), lambda _: step())):
         loss = (torch.ones(2, requires_grad=True) * saved).sum()
         write(saved)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -14,6 +14,9 @@ SHAPES = "x[n], y[n] -> out[n]"
 @pytest.mark.parametrize(
     ("shapes", "keywords", "message"),
     [
+        ("x[n]?, y[n] -> out[n]", {}, "x cannot be optional"),
+        ("x[n], y[m]? -> out[n]", {}, "nothing binds the name 'm'"),
+        ("x[n], y[n] -> const out[n]", {}, "the output out cannot be const or optional"),
         (3, {}, "its shapes must be a str"),
         ("-> out[4]", {}, "its shapes have no input"),
         ("x[n] y[n] -> out[n]", {}, "'x[n] y[n]' in its shapes is not a name with dimensions"),
@@ -57,7 +60,7 @@ SHAPES = "x[n], y[n] -> out[n]"
         ),
         (SHAPES, {"tensor_maps": {"m": {"of": "x", "bx": 8}}}, "has no key 'bx'. Did you mean 'box'?"),
         (SHAPES, {"tensor_maps": {"m": {"of": "x", "box": 8}}}, "tensor_maps= names 'm', which is no parameter"),
-        (SHAPES, {"grid": 1}, "is a host function, so it takes no grid="),
+        (SHAPES, {"grid": 1}, "takes no grid= as a host function"),
     ],
 )
 def test_a_mistake_is_found_when_the_op_is_declared(lib, shapes, keywords, message):
@@ -117,6 +120,20 @@ def test_a_template_is_found_in_a_header_with_any_line_ends(project, prefix):
     assert kj.op(kj.load(path)["ns::f"], "x[n] -> y[]")(np.array([4], "int32")) == 8
 
 
+@pytest.mark.parametrize("condition", ["0", "1"])
+def test_a_template_default_is_never_taken_from_the_wrong_branch(condition):
+    head = "template <class T, int S = %d> void f(const T* x, T* y) { *y = S; }\n"
+    lib = kj.inline(f"#if FIRST\n{head % 1}#else\n{head % 0}#endif", defines={"FIRST": condition})
+    assert kj.op(lib.f, "x[] -> y[]")(np.ones(())) == int(condition)
+    with pytest.raises(kj.ArgumentError, match="nothing binds the name 'S'"):
+        kj.op(lib.f, "x[] -> y[S]")
+
+
+def test_the_dtype_of_an_output_decides_its_template_argument():
+    lib = kj.inline("template <class To, class From> void cast(To* y, const From* x) { *y = *x; }")
+    assert kj.op(lib.cast, "x[] -> y[]", values={"y": np.int16})(np.array(2.5)).dtype == "int16"
+
+
 def test_a_function_that_a_macro_declares_is_refused_by_name():
     lib = kj.inline("#define DEFINE(name) void name(const float* x, float* y, int n) {}\nDEFINE(f)")
     with pytest.raises(kj.ArgumentError, match="must not come from a macro"):
@@ -134,5 +151,5 @@ def test_variants_lists_the_callables_that_calls_will_use(lib, rms):
     assert len(kj.op(lib.twice, "x[n] -> y[n]").variants()) == 2
     with pytest.raises(kj.ArgumentError, match="each call decides T"):
         rms.variants()
-    with pytest.raises(kj.ArgumentError, match="'U', which is no parameter"):
+    with pytest.raises(kj.ArgumentError, match=r"takes no U=\. It can take T, Sum, cols"):
         rms.variants(U=[1])

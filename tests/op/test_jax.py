@@ -1,6 +1,7 @@
 """An Op under JAX on the CPU, and its GPU handler against stand-ins for XLA and the driver."""
 
 import ctypes
+import gc
 import struct
 
 import numpy as np
@@ -56,6 +57,36 @@ def test_each_set_of_numbers_has_its_own_call(scale):
     assert [item.tolist() for item in both(jnp.ones(2))] == [[2, 2], [3, 3], [-2, -2], [3]]
 
 
+def test_calls_that_differ_only_in_what_they_leave_out_stay_apart(lib):
+    affine, x = kj.op(lib.affine, "x[n] -> y[n]"), jnp.ones(1)
+    assert [affine(x, None, 5.0).item(), affine(x, 5.0, None).item()] == [6, 5]
+    scale = kj.op(lib.scale, "x[n], bias[n]? -> y[n]")
+    assert [jax.jit(scale)(x, bias).item() for bias in (None, x)] == [2, 3]
+    assert kj.op(lib.careless, "const x[n], const y[n] -> out[n]")(x, x).item() == 2
+
+
+def test_equal_calls_share_one_key_and_keep_nothing_more():
+    source = """
+        #include <span>
+        #include <string>
+        struct P { int a; };
+        void f(const float* x, int* y, std::string s, const P& p, std::span<const int> v) { *y = s.size() + p.a + v[0]; }
+    """
+    op, x = kj.op(kj.inline(source, std=20).f, "x[] -> y[]"), jnp.ones(())
+    arguments = [
+        ("ab", {"a": 10}, [100]),
+        ("abc", {"a": 10}, [100]),
+        ("ab", {"a": 20}, [100]),
+        ("ab", {"a": 10}, [200]),
+    ]
+    steps = []
+    for _ in range(2):
+        assert [op(x, *each).item() for each in arguments] == [112, 113, 122, 212]
+        gc.collect()
+        steps.append(sum(type(item) is kj.Step for item in gc.get_objects()))
+    assert steps[0] == steps[1]
+
+
 def test_structs_enums_and_text_are_packed_when_the_call_is_traced(lib, x64):
     described = kj.op(lib.described, "x[N] -> out[6]", values={"MODE": "Mode::plain", "size": "N"})
     call = jax.jit(lambda x: described(x, "doubled", {"offset": 9, "factor": 1.0}, "abc" + str(12)))
@@ -100,13 +131,14 @@ def test_what_jax_cannot_do_is_refused_with_advice(lib, add, axpy, scale, rms):
         (lambda: axpy(x, x, 1.0), "cannot be changed in place"),
         (
             lambda: jax.jit(kj.op(lib.rms_backward, in_place, values={"rows": 1, "rstd": None}))(x, x, x, x),
-            "writes to its input dw",
+            "may write to its input dw",
         ),
         (lambda: add(x, x, out=x), "JAX makes every output itself"),
         (lambda: add.bind(x, x), "Call it under jax.jit"),
         (lambda: jax.jit(scale)(x, 2.0), "'factor' is being traced"),
         (lambda: jax.jit(add)(x, jnp.ones(3)), r"y has the leading dimensions \(3,\), but ... is \(2,\), from x"),
         (lambda: kj.op(lib.scale, "x[n] -> y[n]")(x), "'bias' is missing"),
+        (lambda: kj.op(lib.scale, "x[n] -> y[n]")(x, x), "JAX can only pass if the shapes name it"),
         (lambda: scale(x, "two"), "'factor' needs a real number"),
         (lambda: rms(x, x), "rstd is float64, which JAX has only if jax_enable_x64 is set"),
     ):

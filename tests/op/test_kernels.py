@@ -67,6 +67,12 @@ def test_an_output_is_never_left_unwritten_by_an_empty_grid(kernels, driver):
     assert driver.events("launch") == []
 
 
+def test_a_grid_that_rounds_down_to_nothing_is_refused(kernels, driver):
+    op = kj.op(kernels.kernel("k"), "x[n], y[n]", values={"BLOCK": 64}, grid="n // BLOCK", block=64)
+    with pytest.raises(kj.ArgumentError, match=r"no blocks, since n is 5.*although no array is empty.*cdiv"):
+        op(on_device(5), on_device(5))
+
+
 def test_a_tensor_map_is_made_of_an_array_that_is_no_parameter(kernels, driver):
     maps = {"map": {"of": "a", "box": ("min(m, 8)", 32), "swizzle": "32 * itemsize(a)", "oob_fill": "nan"}}
     op = kj.op(kernels.kernel("tiled"), "a[m, 64] -> out[m]", tensor_maps=maps, grid=1, block=32)

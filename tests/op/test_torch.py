@@ -42,14 +42,14 @@ def test_the_schema_comes_from_the_declaration_with_no_compile(cache):
     lib = kj.inline("""
         template <class T> void f(const T* x, T* state, T* y, int n, T alpha, const float* bias, long* count, int k = 3,
                                   double eps = 0.5, float other = 2 * 3, bool flag = true) {}
-        void g(const float* in, float* out, const char* text, void* stream) {}
+        void g(const float* in, float* out, float a = 1, const char* text = "", void* stream = nullptr) {}
     """)
     before = kj.stats()
     assert schema(register(kj.op(lib.f, "x[n], state[n] -> y[n]"))) == (
         "(Tensor x, Tensor(a0!) state, Scalar alpha, Tensor? bias, Tensor(a1!)? count, SymInt k=3, float eps=0.5, "
         "float? other=None, bool flag=True) -> Tensor"
     )
-    assert schema(register(kj.op(lib.g, "in[n] -> out[n]"))) == "(Tensor in_, str text) -> Tensor"
+    assert schema(register(kj.op(lib.g, "in[n] -> out[n]"))) == "(Tensor in_, float a, str text) -> Tensor"
     assert kj.stats() == before
 
 
@@ -71,6 +71,9 @@ def test_opcheck_passes(lib, norm, add, axpy, scale):
         (register(scale), (x[0], None, True)),
         (register(kj.op(lib.dot, "x[n], y[n]")), (x[0], x[1])),
         (register(kj.op(lib.head, "in[n] -> out[k]")), (x[0], 3)),
+        (register(kj.op(lib.careless, "const x[n], const y[n] -> out[n]")), (x[0], x[1])),
+        (register(kj.op(lib.scale, "x[n], bias[n]? -> y[n]")), (x[0], None)),
+        (register(kj.op(lib.scale, "x[n], bias[n]? -> y[n]")), (x[0], x[1])),
         (register(kj.op(lib.twice, "x[n] -> y[n]")), (x[0].int(),)),
     ):
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}

@@ -189,3 +189,12 @@ def test_an_in_place_operator_is_guarded_without_get_kernel(lib, monkeypatch):
     assert (y.tolist(), y._version) == ([3, 3], 1)
     with pytest.raises(kj.ArgumentError, match="autograd cannot follow"):
         axpy(2.0, torch.ones(2, requires_grad=True), y, False)
+
+
+def test_the_functions_for_outputs_are_hidden_from_autograd_and_must_make_new_tensors(lib):
+    weight, computed = torch.ones(2, requires_grad=True), {"n": 2}
+    cloning = custom_op(next(_names), lib.square, outputs={"out": lambda: weight.clone()}, computed=computed)
+    assert cloning(torch.ones(2)).grad_fn is None
+    aliasing = custom_op(next(_names), lib.square, outputs={"out": lambda x: x[:]}, computed=computed)
+    with pytest.raises((kj.ArgumentError, RuntimeError), match=r"new tensor|alias"):
+        aliasing(torch.ones(2))

@@ -14,16 +14,17 @@ from kilnjit._api import loading
 from kilnjit._api.layouts import CompiledLayouts, NoLayouts
 from kilnjit._api.program import Found, Program
 from kilnjit._call import conversions
-from kilnjit._call.plan import Plan, make_plan
+from kilnjit._call.plan import Plan, make_plan, with_const
 from kilnjit._call.signature import Signature
 from kilnjit._recipe import template_args
 from kilnjit._system import log, settings
 from kilnjit.errors import AmbiguousNameError, ArgumentError, Error, LoadError
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Collection, Sequence
     from typing import Unpack
 
+    from kilnjit._api.binary import Binary
     from kilnjit._api.compiled import Compiled, CompiledKernel
     from kilnjit._api.device_symbol import Symbol
     from kilnjit._recipe.artifact import Artifact, EntryPoint
@@ -66,8 +67,10 @@ class _LibraryCallable(_core.Callable):
         cls.__doc__ = _Described(cls.__doc__, "docstring")  # type: ignore[assignment]
         cls.__signature__ = _Described(None, "signature")  # type: ignore[attr-defined]
 
-    def __init__(self, program: Program, name: str | None) -> None:
+    def __init__(self, program: Program, name: str | None, const_names: Collection[str] = ()) -> None:
+        """An operator gives `const_names`, which are parameters that its declaration says are only read."""
         self._program = program
+        self._const_names = const_names
         if name is not None:  # Splitting and joining the name gives it a standard spelling.
             name = template_args.join_name(*template_args.split_name(name))
         self._name = name
@@ -116,6 +119,11 @@ class _LibraryCallable(_core.Callable):
     def _plan_for(self, device: int | None) -> Plan:
         raise NotImplementedError
 
+    def _completed(self, plan: Plan, binary: Binary, entry: EntryPoint) -> Plan:
+        if self._const_names:
+            plan = with_const(plan, self._const_names)
+        return conversions.attach(plan, CompiledLayouts(self._program, binary, entry))
+
     def _origin(self, device: int | None) -> tuple[Recipe, Artifact, EntryPoint] | None:
         binary, entry = self._loaded or self._program.resolve(self._name, self._on_device, device)
         return binary.recipe, binary.artifact, entry
@@ -144,7 +152,7 @@ class Function(_LibraryCallable):
         binary, entry, library = loading.load_function(self._program, binary, entry)
         self._loaded = binary, entry
         plan = library.plan_for(entry, self._program.dtypes_for(entry))
-        return conversions.attach(plan, CompiledLayouts(self._program, binary, entry))
+        return self._completed(plan, binary, entry)
 
 
 class Kernel(_LibraryCallable):
@@ -193,7 +201,7 @@ class Kernel(_LibraryCallable):
         assert entry.signature is not None
         load = functools.partial(_load_kernel, self._program, self._name, entry.signature)
         plan = make_plan(entry.signature, "kernel", self._program.dtypes_for(entry))._replace(load_kernel=load)
-        return conversions.attach(plan, CompiledLayouts(self._program, binary, entry))
+        return self._completed(plan, binary, entry)
 
 
 class Prepared(_core.Callable):

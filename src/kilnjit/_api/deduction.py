@@ -16,7 +16,7 @@ from kilnjit._api.prototypes import Prototype
 from kilnjit._bindings import templates
 from kilnjit._bindings.declaration import Parameter
 from kilnjit._call.dtypes import DTYPE_SIZES
-from kilnjit._call.plan import make_plan
+from kilnjit._call.plan import LAUNCH_KEYWORDS, make_plan
 from kilnjit._recipe import template_args
 from kilnjit._recipe.artifact import EntryPoint
 from kilnjit.errors import AmbiguousNameError, ArgumentError
@@ -25,9 +25,9 @@ T = TypeVar("T")
 
 ARRAY_KINDS = ("pointer", "tensor", "span")
 _NUMBER_KINDS = ("integer", "real", "complex")
-_LAUNCH_KEYWORDS = ("grid", "block", "smem", "stream", "cluster", "cooperative", "pdl")
 # A pointer to one of these also takes other dtypes.
 _LOOSE_DTYPES = ("uint8", "uint16")
+_BYTES = ("uint8", "int8")
 # The call core gives an argument's dtype if it is an array, and otherwise this or an empty string.
 _NUMBER = "number"
 
@@ -45,7 +45,9 @@ def choose(
     positional_count = len(classes) - len(keywords)
     by_keyword = dict(zip(keywords, classes[positional_count:], strict=True))
     if on_device:
-        by_keyword = {keyword: value for keyword, value in by_keyword.items() if keyword not in _LAUNCH_KEYWORDS}
+        by_keyword = {
+            keyword: value for keyword, value in by_keyword.items() if keyword not in (*LAUNCH_KEYWORDS, "stream")
+        }
     candidates = overloads(program, name, on_device, device if device >= 0 else None)
 
     def try_one(prototype: Prototype) -> str:
@@ -79,20 +81,28 @@ def overloads(program: Program, name: str, on_device: bool, device: int | None) 
         entries = [program.resolve(name, on_device, device)[1]]
     except AmbiguousNameError as error:
         entries = cast("list[EntryPoint]", error._overloads)
-    return [*(compiled_prototype(program, entry) for entry in entries if entry.signature and not entry.problem), *found]
+    usable = [entry for entry in entries if entry.signature and not entry.problem]
+    return [*(compiled_prototype(program, entry, is_one_of_several=len(entries) > 1) for entry in usable), *found]
 
 
-def compiled_prototype(program: Program, entry: EntryPoint) -> Prototype:
+def compiled_prototype(program: Program, entry: EntryPoint, is_one_of_several: bool = False) -> Prototype:
     assert entry.signature is not None
     signature = entry.signature
     planned = make_plan(signature, "host", program.dtypes_for(entry)).parameters
+    accepted = [item.accepted_dtypes if item.kind in ARRAY_KINDS else None for item in planned]
+    if is_one_of_several:  # Among overloads, a pointer to bytes is the one for bytes, and not the one for any dtype.
+        accepted = [
+            _BYTES if item.dtype in ("byte", "char") and old else old
+            for item, old in zip(planned, accepted, strict=True)
+        ]
     pairs = zip(signature.types, signature.names, strict=True)
     return Prototype(
         name=entry.name,
         result=signature.result.text,
         parameters=tuple(Parameter(type.text, name) for type, name in pairs),
         defaults={default.position: default.text for default in signature.defaults},
-        array_dtypes=tuple(item.accepted_dtypes if item.kind in ARRAY_KINDS else None for item in planned),
+        is_one_of_several=is_one_of_several,
+        array_dtypes=tuple(accepted),
         kinds=tuple(type.kind for type in signature.types),
     )
 
@@ -107,7 +117,7 @@ def pick(name: str, candidates: Sequence[Prototype], try_one: Callable[[Prototyp
         try:
             fitting.append((prototype, try_one(prototype)))
         except ArgumentError as error:
-            reasons.append(f"{prototype.name}({prototype.types}): {str(error).splitlines()[-1].strip()}")
+            reasons.append(f"{prototype.name}({prototype.types}): {error}")
     fitting = [(prototype, result) for prototype, result in fitting if not prototype.is_template] or fitting
     if len(fitting) == 1:
         return fitting[0][1]
@@ -119,7 +129,8 @@ def pick(name: str, candidates: Sequence[Prototype], try_one: Callable[[Prototyp
 
 def is_overloaded(prototype: Prototype, candidates: Sequence[Prototype]) -> bool:
     """Say whether a variant's name needs its parameter types. Template arguments set it apart from plain functions."""
-    return sum(other.is_template or not prototype.is_template for other in candidates) > 1
+    rivals = [other for other in candidates if other.is_template or not prototype.is_template]
+    return prototype.is_one_of_several or len(rivals) > 1
 
 
 def check_dtypes(program: Program, prototype: Prototype, dtypes: Mapping[int, str]) -> None:

@@ -19,6 +19,7 @@ from kilnjit._recipe.sources import Sources
 from kilnjit._system import settings
 
 _CPP_LITERALS = {"true": True, "false": False, "nullptr": None, "NULL": None}
+_UNKNOWN_DEFAULT = "?"
 _NUMBER_WITH_SUFFIX = r"(-?[\d.]+(?:e[-+]?\d+)?)[fFuUlL]*"  # This matches "1e-6f", and captures "1e-6".
 
 
@@ -32,7 +33,8 @@ class Prototype(NamedTuple):
     template_parameters: tuple[TemplateParameter, ...] = ()
     is_template: bool = False
     is_certain: bool = True  # No #if can leave the declaration out.
-    # These two are set only if the prototype comes from the compiler, and not from the scan.
+    # The rest are set only if the prototype comes from the compiler, and not from the scan.
+    is_one_of_several: bool = False  # The name has other overloads, which Python may not be able to call.
     array_dtypes: tuple[tuple[str, ...] | None, ...] = ()  # Each parameter takes arrays of these dtypes, or no array.
     kinds: tuple[str, ...] = ()  # See Type.kind.
 
@@ -60,7 +62,12 @@ def find(sources: Sources, options: Options, name: str) -> list[Prototype]:
     # A definition names the parameters, so it wins over a declaration with the same types.
     by_types = {item.types: (text, item) for text, item in sorted(found, key=lambda pair: pair[1].defined)}
     definitions = [(text, item) for text, item in by_types.values() if item.defined]
-    return [_prototype(text, item, texts) for text, item in definitions or by_types.values()]
+    prototypes = []
+    for text, item in definitions or by_types.values():
+        rivals = [_template_parameters(*pair) for pair in found if pair[1].types == item.types]
+        template_parameters = _agreed(_template_parameters(text, item), rivals)
+        prototypes.append(_prototype(item, template_parameters, texts))
+    return prototypes
 
 
 def python_value(text: str) -> object:
@@ -73,14 +80,29 @@ def python_value(text: str) -> object:
     return CppText(text)
 
 
-def _prototype(source: bytes, declaration: Declaration, texts: list[bytes]) -> Prototype:
+def _agreed(
+    own: tuple[TemplateParameter, ...], rivals: list[tuple[TemplateParameter, ...]]
+) -> tuple[TemplateParameter, ...]:
+    """Return what all declarations of a template agree on. The scan cannot tell which branch of an #if is compiled."""
+    if any([item.is_type for item in rival] != [item.is_type for item in own] for rival in rivals):
+        return ()
+    agreed = []
+    for position, parameter in enumerate(own):
+        written = {rival[position].default for rival in rivals} - {None}
+        agreed.append(parameter._replace(default=_UNKNOWN_DEFAULT if len(written) > 1 else next(iter(written), None)))
+    return tuple(agreed)
+
+
+def _prototype(
+    declaration: Declaration, template_parameters: tuple[TemplateParameter, ...], texts: list[bytes]
+) -> Prototype:
     request = Request(declaration.name + "<>" * declaration.template, declaration.types)
     return Prototype(
         name=declaration.name,
         result=declaration.result,
         parameters=declaration.parameters,
         defaults={default.position: default.text for default in defaults.of_request(request, texts)},
-        template_parameters=_template_parameters(source, declaration),
+        template_parameters=template_parameters,
         is_template=declaration.template,
         is_certain=declaration.certain,
     )
@@ -91,7 +113,8 @@ def _template_parameters(source: bytes, declaration: Declaration) -> tuple[Templ
         return ()
     tokens = scan.Tokens(source, declaration)
     head = split_head(tokens.words)
-    return templates.parameters(tokens.text(head.template_tokens())) if head else ()
+    text = tokens.text(head.template_tokens()) if head else ""
+    return () if "#" in text else templates.parameters(text)  # A directive may leave any of them out.
 
 
 def _nearest_texts(sources: Sources, options: Options) -> list[bytes]:

@@ -29,6 +29,11 @@ def empty(like: Any, shape: tuple[int, ...], dtype: str | None) -> Any:
     return namespace.empty(shape, dtype=getattr(namespace, dtype) if dtype else like.dtype, device=like.device)
 
 
+def assign_to_cupy_array(target: Any, value: object) -> None:
+    with target.device:  # CuPy would otherwise use the current device, and its stream.
+        target[...] = value
+
+
 def numpy_table() -> object:
     """Return the capsule with NumPy's C functions."""
     module = sys.modules.get("numpy._core._multiarray_umath") or sys.modules["numpy.core._multiarray_umath"]

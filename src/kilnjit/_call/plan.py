@@ -4,12 +4,14 @@ native/python/plan.cpp reads the fields of Plan and Parameter by name.
 """
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from kilnjit._call.dtypes import DTYPE_SIZES
 from kilnjit._call.signature import Signature, Type, vector_element
+
+LAUNCH_KEYWORDS = ("grid", "block", "smem", "cluster", "cooperative", "pdl")  # A launch also takes `stream`.
 
 # A pointer to one of these says nothing about the type of its elements.
 _UNTYPED = ("void", "byte", "char", "struct")
@@ -113,6 +115,16 @@ def make_plan(
         parameters[position] = parameters[position]._replace(may_be_left_out=True)
     result = plan_parameter(None, signature.result, signature.result, target)
     return Plan(signature._replace(types=tuple(types)), target, result, tuple(parameters))
+
+
+def with_const(plan: Plan, names: Collection[str]) -> Plan:
+    """Return the plan that the function would have if the parameters of these names were declared const."""
+    is_named = [name in names for name in plan.signature.names]
+    types = [
+        type._replace(const=type.const or named) for type, named in zip(plan.signature.types, is_named, strict=True)
+    ]
+    parameters = [item._replace(is_written=not type.const) for item, type in zip(plan.parameters, types, strict=True)]
+    return plan._replace(signature=plan.signature._replace(types=tuple(types)), parameters=tuple(parameters))
 
 
 def device_kind(target: str, uses_device: bool) -> str:

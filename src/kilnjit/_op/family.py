@@ -16,12 +16,13 @@ from kilnjit._op.expressions import INT64, Expression
 from kilnjit._op.instantiation import Instantiation
 from kilnjit._op.resolver import Resolver
 from kilnjit._op.roles import Roles
-from kilnjit._op.rules import ArgumentRule, ArrayRule, Dimension, FamilyRules, IntegerParameter, Variant
+from kilnjit._op.rules import ABSENT, ArgumentRule, ArrayRule, Dimension, FamilyRules, IntegerParameter, Variant
+from kilnjit._op.spec import python_name
 from kilnjit._recipe import template_args
 from kilnjit.errors import ArgumentError, CompileError
 
 
-class Entry(NamedTuple):
+class Callee(NamedTuple):
     """The function or kernel that an operator was declared with."""
 
     callable: Function | Kernel
@@ -37,9 +38,14 @@ class Entry(NamedTuple):
         try:
             yield
         except ArgumentError as error:
-            if isinstance(error, CompileError) or str(error).startswith(self.label):
+            if isinstance(error, CompileError) or error._names_operator:
                 raise
-            raise ArgumentError(f"{self.label}\n  {error}") from None
+            raise self.error(str(error)) from None
+
+    def error(self, text: str) -> ArgumentError:
+        error = ArgumentError(f"{self.label}\n  {text}")
+        error._names_operator = True
+        return error
 
 
 class PlannedCall(NamedTuple):
@@ -50,19 +56,19 @@ class PlannedCall(NamedTuple):
 
 class Family:
     def __init__(
-        self, entry: Entry, roles: Roles, is_overloaded: bool, input_dtypes: Mapping[str, str], device: int
+        self, callee: Callee, roles: Roles, is_overloaded: bool, input_dtypes: Mapping[str, str], device: int
     ) -> None:
-        self.entry = entry
+        self.callee = callee
         self.roles = roles
         self._is_overloaded = is_overloaded
-        self._device = device
-        self._instantiation = Instantiation(entry.callable._program, roles, input_dtypes, device)
+        self.device = device
+        self._instantiation = Instantiation(callee.callable._program, roles, input_dtypes, device)
         self._variants: dict[tuple[int, ...], Variant] = {}
         resolver = self._instantiation.resolver
         self._late_conditions = [item for item in roles.spec.conditions if resolver.needs_compiler(item)]
         self.rules = FamilyRules(
             arrays=self._array_rules(),
-            parameter_names=tuple(name and sys.intern(name) for name in roles.passed_names()),
+            parameter_names=tuple(name and sys.intern(python_name(name)) for name in roles.passed_names()),
             integers=tuple(map(self._integer_parameter, roles.integer_names)),
             conditions=tuple(
                 resolver.resolve(item) for item in roles.spec.conditions if item not in self._late_conditions
@@ -73,12 +79,12 @@ class Family:
     def variant(self, key: tuple[int, ...]) -> Variant:
         """Return the variant for these values of `rules.key`. It is built, or found in the cache, but not loaded."""
         if key not in self._variants:
-            with self.entry.labelling_errors():
+            with self.callee.labelling_errors():
                 self._variants.setdefault(key, self._build_variant(key))
         return self._variants[key]
 
     def bind_shapes(self, given: Sequence[Operand | None], integers: Sequence[Size]) -> Scope:
-        with self.entry.labelling_errors():
+        with self.callee.labelling_errors():
             return shapes.bind(self.rules, len(self.roles.spec.inputs), given, integers)
 
     def output_dtypes(self, scope: Scope) -> list[str]:
@@ -92,16 +98,16 @@ class Family:
     def variant_in(self, scope: Scope) -> Variant:
         return self.variant(tuple(int(scope.evaluate(expression)) for expression in self.rules.key))
 
-    def plan(self, given: Sequence[Operand | None], integers: Sequence[int]) -> PlannedCall:
-        """Make the checks that the call core makes of a call's sizes, in the same order."""
+    def plan(self, given: Sequence[Operand | None], integers: Sequence[int], must_run: bool = False) -> PlannedCall:
+        """Make the checks that the call core makes of a call's sizes. `must_run` rules out skipping an empty call."""
         scope = self.bind_shapes(given, integers)
-        with self.entry.labelling_errors():
+        with self.callee.labelling_errors():
             shapes.check_conditions(self.rules.conditions, scope)
             variant = self.variant_in(scope)
             shapes.check_conditions(variant.conditions, scope)
             counts = [math.prod(operand.shape) for operand in scope.operands]
             written = [count for count, use in zip(counts, variant.arrays, strict=True) if use.is_written]
-            has_work = any(written) or not written or variant.returns_result
+            has_work = must_run or any(written) or not written or variant.returns_result
             if has_work:
                 self._check_arguments(variant, scope, counts)
         return PlannedCall(scope, variant, has_work)
@@ -114,12 +120,17 @@ class Family:
             return
         grid = variant.arguments[-len(variant.keyword_names)]
         empty_axis = next((axis for axis in _expressions_in(grid) if scope.evaluate(axis) == 0), None)
+        if not empty_axis:
+            return
+        problem = f"its grid has no blocks{scope.clause(', since ', empty_axis)}"
+        present = [count for count, use in zip(counts, variant.arrays, strict=True) if use.dtype != ABSENT]
+        if all(present) and not self.rules.integers:
+            raise ArgumentError(f"{problem}, although no array is empty. To round a quotient up, use cdiv(a, b).")
         for position in range(len(self.roles.spec.inputs), len(counts)):
-            if empty_axis and counts[position] and not variant.arrays[position].is_zeroed:
+            if counts[position] and not variant.arrays[position].is_zeroed:
                 name = self.rules.arrays[position].name
                 raise ArgumentError(
-                    f"its grid has no blocks{scope.clause(', since ', empty_axis)}, so nothing would write {name}. "
-                    f"Declare zeroed=[{name!r}], or a grid of at least one block."
+                    f"{problem}, so nothing would write {name}. Declare zeroed=[{name!r}], or at least one block."
                 )
 
     def _array_rules(self) -> tuple[ArrayRule, ...]:
@@ -127,18 +138,28 @@ class Family:
         unbound = set(self.roles.bound_names)
         rules = []
         for array in spec.arrays:
+            if self._instantiation.dtypes.get(array.name) == ABSENT:
+                rules.append(ArrayRule(array.name, has_any_shape=True))
+                continue
             dimensions = []
             for declared in array.dimensions:
                 size = self._instantiation.resolver.resolve(declared)
                 for node in size.node.walk():
                     if node.operation in ("numel", "stride") and node.position >= len(spec.inputs):
                         raise size.error(f"a shape cannot depend on the output {node.name}.")
-                binds = size.node.operation == "slot" and size.node.name in unbound
+                binds = size.node.operation == "slot" and size.node.name in unbound and not array.is_optional
                 if binds:
                     unbound.remove(size.node.name)
                 dimensions.append(Dimension(size, binds))
-            axes = variants.named_axes(array.name, self.roles)
-            rules.append(ArrayRule(array.name, tuple(dimensions), array.has_batch, array.has_any_shape, axes))
+            rule = ArrayRule(
+                name=array.name,
+                dimensions=tuple(dimensions),
+                has_batch=array.has_batch,
+                has_any_shape=array.has_any_shape,
+                has_stride_expression=bool(self.roles.stride_axes(array.name, self.roles.all_expressions())),
+                named_axes=self.roles.named_axes(array.name),
+            )
+            rules.append(rule)
         return tuple(rules)
 
     def _integer_parameter(self, name: str) -> IntegerParameter:
@@ -148,26 +169,28 @@ class Family:
         return IntegerParameter(self.roles.passed.index(position), self.roles.slots.index(name), default)
 
     def _build_variant(self, key: tuple[int, ...]) -> Variant:
-        program = self.entry.callable._program
+        program = self.callee.callable._program
         arguments = self._instantiation.arguments_for(key)
-        callable = instance(self.entry, self.roles, self._is_overloaded, self._instantiation, arguments)
+        callable = instance(self.callee, self.roles, self._is_overloaded, self._instantiation, arguments)
+        if const_names := [array.name for array in self.roles.spec.inputs if array.is_const]:
+            callable = type(callable)(program, callable._name, const_names)
 
         def make_resolver(dtypes: Mapping[str, str]) -> Resolver:
-            return Resolver(program, self.roles, self._device, dtypes, arguments)
+            return Resolver(program, self.roles, self.device, dtypes, arguments)
 
         known = self._instantiation.dtypes
-        return variants.build(callable, self.roles, self._device, known, self._late_conditions, make_resolver)
+        return variants.build(callable, self.roles, self.device, known, self._late_conditions, make_resolver)
 
 
 def instance(
-    entry: Entry, roles: Roles, is_overloaded: bool, instantiation: Instantiation, arguments: Mapping[str, str]
+    callee: Callee, roles: Roles, is_overloaded: bool, instantiation: Instantiation, arguments: Mapping[str, str]
 ) -> Function | Kernel:
     """Return the callable that has these template arguments, and that is this prototype among the overloads."""
-    if not is_overloaded and (entry.given_arguments or not roles.prototype.is_template):
-        return entry.callable
-    overload = template_args.split_name(entry.name)[2]
+    if not is_overloaded and (callee.given_arguments or not roles.prototype.is_template):
+        return callee.callable
+    overload = template_args.split_name(callee.name)[2]
     name = deduction.variant_name(roles.prototype, instantiation.in_order(arguments), is_overloaded or bool(overload))
-    return type(entry.callable)(entry.callable._program, name)
+    return type(callee.callable)(callee.callable._program, name)
 
 
 def _expressions_in(rule: ArgumentRule) -> Iterator[Expression]:

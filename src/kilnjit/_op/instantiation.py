@@ -14,6 +14,7 @@ from kilnjit._op.evaluation import Scope
 from kilnjit._op.expressions import Expression
 from kilnjit._op.resolver import Resolver
 from kilnjit._op.roles import Roles, usable_default
+from kilnjit._op.rules import ABSENT
 from kilnjit._recipe import template_args
 from kilnjit.errors import ArgumentError
 
@@ -26,11 +27,14 @@ class Instantiation:
         self._roles = roles
         self.arguments: dict[str, str] = {}  # Each is C++ text.
         self.key: dict[str, Expression] = {}
-        for name, dtype in input_dtypes.items():
-            declared = dtype_name(roles.values.get(name))
-            if declared not in (None, dtype):
-                raise ArgumentError(f"argument {name!r} needs {declared} elements, but got {dtype} elements.")
-        self._add_types(input_dtypes)
+        declared = {
+            array.name: dtype for array in roles.spec.arrays if (dtype := dtype_name(roles.values.get(array.name)))
+        }
+        present = {name: dtype for name, dtype in input_dtypes.items() if dtype != ABSENT}
+        for name, dtype in present.items():
+            if declared.get(name, dtype) != dtype:
+                raise ArgumentError(f"argument {name!r} needs {declared[name]} elements, but got {dtype} elements.")
+        self._add_types({**present, **declared})
         # This has the inputs' dtypes, and those of the outputs that are evident from the source.
         self.dtypes = {**self._evident_dtypes(), **input_dtypes}
         self.resolver = Resolver(program, roles, device, self.dtypes, self.arguments)
@@ -46,6 +50,10 @@ class Instantiation:
     def in_order(self, arguments: Mapping[str, str]) -> list[str]:
         """Return a variant's template arguments, without those at the end that take their defaults."""
         parameters = list(self._roles.prototype.template_parameters)
+        if self._roles.prototype.is_template and not parameters:
+            raise ArgumentError(
+                "its template parameters cannot be read from the source. Give its arguments, as in f[...]."
+            )
         while parameters and parameters[-1].name not in arguments and parameters[-1].default is not None:
             parameters.pop()
         for parameter in parameters:
@@ -55,10 +63,10 @@ class Instantiation:
                 raise ArgumentError(f"{source} decides the template argument {name}. Give it in values=.")
         return [arguments[parameter.name or ""] for parameter in parameters]
 
-    def _add_types(self, input_dtypes: Mapping[str, str]) -> None:
+    def _add_types(self, dtypes: Mapping[str, str]) -> None:
         roles = self._roles
         type_names = self._program.backend.dtype_names
-        positions = {roles.position_of(name): dtype for name, dtype in input_dtypes.items()}
+        positions = {roles.position_of(name): dtype for name, dtype in dtypes.items()}
         by_position = {position: dtype for position, dtype in positions.items() if position is not None}
         deduction.check_dtypes(self._program, roles.prototype, by_position)
         deduced = deduction.deduce(roles.prototype, by_position, roles.values)

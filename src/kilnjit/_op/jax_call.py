@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 from collections.abc import Sequence
@@ -10,9 +11,12 @@ from typing import Any, NamedTuple
 from kilnjit import _core
 from kilnjit._call.dtypes import DTYPE_SIZES
 from kilnjit._call.outputs import numpy_dtype
+from kilnjit._call.refusals import show
+from kilnjit._call.signature import Type
+from kilnjit._op.call_arguments import CONST_ADVICE
 from kilnjit._op.evaluation import Operand, Scope
 from kilnjit._op.family import Family
-from kilnjit._op.rules import ArgumentRule, Variant
+from kilnjit._op.rules import ABSENT, ArgumentRule, Variant
 from kilnjit._system import hashing
 from kilnjit.errors import ArgumentError
 
@@ -58,9 +62,12 @@ def is_traced(value: object) -> bool:
 
 def as_array(name: str, value: Any) -> Any:
     import jax
+    import numpy
 
-    if not hasattr(value, "shape") or not hasattr(value, "dtype"):
-        raise ArgumentError(f"argument {name!r} needs an array, but got {value!r}.")
+    if value is None:
+        return None
+    if not isinstance(value, jax.Array | numpy.ndarray):
+        raise ArgumentError(f"argument {name!r} needs an array of JAX or NumPy here, but got {show(value)}.")
     if not all(isinstance(size, int) for size in value.shape):
         raise ArgumentError(f"argument {name!r} has the symbolic shape {value.shape}. JAX must know its sizes.")
     return value if isinstance(value, jax.Array) else jax.numpy.asarray(value)
@@ -70,7 +77,7 @@ def device_of(array: Any, is_kernel: bool) -> int:
     """Return the GPU to build for. A traced array has no device yet, so JAX's first one stands for it."""
     import jax
 
-    device = jax.local_devices()[0] if is_traced(array) else next(iter(array.devices()))
+    device = jax.local_devices()[0] if array is None or is_traced(array) else next(iter(array.devices()))
     if device.platform == "cpu":
         return 0 if is_kernel else -1
     return int(device.local_hardware_id or 0)
@@ -83,7 +90,7 @@ def call(family: Family, inputs: Sequence[Any], passed: Sequence[object], intege
     spec = family.roles.spec
     if not spec.outputs:
         raise ArgumentError(_immutable("it has no outputs"))
-    operands = [Operand(tuple(array.shape)) for array in inputs]
+    operands = [Operand(() if array is None else tuple(array.shape)) for array in inputs]
     scope, variant, has_work = family.plan([*operands, *(None for _ in spec.outputs)], integers)
     _check_suits_jax(family, variant, passed)
     results = []
@@ -95,10 +102,15 @@ def call(family: Family, inputs: Sequence[Any], passed: Sequence[object], intege
         results.append(jax.ShapeDtypeStruct(scope.operands[position].shape, dtype))
     if has_work:
         _register_handlers()
-        key = _register(family, variant, scope, passed)
-        target = _KERNEL_TARGET if variant.keyword_names else _FUNCTION_TARGET
+        if variant.keyword_names:  # No array says which GPU the kernel is loaded on, so the family's is made current.
+            target = _KERNEL_TARGET
+            key = _core.in_context(family.device, lambda *_: _register(family, variant, scope, passed))
+        else:
+            target = _FUNCTION_TARGET
+            key = _register(family, variant, scope, passed)
         # A kernel's leading dimensions need not be independent of each other, so vmap calls it once for each item.
-        outputs = jax.ffi.ffi_call(target, results, vmap_method="sequential")(*inputs, key=key)
+        ffi_call = jax.ffi.ffi_call(target, results, vmap_method="sequential")
+        outputs = ffi_call(*(array for array in inputs if array is not None), key=key)
     else:
         outputs = [jax.numpy.zeros(result.shape, result.dtype) for result in results]
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -107,33 +119,45 @@ def call(family: Family, inputs: Sequence[Any], passed: Sequence[object], intege
 def _immutable(problem: str) -> str:
     return (
         f"{problem}, but JAX's arrays cannot be changed in place. "
-        "Make each input const, and have the function write outputs, which follow '->' in its shapes."
+        "Have the function write outputs, which follow '->' in its shapes."
     )
 
 
 def _check_suits_jax(family: Family, variant: Variant, passed: Sequence[object]) -> None:
-    import jax
 
     for array, use in zip(family.roles.spec.inputs, variant.arrays, strict=False):
         if use.is_written:
-            raise ArgumentError(_immutable(f"it writes to its input {array.name}"))
+            raise ArgumentError(f"{_immutable(f'it may write to its input {array.name}')} {CONST_ADVICE}")
     if variant.signature.result.kind == "encoded":
         raise ArgumentError(f"it returns a {variant.signature.result.text}, which XLA could not release.")
     defaults = {default.position for default in variant.signature.defaults}
-    for position, value in zip(family.roles.passed, passed, strict=True):
-        label = f"argument {variant.signature.label(position)!r}"
-        if value is _core.DEFERRED:
-            if position not in defaults and variant.signature.types[position].kind != "stream":
-                raise ArgumentError(f"{label} is missing.")
-        elif any(map(is_traced, jax.tree.leaves(value))):
-            raise ArgumentError(
-                f"{label} is being traced, but only the inputs in its shapes can be. "
-                "Mark it static in jax.jit, or take it through a pointer and name it in the shapes."
-            )
-        elif callable(value):
-            raise ArgumentError(f"{label} is a Python function, which cannot be called from XLA.")
-        elif variant.arguments[position].source == "written" and value is not None:
-            raise ArgumentError(_immutable(f"it may write to {label}"))
+    for position, type in enumerate(variant.signature.types):
+        rule = variant.arguments[position]
+        value = passed[rule.position] if position in family.roles.passed else rule.constant
+        is_left_out = value is _core.DEFERRED and position not in defaults and type.kind != "stream"
+        problem = "is missing." if is_left_out else _why_not_static(value, rule, type, bool(variant.keyword_names))
+        if problem:
+            raise ArgumentError(f"argument {variant.signature.label(position)!r} {problem}")
+
+
+def _why_not_static(value: object, rule: ArgumentRule, type: Type, is_kernel: bool) -> str:
+    """Say why an argument that is not an input cannot be packed once, for every run of a compiled program."""
+    import jax
+
+    if rule.source == "tensor_map" or value is None or value is _core.DEFERRED:
+        return ""
+    leaves = jax.tree.leaves(value)
+    if type.kind not in ("pointer", "tensor", "span") and any(map(is_traced, leaves)):
+        return "is being traced, but only the inputs in its shapes can be. Mark it static in jax.jit."
+    if any(hasattr(leaf, "__dlpack__") for leaf in leaves):
+        return "has an array, which JAX can only pass if the shapes name it. For an optional one, write `?` after it."
+    if callable(value):
+        return "is a Python function, which cannot be called from XLA."
+    if rule.source == "written":
+        return "may be written to, which JAX cannot follow. Make it an output."
+    if is_kernel and type.kind == "pointer" and isinstance(value, dict | tuple | list):
+        return "would need a copy on each GPU. Take the struct by value."
+    return ""
 
 
 @functools.cache
@@ -157,16 +181,42 @@ def _register(family: Family, variant: Variant, scope: Scope, passed: Sequence[o
         raise ArgumentError("it runs on an NPU, which JAX's arrays are never on.")
     origin = bound["callable"]._origin(bound["device"] if bound["device"] >= 0 else None)
     _, artifact, entry = origin
-    # A default argument is part of the binary, and a deferred one has not been packed.
-    packed = [data.hex() for value, data in bound["arguments"] if value is not None]
     left_out = [value is _core.DEFERRED for value in passed]
-    content = [hashing.digest(artifact.binary), entry.symbol, packed, left_out, bound["launch"], repr(traced[2:])]
+    run_time_parts = repr((traced.buffers, traced.maps, traced.stream_parameters))
+    content = [
+        hashing.digest(artifact.binary),
+        entry.symbol,
+        _contents(bound),
+        left_out,
+        bound["launch"],
+        run_time_parts,
+    ]
     for repeat in itertools.count():
         key = int(hashing.digest_of([content, repeat])[:_KEY_DIGITS], 16)
         if _binaries.setdefault(key, artifact) is artifact:
             break
     _core.register_xla_call(key, traced)
     return key
+
+
+def _contents(bound: _core._BoundCall) -> list[str | None]:
+    """Return the bytes of each argument. For text, a container or a struct, these are the bytes behind its address."""
+    signature = bound["signature"]
+    struct_sizes = dict(signature.struct_sizes)
+    types = [*signature.types, *(field.type for field in signature.fields)]
+    contents: list[str | None] = []
+    for position, (type, (value, packed)) in enumerate(zip(types, bound["arguments"], strict=False)):
+        if value is None:  # It is null, or a default that is part of the binary, or has not been packed.
+            contents.append(None)
+        elif isinstance(value, bytes | str):
+            contents.append(repr(value))
+        elif type.kind == "pointer" and position in struct_sizes and isinstance(value, dict | tuple | list):
+            contents.append(ctypes.string_at(int.from_bytes(packed, "little"), struct_sizes[position]).hex())
+        elif type.kind == "span" and not isinstance(value, bytearray):
+            contents.append(bytes(memoryview(value)).hex())
+        else:
+            contents.append(packed.hex())
+    return contents
 
 
 def _trace(family: Family, variant: Variant, scope: Scope, passed: Sequence[object]) -> XlaCall:
@@ -191,8 +241,10 @@ def _trace(family: Family, variant: Variant, scope: Scope, passed: Sequence[obje
     step = variant.callable.bind(*values[: len(rules)], **launch)
 
     parameters = {rule.position: position for position, rule in enumerate(rules) if rule.source == "array"}
+    present = [position for position, use in enumerate(variant.arrays) if use.dtype != ABSENT]
     buffers = []
-    for position, (operand, use) in enumerate(zip(scope.operands, variant.arrays, strict=True)):
+    for position in present:
+        operand, use = scope.operands[position], variant.arrays[position]
         if use.dtype not in DTYPE_SIZES:
             raise ArgumentError(f"{family.rules.arrays[position].name} has a dtype that kilnjit does not know.")
         buffers.append(
@@ -203,5 +255,7 @@ def _trace(family: Family, variant: Variant, scope: Scope, passed: Sequence[obje
         if rule.source == "tensor_map":
             array, *keywords = rule.items
             assert isinstance(rule.constant, tuple)
-            maps.append(Map(array.position, position, ("array", *map(value_of, keywords)), rule.constant))
-    return XlaCall(family.entry.label, step, tuple(buffers), tuple(maps), tuple(streams))
+            maps.append(
+                Map(present.index(array.position), position, ("array", *map(value_of, keywords)), rule.constant)
+            )
+    return XlaCall(family.callee.label, step, tuple(buffers), tuple(maps), tuple(streams))

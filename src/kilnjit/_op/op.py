@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import operator
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -17,31 +16,20 @@ from kilnjit import _core
 from kilnjit._api import deduction, prototypes
 from kilnjit._api.callables import Function, Kernel, unpicklable
 from kilnjit._api.prototypes import CppText, Prototype
-from kilnjit._call import refusals
 from kilnjit._call.dtypes import dtype_name
-from kilnjit._op import family, jax_call, spec
+from kilnjit._call.plan import LAUNCH_KEYWORDS
+from kilnjit._op import call_arguments, jax_call, spec
 from kilnjit._op.evaluation import Operand
-from kilnjit._op.family import Entry, Family
+from kilnjit._op.family import Callee, Family, instance
 from kilnjit._op.instantiation import Instantiation
 from kilnjit._op.roles import Roles
-from kilnjit._op.rules import MAX_RANK
+from kilnjit._op.rules import ABSENT
 from kilnjit._op.spec import Spec
 from kilnjit._system import log
-from kilnjit.errors import ArgumentError, Error, suggestion
+from kilnjit.errors import ArgumentError, Error
 
 Number = int | str
 Extent = Number | Sequence[Number]
-
-_LAUNCH_KEYWORDS = ("grid", "block", "smem", "cluster", "cooperative", "pdl")
-_PROBLEMS = {
-    "twice": "was given twice.",
-    "missing": "is missing.",
-    "integer": "is used in an expression, so it needs an integer of at most 64 bits.",
-    "gradient": (
-        "needs a gradient, which autograd cannot follow through a plain operator. Call it under torch.no_grad(), or "
-        "register it with kilnjit.torch.custom_op and give that a backward with register_autograd."
-    ),
-}
 
 
 def op(
@@ -67,15 +55,15 @@ def op(
     """
     if not isinstance(entry, Function | Kernel):
         raise ArgumentError(f"op needs a kilnjit Function or Kernel, but got {entry!r}.")
-    given = zip(_LAUNCH_KEYWORDS, (grid, block, smem, cluster, cooperative, pdl), strict=True)
+    given = zip(LAUNCH_KEYWORDS, (grid, block, smem, cluster, cooperative, pdl), strict=True)
     launch = {keyword: value for keyword, value in given if value is not None}
     try:
         name = entry._name or entry._program.only_template()
         shown = " ".join(shapes.split()) if isinstance(shapes, str) else "..."
-        declared = Entry(entry, name, f"{name}({shown})")
-        with declared.labelling_errors():
+        callee = Callee(entry, name, f"{name}({shown})")
+        with callee.labelling_errors():
             _check_launch(entry, launch)
-            return Op(declared, spec.parse(shapes, values, where, zeroed, tensor_maps, launch))
+            return Op(callee, spec.parse(shapes, values, where, zeroed, tensor_maps, launch))
     except Error as error:
         log.hide_frames(error)
         raise
@@ -83,7 +71,9 @@ def op(
 
 def _check_launch(entry: Function | Kernel, launch: Mapping[str, object]) -> None:
     if isinstance(entry, Function) and launch:
-        raise ArgumentError(f"is a host function, so it takes no {next(iter(launch))}=.")
+        raise ArgumentError(
+            f"takes no {next(iter(launch))}= as a host function. For a kernel, declare lib.kernel(name)."
+        )
     if isinstance(entry, Kernel) and (missing := [name for name in ("grid", "block") if name not in launch]):
         raise ArgumentError(
             f'is a kernel, so it needs {missing[0]}=, as a number or an expression like "cdiv(n, 256)".'
@@ -93,24 +83,27 @@ def _check_launch(entry: Function | Kernel, launch: Mapping[str, object]) -> Non
 class Op(_core.Operator):
     """An operator. Call it with its inputs and then the remaining C++ parameters, and it returns its outputs."""
 
-    def __init__(self, entry: Entry, declared: Spec) -> None:
-        self._entry = entry
+    def __init__(self, callee: Callee, declared: Spec) -> None:
+        self._callee = callee
         self._spec = declared
         self._families: dict[tuple[tuple[str, ...], int], Family] = {}
-        program = entry.callable._program
-        self._scanned = prototypes.find(program.sources, program.options, entry.name)
+        program = callee.callable._program
+        self._scanned = prototypes.find(program.sources, program.options, callee.name)
         if self._scanned:
             self._fitting(self._scanned)
-        self._declare([sys.intern(array.name) for array in declared.arrays], len(declared.inputs))
+        self._declare([sys.intern(spec.python_name(array.name)) for array in declared.arrays], len(declared.inputs))
 
     def variants(self, **choices: Iterable[object]) -> list[Function | Kernel]:
         """Return the callables for every combination of these template arguments or dimensions, for `precompile`."""
         found: dict[str | None, Function | Kernel] = {}
-        with self._entry.labelling_errors():
+        with self._callee.labelling_errors():
+            candidates = self._candidates(-1)
+            known = [name for roles in self._fitting(candidates) for name in (*roles.template_parameters, *roles.slots)]
             for name, listed in choices.items():
+                if name not in (*known, *self._spec.values):
+                    raise ArgumentError(f"variants() takes no {name}=. It can take {', '.join(known) or 'nothing'}.")
                 if isinstance(listed, str) or not isinstance(listed, Iterable):
                     raise ArgumentError(f"variants() needs a list for {name}, but got {listed!r}.")
-            candidates = self._candidates(-1)
             for combination in itertools.product(*choices.values()):
                 values = {**self._spec.values, **dict(zip(choices, combination, strict=True))}
                 for roles in self._fitting(candidates, self._spec._replace(values=values)):
@@ -141,7 +134,7 @@ class Op(_core.Operator):
 
     @property
     def __name__(self) -> str:  # JAX names a transformed function after this.
-        return self._entry.name.partition("<")[0].partition("(")[0].rpartition("::")[2]
+        return self._callee.name.partition("<")[0].partition("(")[0].rpartition("::")[2]
 
     def __reduce__(self) -> NoReturn:
         raise unpicklable(self)
@@ -150,18 +143,18 @@ class Op(_core.Operator):
         return self
 
     def __repr__(self) -> str:
-        return f"<kilnjit.Op {self._entry.label}>"
+        return f"<kilnjit.Op {self._callee.label}>"
 
     def _candidates(self, device: int) -> list[Prototype]:
         """Return the prototypes that the entry point may have. The compiler is asked only if the scan is not enough."""
         if len(self._scanned) == 1:
             return self._scanned
-        callable = self._entry.callable
+        callable = self._callee.callable
         gpu = device if device >= 0 else None
-        if self._entry.name.endswith((">", ")")) or self._entry.given_arguments:
-            _, entry_point = callable._program.resolve(self._entry.name, callable._on_device, gpu)
+        if self._callee.name.endswith((">", ")")) or self._callee.given_arguments:
+            _, entry_point = callable._program.resolve(self._callee.name, callable._on_device, gpu)
             return [deduction.compiled_prototype(callable._program, entry_point)]
-        return deduction.overloads(callable._program, self._entry.name, callable._on_device, gpu)
+        return deduction.overloads(callable._program, self._callee.name, callable._on_device, gpu)
 
     def _fitting(self, candidates: Sequence[Prototype], declared: Spec | None = None) -> list[Roles]:
         """Return the roles for each prototype that has the declaration's names. If none has, raise an error."""
@@ -169,7 +162,7 @@ class Op(_core.Operator):
         errors = []
         for prototype in candidates:
             try:
-                fitting.append(Roles(declared or self._spec, prototype, self._entry.given_arguments))
+                fitting.append(Roles(declared or self._spec, prototype, self._callee.given_arguments))
             except ArgumentError as error:
                 errors.append(error)
         if not fitting:
@@ -177,97 +170,62 @@ class Op(_core.Operator):
         return fitting
 
     def _variant_without_call(self, roles: Roles, candidates: Sequence[Prototype]) -> Function | Kernel:
-        instantiation = Instantiation(self._entry.callable._program, roles, {}, -1)
+        instantiation = Instantiation(self._callee.callable._program, roles, {}, -1)
         needed = [name for name, item in roles.template_parameters.items() if item.is_type and not item.default]
         needed = [*instantiation.key, *(name for name in needed if name not in instantiation.arguments)]
-        if needed and not self._entry.given_arguments:
+        if needed and not self._callee.given_arguments:
             raise ArgumentError(f"each call decides {needed[0]}, so variants() needs a list for it.")
         is_overloaded = deduction.is_overloaded(roles.prototype, candidates)
-        return family.instance(self._entry, roles, is_overloaded, instantiation, instantiation.arguments)
+        return instance(self._callee, roles, is_overloaded, instantiation, instantiation.arguments)
 
     def _family(self, dtypes: tuple[str, ...], device: int) -> Family:
         if (dtypes, device) in self._families:
             return self._families[dtypes, device]
         by_name = dict(zip((array.name for array in self._spec.inputs), dtypes, strict=True))
-        with self._entry.labelling_errors():
+        with self._callee.labelling_errors():
+            for array in self._spec.inputs:
+                if by_name[array.name] == ABSENT and not array.is_optional:
+                    advice = "To allow that, write `?` after its shape."
+                    raise ArgumentError(f"argument {array.name!r} needs an array, but got None. {advice}")
             candidates = self._candidates(device)
 
             def try_one(prototype: Prototype) -> Family:
-                roles = Roles(self._spec, prototype, self._entry.given_arguments)
-                return Family(self._entry, roles, deduction.is_overloaded(prototype, candidates), by_name, device)
+                roles = Roles(self._spec, prototype, self._callee.given_arguments)
+                return Family(self._callee, roles, deduction.is_overloaded(prototype, candidates), by_name, device)
 
-            return self._families.setdefault((dtypes, device), deduction.pick(self._entry.name, candidates, try_one))
+            return self._families.setdefault((dtypes, device), deduction.pick(self._callee.name, candidates, try_one))
 
     def _is_traced(self, value: object) -> bool:
         return jax_call.is_traced(value)
 
     def _call_through_jax(self, /, *args: Any, **keywords: Any) -> Any:
         """The call core has checked that each input is given once."""
-        names = [array.name for array in self._spec.inputs]
+        names = [spec.python_name(array.name) for array in self._spec.inputs]
         given = [*args[: len(names)], *(keywords.pop(name) for name in names[len(args) :])]
-        with self._entry.labelling_errors():
+        with self._callee.labelling_errors():
             inputs = list(map(jax_call.as_array, names, given))
             for output in self._spec.outputs:
-                if keywords.pop(output.name, None) is not None:
+                if keywords.pop(spec.python_name(output.name), None) is not None:
                     raise ArgumentError(f"cannot write to {output.name}=, since JAX makes every output itself.")
-            dtypes = tuple(dtype_name(array.dtype) or "other" for array in inputs)
-            planner = self._family(dtypes, jax_call.device_of(inputs[0], self._entry.callable._on_device))
-            passed = self._match(planner, args[len(names) :], keywords)
-            return jax_call.call(planner, inputs, passed, self._integers(planner, passed))
-
-    def _match(self, planner: Family, args: Sequence[object], keywords: Mapping[str, object]) -> list[Any]:
-        """Return the arguments that follow the inputs, in their order. One that is left out is `_core.DEFERRED`."""
-        names = planner.rules.parameter_names
-        if len(args) > len(names):
-            self._refuse_call(planner, "too_many", len(self._spec.inputs) + len(args))
-        passed = [*args, *(_core.DEFERRED for _ in names[len(args) :])]
-        for name, value in keywords.items():
-            if name not in names:
-                self._refuse_call(planner, "keyword", name)
-            if passed[names.index(name)] is not _core.DEFERRED:
-                self._refuse("twice", name)
-            passed[names.index(name)] = value
-        return passed
-
-    def _integers(self, planner: Family, passed: Sequence[Any]) -> list[Any]:
-        """Return the values of the integer parameters that expressions use. A symbolic one stays as it is."""
-        integers = []
-        for parameter in planner.rules.integers:
-            name = planner.rules.parameter_names[parameter.position]
-            value = passed[parameter.position]
-            if value is _core.DEFERRED:
-                value = self._refuse("missing", name) if parameter.default is None else parameter.default
-            if type(value).__name__ != "SymInt":
-                is_integer = hasattr(value, "__index__") and not hasattr(value, "__len__")
-                value = operator.index(value) if is_integer else self._refuse("integer", name)
-            integers.append(value)
-        return integers
-
-    def _error(self, text: str) -> ArgumentError:
-        return ArgumentError(f"{self._entry.label}\n  {text}")
+            device = jax_call.device_of(inputs[0], self._callee.callable._on_device)
+            family = self._family(dtypes_of(inputs), device)
+            passed = call_arguments.match(family, args[len(names) :], keywords)
+            return jax_call.call(family, inputs, passed, call_arguments.integers(family, passed))
 
     def _refuse(self, reason: str, name: str | None) -> NoReturn:
-        raise self._error(f"{f'argument {name!r}' if name else 'an argument'} {_PROBLEMS[reason]}")
+        raise self._callee.error(call_arguments.about_argument(reason, name))
 
     def _refuse_array(self, reason: str, name: str, value: object, detail: Any) -> NoReturn:
-        problems = {
-            "type": f"needs an array, but got {refusals.show(value)}.",
-            "rank": f"has more than {MAX_RANK} dimensions.",
-            "output_dtype": f"needs {detail} elements, but got {refusals.show(value)}.",
-        }
-        raise self._error(f"argument {name!r} {problems.get(reason) or refusals.about_array(reason, value, detail)}")
+        raise self._callee.error(call_arguments.about_array(reason, name, value, detail))
 
-    def _refuse_call(self, planner: Family, reason: str, detail: Any) -> NoReturn:
-        names = [*(array.name for array in self._spec.inputs), *planner.rules.parameter_names]
-        outputs = [array.name for array in self._spec.outputs]
-        if reason == "too_many":
-            advice = f" Pass an output by name, as in {outputs[0]}=." if outputs else ""
-            listed = ", ".join(name or "an unnamed one" for name in names)
-            raise self._error(f"takes {len(names)} arguments ({listed}), but got {detail}.{advice}")
-        if detail in planner.roles.parameter_names or detail in (*_LAUNCH_KEYWORDS, "stream"):
-            raise self._error(f"takes no {detail}=, since its declaration and its arrays decide that.")
-        raise self._error(f"has no parameter {detail!r}.{suggestion(detail, [*names, *outputs])}")
+    def _refuse_call(self, family: Family, reason: str, detail: Any) -> NoReturn:
+        raise self._callee.error(call_arguments.about_call(family, reason, detail))
 
-    def _explain(self, planner: Family, operands: Sequence[Any], integers: Sequence[int]) -> None:
+    def _explain(self, family: Family, operands: Sequence[Any], integers: Sequence[int]) -> None:
         """Raise the error for a call whose sizes the call core has refused. Each operand is a shape and strides."""
-        planner.plan([operand and Operand(*operand) for operand in operands], integers)
+        family.plan([operand and Operand(*operand) for operand in operands], integers, must_run=True)
+
+
+def dtypes_of(inputs: Iterable[Any]) -> tuple[str, ...]:
+    """Return what the call core would give to `Op._family` for these arrays of torch or JAX."""
+    return tuple(ABSENT if array is None else dtype_name(array.dtype) or "other" for array in inputs)

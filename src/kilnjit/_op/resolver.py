@@ -12,6 +12,7 @@ from kilnjit._call.dtypes import DTYPE_SIZES
 from kilnjit._op import expressions
 from kilnjit._op.expressions import INT64, MAX_DEPTH, Expression, Node
 from kilnjit._op.roles import SMS, Roles
+from kilnjit._op.rules import ABSENT
 
 _MAX_NODES = 10_000  # An expression may have this many operations, with those of the values that it uses.
 
@@ -40,17 +41,11 @@ class Resolver:
 
     def needs_compiler(self, expression: Expression) -> bool:
         """Say whether an expression uses a C++ constant, or the dtype of an output, itself or through a value."""
-        pending = [expression]
-        seen = set()
-        while pending:
-            for node in pending.pop().node.walk():
-                value = self._roles.values.get(node.name) if node.operation == "name" else None
-                has_unknown_dtype = node.operation == "itemsize" and self._array_name(node) not in self._dtypes
-                if node.operation == "constant" or isinstance(value, CppText) or has_unknown_dtype:
-                    return True
-                if isinstance(value, Expression) and node.name not in seen:
-                    seen.add(node.name)
-                    pending.append(value)
+        for node in self._roles.nodes_behind([expression]):
+            is_cpp_text = node.operation == "name" and isinstance(self._roles.values.get(node.name), CppText)
+            has_unknown_dtype = node.operation == "itemsize" and self._array_name(node) not in self._dtypes
+            if node.operation == "constant" or is_cpp_text or has_unknown_dtype:
+                return True
         return False
 
     def constant(self, text: str, expression: Expression) -> object:
@@ -71,6 +66,8 @@ class Resolver:
         match node.operation:
             case "name":
                 return self._name(node.name, whole, within, depth)
+            case "numel" | "stride" | "itemsize" if self._dtypes.get(self._array_name(node)) == ABSENT:
+                return expressions.number(0)
             case "numel" | "stride":
                 position = self._roles.spec.position_of(node.name)
                 assert position is not None

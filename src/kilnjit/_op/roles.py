@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from kilnjit._api import prototypes
 from kilnjit._api.prototypes import CppText, Prototype
 from kilnjit._bindings import templates
 from kilnjit._bindings.templates import TemplateParameter
 from kilnjit._call.dtypes import dtype_name
+from kilnjit._call.plan import LAUNCH_KEYWORDS
 from kilnjit._op import expressions
 from kilnjit._op.expressions import Expression, Node
 from kilnjit._op.rules import MAX_RANK, MAX_VALUES
@@ -19,7 +20,6 @@ from kilnjit.errors import ArgumentError, suggestion
 SMS = "sms"
 _QUALIFIED_NAME = r"(::)?[^\W\d]\w*(::\w+)*"
 _BUILT_IN_TYPE = r"(bool|char|short|int|long|signed|unsigned|float|double|u?int\d+_t|\s)+"
-_LAUNCH_KEYWORD_COUNT = 6
 
 
 class Roles:
@@ -37,7 +37,8 @@ class Roles:
         self._check_arrays()
 
         fixed_names = {*spec.values, *self.given}
-        lone_names = [size.node.name for array in spec.inputs for size in array.dimensions if _is_name(size.node)]
+        required = [array for array in spec.inputs if not array.is_optional]
+        lone_names = [size.node.name for array in required for size in array.dimensions if _is_name(size.node)]
         self.bound_names = [name for name in dict.fromkeys(lone_names) if name not in fixed_names]
         # A value is an Expression, CppText for a template argument, or any other constant.
         self.values: dict[str, object] = {}
@@ -49,7 +50,7 @@ class Roles:
         self.integer_names = [name for name in self.passed_names() if name is not None and name in used]
         self.slots = [*self.bound_names, *self.integer_names]
         self._check_values_are_used(used)
-        if max(len(self.slots), len(self.parameter_names) + _LAUNCH_KEYWORD_COUNT, len(self.values)) > MAX_VALUES:
+        if max(len(self.slots), len(self.parameter_names) + len(LAUNCH_KEYWORDS), len(self.values)) > MAX_VALUES:
             raise ArgumentError(f"it may have at most {MAX_VALUES} parameters, names and values.")
 
     def passed_names(self) -> list[str | None]:
@@ -66,6 +67,30 @@ class Roles:
 
     def all_expressions(self) -> list[Expression]:
         return [*self.spec.expressions(), *(value for value in self.values.values() if isinstance(value, Expression))]
+
+    def nodes_behind(self, expressions: Iterable[Expression]) -> Iterator[Node]:
+        """Yield the nodes of these expressions, and of the values that they use."""
+        pending = list(expressions)
+        seen = set()
+        while pending:
+            for node in pending.pop().node.walk():
+                yield node
+                value = self.values.get(node.name) if _is_name(node) else None
+                if isinstance(value, Expression) and node.name not in seen:
+                    seen.add(node.name)
+                    pending.append(value)
+
+    def stride_axes(self, array: str, expressions: Iterable[Expression]) -> tuple[int, ...]:
+        """Return the axes of an array whose strides these expressions take."""
+        position = self.spec.position_of(array)
+        strides = [node for node in self.nodes_behind(expressions) if node.operation == "stride"]
+        return tuple(sorted({node.number for node in strides if self.spec.position_of(node.name) == position}))
+
+    def named_axes(self, array: str) -> tuple[int, ...]:
+        """Return the axes of an array whose strides reach the function. A condition alone tells it nothing."""
+        arguments = [self.values.get(name or "") for name in (*self.parameter_names, *self.template_parameters)]
+        passed_on = [value for value in arguments if isinstance(value, Expression)]
+        return self.stride_axes(array, [*passed_on, *self.spec.map_expressions()])
 
     def _is_passed(self, position: int) -> bool:
         name = self.parameter_names[position]
@@ -118,6 +143,8 @@ class Roles:
         template_parameter = self.template_parameters.get(name)
         if template_parameter and template_parameter.is_type:
             return CppText(value) if isinstance(value, str) and not dtype_name(value) else value
+        if _holds_tensor_with_gradient(value):
+            raise ArgumentError(f"{place} needs a gradient, which a constant cannot have. Make it an input.")
         if not isinstance(value, str):
             return as_expression(value, place) or value
         position = self.position_of(name)
@@ -183,6 +210,12 @@ def usable_default(parameter: TemplateParameter, earlier: Iterable[str]) -> str 
     """Return a type parameter's default if its text means the same outside the template's own scope."""
     default = parameter.default
     return default if default and (default in earlier or re.fullmatch(_BUILT_IN_TYPE, default)) else None
+
+
+def _holds_tensor_with_gradient(value: object) -> bool:
+    if isinstance(value, dict | tuple | list):
+        return any(map(_holds_tensor_with_gradient, value.values() if isinstance(value, dict) else value))
+    return getattr(value, "requires_grad", False) is True
 
 
 def _is_name(node: Node) -> bool:

@@ -17,6 +17,8 @@ MAX_ARRAYS = 64
 MAX_VALUES = 256  # This limits the arguments of a variant, the slots and the length of a key.
 MAX_RANK = 64
 
+ABSENT = "none"  # The call core gives this as the dtype of an input that is None.
+
 
 class Dimension(NamedTuple):
     size: Expression
@@ -25,10 +27,11 @@ class Dimension(NamedTuple):
 
 class ArrayRule(NamedTuple):
     name: str
-    dimensions: tuple[Dimension, ...]
-    has_batch: bool
-    has_any_shape: bool
-    named_axes: tuple[int, ...]  # Some expression takes the strides of these axes.
+    dimensions: tuple[Dimension, ...] = ()
+    has_batch: bool = False
+    has_any_shape: bool = False
+    has_stride_expression: bool = False
+    named_axes: tuple[int, ...] = ()  # The function is told the strides of these axes.
 
 
 class IntegerParameter(NamedTuple):

@@ -15,6 +15,7 @@ from kilnjit._op.rules import MAX_ARRAYS, MAX_RANK
 from kilnjit.errors import ArgumentError, suggestion
 
 _EXAMPLE = '"x[rows, cols], w[cols] -> y[rows, cols]"'
+_ARRAY = r"(?P<const>const\s+)?(?P<name>[^\W\d]\w*)\s*(?:\[(?P<dimensions>[^\[\]]*)\])?\s*(?P<optional>\?)?"
 _MAP_EXPRESSIONS = ("box", "shape", "strides", "swizzle", "l2_promotion")
 _MAP_CONSTANTS = ("oob_fill", "dtype")
 _EXTENTS = ("grid", "block", "cluster")
@@ -27,6 +28,8 @@ class ArraySpec(NamedTuple):
     dimensions: tuple[Expression, ...]  # These follow the `...`, if there is one.
     has_batch: bool
     has_any_shape: bool  # The declaration gives only the name.
+    is_const: bool  # The declaration says that the function only reads it, whatever its C++ type is.
+    is_optional: bool
 
 
 class MapSpec(NamedTuple):
@@ -59,9 +62,17 @@ class Spec(NamedTuple):
         for array in self.arrays:
             yield from array.dimensions
         yield from self.conditions
-        for numbers in (self.launch, *(item.numbers for item in self.maps.values())):
-            for value in numbers.values():
-                yield from value if isinstance(value, list) else [value]
+        yield from _flattened(self.launch)
+        yield from self.map_expressions()
+
+    def map_expressions(self) -> Iterator[Expression]:
+        for item in self.maps.values():
+            yield from _flattened(item.numbers)
+
+
+def _flattened(numbers: Mapping[str, Numbers]) -> Iterator[Expression]:
+    for value in numbers.values():
+        yield from value if isinstance(value, list) else [value]
 
 
 def python_name(name: str) -> str:
@@ -74,7 +85,7 @@ def parse(
     if not isinstance(shapes, str):
         raise ArgumentError(f"its shapes must be a str such as {_EXAMPLE}, but are {shapes!r}.")
     inputs, outputs = _parse_shapes(shapes)
-    names = [array.name for array in (*inputs, *outputs)]
+    names = [array.name for array in (*inputs, *outputs) if not array.is_optional]
     return Spec(
         shapes=" ".join(shapes.split()),
         inputs=inputs,
@@ -108,10 +119,14 @@ def _parse_shapes(shapes: str) -> tuple[tuple[ArraySpec, ...], tuple[ArraySpec, 
     if repeated := [name for name in names if names.count(name) > 1]:
         advice = " An input that is not const is written in place, and need not be an output too."
         raise ArgumentError(f"its shapes name {repeated[0]!r} twice.{advice}")
+    if inputs[0].is_optional:
+        raise ArgumentError(f"{inputs[0].name} cannot be optional, since the first input decides the framework.")
     for output in outputs:
+        if output.is_const or output.is_optional:
+            raise ArgumentError(f"the output {output.name} cannot be const or optional.")
         if output.has_any_shape:
             raise ArgumentError(f"the output {output.name} needs a shape, as in {output.name}[n].")
-        if output.has_batch and not any(array.has_batch for array in inputs):
+        if output.has_batch and not any(array.has_batch and not array.is_optional for array in inputs):
             raise ArgumentError(f"the shape of {output.name} has '...', but that of no input has.")
     return inputs, outputs
 
@@ -123,10 +138,10 @@ def _items(text: str) -> list[str]:
 
 
 def _parse_array(text: str) -> ArraySpec:
-    match = re.fullmatch(r"([^\W\d]\w*)\s*(?:\[([^\[\]]*)\])?", text, re.S)
+    match = re.fullmatch(_ARRAY, text, re.S)
     if not match:
         raise ArgumentError(f"{text!r} in its shapes is not a name with dimensions. They should look like {_EXAMPLE}.")
-    name, dimensions = match[1], _items(match[2] or "")
+    name, dimensions = match["name"], _items(match["dimensions"] or "")
     has_batch = dimensions[:1] == ["..."]
     if has_batch:
         del dimensions[0]
@@ -135,7 +150,14 @@ def _parse_array(text: str) -> ArraySpec:
     if len(dimensions) > MAX_RANK:
         raise ArgumentError(f"{name} may have {MAX_RANK} dimensions, but has {len(dimensions)}.")
     parsed = tuple(expressions.parse(dimension, f"{name}'s dimension") for dimension in dimensions)
-    return ArraySpec(name, parsed, has_batch, has_any_shape=match[2] is None)
+    return ArraySpec(
+        name,
+        parsed,
+        has_batch,
+        has_any_shape=match["dimensions"] is None,
+        is_const=bool(match["const"]),
+        is_optional=bool(match["optional"]),
+    )
 
 
 def _by_name(given: object, place: str) -> dict[str, object]:
@@ -173,7 +195,9 @@ def _parse_map(name: str, given: object, arrays: Sequence[str]) -> MapSpec:
             raise ArgumentError(f"{place} needs {key!r}, as in {{'of': 'a', 'box': (128, 64)}}.")
     array = keywords["of"]
     if not isinstance(array, str) or array not in arrays:
-        raise ArgumentError(f"{place} is of {array!r}, which its shapes do not name.{suggestion(array, arrays)}")
+        raise ArgumentError(
+            f"{place} is of {array!r}, which its shapes do not name as a required array.{suggestion(array, arrays)}"
+        )
     numbers = {
         key: _parse_numbers(keywords[key], f"{place}[{key!r}]", may_be_tuple=key in ("box", "shape", "strides"))
         for key in _MAP_EXPRESSIONS

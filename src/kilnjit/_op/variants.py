@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from kilnjit._api import deduction
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._call.dtypes import DTYPE_SIZES, dtype_name
-from kilnjit._call.plan import make_plan
+from kilnjit._call.plan import make_plan, with_const
 from kilnjit._call.signature import Signature, Type, vector_element
 from kilnjit._core import CURRENT_STREAM
 from kilnjit._op.expressions import Expression
 from kilnjit._op.resolver import Resolver
 from kilnjit._op.roles import Roles
-from kilnjit._op.rules import ArgumentRule, ArrayUse, Variant
+from kilnjit._op.rules import ABSENT, ArgumentRule, ArrayUse, Variant
 from kilnjit._op.spec import MapSpec, Numbers
 from kilnjit.errors import ArgumentError
 
@@ -34,17 +34,26 @@ def build(
     program = callable._program
     _, entry = program.resolve(callable._name, callable._on_device, device if device >= 0 else None)
     assert entry.signature is not None
-    signature = make_plan(entry.signature, "host", program.dtypes_for(entry)).signature
+    signature = with_const(
+        make_plan(entry.signature, "host", program.dtypes_for(entry)), callable._const_names
+    ).signature
     _check_parameters(signature, roles)
     dtypes = dict(known_dtypes)
     for output in roles.spec.outputs:
         if output.name not in dtypes:
             dtypes[output.name] = _output_dtype(output.name, signature, roles, known_dtypes)
-    by_position = {position: dtypes[name] for position, name in enumerate(signature.names) if name in dtypes}
+    by_position = {
+        position: dtypes[name or ""]
+        for position, name in enumerate(signature.names)
+        if dtypes.get(name or "", ABSENT) != ABSENT
+    }
     deduction.check_dtypes(program, deduction.compiled_prototype(program, entry), by_position)
 
     resolver = make_resolver(dtypes)
     arguments = [_argument(position, signature, roles, resolver) for position in range(len(signature.types))]
+    for position, name in enumerate(signature.names):
+        if dtypes.get(name or "") == ABSENT:
+            arguments[position] = ArgumentRule("constant", constant=None)
     arguments += [_numbers(value, resolver) for value in roles.spec.launch.values()]
     return Variant(
         callable=callable,
@@ -55,14 +64,6 @@ def build(
         keyword_names=tuple(map(sys.intern, roles.spec.launch)) or None,
         returns_result=not roles.spec.outputs and signature.result.kind != "none",
     )
-
-
-def named_axes(name: str, roles: Roles) -> tuple[int, ...]:
-    """Return the axes of an array whose strides some expression takes."""
-    position = roles.spec.position_of(name)
-    nodes = [node for expression in roles.all_expressions() for node in expression.node.walk()]
-    strides = [node for node in nodes if node.operation == "stride" and roles.spec.position_of(node.name) == position]
-    return tuple(sorted({node.number for node in strides}))
 
 
 def _type_of(name: str, signature: Signature) -> Type | None:
@@ -90,6 +91,7 @@ def _check_parameters(signature: Signature, roles: Roles) -> None:
 
 def _output_dtype(name: str, signature: Signature, roles: Roles, input_dtypes: Mapping[str, str]) -> str:
     inputs = {array.name: input_dtypes[array.name] for array in roles.spec.inputs}
+    inputs = {other: dtype for other, dtype in inputs.items() if dtype != ABSENT}
     advice = f"Give its dtype in values=, as in {{{name!r}: torch.float16}}."
     type = _type_of(name, signature)
     if type is None:
@@ -119,9 +121,9 @@ def _use(name: str, dtype: str, signature: Signature, roles: Roles) -> ArrayUse:
     is_output = any(output.name == name for output in roles.spec.outputs)
     return ArrayUse(
         dtype=dtype,
-        is_written=is_output or (type is not None and not type.const),
+        is_written=is_output or (type is not None and not type.const and dtype != ABSENT),
         is_zeroed=name in roles.spec.zeroed,
-        takes_strides=type is None or type.kind == "tensor" or bool(named_axes(name, roles)),
+        takes_strides=type is None or type.kind == "tensor" or bool(roles.named_axes(name)),
     )
 
 

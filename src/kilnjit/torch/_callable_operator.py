@@ -9,21 +9,20 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from kilnjit._api.callables import Function, Kernel
-from kilnjit._bindings import templates
 from kilnjit._call.outputs import note_write
+from kilnjit._call.plan import LAUNCH_KEYWORDS
 from kilnjit._call.signature import Type
 from kilnjit._core import CURRENT_STREAM
 from kilnjit.errors import ArgumentError, suggestion
 
 Values = dict[str, Any]
 
-_LAUNCH_KEYWORDS = ("grid", "block", "smem", "cluster", "cooperative", "pdl")
 _SCALARS = {"integer": "SymInt", "real": "float", "complex": "Scalar"}
 _NO_RESULT = ("none", "status")
 
 
 def _check_keywords(function: Function | Kernel, outputs: object, computed: object, launch: Collection[str]) -> None:
-    allowed = _LAUNCH_KEYWORDS if isinstance(function, Kernel) else ()
+    allowed = LAUNCH_KEYWORDS if isinstance(function, Kernel) else ()
     if unknown := [name for name in launch if name not in allowed]:
         advice = suggestion(unknown[0], ["outputs", "computed", *allowed])
         raise ArgumentError(f"custom_op takes no {unknown[0]}= for {function!r}.{advice}")
@@ -67,6 +66,7 @@ class CallableOperator:
         self.mutated = [name for name in self._inputs if _is_written(self._types[name])]
         if not (self.mutated or outputs or signature.result.kind not in _NO_RESULT):
             raise self._error("writes through no pointer and returns nothing, so torch.compile would drop its call.")
+        self._below_autograd = sys.modules["torch"]._C._AutoDispatchBelowAutograd
         self._dense = sys.modules["torch"].strided
         self._pointers = [name for name in self._inputs if self._types[name].kind == "pointer"]
         known = list(self._inputs)
@@ -134,7 +134,8 @@ class CallableOperator:
         """Run the operator, and do what torch's own kernels would do around it."""
         for name in self.mutated:
             note_write(arguments[self._inputs.index(name)])
-        results = self.run(*arguments)
+        with self._below_autograd():  # The user's functions must not be recorded.
+            results = self.run(*arguments)
         if self._outputs:
             self._check_outputs_are_new(results if isinstance(results, tuple) else (results,), arguments)
         return results
@@ -146,7 +147,7 @@ class CallableOperator:
             if not isinstance(result, torch.Tensor):
                 raise self._error(f"the function for {name} must return a tensor, but returned {result!r}.")
             for other in others:
-                if torch._C._is_alias_of(result, other):
+                if other.layout is self._dense and result.untyped_storage() is other.untyped_storage():
                     raise self._error(f"the function for {name} must return a new tensor, and not a view of another.")
             others.append(result)
 
@@ -190,7 +191,7 @@ class _Lazy(Values):
 
 
 def _is_stream(name: str, type: Type) -> bool:
-    return type.kind == "stream" or templates.is_stream(type.text, name)
+    return type.kind == "stream" or (type.text == "void*" and "stream" in name.lower())
 
 
 def _is_written(type: Type) -> bool:

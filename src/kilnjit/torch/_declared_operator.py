@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from kilnjit._api import deduction, prototypes
 from kilnjit._bindings import templates
-from kilnjit._call.dtypes import dtype_name
+from kilnjit._op import call_arguments
 from kilnjit._op.evaluation import Operand, Scope
 from kilnjit._op.family import Family
-from kilnjit._op.op import Op
+from kilnjit._op.op import Op, dtypes_of
 from kilnjit._op.roles import Roles
 from kilnjit._op.spec import python_name
 from kilnjit.errors import ArgumentError
@@ -31,7 +31,7 @@ class _Argument(NamedTuple):
 class DeclaredOperator:
     def __init__(self, op: Op) -> None:
         self.op = op
-        with op._entry.labelling_errors():
+        with op._callee.labelling_errors():
             all_roles = _roles_with_evident_types(op)
             schemas = {(_arguments(roles), _result_kind(roles)) for roles in all_roles}
             if len(schemas) > 1:
@@ -82,17 +82,18 @@ class DeclaredOperator:
         input_count = len(self.op._spec.inputs)
         inputs = arguments[:input_count]
         device = inputs[0].device
-        dtypes = tuple(dtype_name(tensor.dtype) or "other" for tensor in inputs)
-        family = self.op._family(dtypes, -1 if device.index is None else device.index)
-        integers = self.op._integers(family, self.op._match(family, arguments[input_count:], {}))
-        operands = [Operand(tuple(tensor.shape), tuple(tensor.stride())) for tensor in inputs]
+        family = self.op._family(dtypes_of(inputs), -1 if device.index is None else device.index)
+        integers = call_arguments.integers(family, call_arguments.match(family, arguments[input_count:], {}))
+        operands = [
+            None if tensor is None else Operand(tuple(tensor.shape), tuple(tensor.stride())) for tensor in inputs
+        ]
         return family, family.bind_shapes([*operands, *[None] * self._output_count], integers)
 
     def _as_tensor(self, number: object, family: Family, scope: Scope) -> Any:
         torch = sys.modules["torch"]
         result = family.variant_in(scope).signature.result
         if result.kind not in _NUMBER_KINDS:
-            raise self.op._error(f"returns {result.text}, which an operator cannot.")
+            raise self.op._callee.error(f"returns {result.text}, which an operator cannot.")
         return torch.full((), number, dtype=getattr(torch, result.dtype), device="cpu")
 
 
@@ -101,16 +102,16 @@ def _roles_with_evident_types(op: Op) -> list[Roles]:
     all_roles = op._fitting(op._scanned or op._candidates(-1))
     if all(map(_has_evident_types, all_roles)):
         return all_roles
-    callable = op._entry.callable
-    if any(roles.prototype.is_template for roles in all_roles) and not op._entry.given_arguments:
+    callable = op._callee.callable
+    if any(roles.prototype.is_template for roles in all_roles) and not op._callee.given_arguments:
         return all_roles
-    _, entry = callable._program.resolve(op._entry.name, callable._on_device)
+    _, entry = callable._program.resolve(op._callee.name, callable._on_device)
     compiled = deduction.compiled_prototype(callable._program, entry)
     return op._fitting([compiled._replace(template_parameters=all_roles[0].prototype.template_parameters)])
 
 
 def _has_evident_types(roles: Roles) -> bool:
-    inputs = [roles.position_of(array.name) for array in roles.spec.inputs]
+    inputs = [roles.position_of(array.name) for array in roles.spec.inputs if not array.is_const]
     positions = [position for position in (*inputs, *roles.passed) if position is not None]
     return all(_schema_type(roles, position) != "Scalar" for position in positions)
 
@@ -126,15 +127,17 @@ def _arguments(roles: Roles) -> tuple[_Argument, ...]:
     arguments = []
     for array in roles.spec.inputs:
         position = roles.position_of(array.name)
-        is_written = position is not None and _is_written(roles, position)
-        arguments.append(_Argument(python_name(array.name), "Tensor", is_written))
+        is_written = position is not None and not array.is_const and _is_written(roles, position)
+        arguments.append(_Argument(python_name(array.name), "Tensor?" if array.is_optional else "Tensor", is_written))
     for position in roles.passed:
         name = python_name(roles.parameter_names[position] or f"arg{position}")
         type = _schema_type(roles, position)
         is_written = type == "Tensor?" and _is_written(roles, position)
         default = _default(roles, position, type)
         arguments.append(_Argument(name, f"{type.rstrip('?')}?" if default == "None" else type, is_written, default))
-    return tuple(arguments)
+    # A schema cannot have a default before a parameter that has none.
+    last_required = max(index for index, argument in enumerate(arguments) if argument.default is None)
+    return (*(item._replace(default=None) for item in arguments[:last_required]), *arguments[last_required:])
 
 
 def _is_written(roles: Roles, position: int) -> bool:

@@ -93,8 +93,8 @@ def _guarded(kernel: Callable[..., Any], name: str, mutated: Sequence[str]) -> C
             if mutated and (is_recorded or has_tangent(tensor)):
                 raise ArgumentError(
                     f"{name} writes to {', '.join(mutated)}, which autograd cannot follow, but got a tensor that "
-                    "requires a gradient. Call it under torch.no_grad() or in an autograd.Function, or give it "
-                    "outputs and register_autograd."
+                    "requires a gradient. Call it under torch.no_grad() or in an autograd.Function, or have it "
+                    "write only outputs. In an op's shapes, `const` before a name says that it is only read."
                 )
             if has_tangent(tensor):
                 raise ArgumentError(

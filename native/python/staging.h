@@ -1,4 +1,4 @@
-// Lists what an operator does to its arrays before and after the call itself. A bound operator repeats it at each run.
+// Holds what an operator does to its arrays before and after the call itself. A bound operator repeats it at each run.
 #pragma once
 
 #include <vector>
@@ -7,7 +7,7 @@
 
 namespace kilnjit {
 
-struct Chores {
+struct Staging {
   // A strided array is passed as a contiguous copy.
   struct Copy {
     Ref original;
@@ -22,7 +22,8 @@ struct Chores {
 
   std::vector<Copy> copies;
   std::vector<Ref> zeroed;
-  std::vector<Ref> written;  // These are the caller's own arrays that the call writes.
+  std::vector<Ref> written;  // The call writes these, and autograd may have saved them.
+  std::vector<Ref> watched;  // A step refuses to run while one of these arguments needs a gradient.
   Ref outputs;               // This is an array or a tuple of them. It is empty if the operator has no outputs.
 };
 

@@ -1,14 +1,21 @@
-#include "python/chores.h"
+#include "python/staging.h"
 
 #include "python/exporter.h"
 #include "python/torch_operators.h"
+#include "python/untraced.h"
 
 namespace kilnjit {
 namespace {
 
 // This is `target[...] = value`. torch and CuPy queue that on their current stream, as kilnjit does the call.
 void assign(const Ref& target, PyObject* value) {
-  if (PyObject_SetItem(target.get(), Py_Ellipsis, value) < 0) throw PythonError{};
+  if (exporter_of(target.get()) == Exporter::cupy) {
+    const Untraced untraced;
+    const Ref assign_on_its_device = imported("kilnjit._call.outputs", "assign_to_cupy_array");
+    own(PyObject_CallFunctionObjArgs(assign_on_its_device.get(), target.get(), value, nullptr));
+  } else if (PyObject_SetItem(target.get(), Py_Ellipsis, value) < 0) {
+    throw PythonError{};
+  }
 }
 
 void set_to_zero(const Ref& array) {
@@ -20,26 +27,32 @@ void set_to_zero(const Ref& array) {
 
 }  // namespace
 
-void Chores::before() const {
+void Staging::before() const {
+  for (const Ref& argument : watched) {
+    if (!needs_gradient(argument.get())) continue;
+    fail("ArgumentError", "a step has an argument that needs a gradient. Run it under torch.no_grad().");
+  }
+  // Autograd is told first, because the function may write and then throw.
+  for (const Ref& array : written) note_write(array.get());
   for (const Copy& copy : copies) assign(copy.contiguous, copy.original.get());
   for (const Ref& array : zeroed) set_to_zero(array);
 }
 
-PyObject* Chores::after(Ref result) const {
-  for (const Ref& array : written) note_write(array.get());
+PyObject* Staging::after(Ref result) const {
   for (const Copy& copy : copies) {
     if (copy.is_written) assign(copy.original, copy.contiguous.get());
   }
   return outputs ? Py_NewRef(outputs.get()) : result.release();
 }
 
-int Chores::traverse(visitproc visit, void* arg) const {
+int Staging::traverse(visitproc visit, void* arg) const {
   for (const Copy& copy : copies) {
     Py_VISIT(copy.original.get());
     Py_VISIT(copy.contiguous.get());
   }
-  for (const Ref& array : zeroed) Py_VISIT(array.get());
-  for (const Ref& array : written) Py_VISIT(array.get());
+  for (const auto* list : {&zeroed, &written, &watched}) {
+    for (const Ref& item : *list) Py_VISIT(item.get());
+  }
   Py_VISIT(outputs.get());
   return 0;
 }

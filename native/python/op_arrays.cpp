@@ -1,0 +1,153 @@
+// Defines the methods of OpCall that read, check, make and copy its arrays.
+#include "core/overlap.h"
+#include "python/new_array.h"
+#include "python/op_call.h"
+#include "python/refusal.h"
+#include "python/torch_api.h"
+
+namespace kilnjit {
+namespace {
+
+std::span<const int64_t> shape_of(const Array& array) { return {array.shape, static_cast<size_t>(array.ndim)}; }
+
+// Describes an optional input that was given as None.
+Array absent_array() {
+  static constexpr int64_t kNoElements = 0;
+  Array array{};
+  array.shape = &kNoElements;
+  array.ndim = 1;
+  array.dtype = Dtype::none;
+  array.place_on_host();
+  return array;
+}
+
+}  // namespace
+
+void OpCall::read(size_t index) {
+  PyObject* object = objects_[index];
+  Array& array = arrays_[index];
+  try {
+    if (has_last_torch_type(object)) {
+      array = read_torch_tensor(object);
+      may_have_tensors_ = true;
+    } else if (object == Py_None) {
+      array = absent_array();
+    } else {
+      const Exporter exporter = exporter_of(object);
+      may_have_tensors_ = may_have_tensors_ || exporter != Exporter::numpy;
+      Hold& hold = holds_[hold_count_++];
+      hold.reset();
+      if (!read_array(object, exporter, array, hold)) refuse("type");
+    }
+    // DLPack cannot tell an NPU from other devices, so Python code describes such a tensor.
+    if (array.memory == Memory::foreign && exporter_of(object) == Exporter::torch) {
+      Hold& hold = holds_[hold_count_++];
+      hold.reset();
+      read_array(object, Exporter::unusual, array, hold);
+    }
+    if (array.ndim > kMaxRank) refuse("rank");
+  } catch (const Refusal& refusal) {
+    refuse_array(index, refusal.reason, detail_of(refusal).get());
+  }
+}
+
+void OpCall::bind_shapes() {
+  // An expression must see the strides of the array that is passed on, so these copies are made first.
+  for (size_t index = 0; index < array_count(); ++index) {
+    const ArrayRule& rule = family_->arrays[index];
+    if (!rule.has_stride_expression || !objects_[index]) continue;
+    try {
+      if (!rule.can_follow_strides(arrays_[index])) use_contiguous_copy(index);
+    } catch (const Refusal&) {  // Its strides are not whole elements.
+      use_contiguous_copy(index);
+    }
+  }
+  const Batch batch = bind_inputs({family_->arrays.data(), op_.input_count}, scope());
+  int64_t* sizes = output_sizes_;
+  for (size_t index = op_.input_count; index < array_count(); ++index) {
+    const int rank = output_shape(family_->arrays[index], batch, scope(), sizes);
+    Array& array = arrays_[index];
+    if (!objects_[index]) {
+      array.shape = sizes;
+      array.strides = nullptr;
+      array.ndim = rank;
+    } else if (!are_equal(shape_of(array), std::span(sizes, rank))) {
+      throw Misfit{};
+    }
+    sizes += rank;
+  }
+}
+
+void OpCall::make_outputs() {
+  for (size_t index = op_.input_count; index < array_count(); ++index) {
+    const Dtype dtype = variant_->arrays[index].dtype;
+    if (!objects_[index]) {
+      objects_[index] = keep(new_array(originals_[0], arrays_[0], shape_of(arrays_[index]), dtype));
+      read(index);
+    } else if (arrays_[index].dtype != dtype) {
+      refuse_array(index, "output_dtype", own(PyUnicode_FromString(name_of(dtype))).get());
+    }
+  }
+  const size_t count = array_count() - op_.input_count;
+  const auto output = [&](size_t number) {
+    const size_t index = op_.input_count + number;
+    return Py_NewRef(originals_[index] ? originals_[index] : objects_[index]);
+  };
+  if (count == 1) staging_.outputs = Ref(output(0));
+  if (count <= 1) return;
+  staging_.outputs = own(PyTuple_New(static_cast<Py_ssize_t>(count)));
+  for (size_t number = 0; number < count; ++number) PyTuple_SET_ITEM(staging_.outputs.get(), number, output(number));
+}
+
+[[gnu::noinline]] void OpCall::use_contiguous_copy(size_t index) {
+  const Array original = arrays_[index];
+  // If one view is passed twice, both parameters must see the same memory, as they would if it were contiguous.
+  for (size_t other = 0; other < array_count() && !is_copied(index); ++other) {
+    if (is_copied(other) && is_same_view(copied_arrays_[other], original)) objects_[index] = objects_[other];
+  }
+  if (!is_copied(index))
+    objects_[index] = keep(new_array(originals_[index], original, shape_of(original), original.dtype));
+  copied_arrays_[index] = original;
+  read(index);
+}
+
+void OpCall::plan_staging() {
+  bool clears_given_array = false;
+  for (size_t index = 0; index < array_count(); ++index) {
+    const ArrayUse& use = variant_->arrays[index];
+    PyObject* original = originals_[index];
+    if (original && arrays_[index].element_count() > 0) {
+      if (!use.takes_strides && !arrays_[index].is_contiguous()) use_contiguous_copy(index);
+      if (use.is_written) {
+        if (given_array(index).readonly) refuse_array(index, "readonly", Py_None);
+        if (is_copied(index) && repeats_elements(given_array(index))) refuse_array(index, "broadcast", Py_None);
+        staging_.written.push_back(Ref::borrow(original));
+      }
+      if (is_copied(index)) {
+        staging_.copies.push_back({Ref::borrow(original), Ref::borrow(objects_[index]), use.is_written});
+      }
+      clears_given_array = clears_given_array || use.is_zeroed;
+    }
+    if (use.is_zeroed) staging_.zeroed.push_back(Ref::borrow(objects_[index]));
+  }
+  if (clears_given_array || !staging_.copies.empty()) refuse_overlaps();
+}
+
+// Clearing an output must not erase another array, and copying an array back must not undo a write to another.
+[[gnu::noinline]] void OpCall::refuse_overlaps() const {
+  const auto has_given_elements = [&](size_t index) { return originals_[index] && arrays_[index].element_count() > 0; };
+  for (size_t index = 0; index < array_count(); ++index) {
+    const ArrayUse& use = variant_->arrays[index];
+    const bool is_copied_back = use.is_written && is_copied(index);
+    if (!has_given_elements(index) || !(use.is_zeroed || is_copied_back)) continue;
+    for (size_t other = 0; other < array_count(); ++other) {
+      if (other == index || !has_given_elements(other)) continue;
+      const bool loses_write = variant_->arrays[other].is_written && objects_[other] != objects_[index];
+      if ((use.is_zeroed || loses_write) && may_overlap(given_array(index), given_array(other))) {
+        refuse_array(index, use.is_zeroed ? "cleared_overlap" : "copied_overlap", op_.array_names[other].get());
+      }
+    }
+  }
+}
+
+}  // namespace kilnjit
