@@ -10,9 +10,12 @@ from collections.abc import Callable
 
 from kilnjit import _backends
 from kilnjit._build.obtain import find, obtain
+from kilnjit._cache import hints
+from kilnjit._cache.roots import Roots
 from kilnjit._recipe.artifact import Artifact
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._system import log
+from kilnjit._system.hashing import digest
 from kilnjit._system.settings import Settings
 from kilnjit.errors import CompileError
 
@@ -21,7 +24,7 @@ def obtain_either(
     separate: Recipe, linked: Recipe, must_link: bool, settings: Settings, check: Callable[[], None]
 ) -> tuple[Recipe, Artifact]:
     """Return one of the two recipes, with its artifact."""
-    if artifact := find(linked, settings):
+    if _may_be_stored(linked, must_link, settings) and (artifact := find(linked, settings)):
         return linked, artifact
     if must_link:
         # A bundle may have been made before the link was needed.
@@ -40,4 +43,19 @@ def obtain_either(
         if not (has_other_files and needs_link(artifact.report.log)):
             return separate, artifact
     log.info(f"{separate.label} needs its device code to be linked")
-    return linked, obtain(linked, settings, check)
+    artifact = obtain(linked, settings, check)
+    hints.write(Roots(settings), _hint_name(linked), b"")
+    return linked, artifact
+
+
+def _may_be_stored(linked: Recipe, must_link: bool, settings: Settings) -> bool:
+    """Say whether to look for the link. That must find nvcc, which takes longer than a small kernel does to build."""
+    if must_link or len(linked.sources) > 1 or linked.link_flags or settings.compile_policy != "allow":
+        return True
+    has_needed_link = next(hints.read(Roots(settings), _hint_name(linked)), None) is not None
+    return has_needed_link or bool(settings.bundle_paths)
+
+
+def _hint_name(linked: Recipe) -> str:
+    """The name stands for the sources, so that it serves each of their variants."""
+    return f"device-link-{digest(b''.join(source.text for source in linked.sources))}"

@@ -1,6 +1,7 @@
 """Device code across files, NVIDIA's wheels, and the variables that a file's functions and kernels share."""
 
 import ctypes
+import logging
 import subprocess
 
 import numpy as np
@@ -199,3 +200,17 @@ def test_a_kernel_that_the_runtime_cannot_give_runs_by_itself_with_a_warning(dri
     with pytest.warns(RuntimeWarning, match="own copy of its device variables.* cudaGetFuncBySymbol failed"):
         kj.inline(SHARED, "cuda").kernel("amplify")(None, grid=1, block=1)
     assert "amplify" in driver.launch()["name"]
+
+
+def test_a_small_kernel_needs_neither_nvcc_nor_the_runtimes_declarations(cache, caplog):
+    caplog.set_level(logging.DEBUG, "kilnjit")
+    built = kj.inline("__global__ void k(float* x, int n = 1) {}", "cuda", arch=90).kernel().compile()
+    assert "--minimal" in built.command
+    assert "nvrtc -arch" in caplog.text
+    assert "nvcc" not in caplog.text
+
+
+def test_a_link_that_one_source_has_needed_is_found_again_with_no_compile(cache):
+    code = "kj.inline(sys.argv[1], 'cuda', arch=90).kernel('parent').compile(); print(kj.stats().compiles > 0)"
+    source = "__global__ void child() {}\n__global__ void parent() { child<<<1, 1>>>(); }"
+    assert [run(code, source), run(code, source)] == ["True", "False"]

@@ -81,7 +81,8 @@ def _make_unit(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bi
     (source,) = recipe.sources
     flags = options.for_recipe(recipe, nvrtc, workspace)
     other_flags = [flag for flag in flags if not flag.startswith("-I")]
-    all_text = source.text + os.fsencode(" ".join([bindings, *other_flags]))
+    users_part_of_bindings = re.sub(r"#include <kilnjit/detail/bind_(std|defaults)\.h>", "", bindings)
+    all_text = source.text + os.fsencode(" ".join([users_part_of_bindings, *other_flags]))
 
     # The prelude costs a third of a small kernel's time, and a kernel with no includes does not need it.
     # A call of the CUDA runtime, or offsetof, counts as an include, because the prelude supplies those.
