@@ -90,7 +90,8 @@ int Arguments::find_parameter(PyObject* name) const {
   return -1;
 }
 
-void Arguments::pack() {
+// The fast path has a second caller, so the compiler would not inline it here by itself.
+[[gnu::flatten]] void Arguments::pack() {
   const size_t argument_count = plan_.argument_count;
   for (size_t index = 0; index < argument_count; ++index) {
     if (!values_[index] && !plan_.details[index].may_be_left_out) refuse_argument("missing", index);
@@ -108,7 +109,8 @@ void Arguments::pack() {
   if (count_ > argument_count && frame_.any_needs(Frame::kCurrentStream)) resolve_stream_fields();
 }
 
-// This is the fast path for small ints, None, torch tensors and tensor maps. If it returns false, pack_any is used.
+// This is the fast path for small ints, None, tensor maps, and the arrays of torch and NumPy. If it returns false,
+// pack_any is used.
 bool Arguments::try_pack_common(size_t index) {
   const Parameter& parameter = plan_.parameters[index];
   PyObject* value = values_[index];
@@ -123,6 +125,13 @@ bool Arguments::try_pack_common(size_t index) {
     frame_.pack_address(index, nullptr);
     return true;
   }
+  if (parameter.kind == Kind::pointer && has_last_numpy_type(value) && !parameter.has_fields) {
+    Array array;
+    read_numpy(value, array);
+    if (parameter.needs_warning(array.dtype)) return false;
+    frame_.pack_pointer(index, array, false);
+    return true;
+  }
   const bool is_marked_strided = Py_IS_TYPE(value, &strided_type);
   if (is_marked_strided) value = unwrapped(value);
   if (!has_last_torch_type(value)) return false;
@@ -130,7 +139,7 @@ bool Arguments::try_pack_common(size_t index) {
   return frame_.try_pack_torch_tensor(index, torch_tensor_in(value), allow_strides);
 }
 
-bool Arguments::try_pack_known_array(size_t index, const Array& array) {
+[[gnu::noinline]] bool Arguments::try_pack_known_array(size_t index, const Array& array) {
   const Parameter& parameter = plan_.parameters[index];
   if (parameter.needs_warning(array.dtype) || plan_.target == Target::npu_host) return false;
   // Other arrays may have to outlive the call. The general path holds their DLPack capsules for that.

@@ -27,6 +27,7 @@ auto& known = *new std::unordered_map<PyTypeObject*, Exporter>;
 PyTypeObject* last_type = nullptr;
 Exporter last_exporter;
 PyTypeObject* last_torch_type = nullptr;
+PyTypeObject* last_numpy_type = nullptr;
 
 Exporter exporter_named(const char* name) {
   for (size_t i = 0; i < std::size(kNames); ++i) {
@@ -38,6 +39,7 @@ Exporter exporter_named(const char* name) {
 void forget_types() {
   last_type = nullptr;
   last_torch_type = nullptr;
+  last_numpy_type = nullptr;
   // Dropping a type may run Python code, so the cache is emptied first.
   const auto forgotten = std::exchange(known, {});
   for (const auto& [type, exporter] : forgotten) Py_DECREF(type);
@@ -67,11 +69,14 @@ void forget_types() {
   last_exporter = found != known.end() ? found->second : classify(object);
   last_type = type;
   if (last_exporter == Exporter::torch) last_torch_type = type;
+  if (last_exporter == Exporter::numpy) last_numpy_type = type;
 }
 
 }  // namespace
 
 bool has_last_torch_type(PyObject* object) { return Py_TYPE(object) == last_torch_type; }
+
+bool has_last_numpy_type(PyObject* object) { return Py_TYPE(object) == last_numpy_type; }
 
 Exporter exporter_of(PyObject* object) {
   if (Py_TYPE(object) != last_type) [[unlikely]]

@@ -26,7 +26,9 @@ enum class Exporter : uint8_t {
 
 Exporter exporter_of(PyObject* object);
 
-// Says whether the object has the type of the last torch tensor seen. Unlike exporter_of, it never looks a type up.
+// These say whether the object has the type of the last torch tensor, or NumPy array, that was seen. Unlike
+// exporter_of, these never look a type up.
 bool has_last_torch_type(PyObject* object);
+bool has_last_numpy_type(PyObject* object);
 
 }  // namespace kilnjit

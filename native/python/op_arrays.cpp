@@ -30,14 +30,15 @@ void OpCall::read(size_t index) {
     if (has_last_torch_type(object)) {
       array = read_torch_tensor(object);
       may_have_tensors_ = true;
+    } else if (has_last_numpy_type(object)) {
+      read_numpy(object, array);
     } else if (object == Py_None) {
       array = absent_array();
     } else {
-      const Exporter exporter = exporter_of(object);
-      may_have_tensors_ = may_have_tensors_ || exporter != Exporter::numpy;
+      may_have_tensors_ = true;
       Hold& hold = holds_[hold_count_++];
       hold.reset();
-      if (!read_array(object, exporter, array, hold)) refuse("type");
+      if (!read_array(object, exporter_of(object), array, hold)) refuse("type");
     }
     // DLPack cannot tell an NPU from other devices, so Python code describes such a tensor.
     if (array.memory == Memory::foreign && exporter_of(object) == Exporter::torch) {

@@ -73,7 +73,7 @@ void OpCall::take_inputs() {
 bool OpCall::is_for_jax() const {
   for (size_t index = 0; index < op_.input_count; ++index) {
     PyObject* input = originals_[index];
-    if (has_last_torch_type(input) || input == Py_None || exporter_of(input) != Exporter::jax) continue;
+    if (has_last_torch_type(input) || has_last_numpy_type(input) || exporter_of(input) != Exporter::jax) continue;
     if (index == 0) return true;
     // An array of JAX can be read like any other, unless it only stands for one while a function is traced.
     if (is_true(own(PyObject_CallMethod(self_, "_is_traced", "(O)", input)).get())) return true;

@@ -75,21 +75,6 @@ Element builtin_element(int type_number) {
   return last_element;
 }
 
-void read_numpy(PyObject* object, Array& array) {
-  const auto& source = *reinterpret_cast<NumpyArray*>(object);
-  Element element = builtin_element(source.descr->type_number);
-  if (element.size == 0) element = unusual_element(source.descr);
-  array.data = source.data;
-  array.shape = source.shape;
-  array.strides = source.strides;
-  array.itemsize = element.size;
-  array.stride_unit = element.size;
-  array.ndim = source.ndim;
-  array.dtype = source.descr->byteorder == '>' ? Dtype::swapped : element.dtype;
-  array.readonly = !(source.flags & kNumpyWriteable) || (source.flags & kNumpyWarnOnWrite);
-  array.place_on_host();
-}
-
 void read_buffer(PyObject* object, Array& array, Py_buffer& buffer) {
   if (PyObject_GetBuffer(object, &buffer, PyBUF_RECORDS_RO) < 0) {
     buffer.obj = nullptr;
@@ -204,6 +189,21 @@ void read_dlpack(PyObject* object, Exporter exporter, Array& array, Hold& hold) 
 }
 
 }  // namespace
+
+void read_numpy(PyObject* object, Array& array) {
+  const auto& source = *reinterpret_cast<NumpyArray*>(object);
+  Element element = builtin_element(source.descr->type_number);
+  if (element.size == 0) element = unusual_element(source.descr);
+  array.data = source.data;
+  array.shape = source.shape;
+  array.strides = source.strides;
+  array.itemsize = element.size;
+  array.stride_unit = element.size;
+  array.ndim = source.ndim;
+  array.dtype = source.descr->byteorder == '>' ? Dtype::swapped : element.dtype;
+  array.readonly = !(source.flags & kNumpyWriteable) || (source.flags & kNumpyWarnOnWrite);
+  array.place_on_host();
+}
 
 bool read_array(PyObject* object, Exporter exporter, Array& array, Hold& hold) {
   switch (exporter) {

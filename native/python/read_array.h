@@ -30,6 +30,9 @@ struct ScopedHold : Hold {
 // Returns false if the object is not an array, and refuses an array that cannot be read. `hold` must have been reset.
 bool read_array(PyObject* object, Exporter exporter, Array& array, Hold& hold);
 
+// This is read_array for an object whose exporter is `numpy`.
+void read_numpy(PyObject* object, Array& array);
+
 // Says whether NumPy's array object is laid out as read_array expects. `probe` is an array of a built-in dtype.
 bool test_numpy_layout(PyObject* probe);
 
