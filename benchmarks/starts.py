@@ -10,6 +10,10 @@ import time
 
 import contenders
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 
 def cold(name: str, arrays: str) -> float:
     """Source to a checked result. The array library is imported, and its device started, before the clock."""
@@ -135,33 +139,38 @@ def warm_memory() -> float:
     return _resident_mb() - before
 
 
-def growth() -> float:
+def _growth(good: Callable[[], object], bad: Callable[[], object]) -> float:
     """Megabytes gained over a million good calls and a million refused ones."""
-    import numpy
-    import torch
-
     import kilnjit
-
-    f = contenders.kilnjit_host()
-    x, y, out, wrong = torch.ones(1), numpy.ones(1, "float32"), _buffers()[2], numpy.ones(1)
 
     def calls(count: int) -> float:
         refused = 0
         for _ in range(count):
-            f(x, y, out, 1)
+            good()
             try:
-                f(out, x, wrong, 1)
+                bad()
             except kilnjit.ArgumentError:
                 refused += 1
-        assert out[0] == 2 and refused == count
+        assert refused == count
         return _resident_mb()
 
     before = calls(20_000)
     return calls(1_000_000) - before
 
 
+def growth() -> float:
+    import numpy
+    import torch
+
+    f = contenders.kilnjit_host()
+    x, y, out, wrong = torch.ones(1), numpy.ones(1, "float32"), _buffers()[2], numpy.ones(1)
+    megabytes = _growth(lambda: f(x, y, out, 1), lambda: f(out, x, wrong, 1))
+    assert out[0] == 2
+    return megabytes
+
+
 def op_growth() -> float:
-    """Megabytes gained over a million calls of an op, half of them with a strided array, and a million refusals."""
+    """Each good call makes a tensor, and then copies a strided NumPy array and makes another."""
     import numpy
     import torch
 
@@ -169,20 +178,8 @@ def op_growth() -> float:
 
     add = kilnjit.op(contenders.kilnjit_host(), "x[n], y[n] -> out[n]")
     tensor, strided, wrong = torch.ones(300), numpy.ones(600, "float32")[::2], numpy.ones(3, "float32")
-
-    def calls(count: int) -> float:
-        refused = 0
-        for index in range(count):
-            out = add(strided, tensor) if index % 2 else add(tensor, tensor)
-            try:
-                add(tensor, wrong)
-            except kilnjit.ArgumentError:
-                refused += 1
-        assert out[0] == 2 and refused == count
-        return _resident_mb()
-
-    before = calls(20_000)
-    return calls(1_000_000) - before
+    assert add(strided, add(tensor, tensor))[0] == 3
+    return _growth(lambda: add(strided, add(tensor, tensor)), lambda: add(tensor, wrong))
 
 
 if __name__ == "__main__":
