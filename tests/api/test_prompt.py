@@ -52,7 +52,8 @@ def test_a_typo_is_shown_once_with_no_frames_of_kilnjits(use):
     assert raised.value.__context__ is None or raised.value.__suppress_context__
 
 
-def test_the_debug_log_keeps_the_frames(monkeypatch):
+def test_the_debug_log_keeps_the_frames(monkeypatch, caplog):
+    caplog.set_level("DEBUG", "kilnjit")  # The variable sets that level too, and only this restores it afterwards.
     monkeypatch.setenv("KILNJIT_LOG", "debug")
     with pytest.raises(kj.CompileError) as raised:
         kj.inline("int f() { return oops; }").f()

@@ -177,6 +177,6 @@ def test_a_host_function_receives_each_field(lang, compiler):
     check_host(1, 14, lang, compiler)
 
 
-@pytest.mark.parametrize(("compiler", "count"), zip(CUDA_COMPILERS, [20, 6], strict=True))
+@pytest.mark.parametrize(("compiler", "count"), list(zip(CUDA_COMPILERS, [20, 6], strict=True)))
 def test_a_kernel_receives_each_field(compiler, count, driver):
     check_kernels(2, count, compiler, driver)
