@@ -16,7 +16,7 @@ namespace {
 
 constexpr const char* kOutputs = "kilnjit._call.outputs";
 constexpr int kDtypeCount = static_cast<int>(Dtype::other) + 1;
-// Python's own limit on recursion is not checked here, and a list can contain itself.
+// A list can contain itself, so the search for tensors stops at this depth.
 constexpr int kMaxNesting = 32;
 
 using torch::Tensor;
@@ -88,7 +88,7 @@ bool needs_gradient_within(PyObject* value, int depth) {
   if (!has_last_torch_type(value)) {
     if (value == Py_None || PyLong_Check(value) || PyFloat_Check(value) || PyUnicode_Check(value)) return false;
     if (PyDict_Check(value) || PyTuple_Check(value) || PyList_Check(value)) {
-      if (depth == kMaxNesting) return false;
+      if (depth == kMaxNesting) fail("ArgumentError", "an argument is nested more than %d levels deep.", kMaxNesting);
       const Ref items = PyDict_Check(value) ? own(PyDict_Values(value)) : Ref::borrow(value);
       return std::ranges::any_of(items_of(items.get()),
                                  [&](const Ref& item) { return needs_gradient_within(item.get(), depth + 1); });

@@ -337,6 +337,13 @@ def test_a_tensor_that_needs_a_gradient_is_refused(lib, add):
         kj.op(lib.scale, "x[n] -> y[n]", values={"bias": x})
 
 
+def test_an_argument_that_is_too_deep_to_search_for_tensors_is_refused(scale):
+    circular = []
+    circular.append(circular)
+    with pytest.raises(kj.ArgumentError, match="nested more than 32 levels"):
+        scale(np.ones(1, "float32"), circular)
+
+
 def test_autograd_notices_a_write_to_a_saved_tensor(lib, add, axpy):
     def write_and_throw(x):
         with pytest.raises(kj.LaunchError):

@@ -129,6 +129,14 @@ def test_a_template_default_is_never_taken_from_the_wrong_branch(condition):
         kj.op(lib.f, "x[] -> y[S]")
 
 
+def test_template_arguments_are_not_matched_by_name_if_the_branches_disagree():
+    head = "template <int %s, int %s> void f(const double* x, double* y) { *y = A - B; }\n"
+    lib = kj.inline(f"#if FIRST\n{head % ('A', 'B')}#else\n{head % ('B', 'A')}#endif", defines={"FIRST": 1})
+    with pytest.raises(kj.ArgumentError):
+        kj.op(lib.f, "x[] -> y[]", values={"A": 5, "B": 2})(np.ones(()))
+    assert kj.op(lib.f[5, 2], "x[] -> y[]")(np.ones(())) == 3
+
+
 def test_the_dtype_of_an_output_decides_its_template_argument():
     lib = kj.inline("template <class To, class From> void cast(To* y, const From* x) { *y = *x; }")
     assert kj.op(lib.cast, "x[] -> y[]", values={"y": np.int16})(np.array(2.5)).dtype == "int16"

@@ -64,8 +64,14 @@ def find(sources: Sources, options: Options, name: str) -> list[Prototype]:
     definitions = [(text, item) for text, item in by_types.values() if item.defined]
     prototypes = []
     for text, item in definitions or by_types.values():
-        rivals = [_template_parameters(*pair) for pair in found if pair[1].types == item.types]
-        template_parameters = _agreed(_template_parameters(text, item), rivals)
+        rivals = [
+            (other.defined, _template_parameters(source, other)) for source, other in found if other.types == item.types
+        ]
+        template_parameters = _agreed(_template_parameters(text, item), [parameters for _, parameters in rivals])
+        # If two definitions name the template's parameters differently, a value could go to the wrong one.
+        namings = {tuple(parameter.name for parameter in parameters) for is_defined, parameters in rivals if is_defined}
+        if len(namings) > 1:
+            template_parameters = ()
         prototypes.append(_prototype(item, template_parameters, texts))
     return prototypes
 
