@@ -15,25 +15,29 @@ void (*to_dlpack)(const Tensor&, dlpack::Tensor*, bool read_only) = nullptr;
 bool (*is_negated)(const Tensor&) = nullptr;
 bool (*is_conjugated)(const Tensor&) = nullptr;
 
+void* library = nullptr;
+
 template <class Function>
-bool find(void* library, Function*& function, const char* name) {
-  function = reinterpret_cast<Function*>(dlsym(library, name));
+bool find(Function*& function, const char* name) {
+  function = reinterpret_cast<Function*>(find_symbol(name));
   return function != nullptr;
 }
 
 bool find_functions(void* function_of_torch) {
   Dl_info place;
   if (!dladdr(function_of_torch, &place)) return false;
-  void* library = dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+  library = dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
   if (!library) return false;
-  if (!find(library, to_dlpack, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensorb")) {
-    find(library, to_dlpack, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor");
+  if (!find(to_dlpack, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensorb")) {
+    find(to_dlpack, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor");
   }
-  return find(library, is_negated, "_ZN2at6native6is_negERKNS_6TensorE") &&
-         find(library, is_conjugated, "_ZN2at6native7is_conjERKNS_6TensorE");
+  return find(is_negated, "_ZN2at6native6is_negERKNS_6TensorE") &&
+         find(is_conjugated, "_ZN2at6native7is_conjERKNS_6TensorE");
 }
 
 }  // namespace
+
+void* find_symbol(const char* name) { return dlsym(library, name); }
 
 bool test_layout(void* function_of_torch, const Tensor& tensor, const KnownLayout& known) {
   if (!find_functions(function_of_torch)) return false;

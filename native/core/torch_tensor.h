@@ -33,6 +33,9 @@ struct KnownLayout {
 // may be used only once this has returned true. `function_of_torch` is any function in a library that links libtorch.
 bool test_layout(void* function_of_torch, const Tensor& tensor, const KnownLayout& known);
 
+// Returns a function that libtorch or its Python bindings export, or null.
+void* find_symbol(const char* name);
+
 // Returns false if torch refuses, or if this version of torch does not export toDLPackNonOwning.
 bool try_describe(const Tensor& tensor, dlpack::Tensor& description);
 

@@ -106,8 +106,9 @@ void OpCall::make_outputs() {
   for (size_t other = 0; other < array_count() && !is_copied(index); ++other) {
     if (is_copied(other) && is_same_view(copied_arrays_[other], original)) objects_[index] = objects_[other];
   }
-  if (!is_copied(index))
+  if (!is_copied(index)) {
     objects_[index] = keep(new_array(originals_[index], original, shape_of(original), original.dtype));
+  }
   copied_arrays_[index] = original;
   read(index);
 }

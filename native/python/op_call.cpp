@@ -192,9 +192,10 @@ void OpCall::make_arguments() {
   if (variant_->keyword_names) check_grid();
 }
 
-// A grid with no blocks is a mistake unless there is nothing to do, and even then the outputs must get their values.
-// The grid is the first of the keywords.
+// A grid may have no blocks only if an array is empty, or if the caller has passed an integer that could explain it.
+// Even then, every output must be empty or zeroed.
 void OpCall::check_grid() const {
+  // The grid is the first of the keywords.
   PyObject* grid = arguments_[variant_->arguments.size() - keyword_count(variant_->keyword_names.get())];
   const bool is_empty =
       PyTuple_Check(grid) ? std::ranges::any_of(std::span(PySequence_Fast_ITEMS(grid), PyTuple_GET_SIZE(grid)), is_zero)

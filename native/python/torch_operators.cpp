@@ -1,7 +1,5 @@
 #include "python/torch_operators.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <string>
 
@@ -22,8 +20,9 @@ constexpr int kMaxNesting = 32;
 using torch::Tensor;
 using torch::TensorImpl;
 
-// The names that start with "aoti_" are torch's stable C interface, whose handles point to an at::Tensor. It cannot
-// wrap a tensor for Python or see autograd, so the others are C++ functions, whose mangled names pin their parameters.
+// The first six come from torch's stable C interface, in which a tensor's handle points to an at::Tensor. That
+// interface cannot wrap a tensor for Python or ask autograd, so the rest are C++ functions. If torch changes the
+// parameters of one, its mangled name changes too, and it is not found.
 struct Functions {
   int32_t (*empty_strided)(int64_t rank, const int64_t* shape, const int64_t* strides, int32_t dtype,
                            int32_t device_type, int32_t device, Tensor** out);
@@ -41,12 +40,8 @@ struct Functions {
 
 // Returns null unless this version of torch has all the functions.
 [[gnu::cold]] const Functions* find_functions() {
-  Dl_info place;
-  if (!dladdr(reinterpret_cast<void*>(torch_api->tensor_from_object), &place)) return nullptr;
-  void* library = dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
-  if (!library) return nullptr;
-  const auto find = [&]<class Function>(Function*& function, const std::string& name) {
-    function = reinterpret_cast<Function*>(dlsym(library, name.c_str()));
+  const auto find = []<class Function>(Function*& function, const std::string& name) {
+    function = reinterpret_cast<Function*>(torch::find_symbol(name.c_str()));
     return function != nullptr;
   };
   static Functions found;

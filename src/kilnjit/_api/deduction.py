@@ -24,7 +24,7 @@ from kilnjit.errors import AmbiguousNameError, ArgumentError
 T = TypeVar("T")
 
 ARRAY_KINDS = ("pointer", "tensor", "span")
-_NUMBER_KINDS = ("integer", "real", "complex")
+NUMBER_KINDS = ("integer", "real", "complex")
 # A pointer to one of these also takes other dtypes.
 _LOOSE_DTYPES = ("uint8", "uint16")
 _BYTES = ("uint8", "int8")
@@ -89,12 +89,14 @@ def compiled_prototype(program: Program, entry: EntryPoint, is_one_of_several: b
     assert entry.signature is not None
     signature = entry.signature
     planned = make_plan(signature, "host", program.dtypes_for(entry)).parameters
-    accepted = [item.accepted_dtypes if item.kind in ARRAY_KINDS else None for item in planned]
-    if is_one_of_several:  # Among overloads, a pointer to bytes is the one for bytes, and not the one for any dtype.
-        accepted = [
-            _BYTES if item.dtype in ("byte", "char") and old else old
-            for item, old in zip(planned, accepted, strict=True)
-        ]
+    accepted: list[tuple[str, ...] | None] = []
+    for item in planned:
+        if item.kind not in ARRAY_KINDS:
+            accepted.append(None)
+        elif is_one_of_several and item.dtype in ("byte", "char"):
+            accepted.append(_BYTES)  # Such a pointer takes any dtype, but must not be picked for other than bytes.
+        else:
+            accepted.append(item.accepted_dtypes)
     pairs = zip(signature.types, signature.names, strict=True)
     return Prototype(
         name=entry.name,
@@ -225,7 +227,7 @@ def _check_numbers(prototype: Prototype, positions: Sequence[int]) -> None:
 
 def _is_number(prototype: Prototype, position: int) -> bool:
     if prototype.kinds:
-        return prototype.kinds[position] in _NUMBER_KINDS
+        return prototype.kinds[position] in NUMBER_KINDS
     type = prototype.parameters[position].type
     return templates.is_integer_type(type) or templates.is_real_type(type)
 

@@ -49,7 +49,7 @@ def obtain_either(
 
 
 def _may_be_stored(linked: Recipe, must_link: bool, settings: Settings) -> bool:
-    """Say whether to look for the link. That must find nvcc, which takes longer than a small kernel does to build."""
+    """Say whether to look for a stored link. The look-up probes nvcc, which is slower than building a small kernel."""
     if must_link or len(linked.sources) > 1 or linked.link_flags or settings.compile_policy != "allow":
         return True
     has_needed_link = next(hints.read(Roots(settings), _hint_name(linked)), None) is not None
@@ -57,5 +57,5 @@ def _may_be_stored(linked: Recipe, must_link: bool, settings: Settings) -> bool:
 
 
 def _hint_name(linked: Recipe) -> str:
-    """The name stands for the sources, so that it serves each of their variants."""
+    """Return a name that depends only on the sources, so that one hint serves all their variants."""
     return f"device-link-{digest(b''.join(source.text for source in linked.sources))}"

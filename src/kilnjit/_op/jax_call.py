@@ -50,7 +50,7 @@ class XlaCall(NamedTuple):
     stream_parameters: tuple[int, ...]
 
 
-# This has the binary that each key calls into. Two loads of one source have the same content, but each its own globals.
+# This has the binary behind each key. Two loads of one source need different keys, because each has its own globals.
 _binaries: dict[int, object] = {}
 
 
@@ -124,10 +124,10 @@ def _immutable(problem: str) -> str:
 
 
 def _check_suits_jax(family: Family, variant: Variant, passed: Sequence[object]) -> None:
-
     for array, use in zip(family.roles.spec.inputs, variant.arrays, strict=False):
         if use.is_written:
-            raise ArgumentError(f"{_immutable(f'it may write to its input {array.name}')} {CONST_ADVICE}")
+            problem = _immutable(f"it may write to its input {array.name}")
+            raise ArgumentError(f"{problem} {CONST_ADVICE}")
     if variant.signature.result.kind == "encoded":
         raise ArgumentError(f"it returns a {variant.signature.result.text}, which XLA could not release.")
     defaults = {default.position for default in variant.signature.defaults}

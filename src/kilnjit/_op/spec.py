@@ -39,7 +39,6 @@ class MapSpec(NamedTuple):
 
 
 class Spec(NamedTuple):
-    shapes: str
     inputs: tuple[ArraySpec, ...]
     outputs: tuple[ArraySpec, ...]
     values: Mapping[str, object]  # These are as they were given, since a str may be an expression or C++.
@@ -87,7 +86,6 @@ def parse(
     inputs, outputs = _parse_shapes(shapes)
     names = [array.name for array in (*inputs, *outputs) if not array.is_optional]
     return Spec(
-        shapes=" ".join(shapes.split()),
         inputs=inputs,
         outputs=outputs,
         values=_by_name(values, "values="),

@@ -34,26 +34,21 @@ def build(
     program = callable._program
     _, entry = program.resolve(callable._name, callable._on_device, device if device >= 0 else None)
     assert entry.signature is not None
-    signature = with_const(
-        make_plan(entry.signature, "host", program.dtypes_for(entry)), callable._const_names
-    ).signature
+    plan = make_plan(entry.signature, "host", program.dtypes_for(entry))
+    signature = with_const(plan, callable._const_names).signature
     _check_parameters(signature, roles)
     dtypes = dict(known_dtypes)
     for output in roles.spec.outputs:
         if output.name not in dtypes:
             dtypes[output.name] = _output_dtype(output.name, signature, roles, known_dtypes)
-    by_position = {
-        position: dtypes[name or ""]
-        for position, name in enumerate(signature.names)
-        if dtypes.get(name or "", ABSENT) != ABSENT
-    }
-    deduction.check_dtypes(program, deduction.compiled_prototype(program, entry), by_position)
+    by_position = {position: dtypes[name] for position, name in enumerate(signature.names) if name and name in dtypes}
+    present = {position: dtype for position, dtype in by_position.items() if dtype != ABSENT}
+    deduction.check_dtypes(program, deduction.compiled_prototype(program, entry), present)
 
     resolver = make_resolver(dtypes)
     arguments = [_argument(position, signature, roles, resolver) for position in range(len(signature.types))]
-    for position, name in enumerate(signature.names):
-        if dtypes.get(name or "") == ABSENT:
-            arguments[position] = ArgumentRule("constant", constant=None)
+    for position in by_position.keys() - present.keys():
+        arguments[position] = ArgumentRule("constant", constant=None)
     arguments += [_numbers(value, resolver) for value in roles.spec.launch.values()]
     return Variant(
         callable=callable,
@@ -105,7 +100,7 @@ def _output_dtype(name: str, signature: Signature, roles: Roles, input_dtypes: M
     if nominal == "int8" and "unsigned" in type.text:
         nominal = "uint8"
     if nominal:
-        # If an input shows that this function hides its dtypes, the nominal one could make too small an output.
+        # If an input of this pointer type has wider elements, an output of bytes would probably be too small.
         alike = [
             dtype for other, dtype in inputs.items() if getattr(_type_of(other, signature), "dtype", "") == type.dtype
         ]

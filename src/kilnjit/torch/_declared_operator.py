@@ -17,7 +17,6 @@ from kilnjit._op.spec import python_name
 from kilnjit.errors import ArgumentError
 
 _STATUS_TYPES = ("cudaError_t", "CUresult")
-_NUMBER_KINDS = ("integer", "real", "complex")
 _PYTHON_TYPES: dict[str, tuple[type, ...]] = {"SymInt": (int,), "bool": (bool,), "float": (int, float)}
 
 
@@ -92,7 +91,7 @@ class DeclaredOperator:
     def _as_tensor(self, number: object, family: Family, scope: Scope) -> Any:
         torch = sys.modules["torch"]
         result = family.variant_in(scope).signature.result
-        if result.kind not in _NUMBER_KINDS:
+        if result.kind not in deduction.NUMBER_KINDS:
             raise self.op._callee.error(f"returns {result.text}, which an operator cannot.")
         return torch.full((), number, dtype=getattr(torch, result.dtype), device="cpu")
 
@@ -168,7 +167,7 @@ def _schema_type(roles: Roles, position: int) -> str:
         return "SymInt"
     if templates.is_real_type(type) or kind == "real":
         return "float"
-    if kind and kind not in _NUMBER_KINDS:
+    if kind and kind not in deduction.NUMBER_KINDS:
         name = roles.parameter_names[position]
         raise ArgumentError(f"an operator of torch cannot take {type}. Give {name!r} in values=.")
     return "Scalar"

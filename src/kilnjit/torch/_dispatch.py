@@ -1,4 +1,4 @@
-"""Registers the kernels that keep autograd honest, and that take plain calls past torch's Python code."""
+"""Registers an operator's kernels with torch. They refuse lost derivatives, and spare plain calls torch's Python."""
 
 from __future__ import annotations
 
