@@ -1,5 +1,8 @@
 """The precompiled header, and kj.precompile."""
 
+import cProfile
+import pstats
+
 import numpy as np
 import pytest
 
@@ -42,6 +45,23 @@ def test_variants_share_compiles_and_each_hits_alone(spy):
     assert [kj.inline(HOST).f[number](x=2) for number in range(12)] == list(range(0, 24, 2))
     assert all(item.cached for item in kj.precompile(kj.inline(HOST).f[number] for number in range(12)))
     assert spy.compiles() == 0 and kj.precompile([]) == []
+
+
+def test_the_work_to_load_a_variant_does_not_grow_with_those_already_loaded(driver):
+    source = "template <int N> __global__ void k() {}"
+    count = 60
+    built = kj.inline(source, "cuda").kernel("k")
+    kj.precompile(built[number] for number in range(count))
+
+    kernel = kj.inline(source, "cuda").kernel("k")
+    python_calls = []
+    for number in range(count):
+        with cProfile.Profile() as profile:
+            kernel[number](grid=1, block=1)
+        python_calls.append(pstats.Stats(profile).total_calls)
+    assert len(driver.events("launch")) == count
+    growth = min(python_calls[-10:]) - min(python_calls[:10])
+    assert growth < 40  # Even one call for each earlier variant would add 50.
 
 
 @pytest.mark.parametrize("compiler", ["auto", *CUDA_COMPILERS])

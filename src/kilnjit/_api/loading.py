@@ -105,6 +105,8 @@ def _kernels_in_host_code(program: Program, binary: Binary, device: int) -> Load
 
 def _warn_of_split_state(program: Program, binary: Binary) -> None:
     """Warn, once, if another loaded binary of the same source has a copy of one of this binary's variables."""
+    if program.has_warned_of_split_state or not binary.state:
+        return
     recipe = binary.recipe
     duplicated: set[str] = set()
     for other in program.binaries():
@@ -112,7 +114,7 @@ def _warn_of_split_state(program: Program, binary: Binary) -> None:
             continue
         if recipe.sources[0] in other.recipe.sources or other.recipe.sources[0] in recipe.sources:
             duplicated |= other.state & binary.state
-    if duplicated and not program.has_warned_of_split_state:
+    if duplicated:
         program.has_warned_of_split_state = True
         names = ", ".join(sorted(duplicated)[:5])
         log.warn(

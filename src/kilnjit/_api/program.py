@@ -248,9 +248,11 @@ class Program:
                     raise
             else:
                 self.sources.register_build(texts, artifact)
-                # A device link gives one binary for the kernels of all the sources.
-                same = [binary for binary in self.binaries() if recipe.is_device_link and binary.recipe == recipe]
-                self._binaries.setdefault(key, same[0] if same else Binary(recipe, artifact, options, environment))
+                binary = Binary(recipe, artifact, options, environment)
+                if recipe.is_device_link:
+                    # A device link gives one binary for the kernels of all the sources, so they share it by recipe.
+                    binary = self._binaries.setdefault((recipe,), binary)
+                self._binaries.setdefault(key, binary)
         return self._binaries[key]
 
     def _obtain_with_device_code(
