@@ -56,6 +56,17 @@ def test_editing_one_file_of_ten_recompiles_one_and_loads_as_new_code(project, s
     assert (load("ten", sources).value(), first.value(), spy.compiles()) == (128, 28, 1)
 
 
+def test_a_warm_start_imports_no_code_for_operators_or_tuning(project):
+    code = """
+        from kilnjit.torch import load
+        print(load("warm", [sys.argv[1]]).value())
+        print(*(name for name in sys.modules if name.startswith(("kilnjit._op", "kilnjit._tune", "kilnjit._check"))))
+    """
+    source = write(project, {"module.cpp": MODULE + "int value() { return 7; }"})
+    run(code, source)
+    assert run(code, source) == "7"
+
+
 def test_changed_source_replaces_its_pybind_module_and_its_operators():
     def build(name, step):
         return load_inline(name, OPERATOR, extra_cflags=[f"-DSTEP={step}"], no_implicit_headers=True)
