@@ -66,6 +66,7 @@ def sources(report: Report) -> None:
         cpp = _built(report, [job.result() for job in cpp_jobs])
 
     _speedup(report, "A typical `load_inline` CUDA source, on an empty cache", [typical.empty_cache], 5)
+    _speedup(report, "The typical source, as a later source", [typical.later])
     _speedup(report, f"Each later CUDA source, median of {len(cuda)}", cuda, 15)
     _speedup(report, f"A `.cpp` extension after the first, median of {len(cpp)}", cpp, 10)
     _speedup(report, "The error for a typo in a kernel", [typical.kernel_typo], 10)
