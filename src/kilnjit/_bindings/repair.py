@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from kilnjit._bindings import defaults, diagnostics, glue, include_scan, scan, symbols
+from kilnjit._bindings import defaults, diagnostics, glue, include_scan, scan, symbols, variables
 from kilnjit._bindings.glue import Request
 from kilnjit._bindings.user_code import UserCode
 from kilnjit._recipe import queries, template_args
@@ -77,7 +77,7 @@ def compile_bound(
     # need not name.
     if elf and (hidden := symbols.hidden_functions(elf, source, kernels)):
         only_kernel = kernels and len(symbols.kernels(elf)) == 1
-        if only_kernel or symbols.has_state(elf, user_code()):
+        if only_kernel or variables.has_state(elf, user_code()):
             hidden = _with_c_declarations(hidden, source, preprocess)
             bindable = [request for request in hidden if request.hint or source.lang != "c"]
             return _compile_with_repairs(attempt, requests + bindable, source)[0]

@@ -1,51 +1,29 @@
-"""Reads from a binary what the glue and the compiler put there: entry points, kernels and variables."""
+"""Reads from a binary what the glue and the compiler put there: entry points and kernels."""
 
 from __future__ import annotations
 
 import collections
-import functools
 import json
 import re
-from collections.abc import Iterator, Sequence, Set
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from kilnjit import _core
 from kilnjit._bindings import parameter_names, scan, type_table
 from kilnjit._bindings.glue import Request
 from kilnjit._bindings.user_code import UserCode
 from kilnjit._call import signature
-from kilnjit._recipe.artifact import EntryPoint, Variable
+from kilnjit._recipe.artifact import EntryPoint
 from kilnjit._recipe.recipe import Source
 from kilnjit._system import elf
 from kilnjit._system.elf import Elf
 
 NOT_A_KERNEL = "it is not a __global__ function."
 
-_FEW_WORDS = 32  # With at most this many words, it is quickest to search for them one by one.
-_MAX_DECLARATION_BYTES = 200  # This is how far before a variable's name its specifiers are looked for.
 _STO_CUDA_ENTRY = 0x10  # This bit of a symbol's st_other field marks a kernel.
-# This matches .data, .bss, their thread-local forms and the device's variables, but not .data.rel.ro.
-_WRITABLE_SECTION = re.compile(r"\.t?(data|bss)(?!\.rel\.ro)|\.nv\.(global|constant3)")
-# This matches the variables that the glue, the compiler, the linker and well-known libraries define.
-_NOT_THE_USERS = re.compile(
-    r"kilnjit_|__|\$|DW\.ref|completed\.|_GLOBAL_|_TMC|_?(std|cuda|cute|cutlass|thrust|cub)::|guard variable"
-    r"|typeinfo|vtable|_edata|_end$|.*::__f$|.*::__ref$|fatbinData|__device_stub"
-)
 # This matches the namespaces and ABI tags that compilers make up.
 _ADDED_BY_COMPILER = r"\(anonymous namespace\)::|_INTERNAL_\w+::|_GLOBAL__N_\w+::|\[abi:\w+\]"
-_MEMBER_OF_TEMPLATE = r">::\w+$"  # This matches the end of "Traits<int>::value".
-_VARIABLE_SUFFIX = r"<.*>$|\.\d+$"  # This matches the end of "table<int>" and of "count.0".
-# This matches the text before the name in "__device__ int count" and "static float* buffer".
-_VARIABLE_SPECIFIERS = rb"\b(__device__|__constant__|__managed__|static)\s[^()=]*(?<!\w)$"
-_CONSTANT_SPECIFIERS = rb"\bconstexpr\b|\bconst\b[^*]*$"  # This matches "const int " but not "const int* ".
 _QUALIFIED_NAME = r"\w+(::\w+)*"
 _QUALIFIED_NAME_OR_VARIANT = r"\w+(::\w+)*(<.*>)?"
-
-
-class _DataSymbol(NamedTuple):
-    name: str
-    symbol: str
-    on_device: bool
 
 
 def readable(symbol: str) -> str:
@@ -59,72 +37,6 @@ def kernels(binary: Elf) -> list[elf.Symbol]:
 
 def _is_defined_function(symbol: elf.Symbol) -> bool:
     return symbol.type == elf.FUNCTION and bool(symbol.section)
-
-
-def variables(binary: Elf, texts: UserCode) -> tuple[Variable, ...]:
-    """Return the variables in the binary's writable sections, apart from those that are known not to be the user's."""
-    found = []
-    for symbol in binary.symbols:
-        if symbol.type not in (elf.OBJECT, elf.THREAD_LOCAL):
-            continue
-        if not (symbol.section and _WRITABLE_SECTION.match(symbol.section.name)):
-            continue
-        name = readable(symbol.name)
-        on_device = symbol.section.name.startswith(".nv")
-        if may_be_users(name, on_device):
-            found.append(_DataSymbol(name, symbol.name, on_device))
-    return _classify_variables(tuple(found), texts) if found else ()
-
-
-def may_be_users(variable: str, on_device: bool) -> bool:
-    # On the device, a class's static members can only be constants.
-    return not (_NOT_THE_USERS.match(variable) or (on_device and re.search(_MEMBER_OF_TEMPLATE, variable)))
-
-
-# This is cached because every variant of a source gives the same result, and reading CUTLASS is slow.
-@functools.lru_cache(maxsize=8)
-def _classify_variables(found: tuple[_DataSymbol, ...], texts: UserCode) -> tuple[Variable, ...]:
-    """Decide from the user's text which of these variables are writable state of the user's."""
-    identifiers = {item.name: _identifier(item.name) for item in found}
-    wanted = set(identifiers.values())
-    mentioned: set[bytes] = set()
-    declared_writable: set[bytes] = set()
-    for text in texts.read():
-        for match in _possible_declarations(wanted, text):
-            identifier = match[1]
-            mentioned.add(identifier)
-            if identifier not in declared_writable and _declares_writable(text, match.start()):
-                declared_writable.add(identifier)
-    classified = []
-    for name, symbol, on_device in found:
-        # A cubin keeps its constants among its variables, so only a declaration shows that one of those is writable.
-        state = declared_writable if on_device else mentioned
-        classified.append(Variable(name, symbol, is_state=identifiers[name] in state))
-    return tuple(classified)
-
-
-def _identifier(variable: str) -> bytes:
-    """Return b"table" for "ns::table<int>"."""
-    return re.sub(_VARIABLE_SUFFIX, "", variable).rpartition("::")[2].encode()
-
-
-def _possible_declarations(words: Set[bytes], text: bytes) -> Iterator[re.Match[bytes]]:
-    """Yield each place where one of these words is followed by a character that may follow a declared name."""
-    patterns = [re.escape(word) for word in words if word in text] if len(words) <= _FEW_WORDS else [rb"\b\w+"]
-    for pattern in patterns:
-        for match in re.finditer(rb"(%s)(?=\s*[\[=;,{(])" % pattern, text):
-            if match[1] in words:
-                yield match
-
-
-def _declares_writable(text: bytes, name_start: int) -> bool:
-    before = text[max(0, name_start - _MAX_DECLARATION_BYTES) : name_start]
-    statement = re.split(rb"[;{}]", before)[-1]
-    return bool(re.search(_VARIABLE_SPECIFIERS, statement)) and not re.search(_CONSTANT_SPECIFIERS, statement)
-
-
-def has_state(binary: Elf, texts: UserCode) -> bool:
-    return any(variable.is_state for variable in variables(binary, texts))
 
 
 def split_function(text: str) -> tuple[str, str | None]:

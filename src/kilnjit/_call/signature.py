@@ -42,6 +42,7 @@ class Type(NamedTuple):
     rank: int = 0
     elements: tuple["Type", ...] = ()  # These are the element types of a container.
     is_reference: bool = False  # This is true for a "pointer" that C++ declares as a reference.
+    extent: int = 0  # A "pointer" that is declared as an array, as in `float x[8]`, needs this many elements.
 
     @property
     def packed_size(self) -> int:

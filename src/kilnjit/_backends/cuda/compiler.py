@@ -14,7 +14,7 @@ from kilnjit._backends.cuda.tools import NVCC_VARIABLES, CudaCompiler, Nvcc, Nvr
 from kilnjit._backends.host import compiler as host
 from kilnjit._backends.toolchain import Toolchain
 from kilnjit._backends.workspace import Output, Workspace
-from kilnjit._bindings import repair, symbols
+from kilnjit._bindings import repair, symbols, variables
 from kilnjit._recipe.artifact import Artifact
 from kilnjit._recipe.recipe import Recipe, with_real_paths
 from kilnjit._system.elf import MAGIC, Elf
@@ -149,7 +149,7 @@ def _compile_device_code(recipe: Recipe, tools: CudaCompiler, workspace: Workspa
     user_code = workspace.user_code()
     entries = symbols.entries(elf, True, user_code, bool(recipe.entries))
     kernels = {symbol.name: report.kernels.get(symbol.name, {}) for symbol in symbols.kernels(elf)}
-    report = report._replace(entries=entries, variables=symbols.variables(elf, user_code), kernels=kernels)
+    report = report._replace(entries=entries, variables=variables.of(elf, user_code), kernels=kernels)
     suffix = ".cubin" if elf_offset == 0 else ".fatbin"
     return Output(result.binary, suffix, report, result.ptx)
 

@@ -10,7 +10,7 @@ from kilnjit._backends.cuda import nvcc_command, targets, toolkits, wheels
 from kilnjit._backends.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, WHEEL_LINK, Nvcc
 from kilnjit._backends.host import compiler as host
 from kilnjit._backends.workspace import Output, Workspace
-from kilnjit._bindings import symbols
+from kilnjit._bindings import symbols, variables
 from kilnjit._recipe.artifact import Artifact
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._system.elf import MAGIC, Elf
@@ -76,7 +76,7 @@ def link_kernels(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, parts: Sequen
     resources = {name: used for part in parts for name, used in part.report.kernels.items()}
     report = parts[0].report._replace(
         entries=tuple(entry for part in parts for entry in part.report.entries),
-        variables=symbols.variables(elf, workspace.user_code()),
+        variables=variables.of(elf, workspace.user_code()),
         kernels={symbol.name: resources.get(symbol.name, {}) for symbol in symbols.kernels(elf)},
         log="".join(part.report.log for part in parts) + workspace.log,
     )

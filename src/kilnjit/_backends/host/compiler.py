@@ -11,7 +11,7 @@ from kilnjit._backends.host.toolchain import Compiler
 from kilnjit._backends.pruning import link_check
 from kilnjit._backends.toolchain import PACKAGE_LINK, Toolchain
 from kilnjit._backends.workspace import FullBuildNeeded, Output, Workspace
-from kilnjit._bindings import repair, symbols
+from kilnjit._bindings import repair, symbols, variables
 from kilnjit._recipe import queries
 from kilnjit._recipe.artifact import Artifact, Report
 from kilnjit._recipe.recipe import TEXT_FOLDER, Recipe, with_real_paths
@@ -207,6 +207,6 @@ def output(recipe: Recipe, workspace: Workspace, name: str) -> Output:
         asked = bool(recipe.entries) and len(recipe.sources) == 1
         build_report = build_report._replace(
             entries=symbols.entries(elf, False, user_code, asked),
-            variables=symbols.variables(elf, user_code),
+            variables=variables.of(elf, user_code),
         )
     return Output(binary, SUFFIXES[recipe.kind], build_report)
