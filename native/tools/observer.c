@@ -33,13 +33,22 @@ enum Event {
   kSpawned = 'p',     // The process with this id has been made to run another program.
 };
 
-// This gives the function of that name that would have been called without the observer.
-#define NEXT(name)                                           \
-  ({                                                         \
-    static void* next_##name;                                \
-    if (!next_##name) next_##name = dlsym(RTLD_NEXT, #name); \
-    (__typeof__(&name))next_##name;                          \
+// Returns the function that would have been called without the observer, or null if the C library has none.
+//
+// Before glibc 2.36, dlsym(RTLD_NEXT) gives the oldest version of a function that has several. Such a function must
+// therefore name its current `version`. Architectures that glibc took up later have only that one, by another name.
+static void* find_next(const char* name, const char* version) {
+  void* function = version ? dlvsym(RTLD_NEXT, name, version) : NULL;
+  return function ? function : dlsym(RTLD_NEXT, name);
+}
+
+#define NEXT_OF_VERSION(name, version)                         \
+  ({                                                           \
+    static void* next_##name;                                  \
+    if (!next_##name) next_##name = find_next(#name, version); \
+    (__typeof__(&name))next_##name;                            \
   })
+#define NEXT(name) NEXT_OF_VERSION(name, NULL)
 
 // The path is copied at the first use, because the program may change its environment later.
 static const char* log_path(void) {
@@ -176,14 +185,6 @@ void* opendir(const char* path) {
     return result;                                   \
   }
 
-WATCH(stat, kFound, (const char* path, void* status), AT_FDCWD, path, status)
-WATCH(stat64, kFound, (const char* path, void* status), AT_FDCWD, path, status)
-WATCH(lstat, kFound, (const char* path, void* status), AT_FDCWD, path, status)
-WATCH(lstat64, kFound, (const char* path, void* status), AT_FDCWD, path, status)
-WATCH(fstatat, kFound, (int folder, const char* path, void* status, int flags), folder, folder, path, status, flags)
-WATCH(fstatat64, kFound, (int folder, const char* path, void* status, int flags), folder, folder, path, status, flags)
-WATCH(statx, kFound, (int folder, const char* path, int flags, unsigned mask, void* status), folder, folder, path,
-      flags, mask, status)
 WATCH(access, kFound, (const char* path, int mode), AT_FDCWD, path, mode)
 WATCH(eaccess, kFound, (const char* path, int mode), AT_FDCWD, path, mode)
 WATCH(euidaccess, kFound, (const char* path, int mode), AT_FDCWD, path, mode)
@@ -196,14 +197,26 @@ WATCH(rename, kWritten, (const char* from, const char* path), AT_FDCWD, from, pa
 WATCH(renameat, kWritten, (int from_folder, const char* from, int folder, const char* path), folder, from_folder, from,
       folder, path)
 
-// Programs that were built for glibc before 2.33, such as NVIDIA's, call these. Later glibcs hide them from dlsym.
-// On the 64-bit machines that kilnjit supports, the kernel's `struct stat` is the one that they expect.
+// No glibc lets dlsym find all of the stat functions: `stat` came with 2.33, which hid `__xstat`. So these ask the
+// kernel. On the 64-bit machines that kilnjit supports, its `struct stat` is the one that programs expect.
 static int stat_by_kernel(int folder, const char* path, void* status, int flags) {
   const int result = (int)syscall(SYS_newfstatat, folder, path, status, flags);
   record_outcome(result < 0, kFound, folder, path);
   return result;
 }
 
+int stat(const char* path, void* status) { return stat_by_kernel(AT_FDCWD, path, status, 0); }
+int stat64(const char* path, void* status) { return stat_by_kernel(AT_FDCWD, path, status, 0); }
+int lstat(const char* path, void* status) { return stat_by_kernel(AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW); }
+int lstat64(const char* path, void* status) { return stat_by_kernel(AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW); }
+int fstatat(int folder, const char* path, void* status, int flags) {
+  return stat_by_kernel(folder, path, status, flags);
+}
+int fstatat64(int folder, const char* path, void* status, int flags) {
+  return stat_by_kernel(folder, path, status, flags);
+}
+
+// Programs that were built for glibc before 2.33, such as NVIDIA's, call these.
 #define OLD_STAT(name, flags)                             \
   int name(int version, const char* path, void* status) { \
     (void)version;                                        \
@@ -222,8 +235,21 @@ OLD_STAT(__lxstat64, AT_SYMLINK_NOFOLLOW)
 OLD_STAT_AT(__fxstatat)
 OLD_STAT_AT(__fxstatat64)
 
+// statx came with glibc 2.28. Rust's programs use it if any library has it, and handle ENOSYS.
+int statx(int folder, const char* path, int flags, unsigned mask, void* status) {
+  __typeof__(&statx) next = NEXT(statx);
+  if (!next) {
+    errno = ENOSYS;
+    return -1;
+  }
+  const int result = next(folder, path, flags, mask, status);
+  record_outcome(result < 0, kFound, folder, path);
+  return result;
+}
+
+// The first version refuses a null buffer.
 char* realpath(const char* path, char* resolved) {
-  char* result = NEXT(realpath)(path, resolved);
+  char* result = NEXT_OF_VERSION(realpath, "GLIBC_2.3")(path, resolved);
   record_outcome(!result, kFound, AT_FDCWD, path);
   return result;
 }
@@ -244,15 +270,16 @@ EXEC(execvp, (const char* path, char* const* arguments), path, arguments)
 EXEC(execve, (const char* path, char* const* arguments, char* const* variables), path, arguments, variables)
 EXEC(execvpe, (const char* path, char* const* arguments, char* const* variables), path, arguments, variables)
 
-#define SPAWN(name)                                                                                             \
-  int name(int* process, const char* path, const void* actions, const void* attributes, char* const* arguments, \
-           char* const* variables) {                                                                            \
-    int child;                                                                                                  \
-    const int error = NEXT(name)(&child, path, actions, attributes, arguments, variables);                      \
-    if (error) return error;                                                                                    \
-    record_for(child, kSpawned, AT_FDCWD, path);                                                                \
-    if (process) *process = child;                                                                              \
-    return 0;                                                                                                   \
+// The first version hands a file that it cannot run to a shell, instead of failing.
+#define SPAWN(name)                                                                                              \
+  int name(int* process, const char* path, const void* actions, const void* attributes, char* const* arguments,  \
+           char* const* variables) {                                                                             \
+    int child;                                                                                                   \
+    const int error = NEXT_OF_VERSION(name, "GLIBC_2.15")(&child, path, actions, attributes, arguments, variables); \
+    if (error) return error;                                                                                     \
+    record_for(child, kSpawned, AT_FDCWD, path);                                                                 \
+    if (process) *process = child;                                                                               \
+    return 0;                                                                                                    \
   }
 
 SPAWN(posix_spawn)
