@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from kilnjit._check.verdict import Checked
 from kilnjit._op import staged_call
 from kilnjit._op.op import Op, StepsForSandbox
 from kilnjit._op.staged_call import StagedCall
-from kilnjit._system import log
+from kilnjit._system import log, scratch, settings
 from kilnjit._tune.tune import Tuned
 from kilnjit.errors import ArgumentError, Error
 
@@ -42,7 +41,8 @@ def check(callable: Function | Kernel | Op | Tuned | _core.Step, /, *args: Any, 
 
 def check_staged(staged: StagedCall) -> Checked:
     device = staged.snapshot.device
-    with warm_sandbox.borrow(device.target, device.index) as sandbox, tempfile.TemporaryDirectory() as folder:
+    parents = settings.read().temp_folders
+    with warm_sandbox.borrow(device.target, device.index) as sandbox, scratch.temporary_folder(parents) as folder:
         manifest = staged.snapshot.save_for_this_machine(folder, {}, {})
         checked = verdict.check_saved_call(sandbox, manifest, staged.array_names, folder, folder)
     return sanitizer.with_offer(checked, manifest, folder=None)
@@ -52,8 +52,9 @@ def check_capture(folder: str, device_index: int) -> Checked:
     manifest = capture_folder.read(folder)
     capture_folder.check_files(folder, manifest)
     index = -1 if manifest.device == "host" else device_index
-    with warm_sandbox.borrow(manifest.target, index) as sandbox, tempfile.TemporaryDirectory() as scratch:
-        checked = verdict.check_saved_call(sandbox, manifest, {}, folder, scratch)
+    parents = settings.read().temp_folders
+    with warm_sandbox.borrow(manifest.target, index) as sandbox, scratch.temporary_folder(parents) as outputs:
+        checked = verdict.check_saved_call(sandbox, manifest, {}, folder, outputs)
     return sanitizer.with_offer(checked, manifest, folder)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import shlex
-import tempfile
+from pathlib import Path
 
 from kilnjit import _backends
 from kilnjit._check.verdict import Checked
@@ -12,7 +12,7 @@ from kilnjit._formats.capture import Manifest
 from kilnjit._replay.messages import ReplayRequest
 from kilnjit._replay.replay import run_in
 from kilnjit._replay.sandbox import Sandbox
-from kilnjit._system import settings
+from kilnjit._system import scratch, settings
 from kilnjit.errors import ToolchainError
 
 _MAX_REPORTS = 3
@@ -33,15 +33,17 @@ def run(folder: str, manifest: Manifest, device_index: int, checked: Checked) ->
     program = _find(manifest)
     if not program:
         raise ToolchainError("--sanitize needs a capture of a call on a GPU, and compute-sanitizer on PATH.")
-    with tempfile.NamedTemporaryFile("r", errors="replace") as report:
+    with scratch.temporary_folder(settings.read().temp_folders) as report_folder:
+        report = Path(report_folder, "report.txt")
+        report.touch()
         options = ["--tool", _tool_for(checked) or "memcheck", "--print-limit", str(_MAX_REPORTS)]
-        wrapper = [program, *options, "--show-backtrace", "device", "--log-file", report.name]
+        wrapper = [program, *options, "--show-backtrace", "device", "--log-file", str(report)]
         with Sandbox("kilnjit._replay.child", manifest.target, device_index, wrapper) as sandbox:
             request = ReplayRequest(folder, compare=False, needs_line_info=True)
             outcome = run_in(sandbox, request, settings.DEFAULT_TIMEOUT)
         if outcome.failure and outcome.failure.class_name != "LaunchError":
             raise outcome.failure.to_error()
-        return report.read()
+        return report.read_text(errors="replace")
 
 
 def _tool_for(checked: Checked) -> str | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import statistics
-import tempfile
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,7 +24,7 @@ from kilnjit._recipe.recipe import Recipe
 from kilnjit._replay.messages import ReplayOutcome, ReplayRequest, output_name
 from kilnjit._replay.replay import run_in, to_difference
 from kilnjit._replay.sandbox import Sandbox
-from kilnjit._system import progress
+from kilnjit._system import progress, scratch, settings
 from kilnjit._tune.measure import build_together, check_is_comparable, summary
 from kilnjit.errors import ArgumentError, CaptureError, CompileError, Error, InterruptedBuildError, LaunchError
 
@@ -87,7 +86,8 @@ class Measurement:
         return [candidate for candidate in remaining if self._takes_call(candidate)]
 
     def run(self, candidates: Sequence[Candidate]) -> None:
-        with tempfile.TemporaryDirectory() as folder, progress.showing("tuning", len(candidates)) as advance:
+        parents = settings.read().temp_folders
+        with scratch.temporary_folder(parents) as folder, progress.showing("tuning", len(candidates)) as advance:
             os.mkdir(f"{folder}/expected")
             for candidate in candidates:
                 self.outcomes[candidate.text] = self._try(candidate, folder)

@@ -44,6 +44,16 @@ def create(parents: Sequence[str], mode: int = 0o700) -> str:
 
 
 @contextlib.contextmanager
+def temporary_folder(parents: Sequence[str]) -> Iterator[str]:
+    """Yield a private folder, and then delete it. If the process is killed, a later `sweep` deletes it."""
+    path = create(parents)
+    try:
+        yield path
+    finally:
+        remove(path)
+
+
+@contextlib.contextmanager
 def drafting(path: str, folder: str = "") -> Iterator[str]:
     """Yield a temporary path for the caller to create, and then rename it to `path` atomically.
 

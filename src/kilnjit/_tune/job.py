@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from kilnjit._recipe.artifact import Artifact
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._replay.messages import ReplayRequest
 from kilnjit._replay.replay import sandbox_for
-from kilnjit._system import log
+from kilnjit._system import log, scratch, settings
 from kilnjit._system.hashing import digest_of
 from kilnjit._tune import choice_keys, stored
 from kilnjit._tune.candidates import PreparedCandidate
@@ -131,15 +130,16 @@ class TuningJob:
     def _measure(self, repeat: int, timeout: float) -> tuple[Choice, str]:
         """Measure the candidates. Return the choice, and the reason why it cannot be stored, if there is one."""
         device = self._problem.device
-        with tempfile.TemporaryDirectory() as scratch, sandbox_for(device.target, device.index) as sandbox:
+        parents = settings.read().temp_folders
+        with scratch.temporary_folder(parents) as folder, sandbox_for(device.target, device.index) as sandbox:
             sandbox.start()
             request = ReplayRequest(
-                folder=self._capture or f"{scratch}/call",
+                folder=self._capture or f"{folder}/call",
                 rtol=self._rtol,
                 atol=self._atol,
                 repeat=max(repeat, 1),
             )
-            benchmark = Benchmark(request, timeout, scratch, device, sandbox)
+            benchmark = Benchmark(request, timeout, folder, device, sandbox)
             args = None if self._capture else self._args
             trials = benchmark.run(self._candidates, self._reference_candidate, self._reference_function, args)
         seconds = _seconds_by_index(trials)
