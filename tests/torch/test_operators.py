@@ -198,3 +198,11 @@ def test_the_functions_for_outputs_are_hidden_from_autograd_and_must_make_new_te
     aliasing = custom_op(next(_names), lib.square, outputs={"out": lambda x: x[:]}, computed=computed)
     with pytest.raises((kj.ArgumentError, RuntimeError), match=r"new tensor|alias"):
         aliasing(torch.ones(2))
+
+
+@pytest.mark.parametrize(("name", "is_stream"), [("upstream", False), ("streams", False), ("hStream", True)])
+def test_a_function_and_an_op_agree_on_which_parameter_is_a_stream(name, is_stream):
+    function = kj.inline(f"void f(float* x, void* {name}) {{}}").f
+    for entry in (function, kj.op(function, "x[n]")):
+        arguments = custom_op(next(_names), entry)._opoverload._schema.arguments
+        assert [argument.name for argument in arguments] == (["x"] if is_stream else ["x", name])

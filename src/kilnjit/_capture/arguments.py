@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from kilnjit import _core
 from kilnjit._backends.device import Device
+from kilnjit._bindings import templates
 from kilnjit._call import callbacks, numbers
 from kilnjit._call.signature import ADDRESS_SIZE, Field, Signature, Type
 from kilnjit._formats.capture import Argument, NoteKind, TensorMap, View
@@ -196,7 +197,7 @@ def _is_stream(name: str, type: Type, value: object) -> bool:
         return False
     # A void* parameter takes stream objects too. Only the parameter's name shows that a plain number is a stream.
     is_stream_object = not isinstance(value, int) and describe(value) is None
-    return is_stream_object or "stream" in name.lower()
+    return is_stream_object or templates.is_stream("void*", name)
 
 
 def _holds_addresses(container: Type) -> bool:

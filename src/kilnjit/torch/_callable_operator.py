@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from kilnjit._api.callables import Function, Kernel
+from kilnjit._bindings import templates
 from kilnjit._call.outputs import note_write
 from kilnjit._call.plan import LAUNCH_KEYWORDS
 from kilnjit._call.signature import Type
@@ -191,7 +192,7 @@ class _Lazy(Values):
 
 
 def _is_stream(name: str, type: Type) -> bool:
-    return type.kind == "stream" or (type.text == "void*" and "stream" in name.lower())
+    return type.kind == "stream" or templates.is_stream(type.text, name)
 
 
 def _is_written(type: Type) -> bool:
