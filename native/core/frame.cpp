@@ -48,7 +48,7 @@ bool Frame::try_pack_torch_tensor(size_t index, const torch::Tensor& source, boo
   if (tensor.device_type != plan_.usual_device_type || count == 0) return false;
   if (!is_aligned(tensor.address(), parameter) || parameter.is_reference) return false;
   if (!parameter.accepts(dtype) || parameter.needs_warning(dtype)) return false;
-  if (!torch::has_memory(source, tensor, span * itemsize) || torch::is_lazy_view(source, tensor)) return false;
+  if (!torch::has_memory(source, tensor, span * itemsize)) return false;
 
   if (parameter.kind == Kind::tensor) {
     if (static_cast<uint32_t>(tensor.ndim) != parameter.rank || itemsize != parameter.element_size) return false;

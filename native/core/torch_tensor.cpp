@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
+#include <cstring>
 #include <exception>
 
 #include "core/errors.h"
@@ -35,27 +37,137 @@ bool find_functions(void* function_of_torch) {
          find(is_conjugated, "_ZN2at6native7is_conjERKNS_6TensorE");
 }
 
-}  // namespace
+// The Metadata is this many bytes into a TensorImpl. It is 0 unless test_direct_reads has passed.
+size_t metadata_offset = 0;
 
-void* find_symbol(const char* name) { return dlsym(library, name); }
+// Tensors with the same dtype, device, flags and dispatch keys are alike to DLPack. So torch describes only the first
+// of each kind, and the others are read directly.
+struct TensorKind {
+  uint64_t dtype_device_and_flags;
+  uint64_t dispatch_keys;
+  int32_t device_type, device_id;
+  uint8_t code, bits;
+  uint16_t lanes;
+  uint32_t itemsize;
+};
+constexpr int kKindBits = 8;
+TensorKind tensor_kinds[1 << kKindBits];
 
-bool test_layout(void* function_of_torch, const Tensor& tensor, const KnownLayout& known) {
-  if (!find_functions(function_of_torch)) return false;
-  // Each pointer is compared with the one that torch reports before it is followed.
-  if (reinterpret_cast<uintptr_t>(tensor.impl) != known.impl) return false;
+TensorKind& place_for(const Metadata& metadata) {
+  constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+  return tensor_kinds[(metadata.dtype_device_and_flags ^ metadata.dispatch_keys) * kGoldenRatio >> (64 - kKindBits)];
+}
+
+const Metadata& metadata_at(const Tensor& tensor, size_t offset) {
+  return *reinterpret_cast<const Metadata*>(reinterpret_cast<const char*>(tensor.impl) + offset);
+}
+
+// Returns null unless the tensor's address and sizes can be read without torch's help.
+const Metadata* readable_metadata(const Tensor& tensor) {
   const StorageImpl* storage = tensor.impl->storage;
+  if (!metadata_offset || !storage || !storage->data || storage->intercepts_access) return nullptr;
+  const Metadata& metadata = metadata_at(tensor, metadata_offset);
+  return metadata.rank <= Metadata::kInlineRank && metadata.element_count > 0 ? &metadata : nullptr;
+}
+
+bool agrees_with(const Metadata& metadata, const StorageImpl& storage, const dlpack::Tensor& description) {
+  const int64_t itemsize = description.bits * description.lanes / 8;
+  return metadata.rank == static_cast<size_t>(description.ndim) && metadata.shape == description.shape &&
+         metadata.strides == description.strides &&
+         storage.data + metadata.storage_offset * itemsize == description.address();
+}
+
+bool ask_torch(const Tensor& tensor, dlpack::Tensor& description) {
+  if (!to_dlpack) return false;
+  try {
+    to_dlpack(tensor, &description, false);
+    return !is_lazy_view(tensor, description);
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+[[gnu::noinline]] bool describe_and_learn(const Tensor& tensor, dlpack::Tensor& description) {
+  if (!ask_torch(tensor, description)) return false;
+  const Metadata* metadata = readable_metadata(tensor);
+  const uint32_t element_bits = description.bits * description.lanes;
+  if (!metadata || element_bits % 8 != 0 || !agrees_with(*metadata, *tensor.impl->storage, description)) return true;
+  place_for(*metadata) = {
+      .dtype_device_and_flags = metadata->dtype_device_and_flags,
+      .dispatch_keys = metadata->dispatch_keys,
+      .device_type = description.device_type,
+      .device_id = description.device_id,
+      .code = description.code,
+      .bits = description.bits,
+      .lanes = description.lanes,
+      .itemsize = element_bits / 8,
+  };
+  return true;
+}
+
+// Each pointer is compared with the one that torch reports before it is followed.
+bool has_known_storage(const KnownTensor& known) {
+  if (reinterpret_cast<uintptr_t>(known.tensor->impl) != known.impl) return false;
+  const StorageImpl* storage = known.tensor->impl->storage;
   if (reinterpret_cast<uintptr_t>(storage) != known.storage) return false;
   return storage->data == known.data && storage->bytes == known.bytes;
 }
 
+// The version counter is followed only if the members before and after it are right.
+bool has_known_members(const KnownTensor& known, size_t offset) {
+  if (!has_known_storage(known)) return false;
+  const TensorImpl& impl = *known.tensor->impl;
+  const Metadata& metadata = metadata_at(*known.tensor, offset);
+  if (metadata.storage_offset != known.storage_offset || metadata.dispatch_keys != known.dispatch_keys) return false;
+  if (impl.storage->intercepts_access != known.is_copied_on_write) return false;
+  if ((impl.autograd_state != nullptr) != known.has_autograd_state || impl.extra_state) return false;
+  return impl.version_counter && impl.version_counter->version == known.version;
+}
+
+}  // namespace
+
+void* find_symbol(const char* name) { return dlsym(library, name); }
+
+bool test_layout(void* function_of_torch, const KnownTensor& known) {
+  return find_functions(function_of_torch) && has_known_storage(known);
+}
+
+bool test_direct_reads(const KnownTensor& plain, const KnownTensor& other) {
+  dlpack::Tensor description;
+  if (!ask_torch(*plain.tensor, description)) return false;
+  // torch's description points into the TensorImpl. Only a slot of one or two words comes before the Metadata.
+  const size_t offset = reinterpret_cast<uintptr_t>(description.shape) - offsetof(Metadata, shape) - plain.impl;
+  if (offset < sizeof(TensorImpl) || offset > sizeof(TensorImpl) + 2 * sizeof(void*)) return false;
+  const Metadata& metadata = metadata_at(*plain.tensor, offset);
+  if (!agrees_with(metadata, *plain.tensor->impl->storage, description)) return false;
+  if (metadata.element_count != Array::from_dlpack(description, Framework::torch).element_count()) return false;
+  if (!has_known_members(plain, offset) || !has_known_members(other, offset)) return false;
+  metadata_offset = offset;
+  return true;
+}
+
 bool try_describe(const Tensor& tensor, dlpack::Tensor& description) {
-  if (!to_dlpack) return false;
-  try {
-    to_dlpack(tensor, &description, false);
-    return true;
-  } catch (const std::exception&) {
-    return false;
-  }
+  const Metadata* metadata = readable_metadata(tensor);
+  if (!metadata) [[unlikely]]
+    return describe_and_learn(tensor, description);
+  const TensorKind& kind = place_for(*metadata);
+  const bool is_known =
+      kind.dtype_device_and_flags == metadata->dtype_device_and_flags && kind.dispatch_keys == metadata->dispatch_keys;
+  if (!is_known) [[unlikely]]
+    return describe_and_learn(tensor, description);
+  description = {
+      .data = reinterpret_cast<void*>(tensor.impl->storage->data + metadata->storage_offset * kind.itemsize),
+      .device_type = kind.device_type,
+      .device_id = kind.device_id,
+      .ndim = static_cast<int32_t>(metadata->rank),
+      .code = kind.code,
+      .bits = kind.bits,
+      .lanes = kind.lanes,
+      .shape = const_cast<int64_t*>(metadata->shape),
+      .strides = const_cast<int64_t*>(metadata->strides),
+      .byte_offset = 0,
+  };
+  return true;
 }
 
 bool is_lazy_view(const Tensor& tensor, const dlpack::Tensor& description) {
@@ -71,7 +183,6 @@ bool has_memory(const Tensor& tensor, const dlpack::Tensor& description, int64_t
 
 Array to_array(const Tensor& tensor, const dlpack::Tensor& description) {
   const Array array = Array::from_dlpack(description, Framework::torch);
-  if (is_lazy_view(tensor, description)) refuse("lazy");
   int64_t span = array.element_count();
   if (span == 0) return array;
   if (array.strides) {
@@ -80,6 +191,33 @@ Array to_array(const Tensor& tensor, const dlpack::Tensor& description) {
   }
   if (!has_memory(tensor, description, span * array.itemsize)) refuse("no_memory");
   return array;
+}
+
+bool is_unknown_to_autograd(const Tensor& tensor) { return metadata_offset && !tensor.impl->autograd_state; }
+
+bool try_bump_version(const Tensor& tensor) {
+  if (!metadata_offset) return false;
+  VersionCounter* counter = tensor.impl->version_counter;
+  if (!counter) return true;  // Autograd never saves an inference tensor.
+  // A locked increment would take 4% of a call. If two threads write at once, the version still moves.
+  const std::atomic_ref version(counter->version);
+  version.store(version.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  return true;
+}
+
+Fingerprint::Fingerprint(const Tensor& tensor) {
+  const Metadata* metadata = readable_metadata(tensor);
+  if (!metadata) return;
+  data_ = tensor.impl->storage->data;
+  bytes_ = tensor.impl->storage->bytes;
+  metadata_ = *metadata;
+}
+
+bool Fingerprint::matches(const Tensor& tensor) const {
+  const StorageImpl* storage = tensor.impl->storage;
+  if (!data_ || !storage || storage->data != data_ || storage->bytes != bytes_) return false;
+  if (storage->intercepts_access) return false;
+  return std::memcmp(&metadata_at(tensor, metadata_offset), &metadata_, sizeof metadata_) == 0;
 }
 
 }  // namespace kilnjit::torch

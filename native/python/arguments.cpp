@@ -117,6 +117,7 @@ bool Arguments::try_pack_common(size_t index) {
   if (parameter.kind == Kind::integer) return try_pack_small_integer(parameter.dtype, value, frame_.packed(index));
   if (parameter.kind == Kind::tensor_map && value != deferred_marker) {
     frame_.pack_tensor_map(index, checked_tensor_map(value));
+    note_array(index, array_behind(value));
     return true;
   }
   if (parameter.kind != Kind::pointer && parameter.kind != Kind::tensor) return false;
@@ -136,7 +137,9 @@ bool Arguments::try_pack_common(size_t index) {
   if (is_marked_strided) value = unwrapped(value);
   if (!has_last_torch_type(value)) return false;
   const bool allow_strides = is_marked_strided || parameter.kind == Kind::tensor;
-  return frame_.try_pack_torch_tensor(index, torch_tensor_in(value), allow_strides);
+  if (!frame_.try_pack_torch_tensor(index, torch_tensor_in(value), allow_strides)) return false;
+  tensors_.add(value, index, parameter.is_written ? Use::written : Use::read);
+  return true;
 }
 
 [[gnu::noinline]] bool Arguments::try_pack_known_array(size_t index, const Array& array) {
@@ -149,7 +152,40 @@ bool Arguments::try_pack_common(size_t index) {
   } else {
     frame_.pack_pointer(index, array, true);
   }
+  PyObject* object = unwrapped(values_[index]);
+  if (has_last_torch_type(object) || (!has_last_numpy_type(object) && is_torch_tensor(object))) tensors_.add_declared();
   return true;
+}
+
+// Notes an array whose address the function gets.
+void Arguments::note_array(size_t index, PyObject* array) {
+  if (has_last_torch_type(array) || is_torch_tensor(array)) tensors_.add(array, index, use_of(index));
+}
+
+Use Arguments::use_of(size_t index) const {
+  const Parameter& parameter = plan_.parameters[index];
+  if (!parameter.is_written) return Use::read;
+  if (parameter.kind != Kind::tensor_map) return Use::written;
+  // An operator knows which of its own maps are written, and tells torch itself.
+  return is_operators_map(values_[index]) ? Use::read : Use::unknown;
+}
+
+void Arguments::for_each_array(const ArrayVisitor& visit) const {
+  for (size_t index = 0; index < count_; ++index) {
+    PyObject* value = values_[index];
+    const Kind kind = plan_.parameters[index].kind;
+    if (value && kind == Kind::encoded) for_each_encoded_array(index, visit);
+    if (value && takes_array(kind)) visit(array_behind(value), index, use_of(index) != Use::read);
+  }
+}
+
+// The elements of a container may point to arrays. See Encoded in kilnjit/_call/containers.py.
+void Arguments::for_each_encoded_array(size_t index, const ArrayVisitor& visit) const {
+  static PyObject* const name = intern("arrays");
+  if (PyBytes_CheckExact(values_[index])) return;
+  for (const Ref& pair : items_of(own(PyObject_GetAttr(values_[index], name)).get())) {
+    visit(PyTuple_GET_ITEM(pair.get(), 0), index, PyTuple_GET_ITEM(pair.get(), 1) == Py_True);
+  }
 }
 
 [[gnu::noinline]] void Arguments::pack_any(size_t index) {
@@ -222,12 +258,16 @@ void Arguments::pack_span(size_t index) {
   const bool is_one_record = array.dtype == Dtype::record && array.ndim == 0;
   if (is_one_record && array.itemsize == parameter.size) return frame_.pack_record(index, array);
   frame_.pack_span(index, array);
+  note_array(index, value);
 }
 
 // Python encodes a std::string, a std::vector and their like as bytes, and the thunk decodes those.
 void Arguments::pack_encoded(size_t index) {
   values_[index] = converted(index, values_[index]);
   frame_.pack_address(index, PyBytes_AS_STRING(values_[index]));
+  for_each_encoded_array(index, [&](PyObject* array, size_t, bool is_written) {
+    if (is_torch_tensor(array)) tensors_.add(array, index, is_written ? Use::written : Use::read);
+  });
 }
 
 void Arguments::pack_pointer(size_t index) {
@@ -256,6 +296,7 @@ void Arguments::pack_pointer(size_t index) {
   }
   const Array array = read_or_refuse(index, value, exporter);
   frame_.pack_pointer(index, array, Py_IS_TYPE(given, &strided_type));
+  note_array(index, value);
   if (parameter.needs_warning(array.dtype)) warn_of_dtype(index, array.dtype);
 }
 
@@ -269,6 +310,7 @@ void Arguments::pack_raw_address(size_t index, PyObject* value) {
   const Array array = read_or_refuse(index, value, exporter);
   if (exporter == Exporter::handle) return frame_.pack_address(index, *reinterpret_cast<void**>(array.data));
   frame_.pack_address_of(index, array);
+  note_array(index, value);
 }
 
 void Arguments::pack_tensor(size_t index) {
@@ -276,6 +318,7 @@ void Arguments::pack_tensor(size_t index) {
   if (Py_IS_TYPE(value, &strided_type)) value = unwrapped(value);
   const Array array = read_or_refuse(index, value, exporter_for(value));
   frame_.pack_tensor(index, array);
+  note_array(index, value);
   if (plan_.parameters[index].needs_warning(array.dtype)) warn_of_dtype(index, array.dtype);
 }
 
@@ -290,6 +333,7 @@ void Arguments::pack_record(size_t index) {
   const bool is_accepted =
       (is_bytes && parameter.accepts(array.dtype)) || (is_ctypes_array && parameter.accepts(Dtype::uint8));
   if (!is_accepted) refuse("type");
+  check_copy_of(values_[index]);
   frame_.pack_record(index, array);
 }
 
@@ -300,10 +344,7 @@ void Arguments::pack_stream(size_t index) {
 }
 
 Exporter Arguments::exporter_for(PyObject* value) const {
-  const Exporter exporter = exporter_of(value);
-  // DLPack cannot tell an NPU from other devices, so Python code reads the tensors that go to an NPU function.
-  if (plan_.target == Target::npu_host && exporter == Exporter::torch) return Exporter::unusual;
-  return exporter;
+  return kilnjit::exporter_for(value, plan_.target == Target::npu_host);
 }
 
 Hold& Arguments::hold_for(size_t index) {
@@ -359,6 +400,7 @@ void Arguments::retain_arrays(void* stream) {
     const bool is_on_other_stream = uses_other_stream_ && takes_array(plan_.parameters[index].kind);
     if (!is_on_other_stream && !frame_.needs(index, Frame::kKeepingAlive)) continue;
     append(objects.get(), memory_owner(array_behind(values_[index])).get());
+    if (is_tensor_map(values_[index])) append(objects.get(), values_[index]);  // It may have a DLPack capsule.
     // A DLPack producer may have exported a copy, which only its capsule keeps alive.
     if (index < hold_count_ && holds_[index].owner) append(objects.get(), holds_[index].owner);
   }

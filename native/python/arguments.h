@@ -2,9 +2,12 @@
 // struct_fields.cpp has the methods for a struct that is given by its fields.
 #pragma once
 
+#include <functional>
+
 #include "core/frame.h"
 #include "python/plan.h"
 #include "python/read_array.h"
+#include "python/torch_tensors.h"
 
 namespace kilnjit {
 
@@ -21,6 +24,13 @@ class Arguments {
 
   // An operator has read its arrays and dealt with their strides. It gives one for each parameter, or null.
   void use_arrays(const Array* const* arrays) { known_arrays_ = arrays; }
+
+  // Refuses a call that autograd or a trace would miss, and tells torch which tensors the call may write.
+  void inform_torch() const { tensors_.before_call(); }
+
+  // Calls `visit` with each value that may be an array whose address the function gets.
+  using ArrayVisitor = std::function<void(PyObject* array, size_t index, bool is_written)>;
+  void for_each_array(const ArrayVisitor& visit) const;
 
   // Makes `stream` wait for the arrays whose producers have no current stream.
   void order_arrays_before(void* stream);
@@ -51,6 +61,9 @@ class Arguments {
   int find_parameter(PyObject* name) const;
   bool try_pack_common(size_t index);
   bool try_pack_known_array(size_t index, const Array& array);
+  void note_array(size_t index, PyObject* array);
+  Use use_of(size_t index) const;
+  void for_each_encoded_array(size_t index, const ArrayVisitor& visit) const;
   void pack_any(size_t index);
   void pack_default(size_t index);
   void pack_number(size_t index, PyObject* value, void* out);
@@ -90,6 +103,7 @@ class Arguments {
   const Array* const* known_arrays_ = nullptr;
   bool is_bound_ = false;
   bool uses_other_stream_ = false;
+  TorchTensors tensors_;
   Scratch scratch_;  // This has the values, and then the Holds.
   Frame frame_;
 };

@@ -38,6 +38,7 @@ void Call::prepare(PyObject* const* args, size_t count, PyObject* keyword_names)
 }
 
 PyObject* Call::run() {
+  arguments.inform_torch();
   if (plan.target != Target::kernel) return call_host(plan, arguments);
   launch(plan, arguments, keywords);
   Py_RETURN_NONE;

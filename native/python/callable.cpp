@@ -87,7 +87,7 @@ PyMethodDef methods[] = {
     {"bind", as_method(bind_callable), METH_FASTCALL | METH_KEYWORDS,
      "bind($self, /, *args, **kwargs)\n--\n\n"
      "Check and pack a call's arguments once, and return a step that makes the call.\n\n"
-     "The step keeps the arrays alive, and their addresses are frozen."},
+     "The step keeps the arrays alive. If one gets other memory, the step uses that or refuses to run."},
     {},
 };
 

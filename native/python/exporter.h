@@ -26,6 +26,12 @@ enum class Exporter : uint8_t {
 
 Exporter exporter_of(PyObject* object);
 
+// DLPack cannot tell an NPU from other devices, so Python code reads the tensors that go to an NPU function.
+inline Exporter exporter_for(PyObject* object, bool is_for_npu) {
+  const Exporter exporter = exporter_of(object);
+  return is_for_npu && exporter == Exporter::torch ? Exporter::unusual : exporter;
+}
+
 // These say whether the object has the type of the last torch tensor, or NumPy array, that was seen. Unlike
 // exporter_of, these never look a type up.
 bool has_last_torch_type(PyObject* object);

@@ -14,6 +14,7 @@
 #include "python/stream.h"
 #include "python/system.h"
 #include "python/tensor_map.h"
+#include "python/torch_api.h"
 #include "python/with_keywords.h"
 #include "python/xla.h"
 
@@ -46,7 +47,10 @@ PyObject* dtype_of_format(PyObject*, PyObject* args) {
   return PyUnicode_FromString(name_of(dtype_from_format(format, itemsize)));
 }
 
+PyObject* has_direct_torch_reads(PyObject*, PyObject*) { return PyBool_FromLong(reads_torch_directly()); }
+
 PyMethodDef functions[] = {
+    {"reads_torch_directly", has_direct_torch_reads, METH_NOARGS, "Say whether torch's structures passed their test."},
     {"current_stream", stream_on_device, METH_O, "Return the stream that a launch with no arrays would use on a GPU."},
     {"dtype_of_format", dtype_of_format, METH_VARARGS, "Return the dtype of a buffer with this format and item size."},
     {"in_context", in_context, METH_VARARGS,

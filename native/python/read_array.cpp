@@ -16,17 +16,6 @@ static_assert(sizeof(Py_ssize_t) == sizeof(int64_t), "shapes are read in place")
 
 constexpr const char* kExporters = "kilnjit._call.exporters";
 
-// These are the first members of PyArrayObject, which are the same in NumPy 1 and 2.
-struct NumpyArray {
-  PyObject header;
-  char* data;
-  int ndim;
-  int64_t* shape;
-  int64_t* strides;
-  PyObject* base;
-  NumpyDescr* descr;
-  int flags;
-};
 constexpr int kNumpyWriteable = 0x400;
 // np.broadcast_arrays sets this flag on arrays that still claim to be writable, but should not be written.
 constexpr unsigned kNumpyWarnOnWrite = 1u << 31;
@@ -164,7 +153,7 @@ void read_dlpack(PyObject* object, Exporter exporter, Array& array, Hold& hold) 
 }  // namespace
 
 void read_numpy(PyObject* object, Array& array) {
-  const auto& source = *reinterpret_cast<NumpyArray*>(object);
+  const NumpyArray& source = numpy_array_in(object);
   const Element element = element_of(source.descr);
   array.data = source.data;
   array.shape = source.shape;
@@ -201,7 +190,7 @@ bool test_numpy_layout(PyObject* probe) {
   ScopedHold hold;
   Array expected;
   read_buffer(probe, expected, hold.buffer);
-  const auto& source = *reinterpret_cast<NumpyArray*>(probe);
+  const NumpyArray& source = numpy_array_in(probe);
   const Ref dtype = attribute(probe, "dtype");
   // The pointers to the shape and the strides are followed only if the members before and after them are right.
   if (source.data != expected.data || source.ndim != expected.ndim) return false;

@@ -3,8 +3,24 @@
 
 #include "core/array.h"
 #include "python/exporter.h"
+#include "python/numpy_dtype.h"
 
 namespace kilnjit {
+
+// These are the first members of PyArrayObject, which are the same in NumPy 1 and 2.
+struct NumpyArray {
+  PyObject header;
+  char* data;
+  int ndim;
+  int64_t* shape;
+  int64_t* strides;
+  PyObject* base;
+  NumpyDescr* descr;
+  int flags;
+};
+
+// The object's exporter must be `numpy`.
+inline const NumpyArray& numpy_array_in(PyObject* object) { return *reinterpret_cast<NumpyArray*>(object); }
 
 // A Hold keeps an Array's memory, shape and strides valid. It has no constructor, so an unused one costs nothing.
 struct Hold {

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "core/driver.h"
+#include "python/bound_arrays.h"
 #include "python/stream.h"
 #include "python/tensor_map.h"
 #include "python/untraced.h"
@@ -18,6 +19,7 @@ struct Step {
   vectorcallfunc vectorcall;
   Call* call;         // It is null in an idle step.
   Staging* staging;   // It is null unless the step is an operator's.
+  BoundArrays* arrays;
   PyObject* variant;  // It is null unless the step is an operator's. `kept` owns it.
   PyObject* kept;     // This list starts with the callable, and also has everything that the frame points into.
 };
@@ -26,6 +28,13 @@ PyTypeObject step_type = make_type("kilnjit.Step", sizeof(Step), Py_TPFLAGS_HAVE
                                    "A call that is checked and packed. Call it with no arguments to run it.");
 
 Step& as_step(PyObject* self) { return *reinterpret_cast<Step*>(self); }
+
+// Returns the step's call, with the addresses that its arrays have now.
+Call& refreshed_call(PyObject* self) {
+  Call& call = call_of(self);
+  as_step(self).arrays->refresh(&call);
+  return call;
+}
 
 PyObject* run(Call& call) {
   return call.explaining_refusals([&] { return call.run(); });
@@ -44,6 +53,7 @@ PyObject* call_step(PyObject* self, PyObject* const*, size_t flagged_count, PyOb
       fail("ArgumentError", "%S\n  is bound, so it takes no arguments. Call bind() again to change them.",
            step.call ? step.call->plan.signature.get() : self);
     }
+    step.arrays->refresh(step.call);
     if (!step.staging) return run_or_observe(self);
     step.staging->before();
     return step.staging->after(step.call ? own(run_or_observe(self)) : Ref::borrow(Py_None));
@@ -51,12 +61,31 @@ PyObject* call_step(PyObject* self, PyObject* const*, size_t flagged_count, PyOb
 }
 
 PyObject* run_unobserved(PyObject* self, PyObject*) {
-  return guarded([&] { return run(call_of(self)); });
+  return guarded([&] { return run(refreshed_call(self)); });
+}
+
+// Refuses the step's first argument if torch would miss that its elements are copied.
+PyObject* check_copy(PyObject* self, PyObject*) {
+  return guarded([&] {
+    Call& call = call_of(self);
+    try {
+      check_copy_of(array_behind(call.arguments.value(0)));
+    } catch (Refusal& refusal) {
+      refusal.index = 0;
+      raise_refusal(call.plan.signature.get(), refusal, call.arguments.value(0));
+    }
+    Py_RETURN_NONE;
+  });
+}
+
+PyObject* describe_arrays(PyObject* self, PyObject*) {
+  return guarded([&] { return as_step(self).arrays->describe().release(); });
 }
 
 // Fills an operator's contiguous copies, as a run would. Returns False if the step makes no call.
 PyObject* fill_copies(PyObject* self, PyObject*) {
   return guarded([&] {
+    as_step(self).arrays->refresh(as_step(self).call);
     if (as_step(self).staging) as_step(self).staging->fill_copies();
     return PyBool_FromLong(as_step(self).call != nullptr);
   });
@@ -116,7 +145,7 @@ PyObject* describe_step(PyObject* self, PyObject*) {
     return description.release();
   };
   return guarded([&] {
-    Call& call = call_of(self);
+    Call& call = refreshed_call(self);
     return call.explaining_refusals([&] { return describe(call); });
   });
 }
@@ -129,6 +158,8 @@ PyObject* observe(PyObject*, PyObject* function) {
 PyMethodDef methods[] = {
     {"_run", run_unobserved, METH_NOARGS, nullptr},
     {"_fill_copies", fill_copies, METH_NOARGS, nullptr},
+    {"_check_copy", check_copy, METH_NOARGS, nullptr},
+    {"_arrays", describe_arrays, METH_NOARGS, nullptr},
     {"_describe", describe_step, METH_NOARGS, nullptr},
     {},
 };
@@ -152,19 +183,25 @@ PyObject* make_step(PyObject* callable, PythonPlan& plan, PyObject* const* args,
   for (size_t i = 0; i < count + keyword_count(keyword_names); ++i) {
     if (args[i]) append(kept.get(), args[i]);
   }
-  for (size_t index = 0; index < plan.slot_count; ++index) {
-    PyObject* value = call->arguments.value(static_cast<int>(index));
-    if (value) append(kept.get(), memory_owner(array_behind(value)).get());
-  }
+  auto arrays = call->explaining_refusals([&] { return std::make_unique<BoundArrays>(*call); });
   PyObject* self = checked(step_type.tp_alloc(&step_type, 0));
   Step& step = as_step(self);
   step.vectorcall = call_step;
   step.call = call.release();
+  step.arrays = arrays.release();
   step.kept = kept.release();
   return self;
 }
 
-void add_staging(PyObject* step, Staging staging) { as_step(step).staging = new Staging(std::move(staging)); }
+void add_staging(PyObject* step, Staging staging) {
+  BoundArrays& arrays = *as_step(step).arrays;
+  for (const Ref& argument : staging.watched) arrays.add_operand(array_behind(argument.get()));
+  for (const Ref& array : staging.written) arrays.add_operand(array.get());
+  // The call checks for gradients and tells torch of its writes by itself, but only after any clearing and copying.
+  if (staging.zeroed.empty() && staging.copies.empty()) staging.watched.clear();
+  std::erase_if(staging.written, [&](const Ref& array) { return arrays.is_written(array.get()); });
+  as_step(step).staging = new Staging(std::move(staging));
+}
 
 void set_variant(PyObject* step, PyObject* rules) {
   append(as_step(step).kept, rules);
@@ -174,6 +211,7 @@ void set_variant(PyObject* step, PyObject* rules) {
 PyObject* make_idle_step(Staging staging) {
   Ref self = own(step_type.tp_alloc(&step_type, 0));
   as_step(self.get()).vectorcall = call_step;
+  as_step(self.get()).arrays = new BoundArrays();
   add_staging(self.get(), std::move(staging));
   return self.release();
 }
@@ -196,6 +234,9 @@ void add_step(PyObject* module) {
   step_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
     const Step& step = as_step(self);
     Py_VISIT(step.kept);
+    if (step.arrays) {
+      if (const int result = step.arrays->traverse(visit, arg)) return result;
+    }
     if (step.staging) {
       if (const int result = step.staging->traverse(visit, arg)) return result;
     }
@@ -205,6 +246,7 @@ void add_step(PyObject* module) {
     PyObject_GC_UnTrack(self);
     delete as_step(self).call;
     delete as_step(self).staging;
+    delete as_step(self).arrays;
     Py_XDECREF(as_step(self).kept);
     PyObject_GC_Del(self);
   };

@@ -18,6 +18,8 @@ constexpr long long kMaxAxisValue = 1ll << 40;
 struct TensorMapObject {
   PyObject header;
   PyObject* array;
+  PyObject* capsule;  // It keeps the memory of a DLPack array, even one that JAX deletes. It may be null.
+  bool is_operators;
   TensorMap map;
 };
 
@@ -129,6 +131,8 @@ PyObject* tensor_map(PyObject*, PyObject* const* args, Py_ssize_t count, PyObjec
     Ref self = own(PyObject_GC_New(PyObject, &tensor_map_type));
     TensorMapObject& object = as_map_object(self.get());
     object.array = Py_NewRef(x);
+    object.capsule = nullptr;
+    object.is_operators = false;
     try {
       ScopedHold hold;
       Array array;
@@ -136,6 +140,7 @@ PyObject* tensor_map(PyObject*, PyObject* const* args, Py_ssize_t count, PyObjec
       MapRequest request;
       read_request(given, request);
       make_tensor_map(array, request, object.map);
+      if (hold.owner && PyCapsule_CheckExact(hold.owner)) object.capsule = Py_NewRef(hold.owner);
     } catch (const BadTensorMap& error) {
       reject("%s", error.message.c_str());
     } catch (const Refusal& refusal) {
@@ -178,7 +183,9 @@ const TensorMap& tensor_map_in(PyObject* object) { return as_map_object(object).
 const TensorMap& checked_tensor_map(PyObject* object) {
   if (!is_tensor_map(object)) refuse("type");
   const TensorMapObject& map_object = as_map_object(object);
-  if (map_object.map.framework == Framework::torch && has_moved(map_object)) refuse("moved");
+  const Framework framework = map_object.map.framework;
+  const bool can_move = framework == Framework::torch || framework == Framework::interface;
+  if (can_move && has_moved(map_object)) refuse("moved");
   return map_object.map;
 }
 
@@ -188,8 +195,12 @@ PyObject* array_behind(PyObject* argument) {
 }
 
 PyObject* new_tensor_map(PyObject* const* args, PyObject* keyword_names) {
-  return tensor_map(nullptr, args, 1, keyword_names);
+  PyObject* self = tensor_map(nullptr, args, 1, keyword_names);
+  if (self) as_map_object(self).is_operators = true;
+  return self;
 }
+
+bool is_operators_map(PyObject* object) { return is_tensor_map(object) && as_map_object(object).is_operators; }
 
 MapRequest read_map_request(PyObject* const* args, PyObject* keyword_names) {
   MapRequest request;
@@ -210,6 +221,7 @@ void add_tensor_map(PyObject* module) {
   };
   tensor_map_type.tp_dealloc = [](PyObject* self) {
     PyObject_GC_UnTrack(self);
+    Py_XDECREF(as_map_object(self).capsule);
     Py_XDECREF(as_map_object(self).array);
     PyObject_GC_Del(self);
   };

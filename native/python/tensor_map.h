@@ -11,7 +11,7 @@ bool is_tensor_map(PyObject* object);
 // The object must be a tensor map.
 const TensorMap& tensor_map_in(PyObject* object);
 
-// Returns the object's map, and refuses an object that is not a tensor map. It also refuses a map whose torch tensor
+// Returns the object's map, and refuses an object that is not a tensor map. It also refuses a map whose array
 // has since moved to other memory, as it may after `.data =`, set_() or resize_().
 const TensorMap& checked_tensor_map(PyObject* object);
 
@@ -21,6 +21,9 @@ PyObject* array_behind(PyObject* argument);
 // These two take the arguments of a vectorcall of kilnjit.tensor_map that has only its array by position.
 PyObject* new_tensor_map(PyObject* const* args, PyObject* keyword_names);
 MapRequest read_map_request(PyObject* const* args, PyObject* keyword_names);
+
+// Says whether new_tensor_map has made the object.
+bool is_operators_map(PyObject* object);
 
 void add_tensor_map(PyObject* module);
 

@@ -1,12 +1,24 @@
 #include "python/torch_api.h"
 
 #include "python/refusal.h"
+#include "python/untraced.h"
 
 namespace kilnjit {
 
 const dlpack::ExchangeApi* torch_api = nullptr;
 
 namespace {
+
+// The dispatch keys that a thread has added or excluded. Each set has only its differences from the default.
+struct ThreadKeys {
+  uint64_t included;
+  uint64_t excluded;
+};
+constexpr const char* kThreadKeys = "_ZN3c104impl26raw_local_dispatch_key_setE";
+
+bool can_read_thread_keys = false;
+uint64_t usual_thread_keys = 0;
+uint64_t autograd_key = 0;
 
 // Returns the table for version 1 of DLPack, or null if the capsule has none.
 const dlpack::ExchangeApi* exchange_api(PyObject* capsule) {
@@ -16,8 +28,48 @@ const dlpack::ExchangeApi* exchange_api(PyObject* capsule) {
   return api && api->tensor_from_object ? api : nullptr;
 }
 
-uintptr_t address_field(PyObject* probe, const char* name) {
-  return reinterpret_cast<uintptr_t>(as_address(attribute(probe, name).get()));
+uintptr_t word_field(PyObject* object, const char* name) {
+  return reinterpret_cast<uintptr_t>(as_address(attribute(object, name).get()));
+}
+
+// The probe keeps the tensor alive.
+torch::KnownTensor known_tensor(PyObject* probe, const char* name) {
+  const Ref known = attribute(probe, name);
+  return {
+      .tensor = &torch_tensor_in(attribute(known.get(), "tensor").get()),
+      .impl = word_field(known.get(), "impl"),
+      .storage = word_field(known.get(), "storage"),
+      .data = word_field(known.get(), "data"),
+      .bytes = as_integer(attribute(known.get(), "size").get()),
+      .storage_offset = as_integer(attribute(known.get(), "storage_offset").get()),
+      .dispatch_keys = word_field(known.get(), "dispatch_keys"),
+      .version = as_integer(attribute(known.get(), "version").get()),
+      .has_autograd_state = is_true(attribute(known.get(), "requires_grad").get()),
+      .is_copied_on_write = is_true(attribute(known.get(), "is_copied_on_write").get()),
+  };
+}
+
+const ThreadKeys& thread_keys() {
+  thread_local const ThreadKeys* keys = nullptr;
+  if (!keys) [[unlikely]]
+    keys = static_cast<const ThreadKeys*>(torch::find_symbol(kThreadKeys));
+  return *keys;
+}
+
+uint64_t added_thread_keys() { return thread_keys().included & ~usual_thread_keys; }
+
+// Turns a key on through torch's public interface, and looks for it.
+bool test_thread_keys(PyObject* probe) {
+  if (!torch::find_symbol(kThreadKeys)) return false;
+  usual_thread_keys = word_field(probe, "usual_keys");
+  autograd_key = word_field(probe, "autograd_key");
+  const uint64_t key = word_field(probe, "guarded_key");
+  const Ref guard = attribute(probe, "key_guard");
+  const uint64_t before = added_thread_keys();
+  own(PyObject_CallMethod(guard.get(), "__enter__", nullptr));
+  const uint64_t within = added_thread_keys();
+  own(PyObject_CallMethod(guard.get(), "__exit__", "OOO", Py_None, Py_None, Py_None));
+  return within == (before | key);
 }
 
 }  // namespace
@@ -27,15 +79,12 @@ bool test_torch_layout(PyObject* probe) {
   if (probe == Py_None) return false;
   const dlpack::ExchangeApi* api = exchange_api(attribute(probe, "exchange_api").get());
   if (!api) return false;
-  const torch::KnownLayout known{
-      .impl = address_field(probe, "impl"),
-      .storage = address_field(probe, "storage"),
-      .data = address_field(probe, "data"),
-      .bytes = as_integer(attribute(probe, "size").get()),
-  };
-  const Ref tensor = attribute(probe, "tensor");
-  if (!torch::test_layout(reinterpret_cast<void*>(api->tensor_from_object), torch_tensor_in(tensor.get()), known))
-    return false;
+  const torch::KnownTensor plain = known_tensor(probe, "plain");
+  if (!torch::test_layout(reinterpret_cast<void*>(api->tensor_from_object), plain)) return false;
+  if (attribute(probe, "other").get() != Py_None) {
+    const bool has_direct_reads = torch::test_direct_reads(plain, known_tensor(probe, "other"));
+    can_read_thread_keys = has_direct_reads && test_thread_keys(probe);
+  }
   torch_api = api;
   return true;
 }
@@ -43,11 +92,25 @@ bool test_torch_layout(PyObject* probe) {
 Array read_torch_tensor(PyObject* object) {
   const torch::Tensor& tensor = torch_tensor_in(object);
   dlpack::Tensor description;
-  // The table's function is slower, but it always exists, and it raises torch's own error.
-  if (!torch::try_describe(tensor, description) && torch_api->tensor_from_object(object, &description) != 0) {
-    refuse_with_exception("unreadable");
+  if (!torch::try_describe(tensor, description)) {
+    // The table's function is slower, but it always exists, and it raises torch's own error.
+    if (torch_api->tensor_from_object(object, &description) != 0) refuse_with_exception("unreadable");
+    if (torch::is_lazy_view(tensor, description)) refuse("lazy");
   }
   return torch::to_array(tensor, description);
 }
+
+bool torch_may_be_tracing() { return !can_read_thread_keys || added_thread_keys() != 0; }
+
+bool is_in_torch_operator() {
+  if (!can_read_thread_keys) {
+    const Untraced untraced;
+    return is_true(own(PyObject_CallNoArgs(imported("kilnjit._call.outputs", "is_in_operator").get())).get());
+  }
+  // Inference mode excludes autograd too, but it also drops one of the usual keys.
+  return (thread_keys().excluded & autograd_key) && !(thread_keys().included & usual_thread_keys);
+}
+
+bool reads_torch_directly() { return can_read_thread_keys; }
 
 }  // namespace kilnjit

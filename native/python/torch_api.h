@@ -10,7 +10,7 @@ namespace kilnjit {
 extern const dlpack::ExchangeApi* torch_api;
 
 // Says whether torch's tensors are laid out as expected. The functions below may be used only if they are.
-// `probe` is the TorchProbe of kilnjit/_call/exporters.py, or None.
+// `probe` is the TorchProbe of kilnjit/_call/torch_probe.py, or None.
 bool test_torch_layout(PyObject* probe);
 
 // The at::Tensor directly follows the object's header.
@@ -20,5 +20,14 @@ inline const torch::Tensor& torch_tensor_in(PyObject* object) {
 
 // Refuses a tensor that cannot be passed.
 Array read_torch_tensor(PyObject* object);
+
+// Returns false only if this thread surely has no trace, dispatch mode or transform. It may be used with any torch.
+bool torch_may_be_tracing();
+
+// Says whether this thread runs the kernel of a torch operator. It may be used with any torch.
+bool is_in_torch_operator();
+
+// Says whether every direct read of torch's structures has passed its test.
+bool reads_torch_directly();
 
 }  // namespace kilnjit

@@ -7,6 +7,7 @@
 #include "python/exporter.h"
 #include "python/tensor_map.h"
 #include "python/torch_api.h"
+#include "python/torch_tensors.h"
 #include "python/untraced.h"
 
 namespace kilnjit {
@@ -50,7 +51,6 @@ struct Functions {
   bool (*is_grad_enabled)();
   bool (*requires_grad)(const TensorImpl*);
   const Tensor& (*tangent)(const TensorImpl*, uint64_t level, const Tensor&);
-  void (*bump_version)(const Tensor&);
   // This is null unless torch is built for CUDA. Inductor's code calls it too, to save the dispatcher's time.
   ReturnedTensor (*empty_strided_cuda)(Integers shape, Integers strides, int8_t dtype, OptionalDevice);
 };
@@ -75,8 +75,7 @@ struct Functions {
                        find(found.wrap, "_Z16THPVariable_WrapRKN2at10TensorBaseE") &&
                        find(found.is_grad_enabled, "_ZN3c108GradMode10is_enabledEv") &&
                        find(found.requires_grad, "_ZNK3c1010TensorImpl13requires_gradEv") &&
-                       find(found.tangent, "_ZNK3c1010TensorImpl8_fw_gradEmRKN2at10TensorBaseE") &&
-                       find(found.bump_version, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE");
+                       find(found.tangent, "_ZNK3c1010TensorImpl8_fw_gradEmRKN2at10TensorBaseE");
   return has_all ? &found : nullptr;
 }
 
@@ -91,11 +90,18 @@ const Functions* functions() {
   return is_true(own(PyObject_CallOneArg(imported(kOutputs, function).get(), value)).get());
 }
 
-bool tensor_needs_gradient(const Functions& torch, const Tensor& tensor) {
-  if (torch.requires_grad(tensor.impl) && torch.is_grad_enabled()) return true;
-  bool has_tangent = true;
-  torch.is_defined(&torch.tangent(tensor.impl, 0, tensor), &has_tangent);
-  return has_tangent;
+// Asking a tensor for its tangent takes a lock, so that is left out unless forward-mode autograd is in use.
+bool is_forward_mode_on() {
+  static PyObject* const globals = imported("torch.autograd.forward_ad", "__dict__").release();
+  static PyObject* const name = intern("_current_level");
+  static PyObject* const no_level = checked(PyLong_FromLong(-1));  // Python has only one object for a small int.
+  return PyDict_GetItemWithError(globals, name) != no_level;
+}
+
+bool has_tangent(const Functions& torch, const Tensor& tensor) {
+  bool is_defined = true;
+  torch.is_defined(&torch.tangent(tensor.impl, 0, tensor), &is_defined);
+  return is_defined;
 }
 
 bool needs_gradient_within(PyObject* value, int depth) {
@@ -108,13 +114,12 @@ bool needs_gradient_within(PyObject* value, int depth) {
                                  [&](const Ref& item) { return needs_gradient_within(item.get(), depth + 1); });
     }
     value = array_behind(value);
-    const Exporter exporter = exporter_of(value);
-    if (exporter == Exporter::unusual) return ask_python("needs_gradient", value);
-    if (exporter != Exporter::torch) return false;
+    if (!is_torch_tensor(value)) return false;
   }
-  const Functions* torch = functions();
-  return torch ? tensor_needs_gradient(*torch, torch_tensor_in(value)) : ask_python("needs_gradient", value);
+  return GradientTest().needs_gradient(value);
 }
+
+bool is_read_natively(PyObject* value) { return has_last_torch_type(value) || exporter_of(value) == Exporter::torch; }
 
 // Returns a handle for `delete_tensor`, or null if torch refuses.
 Tensor* allocate(const Functions& torch, const Array& like, Integers shape, Integers strides, int32_t dtype) {
@@ -157,18 +162,22 @@ Ref try_new_torch_tensor(const Array& like, std::span<const int64_t> shape, Dtyp
 
 bool needs_gradient(PyObject* value) { return needs_gradient_within(value, 0); }
 
+bool GradientTest::needs_gradient(PyObject* object) {
+  if (is_read_natively(object)) [[likely]] {
+    const Tensor& tensor = torch_tensor_in(object);
+    if (torch::is_unknown_to_autograd(tensor)) return false;
+    if (const Functions* torch = functions()) [[likely]] {
+      if (!is_forward_mode_on_) is_forward_mode_on_ = is_forward_mode_on();
+      const bool is_recorded = torch->requires_grad(tensor.impl) && torch->is_grad_enabled();
+      if (!is_recorded && !(*is_forward_mode_on_ && has_tangent(*torch, tensor))) return false;
+    }
+  }
+  return ask_python("needs_gradient", object);
+}
+
 void note_write(PyObject* array) {
-  const Exporter exporter = exporter_of(array);
-  if (exporter != Exporter::torch && exporter != Exporter::unusual) return;
-  if (exporter == Exporter::unusual || !functions()) {
-    ask_python("note_write", array);
-    return;
-  }
-  try {
-    functions()->bump_version(torch_tensor_in(array));
-  } catch (const std::exception&) {
-    // torch throws for an inference tensor. That has no version, and autograd never saves it.
-  }
+  if (is_read_natively(array) && torch::try_bump_version(torch_tensor_in(array))) return;
+  if (is_torch_tensor(array)) ask_python("note_write", array);
 }
 
 }  // namespace kilnjit

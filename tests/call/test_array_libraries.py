@@ -43,7 +43,8 @@ def test_parameters_subclasses_and_inference_tensors_pass(lib):
         torch.ones(4).as_subclass(Mine),
         frozen,
     ):
-        assert lib.out(tensor) == tensor.data_ptr()
+        with torch.no_grad():
+            assert lib.out(tensor) == tensor.data_ptr()
 
 
 def test_a_torch_without_the_dlpack_table_is_still_right():
@@ -52,6 +53,7 @@ def test_a_torch_without_the_dlpack_table_is_still_right():
         if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
             del torch.Tensor.__dlpack_c_exchange_api__
         f = kj.inline("float first(const float* x) { return *x; }").first
+        torch.set_grad_enabled(False)
         print(f(torch.nn.Parameter(torch.arange(4.0))[2:]))
         for wrong in torch.ones(4).double(), torch.ones(4)[::2], torch.tensor([1j]).conj().imag, torch.ones(1, device="meta"):
             try:

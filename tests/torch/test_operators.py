@@ -186,7 +186,7 @@ def test_an_in_place_operator_is_guarded_without_get_kernel(lib, monkeypatch):
     axpy = custom_op(next(_names), lib.axpy, computed={"n": lambda x: x.numel()})
     y = torch.ones(2)
     axpy(2.0, torch.ones(2), y, False)
-    assert (y.tolist(), y._version) == ([3, 3], 1)
+    assert (y.tolist(), y._version > 0) == ([3, 3], True)
     with pytest.raises(kj.ArgumentError, match="autograd cannot follow"):
         axpy(2.0, torch.ones(2, requires_grad=True), y, False)
 

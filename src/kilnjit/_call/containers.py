@@ -23,7 +23,8 @@ _THE_OBJECT = b"\1"
 
 
 class Encoded(bytes):
-    kept: list[object]  # These objects own the memory that any address among the bytes points to.
+    kept: list[_core.Step]  # These own the memory that any address among the bytes points to.
+    arrays: list[tuple[object, bool]]  # The call core watches these arrays. The flag says that one may be written.
 
 
 class Encoder:
@@ -36,9 +37,10 @@ class Encoder:
     def encode(self, value: Any) -> bytes:
         if self._is_the_object(value):
             return _THE_OBJECT + bytes(value)
-        kept: list[object] = []
+        kept: list[_core.Step] = []
         encoded = Encoded(_ENCODED + self._encode(self._type, value, kept))
         encoded.kept = kept
+        encoded.arrays = [pair for step in kept for pair in step._arrays()]
         return encoded
 
     def _is_the_object(self, value: Any) -> bool:
@@ -49,7 +51,7 @@ class Encoder:
         is_record = isinstance(value, ctypes.Structure) or getattr(getattr(value, "dtype", None), "names", None)
         return bool(is_bytes or is_record) and memoryview(value).nbytes == self._type.size
 
-    def _encode(self, type: Type, value: Any, kept: list[object]) -> bytes:
+    def _encode(self, type: Type, value: Any, kept: list[_core.Step]) -> bytes:
         if type.kind != "encoded":
             return self._packer(type).pack(value, kept)
         if type.dtype == "string":
@@ -69,7 +71,7 @@ class Encoder:
             packed = self._encode_items([element] * len(value), value, kept)
         return _count(len(value)) + packed
 
-    def _encode_items(self, types: Sequence[Type], values: Sequence[Any], kept: list[object]) -> bytes:
+    def _encode_items(self, types: Sequence[Type], values: Sequence[Any], kept: list[_core.Step]) -> bytes:
         parts = []
         for index, (type, value) in enumerate(zip(types, values, strict=True)):
             try:
@@ -85,8 +87,8 @@ class Encoder:
         # The call core checks the array as it would for a pointer to these elements.
         is_typed = element.dtype in DTYPE_SIZES and element.text != "char"
         pointer = element._replace(kind="pointer", dtype=element.dtype if is_typed else "struct", const=True, align=1)
-        kept: list[object] = []
-        address = int.from_bytes(self._packer(pointer).pack(value, kept), "little")
+        kept: list[_core.Step] = []
+        address = int.from_bytes(self._packer(pointer).pack(value, kept, is_copied=True), "little")
         if len(array["shape"]) != 1 or array["itemsize"] != element.size:
             raise UnfitError(f"needs a list, or an array of {element.text} of rank 1, but got {show(value)}.")
         (length,) = array["shape"]

@@ -63,17 +63,6 @@ class ArrayDescription(NamedTuple):
     is_torch: bool = False
 
 
-class TorchProbe(NamedTuple):
-    """A tensor, and what torch says about it. native/python/torch_api.cpp tests its reading of tensors against this."""
-
-    exchange_api: object  # This is the capsule with torch's table of DLPack functions.
-    tensor: object
-    impl: int
-    storage: int
-    data: int
-    size: int
-
-
 def classify(cls: Any, has_buffer: bool) -> tuple[str, object]:
     """Return the name of a type's Exporter in native/python/exporter.h, and a probe.
 
@@ -87,7 +76,9 @@ def classify(cls: Any, has_buffer: bool) -> tuple[str, object]:
     if "torch.Tensor" in bases:
         if _is_wrapper(cls):
             return "unusual", None
-        return "torch", _torch_probe()
+        from kilnjit._call import torch_probe
+
+        return "torch", torch_probe.probe()
     if "numpy.ndarray" in bases:
         return "numpy", sys.modules["numpy"].zeros((2, 3), "float32").T
     return _exporter(cls, bases, has_buffer), None
@@ -105,6 +96,12 @@ def describe(value: Any) -> ArrayDescription | None:
     if interface := getattr(value, "__cuda_array_interface__", None):
         return _describe_cuda_array(interface)
     return None
+
+
+def is_array(value: object) -> bool:
+    """Say whether a value exports DLPack, and is not one of NumPy's scalars."""
+    numpy = sys.modules.get("numpy")
+    return hasattr(value, "__dlpack__") and not (numpy and isinstance(value, numpy.generic))
 
 
 def numpy_element(dtype: Any) -> tuple[str, int]:
@@ -199,7 +196,7 @@ def _exporter(cls: Any, bases: set[str], has_buffer: bool) -> str:
     for base, exporter in _EXPORTER_BY_BASE.items():
         if base in bases:
             return exporter
-    if hasattr(cls, "__dlpack__"):
+    if hasattr(cls, "__dlpack__") and "numpy.generic" not in bases:  # NumPy's scalars have it since version 2.6.
         is_jax = any(base.startswith(("jax.", "jaxlib.")) for base in bases)
         return "jax" if is_jax else "dlpack"
     if any(hasattr(cls, name) for name in _STREAM_ATTRIBUTES) or "cupy._BaseStream" in bases:
@@ -217,23 +214,6 @@ def _exporter(cls: Any, bases: set[str], has_buffer: bool) -> str:
     if hasattr(cls, "__float__"):
         return "real"
     return "unusual"
-
-
-def _torch_probe() -> TorchProbe | None:
-    torch = sys.modules["torch"]
-    try:
-        tensor = torch.frombuffer(bytearray(40), dtype=torch.uint8)  # No dispatch mode can make this a fake tensor.
-        storage = tensor.untyped_storage()
-        return TorchProbe(
-            exchange_api=torch.Tensor.__dlpack_c_exchange_api__,
-            tensor=tensor,
-            impl=tensor._cdata,
-            storage=storage._cdata,
-            data=storage.data_ptr(),
-            size=storage.nbytes(),
-        )
-    except (AttributeError, RuntimeError):
-        return None
 
 
 def _is_wrapper(tensor_type: Any) -> bool:

@@ -55,7 +55,16 @@ def needs_gradient(value: Any) -> bool:
     torch = sys.modules.get("torch")
     if not (torch and isinstance(value, torch.Tensor)):
         return False
-    return (value.requires_grad and torch.is_grad_enabled()) or has_tangent(value)
+    if not ((value.requires_grad and torch.is_grad_enabled()) or has_tangent(value)):
+        return False
+    return not (is_in_operator() or torch.is_inference_mode_enabled())
+
+
+def is_in_operator() -> bool:
+    """Say whether this thread runs the kernel of a torch operator, where autograd has had its turn already."""
+    torch = sys.modules["torch"]
+    is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
+    return bool(is_excluded and not torch.is_inference_mode_enabled())
 
 
 def has_tangent(tensor: Any) -> bool:

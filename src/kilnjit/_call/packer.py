@@ -23,10 +23,15 @@ class Packer(_core.Callable):
     def _prepare(self, values: tuple[object, ...]) -> Plan:
         return self._plan
 
-    def pack(self, value: object, kept: list[object]) -> bytes:
-        """Return the value's bytes, or raise UnfitError. What those bytes may point to is added to `kept`."""
+    def pack(self, value: object, kept: list[_core.Step], is_copied: bool = False) -> bytes:
+        """Return the value's bytes, or raise UnfitError. What those bytes may point to is added to `kept`.
+
+        `is_copied` says that the caller is about to copy the elements of the value, which is an array.
+        """
         try:
             step = self.bind(value)
+            if is_copied:
+                step._check_copy()
         except ArgumentError as error:
             raise UnfitError(error._about_value) from None
         kept.append(step)

@@ -9,7 +9,7 @@ import reprlib
 from typing import Any
 
 from kilnjit import _core
-from kilnjit._call import exporters
+from kilnjit._call import exporters, tracers
 from kilnjit._call.dtypes import DTYPE_SIZES, dtype_name
 from kilnjit._call.signature import Signature, Type, vector_element
 from kilnjit._system import log
@@ -28,14 +28,17 @@ _LAUNCH_KEYWORDS = {
 _MAX_SHOWN_BITS = 256  # A message gives the size of a larger integer instead of its digits.
 
 
-def argument_error(callee: Signature | str, reason: str, index: int, value: Any, detail: Any) -> BaseException:
+def argument_error(callee: Signature | str | None, reason: str, index: int, value: Any, detail: Any) -> BaseException:
     """Return the error for a refusal.
 
     `callee` is a function's signature, or text that names one of kilnjit's own functions, which takes an array `x`.
+    It is None for an array that an operator's step does not pass on as it is.
     `index` is the argument's position. It is negative if the refusal is about the call as a whole.
     """
     if reason == "unfit" and not isinstance(detail, UnfitError):
         return detail  # type: ignore[no-any-return]  # A conversion has failed for a cause other than the value.
+    if callee is None:
+        return ArgumentError(f"an array of an operator's step {about_array(reason, value, detail)}")
     about_value = ""
     if isinstance(callee, str):
         text = f"argument 'x' {about_array(reason, value, detail)}"
@@ -116,10 +119,16 @@ def _about_call(signature: Signature, reason: str, detail: Any) -> str:
         case "cluster":
             grid, cluster = detail[:3], detail[3:]
             return f"grid={grid} must be a multiple of cluster={cluster}, since both count blocks."
+        case "traced":
+            return _about_trace(detail)
         case "two_streams":
             return "got torch and CuPy arrays, whose current streams differ. Name the stream to use."
         case _:
             return f"could not read the current stream: {detail}"
+
+
+def _about_trace(tracer: str) -> str:
+    return f"cannot be used under {tracer}, which would miss the call. {tracers.ADVICE}"
 
 
 def _about_unknown_keyword(signature: Signature, keyword: str) -> str:
@@ -169,7 +178,7 @@ def _about_value(type: Type, reason: str, given: Any, detail: Any) -> str:
         case "rank":
             return f"needs an array of rank {type.rank}, but got rank {detail}. Reshape it."
         case "moved":
-            return "got a tensor map whose tensor has been given other memory since. Make the map again."
+            return "got a tensor map whose array has been given other memory since. Make the map again."
         case "nul":
             return "needs text without a NUL character, at which C would stop. Pass bytes and a length."
         case _:
@@ -178,7 +187,21 @@ def _about_value(type: Type, reason: str, given: Any, detail: Any) -> str:
 
 def about_array(reason: str, value: Any, detail: Any) -> str:
     is_torch = _is_torch(value)
+    if is_torch and reason in ("unreadable", "no_memory") and (tracer := tracers.tracer_of(value)):
+        return f"got {show(value)} that cannot be passed, since a call {_about_trace(tracer)}"
     match reason:
+        case "traced":
+            return _about_trace(detail)
+        case "gradient":
+            return (
+                "has a tensor that needs a gradient, which autograd cannot follow through this call. Use "
+                "kilnjit.torch.custom_op with register_autograd, or an autograd.Function. To drop the gradient, pass "
+                "x.detach(), or call under torch.no_grad() unless x has a tangent."
+            )
+        case "changed":
+            return f"has changed its {detail} since the step was made. Call bind() again."
+        case "dangling":
+            return "is a view of a NumPy array that has been resized since the step was made. Bind a new view."
         case "strides":
             copy = "x.contiguous()" if is_torch else "x.copy()"
             shape = tuple(getattr(value, "shape", ()))
@@ -297,7 +320,7 @@ def _conversion_advice(type: Type, value: Any) -> str:
         return " Wrap an address in kilnjit.pointer(address)."
     if type.kind in ("pointer", "tensor") and isinstance(value, list | tuple):
         return " Make an array of it first."
-    if type.kind in ("integer", "real") and hasattr(value, "__dlpack__"):
+    if type.kind in ("integer", "real") and exporters.is_array(value):
         return " For a one-element array, pass x.item()."
     if type.kind == "integer" and hasattr(value, "__float__"):
         return " Round it with int(x)."
@@ -310,7 +333,7 @@ def _is_torch(value: object) -> bool:
 
 def show(value: Any) -> str:
     """Describe a value for a message, as in "a float64 array" or "the int 3"."""
-    if hasattr(value, "dtype") and hasattr(value, "__dlpack__"):
+    if hasattr(value, "dtype") and exporters.is_array(value):
         dtype = dtype_name(value.dtype) or value.dtype
         noun = "tensor" if _is_torch(value) else "array"
         return _with_article(f"{dtype} {noun}")

@@ -1,0 +1,89 @@
+#include "python/bound_arrays.h"
+
+#include <algorithm>
+
+#include "core/overlap.h"
+
+namespace kilnjit {
+namespace {
+
+bool has_only_copy_of_address(Call& call, size_t index) {
+  const Frame& frame = call.arguments.frame();
+  const Parameter& parameter = call.plan.parameters[index];
+  if (parameter.kind == Kind::tensor_map || parameter.kind == Kind::encoded) return false;
+  if (frame.needs(index, Frame::kHostMemory)) return false;  // It was looked up as pinned memory.
+  if (index < call.plan.argument_count) return true;
+  return !frame.needs(parameter.owner, Frame::kDeviceCopy) && !call.plan.details[parameter.owner].write_back;
+}
+
+}  // namespace
+
+BoundArrays::BoundArrays(Call& call) {
+  call.arguments.for_each_array([&](PyObject* array, size_t index, bool is_written) {
+    std::optional<Watch> watch = Watch::of(array, call.plan.target == Target::npu_host);
+    if (!watch) return;
+    entries_.push_back({std::move(*watch), static_cast<int>(index), is_written, has_only_copy_of_address(call, index)});
+  });
+}
+
+void BoundArrays::add_operand(PyObject* array) {
+  is_operators_ = true;
+  if (std::ranges::any_of(entries_, [&](const Entry& entry) { return entry.watch.object() == array; })) return;
+  try {
+    std::optional<Watch> watch = Watch::of(array, false);
+    if (watch) entries_.push_back({std::move(*watch), kNotPassed, false, true});
+  } catch (const Refusal& refusal) {
+    raise_refusal(Py_None, refusal, array);
+  }
+}
+
+[[gnu::cold]] void BoundArrays::follow(Entry& entry, Call* call) {
+  try {
+    char* address = entry.watch.read_again();
+    if (address != entry.watch.array().data) {
+      if (!entry.can_follow) refuse_with_text("changed", "memory");
+      if (is_operators_) refuse_new_overlap(entry, address);
+      if (entry.index != kNotPassed) call->arguments.frame().pack_address(entry.index, address);
+    } else if (exporter_of(entry.watch.object()) == Exporter::unusual) {
+      return;  // It is read at each run anyway.
+    }
+    entry.watch.accept();
+  } catch (Refusal& refusal) {
+    refusal.index = entry.index;
+    raise_refusal(entry.index == kNotPassed ? Py_None : call->plan.signature.get(), refusal, entry.watch.object());
+  }
+}
+
+// An operator has planned its copies and its clearing for the overlaps that its arrays had when it was bound.
+void BoundArrays::refuse_new_overlap(const Entry& moved, char* address) const {
+  Array array = moved.watch.array();
+  array.data = address;
+  for (const Entry& entry : entries_) {
+    if (entry.watch.object() == moved.watch.object()) continue;
+    Array other = entry.watch.array();
+    if (other.element_count() == 0) continue;
+    const bool did_overlap = may_overlap(moved.watch.array(), other);
+    other.data = entry.watch.read_again();
+    if (did_overlap || may_overlap(array, other)) refuse_with_text("changed", "memory");
+  }
+}
+
+bool BoundArrays::is_written(PyObject* array) const {
+  return std::ranges::any_of(entries_,
+                             [&](const Entry& entry) { return entry.is_written && entry.watch.object() == array; });
+}
+
+Ref BoundArrays::describe() const {
+  Ref pairs = own(PyList_New(0));
+  for (const Entry& entry : entries_) {
+    append(pairs.get(), own(PyTuple_Pack(2, entry.watch.object(), entry.is_written ? Py_True : Py_False)).get());
+  }
+  return pairs;
+}
+
+int BoundArrays::traverse(visitproc visit, void* arg) const {
+  for (const Entry& entry : entries_) Py_VISIT(entry.watch.object());
+  return 0;
+}
+
+}  // namespace kilnjit

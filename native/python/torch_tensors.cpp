@@ -1,0 +1,62 @@
+#include "python/torch_tensors.h"
+
+#include <algorithm>
+#include <span>
+
+#include "python/exporter.h"
+#include "python/refusal.h"
+#include "python/torch_api.h"
+#include "python/torch_operators.h"
+#include "python/untraced.h"
+
+namespace kilnjit {
+namespace {
+
+[[gnu::cold]] void refuse_if_traced() {
+  static PyObject* const active_tracer = imported("kilnjit._call.tracers", "active_tracer").release();
+  const Untraced untraced;
+  Ref tracer = own(PyObject_CallNoArgs(active_tracer));
+  if (tracer.get() != Py_None) refuse_with_object("traced", std::move(tracer));
+}
+
+}  // namespace
+
+void TorchTensors::grow() {
+  capacity_ *= 2;
+  auto larger = std::make_unique<Item[]>(capacity_);
+  std::copy_n(items_, count_, larger.get());
+  on_heap_ = std::move(larger);
+  items_ = on_heap_.get();
+}
+
+void TorchTensors::inform_torch() const {
+  if (torch_may_be_tracing()) [[unlikely]]
+    refuse_if_traced();
+  const std::span items(items_, count_);
+  GradientTest test;
+  for (const Item& item : items) {
+    if (test.needs_gradient(item.tensor)) refuse_argument("gradient", item.index);
+  }
+  for (const Item& item : items) {
+    // The schema of a torch operator says what its kernel writes, and torch moves those versions itself.
+    if (item.use == Use::written || (item.use == Use::unknown && !is_in_torch_operator())) note_write(item.tensor);
+  }
+}
+
+bool is_torch_tensor(PyObject* object) {
+  const Exporter exporter = exporter_of(object);
+  if (exporter != Exporter::unusual) return exporter == Exporter::torch;
+  static PyObject* const module_name = intern("torch");
+  static PyObject* const class_name = intern("Tensor");
+  PyObject* module = PyDict_GetItem(PyImport_GetModuleDict(), module_name);
+  const Ref type = module ? optional_attribute(module, class_name) : Ref();
+  return type && PyType_Check(type.get()) && PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.get()));
+}
+
+void check_copy_of(PyObject* array) {
+  if (!is_torch_tensor(array)) return;
+  if (torch_may_be_tracing()) refuse_if_traced();
+  if (needs_gradient(array)) refuse("gradient");
+}
+
+}  // namespace kilnjit

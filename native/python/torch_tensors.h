@@ -1,0 +1,61 @@
+// Collects the torch tensors of one call. torch does not see the call itself, so it is told what the call writes, and a
+// call that autograd or a trace would miss is refused.
+#pragma once
+
+#include <memory>
+
+#include "python/python.h"
+
+namespace kilnjit {
+
+// No type says whether a kernel stores through a tensor map, so the use of its array is unknown.
+enum class Use : uint8_t { read, written, unknown };
+
+class TorchTensors {
+ public:
+  TorchTensors() {}
+  TorchTensors(const TorchTensors&) = delete;
+
+  // `index` is the position of the argument or field, which keeps the tensor alive.
+  void add(PyObject* tensor, size_t index, Use use) {
+    if (count_ == capacity_) [[unlikely]]
+      grow();
+    items_[count_++] = {tensor, static_cast<uint32_t>(index), use};
+    has_any_ = true;
+  }
+
+  // Notes a tensor whose gradient and version an operator has dealt with.
+  void add_declared() { has_any_ = true; }
+
+  // Refuses the call, or moves the version of each tensor that it may write. That comes before the call, because a
+  // function may write and then throw.
+  void before_call() const {
+    if (has_any_) inform_torch();
+  }
+
+ private:
+  struct Item {
+    PyObject* tensor;
+    uint32_t index;
+    Use use;
+  };
+  static constexpr uint32_t kInlineCount = 8;
+
+  [[gnu::cold]] void grow();
+  void inform_torch() const;
+
+  Item* items_ = inline_;
+  uint32_t count_ = 0;
+  uint32_t capacity_ = kInlineCount;
+  bool has_any_ = false;
+  std::unique_ptr<Item[]> on_heap_;
+  Item inline_[kInlineCount];
+};
+
+// Says whether the object is a torch tensor, even if only Python code can read it.
+bool is_torch_tensor(PyObject* object);
+
+// Refuses an array whose elements are about to be copied into an argument, if autograd or a trace would miss that.
+void check_copy_of(PyObject* array);
+
+}  // namespace kilnjit

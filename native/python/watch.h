@@ -1,0 +1,48 @@
+// Notices when an array that a step has packed gets other memory, another shape or another dtype.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/torch_tensor.h"
+#include "python/read_array.h"
+
+namespace kilnjit {
+
+class Watch {
+ public:
+  // Returns nothing if the object is not an array, or if its memory cannot move. `is_for_npu` is as for a call's plan.
+  static std::optional<Watch> of(PyObject* object, bool is_for_npu);
+
+  // If this returns false, `read_again` has the answer.
+  bool is_surely_unchanged() const;
+
+  // Returns the array's address now. It refuses an array that has changed in any other way.
+  char* read_again() const;
+  // Takes the array as it is now for the one to compare with.
+  void accept();
+
+  PyObject* object() const { return object_.get(); }
+  // Describes the array as it was last accepted.
+  Array array() const;
+
+ private:
+  Watch(PyObject* object, Exporter exporter) : object_(Ref::borrow(object)), exporter_(exporter) {}
+
+  bool has_same_numpy_array() const;
+  bool has_same_numpy_owner() const;
+
+  Ref object_;
+  Exporter exporter_;
+  torch::Fingerprint fingerprint_;
+  Array array_{};
+  std::vector<int64_t> layout_;  // It has the shape, and then the strides if the array has any.
+  Ref numpy_dtype_;
+  int numpy_flags_ = 0;
+  // A NumPy view keeps its address even if the array that owns the memory is resized.
+  const NumpyArray* owner_ = nullptr;
+  const char* owner_data_ = nullptr;
+  int64_t owner_count_ = 0;
+};
+
+}  // namespace kilnjit

@@ -1,0 +1,42 @@
+"""Finds out whether torch is recording operations, in which case the record would lack a call of kilnjit."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+ADVICE = "Register the function with kilnjit.torch.custom_op, and call that operator."
+
+
+def active_tracer() -> str | None:
+    """Return the name of what is tracing this thread. Modes that only watch, such as a FLOP counter, do not count."""
+    torch = sys.modules["torch"]
+    if torch._C._get_tracing_state() and not _is_in_autograd_function(torch):
+        return "torch.jit.trace"
+    keys, modes = torch._C.DispatchKey, torch._C._TorchDispatchModeKey
+    has_modes = _is_on(torch, keys.Python)
+    traces_before_dispatch = _is_on(torch, keys.PreDispatch) and torch._ops._get_dispatch_mode_pre_dispatch(modes.PROXY)
+    if traces_before_dispatch or (has_modes and torch._C._get_dispatch_mode(modes.PROXY)):
+        return "make_fx or torch.export"
+    if has_modes and (torch._C._get_dispatch_mode(modes.FAKE) or torch._C._get_dispatch_mode(modes.FUNCTIONAL)):
+        return "a trace with fake or functional tensors"
+    return None
+
+
+def tracer_of(tensor: Any) -> str | None:
+    """Return the name of the trace or the transform that is the likely reason why a tensor has no memory."""
+    torch = sys.modules["torch"]
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return "vmap, grad or another transform of torch.func"
+    return active_tracer()
+
+
+def _is_on(torch: Any, key: object) -> bool:
+    is_included = torch._C._dispatch_tls_is_dispatch_key_included(key)
+    return bool(is_included and not torch._C._dispatch_tls_is_dispatch_key_excluded(key))
+
+
+def _is_in_autograd_function(torch: Any) -> bool:
+    """torch.jit.trace records an autograd.Function as a whole, and calls its Python code again at each run."""
+    # Only a Function's forward and inference mode turn forward gradients off.
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
