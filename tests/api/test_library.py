@@ -122,8 +122,7 @@ def test_what_misleads_the_scan_does_not_mislead_the_call(compiler):
     lib = kj.inline(source, compiler=compiler)
     assert (lib.take(b=1, a=3), lib.fill(None), lib.exp(None, 4), lib["kernel"](), lib._private()) == (2, 3, 4, 5, 6)
     assert lib.either(3, 1) == 2
-    with pytest.raises(kj.ArgumentError, match="no known parameter 'a'"):
-        lib.either(a=3, b=1)
+    assert lib.either(b=1, a=3) == 2
     for absent in ("never", "only_swapped"):
         with pytest.raises(kj.Error, match=absent):
             lib[absent]()

@@ -31,10 +31,6 @@ int pick(int x = 1) { return x; }
 int pick(const char* text, int x = 2) { return x + text[0]; }
 struct Owner { std::vector<int> items; };
 int temporary(int a = 1, const Owner& owner = Owner()) { return a + owner.items.size(); }
-#define STEP 1
-int stepped(int by = STEP) { return by; }
-#undef STEP
-#define STEP 2
 constexpr int kDepth = 1;
 namespace inner {
 int hidden(int depth = kDepth) { return depth; }
@@ -44,7 +40,6 @@ int visible(int depth = kDepth + tile::kSize) { const int kSize = 0; return dept
 int width(long) { return 1; }
 int overloaded_later(int n = width(1)) { return n; }
 int width(int) { return 2; }
-int placed(int line = __LINE__) { return line; }
 int fail() { throw 3; }
 int throwing(int x = fail()) { return x; }
 """
@@ -96,21 +91,13 @@ def test_a_name_that_is_declared_earlier_or_in_a_body_leaves_no_doubt(host):
     ("name", "parameter"),
     [
         ("temporary", "owner"),
-        ("stepped", "by"),
         ("inner::hidden", "depth"),
         ("overloaded_later", "n"),
-        ("placed", "line"),
     ],
 )
 def test_a_doubtful_default_is_not_applied(host, name, parameter):
     with pytest.raises(kj.ArgumentError, match=f"argument '{parameter}' is missing"):
         host[name]()
-
-
-def test_defaults_that_differ_between_branches_are_not_applied():
-    source = "#ifdef BIG\nint f(int n = 100);\n#else\nint f(int n = 1);\n#endif\nint f(int n) { return n; }"
-    with pytest.raises(kj.ArgumentError, match="argument 'n' is missing"):
-        kj.inline(source).f()
 
 
 def test_a_header_gives_the_defaults_in_the_same_compile(project, spy):

@@ -5,7 +5,7 @@ import json
 from kilnjit._call.signature import Default, Signature, Type
 from kilnjit._formats import json_codec, report
 from kilnjit._formats.recipe import StoredRecipe
-from kilnjit._recipe.artifact import EntryPoint, Report, Variable
+from kilnjit._recipe.artifact import Declared, EntryPoint, Report, Variable
 from kilnjit._recipe.recipe import Framework, Recipe, Source
 
 
@@ -39,14 +39,25 @@ def test_every_field_of_a_recipe_is_stored():
 
 def test_every_field_of_a_report_is_stored():
     element = Type("integer", "int", "int32", 4, 4)
-    sizes = {"size": 4, "align": 16, "rank": 2}
+    sizes = {"size": 4, "align": 16, "rank": 2, "extent": 8}
     type = full(Type, kind="tensor", text="T", dtype="f", const=True, elements=(element,), is_reference=True, **sizes)
     default = full(Default, position=1, text="1 + 1", packed=b"\2", symbol="d")
     signature = Signature(name="f", result=type, types=(type, type), names=("x", None), defaults=(default,))
     assert Signature._fields[5:] == ("fields", "struct_sizes")  # Only a plan has these, and no plan is stored.
     original = full(
         Report,
-        entries=(full(EntryPoint, name="f", overload="int", symbol="s", signature=signature, problem="none", tag="t"),),
+        entries=(
+            full(
+                EntryPoint,
+                declared=Declared(("T",), ("int",), ("", "1 + 1")),
+                name="f",
+                overload="int",
+                symbol="s",
+                signature=signature,
+                problem="none",
+                tag="t",
+            ),
+        ),
         variables=(full(Variable, name="v", symbol="_Z1v", is_state=True),),
         kernels={"s": {"registers": 8}},
         command=("nvcc",),

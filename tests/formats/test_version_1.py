@@ -37,7 +37,9 @@ def test_a_migrated_bundle_entry_has_the_report_that_a_new_one_has(cache, tmp_pa
     assert (old_version, new_version) == (1, 2)
     old_entries = report.from_json(old).entries
     new_entries = report.from_json(new).entries
-    assert [entry._replace(tag="") for entry in old_entries] == [entry._replace(tag="") for entry in new_entries]
+    assert [entry._replace(tag="") for entry in old_entries] == [
+        entry._replace(tag="", declared=None) for entry in new_entries
+    ]
     assert old["variables"] == new["variables"]
     assert old["kernels"].keys() == new["kernels"].keys()
 

@@ -142,10 +142,9 @@ def test_the_dtype_of_an_output_decides_its_template_argument():
     assert kj.op(lib.cast, "x[] -> y[]", values={"y": np.int16})(np.array(2.5)).dtype == "int16"
 
 
-def test_a_function_that_a_macro_declares_is_refused_by_name():
-    lib = kj.inline("#define DEFINE(name) void name(const float* x, float* y, int n) {}\nDEFINE(f)")
-    with pytest.raises(kj.ArgumentError, match="must not come from a macro"):
-        kj.op(lib.f, "x[n] -> y[n]")(np.ones(1, "float32"))
+def test_a_function_that_a_macro_declares_has_its_names():
+    lib = kj.inline("#define DEFINE(name) void name(const float* x, float* y, int n) { y[0] = x[0] + n; }\nDEFINE(f)")
+    assert kj.op(lib.f, "x[n] -> y[n]")(np.ones(1, "float32")) == [2]
 
 
 def test_variants_lists_the_callables_that_calls_will_use(lib, rms):

@@ -5,12 +5,11 @@ from __future__ import annotations
 import ast
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kilnjit._bindings import defaults, include_scan, scan, templates
-from kilnjit._bindings.declaration import Declaration, Parameter, split_head
-from kilnjit._bindings.glue import Request
+from kilnjit._bindings.declaration import Declaration, Parameter
 from kilnjit._bindings.templates import TemplateParameter
 from kilnjit._build import make_recipe
 from kilnjit._recipe import template_args
@@ -54,9 +53,9 @@ def find(sources: Sources, options: Options, name: str) -> list[Prototype]:
     """Return one prototype for each overload or template that the name may mean."""
     base, arguments, overload = template_args.split_name(name)
     texts = _nearest_texts(sources, options)
-    found = [(text, item) for text, item in defaults.declarations_of(base, texts) if item.template or not arguments]
+    found = [(text, item) for text, item in _declarations_of(base, texts) if item.template or not arguments]
     if overload is not None:
-        found = [(text, item) for text, item in found if item.types.replace(" ", "") == overload.replace(" ", "")]
+        found = [(text, item) for text, item in found if item.is_spelled_as(overload)]
     # An explicit specialisation is an instance of its template, and has no template parameters of its own.
     found = [(text, item) for text, item in found if not re.match(r"template<>", item.result)]
     # A definition names the parameters, so it wins over a declaration with the same types.
@@ -72,8 +71,15 @@ def find(sources: Sources, options: Options, name: str) -> list[Prototype]:
         namings = {tuple(parameter.name for parameter in parameters) for is_defined, parameters in rivals if is_defined}
         if len(namings) > 1:
             template_parameters = ()
-        prototypes.append(_prototype(item, template_parameters, texts))
+        written = [defaults.written_in(source, other) for source, other in found if other.types == item.types]
+        prototypes.append(_prototype(item, template_parameters, written))
     return prototypes
+
+
+def _declarations_of(name: str, texts: Sequence[bytes]) -> list[tuple[bytes, Declaration]]:
+    """Return each declaration of the function with this qualified name, together with the text that has it."""
+    word = name.rpartition("::")[2].encode()
+    return [(text, item) for text in texts if word in text for item in scan.declarations(text) if item.name == name]
 
 
 def python_value(text: str) -> object:
@@ -100,14 +106,15 @@ def _agreed(
 
 
 def _prototype(
-    declaration: Declaration, template_parameters: tuple[TemplateParameter, ...], texts: list[bytes]
+    declaration: Declaration, template_parameters: tuple[TemplateParameter, ...], written: Sequence[tuple[str, ...]]
 ) -> Prototype:
-    request = Request(declaration.name + "<>" * declaration.template, declaration.types)
+    """`written` has the defaults of each declaration with these types."""
+    by_position = [set(texts) - {""} for texts in zip(*written, strict=False)]
     return Prototype(
         name=declaration.name,
         result=declaration.result,
         parameters=declaration.parameters,
-        defaults={default.position: default.text for default in defaults.of_request(request, texts)},
+        defaults={position: min(texts) for position, texts in enumerate(by_position) if len(texts) == 1},
         template_parameters=template_parameters,
         is_template=declaration.template,
         is_certain=declaration.certain,
@@ -115,11 +122,7 @@ def _prototype(
 
 
 def _template_parameters(source: bytes, declaration: Declaration) -> tuple[TemplateParameter, ...]:
-    if not declaration.template:
-        return ()
-    tokens = scan.Tokens(source, declaration)
-    head = split_head(tokens.words)
-    text = tokens.text(head.template_tokens()) if head else ""
+    text = scan.template_parameters(source, declaration)
     return () if "#" in text else templates.parameters(text)  # A directive may leave any of them out.
 
 

@@ -8,7 +8,7 @@ import re
 from kilnjit import _backends
 from kilnjit._api.binary import Binary
 from kilnjit._api.program import Program
-from kilnjit._bindings import diagnostics, glue
+from kilnjit._bindings import diagnostics, glue, glue_text
 from kilnjit._call import handles
 from kilnjit._call.layout import Layout
 from kilnjit._call.signature import Type
@@ -89,6 +89,10 @@ def _cpp_spelling(entry: EntryPoint, type: Type) -> str:
 def _complaint(error: CompileError) -> str:
     """Return the compiler's message about a query. If the source itself is at fault, raise the error again."""
     found = diagnostics.errors(error.log)
-    if isinstance(error, InterruptedBuildError) or not found or glue.BINDING not in found[0].file + found[0].context:
+    if (
+        isinstance(error, InterruptedBuildError)
+        or not found
+        or glue_text.BINDING not in found[0].file + found[0].context
+    ):
         raise error
     return found[0].message.rstrip(".")

@@ -50,6 +50,7 @@ class Declaration(NamedTuple):
     conditions: tuple[str, ...]  # These are the #if, #elif and #else lines that lead to the declaration.
     certain: bool  # Only include guards enclose the declaration, so no #if can leave it out.
     has_directive: bool  # There is a directive among the parameters, which may change their number.
+    is_anonymous: bool = False  # An anonymous namespace encloses it, so its name may lead to another function.
     span: tuple[int, int] = (0, 0)  # The head starts and ends at these offsets in the result of `scan.code_of`.
 
     @property
@@ -65,6 +66,9 @@ class Declaration(NamedTuple):
     @property
     def types(self) -> str:
         return ", ".join(parameter.type for parameter in self.parameters)
+
+    def is_spelled_as(self, overload: str) -> bool:
+        return self.types.replace(" ", "") == overload.replace(" ", "")
 
 
 class Head(NamedTuple):

@@ -12,8 +12,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kilnjit._bindings import scan
+from kilnjit._bindings import glue_c, scan
 from kilnjit._bindings.declaration import Declaration
+from kilnjit._bindings.glue_text import BINDING, END, in_namespace, under_conditions
+from kilnjit._bindings.glue_text import literal as literal
 from kilnjit._recipe import template_args
 from kilnjit._recipe.artifact import EntryPoint
 from kilnjit._recipe.languages import LANGUAGES, is_host
@@ -21,15 +23,7 @@ from kilnjit._recipe.queries import LAYOUT, Query
 from kilnjit._recipe.recipe import Recipe, Source
 from kilnjit._system.hashing import digest
 
-# The glue has #line directives that make the compiler report its errors in files of these names.
-FILE_PREFIX = "kilnjit "
-BINDING = f"{FILE_PREFIX}binding "  # The number of the request follows this.
-END = "end of source"
-
-_NEEDS_ESCAPE = r'[^ -~]|["\\?]'  # This matches all but printable ASCII, and also a quote, a backslash and a "?".
-_FIRST_ARRAY_BOUND = r"^([^\[(]*)\[[^\]]*\]"  # This matches "float[n]" in "float[n][4]", and captures "float".
-# This matches "(*)[4]" in "float(*)[4]", and "[][4]" in "float[][4]".
-_POINTER_TO_ARRAYS = r"(\(\*[\w ]*\)|\[\])(\[[^\]]*\])+$"
+_IGNORED_WARNINGS = ("deprecated-declarations", "pedantic", "attributes", "ignored-attributes", "ignored-qualifiers")
 
 
 class Request(NamedTuple):
@@ -39,6 +33,16 @@ class Request(NamedTuple):
     overload: str | None = None  # These are the parameter types, if they are needed to select one of several overloads.
     hint: Declaration | None = None
     problem: str = ""  # If the function cannot be bound, this says why. The function then gets only a label.
+
+    @property
+    def word(self) -> str:
+        """Return "f" for "ns::f<float>"."""
+        return self.name.partition("<")[0].rpartition("::")[2]
+
+    @property
+    def conditions(self) -> tuple[str, ...]:
+        """Return the #if lines that lead to the function's definition."""
+        return self.hint.conditions if self.hint else ()
 
 
 def _belongs_in_binary(declaration: Declaration, source: Source, kernels: bool) -> bool:
@@ -100,7 +104,7 @@ def head(source: Source, path: str, requests: Sequence[Request], kernels: bool) 
     return "".join(f"{line}\n" for line in lines)
 
 
-def bindings(source: Source, requests: Sequence[Request], with_torch: bool = False) -> str:
+def bindings(source: Source, requests: Sequence[Request], recipe: Recipe | None = None) -> str:
     """Return the lines that follow the unit's includes and bind the requested functions."""
     # An error in this declaration means that the source left something open, such as a brace.
     if source.lang == "c":
@@ -109,25 +113,25 @@ def bindings(source: Source, requests: Sequence[Request], with_torch: bool = Fal
         end_marker = "namespace kilnjit_bind {}"
     lines = [f'#line 1 "{END}"', end_marker]
     if LANGUAGES[source.lang].takes_gcc_pragmas:  # The user's -Werror is meant for the user's code, not for the glue.
-        lines += (f'#pragma GCC diagnostic ignored "-W{name}"' for name in ("deprecated-declarations", "pedantic"))
+        lines += (f'#pragma GCC diagnostic ignored "-W{name}"' for name in _IGNORED_WARNINGS)
     if source.lang != "c":  # Without one of these macros, the source has included no standard container.
         lines.append("#if !defined(KILNJIT_KERNELS) && (defined(__GLIBCXX__) || defined(_LIBCPP_VERSION))")
         lines += ["#include <kilnjit/detail/bind_std.h>", "#endif"]
-    for_pybind = {request for request in requests if with_torch and _needs_pybind(request)}
+    for_pybind = {request for request in requests if recipe and is_for_pybind(request, recipe)}
     if for_pybind:
         lines.append("#include <kilnjit/detail/bind_torch.h>")
     prefix = symbol_prefix(source)
     for number, request in enumerate(requests):
         tag = f"{prefix}_{number}"
-        own_lines = [f'#line 1 "{BINDING}{number}"', f"KILNJIT_LABEL({tag}, {literal(_label(request, source))})"]
+        own_lines = [f'#line 1 "{BINDING}{number}"', f"KILNJIT_TEXT(label_{tag}, {literal(_label(request))})"]
         if not request.problem:
             if request in for_pybind:
                 own_lines.append(f"KILNJIT_BIND_TORCH({tag}, ::{request.name})")
             elif source.lang == "c":
-                own_lines += _bind_c(tag, request)
+                own_lines += glue_c.bind(tag, request.name, request.hint)
             else:
                 own_lines += _bind_cpp(tag, request)
-        lines += under_conditions(request, own_lines)
+        lines += under_conditions(request.conditions, own_lines)
     return "".join(f"{line}\n" for line in lines)
 
 
@@ -138,39 +142,13 @@ def question(source: Source, query: Query) -> str:
     return bindings(source, []) + "".join(f"{line}\n" for line in lines)
 
 
-def under_conditions(request: Request, lines: Sequence[str]) -> list[str]:
-    """Put the lines under the same #if lines as the requested function's definition."""
-    conditions = request.hint.conditions if request.hint else ()
-    endings = ["#endif" for line in conditions if line.startswith("#if")]
-    return [*conditions, *lines, *endings]
+def is_for_pybind(request: Request, recipe: Recipe) -> bool:
+    return bool(recipe.framework and request.hint and request.hint.uses_torch and not request.overload)
 
 
-def in_namespace(scope: Sequence[str], code: str) -> str:
-    opening = "".join(f"namespace {part} {{ " for part in scope)
-    return opening + code + " }" * len(scope)
-
-
-def literal(text: str) -> str:
-    """Return any text as a C string literal."""
-    escaped = re.sub(_NEEDS_ESCAPE, _octal_escapes, text)
-    return f'"{escaped}"'
-
-
-def _octal_escapes(match: re.Match[str]) -> str:
-    return "".join(f"\\{byte:03o}" for byte in os.fsencode(match[0]))
-
-
-def _needs_pybind(request: Request) -> bool:
-    return bool(request.hint and request.hint.uses_torch and not request.overload)
-
-
-def _label(request: Request, source: Source) -> str:
+def _label(request: Request) -> str:
     """Return the JSON text that describes a request in the binary. `symbols.entries` reads it back."""
-    # kilnjit.ascend.load_lib has no source, so it must take the parameters' names from the library.
-    names = []
-    if request.hint and LANGUAGES[source.lang].embeds_parameter_names:
-        names = [parameter.name for parameter in request.hint.parameters]
-    return json.dumps([request.name, request.overload, request.problem, *names])
+    return json.dumps([request.name, request.overload, request.problem])
 
 
 def _bind_cpp(tag: str, request: Request) -> list[str]:
@@ -185,38 +163,4 @@ def _bind_cpp(tag: str, request: Request) -> list[str]:
     return [
         in_namespace(scope, f"using {alias} = void({request.overload});"),
         f"KILNJIT_BIND_OVERLOAD({tag}, {qualified_alias}, {name})",
-    ]
-
-
-def _bind_c(tag: str, request: Request) -> list[str]:
-    parameters = request.hint.parameters if request.hint else ()
-    aliases = []
-    typedefs = []
-    flat_typedefs = []
-    arguments = []
-    records = []
-    for index, parameter in enumerate(parameters):
-        alias = f"kilnjit_{tag}_{index}"
-        # The first bound of an array parameter is dropped, because it means nothing and may name another parameter.
-        written = re.sub(_FIRST_ARRAY_BOUND, r"\1[]", parameter.type)
-        # A pointer to arrays is checked as a pointer to their elements.
-        flat = re.sub(_POINTER_TO_ARRAYS, "*", written)
-        aliases.append(alias)
-        typedefs.append(f"typedef KILNJIT_DECAY({written}) {alias};")
-        flat_typedefs.append(f"typedef KILNJIT_DECAY({flat}) {alias}_flat;")
-        arguments.append(f"*({alias}*)kj_args[{index}]")
-        # The "=" tells type_table.py that this is a whole C type, as it was written.
-        records.append(f"KILNJIT_RECORD({alias}_flat, 0, {literal('=' + written)})")
-    result = literal("=" + (request.hint.result if request.hint else ""))
-    type_list = ", ".join(aliases) or "void"
-    return [
-        *typedefs,
-        *flat_typedefs,
-        # If the compiler has a built-in function of the same name, it would call that one, unless a pointer is used.
-        f"#if KILNJIT_HAS_BUILTIN(__builtin_{request.name})",
-        f"static __typeof__({request.name})* volatile kilnjit_callee_{tag} = {request.name};",
-        "#else",
-        f"#define kilnjit_callee_{tag} {request.name}",
-        "#endif",
-        f"KILNJIT_BIND({tag}, {request.name}, {result}, ({type_list}), ({', '.join(arguments)}), {', '.join(records)})",
     ]

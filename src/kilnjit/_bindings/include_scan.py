@@ -7,8 +7,10 @@ here instead.
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
+from collections.abc import Collection, Iterator
 
 from kilnjit._recipe.recipe import Recipe, Source
 from kilnjit._system.paths import resolve
@@ -56,16 +58,30 @@ def direct_includes(recipe: Recipe, path: str, text: bytes) -> list[str]:
 
 def nearest_texts(recipe: Recipe, source: Source) -> list[bytes]:
     """Return the text of a source and of the headers that are nearest to it, since a large library is slow to read."""
+    return list(itertools.islice(_texts_by_distance(recipe, source), 1 + NEAREST_HEADERS))
+
+
+def texts_with(words: Collection[str], recipe: Recipe, source: Source) -> list[bytes]:
+    """Return the text of each file, however far from the source, that has one of these words."""
+    return [text for text in _texts_by_distance(recipe, source) if any(word.encode() in text for word in words)]
+
+
+def _texts_by_distance(recipe: Recipe, source: Source) -> Iterator[bytes]:
     links = recipe.links
     files = [(source.path, source.text)]
+    seen_paths = set()
+    seen_texts = {source.text}
+    yield source.text
     for path, text in files:  # The list grows meanwhile, so the search is breadth first.
         for header in direct_includes(recipe, path, text):
+            if header in seen_paths:
+                continue
+            seen_paths.add(header)
             header_text = content(resolve(header, links))
-            if all(header_text != other for _, other in files):
+            if header_text not in seen_texts:
+                seen_texts.add(header_text)
                 files.append((header, header_text))
-            if len(files) > NEAREST_HEADERS:
-                return [text for _, text in files]
-    return [text for _, text in files]
+                yield header_text
 
 
 def headers(recipe: Recipe, settings: Settings) -> set[str]:

@@ -6,12 +6,12 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from kilnjit._bindings import defaults, diagnostics, glue, include_scan, scan, symbols, variables
+from kilnjit._bindings import diagnostics, glue, glue_text, include_scan, scan, symbols, variables
+from kilnjit._bindings.binder import Binder, Compile, Preprocess
 from kilnjit._bindings.glue import Request
 from kilnjit._bindings.user_code import UserCode
 from kilnjit._recipe import queries, template_args
 from kilnjit._recipe.recipe import Recipe, Source
-from kilnjit._system.elf import Elf
 from kilnjit._system.paths import resolve
 from kilnjit.errors import CompileError, InterruptedBuildError, UnboundError
 
@@ -25,14 +25,15 @@ _ONLY_INLINED = r"inlined from|inlining failed|always_inline function|must be an
 def compile_bound(
     recipe: Recipe,
     path: str,
-    compile: Callable[[str, str], tuple[T, Elf | None]],
+    compile: Compile[T],
     user_code: Callable[[], UserCode],
-    preprocess: Callable[[], bytes] | None = None,
+    preprocess: Preprocess | None = None,
 ) -> T:
     """Compile the recipe's one source together with its glue, and return the first result of `compile`.
 
     `path` is the name by which the unit includes the source. `compile` takes the unit's includes and its bindings.
-    `user_code` returns the user's files that the compiler has read so far.
+    `user_code` returns the user's files that the compiler has read so far. `preprocess` takes the unit's includes, and
+    returns the preprocessor's output. Without it, a function whose declaration a macro hides gets no parameter names.
     """
     (source,) = recipe.sources
     kernels = recipe.kind == "cubin"
@@ -42,28 +43,11 @@ def compile_bound(
     if query := queries.of(recipe):
         return compile(glue.head(source, path, [Request(query.subject)], kernels), glue.question(source, query))[0]
 
-    # torch's own binding applies no defaults, and C has none.
-    has_defaults = source.lang != "c" and recipe.framework is None
-    nearest_texts = include_scan.nearest_texts(recipe, source) if has_defaults else []
-    failed_defaults: set[str] = set()
-
-    def attempt(requests: list[Request]) -> tuple[T, Elf | None]:
-        """Compile, and do so again without each default argument that cannot be evaluated."""
-        head = glue.head(source, path, requests, kernels)
-        bindings = glue.bindings(source, requests, with_torch=recipe.framework is not None)
-        while True:
-            try:
-                return compile(head, bindings + defaults.bindings(source, requests, nearest_texts, failed_defaults))
-            except CompileError as error:
-                newly_failed = defaults.failed_in(error) - failed_defaults
-                if not newly_failed:
-                    raise
-                failed_defaults.update(newly_failed)
-
+    attempt = Binder(recipe, path, compile, user_code, preprocess).attempt
     if recipe.entries:
         requests = [glue.asked_request(entry, source) for entry in recipe.entries]
         try:
-            return attempt(_with_c_declarations(requests, source, preprocess))[0]
+            return attempt(_with_c_declarations(requests, source, path, preprocess))[0]
         except CompileError as error:
             raise _explain(error, requests, source) from None
 
@@ -78,7 +62,7 @@ def compile_bound(
     if elf and (hidden := symbols.hidden_functions(elf, source, kernels)):
         only_kernel = kernels and len(symbols.kernels(elf)) == 1
         if only_kernel or variables.has_state(elf, user_code()):
-            hidden = _with_c_declarations(hidden, source, preprocess)
+            hidden = _with_c_declarations(hidden, source, path, preprocess)
             bindable = [request for request in hidden if request.hint or source.lang != "c"]
             return _compile_with_repairs(attempt, requests + bindable, source)[0]
     return result
@@ -98,19 +82,20 @@ def _headers_with_state(recipe: Recipe) -> Iterator[bytes]:
 
 
 def _with_c_declarations(
-    requests: Sequence[Request], source: Source, preprocess: Callable[[], bytes] | None
+    requests: Sequence[Request], source: Source, path: str, preprocess: Preprocess | None
 ) -> list[Request]:
     """Give each request the declaration that C's glue needs. If one is missing, take all from the preprocessed text."""
     if source.lang != "c" or preprocess is None or all(request.hint for request in requests):
         return list(requests)
-    found = {item.name: item._replace(conditions=()) for item in scan.declarations(preprocess())}
+    text = re.sub(rb"(?m)^# \d.*", b"", preprocess(f'#include "{path}"\n'))
+    found = {item.name: item._replace(conditions=()) for item in scan.declarations(text)}
     return [request._replace(hint=found.get(request.name)) for request in requests]
 
 
 def is_in_the_source(error: CompileError) -> bool:
     """Say whether the first error is in the user's own text, and so occurs whichever function or variant is bound."""
     found = diagnostics.errors(error.log)
-    return bool(found) and glue.BINDING not in found[0].file + found[0].context
+    return bool(found) and glue_text.BINDING not in found[0].file + found[0].context
 
 
 def _failed_requests(error: CompileError) -> dict[int, str]:
@@ -120,8 +105,8 @@ def _failed_requests(error: CompileError) -> dict[int, str]:
     """
     failed: dict[int, str] = {}
     for file, message, context in diagnostics.errors(error.log):
-        is_in_binding = file.startswith(glue.BINDING)
-        number = re.search(rf"{glue.BINDING}(\d+)", file if is_in_binding else context)
+        is_in_binding = file.startswith(glue_text.BINDING)
+        number = re.search(rf"{glue_text.BINDING}(\d+)", file if is_in_binding else context)
         if not number or not (is_in_binding or "kilnjit/detail/" in file):
             break
         failed.setdefault(int(number[1]), message)
@@ -161,7 +146,7 @@ def _explain(error: CompileError, asked: Sequence[Request], source: Source) -> C
         return error
     found = diagnostics.errors(error.log)
     first_file = found[0].file if found else ""
-    if first_file == glue.END or (not asked and first_file.startswith(glue.BINDING)):
+    if first_file == glue_text.END or (not asked and first_file.startswith(glue_text.BINDING)):
         last_line = len(source.text.splitlines())
         message = f"{source.name}:{last_line}: the file ends inside a definition. Is a '}}' or ';' missing?"
         return CompileError(message, command=error.command, log=error.log)

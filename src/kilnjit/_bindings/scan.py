@@ -38,28 +38,42 @@ _STATIC_OR_INLINE = r"\b(?:static|inline)\s([^;=(){}\[]*)(.?)"
 # In "auto p = (void*)(&ns::f<float, 4>);", this captures "ns::f<float, 4>".
 _ADDRESS_OF_TEMPLATE = r"[(=,]\s*&\s*((?:::)?\w+(?:::\w+)*\s*<[^;{}]{0,8000}?>)\s*\)*\s*;"
 _MAX_CONDITIONS = 256  # A function under more #if and #elif lines than this is bound only when it is asked for.
+_GUESSED_TRUE = "#if 1 == 1"
+_GUESSED_FALSE = "#if 1 == 0"
+_ANONYMOUS = ""  # An anonymous namespace has this name while it is open.
 
 
 class Outline(NamedTuple):
     """What the scan found in one file."""
 
     declarations: tuple[Declaration, ...]  # These are the functions at namespace scope.
-    macros: frozenset[str]
     unparsed_names: frozenset[str]  # A macro or a `using` may declare a function by one of these names.
-    other_scopes: frozenset[str]  # These are the names of the file's classes and namespace aliases.
+    includes_in_scope: bool  # The file has an #include within a namespace.
 
 
 @functools.lru_cache(maxsize=32)
 def outline(source: bytes) -> Outline:
     scanner = _Scanner(code_of(source))
     found = tuple(scanner.run())
-    aliases = re.findall(r"\bnamespace\s+(\w+)\s*=", scanner.code)
-    other_scopes = frozenset({*scanner.classes, *aliases})
-    return Outline(found, frozenset(scanner.macros), frozenset(scanner.unparsed_names), other_scopes)
+    return Outline(found, frozenset(scanner.unparsed_names), scanner.includes_in_scope)
 
 
 def declarations(source: bytes) -> tuple[Declaration, ...]:
     return outline(source).declarations
+
+
+def has_guessed_condition(declaration: Declaration) -> bool:
+    """Say whether one of a declaration's conditions stands in for one that the glue cannot repeat."""
+    return any(line in (_GUESSED_TRUE, _GUESSED_FALSE) for line in declaration.conditions)
+
+
+def template_parameters(source: bytes, declaration: Declaration) -> str:
+    """Return the text between the angle brackets that follow `template`."""
+    if not declaration.template:
+        return ""
+    tokens = Tokens(source, declaration)
+    head = split_head(tokens.words)
+    return tokens.text(head.template_tokens()) if head else ""
 
 
 def has_state(source: bytes) -> bool:
@@ -167,6 +181,7 @@ class _Scanner:
         self.open_ifs = [_OpenIf([], is_dead=False, is_certain=True, line_count=0)]
         self.macros: set[str] = set()
         self.unparsed_names: set[str] = set()
+        self.includes_in_scope = False
         for name, body in _DEFINE.findall(code):
             self.macros.add(name)
             self.unparsed_names.update(_DECLARED_IN_MACRO.findall(body))
@@ -230,7 +245,7 @@ class _Scanner:
         if keyword > 0 and head[keyword - 1] == "inline":
             self.blocks.append([])
         else:
-            self.blocks.append([token for token in head[keyword + 1 :] if token != "::"])
+            self.blocks.append([token for token in head[keyword + 1 :] if token != "::"] or [_ANONYMOUS])
 
     def note_unparsed_names(self, head: list[str], found: Declaration | None) -> None:
         if found:  # The result may start with a call of a macro that needs no semicolon.
@@ -248,15 +263,19 @@ class _Scanner:
             # The glue repeats the condition after the source, where a macro such as an include guard is already
             # defined. It cannot repeat a condition with a string either, because the string has been emptied.
             if '"' in line or (tested and tested[1] in self.macros):
-                line = "#if 1"
+                line = "#if 1" if is_guard else _GUESSED_TRUE
             self.open_branch([line], is_guard)
         elif line.startswith("#el") and len(self.open_ifs) > 1:
             lines = self.open_ifs.pop().lines
+            if lines[0] == "#if 1":  # What looked like an include guard has another branch.
+                lines[0] = _GUESSED_TRUE
             lines.append(line)
             self.open_branch(lines, is_guard=False)
             return True
         elif line.startswith("#endif") and len(self.open_ifs) > 1:
             self.open_ifs.pop()
+        elif line.startswith("#include") and any(self.blocks):
+            self.includes_in_scope = True
         return False
 
     def open_branch(self, lines: list[str], is_guard: bool) -> None:
@@ -267,7 +286,7 @@ class _Scanner:
 
     def conditions(self) -> tuple[str, ...]:
         if self.open_ifs[-1].line_count > _MAX_CONDITIONS:
-            return ("#if 0",)
+            return (_GUESSED_FALSE,)
         return tuple(line for open_if in self.open_ifs for line in open_if.lines)
 
     def skip_body(self) -> None:
@@ -297,7 +316,7 @@ class _Scanner:
         head = split_head(tokens)
         if head is None:
             return None
-        enclosing_namespaces = [name for block in self.blocks for name in block]
+        enclosing_namespaces = [name for block in self.blocks for name in block if name != _ANONYMOUS]
         *qualifiers, name = head.name_parts
         scope = (*enclosing_namespaces, *qualifiers)
         return Declaration(
@@ -313,6 +332,7 @@ class _Scanner:
             conditions=self.conditions(),
             certain=self.open_ifs[-1].is_certain,
             has_directive=has_directive,
+            is_anonymous=[_ANONYMOUS] in self.blocks,
             span=span,
         )
 

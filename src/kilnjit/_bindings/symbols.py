@@ -5,12 +5,12 @@ from __future__ import annotations
 import collections
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kilnjit import _core
-from kilnjit._bindings import parameter_names, scan, type_table
+from kilnjit._bindings import confirmation, glue, scan, type_table
+from kilnjit._bindings.confirmation import Confirmed
 from kilnjit._bindings.glue import Request
-from kilnjit._bindings.user_code import UserCode
 from kilnjit._call import signature
 from kilnjit._recipe.artifact import EntryPoint
 from kilnjit._recipe.recipe import Source
@@ -88,29 +88,39 @@ def _unscanned_host_functions(binary: Elf, source: Source) -> list[tuple[str, st
     return functions
 
 
-def entries(binary: Elf, on_device: bool, texts: UserCode, asked: bool = False) -> tuple[EntryPoint, ...]:
-    """Return the binary's entry points, sorted by name.
+def _glue_symbols(binary: Elf) -> dict[str, elf.Symbol]:
+    return {symbol.name: symbol for symbol in binary.symbols if symbol.name.startswith("kilnjit_")}
 
-    `asked` says that they were bound by request, and not as the plain functions of their source.
-    """
-    by_name = {symbol.name: symbol for symbol in binary.symbols if symbol.name.startswith("kilnjit_")}
-    labelled: dict[str, EntryPoint] = {}
-    names_in_label: dict[str, list[str | None]] = {}
-    for symbol in by_name.values():
-        if symbol.name.startswith("kilnjit_label_"):
-            tag = symbol.name.removeprefix("kilnjit_label_")
-            name, overload, problem, *names = json.loads(binary.value(symbol).rstrip(b"\0"))
-            labelled[tag] = EntryPoint(name, overload, f"kilnjit_entry_{tag}", None, problem, tag)
-            names_in_label[tag] = names
-    mentions = parameter_names.search(labelled.values(), texts, asked)
+
+def without_names(binary: Elf, source: Source, request_count: int) -> set[int]:
+    """Return the number of each request whose function has parameters, and no confirmed declaration to name them."""
+    by_name = _glue_symbols(binary)
+    confirmed = confirmation.read(binary, by_name)
+    prefix = glue.symbol_prefix(source)
+    unnamed = set()
+    for number in range(request_count):
+        table = by_name.get(f"kilnjit_table_{prefix}_{number}")
+        if table and f"{prefix}_{number}" not in confirmed:
+            data = binary.value(table)
+            if type_table.record_count(data) and len(type_table.read_table(data)) > 1:
+                unnamed.add(number)
+    return unnamed
+
+
+def entries(binary: Elf, on_device: bool, _: object = None) -> tuple[EntryPoint, ...]:
+    """Return the binary's entry points, sorted by name."""
+    by_name = _glue_symbols(binary)
+    confirmed = confirmation.read(binary, by_name)
     found = []
-    for tag, entry in labelled.items():
+    for symbol in by_name.values():
+        if not symbol.name.startswith("kilnjit_label_"):
+            continue
+        tag = symbol.name.removeprefix("kilnjit_label_")
+        # An Ascend library that an earlier release built has its parameters' names in the label.
+        name, overload, problem, *stored_names = json.loads(binary.value(symbol).rstrip(b"\0"))
+        entry = EntryPoint(name, overload, f"kilnjit_entry_{tag}", None, problem, tag)
         if not entry.problem:
-            table = binary.value(by_name[f"kilnjit_table_{tag}"])
-            entry = _with_signature(entry, table, mentions, [] if texts.sources else names_in_label[tag])
-        if entry.signature:
-            defaults = _defaults(binary, by_name, tag, len(entry.signature.types), on_device)
-            entry = entry._replace(signature=entry.signature._replace(defaults=defaults))
+            entry = _with_signature(entry, binary, by_name, confirmed.get(tag, []), stored_names, on_device)
         if on_device and not entry.problem:
             kernel = binary.pointee(by_name[entry.symbol])
             if kernel and kernel.other & _STO_CUDA_ENTRY:
@@ -121,39 +131,52 @@ def entries(binary: Elf, on_device: bool, texts: UserCode, asked: bool = False) 
     return tuple(sorted(found, key=lambda entry: (entry.name, entry.overload or "")))
 
 
-def _defaults(
-    binary: Elf, by_name: dict[str, elf.Symbol], tag: str, count: int, on_device: bool
-) -> tuple[signature.Default, ...]:
-    """Return the default arguments that the glue has evaluated for a function with `count` parameters."""
-    found = []
-    for position in range(count):
-        symbol = by_name.get(f"kilnjit_default_{tag}_{position + 1}")
-        if symbol is None:
-            continue
-        text = binary.value(by_name[f"kilnjit_text_{tag}_{position + 1}"]).rstrip(b"\0").decode(errors="replace")
-        if not on_device:
-            found.append(signature.Default(position, text, symbol=symbol.name))
-        elif not binary.relocated_offsets(symbol):  # An address is known only once the binary is loaded.
-            found.append(signature.Default(position, text, packed=binary.value(symbol)))
-    return tuple(found)
-
-
 def _with_signature(
-    entry: EntryPoint, table: bytes, mentions: dict[str, parameter_names.Mentions], names: Sequence[str | None]
+    entry: EntryPoint,
+    binary: Elf,
+    by_name: Mapping[str, elf.Symbol],
+    confirmed: Sequence[Confirmed],
+    names: Sequence[str | None],
+    on_device: bool,
 ) -> EntryPoint:
-    """Return the entry point with the signature that its table describes, and with any problem that this has.
-
-    `names` are the parameter names in the label. They serve for a library whose source is not available.
-    """
+    """Return the entry point with the signature that its table describes, and with any problem that this has."""
+    table = binary.value(by_name[f"kilnjit_table_{entry.tag}"])
     if not type_table.record_count(table):
         return entry._replace(problem="it is a variable, a member function, or takes a variable number of arguments.")
-    result, *types = type_table.read_table(table)
-    if parameters := parameter_names.parameters(entry, types, mentions):
-        names = [parameter.name for parameter in parameters]
-        # Only the source's spelling tells cuComplex from float2, so the table is read again with the spellings.
-        if any("Complex" in parameter.type for parameter in parameters):
-            result, *types = type_table.read_table(table, [parameter.type for parameter in parameters])
+    naming = confirmation.naming(confirmed)
+    # Only the spelling tells cuComplex from float2.
+    spellings = (
+        naming.types if naming and all(item.types == naming.types for item in confirmed if item.is_definition) else ()
+    )
+    result, *types = type_table.read_table(table, spellings)
+    for position, size in enumerate(confirmation.array_sizes(confirmed, len(types))):
+        if measured := by_name.get(f"kilnjit_target_{entry.tag}_{position}"):
+            types[position] = type_table.read_type(binary.value(measured))
+        types[position] = type_table.with_array_size(types[position], size)
+    if naming:
+        names = naming.names
     if len(names) != len(types):
         names = [None] * len(types)
-    found = signature.Signature(entry.name, result, tuple(types), tuple(names))
-    return entry._replace(signature=found, problem=type_table.problem_with(found))
+    defaults = [_default(binary, by_name, confirmed, position, on_device) for position in range(len(types))]
+    found = signature.Signature(entry.name, result, tuple(types), tuple(names), tuple(filter(None, defaults)))
+    declared = confirmation.declared(confirmed, len(types))
+    return entry._replace(signature=found, problem=type_table.problem_with(found), declared=declared)
+
+
+def _default(
+    binary: Elf, by_name: Mapping[str, elf.Symbol], confirmed: Sequence[Confirmed], position: int, on_device: bool
+) -> signature.Default | None:
+    """Return a parameter's default, if the glue has evaluated it for each confirmed declaration that has it."""
+    text = confirmation.default_text(confirmed, position)
+    symbols = [
+        by_name.get(f"kilnjit_default_{item.tag}_{position + 1}") for item in confirmed if item.defaults[position]
+    ]
+    symbol = symbols[0] if text and all(symbols) else None
+    if symbol is None:
+        return None
+    text = text.encode(errors="surrogateescape").decode(errors="replace")
+    if not on_device:
+        return signature.Default(position, text, symbol=symbol.name)
+    if binary.relocated_offsets(symbol):  # An address is known only once the binary is loaded.
+        return None
+    return signature.Default(position, text, packed=binary.value(symbol))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kilnjit._call.dtypes import DTYPE_SIZES
@@ -14,7 +14,7 @@ MAX_ALIGN = 128
 MAX_STRUCT_BYTES = 1 << 20
 
 # These three mirror KjRecord, KjForm and KjCategory in kilnjit/detail/bind.h.
-_RECORD = "<BBBBII116s"
+_RECORD = "<BBBBII112sI"
 _CONTAINERS = ("string", "vector", "optional", "tuple")
 _FORMS = ("value", "const reference", "pointer", "tensor", "reference", "by address", "span", *_CONTAINERS)
 _CATEGORIES = (
@@ -75,30 +75,43 @@ class Record(NamedTuple):
     const: bool = False
     rank: int = 0
     is_c: bool = False  # The name is then that of the whole type, as it was written.
+    extent: int = 0  # For a pointer to an array, this is the number of its innermost elements.
 
 
-def read_table(table: bytes, spellings: list[str] | None = None) -> list[Type]:
+def read_table(table: bytes, spellings: Sequence[str] = ()) -> list[Type]:
     """Return the result's type, followed by the parameters' types.
 
     `spellings` are the parameters' types as the source writes them, if those are known.
     """
     records = map(_read_record, struct.iter_unpack(_RECORD, table))
-    written = iter(["", *(spellings or ())])  # The result's spelling is not needed.
+    written = iter(["", *spellings])  # The result's spelling is not needed.
     result, *types = [_with_elements(record, records, next(written, "")) for record in records]
     return [_as_result(result), *types]
+
+
+def read_type(record: bytes) -> Type:
+    """Return the type of a parameter that has a record of its own."""
+    return type_of(_read_record(struct.unpack(_RECORD, record)))
+
+
+def with_array_size(type: Type, size: int) -> Type:
+    """Return the type of a parameter that is declared as an array of this many bytes."""
+    if type.kind != "pointer" or not type.size:
+        return type
+    return type._replace(extent=max(type.extent, size // type.size))
 
 
 def record_count(table: bytes) -> int:
     return len(table) // struct.calcsize(_RECORD)
 
 
-def _read_record(fields: tuple[int, int, int, int, int, int, bytes]) -> Record:
-    form, category, const, rank, size, align, raw_name = fields
+def _read_record(fields: tuple[int, int, int, int, int, int, bytes, int]) -> Record:
+    form, category, const, rank, size, align, raw_name, extent = fields
     text = raw_name.rstrip(b"\0").decode(errors="replace")
     # C's glue puts "=" before a name. C++ takes the name from __PRETTY_FUNCTION__, which ends in "]".
     is_c = text.startswith("=")
     name = clean_name(text[1:] if is_c else text.removesuffix("]"))
-    return Record(_FORMS[form], _CATEGORIES[category], name, size, align, bool(const), rank, is_c)
+    return Record(_FORMS[form], _CATEGORIES[category], name, size, align, bool(const), rank, is_c, extent)
 
 
 def _with_elements(record: Record, following: Iterator[Record], written: str = "") -> Type:
@@ -120,7 +133,7 @@ def _with_elements(record: Record, following: Iterator[Record], written: str = "
 
 def type_of(record: Record, written: str = "") -> Type:
     """Return the type that a record describes. `written` is its spelling in the source, if that is known."""
-    form, category, name, size, align, const, rank, is_c = record
+    form, category, name, size, align, const, rank, is_c, extent = record
     # A name from C may be a typedef's, so it is used only if the category says nothing.
     trusted_name = "" if is_c and category != "other" else name
     dtype = _dtype(category, trusted_name, size, written)
@@ -147,7 +160,7 @@ def type_of(record: Record, written: str = "") -> Type:
             align = 1
             if not is_c:
                 text = re.sub(r" ?\(", " (*)(", name, count=1)  # This turns "int(float)" into "int (*)(float)".
-        return Type(form, text, dtype, size, max(align, 1), const, rank)
+        return Type(form, text, dtype, size, max(align, 1), const, rank, extent=extent)
 
     is_incomplete = size == 0 and dtype != "void"
     if form == "reference" or dtype in _UNSUPPORTED_BY_VALUE or is_incomplete:
@@ -207,8 +220,7 @@ def _dtype(category: str, name: str, size: int, written: str) -> str:
         return "library_class"
     if name in ("__float128", "_Float128") and category == "other":
         return "quad"
-    # cuComplex is another name for float2, so only the source can tell them apart. A wrong guess from the
-    # source can only narrow what the parameter accepts.
+    # cuComplex is another name for float2, so only the declaration's text can tell them apart.
     if category == "complex" or (name in ("float2", "double2") and re.search(r"\bcu\w*Complex\b", written)):
         return f"complex{8 * size}"
     if category == "signed":

@@ -9,7 +9,7 @@ from kilnjit._formats import report as report_format
 from kilnjit._recipe.artifact import Artifact
 from kilnjit._system.hashing import digest
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "manifest.json"
 PTX = "kernel.ptx"
 ATTACHMENT = "attachment"  # This large file is never read into memory, and is not flushed to disk.

@@ -78,7 +78,7 @@ class Signature(NamedTuple):
     name: str
     result: Type
     types: tuple[Type, ...]
-    names: tuple[str | None, ...]  # These come from a scan of the source. A name is None if the scan is not sure of it.
+    names: tuple[str | None, ...]  # A name is None unless the compiler has confirmed the declaration that has it.
     defaults: tuple[Default, ...] = ()
     # A plan adds the fields of the structs that it can pack from a dict or a tuple, and the size of each such struct by
     # its argument's position.

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from kilnjit._call.signature import Default, Signature, Type
-from kilnjit._recipe.artifact import EntryPoint, Report, Variable
+from kilnjit._recipe.artifact import Declared, EntryPoint, Report, Variable
 
 JsonObject = dict[str, Any]
 T = TypeVar("T")
@@ -51,6 +51,8 @@ def type_to_json(type: Type) -> JsonObject:
         data["elements"] = [type_to_json(element) for element in type.elements]
     if type.is_reference:
         data["is_reference"] = True
+    if type.extent:
+        data["extent"] = type.extent
     return data
 
 
@@ -65,6 +67,7 @@ def type_from_json(data: JsonObject) -> Type:
         rank=_field(data, "rank", int),
         elements=tuple(map(type_from_json, data.get("elements", ()))),
         is_reference=bool(data.get("is_reference")),
+        extent=_field(data, "extent", int) if "extent" in data else 0,
     )
 
 
@@ -76,6 +79,7 @@ def _entry_to_json(entry: EntryPoint) -> JsonObject:
         "signature": _signature_to_json(entry.signature) if entry.signature else None,
         "problem": entry.problem,
         "tag": entry.tag,
+        "declared": entry.declared._asdict() if entry.declared else None,
     }
 
 
@@ -87,6 +91,15 @@ def _entry_from_json(data: JsonObject) -> EntryPoint:
         signature=_signature_from_json(data["signature"]) if data["signature"] else None,
         problem=_field(data, "problem", str),
         tag=str(data.get("tag", data["symbol"])),
+        declared=_declared_from_json(data["declared"]) if data.get("declared") else None,
+    )
+
+
+def _declared_from_json(data: JsonObject) -> Declared:
+    return Declared(
+        template_names=tuple(_field(data, "template_names", list)),
+        template_defaults=tuple(_field(data, "template_defaults", list)),
+        defaults=tuple(_field(data, "defaults", list)),
     )
 
 

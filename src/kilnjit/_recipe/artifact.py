@@ -6,6 +6,14 @@ from kilnjit._call.signature import Signature
 from kilnjit._system.paths import resolve
 
 
+class Declared(NamedTuple):
+    """What a function's declaration has beyond its signature, if the compiler has confirmed that declaration."""
+
+    template_names: tuple[str, ...]
+    template_defaults: tuple[str, ...]  # These and `defaults` are text, which is empty where there is none.
+    defaults: tuple[str, ...]
+
+
 class EntryPoint(NamedTuple):
     """A function or kernel that was bound, or the reason why it could not be."""
 
@@ -15,6 +23,7 @@ class EntryPoint(NamedTuple):
     signature: Signature | None
     problem: str = ""
     tag: str = ""  # The glue's symbols for this entry point end with this. It shows which source has the function.
+    declared: Declared | None = None  # Older bundles do not have this.
 
 
 class Variable(NamedTuple):

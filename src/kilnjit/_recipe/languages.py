@@ -14,8 +14,6 @@ class Language(NamedTuple):
     timeout: float = DEFAULT_TIMEOUT
     has_kernels: bool = False  # Python can launch its kernels directly, without a host function.
     takes_gcc_pragmas: bool = True
-    # Its libraries can be loaded without their source, so the parameters' names are stored in the binary.
-    embeds_parameter_names: bool = False
 
 
 LANGUAGES = {
@@ -23,7 +21,7 @@ LANGUAGES = {
     "c++": Language("host", (".cc", ".cpp", ".cxx"), ".cpp"),
     "cuda": Language("cuda", (".cu", ".cuh"), ".cu", has_kernels=True, takes_gcc_pragmas=False),
     # The timeout matches that of the other loaders that Ascend's users are used to.
-    "ascend": Language("ascend", (".asc",), ".cpp", timeout=120.0, embeds_parameter_names=True),
+    "ascend": Language("ascend", (".asc",), ".cpp", timeout=120.0),
 }
 
 

@@ -119,7 +119,17 @@ def _compile_with_glue(recipe: Recipe, tools: CudaCompiler, workspace: Workspace
         return result, elf
 
     path = workspace.spell(recipe.sources[0].path)
-    return repair.compile_bound(recipe, path, attempt, workspace.user_code)
+    # NVRTC does not give its preprocessor's output.
+    preprocess = functools.partial(_preprocess, recipe, tools, workspace) if isinstance(tools, Nvcc) else None
+    return repair.compile_bound(recipe, path, attempt, workspace.user_code, preprocess)
+
+
+def _preprocess(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, head: str) -> bytes:
+    """Return the text that nvcc compiles for the first target or, if host functions are being bound, for the host."""
+    prefix = nvcc_command.prefix(recipe._replace(target=recipe.target[:1]), nvcc, workspace)
+    side = [] if recipe.kind == "cubin" else ["-U__CUDA_ARCH__"]
+    workspace.write("unit.cu", os.fsencode(head))
+    return host.preprocessed(workspace, [*prefix, *side, "-E", "unit.cu"], NVCC_VARIABLES)
 
 
 def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, unit: bytes) -> Result:
@@ -147,7 +157,7 @@ def _compile_device_code(recipe: Recipe, tools: CudaCompiler, workspace: Workspa
         raise CompileError(f"{recipe.label}: these flags give no machine code.", command=report.command, log=report.log)
     elf = Elf(result.binary, elf_offset)
     user_code = workspace.user_code()
-    entries = symbols.entries(elf, True, user_code, bool(recipe.entries))
+    entries = symbols.entries(elf, True)
     kernels = {symbol.name: report.kernels.get(symbol.name, {}) for symbol in symbols.kernels(elf)}
     report = report._replace(entries=entries, variables=variables.of(elf, user_code), kernels=kernels)
     suffix = ".cubin" if elf_offset == 0 else ".fatbin"

@@ -149,13 +149,20 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
             return None, None
         return None, read_elf(workspace.read(output_name))
 
-    def preprocess() -> bytes:
-        workspace.write(unit_name, os.fsencode(f'#include "{source_path}"\n'))
-        finished = workspace.run([*prefix, "-E", "-P", "-x", "c", unit_name])
-        return os.fsencode(finished.output)
+    def preprocess(head: str) -> bytes:
+        workspace.write(unit_name, os.fsencode(head))
+        return preprocessed(workspace, [*prefix, "-E", "-x", source.lang, unit_name])
 
     repair.compile_bound(recipe, source_path, compile_unit, workspace.user_code, preprocess)
     return output(recipe, workspace, output_name)
+
+
+def preprocessed(workspace: Workspace, command: Sequence[str], unset: Sequence[str] = ()) -> bytes:
+    """Run a preprocessor and return its output. The build's report shows neither the command nor its messages."""
+    try:
+        return os.fsencode(workspace.run(command, unset, keeps_messages=False).output)
+    finally:
+        workspace.commands.pop()
 
 
 def link(
@@ -203,10 +210,8 @@ def output(recipe: Recipe, workspace: Workspace, name: str) -> Output:
             message = f"{recipe.label}: the output is not a 64-bit library."
             raise CompileError(message, command=build_report.command, log=build_report.log)
         user_code = workspace.user_code()
-        # With several sources, the others add their plain functions, which nobody asked for by name.
-        asked = bool(recipe.entries) and len(recipe.sources) == 1
         build_report = build_report._replace(
-            entries=symbols.entries(elf, False, user_code, asked),
+            entries=symbols.entries(elf, False),
             variables=variables.of(elf, user_code),
         )
     return Output(binary, SUFFIXES[recipe.kind], build_report)

@@ -9,7 +9,7 @@ from kilnjit._backends.host.toolchain import Compiler
 from kilnjit._backends.pruning import preprocessor_flags
 from kilnjit._backends.pruning.unit import Unit
 from kilnjit._backends.workspace import FullBuildNeeded, Workspace
-from kilnjit._bindings import diagnostics, glue
+from kilnjit._bindings import diagnostics, glue_text
 from kilnjit._system import parallel
 from kilnjit.errors import CompileError, InterruptedBuildError
 
@@ -73,7 +73,7 @@ def _message_about_user_code(error: CompileError, workspace: Workspace) -> str:
     """Return the first error's message. Raise FullBuildNeeded if it is not in a file of the user's."""
     found = diagnostics.errors(error.log)
     # A kernel's glue is repaired or reported by its caller, and no kernel that it could name is ever dropped.
-    if found and found[0].file.startswith(glue.FILE_PREFIX) and workspace.recipe.kind == "cubin":
+    if found and found[0].file.startswith(glue_text.FILE_PREFIX) and workspace.recipe.kind == "cubin":
         return found[0].message
     # Kernels are quick to build in full, so no error is believed that a dropped declaration could cause in other ways.
     if found and workspace.recipe.kind == "cubin" and not re.search(_ABOUT_NAME_OR_SYNTAX, found[0].message):

@@ -63,7 +63,8 @@ struct KjRecord {
   unsigned char kj_form, kj_category, kj_const, kj_rank;
   // For a pointer or a tensor, these describe the element. They are 0 for an incomplete type.
   unsigned kj_size, kj_align;
-  char kj_name[116];
+  char kj_name[112];
+  unsigned kj_extent;  // For a pointer to an array, this is the number of its innermost elements.
 };
 
 template <int KjCount>
@@ -158,7 +159,7 @@ KILNJIT_CONSTEXPR KjRecord kj_named(KjRecord kj_record) {
   const char* kj_text = __PRETTY_FUNCTION__;  // This text ends in "[with KjT = float]", for example.
   while (*kj_text != '=') ++kj_text;
   // The name starts two characters after the '='. The last byte of kj_name stays zero.
-  for (int kj_i = 0; kj_i < 115 && kj_text[kj_i + 2]; ++kj_i) {
+  for (int kj_i = 0; kj_i < 111 && kj_text[kj_i + 2]; ++kj_i) {
     kj_record.kj_name[kj_i] = kj_text[kj_i + 2];
   }
   return kj_record;
@@ -177,7 +178,8 @@ struct KjElement {
                           static_cast<unsigned char>(kj_rank),
                           KjLayout<KjT>::kj_size,
                           KjLayout<KjT>::kj_align,
-                          {}});
+                          {},
+                          0});
   }
 };
 template <class KjT>
@@ -191,7 +193,14 @@ struct KjUnqualified<const volatile KjT> : KjElement<KjT, true> {};
 template <class KjT>
 struct KjPointee : KjUnqualified<KjT> {};
 template <class KjT, decltype(sizeof(0)) KjCount>
-struct KjPointee<KjT[KjCount]> : KjPointee<KjT> {};
+struct KjPointee<KjT[KjCount]> : KjPointee<KjT> {
+  static KILNJIT_CONSTEXPR KjRecord kj_describe(int kj_form, int kj_rank = 0) {
+    KjRecord kj_record = KjPointee<KjT>::kj_describe(kj_form, kj_rank);
+    const unsigned long long kj_extent = KjCount * (kj_record.kj_extent ? kj_record.kj_extent : 1ull);
+    kj_record.kj_extent = kj_extent < ~0u ? unsigned(kj_extent) : ~0u;
+    return kj_record;
+  }
+};
 
 // A KjParameter says how a parameter or a result crosses between the call core and C++.
 // - kj_passable says whether it can.
@@ -259,9 +268,9 @@ template <class KjT>
 struct KjParameter<const KjT&, kj_value> : KjEither<KjParameter<KjT, kj_const_reference>::kj_passable,
                                                     KjParameter<KjT, kj_const_reference>, KjByAddress<const KjT> > {};
 template <class KjT, decltype(sizeof(0)) KjCount>
-struct KjParameter<const KjT (&)[KjCount], kj_value> : KjReference<const KjT[KjCount]> {};
+struct KjParameter<const KjT (&)[KjCount], kj_value> : KjByAddress<const KjT[KjCount]> {};
 template <class KjT, decltype(sizeof(0)) KjCount>
-struct KjParameter<KjT (&)[KjCount], kj_value> : KjReference<KjT[KjCount]> {};
+struct KjParameter<KjT (&)[KjCount], kj_value> : KjByAddress<KjT[KjCount]> {};
 #endif
 
 template <int... KjNumbers>
@@ -284,6 +293,43 @@ KILNJIT_CONSTEXPR auto kj_table(KjResult (*)(KjArgs...)) {
 }
 // A variable, a member or a function with C's "..." gets a table that is too short to hold a record.
 KILNJIT_CONSTEXPR char kj_table(...) { return 1; }
+
+template <class KjA, class KjB>
+struct KjSame {
+  static constexpr bool kj_yes = false;
+};
+template <class KjT>
+struct KjSame<KjT, KjT> {
+  static constexpr bool kj_yes = true;
+};
+
+template <class KjT>
+struct KjArraySize {
+  static constexpr unsigned long long kj_bytes = 0;
+};
+template <class KjT, decltype(sizeof(0)) KjCount>
+struct KjArraySize<KjT[KjCount]> {
+  static constexpr unsigned long long kj_bytes = sizeof(KjT[KjCount]);
+};
+
+// The verdict on a declaration that the scan has suggested, with its parameter types as they are written.
+// _bindings/confirmation.py reads it.
+template <bool KjFits, class... KjWritten>
+struct KjVerdict {
+  static constexpr bool kj_fits = KjFits;
+  unsigned long long kj_numbers[1 + sizeof...(KjWritten)];
+  static KILNJIT_CONSTEXPR KjVerdict kj_make(bool kj_is_same_function) {
+    return {{KjFits && kj_is_same_function, KjArraySize<KjWritten>::kj_bytes...}};
+  }
+};
+
+template <class KjResult, class... KjArgs>
+KILNJIT_CONSTEXPR auto kj_parameters_of(KjResult (*)(KjArgs...)) -> void (*)(KjArgs...) {
+  return nullptr;
+}
+
+template <class KjFunction, KjFunction>
+struct KjAddress {};
 
 #ifndef KILNJIT_KERNELS
 using KjThunk = void (*)(void** kj_args, void* kj_result);
@@ -412,8 +458,24 @@ constexpr KjThunk kj_thunk(...) {
 
 #endif
 
-// A label records what Python asked for. If that could not be bound, the label also says why.
-#define KILNJIT_LABEL(id, text)                    \
-  extern "C" {                                     \
-  KILNJIT_EXPORT char kilnjit_label_##id[] = text; \
+// A twin has the parameters of a suggested declaration. It is never defined.
+#define KILNJIT_TWIN(name, ...) auto name(void (*)(__VA_ARGS__))->::kilnjit_bind::KjVerdict<true, __VA_ARGS__>;
+#define KILNJIT_IS_SAME_FUNCTION(type, one, other) \
+  (kilnjit_bind::KjSame<kilnjit_bind::KjAddress<type, one>, kilnjit_bind::KjAddress<type, other> >::kj_yes)
+// The last argument is the twin, with the bound function's template arguments.
+#define KILNJIT_TEST(id, type, is_same_function, ...)                                                       \
+  template <class KjFunction>                                                                               \
+  auto kilnjit_test_##id(KjFunction kj_function, int)                                                       \
+      ->decltype(__VA_ARGS__(kilnjit_bind::kj_parameters_of(kj_function)));                                 \
+  template <class KjFunction>                                                                               \
+  kilnjit_bind::KjVerdict<false> kilnjit_test_##id(KjFunction, long);                                       \
+  using kilnjit_outcome_##id = decltype(kilnjit_test_##id(static_cast<type>(nullptr), 0));                  \
+  extern "C" {                                                                                              \
+  KILNJIT_EXPORT kilnjit_outcome_##id kilnjit_verdict_##id = kilnjit_outcome_##id::kj_make(is_same_function); \
+  }
+
+// Puts text into the binary, such as a label, which records what Python asked for.
+#define KILNJIT_TEXT(name, text)               \
+  extern "C" {                                 \
+  KILNJIT_EXPORT char kilnjit_##name[] = text; \
   }

@@ -7,11 +7,12 @@
 struct kilnjit_record {
   unsigned char kj_form, kj_category, kj_const, kj_rank;
   unsigned kj_size, kj_align;
-  char kj_name[116];
+  char kj_name[112];
+  unsigned kj_extent;
 };
 
 #define KILNJIT_EXPORT __attribute__((visibility("default"), used))
-#define KILNJIT_LABEL(id, text) KILNJIT_EXPORT char kilnjit_label_##id[] = text;
+#define KILNJIT_TEXT(name, text) KILNJIT_EXPORT char kilnjit_##name[] = text;
 
 #ifdef __has_builtin
 #define KILNJIT_HAS_BUILTIN(name) __has_builtin(name)
@@ -65,22 +66,66 @@ struct kilnjit_record {
 #define KILNJIT_IS_FUNCTION_POINTER(type) \
   (KILNJIT_IS_POINTER(type) && __builtin_types_compatible_p(void(KILNJIT_TARGET(type)), void(type)))
 
-/* This initialises a kilnjit_record: the form, the category, const, the rank, the size, the alignment and the name. */
-#define KILNJIT_RECORD(type, is_void, text)                                                                            \
+/* Initialises a kilnjit_record. `pointee` is the category, the size and the alignment of a target that is no number. */
+#define KILNJIT_RECORD_WITH(type, is_void, text, extent, pointee_category, pointee_size, pointee_align)                \
   {                                                                                                                    \
     KILNJIT_IS_POINTER(type) ? 2 : 0,                                                                                  \
         is_void ? 1                                                                                                    \
         : KILNJIT_IS_FUNCTION_POINTER(type)                                                                            \
             ? 12                                                                                                       \
             : _Generic(KILNJIT_VALUE(type), KILNJIT_NUMBERS(KILNJIT_ON) void* : 1, const void* : 1, default            \
-                       : KILNJIT_IS_POINTER(type) || KILNJIT_IS_STRUCT(type) ? 7 : 0),                                 \
+                       : KILNJIT_IS_POINTER(type) ? pointee_category : KILNJIT_IS_STRUCT(type) ? 7 : 0),               \
         _Generic(1 ? KILNJIT_AS_POINTER(type) : (void*)16, const void* : 1, const volatile void* : 1, default : 0), 0, \
-        _Generic(KILNJIT_VALUE(type), KILNJIT_NUMBERS(KILNJIT_SIZE_ON) default                                         \
-                 : KILNJIT_IS_POINTER(type) ? 0 : sizeof(type)),                                                       \
+        _Generic(KILNJIT_VALUE(type), KILNJIT_NUMBERS(KILNJIT_SIZE_ON) void* : 0, const void* : 0, default             \
+                 : KILNJIT_IS_POINTER(type) ? pointee_size : sizeof(type)),                                            \
         _Generic(KILNJIT_VALUE(type), KILNJIT_NUMBERS(KILNJIT_ALIGN_ON) default                                        \
-                 : KILNJIT_IS_POINTER(type) ? 0 : __alignof__(type)),                                                  \
-        text                                                                                                           \
+                 : KILNJIT_IS_POINTER(type) ? pointee_align : __alignof__(type)),                                      \
+        text, extent                                                                                                   \
   }
+#define KILNJIT_RECORD(type, is_void, text) KILNJIT_RECORD_WITH(type, is_void, text, 0, 7, 0, 0)
+
+/* An array is the only type that decays to a pointer to something other than itself. */
+#define KILNJIT_IS_ARRAY(type)                                                     \
+  (!__builtin_types_compatible_p(type, KILNJIT_DECAY(type)) && KILNJIT_IS_POINTER(type) && \
+   !__builtin_types_compatible_p(type*, KILNJIT_DECAY(type)))
+
+/* Defines `result` as a pointer to the elements if `type` points to arrays, and otherwise as `type`. */
+#define KILNJIT_FLATTEN(type, result)                                                                        \
+  typedef KILNJIT_TARGET(type) result##_target;                                                              \
+  typedef __typeof__(__builtin_choose_expr(KILNJIT_IS_ARRAY(result##_target), *(KILNJIT_DECAY(result##_target)*)16, \
+                                           KILNJIT_VALUE(type))) result;
+
+/* Gives a parameter a record that also describes what it points to, which must be a complete type. */
+#define KILNJIT_MEASURE(id, type, text)                                                                      \
+  KILNJIT_FLATTEN(type, kilnjit_flat1_##id)                                                                  \
+  KILNJIT_FLATTEN(kilnjit_flat1_##id, kilnjit_flat2_##id)                                                    \
+  KILNJIT_FLATTEN(kilnjit_flat2_##id, kilnjit_flat_##id)                                                     \
+  typedef KILNJIT_TARGET(kilnjit_flat_##id) kilnjit_element_##id;                                            \
+  KILNJIT_EXPORT struct kilnjit_record kilnjit_target_##id = KILNJIT_RECORD_WITH(                            \
+      kilnjit_flat_##id, 0, text,                                                                            \
+      __builtin_types_compatible_p(type, kilnjit_flat_##id)                                                  \
+          ? 0                                                                                                \
+          : sizeof(kilnjit_flat1_##id##_target) / (sizeof(kilnjit_element_##id) ?: 1),                       \
+      KILNJIT_IS_POINTER(kilnjit_element_##id) && !KILNJIT_IS_ARRAY(kilnjit_element_##id) ? 8 : 7,           \
+      sizeof(kilnjit_element_##id), __alignof__(kilnjit_element_##id));
+
+/* Defines `type`_size as the bytes of an array, and as 0 for any other type. An array of unknown bound is compatible
+   with arrays of every length. */
+#define KILNJIT_SIZE_IF_ARRAY(type)                                                                                  \
+  typedef __typeof__(*__builtin_choose_expr(KILNJIT_IS_ARRAY(type), (type*)16, (char(*)[])16)) type##_array;         \
+  typedef __typeof__((*(type##_array*)16)[0]) type##_element;                                                        \
+  typedef __typeof__(*__builtin_choose_expr(__builtin_types_compatible_p(type##_array, type##_element[1]) &&         \
+                                                __builtin_types_compatible_p(type##_array, type##_element[2]),       \
+                                            (char(*)[0])16, (type##_array*)16)) type##_bounded;                      \
+  enum { type##_size = sizeof(type##_bounded) };
+/* Gives the bytes of an array parameter whose first bound has been taken out of its type. */
+#define KILNJIT_SIZE_WITH_BOUND(type, ...) \
+  (__builtin_constant_p(__VA_ARGS__) ? (__VA_ARGS__) * sizeof((*(type*)16)[0]) : 0)
+
+/* The verdict on a declaration that the scan has suggested. It has the layout of KjVerdict in bind.h. */
+#define KILNJIT_TEST(id, function, name, types, ...)           \
+  KILNJIT_EXPORT unsigned long long kilnjit_verdict_##id[] = { \
+      __builtin_types_compatible_p(__typeof__(name), kilnjit_returned_##function types), __VA_ARGS__};
 
 /* `types` and `args` are lists in parentheses, and the expressions in `args` read kj_args.
    The remaining arguments are the parameters' records. */
@@ -88,6 +133,7 @@ struct kilnjit_record {
   extern void** kj_args;                                                                                  \
   _Static_assert(__builtin_types_compatible_p(__typeof__(name), __typeof__((name)args) types),            \
                  "its parameter list cannot be read");                                                    \
+  typedef __typeof__((name)args) kilnjit_returned_##id;                                                   \
   typedef __typeof__(KILNJIT_OR_ZERO((name)args)) kilnjit_result_##id;                                    \
   static void kilnjit_call_##id(void** kj_args, void* kj_result) {                                        \
     (void)kj_args, (void)kj_result;                                                                       \

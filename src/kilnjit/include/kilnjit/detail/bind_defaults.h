@@ -1,4 +1,4 @@
-// Evaluates a function's default arguments. _bindings/defaults.py generates the lines that use these macros.
+// Evaluates a function's default arguments. _bindings/confirmation.py generates the lines that use these macros.
 //
 // C++ cannot name a default argument, so the generated code repeats its text in a class template in the same scope.
 #pragma once
@@ -12,11 +12,6 @@ struct KjNth<0, KjFirst, KjRest...> {
   using kj_type = KjFirst;
 };
 
-// These two take a function's type apart.
-template <class KjResult, class... KjArgs>
-KILNJIT_CONSTEXPR auto kj_parameters_of(KjResult (*)(KjArgs...)) -> void (*)(KjArgs...) {
-  return nullptr;
-}
 template <int KjIndex, class KjResult, class... KjArgs>
 KILNJIT_CONSTEXPR KjNth<KjIndex, KjResult, KjArgs...> kj_nth_of(KjResult (*)(KjArgs...)) {
   return {};
@@ -30,15 +25,6 @@ using KjTypeAt = typename decltype(kj_nth_of<KjIndex>(KjFunction()))::kj_type;
 template <int KjIndex, class KjFunction>
 using KjStoredAt = typename KjParameter<KjTypeAt<KjIndex, KjFunction>>::kj_stored;
 
-template <class KjA, class KjB>
-struct KjSame {
-  static constexpr bool kj_yes = false;
-};
-template <class KjT>
-struct KjSame<KjT, KjT> {
-  static constexpr bool kj_yes = true;
-};
-
 // A reference to a const object could be bound to a temporary, which would be gone before the call.
 template <class KjT>
 struct KjOutlivesDefault {
@@ -51,18 +37,15 @@ struct KjOutlivesDefault<const KjT&> {
 
 }  // namespace kilnjit_bind
 
-// The compiler confirms that the default's declaration has the parameters of the function that was bound.
-#define KILNJIT_CHECK_DECLARATION(...)                                                                                 \
-  static_assert(                                                                                                       \
-      ::kilnjit_bind::KjSame<decltype(::kilnjit_bind::kj_parameters_of(KjFunction())), void (*)(__VA_ARGS__)>::kj_yes, \
-      "it belongs to another overload");                                                                               \
+#define KILNJIT_CHECK_DEFAULT(id)                                                  \
+  static_assert(::kilnjit_outcome_##id::kj_fits, "it belongs to another overload"); \
   static_assert(::kilnjit_bind::KjOutlivesDefault<KjStored>::kj_yes, "it may be a temporary object")
 
 // A kernel's default is a constant, which Python reads from the binary. A host function's is evaluated by a thunk.
 #ifdef KILNJIT_KERNELS
 
 #define KILNJIT_DEFAULT_IS(...) static constexpr KjStored kj_default = __VA_ARGS__
-#define KILNJIT_DEFAULT(id, position, ...)                                     \
+#define KILNJIT_DEFAULT(id, function, position, ...)                           \
   extern "C" {                                                                 \
   __device__ auto kilnjit_default_##id##_##position = __VA_ARGS__::kj_default; \
   }
@@ -71,9 +54,9 @@ struct KjOutlivesDefault<const KjT&> {
 
 #define KILNJIT_DEFAULT_IS(...) \
   static KjStored kj_default() { return __VA_ARGS__; }
-#define KILNJIT_DEFAULT(id, position, ...)                                                 \
+#define KILNJIT_DEFAULT(id, function, position, ...)                                       \
   static void kilnjit_make_##id##_##position(void**, void* kj_packed) {                    \
-    using KjType = kilnjit_bind::KjTypeAt<position, kilnjit_type_##id>;                    \
+    using KjType = kilnjit_bind::KjTypeAt<position, kilnjit_type_##function>;              \
     kilnjit_bind::KjParameter<KjType>::kj_save(kj_packed, __VA_ARGS__::kj_default());      \
   }                                                                                        \
   extern "C" {                                                                             \
@@ -81,8 +64,3 @@ struct KjOutlivesDefault<const KjT&> {
   }
 
 #endif
-
-#define KILNJIT_DEFAULT_TEXT(id, position, text)               \
-  extern "C" {                                                 \
-  KILNJIT_EXPORT char kilnjit_text_##id##_##position[] = text; \
-  }

@@ -9,9 +9,13 @@
 // The containers are recognised by their names, so that no unit pays for a header that its source does not include.
 #pragma once
 
+#pragma push_macro("data")
+#pragma push_macro("size")
 #pragma push_macro("get")
 #pragma push_macro("push_back")
 #pragma push_macro("reserve")
+#undef data
+#undef size
 #undef get
 #undef push_back
 #undef reserve
@@ -209,23 +213,39 @@ template <template <class...> class KjTemplate, class... KjArgs, int KjHow>
 struct KjValue<const KjTemplate<KjArgs...>, KjHow> : KjValue<KjTemplate<KjArgs...>, KjHow> {};
 
 // The record describes the span itself, and a pointer to its elements follows.
-template <template <class, KjSize> class KjTemplate, class KjItem, int KjHow>
-struct KjValue<KjTemplate<KjItem, KjSize(-1)>, KjHow, typename KjIf<kj_is_span<KjTemplate>()>::kj_type>
-    : KjCopied<KjTemplate<KjItem, KjSize(-1)>, void, kj_span> {
-  using kj_stored = KjTemplate<KjItem, KjSize(-1)>;
+template <class KjItem, KjSize KjExtent>
+struct KjSpanned {
+  using kj_pointer = KjItem (*)[KjExtent];
+};
+template <class KjItem>
+struct KjSpanned<KjItem, 0> {
+  using kj_pointer = KjItem*;
+};
+template <template <class, KjSize> class KjTemplate, class KjItem, KjSize KjExtent, int KjHow>
+struct KjValue<KjTemplate<KjItem, KjExtent>, KjHow, typename KjIf<kj_is_span<KjTemplate>()>::kj_type>
+    : KjCopied<KjTemplate<KjItem, KjExtent>, void, kj_span> {
+  using kj_stored = KjTemplate<KjItem, KjExtent>;
   static constexpr int kj_count = 2;
+  static constexpr bool kj_is_fixed = KjExtent != KjSize(-1);
 
   static KILNJIT_CONSTEXPR KjRecord* kj_append(KjRecord* kj_next) {
     *kj_next = KjElement<kj_stored>::kj_describe(kj_span, 1);
-    return KjParameter<KjItem*>::kj_append(kj_next + 1);
+    return KjParameter<typename KjSpanned<KjItem, kj_is_fixed ? KjExtent : 0>::kj_pointer>::kj_append(kj_next + 1);
   }
   static kj_stored kj_load(void* kj_packed) {
-    return kj_stored(*static_cast<KjItem**>(kj_packed), static_cast<KjSize*>(kj_packed)[1]);
+    return kj_stored(*static_cast<KjItem**>(kj_packed), kj_is_fixed ? KjExtent : static_cast<KjSize*>(kj_packed)[1]);
+  }
+  // A fixed span holds no count, so it is packed as any other is.
+  static void kj_save(void* kj_packed, const kj_stored& kj_span) {
+    *static_cast<KjItem**>(kj_packed) = kj_span.data();
+    static_cast<KjSize*>(kj_packed)[1] = kj_span.size();
   }
 };
 
 }  // namespace kilnjit_bind
 
+#pragma pop_macro("data")
+#pragma pop_macro("size")
 #pragma pop_macro("get")
 #pragma pop_macro("push_back")
 #pragma pop_macro("reserve")

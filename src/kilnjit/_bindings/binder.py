@@ -1,0 +1,144 @@
+"""Compiles a source with the glue for some functions, until the compiler has tested the right declarations."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from kilnjit._bindings import confirmation, diagnostics, glue, glue_text, include_scan, symbols
+from kilnjit._bindings.candidates import Candidate, Search
+from kilnjit._bindings.glue import Request
+from kilnjit._bindings.user_code import UserCode
+from kilnjit._recipe.recipe import TEXT_FOLDER, Recipe
+from kilnjit._system.elf import Elf
+from kilnjit.errors import CompileError, InterruptedBuildError
+
+T = TypeVar("T")
+Compile = Callable[[str, str], tuple[T, Elf | None]]  # This takes a unit's includes and its bindings.
+Preprocess = Callable[[str], bytes]  # This takes a unit's includes.
+
+_LINE_MARKER = re.compile(rb'^# \d+ "((?:\\.|[^"\\])*)".*\n', re.M)  # An example is `# 12 "kernel.cpp" 2`.
+
+
+class Binder(Generic[T]):
+    def __init__(
+        self,
+        recipe: Recipe,
+        path: str,
+        compile: Compile[T],
+        user_code: Callable[[], UserCode],
+        preprocess: Preprocess | None,
+    ) -> None:
+        (self._source,) = recipe.sources
+        self._recipe = recipe
+        self._path = path
+        self._compile = compile
+        self._user_code = user_code
+        self._preprocess = preprocess
+        self._nearest = tuple(include_scan.nearest_texts(recipe, self._source))
+
+    def attempt(self, requests: Sequence[Request]) -> tuple[T, Elf | None]:
+        """Compile once, unless the files that the compiler reads or its verdicts call for other candidates."""
+        head = glue.head(self._source, self._path, requests, self._recipe.kind == "cubin")
+        guessed = self._candidates(requests, self._likely_search(requests), needs_preprocessing=set())
+        result, elf = self._compile_with(head, requests, guessed)
+        unnamed = symbols.without_names(elf, self._source, len(requests)) if elf else set()
+        known = self._candidates(requests, _search_of(self._user_code(), self._nearest), unnamed)
+        # What the preprocessor gave is right whichever files were read.
+        known = [old if old and old[0].is_preprocessed else new for old, new in zip(guessed, known, strict=True)]
+        if self._tests(requests, known, set()) == self._tests(requests, guessed, set()):
+            return result, elf
+        return self._compile_with(head, requests, known)
+
+    def _likely_search(self, requests: Sequence[Request]) -> Search:
+        """Return a search of the files that the compiler will probably read, and that may declare the functions."""
+        search = _search_in(self._nearest, self._nearest)
+        missing = {request.word for request in requests if not search.candidates(request)}
+        if missing and not self._preprocess and len(self._nearest) > include_scan.NEAREST_HEADERS:
+            further = include_scan.texts_with(missing, self._recipe, self._source)
+            return _search_in((*self._nearest, *further), self._nearest)
+        return search
+
+    def _candidates(
+        self, requests: Sequence[Request], search: Search, needs_preprocessing: set[int]
+    ) -> list[list[Candidate]]:
+        """Return each request's candidates. Where the files leave a doubt, the preprocessor's output settles it."""
+        chosen: list[list[Candidate]] = []
+        for number, request in enumerate(requests):
+            if request.problem or glue.is_for_pybind(request, self._recipe):
+                chosen.append([])
+                continue
+            found = search.candidates(request)
+            is_clear = found and all(item.is_whole for item in found) and number not in needs_preprocessing
+            if not is_clear and self._preprocessed_search:
+                found = self._preprocessed_search.candidates(request)
+            if self._recipe.framework:  # torch's own binding applies no defaults, so no function beside it does.
+                found = [item._replace(repeatable_defaults=()) for item in found]
+            chosen.append(found)
+        return chosen
+
+    @functools.cached_property
+    def _preprocessed_search(self) -> Search | None:
+        if not self._preprocess:
+            return None
+        try:
+            output = self._preprocess(glue.head(self._source, self._path, [], self._recipe.kind == "cubin"))
+        except InterruptedBuildError:
+            raise
+        except CompileError:  # If the source is at fault, the compile reports that.
+            return None
+        texts = [_users_part(output, self._recipe)]
+        return Search(texts, texts, is_preprocessed=True)
+
+    def _tests(self, requests: Sequence[Request], candidates: list[list[Candidate]], failed: set[str]) -> str:
+        return confirmation.bindings(self._source, requests, candidates, failed)
+
+    def _compile_with(
+        self, head: str, requests: Sequence[Request], candidates: list[list[Candidate]]
+    ) -> tuple[T, Elf | None]:
+        """Compile, and do so again without each optional part that fails."""
+        bindings = glue.bindings(self._source, requests, self._recipe)
+        failed: set[str] = set()
+        while True:
+            try:
+                return self._compile(head, bindings + self._tests(requests, candidates, failed))
+            except CompileError as error:
+                newly_failed = _failed_parts(error) - failed
+                if not newly_failed:
+                    raise
+                failed |= newly_failed
+
+
+# These two are cached because every variant of a source gives the same result, and reading CUTLASS is slow.
+@functools.lru_cache(maxsize=2)
+def _search_in(texts: tuple[bytes, ...], nearest: tuple[bytes, ...]) -> Search:
+    return Search(texts, nearest)
+
+
+@functools.lru_cache(maxsize=2)
+def _search_of(user_code: UserCode, nearest: tuple[bytes, ...]) -> Search:
+    return _search_in(nearest, nearest) if (texts := tuple(user_code.read())) == nearest else Search(texts, nearest)
+
+
+def _users_part(preprocessed: bytes, recipe: Recipe) -> bytes:
+    """Return the preprocessor's output without its line markers, and without the system's headers."""
+    folders = tuple(f"{folder}/" for folder in (TEXT_FOLDER, *recipe.links, *recipe.roots))
+    _, *pieces = _LINE_MARKER.split(preprocessed)
+    paths = [path.decode(errors="surrogateescape").removeprefix("./") for path in pieces[::2]]
+    return b"".join(text for path, text in zip(paths, pieces[1::2], strict=True) if path.startswith(folders))
+
+
+def _failed_parts(error: CompileError) -> set[str]:
+    """Return the tags of the optional parts that did not compile. It is empty if the first error is not in one."""
+    failed = set()
+    for file, _, context in diagnostics.errors(error.log):
+        # An error in a template is followed back to the line that has instantiated it.
+        is_in_glue = file.startswith(glue_text.FILE_PREFIX)
+        place = file if is_in_glue or glue_text.BINDING in context else context
+        tag = re.search(rf"{glue_text.OPTIONAL}(\w+)", place)
+        if not tag:
+            break
+        failed.add(tag[1])
+    return failed

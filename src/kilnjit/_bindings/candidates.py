@@ -1,0 +1,190 @@
+"""Suggests the declarations that may be a requested function's. `confirmation.py` has the compiler test each of them.
+
+The compiler's test shows that a declaration has the function's scope, name and types. It cannot show that the
+declaration was compiled where the scan saw it. That follows in one of two ways:
+
+- The declaration is sure: no #if can leave it out, and nothing can put it in another scope.
+- No declaration of the name can be hidden from the scan. One of the candidates is then the real one, so what they all
+  agree on is right.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kilnjit._bindings import defaults, scan
+from kilnjit._bindings.declaration import Declaration, Parameter
+from kilnjit._bindings.glue import Request
+from kilnjit._bindings.macros import Macros, identifiers
+
+# A type may be followed by an attribute in a declaration, but not elsewhere.
+_ATTRIBUTE = r"__attribute__\(\((?:[^()]|\([^()]*\))*\)\)|\[\[[^\]]*\]\]"
+_BOUND = r"\[([^\[\]]+)\]"
+
+
+class Candidate(NamedTuple):
+    """A declaration, as far as it can be repeated after the source."""
+
+    name: str
+    scope: tuple[str, ...]  # The namespaces in which its text is repeated.
+    # A type is empty if it cannot be repeated, and a name is None if it is a macro.
+    parameters: tuple[Parameter, ...]
+    template_parameters: str
+    written_defaults: tuple[str, ...]  # The text of each parameter's default, or "".
+    repeatable_defaults: tuple[int, ...]  # The positions of the defaults that mean the same after the source.
+    conditions: tuple[str, ...]
+    is_definition: bool
+    is_sure: bool
+    is_whole: bool  # Nothing had to be left out.
+    is_preprocessed: bool
+
+
+class _Found(NamedTuple):
+    text: bytes
+    declaration: Declaration
+
+
+class Search:
+    """Finds candidates in some of the user's files."""
+
+    def __init__(self, texts: Sequence[bytes], nearest: Sequence[bytes], is_preprocessed: bool = False) -> None:
+        """`nearest` are the few files in which the names that a default argument uses are looked for."""
+        self._texts = list(dict.fromkeys(texts))
+        self._nearest = nearest
+        self._is_preprocessed = is_preprocessed
+        self._macros = Macros(self._texts)
+        self._has_scope_macro: dict[bytes, bool] = {}
+        self._found: dict[tuple[str, bool, str | None], list[Candidate]] = {}
+
+    def candidates(self, request: Request) -> list[Candidate]:
+        name, bracket, _ = request.name.partition("<")
+        key = (name, bool(bracket), request.overload)
+        if key not in self._found:
+            self._found[key] = sorted(set(self._search(*key)), key=repr)
+        return self._found[key]
+
+    def _search(self, name: str, is_variant: bool, overload: str | None) -> list[Candidate]:
+        word = name.rpartition("::")[2]
+        texts = [text for text in self._texts if word.encode() in text and word in _words_of(text)]
+        found = [_Found(text, item) for text in texts for item in _declarations_by_word(text).get(word, ())]
+        found = [each for each in found if each.declaration.template == is_variant]
+        includes_in_scope = any(scan.outline(text).includes_in_scope for text in (*self._texts[:1], *texts))
+        sure = {each for each in found if self._is_sure(each, includes_in_scope)}
+        # A qualified name leads into an anonymous namespace only if nothing outside that has it.
+        exact = [each for each in found if each.declaration.name == name and not each.declaration.is_anonymous]
+        if sure.intersection(exact):
+            found = exact
+        if overload is not None:
+            same_spelling = [each for each in found if each.declaration.is_spelled_as(overload)]
+            found = same_spelling if sure.intersection(same_spelling) else found
+        if not sure.issuperset(found) and self._may_be_hidden(word, texts):
+            found = [each for each in found if each in sure]
+        candidates = [self._candidate(each, each in sure, is_only_overload=overload is None) for each in found]
+        # A function need not have a prototype, so one that an #if may leave out proves nothing beside a definition.
+        pairs = list(zip(found, candidates, strict=True))
+        kept = [item for each, item in pairs if item.is_definition or self._conditions(each) is not None]
+        if len(kept) < len(candidates) and any(item.is_definition for item in kept):
+            return [item._replace(is_whole=False) for item in kept]
+        return candidates
+
+    def _is_sure(self, found: _Found, includes_in_scope: bool) -> bool:
+        if self._is_preprocessed:
+            return True
+        if not found.declaration.certain or found.declaration.is_anonymous:
+            return False
+        if includes_in_scope and found.text != self._texts[0]:
+            return False
+        return not self._opens_scopes_by_macro(found.text)
+
+    def _opens_scopes_by_macro(self, text: bytes) -> bool:
+        if text not in self._has_scope_macro:
+            words = self._macros.expansion_words(self._macros.used_by(_words_of(text)))
+            self._has_scope_macro[text] = "namespace" in words
+        return self._has_scope_macro[text]
+
+    def _may_be_hidden(self, word: str, texts: Sequence[bytes]) -> bool:
+        """Say whether a macro or a `using` could declare a function of this name. `texts` are those that have it."""
+        if self._macros.directives(word) or any(word in scan.outline(text).unparsed_names for text in texts):
+            return True
+        return any(self._macros.may_paste(word, _words_of(text)) for text in self._nearest)
+
+    def _conditions(self, found: _Found) -> tuple[str, ...] | None:
+        """Return the #if lines that lead to a declaration, or None if they may have another value after the source."""
+        text, declaration = found
+        if declaration.certain:
+            return ()
+        words = identifiers(" ".join(line.partition(" ")[2] for line in declaration.conditions))
+        if scan.has_guessed_condition(declaration) or not self._macros.are_settled(words, text, declaration.span[0]):
+            return None
+        return declaration.conditions
+
+    def _candidate(self, found: _Found, is_sure: bool, is_only_overload: bool) -> Candidate:
+        text, declaration = found
+        conditions = self._conditions(found)
+        parameters = [self._repeatable(found, parameter, is_only_overload) for parameter in declaration.parameters]
+        written = defaults.written_in(text, declaration)
+        template_parameters = scan.template_parameters(text, declaration)
+        place = defaults.Place(text, declaration, template_parameters)
+        repeatable = [
+            position
+            for position, default in enumerate(written)
+            if default and not defaults.may_change_meaning(default, place, self._nearest, self._macros)
+        ]
+        is_whole = (
+            conditions is not None
+            and parameters == list(map(_without_attributes, declaration.parameters))
+            and len(repeatable) == sum(parameter.has_default for parameter in parameters)
+        )
+        return Candidate(
+            name=declaration.name,
+            scope=declaration.scope[:-1] if declaration.member else declaration.scope,
+            parameters=tuple(parameters),
+            template_parameters=template_parameters,
+            written_defaults=written,
+            repeatable_defaults=tuple(repeatable),
+            conditions=conditions or (),
+            is_definition=declaration.defined,
+            is_sure=is_sure,
+            is_whole=is_whole,
+            is_preprocessed=self._is_preprocessed,
+        )
+
+    def _repeatable(self, found: _Found, parameter: Parameter, is_only_overload: bool) -> Parameter:
+        """Return a parameter without what could mean something else after the source."""
+        text, declaration = found
+        other_names = {other.name for other in declaration.parameters}
+
+        def is_doubtful(code: str) -> bool:
+            words = identifiers(code)
+            return bool(words & other_names) or self._macros.may_change(words, text, declaration.span[0])
+
+        parameter = _without_attributes(parameter)
+        type = re.sub(_BOUND, lambda bound: "[]" if is_doubtful(bound[1]) else bound[0], parameter.type)
+        is_macro = bool(parameter.name and self._macros.directives(parameter.name))
+        # The type need not be compared if the name has no other overload.
+        may_change = self._macros.may_change(identifiers(type), text, declaration.span[0])
+        if is_only_overload and (is_macro or may_change or re.search(r"\b(auto|decltype)\b|\]\[\]", type)):
+            type = ""
+        return Parameter(type, None if is_macro else parameter.name, parameter.has_default)
+
+
+def _without_attributes(parameter: Parameter) -> Parameter:
+    return parameter._replace(type=re.sub(_ATTRIBUTE, "", parameter.type).strip())
+
+
+@functools.lru_cache(maxsize=64)
+def _words_of(text: bytes) -> frozenset[str]:
+    return frozenset(identifiers(text.decode(errors="surrogateescape")))
+
+
+@functools.lru_cache(maxsize=32)
+def _declarations_by_word(text: bytes) -> dict[str, list[Declaration]]:
+    """Return a file's functions by their unqualified names."""
+    found = collections.defaultdict(list)
+    for declaration in scan.declarations(text):
+        found[declaration.name.rpartition("::")[2]].append(declaration)
+    return dict(found)
