@@ -64,17 +64,33 @@ PyObject* run(const PythonPlan& plan, Arguments& arguments, void* stream) {
   return PyObject_CallOneArg(plan.wrap_result.get(), result.get());
 }
 
-// This does what `with plan.enter_device(device) as stream` would do around the call.
-PyObject* run_on_npu(const PythonPlan& plan, Arguments& arguments) {
-  const Untraced untraced;
-  const Ref scope = own(PyObject_CallFunction(plan.enter_device.get(), "i", arguments.frame().device()));
+// Does what `with scope as entered: return body(entered)` would do.
+template <class Body>
+PyObject* within(const Ref& scope, Body&& body) {
   const Ref entered = own(PyObject_CallMethod(scope.get(), "__enter__", nullptr));
-  void* stream = as_address(entered.get());
-  Ref result(guarded([&] { return run(plan, arguments, stream); }));
+  Ref result(guarded([&] { return body(entered.get()); }));
   const Ref error = take_exception();
   own(PyObject_CallMethod(scope.get(), "__exit__", "OOO", Py_None, Py_None, Py_None));
   if (!result) raise(error);
   return result.release();
+}
+
+PyObject* run_on_npu(const PythonPlan& plan, Arguments& arguments) {
+  const Untraced untraced;
+  const Ref scope = own(PyObject_CallFunction(plan.enter_device.get(), "i", arguments.frame().device()));
+  return within(scope, [&](PyObject* stream) { return run(plan, arguments, as_address(stream)); });
+}
+
+// Runs a function whose library may have other copies of its device variables. See Mirror in Python.
+[[gnu::noinline]] PyObject* run_mirrored(const PythonPlan& plan, Arguments& arguments, void* stream) {
+  static PyObject* const is_needed = intern("is_needed");
+  const bool is_captured = stream ? graph_being_captured(stream) != nullptr : is_framework_capturing();
+  if (!is_captured && !is_true(own(PyObject_GetAttr(plan.mirror.get(), is_needed)).get())) {
+    return run(plan, arguments, stream);
+  }
+  const Untraced untraced;
+  const Ref scope = own(PyObject_CallMethod(plan.mirror.get(), "around", "O", is_captured ? Py_True : Py_False));
+  return within(scope, [&](PyObject*) { return run(plan, arguments, stream); });
 }
 
 // Plain C++ reads managed memory on the host, so the device work that writes it must have finished.
@@ -133,7 +149,7 @@ PyObject* call_host(const PythonPlan& plan, Arguments& arguments) {
   if (plan.target == Target::host && frame.any_needs(Frame::kManagedMemory)) wait_for_managed_memory(arguments);
   arguments.order_arrays_before(stream);
 
-  Ref result = own(run(plan, arguments, stream));
+  Ref result = own(plan.mirror ? run_mirrored(plan, arguments, stream) : run(plan, arguments, stream));
 
   // A call with only host memory leaves the driver alone, unless it has a stream and so may have queued a copy.
   const bool takes_stream = uses_current_stream || frame.stream_argument();

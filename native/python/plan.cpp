@@ -98,7 +98,8 @@ PythonPlan::PythonPlan(PyObject* description)
       enter_device(attribute(description, "enter_device")),
       load_kernel(attribute(description, "load_kernel")),
       wrap_result(optional_field(description, "wrap_result")),
-      refine(optional_field(description, "refine")) {
+      refine(optional_field(description, "refine")),
+      mirror(optional_field(description, "mirror")) {
   for (const char* field : {"parameters", "fields"}) {
     for (const Ref& item : items_of(attribute(description, field).get())) details.push_back(read_details(item.get()));
   }
@@ -110,6 +111,7 @@ int PythonPlan::traverse(visitproc visit, void* arg) const {
   Py_VISIT(load_kernel.get());
   Py_VISIT(wrap_result.get());
   Py_VISIT(refine.get());
+  Py_VISIT(mirror.get());
   for (const PythonParameter& parameter : details) Py_VISIT(parameter.convert.get());
   return replaced ? replaced->traverse(visit, arg) : 0;
 }

@@ -37,6 +37,7 @@ struct PythonPlan : Plan {
   Ref load_kernel;
   Ref wrap_result;
   Ref refine;
+  Ref mirror;
   // A plan that `refine` has made keeps the one that it replaces, which steps and other threads may still use.
   std::unique_ptr<PythonPlan> replaced;
 };

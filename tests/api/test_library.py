@@ -158,14 +158,6 @@ def test_a_function_from_a_macro_is_not_taken_for_a_kernel_with_a_longer_name():
     assert lib.get() == 4
 
 
-def test_a_variant_that_splits_a_global_warns_once():
-    lib = kj.inline("int hits; const int k[] = {1}; template <int N> int add() { return hits += N * k[0]; }")
-    assert lib.add[1]() == 1
-    with pytest.warns(RuntimeWarning, match="own copy of hits") as caught:
-        assert (lib.add[2](), lib.add[3]()) == (2, 3)
-    assert len(caught) == 1
-
-
 def test_two_libraries_keep_their_own_statics():
     source = "inline int& n() { static int count; return count; }\nint next() { return ++n(); }\n"
     first, second, again = kj.inline(source), kj.inline(source + "// another"), kj.inline(source)

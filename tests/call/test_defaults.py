@@ -59,7 +59,6 @@ def test_any_default_may_be_left_out(host):
         sized(b=1)
 
 
-@pytest.mark.filterwarnings("ignore:kilnjit. .* has its own copy of calls")
 def test_a_default_depends_on_the_template_arguments(host):
     assert host["tile::scaled"][np.float32](2) == 3
     assert host["tile::scaled"][np.int32, 5](2) == 4

@@ -5,7 +5,7 @@ import json
 from kilnjit._call.signature import Default, Signature, Type
 from kilnjit._formats import json_codec, report
 from kilnjit._formats.recipe import StoredRecipe
-from kilnjit._recipe.artifact import Declared, EntryPoint, Report, Variable
+from kilnjit._recipe.artifact import Declared, EntryPoint, Report, Variable, VariableUse
 from kilnjit._recipe.recipe import Framework, Recipe, Source
 
 
@@ -59,6 +59,7 @@ def test_every_field_of_a_report_is_stored():
             ),
         ),
         variables=(full(Variable, name="v", symbol="_Z1v", is_state=True),),
+        variable_uses=(full(VariableUse, kernel="k()", variable="v", unit="u", access=1, holds_addresses=True),),
         kernels={"s": {"registers": 8}},
         command=("nvcc",),
         log="warning",

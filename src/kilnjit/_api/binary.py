@@ -11,20 +11,18 @@ from kilnjit._system import threads
 from kilnjit._system.settings import Settings
 
 if TYPE_CHECKING:
-    from kilnjit._backends.protocol import LoadedKernels, LoadedLibrary
+    from kilnjit._variables.instance import Instance
 
 
 class Binary:
-    """An artifact, together with what it was built from and, once it is loaded, its module."""
+    """An artifact, together with what it was built from and, once it is loaded, its instance."""
 
     def __init__(self, recipe: Recipe, artifact: Artifact, options: Options, settings: Settings) -> None:
         self.recipe = recipe
         self.artifact = artifact
         self.options = options
         self.settings = settings
-        self.library: LoadedLibrary | None = None
-        self.kernels: LoadedKernels | None = None
-        self.is_within_host_code = False  # Its kernels run from the host library's copy, and use that one's variables.
+        self.instance: Instance | None = None
         self.returned_by_compile = False  # Only the first call of compile() may say that the binary was not cached.
         self.reports_shown = False  # The log and the dumps that the options ask for are shown only once.
 
@@ -38,14 +36,3 @@ class Binary:
         return side_files.file_with_content(
             self.settings, self.recipe.sources[0].name, f"binary{self.artifact.suffix}", self.artifact.binary
         )
-
-    @property
-    def is_loaded(self) -> bool:
-        return self.library is not None or self.kernels is not None
-
-    @property
-    def state(self) -> set[str]:
-        """Return the names of the user's writable variables in this binary."""
-        if self.is_within_host_code:
-            return set()
-        return {variable.name for variable in self.artifact.report.variables if variable.is_state}

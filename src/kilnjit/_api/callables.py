@@ -152,10 +152,14 @@ class Function(_LibraryCallable):
 
     def _plan_for(self, device: int | None) -> Plan:
         binary, entry = self._program.resolve(self._name, False, device)
-        binary, entry, library = loading.load_function(self._program, binary, entry)
+        binary, entry, instance = loading.load_function(self._program, binary, entry)
         self._loaded = binary, entry
-        plan = library.plan_for(entry, self._program.dtypes_for(entry))
-        return self._completed(plan, binary, entry)
+        plan = instance.library.plan_for(entry, self._program.dtypes_for(entry))
+        plan = plan._replace(mirror=self._program.state.use_function(instance, entry))
+        plan = self._completed(plan, binary, entry)
+        if instance.may_be_unloaded and plan.result.dtype in ("int64", "uint64") and plan.result.kind == "integer":
+            plan = plan._replace(wrap_result=instance.note_integer)
+        return plan
 
 
 class Kernel(_LibraryCallable):
@@ -259,7 +263,7 @@ def _load_kernel(program: Program, name: str | None, signature: Signature, devic
     binary, entry = program.resolve(name, True, device)
     if not entry.signature or entry.signature.types != signature.types:
         raise LoadError(f"{signature} has other parameters on cuda:{device}: {entry.signature}. Load it once a GPU.")
-    return loading.load_kernels(program, binary, device).kernel(entry.symbol, device, context)
+    return program.state.load_kernel(loading.load_kernels(program, binary, device), entry, device, context)
 
 
 def _device_among(values: tuple[Any, ...]) -> int | None:

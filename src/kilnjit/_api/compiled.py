@@ -82,7 +82,7 @@ if TYPE_CHECKING:
 
 def compiled(program: Program, name: str | None, on_device: bool) -> Compiled:
     binary, entry = program.resolve(name, on_device)
-    cached = binary.artifact.cached or binary.returned_by_compile or binary.is_loaded
+    cached = binary.artifact.cached or binary.returned_by_compile or binary.instance is not None
     binary.returned_by_compile = True
     was_evicted = binary.artifact.path and not os.path.exists(binary.artifact.path)
     if was_evicted:

@@ -2,28 +2,52 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 from kilnjit import _core
 from kilnjit._api import loading
 from kilnjit._api.program import Program
 from kilnjit._call import driver
+from kilnjit._recipe.artifact import Access
 from kilnjit.errors import ArgumentError
 
+T = TypeVar("T")
+Accessing = Callable[[int, int, int], AbstractContextManager[None]]  # It takes an Access, a device and a context.
 
-@dataclass(frozen=True)
+
 class Symbol:
     """A variable on one device. Reading and writing wait for all of that device's work."""
 
-    name: str
-    address: int
-    size: int
-    device: int
+    def __init__(self, name: str, address: int, size: int, device: int, accessing: Accessing) -> None:
+        self._name = name
+        self._address = address
+        self._size = size
+        self._device = device
+        self._accessing = accessing
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def device(self) -> int:
+        return self._device
+
+    @property
+    def address(self) -> int:
+        """Return the address. Asking for it is refused if several variants have their own copy of the variable."""
+        return self._access(Access.EXPOSES, lambda: self._address)
 
     def read(self) -> bytes:
         """Return the variable's bytes. `numpy.frombuffer(symbol.read(), dtype)` gives its values."""
-        return _core.in_context(self.device, lambda *_: driver.read_memory(self.address, self.size))
+        return self._access(Access.READS, lambda: driver.read_memory(self._address, self.size))
 
     def write(self, value: Any) -> None:
         """Set the variable from a NumPy array or scalar, a tensor, a ctypes object or bytes, of exactly its size."""
@@ -42,17 +66,30 @@ class Symbol:
             raise ArgumentError(
                 f"{self.name} has {self.size} bytes, but got {len(data)}. Check the dtype and the length."
             )
-        _core.in_context(self.device, lambda *_: driver.write_memory(self.address, data))
+        self._access(Access.WRITES, lambda: driver.write_memory(self._address, data))
+
+    def _access(self, access: int, work: Callable[[], T]) -> T:
+        def in_context(device: int, context: int) -> T:
+            with self._accessing(access, device, context):
+                return work()
+
+        return _core.in_context(self.device, in_context, True)
+
+    def __repr__(self) -> str:
+        return f"<kilnjit.Symbol {self.name} of {self.size} bytes on cuda:{self.device}>"
 
 
 def find(program: Program, kernel: str | None, name: str, device: int | None) -> Symbol:
     def in_context(device: int, context: int) -> Symbol:
-        binary, _ = program.resolve(kernel, True, device)
+        binary, entry = program.resolve(kernel, True, device)
         symbols = {variable.name: variable.symbol for variable in binary.artifact.report.variables}
         if name not in symbols:
             others = f"It has {', '.join(sorted(symbols))}." if symbols else "It has none that a kernel uses."
             raise ArgumentError(f"{binary.recipe.label} has no __device__ or __constant__ variable {name!r}. {others}")
-        address, size = loading.load_kernels(program, binary, device).variable(symbols[name], device, context)
-        return Symbol(name, address, size, device)
+        instance = loading.load_kernels(program, binary, device)
+        accessing = functools.partial(program.state.accessing, instance, entry.name, name)
+        with accessing(Access.READS, device, context):
+            address, size = instance.kernels.variable(symbols[name], device, context)
+        return Symbol(name, address, size, device, accessing)
 
     return _core.in_context(-1 if device is None else device, in_context, True)

@@ -19,8 +19,9 @@ from kilnjit._recipe.options import Options
 from kilnjit._recipe.queries import LAYOUT, Query
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._recipe.sources import Origin, Sources
-from kilnjit._system import settings, threads
+from kilnjit._system import settings
 from kilnjit._system.settings import Settings
+from kilnjit._variables.library_state import LibraryState
 from kilnjit.errors import LoadError, NotPrebuiltError, SourceChangedError, ToolchainError, UnboundError
 
 if TYPE_CHECKING:
@@ -32,19 +33,29 @@ _READ_ATTEMPTS = 3
 Found = tuple[Binary, EntryPoint]
 
 
+class _Family:
+    """What the programs that `with_options` derives from one another have in common."""
+
+    def __init__(self, sources: Sources) -> None:
+        self.programs: dict[Options, Program] = {}
+        # An option that changes no code leaves the recipe as it is, and must keep the binary.
+        self.built: dict[Recipe, tuple[Recipe, Artifact]] = {}
+        self.state = LibraryState(has_one_source=len(sources.origins) == 1)
+        self.first_settings: Settings | None = None  # The environment of the first build.
+
+
 class Program:
-    def __init__(self, sources: Sources, options: Options, family: dict[Options, Program] | None = None) -> None:
+    def __init__(self, sources: Sources, options: Options, family: _Family | None = None) -> None:
         self.sources = sources
         self.options = options
-        # All the programs that `with_options` derives from one another share this dict.
-        self._family = {options: self} if family is None else family
+        self._family = family or _Family(sources)
+        self._family.programs.setdefault(options, self)
+        self.state = self._family.state
         self._binaries: dict[tuple[object, ...], Binary] = {}
         self._answers: dict[tuple[object, ...], tuple[Recipe, bytes]] = {}
         self._targets: dict[int | None, tuple[str, ...]] = {}
         self._links_device_code = False  # This is set once a binary has needed a device link.
         self.choices: dict[str, Choice] = {}  # These tuning choices are in use, and a bundle should carry them.
-        self.load_lock = threads.Lock()
-        self.has_warned_of_split_state = False
 
     @staticmethod
     def of(origins: Sequence[Origin], given: Mapping[str, object]) -> Program:
@@ -57,7 +68,7 @@ class Program:
 
     def with_options(self, given: Mapping[str, object]) -> Program:
         options = self.options.updated(given)
-        return self._family.setdefault(options, Program(self.sources, options, self._family))
+        return self._family.programs.get(options) or Program(self.sources, options, self._family)
 
     def binaries(self) -> list[Binary]:
         """Return the binaries that the program has needed so far."""
@@ -185,7 +196,7 @@ class Program:
 
         Host code is linked as a whole. Kernels are built one source at a time, unless their device code is linked.
         """
-        environment = settings.read()
+        environment = self._settings()
         options = self.options.under(environment)
         origins = self.sources.origins
         if on_device:
@@ -199,6 +210,15 @@ class Program:
         )
         recipe = recipe._replace(entries=entries, entry_source=entry_source)
         return recipe, options, options.applied_to(environment)
+
+    def _settings(self) -> Settings:
+        """Return the environment, but with the compilers and their folders as they were at the first build."""
+        first = self._family.first_settings
+        return settings.read().with_toolchain_of(first) if first else settings.read()
+
+    def _register_build(self, texts: list[bytes], artifact: Artifact, environment: Settings) -> None:
+        self.sources.register_build(texts, artifact)
+        self._family.first_settings = self._family.first_settings or environment.with_absolute_folders()
 
     def _target(self, device: int | None) -> tuple[str, ...]:
         """Return the target for a device.
@@ -236,8 +256,11 @@ class Program:
             texts = self.sources.read()
             attempts += 1
             recipe, options, environment = self.recipe(on_device, entry_source, entries, device, texts)
+            asked = recipe
             try:
-                if self.backend.has_kernels:
+                if asked in self._family.built:
+                    recipe, artifact = self._family.built[asked]
+                elif self.backend.has_kernels:
                     linked = functools.partial(self.recipe, on_device, entry_source, entries, device, texts, True)
                     recipe, artifact = self._obtain_with_device_code(recipe, linked, environment, check)
                 else:
@@ -247,7 +270,8 @@ class Program:
                 if self.sources.in_use or attempts == _READ_ATTEMPTS:
                     raise
             else:
-                self.sources.register_build(texts, artifact)
+                self._register_build(texts, artifact, environment)
+                self._family.built.setdefault(asked, (recipe, artifact._replace(cached=True)))
                 binary = Binary(recipe, artifact, options, environment)
                 if recipe.is_device_link:
                     # A device link gives one binary for the kernels of all the sources, so they share it by recipe.
@@ -287,7 +311,7 @@ class Program:
         """Return the compiler's answer to a query about one source, as JSON. `target` replaces the usual one."""
         key = (query, on_device, source_index, target)
         if key not in self._answers:
-            environment = settings.read()
+            environment = self._settings()
             options = self.options.under(environment)
             texts = self.sources.read()
             origins = self.sources.origins
@@ -296,7 +320,7 @@ class Program:
             recipe = whole._replace(sources=(whole.sources[source_index],), entries=(str(query),))
             recipe = _backends.get(recipe.backend).for_query(recipe, with_types=query.kind == LAYOUT)
             artifact = obtain(recipe, options.applied_to(environment))
-            self.sources.register_build(texts, artifact)
+            self._register_build(texts, artifact, environment)
             self._answers[key] = recipe, artifact.binary
         _, answer = self._answers[key]
         return answer

@@ -40,11 +40,11 @@ def stats() -> Stats:
     """Return the counts of what this process has compiled, looked up and loaded."""
     return Stats(
         compiles=len(counters.builds),
-        hits=len(counters.hits),
-        misses=len(counters.misses),
-        loads=len(counters.loads),
+        hits=counters.hits.count,
+        misses=counters.misses.count,
+        loads=counters.loads.count,
         compile_seconds=sum(counters.builds),
-        measurements=len(counters.measurements),
+        measurements=counters.measurements.count,
     )
 
 

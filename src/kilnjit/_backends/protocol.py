@@ -29,7 +29,19 @@ if TYPE_CHECKING:
     class LoadedLibrary(Protocol):
         """A shared library that this process has loaded."""
 
+        @property
+        def base(self) -> int:
+            """Return the address to which the offsets of its symbols are added."""
+
         def plan_for(self, entry: EntryPoint, dtypes: Mapping[str, str]) -> Plan: ...
+
+        def device_variable(self, offset: int) -> tuple[int, int] | None:
+            """Return the address and size, in the current context, of the variable whose stand-in is at an offset."""
+
+        def check_dependencies(self, artifact: Artifact, recipe: Recipe) -> None:
+            """Raise LoadError if loading it again would fail, because a library that it links has changed."""
+
+        def unload(self) -> None: ...
 
     class LoadedKernels(Protocol):
         """A binary of kernels, which is loaded into each context that uses it. That context must be current."""
@@ -38,6 +50,9 @@ if TYPE_CHECKING:
 
         def variable(self, symbol: str, device: int, context: int) -> tuple[int, int]:
             """Return a variable's address and size."""
+
+        def redirect(self, places: Mapping[str, tuple[int, int]], device: int, context: int) -> bool:
+            """Use the variables at these addresses and sizes, by their symbols. Say whether that was possible."""
 
 
 class Backend(Protocol[Tools]):

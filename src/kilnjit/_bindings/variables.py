@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Iterator, Set
 from typing import NamedTuple
@@ -10,18 +11,23 @@ from typing import NamedTuple
 from kilnjit._bindings.symbols import readable
 from kilnjit._bindings.user_code import UserCode
 from kilnjit._recipe.artifact import Variable
+from kilnjit._recipe.recipe import Source
 from kilnjit._system import elf
 from kilnjit._system.elf import Elf
+from kilnjit._system.hashing import digest
 
 _FEW_WORDS = 32  # With at most this many words, it is quickest to search for them one by one.
 _MAX_DECLARATION_BYTES = 200  # This is how far before a variable's name its specifiers are looked for.
 # This matches .data, .bss, their thread-local forms and the device's variables, but not .data.rel.ro.
-_WRITABLE_SECTION = re.compile(r"\.t?(data|bss)(?!\.rel\.ro)|\.nv\.(global|constant3)")
+_WRITABLE_SECTION = re.compile(r"\.[tl]?(data|bss)(?!\.rel\.ro)|\.nv\.(global|constant3)")
 # This matches the variables that the glue, the compiler, the linker and well-known libraries define.
 _NOT_THE_USERS = re.compile(
-    r"kilnjit_|__|\$|DW\.ref|completed\.|_GLOBAL_|_TMC|_?(std|cuda|cute|cutlass|thrust|cub)::|guard variable"
-    r"|typeinfo|vtable|_edata|_end$|.*::__f$|.*::__ref$|fatbinData|__device_stub"
+    r"kilnjit_|\$|DW\.ref|completed\.|_GLOBAL_|_TMC|guard variable|typeinfo|vtable|_edata|_end$|.*::__(f|ref)$"
+    r"|fatbinData|_?(std|cuda|cudart|cute|cutlass|thrust|cub|pto)::|libcudart_"
+    r"|__(dso_handle|TMC_|do_global|frame_dummy|tls_guard|cpu_|gnu_|cxx|gcov|llvm|prof|odr_|[amt]san|ubsan|func__|FUNC)"
+    r"|__(PRETTY|cuda|CNP|nv|device_|dummy|fatDevice|module_id|T\d|const\w*\.|constant_\d|unnamed_|UFT|UDT|local_depot)"
 )
+UNIT_MARKER = "kilnjit_unit_"  # In host code, each source has a local symbol of this name, followed by its unit.
 _MEMBER_OF_TEMPLATE = r">::\w+$"  # This matches the end of "Traits<int>::value".
 _VARIABLE_SUFFIX = r"<.*>$|\.\d+$"  # This matches the end of "table<int>" and of "count.0".
 # This matches the text before the name in "__device__ int count" and "static float* buffer".
@@ -36,18 +42,26 @@ class _DataSymbol(NamedTuple):
 
 
 def of(binary: Elf, texts: UserCode) -> tuple[Variable, ...]:
-    """Return the variables in the binary's writable sections, apart from those that are known not to be the user's."""
-    found = []
-    for symbol in binary.symbols:
-        if symbol.type not in (elf.OBJECT, elf.THREAD_LOCAL):
-            continue
-        if not (symbol.section and _WRITABLE_SECTION.match(symbol.section.name)):
-            continue
-        name = readable(symbol.name)
-        on_device = symbol.section.name.startswith(".nv")
-        if may_be_users(name, on_device):
-            found.append(_DataSymbol(name, symbol.name, on_device))
+    found = [_DataSymbol(readable(symbol.name), symbol.name, _is_on_device(symbol)) for symbol in symbols_in(binary)]
     return _classify_variables(tuple(found), texts) if found else ()
+
+
+def symbols_in(binary: Elf) -> Iterator[elf.Symbol]:
+    """Yield the variables in the binary's writable sections, apart from those that are known not to be the user's."""
+    for symbol in binary.symbols:
+        is_data = symbol.type in (elf.OBJECT, elf.THREAD_LOCAL)
+        is_writable = is_data and symbol.section and _WRITABLE_SECTION.match(symbol.section.name)
+        if is_writable and may_be_users(readable(symbol.name), _is_on_device(symbol)):
+            yield symbol
+
+
+def _is_on_device(symbol: elf.Symbol) -> bool:
+    return bool(symbol.section and symbol.section.name.startswith(".nv"))
+
+
+def unit_of(source: Source) -> str:
+    """Return a name that tells a source from the library's others, and is the same in all of its binaries."""
+    return digest(os.fsencode(source.name) + source.text)[:12]
 
 
 def may_be_users(variable: str, on_device: bool) -> bool:
@@ -63,17 +77,22 @@ def _classify_variables(found: tuple[_DataSymbol, ...], texts: UserCode) -> tupl
     wanted = set(identifiers.values())
     mentioned: set[bytes] = set()
     declared_writable: set[bytes] = set()
+    declared_constant: set[bytes] = set()
     for text in texts.read():
         for match in _possible_declarations(wanted, text):
             identifier = match[1]
             mentioned.add(identifier)
-            if identifier not in declared_writable and _declares_writable(text, match.start()):
+            statement = _statement_before(text, match.start())
+            if re.search(_CONSTANT_SPECIFIERS, statement):
+                declared_constant.add(identifier)
+            elif re.search(_VARIABLE_SPECIFIERS, statement):
                 declared_writable.add(identifier)
     classified = []
     for name, symbol, on_device in found:
-        # A cubin keeps its constants among its variables, so only a declaration shows that one of those is writable.
-        state = declared_writable if on_device else mentioned
-        classified.append(Variable(name, symbol, is_state=identifiers[name] in state))
+        identifier = identifiers[name]
+        # A cubin keeps its constants among its variables, so only a declaration tells them apart.
+        is_constant = identifier in declared_constant and identifier not in declared_writable
+        classified.append(Variable(name, symbol, is_state=not is_constant if on_device else identifier in mentioned))
     return tuple(classified)
 
 
@@ -91,10 +110,9 @@ def _possible_declarations(words: Set[bytes], text: bytes) -> Iterator[re.Match[
                 yield match
 
 
-def _declares_writable(text: bytes, name_start: int) -> bool:
+def _statement_before(text: bytes, name_start: int) -> bytes:
     before = text[max(0, name_start - _MAX_DECLARATION_BYTES) : name_start]
-    statement = re.split(rb"[;{}]", before)[-1]
-    return bool(re.search(_VARIABLE_SPECIFIERS, statement)) and not re.search(_CONSTANT_SPECIFIERS, statement)
+    return re.split(rb"[;{}]", before)[-1]
 
 
 def has_state(binary: Elf, texts: UserCode) -> bool:

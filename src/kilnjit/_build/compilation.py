@@ -41,7 +41,7 @@ class Compilation:
         self._reasons = [explain.why_built(store, variant.key) for variant in variants]
         self._start = time.monotonic()
         for variant, reason in zip(variants, self._reasons, strict=True):
-            counters.misses.append(None)
+            counters.misses.add()
             log.info(f"building {variant.key.label} with {variant.toolchain.name}: {reason}")
 
     def run(self, settings: Settings, objects: Sequence[Artifact] = ()) -> None:

@@ -74,7 +74,7 @@ def in_remote(keyed: KeyedRecipe, store: Store) -> Artifact | None:
         for artifact in Remote(store.settings).entries(built_as.key):
             stored = import_artifact(wanted.recipe, built_as, artifact, store, "the remote tier had it")
             if isinstance(stored, Artifact):
-                counters.hits.append(None)
+                counters.hits.add()
                 return stored._replace(cached=True)
         return None
 

@@ -102,7 +102,7 @@ def obtain_unconditionally(recipe: Recipe, settings: Settings) -> Artifact:
 
 
 def _count_hit(artifact: Artifact) -> Artifact:
-    counters.hits.append(None)
+    counters.hits.add()
     return artifact
 
 

@@ -39,7 +39,7 @@ def required(image: bytes, symbol: str, capability: int | None = None) -> Cluste
 
     If `image` is a fatbin with several cubins, this reads the newest one that is not newer than `capability`.
     """
-    usable = [cubin for cubin in _cubins(image) if capability is None or cubin.cuda_capability <= capability]
+    usable = [cubin for cubin in elf.embedded(image) if capability is None or cubin.cuda_capability <= capability]
     if not usable:
         return Cluster()
     newest = max(usable, key=lambda cubin: cubin.cuda_capability)
@@ -51,14 +51,6 @@ def required(image: bytes, symbol: str, capability: int | None = None) -> Cluste
     if len(packed_shape) != _SHAPE.size:
         return Cluster()
     return Cluster(_SHAPE.unpack(packed_shape), grid_counts_clusters=_BLOCKS_ARE_CLUSTERS in attributes)
-
-
-def _cubins(image: bytes) -> Iterator[elf.Elf]:
-    start = image.find(elf.MAGIC)
-    while start >= 0:
-        if cubin := elf.read_elf(image, start):
-            yield cubin
-        start = image.find(elf.MAGIC, start + 1)
 
 
 def _attributes(records: bytes) -> Iterator[tuple[int, bytes]]:

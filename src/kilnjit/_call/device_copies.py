@@ -31,7 +31,7 @@ class DeviceCopy:
             address = c_uint64()
             driver.call("cuMemAlloc_v2", byref(address), c_size_t(max(len(data), 1)))
             self.address = address.value
-        stream = _copy_stream(context)
+        stream = copy_stream(context)
         driver.call("cuMemcpyHtoDAsync_v2", c_uint64(self.address), data, c_size_t(len(data)), stream)
         driver.call("cuStreamSynchronize", stream)
 
@@ -41,7 +41,7 @@ class DeviceCopy:
 
 
 @functools.cache
-def _copy_stream(context: int) -> c_void_p:
+def copy_stream(context: int) -> c_void_p:
     """Return a stream of the current context, on which a copy neither waits for other work nor joins a graph."""
     stream = c_void_p()
     driver.call("cuStreamCreate", byref(stream), _STREAM_NON_BLOCKING)

@@ -85,6 +85,7 @@ class Plan(NamedTuple):
     # This gets the index and the value of a refused argument. It returns a plan that may take the value, or None.
     # It may also return a chooser among overloads, as a callable's `_prepare` may.
     refine: Callable[[int, Any], "Plan | None"] | None = None
+    mirror: Any = None  # A host function of a .cu file may have a Mirror of _variables/library_state.py.
 
 
 def make_plan(

@@ -214,7 +214,7 @@ class Snapshot:
             )
             views.append(view)
             regions.append(Region("cuda", variable.size, symbol=symbol))
-            self._region_addresses.append(variable.address)
+            self._region_addresses.append(variable._address)
 
     def _relative_to_region(self, argument: Argument, regions: list[Region], views: list[View]) -> Argument:
         """Return the argument with its address expressed as a region and an offset.

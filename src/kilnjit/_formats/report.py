@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from kilnjit._call.signature import Default, Signature, Type
-from kilnjit._recipe.artifact import Declared, EntryPoint, Report, Variable
+from kilnjit._recipe.artifact import Declared, EntryPoint, Report, Variable, VariableUse
 
 JsonObject = dict[str, Any]
 T = TypeVar("T")
@@ -22,11 +22,13 @@ def to_json(report: Report) -> JsonObject:
         "command": list(report.command),
         "log": report.log,
         "routes": [{"source": name, "why_full_build": reason} for name, reason in report.routes],
+        "variable_uses": None if report.variable_uses is None else [use._asdict() for use in report.variable_uses],
     }
 
 
 def from_json(data: JsonObject) -> Report:
     """Load a report. Damaged data raises a ValueError, a TypeError or a KeyError."""
+    uses = data.get("variable_uses")
     return Report(
         entries=tuple(map(_entry_from_json, data["entries"])),
         variables=tuple(map(_variable_from_json, data["variables"])),
@@ -34,6 +36,7 @@ def from_json(data: JsonObject) -> Report:
         command=tuple(data["command"]),
         log=data["log"],
         routes=tuple((route["source"], route["why_full_build"]) for route in data.get("routes", ())),
+        variable_uses=None if uses is None else tuple(VariableUse(**use) for use in uses),
     )
 
 

@@ -97,7 +97,7 @@ class Tuner:
         runnable = measurement.build(missing, scope)
         if runnable:
             self.measured.update(candidate.text for candidate in runnable)
-            counters.measurements.extend(None for _ in runnable)
+            counters.measurements.add(len(runnable))
             measurement.run([*measurement.build([reference], scope), *runnable] if reference else runnable)
         self.refusals |= measurement.refusals
         self._failed_builds += measurement.failed_builds

@@ -31,8 +31,29 @@ class Variable(NamedTuple):
 
     name: str
     symbol: str
-    # This is true for a writable variable of the user's. A second binary would have a separate copy of it.
+    # The user's own files seem to declare it, and not as a constant. Captures save or mention these.
     is_state: bool
+
+
+class Access:
+    """The most that code may do with a device variable. Each includes those before it."""
+
+    READS = 0
+    WRITES = 1
+    EXPOSES = 2  # Its address is stored, so that any code may write it later.
+
+
+ANY = "*"  # The variable of a use whose code cannot be seen.
+
+
+class VariableUse(NamedTuple):
+    """A kernel's use of a device variable."""
+
+    kernel: str
+    variable: str
+    unit: str  # See _bindings/variables.unit_of.
+    access: int
+    holds_addresses: bool  # Its bytes may be valid only in this binary.
 
 
 class Report(NamedTuple):
@@ -46,6 +67,7 @@ class Report(NamedTuple):
     log: str = ""
     # For each source that includes torch, this gives its name, and why it took the full build, or "" if it did not.
     routes: tuple[tuple[str, str], ...] = ()
+    variable_uses: tuple[VariableUse, ...] | None = None  # None if they are not known.
 
     def describe_routes(self) -> list[str]:
         return [

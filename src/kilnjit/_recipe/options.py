@@ -64,6 +64,12 @@ class Options(NamedTuple):
     def asks_for_reports(self) -> bool:
         return any((self.forbid_spills, self.forbid_local_memory, self.print_commands, self.print_log, self.dumps))
 
+    @property
+    def meaning(self) -> tuple[object, ...]:
+        """Return the options that can change what the source's text means, such as a variable's type or value."""
+        flags = (self.flags, self.host_flags, self.cpp_flags, self.link_flags, self.libraries)
+        return (self.include_dirs, self.defines, self.std, self.cutlass, self.nccl, *flags)
+
     def updated(self, given: Mapping[str, object]) -> "Options":
         """Return these options with the given keywords applied. Dicts are merged, and None restores a default."""
         changes: dict[str, Any] = {}

@@ -1,10 +1,18 @@
-"""Counts what this process has done, for `kilnjit.stats`.
+"""Counts what this process has done, for `kilnjit.stats`."""
 
-Each counter is a list with one item per event, because appending to a list needs no lock.
-"""
+
+class Counter:
+    """It has no lock, which a fork could leave held. Python switches no thread within the addition."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def add(self, count: int = 1) -> None:
+        self.count += count
+
 
 builds: list[float] = []  # Each item is the duration of a build, in seconds.
-hits: list[None] = []
-misses: list[None] = []
-loads: list[None] = []
-measurements: list[None] = []
+hits = Counter()
+misses = Counter()
+loads = Counter()
+measurements = Counter()

@@ -14,8 +14,14 @@ MAGIC = b"\x7fELF\x02\x01"
 # These are values of Symbol.type and Symbol.binding.
 OBJECT = 1
 FUNCTION = 2
+FILE = 4
 THREAD_LOCAL = 6
+LOCAL = 0
 GLOBAL = 1
+# These are bits of Section.flags.
+WRITABLE = 1
+ALLOCATED = 2
+EXECUTABLE = 4
 
 # These constants are named as in elf.h.
 _SHT_SYMTAB = 2
@@ -40,6 +46,7 @@ _E_SHNUM = 0x3C  # It is followed by e_shstrndx, the index of the section that h
 
 _FILE_HEADER_SIZE = 64
 _SECTION_HEADER_SIZE = 64
+_SH_SIZE = 0x20  # The offset of the size in a section's header.
 _PROGRAM_HEADER_SIZE = 56
 _MAX_NOTES_SIZE = 4096
 # A build id's note has the type NT_GNU_BUILD_ID and the name "GNU". The id's size comes just before them.
@@ -68,12 +75,20 @@ class Symbol(NamedTuple):
     size: int
 
 
+class Relocation(NamedTuple):
+    offset: int
+    type: int
+    symbol: Symbol
+    addend: int | None  # None if it is at the relocated place instead.
+    stored: bytes
+
+
 class Elf:
     """An ELF file that begins at the offset `start` in `data`."""
 
     def __init__(self, data: bytes, start: int = 0) -> None:
         self._data = data
-        self._start = start
+        self.start = start
         self.sections = self._read_sections()
 
     @threads.cached_property
@@ -88,7 +103,7 @@ class Elf:
     @property
     def cuda_capability(self) -> int:
         """Return the compute capability that a cubin was built for, such as 90."""
-        abi_version, flags = struct.unpack_from("<8xB39xI", self._data, self._start)
+        abi_version, flags = struct.unpack_from("<8xB39xI", self._data, self.start)
         if abi_version >= 8:  # CUDA 13 moved the capability to the second byte of the header's flags.
             flags >>= 8
         return int(flags) & 0xFF
@@ -96,7 +111,7 @@ class Elf:
     def content(self, section: Section) -> bytes:
         if section.type == _SHT_NOBITS:
             return b""
-        start = self._start + section.offset
+        start = self.start + section.offset
         return self._data[start : start + section.size]
 
     def needed(self) -> Iterator[str]:
@@ -113,7 +128,7 @@ class Elf:
             raise ValueError(f"{symbol.name} is not defined")
         if symbol.section.type in (_SHT_NOBITS, _SHT_CUDA_GLOBAL):
             return bytes(symbol.size)
-        start = self._start + symbol.section.offset + symbol.value - symbol.section.address
+        start = self.start + symbol.section.offset + symbol.value - symbol.section.address
         return self._data[start : start + symbol.size]
 
     def pointee(self, symbol: Symbol) -> Symbol | None:
@@ -125,13 +140,30 @@ class Elf:
         offsets = [offset - symbol.value for section, offset in self._relocations if section == symbol.section]
         return [offset for offset in offsets if 0 <= offset < symbol.size]
 
+    def relocation_tables(self) -> list[Section]:
+        """Return the sections that hold relocations. The `info` of each is the index of the section that it changes."""
+        return [section for section in self.sections if section.type in (_SHT_RELA, _SHT_REL)]
+
+    def relocations_in(self, table: Section) -> Iterator[Relocation]:
+        symbol_table = self.sections[table.link]
+        symbols = self.symbols if symbol_table.type == _SHT_SYMTAB else list(self._read_symbols(symbol_table))
+        layout = struct.Struct("<QIIq" if table.type == _SHT_RELA else "<QII")
+        for fields in layout.iter_unpack(self.content(table)):
+            offset, type, index, *addend = fields
+            yield Relocation(offset, type, symbols[index], addend[0] if addend else None, layout.pack(*fields))
+
+    def offset_of_size(self, section: Section) -> int:
+        """Return where the file has a section's size."""
+        (table_offset,) = struct.unpack_from("<Q", self._data, self.start + _E_SHOFF)
+        return int(table_offset) + _SECTION_HEADER_SIZE * self.sections.index(section) + _SH_SIZE
+
     def _read_sections(self) -> list[Section]:
-        (table_offset,) = struct.unpack_from("<Q", self._data, self._start + _E_SHOFF)
-        count, names_index = struct.unpack_from("<HH", self._data, self._start + _E_SHNUM)
+        (table_offset,) = struct.unpack_from("<Q", self._data, self.start + _E_SHOFF)
+        count, names_index = struct.unpack_from("<HH", self._data, self.start + _E_SHNUM)
 
         def read_header(index: int) -> tuple[int, Section]:
             """Return the offset of a section's name, and the section without its name."""
-            offset = self._start + table_offset + _SECTION_HEADER_SIZE * index
+            offset = self.start + table_offset + _SECTION_HEADER_SIZE * index
             name_offset, *fields = struct.unpack_from("<IIQQQQII", self._data, offset)
             return name_offset, Section("", *fields)
 
@@ -158,7 +190,7 @@ class Elf:
             yield Symbol(name, symbol_type, binding, other, section, value, size)
 
     def _string(self, offset: int) -> str:
-        start = self._start + offset
+        start = self.start + offset
         end = self._data.index(b"\0", start)
         return self._data[start:end].decode(errors="replace")
 
@@ -173,13 +205,9 @@ class Elf:
     def _relocations(self) -> dict[tuple[Section | None, int], Symbol]:
         """Map each relocated place, as a section and an offset, to the symbol that it refers to."""
         found: dict[tuple[Section | None, int], Symbol] = {}
-        for section in self.sections:
-            if section.type in (_SHT_RELA, _SHT_REL):
-                layout = "<QQ8x" if section.type == _SHT_RELA else "<QQ"
-                for offset, info in struct.iter_unpack(layout, self.content(section)):
-                    relocated_section = self.sections[section.info]
-                    symbol_index = info >> 32
-                    found.setdefault((relocated_section, offset), self.symbols[symbol_index])
+        for table in self.relocation_tables():
+            for relocation in self.relocations_in(table):
+                found.setdefault((self.sections[table.info], relocation.offset), relocation.symbol)
         return found
 
 
@@ -195,6 +223,15 @@ def read_elf(data: bytes, start: int = 0) -> Elf | None:
         return elf
     except (IndexError, ValueError, OverflowError, struct.error):
         return None
+
+
+def embedded(data: bytes) -> Iterator[Elf]:
+    """Yield each ELF file within the data, such as the cubins of a fatbin."""
+    start = data.find(MAGIC)
+    while start >= 0:
+        if found := read_elf(data, start):
+            yield found
+        start = data.find(MAGIC, start + 1)
 
 
 def build_id(file: BinaryIO) -> str | None:

@@ -16,6 +16,12 @@ _OFF = ("", "0", "false", "no", "off")
 _ON = ("1", "true", "yes", "on")
 # Each of these variables turns a feature on by naming a path or a URL.
 _FEATURE_VARIABLES = ("KILNJIT_CAPTURE", "KILNJIT_RECORD", "KILNJIT_BUNDLE", "KILNJIT_REMOTE")
+_SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
+_TOOLCHAIN_VARIABLES = """
+    CC CXX COMPILER_PATH GCC_EXEC_PREFIX CCC_OVERRIDE_OPTIONS CUDACXX CUDA_HOME CUDA_PATH NVCC_PREPEND_FLAGS
+    NVCC_APPEND_FLAGS NVCC_CCBIN CUTLASS_PATH TORCHINDUCTOR_CUTLASS_DIR NCCL_HOME NCCL_ROOT PTO_LIB_PATH
+    ASCEND_HOME_PATH ASCEND_TOOLKIT_HOME
+""".split()
 # This matches a size in lower case, such as "10g", "1.5 gib", "500mb" or "4096".
 _SIZE_PATTERN = r"(?P<number>\d+(?:\.\d+)?)\s*(?:(?P<unit>[kmgt])(?:i?b)?|b)?"
 _UNIT_BYTES = {"k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
@@ -79,6 +85,17 @@ class Settings(NamedTuple):
     def without(self, *names: str) -> "Settings":
         """Return these settings as they would be if some variables were not set."""
         return self._replace(env={name: value for name, value in self.env.items() if name not in names})
+
+    def with_toolchain_of(self, other: "Settings") -> "Settings":
+        """Return these settings with the other's choice of compilers, and of their flags and folders."""
+        names = (*_SEARCH_PATHS, *_TOOLCHAIN_VARIABLES)
+        kept = {name: other.env[name] for name in names if name in other.env}
+        return self._replace(env={**self.without(*names).env, **kept})
+
+    def with_absolute_folders(self) -> "Settings":
+        """Return these settings with search paths that do not depend on the working folder."""
+        paths = {name: ":".join(self.folders(name)) for name in _SEARCH_PATHS if name in self.env}
+        return self._replace(env={**self.env, **paths})
 
     @property
     def bundle_paths(self) -> list[str]:

@@ -208,7 +208,7 @@ class Benchmark:
             request = request._replace(expected_folder=self._expected_folder, expected_result=self._expected_result)
         else:
             request = request._replace(compare=False, output_folder=self._expected_folder)
-        counters.measurements.append(None)
+        counters.measurements.add()
         return run_in(self._sandbox, request, self._timeout)
 
 

@@ -94,7 +94,7 @@ class Extension:
         before = _operators() if self.registrars else set()
         self._opened = _open(binary, saved_path)
         self.operators = sorted(_operators() - before) if self.registrars else []
-        counters.loads.append(None)
+        counters.loads.add()
 
     def module(self) -> ModuleType:
         with _lock.held():

@@ -53,8 +53,7 @@ def test_several_files_are_one_library(project, compiler):
     lib = kj.load([project / name for name in files], compiler=compiler)
     lib.add(n=5)
     assert (lib.get(), lib.two()) == (5, 2)
-    with pytest.warns(RuntimeWarning, match="own copy of total"):
-        assert lib.times[3](x=2) == 6
+    assert lib.times[3](x=2) == 6
     with pytest.raises(kj.ArgumentError, match="several of the source files"):
         lib.same()
 

@@ -7,11 +7,22 @@ import os
 import re
 from collections.abc import Sequence
 
-from kilnjit._backends.cuda import kernel_route, linker, nvcc_command, resources, short_route, targets, toolkits, wheels
+from kilnjit._backends.cuda import (
+    kernel_route,
+    linker,
+    nvcc_command,
+    resources,
+    short_route,
+    targets,
+    toolkits,
+    variable_uses,
+    wheels,
+)
 from kilnjit._backends.cuda.nvrtc import compiler as nvrtc
 from kilnjit._backends.cuda.nvrtc.attempt import Result
 from kilnjit._backends.cuda.tools import NVCC_VARIABLES, CudaCompiler, Nvcc, Nvrtc
 from kilnjit._backends.host import compiler as host
+from kilnjit._backends.host import shareable
 from kilnjit._backends.toolchain import Toolchain
 from kilnjit._backends.workspace import Output, Workspace
 from kilnjit._bindings import repair, symbols, variables
@@ -50,10 +61,13 @@ def _compile(recipe: Recipe, tools: CudaCompiler, workspace: Workspace, objects:
     if recipe.sources[0].lang == "cuda":
         result = _compile_with_glue(recipe, tools, workspace)
         report = host.report(workspace)._replace(kernels=resources.from_log(workspace.log, result.ptx))
+        if recipe.entries is not None:
+            report = report._replace(variable_uses=variable_uses.of(result.ptx, recipe.sources[0]))
         compiled = Output(result.binary, ".o", report, result.ptx)
     else:
         object_recipe = recipe._replace(kind="object") if needs_linking else recipe
         compiled = _compile_host_source(object_recipe, tools, workspace)
+        compiled = compiled._replace(report=compiled.report._replace(variable_uses=()))
     if not needs_linking:
         return compiled
     workspace.log = ""
@@ -113,7 +127,7 @@ def _compile_with_glue(recipe: Recipe, tools: CudaCompiler, workspace: Workspace
         if isinstance(tools, Nvrtc):
             result = nvrtc.compile(recipe, tools, workspace, head, bindings)
         else:
-            result = _run_nvcc(recipe, tools, workspace, os.fsencode(head + bindings))
+            result = _run_nvcc(recipe, tools, workspace, os.fsencode(shareable.around(recipe, head) + bindings))
         elf_offset = result.binary.find(MAGIC)
         elf = Elf(result.binary, elf_offset) if elf_offset >= 0 else None
         return result, elf
@@ -160,6 +174,8 @@ def _compile_device_code(recipe: Recipe, tools: CudaCompiler, workspace: Workspa
     entries = symbols.entries(elf, True)
     kernels = {symbol.name: report.kernels.get(symbol.name, {}) for symbol in symbols.kernels(elf)}
     report = report._replace(entries=entries, variables=variables.of(elf, user_code), kernels=kernels)
+    if recipe.entries is not None:
+        report = report._replace(variable_uses=variable_uses.of(result.ptx, recipe.sources[0]))
     suffix = ".cubin" if elf_offset == 0 else ".fatbin"
     return Output(result.binary, suffix, report, result.ptx)
 

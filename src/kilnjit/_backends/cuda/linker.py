@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from kilnjit._backends.cuda import nvcc_command, targets, toolkits, wheels
+from kilnjit._backends.cuda import nvcc_command, targets, toolkits, variable_uses, wheels
 from kilnjit._backends.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, WHEEL_LINK, Nvcc
 from kilnjit._backends.host import compiler as host
 from kilnjit._backends.workspace import Output, Workspace
@@ -50,7 +50,9 @@ def link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Art
             raise
         output = host.link(host_recipe._replace(link_flags=link_flags), nvcc.host, workspace, objects, extra)
     kernels = {name: used for part in objects for name, used in part.report.kernels.items()}
-    report = output.report._replace(kernels=kernels, command=objects[0].report.command)
+    report = output.report._replace(
+        kernels=kernels, command=objects[0].report.command, variable_uses=variable_uses.joined(objects)
+    )
     return output._replace(report=report, ptx=b"\n".join(part.ptx for part in objects if part.ptx))
 
 
@@ -78,6 +80,7 @@ def link_kernels(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, parts: Sequen
         entries=tuple(entry for part in parts for entry in part.report.entries),
         variables=variables.of(elf, workspace.user_code()),
         kernels={symbol.name: resources.get(symbol.name, {}) for symbol in symbols.kernels(elf)},
+        variable_uses=variable_uses.joined(parts),
         log="".join(part.report.log for part in parts) + workspace.log,
     )
     return Output(binary, parts[0].suffix, report, b"\n".join(part.ptx for part in parts if part.ptx))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from kilnjit import _core
@@ -30,6 +30,13 @@ class CudaLibrary(host.HostLibrary):
                 _preload(artifact, flag.removeprefix("-l"))
         super().__init__(artifact, recipe)
 
+    def device_variable(self, offset: int) -> tuple[int, int] | None:
+        from kilnjit._backends.cuda import runtime
+
+        with contextlib.suppress(runtime.Failure):
+            return runtime.variable(self.handle, self.base + offset)
+        return None
+
 
 class CudaKernels:
     """A cubin or fatbin. Each context loads its own copy, and so has its own variables."""
@@ -38,9 +45,23 @@ class CudaKernels:
         self._image = artifact.binary
         self._recipe = recipe
         self._modules_by_context: dict[int, int] = {}
+        self._redirected: dict[tuple[int, str], tuple[int, int]] = {}  # By context and symbol.
         self._lock = threads.Lock()
 
-    def _module(self, device: int, context: int) -> int:
+    def redirect(self, places: Mapping[str, tuple[int, int]], device: int, context: int) -> bool:
+        from kilnjit._backends.cuda import redirection
+        from kilnjit._call import driver
+
+        addresses = {symbol: address for symbol, (address, _) in places.items()}
+        image = redirection.redirected(self._image, driver.capability(device), addresses)
+        with self._lock.held():
+            if image is None or context in self._modules_by_context:
+                return False
+            self._module(device, context, image)
+            self._redirected |= {(context, symbol): place for symbol, place in places.items()}
+        return True
+
+    def _module(self, device: int, context: int, edited_image: bytes | None = None) -> int:
         """Return the context's module, and load it at the first use. The context must be current."""
         from kilnjit._call import driver
 
@@ -48,7 +69,7 @@ class CudaKernels:
             if context not in self._modules_by_context:
                 built_for = ", ".join(f"sm_{target}" for target in self._recipe.target)
                 self._modules_by_context[context] = driver.load_module(
-                    self._image, self._recipe.label, built_for, device
+                    edited_image or self._image, self._recipe.label, built_for, device
                 )
         return self._modules_by_context[context]
 
@@ -77,7 +98,7 @@ class CudaKernels:
     def variable(self, symbol: str, device: int, context: int) -> tuple[int, int]:
         from kilnjit._call import driver
 
-        return driver.module_variable(self._module(device, context), symbol)
+        return self._redirected.get((context, symbol)) or driver.module_variable(self._module(device, context), symbol)
 
 
 def _preload(artifact: Artifact, library: str) -> None:

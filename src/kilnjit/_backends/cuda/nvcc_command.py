@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from kilnjit._backends.cuda import targets
 from kilnjit._backends.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, WHEEL_LINK, Nvcc
 from kilnjit._backends.host import compiler as host
+from kilnjit._backends.host import shareable
 from kilnjit._backends.toolchain import PACKAGE_LINK, PACKAGE_LINKS, Toolchain
 from kilnjit._backends.workspace import Workspace
 from kilnjit._recipe.recipe import TEXT_FOLDER, Recipe, Source
@@ -69,7 +70,9 @@ def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable
         result.append("-lineinfo")
     if "debug" in recipe.features:
         result.append("-g")
-    return [*result, *user_flags, *for_host([*host.code_flags(recipe, nvcc.host), *host_given])]
+    # Host code that launches kernels loses nothing by these flags, while a second compile would take seconds.
+    far_flags = shareable.FAR_FLAGS if shareable.applies_to(recipe) else []
+    return [*result, *user_flags, *for_host([*host.code_flags(recipe, nvcc.host), *far_flags, *host_given])]
 
 
 def standard_flag(recipe: Recipe) -> str:

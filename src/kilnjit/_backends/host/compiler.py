@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from kilnjit._backends.host import short_route
+from kilnjit._backends.host import shareable, short_route
 from kilnjit._backends.host.toolchain import Compiler
 from kilnjit._backends.pruning import link_check
 from kilnjit._backends.toolchain import PACKAGE_LINK, Toolchain
@@ -79,7 +79,7 @@ def code_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
     if compiler.family == "gcc":
         flags.append("-fno-gnu-unique")  # A unique symbol would be shared by all the libraries in a process.
         flags.append("-fno-canonical-system-headers")  # A header's canonical path would be absolute.
-    return flags
+    return flags + shareable.compile_flags(recipe, compiler)
 
 
 def compile_flags(recipe: Recipe, compiler: Compiler, lang: str) -> list[str]:
@@ -94,7 +94,7 @@ def compile_flags(recipe: Recipe, compiler: Compiler, lang: str) -> list[str]:
         flags.append("-std=c++17")
     for feature in recipe.features:
         flags += _FEATURE_FLAGS[feature]
-    user_flags = [*recipe.flags, *recipe.host_flags]
+    user_flags = shareable.without_stripping(recipe, [*recipe.flags, *recipe.host_flags])
     if not is_cpp:
         user_flags = [flag for flag in user_flags if not re.match(_CPP_STANDARD_FLAG, flag)]
     return [*flags, f"-I{PACKAGE_LINK}/include", *recipe.preprocessor, *user_flags]
@@ -105,7 +105,7 @@ def link_flags(recipe: Recipe) -> list[str]:
         return ["-r", "-nostdlib"]
     # With -Bsymbolic, a library's calls reach its own functions even if the process has others of the same names.
     mode = ["-shared", "-Wl,-Bsymbolic"] if recipe.kind == "shared" else []
-    return [*mode, *recipe.link_flags, *run_path_flags(recipe.run_paths), "-lm"]
+    return [*mode, *shareable.link_flags(recipe, recipe.link_flags), *run_path_flags(recipe.run_paths), "-lm"]
 
 
 def _after_sources(flags: list[str]) -> list[str]:
@@ -132,11 +132,21 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
     flags = [workspace.spell(flag) for flag in compile_flags(recipe, compiler, source.lang)]
     flags += [f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe"]
     prefix = [*compiler.command, *flags]
+    far_flags = list(shareable.FAR_FLAGS) if shareable.likely_needs_far_flags(recipe) else []
 
     def compile_unit(head: str, bindings: str) -> tuple[None, Elf | None]:
+        elf = compile_once(head, bindings)
+        if elf and not far_flags and shareable.needs_far_flags(recipe, elf):
+            far_flags.extend(shareable.FAR_FLAGS)
+            workspace.commands.clear()
+            elf = compile_once(head, bindings)
+        return None, elf
+
+    def compile_once(head: str, bindings: str) -> Elf | None:
         workspace.log = ""
-        workspace.write(unit_name, os.fsencode(head + bindings))
-        command = [*prefix, *DEPFILE_FLAGS, "-x", source.lang, unit_name, *mode, "-o", output_name]
+        workspace.write(unit_name, os.fsencode(shareable.around(recipe, head) + bindings))
+        files = [*DEPFILE_FLAGS, "-x", source.lang, unit_name, *mode, "-o", output_name]
+        command = [*compiler.command, *far_flags, *flags, *files]
         if workspace.takes_short_route:
             if source.lang == "c":
                 raise FullBuildNeeded("it is C")
@@ -145,9 +155,7 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
         else:
             workspace.run(command)
             workspace.check_against_depfile(unit_name)
-        if recipe.entries is None:
-            return None, None
-        return None, read_elf(workspace.read(output_name))
+        return None if recipe.entries is None else read_elf(workspace.read(output_name))
 
     def preprocess(head: str) -> bytes:
         workspace.write(unit_name, os.fsencode(head))
@@ -175,6 +183,7 @@ def link(
     flags = [flag for flag in user_flags if re.match(_FLAG_FOR_LINKING_TOO, flag)]
     if "lto" in recipe.features:
         flags.append("-flto")
+    flags += shareable.compile_flags(recipe, compiler)  # They apply when the link makes the code.
     routes = tuple(route for part in objects for route in part.report.routes)
     has_pruned_code = recipe.kind != "object" and any(not why_full_build for _, why_full_build in routes)
     if has_pruned_code:

@@ -28,12 +28,27 @@ class Opened(NamedTuple):
 
 
 class HostLibrary:
-    """A loaded library. It is never unloaded: its functions, threads and exit handlers may outlive any owner."""
+    """A loaded library. Its functions, threads and exit handlers may outlive any owner, so it stays unless unloaded."""
 
     target = "host"
 
     def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
         self.handle = open_library(artifact, recipe).handle
+
+    @property
+    def base(self) -> int:
+        return _core.library_base(self.handle)
+
+    def device_variable(self, offset: int) -> tuple[int, int] | None:
+        return None
+
+    def check_dependencies(self, artifact: Artifact, recipe: Recipe) -> None:
+        _check_dependencies(artifact, recipe)
+
+    def unload(self) -> None:
+        import _ctypes
+
+        _ctypes.dlclose(self.handle)
 
     def plan_for(self, entry: EntryPoint, dtypes: Mapping[str, str]) -> Plan:
         signature = entry.signature
@@ -61,15 +76,22 @@ def open_library(artifact: Artifact, recipe: Recipe, prefer_file: bool = False) 
     """
     prefer_file = prefer_file or recipe.has_line_info
     with _loading.held():
-        if not (recipe.run_paths or recipe.link_flags):
-            return _open(artifact, recipe, prefer_file)
-        from kilnjit._backends.host import linked_libraries
-
-        dependencies = linked_libraries.expected(artifact.binary, recipe.run_paths)
-        new_digests = linked_libraries.check(dependencies, recipe.label)
+        new_digests = _check_dependencies(artifact, recipe)
         opened = _open(artifact, recipe, prefer_file)
-        linked_libraries.note_loaded(new_digests)
+        if new_digests:
+            from kilnjit._backends.host import linked_libraries
+
+            linked_libraries.note_loaded(new_digests)
         return opened
+
+
+def _check_dependencies(artifact: Artifact, recipe: Recipe) -> dict[str, str]:
+    """Return the digests of the user's libraries that the process does not have yet."""
+    if not (recipe.run_paths or recipe.link_flags):
+        return {}
+    from kilnjit._backends.host import linked_libraries
+
+    return linked_libraries.check(linked_libraries.expected(artifact.binary, recipe.run_paths), recipe.label)
 
 
 def _open(artifact: Artifact, recipe: Recipe, prefer_file: bool) -> Opened:

@@ -1,0 +1,59 @@
+"""Edits a cubin so that its kernels use `__device__` variables that another module has.
+
+Machine code has each variable's address in a table or, after a device link, in its instructions. The driver fills those
+from relocations as it loads the module. So the address is written there beforehand, and the relocation is removed.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+
+from kilnjit._system import elf
+
+_ADDRESS_RELOCATIONS = (2, 4)  # R_CUDA_64 and R_CUDA_G64.
+_HALF_RELOCATIONS = {56: 0, 57: 32}  # R_CUDA_ABS32_LO_32 and R_CUDA_ABS32_HI_32, with the first bit that each takes.
+_ADDRESS = struct.Struct("<Q")
+# From sm_100 on, a cubin has a second form of its code in these sections, with relocations of its own.
+_SECOND_FORM = ".nv.merc."
+
+
+def redirected(image: bytes, capability: int, addresses: Mapping[str, int]) -> bytes | None:
+    """Return the image's cubin for that GPU, with the variables at these addresses. Return None if that is unsure."""
+    runnable = [cubin for cubin in elf.embedded(image) if _runs_on(cubin, capability)]
+    cubin = max(runnable, key=lambda cubin: cubin.cuda_capability, default=None)
+    if cubin is None or any(section.name.startswith(_SECOND_FORM) for section in cubin.sections):
+        return None
+    edited = bytearray(image[cubin.start :])
+    for table in cubin.relocation_tables():
+        target = cubin.sections[table.info]
+        if not target.flags & elf.ALLOCATED:
+            continue
+        kept = b""
+        for relocation in cubin.relocations_in(table):
+            if relocation.symbol.name not in addresses:
+                kept += relocation.stored
+                continue
+            if not _apply(relocation, addresses[relocation.symbol.name], edited, target.offset + relocation.offset):
+                return None
+        edited[table.offset : table.offset + len(kept)] = kept
+        _ADDRESS.pack_into(edited, cubin.offset_of_size(table), len(kept))
+    return bytes(edited)
+
+
+def _apply(relocation: elf.Relocation, address: int, cubin: bytearray, place: int) -> bool:
+    """Do what the driver would, and say whether the relocation is of a known kind."""
+    if relocation.type in _ADDRESS_RELOCATIONS:
+        (in_place,) = _ADDRESS.unpack_from(cubin, place)
+        addend = in_place if relocation.addend is None else relocation.addend
+        _ADDRESS.pack_into(cubin, place, (address + addend) % 2**64)
+        return True
+    if relocation.type not in _HALF_RELOCATIONS or any(cubin[place + 4 : place + 8]):
+        return False
+    half = (address + (relocation.addend or 0)) >> _HALF_RELOCATIONS[relocation.type]
+    cubin[place + 4 : place + 8] = (half % 2**32).to_bytes(4, "little")  # An instruction's second word is its operand.
+    return True
+
+
+def _runs_on(cubin: elf.Elf, capability: int) -> bool:
+    return cubin.cuda_capability // 10 == capability // 10 and cubin.cuda_capability <= capability

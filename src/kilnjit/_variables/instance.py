@@ -1,0 +1,66 @@
+"""Defines the Instance, which is one loaded copy of a binary."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, cast
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from kilnjit._backends.protocol import LoadedKernels, LoadedLibrary
+    from kilnjit._recipe.artifact import Artifact, EntryPoint
+    from kilnjit._recipe.recipe import Recipe
+
+_LOWEST_ADDRESS = 1 << 22
+
+
+class Instance:
+    def __init__(self, recipe: Recipe, artifact: Artifact, module: LoadedLibrary | LoadedKernels) -> None:
+        self.recipe = recipe
+        self.artifact = artifact
+        self.module = module
+        self.is_host_code = recipe.kind != "cubin"
+        self.within: Instance | None = None  # The host code whose kernels and variables this cubin stands for.
+        # Binaries have the same meaning unless their options may define the variables differently, as macros can.
+        self.meaning: object = None
+        self.used: dict[str, EntryPoint] = {}  # The host functions that have been called, by their symbols.
+        # It uses another instance's variables, or its own were lent or set. So it cannot serve another library.
+        self.is_altered = False
+        self.may_be_unloaded = False
+        self.is_unloaded = False
+
+    @property
+    def library(self) -> LoadedLibrary:
+        assert self.is_host_code
+        return cast("LoadedLibrary", self.module)
+
+    @property
+    def kernels(self) -> LoadedKernels:
+        assert not self.is_host_code
+        return cast("LoadedKernels", self.module)
+
+    def note_integer(self, result: Any) -> Any:
+        """Keep the code loaded if a function's result could be an address in it."""
+        if result >= _LOWEST_ADDRESS:
+            self.may_be_unloaded = False
+        return result
+
+
+class Loan:
+    def __init__(self, instance: Instance, borrower: Callable[[], object], siblings: list[Instance]) -> None:
+        self.instance = instance
+        self.borrower = borrower  # A weak reference to the library's state.
+        self.siblings = siblings  # All of that library's instances that have variables.
+
+
+class Stock:
+    """The instances of one binary that has variables."""
+
+    def __init__(self) -> None:
+        self.loans: list[Loan] = []
+        self.loaded_count = 0
+        self.stuck_count = 0  # Their libraries are gone, but they must stay loaded.
+
+
+def has_variables(artifact: Artifact) -> bool:
+    return bool(artifact.report.variables or artifact.report.variable_uses)

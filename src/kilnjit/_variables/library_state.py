@@ -1,0 +1,130 @@
+"""Loads the binaries of one library, and sees each first use of a function, a kernel or a variable.
+
+Each variant is a binary of its own, with its own copy of the source's variables. host.py and device.py make all the
+binaries use one copy. They are imported only when a library needs them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from kilnjit import _backends
+from kilnjit._recipe.artifact import Artifact, EntryPoint
+from kilnjit._recipe.recipe import Recipe
+from kilnjit._system import threads
+from kilnjit._variables import pool
+from kilnjit._variables.instance import Instance, has_variables
+
+if TYPE_CHECKING:
+    from kilnjit._call.driver import LoadedKernel
+    from kilnjit._variables.sharing import Sharing
+
+
+class LibraryState:
+    def __init__(self, has_one_source: bool) -> None:
+        self.lock = threads.Lock()
+        self.with_variables: list[Instance] = []  # In the order in which they were loaded.
+        self._has_one_source = has_one_source
+        self._by_content: dict[tuple[object, bytes], Instance] = {}
+        self._sharing: Sharing | None = None
+        self._mirrors: dict[tuple[Instance, str], Mirror] = {}
+        self._written_count = 0
+
+    @property
+    def sharing(self) -> Sharing:
+        if self._sharing is None:
+            from kilnjit._variables.sharing import Sharing
+
+            self._sharing = Sharing(self.with_variables, self._has_one_source)
+        return self._sharing
+
+    def load(self, recipe: Recipe, artifact: Artifact, meaning: object) -> Instance:
+        """Return the library's instance of a binary. For `meaning`, see Instance."""
+        with self.lock.held():
+            key = (meaning, artifact.binary)
+            if key not in self._by_content:
+                instance = pool.take(recipe, artifact, self, self.with_variables)
+                instance.meaning = meaning
+                if has_variables(artifact):
+                    self._add(instance)
+                self._by_content[key] = instance
+            return self._by_content[key]
+
+    def _add(self, instance: Instance) -> None:
+        if self.with_variables or self._sharing:
+            self.sharing.add(instance)
+        self.with_variables.append(instance)
+        if len(self.with_variables) == 2:
+            self._wake_mirrors()
+
+    def use_function(self, instance: Instance, entry: EntryPoint) -> Mirror | None:
+        """Note that a host function is about to be called. Raise LoadError if it would miss another one's writes."""
+        if not has_variables(instance.artifact):
+            return None
+        with self.lock.held():
+            has_several = len(self.with_variables) > 1
+            if self._sharing:
+                self._sharing.use(instance, entry, is_mirrored=has_several)
+            instance.used[entry.symbol] = entry
+            if not _backends.get(instance.recipe.backend).has_kernels:
+                return None
+            return self._mirrors.setdefault((instance, entry.symbol), Mirror(self, instance, entry, has_several))
+
+    def load_kernel(self, instance: Instance, entry: EntryPoint, device: int, context: int) -> LoadedKernel:
+        if has_variables(instance.artifact):
+            with self.lock.held():
+                self.sharing.device.use_kernel(instance, entry, device, context)
+                self.note_progress()
+        return instance.kernels.kernel(entry.symbol, device, context)
+
+    @contextlib.contextmanager
+    def accessing(
+        self, instance: Instance, kernel: str, variable: str, access: int, device: int, context: int
+    ) -> Iterator[None]:
+        with self.lock.held(), self.sharing.device.accessing(instance, kernel, variable, access, device, context):
+            self.note_progress()
+            yield
+
+    def note_progress(self) -> None:
+        """Have each host function look again if a further device variable has turned out to be written."""
+        if len(self.sharing.device.written) != self._written_count:
+            self._written_count = len(self.sharing.device.written)
+            self._wake_mirrors()
+
+    def _wake_mirrors(self) -> None:
+        for mirror in self._mirrors.values():
+            mirror.is_needed = len(self.with_variables) > 1
+
+
+class Mirror:
+    """Keeps device variables equal around the calls of one host function.
+
+    The call core enters `around` if `is_needed` is set, or if a CUDA graph is being captured.
+    """
+
+    def __init__(self, state: LibraryState, instance: Instance, entry: EntryPoint, is_needed: bool) -> None:
+        self.is_needed = is_needed
+        self._state = state
+        self._instance = instance
+        self._entry = entry
+
+    @contextlib.contextmanager
+    def around(self, is_direct: bool) -> Iterator[None]:
+        """`is_direct` says that the function's work will be repeated without kilnjit, by a graph or by XLA."""
+        state = self._state
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(state.lock.held())
+            device = state.sharing.device
+            uses = state.sharing.uses_of_function(self._instance, self._entry)
+            uses = [use._replace(is_direct=is_direct) for use in uses]
+            if uses:
+                device.use_function(uses)
+                state.note_progress()
+            if device.written.isdisjoint(use.variable for use in uses):
+                self.is_needed = False
+                stack.close()
+            else:
+                stack.enter_context(device.mirroring(uses))
+            yield

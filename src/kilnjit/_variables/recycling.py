@@ -1,0 +1,106 @@
+"""Decides what becomes of an instance whose library is gone: it is used again, unloaded, or stuck."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import re
+
+from kilnjit._call.dtypes import DTYPE_SIZES
+from kilnjit._call.signature import ADDRESS_SIZE, Type
+from kilnjit._recipe.artifact import Access, EntryPoint
+from kilnjit._variables.host_image import HostImage, image_of
+from kilnjit._variables.instance import Instance, Stock
+from kilnjit.errors import LoadError
+
+MAX_INSTANCES = 4096  # Each takes about five of the 65,530 mappings that Linux gives a process.
+_COLLECT_EVERY = 256
+_PLAIN_LIBRARY = r"(libc|libm|libmvec|libstdc\+\+|libgcc_s|libgomp|libpthread|ld-linux[\w-]*)\.so[.\d]*"
+# Through these functions, the system may keep an address in a library, and use it after the call.
+_KEEPS_AN_ADDRESS = (
+    r"pthread_create|thrd_create|_M_start_thread|clone|key_create|thread_atexit|quick_exit|on_exit|signal|sigaction"
+    r"|timer_create|aio_|dlsym|set_terminate|set_new_handler|setv?buf|putenv|rdbuf|locale6global|syscall"
+)
+_SCALAR_KINDS = ("none", "integer", "real", "complex", "text", "status")
+
+
+def make_room(stock: Stock, label: str) -> Instance | None:
+    """Unload what can be unloaded, and return an instance whose variables have never changed, if there is one."""
+    if stock.loans and len(stock.loans) % _COLLECT_EVERY == 0:
+        gc.collect()  # A library refers to itself, so only the collector frees it.
+    spares = []
+    on_loan = []
+    for loan in stock.loans:
+        if loan.instance.is_unloaded:
+            continue
+        if loan.borrower() is not None:
+            on_loan.append(loan)
+        elif _is_unchanged(loan.instance):
+            spares.append(loan)
+        elif all(_can_unload(sibling) for sibling in loan.siblings):
+            for sibling in reversed(loan.siblings):
+                sibling.library.unload()
+                sibling.is_unloaded = True
+        else:
+            stock.stuck_count += 1
+    stock.loans = on_loan + spares[1:]
+    if spares:
+        return spares[0].instance
+    if len(on_loan) + stock.stuck_count >= MAX_INSTANCES:
+        raise LoadError(
+            f"{label} has been loaded {MAX_INSTANCES:,} times, each with its own variables, and those copies may still "
+            "be in use. Load it once, and keep the Library."
+        )
+    return None
+
+
+def _is_unchanged(instance: Instance) -> bool:
+    if instance.is_altered:
+        return False
+    if not instance.is_host_code:
+        return True
+    image = image_of(instance)
+    telling = {variable.node for variable in [*image.variables, *image.device_variables]}
+    uses = instance.artifact.report.variable_uses
+    if uses is None or any(use.access > Access.READS for use in uses):
+        telling |= image.kernels.keys()
+    return all(telling.isdisjoint(image.reached_by(entry)) for entry in instance.used.values())
+
+
+def _can_unload(instance: Instance) -> bool:
+    """Say whether nothing outside a library can have the address of its code or of its data."""
+    if not instance.is_host_code or not instance.may_be_unloaded or instance.is_unloaded:
+        return False
+    return _is_self_contained(image_of(instance)) and all(map(_gives_no_address, instance.used.values()))
+
+
+@functools.lru_cache(maxsize=16)
+def _is_self_contained(image: HostImage) -> bool:
+    imports = [symbol.name for symbol in image.elf.symbols if symbol.section is None]
+    needs_only_plain_libraries = all(re.fullmatch(_PLAIN_LIBRARY, name) for name in image.elf.needed())
+    return needs_only_plain_libraries and not any(re.search(_KEEPS_AN_ADDRESS, name) for name in imports)
+
+
+def _gives_no_address(entry: EntryPoint) -> bool:
+    """A result of 64 bits may be an address too. `Instance.note_integer` looks at those."""
+    assert entry.signature is not None
+    result = entry.signature.result
+    is_plain = result.kind in _SCALAR_KINDS or _is_plain_container(result)
+    return is_plain and not any(map(_may_receive_address, entry.signature.types))
+
+
+def _is_plain_container(type: Type) -> bool:
+    if type.kind != "encoded":
+        return False
+    return all(_is_plain_container(item) or not _fits_address(item) for item in type.elements)
+
+
+def _may_receive_address(type: Type) -> bool:
+    if type.kind in _SCALAR_KINDS or _is_plain_container(type):
+        return False
+    is_array_of_numbers = type.kind in ("pointer", "tensor", "span") and type.dtype in DTYPE_SIZES
+    return not is_array_of_numbers or (not type.const and _fits_address(type))
+
+
+def _fits_address(type: Type) -> bool:
+    return type.dtype not in DTYPE_SIZES or ("int" in type.dtype and type.size == ADDRESS_SIZE)
