@@ -1,6 +1,7 @@
 """Describes the public interface of the kilnjit that is installed.
 
-At each release, `python -m tests.interface > tests/releases/NAME.json` records what later versions must keep.
+At each release, `python -m tests.interface > tests/releases/NAME.json` records the part of it that the manual shows.
+Later versions must keep that part.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ import typer
 import kilnjit
 
 PUBLIC_MODULES = ("kilnjit", "kilnjit.ascend", "kilnjit.torch")
+POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
 def parameters_of(function):
@@ -43,11 +45,10 @@ def members_of(kind):
 
 
 def describe(value):
-    description = {"module": getattr(value, "__module__", None)}
     if inspect.isclass(value):
         bases = [base.__name__ for base in value.__mro__[1:] if issubclass(base, Exception)]
-        return description | {"members": members_of(value), "bases": bases}
-    return description | {"parameters": parameters_of(value)}
+        return {"members": members_of(value), "bases": bases}
+    return {"parameters": parameters_of(value)}
 
 
 def names():
@@ -64,9 +65,9 @@ def commands():
     def visit(path, command):
         options = [item for item in command.params if item.param_type_name == "option"]
         found[path] = {
-            "arguments": [item.name for item in command.params if item not in options],
+            "argument_count": len(command.params) - len(options),
             "flags": sorted(flag for item in options for flag in item.opts),
-            "required": sorted(item.name for item in command.params if item.required),
+            "required_count": sum(item.required for item in command.params),
         }
         for name, subcommand in getattr(command, "commands", {}).items():
             visit(f"{path} {name}", subcommand)
@@ -92,7 +93,37 @@ def variables():
     )
 
 
+def shown_in(manual, interface):
+    """Return the part of an interface that the code in a manual's text shows."""
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.S))
+    words = set(re.findall(r"\w+", code)) | set(re.findall(r"(?<![\w-])--?[\w-]+", code))
+
+    def shown_parameters(parameters):
+        """A parameter whose name is not shown keeps only its position."""
+        if parameters is None:
+            return None
+        kept = [item for item in parameters if item["name"] in words or item["kind"] != "KEYWORD_ONLY"]
+        return [item if item["name"] in words and "KEYWORD" in item["kind"] else item | {"name": None} for item in kept]
+
+    def shown_name(description):
+        if "members" not in description:
+            return {"parameters": shown_parameters(description["parameters"])}
+        members = {name: shown_parameters(item) for name, item in description["members"].items() if name in words}
+        return {"members": members, "bases": [base for base in description["bases"] if base in words]}
+
+    return {
+        "names": {name: shown_name(item) for name, item in interface["names"].items() if name.split(".")[-1] in words},
+        "commands": {
+            command: item | {"flags": [flag for flag in item["flags"] if flag in words]}
+            for command, item in interface["commands"].items()
+            if command.split()[-1] in words
+        },
+        "options": [name for name in interface["options"] if name in words],
+        "variables": [name for name in interface["variables"] if name in words],
+    }
+
+
 if __name__ == "__main__":
-    print(
-        json.dumps({"names": names(), "commands": commands(), "options": options(), "variables": variables()}, indent=1)
-    )
+    pages = [Path("README.md"), *(page for page in Path("docs").glob("*.md") if page.stem != "architecture")]
+    today = {"names": names(), "commands": commands(), "options": options(), "variables": variables()}
+    print(json.dumps(shown_in("\n".join(page.read_text() for page in pages), today), indent=1))

@@ -22,13 +22,16 @@ CORNERS = {
     # CUDA 12's wheels have no nvcc.
     "oldest": Corner("python=3.11 pytorch-cpu=2.6 cuda-nvcc=12.8", "cuda-toolkit[cccl,cudart,nvcc,nvrtc]==12.8.*"),
     "newest-torch": Corner(
-        "python=3.13 pytorch-cpu=2.14", "cuda-toolkit[cccl,crt,cudart,nvcc,nvrtc,nvvm]==13.5.* jax==0.11.2"
+        "python=3.13 pytorch-cpu=2.14",
+        "cuda-toolkit[cccl,crt,cudart,nvcc,nvrtc,nvvm]==13.5.* numpy==2.6.* jax==0.12.2",
     ),
     # conda-forge has no later torch for this Python. The wheels are those of the cuda12 extra.
     "newest-python": Corner(
-        "python=3.14 pytorch-cpu=2.10 cuda-nvcc=12.9", "cuda-toolkit[cccl,cudart,nvcc,nvrtc]==12.9.*"
+        "python=3.14 pytorch-cpu=2.10 cuda-nvcc=12.9", "cuda-toolkit[cccl,cudart,nvcc,nvrtc]==12.9.* jax==0.11.2"
     ),
 }
+# The observer is tested on these. Ubuntu 22.04 and RHEL 9 have a glibc as old as the first, and RHEL 8 has the second.
+OLD_GLIBCS = {"glibc-2.34": "sysroot_linux-64=2.34 ccache mold", "glibc-2.28": "sysroot_linux-64=2.28"}
 TEST_TOOLS = ["ml_dtypes", "ninja", "pytest", "pytest-xdist", "setuptools"]
 TESTS = [
     "tests/call/test_arguments.py",
@@ -36,6 +39,7 @@ TESTS = [
     "tests/call/test_values.py",
     "tests/call/test_array_libraries.py",
     "tests/system/test_processes.py",
+    "tests/backends/test_old_glibc.py",
     "tests/call/test_tensor_map.py",
     "tests/call/test_cuda_launch.py",
     "tests/call/test_cuda_memory.py",
@@ -66,26 +70,35 @@ NO_MICROMAMBA = (
 )
 
 
-def set_up(name, corner):
-    """Make the corner's environment if it is not there, install this tree into it, and return its folder."""
+def environment(name, corner):
+    """Make a conda environment if it is not there, and return its folder."""
     folder = ROOT / "build/matrix" / name
-    pip, done = [folder / "bin/python", "-m", "pip", "install", "--quiet"], folder / "corner.txt"
+    done = folder / "corner.txt"
     if not done.exists() or done.read_text() != str(corner):
         shutil.rmtree(folder, ignore_errors=True)
         create = ["micromamba", "create", "--quiet", "--yes", "--override-channels", "-c", "conda-forge", "-p", folder]
-        subprocess.run([*create, "pip", "numpy", *corner.conda.split()], check=True)
-        subprocess.run([*pip, *corner.wheels.split(), *TEST_TOOLS], check=True)
+        subprocess.run([*create, *corner.conda.split()], check=True)
+        if corner.wheels:
+            install(folder, *corner.wheels.split())
         done.write_text(str(corner))
-    subprocess.run([*pip, ROOT], check=True)
     return folder
 
 
+def install(folder, *requirements):
+    subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *requirements], check=True)
+
+
 def passes(name):
-    folder = set_up(name, CORNERS[name])
+    corner = CORNERS[name]
+    folder = environment(name, Corner(f"pip numpy {corner.conda}", " ".join([corner.wheels, *TEST_TOOLS])))
+    install(folder, ROOT)
     # The machine's own toolkit must not take the place of the corner's.
     path = [part for part in os.environ["PATH"].split(":") if not os.path.exists(f"{part}/nvcc")]
     env = {name: value for name, value in os.environ.items() if not name.startswith(("CUDA", "CONDA"))}
     env["PATH"] = ":".join([str(folder / "bin"), *path])
+    if name == "oldest" and os.uname().machine == "x86_64":
+        prefixes = [environment(glibc, Corner(packages, "")) for glibc, packages in OLD_GLIBCS.items()]
+        env["OLD_GLIBC_PREFIX"] = ":".join(map(str, prefixes))
     subprocess.run([folder / "bin/kilnjit", "doctor"], env=env, check=True)
     command = [folder / "bin/python", "-m", "pytest", "--quiet", "--stand-in", "-n", "auto", "--maxprocesses", "8"]
     return subprocess.run([*command, *TESTS], cwd=ROOT, env=env).returncode == 0

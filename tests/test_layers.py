@@ -11,7 +11,7 @@ SOURCE = ROOT / "src"
 # Each of these may import only those before it. `kilnjit` is the root's own `__init__.py`.
 LAYERS = """
     errors _core _system _call _recipe _formats _bindings _backends _cache _build _variables _capture _deploy _api _replay
-    _tune _op _check _released ascend torch _cli kilnjit __main__
+    _tune _op _check ascend torch _cli kilnjit __main__
 """.split()
 PUBLIC_API = ("_api", "ascend", "torch")
 

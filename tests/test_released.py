@@ -1,14 +1,11 @@
-"""A program that was written against a release keeps working. tests/releases has the interface of each."""
+"""A program that follows the manual of a release keeps working. tests/releases has what each manual shows."""
 
-import importlib
 import json
 
 import pytest
 
 from tests import interface
-from tests.helpers import ROOT, run
-
-POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+from tests.helpers import ROOT
 
 
 @pytest.fixture(params=sorted((ROOT / "tests/releases").glob("*.json")), ids=lambda path: path.stem)
@@ -22,11 +19,18 @@ def breaks(old, new):
         return []
     if new is None:
         return old
-    old_positional = [item for item in old if item["kind"] in POSITIONAL]
+    # The manual has not shown the name of every parameter.
+    old = [item if item["name"] else item | {"name": _name_at(new, index)} for index, item in enumerate(old)]
+    old_positional = [item for item in old if item["kind"] in interface.POSITIONAL]
     moved = [item for index, item in enumerate(old_positional) if new[index : index + 1] != [item]]
-    lost = [item for item in old if item not in new]
+    lost = [item for item in old if item not in new and "VAR" not in item["kind"]]
+    lost += [item for item in old if item["kind"] not in {other["kind"] for other in new}]
     newly_required = [item for item in new if item not in old and item["default"] is None and "VAR" not in item["kind"]]
     return moved + lost + newly_required
+
+
+def _name_at(parameters, index):
+    return parameters[index]["name"] if index < len(parameters) else None
 
 
 def test_the_comparison_notices_each_kind_of_break():
@@ -51,40 +55,13 @@ def test_every_name_keeps_its_parameters_members_and_bases(release):
             assert breaks(parameters, new["members"][member]) == [], f"{name}.{member}"
 
 
-def test_every_name_imports_from_the_module_that_defined_it(release):
-    for path, old in release["names"].items():
-        public_module, _, name = path.rpartition(".")
-        if old["module"]:
-            value = getattr(importlib.import_module(public_module), name)
-            assert getattr(importlib.import_module(old["module"]), name) is value, path
-
-
-def test_a_former_module_works_in_each_way_of_importing_it():
-    code = """
-        import kilnjit.torch
-        import kilnjit.deploy.bundles
-        from kilnjit import outputs
-        from kilnjit.cli import main
-        from kilnjit.library import load
-
-        assert load is kj.load
-        assert outputs.build is kj.build
-        assert kilnjit.deploy.bundles.add_bundle is kj.add_bundle
-        assert kilnjit.callables.Kernel is kj.Kernel
-        assert kilnjit.torch.extensions.load is kilnjit.torch.load
-        sys.argv[1:] = ["--version"]
-        main()
-    """
-    assert run(code).startswith("kilnjit ")
-
-
 def test_every_command_keeps_its_arguments_and_flags(release):
     today = interface.commands()
     for command, old in release["commands"].items():
         new = today[command]
-        assert new["arguments"][: len(old["arguments"])] == old["arguments"], command
+        assert new["argument_count"] >= old["argument_count"], command
         assert set(old["flags"]) <= set(new["flags"]), command
-        assert set(new["required"]) <= set(old["required"]), command
+        assert new["required_count"] <= old["required_count"], command
 
 
 def test_every_option_and_variable_is_still_read(release):

@@ -7,7 +7,6 @@ lib.saxpy(2.0, x, y, len(x))
 import importlib
 from typing import TYPE_CHECKING
 
-from kilnjit import _released
 from kilnjit._api import callables as _callables
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._api.library import Library, inline, load
@@ -76,8 +75,6 @@ else:
         for module, names in _LAZY.items():
             if name in names:
                 return getattr(importlib.import_module(f"kilnjit.{module}"), name)
-        if f"kilnjit.{name}" in _released.MOVED:
-            return importlib.import_module(f"kilnjit.{name}")
         raise AttributeError(f"module 'kilnjit' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
@@ -91,7 +88,6 @@ def _start_checking_if_asked() -> None:
 
 _callables.first_call_hooks.append(_start_checking_if_asked)
 __version__ = _package.VERSION
-_released.keep_importable()
 
 __all__ = [
     "CURRENT_STREAM",

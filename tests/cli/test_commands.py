@@ -85,3 +85,13 @@ def test_a_long_build_shows_progress_only_on_a_terminal(tmp_path, cache, termina
     os.close(reader)
     os.close(writer)
     assert b"building slow.cpp" in shown if terminal else shown == b"end"
+
+
+@pytest.mark.parametrize("command", ["prebuild", "check", "replay", "inspect"])
+def test_a_command_that_fails_still_prints_json(command, tmp_path):
+    arguments = [sys.executable, "-m", "kilnjit", command, tmp_path / "missing.cpp", "--json"]
+    finished = subprocess.run(arguments, capture_output=True, text=True)
+    assert finished.returncode != 0
+    printed = json.loads(finished.stdout)
+    assert printed["ok"] is False
+    assert "missing.cpp" in printed["message"]

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from kilnjit._cli import build, cache, captures, deploy, doctor, inspect, run
+from kilnjit._cli.output import print_json
 from kilnjit._system import package
 from kilnjit.errors import ArgumentError, Error
 
@@ -54,5 +55,7 @@ def main() -> None:
         print(f"kilnjit: {error}", file=sys.stderr)
         for note in getattr(error, "__notes__", ()):
             print(note, file=sys.stderr)
+        if "--json" in sys.argv[1:]:
+            print_json({"ok": False, "error": type(error).__name__, "message": str(error)})
         is_wrong_usage = type(error) is ArgumentError  # Its subclasses count as failures.
         sys.exit(2 if is_wrong_usage else 1)

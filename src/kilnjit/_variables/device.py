@@ -239,10 +239,6 @@ def _movable_variables(instance: Instance) -> Iterator[tuple[str, str, int]]:
         symbol = defined.get(item.symbol)
         is_needed = item.is_state or item.name in used or ANY in used
         is_plain = counts[item.name] == 1 and with_addresses.isdisjoint((item.name, ANY))
-        if (
-            symbol
-            and is_needed
-            and is_plain
-            and not (_is_constant(symbol) or _is_of_unknown_source(instance, item.symbol))
-        ):
+        can_move = is_plain and not _is_constant(symbol) and not _is_of_unknown_source(instance, item.symbol)
+        if symbol and is_needed and can_move:
             yield item.name, item.symbol, symbol.size

@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kilnjit import _released
 from kilnjit.torch._extensions import load, load_inline
 from kilnjit.torch._inductor import use_for_inductor
 from kilnjit.torch._takeover import use_for_cpp_extension
@@ -21,8 +20,6 @@ def __getattr__(name: str) -> Any:
     if name == "custom_op":
         # Its module imports the code of operators and tuning, which an extension's warm start does not need.
         return importlib.import_module("kilnjit.torch._operators").custom_op
-    if f"{__name__}.{name}" in _released.MOVED:
-        return importlib.import_module(f"{__name__}.{name}")
     if name not in _FORWARDED:
         raise AttributeError(f"module 'kilnjit.torch' has no attribute {name!r}")
     from torch.utils import cpp_extension
