@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import kilnjit
-from benchmarks import harness
+from benchmarks import against, harness
 
 # Each suite, and whether it needs a GPU.
 SUITES = {
@@ -34,6 +34,7 @@ SUITES = {
     "checks.sanitizer": True,
     "structs.host": False,
     "structs.launch": True,
+    "structs.growth": False,
     "ordinary_files.first_kernel": False,
     "startup.cold_host": False,
     "startup.cold_kernel": True,
@@ -52,6 +53,10 @@ SUITES = {
     "captures.host": False,
     "captures.on_device": True,
     "deployment.bundle": False,
+    "leaks.loads": False,
+    "leaks.callbacks": False,
+    "leaks.jax_floats": False,
+    "against.previous": False,
 }
 
 
@@ -59,7 +64,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}, or the start of their names")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument("--against", default=against.baseline, help="the commit or folder for the suite of that name")
     arguments = parser.parse_args()
+    against.baseline = arguments.against
     chosen = [name for name in SUITES if name.startswith(tuple(arguments.suites or [""]))]
     if not chosen:
         parser.error("no suite has such a name")

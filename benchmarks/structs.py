@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
+import time
 from typing import Any
 
 import torch
@@ -58,6 +60,24 @@ def host(report: Report) -> None:
     runs = {"dict": loop("f(fields)", names, 20_000), "ctypes": loop(f"f({FILLED})", names, 20_000)}
     times = _times(runs, fields, ROUNDS)
     report.ratio("Host call, 16 fields from a dict", times["dict"], "filling a ctypes structure", times["ctypes"], "us")
+
+
+def _first_use(field_count: int, serial: int) -> float:
+    """Return the seconds of a new struct's first call by its fields. The function itself is built beforehand."""
+    fields = "".join(f"int a{index};" for index in range(field_count))
+    function = kj.inline(f"struct S {{ {fields} }}; int f(S s) {{ return s.a1 + {serial}; }}").f
+    function.compile()
+    start = time.perf_counter()
+    if function(tuple(range(field_count))) != 1 + serial:
+        raise RuntimeError("the struct was packed wrongly")
+    return time.perf_counter() - start
+
+
+def growth(report: Report) -> None:
+    serials = itertools.count()
+    runs = {"many": lambda: _first_use(10_000, next(serials)), "few": lambda: _first_use(1_000, next(serials))}
+    times = interleaved(runs, 3)
+    report.ratio("First use of a struct of 10,000 fields", times["many"], "1,000 fields", times["few"], "ms", 12)
 
 
 def launch(report: Report) -> None:

@@ -80,6 +80,8 @@ def one_at_a_time(report: Report) -> None:
             for shape in later_shapes:
                 variant = gemm.variant(lib, **shape)
                 samples["further"].append(timed(lambda: _check(variant.compile())))  # noqa: B023
+            if "nvrtc" not in variant.compile().command[0]:
+                raise RuntimeError("a further variant has left NVRTC's route")
             size = variant.compile().path.stat().st_size
         samples["nvcc"].append(timed(functools.partial(_with_nvcc, first_shape)))
     first, new_process, further, nvcc = map(statistics.median, samples.values())
