@@ -20,7 +20,8 @@ _LIBRARY = f"{package.TOOLS_FOLDER}/libkilnjit-observer.so"
 _log_numbers = itertools.count()  # Programs that run at the same time in one folder need separate logs.
 # These paths are not inputs: the folders hold no stored files, and the launcher is kilnjit's own program.
 _IGNORED = ("/proc/", "/sys/", "/dev/", processes.LAUNCHER)
-_SYSTEM_PROGRAM_FOLDERS = ("/bin", "/usr/bin")
+# nvcc runs each of its steps through the shell, whose version should not keep two machines from sharing a build.
+_SHELLS = {"/bin/sh", "/usr/bin/sh"}
 
 # Each record of the log starts with one of these letters. `enum Event` in observer.c explains them.
 _READ = "r"
@@ -155,7 +156,7 @@ class Observer:
                 listed = listed - state_folders
             observation.read.update(inputs_among(read - configuration))
             observation.tools.update(inputs_among(configuration))
-            observation.tools.update(inputs_among(_outside(_SYSTEM_PROGRAM_FOLDERS, program.paths(_STARTED))))
+            observation.tools.update(inputs_among(program.paths(_STARTED) - _SHELLS))
             observation.found.update(inputs_among(_outside(searched, found)))
             observation.missing.update(inputs_among(_outside(searched, missing)))
             # clang lists /opt in every build, in search of ROCm.

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from kilnjit._backends.host.toolchain import flags_of
+from kilnjit._backends.host.wrappers import flags_of
 from kilnjit._backends.toolchain import PACKAGE_LINK
 from kilnjit._recipe import relocation
 from kilnjit._recipe.artifact import Artifact

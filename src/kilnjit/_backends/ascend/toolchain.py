@@ -9,6 +9,7 @@ from kilnjit._backends import toolchain
 from kilnjit._backends.ascend.targets import SIMULATOR
 from kilnjit._backends.ascend.toolkits import toolkit_roots
 from kilnjit._backends.host import toolchain as host
+from kilnjit._backends.host import wrappers
 from kilnjit._backends.toolchain import ProbeCache, Toolchain
 from kilnjit._recipe.recipe import LINK_PREFIX, Recipe
 from kilnjit._system import file_state
@@ -87,9 +88,9 @@ def find_bisheng(settings: Settings, cached_probe: ProbeCache, choice: str = "au
         candidates = [(choice, "compiler=")]
     for name, why in candidates:
         if path := settings.which(name):
-            scripts, environment = host.wrapper_facts([path], settings)
-            probe = functools.partial(_probe, path, scripts, settings)
-            found = cached_probe(["bisheng", path, scripts, environment], probe)
+            wrapped = wrappers.read([path], settings)
+            probe = functools.partial(_probe, path, wrapped, settings)
+            found = cached_probe(["bisheng", wrapped.question(settings)], probe)
             return Bisheng(path, why, **found)
     if choice != "auto":
         raise ToolchainError(f"compiler= names {choice!r}, which is not a program that can be run.")
@@ -98,7 +99,7 @@ def find_bisheng(settings: Settings, cached_probe: ProbeCache, choice: str = "au
     )
 
 
-def _probe(path: str, scripts: list[str], settings: Settings) -> tuple[dict[str, Any], list[str]]:
+def _probe(path: str, wrapped: wrappers.Wrappers, settings: Settings) -> tuple[dict[str, Any], list[str]]:
     """Ask bisheng about itself. Return fields of Bisheng, and the files that the answer depends on."""
     from kilnjit._system import processes
 
@@ -106,9 +107,11 @@ def _probe(path: str, scripts: list[str], settings: Settings) -> tuple[dict[str,
     output = processes.run([path, "--version"], quiet).output
     # Like clang, bisheng says where the real program is, even behind a wrapper.
     folders = [os.path.dirname(os.path.realpath(path)), *re.findall(r"^InstalledDir: (.*)", output, re.M)]
-    programs = [path, *scripts, *(f"{folder}/{name}" for folder in folders for name in ("bisheng", "ccec", "ld.lld"))]
+    tools = [f"{folder}/{name}" for folder in folders for name in ("bisheng", "ccec", "ld.lld")]
+    programs = [path, *wrapped.scripts, *tools]
+    programs += host.shared_libraries(programs, quiet)
     version = re.search(r"version (\S+)", output)
     contents = sorted({file_state.digest_file(program) for program in programs})
     output_without_folder = re.sub(r"InstalledDir: .*", "", output)
-    identity = digest_of([contents, output_without_folder, host.wrapper_identity([path], settings)])
+    identity = digest_of([contents, output_without_folder, wrapped.identity()])
     return {"version": version[1] if version else "", "identity": identity[:16], "files": programs}, programs

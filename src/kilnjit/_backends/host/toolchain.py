@@ -1,11 +1,11 @@
 """Finds the C and C++ compilers, and the programs that really run behind any wrappers."""
 
-import itertools
 import os
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kilnjit._backends.host import wrappers
 from kilnjit._backends.toolchain import PACKAGE_LINKS, ProbeCache, Toolchain
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._system import file_state, package
@@ -18,18 +18,15 @@ from kilnjit.errors import ToolchainError
 _FOLDER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
 VARIABLES = ("COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS", "SOURCE_DATE_EPOCH", "LD_RUN_PATH")
 _PROBE_SECONDS = 120.0
-_MAX_SCRIPTS = 16
-_MAX_SCRIPT_SIZE = 1 << 16
 
 # This matches "/tmp/ccAb12Cd.s" and "/tmp/null-1a2b3c.o". g++ and clang give such files a new name in each run.
 _TEMPORARY_FILE = r"/(cc|null-)\w{6}\.(s|o|res)$"
 _LISTED_COMMAND = r' ["/\w]'  # In the output of -###, each command's line starts with one space.
 # This matches the lines of /proc/cpuinfo that give the processor's model and features, on x86 and on Arm.
 _PROCESSOR_LINE = r"^(?:vendor_id|cpu family|model|flags|Features|CPU (?:implementer|part))\s*:.*"
-_SHELL_VARIABLE = r"\$\{?([A-Za-z_]\w*)"  # This finds the name in "$CXX" and "${CXX}".
-_ALL_SHELL_ARGUMENTS = r"\$\{?[@*]"  # This matches "$@", "$*" and the start of "${@}".
-_ABSOLUTE_PATH = r"(?<![\w}])/[\w.+/-]+"  # This matches "/usr/bin/g++", but not the end of "${ROOT}/g++".
-_PROGRAM_NAME = r"[\w.+-]+"
+_LISTED_LIBRARY = r"(?m)=> (/.*) \(0x"  # This captures the path in ldd's "libz.so.1 => /lib/libz.so.1 (0x7f00)".
+# The C library changes with each update of the system, and not what a compiler writes.
+_C_LIBRARY = r"/(lib(c|m|dl|rt|pthread|util)\.so|ld-linux)[^/]*$"
 
 
 class Compiler(NamedTuple):
@@ -90,17 +87,21 @@ def find_compiler(
     words = list(chosen)
     if not words:
         words, why = _default_command(settings, only_c)
-    if why in ("CC", "CXX") and settings.which(settings.get(why)):  # The whole value is one path, even with spaces.
-        words = [settings.get(why)]
     program = settings.which(words[0])
     if not program:
         raise ToolchainError(f"{why} names {words[0]!r}, which is not a program that can be run.")
     arguments = [_absolute_if_path(word) for word in words[1:]]
     command = (program, *arguments)
-    scripts, environment = wrapper_facts(command, settings)
-    question = ["host", command, scripts, environment, [settings.get(name) for name in VARIABLES]]
-    found = cached_probe(question, lambda: _probe(command, scripts, settings, why))
+    wrapped = wrappers.read(command, settings)
+    question = ["host", wrapped.question(settings), [settings.get(name) for name in (*VARIABLES, "LD_LIBRARY_PATH")]]
+    found = cached_probe(question, lambda: _probe(wrapped, settings, why))
     return Compiler(command, why, **found)
+
+
+def command_in(variable: str, settings: Settings) -> list[str]:
+    """Return the command in a variable such as CXX. The whole value may be one path, even with spaces."""
+    value = settings.get(variable)
+    return [value] if value and settings.which(value) else settings.words(variable)
 
 
 def _default_command(settings: Settings, only_c: bool) -> tuple[list[str], str]:
@@ -110,7 +111,7 @@ def _default_command(settings: Settings, only_c: bool) -> tuple[list[str], str]:
     """
     variables = ("CC", "CXX") if only_c else ("CXX",)
     for variable in variables:
-        if words := settings.words(variable):
+        if words := command_in(variable, settings):
             return words, variable
     for name in ("g++", "clang++", "c++"):
         if settings.which(name):
@@ -123,60 +124,15 @@ def _absolute_if_path(word: str) -> str:
     return absolute(word) if is_path else word
 
 
-def wrapper_facts(command: Sequence[str], settings: Settings) -> tuple[list[str], dict[str, str]]:
-    """Return the wrapper scripts that a command goes through, and the environment variables that they may depend on."""
-    scripts: list[str] = []
-    environment = {"PATH": ":".join(settings.search_path)}
-    pending = _find_programs(command, settings)
-    while pending and len(scripts) < _MAX_SCRIPTS:
-        path = pending.pop()
-        text = _script_text(path)
-        if text and path not in scripts:
-            scripts.append(path)
-            environment |= {name: settings.get(name) for name in re.findall(_SHELL_VARIABLE, text)}
-            pending += _find_programs(_possible_programs(text), settings)
-    return scripts, environment
+def shared_libraries(programs: Sequence[str], settings: Settings) -> list[str]:
+    """Return the libraries that these programs load, such as libLLVM. The observer starts too late to see them."""
+    from kilnjit._system import processes
 
-
-def _find_programs(names: Sequence[str], settings: Settings) -> list[str]:
-    """Return the path of each of these names that is a program."""
-    return [path for path in map(settings.which, names) if path]
-
-
-def _script_text(path: str) -> str:
-    """Return the text after a script's "#!", or an empty string if the file is no script or cannot be read."""
-    try:
-        with open(path, "rb") as file:
-            if file.read(2) != b"#!":
-                return ""
-            return os.fsdecode(file.read(_MAX_SCRIPT_SIZE))
-    except OSError:
-        return ""
-
-
-def _possible_programs(script: str) -> list[str]:
-    """Return the words of a script that may name a program that it runs.
-
-    These are its absolute paths, apart from the interpreter's, and the words of each line that passes its arguments on.
-    """
-    body = script.partition("\n")[2]
-    words = re.findall(_ABSOLUTE_PATH, body)
-    for line in script.splitlines():
-        if re.search(_ALL_SHELL_ARGUMENTS, line):
-            words += re.findall(_PROGRAM_NAME, line)
-    return list(dict.fromkeys(words))
-
-
-def wrapper_identity(command: Sequence[str], settings: Settings) -> list[object]:
-    """Return the command's flags and its scripts' variables, for the key of a compiler that cannot list its flags."""
-    _, environment = wrapper_facts(command, settings)
-    variables = {name: value for name, value in environment.items() if name != "PATH"}
-    return [flags_of(command), variables]
-
-
-def flags_of(command: Sequence[str]) -> list[str]:
-    """Return the words that follow a command's programs, such as `-D FAST` in `ccache g++ -D FAST`."""
-    return list(itertools.dropwhile(lambda word: not word.startswith(("-", "@")), command))
+    ldd = settings.which("ldd") or settings.which("/usr/bin/ldd")
+    if not ldd:
+        return []
+    listing = processes.run([ldd, *filter(os.path.isfile, programs)], settings, env={"LD_PRELOAD": None}).output
+    return sorted({path for path in re.findall(_LISTED_LIBRARY, listing) if not re.search(_C_LIBRARY, path)})
 
 
 def watched_on_path(names: Sequence[str], settings: Settings) -> list[str]:
@@ -187,9 +143,7 @@ def watched_on_path(names: Sequence[str], settings: Settings) -> list[str]:
     return paths
 
 
-def _probe(
-    command: Sequence[str], scripts: list[str], settings: Settings, why: str
-) -> tuple[dict[str, Any], list[str]]:
+def _probe(wrapped: wrappers.Wrappers, settings: Settings, why: str) -> tuple[dict[str, Any], list[str]]:
     """Ask a compiler about itself. Return the fields of its Compiler, and the files that they depend on.
 
     The flag -### makes the real compiler list the commands that it would run, whatever wrappers are in front of it.
@@ -198,6 +152,7 @@ def _probe(
 
     from kilnjit._system import processes
 
+    command = wrapped.command
     probe_settings = settings._replace(timeout=min(settings.timeout, _PROBE_SECONDS), print_commands=False)
     finished = processes.run([*command, "-###", "-shared", "-x", "c", os.devnull], probe_settings)
     listing = finished.errors + finished.output
@@ -211,25 +166,20 @@ def _probe(
     drivers = re.findall(r"^COLLECT_GCC=(.*)", listing, re.M)
     step_programs = [step[0] for step in steps]
     names = [*command, *drivers, *step_programs, "ld"]
-    programs = list(dict.fromkeys([*scripts, *_find_programs(names, settings)]))
+    programs = list(dict.fromkeys([*wrapped.scripts, *wrappers.find_programs(names, settings)]))
+    libraries = shared_libraries(programs, probe_settings)
 
     # These flags include those that a wrapper adds. The compiler has expanded -march=native for this processor.
     flags = []
     for step in steps:
         flags += [word for word in step[1:] if not re.search(_TEMPORARY_FILE, word)]
-    program_digests = sorted({file_state.digest_file(path) for path in programs})
-    script_texts = [_read_text(path) for path in scripts]
+    program_digests = sorted({file_state.digest_file(path) for path in (*programs, *libraries)})
     answer = {
         "family": version[1],
         "version": version[2],
         "identity": digest_of([program_digests, version[0], flags])[:16],
-        "native": any("=native" in text for text in (listing, *command, *script_texts)),
+        "native": any("=native" in text for text in (listing, *command, *wrapped.scripts.values())),
         "files": programs,
     }
     program_names = [os.path.basename(name) for name in names if name[0] != "-"]
-    return answer, [*programs, *watched_on_path(program_names, settings)]
-
-
-def _read_text(path: str) -> str:
-    with open(path, errors="replace") as file:
-        return file.read(_MAX_SCRIPT_SIZE)
+    return answer, [*programs, *libraries, *watched_on_path(program_names, settings)]
