@@ -35,6 +35,10 @@ class OtherMeaningError(CompileError):
     """The source compiles, but this compiler may give it a different meaning than the fallback compiler would."""
 
 
+class OtherLibraryError(OtherMeaningError):
+    """This compiler's meaning is valid too, so it serves if the fallback compiler finds an error in the source."""
+
+
 class ArgumentError(Error, TypeError):
     """An argument or option was refused. No native code has run."""
 

@@ -21,6 +21,7 @@ from kilnjit.errors import ToolchainError
 # A fallback hint gives one of these reasons why a source needs its toolchain's fallback compiler.
 REFUSED = "refused"  # The first compiler cannot build it.
 OTHER_MEANING = "other meaning"  # The first compiler builds it, but the result might be another program.
+OTHER_LIBRARY = "other library"  # Likewise, but that program serves if the fallback compiler rejects the source.
 
 
 class KeyedRecipe(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from kilnjit._build import lookup
-from kilnjit._build.lookup import OTHER_MEANING, REFUSED, KeyedRecipe
+from kilnjit._build.lookup import OTHER_LIBRARY, OTHER_MEANING, REFUSED, KeyedRecipe
 from kilnjit._build.policy import CompilePolicy
 from kilnjit._cache.store import Store
 from kilnjit._recipe.artifact import Artifact
@@ -19,6 +19,7 @@ from kilnjit.errors import (
     CompileError,
     InterruptedBuildError,
     NotPrebuiltError,
+    OtherLibraryError,
     OtherMeaningError,
     SourceChangedError,
     ToolchainError,
@@ -162,32 +163,50 @@ def _retry_with_fallback(keyed: KeyedRecipe, store: Store, refusal: CompileError
 
     toolchain = keyed.toolchain
     log.info(f"{toolchain.name} cannot build {keyed.recipe.label}, so {toolchain.fallback} will try: {refusal}")
-    reason = OTHER_MEANING if isinstance(refusal, OtherMeaningError) else REFUSED
+    reason = _fallback_reason(refusal)
     try:
         artifact = _build_with_fallback(keyed, store, reason)
     except ToolchainError as missing:
         refusal.add_note(f"{toolchain.fallback} might build it, but {missing}")
         raise refusal from None
+    except CompileError as error:
+        if reason != REFUSED:
+            error.add_note(f"{toolchain.name} was not used for {refusal}")
+        raise
     # No hint is left after a crash, since the compiler may well succeed next time. A crash logs no error.
     has_crashed = reason == REFUSED and "error" not in refusal.log
     if refusal._inputs is not None and not has_crashed:
-        for_every_variant = reason == OTHER_MEANING or repair.is_in_the_source(refusal)
+        for_every_variant = reason != REFUSED or repair.is_in_the_source(refusal)
         lookup.write_fallback_hint(keyed, store, reason, refusal._inputs, for_every_variant)
     return artifact
 
 
+def _fallback_reason(refusal: CompileError) -> str:
+    if isinstance(refusal, OtherLibraryError):
+        return OTHER_LIBRARY
+    return OTHER_MEANING if isinstance(refusal, OtherMeaningError) else REFUSED
+
+
 def _build_with_fallback(keyed: KeyedRecipe, store: Store, reason: str) -> Artifact:
-    """Obtain the artifact from the fallback compiler. If that fails and the reason is OTHER_MEANING, use the first."""
+    """Obtain the artifact from the fallback compiler. For OTHER_LIBRARY, use the first if that rejects the source."""
     try:
         return obtain_unconditionally(keyed.fallback_recipe, store.settings)
-    except (CompileError, ToolchainError) as error:
-        if reason != OTHER_MEANING or isinstance(error, InterruptedBuildError):
+    except CompileError as error:
+        if reason != OTHER_LIBRARY or not _blames_users_code(error, keyed.recipe):
             raise
     return _build_without_fallback(keyed, store)
 
 
+def _blames_users_code(error: CompileError, recipe: Recipe) -> bool:
+    """Say whether an error points at the user's files. A crash, or a fault in the compiler's set-up, does not."""
+    if isinstance(error, InterruptedBuildError):
+        return False
+    places = (*(source.name for source in recipe.sources), *(f"{root}/" for root in recipe.roots))
+    return any(line.startswith(places) and "error" in line for line in error.log.splitlines())
+
+
 def _build_without_fallback(keyed: KeyedRecipe, store: Store) -> Artifact:
-    """Build with the first compiler after all. No other accepts the source, so it can have only one meaning."""
+    """Build with the first compiler, and let it give the source its own meaning."""
     from kilnjit._build.compilation import Compilation
 
     compilation = Compilation([keyed._replace(toolchain=keyed.toolchain._replace(fallback=""))], store)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -13,6 +14,7 @@ from kilnjit._backends.cuda import targets, toolkits, wheels
 from kilnjit._backends.cuda.toolkits import INSTALL_ADVICE, Toolkit
 from kilnjit._backends.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, WHEEL_LINK, CudaCompiler, Nvcc, Nvrtc
 from kilnjit._backends.host import toolchain as host
+from kilnjit._backends.host import wrappers
 from kilnjit._backends.toolchain import ProbeCache, Toolchain
 from kilnjit._recipe import queries
 from kilnjit._recipe.recipe import Recipe
@@ -28,6 +30,8 @@ _HOST_FLAGS_FOR_DEVICE = r"-[DUI]|-i(nclude|macros|system|quote|dirafter)|-f(un)
 # This finds the value of `-ccbin=g++` or `-ccbin g++` in a list of one word per line.
 _CCBIN_VALUE = r"(?:^|\n)(?:-ccbin|--compiler-bindir)[=\n](.+)"
 _PROBE_TIMEOUT_SECONDS = 120
+# Raise this when nvrtc/differences.py finds more, so that what an earlier check let through is built again.
+_CHECK_VERSION = 2
 
 
 def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[CudaCompiler]:
@@ -41,17 +45,37 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
         # A library's host functions and a device link go to nvcc, even if NVRTC was chosen for its kernels.
         recipe = recipe._replace(compiler="nvcc")
     if recipe.compiler == "auto" and not beyond_nvrtc:
-        has_nvcc = any(toolkit.nvcc for toolkit in toolkits.search(settings))
-        try:
-            nvrtc = find_nvrtc(settings, cached_probe)
-            if has_nvcc:
-                nvrtc = nvrtc._replace(nvcc_macros=functools.partial(_nvcc_macros, recipe, settings, cached_probe))
-            return _nvrtc_toolchain(nvrtc, recipe, settings)._replace(fallback="nvcc")
-        except ToolchainError as error:
-            if not has_nvcc:
-                raise error from None
+        nvcc_command = next((toolkit.nvcc for toolkit in toolkits.search(settings) if toolkit.nvcc), ())
+        if not nvcc_command:
+            return _auto_toolchain(recipe, settings, cached_probe, has_nvcc=False)
+        if not _adds_flags(nvcc_command, recipe, settings):
+            with contextlib.suppress(ToolchainError):
+                return _auto_toolchain(recipe, settings, cached_probe, has_nvcc=True)
     nvcc = find_nvcc(settings, cached_probe, recipe.compiler, _ccbin_value(recipe.flags))
     return _nvcc_toolchain(nvcc, recipe, settings)
+
+
+def _auto_toolchain(
+    recipe: Recipe, settings: Settings, cached_probe: ProbeCache, has_nvcc: bool
+) -> Toolchain[CudaCompiler]:
+    """Return NVRTC, for the sources that mean the same as under nvcc."""
+    nvrtc = find_nvrtc(settings, cached_probe)
+    if has_nvcc:
+        nvrtc = nvrtc._replace(nvcc_macros=functools.partial(_nvcc_macros, recipe, settings, cached_probe))
+    found = _nvrtc_toolchain(nvrtc, recipe, settings)
+    # compiler="nvrtc" also builds sources that mean something else under nvcc, so `auto` must not share its entries.
+    check = f"version {_CHECK_VERSION}" if has_nvcc else f"version {_CHECK_VERSION} without nvcc"
+    return found._replace(identity=found.identity | {"check against nvcc": check}, fallback="nvcc")
+
+
+def _adds_flags(nvcc_command: Sequence[str], recipe: Recipe, settings: Settings) -> bool:
+    """Say whether CUDACXX, CXX or a wrapper script gives nvcc flags for device code, which NVRTC would not get."""
+    if wrappers.read(nvcc_command, settings).code_flags():
+        return True
+    chosen = _ccbin_value(recipe.flags) or settings.get("NVCC_CCBIN")
+    host_command = [chosen] if chosen else host.command_in("CXX", settings) or ["g++"]
+    host_flags = wrappers.read(host_command, settings).code_flags()
+    return any(re.match(_HOST_FLAGS_FOR_DEVICE, flag) for flag in host_flags)
 
 
 def find_nvrtc(settings: Settings, cached_probe: ProbeCache, choice: str = "auto") -> Nvrtc:
@@ -88,9 +112,9 @@ def find_nvcc(settings: Settings, cached_probe: ProbeCache, choice: str = "auto"
     if os.path.isdir(program):
         program = f"{program}/g++"
     compiler = host.find_compiler(settings, cached_probe, [program] if program else [], why)
-    scripts, environment = host.wrapper_facts(toolkit.nvcc, settings)
-    probe = functools.partial(_probe_nvcc, toolkit, scripts, compiler.command, settings)
-    found = cached_probe(["nvcc", toolkit.nvcc, scripts, environment], probe)
+    wrapped = wrappers.read(toolkit.nvcc, settings)
+    probe = functools.partial(_probe_nvcc, toolkit, wrapped, compiler.command, settings)
+    found = cached_probe(["nvcc", wrapped.question(settings)], probe)
     return Nvcc(toolkit.nvcc, toolkit.why, host=compiler, **found)
 
 
@@ -135,9 +159,6 @@ def _nvcc_toolchain(nvcc: Nvcc, recipe: Recipe, settings: Settings) -> Toolchain
 def _nvrtc_toolchain(nvrtc: Nvrtc, recipe: Recipe, settings: Settings) -> Toolchain[CudaCompiler]:
     targets.check(recipe.target, nvrtc.targets, nvrtc.version, str(nvrtc))
     identity = {"CUDA compiler": f"{nvrtc} ({nvrtc.identity})", **host.shared_identity(settings)}
-    # compiler="nvrtc" also builds sources that mean something else under nvcc, so `auto` must not share its entries.
-    if nvrtc.nvcc_macros:
-        identity["compared with"] = "nvcc"
     links = {f"{TOOLKIT_LINK}{index}": folder for index, folder in enumerate(nvrtc.includes)}
     identity["CUDA header folders"] = str(len(links))
     return Toolchain(str(nvrtc), identity, links | toolchain.PACKAGE_LINKS, nvrtc)
@@ -174,7 +195,7 @@ def _has_all_headers(toolkit: Toolkit) -> bool:
 
 
 def _probe_nvcc(
-    toolkit: Toolkit, scripts: list[str], host_command: Sequence[str], settings: Settings
+    toolkit: Toolkit, wrapped: wrappers.Wrappers, host_command: Sequence[str], settings: Settings
 ) -> tuple[dict[str, Any], list[str]]:
     """Ask nvcc about itself. Return fields of Nvcc, and the files that the answer depends on."""
     from kilnjit._system import processes
@@ -203,10 +224,10 @@ def _probe_nvcc(
 
     root = os.path.dirname(folder)
     files = [f"{folder}/{name}" for name in ("nvcc", "nvcc.profile", "cudafe++", "ptxas", "fatbinary", "nvlink")]
-    files += [f"{root}/nvvm/bin/cicc", f"{root}/nvvm/libdevice/libdevice.10.bc", *scripts]
+    files += [f"{root}/nvvm/bin/cicc", f"{root}/nvvm/libdevice/libdevice.10.bc", *wrapped.scripts]
     files += [path for path in map(settings.which, toolkit.nvcc) if path]
     contents = sorted({file_state.digest_file(path) for path in files})
-    identity = digest_of([contents, host.wrapper_identity(toolkit.nvcc, settings)])
+    identity = digest_of([contents, wrapped.identity()])
     answer = {
         "version": [int(part) for part in version[1].split(".")],
         "targets": [int(number) for number in supported],
@@ -221,7 +242,7 @@ def _nvcc_macros(recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -
     """Return the macros that nvcc defines in a source that includes every header for which NVRTC has a stand-in."""
     try:
         nvcc = find_nvcc(settings, cached_probe, "nvcc", _ccbin_value(recipe.flags))
-    except ToolchainError:  # An nvcc with no host compiler cannot build the source either.
+    except ToolchainError:  # An nvcc with no host compiler cannot be asked.
         return set()
 
     def probe() -> tuple[list[str], list[str]]:

@@ -23,29 +23,65 @@ from kilnjit._backends.cuda.tools import Nvrtc
 from kilnjit._backends.workspace import Workspace
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._system.hashing import digest, digest_of
-from kilnjit.errors import CompileError, InterruptedBuildError, OtherMeaningError
+from kilnjit.errors import CompileError, InterruptedBuildError, OtherLibraryError, OtherMeaningError
 
 # An error that mentions one of these types may come from a source that counts on NVRTC's own int64_t.
 _INTEGER_ERROR = r"int(64|ptr|max|_fast\d+|_least64)_t\b|\blong\b|<error-type>"
+# A source with no includes is spared kilnjit_as_nvcc.h, unless it has one of that header's names or pastes tokens.
+_NEEDS_AS_NVCC = rb"\b(NULL|atan2|copysign|fdim|fma|fmax|fmin|fmod|hypot|nextafter|pow|remainder)\b|##"
+# Each of these errors comes from a declaration of kilnjit's own, and captures the name that the source used.
+_PLANTED_ERRORS = (
+    r"kilnjit_differs::(pow)",
+    r'alias template "(std::array)"',
+    r'function "(\w+)" matches the argument list:(?:\n .*)*?IfFloatAndInteger',
+)
 
 
 def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindings: str) -> Result:
     """Compile the recipe's one source. Raise OtherMeaningError if nvcc should compile it instead."""
-    nvcc_macros = nvrtc.nvcc_macros if workspace.has_fallback else None  # This is None unless nvcc can take over.
-    if nvcc_macros and (obstacle := host_code.find(recipe.sources[0].text)):
+    must_match_nvcc = workspace.has_fallback
+    if must_match_nvcc and nvrtc.nvcc_macros and (obstacle := host_code.find(recipe.sources[0].text)):
         message = f"{recipe.sources[0].name}(1): error: it has {obstacle}, which NVRTC cannot build"
         raise CompileError(message, log=message)
     unit = _make_unit(recipe, nvrtc, workspace, head, bindings)
-    result, needed_own_int64 = _retry_with_own_int64(unit, nvrtc, workspace)
+    if must_match_nvcc:
+        result = _compile_as_nvcc(unit, nvrtc, workspace)
+    else:
+        result, _ = _retry_with_own_int64(unit, nvrtc, workspace)
     workspace.expect_reads([f"{options.STDLIB}/kilnjit_marker.h"])
-    if nvcc_macros:
-        if needed_own_int64:
-            difference = "it compiles only with NVRTC's own int64_t, which is long long"
-        else:
-            difference = differences.find(workspace, unit.flags, nvcc_macros)
-        if difference:
-            raise OtherMeaningError(f"{recipe.label}: {difference}.")
     return result
+
+
+def _compile_as_nvcc(unit: Unit, nvrtc: Nvrtc, workspace: Workspace) -> Result:
+    """Compile the unit, and raise OtherMeaningError unless the result means what nvcc's would."""
+    result = None
+    cause = ""
+    try:
+        result, needed_own_int64 = _retry_with_own_int64(unit, nvrtc, workspace)
+        if needed_own_int64 and nvrtc.nvcc_macros:
+            cause = "it compiles only with NVRTC's own int64_t, which is long long"
+    except CompileError as error:
+        cause = _cause_of_planted_error(error.log)
+        if not cause:
+            raise
+    difference = differences.find(workspace, unit.flags, nvrtc.nvcc_macros)
+    if cause and not difference:
+        difference = differences.Difference(cause, is_valid_alone=True)
+    if difference:
+        error_type = OtherLibraryError if difference.is_valid_alone else OtherMeaningError
+        raise error_type(f"{workspace.recipe.label}: {difference.text}. compiler='nvrtc' accepts NVRTC's meaning.")
+    assert result is not None
+    return result
+
+
+def _cause_of_planted_error(log: str) -> str:
+    """Explain an error that kilnjit's own headers have caused, or return "" if the log has none."""
+    if assertion := re.search(r'"kilnjit_differs: (.*?)"', log):
+        return f"it uses {assertion[1]}, which differs under NVRTC"
+    for pattern in _PLANTED_ERRORS:
+        if name := re.search(pattern, log):
+            return f"it uses {name[1]} in a way that differs under NVRTC"
+    return ""
 
 
 def _make_unit(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindings: str) -> Unit:
@@ -61,6 +97,11 @@ def _make_unit(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bi
     has_includes = has_extra_headers or bool(re.search(rb"include|import|embed|\bcuda[A-Z]|offsetof", all_text))
     if has_includes and _has_runtime_headers(nvrtc):
         head = "#include <kilnjit_prelude.h>\n" + head
+    if workspace.has_fallback:
+        major, minor = nvrtc.version
+        flags.append(f"-DCUDART_VERSION={major * 1000 + minor * 10}")  # nvcc defines this in every source.
+        if has_includes or re.search(_NEEDS_AS_NVCC, all_text):
+            head = "#include <kilnjit_as_nvcc.h>\n" + head
     head = "#include <kilnjit_marker.h>\n" + head
     if not has_includes and not re.search(rb"\b(tex|surf|CU|cuda)", all_text):
         flags.append("--minimal")  # This skips the texture and runtime declarations, a sixth of a small kernel's time.

@@ -1,71 +1,154 @@
 """Finds what would make a source mean something else under NVRTC than under nvcc, so that `auto` can use nvcc.
 
-Most differences make NVRTC fail, which is harmless. Most silent ones are in the preprocessor: nvcc defines the macros
-of the host compiler and of the C library, and NVRTC does not.
+Most differences make NVRTC fail, which is harmless. Those that depend on types are mended or made to fail by
+stdlib/kilnjit_as_nvcc.h and the stand-in headers. This module finds the rest in the text, and errs towards nvcc.
 """
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Set
 from typing import NamedTuple
 
+from kilnjit._backends.cuda.nvrtc import agreed_names, options, trusted
 from kilnjit._backends.workspace import Workspace
 from kilnjit._bindings import include_scan, scan
 from kilnjit._system import file_state
 
-# Both compilers define these, with the same values. tests/backends/cuda/test_nvrtc_meaning.py compares them.
-_AGREED_MACROS = re.compile(
-    r"__CUDA_ARCH\w*|__CUDACC__|__CUDACC_VER_(MAJOR|MINOR)__|__cplusplus|__LP64__|__NVCC_DIAG_PRAGMA_SUPPORT__"
-)
-# The values of these names depend on the compiler, although `nvcc -dM` does not list them.
-_COMPILER_DEPENDENT = re.compile(
-    r"__has_\w+|__CHAR_UNSIGNED__|__CUDACC_VER_BUILD__|__USE_FAST_MATH__|__CUDA_FTZ|__CUDA_PREC_\w+"
-)
+_NAME = re.compile(r"\b[A-Za-z_]\w*")
+_RESERVED_NAME = re.compile(r"_[_A-Z]")
+_NVRTCS_OWN_MACRO = "__CUDACC_RTC"
+# nvcc's C library defines these, which is known even where there is no nvcc to ask.
+_NVCCS_OWN_MACROS = re.compile(r"BYTE_ORDER|(BIG|LITTLE)_ENDIAN|M_[A-Z_0-9]+[a-z]\w*")
 # This matches a conditional or a #define, and captures its keyword and the rest of its line.
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if|ifdef|ifndef|elif|elifdef|elifndef|define)\b(.*)", re.M)
-# Under NVRTC these types have another layout, and pow(float, int) is computed in float instead of double.
-_OTHER_MEANING = re.compile(
-    r"^[ \t]*#[ \t]*include[ \t]*<(complex|tuple|variant)>"
-    r"|(?<!cuda::)\bstd::(complex|tuple|variant|make_tuple|tie)\b"
-    r"|(?<![\w.>])(pow)\s*\(",
-    re.M,
+_DEFINED_TEST = re.compile(r"\bdefined[\s(]+\w+")
+
+# NVRTC ignores these attributes and pragmas, with a warning at most. It knows `packed` only in __attribute__.
+_IGNORED_BY_NVRTC = re.compile(
+    r"\b_*(vector_size|scalar_storage_order|ms_struct|push_macro)_*\b"
+    r"|\bgnu_*\s*::?\s*_*(packed|aligned|mode|cleanup)"
+    r"|__attribute__[^;{]*\b_*(cleanup)_*\s*\("
 )
-_NAME = re.compile(r"\b[A-Za-z_]\w*")
+# These have other values, although each compiler has them.
+_OTHER_VALUES = frozenset({"signaling_NaN", "traps", "max_align_t", "__CUDACC_VER_BUILD__"})
+_UNDERLYING_TYPE = frozenset({"underlying_type", "underlying_type_t", "__underlying_type"})
+_WIDE_INTEGERS = frozenset({"__int128", "__int128_t", "__uint128_t"})
+# These stand-in headers refuse the arguments for which their template differs.
+_GUARDED_BY_HEADER = {"numeric_limits": "limits", "array": "array"}
+# This captures each name in `std`, but not those in `cuda::std`.
+_STD = re.compile(r"(?<!cuda::)\bstd\s*::\s*(\w+)")
+_STD_AS_NAMESPACE = re.compile(r"\bnamespace\s+(\w+\s*=\s*)?(::)?std\b|#\s*define\s+\w+\s+(::)?std\b(?!::)")
+# A class may keep members in the padding of its base, which libcu++'s optional allows and nvcc's does not.
+_OPTIONAL_AS_BASE = re.compile(r"(?:\b(?:public|protected|private)|(?<!:):|no_unique_address]])\s*std::optional\b")
+# The underlying type of such an enum is signed under NVRTC, and unsigned under nvcc.
+_UNTYPED_ENUM = re.compile(r"\benum\b\s*(?!class\b|struct\b)\w*\s*\{")
+
+# These return an int under NVRTC, and a bool under nvcc. Their versions in std:: agree.
+_CLASSIFIER = re.compile(r"(?<![\w.])(?<!->)(?<!\w::)(isnan|isinf|isfinite|signbit)\b")
+_PARENTHESES = re.compile(r"\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)")
+# Next to one of these, an int and a bool give the same result.
+_CONVERTS_WHAT_FOLLOWS = re.compile(
+    r"(?:[!*+|&^]|[=!]="  # an operator
+    r"|\b(?:if|while|assert)\s*\("  # a condition
+    r"|(?:\]|\*\w+|\b(?:bool|int) \w+)\s*=)\s*\Z"  # an assignment to an element, or to a variable of a stated type
+)
+_CONVERTS_WHAT_PRECEDES = re.compile(r"\s*(?:[?*+|&^]|[=!]=)")
+_CONTEXT_LENGTH = 80
+
+
+class Difference(NamedTuple):
+    text: str  # A clause, such as "it uses std::tuple, which may differ under NVRTC".
+    # True if NVRTC's reading is as valid as nvcc's, so that it may serve where nvcc rejects the source. That holds for
+    # another standard library, but not for a branch or an attribute that NVRTC skips.
+    is_valid_alone: bool
 
 
 class _FileFacts(NamedTuple):
-    tested: set[str]  # These names occur in the file's #if lines.
+    names: set[str]
+    tested: set[str]  # The names in the file's #if lines.
+    expanded: set[str]  # Those of them whose values matter, and not just whether they are defined.
     macros: dict[str, set[str]]  # Each macro that the file defines maps to the names in its expansion.
-    name_of_other_meaning: str  # This is the first name that _OTHER_MEANING finds, if any.
+    ignored: str  # An attribute or a pragma that NVRTC ignores.
+    std_names: set[str]
+    library_use: str  # A use of the standard library that may differ.
+    has_untyped_enum: bool
 
 
 class _Directive(NamedTuple):
     keyword: str
-    names: list[str]
+    rest: str
+
+    @property
+    def names(self) -> list[str]:
+        return _NAME.findall(self.rest)
 
 
-def find(workspace: Workspace, flags: Iterable[str], nvcc_macros: Callable[[], Set[str]]) -> str:
-    """Return why the source that NVRTC has just compiled may mean something else under nvcc, or "" if it cannot."""
-    files = [_read_header(path) for path in _headers_to_check(workspace)]
-    files += [_read(source.text) for source in workspace.recipe.sources]
-    for file in files:
-        if file.name_of_other_meaning:
-            return f"it uses {file.name_of_other_meaning}, which differs under NVRTC"
+def find(workspace: Workspace, flags: Iterable[str], nvcc_macros: Callable[[], Set[str]] | None) -> Difference | None:
+    """Say why the source that NVRTC has just read may mean something else under nvcc, if it may.
 
+    `nvcc_macros` is None if there is no nvcc.
+    """
     defines = {}
     for flag in flags:
         if flag.startswith("-D"):
             name, _, value = flag.removeprefix("-D").partition("=")
             defines[name] = value
-    tested = _tested_names(files, defines) - {"defined", *defines}
-    doubtful = {name for name in tested if not _AGREED_MACROS.fullmatch(name)}
-    differing = {name for name in doubtful if _COMPILER_DEPENDENT.fullmatch(name)}
-    if doubtful and not differing:  # nvcc is asked only if its answer matters.
-        differing = doubtful & set(nvcc_macros())
-    if differing:
-        return f"it tests {min(differing)}, which NVRTC and nvcc define differently"
+    recipe = workspace.recipe
+    files = [_read_header(path) for path in trusted.other_headers(workspace)]
+    files += [_read(source.text) for source in recipe.sources]
+    files += [_read(os.fsencode(text)) for text in (*defines.values(), *(recipe.entries or ()))]
+
+    tested = _tested_names(files, defines) - {"defined", "__VA_ARGS__", *defines}
+    nvrtcs_own = {name for name in tested if name.startswith(_NVRTCS_OWN_MACRO)}
+    if macro := _differing_macro(tested - nvrtcs_own, files, nvcc_macros):
+        return Difference(f"it tests {macro}, which NVRTC and nvcc may define differently", is_valid_alone=False)
+    if ignored := next((file.ignored for file in files if file.ignored), ""):
+        return Difference(f"it uses {ignored}, which NVRTC ignores", is_valid_alone=False)
+    if use := _library_use(files, workspace):
+        return Difference(f"it uses {use}, which may differ under NVRTC", is_valid_alone=True)
+    if nvrtcs_own and nvcc_macros:  # Without an nvcc, the branch that was written for NVRTC is the right one.
+        return Difference(f"it tests {min(nvrtcs_own)}", is_valid_alone=True)
+    return None
+
+
+def _differing_macro(tested: set[str], files: list[_FileFacts], nvcc_macros: Callable[[], Set[str]] | None) -> str:
+    doubtful = {name for name in tested if not agreed_names.MACROS.fullmatch(name)}
+    for name in sorted(doubtful):
+        is_compilers = _RESERVED_NAME.match(name) and not agreed_names.NOT_NVRTCS.fullmatch(name)
+        if _NVCCS_OWN_MACROS.fullmatch(name) or (is_compilers and not _is_users_macro(name, files)):
+            return name
+    if doubtful and nvcc_macros:  # nvcc is asked only if its answer matters.
+        return min(doubtful & set(nvcc_macros()), default="")
+    return ""
+
+
+def _is_users_macro(name: str, files: list[_FileFacts]) -> bool:
+    """Say whether a reserved name is an include guard of the user's, such as _KERNELS_H_."""
+    return bool(re.search(r"_(H|HPP|CUH|INCLUDED)_*$", name)) and any(name in file.macros for file in files)
+
+
+def _library_use(files: list[_FileFacts], workspace: Workspace) -> str:
+    for name in sorted({name for file in files for name in file.std_names}):
+        if not agreed_names.is_in_std(name):
+            return f"std::{name}"
+        header = _GUARDED_BY_HEADER.get(name)
+        if header and f"{options.STDLIB}/{header}" not in workspace.observation().read:
+            return f"std::{name} without <{header}>"
+    for file in files:
+        if file.library_use:
+            return file.library_use
+    names = {name for file in files for name in file.names}
+    if other_values := names & _OTHER_VALUES:
+        return min(other_values)
+    stems = {agreed_names.stem(name) for name in names if name.startswith(("is_", "has_")) or "integral" in name}
+    if names & _UNDERLYING_TYPE and any(file.has_untyped_enum for file in files):
+        return "the underlying type of an enum that states none"
+    if names & _WIDE_INTEGERS and (traits := stems & agreed_names.INTEGER_TRAITS):
+        return f"{min(traits)} and __int128"
+    if names & {"pair", "make_pair"} and (traits := stems & agreed_names.TRIVIALITY_TRAITS):
+        return f"{min(traits)} and pair"
     return ""
 
 
@@ -76,38 +159,13 @@ def _tested_names(files: list[_FileFacts], defines: dict[str, str]) -> set[str]:
         for name, expansion in file.macros.items():
             macros[name] = macros.get(name, set()) | expansion
     tested: set[str] = set()
-    pending = [name for file in files for name in file.tested]
+    pending = [name for file in files for name in file.expanded]
     while pending:
         name = pending.pop()
         if name not in tested:
             tested.add(name)
             pending += macros.get(name, ())
-    return tested
-
-
-def _headers_to_check(workspace: Workspace) -> Iterator[str]:
-    """Yield the user's headers, apart from those of libraries that were written for both compilers.
-
-    Such a library, like CUTLASS, is an include folder in which some header mentions __CUDACC_RTC__.
-    """
-    recipe = workspace.recipe
-    own_folders = {os.path.dirname(workspace.real(source.path)) for source in recipe.sources}
-    libraries = sorted({*recipe.roots, *workspace.settings.header_path} - own_folders, key=len, reverse=True)
-    headers_by_library: dict[str, list[str]] = {}
-    for path in workspace.observation().read:
-        first_part, _, _ = path.partition("/")
-        if path.startswith("/") or first_part in recipe.links:
-            real = workspace.real(path)
-            library = next((folder for folder in libraries if real.startswith(f"{folder}/")), "")
-            headers_by_library.setdefault(library, []).append(real)
-    for library, paths in headers_by_library.items():
-        if not (library and any(map(_mentions_nvrtc, sorted(paths)))):
-            yield from filter(os.path.isfile, paths)
-
-
-@file_state.by_stamp
-def _mentions_nvrtc(path: str) -> bool:
-    return b"__CUDACC_RTC__" in include_scan.content(path)
+    return tested.union(*(file.tested for file in files))
 
 
 @file_state.by_stamp
@@ -118,19 +176,50 @@ def _read_header(path: str) -> _FileFacts:
 def _read(source: bytes) -> _FileFacts:
     code = scan.code_of(source)
     tested: set[str] = set()
+    expanded: set[str] = set()
     macros: dict[str, set[str]] = {}
-    directives = [_Directive(keyword, _NAME.findall(rest)) for keyword, rest in _DIRECTIVE.findall(code)]
+    directives = [_Directive(keyword, rest) for keyword, rest in _DIRECTIVE.findall(code)]
     if _starts_with_include_guard(directives):
         del directives[0]
-    for keyword, names in directives:
-        if keyword != "define":
-            tested.update(names)
-        elif names:
-            macro, *expansion = names
+    for directive in directives:
+        if directive.keyword != "define":
+            tested.update(directive.names)
+        elif directive.names:
+            macro, *expansion = directive.names
             macros.setdefault(macro, set()).update(expansion)
-    other = _OTHER_MEANING.search(code)
-    other_name = "".join(other.groups("")) if other else ""  # Only one of the groups has matched.
-    return _FileFacts(tested, macros, other_name)
+        if directive.keyword in ("if", "elif"):
+            expanded.update(_NAME.findall(_DEFINED_TEST.sub("", directive.rest)))
+    ignored = _IGNORED_BY_NVRTC.search(code)
+    return _FileFacts(
+        names=set(_NAME.findall(code)),
+        tested=tested,
+        expanded=expanded,
+        macros=macros,
+        ignored="".join(ignored.groups("")) if ignored else "",  # Only one of the groups has matched.
+        std_names=set(_STD.findall(code)),
+        library_use=_first_library_use(code),
+        has_untyped_enum=bool(_UNTYPED_ENUM.search(code)),
+    )
+
+
+def _first_library_use(code: str) -> str:
+    if _STD_AS_NAMESPACE.search(code):
+        return "namespace std as a whole"
+    if "optional" in code and _OPTIONAL_AS_BASE.search(code):
+        return "std::optional as a base"
+    for classifier in _CLASSIFIER.finditer(code):
+        if not _result_is_converted(code, classifier):
+            return f"the type that {classifier[1]} returns"
+    return ""
+
+
+def _result_is_converted(code: str, function: re.Match[str]) -> bool:
+    """Say whether a function is called where the type of its result cannot matter, as in a condition."""
+    arguments = _PARENTHESES.match(code, function.end())
+    if not arguments:
+        return False
+    before = code[max(0, function.start() - _CONTEXT_LENGTH) : function.start()].removesuffix("::")
+    return bool(_CONVERTS_WHAT_FOLLOWS.search(before) or _CONVERTS_WHAT_PRECEDES.match(code, arguments.end()))
 
 
 def _starts_with_include_guard(directives: list[_Directive]) -> bool:
@@ -138,6 +227,7 @@ def _starts_with_include_guard(directives: list[_Directive]) -> bool:
     if len(directives) < 2:
         return False
     test, definition = directives[:2]
-    if test.keyword != "ifndef" or definition.keyword != "define" or test.names != definition.names:
+    if test.keyword != "ifndef" or definition.keyword != "define" or not test.names:
         return False
-    return bool(test.names) and not test.names[0].startswith("_")
+    name = test.names[0]
+    return definition.rest.split() in ([name], [name, "1"]) and not name.startswith("_")

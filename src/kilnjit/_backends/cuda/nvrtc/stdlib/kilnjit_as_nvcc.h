@@ -1,0 +1,70 @@
+// Under compiler="auto", a unit starts with this. What NVRTC would read differently from nvcc is either mended
+// here, or made an error that mentions kilnjit_differs, which sends the source to nvcc.
+#pragma once
+#define KILNJIT_AS_NVCC
+
+#undef NULL
+#define NULL 0L
+
+namespace kilnjit_math {
+// An integer among the arguments of a math function counts as a double. NVRTC would make it a float.
+template <class T>
+struct Kind {};
+#define KILNJIT_KIND(type, kind) \
+  template <>                    \
+  struct Kind<type> {            \
+    enum { value = kind };       \
+  };
+KILNJIT_KIND(float, 1)
+KILNJIT_KIND(double, 4)
+KILNJIT_KIND(bool, 2)
+KILNJIT_KIND(char, 2)
+KILNJIT_KIND(signed char, 2)
+KILNJIT_KIND(unsigned char, 2)
+KILNJIT_KIND(short, 2)
+KILNJIT_KIND(unsigned short, 2)
+KILNJIT_KIND(int, 2)
+KILNJIT_KIND(unsigned, 2)
+KILNJIT_KIND(long, 2)
+KILNJIT_KIND(unsigned long, 2)
+KILNJIT_KIND(long long, 2)
+KILNJIT_KIND(unsigned long long, 2)
+#undef KILNJIT_KIND
+
+template <int kinds>
+struct Result {};
+template <>
+struct Result<3> {
+  using type = double;
+};
+template <class A, class B, class C = A>
+using IfFloatAndInteger = typename Result<Kind<A>::value | Kind<B>::value | Kind<C>::value>::type;
+}  // namespace kilnjit_math
+
+#define KILNJIT_PROMOTE(name)                                                       \
+  template <class A, class B>                                                       \
+  __device__ __forceinline__ kilnjit_math::IfFloatAndInteger<A, B> name(A a, B b) { \
+    return name(static_cast<double>(a), static_cast<double>(b));                    \
+  }
+KILNJIT_PROMOTE(atan2)
+KILNJIT_PROMOTE(copysign)
+KILNJIT_PROMOTE(fdim)
+KILNJIT_PROMOTE(fmax)
+KILNJIT_PROMOTE(fmin)
+KILNJIT_PROMOTE(fmod)
+KILNJIT_PROMOTE(hypot)
+KILNJIT_PROMOTE(nextafter)
+KILNJIT_PROMOTE(pow)
+KILNJIT_PROMOTE(remainder)
+#undef KILNJIT_PROMOTE
+
+template <class A, class B, class C>
+__device__ __forceinline__ kilnjit_math::IfFloatAndInteger<A, B, C> fma(A a, B b, C c) {
+  return fma(static_cast<double>(a), static_cast<double>(b), static_cast<double>(c));
+}
+
+// NVRTC's own pow for an int exponent multiplies in the base's type. No overload can outrank it, but these tie with it.
+inline namespace kilnjit_differs {
+__device__ double pow(float, int);
+__device__ double pow(double, int);
+}  // namespace kilnjit_differs
