@@ -41,37 +41,21 @@ def why_built(store: Store, key: Key) -> str:
 
 
 def describe_change(path: str, old_state: str, links: Mapping[str, str]) -> str:
-    real = resolve(path, links)
+    real = resolve(path, links).removesuffix("/.")
     if old_state == file_state.ABSENT:
         return f"{real} appeared"
+    if old_state.startswith(file_state.LISTING):
+        return f"the names in {real} changed"
+    if old_state.startswith(file_state.SAME_AS):
+        return f"{real} is no longer the same folder as {resolve(old_state.removeprefix(file_state.SAME_AS), links)}"
     return f"{real} changed" if os.path.exists(real) else f"{real} is gone"
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str], links: Mapping[str, str]) -> str:
-    """Describe how the facts of two keys differ, as in "flags changed: now -O3, no longer -O2"."""
-    changes = []
-    for name in {**new, **old}:
-        before = old.get(name, "")
-        after = new.get(name, "")
-        if before == after:
-            continue
-        if not name.startswith("source "):
-            changes.append(f"{name} changed: {_describe_new_value(before, after)}")
-        elif after:
-            changes.append(f"{name} changed")
-    return _with_real_paths("; ".join(changes), links)
+    """Describe how the facts of two keys differ, as in "the flags changed: now -O3 is given instead of -O2"."""
+    from kilnjit._cache import fact_changes
 
-
-def _describe_new_value(before: str, after: str) -> str:
-    """Compare two values of a fact, each of which has one word on each line."""
-    added = [word for word in after.splitlines() if word not in before.splitlines()]
-    removed = [word for word in before.splitlines() if word not in after.splitlines()]
-    parts = []
-    if added:
-        parts.append(f"now {' '.join(added)}")
-    if removed:
-        parts.append(f"no longer {' '.join(removed)}")
-    return ", ".join(parts) or "another order"
+    return _with_real_paths("; ".join(fact_changes.describe(old, new)), links)
 
 
 def _manifests(folders: Iterable[str]) -> Iterable[tuple[str, entries.Manifest]]:
