@@ -17,7 +17,7 @@ from kilnjit._api.callables import Function, Prepared
 from kilnjit._api.program import Program
 from kilnjit._backends.ascend import loader, runtime, torch_npu
 from kilnjit._backends.ascend.targets import SIMULATOR
-from kilnjit._bindings import symbols
+from kilnjit._bindings import symbols, templates
 from kilnjit._bindings.user_code import UserCode
 from kilnjit._cache import side_files
 from kilnjit._call.plan import make_plan
@@ -26,7 +26,6 @@ from kilnjit._recipe import sources
 from kilnjit._recipe.artifact import Artifact, EntryPoint, Report
 from kilnjit._recipe.options import Options
 from kilnjit._recipe.recipe import TEXT_FOLDER, Recipe, Source
-from kilnjit._system import log
 from kilnjit._system.elf import read_elf
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit.errors import ArgumentError, LoadError
@@ -34,8 +33,10 @@ from kilnjit.errors import ArgumentError, LoadError
 __all__ = ["Cores", "compile_cpp", "core_counts", "jit_compile", "load_lib"]
 
 _ENTRY = "call_kernel"
-# An Ascend910B4 has this many cube cores, and PTO's own loader assumes that every device does.
+# PTO's own loader launches this many blocks, and some kernels rely on that. The simulator has as many cube cores.
 _USUAL_BLOCKS = 20
+_LENGTH_KEYWORD = "N"  # A length parameter that has no name is given by this one.
+_ONE_PER_CORE = "cores"
 # This matches the name of a block count, such as blockDim, num_blocks or coreNum.
 _BLOCK_NAMES = r"(?i)_*(blocks?_?(dim|num|count)|num_?(blocks|cores)|core_?num|blocks)_*"
 # This matches the name of an element count, such as N, totalLength or numel.
@@ -57,12 +58,13 @@ def core_counts(device: int | None = None) -> Cores:
 
 
 def jit_compile(
-    src_path: StrPath, clean_up: bool = True, *, block_dim: int | None = None, **options: Any
+    src_path: StrPath, clean_up: bool = True, *, block_dim: int | str | None = None, **options: Any
 ) -> Callable[..., Any]:
     """Build a kernel file, and return its `call_kernel` as `f(*tensors, block_dim=None, stream_ptr=None)`.
 
     The options are those of `kilnjit.load`, and `verbose`. Nothing is left beside the source, whatever `clean_up` is.
-    `block_dim` is the block count of calls that give none. By default it is the device's number of cube cores.
+    `block_dim` is the block count of calls that give none. It is 20 by default, and "cores" stands for the device's
+    number of cube cores.
     """
     program = _program(src_path, **options)
     binary, entry = program.resolve(_ENTRY, False)
@@ -196,7 +198,7 @@ def _find_positions(signature: Signature) -> _Positions:
     names = [name or "" for name in signature.names]
     integers = [at for at, type in enumerate(signature.types) if type.kind == "integer" and type.dtype != "bool"]
     void_pointers = [at for at, type in enumerate(signature.types) if type.kind == "pointer" and type.dtype == "void"]
-    streams = [at for at in void_pointers if "stream" in names[at].lower()]
+    streams = [at for at in void_pointers if templates.is_stream("void*", names[at])]
     block_count = next((at for at in integers if re.fullmatch(_BLOCK_NAMES, names[at])), None)
     stream = streams[0] if streams else None
 
@@ -222,11 +224,12 @@ def _stream_argument(stream_ptr: object) -> object:
 class _Launcher:
     """Calls an entry point, and fills in its block count and its stream.
 
-    If the entry point has just one other integer, that defaults to the number of elements in the first tensor.
+    If the entry point has just one other integer, that defaults to the number of elements in the first tensor, and no
+    other tensor may then have fewer.
     """
 
     def __init__(
-        self, function: Callable[..., Any], signature: Signature, simulated: bool, block_dim: int | None = None
+        self, function: Callable[..., Any], signature: Signature, simulated: bool, block_dim: int | str | None = None
     ) -> None:
         self._function = function
         self._signature = signature
@@ -238,7 +241,9 @@ class _Launcher:
         filled_in = (self._positions.block_count, self._positions.stream, self._positions.length)
         self._required = [at for at in range(len(signature.types)) if at not in filled_in]
 
-    def __call__(self, /, *given: Any, block_dim: int | None = None, stream_ptr: object = None, **named: Any) -> Any:
+    def __call__(
+        self, /, *given: Any, block_dim: int | str | None = None, stream_ptr: object = None, **named: Any
+    ) -> Any:
         count = len(self._required)
         if len(given) > count + 2:
             raise self._error(f"takes {count} arguments here, and then block_dim and stream_ptr, but got {len(given)}.")
@@ -254,20 +259,20 @@ class _Launcher:
             raise self._error("has no parameter for stream_ptr=.")
 
         names = self._signature.names
-        tensor = self._first_tensor(values)
+        tensors = self._tensors(values)
         if at.length is not None and at.length not in values:
-            if tensor is None:
-                raise self._error(f"needs {names[at.length]}=, since it got no tensor to count.")
-            values[at.length] = math.prod(tensor.shape)
+            values[at.length] = self._common_length(tensors, at.length)
         if at.block_count is not None and at.block_count not in values:
-            values[at.block_count] = self._default_block_count(tensor) if block_dim is None else block_dim
+            values[at.block_count] = self._block_count(block_dim, tensors)
         if at.stream is not None and at.stream not in values:
             values[at.stream] = _stream_argument(stream_ptr)
         return self._function(*(values[index] for index in range(len(names))))
 
     def _by_position(self, given: tuple[Any, ...], named: Mapping[str, Any]) -> dict[int, Any]:
         """Return the caller's arguments by the positions of their parameters, and check that none is missing."""
-        names = self._signature.names
+        names = list(self._signature.names)
+        if self._positions.length is not None and not names[self._positions.length]:
+            names[self._positions.length] = _LENGTH_KEYWORD
         values = dict(zip(self._required, given, strict=False))
         for name, value in named.items():
             if name not in names or names.index(name) in values:
@@ -279,31 +284,40 @@ class _Launcher:
                 raise self._error(f"argument {name_or_number!r} is missing.")
         return values
 
-    def _first_tensor(self, values: Mapping[int, Any]) -> Any:
-        """Return the first pointer argument that has a shape, or None."""
-        for at in sorted(values):
-            if self._signature.types[at].kind == "pointer":
-                unwrapped = getattr(values[at], "value", values[at])
-                if hasattr(unwrapped, "shape"):
-                    return unwrapped
-        return None
+    def _tensors(self, values: Mapping[int, Any]) -> dict[int, Any]:
+        """Return the pointer arguments that have a shape, in order and by position."""
+        pointers = (at for at in sorted(values) if self._signature.types[at].kind == "pointer")
+        unwrapped = {at: getattr(values[at], "value", values[at]) for at in pointers}
+        return {at: value for at, value in unwrapped.items() if hasattr(value, "shape")}
 
-    def _default_block_count(self, tensor: object) -> int:
-        if self._block_dim is not None:
-            return self._block_dim
+    def _common_length(self, tensors: Mapping[int, Any], length_at: int) -> int:
+        """Return the number of elements in the first tensor, and check that every other has as many."""
+        names = self._signature.names
+        keyword = names[length_at] or _LENGTH_KEYWORD
+        lengths = {at: math.prod(tensor.shape) for at, tensor in tensors.items()}
+        if not lengths:
+            raise self._error(f"needs {keyword}=, since it got no tensor to count.")
+        length: int = next(iter(lengths.values()))
+        for at, own_length in lengths.items():
+            if own_length < length:
+                raise self._error(
+                    f"argument {names[at] or at + 1!r} has {own_length} elements, but {keyword} would be {length}, as "
+                    f"in the first tensor. If the kernel means the sizes to differ, give {keyword}= yourself."
+                )
+        return length
+
+    def _block_count(self, block_dim: int | str | None, tensors: Mapping[int, Any]) -> int:
+        chosen = self._block_dim if block_dim is None else block_dim
+        if not isinstance(chosen, str):
+            return _USUAL_BLOCKS if chosen is None else chosen
+        if chosen != _ONE_PER_CORE:
+            raise self._error(f"needs a number or {_ONE_PER_CORE!r} for block_dim=, but got {chosen!r}.")
         if self._simulated:
             return _USUAL_BLOCKS
-        device = getattr(tensor, "device", None)
+        device = getattr(next(iter(tensors.values()), None), "device", None)
         # NumPy's device is the string "cpu", whose `index` is a method.
         index = None if isinstance(device, str) else getattr(device, "index", None)
-        cores = core_counts(index).cube
-        if cores != _USUAL_BLOCKS:
-            log.warn_once(
-                ("block count", str(self._signature)),
-                f"{self._signature}\n  is given {cores} blocks, one for each cube core of this device. The loader in "
-                f"PTO's examples gives {_USUAL_BLOCKS}, and some kernels rely on that. Give block_dim= to choose.",
-            )
-        return cores
+        return core_counts(index).cube
 
     def _error(self, text: str) -> ArgumentError:
         return ArgumentError(f"{self._signature}\n  {text}")

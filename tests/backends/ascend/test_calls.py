@@ -38,7 +38,7 @@ def source(project):
 
 
 def tensors(device=0):
-    return [on_npu(torch.full((size,), 7), device) for size in (6, 6, 4)]
+    return [on_npu(torch.full((size,), 7), device) for size in (6, 6, 6)]
 
 
 def test_the_command_line_is_the_documented_one(source, toolkit, call_log, cache):
@@ -113,7 +113,7 @@ def test_the_stream_is_read_at_every_launch_on_the_tensors_device(source, torch_
     for handle in (0x110, 0x120):
         torch_npu.streams[0] = handle
         step()
-        assert z.tolist() == [3, handle, 6, 7]
+        assert z.tolist()[:4] == [3, handle, 6, 7]
     other = tensors(device=1)
     call(3, kj.CURRENT_STREAM, *other, 6)
     assert (other[2][1], torch_npu.current_device()) == (0x200, 0)
@@ -125,7 +125,7 @@ def test_a_launch_never_overtakes_torch_npus_queue(source, torch_npu, stream):
     for value in (41, 42):
         torch_npu.queue.append(lambda value=value: x.fill_(value))
         function(x, y, z, block_dim=2, stream_ptr=Stream(type(torch_npu)(), 0x900) if stream == "object" else stream)
-        assert z.tolist() == [2, 0x100 if stream is None else 0x900, 6, value]
+        assert z.tolist()[:4] == [2, 0x100 if stream is None else 0x900, 6, value]
 
 
 def test_memory_in_the_wrong_place_is_refused(source):
@@ -139,7 +139,7 @@ def test_memory_in_the_wrong_place_is_refused(source):
     ):
         with pytest.raises(kj.ArgumentError, match=match):
             function(wrong, y, z, block_dim=1)
-    assert z.tolist() == [7] * 4
+    assert z.tolist()[:4] == [7] * 4
 
 
 def test_kernels_are_reached_through_their_host_function(source):
@@ -183,7 +183,7 @@ def test_the_halves_keep_the_signature_and_never_cost_a_cache_entry(project, cac
     source, (x, _, z) = write(project, {"k.cpp": KERNEL + entry}), tensors()
     function = load_lib(shutil.move(compile_cpp(source, **ARCH), tmp_path / "moved.so"), dtypes={"out": torch.int64})
     function(x, z)
-    assert z.tolist() == [1, 0x100, 6, 7]
+    assert z.tolist()[:4] == [1, 0x100, 6, 7]
     for wrong in ((on_npu(torch.zeros(6)), z), (x, on_npu(torch.zeros(8)))):
         with pytest.raises(kj.ArgumentError, match="needs int64"):
             function(*wrong)
@@ -200,29 +200,49 @@ def test_a_library_from_elsewhere_is_taken_to_have_the_usual_types(project, torc
     x, y, z = tensors()
     torch_npu.queue.append(lambda: x.fill_(9))
     load_lib(project / "three.so")(x, y, z, 8)
-    assert z.tolist() == [8, 0x100, 6, 9]
+    assert z.tolist()[:4] == [8, 0x100, 6, 9]
     with pytest.raises(kj.ArgumentError, match="needs NPU memory"):
         load_lib(project / "three.so")(torch.zeros(6), y, z, 8)
     load_lib(project / "two.so", check_type=False)(y, z, block_dim=2)
-    assert z.tolist() == [2, 0x100, 6, 7]
+    assert z.tolist()[:4] == [2, 0x100, 6, 7]
     with pytest.raises(kj.LoadError, match="not a whole shared library"):
         load_lib(write(project, {"cut.so": (project / "two.so").read_bytes()[:2000]}))
 
 
-def test_a_block_count_other_than_20_is_named_once_unless_it_was_chosen(source, monkeypatch):
+def test_20_blocks_are_launched_unless_the_cores_are_asked_for(source, monkeypatch):
     monkeypatch.setattr("kilnjit.ascend.core_counts", lambda device: kj.ascend.Cores(24, 48))
     x, y, z = tensors()
-    jit_compile(source, block_dim=20, **ARCH)(x, y, z)
+    jit_compile(source, **ARCH)(x, y, z)
     assert z[0] == 20
-    function = jit_compile(source, **ARCH)
-    with pytest.warns(RuntimeWarning, match="is given 24 blocks") as warned:
-        function(x, y, z)
-        function(x, y, z)
-    assert (z[0], len(warned)) == (24, 1)
+    jit_compile(source, block_dim="cores", **ARCH)(x, y, z)
+    assert z[0] == 24
+    jit_compile(source, block_dim=3, **ARCH)(x, y, z, block_dim="cores")
+    assert z[0] == 24
+    with pytest.raises(kj.ArgumentError, match="needs a number or 'cores'"):
+        jit_compile(source, **ARCH)(x, y, z, block_dim="all")
+
+
+@pytest.mark.parametrize("length_name", ["N", ""])
+def test_a_short_tensor_is_refused_unless_the_length_is_given(project, length_name):
+    entry = f'extern "C" void call_kernel(uint8_t* x, uint8_t* z, int {length_name}) {{ report<<<1, nullptr, nullptr>>>(x, z, 5); }}'
+    function = jit_compile(write(project, {"k.cpp": KERNEL + entry}), **ARCH)
+    x, _, z = tensors()
+    with pytest.raises(kj.ArgumentError, match=r"'z' has 4 elements, but N would be 6.*give N="):
+        function(x, z[:4])
+    assert z[2] == 7
+    function(x, z[:4], N=6)
+    assert z[2] == 5
+
+
+def test_a_pointer_whose_name_only_contains_stream_is_a_tensor(project):
+    entry = 'extern "C" void call_kernel(void* upstream, uint8_t* z, int n) { report<<<1, nullptr, nullptr>>>((uint8_t*)upstream, z, n); }'
+    x, _, z = tensors()
+    jit_compile(write(project, {"k.cpp": KERNEL + entry}), **ARCH)(x.fill_(9), z)
+    assert z[3] == 9
 
 
 def test_an_operator_runs_on_the_device_and_the_stream_of_its_tensors(source):
     call_kernel = kj.load(source, lang="ascend", **ARCH).call_kernel
     op = kj.op(call_kernel, "x[N], y[N] -> z[4]", values={"blockDim": "N // 2", "z": torch.int64})
     x, y, z = tensors(device=1)
-    assert op(x, y, z=z).tolist() == [3, 0x200, 6, 7]
+    assert op(x, y, z=on_npu(z[:4], device=1)).tolist() == [3, 0x200, 6, 7]

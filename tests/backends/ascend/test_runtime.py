@@ -57,7 +57,7 @@ def test_the_target_and_the_block_count_come_from_the_device(acl, project, call_
         import torch, kilnjit.ascend
         from tests.fakes import npu
         torch.npu = npu.TorchNpu()
-        function = kilnjit.ascend.jit_compile(sys.argv[1])
+        function = kilnjit.ascend.jit_compile(sys.argv[1], block_dim="cores")
         for device in (0, 1):
             x = npu.on_npu(torch.zeros(4, dtype=torch.int64), device)
             function(x, x, x)

@@ -32,6 +32,24 @@ _WAIT_FOR_OTHER_CORES = r"\b(SYNCALL|TPUSH|TPOP|TWAIT|ffts_cross_core_sync|wait_
 _PTO_CHECK = r"(?s)(\[PTO\]\[CA\].{0,2000}?)std::abort\(\)"
 # This matches the head of one of PTO's store functions, such as `RecordEvent TSTORE(...) {`.
 _PTO_STORE_HEAD = rf"(RecordEvent {guards.TILE_STORES}\s*\([^;{{]*\{{)"
+# Each pattern matches a place where PTO takes a run-time extent on trust. The replacement adds a check from
+# kilnjit_extents.h.
+_EXTENT_CHECKS = {
+    r"return (Row|Col)MaskInternal;": (
+        r'return ::kilnjit_simulator::checked_extent("the Valid\1 of a tile", \1MaskInternal, \1s);'
+    ),
+    r"RecordEvent TLOAD\(TileData &dst, GlobalData &src[^;{]*\{": r"\g<0> ::kilnjit_simulator::check_copy(dst, src);",
+    r"RecordEvent TSTORE\w*\(GlobalData &dst, TileData &src[^;{]*\{": (
+        r"\g<0> ::kilnjit_simulator::check_copy(src, dst);"
+    ),
+    r"[GS]etValue\(const uint32_t offset[^;{]*\{": (
+        r'\g<0> ::kilnjit_simulator::checked_extent("an offset in a tile", offset, Numel - 1);'
+    ),
+    r"GetPointer\(std::size_t byteOffset, size_t numel\)[^;{]*\{": (
+        r'\g<0> EnsureInitialized(); ::kilnjit_simulator::check_range("the address of a tile", byteOffset, '
+        r"sizes_[region] - numel * sizeof(T));"
+    ),
+}
 _NEEDS_BFLOAT16 = (
     'static_assert(!std::is_same_v<bfloat16_t, _Float16>, "this compiler would simulate bfloat16 as fp16. '
     'Use g++ 13 or later, with std=23.");'
@@ -183,9 +201,19 @@ def _with_pto_edited(text: str, must_store: bool) -> str:
     text, checks = re.subn(_PTO_CHECK, r"\1::kilnjit_simulator::fail()", text)
     text = re.sub(r"(?<!void )\b__assert_fail\b", "::kilnjit_simulator::fail", text)
     text, stores = re.subn(_PTO_STORE_HEAD, r"\1 ::kilnjit_simulator::stored = true;", text)
-    if not checks or (must_store and not stores):
-        raise CompileError(
-            f"this version of PTO words its {'stores' if checks else 'checks'} in a way that kilnjit's simulator does "
-            "not know, so a broken kernel could pass. Set PTO_LIB_PATH to a version that docs/ascend.md names."
-        )
+    if not checks:
+        raise _unknown_version("checks")
+    if must_store and not stores:
+        raise _unknown_version("stores")
+    for pattern, replacement in _EXTENT_CHECKS.items():
+        text, places = re.subn(pattern, replacement, text)
+        if not places:
+            raise _unknown_version("extents")
     return text
+
+
+def _unknown_version(what: str) -> CompileError:
+    return CompileError(
+        f"this version of PTO words its {what} in a way that kilnjit's simulator does not know, so a broken kernel "
+        "could pass. Set PTO_LIB_PATH to a version that docs/ascend.md names."
+    )

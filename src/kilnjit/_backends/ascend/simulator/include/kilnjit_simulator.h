@@ -6,6 +6,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "kilnjit_extents.h"
+
 // simulator/compiler.py edits PTO's preprocessed text, so that its stores set `stored` and its checks call `fail`.
 namespace kilnjit_simulator {
 inline thread_local bool stored;
