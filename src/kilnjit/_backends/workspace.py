@@ -27,7 +27,7 @@ from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
 from kilnjit.errors import CompileError
 
-_BINARY_SUFFIX = r"\.(a|o|so[.\d]*)$"  # This matches the end of "libm.a", "main.o" and "libm.so.6".
+BINARY_SUFFIX = r"\.(a|o|so[.\d]*)$"  # This matches the end of "libm.a", "main.o" and "libm.so.6".
 # Messages leave out the folder that holds sources given as text. A -fmacro-prefix-map= flag is shown with it intact.
 _TEXT_FOLDER_PREFIX = rf"(?<!-map=){TEXT_FOLDER}/"
 _LINK_IN_TEXT = rf"(?:\./)?({LINK})\b"  # This matches "_kj0" and "./_kj0".
@@ -223,7 +223,7 @@ class Workspace:
         source_paths = {self.spell(source.path) for source in self.recipe.sources}
         headers = []
         for path in sorted(self._observation.read | self._inherited):
-            if path.startswith(user_folders) and path not in source_paths and not re.search(_BINARY_SUFFIX, path):
+            if path.startswith(user_folders) and path not in source_paths and not re.search(BINARY_SUFFIX, path):
                 headers.append(self.real(path))
         stamps = file_state.stamps(headers)
         # Scans of this code are cached by `state`. A file that has only just changed can change again without getting

@@ -13,13 +13,13 @@ from typing import Any
 
 from kilnjit import _backends
 from kilnjit._backends.host import toolchain as host
-from kilnjit._build import bundle_inputs
+from kilnjit._build import bundle_inputs, bundle_wrappers
 from kilnjit._cache import explain
 from kilnjit._formats import report as report_format
 from kilnjit._formats.bundle import FORMAT, HEAD, READABLE_FORMATS, BundleEntry, entry_from_json, facts_of, folder_of
 from kilnjit._recipe.artifact import Artifact
 from kilnjit._recipe.recipe import Recipe
-from kilnjit._system import file_state
+from kilnjit._system import file_state, trust
 from kilnjit._system.paths import is_inside
 from kilnjit._system.run_paths import with_run_paths
 from kilnjit._system.settings import Settings
@@ -49,6 +49,8 @@ class Bundle:
             raise LoadError(f"the bundle {path} cannot be read: {error.strerror}.") from None
         except (zipfile.BadZipFile, ValueError, NotImplementedError):
             raise self._refusal("it is cut short, or is no bundle") from None
+        if problem := trust.why_public(path):
+            raise self._refusal(f"{problem}. If you trust it, copy it or run chmod o-w")
         self._check_members(members)
         self._members = {member.filename: member for member in members}
         self._names_by_folder: dict[str, list[str]] = {}
@@ -162,11 +164,14 @@ class Bundle:
         return ""
 
     def _environment_change(self, entry: BundleEntry, recipe: Recipe, settings: Settings) -> str:
-        if not bundle_inputs.environment_affects_builds(settings):
+        wrapped = bundle_wrappers.present(recipe, settings)
+        if not wrapped and not bundle_inputs.environment_affects_builds(settings):
             return ""
-        headers = self._json_blob(entry.headers)
         system = self._json_blob(entry.system)
-        return bundle_inputs.environment_change(recipe, headers, system, settings)
+        recorded = system.get("wrappers")  # Older bundles do not record them.
+        if recorded is not None and (change := bundle_wrappers.change(recorded, wrapped)):
+            return change
+        return bundle_inputs.environment_change(recipe, self._json_blob(entry.headers), system, settings)
 
     def _why_absent(self, recipe: Recipe) -> str:
         """Explain a miss by comparing the recipe with the most similar entry that has the same request."""

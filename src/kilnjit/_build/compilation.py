@@ -11,6 +11,7 @@ from typing import Any
 from kilnjit import _backends
 from kilnjit._backends.toolchain import Toolchain
 from kilnjit._backends.workspace import Output, Workspace
+from kilnjit._build import clock_macros
 from kilnjit._build.lookup import KeyedRecipe, upload
 from kilnjit._build.observed_inputs import ObservedInputs
 from kilnjit._build.step_cache import StepCache
@@ -112,10 +113,13 @@ def _compile_until_stable(
         earlier_stamps = observed.stamps
 
     why_uncacheable = f"{resolve(changed, links)} keeps changing" if changed else observed.blind_spot
+    if not why_uncacheable and not recipe.parts():
+        why_uncacheable = observed.why_timed(settings, steps.inputs)
     if why_uncacheable:
         log.warn_once(why_uncacheable, f"{why_uncacheable}, so this build of {recipe.label} is not cached.")
     else:
-        why_uncacheable = next((part.why_uncacheable for part in objects if part.why_uncacheable), "")
+        reasons = [part.why_uncacheable for part in objects if part.why_uncacheable]
+        why_uncacheable = min(reasons, key=clock_macros.is_the_reason, default="")  # The graver reason wins.
     artifact = Artifact(
         output.binary, output.suffix, output.report, inputs, links, output.ptx, why_uncacheable=why_uncacheable
     )

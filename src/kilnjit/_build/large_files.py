@@ -52,7 +52,7 @@ class LargeFileEntry:
         if os.path.getsize(path) > _MAX_SHARE_OF_CACHE * settings.cache_bytes:
             return
         observed = ObservedInputs(seen, self._recipe, self._toolchain, settings)
-        if observed.blind_spot or observed.changed_since(start_ns, {}):
+        if observed.blind_spot or observed.changed_since(start_ns, {}) or observed.why_timed(settings):
             return
         folders = [
             folder for key in self._store.related_keys(self._key) for folder in list_folder(key, entries.FOLDER_NAME)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from kilnjit._backends.observation import Observation
 from kilnjit._backends.toolchain import Toolchain
+from kilnjit._backends.workspace import BINARY_SUFFIX
+from kilnjit._build import clock_macros
+from kilnjit._recipe import relocation
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._system import file_state
 from kilnjit._system.hashing import digest
@@ -66,6 +70,19 @@ class ObservedInputs:
             source_state = self.state.pop(path)
             if source_state != digest(source.text):
                 self.edited_source = path
+
+    def why_timed(self, settings: Settings, earlier_steps: Iterable[Mapping[str, str]] = ()) -> str:
+        """Say why the result depends on the time of the build, or return "". `earlier_steps` has their inputs."""
+        header_path = settings.header_path
+        headers = {
+            self._real(path): state
+            for inputs in (self.state, *earlier_steps)
+            for path, state in inputs.items()
+            if file_state.is_content(state)
+            and relocation.is_user_file(path, self._recipe, header_path)
+            and not re.search(BINARY_SUFFIX, path)
+        }
+        return clock_macros.why_uncacheable(self._recipe, headers, settings)
 
     def changed_since(self, start: int, earlier_stamps: Mapping[str, bytes]) -> str | None:
         """Return a path that may not be as the compiler saw it. `earlier_stamps` were taken before `start`."""

@@ -70,7 +70,8 @@ class StepCache:
         make(branch)
         workspace.log += branch.log
         observed = ObservedInputs(branch.observation(), recipe, self._toolchain, self._settings)
-        if observed.blind_spot or observed.changed_since(start, {}):
+        is_timed = observed.why_timed(self._settings, self.inputs)
+        if is_timed or observed.blind_spot or observed.changed_since(start, {}):
             # The step is not stored. The whole build takes on its inputs, and deals with the problem as its own.
             workspace.observation().add(branch.observation())
             return

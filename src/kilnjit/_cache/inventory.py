@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from kilnjit._cache import entries, eviction, explain, ledger
 from kilnjit._cache.layout import DUMPS, ENTRIES, HINTS, LOCKS, SOURCES, STAGING, last_used, list_folder
-from kilnjit._cache.roots import Roots, why_untrusted
-from kilnjit._system import file_state, scratch
+from kilnjit._cache.roots import Roots
+from kilnjit._system import file_state, scratch, trust
 from kilnjit._system.settings import Settings
 
 
@@ -30,7 +30,7 @@ def roots_in_use(settings: Settings) -> list[str]:
     """Return the roots that are read. If the first cannot be written, this includes the fallback roots."""
     roots = Roots(settings)
     if roots.first is None or (os.path.exists(roots.first) and not os.access(roots.first, os.W_OK)):
-        roots.read += [root for root in roots.fallbacks() if os.path.isdir(root) and not why_untrusted(root)]
+        roots.read += [root for root in roots.fallbacks() if os.path.isdir(root) and not trust.why_not_private(root)]
     return roots.read
 
 

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from kilnjit._cache.store import Key
 from kilnjit._formats import report as report_format
 from kilnjit._recipe.artifact import Artifact
-from kilnjit._system import log, threads
+from kilnjit._system import log, threads, trust
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.settings import Settings
 
@@ -50,9 +50,14 @@ class Remote:
 
     def entries(self, key: Key) -> Iterator[Artifact]:
         """Yield the key's entries that are intact and, if need be, signed. The caller must check their inputs."""
-        paths = self._attempt("read", lambda filesystem, root: _entry_paths(filesystem, root, key)) or []
+
+        def list_entries(filesystem: Any, root: str) -> list[str]:
+            self._check_private(key.name)
+            return _entry_paths(filesystem, root, key)
+
+        paths = self._attempt("read", list_entries) or []
         for path in paths[:MAX_ENTRIES]:
-            data = self._download(path)
+            data = self._download(key, path)
             if data is None:
                 return
             try:
@@ -64,6 +69,7 @@ class Remote:
         """Upload an artifact, unless it is too large or the remote tier is read-only."""
 
         def upload(filesystem: Any, root: str) -> None:
+            self._check_private(key.name)
             path = f"{root}/{key.name}/{digest_of(artifact.inputs)}{SUFFIX}"
             # An object store shows a file only once it is whole. A folder needs a rename for that.
             is_folder = getattr(filesystem, "local_file", False)
@@ -77,8 +83,26 @@ class Remote:
         if not self._read_only and len(artifact.binary) <= MAX_BYTES // 2:
             self._attempt("write", upload)
 
-    def _download(self, path: str) -> bytes | None:
-        return self._attempt("read", lambda filesystem, _: filesystem.cat_file(path))
+    def _download(self, key: Key, path: str) -> bytes | None:
+        def download(filesystem: Any, root: str) -> bytes:
+            data: bytes = filesystem.cat_file(path)
+            # Another user may have created one of the folders since they were listed.
+            self._check_private(key.name, os.path.basename(path))
+            return data
+
+        return self._attempt("read", download)
+
+    def _check_private(self, *names: str) -> None:
+        """Refuse an unsigned remote folder if others can write to it, or to one of `names` on the way into it."""
+        import fsspec
+
+        url = self._url.rpartition("::")[2]  # In a chain such as simplecache::file:///x, the last part has the files.
+        if self._secret or fsspec.utils.get_protocol(url) not in ("file", "local"):
+            return
+        _, root = fsspec.core.url_to_fs(url)
+        for depth in range(len(names) + 1):
+            if problem := trust.why_not_private(os.path.join(root, *names[:depth]), trusts_superuser=True):
+                raise PermissionError(f"{problem}. A remote folder that others can write needs KILNJIT_REMOTE_KEY")
 
     def _checksum_and_signature(self, key: Key, body: bytes) -> tuple[bytes, bytes]:
         """Return the checksum and the signature of an entry. Both cover the key, so no entry can pass for another."""

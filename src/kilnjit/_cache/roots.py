@@ -6,7 +6,7 @@ import os
 import stat
 
 from kilnjit._cache.layout import ENTRIES, HINTS, LOCKS, STAGING
-from kilnjit._system import log
+from kilnjit._system import log, trust
 from kilnjit._system.settings import Settings
 
 
@@ -18,15 +18,18 @@ class Roots:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.read = settings.cache_roots
-        self._uses_default = not self.read
-        self._problem_with_default = ""
+        self._uses_default = not settings.cache_roots
+        self._problem_with_first = ""
         if self._uses_default:
             default = settings.default_cache_root
-            self._problem_with_default = why_untrusted(default) if default else "HOME is not set"
-            if default and not self._problem_with_default:
-                self.read = [default]
-        self.first = self.read[0] if self.read else None
+            self._problem_with_first = trust.why_not_private(default) if default else "HOME is not set"
+            self.read = [default] if default and not self._problem_with_first else []
+        else:
+            first, *others = settings.cache_roots
+            self._problem_with_first = _why_public(first)
+            self.read = [] if self._problem_with_first else [first]
+            self.read += filter(_may_be_read, others)
+        self.first = None if self._problem_with_first else self.read[0]
         self._written: str | None = None
         self._written_is_decided = False
 
@@ -38,7 +41,7 @@ class Roots:
         if not self._written_is_decided:
             self._written_is_decided = True
             if self.first is None:
-                problem = self._problem_with_default
+                problem = self._problem_with_first
             else:
                 problem = _prepare(self.first, private=self._uses_default)
             self._written = self.fall_back(problem) if problem else self.first
@@ -80,74 +83,37 @@ class Roots:
         return None
 
 
-def why_untrusted(root: str) -> str:
-    """Say how another user could change what is in a root, or return "" if none could.
-
-    The cache holds code that will be run, so a folder that kilnjit picks by itself must be this user's alone.
-    """
-    # A root may be reached through symbolic links, so its ancestors are checked both as written and as resolved.
-    for start in dict.fromkeys((root, os.path.realpath(root))):
-        path = start
-        while True:
-            if problem := _why_folder_untrusted(path, is_ancestor=path != start):
-                return problem
-            if path == "/":
-                break
-            path = os.path.dirname(path)
-    return ""
+def _why_public(root: str) -> str:
+    """Say how any user at all could have put code into a root that the user has named, or return ""."""
+    if problem := trust.why_public(root, may_be_sticky=True):
+        return problem
+    problems = (trust.why_public(f"{root}/{name}") for name in (ENTRIES, HINTS, STAGING))
+    return next(filter(None, problems), "")
 
 
-def _why_folder_untrusted(path: str, is_ancestor: bool) -> str:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return ""
-    is_trusted_owner = status.st_uid == os.geteuid()
-    if is_ancestor and not is_trusted_owner:
-        # The superuser is trusted. In some containers its folders seem to belong to the user `nobody`, so whoever owns
-        # `/` is trusted too.
-        is_trusted_owner = status.st_uid == 0 or status.st_uid == os.stat("/").st_uid
-    if not is_trusted_owner:
-        return f"{path} belongs to another user"
-    # In a sticky folder such as /tmp, other users cannot replace this user's files.
-    is_sticky_ancestor = is_ancestor and status.st_mode & stat.S_ISVTX
-    if _others_can_write(status) and not is_sticky_ancestor:
-        return f"other users can write to {path}"
-    return ""
-
-
-def _others_can_write(status: os.stat_result) -> bool:
-    if status.st_mode & stat.S_IWOTH:
-        return True
-    if not status.st_mode & stat.S_IWGRP:
-        return False
-    import grp
-    import pwd
-
-    # Many systems put each user alone in a group of the same name, and make new folders writable by that group.
-    # Nobody else can write to such a folder.
-    try:
-        group = grp.getgrgid(status.st_gid)
-        return bool(group.gr_mem) or group.gr_name != pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:
-        return True
+def _may_be_read(root: str) -> bool:
+    if problem := _why_public(root):
+        log.warn_once(("root", root), f"the cache {root} is not read, since {problem}.")
+    return not problem
 
 
 def _prepare(root: str, private: bool) -> str:
     """Create a root and its folders. Return why it cannot be used, or "" if it can."""
     try:
         if private:
-            if problem := why_untrusted(root):
+            if problem := trust.why_not_private(root):
                 return problem
             os.makedirs(os.path.dirname(root), 0o700, exist_ok=True)
-        os.makedirs(root, 0o700 if private else 0o777, exist_ok=True)
+        os.makedirs(root, 0o700 if private else 0o775, exist_ok=True)
         # Another user may have created the folder since the first check.
-        if private and (problem := why_untrusted(root)):
+        if problem := trust.why_not_private(root) if private else _why_public(root):
             return problem
         for name in (ENTRIES, HINTS, LOCKS, STAGING):
             folder = os.path.join(root, name)
             if not _is_writable(folder):
                 os.makedirs(folder, exist_ok=True)
+                # Under a umask of 0, every user could write to all that goes into the folder.
+                trust.keep_from_public(folder, stat.S_IRWXO)
                 if not _is_writable(folder):
                     return f"{root} is read-only"
     except OSError as error:

@@ -7,7 +7,8 @@ import os
 import zipfile
 from collections.abc import Iterable, Iterator
 
-from kilnjit._build import bundle_inputs, bundle_reader, lookup
+from kilnjit._bindings import include_scan
+from kilnjit._build import bundle_inputs, bundle_reader, bundle_wrappers, clock_macros, lookup
 from kilnjit._build.obtain import obtain_unconditionally
 from kilnjit._cache.store import Store
 from kilnjit._formats import bundle
@@ -18,8 +19,9 @@ from kilnjit._formats.choice import Choice
 from kilnjit._recipe import relocation
 from kilnjit._recipe.artifact import Artifact
 from kilnjit._recipe.recipe import Recipe
-from kilnjit._system import file_state, scratch
+from kilnjit._system import file_state, scratch, trust
 from kilnjit._system.hashing import digest
+from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
 from kilnjit.errors import LoadError
 
@@ -34,6 +36,7 @@ def write(path: str, recipes: Iterable[Recipe], tuned: Iterable[Choice], setting
                     if name not in written:
                         written.add(name)
                         archive.writestr(zipfile.ZipInfo(name), data)
+            trust.keep_from_public(draft)
             # Opening the bundle reports one that is past the size limits now, and not in production.
             bundle_reader.Bundle(draft)
     except OSError as error:
@@ -53,10 +56,11 @@ def _members(recipes: Iterable[Recipe], tuned: Iterable[Choice], settings: Setti
 
 def _members_for_recipe(recipe: Recipe, settings: Settings) -> Iterator[tuple[str, bytes]]:
     artifact = obtain_unconditionally(recipe, settings)
-    if artifact.why_uncacheable:
+    if artifact.why_uncacheable and not clock_macros.is_the_reason(artifact.why_uncacheable):
         raise LoadError(f"{recipe.label} cannot be bundled, since {artifact.why_uncacheable}.")
     identity = lookup.key_as_built(recipe, Store(settings)).toolchain.identity
-    headers = _json_bytes(bundle_inputs.user_headers(recipe, artifact, settings))
+    user_headers = bundle_inputs.user_headers(recipe, artifact, settings)
+    headers = _json_bytes(user_headers | _probed_by_absolute_path(recipe, artifact, user_headers, settings))
     system = _json_bytes(_describe_system(recipe, artifact, identity, settings))
     entry = BundleEntry(
         label=recipe.label,
@@ -78,6 +82,19 @@ def _members_for_recipe(recipe: Recipe, settings: Settings) -> Iterator[tuple[st
     yield f"{bundle.folder_of(recipe)}/{digest(entry_json)}.json", entry_json
 
 
+def _probed_by_absolute_path(
+    recipe: Recipe, artifact: Artifact, headers: dict[str, str], settings: Settings
+) -> dict[str, str]:
+    """Return the absent files that the user's code names in full, as in __has_include("/etc/app/config.h")."""
+    links = bundle_inputs.links_of(recipe, settings)
+    texts = [source.text for source in recipe.sources]
+    texts += [include_scan.content(resolve(path, links)) for path in headers if file_state.is_content(headers[path])]
+    names = {name for text in texts for name, _ in include_scan.included_names(text) if name.startswith("/")}
+    absent = [path for path, state in artifact.inputs.items() if state == file_state.ABSENT and path.startswith("/")]
+    # An absent folder stands for all the paths in it.
+    return {name: file_state.ABSENT for name in names if any(f"{name}/".startswith(f"{path}/") for path in absent)}
+
+
 def _describe_system(
     recipe: Recipe, artifact: Artifact, identity: dict[str, str], settings: Settings
 ) -> dict[str, object]:
@@ -92,6 +109,7 @@ def _describe_system(
         "inputs": system_files,
         "sought": bundle_inputs.sought_names(artifact),
         "flags in variables": bundle_inputs.flags_in_variables(settings),
+        "wrappers": bundle_wrappers.describe(recipe, artifact, settings),
     }
 
 

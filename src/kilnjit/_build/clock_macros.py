@@ -1,0 +1,59 @@
+"""Finds the uses of __DATE__, __TIME__ and __TIMESTAMP__, whose values a cache hit would keep from an earlier build."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Mapping
+
+from kilnjit._bindings import include_scan, scan
+from kilnjit._recipe.recipe import Recipe
+from kilnjit._system.settings import Settings
+
+_MACROS = frozenset({"__DATE__", "__TIME__", "__TIMESTAMP__"})
+_MENTION = re.compile(rb"__(?:DATE|TIME|TIMESTAMP)__")
+_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)", re.M)
+_NAME = re.compile(r"\w+")
+_END_OF_REASON = "and SOURCE_DATE_EPOCH is not set"
+
+
+def why_uncacheable(recipe: Recipe, headers: Mapping[str, str], settings: Settings) -> str:
+    """Say which of the macros the build has used, or return "". `headers` has the state of each of the user's."""
+    if settings.get("SOURCE_DATE_EPOCH"):
+        return ""
+    flags = [flag.removeprefix("-D") for flag in (*recipe.preprocessor, *recipe.flags) if flag.startswith("-D")]
+    texts = [source.text for source in recipe.sources]
+    texts += [os.fsencode("#define " + flag.replace("=", " ", 1)) for flag in flags]
+    if not any(map(_MENTION.search, texts)) and not any(_is_mentioned_in(*header) for header in headers.items()):
+        return ""
+    texts += map(include_scan.content, headers)
+    code = "\n".join(map(scan.code_of, texts))
+    used = _used_names(code) & _MACROS - {name for name, _ in _DEFINE.findall(code)}
+    return f"the source uses {min(used)}, {_END_OF_REASON}" if used else ""
+
+
+def is_the_reason(reason: str) -> bool:
+    """Say whether a build is uncacheable only for its clock. It can still be bundled, since its inputs are known."""
+    return reason.endswith(_END_OF_REASON)
+
+
+@functools.lru_cache(1 << 15)
+def _is_mentioned_in(path: str, state: str) -> bool:
+    """`state` is only part of the cache key, so that a changed file is read again."""
+    return bool(_MENTION.search(include_scan.content(path)))
+
+
+def _used_names(code: str) -> set[str]:
+    """Return the names in the code, and in the expansions of the macros that it uses."""
+    expansions: dict[str, list[str]] = {}
+    for name, expansion in _DEFINE.findall(code):
+        expansions.setdefault(name, []).extend(_NAME.findall(expansion))
+    used: set[str] = set()
+    pending = _NAME.findall(_DEFINE.sub("", code))
+    while pending:
+        name = pending.pop()
+        if name not in used:
+            used.add(name)
+            pending += expansions.get(name, ())
+    return used
