@@ -78,6 +78,12 @@ def test_a_variable_is_shared_with_another_linker(linker):
     assert lib.sum[0]() == 3
 
 
+def test_functions_that_a_missing_symbol_has_put_into_two_binaries_share_a_variable():
+    lib = kj.inline(GAIN + "void missing(); void broken() { missing(); }")
+    lib.set(4)
+    assert lib.get() == 4
+
+
 def test_each_instance_of_a_template_keeps_its_own_static():
     lib = kj.inline("static int all; template <int N> int count() { static int own; return 10 * ++all + ++own; }")
     assert [lib.count[1](), lib.count[2](), lib.count[1]()] == [11, 21, 32]

@@ -101,6 +101,23 @@ def test_a_constant_whose_address_was_taken_is_refused_to_a_variant():
         scaled(lib.kernel("scale"), torch.float32, **ONE)
 
 
+def test_a_kernel_that_one_variant_has_set_up_is_set_up_for_the_others():
+    source = """
+        template <class T> __global__ void k(T* x, int n) { extern __shared__ int s[]; s[20000] = n; *x += s[20000]; }
+        template <class T> void set_up() {
+          static auto done = cudaFuncSetAttribute(k<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, 100000);
+        }
+        template <class T, int N> cudaError_t add(T* x) {
+          set_up<T>();
+          k<<<1, 1, 100000>>>(x, N);
+          return cudaGetLastError();
+        }"""
+    lib, x = kj.inline(source, "cuda"), torch.zeros(1, device="cuda")
+    lib.add[torch.float32, 1](x)
+    lib.add[torch.float32, 10](x)
+    assert x.item() == 11
+
+
 def test_variants_of_linked_files_share_a_variable(project):
     files = {
         "a.cu": "extern __device__ int total; template <int N> __global__ void add() { total += N; }",

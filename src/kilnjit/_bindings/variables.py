@@ -23,7 +23,8 @@ _WRITABLE_SECTION = re.compile(r"\.[tl]?(data|bss)(?!\.rel\.ro)|\.nv\.(global|co
 # This matches the variables that the glue, the compiler, the linker and well-known libraries define.
 _NOT_THE_USERS = re.compile(
     r"kilnjit_|\$|DW\.ref|completed\.|_GLOBAL_|_TMC|guard variable|typeinfo|vtable|_edata|_end$|.*::__(f|ref)$"
-    r"|fatbinData|_?(std|cuda|cudart|cute|cutlass|thrust|cub|pto)::|libcudart_"
+    r"|fatbinData|_?(std|cuda|cudart|cute|cutlass|thrust|cub|pto)::|libcudart_|cudartError|(set|cpy)_kernel\d\d$"
+    r"|nvtx|InitializeInjectionNvtx"
     r"|__(dso_handle|TMC_|do_global|frame_dummy|tls_guard|cpu_|gnu_|cxx|gcov|llvm|prof|odr_|[amt]san|ubsan|func__|FUNC)"
     r"|__(PRETTY|cuda|CNP|nv|device_|dummy|fatDevice|module_id|T\d|const\w*\.|constant_\d|unnamed_|UFT|UDT|local_depot)"
 )

@@ -30,7 +30,7 @@ class User(NamedTuple):
 def refusal(variable: str, new: User, old: User, why: str) -> LoadError:
     if new.meaning != old.meaning:
         why = OTHER_OPTIONS
-    other = "its other variant" if new.function == old.function else old.function
+    other = "another build of it" if new.function == old.function else old.function
     return LoadError(
         f"{new.function} and {other} both use the variable {variable}, but they are in different binaries, which "
         f"cannot share it: {why}. Pass the value as an argument, or use it only from plain functions with the same "

@@ -23,12 +23,21 @@ class _Home(NamedTuple):
     variable: HostVariable
 
 
+class _Launcher(NamedTuple):
+    """A function that uses both a variable and a kernel."""
+
+    user: User
+    kernel_holder: Instance
+    sets_attributes: bool
+
+
 class _Loaded:
-    """Where an instance has each of its variables."""
+    """Where an instance has each of its variables and kernels."""
 
     def __init__(self, image: HostImage, instance: Instance) -> None:
         self.image = image
-        self.holders: dict[Node, Instance] = {variable.node: instance for variable in image.variables}
+        nodes = [*(variable.node for variable in image.variables), *image.kernels]
+        self.holders: dict[Node, Instance] = dict.fromkeys(nodes, instance)
         self.why_apart = ""
 
 
@@ -36,10 +45,10 @@ class HostVariables:
     def __init__(self) -> None:
         self._loaded: dict[Instance, _Loaded] = {}
         self._homes: dict[tuple[object, str], list[_Home]] = collections.defaultdict(list)  # By meaning and name.
+        self._kernel_homes: dict[tuple[object, ...], tuple[Instance, int]] = {}
         self._thread_homes: list[Instance] = []
         self._users: dict[str, dict[tuple[User, Instance], None]] = collections.defaultdict(dict)
-        # For a variable and a kernel that one function uses, these are its user, and whether it sets attributes.
-        self._launchers: dict[tuple[str, str], dict[Instance, tuple[User, bool]]] = collections.defaultdict(dict)
+        self._launchers: dict[tuple[str, str], set[_Launcher]] = collections.defaultdict(set)  # By variable and kernel.
 
     def add(self, instance: Instance, image: HostImage) -> None:
         """Take a binary that has just been loaded, and let it use the variables that others already have."""
@@ -48,6 +57,8 @@ class HostVariables:
             self._repoint(instance, loaded)
         except CannotRepoint as problem:
             loaded.why_apart = str(problem)
+        for node, key in _kernel_keys(instance, image).items():
+            self._kernel_homes.setdefault(key, (instance, node))
         for variable in image.variables:
             homes = self._homes[instance.meaning, variable.name]
             if not any(home.variable.unit == variable.unit for home in homes):
@@ -67,41 +78,38 @@ class HostVariables:
                 if holder is not loaded.holders[variable.node] and user.may_mean_the_same(other):
                     why = loaded.why_apart or self._loaded[holder].why_apart
                     raise conflicts.refusal(variable.name, user, other, why or _THREAD_LOCAL)
-        kernels = [name for node, name in loaded.image.kernels.items() if node in reached]
-        launches = [((variable.name, kernel), user) for variable, user in users for kernel in kernels]
-        self._note_launches(instance, launches, sets_attributes="cudaFuncSetAttribute" in reached)
+        for node in reached & loaded.image.kernels.keys():
+            for variable, user in users:
+                launcher = _Launcher(user, loaded.holders[node], "cudaFuncSetAttribute" in reached)
+                self._note_launcher(variable.name, loaded.image.kernels[node], launcher)
         for variable, user in users:
             self._users[variable.name][user, loaded.holders[variable.node]] = None
 
-    def _note_launches(
-        self, instance: Instance, launches: list[tuple[tuple[str, str], User]], sets_attributes: bool
-    ) -> None:
-        """Refuse to share a variable that may say "this kernel is set up", since each binary has its own kernel."""
-        for key, user in launches:
-            variable, kernel = key
-            for other_instance, (other, other_sets) in self._launchers[key].items():
-                is_shared = other_instance is not instance and other.meaning == user.meaning
-                if is_shared and (sets_attributes or other_sets):
-                    raise conflicts.refusal(variable, user, other, _CONFIGURED.format(kernel))
-        for key, user in launches:
-            _, has_set = self._launchers[key].get(instance, (user, False))
-            self._launchers[key][instance] = user, has_set or sets_attributes
+    def _note_launcher(self, variable: str, kernel: str, new: _Launcher) -> None:
+        """Refuse to share a variable that may say "this kernel is set up", unless the kernel is shared too."""
+        for old in self._launchers[variable, kernel]:
+            is_other_kernel = old.kernel_holder is not new.kernel_holder and old.user.meaning == new.user.meaning
+            if is_other_kernel and (old.sets_attributes or new.sets_attributes):
+                raise conflicts.refusal(variable, new.user, old.user, _CONFIGURED.format(kernel))
+        self._launchers[variable, kernel].add(new)
 
     def _repoint(self, instance: Instance, loaded: _Loaded) -> None:
         """Share all the variables that other binaries have too, or none, since one may point to another."""
-        homes = {}
+        homes: dict[int, tuple[Instance, int]] = {}
         for variable in loaded.image.variables:
             if isinstance(variable.node, int) and (home := self._home_of(instance, variable)):
-                homes[variable.node] = home
-        if not homes:
-            return
-        if not loaded.image.is_described:
+                homes[variable.node] = home.instance, int(home.variable.node)
+        if homes and not loaded.image.is_described:
             raise CannotRepoint(_NO_RELOCATIONS)
-        addresses = {node: home.instance.library.base + int(home.variable.node) for node, home in homes.items()}
-        repointing.repoint(loaded.image, instance.library.base, addresses)
-        for node, home in homes.items():
-            loaded.holders[node] = home.instance
-            instance.is_altered = home.instance.is_altered = True
+        for node, key in _kernel_keys(instance, loaded.image).items():
+            if key in self._kernel_homes:
+                homes[node] = self._kernel_homes[key]
+        addresses = {node: holder.library.base + offset for node, (holder, offset) in homes.items()}
+        if addresses:
+            repointing.repoint(loaded.image, instance.library.base, addresses)
+        for node, (holder, _) in homes.items():
+            loaded.holders[node] = holder
+            instance.is_altered = holder.is_altered = True
 
     def _home_of(self, instance: Instance, variable: HostVariable) -> _Home | None:
         for home in self._homes.get((instance.meaning, variable.name), ()):
@@ -130,6 +138,26 @@ class HostVariables:
                 instance.is_altered = home.is_altered = True
                 return
         self._thread_homes.append(instance)
+
+
+def _kernel_keys(instance: Instance, image: HostImage) -> dict[int, tuple[object, ...]]:
+    """Return what identifies each kernel that another binary could launch in its place, by its stand-in's offset.
+
+    Such a kernel uses no device variable, since those of each binary are its own.
+    """
+    uses = instance.artifact.report.variable_uses
+    if uses is None or not image.is_described:
+        return {}
+    with_variables = {use.kernel for use in uses}
+    recipe = instance.recipe
+    build = (instance.meaning, recipe.features, recipe.target, recipe.compiler)
+    counts = collections.Counter(image.kernels.values())
+    names = {node: image.kernels[node] for node in image.unit_of_kernel}
+    return {
+        node: (*build, name, image.unit_of_kernel[node])
+        for node, name in names.items()
+        if name not in with_variables and counts[name] == 1
+    }
 
 
 def _thread_layout(image: HostImage) -> set[tuple[str, int, int]]:

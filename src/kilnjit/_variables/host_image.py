@@ -58,8 +58,8 @@ class _Group(NamedTuple):
 
     @property
     def unit(self) -> str:
-        markers = [symbol.name for symbol in self.symbols if variables.UNIT_MARKER in symbol.name]
-        return symbols.readable(markers[0]).removeprefix(variables.UNIT_MARKER) if len(markers) == 1 else ""
+        markers = [symbol.name for symbol in self.symbols if symbol.name.startswith(variables.UNIT_MARKER)]
+        return markers[0].removeprefix(variables.UNIT_MARKER) if len(markers) == 1 else ""
 
     @property
     def is_foreign(self) -> bool:
@@ -89,6 +89,12 @@ class HostImage:
         self.variables = [variable for variable in found if variable.node not in registered]
         self.device_variables = [variable for variable in found if variable.node in registered]
         self.kernels = {node: symbols.readable(self.name_of(node)) for node in registered if self._is_function(node)}
+        self.unit_of_kernel = {
+            symbol.value: unit
+            for unit, group in self._units_and_groups()
+            for symbol in group.symbols
+            if symbol.type == elf.FUNCTION and symbol.value in self.kernels
+        }
         if not self.is_described:
             mentioned = {variable.name for variable in reported if variable.is_state}
             self.variables = [variable for variable in found if variable.name in mentioned]
@@ -116,6 +122,9 @@ class HostImage:
         """Add what constructors use, if they may have stored pointers to it in a variable that is reached."""
         is_constructed = any(variable.node in reached and variable.node in self.at_load for variable in self.variables)
         return reached | self.at_load if is_constructed else reached
+
+    def _units_and_groups(self) -> list[tuple[str, _Group]]:
+        return [(group.unit, group) for group in self._groups]
 
     def _is_function(self, node: Node) -> bool:
         return isinstance(node, int) and self._symbol_at[node].type == elf.FUNCTION
@@ -165,8 +174,7 @@ class HostImage:
     def _read_variables(self, reported: Sequence[Variable]) -> Iterator[HostVariable]:
         is_mentioned = {variable.symbol: variable.is_state for variable in reported}
         found = {}
-        for group in self._groups:
-            unit = group.unit
+        for unit, group in self._units_and_groups():
             for symbol in group.symbols:
                 guarded = symbol.name.replace("_ZGV", "_Z", 1)  # A guard says whether its variable is initialised yet.
                 if guarded not in is_mentioned or not symbol.section or symbol.type == elf.FUNCTION:

@@ -32,7 +32,7 @@ class CannotRepoint(Exception):
 
 
 def repoint(image: HostImage, base: int, addresses: Mapping[int, int]) -> None:
-    """Use other addresses for the variables at these offsets, in the library that is loaded at `base`."""
+    """Use other addresses for the variables and kernels at these offsets, in the library that is at `base`."""
     _check_constructors(image, addresses)
     shifts: dict[Node, int] = {offset: address - (base + offset) for offset, address in addresses.items()}
     words = {base + offset: _read(base + offset) + shift for offset, shift in _direct_sites(image, shifts)}
@@ -73,21 +73,22 @@ def _check_constructors(image: HostImage, addresses: Mapping[int, int]) -> None:
 
 def _direct_sites(image: HostImage, shifts: Mapping[Node, int]) -> Iterator[tuple[int, int]]:
     """Yield the offset of each word that depends on a variable's address, and what must be added to it."""
-    variables = {variable.node for variable in image.variables}
+    movable = {variable.node for variable in image.variables} | image.kernels.keys()
     for reference in image.references:
-        if reference.source in shifts or not any(target in shifts for target in reference.targets):
+        is_in_dead_copy = reference.source in shifts and reference.source not in image.kernels
+        if is_in_dead_copy or not any(target in shifts for target in reference.targets):
             continue
         if reference.source not in image.callable:
             may_run_at_exit = reference.source in image.at_load
             may_run_at_exit = may_run_at_exit and not re.search(_RUNS_ONCE, image.name_of(reference.source))
-            if may_run_at_exit and reference.type in _THROUGH_GOT:
+            if may_run_at_exit and reference.type in _THROUGH_GOT and reference.targets[0] not in image.kernels:
                 raise CannotRepoint("both binaries might destroy it. Make it static")
         elif reference.type in _HOLDS_64_BITS:
-            shift, *others = {shifts.get(target, 0) for target in reference.targets if target in variables}
+            shift, *others = {shifts.get(target, 0) for target in reference.targets if target in movable}
             if others:
                 raise CannotRepoint("a constant pointer may lead to either of two variables")
             yield reference.offset, shift
-        elif reference.type not in _THROUGH_GOT:
+        elif reference.type not in _THROUGH_GOT and reference.targets[0] not in image.kernels:
             raise CannotRepoint("its code has a fixed place for it, as in a static library or on Arm")
 
 

@@ -97,6 +97,18 @@ def test_a_second_library_has_its_own_device_variables(driver):
     assert kj.inline(SOURCE, "cuda").kernel("count")[1].symbol("counter").read() == bytes(4)
 
 
+def test_variants_that_share_a_flag_share_the_kernel_that_it_is_about():
+    source = """
+        __global__ void k() {}
+        static bool is_set_up;
+        template <int N> void* address(bool set_up) {
+          if (set_up && !is_set_up) is_set_up = !cudaFuncSetAttribute(k, cudaFuncAttributeMaxDynamicSharedMemorySize, N);
+          return (void*)k;
+        }"""
+    lib = kj.inline(source, "cuda", arch=90)
+    assert lib.address[1](False) == lib.address[2](False)
+
+
 def test_host_templates_of_a_cuda_file_share_a_host_variable():
     source = "__global__ void k() {} static int n; template <int N> int add() { return n += N; }"
     lib = kj.inline(source, "cuda", arch=90)

@@ -23,7 +23,9 @@ _BEFORE_SOURCE = """#if defined(__clang__) && !defined(__CUDA_ARCH__)
 _AFTER_SOURCE = """#if defined(__clang__) && !defined(__CUDA_ARCH__)
 #pragma clang attribute pop
 #endif
-static const char %s __attribute__((used)) = 0;
+#ifndef __CUDA_ARCH__
+__asm__(".set %s, 0");
+#endif
 """
 
 
