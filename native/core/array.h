@@ -52,6 +52,8 @@ struct Array {
   void place_on(int device_type, int device_index, Framework producer);
 
   int64_t element_count() const;
+  // Returns the number of bytes from the first element to the end of the highest one. The array must not be empty.
+  int64_t reach() const;
   // As in NumPy and torch, an axis of one element may have any stride. The caller deals with empty arrays.
   bool is_contiguous() const;
   // Writes the strides in elements. It refuses strides that are not whole elements.

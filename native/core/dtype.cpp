@@ -73,6 +73,13 @@ Dtype dtype_from_dlpack(unsigned code, unsigned bits, unsigned lanes) {
   return kByDlpack[code][bits / 8];
 }
 
+int dlpack_code_of(Dtype dtype) {
+  for (unsigned code = 0; code < kTypeCodeCount && dtype != Dtype::other; ++code) {
+    if (std::ranges::count(kByDlpack[code], dtype) > 0) return static_cast<int>(code);
+  }
+  return -1;
+}
+
 Dtype dtype_from_format(const char* format, long itemsize) {
   if (!format) return Dtype::uint8;
   static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);

@@ -43,6 +43,8 @@ constexpr DtypeSet kAnyDtype = ~bit(Dtype::object);
 const char* name_of(Dtype dtype);
 Dtype dtype_named(const char* name);
 Dtype dtype_from_dlpack(unsigned code, unsigned bits, unsigned lanes);
+// Returns DLPack's type code, or -1 if DLPack has none for the dtype.
+int dlpack_code_of(Dtype dtype);
 // `format` is a format string of Python's buffer protocol, such as "<f".
 Dtype dtype_from_format(const char* format, long itemsize);
 

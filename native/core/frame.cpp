@@ -1,5 +1,6 @@
 #include "core/frame.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/driver.h"
@@ -14,6 +15,11 @@ bool is_aligned(uintptr_t address, const Parameter& parameter) { return (address
 // A kilnjit::Tensor is an address, then a shape, then strides.
 int64_t* tensor_shape(void* packed) { return static_cast<int64_t*>(packed) + 1; }
 int64_t* tensor_strides(void* packed, int rank) { return tensor_shape(packed) + rank; }
+
+int32_t device_type_of(Memory memory) {
+  if (memory == Memory::host) return dlpack::kCpu;
+  return memory == Memory::managed ? dlpack::kCudaManaged : dlpack::kCuda;
+}
 
 }  // namespace
 
@@ -46,8 +52,10 @@ bool Frame::try_pack_torch_tensor(size_t index, const torch::Tensor& source, boo
   const Dtype dtype = dtype_from_dlpack(tensor.code, tensor.bits, tensor.lanes);
   const uint32_t itemsize = tensor.bits * tensor.lanes / 8;
   if (tensor.device_type != plan_.usual_device_type || count == 0) return false;
-  if (!is_aligned(tensor.address(), parameter) || parameter.is_reference) return false;
-  if (!parameter.accepts(dtype) || parameter.needs_warning(dtype)) return false;
+  if (!is_aligned(tensor.address(), parameter) || static_cast<uint64_t>(span * itemsize) < parameter.min_size) {
+    return false;
+  }
+  if (!parameter.accepts(dtype) || parameter.needs_comparing(dtype)) return false;
   if (!torch::has_memory(source, tensor, span * itemsize)) return false;
 
   if (parameter.kind == Kind::tensor) {
@@ -67,13 +75,47 @@ bool Frame::try_pack_torch_tensor(size_t index, const torch::Tensor& source, boo
 }
 
 void Frame::pack_pointer(size_t index, const Array& array, bool allow_strides) {
+  pack_pointer_of_any_length(index, array, allow_strides);
   const Parameter& parameter = plan_.parameters[index];
+  const bool takes_empty = !parameter.is_reference && !parameter.has_extent;
+  if (takes_empty && static_cast<uint64_t>(array.itemsize) >= parameter.min_size) [[likely]]
+    return;
+  const int64_t size = array.element_count() == 0 ? 0 : array.reach();
+  if (size == 0 ? !takes_empty : static_cast<uint64_t>(size) < parameter.min_size) refuse("length", {size});
+}
+
+void Frame::pack_pointer_of_any_length(size_t index, const Array& array, bool allow_strides) {
   check_array(index, array, allow_strides);
-  if (parameter.is_reference) {
-    const int64_t size = array.element_count() * array.itemsize;
-    if (size == 0 || size < parameter.element_size) refuse("size", {size});
-  }
   address_at(index) = array.data;
+}
+
+void Frame::pack_description(size_t index, const Array& array, char* room) {
+  const Parameter& parameter = plan_.parameters[index];
+  const int code = dlpack_code_of(array.dtype);
+  if (code < 0 || array.memory == Memory::npu) refuse("undescribable");
+  if (array.element_count() > 0) {
+    if (array.readonly && !parameter.takes_read_only) refuse("readonly");
+    if (!array.data) refuse("no_memory");
+    check_memory(index, array);
+  }
+  auto* shape = reinterpret_cast<int64_t*>(room + sizeof(dlpack::Tensor));
+  std::copy_n(array.shape, array.ndim, shape);
+  array.element_strides(shape + array.ndim);
+  const dlpack::Tensor description{
+      .data = array.data,
+      .device_type = device_type_of(array.memory),
+      .device_id = std::max(array.device, 0),
+      .ndim = array.ndim,
+      .code = static_cast<uint8_t>(code),
+      .bits = static_cast<uint8_t>(8 * array.itemsize),
+      .lanes = 1,
+      .shape = shape,
+      .strides = shape + array.ndim,
+      .byte_offset = 0,
+  };
+  const bool is_pointer = parameter.kind == Kind::pointer;
+  std::memcpy(is_pointer ? room : packed(index), &description, sizeof description);
+  if (is_pointer) address_at(index) = room;
 }
 
 // A span is an address and then a count.
@@ -82,6 +124,8 @@ void Frame::pack_span(size_t index, const Array& array) {
   const int64_t size = array.element_count() * array.itemsize;
   const int64_t element_size = plan_.parameters[index].element_size;
   if (size % element_size != 0) refuse("itemsize", {array.itemsize});
+  const Parameter& parameter = plan_.parameters[index];
+  if (parameter.has_extent && static_cast<uint64_t>(size) != parameter.min_size) refuse("length", {size});
   address_at(index) = array.data;
   store(static_cast<char*>(packed(index)) + sizeof(void*), size / element_size);
 }
@@ -213,7 +257,11 @@ void Frame::map_host_memory() {
 
 void Frame::find_pinned_memory() {
   for (size_t index = 0; index < count_; ++index) {
-    if (needs(index, kHostMemory) && device_address_of(address_at(index))) add_need(index, kKeepingAlive);
+    if (!needs(index, kHostMemory)) continue;
+    // A DLTensor does not have its array's address here, so that array is taken to be pinned.
+    if (plan_.parameters[index].takes_description || device_address_of(address_at(index))) {
+      add_need(index, kKeepingAlive);
+    }
   }
 }
 

@@ -41,6 +41,13 @@ class Frame {
   bool try_pack_torch_tensor(size_t index, const torch::Tensor& tensor, bool allow_strides);
 
   void pack_pointer(size_t index, const Array& array, bool allow_strides);
+  // The array stands for a pointer, such as one of ctypes, behind which there may be more elements.
+  void pack_pointer_of_any_length(size_t index, const Array& array, bool allow_strides);
+  // The parameter is a DLTensor. `room` needs description_size(array) bytes, and must outlive the call.
+  void pack_description(size_t index, const Array& array, char* room);
+  static size_t description_size(const Array& array) {
+    return sizeof(dlpack::Tensor) + 2 * array.ndim * sizeof(int64_t);
+  }
   void pack_tensor(size_t index, const Array& array);
   void pack_span(size_t index, const Array& array);
   // The array holds the bytes of one struct.

@@ -56,14 +56,18 @@ struct Parameter {
   bool is_written = false;
   bool takes_stream = false;
   bool takes_text = false;
-  // These are accepted, but deserve a warning. Once the warning has been given, the set is empty.
-  mutable DtypeSet warned_dtypes = 0;
+  bool takes_description = false;
+  bool takes_read_only = false;
+  bool has_extent = false;
+  uint64_t min_size = 0;
+  // These are accepted only once Python has compared them with a struct's fields. One that fits leaves the set.
+  mutable DtypeSet compared_dtypes = 0;
 
   bool accepts(Dtype element) const { return accepted_dtypes & bit(element); }
-  bool needs_warning(Dtype element) const {
-    return std::atomic_ref(warned_dtypes).load(std::memory_order_relaxed) & bit(element);
+  bool needs_comparing(Dtype element) const {
+    return std::atomic_ref(compared_dtypes).load(std::memory_order_relaxed) & bit(element);
   }
-  void stop_warning() const { std::atomic_ref(warned_dtypes).store(0, std::memory_order_relaxed); }
+  void stop_comparing(Dtype element) const { std::atomic_ref(compared_dtypes) &= ~bit(element); }
 };
 
 // A thunk is the generated wrapper through which a host function is called. It takes a pointer to each argument.

@@ -183,13 +183,7 @@ bool has_memory(const Tensor& tensor, const dlpack::Tensor& description, int64_t
 
 Array to_array(const Tensor& tensor, const dlpack::Tensor& description) {
   const Array array = Array::from_dlpack(description, Framework::torch);
-  int64_t span = array.element_count();
-  if (span == 0) return array;
-  if (array.strides) {
-    span = 1;
-    for (int axis = 0; axis < array.ndim; ++axis) span += (array.shape[axis] - 1) * array.strides[axis];
-  }
-  if (!has_memory(tensor, description, span * array.itemsize)) refuse("no_memory");
+  if (array.element_count() > 0 && !has_memory(tensor, description, array.reach())) refuse("no_memory");
   return array;
 }
 

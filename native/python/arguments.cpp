@@ -31,7 +31,9 @@ bool receives_address(const Parameter& parameter) {
   return parameter.accepted_dtypes != kAnyDtype && parameter.accepts(Dtype::address);
 }
 
-bool takes_array(Kind kind) {
+bool takes_array(const Parameter& parameter) {
+  const Kind kind = parameter.kind;
+  if (parameter.takes_description) return true;
   return kind == Kind::pointer || kind == Kind::tensor || kind == Kind::tensor_map || kind == Kind::span;
 }
 
@@ -126,10 +128,10 @@ bool Arguments::try_pack_common(size_t index) {
     frame_.pack_address(index, nullptr);
     return true;
   }
-  if (parameter.kind == Kind::pointer && has_last_numpy_type(value) && !parameter.has_fields) {
+  if (parameter.kind == Kind::pointer && has_last_numpy_type(value) && !parameter.takes_description) {
     Array array;
     read_numpy(value, array);
-    if (parameter.needs_warning(array.dtype)) return false;
+    check_elements(index, value, array);
     frame_.pack_pointer(index, array, false);
     return true;
   }
@@ -144,15 +146,16 @@ bool Arguments::try_pack_common(size_t index) {
 
 [[gnu::noinline]] bool Arguments::try_pack_known_array(size_t index, const Array& array) {
   const Parameter& parameter = plan_.parameters[index];
-  if (parameter.needs_warning(array.dtype) || plan_.target == Target::npu_host) return false;
+  if (parameter.takes_description || plan_.target == Target::npu_host) return false;
   // Other arrays may have to outlive the call. The general path holds their DLPack capsules for that.
   if (array.memory == Memory::host ? plan_.target != Target::host : !has_current_stream(array.framework)) return false;
+  PyObject* object = unwrapped(values_[index]);
+  check_elements(index, object, array);
   if (parameter.kind == Kind::tensor) {
     frame_.pack_tensor(index, array);
   } else {
     frame_.pack_pointer(index, array, true);
   }
-  PyObject* object = unwrapped(values_[index]);
   if (has_last_torch_type(object) || (!has_last_numpy_type(object) && is_torch_tensor(object))) tensors_.add_declared();
   return true;
 }
@@ -165,6 +168,7 @@ void Arguments::note_array(size_t index, PyObject* array) {
 Use Arguments::use_of(size_t index) const {
   const Parameter& parameter = plan_.parameters[index];
   if (!parameter.is_written) return Use::read;
+  if (parameter.takes_description) return parameter.takes_read_only ? Use::unknown : Use::written;
   if (parameter.kind != Kind::tensor_map) return Use::written;
   // An operator knows which of its own maps are written, and tells torch itself.
   return is_operators_map(values_[index]) ? Use::read : Use::unknown;
@@ -173,9 +177,9 @@ Use Arguments::use_of(size_t index) const {
 void Arguments::for_each_array(const ArrayVisitor& visit) const {
   for (size_t index = 0; index < count_; ++index) {
     PyObject* value = values_[index];
-    const Kind kind = plan_.parameters[index].kind;
-    if (value && kind == Kind::encoded) for_each_encoded_array(index, visit);
-    if (value && takes_array(kind)) visit(array_behind(value), index, use_of(index) != Use::read);
+    const Parameter& parameter = plan_.parameters[index];
+    if (value && parameter.kind == Kind::encoded) for_each_encoded_array(index, visit);
+    if (value && takes_array(parameter)) visit(array_behind(value), index, use_of(index) != Use::read);
   }
 }
 
@@ -257,6 +261,7 @@ void Arguments::pack_span(size_t index) {
   // A caller may have built the span itself, as a ctypes structure of an address and a count.
   const bool is_one_record = array.dtype == Dtype::record && array.ndim == 0;
   if (is_one_record && array.itemsize == parameter.size) return frame_.pack_record(index, array);
+  check_elements(index, value, array);
   frame_.pack_span(index, array);
   note_array(index, value);
 }
@@ -294,10 +299,37 @@ void Arguments::pack_pointer(size_t index) {
     if (!parameter.takes_stream) refuse("type");
     return pack_raw_address(index, value);
   }
-  const Array array = read_or_refuse(index, value, exporter);
+  Array array = read_or_refuse(index, value, exporter);
+  if (parameter.takes_description && try_pack_description(index, value, exporter, array)) return;
+  check_elements(index, value, array);
+  if (!parameter.is_reference && is_ctypes_pointer(index, exporter)) {
+    return frame_.pack_pointer_of_any_length(index, array, false);
+  }
   frame_.pack_pointer(index, array, Py_IS_TYPE(given, &strided_type));
   note_array(index, value);
-  if (parameter.needs_warning(array.dtype)) warn_of_dtype(index, array.dtype);
+}
+
+// The argument must have been read.
+bool Arguments::is_ctypes_pointer(size_t index, Exporter exporter) const {
+  static PyObject* const name = intern("has_length");
+  return exporter == Exporter::unusual && !is_true(own(PyObject_GetAttr(holds_[index].owner, name)).get());
+}
+
+// Returns false if the value is not an array to describe, but a DLTensor that the caller has built. Its bytes then
+// count as a record.
+bool Arguments::try_pack_description(size_t index, PyObject* value, Exporter exporter, Array& array) {
+  if (array.dtype == Dtype::record || is_ctypes_pointer(index, exporter)) return false;
+  if (PyBytes_Check(value) && PyBytes_GET_SIZE(value) == sizeof(dlpack::Tensor)) {
+    array.dtype = Dtype::record;
+    array.itemsize = sizeof(dlpack::Tensor);
+    array.ndim = 0;
+    return false;
+  }
+  const auto size = static_cast<Py_ssize_t>(Frame::description_size(array));
+  PyObject* room = keep(own(PyBytes_FromStringAndSize(nullptr, size)));
+  frame_.pack_description(index, array, PyBytes_AS_STRING(room));
+  note_array(index, value);
+  return true;
 }
 
 void Arguments::pack_raw_address(size_t index, PyObject* value) {
@@ -318,23 +350,26 @@ void Arguments::pack_tensor(size_t index) {
   if (Py_IS_TYPE(value, &strided_type)) value = unwrapped(value);
   const Array array = read_or_refuse(index, value, exporter_for(value));
   frame_.pack_tensor(index, array);
+  check_elements(index, value, array);
   note_array(index, value);
-  if (plan_.parameters[index].needs_warning(array.dtype)) warn_of_dtype(index, array.dtype);
 }
 
 void Arguments::pack_record(size_t index) {
   const Parameter& parameter = plan_.parameters[index];
-  const Exporter exporter = exporter_of(values_[index]);
-  if (exporter == Exporter::unusual) refuse("type");
-  const Array array = read_or_refuse(index, values_[index], exporter);
+  PyObject* value = parameter.takes_description ? unwrapped(values_[index]) : values_[index];
+  const Exporter exporter = exporter_of(value);
+  if (exporter == Exporter::unusual && !parameter.takes_description) refuse("type");
+  Array array = read_or_refuse(index, value, exporter);
+  if (parameter.takes_description && try_pack_description(index, value, exporter, array)) return;
   const bool is_bytes = array.dtype == Dtype::record || array.dtype == Dtype::uint8;
   // A ctypes array of any type counts as plain bytes.
   const bool is_ctypes_array = exporter == Exporter::ctypes && array.ndim > 0;
   const bool is_accepted =
       (is_bytes && parameter.accepts(array.dtype)) || (is_ctypes_array && parameter.accepts(Dtype::uint8));
   if (!is_accepted) refuse("type");
-  check_copy_of(values_[index]);
+  check_copy_of(value);
   frame_.pack_record(index, array);
+  check_elements(index, value, array);
 }
 
 void Arguments::pack_stream(size_t index) {
@@ -356,13 +391,6 @@ Array Arguments::read_or_refuse(size_t index, PyObject* value, Exporter exporter
   Array array;
   if (!read_array(value, exporter, array, hold_for(index))) refuse("type");
   return array;
-}
-
-[[gnu::cold]] void Arguments::warn_of_dtype(size_t index, Dtype dtype) {
-  const Untraced untraced;
-  const Ref warn = imported("kilnjit._call.refusals", "warn_of_dtype");
-  own(PyObject_CallFunction(warn.get(), "Ons", plan_.signature.get(), static_cast<Py_ssize_t>(index), name_of(dtype)));
-  plan_.parameters[index].stop_warning();
 }
 
 void Arguments::order_arrays_before(void* stream) {
@@ -397,7 +425,7 @@ void Arguments::retain_arrays(void* stream) {
   Ref objects = own(PyList_New(0));
   for (size_t index = 0; index < count_; ++index) {
     if (!values_[index]) continue;
-    const bool is_on_other_stream = uses_other_stream_ && takes_array(plan_.parameters[index].kind);
+    const bool is_on_other_stream = uses_other_stream_ && takes_array(plan_.parameters[index]);
     if (!is_on_other_stream && !frame_.needs(index, Frame::kKeepingAlive)) continue;
     append(objects.get(), memory_owner(array_behind(values_[index])).get());
     if (is_tensor_map(values_[index])) append(objects.get(), values_[index]);  // It may have a DLPack capsule.

@@ -1,5 +1,6 @@
 // Matches the Python arguments of one call to their parameters, reads them, and packs them into the core's Frame.
-// struct_fields.cpp has the methods for a struct that is given by its fields.
+// struct_fields.cpp has the methods for a struct that is given by its fields, and element_check.cpp that for one
+// that is given as an array.
 #pragma once
 
 #include <functional>
@@ -31,6 +32,9 @@ class Arguments {
   // Calls `visit` with each value that may be an array whose address the function gets.
   using ArrayVisitor = std::function<void(PyObject* array, size_t index, bool is_written)>;
   void for_each_array(const ArrayVisitor& visit) const;
+
+  // Refuses an array that is not at hand yet, such as one of XLA's, if its elements will not fit.
+  void check_deferred(size_t index, const Array& array);
 
   // Makes `stream` wait for the arrays whose producers have no current stream.
   void order_arrays_before(void* stream);
@@ -71,6 +75,8 @@ class Arguments {
   void pack_encoded(size_t index);
   void pack_pointer(size_t index);
   void pack_raw_address(size_t index, PyObject* value);
+  bool try_pack_description(size_t index, PyObject* value, Exporter exporter, Array& array);
+  bool is_ctypes_pointer(size_t index, Exporter exporter) const;
   void pack_tensor(size_t index);
   void pack_record(size_t index);
   void pack_stream(size_t index);
@@ -90,7 +96,11 @@ class Arguments {
   Exporter exporter_for(PyObject* value) const;
   Hold& hold_for(size_t index);
   Array read_or_refuse(size_t index, PyObject* value, Exporter exporter);
-  void warn_of_dtype(size_t index, Dtype dtype);
+  void check_elements(size_t index, PyObject* value, const Array& array) {
+    if (plan_.parameters[index].needs_comparing(array.dtype)) [[unlikely]]
+      compare_elements(index, value, array);
+  }
+  void compare_elements(size_t index, PyObject* value, const Array& array);
 
   const PythonPlan& plan_;
   const size_t count_;

@@ -11,6 +11,7 @@ bool has_only_copy_of_address(Call& call, size_t index) {
   const Frame& frame = call.arguments.frame();
   const Parameter& parameter = call.plan.parameters[index];
   if (parameter.kind == Kind::tensor_map || parameter.kind == Kind::encoded) return false;
+  if (parameter.takes_description) return false;
   if (frame.needs(index, Frame::kHostMemory)) return false;  // It was looked up as pinned memory.
   if (index < call.plan.argument_count) return true;
   return !frame.needs(parameter.owner, Frame::kDeviceCopy) && !call.plan.details[parameter.owner].write_back;

@@ -27,7 +27,15 @@ Parameter read_parameter(PyObject* description) {
   parameter.kind = enum_field<Kind>(description, "kind", kKindNames);
   parameter.dtype = dtype_named(as_text(attribute(description, "dtype").get()));
   parameter.accepted_dtypes = dtypes_field(description, "accepted_dtypes");
-  parameter.warned_dtypes = dtypes_field(description, "warned_dtypes");
+  parameter.takes_description = flag_field(description, "takes_description");
+  // Only a DLTensor that the caller has built is passed as it is. Any other array is described.
+  if (parameter.takes_description) parameter.accepted_dtypes = bit(Dtype::record);
+  if (optional_field(description, "check_elements")) {
+    parameter.compared_dtypes = parameter.accepted_dtypes & ~dtypes_field(description, "plain_dtypes");
+  }
+  parameter.min_size = static_cast<uint64_t>(as_integer(attribute(description, "min_size").get()));
+  parameter.has_extent = flag_field(description, "has_extent");
+  parameter.takes_read_only = flag_field(description, "takes_read_only");
   parameter.size = size_field(description, "size");
   parameter.align = size_field(description, "align");
   parameter.rank = size_field(description, "rank");
@@ -53,6 +61,8 @@ PythonParameter read_details(PyObject* description) {
   details.name = attribute(description, "name");
   details.convert = optional_field(description, "convert");
   details.write_back = optional_field(description, "write_back");
+  details.check_elements = optional_field(description, "check_elements");
+  if (details.check_elements) details.fitting_elements = own(PySet_New(nullptr));
   if (const Ref fields = optional_field(description, "fields")) {
     for (const Ref& index : items_of(fields.get())) {
       details.fields.push_back(static_cast<uint32_t>(as_integer(index.get())));
@@ -112,7 +122,10 @@ int PythonPlan::traverse(visitproc visit, void* arg) const {
   Py_VISIT(wrap_result.get());
   Py_VISIT(refine.get());
   Py_VISIT(mirror.get());
-  for (const PythonParameter& parameter : details) Py_VISIT(parameter.convert.get());
+  for (const PythonParameter& parameter : details) {
+    Py_VISIT(parameter.convert.get());
+    Py_VISIT(parameter.check_elements.get());
+  }
   return replaced ? replaced->traverse(visit, arg) : 0;
 }
 

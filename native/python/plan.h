@@ -17,6 +17,8 @@ struct PythonParameter {
   Ref name;  // This is an interned string, or None.
   Ref convert;
   Ref write_back;
+  Ref check_elements;
+  Ref fitting_elements;  // This set has a key for each kind of array that `check_elements` has passed.
   std::vector<uint32_t> fields;
   std::optional<std::string> default_bytes;
   Thunk default_thunk = nullptr;

@@ -4,6 +4,7 @@
 
 #include "core/driver.h"
 #include "python/bound_arrays.h"
+#include "python/markers.h"
 #include "python/stream.h"
 #include "python/tensor_map.h"
 #include "python/untraced.h"
@@ -73,6 +74,31 @@ PyObject* check_copy(PyObject* self, PyObject*) {
     } catch (Refusal& refusal) {
       refusal.index = 0;
       raise_refusal(call.plan.signature.get(), refusal, call.arguments.value(0));
+    }
+    Py_RETURN_NONE;
+  });
+}
+
+PyObject* check_deferred(PyObject* self, PyObject* args) {
+  return guarded([&]() -> PyObject* {
+    Call& call = call_of(self);
+    int index, itemsize;
+    const char* dtype;
+    PyObject* sizes;
+    if (!PyArg_ParseTuple(args, "isiO", &index, &dtype, &itemsize, &sizes)) return nullptr;
+    if (index < 0 || static_cast<size_t>(index) >= call.plan.argument_count) fail("Error", "no parameter %d.", index);
+    std::vector<int64_t> shape;
+    for (const Ref& size : items_of(sizes)) shape.push_back(as_integer(size.get()));
+    Array array{};
+    array.shape = shape.data();
+    array.ndim = static_cast<int>(shape.size());
+    array.dtype = dtype_named(dtype);
+    array.itemsize = itemsize;
+    try {
+      call.arguments.check_deferred(index, array);
+    } catch (Refusal& refusal) {
+      refusal.index = index;
+      raise_refusal(call.plan.signature.get(), refusal, deferred_marker);
     }
     Py_RETURN_NONE;
   });
@@ -159,6 +185,7 @@ PyMethodDef methods[] = {
     {"_run", run_unobserved, METH_NOARGS, nullptr},
     {"_fill_copies", fill_copies, METH_NOARGS, nullptr},
     {"_check_copy", check_copy, METH_NOARGS, nullptr},
+    {"_check_deferred", check_deferred, METH_VARARGS, nullptr},
     {"_arrays", describe_arrays, METH_NOARGS, nullptr},
     {"_describe", describe_step, METH_NOARGS, nullptr},
     {},

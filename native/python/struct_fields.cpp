@@ -162,6 +162,7 @@ void Arguments::pack_whole_field(size_t index, PyObject* value) {
   if (!array.is_contiguous()) refuse("strides");
   const int64_t size = array.element_count() * array.itemsize;
   if (size != field.size) refuse("size", {size});
+  check_elements(index, value, array);
   check_copy_of(value);
   std::memcpy(frame_.struct_bytes(index), array.data, field.size);
 }

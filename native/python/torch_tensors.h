@@ -8,7 +8,7 @@
 
 namespace kilnjit {
 
-// No type says whether a kernel stores through a tensor map, so the use of its array is unknown.
+// No type says whether a function writes through a tensor map or a const DLTensor, so the use of its array is unknown.
 enum class Use : uint8_t { read, written, unknown };
 
 class TorchTensors {

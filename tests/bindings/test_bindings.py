@@ -4,7 +4,6 @@ import array
 import ctypes
 import subprocess
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -144,21 +143,6 @@ def test_an_object_can_be_made_in_bytes_and_atomics_take_numbers():
     """)
     assert (lib.make(bytearray(4)), lib.bump(np.ones(1, "int32"))) == (3, 2)
     assert lib.make(np.zeros(1, "int32")) == 3  # A destructor alone does not make it refuse numbers.
-
-
-@pytest.mark.parametrize(
-    ("vector", "right", "wrong"), [("__half2", "float16", ml_dtypes.bfloat16), ("float4", "float32", "float64")]
-)
-def test_other_floats_for_a_vector_of_floats_get_one_warning(vector, right, wrong):
-    source = f"struct __half2 {{ short x, y; }}; struct float4 {{ float v[4]; }}; void f({vector}* x) {{}}"
-    f = kj.inline(source).f
-    f(np.zeros(8, right))
-    f(np.zeros(8, "int32"))
-    f.with_options(dtypes={"x": wrong})(np.zeros(8, wrong))
-    with pytest.warns(RuntimeWarning, match=f"'x' points to vectors of {right}") as warned:
-        f(np.zeros(8, wrong))
-        f(np.zeros(8, wrong))
-    assert len(warned) == 1
 
 
 def shared_library(folder, name, value):

@@ -37,7 +37,7 @@ def test_narrow_floats_are_known_by_their_spellings(lib):
 
 
 def test_buffers_ctypes_objects_and_none_are_pointers(lib):
-    numbers, one, many = array.array("f", [1]), ctypes.c_float(), (ctypes.c_float * 3)()
+    numbers, one, many = array.array("f", [1]), ctypes.c_float(), (ctypes.c_float * 4)()
     assert lib.out(None) == lib.out(ctypes.POINTER(ctypes.c_float)()) == 0
     assert lib.out(numbers) == numbers.buffer_info()[0]
     assert lib.out(one) == lib.out(ctypes.byref(one)) == lib.out(ctypes.pointer(one)) == ctypes.addressof(one)

@@ -7,11 +7,12 @@ import ctypes
 import functools
 import os
 import re
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from kilnjit import _core
-from kilnjit._call import callbacks, containers, handles, numbers
+from kilnjit._call import callbacks, containers, handles, numbers, records
 from kilnjit._call.layout import Layout, Layouts
 from kilnjit._call.packer import Complete
 from kilnjit._call.refusals import show
@@ -26,15 +27,18 @@ _ARRAY_OF_TEXTS = r"(const )+char\* ?(const)?(\*|\[\])"  # This matches "const c
 _MAX_LISTED_NAMES = 12
 
 
-def converter(type: Type, target: str, layouts: Layouts, complete: Complete) -> Convert:
-    """Return the `convert` of a parameter. `complete` is for the plans that pack a container's elements."""
+def converter(type: Type, target: str, layouts: Layouts, complete: Complete, place: object) -> Convert:
+    """Return the `convert` of a parameter. `complete` is for the plans that pack a container's elements.
+
+    `place` is the same for the same parameter of the same loaded code, or it is None.
+    """
     if type.kind == "integer":
         if re.fullmatch(_PLAIN_INTEGER, type.text):
             return lambda value: value
         return enum_converter(functools.partial(layouts.of, type))
     if type.kind == "pointer":
         resolved_target = functools.partial(layouts.resolved_target, type)
-        return pointer_converter(type, target, functools.partial(layouts.of, type), resolved_target)
+        return pointer_converter(type, target, functools.partial(layouts.of, type), resolved_target, layouts, place)
     if type.kind == "span":
         return functools.partial(_list_for_span, type)
     return containers.Encoder(type, complete).encode
@@ -58,17 +62,29 @@ def enum_converter(get_layout: Callable[[], Layout]) -> Convert:
 
 
 def pointer_converter(
-    pointer: Type, target: str, get_layout: Callable[[], Layout], resolved_target: Callable[[], str]
+    pointer: Type,
+    target: str,
+    get_layout: Callable[[], Layout],
+    resolved_target: Callable[[], str],
+    layouts: Layouts | None = None,
+    place: object = None,
 ) -> Convert:
-    accepted_handles: set[type] = set()
+    accepted_handles: weakref.WeakSet[type] = weakref.WeakSet()
     takes_path = pointer.dtype == "char" and pointer.const and target != "kernel"
     takes_texts = bool(re.fullmatch(_ARRAY_OF_TEXTS, pointer.text)) and target != "kernel"
     takes_callback = pointer.dtype == "function" and target != "kernel"
+
+    @functools.cache
+    def callback_parameter() -> callbacks.Parameter:
+        if place is None:
+            return callbacks.Parameter(get_layout(), target)
+        return callbacks.parameter_at(place, get_layout(), target)
 
     def convert(value: Any) -> Any:
         if isinstance(value, handles.Handle):
             if type(value) not in accepted_handles:
                 handles.check(type(value), pointer, target, resolved_target)
+                records.check_handle(type(value), pointer, layouts)
                 accepted_handles.add(type(value))
             return _core.pointer(value)
         if takes_path and isinstance(value, os.PathLike):
@@ -76,7 +92,7 @@ def pointer_converter(
         if takes_texts and isinstance(value, list | tuple) and all(isinstance(item, str | bytes) for item in value):
             return (ctypes.c_char_p * (len(value) + 1))(*map(_without_nul, map(os.fsencode, value)), None)
         if takes_callback and callable(value):
-            return _core.pointer(callbacks.address_of(value, get_layout(), target))
+            return _core.pointer(callback_parameter().address_of(value))
         return value
 
     return convert

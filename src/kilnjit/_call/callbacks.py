@@ -1,20 +1,36 @@
-"""Gives a Python callable an address, so that C++ can call it through a function pointer."""
+"""Gives a Python callable an address, so that C++ can call it through a function pointer.
+
+kilnjit cannot see whether C++ stores the pointer. So an address works for as long as Python has its function, and each
+parameter also keeps the last few functions that it was given. After that, a call of the address raises an error.
+"""
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import ctypes
+import functools
+import os
+import struct
 import sys
 import threading
+import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from kilnjit import _core
-from kilnjit._call import numbers, results
+from kilnjit._call import numbers, results, stubs
 from kilnjit._call.layout import Layout
 from kilnjit._call.packer import Packer
 from kilnjit._call.refusals import show
 from kilnjit._call.signature import Type
+from kilnjit._system import threads
 from kilnjit.errors import LaunchError, UnfitError
+
+Function = Callable[..., Any]
+
+KEPT_BY_PARAMETER = 16
 
 _C_TYPES: dict[str, Any] = {
     "bool": ctypes.c_bool,
@@ -32,55 +48,152 @@ _C_TYPES: dict[str, Any] = {
 }
 _HOLDS_ADDRESS = ("pointer", "stream")
 
-# C++ may keep a function pointer for as long as it likes, so no callback is ever freed.
-_callbacks: dict[object, _Callback] = {}
+
+class Address(int):
+    """The address of a callback. Whatever holds it, such as a step, keeps the function alive."""
+
+    function: Function
 
 
-def address_of(function: Callable[..., Any], layout: Layout, target: str) -> int:
-    """Return the address of a native function that calls `function`. `layout` is that of the function pointer."""
-    if layout.shape != "function":
-        raise UnfitError(f"cannot be a Python function, since {layout.problem}.")
-    # A bound method is a new object each time that it is looked up, though it does the same.
-    identity = (id(getattr(function, "__self__", None)), id(getattr(function, "__func__", function)))
-    key = (identity, layout.type.text, target)
-    if key not in _callbacks:
-        _callbacks.setdefault(key, _Callback(function, layout, target))
-    callback = _callbacks[key]
-    callback.passing_thread = threading.get_ident()
-    return callback.address
+class Parameter:
+    """A parameter or a field that takes callbacks."""
+
+    def __init__(self, layout: Layout, target: str) -> None:
+        """`layout` is that of the function pointer."""
+        if layout.shape != "function":
+            raise UnfitError(f"cannot be a Python function, since {layout.problem}.")
+        key = (layout.members, target)
+        self._prototype = _prototypes.get(key) or _prototypes.setdefault(key, _Prototype(layout, target))
+        self._recent: collections.deque[Address] = collections.deque(maxlen=KEPT_BY_PARAMETER)
+
+    def address_of(self, function: Function) -> Address:
+        latest = self._recent[-1] if self._recent else None
+        if latest is not None and latest.function is function:
+            self._prototype.note_passing(latest)
+            return latest
+        address = self._prototype.address_of(function)
+        self._prototype.note_passing(address)
+        with contextlib.suppress(ValueError, IndexError):  # Another thread may change the deque meanwhile.
+            self._recent.remove(address)
+        self._recent.append(address)
+        return address
+
+
+def parameter_at(place: object, layout: Layout, target: str) -> Parameter:
+    """Return the parameter with this key. It outlives its Function, since the library's code and variables do."""
+    key = (place, layout.members, target)
+    return _parameters.get(key) or _parameters.setdefault(key, Parameter(layout, target))
 
 
 def is_callback(address: int) -> bool:
-    return any(callback.address == address for callback in list(_callbacks.values()))
+    return any(address in prototype.functions for prototype in list(_prototypes.values()))
 
 
-class _Callback:
-    def __init__(self, function: Callable[..., Any], layout: Layout, target: str) -> None:
-        self._function = function
+class _Prototype:
+    """The callbacks of one function type. They all reach Python through one native function, which is never freed."""
+
+    def __init__(self, layout: Layout, target: str) -> None:
+        self._text = layout.type.text
         result, *parameters = layout.members
         self._result = result.type
         self._packer = None if result.type.kind == "none" else Packer(result.type)
         self._readers = [_reader(parameter, target) for parameter in parameters]
-        prototype = ctypes.CFUNCTYPE(*(_c_type(member.type) for member in layout.members))
-        self._native = prototype(self._call)
-        self.address = ctypes.cast(self._native, ctypes.c_void_p).value or 0
-        self.passing_thread = 0  # This thread has last passed the callback to a function.
+        self._c_types = [_c_type(member.type) for member in layout.members]
+        self._natives: list[object] = []
+        self._stubs = self._make_stubs()
+        self._lock = threads.Lock()
+        self._addresses: dict[object, int] = {}
+        self.functions: dict[int, Callable[[], Function | None]] = {}  # These are weak references, by address.
+        self._passing_threads: dict[int, int] = {}  # This thread has last passed the address to a function.
+        self._last_passing_thread = 0
 
-    def _call(self, *arguments: Any) -> Any:
+    def _make_stubs(self) -> stubs.Stubs | None:
+        """A stub passes its address in the next argument register. Return None if the function needs them all."""
+        machine = os.uname().machine
+        processor = stubs.PROCESSORS.get(machine)
+        if processor is None:
+            return None
+        parameters = self._c_types[1:]
+        floats = sum(item in (ctypes.c_float, ctypes.c_double) for item in parameters)
+        long_doubles = parameters.count(ctypes.c_longdouble)
+        integers = len(parameters) - floats - long_doubles
+        if machine != "x86_64":  # x86 passes a long double on the stack.
+            floats += long_doubles
+        if integers < processor.integer_registers:
+            return stubs.Stubs(processor, self._native(self._call, [ctypes.c_uint64]), stubs.Register(False, integers))
+        if floats < stubs.FLOAT_REGISTERS:
+            return stubs.Stubs(processor, self._native(self._call, [ctypes.c_double]), stubs.Register(True, floats))
+        return None
+
+    def _native(self, handler: Function, more_parameters: list[Any]) -> int:
+        native = ctypes.CFUNCTYPE(*self._c_types, *more_parameters)(handler)
+        self._natives.append(native)
+        return ctypes.cast(native, ctypes.c_void_p).value or 0
+
+    def _new_address(self) -> int:
+        if self._stubs:
+            with self._lock.held():
+                return self._stubs.take()
+        address = ctypes.c_uint64()
+        address.value = self._native(functools.partial(self._call, address=address), [])
+        return address.value
+
+    def address_of(self, function: Function) -> Address:
+        """Return the same address for as long as the function lives, so that C++ can compare function pointers."""
+        # A bound method is a new object each time that it is looked up, though it does the same.
+        is_method = isinstance(function, types.MethodType)
+        identity = (id(function.__self__), id(function.__func__)) if is_method else id(function)  # type: ignore[attr-defined]
+        number = self._addresses.get(identity, 0)
+        reference = self.functions.get(number)
+        kept = reference() if reference else None
+        if kept is None:
+            number = self._new_address()
+            kept, self.functions[number] = _weakly(function, functools.partial(self._forget, identity, number))
+            self._addresses[identity] = number
+        address = Address(number)
+        address.function = kept
+        return address
+
+    def note_passing(self, address: Address) -> None:
+        self._passing_threads[int(address)] = self._last_passing_thread = threading.get_ident()
+
+    def _forget(self, identity: object, address: int, reference: object) -> None:
+        self.functions.pop(address, None)
+        self._passing_threads.pop(address, None)
+        if self._addresses.get(identity) == address:
+            self._addresses.pop(identity, None)
+
+    def _call(self, *arguments: Any, address: Any = None) -> Any:
         """Call the function. After an exception, return zero at once until the host function has returned."""
-        # A thread that C++ has started has no Python code that waits for it.
-        has_python_caller = sys._getframe().f_back is not None
-        thread = threading.get_ident() if has_python_caller else self.passing_thread
+        address = address.value if address else arguments[-1]
+        if type(address) is float:  # The stub has put the address's bits in a float register.
+            (address,) = struct.unpack("Q", struct.pack("d", address))
+        if sys._getframe().f_back is None:  # A thread that C++ has started has no Python code that waits for it.
+            thread = self._passing_threads.get(address, self._last_passing_thread)
+        else:
+            thread = threading.get_ident()
         if thread in _core.callback_errors:
             return 0
         try:
-            values = [read(argument) for read, argument in zip(self._readers, arguments, strict=True)]
-            return self._checked(self._function(*values))
+            function = self._function_at(address)
+            values = [read(argument) for read, argument in zip(self._readers, arguments, strict=False)]
+            return self._checked(function, function(*values))
         except BaseException as error:
             _core.callback_errors.setdefault(thread, error)
             return 0
 
-    def _checked(self, returned: Any) -> Any:
+    def _function_at(self, address: int) -> Function:
+        reference = self.functions.get(address)
+        function = reference() if reference else None
+        if function is None:
+            raise LaunchError(
+                f"C++ has called a callback of the type {self._text} that Python has dropped. kilnjit keeps only the "
+                f"last {KEPT_BY_PARAMETER} functions that a parameter was given. Keep a reference to the function for "
+                "as long as C++ may call it."
+            )
+        return function
+
+    def _checked(self, function: Function, returned: Any) -> Any:
         """Check a result as an argument is, since ctypes would cut off an integer that is too large."""
         if self._packer is None:
             return None
@@ -90,8 +203,23 @@ class _Callback:
                 raise UnfitError(f"needs an address or None, but got {show(returned)}.")
             packed = self._packer.pack(_core.pointer(returned) if is_address else returned, [])
         except UnfitError as error:
-            raise LaunchError(f"the result of the callback {self._function!r} {error}") from None
+            raise LaunchError(f"the result of the callback {function!r} {error}") from None
         return int.from_bytes(packed, "little") if is_address else numbers.unpack(self._result, packed)
+
+
+_prototypes: dict[object, _Prototype] = {}
+_parameters: dict[object, Parameter] = {}
+
+
+def _weakly(function: Function, on_death: Callable[[Any], None]) -> tuple[Function, Callable[[], Function | None]]:
+    """Return the object that keeps the function alive, and a weak reference to that."""
+    try:
+        if isinstance(function, types.MethodType):
+            return function, weakref.WeakMethod(function, on_death)
+        return function, weakref.ref(function, on_death)
+    except TypeError:  # The object allows no weak reference.
+        holder = functools.partial(function)
+        return holder, weakref.ref(holder, on_death)
 
 
 def _c_type(type: Type) -> Any:

@@ -86,7 +86,8 @@ class Encoder:
             raise UnfitError(f"needs a list, but got {show(value)}.")
         # The call core checks the array as it would for a pointer to these elements.
         is_typed = element.dtype in DTYPE_SIZES and element.text != "char"
-        pointer = element._replace(kind="pointer", dtype=element.dtype if is_typed else "struct", const=True, align=1)
+        untyped = "struct" if element.kind == "record" else "byte"
+        pointer = element._replace(kind="pointer", dtype=element.dtype if is_typed else untyped, const=True, align=1)
         kept: list[_core.Step] = []
         address = int.from_bytes(self._packer(pointer).pack(value, kept, is_copied=True), "little")
         if len(array["shape"]) != 1 or array["itemsize"] != element.size:

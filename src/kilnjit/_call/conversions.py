@@ -9,24 +9,46 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from kilnjit._call.plan import Plan
-from kilnjit._call.signature import Type
+from kilnjit._call.plan import Parameter, Plan
+from kilnjit._call.signature import Field, Type
 
 if TYPE_CHECKING:
-    from kilnjit._call.layout import Layouts
+    from kilnjit._call.layout import Layout, Layouts
 
 Convert = Callable[[Any], Any]
 
 
 def attach(plan: Plan, layouts: Layouts) -> Plan:
     parameters = []
-    for parameter, type in zip(plan.parameters, plan.signature.types, strict=True):
-        parameters.append(parameter._replace(convert=_lazy_converter(type, plan.target, layouts)))
+    for index, (parameter, type) in enumerate(zip(plan.parameters, plan.signature.types, strict=True)):
+        place = (plan.thunk, index) if plan.thunk else None
+        parameter = parameter._replace(convert=_lazy_converter(type, plan.target, layouts, place))
+        parameters.append(_with_element_check(parameter, type, functools.partial(_layout_of_elements, layouts, type)))
     plan = plan._replace(parameters=tuple(parameters), wrap_result=_result_wrapper(plan, layouts))
     return _refinable(plan, layouts, frozenset())
 
 
-def _lazy_converter(type: Type, target: str, layouts: Layouts) -> Convert | None:
+def _with_element_check(parameter: Parameter, type: Type, get_layout: Callable[[], Layout]) -> Parameter:
+    """Have the call core ask whether an array's elements fit, if the function reads them as structs."""
+    is_c_array = type.kind == "record" and type.text.endswith("]")
+    if type.dtype not in ("struct", "object") and not is_c_array:
+        return parameter
+
+    made: list[Callable[[Any, str, int, int], bool]] = []
+
+    def check(value: Any, dtype: str, itemsize: int, row_size: int) -> bool:
+        if not made:
+            from kilnjit._call import records
+
+            made.append(records.Checker(type, get_layout).check)
+        return made[0](value, dtype, itemsize, row_size)
+
+    # The numbers that a parameter lists are right already, and bytes can stand for anything.
+    plain = [dtype for dtype in parameter.accepted_dtypes if dtype not in ("any", "record")]
+    return parameter._replace(check_elements=check, plain_dtypes=(*plain, "uint8"))
+
+
+def _lazy_converter(type: Type, target: str, layouts: Layouts, place: object) -> Convert | None:
     if type.kind not in ("pointer", "integer", "span", "encoded"):
         return None
     made: list[Convert] = []
@@ -35,7 +57,7 @@ def _lazy_converter(type: Type, target: str, layouts: Layouts) -> Convert | None
         if not made:
             from kilnjit._call import arguments
 
-            made.append(arguments.converter(type, target, layouts, lambda plan: attach(plan, layouts)))
+            made.append(arguments.converter(type, target, layouts, lambda plan: attach(plan, layouts), place))
         return made[0](value)
 
     return convert
@@ -45,8 +67,10 @@ def _result_wrapper(plan: Plan, layouts: Layouts) -> Convert | None:
     type = plan.signature.result
     if type.kind not in ("pointer", "record", "encoded"):
         return None
-    from kilnjit._call import results
+    from kilnjit._call import handles, results
 
+    if type.kind == "pointer":
+        return handles.handle_class(type, plan.target, functools.partial(layouts.resolved_target, type), layouts)
     return results.wrapper(type, plan.target, layouts)
 
 
@@ -63,4 +87,30 @@ def _refine(plan: Plan, layouts: Layouts, described: frozenset[int], index: int,
     if not fields.is_given_by_fields(plan.signature.types[index], value):
         return None
     described |= {index}
-    return _refinable(fields.with_fields(plan, layouts, described), layouts, described)
+    refined = fields.with_fields(plan, layouts, described)
+    checked = [
+        _with_element_check(parameter, field.type, functools.partial(_layout_of_field, plan, layouts, field))
+        for parameter, field in zip(refined.fields, refined.signature.fields, strict=True)
+    ]
+    return _refinable(refined._replace(fields=tuple(checked)), layouts, described)
+
+
+def _layout_of_elements(layouts: Layouts, type: Type) -> Layout:
+    if type.kind in ("span", "tensor"):
+        from kilnjit._call import vectors
+
+        type = type._replace(kind="pointer", text=f"{vectors.element_name(type)}*")
+    return layouts.of(type)
+
+
+def _layout_of_field(plan: Plan, layouts: Layouts, field: Field) -> Layout:
+    """Return the layout of a field, or of the struct that it points to."""
+    if field.type.kind != "record":
+        return _layout_of_elements(layouts, field.type)
+    found = [(0, layouts.of(plan.signature.types[field.owner]))]
+    while True:
+        start, layout = found.pop()
+        if start == field.offset and layout.type == field.type:
+            return layout
+        if start <= field.offset <= start + layout.size:
+            found += [(start + member.offset, member) for member in layout.elements()]

@@ -61,6 +61,7 @@ class ArrayDescription(NamedTuple):
     device: int
     is_readonly: bool = False
     is_torch: bool = False
+    has_length: bool = True  # More elements may follow the one that a ctypes pointer points to.
 
 
 def classify(cls: Any, has_buffer: bool) -> tuple[str, object]:
@@ -260,7 +261,7 @@ def _storage_holds_all_elements(tensor: Any) -> bool:
 
 
 def _describe_ctypes_pointer(value: Any, ctypes: Any) -> ArrayDescription:
-    """Describe a pointer as an array of one element, or of none if the pointer is null."""
+    """Describe a pointer as an array of one element, or of none if it is null. A byref has the rest of its object."""
     is_text = isinstance(value, ctypes.c_char_p)
     if is_text:
         element = memoryview(b"")
@@ -270,6 +271,10 @@ def _describe_ctypes_pointer(value: Any, ctypes: Any) -> ArrayDescription:
         element = memoryview(value._obj)
     address = ctypes.cast(value, ctypes.c_void_p).value or 0
     length = 1 if address else 0
+    has_length = hasattr(value, "_obj")
+    if has_length:
+        remaining = ctypes.addressof(value._obj) + ctypes.sizeof(value._obj) - address
+        length = max(remaining // max(element.itemsize, 1), 0)
     return ArrayDescription(
         address=address,
         dtype=_core.dtype_of_format(element.format, element.itemsize),
@@ -278,6 +283,7 @@ def _describe_ctypes_pointer(value: Any, ctypes: Any) -> ArrayDescription:
         device_type=_CPU,
         device=0,
         is_readonly=is_text,
+        has_length=has_length,
     )
 
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from kilnjit._call.dtypes import DTYPE_SIZES
 from kilnjit._call.signature import Type
 from kilnjit.errors import UnfitError
+
+if TYPE_CHECKING:
+    from kilnjit._call.layout import Layouts
 
 # This matches the words before "Tree" in "const struct Tree*", and the last "*" or "&".
 _AROUND_TARGET = r"^((const|volatile|struct|union) )*|( const)? ?[*&]( ?(const|restrict|__restrict(__)?))*$"
@@ -21,6 +24,7 @@ class Handle(int):
     _type: ClassVar[Type]
     _is_in_host_memory: ClassVar[bool]
     _resolved_target: ClassVar[Callable[[], str]]
+    _layouts: ClassVar[Layouts | None]
 
     def __reduce__(self) -> tuple[type[int], tuple[int]]:
         return int, (int(self),)  # The address means nothing in another process, so its type is dropped.
@@ -29,13 +33,16 @@ class Handle(int):
         return self
 
 
-def handle_class(pointer: Type, target: str, resolved_target: Callable[[], str]) -> type[Handle]:
+def handle_class(
+    pointer: Type, target: str, resolved_target: Callable[[], str], layouts: Layouts | None = None
+) -> type[Handle]:
     """Return the class for pointers of this type, as a function of this plan target returns them."""
     attributes = {
         "__slots__": (),
         "_type": pointer,
         "_is_in_host_memory": target == "host",
         "_resolved_target": staticmethod(resolved_target),
+        "_layouts": layouts,
     }
     return type(pointer.text, (Handle,), attributes)
 

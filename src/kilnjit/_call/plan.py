@@ -3,13 +3,13 @@
 native/python/plan.cpp reads the fields of Plan and Parameter by name.
 """
 
+import re
 import sys
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from kilnjit._call.dtypes import DTYPE_SIZES
-from kilnjit._call.signature import Signature, Type, vector_element
+from kilnjit._call.signature import Signature, Type
 
 LAUNCH_KEYWORDS = ("grid", "block", "smem", "cluster", "cooperative", "pdl")  # A launch also takes `stream`.
 
@@ -25,7 +25,9 @@ _ACCEPTED = {
 }
 # The `dtypes=` option can give a parameter of one of these types a more exact one.
 _NARROWABLE = (*_UNTYPED, "object", "library_class", "uint16")
-_FLOATS = tuple(name for name in DTYPE_SIZES if "float" in name)
+# This captures "" for a DLTensor, and "Managed" for the kinds that a function may keep and delete later.
+_DLPACK_TYPE = r"(?:(?:const|struct) )*DL(|Managed)Tensor(?:Versioned)?(?: const)? ?(?:[*&][\w ]*)?"
+_DLTENSOR_SIZE = 48
 
 
 class Parameter(NamedTuple):
@@ -35,7 +37,6 @@ class Parameter(NamedTuple):
     kind: str  # See Type.kind.
     dtype: str
     accepted_dtypes: tuple[str, ...]  # An array must have one of these. "any" stands for all.
-    warned_dtypes: tuple[str, ...]  # An array with one of these is accepted after a warning.
     size: int  # The packed argument takes this many bytes.
     align: int  # A pointer's address, or a value's place in the frame, must be a multiple of this.
     rank: int  # This and the next field are for a kilnjit::Tensor.
@@ -44,6 +45,14 @@ class Parameter(NamedTuple):
     takes_stream: bool
     takes_text: bool
     is_reference: bool
+    min_size: int  # An array needs this many bytes. Except for a reference or an extent, it may also be empty.
+    has_extent: bool
+    takes_description: bool  # It is a DLTensor, which gets an array's description and not its elements.
+    takes_read_only: bool  # It is a const DLTensor, which does not say whether the elements are written.
+
+    # This compares an array's elements with a struct, unless their dtype is among the plain ones. See records.Checker.
+    check_elements: Callable[[Any, str, int, int], bool] | None = None
+    plain_dtypes: tuple[str, ...] = ()
 
     # A value that is left out is the current stream, or these bytes, or what this thunk makes.
     may_be_left_out: bool = False
@@ -124,7 +133,10 @@ def with_const(plan: Plan, names: Collection[str]) -> Plan:
     types = [
         type._replace(const=type.const or named) for type, named in zip(plan.signature.types, is_named, strict=True)
     ]
-    parameters = [item._replace(is_written=not type.const) for item, type in zip(plan.parameters, types, strict=True)]
+    parameters = [
+        item._replace(is_written=False, takes_read_only=True) if named else item
+        for item, named in zip(plan.parameters, is_named, strict=True)
+    ]
     return plan._replace(signature=plan.signature._replace(types=tuple(types)), parameters=tuple(parameters))
 
 
@@ -143,21 +155,35 @@ def target_for_memory(memory: str) -> str:
 def plan_parameter(name: str | None, type: Type, declared: Type, target: str) -> Parameter:
     """Plan one parameter. `declared` is its type as the compiler reported it, and `type` has `dtypes=` applied."""
     is_pointer = type.kind == "pointer"
+    takes_description = dlpack_kind(type) == "plain" and target in ("host", "cuda_host")
     return Parameter(
         name=None if name is None else sys.intern(name),
         kind=type.kind,
         dtype=type.dtype,
-        accepted_dtypes=_accepted_dtypes(type, declared),
-        warned_dtypes=_warned_dtypes(type),
+        accepted_dtypes=("any",) if takes_description else _accepted_dtypes(type, declared),
         size=type.packed_size,
         align=type.align,
         rank=type.rank,
         element_size=type.size,
-        is_written=not type.const,
+        is_written=takes_description or not type.const,
         takes_stream=is_pointer and declared.dtype == "void",
         takes_text=is_pointer and type.dtype == "char" and type.const and target != "kernel",
         is_reference=type.is_reference,
+        min_size=max(type.extent, 1) * type.size if type.kind in ("pointer", "span") else 0,
+        has_extent=type.extent > 0,
+        takes_description=takes_description,
+        takes_read_only=takes_description and "const" in type.text,
     )
+
+
+def dlpack_kind(type: Type) -> str | None:
+    """Return "plain" for a DLTensor, "managed" for a DLManagedTensor of either version, and None for other types."""
+    match = re.fullmatch(_DLPACK_TYPE, type.text) if "DL" in type.text and type.kind != "span" else None
+    if not match:
+        return None
+    if match[1]:
+        return "managed"
+    return "plain" if type.size in (0, _DLTENSOR_SIZE) else None
 
 
 def _accepted_dtypes(type: Type, declared: Type) -> tuple[str, ...]:
@@ -166,17 +192,11 @@ def _accepted_dtypes(type: Type, declared: Type) -> tuple[str, ...]:
     if type.kind == "pointer" and declared.dtype == type.dtype == "uint16":
         # Code without a 16-bit float type keeps such numbers in uint16_t.
         return ("uint16", "float16", "bfloat16")
+    if dlpack_kind(type):
+        return ("record",)
+    if type.dtype == "struct":
+        from kilnjit._call import vectors
+
+        if dtypes := vectors.array_dtypes(type):
+            return (*dtypes, "record")
     return _ACCEPTED.get(type.dtype, (type.dtype,))
-
-
-def _warned_dtypes(type: Type) -> tuple[str, ...]:
-    """Return the float dtypes that differ from the elements of a vector type, such as float4.
-
-    These get a warning instead of a refusal, because programs also use a float4* just to move bytes.
-    """
-    if type.dtype != "struct" or type.kind == "record":
-        return ()
-    element = vector_element(type)
-    if element is None:
-        return ()
-    return tuple(name for name in _FLOATS if name != element)

@@ -9,10 +9,10 @@ import reprlib
 from typing import Any
 
 from kilnjit import _core
-from kilnjit._call import exporters, tracers
+from kilnjit._call import exporters, tracers, vectors
 from kilnjit._call.dtypes import DTYPE_SIZES, dtype_name
-from kilnjit._call.signature import Signature, Type, vector_element
-from kilnjit._system import log
+from kilnjit._call.plan import dlpack_kind
+from kilnjit._call.signature import Signature, Type
 from kilnjit.errors import ArgumentError, UnfitError, suggestion
 
 # This says what each launch keyword needs.
@@ -55,18 +55,6 @@ def argument_error(callee: Signature | str | None, reason: str, index: int, valu
     has_cause = reason == "unreadable" and isinstance(detail, BaseException)
     error.__cause__ = detail if has_cause else None
     return error
-
-
-def warn_of_dtype(signature: Signature, index: int, found: str) -> None:
-    """Warn that a pointer to vectors, such as float4*, was given floats of the other dtype `found`."""
-    name = signature.names[index] if index < len(signature.names) else None
-    element = vector_element(_type_at(signature, index))
-    advice = f"give dtypes={{{name!r}: {found!r}}}" if name else "pass kilnjit.pointer(x)"
-    log.warn_once(
-        (str(signature), index),
-        f"{signature}\n  {_argument_label(signature, index)} points to vectors of {element}, "
-        f"but got {found} elements. If the function only moves their bytes, {advice}.",
-    )
 
 
 def _type_at(signature: Signature, index: int) -> Type:
@@ -153,8 +141,17 @@ def _about_value(type: Type, reason: str, given: Any, detail: Any) -> str:
             return f"is a bit-field for an integer from {detail[0]} to {detail[1]}, but got {show(value)}."
         case "null":
             return f"is a reference, so it cannot be {show(value)}."
-        case "size" if type.is_reference:
-            return f"refers to {type.size} bytes, but got {show(value)} of {detail} bytes."
+        case "length":
+            return _about_length(type, value, detail)
+        case "undescribable":
+            return f"is a {type.text}, but got {show(value)}, which DLPack cannot describe."
+        case "dtype" if dlpack_kind(type) and value is _core.DEFERRED:
+            return f"is a {type.text}, which kilnjit cannot make under JAX. Take a kilnjit::Tensor."
+        case "type" | "dtype" if dlpack_kind(type) and exporters.is_array(value):
+            return (
+                f"is a {type.text}, but got {show(value)}. kilnjit describes an array only for a DLTensor of a host "
+                "function. Take that, or a kilnjit::Tensor."
+            )
         case "twice":
             return "was given twice."
         case "type" | "dtype" if type.dtype in ("object", "library_class", "function"):
@@ -172,7 +169,8 @@ def _about_value(type: Type, reason: str, given: Any, detail: Any) -> str:
             address = detail % 2**64  # The call core gives it as a signed number.
             return f"needs an address that is a multiple of {type.align}, but got {address:#x}. Pass an aligned copy."
         case "size":
-            return f"needs exactly the {type.size} bytes of {type.text}, but got {detail}. Check fields and padding."
+            got = f"{detail} in {show(value)}"
+            return f"needs exactly the {type.size} bytes of {type.text}, but got {got}. Check fields and padding."
         case "itemsize":
             return f"needs elements of {type.size} bytes, but got {show(value)} with elements of {detail}."
         case "rank":
@@ -255,7 +253,19 @@ def _why_unreadable(value: Any, error: object) -> str:
     return first_line.rstrip(".")
 
 
+def _about_length(type: Type, value: Any, size: int) -> str:
+    wanted = f"{max(type.extent, 1) * type.size} bytes"
+    if type.extent:
+        wanted = f"{type.extent} elements or {wanted}"
+    return f"is a {type.text} that refers to {wanted}, but got {show(value)} of {size} bytes."
+
+
 def _about_dtype(type: Type, value: Any, found: str) -> str:
+    if element := vectors.element_dtype(type):
+        return (
+            f"is a {type.text}, whose vectors hold {element}, but got {found} elements. Convert them, "
+            f"or name {found!r} in dtypes= if the function only moves their bytes."
+        )
     if type.dtype not in DTYPE_SIZES:
         wanted = "addresses or 64-bit integers" if type.dtype == "address" else "numbers or records"
         return f"needs {wanted}, but got {show(value)}."
@@ -337,6 +347,8 @@ def show(value: Any) -> str:
         dtype = dtype_name(value.dtype) or value.dtype
         noun = "tensor" if _is_torch(value) else "array"
         return _with_article(f"{dtype} {noun}")
+    if getattr(getattr(value, "dtype", None), "names", None):
+        return f"a record of dtype {value.dtype}"
     if value is None:
         return "None"
     if isinstance(value, int) and value.bit_length() > _MAX_SHOWN_BITS:

@@ -1,0 +1,62 @@
+// Has Python compare an array's elements with the struct that the function reads them as, once for each dtype.
+#include "python/arguments.h"
+#include "python/refusal.h"
+#include "python/untraced.h"
+
+namespace kilnjit {
+namespace {
+
+// ctypes makes a new type for each array length, so the verdicts that are remembered need a limit.
+constexpr Py_ssize_t kMaxVerdicts = 64;
+
+int64_t row_size(const Array& array) { return array.ndim > 1 ? array.shape[array.ndim - 1] * array.itemsize : 0; }
+
+// Returns a key that two arrays share only if they get the same verdict. It is empty if there is no such key.
+Ref verdict_key(PyObject* value, const Array& array) {
+  static PyObject* const dtype = intern("dtype");
+  static PyObject* const referent = intern("_obj");
+  if (array.dtype != Dtype::record) {
+    return own(PyLong_FromLongLong(row_size(array) << 16 | array.itemsize << 8 | static_cast<int>(array.dtype)));
+  }
+  switch (exporter_of(value)) {
+    case Exporter::numpy: return Ref::borrow(reinterpret_cast<PyObject*>(numpy_array_in(value).descr));
+    case Exporter::record:
+    case Exporter::cupy: return own(PyObject_GetAttr(value, dtype));
+    case Exporter::ctypes: return own(PyObject_Type(value));
+    case Exporter::unusual: {  // Only ctypes' byref and pointers get here.
+      const Ref within_byref = optional_attribute(value, referent);
+      return own(PyObject_Type(within_byref ? within_byref.get() : value));
+    }
+    default: return {};
+  }
+}
+
+}  // namespace
+
+void Arguments::check_deferred(size_t index, const Array& array) {
+  const Parameter& parameter = plan_.parameters[index];
+  if (!parameter.accepts(array.dtype)) refuse_with_text("dtype", name_of(array.dtype));
+  check_elements(index, Py_None, array);
+}
+
+void Arguments::compare_elements(size_t index, PyObject* value, const Array& array) {
+  const PythonParameter& details = plan_.details[index];
+  if (array.element_count() == 0) return;
+  const Ref key = verdict_key(value, array);
+  const int is_known = key ? PySet_Contains(details.fitting_elements.get(), key.get()) : 0;
+  if (is_known < 0) throw PythonError{};
+  if (is_known) return;
+
+  const Untraced untraced;
+  const Ref fits_any_shape(parking_at_exit([&] {
+    return PyObject_CallFunction(details.check_elements.get(), "OsLL", value, name_of(array.dtype),
+                                 static_cast<long long>(array.itemsize), static_cast<long long>(row_size(array)));
+  }));
+  if (!fits_any_shape) refuse_with_exception("unfit");
+  const bool has_one_size = !(bit(array.dtype) & (bit(Dtype::record) | bit(Dtype::other) | bit(Dtype::swapped)));
+  if (has_one_size && is_true(fits_any_shape.get())) return plan_.parameters[index].stop_comparing(array.dtype);
+  if (PySet_GET_SIZE(details.fitting_elements.get()) == kMaxVerdicts) PySet_Clear(details.fitting_elements.get());
+  if (key && PySet_Add(details.fitting_elements.get(), key.get()) < 0) throw PythonError{};
+}
+
+}  // namespace kilnjit

@@ -1,0 +1,248 @@
+"""Compares the elements of an array or the target of a handle with the struct that a function reads it as.
+
+The answer is asked for once for each parameter and type, and is then remembered.
+"""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import ctypes
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from kilnjit._call import leaves, vectors
+from kilnjit._call.dtypes import DTYPE_SIZES
+from kilnjit._call.handles import Handle
+from kilnjit._call.layout import Layout, Layouts
+from kilnjit._call.leaves import BYTES, OPAQUE, Leaf
+from kilnjit._call.signature import Type
+from kilnjit.errors import NotPrebuiltError, ToolchainError, UnfitError
+
+_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool")
+# A field of one of these types takes more dtypes than its own, if their size is the same.
+_FITTING = {
+    "enum": _INTEGERS,
+    "address": ("address", "int64", "uint64"),
+    "bool": ("bool", "int8", "uint8"),
+    BYTES: ("bool", "int8", "uint8"),
+}
+_MAX_SHOWN_LENGTH = 200
+_AS_BYTES = "To pass the bytes as they are, view them as uint8."
+
+
+class _Elements(NamedTuple):
+    """What an array holds."""
+
+    text: str
+    dtype: str
+    itemsize: int
+    fields: Sequence[Leaf] | None = None  # They are known only for the records of NumPy and ctypes.
+
+
+class Checker:
+    """Checks the arrays of one parameter."""
+
+    def __init__(self, type: Type, get_layout: Callable[[], Layout]) -> None:
+        self._type = type
+        self._layout = functools.cache(functools.partial(_known_layout, get_layout))
+
+    def check(self, value: Any, dtype: str, itemsize: int, row_size: int) -> bool:
+        """Raise UnfitError unless an array's elements fit the struct. Return whether that holds for any shape.
+
+        `row_size` is the number of bytes along the last axis, or 0 if the array has fewer than two axes.
+        """
+        given = _elements(value, dtype, itemsize)
+        if given.fields is not None and all(leaf.dtype == BYTES and not leaf.path for leaf in given.fields):
+            return True
+        layout = self._layout()
+        if layout is None or (given.fields is None and dtype in ("record", "other")):
+            _check_size(self._type, layout.size if layout else self._type.size, given)
+            return True
+        if given.fields is None:
+            return _check_numbers(self._type, layout, given, row_size)
+        _check_records(self._type, layout, given, given.fields)
+        return True
+
+
+def check_handle(handle: type[Handle], wanted: Type, layouts: Layouts | None) -> None:
+    """Raise UnfitError if a handle's struct only shares its name with the wanted one. `handles.check` comes first."""
+    given, theirs = handle._type, handle._layouts
+    if wanted.dtype == "void":
+        return
+    difference = ""
+    if given.size and wanted.size and given.size != wanted.size:
+        difference = f"This one has {wanted.size} bytes, and that one has {given.size}."
+    elif (
+        wanted.dtype in ("struct", "object") and layouts and theirs and _library_of(layouts) is not _library_of(theirs)
+    ):
+        difference = _difference(lambda: layouts.of(wanted), lambda: theirs.of(given))
+    if difference:
+        raise UnfitError(
+            f"needs this library's {wanted.text}, but got another library's {given.text}, which is a different type of "
+            f"that name. {difference} kilnjit.pointer(x) passes the address unchanged."
+        )
+
+
+def _library_of(layouts: Layouts) -> object:
+    return getattr(layouts, "_program", layouts)
+
+
+def _difference(get_own: Callable[[], Layout], get_other: Callable[[], Layout]) -> str:
+    """Describe how two libraries' structs differ. Return "" if they do not, or if one of them is not known."""
+    own = _known_layout(get_own)
+    other = own and _known_layout(get_other)
+    if not (own and other):
+        return ""
+    for one, another in itertools.zip_longest(_fields_as_text(own), _fields_as_text(other), fillvalue="nothing"):
+        if one != another:
+            return f"Where this one has {one}, that one has {another}."
+    return ""
+
+
+def _fields_as_text(layout: Layout, path: str = "", offset: int = 0) -> Iterator[str]:
+    """Describe each field in words that do not depend on the language or the compiler."""
+    element, length = leaves.innermost(layout)
+    path += f"[{length}]" if layout.shape == "array" else ""
+    if element.shape == "struct":
+        for field in element.members:
+            yield from _fields_as_text(field, f"{path}.{field.name}", offset + field.offset)
+        return
+    type = element.type
+    name = type.dtype if type.dtype in DTYPE_SIZES else leaves.dtype_of(element)
+    if type.dtype == "library_class":
+        name = type.text.partition(",")[0].rstrip(">") + (">" if "<" in type.text else "")
+    elif type.kind == "pointer" and type.dtype in DTYPE_SIZES:
+        name += "*"
+    bits = f":{layout.bit_size}" if layout.bit_size else ""
+    yield f"{name} {path.lstrip('.')}{bits} at byte {offset}"
+
+
+def _known_layout(get_layout: Callable[[], Layout]) -> Layout | None:
+    """Return None if the struct is incomplete or private, or if a bundle lacks it and nothing may be compiled."""
+    try:
+        layout = get_layout()
+    except (UnfitError, NotPrebuiltError, ToolchainError):
+        return None
+    return layout if layout.shape in ("struct", "array") else None
+
+
+def _elements(value: Any, dtype: str, itemsize: int) -> _Elements:
+    if dtype != "record":
+        return _Elements(f"{dtype} elements", dtype, itemsize)
+    if isinstance(value, memoryview):
+        value = value.obj
+    if hasattr(getattr(value, "dtype", None), "fields"):
+        text = f"records of dtype {str(value.dtype)[:_MAX_SHOWN_LENGTH]}"
+        return _Elements(text, dtype, itemsize, list(leaves.of_numpy(value.dtype)))
+    value = getattr(value, "_obj", value)  # This looks inside ctypes.byref.
+    element = value._type_ if isinstance(value, ctypes._Pointer) else value.__class__
+    element, _ = leaves.ctypes_element(element)
+    if not issubclass(element, ctypes.Structure):
+        return _Elements("records", dtype, itemsize)
+    return _Elements(f"the ctypes structure {element.__name__}", dtype, itemsize, list(leaves.of_ctypes(element)))
+
+
+def _check_size(type: Type, size: int, given: _Elements) -> None:
+    """Check what can be checked without the fields."""
+    is_array = type.text.endswith("]")
+    must_be_equal = given.dtype == "record" and not is_array
+    if size and (size != given.itemsize if must_be_equal else size % max(given.itemsize, 1)):
+        raise _refusal(type, given, f"It has {size} bytes, and those have {given.itemsize}.")
+
+
+def _check_numbers(type: Type, layout: Layout, given: _Elements, row_size: int) -> bool:
+    wanted = list(leaves.of_struct(layout))
+    is_bytes = given.dtype == "int8" or all(leaf.dtype in (BYTES, "uint8") for leaf in wanted)
+    if is_bytes:
+        return True
+    if other := _field_of_another_type(layout, given):
+        raise _refusal(type, given, f"It holds {other.type.text}.")
+    has_padding = sum(leaf.end - leaf.offset for leaf in wanted) < layout.size
+    if has_padding and row_size % layout.size and layout.size % row_size:
+        raise _refusal(type, given, f"With its padding it has {layout.size} bytes, but a row has {row_size}.")
+    return not has_padding
+
+
+def _field_of_another_type(layout: Layout, given: _Elements) -> Layout | None:
+    """Return a field that is not made of the given numbers. In a union, one member that is made of them is enough."""
+    layout, _ = leaves.innermost(layout)
+    if layout.shape != "struct":
+        dtype = leaves.dtype_of(layout)
+        if dtype == OPAQUE or given.dtype in vectors.with_stand_ins(dtype):
+            return None
+        is_part = dtype.startswith("complex") and dtype in vectors.with_stand_ins(given.dtype)
+        return None if is_part or (layout.size == given.itemsize and _fits(dtype, given.dtype)) else layout
+    verdicts = [(field, _field_of_another_type(field, given)) for field in layout.members]
+    shared = leaves.in_unions(layout)
+    fitting = [field for field, other in verdicts if other is None and field.name in shared]
+    return next((other for field, other in verdicts if other and not any(map(field.overlaps, fitting))), None)
+
+
+def _check_records(type: Type, layout: Layout, given: _Elements, fields: Sequence[Leaf]) -> None:
+    while layout.shape == "array" and layout.members[0].size >= given.itemsize:
+        (layout,) = layout.members  # Each record is one element of a C array.
+    wanted = list(leaves.of_struct(layout))
+    has_flexible_array = bool(wanted) and wanted[-1].length == 0
+    if given.itemsize != layout.size and not (has_flexible_array and given.itemsize > layout.size):
+        advice = " NumPy pads a dtype as C++ does only with align=True." if given.itemsize < layout.size else ""
+        raise _refusal(type, given, f"It has {layout.size} bytes, and those have {given.itemsize}.{advice}")
+    fields = sorted((leaf for leaf in fields if leaf.end > leaf.offset), key=lambda leaf: (leaf.offset, leaf.end))
+    problem = _moved_field(wanted, fields) or next(filter(None, (_mismatch(leaf, fields) for leaf in wanted)), "")
+    if problem:
+        raise _refusal(type, given, problem)
+
+
+def _moved_field(wanted: Sequence[Leaf], given: Sequence[Leaf]) -> str:
+    """Describe a field that both sides have, but in different places. The names may also just differ."""
+    spellings: list[Callable[[str], str]] = [str, lambda path: path.rpartition(".")[2]]
+    for spell in spellings:
+        offsets = _unique_offsets(given, spell)
+        for name, offset in _unique_offsets(wanted, spell).items():
+            if offsets.get(name, offset) != offset:
+                return f"Its field {name!r} is at byte {offset}, and theirs is at byte {offsets[name]}."
+    return ""
+
+
+def _unique_offsets(fields: Sequence[Leaf], spell: Callable[[str], str]) -> dict[str, int]:
+    named = [(spell(leaf.path), leaf.offset) for leaf in fields if leaf.dtype not in ("bits", OPAQUE)]
+    counts = collections.Counter(name for name, _ in named)
+    return {name: offset for name, offset in named if counts[name] == 1}
+
+
+def _mismatch(wanted: Leaf, given: Sequence[Leaf]) -> str:
+    """Describe how the given fields, which are in order, differ from a wanted one. Return "" if they do not."""
+    position = wanted.offset
+    while position < wanted.end and wanted.dtype != OPAQUE:
+        index = bisect.bisect_right(given, position, key=lambda leaf: leaf.offset)
+        found = given[index - 1] if index and position < given[index - 1].end else None
+        if found is None and wanted.dtype == BYTES:  # Both sides have padding here, and C++ has given it a name.
+            position = given[index].offset if index < len(given) else wanted.end
+        elif found and _is_compatible(wanted, found):
+            position = found.end
+        else:
+            theirs = f"{found.dtype} in {found.path!r} at byte {found.offset}" if found else "padding there"
+            return f"It has {wanted.text} in {wanted.path!r} at byte {wanted.offset}, and they have {theirs}."
+    return ""
+
+
+def _is_compatible(wanted: Leaf, given: Leaf) -> bool:
+    if given.dtype in (BYTES, OPAQUE):
+        return True
+    if wanted.dtype == "bits":
+        return given.dtype in _INTEGERS
+    is_in_step = wanted.itemsize == given.itemsize and (given.offset - wanted.offset) % wanted.itemsize == 0
+    return is_in_step and _fits(wanted.dtype, given.dtype)
+
+
+def _fits(wanted: str, given: str) -> bool:
+    return given in _FITTING.get(wanted, vectors.with_stand_ins(wanted))
+
+
+def _refusal(type: Type, given: _Elements, problem: str) -> UnfitError:
+    advice = _AS_BYTES
+    if given.dtype != "record" and type.kind != "record":
+        advice = f"If you mean that, view them as uint8, or name {given.dtype!r} in dtypes=."
+    return UnfitError(f"is a {type.text}, but got {given.text}. {problem} {advice}")
