@@ -1,41 +1,112 @@
 #include "core/overlap.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <numeric>
+#include <vector>
 
 namespace kilnjit {
 namespace {
 
-// An array's bytes lie in runs of `run` bytes. Each starts at `first` plus a multiple of `period`, and ends by `end`.
-struct Footprint {
-  int64_t first;
-  int64_t end;
-  int64_t run;
-  int64_t period;
+constexpr int kMaxSearchSteps = 100'000;
+
+// An axis moves an address by `stride` bytes, from 0 to `last` times.
+struct Axis {
+  int64_t stride;
+  int64_t last;
 };
 
-int64_t byte_stride(const Array& array, int axis) { return array.strides[axis] * array.itemsize / array.stride_unit; }
+// The addresses from an array's lowest byte to just past its highest.
+struct Bounds {
+  int64_t first;
+  int64_t end;
+};
 
-Footprint footprint_of(const Array& array) {
+int64_t byte_stride(const Array& array, int axis) {
+  if (array.strides) return array.strides[axis] * array.itemsize / array.stride_unit;
+  return std::accumulate(array.shape + axis + 1, array.shape + array.ndim, array.itemsize, std::multiplies());
+}
+
+Bounds bounds_of(const Array& array) {
   const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(array.data));
-  if (array.is_contiguous()) {
-    const int64_t size = array.element_count() * array.itemsize;
-    return {address, address + size, size, 0};
+  if (!array.strides) return {address, address + array.element_count() * array.itemsize};
+  const int64_t bytes_per_unit = array.stride_unit == 1 ? array.itemsize : 1;
+  Bounds bounds{address, address + array.itemsize};
+  for (int axis = 0; axis < array.ndim; ++axis) {
+    const int64_t reach = array.strides[axis] * bytes_per_unit * (array.shape[axis] - 1);
+    (reach < 0 ? bounds.first : bounds.end) += reach;
   }
-  Footprint footprint{address, address + array.itemsize, array.itemsize, 0};
-  for (int axis = array.ndim - 1; axis >= 0; --axis) {
-    if (array.shape[axis] == 1) continue;
-    const int64_t stride = byte_stride(array, axis);
-    const int64_t reach = stride * (array.shape[axis] - 1);
-    if (reach < 0) footprint.first += reach;
-    if (reach > 0) footprint.end += reach;
-    if (stride == footprint.run) {
-      footprint.run *= array.shape[axis];
-    } else {
-      footprint.period = std::gcd(footprint.period, stride);
+  return bounds;
+}
+
+void add_axes(const Array& array, std::vector<Axis>& axes) {
+  for (int axis = 0; axis < array.ndim; ++axis) {
+    if (array.shape[axis] > 1) axes.push_back({std::abs(byte_stride(array, axis)), array.shape[axis] - 1});
+  }
+}
+
+// Searches for steps along some axes that add up to a distance. The axes of real views nest, so each has few choices.
+class Search {
+ public:
+  explicit Search(std::vector<Axis> axes) {
+    std::ranges::sort(axes, {}, &Axis::stride);
+    for (const Axis& axis : axes) {
+      if (axis.stride != 0) add_level(axis);
     }
   }
-  return footprint;
+
+  bool may_reach(int64_t distance) { return may_reach(distance, levels_.size()); }
+
+ private:
+  struct Level {
+    Axis axis;
+    int64_t reach;    // How far this axis and the finer ones go together.
+    int64_t divisor;  // The greatest common divisor of its stride and the coarser ones.
+  };
+
+  void add_level(const Axis& axis) {
+    const int64_t reach = reach_of(levels_.size()) + axis.stride * axis.last;
+    Axis* finer = levels_.empty() ? nullptr : &levels_.back().axis;
+    const bool continues_finer =
+        finer && axis.stride % finer->stride == 0 && axis.stride / finer->stride <= finer->last + 1;
+    if (continues_finer) {
+      finer->last += axis.stride / finer->stride * axis.last;
+      levels_.back().reach = reach;
+      return;
+    }
+    for (Level& level : levels_) level.divisor = std::gcd(level.divisor, axis.stride);
+    levels_.push_back({axis, reach, axis.stride});
+  }
+
+  int64_t reach_of(size_t count) const { return count == 0 ? 0 : levels_[count - 1].reach; }
+
+  // Uses only the `count` finest levels.
+  bool may_reach(int64_t distance, size_t count) {
+    if (distance < 0 || distance > reach_of(count)) return false;
+    if (count == 0) return true;
+    // The coarser levels move by multiples of their divisor, and so leave the remainder to the finer ones.
+    for (size_t finer = 0; finer < count; ++finer) {
+      if (distance % levels_[finer].divisor > reach_of(finer)) return false;
+    }
+    const auto [stride, last] = levels_[count - 1].axis;
+    for (int64_t steps = std::min(last, distance / stride); steps >= 0; --steps) {
+      const int64_t rest = distance - steps * stride;
+      if (rest > reach_of(count - 1)) break;
+      if (++steps_taken_ > kMaxSearchSteps || may_reach(rest, count - 1)) return true;
+    }
+    return false;
+  }
+
+  std::vector<Level> levels_;
+  int steps_taken_ = 0;
+};
+
+// A byte of `a` is a distance above a's lowest, and a byte of `b` a distance below b's highest. `gap` is their sum.
+[[gnu::noinline]] bool may_meet(const Array& a, const Array& b, int64_t gap) {
+  std::vector<Axis> axes{{1, a.itemsize - 1 + b.itemsize - 1}};
+  add_axes(a, axes);
+  add_axes(b, axes);
+  return Search(std::move(axes)).may_reach(gap);
 }
 
 }  // namespace
@@ -43,27 +114,34 @@ Footprint footprint_of(const Array& array) {
 bool is_same_view(const Array& a, const Array& b) {
   if (a.data != b.data || a.dtype != b.dtype || a.itemsize != b.itemsize || a.device != b.device) return false;
   if (!std::equal(a.shape, a.shape + a.ndim, b.shape, b.shape + b.ndim)) return false;
-  if (!a.strides || !b.strides) return a.is_contiguous() && b.is_contiguous();
   for (int axis = 0; axis < a.ndim; ++axis) {
-    if (byte_stride(a, axis) != byte_stride(b, axis)) return false;
+    if (a.shape[axis] > 1 && byte_stride(a, axis) != byte_stride(b, axis)) return false;
   }
   return true;
 }
 
 bool may_overlap(const Array& a, const Array& b) {
-  const Footprint left = footprint_of(a);
-  const Footprint right = footprint_of(b);
+  const Bounds left = bounds_of(a);
+  const Bounds right = bounds_of(b);
   if (left.end <= right.first || right.end <= left.first) return false;
-  const int64_t period = std::gcd(left.period, right.period);
-  if (period == 0) return true;
-  // Within each period, the right array's run starts this far after the left one's.
-  const int64_t offset = ((right.first - left.first) % period + period) % period;
-  return offset < left.run || offset + right.run > period;
+  return may_meet(a, b, right.end - 1 - left.first);
 }
 
-bool repeats_elements(const Array& array) {
-  for (int axis = 0; array.strides && axis < array.ndim; ++axis) {
-    if (array.shape[axis] > 1 && array.strides[axis] == 0) return true;
+bool may_overlap_itself(const Array& array) {
+  std::vector<Axis> axes;
+  add_axes(array, axes);
+  std::ranges::sort(axes, {}, &Axis::stride);
+  // Two indices differ last on some axis. The finer axes, which can go either way, must then make up for its steps.
+  std::vector<Axis> finer{{1, 2 * (array.itemsize - 1)}};
+  int64_t finer_reach = array.itemsize - 1;
+  for (const Axis& axis : axes) {
+    if (axis.stride <= finer_reach) {
+      std::vector<Axis> all = finer;
+      all.push_back({axis.stride, axis.last - 1});
+      if (Search(std::move(all)).may_reach(finer_reach - axis.stride)) return true;
+    }
+    finer.push_back({axis.stride, 2 * axis.last});
+    finer_reach += axis.stride * axis.last;
   }
   return false;
 }

@@ -7,10 +7,10 @@ namespace kilnjit {
 
 bool is_same_view(const Array& a, const Array& b);
 
-// Returns false only if the arrays surely share no byte. It recognises different columns of one matrix.
+// Returns false only if the arrays surely share no byte. It is exact, unless their strides need a long search.
 bool may_overlap(const Array& a, const Array& b);
 
-// Says whether several indices lead to one element, as in a broadcast array.
-bool repeats_elements(const Array& array);
+// Says whether several indices may lead to one byte, as in a broadcast array or in sliding windows.
+bool may_overlap_itself(const Array& array);
 
 }  // namespace kilnjit

@@ -11,6 +11,15 @@ const int64_t* declared_sizes(const ArrayRule& rule, const Array& array) {
   return array.shape + (array.ndim - rule.dimensions.size());
 }
 
+// An axis has no gaps if each step along it goes to the next element, or just past the whole of another axis.
+bool has_gaps(const Array& array, const int64_t* strides, int axis) {
+  if (array.shape[axis] <= 1 || strides[axis] == 1) return false;
+  for (int other = 0; other < array.ndim; ++other) {
+    if (other != axis && strides[axis] == strides[other] * array.shape[other]) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 bool ArrayRule::can_follow_strides(const Array& array) const {
@@ -19,8 +28,14 @@ bool ArrayRule::can_follow_strides(const Array& array) const {
   };
   int64_t strides[kMaxRank];
   array.element_strides(strides);
-  // A kernel that is told the last stride may take any of the other axes as the dense one, so nothing can be checked.
-  if (named_axes.empty() || is_named(array.ndim - 1)) return true;
+  if (named_axes.empty()) return true;
+  // A kernel that is told the last stride may take the other axes in any order, but cannot know of gaps along them.
+  if (is_named(array.ndim - 1)) {
+    for (int axis = 0; axis < array.ndim; ++axis) {
+      if (!is_named(axis) && has_gaps(array, strides, axis)) return false;
+    }
+    return true;
+  }
   int64_t dense_stride = 1;
   for (int axis = array.ndim - 1; axis >= 0; --axis) {
     if (is_named(axis)) {

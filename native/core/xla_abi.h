@@ -13,6 +13,7 @@ constexpr int kMinorVersion = 1;
 constexpr int kMetadataExtension = 1;
 constexpr int kInvalidArgument = 3;
 constexpr int kScalarAttribute = 3;
+constexpr int kStringAttribute = 4;
 constexpr uint32_t kCommandBufferCompatible = 1;
 
 enum DataType : int {
@@ -78,6 +79,11 @@ struct Buffer {
 struct Scalar {
   DataType dtype;
   void* value;
+};
+
+struct ByteSpan {
+  const char* data;
+  size_t size;
 };
 
 // This holds a call's arguments, or its results.

@@ -10,6 +10,9 @@
 #include "core/errors.h"
 #include "core/host_function.h"
 #include "core/numbers.h"
+#include "core/rare_driver_calls.h"
+#include "core/xla_denormals.h"
+#include "core/xla_values.h"
 
 namespace kilnjit {
 namespace {
@@ -19,6 +22,7 @@ std::shared_mutex calls_mutex;
 auto& calls = *new std::unordered_map<int64_t, XlaCall>;
 
 constexpr int kHost = -1;
+constexpr const char* kOtherBuffer = "got a buffer with another shape or dtype than it was traced with.";
 
 // This is where a call runs.
 struct Place {
@@ -54,8 +58,9 @@ Dtype dtype_of(xla::DataType type) {
   }
 }
 
+// XLA sorts the attributes by name, so "key" comes before "values".
 const XlaCall* find_call(const xla::Attributes& attributes) {
-  if (attributes.count != 1 || attributes.types[0] != xla::kScalarAttribute) return nullptr;
+  if (attributes.count < 1 || attributes.types[0] != xla::kScalarAttribute) return nullptr;
   const auto& key = *static_cast<const xla::Scalar*>(attributes.items[0]);
   if (key.dtype != xla::kS64) return nullptr;
   const std::shared_lock lock(calls_mutex);
@@ -63,16 +68,34 @@ const XlaCall* find_call(const xla::Attributes& attributes) {
   return found == calls.end() ? nullptr : &found->second;
 }
 
-// The sizes were packed when the call was traced, so a buffer that a transformation has changed since is refused.
+// Without the attribute "values", the values are the last operand.
+size_t input_count_of(const xla::CallFrame& frame) {
+  const bool has_values_operand = frame.attributes.count == 1;
+  return static_cast<size_t>(frame.arguments.count) - has_values_operand;
+}
+
+// `copy` receives the values if they are on a device.
+std::string_view find_values(const xla::CallFrame& frame, const Place& place, std::string& copy) {
+  if (frame.attributes.count > 1) {
+    if (frame.attributes.types[1] != xla::kStringAttribute) return {};
+    const auto& text = *static_cast<const xla::ByteSpan*>(frame.attributes.items[1]);
+    return {text.data, text.size};
+  }
+  const xla::Buffer& operand = *frame.arguments.items[frame.arguments.count - 1];
+  if (operand.dtype != xla::kU8 || operand.rank != 1) return {};
+  const auto size = static_cast<size_t>(operand.shape[0]);
+  if (place.device == kHost) return {static_cast<const char*>(operand.data), size};
+  copy.resize(size);
+  copy_in_stream(copy.data(), operand.data, size, place.stream);
+  check(driver().synchronize_stream(place.stream), "waiting for its numbers");
+  return copy;
+}
+
 Array read_buffer(const XlaCall& call, const xla::CallFrame& frame, size_t index, const Place& place) {
-  const auto input_count = static_cast<size_t>(frame.arguments.count);
+  const size_t input_count = input_count_of(frame);
   const xla::Buffer& buffer =
       index < input_count ? *frame.arguments.items[index] : *frame.results.items[index - input_count];
   const XlaCall::Buffer& traced = call.buffers[index];
-  const bool has_shape = std::equal(buffer.shape, buffer.shape + buffer.rank, traced.shape.begin(), traced.shape.end());
-  if (!has_shape || dtype_of(buffer.dtype) != traced.dtype) {
-    throw std::runtime_error("got a buffer with another shape or dtype than it was traced with.");
-  }
   Array array;
   array.data = static_cast<char*>(buffer.data);
   array.shape = buffer.shape;
@@ -80,7 +103,7 @@ Array read_buffer(const XlaCall& call, const xla::CallFrame& frame, size_t index
   array.itemsize = traced.itemsize;
   array.stride_unit = 1;
   array.ndim = static_cast<int>(buffer.rank);
-  array.dtype = traced.dtype;
+  array.dtype = dtype_of(buffer.dtype);
   array.readonly = index < input_count;
   array.place_on(place.device == kHost ? dlpack::kCpu : dlpack::kCuda, place.device, Framework::jax);
   return array;
@@ -109,12 +132,49 @@ void pack_array(const Plan& plan, size_t parameter, const Array& array, Frame& a
   }
 }
 
-void call_function(const Plan& plan, const Frame& arguments) {
+int64_t read_status(const Parameter& result, const char* bytes) {
+  switch (result.dtype) {
+    case Dtype::boolean:
+    case Dtype::uint8: return fetch<uint8_t>(bytes);
+    case Dtype::int8: return fetch<int8_t>(bytes);
+    case Dtype::uint16: return fetch<uint16_t>(bytes);
+    case Dtype::int16: return fetch<int16_t>(bytes);
+    case Dtype::uint32: return fetch<uint32_t>(bytes);
+    case Dtype::int32: return fetch<int32_t>(bytes);
+    default: return fetch<int64_t>(bytes);
+  }
+}
+
+void check_status(const XlaCall& call, const char* bytes) {
+  const Parameter& result = call.plan->result;
+  if (!call.success && result.kind != Kind::status) return;
+  const int64_t status = read_status(result, bytes);
+  if (status == call.success.value_or(0)) return;
+  if (!call.success) throw std::runtime_error("returned the CUDA status " + std::to_string(status) + ".");
+  throw std::runtime_error("returned " + std::to_string(status) + ", but " + std::to_string(*call.success) +
+                           " means success. If its result is no such status, declare result=.");
+}
+
+void write_result(const Parameter& result, const char* bytes, const xla::Buffer& buffer, const Place& place) {
+  if (buffer.rank != 0 || dtype_of(buffer.dtype) != result.dtype) throw std::runtime_error(kOtherBuffer);
+  if (place.device == kHost) {
+    std::memcpy(buffer.data, bytes, result.size);
+  } else {
+    copy_in_stream(buffer.data, bytes, result.size, place.stream);
+  }
+}
+
+void call_function(const XlaCall& call, const Frame& arguments, const xla::CallFrame& frame, const Place& place) {
+  const Plan& plan = *call.plan;
   const Scratch result(plan.result.size);
-  const auto call = [&](void** packed) { return call_host_function(plan.thunk, packed, result.data()); };
-  if (const auto thrown = arguments.with_arguments(nullptr, call)) throw std::runtime_error("threw " + *thrown);
-  if (plan.result.kind == Kind::status && fetch<int>(result.data()) != 0) {
-    throw std::runtime_error("returned the CUDA status " + std::to_string(fetch<int>(result.data())) + ".");
+  const auto run_thunk = [&](void** packed) {
+    const WithDenormals with_denormals;
+    return call_host_function(plan.thunk, packed, result.data());
+  };
+  if (const auto thrown = arguments.with_arguments(nullptr, run_thunk)) throw std::runtime_error("threw " + *thrown);
+  check_status(call, result.data());
+  if (call.returns_result) {
+    write_result(plan.result, result.data(), *frame.results.items[frame.results.count - 1], place);
   }
 }
 
@@ -131,16 +191,22 @@ void check_place(const XlaCall& call, const Place& place) {
 
 void run(const XlaCall& call, const xla::CallFrame& frame, const Place& place) {
   check_place(call, place);
-  if (frame.arguments.count + frame.results.count != std::ssize(call.buffers)) {
+  const size_t buffer_count = input_count_of(frame) + static_cast<size_t>(frame.results.count);
+  if (frame.arguments.count == 0 || buffer_count != call.buffers.size() + call.returns_result) {
     throw std::runtime_error("got another number of buffers than it was traced with.");
   }
   std::optional<ContextScope> context;
   if (place.device != kHost) context.emplace(place.device);
+  std::string copied_values;
+  XlaValues values(find_values(frame, place, copied_values));
   Frame arguments(*call.plan);
   arguments.copy_values(*call.packed);
   for (size_t index = 0; index < call.buffers.size(); ++index) {
     const XlaCall::Buffer& buffer = call.buffers[index];
     const Array array = read_buffer(call, frame, index, place);
+    // The sizes were packed when the call was traced, so a buffer that a transformation has changed since is refused.
+    const bool has_shape = values.next_shape_is({array.shape, static_cast<size_t>(array.ndim)});
+    if (!has_shape || array.dtype != buffer.dtype) throw std::runtime_error(kOtherBuffer);
     if (buffer.parameter) pack_array(*call.plan, *buffer.parameter, array, arguments);
     if (buffer.is_zeroed) set_to_zero(array, place);
   }
@@ -151,8 +217,13 @@ void run(const XlaCall& call, const xla::CallFrame& frame, const Place& place) {
   }
   for (const size_t parameter : call.stream_parameters) arguments.pack_stream(parameter, place.stream);
 
-  if (call.plan->target != Target::kernel) return call_function(*call.plan, arguments);
-  if (!call.options.is_empty()) call.kernel_in(*context).launch(call.options, arguments, place.stream);
+  if (call.plan->target != Target::kernel) {
+    values.read_arguments(*call.plan, arguments);
+    return call_function(call, arguments, frame, place);
+  }
+  const LaunchOptions options = values.read_launch();
+  values.read_arguments(*call.plan, arguments);
+  if (!options.is_empty()) call.kernel_in(*context).launch(options, arguments, place.stream);
 }
 
 // This must be called from a catch block.

@@ -1,7 +1,7 @@
 // Runs an operator as a call of XLA's FFI, on XLA's threads and without Python.
 //
 // JAX knows the shapes and the numbers when it traces a call, so Python checks and packs the call then, and registers
-// it under a key. The compiled program holds only that key. At run time, the handler fills in the buffers.
+// under a key what all such calls share. XLA gives the handler that key, the buffers, and the values of xla_values.h.
 #pragma once
 
 #include <string>
@@ -13,7 +13,6 @@ namespace kilnjit {
 
 struct XlaCall {
   struct Buffer {
-    std::vector<int64_t> shape;
     Dtype dtype;
     int64_t itemsize;
     std::optional<size_t> parameter;  // It is empty if only tensor maps refer to the buffer.
@@ -27,11 +26,12 @@ struct XlaCall {
 
   std::string label;
   const Plan* plan;
-  const Frame* packed;  // This has every argument apart from the buffers, the maps and the streams.
-  LaunchOptions options;
+  const Frame* packed;          // The defaults and the null pointers come from here.
   std::vector<Buffer> buffers;  // The inputs come first, and then the outputs.
   std::vector<Map> maps;
   std::vector<size_t> stream_parameters;
+  std::optional<int64_t> success;  // The function returns a status, and any other value is an error.
+  bool returns_result;             // The function's result goes to a further buffer, after the outputs.
   // Returns the kernel in a context. If it cannot be loaded there, this throws a std::exception.
   std::function<LoadedKernel&(const ContextScope&)> kernel_in;
 };

@@ -18,6 +18,8 @@ struct Gate {
   PyObject* direct;
   PyObject* general;
   unsigned long long plain_keys;
+  PyObject* kernels;  // torch's set of the kernels that Python has registered.
+  PyObject* rivals;   // A tuple of the items in that set which `direct` would bypass.
 };
 
 PyTypeObject gate_type =
@@ -33,12 +35,22 @@ bool has_only(PyObject* key_set, unsigned long long allowed) {
   return (bits & ~allowed) == 0;
 }
 
+bool has_rival(const Gate& gate) {
+  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(gate.rivals); ++index) {
+    const int is_registered = PySet_Contains(gate.kernels, PyTuple_GET_ITEM(gate.rivals, index));
+    if (is_registered < 0) throw PythonError{};
+    if (is_registered) return true;
+  }
+  return false;
+}
+
 // The first argument is the call's DispatchKeySet.
 PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keyword_names) {
   return guarded([&] {
     const Gate& gate = as_gate(self);
     const Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
-    const bool may_be_direct = gate.plain_keys != 0 && count > 0 && keyword_count(keyword_names) == 0;
+    const bool may_be_direct =
+        gate.plain_keys != 0 && count > 0 && keyword_count(keyword_names) == 0 && !has_rival(gate);
     if (may_be_direct && has_only(args[0], gate.plain_keys) && std::none_of(args + 1, args + count, needs_gradient)) {
       std::optional<Untraced> untraced;
       if (!PyCFunction_Check(gate.direct)) untraced.emplace();
@@ -51,12 +63,18 @@ PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyOb
 PyObject* new_gate(PyTypeObject* type, PyObject* args, PyObject*) {
   PyObject* direct;
   PyObject* general;
-  if (!PyArg_ParseTuple(args, "OO", &direct, &general)) return nullptr;
+  PyObject* kernels;
+  PyObject* rivals;
+  if (!PyArg_ParseTuple(args, "OOO!O!", &direct, &general, &PySet_Type, &kernels, &PyTuple_Type, &rivals)) {
+    return nullptr;
+  }
   PyObject* self = type->tp_alloc(type, 0);
   if (!self) return nullptr;
   as_gate(self).vectorcall = call;
   as_gate(self).direct = Py_NewRef(direct);
   as_gate(self).general = Py_NewRef(general);
+  as_gate(self).kernels = Py_NewRef(kernels);
+  as_gate(self).rivals = Py_NewRef(rivals);
   return self;
 }
 
@@ -78,6 +96,8 @@ void add_autograd_gate(PyObject* module) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(as_gate(self).direct);
     Py_XDECREF(as_gate(self).general);
+    Py_XDECREF(as_gate(self).kernels);
+    Py_XDECREF(as_gate(self).rivals);
     PyObject_GC_Del(self);
   };
   add_type(module, gate_type);

@@ -1,6 +1,9 @@
 #include "python/op.h"
 
+#include "core/overlap.h"
+#include "core/rare_driver_calls.h"
 #include "python/op_call.h"
+#include "python/stream.h"
 #include "python/untraced.h"
 
 namespace kilnjit {
@@ -81,6 +84,30 @@ PyObject* declare(PyObject* self, PyObject* args) {
   });
 }
 
+PyObject* green_sms(PyObject*, PyObject* device_index) {
+  return guarded([&] {
+    const auto device = static_cast<int>(as_integer(device_index));
+    return PyLong_FromLong(green_multiprocessor_count(device, current_stream(bit(Framework::torch), device)));
+  });
+}
+
+PyObject* overlap(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  return guarded([&] {
+    if (count != 2) fail("ArgumentError", "overlap takes two arrays.");
+    ScopedHold holds[2];
+    Array a, b;
+    const bool have_elements = try_read_elements(args[0], a, holds[0]) && try_read_elements(args[1], b, holds[1]);
+    if (!have_elements || !may_overlap(a, b)) Py_RETURN_NONE;
+    return PyUnicode_FromString(is_same_view(a, b) ? "whole" : "part");
+  });
+}
+
+PyMethodDef functions[] = {
+    {"green_sms", green_sms, METH_O, "Count the multiprocessors of the green context of torch's stream, or give 0."},
+    {"overlap", as_method(overlap), METH_FASTCALL, "Say how two arrays share memory: 'whole', 'part' or None."},
+    {},
+};
+
 PyMethodDef methods[] = {
     {"bind", as_method(bind), METH_FASTCALL | METH_KEYWORDS,
      "bind($self, /, *args, **kwargs)\n--\n\n"
@@ -108,6 +135,7 @@ void add_operator(PyObject* module) {
     Py_TYPE(self)->tp_free(self);
   };
   add_type(module, operator_type);
+  add_functions(module, functions);
 }
 
 }  // namespace kilnjit

@@ -94,8 +94,14 @@ void OpCall::make_outputs() {
     const size_t index = op_.input_count + number;
     return Py_NewRef(originals_[index] ? originals_[index] : objects_[index]);
   };
-  if (count == 1) staging_.outputs = Ref(output(0));
-  if (count <= 1) return;
+  if (count == 0) {
+    if (!variant_->returns_result) staging_.outputs = Ref::borrow(Py_None);
+    return;
+  }
+  if (count == 1 && !variant_->returns_result) {
+    staging_.outputs = Ref(output(0));
+    return;
+  }
   staging_.outputs = own(PyTuple_New(static_cast<Py_ssize_t>(count)));
   for (size_t number = 0; number < count; ++number) PyTuple_SET_ITEM(staging_.outputs.get(), number, output(number));
 }
@@ -114,41 +120,22 @@ void OpCall::make_outputs() {
 }
 
 void OpCall::plan_staging() {
-  bool clears_given_array = false;
   for (size_t index = 0; index < array_count(); ++index) {
     const ArrayUse& use = variant_->arrays[index];
     PyObject* original = originals_[index];
-    if (original && arrays_[index].element_count() > 0) {
+    if (has_given_elements(index)) {
       if (!use.takes_strides && !arrays_[index].is_contiguous()) use_contiguous_copy(index);
       if (use.is_written) {
         if (given_array(index).readonly) refuse_array(index, "readonly", Py_None);
-        if (is_copied(index) && repeats_elements(given_array(index))) refuse_array(index, "broadcast", Py_None);
+        const bool is_strided = is_copied(index) || (use.takes_strides && !arrays_[index].is_contiguous());
+        if (is_strided && may_overlap_itself(given_array(index))) refuse_array(index, "broadcast", Py_None);
         staging_.written.push_back(Ref::borrow(original));
       }
       if (is_copied(index)) {
         staging_.copies.push_back({Ref::borrow(original), Ref::borrow(objects_[index]), use.is_written});
       }
-      clears_given_array = clears_given_array || use.is_zeroed;
     }
     if (use.is_zeroed) staging_.zeroed.push_back(Ref::borrow(objects_[index]));
-  }
-  if (clears_given_array || !staging_.copies.empty()) refuse_overlaps();
-}
-
-// Clearing an output must not erase another array, and copying an array back must not undo a write to another.
-[[gnu::noinline]] void OpCall::refuse_overlaps() const {
-  const auto has_given_elements = [&](size_t index) { return originals_[index] && arrays_[index].element_count() > 0; };
-  for (size_t index = 0; index < array_count(); ++index) {
-    const ArrayUse& use = variant_->arrays[index];
-    const bool is_copied_back = use.is_written && is_copied(index);
-    if (!has_given_elements(index) || !(use.is_zeroed || is_copied_back)) continue;
-    for (size_t other = 0; other < array_count(); ++other) {
-      if (other == index || !has_given_elements(other)) continue;
-      const bool loses_write = variant_->arrays[other].is_written && objects_[other] != objects_[index];
-      if ((use.is_zeroed || loses_write) && may_overlap(given_array(index), given_array(other))) {
-        refuse_array(index, use.is_zeroed ? "cleared_overlap" : "copied_overlap", op_.array_names[other].get());
-      }
-    }
   }
 }
 

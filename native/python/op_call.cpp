@@ -1,9 +1,11 @@
 #include "python/op_call.h"
 
+#include "core/rare_driver_calls.h"
 #include "python/callable.h"
 #include "python/markers.h"
 #include "python/numbers.h"
 #include "python/step.h"
+#include "python/stream.h"
 #include "python/tensor_map.h"
 #include "python/torch_operators.h"
 #include "python/untraced.h"
@@ -84,13 +86,16 @@ void OpCall::prepare(bool refuses_gradients) {
     objects_[index] = originals_[index];
     if (objects_[index]) read(index);
   }
-  find_family();
+  find_family(0);
+  if (family_->uses_sms) {
+    if (const int green_sms = count_green_sms()) find_family(green_sms);
+  }
   take_other_arguments();
   if (refuses_gradients) refuse_gradients();
   try {
-    bind_shapes();
-    if (!all_hold(family_->conditions, scope())) throw Misfit{};
-    find_variant();
+    fit_sizes();
+    if (separate_overlaps()) [[unlikely]]
+      fit_sizes();  // A copy has other strides, which may select another variant.
     make_outputs();
     plan_staging();
     is_skipped_ = !has_work();
@@ -100,22 +105,48 @@ void OpCall::prepare(bool refuses_gradients) {
   }
 }
 
-void OpCall::find_family() {
-  const std::span<const Array> inputs(arrays_, op_.input_count);
+void OpCall::fit_sizes() {
+  bind_shapes();
+  if (!all_hold(family_->conditions, scope())) throw Misfit{};
+  find_variant();
+}
+
+// Returns the number of multiprocessors of the green context that will run the call, or 0 for the whole device.
+[[gnu::noinline]] int OpCall::count_green_sms() const {
+  FrameworkSet frameworks = 0;
+  int device = kAnyDevice;
+  for (size_t index = 0; index < op_.input_count; ++index) {
+    if (arrays_[index].device < 0) continue;
+    if (device < 0) device = arrays_[index].device;
+    frameworks |= bit(arrays_[index].framework);
+  }
+  try {
+    return green_multiprocessor_count(device, current_stream(frameworks, device));
+  } catch (const Refusal&) {  // The frameworks disagree on the stream, which the call itself will report.
+    return 0;
+  }
+}
+
+void OpCall::find_family(int green_sms) {
   for (const auto& family : op_.families) {
-    if (!family->matches(inputs)) continue;
+    if (!family->matches({arrays_, op_.input_count}, green_sms)) continue;
     family_ = family.get();
     return;
   }
+  add_family(green_sms);
+}
+
+void OpCall::add_family(int green_sms) {
+  const std::span<const Array> inputs(arrays_, op_.input_count);
   const Untraced untraced;
   const Ref dtypes = own(PyTuple_New(std::ssize(inputs)));
   for (size_t index = 0; index < inputs.size(); ++index) {
     PyTuple_SET_ITEM(dtypes.get(), index, checked(PyUnicode_FromString(name_of(inputs[index].dtype))));
   }
-  Ref description(
-      parking_at_exit([&] { return PyObject_CallMethod(self_, "_family", "Oi", dtypes.get(), inputs[0].device); }));
+  Ref description(parking_at_exit(
+      [&] { return PyObject_CallMethod(self_, "_family", "Oii", dtypes.get(), inputs[0].device, green_sms); }));
   if (!description) raise_without_frames();
-  auto family = std::make_unique<Family>(std::move(description), inputs);
+  auto family = std::make_unique<Family>(std::move(description), inputs, green_sms);
   family_ = op_.families.emplace_back(std::move(family)).get();
 }
 
@@ -260,7 +291,8 @@ PyObject* OpCall::make_argument(const ArgumentRule& rule) {
       if (arrays_[rule.index].is_contiguous()) return object;
       return keep(own(PyObject_CallOneArg(reinterpret_cast<PyObject*>(&strided_type), object)));
     }
-    case passed: return passed_[rule.index];
+    case passed:
+    case read: return passed_[rule.index];
     case passed_or_default: return passed_[rule.index] == Py_None ? nullptr : passed_[rule.index];
     case written: {
       PyObject* value = passed_[rule.index];
@@ -284,10 +316,19 @@ PyObject* OpCall::run() {
   if (is_skipped_) return staging_.after(Ref::borrow(Py_None));
   staging_.before();
   if (call_observer) [[unlikely]]
-    return staging_.after(own(run_observed(bind_variant().get())));
+    return finish(own(run_observed(bind_variant(variant_->callable.get()).get())));
   PyObject* names = variant_->keyword_names.get();
   const size_t count = variant_->arguments.size() - keyword_count(names);
-  return staging_.after(own(call_callable(variant_->callable.get(), arguments_, count, names, argument_arrays_)));
+  return finish(own(call_callable(variant_->callable.get(), arguments_, count, names, argument_arrays_)));
+}
+
+// Takes the function's result, and returns the operator's.
+PyObject* OpCall::finish(Ref result) {
+  if (!variant_->returns_result || !has_outputs()) [[likely]]
+    return staging_.after(std::move(result));
+  const Ref last = own(PyTuple_Pack(1, result.get()));
+  const Ref outputs(staging_.after(std::move(result)));
+  return PySequence_Concat(outputs.get(), last.get());
 }
 
 PyObject* OpCall::bind() {
@@ -300,15 +341,22 @@ PyObject* OpCall::bind() {
   for (size_t index = 0; index < family_->parameter_names.size(); ++index) {
     if (passed_[index]) staging_.watched.push_back(Ref::borrow(passed_[index]));
   }
-  Ref step = bind_variant();
+  Ref callable = Ref::borrow(variant_->callable.get());
+  if (variant_->returns_result && has_outputs()) {
+    const Untraced untraced;
+    const Ref outputs = std::exchange(staging_.outputs, Ref());
+    const Ref following = imported("kilnjit._op.results", "following");
+    callable = own(PyObject_CallFunctionObjArgs(following.get(), callable.get(), outputs.get(), nullptr));
+  }
+  Ref step = bind_variant(callable.get());
   add_staging(step.get(), std::move(staging_));
   return step.release();
 }
 
-[[gnu::noinline]] Ref OpCall::bind_variant() {
+[[gnu::noinline]] Ref OpCall::bind_variant(PyObject* callable) {
   PyObject* names = variant_->keyword_names.get();
   const size_t count = variant_->arguments.size() - keyword_count(names);
-  Ref step = own(bind_callable(variant_->callable.get(), arguments_, static_cast<Py_ssize_t>(count), names));
+  Ref step = own(bind_callable(callable, arguments_, static_cast<Py_ssize_t>(count), names));
   set_variant(step.get(), variant_->description.get());
   return step;
 }

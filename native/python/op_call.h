@@ -1,4 +1,5 @@
-// Turns one call of an operator into a call of one of its variants. op_arrays.cpp has the methods for its arrays.
+// Turns one call of an operator into a call of one of its variants. op_arrays.cpp has the methods for its arrays, and
+// op_overlaps.cpp those for arrays that share memory.
 #pragma once
 
 #include "python/op_rules.h"
@@ -19,6 +20,9 @@ struct VectorArguments {
   PyObject* keyword_names;
 };
 
+// Returns false for an empty array, and for anything else that a pointer takes, such as a raw address or text.
+bool try_read_elements(PyObject* value, Array& array, Hold& hold);
+
 class OpCall {
  public:
   // `self` is the kilnjit.Op, and `op` is its state.
@@ -35,9 +39,12 @@ class OpCall {
 
  private:
   void read(size_t index);
-  void find_family();
+  void find_family(int green_sms);
+  [[gnu::cold]] void add_family(int green_sms);
+  int count_green_sms() const;
   void take_other_arguments();
   void refuse_gradients() const;
+  void fit_sizes();
   void bind_shapes();
   void find_variant();
   [[gnu::cold]] void build_variant(std::span<const int64_t> key);
@@ -45,11 +52,14 @@ class OpCall {
   void make_outputs();
   void use_contiguous_copy(size_t index);
   void plan_staging();
-  void refuse_overlaps() const;
+  bool separate_overlaps();
+  bool separate_pair(size_t written, size_t other);
+  void refuse_overlaps_with_other_arrays(bool writes_given_array);
   bool has_work() const;
   void make_arguments();
   void check_grid() const;
-  Ref bind_variant();
+  Ref bind_variant(PyObject* callable);
+  PyObject* finish(Ref result);
   PyObject* make_argument(const ArgumentRule& rule);
   PyObject* keep(Ref object);
 
@@ -62,7 +72,12 @@ class OpCall {
   [[gnu::cold]] Ref describe_integers() const;
 
   size_t array_count() const { return op_.array_names.size(); }
+  bool has_outputs() const { return array_count() > op_.input_count; }
+  bool has_given_elements(size_t index) const { return originals_[index] && arrays_[index].element_count() > 0; }
   bool is_copied(size_t index) const { return originals_[index] && objects_[index] != originals_[index]; }
+  bool will_be_copied(size_t index) const {
+    return is_copied(index) || (!variant_->arrays[index].takes_strides && !arrays_[index].is_contiguous());
+  }
   const Array& given_array(size_t index) const { return is_copied(index) ? copied_arrays_[index] : arrays_[index]; }
   Scope scope() { return {arrays_, slots_}; }
 

@@ -9,7 +9,7 @@ namespace {
 constexpr const char* kOperationNames[] = {"number", "slot", "numel", "stride", "and",  "or",  "if", "bucket",
                                            "+",      "-",    "*",     "//",     "cdiv", "%",   "**", "<<",
                                            ">>",     "&",    "|",     "^",      "min",  "max", "==", "<"};
-constexpr const char* kSourceNames[] = {"array",      "passed", "passed_or_default", "written", "constant",
+constexpr const char* kSourceNames[] = {"array",      "passed", "passed_or_default", "read", "written", "constant",
                                         "expression", "tuple",  "tensor_map"};
 
 Expression read_node(PyObject* node) {
@@ -74,9 +74,11 @@ Variant::Variant(PyObject* rules)
       arrays(list_field(rules, "arrays", read_array_use)),
       arguments(list_field(rules, "arguments", read_argument_rule)),
       keyword_names(optional_field(rules, "keyword_names")),
-      returns_result(flag_field(rules, "returns_result")) {}
+      returns_result(flag_field(rules, "returns_result")),
+      passes_other_arrays(std::ranges::any_of(arguments, &ArgumentRule::is_other_array)) {}
 
-Family::Family(Ref family, std::span<const Array> inputs) : description(std::move(family)), device_(inputs[0].device) {
+Family::Family(Ref family, std::span<const Array> inputs, int green_sms)
+    : description(std::move(family)), device_(inputs[0].device), green_sms_(green_sms) {
   const Ref rules = attribute(description.get(), "rules");
   arrays = list_field(rules.get(), "arrays", read_array_rule);
   parameter_names = list_field(rules.get(), "parameter_names", Ref::borrow);
@@ -84,11 +86,13 @@ Family::Family(Ref family, std::span<const Array> inputs) : description(std::mov
   conditions = list_field(rules.get(), "conditions", read_expression);
   key = list_field(rules.get(), "key", read_expression);
   is_tuned = flag_field(rules.get(), "is_tuned");
+  uses_sms = flag_field(rules.get(), "uses_sms");
   for (const Array& input : inputs) dtypes_.push_back(input.dtype);
 }
 
-bool Family::matches(std::span<const Array> inputs) const {
-  return inputs[0].device == device_ && std::ranges::equal(dtypes_, inputs, {}, {}, &Array::dtype);
+bool Family::matches(std::span<const Array> inputs, int green_sms) const {
+  if (inputs[0].device != device_ || green_sms != green_sms_) return false;
+  return std::ranges::equal(dtypes_, inputs, {}, {}, &Array::dtype);
 }
 
 const Variant* Family::find(std::span<const int64_t> values) const {

@@ -13,9 +13,21 @@ namespace kilnjit {
 
 // This says where the value of one argument comes from.
 struct ArgumentRule {
-  enum class Source : uint8_t { array, passed, passed_or_default, written, constant, expression, tuple, tensor_map };
+  enum class Source : uint8_t {
+    array,
+    passed,
+    passed_or_default,
+    read,
+    written,
+    constant,
+    expression,
+    tuple,
+    tensor_map,
+  };
 
   explicit ArgumentRule(PyObject* description);
+
+  bool is_other_array() const { return source == Source::read || source == Source::written; }
 
   Source source;
   size_t index;
@@ -41,6 +53,7 @@ struct Variant {
   std::vector<ArgumentRule> arguments;
   Ref keyword_names;  // It is empty for a host function.
   bool returns_result;
+  bool passes_other_arrays;  // The caller may pass arrays that the shapes do not name.
 };
 
 struct IntegerParameter {
@@ -52,9 +65,9 @@ struct IntegerParameter {
 class Family {
  public:
   // `family` is a Family of kilnjit/_op/family.py.
-  Family(Ref family, std::span<const Array> inputs);
+  Family(Ref family, std::span<const Array> inputs, int green_sms);
 
-  bool matches(std::span<const Array> inputs) const;
+  bool matches(std::span<const Array> inputs, int green_sms) const;
   // Returns the variant for these values of `key`, or null if it has not been added.
   const Variant* find(std::span<const int64_t> values) const;
   // Returns the variant that is kept, which is another thread's if that one came first.
@@ -67,6 +80,7 @@ class Family {
   std::vector<Expression> conditions;
   std::vector<Expression> key;
   bool is_tuned;
+  bool uses_sms;
 
  private:
   struct KeyOrder {
@@ -78,6 +92,7 @@ class Family {
 
   std::vector<Dtype> dtypes_;
   int device_;
+  int green_sms_;
   std::map<std::vector<int64_t>, Variant, KeyOrder> variants_;
 };
 

@@ -42,7 +42,6 @@ size_t as_size(PyObject* integer) { return static_cast<size_t>(as_integer(intege
 
 XlaCall::Buffer read_buffer(PyObject* description) {
   XlaCall::Buffer buffer;
-  buffer.shape = list_field(description, "shape", [](PyObject* size) { return int64_t{as_integer(size)}; });
   buffer.dtype = dtype_named(as_text(attribute(description, "dtype").get()));
   buffer.itemsize = size_field(description, "itemsize");
   if (const Ref parameter = optional_field(description, "parameter")) buffer.parameter = as_size(parameter.get());
@@ -66,16 +65,19 @@ PyObject* register_call(PyObject*, PyObject* args) {
     Ref step = attribute(description, "step");
     Call& call = call_of(step.get());
     Kernel& kernel = call.plan.kernel;
+    std::optional<int64_t> success;
+    if (const Ref value = optional_field(description, "success")) success = as_integer(value.get());
     const bool is_new = register_xla_call(
         key,
         {
             .label = as_text(attribute(description, "label").get()),
             .plan = &call.plan,
             .packed = &call.arguments.frame(),
-            .options = call.keywords.options,
             .buffers = list_field(description, "buffers", read_buffer),
             .maps = list_field(description, "maps", read_map),
             .stream_parameters = list_field(description, "stream_parameters", as_size),
+            .success = success,
+            .returns_result = flag_field(description, "returns_result"),
             .kernel_in = [&kernel](const ContextScope& context) -> LoadedKernel& { return kernel_in(kernel, context); },
         });
     if (is_new) step.release();  // A compiled program may run the call at any later time.

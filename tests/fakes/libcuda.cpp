@@ -212,8 +212,15 @@ CUresult cuGraphRetainUserObject(CUgraph, CUuserObject object, unsigned, unsigne
   return CUDA_SUCCESS;
 }
 CUresult cuStreamGetCtx(CUstream, CUcontext* context) { return *context = current(), cuCtxSynchronize(); }
-CUresult cuStreamGetGreenCtx(CUstream, CUgreenCtx* context) {
-  return *context = current() == &green_context ? reinterpret_cast<CUgreenCtx>(current()) : nullptr, CUDA_SUCCESS;
+// The green context has a stream of its own, 0x6000, and as many multiprocessors as it was last given.
+static unsigned green_sms = 16;
+void stand_in_resize_green_context(unsigned sms) { green_sms = sms; }
+CUresult cuStreamGetGreenCtx(CUstream stream, CUgreenCtx* context) {
+  const bool is_green = stream ? stream == reinterpret_cast<CUstream>(0x6000) : current() == &green_context;
+  return *context = is_green ? reinterpret_cast<CUgreenCtx>(&green_context) : nullptr, CUDA_SUCCESS;
+}
+CUresult cuGreenCtxGetDevResource(CUgreenCtx, CUdevResource* resource, CUdevResourceType type) {
+  return resource->sm.smCount = green_sms, type == CU_DEV_RESOURCE_TYPE_SM ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return std::swap(*mode, capture_mode), CUDA_SUCCESS;

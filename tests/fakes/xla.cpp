@@ -27,7 +27,8 @@ unsigned traits_of(void* handler) {
 }
 
 // Returns the error's message, or an empty string.
-std::string execute(void* handler, long key, std::vector<long> shape, float* x, float* y, int device, long stream) {
+std::string execute(void* handler, long key, std::vector<unsigned char> values, bool as_operand,
+                    std::vector<long> shape, float* x, float* y, int device, long stream) {
   XLA_FFI_Api api{};
   api.struct_size = XLA_FFI_Api_STRUCT_SIZE;
   api.XLA_FFI_Error_Create = [](XLA_FFI_Error_Create_Args* args) {
@@ -47,18 +48,21 @@ std::string execute(void* handler, long key, std::vector<long> shape, float* x, 
   XLA_FFI_Buffer input{XLA_FFI_Buffer_STRUCT_SIZE, nullptr, XLA_FFI_DataType_F32, x, rank, shape.data()};
   XLA_FFI_Buffer output{XLA_FFI_Buffer_STRUCT_SIZE, nullptr, XLA_FFI_DataType_F32, y, rank, shape.data()};
   XLA_FFI_Scalar scalar{XLA_FFI_DataType_S64, &key};
-  void* items[] = {&input, &output, &scalar};
-  XLA_FFI_ArgType input_type = XLA_FFI_ArgType_BUFFER;
+  auto size = static_cast<long>(values.size());
+  XLA_FFI_Buffer operand{XLA_FFI_Buffer_STRUCT_SIZE, nullptr, XLA_FFI_DataType_U8, values.data(), 1, &size};
+  XLA_FFI_ByteSpan text{reinterpret_cast<const char*>(values.data()), values.size()};
+  void* items[] = {&input, &operand, &output, &scalar, &text};
+  XLA_FFI_ArgType input_types[] = {XLA_FFI_ArgType_BUFFER, XLA_FFI_ArgType_BUFFER};
   XLA_FFI_RetType output_type = XLA_FFI_RetType_BUFFER;
-  XLA_FFI_AttrType attribute_type = XLA_FFI_AttrType_SCALAR;
+  XLA_FFI_AttrType attribute_types[] = {XLA_FFI_AttrType_SCALAR, XLA_FFI_AttrType_STRING};
   Context context{reinterpret_cast<void*>(stream), device};
 
   XLA_FFI_CallFrame frame{};
   frame.api = &api;
   frame.ctx = reinterpret_cast<XLA_FFI_ExecutionContext*>(&context);
   frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
-  frame.args = {XLA_FFI_Args_STRUCT_SIZE, nullptr, 1, &input_type, &items[0]};
-  frame.rets = {XLA_FFI_Rets_STRUCT_SIZE, nullptr, 1, &output_type, &items[1]};
-  frame.attrs = {XLA_FFI_Attrs_STRUCT_SIZE, nullptr, 1, &attribute_type, nullptr, &items[2]};
+  frame.args = {XLA_FFI_Args_STRUCT_SIZE, nullptr, as_operand ? 2 : 1, input_types, &items[0]};
+  frame.rets = {XLA_FFI_Rets_STRUCT_SIZE, nullptr, 1, &output_type, &items[2]};
+  frame.attrs = {XLA_FFI_Attrs_STRUCT_SIZE, nullptr, as_operand ? 1 : 2, attribute_types, nullptr, &items[3]};
   return reinterpret_cast<XLA_FFI_Handler*>(handler)(&frame) ? last_error : "";
 }

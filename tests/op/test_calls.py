@@ -169,7 +169,7 @@ def test_a_view_that_is_passed_twice_is_copied_once(lib, array):
 def test_an_overlap_that_would_lose_data_is_refused(lib, array):
     careless = kj.op(lib.careless, "out[m, k], x[m, k], y[m, k]", values={"n": "m * k"})
     x, wide = array([[1, 2], [3, 4]]), array(np.ones((2, 6)))
-    assert "may share memory with out" in refusal(careless, x, x.T, wide[:, :2])
+    assert "'out' may share memory with x" in refusal(careless, x, x.T, wide[:, :2])
     careless(wide[:, :2], wide[:, 2:4], wide[:, 4:])
     assert wide.tolist() == [[2, 2, 1, 1, 1, 1]] * 2
     affine = kj.op(lib.affine, "x[n] -> y[n]", zeroed="y")

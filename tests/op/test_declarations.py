@@ -110,7 +110,7 @@ def test_a_kernel_needs_its_grid_and_block():
 def test_declaring_needs_no_compiler_gpu_or_target(cache):
     code = "from examples.rms_norm import rms_norm; print(rms_norm._opoverload._schema, kj.stats().compiles)"
     said = run(code, env={**NO_GPU, "PATH": "", "KILNJIT_COMPILE": "forbid"})
-    assert re.fullmatch(r"examples::rms_norm\(Tensor x, Tensor w, float eps=\S+\) -> \(Tensor, Tensor\) 0", said)
+    assert re.fullmatch(r"examples::rms_norm\(Tensor x, Tensor w, float\? eps=\S+\) -> \(Tensor, Tensor\) 0", said)
 
 
 @pytest.mark.parametrize("prefix", [b"", b"\xef\xbb\xbf"])

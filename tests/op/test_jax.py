@@ -153,9 +153,10 @@ def test_a_failure_at_run_time_is_an_error_of_jax(scale, add):
     ):
         jax.jit(lambda x: scale(x, -1.0))(x).block_until_ready()
     result = jax.ShapeDtypeStruct((3,), "float32")
-    for key, message in ((key_of(add, x, x), "another shape or dtype"), (5, "has not traced")):
+    traced_key, values = call_of(add, x, x)
+    for key, message in ((traced_key, "another shape or dtype"), (5, "has not traced")):
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-            jax.ffi.ffi_call("kilnjit_function", result)(x, x, key=key).block_until_ready()
+            jax.ffi.ffi_call("kilnjit_function", result)(x, x, key=key, values=bytes(values)).block_until_ready()
 
 
 def test_two_loads_of_one_source_keep_their_own_globals():
@@ -201,9 +202,10 @@ def test_jax_is_imported_only_for_its_own_arrays():
     assert run(code) == "False False"
 
 
-def key_of(op, *args):
+def call_of(op, *args):
     (equation,) = jax.make_jaxpr(op)(*args).eqns
-    return dict(equation.params["attributes"])["key"]
+    attributes = dict(equation.params["attributes"])
+    return attributes["key"], list(attributes["values"])
 
 
 @pytest.fixture(scope="module")
@@ -225,17 +227,17 @@ def test_only_the_kernels_handler_may_be_recorded_in_a_command_buffer(xla):
 def test_a_kernel_is_launched_on_xlas_device_and_stream(xla, driver):
     maps = {"map": {"of": "x", "box": 4}}
     op = kj.op(kj.inline(CUDA, "cuda").kernel(), "x[n] -> y[n]", tensor_maps=maps, zeroed="y", grid="n // 4", block=4)
-    key = key_of(op, jnp.ones(8))
-    for device in (0, 2):
+    call = call_of(op, jnp.ones(8))
+    for device, as_operand in ((0, False), (2, True)):
         x, y = np.ones((2, 8), "float32")
-        assert xla.execute(handler("recordable"), key, [8], x, y, device, 0x70) == ""
+        assert xla.execute(handler("recordable"), *call, as_operand, [8], x, y, device, 0x70) == ""
         launch = driver.launch()
         assert (launch["device"], launch["stream"], launch["grid"]) == (device, 0x70, [2, 1, 1])
         x_address, y_address, n, tensor_map, alpha = launch["arguments"]
         assert (x_address, y_address) == (struct.pack("P", x.ctypes.data), struct.pack("P", y.ctypes.data))
         assert (n, tensor_map[:8], alpha) == (struct.pack("i", 8), x_address, struct.pack("f", 0.5))
         assert not y.any()
-    assert "multiple of 16" in xla.execute(handler("recordable"), key, [8], np.ones(9, "float32")[1:], y, 0, 0)
+    assert "multiple of 16" in xla.execute(handler("recordable"), *call, False, [8], np.ones(9, "float32")[1:], y, 0, 0)
     with pytest.raises(jax.errors.JaxRuntimeError, match="is a kernel, but JAX runs it on the CPU"):
         jax.jit(op)(jnp.ones(8)).block_until_ready()
 
@@ -245,7 +247,9 @@ def test_a_failed_launch_is_an_error(xla, driver):
         kj.inline("__global__ void k(const float* x, float* y) {}", "cuda").kernel(), "x[n] -> y[n]", grid=1, block=1024
     )
     x = np.ones(2, "float32")
-    assert "could not be launched: CUDA_ERROR" in xla.execute(handler("recordable"), key_of(op, x), [2], x, x, 0, 0)
+    assert "could not be launched: CUDA_ERROR" in xla.execute(
+        handler("recordable"), *call_of(op, x), False, [2], x, x, 0, 0
+    )
 
 
 def test_a_host_function_on_the_gpu_needs_a_stream(xla, driver, scale):
@@ -253,7 +257,7 @@ def test_a_host_function_on_the_gpu_needs_a_stream(xla, driver, scale):
     x, y = np.ones((2, 1), "float32")
 
     def execute(op):
-        return xla.execute(handler("gpu"), key_of(op, x), [1], x, y, 0, 0x70)
+        return xla.execute(handler("gpu"), *call_of(op, x), False, [1], x, y, 0, 0x70)
 
     assert (execute(kj.op(lib.on_stream, "x[n] -> y[n]")), y[0]) == ("", 0x70)
     assert "takes no stream" in execute(kj.op(lib.on_no_stream, "x[n] -> y[n]"))

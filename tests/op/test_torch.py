@@ -46,10 +46,10 @@ def test_the_schema_comes_from_the_declaration_with_no_compile(cache):
     """)
     before = kj.stats()
     assert schema(register(kj.op(lib.f, "x[n], state[n] -> y[n]"))) == (
-        "(Tensor x, Tensor(a0!) state, Scalar alpha, Tensor? bias, Tensor(a1!)? count, SymInt k=3, float eps=0.5, "
-        "float? other=None, bool flag=True) -> Tensor"
+        "(Tensor x, Tensor(a0!) state, Scalar alpha, Tensor? bias, Tensor(a1!)? count, SymInt? k=3, float? eps=0.5, "
+        "float? other=None, bool? flag=True) -> Tensor"
     )
-    assert schema(register(kj.op(lib.g, "in[n] -> out[n]"))) == "(Tensor in_, float a, str text) -> Tensor"
+    assert schema(register(kj.op(lib.g, "in[n] -> out[n]"))) == '(Tensor in_, float? a=1., str? text="") -> Tensor'
     assert kj.stats() == before
 
 

@@ -52,7 +52,7 @@ def test_the_schema_comes_from_the_signature(lib, axpy, square):
     assert str(axpy._opoverload._schema).endswith("(float a, Tensor? x, Tensor(a0!)? y, bool negate) -> ()")
     assert str(square._opoverload._schema).endswith("(Tensor? x) -> Tensor")
     first = custom_op(next(_names), lib.first)
-    assert str(first._opoverload._schema).endswith("(Tensor in_, str text, Tensor(a0!)? maybe) -> Tensor")
+    assert str(first._opoverload._schema).endswith("(Tensor in_, str? text, Tensor(a0!)? maybe) -> Tensor")
     assert first(torch.arange(4.0).view(2, 2).T, "abc", None).item() == 5
 
 

@@ -80,6 +80,7 @@ class Snapshot:
             regions=(),
             views=(),
             launch=Launch(**call["launch"]) if call["launch"] else None,
+            success=self.variant.success if self.variant else None,
         )
 
     def prepare(self) -> int:
@@ -142,6 +143,8 @@ class Snapshot:
 
     def save_outputs(self, folder: str, result: object) -> None:
         views = self.device.within(lambda: self._save_written_views(folder))
+        if self.variant and isinstance(result, tuple) and result:  # An operator's step may return its outputs first.
+            result = result[-1]
         returned = result_text(self.manifest.result, result)
         self.manifest = self.manifest._replace(views=views, outcome="returned", returned=returned)
         capture_folder.write(folder, self.manifest)

@@ -180,6 +180,7 @@ class Manifest(NamedTuple):
     outcome: str = "unfinished"  # This is "unfinished", "returned" or "failed".
     returned: str | None = None  # This is the call's result as text, or its error.
     note_kinds: tuple[str, ...] = ()  # This has the NoteKind of each note.
+    success: int | None = None  # An operator takes the result for a status, and any other value for a failure.
 
     def blobs(self) -> Iterator[Blob]:
         yield self.binary

@@ -80,8 +80,13 @@ def about_array(reason: str, name: str, value: object, detail: Any) -> str:
             problem = f"may be written to, but got {refusals.show(value)} that repeats its elements. {CONST_ADVICE}"
         case "cleared_overlap":
             problem = f"is cleared before the call, but may share memory with {detail}. Pass another array."
-        case "copied_overlap":
-            problem = f"is written through a contiguous copy, but may share memory with {detail}, which is written too."
+        case "written_overlap":
+            problem = f"may share memory with {detail}, and both are written. Pass separate arrays. {CONST_ADVICE}"
+        case "unshaped_overlap":
+            problem = (
+                f"may share memory with {detail}, and one of them may be written to. "
+                "Pass a copy, or name both in the shapes."
+            )
         case "unreadable" if type(value).__name__ in ("FakeTensor", "FunctionalTensor"):
             problem = "is being traced by torch. Register the operator with kilnjit.torch.custom_op, and call that."
         case _:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
 
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._call.plan import LAUNCH_KEYWORDS
@@ -25,6 +26,7 @@ def op(
     values: Mapping[str, object] | None = None,
     where: str | Sequence[str] | None = None,
     zeroed: str | Sequence[str] | None = None,
+    result: Literal["return", "ignore"] | int | None = None,
     tensor_maps: Mapping[str, Mapping[str, object]] | None = None,
     tune: Mapping[str, Iterable[object]] | Iterable[Mapping[str, object]] | None = None,
     key: str | Sequence[str] | None = None,
@@ -53,7 +55,7 @@ def op(
         callee = Callee(entry, name, f"{name}({shown})")
         with callee.labelling_errors():
             _check_launch(entry, launch)
-            declared = spec.parse(shapes, values, where, zeroed, tensor_maps, launch, key)
+            declared = spec.parse(shapes, values, where, zeroed, tensor_maps, launch, key, result)
             if tune is not None:
                 return TunedOp(callee, declared, tune_spec.parse(tune, rtol, atol, timeout))
             if any(value is not None for value in (key, rtol, atol, timeout)):

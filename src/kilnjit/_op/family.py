@@ -130,6 +130,7 @@ class Family(BaseFamily):
                 resolver.resolve(item) for item in roles.spec.conditions if item not in self._late_conditions
             ),
             key=tuple(self._instantiation.key.values()),
+            uses_sms=roles.uses_sms,
         )
 
     def variant(self, key: tuple[int, ...]) -> Variant:

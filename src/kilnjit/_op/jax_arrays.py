@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 from kilnjit._call.outputs import numpy_dtype
 from kilnjit._op import jax_call
 from kilnjit._op.spec import python_name
 from kilnjit._op.staged_call import Arguments
+
+_VERSIONED_CAPSULE = b"dltensor_versioned"
+_FLAGS_OFFSET = 24  # The place of `flags` in DLManagedTensorVersioned.
+_READ_ONLY = 1
 
 
 class _Output:
@@ -17,10 +22,22 @@ class _Output:
         self._array = array
 
     def __dlpack__(self, **keywords: object) -> object:
-        return self._array.__dlpack__(**keywords)
+        capsule = self._array.__dlpack__(**keywords)
+        _allow_writes(capsule)
+        return capsule
 
     def __dlpack_device__(self) -> object:
         return self._array.__dlpack_device__()
+
+
+def _allow_writes(capsule: object) -> None:
+    """Clear the flag with which JAX, since 0.12.2, marks what it exports as read-only."""
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    try:
+        address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, _VERSIONED_CAPSULE)
+    except ValueError:  # A capsule from before DLPack 1.0 has no flags.
+        return
+    ctypes.c_uint64.from_address(address + _FLAGS_OFFSET).value &= ~_READ_ONLY
 
 
 def concrete_arguments(call: jax_call.JaxCall) -> Arguments:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import itertools
 import sys
@@ -11,10 +10,11 @@ from typing import Any, NamedTuple
 
 from kilnjit import _core
 from kilnjit._call.dtypes import DTYPE_SIZES
+from kilnjit._call.numbers import NUMBER_KINDS
 from kilnjit._call.outputs import numpy_dtype
 from kilnjit._call.refusals import show
 from kilnjit._call.signature import Type
-from kilnjit._op import shapes
+from kilnjit._op import jax_mesh, jax_values, shapes
 from kilnjit._op.call_arguments import CONST_ADVICE
 from kilnjit._op.evaluation import Operand, Scope
 from kilnjit._op.family import BaseFamily
@@ -26,6 +26,8 @@ from kilnjit.errors import ArgumentError
 _KERNEL_TARGET = "kilnjit_kernel"
 _FUNCTION_TARGET = "kilnjit_function"
 _KEY_DIGITS = 15  # A key of this many hexadecimal digits fits in XLA's signed integer.
+# Outside jit, XLA compiles a program for each distinct call. After this many, one program takes the values as data.
+_MAX_EAGER_PROGRAMS = 4
 
 
 class JaxCall(NamedTuple):
@@ -52,7 +54,6 @@ class JaxCall(NamedTuple):
 
 
 class Buffer(NamedTuple):
-    shape: tuple[int, ...]
     dtype: str
     itemsize: int
     parameter: int | None
@@ -74,6 +75,27 @@ class XlaCall(NamedTuple):
     buffers: tuple[Buffer, ...]
     maps: tuple[Map, ...]
     stream_parameters: tuple[int, ...]
+    success: int | None
+    returns_result: bool
+
+
+class _FfiCall(NamedTuple):
+    """A function of the operands, which returns the outputs."""
+
+    target: str
+    results: tuple[Any, ...]
+    key: int
+    values: bytes | None  # If it is None, the values are the last operand.
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        import jax
+
+        axes = jax_mesh.varying_axes(operands)
+        types = [jax_mesh.varying_type(result, axes) for result in self.results]
+        attributes: dict[str, Any] = {} if self.values is None else {"values": self.values}
+        # A kernel's leading dimensions need not be independent of each other, so vmap calls it once for each item.
+        ffi_call = jax.ffi.ffi_call(self.target, types, vmap_method="sequential")
+        return list(ffi_call(*(jax_mesh.varied(operand, axes) for operand in operands), key=self.key, **attributes))
 
 
 # This has the binary behind each key. Two loads of one source need different keys, because each has its own globals.
@@ -124,27 +146,63 @@ def call(matched: JaxCall) -> Any:
         raise ArgumentError(_immutable("it has no outputs"))
     scope, variant, has_work = family.plan(matched.operands(), integers)
     _check_suits_jax(family, variant, passed)
-    results = []
-    for position in range(len(inputs), len(spec.arrays)):
-        dtype = numpy_dtype(variant.arrays[position].dtype)
-        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-            name = spec.arrays[position].name
-            raise ArgumentError(f"the output {name} is {dtype}, which JAX has only if jax_enable_x64 is set.")
-        results.append(jax.ShapeDtypeStruct(scope.operands[position].shape, dtype))
-    if has_work:
-        _register_handlers()
-        if variant.keyword_names:  # No array says which GPU the kernel is loaded on, so the family's is made current.
-            target = _KERNEL_TARGET
-            key = _core.in_context(family.device, lambda *_: _register(family, variant, scope, passed))
-        else:
-            target = _FUNCTION_TARGET
-            key = _register(family, variant, scope, passed)
-        # A kernel's leading dimensions need not be independent of each other, so vmap calls it once for each item.
-        ffi_call = jax.ffi.ffi_call(target, results, vmap_method="sequential")
-        outputs = ffi_call(*(array for array in inputs if array is not None), key=key)
+    arrays = [array for array in inputs if array is not None]
+    results = [
+        _result_type(f"the output {use.name}", operand.shape, use.dtype)
+        for use, operand in zip(variant.arrays, scope.operands, strict=True)
+        if use.is_output
+    ]
+    if variant.returns_result:
+        results.append(_result_type("its result", (), variant.signature.result.dtype))
+    if not has_work:
+        axes = jax_mesh.varying_axes(arrays)
+        outputs = [jax_mesh.varied(jax.numpy.zeros(result.shape, result.dtype), axes) for result in results]
     else:
-        outputs = [jax.numpy.zeros(result.shape, result.dtype) for result in results]
+        ffi_call, data = _prepare(matched, variant, scope, tuple(results))
+        is_on_mesh = matched.is_traced and not all(jax.typeof(array).sharding.mesh.empty for array in arrays)
+        outputs = (jax_mesh.batchable(ffi_call) if is_on_mesh else ffi_call)(*arrays, *data)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _result_type(label: str, shape: tuple[int, ...], dtype_name: str) -> Any:
+    import jax
+
+    dtype = numpy_dtype(dtype_name)
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ArgumentError(f"{label} is {dtype}, which JAX has only if jax_enable_x64 is set.")
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _prepare(call: JaxCall, variant: Variant, scope: Scope, results: tuple[Any, ...]) -> tuple[_FfiCall, list[Any]]:
+    """Register a call. Return its function, and the operands that follow the inputs."""
+    import numpy
+
+    def register(*_: object) -> tuple[int, bytes]:
+        return _register(call.family, variant, scope, call.passed)
+
+    _register_handlers()
+    is_kernel = bool(variant.keyword_names)
+    # No array says which GPU a kernel is loaded on, so the family's is made current.
+    key, values = _core.in_context(call.family.device, register) if is_kernel else register()
+    if _passes_values_as_data(call, key, values):
+        # The handler waits for the data, so XLA must not record it in a command buffer.
+        return _FfiCall(_FUNCTION_TARGET, results, key, None), [numpy.frombuffer(values, "uint8")]
+    return _FfiCall(_KERNEL_TARGET if is_kernel else _FUNCTION_TARGET, results, key, values), []
+
+
+def _passes_values_as_data(call: JaxCall, key: int, values: bytes) -> bool:
+    """A GPU must wait to read such data, so the first few values go into the program, as all do under jit there."""
+    if call.is_traced and call.family.device >= 0:
+        return False
+    compiled = _values_in_programs(key, tuple(array.shape for array in call.inputs if array is not None))
+    if len(compiled) < _MAX_EAGER_PROGRAMS:
+        compiled.add(values)
+    return values not in compiled
+
+
+@functools.lru_cache(maxsize=4096)
+def _values_in_programs(key: int, shapes: object) -> set[bytes]:
+    return set()
 
 
 def _immutable(problem: str) -> str:
@@ -159,8 +217,11 @@ def _check_suits_jax(family: BaseFamily, variant: Variant, passed: Sequence[obje
         if use.is_written:
             problem = _immutable(f"it may write to its input {array.name}")
             raise ArgumentError(f"{problem} {CONST_ADVICE}")
-    if variant.signature.result.kind == "encoded":
-        raise ArgumentError(f"it returns a {variant.signature.result.text}, which XLA could not release.")
+    result = variant.signature.result
+    if result.kind == "encoded":
+        raise ArgumentError(f"it returns a {result.text}, which XLA could not release.")
+    if variant.returns_result and (result.kind not in (*NUMBER_KINDS, "status") or result.dtype == "longdouble"):
+        raise ArgumentError(f'it returns a {result.text}, which cannot be an array of JAX. Declare result="ignore".')
     defaults = {default.position for default in variant.signature.defaults}
     for position, type in enumerate(variant.signature.types):
         rule = variant.arguments[position]
@@ -201,10 +262,10 @@ def _register_handlers() -> None:
         jax.ffi.register_ffi_target(target, handlers[gpu_handler], platform="CUDA")
 
 
-def _register(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequence[object]) -> int:
-    """Register the call, and return its key.
+def _register(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequence[object]) -> tuple[int, bytes]:
+    """Register what the call shares with those that have other sizes and numbers. Return its key, and its values.
 
-    JAX's persistent cache outlives the process, so the key is a digest of the binary and of all that was packed.
+    JAX's persistent cache outlives the process, so the key is a digest of the binary and of all that is registered.
     """
     traced = _trace(family, variant, scope, passed)
     bound = traced.step._describe()
@@ -213,41 +274,16 @@ def _register(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequen
     origin = bound["callable"]._origin(bound["device"] if bound["device"] >= 0 else None)
     _, artifact, entry = origin
     left_out = [value is _core.DEFERRED for value in passed]
-    run_time_parts = repr((traced.buffers, traced.maps, traced.stream_parameters))
-    content = [
-        hashing.digest(artifact.binary),
-        entry.symbol,
-        _contents(bound),
-        left_out,
-        bound["launch"],
-        run_time_parts,
-    ]
+    present = [operand for operand, use in zip(scope.operands, variant.arrays, strict=True) if use.dtype != ABSENT]
+    values = jax_values.of_call(bound, [operand.shape for operand in present])
+    run_time_parts = repr([part for part in traced if part is not traced.step])
+    content = [hashing.digest(artifact.binary), entry.symbol, values.kept, left_out, run_time_parts]
     for repeat in itertools.count():
         key = int(hashing.digest_of([content, repeat])[:_KEY_DIGITS], 16)
         if _binaries.setdefault(key, artifact) is artifact:
             break
     _core.register_xla_call(key, traced)
-    return key
-
-
-def _contents(bound: _core._BoundCall) -> list[str | None]:
-    """Return the bytes of each argument. For text, a container or a struct, these are the bytes behind its address."""
-    signature = bound["signature"]
-    struct_sizes = dict(signature.struct_sizes)
-    types = [*signature.types, *(field.type for field in signature.fields)]
-    contents: list[str | None] = []
-    for position, (type, (value, packed)) in enumerate(zip(types, bound["arguments"], strict=False)):
-        if value is None:  # It is null, or a default that is part of the binary, or has not been packed.
-            contents.append(None)
-        elif isinstance(value, bytes | str):
-            contents.append(repr(value))
-        elif type.kind == "pointer" and position in struct_sizes and isinstance(value, dict | tuple | list):
-            contents.append(ctypes.string_at(int.from_bytes(packed, "little"), struct_sizes[position]).hex())
-        elif type.kind == "span" and not isinstance(value, bytearray):
-            contents.append(bytes(memoryview(value)).hex())
-        else:
-            contents.append(packed.hex())
-    return contents
+    return key, values.data
 
 
 def _trace(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequence[object]) -> XlaCall:
@@ -275,12 +311,10 @@ def _trace(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequence[
     present = [position for position, use in enumerate(variant.arrays) if use.dtype != ABSENT]
     buffers = []
     for position in present:
-        operand, use = scope.operands[position], variant.arrays[position]
+        use = variant.arrays[position]
         if use.dtype not in DTYPE_SIZES:
             raise ArgumentError(f"{family.rules.arrays[position].name} has a dtype that kilnjit does not know.")
-        buffers.append(
-            Buffer(operand.shape, use.dtype, DTYPE_SIZES[use.dtype], parameters.get(position), use.is_zeroed)
-        )
+        buffers.append(Buffer(use.dtype, DTYPE_SIZES[use.dtype], parameters.get(position), use.is_zeroed))
     maps = []
     for position, rule in enumerate(rules):
         if rule.source == "tensor_map":
@@ -289,4 +323,6 @@ def _trace(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequence[
             maps.append(
                 Map(present.index(array.position), position, ("array", *map(value_of, keywords)), rule.constant)
             )
-    return XlaCall(family.callee.label, step, tuple(buffers), tuple(maps), tuple(streams))
+    return XlaCall(
+        family.callee.label, step, tuple(buffers), tuple(maps), tuple(streams), variant.success, variant.returns_result
+    )

@@ -43,7 +43,7 @@ class Op(_core.Operator):
     def __init__(self, callee: Callee, declared: Spec, scanned: list[Prototype] | None = None) -> None:
         self._callee = callee
         self._spec = declared
-        self._families: dict[tuple[tuple[str, ...], int], BaseFamily] = {}
+        self._families: dict[tuple[tuple[str, ...], int, int], BaseFamily] = {}
         program = callee.callable._program
         self._scanned = prototypes.find(program.sources, program.options, callee.name) if scanned is None else scanned
         if self._scanned:
@@ -146,12 +146,14 @@ class Op(_core.Operator):
         is_overloaded = deduction.is_overloaded(roles.prototype, candidates)
         return instance(self._callee, roles, is_overloaded, instantiation, instantiation.arguments)
 
-    def _family(self, dtypes: tuple[str, ...], device: int) -> BaseFamily:
-        if (dtypes, device) not in self._families:
-            self._families.setdefault((dtypes, device), self._make_family(dtypes, device))
-        return self._families[dtypes, device]
+    def _family(self, dtypes: tuple[str, ...], device: int, green_sms: int = 0) -> BaseFamily:
+        """`green_sms` is the number of multiprocessors of a green context, or 0 for the whole device."""
+        key = (dtypes, device, green_sms)
+        if key not in self._families:
+            self._families.setdefault(key, self._make_family(*key))
+        return self._families[key]
 
-    def _make_family(self, dtypes: tuple[str, ...], device: int) -> BaseFamily:
+    def _make_family(self, dtypes: tuple[str, ...], device: int, green_sms: int) -> BaseFamily:
         by_name = dict(zip((array.name for array in self._spec.inputs), dtypes, strict=True))
         with self._callee.labelling_errors():
             for array in self._spec.inputs:
@@ -161,7 +163,7 @@ class Op(_core.Operator):
             candidates = self._candidates(device)
 
             def try_one(prototype: Prototype) -> Family:
-                roles = Roles(self._spec, prototype, self._callee.given_arguments)
+                roles = Roles(self._spec, prototype, self._callee.given_arguments, green_sms)
                 return Family(self._callee, roles, deduction.is_overloaded(prototype, candidates), by_name, device)
 
             return deduction.pick(self._callee.name, candidates, try_one)

@@ -25,9 +25,13 @@ _BUILT_IN_TYPE = r"(bool|char|short|int|long|signed|unsigned|float|double|u?int\
 class Roles:
     """What a declaration means for one prototype, whatever the dtypes are. Making it checks every name."""
 
-    def __init__(self, spec: Spec, prototype: Prototype, given_arguments: str) -> None:
-        """`given_arguments` is text such as "<float, 4>" if the entry point already has its template arguments."""
+    def __init__(self, spec: Spec, prototype: Prototype, given_arguments: str, green_sms: int = 0) -> None:
+        """`given_arguments` is text such as "<float, 4>" if the entry point already has its template arguments.
+
+        `green_sms` is the number of multiprocessors of the green context that runs the calls, or 0 if none does.
+        """
         self.spec = spec
+        self.green_sms = green_sms
         self.prototype = prototype
         self.parameter_names = [parameter.name for parameter in prototype.parameters]
         self.template_parameters = {item.name: item for item in prototype.template_parameters if item.name}
@@ -49,6 +53,7 @@ class Roles:
         used = self._check_expressions()
         self.integer_names = [name for name in self.passed_names() if name is not None and name in used]
         self.slots = [*self.bound_names, *self.integer_names]
+        self.uses_sms = SMS in used and SMS not in (*self.slots, *self.values)
         self._check_values_are_used(used)
         if max(len(self.slots), len(self.parameter_names) + len(LAUNCH_KEYWORDS), len(self.values)) > MAX_VALUES:
             raise ArgumentError(f"it may have at most {MAX_VALUES} parameters, names and values.")

@@ -49,6 +49,7 @@ class FamilyRules(NamedTuple):
     conditions: tuple[Expression, ...]
     key: tuple[Expression, ...]  # Their values select the variant.
     is_tuned: bool = False  # If it is true, the call core asks `Op._choose` for each variant.
+    uses_sms: bool = False  # If it is true, a green context has a family of its own.
 
 
 class ArgumentRule(NamedTuple):
@@ -56,7 +57,7 @@ class ArgumentRule(NamedTuple):
 
     - "array" is the input or output at `position`.
     - "passed" is the caller's argument at `position` of `parameter_names`. With "passed_or_default", None stands for
-      the C++ default. With "written", the argument is an array that the function may write.
+      the C++ default. With "read" and "written", the argument may be an array that the function reads or writes.
     - "constant" and "expression" use the fields of those names.
     - "tuple" is a tuple of `items`.
     - "tensor_map" is a call of kilnjit.tensor_map. `items` are the array and the keywords' values, and `constant` has
@@ -86,4 +87,5 @@ class Variant(NamedTuple):
     arrays: tuple[ArrayUse, ...]
     arguments: tuple[ArgumentRule, ...]  # The C++ parameters come first, and then the launch keywords.
     keyword_names: tuple[str, ...] | None
-    returns_result: bool
+    returns_result: bool  # If there are outputs, it follows them.
+    success: int | None  # The result is a status, and `callable` raises an error for any other value.

@@ -15,10 +15,14 @@ from kilnjit._op.rules import MAX_ARRAYS, MAX_RANK
 from kilnjit.errors import ArgumentError, suggestion
 
 _EXAMPLE = '"x[rows, cols], w[cols] -> y[rows, cols]"'
-_ARRAY = r"(?P<const>const\s+)?(?P<name>[^\W\d]\w*)\s*(?:\[(?P<dimensions>[^\[\]]*)\])?\s*(?P<optional>\?)?"
+_ARRAY = (
+    r"(?:(?P<qualifier>const|mutable)\s+)?(?P<name>[^\W\d]\w*)\s*(?:\[(?P<dimensions>[^\[\]]*)\])?\s*(?P<optional>\?)?"
+)
 _MAP_EXPRESSIONS = ("box", "shape", "strides", "swizzle", "l2_promotion")
 _MAP_CONSTANTS = ("oob_fill", "dtype")
 _EXTENTS = ("grid", "block", "cluster")
+RETURN = "return"
+IGNORE = "ignore"
 
 Numbers = Expression | list[Expression]
 
@@ -30,6 +34,7 @@ class ArraySpec(NamedTuple):
     has_any_shape: bool  # The declaration gives only the name.
     is_const: bool  # The declaration says that the function only reads it, whatever its C++ type is.
     is_optional: bool
+    is_mutable: bool  # The declaration says that the function writes it, as through a tensor map.
 
 
 class MapSpec(NamedTuple):
@@ -47,6 +52,7 @@ class Spec(NamedTuple):
     maps: Mapping[str, MapSpec]
     launch: Mapping[str, Numbers]  # For a kernel, the grid comes first.
     key: tuple[Expression, ...] | None = None  # An operator is tuned again for new values of these.
+    result: str | int | None = None  # RETURN, IGNORE, or the status that means success.
 
     @property
     def arrays(self) -> tuple[ArraySpec, ...]:
@@ -88,6 +94,7 @@ def parse(
     tensor_maps: object,
     launch: Mapping[str, object],
     key: object,
+    result: object,
 ) -> Spec:
     if not isinstance(shapes, str):
         raise ArgumentError(f"its shapes must be a str such as {_EXAMPLE}, but are {shapes!r}.")
@@ -102,7 +109,16 @@ def parse(
         maps={name: _parse_map(name, item, names) for name, item in _by_name(tensor_maps, "tensor_maps=").items()},
         launch={name: _parse_numbers(value, f"{name}=", name in _EXTENTS) for name, value in launch.items()},
         key=None if key is None else tuple(expressions.parse(text, "key=") for text in _strings(key, "key=")),
+        result=_parse_result(result),
     )
+
+
+def _parse_result(given: Any) -> str | int | None:
+    if given is None or (isinstance(given, str) and given in (RETURN, IGNORE)):
+        return given
+    if not as_expression(given, "result="):
+        raise ArgumentError(f'result= needs "return", "ignore" or the integer that means success, but got {given!r}.')
+    return operator.index(given)
 
 
 def as_expression(value: Any, place: str) -> Expression | None:
@@ -162,8 +178,9 @@ def _parse_array(text: str) -> ArraySpec:
         parsed,
         has_batch,
         has_any_shape=match["dimensions"] is None,
-        is_const=bool(match["const"]),
+        is_const=match["qualifier"] == "const",
         is_optional=bool(match["optional"]),
+        is_mutable=match["qualifier"] == "mutable",
     )
 
 

@@ -79,6 +79,9 @@ class Storage:
         texts = [item.text for item in declared._replace(conditions=()).expressions()]
         maps = {name: (item.array, *item.numbers, value_text(item.constants)) for name, item in declared.maps.items()}
         declaration = [shapes, texts, list(declared.launch), maps, candidate_text(declared.values), declared.zeroed]
+        # These come last, and only if they are used, so that choices which were stored without them keep their keys.
+        declaration += [f"mutable {array.name}" for array in declared.inputs if array.is_mutable]
+        declaration += [] if declared.result is None else [f"result={declared.result}"]
         code = [callee.name, recipe._replace(target=()).portable_facts(), options_outside_recipe(program)]
         self._prefix = digest_of([code, declaration, declared.key is None, tuning.rtol, tuning.atol, tuning.timeout])
 

@@ -106,7 +106,10 @@ class TunedFamily(BaseFamily):
             key |= {guarded.node: guarded for guarded in (_only_if(own, item) for item in rules.key)}
         if len(key) > MAX_VALUES:
             raise ArgumentError(f"its candidates have over {MAX_VALUES} conditions and arguments that a call decides.")
-        self.rules = first.rules._replace(conditions=tuple(shared), key=tuple(key.values()), is_tuned=True)
+        uses_sms = any(rules.uses_sms for rules in all_rules)
+        self.rules = first.rules._replace(
+            conditions=tuple(shared), key=tuple(key.values()), is_tuned=True, uses_sms=uses_sms
+        )
 
     def output_dtypes(self, scope: Scope) -> list[str]:
         evident = self.candidates[0].family.evident_output_dtypes()
@@ -168,7 +171,8 @@ class TunedFamily(BaseFamily):
 
     @threads.cached_property
     def _device_name(self) -> str:
-        return self._place.name()
+        name = self._place.name()
+        return f"{name}, {self.roles.green_sms} multiprocessors" if self.roles.green_sms else name
 
     @threads.cached_property
     def _storage(self) -> Storage:

@@ -57,12 +57,12 @@ class TunedOp(Op):
             raise next(iter(refusals.values()))
         return StepsForSandbox(steps, [text for text, error in refusals.items() if isinstance(error, CompileError)])
 
-    def _make_family(self, dtypes: tuple[str, ...], device: int) -> TunedFamily:
+    def _make_family(self, dtypes: tuple[str, ...], device: int, green_sms: int) -> TunedFamily:
         candidates = []
         refusals = {}
         for text, operator in self._operators.items():
             try:
-                family = operator._family(dtypes, device)
+                family = operator._family(dtypes, device, green_sms)
             except ArgumentError as error:
                 refusals[text] = error
             else:

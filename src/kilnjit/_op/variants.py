@@ -11,6 +11,7 @@ from kilnjit._call.dtypes import DTYPE_SIZES, dtype_name
 from kilnjit._call.plan import make_plan, with_const
 from kilnjit._call.signature import Signature, Type, vector_element
 from kilnjit._core import CURRENT_STREAM
+from kilnjit._op import results
 from kilnjit._op.expressions import Expression
 from kilnjit._op.resolver import Resolver
 from kilnjit._op.roles import Roles
@@ -50,6 +51,10 @@ def build(
     for position in by_position.keys() - present.keys():
         arguments[position] = ArgumentRule("constant", constant=None)
     arguments += [_numbers(value, resolver) for value in roles.spec.launch.values()]
+    result = results.use_of(roles.spec, signature.result)
+    if result.success is not None:
+        assert isinstance(callable, Function)
+        callable = results.checking_status(callable, result.success)
     return Variant(
         callable=callable,
         signature=signature,
@@ -57,7 +62,8 @@ def build(
         arrays=tuple(_use(array.name, dtypes[array.name], signature, roles) for array in roles.spec.arrays),
         arguments=tuple(arguments),
         keyword_names=tuple(map(sys.intern, roles.spec.launch)) or None,
-        returns_result=not roles.spec.outputs and signature.result.kind != "none",
+        returns_result=result.is_returned,
+        success=result.success,
     )
 
 
@@ -114,11 +120,13 @@ def _output_dtype(name: str, signature: Signature, roles: Roles, input_dtypes: M
 def _use(name: str, dtype: str, signature: Signature, roles: Roles) -> ArrayUse:
     type = _type_of(name, signature)
     is_output = any(output.name == name for output in roles.spec.outputs)
+    is_mutable = any(array.name == name and array.is_mutable for array in roles.spec.inputs)
+    may_be_written = is_mutable or (type is not None and not type.const)
     return ArrayUse(
         name=name,
         is_output=is_output,
         dtype=dtype,
-        is_written=is_output or (type is not None and not type.const and dtype != ABSENT),
+        is_written=is_output or (may_be_written and dtype != ABSENT),
         is_zeroed=name in roles.spec.zeroed,
         takes_strides=type is None or type.kind == "tensor" or bool(roles.named_axes(name)),
     )
@@ -130,8 +138,11 @@ def _argument(position: int, signature: Signature, roles: Roles, resolver: Resol
     if position in roles.passed:
         has_default = any(default.position == position for default in signature.defaults)
         source = "passed_or_default" if has_default and type.kind not in ("pointer", "encoded") else "passed"
-        if type.kind in deduction.ARRAY_KINDS and not type.const and type.dtype != "function":
-            source = "written"
+        if type.kind in deduction.ARRAY_KINDS and type.dtype != "function":
+            if not type.const:
+                source = "written"
+            elif source == "passed":
+                source = "read"
         return ArgumentRule(source, roles.passed.index(position))
     array_position = roles.spec.position_of(name)
     if array_position is not None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from kilnjit import _backends, _core
 from kilnjit._api.callables import Prepared
 from kilnjit._backends.device import Device
+from kilnjit._call import statuses
 from kilnjit._call.plan import make_plan
 from kilnjit._call.signature import ADDRESS_SIZE, Signature, Type
 from kilnjit._capture import folder as capture_folder
@@ -103,7 +104,10 @@ class RestoredCall:
         artifact = Artifact(self._code.binary, suffix="", report=Report(), inputs={}, links={})
         if not self._launch:
             entry = EntryPoint(manifest.name, None, symbol, self._packed_signature())
-            return Prepared(backend.load_library(artifact, recipe).plan_for(entry, {}))
+            function = Prepared(backend.load_library(artifact, recipe).plan_for(entry, {}))
+            if manifest.success is not None:
+                function._plan = statuses.checking(function._plan, manifest.success)
+            return function
         kernels = backend.load_kernels(artifact, recipe)
         self._find_variables(kernels.variable)
         plan = make_plan(self._packed_signature(), "kernel", {})

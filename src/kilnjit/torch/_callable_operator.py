@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import inspect
 import keyword
+import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from kilnjit import _core
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._bindings import templates
 from kilnjit._call.outputs import note_write
 from kilnjit._call.plan import LAUNCH_KEYWORDS
 from kilnjit._call.signature import Type
 from kilnjit._core import CURRENT_STREAM
+from kilnjit._tune.reference_state import Reference
 from kilnjit.errors import ArgumentError, suggestion
+from kilnjit.torch import _compile_cache, _schemas
+from kilnjit.torch._schemas import Argument
 
 Values = dict[str, Any]
 
-_SCALARS = {"integer": "SymInt", "real": "float", "complex": "Scalar"}
+_SCALARS = ("integer", "real", "complex")
 _NO_RESULT = ("none", "status")
 
 
@@ -70,12 +75,22 @@ class CallableOperator:
         self._below_autograd = sys.modules["torch"]._C._AutoDispatchBelowAutograd
         self._dense = sys.modules["torch"].strided
         self._pointers = [name for name in self._inputs if self._types[name].kind == "pointer"]
+        self.arguments = _schemas.with_trailing_defaults(list(map(self._argument, self._inputs)))
+        self._has_defaults = bool(signature.defaults)
+        tensors = [argument.name for argument in self.arguments if argument.type.startswith("Tensor")]
+        self._pairs = [(written, other) for written in self.mutated for other in tensors if other != written]
+        self._names_taken: dict[str, Sequence[str]] = {}  # The values that each rule is a function of.
         known = list(self._inputs)
         self._rules = {}
         for name, rule in {**streams, **computed, **outputs}.items():
             self._rules[name] = self._by_name(name, rule, known)
             known.append(name)
         self._launch = {name: self._by_name(name, rule, known) for name, rule in launch.items()}
+        needed = set(outputs)
+        for name in reversed(self._rules):
+            if name in needed:
+                needed.update(self._names_taken.get(name, ()))
+        self._output_rules = {name: rule for name, rule in {**computed, **outputs}.items() if name in needed}
 
     def _error(self, text: str) -> ArgumentError:
         return ArgumentError(f"{self._signature}\n  {text}")
@@ -91,6 +106,7 @@ class CallableOperator:
         names = [item.name for item in parameters if item.name in known or item.default is item.empty]
         if unknown := [name for name in names if name not in known]:
             raise self._error(f"the function for {purpose} takes {unknown[0]!r}. It can take {', '.join(known)}.")
+        self._names_taken.setdefault(purpose, names)
         leading = [item.name for item in parameters if item.kind is item.POSITIONAL_OR_KEYWORD][: len(names)]
         if len(names) == 1 and names == leading:  # Most rules take one value, and this is the quickest way to pass it.
             name = names[0]
@@ -101,26 +117,55 @@ class CallableOperator:
         result = self._signature.result
         if result.kind not in (*_NO_RESULT, *_SCALARS):
             raise self._error(f"returns {result.text}, which an operator cannot.")
-        results = ["Tensor" for _ in self._outputs]
-        if result.kind in _SCALARS:
-            results.append("Tensor")
-        parameters = ", ".join(f"{self._schema_type(name)} {name}" for name in self._inputs)
-        return f"({parameters}) -> {results[0] if len(results) == 1 else '(' + ', '.join(results) + ')'}"
+        return _schemas.text(self.arguments, len(self._outputs) + (result.kind in _SCALARS))
+
+    def fingerprint(self) -> object:
+        """Describe the schema, and the code and the values that make the outputs."""
+        from torch.utils._python_dispatch import _disable_current_modes
+
+        # The functions may use real tensors, which a fake mode would refuse to read.
+        with _disable_current_modes():
+            reached = Reference(self._output_rules, ())
+        if reached.unreadable:
+            return os.urandom(16).hex()
+        sources = list(map(_compile_cache.source_digest, reached.programs))
+        return [self.schema(), self._signature.result.dtype, reached.code, reached.state, sources]
+
+    def _argument(self, name: str) -> Argument:
+        type = self._types[name]
+        schema_type = self._schema_type(name)
+        enum = _schemas.possible_enum(schema_type, type.text) if type.kind == "integer" else ""
+        argument = Argument(name, schema_type, name in self.mutated, enum=enum)
+        position = list(self._types).index(name)
+        default = next((item.text for item in self._signature.defaults if item.position == position), None)
+        return _schemas.with_default(argument, type.text, default)
 
     def _schema_type(self, name: str) -> str:
         type = self._types[name]
+        if type.kind == "integer":
+            return "Scalar" if type.dtype == "uint64" else _schemas.integer_type(type.text)
         if type.kind in _SCALARS:
-            return "bool" if type.dtype == "bool" else _SCALARS[type.kind]
+            return "float" if type.kind == "real" else "Scalar"
         if type.kind not in ("pointer", "tensor"):
             raise self._error(f"an operator cannot take {type.text}. Make {name!r} from its tensors, with computed=.")
         if type.dtype == "char" and type.const and isinstance(self._function, Function):
-            return "str"
-        alias = f"(a{self.mutated.index(name)}!)" if name in self.mutated else ""
-        optional = "?" if type.kind == "pointer" else ""
-        return f"Tensor{alias}{optional}"
+            return "str?"
+        return "Tensor?" if type.kind == "pointer" else "Tensor"
+
+    def _with_defaults(self, given: Sequence[object]) -> list[object]:
+        """Return every argument. One whose default only C++ can evaluate is `_core.DEFERRED`."""
+        values = [*given, *map(_schemas.default_value, self.arguments[len(given) :])]
+        for position, argument in enumerate(self.arguments):
+            if values[position] is None and self._types[argument.name].kind in _SCALARS:
+                default = _schemas.default_value(argument) if argument.default else None
+                values[position] = _core.DEFERRED if default is None else default
+        return _schemas.without_markers(values)
 
     def run(self, *arguments: object) -> Any:
-        values = dict(zip(self._inputs, arguments, strict=True))
+        given = self._with_defaults(arguments) if self._has_defaults else arguments
+        values = dict(zip(self._inputs, given, strict=True))
+        if self._pairs:
+            self._separate_overlaps(values)
         strided = self._make_contiguous(values)
         for name, rule in self._rules.items():
             values[name] = rule(values)
@@ -134,7 +179,9 @@ class CallableOperator:
     def run_directly(self, *arguments: object) -> Any:
         """Run the operator, and do what torch's own kernels would do around it."""
         for name in self.mutated:
-            note_write(arguments[self._inputs.index(name)])
+            position = self._inputs.index(name)
+            if position < len(arguments):  # torch leaves out the last arguments if they equal their defaults.
+                note_write(arguments[position])
         with self._below_autograd():  # The user's functions must not be recorded.
             results = self.run(*arguments)
         if self._outputs:
@@ -152,6 +199,15 @@ class CallableOperator:
                     raise self._error(f"the function for {name} must return a new tensor, and not a view of another.")
             others.append(result)
 
+    def _separate_overlaps(self, values: Values) -> None:
+        """Copy each tensor that is read while a part of it is written, as an Op does."""
+        for written, other in self._pairs:
+            overlap = _core.overlap(values[written], values[other])  # type: ignore[attr-defined]
+            if overlap and other in self.mutated and not (overlap == "whole" and values[other].is_contiguous()):
+                raise self._error(f"{written} may share memory with {other}, and both are written. Pass a copy.")
+            if overlap == "part":
+                values[other] = values[other].clone(memory_format=sys.modules["torch"].contiguous_format)
+
     def _make_contiguous(self, values: Values) -> Values:
         """Replace each strided tensor that goes to a plain pointer by a contiguous copy. Return the originals."""
         strided = {}
@@ -168,7 +224,7 @@ class CallableOperator:
 
         Only the rules that the results depend on are run, because another rule might read a tensor's data.
         """
-        values = _Lazy(zip(self._inputs, arguments, strict=True))
+        values = _Lazy(zip(self._inputs, self._with_defaults(arguments), strict=True))
         values.rules = self._rules
         self._make_contiguous(values)
         return self._results(values, 0)

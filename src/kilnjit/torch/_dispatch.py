@@ -25,9 +25,13 @@ def register(operator: CustomOpDef, mutated: Sequence[str], direct: Callable[...
 
     name = operator._qualname
     library: Any = operator._lib
+    # torch notes here each kernel that is registered from Python, as by torch.library.impl.
+    registered = torch.library._impls
+    rivals = tuple(f"{operator._namespace}/{operator._name}/{key}" for key in _BACKEND_KEYS)
     gates = []
     for key in _AUTOGRAD_KEYS:
-        gate = _core.AutogradGate(direct, _guarded(_torchs_kernel(operator, key), name, mutated))
+        general = _guarded(_torchs_kernel(operator, key), name, mutated)
+        gate = _core.AutogradGate(direct, general, registered, rivals)  # type: ignore[call-arg]
         gate.plain_keys = _plain_keys()
         library.impl(name, gate, key, with_keyset=True)
         gates.append(gate)
@@ -38,6 +42,9 @@ def register(operator: CustomOpDef, mutated: Sequence[str], direct: Callable[...
     if is_native:
         for key in _BACKEND_KEYS:
             backends.impl(name, direct, key)
+        # These are no rivals, and torch must let the user's kernels replace them.
+        registered.difference_update(rivals)
+        backends._op_impls.clear()
 
     def leaving_dispatch_to_torch(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)

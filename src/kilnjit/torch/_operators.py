@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._op.op import Op
 from kilnjit.errors import ArgumentError
-from kilnjit.torch import _dispatch
+from kilnjit.torch import _compile_cache, _dispatch, _enumerators
 from kilnjit.torch._callable_operator import CallableOperator
 from kilnjit.torch._declared_operator import DeclaredOperator
 
@@ -45,11 +45,15 @@ def custom_op(
         if outputs or computed or launch:
             raise ArgumentError(f"custom_op takes no keywords for {function!r}, whose declaration says it all.")
         call = DeclaredOperator(function)
+        program = function._callee.callable._program
     else:
         call = CallableOperator(function, outputs or {}, computed or {}, launch)
+        program = function._program
     operator = torch.library.custom_op(name, call.run, mutates_args=call.mutated, schema=call.schema())
     operator.register_fake(call.describe)
-    if isinstance(call, DeclaredOperator) and call.returns_what_the_op_does:
+    _compile_cache.add(name, call.fingerprint)
+    _enumerators.accept_names(operator, program, call.arguments)
+    if isinstance(call, DeclaredOperator) and call.is_the_op_itself:
         _dispatch.register(operator, call.mutated, call.op._call_below_autograd, is_native=True)
     else:
         _dispatch.register(operator, call.mutated, call.run_directly, is_native=False)

@@ -26,13 +26,15 @@ def uninstall() -> None:
 
 
 class KilnjitFinder:
+    module_name = MODULE
+
     def __init__(self, patch: "Callable[[ModuleType], None]") -> None:
         self._patch = patch
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name != MODULE:
+        if name != self.module_name:
             return None
         later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
         for finder in later_finders:

@@ -1,0 +1,93 @@
+// Defines the methods of OpCall for arrays that share memory. The call acts as if it had read its inputs first.
+#include "core/overlap.h"
+#include "python/markers.h"
+#include "python/op_call.h"
+
+namespace kilnjit {
+namespace {
+
+bool overlap_in_part(const Array& a, const Array& b) { return may_overlap(a, b) && !is_same_view(a, b); }
+
+}  // namespace
+
+bool try_read_elements(PyObject* value, Array& array, Hold& hold) {
+  if (Py_IS_TYPE(value, &strided_type)) value = unwrapped(value);
+  const Exporter exporter = exporter_of(value);
+  if (exporter == Exporter::handle || exporter == Exporter::unusual) return false;
+  try {
+    return read_array(value, exporter, array, hold) && array.element_count() > 0;
+  } catch (const Refusal&) {  // The call itself will report it.
+    return false;
+  }
+}
+
+// Returns true if it has copied an input.
+bool OpCall::separate_overlaps() {
+  bool has_copied = false;
+  bool writes_given_array = false;
+  for (size_t written = 0; written < array_count(); ++written) {
+    if (!variant_->arrays[written].is_written || !has_given_elements(written)) continue;
+    writes_given_array = true;
+    for (size_t other = 0; other < array_count(); ++other) {
+      if (other == written || !has_given_elements(other)) continue;
+      if (may_overlap(given_array(written), given_array(other))) has_copied |= separate_pair(written, other);
+    }
+  }
+  if (variant_->passes_other_arrays) refuse_overlaps_with_other_arrays(writes_given_array);
+  return has_copied;
+}
+
+[[gnu::noinline]] bool OpCall::separate_pair(size_t written, size_t other) {
+  PyObject* other_name = op_.array_names[other].get();
+  if (variant_->arrays[written].is_zeroed) refuse_array(written, "cleared_overlap", other_name);
+  if (is_same_view(given_array(written), given_array(other))) {
+    // If only one of the two is copied, copying it back would undo the writes to the other.
+    const bool is_written_twice = variant_->arrays[other].is_written;
+    if (is_written_twice && will_be_copied(written) != will_be_copied(other)) {
+      refuse_array(written, "written_overlap", other_name);
+    }
+    return false;
+  }
+  if (variant_->arrays[other].is_written) refuse_array(written, "written_overlap", other_name);
+  if (is_copied(other) || will_be_copied(written)) return false;
+  use_contiguous_copy(other);
+  return true;
+}
+
+// The function may use any part of an array that the shapes do not name, so a copy of it might not do.
+[[gnu::noinline]] void OpCall::refuse_overlaps_with_other_arrays(bool writes_given_array) {
+  const std::vector<ArgumentRule>& rules = variant_->arguments;
+  const auto is_given = [&](const ArgumentRule& rule) {
+    return rule.is_other_array() && passed_[rule.index] && passed_[rule.index] != Py_None;
+  };
+  const auto is_written = [&](const ArgumentRule& rule) {
+    return rule.source == ArgumentRule::Source::written && is_given(rule);
+  };
+  if (!writes_given_array && std::ranges::none_of(rules, is_written)) return;
+
+  for (auto rule = rules.begin(); rule != rules.end(); ++rule) {
+    ScopedHold hold;
+    Array array;
+    if (!is_given(*rule) || !try_read_elements(passed_[rule->index], array, hold)) continue;
+    const auto refuse_overlap_with = [&](const Ref& name) {
+      PyObject* own_name = family_->parameter_names[rule->index].get();
+      raise_from("_refuse_array", "sOOO", "unshaped_overlap", own_name, passed_[rule->index], name.get());
+    };
+    for (size_t index = 0; index < array_count(); ++index) {
+      const ArrayUse& use = variant_->arrays[index];
+      if (!has_given_elements(index) || !(use.is_written || is_written(*rule))) continue;
+      const bool must_be_apart = use.is_zeroed || (use.is_written && is_written(*rule) && will_be_copied(index));
+      const auto collide = must_be_apart ? may_overlap : overlap_in_part;
+      if (collide(array, given_array(index))) refuse_overlap_with(op_.array_names[index]);
+    }
+    for (auto earlier = rules.begin(); earlier != rule; ++earlier) {
+      if (!is_given(*earlier) || !(is_written(*rule) || is_written(*earlier))) continue;
+      ScopedHold earlier_hold;
+      Array earlier_array;
+      if (!try_read_elements(passed_[earlier->index], earlier_array, earlier_hold)) continue;
+      if (overlap_in_part(array, earlier_array)) refuse_overlap_with(family_->parameter_names[earlier->index]);
+    }
+  }
+}
+
+}  // namespace kilnjit

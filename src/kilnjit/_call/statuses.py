@@ -1,0 +1,37 @@
+"""Makes a plan treat its function's result as a status, of which only one value means success."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NoReturn
+
+from kilnjit._call.plan import Plan
+from kilnjit._call.signature import Signature
+from kilnjit.errors import LaunchError
+
+
+class _OnlySuccess(dict[int, int]):
+    """Looking up the status of success runs no Python code. Any other status raises an error."""
+
+    def __init__(self, success: int, make_error: Callable[[int], Exception]) -> None:
+        super().__init__({success: success})
+        self._make_error = make_error
+
+    def __missing__(self, status: int) -> NoReturn:
+        raise self._make_error(status)
+
+
+def checking(plan: Plan, success: int) -> Plan:
+    make_error = functools.partial(_failure, plan.signature, success)
+    if success == 0:  # The call core checks this itself, as it does a CUDA status.
+        return plan._replace(result=plan.result._replace(kind="status"), status_error=make_error)
+    return plan._replace(wrap_result=_OnlySuccess(success, make_error).__getitem__)
+
+
+def _failure(signature: Signature, success: int, status: int) -> LaunchError:
+    wanted = bool(success) if signature.result.dtype == "bool" else success
+    return LaunchError(
+        f"{signature}\n  returned {status}, but {wanted} means success. If its result is no such status, declare the "
+        'operator with result="return", result="ignore", or the value that means success.'
+    )

@@ -1,0 +1,78 @@
+"""Gives an operator's outputs the types that JAX needs on a mesh of devices.
+
+Under shard_map, an array's type has the mesh axes along which it varies. JAX's FFI leaves those to its caller, and JAX
+would add or leave out a psum in the gradient if they were wrong.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kilnjit.errors import ArgumentError
+
+Axes = frozenset[object]
+
+
+def varying_axes(arrays: Sequence[Any]) -> Axes:
+    """Return the mesh axes along which any of the arrays differs from one device to the next."""
+    import jax
+
+    types = [jax.typeof(array).manual_axis_type for array in arrays if isinstance(array, jax.core.Tracer)]
+    if any(type.unreduced for type in types):
+        raise ArgumentError("it got an unreduced array, of which each device has only a part. Apply psum to it first.")
+    return frozenset(axis for type in types for axis in type.varying)
+
+
+def varied(array: Any, axes: Axes) -> Any:
+    """Return the array with a type that varies along these axes too."""
+    import jax
+
+    missing = axes and axes - varying_axes([array])
+    return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
+
+
+def varying_type(result: Any, axes: Axes) -> Any:
+    import jax
+
+    if not axes:
+        return result
+    sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.sharding.PartitionSpec())
+    axis_type = jax.sharding.ManualAxisType(varying=axes)
+    return jax.ShapeDtypeStruct(result.shape, result.dtype, sharding=sharding, manual_axis_type=axis_type)
+
+
+@functools.lru_cache(maxsize=64)
+def batchable(function: Callable[..., list[Any]]) -> Any:
+    """Make vmap trace the function anew for the items, since a batch that is sharded makes them vary in more ways.
+
+    The result is jitted and kept, or else shard_map outside jit would compile it again at every call.
+    """
+    import jax
+
+    with_rule = jax.custom_batching.custom_vmap(lambda *arrays: function(*arrays))
+
+    def for_each_item(size: int, are_batched: Sequence[bool], *arrays: Any) -> tuple[list[Any], list[bool]]:
+        batches = {index: array for index, array in enumerate(arrays) if are_batched[index]}
+        mesh_axis = jax.typeof(next(iter(batches.values()))).sharding.spec[0]
+        if mesh_axis is not None:  # A loop cannot run along an axis with explicit sharding.
+            batches = {index: _with_first_axis_on(batch, None) for index, batch in batches.items()}
+
+        def call_one(items: dict[int, Any]) -> list[Any]:
+            return list(with_rule(*(items.get(index, array) for index, array in enumerate(arrays))))
+
+        outputs = jax.lax.map(call_one, batches)
+        if mesh_axis is not None:
+            outputs = [_with_first_axis_on(output, mesh_axis) for output in outputs]
+        return outputs, [True for _ in outputs]
+
+    with_rule.def_vmap(for_each_item)
+    return jax.jit(with_rule)
+
+
+def _with_first_axis_on(array: Any, mesh_axis: object) -> Any:
+    import jax
+
+    sharding = jax.typeof(array).sharding
+    return jax.sharding.reshard(array, sharding.update(spec=jax.sharding.PartitionSpec(mesh_axis)))

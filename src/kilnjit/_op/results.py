@@ -1,0 +1,95 @@
+"""Decides what becomes of the result of an operator's function, and makes the Function that acts on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kilnjit._api.callables import Function
+from kilnjit._api.program import Program
+from kilnjit._call import numbers, statuses
+from kilnjit._call.plan import Plan
+from kilnjit._call.signature import Type
+from kilnjit._op.spec import IGNORE, RETURN, Spec
+from kilnjit.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from kilnjit._api.binary import Binary
+    from kilnjit._recipe.artifact import EntryPoint
+
+
+class ResultUse(NamedTuple):
+    is_returned: bool = False  # If the operator has outputs, it follows them.
+    success: int | None = None  # The result is a status, and any other value is an error.
+
+
+def use_of(spec: Spec, result: Type) -> ResultUse:
+    declared = spec.result
+    if declared == IGNORE or (declared is None and result.kind == "none"):
+        return ResultUse()
+    if result.kind == "none":
+        raise ArgumentError(f"returns nothing, so it cannot have result={declared!r}.")
+    if declared == RETURN or (declared is None and not spec.outputs):
+        return ResultUse(is_returned=True)
+    if result.kind == "status":  # Every call checks CUDA's statuses.
+        if declared:
+            raise ArgumentError(f"returns a {result.text}, for which success is 0 and not {declared}.")
+        return ResultUse()
+    if result.kind != "integer":
+        raise ArgumentError(
+            f'returns a {result.text}, which is no status. Declare result="return" to get it, or result="ignore".'
+        )
+    success = int(result.dtype == "bool" if declared is None else declared)
+    if success not in _range_of(result):
+        raise ArgumentError(f"returns a {result.text}, which can never be result={declared}.")
+    return ResultUse(success=success)
+
+
+def _range_of(integer: Type) -> range:
+    if integer.dtype == "bool":
+        return range(2)
+    count = 1 << 8 * integer.size
+    return range(count) if integer.dtype.startswith("u") else range(-count // 2, count // 2)
+
+
+class OperatorFunction(Function):
+    """A Function whose plans are changed by `change`. A step of it then acts as a call does."""
+
+    def __init__(
+        self,
+        program: Program,
+        name: str | None,
+        const_names: Collection[str] = (),
+        change: Callable[[Plan], Plan] = lambda plan: plan,
+    ) -> None:
+        super().__init__(program, name, const_names)
+        self._change = change
+
+    def _completed(self, plan: Plan, binary: Binary, entry: EntryPoint) -> Plan:
+        return self._changed(super()._completed(plan, binary, entry))
+
+    def _changed(self, plan: Plan) -> Plan:
+        def refine(index: int, value: object) -> Plan | None:
+            refined = plan.refine(index, value) if plan.refine else None
+            return refined and self._changed(refined)
+
+        return self._change(plan)._replace(refine=refine)
+
+
+def checking_status(function: Function, success: int) -> Function:
+    return _with_change(function, lambda plan: statuses.checking(plan, success))
+
+
+def following(function: Function, outputs: tuple[Any, ...]) -> Function:
+    """Return a Function that returns these outputs and then its own result, for a step."""
+
+    def change(plan: Plan) -> Plan:
+        if plan.result.kind not in (*numbers.NUMBER_KINDS, "status"):
+            raise ArgumentError(f"{plan.signature}\n  cannot be bound, since a step can return only a number too.")
+        return plan._replace(wrap_result=lambda result: (*outputs, result))
+
+    return _with_change(function, change)
+
+
+def _with_change(function: Function, change: Callable[[Plan], Plan]) -> Function:
+    return OperatorFunction(function._program, function._name, function._const_names, change)
