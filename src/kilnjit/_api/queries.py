@@ -8,7 +8,7 @@ import re
 from kilnjit import _backends
 from kilnjit._api.binary import Binary
 from kilnjit._api.program import Program
-from kilnjit._bindings import diagnostics, glue, glue_text
+from kilnjit._bindings import diagnostics, glue
 from kilnjit._call import handles
 from kilnjit._call.layout import Layout
 from kilnjit._call.signature import Type
@@ -17,7 +17,7 @@ from kilnjit._recipe import template_args
 from kilnjit._recipe.artifact import EntryPoint
 from kilnjit._recipe.languages import LANGUAGES
 from kilnjit._recipe.queries import CONSTANT, LAYOUT, Query
-from kilnjit.errors import CompileError, InterruptedBuildError, UnboundError, UnfitError
+from kilnjit.errors import CompileError, UnboundError, UnfitError
 
 # These are the ways in which compilers spell an anonymous namespace, which the source itself leaves out.
 _ANONYMOUS_NAMESPACE = r"(\{anonymous\}|\(anonymous namespace\)|<unnamed>|_GLOBAL__N_\w+)::"
@@ -88,11 +88,6 @@ def _cpp_spelling(entry: EntryPoint, type: Type) -> str:
 
 def _complaint(error: CompileError) -> str:
     """Return the compiler's message about a query. If the source itself is at fault, raise the error again."""
-    found = diagnostics.errors(error.log)
-    if (
-        isinstance(error, InterruptedBuildError)
-        or not found
-        or glue_text.BINDING not in found[0].file + found[0].context
-    ):
+    if not diagnostics.is_in_binding(error):
         raise error
-    return found[0].message.rstrip(".")
+    return diagnostics.errors(error.log)[0].message.rstrip(".")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Generic, TypeVar
 
-from kilnjit._bindings import confirmation, diagnostics, glue, glue_text, include_scan, symbols
+from kilnjit._bindings import confirmation, glue, include_scan, optional_parts, symbols
 from kilnjit._bindings.candidates import Candidate, Search
 from kilnjit._bindings.glue import Request
 from kilnjit._bindings.user_code import UserCode
@@ -92,23 +92,16 @@ class Binder(Generic[T]):
         texts = [_users_part(output, self._recipe)]
         return Search(texts, texts, is_preprocessed=True)
 
-    def _tests(self, requests: Sequence[Request], candidates: list[list[Candidate]], failed: set[str]) -> str:
+    def _tests(self, requests: Sequence[Request], candidates: list[list[Candidate]], failed: Set[str]) -> str:
         return confirmation.bindings(self._source, requests, candidates, failed)
 
     def _compile_with(
         self, head: str, requests: Sequence[Request], candidates: list[list[Candidate]]
     ) -> tuple[T, Elf | None]:
-        """Compile, and do so again without each optional part that fails."""
         bindings = glue.bindings(self._source, requests, self._recipe)
-        failed: set[str] = set()
-        while True:
-            try:
-                return self._compile(head, bindings + self._tests(requests, candidates, failed))
-            except CompileError as error:
-                newly_failed = _failed_parts(error) - failed
-                if not newly_failed:
-                    raise
-                failed |= newly_failed
+        return optional_parts.compile_until_none_fails(
+            lambda failed: self._compile(head, bindings + self._tests(requests, candidates, failed))
+        )
 
 
 # These two are cached because every variant of a source gives the same result, and reading CUTLASS is slow.
@@ -128,17 +121,3 @@ def _users_part(preprocessed: bytes, recipe: Recipe) -> bytes:
     _, *pieces = _LINE_MARKER.split(preprocessed)
     paths = [path.decode(errors="surrogateescape").removeprefix("./") for path in pieces[::2]]
     return b"".join(text for path, text in zip(paths, pieces[1::2], strict=True) if path.startswith(folders))
-
-
-def _failed_parts(error: CompileError) -> set[str]:
-    """Return the tags of the optional parts that did not compile. It is empty if the first error is not in one."""
-    failed = set()
-    for file, _, context in diagnostics.errors(error.log):
-        # An error in a template is followed back to the line that has instantiated it.
-        is_in_glue = file.startswith(glue_text.FILE_PREFIX)
-        place = file if is_in_glue or glue_text.BINDING in context else context
-        tag = re.search(rf"{glue_text.OPTIONAL}(\w+)", place)
-        if not tag:
-            break
-        failed.add(tag[1])
-    return failed

@@ -8,6 +8,7 @@ import signal
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from kilnjit._bindings.glue_text import BINDING
 from kilnjit.errors import CompileError, InterruptedBuildError
 
 # g++ and clang write `file:3:5: error:`, and NVIDIA's front end writes `file(3): error:`.
@@ -43,6 +44,12 @@ def errors(log: str) -> list[Diagnostic]:
         end = matches[index + 1].start() if index + 1 < len(matches) else len(log)
         found.append(Diagnostic(match[1], match[4], log[start:end]))
     return found
+
+
+def is_in_binding(error: CompileError) -> bool:
+    """Say whether the first error comes from what the glue asks of the source, and not from the source itself."""
+    found = [] if isinstance(error, InterruptedBuildError) else errors(error.log)
+    return bool(found) and BINDING in found[0].file + found[0].context
 
 
 def with_source_lines(log: str, read_line: Callable[[str, int], str | None]) -> str:

@@ -6,12 +6,11 @@ mangled names, and no name has a namespace.
 
 from __future__ import annotations
 
+import collections
 import io
 import re
 from collections.abc import Iterator
 from typing import Any
-
-from elftools.elf.elffile import ELFFile
 
 from kilnjit import _core
 from kilnjit._bindings import type_table
@@ -49,6 +48,9 @@ _NVIDIA_NAMESPACES = {
 # CUDA's vector types are aligned to their size, up to 16 bytes. NVIDIA's debug information has no alignments.
 _ALIGNED_VECTOR = r"(u?(char|short|int|long|longlong)|float|double)[24]|__half2|__nv_bfloat162"
 _MAX_VECTOR_ALIGN = 16
+MAX_DEPTH = 100  # Structs, bases and arrays may be nested this deep.
+_MAX_MEMBERS = 1 << 18
+_TOO_DEEP = f"its structs, bases and arrays are nested more than {MAX_DEPTH} deep"
 
 
 class _Undescribable(Exception):
@@ -57,7 +59,15 @@ class _Undescribable(Exception):
 
 def read_layout(binary: bytes, variable: str, member: str, on_device: bool) -> Layout | None:
     """Return the layout of one member of a global variable, or None if the binary does not describe it."""
-    file = ELFFile(io.BytesIO(binary))
+    from elftools.elf.elffile import ELFFile  # Importing it takes longer than a small compile.
+
+    try:
+        return _read_layout(ELFFile(io.BytesIO(binary)), variable, member, on_device)
+    except RecursionError:  # pyelftools needs a frame for each definition that lies within another.
+        return Layout(Type("record", "struct", "struct", 0, 1), problem=_TOO_DEEP)
+
+
+def _read_layout(file: Any, variable: str, member: str, on_device: bool) -> Layout | None:
     # A cubin's debug information has its names in place, so it needs no relocation.
     for unit in file.get_dwarf_info(relocate_dwarf_sections=not on_device, follow_links=False).iter_CUs():
         for entry in unit.get_top_DIE().iter_children():
@@ -71,10 +81,53 @@ def read_layout(binary: bytes, variable: str, member: str, on_device: bool) -> L
 def _outermost(entry: Entry) -> Layout:
     """Describe a type. For a pointer to a struct, describe that struct."""
     entry, _ = _resolved(entry)
-    layout = _layout(entry)
-    if layout.type.kind == "pointer" and layout.type.dtype == "struct" and layout.type.size:
-        return _layout(_type(entry))._replace(target=layout.target)
-    return layout
+    if entry is not None and entry.tag == "DW_TAG_pointer_type":
+        pointer = _pointer(entry)
+        if pointer.type.dtype == "struct" and pointer.type.size:
+            return _within_limits(_type(entry))._replace(target=pointer.target)
+    return _within_limits(entry)
+
+
+def _within_limits(entry: Entry) -> Layout:
+    """Describe a type, unless it is too deep or too large. This goes level by level, and so needs no recursion."""
+    level = collections.Counter([_resolved(entry)[0]])
+    member_count = 0
+    for _ in range(1 + MAX_DEPTH):
+        inner: collections.Counter[Entry] = collections.Counter()
+        for type, count in level.items():
+            for contained in _contained_types(type):
+                inner[contained] += count
+        member_count += inner.total()
+        if member_count > _MAX_MEMBERS:
+            return _without_fields(entry)._replace(problem=f"it has more than {_MAX_MEMBERS:,} fields")
+        if not inner:
+            return _layout(entry)
+        level = inner
+    return _without_fields(entry)._replace(problem=_TOO_DEEP)
+
+
+def _contained_types(entry: Entry) -> list[Entry]:
+    if entry is not None and entry.tag == "DW_TAG_array_type":
+        return [_resolved(_type(entry))[0]]
+    if entry is None or entry.tag not in _CLASSES:
+        return []
+    return [_resolved(_type(child))[0] for child in entry.iter_children() if _takes_room(child)]
+
+
+def _takes_room(child: Entry) -> bool:
+    is_static = "DW_AT_declaration" in child.attributes
+    return child.tag in ("DW_TAG_member", "DW_TAG_inheritance") and not is_static
+
+
+def _without_fields(entry: Entry) -> Layout:
+    written = _typedef_name(entry)
+    return Layout(type_table.type_of(_record("value", _resolved(entry)[0], written), written))
+
+
+def _of_parameter(entry: Entry) -> Layout:
+    """Describe a function's parameter or result. A struct may be the one that has the pointer to this function."""
+    resolved, _ = _resolved(entry)
+    return _without_fields(entry) if resolved is not None and resolved.tag in _CLASSES else _layout(entry)
 
 
 def _layout(entry: Entry) -> Layout:
@@ -125,11 +178,11 @@ def _pointer(entry: Entry) -> Layout:
     type = type_table.type_of(record, target_written)
     if record.category != "function":
         return Layout(type, target=record.name)
-    members = [_layout(_type(target))]
+    members = [_of_parameter(_type(target))]
     for child in target.iter_children():
         if child.tag == "DW_TAG_unspecified_parameters":
             return Layout(type, problem="it takes a variable number of arguments")
-        members.append(_layout(_type(child)))
+        members.append(_of_parameter(_type(child)))
     result, *parameters = [member.type.text for member in members]
     return Layout(type._replace(text=f"{result} (*)({', '.join(parameters)})"), "function", tuple(members))
 
@@ -160,8 +213,7 @@ def _fields(entry: Entry, start: int) -> Iterator[Layout]:
     """Yield a class's fields, with those of its bases and its anonymous members in their places."""
     for child in entry.iter_children():
         name = _name(child)
-        is_static = "DW_AT_declaration" in child.attributes
-        if child.tag not in ("DW_TAG_member", "DW_TAG_inheritance") or is_static or re.match(_NVIDIA_PADDING, name):
+        if not _takes_room(child) or re.match(_NVIDIA_PADDING, name):
             continue
         if _value(child, "DW_AT_artificial") or _value(child, "DW_AT_virtuality") or name.startswith(_NVIDIA_VIRTUAL):
             raise _Undescribable("it has a virtual function or a virtual base")
@@ -174,14 +226,15 @@ def _fields(entry: Entry, start: int) -> Iterator[Layout]:
         elif type.tag in _CLASSES:
             if "DW_AT_declaration" in type.attributes:
                 raise _Undescribable(f"the compiler has not described its base {_name(type)}")
-            yield from _fields(type, start + _first_bit(child, type) // 8)
+            is_base = child.tag == "DW_TAG_inheritance" or name.startswith(_NVIDIA_BASE)
+            for field in _fields(type, start + _first_bit(child, type) // 8):
+                yield field._replace(is_inherited=True) if is_base else field
 
 
 def _check_names(fields: tuple[Layout, ...]) -> None:
-    names = [field.name for field in fields]
-    if len(set(names)) < len(names):
-        repeated = next(name for name in names if names.count(name) > 1)
-        raise _Undescribable(f"it has two fields named {repeated!r}")
+    for name, count in collections.Counter(field.name for field in fields).items():
+        if count > 1:
+            raise _Undescribable(f"it has two fields named {name!r}")
 
 
 def _first_bit(member: Entry, type: Entry) -> int:

@@ -101,6 +101,8 @@ def head(source: Source, path: str, requests: Sequence[Request], kernels: bool) 
     for pattern, header in template_args.HEADERS.items():
         if re.search(pattern, variants):
             lines.append(f"#include <{header}>")
+    if "_Float16" in variants:
+        lines.append("#include <kilnjit/detail/float16.h>")
     return "".join(f"{line}\n" for line in lines)
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from kilnjit._bindings import diagnostics, glue, glue_text, include_scan, scan, symbols, variables
+from kilnjit._bindings import asking, diagnostics, glue, glue_text, include_scan, scan, symbols, variables
 from kilnjit._bindings.binder import Binder, Compile, Preprocess
 from kilnjit._bindings.glue import Request
 from kilnjit._bindings.user_code import UserCode
@@ -28,12 +28,14 @@ def compile_bound(
     compile: Compile[T],
     user_code: Callable[[], UserCode],
     preprocess: Preprocess | None = None,
+    compile_as_cpp20: Compile[T] | None = None,
 ) -> T:
     """Compile the recipe's one source together with its glue, and return the first result of `compile`.
 
     `path` is the name by which the unit includes the source. `compile` takes the unit's includes and its bindings.
     `user_code` returns the user's files that the compiler has read so far. `preprocess` takes the unit's includes, and
     returns the preprocessor's output. Without it, a function whose declaration a macro hides gets no parameter names.
+    `compile_as_cpp20` is like `compile`, and serves the queries about a source of an earlier standard.
     """
     (source,) = recipe.sources
     kernels = recipe.kind == "cubin"
@@ -41,7 +43,7 @@ def compile_bound(
         return compile(f'#include "{path}"\n', "")[0]
 
     if query := queries.of(recipe):
-        return compile(glue.head(source, path, [Request(query.subject)], kernels), glue.question(source, query))[0]
+        return asking.compile_query(recipe, query, path, compile, user_code, compile_as_cpp20)
 
     attempt = Binder(recipe, path, compile, user_code, preprocess).attempt
     if recipe.entries:
@@ -157,8 +159,6 @@ def _explain(error: CompileError, asked: Sequence[Request], source: Source) -> C
     request = asked[number]
     why = _why_unbound(request, compiler_message, source)
     shown = request.name if request.overload is None else f"{request.name}({request.overload})"
-    if "__bf16" in shown and "__bf16" in why:
-        why += ". On the host, bfloat16 needs at least g++ 13 or clang 17"
     return UnboundError(f"{source.name} has no {shown} to call: {why}.", command=error.command, log=error.log)
 
 

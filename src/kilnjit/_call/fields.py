@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import ctypes
 import dataclasses
 import functools
@@ -14,6 +15,7 @@ from kilnjit._call.layout import Layout, Layouts
 from kilnjit._call.plan import Parameter, Plan, plan_parameter
 from kilnjit._call.refusals import show
 from kilnjit._call.signature import ADDRESS_SIZE, Field, Type
+from kilnjit._call.unions import UnionConverter
 from kilnjit.errors import ArgumentError, UnfitError
 
 MAX_FIELDS = 65536
@@ -30,6 +32,7 @@ class _Field:
     type: Type
     parameter: Parameter
     members: list[_Field] | None = None
+    is_initialized: bool = False  # All its bytes have values if it is left out.
 
 
 def is_given_by_fields(type: Type, value: object) -> bool:
@@ -120,7 +123,7 @@ class _Planner:
 
     def __init__(self, outermost: Layout, owner: int, target: str) -> None:
         self._initial = bytes.fromhex(outermost.initial)
-        self._addresses = outermost.addresses
+        self._addresses = sorted(outermost.addresses)
         self._owner = owner
         self._target = target
 
@@ -130,14 +133,16 @@ class _Planner:
         `takes_initial` is false if an enclosing field's initialiser hides those of the members.
         """
         planned = []
-        shared = _sharing_storage(layout)
+        shared = layout.union_members()
         for position, member in enumerate(layout.elements()):
             own_label = f"{label}.{member.name}" if member.name else f"{label}[{position}]"
             field = self._field(member, own_label, start + member.offset, takes_initial)
             if member.name in shared:  # The struct's converter checks that one member of each union is given.
                 field.parameter = field.parameter._replace(may_be_left_out=True, default_bytes=b"")
+                field.is_initialized = False
             elif layout.type.text == "dim3":
                 field.parameter = field.parameter._replace(may_be_left_out=member.name != "x", default_bytes=_ONE)
+                field.is_initialized = member.name != "x"
             planned.append(field)
         return planned
 
@@ -148,8 +153,10 @@ class _Planner:
             members = self.members(layout, label, offset, takes_initial and layout.initializer in ("none", "empty"))
         is_initialized = layout.initializer in ("empty", "value")
         if layout.initializer == "none" and members is not None:
-            is_initialized = all(map(_is_initialized, members))
+            is_initialized = all(member.is_initialized for member in members)
         initial = self._initial_bytes(layout, offset) if takes_initial and is_initialized else None
+        if layout.shape == "struct" and not layout.bits:  # An empty struct has nothing to give.
+            initial = b""
         parameter = plan_parameter(layout.name, type, type, self._target)._replace(
             may_be_left_out=initial is not None,
             default_bytes=initial,
@@ -161,12 +168,13 @@ class _Planner:
         )
         if type.kind == "record":
             parameter = parameter._replace(accepted_dtypes=_dtypes_as_a_whole(layout))
-        return _Field(label, type, parameter, members)
+        return _Field(label, type, parameter, members, is_initialized=initial is not None)
 
     def _initial_bytes(self, layout: Layout, offset: int) -> bytes | None:
         """Return the field's part of `T{}`, or None if that is unknown. A bit-field's is an integer of 8 bytes."""
         end = offset + (math.ceil((layout.bit_offset + layout.bit_size) / 8) or layout.size)
-        if not self._initial or any(offset <= address < end for address in self._addresses):
+        has_address = bisect.bisect_left(self._addresses, offset) < bisect.bisect_left(self._addresses, end)
+        if not self._initial or has_address:
             return None
         data = self._initial[offset:end]
         if not layout.bit_size:
@@ -182,10 +190,6 @@ class _Planner:
         if layout.shape == "array":
             return functools.partial(_convert_array, layout) if _needs_array_converter(layout) else None
         return _struct_converter(layout)
-
-
-def _is_initialized(field: _Field) -> bool:
-    return field.parameter.may_be_left_out and field.parameter.default_bytes != b""
 
 
 def _dtypes_as_a_whole(layout: Layout) -> tuple[str, ...]:
@@ -225,41 +229,14 @@ def _packed_class(size: int) -> type[ctypes.Structure]:
     return type("Packed", (ctypes.Structure,), {"_fields_": [("bytes", ctypes.c_char * size)]})
 
 
-def _sharing_storage(layout: Layout) -> set[str | None]:
-    """Return the names of the fields that are in a union."""
-    fields = layout.members if layout.shape == "struct" else ()
-    return {one.name for one in fields if any(other is not one and one.overlaps(other) for other in fields)}
-
-
 def _struct_converter(layout: Layout) -> Convert | None:
     if layout.type.text == "dim3":
         return lambda value: (value,) if hasattr(value, "__index__") and not hasattr(value, "__len__") else value
-    if shared := _sharing_storage(layout):
-        return functools.partial(_convert_with_unions, layout, shared)
+    if shared := layout.union_members():
+        return UnionConverter(layout, shared)
+    if layout.shape == "struct" and not layout.bits:  # Its one byte may belong to another field.
+        return lambda value: () if isinstance(value, bytes) and len(value) == layout.size else value
     return None
-
-
-def _convert_with_unions(layout: Layout, shared: Collection[str | None], value: Any) -> Any:
-    """Check that exactly one member of each union is given. In a tuple, that is the first member."""
-    if isinstance(value, tuple | list):
-        in_order: list[Layout] = []
-        for field in layout.members:
-            if not any(map(field.overlaps, in_order)):
-                in_order.append(field)
-        if len(value) > len(in_order):
-            raise UnfitError(f"takes {len(in_order)} items, but got {len(value)}.")
-        named = {field.name: item for field, item in zip(in_order, value, strict=False)}
-        value = value._asdict() if hasattr(value, "_asdict") else named
-    if not isinstance(value, dict):
-        return value
-    given = [field for field in layout.members if field.name in value]
-    for field in layout.members:
-        rivals = [other for other in given if other is not field and field.overlaps(other)]
-        if field.name in value and rivals:
-            raise UnfitError(f"got both {field.name!r} and {rivals[0].name!r}, which share storage.")
-        if field.name in shared and field.name not in value and not rivals and len(given) == len(value):
-            raise UnfitError(f"needs {field.name!r}, or another member of its union.")
-    return value
 
 
 def _pointer_converter(pointer: Type, convert_struct: Convert | None, convert_other: Convert | None) -> Convert:
@@ -279,10 +256,9 @@ def _write_back(layout: Layout, target: str, given: dict[str, Any], before: byte
     """Put into a dict each field that the function has changed."""
     if before == after:
         return
-    shared = _sharing_storage(layout)
-    changed_bits = int.from_bytes(before, "little") ^ int.from_bytes(after, "little")
+    shared = layout.union_members()
     for field in layout.members:
-        has_changed = (changed_bits >> field.bits.start) % (1 << len(field.bits))
+        has_changed = field.value_in(before) != field.value_in(after)
         if not has_changed or (field.name in shared and field.name not in given):
             continue
         name = str(field.name)

@@ -27,8 +27,9 @@ class Layout(NamedTuple):
     offset: int = 0  # This counts bytes from the start of the enclosing struct.
     bit_offset: int = 0  # A bit-field starts at this bit of the byte at `offset`.
     bit_size: int = 0
-    # The source gives the field an initialiser: "none", "empty" for `{}`, "dependent" if it may use other fields,
-    # or else "value".
+    is_inherited: bool = False
+    # The field's initialiser: "none", "dependent" if it may use other fields, "empty" if it leaves the fields within
+    # as their own initialisers make them, or else "value".
     initializer: str = "none"
 
     # These describe the outermost struct. `initial` is the value of `T{}` in hex, if that is a constant. It has zeros
@@ -43,13 +44,35 @@ class Layout(NamedTuple):
 
     @property
     def bits(self) -> range:
-        """Return the bits that this field takes in its struct."""
+        """Return the bits that this field takes in its struct.
+
+        A struct's padding at the end is not among them. [[no_unique_address]] lets another field lie there.
+        """
         start = 8 * self.offset + self.bit_offset
+        if self.shape == "struct":
+            return range(start, start + max((bits.stop for field in self.members if (bits := field.bits)), default=0))
         return range(start, start + (self.bit_size or 8 * self.size))
+
+    def value_in(self, data: bytes) -> int:
+        """Return this field's bits in its struct's bytes, as an unsigned number."""
+        return bits_in(data, self.bits)
 
     def overlaps(self, other: Layout) -> bool:
         """Say whether two fields of one struct share storage, as those of a union do."""
         return max(self.bits.start, other.bits.start) < min(self.bits.stop, other.bits.stop)
+
+    def union_members(self) -> set[str | None]:
+        """Return the names of a struct's fields that share storage with another."""
+        fields = self.members if self.shape == "struct" else ()
+        places = sorted((bits.start, bits.stop, str(field.name)) for field in fields if (bits := field.bits))
+        shared: set[str | None] = set()
+        furthest_stop, furthest_name = 0, ""
+        for start, stop, name in places:
+            if start < furthest_stop:
+                shared.update((name, furthest_name))
+            if stop > furthest_stop:
+                furthest_stop, furthest_name = stop, name
+        return shared
 
     def elements(self) -> list[Layout]:
         """Return a struct's fields, or a field with no name for each of an array's elements."""
@@ -57,6 +80,12 @@ class Layout(NamedTuple):
             return list(self.members)
         (element,) = self.members
         return [element._replace(offset=index * element.size) for index in range(self.length)]
+
+
+def bits_in(data: bytes, bits: range) -> int:
+    """Return these bits of some bytes, as an unsigned number."""
+    covering = int.from_bytes(data[bits.start // 8 : (bits.stop + 7) // 8], "little")
+    return (covering >> bits.start % 8) & ((1 << len(bits)) - 1)
 
 
 class Layouts(Protocol):

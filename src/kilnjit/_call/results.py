@@ -10,12 +10,16 @@ from typing import Any, ClassVar
 
 from kilnjit._call import handles, numbers
 from kilnjit._call.layout import Layout, Layouts
-from kilnjit._call.signature import ADDRESS_SIZE, Type
-from kilnjit.errors import Error
+from kilnjit._call.signature import Type
+from kilnjit.errors import Error, UnfitError
 
 Unpack = Callable[[bytes], Any]
 
 COUNT_SIZE = 8  # A string, a vector or an optional starts with a count of this many bytes.
+
+
+class _UnknownFieldsError(Error, AttributeError):
+    """The compiler cannot describe a returned struct."""
 
 
 class Struct(bytes):
@@ -31,7 +35,7 @@ class Struct(bytes):
                 unpack = type(self)._unpackers().get(name)
             except Error as error:
                 if not hasattr(bytes, name):
-                    raise AttributeError(f"the fields of {type(self).__name__} are not known: {error}") from error
+                    raise _UnknownFieldsError(f"the fields of {type(self).__name__} are not known: {error}") from error
             else:
                 if unpack:
                     return unpack(self)
@@ -70,6 +74,8 @@ def _struct_class(struct: Type, target: str, get_layout: Callable[[], Layout]) -
     @functools.cache
     def unpackers() -> dict[str, Unpack]:
         layout = get_layout()
+        if layout.problem:
+            raise UnfitError(f"{layout.problem}.")
         if layout.shape == "array":
             return {"elements": field_unpacker(layout, target)}
         return {str(field.name): field_unpacker(field, target) for field in layout.members}
@@ -94,7 +100,8 @@ def _unpacker(layout: Layout, target: str) -> Unpack:
     if element.type.text == "char":
         return lambda data: _text(data.partition(b"\0")[0])
     unpack = _unpacker(element, target)
-    return lambda data: tuple(unpack(data[index * element.size :][: element.size]) for index in range(layout.length))
+    size = element.size
+    return lambda data: tuple(unpack(data[index * size : (index + 1) * size]) for index in range(layout.length))
 
 
 def value_unpacker(type: Type, target: str, resolved_target: Callable[[], str]) -> Unpack:
@@ -112,8 +119,7 @@ def value_unpacker(type: Type, target: str, resolved_target: Callable[[], str]) 
 
 
 def _unpack_bits(field: Layout, data: bytes) -> int:
-    storage = int.from_bytes(data[field.offset : field.offset + ADDRESS_SIZE + 1], "little")
-    value = (storage >> field.bit_offset) % (1 << field.bit_size)
+    value = field.value_in(data)
     if field.type.dtype == "bool":
         return bool(value)
     is_negative = field.type.dtype.startswith("int") and value >> (field.bit_size - 1)

@@ -91,6 +91,10 @@ class Elf:
         self.start = start
         self.sections = self._read_sections()
 
+    @property
+    def data(self) -> bytes:
+        return self._data[self.start :]
+
     @threads.cached_property
     def symbols(self) -> list[Symbol]:
         """Return the full symbol table, or the dynamic one if the file has been stripped."""

@@ -121,7 +121,7 @@ def _output_kind_flags(recipe: Recipe, linking: bool = False) -> list[str]:
 
 
 def _compile_with_glue(recipe: Recipe, tools: CudaCompiler, workspace: Workspace) -> Result:
-    def attempt(head: str, bindings: str) -> tuple[Result, Elf | None]:
+    def attempt(head: str, bindings: str, recipe: Recipe = recipe) -> tuple[Result, Elf | None]:
         workspace.log = ""
         workspace.commands.clear()
         if isinstance(tools, Nvrtc):
@@ -135,7 +135,10 @@ def _compile_with_glue(recipe: Recipe, tools: CudaCompiler, workspace: Workspace
     path = workspace.spell(recipe.sources[0].path)
     # NVRTC does not give its preprocessor's output.
     preprocess = functools.partial(_preprocess, recipe, tools, workspace) if isinstance(tools, Nvcc) else None
-    return repair.compile_bound(recipe, path, attempt, workspace.user_code, preprocess)
+    as_cpp20 = None
+    if host.is_before_cpp20([nvcc_command.standard_flag(recipe), *recipe.flags]):
+        as_cpp20 = functools.partial(attempt, recipe=recipe._replace(flags=(*recipe.flags, "-std=c++20")))
+    return repair.compile_bound(recipe, path, attempt, workspace.user_code, preprocess, as_cpp20)
 
 
 def _preprocess(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, head: str) -> bytes:
@@ -148,6 +151,8 @@ def _preprocess(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, head: str) -> 
 
 def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, unit: bytes) -> Result:
     prefix = nvcc_command.prefix(recipe, nvcc, workspace)
+    if recipe.kind != "cubin":
+        prefix += nvcc_command.for_host(host.query_flags(recipe, nvcc.host))
     command = [*prefix, "--keep", "-Xptxas=-v", *_output_kind_flags(recipe), "unit.cu", "-o", "output"]
     workspace.write("unit.cu", unit)
     if workspace.takes_short_route:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -20,7 +21,23 @@ from kilnjit.errors import ArgumentError, CompileError
 
 SUFFIXES = {"object": ".o", "shared": ".so", "executable": ".out"}
 DEPFILE_FLAGS = ("-MD", "-MF", "unit.d")
-_MISSING_CUDA_HEADER = r"fatal error: '?cu(da|blas|fft|rand|solver|sparse|dnn)\w*\.h"
+_UNKNOWN_TYPE = r"error: (.*(unknown type name|undeclared identifier) .%(name)s|.?%(name)s.? (was|does|is) not)"
+# If a compiler's log matches one of these, its error gets this advice.
+_ADVICE = {
+    r"fatal error: '?cu(da|blas|fft|rand|solver|sparse|dnn)\w*\.h": (
+        "To use CUDA's headers and libraries, load the source with lang='cuda'."
+    ),
+    _UNKNOWN_TYPE % {"name": "_Float16"}: (
+        "On the host, float16 needs at least g++ 12 or clang 15. On aarch64, older compilers call it __fp16."
+    ),
+    _UNKNOWN_TYPE % {"name": "__bf16"}: "On the host, bfloat16 needs at least g++ 13 or clang 17.",
+}
+# These flags undo those that would leave a struct out of the debug information, or make that unreadable.
+_FULL_DEBUG_FLAGS = {
+    "gcc": ["-femit-struct-debug-detailed=any", "-gno-strict-dwarf", "-gz=none"],
+    "clang": ["-fstandalone-debug", "-gno-strict-dwarf", "-gz=none"],
+}
+_HIDES_DEBUG_INFORMATION = ("-gtoggle", "-gsimple-template-names", "-gmodules")  # Not every compiler can undo these.
 _MAX_LOG = 1 << 16
 _FEATURE_FLAGS = {"fast_math": ["-ffast-math"], "lineinfo": ["-g1"], "debug": ["-g", "-Og"], "lto": ["-flto"]}
 _CPP_STANDARD_FLAG = r"-std=\w+\+\+"  # This matches the start of "-std=c++20" and "-std=gnu++17".
@@ -38,8 +55,9 @@ def compile(
         try:
             return compile_source(recipe, toolchain.tools, workspace)
         except CompileError as error:
-            if re.search(_MISSING_CUDA_HEADER, error.log):
-                error.args = (f"{error}\nTo use CUDA's headers and libraries, load the source with lang='cuda'.",)
+            for pattern, advice in _ADVICE.items():
+                if re.search(pattern, error.log):
+                    error.args = (f"{error}\n{advice}",)
             raise
     # The short route gives only objects.
     compiled = compile_source(recipe._replace(kind="object"), toolchain.tools, workspace)
@@ -74,8 +92,6 @@ def code_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
         flags.append("-fvisibility-inlines-hidden")
     if recipe.has_line_info:  # With DWARF 5, the addr2line that perf uses wrongly names the including file.
         flags.append("-gdwarf-4")
-    if compiler.family == "clang" and queries.of(recipe):
-        flags.append("-fstandalone-debug")  # Without this, clang describes a class only where it is constructed.
     if compiler.family == "gcc":
         flags.append("-fno-gnu-unique")  # A unique symbol would be shared by all the libraries in a process.
         flags.append("-fno-canonical-system-headers")  # A header's canonical path would be absolute.
@@ -97,7 +113,21 @@ def compile_flags(recipe: Recipe, compiler: Compiler, lang: str) -> list[str]:
     user_flags = shareable.without_stripping(recipe, [*recipe.flags, *recipe.host_flags])
     if not is_cpp:
         user_flags = [flag for flag in user_flags if not re.match(_CPP_STANDARD_FLAG, flag)]
-    return [*flags, f"-I{PACKAGE_LINK}/include", *recipe.preprocessor, *user_flags]
+    if queries.of(recipe):
+        user_flags = [flag for flag in user_flags if flag not in _HIDES_DEBUG_INFORMATION]
+    return [*flags, f"-I{PACKAGE_LINK}/include", *recipe.preprocessor, *user_flags, *query_flags(recipe, compiler)]
+
+
+def query_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
+    """Return the flags that a query needs after the user's. They are not in its recipe, which names no compiler."""
+    query = queries.of(recipe)
+    return _FULL_DEBUG_FLAGS.get(compiler.family, []) if query and query.kind == queries.LAYOUT else []
+
+
+def is_before_cpp20(words: Sequence[str]) -> bool:
+    """Say whether the last standard that a command names is an earlier one than C++20."""
+    standards = re.findall(r"-std[= ]\w+\+\+(\w)", " ".join(words))
+    return standards[-1:] != ["2"]
 
 
 def link_flags(recipe: Recipe) -> list[str]:
@@ -134,24 +164,24 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
     prefix = [*compiler.command, *flags]
     far_flags = list(shareable.FAR_FLAGS) if shareable.likely_needs_far_flags(recipe) else []
 
-    def compile_unit(head: str, bindings: str) -> tuple[None, Elf | None]:
-        elf = compile_once(head, bindings)
+    def compile_unit(head: str, bindings: str, last_flags: Sequence[str] = ()) -> tuple[None, Elf | None]:
+        elf = compile_once(head, bindings, last_flags)
         if elf and not far_flags and shareable.needs_far_flags(recipe, elf):
             far_flags.extend(shareable.FAR_FLAGS)
             workspace.commands.clear()
-            elf = compile_once(head, bindings)
+            elf = compile_once(head, bindings, last_flags)
         return None, elf
 
-    def compile_once(head: str, bindings: str) -> Elf | None:
+    def compile_once(head: str, bindings: str, last_flags: Sequence[str]) -> Elf | None:
         workspace.log = ""
         workspace.write(unit_name, os.fsencode(shareable.around(recipe, head) + bindings))
         files = [*DEPFILE_FLAGS, "-x", source.lang, unit_name, *mode, "-o", output_name]
-        command = [*compiler.command, *far_flags, *flags, *files]
+        command = [*compiler.command, *far_flags, *flags, *last_flags, *files]
         if workspace.takes_short_route:
             if source.lang == "c":
                 raise FullBuildNeeded("it is C")
             workspace.commands.append(command)  # The report shows this command, which gives the same program.
-            short_route.compile_object(workspace, compiler, flags, unit_name, output_name)
+            short_route.compile_object(workspace, compiler, [*flags, *last_flags], unit_name, output_name)
         else:
             workspace.run(command)
             workspace.check_against_depfile(unit_name)
@@ -161,7 +191,8 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
         workspace.write(unit_name, os.fsencode(head))
         return preprocessed(workspace, [*prefix, "-E", "-x", source.lang, unit_name])
 
-    repair.compile_bound(recipe, source_path, compile_unit, workspace.user_code, preprocess)
+    as_cpp20 = functools.partial(compile_unit, last_flags=["-std=gnu++2a"]) if is_before_cpp20(flags) else None
+    repair.compile_bound(recipe, source_path, compile_unit, workspace.user_code, preprocess, as_cpp20)
     return output(recipe, workspace, output_name)
 
 

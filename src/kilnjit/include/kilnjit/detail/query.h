@@ -1,4 +1,4 @@
-// Puts the answer to a question about a source into its binary. _bindings/queries.py asks, and reads the answer.
+// Puts the answer to a question about a source into its binary. _bindings/asking.py asks, and answers.py reads it.
 #pragma once
 
 #ifdef __cplusplus
@@ -31,8 +31,15 @@ union KjHolder {
   KILNJIT_CONSTEXPR KjHolder() : kj_unused(0) {}
 };
 
+// A call is a constant if KjT{} is. NVRTC sees that of a class with a constructor only if it makes a variable.
+template <class KjT>
+KILNJIT_CONSTEXPR auto kj_make_one() -> decltype(void(KjT{}), 0) {
+  KjT kj_made{};
+  return (void(kj_made), 0);
+}
+
 // This returns KjT{} if that is a constant, and otherwise a value of another type.
-template <class KjT, int = (void(KjT{}), 0)>
+template <class KjT, int = kj_make_one<KjT>()>
 KILNJIT_CONSTEXPR KjT kj_initial(int) {
   return KjT{};
 }
@@ -92,6 +99,7 @@ struct KjConstant<KjT, decltype((*static_cast<KjT*>(nullptr))[0])> {
   KILNJIT_ANSWER kilnjit_bind::KjHolder<kilnjit_subject> kilnjit_described;                      \
   KILNJIT_ANSWER auto kilnjit_initial = kilnjit_bind::kj_initial<kilnjit_subject>(0);            \
   KILNJIT_ANSWER bool kilnjit_has_initial = kilnjit_bind::KjHasInitial<kilnjit_subject>::kj_yes; \
+  KILNJIT_ANSWER bool kilnjit_is_trivial = __is_trivially_constructible(kilnjit_subject);        \
   }
 
 #define KILNJIT_ASK_CONSTANT(...)                                                                                   \

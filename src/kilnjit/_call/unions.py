@@ -1,0 +1,66 @@
+"""Checks that a struct which is given by its fields gets exactly one member of each of its unions."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Set
+from typing import Any
+
+from kilnjit._call.layout import Layout
+from kilnjit.errors import UnfitError
+
+
+class _Storage:
+    """Fields of one struct that do not overlap."""
+
+    def __init__(self) -> None:
+        self._fields: list[Layout] = []
+        self._stops: list[int] = []
+
+    def rival_of(self, field: Layout) -> Layout | None:
+        index = bisect.bisect_right(self._stops, field.bits.start)
+        return self._fields[index] if index < len(self._fields) and self._fields[index].overlaps(field) else None
+
+    def add(self, field: Layout) -> None:
+        index = bisect.bisect_right(self._stops, field.bits.stop)
+        self._fields.insert(index, field)
+        self._stops.insert(index, field.bits.stop)
+
+
+class UnionConverter:
+    """Turns a tuple into a dict, in which each union has its first member, and checks a dict."""
+
+    def __init__(self, struct: Layout, shared: Set[str | None]) -> None:
+        self._names = {field.name for field in struct.members}
+        self._shared = [field for field in struct.members if field.name in shared]
+        self._in_order = []
+        storage = _Storage()
+        for field in struct.members:
+            if field.name not in shared:
+                self._in_order.append(field.name)
+            elif not storage.rival_of(field):
+                self._in_order.append(field.name)
+                storage.add(field)
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            if len(value) > len(self._in_order):
+                raise UnfitError(f"takes {len(self._in_order)} items, but got {len(value)}.")
+            value = value._asdict() if hasattr(value, "_asdict") else dict(zip(self._in_order, value, strict=False))
+        if isinstance(value, dict):
+            self._check(value)
+        return value
+
+    def _check(self, given: dict[Any, Any]) -> None:
+        storage = _Storage()
+        for field in self._shared:
+            if field.name not in given:
+                continue
+            if rival := storage.rival_of(field):
+                raise UnfitError(f"got both {rival.name!r} and {field.name!r}, which share storage.")
+            storage.add(field)
+        if not self._names.issuperset(given):  # The call core reports the misspelt name.
+            return
+        for field in self._shared:
+            if not storage.rival_of(field):
+                raise UnfitError(f"needs {field.name!r}, or another member of its union.")

@@ -1,0 +1,153 @@
+// Shows which of a struct's fields have initialisers, and whether those use other fields.
+// _bindings/initializers.py generates the lines that use these macros, and reads their results.
+#pragma once
+
+#include <kilnjit/detail/query.h>
+
+namespace kilnjit_bind {
+
+template <bool KjCondition>
+struct KjOnlyIf {};
+template <>
+struct KjOnlyIf<true> {
+  using kj_type = int;
+};
+
+template <class KjT>
+struct KjIsClass {
+  static constexpr bool kj_yes = __is_class(KjT) || __is_union(KjT);
+};
+
+template <class KjT>
+struct KjBare : KjUnqualified<KjT> {};
+template <class KjT>
+struct KjBare<KjT&> : KjUnqualified<KjT> {};
+
+// Its member is default-initialised, which leaves each field that has no initialiser without a value.
+// Before C++20, such an object is a constant only if all its fields have one.
+template <class KjT, typename KjOnlyIf<__is_constructible(KjT)>::kj_type = 0>
+struct KjDefaultMade {
+  KjT kj_made;
+  KILNJIT_CONSTEXPR KjDefaultMade() {}
+};
+
+// A call is a constant only if its argument has a value.
+template <class KjT, typename KjOnlyIf<!KjIsClass<KjT>::kj_yes>::kj_type = 0>
+KILNJIT_CONSTEXPR int kj_read(KjT kj_field) {
+  return kj_field == KjT();
+}
+template <class KjT, typename KjOnlyIf<KjIsClass<KjT>::kj_yes>::kj_type = 0>
+KILNJIT_CONSTEXPR int kj_read(const KjT& kj_field) {
+#if __cplusplus > 201703L
+  return __builtin_bit_cast(KjText<sizeof(KjT) - 1>, kj_field).kj_characters[0];
+#else
+  return (void(kj_field), 0);
+#endif
+}
+
+template <class KjT, int KjSeed, bool = __is_enum(KjT)>
+struct KjSeeded {
+  static KILNJIT_CONSTEXPR KjT kj_get() { return static_cast<KjT>(KjSeed); }
+};
+template <class KjT, int KjSeed>
+struct KjSeeded<KjT, KjSeed, true> {
+  static KILNJIT_CONSTEXPR KjT kj_get() { return static_cast<KjT>(KjSeed & 3); }
+};
+template <class KjT, int KjSeed>
+struct KjSeeded<KjT*, KjSeed, false> {
+  static KILNJIT_CONSTEXPR KjT* kj_get() { return nullptr; }
+};
+
+// Converts to any number, enum or pointer. In a braced list, it goes to the next such field at any depth.
+template <int KjSeed, int = 0>
+struct KjScalar {
+  template <class KjT, typename KjOnlyIf<!KjIsClass<KjT>::kj_yes>::kj_type = 0,
+            class = decltype(static_cast<KjT>(0))>
+  KILNJIT_CONSTEXPR operator KjT() const {
+    return KjSeeded<KjT, KjSeed>::kj_get();
+  }
+};
+
+// Makes a class from as many scalars as it takes, up to the number of KjIndex.
+template <class KjT, int KjSeed, int... KjIndex>
+struct KjFilled {
+  static KILNJIT_CONSTEXPR KjT kj_get(long) { return KjT{}; }
+};
+template <class KjT, int KjSeed, int KjFirst, int... KjIndex>
+struct KjFilled<KjT, KjSeed, KjFirst, KjIndex...> {
+  template <class KjU = KjT, int = (void(KjU{KjScalar<KjSeed>(), KjScalar<KjSeed, KjIndex>()...}), 0)>
+  static KILNJIT_CONSTEXPR KjU kj_get(int) {
+    return KjU{KjScalar<KjSeed>(), KjScalar<KjSeed, KjIndex>()...};
+  }
+  static KILNJIT_CONSTEXPR KjT kj_get(long) { return KjFilled<KjT, KjSeed, KjIndex...>::kj_get(0); }
+};
+
+// Converts to the type of any field.
+template <int KjSeed>
+struct KjAny {
+  template <class KjT, typename KjOnlyIf<!KjIsClass<KjT>::kj_yes>::kj_type = 0,
+            class = decltype(static_cast<KjT>(0))>
+  KILNJIT_CONSTEXPR operator KjT() const {
+    return KjSeeded<KjT, KjSeed>::kj_get();
+  }
+  template <class KjT, typename KjOnlyIf<KjIsClass<KjT>::kj_yes>::kj_type = 0, class = decltype(KjT{}), class = void>
+  KILNJIT_CONSTEXPR operator KjT() const {
+    return KjFilled<KjT, KjSeed, 1, 2, 3, 4, 5, 6, 7, 8>::kj_get(0);
+  }
+};
+
+}  // namespace kilnjit_bind
+
+// Names the type of a field or an element. A private one gets a type that has no fields.
+#define KILNJIT_MEMBER_TYPE(id, parent, access)                                                              \
+  template <class KjT>                                                                                       \
+  auto kilnjit_member_##id(KjT* kj_object, int)->kilnjit_bind::KjBare<decltype(((*kj_object)access))>;       \
+  template <class KjT>                                                                                       \
+  kilnjit_bind::KjBare<char> kilnjit_member_##id(KjT*, long);                                                \
+  using kilnjit_struct_##id =                                                                                \
+      decltype(kilnjit_member_##id(static_cast<kilnjit_struct_##parent*>(nullptr), 0))::kj_type;
+
+// Stores the object that has these initialisers, if it is a constant.
+#define KILNJIT_MAKE(id, name, ...)                                                                          \
+  template <class KjT, int = (void(KjT{__VA_ARGS__}), 0)>                                                    \
+  KILNJIT_CONSTEXPR KjT kilnjit_make_##id##_##name(int) {                                                    \
+    return KjT{__VA_ARGS__};                                                                                 \
+  }                                                                                                          \
+  template <class KjT>                                                                                       \
+  KILNJIT_CONSTEXPR int kilnjit_make_##id##_##name(long) {                                                   \
+    return 0;                                                                                                \
+  }                                                                                                          \
+  extern "C" {                                                                                               \
+  KILNJIT_ANSWER auto kilnjit_made_##id##_##name = kilnjit_make_##id##_##name<kilnjit_struct_##id>(0);       \
+  KILNJIT_ANSWER bool kilnjit_is_made_##id##_##name =                                                        \
+      kilnjit_bind::KjIsClass<decltype(kilnjit_make_##id##_##name<kilnjit_struct_##id>(0))>::kj_yes;         \
+  }
+
+#define KILNJIT_DESCRIBE(id)                                                                                    \
+  extern "C" {                                                                                                  \
+  KILNJIT_ANSWER auto kilnjit_made_##id##_initial = kilnjit_bind::kj_initial<kilnjit_struct_##id>(0);           \
+  KILNJIT_ANSWER bool kilnjit_is_made_##id##_initial = kilnjit_bind::KjIsClass<kilnjit_struct_##id>::kj_yes &&  \
+                                                       kilnjit_bind::KjHasInitial<kilnjit_struct_##id>::kj_yes; \
+  KILNJIT_ANSWER bool kilnjit_aggregate_##id = __is_aggregate(kilnjit_struct_##id);                             \
+  }
+
+// The object is a variable because NVRTC fills a temporary one with zeros.
+#define KILNJIT_IS_INITIALIZED(id, number, path)                                                             \
+  template <class KjT>                                                                                       \
+  KILNJIT_CONSTEXPR auto kilnjit_read_##id##_##number()                                                      \
+      ->decltype(kilnjit_bind::kj_read(kilnjit_bind::KjDefaultMade<KjT>().kj_made.path)) {                   \
+    kilnjit_bind::KjDefaultMade<KjT> kj_object;                                                              \
+    return kilnjit_bind::kj_read(kj_object.kj_made.path);                                                    \
+  }                                                                                                          \
+  template <class KjT, int = kilnjit_read_##id##_##number<KjT>()>                                            \
+  KILNJIT_CONSTEXPR bool kilnjit_can_read_##id##_##number(int) {                                             \
+    return true;                                                                                             \
+  }                                                                                                          \
+  template <class KjT>                                                                                       \
+  KILNJIT_CONSTEXPR bool kilnjit_can_read_##id##_##number(long) {                                            \
+    return false;                                                                                            \
+  }                                                                                                          \
+  extern "C" {                                                                                               \
+  KILNJIT_ANSWER bool kilnjit_initialized_##id##_##number =                                                  \
+      kilnjit_can_read_##id##_##number<kilnjit_struct_##id>(0);                                              \
+  }
