@@ -15,6 +15,7 @@ pytestmark = needs_nvcc
 
 RELAXED = ["--expt-relaxed-constexpr"]
 ON_GCC = "#ifdef __GNUC__\n#define V 2\n#else\n#define V 1\n#endif\n"
+HEADERS = ["array", "cmath", "cstdlib", "limits", "optional", "span", "type_traits", "utility", "cuda_fp16.h"]
 NOTICE = "// Copyright NVIDIA Corporation\n"
 
 
@@ -36,6 +37,7 @@ def no_nvcc(monkeypatch):
         ("#include <array>\nusing namespace std;\n#define V sizeof(array<int, 0>)", 1),
         ("#include <optional>\nstruct S : std::optional<short> { char c; };\n#define V sizeof(S)", 6),
         ("#ifndef M_PI\n#define M_PI 3.14f\n#endif\n#define V sizeof(M_PI)", 8),
+        ("__device__ auto bad(float x) { return isnan(x); }\n#define V sizeof(bad(1))", 1),
         ("#define V sizeof(isnan(1.f))", 1),
         ("#define V sizeof(::signbit(1.0))", 1),
         ("#define V sizeof(pow(1.f, 2))", 8),
@@ -55,6 +57,8 @@ def test_what_differs_under_nvrtc_goes_to_nvcc(head, value):
     [
         ("#define V sizeof(fmax(1.f, 0))", 8),
         ("#define V sizeof(pow(1.f, 2.f))", 4),
+        ("__device__ bool bad(float x) { return isnan(x); }\n#define V sizeof(bad(1))", 1),
+        ("#include <cmath>\n#define V (1 + std::isinf(1.f))", 1),
         ("#define V sizeof(NULL)", 8),
         ("#if CUDART_VERSION >= 12000\n#define V 2\n#endif", 2),
         ("#include <cmath>\n#define V std::numeric_limits<float>::radix", 2),
@@ -69,11 +73,26 @@ def test_what_agrees_stays_with_nvrtc(head, value):
     assert built(head) == (value, "nvrtc")
 
 
-def sizes_and_values(expressions, compiler):
-    headers = ["array", "cmath", "cstdlib", "limits", "optional", "span", "type_traits", "utility", "cuda_fp16.h"]
-    lines = [f"#include <{header}>" for header in headers]
+def source_with(expressions):
+    """Each expression is on a line of its own, after the headers."""
+    lines = [f"#include <{header}>" for header in HEADERS]
     lines += (f"__device__ long v{index} = 1 + {text};" for index, text in enumerate(expressions))
-    source = "\n".join([*lines, "__global__ void k() {}"])
+    return "\n".join([*lines, "__global__ void k() {}"])
+
+
+def known_to_nvrtc(expressions):
+    """Each version of libcu++ lacks some functions. A source that calls one goes to nvcc."""
+    try:
+        kj.inline(source_with(expressions), "cuda", arch=90, std=20, compiler="nvrtc").kernel("k").compile()
+    except kj.CompileError as error:
+        failed = {int(line) - len(HEADERS) - 1 for line in re.findall(r"inline\.cu\((\d+)\): error", error.log)}
+        assert failed, error.log
+        return known_to_nvrtc([text for index, text in enumerate(expressions) if index not in failed])
+    return expressions
+
+
+def sizes_and_values(expressions, compiler):
+    source = source_with(expressions)
     result = kj.inline(source, "cuda", arch=90, std=20, compiler=compiler).kernel("k").compile()
     found = dict(re.findall(r"\bv(\d+) = (\d+);", result.ptx))
     return {text: found[str(index)] for index, text in enumerate(expressions)}, result.command[0]
@@ -91,6 +110,8 @@ def test_the_agreed_functions_and_traits_agree():
         *(f"std::{trait}_v<{type}>" for trait in traits for type in types),
         *(f"sizeof({type})" for type in [*types, "std::pair<char, double>", "std::span<int, 3>"]),
     ]
+    expressions = known_to_nvrtc(expressions)
+    assert len(expressions) > 250
     under_auto, compiler = sizes_and_values(expressions, "auto")
     assert compiler == "nvrtc"
     assert under_auto == sizes_and_values(expressions, "nvcc")[0]

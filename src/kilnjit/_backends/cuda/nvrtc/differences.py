@@ -35,8 +35,12 @@ _IGNORED_BY_NVRTC = re.compile(
 _OTHER_VALUES = frozenset({"signaling_NaN", "traps", "max_align_t", "__CUDACC_VER_BUILD__"})
 _UNDERLYING_TYPE = frozenset({"underlying_type", "underlying_type_t", "__underlying_type"})
 _WIDE_INTEGERS = frozenset({"__int128", "__int128_t", "__uint128_t"})
-# These stand-in headers refuse the arguments for which their template differs.
-_GUARDED_BY_HEADER = {"numeric_limits": "limits", "array": "array"}
+# Each of these names agrees only through its stand-in header. libcu++'s other headers may declare it too.
+_GUARDED_BY_HEADER = {
+    "numeric_limits": "limits",
+    "array": "array",
+    **dict.fromkeys(("copysign", "isfinite", "isinf", "isnan", "signbit"), "cmath"),
+}
 # This captures each name in `std`, but not those in `cuda::std`.
 _STD = re.compile(r"(?<!cuda::)\bstd\s*::\s*(\w+)")
 _STD_AS_NAMESPACE = re.compile(r"\bnamespace\s+(\w+\s*=\s*)?(::)?std\b|#\s*define\s+\w+\s+(::)?std\b(?!::)")
@@ -55,6 +59,7 @@ _CONVERTS_WHAT_FOLLOWS = re.compile(
     r"|(?:\]|\*\w+|\b(?:bool|int) \w+)\s*=)\s*\Z"  # an assignment to an element, or to a variable of a stated type
 )
 _CONVERTS_WHAT_PRECEDES = re.compile(r"\s*(?:[?*+|&^]|[=!]=)")
+_DEDUCED_RETURN_TYPE = re.compile(r"\bauto\b|\]\s*(?:[({]|__\w+__)")  # This matches a lambda too.
 _CONTEXT_LENGTH = 80
 
 
@@ -219,6 +224,8 @@ def _result_is_converted(code: str, function: re.Match[str]) -> bool:
     if not arguments:
         return False
     before = code[max(0, function.start() - _CONTEXT_LENGTH) : function.start()].removesuffix("::")
+    if before.split()[-1:] == ["return"] and not _DEDUCED_RETURN_TYPE.search(code):
+        return True
     return bool(_CONVERTS_WHAT_FOLLOWS.search(before) or _CONVERTS_WHAT_PRECEDES.match(code, arguments.end()))
 
 

@@ -34,9 +34,10 @@ def other_headers(workspace: Workspace) -> Iterator[str]:
         if link == PACKAGE_LINK:
             continue
         real = workspace.real(path)
-        if link.startswith(TOOLKIT_LINK) and _is_in_cccl(path):
+        is_toolkits = link.startswith(TOOLKIT_LINK)
+        if is_toolkits and _is_in_cccl(path):
             continue
-        if os.path.isfile(real) and not _is_trusted(real):
+        if os.path.isfile(real) and not (_has_notice(real) if is_toolkits else _is_trusted(real)):
             yield real
 
 
@@ -67,6 +68,7 @@ def _is_in_library(parts: Sequence[str]) -> bool:
     return False
 
 
+@file_state.by_stamp
 def _has_notice(path: str) -> bool:
     with open(path, "rb") as file:
         start = file.read(_NOTICE_BYTES)
