@@ -271,15 +271,15 @@ EXEC(execve, (const char* path, char* const* arguments, char* const* variables),
 EXEC(execvpe, (const char* path, char* const* arguments, char* const* variables), path, arguments, variables)
 
 // The first version hands a file that it cannot run to a shell, instead of failing.
-#define SPAWN(name)                                                                                              \
-  int name(int* process, const char* path, const void* actions, const void* attributes, char* const* arguments,  \
-           char* const* variables) {                                                                             \
-    int child;                                                                                                   \
+#define SPAWN(name)                                                                                                 \
+  int name(int* process, const char* path, const void* actions, const void* attributes, char* const* arguments,     \
+           char* const* variables) {                                                                                \
+    int child;                                                                                                      \
     const int error = NEXT_OF_VERSION(name, "GLIBC_2.15")(&child, path, actions, attributes, arguments, variables); \
-    if (error) return error;                                                                                     \
-    record_for(child, kSpawned, AT_FDCWD, path);                                                                 \
-    if (process) *process = child;                                                                               \
-    return 0;                                                                                                    \
+    if (error) return error;                                                                                        \
+    record_for(child, kSpawned, AT_FDCWD, path);                                                                    \
+    if (process) *process = child;                                                                                  \
+    return 0;                                                                                                       \
   }
 
 SPAWN(posix_spawn)
