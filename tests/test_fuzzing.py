@@ -22,7 +22,7 @@ import kilnjit as kj
 from kilnjit import ascend
 from kilnjit._backends import observation
 from kilnjit._backends.cuda import targets
-from kilnjit._bindings import glue, scan
+from kilnjit._bindings import candidates, confirmation, glue, scan
 from kilnjit._cache import choices
 from kilnjit._call import clusters
 from kilnjit._capture import folder as capture_folder
@@ -106,14 +106,18 @@ def words(rng, choices, most):
 
 
 def fuzz_scan(folder):
-    samples = [path.read_text() for path in sorted((ROOT / "examples").rglob("*.c*"))]
+    samples = [path.read_text() for path in sorted((ROOT / "examples").rglob("*.c*")) if path.suffix != ".pyc"]
 
     def attempt(rng):
         sample = rng.choice(samples)
         cut = rng.randrange(len(sample))
         text = (sample[:cut] + words(rng, CPP_WORDS, 40) + sample[cut:] * rng.randrange(2)).encode()
         source = Source("_kjtext/a", rng.choice(["c", "c++", "cuda"]), text)
-        glue.bindings(source, glue.plain_requests(source, rng.random() < 0.5))
+        requests = glue.plain_requests(source, rng.random() < 0.5)
+        glue.bindings(source, requests)
+        requests += [glue.Request(f"{item.name}<1>") for item in scan.declarations(text) if item.template]
+        search = candidates.Search([text], [text])
+        confirmation.bindings(source, requests, list(map(search.candidates, requests)), ())
         scan.has_state(text), scan.instantiations(text), observation.parse_depfile(text, True)
 
     return attempt

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import platform
 import subprocess
 import sys
 
@@ -179,3 +180,10 @@ def test_a_compiler_without_bfloat16_is_explained():
         pytest.skip("needs a compiler that lacks bfloat16")
     with pytest.raises(kj.CompileError, match="bfloat16 needs at least g"):
         lib.fill["__bf16"].compile()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 has _Float16 only with SSE2")
+def test_a_compiler_without_float16_names_those_that_have_it():
+    lib = kj.inline("template <class T> void f(T* x) {}", flags=["-mno-sse2"])
+    with pytest.raises(kj.CompileError, match=r"float16 needs at least g\+\+ 12 or clang 15"):
+        lib.f(np.ones(1, "float16"))

@@ -65,9 +65,9 @@ def test_a_c_function_that_macros_hide_has_its_true_names(case):
 
 
 @pytest.mark.parametrize("case", HIDDEN)
-def test_nvrtc_never_gives_a_kernel_the_names_of_another(case):
+def test_nvrtc_gives_a_kernel_that_macros_hide_its_true_names(case):
     kernel = kj.inline(as_kernel(HIDDEN[case]), "cuda", compiler="nvrtc", arch=90).kernel("minus")
-    assert names_of(kernel) in (true_names(case), [None, None])
+    assert names_of(kernel) == true_names(case)
 
 
 @pytest.mark.parametrize("case", ["namespace", "macro defined later"])
@@ -109,7 +109,7 @@ def test_a_header_that_is_included_in_a_namespace_names_no_other_function(projec
 def test_a_header_that_is_not_read_names_no_function(project):
     files = {"k.cu": as_kernel(f'{JOIN}#ifdef OLD\n#include "old.h"\n#endif\n{PASTED}'), "old.h": as_kernel(DECOY)}
     kernel = kj.load(write(project, files), compiler="nvrtc", arch=90).kernel("minus")
-    assert names_of(kernel) in (["left", "right"], [None, None])
+    assert names_of(kernel) == ["left", "right"]
 
 
 def test_a_distant_header_gives_a_kernel_its_names_and_defaults(project, driver):
@@ -214,6 +214,22 @@ def test_a_c_pointer_to_a_struct_is_checked_for_alignment_unless_the_struct_is_o
         lib.boxed(kj.pointer(9))
 
 
+@pytest.mark.parametrize("compiler", HOST_COMPILERS)
+def test_c_parameters_may_have_attributes_conditions_and_variable_bounds(compiler):
+    source = """
+        int marked(int a __attribute__((unused)), __attribute__((unused)) int b) { return b; }
+        int optional(int a,
+        #ifdef DEBUG
+                     int level,
+        #endif
+                     int b) { return a - b; }
+        float corner(int rows, int cols, const float m[rows][cols]) { return m[rows - 1][cols - 1]; }
+    """
+    lib = kj.inline(source, "c", compiler=compiler)
+    assert (lib.marked(b=2, a=1), lib.optional(b=3, a=5)) == (2, 2)
+    assert lib.corner(2, 3, m=np.arange(6, dtype="float32")) == 5
+
+
 DEFAULTS = {
     "a macro that is undefined later": "#define STEP 1\nint f(int n = STEP) { return n; }\n#undef STEP\n#define STEP 2",
     "a macro within a macro": "#define A B\n#define B 1\nint f(int n = A) { return n; }\n#undef B\n#define B 2",
@@ -255,3 +271,54 @@ def test_a_prototype_that_was_left_out_gives_no_default():
     source = "#ifdef LATE\nint f(int n = 2);\n#endif\nint f(int n) { return n; }\n#define LATE"
     with pytest.raises(kj.ArgumentError, match="argument 'n' is missing"):
         kj.inline(source).f()
+
+
+@pytest.mark.parametrize("compiler", HOST_COMPILERS)
+def test_a_definition_names_the_parameters_of_a_template_whose_prototype_has_the_defaults(compiler):
+    source = """
+        template <class U, int M = sizeof(U)> int f(U*, int);
+        template <class T, int N> int f(T* x, int n) { return N + n; }
+    """
+    assert kj.inline(source, compiler=compiler).f[np.float64](n=1, x=np.zeros(1)) == 9
+
+
+def test_a_type_is_not_deduced_from_a_declaration_that_was_left_out():
+    source = f"""{JOIN}
+        #ifdef OLD
+        template <class T> int size(T* x) {{ return sizeof(T); }}
+        #else
+        template <class Result> int JOIN(si, ze)(void* x) {{ return sizeof(Result); }}
+        #endif
+    """
+    with pytest.raises(kj.ArgumentError, match=r"does not confirm that it has a parameter of the type T\*"):
+        kj.inline(source).size(np.zeros(1))
+
+
+def test_dtypes_cannot_name_a_parameter_whose_name_is_not_confirmed():
+    source = "template <int N> void f(void* x) {}\ntemplate <> void f<2>(void* y) {}"
+    with pytest.raises(kj.ArgumentError, match="does not confirm the parameter names of f"):
+        kj.inline(source, dtypes={"x": "float32"}).f[2](None)
+
+
+def test_a_template_kernel_from_a_macro_has_its_names_where_its_parameters_have_any():
+    source = """
+        #define MAKE(name) template <class T> __global__ void name##_kernel(T* x, int, float scale) { x[0] = scale; }
+        MAKE(fill)
+    """
+    kernel = kj.inline(source, "cuda", compiler="nvrtc", arch=90).kernel("fill_kernel")["float"]
+    assert names_of(kernel) == ["x", None, "scale"]
+
+
+def test_only_the_spelling_of_the_function_that_was_built_makes_a_float2_complex():
+    source = """
+        struct float2 { float x, y; };
+        typedef float2 cuComplex;
+        #ifdef COMPLEX
+        float first(const cuComplex* z) { return z->x; }
+        #else
+        float first(const float2* z) { return z->x; }
+        #endif
+    """
+    assert kj.inline(source).first(np.float32([3, 4])) == 3
+    with pytest.raises(kj.ArgumentError, match="needs complex64"):
+        kj.inline(source, defines={"COMPLEX": 1}).first(np.float32([3, 4]))

@@ -1,7 +1,7 @@
 """Deduces type template arguments, and picks among overloads, from the dtypes of a call's arrays.
 
-The scan only proposes a variant here. The compiler then reports that variant's true signature, and the call core checks
-every argument against it.
+The scan only proposes a variant here. The compiler then reports that variant's true signature, which must confirm the
+proposal, and the call core checks every argument against it.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar, cast
 
-from kilnjit._api import prototypes
+from kilnjit._api import proposals, prototypes
 from kilnjit._api.name_errors import how_to_get
 from kilnjit._api.program import Program
 from kilnjit._api.prototypes import Prototype
@@ -48,18 +48,19 @@ def choose(
         by_keyword = {
             keyword: value for keyword, value in by_keyword.items() if keyword not in (*LAUNCH_KEYWORDS, "stream")
         }
-    candidates = overloads(program, name, on_device, device if device >= 0 else None)
+    gpu = device if device >= 0 else None
+    candidates = overloads(program, name, on_device, gpu)
 
-    def try_one(prototype: Prototype) -> str:
+    def try_one(prototype: Prototype) -> tuple[str, Prototype, dict[int, str]]:
         by_position = _match(prototype, classes[:positional_count], by_keyword)
         _check_numbers(prototype, [position for position, value in by_position.items() if value == _NUMBER])
         dtypes = {position: value for position, value in by_position.items() if value not in (_NUMBER, "")}
         check_dtypes(program, prototype, dtypes)
         arguments = _template_arguments(program, prototype, deduce(prototype, dtypes))
-        return variant_name(prototype, arguments, is_overloaded(prototype, candidates))
+        return variant_name(prototype, arguments, is_overloaded(prototype, candidates)), prototype, dtypes
 
     try:
-        return make(program, pick(name, candidates, try_one))
+        variant, chosen, array_dtypes = pick(name, candidates, try_one)
     except ArgumentError as error:
         lines = [str(error)]
         if plain := [f"{name}({item.types})" for item in candidates if not item.is_template]:
@@ -69,6 +70,9 @@ def choose(
                 f"{name} is a template. Give its arguments, as in {how_to_get(name, on_device)}[np.float32, 4]."
             )
         raise ArgumentError("\n".join(lines)) from None
+    if chosen.is_template:
+        proposals.check_deduction(chosen, program.resolve(variant, on_device, gpu)[1], array_dtypes)
+    return make(program, variant)
 
 
 def overloads(program: Program, name: str, on_device: bool, device: int | None) -> list[Prototype]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import re
 from collections.abc import Sequence
 
@@ -146,14 +147,21 @@ def unusable(entry: EntryPoint) -> ArgumentError:
 
 def check_dtypes(sources: Sources, names: Sequence[str], entries: Sequence[EntryPoint]) -> None:
     """Refuse a name in `dtypes=` that no function has, because a misspelt name would silently turn a check off."""
-    known: set[str | None] = set()
+    signatures = [entry.signature for entry in entries if entry.signature]
+    known = {name for signature in signatures for name in signature.names}
+    without_names = {signature.name.partition("<")[0] for signature in signatures if not any(signature.names)}
+    owners = collections.defaultdict(set)
     for declaration in _declarations(sources):
-        known.update(parameter.name for parameter in declaration.parameters)
-    for entry in entries:
-        if entry.signature:
-            known.update(entry.signature.names)
-    if unknown := [name for name in names if name not in known]:
-        raise ArgumentError(f"dtypes= names {unknown[0]!r}, but no function of {sources.label} has such a parameter.")
+        for parameter in declaration.parameters:
+            owners[parameter.name].add(declaration.name)
+    for name in names:
+        if name not in known and name not in owners:
+            raise ArgumentError(f"dtypes= names {name!r}, but no function of {sources.label} has such a parameter.")
+        if unconfirmed := owners[name] & without_names:
+            raise ArgumentError(
+                f"dtypes= names {name!r}, but the compiler does not confirm the parameter names of {min(unconfirmed)}. "
+                "Give it a single declaration, outside any macro."
+            )
 
 
 def no_kernels(sources: Sources, name: str | None) -> ArgumentError:

@@ -1,4 +1,7 @@
-"""Finds what a library's sources declare about a function, without compiling them."""
+"""Finds what a library's sources declare about a function, without compiling them.
+
+The result can only propose a variant. `proposals.py` holds that to what the compiler has confirmed.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from kilnjit._recipe.sources import Sources
 from kilnjit._system import settings
 
 _CPP_LITERALS = {"true": True, "false": False, "nullptr": None, "NULL": None}
-_UNKNOWN_DEFAULT = "?"
+UNKNOWN_DEFAULT = "?"
 _NUMBER_WITH_SUFFIX = r"(-?[\d.]+(?:e[-+]?\d+)?)[fFuUlL]*"  # This matches "1e-6f", and captures "1e-6".
 
 
@@ -101,7 +104,7 @@ def _agreed(
     agreed = []
     for position, parameter in enumerate(own):
         written = {rival[position].default for rival in rivals} - {None}
-        agreed.append(parameter._replace(default=_UNKNOWN_DEFAULT if len(written) > 1 else next(iter(written), None)))
+        agreed.append(parameter._replace(default=UNKNOWN_DEFAULT if len(written) > 1 else next(iter(written), None)))
     return tuple(agreed)
 
 

@@ -16,13 +16,11 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kilnjit._bindings import defaults, scan
+from kilnjit._bindings import defaults, scan, templates
 from kilnjit._bindings.declaration import Declaration, Parameter
 from kilnjit._bindings.glue import Request
 from kilnjit._bindings.macros import Macros, identifiers
 
-# A type may be followed by an attribute in a declaration, but not elsewhere.
-_ATTRIBUTE = r"__attribute__\(\((?:[^()]|\([^()]*\))*\)\)|\[\[[^\]]*\]\]"
 _BOUND = r"\[([^\[\]]+)\]"
 
 
@@ -88,8 +86,8 @@ class Search:
         pairs = list(zip(found, candidates, strict=True))
         kept = [item for each, item in pairs if item.is_definition or self._conditions(each) is not None]
         if len(kept) < len(candidates) and any(item.is_definition for item in kept):
-            return [item._replace(is_whole=False) for item in kept]
-        return candidates
+            candidates = [item._replace(is_whole=False) for item in kept]
+        return [_with_template_defaults(item, candidates) for item in candidates]
 
     def _is_sure(self, found: _Found, includes_in_scope: bool) -> bool:
         if self._is_preprocessed:
@@ -136,7 +134,7 @@ class Search:
         ]
         is_whole = (
             conditions is not None
-            and parameters == list(map(_without_attributes, declaration.parameters))
+            and parameters == list(declaration.parameters)
             and len(repeatable) == sum(parameter.has_default for parameter in parameters)
         )
         return Candidate(
@@ -162,7 +160,6 @@ class Search:
             words = identifiers(code)
             return bool(words & other_names) or self._macros.may_change(words, text, declaration.span[0])
 
-        parameter = _without_attributes(parameter)
         type = re.sub(_BOUND, lambda bound: "[]" if is_doubtful(bound[1]) else bound[0], parameter.type)
         is_macro = bool(parameter.name and self._macros.directives(parameter.name))
         # The type need not be compared if the name has no other overload.
@@ -172,8 +169,22 @@ class Search:
         return Parameter(type, None if is_macro else parameter.name, parameter.has_default)
 
 
-def _without_attributes(parameter: Parameter) -> Parameter:
-    return parameter._replace(type=re.sub(_ATTRIBUTE, "", parameter.type).strip())
+def _with_template_defaults(candidate: Candidate, all_candidates: Sequence[Candidate]) -> Candidate:
+    """Give a template's definition the default template arguments that only its prototype has."""
+    own = templates.parameters(candidate.template_parameters)
+    texts = templates.split(candidate.template_parameters)
+    for other in all_candidates:
+        theirs = templates.parameters(other.template_parameters)
+        if other.is_definition or not candidate.is_definition or len(other.parameters) != len(candidate.parameters):
+            continue
+        if [item.is_type for item in theirs] != [item.is_type for item in own]:
+            continue
+        renamed = {their.name: mine.name for their, mine in zip(theirs, own, strict=True) if their.name and mine.name}
+        for position, their in enumerate(theirs):
+            if their.default and "=" not in texts[position]:
+                texts[position] += f" = {templates.substitute(their.default, renamed)}"
+    has_changed = texts != templates.split(candidate.template_parameters)
+    return candidate._replace(template_parameters=", ".join(texts)) if has_changed else candidate
 
 
 @functools.lru_cache(maxsize=64)

@@ -19,6 +19,7 @@ _QUALIFIERS = frozenset("const volatile struct class union enum typename restric
 _TYPE_WORDS = frozenset(
     "void bool _Bool char short int long signed unsigned float double auto wchar_t _Complex".split()
 )
+_TYPE_ATTRIBUTES = frozenset(("vector_size", "__vector_size__", "mode", "__mode__"))  # These change a type.
 _NOT_FUNCTION_NAMES = _OPERATORS_AND_ATTRIBUTES | _TYPE_WORDS
 _NOT_PARAMETER_NAMES = _QUALIFIERS | _NOT_FUNCTION_NAMES
 _PLAIN_RESULT_WORDS = _TYPE_WORDS | _QUALIFIERS | {"__host__", "cudaError_t"}
@@ -258,8 +259,7 @@ def _split_parameters(tokens: list[str]) -> list[tuple[range, range]]:
 
 
 def _parse_parameter(tokens: list[str]) -> Parameter:
-    if tokens[:1] == ["[["] and "]" in tokens:  # An attribute such as [[maybe_unused]] is dropped.
-        tokens = tokens[tokens.index("]") + 2 :]
+    tokens = _without_attributes(tokens)
     tokens = [token for token in tokens if token not in ("__grid_constant__", "register")]
     index = _name_position(tokens)
     has_name = (
@@ -272,6 +272,21 @@ def _parse_parameter(tokens: list[str]) -> Parameter:
     if not has_name:
         return Parameter(_join(tokens), None)
     return Parameter(_join(tokens[:index] + tokens[index + 1 :]), tokens[index])
+
+
+def _without_attributes(tokens: list[str]) -> list[str]:
+    """Drop attributes such as [[maybe_unused]], which cannot follow a type outside a declaration."""
+    kept = []
+    index = 0
+    while index < len(tokens):
+        if tokens[index] == "[[" and "]" in tokens[index:]:
+            index = tokens.index("]", index) + 2
+        elif tokens[index : index + 2] == ["__attribute__", "("] and not _TYPE_ATTRIBUTES.intersection(tokens):
+            index = _find_closing(tokens, index + 1) + 1
+        else:
+            kept.append(tokens[index])
+            index += 1
+    return kept
 
 
 def _name_position(tokens: list[str]) -> int:

@@ -1,4 +1,4 @@
-"""Reads a type's layout from the debug information that a compiler has written.
+"""Reads a type's layout, or a kernel's parameter names, from the debug information that a compiler has written.
 
 NVIDIA's compilers describe a C version of each class. Its bases are fields named `__b_...`, its enumerators have
 mangled names, and no name has a namespace.
@@ -59,23 +59,35 @@ class _Undescribable(Exception):
 
 def read_layout(binary: bytes, variable: str, member: str, on_device: bool) -> Layout | None:
     """Return the layout of one member of a global variable, or None if the binary does not describe it."""
-    from elftools.elf.elffile import ELFFile  # Importing it takes longer than a small compile.
-
     try:
-        return _read_layout(ELFFile(io.BytesIO(binary)), variable, member, on_device)
-    except RecursionError:  # pyelftools needs a frame for each definition that lies within another.
-        return Layout(Type("record", "struct", "struct", 0, 1), problem=_TOO_DEEP)
-
-
-def _read_layout(file: Any, variable: str, member: str, on_device: bool) -> Layout | None:
-    # A cubin's debug information has its names in place, so it needs no relocation.
-    for unit in file.get_dwarf_info(relocate_dwarf_sections=not on_device, follow_links=False).iter_CUs():
-        for entry in unit.get_top_DIE().iter_children():
+        for entry in _top_entries(binary, on_device):
             if entry.tag == "DW_TAG_variable" and _name(entry) == variable:
                 holder, _ = _resolved(_type(entry))
                 (held,) = [child for child in holder.iter_children() if _name(child) == member]
                 return _outermost(_type(held))
+    except RecursionError:  # pyelftools needs a frame for each definition that lies within another.
+        return Layout(Type("record", "struct", "struct", 0, 1), problem=_TOO_DEEP)
     return None
+
+
+def parameter_names(cubin: bytes) -> dict[str, tuple[str | None, ...]]:
+    """Return the names of each function's parameters by its symbol."""
+    names = {}
+    for entry in _top_entries(cubin, on_device=True):
+        if entry.tag == "DW_TAG_subprogram":
+            symbol = _value(entry, "DW_AT_MIPS_linkage_name", b"").decode() or _name(entry)
+            parameters = [child for child in entry.iter_children() if child.tag == "DW_TAG_formal_parameter"]
+            names[symbol] = tuple(_name(parameter) or None for parameter in parameters)
+    return names
+
+
+def _top_entries(binary: bytes, on_device: bool) -> Iterator[Entry]:
+    from elftools.elf.elffile import ELFFile  # Importing it takes longer than a small compile.
+
+    # A cubin's debug information has its names in place, so it needs no relocation.
+    info = ELFFile(io.BytesIO(binary)).get_dwarf_info(relocate_dwarf_sections=not on_device, follow_links=False)
+    for unit in info.iter_CUs():
+        yield from unit.get_top_DIE().iter_children()
 
 
 def _outermost(entry: Entry) -> Layout:

@@ -10,11 +10,14 @@ from collections.abc import Collection, Sequence
 
 from kilnjit._bindings.declaration import Declaration, Parameter
 from kilnjit._bindings.glue_text import literal, optional_part
+from kilnjit._bindings.macros import identifiers
 
 _FIRST_BOUND = r"^([^\[(]*)\[([^\]]*)\]"  # In "float[n][4]", this captures "float" and "n".
 _BOUND_QUALIFIERS = r"\b(static|const|volatile|restrict|__restrict|__restrict__)\b|^\s*\*\s*$"
 # This matches "(*)[4]" in "float(*)[4]", and "[][4]" in "float[][4]".
 _POINTER_TO_ARRAYS = r"(\(\*[\w ]*\)|\[\])(\[[^\]]*\])+$"
+# This captures "float" and "n" in "float(*)[n]" and in "float[][n]".
+_POINTER_TO_ROWS = r"([^\[(]*)(?:\(\*[\w ]*\)|\[\])\[([^\]]*)\]"
 # This matches a built-in type, or a pointer to one, which the binding itself describes in full.
 _BUILT_IN = r"(?:(?:const|volatile|void|_Bool|char|short|int|long|signed|unsigned|float|double)\b ?)+(?:\*[\w ]*|\[\])?"
 
@@ -28,7 +31,7 @@ def bind(tag: str, name: str, declaration: Declaration | None) -> list[str]:
     records = []
     for index, parameter in enumerate(parameters):
         alias = f"kilnjit_{tag}_{index}"
-        written = _without_first_bound(parameter.type)
+        written = _written(parameter, parameters)
         # A pointer to arrays is checked as a pointer to their elements.
         flat = re.sub(_POINTER_TO_ARRAYS, "*", written)
         aliases.append(alias)
@@ -52,6 +55,15 @@ def bind(tag: str, name: str, declaration: Declaration | None) -> list[str]:
     ]
 
 
+def _written(parameter: Parameter, all_parameters: Sequence[Parameter]) -> str:
+    """Return a parameter's type as it can be written outside the parameter list."""
+    type = _without_first_bound(parameter.type)
+    rows = re.fullmatch(_POINTER_TO_ROWS, type)
+    if rows and identifiers(rows[2]) & {other.name for other in all_parameters}:
+        return f"{rows[1]}(*)[]"  # It is compatible with rows of any length.
+    return type
+
+
 def _without_first_bound(type: str) -> str:
     """Drop the first bound of an array parameter, which is no part of its type and may name another parameter."""
     return re.sub(_FIRST_BOUND, r"\1[]", type)
@@ -60,10 +72,11 @@ def _without_first_bound(type: str) -> str:
 def measurements(tag: str, declaration: Declaration | None, failed: Collection[str]) -> list[str]:
     """Return the glue that describes what each pointer points to. It does not compile for an incomplete struct."""
     lines = []
-    for index, parameter in enumerate(declaration.parameters if declaration else ()):
+    parameters = declaration.parameters if declaration else ()
+    for index, parameter in enumerate(parameters):
         part = f"{tag}_target{index}"
-        written = _without_first_bound(parameter.type)
-        if part not in failed and not re.fullmatch(_BUILT_IN, written):
+        written = _written(parameter, parameters)
+        if part not in failed and not re.fullmatch(_BUILT_IN, written) and not written.endswith("(*)[]"):
             measure = f"KILNJIT_MEASURE({tag}_{index}, kilnjit_{tag}_{index}, {literal('=' + written)})"
             lines += [optional_part(part), measure]
     return lines

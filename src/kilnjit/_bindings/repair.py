@@ -57,6 +57,7 @@ def compile_bound(
     for header in _headers_with_state(recipe):
         named = {request.name for request in requests}
         requests += [request for request in glue.plain_requests(source, kernels, header) if request.name not in named]
+    requests = _with_c_declarations(requests, source, path, preprocess)
     result, elf = _compile_with_repairs(attempt, requests, source)
     # Macros and headers hide functions from the scan. A hidden function that is asked for later gets a binary of its
     # own. So it must be bound now if it may share state with the others, or if it is the only kernel, which the user
@@ -86,12 +87,15 @@ def _headers_with_state(recipe: Recipe) -> Iterator[bytes]:
 def _with_c_declarations(
     requests: Sequence[Request], source: Source, path: str, preprocess: Preprocess | None
 ) -> list[Request]:
-    """Give each request the declaration that C's glue needs. If one is missing, take all from the preprocessed text."""
-    if source.lang != "c" or preprocess is None or all(request.hint for request in requests):
+    """Give each request the declaration that C's glue needs. If one is unclear, take all from the preprocessed text."""
+    are_clear = all(request.hint and not request.hint.has_directive for request in requests)
+    if source.lang != "c" or preprocess is None or are_clear:
         return list(requests)
     text = re.sub(rb"(?m)^# \d.*", b"", preprocess(f'#include "{path}"\n'))
     found = {item.name: item._replace(conditions=()) for item in scan.declarations(text)}
-    return [request._replace(hint=found.get(request.name)) for request in requests]
+    # A scanned function that the preprocessed text lacks is under an #if that leaves it out.
+    live = [request for request in requests if request.name in found or not request.conditions]
+    return list(dict.fromkeys(request._replace(hint=found.get(request.name, request.hint)) for request in live))
 
 
 def is_in_the_source(error: CompileError) -> bool:

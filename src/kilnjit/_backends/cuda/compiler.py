@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 
 from kilnjit._backends.cuda import (
+    debug_names,
     kernel_route,
     linker,
     nvcc_command,
@@ -177,6 +178,8 @@ def _compile_device_code(recipe: Recipe, tools: CudaCompiler, workspace: Workspa
     elf = Elf(result.binary, elf_offset)
     user_code = workspace.user_code()
     entries = symbols.entries(elf, True)
+    if isinstance(tools, Nvrtc):
+        entries = tuple(debug_names.added_to(entries, recipe, tools, workspace))
     kernels = {symbol.name: report.kernels.get(symbol.name, {}) for symbol in symbols.kernels(elf)}
     report = report._replace(entries=entries, variables=variables.of(elf, user_code), kernels=kernels)
     if recipe.entries is not None:
