@@ -322,3 +322,14 @@ def test_only_the_spelling_of_the_function_that_was_built_makes_a_float2_complex
     assert kj.inline(source).first(np.float32([3, 4])) == 3
     with pytest.raises(kj.ArgumentError, match="needs complex64"):
         kj.inline(source, defines={"COMPLEX": 1}).first(np.float32([3, 4]))
+
+
+def test_the_parameters_before_a_pack_have_their_names(spy):
+    f = kj.inline("template <class... Rest> int f(int first, Rest... rest) { return first; }").f["int", "int"]
+    assert names_of(f) == ["first", None, None]
+    assert spy.compiles() == 1
+
+
+def test_a_static_member_that_is_defined_outside_its_class_has_its_names():
+    source = "struct S { using Own = int; static int f(Own a, int b); }; int S::f(Own a, int b) { return a - b; }"
+    assert kj.inline(source)["S::f"](b=1, a=3) == 2

@@ -162,9 +162,10 @@ class Search:
 
         type = re.sub(_BOUND, lambda bound: "[]" if is_doubtful(bound[1]) else bound[0], parameter.type)
         is_macro = bool(parameter.name and self._macros.directives(parameter.name))
-        # The type need not be compared if the name has no other overload.
         may_change = self._macros.may_change(identifiers(type), text, declaration.span[0])
-        if is_only_overload and (is_macro or may_change or re.search(r"\b(auto|decltype)\b|\]\[\]", type)):
+        needs_its_place = declaration.member or re.search(r"\b(auto|decltype)\b|\]\[\]", type)
+        # The type need not be compared if the name has no other overload.
+        if is_only_overload and (is_macro or may_change or needs_its_place):
             type = ""
         return Parameter(type, None if is_macro else parameter.name, parameter.has_default)
 

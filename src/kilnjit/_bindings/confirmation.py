@@ -160,12 +160,25 @@ def read(binary: Elf, symbols: Mapping[str, Symbol]) -> dict[str, list[Confirmed
         fits, *sizes = (number for (number,) in struct.iter_unpack("<Q", binary.value(symbol)))
         label = binary.value(symbols[f"kilnjit_candidate_{tag}"]).rstrip(b"\0")
         names, types, template_parameters, defaults, is_definition = json.loads(label)
-        if fits and len(sizes) == len(names):  # A macro or a parameter pack may stand for several parameters.
-            found = Confirmed(
-                tag, tuple(names), tuple(types), template_parameters, tuple(defaults), is_definition, tuple(sizes)
-            )
+        found = Confirmed(
+            tag, tuple(names), tuple(types), template_parameters, tuple(defaults), is_definition, tuple(sizes)
+        )
+        found = _with_pack_expanded(found)
+        if fits and len(sizes) == len(found.names):  # A macro may stand for several parameters.
             confirmed.setdefault(tag.rpartition("_")[0], []).append(found)
     return confirmed
+
+
+def _with_pack_expanded(declaration: Confirmed) -> Confirmed:
+    """Replace a last parameter that is a pack by as many unnamed ones as it has."""
+    count = len(declaration.array_sizes) - len(declaration.names) + 1
+    if not declaration.types[-1].endswith("...") or count == 1:
+        return declaration
+    return declaration._replace(
+        names=declaration.names[:-1] + (None,) * count,
+        types=declaration.types[:-1] + ("",) * count,
+        defaults=declaration.defaults[:-1] + ("",) * count,
+    )
 
 
 def naming(confirmed: Sequence[Confirmed]) -> Confirmed | None:
