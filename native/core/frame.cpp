@@ -74,6 +74,15 @@ bool Frame::try_pack_torch_tensor(size_t index, const torch::Tensor& source, boo
   return true;
 }
 
+bool Frame::try_pack_plain_host_array(size_t index, char* data, Dtype dtype, size_t itemsize) {
+  const Parameter& parameter = plan_.parameters[index];
+  if (plan_.target != Target::host || !data || !is_aligned(reinterpret_cast<uintptr_t>(data), parameter)) return false;
+  if (!parameter.accepts(dtype) || parameter.needs_comparing(dtype)) return false;
+  if (parameter.is_reference || parameter.has_extent || itemsize < parameter.min_size) return false;
+  address_at(index) = data;
+  return true;
+}
+
 void Frame::pack_pointer(size_t index, const Array& array, bool allow_strides) {
   pack_pointer_of_any_length(index, array, allow_strides);
   const Parameter& parameter = plan_.parameters[index];

@@ -40,6 +40,9 @@ class Frame {
   // the caller must then use pack_pointer or pack_tensor, which give the reason for a refusal.
   bool try_pack_torch_tensor(size_t index, const torch::Tensor& tensor, bool allow_strides);
 
+  // This is the same for a pointer that gets a writable, contiguous array in host memory.
+  bool try_pack_plain_host_array(size_t index, char* data, Dtype dtype, size_t itemsize);
+
   void pack_pointer(size_t index, const Array& array, bool allow_strides);
   // The array stands for a pointer, such as one of ctypes, behind which there may be more elements.
   void pack_pointer_of_any_length(size_t index, const Array& array, bool allow_strides);
@@ -68,6 +71,7 @@ class Frame {
   // For a host function, this finds which host arrays are pinned. The function may have queued a copy from them.
   void find_pinned_memory();
 
+  bool has_needs() const { return all_needs_ != 0; }
   bool any_needs(Need need) const { return all_needs_ & need; }
   bool needs(size_t index, Need need) const { return states_[index].needs & need; }
   // Returns the framework that made an array. It is set only for an argument that needs kOrdering.

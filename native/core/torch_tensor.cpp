@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 
 #include <atomic>
-#include <cstring>
 #include <exception>
 
 #include "core/errors.h"
@@ -211,7 +210,12 @@ bool Fingerprint::matches(const Tensor& tensor) const {
   const StorageImpl* storage = tensor.impl->storage;
   if (!data_ || !storage || storage->data != data_ || storage->bytes != bytes_) return false;
   if (storage->intercepts_access) return false;
-  return std::memcmp(&metadata_at(tensor, metadata_offset), &metadata_, sizeof metadata_) == 0;
+  const Metadata& now = metadata_at(tensor, metadata_offset);
+  if (now.rank != metadata_.rank || now.storage_offset != metadata_.storage_offset) return false;
+  for (size_t axis = 0; axis < now.rank; ++axis) {
+    if (now.shape[axis] != metadata_.shape[axis] || now.strides[axis] != metadata_.strides[axis]) return false;
+  }
+  return now.dtype_device_and_flags == metadata_.dtype_device_and_flags && now.dispatch_keys == metadata_.dispatch_keys;
 }
 
 }  // namespace kilnjit::torch

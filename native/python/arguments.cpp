@@ -123,16 +123,17 @@ bool Arguments::try_pack_common(size_t index) {
     return true;
   }
   if (parameter.kind != Kind::pointer && parameter.kind != Kind::tensor) return false;
+  if (parameter.kind == Kind::pointer && has_last_numpy_type(value) && !parameter.takes_description) {
+    const NumpyArray& source = numpy_array_in(value);
+    const Element element = plain_numpy_element(source);
+    if (element.size == 0 || !frame_.try_pack_plain_host_array(index, source.data, element.dtype, element.size)) {
+      pack_numpy_pointer(index);
+    }
+    return true;
+  }
   if (known_arrays_ && known_arrays_[index] && try_pack_known_array(index, *known_arrays_[index])) return true;
   if (parameter.kind == Kind::pointer && value == Py_None) {
     frame_.pack_address(index, nullptr);
-    return true;
-  }
-  if (parameter.kind == Kind::pointer && has_last_numpy_type(value) && !parameter.takes_description) {
-    Array array;
-    read_numpy(value, array);
-    check_elements(index, value, array);
-    frame_.pack_pointer(index, array, false);
     return true;
   }
   const bool is_marked_strided = Py_IS_TYPE(value, &strided_type);
@@ -144,7 +145,14 @@ bool Arguments::try_pack_common(size_t index) {
   return true;
 }
 
-[[gnu::noinline]] bool Arguments::try_pack_known_array(size_t index, const Array& array) {
+[[gnu::noinline, gnu::flatten]] void Arguments::pack_numpy_pointer(size_t index) {
+  Array array;
+  read_numpy(values_[index], array);
+  check_elements(index, values_[index], array);
+  frame_.pack_pointer(index, array, false);
+}
+
+[[gnu::noinline, gnu::flatten]] bool Arguments::try_pack_known_array(size_t index, const Array& array) {
   const Parameter& parameter = plan_.parameters[index];
   if (parameter.takes_description || plan_.target == Target::npu_host) return false;
   // Other arrays may have to outlive the call. The general path holds their DLPack capsules for that.
@@ -156,13 +164,13 @@ bool Arguments::try_pack_common(size_t index) {
   } else {
     frame_.pack_pointer(index, array, true);
   }
-  if (has_last_torch_type(object) || (!has_last_numpy_type(object) && is_torch_tensor(object))) tensors_.add_declared();
+  if (!has_last_numpy_type(object) && is_torch_tensor(object)) tensors_.add_declared();
   return true;
 }
 
 // Notes an array whose address the function gets.
-void Arguments::note_array(size_t index, PyObject* array) {
-  if (has_last_torch_type(array) || is_torch_tensor(array)) tensors_.add(array, index, use_of(index));
+[[gnu::noinline]] void Arguments::note_array(size_t index, PyObject* array) {
+  if (is_torch_tensor(array)) tensors_.add(array, index, use_of(index));
 }
 
 Use Arguments::use_of(size_t index) const {
@@ -178,7 +186,7 @@ void Arguments::for_each_array(const ArrayVisitor& visit) const {
   for (size_t index = 0; index < count_; ++index) {
     PyObject* value = values_[index];
     const Parameter& parameter = plan_.parameters[index];
-    if (value && parameter.kind == Kind::encoded) for_each_encoded_array(index, visit);
+    if (value && parameter.kind == Kind::encoded && !PyBytes_CheckExact(value)) for_each_encoded_array(index, visit);
     if (value && takes_array(parameter)) visit(array_behind(value), index, use_of(index) != Use::read);
   }
 }
@@ -186,7 +194,6 @@ void Arguments::for_each_array(const ArrayVisitor& visit) const {
 // The elements of a container may point to arrays. See Encoded in kilnjit/_call/containers.py.
 void Arguments::for_each_encoded_array(size_t index, const ArrayVisitor& visit) const {
   static PyObject* const name = intern("arrays");
-  if (PyBytes_CheckExact(values_[index])) return;
   for (const Ref& pair : items_of(own(PyObject_GetAttr(values_[index], name)).get())) {
     visit(PyTuple_GET_ITEM(pair.get(), 0), index, PyTuple_GET_ITEM(pair.get(), 1) == Py_True);
   }
@@ -270,6 +277,7 @@ void Arguments::pack_span(size_t index) {
 void Arguments::pack_encoded(size_t index) {
   values_[index] = converted(index, values_[index]);
   frame_.pack_address(index, PyBytes_AS_STRING(values_[index]));
+  if (PyBytes_CheckExact(values_[index])) return;
   for_each_encoded_array(index, [&](PyObject* array, size_t, bool is_written) {
     if (is_torch_tensor(array)) tensors_.add(array, index, is_written ? Use::written : Use::read);
   });

@@ -49,6 +49,13 @@ class Arguments {
   // a bound call must ask for that wait again at each run.
   void mark_as_bound() { is_bound_ = true; }
 
+  // Readies a bound call's structs for another run. A field that stands for the current stream gets that stream, and
+  // only what this run changes will be written back.
+  void renew_structs() {
+    if (written_structs_ || (count_ > plan_.argument_count && frame_.any_needs(Frame::kCurrentStream))) [[unlikely]]
+      renew_struct_bytes();
+  }
+
   // Gives a kernel a device copy of each struct that it takes through a pointer. The frame must be complete.
   void copy_structs_to_device();
 
@@ -68,6 +75,7 @@ class Arguments {
   void note_array(size_t index, PyObject* array);
   Use use_of(size_t index) const;
   void for_each_encoded_array(size_t index, const ArrayVisitor& visit) const;
+  void pack_numpy_pointer(size_t index);
   void pack_any(size_t index);
   void pack_default(size_t index);
   void pack_number(size_t index, PyObject* value, void* out);
@@ -92,6 +100,8 @@ class Arguments {
   void pack_whole_field(size_t index, PyObject* value);
   void pack_initializer(size_t index);
   void resolve_stream_fields();
+  void renew_struct_bytes();
+  Ref struct_snapshot(size_t index) const;
 
   Exporter exporter_for(PyObject* value) const;
   Hold& hold_for(size_t index);
@@ -101,6 +111,7 @@ class Arguments {
       compare_elements(index, value, array);
   }
   void compare_elements(size_t index, PyObject* value, const Array& array);
+  void compare_new_elements(size_t index, PyObject* value, const Array& array);
 
   const PythonPlan& plan_;
   const size_t count_;

@@ -13,8 +13,7 @@ bool has_only_copy_of_address(Call& call, size_t index) {
   if (parameter.kind == Kind::tensor_map || parameter.kind == Kind::encoded) return false;
   if (parameter.takes_description) return false;
   if (frame.needs(index, Frame::kHostMemory)) return false;  // It was looked up as pinned memory.
-  if (index < call.plan.argument_count) return true;
-  return !frame.needs(parameter.owner, Frame::kDeviceCopy) && !call.plan.details[parameter.owner].write_back;
+  return index < call.plan.argument_count || !frame.needs(parameter.owner, Frame::kDeviceCopy);
 }
 
 }  // namespace
@@ -38,7 +37,14 @@ void BoundArrays::add_operand(PyObject* array) {
   }
 }
 
-[[gnu::cold]] void BoundArrays::follow(Entry& entry, Call* call) {
+[[gnu::flatten]] void BoundArrays::refresh(Call* call) {
+  for (Entry& entry : entries_) {
+    if (!entry.watch.is_surely_unchanged()) [[unlikely]]
+      follow(entry, call);
+  }
+}
+
+[[gnu::noinline]] void BoundArrays::follow(Entry& entry, Call* call) {
   try {
     char* address = entry.watch.read_again();
     if (address != entry.watch.array().data) {

@@ -16,12 +16,7 @@ class BoundArrays {
   void add_operand(PyObject* array);
 
   // Raises an ArgumentError if the frame cannot be brought up to date. `call` is null in an idle step.
-  void refresh(Call* call) {
-    for (Entry& entry : entries_) {
-      if (!entry.watch.is_surely_unchanged()) [[unlikely]]
-        follow(entry, call);
-    }
-  }
+  void refresh(Call* call);
 
   // Says whether the call itself tells torch that it writes this array.
   bool is_written(PyObject* array) const;

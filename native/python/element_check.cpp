@@ -41,11 +41,22 @@ void Arguments::check_deferred(size_t index, const Array& array) {
 
 void Arguments::compare_elements(size_t index, PyObject* value, const Array& array) {
   const PythonParameter& details = plan_.details[index];
+  const bool is_like_last = has_last_numpy_type(value) &&
+                            reinterpret_cast<PyObject*>(numpy_array_in(value).descr) == details.last_fitting.get();
+  if (!is_like_last) compare_new_elements(index, value, array);
+}
+
+[[gnu::noinline]] void Arguments::compare_new_elements(size_t index, PyObject* value, const Array& array) {
+  const PythonParameter& details = plan_.details[index];
+  Ref key = verdict_key(value, array);
+  if (key && key.get() == details.last_fitting.get()) return;
   if (array.element_count() == 0) return;
-  const Ref key = verdict_key(value, array);
   const int is_known = key ? PySet_Contains(details.fitting_elements.get(), key.get()) : 0;
   if (is_known < 0) throw PythonError{};
-  if (is_known) return;
+  if (is_known) {
+    details.last_fitting = std::move(key);
+    return;
+  }
 
   const Untraced untraced;
   const Ref fits_any_shape(parking_at_exit([&] {

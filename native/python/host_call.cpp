@@ -112,6 +112,29 @@ void retain_arrays(Arguments& arguments, void* stream, bool takes_stream) {
   arguments.retain_arrays(stream);
 }
 
+[[gnu::noinline]] PyObject* run_with_device(const PythonPlan& plan, Arguments& arguments) {
+  const Frame& frame = arguments.frame();
+  if (plan.target == Target::npu_host) return run_on_npu(plan, arguments);
+
+  // The CUDA runtime works in the current context, so that must be the context of the arrays.
+  std::optional<ContextScope> context;
+  if (plan.target == Target::cuda_host && frame.device() >= 0) context.emplace(frame.device());
+  const bool uses_current_stream = frame.any_needs(Frame::kCurrentStream);
+  void* stream = frame.stream_argument().value_or(nullptr);
+  if (uses_current_stream) stream = current_stream(frame.frameworks(), frame.device());
+  if (plan.target == Target::host && frame.any_needs(Frame::kManagedMemory)) wait_for_managed_memory(arguments);
+  arguments.order_arrays_before(stream);
+
+  Ref result = own(plan.mirror ? run_mirrored(plan, arguments, stream) : run(plan, arguments, stream));
+
+  // A call with only host memory leaves the driver alone, unless it has a stream and so may have queued a copy.
+  const bool takes_stream = uses_current_stream || frame.stream_argument();
+  const bool may_have_queued_copy = takes_stream && frame.any_needs(Frame::kHostMemory);
+  if (!context && may_have_queued_copy && is_driver_usable()) context.emplace(kAnyDevice);
+  if (context) retain_arrays(arguments, stream, takes_stream);
+  return result.release();
+}
+
 }  // namespace
 
 void run_thunk(const PythonPlan& plan, Thunk thunk, void** arguments, void* result) {
@@ -138,25 +161,8 @@ void add_host_call(PyObject* module) {
 
 PyObject* call_host(const PythonPlan& plan, Arguments& arguments) {
   const Frame& frame = arguments.frame();
-  if (plan.target == Target::npu_host) return run_on_npu(plan, arguments);
-
-  // The CUDA runtime works in the current context, so that must be the context of the arrays.
-  std::optional<ContextScope> context;
-  if (plan.target == Target::cuda_host && frame.device() >= 0) context.emplace(frame.device());
-  const bool uses_current_stream = frame.any_needs(Frame::kCurrentStream);
-  void* stream = frame.stream_argument().value_or(nullptr);
-  if (uses_current_stream) stream = current_stream(frame.frameworks(), frame.device());
-  if (plan.target == Target::host && frame.any_needs(Frame::kManagedMemory)) wait_for_managed_memory(arguments);
-  arguments.order_arrays_before(stream);
-
-  Ref result = own(plan.mirror ? run_mirrored(plan, arguments, stream) : run(plan, arguments, stream));
-
-  // A call with only host memory leaves the driver alone, unless it has a stream and so may have queued a copy.
-  const bool takes_stream = uses_current_stream || frame.stream_argument();
-  const bool may_have_queued_copy = takes_stream && frame.any_needs(Frame::kHostMemory);
-  if (!context && may_have_queued_copy && is_driver_usable()) context.emplace(kAnyDevice);
-  if (context) retain_arrays(arguments, stream, takes_stream);
-  return result.release();
+  const bool has_no_device = plan.target == Target::host && !frame.has_needs() && !frame.stream_argument();
+  return has_no_device && !plan.mirror ? run(plan, arguments, nullptr) : run_with_device(plan, arguments);
 }
 
 }  // namespace kilnjit

@@ -19,6 +19,7 @@ struct PythonParameter {
   Ref write_back;
   Ref check_elements;
   Ref fitting_elements;  // This set has a key for each kind of array that `check_elements` has passed.
+  mutable Ref last_fitting;  // The latest of those keys, which saves most look-ups.
   std::vector<uint32_t> fields;
   std::optional<std::string> default_bytes;
   Thunk default_thunk = nullptr;

@@ -16,12 +16,13 @@ static_assert(sizeof(Py_ssize_t) == sizeof(int64_t), "shapes are read in place")
 
 constexpr const char* kExporters = "kilnjit._call.exporters";
 
+constexpr int kNumpyContiguous = 0x1;
 constexpr int kNumpyWriteable = 0x400;
 // np.broadcast_arrays sets this flag on arrays that still claim to be writable, but should not be written.
 constexpr unsigned kNumpyWarnOnWrite = 1u << 31;
 
-void read_buffer(PyObject* object, Array& array, Py_buffer& buffer) {
-  if (PyObject_GetBuffer(object, &buffer, PyBUF_RECORDS_RO) < 0) {
+void read_buffer(PyObject* object, Array& array, Py_buffer& buffer, int flags = PyBUF_RECORDS_RO) {
+  if (PyObject_GetBuffer(object, &buffer, flags) < 0) {
     buffer.obj = nullptr;
     refuse_with_exception("unreadable");
   }
@@ -166,6 +167,12 @@ void read_numpy(PyObject* object, Array& array) {
   array.place_on_host();
 }
 
+Element plain_numpy_element(const NumpyArray& source) {
+  constexpr unsigned kPlain = kNumpyContiguous | kNumpyWriteable;
+  const bool is_plain = (source.flags & (kPlain | kNumpyWarnOnWrite)) == kPlain && source.descr->byteorder != '>';
+  return is_plain ? builtin_element(source.descr->type_number) : Element{Dtype::other, 0};
+}
+
 bool read_array(PyObject* object, Exporter exporter, Array& array, Hold& hold) {
   switch (exporter) {
     case Exporter::torch: array = read_torch_tensor(object); return true;
@@ -177,8 +184,11 @@ bool read_array(PyObject* object, Exporter exporter, Array& array, Hold& hold) {
       return true;
     case Exporter::jax:
     case Exporter::dlpack: read_dlpack(object, exporter, array, hold); return true;
-    case Exporter::buffer:
     case Exporter::record:
+      read_buffer(object, array, hold.buffer, PyBUF_STRIDED_RO);  // NumPy would take long to spell out the format.
+      array.dtype = Dtype::record;
+      return true;
+    case Exporter::buffer:
     case Exporter::ctypes:
     case Exporter::handle: read_buffer(object, array, hold.buffer); return true;
     case Exporter::unusual: return read_through_python(object, array, hold);
@@ -196,6 +206,7 @@ bool test_numpy_layout(PyObject* probe) {
   if (source.data != expected.data || source.ndim != expected.ndim) return false;
   if (reinterpret_cast<PyObject*>(source.descr) != dtype.get() || source.descr->byteorder != '=') return false;
   if (builtin_element(source.descr->type_number).size == 0) return false;
+  if (static_cast<bool>(source.flags & kNumpyContiguous) != expected.is_contiguous()) return false;
   Array found;
   read_numpy(probe, found);
   return found.dtype == expected.dtype && found.readonly == expected.readonly &&

@@ -49,6 +49,9 @@ bool read_array(PyObject* object, Exporter exporter, Array& array, Hold& hold);
 // This is read_array for an object whose exporter is `numpy`.
 void read_numpy(PyObject* object, Array& array);
 
+// Returns the element of a NumPy array that is writable, contiguous and of a built-in dtype. For others, its size is 0.
+Element plain_numpy_element(const NumpyArray& source);
+
 // Says whether NumPy's array object is laid out as read_array expects. `probe` is an array of a built-in dtype.
 bool test_numpy_layout(PyObject* probe);
 

@@ -38,7 +38,10 @@ Call& refreshed_call(PyObject* self) {
 }
 
 PyObject* run(Call& call) {
-  return call.explaining_refusals([&] { return call.run(); });
+  return call.explaining_refusals([&] {
+    call.arguments.renew_structs();
+    return call.run();
+  });
 }
 
 PyObject* run_or_observe(PyObject* self) {

@@ -40,8 +40,7 @@ bool Arguments::try_pack_struct(size_t index) {
   if (is_pointer) frame_.pack_struct_address(index);
   if (plan_.details[index].write_back) {
     if (!written_structs_) written_structs_ = own(PyList_New(0));
-    const Ref item = own(Py_BuildValue("(ny#)", static_cast<Py_ssize_t>(index), bytes, static_cast<Py_ssize_t>(size)));
-    append(written_structs_.get(), item.get());
+    append(written_structs_.get(), struct_snapshot(index).get());
   }
   return true;
 }
@@ -157,7 +156,8 @@ void Arguments::pack_whole_field(size_t index, PyObject* value) {
   const Exporter exporter = exporter_of(value);
   ScopedHold hold;
   Array array;
-  if (exporter == Exporter::unusual || !read_array(value, exporter, array, hold)) refuse("type");
+  const bool may_be_array = exporter != Exporter::unusual || is_torch_tensor(value);
+  if (!may_be_array || !read_array(value, exporter, array, hold)) refuse("type");
   if (array.memory != Memory::host || !field.accepts(array.dtype)) refuse("type");
   if (!array.is_contiguous()) refuse("strides");
   const int64_t size = array.element_count() * array.itemsize;
@@ -177,7 +177,21 @@ void Arguments::pack_initializer(size_t index) {
   }
 }
 
-// A struct is not rebuilt when a step runs, so a field that stands for the current stream gets that stream now.
+[[gnu::noinline]] void Arguments::renew_struct_bytes() {
+  if (frame_.any_needs(Frame::kCurrentStream)) resolve_stream_fields();
+  if (!written_structs_) return;
+  for (Py_ssize_t position = 0; position < PyList_GET_SIZE(written_structs_.get()); ++position) {
+    PyObject* index = PyTuple_GET_ITEM(PyList_GET_ITEM(written_structs_.get(), position), 0);
+    PyList_SetItem(written_structs_.get(), position, struct_snapshot(static_cast<size_t>(as_integer(index))).release());
+  }
+}
+
+// Returns an item of `written_structs_`.
+Ref Arguments::struct_snapshot(size_t index) const {
+  const Py_ssize_t size = plan_.parameters[index].element_size;
+  return own(Py_BuildValue("(ny#)", static_cast<Py_ssize_t>(index), frame_.struct_bytes(index), size));
+}
+
 [[gnu::cold]] void Arguments::resolve_stream_fields() {
   for (size_t index = plan_.argument_count; index < count_; ++index) {
     if (!frame_.needs(index, Frame::kCurrentStream)) continue;

@@ -56,7 +56,7 @@ struct Functions {
 };
 
 // Returns null unless this version of torch has all the functions.
-[[gnu::cold]] const Functions* find_functions() {
+[[gnu::cold, gnu::noinline]] const Functions* find_functions() {
   const auto find = []<class Function>(Function*& function, const std::string& name) {
     function = reinterpret_cast<Function*>(torch::find_symbol(name.c_str()));
     return function != nullptr;
@@ -85,16 +85,19 @@ const Functions* functions() {
   return found;
 }
 
-[[gnu::cold]] bool ask_python(const char* function, PyObject* value) {
+[[gnu::cold, gnu::noinline]] bool ask_python(const char* function, PyObject* value) {
   const Untraced untraced;
   return is_true(own(PyObject_CallOneArg(imported(kOutputs, function).get(), value)).get());
 }
 
 // Asking a tensor for its tangent takes a lock, so that is left out unless forward-mode autograd is in use.
 bool is_forward_mode_on() {
-  static PyObject* const globals = imported("torch.autograd.forward_ad", "__dict__").release();
-  static PyObject* const name = intern("_current_level");
-  static PyObject* const no_level = checked(PyLong_FromLong(-1));  // Python has only one object for a small int.
+  static PyObject *globals, *name, *no_level;
+  if (!globals) [[unlikely]] {
+    name = intern("_current_level");
+    no_level = checked(PyLong_FromLong(-1));  // Python has only one object for a small int.
+    globals = imported("torch.autograd.forward_ad", "__dict__").release();
+  }
   return PyDict_GetItemWithError(globals, name) != no_level;
 }
 

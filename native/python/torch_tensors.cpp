@@ -12,11 +12,21 @@
 namespace kilnjit {
 namespace {
 
-[[gnu::cold]] void refuse_if_traced() {
-  static PyObject* const active_tracer = imported("kilnjit._call.tracers", "active_tracer").release();
+[[gnu::cold, gnu::noinline]] void refuse_if_traced() {
+  // An import can release the GIL, so it must not run while a static's initialisation holds its lock.
+  static PyObject* active_tracer = nullptr;
   const Untraced untraced;
+  if (!active_tracer) active_tracer = imported("kilnjit._call.tracers", "active_tracer").release();
   Ref tracer = own(PyObject_CallNoArgs(active_tracer));
   if (tracer.get() != Py_None) refuse_with_object("traced", std::move(tracer));
+}
+
+[[gnu::noinline]] bool is_instance_of_tensor(PyObject* object) {
+  static PyObject* const module_name = intern("torch");
+  static PyObject* const class_name = intern("Tensor");
+  PyObject* module = PyDict_GetItem(PyImport_GetModuleDict(), module_name);
+  const Ref type = module ? optional_attribute(module, class_name) : Ref();
+  return type && PyType_Check(type.get()) && PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.get()));
 }
 
 }  // namespace
@@ -29,7 +39,7 @@ void TorchTensors::grow() {
   items_ = on_heap_.get();
 }
 
-void TorchTensors::inform_torch() const {
+[[gnu::flatten]] void TorchTensors::inform_torch() const {
   if (torch_may_be_tracing()) [[unlikely]]
     refuse_if_traced();
   const std::span items(items_, count_);
@@ -44,13 +54,9 @@ void TorchTensors::inform_torch() const {
 }
 
 bool is_torch_tensor(PyObject* object) {
+  if (has_last_torch_type(object)) return true;
   const Exporter exporter = exporter_of(object);
-  if (exporter != Exporter::unusual) return exporter == Exporter::torch;
-  static PyObject* const module_name = intern("torch");
-  static PyObject* const class_name = intern("Tensor");
-  PyObject* module = PyDict_GetItem(PyImport_GetModuleDict(), module_name);
-  const Ref type = module ? optional_attribute(module, class_name) : Ref();
-  return type && PyType_Check(type.get()) && PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.get()));
+  return exporter == Exporter::unusual ? is_instance_of_tensor(object) : exporter == Exporter::torch;
 }
 
 void check_copy_of(PyObject* array) {

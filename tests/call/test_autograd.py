@@ -163,6 +163,7 @@ def test_a_constant_of_an_operator_has_its_version_moved(lib):
     assert (target.item(), target._version) == (9, 1)
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="this torch would start CUDA")
 def test_a_launch_moves_the_versions_of_pointers_and_tensor_maps(driver):
     source = "#include <cuda.h>\n__global__ void k(const float* x, float* y, const __grid_constant__ CUtensorMap m) {}"
     x, y, mapped = tensors = [claiming_device(torch.zeros(64), 0) for _ in range(3)]

@@ -202,6 +202,14 @@ def test_a_struct_of_c_is_compared():
         first(np.ones(2, WRONG_ITEMS["packed"]))
 
 
+def test_a_vector_that_c_names_by_a_typedef_is_compared():
+    source = "typedef float Four __attribute__((vector_size(16))); float second(const Four* x) { return (*x)[1]; }"
+    second = kj.inline(source, "c").second
+    assert second(torch.arange(4.0)) == 1
+    with pytest.raises(kj.ArgumentError, match=r"Four\*, but got int64 elements. It holds float32"):
+        second(torch.arange(4))
+
+
 def test_a_kernels_struct_is_compared(driver):
     kernel = kj.inline("struct Point { float x, y, z; }; __global__ void k(const Point* x) {}", "cuda").kernel()
     kernel(on_device(6), grid=1, block=1)

@@ -10,6 +10,7 @@ import torch
 
 import kilnjit as kj
 from tests.fakes.cuda import claiming_device
+from tests.helpers import run
 
 SOURCE = """
 #include <kilnjit/tensor.h>
@@ -32,6 +33,7 @@ FOLLOWED = {
     "raw pointer": ("plain", kj.pointer),
     "span": ("span", lambda x: x),
     "Tensor": ("tensor", lambda x: x),
+    "field of a writable struct": ("writable", lambda x: {"data": x}),
     "nested field": ("nested", lambda x: (1, {"data": x})),
 }
 MOVES = {
@@ -69,10 +71,36 @@ def test_a_step_follows_a_tensor_to_its_new_memory(lib, name, wrap, move):
     assert step() == 3
 
 
-@pytest.mark.parametrize(("name", "wrap"), [("element", lambda x: [x]), ("writable", lambda x: {"data": x})])
-def test_a_step_refuses_a_move_that_it_cannot_follow(lib, name, wrap):
+def test_a_step_writes_back_only_what_each_run_has_changed():
+    flip = kj.inline("struct State { int on; const float* data; }; void flip(State* s) { s->on = !s->on; }").flip
     x = torch.ones(4)
-    step = lib[name].bind(wrap(x))
+    state = {"on": 0, "data": x}
+    step = flip.bind(state)
+    x.data = x.clone()
+    step()
+    assert state["on"] == 1
+    assert state["data"] is x
+    step()
+    assert state["on"] == 0
+
+
+def test_a_stream_field_gets_the_stream_that_is_current_at_each_run(stand_in):
+    code = """
+        import ctypes, types
+        torch, cuda = (sys.modules.setdefault(name, types.ModuleType(name)) for name in ("torch", "torch.cuda"))
+        torch.cuda, torch._C, cuda.is_initialized, cuda.current_stream = cuda, None, lambda: True, lambda device: stream
+        source = "struct Job { struct CUstream_st* stream; }; long of(Job job) { return (long)job.stream; }"
+        stream = 8
+        step = kj.inline(source).of.bind({"stream": None})
+        stream = 16
+        print(step())
+    """
+    assert run(code, env={"LD_LIBRARY_PATH": stand_in.folder}) == "16"
+
+
+def test_a_step_refuses_a_move_within_a_container(lib):
+    x = torch.ones(4)
+    step = lib.element.bind([x])
     assert step() == 1
     x.data = x.clone()
     with pytest.raises(kj.ArgumentError, match=r"changed its memory since the step was made\. Call bind"):
@@ -197,6 +225,7 @@ def test_a_step_keeps_the_value_of_a_jax_array_that_is_gone(lib, is_donated):
     assert step() == 3
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="this torch would start CUDA")
 def test_a_launch_gets_the_new_address_unless_it_is_in_a_tensor_map(driver):
     source = """#include <cuda.h>
         __global__ void plain(float* x) {}

@@ -38,7 +38,10 @@ class Encoder:
         if self._is_the_object(value):
             return _THE_OBJECT + bytes(value)
         kept: list[_core.Step] = []
-        encoded = Encoded(_ENCODED + self._encode(self._type, value, kept))
+        data = _ENCODED + self._encode(self._type, value, kept)
+        if not kept:
+            return data
+        encoded = Encoded(data)
         encoded.kept = kept
         encoded.arrays = [pair for step in kept for pair in step._arrays()]
         return encoded

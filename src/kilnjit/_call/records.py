@@ -47,7 +47,7 @@ class Checker:
 
     def __init__(self, type: Type, get_layout: Callable[[], Layout]) -> None:
         self._type = type
-        self._layout = functools.cache(functools.partial(_known_layout, get_layout))
+        self._layout = functools.cache(functools.partial(_known_layout, get_layout, type.size))
 
     def check(self, value: Any, dtype: str, itemsize: int, row_size: int) -> bool:
         """Raise UnfitError unless an array's elements fit the struct. Return whether that holds for any shape.
@@ -78,7 +78,7 @@ def check_handle(handle: type[Handle], wanted: Type, layouts: Layouts | None) ->
     elif (
         wanted.dtype in ("struct", "object") and layouts and theirs and _library_of(layouts) is not _library_of(theirs)
     ):
-        difference = _difference(lambda: layouts.of(wanted), lambda: theirs.of(given))
+        difference = _difference(lambda: layouts.of(wanted), lambda: theirs.of(given), wanted.size)
     if difference:
         raise UnfitError(
             f"needs this library's {wanted.text}, but got another library's {given.text}, which is a different type of "
@@ -90,10 +90,10 @@ def _library_of(layouts: Layouts) -> object:
     return getattr(layouts, "_program", layouts)
 
 
-def _difference(get_own: Callable[[], Layout], get_other: Callable[[], Layout]) -> str:
+def _difference(get_own: Callable[[], Layout], get_other: Callable[[], Layout], size: int) -> str:
     """Describe how two libraries' structs differ. Return "" if they do not, or if one of them is not known."""
-    own = _known_layout(get_own)
-    other = own and _known_layout(get_other)
+    own = _known_layout(get_own, size)
+    other = own and _known_layout(get_other, size)
     if not (own and other):
         return ""
     for one, another in itertools.zip_longest(_fields_as_text(own), _fields_as_text(other), fillvalue="nothing"):
@@ -120,12 +120,16 @@ def _fields_as_text(layout: Layout, path: str = "", offset: int = 0) -> Iterator
     yield f"{name} {path.lstrip('.')}{bits} at byte {offset}"
 
 
-def _known_layout(get_layout: Callable[[], Layout]) -> Layout | None:
+def _known_layout(get_layout: Callable[[], Layout], size: int) -> Layout | None:
     """Return None if the struct is incomplete or private, or if a bundle lacks it and nothing may be compiled."""
     try:
         layout = get_layout()
     except (UnfitError, NotPrebuiltError, ToolchainError):
         return None
+    type = layout.type
+    if size and type.kind == "pointer" and type.dtype in DTYPE_SIZES:  # C has a typedef for a vector of these.
+        element = Layout(type._replace(kind="real", text=type.dtype))
+        return Layout(type._replace(kind="record", size=size), "array", (element,), size // type.size)
     return layout if layout.shape in ("struct", "array") else None
 
 
