@@ -16,27 +16,9 @@ struct Axis {
   int64_t last;
 };
 
-// The addresses from an array's lowest byte to just past its highest.
-struct Bounds {
-  int64_t first;
-  int64_t end;
-};
-
 int64_t byte_stride(const Array& array, int axis) {
   if (array.strides) return array.strides[axis] * array.itemsize / array.stride_unit;
   return std::accumulate(array.shape + axis + 1, array.shape + array.ndim, array.itemsize, std::multiplies());
-}
-
-Bounds bounds_of(const Array& array) {
-  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(array.data));
-  if (!array.strides) return {address, address + array.element_count() * array.itemsize};
-  const int64_t bytes_per_unit = array.stride_unit == 1 ? array.itemsize : 1;
-  Bounds bounds{address, address + array.itemsize};
-  for (int axis = 0; axis < array.ndim; ++axis) {
-    const int64_t reach = array.strides[axis] * bytes_per_unit * (array.shape[axis] - 1);
-    (reach < 0 ? bounds.first : bounds.end) += reach;
-  }
-  return bounds;
 }
 
 void add_axes(const Array& array, std::vector<Axis>& axes) {
@@ -111,6 +93,22 @@ class Search {
 
 }  // namespace
 
+Bounds bounds_of(const Array& array) {
+  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(array.data));
+  const int64_t bytes_per_unit = array.stride_unit == 1 ? array.itemsize : 1;
+  Bounds bounds{address, address + array.itemsize};
+  for (int axis = array.ndim - 1; axis >= 0; --axis) {
+    const int64_t stride = array.strides ? array.strides[axis] * bytes_per_unit : bounds.end - address;
+    const int64_t reach = stride * (array.shape[axis] - 1);
+    if (reach < 0) {
+      bounds.first += reach;
+    } else {
+      bounds.end += reach;
+    }
+  }
+  return bounds;
+}
+
 bool is_same_view(const Array& a, const Array& b) {
   if (a.data != b.data || a.dtype != b.dtype || a.itemsize != b.itemsize || a.device != b.device) return false;
   if (!std::equal(a.shape, a.shape + a.ndim, b.shape, b.shape + b.ndim)) return false;
@@ -123,7 +121,7 @@ bool is_same_view(const Array& a, const Array& b) {
 bool may_overlap(const Array& a, const Array& b) {
   const Bounds left = bounds_of(a);
   const Bounds right = bounds_of(b);
-  if (left.end <= right.first || right.end <= left.first) return false;
+  if (!left.meets(right)) return false;
   return may_meet(a, b, right.end - 1 - left.first);
 }
 

@@ -5,6 +5,16 @@
 
 namespace kilnjit {
 
+// The addresses from an array's lowest byte to just past its highest.
+struct Bounds {
+  bool meets(const Bounds& other) const { return first < other.end && other.first < end; }
+
+  int64_t first;
+  int64_t end;
+};
+
+Bounds bounds_of(const Array& array);
+
 bool is_same_view(const Array& a, const Array& b);
 
 // Returns false only if the arrays surely share no byte. It is exact, unless their strides need a long search.

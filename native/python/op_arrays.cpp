@@ -47,6 +47,8 @@ void OpCall::read(size_t index) {
       read_array(object, Exporter::unusual, array, hold);
     }
     if (array.ndim > kMaxRank) refuse("rank");
+    counts_[index] = array.element_count();
+    are_contiguous_[index] = array.is_contiguous();
   } catch (const Refusal& refusal) {
     refuse_array(index, refusal.reason, detail_of(refusal).get());
   }
@@ -124,12 +126,11 @@ void OpCall::plan_staging() {
     const ArrayUse& use = variant_->arrays[index];
     PyObject* original = originals_[index];
     if (has_given_elements(index)) {
-      if (!use.takes_strides && !arrays_[index].is_contiguous()) use_contiguous_copy(index);
+      if (!use.takes_strides && !are_contiguous_[index]) use_contiguous_copy(index);
       if (use.is_written) {
         if (given_array(index).readonly) refuse_array(index, "readonly", Py_None);
-        const bool is_strided = is_copied(index) || (use.takes_strides && !arrays_[index].is_contiguous());
+        const bool is_strided = is_copied(index) || !are_contiguous_[index];
         if (is_strided && may_overlap_itself(given_array(index))) refuse_array(index, "broadcast", Py_None);
-        staging_.written.push_back(Ref::borrow(original));
       }
       if (is_copied(index)) {
         staging_.copies.push_back({Ref::borrow(original), Ref::borrow(objects_[index]), use.is_written});

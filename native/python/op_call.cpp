@@ -245,7 +245,7 @@ bool OpCall::has_work() const {
   bool writes_any = false;
   for (size_t index = 0; index < array_count(); ++index) {
     if (!variant_->arrays[index].is_written) continue;
-    if (arrays_[index].element_count() > 0) return true;
+    if (counts_[index] > 0) return true;
     writes_any = true;
   }
   const auto is_written_argument = [&](const ArgumentRule& rule) {
@@ -275,7 +275,7 @@ void OpCall::check_grid() const {
     return;
   bool may_be_idle = !family_->integers.empty();
   for (size_t index = 0; index < array_count(); ++index) {
-    const bool has_elements = arrays_[index].element_count() > 0;
+    const bool has_elements = counts_[index] > 0;
     if (has_elements && index >= op_.input_count && !variant_->arrays[index].is_zeroed) throw Misfit{};
     may_be_idle = may_be_idle || (!has_elements && arrays_[index].dtype != Dtype::none);
   }
@@ -288,7 +288,7 @@ PyObject* OpCall::make_argument(const ArgumentRule& rule) {
   switch (rule.source) {
     case array: {
       PyObject* object = objects_[rule.index];
-      if (arrays_[rule.index].is_contiguous()) return object;
+      if (are_contiguous_[rule.index]) return object;
       return keep(own(PyObject_CallOneArg(reinterpret_cast<PyObject*>(&strided_type), object)));
     }
     case passed:
@@ -314,6 +314,10 @@ PyObject* OpCall::make_argument(const ArgumentRule& rule) {
 
 PyObject* OpCall::run() {
   if (is_skipped_) return staging_.after(Ref::borrow(Py_None));
+  // Autograd is told first, because the function may write and then throw. A step has `staging_.written` for this.
+  for (size_t index = 0; writes_given_array_ && may_have_tensors_ && index < array_count(); ++index) {
+    if (is_given_and_written(index)) note_write(originals_[index]);
+  }
   staging_.before();
   if (call_observer) [[unlikely]]
     return finish(own(run_observed(bind_variant(variant_->callable.get()).get())));
@@ -323,7 +327,7 @@ PyObject* OpCall::run() {
 }
 
 // Takes the function's result, and returns the operator's.
-PyObject* OpCall::finish(Ref result) {
+inline PyObject* OpCall::finish(Ref result) {
   if (!variant_->returns_result || !has_outputs()) [[likely]]
     return staging_.after(std::move(result));
   const Ref last = own(PyTuple_Pack(1, result.get()));
@@ -337,6 +341,7 @@ PyObject* OpCall::bind() {
     if (originals_[index]) staging_.watched.push_back(Ref::borrow(originals_[index]));
     // Each run writes the same outputs, which autograd may have saved since the last one.
     if (!originals_[index]) staging_.written.push_back(Ref::borrow(objects_[index]));
+    if (is_given_and_written(index)) staging_.written.push_back(Ref::borrow(originals_[index]));
   }
   for (size_t index = 0; index < family_->parameter_names.size(); ++index) {
     if (passed_[index]) staging_.watched.push_back(Ref::borrow(passed_[index]));

@@ -2,6 +2,7 @@
 // op_overlaps.cpp those for arrays that share memory.
 #pragma once
 
+#include "core/overlap.h"
 #include "python/op_rules.h"
 #include "python/read_array.h"
 #include "python/staging.h"
@@ -54,7 +55,7 @@ class OpCall {
   void plan_staging();
   bool separate_overlaps();
   bool separate_pair(size_t written, size_t other);
-  void refuse_overlaps_with_other_arrays(bool writes_given_array);
+  void refuse_overlaps_with_other_arrays();
   bool has_work() const;
   void make_arguments();
   void check_grid() const;
@@ -73,12 +74,16 @@ class OpCall {
 
   size_t array_count() const { return op_.array_names.size(); }
   bool has_outputs() const { return array_count() > op_.input_count; }
-  bool has_given_elements(size_t index) const { return originals_[index] && arrays_[index].element_count() > 0; }
+  bool has_given_elements(size_t index) const { return originals_[index] && counts_[index] > 0; }
   bool is_copied(size_t index) const { return originals_[index] && objects_[index] != originals_[index]; }
   bool will_be_copied(size_t index) const {
-    return is_copied(index) || (!variant_->arrays[index].takes_strides && !arrays_[index].is_contiguous());
+    return is_copied(index) || (!variant_->arrays[index].takes_strides && !are_contiguous_[index]);
   }
   const Array& given_array(size_t index) const { return is_copied(index) ? copied_arrays_[index] : arrays_[index]; }
+  bool is_given_and_written(size_t index) const {
+    return variant_->arrays[index].is_written && has_given_elements(index);
+  }
+  Bounds given_bounds(size_t index) const;
   Scope scope() { return {arrays_, slots_}; }
 
   PyObject* const self_;
@@ -89,6 +94,7 @@ class OpCall {
   std::unique_ptr<Variant> own_variant_;  // This is a variant that serves only this call.
   Staging staging_;
   bool may_have_tensors_ = false;
+  bool writes_given_array_ = false;
   bool is_skipped_ = false;
   size_t hold_count_ = 0;
   size_t kept_count_ = 0;
@@ -98,6 +104,8 @@ class OpCall {
   PyObject* originals_[kMaxArrays];  // These are the arrays that the caller gave. An output may be null.
   PyObject* objects_[kMaxArrays];    // These are the arrays that are passed on.
   Array arrays_[kMaxArrays];
+  int64_t counts_[kMaxArrays];  // The number of elements of each array that has been read.
+  bool are_contiguous_[kMaxArrays];
   Array copied_arrays_[kMaxArrays];  // These describe the originals of the contiguous copies.
   PyObject* passed_[kMaxValues];     // These are the caller's other arguments. One that was left out is null.
   PyObject* arguments_[kMaxValues];

@@ -21,23 +21,38 @@ bool try_read_elements(PyObject* value, Array& array, Hold& hold) {
   }
 }
 
+inline Bounds OpCall::given_bounds(size_t index) const {
+  if (!has_given_elements(index)) return {0, 0};
+  if (is_copied(index) || !are_contiguous_[index]) [[unlikely]]
+    return bounds_of(given_array(index));
+  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(arrays_[index].data));
+  return {address, address + counts_[index] * arrays_[index].itemsize};
+}
+
 // Returns true if it has copied an input.
 bool OpCall::separate_overlaps() {
+  const ArrayUse* uses = variant_->arrays.data();
+  const size_t count = array_count();
+  for (size_t index = 0; index < count; ++index) writes_given_array_ |= originals_[index] && uses[index].is_written;
+  if (variant_->passes_other_arrays) refuse_overlaps_with_other_arrays();
+  if (!writes_given_array_) return false;
+
+  Bounds bounds[kMaxArrays];
   bool has_copied = false;
-  bool writes_given_array = false;
-  for (size_t written = 0; written < array_count(); ++written) {
-    if (!variant_->arrays[written].is_written || !has_given_elements(written)) continue;
-    writes_given_array = true;
-    for (size_t other = 0; other < array_count(); ++other) {
-      if (other == written || !has_given_elements(other)) continue;
-      if (may_overlap(given_array(written), given_array(other))) has_copied |= separate_pair(written, other);
+  for (size_t later = 0; later < count; ++later) {
+    bounds[later] = given_bounds(later);
+    for (size_t earlier = 0; earlier < later; ++earlier) {
+      if (!bounds[earlier].meets(bounds[later])) [[likely]]
+        continue;
+      if (uses[earlier].is_written) has_copied |= separate_pair(earlier, later);
+      if (uses[later].is_written) has_copied |= separate_pair(later, earlier);
     }
   }
-  if (variant_->passes_other_arrays) refuse_overlaps_with_other_arrays(writes_given_array);
   return has_copied;
 }
 
 [[gnu::noinline]] bool OpCall::separate_pair(size_t written, size_t other) {
+  if (!may_overlap(given_array(written), given_array(other))) return false;
   PyObject* other_name = op_.array_names[other].get();
   if (variant_->arrays[written].is_zeroed) refuse_array(written, "cleared_overlap", other_name);
   if (is_same_view(given_array(written), given_array(other))) {
@@ -55,7 +70,7 @@ bool OpCall::separate_overlaps() {
 }
 
 // The function may use any part of an array that the shapes do not name, so a copy of it might not do.
-[[gnu::noinline]] void OpCall::refuse_overlaps_with_other_arrays(bool writes_given_array) {
+[[gnu::noinline]] void OpCall::refuse_overlaps_with_other_arrays() {
   const std::vector<ArgumentRule>& rules = variant_->arguments;
   const auto is_given = [&](const ArgumentRule& rule) {
     return rule.is_other_array() && passed_[rule.index] && passed_[rule.index] != Py_None;
@@ -63,7 +78,7 @@ bool OpCall::separate_overlaps() {
   const auto is_written = [&](const ArgumentRule& rule) {
     return rule.source == ArgumentRule::Source::written && is_given(rule);
   };
-  if (!writes_given_array && std::ranges::none_of(rules, is_written)) return;
+  if (!writes_given_array_ && std::ranges::none_of(rules, is_written)) return;
 
   for (auto rule = rules.begin(); rule != rules.end(); ++rule) {
     ScopedHold hold;

@@ -37,6 +37,10 @@ def lib():
     return kj.inline(SOURCE, std=20)
 
 
+def compiles_in(caplog):
+    return [record for record in caplog.records if "Compiling" in record.getMessage()]
+
+
 def kept_steps():
     gc.collect()
     return sum(type(item) is kj.Step for item in gc.get_objects())
@@ -56,8 +60,16 @@ def test_further_values_compile_nothing_and_keep_nothing(lib, caplog):
     with jax.log_compiles():
         for i in range(10, 200):
             call(i)
-    assert [record for record in caplog.records if "Compiling" in record.getMessage()] == []
+    assert compiles_in(caplog) == []
     assert kept_steps() == before
+
+
+def test_vmap_outside_jit_compiles_nothing_for_further_values(lib, caplog):
+    scale, x = kj.op(lib.scale, "x[n] -> y[n]"), jnp.ones((2, 1))
+    for by in range(20):
+        with jax.log_compiles(by >= 10):
+            assert jax.vmap(lambda x, by=by: scale(x, by))(x).tolist() == [[by], [by]]
+    assert compiles_in(caplog) == []
 
 
 def test_dropped_programs_keep_nothing_for_their_numbers_or_shapes(lib):

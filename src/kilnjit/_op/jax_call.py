@@ -159,9 +159,15 @@ def call(matched: JaxCall) -> Any:
         outputs = [jax_mesh.varied(jax.numpy.zeros(result.shape, result.dtype), axes) for result in results]
     else:
         ffi_call, data = _prepare(matched, variant, scope, tuple(results))
-        is_on_mesh = matched.is_traced and not all(jax.typeof(array).sharding.mesh.empty for array in arrays)
-        outputs = (jax_mesh.batchable(ffi_call) if is_on_mesh else ffi_call)(*arrays, *data)
+        function = jax_mesh.batchable(ffi_call) if any(map(_is_batched_or_on_mesh, arrays)) else ffi_call
+        outputs = function(*arrays, *data)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _is_batched_or_on_mesh(array: Any) -> bool:
+    import jax
+
+    return is_traced(array) and (hasattr(array, "batch_dim") or not jax.typeof(array).sharding.mesh.empty)
 
 
 def _result_type(label: str, shape: tuple[int, ...], dtype_name: str) -> Any:

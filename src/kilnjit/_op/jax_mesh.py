@@ -47,7 +47,7 @@ def varying_type(result: Any, axes: Axes) -> Any:
 def batchable(function: Callable[..., list[Any]]) -> Any:
     """Make vmap trace the function anew for the items, since a batch that is sharded makes them vary in more ways.
 
-    The result is jitted and kept, or else shard_map outside jit would compile it again at every call.
+    The result is jitted and kept, or else vmap and shard_map outside jit would compile it again at every call.
     """
     import jax
 
