@@ -20,6 +20,7 @@ from kilnjit._op.evaluation import Operand, Scope
 from kilnjit._op.family import BaseFamily
 from kilnjit._op.rules import ABSENT, ArgumentRule, Variant
 from kilnjit._op.staged_call import Arguments
+from kilnjit._recipe.artifact import Artifact
 from kilnjit._system import hashing
 from kilnjit.errors import ArgumentError
 
@@ -100,6 +101,8 @@ class _FfiCall(NamedTuple):
 
 # This has the binary behind each key. Two loads of one source need different keys, because each has its own globals.
 _binaries: dict[int, object] = {}
+# The key of each registered call, by its binary's id and by what it shares with other calls.
+_keys: dict[tuple[int, object], int] = {}
 
 
 def is_array(value: object) -> bool:
@@ -279,17 +282,22 @@ def _register(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequen
         raise ArgumentError("it runs on an NPU, which JAX's arrays are never on.")
     origin = bound["callable"]._origin(bound["device"] if bound["device"] >= 0 else None)
     _, artifact, entry = origin
-    left_out = [value is _core.DEFERRED for value in passed]
     present = [operand for operand, use in zip(scope.operands, variant.arrays, strict=True) if use.dtype != ABSENT]
     values = jax_values.of_call(bound, [operand.shape for operand in present])
+    left_out = tuple(value is _core.DEFERRED for value in passed)
     run_time_parts = repr([part for part in traced if part is not traced.step])
-    content = [hashing.digest(artifact.binary), entry.symbol, values.kept, left_out, run_time_parts]
-    for repeat in itertools.count():
-        key = int(hashing.digest_of([content, repeat])[:_KEY_DIGITS], 16)
-        if _binaries.setdefault(key, artifact) is artifact:
-            break
-    _core.register_xla_call(key, traced)
-    return key, values.data
+    shared = (entry.symbol, tuple(values.kept), left_out, run_time_parts)
+    if (id(artifact), shared) not in _keys:
+        key = _new_key(artifact, shared)
+        _core.register_xla_call(key, traced)
+        _keys[id(artifact), shared] = key
+    return _keys[id(artifact), shared], values.data
+
+
+def _new_key(artifact: Artifact, shared: object) -> int:
+    content = [hashing.digest(artifact.binary), shared]
+    keys = (int(hashing.digest_of([content, repeat])[:_KEY_DIGITS], 16) for repeat in itertools.count())
+    return next(key for key in keys if _binaries.setdefault(key, artifact) is artifact)
 
 
 def _trace(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequence[object]) -> XlaCall:
