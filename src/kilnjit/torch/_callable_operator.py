@@ -76,6 +76,7 @@ class CallableOperator:
         self._dense = sys.modules["torch"].strided
         self._pointers = [name for name in self._inputs if self._types[name].kind == "pointer"]
         self.arguments = _schemas.with_trailing_defaults(list(map(self._argument, self._inputs)))
+        self._mutated_positions = list(map(self._inputs.index, self.mutated))
         self._has_defaults = bool(signature.defaults)
         tensors = [argument.name for argument in self.arguments if argument.type.startswith("Tensor")]
         self._pairs = [(written, other) for written in self.mutated for other in tensors if other != written]
@@ -178,8 +179,7 @@ class CallableOperator:
 
     def run_directly(self, *arguments: object) -> Any:
         """Run the operator, and do what torch's own kernels would do around it."""
-        for name in self.mutated:
-            position = self._inputs.index(name)
+        for position in self._mutated_positions:
             if position < len(arguments):  # torch leaves out the last arguments if they equal their defaults.
                 note_write(arguments[position])
         with self._below_autograd():  # The user's functions must not be recorded.
