@@ -18,7 +18,6 @@ from kilnjit._api.program import Program
 from kilnjit._backends.ascend import loader, runtime, torch_npu
 from kilnjit._backends.ascend.targets import SIMULATOR
 from kilnjit._bindings import symbols, templates
-from kilnjit._bindings.user_code import UserCode
 from kilnjit._cache import side_files
 from kilnjit._call.plan import make_plan
 from kilnjit._call.signature import Signature, Type
@@ -120,7 +119,7 @@ def _entry_in(library: bytes, path: str) -> tuple[EntryPoint | None, bool]:
     if elf is None:
         raise LoadError(f"{path} is not a whole shared library.")
     try:
-        entries = symbols.entries(elf, False, UserCode())
+        entries = symbols.entries(elf, False)
     except (ValueError, LookupError, TypeError, struct.error) as error:
         raise LoadError(f"{path} is damaged: the description of its functions cannot be read.") from error
     entry = next((item for item in entries if item.name == _ENTRY), None)

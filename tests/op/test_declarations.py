@@ -160,3 +160,36 @@ def test_variants_lists_the_callables_that_calls_will_use(lib, rms):
         rms.variants()
     with pytest.raises(kj.ArgumentError, match=r"takes no U=\. It can take T, Sum, cols"):
         rms.variants(U=[1])
+
+
+@pytest.mark.parametrize(
+    ("left_out", "message"),
+    [
+        ("template <int B, int A = 1> void scale(const float* x, float* y, int k = 3)", "template parameters <B, A>"),
+        ("template <int A, int B = 2> void scale(const float* x, float* y, int k = 3)", "the default B = 2"),
+        ("template <int A, int B = 1> void scale(const float* x, float* y, int k = 4)", "the default k = 4"),
+    ],
+)
+def test_a_declaration_that_was_left_out_decides_nothing(left_out, message):
+    lib = kj.inline(f"""
+        #define JOIN(a, b) a##b
+        #ifdef OLD
+        {left_out} {{}}
+        #else
+        template <int A, int B = 1> void JOIN(sca, le)(const float* x, float* y, int k = 3) {{ y[0] = 10 * A + B; }}
+        #endif
+    """)
+    values = {"A": 5, "B": 7} if "<int B" in left_out else {"A": 5}
+    with pytest.raises(kj.ArgumentError, match=message):
+        kj.op(lib.scale, "x[1] -> y[1]", values=values)(np.ones(1, "float32"))
+
+
+def test_an_operator_may_have_256_parameters():
+    def declare(count):
+        numbers = "".join(f", int a{index}" for index in range(count - 2))
+        lib = kj.inline(f"void f(const float* x, float* y{numbers}) {{ y[0] = a{count - 3}; }}")
+        return kj.op(lib.f, "x[1] -> y[1]")
+
+    assert declare(256)(np.ones(1, "float32"), *range(254)) == [253]
+    with pytest.raises(kj.ArgumentError, match="at most 256 parameters"):
+        declare(257)

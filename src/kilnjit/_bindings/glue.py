@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 from kilnjit._bindings import glue_c, scan
 from kilnjit._bindings.declaration import Declaration
-from kilnjit._bindings.glue_text import BINDING, END, in_namespace, under_conditions
-from kilnjit._bindings.glue_text import literal as literal
+from kilnjit._bindings.glue_text import BINDING, END, in_namespace, literal, under_conditions
 from kilnjit._recipe import template_args
 from kilnjit._recipe.artifact import EntryPoint
 from kilnjit._recipe.languages import LANGUAGES, is_host

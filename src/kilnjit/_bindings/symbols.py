@@ -110,7 +110,7 @@ def without_names(binary: Elf, source: Source, request_count: int) -> set[int]:
     return unnamed
 
 
-def entries(binary: Elf, on_device: bool, _: object = None) -> tuple[EntryPoint, ...]:
+def entries(binary: Elf, on_device: bool) -> tuple[EntryPoint, ...]:
     """Return the binary's entry points, sorted by name."""
     by_name = _glue_symbols(binary)
     confirmed = confirmation.read(binary, by_name)

@@ -10,7 +10,6 @@ from kilnjit._api.prototypes import CppText, Prototype
 from kilnjit._bindings import templates
 from kilnjit._bindings.templates import TemplateParameter
 from kilnjit._call.dtypes import dtype_name
-from kilnjit._call.plan import LAUNCH_KEYWORDS
 from kilnjit._op import expressions
 from kilnjit._op.expressions import Expression, Node
 from kilnjit._op.rules import MAX_RANK, MAX_VALUES
@@ -55,7 +54,7 @@ class Roles:
         self.slots = [*self.bound_names, *self.integer_names]
         self.uses_sms = SMS in used and SMS not in (*self.slots, *self.values)
         self._check_values_are_used(used)
-        if max(len(self.slots), len(self.parameter_names) + len(LAUNCH_KEYWORDS), len(self.values)) > MAX_VALUES:
+        if max(len(self.slots), len(self.parameter_names) + len(spec.launch), len(self.values)) > MAX_VALUES:
             raise ArgumentError(f"it may have at most {MAX_VALUES} parameters, names and values.")
 
     def passed_names(self) -> list[str | None]:

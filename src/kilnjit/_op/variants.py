@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 
-from kilnjit._api import deduction
+from kilnjit._api import deduction, proposals
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._call.dtypes import DTYPE_SIZES, dtype_name
 from kilnjit._call.plan import make_plan, with_const
@@ -38,6 +38,7 @@ def build(
     plan = make_plan(entry.signature, "host", program.dtypes_for(entry))
     signature = with_const(plan, callable._const_names).signature
     _check_parameters(signature, roles)
+    proposals.check_declaration(roles.prototype, entry)
     dtypes = dict(known_dtypes)
     for output in roles.spec.outputs:
         if output.name not in dtypes:

@@ -9,7 +9,7 @@ import re
 import struct
 from collections.abc import Iterable
 
-from kilnjit._bindings.glue import literal
+from kilnjit._bindings.glue_text import literal
 from kilnjit._call import clusters, plan
 from kilnjit._capture import folder as capture_folder
 from kilnjit._formats.capture import Argument, Launch, Manifest

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from kilnjit._api import build_files
-from kilnjit._bindings.glue import literal
+from kilnjit._bindings.glue_text import literal
 from kilnjit._recipe import flags
 from kilnjit._recipe import sources as source_files
 from kilnjit._recipe.options import Options

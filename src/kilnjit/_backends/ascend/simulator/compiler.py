@@ -14,7 +14,7 @@ from kilnjit._backends.host.toolchain import Compiler
 from kilnjit._backends.toolchain import PACKAGE_LINK
 from kilnjit._backends.workspace import Workspace
 from kilnjit._bindings import include_scan
-from kilnjit._bindings.glue import literal
+from kilnjit._bindings.glue_text import literal
 from kilnjit._recipe.recipe import TEXT_FOLDER, Recipe
 from kilnjit.errors import ArgumentError, CompileError
 
