@@ -214,7 +214,8 @@ def test_a_step_follows_a_ctypes_array(lib):
 
 
 @pytest.mark.parametrize("is_donated", [False, True])
-def test_a_step_keeps_the_value_of_a_jax_array_that_is_gone(lib, is_donated):
+def test_a_step_keeps_the_value_of_a_jax_array_that_is_gone(lib, is_donated, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = pytest.importorskip("jax")
     with jax.default_device(jax.devices("cpu")[0]):
         x = jax.numpy.ones(1 << 20) * 3

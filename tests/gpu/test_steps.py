@@ -145,7 +145,8 @@ def test_a_step_that_has_followed_a_tensor_can_be_captured_in_a_graph(lib):
     assert y.tolist() == [16] * N
 
 
-def test_a_step_keeps_the_value_of_a_jax_array_that_was_deleted(lib):
+def test_a_step_keeps_the_value_of_a_jax_array_that_was_deleted(lib, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = pytest.importorskip("jax")
     if jax.default_backend() != "gpu":
         pytest.skip("needs JAX for CUDA")
