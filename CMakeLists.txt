@@ -22,6 +22,11 @@ file(GLOB python_sources CONFIGURE_DEPENDS native/python/*.cpp)
 python_add_library(_core MODULE WITH_SOABI ${python_sources})
 target_link_libraries(_core PRIVATE kilnjit-core)
 
+# A call's loops run over a few axes or arguments. Vectorised, they only fill the instruction cache.
+set(call_sources ${core_sources} ${python_sources})
+list(FILTER call_sources EXCLUDE REGEX "/(checking|inspection)\\.cpp$")
+set_source_files_properties(${call_sources} PROPERTIES COMPILE_OPTIONS -fno-tree-vectorize)
+
 # A warm call crosses most of the files, so they are optimised as one.
 include(CheckIPOSupported)
 check_ipo_supported(RESULT has_lto)
