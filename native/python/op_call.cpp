@@ -336,7 +336,6 @@ inline PyObject* OpCall::finish(Ref result) {
 }
 
 PyObject* OpCall::bind() {
-  if (is_skipped_) return make_idle_step(std::move(staging_));
   for (size_t index = 0; index < array_count(); ++index) {
     if (originals_[index]) staging_.watched.push_back(Ref::borrow(originals_[index]));
     // Each run writes the same outputs, which autograd may have saved since the last one.
@@ -346,6 +345,7 @@ PyObject* OpCall::bind() {
   for (size_t index = 0; index < family_->parameter_names.size(); ++index) {
     if (passed_[index]) staging_.watched.push_back(Ref::borrow(passed_[index]));
   }
+  if (is_skipped_) return make_idle_step(std::move(staging_));
   Ref callable = Ref::borrow(variant_->callable.get());
   if (variant_->returns_result && has_outputs()) {
     const Untraced untraced;

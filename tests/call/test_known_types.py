@@ -426,3 +426,38 @@ def test_a_handle_needs_no_layout_within_its_own_library(spy):
     assert spy.compiles() == 1
     assert lib.use(handle) == 1
     assert spy.compiles() == 0
+
+
+@pytest.mark.parametrize(("one", "other"), [("int v;", "float v;"), ("std::vector<int> v;", "std::vector<float> v;")])
+def test_a_handle_is_compared_also_in_a_field_and_if_it_owns_something(one, other):
+    source = """#include <vector>
+        struct Index { %s };
+        struct Holder { Index* index; };
+        Holder make() { static Index index; return {&index}; }
+        int use(Holder holder) { return 1; }"""
+    handle = kj.inline(source % one).make().index
+    assert kj.inline(source % f"{one} ").use((handle,)) == 1
+    with pytest.raises(kj.ArgumentError, match="another library's Index"):
+        kj.inline(source % other).use((handle,))
+
+
+def test_an_operator_compares_jaxs_arrays_with_its_struct():
+    jax = pytest.importorskip("jax")
+    source = "struct Point { float x, y, z; }; void second(const Point* x, float* y) { *y = x->y; }"
+    second = kj.op(kj.inline(source).second, "x[n] -> y[]")
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert second(jax.numpy.arange(3.0)) == 1
+        with pytest.raises(kj.ArgumentError, match=r"const Point\*, but got int32 elements"):
+            second(jax.numpy.arange(3))
+
+
+def test_an_operator_makes_and_checks_arrays_for_integer_vectors():
+    copy = kj.op(kj.inline("void f(const int4* x, int4* y) { *y = *x; }", "cuda", arch=90).f, "x[n] -> y[n]")
+    assert copy(torch.arange(4, dtype=torch.int32)).tolist() == [0, 1, 2, 3]
+    with pytest.raises(kj.ArgumentError, match=r"got int64 elements\. It is a const int4\*.*dtypes="):
+        copy(torch.arange(4))
+
+
+def test_a_call_with_a_dltensor_cannot_be_checked(describing):
+    with pytest.raises(kj.CaptureError, match="is a DLTensor"):
+        kj.check(describing.by_value, np.zeros(3))

@@ -167,8 +167,8 @@ def test_an_operators_step_checks_before_it_clears(lib):
         step()
 
 
-def test_an_operators_step_watches_an_array_of_which_it_passes_a_copy(square):
-    x = torch.ones(8)[::2]
+@pytest.mark.parametrize("x", [torch.ones(8)[::2], torch.ones(0)], ids=["copied", "empty"])
+def test_an_operators_step_watches_an_array_that_it_does_not_pass_on(square, x):
     step = square.bind(x)
     x.set_(torch.ones(1))
     with pytest.raises(kj.ArgumentError, match="shape or strides"):

@@ -152,7 +152,10 @@ def check_dtypes(program: Program, prototype: Prototype, dtypes: Mapping[int, st
             accepted = (only,) if only else None
         if accepted is not None and dtype not in accepted and "any" not in accepted:
             wanted = f"{accepted[0]} elements" if accepted else type
-            raise ArgumentError(f"{_label(prototype, position)} needs {wanted}, but got {dtype} elements.")
+            message = f"{_label(prototype, position)} needs {wanted}, but got {dtype} elements."
+            if accepted[1:] and accepted[-1] == "record":  # It points to vectors.
+                message += f" It is a {type}. If the function only moves their bytes, name {dtype!r} in dtypes=."
+            raise ArgumentError(message)
 
 
 def element_dtype(program: Program, type: str, type_arguments: Mapping[str, str]) -> str | None:

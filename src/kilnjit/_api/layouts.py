@@ -18,6 +18,7 @@ class CompiledLayouts:
     """Implements Layouts for one entry point."""
 
     def __init__(self, program: Program, binary: Binary, entry: EntryPoint) -> None:
+        self.library: object = program
         self._program = program
         self._binary = binary
         self._entry = entry
@@ -35,6 +36,8 @@ class CompiledLayouts:
 
 class NoLayouts:
     """Implements Layouts for a binary whose source is not at hand."""
+
+    library: object = None
 
     def of(self, type: Type) -> Layout:
         raise UnfitError(f"the definition of {type.text} is not known without the library's source.")

@@ -67,10 +67,8 @@ def _result_wrapper(plan: Plan, layouts: Layouts) -> Convert | None:
     type = plan.signature.result
     if type.kind not in ("pointer", "record", "encoded"):
         return None
-    from kilnjit._call import handles, results
+    from kilnjit._call import results
 
-    if type.kind == "pointer":
-        return handles.handle_class(type, plan.target, functools.partial(layouts.resolved_target, type), layouts)
     return results.wrapper(type, plan.target, layouts)
 
 

@@ -87,7 +87,7 @@ def _root(plan: Plan, index: int, layouts: Layouts) -> _Field:
     if _count(layout) > MAX_FIELDS:
         raise UnfitError(f"it has more than {MAX_FIELDS:,} of them.")
     label = plan.signature.label(index)
-    members = _Planner(layout, index, plan.target).members(layout, label, 0, takes_initial=True)
+    members = _Planner(layout, index, plan.target, layouts).members(layout, label, 0, takes_initial=True)
     parameter = plan.parameters[index]._replace(element_size=layout.size, convert=_struct_converter(layout))
     if is_pointer:
         convert = _pointer_converter(type, _struct_converter(layout), plan.parameters[index].convert)
@@ -121,7 +121,8 @@ def _count(layout: Layout) -> int:
 class _Planner:
     """Plans the fields of one argument."""
 
-    def __init__(self, outermost: Layout, owner: int, target: str) -> None:
+    def __init__(self, outermost: Layout, owner: int, target: str, layouts: Layouts) -> None:
+        self._layouts = layouts
         self._initial = bytes.fromhex(outermost.initial)
         self._addresses = sorted(outermost.addresses)
         self._owner = owner
@@ -186,7 +187,9 @@ class _Planner:
         if layout.shape == "enum":
             return arguments.enum_converter(lambda: layout)
         if layout.type.kind == "pointer":
-            return arguments.pointer_converter(layout.type, self._target, lambda: layout, lambda: layout.target)
+            return arguments.pointer_converter(
+                layout.type, self._target, lambda: layout, lambda: layout.target, self._layouts
+            )
         if layout.shape == "array":
             return functools.partial(_convert_array, layout) if _needs_array_converter(layout) else None
         return _struct_converter(layout)

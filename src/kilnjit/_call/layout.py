@@ -91,6 +91,8 @@ def bits_in(data: bytes, bits: range) -> int:
 class Layouts(Protocol):
     """Asks the compiler about the types of one function. The first question about a type may take a compile."""
 
+    library: object  # The functions that share this object have the same definition of each type.
+
     def of(self, type: Type) -> Layout:
         """Return a type's layout, or raise UnfitError. For a pointer to a struct, it is that of the struct."""
 

@@ -75,19 +75,13 @@ def check_handle(handle: type[Handle], wanted: Type, layouts: Layouts | None) ->
     difference = ""
     if given.size and wanted.size and given.size != wanted.size:
         difference = f"This one has {wanted.size} bytes, and that one has {given.size}."
-    elif (
-        wanted.dtype in ("struct", "object") and layouts and theirs and _library_of(layouts) is not _library_of(theirs)
-    ):
+    elif wanted.dtype in ("struct", "object") and layouts and theirs and layouts.library is not theirs.library:
         difference = _difference(lambda: layouts.of(wanted), lambda: theirs.of(given), wanted.size)
     if difference:
         raise UnfitError(
             f"needs this library's {wanted.text}, but got another library's {given.text}, which is a different type of "
             f"that name. {difference} kilnjit.pointer(x) passes the address unchanged."
         )
-
-
-def _library_of(layouts: Layouts) -> object:
-    return getattr(layouts, "_program", layouts)
 
 
 def _difference(get_own: Callable[[], Layout], get_other: Callable[[], Layout], size: int) -> str:

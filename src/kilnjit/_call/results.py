@@ -61,50 +61,52 @@ def _may_be_a_field(name: str) -> bool:
 def wrapper(type: Type, target: str, layouts: Layouts) -> Callable[[Any], Any] | None:
     """Return the function that takes the core's result, which is an address or bytes."""
     if type.kind == "pointer":
-        return handles.handle_class(type, target, functools.partial(layouts.resolved_target, type))
+        return handles.handle_class(type, target, functools.partial(layouts.resolved_target, type), layouts)
     if type.kind == "record":
-        return _struct_class(type, target, functools.partial(layouts.of, type))
+        return _struct_class(type, target, functools.partial(layouts.of, type), layouts)
     if not type.elements:  # A capture does not store the element types of its result.
         return None
     read = _reader(type, target, layouts)
     return lambda data: read(_Cursor(data))
 
 
-def _struct_class(struct: Type, target: str, get_layout: Callable[[], Layout]) -> type[Struct]:
+def _struct_class(struct: Type, target: str, get_layout: Callable[[], Layout], layouts: Layouts | None) -> type[Struct]:
     @functools.cache
     def unpackers() -> dict[str, Unpack]:
         layout = get_layout()
         if layout.problem:
             raise UnfitError(f"{layout.problem}.")
         if layout.shape == "array":
-            return {"elements": field_unpacker(layout, target)}
-        return {str(field.name): field_unpacker(field, target) for field in layout.members}
+            return {"elements": field_unpacker(layout, target, layouts)}
+        return {str(field.name): field_unpacker(field, target, layouts) for field in layout.members}
 
     return type(struct.text, (Struct,), {"__slots__": (), "_unpackers": staticmethod(unpackers)})
 
 
-def field_unpacker(field: Layout, target: str) -> Unpack:
+def field_unpacker(field: Layout, target: str, layouts: Layouts | None = None) -> Unpack:
     """Return the function that takes a struct's bytes and gives this field's value."""
     if field.bit_size:
         return functools.partial(_unpack_bits, field)
-    unpack = _unpacker(field, target)
+    unpack = _unpacker(field, target, layouts)
     return lambda data: unpack(data[field.offset : field.offset + field.size])
 
 
-def _unpacker(layout: Layout, target: str) -> Unpack:
+def _unpacker(layout: Layout, target: str, layouts: Layouts | None) -> Unpack:
     if layout.shape == "struct":
-        return _struct_class(layout.type, target, lambda: layout)
+        return _struct_class(layout.type, target, lambda: layout, layouts)
     if layout.shape != "array":
-        return value_unpacker(layout.type, target, lambda: layout.target)
+        return value_unpacker(layout.type, target, lambda: layout.target, layouts)
     (element,) = layout.members
     if element.type.text == "char":
         return lambda data: _text(data.partition(b"\0")[0])
-    unpack = _unpacker(element, target)
+    unpack = _unpacker(element, target, layouts)
     size = element.size
     return lambda data: tuple(unpack(data[index * size : (index + 1) * size]) for index in range(layout.length))
 
 
-def value_unpacker(type: Type, target: str, resolved_target: Callable[[], str]) -> Unpack:
+def value_unpacker(
+    type: Type, target: str, resolved_target: Callable[[], str], layouts: Layouts | None = None
+) -> Unpack:
     """Return the function that gives a number or a pointer from its bytes. It leaves anything else as bytes."""
     if type.kind in numbers.NUMBER_KINDS:
         return functools.partial(numbers.unpack, type)
@@ -114,7 +116,7 @@ def value_unpacker(type: Type, target: str, resolved_target: Callable[[], str]) 
     if type.dtype == "char" and type.const:
         wrap = _text_at
     elif type.kind == "pointer":
-        wrap = handles.handle_class(type, target, resolved_target)
+        wrap = handles.handle_class(type, target, resolved_target, layouts)
     return lambda data: wrap(int.from_bytes(data, "little")) if any(data) else None
 
 
@@ -152,9 +154,9 @@ class _Cursor:
 
 def _reader(type: Type, target: str, layouts: Layouts) -> Callable[[_Cursor], Any]:
     if type.kind != "encoded":
-        unpack = value_unpacker(type, target, functools.partial(layouts.resolved_target, type))
+        unpack = value_unpacker(type, target, functools.partial(layouts.resolved_target, type), layouts)
         if type.kind == "record":
-            unpack = _struct_class(type, target, functools.partial(layouts.of, type))
+            unpack = _struct_class(type, target, functools.partial(layouts.of, type), layouts)
         return lambda cursor: unpack(cursor.take(type.packed_size))
     if type.dtype == "string":
         return lambda cursor: _text(cursor.take(cursor.count()))

@@ -12,6 +12,8 @@ from kilnjit import _core
 from kilnjit._backends.device import Device
 from kilnjit._bindings import templates
 from kilnjit._call import callbacks, numbers
+from kilnjit._call.exporters import is_array
+from kilnjit._call.plan import dlpack_kind
 from kilnjit._call.signature import ADDRESS_SIZE, Field, Signature, Type
 from kilnjit._formats.capture import Argument, NoteKind, TensorMap, View
 from kilnjit.errors import CaptureError
@@ -112,6 +114,8 @@ class ArgumentReader:
 
     def _describe_argument(self, name: str, type: Type, value: Any, packed: bytes) -> Argument:
         """Describe an argument. An address of no known array gets the kind "raw" for now."""
+        if dlpack_kind(type) and is_array(getattr(value, "value", value)):
+            raise CaptureError(f"{name} is a DLTensor, whose shape and strides a replay could not find")
         align = ADDRESS_SIZE if type.kind in _STARTS_WITH_ADDRESS else type.align
         if type.kind == "encoded":
             packed = packed[:ADDRESS_SIZE]

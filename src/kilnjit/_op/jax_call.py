@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kilnjit import _core
+from kilnjit._call import exporters
 from kilnjit._call.dtypes import DTYPE_SIZES
 from kilnjit._call.numbers import NUMBER_KINDS
 from kilnjit._call.outputs import numpy_dtype
@@ -250,7 +251,7 @@ def _why_not_static(value: object, rule: ArgumentRule, type: Type, is_kernel: bo
     leaves = jax.tree.leaves(value)
     if type.kind not in ("pointer", "tensor", "span") and any(map(is_traced, leaves)):
         return "is being traced, but only the inputs in its shapes can be. Mark it static in jax.jit."
-    if any(hasattr(leaf, "__dlpack__") for leaf in leaves):
+    if any(map(exporters.is_array, leaves)):
         return "has an array, which JAX can only pass if the shapes name it. For an optional one, write `?` after it."
     if callable(value):
         return "is a Python function, which cannot be called from XLA."
@@ -328,6 +329,10 @@ def _trace(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequence[
         use = variant.arrays[position]
         if use.dtype not in DTYPE_SIZES:
             raise ArgumentError(f"{family.rules.arrays[position].name} has a dtype that kilnjit does not know.")
+        if position in parameters:
+            step._check_deferred(
+                parameters[position], use.dtype, DTYPE_SIZES[use.dtype], scope.operands[position].shape
+            )
         buffers.append(Buffer(use.dtype, DTYPE_SIZES[use.dtype], parameters.get(position), use.is_zeroed))
     maps = []
     for position, rule in enumerate(rules):

@@ -9,7 +9,8 @@ from kilnjit._api import deduction, proposals
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._call.dtypes import DTYPE_SIZES, dtype_name
 from kilnjit._call.plan import make_plan, with_const
-from kilnjit._call.signature import Signature, Type, vector_element
+from kilnjit._call.signature import Signature, Type
+from kilnjit._call.vectors import element_dtype
 from kilnjit._core import CURRENT_STREAM
 from kilnjit._op import results
 from kilnjit._op.expressions import Expression
@@ -113,7 +114,7 @@ def _output_dtype(name: str, signature: Signature, roles: Roles, input_dtypes: M
         ]
         if all(dtype == nominal for dtype in alike):
             return nominal
-    elif dtype := type.dtype if type.dtype in DTYPE_SIZES else vector_element(type):
+    elif dtype := type.dtype if type.dtype in DTYPE_SIZES else element_dtype(type):
         return dtype
     raise ArgumentError(f"the output {name} is a {type.text}, which does not say what its elements are. {advice}")
 

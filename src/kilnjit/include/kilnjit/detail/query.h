@@ -29,6 +29,9 @@ union KjHolder {
   char kj_unused;
   KjT kj_held;
   KILNJIT_CONSTEXPR KjHolder() : kj_unused(0) {}
+#ifndef KILNJIT_KERNELS  // Without this, a class that owns something could not be described.
+  ~KjHolder() {}
+#endif
 };
 
 // A call is a constant if KjT{} is. NVRTC sees that of a class with a constructor only if it makes a variable.
