@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import kilnjit as kj
 from kilnjit import _core
 from kilnjit.torch import custom_op
-from tests.fakes.cuda import claiming_device
+from tests.fakes.cuda import claiming_device, on_device
 from tests.helpers import run
 
 SOURCE = """
@@ -176,6 +176,29 @@ def test_a_launch_moves_the_versions_of_pointers_and_tensor_maps(driver):
     with torch.inference_mode():
         step()
     assert [tensor._version for tensor in tensors] == [0, 3, 2]
+
+
+COPY_THROUGH_MAPS = r"""#include <cuda.h>
+__global__ void copy(const __grid_constant__ CUtensorMap from, const __grid_constant__ CUtensorMap to) {
+  asm volatile("cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2}], [%0];"
+               :: "r"(0), "l"(&from), "r"(0));
+  asm volatile("cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%1, {%2}], [%0];" :: "r"(0), "l"(&to), "r"(0));
+}"""
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="this torch would start CUDA")
+def test_a_tensor_map_that_the_kernel_only_loads_through_leaves_the_version(driver):
+    tensors = [claiming_device(torch.zeros(64), 0) for _ in range(2)]
+    maps = [kj.tensor_map(tensor, box=8) for tensor in tensors]
+    kj.inline(COPY_THROUGH_MAPS, "cuda").kernel()(*maps, grid=1, block=1, stream=0)
+    assert [tensor._version for tensor in tensors] == [0, 1]
+
+
+def test_an_operator_must_declare_an_input_that_its_kernel_stores_to(driver):
+    maps = {"from": {"of": "a", "box": 8}, "to": {"of": "b", "box": 8}}
+    op = kj.op(kj.inline(COPY_THROUGH_MAPS, "cuda").kernel(), "a[n], b[n]", tensor_maps=maps, grid=1, block=1)
+    with pytest.raises(kj.ArgumentError, match="mutable b"):
+        op(on_device(64), on_device(64))
 
 
 @pytest.mark.parametrize(("name", "wrap"), [("reads_vector", lambda x: x), ("reads_array_field", lambda x: (x,))])

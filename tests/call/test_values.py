@@ -120,3 +120,10 @@ def test_structs_go_by_value(lib):
     for wrong in (None, np.complex128(1), ones(2, "float64")):
         with refused("a ctypes structure, a NumPy record or bytes"):
             lib.sum(wrong)
+
+
+def test_a_numpy_scalar_is_a_number_although_it_may_export_dlpack():
+    lib = kj.inline("int whole(int a) { return a; } float real(float a) { return a; } void set(float* x) { *x = 7; }")
+    array = np.zeros(1, "float32")
+    lib.set(kj.pointer(np.uint64(array.ctypes.data)))
+    assert (lib.whole(np.int64(3)), lib.real(np.float32(1.5)), lib.whole(np.bool_(True)), array[0]) == (3, 1.5, 1, 7)

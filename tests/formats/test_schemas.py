@@ -39,7 +39,7 @@ def test_every_field_of_a_recipe_is_stored():
 
 def test_every_field_of_a_report_is_stored():
     element = Type("integer", "int", "int32", 4, 4)
-    sizes = {"size": 4, "align": 16, "rank": 2, "extent": 8}
+    sizes = {"size": 4, "align": 16, "rank": 2, "extent": 8, "map_use": "loads"}
     type = full(Type, kind="tensor", text="T", dtype="f", const=True, elements=(element,), is_reference=True, **sizes)
     default = full(Default, position=1, text="1 + 1", packed=b"\2", symbol="d")
     signature = Signature(name="f", result=type, types=(type, type), names=("x", None), defaults=(default,))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kilnjit as kj
+from kilnjit._op import jax_call
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -95,3 +96,15 @@ def test_tuning_and_checks_take_jaxs_read_only_arrays(lib, cache):
     assert tuned(x).tolist() == [2, 2, 2]
     assert [tuning.origin for tuning in tuned.tunings] == ["measured"]
     assert kj.check(tuned, x)
+
+
+def test_loading_a_source_again_registers_no_further_call():
+    source = "void again(const float* x, float* y, int n) { while (n--) y[n] = 3 * x[n]; }"
+
+    def call():
+        return kj.op(kj.inline(source).again, "x[n] -> y[n]")(jnp.ones(2)).tolist()
+
+    call()
+    before = len(jax_call._keys)
+    assert [call() for _ in range(3)] == [[3, 3]] * 3
+    assert len(jax_call._keys) == before

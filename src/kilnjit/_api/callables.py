@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from kilnjit._recipe.artifact import Artifact, EntryPoint
     from kilnjit._recipe.keywords import OptionKeywords
     from kilnjit._recipe.recipe import Recipe
+    from kilnjit._variables.library_state import Mirror
 
     Extent = int | Sequence[int]
     # For a name that stands for several functions, this picks one from a call's dtypes. See deduction.choose.
@@ -80,6 +81,7 @@ class _LibraryCallable(_core.Callable):
         self._by_program: dict[Program, Self] = {}
         # A host function may run from another binary than the one that it is found in.
         self._loaded: Found | None = None
+        self._mirror: Mirror | None = None
 
     def compile(self) -> Compiled:
         """Build the code, or find it in the cache. This loads nothing, and needs no GPU if the target is given."""
@@ -155,7 +157,8 @@ class Function(_LibraryCallable):
         binary, entry, instance = loading.load_function(self._program, binary, entry)
         self._loaded = binary, entry
         plan = instance.library.plan_for(entry, self._program.dtypes_for(entry))
-        plan = plan._replace(mirror=self._program.state.use_function(instance, entry))
+        self._mirror = self._program.state.use_function(instance, entry)
+        plan = plan._replace(mirror=self._mirror)
         plan = self._completed(plan, binary, entry)
         if instance.may_be_unloaded and plan.result.dtype in ("int64", "uint64") and plan.result.kind == "integer":
             plan = plan._replace(wrap_result=instance.note_integer)

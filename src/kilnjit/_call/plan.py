@@ -165,7 +165,7 @@ def plan_parameter(name: str | None, type: Type, declared: Type, target: str) ->
         align=type.align,
         rank=type.rank,
         element_size=type.size,
-        is_written=takes_description or not type.const,
+        is_written=takes_description or not (type.const or type.map_use == "loads"),
         takes_stream=is_pointer and declared.dtype == "void",
         takes_text=is_pointer and type.dtype == "char" and type.const and target != "kernel",
         is_reference=type.is_reference,

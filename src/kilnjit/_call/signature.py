@@ -30,6 +30,7 @@ class Type(NamedTuple):
     elements: tuple["Type", ...] = ()  # These are the element types of a container.
     is_reference: bool = False  # This is true for a "pointer" that C++ declares as a reference.
     extent: int = 0  # A "pointer" that is declared as an array, as in `float x[8]`, needs this many elements.
+    map_use: str = ""  # A kernel "stores" through this "tensor_map", or only "loads". It is "" if that is unknown.
 
     @property
     def packed_size(self) -> int:

@@ -56,6 +56,8 @@ def type_to_json(type: Type) -> JsonObject:
         data["is_reference"] = True
     if type.extent:
         data["extent"] = type.extent
+    if type.map_use:
+        data["map_use"] = type.map_use
     return data
 
 
@@ -71,6 +73,7 @@ def type_from_json(data: JsonObject) -> Type:
         elements=tuple(map(type_from_json, data.get("elements", ()))),
         is_reference=bool(data.get("is_reference")),
         extent=_field(data, "extent", int) if "extent" in data else 0,
+        map_use=str(data.get("map_use", "")),
     )
 
 

@@ -23,6 +23,7 @@ from kilnjit._op.rules import ABSENT, ArgumentRule, Variant
 from kilnjit._op.staged_call import Arguments
 from kilnjit._recipe.artifact import Artifact
 from kilnjit._system import hashing
+from kilnjit._variables.instance import has_variables
 from kilnjit.errors import ArgumentError
 
 _KERNEL_TARGET = "kilnjit_kernel"
@@ -102,8 +103,8 @@ class _FfiCall(NamedTuple):
 
 # This has the binary behind each key. Two loads of one source need different keys, because each has its own globals.
 _binaries: dict[int, object] = {}
-# The key of each registered call, by its binary's id and by what it shares with other calls.
-_keys: dict[tuple[int, object], int] = {}
+# The key of each registered call, by its binary and by what it shares with other calls.
+_keys: dict[tuple[object, object], int] = {}
 
 
 def is_array(value: object) -> bool:
@@ -288,11 +289,15 @@ def _register(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequen
     left_out = tuple(value is _core.DEFERRED for value in passed)
     run_time_parts = repr([part for part in traced if part is not traced.step])
     shared = (entry.symbol, tuple(values.kept), left_out, run_time_parts)
-    if (id(artifact), shared) not in _keys:
+    # A binary with no variables is loaded once, however often its source is.
+    owner = id(artifact) if has_variables(artifact) else artifact.binary
+    if (owner, shared) not in _keys:
+        if mirror := bound["callable"]._mirror:
+            mirror.note_direct_calls()
         key = _new_key(artifact, shared)
         _core.register_xla_call(key, traced)
-        _keys[id(artifact), shared] = key
-    return _keys[id(artifact), shared], values.data
+        _keys[owner, shared] = key
+    return _keys[owner, shared], values.data
 
 
 def _new_key(artifact: Artifact, shared: object) -> int:

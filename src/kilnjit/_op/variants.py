@@ -150,6 +150,7 @@ def _argument(position: int, signature: Signature, roles: Roles, resolver: Resol
     if array_position is not None:
         return ArgumentRule("array", array_position)
     if name in roles.spec.maps:
+        _check_stores_are_declared(name, type, signature, roles)
         return _tensor_map(roles.spec.maps[name], roles, resolver)
     value = roles.values.get(name)
     if isinstance(value, Expression) and value.node.operation == "constant":  # By itself, it need not be an integer.
@@ -157,6 +158,15 @@ def _argument(position: int, signature: Signature, roles: Roles, resolver: Resol
     if isinstance(value, Expression) or name in roles.bound_names:
         return ArgumentRule("expression", expression=resolver.resolve_name(name, "the argument"))
     return ArgumentRule("constant", constant=value if name in roles.values else CURRENT_STREAM)
+
+
+def _check_stores_are_declared(name: str, type: Type, signature: Signature, roles: Roles) -> None:
+    array = roles.spec.maps[name].array
+    if type.map_use == "stores" and not _use(array, "", signature, roles).is_written:
+        raise ArgumentError(
+            f"the kernel stores through {name}, but {array} is an input that is only read. "
+            f"Make it an output, or write 'mutable {array}' in the shapes."
+        )
 
 
 def _numbers(numbers: Numbers, resolver: Resolver) -> ArgumentRule:

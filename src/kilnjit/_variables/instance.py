@@ -63,4 +63,8 @@ class Stock:
 
 
 def has_variables(artifact: Artifact) -> bool:
-    return bool(artifact.report.variables or artifact.report.variable_uses)
+    """Say whether a binary has variables that matter. A cubin also has each constant that its headers declare."""
+    report = artifact.report
+    if artifact.suffix == ".so":
+        return bool(report.variables or report.variable_uses)
+    return bool(report.variable_uses) or any(variable.is_state for variable in report.variables)

@@ -110,6 +110,11 @@ class Mirror:
         self._instance = instance
         self._entry = entry
 
+    def note_direct_calls(self) -> None:
+        """Note that other code, such as XLA, will call the function by itself."""
+        with self.around(is_direct=True):
+            pass
+
     @contextlib.contextmanager
     def around(self, is_direct: bool) -> Iterator[None]:
         """`is_direct` says that the function's work will be repeated without kilnjit, by a graph or by XLA."""

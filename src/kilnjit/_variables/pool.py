@@ -6,7 +6,7 @@ Once that library is gone, recycling.py may use its instance again, or unload it
 
 from __future__ import annotations
 
-import weakref
+from _weakref import ref  # The same as weakref.ref, without that module's import time.
 from typing import TYPE_CHECKING
 
 from kilnjit import _backends
@@ -48,7 +48,7 @@ def take(recipe: Recipe, artifact: Artifact, borrower: object, siblings: list[In
             instance = Instance(recipe, artifact, _load(recipe, artifact))
             stock.loaded_count += 1
             instance.may_be_unloaded = stock.loaded_count > KEPT_COUNT
-        stock.loans.append(Loan(instance, weakref.ref(borrower), siblings))
+        stock.loans.append(Loan(instance, ref(borrower), siblings))
         return instance
 
 

@@ -202,7 +202,7 @@ class CallableOperator:
     def _separate_overlaps(self, values: Values) -> None:
         """Copy each tensor that is read while a part of it is written, as an Op does."""
         for written, other in self._pairs:
-            overlap = _core.overlap(values[written], values[other])  # type: ignore[attr-defined]
+            overlap = _core.overlap(values[written], values[other])
             if overlap and other in self.mutated and not (overlap == "whole" and values[other].is_contiguous()):
                 raise self._error(f"{written} may share memory with {other}, and both are written. Pass a copy.")
             if overlap == "part":

@@ -86,7 +86,7 @@ class DeclaredOperator:
         dtypes, index = dtypes_of(inputs), -1 if device.index is None else device.index
         family = self.op._family(dtypes, index)
         if family.rules.uses_sms and device.type == "cuda":
-            family = self.op._family(dtypes, index, _core.green_sms(index))  # type: ignore[attr-defined]
+            family = self.op._family(dtypes, index, _core.green_sms(index))
         integers = call_arguments.integers(family, call_arguments.match(family, arguments[input_count:], {}))
         operands = [
             None if tensor is None else Operand(tuple(tensor.shape), tuple(tensor.stride())) for tensor in inputs

@@ -31,7 +31,7 @@ def register(operator: CustomOpDef, mutated: Sequence[str], direct: Callable[...
     gates = []
     for key in _AUTOGRAD_KEYS:
         general = _guarded(_torchs_kernel(operator, key), name, mutated)
-        gate = _core.AutogradGate(direct, general, registered, rivals)  # type: ignore[call-arg]
+        gate = _core.AutogradGate(direct, general, registered, rivals)
         gate.plain_keys = _plain_keys()
         library.impl(name, gate, key, with_keyset=True)
         gates.append(gate)

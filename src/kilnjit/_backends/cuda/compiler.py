@@ -15,6 +15,7 @@ from kilnjit._backends.cuda import (
     resources,
     short_route,
     targets,
+    tensor_map_uses,
     toolkits,
     variable_uses,
     wheels,
@@ -177,7 +178,7 @@ def _compile_device_code(recipe: Recipe, tools: CudaCompiler, workspace: Workspa
         raise CompileError(f"{recipe.label}: these flags give no machine code.", command=report.command, log=report.log)
     elf = Elf(result.binary, elf_offset)
     user_code = workspace.user_code()
-    entries = symbols.entries(elf, True)
+    entries = tuple(tensor_map_uses.added_to(symbols.entries(elf, True), result.ptx))
     if isinstance(tools, Nvrtc):
         entries = tuple(debug_names.added_to(entries, recipe, tools, workspace))
     kernels = {symbol.name: report.kernels.get(symbol.name, {}) for symbol in symbols.kernels(elf)}
