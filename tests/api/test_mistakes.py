@@ -107,8 +107,8 @@ def test_a_type_checker_knows_the_native_callables_and_the_options(tmp_path):
 
 
 @pytest.mark.parametrize("item", ["-DA=1 -DB=2", "-I folder", "-Ione -Itwo", "-isystem a -O2"])
-def test_two_flags_in_one_item_get_a_warning(item):
-    with pytest.warns(RuntimeWarning, match="takes as one flag"):
+def test_two_flags_in_one_item_are_refused(item):
+    with pytest.raises(kj.ArgumentError, match="take as one flag"):
         kj.inline("", flags=[item])
     kj.inline("", flags=["-DTEXT=a - 1", "-I/a folder", "-Xcompiler=-O2 -g"])
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from kilnjit import _backends
 from kilnjit._api import prototypes
-from kilnjit._bindings import scan, symbols
+from kilnjit._bindings import demangling, scan, symbols
 from kilnjit._bindings.declaration import Declaration
 from kilnjit._recipe.artifact import EntryPoint
 from kilnjit._recipe.options import Options
@@ -57,7 +57,7 @@ def own_kernels(sources: Sources, kernels: Sequence[str]) -> list[str]:
 
 
 def _kernel_name(symbol: str) -> str:
-    return symbols.split_function(symbols.readable(symbol))[0]
+    return symbols.split_function(demangling.readable(symbol))[0]
 
 
 def defines(text: bytes, name: str) -> bool:

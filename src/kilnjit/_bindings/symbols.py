@@ -7,9 +7,9 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 
-from kilnjit import _core
 from kilnjit._bindings import confirmation, glue, scan, type_table
 from kilnjit._bindings.confirmation import Confirmed
+from kilnjit._bindings.demangling import readable
 from kilnjit._bindings.glue import Request
 from kilnjit._call import signature
 from kilnjit._recipe.artifact import EntryPoint
@@ -20,18 +20,8 @@ from kilnjit._system.elf import Elf
 NOT_A_KERNEL = "it is not a __global__ function."
 
 _STO_CUDA_ENTRY = 0x10  # This bit of a symbol's st_other field marks a kernel.
-# This matches the namespaces and ABI tags that compilers make up.
-_ADDED_BY_COMPILER = r"\(anonymous namespace\)::|_INTERNAL_\w+::|_GLOBAL__N_\w+::|\[abi:\w+\]"
-_STATIC_PREFIX = r"__nv_static_(\d+)_"  # In relocatable code, an id of this length and a "_" come before the name.
 _QUALIFIED_NAME = r"\w+(::\w+)*"
 _QUALIFIED_NAME_OR_VARIANT = r"\w+(::\w+)*(<.*>)?"
-
-
-def readable(symbol: str) -> str:
-    """Return a symbol as the source spells it, without the namespaces that compilers make up."""
-    if prefix := re.match(_STATIC_PREFIX, symbol):
-        symbol = symbol[prefix.end() + int(prefix[1]) + 1 :]
-    return re.sub(_ADDED_BY_COMPILER, "", _core.demangle(symbol))
 
 
 def kernels(binary: Elf) -> list[elf.Symbol]:

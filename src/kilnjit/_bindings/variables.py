@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Set
 from typing import NamedTuple
 
-from kilnjit._bindings.symbols import readable
+from kilnjit._bindings.demangling import readable
 from kilnjit._bindings.user_code import UserCode
 from kilnjit._recipe.artifact import Variable
 from kilnjit._recipe.recipe import Source

@@ -9,7 +9,6 @@ from kilnjit._call.dtypes import dtype_name
 from kilnjit._recipe import flags
 from kilnjit._recipe.flags import Word
 from kilnjit._recipe.recipe import Framework
-from kilnjit._system import log
 from kilnjit._system.paths import absolute_path, one_line
 from kilnjit._system.settings import DEFAULT_TIMEOUT, Settings
 from kilnjit.errors import ArgumentError, suggestion
@@ -163,8 +162,9 @@ def _parse_flags(name: str, value: object) -> tuple[Word, ...]:
     items = [item for item in _string_list(name, value) if item]
     for item in items:
         if '"' not in item and re.match(_SEVERAL_FLAGS, item):
-            log.warn(
-                f"{name} has {item!r}, which the compiler takes as one flag. If it is more, give {item.split()!r}."
+            raise ArgumentError(
+                f"{name} has {item!r}, which the compiler would take as one flag. Give {item.split()!r}. "
+                "For one macro or one folder with such a text, use defines= or include_dirs=."
             )
     return flags.read(items)
 

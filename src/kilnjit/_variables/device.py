@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from kilnjit import _core
-from kilnjit._bindings import symbols, variables
+from kilnjit._bindings import demangling, variables
 from kilnjit._call import driver
 from kilnjit._recipe.artifact import ANY, Access, EntryPoint, VariableUse
 from kilnjit._system import elf
@@ -99,7 +99,7 @@ class DeviceVariables:
         report = instance.artifact.report
         everything = [(item.name, unit) for item in report.variables if item.is_state or report.variable_uses]
         uses = []
-        for item in _uses_of_kernels(instance, {symbols.readable(entry.symbol)}, everything):
+        for item in _uses_of_kernels(instance, {demangling.readable(entry.symbol)}, everything):
             if item.variable in constants:
                 item = item._replace(access=Access.READS)
             holder = _holder(context, instance, item.variable)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from kilnjit._bindings import symbols, variables
+from kilnjit._bindings import demangling, variables
 from kilnjit._recipe.artifact import EntryPoint, Variable
 from kilnjit._system import elf, graphs
 from kilnjit._variables.instance import Instance
@@ -88,7 +88,7 @@ class HostImage:
         found = list(self._read_variables(reported))
         self.variables = [variable for variable in found if variable.node not in registered]
         self.device_variables = [variable for variable in found if variable.node in registered]
-        self.kernels = {node: symbols.readable(self.name_of(node)) for node in registered if self._is_function(node)}
+        self.kernels = {node: demangling.readable(self.name_of(node)) for node in registered if self._is_function(node)}
         self.unit_of_kernel = {
             symbol.value: unit
             for unit, group in self._units_and_groups()
@@ -215,4 +215,4 @@ def _groups(table: Iterable[elf.Symbol]) -> Iterator[_Group]:
 def _name(symbol: elf.Symbol) -> str:
     plain = re.sub(_NUMBERED, "", symbol.name)
     discriminator = re.match(_DISCRIMINATOR, plain.replace("_ZGV", "_Z", 1))
-    return symbols.readable(plain) + (discriminator[1] if discriminator else "")
+    return demangling.readable(plain) + (discriminator[1] if discriminator else "")

@@ -155,11 +155,13 @@ def _options(
     verbose: bool,
 ) -> Options:
     cuda, arch = _build_options.split_targets(_words("extra_cuda_cflags", cuda_cflags))
-    given = {"flags": cuda, "arch": arch, "link_flags": _words("extra_ldflags", ldflags), "include_dirs": include_paths}
+    given = {"arch": arch, "include_dirs": include_paths}
     return (
         Options()
         .updated(given)
         ._replace(
+            flags=flags.read(cuda),
+            link_flags=flags.read(_words("extra_ldflags", ldflags)),
             cpp_flags=flags.read(["-O0", *_words("extra_cflags", cflags)]),  # torch optimises only when asked to.
             first_roots=(absolute_path("build_directory", build_directory),) if build_directory else (),
             print_commands=bool(verbose),

@@ -10,7 +10,7 @@ from kilnjit._backends.cuda import nvcc_command, targets, toolkits, variable_use
 from kilnjit._backends.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, WHEEL_LINK, Nvcc
 from kilnjit._backends.host import compiler as host
 from kilnjit._backends.workspace import Output, Workspace
-from kilnjit._bindings import symbols, variables
+from kilnjit._bindings import demangling, symbols, variables
 from kilnjit._recipe.artifact import Artifact
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._system.elf import MAGIC, Elf
@@ -103,7 +103,7 @@ def _run_device_link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, arguments
     except CompileError as error:
         if undefined := re.search(r"Undefined reference to '(\w+)'", error.log):
             error.args = (
-                f"the device code of {recipe.label} uses {symbols.readable(undefined[1])}, which nothing defines. "
+                f"the device code of {recipe.label} uses {demangling.readable(undefined[1])}, which nothing defines. "
                 "Add its source file, or its static library with libraries=[...].",
             )
         raise

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from kilnjit._backends.cuda import runtime
 from kilnjit._backends.cuda.loader import CudaKernels, CudaLibrary
-from kilnjit._bindings import symbols
+from kilnjit._bindings import demangling
 from kilnjit._recipe.artifact import Artifact
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._system.elf import FUNCTION, OBJECT, read_elf
@@ -28,10 +28,10 @@ def find(library: CudaLibrary, library_artifact: Artifact, artifact: Artifact, r
     offsets: dict[str, set[int]] = {}
     for symbol in elf.symbols:
         if symbol.section and symbol.type in (FUNCTION, OBJECT):
-            offsets.setdefault(symbols.readable(symbol.name), set()).add(symbol.value)
+            offsets.setdefault(demangling.readable(symbol.name), set()).add(symbol.value)
     needed = [entry.symbol for entry in artifact.report.entries if not entry.problem]
     needed += [variable.symbol for variable in artifact.report.variables if variable.is_state]
-    if any(len(offsets.get(symbols.readable(symbol), ())) != 1 for symbol in needed):
+    if any(len(offsets.get(demangling.readable(symbol), ())) != 1 for symbol in needed):
         return None
     addresses = {name: library.base + min(found) for name, found in offsets.items() if len(found) == 1}
     return SharedKernels(artifact, recipe, library.handle, addresses)
@@ -51,7 +51,7 @@ class SharedKernels(CudaKernels):
 
     def _ask(self, question: Callable[[int, int], T], symbol: str) -> T | None:
         """Return the runtime's answer about a symbol, or None if the cubin's own copy will do."""
-        stand_in = self._addresses.get(symbols.readable(symbol))
+        stand_in = self._addresses.get(demangling.readable(symbol))
         if stand_in is None:  # No host function can name it.
             return None
         try:

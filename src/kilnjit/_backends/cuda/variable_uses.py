@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Set
 
 from kilnjit._backends.cuda import ptx
-from kilnjit._bindings import symbols, variables
+from kilnjit._bindings import demangling, variables
 from kilnjit._recipe.artifact import ANY, Access, Artifact, VariableUse
 from kilnjit._recipe.recipe import Source
 from kilnjit._system import graphs
@@ -51,7 +51,7 @@ def of(code: bytes, source: Source) -> tuple[VariableUse, ...] | None:
     if not code:
         return None
     text = code.decode(errors="replace")
-    names = {name: symbols.readable(name) for _, name, _ in ptx.VARIABLE.findall(text)}
+    names = {name: demangling.readable(name) for _, name, _ in ptx.VARIABLE.findall(text)}
     wanted = {symbol: name for symbol, name in names.items() if variables.may_be_users(name, on_device=True)}
     is_any_used = len(wanted) > _FEW_VARIABLES or any(text.count(symbol) > 1 for symbol in wanted)
     if not is_any_used and all(map(_SYSTEM_CALL.fullmatch, _DECLARED_FUNCTION.findall(text))):
@@ -69,10 +69,10 @@ def of(code: bytes, source: Source) -> tuple[VariableUse, ...] | None:
                 found[variable] = max(access, found.get(variable, access))
         for variable, access in sorted(found.items()):
             holds_addresses = has_indirect_call or bool(module.mentions[variable])
-            uses.append(VariableUse(symbols.readable(kernel), wanted[variable], unit, access, holds_addresses))
+            uses.append(VariableUse(demangling.readable(kernel), wanted[variable], unit, access, holds_addresses))
         undefined = (reached & module.functions) - module.bodies.keys()
         if not all(map(_SYSTEM_CALL.fullmatch, undefined)):
-            uses.append(VariableUse(symbols.readable(kernel), ANY, unit, Access.WRITES, has_indirect_call))
+            uses.append(VariableUse(demangling.readable(kernel), ANY, unit, Access.WRITES, has_indirect_call))
     return tuple(uses)
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from kilnjit._backends.cuda import toolkits
 from kilnjit._backends.workspace import Workspace
-from kilnjit._bindings import symbols, variables
+from kilnjit._bindings import demangling, variables
 from kilnjit._system import elf, processes
 from kilnjit.errors import CompileError, InterruptedBuildError, ToolchainError
 
@@ -57,7 +57,7 @@ def drop(ptx: bytes) -> bytes:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _is_hidden(symbol: bytes) -> bool:
-    return not variables.may_be_users(symbols.readable(symbol.decode()), on_device=True)
+    return not variables.may_be_users(demangling.readable(symbol.decode()), on_device=True)
 
 
 def find_ptxas(assembler: Assembler, workspace: Workspace) -> str | None:
