@@ -131,7 +131,8 @@ bool Arguments::try_pack_common(size_t index) {
     }
     return true;
   }
-  if (known_arrays_ && known_arrays_[index] && try_pack_known_array(index, *known_arrays_[index])) return true;
+  const Array* known = known_arrays_ && index < plan_.argument_count ? known_arrays_[index] : nullptr;
+  if (known && try_pack_known_array(index, *known)) return true;
   if (parameter.kind == Kind::pointer && value == Py_None) {
     frame_.pack_address(index, nullptr);
     return true;

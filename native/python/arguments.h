@@ -23,7 +23,8 @@ class Arguments {
   void take_keyword(PyObject* name, PyObject* value);
   void pack();
 
-  // An operator has read its arrays and dealt with their strides. It gives one for each parameter, or null.
+  // An operator has read its arrays and dealt with their strides. It gives one or null for each argument, but nothing
+  // for the fields of a struct.
   void use_arrays(const Array* const* arrays) { known_arrays_ = arrays; }
 
   // Refuses a call that autograd or a trace would miss, and tells torch which tensors the call may write.
