@@ -187,16 +187,16 @@ def test_functions_and_steps_outlive_their_library_and_the_exit_is_clean():
     assert run(code).split() == ["100", "101"]
 
 
-def test_a_step_keeps_its_arrays_and_their_memory():
+def test_a_step_keeps_its_arrays_and_follows_their_memory():
     x, y = np.ones(1000, "float32"), torch.zeros(1000)
     watch, view = weakref.ref(x), y.view(-1)
     step = kj.load(ROOT / "examples/saxpy.cpp").saxpy.bind(2, x, y, n=1000)
     del x
-    y.data = torch.zeros(1)
+    y.data = torch.zeros(1000)
     gc.collect()
     step()
     step()
-    assert watch() is not None and view.tolist() == [4] * 1000
+    assert watch() is not None and y.tolist() == [4] * 1000 and not view.any()
     with pytest.raises(kj.ArgumentError, match="takes no arguments"):
         step(1)
     del step

@@ -64,3 +64,21 @@ def test_a_kernel_that_is_loaded_again_and_again_has_one_module(driver):
         kj.inline(source, "cuda").kernel()(None, 0, grid=1, block=1)
         gc.collect()
     assert len(driver.events("load")) == 1
+
+
+def test_objects_are_destroyed_before_the_code_of_any_variant_is_unloaded():
+    source = """
+        #include <memory>
+        #include <vector>
+        struct Layer { virtual ~Layer() {} virtual int size() = 0; };
+        template <int N> struct Sized : Layer { int size() override { return N; } };
+        static std::vector<std::unique_ptr<Layer>> layers;
+        template <int N> void add() { layers.push_back(std::make_unique<Sized<N>>()); }
+        int total() { int sum = 0; for (auto& layer : layers) sum += layer->size(); return sum; }
+    """
+    for _ in range(20):
+        lib = kj.inline(source)
+        lib.add[1]()
+        lib.add[2]()
+        assert lib.total() == 3
+        gc.collect()

@@ -20,14 +20,19 @@ _FEW_WORDS = 32  # With at most this many words, it is quickest to search for th
 _MAX_DECLARATION_BYTES = 200  # This is how far before a variable's name its specifiers are looked for.
 # This matches .data, .bss, their thread-local forms and the device's variables, but not .data.rel.ro.
 _WRITABLE_SECTION = re.compile(r"\.[tl]?(data|bss)(?!\.rel\.ro)|\.nv\.(global|constant3)")
-# This matches the variables that the glue, the compiler, the linker and well-known libraries define.
-_NOT_THE_USERS = re.compile(
-    r"kilnjit_|\$|DW\.ref|completed\.|_GLOBAL_|_TMC|guard variable|typeinfo|vtable|_edata|_end$|.*::__(f|ref)$"
-    r"|fatbinData|_?(std|cuda|cudart|cute|cutlass|thrust|cub|pto)::|libcudart_|cudartError|(set|cpy)_kernel\d\d$"
-    r"|nvtx|InitializeInjectionNvtx"
-    r"|__(dso_handle|TMC_|do_global|frame_dummy|tls_guard|cpu_|gnu_|cxx|gcov|llvm|prof|odr_|[amt]san|ubsan|func__|FUNC)"
+# The names of what the glue, the compiler and the linker define.
+_GENERATED = re.compile(
+    r"kilnjit_|\$(?!_\d)|DW\.ref|completed\.\d|_GLOBAL_|_TMC|_DYNAMIC$|_edata$|_end$|.*::__(f|ref)$|fatbinData"
+    r"|libcudart_|cudart(::|Error)|(set|cpy)_kernel\d\d$"
+    r"|__(dso_handle|TMC_|do_global|frame_dummy|FRAME_END|tls_guard|cpu_|gcov|llvm|prof|odr_|[amt]san|ubsan|func__|FUNC)"
     r"|__(PRETTY|cuda|CNP|nv|device_|dummy|fatDevice|module_id|T\d|const\w*\.|constant_\d|unnamed_|UFT|UDT|local_depot)"
 )
+# The names of well-known libraries' variables. No result depends on which binary's copy of one is used.
+_OF_A_LIBRARY = re.compile(
+    r"guard variable for|typeinfo (name )?for|vtable for|__(gnu_|cxx)|nvtx(3::|Globals)|InitializeInjectionNvtx"
+    r"|_?(std|cute|cutlass|pto)::|cuda::(std|__\d)|thrust::THRUST_|cub::CUB_"
+)
+_OF_A_DEVICE_LIBRARY = re.compile(r"(cuda|thrust|cub)::")
 UNIT_MARKER = "kilnjit_unit_"  # In host code, each source has a local symbol of this name, followed by its unit.
 _MEMBER_OF_TEMPLATE = r">::\w+$"  # This matches the end of "Traits<int>::value".
 _VARIABLE_SUFFIX = r"<.*>$|\.\d+$"  # This matches the end of "table<int>" and of "count.0".
@@ -50,9 +55,7 @@ def of(binary: Elf, texts: UserCode) -> tuple[Variable, ...]:
 def symbols_in(binary: Elf) -> Iterator[elf.Symbol]:
     """Yield the variables in the binary's writable sections, apart from those that are known not to be the user's."""
     for symbol in binary.symbols:
-        is_data = symbol.type in (elf.OBJECT, elf.THREAD_LOCAL)
-        is_writable = is_data and symbol.section and _WRITABLE_SECTION.match(symbol.section.name)
-        if is_writable and may_be_users(readable(symbol.name), _is_on_device(symbol)):
+        if is_writable(symbol) and may_be_users(readable(symbol.name), _is_on_device(symbol)):
             yield symbol
 
 
@@ -65,9 +68,20 @@ def unit_of(source: Source) -> str:
     return digest(os.fsencode(source.name) + source.text)[:12]
 
 
+def is_writable(symbol: elf.Symbol) -> bool:
+    is_data = symbol.type in (elf.OBJECT, elf.THREAD_LOCAL)
+    return bool(is_data and symbol.section and _WRITABLE_SECTION.match(symbol.section.name))
+
+
+def is_generated(name: str) -> bool:
+    return bool(_GENERATED.match(name))
+
+
 def may_be_users(variable: str, on_device: bool) -> bool:
     # On the device, a class's static members can only be constants.
-    return not (_NOT_THE_USERS.match(variable) or (on_device and re.search(_MEMBER_OF_TEMPLATE, variable)))
+    if on_device and (_OF_A_DEVICE_LIBRARY.match(variable) or re.search(_MEMBER_OF_TEMPLATE, variable)):
+        return False
+    return not (is_generated(variable) or _OF_A_LIBRARY.match(variable))
 
 
 # This is cached because every variant of a source gives the same result, and reading CUTLASS is slow.

@@ -25,6 +25,8 @@ _SEVERAL_FLAGS = r"-[DUIL](\s|.*\s--?[A-Za-z])|-i(system|quote).*\s--?[A-Za-z]"
 _LIBRARY_PATH_OR_FLAG = r"/|^-l|\.(a|so|o)$"
 # Both parts of a (major, minor) compute capability are below this. A pair such as (80, 90) names two targets.
 _CAPABILITY_PART_LIMIT = 20
+# Flags for warnings, optimisation, debugging and linking.
+_KEEPS_THE_MEANING = r"-(W(?!p,).*|w|v|O.*|g.*|pedantic.*|mtune=.*|f(no-)?(unroll|tree-|inline).*|Xptxas.*|[lL].*)"
 _MAX_TIMEOUT = 1e18  # A larger int may not fit a float.
 
 
@@ -66,8 +68,9 @@ class Options(NamedTuple):
     @property
     def meaning(self) -> tuple[object, ...]:
         """Return the options that can change what the source's text means, such as a variable's type or value."""
-        flags = (self.flags, self.host_flags, self.cpp_flags, self.link_flags, self.libraries)
-        return (self.include_dirs, self.defines, self.std, self.cutlass, self.nccl, *flags)
+        words = (*self.flags, *self.host_flags, *self.cpp_flags)
+        telling = tuple(word for word in words if not re.fullmatch(_KEEPS_THE_MEANING, word.text))
+        return (self.include_dirs, self.defines, self.std, self.cutlass, self.nccl, telling)
 
     def updated(self, given: Mapping[str, object]) -> "Options":
         """Return these options with the given keywords applied. Dicts are merged, and None restores a default."""

@@ -10,12 +10,14 @@ from typing import BinaryIO, NamedTuple
 from kilnjit._system import threads
 
 MAGIC = b"\x7fELF\x02\x01"
+ADDRESS_SIZE = 8
 
 # These are values of Symbol.type and Symbol.binding.
 OBJECT = 1
 FUNCTION = 2
 FILE = 4
 THREAD_LOCAL = 6
+INDIRECT_FUNCTION = 10
 LOCAL = 0
 GLOBAL = 1
 # These are bits of Section.flags.

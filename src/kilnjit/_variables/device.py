@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from kilnjit import _core
 from kilnjit._bindings import demangling, variables
+from kilnjit._bindings.host_image import HostImage
 from kilnjit._call import driver
 from kilnjit._recipe.artifact import ANY, Access, EntryPoint, VariableUse
 from kilnjit._system import elf
 from kilnjit._variables import conflicts
 from kilnjit._variables.conflicts import User
-from kilnjit._variables.host_image import HostImage
 from kilnjit._variables.instance import Instance
 from kilnjit._variables.mirrors import Copies, Place, Use
 
@@ -51,7 +51,7 @@ class DeviceVariables:
     def uses_of_function(self, instance: Instance, entry: EntryPoint) -> list[Use]:
         """Return what a host function may do, by itself or through the kernels that it may launch."""
         image = self._images[instance]
-        reached = image.may_be_reached_through(image.reached_by(entry))
+        reached = image.reached_by(entry)
         function = conflicts.function_of(entry.name)
         own_access = Access.EXPOSES if "cudaGetSymbolAddress" in reached else Access.WRITES
         found = [
@@ -59,7 +59,7 @@ class DeviceVariables:
             for variable in image.device_variables
             if variable.node in reached
         ]
-        kernels = {name for node, name in image.kernels.items() if node in reached}
+        kernels = {kernel.name for node, kernel in image.kernels.items() if node in reached}
         if kernels:
             everything = [(variable.name, variable.unit) for variable in image.device_variables]
             found += _uses_of_kernels(instance, kernels, everything)

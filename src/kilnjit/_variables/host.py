@@ -1,26 +1,23 @@
-"""Keeps one copy of each variable in the host code of a library. The first binary that has a variable holds it."""
+"""Keeps one copy of each variable in the host code of a library, and refuses a function that would use a second."""
 
 from __future__ import annotations
 
 import collections
 from typing import NamedTuple
 
+from kilnjit._bindings.host_image import LIBRARYS_VARIABLE, VARIABLE, Definition, HostImage
+from kilnjit._bindings.host_references import Node
 from kilnjit._recipe.artifact import EntryPoint
 from kilnjit._system import elf
-from kilnjit._variables import conflicts, repointing
+from kilnjit._variables import conflicts, constructors, repointing
 from kilnjit._variables.conflicts import User
-from kilnjit._variables.host_image import HostImage, HostVariable, Node
+from kilnjit._variables.host_homes import Home, Homes, addresses_of
 from kilnjit._variables.instance import Instance
 from kilnjit._variables.repointing import CannotRepoint
 
-_NO_RELOCATIONS = "one of them lacks the information for that. If it is from an older bundle, make the bundle again"
 _THREAD_LOCAL = "it is thread-local, and one of them has other thread-local variables"
 _CONFIGURED = "each has its own copy of the kernel {}, whose attributes the variable may keep track of"
-
-
-class _Home(NamedTuple):
-    instance: Instance
-    variable: HostVariable
+_CONSTRUCTED = "a template's variable has a constructor, which cannot be run without that of {}"
 
 
 class _Launcher(NamedTuple):
@@ -39,13 +36,13 @@ class _Loaded:
         nodes = [*(variable.node for variable in image.variables), *image.kernels]
         self.holders: dict[Node, Instance] = dict.fromkeys(nodes, instance)
         self.why_apart = ""
+        self.used_at_load: set[Node] = set()  # Constructors that only this binary has may have changed these.
 
 
 class HostVariables:
     def __init__(self) -> None:
         self._loaded: dict[Instance, _Loaded] = {}
-        self._homes: dict[tuple[object, str], list[_Home]] = collections.defaultdict(list)  # By meaning and name.
-        self._kernel_homes: dict[tuple[object, ...], tuple[Instance, int]] = {}
+        self._homes = Homes()
         self._thread_homes: list[Instance] = []
         self._users: dict[str, dict[tuple[User, Instance], None]] = collections.defaultdict(dict)
         self._launchers: dict[tuple[str, str], set[_Launcher]] = collections.defaultdict(set)  # By variable and kernel.
@@ -53,23 +50,32 @@ class HostVariables:
     def add(self, instance: Instance, image: HostImage) -> None:
         """Take a binary that has just been loaded, and let it use the variables that others already have."""
         loaded = self._loaded[instance] = _Loaded(image, instance)
+        thread_home = self._thread_home_for(instance, image)
         try:
-            self._repoint(instance, loaded)
+            homes = self._homes.choose(instance, image, bool(thread_home) or not _thread_layout(image))
+            own_constructors = _own_constructors(instance, loaded, homes)
+            repointing.repoint(image, instance.library.base, addresses_of(homes))
         except CannotRepoint as problem:
             loaded.why_apart = str(problem)
-        for node, key in _kernel_keys(instance, image).items():
-            self._kernel_homes.setdefault(key, (instance, node))
-        for variable in image.variables:
-            homes = self._homes[instance.meaning, variable.name]
-            if not any(home.variable.unit == variable.unit for home in homes):
-                homes.append(_Home(instance, variable))
-        if any(variable.is_thread_local for variable in image.variables):
-            self._join_thread_locals(instance, loaded)
+            homes = {}
+            thread_home = None
+        for node, home in homes.items():
+            loaded.holders[node] = home.instance
+            instance.is_altered = home.instance.is_altered = True
+        if thread_home:
+            self._join_thread_locals(instance, thread_home)
+        elif _thread_layout(image):
+            self._thread_homes.append(instance)
+        self._homes.add(instance, image, bool(loaded.why_apart))
+        if instance.is_unconstructed and loaded.why_apart:
+            constructors.run_all(image, instance.library.base)
+        elif instance.is_unconstructed:
+            constructors.run(instance.library.base, own_constructors)
 
     def use(self, instance: Instance, entry: EntryPoint) -> None:
         """Note a function's first call. Raise LoadError if it would use another copy than an earlier function."""
         loaded = self._loaded[instance]
-        reached = loaded.image.may_be_reached_through(loaded.image.reached_by(entry))
+        reached = loaded.image.reached_by(entry) | loaded.used_at_load
         function = conflicts.function_of(entry.name)
         used = [variable for variable in loaded.image.variables if variable.node in reached]
         users = [(variable, User(function, instance.meaning, variable.unit)) for variable in used]
@@ -81,7 +87,7 @@ class HostVariables:
         for node in reached & loaded.image.kernels.keys():
             for variable, user in users:
                 launcher = _Launcher(user, loaded.holders[node], "cudaFuncSetAttribute" in reached)
-                self._note_launcher(variable.name, loaded.image.kernels[node], launcher)
+                self._note_launcher(variable.name, loaded.image.kernels[node].name, launcher)
         for variable, user in users:
             self._users[variable.name][user, loaded.holders[variable.node]] = None
 
@@ -93,71 +99,52 @@ class HostVariables:
                 raise conflicts.refusal(variable, new.user, old.user, _CONFIGURED.format(kernel))
         self._launchers[variable, kernel].add(new)
 
-    def _repoint(self, instance: Instance, loaded: _Loaded) -> None:
-        """Share all the variables that other binaries have too, or none, since one may point to another."""
-        homes: dict[int, tuple[Instance, int]] = {}
-        for variable in loaded.image.variables:
-            if isinstance(variable.node, int) and (home := self._home_of(instance, variable)):
-                homes[variable.node] = home.instance, int(home.variable.node)
-        if homes and not loaded.image.is_described:
-            raise CannotRepoint(_NO_RELOCATIONS)
-        for node, key in _kernel_keys(instance, loaded.image).items():
-            if key in self._kernel_homes:
-                homes[node] = self._kernel_homes[key]
-        addresses = {node: holder.library.base + offset for node, (holder, offset) in homes.items()}
-        if addresses:
-            repointing.repoint(loaded.image, instance.library.base, addresses)
-        for node, (holder, _) in homes.items():
-            loaded.holders[node] = holder
-            instance.is_altered = holder.is_altered = True
-
-    def _home_of(self, instance: Instance, variable: HostVariable) -> _Home | None:
-        for home in self._homes.get((instance.meaning, variable.name), ()):
-            other = home.variable
-            if other.unit and variable.unit and other.unit != variable.unit:
-                continue
-            if not self._loaded[home.instance].image.is_described:
-                raise CannotRepoint(_NO_RELOCATIONS)
-            is_same = (other.unit, other.size) == (variable.unit, variable.size) and not other.is_thread_local
-            if not (is_same and other.is_certain and variable.is_certain):
-                raise CannotRepoint(f"{variable.name} cannot be told from others of its name, as in a static library")
-            return home
+    def _thread_home_for(self, instance: Instance, image: HostImage) -> Instance | None:
+        """Thread-local variables are addressed as one block, so a binary shares all of them or none."""
+        layout = _thread_layout(image)
+        if not (layout and image.is_shareable and repointing.thread_module(image, instance.library.base)):
+            return None
+        for home in self._thread_homes:
+            other = self._loaded[home].image
+            is_alike = home.meaning == instance.meaning and layout <= _thread_layout(other)
+            if is_alike and repointing.thread_module(other, home.library.base):
+                return home
         return None
 
-    def _join_thread_locals(self, instance: Instance, loaded: _Loaded) -> None:
-        """Thread-local variables are addressed as one block, so a binary shares all of them or none."""
-        base = instance.library.base
-        layout = _thread_layout(loaded.image)
-        can_join = not loaded.why_apart and repointing.thread_module(loaded.image, base)
-        for home in self._thread_homes if can_join else ():
-            image = self._loaded[home].image
-            module = repointing.thread_module(image, home.library.base)
-            if module and home.meaning == instance.meaning and layout <= _thread_layout(image):
-                repointing.repoint_thread_locals(loaded.image, base, module)
-                loaded.holders |= {item.node: home for item in loaded.image.variables if item.is_thread_local}
-                instance.is_altered = home.is_altered = True
-                return
-        self._thread_homes.append(instance)
+    def _join_thread_locals(self, instance: Instance, home: Instance) -> None:
+        loaded = self._loaded[instance]
+        module = repointing.thread_module(self._loaded[home].image, home.library.base)
+        assert module is not None
+        repointing.repoint_thread_locals(loaded.image, instance.library.base, module)
+        loaded.holders |= {item.node: home for item in loaded.image.variables if item.is_thread_local}
+        instance.is_altered = home.is_altered = True
 
 
-def _kernel_keys(instance: Instance, image: HostImage) -> dict[int, tuple[object, ...]]:
-    """Return what identifies each kernel that another binary could launch in its place, by its stand-in's offset.
+def _own_constructors(instance: Instance, loaded: _Loaded, homes: dict[int, Home]) -> list[int]:
+    """Return the constructors of the variables that no earlier binary has, such as a template's. Those must still run.
 
-    Such a kernel uses no device variable, since those of each binary are its own.
+    g++ puts all of a source's constructors into one function. Only a variable with a guard survives a second run.
     """
-    uses = instance.artifact.report.variable_uses
-    if uses is None or not image.is_described:
-        return {}
-    with_variables = {use.kernel for use in uses}
-    recipe = instance.recipe
-    build = (instance.meaning, recipe.features, recipe.target, recipe.compiler)
-    counts = collections.Counter(image.kernels.values())
-    names = {node: image.kernels[node] for node in image.unit_of_kernel}
-    return {
-        node: (*build, name, image.unit_of_kernel[node])
-        for node, name in names.items()
-        if name not in with_variables and counts[name] == 1
-    }
+    image = loaded.image
+    if not instance.is_unconstructed:
+        if homes and (image.constructors or image.destructors):
+            raise CannotRepoint("its constructors could not be held back")
+        return []
+    new = {item.node for item in image.definitions if _may_need_constructor(image, item) and item.node not in homes}
+    functions = [function for function in image.constructors.values() if new & image.reached_from([function])]
+    reached = loaded.used_at_load = image.reached_from(functions)
+    for variable in image.variables:
+        home = homes.get(int(variable.node)) if isinstance(variable.node, int) else None
+        is_constructed_twice = home and variable.node in reached and home.definition.node in home.image.at_load
+        if is_constructed_twice and not image.has_guard(variable):
+            raise CannotRepoint(_CONSTRUCTED.format(variable.name))
+    return functions
+
+
+def _may_need_constructor(image: HostImage, definition: Definition) -> bool:
+    """A function's static variable and a thread-local one are initialised at their first use."""
+    is_variable = definition.kind in (VARIABLE, LIBRARYS_VARIABLE) and not definition.is_thread_local
+    return is_variable and not image.name_of(definition.node).startswith(("_ZZ", "_ZGVZ"))
 
 
 def _thread_layout(image: HostImage) -> set[tuple[str, int, int]]:

@@ -26,6 +26,7 @@ class Instance:
         self.used: dict[str, EntryPoint] = {}  # The host functions that have been called, by their symbols.
         # It uses another instance's variables, or its own were lent or set. So it cannot serve another library.
         self.is_altered = False
+        self.is_unconstructed = False  # It was loaded without its constructors. See constructors.py.
         self.may_be_unloaded = False
         self.is_unloaded = False
 
@@ -41,9 +42,17 @@ class Instance:
 
     def note_integer(self, result: Any) -> Any:
         """Keep the code loaded if a function's result could be an address in it."""
-        if result >= _LOWEST_ADDRESS:
-            self.may_be_unloaded = False
+        if result >= _LOWEST_ADDRESS and self.may_be_unloaded:
+            self.may_be_unloaded = not _is_mapped(result)
         return result
+
+
+def _is_mapped(address: int) -> bool:
+    import ctypes
+    import mmap
+
+    page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+    return bool(ctypes.CDLL(None).mincore(page, ctypes.c_size_t(1), ctypes.byref(ctypes.c_char())) == 0)
 
 
 class Loan:

@@ -28,6 +28,7 @@ class LibraryState:
         self.with_variables: list[Instance] = []  # In the order in which they were loaded.
         self._has_one_source = has_one_source
         self._by_content: dict[tuple[object, bytes], Instance] = {}
+        self._constructed: set[object] = set()  # The meanings under which host code with variables is loaded.
         self._sharing: Sharing | None = None
         self._mirrors: dict[tuple[Instance, str], Mirror] = {}
         self._written_count = 0
@@ -45,12 +46,28 @@ class LibraryState:
         with self.lock.held():
             key = (meaning, artifact.binary)
             if key not in self._by_content:
-                instance = pool.take(recipe, artifact, self, self.with_variables)
+                instance = self._take(recipe, artifact, meaning)
                 instance.meaning = meaning
                 if has_variables(artifact):
                     self._add(instance)
                 self._by_content[key] = instance
             return self._by_content[key]
+
+    def _take(self, recipe: Recipe, artifact: Artifact, meaning: object) -> Instance:
+        """Get an instance. If an earlier binary has run the source's constructors, this one's are held back."""
+        is_later = recipe.kind != "cubin" and has_variables(artifact) and meaning in self._constructed
+        edited = None
+        if is_later:
+            from kilnjit._variables import sharing
+
+            edited = sharing.without_constructors(recipe, artifact)
+        instance = pool.take(recipe, artifact._replace(binary=edited or artifact.binary), self, self.with_variables)
+        instance.artifact = artifact
+        instance.is_unconstructed = edited is not None
+        instance.is_altered = instance.is_unconstructed
+        if instance.is_host_code and has_variables(artifact):
+            self._constructed.add(meaning)
+        return instance
 
     def _add(self, instance: Instance) -> None:
         if self.with_variables or self._sharing:

@@ -6,10 +6,12 @@ import functools
 import gc
 import re
 
+from kilnjit._bindings.host_image import HostImage
 from kilnjit._call.dtypes import DTYPE_SIZES
 from kilnjit._call.signature import ADDRESS_SIZE, Type
 from kilnjit._recipe.artifact import Access, EntryPoint
-from kilnjit._variables.host_image import HostImage, image_of
+from kilnjit._variables import constructors
+from kilnjit._variables.images import image_of
 from kilnjit._variables.instance import Instance, Stock
 from kilnjit.errors import LoadError
 
@@ -38,9 +40,7 @@ def make_room(stock: Stock, label: str) -> Instance | None:
         elif _is_unchanged(loan.instance):
             spares.append(loan)
         elif all(_can_unload(sibling) for sibling in loan.siblings):
-            for sibling in reversed(loan.siblings):
-                sibling.library.unload()
-                sibling.is_unloaded = True
+            _unload(loan.siblings)
         else:
             stock.stuck_count += 1
     stock.loans = on_loan + spares[1:]
@@ -54,12 +54,23 @@ def make_room(stock: Stock, label: str) -> Instance | None:
     return None
 
 
+def _unload(instances: list[Instance]) -> None:
+    """Unload a library's instances. The destructors of one may use the code and the data of any other."""
+    for instance in reversed(instances):
+        constructors.destroy_objects(image_of(instance.recipe, instance.artifact), instance.library.base)
+    for instance in instances:
+        instance.library.unload()
+        instance.is_unloaded = True
+
+
 def _is_unchanged(instance: Instance) -> bool:
     if instance.is_altered:
         return False
     if not instance.is_host_code:
         return True
-    image = image_of(instance)
+    image = image_of(instance.recipe, instance.artifact)
+    if image.has_effects_at_load_or_exit():
+        return False
     telling = {variable.node for variable in [*image.variables, *image.device_variables]}
     uses = instance.artifact.report.variable_uses
     if uses is None or any(use.access > Access.READS for use in uses):
@@ -71,7 +82,8 @@ def _can_unload(instance: Instance) -> bool:
     """Say whether nothing outside a library can have the address of its code or of its data."""
     if not instance.is_host_code or not instance.may_be_unloaded or instance.is_unloaded:
         return False
-    return _is_self_contained(image_of(instance)) and all(map(_gives_no_address, instance.used.values()))
+    image = image_of(instance.recipe, instance.artifact)
+    return _is_self_contained(image) and all(map(_gives_no_address, instance.used.values()))
 
 
 @functools.lru_cache(maxsize=16)

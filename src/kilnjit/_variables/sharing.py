@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import functools
 
-from kilnjit._recipe.artifact import EntryPoint
+from kilnjit._recipe.artifact import Artifact, EntryPoint
+from kilnjit._recipe.recipe import Recipe
+from kilnjit._variables import constructors
 from kilnjit._variables.device import DeviceVariables
 from kilnjit._variables.host import HostVariables
-from kilnjit._variables.host_image import image_of
+from kilnjit._variables.images import image_of
 from kilnjit._variables.instance import Instance
+
+
+def without_constructors(recipe: Recipe, artifact: Artifact) -> bytes | None:
+    """Return host code that can be loaded without running the user's constructors, or None if there is none."""
+    image = image_of(recipe, artifact)
+    return constructors.held_back(image, artifact.binary) if constructors.can_hold_back(image) else None
 
 
 class Sharing:
@@ -23,7 +31,7 @@ class Sharing:
 
     def add(self, instance: Instance) -> None:
         if instance.is_host_code:
-            image = image_of(instance)
+            image = image_of(instance.recipe, instance.artifact)
             self.host.add(instance, image)
             self.device.add_host_code(instance, image)
 

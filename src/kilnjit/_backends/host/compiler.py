@@ -12,9 +12,9 @@ from kilnjit._backends.host.toolchain import Compiler
 from kilnjit._backends.pruning import link_check
 from kilnjit._backends.toolchain import PACKAGE_LINK, Toolchain
 from kilnjit._backends.workspace import FullBuildNeeded, Output, Workspace
-from kilnjit._bindings import repair, symbols, variables
+from kilnjit._bindings import host_image, repair, symbols, variables
 from kilnjit._recipe import queries
-from kilnjit._recipe.artifact import Artifact, Report
+from kilnjit._recipe.artifact import Artifact, Report, Variable
 from kilnjit._recipe.recipe import TEXT_FOLDER, Recipe, with_real_paths
 from kilnjit._system.elf import Elf, read_elf
 from kilnjit.errors import ArgumentError, CompileError
@@ -162,21 +162,32 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
     flags = [workspace.spell(flag) for flag in compile_flags(recipe, compiler, source.lang)]
     flags += [f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe"]
     prefix = [*compiler.command, *flags]
-    far_flags = list(shareable.FAR_FLAGS) if shareable.likely_needs_far_flags(recipe) else []
+    # The flags with which the binary can use another one's variables. It is None until that is decided.
+    far_flags = shareable.far_flags(compiler) if shareable.likely_needs_far_flags(recipe) else None
 
     def compile_unit(head: str, bindings: str, last_flags: Sequence[str] = ()) -> tuple[None, Elf | None]:
-        elf = compile_once(head, bindings, last_flags)
-        if elf and not far_flags and shareable.needs_far_flags(recipe, elf):
-            far_flags.extend(shareable.FAR_FLAGS)
-            workspace.commands.clear()
+        nonlocal far_flags
+        try:
             elf = compile_once(head, bindings, last_flags)
-        return None, elf
+        except CompileError as error:
+            if not (far_flags and shareable.rules_out_far_flags(error.log, None)):
+                raise
+            far_flags = []
+        else:
+            if elf and far_flags is None and shareable.needs_far_flags(recipe, elf):
+                far_flags = shareable.far_flags(compiler)
+            elif far_flags and shareable.rules_out_far_flags("", elf):
+                far_flags = []
+            else:
+                return None, elf
+        workspace.commands.clear()
+        return compile_unit(head, bindings, last_flags)
 
     def compile_once(head: str, bindings: str, last_flags: Sequence[str]) -> Elf | None:
         workspace.log = ""
         workspace.write(unit_name, os.fsencode(shareable.around(recipe, head) + bindings))
         files = [*DEPFILE_FLAGS, "-x", source.lang, unit_name, *mode, "-o", output_name]
-        command = [*compiler.command, *far_flags, *flags, *last_flags, *files]
+        command = [*compiler.command, *(far_flags or ()), *flags, *last_flags, *files]
         if workspace.takes_short_route:
             if source.lang == "c":
                 raise FullBuildNeeded("it is C")
@@ -252,6 +263,10 @@ def output(recipe: Recipe, workspace: Workspace, name: str) -> Output:
         user_code = workspace.user_code()
         build_report = build_report._replace(
             entries=symbols.entries(elf, False),
-            variables=variables.of(elf, user_code),
+            variables=variables.of(elf, user_code) or _hidden_state(recipe, elf, binary),
         )
     return Output(binary, SUFFIXES[recipe.kind], build_report)
+
+
+def _hidden_state(recipe: Recipe, elf: Elf, binary: bytes) -> tuple[Variable, ...]:
+    return host_image.hidden_state(elf, binary, recipe.link_flags) if shareable.applies_to(recipe) else ()

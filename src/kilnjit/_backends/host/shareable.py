@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 
 from kilnjit._backends.host.toolchain import Compiler
 from kilnjit._bindings import scan, variables
 from kilnjit._recipe import queries
 from kilnjit._recipe.recipe import Recipe
-from kilnjit._system.elf import LOCAL, THREAD_LOCAL, Elf
+from kilnjit._system.elf import GLOBAL, INDIRECT_FUNCTION, LOCAL, THREAD_LOCAL, Elf
 
 # Code normally reaches a variable by a 32-bit distance, which another library may be beyond.
 FAR_FLAGS = ["-mcmodel=large"] if os.uname().machine == "x86_64" else []
+# With these, g++ assumes nothing about a static function's own code, so another binary's can take its place.
+_GCC_FAR_FLAGS = ["-fno-ipa-ra", "-fno-ipa-vrp", "-fno-ipa-bit-cp", "-fno-ipa-stack-alignment"]
+_FAILS_WITH_FAR_FLAGS = r"relocation|code model|mcmodel|impossible constraint"
+_STATIC_SYMBOL = r"_Z(N\w+)?L\d+(?!\d|kilnjit_|__)|.*_GLOBAL__N_"
 _STRIP_FLAGS = ("-s", "-Wl,-s", "-Wl,--strip-all", "-Wl,-x", "-Wl,--discard-all")
 # clang has no flag for what `compile_flags` asks of g++. But it leaves a variable alone if that has an annotation.
 _BEFORE_SOURCE = """#if defined(__clang__) && !defined(__CUDA_ARCH__)
@@ -63,6 +68,16 @@ def around(recipe: Recipe, includes: str) -> str:
     return _BEFORE_SOURCE + includes + _AFTER_SOURCE % marker
 
 
+def far_flags(compiler: Compiler) -> list[str]:
+    return [*FAR_FLAGS, *_GCC_FAR_FLAGS] if FAR_FLAGS and compiler.family == "gcc" else FAR_FLAGS
+
+
+def rules_out_far_flags(log: str, binary: Elf | None) -> bool:
+    """The linker refuses them for a function with several versions, as from `target_clones`."""
+    has_versions = binary and any(symbol.type == INDIRECT_FUNCTION for symbol in binary.symbols)
+    return bool(has_versions or re.search(_FAILS_WITH_FAR_FLAGS, log))
+
+
 def likely_needs_far_flags(recipe: Recipe) -> bool:
     """Guess what `needs_far_flags` will say, which saves a second compile."""
     return applies_to(recipe) and scan.has_state(recipe.sources[0].text)
@@ -74,4 +89,8 @@ def needs_far_flags(recipe: Recipe, binary: Elf) -> bool:
         return False
     found = [symbol for symbol in variables.symbols_in(binary) if symbol.type != THREAD_LOCAL]
     is_optimised_as_a_whole = "lto" in recipe.features
-    return any(symbol.binding == LOCAL or symbol.other or is_optimised_as_a_whole for symbol in found)
+    if any(symbol.binding == LOCAL or symbol.other or is_optimised_as_a_whole for symbol in found):
+        return True
+    # An exported variable may hold the address of a static constant or function.
+    has_own_variable = any(symbol.binding == GLOBAL for symbol in found)
+    return has_own_variable and any(re.match(_STATIC_SYMBOL, symbol.name) for symbol in binary.symbols)

@@ -1,0 +1,61 @@
+"""Holds back a host library's constructors and destructors, which must run once however many binaries have them."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Iterable
+
+from kilnjit._bindings.host_image import HostImage
+from kilnjit._bindings.host_references import CONSTRUCTORS, DESTRUCTORS
+from kilnjit._system import elf
+
+_DOES_NOTHING = "frame_dummy"  # The toolchain's own constructor, which may be called any number of times.
+_WORD = struct.Struct("<Q")
+_ADDEND = 16  # The offset of the addend in a relocation.
+_libc = ctypes.CDLL(None)
+
+
+def can_hold_back(image: HostImage) -> bool:
+    return image.is_shareable and image.offset_of(_DOES_NOTHING) is not None
+
+
+def held_back(image: HostImage, binary: bytes) -> bytes:
+    """Return the library with a function that does nothing in place of each of the user's."""
+    slots = image.constructors | image.destructors
+    if not slots:
+        return binary
+    idle = image.offset_of(_DOES_NOTHING)
+    edited = bytearray(binary)
+    for section in image.elf.sections:
+        if section.name in (CONSTRUCTORS, DESTRUCTORS):
+            for slot in slots.keys() & range(section.address, section.address + section.size):
+                _WORD.pack_into(edited, section.offset + slot - section.address, idle)
+    for table in image.elf.relocation_tables():
+        for index, relocation in enumerate(image.elf.relocations_in(table) if table.flags & elf.ALLOCATED else ()):
+            if relocation.offset in slots:
+                _WORD.pack_into(edited, table.offset + index * len(relocation.stored) + _ADDEND, idle)
+    return bytes(edited)
+
+
+def run(base: int, functions: Iterable[int]) -> None:
+    for offset in functions:
+        ctypes.CFUNCTYPE(None)(base + offset)()
+
+
+def run_all(image: HostImage, base: int) -> None:
+    """Do what the system's loader would have done."""
+    for offset in image.destructors.values():
+        _libc["__cxa_atexit"](ctypes.c_void_p(base + offset), None, _handle(image, base))
+    run(base, image.constructors.values())
+
+
+def destroy_objects(image: HostImage, base: int) -> None:
+    """Run the destructors that the library has registered, without unloading the code that they may call."""
+    if image.offset_of("__dso_handle") is not None:
+        _libc["__cxa_finalize"](_handle(image, base))
+
+
+def _handle(image: HostImage, base: int) -> ctypes.c_void_p:
+    offset = image.offset_of("__dso_handle")
+    return ctypes.c_void_p(None if offset is None else base + offset)

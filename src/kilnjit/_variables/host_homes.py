@@ -1,0 +1,120 @@
+"""Decides which of a new host binary's definitions give way to an earlier binary's, as a linker would for one program.
+
+Variables must all be shared. Constants and functions are shared where they can be, since code may compare a stored
+address with theirs.
+"""
+
+from __future__ import annotations
+
+import collections
+from typing import NamedTuple
+
+from kilnjit._bindings.host_image import CONSTANT, FUNCTION, LIBRARYS_VARIABLE, VARIABLE, Definition, HostImage
+from kilnjit._bindings.host_references import Node
+from kilnjit._system import elf
+from kilnjit._variables import repointing
+from kilnjit._variables.instance import Instance
+from kilnjit._variables.repointing import CannotRepoint
+
+_NOT_SHAREABLE = "one of them was not built for that. If it is from an older bundle, make the bundle again"
+_FIXED = "its code has a fixed place for {}, as in a static library, with `target_clones` or on Arm"
+_AMBIGUOUS = "{} cannot be told from others of its name. That is so in a static library, and within a C function"
+
+
+class Home(NamedTuple):
+    instance: Instance
+    image: HostImage
+    definition: Definition
+
+    @property
+    def address(self) -> int:
+        return self.instance.library.base + int(self.definition.node)
+
+
+class Homes:
+    """The first binary that has each definition."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[tuple[object, str], list[Home]] = collections.defaultdict(list)
+
+    def add(self, instance: Instance, image: HostImage, is_apart: bool) -> None:
+        """`is_apart` says that the binary has its own copy of variables that others have too."""
+        for definition in image.variables if is_apart else [*image.definitions, *image.kernels.values()]:
+            homes = self._by_name[_scope(instance, definition), definition.name]
+            if not any(home.definition.unit == definition.unit for home in homes):
+                homes.append(Home(instance, image, definition))
+
+    def choose(self, instance: Instance, image: HostImage, shares_thread_locals: bool) -> dict[int, Home]:
+        """Return the home of each definition that is to be repointed, by its offset. Raise CannotRepoint if unsure."""
+        may_call_others = shares_thread_locals and not (image.has_foreign_code or image.kernels)
+        wanted = [item for item in image.definitions if _is_wanted(item, image, may_call_others)]
+        wanted += _kernels_without_variables(instance, image)
+        homes = {}
+        for definition in wanted:
+            if home := self._home_of(instance, image, definition):
+                homes[int(definition.node)] = home
+        kinds = {item.node: item for item in wanted}
+        while fixed := repointing.immovable(image, instance.library.base, addresses_of(homes)):
+            for node in fixed:
+                if kinds[node].kind == VARIABLE and all(kinds[other].kind == VARIABLE for other in fixed):
+                    raise CannotRepoint(_FIXED.format(kinds[node].name))
+                if kinds[node].kind == LIBRARYS_VARIABLE and node in image.at_load:
+                    raise CannotRepoint(_FIXED.format(kinds[node].name))
+                if kinds[node].kind == LIBRARYS_VARIABLE and may_call_others:
+                    return self.choose(instance, image, shares_thread_locals=False)
+            homes = {node: home for node, home in homes.items() if node not in fixed or kinds[node].kind == VARIABLE}
+        return homes
+
+    def _home_of(self, instance: Instance, image: HostImage, definition: Definition) -> Home | None:
+        for home in self._by_name.get((_scope(instance, definition), definition.name), ()):
+            other = home.definition
+            if other.unit and definition.unit and other.unit != definition.unit:
+                continue
+            has_same_size = other.size == definition.size or definition.kind == FUNCTION
+            is_same = has_same_size and (other.unit, other.kind) == (definition.unit, definition.kind)
+            is_shareable = image.is_shareable and home.image.is_shareable
+            if is_shareable and is_same and other.is_certain and definition.is_certain and not other.is_thread_local:
+                return home
+            if definition.kind == VARIABLE:
+                raise CannotRepoint(_AMBIGUOUS.format(definition.name) if is_shareable else _NOT_SHAREABLE)
+        return None
+
+
+def addresses_of(homes: dict[int, Home]) -> dict[int, int]:
+    return {offset: home.address for offset, home in homes.items()}
+
+
+def _scope(instance: Instance, definition: Definition) -> object:
+    """Binaries share a definition only if this is equal. Code must have been built in the same way too."""
+    if definition.kind in (VARIABLE, LIBRARYS_VARIABLE):
+        return instance.meaning
+    recipe = instance.recipe
+    return instance.meaning, recipe.features, recipe.target, recipe.compiler, recipe.flags, recipe.host_flags
+
+
+def _is_wanted(definition: Definition, image: HostImage, may_call_others: bool) -> bool:
+    """`may_call_others` says that another binary's function would use the same state as this one's, in every way."""
+    if definition.is_thread_local:
+        return False
+    if definition.kind == LIBRARYS_VARIABLE:
+        return may_call_others or definition.node in image.at_load
+    if definition.kind == CONSTANT:
+        return may_call_others or not _leads_to_code(image, definition.node)
+    if definition.kind == FUNCTION:
+        # clang adapts a static function to its callers without renaming it.
+        return may_call_others and not (definition.unit and image.is_from_clang)
+    return True
+
+
+def _leads_to_code(image: HostImage, node: Node) -> bool:
+    symbols = [image.symbol_at[item] for item in image.reached_from([node]) if isinstance(item, int)]
+    return any(symbol.type == elf.FUNCTION for symbol in symbols)
+
+
+def _kernels_without_variables(instance: Instance, image: HostImage) -> list[Definition]:
+    """Return the kernels that another binary could launch in this one's place."""
+    uses = instance.artifact.report.variable_uses
+    if uses is None:
+        return []
+    with_variables = {use.kernel for use in uses}
+    return [kernel for kernel in image.kernels.values() if kernel.name not in with_variables]
