@@ -100,6 +100,8 @@ void OpCall::prepare(bool refuses_gradients) {
     plan_staging();
     is_skipped_ = !has_work();
     if (!is_skipped_) make_arguments();
+    if (passes_container_ && !is_skipped_) [[unlikely]]
+      refuse_nested_overlaps();
   } catch (const Misfit&) {
     explain_misfit();
   }
@@ -158,6 +160,7 @@ void OpCall::take_other_arguments() {
   for (size_t index = 0; index < names.size(); ++index) {
     const size_t position = op_.input_count + index;
     passed_[index] = position < given_.count ? given_.values[position] : nullptr;
+    if (passed_[index]) passes_container_ |= is_container(passed_[index]);
   }
   for (size_t i = 0; i < keyword_count(given_.keyword_names); ++i) {
     PyObject* name = PyTuple_GET_ITEM(given_.keyword_names, i);
@@ -165,6 +168,7 @@ void OpCall::take_other_arguments() {
     if (index < names.size()) {
       if (passed_[index]) raise_from("_refuse", "sO", "twice", name);
       passed_[index] = given_.values[given_.count + i];
+      passes_container_ |= is_container(passed_[index]);
     } else if (position_of(name, op_.array_names) == array_count()) {
       raise_from("_refuse_call", "OsO", family_->description.get(), "keyword", name);
     }

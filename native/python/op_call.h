@@ -1,5 +1,5 @@
 // Turns one call of an operator into a call of one of its variants. op_arrays.cpp has the methods for its arrays, and
-// op_overlaps.cpp those for arrays that share memory.
+// op_overlaps.cpp and op_nested_overlaps.cpp those for arrays that share memory.
 #pragma once
 
 #include "core/overlap.h"
@@ -23,6 +23,10 @@ struct VectorArguments {
 
 // Returns false for an empty array, and for anything else that a pointer takes, such as a raw address or text.
 bool try_read_elements(PyObject* value, Array& array, Hold& hold);
+
+inline bool overlap_in_part(const Array& a, const Array& b) { return may_overlap(a, b) && !is_same_view(a, b); }
+
+inline bool is_container(PyObject* value) { return PyDict_Check(value) || PyTuple_Check(value) || PyList_Check(value); }
 
 class OpCall {
  public:
@@ -56,6 +60,9 @@ class OpCall {
   bool separate_overlaps();
   bool separate_pair(size_t written, size_t other);
   void refuse_overlaps_with_other_arrays();
+  PyObject* find_overlap_with_named(const Array& array, bool is_written) const;
+  bool may_have_nested_overlap() const;
+  void refuse_nested_overlaps();
   bool has_work() const;
   void make_arguments();
   void check_grid() const;
@@ -96,6 +103,7 @@ class OpCall {
   bool may_have_tensors_ = false;
   bool writes_given_array_ = false;
   bool is_skipped_ = false;
+  bool passes_container_ = false;
   size_t hold_count_ = 0;
   size_t kept_count_ = 0;
   std::vector<Ref> more_kept_;

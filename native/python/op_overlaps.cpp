@@ -4,11 +4,6 @@
 #include "python/op_call.h"
 
 namespace kilnjit {
-namespace {
-
-bool overlap_in_part(const Array& a, const Array& b) { return may_overlap(a, b) && !is_same_view(a, b); }
-
-}  // namespace
 
 bool try_read_elements(PyObject* value, Array& array, Hold& hold) {
   if (Py_IS_TYPE(value, &strided_type)) value = unwrapped(value);
@@ -69,6 +64,18 @@ bool OpCall::separate_overlaps() {
   return true;
 }
 
+// Takes an array that the shapes do not name. Returns the name of one that they do and that it collides with, or null.
+PyObject* OpCall::find_overlap_with_named(const Array& array, bool is_written) const {
+  for (size_t index = 0; index < array_count(); ++index) {
+    const ArrayUse& use = variant_->arrays[index];
+    if (!has_given_elements(index) || !(use.is_written || is_written)) continue;
+    const bool must_be_apart = use.is_zeroed || (use.is_written && is_written && will_be_copied(index));
+    const auto collide = must_be_apart ? may_overlap : overlap_in_part;
+    if (collide(array, given_array(index))) return op_.array_names[index].get();
+  }
+  return nullptr;
+}
+
 // The function may use any part of an array that the shapes do not name, so a copy of it might not do.
 [[gnu::noinline]] void OpCall::refuse_overlaps_with_other_arrays() {
   const std::vector<ArgumentRule>& rules = variant_->arguments;
@@ -84,23 +91,17 @@ bool OpCall::separate_overlaps() {
     ScopedHold hold;
     Array array;
     if (!is_given(*rule) || !try_read_elements(passed_[rule->index], array, hold)) continue;
-    const auto refuse_overlap_with = [&](const Ref& name) {
+    const auto refuse_overlap_with = [&](PyObject* name) {
       PyObject* own_name = family_->parameter_names[rule->index].get();
-      raise_from("_refuse_array", "sOOO", "unshaped_overlap", own_name, passed_[rule->index], name.get());
+      raise_from("_refuse_array", "sOOO", "unshaped_overlap", own_name, passed_[rule->index], name);
     };
-    for (size_t index = 0; index < array_count(); ++index) {
-      const ArrayUse& use = variant_->arrays[index];
-      if (!has_given_elements(index) || !(use.is_written || is_written(*rule))) continue;
-      const bool must_be_apart = use.is_zeroed || (use.is_written && is_written(*rule) && will_be_copied(index));
-      const auto collide = must_be_apart ? may_overlap : overlap_in_part;
-      if (collide(array, given_array(index))) refuse_overlap_with(op_.array_names[index]);
-    }
+    if (PyObject* name = find_overlap_with_named(array, is_written(*rule))) refuse_overlap_with(name);
     for (auto earlier = rules.begin(); earlier != rule; ++earlier) {
       if (!is_given(*earlier) || !(is_written(*rule) || is_written(*earlier))) continue;
       ScopedHold earlier_hold;
       Array earlier_array;
       if (!try_read_elements(passed_[earlier->index], earlier_array, earlier_hold)) continue;
-      if (overlap_in_part(array, earlier_array)) refuse_overlap_with(family_->parameter_names[earlier->index]);
+      if (overlap_in_part(array, earlier_array)) refuse_overlap_with(family_->parameter_names[earlier->index].get());
     }
   }
 }

@@ -28,6 +28,7 @@ struct ArgumentRule {
   explicit ArgumentRule(PyObject* description);
 
   bool is_other_array() const { return source == Source::read || source == Source::written; }
+  bool is_passed() const { return is_other_array() || source == Source::passed || source == Source::passed_or_default; }
 
   Source source;
   size_t index;

@@ -1,0 +1,93 @@
+// Defines the methods of OpCall for arrays inside a struct or a container. They follow the rules for an array that the
+// shapes do not name.
+#include <deque>
+
+#include "core/overlap.h"
+#include "python/op_call.h"
+#include "python/step.h"
+#include "python/tensor_map.h"
+
+namespace kilnjit {
+namespace {
+
+// A list may contain itself. The call refuses that, so the search only has to end.
+constexpr int kMaxDepth = 16;
+
+void add_bounds(PyObject* value, std::vector<Bounds>& found, int depth) {
+  if (!value || value == Py_None || PyFloat_Check(value) || PyLong_Check(value) || PyUnicode_Check(value)) return;
+  const Ref kept = Ref::borrow(value);  // Reading an array can run Python code, which could change its container.
+  if (!is_container(value)) {
+    ScopedHold hold;
+    Array array;
+    if (try_read_elements(array_behind(value), array, hold)) found.push_back(bounds_of(array));
+  } else if (depth < kMaxDepth && PyDict_Check(value)) {
+    Py_ssize_t position = 0;
+    PyObject* item;
+    while (PyDict_Next(value, &position, nullptr, &item)) add_bounds(item, found, depth + 1);
+  } else if (depth < kMaxDepth) {
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i) {
+      add_bounds(PySequence_Fast_GET_ITEM(value, i), found, depth + 1);
+    }
+  }
+}
+
+bool any_meet(std::vector<Bounds>& bounds) {
+  std::ranges::sort(bounds, {}, &Bounds::first);
+  return std::ranges::adjacent_find(bounds, &Bounds::meets) != bounds.end();
+}
+
+struct PassedArray {
+  ScopedHold hold;
+  Array array;
+  PyObject* object;
+  PyObject* name;  // The name of the argument that is the array, or that has it inside.
+  bool is_written;
+};
+
+}  // namespace
+
+// This quick test needs no types, so it cannot tell which arrays are written.
+bool OpCall::may_have_nested_overlap() const {
+  const std::span passed(passed_, family_->parameter_names.size());
+  std::vector<Bounds> bounds;
+  for (PyObject* value : passed) {
+    if (value && is_container(value)) add_bounds(value, bounds, 0);
+  }
+  if (bounds.empty()) return false;
+  for (PyObject* value : passed) {
+    if (value && !is_container(value)) add_bounds(value, bounds, 0);
+  }
+  for (size_t index = 0; index < array_count(); ++index) {
+    if (has_given_elements(index)) bounds.push_back(bounds_of(given_array(index)));
+  }
+  return any_meet(bounds);
+}
+
+[[gnu::noinline]] void OpCall::refuse_nested_overlaps() {
+  if (!may_have_nested_overlap()) return;
+  // Only the packed call knows which arrays it gets the address of, and which of those it may write.
+  const Ref step = bind_variant(variant_->callable.get());
+  const Call& call = call_of(step.get());
+  std::deque<PassedArray> arrays;
+  call.arguments.for_each_array([&](PyObject* object, size_t index, bool is_written) {
+    const size_t argument = index < call.plan.argument_count ? index : call.plan.parameters[index].owner;
+    const ArgumentRule& rule = variant_->arguments[argument];
+    if (!rule.is_passed()) return;
+    PassedArray& found = arrays.emplace_back();
+    found.object = object;
+    found.name = family_->parameter_names[rule.index].get();
+    found.is_written = is_written;
+    if (!try_read_elements(object, found.array, found.hold)) arrays.pop_back();
+  });
+
+  for (auto own = arrays.begin(); own != arrays.end(); ++own) {
+    PyObject* other_name = find_overlap_with_named(own->array, own->is_written);
+    for (auto earlier = arrays.begin(); earlier != own && !other_name; ++earlier) {
+      const bool is_either_written = own->is_written || earlier->is_written;
+      if (is_either_written && overlap_in_part(own->array, earlier->array)) other_name = earlier->name;
+    }
+    if (other_name) raise_from("_refuse_array", "sOOO", "unshaped_overlap", own->name, own->object, other_name);
+  }
+}
+
+}  // namespace kilnjit
