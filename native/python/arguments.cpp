@@ -64,6 +64,7 @@ int Arguments::traverse(visitproc visit, void* arg) const {
   }
   for (size_t index = plan_.argument_count; index < count_; ++index) Py_VISIT(values_[index]);
   Py_VISIT(kept_.get());
+  Py_VISIT(copied_fields_.get());
   return 0;
 }
 
@@ -197,6 +198,26 @@ void Arguments::for_each_encoded_array(size_t index, const ArrayVisitor& visit) 
   static PyObject* const name = intern("arrays");
   for (const Ref& pair : items_of(own(PyObject_GetAttr(values_[index], name)).get())) {
     visit(PyTuple_GET_ITEM(pair.get(), 0), index, PyTuple_GET_ITEM(pair.get(), 1) == Py_True);
+  }
+}
+
+void Arguments::for_each_copy(const CopyVisitor& visit) const {
+  static PyObject* const name = intern("copies");
+  const auto number_in = [](const Ref& tuple, int position) {
+    return static_cast<size_t>(as_integer(PyTuple_GET_ITEM(tuple.get(), position)));
+  };
+  for (size_t index = 0; index < plan_.argument_count; ++index) {
+    PyObject* value = values_[index];
+    if (!value || plan_.parameters[index].kind != Kind::encoded || PyBytes_CheckExact(value)) continue;
+    for (const Ref& copy : items_of(own(PyObject_GetAttr(value, name)).get())) {
+      char* start = PyBytes_AS_STRING(value) + number_in(copy, 1);
+      visit(PyTuple_GET_ITEM(copy.get(), 0), index, {start, number_in(copy, 2)});
+    }
+  }
+  if (!copied_fields_) return;
+  for (const Ref& field : items_of(copied_fields_.get())) {
+    const size_t index = number_in(field, 0);
+    visit(PyTuple_GET_ITEM(field.get(), 1), index, {frame_.struct_bytes(index), plan_.parameters[index].size});
   }
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 
 #include "core/frame.h"
 #include "python/plan.h"
@@ -34,6 +35,10 @@ class Arguments {
   using ArrayVisitor = std::function<void(PyObject* array, size_t index, bool is_written)>;
   void for_each_array(const ArrayVisitor& visit) const;
 
+  // Calls `visit` with each array whose elements a bound call has copied, and with that copy.
+  using CopyVisitor = std::function<void(PyObject* array, size_t index, std::span<char> copy)>;
+  void for_each_copy(const CopyVisitor& visit) const;
+
   // Refuses an array that is not at hand yet, such as one of XLA's, if its elements will not fit.
   void check_deferred(size_t index, const Array& array);
 
@@ -47,7 +52,7 @@ class Arguments {
   void retain_arrays(void* stream);
 
   // Notes that the call will be made later. Reading a DLPack array makes the default stream wait for it only once, so
-  // a bound call must ask for that wait again at each run.
+  // a bound call must ask for that wait again at each run. It must be noted before the arguments are packed.
   void mark_as_bound() { is_bound_ = true; }
 
   // Readies a bound call's structs for another run. A field that stands for the current stream gets that stream, and
@@ -122,6 +127,7 @@ class Arguments {
   Ref kept_;               // This list has the objects that arguments were converted to, if there are any.
   Ref refused_field_;      // This is the value of the field that has been refused.
   Ref written_structs_;    // This list has an index and the bytes before the call, for each struct to write back.
+  Ref copied_fields_;      // In a bound call, this list has an index and an array for each field that is a copy.
   const Array* const* known_arrays_ = nullptr;
   bool is_bound_ = false;
   bool uses_other_stream_ = false;

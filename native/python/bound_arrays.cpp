@@ -18,7 +18,7 @@ bool has_only_copy_of_address(Call& call, size_t index) {
 
 }  // namespace
 
-BoundArrays::BoundArrays(Call& call) {
+BoundArrays::BoundArrays(Call& call) : copied_(call) {
   call.arguments.for_each_array([&](PyObject* array, size_t index, bool is_written) {
     std::optional<Watch> watch = Watch::of(array, call.plan.target == Target::npu_host);
     if (!watch) return;
@@ -42,6 +42,7 @@ void BoundArrays::add_operand(PyObject* array) {
     if (!entry.watch.is_surely_unchanged()) [[unlikely]]
       follow(entry, call);
   }
+  copied_.refresh(call);
 }
 
 [[gnu::noinline]] void BoundArrays::follow(Entry& entry, Call* call) {
@@ -90,7 +91,7 @@ Ref BoundArrays::describe() const {
 
 int BoundArrays::traverse(visitproc visit, void* arg) const {
   for (const Entry& entry : entries_) Py_VISIT(entry.watch.object());
-  return 0;
+  return copied_.traverse(visit, arg);
 }
 
 }  // namespace kilnjit

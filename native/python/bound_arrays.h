@@ -2,6 +2,7 @@
 #pragma once
 
 #include "python/call.h"
+#include "python/copied_arrays.h"
 #include "python/watch.h"
 
 namespace kilnjit {
@@ -22,6 +23,7 @@ class BoundArrays {
   bool is_written(PyObject* array) const;
   // Returns a list with each array, and whether the call may write it.
   Ref describe() const;
+  const CopiedArrays& copied() const { return copied_; }
   int traverse(visitproc visit, void* arg) const;
 
  private:
@@ -38,6 +40,7 @@ class BoundArrays {
   void refuse_new_overlap(const Entry& moved, char* address) const;
 
   std::vector<Entry> entries_;
+  CopiedArrays copied_;
   bool is_operators_ = false;
 };
 

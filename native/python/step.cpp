@@ -111,6 +111,10 @@ PyObject* describe_arrays(PyObject* self, PyObject*) {
   return guarded([&] { return as_step(self).arrays->describe().release(); });
 }
 
+PyObject* describe_copies(PyObject* self, PyObject*) {
+  return guarded([&] { return as_step(self).arrays->copied().describe(call_of(self)).release(); });
+}
+
 // Fills an operator's contiguous copies, as a run would. Returns False if the step makes no call.
 PyObject* fill_copies(PyObject* self, PyObject*) {
   return guarded([&] {
@@ -190,6 +194,7 @@ PyMethodDef methods[] = {
     {"_check_copy", check_copy, METH_NOARGS, nullptr},
     {"_check_deferred", check_deferred, METH_VARARGS, nullptr},
     {"_arrays", describe_arrays, METH_NOARGS, nullptr},
+    {"_copies", describe_copies, METH_NOARGS, nullptr},
     {"_describe", describe_step, METH_NOARGS, nullptr},
     {},
 };
@@ -203,8 +208,8 @@ PyMethodDef functions[] = {
 PyObject* make_step(PyObject* callable, PythonPlan& plan, PyObject* const* args, size_t count,
                     PyObject* keyword_names) {
   auto call = std::make_unique<Call>(plan);
-  call->explaining_refusals([&] { call->prepare(args, count, keyword_names); });
   call->arguments.mark_as_bound();
+  call->explaining_refusals([&] { call->prepare(args, count, keyword_names); });
   // The kernel is loaded now, so that the first run is as quick as the others.
   if (plan.target == Target::kernel) plan.kernel.in(ContextScope(call->arguments.frame().device()));
 

@@ -165,6 +165,9 @@ void Arguments::pack_whole_field(size_t index, PyObject* value) {
   check_elements(index, value, array);
   check_copy_of(value);
   std::memcpy(frame_.struct_bytes(index), array.data, field.size);
+  if (!is_bound_ || array.ndim == 0 || PyBytes_Check(value)) return;
+  if (!copied_fields_) copied_fields_ = own(PyList_New(0));
+  append(copied_fields_.get(), own(Py_BuildValue("(nO)", static_cast<Py_ssize_t>(index), value)).get());
 }
 
 void Arguments::pack_initializer(size_t index) {

@@ -25,6 +25,25 @@ _THE_OBJECT = b"\1"
 class Encoded(bytes):
     kept: list[_core.Step]  # These own the memory that any address among the bytes points to.
     arrays: list[tuple[object, bool]]  # The call core watches these arrays. The flag says that one may be written.
+    copies: list[tuple[object, int, int]]  # A step copies each array again, to this offset and with this size.
+
+
+class _Draft:
+    """An encoding that is being written."""
+
+    def __init__(self) -> None:
+        self.data = bytearray(_ENCODED)
+        self.kept: list[_core.Step] = []
+        self.copies: list[tuple[object, int, int]] = []
+
+    def finish(self) -> bytes:
+        if not self.kept and not self.copies:
+            return bytes(self.data)
+        encoded = Encoded(self.data)
+        encoded.kept = self.kept
+        encoded.arrays = [pair for step in self.kept for pair in step._arrays()]
+        encoded.copies = self.copies
+        return encoded
 
 
 class Encoder:
@@ -37,14 +56,9 @@ class Encoder:
     def encode(self, value: Any) -> bytes:
         if self._is_the_object(value):
             return _THE_OBJECT + bytes(value)
-        kept: list[_core.Step] = []
-        data = _ENCODED + self._encode(self._type, value, kept)
-        if not kept:
-            return data
-        encoded = Encoded(data)
-        encoded.kept = kept
-        encoded.arrays = [pair for step in kept for pair in step._arrays()]
-        return encoded
+        draft = _Draft()
+        self._encode(self._type, value, draft)
+        return draft.finish()
 
     def _is_the_object(self, value: Any) -> bool:
         """Say whether the caller has built the bytes of a class that owns nothing, such as std::optional<int>."""
@@ -54,36 +68,48 @@ class Encoder:
         is_record = isinstance(value, ctypes.Structure) or getattr(getattr(value, "dtype", None), "names", None)
         return bool(is_bytes or is_record) and memoryview(value).nbytes == self._type.size
 
-    def _encode(self, type: Type, value: Any, kept: list[_core.Step]) -> bytes:
+    def _encode(self, type: Type, value: Any, draft: _Draft) -> None:
         if type.kind != "encoded":
-            return self._packer(type).pack(value, kept)
-        if type.dtype == "string":
+            self._encode_plain(type, value, draft)
+        elif type.dtype == "string":
             text = _text_bytes(value)
-            return _count(len(text)) + text
-        if type.dtype == "tuple":
+            draft.data += _count(len(text))
+            draft.data += text
+        elif type.dtype == "tuple":
             if not isinstance(value, tuple | list) or len(value) != len(type.elements):
                 raise UnfitError(f"needs a tuple of {len(type.elements)} items, but got {show(value)}.")
-            return self._encode_items(type.elements, value, kept)
-        (element,) = type.elements
-        if type.dtype == "optional":
-            return _count(0) if value is None else _count(1) + self._encode(element, value, kept)
-        if not isinstance(value, list | tuple | range):
-            return self._encode_array(element, value)
-        packed = numbers.try_pack_all(element.dtype, value) if element.kind in numbers.NUMBER_KINDS else None
-        if packed is None:
-            packed = self._encode_items([element] * len(value), value, kept)
-        return _count(len(value)) + packed
+            self._encode_items(type.elements, value, draft)
+        elif type.dtype == "optional":
+            draft.data += _count(value is not None)
+            if value is not None:
+                self._encode(type.elements[0], value, draft)
+        elif isinstance(value, list | tuple | range):
+            self._encode_list(type.elements[0], value, draft)
+        else:
+            self._encode_array(type.elements[0], value, draft)
 
-    def _encode_items(self, types: Sequence[Type], values: Sequence[Any], kept: list[_core.Step]) -> bytes:
-        parts = []
+    def _encode_plain(self, type: Type, value: Any, draft: _Draft) -> None:
+        start = len(draft.data)
+        draft.data += self._packer(type).pack(value, draft.kept)
+        if type.kind == "record":
+            draft.copies += [(array, start + offset, size) for array, offset, size in draft.kept[-1]._copies()]
+
+    def _encode_list(self, element: Type, values: Sequence[Any], draft: _Draft) -> None:
+        draft.data += _count(len(values))
+        packed = numbers.try_pack_all(element.dtype, values) if element.kind in numbers.NUMBER_KINDS else None
+        if packed is None:
+            self._encode_items([element] * len(values), values, draft)
+        else:
+            draft.data += packed
+
+    def _encode_items(self, types: Sequence[Type], values: Sequence[Any], draft: _Draft) -> None:
         for index, (type, value) in enumerate(zip(types, values, strict=True)):
             try:
-                parts.append(self._encode(type, value, kept))
+                self._encode(type, value, draft)
             except UnfitError as error:
                 raise UnfitError(f"at [{index}] {error}") from None
-        return b"".join(parts)
 
-    def _encode_array(self, element: Type, value: Any) -> bytes:
+    def _encode_array(self, element: Type, value: Any, draft: _Draft) -> None:
         array = _core.describe(value)
         if array is None or element.kind not in (*numbers.NUMBER_KINDS, "record"):
             raise UnfitError(f"needs a list, but got {show(value)}.")
@@ -96,7 +122,11 @@ class Encoder:
         if len(array["shape"]) != 1 or array["itemsize"] != element.size:
             raise UnfitError(f"needs a list, or an array of {element.text} of rank 1, but got {show(value)}.")
         (length,) = array["shape"]
-        return _count(length) + ctypes.string_at(address, length * element.size)
+        size = length * element.size
+        draft.data += _count(length)
+        if not isinstance(value, bytes):
+            draft.copies.append((value, len(draft.data), size))
+        draft.data += ctypes.string_at(address, size)
 
 
 def pack_numbers(element: Type, values: Sequence[Any]) -> bytes:
