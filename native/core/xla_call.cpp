@@ -11,6 +11,7 @@
 #include "core/host_function.h"
 #include "core/numbers.h"
 #include "core/rare_driver_calls.h"
+#include "core/running_calls.h"
 #include "core/xla_denormals.h"
 #include "core/xla_values.h"
 
@@ -171,7 +172,12 @@ void call_function(const XlaCall& call, const Frame& arguments, const xla::CallF
     const WithDenormals with_denormals;
     return call_host_function(plan.thunk, packed, result.data());
   };
-  if (const auto thrown = arguments.with_arguments(nullptr, run_thunk)) throw std::runtime_error("threw " + *thrown);
+  XlaCallRecord record;
+  const auto thrown = arguments.with_arguments(nullptr, run_thunk);
+  if (const std::string raised = record.end(); !raised.empty()) {
+    throw std::runtime_error("called a Python callback, which raised " + raised);
+  }
+  if (thrown) throw std::runtime_error("threw " + *thrown);
   check_status(call, result.data());
   if (call.returns_result) {
     write_result(plan.result, result.data(), *frame.results.items[frame.results.count - 1], place);

@@ -7,21 +7,13 @@
 #include "core/driver.h"
 #include "core/host_function.h"
 #include "core/numbers.h"
+#include "python/callback_errors.h"
 #include "python/numbers.h"
 #include "python/stream.h"
 #include "python/untraced.h"
 
 namespace kilnjit {
 namespace {
-
-// For each thread, this dict has the exception that a callback has raised during the thread's current call.
-PyObject* callback_errors = nullptr;
-
-[[gnu::cold]] void raise_callback_error() {
-  const Ref thread = own(PyLong_FromUnsignedLong(PyThread_get_thread_ident()));
-  const Ref error = own(PyObject_CallMethod(callback_errors, "pop", "OO", thread.get(), Py_None));
-  if (error.get() != Py_None) raise(error);
-}
 
 PyObject* unpack_status(const PythonPlan& plan, const char* bytes) {
   Ref status = own(unpack_number(plan.result, bytes));
@@ -138,12 +130,15 @@ void retain_arrays(Arguments& arguments, void* stream, bool takes_stream) {
 }  // namespace
 
 void run_thunk(const PythonPlan& plan, Thunk thunk, void** arguments, void* result) {
+  const bool is_recorded = has_callbacks.load(std::memory_order_relaxed);
+  if (is_recorded) [[unlikely]]
+    begin_host_call(__builtin_frame_address(0));
   // This does not use WithoutGil, whose destructor would take the GIL even if the function calls pthread_exit.
   PyThreadState* thread = PyEval_SaveThread();
   const std::optional<std::string> thrown = call_host_function(thunk, arguments, result);
   take_gil(thread);
-  if (PyDict_GET_SIZE(callback_errors) > 0) [[unlikely]]
-    raise_callback_error();
+  if (has_callbacks.load(std::memory_order_relaxed)) [[unlikely]]
+    is_recorded ? end_host_call(__builtin_frame_address(0)) : end_unrecorded_host_call();
   if (thrown) fail("LaunchError", "%S\n  threw %s", plan.signature.get(), thrown->c_str());
 }
 
@@ -152,11 +147,6 @@ Ref take_bytes(const EncodedValue& value) {
   PyObject* bytes = PyBytes_FromStringAndSize(value.data, static_cast<Py_ssize_t>(value.size));
   std::free(value.data);
   return own(bytes);
-}
-
-void add_host_call(PyObject* module) {
-  callback_errors = checked(PyDict_New());
-  if (PyModule_AddObjectRef(module, "callback_errors", callback_errors) < 0) throw PythonError{};
 }
 
 PyObject* call_host(const PythonPlan& plan, Arguments& arguments) {

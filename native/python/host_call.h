@@ -19,6 +19,4 @@ struct EncodedValue {
 // Returns the value's bytes, and frees its memory.
 Ref take_bytes(const EncodedValue& value);
 
-void add_host_call(PyObject* module);
-
 }  // namespace kilnjit

@@ -3,9 +3,9 @@
 #include "core/dtype.h"
 #include "python/autograd_gate.h"
 #include "python/callable.h"
+#include "python/callback_errors.h"
 #include "python/checking.h"
 #include "python/forwarder.h"
-#include "python/host_call.h"
 #include "python/indexed.h"
 #include "python/inspection.h"
 #include "python/markers.h"
@@ -83,7 +83,7 @@ PyMODINIT_FUNC PyInit__core() {
     add_operator(module.get());
     add_autograd_gate(module.get());
     add_xla(module.get());
-    add_host_call(module.get());
+    add_callback_errors(module.get());
     add_forwarder(module.get());
     add_with_keywords(module.get());
     add_tensor_map(module.get());

@@ -1,5 +1,6 @@
 """A callback lives for as long as C++ may sensibly call it, and its address never leads anywhere else."""
 
+import collections
 import gc
 import shutil
 import subprocess
@@ -149,3 +150,32 @@ def test_the_stubs_for_arm_are_what_an_assembler_makes(tmp_path, is_float, move)
     (page,) = [symbol for symbol in elf.symbols if symbol.name == "page"]
     arm = stubs.PROCESSORS["aarch64"]
     assert arm.entry(0x123456789A, stubs.Register(is_float, 3)).ljust(32, b"\0") + arm.stub(32) == elf.value(page)
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: {1: 7}, "get"),
+        (lambda: [0, 7], "__getitem__"),
+        (lambda: collections.deque([0, 7]), "__getitem__"),
+        (WithoutWeakReferences, "__call__"),
+    ],
+)
+def test_any_bound_method_lives_as_long_as_its_object(lib, make, name):
+    owner = make()
+    lib.store(0, getattr(owner, name))
+    for _ in range(4 * MANY):
+        lib.store(1, getattr(make(), name))
+    gc.collect()
+    assert lib.fire(0) == 7
+    assert lib.is_stored(0, getattr(owner, name))
+
+
+def test_the_object_of_a_builtin_method_is_released(lib):
+    batch = Batch()
+    reference = weakref.ref(batch)
+    lib.apply({1: 7, 2: batch}.get)
+    del batch
+    for _ in range(4 * MANY):
+        lib.apply({1: 7}.get)
+    assert reference() is None

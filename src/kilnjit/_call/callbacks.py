@@ -14,13 +14,12 @@ import os
 import struct
 import sys
 import threading
-import types
-import weakref
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 from kilnjit import _core
-from kilnjit._call import numbers, results, stubs
+from kilnjit._call import numbers, results, stubs, weak_functions
 from kilnjit._call.layout import Layout
 from kilnjit._call.packer import Packer
 from kilnjit._call.refusals import show
@@ -105,7 +104,8 @@ class _Prototype:
         self._addresses: dict[object, int] = {}
         self.functions: dict[int, Callable[[], Function | None]] = {}  # These are weak references, by address.
         self._passing_threads: dict[int, int] = {}  # This thread has last passed the address to a function.
-        self._last_passing_thread = 0
+        self._last_passing_thread = threading.get_ident()
+        _core.record_calls()
 
     def _make_stubs(self) -> stubs.Stubs | None:
         """A stub passes its address in the next argument register. Return None if the function needs them all."""
@@ -140,15 +140,14 @@ class _Prototype:
 
     def address_of(self, function: Function) -> Address:
         """Return the same address for as long as the function lives, so that C++ can compare function pointers."""
-        # A bound method is a new object each time that it is looked up, though it does the same.
-        is_method = isinstance(function, types.MethodType)
-        identity = (id(function.__self__), id(function.__func__)) if is_method else id(function)  # type: ignore[attr-defined]
+        identity = weak_functions.identity(function)
         number = self._addresses.get(identity, 0)
         reference = self.functions.get(number)
         kept = reference() if reference else None
         if kept is None:
             number = self._new_address()
-            kept, self.functions[number] = _weakly(function, functools.partial(self._forget, identity, number))
+            forget = functools.partial(self._forget, identity, number)
+            kept, self.functions[number] = weak_functions.refer_to(function, forget)
             self._addresses[identity] = number
         address = Address(number)
         address.function = kept
@@ -168,18 +167,17 @@ class _Prototype:
         address = address.value if address else arguments[-1]
         if type(address) is float:  # The stub has put the address's bits in a float register.
             (address,) = struct.unpack("Q", struct.pack("d", address))
+        passing_thread = 0
         if sys._getframe().f_back is None:  # A thread that C++ has started has no Python code that waits for it.
-            thread = self._passing_threads.get(address, self._last_passing_thread)
-        else:
-            thread = threading.get_ident()
-        if thread in _core.callback_errors:
+            passing_thread = self._passing_threads.get(address, self._last_passing_thread)
+        if _has_any_failed and _core.has_caller_failed(passing_thread):
             return 0
         try:
             function = self._function_at(address)
             values = [read(argument) for read, argument in zip(self._readers, arguments, strict=False)]
             return self._checked(function, function(*values))
         except BaseException as error:
-            _core.callback_errors.setdefault(thread, error)
+            _report(error, passing_thread)
             return 0
 
     def _function_at(self, address: int) -> Function:
@@ -209,17 +207,16 @@ class _Prototype:
 
 _prototypes: dict[object, _Prototype] = {}
 _parameters: dict[object, Parameter] = {}
+_has_any_failed = False  # Until a callback has raised, none need ask whether its call has failed.
 
 
-def _weakly(function: Function, on_death: Callable[[Any], None]) -> tuple[Function, Callable[[], Function | None]]:
-    """Return the object that keeps the function alive, and a weak reference to that."""
-    try:
-        if isinstance(function, types.MethodType):
-            return function, weakref.WeakMethod(function, on_death)
-        return function, weakref.ref(function, on_death)
-    except TypeError:  # The object allows no weak reference.
-        holder = functools.partial(function)
-        return holder, weakref.ref(holder, on_death)
+def _report(error: BaseException, passing_thread: int) -> None:
+    """Fail the call that has run the callback. Without one, print the exception, as for a thread that it has ended."""
+    global _has_any_failed
+    _has_any_failed = True
+    message = "".join(traceback.format_exception_only(error)).strip()
+    if not _core.fail_caller(passing_thread, error, message.encode(errors="replace").decode().replace("\0", " ")):
+        threading.excepthook(threading.ExceptHookArgs((type(error), error, error.__traceback__, None)))
 
 
 def _c_type(type: Type) -> Any:
