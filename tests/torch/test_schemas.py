@@ -1,6 +1,7 @@
 """A torch operator takes the calls that its Op or Function takes, and torch's caches know what it promises."""
 
 import itertools
+import sys
 
 import pytest
 import torch
@@ -50,8 +51,19 @@ def lib():
     return kj.inline(SOURCE)
 
 
+def skip_unless_torch_passes_on(values):
+    """Older versions of torch refuse an int of 2**63 or more for any operator."""
+    try:
+        for value in values:
+            if isinstance(value, int):
+                torch.ops.aten.full([], value, dtype=torch.float64)
+    except RuntimeError:
+        pytest.skip("needs a torch whose operators take an unsigned 64-bit int")
+
+
 @pytest.mark.parametrize(("name", "args", "keywords", "wanted"), CALLS)
 def test_a_torch_operator_takes_the_calls_of_its_op(lib, name, args, keywords, wanted):
+    skip_unless_torch_passes_on(args)
     op, x = kj.op(lib[name], "x[1] -> y[]"), torch.ones(1)
     operators = [custom_op(next(_names), op)]
     if name != "named":  # An operator of a Function takes no std::string.
@@ -148,5 +160,5 @@ def test_a_compiled_graph_is_not_reused_after_an_edit_to_an_operator(tmp_path):
         operator = custom_op("cached::f", kj.op(kj.inline(source).f, "x[] -> y[]"))
         print(torch.compile(lambda x: operator(x) + 1, fullgraph=True)(torch.ones(())).item())
     """
-    env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path}
+    env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path, "CONDA_PREFIX": sys.prefix}  # conda-forge's Inductor needs the second.
     assert [run(code, type, env=env) for type in ("float", "int")] == ["3.0", "3"]
