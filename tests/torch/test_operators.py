@@ -103,6 +103,90 @@ def test_an_in_place_write_never_gives_a_wrong_gradient_in_silence(axpy):
         loss.backward()
 
 
+@pytest.fixture(scope="module")
+def weighted():
+    return kj.inline("""
+        enum Mode { plain };
+        struct Weights { const float* data; };
+        void mul(const float* x, float* y, long n, const float* w) { while (n--) y[n] = x[n] * w[n]; }
+        void by_struct(const float* x, float* y, long n, Weights w) { mul(x, y, n, w.data); }
+        void scale(const float* x, float* y, long n, float a) { while (n--) y[n] = a * x[n]; }
+        void with_mode(const float* x, float* y, long n, float a, Mode mode = plain) { scale(x, y, n, a); }
+    """)
+
+
+def with_computed(function, **computed):
+    outputs = {"y": lambda x: torch.empty_like(x)}
+    return custom_op(next(_names), function, outputs=outputs, computed={"n": 3, **computed})
+
+
+@pytest.mark.parametrize("x_needs_gradient", [False, True])
+def test_a_computed_value_that_needs_a_gradient_is_refused(weighted, x_needs_gradient):
+    x, w = torch.ones(3, requires_grad=x_needs_gradient), torch.ones(3, requires_grad=True)
+    for op in (
+        with_computed(weighted.mul, w=w),
+        with_computed(weighted.mul, w=lambda: w),
+        with_computed(weighted.mul, w=lambda x: w * x),
+        with_computed(weighted.by_struct, w=lambda: {"data": w}),
+        with_computed(weighted.scale, a=lambda: w.sum()),
+    ):
+        with pytest.raises(kj.ArgumentError, match="is made from a tensor that needs a gradient"):
+            op(x)
+
+
+def test_an_output_that_needs_a_gradient_is_refused(weighted):
+    bias = torch.ones(3, requires_grad=True)
+    op = custom_op(next(_names), weighted.scale, outputs={"y": lambda: bias.clone()}, computed={"n": 3})
+    with pytest.raises(kj.ArgumentError, match="'y' is made from a tensor that needs a gradient"):
+        op(torch.ones(3), 2.0)
+
+
+def test_a_computed_value_with_a_tangent_is_refused(weighted):
+    with forward_ad.dual_level(), pytest.raises(kj.ArgumentError, match="is made from a tensor"):
+        with_computed(weighted.mul, w=forward_ad.make_dual(torch.ones(3), torch.ones(3)))(torch.ones(3))
+
+
+def test_a_compiled_graph_refuses_a_computed_value_that_needs_a_gradient(weighted):
+    w = torch.ones(3, requires_grad=True)
+    op = with_computed(weighted.mul, w=lambda: 2 * w)
+    with pytest.raises(kj.ArgumentError, match="is made from a tensor that needs a gradient"):
+        torch.compile(lambda x: op(x) + w, backend="aot_eager", fullgraph=True)(torch.ones(3))
+
+
+def test_a_computed_value_may_come_from_an_argument_or_a_detached_tensor(weighted):
+    x, w = torch.full((3,), 3.0, requires_grad=True), torch.ones(3, requires_grad=True)
+    op = with_computed(weighted.mul, w=lambda x: x * w.detach())
+    op.register_autograd(lambda ctx, grad: 6 * grad)
+    op(x).sum().backward()
+    assert x.grad.tolist() == [6, 6, 6]
+    with torch.no_grad():
+        assert op(x).tolist() == [9, 9, 9]
+        assert not torch.is_grad_enabled()
+    with torch.inference_mode():
+        assert with_computed(weighted.mul, w=lambda: w)(x).tolist() == [3, 3, 3]
+
+
+def test_a_tensor_that_needs_a_gradient_is_refused_for_a_number(weighted):
+    x, a = torch.ones(3), torch.tensor(2.0, requires_grad=True)
+    declared = custom_op(next(_names), kj.op(weighted.scale, "x[n] -> y[n]"))
+    for op in (declared, with_computed(weighted.scale), with_computed(weighted.with_mode)):
+        torch._dynamo.reset()
+        for call in (
+            op,
+            lambda x, a, op=op: op(x, a=a),
+            torch.compile(lambda x, a, op=op: op(x, a), backend="aot_eager"),
+        ):
+            with pytest.raises(kj.ArgumentError, match="takes 'a' as a number"):
+                call(x, a)
+        with forward_ad.dual_level(), pytest.raises(kj.ArgumentError, match="takes 'a' as a number"):
+            op(x, forward_ad.make_dual(a.detach(), a.detach()))
+        assert op(x, a.detach()).tolist() == [2, 2, 2]
+        with torch.no_grad():
+            assert op(x, a).tolist() == [2, 2, 2]
+        compiled = torch.compile(lambda x, a, op=op: op(x, a), backend="aot_eager", fullgraph=True)
+        assert [compiled(x, number)[0].item() for number in (2.0, 3.0, 4)] == [2, 3, 4]
+
+
 def test_parameters_and_inference_tensors_can_be_written_where_autograd_is_off(axpy):
     weight = torch.nn.Parameter(torch.ones(2))
     with torch.no_grad():
@@ -191,10 +275,10 @@ def test_an_in_place_operator_is_guarded_without_get_kernel(lib, monkeypatch):
         axpy(2.0, torch.ones(2, requires_grad=True), y, False)
 
 
-def test_the_functions_for_outputs_are_hidden_from_autograd_and_must_make_new_tensors(lib):
+def test_the_functions_for_outputs_must_make_new_tensors_that_autograd_does_not_follow(lib):
     weight, computed = torch.ones(2, requires_grad=True), {"n": 2}
-    cloning = custom_op(next(_names), lib.square, outputs={"out": lambda: weight.clone()}, computed=computed)
-    assert cloning(torch.ones(2)).grad_fn is None
+    like = custom_op(next(_names), lib.square, outputs={"out": lambda: torch.empty_like(weight)}, computed=computed)
+    assert like(torch.ones(2)).grad_fn is None
     aliasing = custom_op(next(_names), lib.square, outputs={"out": lambda x: x[:]}, computed=computed)
     with pytest.raises((kj.ArgumentError, RuntimeError), match=r"new tensor|alias"):
         aliasing(torch.ones(2))

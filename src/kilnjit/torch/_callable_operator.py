@@ -18,7 +18,7 @@ from kilnjit._call.signature import Type
 from kilnjit._core import CURRENT_STREAM
 from kilnjit._tune.reference_state import Reference
 from kilnjit.errors import ArgumentError, suggestion
-from kilnjit.torch import _compile_cache, _schemas
+from kilnjit.torch import _compile_cache, _gradients, _schemas
 from kilnjit.torch._schemas import Argument
 
 Values = dict[str, Any]
@@ -72,14 +72,17 @@ class CallableOperator:
         self.mutated = [name for name in self._inputs if _is_written(self._types[name])]
         if not (self.mutated or outputs or signature.result.kind not in _NO_RESULT):
             raise self._error("writes through no pointer and returns nothing, so torch.compile would drop its call.")
-        self._below_autograd = sys.modules["torch"]._C._AutoDispatchBelowAutograd
+        self._torch_core = sys.modules["torch"]._C
+        self._tensor_type = sys.modules["torch"].Tensor
         self._dense = sys.modules["torch"].strided
         self._pointers = [name for name in self._inputs if self._types[name].kind == "pointer"]
         self.arguments = _schemas.with_trailing_defaults(list(map(self._argument, self._inputs)))
         self._mutated_positions = list(map(self._inputs.index, self.mutated))
+        self._returns_one_output = len(outputs) == 1 and signature.result.kind not in _SCALARS
         self._has_defaults = bool(signature.defaults)
-        tensors = [argument.name for argument in self.arguments if argument.type.startswith("Tensor")]
-        self._pairs = [(written, other) for written in self.mutated for other in tensors if other != written]
+        self._tensors = [argument.name for argument in self.arguments if argument.type.startswith("Tensor")]
+        self._tensor_positions = list(map(self._inputs.index, self._tensors))
+        self._pairs = [(written, other) for written in self.mutated for other in self._tensors if other != written]
         self._names_taken: dict[str, Sequence[str]] = {}  # The values that each rule is a function of.
         known = list(self._inputs)
         self._rules = {}
@@ -163,41 +166,77 @@ class CallableOperator:
         return _schemas.without_markers(values)
 
     def run(self, *arguments: object) -> Any:
-        given = self._with_defaults(arguments) if self._has_defaults else arguments
-        values = dict(zip(self._inputs, given, strict=True))
-        if self._pairs:
-            self._separate_overlaps(values)
-        strided = self._make_contiguous(values)
-        for name, rule in self._rules.items():
-            values[name] = rule(values)
-        launch = {name: rule(values) for name, rule in self._launch.items()} if self._launch else self._launch
-        returned = self._function(*map(values.__getitem__, self._types), **launch)
-        for name, original in strided.items():
-            if name in self.mutated:
-                original.copy_(values[name])
-        return self._results(values, returned)
+        """Run the operator for torch's own kernels, which have turned autograd off."""
+        core = self._torch_core
+        if core.is_inference_mode_enabled():
+            return self._run(arguments)
+        with core._SetExcludeDispatchKeyGuard(core.DispatchKey.AutogradFunctionality, False):
+            return self._run(arguments)
 
     def run_directly(self, *arguments: object) -> Any:
         """Run the operator, and do what torch's own kernels would do around it."""
         for position in self._mutated_positions:
             if position < len(arguments):  # torch leaves out the last arguments if they equal their defaults.
                 note_write(arguments[position])
-        with self._below_autograd():  # The user's functions must not be recorded.
-            results = self.run(*arguments)
+        results = self._run(arguments)
         if self._outputs:
             self._check_outputs_are_new(results if isinstance(results, tuple) else (results,), arguments)
         return results
 
-    def _check_outputs_are_new(self, results: Sequence[object], arguments: Sequence[object]) -> None:
-        torch = sys.modules["torch"]
-        others = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
-        for name, result in zip(self._outputs, results, strict=False):
-            if not isinstance(result, torch.Tensor):
+    def _run(self, arguments: Sequence[Any]) -> Any:
+        given = self._with_defaults(arguments) if self._has_defaults else arguments
+        values: Values = dict(zip(self._inputs, given, strict=True))
+        for name in self._tensors:
+            if values[name] is not None and values[name].requires_grad:
+                values[name] = values[name].detach()  # register_autograd deals with this gradient.
+        if self._pairs:
+            self._separate_overlaps(values)
+        strided = self._make_contiguous(values)
+        self._apply_rules(values)
+        with self._torch_core._AutoDispatchBelowAutograd():
+            launch = {name: rule(values) for name, rule in self._launch.items()} if self._launch else self._launch
+            returned = self._function(*map(values.__getitem__, self._types), **launch)
+            for name, original in strided.items():
+                if name in self.mutated:
+                    original.copy_(values[name])
+        return self._results(values, returned)
+
+    def _apply_rules(self, values: Values) -> None:
+        """Add the computed values and the outputs, and refuse any that depends on a tensor that needs a gradient.
+
+        Autograd records the rules even under no_grad, since that is how a compiled graph runs while it is trained.
+        """
+        core = self._torch_core
+        turns_on = not (core.is_grad_enabled() or core.is_inference_mode_enabled())
+        if turns_on:
+            core._set_grad_enabled(True)
+        try:
+            for name, rule in self._rules.items():
+                value = values[name] = rule(values)
+                if type(value) is not int and _gradients.is_within(value) and not core.is_inference_mode_enabled():
+                    raise self._error(
+                        f"{name!r} is made from a tensor that needs a gradient, which autograd cannot follow unless "
+                        "it is an argument of the operator. Pass it as one, or detach it."
+                    )
+        finally:
+            if turns_on:
+                core._set_grad_enabled(False)
+
+    def _check_outputs_are_new(self, results: Sequence[Any], arguments: Sequence[Any]) -> None:
+        storages = []
+        for position in self._tensor_positions:
+            tensor = arguments[position] if position < len(arguments) else None
+            if tensor is not None and tensor.layout is self._dense:
+                storages.append(tensor.untyped_storage())
+        for position, name in enumerate(self._outputs):
+            result = results[position]
+            if not isinstance(result, self._tensor_type):
                 raise self._error(f"the function for {name} must return a tensor, but returned {result!r}.")
-            for other in others:
-                if other.layout is self._dense and result.untyped_storage() is other.untyped_storage():
+            storage = result.untyped_storage()
+            for other in storages:
+                if other is storage:
                     raise self._error(f"the function for {name} must return a new tensor, and not a view of another.")
-            others.append(result)
+            storages.append(storage)
 
     def _separate_overlaps(self, values: Values) -> None:
         """Copy each tensor that is read while a part of it is written, as an Op does."""
@@ -230,6 +269,8 @@ class CallableOperator:
         return self._results(values, 0)
 
     def _results(self, values: Values, returned: object) -> Any:
+        if self._returns_one_output:
+            return values[self._outputs[0]]
         results = [values[name] for name in self._outputs]
         if self._signature.result.kind in _SCALARS:
             import torch

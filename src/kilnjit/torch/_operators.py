@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._op.op import Op
 from kilnjit.errors import ArgumentError
-from kilnjit.torch import _compile_cache, _dispatch, _enumerators
+from kilnjit.torch import _compile_cache, _dispatch, _enumerators, _gradients
 from kilnjit.torch._callable_operator import CallableOperator
 from kilnjit.torch._declared_operator import DeclaredOperator
 
@@ -53,6 +53,7 @@ def custom_op(
     operator.register_fake(call.describe)
     _compile_cache.add(name, call.fingerprint)
     _enumerators.accept_names(operator, program, call.arguments)
+    _gradients.refuse_for_numbers(operator, call.arguments)
     if isinstance(call, DeclaredOperator) and call.is_the_op_itself:
         _dispatch.register(operator, call.mutated, call.op._call_below_autograd, is_native=True)
     else:
