@@ -187,3 +187,29 @@ def test_what_is_not_a_constant_is_refused(host, expression, message):
 def test_an_error_in_the_source_is_not_blamed_on_the_constant():
     with pytest.raises(kj.CompileError, match=r"inline\.cpp:1: .*oops"):
         kj.constant(kj.inline("constexpr int k = oops;"), "k")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "double a; int f(char a, int n = sizeof(a)) { return n; }",
+        "double n; int f(char a, int n = sizeof n) { return n; }",
+        "double a;\n#define SIZE sizeof(a)\nint f(char a, int n = SIZE) { return n; }",
+        "double ab;\n#define JOIN(x, y) x##y\nint f(char ab, int n = sizeof(JOIN(a, b))) { return n; }",
+        "double a; int f(char a, int n = sizeof(a)); int f(char b, int n) { return n; }",
+    ],
+)
+def test_a_default_that_names_a_parameter_is_not_applied(source):
+    f = kj.inline(source).f
+    assert f(1, 5) == 5
+    with pytest.raises(kj.ArgumentError, match="argument 'n' is missing"):
+        f(1)
+
+
+def test_a_default_may_name_a_namesake_of_a_parameter():
+    source = """
+        constexpr struct { int a = 1; } options;
+        constexpr int b = 20, c = 300;
+        int f(int a = options.a, int b = ::b, int n = c, int c = 4000) { return a + b + n + c; }
+    """
+    assert kj.inline(source).f() == 4321

@@ -130,7 +130,9 @@ class Search:
         repeatable = [
             position
             for position, default in enumerate(written)
-            if default and not defaults.may_change_meaning(default, place, self._nearest, self._macros)
+            if default
+            and not defaults.may_name_parameter(default, position, declaration, self._macros)
+            and not defaults.may_change_meaning(default, place, self._nearest, self._macros)
         ]
         is_whole = (
             conditions is not None

@@ -28,6 +28,8 @@ _OTHER_DECLARATIONS = (
     r"\benum\b(?!\s+class|\s+struct)[^{;]*\{[^}]*\b%(name)s\b",
 )
 _USING = r"\busing\s+[\w:]*::%s\s*;"
+# This matches `.n`, `->n` and `::n`, none of which can be a parameter.
+_MEMBER = re.compile(r"(?:(?<!\.)\.|(?<!-)->|::)\s*\w+")
 
 
 class Place(NamedTuple):
@@ -46,6 +48,16 @@ def written_in(source: bytes, declaration: Declaration) -> tuple[str, ...]:
     tokens = scan.Tokens(source, declaration)
     head = split_head(tokens.words)
     return tuple(map(tokens.text, head.default_tokens())) if head else nothing
+
+
+def may_name_parameter(default: str, position: int, declaration: Declaration, macros: Macros) -> bool:
+    """Say whether a default may name a parameter, as `sizeof(a)` can. No parameter is in scope after the source."""
+    code = scan.code_of(default.encode(errors="surrogateescape"))
+    words = identifiers(code)
+    in_macros = macros.expansion_words(macros.used_by(words))
+    unqualified = identifiers(_MEMBER.sub(" ", code)) | in_macros
+    in_scope = [parameter.name for parameter in declaration.parameters[: position + 1] if parameter.name]
+    return any(name in unqualified or macros.may_paste(name, words) for name in in_scope)
 
 
 def may_change_meaning(default: str, place: Place, texts: Sequence[bytes], macros: Macros) -> bool:
