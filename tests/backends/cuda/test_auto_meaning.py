@@ -16,6 +16,7 @@ pytestmark = needs_nvcc
 RELAXED = ["--expt-relaxed-constexpr"]
 ON_GCC = "#ifdef __GNUC__\n#define V 2\n#else\n#define V 1\n#endif\n"
 HEADERS = ["array", "cmath", "cstdlib", "limits", "optional", "span", "type_traits", "utility", "cuda_fp16.h"]
+THIRD = "#define THIRD(a, b, c, ...) c\n"
 NOTICE = "// Copyright NVIDIA Corporation\n"
 
 
@@ -42,6 +43,15 @@ def no_nvcc(monkeypatch):
         ("#define V sizeof(::signbit(1.0))", 1),
         ("#define V sizeof(pow(1.f, 2))", 8),
         ("struct [[gnu::packed]] S { char a; int b; };\n#define V sizeof(S)", 5),
+        ("struct E {};\nstruct S { [[no_unique_address]] E e; int n; };\nconstexpr int n = sizeof(S);\n#define V n", 4),
+        ("struct S { char c; } __attribute__((aligned));\n#define V sizeof(S)", 16),
+        ("struct S { char c; } __attribute__((warn_unused, __aligned__, unused));\n#define V sizeof(S)", 16),
+        ("struct S { char c; } __align__(8);\n#define V sizeof(S)", 8),
+        ("typedef struct { char c; int n; } __attribute__((packed)) S;\n#define V sizeof(S)", 5),
+        ("enum S { a }\n#if 1\n__attribute__((packed))\n#endif\n;\n#define V sizeof(S)", 1),
+        ("#define WITH(x) __attribute__((x))\n#define TIGHT WITH(packed)\nstruct S { char c; int n; } TIGHT;\n#define V sizeof(S)", 5),
+        (f"{THIRD}#define N(...) THIRD(0, ##__VA_ARGS__, 2, 1)\n#define V N()", 2),
+        (f"{THIRD}#define N(x, rest...) THIRD(x, \\\n ## rest, 2, 1)\n#define V N(0,)", 2),
         ("typedef short S __attribute__((vector_size(8)));\nconstexpr int n = sizeof(S);\n#define V n", 8),
         ('#define V 1\n#pragma push_macro("V")\n#undef V\n#define V 2\n#pragma pop_macro("V")', 1),
         ("#ifdef __CUDACC_RTC__\n#define V 1\n#else\n#define V 2\n#endif", 2),
@@ -60,6 +70,10 @@ def test_what_differs_under_nvrtc_goes_to_nvcc(head, value):
         ("__device__ bool bad(float x) { return isnan(x); }\n#define V sizeof(bad(1))", 1),
         ("#include <cmath>\n#define V (1 + std::isinf(1.f))", 1),
         ("#define V sizeof(NULL)", 8),
+        ("struct __attribute__((aligned)) S { char c; };\n#define V sizeof(S)", 16),
+        ("__device__ void f() {}\n__device__ __align__(16) char buffer[3];\n#define V 1", 1),
+        ("__device__ void f() {}\n__attribute__((noinline)) __device__ void g() {}\n#define V 1", 1),
+        ("#define JOIN(a, b) a##b\n#define V JOIN(1, 2)", 12),
         ("#if CUDART_VERSION >= 12000\n#define V 2\n#endif", 2),
         ("#include <cmath>\n#define V std::numeric_limits<float>::radix", 2),
         ("#include <array>\n#define V sizeof(std::array<short, 3>)", 6),

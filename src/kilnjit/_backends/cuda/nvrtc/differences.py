@@ -27,10 +27,18 @@ _DEFINED_TEST = re.compile(r"\bdefined[\s(]+\w+")
 
 # NVRTC ignores these attributes and pragmas, with a warning at most. It knows `packed` only in __attribute__.
 _IGNORED_BY_NVRTC = re.compile(
-    r"\b_*(vector_size|scalar_storage_order|ms_struct|push_macro)_*\b"
+    r"\b_*(vector_size|scalar_storage_order|ms_struct|push_macro|no_unique_address)_*\b"
     r"|\bgnu_*\s*::?\s*_*(packed|aligned|mode|cleanup)"
     r"|__attribute__[^;{]*\b_*(cleanup)_*\s*\("
 )
+# NVRTC also ignores an attribute that follows a type's closing brace, as in `struct S {...} __attribute__((packed));`.
+# This captures the first word after a closing brace, and the rest of its statement.
+_AFTER_BRACE = re.compile(r"\}(?=(?:\s|#.*)*+(\w+)([^;{}]*))")
+_ALIGNING_MACROS = frozenset({"__align__", "__builtin_align__", "CUTE_ALIGNAS"})
+_ATTRIBUTE_WORDS = _ALIGNING_MACROS | {"__attribute__", "__attribute"}
+_LAYOUT_WORDS = _ALIGNING_MACROS | {"aligned", "__aligned__", "packed", "__packed__", "mode", "__mode__"}
+# NVRTC drops the comma of `, ##__VA_ARGS__` if the arguments are empty. nvcc does so only if they are left out.
+_PASTED_COMMA = re.compile(r",\s*##")
 # These have other values, although each compiler has them.
 _OTHER_VALUES = frozenset({"signaling_NaN", "traps", "max_align_t", "__CUDACC_VER_BUILD__"})
 _UNDERLYING_TYPE = frozenset({"underlying_type", "underlying_type_t", "__underlying_type"})
@@ -45,7 +53,7 @@ _GUARDED_BY_HEADER = {
 _STD = re.compile(r"(?<!cuda::)\bstd\s*::\s*(\w+)")
 _STD_AS_NAMESPACE = re.compile(r"\bnamespace\s+(\w+\s*=\s*)?(::)?std\b|#\s*define\s+\w+\s+(::)?std\b(?!::)")
 # A class may keep members in the padding of its base, which libcu++'s optional allows and nvcc's does not.
-_OPTIONAL_AS_BASE = re.compile(r"(?:\b(?:public|protected|private)|(?<!:):|no_unique_address]])\s*std::optional\b")
+_OPTIONAL_AS_BASE = re.compile(r"(?:\b(?:public|protected|private)|(?<!:):)\s*std::optional\b")
 # The underlying type of such an enum is signed under NVRTC, and unsigned under nvcc.
 _UNTYPED_ENUM = re.compile(r"\benum\b\s*(?!class\b|struct\b)\w*\s*\{")
 
@@ -79,6 +87,8 @@ class _FileFacts(NamedTuple):
     std_names: set[str]
     library_use: str  # A use of the standard library that may differ.
     has_untyped_enum: bool
+    pastes_comma: bool
+    after_braces: set[tuple[str, str]]  # What _AFTER_BRACE captures.
 
 
 class _Directive(NamedTuple):
@@ -105,12 +115,17 @@ def find(workspace: Workspace, flags: Iterable[str], nvcc_macros: Callable[[], S
     files += [_read(source.text) for source in recipe.sources]
     files += [_read(os.fsencode(text)) for text in (*defines.values(), *(recipe.entries or ()))]
 
-    tested = _tested_names(files, defines) - {"defined", "__VA_ARGS__", *defines}
+    macros = _all_macros(files, defines)
+    tested = _tested_names(files, macros) - {"defined", "__VA_ARGS__", *defines}
     nvrtcs_own = {name for name in tested if name.startswith(_NVRTCS_OWN_MACRO)}
     if macro := _differing_macro(tested - nvrtcs_own, files, nvcc_macros):
         return Difference(f"it tests {macro}, which NVRTC and nvcc may define differently", is_valid_alone=False)
     if ignored := next((file.ignored for file in files if file.ignored), ""):
         return Difference(f"it uses {ignored}, which NVRTC ignores", is_valid_alone=False)
+    if _has_layout_after_brace(files, macros):
+        return Difference("it has an attribute after a type's closing brace, which NVRTC ignores", is_valid_alone=False)
+    if any(file.pastes_comma for file in files):
+        return Difference("it has a macro with `, ##`, which NVRTC may expand differently", is_valid_alone=False)
     if use := _library_use(files, workspace):
         return Difference(f"it uses {use}, which may differ under NVRTC", is_valid_alone=True)
     if nvrtcs_own and nvcc_macros:  # Without an nvcc, the branch that was written for NVRTC is the right one.
@@ -157,20 +172,39 @@ def _library_use(files: list[_FileFacts], workspace: Workspace) -> str:
     return ""
 
 
-def _tested_names(files: list[_FileFacts], defines: dict[str, str]) -> set[str]:
+def _has_layout_after_brace(files: list[_FileFacts], macros: dict[str, set[str]]) -> bool:
+    for first, rest in (pair for file in files for pair in file.after_braces):
+        if first in _ATTRIBUTE_WORDS or first in macros:
+            names = _with_expansions([first, *_NAME.findall(rest)], macros)
+            if names & _ATTRIBUTE_WORDS and names & _LAYOUT_WORDS:
+                return True
+    return False
+
+
+def _tested_names(files: list[_FileFacts], macros: dict[str, set[str]]) -> set[str]:
     """Return the names that the files' #if lines test, directly or through the expansion of a macro."""
+    expanded = _with_expansions((name for file in files for name in file.expanded), macros)
+    return expanded.union(*(file.tested for file in files))
+
+
+def _all_macros(files: list[_FileFacts], defines: dict[str, str]) -> dict[str, set[str]]:
+    """Map each macro to the names in any of its definitions."""
     macros = {name: set(_NAME.findall(value)) for name, value in defines.items()}
     for file in files:
         for name, expansion in file.macros.items():
             macros[name] = macros.get(name, set()) | expansion
-    tested: set[str] = set()
-    pending = [name for file in files for name in file.expanded]
+    return macros
+
+
+def _with_expansions(names: Iterable[str], macros: dict[str, set[str]]) -> set[str]:
+    found: set[str] = set()
+    pending = list(names)
     while pending:
         name = pending.pop()
-        if name not in tested:
-            tested.add(name)
+        if name not in found:
+            found.add(name)
             pending += macros.get(name, ())
-    return tested.union(*(file.tested for file in files))
+    return found
 
 
 @file_state.by_stamp
@@ -204,6 +238,8 @@ def _read(source: bytes) -> _FileFacts:
         std_names=set(_STD.findall(code)),
         library_use=_first_library_use(code),
         has_untyped_enum=bool(_UNTYPED_ENUM.search(code)),
+        pastes_comma=bool(_PASTED_COMMA.search(code)),
+        after_braces=set(_AFTER_BRACE.findall(code)),
     )
 
 
