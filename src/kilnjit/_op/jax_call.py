@@ -166,7 +166,8 @@ def call(matched: JaxCall) -> Any:
         ffi_call, data = _prepare(matched, variant, scope, tuple(results))
         function = jax_mesh.batchable(ffi_call) if any(map(_is_batched_or_on_mesh, arrays)) else ffi_call
         outputs = function(*arrays, *data)
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    sharded = jax_mesh.sharded_as_inputs(spec, inputs, outputs)
+    return sharded[0] if len(sharded) == 1 else tuple(sharded)
 
 
 def _is_batched_or_on_mesh(array: Any) -> bool:

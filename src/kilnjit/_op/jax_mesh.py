@@ -2,6 +2,9 @@
 
 Under shard_map, an array's type has the mesh axes along which it varies. JAX's FFI leaves those to its caller, and JAX
 would add or leave out a psum in the gradient if they were wrong.
+
+On a mesh with explicit axes, the type also has the mesh axes over which each dimension is split. The FFI's results are
+not split, so they would not fit where JAX expects the type of an input, as in the carry of a scan.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kilnjit._op.spec import ArraySpec, Spec
 from kilnjit.errors import ArgumentError
 
 Axes = frozenset[object]
@@ -41,6 +45,51 @@ def varying_type(result: Any, axes: Axes) -> Any:
     sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.sharding.PartitionSpec())
     axis_type = jax.sharding.ManualAxisType(varying=axes)
     return jax.ShapeDtypeStruct(result.shape, result.dtype, sharding=sharding, manual_axis_type=axis_type)
+
+
+def sharded_as_inputs(spec: Spec, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
+    """Split each dimension of an output as the first input that has that dimension, and is split along it."""
+    import jax
+
+    mesh = None
+    splits: dict[object, Any] = {}
+    for declared, array in zip(spec.inputs, inputs, strict=True):
+        if array is None or not any(parts := jax.typeof(array).sharding.spec):
+            continue
+        mesh = (jax.typeof(array) if isinstance(array, jax.core.Tracer) else array).sharding.mesh
+        for dimension, part in zip(_dimensions(declared, array.ndim), parts, strict=False):
+            if part:
+                splits.setdefault(dimension, part)
+    if not splits:
+        return outputs
+    sharded = list(outputs)  # The function's result may follow the declared outputs.
+    for position, declared in enumerate(spec.outputs):
+        parts = [splits.get(dimension) for dimension in _dimensions(declared, outputs[position].ndim)]
+        if any(parts):
+            sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*_without_repeats(parts)))
+            sharded[position] = jax.sharding.reshard(outputs[position], sharding)
+    return sharded
+
+
+def _dimensions(declared: ArraySpec, rank: int) -> list[object]:
+    """Name each dimension: one of `...` by its position, and any other by its size as it is declared."""
+    if declared.has_any_shape:
+        return []
+    return [*range(rank - len(declared.dimensions)), *(size.node for size in declared.dimensions)]
+
+
+def _without_repeats(parts: Sequence[Any]) -> list[Any]:
+    """A mesh axis can split only one dimension of an array, so leave it to the first."""
+    used: set[object] = set()
+    kept = []
+    for part in parts:
+        axes = set(part) if isinstance(part, tuple) else {part}
+        if used.isdisjoint(axes):
+            used |= axes
+            kept.append(part)
+        else:
+            kept.append(None)
+    return kept
 
 
 @functools.lru_cache(maxsize=64)
