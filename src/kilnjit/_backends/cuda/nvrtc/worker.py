@@ -25,6 +25,7 @@ import sys
 SIGKILL = 9
 QUERY_PERSONALITY = 0xFFFFFFFF
 ADDR_NO_RANDOMIZE = 0x40000
+MALLOC_BYTES = 4096  # Python takes a block of this size from malloc, and not from its own pools.
 PCH_HEAP_BYTES = 2 << 30  # This is only address space. The default of 256 MB is too little for all of CUTLASS.
 
 
@@ -83,10 +84,24 @@ def remove_folder() -> None:
     shutil.rmtree(os.getcwd(), ignore_errors=True)
 
 
-def exit_with_parent() -> None:
+def watch_parent() -> None:
+    """Start the thread that exits with the parent, and wait until it has its memory.
+
+    glibc maps a heap for a thread at its first malloc. If that raced with the first compile, the heap of the
+    precompiled header would be at one of two addresses, and NVRTC would ignore a header that was made at the other.
+    """
+    starting = _thread.allocate_lock()
+    starting.acquire()
+    _thread.start_new_thread(exit_with_parent, (starting,))
+    starting.acquire()
+
+
+def exit_with_parent(starting: _thread.LockType) -> None:
     """Exit when the pipe of requests closes. A killed parent has no other way to end a compile that is under way."""
     poller = select.poll()
     poller.register(0, select.POLLHUP)
+    bytearray(MALLOC_BYTES)
+    starting.release()
     poller.poll()
     remove_folder()
     os.killpg(0, SIGKILL)
@@ -117,7 +132,7 @@ def main() -> None:
     except (OSError, AttributeError) as error:
         send({"error": str(error)})
         return
-    _thread.start_new_thread(exit_with_parent, ())
+    watch_parent()
     while True:
         readable, _, _ = select.select([0], [], [], idle_seconds)
         if not readable:
