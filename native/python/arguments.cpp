@@ -291,6 +291,7 @@ void Arguments::pack_span(size_t index) {
   const bool is_one_record = array.dtype == Dtype::record && array.ndim == 0;
   if (is_one_record && array.itemsize == parameter.size) return frame_.pack_record(index, array);
   check_elements(index, value, array);
+  check_returned_struct(index, value, array);
   frame_.pack_span(index, array);
   note_array(index, value);
 }
@@ -332,6 +333,7 @@ void Arguments::pack_pointer(size_t index) {
   Array array = read_or_refuse(index, value, exporter);
   if (parameter.takes_description && try_pack_description(index, value, exporter, array)) return;
   check_elements(index, value, array);
+  check_returned_struct(index, value, array);
   if (!parameter.is_reference && is_ctypes_pointer(index, exporter)) {
     return frame_.pack_pointer_of_any_length(index, array, false);
   }
@@ -400,6 +402,7 @@ void Arguments::pack_record(size_t index) {
   check_copy_of(value);
   frame_.pack_record(index, array);
   check_elements(index, value, array);
+  check_returned_struct(index, value, array);
 }
 
 void Arguments::pack_stream(size_t index) {

@@ -13,6 +13,9 @@
 
 namespace kilnjit {
 
+// Says whether the value may be a Struct of kilnjit/_call/results.py. Unlike plain bytes, that has a type to compare.
+inline bool is_returned_struct(PyObject* value) { return PyBytes_Check(value) && !PyBytes_CheckExact(value); }
+
 class Arguments {
  public:
   explicit Arguments(const PythonPlan& plan);
@@ -115,6 +118,10 @@ class Arguments {
   void check_elements(size_t index, PyObject* value, const Array& array) {
     if (plan_.parameters[index].needs_comparing(array.dtype)) [[unlikely]]
       compare_elements(index, value, array);
+  }
+  void check_returned_struct(size_t index, PyObject* value, const Array& array) {
+    if (is_returned_struct(value) && plan_.details[index].check_elements) [[unlikely]]
+      compare_new_elements(index, value, array);
   }
   void compare_elements(size_t index, PyObject* value, const Array& array);
   void compare_new_elements(size_t index, PyObject* value, const Array& array);

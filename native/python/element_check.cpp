@@ -11,11 +11,20 @@ constexpr Py_ssize_t kMaxVerdicts = 64;
 
 int64_t row_size(const Array& array) { return array.ndim > 1 ? array.shape[array.ndim - 1] * array.itemsize : 0; }
 
+// Of the unusual objects, only ctypes' byref and pointers can hold addresses.
+bool is_of_ctypes(PyObject* value) {
+  const Exporter exporter = exporter_of(value);
+  return exporter == Exporter::ctypes || exporter == Exporter::unusual;
+}
+
 // Returns a key that two arrays share only if they get the same verdict. It is empty if there is no such key.
 Ref verdict_key(PyObject* value, const Array& array) {
   static PyObject* const dtype = intern("dtype");
   static PyObject* const referent = intern("_obj");
-  if (array.dtype != Dtype::record) {
+  if (is_returned_struct(value)) return own(PyObject_Type(value));
+  // The type of a ctypes pointer says what it points to.
+  const bool is_ctypes_address = array.dtype == Dtype::address && is_of_ctypes(value);
+  if (array.dtype != Dtype::record && !is_ctypes_address) {
     return own(PyLong_FromLongLong(row_size(array) << 16 | array.itemsize << 8 | static_cast<int>(array.dtype)));
   }
   switch (exporter_of(value)) {

@@ -163,6 +163,7 @@ void Arguments::pack_whole_field(size_t index, PyObject* value) {
   const int64_t size = array.element_count() * array.itemsize;
   if (size != field.size) refuse("size", {size});
   check_elements(index, value, array);
+  check_returned_struct(index, value, array);
   check_copy_of(value);
   std::memcpy(frame_.struct_bytes(index), array.data, field.size);
   if (!is_bound_ || array.ndim == 0 || PyBytes_Check(value)) return;

@@ -161,7 +161,7 @@ def _layout(entry: Entry) -> Layout:
         fields = tuple(_fields(entry, 0))
         _check_names(fields)
     except _Undescribable as problem:
-        return Layout(type, problem=str(problem))
+        return Layout(type, problem=str(problem), virtual_functions=tuple(dict.fromkeys(_virtual_functions(entry))))
     return _struct(type, record.name, fields)
 
 
@@ -241,6 +241,15 @@ def _fields(entry: Entry, start: int) -> Iterator[Layout]:
             is_base = child.tag == "DW_TAG_inheritance" or name.startswith(_NVIDIA_BASE)
             for field in _fields(type, start + _first_bit(child, type) // 8):
                 yield field._replace(is_inherited=True) if is_base else field
+
+
+def _virtual_functions(entry: Entry) -> Iterator[str]:
+    """Yield the names of a class's virtual functions, with those of its bases first."""
+    for child in entry.iter_children():
+        if child.tag == "DW_TAG_inheritance":
+            yield from _virtual_functions(_resolved(_type(child))[0])
+        elif _value(child, "DW_AT_virtuality") and not _value(child, "DW_AT_artificial"):
+            yield _name(child)  # Compilers differ in the implicit destructors that they list, so those are left out.
 
 
 def _check_names(fields: tuple[Layout, ...]) -> None:

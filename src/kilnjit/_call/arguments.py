@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kilnjit import _core
-from kilnjit._call import callbacks, containers, handles, numbers, records
+from kilnjit._call import callbacks, containers, definitions, handles, numbers
 from kilnjit._call.layout import Layout, Layouts
 from kilnjit._call.packer import Complete
 from kilnjit._call.refusals import show
@@ -84,7 +84,7 @@ def pointer_converter(
         if isinstance(value, handles.Handle):
             if type(value) not in accepted_handles:
                 handles.check(type(value), pointer, target, resolved_target)
-                records.check_handle(type(value), pointer, layouts)
+                definitions.check_handle(type(value), pointer, layouts)
                 accepted_handles.add(type(value))
             return _core.pointer(value)
         if takes_path and isinstance(value, os.PathLike):

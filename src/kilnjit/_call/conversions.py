@@ -23,13 +23,18 @@ def attach(plan: Plan, layouts: Layouts) -> Plan:
     for index, (parameter, type) in enumerate(zip(plan.parameters, plan.signature.types, strict=True)):
         place = (plan.thunk, index) if plan.thunk else None
         parameter = parameter._replace(convert=_lazy_converter(type, plan.target, layouts, place))
-        parameters.append(_with_element_check(parameter, type, functools.partial(_layout_of_elements, layouts, type)))
+        get_layout = functools.partial(_layout_of_elements, layouts, type)
+        parameters.append(_with_element_check(parameter, type, get_layout, layouts))
     plan = plan._replace(parameters=tuple(parameters), wrap_result=_result_wrapper(plan, layouts))
     return _refinable(plan, layouts, frozenset())
 
 
-def _with_element_check(parameter: Parameter, type: Type, get_layout: Callable[[], Layout]) -> Parameter:
+def _with_element_check(
+    parameter: Parameter, type: Type, get_layout: Callable[[], Layout], layouts: Layouts
+) -> Parameter:
     """Have the call core ask whether an array's elements fit, if the function reads them as structs."""
+    if type.kind == "pointer" and type.dtype == "address":
+        return _with_pointer_check(parameter, type)
     is_c_array = type.kind == "record" and type.text.endswith("]")
     if type.dtype not in ("struct", "object") and not is_c_array:
         return parameter
@@ -40,12 +45,29 @@ def _with_element_check(parameter: Parameter, type: Type, get_layout: Callable[[
         if not made:
             from kilnjit._call import records
 
-            made.append(records.Checker(type, get_layout).check)
+            made.append(records.Checker(type, get_layout, layouts.library).check)
         return made[0](value, dtype, itemsize, row_size)
 
     # The numbers that a parameter lists are right already, and bytes can stand for anything.
     plain = [dtype for dtype in parameter.accepted_dtypes if dtype not in ("any", "record")]
     return parameter._replace(check_elements=check, plain_dtypes=(*plain, "uint8"))
+
+
+def _with_pointer_check(parameter: Parameter, type: Type) -> Parameter:
+    """Have the call core ask whether ctypes pointers fit a T**, if T is a number."""
+    from kilnjit._call import vectors
+
+    if not vectors.pointee_dtype(type):
+        return parameter
+
+    def check(value: Any, dtype: str, itemsize: int, row_size: int) -> bool:
+        from kilnjit._call import records
+
+        records.check_pointers(type, value)
+        return False
+
+    plain = [dtype for dtype in parameter.accepted_dtypes if dtype not in ("any", "address")]
+    return parameter._replace(check_elements=check, plain_dtypes=tuple(plain))
 
 
 def _lazy_converter(type: Type, target: str, layouts: Layouts, place: object) -> Convert | None:
@@ -87,7 +109,7 @@ def _refine(plan: Plan, layouts: Layouts, described: frozenset[int], index: int,
     described |= {index}
     refined = fields.with_fields(plan, layouts, described)
     checked = [
-        _with_element_check(parameter, field.type, functools.partial(_layout_of_field, plan, layouts, field))
+        _with_element_check(parameter, field.type, functools.partial(_layout_of_field, plan, layouts, field), layouts)
         for parameter, field in zip(refined.fields, refined.signature.fields, strict=True)
     ]
     return _refinable(refined._replace(fields=tuple(checked)), layouts, described)

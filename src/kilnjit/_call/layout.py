@@ -21,6 +21,7 @@ class Layout(NamedTuple):
     # For a pointer, this is the name of its target's type, with every typedef resolved.
     target: str = ""
     problem: str = ""  # If a struct's fields cannot be described, this says why.
+    virtual_functions: tuple[str, ...] = ()  # A class has these, in the order of their first declarations.
 
     # These describe a field.
     name: str | None = None

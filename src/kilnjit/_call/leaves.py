@@ -29,6 +29,12 @@ class Leaf(NamedTuple):
     # Besides a dtype's name, it may be BYTES, OPAQUE or "address". In a C++ struct it may also be "enum" or "bits".
     dtype: str
     text: str = ""  # The type as C++ spells it.
+    target: str = ""  # An "address" points to elements of this dtype, if that is known.
+    bits: range = range(0)  # A bit-field has these bits of the outermost struct.
+
+    @property
+    def description(self) -> str:
+        return f"a pointer to {self.target}" if self.target else self.dtype
 
     @property
     def end(self) -> int:
@@ -37,7 +43,9 @@ class Leaf(NamedTuple):
 
 def of_struct(layout: Layout, path: str = "", offset: int = 0) -> Iterator[Leaf]:
     if layout.bit_size:
-        yield Leaf(path, offset, math.ceil((layout.bit_offset + layout.bit_size) / 8), 1, "bits", layout.type.text)
+        size = math.ceil((layout.bit_offset + layout.bit_size) / 8)
+        first = 8 * offset + layout.bit_offset
+        yield Leaf(path, offset, size, 1, "bits", layout.type.text, bits=range(first, first + layout.bit_size))
     elif layout.shape == "struct":
         shared = in_unions(layout)
         for field in layout.members:
@@ -49,12 +57,16 @@ def of_struct(layout: Layout, path: str = "", offset: int = 0) -> Iterator[Leaf]
     elif layout.shape == "array":
         element, length = innermost(layout)
         if element.shape != "struct":
-            yield _leaf(path, offset, element.size, length, dtype_of(element), layout.type.text)
+            yield _leaf(path, offset, element.size, length, dtype_of(element), layout.type.text, _target(element))
             return
         for index in range(length):
             yield from of_struct(element, f"{path}[{index}]", offset + index * element.size)
     else:
-        yield _leaf(path, offset, layout.size, 1, dtype_of(layout), layout.type.text)
+        yield _leaf(path, offset, layout.size, 1, dtype_of(layout), layout.type.text, _target(layout))
+
+
+def _target(layout: Layout) -> str:
+    return layout.type.dtype if layout.type.kind == "pointer" else ""
 
 
 def innermost(layout: Layout) -> tuple[Layout, int]:
@@ -107,7 +119,7 @@ def of_ctypes(type: Any, path: str = "", offset: int = 0) -> Iterator[Leaf]:
     element, length = ctypes_element(type)
     size = ctypes.sizeof(element)
     if not issubclass(element, ctypes.Structure):
-        yield _leaf(path, offset, size, length, _ctypes_dtype(element))
+        yield _leaf(path, offset, size, length, _ctypes_dtype(element), target=ctypes_target(element))
         return
     fields = [field for base in reversed(element.__mro__) for field in vars(base).get("_fields_", ())]
     for index in range(length):
@@ -116,7 +128,9 @@ def of_ctypes(type: Any, path: str = "", offset: int = 0) -> Iterator[Leaf]:
             own_path = _joined(path if element is type else f"{path}[{index}]", name)
             own_offset = start + getattr(element, name).offset
             if bits:
-                yield Leaf(own_path, own_offset, ctypes.sizeof(field_type), 1, OPAQUE)
+                first = 8 * own_offset + _ctypes_bit_offset(getattr(element, name))
+                own_bits = range(first, first + bits[0])
+                yield Leaf(own_path, own_offset, ctypes.sizeof(field_type), 1, OPAQUE, bits=own_bits)
             else:
                 yield from of_ctypes(field_type, own_path, own_offset)
 
@@ -128,6 +142,20 @@ def ctypes_element(type: Any) -> tuple[Any, int]:
         length *= type._length_
         type = type._type_
     return type, length
+
+
+def ctypes_target(type: Any) -> str:
+    """Return the dtype of the numbers that a ctypes pointer points to. Return "" for any other type."""
+    target = getattr(type, "_type_", None) if issubclass(type, ctypes._Pointer) else None
+    if target is None:
+        return ""
+    element, _ = ctypes_element(target)
+    return _ctypes_dtype(element) if issubclass(element, ctypes._SimpleCData) else ""
+
+
+def _ctypes_bit_offset(field: Any) -> int:
+    # Before Python 3.14, a bit-field's size has its offset in the low half.
+    return int(field.bit_offset if hasattr(field, "bit_offset") else field.size & 0xFFFF)
 
 
 def _ctypes_dtype(type: Any) -> str:
@@ -143,12 +171,12 @@ def _ctypes_dtype(type: Any) -> str:
     return _core.dtype_of_format(view.format, view.itemsize)
 
 
-def _leaf(path: str, offset: int, itemsize: int, length: int, dtype: str, text: str = "") -> Leaf:
+def _leaf(path: str, offset: int, itemsize: int, length: int, dtype: str, text: str = "", target: str = "") -> Leaf:
     if dtype in _COMPLEX_PARTS:
         return Leaf(path, offset, itemsize // 2, 2 * length, _COMPLEX_PARTS[dtype], text)
     if dtype == BYTES or (dtype == "uint8" and length != 1):
         return Leaf(path, offset, 1, itemsize * length, BYTES, text)
-    return Leaf(path, offset, itemsize, length, dtype, text)
+    return Leaf(path, offset, itemsize, length, dtype, text, target)
 
 
 def _joined(path: str, name: str | None) -> str:

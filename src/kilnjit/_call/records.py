@@ -1,4 +1,4 @@
-"""Compares the elements of an array or the target of a handle with the struct that a function reads it as.
+"""Compares the elements of an array with the struct that a function reads it as.
 
 The answer is asked for once for each parameter and type, and is then remembered.
 """
@@ -9,17 +9,15 @@ import bisect
 import collections
 import ctypes
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from kilnjit._call import leaves, vectors
+from kilnjit._call import definitions, handles, leaves, results, vectors
 from kilnjit._call.dtypes import DTYPE_SIZES
-from kilnjit._call.handles import Handle
-from kilnjit._call.layout import Layout, Layouts
+from kilnjit._call.layout import Layout
 from kilnjit._call.leaves import BYTES, OPAQUE, Leaf
 from kilnjit._call.signature import Type
-from kilnjit.errors import NotPrebuiltError, ToolchainError, UnfitError
+from kilnjit.errors import UnfitError
 
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool")
 # A field of one of these types takes more dtypes than its own, if their size is the same.
@@ -45,8 +43,9 @@ class _Elements(NamedTuple):
 class Checker:
     """Checks the arrays of one parameter."""
 
-    def __init__(self, type: Type, get_layout: Callable[[], Layout]) -> None:
+    def __init__(self, type: Type, get_layout: Callable[[], Layout], library: object) -> None:
         self._type = type
+        self._library = library
         self._layout = functools.cache(functools.partial(_known_layout, get_layout, type.size))
 
     def check(self, value: Any, dtype: str, itemsize: int, row_size: int) -> bool:
@@ -54,6 +53,10 @@ class Checker:
 
         `row_size` is the number of bytes along the last axis, or 0 if the array has fewer than two axes.
         """
+        if isinstance(value, bytes):
+            if isinstance(value, results.Struct) and not self._is_own_struct(value.__class__):
+                _check_returned(self._type, self._layout, value.__class__)
+            return False
         given = _elements(value, dtype, itemsize)
         if given.fields is not None and all(leaf.dtype == BYTES and not leaf.path for leaf in given.fields):
             return True
@@ -66,59 +69,44 @@ class Checker:
         _check_records(self._type, layout, given, given.fields)
         return True
 
+    def _is_own_struct(self, given: type[results.Struct]) -> bool:
+        """Say whether this library has returned the very type, in which case no layout is needed."""
+        return given._library is self._library and handles.target_of(given._type) == handles.target_of(self._type)
 
-def check_handle(handle: type[Handle], wanted: Type, layouts: Layouts | None) -> None:
-    """Raise UnfitError if a handle's struct only shares its name with the wanted one. `handles.check` comes first."""
-    given, theirs = handle._type, handle._layouts
-    if wanted.dtype == "void":
+
+def _check_returned(type: Type, get_layout: Callable[[], Layout | None], given: type[results.Struct]) -> None:
+    """Raise UnfitError unless a struct that C++ has returned has the fields of the wanted one."""
+    layout = get_layout()
+    theirs = layout and _known_layout(given._layout, 0)
+    if not (layout and theirs) or all(leaf.dtype in (BYTES, "uint8") for leaf in leaves.of_struct(layout)):
         return
-    difference = ""
-    if given.size and wanted.size and given.size != wanted.size:
-        difference = f"This one has {wanted.size} bytes, and that one has {given.size}."
-    elif wanted.dtype in ("struct", "object") and layouts and theirs and layouts.library is not theirs.library:
-        difference = _difference(lambda: layouts.of(wanted), lambda: theirs.of(given), wanted.size)
-    if difference:
+    layout, theirs = leaves.innermost(layout)[0], leaves.innermost(theirs)[0]
+    inherited = theirs.members[: len(layout.members)]
+    if type.kind == "pointer" and inherited and all(field.is_inherited for field in inherited):
+        theirs = theirs._replace(members=inherited)  # A pointer to its first base has the same address.
+    if difference := definitions.difference(layout, theirs):
         raise UnfitError(
-            f"needs this library's {wanted.text}, but got another library's {given.text}, which is a different type of "
-            f"that name. {difference} kilnjit.pointer(x) passes the address unchanged."
+            f"is a {type.text}, but got a {given.__name__}. {difference} To pass its bytes as they are, use bytes(x)."
         )
 
 
-def _difference(get_own: Callable[[], Layout], get_other: Callable[[], Layout], size: int) -> str:
-    """Describe how two libraries' structs differ. Return "" if they do not, or if one of them is not known."""
-    own = _known_layout(get_own, size)
-    other = own and _known_layout(get_other, size)
-    if not (own and other):
-        return ""
-    for one, another in itertools.zip_longest(_fields_as_text(own), _fields_as_text(other), fillvalue="nothing"):
-        if one != another:
-            return f"Where this one has {one}, that one has {another}."
-    return ""
-
-
-def _fields_as_text(layout: Layout, path: str = "", offset: int = 0) -> Iterator[str]:
-    """Describe each field in words that do not depend on the language or the compiler."""
-    element, length = leaves.innermost(layout)
-    path += f"[{length}]" if layout.shape == "array" else ""
-    if element.shape == "struct":
-        for field in element.members:
-            yield from _fields_as_text(field, f"{path}.{field.name}", offset + field.offset)
-        return
-    type = element.type
-    name = type.dtype if type.dtype in DTYPE_SIZES else leaves.dtype_of(element)
-    if type.dtype == "library_class":
-        name = type.text.partition(",")[0].rstrip(">") + (">" if "<" in type.text else "")
-    elif type.kind == "pointer" and type.dtype in DTYPE_SIZES:
-        name += "*"
-    bits = f":{layout.bit_size}" if layout.bit_size else ""
-    yield f"{name} {path.lstrip('.')}{bits} at byte {offset}"
+def check_pointers(type: Type, value: Any) -> None:
+    """Raise UnfitError if a T** gets ctypes pointers to other numbers than T."""
+    element, _ = leaves.ctypes_element(getattr(value, "_obj", value).__class__)
+    if isinstance(value, ctypes._Pointer):
+        element = value._type_
+    wanted, given = vectors.pointee_dtype(type), leaves.ctypes_target(element)
+    if not _targets_fit(wanted, given):
+        raise UnfitError(
+            f"is a {type.text}, but got pointers to {given}. To pass them as they are, use kilnjit.pointer(x)."
+        )
 
 
 def _known_layout(get_layout: Callable[[], Layout], size: int) -> Layout | None:
     """Return None if the struct is incomplete or private, or if a bundle lacks it and nothing may be compiled."""
     try:
         layout = get_layout()
-    except (UnfitError, NotPrebuiltError, ToolchainError):
+    except definitions.UNKNOWN:
         return None
     type = layout.type
     if size and type.kind == "pointer" and type.dtype in DTYPE_SIZES:  # C has a typedef for a vector of these.
@@ -188,7 +176,8 @@ def _check_records(type: Type, layout: Layout, given: _Elements, fields: Sequenc
         advice = " NumPy pads a dtype as C++ does only with align=True." if given.itemsize < layout.size else ""
         raise _refusal(type, given, f"It has {layout.size} bytes, and those have {given.itemsize}.{advice}")
     fields = sorted((leaf for leaf in fields if leaf.end > leaf.offset), key=lambda leaf: (leaf.offset, leaf.end))
-    problem = _moved_field(wanted, fields) or next(filter(None, (_mismatch(leaf, fields) for leaf in wanted)), "")
+    problem = _moved_field(wanted, fields) or _moved_bits(wanted, fields)
+    problem = problem or next(filter(None, (_mismatch(leaf, fields) for leaf in wanted)), "")
     if problem:
         raise _refusal(type, given, problem)
 
@@ -201,6 +190,19 @@ def _moved_field(wanted: Sequence[Leaf], given: Sequence[Leaf]) -> str:
         for name, offset in _unique_offsets(wanted, spell).items():
             if offsets.get(name, offset) != offset:
                 return f"Its field {name!r} is at byte {offset}, and theirs is at byte {offsets[name]}."
+    return ""
+
+
+def _moved_bits(wanted: Sequence[Leaf], given: Sequence[Leaf]) -> str:
+    """Describe a bit-field that both sides have, but in different bits."""
+    theirs = {leaf.path: leaf.bits for leaf in given if leaf.bits}
+    for leaf in wanted:
+        other = theirs.get(leaf.path)
+        if leaf.bits and other and other != leaf.bits:
+            return (
+                f"Its field {leaf.path!r} has bits {leaf.bits[0]} to {leaf.bits[-1]}, "
+                f"and theirs has bits {other[0]} to {other[-1]}."
+            )
     return ""
 
 
@@ -221,7 +223,7 @@ def _mismatch(wanted: Leaf, given: Sequence[Leaf]) -> str:
         elif found and _is_compatible(wanted, found):
             position = found.end
         else:
-            theirs = f"{found.dtype} in {found.path!r} at byte {found.offset}" if found else "padding there"
+            theirs = f"{found.description} in {found.path!r} at byte {found.offset}" if found else "padding there"
             return f"It has {wanted.text} in {wanted.path!r} at byte {wanted.offset}, and they have {theirs}."
     return ""
 
@@ -232,7 +234,14 @@ def _is_compatible(wanted: Leaf, given: Leaf) -> bool:
     if wanted.dtype == "bits":
         return given.dtype in _INTEGERS
     is_in_step = wanted.itemsize == given.itemsize and (given.offset - wanted.offset) % wanted.itemsize == 0
-    return is_in_step and _fits(wanted.dtype, given.dtype)
+    return is_in_step and _fits(wanted.dtype, given.dtype) and _targets_fit(wanted.target, given.target)
+
+
+def _targets_fit(wanted: str, given: str) -> bool:
+    """Compare the dtypes that two pointers point to. One that is unknown or is bytes fits any other."""
+    if DTYPE_SIZES.get(wanted, 1) == 1 or DTYPE_SIZES.get(given, 1) == 1:
+        return True
+    return _fits(wanted, given) or wanted in vectors.with_stand_ins(given)
 
 
 def _fits(wanted: str, given: str) -> bool:

@@ -26,6 +26,9 @@ class Struct(bytes):
     """A struct's bytes, with its fields as attributes. A std::array has its items as `elements`."""
 
     __slots__ = ()
+    _type: ClassVar[Type]
+    _layout: ClassVar[Callable[[], Layout]]
+    _library: ClassVar[object]
     _unpackers: ClassVar[Callable[[], dict[str, Unpack]]]
 
     # A field such as `count` must win over the method of that name, so __getattr__ would not do.
@@ -80,7 +83,14 @@ def _struct_class(struct: Type, target: str, get_layout: Callable[[], Layout], l
             return {"elements": field_unpacker(layout, target, layouts)}
         return {str(field.name): field_unpacker(field, target, layouts) for field in layout.members}
 
-    return type(struct.text, (Struct,), {"__slots__": (), "_unpackers": staticmethod(unpackers)})
+    attributes = {
+        "__slots__": (),
+        "_type": struct,
+        "_layout": staticmethod(get_layout),
+        "_library": layouts.library if layouts else None,
+        "_unpackers": staticmethod(unpackers),
+    }
+    return type(struct.text, (Struct,), attributes)
 
 
 def field_unpacker(field: Layout, target: str, layouts: Layouts | None = None) -> Unpack:

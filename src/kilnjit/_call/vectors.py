@@ -77,6 +77,13 @@ def array_dtypes(type: Type) -> tuple[str, ...]:
     return with_stand_ins(dtype)
 
 
+def pointee_dtype(type: Type) -> str:
+    """Return the dtype of T for a T**, or "" unless T is spelt as a built-in number type."""
+    match = re.fullmatch(r"([\w ]+)\*[\w ]*(\*[\w ]*|\[\d*\])", type.text)
+    words = [word for word in match[1].split() if word not in ("const", "volatile")] if match else []
+    return _number_dtype(words) or ""
+
+
 def with_stand_ins(dtype: str) -> tuple[str, ...]:
     return (dtype, *_STAND_INS.get(dtype, ()))
 

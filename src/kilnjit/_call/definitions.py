@@ -1,0 +1,111 @@
+"""Compares the struct that C++ has returned, or that a handle points to, with the one that a function reads it as."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator
+
+from kilnjit._call import handles, leaves
+from kilnjit._call.dtypes import DTYPE_SIZES
+from kilnjit._call.layout import Layout, Layouts
+from kilnjit._call.signature import Type
+from kilnjit.errors import NotPrebuiltError, ToolchainError, UnfitError
+
+UNKNOWN = (UnfitError, NotPrebuiltError, ToolchainError)  # These say that a type's layout cannot be had.
+
+_MAX_REACHED = 16  # Each struct that is reached may take a compile in both libraries.
+# These library classes have their first template argument as their element.
+_HOLDER = r"std::(?:\w+::)?(?:vector|deque|list|optional|unique_ptr|shared_ptr|span)<(?:const )?([\w:]+)\*?[,>]"
+_NUMBER = r"bool|char|short|int|long|float|double|void|unsigned"
+
+
+def check_handle(handle: type[handles.Handle], wanted: Type, layouts: Layouts | None) -> None:
+    """Raise UnfitError if a handle's struct only shares its name with the wanted one. `handles.check` comes first."""
+    given, theirs = handle._type, handle._layouts
+    if wanted.dtype == "void":
+        return
+    difference = ""
+    if given.size and wanted.size and given.size != wanted.size:
+        difference = f"This one has {wanted.size} bytes, and that one has {given.size}."
+    elif wanted.dtype in ("struct", "object") and layouts and theirs and layouts.library is not theirs.library:
+        difference = _deep_difference(layouts, wanted, theirs, given)
+    if difference:
+        raise UnfitError(
+            f"needs this library's {wanted.text}, but got another library's {given.text}, which is a different type of "
+            f"that name. {difference} kilnjit.pointer(x) passes the address unchanged."
+        )
+
+
+def difference(own: Layout, other: Layout) -> str:
+    """Describe how two structs differ. Return "" if they do not, or if one of them is not known."""
+    if own.shape in ("struct", "array") and other.shape in ("struct", "array"):
+        return _first_difference(_fields_as_text(own), _fields_as_text(other))
+    if own.virtual_functions and other.virtual_functions:
+        return _first_difference(_virtuals_as_text(own), _virtuals_as_text(other))
+    return ""
+
+
+def _deep_difference(layouts: Layouts, wanted: Type, theirs: Layouts, given: Type) -> str:
+    """Compare two libraries' structs, and those that their pointers and containers lead to."""
+    pairs = [(wanted, given)]
+    seen = {handles.target_of(wanted)}
+    for own_type, other_type in itertools.islice(pairs, _MAX_REACHED):  # The list grows meanwhile.
+        with contextlib.suppress(*UNKNOWN):
+            own, other = layouts.of(own_type), theirs.of(other_type)
+            if found := difference(own, other):
+                return found if own_type is wanted else f"It leads to {handles.target_of(own_type)}. {found}"
+            reached_there = dict(_reached(other))
+            for path, pointer in _reached(own):
+                if path in reached_there and handles.target_of(pointer) not in seen:
+                    seen.add(handles.target_of(pointer))
+                    pairs.append((pointer, reached_there[path]))
+    return ""
+
+
+def _reached(layout: Layout) -> Iterator[tuple[str, Type]]:
+    """Yield the path of each field that leads to a struct, and the type of a pointer to that struct."""
+    for path, _, field in _innermost_fields(layout):
+        type = field.type
+        if not path:
+            continue
+        if type.kind == "pointer" and type.dtype in ("struct", "object") and type.size:
+            yield path, type
+        elif (held := re.match(_HOLDER, type.text)) and not re.fullmatch(_NUMBER, held[1]):
+            yield path, Type("pointer", f"{held[1]}*", "struct", 0, 1)
+
+
+def _first_difference(own: Iterator[str], other: Iterator[str]) -> str:
+    for one, another in itertools.zip_longest(own, other, fillvalue="nothing"):
+        if one != another:
+            return f"Where this one has {one}, that one has {another}."
+    return ""
+
+
+def _innermost_fields(layout: Layout, path: str = "", offset: int = 0) -> Iterator[tuple[str, int, Layout]]:
+    """Yield the path, the offset and the layout of each field that is not a struct. An array counts once."""
+    element, length = leaves.innermost(layout)
+    path += f"[{length}]" if layout.shape == "array" else ""
+    if element.shape != "struct":
+        yield path.lstrip("."), offset, element
+        return
+    for field in element.members:
+        yield from _innermost_fields(field, f"{path}.{field.name}", offset + field.offset)
+
+
+def _fields_as_text(layout: Layout) -> Iterator[str]:
+    """Describe each field in words that do not depend on the language or the compiler."""
+    for path, offset, field in _innermost_fields(layout):
+        type = field.type
+        name = type.dtype if type.dtype in DTYPE_SIZES else leaves.dtype_of(field)
+        if type.dtype == "library_class":
+            name = type.text.partition(",")[0].rstrip(">") + (">" if "<" in type.text else "")
+        elif type.kind == "pointer" and type.dtype in DTYPE_SIZES:
+            name += "*"
+        bits = f":{field.bit_size}" if field.bit_size else ""
+        yield f"{name} {path}{bits} at byte {offset}"
+
+
+def _virtuals_as_text(layout: Layout) -> Iterator[str]:
+    return (f"the virtual function {name}" for name in layout.virtual_functions)
