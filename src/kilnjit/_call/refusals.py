@@ -257,7 +257,7 @@ def _about_length(type: Type, value: Any, size: int) -> str:
     wanted = f"{max(type.extent, 1) * type.size} bytes"
     if type.extent:
         wanted = f"{type.extent} elements or {wanted}"
-    return f"is a {type.text} that refers to {wanted}, but got {show(value)} of {size} bytes."
+    return f"refers to {wanted}, but got {show(value)} of {size} bytes. Its type is {type.text}."
 
 
 def _about_dtype(type: Type, value: Any, found: str) -> str:

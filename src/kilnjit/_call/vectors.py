@@ -7,7 +7,7 @@ from kilnjit._call.signature import Type
 
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 # The start of a CUDA vector's name, which its number of elements follows.
-_CUDA_ELEMENTS = {
+CUDA_ELEMENTS = {
     "char": "int8",
     "uchar": "uint8",
     "short": "int16",
@@ -59,9 +59,9 @@ def element_dtype(type: Type) -> str | None:
     if match := re.fullmatch(r"__nv_fp8x[24]_(\w+)", name):
         return _FP8_FORMATS.get(match[1])
     match = re.fullmatch(r"(\w+?)([1-4])(_16a|_32a|_raw)?", name)
-    if not match or match[1] not in _CUDA_ELEMENTS:
+    if not match or match[1] not in CUDA_ELEMENTS:
         return None
-    dtype = _CUDA_ELEMENTS[match[1]]
+    dtype = CUDA_ELEMENTS[match[1]]
     # Code for the host may have a struct of its own with such a name.
     return dtype if type.size == int(match[2]) * DTYPE_SIZES[dtype] else None
 

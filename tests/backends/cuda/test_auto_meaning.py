@@ -73,6 +73,7 @@ def test_what_differs_under_nvrtc_goes_to_nvcc(head, value):
         ("struct __attribute__((aligned)) S { char c; };\n#define V sizeof(S)", 16),
         ("__device__ void f() {}\n__device__ __align__(16) char buffer[3];\n#define V 1", 1),
         ("__device__ void f() {}\n__attribute__((noinline)) __device__ void g() {}\n#define V 1", 1),
+        ('#define LOG(format, ...) printf("(log) " format, ##__VA_ARGS__)\n#define V 1', 1),
         ("#define JOIN(a, b) a##b\n#define V JOIN(1, 2)", 12),
         ("#if CUDART_VERSION >= 12000\n#define V 2\n#endif", 2),
         ("#include <cmath>\n#define V std::numeric_limits<float>::radix", 2),

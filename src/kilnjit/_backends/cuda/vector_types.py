@@ -7,22 +7,9 @@ import re
 from kilnjit._call.dtypes import DTYPE_SIZES
 from kilnjit._call.layout import Layout
 from kilnjit._call.signature import Type
+from kilnjit._call.vectors import CUDA_ELEMENTS
 
-_DTYPES = {
-    "char": "int8",
-    "uchar": "uint8",
-    "short": "int16",
-    "ushort": "uint16",
-    "int": "int32",
-    "uint": "uint32",
-    "long": "int64",
-    "ulong": "uint64",
-    "longlong": "int64",
-    "ulonglong": "uint64",
-    "float": "float32",
-    "double": "float64",
-    "dim": "uint32",
-}
+_DTYPES = CUDA_ELEMENTS | {"dim": "uint32"}
 
 
 def layout_of(type: Type) -> Layout | None:

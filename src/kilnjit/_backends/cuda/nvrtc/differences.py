@@ -39,6 +39,8 @@ _ATTRIBUTE_WORDS = _ALIGNING_MACROS | {"__attribute__", "__attribute"}
 _LAYOUT_WORDS = _ALIGNING_MACROS | {"aligned", "__aligned__", "packed", "__packed__", "mode", "__mode__"}
 # NVRTC drops the comma of `, ##__VA_ARGS__` if the arguments are empty. nvcc does so only if they are left out.
 _PASTED_COMMA = re.compile(r",\s*##")
+# In a call of a function, the comma that nvcc keeps could only be an error.
+_PASTED_COMMA_IN_PRINTF = re.compile(r"\bprintf\s*\([^()\n]*,\s*##")
 # These have other values, although each compiler has them.
 _OTHER_VALUES = frozenset({"signaling_NaN", "traps", "max_align_t", "__CUDACC_VER_BUILD__"})
 _UNDERLYING_TYPE = frozenset({"underlying_type", "underlying_type_t", "__underlying_type"})
@@ -238,7 +240,7 @@ def _read(source: bytes) -> _FileFacts:
         std_names=set(_STD.findall(code)),
         library_use=_first_library_use(code),
         has_untyped_enum=bool(_UNTYPED_ENUM.search(code)),
-        pastes_comma=bool(_PASTED_COMMA.search(code)),
+        pastes_comma=bool(_PASTED_COMMA.search(_PASTED_COMMA_IN_PRINTF.sub("", code))),
         after_braces=set(_AFTER_BRACE.findall(code)),
     )
 
