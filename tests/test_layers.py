@@ -112,6 +112,7 @@ def test_an_import_is_inside_a_function_only_where_that_spares_a_warm_start(cach
     """
     programs = [
         'kj.inline("int one(const char* text) { return 1; }").one(b"")',
+        'kj.op(kj.inline("void copy(const float* x, float* y) { *y = *x; }").copy, "x[] -> y[]")',
         'kj.inline("__global__ void k() {}", "cuda", arch=90).kernel("k")._program.resolve("k", True)',
         'kj.inline("int one() { return 1; }", "ascend", arch="dav-2201").one._program.resolve("one", False)',
     ]

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from kilnjit._deploy.prebuild import Prebuilt, prebuild
     from kilnjit._op.declaration import op
     from kilnjit._op.op import Op
-    from kilnjit._op.tuned_family import Tuning
+    from kilnjit._op.tunings import Tuning
     from kilnjit._replay.replay import Difference, Replayed, replay
     from kilnjit._tune.bench import Timing, Timings, bench
     from kilnjit._tune.trials import Trial
@@ -63,7 +63,7 @@ else:
         "_deploy.prebuild": ("Prebuilt", "prebuild"),
         "_op.declaration": ("op",),
         "_op.op": ("Op",),
-        "_op.tuned_family": ("Tuning",),
+        "_op.tunings": ("Tuning",),
         "_replay.replay": ("Difference", "Replayed", "replay"),
         "_tune.bench": ("Timing", "Timings", "bench"),
         "_tune.trials": ("Trial",),

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from kilnjit import _backends
 from kilnjit._backends.toolchain import Toolchain
-from kilnjit._cache import explain
 from kilnjit._cache.store import Key, Store, make_key
 from kilnjit._recipe.artifact import Artifact
 from kilnjit._recipe.recipe import Recipe
@@ -89,6 +88,8 @@ def in_remote(keyed: KeyedRecipe, store: Store) -> Artifact | None:
 
 
 def why_missing(keyed: KeyedRecipe, store: Store) -> str:
+    from kilnjit._cache import explain
+
     return explain.why_built(store, _follow_hint(keyed, store).key)
 
 

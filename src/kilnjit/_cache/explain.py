@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
-from kilnjit._cache import entries
+from kilnjit._cache import entries, fact_changes
 from kilnjit._cache.layout import last_used, list_folder
 from kilnjit._cache.store import Key, Store
 from kilnjit._recipe.recipe import LINK_PREFIX, TEXT_FOLDER
@@ -53,8 +53,6 @@ def describe_change(path: str, old_state: str, links: Mapping[str, str]) -> str:
 
 def differences(old: Mapping[str, str], new: Mapping[str, str], links: Mapping[str, str]) -> str:
     """Describe how the facts of two keys differ, as in "the flags changed: now -O3 is given instead of -O2"."""
-    from kilnjit._cache import fact_changes
-
     return _with_real_paths("; ".join(fact_changes.describe(old, new)), links)
 
 

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kilnjit import _core
-from kilnjit._call import npu_formats
 from kilnjit._call.dtypes import DTYPE_SIZES, dtype_name
 from kilnjit.errors import ArgumentError
 
@@ -239,7 +238,10 @@ def _describe_torch_tensor(tensor: Any) -> ArrayDescription:
         raise TypeError("it is not a dense tensor with memory of its own")
     if tensor.numel() and not _storage_holds_all_elements(tensor):
         raise TypeError(NO_MEMORY)
-    npu_formats.check(tensor)
+    if "torch_npu" in sys.modules:
+        from kilnjit._call import npu_formats
+
+        npu_formats.check(tensor)
     itemsize = tensor.element_size()
     byte_strides = [stride * itemsize for stride in tensor.stride()]
     return ArrayDescription(

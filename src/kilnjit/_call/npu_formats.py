@@ -12,10 +12,9 @@ _NAMES = {3: "NC1HWC0", 4: "FRACTAL_Z", 29: "FRACTAL_NZ", 32: "NDC1HWC0", 33: "F
 
 def check(tensor: Any) -> None:
     """Raise a TypeError if a torch tensor is in one of torch_npu's private formats, which are tiled and padded."""
-    torch_npu = sys.modules.get("torch_npu")
-    if torch_npu is None or tensor.device.type != "npu":
+    if tensor.device.type != "npu":
         return
-    number = int(torch_npu.get_npu_format(tensor))
+    number = int(sys.modules["torch_npu"].get_npu_format(tensor))
     if number not in _PLAIN_FORMATS:
         raise TypeError(
             f"it is in torch_npu's private format {_NAMES.get(number, number)}, and would be read as rows. Pass "

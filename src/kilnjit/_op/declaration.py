@@ -7,10 +7,9 @@ from typing import Literal
 
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._call.plan import LAUNCH_KEYWORDS
-from kilnjit._op import spec, tune_spec
+from kilnjit._op import spec
 from kilnjit._op.family import Callee
 from kilnjit._op.op import Op
-from kilnjit._op.tuned_op import TunedOp
 from kilnjit._system import log
 from kilnjit.errors import ArgumentError, Error
 
@@ -57,6 +56,9 @@ def op(
             _check_launch(entry, launch)
             declared = spec.parse(shapes, values, where, zeroed, tensor_maps, launch, key, result)
             if tune is not None:
+                from kilnjit._op import tune_spec
+                from kilnjit._op.tuned_op import TunedOp
+
                 return TunedOp(callee, declared, tune_spec.parse(tune, rtol, atol, timeout))
             if any(value is not None for value in (key, rtol, atol, timeout)):
                 raise ArgumentError("takes key=, rtol=, atol= and timeout= only together with tune=.")

@@ -27,7 +27,7 @@ from kilnjit._op.roles import Roles
 from kilnjit._op.rules import ABSENT
 from kilnjit._op.spec import Spec
 from kilnjit._op.staged_call import Arguments
-from kilnjit._op.tuned_family import TunedFamily, Tuning, Tunings
+from kilnjit._op.tunings import Tuning, Tunings
 from kilnjit._system import log, settings
 from kilnjit.errors import ArgumentError
 
@@ -174,13 +174,15 @@ class Op(_core.Operator):
     def _call_through_jax(self, /, *args: Any, **keywords: Any) -> Any:
         with self._callee.labelling_errors():
             call = self._match_jax_call(args, keywords)
-            if isinstance(call.family, TunedFamily):
-                call.family.choose(call.scope(), lambda: jax_arrays.concrete_arguments(call), call.is_traced)
+            self._prepare_jax_call(call)
             if not sessions.are_calls_guarded() and settings.is_set("KILNJIT_CHECK"):
                 start_observing_if_asked()
             if sessions.are_calls_guarded():
                 self._guard_jax_call(call)
             return jax_call.call(call)
+
+    def _prepare_jax_call(self, call: JaxCall) -> None:
+        """A tuned operator chooses its candidate here."""
 
     def _guard_jax_call(self, call: JaxCall) -> None:
         """XLA makes its calls without the call core's observer, so they are shown to the guard from here."""

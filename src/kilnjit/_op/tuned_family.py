@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from kilnjit import _core
@@ -25,35 +24,13 @@ from kilnjit._op.staged_call import Arguments
 from kilnjit._op.stored_outcomes import Key, Known, Storage, candidate_text
 from kilnjit._op.tune_spec import TuneSpec
 from kilnjit._op.tuner import Tuner
+from kilnjit._op.tunings import Tuning
 from kilnjit._system import log, threads
 from kilnjit._tune import trials
 from kilnjit._tune.trials import Trial
 from kilnjit.errors import ArgumentError, CaptureError, Error, LaunchError
 
 _MADE_UP = ", with random inputs"  # This follows the device's name, which keeps such choices apart from the others.
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """What was tried for one key. `trials` runs from the quickest candidate to the slowest, and then the dropped.
-
-    `origin` is "measured" or "stored". If measuring was not allowed, it may also be "nearest" or "first".
-    """
-
-    key: Mapping[str, int]
-    dtypes: tuple[str, ...]
-    device: str
-    origin: str
-    trials: tuple[Trial, ...]
-
-    def __repr__(self) -> str:
-        facts = [*(f"{name}={size}" for name, size in self.key.items()), *self.dtypes, self.device]
-        return f"{', '.join(facts)}: {self.origin}\n{trials.table(self.trials)}"
-
-
-class Tunings(list[Tuning]):
-    def __repr__(self) -> str:
-        return "\n\n".join(map(repr, self)) or "nothing has been tuned yet"
 
 
 class ChosenVariant(NamedTuple):

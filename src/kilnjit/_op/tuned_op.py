@@ -6,15 +6,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kilnjit._api.callables import Function, Kernel
+from kilnjit._op import jax_arrays
 from kilnjit._op.evaluation import Operand
 from kilnjit._op.family import Callee, Family
+from kilnjit._op.jax_call import JaxCall
 from kilnjit._op.measurement import Candidate
 from kilnjit._op.op import Op, StepsForSandbox
 from kilnjit._op.spec import Spec
 from kilnjit._op.staged_call import Arguments
 from kilnjit._op.stored_outcomes import Storage, candidate_text
 from kilnjit._op.tune_spec import TuneSpec
-from kilnjit._op.tuned_family import ChosenVariant, TunedFamily, Tuning, Tunings
+from kilnjit._op.tuned_family import ChosenVariant, TunedFamily
+from kilnjit._op.tunings import Tuning, Tunings
 from kilnjit.errors import ArgumentError, CompileError, Error
 
 
@@ -56,6 +59,10 @@ class TunedOp(Op):
         if not steps:
             raise next(iter(refusals.values()))
         return StepsForSandbox(steps, [text for text, error in refusals.items() if isinstance(error, CompileError)])
+
+    def _prepare_jax_call(self, call: JaxCall) -> None:
+        assert isinstance(call.family, TunedFamily)
+        call.family.choose(call.scope(), lambda: jax_arrays.concrete_arguments(call), call.is_traced)
 
     def _make_family(self, dtypes: tuple[str, ...], device: int, green_sms: int) -> TunedFamily:
         candidates = []

@@ -91,6 +91,8 @@ def tidy(text: str) -> str:
 
     The text is pasted into generated code, so this rejects any text that could break out of its expression.
     """
+    if _is_plain_name(text):
+        return text
     # The code is at the even indices of `parts`, and the literals are at the odd ones.
     parts = re.split(_LITERAL, text)
     code = "".join(parts[::2])
@@ -105,10 +107,17 @@ def split_name(text: str) -> tuple[str, str, str | None]:
 
     For example, `ns::f<float, 4>(int)` becomes `ns::f`, `<float, 4>` and `int`.
     """
+    if _is_plain_name(text):
+        return text, "", None
     match = re.fullmatch(_FUNCTION_NAME, tidy(text))
     if not match:
         raise ArgumentError(f"{text!r} is not a function's name, such as 'f', 'ns::f<float, 4>' or 'f(float*, int)'.")
     return match["name"], match["arguments"] or "", match["overload"]
+
+
+def _is_plain_name(text: str) -> bool:
+    """Most names are plain, and a warm start is then spared the patterns."""
+    return text.isascii() and text.isidentifier()
 
 
 def join_name(name: str, arguments: str, overload: str | None) -> str:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-import threading
+from _thread import RLock, get_ident  # A warm start is spared the import of threading.
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+if TYPE_CHECKING:
+    import threading
 
 T = TypeVar("T")
 
@@ -20,7 +23,7 @@ class Lock:
         self._by_process: dict[int, AbstractContextManager[bool]] = {}
 
     def held(self) -> AbstractContextManager[bool]:
-        return self._by_process.setdefault(os.getpid(), threading.RLock())
+        return self._by_process.setdefault(os.getpid(), RLock())
 
 
 class cached_property(Generic[T]):
@@ -43,6 +46,8 @@ class cached_property(Generic[T]):
 
 def start(work: Callable[[], object], name: str) -> threading.Thread | None:
     """Start a daemon thread. Return None if Python allows no new thread, as when it is shutting down."""
+    import threading
+
     thread = threading.Thread(target=work, name=f"kilnjit-{name}", daemon=True)
     try:
         thread.start()
@@ -62,7 +67,7 @@ def _abandon_unfinished_imports() -> None:
     locks = getattr(bootstrap, "_module_locks", {})
     for name, weak_lock in list(locks.items()):
         owner = getattr(weak_lock(), "owner", None)
-        if owner == threading.get_ident():
+        if owner == get_ident():
             continue
         package = name.partition(".")[0]
         if package not in ("kilnjit", "rich", "fsspec") and package not in sys.stdlib_module_names:

@@ -9,7 +9,7 @@ from kilnjit._call.layout import Layout
 from kilnjit._call.signature import Type
 from kilnjit._call.vectors import CUDA_ELEMENTS
 
-_DTYPES = CUDA_ELEMENTS | {"dim": "uint32"}
+_DTYPES = {name: dtype for name, dtype in CUDA_ELEMENTS.items() if name.isalpha()} | {"dim": "uint32"}
 
 
 def layout_of(type: Type) -> Layout | None:
