@@ -13,20 +13,21 @@ namespace {
 // A list may contain itself. The call refuses that, so the search only has to end.
 constexpr int kMaxDepth = 16;
 
-void add_bounds(PyObject* value, std::vector<Bounds>& found, int depth) {
+template <class Visitor>
+void for_each_array_in(PyObject* value, const Visitor& visit, int depth = 0) {
   if (!value || value == Py_None || PyFloat_Check(value) || PyLong_Check(value) || PyUnicode_Check(value)) return;
   const Ref kept = Ref::borrow(value);  // Reading an array can run Python code, which could change its container.
   if (!is_container(value)) {
     ScopedHold hold;
     Array array;
-    if (try_read_elements(array_behind(value), array, hold)) found.push_back(bounds_of(array));
+    if (try_read_elements(array_behind(value), array, hold)) visit(value, array);
   } else if (depth < kMaxDepth && PyDict_Check(value)) {
     Py_ssize_t position = 0;
     PyObject* item;
-    while (PyDict_Next(value, &position, nullptr, &item)) add_bounds(item, found, depth + 1);
+    while (PyDict_Next(value, &position, nullptr, &item)) for_each_array_in(item, visit, depth + 1);
   } else if (depth < kMaxDepth) {
     for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i) {
-      add_bounds(PySequence_Fast_GET_ITEM(value, i), found, depth + 1);
+      for_each_array_in(PySequence_Fast_GET_ITEM(value, i), visit, depth + 1);
     }
   }
 }
@@ -50,17 +51,29 @@ struct PassedArray {
 bool OpCall::may_have_nested_overlap() const {
   const std::span passed(passed_, family_->parameter_names.size());
   std::vector<Bounds> bounds;
+  const auto add_bounds = [&](PyObject*, const Array& array) { bounds.push_back(bounds_of(array)); };
   for (PyObject* value : passed) {
-    if (value && is_container(value)) add_bounds(value, bounds, 0);
+    if (value && is_container(value)) for_each_array_in(value, add_bounds);
   }
   if (bounds.empty()) return false;
   for (PyObject* value : passed) {
-    if (value && !is_container(value)) add_bounds(value, bounds, 0);
+    if (value && !is_container(value)) for_each_array_in(value, add_bounds);
   }
   for (size_t index = 0; index < array_count(); ++index) {
     if (has_given_elements(index)) bounds.push_back(bounds_of(given_array(index)));
   }
   return any_meet(bounds);
+}
+
+// An output is zeroed before the call is packed, so even an array whose elements are copied must be apart from it.
+[[gnu::noinline]] void OpCall::refuse_overlaps_with_zeroed(size_t output) {
+  for (size_t index = 0; index < family_->parameter_names.size(); ++index) {
+    for_each_array_in(passed_[index], [&](PyObject* object, const Array& array) {
+      if (!may_overlap(array, given_array(output))) return;
+      PyObject* name = family_->parameter_names[index].get();
+      raise_from("_refuse_array", "sOOO", "unshaped_overlap", name, object, op_.array_names[output].get());
+    });
+  }
 }
 
 [[gnu::noinline]] void OpCall::refuse_nested_overlaps() {

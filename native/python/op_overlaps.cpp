@@ -35,6 +35,7 @@ bool OpCall::separate_overlaps() {
   Bounds bounds[kMaxArrays];
   bool has_copied = false;
   for (size_t later = 0; later < count; ++later) {
+    if (uses[later].is_zeroed && has_given_elements(later)) refuse_overlaps_with_zeroed(later);
     bounds[later] = given_bounds(later);
     for (size_t earlier = 0; earlier < later; ++earlier) {
       if (!bounds[earlier].meets(bounds[later])) [[likely]]

@@ -14,6 +14,9 @@ void get(const float* x, float* y, long n, Source s) { for (long i = 0; i < n; +
 void put(const float* x, float* y, long n, Target t) { for (long i = 0; i < n; ++i) t.p[i] = y[i] = x[i]; }
 void last(const float* x, float* y, long n, Table t) { for (long i = 0; i < n; ++i) y[i] = t.p[299][i]; }
 void listed(const float* x, float* y, long n, std::vector<const float*> s) { get(x, y, n, {s[0]}); }
+struct Weights { float w[2]; };
+void from_vector(const float* x, float* y, long n, const std::vector<float>& s) { y[0] += s[0]; }
+void from_field(const float* x, float* y, long n, Weights s) { y[0] += s.w[0]; }
 void five(const float* a, const float* b, const float* c, const float* d, const float* e, float* y, long n) {}
 """
 
@@ -71,3 +74,14 @@ def test_a_nested_array_is_refused_before_it_is_zeroed(lib):
     with pytest.raises(kj.ArgumentError, match="may share memory with y"):
         kj.op(lib.get, "x[n] -> y[n]", zeroed=["y"])(torch.ones(2), {"p": a}, y=a)
     assert a.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("name", "wrap"), [("from_vector", lambda x: x), ("from_field", lambda x: {"w": x})])
+@pytest.mark.parametrize("way", ["__call__", "bind"])
+def test_an_array_whose_elements_are_copied_is_refused_before_it_is_zeroed(lib, name, wrap, way):
+    op = kj.op(lib[name], "x[n] -> y[n]", zeroed=["y"])
+    a = torch.full((2,), 5.0)
+    assert op(torch.ones(2), wrap(a), y=torch.ones(2)).tolist() == [5, 0]
+    with pytest.raises(kj.ArgumentError, match="'s' may share memory with y"):
+        getattr(op, way)(torch.ones(2), wrap(a), y=a)
+    assert a.tolist() == [5, 5]
