@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from kilnjit._bindings import include_scan, scan
 from kilnjit._recipe.recipe import Recipe
+from kilnjit._system import graphs
 from kilnjit._system.settings import Settings
 
 _MACROS = frozenset({"__DATE__", "__TIME__", "__TIMESTAMP__"})
@@ -49,11 +50,5 @@ def _used_names(code: str) -> set[str]:
     expansions: dict[str, list[str]] = {}
     for name, expansion in _DEFINE.findall(code):
         expansions.setdefault(name, []).extend(_NAME.findall(expansion))
-    used: set[str] = set()
-    pending = _NAME.findall(_DEFINE.sub("", code))
-    while pending:
-        name = pending.pop()
-        if name not in used:
-            used.add(name)
-            pending += expansions.get(name, ())
-    return used
+    outside_definitions = _NAME.findall(_DEFINE.sub("", code))
+    return graphs.reachable(outside_definitions, expansions)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from kilnjit._backends.cuda.nvrtc import agreed_names, options, trusted
 from kilnjit._backends.workspace import Workspace
 from kilnjit._bindings import include_scan, scan
-from kilnjit._system import file_state
+from kilnjit._system import file_state, graphs
 
 _NAME = re.compile(r"\b[A-Za-z_]\w*")
 _RESERVED_NAME = re.compile(r"_[_A-Z]")
@@ -177,7 +177,7 @@ def _library_use(files: list[_FileFacts], workspace: Workspace) -> str:
 def _has_layout_after_brace(files: list[_FileFacts], macros: dict[str, set[str]]) -> bool:
     for first, rest in (pair for file in files for pair in file.after_braces):
         if first in _ATTRIBUTE_WORDS or first in macros:
-            names = _with_expansions([first, *_NAME.findall(rest)], macros)
+            names = graphs.reachable([first, *_NAME.findall(rest)], macros)
             if names & _ATTRIBUTE_WORDS and names & _LAYOUT_WORDS:
                 return True
     return False
@@ -185,7 +185,7 @@ def _has_layout_after_brace(files: list[_FileFacts], macros: dict[str, set[str]]
 
 def _tested_names(files: list[_FileFacts], macros: dict[str, set[str]]) -> set[str]:
     """Return the names that the files' #if lines test, directly or through the expansion of a macro."""
-    expanded = _with_expansions((name for file in files for name in file.expanded), macros)
+    expanded = graphs.reachable((name for file in files for name in file.expanded), macros)
     return expanded.union(*(file.tested for file in files))
 
 
@@ -196,17 +196,6 @@ def _all_macros(files: list[_FileFacts], defines: dict[str, str]) -> dict[str, s
         for name, expansion in file.macros.items():
             macros[name] = macros.get(name, set()) | expansion
     return macros
-
-
-def _with_expansions(names: Iterable[str], macros: dict[str, set[str]]) -> set[str]:
-    found: set[str] = set()
-    pending = list(names)
-    while pending:
-        name = pending.pop()
-        if name not in found:
-            found.add(name)
-            pending += macros.get(name, ())
-    return found
 
 
 @file_state.by_stamp
