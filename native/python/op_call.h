@@ -63,6 +63,7 @@ class OpCall {
   PyObject* find_overlap_with_named(const Array& array, bool is_written) const;
   bool may_have_nested_overlap() const;
   void refuse_nested_overlaps();
+  void refuse_overlaps_with_constant(PyObject* constant);
   void refuse_overlaps_with_zeroed(size_t output);
   bool has_work() const;
   void make_arguments();

@@ -76,6 +76,14 @@ bool OpCall::may_have_nested_overlap() const {
   }
 }
 
+// Takes an entry of `values`, which may be an array or hold some.
+[[gnu::noinline]] void OpCall::refuse_overlaps_with_constant(PyObject* constant) {
+  for_each_array_in(constant, [&](PyObject* object, const Array& array) {
+    PyObject* other_name = find_overlap_with_named(array, false);
+    if (other_name) raise_from("_refuse_array", "ssOO", "unshaped_overlap", "values", object, other_name);
+  });
+}
+
 [[gnu::noinline]] void OpCall::refuse_nested_overlaps() {
   if (!may_have_nested_overlap()) return;
   // Only the packed call knows which arrays it gets the address of, and which of those it may write.

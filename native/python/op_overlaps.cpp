@@ -31,6 +31,9 @@ bool OpCall::separate_overlaps() {
   for (size_t index = 0; index < count; ++index) writes_given_array_ |= originals_[index] && uses[index].is_written;
   if (variant_->passes_other_arrays) refuse_overlaps_with_other_arrays();
   if (!writes_given_array_) return false;
+  for (const ArgumentRule& rule : variant_->arguments) {
+    if (rule.source == ArgumentRule::Source::constant) refuse_overlaps_with_constant(rule.constant.get());
+  }
 
   Bounds bounds[kMaxArrays];
   bool has_copied = false;

@@ -85,3 +85,13 @@ def test_an_array_whose_elements_are_copied_is_refused_before_it_is_zeroed(lib, 
     with pytest.raises(kj.ArgumentError, match="'s' may share memory with y"):
         getattr(op, way)(torch.ones(2), wrap(a), y=a)
     assert a.tolist() == [5, 5]
+
+
+@pytest.mark.parametrize(("zeroed", "start"), [(["y"], 0), ([], 1)])
+def test_an_output_must_not_overlap_an_array_in_values(lib, zeroed, start):
+    a = torch.full((3,), 5.0)
+    get = kj.op(lib.get, "x[n] -> y[n]", zeroed=zeroed, values={"s": {"p": a[:2]}})
+    assert get(torch.ones(2), y=torch.ones(2)).tolist() == [5, 5]
+    with pytest.raises(kj.ArgumentError, match="may share memory with y"):
+        get(torch.ones(2), y=a[start : start + 2])
+    assert a.tolist() == [5, 5, 5]
