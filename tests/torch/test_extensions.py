@@ -1,5 +1,6 @@
 """`kilnjit.torch.load` and `load_inline`. torch/extension.h takes half a minute, so most sources do without it."""
 
+import ctypes
 import inspect
 import re
 import subprocess
@@ -233,3 +234,10 @@ def test_changed_source_replaces_its_operators_of_the_stable_abi():
         STABLE_TORCH_LIBRARY_IMPL(cell, CompositeExplicitAutograd, m) { m.impl("plus", TORCH_BOX(&plus)); }
     """
     assert run(code, source).split() == ["11", "12"]
+
+
+def test_the_compiler_sees_torchs_file_name_and_not_the_modules():
+    source = 'extern "C" const char* file() { return __FILE__; }'
+    file = ctypes.CDLL(load_inline("any_name", source, is_python_module=False, no_implicit_headers=True)).file
+    file.restype = ctypes.c_char_p
+    assert file() == b"main.cpp"

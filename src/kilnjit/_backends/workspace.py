@@ -31,6 +31,7 @@ BINARY_SUFFIX = r"\.(a|o|so[.\d]*)$"  # This matches the end of "libm.a", "main.
 # Messages leave out the folder that holds sources given as text. A -fmacro-prefix-map= flag is shown with it intact.
 _TEXT_FOLDER_PREFIX = rf"(?<!-map=){TEXT_FOLDER}/"
 _LINK_IN_TEXT = rf"(?:\./)?({LINK})\b"  # This matches "_kj0" and "./_kj0".
+_LINE_DIRECTIVE = rb"(?m)^[ \t]*#[ \t]*(line\b|\d)"
 # With these, glibc's malloc grows its heap in large steps of huge pages. That saves a third of the time of NVIDIA's
 # front ends and of the pruner, which they would spend on page faults.
 _MALLOC_TUNABLES = f"glibc.malloc.hugetlb=1:glibc.malloc.top_pad={32 << 20}"
@@ -123,8 +124,9 @@ class Workspace:
         for source in self.recipe.sources:
             if not source.is_file:
                 os.makedirs(os.path.join(folder, TEXT_FOLDER), exist_ok=True)
+                _, text = self.recipe.split_implicit_includes(source)
                 with open(os.path.join(folder, source.path), "wb") as file:
-                    file.write(source.text)
+                    file.write(text)
 
     def write(self, name: str, data: bytes) -> str:
         with open(os.path.join(self.path, name), "wb") as file:
@@ -241,8 +243,11 @@ class Workspace:
     def _users_line(self, shown_path: str, number: int) -> str | None:
         if not self.is_users_file(shown_path):
             return None
-        texts = [source.text for source in self.recipe.sources if source.name == shown_path]
-        lines = (texts[0] if texts else include_scan.content(shown_path)).splitlines()
+        sources = [source for source in self.recipe.sources if source.name == shown_path]
+        text = self.recipe.split_implicit_includes(sources[0])[1] if sources else include_scan.content(shown_path)
+        if re.search(_LINE_DIRECTIVE, text):  # The number then does not say where the line is in the file.
+            return None
+        lines = text.splitlines()
         return lines[number - 1].decode("utf-8-sig", errors="replace") if 0 < number <= len(lines) else None
 
     @property

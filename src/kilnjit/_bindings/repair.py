@@ -40,7 +40,8 @@ def compile_bound(
     (source,) = recipe.sources
     kernels = recipe.kind == "cubin"
     if recipe.entries is None:
-        return compile(f'#include "{path}"\n', "")[0]
+        implicit_includes, _ = recipe.split_implicit_includes(source)
+        return compile(f'{implicit_includes}#include "{path}"\n', "")[0]
 
     if query := queries.of(recipe):
         return asking.compile_query(recipe, query, path, compile, user_code, compile_as_cpp20)

@@ -51,7 +51,7 @@ class Compilation:
         if len(self._variants) > 1:
             entries = [entry for variant in self._variants for entry in variant.recipe.entries or ()]
             recipe = recipe._replace(entries=tuple(entries))
-        self._artifact, self._stamps = _compile_until_stable(recipe, toolchain, settings, objects)
+        self._artifact, self._stamps = _compile_until_stable(recipe.as_compiled(), toolchain, settings, objects)
         self._seconds = time.monotonic() - self._start
         # Linking several sources does not count as a build, since each of their objects has been counted.
         if not recipe.parts():

@@ -26,6 +26,9 @@ UNLINKED = "unlinked"
 # With this flag, a link drops the code that no bound function can reach.
 DROP_UNREACHABLE = "-Wl,--gc-sections"
 _RELOCATABLE_FLAGS = ("-rdc", "-rdc=true", "--relocatable-device-code", "--relocatable-device-code=true", "-dc")
+_TORCH_FILE_NAMES = {"c++": "main.cpp", "cuda": "cuda.cu"}
+# `load_inline` puts such lines before the user's text.
+_IMPLICIT_INCLUDES = rb"((?:#include <[\w/.]+>\n)+)#line 1\n"
 
 
 class Source(NamedTuple):
@@ -84,6 +87,11 @@ class Recipe(NamedTuple):
         return f"{', '.join(self.entries)} of {files}" if self.entries else files
 
     @property
+    def is_extension(self) -> bool:
+        """Say whether this is built as torch's own loader would build it, with no bindings of kilnjit's."""
+        return self.framework is not None and self.entries is None
+
+    @property
     def has_line_info(self) -> bool:
         """Say whether the binary holds its folders' real paths, for debuggers and profilers."""
         return "lineinfo" in self.features or "debug" in self.features
@@ -129,6 +137,29 @@ class Recipe(NamedTuple):
         """Return the facts that also hold on another machine, where the same project may be in another folder."""
         local_names = ("folders", "run paths")
         return {name: fact for name, fact in self.facts().items() if fact and name not in local_names}
+
+    def as_compiled(self) -> "Recipe":
+        """Return the recipe as compilers see it, in which an extension's inline sources have torch's file names.
+
+        The module's name then stays out of `__FILE__`, so modules with the same source share the steps of their builds.
+        """
+        if not self.is_extension:
+            return self
+        sources = [
+            source if source.is_file else source._replace(path=f"{TEXT_FOLDER}/{_TORCH_FILE_NAMES[source.lang]}")
+            for source in self.sources
+        ]
+        return self._replace(sources=tuple(sources))
+
+    def split_implicit_includes(self, source: Source) -> tuple[str, bytes]:
+        """Return the includes that `load_inline` has put before a source, and the text that follows them.
+
+        Only that text goes into the source's file, because compilers quote a line by its place in the file.
+        """
+        match = self.is_extension and not source.is_file and re.match(_IMPLICIT_INCLUDES, source.text)
+        if not match:
+            return "", source.text
+        return match[1].decode(), source.text[match.end() :]
 
     def parts(self) -> list["Recipe"]:
         """Return a recipe for each source's object file, so that each is built and cached separately before linking.

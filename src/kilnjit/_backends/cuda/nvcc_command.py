@@ -61,7 +61,7 @@ def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable
     if not any(re.match(r"--?std\b", flag) for flag in user_flags):
         result.append(standard_flag(recipe))
     # nvcc's -O is for host code only. `load` and `load_inline` leave it out as torch does, which saves seconds.
-    is_plain_extension = recipe.framework and recipe.entries is None and not recipe.features
+    is_plain_extension = recipe.is_extension and not recipe.features
     if not is_plain_extension and not any(re.match(r"-O\d|--optimize", flag) for flag in user_flags):
         result.append("-O3")
     if "fast_math" in recipe.features:
