@@ -1,4 +1,4 @@
-"""kilnjit's build of each extension has the same kernels and the same behaviour as torch's own build.
+"""kilnjit's build of each extension has the same kernels, host code and behaviour as torch's own build.
 
 torch takes about a minute for each. To reuse the benchmark's builds, give both the same EXTENSION_BUILDS_DIR.
 """
@@ -22,6 +22,17 @@ def test_an_extension_is_the_same_program_as_torchs_build(case, temporary):
     folder = runner.builds_folder("sources", temporary)
     theirs = runner.build(case, "torch", folder, observe=True)
     ours = runner.build(case, "kilnjit", folder, observe=True)
+    differential.assert_same_program(case, theirs, ours)
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if runner.asks_for_optimisation(case)], ids=lambda case: case.name
+)
+def test_an_optimised_extension_has_the_same_host_code_without_optimisation(case, temporary):
+    folder = runner.builds_folder("unoptimised", temporary)
+    theirs = runner.build(case, "torch", folder, optimise=False)
+    ours = runner.build(case, "kilnjit", folder, optimise=False)
+    assert not theirs.optimised
     differential.assert_same_program(case, theirs, ours)
 
 

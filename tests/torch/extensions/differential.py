@@ -2,24 +2,11 @@
 
 import difflib
 import os
-import re
 import subprocess
 
 from kilnjit._backends.cuda import disassembler
 from kilnjit._system import settings
-
-# nvcc names an anonymous namespace, and the namespace of a static symbol, after the file and some hashes. In a mangled
-# name, the length of such a name comes before it.
-_PRIVATE_NAME = re.compile(r"(\d\d)(?=_GLOBAL__N_|_INTERNAL_)")
-
-
-def without_private_names(text):
-    parts = []
-    position = 0
-    while match := _PRIVATE_NAME.search(text, position):
-        parts += [text[position : match.start()], "7private"]
-        position = match.end() + int(match[1])
-    return "".join([*parts, text[position:]])
+from tests.torch.extensions import allowed, host_code
 
 
 def kernels(library):
@@ -34,10 +21,10 @@ def kernels(library):
 
     copies = {}
     target = instructions = None
-    for line in without_private_names(finished.stdout).splitlines():
+    for line in allowed.without_private_names(finished.stdout).splitlines():
         words = line.split()
         if words[:2] == ["code", "for"]:
-            target = words[2].removesuffix("a")  # kilnjit builds sm_90a where torch builds sm_90.
+            target = allowed.plain_target(words[2])
         elif words[:2] == ["Function", ":"]:
             instructions = []
             copies.setdefault(f"{target} {words[2]}", []).append(instructions)
@@ -51,8 +38,7 @@ def kernel_differences(theirs, ours):
     """Return a description of each way in which the kernels of torch's library and kilnjit's differ."""
     expected, found = kernels(theirs), kernels(ours)
     assert expected, f"{theirs} has no kernels"
-    # Merely including CUB instantiates its EmptyKernel. The short route has it only if the code can reach it.
-    missing = [name for name in expected if name not in found and "11EmptyKernelIvE" not in name]
+    missing = [name for name in expected if name not in found and not allowed.may_lack_kernel(name)]
     differences = [f"only torch has {name}" for name in missing]
     differences += [f"only kilnjit has {name}" for name in found if name not in expected]
     for name in expected:
@@ -74,12 +60,20 @@ def observation_differences(theirs, ours, place="observations"):
     return differences
 
 
+def program_differences(theirs, ours, has_kernels):
+    """Return the differences between two outcomes. Host code is compared only if it was built without optimisation."""
+    differences = observation_differences(theirs.observations, ours.observations)
+    if has_kernels:
+        differences += kernel_differences(theirs.library, ours.library)
+    if not theirs.optimised:
+        differences += host_code.differences(theirs.library, ours.library, theirs.bound_functions)
+    return differences
+
+
 def assert_same_program(case, theirs, ours):
-    """Compare torch's build with kilnjit's short route. With no observations, this compares only the kernels."""
+    """Compare torch's build with kilnjit's short route."""
     assert theirs.error is None, theirs.error
     assert ours.error is None, ours.error
     assert ours.took_short_route, ours.log  # A comparison of two full builds would prove nothing.
-    differences = observation_differences(theirs.observations, ours.observations)
-    if case.needs_cuda:
-        differences += kernel_differences(theirs.library, ours.library)
+    differences = program_differences(theirs, ours, case.needs_cuda)
     assert not differences, "\n".join(differences)

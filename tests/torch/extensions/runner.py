@@ -1,7 +1,7 @@
 """Builds one case with one loader, and writes the outcome to a file as JSON.
 
 `build` runs this module in a new process. By hand, set TORCH_EXTENSIONS_DIR or KILNJIT_CACHE_DIR, and run
-`python -m tests.torch.extensions.runner CASE LOADER FILE`.
+`python -m tests.torch.extensions.runner CASE LOADER FILE`. CASE is a case's name, or the JSON of a `Call`.
 """
 
 import argparse
@@ -11,18 +11,20 @@ import json
 import os
 import re
 import resource
+import shlex
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from kilnjit._recipe import torch_install
-from tests.torch.extensions.cases import BENCHMARK_ONLY, CASES
+from tests.torch.extensions.cases import BENCHMARK_ONLY, CASES, Case
 from tests.torch.extensions.real import REAL
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -32,6 +34,31 @@ KEPT_BUILDS = "EXTENSION_BUILDS_DIR"
 # Each loader has its own folder inside the one that `build` is given.
 SUBFOLDERS = {"torch": "torch-builds", "kilnjit": "kilnjit-cache"}
 _ROUTE = re.compile(r"^kilnjit: (.+?) took the (short route|full build)(.*)$", re.MULTILINE)
+_FLAG_LISTS = ("extra_cflags", "extra_cuda_cflags")
+_HOST_OPTIMISATION = re.compile(r"(-Xcompiler=|--compiler-options=)?-O([1-9sgz]|fast)?|--optimize=\d")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of `load` or `load_inline` that `build` takes in place of a case. Nothing is observed of it."""
+
+    function: str
+    keywords: dict[str, Any]
+
+    def as_case(self):
+        def load(loader):
+            return getattr(loader, self.function)(**self.keywords)
+
+        return Case(self.name, self.needs_cuda, load, lambda loaded: None)
+
+    @property
+    def name(self):
+        return self.keywords["name"]
+
+    @property
+    def needs_cuda(self):
+        has_cuda_file = any(path.endswith(".cu") for path in self.keywords.get("sources", ()))
+        return has_cuda_file or bool(self.keywords.get("cuda_sources"))
 
 
 @dataclass(frozen=True)
@@ -43,18 +70,20 @@ class Route:
 
 @dataclass(frozen=True)
 class Outcome:
-    seconds: float  # This is the time of the call to `load` or `load_inline` alone.
-    peak_bytes: int  # This is the resident memory of the largest child process.
+    seconds: float  # The time of the call to `load` or `load_inline` alone.
+    cpu_seconds: float  # The processor time of that call, with its child processes.
+    peak_bytes: int  # The resident memory of the largest child process.
+    optimised: bool  # Whether a flag asked for the host code to be optimised.
+    bound_functions: list[str]  # The names that `load_inline` was to generate a binding for.
     library: str | None
     error: str | None
-    log: str  # This is what the call wrote to stderr.
+    log: str  # What the call wrote to stderr.
     observations: Any
 
     @property
     def routes(self):
         """The route of each source, as kilnjit reported it. torch reports none."""
-        found = _ROUTE.findall(self.log)
-        return [Route(source, route == "short route", detail.strip(":. ")) for source, route, detail in found]
+        return routes_in(self.log)
 
     @property
     def took_short_route(self):
@@ -62,13 +91,21 @@ class Outcome:
         return bool(self.routes) and all(route.short for route in self.routes)
 
 
+def routes_in(log):
+    found = _ROUTE.findall(log)
+    return [Route(source, route == "short route", detail.strip(":. ")) for source, route, detail in found]
+
+
 def builds_folder(group, default):
-    """Return the folder for a group of builds, "sources" or "real". It is in `default`, unless builds are kept."""
+    """Return the folder for a group of builds, such as "sources". It is in `default`, unless builds are kept."""
     return Path(os.environ.get(KEPT_BUILDS) or default, group).resolve()
 
 
-def build(case, loader, folder, observe=False, full_build=False):
-    """Build a case in a new process, with "torch" or "kilnjit". What `folder` holds from earlier builds is reused."""
+def build(case, loader, folder, observe=False, full_build=False, optimise=True):
+    """Build a case in a new process, with "torch" or "kilnjit". What `folder` holds from earlier builds is reused.
+
+    Without `optimise`, the case's flags that would optimise host code are dropped.
+    """
     env = _environment()
     env["TORCH_EXTENSIONS_DIR"] = str(Path(folder, SUBFOLDERS["torch"]))
     env["KILNJIT_CACHE_DIR"] = str(Path(folder, SUBFOLDERS["kilnjit"]))
@@ -79,8 +116,15 @@ def build(case, loader, folder, observe=False, full_build=False):
         env["CPLUS_INCLUDE_PATH"] = f"{earlier}:{conda_headers}" if earlier else conda_headers
     if full_build:
         env["KILNJIT_FULL_BUILD"] = "1"
-    with tempfile.NamedTemporaryFile("r", suffix=".json") as file:
-        command = [sys.executable, "-m", __spec__.name, case.name, loader, file.name]
+    with tempfile.TemporaryDirectory() as temporary:
+        subject = case.name
+        if isinstance(case, Call):
+            subject = Path(temporary, "call.json")
+            subject.write_text(json.dumps(asdict(case)))
+        file = Path(temporary, "outcome.json")
+        command = [sys.executable, "-m", __spec__.name, subject, loader, file]
+        if not optimise:
+            command.append("--no-optimise")
         if not observe:
             command.append("--no-observe")
         finished = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, errors="replace")
@@ -88,7 +132,7 @@ def build(case, loader, folder, observe=False, full_build=False):
             raise RuntimeError(
                 f"{case.name} under {loader} ended with status {finished.returncode}:\n{finished.stdout}{finished.stderr}"
             )
-        return Outcome(**json.load(file))
+        return Outcome(**json.loads(file.read_text()))
 
 
 def _environment():
@@ -106,11 +150,14 @@ def _environment():
 class _TimedLoader:
     """Passes `load` and `load_inline` on to a loader, and times the call."""
 
-    def __init__(self, name):
+    def __init__(self, name, optimise):
         self._module = importlib.import_module(LOADERS[name])
         # kilnjit reports routes only when verbose. When torch is verbose, its errors lack the compiler's output.
         self._verbose = name == "kilnjit"
-        self.seconds = None
+        self._optimise = optimise
+        self.seconds = self.cpu_seconds = None
+        self.optimised = False
+        self.bound_functions = []
 
     def load(self, *args, **keywords):
         return self._timed(self._module.load, args, keywords)
@@ -119,11 +166,55 @@ class _TimedLoader:
         return self._timed(self._module.load_inline, args, keywords)
 
     def _timed(self, function, args, keywords):
+        if not self._optimise:
+            keywords = keywords | _unoptimised_flags(keywords)
+        self.optimised = bool(_unoptimised_flags(keywords))
+        functions = keywords.get("functions") or []
+        self.bound_functions = [functions] if isinstance(functions, str) else list(functions)
         start = time.perf_counter()
+        cpu_start = _cpu_seconds()
         try:
             return function(*args, **keywords, verbose=self._verbose)
         finally:
             self.seconds = time.perf_counter() - start
+            self.cpu_seconds = _cpu_seconds() - cpu_start
+
+
+def asks_for_optimisation(case):
+    """Say whether a case's flags optimise its host code. Nothing is built."""
+
+    def ask(*args, **keywords):
+        return bool(_unoptimised_flags(keywords))
+
+    return case.load(SimpleNamespace(load=ask, load_inline=ask))
+
+
+def _unoptimised_flags(keywords):
+    """Return those of a call's lists of flags that optimise host code, each without the flags that do."""
+    changed = {}
+    for name in _FLAG_LISTS:
+        words = shlex.split(" ".join(keywords.get(name) or []))
+        kept = _without_host_optimisation(words)
+        if kept != words:
+            changed[name] = [shlex.quote(word) for word in kept]
+    return changed
+
+
+def _without_host_optimisation(words):
+    """Return the flags of g++ or nvcc without those that optimise host code. nvcc's -O is one of those."""
+    kept = []
+    for word in words:
+        previous = kept[-1] if kept else None
+        if previous in ("-Xptxas", "--ptxas-options") or not _HOST_OPTIMISATION.fullmatch(word):
+            kept.append(word)
+        elif previous in ("-Xcompiler", "--compiler-options"):
+            kept.pop()
+    return kept
+
+
+def _cpu_seconds():
+    usages = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
 @contextlib.contextmanager
@@ -145,11 +236,11 @@ def _arch():
     return f"{major}.{minor}"
 
 
-def _build_here(case, loader_name, observe):
+def _build_here(case, loader_name, observe, optimise):
     os.environ["TORCH_CUDA_ARCH_LIST"] = _arch()
     os.environ["TORCH_NO_COMPILER_WRAPPER"] = "1"  # With ccache in front, torch's builds would not be cold.
     importlib.import_module(LOADERS["torch"])  # Neither loader's time includes this slow import.
-    loader = _TimedLoader(loader_name)
+    loader = _TimedLoader(loader_name, optimise)
     loaded = library = error = observations = None
     with tempfile.TemporaryFile("w+", errors="replace") as file:
         with _stderr_to(file):
@@ -167,18 +258,34 @@ def _build_here(case, loader_name, observe):
         library = loaded if isinstance(loaded, str) else loaded.__file__
         if observe:
             observations = case.observe(loaded)
-    return Outcome(loader.seconds, peak_bytes, library, error, log, observations)
+    return Outcome(
+        seconds=loader.seconds,
+        cpu_seconds=loader.cpu_seconds,
+        peak_bytes=peak_bytes,
+        optimised=loader.optimised,
+        bound_functions=loader.bound_functions,
+        library=library,
+        error=error,
+        log=log,
+        observations=observations,
+    )
+
+
+def _case(subject):
+    if subject.endswith(".json"):
+        return Call(**json.loads(Path(subject).read_text())).as_case()
+    return {case.name: case for case in (*CASES, *REAL, *BENCHMARK_ONLY)}[subject]
 
 
 def main():
-    cases = {case.name: case for case in (*CASES, *REAL, *BENCHMARK_ONLY)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", choices=cases, metavar="CASE")
+    parser.add_argument("case", type=_case)
     parser.add_argument("loader", choices=LOADERS)
     parser.add_argument("file", type=Path)
     parser.add_argument("--no-observe", action="store_true", help="only build and load, which needs no GPU")
+    parser.add_argument("--no-optimise", action="store_true", help="drop the flags that optimise host code")
     arguments = parser.parse_args()
-    outcome = _build_here(cases[arguments.case], arguments.loader, not arguments.no_observe)
+    outcome = _build_here(arguments.case, arguments.loader, not arguments.no_observe, not arguments.no_optimise)
     arguments.file.write_text(json.dumps(asdict(outcome), indent=1))
 
 
