@@ -59,7 +59,7 @@ class Program:
 
     @staticmethod
     def of(origins: Sequence[Origin], given: Mapping[str, object]) -> Program:
-        defaults = Options(timeout=min(LANGUAGES[origin.lang].timeout for origin in origins))
+        defaults = Options(default_timeout=min(LANGUAGES[origin.lang].timeout for origin in origins))
         return Program(Sources(origins), defaults.updated(given))
 
     @property

@@ -47,10 +47,10 @@ def parse_target(text: str, origin: str) -> tuple[Backend[Any], tuple[str, ...]]
 def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[Any]:
     """Ask the recipe's back end for its toolchain, and add the folders of the recipe's framework to it."""
     toolchain = get(recipe.backend).find_toolchain(recipe, settings, cached_probe)
+    if recipe.may_be_pruned and settings.why_full_build:
+        toolchain = toolchain._replace(identity=toolchain.identity | {"route": "full build"})
     if not recipe.framework:
         return toolchain
-    if settings.why_full_build:
-        toolchain = toolchain._replace(identity=toolchain.identity | {"route": "full build"})
     return toolchain._replace(links=toolchain.links | dict(recipe.framework.links))
 
 

@@ -87,6 +87,7 @@ class Workspace:
         self._tool_links = toolchain.links
         self.commands: list[list[str]] = []
         self.log = ""
+        self.has_pruned_kernels = False
         self.has_fallback = bool(toolchain.fallback)
         self._observation = Observation()
         # These files were read by earlier builds whose outputs this build uses, such as the objects that it links.

@@ -145,8 +145,11 @@ class Bundle:
             if change:
                 why = f"was made before {change}"
                 continue
-            binary = with_run_paths(self._blob(entry.binary), entry.run_paths, recipe.run_paths)
             report = report_format.from_json(entry.report)
+            if report.has_pruned_code and settings.why_full_build:
+                why = f"has it only from pruned source, and {settings.why_full_build}"
+                continue
+            binary = with_run_paths(self._blob(entry.binary), entry.run_paths, recipe.run_paths)
             return Artifact(binary, entry.suffix, report, self._json_blob(entry.headers), dict(links), cached=True)
         return why
 

@@ -65,9 +65,13 @@ class Report(NamedTuple):
     kernels: dict[str, dict[str, int]] = {}  # noqa: RUF012
     command: tuple[str, ...] = ()
     log: str = ""
-    # For each source that includes torch, this gives its name, and why it took the full build, or "" if it did not.
+    # For each source that includes torch or was pruned, this gives its name, and why it took the full build, or "".
     routes: tuple[tuple[str, str], ...] = ()
     variable_uses: tuple[VariableUse, ...] | None = None  # None if they are not known.
+
+    @property
+    def has_pruned_code(self) -> bool:
+        return any(not why_full_build for _, why_full_build in self.routes)
 
     def describe_routes(self) -> list[str]:
         return [

@@ -10,7 +10,7 @@ from kilnjit._recipe import flags
 from kilnjit._recipe.flags import Word
 from kilnjit._recipe.recipe import Framework
 from kilnjit._system.paths import absolute_path, one_line
-from kilnjit._system.settings import DEFAULT_TIMEOUT, Settings
+from kilnjit._system.settings import DEFAULT_TIMEOUT, MAX_TIMEOUT, Settings
 from kilnjit.errors import ArgumentError, suggestion
 
 IDENTIFIER = r"[A-Za-z_]\w*"
@@ -27,7 +27,6 @@ _LIBRARY_PATH_OR_FLAG = r"/|^-l|\.(a|so|o)$"
 _CAPABILITY_PART_LIMIT = 20
 # Flags for warnings, optimisation, debugging and linking.
 _KEEPS_THE_MEANING = r"-(W(?!p,).*|w|v|O.*|g.*|pedantic.*|mtune=.*|f(no-)?(unroll|tree-|inline).*|Xptxas.*|[lL].*)"
-_MAX_TIMEOUT = 1e18  # A larger int may not fit a float.
 
 
 class Options(NamedTuple):
@@ -49,11 +48,12 @@ class Options(NamedTuple):
     forbid_spills: bool = False
     forbid_local_memory: bool = False
     keep: bool | str = False
-    timeout: float = DEFAULT_TIMEOUT
+    timeout: float | None = None
     env_prefix: str = ""
     dtypes: tuple[tuple[str, str], ...] = ()
     # The fields below are not keywords. Only environment variables and integrations, such as kilnjit.torch, set them.
     first_roots: tuple[str, ...] = ()
+    default_timeout: float = DEFAULT_TIMEOUT  # It applies if neither `timeout` nor KILNJIT_TIMEOUT is given.
     cpp_flags: tuple[Word, ...] = ()  # If given, C++ files get these in place of the other flags.
     backend: str = ""  # If given, this back end builds the sources. C++ files then get its headers and runtime.
     framework: Framework | None = None
@@ -125,9 +125,8 @@ class Options(NamedTuple):
             keep = self.keep
         else:
             keep = None
-        return settings._replace(
+        return settings.with_timeout(self.timeout, self.default_timeout)._replace(
             first_roots=self.first_roots,
-            timeout=self.timeout,
             keep=keep,
             print_commands=self.print_commands,
             has_arch_option=self.arch.lower() not in ("", "native"),
@@ -241,7 +240,7 @@ def _parse_timeout(name: str, value: Any) -> float:
     is_positive_number = isinstance(value, int | float) and not isinstance(value, bool) and value > 0
     if not is_positive_number:
         raise _wrong_value(name, "a positive number of seconds", value)
-    return float(min(value, _MAX_TIMEOUT))
+    return float(min(value, MAX_TIMEOUT))
 
 
 def _parse_env_prefix(name: str, value: object) -> str:

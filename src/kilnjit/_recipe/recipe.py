@@ -92,6 +92,12 @@ class Recipe(NamedTuple):
         return self.framework is not None and self.entries is None
 
     @property
+    def may_be_pruned(self) -> bool:
+        """Say whether a compiler may get pruned text, unless KILNJIT_FULL_BUILD is set."""
+        is_bound_device_code = self.kind == "cubin" and self.entries is not None
+        return self.framework is not None or is_bound_device_code
+
+    @property
     def has_line_info(self) -> bool:
         """Say whether the binary holds its folders' real paths, for debuggers and profilers."""
         return "lineinfo" in self.features or "debug" in self.features

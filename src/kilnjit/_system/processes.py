@@ -47,7 +47,7 @@ class Deadline:
         if time.monotonic() > self._end:
             raise InterruptedBuildError(
                 f"{os.path.basename(command[0])} timed out after {self._seconds:g} s and was stopped. "
-                "Raise timeout= if the build needs longer.",
+                "Raise KILNJIT_TIMEOUT or timeout= if the build needs longer.",
                 command=command,
             )
 

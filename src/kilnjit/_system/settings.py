@@ -12,6 +12,7 @@ from kilnjit.errors import ArgumentError, ToolchainError
 DEFAULT_CACHE_SIZE = "10G"
 DEFAULT_CACHE_FILES = 200_000
 DEFAULT_TIMEOUT = 3600.0
+MAX_TIMEOUT = 1e18  # A larger int may not fit a float.
 _OFF = ("", "0", "false", "no", "off")
 _ON = ("1", "true", "yes", "on")
 # Each of these variables turns a feature on by naming a path or a URL.
@@ -63,6 +64,22 @@ class Settings(NamedTuple):
             wanted = "a positive whole number" if least else "a whole number"
             raise ArgumentError(f"{name} must be {wanted}, but is {value!r}.")
         return int(value)
+
+    def seconds(self, name: str) -> float | None:
+        value = self.get(name)
+        if not value:
+            return None
+        try:
+            seconds = float(value)
+        except ValueError:
+            seconds = 0.0
+        if not seconds > 0:  # NaN fails this test too.
+            raise ArgumentError(f"{name} must be a positive number of seconds, but is {value!r}.")
+        return min(seconds, MAX_TIMEOUT)
+
+    def with_timeout(self, given: float | None = None, default: float = DEFAULT_TIMEOUT) -> "Settings":
+        """Return these settings with the time limit that is given, or else KILNJIT_TIMEOUT's, or else the default."""
+        return self._replace(timeout=given or self.seconds("KILNJIT_TIMEOUT") or default)
 
     def words(self, name: str) -> list[str]:
         """Split a variable that holds flags or a command, as a shell would split it."""
@@ -176,7 +193,7 @@ def read() -> Settings:
     for name in _FEATURE_VARIABLES:
         if name in env and not is_set(name):
             del env[name]
-    return Settings(env)
+    return Settings(env).with_timeout()
 
 
 def is_set(name: str) -> bool:

@@ -126,6 +126,7 @@ def _compile_with_glue(recipe: Recipe, tools: CudaCompiler, workspace: Workspace
     def attempt(head: str, bindings: str, recipe: Recipe = recipe) -> tuple[Result, Elf | None]:
         workspace.log = ""
         workspace.commands.clear()
+        workspace.has_pruned_kernels = False
         if isinstance(tools, Nvrtc):
             result = nvrtc.compile(recipe, tools, workspace, head, bindings)
         else:
@@ -159,7 +160,9 @@ def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, unit: bytes) -> 
     workspace.write("unit.cu", unit)
     if workspace.takes_short_route:
         short_route.compile_object(workspace, nvcc, command, "unit.cu", "output")
-    elif not kernel_route.try_compile(workspace, nvcc, command, "unit.cu"):
+    elif kernel_route.try_compile(workspace, nvcc, command, "unit.cu"):
+        workspace.has_pruned_kernels = True
+    else:
         workspace.run([*command, *host.DEPFILE_FLAGS], NVCC_VARIABLES)
         workspace.check_against_depfile("unit.cu", escapes_dollars=False)
     ptx_files = sorted(name for name in os.listdir(workspace.path) if name.endswith(".ptx"))

@@ -82,6 +82,7 @@ def link_kernels(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, parts: Sequen
         kernels={symbol.name: resources.get(symbol.name, {}) for symbol in symbols.kernels(elf)},
         variable_uses=variable_uses.joined(parts),
         log="".join(part.report.log for part in parts) + workspace.log,
+        routes=tuple(route for part in parts for route in part.report.routes),
     )
     return Output(binary, parts[0].suffix, report, b"\n".join(part.ptx for part in parts if part.ptx))
 

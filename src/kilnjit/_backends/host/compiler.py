@@ -227,7 +227,7 @@ def link(
         flags.append("-flto")
     flags += shareable.compile_flags(recipe, compiler)  # They apply when the link makes the code.
     routes = tuple(route for part in objects for route in part.report.routes)
-    has_pruned_code = recipe.kind != "object" and any(not why_full_build for _, why_full_build in routes)
+    has_pruned_code = recipe.kind != "object" and any(part.report.has_pruned_code for part in objects)
     if has_pruned_code:
         flags += link_check.FLAGS
     workspace.run([*compiler.command, *flags, *object_names, *link_flags(recipe), *extra, "-o", output_name])
@@ -247,7 +247,8 @@ def report(workspace: Workspace) -> Report:
     if len(log) > _MAX_LOG:
         log = log[:_MAX_LOG] + "\n[cut]\n"
     recipe = workspace.recipe
-    routes = ((recipe.sources[0].name, workspace.settings.why_full_build),) if recipe.framework else ()
+    has_route = recipe.framework or workspace.has_pruned_kernels
+    routes = ((recipe.sources[0].name, workspace.settings.why_full_build),) if has_route else ()
     return Report(command=command, log=log, routes=routes)
 
 
