@@ -178,6 +178,7 @@ def test_a_source_with_no_module_says_what_it_needs():
         ("10.0a 12.0+PTX", ("100a", "120+PTX")),
         ("Blackwell", ("100", "103", "120", "121+PTX")),
         ("Ampere+Tegra", ("87",)),
+        ("Rubin", ("107+PTX",)),
     ],
 )
 def test_the_arch_list_means_what_it_means_to_torch(monkeypatch, listed, built):

@@ -23,6 +23,10 @@ _QUOTED_LINE = re.compile(
     r"^(?P<message>(?P<file>.+)\((?P<line>\d+)\): error.*\n(?: {10,}\S.*\n)*?)(?P<quoted>  .*)\n *\^\n", re.M
 )
 _KILLED = re.compile(r"Killed signal terminated|unable to execute command: Killed|^Killed$|died due to signal 9", re.M)
+_TOO_NEW_HOST_COMPILER = (
+    "The host compiler is too new for this nvcc. Set CXX to an older one, or use a newer toolkit. "
+    "For a torch extension, CC comes before CXX."
+)
 _CONTEXT_LINES = 12
 _MAX_LINE_LENGTH = 400
 
@@ -92,7 +96,7 @@ def failure(command: Sequence[str], status: int, log: str, label: str) -> Compil
     if instantiations := re.findall(r"^.*required from here$", before, re.M):
         lines.append(instantiations[-1])
     if re.search(r"unsupported (GNU|clang) version", log):
-        lines.insert(1, "The host compiler is too new for this nvcc. Set CXX to an older one, or use a newer toolkit.")
+        lines.insert(1, _TOO_NEW_HOST_COMPILER)
     if len(rest) > _CONTEXT_LINES:
         lines.append(f"... and {len(rest) - _CONTEXT_LINES} more lines in this error's .log")
     return CompileError("\n".join(map(_truncate, lines)), command=command, log=log)

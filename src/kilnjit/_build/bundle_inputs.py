@@ -23,6 +23,7 @@ from kilnjit._system.settings import Settings
 _PATH_LINK = f"{LINK_PREFIX}path"
 # kilnjit's own headers come first on every search path, so a compiler looks in this folder for every name.
 _FIRST_FOLDER = f"{PACKAGE_LINK}/include/"
+_COMPILER_VARIABLES = ("CC", "CXX", "CUDACXX", "PYTORCH_NVCC")
 _SHARED_LIBRARY = r"\.so[.\d]*$"  # This matches the end of "libm.so" and "libm.so.6".
 
 
@@ -67,7 +68,7 @@ def sought_names(artifact: Artifact) -> list[str]:
 
 def flags_in_variables(settings: Settings) -> dict[str, list[str]]:
     """Return, by variable, the flags that reach a compiler without being in a recipe, as in CXX="g++ -DFAST"."""
-    flags = {name: flags_of(settings.words(name)) for name in ("CC", "CXX", "CUDACXX") if settings.get(name)}
+    flags = {name: flags_of(settings.words(name)) for name in _COMPILER_VARIABLES if settings.get(name)}
     if settings.get("CCC_OVERRIDE_OPTIONS"):
         flags["CCC_OVERRIDE_OPTIONS"] = settings.words("CCC_OVERRIDE_OPTIONS")
     return flags
@@ -116,6 +117,8 @@ def environment_change(
     recorded_flags = system.get("flags in variables")
     if recorded_flags is not None:  # Older bundles do not record these flags.
         for name, flags in flags_in_variables(settings).items():
+            if name == "PYTORCH_NVCC" and not recipe.framework:
+                continue
             if flags != recorded_flags.get(name, []):
                 return f"{name} had the flags {' '.join(flags)}" if flags else f"{name} lost its flags"
 

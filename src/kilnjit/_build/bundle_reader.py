@@ -130,9 +130,17 @@ class Bundle:
         for name in self._names_by_folder.get(folder, ()):
             yield entry_from_json(self._json(name), self._version)
 
+    def _folder_of(self, recipe: Recipe) -> str:
+        """Return the folder of a recipe's entries. Older bundles list its ignored flags among its link flags."""
+        folder = folder_of(recipe)
+        if folder in self._names_by_folder:
+            return folder
+        rest, ignored = recipe.split_ignored_flags()
+        return folder_of(rest._replace(link_flags=(*ignored, *rest.link_flags)))
+
     def _find(self, recipe: Recipe, settings: Settings) -> Artifact | str:
         links = bundle_inputs.links_of(recipe, settings)
-        entries = sorted(self._entries(folder_of(recipe)), key=lambda entry: len(entry.target))
+        entries = sorted(self._entries(self._folder_of(recipe)), key=lambda entry: len(entry.target))
         if not entries:
             return self._why_absent(recipe)
         targets = sorted({name for entry in entries for name in entry.target})

@@ -15,8 +15,6 @@ from kilnjit._recipe.sources import Origin, backend_of
 from kilnjit._system.hashing import digest
 from kilnjit._system.settings import Settings
 
-_LINKER_FLAG = r"-[lL]|-Wl,"  # This matches the start of "-lm", "-L/opt/lib" and "-Wl,--as-needed".
-_LINKER_INPUT = r"^[^-].*\.(a|o|so[.\d]*)$"  # This matches "libm.a", "main.o" and "libm.so.6".
 _ABSOLUTE_SHARED_LIBRARY = r"/.*\.so[.\d]*$"  # This matches "/opt/lib/libm.so.6".
 
 
@@ -101,10 +99,10 @@ def _make(
     includes = [f"-I{links.folder(path)}" for path in options.include_dirs]
     defines = [f"-D{name}" if value is None else f"-D{name}={value}" for name, value in options.defines]
 
-    compiler_flags = [word for word in options.flags if not (word.for_host or _is_for_linker(word))]
+    compiler_flags = [word for word in options.flags if not (word.for_host or flags.is_for_linker(word))]
     host_flags = [word for word in options.flags if word.for_host]
     host_flags += options.host_flags
-    cpp_flags = [word for word in options.cpp_flags if not _is_for_linker(word)]
+    cpp_flags = [word for word in options.cpp_flags if not flags.is_for_linker(word)]
     if cpp_flags and backend == "host":
         # With no device code, the C++ flags are the only ones that apply.
         compiler_flags = cpp_flags
@@ -112,8 +110,8 @@ def _make(
         cpp_flags = []
 
     # Libraries must follow the objects that need them, wherever the user wrote them.
-    link_flags = [word for word in (*options.flags, *options.cpp_flags) if _is_for_linker(word)]
-    link_flags += [*options.link_flags, *options.libraries]
+    among_compile_flags = [word for word in (*options.flags, *options.cpp_flags) if flags.is_for_linker(word)]
+    link_flags = [*among_compile_flags, *options.link_flags, *options.libraries]
     if framework := options.framework:
         includes += framework.preprocessor
         link_flags += map(flags.Word, framework.link_flags)
@@ -121,7 +119,7 @@ def _make(
         link_flags = []
 
     # The order of these arguments matters: each call of `words` may add links and files.
-    return Recipe(
+    recipe = Recipe(
         backend,
         kind,
         sources,
@@ -138,17 +136,16 @@ def _make(
         compiler=options.compiler,
         framework=framework,
     )
-
-
-def _is_for_linker(word: flags.Word) -> bool:
-    if word.for_host or word.text in ("-lineinfo", "-lto"):
-        return False
-    return bool(re.match(_LINKER_FLAG, word.text) or re.search(_LINKER_INPUT, word.text + word.path))
+    if framework and is_linked:
+        # torch uses its compilers' flags only with -c, where a link flag does nothing.
+        count = len(among_compile_flags)
+        return recipe._replace(flags=(*recipe.flags, *recipe.link_flags[:count]), link_flags=recipe.link_flags[count:])
+    return recipe
 
 
 def _run_paths(link_flags: Sequence[flags.Word]) -> tuple[str, ...]:
     """Return a run path for each folder that supplies a shared library. Only these tie a key to an absolute path."""
-    libraries = [_library_file_name(word.text) for word in link_flags if word.text.startswith("-l")]
+    libraries = [flags.library_file_name(word.text) for word in link_flags if word.text.startswith("-l")]
     shared_libraries = [name for name in libraries if ".so" in name]
     folders = []
     for word in link_flags:
@@ -157,10 +154,3 @@ def _run_paths(link_flags: Sequence[flags.Word]) -> tuple[str, ...]:
             folders.append(word.path)
     folders += [os.path.dirname(word.text) for word in link_flags if re.match(_ABSOLUTE_SHARED_LIBRARY, word.text)]
     return tuple(dict.fromkeys(folders))
-
-
-def _library_file_name(flag: str) -> str:
-    """Return "libm.so" for "-lm", and "libm.so.6" for "-l:libm.so.6"."""
-    if flag.startswith("-l:"):
-        return flag.removeprefix("-l:")
-    return f"lib{flag.removeprefix('-l')}.so"

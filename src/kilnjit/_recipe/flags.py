@@ -42,6 +42,8 @@ _LOOKS_LIKE_PATH = r"/|\.[A-Za-z]"
 _SHARED_LIBRARY_SUFFIX = r"\.so(\.\d+)*$"
 # This matches flags whose path must reach the compiler as it is, such as "-ccbin" and "-ffile-prefix-map=".
 _NEEDS_REAL_PATH = r"-ccbin|-bindir|prefix-map"
+_LINKER_FLAG = r"-[lL]|-Wl,"  # This matches the start of "-lm", "-L/opt/lib" and "-Wl,--as-needed".
+_LINKER_INPUT = r"^[^-].*\.(a|o|so[.\d]*)$"  # This matches "libm.a", "main.o" and "libm.so.6".
 _UNESCAPED_COMMA = r"(?<!\\),"
 _MAX_NESTING = 8
 
@@ -77,6 +79,19 @@ def read(flags: Sequence[str], nesting: int = 0) -> tuple[Word, ...]:
             previous = words[-1].text if words else ""
             words.append(_read_unknown_flag(flag, previous))
     return tuple(words)
+
+
+def is_for_linker(word: Word) -> bool:
+    if word.for_host or word.text in ("-lineinfo", "-lto"):
+        return False
+    return bool(re.match(_LINKER_FLAG, word.text) or re.search(_LINKER_INPUT, word.text + word.path))
+
+
+def library_file_name(flag: str) -> str:
+    """Return "libm.so" for "-lm", and "libm.so.6" for "-l:libm.so.6"."""
+    if flag.startswith("-l:"):
+        return flag.removeprefix("-l:")
+    return f"lib{flag.removeprefix('-l')}.so"
 
 
 def _known_name(flag: str) -> str | None:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from kilnjit._recipe import languages
+from kilnjit._recipe.flags import Word, is_for_linker
 from kilnjit._system.hashing import digest, digest_of
 
 # A cache key must hold no absolute path, so a Recipe names the user's folders by number: "_kj0" stands for `roots[0]`,
@@ -25,6 +26,8 @@ FEATURES = ("fast_math", "lineinfo", "debug", "lto")
 UNLINKED = "unlinked"
 # With this flag, a link drops the code that no bound function can reach.
 DROP_UNREACHABLE = "-Wl,--gc-sections"
+# An extension's C++ flags start with this one, since torch optimises only when it is asked to.
+NO_OPTIMISATION = "-O0"
 _RELOCATABLE_FLAGS = ("-rdc", "-rdc=true", "--relocatable-device-code", "--relocatable-device-code=true", "-dc")
 _TORCH_FILE_NAMES = {"c++": "main.cpp", "cuda": "cuda.cu"}
 # `load_inline` puts such lines before the user's text.
@@ -144,18 +147,24 @@ class Recipe(NamedTuple):
         local_names = ("folders", "run paths")
         return {name: fact for name, fact in self.facts().items() if fact and name not in local_names}
 
+    def split_ignored_flags(self) -> tuple["Recipe", tuple[str, ...]]:
+        """Take out the link flags that were given among torch's compile flags. Return the rest, and those flags."""
+        ignored = tuple(flag for flag in self.flags if self.framework and is_for_linker(Word(flag)))
+        return self._replace(flags=tuple(flag for flag in self.flags if flag not in ignored)), ignored
+
     def as_compiled(self) -> "Recipe":
         """Return the recipe as compilers see it, in which an extension's inline sources have torch's file names.
 
         The module's name then stays out of `__FILE__`, so modules with the same source share the steps of their builds.
         """
+        recipe, _ = self.split_ignored_flags()
         if not self.is_extension:
-            return self
+            return recipe
         sources = [
             source if source.is_file else source._replace(path=f"{TEXT_FOLDER}/{_TORCH_FILE_NAMES[source.lang]}")
             for source in self.sources
         ]
-        return self._replace(sources=tuple(sources))
+        return recipe._replace(sources=tuple(sources))
 
     def split_implicit_includes(self, source: Source) -> tuple[str, bytes]:
         """Return the includes that `load_inline` has put before a source, and the text that follows them.

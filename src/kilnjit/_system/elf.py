@@ -120,6 +120,16 @@ class Elf:
         start = self.start + section.offset
         return self._data[start : start + section.size]
 
+    def string(self, offset: int) -> str:
+        start = self.start + offset
+        end = self._data.find(b"\0", start)  # The data may be an mmap, which has no `index`.
+        if end < 0:
+            raise ValueError("a string has no end")
+        return self._data[start:end].decode(errors="replace")
+
+    def unpack(self, layout: struct.Struct, offset: int) -> tuple[int, ...]:
+        return layout.unpack_from(self._data, self.start + offset)
+
     def needed(self) -> Iterator[str]:
         """Yield the names of the shared libraries that this file is linked with."""
         return self._dynamic_strings((_DT_NEEDED,))
@@ -184,28 +194,23 @@ class Elf:
         if not headers:
             return []
         _, names = headers[names_index]
-        return [section._replace(name=self._string(names.offset + name_offset)) for name_offset, section in headers]
+        return [section._replace(name=self.string(names.offset + name_offset)) for name_offset, section in headers]
 
     def _read_symbols(self, table: Section) -> Iterator[Symbol]:
         names_offset = self.sections[table.link].offset
         index_limit = min(len(self.sections), _SHN_LORESERVE)
         for name_offset, info, other, index, value, size in struct.iter_unpack("<IBBHQQ", self.content(table)):
-            name = self._string(names_offset + name_offset)
+            name = self.string(names_offset + name_offset)
             binding, symbol_type = divmod(info, 16)  # Each takes four bits.
             section = self.sections[index] if 0 < index < index_limit else None
             yield Symbol(name, symbol_type, binding, other, section, value, size)
-
-    def _string(self, offset: int) -> str:
-        start = self.start + offset
-        end = self._data.index(b"\0", start)
-        return self._data[start:end].decode(errors="replace")
 
     def _dynamic_strings(self, tags: tuple[int, ...]) -> Iterator[str]:
         for section in self.sections:
             if section.type == _SHT_DYNAMIC:
                 for tag, value in struct.iter_unpack("<QQ", self.content(section)):
                     if tag in tags:
-                        yield self._string(self.sections[section.link].offset + value)
+                        yield self.string(self.sections[section.link].offset + value)
 
     @threads.cached_property
     def _relocations(self) -> dict[tuple[Section | None, int], Symbol]:

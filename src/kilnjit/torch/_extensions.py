@@ -13,6 +13,7 @@ from kilnjit._bindings.glue_text import literal
 from kilnjit._recipe import flags
 from kilnjit._recipe import sources as source_files
 from kilnjit._recipe.options import Options
+from kilnjit._recipe.recipe import NO_OPTIMISATION
 from kilnjit._recipe.sources import Origin, Sources
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit.errors import ArgumentError, suggestion
@@ -20,6 +21,8 @@ from kilnjit.torch import _build_options, _modules
 
 Flags = Sequence[str] | None
 Texts = str | Sequence[str] | None
+
+_LINK_FLAGS_WITH_VALUE = ("-l", "-Xlinker", "--linker-options")
 
 
 def load(
@@ -146,6 +149,20 @@ def _words(parameter: str, given: Flags) -> list[str]:
         raise ArgumentError(f"{parameter} cannot be split into words: {error}.") from None
 
 
+def _compile_flags(parameter: str, given: Flags) -> list[str]:
+    """Return the words of these flags, without those for the linker that take two words. They do nothing with -c."""
+    kept = []
+    rest = iter(_words(parameter, given))
+    for word in rest:
+        if word not in _LINK_FLAGS_WITH_VALUE:
+            kept.append(word)
+            continue
+        value = next(rest, "")
+        if word != "-l" and not flags.is_for_linker(flags.Word(value)):
+            kept += [word, value]  # The compiler ignores the pair itself.
+    return kept
+
+
 def _options(
     cflags: Flags,
     cuda_cflags: Flags,
@@ -154,7 +171,9 @@ def _options(
     build_directory: StrPath | None,
     verbose: bool,
 ) -> Options:
-    cuda, arch = _build_options.split_targets(_words("extra_cuda_cflags", cuda_cflags))
+    cuda, arch = _build_options.split_targets(_compile_flags("extra_cuda_cflags", cuda_cflags))
+    if isinstance(include_paths, list | tuple):
+        include_paths = [path.strip() if isinstance(path, str) else path for path in include_paths]
     given = {"arch": arch, "include_dirs": include_paths}
     return (
         Options()
@@ -162,7 +181,7 @@ def _options(
         ._replace(
             flags=flags.read(cuda),
             link_flags=flags.read(_words("extra_ldflags", ldflags)),
-            cpp_flags=flags.read(["-O0", *_words("extra_cflags", cflags)]),  # torch optimises only when asked to.
+            cpp_flags=flags.read([NO_OPTIMISATION, *_compile_flags("extra_cflags", cflags)]),
             first_roots=(absolute_path("build_directory", build_directory),) if build_directory else (),
             print_commands=bool(verbose),
             print_log=bool(verbose),

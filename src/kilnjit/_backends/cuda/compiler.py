@@ -17,6 +17,7 @@ from kilnjit._backends.cuda import (
     targets,
     tensor_map_uses,
     toolkits,
+    torch_variables,
     variable_uses,
     wheels,
 )
@@ -26,7 +27,7 @@ from kilnjit._backends.cuda.tools import NVCC_VARIABLES, CudaCompiler, Nvcc, Nvr
 from kilnjit._backends.host import compiler as host
 from kilnjit._backends.host import shareable
 from kilnjit._backends.toolchain import Toolchain
-from kilnjit._backends.workspace import Output, Workspace
+from kilnjit._backends.workspace import FullBuildNeeded, Output, Workspace
 from kilnjit._bindings import repair, symbols, variables
 from kilnjit._recipe.artifact import Artifact
 from kilnjit._recipe.recipe import Recipe, with_real_paths
@@ -159,6 +160,8 @@ def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, unit: bytes) -> 
     command = [*prefix, "--keep", "-Xptxas=-v", *_output_kind_flags(recipe), "unit.cu", "-o", "output"]
     workspace.write("unit.cu", unit)
     if workspace.takes_short_route:
+        if nvcc.why_no_short_route:
+            raise FullBuildNeeded(nvcc.why_no_short_route)
         short_route.compile_object(workspace, nvcc, command, "unit.cu", "output")
     elif kernel_route.try_compile(workspace, nvcc, command, "unit.cu"):
         workspace.has_pruned_kernels = True
@@ -201,9 +204,13 @@ def _compile_host_source(recipe: Recipe, nvcc: Nvcc, workspace: Workspace) -> Ou
         shared = re.findall(_FLAGS_SHARED_WITH_HOST, "\n".join(recipe.flags))
         flags = [word for flag in shared for word in flag.split("\n")]
         host_flags = recipe.host_flags
-    for folder in toolkits.at(nvcc.root, "").includes:
-        flags += ["-isystem", linker.through_link(folder, nvcc)]
+    folders = [linker.through_link(folder, nvcc) for folder in toolkits.at(nvcc.root, "").includes]
+    if recipe.framework:
+        preprocessor = torch_variables.with_system_folders(recipe.preprocessor, [*folders, *nvcc.extra_includes])
+        recipe = recipe._replace(preprocessor=preprocessor)
+    else:
+        flags += [word for folder in folders for word in ("-isystem", folder)]
     flags += nvcc_command.wheel_include_flags(nvcc)
     features = tuple(name for name in recipe.features if name in ("lineinfo", "debug"))
     host_recipe = recipe._replace(flags=tuple(flags), host_flags=host_flags, features=features)
-    return host.compile_source(host_recipe, nvcc.host, workspace)
+    return host.compile_source(host_recipe, nvcc.cxx, workspace)

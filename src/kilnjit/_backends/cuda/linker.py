@@ -33,27 +33,32 @@ def through_link(path: str, nvcc: Nvcc) -> str:
 def link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Artifact]) -> Output:
     extra = []
     if recipe.kind != "object":
-        extra = [*_make_driver_stub(objects, nvcc, workspace), *runtime_flags(nvcc)]
+        extra = [*_make_driver_stub(objects, nvcc, workspace), *runtime_flags(nvcc), *nvcc.extra_link_flags]
         if recipe.is_relocatable or "lto" in recipe.features:
             device_object = _link_device_code(recipe, nvcc, workspace, objects)
             extra = [device_object, *extra, "-lcudadevrt"]
     # The host's linker gets none of nvcc's own flags.
     link_flags = tuple(flag for flag in recipe.link_flags if flag not in ("-lcuda", "-lcudart"))
     host_recipe = recipe._replace(flags=(), features=(), link_flags=link_flags)
-    try:
-        output = host.link(host_recipe, nvcc.host, workspace, objects, extra)
-    except CompileError as error:
-        # A wheel is used only for a library that the linker does not find by itself.
-        missing = wheels.missing_libraries(error.log)
-        link_flags = tuple(with_wheel_libraries(link_flags, nvcc, missing))
-        if link_flags == host_recipe.link_flags:
-            raise
-        output = host.link(host_recipe._replace(link_flags=link_flags), nvcc.host, workspace, objects, extra)
+    output = _link_with_wheels(host_recipe, nvcc, workspace, objects, extra)
     kernels = {name: used for part in objects for name, used in part.report.kernels.items()}
     report = output.report._replace(
         kernels=kernels, command=objects[0].report.command, variable_uses=variable_uses.joined(objects)
     )
     return output._replace(report=report, ptx=b"\n".join(part.ptx for part in objects if part.ptx))
+
+
+def _link_with_wheels(
+    recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Artifact], extra: Sequence[str]
+) -> Output:
+    """Link, and use a wheel only for a library that the linker does not find. Some linkers name one at a time."""
+    try:
+        return host.link(recipe, nvcc.cxx, workspace, objects, extra)
+    except CompileError as error:
+        link_flags = tuple(with_wheel_libraries(recipe.link_flags, nvcc, wheels.missing_libraries(error.log)))
+        if link_flags == recipe.link_flags:
+            raise
+    return _link_with_wheels(recipe._replace(link_flags=link_flags), nvcc, workspace, objects, extra)
 
 
 def with_wheel_libraries(link_flags: Sequence[str], nvcc: Nvcc, libraries: Sequence[str]) -> list[str]:
@@ -188,5 +193,5 @@ def _make_driver_stub(objects: Sequence[Artifact], nvcc: Nvcc, workspace: Worksp
     code = "".join(f"void {name}(void) {{}}\n" for name in sorted(needed))
     stub = workspace.write("driver.c", code.encode())
     flags = ["-shared", "-fPIC", "-x", "c", stub, "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so"]
-    workspace.run([*nvcc.host.command, *flags])
+    workspace.run([*nvcc.cxx.command, *flags])
     return ["./libcuda.so"]

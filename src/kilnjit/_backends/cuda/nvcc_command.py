@@ -11,7 +11,7 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 
-from kilnjit._backends.cuda import targets
+from kilnjit._backends.cuda import targets, torch_variables
 from kilnjit._backends.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, WHEEL_LINK, Nvcc
 from kilnjit._backends.host import compiler as host
 from kilnjit._backends.host import shareable
@@ -41,7 +41,8 @@ def prefix(recipe: Recipe, nvcc: Nvcc, workspace: Workspace) -> list[str]:
 
 def given_flags(recipe: Recipe, nvcc: Nvcc) -> list[str]:
     """Return the recipe's flags, with kilnjit's include folder before them and those of NVIDIA's wheels after all."""
-    given = [f"-I{PACKAGE_LINK}/include", *recipe.preprocessor, *recipe.flags]
+    preprocessor = torch_variables.with_system_folders(recipe.preprocessor, nvcc.extra_includes)
+    given = [f"-I{PACKAGE_LINK}/include", *preprocessor, *recipe.flags]
     return given + wheel_include_flags(nvcc)
 
 
@@ -60,6 +61,8 @@ def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable
     result = targets.gencodes(recipe.target, lto)
     if not any(re.match(r"--?std\b", flag) for flag in user_flags):
         result.append(standard_flag(recipe))
+    elif recipe.is_extension and not any(flag.startswith("-std=") for flag in user_flags):
+        user_flags.append(standard_flag(recipe))  # torch knows only that spelling, so its own flag comes last and wins.
     # nvcc's -O is for host code only. `load` and `load_inline` leave it out as torch does, which saves seconds.
     is_plain_extension = recipe.is_extension and not recipe.features
     if not is_plain_extension and not any(re.match(r"-O\d|--optimize", flag) for flag in user_flags):

@@ -13,6 +13,10 @@ from kilnjit.errors import LoadError, ToolchainError
 
 # TORCH_CUDA_ARCH_LIST allows these names.
 _FAMILIES = {
+    "kepler": "3.5+PTX",
+    "kepler+tesla": "3.7",
+    "maxwell": "5.0;5.2+PTX",
+    "maxwell+tegra": "5.3",
     "pascal": "6.0;6.1+PTX",
     "volta": "7.0+PTX",
     "volta+tegra": "7.2",
@@ -23,6 +27,7 @@ _FAMILIES = {
     "ada": "8.9+PTX",
     "hopper": "9.0+PTX",
     "blackwell": "10.0;12.0+PTX",
+    "rubin": "10.7+PTX",
 }
 _TEGRA = (53, 62, 72, 87, 101, 110)
 # A report on a bundle says which of these GPUs it serves.

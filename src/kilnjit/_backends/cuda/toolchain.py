@@ -10,7 +10,7 @@ from collections.abc import Sequence, Set
 from typing import Any
 
 from kilnjit._backends import toolchain
-from kilnjit._backends.cuda import targets, toolkits, wheels
+from kilnjit._backends.cuda import targets, toolkits, torch_variables, wheels
 from kilnjit._backends.cuda.toolkits import INSTALL_ADVICE, Toolkit
 from kilnjit._backends.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, WHEEL_LINK, CudaCompiler, Nvcc, Nvrtc
 from kilnjit._backends.host import toolchain as host
@@ -51,8 +51,26 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
         if not _adds_flags(nvcc_command, recipe, settings):
             with contextlib.suppress(ToolchainError):
                 return _auto_toolchain(recipe, settings, cached_probe, has_nvcc=True)
+    if recipe.framework:
+        return _torch_toolchain(recipe, settings, cached_probe)
     nvcc = find_nvcc(settings, cached_probe, recipe.compiler, _ccbin_value(recipe.flags))
     return _nvcc_toolchain(nvcc, recipe, settings)
+
+
+def _torch_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[CudaCompiler]:
+    """Return the compilers and the folders that torch's loader would use."""
+    toolkit = torch_variables.chosen_toolkit(settings) or _first_with_nvcc(settings, recipe.compiler)
+    cxx = host.find_for_torch(settings, cached_probe)
+    ccbin = _ccbin_value(recipe.flags)
+    if ccbin or not settings.get("CC"):
+        compiler = _find_host_compiler(settings, cached_probe, ccbin)
+    else:
+        compiler = host.find_compiler(settings, cached_probe, _in_folder(host.command_in("CC", settings), "gcc"), "CC")
+    nvcc = _describe_nvcc(toolkit, compiler, settings, cached_probe)._replace(cxx=cxx)
+    found = _nvcc_toolchain(nvcc, recipe, settings)
+    if cxx.identity != compiler.identity:
+        found = found._replace(identity=found.identity | {"C++ compiler": f"{cxx} ({cxx.identity})"})
+    return torch_variables.applied_to(found, settings)
 
 
 def _auto_toolchain(
@@ -103,19 +121,34 @@ def find_nvrtc(settings: Settings, cached_probe: ProbeCache, choice: str = "auto
 
 def find_nvcc(settings: Settings, cached_probe: ProbeCache, choice: str = "auto", host_compiler: str = "") -> Nvcc:
     """Find nvcc and its host compiler. `choice` is the value of `compiler=`, and `host_compiler` that of -ccbin."""
+    toolkit = _first_with_nvcc(settings, choice)
+    return _describe_nvcc(toolkit, _find_host_compiler(settings, cached_probe, host_compiler), settings, cached_probe)
+
+
+def _first_with_nvcc(settings: Settings, choice: str) -> Toolkit:
     chosen = "" if choice in ("auto", "nvcc") else choice
     toolkit = next((toolkit for toolkit in toolkits.search(settings, chosen) if toolkit.nvcc), None)
     if toolkit is None:
         raise ToolchainError(f"nvcc was not found. {INSTALL_ADVICE}")
-    why = "-ccbin" if host_compiler else "NVCC_CCBIN"
-    program = host_compiler or settings.get("NVCC_CCBIN")
-    if os.path.isdir(program):
-        program = f"{program}/g++"
-    compiler = host.find_compiler(settings, cached_probe, [program] if program else [], why)
+    return toolkit
+
+
+def _find_host_compiler(settings: Settings, cached_probe: ProbeCache, ccbin: str) -> host.Compiler:
+    why = "-ccbin" if ccbin else "NVCC_CCBIN"
+    program = ccbin or settings.get("NVCC_CCBIN")
+    return host.find_compiler(settings, cached_probe, _in_folder([program], "g++") if program else [], why)
+
+
+def _in_folder(command: list[str], name: str) -> list[str]:
+    """If a command is only a folder, which nvcc allows for its host compiler, return the program of this name in it."""
+    return [f"{command[0]}/{name}"] if os.path.isdir(command[0]) else command
+
+
+def _describe_nvcc(toolkit: Toolkit, compiler: host.Compiler, settings: Settings, cached_probe: ProbeCache) -> Nvcc:
     wrapped = wrappers.read(toolkit.nvcc, settings)
     probe = functools.partial(_probe_nvcc, toolkit, wrapped, compiler.command, settings)
     found = cached_probe(["nvcc", wrapped.question(settings)], probe)
-    return Nvcc(toolkit.nvcc, toolkit.why, host=compiler, **found)
+    return Nvcc(toolkit.nvcc, toolkit.why, host=compiler, cxx=compiler, **found)
 
 
 def _what_nvrtc_cannot_build(recipe: Recipe) -> str:
@@ -148,12 +181,12 @@ def _nvcc_toolchain(nvcc: Nvcc, recipe: Recipe, settings: Settings) -> Toolchain
     if recipe.entries is None and recipe.kind in ("shared", "executable"):
         identity["toolkit folder"] = nvcc.root
     links = {TOOLKIT_LINK: nvcc.root, **toolchain.PACKAGE_LINKS}
-    if not recipe.framework:  # An extension sees only the folders that torch would give it.
-        roots = [root for root in wheels.roots(nvcc.version[0]) if os.path.realpath(root) != nvcc.root]
-        nvcc = nvcc._replace(wheel_roots=tuple(roots))
-        links |= {f"{WHEEL_LINK}{index}": root for index, root in enumerate(roots)}
-        identity["NVIDIA's wheels"] = " ".join(map(os.path.basename, roots))
-    return Toolchain(str(nvcc), identity, links, nvcc, [*nvcc.files, *nvcc.host.files])
+    roots = [root for root in wheels.roots(nvcc.version[0]) if os.path.realpath(root) != nvcc.root]
+    nvcc = nvcc._replace(wheel_roots=tuple(roots))
+    links |= {f"{WHEEL_LINK}{index}": root for index, root in enumerate(roots)}
+    identity["NVIDIA's wheels"] = " ".join(map(os.path.basename, roots))
+    files = list(dict.fromkeys([*nvcc.files, *nvcc.host.files, *nvcc.cxx.files]))
+    return Toolchain(str(nvcc), identity, links, nvcc, files)
 
 
 def _nvrtc_toolchain(nvrtc: Nvrtc, recipe: Recipe, settings: Settings) -> Toolchain[CudaCompiler]:

@@ -74,9 +74,8 @@ def search(settings: Settings, chosen: str = "") -> Iterator[Toolkit]:
     """Yield the toolkits, best first. A bad explicit setting raises an error instead of being passed over."""
     if chosen:
         yield _of_command([chosen], "compiler=", settings, explicit=True)
-    if text := settings.get("CUDACXX"):
-        command = [text] if settings.which(text) else settings.words("CUDACXX")
-        yield _of_command(command, "CUDACXX", settings, explicit=True)
+    if toolkit := of_variable("CUDACXX", settings):
+        yield toolkit
     for name in ("CUDA_HOME", "CUDA_PATH"):
         if root := settings.get(name):
             toolkit = at(absolute(os.path.expanduser(root)), name, explicit=True)
@@ -93,6 +92,15 @@ def search(settings: Settings, chosen: str = "") -> Iterator[Toolkit]:
         yield at(sys.prefix, "conda")
     if os.path.isdir("/usr/local/cuda"):
         yield at("/usr/local/cuda", "the usual place")
+
+
+def of_variable(name: str, settings: Settings) -> Toolkit | None:
+    """Describe the toolkit of the nvcc command in a variable, if that is set."""
+    text = settings.get(name)
+    if not text:
+        return None
+    command = [text] if settings.which(text) else settings.words(name)
+    return _of_command(command, name, settings, explicit=True)
 
 
 def sites_with_wheels() -> list[str]:

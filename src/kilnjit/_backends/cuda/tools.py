@@ -35,7 +35,12 @@ class Nvcc(NamedTuple):
     root: str
     host: host.Compiler
     files: list[str]  # `identity` is made from these programs and scripts.
+    cxx: host.Compiler  # It compiles .cpp files, and links. Only for torch can it differ from `host`.
     wheel_roots: tuple[str, ...] = ()  # These wheels supply the headers and libraries that the toolkit lacks.
+    # These flags give the folders that torch's variables name. See torch_variables.py.
+    extra_includes: tuple[str, ...] = ()
+    extra_link_flags: tuple[str, ...] = ()
+    why_no_short_route: str = ""
 
     def __str__(self) -> str:
         return f"nvcc {'.'.join(map(str, self.version))}"

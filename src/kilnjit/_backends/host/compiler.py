@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from kilnjit._backends.host import shareable, short_route
+from kilnjit._backends.host import inline_statics, shareable, short_route
 from kilnjit._backends.host.toolchain import Compiler
 from kilnjit._backends.pruning import link_check
 from kilnjit._backends.toolchain import PACKAGE_LINK, Toolchain
@@ -15,7 +15,7 @@ from kilnjit._backends.workspace import FullBuildNeeded, Output, Workspace
 from kilnjit._bindings import host_image, repair, symbols, variables
 from kilnjit._recipe import queries
 from kilnjit._recipe.artifact import Artifact, Report, Variable
-from kilnjit._recipe.recipe import TEXT_FOLDER, Recipe, with_real_paths
+from kilnjit._recipe.recipe import NO_OPTIMISATION, TEXT_FOLDER, Recipe, with_real_paths
 from kilnjit._system.elf import Elf, read_elf
 from kilnjit.errors import ArgumentError, CompileError
 
@@ -87,19 +87,22 @@ def _check_kind(recipe: Recipe) -> None:
 
 def code_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
     """Return the flags that every compile of host code gets, also when nvcc runs it."""
-    flags = ["-fPIC", "-fno-semantic-interposition"]
+    flags = ["-fPIC"]
+    if not recipe.is_extension:
+        flags.append("-fno-semantic-interposition")
     if recipe.entries is not None:
         flags.append("-fvisibility-inlines-hidden")
     if recipe.has_line_info:  # With DWARF 5, the addr2line that perf uses wrongly names the including file.
         flags.append("-gdwarf-4")
-    if compiler.family == "gcc":
+    if compiler.family == "gcc" and not recipe.is_extension:
         flags.append("-fno-gnu-unique")  # A unique symbol would be shared by all the libraries in a process.
+    if compiler.family == "gcc":
         flags.append("-fno-canonical-system-headers")  # A header's canonical path would be absolute.
     return flags + shareable.compile_flags(recipe, compiler)
 
 
 def compile_flags(recipe: Recipe, compiler: Compiler, lang: str) -> list[str]:
-    flags = ["-O3", *code_flags(recipe, compiler)]
+    flags = code_flags(recipe, compiler) if recipe.is_extension else ["-O3", *code_flags(recipe, compiler)]
     if lang == "c":
         flags = [flag for flag in flags if flag != "-fvisibility-inlines-hidden"]
     is_cpp = lang == "c++"
@@ -111,6 +114,8 @@ def compile_flags(recipe: Recipe, compiler: Compiler, lang: str) -> list[str]:
     for feature in recipe.features:
         flags += _FEATURE_FLAGS[feature]
     user_flags = shareable.without_stripping(recipe, [*recipe.flags, *recipe.host_flags])
+    if recipe.is_extension and user_flags[:1] == [NO_OPTIMISATION]:
+        del user_flags[0]  # It would override a level that CXX gives.
     if not is_cpp:
         user_flags = [flag for flag in user_flags if not re.match(_CPP_STANDARD_FLAG, flag)]
     if queries.of(recipe):
@@ -133,8 +138,10 @@ def is_before_cpp20(words: Sequence[str]) -> bool:
 def link_flags(recipe: Recipe) -> list[str]:
     if recipe.kind == "object":  # These flags combine several sources into one object.
         return ["-r", "-nostdlib"]
-    # With -Bsymbolic, a library's calls reach its own functions even if the process has others of the same names.
-    mode = ["-shared", "-Wl,-Bsymbolic"] if recipe.kind == "shared" else []
+    mode = ["-shared"] if recipe.kind == "shared" else []
+    if mode and not recipe.is_extension:
+        # A library's calls then reach its own functions, even if the process has others of the same names.
+        mode.append("-Wl,-Bsymbolic")
     return [*mode, *shareable.link_flags(recipe, recipe.link_flags), *run_path_flags(recipe.run_paths), "-lm"]
 
 
@@ -194,7 +201,7 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
             workspace.commands.append(command)  # The report shows this command, which gives the same program.
             short_route.compile_object(workspace, compiler, [*flags, *last_flags], unit_name, output_name)
         else:
-            workspace.run(command)
+            inline_statics.run_and_bind(recipe, workspace, command, output_name)
             workspace.check_against_depfile(unit_name)
         return None if recipe.entries is None else read_elf(workspace.read(output_name))
 
@@ -221,7 +228,8 @@ def link(
     """Link the objects of a recipe's sources. `extra` has further objects and libraries."""
     object_names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
     output_name = "output" + SUFFIXES[recipe.kind]
-    user_flags = (*recipe.flags, *recipe.host_flags, *recipe.cpp_flags)
+    # torch gives the linker only extra_ldflags.
+    user_flags = () if recipe.is_extension else (*recipe.flags, *recipe.host_flags, *recipe.cpp_flags)
     flags = [flag for flag in user_flags if re.match(_FLAG_FOR_LINKING_TOO, flag)]
     if "lto" in recipe.features:
         flags.append("-flto")
@@ -230,7 +238,8 @@ def link(
     has_pruned_code = recipe.kind != "object" and any(part.report.has_pruned_code for part in objects)
     if has_pruned_code:
         flags += link_check.FLAGS
-    workspace.run([*compiler.command, *flags, *object_names, *link_flags(recipe), *extra, "-o", output_name])
+    command = [*compiler.command, *flags, *object_names, *link_flags(recipe), *extra, "-o", output_name]
+    inline_statics.run_and_bind(recipe, workspace, command, output_name)
     workspace.expect_reads(object_names)
     workspace.inherit(objects)
     if has_pruned_code:

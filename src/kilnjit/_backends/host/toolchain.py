@@ -47,7 +47,10 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
         raise ToolchainError(f"compiler={recipe.compiler!r} needs CUDA source. Use a .cu file, or lang='cuda'.")
     chosen = [] if recipe.compiler == "auto" else [recipe.compiler]
     only_c = all(source.lang == "c" for source in recipe.sources)
-    compiler = find_compiler(settings, cached_probe, chosen, "compiler=", only_c)
+    if recipe.framework and not chosen:
+        compiler = find_for_torch(settings, cached_probe)
+    else:
+        compiler = find_compiler(settings, cached_probe, chosen, "compiler=", only_c)
     return Toolchain(str(compiler), identity(compiler, recipe, settings), PACKAGE_LINKS, compiler, compiler.files)
 
 
@@ -96,6 +99,15 @@ def find_compiler(
     question = ["host", wrapped.question(settings), [settings.get(name) for name in (*VARIABLES, "LD_LIBRARY_PATH")]]
     found = cached_probe(question, lambda: _probe(wrapped, settings, why))
     return Compiler(command, why, **found)
+
+
+def find_for_torch(settings: Settings, cached_probe: ProbeCache) -> Compiler:
+    """Return the compiler in $CXX, or else `c++`, which is torch's default and usually another name for g++."""
+    default = settings.which("c++")
+    gcc = settings.which("g++")
+    is_another = default and gcc and not os.path.samefile(default, gcc)
+    chosen = ["c++"] if is_another and not settings.get("CXX") else []
+    return find_compiler(settings, cached_probe, chosen, "PATH")
 
 
 def command_in(variable: str, settings: Settings) -> list[str]:

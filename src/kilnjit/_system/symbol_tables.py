@@ -1,0 +1,112 @@
+"""Reads and changes single entries of a shared library's symbol tables, which may be too large to read whole."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kilnjit._system.elf import OBJECT, THREAD_LOCAL, Elf, Section
+
+# These are further values of a symbol's binding.
+WEAK = 2
+UNIQUE = 10  # The loader gives all such symbols of one name the same address, in the whole process.
+
+_ENTRY = struct.Struct("<IBBHQQ")
+_WORD = struct.Struct("<I")
+_HASH_HEADER = struct.Struct("<IIII")
+_BLOOM_WORD_SIZE = 8
+
+
+class Entry(NamedTuple):
+    """An Elf64_Sym."""
+
+    name_offset: int
+    info: int
+    visibility: int
+    section_index: int  # It is 0 for an undefined symbol.
+    value: int
+    size: int
+
+    @property
+    def binding(self) -> int:
+        return self.info >> 4
+
+    @property
+    def is_inline_variable(self) -> bool:
+        """Say whether this defines a variable that several binaries may each define."""
+        is_variable = self.info & 0xF in (OBJECT, THREAD_LOCAL)
+        return is_variable and self.binding in (WEAK, UNIQUE) and self.section_index > 0 and not self.visibility
+
+    def with_binding(self, binding: int) -> Entry:
+        return self._replace(info=binding << 4 | self.info & 0xF)
+
+    def as_undefined(self) -> Entry:
+        return self._replace(section_index=0, value=0, size=0)
+
+
+class SymbolTable:
+    """The table in the section `name`, which is ".dynsym" or ".symtab". It is empty if there is no such section."""
+
+    def __init__(self, elf: Elf, name: str) -> None:
+        self._elf = elf
+        self._table = _section(elf, name)
+        self._hash_table = _section(elf, ".gnu.hash") if name == ".dynsym" else None
+
+    def inline_variables(self) -> dict[str, int]:
+        """Map the name of each inline variable to its index."""
+        content = self._elf.content(self._table) if self._table else b""
+        entries = map(Entry._make, _ENTRY.iter_unpack(content))
+        return {self._name(entry): index for index, entry in enumerate(entries) if entry.is_inline_variable}
+
+    def entry(self, index: int) -> Entry:
+        return Entry._make(self._elf.unpack(_ENTRY, self._offset(index)))
+
+    def write(self, binary: bytearray, index: int, entry: Entry) -> None:
+        """Replace an entry in a copy of the file."""
+        _ENTRY.pack_into(binary, self._offset(index), *entry)
+
+    def find(self, name: str) -> Entry | None:
+        for index in self._possible_indices(name):
+            entry = self.entry(index)
+            if self._name(entry) == name:
+                return entry
+        return None
+
+    def _offset(self, index: int) -> int:
+        assert self._table is not None
+        return self._table.offset + index * _ENTRY.size
+
+    def _name(self, entry: Entry) -> str:
+        assert self._table is not None
+        return self._elf.string(self._elf.sections[self._table.link].offset + entry.name_offset)
+
+    def _possible_indices(self, name: str) -> Iterator[int]:
+        """Yield the indices of the symbols that have the name's hash, or all indices if there is no hash table."""
+        if self._hash_table is None:
+            yield from range(self._table.size // _ENTRY.size if self._table else 0)
+            return
+        bucket_count, first_index, bloom_size, _ = self._elf.unpack(_HASH_HEADER, self._hash_table.offset)
+        buckets = self._hash_table.offset + _HASH_HEADER.size + bloom_size * _BLOOM_WORD_SIZE
+        chains = buckets + bucket_count * _WORD.size
+        wanted = _gnu_hash(name)
+        (index,) = self._elf.unpack(_WORD, buckets + wanted % bucket_count * _WORD.size)
+        while index:
+            # The lowest bit of a stored hash marks the end of its chain.
+            (stored,) = self._elf.unpack(_WORD, chains + (index - first_index) * _WORD.size)
+            if stored | 1 == wanted | 1:
+                yield index
+            index = 0 if stored & 1 else index + 1
+
+
+def _section(elf: Elf, name: str) -> Section | None:
+    return next((section for section in elf.sections if section.name == name), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _gnu_hash(name: str) -> int:
+    value = 5381
+    for byte in name.encode():
+        value = (value * 33 + byte) & 0xFFFFFFFF
+    return value
