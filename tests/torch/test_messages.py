@@ -33,3 +33,20 @@ def test_an_error_quotes_the_line_that_is_wrong(small_implicit_headers, file, sp
     first, quoted, *_ = str(caught.value).splitlines()
     assert first.startswith(f"{file}:3: ")
     assert quoted.endswith("int b = a * oops;")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ({"cpp_sources": "int f(); int x = f();"}, r"its library with extra_ldflags=\["),
+        ({"cpp_sources": "#include <cuda_not_there.h>"}, "with_cuda=True"),
+        (
+            {"cpp_sources": "", "cuda_sources": "int x;", "extra_cuda_cflags": ["-arch=sm_20"]},
+            "Set TORCH_CUDA_ARCH_LIST",
+        ),
+        ({"cpp_sources": "", "cuda_sources": "int x;", "extra_cuda_cflags": ["-arch=new"]}, "extra_cuda_cflags has"),
+    ],
+)
+def test_advice_names_what_load_inline_takes(arguments, advice):
+    with pytest.raises(kj.Error, match=advice):
+        load_inline("advised", **arguments, is_python_module=False, no_implicit_headers=True)

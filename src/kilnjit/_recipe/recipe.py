@@ -95,6 +95,11 @@ class Recipe(NamedTuple):
         return self.framework is not None and self.entries is None
 
     @property
+    def option_for_libraries(self) -> str:
+        """Return the argument with which the user can link a library, for messages."""
+        return "extra_ldflags=['-LFOLDER', '-lNAME']" if self.is_extension else "libraries=[...]"
+
+    @property
     def may_be_pruned(self) -> bool:
         """Say whether a compiler may get pruned text, unless KILNJIT_FULL_BUILD is set."""
         is_bound_device_code = self.kind == "cubin" and self.entries is not None

@@ -12,6 +12,7 @@ from kilnjit._system.elf import OBJECT, THREAD_LOCAL, Elf, Section
 # These are further values of a symbol's binding.
 WEAK = 2
 UNIQUE = 10  # The loader gives all such symbols of one name the same address, in the whole process.
+PROTECTED = 3  # With this visibility, a library's own references to a symbol always reach its own definition.
 
 _ENTRY = struct.Struct("<IBBHQQ")
 _WORD = struct.Struct("<I")
@@ -34,13 +35,17 @@ class Entry(NamedTuple):
         return self.info >> 4
 
     @property
+    def type(self) -> int:
+        return self.info & 0xF
+
+    @property
     def is_inline_variable(self) -> bool:
         """Say whether this defines a variable that several binaries may each define."""
-        is_variable = self.info & 0xF in (OBJECT, THREAD_LOCAL)
+        is_variable = self.type in (OBJECT, THREAD_LOCAL)
         return is_variable and self.binding in (WEAK, UNIQUE) and self.section_index > 0 and not self.visibility
 
     def with_binding(self, binding: int) -> Entry:
-        return self._replace(info=binding << 4 | self.info & 0xF)
+        return self._replace(info=binding << 4 | self.type)
 
     def as_undefined(self) -> Entry:
         return self._replace(section_index=0, value=0, size=0)
@@ -56,9 +61,11 @@ class SymbolTable:
 
     def inline_variables(self) -> dict[str, int]:
         """Map the name of each inline variable to its index."""
-        content = self._elf.content(self._table) if self._table else b""
-        entries = map(Entry._make, _ENTRY.iter_unpack(content))
-        return {self._name(entry): index for index, entry in enumerate(entries) if entry.is_inline_variable}
+        return {self._name(entry): index for index, entry in enumerate(self._entries()) if entry.is_inline_variable}
+
+    def definitions(self) -> dict[str, int]:
+        """Map the name of each symbol that is defined to its index."""
+        return {self._name(entry): index for index, entry in enumerate(self._entries()) if entry.section_index}
 
     def entry(self, index: int) -> Entry:
         return Entry._make(self._elf.unpack(_ENTRY, self._offset(index)))
@@ -73,6 +80,10 @@ class SymbolTable:
             if self._name(entry) == name:
                 return entry
         return None
+
+    def _entries(self) -> Iterator[Entry]:
+        content = self._elf.content(self._table) if self._table else b""
+        return map(Entry._make, _ENTRY.iter_unpack(content))
 
     def _offset(self, index: int) -> int:
         assert self._table is not None

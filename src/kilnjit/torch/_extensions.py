@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from kilnjit._api import build_files
+from kilnjit._backends.cuda import targets
 from kilnjit._bindings.glue_text import literal
 from kilnjit._recipe import flags
 from kilnjit._recipe import sources as source_files
@@ -104,9 +105,11 @@ def load_inline(
 
 
 def _build_and_load(name: str, origins: Sequence[Origin], options: Options, as_module: bool) -> Any:
+    if options.arch.lower() not in ("", "native") and any(origin.lang == "cuda" for origin in origins):
+        targets.parse(options.arch, "TORCH_CUDA_ARCH_LIST or extra_cuda_cflags")  # A later error would name arch=.
     binary = build_files.obtain_binary(Sources(origins), "shared", options)
-    extension = _modules.load(name, binary)
-    return extension.module() if as_module else binary.path
+    extension = _modules.load(name, binary, as_file=not as_module)
+    return extension.module() if as_module else extension.path or binary.path
 
 
 def _refuse(function: Callable[..., Any], unknown: Mapping[str, object], **unsupported: object) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -20,13 +21,15 @@ from kilnjit._system import counters, threads
 from kilnjit._system.elf import OBJECT, Elf, Symbol
 from kilnjit._system.hashing import digest
 from kilnjit.errors import LoadError
-from kilnjit.torch import _build_folder
+from kilnjit.torch import _build_folder, _rebuilds, _registrations
 
 _REGISTRAR = r"_Z[LN].*TORCH_LIBRARY\w*_static_init_"
 _RESET = "_ZN5torch7Library5resetEv"
 
 _lock = threads.Lock()
 _loaded: dict[tuple[str, str], Extension] = {}  # The key is the extension's name and the digest of its binary.
+# For each extension, this has the kinds of things that each of its builds has registered for good.
+_registered: dict[str, list[set[object]]] = collections.defaultdict(list)
 _imported_names: set[str] = set()
 _torch_request: ContextVar[TorchRequest | None] = ContextVar("torch_request", default=None)
 
@@ -50,49 +53,93 @@ def loading_like_torch(build_folder: str | None) -> Iterator[TorchRequest]:
         _torch_request.reset(token)
 
 
-def load(name: str, binary: Binary, folder: str = "", owner: object = None) -> Extension:
+def load(name: str, binary: Binary, folder: str = "", owner: object = None, as_file: bool = False) -> Extension:
     """Load an extension, unless this very build is loaded already.
 
     Extensions from different folders may have the same name. An earlier build of the same extension loses its
-    operators to the new one, provided that both have the same `owner`.
+    operators to the new one, provided that both have the same `owner`. `as_file` says that the caller gets its path.
     """
     full_name = f"{folder}/{name}"
     key = (full_name, digest(binary.artifact.binary))
     request = _torch_request.get()
     build_folder = request.build_folder if request else None
-    with _lock.held(), _build_folder.holding(build_folder, f"{name}.so", binary.artifact.binary) as saved_path:
+    with _lock.held():
+        version = len(_registered[full_name])
+        if key in _loaded:
+            version = _loaded[key].version
+            binary = _loaded[key].binary
+        elif version:
+            binary = _rebuilds.with_own_symbols(binary)
+        # For a path that it has seen, ctypes returns the earlier build. So C functions need a new path, as in torch.
+        needs_new_path = version and as_file and _rebuilds.has_c_functions(binary)
+        file_name = f"{name}_v{version}.so" if needs_new_path else f"{name}.so"
+        with _build_folder.holding(build_folder, file_name, binary.artifact.binary) as saved_path:
+            if key not in _loaded:
+                _make_room(name, full_name, binary, owner, keeps_old_operators=bool(request))
+                path = saved_path or (binary.path if as_file else None)
+                _loaded[key] = Extension(name, binary, owner, path, version)
+                _registered[full_name].append(_registrations.kinds_in(name, binary))
         if request:
             request.saved_path = saved_path
-        if key not in _loaded:
-            for old_key, old in list(_loaded.items()):
-                if old_key[0] != full_name or not old.registrars:
-                    continue
-                # torch keeps the operators of both builds, which is possible unless both define one namespace.
-                if request and _namespaces(old.registrars).isdisjoint(_namespaces(_registrars(binary))):
-                    continue
-                if old.owner != owner:
-                    raise LoadError(
-                        f"two builds of {folder} would register the same operators. Give its stubs the same arguments."
-                    )
-                old.unregister_operators()
-                del _loaded[old_key]
-            _loaded[key] = Extension(name, binary, owner, saved_path)
         return _loaded[key]
+
+
+def _make_room(name: str, full_name: str, binary: Binary, owner: object, keeps_old_operators: bool) -> None:
+    """Unregister the operators that the binary replaces, or raise LoadError if loading it would abort."""
+    earlier = {key: old for key, old in _loaded.items() if key[0] == full_name and old.registrars}
+    namespaces = _namespaces(_registrars(binary))
+    replaced = earlier
+    if keeps_old_operators:  # torch keeps those of both builds, which is possible unless both define the same.
+        replaced = {key: old for key, old in earlier.items() if namespaces & _namespaces(old.registrars)}
+    if any(old.owner != owner for old in replaced.values()):
+        folder = os.path.dirname(full_name)
+        raise LoadError(f"two builds of {folder} would register the same operators. Give its stubs the same arguments.")
+    freed = {namespace for old in replaced.values() for namespace in _namespaces(old.registrars)}
+    for namespace in sorted(namespaces - freed):
+        _check_namespace_is_free(name, namespace)
+    repeat = _find_repeat(name, binary, list(replaced.values()))
+    if repeat and replaced != earlier:
+        replaced = earlier
+        repeat = _find_repeat(name, binary, list(replaced.values()))
+    if repeat:
+        raise LoadError(
+            f"the extension {name} registers something that this process has already, and cannot unregister: {repeat}\n"
+            "Start a new process, or register it under another name."
+        )
+    for key, old in replaced.items():
+        old.unregister_operators()
+        del _loaded[key]
+
+
+def _find_repeat(name: str, binary: Binary, replaced: list[Extension]) -> str:
+    """Return the message with which the process would abort if the binary took the place of these builds, or ""."""
+    kinds = {kind for builds in _registered.values() for build in builds for kind in build}
+    operators = [operator for other in _loaded.values() if other not in replaced for operator in other.operators]
+    has_common_kind = bool(kinds) and not kinds.isdisjoint(_registrations.kinds_in(name, binary))
+    if not (has_common_kind or (operators and _registrations.may_define(binary, operators))):
+        return ""
+
+    def replace() -> None:
+        for old in replaced:
+            old.unregister_operators()
+        _open(binary, None)
+
+    return _registrations.find_repeat(replace)
 
 
 class Extension:
     """One build of an extension, loaded into this process."""
 
-    def __init__(self, name: str, binary: Binary, owner: object, saved_path: str | None) -> None:
+    def __init__(self, name: str, binary: Binary, owner: object, path: str | None, version: int) -> None:
         self._name = name
-        self._path = saved_path or binary.artifact.path
+        self.path = path or binary.artifact.path
+        self.binary = binary
         self.owner = owner
+        self.version = version  # So many builds of the extension were loaded before this one.
         self._module: ModuleType | None = None
         self.registrars = _registrars(binary)
-        for namespace in sorted(_namespaces(self.registrars)):
-            _check_namespace_is_free(name, namespace)
         before = _operators() if self.registrars else set()
-        self._opened = _open(binary, saved_path)
+        self._opened = _open(binary, path)
         self.operators = sorted(_operators() - before) if self.registrars else []
         counters.loads.add()
 
@@ -135,7 +182,7 @@ class Extension:
                 advice = "Bind a class with py::module_local() to load it twice"
             raise LoadError(f"the extension {self._name} cannot be imported: {error}. {advice}".strip()) from error
         module.__name__ = self._name
-        module.__file__ = self._path
+        module.__file__ = self.path
         return module
 
     def unregister_operators(self) -> None:
@@ -171,15 +218,15 @@ class Extension:
         )
 
 
-def _open(binary: Binary, saved_path: str | None) -> loader.Opened:
-    """Load the library, from `saved_path` if there is one.
+def _open(binary: Binary, path: str | None) -> loader.Opened:
+    """Load the library, from `path` if there is one.
 
     The caller may give that path to torch.ops.load_library or ctypes. They must then find the library loaded already,
     because a second copy would register its operators again, and torch would abort.
     """
-    if saved_path is None:
+    if path is None:
         return loader.open_library(binary.artifact, binary.recipe)
-    return loader.open_library(binary.artifact._replace(path=saved_path), binary.recipe, prefer_file=True)
+    return loader.open_library(binary.artifact._replace(path=path), binary.recipe, prefer_file=True)
 
 
 def _registrars(binary: Binary) -> list[Symbol]:

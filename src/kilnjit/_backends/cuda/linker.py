@@ -110,7 +110,7 @@ def _run_device_link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, arguments
         if undefined := re.search(r"Undefined reference to '(\w+)'", error.log):
             error.args = (
                 f"the device code of {recipe.label} uses {demangling.readable(undefined[1])}, which nothing defines. "
-                "Add its source file, or its static library with libraries=[...].",
+                f"Add its source file, or its static library with {recipe.option_for_libraries}.",
             )
         raise
 

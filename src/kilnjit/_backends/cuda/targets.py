@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from kilnjit._recipe.recipe import Recipe
 from kilnjit._system.settings import Settings
 from kilnjit.errors import LoadError, ToolchainError
 
@@ -52,7 +53,7 @@ def choose(arch: str, settings: Settings, device: int | None = None) -> tuple[st
             return parse(as_torch_means(text), "TORCH_CUDA_ARCH_LIST")
         raise ToolchainError(
             f"the GPU to build for is not known, since {error} "
-            "To compile with no GPU, give arch='90' or set KILNJIT_ARCH=90."
+            "To compile with no GPU, give arch='90' or set KILNJIT_ARCH=90. A torch extension takes only the variable."
         ) from None
 
 
@@ -111,9 +112,10 @@ def needs_fatbin(targets: Sequence[str]) -> bool:
     return len(targets) > 1 or "+" in targets[0]
 
 
-def check(targets: Sequence[str], supported: Sequence[int], version: Sequence[int], compiler: str) -> None:
-    """Raise ToolchainError if a compiler of this version cannot build for one of the targets."""
-    for target in targets:
+def check(recipe: Recipe, supported: Sequence[int], version: Sequence[int], compiler: str) -> None:
+    """Raise ToolchainError if a compiler of this version cannot build for one of the recipe's targets."""
+    setting = "TORCH_CUDA_ARCH_LIST or nvcc's -arch flag" if recipe.framework else "arch= or KILNJIT_ARCH"
+    for target in recipe.target:
         number = number_of(target)
         lacks_a = "a" in target and number < 90
         lacks_f = "f" in target and (number < 100 or tuple(version) < (12, 9))
@@ -122,7 +124,7 @@ def check(targets: Sequence[str], supported: Sequence[int], version: Sequence[in
             raise ToolchainError(
                 f"{compiler} cannot build for sm_{target.removesuffix('+PTX')}. It knows "
                 f"{', '.join(map(str, sorted(supported)))}; `a` starts at 90, and `f` at 100 with CUDA 12.9. "
-                f"Set arch= or KILNJIT_ARCH to one of those, or use {advice} toolkit."
+                f"Set {setting} to one of those, or use {advice} toolkit."
             )
 
 

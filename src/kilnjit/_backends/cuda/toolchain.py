@@ -175,7 +175,7 @@ def _ccbin_value(flags: Sequence[str]) -> str:
 
 
 def _nvcc_toolchain(nvcc: Nvcc, recipe: Recipe, settings: Settings) -> Toolchain[CudaCompiler]:
-    targets.check(recipe.target, nvcc.targets, nvcc.version, str(nvcc))
+    targets.check(recipe, nvcc.targets, nvcc.version, str(nvcc))
     identity = {"CUDA compiler": f"{nvcc} ({nvcc.identity})", **host.identity(nvcc.host, recipe, settings)}
     # kilnjit is not the one to load such a binary, so its run path must lead to the toolkit.
     if recipe.entries is None and recipe.kind in ("shared", "executable"):
@@ -190,7 +190,7 @@ def _nvcc_toolchain(nvcc: Nvcc, recipe: Recipe, settings: Settings) -> Toolchain
 
 
 def _nvrtc_toolchain(nvrtc: Nvrtc, recipe: Recipe, settings: Settings) -> Toolchain[CudaCompiler]:
-    targets.check(recipe.target, nvrtc.targets, nvrtc.version, str(nvrtc))
+    targets.check(recipe, nvrtc.targets, nvrtc.version, str(nvrtc))
     identity = {"CUDA compiler": f"{nvrtc} ({nvrtc.identity})", **host.shared_identity(settings)}
     links = {f"{TOOLKIT_LINK}{index}": folder for index, folder in enumerate(nvrtc.includes)}
     identity["CUDA header folders"] = str(len(links))

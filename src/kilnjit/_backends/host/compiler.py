@@ -22,11 +22,9 @@ from kilnjit.errors import ArgumentError, CompileError
 SUFFIXES = {"object": ".o", "shared": ".so", "executable": ".out"}
 DEPFILE_FLAGS = ("-MD", "-MF", "unit.d")
 _UNKNOWN_TYPE = r"error: (.*(unknown type name|undeclared identifier) .%(name)s|.?%(name)s.? (was|does|is) not)"
+_NEEDS_CUDA = r"(fatal error: '?|cannot find -l)cu(da|blas|fft|rand|solver|sparse|dnn)\w*(\.h|\b)"
 # If a compiler's log matches one of these, its error gets this advice.
 _ADVICE = {
-    r"fatal error: '?cu(da|blas|fft|rand|solver|sparse|dnn)\w*\.h": (
-        "To use CUDA's headers and libraries, load the source with lang='cuda'."
-    ),
     _UNKNOWN_TYPE % {"name": "_Float16"}: (
         "On the host, float16 needs at least g++ 12 or clang 15. On aarch64, older compilers call it __fp16."
     ),
@@ -49,16 +47,29 @@ def compile(
     recipe: Recipe, toolchain: Toolchain[Compiler], workspace: Workspace, objects: Sequence[Artifact]
 ) -> Output:
     _check_kind(recipe)
+    try:
+        return _compile(recipe, toolchain, workspace, objects)
+    except CompileError as error:
+        for advice in _advice_for(error.log, recipe):
+            error.args = (f"{error}\n{advice}",)
+        raise
+
+
+def _advice_for(log: str, recipe: Recipe) -> list[str]:
+    found = [advice for pattern, advice in _ADVICE.items() if re.search(pattern, log)]
+    if re.search(_NEEDS_CUDA, log):
+        option = "with_cuda=True" if recipe.is_extension else "lang='cuda'"
+        found.append(f"To use CUDA's headers and libraries, load the source with {option}.")
+    return found
+
+
+def _compile(
+    recipe: Recipe, toolchain: Toolchain[Compiler], workspace: Workspace, objects: Sequence[Artifact]
+) -> Output:
     if len(recipe.sources) > 1:
         return link(recipe, toolchain.tools, workspace, objects)
     if recipe.kind == "object" or not recipe.framework:
-        try:
-            return compile_source(recipe, toolchain.tools, workspace)
-        except CompileError as error:
-            for pattern, advice in _ADVICE.items():
-                if re.search(pattern, error.log):
-                    error.args = (f"{error}\n{advice}",)
-            raise
+        return compile_source(recipe, toolchain.tools, workspace)
     # The short route gives only objects.
     compiled = compile_source(recipe._replace(kind="object"), toolchain.tools, workspace)
     workspace.log = ""

@@ -105,15 +105,16 @@ def _open(artifact: Artifact, recipe: Recipe, prefer_file: bool) -> Opened:
     messages = " ".join(failures)
     if too_old := re.search(_MISSING_CPP_LIBRARY_VERSION, messages):
         cpp_library, version = too_old.groups()
+        option = "extra_ldflags" if recipe.is_extension else "link_flags"
         raise LoadError(
             f"{recipe.label} needs {version}, but this process has loaded the older C++ library {cpp_library}. "
             "Update that library (under conda: conda install -c conda-forge libstdcxx-ng), set CXX to an older "
-            "compiler, or add link_flags=['-static-libstdc++']."
+            f"compiler, or add {option}=['-static-libstdc++']."
         )
     if missing := re.search(r"undefined symbol: (\S+)", messages):
         raise MissingSymbolError(
             f"{recipe.label} uses {_core.demangle(missing[1])}, which nothing defines. "
-            "Add its source file, or its library with libraries=[...]."
+            f"Add its source file, or its library with {recipe.option_for_libraries}."
         )
     raise LoadError(f"{recipe.label} cannot be loaded: {'; '.join(dict.fromkeys(failures))}.")
 

@@ -1,0 +1,41 @@
+"""Tries something that may end the process in a fork of it."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import resource
+import signal
+import warnings
+from collections.abc import Callable
+from typing import NoReturn
+
+from kilnjit import _core
+
+
+def last_words(action: Callable[[], object], seconds: int) -> str:
+    """Run `action` in a fork. If it ends that process or runs out of time, return what it printed. Else return ""."""
+    with open(_core.memory_file("kilnjit"), "w+b") as output:
+        with warnings.catch_warnings(action="ignore"):  # Python warns that a fork may hang. This one has a time limit.
+            child = os.fork()
+        if child == 0:
+            _run_child(action, output.fileno(), seconds)
+        with contextlib.suppress(ChildProcessError):  # If SIGCHLD is ignored, this is raised once the child has ended.
+            os.waitpid(child, 0)
+        output.seek(0)
+        return output.read().decode(errors="replace")
+
+
+def _run_child(action: Callable[[], object], output: int, seconds: int) -> NoReturn:
+    try:
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(seconds)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        action()
+    finally:
+        os.ftruncate(output, 0)
+        os._exit(0)
