@@ -409,6 +409,83 @@ def quantize(module):
     return seen
 
 
+@from_files("packed_relu.cu")
+def packed_relu(module):
+    x = randn(1000, dtype=torch.float16)
+    y = torch.empty_like(x)
+    module.relu_pairs(x, y)
+    return {"result": checked(y, x.relu()), "float32": attempt(module.relu_pairs, x.float(), y)}
+
+
+@from_files(
+    "threshold/threshold.cpp",
+    "threshold/threshold_kernel.cu",
+    extra_cflags=["-fopenmp"],
+    extra_cuda_cflags=["-Xcompiler", "-fopenmp"],
+    extra_ldflags=["-fopenmp"],
+)
+def threshold(module):
+    x = randn(1000)
+    expected = functional.threshold(x, 0.5, 0)
+    return {
+        "on the GPU": checked(module.apply_threshold(x, 0.5), expected),
+        "on the CPU": checked(module.apply_threshold(x.cpu(), 0.5), expected.cpu()),
+    }
+
+
+# The next five are in the style that models write for KernelBench.
+@inline_cuda("torch::Tensor softsign_cuda(torch::Tensor input);", ["softsign_cuda"])
+def softsign(module):
+    x = randn(16, 100)
+    return {"result": checked(module.softsign_cuda(x), functional.softsign(x))}
+
+
+@inline_cuda(
+    "torch::Tensor batched_matmul_cuda(torch::Tensor A, torch::Tensor B);",
+    ["batched_matmul_cuda"],
+    extra_cflags=[""],
+    extra_ldflags=[""],
+)
+def batched_matmul(module):
+    a, b = randn(3, 20, 30), randn(3, 30, 17)
+    return {"product": checked(module.batched_matmul_cuda(a, b), a @ b, 1e-4)}
+
+
+@inline_cuda(
+    "torch::Tensor depthwise_conv_cuda(torch::Tensor input, torch::Tensor weight, torch::Tensor bias, int stride);",
+    ["depthwise_conv_cuda"],
+)
+def depthwise_conv(module):
+    x, weight, bias = randn(2, 3, 15, 12), randn(3, 1, 3, 3), randn(3)
+    expected = functional.conv2d(x.cpu(), weight.cpu(), bias.cpu(), stride=2, groups=3)
+    return {
+        "result": checked(module.depthwise_conv_cuda(x, weight, bias, 2).cpu(), expected, 1e-4),
+        "a tuple for the stride": attempt(module.depthwise_conv_cuda, x, weight, bias, (2, 2)),
+    }
+
+
+@inline_cuda("torch::Tensor hinge_loss_cuda(torch::Tensor predictions, torch::Tensor targets);", ["hinge_loss_cuda"])
+def hinge_loss(module):
+    predictions, targets = randn(1000), randn(1000).sign()
+    expected = (1 - predictions * targets).relu().mean()
+    return {
+        "loss": checked(module.hinge_loss_cuda(predictions, targets), expected, 1e-4),
+        "shapes": attempt(module.hinge_loss_cuda, predictions, targets[:5]),
+    }
+
+
+@inline_cuda(
+    "torch::Tensor fused_bias_mish_cuda(torch::Tensor x, torch::Tensor weight, torch::Tensor bias, float scale);",
+    ["fused_bias_mish_cuda"],
+    extra_cflags=[""],
+    extra_ldflags=[""],
+)
+def fused_bias_mish(module):
+    x, weight, bias = randn(8, 10), randn(20, 10), randn(20)
+    expected = 2 * functional.mish(x @ weight.T + bias)
+    return {"result": checked(module.fused_bias_mish_cuda(x, weight, bias, 2), expected, 1e-4)}
+
+
 @inline_cpp(
     "torch_zeros_like aten_zeros_like torch_ones aten_ones pasted_ones_like from_literals reductions scalar_overloads "
     "unqualified_relu unqualified_abs".split()
@@ -551,6 +628,15 @@ def library_cube(module):
 
 BY_NAME = {item.name: item for item in CASES}
 TYPICAL = BY_NAME["scaled_tanh"]
+MODEL_STYLE = [BY_NAME[name] for name in "softsign batched_matmul depthwise_conv hinge_loss fused_bias_mish".split()]
+# Each of these has something that the warm-ups below lack.
+UNFAMILIAR = {
+    "other headers before torch's": BY_NAME["packed_relu"],
+    "other headers, and flags": BY_NAME["wmma_module"],
+    "-O3": BY_NAME["tiled_matmul"],
+    "-fopenmp": BY_NAME["threshold"],
+    "--use_fast_math": BY_NAME["autograd_swish"],
+}
 
 
 # The cases below are for the benchmark, which builds them but never observes them.
@@ -569,6 +655,11 @@ def _edited(name, old, new):
     return Case(name, True, load, _observe_nothing)
 
 
+def _load_renamed(loader):
+    text = (SOURCES / "scaled_tanh.cu").read_text()
+    return loader.load_inline("renamed", _SCALED_TANH, text, functions=["scaled_tanh"])
+
+
 def _load_cuda_warm_up(loader):
     text = (SOURCES / "warm_up.cu").read_text()
     return loader.load_inline("cuda_warm_up", "void negate_(torch::Tensor x);", text, functions=["negate_"])
@@ -583,6 +674,7 @@ KERNEL_EDIT = _edited("kernel_edit", "tanhf(value)", "tanhf(value * 0.5f)")
 HOST_EDIT = _edited("host_edit", "threads = 256", "threads = 128")
 KERNEL_TYPO = _edited("kernel_typo", "tanhf(value)", "tanhf(misspelt)")
 HOST_TYPO = _edited("host_typo", "n = x.numel()", "n = misspelt.numel()")
+RENAMED = Case("renamed", True, _load_renamed, _observe_nothing)
 CUDA_WARM_UP = Case("cuda_warm_up", True, _load_cuda_warm_up, _observe_nothing)
 CPP_WARM_UP = Case("cpp_warm_up", False, _load_cpp_warm_up, _observe_nothing)
-BENCHMARK_ONLY = [KERNEL_EDIT, HOST_EDIT, KERNEL_TYPO, HOST_TYPO, CUDA_WARM_UP, CPP_WARM_UP]
+BENCHMARK_ONLY = [KERNEL_EDIT, HOST_EDIT, KERNEL_TYPO, HOST_TYPO, RENAMED, CUDA_WARM_UP, CPP_WARM_UP]

@@ -28,6 +28,7 @@ from tests.torch.extensions.cases import BENCHMARK_ONLY, CASES, Case
 from tests.torch.extensions.real import REAL
 
 ROOT = Path(__file__).resolve().parents[3]
+ALL_CASES = {case.name: case for case in (*CASES, *REAL, *BENCHMARK_ONLY)}
 LOADERS = {"torch": "torch.utils.cpp_extension", "kilnjit": "kilnjit.torch"}
 # This variable names a folder that keeps builds between runs, so that tests can use those of the benchmark.
 KEPT_BUILDS = "EXTENSION_BUILDS_DIR"
@@ -83,17 +84,13 @@ class Outcome:
     @property
     def routes(self):
         """The route of each source, as kilnjit reported it. torch reports none."""
-        return routes_in(self.log)
+        found = _ROUTE.findall(self.log)
+        return [Route(source, route == "short route", detail.strip(":. ")) for source, route, detail in found]
 
     @property
     def took_short_route(self):
         """Whether every source did."""
         return bool(self.routes) and all(route.short for route in self.routes)
-
-
-def routes_in(log):
-    found = _ROUTE.findall(log)
-    return [Route(source, route == "short route", detail.strip(":. ")) for source, route, detail in found]
 
 
 def builds_folder(group, default):
@@ -222,9 +219,10 @@ def _stderr_to(file):
     saved = os.dup(2)
     os.dup2(file.fileno(), 2)
     try:
-        yield
+        # Under pytest, sys.stderr does not write to that descriptor.
+        with open(2, "w", buffering=1, closefd=False) as stream, contextlib.redirect_stderr(stream):
+            yield
     finally:
-        sys.stderr.flush()
         os.dup2(saved, 2)
         os.close(saved)
 
@@ -236,7 +234,8 @@ def _arch():
     return f"{major}.{minor}"
 
 
-def _build_here(case, loader_name, observe, optimise):
+def build_here(case, loader_name, observe=False, optimise=True):
+    """Do as `build` does, but in this process and with its settings."""
     os.environ["TORCH_CUDA_ARCH_LIST"] = _arch()
     os.environ["TORCH_NO_COMPILER_WRAPPER"] = "1"  # With ccache in front, torch's builds would not be cold.
     importlib.import_module(LOADERS["torch"])  # Neither loader's time includes this slow import.
@@ -250,6 +249,7 @@ def _build_here(case, loader_name, observe, optimise):
                 if loader.seconds is None:  # The case failed before it called the loader, so no build failed.
                     raise
                 error = f"{type(failure).__name__}: {failure}"
+                print(getattr(failure, "log", ""), file=sys.stderr)  # kilnjit's message has only the log's start.
         file.seek(0)
         log = file.read()
     # Linux counts a child's memory from before it calls exec, so this is never less than this process's own.
@@ -274,7 +274,7 @@ def _build_here(case, loader_name, observe, optimise):
 def _case(subject):
     if subject.endswith(".json"):
         return Call(**json.loads(Path(subject).read_text())).as_case()
-    return {case.name: case for case in (*CASES, *REAL, *BENCHMARK_ONLY)}[subject]
+    return ALL_CASES[subject]
 
 
 def main():
@@ -285,7 +285,7 @@ def main():
     parser.add_argument("--no-observe", action="store_true", help="only build and load, which needs no GPU")
     parser.add_argument("--no-optimise", action="store_true", help="drop the flags that optimise host code")
     arguments = parser.parse_args()
-    outcome = _build_here(arguments.case, arguments.loader, not arguments.no_observe, not arguments.no_optimise)
+    outcome = build_here(arguments.case, arguments.loader, not arguments.no_observe, not arguments.no_optimise)
     arguments.file.write_text(json.dumps(asdict(outcome), indent=1))
 
 
