@@ -60,6 +60,7 @@ soak: .venv/demo.done
 fuzz: .venv/test.done
 	$(BIN)/python -m tests.test_fuzzing 10000
 	$(BIN)/python -m tests.cache.test_random_projects 20
+	$(BIN)/python -m tests.torch.extensions.fuzz 500
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -16,7 +16,7 @@ _MODULE_FUNCTION = re.compile(r"(\d\d)(?=pybind11_(init|exec)_)")
 _MODULE_NAME = re.compile(r"\b(PyInit|pybind11_(?:init|exec|module_def))_\w+")
 _NUMBERED = re.compile(r"(#|\._anon_|\b__T|\.)\d+")
 _FOLDERS = re.compile(r"[\w.+@/-]*/(?=[\w.+-]+\.(?:h|hpp|cuh|inl|tcc|c|cc|cpp|cu)\b)")
-_INLINE_SOURCE = re.compile(r'(?:\w+\.)?\b(main\.cpp|cuda\.cu)\b("?:\d+|\(\d+\))?')
+_INLINE_SOURCE = re.compile(r'\b(main\.cpp|cuda\.cu)\b("?:\d+|\(\d+\))?')
 _CLEAN_UP = re.compile(r"::~|^operator delete|^_Unwind_Resume|^__cxa_|^std::terminate|::_M_|::destroy\b|\b_Destroy\b")
 _LIBRARY_CONSTANT = re.compile(r"(private::)?(cuda|thrust|cub)::")
 
@@ -42,6 +42,8 @@ def plain_name(symbol):
     name = _MODULE_NAME.sub(r"\1_module", name)
     # Compilers number lambdas, unnamed types and temporaries through the whole unit, dropped ones included.
     name = _NUMBERED.sub(r"\1", name)
+    # g++ mangles a dependent type as the unit first spelled it, which may have been in a dropped declaration.
+    name = name.replace("pybind11::detail::make_caster<", "pybind11::detail::type_caster<")
     # The short route keeps the device code in an object of its own, under a label that is unique to the source.
     return re.sub(r"^fatbinData\w*", "fatbinData", name)
 
@@ -54,7 +56,7 @@ def plain_string(text, module):
     text = re.sub(r"(\d+\._anon_)\d+", "._anon_", text)
     # kilnjit reaches the headers through links, so that its builds can be shared between machines.
     text = _FOLDERS.sub("", text)
-    # kilnjit names an inline source after the extension, and counts its lines from the start of the user's own text.
+    # kilnjit counts the lines of an inline source from the start of the user's own text.
     return _INLINE_SOURCE.sub(r"\1", text)
 
 
@@ -103,10 +105,10 @@ def is_device_code(name):
 # Host code
 
 
-def is_generated_binding(name):
-    """Say whether this belongs to the module that load_inline writes for `functions=`.
+def is_module_code(name):
+    """Say whether this belongs to a PYBIND11_MODULE, which is compared only if the user wrote it.
 
-    It is not the user's code, and kilnjit may bind by other means. So it is judged by how it behaves.
+    load_inline writes one for `functions=`, and kilnjit may bind those by other means. So that is judged by behaviour.
     """
     return bool(_MODULE_NAME.search(name))
 

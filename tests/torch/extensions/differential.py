@@ -36,8 +36,13 @@ def kernels(library):
 
 def kernel_differences(theirs, ours):
     """Return a description of each way in which the kernels of torch's library and kilnjit's differ."""
-    expected, found = kernels(theirs), kernels(ours)
+    expected = kernels(theirs)
     assert expected, f"{theirs} has no kernels"
+    return instruction_differences(expected, kernels(ours))
+
+
+def instruction_differences(expected, found):
+    """Do as `kernel_differences` does, for two results of `kernels`."""
     missing = [name for name in expected if name not in found and not allowed.may_lack_kernel(name)]
     differences = [f"only torch has {name}" for name in missing]
     differences += [f"only kilnjit has {name}" for name in found if name not in expected]

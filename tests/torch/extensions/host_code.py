@@ -16,6 +16,7 @@ _UNIT_INITIALISER = re.compile(r"_GLOBAL__sub_[ID]_|__static_initialization_and_
 _TESTS_ITS_ARGUMENTS = "__static_initialization_and_destruction_0(int, int)"
 _REGISTRATIONS = "__nv_cudaEntityRegisterCallback(void**)"
 _INITIALISERS = "the initialisers"
+_MODULE = "the module"
 _SHOWN_LINES = 14
 _SHOWN_WIDTH = 300
 
@@ -24,7 +25,10 @@ def differences(theirs, ours, bound_functions=()):
     """Describe each way in which two libraries differ. `bound_functions` are those that load_inline was to bind."""
     comparison = Comparison(Build(theirs), Build(ours))
     comparison.compare_initialisers()
-    comparison.compare_functions(bound_functions)
+    comparison.compare_exported(bound_functions=bound_functions)
+    if not bound_functions:
+        comparison.compare_module()
+    comparison.compare_shared()
     return comparison.differences
 
 
@@ -83,29 +87,30 @@ class Comparison:
         self._compare_steps(_INITIALISERS, self._theirs.initialisers(), self._ours.initialisers(), _INITIALISERS)
         self._follow()
 
-    def compare_functions(self, bound_functions=(), is_wanted=lambda name: True):
-        """Compare what is exported or bound, and then whatever else both libraries define.
+    def compare_module(self):
+        """Compare the code that PYBIND11_MODULE expands to, with the user's own bindings."""
+        if self._theirs.module_entry and self._ours.module_entry:
+            self._add(_MODULE, self._theirs.module_entry, self._ours.module_entry, _MODULE)
+            self._follow()
 
-        `is_wanted` says which exported names the second library must have.
-        """
-        if self._theirs.module_entry and self._ours.module_entry and not bound_functions:
-            self._add("the module", self._theirs.module_entry, self._ours.module_entry, "the module")
+    def compare_exported(self, prefix="", bound_functions=()):
+        """Compare the exported definitions whose names have this prefix, and the bound functions, exported or not."""
         for name in sorted(self._theirs.module_names - self._ours.module_names):
             self.differences.append(f"only the full build defines PyInit_{name}")
-        shared = []
         for name, definitions in self._theirs.by_name.items():
-            counterparts = self._ours.by_name.get(name, [])
-            if name.startswith("PyInit_") or (bound_functions and allowed.is_generated_binding(name)):
-                continue
-            is_bound = re.split(r"[(\[]", name)[0] in bound_functions
-            if is_bound or (definitions[0].is_strong and definitions[0].size and is_wanted(name)):
-                self._add_required(name, definitions, counterparts)
-            elif len(definitions) == len(counterparts) == 1 and definitions[0].names == counterparts[0].names:
-                shared.append((name, definitions[0], counterparts[0]))
+            is_exported = definitions[0].is_strong and definitions[0].size and not name.startswith("PyInit_")
+            if (is_exported and name.startswith(prefix)) or re.split(r"[(\[]", name)[0] in bound_functions:
+                self._add_required(name, definitions, self._ours.by_name.get(name, []))
         self._follow()
-        for name, expected, found in shared:
-            if expected.is_function and not _UNIT_INITIALISER.match(name):
-                self._add(name, expected, found, name)
+
+    def compare_shared(self):
+        """Compare the other functions that both libraries define, such as a caster that only a binding calls."""
+        for name, (expected, *others) in self._theirs.by_name.items():
+            if others or not expected.is_function or _UNIT_INITIALISER.match(name) or allowed.is_module_code(name):
+                continue
+            counterparts = self._ours.by_name.get(name, [])
+            if len(counterparts) == 1 and counterparts[0].names == expected.names:
+                self._add(name, expected, counterparts[0], name)
         self._follow()
 
     def _add_required(self, name, definitions, counterparts):
