@@ -99,6 +99,12 @@ def test_link_flags_among_the_compile_flags_do_nothing(values):
     assert values(extra_cflags=[*useless, "-Wl,--no-such-flag"], extra_cuda_cflags=for_nvcc) == (0, 5)
 
 
+@pytest.mark.parametrize("value", ["0", "auto"])
+def test_max_jobs_may_be_what_torch_takes_as_no_limit(values, monkeypatch, value):
+    monkeypatch.setenv("MAX_JOBS", value)
+    assert values("#define VALUE 7") == (7, 7)
+
+
 def test_the_linker_gets_no_compile_flags(values, spy):
     values(extra_cflags=["-ffast-math"], extra_cuda_cflags=["-Xcompiler=-ffast-math"])
     (link,) = [command for command in spy.commands() if "-shared" in command.split()]

@@ -69,6 +69,15 @@ def test_an_operator_of_a_fragment_is_replaced_only_by_its_own_extension(outputs
     assert outputs(code, FRAGMENT, way) == ["1", "2", "refused", "2"]
 
 
+def test_operators_that_a_stripped_library_cannot_give_up_are_not_defined_again(outputs):
+    code = """
+        for value in (1, 2):
+            build(value, extra_ldflags=["-s"])
+            print(torch.ops.parts.answer())
+    """
+    assert outputs(code, FRAGMENT) == ["1", "refused", "1"]
+
+
 @both_ways
 @pytest.mark.parametrize("mode", ["RTLD_LOCAL", "RTLD_GLOBAL"])
 def test_the_path_of_a_rebuilt_library_leads_to_its_own_code_and_state(outputs, way, mode):

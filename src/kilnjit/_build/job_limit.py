@@ -22,6 +22,14 @@ def bytes_for(recipe: Recipe) -> int:
     return _backends.get(recipe.backend).memory_with_libraries() if has_libraries else _DEFAULT_BYTES
 
 
+def for_parts(recipe: Recipe, settings: Settings) -> int:
+    """Return how many of a recipe's sources to compile at once."""
+    value = settings.get("MAX_JOBS")
+    if recipe.framework and not (value.isdecimal() and int(value)):  # To torch, any other value sets no limit.
+        settings = settings.without("MAX_JOBS")
+    return max_compilers(settings, bytes_for(recipe))
+
+
 def max_compilers(settings: Settings, bytes_each: int, asked: int | None = None) -> int:
     """Return how many compilers to run, which is at least one.
 

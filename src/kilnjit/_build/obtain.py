@@ -148,7 +148,7 @@ def _obtain_consistent_parts(recipe: Recipe, settings: Settings) -> list[Artifac
 
     if not recipe.parts():
         return []
-    jobs = job_limit.max_compilers(settings, job_limit.bytes_for(recipe))
+    jobs = job_limit.for_parts(recipe, settings)
     for _ in range(compilation.ATTEMPTS):
         objects = parallel.in_parallel(lambda part: obtain_unconditionally(part, settings), recipe.parts(), jobs)
         _, conflict = file_state.merge(part.inputs for part in objects)

@@ -138,9 +138,11 @@ class Extension:
         self.version = version  # So many builds of the extension were loaded before this one.
         self._module: ModuleType | None = None
         self.registrars = _registrars(binary)
-        before = _operators() if self.registrars else set()
+        # A stripped library shows no registrars.
+        has_operators = self.registrars or _registrations.defines_operators(binary)
+        before = _operators() if has_operators else set()
         self._opened = _open(binary, path)
-        self.operators = sorted(_operators() - before) if self.registrars else []
+        self.operators = sorted(_operators() - before) if has_operators else []
         counters.loads.add()
 
     def module(self) -> ModuleType:

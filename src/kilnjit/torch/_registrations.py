@@ -35,11 +35,15 @@ def kinds_in(name: str, binary: Binary) -> set[object]:
     return {*with_torch, *with_own_libraries}
 
 
+def defines_operators(binary: Binary) -> bool:
+    return any(mark in binary.artifact.binary for mark in _DEFINES_OPERATORS)
+
+
 def may_define(binary: Binary, operators: Iterable[str]) -> bool:
     """Say whether a binary may define one of these operators, whose names are like "namespace::name"."""
-    content = binary.artifact.binary
-    if not any(mark in content for mark in _DEFINES_OPERATORS):
+    if not defines_operators(binary):
         return False
+    content = binary.artifact.binary
     return any(all(part.encode() in content for part in operator.split("::")) for operator in operators)
 
 
