@@ -109,7 +109,10 @@ def _build_and_load(name: str, origins: Sequence[Origin], options: Options, as_m
         targets.parse(options.arch, "TORCH_CUDA_ARCH_LIST or extra_cuda_cflags")  # A later error would name arch=.
     binary = build_files.obtain_binary(Sources(origins), "shared", options)
     extension = _modules.load(name, binary, as_file=not as_module)
-    return extension.module() if as_module else extension.path or binary.path
+    if as_module:
+        return extension.module()
+    # The file that an earlier call loaded may have been evicted since.
+    return extension.path if extension.path and os.path.exists(extension.path) else binary.path
 
 
 def _refuse(function: Callable[..., Any], unknown: Mapping[str, object], **unsupported: object) -> None:
