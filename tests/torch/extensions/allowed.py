@@ -37,6 +37,8 @@ def plain_target(target):
 @functools.cache
 def plain_name(symbol):
     """Return a symbol's name without the parts that the same program can spell in several ways."""
+    # The name of a kernel's stub holds the kernel's mangled name, so its length changes with a private name in that.
+    symbol = re.sub(r"\d+(?=__device_stub_)", "", symbol)
     # A constructor's variants have one demangled name. They share their code, or else their code is compared.
     name = _core.demangle(_plain_mangled(symbol))
     name = _MODULE_NAME.sub(r"\1_module", name)

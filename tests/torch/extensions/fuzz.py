@@ -100,9 +100,10 @@ class Batch:
             kind, detail = REFUSED, outcome.error
         elif not outcome.took_short_route:
             kind, detail = FULL_BUILD, "; ".join(route.detail for route in outcome.routes)
+        elif report := "\n".join(self._differences(probe, source, outcome)):
+            kind, detail = DIFFERENT, f"{probes.describe(probe, report)}\n{report}"
         else:
-            detail = "\n".join(self._differences(probe, source, outcome))
-            kind = DIFFERENT if detail else ALIKE
+            kind, detail = ALIKE, ""
         return Verdict(self._set_name, probe.name, kind, len(probe.operations), detail, source)
 
     def _differences(self, probe, source, outcome):

@@ -106,6 +106,14 @@ def without_errors(probes, messages):
     return kept
 
 
+def describe(probe, report):
+    """Return the probe's types, and the expression of each of its operations that the report mentions."""
+    lines = re.findall(r"(?m)^(?:using|struct|enum|template <class.*struct) .*Type\d.*", probe.types)
+    for index in sorted(set(re.findall(r"(?:Operation|run)(\d)", report))):
+        lines += re.findall(r"using .*;|(?<=return ).*(?=; }, x)", probe.operations[f"{probe.name}_{index}"])
+    return "\n".join(lines)
+
+
 def draw(header_set, seed):
     chance = random.Random(seed)
     name = f"probe{seed}"
@@ -153,16 +161,19 @@ def _operation(chance, index, text, on_device):
     statements, _, expression = text.rpartition("; ")
     takes_two = re.search(r"\b[bB]\b", expression)
     expression = re.sub(r"\b[AB]\b", lambda match: f"TypeOf<decltype({match[0].lower()})>", expression)
-    # A method with the name of the function that it calls is usual, and a using-declaration still lets it find others.
-    declared = re.fullmatch(r"using [\w:]+::(\w+)", statements)
-    method = declared[1] if declared and chance.random() < 0.5 else "apply"
+    # A method or a parameter can have the name of the function that is called, since a using-declaration hides it.
+    method, parameter = "apply", "unused"
+    if declared := re.fullmatch(r"using [\w:]+::(\w+)", statements):
+        method, parameter = chance.choice([(declared[1], parameter), (method, declared[1]), (method, parameter)])
     pairs = itertools.product(range(_TYPES), repeat=2) if takes_two else zip(range(_TYPES), range(_TYPES), strict=True)
     calls = " ".join(f"Operation{index}::{method}(*x{first}, *x{second});" for first, second in pairs)
     parameters = ", ".join(f"Type{number}* x{number}" for number in range(_TYPES))
     return f"""struct Operation{index} {{
-  template <class X, class Y> @static void {method}(X& x, Y& y) {{
-    {statements};
-    attempt([](auto& a, auto& b) -> decltype(({expression})) {{ return {expression}; }}, x, y, 0);
+  template <class X, class Y> @static void {method}(X& x, Y& y, int {parameter} = 0) {{
+    {{
+      {statements};
+      attempt([](auto& a, auto& b) -> decltype(({expression})) {{ return {expression}; }}, x, y, 0);
+    }}
   }}
 }};
 {"__global__ " if on_device else ""}void run{index}({parameters}) {{ {calls} }}"""
