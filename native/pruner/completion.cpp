@@ -5,6 +5,12 @@
 namespace kilnjit::pruner {
 namespace {
 
+void keep_namespace_references(const Outline& outline, Fates& fates) {
+  for (const Entry& entry : outline.entries) {
+    if (entry.declaration.form == Form::kNamespaceReference) keep_range(fates, entry.declaration.range);
+  }
+}
+
 // `using c10::operator+;` is an error unless such an operator has been declared. So it stays only if one does.
 void keep_using_operators(const Unit& unit, Outline& outline, Fates& fates) {
   std::set<std::pair<Scope, std::string>> declared;
@@ -39,13 +45,20 @@ void add_placeholders(const Unit& unit, const Outline& outline, const Worklist& 
   }
 }
 
-// Each device variable has a slot in a table, and kernels name a variable by the number of its slot. So a dropped one
-// is replaced by an empty one, and the machine code stays the same.
-void add_unused_variables(const Unit& unit, const Outline& outline, Fates& fates) {
+// Each device variable has a slot in a table, and kernels name a variable by the number of its slot. So a dropped tag
+// is replaced by an empty variable, and the machine code stays the same. The host code registers each device variable by
+// its name, but NVIDIA's libraries show it a plain constant. So each of those that is dropped gets a stand-in too.
+void add_empty_variables(const Unit& unit, const Outline& outline, bool is_host_code, Fates& fates) {
   for (const Entry& entry : outline.entries) {
     const Declaration& variable = entry.declaration;
-    if (fates[variable.range.begin] != Fate::kDropped || !is_device_tag(unit, variable)) continue;
-    fates[variable.name.parts.back().identifier] = Fate::kBecomesUnusedVariable;
+    if (fates[variable.range.begin] != Fate::kDropped || !is_plain_constant(unit, variable)) continue;
+    const Position name = variable.name.parts.back().identifier;
+    const std::string_view library = unit.text_of(outline.namespaces[outline.outermost(entry.scope)].name);
+    if (is_device_tag(unit, variable)) {
+      fates[name] = Fate::kBecomesEmptyDeviceVariable;
+    } else if (is_host_code && (library == "cuda" || library == "thrust" || library == "cub")) {
+      fates[name] = Fate::kBecomesEmptyVariable;
+    }
   }
 }
 
@@ -77,10 +90,11 @@ Scopes sources_of(Outline& outline, const Entry& using_declaration) {
   return outline.with_nominated(outline.resolve_namespace(visible, name, name.parts.size() - 1));
 }
 
-void complete(const Unit& unit, Outline& outline, const Worklist& worklist, Fates& fates) {
+void complete(const Unit& unit, Outline& outline, const Worklist& worklist, bool is_host_code, Fates& fates) {
+  keep_namespace_references(outline, fates);
   keep_using_operators(unit, outline, fates);
   add_placeholders(unit, outline, worklist, fates);
-  add_unused_variables(unit, outline, fates);
+  add_empty_variables(unit, outline, is_host_code, fates);
   keep_blocks(unit, outline, fates);
 }
 

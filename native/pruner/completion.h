@@ -11,6 +11,6 @@ bool is_using_operator(const Declaration& declaration);
 // Return the namespaces that a using-declaration takes its name from.
 Scopes sources_of(Outline& outline, const Entry& using_declaration);
 
-void complete(const Unit& unit, Outline& outline, const Worklist& worklist, Fates& fates);
+void complete(const Unit& unit, Outline& outline, const Worklist& worklist, bool is_host_code, Fates& fates);
 
 }  // namespace kilnjit::pruner

@@ -12,6 +12,19 @@ bool opens_angles(const Unit& unit, Position at) {
   return unit.is_identifier(at - 1) || unit.is(at - 1, "template") || unit.spelling(at - 1).ends_with("_cast");
 }
 
+// With `compares_numbers`, this reads the `<` in `enable_if_t<N < 2, int>` as "less than".
+Position end_of_angles(const Unit& unit, Position opening, bool compares_numbers) {
+  int depth = 1;
+  for (Position at = opening + 1; !is_end_of_scope(unit, at) && !unit.is(at, ";"); at = unit.after(at)) {
+    const bool is_comparison = compares_numbers && unit.kind(at + 1) == Kind::kLiteral && unit.is(at + 2, ",");
+    if (opens_angles(unit, at) && !is_comparison) ++depth;
+    if (unit.is(at, ">") && --depth == 0) return at + 1;
+    const bool is_braced_value = unit.is_identifier(at - 1) || unit.is(at - 1, ">");
+    if (unit.is(at, "{") && !(is_braced_value && unit.kind(unit.after(at)) == Kind::kPunctuation)) return kFailed;
+  }
+  return kFailed;
+}
+
 // Skip `requires` and the constraints after it, such as `requires Sized<T> && (N > 0)`.
 Position skip_requires_clause(const Unit& unit, Position at) {
   do {
@@ -35,7 +48,7 @@ Position skip_requires_clause(const Unit& unit, Position at) {
 // Skip the keyword `operator` and the symbol or type after it, up to the parameters or a semicolon.
 Position skip_operator_name(const Unit& unit, Position at) {
   ++at;
-  if (unit.is(at, "(")) at = unit.after(at);
+  if (unit.is_any(at, {"(", ","})) at = unit.after(at);
   while (at != kFailed && !unit.is(at, "(") && !unit.is(at, ";")) {
     if (is_end_of_scope(unit, at) || unit.is_any(at, {"decltype", ","})) return kFailed;
     at = opens_angles(unit, at) ? skip_angles(unit, at) : unit.after(at);
@@ -349,14 +362,8 @@ std::optional<Name> read_name(const Unit& unit, Position at) {
 }
 
 Position skip_angles(const Unit& unit, Position opening) {
-  int depth = 1;
-  for (Position at = opening + 1; !is_end_of_scope(unit, at) && !unit.is(at, ";"); at = unit.after(at)) {
-    if (opens_angles(unit, at)) ++depth;
-    if (unit.is(at, ">") && --depth == 0) return at + 1;
-    const bool is_braced_value = unit.is_identifier(at - 1) || unit.is(at - 1, ">");
-    if (unit.is(at, "{") && !(is_braced_value && unit.kind(unit.after(at)) == Kind::kPunctuation)) return kFailed;
-  }
-  return kFailed;
+  const Position end = end_of_angles(unit, opening, false);
+  return end == kFailed ? end_of_angles(unit, opening, true) : end;
 }
 
 Position skip_attributes(const Unit& unit, Position at) {
@@ -401,6 +408,12 @@ std::vector<Word> declared_names(const Unit& unit, const Declaration& declaratio
   for (const Position other : declaration.other_names) names.push_back(unit.word(other));
   if (!declaration.name.parts.empty()) names.push_back(unit.word(declaration.name.parts.back().identifier));
   return names;
+}
+
+Range without_default(const Unit& unit, Range parameter) {
+  Position end = parameter.begin;
+  while (end < parameter.end && !unit.is(end, "=")) end = unit.after(end);
+  return {parameter.begin, end};
 }
 
 std::vector<Range> split_list(const Unit& unit, Range list) {

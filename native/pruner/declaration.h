@@ -78,6 +78,8 @@ bool has_specifier(const Unit& unit, const Declaration& declaration, std::initia
 bool has_attribute(const Unit& unit, const Declaration& declaration, std::initializer_list<std::string_view> any_of);
 std::vector<Word> declared_names(const Unit& unit, const Declaration& declaration);
 
+Range without_default(const Unit& unit, Range parameter);
+
 // Split a list of parameters or template arguments at its commas. The result is empty if the commas are unclear.
 std::vector<Range> split_list(const Unit& unit, Range list);
 

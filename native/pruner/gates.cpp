@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "pruner/stubs.h"
+
 namespace kilnjit::pruner {
 namespace {
 
@@ -22,6 +24,12 @@ void Gates::add_for_parameters(Conversions conversions, Rule& rule) const {
   for (const Range parameter : split_list(unit_, entry_.declaration.parameters)) {
     add_for_type(parameter, conversions, rule);
   }
+}
+
+void Gates::add_for_signature(Rule& rule) const {
+  add_for_parameters(Conversions::kIgnored, rule);
+  const Name& name = entry_.declaration.name;
+  if (name.is_operator) add_for_type({name.parts.back().identifier + 1, name.end}, Conversions::kIgnored, rule);
 }
 
 void Gates::add_for_class(size_t part_of_name, Rule& rule) const {
@@ -48,7 +56,9 @@ bool Gates::takes_anything() const {
 
 void Gates::add_for_type(Range type, Conversions conversions, Rule& rule) const {
   const Declaration& declaration = entry_.declaration;
-  const auto name = read_name(unit_, unit_.is(type.begin, "const") ? type.begin + 1 : type.begin);
+  Position start = type.begin;
+  while (unit_.is_any(start, {"const", "volatile"})) ++start;
+  const auto name = read_name(unit_, start);
   if (!name || name->is_operator || name->end > type.end) return;
   for (Position at = name->end; at < type.end; ++at) {
     if (!unit_.is_identifier(at) && !unit_.is_any(at, {"const", "&", "&&", "*"})) return;
@@ -58,14 +68,38 @@ void Gates::add_for_type(Range type, Conversions conversions, Rule& rule) const 
   Condition symbols = is_extern_template() ? symbols_of(entry_.scope, *name, name->parts.size() - 1)
                                            : types_behind(entry_.scope, *name, 0);
   if (symbols.empty()) return;
-  const Range arguments = name->parts.back().arguments;
-  if (conversions != Conversions::kIgnored && !has_template_parameter(declaration, arguments)) {
-    const bool takes_null = unit_.contains({name->end, type.end}, "*");
-    const auto is_open = [&](Symbol candidate) { return may_be_converted_to(candidate); };
-    if (conversions == Conversions::kFromBraces || takes_null || std::ranges::any_of(symbols, is_open)) return;
+  if (conversions == Conversions::kIgnored || needs_own_class(type, *name, conversions)) {
+    rule.push_back(std::move(symbols));
+    add_for_arguments_of(*name, rule);
+    return;
   }
-  rule.push_back(std::move(symbols));
-  add_for_arguments_of(*name, rule);
+  const bool is_nested_class = symbols_of(entry_.scope, *name, name->parts.size() - 1).empty();
+  const bool takes_null = unit_.contains({name->end, type.end}, "*");
+  if (conversions != Conversions::kFromValues || is_nested_class || takes_null) return;
+  Condition alternatives = symbols;
+  for (const Symbol target : symbols) {
+    const Sources& sources = sources_of(target);
+    if (sources.has_anything) return;
+    alternatives.insert(alternatives.end(), sources.classes.begin(), sources.classes.end());
+  }
+  rule.push_back(std::move(alternatives));
+}
+
+// Say whether a parameter takes only arguments of its own class, or of one that is derived from it.
+bool Gates::needs_own_class(Range type, const Name& name, Conversions conversions) const {
+  const bool is_const = unit_.is(type.begin, "const") || unit_.contains({name.end, type.end}, "const");
+  if (!is_const && unit_.is(name.end, "&") && conversions != Conversions::kFromAnything) return true;
+  const auto is_alias = [&](Symbol candidate) { return outline_.meaning_of(candidate)->alias; };
+  if (std::ranges::any_of(symbols_of(entry_.scope, name, name.parts.size() - 1), is_alias)) return false;
+  return conversions != Conversions::kWithoutDeduction && is_deduced(name);
+}
+
+// Say whether one of the type's arguments is just a template parameter, as in `deque<T>` and `tuple<Ts...>`.
+bool Gates::is_deduced(const Name& type) const {
+  return std::ranges::any_of(split_list(unit_, type.parts.back().arguments), [&](Range argument) {
+    const bool is_one_name = argument.end == argument.begin + (unit_.is(argument.end - 1, "...") ? 2 : 1);
+    return is_one_name && has_template_parameter(entry_.declaration, {argument.begin, argument.begin + 1});
+  });
 }
 
 // There can be no `vector<Foo>` without `Foo`.
@@ -94,38 +128,52 @@ void Gates::add_for_arguments_of(const Name& type, Rule& rule) const {
   if (!alternatives.empty()) rule.push_back(std::move(alternatives));
 }
 
-// Say whether a value of another type might be converted to this type without a cast.
-bool Gates::may_be_converted_to(Symbol type) const {
+const Sources& Gates::sources_of(Symbol type) const {
   const Meaning& meaning = *outline_.meaning_of(type);
-  if (meaning.alias) return false;  // The types behind an alias are asked too.
-  if (meaning.has_enum) return false;
-  if (!meaning.definition || meaning.definition->declaration.is_template) return true;
-  if (!meaning.has_converting_constructor) {
-    meaning.has_converting_constructor = has_converting_constructor(meaning.definition->declaration);
+  if (meaning.sources) return *meaning.sources;
+  Sources& sources = meaning.sources.emplace();
+  if (meaning.alias || meaning.has_enum) return sources;  // The types behind an alias are asked too.
+  sources.has_anything = !meaning.definition || meaning.definition->declaration.is_template;
+  if (sources.has_anything) return sources;
+
+  const Declaration& definition = meaning.definition->declaration;
+  const std::vector<ClassMember> members = read_members(unit_, definition);
+  for (const ClassMember& member : members) {
+    const Declaration& constructor = member.declaration;
+    if (may_hide_constructor(unit_, definition, constructor)) sources.has_anything = true;
+    if (!gives_constructor(unit_, constructor) || !is_converting(constructor)) continue;
+    // A conversion calls one constructor at most, so that one's argument must have the class of its parameter.
+    Rule gates;
+    const std::vector<Range> parameters = split_list(unit_, constructor.parameters);
+    if (!parameters.empty() && !unit_.contains(parameters[0], "*") && !names_member_type(members, parameters[0])) {
+      const Entry entry = {constructor, meaning.definition->scope};
+      Gates(unit_, outline_, entry).add_for_type(without_default(unit_, parameters[0]), Conversions::kIgnored, gates);
+    }
+    if (gates.empty()) sources.has_anything = true;
+    if (!gates.empty()) sources.classes.insert(sources.classes.end(), gates.back().begin(), gates.back().end());
   }
-  return *meaning.has_converting_constructor;
+  return sources;
 }
 
-bool Gates::has_converting_constructor(const Declaration& definition) const {
-  const Word own_name = unit_.word(definition.name.parts.back().identifier);
-  bool is_public = !has_specifier(unit_, definition, {"class"});
-  for (const ClassMember& member : read_members(unit_, definition)) {
-    const Declaration& declaration = member.declaration;
-    if (!member.label.empty()) is_public = unit_.is(member.label.end - 2, "public");
-    if (declaration.form == Form::kOther && !unit_.is(declaration.range.begin, "friend")) return true;
-    if (declaration.form == Form::kUsing) return true;  // It may inherit constructors.
-    if (declaration.form != Form::kFunction || declaration.has_type) continue;
-    if (declaration.name.is_operator || declaration.name.is_destructor) continue;
-    const Range parameters = declaration.parameters;
-    const Position first = unit_.is(parameters.begin, "const") ? parameters.begin + 1 : parameters.begin;
-    const bool is_copy = unit_.word(first) == own_name && unit_.is_any(first + 1, {"&", "&&"});
-    const std::vector<Range> list = split_list(unit_, parameters);
-    const bool needs_two = list.size() > 1 && !unit_.contains(list[1], "=") && !unit_.contains(parameters, "...");
-    const bool is_explicit =
-        has_specifier(unit_, declaration, {"explicit"}) && !has_specifier(unit_, declaration, {"("});
-    if (is_public && !is_copy && !parameters.empty() && !needs_two && !is_explicit) return true;
-  }
-  return false;
+// A private constructor counts too, since access is checked only after a function has been chosen.
+bool Gates::is_converting(const Declaration& constructor) const {
+  if (constructor.form == Form::kUsing) return true;
+  const Range parameters = constructor.parameters;
+  const std::vector<Range> list = split_list(unit_, parameters);
+  const bool needs_two = list.size() > 1 && !unit_.contains(list[1], "=") && !unit_.contains(parameters, "...");
+  const bool is_explicit = has_specifier(unit_, constructor, {"explicit"}) && !has_specifier(unit_, constructor, {"("});
+  return !parameters.empty() && !needs_two && !is_explicit;
+}
+
+// Within a class, a name may mean one of its own types, and not the class of that name outside.
+bool Gates::names_member_type(const std::vector<ClassMember>& members, Range text) const {
+  return std::ranges::any_of(members, [&](const ClassMember& member) {
+    const Form form = member.declaration.form;
+    if (form == Form::kFunction || form == Form::kVariable || unit_.is(member.declaration.range.begin, "friend"))
+      return false;
+    const auto is_named = [&](Word name) { return unit_.contains(text, unit_.text_of(name)); };
+    return std::ranges::any_of(declared_names(unit_, member.declaration), is_named);
+  });
 }
 
 // Return `Base` for the argument `enable_if_t<is_base_of_v<Base, T>>`, and otherwise an empty range.

@@ -1,27 +1,12 @@
 #include "pruner/host_functions.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "pruner/bodies.h"
 
 namespace kilnjit::pruner {
 namespace {
-
-// Say whether a CUDA attribute, such as `__attribute__((device))`, stands anywhere in the range.
-bool has_cuda_attribute(const Unit& unit, Range range) {
-  for (Position at = range.begin; at < range.end; ++at) {
-    if (unit.kind(at) != Kind::kAttribute) continue;
-    for (Position inner = at + 1; inner < unit.after(at + 1); ++inner) {
-      if (unit.is_any(inner, {"global", "device", "constant", "managed"})) return true;
-    }
-  }
-  return false;
-}
-
-bool mentions(const Unit& unit, Range range, const std::unordered_set<Word>& names) {
-  for (Position at = range.begin; at < range.end; ++at) {
-    if (names.contains(unit.word(at))) return true;
-  }
-  return false;
-}
 
 bool is_named_function(const Declaration& declaration) {
   return declaration.form == Form::kFunction && !declaration.name.is_operator && declaration.name.parts.size() == 1;
@@ -48,50 +33,70 @@ bool has_library_kernel(const Unit& unit) {
   return false;
 }
 
+// Return the user's declarations that are sensitive, or name one that is. Return nothing if they cannot all be found.
+std::optional<std::unordered_set<const Entry*>> sensitive_entries(const Unit& unit, const Outline& outline) {
+  std::unordered_map<Word, std::vector<const Entry*>> users_of;
+  std::vector<const Entry*> pending;
+  for (const Entry& entry : outline.entries) {
+    const Range range = entry.declaration.range;
+    if (!unit.has_users_text(range)) continue;
+    if (is_sensitive(unit, outline, entry)) pending.push_back(&entry);
+    for (Position at = range.begin; at < range.end; ++at) {
+      if (unit.is_identifier(at)) users_of[unit.word(at)].push_back(&entry);
+    }
+  }
+  std::unordered_set<const Entry*> found;
+  while (!pending.empty()) {
+    const Entry* entry = pending.back();
+    pending.pop_back();
+    if (!found.insert(entry).second) continue;
+    const Declaration& declaration = entry->declaration;
+    // An operator or a class's member can be used without being named, so its users cannot be found.
+    if (!is_named_function(declaration) && declaration.form != Form::kVariable) return std::nullopt;
+    for (const Word name : declared_names(unit, declaration)) {
+      std::ranges::copy(std::exchange(users_of[name], {}), std::back_inserter(pending));
+    }
+  }
+  return found;
+}
+
+// Say whether a library's template could instantiate this host code, by calling it.
+bool is_generic_host_code(const Unit& unit, const Declaration& declaration) {
+  if (runs_only_on_device(unit, declaration) && declaration.form == Form::kFunction) return false;
+  return declaration.is_template || has_generic_lambda(unit, declaration.range);
+}
+
 }  // namespace
 
-std::unordered_set<const Entry*> needed_only_by_name(const Unit& unit, const Outline& outline,
-                                                     bool includes_device_functions) {
-  std::unordered_set<const Entry*> entries;
+HostOnly needed_only_by_name(const Unit& unit, const Outline& outline, bool includes_device_functions) {
+  HostOnly result;
   for (const Entry& entry : outline.entries) {
     const Declaration& declaration = entry.declaration;
     if (declaration.name.is_operator || declaration.name.parts.empty()) continue;
-    if (includes_device_functions && declaration.form == Form::kFunction) entries.insert(&entry);
     const bool has_suitable_form = declaration.form == Form::kFunction || declaration.form == Form::kVariable ||
                                    declaration.form == Form::kClass || declaration.form == Form::kAlias;
-    if (has_suitable_form && !has_cuda_attribute(unit, declaration.range)) entries.insert(&entry);
+    const bool is_host_code = has_suitable_form && !has_cuda_attribute(unit, declaration.range);
+    if (is_host_code || (includes_device_functions && declaration.form == Form::kFunction))
+      result.entries.insert(&entry);
   }
-  return entries;
+  return result;
 }
 
-std::unordered_set<const Entry*> host_only_functions(const Unit& unit, const Outline& outline) {
+HostOnly host_only_functions(const Unit& unit, const Outline& outline) {
   if (has_library_kernel(unit)) return {};
-  std::vector<const Entry*> harmless;
+  HostOnly result;
+  result.has_library_functions = true;
+  const auto sensitive = sensitive_entries(unit, outline);
+  if (!sensitive) return result;
+  const auto is_generic = [&](const Entry* entry) { return is_generic_host_code(unit, entry->declaration); };
+  result.has_library_templates = std::ranges::none_of(*sensitive, is_generic);
   for (const Entry& entry : outline.entries) {
-    if (!unit.is_library(entry.declaration.range.begin)) harmless.push_back(&entry);
-  }
-
-  // Whatever names a sensitive declaration is sensitive too, so this repeats until it finds nothing more.
-  std::unordered_set<Word> sensitive_names;
-  while (true) {
-    const auto found = std::ranges::find_if(harmless, [&](const Entry* entry) {
-      return is_sensitive(unit, outline, *entry) || mentions(unit, entry->declaration.range, sensitive_names);
-    });
-    if (found == harmless.end()) break;
-    const Declaration& declaration = (*found)->declaration;
-    // An operator or a class's member can be used without being named, so its users cannot be found.
-    if (!is_named_function(declaration) && declaration.form != Form::kVariable) return {};
-    for (const Word name : declared_names(unit, declaration)) sensitive_names.insert(name);
-    harmless.erase(found);
-  }
-
-  std::unordered_set<const Entry*> functions;
-  for (const Entry* entry : harmless) {
-    const Declaration& declaration = entry->declaration;
+    const Declaration& declaration = entry.declaration;
+    if (unit.is_library(declaration.range.begin) || sensitive->contains(&entry)) continue;
     const bool is_plain = is_named_function(declaration) && !declaration.is_template;
-    if (is_plain && !has_cuda_attribute(unit, declaration.range)) functions.insert(entry);
+    if (is_plain && !has_cuda_attribute(unit, declaration.range)) result.entries.insert(&entry);
   }
-  return functions;
+  return result;
 }
 
 }  // namespace kilnjit::pruner

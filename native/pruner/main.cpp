@@ -1,23 +1,23 @@
-// kilnjit-pruner drops from preprocessed C++ the library declarations that the user's code cannot reach.
+// kilnjit-pruner drops from preprocessed C++ what the user's code cannot reach in the libraries' headers.
 //
 //   kilnjit-pruner [OPTION]... OUTPUT INPUT...
 //
 // The inputs are joined into one unit. selection.h says more about the options, which are:
-//   --keep NAME      Keep everything of this name. `operator` stands for all operators.
-//   --no-gates       Keep a declaration whenever its name is used, whatever its types are.
-//   --globals FILE   Keep the global declarations of the names that FILE lists.
-//   --device         Also drop the user's host functions, where they cannot affect device code.
-//   --only-kernels   Also drop all of the user's host code that device code does not name.
-//   --only-named     With that, also drop the kernels and device functions that no kept code names.
-//   --support NAME   Leave the functions of this name or namespace to a support unit. The name is printed if the
-//                    output must then be linked with that unit.
-//   --support-inputs COUNT
-//                    Do that only for the functions in the first COUNT inputs.
-//   --make-support   Write the support unit instead.
-#include <algorithm>
+//   --libraries FILE  FILE has a pattern on each line for the headers that may be pruned. See libraries.h.
+//   --for PURPOSE     PURPOSE is host-code, device-code, kernels or named-kernels.
+//   --keep NAME       Keep everything of this name.
+//   --globals FILE    Keep the global declarations of the names that FILE lists.
+//   --all-bodies      Keep the body of every function that is kept.
+//   --support NAME    Leave to a support unit the functions that the file NAME.functions lists, unless the user's files
+//                     define a macro of NAME.macros. Otherwise print `NAME needed` if the output must be linked
+//                     with that unit, and `NAME usable` if it need not be.
+//   --make-support NAMESPACE
+//                     Write a support unit for the functions of this namespace, and print its list of functions.
+//   --whole NAMESPACE With that, count all the functions of this namespace as reached.
 #include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <map>
 #include <span>
 
 #include "pruner/output.h"
@@ -26,14 +26,15 @@
 namespace kilnjit::pruner {
 namespace {
 
-size_t total_size(std::span<const std::string> paths) {
-  size_t total = 0;
-  for (const std::string& path : paths) total += std::filesystem::file_size(path);
-  return total;
-}
+const std::map<std::string, Purpose> kPurposes = {{"host-code", Purpose::kHostCode},
+                                                  {"device-code", Purpose::kDeviceCode},
+                                                  {"kernels", Purpose::kKernels},
+                                                  {"named-kernels", Purpose::kNamedKernels}};
 
 std::string read_files(std::span<const std::string> paths) {
-  std::string text(total_size(paths), '\0');
+  size_t total_size = 0;
+  for (const std::string& path : paths) total_size += std::filesystem::file_size(path);
+  std::string text(total_size, '\0');
   char* next = text.data();
   for (const std::string& path : paths) {
     const size_t size = std::filesystem::file_size(path);
@@ -43,36 +44,48 @@ std::string read_files(std::span<const std::string> paths) {
   return text;
 }
 
+std::vector<std::string> read_lines(const std::string& path) {
+  std::ifstream file(path);
+  if (!file) throw std::runtime_error(path + " cannot be read");
+  std::vector<std::string> lines;
+  for (std::string line; std::getline(file, line);) lines.push_back(line);
+  return lines;
+}
+
 void write_file(const std::string& path, const std::string& text) {
   std::ofstream file(path, std::ios::binary);
   if (!(file << text).flush()) throw std::runtime_error(path + " cannot be written");
 }
 
+Support read_support(const std::string& name) {
+  Support support = {name, {}, {}};
+  for (const std::string& line : read_lines(name + ".functions")) support.functions.insert(std::stoull(line));
+  for (const std::string& line : read_lines(name + ".macros")) support.macros.insert(line);
+  return support;
+}
+
 void run(const std::vector<std::string>& arguments) {
   Request request;
-  size_t support_inputs = SIZE_MAX;
+  Libraries libraries;
   size_t next = 0;
   while (arguments.at(next).starts_with("--")) {
     const std::string& option = arguments[next++];
-    if (option == "--keep") {
+    if (option == "--libraries") {
+      for (const std::string& pattern : read_lines(arguments.at(next++))) libraries.add(pattern);
+    } else if (option == "--for") {
+      request.purpose = kPurposes.at(arguments.at(next++));
+    } else if (option == "--keep") {
       request.kept_names.insert(arguments.at(next++));
-    } else if (option == "--no-gates") {
-      request.uses_gates = false;
     } else if (option == "--globals") {
-      std::ifstream file(arguments.at(next++));
-      for (std::string name; file >> name;) request.global_names.insert(name);
-    } else if (option == "--device") {
-      request.is_for_device = true;
-    } else if (option == "--only-kernels") {
-      request.wants_only_kernels = true;
-    } else if (option == "--only-named") {
-      request.wants_only_named = true;
+      for (const std::string& name : read_lines(arguments.at(next++))) request.global_names.insert(name);
+    } else if (option == "--all-bodies") {
+      request.keeps_all_bodies = true;
     } else if (option == "--support") {
-      request.support_names.insert(arguments.at(next++));
-    } else if (option == "--support-inputs") {
-      support_inputs = std::stoul(arguments.at(next++));
+      request.supports.push_back(read_support(arguments.at(next++)));
     } else if (option == "--make-support") {
-      request.makes_support = true;
+      request.supported_namespaces.insert(arguments.at(next++));
+    } else if (option == "--whole") {
+      request.whole_namespaces.insert(arguments.at(next++));
     } else {
       throw std::runtime_error("there is no option " + option);
     }
@@ -80,12 +93,13 @@ void run(const std::vector<std::string>& arguments) {
   const std::string& output = arguments[next];
   const auto inputs = std::span(arguments).subspan(next + 1);
   if (inputs.empty()) throw std::runtime_error("there is no input");
-  request.support_bytes = total_size(inputs.first(std::min(support_inputs, inputs.size())));
 
-  Unit unit(read_files(inputs));
+  Unit unit(read_files(inputs), libraries);
   const Selection selection = select(unit, request);
   write_file(output, write_unit(unit, selection.fates));
-  for (const std::string& name : selection.needed_support) std::cout << name << "\n";
+  for (const auto& [name, is_needed] : selection.usable_support)
+    std::cout << name << (is_needed ? " needed\n" : " usable\n");
+  for (const Fingerprint function : selection.supported_functions) std::cout << function << "\n";
 }
 
 }  // namespace

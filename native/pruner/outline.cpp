@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "pruner/bodies.h"
+
 namespace kilnjit::pruner {
 
 void add_unique(Scopes& scopes, const Scopes& more) {
@@ -66,8 +68,7 @@ Scope Outline::enter(Scope parent, Word name, bool is_inline, bool& is_new) {
   // `namespace x {` also extends a namespace x that lies within an inline namespace of this one.
   Scopes searched = {parent};
   for (size_t index = 0; index < searched.size(); ++index) {
-    if (const auto found = children_.find(symbol(searched[index], name)); found != children_.end())
-      return found->second;
+    if (const Scope* found = children_.find(symbol(searched[index], name))) return *found;
     if (name == 0) break;
     for (const Scope relative : namespaces[searched[index]].inline_relatives) {
       if (relative > searched[index]) searched.push_back(relative);  // A child has a higher number than its parent.
@@ -109,7 +110,7 @@ void Outline::add_meanings(const Entry& entry) {
   const Declaration& declaration = entry.declaration;
   const Form form = declaration.form;
   for (const Position name : declaration.other_names) {
-    Meaning& meaning = meanings_[symbol(entry.scope, unit_.word(name))];
+    Meaning& meaning = meaning_for(symbol(entry.scope, unit_.word(name)));
     meaning.has_other = true;
     meaning.may_be_typedef |= form == Form::kAlias;
   }
@@ -122,7 +123,7 @@ void Outline::add_meanings(const Entry& entry) {
   }
   if (parts.size() != 1 && form != Form::kUsing) return;
   const Word name = unit_.word(parts.back().identifier);
-  Meaning& meaning = meanings_[symbol(entry.scope, name)];
+  Meaning& meaning = meaning_for(symbol(entry.scope, name));
   const bool is_deduction_guide = form == Form::kFunction && !declaration.has_type;
   if (form == Form::kClass) {
     meaning.has_class = true;
@@ -169,8 +170,7 @@ Scopes Outline::with_nominated(Scopes scopes) const {
 Scopes Outline::namespaces_named(const Scopes& searched, Word name) const {
   Scopes found;
   for (const Scope scope : searched) {
-    if (const auto child = children_.find(symbol(scope, name)); child != children_.end())
-      found.push_back(child->second);
+    if (const Scope* child = children_.find(symbol(scope, name))) found.push_back(*child);
   }
   if (const auto alias = aliases_.find(name); alias != aliases_.end()) add_unique(found, alias->second);
   return found;
@@ -185,8 +185,14 @@ Scopes Outline::resolve_namespace(const Scopes& visible, const Name& name, size_
 }
 
 const Meaning* Outline::meaning_of(Symbol wanted) const {
-  const auto found = meanings_.find(wanted);
-  return found == meanings_.end() ? nullptr : &found->second;
+  const auto* found = meaning_by_symbol_.find(wanted);
+  return found ? *found : nullptr;
+}
+
+Meaning& Outline::meaning_for(Symbol wanted) {
+  Meaning*& meaning = meaning_by_symbol_[wanted];
+  if (!meaning) meaning = &meanings_.emplace_back();
+  return *meaning;
 }
 
 std::span<const Position> Outline::functions_named(Word name) const {
@@ -197,6 +203,12 @@ std::span<const Position> Outline::functions_named(Word name) const {
 bool Outline::may_have_bases(Word class_name) const {
   const auto found = classes_.find(class_name);
   return found == classes_.end() || std::ranges::any_of(found->second, &Declaration::has_bases);
+}
+
+bool Outline::may_have_device_members(Word class_name) const {
+  const auto has_any = [&](const Declaration* definition) { return has_cuda_attribute(unit_, definition->body); };
+  const auto found = classes_.find(class_name);
+  return found == classes_.end() || std::ranges::any_of(found->second, has_any);
 }
 
 bool Outline::may_be_polymorphic(Word class_name) {

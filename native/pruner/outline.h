@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "pruner/declaration.h"
+#include "pruner/symbol_map.h"
 
 namespace kilnjit::pruner {
 
@@ -16,9 +17,9 @@ using Scope = uint32_t;
 using Scopes = std::vector<Scope>;
 constexpr Scope kGlobal = 0;
 
-// A Symbol is a name in a scope. It stands for all the declarations of that name there.
-using Symbol = uint64_t;
 inline Symbol symbol(Scope scope, Word name) { return uint64_t(scope) << 32 | name; }
+inline Scope scope_of(Symbol symbol) { return symbol >> 32; }
+inline Word name_of(Symbol symbol) { return Word(symbol); }
 
 struct Namespace {
   Scope parent;
@@ -41,6 +42,12 @@ struct Entry {
   Scope scope;
 };
 
+// The Sources of a class are what its constructors convert from.
+struct Sources {
+  bool has_anything = false;
+  std::vector<Symbol> classes;  // Without that, an argument must have one of these classes or enums.
+};
+
 // This sums up the declarations of one symbol.
 struct Meaning {
   bool has_class = false;
@@ -49,7 +56,7 @@ struct Meaning {
   bool may_be_typedef = false;        // It could be a type that is no class, or a class under another name.
   const Entry* alias = nullptr;       // This is set if the symbol is an alias, or comes from a using-declaration.
   const Entry* definition = nullptr;  // This is the first definition of a class.
-  mutable std::optional<bool> has_converting_constructor;  // This is worked out when it is first needed.
+  mutable std::optional<Sources> sources;  // These are worked out when they are first needed.
   bool is_class_or_enum() const { return !has_other && !alias; }
 };
 
@@ -67,8 +74,9 @@ class Outline {
   Scopes resolve_namespace(const Scopes& visible, const Name& name, size_t count) const;
 
   const Meaning* meaning_of(Symbol symbol) const;
-  // These two speak of all the classes that have this name.
+  // These speak of all the classes that have this name.
   bool may_have_bases(Word class_name) const;
+  bool may_have_device_members(Word class_name) const;
   bool may_be_polymorphic(Word class_name);
   // Return the positions of all the functions and using-declarations of this name, in any namespace.
   std::span<const Position> functions_named(Word name) const;
@@ -86,12 +94,14 @@ class Outline {
   void read_alias(Position keyword, const Scopes& visible);
   void add_entry(Declaration declaration, Scope scope);
   void add_meanings(const Entry& entry);
+  Meaning& meaning_for(Symbol symbol);
 
   const Unit& unit_;
-  std::unordered_map<Symbol, Scope> children_;
+  SymbolMap<Scope> children_;
   std::unordered_map<Word, Scopes> aliases_;
   std::unordered_map<Scope, Scopes> visible_;
-  std::unordered_map<Symbol, Meaning> meanings_;
+  std::deque<Meaning> meanings_;
+  SymbolMap<Meaning*> meaning_by_symbol_;
   std::unordered_map<Word, std::vector<Position>> functions_;
   std::unordered_map<Word, std::vector<const Declaration*>> classes_;
   std::unordered_set<Word> function_names_;

@@ -6,29 +6,35 @@ namespace kilnjit::pruner {
 namespace {
 
 // Each of these applies only to the statement or declaration after it, so it must go when that goes. Any other pragma
-// may set a state, and stays.
-constexpr std::string_view kAttachedPragmas[] = {"#pragma unroll",
-                                                 "#pragma nounroll",
-                                                 "#pragma GCC unroll",
-                                                 "#pragma GCC ivdep",
-                                                 "#pragma omp",
-                                                 "#pragma clang loop",
-                                                 "#pragma nv_exec_check_disable",
-                                                 "#pragma hd_warning_disable",
-                                                 "#pragma ivdep",
-                                                 "#pragma nv_abi"};
+// may set a state or declare something, and stays.
+constexpr std::string_view kAttachedPragmas[] = {
+    "#pragma unroll", "#pragma nounroll",   "#pragma GCC unroll", "#pragma GCC ivdep",             "#pragma ivdep",
+    "#pragma omp",    "#pragma clang loop", "#pragma nv_abi",     "#pragma nv_exec_check_disable", "#pragma hd_warning_disable"};
+// These stay, although they start like one of those.
+constexpr std::string_view kDeclaringPragmas[] = {
+    "#pragma omp threadprivate", "#pragma omp declare reduction", "#pragma omp declare target",
+    "#pragma omp declare mapper", "#pragma omp begin", "#pragma omp end", "#pragma omp requires",
+    "#pragma omp allocate", "#pragma omp assumes"};
 constexpr uint32_t kMaxBlankLines = 4;
 
 std::string replacement(Fate fate, const std::string& spelling) {
   switch (fate) {
     case Fate::kKeptAsUsed: return "__attribute__((used)) " + spelling;
+    case Fate::kKeptAsInline: return "inline " + spelling;
+    case Fate::kKeptAsExtern: return "extern " + spelling;
+    case Fate::kBecomesNothing: return "";
+    case Fate::kEndsStub: return "private: struct __kilnjit_stub { ~__kilnjit_stub(); } __kilnjit_stub_member; }";
+    case Fate::kBecomesEmptyBody: return "{ for (;;) {} }";  // The loop stands in for a return statement.
     case Fate::kBecomesSemicolon: return ";";
     case Fate::kBecomesPlaceholder:
       // No call can match the placeholder, since its template parameter cannot be deduced.
       return "extern \"C++\" template <template <int, int, int> class> void " + spelling + "();";
-    case Fate::kBecomesUnusedVariable: {
-      const std::string name = "kilnjit_unused_" + spelling;
-      return "struct " + name + "_type {}; __attribute__((device)) constexpr " + name + "_type " + name + "{};";
+    case Fate::kBecomesEmptyVariable:
+    case Fate::kBecomesEmptyDeviceVariable: {
+      const bool is_on_device = fate == Fate::kBecomesEmptyDeviceVariable;
+      const std::string type = "__kilnjit_type_of_" + spelling;
+      const std::string attribute = is_on_device ? "__attribute__((device)) " : "";
+      return "struct " + type + " {}; " + attribute + "constexpr " + type + " " + spelling + "{};";
     }
     default: return spelling;
   }
@@ -99,8 +105,8 @@ class Writer {
 };
 
 bool is_attached(const Directive& directive) {
-  return std::ranges::any_of(kAttachedPragmas,
-                             [&](std::string_view start) { return directive.text.starts_with(start); });
+  const auto starts_with = [&](std::string_view start) { return directive.text.starts_with(start); };
+  return std::ranges::any_of(kAttachedPragmas, starts_with) && std::ranges::none_of(kDeclaringPragmas, starts_with);
 }
 
 }  // namespace

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "pruner/bodies.h"
 #include "pruner/gates.h"
+#include "pruner/stubs.h"
 #include "pruner/uses.h"
 
 namespace kilnjit::pruner {
@@ -14,18 +16,20 @@ bool is_inline(const Unit& unit, const Declaration& declaration) {
   return has_specifier(unit, declaration, {"inline", "__inline", "__inline__", "constexpr", "consteval"});
 }
 
-bool has_call(const Unit& unit, Range range) {
-  for (Position at = range.begin; at < range.end; ++at) {
-    if (unit.is(at, "new") || (unit.is_identifier(at) && unit.is_any(at + 1, {"(", "{", "<"}))) return true;
-  }
-  return false;
-}
-
 // Say whether a list is surely one of parameters, and not one of arguments.
-bool are_parameters(const Unit& unit, Range list) {
+bool are_parameters(const Unit& unit, Outline& outline, const Entry& entry) {
+  const Range list = entry.declaration.parameters;
+  if (const auto first = read_name(unit, list.begin); first && !unit.is_any(first->end, {"(", "{"})) {
+    const size_t last = first->parts.size() - 1;
+    const Scopes homes = outline.resolve_namespace(outline.visible_from(entry.scope), *first, last);
+    for (const Scope home : outline.with_nominated(homes)) {
+      const Meaning* meaning = outline.meaning_of(symbol(home, unit.word(first->parts[last].identifier)));
+      if (meaning && (meaning->has_class || meaning->may_be_typedef)) return true;
+    }
+  }
   for (Position at = list.begin; at < list.end; at = unit.after(at)) {
     if (unit.is(at, "<")) break;
-    const bool is_type = unit.kind(at) == Kind::kTypeKeyword || unit.is(at, "const");
+    const bool is_type = unit.kind(at) == Kind::kTypeKeyword || unit.is_any(at, {"const", "..."});
     const bool has_name = unit.is_identifier(at) && unit.is_identifier(at + 1);
     const bool ends_type = unit.is_any(at, {"*", "&"}) && unit.is_any(at + 1, {",", ")"});
     if ((is_type && !unit.is(at + 1, "(")) || has_name || ends_type) return true;
@@ -33,7 +37,31 @@ bool are_parameters(const Unit& unit, Range list) {
   return list.empty();
 }
 
-bool is_root_variable(const Unit& unit, const Declaration& variable) {
+// Say whether a variable has a built-in type or one of C's. The libraries keep all their other types in namespaces.
+bool has_c_type(const Unit& unit, const Outline& outline, const Entry& entry) {
+  const Range head = entry.declaration.head;
+  for (Position at = skip_attributes(unit, head.begin); at < head.end; at = skip_attributes(unit, at + 1)) {
+    if (unit.is(at, "auto") || unit.is(at, "<")) return false;
+    if (!unit.is_identifier(at) || unit.is(at + 1, "::")) continue;
+    for (Scope scope = entry.scope; scope != kGlobal; scope = outline.namespaces[scope].parent) {
+      const Meaning* meaning = outline.meaning_of(symbol(scope, unit.word(at)));
+      if (meaning && (meaning->has_class || meaning->alias)) return false;
+    }
+    if (!outline.meaning_of(symbol(kGlobal, unit.word(at)))) return false;
+  }
+  return true;
+}
+
+bool may_call(const Unit& unit, Range initializer) {
+  for (Position at = initializer.begin; at < initializer.end; ++at) {
+    const bool is_lambda = unit.is(at, "]") && unit.is_any(at + 1, {"(", "{", "<"});
+    if (is_lambda || unit.is(at, "new") || (unit.is_identifier(at) && unit.is_any(at + 1, {"(", "{", "<"}))) return true;
+  }
+  return false;
+}
+
+bool is_root_variable(const Unit& unit, const Outline& outline, const Entry& entry) {
+  const Declaration& variable = entry.declaration;
   const Range initializer = {skip_attributes(unit, variable.name.end), variable.range.end - 1};
   if (variable.is_template || (has_specifier(unit, variable, {"extern"}) && !unit.contains(initializer, "=")))
     return false;
@@ -41,26 +69,55 @@ bool is_root_variable(const Unit& unit, const Declaration& variable) {
   // Even an unused device variable takes a place in the binary, which moves the addresses that kernels use.
   if (has_attribute(unit, variable, {"device", "constant", "managed"})) return true;
   if (has_specifier(unit, variable, {"constexpr"})) return false;
-  // A constant or a table whose value is written out has no effect. Any other variable may register something.
-  const bool is_table = has_specifier(unit, variable, {"static"}) && unit.contains(initializer, "{");
-  const bool is_constant = has_specifier(unit, variable, {"const"}) && variable.name.parts.size() == 1;
-  return !((is_table || is_constant) && unit.contains(initializer, "=") && !has_call(unit, initializer));
+  // A private constant or table of plain data has no effect. Any other variable may register something.
+  const bool is_private = has_specifier(unit, variable, {"static", "const"}) && variable.name.parts.size() == 1;
+  return !is_private || !has_c_type(unit, outline, entry) || may_call(unit, initializer);
 }
 
-bool is_root_function(const Unit& unit, const Declaration& function, bool is_in_anonymous_namespace) {
+// Say whether a class defines a variable such as `static inline int id = enrol();`, which exists even if it is unused.
+bool defines_variable(const Unit& unit, const Declaration& definition) {
+  if (definition.form != Form::kClass || definition.body.empty()) return false;
+  if (definition.is_template && !definition.template_parameters.empty()) return false;
+  if (!unit.contains(definition.body, "inline")) return false;
+  return std::ranges::any_of(read_members(unit, definition), [&](const ClassMember& item) {
+    const Declaration& member = item.declaration;
+    if (member.form == Form::kOther) return unit.contains(member.range, "static");
+    if (member.form != Form::kVariable || member.is_template) return defines_variable(unit, member);
+    return has_specifier(unit, member, {"inline"}) && !has_specifier(unit, member, {"constexpr"});
+  });
+}
+
+bool is_root_function(const Unit& unit, Outline& outline, const Entry& entry) {
+  const Declaration& function = entry.declaration;
   if (function.is_template || function.name.parts.size() > 1) return false;
   if (has_attribute(unit, function, {"global"})) return true;
-  const bool is_local = is_in_anonymous_namespace || has_specifier(unit, function, {"static"});
+  const bool is_local = outline.namespaces[entry.scope].is_anonymous || has_specifier(unit, function, {"static"});
   if (!function.body.empty()) return !is_local && !is_inline(unit, function);  // Another file may call it.
   // `static Registrar registrar(name);` looks like a function, but is a variable.
   const bool has_literal_argument = unit.kind(function.parameters.begin) == Kind::kLiteral;
-  return has_literal_argument || (is_local && !is_inline(unit, function) && !are_parameters(unit, function.parameters));
+  const bool may_be_in_header = is_local || has_specifier(unit, function, {"inline"});
+  if (has_specifier(unit, function, {"constexpr", "void"}) || function.name.is_operator) return false;
+  return has_literal_argument || (may_be_in_header && !are_parameters(unit, outline, entry));
 }
 
 bool needs_arguments(const Unit& unit, const Declaration& member) {
   const std::vector<Range> parameters = split_list(unit, member.parameters);
   if (parameters.empty() || unit.is(parameters[0].begin, "void") || unit.is(parameters[0].begin, "this")) return false;
   return !unit.contains(parameters[0], "=") && !unit.contains(parameters[0], "...");
+}
+
+// Nothing is gained by a guess about a function that keeps its body anyway.
+bool suits_guess_by_signature(const Unit& unit, const Declaration& member) {
+  const bool is_called_without_name = member.form == Form::kFunction && (!member.has_type || member.name.is_operator);
+  return is_called_without_name && (member.body.empty() || can_lose_body(unit, member));
+}
+
+// Guess that a constructor or a member operator is called only if other code names the classes in its signature.
+Rules rules_for_unnamed_call(const Gates& gates, const Rule& for_class, Word class_name) {
+  Rules rules = {for_class, for_class};
+  gates.add_for_signature(rules[0]);
+  rules[1].push_back({symbol(kCalledWithBraces, class_name)});
+  return rules;
 }
 
 // Return the rule for a definition outside its class, such as that of `Tensor::add`. The class is at `class_index`.
@@ -88,9 +145,13 @@ Rule rule_for_member_definition(const Unit& unit, Outline& outline, const Declar
 
 }  // namespace
 
+bool is_plain_constant(const Unit& unit, const Declaration& declaration) {
+  if (declaration.form != Form::kVariable || declaration.is_template || declaration.name.parts.size() > 1) return false;
+  return has_specifier(unit, declaration, {"constexpr"});
+}
+
 bool is_device_tag(const Unit& unit, const Declaration& declaration) {
-  if (declaration.form != Form::kVariable || declaration.is_template) return false;
-  if (!has_attribute(unit, declaration, {"device"}) || !has_specifier(unit, declaration, {"constexpr"})) return false;
+  if (!is_plain_constant(unit, declaration) || !has_attribute(unit, declaration, {"device"})) return false;
   for (Position at = declaration.head.begin; at < declaration.head.end; at = unit.after(at)) {
     if (unit.kind(at) == Kind::kTypeKeyword && !unit.is(at, "auto")) return false;
   }
@@ -99,21 +160,19 @@ bool is_device_tag(const Unit& unit, const Declaration& declaration) {
   return has_empty_arguments || semicolon == declaration.name.end;
 }
 
-bool is_root(const Unit& unit, const Outline& outline, const Entry& entry) {
+bool is_root(const Unit& unit, Outline& outline, const Entry& entry) {
   const Declaration& declaration = entry.declaration;
-  const uint32_t last_marker = unit.tokens[declaration.range.end - 1].marker;
-  for (uint32_t marker = unit.tokens[declaration.range.begin].marker; marker <= last_marker; ++marker) {
-    if (!unit.markers[marker].is_library) return true;
-  }
-  if (declaration.form == Form::kOther) return true;
+  if (unit.has_users_text(declaration.range) || declaration.form == Form::kOther) return true;
   if (declaration.is_instantiation && !unit.is(declaration.range.begin, "extern")) return true;
-  if (declaration.form != Form::kVariable && declaration.form != Form::kFunction) return false;
+  if (declaration.form != Form::kVariable && declaration.form != Form::kFunction)
+    return defines_variable(unit, declaration);
   if (has_attribute(unit, declaration, {"constructor", "destructor", "used", "alias", "ifunc"})) return true;
-  if (declaration.form == Form::kVariable) return is_root_variable(unit, declaration);
-  return is_root_function(unit, declaration, outline.namespaces[entry.scope].is_anonymous);
+  if (declaration.form == Form::kVariable) return is_root_variable(unit, outline, entry);
+  return is_root_function(unit, outline, entry);
 }
 
-Rules rules_for_entry(Unit& unit, Outline& outline, const Entry& entry, bool is_gated) {
+Rules rules_for_entry(Unit& unit, Outline& outline, const Entry& entry, Reach reach) {
+  const bool is_gated = reach != Reach::kByName;
   const Declaration& declaration = entry.declaration;
   const Name& name = declaration.name;
   if (declaration.form == Form::kAssertion) return {};
@@ -136,7 +195,8 @@ Rules rules_for_entry(Unit& unit, Outline& outline, const Entry& entry, bool is_
       if (homes.empty()) {
         Rule rule = rule_for_member_definition(unit, outline, declaration, gates, count - 1);
         rule.insert(rule.end(), gate_rule.begin(), gate_rule.end());
-        return {rule};
+        if (reach != Reach::kLikely || !suits_guess_by_signature(unit, declaration)) return {rule};
+        return rules_for_unnamed_call(gates, rule, unit.word(name.parts[name.parts.size() - 2].identifier));
       }
     }
     homes = outline.with_nominated(homes);
@@ -160,17 +220,29 @@ Rules rules_for_entry(Unit& unit, Outline& outline, const Entry& entry, bool is_
   if (declaration.form != Form::kFunction && !is_using_function) {
     return {with_gates({named}, Conversions::kIgnored)};
   }
-  // Conversions are ignored for operators, and for what one library could call in another only through its arguments.
-  // Those would otherwise keep nearly everything.
-  // A template that takes anything at all is not meant to be found by other libraries in that way.
+
+  const Symbol called_by_user = symbol(kCalledByUser, word);
+  const Symbol called_later = symbol(kCalledLater, declaration.range.begin);
+  Rules rules = {{named, {symbol(kNamedAsValue, word)}}};
+  if (reach != Reach::kLikely) {
+    for (Rule found : {Rule{named}, Rule{associated, {called_by_user, symbol(kCalled, word), called_later}}}) {
+      rules.push_back(with_gates(found, Conversions::kFromValues));
+      found.push_back({symbol(kCalledLoosely, word)});
+      rules.push_back(with_gates(found, Conversions::kWithoutDeduction));
+      found.back() = {symbol(kConvertsToAnything, 0)};
+      rules.push_back(with_gates(found, Conversions::kFromAnything));
+    }
+    return rules;
+  }
+  // An operator, or a function that one library finds in another through its arguments, is seldom chosen through a
+  // conversion. A template that takes anything at all is seldom meant to be found by other libraries.
   const Scope callers = gates.takes_anything() ? callers_in(outline.outermost(entry.scope)) : Scope(kCalled);
-  const Condition called_by_library = {symbol(callers, word), symbol(kCalledLater, declaration.range.begin)};
-  Rules rules = {with_gates({associated, called_by_library}, Conversions::kIgnored)};
+  rules.push_back(with_gates({associated, {symbol(callers, word), called_later}}, Conversions::kIgnored));
   if (name.is_operator) {
     rules.push_back(with_gates({named}, Conversions::kIgnored));
     return rules;
   }
-  for (Rule found : {Rule{named}, Rule{associated, {symbol(kCalledByUser, word)}}}) {
+  for (Rule found : {Rule{named}, Rule{associated, {called_by_user}}}) {
     rules.push_back(with_gates(found, Conversions::kFromValues));
     found.push_back({symbol(kCalledWithBraces, word)});
     rules.push_back(with_gates(found, Conversions::kFromBraces));
@@ -178,12 +250,45 @@ Rules rules_for_entry(Unit& unit, Outline& outline, const Entry& entry, bool is_
   return rules;
 }
 
-Rules rules_for_member(const Unit& unit, Outline& outline, const Declaration& member, Word class_name) {
+Rules rules_at_depth(Unit& unit, const Entry& entry, const Rules& for_definition, Depth depth) {
+  const Form form = entry.declaration.form;
+  const Name& name = entry.declaration.name;
+  if (name.parts.empty() || name.is_operator) return {};
+  if (form == Form::kAlias || form == Form::kUsing) return {{{at_depth(symbol(entry.scope, word_of(unit, name)), depth)}}};
+  if (form != Form::kClass || for_definition.empty() || for_definition[0].empty()) return {};
+
+  // Neither a specialization nor a definition with a qualified name can be the first declaration of its class.
+  const bool is_specialization = unit.is(name.parts.back().identifier + 1, "<");
+  const bool is_qualified = name.parts.size() > 1;
+  if (depth == Depth::kDeclaration && (is_specialization || is_qualified)) return {};
+  Rule rule = for_definition[0];
+  const bool may_be_nested = is_qualified && (is_specialization || rule.size() > 1);
+  if (may_be_nested) return {};
+  for (Symbol& type : rule[0]) type = at_depth(type, depth);  // The other conditions are gates.
+  return {rule};
+}
+
+Rules rules_for_constructor_of_stub(const Unit& unit, Outline& outline, const Entry& constructor) {
+  Rules rules = {{}, {{symbol(kConvertsToAnything, 0)}}};
+  const Gates gates(unit, outline, constructor);
+  gates.add_for_parameters(Conversions::kFromValues, rules[0]);
+  gates.add_for_parameters(Conversions::kFromAnything, rules[1]);
+  return rules;
+}
+
+Rules rules_for_member(const Unit& unit, Outline& outline, const Entry& entry, Word class_name, Reach reach) {
+  const Declaration& member = entry.declaration;
+  if (reach == Reach::kLikely && suits_guess_by_signature(unit, member)) {
+    return rules_for_unnamed_call(Gates(unit, outline, entry), {}, class_name);
+  }
   // Constructors, destructors and operators run without being named, and data decides the layout.
   const bool is_named_function = member.form == Form::kFunction && member.has_type && !member.name.is_operator;
   const bool is_constant = member.form == Form::kVariable && has_specifier(unit, member, {"constexpr"});
   const bool is_type = member.form == Form::kClass || member.form == Form::kAlias;
-  if (!is_named_function && !is_constant && !is_type) return kAlways;
+  const bool is_using = member.form == Form::kUsing && !member.name.is_operator && !gives_constructor(unit, member);
+  if ((!is_named_function && !is_constant && !is_type && !is_using) || defines_variable(unit, member)) return kAlways;
+  // A member hides those of the bases whatever their kinds, and whatever arguments they take.
+  const bool may_hide = reach != Reach::kLikely && outline.may_have_bases(class_name);
 
   const Scope any_class = has_specifier(unit, member, {"friend"}) ? kMentioned : kMember;
   Condition names;
@@ -191,8 +296,9 @@ Rules rules_for_member(const Unit& unit, Outline& outline, const Declaration& me
     names.push_back(symbol(any_class, name));
     names.push_back(symbol(class_scope(class_name), name));
     const bool is_method = is_named_function && !has_specifier(unit, member, {"static"});
-    if (!is_method) names.push_back(symbol(kMemberNotCalled, name));
-    if (!needs_arguments(unit, member)) names.push_back(symbol(kMemberCalledBare, name));
+    if (!is_method || may_hide) names.push_back(symbol(kMemberNotCalled, name));
+    if (is_type || is_using) names.push_back(symbol(kMemberType, name));
+    if (!needs_arguments(unit, member) || may_hide) names.push_back(symbol(kMemberCalledBare, name));
     // A function can override another without saying so.
     const bool may_override = is_named_function && !is_virtual(unit, member) && outline.may_have_bases(class_name);
     if (may_override && outline.may_be_polymorphic(class_name)) names.push_back(symbol(kVirtual, name));

@@ -4,7 +4,7 @@
 // keeps its overloads, and a template its specializations. gates.h has the exceptions.
 #pragma once
 
-#include "pruner/outline.h"
+#include "pruner/uses.h"
 
 namespace kilnjit::pruner {
 
@@ -16,15 +16,30 @@ using Rule = std::vector<Condition>;
 using Rules = std::vector<Rule>;
 
 // Say whether a declaration has an effect even if nothing names it, or might have one.
-bool is_root(const Unit& unit, const Outline& outline, const Entry& entry);
+bool is_root(const Unit& unit, Outline& outline, const Entry& entry);
+
+// Say whether this is a constexpr variable that is neither a template nor a member.
+bool is_plain_constant(const Unit& unit, const Declaration& declaration);
 
 // Say whether this is a device variable such as `cuda::std::begin`, a constant whose only purpose is its type.
 bool is_device_tag(const Unit& unit, const Declaration& declaration);
 
-// Return the rules for a declaration in a namespace. Without `is_gated`, its name alone decides.
-Rules rules_for_entry(Unit& unit, Outline& outline, const Entry& entry, bool is_gated);
+// The Reach says which of the declarations that look-up finds are kept.
+enum class Reach {
+  kLikely,    // Those that are likely to be chosen.
+  kPossible,  // All that could be chosen, or could make a choice ambiguous.
+  kByName,    // All.
+};
+
+// Return the rules for a declaration in a namespace.
+Rules rules_for_entry(Unit& unit, Outline& outline, const Entry& entry, Reach reach);
+
+// Return the rules for keeping only so much of a type. `for_definition` are its usual rules.
+Rules rules_at_depth(Unit& unit, const Entry& entry, const Rules& for_definition, Depth depth);
+
+Rules rules_for_constructor_of_stub(const Unit& unit, Outline& outline, const Entry& constructor);
 
 // Return the rules for a member of a class that is kept.
-Rules rules_for_member(const Unit& unit, Outline& outline, const Declaration& member, Word class_name);
+Rules rules_for_member(const Unit& unit, Outline& outline, const Entry& member, Word class_name, Reach reach);
 
 }  // namespace kilnjit::pruner

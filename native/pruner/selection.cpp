@@ -2,47 +2,50 @@
 
 #include <algorithm>
 
+#include "pruner/bodies.h"
 #include "pruner/completion.h"
-#include "pruner/host_functions.h"
-#include "pruner/uses.h"
+#include "pruner/implicit_uses.h"
+#include "pruner/starts.h"
+#include "pruner/stubs.h"
+#include "pruner/treatment.h"
 #include "pruner/worklist.h"
 
 namespace kilnjit::pruner {
 namespace {
 
-// The compiler looks these up by itself, in std or as members: for range-for, structured bindings, braced lists,
-// typeid, aligned new, <=> and __builtin_source_location.
-constexpr std::string_view kImplicitInStd[] = {
-    "initializer_list", "type_info",        "align_val_t",     "tuple_size", "tuple_element",      "strong_ordering",
-    "weak_ordering",    "partial_ordering", "source_location", "nothrow_t",  "destroying_delete_t"};
-constexpr std::string_view kImplicitMembers[] = {"begin", "end",     "get",        "type",      "value", "less",
-                                                 "equal", "greater", "equivalent", "unordered", "__impl"};
-constexpr std::string_view kImplicitCalls[] = {"begin", "end", "get", "operator"};
-
+// A Selector goes through a unit once.
 class Selector {
  public:
-  Selector(Unit& unit, const Request& request)
-      : unit_(unit), request_(request), outline_(unit), operator_word_(unit.word_for("operator")) {
-    result_.fates.resize(unit.tokens.size(), Fate::kDropped);
-    if (request.is_for_device) host_only_ = host_only_functions(unit, outline_);
-    if (request.wants_only_kernels) host_only_ = needed_only_by_name(unit, outline_, request.wants_only_named);
-    for (const std::string& name : request.support_names) support_names_[unit.word_for(name)] = name;
+  Selector(Unit& unit, Outline& outline, const Request& request, const Starts& starts, Treatments& treatments, Reach reach)
+      : unit_(unit), outline_(outline), request_(request), starts_(starts), treatments_(treatments), reach_(reach),
+        operator_word_(unit.word_for("operator")), fates_(unit.tokens.size(), Fate::kDropped),
+        is_kept_whole_(unit.tokens.size()) {
     for (const std::string& name : request.kept_names) kept_words_.insert(unit.word_for(name));
   }
 
-  Selection run() {
-    need_implicit_names();
-    for (const Entry& entry : outline_.entries) consider(entry);
-    while (const auto ready = worklist_.take_ready()) {
-      const Candidate& candidate = candidates_[*ready];
-      if (candidate.is_dormant) {
-        offer_entry(*candidate.entry);
+  void follow_names() {
+    need_unwritten_names();
+    for (const Entry* entry : starts_.roots) offer({&entry->declaration, entry}, {{}});
+    for (const Entry* entry : starts_.always_offered) offer_entry(*entry);
+    if (!treatments_.is_guessing()) {
+      for (const Entry* entry : starts_.users_others) keep_users_declaration(*entry);
+    }
+    while (true) {
+      if (!mentioned_.empty()) {
+        const Entry* entry = mentioned_.back();
+        mentioned_.pop_back();
+        offer_entry(*entry);
+      } else if (const auto ready = worklist_.take_ready()) {
+        keep(candidates_[*ready]);
       } else {
-        keep(candidate);
+        return;
       }
     }
-    complete(unit_, outline_, worklist_, result_.fates);
-    return std::move(result_);
+  }
+
+  Fates completed_fates() {
+    complete(unit_, outline_, worklist_, request_.purpose == Purpose::kHostCode, fates_);
+    return std::move(fates_);
   }
 
  private:
@@ -50,143 +53,125 @@ class Selector {
   struct Candidate {
     const Declaration* declaration;
     const Entry* entry;            // This is the declaration itself, or the outermost class around it.
-    const Context* class_context;  // Only a member has this.
-    bool is_in_template;
-    bool is_declared_only = false;  // Only as much is kept as a signature that nothing calls would need.
-    bool is_dormant = false;        // Its rules are worked out once it is ready. It is not kept yet.
+    const Context* class_context = nullptr;  // Only a member has this.
+    bool is_in_template = false;
+    Depth depth = Depth::kDefinition;
+    bool gets_braces = false;  // The function is called with a braced list.
   };
 
-  void need_implicit_names() {
-    const Scopes in_std = outline_.with_nominated(outline_.namespaces_named({kGlobal}, unit_.word_for("std")));
-    for (const auto name : kImplicitInStd) {
-      need(symbol(kMentioned, unit_.word_for(name)));
-      for (const Scope scope : in_std) need(symbol(scope, unit_.word_for(name)));
-    }
-    for (const auto name : kImplicitMembers) need(symbol(kMember, unit_.word_for(name)));
-    for (const auto name : kImplicitCalls) {
-      need(symbol(kCalled, unit_.word_for(name)));
-      need(symbol(kMentioned, unit_.word_for(name)));
-    }
+  void need_unwritten_names() {
+    for (const Symbol used : implicit_uses(unit_, outline_)) need(used);
     for (const std::string& name : request_.global_names) {
       need(symbol(kMentioned, unit_.word_for(name)));
       for (const Scope scope : outline_.visible_from(kGlobal)) need(symbol(scope, unit_.word_for(name)));
     }
     for (const Word word : kept_words_) {
-      need(symbol(kMember, word));
-      need(symbol(kMentioned, word));
-      if (word == operator_word_) continue;  // An operator loses its gates, but must still be visible.
-      for (Scope scope = 0; scope < outline_.namespaces.size(); ++scope) need(symbol(scope, word));
+      for (const Symbol used : uses_in_every_scope(outline_, word)) need(used);
     }
   }
 
-  // Return the name of the support unit that a declaration belongs to, or null if it belongs to none.
-  const std::string* support_of(const Entry& entry) const {
-    const Position last = entry.declaration.range.end - 1;
-    const bool is_early_enough = unit_.tokens[last].offset < request_.support_bytes;
-    if (!is_early_enough || !unit_.is_library(last) || outline_.namespaces[entry.scope].is_anonymous) return nullptr;
-    auto found = support_names_.find(outline_.namespaces[outline_.outermost(entry.scope)].name);
-    const auto& parts = entry.declaration.name.parts;
-    if (found == support_names_.end() && parts.size() == 1)
-      found = support_names_.find(unit_.word(parts[0].identifier));
-    return found == support_names_.end() ? nullptr : &found->second;
-  }
-
-  // Say whether this is a function whose body a caller does not need to see.
-  bool can_be_compiled_apart(const Candidate& candidate) const {
-    const Declaration& function = *candidate.declaration;
-    if (function.form != Form::kFunction || function.body.empty() || function.name.is_operator) return false;
-    if (function.is_template || candidate.is_in_template) return false;
-    if (has_specifier(unit_, function, {"constexpr", "consteval", "auto", "decltype", "friend"})) return false;
-    if (!candidate.class_context && has_specifier(unit_, function, {"static"})) return false;
-    if (unit_.contains(function.parameters, "auto") || has_attribute(unit_, function, {"always_inline"})) return false;
-    return support_of(*candidate.entry);
-  }
-
-  void consider(const Entry& entry) {
-    const Declaration& declaration = entry.declaration;
-    if (request_.makes_support && !unit_.is_library(declaration.range.begin)) return;
-    if (declaration.form == Form::kNamespaceReference) {
-      keep_tokens(declaration.range);
-      return;
-    }
-    const Candidate candidate = {&declaration, &entry, nullptr, false};
-    bool is_wanted = is_root(unit_, outline_, entry) && !host_only_.contains(&entry);
-    if (request_.makes_support) {
-      // A support unit must not run the libraries' initializers a second time, so it has no variable as a root.
-      const bool is_plain_class = declaration.form == Form::kClass && !declaration.is_template;
-      const bool has_code = can_be_compiled_apart(candidate) || (is_plain_class && support_of(entry));
-      is_wanted = has_code || declaration.form == Form::kOther;
-    }
-    if (is_wanted) return offer(candidate, {{}});
-
-    // Most declarations have names that no kept code mentions. Working out their rules would take most of the time.
-    const bool is_member = declaration.name.parts.size() > 1 && declaration.form != Form::kUsing;
-    const bool is_kept_by_name = !is_member || (declaration.form == Form::kFunction && declaration.has_type);
-    if (declaration.name.is_operator || !is_kept_by_name) return offer_entry(entry);
-    Condition mentioned;
-    for (const Word name : declared_names(unit_, declaration)) mentioned.push_back(symbol(kMentioned, name));
-    offer({&declaration, &entry, nullptr, false, false, true}, {{mentioned}});
+  // Every declaration of the user's stays. The types of a function that nothing names need not be defined.
+  void keep_users_declaration(const Entry& entry) {
+    const bool needs_definitions = entry.declaration.is_instantiation || !has_plain_signature(entry.declaration);
+    offer({&entry.declaration, &entry, nullptr, false, needs_definitions ? Depth::kDefinition : Depth::kDeclaration}, {{}});
   }
 
   void offer_entry(const Entry& entry) {
     const Declaration& declaration = entry.declaration;
-    offer({&declaration, &entry, nullptr, false}, rules_for_entry(unit_, outline_, entry, is_gated(entry)));
+    const Rules rules = rules_for_entry(unit_, outline_, entry, reach_for(entry));
+    offer({&declaration, &entry, nullptr, false}, rules);
 
-    const Name& name = declaration.name;
-    const bool is_primary = name.parts.size() == 1 && !unit_.is(name.parts[0].identifier + 1, "<");
-    const bool is_type = is_primary && (declaration.form == Form::kClass || declaration.form == Form::kAlias);
-    if (is_type || (declaration.form == Form::kUsing && !name.is_operator)) {
-      const Symbol type = symbol(entry.scope, word_of(unit_, name));
-      offer({&declaration, &entry, nullptr, false, true}, {{{declaration_only(type)}}});
+    for (const Depth depth : {Depth::kStub, Depth::kDeclaration}) {
+      offer({&declaration, &entry, nullptr, false, depth}, rules_at_depth(unit_, entry, rules, depth));
     }
   }
 
-  bool is_gated(const Entry& entry) {
-    const Name& name = entry.declaration.name;
-    if (!request_.uses_gates || name.parts.empty()) return request_.uses_gates;
-    return !kept_words_.contains(unit_.word(name.parts.back().identifier));
+  Reach reach_for(const Entry& entry) const {
+    const auto& parts = entry.declaration.name.parts;
+    return !parts.empty() && kept_words_.contains(unit_.word(parts.back().identifier)) ? Reach::kByName : reach_;
   }
 
   void offer(const Candidate& candidate, const Rules& rules) {
+    if (rules.empty()) return;
     candidates_.push_back(candidate);
     worklist_.offer(rules);
   }
 
-  void need(Symbol wanted) { worklist_.need(wanted); }
+  void need(Symbol wanted) {
+    if (!worklist_.need(wanted) || scope_of(wanted) != kMentioned) return;
+    std::ranges::copy(starts_.offered_with(name_of(wanted)), std::back_inserter(mentioned_));
+  }
 
-  void keep(const Candidate& candidate) {
+  void keep(Candidate candidate) {
     const Declaration& declaration = *candidate.declaration;
     const Entry& entry = *candidate.entry;
-    const Range range = declaration.range;
-    if (!candidate.class_context && is_using_operator(declaration)) {
+    const bool is_member = candidate.class_context;
+    if (!is_member && is_using_operator(declaration)) {
       for (const Scope source : sources_of(outline_, entry)) need(symbol(source, word_of(unit_, declaration.name)));
       return;
     }
-    Context context = context_for(candidate);
-    if (!candidate.class_context) note_kept_entry(entry, context, candidate.is_declared_only);
-    if (candidate.class_context && !candidate.is_declared_only) note_kept_member(declaration, context);
-
     const bool has_members = declaration.form == Form::kClass && !declaration.body.empty();
-    if (candidate.is_declared_only) {
-      keep_as_declared(declaration, context);
-    } else if (has_members) {
+    if (candidate.depth == Depth::kStub && has_members && !can_be_stub(unit_, declaration)) {
+      candidate.depth = Depth::kDefinition;
+    }
+    const bool is_whole = candidate.depth == Depth::kDefinition;
+    if (is_kept_whole_[declaration.range.begin]) return;
+    const bool is_only_candidate = is_whole && !candidate.gets_braces && treatments_.is_only_candidate(declaration);
+    const bool is_in_stub = is_member && candidate.class_context->stub_name;
+    is_kept_whole_[declaration.range.begin] = is_whole && !is_only_candidate && !is_in_stub;
+    if (is_only_candidate) {
+      // A braced list can lead through several constructors, which stubs need not have.
+      candidate.gets_braces = true;
+      offer(candidate, {{{symbol(kCalledWithBraces, word_of(unit_, declaration.name))}}});
+    }
+
+    Context context = context_for(candidate);
+    if (!is_member && is_whole) note_kept_entry(entry);
+    if (is_member && is_whole) note_kept_member(declaration, context);
+    // Any code may use any operator.
+    for (const Scope scope : context.visible) need(symbol(scope, operator_word_));
+
+    if (has_members && candidate.depth != Depth::kDeclaration) {
       keep_class(candidate, context);
-    } else if (!can_be_compiled_apart(candidate)) {
-      keep_code(range, context);
-    } else if (request_.makes_support) {
-      keep_code(range, context);
-      const bool has_linkage = unit_.kind(range.begin + 1) == Kind::kLiteral;  // It starts with extern "C".
-      result_.fates[skip_attributes(unit_, has_linkage ? range.begin + 2 : range.begin)] = Fate::kKeptAsUsed;
+    } else if (is_whole) {
+      const Found found = {declaration, entry, context.enclosing, is_member, candidate.is_in_template};
+      context.is_only_candidate = is_only_candidate;
+      keep_as(treatments_.of(found), declaration, context);
     } else {
-      result_.needed_support.insert(*support_of(entry));
-      leave_to_support(declaration, context);
+      keep_as_declared(declaration, context, candidate.depth);
     }
   }
 
-  void leave_to_support(const Declaration& function, const Context& context) {
-    if (function.name.parts.size() > 1) return;  // The function has been declared in its class.
+  void keep_as(Treatment treatment, const Declaration& declaration, const Context& context) {
+    const Range range = declaration.range;
+    if (treatment == Treatment::kDeclared) return keep_without_body(declaration, context);
+    if (treatment == Treatment::kEmptied) {
+      keep_code({range.begin, declaration.body.begin}, context);
+      fates_[declaration.body.begin] = Fate::kBecomesEmptyBody;
+      return;
+    }
+    keep_code(range, context);
+    if (treatment == Treatment::kEmitted) fates_[first_specifier(declaration)] = Fate::kKeptAsUsed;
+    if (treatment == Treatment::kNotInstantiated) fates_[range.begin] = Fate::kKeptAsExtern;
+  }
+
+  void keep_without_body(const Declaration& function, const Context& context) {
+    // A member has been declared in its class. Only a specialization of it is a declaration of its own.
+    const bool is_specialization = unit_.is(function.range.begin, "template") && unit_.is(function.range.begin + 2, ">");
+    if (function.name.parts.size() > 1 && !is_specialization) return;
     keep_code({function.range.begin, function.body.begin}, context);
-    result_.fates[function.body.begin] = Fate::kBecomesSemicolon;
+    fates_[function.body.begin] = Fate::kBecomesSemicolon;
+    // A class whose virtual function is not inline would leave its table of functions to another object file.
+    const bool is_inline = has_specifier(unit_, function, {"inline", "__inline", "__inline__"});
+    const bool may_be_virtual =
+        context.enclosing && !function.is_template && outline_.may_be_polymorphic(context.enclosing->name);
+    if (may_be_virtual && !is_inline) fates_[first_specifier(function)] = Fate::kKeptAsInline;
+  }
+
+  Position first_specifier(const Declaration& function) const {
+    const Position begin = function.range.begin;
+    const bool has_linkage = unit_.kind(begin + 1) == Kind::kLiteral;  // It starts with extern "C".
+    return skip_attributes(unit_, begin + (has_linkage ? 2 : unit_.is(begin, "__extension__") ? 1 : 0));
   }
 
   Context context_for(const Candidate& candidate) {
@@ -194,7 +179,9 @@ class Selector {
     Context context = candidate.class_context ? *candidate.class_context : Context{};
     if (!candidate.class_context) context.visible = outline_.visible_from(candidate.entry->scope);
     context = context_of(unit_, outline_, declaration, context);
-    context.own_name = unit_.is_library(declaration.range.begin) ? unused_own_name(declaration) : 0;
+    const bool is_library = unit_.is_library(declaration.range.begin);
+    context.own_name = is_library || candidate.depth != Depth::kDefinition ? unused_own_name(declaration) : 0;
+    context.hides_names = is_library || reach_ == Reach::kLikely;
     if (declaration.name.parts.size() > 1 && declaration.form != Form::kUsing)
       enter_class_of_definition(candidate, context);
     return context;
@@ -220,26 +207,39 @@ class Selector {
     if (unit_.is_library(candidate.declaration->range.begin)) context.own_name = parts.back().identifier;
   }
 
-  // Keep a type or a virtual function as far as a signature that nothing calls depends on it.
-  void keep_as_declared(const Declaration& declaration, Context context) {
+  // Keep a type or a function as far as a signature that nothing calls depends on it.
+  void keep_as_declared(const Declaration& declaration, Context context, Depth depth) {
     const Range range = declaration.range;
     if (declaration.form == Form::kClass) {
       keep_code({range.begin, declaration.name.end}, context);
       keep_tokens({range.end - 1, range.end});
       return;
     }
-    context.needs_definitions = !is_plain_signature(declaration);
-    keep_code(range, context);
+    const bool is_constructor_of_stub = declaration.form == Form::kFunction && depth == Depth::kStub;
+    context.is_only_candidate = is_constructor_of_stub;
+    if (!is_constructor_of_stub && is_plain_signature(declaration)) context.depth = depth;
+    if (declaration.body.empty()) {
+      keep_code(range, context);
+    } else {
+      keep_without_body(declaration, context);
+    }
+    // A stub's destructor keeps it from being a constant.
+    for (Position at = declaration.head.begin; is_constructor_of_stub && at < declaration.head.end; ++at) {
+      if (unit_.is_any(at, {"constexpr", "consteval"})) fates_[at] = Fate::kBecomesNothing;
+    }
   }
 
-  // Say whether a declaration only names types, and neither looks into them nor makes values of them.
+  bool has_plain_signature(const Declaration& function) const {
+    const bool can_be_declared = function.body.empty() || can_lose_body(unit_, function);
+    const bool is_free_function = function.form == Form::kFunction && function.name.parts.size() == 1;
+    return is_free_function && can_be_declared && is_plain_signature(function);
+  }
+
   bool is_plain_signature(const Declaration& declaration) const {
-    if (declaration.is_template || !declaration.body.empty() || unit_.contains(declaration.parameters, "="))
-      return false;
-    for (Position at = declaration.range.begin; at < declaration.range.end; ++at) {
-      if (unit_.is_any(at, {"decltype", "sizeof", "alignof", "typename", "{"})) return false;
-      if (unit_.is(at, ">") && unit_.is(at + 1, "::")) return false;
-    }
+    if (unit_.contains(declaration.parameters, "=")) return false;
+    if (declaration.is_template && declaration.form != Form::kAlias) return false;
+    const Position end = declaration.body.empty() ? declaration.range.end : declaration.body.begin;
+    if (!only_names_types(unit_, {declaration.head.begin, end})) return false;
     // An overrider may return a pointer to a derived class, which must then be defined.
     const bool is_overrider = declaration.form == Form::kFunction && !has_specifier(unit_, declaration, {"virtual"});
     return !(is_overrider && has_specifier(unit_, declaration, {"*", "&"}));
@@ -262,13 +262,13 @@ class Selector {
     }
   }
 
-  void note_kept_entry(const Entry& entry, const Context& context, bool is_declared_only) {
+  void note_kept_entry(const Entry& entry) {
     // Argument-dependent look-up searches the namespaces of classes and enums. A typedef may define one too.
     const Declaration& declaration = entry.declaration;
     const Form form = declaration.form;
     bool may_define_type = form != Form::kFunction && form != Form::kUsing && form != Form::kVariable;
     if (form == Form::kAlias) may_define_type = unit_.contains(declaration.range, "{");
-    Scopes relatives = may_define_type && !is_declared_only ? Scopes{entry.scope} : Scopes{};
+    Scopes relatives = may_define_type ? Scopes{entry.scope} : Scopes{};
     if (!relatives.empty()) {
       // Code can have a value of a type that it never names, such as an enumerator. The type's gates must open too.
       for (const Word name : declared_names(unit_, declaration)) {
@@ -280,8 +280,6 @@ class Selector {
       need(symbol(kAssociated, relatives[index]));
       add_unique(relatives, outline_.namespaces[relatives[index]].inline_relatives);
     }
-    // Any code may use any operator.
-    for (const Scope scope : context.visible) need(symbol(scope, operator_word_));
     if (entry.declaration.form == Form::kFunction && entry.declaration.body.empty() && entry.declaration.has_type) {
       // The function's definition comes later, and may be after the code that calls it.
       for (const Position other : outline_.functions_named(word_of(unit_, entry.declaration.name))) {
@@ -293,25 +291,38 @@ class Selector {
   void keep_class(const Candidate& candidate, Context context) {
     const Declaration& declaration = *candidate.declaration;
     const Range body = declaration.body;
-    keep_code({declaration.range.begin, body.begin}, context);
+    const bool is_stub = candidate.depth == Depth::kStub;
+    if (is_stub) context.own_name = declaration.name.parts.back().identifier;
+    keep_code({declaration.range.begin, declaration.name.end}, context);
+    Context for_bases = context;
+    const Range bases = {declaration.name.end, body.begin};
+    if (only_names_types(unit_, bases) && !unit_.contains(bases, "<")) for_bases.depth = candidate.depth;
+    keep_code(bases, for_bases);
     keep_tokens({body.begin, body.begin + 1});
     keep_code({body.end - 1, declaration.range.end}, context);
+    if (is_stub) fates_[body.end - 1] = Fate::kEndsStub;
 
     const Word name = unit_.word(declaration.name.parts.back().identifier);
     EnclosingClass& enclosing =
         classes_.emplace_back(EnclosingClass{name, {name}, {}, declaration.has_bases, context.enclosing});
     context.enclosing = &enclosing;
+    if (is_stub) context.stub_name = name;
     const Context& class_context = contexts_.emplace_back(context);
     const bool is_in_template = candidate.is_in_template || declaration.is_template;
 
     for (const ClassMember& member : members_.emplace_back(read_members(unit_, declaration))) {
       keep_tokens(member.label);
-      offer_member({&member.declaration, candidate.entry, &class_context, is_in_template}, enclosing);
+      const Candidate offered = {&member.declaration, candidate.entry, &class_context, is_in_template};
+      note_names(member.declaration, enclosing);
+      if (is_stub) {
+        offer_member_of_stub(offered, name);
+      } else {
+        offer_member(offered, name);
+      }
     }
   }
 
-  void offer_member(Candidate candidate, EnclosingClass& enclosing) {
-    const Declaration& member = *candidate.declaration;
+  void note_names(const Declaration& member, EnclosingClass& enclosing) {
     // The names of a typedef are only a guess, and `class X;` may stand for a class outside.
     const bool surely_declares = member.form == Form::kFunction || member.form == Form::kVariable;
     if (surely_declares && !has_specifier(unit_, member, {"friend"}))
@@ -319,23 +330,34 @@ class Selector {
     if (!surely_declares) {
       for (const Word name : declared_names(unit_, member)) enclosing.types.insert(name);
     }
+  }
 
+  void offer_member_of_stub(Candidate candidate, Word class_name) {
+    const Declaration& member = *candidate.declaration;
+    if (gives_constructor(unit_, member)) {
+      candidate.depth = Depth::kStub;
+      return offer(candidate, rules_for_constructor_of_stub(unit_, outline_, {member, candidate.entry->scope}));
+    }
+    const bool is_type = member.form == Form::kAlias || member.form == Form::kClass || member.form == Form::kEnum;
+    if (!is_type && !has_specifier(unit_, member, {"static"})) return;
+    if (has_specifier(unit_, member, {"friend"})) return;
+    Condition names;
+    for (const Word name : declared_names(unit_, member)) names.push_back(symbol(class_scope(class_name), name));
+    offer(candidate, {{names}});
+  }
+
+  void offer_member(Candidate candidate, Word class_name) {
+    const Declaration& member = *candidate.declaration;
     const bool is_users = !unit_.is_library(member.range.begin) || !unit_.is_library(member.range.end - 1);
-    const bool is_wanted = is_users || belongs_in_support(candidate);
-    offer(candidate, is_wanted ? Rules{{}} : rules_for_member(unit_, outline_, member, enclosing.name));
+    const bool is_wanted = is_users || (!candidate.is_in_template && treatments_.is_wholly_supported(*candidate.entry, member));
+    offer(candidate, is_wanted ? Rules{{}} : rules_for_member(unit_, outline_, {member, candidate.entry->scope}, class_name, reach_));
     if (is_virtual(unit_, member)) {
       // A virtual function has its place in the table even if nothing calls it.
       need(symbol(kVirtual, word_of(unit_, member.name)));
       need(symbol(kMentioned, word_of(unit_, member.name)));
-      candidate.is_declared_only = member.body.empty();
+      if (member.body.empty()) candidate.depth = Depth::kDeclaration;
       offer(candidate, {{}});
     }
-  }
-
-  // A support unit has every member of its ordinary classes, since it cannot know which ones will be called.
-  bool belongs_in_support(const Candidate& member) const {
-    const bool is_template = member.is_in_template || member.declaration->is_template;
-    return request_.makes_support && !is_template && support_of(*member.entry);
   }
 
   void keep_code(Range range, const Context& context) {
@@ -343,17 +365,20 @@ class Selector {
     for_each_use(unit_, outline_, range, context, [this](Symbol used) { need(used); });
   }
 
-  void keep_tokens(Range range) { keep_range(result_.fates, range); }
+  void keep_tokens(Range range) { keep_range(fates_, range); }
 
   Unit& unit_;
+  Outline& outline_;
   const Request& request_;
-  Outline outline_;
+  const Starts& starts_;
+  Treatments& treatments_;
+  const Reach reach_;
   const Word operator_word_;
-  std::unordered_map<Word, std::string> support_names_;
-  std::unordered_set<const Entry*> host_only_;
+  Fates fates_;
+  std::vector<bool> is_kept_whole_;  // This is indexed by where a declaration starts.
   Worklist worklist_;  // Its items are the elements of `candidates_`.
+  std::vector<const Entry*> mentioned_;  // These have yet to be offered.
   std::unordered_set<Word> kept_words_;
-  Selection result_;
 
   // A deque keeps its elements in place as it grows.
   std::deque<Candidate> candidates_;
@@ -365,9 +390,18 @@ class Selector {
 }  // namespace
 
 Selection select(Unit& unit, const Request& request) {
-  // The program ends soon after this, and freeing the selector's many small parts would take a tenth of its time.
-  auto* selector = new Selector(unit, request);
-  return selector->run();
+  // The program ends soon after this, and freeing the many small parts of these would take a tenth of its time.
+  Outline& outline = *new Outline(unit);
+  Treatments treatments(unit, outline, request);
+  const Starts& starts = *new Starts(unit, outline, treatments);
+  // Kernels are small, so their guess can afford to be generous.
+  const bool wants_kernels = request.purpose == Purpose::kKernels || request.purpose == Purpose::kNamedKernels;
+  const Reach guess = request.keeps_all_bodies || wants_kernels ? Reach::kPossible : Reach::kLikely;
+  (new Selector(unit, outline, request, starts, treatments, guess))->follow_names();
+  treatments.stop_guessing();
+  Selector& selector = *new Selector(unit, outline, request, starts, treatments, Reach::kPossible);
+  selector.follow_names();
+  return {selector.completed_fates(), treatments.usable_support, treatments.supported_functions};
 }
 
 }  // namespace kilnjit::pruner

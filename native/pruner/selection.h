@@ -1,33 +1,45 @@
-// Selects the declarations that a unit's own code can reach.
+// Selects the parts of a unit that the compiler must see.
+//
+// It goes through the unit twice, and each time follows names from the user's code into the libraries:
+// 1. It guesses which functions are called. A wrong guess cannot change the program, because it only decides which
+//    functions keep their bodies, and the linker reports a call to a function that has lost its body.
+// 2. It keeps every declaration that look-up could find and that could then be chosen, whether it is called or not.
 #pragma once
 
+#include <map>
 #include <set>
 #include <string>
 
 #include "pruner/fates.h"
+#include "pruner/support.h"
 
 namespace kilnjit::pruner {
 
+// The Purpose says what the compiler will make of the unit, and so which of the user's bodies it need not see.
+enum class Purpose {
+  kPlain,
+  kHostCode,      // The bodies of kernels and device functions are emptied.
+  kDeviceCode,    // Host functions lose their bodies, unless they can affect device code.
+  kKernels,       // Host functions lose their bodies unless device code reaches them, even if they instantiate a kernel.
+  kNamedKernels,  // So do kernels and device functions that nothing reaches.
+};
+
 struct Request {
+  Purpose purpose = Purpose::kPlain;
   std::set<std::string> kept_names;    // Whatever has one of these names is kept, in every scope and without gates.
   std::set<std::string> global_names;  // Code that is added later uses these names from the global namespace.
-  bool uses_gates = true;              // gates.h says what they are.
-  bool is_for_device = false;          // Host functions are dropped if they cannot affect device code.
-  // The user's own host code is dropped too unless device code names it, along with the kernels that it instantiates.
-  bool wants_only_kernels = false;
-  bool wants_only_named =
-      false;  // With that, kernels and device functions are dropped too unless kept code names them.
+  bool keeps_all_bodies = false;       // Every function that is kept keeps its body.
+  std::vector<Support> supports;
 
-  // The ordinary functions of some libraries, such as pybind11, can be compiled once, in a *support unit*. Other units
-  // keep only the declarations of those functions, and are linked with the support unit's object.
-  std::set<std::string> support_names;  // These name outermost namespaces, or single functions.
-  size_t support_bytes = 0;             // The support unit is made from this much of the start of the text.
-  bool makes_support = false;           // The output is the support unit itself.
+  // With any of these outermost namespaces, the output is a support unit for their functions that are reached.
+  std::set<std::string> supported_namespaces;
+  std::set<std::string> whole_namespaces;  // All the functions of these count as reached.
 };
 
 struct Selection {
   Fates fates;
-  std::set<std::string> needed_support;  // These are the support names whose functions have been left out.
+  std::map<std::string, bool> usable_support;  // This says of each whether the output must be linked with it.
+  std::set<Fingerprint> supported_functions;  // The output is a support unit that defines these.
 };
 
 Selection select(Unit& unit, const Request& request);

@@ -162,7 +162,8 @@ size_t punctuation_length(std::string_view rest) {
 
 }  // namespace
 
-Unit::Unit(std::string preprocessed) : text(std::move(preprocessed)), table_(kTableSize) {
+Unit::Unit(std::string preprocessed, const Libraries& libraries)
+    : text(std::move(preprocessed)), libraries_(libraries), table_(kTableSize) {
   if (text.size() > std::numeric_limits<int32_t>::max()) throw std::runtime_error("the text is longer than 2 GiB");
   spellings_.resize(4);
   kinds_ = {Kind::kPunctuation, Kind::kPunctuation, Kind::kLiteral, Kind::kUserLiteral};
@@ -183,15 +184,17 @@ Unit::Unit(std::string preprocessed) : text(std::move(preprocessed)), table_(kTa
 
 Word Unit::word_for(std::string_view spelling) { return intern(spelling, Kind::kIdentifier); }
 
-bool Unit::is_any(Position at, std::initializer_list<std::string_view> expected) const {
-  return std::ranges::find(expected, spelling(at)) != expected.end();
-}
-
 bool Unit::contains(Range range, std::string_view expected) const {
   for (Position at = range.begin; at < range.end; ++at) {
     if (is(at, expected)) return true;
   }
   return false;
+}
+
+bool Unit::has_users_text(Range range) const {
+  const auto first = markers.begin() + tokens[range.begin].marker;
+  const auto last = markers.begin() + tokens[range.end - 1].marker;
+  return !std::all_of(first, last + 1, [](const Marker& marker) { return marker.is_library; });
 }
 
 void Unit::tokenize() {
@@ -236,18 +239,31 @@ void Unit::tokenize() {
 }
 
 void Unit::read_directive(std::string_view line) {
-  const size_t opening_quote = line.find('"');
-  if (line.size() < 3 || !is_digit(line[2]) || opening_quote == std::string::npos) {
-    directives.push_back({line, Position(tokens.size()), line_, uint32_t(markers.size() - 1)});
-    return;
+  const Position next_token = tokens.size();
+  if (line.size() > 2 && is_digit(line[2]) && line.find('"') != std::string::npos) {
+    read_marker(line);
+  } else if (!line.starts_with("#define ") && !line.starts_with("#undef ")) {
+    directives.push_back({line, next_token, line_, uint32_t(markers.size() - 1)});
+  } else if (!markers.back().is_library && !markers.back().quoted_file.starts_with("\"<")) {  // As in <command-line>.
+    line.remove_prefix(line.find(' ') + 1);
+    users_macros.push_back({line.substr(0, line.find_first_of(" (")), next_token});
   }
+}
+
+void Unit::read_marker(std::string_view line) {
+  const size_t opening_quote = line.find('"');
   const size_t after_quote = line.rfind('"') + 1;
+  const std::string_view quoted_file = line.substr(opening_quote, after_quote - opening_quote);
   const auto has_flag = [&](char flag) { return line.find(flag, after_quote) != std::string::npos; };
-  // The flag 1 enters a file, 2 returns to one, and 3 marks system text. A user's file has system text too, where it
-  // expands a library's macro. So the flag that a file was entered with decides whose file it is.
-  if (has_flag('1')) include_stack_.push_back(has_flag('3'));
+  // The flag 1 enters a file, 2 returns to one, and 3 marks system text. #line can give a file any name later, so the
+  // name that it was entered with decides whose file it is.
+  if (has_flag('1')) {
+    const bool is_library_file = libraries_.contains(quoted_file.substr(1, quoted_file.size() - 2));
+    if (include_stack_.back() && !is_library_file) library_includes_users_file = true;
+    include_stack_.push_back(is_library_file);
+  }
   if (has_flag('2') && include_stack_.size() > 1) include_stack_.pop_back();
-  markers.push_back({line.substr(opening_quote, after_quote - opening_quote), has_flag('3'), include_stack_.back()});
+  markers.push_back({quoted_file, has_flag('3') || include_stack_.back(), include_stack_.back()});
   std::from_chars(line.data() + 2, line.data() + line.size(), line_);
   --line_;  // The marker gives the number of the next line.
 }

@@ -1,11 +1,14 @@
 // Splits preprocessed C++ into tokens, and remembers which file and line each one came from.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <initializer_list>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "pruner/libraries.h"
 
 namespace kilnjit::pruner {
 
@@ -45,7 +48,13 @@ struct Token {
 struct Marker {
   std::string_view quoted_file;
   bool is_system;   // The compiler gives no warnings for this text.
-  bool is_library;  // The file was included as a system header, so its declarations may be dropped.
+  bool is_library;  // The file belongs to one of the Libraries, so its declarations may be dropped.
+};
+
+// A UsersMacro is a `#define` or an `#undef` in a file of the user's. The preprocessor writes them if it is given -dD.
+struct UsersMacro {
+  std::string_view name;
+  Position next_token;
 };
 
 // A Directive is any other line that starts with `#`. Nearly all of them are pragmas.
@@ -60,18 +69,27 @@ struct Directive {
 class Unit {
  public:
   // This throws std::runtime_error if the text cannot be split into tokens.
-  explicit Unit(std::string preprocessed);
+  Unit(std::string preprocessed, const Libraries& libraries);
   Unit(const Unit&) = delete;
 
   Word word_for(std::string_view spelling);
+  size_t word_count() const { return spellings_.size(); }
+  std::string_view text_of(Word word) const { return spellings_[word]; }
   Word word(Position at) const { return tokens[at].word; }
   Kind kind(Position at) const { return kinds_[tokens[at].word]; }
   std::string_view spelling(Position at) const { return {text.data() + tokens[at].offset, tokens[at].length}; }
-  bool is(Position at, std::string_view expected) const { return spelling(at) == expected; }
-  bool is_any(Position at, std::initializer_list<std::string_view> expected) const;
+  // Nearly all calls are settled by the length or the first character, without a call of memcmp.
+  bool is(Position at, std::string_view expected) const {
+    const Token& token = tokens[at];
+    return token.length == expected.size() && text[token.offset] == expected[0] && spelling(at) == expected;
+  }
+  bool is_any(Position at, std::initializer_list<std::string_view> expected) const {
+    return std::ranges::any_of(expected, [&](std::string_view one) { return is(at, one); });
+  }
   bool is_identifier(Position at) const { return kind(at) == Kind::kIdentifier; }
   bool opens_group(Position at) const { return tokens[at].partner > at; }
   bool is_library(Position at) const { return markers[tokens[at].marker].is_library; }
+  bool has_users_text(Range range) const;
   // Return the position after the token, or after the whole group if the token is an opening bracket.
   Position after(Position at) const { return (opens_group(at) ? tokens[at].partner : at) + 1; }
   bool contains(Range range, std::string_view expected) const;
@@ -82,15 +100,19 @@ class Unit {
   Range all;
   std::vector<Marker> markers;
   std::vector<Directive> directives;
+  std::vector<UsersMacro> users_macros;
+  bool library_includes_users_file = false;
 
  private:
   void tokenize();
   void read_directive(std::string_view line);
+  void read_marker(std::string_view line);
   void add_token(size_t begin, size_t end, Word word);
   void close_bracket(Position closing, char opening);
   void add_padding();
   Word intern(std::string_view spelling, Kind kind);
 
+  const Libraries& libraries_;
   std::vector<std::string_view> spellings_;
   std::vector<Kind> kinds_;
   std::vector<Word> table_;  // This is an open-addressed hash table of words. Zero is a free slot.

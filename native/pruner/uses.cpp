@@ -2,10 +2,14 @@
 
 #include <algorithm>
 
+#include "pruner/bodies.h"
+#include "pruner/stubs.h"
+
 namespace kilnjit::pruner {
 namespace {
 
 constexpr std::string_view kLiteralOperator = "operator\"\"";
+constexpr std::string_view kBuiltIn = "__builtin_";
 
 // The code after a name such as `c10::Foo::bar` also sees the names around Foo, wherever the code itself stands.
 void add_scopes_of_qualifiers(const Unit& unit, Outline& outline, const Name& name, Scopes& visible) {
@@ -21,15 +25,6 @@ void add_scopes_of_qualifiers(const Unit& unit, Outline& outline, const Name& na
   }
 }
 
-// Say whether the code could have a lambda or a function that is a template without the keyword.
-bool has_generic_lambda(const Unit& unit, Range code) {
-  for (Position at = code.begin; at < code.end; ++at) {
-    if (unit.is(at, "]") && unit.is(at + 1, "<")) return true;
-    if (unit.is(at, "(") && !unit.is(at - 1, "for") && unit.contains({at, unit.after(at)}, "auto")) return true;
-  }
-  return false;
-}
-
 class Scanner {
  public:
   Scanner(Unit& unit, const Outline& outline, const Context& context, const std::function<void(Symbol)>& use)
@@ -38,17 +33,19 @@ class Scanner {
   void scan(Range code) {
     note_parameters(context_.template_parameters, code.end);
     note_parameters(context_.parameters, code.end);
+    if (context_.is_only_candidate) note_stub_parameters();
     std::vector<Position> group_ends;
     for (Position at = code.begin; at < code.end; ++at) {
       if (!group_ends.empty() && at == group_ends.back()) group_ends.pop_back();
       if (unit_.opens_group(at)) group_ends.push_back(unit_.tokens[at].partner);
       if (unit_.kind(at) == Kind::kUserLiteral) use_in(context_.visible, unit_.word_for(kLiteralOperator));
+      if (unit_.kind(at) == Kind::kKeyword) scan_keyword(at);
       if (!unit_.is_identifier(at) || at == context_.own_name) continue;
       if (unit_.is(at + 1, "<")) angles_by_end_[skip_angles(unit_, at + 1)] = at + 1;
       if (context_.is_enum && group_ends.size() == 1 && unit_.is_any(at - 1, {"{", ","}) &&
           unit_.is_any(at + 1, {"=", ",", "}"}))
         continue;
-      if (!group_ends.empty() && declares_variable(at)) {
+      if (context_.hides_names && !group_ends.empty() && declares_variable(at)) {
         locals_.push_back({unit_.word(at), {at, group_ends.back()}});
       } else {
         scan_identifier(at);
@@ -84,6 +81,38 @@ class Scanner {
     }
   }
 
+  void note_stub_parameters() {
+    for (const Range parameter : split_list(unit_, context_.parameters)) {
+      const Range type = without_default(unit_, parameter);
+      if (only_names_types(unit_, type)) stub_parameters_.push_back(type);
+    }
+  }
+
+  void scan_keyword(Position at) {
+    if (unit_.is(at, "using")) {
+      // After `using std::sqrt;`, no member or variable hides that name.
+      const auto name = read_name(unit_, at + 1);
+      if (name && name->parts.size() + name->is_global > 1) unhidden_.push_back(word_of(unit_, *name));
+    } else if (unit_.is(at, "operator")) {
+      const bool is_literal = unit_.spelling(at + 1).starts_with("\"\"");
+      const Word name = is_literal ? unit_.word_for(kLiteralOperator) : unit_.word(at);
+      use_in(context_.visible, name);
+      if (unit_.is(at - 1, "::")) use_in(outline_.with_nominated(last_namespaces_), name);
+      if (converts_to_anything(at)) use_(symbol(kConvertsToAnything, 0));
+    }
+  }
+
+  bool converts_to_anything(Position keyword) const {
+    Position type = keyword + 1;
+    while (unit_.kind(type) == Kind::kSpecifier) ++type;
+    if (!unit_.is_identifier(type) || unit_.is(type + 1, "::") || unit_.is_any(keyword - 1, {".", "->"})) return false;
+    return context_.is_unparsed || unit_.contains(context_.template_parameters, unit_.spelling(type));
+  }
+
+  bool may_be_hidden(Word name) const {
+    return context_.hides_names && std::ranges::find(unhidden_, name) == unhidden_.end();
+  }
+
   bool is_local(Position at) const {
     if (unit_.is(at + 1, "::") || unit_.is_any(at - 1, {"struct", "class", "union", "enum"})) return false;
     return std::ranges::any_of(locals_, [&](const Local& local) {
@@ -96,7 +125,12 @@ class Scanner {
     const Position before = unit_.is(at - 1, "template") ? at - 2 : at - 1;
     Scopes searched;
     use_(symbol(kMentioned, name));
-    if (has_braced_argument(at)) use_(symbol(kCalledWithBraces, name));
+    const bool has_braces = has_braced_argument(at);
+    if (has_braces) use_(symbol(kCalledWithBraces, name));
+    if (has_braces || unit_.is(at + 1, "<")) use_(symbol(kCalledLoosely, name));
+    const bool may_be_address = !unit_.is(at + 1, "::") && !unit_.is_any(before, {".", "->"}) && !is_called(at);
+    if (may_be_address && !unit_.is_library(at)) use_(symbol(kNamedAsValue, name));
+    if (unit_.spelling(at).starts_with(kBuiltIn)) use_library_function(unit_.spelling(at).substr(kBuiltIn.size()));
     if (unit_.is(before, "::")) {
       const Position qualifier = before - 1;
       searched = outline_.with_nominated(unit_.is_identifier(qualifier) ? last_namespaces_ : Scopes{kGlobal});
@@ -104,17 +138,18 @@ class Scanner {
           unit_.is_identifier(qualifier) ? is_last_only_namespace_ : !unit_.is_any(qualifier, {">", ")"});
       if (!is_in_namespace) use_as_qualified_member(at);
     } else if (unit_.is_any(before, {".", "->"})) {
-      if (may_be_method(at)) {
-        use_as_member(at);
-      } else {
-        use_(symbol(kMemberNotCalled, name));
-      }
+      use_as_unqualified_member(at);
       if (unit_.is(at + 1, "::") || may_be_return_type(before, at)) searched = context_.visible;
-    } else if (is_local(at)) {
+    } else if (may_be_hidden(name) && is_local(at)) {
       return;
+    } else if (context_.stub_name == name) {
+      return;
+    } else if (unit_.is(at + 1, "::")) {
+      use_as_member_type(name);
+      searched = context_.visible;
     } else {
-      if (context_.is_in_unknown_class) use_as_member(at);
-      if (use_as_own_member(at) && !could_pass_over_member(at)) return;
+      if (context_.is_in_unknown_class) use_as_unqualified_member(at);
+      if (use_as_own_member(at) && may_be_hidden(name) && !could_pass_over_member(at)) return;
       searched = context_.visible;
       if (!arguments_of_call(at).empty()) use_by_arguments(at);
     }
@@ -124,10 +159,23 @@ class Scanner {
       if (!is_last_only_namespace_) use_in(searched, name);
       return;
     }
+    const auto has_position = [&](Range range) { return range.begin <= at && at < range.end; };
+    const Depth depth = std::ranges::any_of(stub_parameters_, has_position) ? Depth::kStub : context_.depth;
     for (const Scope scope : searched) {
       const Symbol used = symbol(scope, name);
-      use_(context_.needs_definitions || !can_be_only_declared(used) ? used : declaration_only(used));
+      if (depth == Depth::kDefinition || !can_be_only_declared(used)) {
+        use_(used);
+      } else {
+        use_(at_depth(used, Depth::kDeclaration));
+        use_(at_depth(used, depth));
+      }
     }
+  }
+
+  // `__builtin_expf` stands for `expf`, whose declaration can give it another symbol or a vectorised form.
+  void use_library_function(std::string_view function) {
+    use_(symbol(kMentioned, unit_.word_for(function)));
+    use_(symbol(kGlobal, unit_.word_for(function)));
   }
 
   bool could_be_class(const Scopes& searched, Word name) const {
@@ -145,6 +193,11 @@ class Scanner {
     const Position next = unit_.is(at + 1, "<") ? skip_angles(unit_, at + 1) : at + 1;
     if (next == kFailed) return {at + 1, at + 2};  // The template arguments are unclear, so a call might follow them.
     return unit_.is(next, "(") ? Range{next + 1, unit_.after(next) - 1} : Range{};
+  }
+
+  bool is_called(Position at) const {
+    const Position next = unit_.is(at + 1, "<") ? skip_angles(unit_, at + 1) : at + 1;
+    return next != kFailed && unit_.is(next, "(");
   }
 
   bool has_braced_argument(Position name) const {
@@ -168,7 +221,7 @@ class Scanner {
     }
   }
 
-  // A method after `.` or `->` can only be called: as `x.f()`, as `x.f<T>()` or as `(x.f)()`.
+  // A method can only be called: as `x.f()`, as `x.f<T>()` or as `(x.f)()`.
   bool may_be_method(Position at) const {
     if (unit_.is(at + 1, "<")) return skip_angles(unit_, at + 1) != kFailed || unit_.is(at - 1, "template");
     return unit_.is_any(at + 1, {"(", "::"}) || (unit_.is(at + 1, ")") && unit_.is(at + 2, "("));
@@ -177,6 +230,7 @@ class Scanner {
   // `X::name` can mean a method only in a call, after `&`, or in a using-declaration.
   void use_as_qualified_member(Position at) {
     const Position start = start_of_qualified_name(at);
+    if (start != kFailed && unit_.is(start - 1, "typename")) return use_(symbol(kMemberType, unit_.word(at)));
     const bool is_unclear = start == kFailed || unit_.is_any(start - 1, {"&", "using", ".", "->", "template"});
     if (is_unclear || unit_.is_any(at + 1, {"(", "<"}) || (unit_.is(at + 1, ")") && unit_.is(at + 2, "("))) {
       use_as_member(at);
@@ -187,7 +241,8 @@ class Scanner {
 
   // Go back from the last identifier of a name such as `a::b<int>::c` to its first token.
   Position start_of_qualified_name(Position at) const {
-    while (unit_.is(at - 1, "::")) {
+    while (unit_.is(at - 1, "::") || (unit_.is(at - 1, "template") && unit_.is(at - 2, "::"))) {
+      if (unit_.is(at - 1, "template")) --at;
       Position qualifier = at - 2;
       if (unit_.is(qualifier, ">")) {
         const auto opening = angles_by_end_.find(qualifier + 1);
@@ -200,9 +255,25 @@ class Scanner {
     return at;
   }
 
+  // A method's name is no value, so without a qualifier it can only be called.
+  void use_as_unqualified_member(Position at) {
+    if (may_be_method(at)) return use_as_member(at);
+    use_(symbol(kMemberNotCalled, unit_.word(at)));
+  }
+
   void use_as_member(Position at) {
     const bool has_no_arguments = unit_.is(at + 1, "(") && unit_.is(at + 2, ")");
     use_(symbol(has_no_arguments ? kMemberCalledBare : kMember, unit_.word(at)));
+  }
+
+  // Look-up passes over functions and variables if the name has `::` after it.
+  void use_as_member_type(Word name) {
+    if (context_.is_in_unknown_class) use_(symbol(kMemberType, name));
+    for (const EnclosingClass* enclosing = context_.enclosing; enclosing; enclosing = enclosing->outer) {
+      if (enclosing->types.contains(name)) use_(symbol(class_scope(enclosing->name), name));
+      const bool are_members_known = !enclosing->has_bases && !enclosing->members.empty();
+      if (!are_members_known) use_(symbol(kMemberType, name));
+    }
   }
 
   // Look an unqualified name up in the enclosing classes. Say whether one of them surely has it.
@@ -211,16 +282,15 @@ class Scanner {
     for (const EnclosingClass* enclosing = context_.enclosing; enclosing; enclosing = enclosing->outer) {
       use_(symbol(class_scope(enclosing->name), name));
       if (enclosing->members.contains(name)) return true;
-      if (enclosing->has_bases) use_as_member(at);
+      if (enclosing->has_bases) use_as_unqualified_member(at);
     }
     return false;
   }
 
-  // Look-up passes over a member function if it wants a type. It also does not see a member before its declaration,
-  // except from a function's body.
+  // Look-up does not see a member before its declaration, except from a function's body.
   bool could_pass_over_member(Position at) const {
     const bool is_in_body = context_.body.begin <= at && at < context_.body.end;
-    return !is_in_body || context_.is_in_unknown_class || unit_.is(at + 1, "::");
+    return !is_in_body || context_.is_in_unknown_class;
   }
 
   bool can_be_only_declared(Symbol used) const {
@@ -243,6 +313,8 @@ class Scanner {
   const Context& context_;
   const std::function<void(Symbol)>& use_;
   std::vector<Local> locals_;
+  std::vector<Word> unhidden_;
+  std::vector<Range> stub_parameters_;
   std::unordered_map<Position, Position> angles_by_end_;  // This maps the position after a `>` to that of its `<`.
   Scopes last_namespaces_;  // The last identifier that had `::` after it could mean these.
   bool is_last_only_namespace_ = false;
@@ -265,7 +337,8 @@ Context context_of(const Unit& unit, Outline& outline, const Declaration& declar
   context.is_enum = declaration.form == Form::kEnum;
   context.body = declaration.form == Form::kFunction ? declaration.body : Range{};
   add_scopes_of_qualifiers(unit, outline, declaration.name, context.visible);
-  if (declaration.form == Form::kOther) context.is_in_unknown_class = true;
+  context.is_unparsed = declaration.form == Form::kOther;
+  if (context.is_unparsed) context.is_in_unknown_class = true;
 
   // The members of a class get contexts of their own.
   const bool has_members = declaration.form == Form::kClass && !declaration.body.empty();

@@ -11,7 +11,11 @@ void Worklist::offer(const Rules& rules) {
     PendingRule pending = {item, 0};
     for (const Condition& condition : rule) {
       if (std::ranges::any_of(condition, [&](Symbol wanted) { return is_needed(wanted); })) continue;
-      for (const Symbol wanted : condition) waiting_[wanted].push_back(conditions_.size());
+      for (const Symbol wanted : condition) {
+        State& state = states_[wanted];
+        waiters_.push_back({uint32_t(conditions_.size()), state.first_waiter});
+        state.first_waiter = waiters_.size() - 1;
+      }
       conditions_.push_back({rules_.size()});
       ++pending.unmet_conditions;
     }
@@ -20,19 +24,23 @@ void Worklist::offer(const Rules& rules) {
   }
 }
 
-void Worklist::need(Symbol wanted) {
-  const bool is_new = needed_.insert(wanted).second;
-  if (!is_new) return;
-  const auto waiting = waiting_.find(wanted);
-  if (waiting == waiting_.end()) return;
-  for (const size_t index : waiting->second) {
-    PendingCondition& condition = conditions_[index];
+bool Worklist::is_needed(Symbol wanted) const {
+  const State* state = states_.find(wanted);
+  return state && state->is_needed;
+}
+
+bool Worklist::need(Symbol wanted) {
+  State& state = states_[wanted];
+  if (std::exchange(state.is_needed, true)) return false;
+  for (uint32_t waiter = state.first_waiter; waiter != 0; waiter = waiters_[waiter].next) {
+    PendingCondition& condition = conditions_[waiters_[waiter].condition];
     if (condition.is_met) continue;
     condition.is_met = true;
     PendingRule& rule = rules_[condition.rule];
     --rule.unmet_conditions;
     if (rule.unmet_conditions == 0) make_ready(rule.item);
   }
+  return true;
 }
 
 std::optional<size_t> Worklist::take_ready() {

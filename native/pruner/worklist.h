@@ -11,8 +11,9 @@ class Worklist {
  public:
   // Add an item, which becomes ready once any of its rules is met. Items are numbered from zero as they are offered.
   void offer(const Rules& rules);
-  void need(Symbol wanted);
-  bool is_needed(Symbol wanted) const { return needed_.contains(wanted); }
+  // Say whether the symbol was not needed before.
+  bool need(Symbol wanted);
+  bool is_needed(Symbol wanted) const;
   // Return the number of an item that has become ready. No item is returned twice.
   std::optional<size_t> take_ready();
 
@@ -26,14 +27,24 @@ class Worklist {
     bool is_met = false;
   };
 
+  // The Waiters of a symbol form a linked list. Index zero ends it.
+  struct Waiter {
+    uint32_t condition;
+    uint32_t next;
+  };
+  struct State {
+    uint32_t first_waiter = 0;
+    bool is_needed = false;
+  };
+
   void make_ready(size_t item);
 
   std::vector<bool> was_ready_;
   std::vector<size_t> ready_;
   std::vector<PendingRule> rules_;
   std::vector<PendingCondition> conditions_;
-  std::unordered_map<Symbol, std::vector<size_t>> waiting_;  // This lists the conditions that each symbol would meet.
-  std::unordered_set<Symbol> needed_;
+  std::vector<Waiter> waiters_ = {{}};
+  SymbolMap<State> states_;
 };
 
 }  // namespace kilnjit::pruner

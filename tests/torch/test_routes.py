@@ -6,13 +6,15 @@ import re
 import pytest
 
 import kilnjit as kj
-from kilnjit._backends.pruning import prefix
+from kilnjit._backends.pruning import libraries, prefix
 from kilnjit.torch import load
 from tests.helpers import cli, needs_clang, run, write
 from tests.torch.test_extensions import MODULE
 
 pytestmark = pytest.mark.slow
 
+# A compiler reaches the user's folders through numbered links.
+LIBRARY_FILES = [f"_kj{link}/{name}" for link in range(4) for name in ("library.h", "larger.h")]
 HEADER = """#pragma once
 #define BASE 100
 namespace library {
@@ -32,12 +34,14 @@ def build(project, cache, monkeypatch):
     """Gives a function that builds a source, for which the system header <library.h> counts as torch's."""
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
     monkeypatch.setattr(prefix, "_LARGE_HEADER", "library.h|larger.h")
+    patterns = [*libraries.of_framework(), *LIBRARY_FILES]
+    monkeypatch.setattr(libraries, "of_framework", lambda: patterns)
     write(project, {"system/library.h": HEADER, "module.cpp": MODULE})
 
-    def build(source, name="value.cpp", flags=(), cuda_flags=()):
+    def build(source, name="value.cpp", flags=(), cuda_flags=(), link_flags=()):
         system = f"-isystem {project}/system"
         files = [project / "module.cpp", write(project, {name: source})]
-        return load("routed", files, [system, *flags], [system, *cuda_flags], verbose=True)
+        return load("routed", files, [system, *flags], [system, *cuda_flags], extra_ldflags=link_flags, verbose=True)
 
     return build
 
@@ -161,7 +165,7 @@ def test_headers_that_do_not_suit_the_pruner_get_the_full_build(build, project, 
     # The only use of this function is in a string, where the pruner does not look.
     header = """#pragma once
         namespace library { template <class T> int hidden() { return 5; } inline int call() { return hidden<int>(); } }
-        namespace library { static const auto unused = &call; }
+        namespace library { static void* const unused[] = {(void*)&call}; }
         int same_function() asm("_ZN7library6hiddenIiEEiv");
     """
     write(project, {"system/library.h": header})
@@ -174,7 +178,7 @@ def test_headers_that_do_not_suit_the_pruner_get_the_full_build(build, project, 
     [
         ("value.cpp", "misspelt"),
         ("value.cpp", "library::misspelt(1)"),
-        ("value.cpp", 'library::twice("misspelt")'),
+        ("value.cpp", "1 misspelt"),
         ("value.cu", "misspelt"),
     ],
 )
@@ -186,6 +190,42 @@ def test_a_mistake_is_reported_with_its_line_and_without_a_full_build(build, cap
     assert "full build" not in caplog.text
 
 
+def test_an_error_that_a_dropped_declaration_could_cause_comes_from_the_whole_text(build, caplog):
+    caplog.set_level(logging.INFO, "kilnjit")
+    with pytest.raises(kj.CompileError, match=r"value.cpp:3: invalid conversion"):
+        build(returning('library::twice("text")'))
+    assert "takes the full build" in caplog.text
+
+
+def test_a_wrong_guess_about_a_call_costs_no_full_build(build, project, caplog):
+    caplog.set_level(logging.INFO, "kilnjit")
+    header = "namespace n { struct S {}; struct Wide { Wide(S) {} }; inline int operator+(Wide, int) { return 7; } }"
+    write(project, {"system/library.h": f"#pragma once\n{header}\n"})
+    assert build(returning("n::S{} + 1")).value() == 7
+    assert "keeping all bodies" in caplog.text
+    assert "full build" not in caplog.text
+
+
+def test_another_librarys_header_keeps_its_effects(build, project):
+    header = """
+        inline int count;
+        template <class T> struct Once { static inline int done = ++count; };
+        inline int never_called() { return Once<int>::done; }"""
+    write(project, {"system/other.h": header})
+    assert build("#include <other.h>\n" + returning("count")).value() == 1
+
+
+def test_a_device_variable_is_registered_whatever_its_namespace_is_called(build):
+    source = """#include <library.h>
+        #include <cstring>
+        namespace project::cuda { __device__ bool overflowed; __global__ void k() { overflowed = true; } }
+        static int found;
+        extern "C" void spy(void**, char*, char*, const char* name) asm("__wrap___cudaRegisterVar");
+        void spy(void**, char*, char*, const char* name) { found += std::strstr(name, "overflowed") != nullptr; }
+        int value() { return found; }"""
+    assert build(source, "value.cu", link_flags=["-Wl,--wrap=__cudaRegisterVar"]).value() == 1
+
+
 @pytest.mark.parametrize("name", ["value.cpp", "value.cu"])
 @pytest.mark.parametrize("expression", ["(1", "1)", "1; }", "[] { return 1;", '"open'])
 def test_unbalanced_text_is_reported_in_the_users_file(build, name, expression):
@@ -195,14 +235,14 @@ def test_unbalanced_text_is_reported_in_the_users_file(build, name, expression):
 
 def test_an_edit_compiles_only_the_side_that_it_changes(build, cache, capfd):
     def compiled(in_kernel, in_host_code):
-        before = steps(cache, "device-code"), steps(cache, "host-code")
+        before = {label: steps(cache, label) for label in ("device-code", "host-source", "host-code")}
         assert build(KERNEL % (in_kernel, in_host_code), "value.cu").value() == 1
-        return steps(cache, "device-code") - before[0], steps(cache, "host-code") - before[1]
+        return tuple(steps(cache, label) - count for label, count in before.items())
 
     compiled(1, 1)
     assert route_of("value.cu", capfd) == "short route"
-    assert compiled(2, 1) == (1, 0)
-    assert compiled(2, 2) == (0, 1)
+    assert compiled(2, 1) == (1, 0, 0)
+    assert compiled(2, 2) == (0, 1, 1)
 
 
 def test_relocatable_device_code_gets_the_full_build(build, capfd):

@@ -49,6 +49,8 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
     toolchain = get(recipe.backend).find_toolchain(recipe, settings, cached_probe)
     if recipe.may_be_pruned and settings.why_full_build:
         toolchain = toolchain._replace(identity=toolchain.identity | {"route": "full build"})
+    elif settings.keeps_all_bodies:
+        toolchain = toolchain._replace(identity=toolchain.identity | {"route": "short route with all bodies"})
     if not recipe.framework:
         return toolchain
     return toolchain._replace(links=toolchain.links | dict(recipe.framework.links))

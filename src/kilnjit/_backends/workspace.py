@@ -50,6 +50,10 @@ class FullBuildNeeded(Exception):
     """The short route cannot be trusted with this source. The message says why."""
 
 
+class BodiesNeeded(FullBuildNeeded):
+    """The pruner may have guessed wrongly which functions are called. Pruning without a guess may still work."""
+
+
 class LargeFile(Protocol):
     """The place in the cache for a file that is too large to pass through memory."""
 

@@ -126,16 +126,20 @@ def _record(recipe: Recipe, settings: Settings) -> None:
 
 
 def _compile(compilation: Compilation, recipe: Recipe, settings: Settings) -> None:
-    """Compile the recipe. If it includes torch and the short route cannot be trusted with it, take the full build."""
-    from kilnjit._backends.workspace import FullBuildNeeded
+    """Compile the recipe. If the short route fails with it, prune less, and in the end take the full build."""
+    from kilnjit._backends.workspace import BodiesNeeded, FullBuildNeeded
 
     try:
         compilation.run(settings, _obtain_consistent_parts(recipe, settings))
         return
     except FullBuildNeeded as problem:
-        settings = settings._replace(short_route_problem=str(problem))
-    log.info(f"{recipe.label} takes the full build: {settings.why_full_build}")
-    compilation.run(settings, _obtain_consistent_parts(recipe, settings))
+        if isinstance(problem, BodiesNeeded) and not settings.keeps_all_bodies:
+            log.info(f"{recipe.label} is pruned again, keeping all bodies: {problem}")
+            settings = settings._replace(keeps_all_bodies=True)
+        else:
+            log.info(f"{recipe.label} takes the full build: {problem}")
+            settings = settings._replace(short_route_problem=str(problem))
+    _compile(compilation, recipe, settings)
 
 
 def _obtain_consistent_parts(recipe: Recipe, settings: Settings) -> list[Artifact]:

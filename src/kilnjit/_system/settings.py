@@ -43,6 +43,7 @@ class Settings(NamedTuple):
     has_arch_option: bool = False
     # If the short route has failed for a source that includes torch, this says why.
     short_route_problem: str = ""
+    keeps_all_bodies: bool = False  # The short route does not guess which functions are called.
 
     def get(self, name: str) -> str:
         """Return a variable's value, or an empty string if it is not set. An empty value counts as not set."""

@@ -1,7 +1,7 @@
-"""Builds a source's kernels with nvcc's own programs, but without the host code and the headers that they do not use.
+"""Builds a source's kernels with nvcc's own programs, but without the bodies and the headers that they do not use.
 
-The text is preprocessed exactly as nvcc would do it, so every macro has its usual value. The pruner then keeps each
-declaration that has a name which device code could reach.
+The text is preprocessed exactly as nvcc would do it, so every macro has its usual value. The pruner then keeps all of
+the user's declarations, and the body of each function that device code could reach.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from kilnjit._backends.cuda import nvcc_steps
 from kilnjit._backends.cuda.nvcc_steps import Command
 from kilnjit._backends.cuda.tools import Nvcc
-from kilnjit._backends.pruning import route
+from kilnjit._backends.pruning import libraries, route
 from kilnjit._backends.pruning.unit import Unit
 from kilnjit._backends.workspace import FullBuildNeeded, Workspace
 from kilnjit._bindings import glue
@@ -25,6 +25,7 @@ _IMPLICIT_NAMES = """
     dim3 uint3 size_t threadIdx blockIdx blockDim gridDim warpSize cudaStream_t cudaError_t cudaSuccess malloc free
     memcpy memset printf vprintf __cudaPushCallConfiguration
 """.split()
+_NAMES_FILE = "generated.names"
 
 
 def try_compile(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str) -> bool:
@@ -48,13 +49,18 @@ def _compile(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: s
     if steps["cudafe++"] or steps["-c"] or len(steps["-E"]) != len(steps["cicc"]):
         raise FullBuildNeeded("nvcc has unusual steps for these flags")
     units = [_unit(workspace, nvcc, step, source) for step in steps["-E"]]
+    libraries.write_patterns(workspace, nvcc.host, units[0].command)
+    workspace.write(_NAMES_FILE, "\n".join(_IMPLICIT_NAMES).encode())
 
     def run_steps() -> None:
         # The first run of cicc writes the module's id, which the runs for other targets read.
         for stage in (steps["cicc"][:1], steps["cicc"][1:], steps["ptxas"], steps["fatbinary"]):
             jobs = [functools.partial(workspace.run, step, variables=variables) for step in stage]
             parallel.side_by_side(*jobs)
+        if not workspace.recipe.is_relocatable:
+            nvcc_steps.check_calls(workspace, steps["cicc"], steps["ptxas"])
 
+    parallel.side_by_side(*(unit.prepare for unit in units))
     route.compile_units(workspace, units, run_steps)
 
 
@@ -75,15 +81,11 @@ def _unit(workspace: Workspace, nvcc: Nvcc, step: Command, source: str) -> Unit:
     if not (workspace.settings.folders("CPATH") or any("isystem" in flag for flag in _users_flags(workspace))):
         flags = nvcc_steps.with_toolkit_as_system(flags)
     output = nvcc_steps.value_of(step, "-o")
-    options = ["--only-kernels"]
     recipe = workspace.recipe
     # The glue names what was asked for. In a device link, another file may need any function.
-    if queries.of(recipe) or (recipe.entries and not recipe.is_relocatable):
-        options.append("--only-named")
-    unit = Unit(workspace, [*nvcc.host.command, *flags], source, output, options, uses_support=False)
-    unit.uses_gates = False
-    unit.kept_names.update(_IMPLICIT_NAMES)
-    return unit
+    wants_only_named = queries.of(recipe) or (recipe.entries and not recipe.is_relocatable)
+    options = ["--globals", _NAMES_FILE, "--for", "named-kernels" if wants_only_named else "kernels"]
+    return Unit(workspace, [*nvcc.host.command, *flags], source, output, options)
 
 
 def _users_flags(workspace: Workspace) -> list[str]:

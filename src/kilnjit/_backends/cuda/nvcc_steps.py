@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 from kilnjit._backends.cuda.tools import NVCC_VARIABLES
 from kilnjit._backends.pruning import preprocessor_flags
-from kilnjit._backends.workspace import FullBuildNeeded, Workspace
+from kilnjit._backends.workspace import BodiesNeeded, FullBuildNeeded, Workspace
 
 Command = list[str]
 
 # These variables tell NVIDIA's programs where their own files are.
 _PASSED_VARIABLES = ("CICC_PATH", "NVVMIR_LIBRARY_DIR", "LD_LIBRARY_PATH")
 _NVIDIA_PROGRAMS = ("cudafe++", "cicc", "ptxas", "fatbinary")
+_EXTERNAL_FUNCTION = rb"\.extern\s+\.func\s+(?:\([^)]*\)\s*)?([\w$]+)"
+_SYSTEM_CALLS = (b"vprintf", b"malloc", b"free", b"__assertfail")
 
 
 class Steps(NamedTuple):
@@ -46,7 +48,7 @@ def list_steps(workspace: Workspace, command: Sequence[str]) -> tuple[dict[str, 
         if name in _NVIDIA_PROGRAMS:
             found[name].append([_find_program(workspace, program, variables), *arguments])
         elif mode := next((flag for flag in ("-E", "-c") if flag in arguments), None):
-            found[mode].append(_join_macros(arguments))
+            found[mode].append(preprocessor_flags.joined(arguments))
         elif name != "rm":
             raise FullBuildNeeded(f"nvcc has an unusual step for these flags ({name})")
     return {name: variables[name] for name in _PASSED_VARIABLES if name in variables}, found
@@ -88,12 +90,22 @@ def only_flags(step: Command, source: str) -> Command:
 
 
 def with_toolkit_as_system(flags: Command) -> Command:
-    """Make the toolkit's headers system headers, as torch does. Only those can be pruned."""
+    """Make the toolkit's headers system headers, as torch does."""
     result = []
     for flag in flags:
         is_toolkit = flag.startswith("-I") and "/bin/.." in flag
         result += ["-isystem", flag.removeprefix("-I")] if is_toolkit else [flag]
     return result
+
+
+def check_calls(workspace: Workspace, cicc: Sequence[Command], ptxas: Sequence[Command]) -> None:
+    """Raise BodiesNeeded if PTX calls a function whose body was dropped. ptxas reports that for the PTX it reads."""
+    for ptx in (value_of(step, "-o") for step in cicc):
+        if any(ptx in step for step in ptxas):
+            continue
+        for name in re.findall(_EXTERNAL_FUNCTION, workspace.read(ptx)):
+            if name not in _SYSTEM_CALLS:
+                raise BodiesNeeded(f"its pruned source left {name.decode()} undefined")
 
 
 def _find_program(workspace: Workspace, program: str, variables: dict[str, str]) -> str:
@@ -104,9 +116,3 @@ def _find_program(workspace: Workspace, program: str, variables: dict[str, str])
         if os.path.isfile(workspace.real(f"{folder}/{program}")):
             return f"{folder}/{program}"
     raise FullBuildNeeded(f"nvcc's {program} was not found")
-
-
-def _join_macros(words: Command) -> Command:
-    """Write `-D NAME` as the one word `-DNAME`."""
-    rest = iter(words)
-    return [word + next(rest) if word == "-D" else word for word in rest]

@@ -14,13 +14,12 @@ from collections.abc import Sequence
 from kilnjit._backends.cuda import nvcc_steps
 from kilnjit._backends.cuda.nvcc_steps import Command, Steps, only_flags, value_of, with_toolkit_as_system
 from kilnjit._backends.cuda.tools import Nvcc
-from kilnjit._backends.host import short_route as host
-from kilnjit._backends.pruning import prefix, preprocessor_flags, route, support
+from kilnjit._backends.pruning import libraries, module_name, preprocessor_flags, route
+from kilnjit._backends.pruning.host_object import HostObject
 from kilnjit._backends.pruning.unit import Unit
-from kilnjit._backends.workspace import FullBuildNeeded, Workspace
+from kilnjit._backends.workspace import BodiesNeeded, FullBuildNeeded, Workspace
 from kilnjit._system import parallel
 from kilnjit._system.hashing import digest_of
-from kilnjit.errors import CompileError, InterruptedBuildError
 
 # The code that NVIDIA's programs generate includes this header twice, and gets another half of it each time.
 _RUNTIME_HEADER = b"""
@@ -33,11 +32,9 @@ _NAMES_IN_GENERATED_CODE = b"""
     dim3 uint3 size_t cudaStream_t cudaKernel_t cudaError_t cudaSuccess cudaLaunchKernel __cudaPushCallConfiguration
     threadIdx blockIdx blockDim gridDim warpSize exit memcpy __nv_lambda_preheader_injection
 """
-_MACRO_OF_NVCC = r"-D__(CUDACC|NVCC|CUDA_ARCH|CUDA_API)"
 _NAMES_FILE = "generated.names"
-# The pruner leaves an empty variable in place of each unused device variable. The host code lacks that variable, and
-# may lack the empty constants of NVIDIA's libraries too. It never asks for their addresses, so they are not registered.
-_UNUSED_REGISTRATION = rb"__cudaRegisterVariable\([^;]*(kilnjit_unused_|::(cuda|thrust|cub)::)[^;]*, 1UL,[^;]*;"
+# cudafe++ does not see the bodies of kernels, so it cannot tell which declarations are never used.
+_NO_WARNINGS_OF_UNUSED = "--diag_suppress=177,550"
 # fatbinary writes the device code as one asm statement, which defines this label.
 _FATBIN_LABEL = "fatbinData"
 _FATBIN_DATA = r"(?ms)^asm\($.*?\);$"
@@ -47,8 +44,9 @@ def compile_object(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], sou
     """Write to `output` what nvcc would, if it were run with this command."""
     steps = nvcc_steps.ask(workspace, command)
     compile = _Compile(workspace, nvcc, steps, source)
+    compile.prepare()
     route.compile_units(workspace, compile.units, compile.run)
-    host.combine(workspace, nvcc.host, ["host.o", "fatbin.o", *compile.host_unit.support_objects()], output)
+    compile.host_object.combine(["host.o", "fatbin.o"], output)
 
 
 class _Compile:
@@ -56,15 +54,16 @@ class _Compile:
         self._workspace = workspace
         self._steps = steps
         self._compiler = nvcc.host
-        self._prefix_headers = prefix.headers_of(workspace.recipe.sources[0].text)
         self.units = [self._unit(flags, source) for flags in steps.preprocess]
-        self.host_unit = next(unit for unit in self.units if unit.output in steps.cudafe)
+        self._host_unit = next(unit for unit in self.units if unit.output in steps.cudafe)
 
         self._host_source = value_of(steps.cudafe, "--gen_c_file_name")
+        self._fatbin_file = value_of(steps.fatbinary, "--embedded-fatbin")
         self._host_flags = only_flags(steps.compile_host, self._host_source)
         route.check_compiler(nvcc.host, self._host_flags)
-        self._host_command = [*nvcc.host.command, *preprocessor_flags.without_any(self._host_flags)]
-        self._list_names_in_generated_code()
+        macros = [flag for flag in self._host_unit.command if preprocessor_flags.macro_of(flag)]
+        flags = [*preprocessor_flags.without_any(self._host_flags), *macros]
+        self.host_object = HostObject(workspace, nvcc.host, flags, self._host_unit)
 
         # The module id makes private names unique among the files of a library. cudafe++ would derive it from the text
         # and hand it to cicc. With a fixed one, the two can run at the same time, and edits do not rename anything.
@@ -72,24 +71,24 @@ class _Compile:
         self._id_file = value_of(steps.cudafe, "--module_id_file_name")
         workspace.write(self._id_file, f"_{self._unique_text[:8]}_7_unit_cu_{self._unique_text[8:16]}".encode())
 
-    def run(self) -> None:
-        jobs = [functools.partial(self._compile_support, name) for name in self.host_unit.needed_support]
-        parallel.side_by_side(self._compile_own_code, *jobs)
+    def prepare(self) -> None:
+        parallel.side_by_side(
+            self._list_names_in_generated_code,
+            lambda: libraries.write_patterns(self._workspace, self._compiler, self._host_unit.command),
+        )
+        device_units = [unit for unit in self.units if unit is not self._host_unit]
+        parallel.side_by_side(self.host_object.prepare, *(unit.prepare for unit in device_units))
 
-    def _compile_support(self, name: str) -> None:
-        # g++ cannot compile headers that were preprocessed as CUDA, so they are preprocessed again as plain C++.
-        command = [word for word in self.host_unit.command if not re.match(_MACRO_OF_NVCC, word)]
-        support.from_headers(self._workspace, name, command, self._prefix_headers)
+    def run(self) -> None:
+        self.host_object.compile_beside(self._compile_own_code)
 
     def _unit(self, step: Command, source: str) -> Unit:
         flags = only_flags(step, source)
         route.check_compiler(self._compiler, flags)
         output = value_of(step, "-o")
         command = [*self._compiler.command, *with_toolkit_as_system(flags)]
-        options = ["--globals", _NAMES_FILE]
-        if output not in self._steps.cudafe:
-            options.append("--device")
-        return Unit(self._workspace, command, source, output, options, uses_support=bool(self._prefix_headers))
+        purpose = "host-code" if output in self._steps.cudafe else "device-code"
+        return Unit(self._workspace, command, source, output, ["--globals", _NAMES_FILE, "--for", purpose])
 
     def _list_names_in_generated_code(self) -> None:
         header = self._workspace.write("runtime.cpp", _RUNTIME_HEADER)
@@ -104,11 +103,14 @@ class _Compile:
 
     def _run_cudafe(self) -> None:
         command = [word for word in self._steps.cudafe if word != "--gen_module_id_file"]
-        self._workspace.run(self._without_workspace(command), variables=self._steps.variables)
+        command = self._without_workspace([command[0], _NO_WARNINGS_OF_UNUSED, *command[1:]])
+        inputs = [self._id_file, self._host_unit.output]
+        self._workspace.run_cached("host-source", command, inputs, [self._host_source], self._steps.variables)
 
     def _compile_device_code(self) -> None:
         parallel.side_by_side(*(functools.partial(self._run_cicc, command) for command in self._steps.cicc))
         parallel.side_by_side(*(functools.partial(self._run_ptxas, command) for command in self._steps.ptxas))
+        nvcc_steps.check_calls(self._workspace, self._steps.cicc, self._steps.ptxas)
         self._workspace.run(self._steps.fatbinary, variables=self._steps.variables)
 
     def _run_cicc(self, command: Command) -> None:
@@ -128,30 +130,23 @@ class _Compile:
 
     def _split_fatbin(self) -> None:
         """Move the device code out of the file that the host code includes, and into fatbin.cpp."""
-        included_file = value_of(self._steps.fatbinary, "--embedded-fatbin")
         label = f"{_FATBIN_LABEL}_{self._unique_text}"
-        text = self._workspace.read(included_file).decode().replace(_FATBIN_LABEL, label)
+        text = self._workspace.read(self._fatbin_file).decode().replace(_FATBIN_LABEL, label)
         data = re.search(_FATBIN_DATA, text)
         if not data or f'"{label}:' not in data[0]:
             raise FullBuildNeeded("this nvcc embeds device code in an unknown way")
         self._workspace.write("fatbin.cpp", f'asm(".globl {label}\\n.hidden {label}");\n{data[0]}\n'.encode())
         # The array's size is left out, so that the host code stays the same when the device code changes.
         declarations = re.sub(rf"{label}\[\d+\]", f"{label}[]", text.replace(data[0], ""))
-        self._workspace.write(included_file, declarations.encode())
+        self._workspace.write(self._fatbin_file, declarations.encode())
 
     def _compile_fatbin(self) -> None:
-        self._workspace.run([*self._host_command, "-c", "fatbin.cpp", "-o", "fatbin.o"])
+        self._workspace.run([*self.host_object.command, "-c", "fatbin.cpp", "-o", "fatbin.o"])
 
     def _compile_host_code(self) -> None:
-        stub_file = value_of(self._steps.cudafe, "--stub_file_name")
-        self._workspace.write(stub_file, re.sub(_UNUSED_REGISTRATION, b"", self._workspace.read(stub_file)))
-        # cudafe++ leaves the bodies of kernels under `#if 0`, so they are gone once its output is preprocessed.
-        self._workspace.run([*self._compiler.command, *self._host_flags, "-E", self._host_source, "-o", "host.ii"])
-        command = [*self._host_command, "-c", "host.ii", "-o", "host.o"]
-        try:
-            self._workspace.run_cached("host-code", command, ["host.ii"], ["host.o"])
-        except InterruptedBuildError:
-            raise
-        except CompileError as error:
-            # cudafe++ has accepted the user's code, so the fault may lie in the code that it has generated.
-            raise FullBuildNeeded(f"g++ refused its pruned host code ({route.first_line(error)})") from None
+        included_files = [value_of(self._steps.cudafe, "--stub_file_name"), self._fatbin_file]
+        flags = [flag for flag in self._host_flags if preprocessor_flags.macro_of(flag) != module_name.MACRO]
+        command = [*self._compiler.command, *flags, "-c", self._host_source, "-o", "host.o"]
+        # cudafe++ has accepted the user's code, so a fault may lie in the code that it has generated.
+        with route.giving_up_on_errors("g++ refused its pruned host code", BodiesNeeded):
+            self._workspace.run_cached("host-code", command, [self._host_source, *included_files], ["host.o"])

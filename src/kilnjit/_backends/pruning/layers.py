@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kilnjit._backends.pruning import preprocessor_flags
+from kilnjit._backends.pruning import libraries, preprocessor_flags
 from kilnjit._backends.workspace import Workspace
 from kilnjit._system import parallel
 from kilnjit._system.hashing import digest
@@ -20,6 +20,7 @@ from kilnjit.errors import CompileError
 
 _ENTERED_FILE = re.compile(rb'\n# 1 "([^"\n]*)" 1')
 _PRAGMA_ONCE = re.compile(rb"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.M)
+_RESTORED_MACROS = re.compile(rb'(?s)# 1 "[^"\n]*\.macros\.h" 1\n.*?\n# \d+ "<command-line>" 2\n')
 _COUNTER_PROBE = b"kilnjit_counter"
 _POISON_ERROR = "attempt to use poisoned"
 
@@ -80,7 +81,7 @@ def has_included(workspace: Workspace, layer: Layer, header: str) -> bool:
 def continuing(workspace: Workspace, command: Sequence[str], layer: Layer) -> list[str]:
     """Return a form of the preprocessor's command that starts in the state in which the layer has ended."""
     # With -remap, g++ looks each #include up in a folder's header.gcc, which here leads to an empty file.
-    overlay = f"{layer.remap}.overlay"
+    overlay = f"{libraries.OVERLAYS}/{layer.remap}"
     os.makedirs(workspace.real(overlay), exist_ok=True)
     workspace.write(f"{overlay}/header.gcc", workspace.read(layer.remap))
     workspace.write(f"{overlay}/empty.h", b"")
@@ -88,6 +89,11 @@ def continuing(workspace: Workspace, command: Sequence[str], layer: Layer) -> li
     first_folder = next(index for index, word in enumerate(words) if word.startswith("-isystem"))
     words[first_folder:first_folder] = ["-remap", "-isystem", overlay, "-imacros", layer.macros]
     return words
+
+
+def without_restored_macros(text: bytes) -> bytes:
+    """Take out of a continuing run's text the list of the layer's macros, which g++ repeats if it is given -dD."""
+    return _RESTORED_MACROS.sub(b"", text, count=1)
 
 
 def repeats_a_header(workspace: Workspace, layer: Layer, later_text: bytes) -> bool:
@@ -125,7 +131,7 @@ def _preprocess(
     final_macros = _macros_in(workspace.read(f"{stem}.final.h"))
     text, _, after_probe = workspace.read(f"{stem}.probed.ii").rpartition(_COUNTER_PROBE)
     counter = int(after_probe.split()[-1])
-    workspace.write(layer.text, text + b"\n")
+    workspace.write(layer.text, (without_restored_macros(text) if base else text) + b"\n")
     workspace.write(layer.macros, os.fsencode(_restoring_macros(initial_macros, final_macros, counter)))
 
 
@@ -142,7 +148,7 @@ def _list_once_only(workspace: Workspace, layer: Layer, command: Sequence[str], 
     if base and repeats_a_header(workspace, base, text):
         return
     once_only = _once_only(workspace, _entered_files(text))
-    folders = list(preprocessor_flags.system_folders(command))
+    folders = list(preprocessor_flags.searched_folders(command, ("-isystem",)))
     remap = b"".join(map(_remap_line, _include_names(workspace, map(os.fsdecode, once_only), folders)))
     if base:
         once_only += workspace.read(base.once_only).splitlines()
@@ -158,6 +164,7 @@ def _remap_line(include_name: str) -> bytes:
 def _list_macros(workspace: Workspace, command: Sequence[str], source: str, output: str) -> None:
     """Write the definitions of the macros that are defined at the end of a source."""
     # The run that writes the text reads the same files at the same time, so this one need not be observed.
+    command = [word for word in command if word != "-dD"]
     workspace.run([*command, "-E", "-dM", "-x", "c++", source, "-o", output], is_observed=False)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from kilnjit import _core
-from kilnjit._backends.workspace import FullBuildNeeded
+from kilnjit._backends.workspace import BodiesNeeded
 from kilnjit._recipe.recipe import Recipe
 
 # With these flags, the linker lists the symbols that none of the libraries defines, and links all the same.
@@ -16,14 +16,14 @@ _ADDED_LINE = r"(?m)^.*(undefined (reference|symbol)|: in function|referenced by
 
 
 def check(log: str, recipe: Recipe) -> str:
-    """Raise FullBuildNeeded if a library's symbol is undefined. Otherwise return the log without such messages."""
+    """Raise BodiesNeeded if a library's symbol is undefined. Otherwise return the log without such messages."""
     if recipe.kind == "executable" and "undefined" in log:
-        raise FullBuildNeeded("its pruned source left a symbol undefined")
+        raise BodiesNeeded("its pruned source left a symbol undefined")
     user_code = b"\n".join(source.text for source in recipe.sources)
     for symbol in re.findall(_UNDEFINED_CPP_SYMBOL, log):
         readable = _core.demangle(symbol)
         # A plain global function that the user has declared and never defined would be missing from a full build too.
         plain_function = re.match(r"(\w+)(\[abi:\w+\])?\(", readable)
         if not (plain_function and re.search(rb"\b%s\b" % plain_function[1].encode(), user_code)):
-            raise FullBuildNeeded(f"its pruned source left {readable} undefined")
+            raise BodiesNeeded(f"its pruned source left {readable} undefined")
     return re.sub(_ADDED_LINE, "", log)

@@ -10,7 +10,7 @@ import contextlib
 import re
 from collections.abc import Sequence, Set
 
-from kilnjit._backends.pruning import layers
+from kilnjit._backends.pruning import layers, module_name
 from kilnjit._backends.pruning.layers import Layer, Preprocessor, UsesPoisonedMacro
 from kilnjit._backends.workspace import Workspace
 from kilnjit._bindings import scan
@@ -18,8 +18,6 @@ from kilnjit.errors import CompileError, InterruptedBuildError
 
 _LARGE_HEADER = r"torch/(extension|all|torch|types|script|python)\.h|ATen/ATen\.h"
 _LEADING_LINE = re.compile(r"\s*#[ \t]*(?:include[ \t]*<([\w/.+-]+)>|line \d+)[ \t\r]*(?=\n)")
-# This macro differs between extensions. No layer's command defines it, so that they can share layers.
-_EXTENSION_NAME = "TORCH_EXTENSION_NAME"
 # A macro whose name starts like this is meant for the headers, so it is never left out of a prefix's command.
 _HEADERS_OWN_MACRO = r"_|NDEBUG|USE_|AT_|C10_|CUB_|CUDA_|THRUST_|Py|PYBIND11_|TORCH_"
 
@@ -43,6 +41,8 @@ def preprocess(workspace: Workspace, name: str, command: Sequence[str], unit: st
 
     `command` is the preprocessor with its flags.
     """
+    if workspace.recipe.framework:
+        command = [*command, "-dD"]  # The pruner must know which macros the user's files define.
     if headers := headers_of(workspace.recipe.sources[0].text):
         try:
             if parts := _preprocess_after_prefix(workspace, name, command, unit, headers):
@@ -55,12 +55,12 @@ def preprocess(workspace: Workspace, name: str, command: Sequence[str], unit: st
     return [f"{name}.whole.ii"]
 
 
-def shareable(command: Sequence[str]) -> list[str]:
+def _shareable(command: Sequence[str]) -> list[str]:
     """Return the command in a form that more extensions have in common, for a step that holds no code of the user's.
 
     It lacks the flags that name the extension or its folder. -O1 and -O3 become -O2, which defines the same macros.
     """
-    words = _without_macros(command, {_EXTENSION_NAME})
+    words = _without_macros(command, {module_name.MACRO})
     words = [word for word in words if not word.startswith("-fmacro-prefix-map=")]
     levels = [word for word in words if word.startswith("-O")]
     level = levels[-1] if levels else "-O0"
@@ -78,8 +78,10 @@ def _preprocess_after_prefix(
         return None
     rest = f"{name}.rest.ii"
     layers.run_preprocessor(workspace, layers.continuing(workspace, command, stack[-1]), unit, rest)
-    if layers.repeats_a_header(workspace, stack[-1], workspace.read(rest)):
+    text = layers.without_restored_macros(workspace.read(rest))
+    if layers.repeats_a_header(workspace, stack[-1], text):
         return None
+    workspace.write(rest, text)
     return [*(layer.text for layer in stack), rest]
 
 
@@ -87,8 +89,8 @@ def _obtain_prefix(workspace: Workspace, name: str, command: Sequence[str], head
     """Return the layers of a prefix. They are made without the user's own macros, unless a header uses one."""
     own_macros = {macro for macro in map(_defined_by, command) if macro and not re.match(_HEADERS_OWN_MACRO, macro)}
     for left_out in [own_macros, set()] if own_macros else [set()]:
-        shared_command = shareable(_without_macros(command, left_out))
-        poisoned = sorted({_EXTENSION_NAME, *left_out})
+        shared_command = _shareable(_without_macros(command, left_out))
+        poisoned = sorted({module_name.MACRO, *left_out})
         # g++ does not report a poisoned name within a macro that the command itself defines.
         if set(poisoned).isdisjoint(re.findall(r"\w+", " ".join(shared_command))):
             with contextlib.suppress(UsesPoisonedMacro):

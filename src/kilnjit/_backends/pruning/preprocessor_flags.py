@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 
 FORCED_INCLUDES = ("-include", "-imacros")
-_ALL = ("-D", "-U", "-I", "-isystem", "-iquote", "-idirafter", "-fmacro-prefix-map=", *FORCED_INCLUDES)
+_SEARCH = ("-I", "-isystem", "-idirafter")
+_ALL = ("-D", "-U", *_SEARCH, "-iquote", "-fmacro-prefix-map=", *FORCED_INCLUDES)
 
 
 def without(words: Iterable[str], flags: tuple[str, ...]) -> list[str]:
@@ -24,8 +26,21 @@ def without_any(words: Iterable[str]) -> list[str]:
     return without(words, _ALL)
 
 
-def system_folders(words: Iterable[str]) -> Iterator[str]:
+def macro_of(flag: str) -> str | None:
+    """Return the macro that a flag such as `-DTILE=4` or `-UNDEBUG` is about."""
+    match = re.match(r"-[DU](\w+)", flag, re.A)
+    return match[1] if match else None
+
+
+def joined(words: Iterable[str]) -> list[str]:
+    """Write `-D NAME` as the one word `-DNAME`, and do the same for `-U` and `-I`."""
+    rest = iter(words)
+    return [word + next(rest, "") if word in ("-D", "-U", "-I") else word for word in rest]
+
+
+def searched_folders(words: Iterable[str], flags: tuple[str, ...] = _SEARCH) -> Iterator[str]:
+    """Yield the folders that these flags give."""
     rest = iter(words)
     for word in rest:
-        if word.startswith("-isystem"):
-            yield word.removeprefix("-isystem") or next(rest, "")
+        if flag := next((flag for flag in flags if word.startswith(flag)), None):
+            yield word.removeprefix(flag) or next(rest, "")

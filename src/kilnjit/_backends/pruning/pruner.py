@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from kilnjit._backends.pruning import libraries
 from kilnjit._backends.workspace import FullBuildNeeded, Workspace
 from kilnjit._system import package
 from kilnjit.errors import CompileError, InterruptedBuildError
@@ -12,9 +13,9 @@ PROGRAM = f"{package.TOOLS_FOLDER}/kilnjit-pruner"
 
 
 def run(workspace: Workspace, options: Sequence[str], output: str, inputs: Sequence[str]) -> list[str]:
-    """Prune the text of the inputs. Return the names of the support objects that the output must be linked with."""
+    """Prune the text of the inputs. Return the lines that the pruner has printed."""
     try:
-        return workspace.run([PROGRAM, *options, output, *inputs]).output.split()
+        return workspace.run([PROGRAM, "--libraries", libraries.FILE, *options, output, *inputs]).output.splitlines()
     except InterruptedBuildError:
         raise
     except CompileError as error:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from kilnjit._backends.host.toolchain import Compiler
 from kilnjit._backends.pruning import preprocessor_flags
 from kilnjit._backends.pruning.unit import Unit
-from kilnjit._backends.workspace import FullBuildNeeded, Workspace
+from kilnjit._backends.workspace import BodiesNeeded, FullBuildNeeded, Workspace
 from kilnjit._bindings import diagnostics, glue_text
+from kilnjit._bindings.diagnostics import Diagnostic
 from kilnjit._system import parallel
 from kilnjit.errors import CompileError, InterruptedBuildError
 
@@ -18,9 +20,10 @@ _ATTEMPTS = 3
 _KNOWN_FLAG = r"-(f|g|m|O|W|w$|std=|pthread$|pipe$|pedantic|-param|-sysroot=)"
 _EXCEPTION = r"-(f(lto|keep-|modules|plugin|no-implicit|no-weak|directives|preprocessed|debug-cpp|\w+-charset)|Wp,)"
 # These messages say that a name is unknown, or that the syntax is wrong. No choice between overloads leads to them.
+_ABOUT_SYNTAX = r"^expected |^missing (closing|terminating)|^stray |^unrecognized token"
 _ABOUT_NAME_OR_SYNTAX = (
     r"identifier .* is undefined|has no member|was not declared|is not a member of|has not been declared"
-    r"|does not name a type|^expected |^missing (closing|terminating)|^stray |^unrecognized token"
+    rf"|does not name a type|{_ABOUT_SYNTAX}"
 )
 
 
@@ -34,14 +37,13 @@ def check_compiler(compiler: Compiler, flags: Sequence[str]) -> None:
 
 
 def compile_units(workspace: Workspace, units: Sequence[Unit], compile: Callable[[], None]) -> None:
-    """Prune the units and call `compile`. Raise a CompileError only if the user's own code is at fault.
+    """Call `compile` for these pruned units. Raise a CompileError only if the whole text would give it too.
 
-    An error may come from a declaration that was wrongly dropped. So the units are pruned again, keeping all that the
-    message names, and every overload if the message might be about one. The error is believed if that changes nothing,
-    or if it then comes again.
+    That is certain for an unknown name or wrong syntax in the user's files, if the error stays once every declaration
+    of every name on its line is kept. After any other error the full build has the last word.
     """
-    parallel.side_by_side(*(unit.prepare for unit in units))
     earlier_message = None
+    earlier_log = workspace.log
     for _ in range(_ATTEMPTS):
         try:
             return compile()
@@ -50,18 +52,27 @@ def compile_units(workspace: Workspace, units: Sequence[Unit], compile: Callable
         except CompileError as error:
             if _is_about_machine_code(error):
                 raise
-            message = _message_about_user_code(error, workspace)
-            if message == earlier_message:
+            found = _error_about_names(error, workspace)
+            if found.message == earlier_message:
                 raise
-            earlier_message = message
+            earlier_message = found.message
             for unit in units:
-                unit.kept_names |= _names_in(message)
-                if not re.search(_ABOUT_NAME_OR_SYNTAX, message):
-                    unit.uses_gates = False
-            changed = parallel.side_by_side(*(unit.prune for unit in units))
-            if not any(changed):
+                unit.kept_names |= _names_in(found)
+            if not any(parallel.side_by_side(*(unit.prune for unit in units))):
                 raise
+        workspace.log = earlier_log
     raise FullBuildNeeded("its pruned source gave a different error at each attempt")
+
+
+@contextlib.contextmanager
+def giving_up_on_errors(problem: str, kind: type[FullBuildNeeded] = FullBuildNeeded) -> Iterator[None]:
+    """Run a step that the full build does not have, so that no error of that step is the user's."""
+    try:
+        yield
+    except InterruptedBuildError:
+        raise
+    except CompileError as error:
+        raise kind(f"{problem} ({_first_line(error)})") from None
 
 
 def _is_about_machine_code(error: CompileError) -> bool:
@@ -69,31 +80,27 @@ def _is_about_machine_code(error: CompileError) -> bool:
     return error.log.startswith("ptxas") and "Unresolved extern" not in error.log
 
 
-def _message_about_user_code(error: CompileError, workspace: Workspace) -> str:
-    """Return the first error's message. Raise FullBuildNeeded if it is not in a file of the user's."""
+def _error_about_names(error: CompileError, workspace: Workspace) -> Diagnostic:
+    """Return the first error, if it is about a name or the syntax in the user's code. Otherwise give up."""
+    problem = f"its pruned source did not compile ({_first_line(error)})"
     found = diagnostics.errors(error.log)
-    # A kernel's glue is repaired or reported by its caller, and no kernel that it could name is ever dropped.
+    # A kernel's glue is repaired or reported by its caller. It names only the user's declarations, which all stay.
     if found and found[0].file.startswith(glue_text.FILE_PREFIX) and workspace.recipe.kind == "cubin":
-        return found[0].message
-    # Kernels are quick to build in full, so no error is believed that a dropped declaration could cause in other ways.
-    if found and workspace.recipe.kind == "cubin" and not re.search(_ABOUT_NAME_OR_SYNTAX, found[0].message):
-        raise FullBuildNeeded(f"its pruned source did not compile ({first_line(error)})")
-    # A compiler warns more readily about preprocessed code, so a warning that was made an error proves nothing.
-    if not found or not workspace.is_users_file(found[0].file) or "[-Werror" in found[0].message:
-        raise FullBuildNeeded(f"its pruned source did not compile ({first_line(error)})")
-    return found[0].message
+        return found[0]
+    if not found or not workspace.is_users_file(found[0].file):
+        raise BodiesNeeded(problem) from None
+    if not re.search(_ABOUT_NAME_OR_SYNTAX, found[0].message):
+        raise FullBuildNeeded(problem) from None
+    return found[0]
 
 
-def first_line(error: CompileError) -> str:
+def _first_line(error: CompileError) -> str:
     return str(error).partition("\n")[0]
 
 
-def _names_in(message: str) -> set[str]:
-    """Return the name that each quotation in a compiler's message is about, such as `add` for 'at::add(int)'."""
-    names = set()
-    for _, quotation in re.findall(r"""(['"])(.*?)\1""", message):
-        before_arguments = re.split(r"[(<]", quotation)[0]
-        names.update(re.findall(r"[A-Za-z_]\w*", before_arguments)[-1:])
-    if re.search(r"operator|conver", message):
-        names.add("operator")
-    return names
+def _names_in(error: Diagnostic) -> set[str]:
+    """Return the names that an error quotes. Those of its source line count too, if the syntax is wrong."""
+    quoted = [text for _, text in re.findall(r"""(['"])(.*?)\1""", error.message)]
+    if re.search(_ABOUT_SYNTAX, error.message):
+        quoted += error.context.partition(error.message)[2].splitlines()[1:2]
+    return set(re.findall(r"[A-Za-z_]\w*", " ".join(quoted)))

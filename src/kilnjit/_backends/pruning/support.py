@@ -1,7 +1,7 @@
-"""Builds *support objects*, which hold inline functions of torch's headers that are slow to compile.
+"""Builds *support objects*, which hold the inline functions of torch's headers that most extensions use.
 
-Nearly every extension uses these functions. A pruned unit only declares them, and is linked with the support objects,
-which are compiled once.
+They are compiled once, from the files in support_sources/. A pruned unit only declares a function that one of them has
+with the very same text, and is linked with that object.
 """
 
 from __future__ import annotations
@@ -10,65 +10,106 @@ import functools
 import re
 from collections.abc import Sequence
 
-from kilnjit._backends.pruning import layers, prefix, preprocessor_flags, pruner
+from kilnjit._backends.host.toolchain import Compiler
+from kilnjit._backends.pruning import layers, module_name, preprocessor_flags, pruner
+from kilnjit._backends.toolchain import PACKAGE_LINK
 from kilnjit._backends.workspace import Workspace
-from kilnjit._system.hashing import digest
+from kilnjit._system import parallel
+from kilnjit._system.elf import Elf, Symbol
 
-# The first name stands for the ordinary functions of that namespace. The second is the function that each factory such
-# as torch::zeros calls, which brings in most of autograd.
-NAMES = ("pybind11", "make_variable")
-_SMALLER_HEADER = {"make_variable": "torch/csrc/autograd/variable.h"}
-_LINE_MARKER = re.compile(rb"# (\d+) (.*)")
+TORCH = "support.torch"
+PYBIND11 = "support.pybind11"
+NAMES = (TORCH, PYBIND11)
 
-
-def object_name(name: str) -> str:
-    return f"support.{name}.o"
-
-
-def from_text(workspace: Workspace, name: str, command: Sequence[str], parts: Sequence[str]) -> None:
-    """Write the support object of this name, from the files of a preprocessed unit. `command` is g++ with its flags."""
-    source = f"support.{name}.ii"
-    output = object_name(name)
-    fingerprint = f"support.{name}.fingerprint"
-    prune = [pruner.PROGRAM, "--make-support", "--support", name, source, *parts]
-
-    def make_source(branch: Workspace) -> None:
-        branch.run(prune)
-        branch.write(fingerprint, _fingerprint(branch.read(source)).encode())
-
-    digests = [digest(workspace.read(part)) for part in parts]
-    workspace.cached_step(f"{name}-source", [prune, digests], [source, fingerprint], make_source)
-    compile = [*preprocessor_flags.without_any(prefix.shareable(command)), "-w", "-c", source, "-o", output]
-    facts = [compile, workspace.read(fingerprint).decode()]
-    workspace.cached_step(f"{name}-object", facts, [output], lambda branch: branch.run(compile))
+_SOURCES = f"{PACKAGE_LINK}/_backends/pruning/support_sources"
+_BOUNDARY = b"kilnjit_next_part"
+_MACRO_LINE = rb"\n#(?:define|undef) (\w+)"
+_MACRO_OF_NVCC = r"__(CUDACC|NVCC|CUDA_ARCH|CUDA_API)"
+# These flags change nothing in a support object.
+_IRRELEVANT_FLAG = r"-(O|W|w$|pipe$|pthread$|pedantic|m64$|fPIC$|fopenmp|fdiagnostics|fmax-errors|ftemplate-)"
+# These only affect arithmetic and speed, and the support objects of optimised code have no arithmetic.
+_TUNING_FLAG = (
+    r"-m(arch|tune|cpu|avx|sse|fma|f16c|bmi|popcnt)"
+    r"|-f(no-)?(fast-math|math-errno|unsafe-math|finite-math|fp-contract|unroll|tree-|inline|omit-frame)"
+)
 
 
-def _fingerprint(preprocessed: bytes) -> str:
-    """Return a digest of which text stands on which line of which header, in whatever order they were included.
+class Support:
+    """The support objects for code that is compiled with these flags."""
 
-    C++ requires an inline function to mean the same under any order of includes, so such sources can share an object.
-    """
-    placed_lines = []
-    file = b""
-    number = 0
-    for line in preprocessed.split(b"\n"):
-        if marker := _LINE_MARKER.match(line):
-            number = int(marker[1])
-            file = marker[2]
-            continue
-        if line and not line.startswith(b"#pragma GCC diagnostic"):
-            placed_lines.append(b"%s %d %s" % (file, number, line))
-        number += 1
-    return digest(b"\n".join(sorted(placed_lines)))
+    def __init__(self, workspace: Workspace, compiler: Compiler, flags: Sequence[str]) -> None:
+        self._workspace = workspace
+        self._compiler = compiler
+        self._macro_flags = [flag for flag in preprocessor_flags.joined(flags) if preprocessor_flags.macro_of(flag)]
+        levels = [flag for flag in flags if flag.startswith("-O")]
+        self._is_optimised = bool(levels) and levels[-1] != "-O0"
+        code_flags = [flag for flag in preprocessor_flags.without_any(flags) if not re.match(_IRRELEVANT_FLAG, flag)]
+        if self._is_optimised:
+            code_flags = [flag for flag in code_flags if not re.match(_TUNING_FLAG, flag)]
+        code_flags.sort(key=lambda flag: flag.startswith("-std="))  # nvcc gives g++ its flags in another order.
+        self._command = [*compiler.command, "-fPIC", "-O1" if self._is_optimised else "-O0", *code_flags]
+
+    def prepare(self) -> None:
+        """Write the source of each support object, and the two lists that the pruner reads with `--support NAME`."""
+        framework = self._workspace.recipe.framework
+        assert framework is not None
+        flags = [flag for flag in framework.preprocessor if preprocessor_flags.macro_of(flag) != module_name.MACRO]
+        self._obtain_sources(flags)
+        seen = self._workspace.read(f"{TORCH}.macros").decode().split()
+        users_flags = [flag for flag in self._macro_flags if flag not in framework.preprocessor]
+        macros = {flag: preprocessor_flags.macro_of(flag) or "" for flag in users_flags}
+        users_flags = [flag for flag in users_flags if not re.match(_MACRO_OF_NVCC, macros[flag])]
+        if any(macros[flag] in seen for flag in users_flags):
+            # One macro can make the headers test others, so those are passed on too.
+            self._obtain_sources([*flags, *users_flags])
+
+    def compile(self, name: str) -> None:
+        """Write the file NAME.o."""
+        flags = ["-ffunction-sections", "-fdata-sections", "-w"]
+        command = [*self._command, *flags, "-c", f"{name}.ii", "-o", f"{name}.o"]
+        self._workspace.run_cached(f"{name}-object", command, [f"{name}.ii"], [f"{name}.o"])
+
+    def extract(self, names: Sequence[str], users: Sequence[str]) -> str:
+        """Write an object with only those parts of these support objects that the others need. Return its name.
+
+        The rest would slow the link and the load, and may call functions that torch's libraries do not export.
+        """
+        symbols = [symbol for user in users for symbol in Elf(self._workspace.read(user)).symbols]
+        roots = "".join(f"--undefined={symbol.name}\n" for symbol in symbols if _is_wanted(symbol))
+        roots_file = self._workspace.write("support.roots", roots.encode())
+        flags = ["-r", "-nostdlib", "-Wl,--gc-sections,--undefined=kilnjit_support", f"-Wl,@{roots_file}"]
+        self._workspace.run([*self._compiler.command, *flags, *(f"{name}.o" for name in names), "-o", "support.o"])
+        return "support.o"
+
+    def _obtain_sources(self, flags: Sequence[str]) -> None:
+        command = [*self._command, f"-I{PACKAGE_LINK}/include", *flags]
+        files = [f"{name}.{suffix}" for name in NAMES for suffix in ("ii", "functions", "macros")]
+        self._workspace.cached_step("support-sources", command, files, functools.partial(self._make_sources, command))
+
+    def _make_sources(self, command: Sequence[str], workspace: Workspace) -> None:
+        parts = [f'#include "{_SOURCES}/{name}"\n'.encode() for name in ("common.h", "torch.cpp", "pybind11.cpp")]
+        source = workspace.write("support.cpp", (_BOUNDARY + b"\n").join(parts))
+        # With -dU, g++ lists each macro that the text has tested or used.
+        layers.run_preprocessor(workspace, [*command, "-dU"], source, "support.whole.ii")
+        text = workspace.read("support.whole.ii")
+        macros = b"\n".join(sorted(set(re.findall(_MACRO_LINE, text))))
+        common_text, torch_text, pybind11_text = text.split(_BOUNDARY)
+        common = workspace.write("support.common.ii", common_text)
+        workspace.write(f"{TORCH}.own.ii", torch_text)
+        with_real_name = module_name.removed_from(pybind11_text, module_name.NEUTRAL)
+        workspace.write(f"{PYBIND11}.own.ii", with_real_name or pybind11_text)
+
+        def prune(name: str, options: Sequence[str]) -> None:
+            functions = pruner.run(workspace, options, f"{name}.ii", [common, f"{name}.own.ii"])
+            workspace.write(f"{name}.functions", "\n".join(functions).encode())
+            workspace.write(f"{name}.macros", macros)
+
+        # Optimised code must be able to inline the functions of Tensor and the like.
+        namespaces = ["torch"] if self._is_optimised else ["torch", "at", "c10", "caffe2"]
+        torch_options = [word for namespace in namespaces for word in ("--make-support", namespace)]
+        pybind11_options = ["--make-support", "pybind11", "--whole", "pybind11"]
+        parallel.side_by_side(lambda: prune(TORCH, torch_options), lambda: prune(PYBIND11, pybind11_options))
 
 
-def from_headers(workspace: Workspace, name: str, command: Sequence[str], headers: Sequence[str]) -> None:
-    """Do as `from_text` does, but for the text of these headers."""
-    if name in _SMALLER_HEADER:
-        headers = [_SMALLER_HEADER[name]]
-    preprocessed = f"support.{name}.whole.ii"
-    command = prefix.shareable(command)
-    source = workspace.write(f"support.{name}.h", layers.including(headers))
-    make = functools.partial(layers.run_preprocessor, command=command, source=source, output=preprocessed)
-    workspace.cached_step(f"{name}-headers", [command, headers], [preprocessed], make)
-    from_text(workspace, name, command, [preprocessed])
+def _is_wanted(symbol: Symbol) -> bool:
+    return not symbol.section and bool(re.fullmatch(r"\w+", symbol.name, re.A))

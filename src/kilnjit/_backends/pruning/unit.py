@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kilnjit._backends.pruning import prefix, pruner, support
+from kilnjit._backends.pruning import module_name, prefix, pruner, support
 from kilnjit._backends.workspace import Workspace
 
 
@@ -12,50 +12,46 @@ class Unit:
     """A source as one compiler pass sees it. The pruned text is written to the workspace's file `output`."""
 
     def __init__(
-        self,
-        workspace: Workspace,
-        command: Sequence[str],
-        source: str,
-        output: str,
-        options: Sequence[str] = (),
-        uses_support: bool = True,
+        self, workspace: Workspace, command: Sequence[str], source: str, output: str, options: Sequence[str] = ()
     ) -> None:
         """`command` is the preprocessor with its flags. `options` are for the pruner."""
         self.command = command
         self.output = output
         self.kept_names: set[str] = set()
-        self.uses_gates = True
+        self.uses_support = False
         self.parts: list[str] = []  # These files together hold the text before it is pruned.
+        self.usable_support: list[str] = []
         self.needed_support: list[str] = []
+        self.module_name: str | None = None  # It is set if the text has a module under the neutral name.
         self._workspace = workspace
         self._source = source
         self._options = list(options)
-        if uses_support:
-            for name in support.NAMES:
-                self._options += ["--support", name]
         self._text = b""
 
     def prepare(self) -> None:
-        name = self.output.removesuffix(".ii")
-        self.parts = prefix.preprocess(self._workspace, name, self.command, self._source)
+        self.preprocess()
         self.prune()
+
+    def preprocess(self) -> None:
+        stem = self.output.removesuffix(".ii")
+        self.parts = prefix.preprocess(self._workspace, stem, self.command, self._source)
+        name = module_name.of(self.command)
+        if name and (renamed := module_name.removed_from(self._workspace.read(self.parts[-1]), name)):
+            self._workspace.write(self.parts[-1], renamed)
+            self.module_name = name
 
     def prune(self) -> bool:
         """Write the pruned text, and say whether it differs from the last one."""
         options = list(self._options)
-        options += ["--support-inputs", str(len(self.shared_parts()))]
-        if not self.uses_gates:
-            options.append("--no-gates")
+        if self._workspace.settings.keeps_all_bodies:
+            options.append("--all-bodies")
+        if self.uses_support:
+            options += [word for name in support.NAMES for word in ("--support", name)]
         for name in sorted(self.kept_names):
             options += ["--keep", name]
-        self.needed_support = pruner.run(self._workspace, options, self.output, self.parts)
+        report = [line.split() for line in pruner.run(self._workspace, options, self.output, self.parts)]
+        self.usable_support = [name for name, _ in report]
+        self.needed_support = [name for name, verdict in report if verdict == "needed"]
         earlier_text = self._text
         self._text = self._workspace.read(self.output)
         return self._text != earlier_text
-
-    def shared_parts(self) -> list[str]:
-        """Return the parts whose functions may be left to support objects. They are the prefix, if there is one."""
-        return self.parts[:-1] or self.parts
-
-    def support_objects(self) -> list[str]:
-        return [support.object_name(name) for name in self.needed_support]

@@ -1,0 +1,56 @@
+#include "pruner/bodies.h"
+
+namespace kilnjit::pruner {
+namespace {
+
+bool has_deduced_result(const Unit& unit, const Declaration& function) {
+  Position arrow = function.parameters.end;
+  while (arrow < function.body.begin && !unit.is(arrow, "->")) arrow = unit.after(arrow);
+  // A conversion function has its result's type in its name.
+  const bool has_trailing_type = arrow < function.body.begin;
+  const Range result =
+      has_trailing_type ? Range{arrow, function.body.begin} : Range{function.head.begin, function.name.end};
+  return unit.contains(result, "auto");
+}
+
+}  // namespace
+
+bool can_lose_body(const Unit& unit, const Declaration& function) {
+  if (function.form != Form::kFunction || function.body.empty()) return false;
+  // A friend that is only declared is another function than one that a class template defines.
+  return !has_specifier(unit, function, {"constexpr", "consteval", "friend"}) && !has_deduced_result(unit, function);
+}
+
+bool can_be_compiled_apart(const Unit& unit, const Declaration& function, bool is_member) {
+  if (!can_lose_body(unit, function) || function.is_template || unit.contains(function.parameters, "auto")) return false;
+  if (!is_member && has_specifier(unit, function, {"static"})) return false;
+  return !has_attribute(unit, function, {"always_inline", "gnu_inline"});
+}
+
+bool has_generic_lambda(const Unit& unit, Range code) {
+  for (Position at = code.begin; at < code.end; ++at) {
+    if (unit.is(at, "]") && unit.is(at + 1, "<")) return true;
+    if (unit.is(at, "(") && !unit.is(at - 1, "for") && unit.contains({at, unit.after(at)}, "auto")) return true;
+  }
+  return false;
+}
+
+bool has_cuda_attribute(const Unit& unit, Range range) {
+  for (Position at = range.begin; at < range.end; ++at) {
+    if (unit.kind(at) != Kind::kAttribute) continue;
+    for (Position inner = at + 1; inner < unit.after(at + 1); ++inner) {
+      if (unit.is_any(inner, {"global", "device", "constant", "managed"})) return true;
+    }
+  }
+  return false;
+}
+
+bool runs_on_device(const Unit& unit, const Declaration& function) {
+  return has_attribute(unit, function, {"global", "device"});
+}
+
+bool runs_only_on_device(const Unit& unit, const Declaration& function) {
+  return runs_on_device(unit, function) && !has_attribute(unit, function, {"host"});
+}
+
+}  // namespace kilnjit::pruner

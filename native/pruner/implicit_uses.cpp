@@ -1,0 +1,73 @@
+#include "pruner/implicit_uses.h"
+
+#include <algorithm>
+#include <cctype>
+
+namespace kilnjit::pruner {
+namespace {
+
+// These serve range-for, structured bindings, braced lists, typeid, new, <=>, coroutines and source_location.
+constexpr std::string_view kInStd =
+    "initializer_list type_info align_val_t nothrow nothrow_t destroying_delete_t tuple_size tuple_element "
+    "strong_ordering weak_ordering partial_ordering source_location coroutine_traits coroutine_handle";
+constexpr std::string_view kTypesAndConstants = "type value less equal greater equivalent unordered __impl promise_type";
+constexpr std::string_view kMethods =
+    "begin end get from_address address await_ready await_suspend await_resume await_transform get_return_object get_return_object_on_allocation_failure "
+    "initial_suspend final_suspend return_void return_value yield_value unhandled_exception";
+constexpr std::string_view kCalls = "begin end get operator";
+// The rest of such a pragma can have any expression, or the name of any declaration.
+constexpr std::string_view kPragmasWithCode[] = {"#pragma omp ",        "#pragma acc ",  "#pragma unroll",
+                                                 "#pragma GCC unroll ", "#pragma weak ", "#pragma redefine_extname "};
+
+std::vector<Word> words_in(Unit& unit, std::string_view text) {
+  const auto is_in_word = [](unsigned char c) { return std::isalnum(c) || c == '_' || c == '$' || c >= 0x80; };
+  std::vector<Word> words;
+  for (auto end = text.begin(); end != text.end();) {
+    const auto begin = std::find_if(end, text.end(), is_in_word);
+    end = std::find_if_not(begin, text.end(), is_in_word);
+    if (begin != end) words.push_back(unit.word_for(std::string_view(begin, end)));
+  }
+  return words;
+}
+
+std::unordered_set<Word> words_in_pragmas(Unit& unit) {
+  std::unordered_set<Word> words;
+  for (const Directive& directive : unit.directives) {
+    // The libraries' own pragmas name only what the code around them names too.
+    if (unit.markers[directive.marker].is_library) continue;
+    for (const std::string_view start : kPragmasWithCode) {
+      if (!directive.text.starts_with(start)) continue;
+      for (const Word word : words_in(unit, directive.text.substr(start.size()))) words.insert(word);
+    }
+  }
+  return words;
+}
+
+}  // namespace
+
+std::vector<Symbol> uses_in_every_scope(const Outline& outline, Word name) {
+  std::vector<Symbol> uses = {symbol(kMember, name), symbol(kMentioned, name), symbol(kNamedAsValue, name)};
+  for (Scope scope = 0; scope < outline.namespaces.size(); ++scope) uses.push_back(symbol(scope, name));
+  return uses;
+}
+
+std::vector<Symbol> implicit_uses(Unit& unit, const Outline& outline) {
+  std::vector<Symbol> uses;
+  const Scopes in_std = outline.with_nominated(outline.namespaces_named({kGlobal}, unit.word_for("std")));
+  for (const Word name : words_in(unit, kInStd)) {
+    uses.push_back(symbol(kMentioned, name));
+    for (const Scope scope : in_std) uses.push_back(symbol(scope, name));
+  }
+  for (const Word name : words_in(unit, kTypesAndConstants)) uses.push_back(symbol(kMemberNotCalled, name));
+  for (const Word name : words_in(unit, kMethods)) uses.push_back(symbol(kMember, name));
+  for (const Word name : words_in(unit, kCalls)) {
+    uses.push_back(symbol(kCalled, name));
+    uses.push_back(symbol(kMentioned, name));
+  }
+  for (const Word name : words_in_pragmas(unit)) {
+    std::ranges::copy(uses_in_every_scope(outline, name), std::back_inserter(uses));
+  }
+  return uses;
+}
+
+}  // namespace kilnjit::pruner

@@ -1,0 +1,46 @@
+#include "pruner/stubs.h"
+
+namespace kilnjit::pruner {
+
+bool can_be_stub(const Unit& unit, const Declaration& definition) {
+  if (unit.has_users_text(definition.range) || has_specifier(unit, definition, {"union"})) return false;
+  // Any other class may be a trait, or an aggregate that a braced list initializes by its data.
+  bool has_constructor_or_virtual = false;
+  for (const ClassMember& member : read_members(unit, definition)) {
+    if (may_hide_constructor(unit, definition, member.declaration)) return false;
+    const bool is_defaulted_or_deleted = unit.is(member.declaration.range.end - 3, "=");
+    has_constructor_or_virtual |= gives_constructor(unit, member.declaration) && !is_defaulted_or_deleted;
+    has_constructor_or_virtual |= is_virtual(unit, member.declaration);
+  }
+  return has_constructor_or_virtual;
+}
+
+bool may_hide_constructor(const Unit& unit, const Declaration& definition, const Declaration& member) {
+  if (member.form != Form::kOther) return false;
+  const Word name = unit.word(definition.name.parts.back().identifier);
+  for (Position at = member.range.begin; at < member.range.end; at = unit.after(at)) {
+    if (unit.is(at, "using") || (unit.word(at) == name && unit.is(at + 1, "("))) return true;
+  }
+  return false;
+}
+
+bool gives_constructor(const Unit& unit, const Declaration& member) {
+  const Name& name = member.name;
+  if (member.form == Form::kFunction) return !member.has_type && !name.is_operator && !name.is_destructor;
+  if (member.form != Form::kUsing || name.parts.size() < 2) return false;
+  return unit.word(name.parts.back().identifier) == unit.word(name.parts[name.parts.size() - 2].identifier);
+}
+
+bool only_names_types(const Unit& unit, Range text) {
+  for (Position at = text.begin; at < text.end; ++at) {
+    if (unit.is_any(at, {"decltype", "sizeof", "alignof", "typename", "noexcept", "requires", "{"})) return false;
+    if (unit.is(at, ">") && unit.is(at + 1, "::")) return false;
+    // The libraries end the name of a trait like this.
+    const std::string_view word = unit.spelling(at);
+    const bool is_trait = word.ends_with("_t") || word.ends_with("_v") || word.find("enable_if") != word.npos;
+    if (is_trait && unit.is(at + 1, "<")) return false;
+  }
+  return true;
+}
+
+}  // namespace kilnjit::pruner
