@@ -10,6 +10,8 @@ from kilnjit import _core
 
 # The short route compiles a module's code under this name, so that a new name needs no compile. PyInit_NAME calls it.
 NEUTRAL_MODULE = "kilnjit_module"
+# That code reads the real name from this variable, where torch's build has a string constant.
+MODULE_NAME_VARIABLE = "kilnjit_module_name"
 # In a mangled name, the length of each part comes before it.
 _PRIVATE_NAME = re.compile(r"(\d\d)(?=_GLOBAL__N_|_INTERNAL_)")
 _MODULE_FUNCTION = re.compile(r"(\d\d)(?=pybind11_(init|exec)_)")
@@ -50,10 +52,8 @@ def plain_name(symbol):
     return re.sub(r"^fatbinData\w*", "fatbinData", name)
 
 
-def plain_string(text, module):
+def plain_string(text):
     """Return a string constant without the parts that say where it was built, and under which name."""
-    if text == NEUTRAL_MODULE:
-        return module
     text = _MODULE_NAME.sub(r"\1_module", _plain_mangled(text))
     text = re.sub(r"(\d+\._anon_)\d+", "._anon_", text)
     # kilnjit reaches the headers through links, so that its builds can be shared between machines.
@@ -120,6 +120,21 @@ def without_line_numbers(steps):
     places = [index for index, step in enumerate(steps) if step.kind == "string" and _INLINE_SOURCE.search(step.text)]
     near = {place + distance for place in places for distance in (-2, -1, 1, 2)}
     return [step for index, step in enumerate(steps) if not (step.kind == "number" and index in near)]
+
+
+def without_template_arguments_in_assertions(steps):
+    """Shorten the function's name in a failed `assert`.
+
+    g++ prints a default template argument only if the unit first spelled the type with it, perhaps in a dropped
+    declaration. Other uses of such text are compared whole, since c10 derives the ids of types from it.
+    """
+    calls = [index for index, step in enumerate(steps) if step.text == "__assert_fail"]
+    arguments = {call - distance for call in calls for distance in range(1, 5)}
+    shortened = list(steps)
+    for index, step in enumerate(steps):
+        if index in arguments and step.kind == "string":
+            shortened[index] = step._replace(text=step.text.partition(" [with ")[0])
+    return shortened
 
 
 def without_flags(steps):

@@ -37,18 +37,18 @@ class Build:
 
     def __init__(self, path):
         self._library = Library(path)
-        exported = {name: item for item in self._library.definitions if item.is_strong for name in item.names}
-        entries = {name.removeprefix("PyInit_"): item for name, item in exported.items() if name.startswith("PyInit_")}
+        named = {name: item for item in self._library.definitions for name in item.names}
+        entries = {name.removeprefix("PyInit_"): item for name, item in named.items() if name.startswith("PyInit_")}
         self.module_names = entries.keys() - {allowed.NEUTRAL_MODULE}
-        self._module = min(self.module_names, default="")
-        self.module_entry = entries.get(allowed.NEUTRAL_MODULE) or entries.get(self._module)
+        self.module_entry = entries.get(allowed.NEUTRAL_MODULE) or entries.get(min(self.module_names, default=""))
         # Static functions and lambdas can share a name.
         self.by_name = collections.defaultdict(list)
         for definition in self._library.definitions:
             self.by_name[allowed.plain_name(definition.names[0])].append(definition)
 
     def steps(self, definition):
-        return allowed.without_line_numbers([self._plain(item) for item in self._library.references(definition)])
+        steps = [self._plain(item) for item in self._library.references(definition)]
+        return allowed.without_line_numbers(allowed.without_template_arguments_in_assertions(steps))
 
     def initialisers(self):
         """Return what runs when the library is loaded and unloaded, as if one unit held it all."""
@@ -68,10 +68,13 @@ class Build:
             yield from self._flattened(inner)
 
     def _plain(self, reference):
+        if reference.kind == "symbol" and reference.text == allowed.MODULE_NAME_VARIABLE and reference.definition:
+            (name,) = self._library.references(reference.definition)
+            return name._replace(on_exception=reference.on_exception)
         if reference.kind == "symbol":
             return reference._replace(text=allowed.plain_name(reference.text))
         if reference.kind == "string":
-            return reference._replace(text=allowed.plain_string(reference.text, self._module))
+            return reference._replace(text=allowed.plain_string(reference.text))
         return reference
 
 

@@ -109,8 +109,8 @@ static int BINDING() { return bound() + OFFSET; }
 extern "C" int ENTRY() { return BINDING(); }
 """
 NAMED = "#ifndef ENTRY\n#define ENTRY PyInit_own\n#define BINDING pybind11_init_own\n#endif\n"
-NEUTRAL = ["-DENTRY=PyInit_kilnjit_module", "-DBINDING=pybind11_init_kilnjit_module"]
-FORWARDER = '#ifdef FORWARD\nextern "C" int PyInit_own() { return ENTRY(); }\n#endif\n'
+NEUTRAL = ["-DENTRY=PyInit_kilnjit_module", "-DBINDING=pybind11_init_kilnjit_module", "-fvisibility=hidden"]
+FORWARDER = '#ifdef FORWARD\nextern "C" [[gnu::visibility("default")]] int PyInit_own() { return ENTRY(); }\n#endif\n'
 
 
 def test_a_module_under_the_neutral_name_is_compared_with_the_named_one(compare):
