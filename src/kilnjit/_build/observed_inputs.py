@@ -14,10 +14,13 @@ from kilnjit._backends.workspace import BINARY_SUFFIX
 from kilnjit._build import clock_macros
 from kilnjit._recipe import relocation
 from kilnjit._recipe.recipe import Recipe
-from kilnjit._system import file_state
+from kilnjit._system import file_state, threads
 from kilnjit._system.hashing import digest
 from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
+
+# Builds that run side by side read mostly the same headers. Taking turns, each file is digested only once.
+_digesting = threads.Lock()
 
 
 class ObservedInputs:
@@ -59,7 +62,8 @@ class ObservedInputs:
         self.state |= aliases
         self.state |= {path: file_state.listing_state(self._real(path)) for path in observation.listed}
         self.state |= {path: file_state.TOOL + file_state.digest_file(self._real(path)) for path in tools}
-        self.state |= {path: file_state.digest_file(self._real(path)) for path in self._read}
+        with _digesting.held():
+            self.state |= {path: file_state.digest_file(self._real(path)) for path in self._read}
         self._stamps_afterwards = file_state.split(file_state.stamps(self._by_content, self._links))
 
         if special_files := [path for path in self._read if self.state[path] == file_state.PRESENT]:
@@ -74,10 +78,10 @@ class ObservedInputs:
     def why_timed(self, settings: Settings, earlier_steps: Iterable[Mapping[str, str]] = ()) -> str:
         """Say why the result depends on the time of the build, or return "". `earlier_steps` has their inputs."""
         header_path = settings.header_path
+        states = {path: state for inputs in (self.state, *earlier_steps) for path, state in inputs.items()}
         headers = {
             self._real(path): state
-            for inputs in (self.state, *earlier_steps)
-            for path, state in inputs.items()
+            for path, state in states.items()
             if file_state.is_content(state)
             and relocation.is_user_file(path, self._recipe, header_path)
             and not re.search(BINARY_SUFFIX, path)

@@ -63,7 +63,7 @@ class _Compile:
         route.check_compiler(nvcc.host, self._host_flags)
         macros = [flag for flag in self._host_unit.command if preprocessor_flags.macro_of(flag)]
         flags = [*preprocessor_flags.without_any(self._host_flags), *macros]
-        self.host_object = HostObject(workspace, nvcc.host, flags, self._host_unit)
+        self.host_object = HostObject(workspace, nvcc.host, flags)
 
         # The module id makes private names unique among the files of a library. cudafe++ would derive it from the text
         # and hand it to cicc. With a fixed one, the two can run at the same time, and edits do not rename anything.
@@ -77,10 +77,11 @@ class _Compile:
             lambda: libraries.write_patterns(self._workspace, self._compiler, self._host_unit.command),
         )
         device_units = [unit for unit in self.units if unit is not self._host_unit]
-        parallel.side_by_side(self.host_object.prepare, *(unit.prepare for unit in device_units))
+        prepare_host_unit = functools.partial(self.host_object.prepare, self._host_unit)
+        parallel.side_by_side(prepare_host_unit, *(unit.prepare for unit in device_units))
 
     def run(self) -> None:
-        self.host_object.compile_beside(self._compile_own_code)
+        self.host_object.compile(self._compile_own_code, self._host_unit.needed_support, self._host_unit.module_name)
 
     def _unit(self, step: Command, source: str) -> Unit:
         flags = only_flags(step, source)

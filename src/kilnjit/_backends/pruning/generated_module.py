@@ -6,10 +6,12 @@ include/kilnjit/detail/module.h has the code that replaces them.
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
-from kilnjit._backends.pruning import support
+from kilnjit._backends.pruning import preprocessor_flags, support
 from kilnjit._backends.pruning.unit import Unit
 from kilnjit._backends.workspace import Workspace
+from kilnjit._bindings import scan
 
 _START = b"PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {\n"
 _DEFINITION = rb'  m\.def\(("[\w:]+"), torch::wrap_pybind_function\(([\w:]+)\), (".*")\);\n'
@@ -18,6 +20,11 @@ _NEW_START = b"""#include <kilnjit/detail/module.h>
 extern "C" __attribute__((visibility("hidden"))) void kilnjit_define_functions(void* m) {
 """
 _NEW_DEFINITION = rb"  ::kilnjit::module::define(m, \1, \2, \3);\n"
+_TYPES = b"#include <kilnjit/detail/module_types.h>\n"
+_DECLARATION = r"[\w\s:<>,&]+\([\w\s:<>,&=.+-]*\)\s*"
+# torch/extension.h has included these already, or they only declare things.
+_NEEDLESS_HEADER = r"vector|tuple|string|(torch/(extension|torch|types)|ATen/ATen|cuda|cuda_runtime)\.h"
+_NEEDLESS_INCLUDE = rf"(?m)^[ \t]*#include *<({_NEEDLESS_HEADER})>"
 _CONVERTER = rb"_ZN7kilnjit6module9ConverterI\w+\0"
 _EXTENSION_HEADER = "#include <torch/extension.h>\n"
 
@@ -31,6 +38,25 @@ def rewritten(workspace: Workspace) -> bytes | None:
     if includes != _EXTENSION_HEADER or not start or not re.fullmatch(rb"(%s)+\}" % _DEFINITION, definitions):
         return None
     return users_text + _NEW_START + re.sub(_DEFINITION, _NEW_DEFINITION, definitions)
+
+
+def without_headers(workspace: Workspace, command: Sequence[str]) -> bytes | None:
+    """Return a source that needs none of torch's headers, if the user's text may be nothing but declarations."""
+    text = rewritten(workspace)
+    if text is None or workspace.settings.keeps_all_bodies or _may_change_headers(workspace, command):
+        return None
+    users_text, start, definitions = text.rpartition(_NEW_START)
+    code = re.sub(_NEEDLESS_INCLUDE, "", scan.code_of(users_text))
+    statements = [statement for statement in code.split(";") if statement.strip()]
+    # Each function must take or give a tensor, since it then cannot be one that the C library has declared.
+    if not all(re.fullmatch(_DECLARATION, statement) and "Tensor" in statement for statement in statements):
+        return None
+    return _TYPES + re.sub(_NEEDLESS_INCLUDE.encode(), b"", users_text) + start + definitions
+
+
+def _may_change_headers(workspace: Workspace, command: Sequence[str]) -> bool:
+    has_own_folder = any(folder in workspace.recipe.links for folder in preprocessor_flags.searched_folders(command))
+    return has_own_folder or any(word.startswith(preprocessor_flags.FORCED_INCLUDES) for word in command)
 
 
 def suits(workspace: Workspace, unit: Unit) -> bool:

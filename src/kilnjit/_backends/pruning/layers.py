@@ -12,16 +12,13 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kilnjit._backends.pruning import libraries, preprocessor_flags
+from kilnjit._backends.pruning import header_pragmas, libraries, macro_state, preprocessor_flags
 from kilnjit._backends.workspace import Workspace
-from kilnjit._system import parallel
 from kilnjit._system.hashing import digest
 from kilnjit.errors import CompileError
 
 _ENTERED_FILE = re.compile(rb'\n# 1 "([^"\n]*)" 1')
-_PRAGMA_ONCE = re.compile(rb"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.M)
 _RESTORED_MACROS = re.compile(rb'(?s)# 1 "[^"\n]*\.macros\.h" 1\n.*?\n# \d+ "<command-line>" 2\n')
-_COUNTER_PROBE = b"kilnjit_counter"
 _POISON_ERROR = "attempt to use poisoned"
 
 
@@ -59,13 +56,11 @@ def obtain(
         for name in layer:
             branch.write(name, b"")
         try:
-            _preprocess(branch, stem, preprocessor, headers, base)
+            _make(branch, stem, preprocessor, headers, base)
         except CompileError as error:
             if _POISON_ERROR not in error.log:
                 raise
             branch.write(layer.poison_error, os.fsencode(error.log))  # It is stored, so that no build tries again.
-        else:
-            _list_once_only(branch, layer, preprocessor.command, base)
 
     base_state = [digest(workspace.read(name)) for name in (base.macros, base.once_only, base.remap)] if base else []
     workspace.cached_step("torch-headers", [*preprocessor, headers, base_state], list(layer), make)
@@ -111,28 +106,26 @@ def run_preprocessor(workspace: Workspace, command: Sequence[str], source: str, 
     workspace.check_against_depfile(source, depfile=depfile)
 
 
-def _preprocess(
+def _make(
     workspace: Workspace, stem: str, preprocessor: Preprocessor, headers: Sequence[str], base: Layer | None
 ) -> None:
-    """Write a layer's text and its macros."""
+    """Write a layer's files. Its lists of headers stay empty if it cannot be used."""
     layer = Layer.named(stem)
-    source = workspace.write(f"{stem}.h", including(headers) + _COUNTER_PROBE + b" __COUNTER__\n")
+    source = workspace.write(f"{stem}.h", including(headers) + macro_state.PROBE)
     poison = workspace.write(f"{stem}.poison.h", f"#pragma GCC poison {' '.join(preprocessor.poisoned)}\n".encode())
     command = preprocessor.command
     full_command = _reading_first(continuing(workspace, command, base) if base else command, poison)
-    bare_command = _reading_first(preprocessor_flags.without(command, preprocessor_flags.FORCED_INCLUDES), poison)
-    empty_source = workspace.write(f"{stem}.empty.h", b"")
-    parallel.side_by_side(
-        lambda: run_preprocessor(workspace, full_command, source, f"{stem}.probed.ii"),
-        lambda: _list_macros(workspace, full_command, source, f"{stem}.final.h"),
-        lambda: _list_macros(workspace, bare_command, empty_source, f"{stem}.initial.h"),
-    )
-    initial_macros = _macros_in(workspace.read(f"{stem}.initial.h"))
-    final_macros = _macros_in(workspace.read(f"{stem}.final.h"))
-    text, _, after_probe = workspace.read(f"{stem}.probed.ii").rpartition(_COUNTER_PROBE)
-    counter = int(after_probe.split()[-1])
-    workspace.write(layer.text, (without_restored_macros(text) if base else text) + b"\n")
-    workspace.write(layer.macros, os.fsencode(_restoring_macros(initial_macros, final_macros, counter)))
+    run_preprocessor(workspace, full_command, source, f"{stem}.probed.ii")
+    text, answers = macro_state.split(workspace.read(f"{stem}.probed.ii"))
+    own_text = without_restored_macros(text) if base else text
+    if base and repeats_a_header(workspace, base, own_text):
+        return
+    pragmas = header_pragmas.of(workspace.path, sorted(_entered_files(own_text)))
+    macros = macro_state.restoring(text, answers, pragmas.popped_macros)
+    if macros is not None:
+        workspace.write(layer.text, own_text + b"\n")
+        workspace.write(layer.macros, macros)
+        _list_once_only(workspace, layer, pragmas.once_only, command, base)
 
 
 def _reading_first(command: Sequence[str], header: str) -> list[str]:
@@ -142,12 +135,9 @@ def _reading_first(command: Sequence[str], header: str) -> list[str]:
     return [*command[:first], "-imacros", header, *command[first:]]
 
 
-def _list_once_only(workspace: Workspace, layer: Layer, command: Sequence[str], base: Layer | None) -> None:
-    """Write a layer's two lists of headers, unless it has read one of its base's again."""
-    text = workspace.read(layer.text)
-    if base and repeats_a_header(workspace, base, text):
-        return
-    once_only = _once_only(workspace, _entered_files(text))
+def _list_once_only(
+    workspace: Workspace, layer: Layer, once_only: list[bytes], command: Sequence[str], base: Layer | None
+) -> None:
     folders = list(preprocessor_flags.searched_folders(command, ("-isystem",)))
     remap = b"".join(map(_remap_line, _include_names(workspace, map(os.fsdecode, once_only), folders)))
     if base:
@@ -161,41 +151,8 @@ def _remap_line(include_name: str) -> bytes:
     return os.fsencode(f"{include_name} empty.h\n")
 
 
-def _list_macros(workspace: Workspace, command: Sequence[str], source: str, output: str) -> None:
-    """Write the definitions of the macros that are defined at the end of a source."""
-    # The run that writes the text reads the same files at the same time, so this one need not be observed.
-    command = [word for word in command if word != "-dD"]
-    workspace.run([*command, "-E", "-dM", "-x", "c++", source, "-o", output], is_observed=False)
-
-
-def _macros_in(listing: bytes) -> dict[str, str]:
-    """Return each `#define` line of a listing, by the macro's name."""
-    return {name: line for line, name in re.findall(r"^(#define ([^ (]+).*)", os.fsdecode(listing), re.M)}
-
-
-def _restoring_macros(initial: dict[str, str], final: dict[str, str], counter: int) -> str:
-    """Return a header that changes the initial macros into the final ones, and advances __COUNTER__."""
-    lines = ["#pragma GCC system_header"]
-    lines += [f"#undef {name}" for name, line in initial.items() if final.get(name) != line]
-    # The space after a definition keeps a backslash at its end from joining it to the next line.
-    lines += [f"{line} /**/" for name, line in final.items() if initial.get(name) != line]
-    lines += ["#if __COUNTER__\n#endif"] * counter
-    return "\n".join(lines) + "\n"
-
-
 def _entered_files(preprocessed: bytes) -> set[bytes]:
     return {os.path.normpath(path) for path in set(_ENTERED_FILE.findall(preprocessed))}
-
-
-def _once_only(workspace: Workspace, paths: Iterable[bytes]) -> list[bytes]:
-    """Return the headers that have `#pragma once`."""
-    found = []
-    for path in sorted(paths):
-        with open(os.path.join(workspace.path, os.fsdecode(path)), "rb", buffering=0) as file:
-            text = file.read()
-        if b"once" in text and _PRAGMA_ONCE.search(text):
-            found.append(path)
-    return found
 
 
 def _include_names(workspace: Workspace, paths: Iterable[str], folders: Sequence[str]) -> list[str]:

@@ -20,6 +20,7 @@ from kilnjit._system.elf import Elf, Symbol
 TORCH = "support.torch"
 PYBIND11 = "support.pybind11"
 NAMES = (TORCH, PYBIND11)
+EFFECTS = "support.effects"  # It has what including torch/extension.h adds to an object file, such as initialisers.
 
 _SOURCES = f"{PACKAGE_LINK}/_backends/pruning/support_sources"
 _BOUNDARY = b"kilnjit_next_part"
@@ -65,7 +66,7 @@ class Support:
 
     def compile(self, name: str) -> None:
         """Write the file NAME.o."""
-        flags = ["-ffunction-sections", "-fdata-sections", "-w"]
+        flags = ["-ffunction-sections", "-fdata-sections", "-pipe", "-w"]
         command = [*self._command, *flags, "-c", f"{name}.ii", "-o", f"{name}.o"]
         self._workspace.run_cached(f"{name}-object", command, [f"{name}.ii"], [f"{name}.o"])
 
@@ -84,6 +85,7 @@ class Support:
     def _obtain_sources(self, flags: Sequence[str]) -> None:
         command = [*self._command, f"-I{PACKAGE_LINK}/include", *flags]
         files = [f"{name}.{suffix}" for name in NAMES for suffix in ("ii", "functions", "macros")]
+        files.append(f"{EFFECTS}.ii")
         self._workspace.cached_step("support-sources", command, files, functools.partial(self._make_sources, command))
 
     def _make_sources(self, command: Sequence[str], workspace: Workspace) -> None:
@@ -108,7 +110,11 @@ class Support:
         namespaces = ["torch"] if self._is_optimised else ["torch", "at", "c10", "caffe2"]
         torch_options = [word for namespace in namespaces for word in ("--make-support", namespace)]
         pybind11_options = ["--make-support", "pybind11", "--whole", "pybind11"]
-        parallel.side_by_side(lambda: prune(TORCH, torch_options), lambda: prune(PYBIND11, pybind11_options))
+        parallel.side_by_side(
+            lambda: prune(TORCH, torch_options),
+            lambda: prune(PYBIND11, pybind11_options),
+            lambda: pruner.run(workspace, [], f"{EFFECTS}.ii", [common]),
+        )
 
 
 def _is_wanted(symbol: Symbol) -> bool:

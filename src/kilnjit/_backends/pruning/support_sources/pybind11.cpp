@@ -4,8 +4,6 @@
 // It does at run time what pybind11's templates do for each signature: it has the same casters, tries them in the same
 // order, and writes the same signature for docstrings and errors.
 #include <kilnjit/detail/module.h>
-#include <torch/csrc/Exceptions.h>
-#include <torch/csrc/utils/pybind.h>
 
 #include "common.h"
 
@@ -16,7 +14,7 @@ namespace py = pybind11;
 
 // A Slot holds one caster or one result, and destroys it.
 struct Slot {
-  alignas(16) unsigned char bytes[192];
+  alignas(16) unsigned char bytes[kMaxSize];
   void (*destroy)(void*) = nullptr;
 
   ~Slot() {
@@ -38,6 +36,9 @@ struct Result {
 namespace {
 
 template <class T>
+constexpr bool kIsPassedAsAssumed = std::is_arithmetic_v<T> || !std::is_trivially_destructible_v<T>;
+
+template <class T>
 void destroy(void* value) {
   static_assert(sizeof(T) <= sizeof(Slot::bytes) && alignof(T) <= alignof(Slot));
   static_cast<T*>(value)->~T();
@@ -45,6 +46,7 @@ void destroy(void* value) {
 
 template <class T>
 void* load(Slot& slot, py::handle object, bool may_convert) {
+  static_assert(kIsPassedAsAssumed<T>);
   using Caster = py::detail::make_caster<T>;
   Caster* caster = new (slot.bytes) Caster();
   slot.destroy = destroy<Caster>;
@@ -53,6 +55,7 @@ void* load(Slot& slot, py::handle object, bool may_convert) {
 
 template <class T>
 py::handle cast(void* value, py::detail::function_call& call) {
+  static_assert(kIsPassedAsAssumed<T>);
   const auto policy = py::detail::return_value_policy_override<T>::policy(call.func.policy);
   return py::detail::make_caster<T>::cast(std::move(*static_cast<T*>(value)), policy, call.parent);
 }

@@ -11,6 +11,8 @@
 #pragma GCC visibility push(hidden)
 namespace kilnjit::module {
 
+constexpr int kMaxSize = 192;  // No result or caster is larger.
+
 struct Argument;
 struct Result;
 
@@ -39,6 +41,26 @@ struct Plain<T&> : Plain<T> {};
 template <class T>
 struct Plain<const T> : Plain<T> {};
 
+// The code below never needs a class's definition. Every class that has a converter has a destructor too, so the ABI
+// passes it by its address, and has the function construct it at an address that the caller gives.
+template <class T, bool IsClass = __is_class(T)>
+struct Passed {
+  using Parameter = T;
+  using Result = T;
+  static T from(void* value) { return *static_cast<T*>(value); }
+};
+template <class T>
+struct Passed<T, true> {
+  using Parameter = void*;
+  struct Result {
+    ~Result();
+    unsigned char bytes[kMaxSize];
+  };
+  static void* from(void* value) { return value; }
+};
+template <class T>
+struct Passed<T&, false> : Passed<T, true> {};
+
 template <int... Indices>
 struct Places {};
 
@@ -48,12 +70,12 @@ struct Described;
 template <int... Indices, class R, class... Parameters>
 struct Described<Places<Indices...>, R, Parameters...> {
   static void call(void (*address)(), void* const* values, void* result) {
-    const auto function = reinterpret_cast<R (*)(Parameters...)>(address);
+    using Returned = typename Passed<R>::Result;
+    const auto function = reinterpret_cast<Returned (*)(typename Passed<Parameters>::Parameter...)>(address);
     if constexpr (__is_same_as(R, void)) {
-      function(static_cast<Parameters&&>(*static_cast<typename Plain<Parameters>::Type*>(values[Indices]))...);
+      function(Passed<Parameters>::from(values[Indices])...);
     } else {
-      ::new (result)
-          R(function(static_cast<Parameters&&>(*static_cast<typename Plain<Parameters>::Type*>(values[Indices]))...));
+      ::new (result) Returned(function(Passed<Parameters>::from(values[Indices])...));
     }
   }
   static constexpr const Argument* arguments[] = {&Converter<typename Plain<Parameters>::Type>::argument..., nullptr};
