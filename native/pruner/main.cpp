@@ -11,9 +11,9 @@
 //   --support NAME    Leave to a support unit the functions that the file NAME.functions lists, unless the user's files
 //                     define a macro of NAME.macros. Otherwise print `NAME needed` if the output must be linked
 //                     with that unit, and `NAME usable` if it need not be.
-//   --make-support NAMESPACE
-//                     Write a support unit for the functions of this namespace, and print its list of functions.
-//   --whole NAMESPACE With that, count all the functions of this namespace as reached.
+//   --make-support TEXT
+//                     Write a support unit for the functions in files with TEXT in their paths, and print their list.
+//   --whole TEXT      With that, count all the functions in such files as reached.
 #include <filesystem>
 #include <fstream>
 #include <iostream>
@@ -83,9 +83,9 @@ void run(const std::vector<std::string>& arguments) {
     } else if (option == "--support") {
       request.supports.push_back(read_support(arguments.at(next++)));
     } else if (option == "--make-support") {
-      request.supported_namespaces.insert(arguments.at(next++));
+      request.supported_files.insert(arguments.at(next++));
     } else if (option == "--whole") {
-      request.whole_namespaces.insert(arguments.at(next++));
+      request.whole_files.insert(arguments.at(next++));
     } else {
       throw std::runtime_error("there is no option " + option);
     }

@@ -242,8 +242,11 @@ Rules rules_for_entry(Unit& unit, Outline& outline, const Entry& entry, Reach re
     rules.push_back(with_gates({named}, Conversions::kIgnored));
     return rules;
   }
+  // Nor is one of many overloads for a single argument, such as those of `toString`.
+  const bool is_one_of_many =
+      split_list(unit, declaration.parameters).size() == 1 && outline.functions_named(word).size() > 2;
   for (Rule found : {Rule{named}, Rule{associated, {called_by_user}}}) {
-    rules.push_back(with_gates(found, Conversions::kFromValues));
+    rules.push_back(with_gates(found, is_one_of_many ? Conversions::kIgnored : Conversions::kFromValues));
     found.push_back({symbol(kCalledWithBraces, word)});
     rules.push_back(with_gates(found, Conversions::kFromBraces));
   }

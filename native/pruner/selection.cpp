@@ -397,10 +397,15 @@ Selection select(Unit& unit, const Request& request) {
   // Kernels are small, so their guess can afford to be generous.
   const bool wants_kernels = request.purpose == Purpose::kKernels || request.purpose == Purpose::kNamedKernels;
   const Reach guess = request.keeps_all_bodies || wants_kernels ? Reach::kPossible : Reach::kLikely;
-  (new Selector(unit, outline, request, starts, treatments, guess))->follow_names();
-  treatments.stop_guessing();
-  Selector& selector = *new Selector(unit, outline, request, starts, treatments, Reach::kPossible);
-  selector.follow_names();
+  const auto search = [&](Stage stage, Reach reach) -> Selector& {
+    treatments.start(stage);
+    Selector& selector = *new Selector(unit, outline, request, starts, treatments, reach);
+    selector.follow_names();
+    return selector;
+  };
+  if (!request.supported_files.empty()) search(Stage::kSupported, guess);
+  search(Stage::kGuess, guess);
+  Selector& selector = search(Stage::kFinal, Reach::kPossible);
   return {selector.completed_fates(), treatments.usable_support, treatments.supported_functions};
 }
 

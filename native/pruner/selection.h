@@ -31,9 +31,9 @@ struct Request {
   bool keeps_all_bodies = false;       // Every function that is kept keeps its body.
   std::vector<Support> supports;
 
-  // With any of these outermost namespaces, the output is a support unit for their functions that are reached.
-  std::set<std::string> supported_namespaces;
-  std::set<std::string> whole_namespaces;  // All the functions of these count as reached.
+  // With any of these, the output is a support unit for the functions that it reaches in files whose paths contain one.
+  std::set<std::string> supported_files;
+  std::set<std::string> whole_files;  // All the functions in such files count as reached.
 };
 
 struct Selection {

@@ -3,6 +3,18 @@
 #include <algorithm>
 
 namespace kilnjit::pruner {
+namespace {
+
+// TORCH_CHECK wraps its condition in this hint to the optimiser, except in CUDA code. It is no part of a fingerprint.
+constexpr std::string_view kStartOfHint[] = {"(", "__builtin_expect", "(", "static_cast", "<", "bool", ">", "("};
+
+bool starts_hint(const Unit& unit, Position at) {
+  Position next = at;
+  if (!std::ranges::all_of(kStartOfHint, [&](std::string_view word) { return unit.is(next++, word); })) return false;
+  return unit.after(at) == unit.after(next - 1) + 4;
+}
+
+}  // namespace
 
 Fingerprint fingerprint_of(const Unit& unit, const Outline& outline, const Declaration& function, Scope scope,
                            const EnclosingClass* enclosing) {
@@ -10,7 +22,18 @@ Fingerprint fingerprint_of(const Unit& unit, const Outline& outline, const Decla
   const auto add = [&](std::string_view word) { text.append(word).push_back(' '); };
   for (; scope != kGlobal; scope = outline.namespaces[scope].parent) add(unit.text_of(outline.namespaces[scope].name));
   for (; enclosing; enclosing = enclosing->outer) add(unit.text_of(enclosing->name));
-  for (Position at = function.range.begin; at < function.range.end; ++at) add(unit.spelling(at));
+  std::vector<Range> hints;  // These are the ends of the hints that are open, each of the form `), 0))`.
+  for (Position at = function.range.begin; at < function.range.end;) {
+    if (starts_hint(unit, at)) {
+      at += std::size(kStartOfHint);
+      hints.push_back({unit.tokens[at - 1].partner, unit.after(at - std::size(kStartOfHint))});
+    } else if (!hints.empty() && at == hints.back().begin) {
+      at = hints.back().end;
+      hints.pop_back();
+    } else {
+      add(unit.spelling(at++));
+    }
+  }
   return std::hash<std::string>()(text);
 }
 

@@ -19,14 +19,14 @@ Treatments::Treatments(Unit& unit, Outline& outline, const Request& request)
   }
   for (const Support& support : request.supports) {
     if (may_disagree_with(unit, support)) continue;
-    supports_.push_back(&support);
     usable_support[support.name] = false;
+    supports_.push_back(&support);
   }
 }
 
 bool Treatments::is_root(const Entry& entry) const {
   const Declaration& declaration = entry.declaration;
-  if (request_.supported_namespaces.empty() || !unit_.is_library(declaration.range.begin)) {
+  if (request_.supported_files.empty() || !unit_.is_library(declaration.range.begin)) {
     const bool is_librarys_host_variable = declaration.form == Form::kVariable &&
                                            !unit_.has_users_text(declaration.range) &&
                                            !has_cuda_attribute(unit_, declaration.range);
@@ -36,19 +36,23 @@ bool Treatments::is_root(const Entry& entry) const {
   }
   // A support unit must not run the libraries' initializers a second time, so it has no variable as a root.
   if (declaration.form == Form::kOther) return true;
-  if (!is_in(request_.whole_namespaces, entry)) return false;
+  if (!is_in(request_.whole_files, entry)) return false;
   const bool is_plain_class = declaration.form == Form::kClass && !declaration.is_template;
   return is_plain_class || can_be_supported({declaration, entry, nullptr, false, false});
 }
 
 bool Treatments::is_wholly_supported(const Entry& entry, const Declaration& member) const {
-  return !member.is_template && is_in(request_.whole_namespaces, entry);
+  return !member.is_template && is_in(request_.whole_files, entry);
 }
 
 Treatment Treatments::of(const Found& found) {
   const Declaration& declaration = found.declaration;
   const bool has_choice = can_lose_body(unit_, declaration);
-  if (is_guessing_) return guessed_[declaration.range.begin] = has_choice ? of_called(found) : Treatment::kWhole;
+  if (is_guessing()) {
+    const Treatment treatment = has_choice ? of_called(found) : Treatment::kWhole;
+    if (stage_ == Stage::kGuess) guessed_[declaration.range.begin] = treatment;
+    return treatment;
+  }
   if (const auto guess = guessed_.find(declaration.range.begin); guess != guessed_.end()) return guess->second;
   const bool is_instantiation = declaration.is_instantiation && unit_.is(declaration.range.begin, "template");
   if (is_instantiation) return Treatment::kNotInstantiated;
@@ -76,17 +80,20 @@ Treatment Treatments::of_called(const Found& function) {
     usable_support[support->name] = true;
     return Treatment::kDeclared;
   }
-  if (!is_in(request_.supported_namespaces, function.entry)) return Treatment::kWhole;
-  supported_functions.insert(fingerprint);
-  return Treatment::kEmitted;
+  if (stage_ == Stage::kSupported && is_in(request_.supported_files, function.entry)) {
+    supported_functions.insert(fingerprint);
+    return Treatment::kDeclared;
+  }
+  return supported_functions.contains(fingerprint) ? Treatment::kEmitted : Treatment::kWhole;
 }
 
-bool Treatments::is_in(const std::set<std::string>& namespaces, const Entry& entry) const {
-  if (namespaces.empty()) return false;
-  return namespaces.contains(std::string(unit_.text_of(outline_.namespaces[outline_.outermost(entry.scope)].name)));
+bool Treatments::is_in(const std::set<std::string>& files, const Entry& entry) const {
+  const std::string_view path = unit_.markers[unit_.tokens[entry.declaration.range.begin].marker].quoted_file;
+  return std::ranges::any_of(files, [&](const std::string& part) { return path.find(part) != path.npos; });
 }
 
 bool Treatments::can_be_supported(const Found& function) const {
+  if (runs_on_device(unit_, function.declaration)) return false;
   if (function.is_in_template || outline_.namespaces[function.entry.scope].is_anonymous) return false;
   if (unit_.has_users_text(function.declaration.range)) return false;
   return can_be_compiled_apart(unit_, function.declaration, function.is_in_class);

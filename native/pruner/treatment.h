@@ -14,6 +14,13 @@ enum class Treatment {
   kNotInstantiated,  // The explicit instantiation becomes a declaration.
 };
 
+// A Stage is one search through the unit.
+enum class Stage {
+  kSupported,  // It finds what a support unit supplies: the functions that can be reached without going through one.
+  kGuess,      // Every function that it finds counts as called.
+  kFinal,      // No further function counts as called.
+};
+
 // A Found is a declaration that the search has found, with its place.
 struct Found {
   const Declaration& declaration;
@@ -27,9 +34,8 @@ class Treatments {
  public:
   Treatments(Unit& unit, Outline& outline, const Request& request);
 
-  // While this is guessing, every function that is found counts as called. Afterwards, no other does.
-  bool is_guessing() const { return is_guessing_; }
-  void stop_guessing() { is_guessing_ = false; }
+  void start(Stage stage) { stage_ = stage; }
+  bool is_guessing() const { return stage_ != Stage::kFinal; }
 
   bool is_root(const Entry& entry) const;
   // Say whether a support unit must have this member of an ordinary class, whether it is reached or not.
@@ -42,7 +48,7 @@ class Treatments {
 
  private:
   Treatment of_called(const Found& function);
-  bool is_in(const std::set<std::string>& namespaces, const Entry& entry) const;
+  bool is_in(const std::set<std::string>& files, const Entry& entry) const;
   bool can_be_supported(const Found& function) const;
   bool is_unneeded_on_device(const Found& function) const;
 
@@ -53,7 +59,7 @@ class Treatments {
   std::vector<const Support*> supports_;
   std::unordered_set<Word> device_functions_;
   std::unordered_map<Position, Treatment> guessed_;  // The key is where a declaration starts.
-  bool is_guessing_ = true;
+  Stage stage_ = Stage::kGuess;
 };
 
 }  // namespace kilnjit::pruner

@@ -23,6 +23,13 @@ NAMES = (TORCH, PYBIND11)
 EFFECTS = "support.effects"  # It has what including torch/extension.h adds to an object file, such as initialisers.
 
 _SOURCES = f"{PACKAGE_LINK}/_backends/pruning/support_sources"
+# These are preprocessed in one run. torch.cpp comes early, because the later headers would make it reach far more.
+_PARTS = [
+    f'#include "{_SOURCES}/common.h"\n'.encode(),
+    f'#include "{_SOURCES}/torch.cpp"\n'.encode(),
+    b"#include <torch/extension.h>\n",
+    f'#include "{_SOURCES}/pybind11.cpp"\n'.encode(),
+]
 _BOUNDARY = b"kilnjit_next_part"
 _MACRO_LINE = rb"\n#(?:define|undef) (\w+)"
 _MACRO_OF_NVCC = r"__(CUDACC|NVCC|CUDA_ARCH|CUDA_API)"
@@ -89,31 +96,28 @@ class Support:
         self._workspace.cached_step("support-sources", command, files, functools.partial(self._make_sources, command))
 
     def _make_sources(self, command: Sequence[str], workspace: Workspace) -> None:
-        parts = [f'#include "{_SOURCES}/{name}"\n'.encode() for name in ("common.h", "torch.cpp", "pybind11.cpp")]
-        source = workspace.write("support.cpp", (_BOUNDARY + b"\n").join(parts))
+        source = workspace.write("support.cpp", (_BOUNDARY + b"\n").join(_PARTS))
         # With -dU, g++ lists each macro that the text has tested or used.
         layers.run_preprocessor(workspace, [*command, "-dU"], source, "support.whole.ii")
         text = workspace.read("support.whole.ii")
         macros = b"\n".join(sorted(set(re.findall(_MACRO_LINE, text))))
-        common_text, torch_text, pybind11_text = text.split(_BOUNDARY)
-        common = workspace.write("support.common.ii", common_text)
-        workspace.write(f"{TORCH}.own.ii", torch_text)
-        with_real_name = module_name.removed_from(pybind11_text, module_name.NEUTRAL)
-        workspace.write(f"{PYBIND11}.own.ii", with_real_name or pybind11_text)
+        texts = text.split(_BOUNDARY)
+        texts[-1] = module_name.removed_from(texts[-1], module_name.NEUTRAL) or texts[-1]
+        common, torch, extension, pybind11 = (workspace.write(f"support.{i}.ii", part) for i, part in enumerate(texts))
 
-        def prune(name: str, options: Sequence[str]) -> None:
-            functions = pruner.run(workspace, options, f"{name}.ii", [common, f"{name}.own.ii"])
+        def prune(name: str, options: Sequence[str], inputs: Sequence[str]) -> None:
+            functions = pruner.run(workspace, options, f"{name}.ii", inputs)
             workspace.write(f"{name}.functions", "\n".join(functions).encode())
             workspace.write(f"{name}.macros", macros)
 
-        # Optimised code must be able to inline the functions of Tensor and the like.
-        namespaces = ["torch"] if self._is_optimised else ["torch", "at", "c10", "caffe2"]
-        torch_options = [word for namespace in namespaces for word in ("--make-support", namespace)]
-        pybind11_options = ["--make-support", "pybind11", "--whole", "pybind11"]
+        # Optimised code must be able to inline the methods of Tensor and the like.
+        folders = ["/torch/csrc/"] if self._is_optimised else ["/c10/", "/ATen/", "/torch/"]
+        torch_options = [word for folder in folders for word in ("--make-support", folder)]
+        pybind11_options = ["--make-support", "/pybind11/", "--whole", "/pybind11/"]
         parallel.side_by_side(
-            lambda: prune(TORCH, torch_options),
-            lambda: prune(PYBIND11, pybind11_options),
-            lambda: pruner.run(workspace, [], f"{EFFECTS}.ii", [common]),
+            lambda: prune(TORCH, torch_options, [common, torch]),
+            lambda: prune(PYBIND11, pybind11_options, [common, extension, pybind11]),
+            lambda: pruner.run(workspace, [], f"{EFFECTS}.ii", [common, extension]),
         )
 
 

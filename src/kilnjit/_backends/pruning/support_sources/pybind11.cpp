@@ -4,6 +4,7 @@
 // It does at run time what pybind11's templates do for each signature: it has the same casters, tries them in the same
 // order, and writes the same signature for docstrings and errors.
 #include <kilnjit/detail/module.h>
+#include <torch/extension.h>
 
 #include "common.h"
 
@@ -152,6 +153,7 @@ KILNJIT_RESULT(int)
 KILNJIT_RESULT(long)
 KILNJIT_RESULT(float)
 KILNJIT_RESULT(double)
+KILNJIT_RESULT(std::string)
 KILNJIT_RESULT(at::Tensor)
 KILNJIT_RESULT(std::vector<at::Tensor>)
 KILNJIT_RESULT(std::tuple<at::Tensor, at::Tensor>)

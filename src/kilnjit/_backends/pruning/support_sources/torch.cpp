@@ -13,7 +13,7 @@ inline void kilnjit_common_calls(torch::Tensor x, const torch::Tensor& y, at::In
   const c10::OptionalDeviceGuard guard(device_of(x));
   x = torch::empty(sizes, options) + torch::zeros(sizes, options) - torch::ones(sizes) * torch::full(sizes, number);
   x = torch::empty_like(y) / torch::zeros_like(y) + torch::ones_like(y) + at::empty(sizes) + at::zeros(sizes);
-  x = at::empty_like(y) + at::zeros_like(y);
+  x = at::empty_like(y) + at::zeros_like(y) + torch::autograd::make_variable(y);
   x = x.contiguous().clone().view(sizes).reshape(sizes).transpose(0, 1).permute(sizes).unsqueeze(0).to(options);
   x = x.sum().mean().fill_(number.toFloat()).copy_(y).zero_().detach().cpu().cuda();
 }
