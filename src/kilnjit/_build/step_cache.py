@@ -22,6 +22,9 @@ from kilnjit._recipe.recipe import STEP, TEXT_FOLDER, Recipe, Source
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.settings import Settings
 
+# These facts of a toolchain say how a build is linked, or which steps it has. No step depends on them.
+_ONLY_OF_WHOLE_BUILD = ("toolkit folder", "route")
+
 
 class StepCache:
     """The steps of one compile. `inputs` has the state of the files that each of those steps depends on."""
@@ -38,7 +41,8 @@ class StepCache:
         self, workspace: Workspace, label: str, facts: object, files: Sequence[str], make: Callable[[Workspace], object]
     ) -> None:
         recipe = _recipe_of_step(workspace, label, [facts, files])
-        key = make_key(recipe, self._toolchain.identity, self._toolchain.links)
+        identity = {name: fact for name, fact in self._toolchain.identity.items() if name not in _ONLY_OF_WHOLE_BUILD}
+        key = make_key(recipe, identity, self._toolchain.links)
         store = Store(self._settings)
         artifact = store.find(key)
         if not artifact:
