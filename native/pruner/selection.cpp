@@ -341,6 +341,7 @@ class Selector {
     const bool is_type = member.form == Form::kAlias || member.form == Form::kClass || member.form == Form::kEnum;
     if (!is_type && !has_specifier(unit_, member, {"static"})) return;
     if (has_specifier(unit_, member, {"friend"})) return;
+    if (member.form == Form::kAlias) candidate.depth = Depth::kStub;
     Condition names;
     for (const Word name : declared_names(unit_, member)) names.push_back(symbol(class_scope(class_name), name));
     offer(candidate, {{names}});

@@ -105,7 +105,8 @@ class Scanner {
   bool converts_to_anything(Position keyword) const {
     Position type = keyword + 1;
     while (unit_.kind(type) == Kind::kSpecifier) ++type;
-    if (!unit_.is_identifier(type) || unit_.is(type + 1, "::") || unit_.is_any(keyword - 1, {".", "->"})) return false;
+    // A conversion to any pointer needs no care, because any pointer parameter may get a null anyway.
+    if (!unit_.is_identifier(type) || unit_.is_any(type + 1, {"::", "*"}) || unit_.is_any(keyword - 1, {".", "->"})) return false;
     return context_.is_unparsed || unit_.contains(context_.template_parameters, unit_.spelling(type));
   }
 
