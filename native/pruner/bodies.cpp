@@ -22,9 +22,13 @@ bool can_lose_body(const Unit& unit, const Declaration& function) {
 }
 
 bool can_be_compiled_apart(const Unit& unit, const Declaration& function, bool is_member) {
-  if (!can_lose_body(unit, function) || function.is_template || unit.contains(function.parameters, "auto")) return false;
+  if (!can_lose_body(unit, function) || is_template(unit, function)) return false;
   if (!is_member && has_specifier(unit, function, {"static"})) return false;
   return !has_attribute(unit, function, {"always_inline", "gnu_inline"});
+}
+
+bool is_template(const Unit& unit, const Declaration& declaration) {
+  return declaration.is_template || unit.contains(declaration.parameters, "auto");
 }
 
 bool has_generic_lambda(const Unit& unit, Range code) {
@@ -51,6 +55,13 @@ bool runs_on_device(const Unit& unit, const Declaration& function) {
 
 bool runs_only_on_device(const Unit& unit, const Declaration& function) {
   return runs_on_device(unit, function) && !has_attribute(unit, function, {"host"});
+}
+
+Position first_specifier(const Unit& unit, const Declaration& function) {
+  Position at = function.range.begin;
+  if (unit.is(at, "__extension__")) ++at;
+  if (unit.kind(at + 1) == Kind::kLiteral) at += 2;  // It starts with extern "C".
+  return skip_attributes(unit, at);
 }
 
 }  // namespace kilnjit::pruner

@@ -12,6 +12,9 @@ bool can_lose_body(const Unit& unit, const Declaration& function);
 // Say whether another object file can supply the function, provided that it is in no template or anonymous namespace.
 bool can_be_compiled_apart(const Unit& unit, const Declaration& function, bool is_member);
 
+// A function with an `auto` parameter is a template too.
+bool is_template(const Unit& unit, const Declaration& declaration);
+
 // Say whether the code could have a lambda or a function that is a template without the keyword.
 bool has_generic_lambda(const Unit& unit, Range code);
 
@@ -20,5 +23,8 @@ bool has_cuda_attribute(const Unit& unit, Range range);
 
 bool runs_on_device(const Unit& unit, const Declaration& function);
 bool runs_only_on_device(const Unit& unit, const Declaration& function);
+
+// Return the position before which `inline` or an attribute can be added to a function that is no template.
+Position first_specifier(const Unit& unit, const Declaration& function);
 
 }  // namespace kilnjit::pruner

@@ -46,8 +46,8 @@ void add_placeholders(const Unit& unit, const Outline& outline, const Worklist& 
 }
 
 // Each device variable has a slot in a table, and kernels name a variable by the number of its slot. So a dropped tag
-// is replaced by an empty variable, and the machine code stays the same. The host code registers each device variable by
-// its name, but NVIDIA's libraries show it a plain constant. So each of those that is dropped gets a stand-in too.
+// is replaced by an empty variable, and the machine code stays the same. The host code registers each device variable
+// by its name, but NVIDIA's libraries show it a plain constant. So each of those that is dropped gets a stand-in too.
 void add_empty_variables(const Unit& unit, const Outline& outline, bool is_host_code, Fates& fates) {
   for (const Entry& entry : outline.entries) {
     const Declaration& variable = entry.declaration;

@@ -1,7 +1,7 @@
 // Finds a declaration's *gates*: the classes and enums that must be kept before it can apply to anything.
 //
-// `hash<Foo>` and `swap(deque<T>&, deque<T>&)` are dropped if that class is, since no kept code can then have a value of
-// the class. So is `operator<<(ostream&, const Foo&)`, unless another type can be converted to Foo.
+// `hash<Foo>` and `swap(deque<T>&, deque<T>&)` are dropped if that class is, since no kept code can then have a value
+// of the class. So is `operator<<(ostream&, const Foo&)`, unless another type can be converted to Foo.
 #pragma once
 
 #include "pruner/rules.h"
@@ -12,9 +12,9 @@ namespace kilnjit::pruner {
 enum class Conversions {
   kFromAnything,      // Only a class that must be deduced is a gate.
   kWithoutDeduction,  // Only a class that is taken by a reference without const is a gate.
-  kFromBraces,    // Both of those are gates.
-  kFromValues,    // So is a class together with those that its constructors convert from.
-  kIgnored,       // Every class is a gate. For a parameter, that is only a guess.
+  kFromBraces,        // Both of those are gates.
+  kFromValues,        // So is a class together with those that its constructors convert from.
+  kIgnored,           // Every class is a gate. For a parameter, that is only a guess.
 };
 
 class Gates {

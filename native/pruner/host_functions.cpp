@@ -18,7 +18,7 @@ bool is_sensitive(const Unit& unit, const Outline& outline, const Entry& entry) 
   if (has_attribute(unit, declaration, {"global"})) {
     const bool is_private =
         outline.namespaces[entry.scope].is_anonymous || has_specifier(unit, declaration, {"static", "inline"});
-    return declaration.is_template || is_private;
+    return is_template(unit, declaration) || is_private;
   }
   // Only device code can call a device function, or the device methods of a class.
   if (declaration.form == Form::kFunction && has_attribute(unit, declaration, {"device"})) return false;
@@ -60,10 +60,11 @@ std::optional<std::unordered_set<const Entry*>> sensitive_entries(const Unit& un
   return found;
 }
 
-// Say whether a library's template could instantiate this host code, by calling it.
+// Say whether this host code takes effect only once it is instantiated. A library's template or a range-for can do that
+// without its name.
 bool is_generic_host_code(const Unit& unit, const Declaration& declaration) {
   if (runs_only_on_device(unit, declaration) && declaration.form == Form::kFunction) return false;
-  return declaration.is_template || has_generic_lambda(unit, declaration.range);
+  return is_template(unit, declaration) || has_generic_lambda(unit, declaration.range);
 }
 
 }  // namespace
@@ -89,11 +90,12 @@ HostOnly host_only_functions(const Unit& unit, const Outline& outline) {
   const auto sensitive = sensitive_entries(unit, outline);
   if (!sensitive) return result;
   const auto is_generic = [&](const Entry* entry) { return is_generic_host_code(unit, entry->declaration); };
-  result.has_library_templates = std::ranges::none_of(*sensitive, is_generic);
+  if (std::ranges::any_of(*sensitive, is_generic)) return result;
+  result.has_library_templates = true;
   for (const Entry& entry : outline.entries) {
     const Declaration& declaration = entry.declaration;
     if (unit.is_library(declaration.range.begin) || sensitive->contains(&entry)) continue;
-    const bool is_plain = is_named_function(declaration) && !declaration.is_template;
+    const bool is_plain = is_named_function(declaration) && !is_template(unit, declaration);
     if (is_plain && !has_cuda_attribute(unit, declaration.range)) result.entries.insert(&entry);
   }
   return result;

@@ -1,7 +1,8 @@
 // Finds the host functions that can have no effect on a unit's device code.
 //
 // Host code affects device code by instantiating a kernel, by defining a device lambda, or by being the only user of a
-// private kernel or a device variable. The device compiler need not see the body of a function that can do none of these.
+// private kernel or a device variable. The device compiler need not see the body of a function that can do none of
+// these.
 #pragma once
 
 #include "pruner/outline.h"

@@ -10,9 +10,11 @@ namespace {
 constexpr std::string_view kInStd =
     "initializer_list type_info align_val_t nothrow nothrow_t destroying_delete_t tuple_size tuple_element "
     "strong_ordering weak_ordering partial_ordering source_location coroutine_traits coroutine_handle";
-constexpr std::string_view kTypesAndConstants = "type value less equal greater equivalent unordered __impl promise_type";
+constexpr std::string_view kTypesAndConstants =
+    "type value less equal greater equivalent unordered __impl promise_type";
 constexpr std::string_view kMethods =
-    "begin end get from_address address await_ready await_suspend await_resume await_transform get_return_object get_return_object_on_allocation_failure "
+    "begin end get from_address address await_ready await_suspend await_resume await_transform get_return_object "
+    "get_return_object_on_allocation_failure "
     "initial_suspend final_suspend return_void return_value yield_value unhandled_exception";
 constexpr std::string_view kCalls = "begin end get operator";
 // The rest of such a pragma can have any expression, or the name of any declaration.

@@ -53,9 +53,9 @@ struct Meaning {
   bool has_class = false;
   bool has_enum = false;
   bool has_other = false;
-  bool may_be_typedef = false;        // It could be a type that is no class, or a class under another name.
-  const Entry* alias = nullptr;       // This is set if the symbol is an alias, or comes from a using-declaration.
-  const Entry* definition = nullptr;  // This is the first definition of a class.
+  bool may_be_typedef = false;             // It could be a type that is no class, or a class under another name.
+  const Entry* alias = nullptr;            // This is set if the symbol is an alias, or comes from a using-declaration.
+  const Entry* definition = nullptr;       // This is the first definition of a class.
   mutable std::optional<Sources> sources;  // These are worked out when they are first needed.
   bool is_class_or_enum() const { return !has_other && !alias; }
 };

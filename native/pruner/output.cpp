@@ -7,14 +7,22 @@ namespace {
 
 // Each of these applies only to the statement or declaration after it, so it must go when that goes. Any other pragma
 // may set a state or declare something, and stays.
-constexpr std::string_view kAttachedPragmas[] = {
-    "#pragma unroll", "#pragma nounroll",   "#pragma GCC unroll", "#pragma GCC ivdep",             "#pragma ivdep",
-    "#pragma omp",    "#pragma clang loop", "#pragma nv_abi",     "#pragma nv_exec_check_disable", "#pragma hd_warning_disable"};
+constexpr std::string_view kAttachedPragmas[] = {"#pragma unroll",
+                                                 "#pragma nounroll",
+                                                 "#pragma GCC unroll",
+                                                 "#pragma GCC ivdep",
+                                                 "#pragma ivdep",
+                                                 "#pragma omp",
+                                                 "#pragma clang loop",
+                                                 "#pragma nv_abi",
+                                                 "#pragma nv_exec_check_disable",
+                                                 "#pragma hd_warning_disable"};
 // These stay, although they start like one of those.
-constexpr std::string_view kDeclaringPragmas[] = {
-    "#pragma omp threadprivate", "#pragma omp declare reduction", "#pragma omp declare target",
-    "#pragma omp declare mapper", "#pragma omp begin", "#pragma omp end", "#pragma omp requires",
-    "#pragma omp allocate", "#pragma omp assumes"};
+constexpr std::string_view kDeclaringPragmas[] = {"#pragma omp threadprivate",  "#pragma omp declare reduction",
+                                                  "#pragma omp declare target", "#pragma omp declare mapper",
+                                                  "#pragma omp begin",          "#pragma omp end",
+                                                  "#pragma omp requires",       "#pragma omp allocate",
+                                                  "#pragma omp assumes"};
 constexpr uint32_t kMaxBlankLines = 4;
 
 std::string replacement(Fate fate, const std::string& spelling) {

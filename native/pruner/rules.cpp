@@ -55,7 +55,8 @@ bool has_c_type(const Unit& unit, const Outline& outline, const Entry& entry) {
 bool may_call(const Unit& unit, Range initializer) {
   for (Position at = initializer.begin; at < initializer.end; ++at) {
     const bool is_lambda = unit.is(at, "]") && unit.is_any(at + 1, {"(", "{", "<"});
-    if (is_lambda || unit.is(at, "new") || (unit.is_identifier(at) && unit.is_any(at + 1, {"(", "{", "<"}))) return true;
+    if (is_lambda || unit.is(at, "new") || (unit.is_identifier(at) && unit.is_any(at + 1, {"(", "{", "<"})))
+      return true;
   }
   return false;
 }
@@ -257,7 +258,8 @@ Rules rules_at_depth(Unit& unit, const Entry& entry, const Rules& for_definition
   const Form form = entry.declaration.form;
   const Name& name = entry.declaration.name;
   if (name.parts.empty() || name.is_operator) return {};
-  if (form == Form::kAlias || form == Form::kUsing) return {{{at_depth(symbol(entry.scope, word_of(unit, name)), depth)}}};
+  if (form == Form::kAlias || form == Form::kUsing)
+    return {{{at_depth(symbol(entry.scope, word_of(unit, name)), depth)}}};
   if (form != Form::kClass || for_definition.empty() || for_definition[0].empty()) return {};
 
   // Neither a specialization nor a definition with a qualified name can be the first declaration of its class.

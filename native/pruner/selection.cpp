@@ -16,9 +16,16 @@ namespace {
 // A Selector goes through a unit once.
 class Selector {
  public:
-  Selector(Unit& unit, Outline& outline, const Request& request, const Starts& starts, Treatments& treatments, Reach reach)
-      : unit_(unit), outline_(outline), request_(request), starts_(starts), treatments_(treatments), reach_(reach),
-        operator_word_(unit.word_for("operator")), fates_(unit.tokens.size(), Fate::kDropped),
+  Selector(Unit& unit, Outline& outline, const Request& request, const Starts& starts, Treatments& treatments,
+           Reach reach)
+      : unit_(unit),
+        outline_(outline),
+        request_(request),
+        starts_(starts),
+        treatments_(treatments),
+        reach_(reach),
+        operator_word_(unit.word_for("operator")),
+        fates_(unit.tokens.size(), Fate::kDropped),
         is_kept_whole_(unit.tokens.size()) {
     for (const std::string& name : request.kept_names) kept_words_.insert(unit.word_for(name));
   }
@@ -52,7 +59,7 @@ class Selector {
   // A Candidate is a declaration in a namespace, or a member of a kept class.
   struct Candidate {
     const Declaration* declaration;
-    const Entry* entry;            // This is the declaration itself, or the outermost class around it.
+    const Entry* entry;                      // This is the declaration itself, or the outermost class around it.
     const Context* class_context = nullptr;  // Only a member has this.
     bool is_in_template = false;
     Depth depth = Depth::kDefinition;
@@ -72,8 +79,8 @@ class Selector {
 
   // Every declaration of the user's stays. The types of a function that nothing names need not be defined.
   void keep_users_declaration(const Entry& entry) {
-    const bool needs_definitions = entry.declaration.is_instantiation || !has_plain_signature(entry.declaration);
-    offer({&entry.declaration, &entry, nullptr, false, needs_definitions ? Depth::kDefinition : Depth::kDeclaration}, {{}});
+    const Depth depth = is_plain_free_function(unit_, entry.declaration) ? Depth::kDeclaration : Depth::kDefinition;
+    offer({&entry.declaration, &entry, nullptr, false, depth}, {{}});
   }
 
   void offer_entry(const Entry& entry) {
@@ -116,8 +123,9 @@ class Selector {
     }
     const bool is_whole = candidate.depth == Depth::kDefinition;
     if (is_kept_whole_[declaration.range.begin]) return;
-    const bool is_only_candidate = is_whole && !candidate.gets_braces && treatments_.is_only_candidate(declaration);
     const bool is_in_stub = is_member && candidate.class_context->stub_name;
+    if (is_in_stub && is_kept_whole_[entry.declaration.range.begin]) return;  // Its class is no stub any more.
+    const bool is_only_candidate = is_whole && !candidate.gets_braces && treatments_.is_only_candidate(declaration);
     is_kept_whole_[declaration.range.begin] = is_whole && !is_only_candidate && !is_in_stub;
     if (is_only_candidate) {
       // A braced list can lead through several constructors, which stubs need not have.
@@ -151,27 +159,22 @@ class Selector {
       return;
     }
     keep_code(range, context);
-    if (treatment == Treatment::kEmitted) fates_[first_specifier(declaration)] = Fate::kKeptAsUsed;
+    if (treatment == Treatment::kEmitted) fates_[first_specifier(unit_, declaration)] = Fate::kKeptAsUsed;
     if (treatment == Treatment::kNotInstantiated) fates_[range.begin] = Fate::kKeptAsExtern;
   }
 
   void keep_without_body(const Declaration& function, const Context& context) {
     // A member has been declared in its class. Only a specialization of it is a declaration of its own.
-    const bool is_specialization = unit_.is(function.range.begin, "template") && unit_.is(function.range.begin + 2, ">");
+    const bool is_specialization =
+        unit_.is(function.range.begin, "template") && unit_.is(function.range.begin + 2, ">");
     if (function.name.parts.size() > 1 && !is_specialization) return;
     keep_code({function.range.begin, function.body.begin}, context);
     fates_[function.body.begin] = Fate::kBecomesSemicolon;
     // A class whose virtual function is not inline would leave its table of functions to another object file.
     const bool is_inline = has_specifier(unit_, function, {"inline", "__inline", "__inline__"});
     const bool may_be_virtual =
-        context.enclosing && !function.is_template && outline_.may_be_polymorphic(context.enclosing->name);
-    if (may_be_virtual && !is_inline) fates_[first_specifier(function)] = Fate::kKeptAsInline;
-  }
-
-  Position first_specifier(const Declaration& function) const {
-    const Position begin = function.range.begin;
-    const bool has_linkage = unit_.kind(begin + 1) == Kind::kLiteral;  // It starts with extern "C".
-    return skip_attributes(unit_, begin + (has_linkage ? 2 : unit_.is(begin, "__extension__") ? 1 : 0));
+        context.enclosing && !is_template(unit_, function) && outline_.may_be_polymorphic(context.enclosing->name);
+    if (may_be_virtual && !is_inline) fates_[first_specifier(unit_, function)] = Fate::kKeptAsInline;
   }
 
   Context context_for(const Candidate& candidate) {
@@ -180,7 +183,7 @@ class Selector {
     if (!candidate.class_context) context.visible = outline_.visible_from(candidate.entry->scope);
     context = context_of(unit_, outline_, declaration, context);
     const bool is_library = unit_.is_library(declaration.range.begin);
-    context.own_name = is_library || candidate.depth != Depth::kDefinition ? unused_own_name(declaration) : 0;
+    context.own_name = is_library || candidate.depth != Depth::kDefinition ? unused_own_name(unit_, declaration) : 0;
     context.hides_names = is_library || reach_ == Reach::kLikely;
     if (declaration.name.parts.size() > 1 && declaration.form != Form::kUsing)
       enter_class_of_definition(candidate, context);
@@ -217,7 +220,7 @@ class Selector {
     }
     const bool is_constructor_of_stub = declaration.form == Form::kFunction && depth == Depth::kStub;
     context.is_only_candidate = is_constructor_of_stub;
-    if (!is_constructor_of_stub && is_plain_signature(declaration)) context.depth = depth;
+    if (!is_constructor_of_stub && is_plain_signature(unit_, declaration)) context.depth = depth;
     if (declaration.body.empty()) {
       keep_code(range, context);
     } else {
@@ -227,31 +230,6 @@ class Selector {
     for (Position at = declaration.head.begin; is_constructor_of_stub && at < declaration.head.end; ++at) {
       if (unit_.is_any(at, {"constexpr", "consteval"})) fates_[at] = Fate::kBecomesNothing;
     }
-  }
-
-  bool has_plain_signature(const Declaration& function) const {
-    const bool can_be_declared = function.body.empty() || can_lose_body(unit_, function);
-    const bool is_free_function = function.form == Form::kFunction && function.name.parts.size() == 1;
-    return is_free_function && can_be_declared && is_plain_signature(function);
-  }
-
-  bool is_plain_signature(const Declaration& declaration) const {
-    if (unit_.contains(declaration.parameters, "=")) return false;
-    if (declaration.is_template && declaration.form != Form::kAlias) return false;
-    const Position end = declaration.body.empty() ? declaration.range.end : declaration.body.begin;
-    if (!only_names_types(unit_, {declaration.head.begin, end})) return false;
-    // An overrider may return a pointer to a derived class, which must then be defined.
-    const bool is_overrider = declaration.form == Form::kFunction && !has_specifier(unit_, declaration, {"virtual"});
-    return !(is_overrider && has_specifier(unit_, declaration, {"*", "&"}));
-  }
-
-  // Return the position of the declared name, unless the declaration refers to an earlier one by that name.
-  Position unused_own_name(const Declaration& declaration) const {
-    const Name& name = declaration.name;
-    if (name.parts.size() != 1 || !name.parts[0].arguments.empty() || declaration.form == Form::kUsing) return 0;
-    if (has_specifier(unit_, declaration, {"friend"})) return 0;
-    if (declaration.is_template && declaration.template_parameters.empty()) return 0;
-    return name.parts[0].identifier;
   }
 
   // A member brings its overloads with it, and its definition if that is outside the class.
@@ -313,22 +291,12 @@ class Selector {
     for (const ClassMember& member : members_.emplace_back(read_members(unit_, declaration))) {
       keep_tokens(member.label);
       const Candidate offered = {&member.declaration, candidate.entry, &class_context, is_in_template};
-      note_names(member.declaration, enclosing);
+      note_member(unit_, member.declaration, enclosing);
       if (is_stub) {
         offer_member_of_stub(offered, name);
       } else {
         offer_member(offered, name);
       }
-    }
-  }
-
-  void note_names(const Declaration& member, EnclosingClass& enclosing) {
-    // The names of a typedef are only a guess, and `class X;` may stand for a class outside.
-    const bool surely_declares = member.form == Form::kFunction || member.form == Form::kVariable;
-    if (surely_declares && !has_specifier(unit_, member, {"friend"}))
-      enclosing.members.insert(word_of(unit_, member.name));
-    if (!surely_declares) {
-      for (const Word name : declared_names(unit_, member)) enclosing.types.insert(name);
     }
   }
 
@@ -350,8 +318,11 @@ class Selector {
   void offer_member(Candidate candidate, Word class_name) {
     const Declaration& member = *candidate.declaration;
     const bool is_users = !unit_.is_library(member.range.begin) || !unit_.is_library(member.range.end - 1);
-    const bool is_wanted = is_users || (!candidate.is_in_template && treatments_.is_wholly_supported(*candidate.entry, member));
-    offer(candidate, is_wanted ? Rules{{}} : rules_for_member(unit_, outline_, {member, candidate.entry->scope}, class_name, reach_));
+    if (is_users || (!candidate.is_in_template && treatments_.is_wholly_supported(*candidate.entry, member))) {
+      offer(candidate, {{}});
+    } else {
+      offer(candidate, rules_for_member(unit_, outline_, {member, candidate.entry->scope}, class_name, reach_));
+    }
     if (is_virtual(unit_, member)) {
       // A virtual function has its place in the table even if nothing calls it.
       need(symbol(kVirtual, word_of(unit_, member.name)));
@@ -376,8 +347,8 @@ class Selector {
   const Reach reach_;
   const Word operator_word_;
   Fates fates_;
-  std::vector<bool> is_kept_whole_;  // This is indexed by where a declaration starts.
-  Worklist worklist_;  // Its items are the elements of `candidates_`.
+  std::vector<bool> is_kept_whole_;      // This is indexed by where a declaration starts.
+  Worklist worklist_;                    // Its items are the elements of `candidates_`.
   std::vector<const Entry*> mentioned_;  // These have yet to be offered.
   std::unordered_set<Word> kept_words_;
 

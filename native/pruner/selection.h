@@ -18,9 +18,9 @@ namespace kilnjit::pruner {
 // The Purpose says what the compiler will make of the unit, and so which of the user's bodies it need not see.
 enum class Purpose {
   kPlain,
-  kHostCode,      // The bodies of kernels and device functions are emptied.
-  kDeviceCode,    // Host functions lose their bodies, unless they can affect device code.
-  kKernels,       // Host functions lose their bodies unless device code reaches them, even if they instantiate a kernel.
+  kHostCode,    // The bodies of kernels and device functions are emptied.
+  kDeviceCode,  // Host functions lose their bodies, unless they can affect device code.
+  kKernels,     // Host functions lose their bodies unless device code reaches them, even if they instantiate a kernel.
   kNamedKernels,  // So do kernels and device functions that nothing reaches.
 };
 
@@ -39,7 +39,7 @@ struct Request {
 struct Selection {
   Fates fates;
   std::map<std::string, bool> usable_support;  // This says of each whether the output must be linked with it.
-  std::set<Fingerprint> supported_functions;  // The output is a support unit that defines these.
+  std::set<Fingerprint> supported_functions;   // The output is a support unit that defines these.
 };
 
 Selection select(Unit& unit, const Request& request);

@@ -1,5 +1,7 @@
 #include "pruner/stubs.h"
 
+#include "pruner/bodies.h"
+
 namespace kilnjit::pruner {
 
 bool can_be_stub(const Unit& unit, const Declaration& definition) {
@@ -41,6 +43,22 @@ bool only_names_types(const Unit& unit, Range text) {
     if (is_trait && unit.is(at + 1, "<")) return false;
   }
   return true;
+}
+
+bool is_plain_free_function(const Unit& unit, const Declaration& function) {
+  const bool can_be_declared = function.body.empty() || can_lose_body(unit, function);
+  const bool is_free_function = function.form == Form::kFunction && function.name.parts.size() == 1;
+  return is_free_function && can_be_declared && is_plain_signature(unit, function);
+}
+
+bool is_plain_signature(const Unit& unit, const Declaration& declaration) {
+  if (unit.contains(declaration.parameters, "=")) return false;
+  if (declaration.is_template && declaration.form != Form::kAlias) return false;
+  const Position end = declaration.body.empty() ? declaration.range.end : declaration.body.begin;
+  if (!only_names_types(unit, {declaration.head.begin, end})) return false;
+  // An overrider may return a pointer to a derived class, which must then be defined.
+  const bool is_overrider = declaration.form == Form::kFunction && !has_specifier(unit, declaration, {"virtual"});
+  return !(is_overrider && has_specifier(unit, declaration, {"*", "&"}));
 }
 
 }  // namespace kilnjit::pruner

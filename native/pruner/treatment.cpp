@@ -70,11 +70,13 @@ bool Treatments::is_only_candidate(const Declaration& function) const {
 Treatment Treatments::of_called(const Found& function) {
   const Declaration& declaration = function.declaration;
   const bool empties_device_code = request_.purpose == Purpose::kHostCode && !request_.keeps_all_bodies;
-  if (empties_device_code && declaration.has_type && runs_only_on_device(unit_, declaration)) return Treatment::kEmptied;
+  if (empties_device_code && declaration.has_type && runs_only_on_device(unit_, declaration))
+    return Treatment::kEmptied;
   if (is_unneeded_on_device(function)) return Treatment::kDeclared;
   if (!can_be_supported(function)) return Treatment::kWhole;
 
-  const Fingerprint fingerprint = fingerprint_of(unit_, outline_, declaration, function.entry.scope, function.enclosing);
+  const Fingerprint fingerprint =
+      fingerprint_of(unit_, outline_, declaration, function.entry.scope, function.enclosing);
   for (const Support* support : supports_) {
     if (!support->functions.contains(fingerprint)) continue;
     usable_support[support->name] = true;
@@ -101,9 +103,8 @@ bool Treatments::can_be_supported(const Found& function) const {
 
 bool Treatments::is_unneeded_on_device(const Found& function) const {
   const Declaration& declaration = function.declaration;
-  const bool is_template =
-      function.is_in_template || declaration.is_template || unit_.contains(declaration.parameters, "auto");
-  if (!(is_template ? host_only_.has_library_templates : host_only_.has_library_functions)) return false;
+  const bool is_generic = function.is_in_template || is_template(unit_, declaration);
+  if (!(is_generic ? host_only_.has_library_templates : host_only_.has_library_functions)) return false;
   if (unit_.has_users_text(declaration.range) || runs_on_device(unit_, declaration)) return false;
   if (function.is_in_class) return true;
   // An earlier declaration can make it a device function, as CUDA's headers do for those of <cmath> and <new>.

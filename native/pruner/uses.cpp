@@ -106,7 +106,8 @@ class Scanner {
     Position type = keyword + 1;
     while (unit_.kind(type) == Kind::kSpecifier) ++type;
     // A conversion to any pointer needs no care, because any pointer parameter may get a null anyway.
-    if (!unit_.is_identifier(type) || unit_.is_any(type + 1, {"::", "*"}) || unit_.is_any(keyword - 1, {".", "->"})) return false;
+    if (!unit_.is_identifier(type) || unit_.is_any(type + 1, {"::", "*"}) || unit_.is_any(keyword - 1, {".", "->"}))
+      return false;
     return context_.is_unparsed || unit_.contains(context_.template_parameters, unit_.spelling(type));
   }
 
@@ -365,6 +366,23 @@ Context context_of(const Unit& unit, Outline& outline, const Declaration& declar
 void for_each_use(Unit& unit, const Outline& outline, Range code, const Context& context,
                   const std::function<void(Symbol)>& use) {
   Scanner(unit, outline, context, use).scan(code);
+}
+
+Position unused_own_name(const Unit& unit, const Declaration& declaration) {
+  const Name& name = declaration.name;
+  if (name.parts.size() != 1 || !name.parts[0].arguments.empty() || declaration.form == Form::kUsing) return 0;
+  if (has_specifier(unit, declaration, {"friend"})) return 0;
+  if (declaration.is_template && declaration.template_parameters.empty()) return 0;
+  return name.parts[0].identifier;
+}
+
+void note_member(Unit& unit, const Declaration& member, EnclosingClass& enclosing) {
+  // The names of a typedef are only a guess, and `class X;` may stand for a class outside.
+  const bool surely_declares = member.form == Form::kFunction || member.form == Form::kVariable;
+  if (surely_declares && !has_specifier(unit, member, {"friend"})) enclosing.members.insert(word_of(unit, member.name));
+  if (!surely_declares) {
+    for (const Word name : declared_names(unit, member)) enclosing.types.insert(name);
+  }
 }
 
 }  // namespace kilnjit::pruner

@@ -56,13 +56,13 @@ struct Context {
   Position own_name = 0;             // This token declares a name, and so it does not use one.
   Range parameters = {};             // These are the parameters of the function that the code declares.
   Range template_parameters = {};
-  Range body = {};  // This is the body of that function.
+  Range body = {};           // This is the body of that function.
   bool is_unparsed = false;  // The declaration is of an unknown form.
   bool is_enum = false;
   bool is_in_template = false;
-  bool hides_names = true;        // A local variable or a member is trusted to hide the outer names that are like it.
+  bool hides_names = true;  // A local variable or a member is trusted to hide the outer names that are like it.
   Depth depth = Depth::kDefinition;
-  Word stub_name = 0;  // The code is in a stub, whose own name must not make it a whole class.
+  Word stub_name = 0;              // The code is in a stub, whose own name must not make it a whole class.
   bool is_only_candidate = false;  // The function is not expected to be chosen, so stubs will do for its parameters.
 };
 
@@ -71,5 +71,10 @@ Context context_of(const Unit& unit, Outline& outline, const Declaration& declar
 
 void for_each_use(Unit& unit, const Outline& outline, Range code, const Context& context,
                   const std::function<void(Symbol)>& use);
+
+// Return the position of the declared name, unless the declaration refers to an earlier one by that name.
+Position unused_own_name(const Unit& unit, const Declaration& declaration);
+
+void note_member(Unit& unit, const Declaration& member, EnclosingClass& enclosing);
 
 }  // namespace kilnjit::pruner

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from pathlib import Path
 
 import pytest
 
@@ -243,6 +244,38 @@ def test_an_edit_compiles_only_the_side_that_it_changes(build, cache, capfd):
     assert route_of("value.cu", capfd) == "short route"
     assert compiled(2, 1) == (1, 0, 0)
     assert compiled(2, 2) == (0, 1, 1)
+
+
+KERNELS_THAT_HOST_CODE_INSTANTIATES = {
+    "an auto parameter": "__global__ void twice(auto* x) { *x *= 2; } void f(float* x) { twice<<<1, 1>>>(x); }",
+    "a library's call": """
+        template <class T> __global__ void twice(T* x) { *x *= 2; }
+        template <class T> struct Box { T* x; };
+        template <class T> void swap(Box<T>& a, Box<T>&) { twice<<<1, 1>>>(a.x); }
+        void f(Box<float>* all) { std::reverse(all, all + 2); }""",
+    "a lambda that only a library calls": """
+        template <class T> __global__ void twice(T* x) { *x *= 2; }
+        void f(float** all) { std::for_each(all, all + 2, [](float* x) { twice<<<1, 1>>>(x); }); }""",
+}
+
+
+@pytest.mark.parametrize("way", KERNELS_THAT_HOST_CODE_INSTANTIATES)
+def test_a_kernel_that_host_code_instantiates_is_in_the_device_code(build, caplog, way):
+    caplog.set_level(logging.INFO, "kilnjit")
+    source = f"#include <algorithm>\n{KERNELS_THAT_HOST_CODE_INSTANTIATES[way]}\nint value() {{ return 1; }}"
+    module = build(source, "value.cu", cuda_flags=["-std=c++20", "--no-compress"])
+    assert b".text._Z5twiceIf" in Path(module.__file__).read_bytes()
+    assert "pruned again" not in caplog.text
+
+
+def test_host_code_that_launches_a_kernel_which_the_device_code_lacks_is_not_trusted(build, capfd):
+    source = """template <class T> __global__ void k(T*) {}
+        #ifndef __CUDA_ARCH__
+        void f(float* x) { k<<<1, 1>>>(x); }
+        #endif
+        int value() { return 1; }"""
+    assert build(source, "value.cu").value() == 1
+    assert route_of("value.cu", capfd).startswith("full build")
 
 
 def test_relocatable_device_code_gets_the_full_build(build, capfd):

@@ -35,6 +35,10 @@ _NAMES_IN_GENERATED_CODE = b"""
 _NAMES_FILE = "generated.names"
 # cudafe++ does not see the bodies of kernels, so it cannot tell which declarations are never used.
 _NO_WARNINGS_OF_UNUSED = "--diag_suppress=177,550"
+# cudafe++ gives each kernel template this body, and cicc replaces it for the variants that it has compiled. If the host
+# code still has it, a kernel was lost with some dropped body, so the assembler is made to refuse it.
+_LAUNCH_OF_NO_KERNEL = b"{ ::cudaLaunchKernel(0, 0, 0, 0, 0, 0);}"
+_REFUSAL_OF_NO_KERNEL = b'{ __asm__(".error \\"the device code lacks a kernel\\""); }'
 # fatbinary writes the device code as one asm statement, which defines this label.
 _FATBIN_LABEL = "fatbinData"
 _FATBIN_DATA = r"(?ms)^asm\($.*?\);$"
@@ -145,6 +149,8 @@ class _Compile:
         self._workspace.run([*self.host_object.command, "-c", "fatbin.cpp", "-o", "fatbin.o"])
 
     def _compile_host_code(self) -> None:
+        source = self._workspace.read(self._host_source)
+        self._workspace.write(self._host_source, source.replace(_LAUNCH_OF_NO_KERNEL, _REFUSAL_OF_NO_KERNEL))
         included_files = [value_of(self._steps.cudafe, "--stub_file_name"), self._fatbin_file]
         flags = [flag for flag in self._host_flags if preprocessor_flags.macro_of(flag) != module_name.MACRO]
         command = [*self._compiler.command, *flags, "-c", self._host_source, "-o", "host.o"]

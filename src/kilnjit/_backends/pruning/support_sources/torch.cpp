@@ -7,7 +7,8 @@ inline void kilnjit_common_calls(torch::Tensor x, const torch::Tensor& y, at::In
   TORCH_CHECK(x.device().is_cuda() && x.device().is_cpu() && x.device() == y.device(), x.device(), x.get_device());
   TORCH_CHECK(x.dtype() == torch::kFloat32 && x.dtype() != y.dtype(), x.dtype(), toString(x.scalar_type()));
   TORCH_CHECK(x.type().is_cuda() && x.options().dtype() == y.options().dtype(), x.type().scalarType());
-  TORCH_CHECK(x.dim() + x.ndimension() + x.numel() + x.size(0) + x.stride(0) + x.element_size(), x.sizes(), x.strides());
+  TORCH_CHECK(x.dim() + x.ndimension() + x.numel() + x.size(0) + x.stride(0) + x.element_size(), x.sizes(),
+              x.strides());
   TORCH_INTERNAL_ASSERT(x.data_ptr() && x.const_data_ptr() && x.mutable_data_ptr() && x.data_ptr<float>());
   const auto options = torch::TensorOptions().dtype(torch::kFloat32).device(torch::kCUDA).requires_grad(false);
   const c10::OptionalDeviceGuard guard(device_of(x));
