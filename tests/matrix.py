@@ -65,6 +65,7 @@ TESTS = [
     "tests/op/test_torch.py::test_one_compiled_graph_serves_every_size",
     "tests/op/test_torch.py::test_the_dispatcher_reaches_the_op_through_no_python_code",
     "tests/torch/test_differential.py",
+    "tests/torch/test_shared_code.py::test_generated_bindings_behave_as_pybind11s_own",
     "tests/torch/test_routes.py::test_an_edit_compiles_only_the_side_that_it_changes",
     "tests/torch/test_routes.py::test_headers_that_do_not_suit_the_pruner_get_the_full_build",
     "tests/torch/test_extensions.py::test_changed_source_replaces_its_pybind_module_and_its_operators",
