@@ -6,10 +6,11 @@
 namespace kilnjit::pruner {
 namespace {
 
-// These serve range-for, structured bindings, braced lists, typeid, new, <=>, coroutines and source_location.
+// These serve range-for, structured bindings, braced lists, typeid, new, <=>, coroutines, source_location, and the
+// wrappers that nvcc generates for device lambdas.
 constexpr std::string_view kInStd =
     "initializer_list type_info align_val_t nothrow nothrow_t destroying_delete_t tuple_size tuple_element "
-    "strong_ordering weak_ordering partial_ordering source_location coroutine_traits coroutine_handle";
+    "strong_ordering weak_ordering partial_ordering source_location coroutine_traits coroutine_handle move forward";
 constexpr std::string_view kTypesAndConstants =
     "type value less equal greater equivalent unordered __impl promise_type";
 constexpr std::string_view kMethods =

@@ -32,7 +32,9 @@ std::string replacement(Fate fate, const std::string& spelling) {
     case Fate::kKeptAsExtern: return "extern " + spelling;
     case Fate::kBecomesNothing: return "";
     case Fate::kEndsStub: return "private: struct __kilnjit_stub { ~__kilnjit_stub(); } __kilnjit_stub_member; }";
-    case Fate::kBecomesEmptyBody: return "{ for (;;) {} }";  // The loop stands in for a return statement.
+    case Fate::kBecomesEmptyBody:
+      // Another declaration can make this a host function too. The assembler then refuses it. The loop ends the body.
+      return R"({ __asm__(".error \"the host code needs the body of a device function\""); for (;;) {} })";
     case Fate::kBecomesSemicolon: return ";";
     case Fate::kBecomesPlaceholder:
       // No call can match the placeholder, since its template parameter cannot be deduced.

@@ -268,6 +268,20 @@ def test_a_kernel_that_host_code_instantiates_is_in_the_device_code(build, caplo
     assert "pruned again" not in caplog.text
 
 
+def test_a_device_function_that_another_declaration_gives_to_the_host_keeps_its_body(build):
+    source = "__host__ __device__ int f();\n__device__ int f() { return 7; }\nint value() { return f(); }"
+    assert build(source, "value.cu").value() == 7
+
+
+def test_a_device_lambda_needs_no_second_attempt(build, caplog):
+    caplog.set_level(logging.INFO, "kilnjit")
+    source = """template <class F> __global__ void apply(F f) { f(); }
+        void launch(int* x) { apply<<<1, 1>>>([=] __host__ __device__ { *x = 1; }); }
+        int value() { return 1; }"""
+    assert build(source, "value.cu", cuda_flags=["--extended-lambda"]).value() == 1
+    assert "pruned again" not in caplog.text
+
+
 def test_host_code_that_launches_a_kernel_which_the_device_code_lacks_is_not_trusted(build, capfd):
     source = """template <class T> __global__ void k(T*) {}
         #ifndef __CUDA_ARCH__

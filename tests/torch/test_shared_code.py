@@ -91,16 +91,24 @@ def test_a_type_that_has_no_converter_is_bound_by_pybind11():
     assert module.last((2, 3)) == 3
 
 
-def test_the_users_own_caster_is_used():
-    source = """
-        namespace pybind11::detail {
-        template <> struct type_caster<std::vector<int>> {
-          PYBIND11_TYPE_CASTER(std::vector<int>, const_name("anything"));
-          bool load(handle, bool) { value = {7}; return true; }
-        };
-        }
-        int first(std::vector<int> all) { return all[0]; }"""
-    assert load_inline("own_caster", source, functions=["first"]).first([1]) == 7
+OWN_CASTER = """
+#include <torch/extension.h>
+namespace pybind11::detail {
+template <> struct type_caster<std::vector<int>> {
+  PYBIND11_TYPE_CASTER(std::vector<int>, const_name("anything"));
+  bool load(handle, bool) { value = {7}; return true; }
+};
+}
+"""
+
+
+@pytest.mark.parametrize("is_forced", [False, True])
+def test_the_users_own_caster_is_used(tmp_path, is_forced):
+    header = write(tmp_path, {"caster.h": OWN_CASTER})
+    source = "int first(std::vector<int> all) { return all[0]; }"
+    flags = [f"-include {header}"] if is_forced else []
+    module = load_inline("own_caster", ["" if is_forced else OWN_CASTER, source], functions="first", extra_cflags=flags)
+    assert module.first([1]) == 7
 
 
 def test_the_same_source_under_a_new_name_is_not_compiled_again():

@@ -51,7 +51,7 @@ class _Compile:
         return None
 
     def with_rewritten_module(self) -> list[str] | None:
-        text = generated_module.rewritten(self._workspace)
+        text = generated_module.rewritten(self._workspace, self._command)
         if text is None or not self._may_rewrite_module:
             return None
         path = self._workspace.recipe.sources[0].path

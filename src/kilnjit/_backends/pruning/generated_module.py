@@ -29,10 +29,12 @@ _CONVERTER = rb"_ZN7kilnjit6module9ConverterI\w+\0"
 _EXTENSION_HEADER = "#include <torch/extension.h>\n"
 
 
-def rewritten(workspace: Workspace) -> bytes | None:
+def rewritten(workspace: Workspace, command: Sequence[str]) -> bytes | None:
     """Return the text for the source's file with the module rewritten, or None if it has no generated module."""
     recipe = workspace.recipe
     # Only the usual headers are known to give each type the caster that the support object has.
+    if any(word.startswith(preprocessor_flags.FORCED_INCLUDES) for word in command):
+        return None
     includes, text = recipe.split_implicit_includes(recipe.sources[0])
     users_text, start, definitions = text.rpartition(_START)
     if includes != _EXTENSION_HEADER or not start or not re.fullmatch(rb"(%s)+\}" % _DEFINITION, definitions):
@@ -42,8 +44,9 @@ def rewritten(workspace: Workspace) -> bytes | None:
 
 def without_headers(workspace: Workspace, command: Sequence[str]) -> bytes | None:
     """Return a source that needs none of torch's headers, if the user's text may be nothing but declarations."""
-    text = rewritten(workspace)
-    if text is None or workspace.settings.keeps_all_bodies or _may_change_headers(workspace, command):
+    text = rewritten(workspace, command)
+    has_own_folder = any(folder in workspace.recipe.links for folder in preprocessor_flags.searched_folders(command))
+    if text is None or workspace.settings.keeps_all_bodies or has_own_folder:
         return None
     users_text, start, definitions = text.rpartition(_NEW_START)
     code = re.sub(_NEEDLESS_INCLUDE, "", scan.code_of(users_text))
@@ -52,11 +55,6 @@ def without_headers(workspace: Workspace, command: Sequence[str]) -> bytes | Non
     if not all(re.fullmatch(_DECLARATION, statement) and "Tensor" in statement for statement in statements):
         return None
     return _TYPES + re.sub(_NEEDLESS_INCLUDE.encode(), b"", users_text) + start + definitions
-
-
-def _may_change_headers(workspace: Workspace, command: Sequence[str]) -> bool:
-    has_own_folder = any(folder in workspace.recipe.links for folder in preprocessor_flags.searched_folders(command))
-    return has_own_folder or any(word.startswith(preprocessor_flags.FORCED_INCLUDES) for word in command)
 
 
 def suits(workspace: Workspace, unit: Unit) -> bool:
