@@ -9,8 +9,8 @@
 //   --globals FILE    Keep the global declarations of the names that FILE lists.
 //   --all-bodies      Keep the body of every function that is kept.
 //   --support NAME    Leave to a support unit the functions that the file NAME.functions lists, unless the user's files
-//                     define a macro of NAME.macros. Otherwise print `NAME needed` if the output must be linked
-//                     with that unit, and `NAME usable` if it need not be.
+//                     may disagree with NAME.macros or NAME.headers. Otherwise print `NAME needed` if the output must
+//                     be linked with that unit, and `NAME usable` if it need not be.
 //   --make-support TEXT
 //                     Write a support unit for the functions in files with TEXT in their paths, and print their list.
 //   --whole TEXT      With that, count all the functions in such files as reached.
@@ -58,9 +58,10 @@ void write_file(const std::string& path, const std::string& text) {
 }
 
 Support read_support(const std::string& name) {
-  Support support = {name, {}, {}};
+  Support support = {name, {}, {}, {}};
   for (const std::string& line : read_lines(name + ".functions")) support.functions.insert(std::stoull(line));
   for (const std::string& line : read_lines(name + ".macros")) support.macros.insert(line);
+  for (const std::string& line : read_lines(name + ".headers")) support.headers.insert(line);
   return support;
 }
 

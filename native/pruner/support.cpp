@@ -40,10 +40,16 @@ Fingerprint fingerprint_of(const Unit& unit, const Outline& outline, const Decla
 bool may_disagree_with(const Unit& unit, const Support& support) {
   Position last_in_library = unit.all.end - 1;
   while (last_in_library >= unit.all.begin && !unit.is_library(last_in_library)) --last_in_library;
-  const auto is_seen = [&](const UsersMacro& macro) {
-    return macro.next_token <= last_in_library && support.macros.contains(std::string(macro.name));
+  // The libraries include some other headers, such as Debian's pyconfig.h. The support unit has read those too.
+  const auto is_new_file = [&](uint32_t marker) {
+    return !support.headers.contains(std::string(unit.markers[marker].quoted_file));
   };
-  return unit.library_includes_users_file || std::ranges::any_of(unit.users_macros, is_seen);
+  const auto changes_library = [&](const UsersMacro& macro) {
+    const bool is_seen = macro.next_token <= last_in_library && support.macros.contains(std::string(macro.name));
+    return is_seen && is_new_file(macro.marker);
+  };
+  return std::ranges::any_of(unit.included_by_libraries, is_new_file) ||
+         std::ranges::any_of(unit.users_macros, changes_library);
 }
 
 }  // namespace kilnjit::pruner

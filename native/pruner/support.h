@@ -18,7 +18,8 @@ Fingerprint fingerprint_of(const Unit& unit, const Outline& outline, const Decla
 struct Support {
   std::string name;
   std::unordered_set<Fingerprint> functions;
-  std::unordered_set<std::string> macros;  // Its headers have tested or used these.
+  std::unordered_set<std::string> macros;   // Its headers have tested or used these.
+  std::unordered_set<std::string> headers;  // These are the paths of its headers, in quotes.
 };
 
 // Say whether the user's files could have made the libraries' text mean something else than in the support unit: by a

@@ -246,7 +246,7 @@ void Unit::read_directive(std::string_view line) {
     directives.push_back({line, next_token, line_, uint32_t(markers.size() - 1)});
   } else if (!markers.back().is_library && !markers.back().quoted_file.starts_with("\"<")) {  // As in <command-line>.
     line.remove_prefix(line.find(' ') + 1);
-    users_macros.push_back({line.substr(0, line.find_first_of(" (")), next_token});
+    users_macros.push_back({line.substr(0, line.find_first_of(" (")), next_token, uint32_t(markers.size() - 1)});
   }
 }
 
@@ -259,7 +259,7 @@ void Unit::read_marker(std::string_view line) {
   // name that it was entered with decides whose file it is.
   if (has_flag('1')) {
     const bool is_library_file = libraries_.contains(quoted_file.substr(1, quoted_file.size() - 2));
-    if (include_stack_.back() && !is_library_file) library_includes_users_file = true;
+    if (include_stack_.back() && !is_library_file) included_by_libraries.push_back(markers.size());
     include_stack_.push_back(is_library_file);
   }
   if (has_flag('2') && include_stack_.size() > 1) include_stack_.pop_back();

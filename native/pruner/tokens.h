@@ -55,6 +55,7 @@ struct Marker {
 struct UsersMacro {
   std::string_view name;
   Position next_token;
+  uint32_t marker;
 };
 
 // A Directive is any other line that starts with `#`. Nearly all of them are pragmas.
@@ -101,7 +102,8 @@ class Unit {
   std::vector<Marker> markers;
   std::vector<Directive> directives;
   std::vector<UsersMacro> users_macros;
-  bool library_includes_users_file = false;
+  std::vector<uint32_t>
+      included_by_libraries;  // These markers enter other files than the libraries' from one of theirs.
 
  private:
   void tokenize();

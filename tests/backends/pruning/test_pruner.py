@@ -182,7 +182,7 @@ int main() {
 
 def pruned(folder, library, user_code, *options, standard="c++17"):
     write(folder, {"system/library.h": library, "main.cpp": f"#include <library.h>\n{user_code}\n"})
-    preprocess = ["g++", f"-std={standard}", "-isystem", "system", "-E", "main.cpp", "-o", "whole.ii"]
+    preprocess = ["g++", f"-std={standard}", "-isystem", "system", "-dD", "-E", "main.cpp", "-o", "whole.ii"]
     subprocess.run(preprocess, cwd=folder, check=True)
     write(folder, {"libraries": "system/\n/usr/\n"})
     subprocess.run([PROGRAM, "--libraries", "libraries", *options, "pruned.ii", "whole.ii"], cwd=folder, check=True)
@@ -270,6 +270,24 @@ def test_a_header_outside_the_libraries_stays_whole(tmp_path):
     text = pruned(tmp_path, '#include "../other/other.h"\ninline void in_library() {}', "")
     assert "in_other" in text
     assert "in_library" not in text
+
+
+@pytest.mark.parametrize(
+    ("headers", "macros", "is_supported"),
+    [('"system/../config.h"', "LEVEL", True), ("", "", False)],
+    ids=["that the support unit has read", "that it has not"],
+)
+def test_a_support_unit_serves_a_library_only_if_both_include_the_same_outside_header(
+    tmp_path, headers, macros, is_supported
+):
+    library = '#include "../config.h"\ninline int level() { return LEVEL; }'
+    write(tmp_path, {"config.h": "#define LEVEL 41\n"})
+    pruned(tmp_path, library, "int f() { return level(); }")
+    command = [PROGRAM, "--libraries", "libraries", "--make-support", "system/", "support.ii", "whole.ii"]
+    functions = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    write(tmp_path, {"s.functions": functions, "s.headers": headers, "s.macros": macros})
+    text = pruned(tmp_path, library, "int f() { return level(); }", "--support", "s")
+    assert ("return 41" not in text) == is_supported
 
 
 def test_what_a_pragma_names_or_declares_is_kept(tmp_path):

@@ -32,6 +32,7 @@ _PARTS = [
 ]
 _BOUNDARY = b"kilnjit_next_part"
 _MACRO_LINE = rb"\n#(?:define|undef) (\w+)"
+_ENTERED_FILE = rb'\n# 1 ("[^"\n]*") 1'
 _MACRO_OF_NVCC = r"__(CUDACC|NVCC|CUDA_ARCH|CUDA_API)"
 # These flags change nothing in a support object.
 _IRRELEVANT_FLAG = r"-(O|W|w$|pipe$|pthread$|pedantic|m64$|fPIC$|fopenmp|fdiagnostics|fmax-errors|ftemplate-)"
@@ -58,7 +59,7 @@ class Support:
         self._command = [*compiler.command, "-fPIC", "-O1" if self._is_optimised else "-O0", *code_flags]
 
     def prepare(self) -> None:
-        """Write the source of each support object, and the two lists that the pruner reads with `--support NAME`."""
+        """Write the source of each support object, and the lists that the pruner reads with `--support NAME`."""
         framework = self._workspace.recipe.framework
         assert framework is not None
         flags = [flag for flag in framework.preprocessor if preprocessor_flags.macro_of(flag) != module_name.MACRO]
@@ -91,7 +92,7 @@ class Support:
 
     def _obtain_sources(self, flags: Sequence[str]) -> None:
         command = [*self._command, f"-I{PACKAGE_LINK}/include", *flags]
-        files = [f"{name}.{suffix}" for name in NAMES for suffix in ("ii", "functions", "macros")]
+        files = [f"{name}.{suffix}" for name in NAMES for suffix in ("ii", "functions", "macros", "headers")]
         files.append(f"{EFFECTS}.ii")
         self._workspace.cached_step("support-sources", command, files, functools.partial(self._make_sources, command))
 
@@ -101,6 +102,7 @@ class Support:
         layers.run_preprocessor(workspace, [*command, "-dU"], source, "support.whole.ii")
         text = workspace.read("support.whole.ii")
         macros = b"\n".join(sorted(set(re.findall(_MACRO_LINE, text))))
+        headers = b"\n".join(sorted(set(re.findall(_ENTERED_FILE, text))))
         texts = text.split(_BOUNDARY)
         texts[-1] = module_name.removed_from(texts[-1], module_name.NEUTRAL) or texts[-1]
         common, torch, extension, pybind11 = (workspace.write(f"support.{i}.ii", part) for i, part in enumerate(texts))
@@ -109,6 +111,7 @@ class Support:
             functions = pruner.run(workspace, options, f"{name}.ii", inputs)
             workspace.write(f"{name}.functions", "\n".join(functions).encode())
             workspace.write(f"{name}.macros", macros)
+            workspace.write(f"{name}.headers", headers)
 
         # Optimised code must be able to inline the methods of Tensor and the like.
         folders = ["/torch/csrc/"] if self._is_optimised else ["/c10/", "/ATen/", "/torch/"]
