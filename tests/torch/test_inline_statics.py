@@ -1,4 +1,4 @@
-"""A static in an inline function is one object for a binary and its libraries, and is otherwise the binary's own."""
+"""A static in an inline function is one object for a binary and its libraries, and for all extensions but reloads."""
 
 import ctypes
 import shutil
@@ -19,6 +19,11 @@ inline int& per_thread() { static thread_local int value; return value; }
 template <class T> struct Count { static int value; };
 template <class T> int Count<T>::value;
 inline int& only_users() { static int value; return value; }
+inline int& users_guarded() { static int& value = *new int(); return value; }
+inline int& users_per_thread() { static thread_local int& value = *new int(); return value; }
+#ifdef SIZE
+inline int& last_slot() { static int values[SIZE]; return values[SIZE - 1]; }
+#endif
 void advance();
 }
 """
@@ -33,6 +38,10 @@ using namespace NAME;
 static int digits() { return level() * 1000 + guarded() * 100 + per_thread() * 10 + Count<float>::value; }
 extern "C" int shared() { ADVANCE; return digits(); }
 extern "C" int own() { return ++only_users() + OFFSET; }
+extern "C" int other_kinds() { return ++users_guarded() * 10 + ++users_per_thread(); }
+#ifdef SIZE
+extern "C" int last() { return ++last_slot(); }
+#endif
 template <int N> int variant() { ADVANCE; return digits() + N; }
 """
 
@@ -51,9 +60,10 @@ class Project:
             [compiler, "-O2", "-shared", "-fPIC", "library.cpp", "-o", self.library], cwd=self.folder, check=True
         )
 
-    def extension(self, offset=0, advance="advance()", name="user", link_flags=()):
-        flags = [f"-DOFFSET={offset}", f"-DADVANCE='{advance}'"]
+    def extension(self, offset=0, advance="advance()", name="user", link_flags=(), flags=()):
+        flags = [f"-DOFFSET={offset}", f"-DADVANCE='{advance}'", *flags]
         ldflags = [*link_flags, *self.link_flags]
+        name = f"{self.name}_{name}"
         return ctypes.CDLL(load(name, [self.folder / "user.cpp"], flags, extra_ldflags=ldflags, is_python_module=False))
 
     def load(self, **options):
@@ -76,9 +86,34 @@ def test_a_reload_shares_its_librarys_statics_and_has_fresh_ones_of_its_own(stat
     assert (first.shared(), first.own()) == (3333, 3)
 
 
-def test_an_unrelated_extension_has_statics_of_its_own(state):
+def test_extensions_share_statics_until_their_owner_is_reloaded(state):
+    state.link_flags = []
+
+    def counts(name, offset):
+        extension = state.extension(offset, advance="", name=name)
+        return extension.own() - offset, extension.other_kinds()
+
+    assert [counts("owner", 0), counts("guest", 0), counts("guest", 100)] == [(1, 11), (2, 22), (3, 33)]
+    assert [counts("owner", 100), counts("owner", 200)] == [(1, 11), (1, 11)]
+    assert counts("owner", 0) == (4, 44)
+
+
+def test_a_static_that_a_reload_adds_or_resizes_is_fresh(state):
+    state.link_flags = []
+    state.extension(advance="", name="owner")
+
+    def last(name, size, offset=0):
+        return state.extension(offset, advance="", name=name, flags=[f"-DSIZE={size}"]).last()
+
+    assert [last("owner", 2), last("guest", 2), last("owner", 2, offset=1)] == [1, 2, 1]
+    assert [last("guest", 1 << 24), last("guest", 2)] == [1, 3]
+
+
+def test_reloads_share_the_statics_of_a_library_that_the_first_build_did_not_link(state):
     state.build_library()
-    assert [state.extension(name=name).own() for name in ("one", "other")] == [1, 1]
+    link_flags, state.link_flags = state.link_flags, []
+    assert state.extension(advance="").shared() == 0
+    assert [state.extension(offset, link_flags=link_flags).shared() for offset in (1, 2)] == [1111, 2222]
 
 
 def test_statics_are_shared_with_a_loaded_library_that_the_linker_drops(state):

@@ -86,3 +86,17 @@ def test_the_path_of_a_rebuilt_library_leads_to_its_own_code_and_state(outputs, 
             print(ctypes.CDLL(build(value), os.{mode}).next())
     """
     assert outputs(code, COUNTER, way) == ["11", "21", "31", "32"]
+
+
+@both_ways
+def test_a_build_that_replaces_its_successor_starts_afresh_at_the_path_that_is_returned(outputs, way):
+    # kilnjit knows a registrar by its name, and this one spares the test torch's headers.
+    registrar = """
+        namespace torch { struct Library { void reset(); char members[64]; }; void Library::reset() {} }
+        static torch::Library TORCH_LIBRARY_static_init_counters __attribute__((used));
+    """
+    code = """
+        for value in (10, 20, 10, 20, 10):
+            print(ctypes.CDLL(build(value)).next())
+    """
+    assert outputs(code, registrar + COUNTER, way) == ["11", "21", "11", "21", "11"]

@@ -28,8 +28,7 @@ _RESET = "_ZN5torch7Library5resetEv"
 
 _lock = threads.Lock()
 _loaded: dict[tuple[str, str], Extension] = {}  # The key is the extension's name and the digest of its binary.
-# For each extension, this has the kinds of things that each of its builds has registered for good.
-_registered: dict[str, list[set[object]]] = collections.defaultdict(list)
+_builds: dict[str, list[Extension]] = collections.defaultdict(list)  # These include the builds that were replaced.
 _imported_names: set[str] = set()
 _torch_request: ContextVar[TorchRequest | None] = ContextVar("torch_request", default=None)
 
@@ -64,21 +63,23 @@ def load(name: str, binary: Binary, folder: str = "", owner: object = None, as_f
     request = _torch_request.get()
     build_folder = request.build_folder if request else None
     with _lock.held():
-        version = len(_registered[full_name])
+        version = len(_builds[full_name])
+        cached_path = binary.artifact.path
         if key in _loaded:
             version = _loaded[key].version
             binary = _loaded[key].binary
         elif version:
-            binary = _rebuilds.with_own_symbols(binary)
+            binary = _rebuilds.with_own_symbols(binary, {old.handle: old.binary for old in _builds[full_name]})
         # For a path that it has seen, ctypes returns the earlier build. So C functions need a new path, as in torch.
         needs_new_path = version and as_file and _rebuilds.has_c_functions(binary)
         file_name = f"{name}_v{version}.so" if needs_new_path else f"{name}.so"
         with _build_folder.holding(build_folder, file_name, binary.artifact.binary) as saved_path:
             if key not in _loaded:
                 _make_room(name, full_name, binary, owner, keeps_old_operators=bool(request))
-                path = saved_path or (binary.path if as_file else None)
-                _loaded[key] = Extension(name, binary, owner, path, version)
-                _registered[full_name].append(_registrations.kinds_in(name, binary))
+                is_debugged_copy = version and binary.recipe.has_line_info  # Debuggers and profilers need a file.
+                path = saved_path or (binary.path if as_file or is_debugged_copy else None)
+                _loaded[key] = Extension(name, binary, owner, path, cached_path, version)
+                _builds[full_name].append(_loaded[key])
         if request:
             request.saved_path = saved_path
         return _loaded[key]
@@ -113,7 +114,7 @@ def _make_room(name: str, full_name: str, binary: Binary, owner: object, keeps_o
 
 def _find_repeat(name: str, binary: Binary, replaced: list[Extension]) -> str:
     """Return the message with which the process would abort if the binary took the place of these builds, or ""."""
-    kinds = {kind for builds in _registered.values() for build in builds for kind in build}
+    kinds = {kind for builds in _builds.values() for build in builds for kind in build.registered_kinds}
     operators = [operator for other in _loaded.values() if other not in replaced for operator in other.operators]
     has_common_kind = bool(kinds) and not kinds.isdisjoint(_registrations.kinds_in(name, binary))
     if not (has_common_kind or (operators and _registrations.may_define(binary, operators))):
@@ -130,9 +131,11 @@ def _find_repeat(name: str, binary: Binary, replaced: list[Extension]) -> str:
 class Extension:
     """One build of an extension, loaded into this process."""
 
-    def __init__(self, name: str, binary: Binary, owner: object, path: str | None, version: int) -> None:
+    def __init__(
+        self, name: str, binary: Binary, owner: object, path: str | None, cached_path: str | None, version: int
+    ) -> None:
         self._name = name
-        self.path = path or binary.artifact.path
+        self.path = path or cached_path
         self.binary = binary
         self.owner = owner
         self.version = version  # So many builds of the extension were loaded before this one.
@@ -142,6 +145,8 @@ class Extension:
         has_operators = self.registrars or _registrations.defines_operators(binary)
         before = _operators() if has_operators else set()
         self._opened = _open(binary, path)
+        self.handle = self._opened.handle
+        self.registered_kinds = _registrations.kinds_in(name, binary)
         self.operators = sorted(_operators() - before) if has_operators else []
         counters.loads.add()
 
@@ -157,7 +162,7 @@ class Extension:
         Python and pybind11 both cache an extension module by its full name. So only the first build of an extension is
         created under the plain name, and each later build gets a unique prefix.
         """
-        names = [f"kilnjit_{self._opened.handle:x}.{self._name}"]
+        names = [f"kilnjit_{self.handle:x}.{self._name}"]
         if self._name not in sys.modules and self._name not in _imported_names:
             names.insert(0, self._name)
         _imported_names.add(self._name)
@@ -191,7 +196,7 @@ class Extension:
         """Remove this build's operators from torch's dispatcher. The build's code stays loaded."""
         import torch
 
-        address = _core.symbol_address(self._opened.handle, _RESET)
+        address = _core.symbol_address(self.handle, _RESET)
         loaded = _core.loaded_library(os.fsencode(self._opened.name))
         packets = [vars(getattr(torch.ops, namespace)).get(name) for namespace, _, name in self._split_operators()]
         if not (address and loaded and all(hasattr(packet, "_op") for packet in packets if packet)):

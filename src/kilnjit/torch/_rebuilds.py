@@ -1,29 +1,83 @@
-"""Keeps a rebuilt extension from reaching the code of its earlier build, which stays in the process."""
+"""Keeps a rebuilt extension from reaching the code and the state of its earlier builds, which stay in the process."""
 
 from __future__ import annotations
 
+import ctypes
+import os
+from collections.abc import Mapping
+
 from kilnjit import _core
 from kilnjit._api.binary import Binary
-from kilnjit._system.elf import FUNCTION, GLOBAL, Elf
-from kilnjit._system.symbol_tables import PROTECTED, UNIQUE, SymbolTable
+from kilnjit._backends.host import inline_statics
+from kilnjit._system.elf import FUNCTION, GLOBAL, THREAD_LOCAL, Elf
+from kilnjit._system.symbol_tables import PROTECTED, UNIQUE, WEAK, Entry, SymbolTable
 
 _GLOBAL_SCOPE = 0  # This is RTLD_DEFAULT.
+_RTLD_DI_TLS_DATA = 10
 
 
-def with_own_symbols(binary: Binary) -> Binary:
-    """Return a binary that uses its own definitions, even if the earlier build was loaded with RTLD_GLOBAL."""
-    table = SymbolTable(Elf(binary.artifact.binary), ".dynsym")
+def with_own_symbols(binary: Binary, earlier: Mapping[int, Binary]) -> Binary:
+    """Return a binary that uses its own definitions in place of those of the `earlier` builds, given by handle."""
+    original = binary.artifact.binary
+    table = SymbolTable(Elf(original), ".dynsym")
     defined = table.definitions()
-    strong = (name for name, index in defined.items() if table.entry(index).binding == GLOBAL)
-    if not any(_core.symbol_address(_GLOBAL_SCOPE, name) for name in strong):
+    entries = {name: table.entry(index) for name, index in defined.items()}
+    strong = (name for name, entry in entries.items() if entry.binding == GLOBAL)
+    # If an earlier build was loaded with RTLD_GLOBAL, the loader would prefer all of its definitions.
+    is_shadowed = any(_core.symbol_address(_GLOBAL_SCOPE, name) for name in strong)
+    stale = _stale_statics(binary, entries, earlier)
+    was_loaded = any(old.artifact.binary == original for old in earlier.values())
+    if not (is_shadowed or stale or was_loaded):
         return binary
-    content = bytearray(binary.artifact.binary)
-    for index in defined.values():
-        entry = table.entry(index)
-        if entry.binding != UNIQUE:  # Those are shared with the libraries that it links.
-            table.write(content, index, entry._replace(visibility=PROTECTED))
+    content = bytearray(original)
+    for name, entry in entries.items():
+        if name in stale:
+            table.write(content, defined[name], entry.with_binding(WEAK)._replace(visibility=PROTECTED))
+        elif is_shadowed and entry.binding != UNIQUE:
+            table.write(content, defined[name], entry._replace(visibility=PROTECTED))
+    # A file is named by its content, and each load needs its own file. The loader ignores what follows the sections.
+    content += f"reload {len(earlier)}".encode()
     artifact = binary.artifact._replace(binary=bytes(content), path=None)
     return Binary(binary.recipe, artifact, binary.options, binary.settings)
+
+
+def _stale_statics(binary: Binary, entries: Mapping[str, Entry], earlier: Mapping[int, Binary]) -> set[str]:
+    """Return the unique symbols for which the loader would supply an earlier build's object, or one of the old size."""
+    unique = {name for name, entry in entries.items() if entry.binding == UNIQUE}
+    variables = {name for name in unique if not name.startswith(inline_statics.GUARD)}
+    stale: set[str] = set()
+    for handle, old in earlier.items():
+        table = SymbolTable(Elf(old.artifact.binary), ".dynsym")
+        for name in variables - stale:
+            entry = table.find(name)
+            if entry and entry.section_index and (entry.size != entries[name].size or _owns(handle, name, entry)):
+                stale.add(name)
+    if stale:
+        stale -= _defined_by_libraries(binary, stale)
+    return stale | {inline_statics.guard_of(name) for name in stale}
+
+
+def _owns(handle: int, name: str, entry: Entry) -> bool:
+    """Say whether the loader resolves a library's symbol to that library's own definition."""
+    address = _core.symbol_address(handle, name)  # For a thread-local, this also allocates its owner's block.
+    if entry.type != THREAD_LOCAL:
+        return address == _core.library_base(handle) + entry.value
+    block = ctypes.c_size_t()
+    ctypes.CDLL(None).dlinfo(ctypes.c_void_p(handle), _RTLD_DI_TLS_DATA, ctypes.byref(block))
+    return address == block.value + entry.value
+
+
+def _defined_by_libraries(binary: Binary, names: set[str]) -> set[str]:
+    """Return the names that a linked library defines too. It may be using an earlier build's objects."""
+    elf = Elf(binary.artifact.binary)
+    loaded = [_core.loaded_library(os.fsencode(name)) for name in elf.needed()]
+    paths = [library[0] for library in loaded if library]
+    folders = [*elf.run_paths(), *binary.settings.folders("LD_LIBRARY_PATH"), *map(os.path.dirname, paths)]
+    found = set()
+    for library in inline_statics.libraries([*paths, *elf.needed()], list(dict.fromkeys(folders)), set()):
+        table = SymbolTable(library, ".dynsym")
+        found |= {name for name in names if (entry := table.find(name)) and entry.section_index}
+    return found
 
 
 def has_c_functions(binary: Binary) -> bool:

@@ -1,7 +1,8 @@
-"""Makes a shared library use the inline variables of the libraries that it links, and keep all its others to itself.
+"""Makes a shared library use the inline variables of the libraries that it links.
 
 A static in an inline function or a template is defined by every binary that uses it. g++ normally has the loader merge
 all those of one name, so an edited source would inherit the state of its earlier build, or of an unrelated library.
+So a library keeps all its others to itself. Only an extension leaves them to the loader, as it would under torch.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ _SHARED_LIBRARY = r"\.so[.\d]*$"
 _LIBRARY_FLAG = rf"-l|.*{_SHARED_LIBRARY}|-Wl,"
 _TYPE_TABLE = "_ZT"  # The symbols of vtables and of type information start like this. They hold no state.
 _IN_STD = r"_ZZ?N?K?St"
-_GUARD = "_ZGV"  # A symbol that starts like this says whether the variable of the same name is initialised yet.
+GUARD = "_ZGV"  # A symbol that starts like this says whether the variable of the same name is initialised yet.
 _LIST_FILE = "shared.symbols"
 
 
@@ -38,7 +39,7 @@ def run_and_bind(recipe: Recipe, workspace: Workspace, command: Sequence[str], o
     binary = workspace.read(output)
     if not binary.startswith(MAGIC):
         return
-    shared = _bindings_in_libraries(Elf(binary), workspace, command)
+    shared, unlike = _compare_with_libraries(Elf(binary), workspace, command)
     if shared and not recipe.is_extension:
         # -Bsymbolic has bound the code to its own copies. This list leaves just these variables to the loader.
         names = "".join(f'"{name}";\n' for name in shared)
@@ -46,22 +47,26 @@ def run_and_bind(recipe: Recipe, workspace: Workspace, command: Sequence[str], o
         workspace.log = earlier_log
         workspace.run([*command, f"-Wl,--dynamic-list={_LIST_FILE}"])
         binary = _without_own_copies(workspace.read(output), shared)
-    workspace.write(output, _rebound(binary, shared))
+    private = unlike if recipe.is_extension else SymbolTable(Elf(binary), ".dynsym").inline_variables().keys() - shared
+    workspace.write(output, _rebound(binary, shared, private))
 
 
-def _bindings_in_libraries(elf: Elf, workspace: Workspace, command: Sequence[str]) -> dict[str, int]:
-    """Return the binary's inline variables that one of its libraries defines too, each with its binding there."""
+def _compare_with_libraries(elf: Elf, workspace: Workspace, command: Sequence[str]) -> tuple[dict[str, int], set[str]]:
+    """Find the binary's inline variables that one of its libraries defines too.
+
+    Return those that can be shared, each with its binding there, and those that cannot.
+    """
     table = SymbolTable(elf, ".dynsym")
     entries = {name: table.entry(index) for name, index in table.inline_variables().items()}
     own = {name: entry for name, entry in entries.items() if _may_matter(name, entry, elf)}
     if not own:
-        return {}
+        return {}, set()
     found: dict[str, Entry] = {}
     folders = [*elf.run_paths(), *_search_folders(workspace, command)]
     seen: set[str] = set()
     # The linker may have dropped a library that supplies nothing else. Only its unique symbols can then be reached.
     for names, bindings in ((elf.needed(), (UNIQUE, WEAK)), (_given_libraries(command), (UNIQUE,))):
-        for library in _libraries(names, folders, seen):
+        for library in libraries(names, folders, seen):
             exported = SymbolTable(library, ".dynsym")
             for name in own.keys() - found.keys():
                 entry = exported.find(name)
@@ -69,8 +74,8 @@ def _bindings_in_libraries(elf: Elf, workspace: Workspace, command: Sequence[str
                     found[name] = entry
     # A variable of another size only has the same name, and sharing it would corrupt memory.
     unlike = {name for name, entry in found.items() if entry.size != own[name].size}
-    unlike |= {_guard_of(name) for name in unlike}
-    return {name: found[name].binding for name in sorted(found.keys() - unlike)}
+    unlike |= {guard_of(name) for name in unlike}
+    return {name: found[name].binding for name in sorted(found.keys() - unlike)}, unlike
 
 
 def _may_matter(name: str, entry: Entry, elf: Elf) -> bool:
@@ -78,9 +83,9 @@ def _may_matter(name: str, entry: Entry, elf: Elf) -> bool:
     return not name.startswith(_TYPE_TABLE) and not (is_constant and re.match(_IN_STD, name))
 
 
-def _guard_of(name: str) -> str:
+def guard_of(name: str) -> str:
     is_mangled = name.startswith("_Z")
-    return _GUARD + (name.removeprefix("_Z") if is_mangled else f"{len(name)}{name}")
+    return GUARD + (name.removeprefix("_Z") if is_mangled else f"{len(name)}{name}")
 
 
 def _search_folders(workspace: Workspace, command: Sequence[str]) -> list[str]:
@@ -99,7 +104,7 @@ def _given_libraries(command: Sequence[str]) -> Iterator[str]:
             yield word
 
 
-def _libraries(names: Iterable[str], folders: Sequence[str], seen: set[str]) -> Iterator[Elf]:
+def libraries(names: Iterable[str], folders: Sequence[str], seen: set[str]) -> Iterator[Elf]:
     """Yield these libraries and all that they need, in the loader's order. Skip the names in `seen`, and add to it."""
     pending: list[tuple[str, list[str]]] = [(name, []) for name in names]
     while pending:
@@ -125,16 +130,16 @@ def _mapped(path: str) -> Elf | None:
     return None
 
 
-def _rebound(binary: bytes, shared: Mapping[str, int]) -> bytes:
+def _rebound(binary: bytes, shared: Mapping[str, int], private: set[str]) -> bytes:
     table = SymbolTable(Elf(binary), ".dynsym")
     changed = bytearray(binary)
     for name, index in table.inline_variables().items():
         entry = table.entry(index)
-        if name not in shared:
+        if name in private:
             entry = entry.with_binding(WEAK)
-        elif shared[name] == UNIQUE:
+        elif shared.get(name) == UNIQUE:
             entry = entry.with_binding(UNIQUE)
-        else:  # The loader would not merge it with a weak one, such as clang's, so it becomes an import.
+        elif name in shared:  # The loader would not merge it with a weak one, such as clang's, so it becomes an import.
             entry = entry.as_undefined().with_binding(GLOBAL)
         table.write(changed, index, entry)
     return bytes(changed)
