@@ -19,7 +19,9 @@ _MODULE_NAME = re.compile(r"\b(PyInit|pybind11_(?:init|exec|module_def))_\w+")
 _NUMBERED = re.compile(r"(#|\._anon_|\b__T|\.)\d+")
 _FOLDERS = re.compile(r"[\w.+@/-]*/(?=[\w.+-]+\.(?:h|hpp|cuh|inl|tcc|c|cc|cpp|cu)\b)")
 _INLINE_SOURCE = re.compile(r'\b(main\.cpp|cuda\.cu)\b("?:\d+|\(\d+\))?')
-_CLEAN_UP = re.compile(r"::~|^operator delete|^_Unwind_Resume|^__cxa_|^std::terminate|::_M_|::destroy\b|\b_Destroy\b")
+_CLEAN_UP = re.compile(
+    r"::~|^operator delete|::_M_|::destroy\b|\b_Destroy\b|^_Unwind_Resume|^__cxa_|^std::terminate|^__stack_chk_fail"
+)
 _LIBRARY_CONSTANT = re.compile(r"(private::)?(cuda|thrust|cub)::")
 
 
@@ -150,7 +152,8 @@ def without_clean_ups(steps):
     """Drop from a function's handlers the steps that only destroy or free things, and go on unwinding.
 
     g++ omits the clean-up after a call if it has compiled the callee already, and has seen that it cannot throw. It
-    cannot see that of a function that is left to a support object.
+    cannot see that of a function that is left to a support object. With a stack protector, which is Ubuntu's default,
+    g++ 13 also checks the stack at the end of each clean-up.
     """
     return [
         step for step in steps if not (step.on_exception and (step.kind == "number" or _CLEAN_UP.search(step.text)))

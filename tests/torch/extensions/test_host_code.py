@@ -79,6 +79,19 @@ def test_unreached_code_and_the_binding_of_symbols_do_not_count(compare, way):
     assert compare(CALLERS[way], "-DDROP_UNREACHED", "-Wl,-Bsymbolic", "-fno-gnu-unique", "-fno-plt") == ""
 
 
+CLEAN_UP = """
+#pragma GCC optimize("stack-protector-all")
+struct Guard { ~Guard() {} };
+void callee() PROMISE;
+void user() { Guard guard; callee(); }
+"""
+
+
+def test_a_clean_up_and_its_check_of_the_stack_do_not_count(compare):
+    source = "#ifndef PROMISE\n#define PROMISE noexcept\n#endif" + CLEAN_UP
+    assert compare(source, "-DPROMISE=") == ""
+
+
 def test_a_dropped_specialisation_is_found_by_its_constant(compare):
     report = compare("int user() { return library::Digits<library::Half>::value; }", "-DDROP_SPECIALISATION")
     assert "-0xb\n+0x18" in report
