@@ -11,7 +11,7 @@ PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/headlines.svg"
 # Each panel has a title, and the first cell of its rows on the page.
 PANELS = {
-    "Building a torch CUDA extension on an empty cache": "A typical `load_inline` CUDA source, on an empty cache",
+    "Building a torch CUDA extension on an empty cache": "A typical source, on an empty cache",
     "Calling an add as an operator": "A kernel as an op",
     "Tuning 12 candidates, from source to the first result": "Tuning 12 candidates, cold, to the first result",
     "Launching a plain kernel": "Launch with torch tensors",
