@@ -97,7 +97,9 @@ class Batch:
         source = probes.source(self._header_set, [probe])
         outcome = self.build(probe.name, source)
         if outcome.error:
-            kind, detail = REFUSED, outcome.error
+            # nvcc can accept a probe among the others of its batch, and yet refuse it alone.
+            alone = self.build(probe.name, source, full_build=True)
+            kind, detail = ILL_FORMED if alone.error else REFUSED, outcome.error
         elif not outcome.took_short_route:
             kind, detail = FULL_BUILD, "; ".join(route.detail for route in outcome.routes)
         elif report := "\n".join(self._differences(probe, source, outcome)):

@@ -56,5 +56,17 @@ def test_a_probe_differs_when_the_short_route_lacks_an_overload(libraries, tmp_p
     assert [verdict.kind for verdict in fuzz.judge("own", [seed], tmp_path)] == [fuzz.DIFFERENT]
 
 
+@pytest.mark.parametrize(("full_build_fails", "kind"), [(False, fuzz.REFUSED), (True, fuzz.ILL_FORMED)])
+def test_a_probe_counts_as_refused_only_if_it_builds_alone_in_full(full_build_fails, kind, tmp_path, monkeypatch):
+    build = fuzz.Batch.build
+
+    def build_with_error(batch, name, source, full_build=False):
+        fails = not name.startswith("batch") and (full_build_fails or not full_build)
+        return build(batch, name, "#error planted\n" if fails else source, full_build)
+
+    monkeypatch.setattr(fuzz.Batch, "build", build_with_error)
+    assert [verdict.kind for verdict in fuzz.judge("std", [0], tmp_path)] == [kind]
+
+
 def _has_plain_number(probe, libraries):
     return "using Type0 = library::Number;" in probe.types and ("__device__" in probe.types) == ("cuda" in libraries)
