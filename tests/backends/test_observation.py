@@ -105,6 +105,16 @@ def test_a_header_in_cxx_counts_even_if_it_is_named_like_a_temporary_file(projec
         assert result("int f() { return V; }") == (False, n)
 
 
+def run_with_sccache_retry(code, *arguments):
+    """On a busy machine, the server of sccache 0.4 sometimes fails to start. It does so without kilnjit too."""
+    try:
+        return run(code, *arguments)
+    except AssertionError as failure:
+        if "Timed out waiting for server startup" not in str(failure):
+            raise
+    return run(code, *arguments)
+
+
 @pytest.mark.parametrize("front", [pytest.param(name, marks=needs(name)) for name in ("ccache", "sccache")])
 def test_a_compiler_cache_in_front_changes_nothing(project, tmp_path, cache, monkeypatch, front):
     for name, value in {"CXX": f"{front} g++", "CCACHE_DIR": tmp_path / "c", "SCCACHE_DIR": tmp_path / "s"}.items():
@@ -118,7 +128,7 @@ def test_a_compiler_cache_in_front_changes_nothing(project, tmp_path, cache, mon
     for value in (0, 1, 2):
         if value:
             write(project, {"v.h": f"#define V {value}"})
-        assert [run(code, *sources[:count]) for count in (1, 2)] == [str(value)] * 2
+        assert [run_with_sccache_retry(code, *sources[:count]) for count in (1, 2)] == [str(value)] * 2
 
 
 @pytest.mark.parametrize("how", ["cleared", "static"])
