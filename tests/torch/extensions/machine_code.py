@@ -125,6 +125,8 @@ class Library:
             yield self._pointer_at(slot)
         elif self._is_end_of_array(instructions, index):
             return
+        elif operation == "lea" and self._is_jump_table(function, target):
+            return  # Its offsets depend on the layout, and can look like a string.
         elif target in self._relocations and not self._definition_at(target):
             yield self._pointer_at(target)
         elif operation == "lea" or self._definition_at(target):
@@ -141,6 +143,11 @@ class Library:
         array = self._definition_at(begin.target)
         is_stored = instructions[index - 1].operands.endswith("(%rbp)")
         return bool(array and is_stored and not array.is_function and end.target == array.address + array.size)
+
+    def _is_jump_table(self, function, address):
+        """Say whether the data at an address starts with an offset that leads back into the function."""
+        offset = int.from_bytes(self._read(address, 4), "little", signed=True)
+        return not self._definition_at(address) and 0 < address + offset - function.address < function.size
 
     def _reached_without_exceptions(self, instructions):
         """Return the addresses of the instructions that jumps lead to from the first. Handlers are not among them."""

@@ -79,6 +79,14 @@ def test_unreached_code_and_the_binding_of_symbols_do_not_count(compare, way):
     assert compare(CALLERS[way], "-DDROP_UNREACHED", "-Wl,-Bsymbolic", "-fno-gnu-unique", "-fno-plt") == ""
 
 
+def test_a_jump_table_is_not_read_as_a_string(tmp_path):
+    path = write(tmp_path, {"source.cpp": LIBRARY + CALLERS["in a switch"]})
+    subprocess.run(["g++", "-shared", "-fPIC", "-w", path, "-o", tmp_path / "switch.so"], check=True)
+    build = host_code.Build(tmp_path / "switch.so")
+    (function,) = build.by_name["user(int)"]
+    assert {step.kind for step in build.steps(function)} == {"number", "symbol"}
+
+
 CLEAN_UP = """
 #pragma GCC optimize("stack-protector-all")
 struct Guard { ~Guard() {} };
