@@ -125,6 +125,12 @@ def test_a_name_that_the_users_code_shows_is_the_real_one():
     assert [load_inline(name, source).text for name in ("one_name", "another")] == ["one_name", "another"]
 
 
+@pytest.mark.parametrize("expression", ["__func__", "[] { return __PRETTY_FUNCTION__; }()", "typeid(Local).name()"])
+def test_the_function_of_a_module_has_its_real_name_where_the_user_can_see_it(expression):
+    source = f'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {{ struct Local {{}}; m.attr("text") = {expression}; }}'
+    assert "pybind11_init_seen" in load_inline("seen", source).text
+
+
 @pytest.mark.parametrize(("head", "flags"), [("#define STRIP_ERROR_MESSAGES", []), ("", ["-DSTRIP_ERROR_MESSAGES"])])
 def test_a_macro_reaches_the_functions_that_a_support_object_has(head, flags):
     # The check that fails is in a function that `at::empty` calls, so the user's unit need not have its text.

@@ -17,6 +17,8 @@ OBJECT = "module_name.o"
 _PREFIXES = rb"\b(PyInit_|pybind11_init_|pybind11_exec_|pybind11_module_def_)"
 _DECLARATION = b'extern "C" __attribute__((weak, visibility("hidden"))) const char kilnjit_module_name[];\n'
 _LINE_MARKER = rb'\n# (\d+) ".*\n'
+# With any of these, code in the module's body can see the name of the function that holds it.
+_SHOWS_FUNCTION = rb"__func__|__FUNCTION__|__PRETTY_FUNCTION__|__builtin_FUNCTION|source_location|SourceLocation|typeid"
 _SOURCE = """
 #pragma GCC visibility push(hidden)
 extern "C" const char kilnjit_module_name[] = "{name}";
@@ -45,6 +47,8 @@ def removed_from(preprocessed: bytes, name: str) -> bytes | None:
     # One expansion stands on one line, although markers break it up. Anything longer has code of the user's in it.
     line_numbers = set(re.findall(_LINE_MARKER, expansion))
     if len(line_numbers) > 1 or b"\n" in re.sub(_LINE_MARKER, b"", expansion) or b"PyInit_" not in expansion:
+        return None
+    if re.search(_SHOWS_FUNCTION, preprocessed[end:]):
         return None
     expansion = identifier.sub(rb"\1" + NEUTRAL.encode(), expansion)
     expansion = expansion.replace(f'"{name}"'.encode(), b"kilnjit_module_name")
