@@ -13,13 +13,15 @@ import os
 import re
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
-from kilnjit._backends.workspace import Workspace
 from kilnjit._recipe import flags
 from kilnjit._recipe.recipe import Recipe
 from kilnjit._system.elf import GLOBAL, MAGIC, WRITABLE, Elf
 from kilnjit._system.symbol_tables import UNIQUE, WEAK, Entry, SymbolTable
+
+if TYPE_CHECKING:
+    from kilnjit._backends.workspace import Workspace
 
 _SHARED_LIBRARY = r"\.so[.\d]*$"
 _LIBRARY_FLAG = rf"-l|.*{_SHARED_LIBRARY}|-Wl,"
