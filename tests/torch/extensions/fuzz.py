@@ -99,7 +99,8 @@ class Batch:
         if outcome.error:
             # nvcc can accept a probe among the others of its batch, and yet refuse it alone.
             alone = self.build(probe.name, source, full_build=True)
-            kind, detail = ILL_FORMED if alone.error else REFUSED, outcome.error
+            kind = ILL_FORMED if alone.error else REFUSED
+            detail = outcome.error
         elif not outcome.took_short_route:
             kind, detail = FULL_BUILD, "; ".join(route.detail for route in outcome.routes)
         elif report := "\n".join(self._differences(probe, source, outcome)):

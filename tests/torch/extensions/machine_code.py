@@ -126,7 +126,7 @@ class Library:
         elif self._is_end_of_array(instructions, index):
             return
         elif operation == "lea" and self._is_jump_table(function, target):
-            return  # Its offsets depend on the layout, and can look like a string.
+            return  # The table's offsets depend on the layout, and can look like a string.
         elif target in self._relocations and not self._definition_at(target):
             yield self._pointer_at(target)
         elif operation == "lea" or self._definition_at(target):
@@ -146,8 +146,10 @@ class Library:
 
     def _is_jump_table(self, function, address):
         """Say whether the data at an address starts with an offset that leads back into the function."""
-        offset = int.from_bytes(self._read(address, 4), "little", signed=True)
-        return not self._definition_at(address) and 0 < address + offset - function.address < function.size
+        if self._definition_at(address):
+            return False
+        body = range(function.address + 1, function.address + function.size)
+        return bool(self._cases_in_table(address, body))
 
     def _reached_without_exceptions(self, instructions):
         """Return the addresses of the instructions that jumps lead to from the first. Handlers are not among them."""
@@ -169,10 +171,14 @@ class Library:
         return reached
 
     def _cases_of_switch(self, earlier, addresses):
-        """Return the entries of the jump table that was last referred to. Each is an offset from the table."""
+        """Return the cases of the jump table that was last referred to."""
         table = next((item.target for item in reversed(earlier) if item.operation == "lea" and item.target), None)
+        return self._cases_in_table(table, addresses) if table else []
+
+    def _cases_in_table(self, table, addresses):
+        """Return where a jump table leads, for as long as that is among `addresses`. An entry is an offset from it."""
         cases = []
-        while table and len(entry := self._read(table + 4 * len(cases), 4)) == 4:
+        while len(entry := self._read(table + 4 * len(cases), 4)) == 4:
             case = table + struct.unpack("<i", entry)[0]
             if case not in addresses:
                 break

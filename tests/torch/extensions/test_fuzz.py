@@ -61,8 +61,10 @@ def test_a_probe_counts_as_refused_only_if_it_builds_alone_in_full(full_build_fa
     build = fuzz.Batch.build
 
     def build_with_error(batch, name, source, full_build=False):
-        fails = not name.startswith("batch") and (full_build_fails or not full_build)
-        return build(batch, name, "#error planted\n" if fails else source, full_build)
+        is_alone = not name.startswith("batch")
+        if is_alone and (full_build_fails or not full_build):
+            source = "#error planted\n"
+        return build(batch, name, source, full_build)
 
     monkeypatch.setattr(fuzz.Batch, "build", build_with_error)
     assert [verdict.kind for verdict in fuzz.judge("std", [0], tmp_path)] == [kind]

@@ -88,6 +88,9 @@ def test_a_jump_table_is_not_read_as_a_string(tmp_path):
 
 
 CLEAN_UP = """
+#ifndef PROMISE
+#define PROMISE noexcept
+#endif
 #pragma GCC optimize("stack-protector-all")
 struct Guard { ~Guard() {} };
 void callee() PROMISE;
@@ -96,8 +99,7 @@ void user() { Guard guard; callee(); }
 
 
 def test_a_clean_up_and_its_check_of_the_stack_do_not_count(compare):
-    source = "#ifndef PROMISE\n#define PROMISE noexcept\n#endif" + CLEAN_UP
-    assert compare(source, "-DPROMISE=") == ""
+    assert compare(CLEAN_UP, "-DPROMISE=") == ""
 
 
 def test_a_dropped_specialisation_is_found_by_its_constant(compare):
