@@ -14,6 +14,7 @@ enum class Operation : uint8_t {
   slot,
   numel,
   stride,
+  aligned,
   logical_and,
   logical_or,
   choice,  // Its operands are a condition, the value if that holds, and the value otherwise.
@@ -43,12 +44,13 @@ struct Misfit {};
 struct Scope {
   Array* arrays;
   int64_t* slots;
+  const int64_t* alignments = nullptr;  // In bytes, for each array. Only "aligned" needs these.
 };
 
 struct Expression {
   Operation operation = Operation::number;
   int index = 0;       // This is a slot, or the position of an array.
-  int64_t number = 0;  // This is a number's value, or the axis of a stride.
+  int64_t number = 0;  // This is a number's value, the axis of a stride, or an alignment.
   std::vector<Expression> operands;
 
   // Throws Misfit on overflow, on division by zero, and wherever Python would not give an integer.

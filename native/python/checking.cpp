@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstring>
 #include <span>
 
@@ -12,6 +13,7 @@ namespace {
 struct Axis {
   long long count;
   long long stride;
+  long long source_stride;
 };
 
 void copy_axes(char* target, const char* source, size_t itemsize, std::span<const Axis> axes) {
@@ -19,23 +21,26 @@ void copy_axes(char* target, const char* source, size_t itemsize, std::span<cons
     std::memcpy(target, source, itemsize);
     return;
   }
-  const auto [count, stride] = axes.front();
+  const auto [count, stride, source_stride] = axes.front();
   const long long distinct_count = stride == 0 && count > 0 ? 1 : count;
   for (long long index = 0; index < distinct_count; ++index) {
-    copy_axes(target + index * stride, source + index * stride, itemsize, axes.subspan(1));
+    copy_axes(target + index * stride, source + index * source_stride, itemsize, axes.subspan(1));
   }
 }
 
 PyObject* copy_elements(PyObject*, PyObject* args) {
   return guarded([&]() -> PyObject* {
-    PyObject *target, *source, *shape, *strides;
+    PyObject *target, *source, *shape, *strides, *source_strides = nullptr;
     Py_ssize_t itemsize;
-    if (!PyArg_ParseTuple(args, "OOnOO", &target, &source, &itemsize, &shape, &strides)) return nullptr;
+    if (!PyArg_ParseTuple(args, "OOnOO|O", &target, &source, &itemsize, &shape, &strides, &source_strides))
+      return nullptr;
     const std::vector<Ref> counts = items_of(shape);
     const std::vector<Ref> steps = items_of(strides);
+    const std::vector<Ref> source_steps = items_of(source_strides ? source_strides : strides);
     std::vector<Axis> axes;
-    for (size_t axis = 0; axis < counts.size() && axis < steps.size(); ++axis) {
-      axes.push_back({as_integer(counts[axis].get()), as_integer(steps[axis].get())});
+    for (size_t axis = 0; axis < std::min({counts.size(), steps.size(), source_steps.size()}); ++axis) {
+      axes.push_back(
+          {as_integer(counts[axis].get()), as_integer(steps[axis].get()), as_integer(source_steps[axis].get())});
     }
     copy_axes(static_cast<char*>(as_address(target)), static_cast<char*>(as_address(source)), itemsize, axes);
     Py_RETURN_NONE;
@@ -100,7 +105,7 @@ PyObject* record_faults(PyObject*, PyObject* address) {
 
 PyMethodDef functions[] = {
     {"copy_elements", copy_elements, METH_VARARGS,
-     "Copy an array's elements, but not the gaps between them, to an array of the same shape and byte strides."},
+     "Copy an array's elements, but not the gaps between them, to an array of the same shape. Strides are in bytes."},
     {"find_poisoned", find_poisoned, METH_VARARGS,
      "Return how many elements equal the given one in each of two buffers, and the offset of the first."},
     {"record_faults", record_faults, METH_O,

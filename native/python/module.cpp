@@ -1,10 +1,13 @@
 // Defines the module kilnjit._core. It links no CUDA, torch or NumPy library, and opens the driver at the first launch.
 #include "core/driver.h"
 #include "core/dtype.h"
+#include "python/argument_kinds.h"
 #include "python/autograd_gate.h"
+#include "python/by_kind.h"
 #include "python/callable.h"
 #include "python/callback_errors.h"
 #include "python/checking.h"
+#include "python/elements.h"
 #include "python/forwarder.h"
 #include "python/indexed.h"
 #include "python/inspection.h"
@@ -15,7 +18,6 @@
 #include "python/system.h"
 #include "python/tensor_map.h"
 #include "python/torch_api.h"
-#include "python/with_keywords.h"
 #include "python/xla.h"
 
 namespace kilnjit {
@@ -85,7 +87,9 @@ PyMODINIT_FUNC PyInit__core() {
     add_xla(module.get());
     add_callback_errors(module.get());
     add_forwarder(module.get());
-    add_with_keywords(module.get());
+    add_argument_kinds(module.get());
+    add_by_kind(module.get());
+    add_elements(module.get());
     add_tensor_map(module.get());
     add_inspection(module.get());
     add_checking(module.get());

@@ -1,5 +1,7 @@
 // Defines the methods of OpCall that read, check, make and copy its arrays.
+#include "core/call_kind.h"
 #include "core/overlap.h"
+#include "python/argument_kinds.h"
 #include "python/new_array.h"
 #include "python/op_call.h"
 #include "python/refusal.h"
@@ -7,6 +9,11 @@
 
 namespace kilnjit {
 namespace {
+
+// Every framework aligns a new array at least this well. kilnjit/_op has these numbers too.
+constexpr int64_t kNewHostAlignment = 16;
+constexpr int64_t kNewDeviceAlignment = 256;
+constexpr int64_t kMaxAlignment = 256;
 
 std::span<const int64_t> shape_of(const Array& array) { return {array.shape, static_cast<size_t>(array.ndim)}; }
 
@@ -65,6 +72,7 @@ void OpCall::bind_shapes() {
       use_contiguous_copy(index);
     }
   }
+  if (family_->uses_alignments) note_alignments();
   const Batch batch = bind_inputs({family_->arrays.data(), op_.input_count}, scope());
   int64_t* sizes = output_sizes_;
   for (size_t index = op_.input_count; index < array_count(); ++index) {
@@ -78,6 +86,50 @@ void OpCall::bind_shapes() {
       throw Misfit{};
     }
     sizes += rank;
+  }
+}
+
+// These are noted once, before any output or copy is made, so that all of a call's expressions agree on them.
+void OpCall::note_alignments() {
+  const int64_t of_new_array = arrays_[0].device < 0 ? kNewHostAlignment : kNewDeviceAlignment;
+  for (size_t index = 0; index < array_count(); ++index) {
+    const bool is_new = !originals_[index] || is_copied(index);
+    const bool may_be_copied = !is_new && !are_contiguous_[index];
+    alignments_[index] =
+        is_new ? of_new_array : alignment_of(arrays_[index], may_be_copied ? of_new_array : kMaxAlignment);
+  }
+}
+
+int64_t OpCall::kind() const {
+  CallKind kind(false);
+  for (size_t index = 0; index < array_count(); ++index) {
+    const Array& array = arrays_[index];
+    kind.add_shape(array);
+    if (!has_given_elements(index)) continue;
+    kind.add_layout(array, are_contiguous_[index], static_cast<int>(index));
+    for (size_t earlier = 0; earlier < index; ++earlier) {
+      if (originals_[earlier] && arrays_[earlier].data == array.data) kind.add_alias(earlier, index);
+    }
+  }
+  ArgumentKinds arguments(kind);
+  for (size_t index = 0; index < family_->are_exact.size(); ++index) {
+    arguments.add(passed_[index], family_->are_exact[index]);
+  }
+  return kind.value();
+}
+
+[[gnu::noinline]] void OpCall::make_scratch() {
+  size_t count = 0;
+  for (const ScratchRule& rule : variant_->scratch) {
+    int64_t shape[kMaxRank];
+    int64_t elements = 1;
+    size_t rank = 0;
+    for (const Expression& expression : rule.sizes) {
+      const int64_t size = shape[rank++] = expression.evaluate(scope());
+      if (size < 0 || __builtin_mul_overflow(elements, std::max<int64_t>(size, 1), &elements)) throw Misfit{};
+    }
+    PyObject* array = scratch_[count++] = keep(new_array(originals_[0], arrays_[0], {shape, rank}, rule.dtype));
+    if (rule.is_zeroed) staging_.zeroed.push_back(Ref::borrow(array));
   }
 }
 

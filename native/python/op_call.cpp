@@ -195,9 +195,10 @@ void OpCall::refuse_gradients() const {
 }
 
 void OpCall::find_variant() {
-  int64_t key[kMaxValues];
+  int64_t key[kMaxValues + 1];
   size_t count = 0;
   for (const Expression& expression : family_->key) key[count++] = expression.evaluate(scope());
+  if (family_->is_tuned) key[count++] = kind();
   variant_ = family_->find({key, count});
   if (variant_ && all_hold(variant_->conditions, scope())) [[likely]]
     return;
@@ -228,14 +229,18 @@ void OpCall::choose_variant(std::span<const int64_t> key) {
     set_item(keywords, as_text(PyTuple_GET_ITEM(given_.keyword_names, i)),
              Ref::borrow(given_.values[given_.count + i]));
   }
+  const Ref arrays = own(PyList_New(0));
+  for (size_t index = 0; index < array_count(); ++index)
+    append(arrays.get(), objects_[index] ? objects_[index] : Py_None);
   const Ref operands = describe_operands();
   const Ref integers = describe_integers();
   const Ref choice(parking_at_exit([&] {
-    return PyObject_CallMethod(self_, "_choose", "OOOOO", family_->description.get(), operands.get(), integers.get(),
-                               positional.get(), keywords.get());
+    return PyObject_CallMethod(self_, "_choose", "OOOOOO", family_->description.get(), arrays.get(), operands.get(),
+                               integers.get(), positional.get(), keywords.get());
   }));
   if (!choice) raise_without_frames();
   Variant chosen(attribute(choice.get(), "variant").get());
+  if (is_true(attribute(choice.get(), "revokes_others").get())) family_->forget_variants();
   if (!variant_ && is_true(attribute(choice.get(), "is_final").get())) {
     variant_ = &family_->add(key, std::move(chosen));
   } else {
@@ -259,6 +264,7 @@ bool OpCall::has_work() const {
 }
 
 void OpCall::make_arguments() {
+  if (!variant_->scratch.empty()) make_scratch();
   size_t count = 0;
   for (const ArgumentRule& rule : variant_->arguments) {
     argument_arrays_[count] = rule.source == ArgumentRule::Source::array ? &arrays_[rule.index] : nullptr;
@@ -295,6 +301,7 @@ PyObject* OpCall::make_argument(const ArgumentRule& rule) {
       if (are_contiguous_[rule.index]) return object;
       return keep(own(PyObject_CallOneArg(reinterpret_cast<PyObject*>(&strided_type), object)));
     }
+    case scratch: return scratch_[rule.index];
     case passed:
     case read: return passed_[rule.index];
     case passed_or_default: return passed_[rule.index] == Py_None ? nullptr : passed_[rule.index];
@@ -374,7 +381,7 @@ void OpCall::explain_misfit() const {
   raise_from("_explain", "OOO", family_->description.get(), describe_operands().get(), describe_integers().get());
 }
 
-// Each item is an array's shape and strides, or None for an output that the caller has not given.
+// Each item is an array's shape, strides and alignment, or None for an output that the caller has not given.
 Ref OpCall::describe_operands() const {
   Ref operands = own(PyList_New(0));
   for (size_t index = 0; index < array_count(); ++index) {
@@ -386,7 +393,9 @@ Ref OpCall::describe_operands() const {
     int64_t strides[kMaxRank] = {};
     if (family_->arrays[index].has_stride_expression) array.element_strides(strides);
     const Ref shape = tuple_of(array.shape, array.ndim);
-    append(operands.get(), own(PyTuple_Pack(2, shape.get(), tuple_of(strides, array.ndim).get())).get());
+    const long long alignment = family_->uses_alignments ? alignments_[index] : 0;
+    append(operands.get(),
+           own(Py_BuildValue("OOL", shape.get(), tuple_of(strides, array.ndim).get(), alignment)).get());
   }
   return operands;
 }

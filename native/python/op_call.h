@@ -51,10 +51,13 @@ class OpCall {
   void refuse_gradients() const;
   void fit_sizes();
   void bind_shapes();
+  void note_alignments();
+  int64_t kind() const;
   void find_variant();
   [[gnu::cold]] void build_variant(std::span<const int64_t> key);
   [[gnu::cold]] void choose_variant(std::span<const int64_t> key);
   void make_outputs();
+  void make_scratch();
   void use_contiguous_copy(size_t index);
   void plan_staging();
   bool separate_overlaps();
@@ -93,7 +96,7 @@ class OpCall {
     return variant_->arrays[index].is_written && has_given_elements(index);
   }
   Bounds given_bounds(size_t index) const;
-  Scope scope() { return {arrays_, slots_}; }
+  Scope scope() { return {arrays_, slots_, alignments_}; }
 
   PyObject* const self_;
   Operator& op_;
@@ -116,6 +119,8 @@ class OpCall {
   Array arrays_[kMaxArrays];
   int64_t counts_[kMaxArrays];  // The number of elements of each array that has been read.
   bool are_contiguous_[kMaxArrays];
+  int64_t alignments_[kMaxArrays];
+  PyObject* scratch_[kMaxArrays];
   Array copied_arrays_[kMaxArrays];  // These describe the originals of the contiguous copies.
   PyObject* passed_[kMaxValues];     // These are the caller's other arguments. One that was left out is null.
   PyObject* arguments_[kMaxValues];

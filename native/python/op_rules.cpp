@@ -6,11 +6,11 @@ namespace kilnjit {
 namespace {
 
 // These are in the order of their enums.
-constexpr const char* kOperationNames[] = {"number", "slot", "numel", "stride", "and",  "or",  "if", "bucket",
-                                           "+",      "-",    "*",     "//",     "cdiv", "%",   "**", "<<",
-                                           ">>",     "&",    "|",     "^",      "min",  "max", "==", "<"};
-constexpr const char* kSourceNames[] = {"array",      "passed", "passed_or_default", "read", "written", "constant",
-                                        "expression", "tuple",  "tensor_map"};
+constexpr const char* kOperationNames[] = {
+    "number", "slot", "numel", "stride", "aligned", "and", "or", "if", "bucket", "+",   "-",  "*", "//",
+    "cdiv",   "%",    "**",    "<<",     ">>",      "&",   "|",  "^",  "min",    "max", "==", "<"};
+constexpr const char* kSourceNames[] = {"array",    "scratch",    "passed", "passed_or_default", "read", "written",
+                                        "constant", "expression", "tuple",  "tensor_map"};
 
 Expression read_node(PyObject* node) {
   const bool only_names_its_operand = std::strcmp(as_text(attribute(node, "operation").get()), "named") == 0;
@@ -49,6 +49,14 @@ ArrayUse read_array_use(PyObject* use) {
   };
 }
 
+ScratchRule read_scratch_rule(PyObject* rule) {
+  return {
+      .dtype = dtype_named(as_text(attribute(rule, "dtype").get())),
+      .is_zeroed = flag_field(rule, "is_zeroed"),
+      .sizes = list_field(rule, "sizes", read_expression),
+  };
+}
+
 IntegerParameter read_integer_parameter(PyObject* parameter) {
   IntegerParameter result{size_field(parameter, "position"), size_field(parameter, "slot"), std::nullopt};
   if (const Ref value = optional_field(parameter, "default")) result.default_value = as_integer(value.get());
@@ -72,6 +80,7 @@ Variant::Variant(PyObject* rules)
       callable(attribute(rules, "callable")),
       conditions(list_field(rules, "conditions", read_expression)),
       arrays(list_field(rules, "arrays", read_array_use)),
+      scratch(list_field(rules, "scratch", read_scratch_rule)),
       arguments(list_field(rules, "arguments", read_argument_rule)),
       keyword_names(optional_field(rules, "keyword_names")),
       returns_result(flag_field(rules, "returns_result")),
@@ -86,6 +95,8 @@ Family::Family(Ref family, std::span<const Array> inputs, int green_sms)
   conditions = list_field(rules.get(), "conditions", read_expression);
   key = list_field(rules.get(), "key", read_expression);
   is_tuned = flag_field(rules.get(), "is_tuned");
+  are_exact = list_field(rules.get(), "are_exact", is_true);
+  uses_alignments = flag_field(rules.get(), "aligned_arrays");
   uses_sms = flag_field(rules.get(), "uses_sms");
   for (const Array& input : inputs) dtypes_.push_back(input.dtype);
 }
@@ -103,5 +114,7 @@ const Variant* Family::find(std::span<const int64_t> values) const {
 const Variant& Family::add(std::span<const int64_t> values, Variant variant) {
   return variants_.try_emplace(std::vector(values.begin(), values.end()), std::move(variant)).first->second;
 }
+
+void Family::forget_variants() { forgotten_.push_back(std::exchange(variants_, {})); }
 
 }  // namespace kilnjit

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -15,6 +16,7 @@ namespace kilnjit {
 struct ArgumentRule {
   enum class Source : uint8_t {
     array,
+    scratch,
     passed,
     passed_or_default,
     read,
@@ -44,6 +46,12 @@ struct ArrayUse {
   bool takes_strides;
 };
 
+struct ScratchRule {
+  Dtype dtype;
+  bool is_zeroed;
+  std::vector<Expression> sizes;
+};
+
 struct Variant {
   explicit Variant(PyObject* rules);
 
@@ -51,6 +59,7 @@ struct Variant {
   Ref callable;
   std::vector<Expression> conditions;
   std::vector<ArrayUse> arrays;
+  std::vector<ScratchRule> scratch;
   std::vector<ArgumentRule> arguments;
   Ref keyword_names;  // It is empty for a host function.
   bool returns_result;
@@ -73,6 +82,8 @@ class Family {
   const Variant* find(std::span<const int64_t> values) const;
   // Returns the variant that is kept, which is another thread's if that one came first.
   const Variant& add(std::span<const int64_t> values, Variant variant);
+  // Makes `find` miss the variants so far. They stay alive, since a call may be using one.
+  void forget_variants();
 
   Ref description;
   std::vector<ArrayRule> arrays;
@@ -81,6 +92,8 @@ class Family {
   std::vector<Expression> conditions;
   std::vector<Expression> key;
   bool is_tuned;
+  std::vector<bool> are_exact;
+  bool uses_alignments;
   bool uses_sms;
 
  private:
@@ -91,10 +104,13 @@ class Family {
     }
   };
 
+  using Variants = std::map<std::vector<int64_t>, Variant, KeyOrder>;
+
   std::vector<Dtype> dtypes_;
   int device_;
   int green_sms_;
-  std::map<std::vector<int64_t>, Variant, KeyOrder> variants_;
+  Variants variants_;
+  std::list<Variants> forgotten_;
 };
 
 // This is the state of one kilnjit.Op. Families and variants are only ever added, so a call can keep using its own.

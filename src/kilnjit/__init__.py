@@ -40,10 +40,9 @@ if TYPE_CHECKING:
     from kilnjit._deploy.prebuild import Prebuilt, prebuild
     from kilnjit._op.declaration import op
     from kilnjit._op.op import Op
-    from kilnjit._op.tunings import Tuning
     from kilnjit._replay.replay import Difference, Replayed, replay
     from kilnjit._tune.bench import Timing, Timings, bench
-    from kilnjit._tune.trials import Trial
+    from kilnjit._tune.trials import Trial, Tuning
     from kilnjit._tune.tune import Tuned, tune
     from kilnjit.torch._stubs import cpp_jit
 else:
@@ -63,10 +62,9 @@ else:
         "_deploy.prebuild": ("Prebuilt", "prebuild"),
         "_op.declaration": ("op",),
         "_op.op": ("Op",),
-        "_op.tunings": ("Tuning",),
         "_replay.replay": ("Difference", "Replayed", "replay"),
         "_tune.bench": ("Timing", "Timings", "bench"),
-        "_tune.trials": ("Trial",),
+        "_tune.trials": ("Trial", "Tuning"),
         "_tune.tune": ("Tuned", "tune"),
         "torch._stubs": ("cpp_jit",),
     }

@@ -76,6 +76,13 @@ class HostBlock(Block):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
+def map_file(address: int, size: int, descriptor: int) -> None:
+    """Replace memory by the start of a file. Writes to it stay private."""
+    flags = mmap.MAP_PRIVATE | _MAP_FIXED
+    if _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0) == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
 def _map(address: int | None, size: int, protection: int, flags: int) -> int:
     mapped: int = _libc.mmap(address, size, protection, flags | mmap.MAP_ANONYMOUS, -1, 0)
     if mapped == _MAP_FAILED:

@@ -34,11 +34,6 @@ class Extent(NamedTuple):
     size: int
 
 
-def extent_around(memory: str, address: int, allocation: range) -> Extent:
-    start = max(allocation.start, address - _RAW_REACH_BYTES)
-    return Extent(memory, start, min(allocation.stop, address + _RAW_REACH_BYTES) - start)
-
-
 class Device:
     """The host as a device. A back end subclasses this for its own kind of device."""
 
@@ -54,6 +49,21 @@ class Device:
     def name(self) -> str:
         return "host"
 
+    def architecture(self) -> str:
+        """Return what is the same for all devices that run the same code."""
+        return self.name()
+
+    def environment_for_sandbox(self) -> dict[str, str]:
+        """Return the variables with which another process finds this very device, whatever has changed since."""
+        return {}
+
+    def identity(self) -> str:
+        """Return what names this very device in any process, or "" if only its index does."""
+        return ""
+
+    def check_can_fault(self) -> None:
+        """Raise a CaptureError if a fault in another process could harm this one."""
+
     @property
     def index_to_build_for(self) -> int | None:
         """Return the device's index if the target of a build depends on it."""
@@ -65,6 +75,9 @@ class Device:
 
     def note_stream_argument(self, stream: int) -> None:
         """Take note of a stream that was passed to the call, if the call core has not reported it already."""
+
+    def with_current_stream(self) -> Device:
+        return self
 
     def within(self, work: Callable[[], T]) -> T:
         """Run `work` with this device current. Every other method needs that."""
@@ -144,15 +157,28 @@ class Device:
             return Fault(str(error))
         return None
 
-    def memory_around(self, address: int) -> Extent | None:
-        """Return the readable memory that an address of unknown extent points into."""
+    def differing_chunks(self, memory: str, first: int, second: int, size: int, chunk_size: int) -> list[int] | None:
+        """Return the chunks in which two ranges differ, or None if the device has no quick way to tell."""
+        return None
+
+    def allocation_around(self, address: int) -> Extent | None:
+        """Return the allocation that an address points into. On the host, that is a whole mapping."""
         with open("/proc/self/maps") as mappings:
             for line in mappings:
                 addresses, permissions, *_ = line.split()
-                mapping = range(*(int(text, 16) for text in addresses.split("-")))
-                if address in mapping and permissions.startswith("rw"):
-                    return extent_around("host", address, mapping)
+                start, end = (int(text, 16) for text in addresses.split("-"))
+                if start <= address < end and permissions.startswith("rw"):
+                    return Extent("host", start, end - start)
         return None
+
+    def memory_around(self, address: int) -> Extent | None:
+        """Return the readable memory near an address of unknown extent."""
+        allocation = self.allocation_around(address)
+        if not allocation:
+            return None
+        start = max(allocation.start, address - _RAW_REACH_BYTES)
+        end = min(allocation.start + allocation.size, address + _RAW_REACH_BYTES)
+        return Extent(allocation.memory, start, end - start)
 
     def encode_tensor_map(self, map: TensorMap, address: int) -> bytes:
         raise CaptureError(f"the call has a tensor map, which {self.name()} cannot make.")

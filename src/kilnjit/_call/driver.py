@@ -7,6 +7,7 @@ a given arch and then fork.
 import contextlib
 import ctypes
 import functools
+import os
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import NamedTuple
@@ -22,6 +23,7 @@ L2_CACHE_SIZE = 38
 COMPUTE_CAPABILITY_MAJOR = 75
 COMPUTE_CAPABILITY_MINOR = 76
 MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
+MPS_ENABLED = 133
 # Function attributes:
 MAX_THREADS_PER_BLOCK = 0
 SHARED_SIZE_BYTES = 1
@@ -135,6 +137,12 @@ def current_device() -> int:
     return 0 if status else device.value
 
 
+def current_context() -> c_void_p:
+    context = c_void_p()
+    call("cuCtxGetCurrent", byref(context))
+    return context
+
+
 def capability(device: int) -> int:
     """Return a device's compute capability as one number, such as 90 for 9.0."""
     major = _device_attribute(device, COMPUTE_CAPABILITY_MAJOR)
@@ -187,6 +195,26 @@ def device_name(device: int) -> str:
     name = ctypes.create_string_buffer(256)
     call("cuDeviceGetName", name, len(name), device)
     return name.value.decode(errors="replace")
+
+
+def has_function(name: str) -> bool:
+    return hasattr(_library(), name)
+
+
+def device_uuid(device: int) -> str:
+    """Return the UUID as CUDA_VISIBLE_DEVICES spells it, or "" if the driver has none."""
+    if not has_function("cuDeviceGetUuid_v2"):
+        return ""
+    uuid = ctypes.create_string_buffer(16)
+    call("cuDeviceGetUuid_v2", uuid, device)
+    return "-".join(uuid.raw[start:end].hex() for start, end in ((0, 4), (4, 6), (6, 8), (8, 10), (10, 16)))
+
+
+def is_shared_through_mps(device: int) -> bool:
+    try:
+        return bool(_device_attribute(device, MPS_ENABLED))
+    except LaunchError:  # Drivers before CUDA 12.3 cannot say. They use MPS if its daemon has a pipe here.
+        return os.path.exists(f"{os.environ.get('CUDA_MPS_PIPE_DIRECTORY', '/tmp/nvidia-mps')}/control")
 
 
 def device_of(address: int) -> int:

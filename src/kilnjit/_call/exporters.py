@@ -19,9 +19,11 @@ from kilnjit.errors import ArgumentError
 _CPU = 1
 _CUDA = 2
 _OTHER_DEVICE = 12
+_CUDA_MANAGED = 13
 # This is kNpuDeviceType in native/core/array.h. DLPack would report an NPU as _OTHER_DEVICE.
 _NPU = -1
 _TORCH_DEVICE_TYPES = {"cpu": _CPU, "cuda": _CUDA, "npu": _NPU}
+DEVICE_TYPES = {"host": _CPU, "cuda": _CUDA, "managed": _CUDA_MANAGED, "npu": _NPU, "foreign": _OTHER_DEVICE}
 
 _LEGACY_STREAM = 1  # This is CU_STREAM_LEGACY, the driver's other handle for stream 0.
 
@@ -96,7 +98,8 @@ def describe(value: Any) -> ArrayDescription | None:
             return _describe_ctypes_pointer(value, ctypes)
     if interface := getattr(value, "__cuda_array_interface__", None):
         return _describe_cuda_array(interface)
-    return None
+    description = getattr(value, "kilnjit_description", None)  # A Phantom has this.
+    return description if isinstance(description, ArrayDescription) else None
 
 
 def is_array(value: object) -> bool:
@@ -186,7 +189,7 @@ def wait_for_interface(array: Any, stream: int) -> None:
     """Wait for the stream that an array's __cuda_array_interface__ names, unless the call runs on that same stream."""
     from kilnjit._call import driver
 
-    interface = array.__cuda_array_interface__
+    interface = getattr(array, "__cuda_array_interface__", {})
     array_stream = interface.get("stream")
     call_stream = stream or _LEGACY_STREAM
     if array_stream and array_stream != call_stream:

@@ -34,6 +34,15 @@ class Array(NamedTuple):
     device: int
     map: TensorMap | None
 
+    @property
+    def is_contiguous(self) -> bool:
+        pairs = zip(self.shape, self.strides, contiguous_strides(self.shape, self.itemsize), strict=True)
+        return all(stride == dense for size, stride, dense in pairs if size > 1)
+
+    def view(self, name: str = "", written: bool = False) -> View:
+        """Return the array as a view whose offset is its address."""
+        return View(name, 0, self.address, self.dtype, self.itemsize, self.shape, self.strides, written)
+
 
 class Note(NamedTuple):
     """A remark on something that a capture lacks."""
@@ -57,7 +66,7 @@ def describe(value: object) -> Array | None:
     if fields["map"]:
         fields["map"] = TensorMap(**fields["map"])
     if fields["strides"] is None:
-        fields["strides"] = _contiguous_strides(fields["shape"], fields["itemsize"])
+        fields["strides"] = contiguous_strides(fields["shape"], fields["itemsize"])
     return Array(**fields)
 
 
@@ -67,6 +76,7 @@ class ArgumentReader:
         self._is_kernel = is_kernel
         self.notes: list[Note] = []
         self.views: list[UnplacedView] = []
+        self.may_hold_addresses: set[str] = set()  # The names of views.
         self._string_buffers: list[object] = []  # These are kept alive until they have been saved.
 
     def read(self, declared: Signature, planned: Signature, given: Sequence[tuple[Any, bytes]]) -> list[Argument]:
@@ -175,21 +185,12 @@ class ArgumentReader:
         holds_structs = type.dtype in ("struct", "object", "library_class") and not array.map
         structs_may_hold_addresses = holds_structs and type.align >= ADDRESS_SIZE
         if structs_may_hold_addresses or "address" in (array.dtype, type.dtype):
+            self.may_hold_addresses.add(name)
             self._note(NoteKind.UNFOLLOWED, f"the elements of {name} may hold addresses, which were not followed.")
-        view = View(
-            name=name,
-            region=0,
-            offset=array.address,
-            dtype=array.dtype,
-            itemsize=array.itemsize,
-            shape=array.shape,
-            strides=array.strides,
-            written=not type.const,
-        )
-        self.views.append(UnplacedView(view, array.memory))
+        self.views.append(UnplacedView(array.view(name, written=not type.const), array.memory))
 
 
-def _contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+def contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     """Return the strides of a C-contiguous array, in bytes."""
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import zlib
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from kilnjit import _backends, _core
 from kilnjit._capture import folder as capture_folder
@@ -25,6 +26,7 @@ from kilnjit._formats.capture import (
 )
 from kilnjit._formats.recipe import StoredRecipe
 from kilnjit._recipe import relocation, template_args
+from kilnjit._recipe.artifact import Artifact, EntryPoint
 from kilnjit._recipe.recipe import LINK_PREFIX, TEXT_FOLDER, Recipe
 from kilnjit._system import file_state, paths, settings
 from kilnjit.errors import CaptureError
@@ -44,6 +46,17 @@ def result_text(type: StoredType, result: object) -> str | None:
     return repr(result) if type.kind in ("integer", "real", "complex", "text") else None
 
 
+class StagedCall(NamedTuple):
+    """A call that is ready for a sandbox, which knows nothing of operators."""
+
+    snapshot: Snapshot
+    array_names: dict[str, str]  # For each view that is one of an operator's arrays, this has the array's name.
+    scratch_views: tuple[str, ...] = ()
+
+    def name_of(self, view_name: str) -> str:
+        return self.array_names.get(view_name, view_name)
+
+
 class Snapshot:
     """Saves one call. Use `prepare` and `save_inputs` before the call, and `save_outputs` or `save_failure` after."""
 
@@ -52,19 +65,21 @@ class Snapshot:
         self._follows_raw_addresses = follows_raw_addresses
         self.step = step
         call = step._describe()
-        self._callable = call["callable"]
+        self.callable = call["callable"]
         self.variant = call["variant"]
         self._given_arguments = call["arguments"]  # Each is a Python value and the bytes that C++ receives for it.
         device_index = call["device"]
-        origin = self._callable._origin(device_index if device_index >= 0 else None)
+        origin = self.callable._origin(device_index if device_index >= 0 else None)
         if not origin:
             raise CaptureError("its library was not built by kilnjit")
+        self.origin: tuple[Recipe, Artifact, EntryPoint] = origin
         self._recipe, self._artifact, entry = origin
         self._signature = entry.signature
         self.device = _backends.open_device(call["target"], device_index, call["stream"])
         self._planned_signature = call["signature"]
         self._reader = ArgumentReader(self.device, is_kernel=bool(call["launch"]))
-        self._notes = self._reader.notes
+        self.notes = self._reader.notes
+        self.may_hold_addresses = self._reader.may_hold_addresses
         self._region_addresses: list[int] = []
         self._filled_regions: set[int] = set()
         binary = self._artifact.binary
@@ -97,35 +112,33 @@ class Snapshot:
         self._save_code(folder)
         capture_folder.write(folder, self.manifest)
 
-    def save_for_this_machine(self, folder: str, array_names: Mapping[str, str], saved: dict[object, Blob]) -> Manifest:
-        """Save the binary and the inputs, but no sources, and return a manifest that is not written.
-
-        The candidates of one call can use a folder in turn. `array_names` has the views that hold the same elements for
-        all of them, and `saved` has those that are there already. A region is not saved if it has been given a fill.
-        """
-        self.device.within(self.device.synchronize)
-        regions = []
-        for index, region in enumerate(self.manifest.regions):
-            if index in self._filled_regions:
-                regions.append(region)
-                continue
-            views = [view for view in self.manifest.views if view.region == index]
-            layout = tuple((array_names.get(view.name), view.offset, view.span) for view in views)
-            if not views or any(view.name not in array_names for view in views):
-                blob = self._save_whole(index, folder, f"own-{index}.bin")
-            elif layout in saved:
-                blob = saved[layout]
-            else:
-                blob = saved[layout] = self._save_whole(index, folder, f"shared-{len(saved)}.bin")
-            regions.append(region._replace(input=blob))
-        paths.write_tree(folder, {self.manifest.binary.file: self._artifact.binary})
+    def for_this_machine(self, binary: Blob) -> Manifest:
+        """Return the manifest for a sandbox, which needs no sources. Its regions have no inputs yet."""
         sources = tuple(source._replace(text=b"") for source in self._recipe.sources)
         return self.manifest._replace(
-            regions=tuple(regions),
+            binary=binary,
             recipe=StoredRecipe.of(self._recipe._replace(sources=sources)),
-            notes=tuple(note.text for note in self._notes),
-            note_kinds=tuple(note.kind for note in self._notes),
+            notes=tuple(note.text for note in self.notes),
+            note_kinds=tuple(note.kind for note in self.notes),
         )
+
+    def is_filled(self, region: int) -> bool:
+        """Say whether a region is an output, whose content before the call does not matter."""
+        return region in self._filled_regions
+
+    def place_of(self, address: int) -> tuple[int, int] | None:
+        """Return the region that has an address, and the offset in it."""
+        for index, (start, region) in enumerate(zip(self._region_addresses, self.manifest.regions, strict=True)):
+            if start <= address < start + region.size:
+                return index, address - start
+        return None
+
+    def add_region(self, region: Region, view: View, address: int) -> None:
+        view = view._replace(region=len(self.manifest.regions))
+        self.manifest = self.manifest._replace(
+            regions=(*self.manifest.regions, region), views=(*self.manifest.views, view)
+        )
+        self._region_addresses.append(address)
 
     def declare_uses(self, written: Collection[str], fills: Mapping[str, str]) -> None:
         """Say which views are written, as an operator knows better than the C++ types do.
@@ -156,12 +169,8 @@ class Snapshot:
         """Return the caller's own memory for a part of a region."""
         return Span(self.device, self.manifest.regions[region].memory, self._region_addresses[region] + start, size)
 
-    def _save_whole(self, region: int, folder: str, name: str) -> Blob:
-        span = self.span(region, 0, self.manifest.regions[region].size)
-        return self.device.within(lambda: transfer.save(span, folder, name))
-
-    def _note(self, kind: NoteKind, text: str) -> None:
-        self._notes.append(Note(kind, text))
+    def note(self, kind: NoteKind, text: str) -> None:
+        self.notes.append(Note(kind, text))
 
     def _describe_call(self) -> None:
         """Fill in the manifest's device, arguments, regions and views."""
@@ -169,9 +178,9 @@ class Snapshot:
             raise CaptureError("a CUDA graph is being captured")
         arguments = self._reader.read(self._signature, self._planned_signature, self._given_arguments)
         if self.manifest.result.kind == "encoded":
-            self._note(NoteKind.INCOMPARABLE, f"its result is a {self.manifest.result.text}, which is not compared.")
+            self.note(NoteKind.INCOMPARABLE, f"its result is a {self.manifest.result.text}, which is not compared.")
         if self.manifest.result.kind == "record":
-            self._note(NoteKind.INCOMPARABLE, "its result is a struct, which is not compared.")
+            self.note(NoteKind.INCOMPARABLE, "its result is a struct, which is not compared.")
         regions, views = self._group_into_regions()
         self._add_variables(regions, views)
         arguments = [self._relative_to_region(argument, regions, views) for argument in arguments]
@@ -201,10 +210,10 @@ class Snapshot:
         variables = [(name, symbol) for name, symbol, writable in self._artifact.report.variables if writable]
         if variables and self.manifest.target != "kernel":
             names = ", ".join(name for name, _ in variables[:_MAX_VARIABLES_IN_NOTE])
-            self._note(NoteKind.FRESH_STATE, f"its library's variables start afresh in a replay: {names}.")
+            self.note(NoteKind.FRESH_STATE, f"its library's variables start afresh in a replay: {names}.")
             return
         for name, symbol in variables:
-            variable = self._callable.symbol(name, device=self.device.index)
+            variable = self.callable.symbol(name, device=self.device.index)
             view = View(
                 name=VARIABLE_PREFIX + name,
                 region=len(regions),
@@ -243,7 +252,7 @@ class Snapshot:
             regions.append(Region(memory, size, remainder=start % ALIGNMENT))
             self._region_addresses.append(start)
             return argument._replace(kind="address", region=len(regions) - 1, offset=address - start)
-        self._note(NoteKind.INCOMPARABLE, f"{argument.name} is a raw address, which was not followed.")
+        self.note(NoteKind.INCOMPARABLE, f"{argument.name} is a raw address, which was not followed.")
         return argument._replace(kind="value", offset=0, shown=f"{address:#x}")
 
     def _save_regions(self, folder: str) -> tuple[Region, ...]:
@@ -280,8 +289,8 @@ class Snapshot:
             recipe=StoredRecipe.of(recipe._replace(roots=layout.roots, sources=sources_without_text)),
             sources=tuple(saved_paths[source.path] for source in recipe.sources if source.text),
             run_paths=tuple(saved_roots.get(path, ".") for path in recipe.run_paths),
-            notes=tuple(note.text for note in self._notes),
-            note_kinds=tuple(note.kind for note in self._notes),
+            notes=tuple(note.text for note in self.notes),
+            note_kinds=tuple(note.kind for note in self.notes),
         )
 
     def _read_user_files(self, header_path: Sequence[str]) -> dict[str, bytes]:
@@ -292,7 +301,7 @@ class Snapshot:
             if not (file_state.is_content(state) and relocation.is_user_file(path, self._recipe, header_path)):
                 continue
             if file_state.digest_file(real_path) != state:
-                self._note(NoteKind.OTHER, f"{real_path} is missing, or has changed since the build, and was left out.")
+                self.note(NoteKind.OTHER, f"{real_path} is missing, or has changed since the build, and was left out.")
             elif os.path.getsize(real_path) <= MAX_FILE_BYTES:
                 with open(real_path, "rb") as file:
                     files[path] = file.read()

@@ -9,7 +9,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from kilnjit import _core
 from kilnjit._backends.device import Device
@@ -52,6 +52,17 @@ def save(span: Span, folder: str, name: str) -> Blob:
     return Blob(name, span.size, reader.checksum)
 
 
+def write(span: Span, file: BinaryIO) -> None:
+    """Add memory to an open file, with no checksum."""
+    if span.memory == "host":
+        file.write((ctypes.c_char * span.size).from_address(span.address))
+        return
+    buffer = _Buffer(span.size)
+    for start, size in _chunk_ranges(span.size):
+        span.device.copy_out(span.memory, buffer.address, span.address + start, size)
+        file.write(buffer.bytes[:size])
+
+
 def load(span: Span, folder: str, blob: Blob) -> None:
     """Copy a file into memory."""
     for start, address, size in _read_chunks(folder, blob):
@@ -75,13 +86,6 @@ def fill(span: Span, pattern: bytes) -> None:
     buffer.bytes[:] = repeated[:length]
     for start, size in _chunk_ranges(span.size):
         span.device.copy_in(span.memory, span.address + start, buffer.address, size)
-
-
-def differs(span: Span, folder: str, blob: Blob | None) -> bool:
-    """Say whether any byte of the memory differs from the file. With no file, nothing differs."""
-    if blob is None:
-        return False
-    return compare(span, folder, blob, "uint8", rtol=0, atol=0).differing > 0
 
 
 def compare(span: Span, folder: str, blob: Blob, dtype: str, rtol: float, atol: float) -> Comparison:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import enum
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -82,7 +81,7 @@ class Arena:
         """Say whether all the bytes of a region are alike: elements of an array that is written, or else all const."""
         size = self._manifest.regions[region].size
         views = [view for view in self.views(region) if view.written or self.is_const(region)]
-        return not views or any(is_dense(view) and view.span[1] == size for view in views)
+        return not views or any(view.is_dense and view.span[1] == size for view in views)
 
     def addresses(self, stage: Stage) -> list[int]:
         count = len(self._manifest.regions)
@@ -184,14 +183,3 @@ class Arena:
         for view in views:
             target_address, source_address = (ctypes.addressof(buffer) + view.offset for buffer in (target, source))
             _core.copy_elements(target_address, source_address, view.itemsize, view.shape, view.strides)
-
-
-def is_dense(view: View) -> bool:
-    """Say whether an array's elements fill its span, in any order of its axes."""
-    expected = view.itemsize
-    for stride, count in sorted((abs(stride), count) for stride, count in zip(view.strides, view.shape, strict=True)):
-        if count > 1 and stride:
-            if stride != expected:
-                return math.prod(view.shape) == 0
-            expected *= count
-    return True

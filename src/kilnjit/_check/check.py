@@ -6,17 +6,24 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kilnjit import _core
+from kilnjit import _backends, _core
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._capture import folder as capture_folder
-from kilnjit._check import sanitizer, verdict, warm_sandbox
+from kilnjit._capture import state
+from kilnjit._capture.snapshot import Snapshot, StagedCall
+from kilnjit._capture.spool import Spool
+from kilnjit._check import sanitizer, verdict
 from kilnjit._check.verdict import Checked
+from kilnjit._formats.capture import Manifest, NoteKind
 from kilnjit._op import staged_call
 from kilnjit._op.op import Op, StepsForSandbox
-from kilnjit._op.staged_call import StagedCall
-from kilnjit._system import log, scratch, settings
+from kilnjit._replay import warm_sandbox
+from kilnjit._system import log
 from kilnjit._tune.tune import Tuned
 from kilnjit.errors import ArgumentError, Error
+
+_PROGRAM = "kilnjit._check.child"
+_IDLE_SECONDS = 60
 
 
 def check(callable: Function | Kernel | Op | Tuned | _core.Step, /, *args: Any, **keywords: Any) -> Checked:
@@ -40,22 +47,34 @@ def check(callable: Function | Kernel | Op | Tuned | _core.Step, /, *args: Any, 
 
 
 def check_staged(staged: StagedCall) -> Checked:
-    device = staged.snapshot.device
-    parents = settings.read().temp_folders
-    with warm_sandbox.borrow(device.target, device.index) as sandbox, scratch.temporary_folder(parents) as folder:
-        manifest = staged.snapshot.save_for_this_machine(folder, {}, {})
-        checked = verdict.check_saved_call(sandbox, manifest, staged.array_names, folder, folder)
+    snapshot = staged.snapshot
+    with warm_sandbox.borrow(_PROGRAM, snapshot.device, _IDLE_SECONDS) as sandbox, Spool() as spool:
+        sandbox.start()
+        for name in {stored.table.name for stored in state.stored_addresses(snapshot)} - snapshot.may_hold_addresses:
+            snapshot.note(NoteKind.UNFOLLOWED, f"{name} holds addresses, which were not followed.")
+        manifest = _save(snapshot, spool)
+        checked = verdict.check_saved_call(sandbox, manifest, spool.folder, staged.array_names, staged.scratch_views)
     return sanitizer.with_offer(checked, manifest, folder=None)
 
 
 def check_capture(folder: str, device_index: int) -> Checked:
     manifest = capture_folder.read(folder)
     capture_folder.check_files(folder, manifest)
-    index = -1 if manifest.device == "host" else device_index
-    parents = settings.read().temp_folders
-    with warm_sandbox.borrow(manifest.target, index) as sandbox, scratch.temporary_folder(parents) as outputs:
-        checked = verdict.check_saved_call(sandbox, manifest, {}, folder, outputs)
+    device = _backends.open_device(manifest.target, -1 if manifest.device == "host" else device_index)
+    with warm_sandbox.borrow(_PROGRAM, device, _IDLE_SECONDS) as sandbox:
+        checked = verdict.check_saved_call(sandbox, manifest, folder, {}, ())
     return sanitizer.with_offer(checked, manifest, folder)
+
+
+def _save(snapshot: Snapshot, spool: Spool) -> Manifest:
+    snapshot.device.within(snapshot.device.synchronize)
+    _, artifact, _ = snapshot.origin
+    manifest = snapshot.for_this_machine(spool.write(artifact.binary))
+    regions = [
+        region if snapshot.is_filled(index) else region._replace(input=spool.save(snapshot.span(index, 0, region.size)))
+        for index, region in enumerate(manifest.regions)
+    ]
+    return manifest._replace(regions=tuple(regions))
 
 
 def _steps(callable: object, args: Sequence[Any], keywords: dict[str, Any]) -> StepsForSandbox:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from kilnjit._backends.device import Device
+from kilnjit._capture.spool import Spool
 from kilnjit._check import elimination
 from kilnjit._check.examination import Examination
 from kilnjit._check.messages import Outcome, Request
@@ -18,7 +19,8 @@ def answer(data: Any, device: Device) -> object:
     request = json_codec.load(Request, data)
     try:
         runner = Runner(request, device)
-        outcome = elimination.outcome(runner) if request.faulted_stage else Examination(runner).outcome()
+        with Spool() as spool:
+            outcome = elimination.outcome(runner) if request.faulted_stage else Examination(runner, spool).outcome()
     except Exception as error:  # The call's own errors never get here, so this must not look like its crash.
         outcome = Outcome(failure=Failure("CaptureError", f"{request.manifest.name} cannot be checked: {error}"))
     return json_codec.dump(outcome)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 
 from kilnjit._backends.blocks import Side
 from kilnjit._capture.snapshot import RAW_PREFIX
-from kilnjit._check import arena, outputs
+from kilnjit._capture.spool import Spool
+from kilnjit._check import outputs
 from kilnjit._check.arena import POISONS, Part, Setting
 from kilnjit._check.messages import Outcome, Problem, Stage
 from kilnjit._check.outputs import Likeness, Saved
@@ -27,15 +27,16 @@ class _Ended(Exception):
 
 
 class Examination:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, spool: Spool) -> None:
         self._runner = runner
         self._arena = runner.arena
         self._wording = runner.wording
         self._manifest = runner.request.manifest
-        self._run_numbers = itertools.count()
+        self._spool = spool
         self._remarks: list[str] = []
         # What lies around a raw address is no output, and a kernel's variables are not arrays.
         in_blocks = [view for view in self._manifest.views if view.region in self._arena.blocks]
+        in_blocks = [view for view in in_blocks if view.name not in runner.request.scratch_views]
         self._written = [view for view in in_blocks if view.written and not view.name.startswith(RAW_PREFIX)]
 
     def outcome(self) -> Outcome:
@@ -58,8 +59,7 @@ class Examination:
         return run
 
     def _outputs_in(self, setting: Setting) -> Saved:
-        prefix = f"{self._runner.request.scratch}/output-{next(self._run_numbers)}"
-        return outputs.save(self._run(setting), self._written, prefix)
+        return outputs.save(self._run(setting), self._written, self._spool)
 
     def _run_exactly(self) -> None:
         """These runs come first, since a poisoned index that is read by mistake would put the blame on another array.
@@ -97,7 +97,7 @@ class Examination:
 
     def _remark_on_unchanged_tail(self, view: View, saved: Saved) -> None:
         blob = self._manifest.regions[view.region].input
-        if not (blob and arena.is_dense(view)):
+        if not (blob and view.is_dense):
             return
         count = outputs.unchanged_tail(view, saved, f"{self._runner.request.folder}/{blob.file}")
         array = self._wording.array(view)
@@ -117,7 +117,7 @@ class Examination:
     def _differs_in(self, setting: Setting, earlier: Saved) -> bool:
         again = self._outputs_in(setting)
         differs = Likeness.DIFFERENT in self._differences(earlier, again).values()
-        again.delete()
+        again.delete(self._spool)
         return differs
 
     def _is_cause(self, changed: Setting, first: Saved) -> bool:

@@ -29,9 +29,9 @@ class Stage(enum.StrEnum):
 
 class Request(NamedTuple):
     folder: str  # This has the inputs and the binary.
-    scratch: str
     manifest: Manifest
     array_names: dict[str, str]  # An operator's array may have another name than its view.
+    scratch_views: tuple[str, ...]  # What a call leaves in these does not matter.
     timeout: float
     tries_exact: bool = True
     # If this names a stage, a device has faulted in it, and the request is to find the array by elimination.

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from kilnjit import _core
 from kilnjit._capture import transfer
+from kilnjit._capture.spool import Spool
 from kilnjit._check import arena
 from kilnjit._check.runs import Run
 from kilnjit._formats.capture import View
@@ -39,20 +40,19 @@ class Saved(NamedTuple):
     paths: dict[View, str]
     returned: str | None
 
-    def delete(self) -> None:
+    def delete(self, spool: Spool) -> None:
         for path in self.paths.values():
-            os.unlink(path)
+            spool.delete(os.path.basename(path))
 
 
-def save(run: Run, views: list[View], prefix: str) -> Saved:
-    paths = {view: f"{prefix}-{number}.bin" for number, view in enumerate(views)}
-    for view, path in paths.items():
+def save(run: Run, views: list[View], spool: Spool) -> Saved:
+    paths = {}
+    for view in views:
         span = run.memory.of_view(view)
-        with open(path, "wb") as file:
-            if arena.is_dense(view):
-                for start in range(0, span.size, transfer.CHUNK_BYTES):
-                    size = min(transfer.CHUNK_BYTES, span.size - start)
-                    file.write(transfer.read(span._replace(address=span.address + start, size=size)))
+        with spool.new_file() as (name, file):
+            paths[view] = f"{spool.folder}/{name}"
+            if view.is_dense:
+                transfer.write(span, file)
             else:
                 elements, whole = ctypes.create_string_buffer(span.size), transfer.read(span)
                 first = view.offset - view.span[0]

@@ -10,12 +10,12 @@ from kilnjit._check import runs, wording
 from kilnjit._check.messages import Outcome, Problem, Request, Stage
 from kilnjit._formats import json_codec
 from kilnjit._formats.capture import Manifest, NoteKind
+from kilnjit._replay import timing
 from kilnjit._replay.sandbox import Crashed, Sandbox, TimedOut
 from kilnjit._system import settings
 from kilnjit.errors import CaptureError
 
 DEFAULT_TIMEOUT_SECONDS = 10
-_MAX_TIMEOUT_SECONDS = 1_000_000  # The system's timer takes no number that is very much larger.
 _SETUP_SECONDS = 120
 _MAX_RUNS_PER_REGION = 12
 
@@ -62,10 +62,10 @@ class Checked:
 
 
 def check_saved_call(
-    sandbox: Sandbox, manifest: Manifest, array_names: dict[str, str], folder: str, scratch: str
+    sandbox: Sandbox, manifest: Manifest, folder: str, array_names: dict[str, str], scratch_views: tuple[str, ...]
 ) -> Checked:
     timeout = settings.read().number("KILNJIT_CHECK_TIMEOUT") or DEFAULT_TIMEOUT_SECONDS
-    request = Request(folder, scratch, manifest, array_names, min(timeout, _MAX_TIMEOUT_SECONDS))
+    request = Request(folder, manifest, array_names, scratch_views, min(timeout, timing.MAX_LIMIT_SECONDS))
     unchecked = [*_doubts(manifest), *_raw_addresses(manifest)]
     outcome = _examine(sandbox, request)
     if outcome.fault and _may_be_exact(outcome):

@@ -76,6 +76,17 @@ class View(NamedTuple):
             size += abs(first_to_last)
         return start, size
 
+    @property
+    def is_dense(self) -> bool:
+        """Say whether the array's elements fill its span, in any order of its axes."""
+        expected = self.itemsize
+        for stride, count in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if count > 1 and stride:
+                if stride != expected:
+                    return math.prod(self.shape) == 0
+                expected *= count
+        return True
+
     def index_at(self, offset: int) -> tuple[int, ...]:
         """Return the index of the element at, or just before, a byte offset from the start of the span."""
         index = [0] * len(self.shape)
@@ -219,6 +230,8 @@ def _check(manifest: Manifest) -> None:
     _check_result(manifest)
     for region in manifest.regions:
         _check_region(region)
+        if region.symbol and manifest.target != "kernel":
+            raise ValueError("a host function's region is a variable")
     for view in manifest.views:
         _check_view(view, manifest.regions)
     for argument in manifest.arguments:

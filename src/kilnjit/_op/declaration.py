@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._call.plan import LAUNCH_KEYWORDS
@@ -25,9 +25,11 @@ def op(
     values: Mapping[str, object] | None = None,
     where: str | Sequence[str] | None = None,
     zeroed: str | Sequence[str] | None = None,
+    scratch: str | Sequence[str] | None = None,
     result: Literal["return", "ignore"] | int | None = None,
     tensor_maps: Mapping[str, Mapping[str, object]] | None = None,
     tune: Mapping[str, Iterable[object]] | Iterable[Mapping[str, object]] | None = None,
+    reference: Mapping[str, object] | Callable[..., Any] | None = None,
     key: str | Sequence[str] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
@@ -54,14 +56,13 @@ def op(
         callee = Callee(entry, name, f"{name}({shown})")
         with callee.labelling_errors():
             _check_launch(entry, launch)
-            declared = spec.parse(shapes, values, where, zeroed, tensor_maps, launch, key, result)
+            declared = spec.parse(shapes, values, where, zeroed, tensor_maps, launch, key, result, scratch)
             if tune is not None:
-                from kilnjit._op import tune_spec
                 from kilnjit._op.tuned_op import TunedOp
 
-                return TunedOp(callee, declared, tune_spec.parse(tune, rtol, atol, timeout))
-            if any(value is not None for value in (key, rtol, atol, timeout)):
-                raise ArgumentError("takes key=, rtol=, atol= and timeout= only together with tune=.")
+                return TunedOp(callee, declared, tune, reference, rtol, atol, timeout)
+            if any(value is not None for value in (reference, key, rtol, atol, timeout)):
+                raise ArgumentError("takes reference=, key=, rtol=, atol= and timeout= only together with tune=.")
             return Op(callee, declared)
     except Error as error:
         log.hide_frames(error)

@@ -17,6 +17,7 @@ from kilnjit.errors import ArgumentError
 
 Size = Any  # This is an int, or a torch.SymInt.
 _VALUE_BITS = 63
+LEAST_ALIGNMENT = 16  # Every framework aligns a new array to this many bytes, and XLA does so with every buffer.
 
 
 class Operand(NamedTuple):
@@ -24,6 +25,7 @@ class Operand(NamedTuple):
 
     shape: tuple[Size, ...]
     strides: tuple[Size, ...] | None = None
+    alignment: int = LEAST_ALIGNMENT
 
 
 class Scope:
@@ -51,6 +53,8 @@ class Scope:
         label = {"numel": f"numel({node.name})", "stride": f"stride({node.name}, {node.number})"}
         if not node.name:
             return ""
+        if node.operation == "aligned":
+            return f"{node.name} is aligned to {self.operands[node.position].alignment} bytes"
         try:
             fact = f"{label.get(node.operation, node.name)} is {self._value(node)}"
         except ArithmeticError:
@@ -68,6 +72,8 @@ class Scope:
                 return math.prod(self.operands[node.position].shape)
             case "stride":
                 return _stride(self.operands[node.position], node)
+            case "aligned":
+                return int(self.operands[node.position].alignment >= node.number)
             case "named":
                 return self._value(node.operands[0])
             case "and":

@@ -12,6 +12,8 @@ from kilnjit.errors import ArgumentError, suggestion
 INT64 = range(-(2**63), 2**63)
 MAX_LENGTH = 1000  # An expression may have this many characters.
 MAX_DEPTH = 100  # Its operations may be nested this deeply, with those of the values that it uses.
+MAX_ALIGNMENT = 256
+OF_ARRAY = ("numel", "itemsize", "stride", "aligned")  # These operations take an array's name.
 
 _BINARY: dict[type[ast.AST], str] = {
     ast.Add: "+",
@@ -35,6 +37,7 @@ _FUNCTIONS = {
     "numel": "numel(x), with an array's name",
     "itemsize": "itemsize(x), with an array's name",
     "stride": "stride(x, 0), with an array's name and the number of an axis",
+    "aligned": f"aligned(x, 16), with an array's name and a power of two up to {MAX_ALIGNMENT}",
     "constant": 'constant("kTile"), with C++ in quotes',
 }
 
@@ -45,7 +48,7 @@ class Node(NamedTuple):
     It is a binary operator, "==", "<", "and", "or", "if", "cdiv", "min", "max" or "bucket", or one of these:
 
     - "number" has its value in `number`.
-    - "numel", "itemsize" and "stride" have an array's `name`, and "stride" has the axis in `number`.
+    - Those of OF_ARRAY have an array's `name`. `number` has the axis of a "stride", or the bytes of "aligned".
     - "constant" has C++ text in `name`.
     - "name" is any other name.
 
@@ -72,8 +75,8 @@ class Expression(NamedTuple):
 
     @property
     def depends_on_call(self) -> bool:
-        """Say whether a resolved expression uses the sizes or the integers of a call."""
-        return any(node.operation in ("slot", "numel", "stride") for node in self.node.walk())
+        """Say whether a resolved expression uses the arrays or the integers of a call."""
+        return any(node.operation in ("slot", "numel", "stride", "aligned") for node in self.node.walk())
 
     def error(self, problem: str) -> ArgumentError:
         return ArgumentError(f"in {self.place} {self.text!r}: {problem}")
@@ -193,6 +196,8 @@ class _Parser:
                 return Node(function, name=name, number=axis)
             case "stride", [ast.Name(id=name), ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(axis)))]:
                 return Node(function, name=name, number=-axis)
+            case "aligned", [ast.Name(id=name), ast.Constant(value=int(size))] if size and MAX_ALIGNMENT % size == 0:
+                return Node(function, name=name, number=size)
             case "constant", [ast.Constant(value=str(text))]:
                 return Node(function, name=text)
         raise self._whole.error(f"{function} is called as {_FUNCTIONS[function]}.")

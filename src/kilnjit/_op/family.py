@@ -12,12 +12,21 @@ from typing import NamedTuple
 from kilnjit._api import deduction, prototypes
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._op import shapes, variants
-from kilnjit._op.evaluation import Operand, Scope, Size
+from kilnjit._op.evaluation import LEAST_ALIGNMENT, Operand, Scope, Size
 from kilnjit._op.expressions import INT64, Expression
 from kilnjit._op.instantiation import Instantiation
 from kilnjit._op.resolver import Resolver
 from kilnjit._op.roles import Roles
-from kilnjit._op.rules import ABSENT, ArgumentRule, ArrayRule, Dimension, FamilyRules, IntegerParameter, Variant
+from kilnjit._op.rules import (
+    ABSENT,
+    NEW_DEVICE_ALIGNMENT,
+    ArgumentRule,
+    ArrayRule,
+    Dimension,
+    FamilyRules,
+    IntegerParameter,
+    Variant,
+)
 from kilnjit._op.spec import python_name
 from kilnjit._recipe import template_args
 from kilnjit.errors import ArgumentError, CompileError
@@ -67,8 +76,9 @@ class BaseFamily(abc.ABC):
     def variant_in(self, scope: Scope) -> Variant: ...
 
     def bind_shapes(self, given: Sequence[Operand | None], integers: Sequence[Size]) -> Scope:
+        new_alignment = LEAST_ALIGNMENT if self.device < 0 else NEW_DEVICE_ALIGNMENT
         with self.callee.labelling_errors():
-            return shapes.bind(self.rules, len(self.roles.spec.inputs), given, integers)
+            return shapes.bind(self.rules, len(self.roles.spec.inputs), given, integers, new_alignment)
 
     def output_dtypes(self, scope: Scope) -> list[str]:
         return [use.dtype for use in self.variant_in(scope).arrays[len(self.roles.spec.inputs) :]]
@@ -88,6 +98,8 @@ class BaseFamily(abc.ABC):
         return PlannedCall(scope, variant, has_work)
 
     def _check_arguments(self, variant: Variant, scope: Scope, counts: Sequence[int]) -> None:
+        for scratch in variant.scratch:
+            shapes.scratch_shape(scratch, scope)
         for rule in variant.arguments:
             for expression in _expressions_in(rule):
                 scope.evaluate(expression)
@@ -130,6 +142,7 @@ class Family(BaseFamily):
                 resolver.resolve(item) for item in roles.spec.conditions if item not in self._late_conditions
             ),
             key=tuple(self._instantiation.key.values()),
+            aligned_arrays=roles.aligned_arrays,
             uses_sms=roles.uses_sms,
         )
 
@@ -175,6 +188,8 @@ class Family(BaseFamily):
             for declared in array.dimensions:
                 size = self._instantiation.resolver.resolve(declared)
                 for node in size.node.walk():
+                    if node.operation == "aligned":
+                        raise size.error("a shape cannot depend on where an array starts.")
                     if node.operation in ("numel", "stride") and node.position >= len(spec.inputs):
                         raise size.error(f"a shape cannot depend on the output {node.name}.")
                 binds = size.node.operation == "slot" and size.node.name in unbound and not array.is_optional

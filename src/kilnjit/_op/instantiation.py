@@ -27,9 +27,8 @@ class Instantiation:
         self._roles = roles
         self.arguments: dict[str, str] = {}  # Each is C++ text.
         self.key: dict[str, Expression] = {}
-        declared = {
-            array.name: dtype for array in roles.spec.arrays if (dtype := dtype_name(roles.values.get(array.name)))
-        }
+        arrays = roles.spec.arrays_and_scratch
+        declared = {array.name: dtype for array in arrays if (dtype := dtype_name(roles.values.get(array.name)))}
         present = {name: dtype for name, dtype in input_dtypes.items() if dtype != ABSENT}
         for name, dtype in present.items():
             if declared.get(name, dtype) != dtype:
@@ -85,7 +84,7 @@ class Instantiation:
 
     def _evident_dtypes(self) -> dict[str, str]:
         dtypes = {}
-        for array in self._roles.spec.arrays:
+        for array in self._roles.spec.arrays_and_scratch:
             position = self._roles.position_of(array.name)
             dtype = dtype_name(self._roles.values.get(array.name))
             if not dtype and position is not None and array.name not in dict(self._program.options.dtypes):

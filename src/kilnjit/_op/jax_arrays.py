@@ -2,75 +2,37 @@
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any
 
-from kilnjit._call.outputs import numpy_dtype
+from kilnjit._call.dtypes import dtype_name
+from kilnjit._capture import phantoms
+from kilnjit._capture.arguments import Array, contiguous_strides, describe
+from kilnjit._capture.phantoms import Phantom
 from kilnjit._op import jax_call
-from kilnjit._op.spec import python_name
 from kilnjit._op.staged_call import Arguments
-
-_VERSIONED_CAPSULE = b"dltensor_versioned"
-_FLAGS_OFFSET = 24  # The place of `flags` in DLManagedTensorVersioned.
-_READ_ONLY = 1
+from kilnjit.errors import CaptureError
 
 
-class _Output:
-    """Hides that an array is JAX's, so that it is taken as an output. Only the sandbox's copy of it is written."""
-
-    def __init__(self, array: Any) -> None:
-        self._array = array
-
-    def __dlpack__(self, **keywords: object) -> object:
-        capsule = self._array.__dlpack__(**keywords)
-        _allow_writes(capsule)
-        return capsule
-
-    def __dlpack_device__(self) -> object:
-        return self._array.__dlpack_device__()
-
-
-def _allow_writes(capsule: object) -> None:
-    """Clear the flag with which JAX, since 0.12.2, marks what it exports as read-only."""
-    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    try:
-        address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, _VERSIONED_CAPSULE)
-    except ValueError:  # A capsule from before DLPack 1.0 has no flags.
-        return
-    ctypes.c_uint64.from_address(address + _FLAGS_OFFSET).value &= ~_READ_ONLY
-
-
-def concrete_arguments(call: jax_call.JaxCall) -> Arguments:
-    """Return a call's arguments, with random arrays in place of those that are being traced, and with outputs."""
+def for_sandbox(call: jax_call.JaxCall) -> Arguments:
+    """Return a call's arguments with phantoms for its inputs, so that the operator can make outputs like them."""
     import jax
-    import numpy
 
-    family, inputs, _, _, others = call
-    scope = call.scope()
-    devices = jax.local_devices()
+    family = call.family
+    devices = jax.local_devices(backend="cpu" if family.device < 0 else None)
     device = next((item for item in devices if item.local_hardware_id == family.device), devices[0])
-    if family.device < 0:
-        device = jax.local_devices(backend="cpu")[0]
-    generator = numpy.random.default_rng(0)
 
-    def concrete(array: Any) -> Any:
+    def phantom(array: Any) -> Phantom | None:
         if array is None:
             return None
-        if not jax_call.is_traced(array):
-            return jax.device_put(array, device)
-        if jax.dtypes.issubdtype(array.dtype, numpy.inexact):
-            elements = generator.standard_normal(array.shape, "float32")
-        else:
-            elements = generator.integers(2, size=array.shape)  # Small integers are the likeliest to be valid indices.
-        return jax.device_put(numpy.asarray(elements).astype(array.dtype), device)
+        if not call.is_traced:
+            placed = jax.device_put(array, device).block_until_ready()
+            described = describe(placed)
+            if not described:
+                raise CaptureError(f"JAX does not give the address of its {array.dtype} array")
+            return Phantom(described, owner=placed)
+        shape, itemsize = tuple(array.shape), array.dtype.itemsize
+        memory = "host" if family.device < 0 else "cuda"
+        layout = (itemsize, shape, contiguous_strides(shape, itemsize), memory, family.device, None)
+        return Phantom(Array(phantoms.new_address(), dtype_name(array.dtype) or "other", *layout))
 
-    keywords = dict(others.keywords)
-    operands = scope.operands[len(inputs) :]
-    with jax.ensure_compile_time_eval():
-        arrays = list(map(concrete, inputs))
-        for output, operand, dtype in zip(
-            family.roles.spec.outputs, operands, family.output_dtypes(scope), strict=True
-        ):
-            zeros = numpy.zeros(operand.shape, numpy_dtype(dtype))  # type: ignore[call-overload]
-            keywords[python_name(output.name)] = _Output(jax.device_put(zeros, device))
-    return Arguments([*arrays, *others.positional], keywords)
+    return Arguments([*map(phantom, call.inputs), *call.others.positional], call.others.keywords)

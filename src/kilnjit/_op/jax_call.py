@@ -48,7 +48,11 @@ class JaxCall(NamedTuple):
 
     def operands(self) -> list[Operand | None]:
         operands = [Operand(() if array is None else tuple(array.shape)) for array in self.inputs]
-        return [*operands, *(None for _ in self.family.roles.spec.outputs)]
+        given = [*operands, *(None for _ in self.family.roles.spec.outputs)]
+        if not self.family.rules.aligned_arrays:
+            return given
+        # XLA promises less alignment for an output than other frameworks do.
+        return [Operand(operand.shape) for operand in self.family.bind_shapes(given, self.integers).operands]
 
     def scope(self) -> Scope:
         scope = self.family.bind_shapes(self.operands(), self.integers)
@@ -157,6 +161,9 @@ def call(matched: JaxCall) -> Any:
         for use, operand in zip(variant.arrays, scope.operands, strict=True)
         if use.is_output
     ]
+    output_count = len(results)
+    for scratch in variant.scratch:  # XLA makes these as further results, which are then dropped.
+        results.append(_result_type(scratch.name, shapes.scratch_shape(scratch, scope), scratch.dtype))
     if variant.returns_result:
         results.append(_result_type("its result", (), variant.signature.result.dtype))
     if not has_work:
@@ -166,6 +173,7 @@ def call(matched: JaxCall) -> Any:
         ffi_call, data = _prepare(matched, variant, scope, tuple(results))
         function = jax_mesh.batchable(ffi_call) if any(map(_is_batched_or_on_mesh, arrays)) else ffi_call
         outputs = function(*arrays, *data)
+    outputs = [*outputs[:output_count], *outputs[output_count + len(variant.scratch) :]]
     sharded = jax_mesh.sharded_as_inputs(spec, inputs, outputs)
     return sharded[0] if len(sharded) == 1 else tuple(sharded)
 
@@ -286,7 +294,8 @@ def _register(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequen
     origin = bound["callable"]._origin(bound["device"] if bound["device"] >= 0 else None)
     _, artifact, entry = origin
     present = [operand for operand, use in zip(scope.operands, variant.arrays, strict=True) if use.dtype != ABSENT]
-    values = jax_values.of_call(bound, [operand.shape for operand in present])
+    scratch_shapes = [shapes.scratch_shape(scratch, scope) for scratch in variant.scratch]
+    values = jax_values.of_call(bound, [*(operand.shape for operand in present), *scratch_shapes])
     left_out = tuple(value is _core.DEFERRED for value in passed)
     run_time_parts = repr([part for part in traced if part is not traced.step])
     shared = (entry.symbol, tuple(values.kept), left_out, run_time_parts)
@@ -315,7 +324,7 @@ def _trace(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequence[
             return tuple(map(value_of, rule.items))
         if rule.source == "constant":
             return rule.constant
-        if rule.source in ("array", "tensor_map"):
+        if rule.source in ("array", "scratch", "tensor_map"):
             return _core.DEFERRED
         value = passed[rule.position]
         return _core.DEFERRED if value is None and rule.source == "passed_or_default" else value
@@ -340,14 +349,16 @@ def _trace(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequence[
                 parameters[position], use.dtype, DTYPE_SIZES[use.dtype], scope.operands[position].shape
             )
         buffers.append(Buffer(use.dtype, DTYPE_SIZES[use.dtype], parameters.get(position), use.is_zeroed))
+    scratch_parameters = {rule.position: position for position, rule in enumerate(rules) if rule.source == "scratch"}
+    for position, (_, dtype, is_zeroed, _) in enumerate(variant.scratch):
+        buffers.append(Buffer(dtype, DTYPE_SIZES[dtype], scratch_parameters.get(position), is_zeroed))
     maps = []
     for position, rule in enumerate(rules):
         if rule.source == "tensor_map":
             array, *keywords = rule.items
             assert isinstance(rule.constant, tuple)
-            maps.append(
-                Map(present.index(array.position), position, ("array", *map(value_of, keywords)), rule.constant)
-            )
+            buffer = len(present) + array.position if array.source == "scratch" else present.index(array.position)
+            maps.append(Map(buffer, position, ("array", *map(value_of, keywords)), rule.constant))
     return XlaCall(
         family.callee.label, step, tuple(buffers), tuple(maps), tuple(streams), variant.success, variant.returns_result
     )

@@ -27,8 +27,8 @@ from kilnjit._op.roles import Roles
 from kilnjit._op.rules import ABSENT
 from kilnjit._op.spec import Spec
 from kilnjit._op.staged_call import Arguments
-from kilnjit._op.tunings import Tuning, Tunings
 from kilnjit._system import log, settings
+from kilnjit._tune.trials import Tuning, Tunings
 from kilnjit.errors import ArgumentError
 
 
@@ -173,16 +173,16 @@ class Op(_core.Operator):
 
     def _call_through_jax(self, /, *args: Any, **keywords: Any) -> Any:
         with self._callee.labelling_errors():
-            call = self._match_jax_call(args, keywords)
-            self._prepare_jax_call(call)
+            call = self._prepare_jax_call(self._match_jax_call(args, keywords))
             if not sessions.are_calls_guarded() and settings.is_set("KILNJIT_CHECK"):
                 start_observing_if_asked()
             if sessions.are_calls_guarded():
                 self._guard_jax_call(call)
             return jax_call.call(call)
 
-    def _prepare_jax_call(self, call: JaxCall) -> None:
-        """A tuned operator chooses its candidate here."""
+    def _prepare_jax_call(self, call: JaxCall) -> JaxCall:
+        """A tuned operator puts in the family of its candidate here."""
+        return call
 
     def _guard_jax_call(self, call: JaxCall) -> None:
         """XLA makes its calls without the call core's observer, so they are shown to the guard from here."""
@@ -190,7 +190,7 @@ class Op(_core.Operator):
             name = self._callee.name
             log.warn_once(("traced", name), f"{name} is not checked while JAX traces it. Use jax.disable_jit().")
             return
-        args, keywords = jax_arrays.concrete_arguments(call)
+        args, keywords = jax_arrays.for_sandbox(call)
         step = self._bind_for_sandbox(*args, **keywords)
         if step._fill_copies():
             sessions.guard(step)
@@ -219,7 +219,7 @@ class Op(_core.Operator):
                 call = self._match_jax_call(args, keywords)
                 if call.is_traced:
                     raise ArgumentError("cannot be checked while JAX traces it. Pass real arrays.")
-                args, keywords = jax_arrays.concrete_arguments(call)
+                args, keywords = jax_arrays.for_sandbox(call)
         return self._bind_for_sandbox(*args, **keywords)
 
     def _refuse(self, reason: str, name: str | None) -> NoReturn:

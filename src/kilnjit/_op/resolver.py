@@ -66,9 +66,11 @@ class Resolver:
         match node.operation:
             case "name":
                 return self._name(node.name, whole, within, depth)
+            case "aligned" if self._dtypes.get(self._array_name(node)) == ABSENT:
+                return expressions.number(1)
             case "numel" | "stride" | "itemsize" if self._dtypes.get(self._array_name(node)) == ABSENT:
                 return expressions.number(0)
-            case "numel" | "stride":
+            case "numel" | "stride" | "aligned":
                 position = self._roles.spec.position_of(node.name)
                 assert position is not None
                 return node._replace(position=position)

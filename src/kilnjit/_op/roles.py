@@ -52,6 +52,9 @@ class Roles:
         used = self._check_expressions()
         self.integer_names = [name for name in self.passed_names() if name is not None and name in used]
         self.slots = [*self.bound_names, *self.integer_names]
+        nodes = self.nodes_behind(self.all_expressions())
+        asked = {spec.position_of(node.name) for node in nodes if node.operation == "aligned"}
+        self.aligned_arrays = tuple(array.name for position, array in enumerate(spec.arrays) if position in asked)
         self.uses_sms = SMS in used and SMS not in (*self.slots, *self.values)
         self._check_values_are_used(used)
         if max(len(self.slots), len(self.parameter_names) + len(spec.launch), len(self.values)) > MAX_VALUES:
@@ -96,16 +99,27 @@ class Roles:
         passed_on = [value for value in arguments if isinstance(value, Expression)]
         return self.stride_axes(array, [*passed_on, *self.spec.map_expressions()])
 
+    def copies_strided(self, array: str) -> bool:
+        """Say whether the source shows that the function gets a contiguous copy of a strided array."""
+        position = self.position_of(array)
+        is_pointer = position is not None and self.prototype.parameters[position].type.endswith("*")
+        return is_pointer and not self.named_axes(array)
+
+    def _is_array(self, name: str) -> bool:
+        return self.spec.position_of(name) is not None or self.spec.scratch_position_of(name) is not None
+
     def _is_passed(self, position: int) -> bool:
         name = self.parameter_names[position]
-        declared = (*(array.name for array in self.spec.arrays), *self.spec.maps, *self.bound_names, *self.values)
+        array_names = [array.name for array in self.spec.arrays_and_scratch]
+        declared = (*array_names, *self.spec.maps, *self.bound_names, *self.values)
         return name not in declared and not self.is_stream(position)
 
     def _check_arrays(self) -> None:
         mapped = {item.array for item in self.spec.maps.values()}
-        for array in self.spec.arrays:
+        for array in self.spec.arrays_and_scratch:
             if array.name not in self.parameter_names and array.name not in mapped:
-                raise self._no_parameter("its shapes name", array.name, self.parameter_names)
+                place = "scratch= names" if array in self.spec.scratch else "its shapes name"
+                raise self._no_parameter(place, array.name, self.parameter_names)
         for name in self.spec.maps:
             if name not in self.parameter_names:
                 raise self._no_parameter("tensor_maps= names", name, self.parameter_names)
@@ -128,7 +142,7 @@ class Roles:
                 raise ArgumentError(f"values= has {name!r}, but {self.prototype.name} already has that as {text}.")
             self.values[name] = _from_cpp(self.template_parameters[name], text)
         for name, value in self.spec.values.items():
-            is_array = self.spec.position_of(name) is not None
+            is_array = self._is_array(name)
             if is_array and not dtype_name(value):
                 raise ArgumentError(f"{name} is an array, so values= can only give its dtype, but has {value!r}.")
             if name in self.spec.maps:
@@ -163,7 +177,7 @@ class Roles:
         return expressions.parse(value, place)
 
     def _known_names(self) -> list[str]:
-        parameters = [name for name in self.parameter_names if name and self.spec.position_of(name) is None]
+        parameters = [name for name in self.parameter_names if name and not self._is_array(name)]
         return [*self.bound_names, *self.spec.values, *self.values, *parameters, SMS]
 
     def _check_expressions(self) -> set[str]:
@@ -171,10 +185,12 @@ class Roles:
         used = set()
         for expression in self.all_expressions():
             for node in expression.node.walk():
+                if node.operation != "constant" and self.spec.scratch_position_of(node.name) is not None:
+                    raise expression.error(f"{node.name} is a scratch array. Use the sizes that it is declared with.")
                 if _is_name(node):
                     self._check_name(node.name, expression)
                     used.add(node.name)
-                elif node.operation in ("numel", "itemsize", "stride"):
+                elif node.operation in expressions.OF_ARRAY:
                     self._check_array_name(node, expression)
         return used
 
@@ -206,7 +222,7 @@ class Roles:
     def _check_values_are_used(self, used: set[str]) -> None:
         known = [*self.parameter_names, *self.template_parameters]
         for name in self.spec.values:
-            if name not in known and name not in used and self.spec.position_of(name) is None:
+            if name not in known and name not in used and not self._is_array(name):
                 raise self._no_parameter("values= or tune= has", name, known)
 
 

@@ -17,6 +17,8 @@ MAX_ARRAYS = 64
 MAX_VALUES = 256  # This limits the arguments of a variant, the slots and the length of a key.
 MAX_RANK = 64
 
+NEW_DEVICE_ALIGNMENT = 256  # A new array on a device counts as aligned to this many bytes.
+
 ABSENT = "none"  # The call core gives this as the dtype of an input that is None.
 
 
@@ -49,13 +51,16 @@ class FamilyRules(NamedTuple):
     conditions: tuple[Expression, ...]
     key: tuple[Expression, ...]  # Their values select the variant.
     is_tuned: bool = False  # If it is true, the call core asks `Op._choose` for each variant.
+    # For each of a tuned operator's `parameter_names`, this says whether each of its integers makes a kind of call.
+    are_exact: tuple[bool, ...] = ()
+    aligned_arrays: tuple[str, ...] = ()  # An expression asks for the alignment of these.
     uses_sms: bool = False  # If it is true, a green context has a family of its own.
 
 
 class ArgumentRule(NamedTuple):
     """The source of one argument of a variant.
 
-    - "array" is the input or output at `position`.
+    - "array" is the input or output at `position`, and "scratch" is the scratch array there.
     - "passed" is the caller's argument at `position` of `parameter_names`. With "passed_or_default", None stands for
       the C++ default. With "read" and "written", the argument may be an array that the function reads or writes.
     - "constant" and "expression" use the fields of those names.
@@ -80,11 +85,19 @@ class ArrayUse(NamedTuple):
     takes_strides: bool  # If it is false, a strided array is passed as a contiguous copy.
 
 
+class Scratch(NamedTuple):
+    name: str
+    dtype: str
+    is_zeroed: bool
+    sizes: tuple[Expression, ...]
+
+
 class Variant(NamedTuple):
     callable: Function | Kernel
     signature: Signature
     conditions: tuple[Expression, ...]  # These are the ones that need the compiler's answers about this variant.
     arrays: tuple[ArrayUse, ...]
+    scratch: tuple[Scratch, ...]
     arguments: tuple[ArgumentRule, ...]  # The C++ parameters come first, and then the launch keywords.
     keyword_names: tuple[str, ...] | None
     returns_result: bool  # If there are outputs, it follows them.

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 
 from kilnjit._op.evaluation import Operand, Scope, Size
 from kilnjit._op.expressions import INT64, Expression
-from kilnjit._op.rules import MAX_RANK, ArrayRule, FamilyRules
+from kilnjit._op.rules import MAX_RANK, ArrayRule, Dimension, FamilyRules, Scratch
 from kilnjit.errors import ArgumentError
 
 
-def bind(rules: FamilyRules, input_count: int, given: Sequence[Operand | None], integers: Sequence[Size]) -> Scope:
+def bind(
+    rules: FamilyRules, input_count: int, given: Sequence[Operand | None], integers: Sequence[Size], new_alignment: int
+) -> Scope:
     """Return the scope of a call, which has the outputs' shapes too. In `given`, an output may be None."""
     scope = Scope([operand or Operand(()) for operand in given])
     for parameter, value in zip(rules.integers, integers, strict=True):
@@ -33,8 +35,13 @@ def bind(rules: FamilyRules, input_count: int, given: Sequence[Operand | None], 
             _check_rank(rule, operand.shape)
             _check_sizes(rule, operand.shape, batch, batch_origin, scope)
         else:
-            scope.operands[position] = Operand(_output_shape(rule, batch, scope))
+            scope.operands[position] = Operand(_output_shape(rule, batch, scope), alignment=new_alignment)
     return scope
+
+
+def scratch_shape(scratch: Scratch, scope: Scope) -> tuple[Size, ...]:
+    dimensions = tuple(Dimension(size, binds=False) for size in scratch.sizes)
+    return _output_shape(ArrayRule(scratch.name, dimensions), (), scope)
 
 
 def check_conditions(conditions: Sequence[Expression], scope: Scope) -> None:

@@ -8,7 +8,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kilnjit import _core
 from kilnjit._bindings import templates
+from kilnjit._call.dtypes import dtype_name
 from kilnjit._op import expressions
 from kilnjit._op.expressions import INT64, Expression
 from kilnjit._op.rules import MAX_ARRAYS, MAX_RANK
@@ -53,10 +55,18 @@ class Spec(NamedTuple):
     launch: Mapping[str, Numbers]  # For a kernel, the grid comes first.
     key: tuple[Expression, ...] | None = None  # An operator is tuned again for new values of these.
     result: str | int | None = None  # RETURN, IGNORE, or the status that means success.
+    scratch: tuple[ArraySpec, ...] = ()
 
     @property
     def arrays(self) -> tuple[ArraySpec, ...]:
         return (*self.inputs, *self.outputs)
+
+    @property
+    def arrays_and_scratch(self) -> tuple[ArraySpec, ...]:
+        return (*self.arrays, *self.scratch)
+
+    def scratch_position_of(self, name: str) -> int | None:
+        return next((position for position, array in enumerate(self.scratch) if array.name == name), None)
 
     def position_of(self, array: str) -> int | None:
         """Return an array's position. In an expression, a name that is a Python keyword is followed by "_"."""
@@ -65,7 +75,7 @@ class Spec(NamedTuple):
 
     def expressions(self) -> Iterator[Expression]:
         """Yield every expression that is not in `values`."""
-        for array in self.arrays:
+        for array in self.arrays_and_scratch:
             yield from array.dimensions
         yield from self.conditions
         yield from self.key or ()
@@ -86,6 +96,22 @@ def python_name(name: str) -> str:
     return f"{name}_" if keyword.iskeyword(name) else name
 
 
+def value_text(value: object) -> str:
+    """Return an entry of `values` as text that is the same in every process."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name}: {value_text(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, tuple | list):
+        return "(" + ", ".join(map(value_text, value)) + ")"
+    if value is None or isinstance(value, str | bytes | int | float | complex):
+        return str(value)
+    if array := _core.describe(value):
+        return f"{array['dtype']}{list(array['shape'])}" if array["shape"] else str(value)
+    if hasattr(value, "__index__") and not isinstance(value, type):
+        return str(operator.index(value))
+    has_own_text = type(value).__repr__ is not object.__repr__ and not callable(value)
+    return dtype_name(value) or (str(value) if has_own_text else type(value).__name__)
+
+
 def parse(
     shapes: object,
     values: object,
@@ -95,21 +121,24 @@ def parse(
     launch: Mapping[str, object],
     key: object,
     result: object,
+    scratch: object,
 ) -> Spec:
     if not isinstance(shapes, str):
         raise ArgumentError(f"its shapes must be a str such as {_EXAMPLE}, but are {shapes!r}.")
     inputs, outputs = _parse_shapes(shapes)
-    names = [array.name for array in (*inputs, *outputs) if not array.is_optional]
+    scratch_arrays = _parse_scratch(scratch, [array.name for array in (*inputs, *outputs)])
+    names = [array.name for array in (*inputs, *outputs, *scratch_arrays) if not array.is_optional]
     return Spec(
         inputs=inputs,
         outputs=outputs,
         values=_by_name(values, "values="),
         conditions=tuple(expressions.parse(text, "where=") for text in _strings(where, "where=")),
-        zeroed=_parse_zeroed(zeroed, [array.name for array in outputs]),
+        zeroed=_parse_zeroed(zeroed, [array.name for array in (*outputs, *scratch_arrays)]),
         maps={name: _parse_map(name, item, names) for name, item in _by_name(tensor_maps, "tensor_maps=").items()},
         launch={name: _parse_numbers(value, f"{name}=", name in _EXTENTS) for name, value in launch.items()},
         key=None if key is None else tuple(expressions.parse(text, "key=") for text in _strings(key, "key=")),
         result=_parse_result(result),
+        scratch=scratch_arrays,
     )
 
 
@@ -152,6 +181,19 @@ def _parse_shapes(shapes: str) -> tuple[tuple[ArraySpec, ...], tuple[ArraySpec, 
         if output.has_batch and not any(array.has_batch and not array.is_optional for array in inputs):
             raise ArgumentError(f"the shape of {output.name} has '...', but that of no input has.")
     return inputs, outputs
+
+
+def _parse_scratch(given: object, other_names: Sequence[str]) -> tuple[ArraySpec, ...]:
+    arrays = tuple(_parse_array(item) for text in _strings(given, "scratch=") for item in _items(text))
+    names = [*other_names, *(array.name for array in arrays)]
+    if len(names) > MAX_ARRAYS:
+        raise ArgumentError(f"it may have {MAX_ARRAYS} arrays, but has {len(names)} with those of scratch=.")
+    for array in arrays:
+        if names.count(array.name) > 1:
+            raise ArgumentError(f"scratch= names {array.name!r}, which is declared twice.")
+        if array.has_any_shape or array.has_batch or array.is_const or array.is_mutable or array.is_optional:
+            raise ArgumentError(f"the scratch array {array.name} needs only its sizes, as in {array.name}[4, n].")
+    return arrays
 
 
 def _items(text: str) -> list[str]:
@@ -203,7 +245,9 @@ def _parse_zeroed(given: object, outputs: Sequence[str]) -> tuple[str, ...]:
     names = _strings(given, "zeroed=")
     for name in names:
         if name not in outputs:
-            raise ArgumentError(f"zeroed= names {name!r}, which is not an output.{suggestion(name, outputs)}")
+            raise ArgumentError(
+                f"zeroed= names {name!r}, which is not an output or a scratch array.{suggestion(name, outputs)}"
+            )
     return tuple(names)
 
 

@@ -1,4 +1,4 @@
-"""Prepares one call for a sandbox, which knows nothing of operators."""
+"""Prepares one call for a sandbox, with what an operator knows of its arrays."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kilnjit import _core
-from kilnjit._capture.snapshot import POISON, Snapshot
-from kilnjit._op.rules import ArrayUse, Variant
+from kilnjit._capture.snapshot import POISON, Snapshot, StagedCall
+from kilnjit._op.rules import ArrayUse
 
 _ZEROS = "00"
 
@@ -19,38 +19,25 @@ class Arguments(NamedTuple):
     keywords: Mapping[str, Any]
 
 
-class StagedCall(NamedTuple):
-    snapshot: Snapshot
-    array_names: dict[str, str]  # For each view that is one of an operator's arrays, this has the array's name.
-
-    def name_of(self, view_name: str) -> str:
-        return self.array_names.get(view_name, view_name)
-
-
-def of_operator(operator: _core.Operator, arguments: Arguments) -> StagedCall | None:
-    """Check a call and make its outputs, but do not run it. Return None if it has nothing to do."""
-    step = operator._bind_for_sandbox(*arguments.positional, **arguments.keywords)
-    return of_step(step) if step._fill_copies() else None
-
-
 def of_step(step: _core.Step, follows_raw_addresses: bool = False) -> StagedCall:
     snapshot = Snapshot(step, follows_raw_addresses)
     snapshot.prepare()
     if not snapshot.variant:
         return StagedCall(snapshot, {})
-    uses = _array_uses(snapshot.variant)
+    variant = snapshot.variant
+    uses = {}
+    scratch_views = []
+    for index, rule in enumerate(variant.arguments[: len(variant.signature.types)]):
+        array_rule = rule.items[0] if rule.source == "tensor_map" else rule
+        view_name = variant.signature.label(index)
+        if array_rule.source == "array":
+            uses[view_name] = variant.arrays[array_rule.position]
+        elif array_rule.source == "scratch":
+            name, dtype, is_zeroed, _ = variant.scratch[array_rule.position]
+            uses[view_name] = ArrayUse(name, True, dtype, True, is_zeroed, takes_strides=False)
+            scratch_views.append(view_name)
     views = snapshot.manifest.views
     written = [view.name for view in views if (uses[view.name].is_written if view.name in uses else view.written)]
     fills = {name: _ZEROS if use.is_zeroed else POISON for name, use in uses.items() if use.is_output}
     snapshot.declare_uses(written, fills)
-    return StagedCall(snapshot, {name: use.name for name, use in uses.items()})
-
-
-def _array_uses(variant: Variant) -> dict[str, ArrayUse]:
-    """Return the use of the array behind each parameter that has one."""
-    uses = {}
-    for index, rule in enumerate(variant.arguments[: len(variant.signature.types)]):
-        array_rule = rule.items[0] if rule.source == "tensor_map" else rule
-        if array_rule.source == "array":
-            uses[variant.signature.label(index)] = variant.arrays[array_rule.position]
-    return uses
+    return StagedCall(snapshot, {name: use.name for name, use in uses.items()}, tuple(scratch_views))

@@ -16,8 +16,8 @@ from kilnjit._op import results
 from kilnjit._op.expressions import Expression
 from kilnjit._op.resolver import Resolver
 from kilnjit._op.roles import Roles
-from kilnjit._op.rules import ABSENT, ArgumentRule, ArrayUse, Variant
-from kilnjit._op.spec import MapSpec, Numbers
+from kilnjit._op.rules import ABSENT, ArgumentRule, ArrayUse, Scratch, Variant
+from kilnjit._op.spec import ArraySpec, MapSpec, Numbers
 from kilnjit.errors import ArgumentError
 
 # A pointer to one of these is often used for elements of another dtype.
@@ -41,7 +41,7 @@ def build(
     _check_parameters(signature, roles)
     proposals.check_declaration(roles.prototype, entry)
     dtypes = dict(known_dtypes)
-    for output in roles.spec.outputs:
+    for output in (*roles.spec.outputs, *roles.spec.scratch):
         if output.name not in dtypes:
             dtypes[output.name] = _output_dtype(output.name, signature, roles, known_dtypes)
     by_position = {position: dtypes[name] for position, name in enumerate(signature.names) if name and name in dtypes}
@@ -62,6 +62,7 @@ def build(
         signature=signature,
         conditions=tuple(map(resolver.resolve, conditions)),
         arrays=tuple(_use(array.name, dtypes[array.name], signature, roles) for array in roles.spec.arrays),
+        scratch=tuple(_scratch(array, dtypes[array.name], roles, resolver) for array in roles.spec.scratch),
         arguments=tuple(arguments),
         keyword_names=tuple(map(sys.intern, roles.spec.launch)) or None,
         returns_result=result.is_returned,
@@ -80,7 +81,7 @@ def _check_parameters(signature: Signature, roles: Roles) -> None:
             "Give the function a single declaration, outside any macro."
         )
     outputs = [output.name for output in roles.spec.outputs]
-    for array in roles.spec.arrays:
+    for array in roles.spec.arrays_and_scratch:
         type = _type_of(array.name, signature)
         if type and type.kind not in deduction.ARRAY_KINDS:
             raise ArgumentError(f"its shapes name {array.name!r}, but that parameter is a {type.text}, and no array.")
@@ -121,7 +122,7 @@ def _output_dtype(name: str, signature: Signature, roles: Roles, input_dtypes: M
 
 def _use(name: str, dtype: str, signature: Signature, roles: Roles) -> ArrayUse:
     type = _type_of(name, signature)
-    is_output = any(output.name == name for output in roles.spec.outputs)
+    is_output = any(output.name == name for output in (*roles.spec.outputs, *roles.spec.scratch))
     is_mutable = any(array.name == name and array.is_mutable for array in roles.spec.inputs)
     may_be_written = is_mutable or (type is not None and not type.const)
     return ArrayUse(
@@ -132,6 +133,18 @@ def _use(name: str, dtype: str, signature: Signature, roles: Roles) -> ArrayUse:
         is_zeroed=name in roles.spec.zeroed,
         takes_strides=type is None or type.kind == "tensor" or bool(roles.named_axes(name)),
     )
+
+
+def _scratch(array: ArraySpec, dtype: str, roles: Roles, resolver: Resolver) -> Scratch:
+    return Scratch(array.name, dtype, array.name in roles.spec.zeroed, tuple(map(resolver.resolve, array.dimensions)))
+
+
+def _array(name: str, roles: Roles) -> ArgumentRule | None:
+    if (position := roles.spec.position_of(name)) is not None:
+        return ArgumentRule("array", position)
+    if (position := roles.spec.scratch_position_of(name)) is not None:
+        return ArgumentRule("scratch", position)
+    return None
 
 
 def _argument(position: int, signature: Signature, roles: Roles, resolver: Resolver) -> ArgumentRule:
@@ -146,9 +159,8 @@ def _argument(position: int, signature: Signature, roles: Roles, resolver: Resol
             elif source == "passed":
                 source = "read"
         return ArgumentRule(source, roles.passed.index(position))
-    array_position = roles.spec.position_of(name)
-    if array_position is not None:
-        return ArgumentRule("array", array_position)
+    if array := _array(name, roles):
+        return array
     if name in roles.spec.maps:
         _check_stores_are_declared(name, type, signature, roles)
         return _tensor_map(roles.spec.maps[name], roles, resolver)
@@ -176,10 +188,10 @@ def _numbers(numbers: Numbers, resolver: Resolver) -> ArgumentRule:
 
 
 def _tensor_map(map_spec: MapSpec, roles: Roles, resolver: Resolver) -> ArgumentRule:
-    position = roles.spec.position_of(map_spec.array)
-    assert position is not None
+    array = _array(map_spec.array, roles)
+    assert array is not None
     items = (
-        ArgumentRule("array", position),
+        array,
         *(_numbers(value, resolver) for value in map_spec.numbers.values()),
         *(ArgumentRule("constant", constant=value) for value in map_spec.constants.values()),
     )

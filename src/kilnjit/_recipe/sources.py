@@ -51,6 +51,12 @@ class Sources:
         self._check_unchanged(texts)
         return texts
 
+    @property
+    def base_folder(self) -> str:
+        """Return the folder that stored paths are relative to, so that a project can move."""
+        first = self.origins[0]
+        return os.path.dirname(first.path) if first.text is None else "/"
+
     def peek(self) -> list[bytes]:
         """Return the texts that binaries have been built from, or the current texts if there is no binary yet."""
         return self._texts or self.read()

@@ -6,36 +6,20 @@ import re
 from typing import Any, NamedTuple
 
 from kilnjit import errors
-from kilnjit._formats.capture import Launch, Manifest, View
+from kilnjit._formats.capture import View
 from kilnjit._recipe.artifact import Artifact
 from kilnjit.errors import Error
 
 
-class ReplacementBinary(NamedTuple):
-    """A binary to run in place of the captured one."""
-
-    path: str
-    symbol: str
-    variable_symbols: dict[str, str]  # The symbol of each global variable, by its name.
-
-
 class ReplayRequest(NamedTuple):
     folder: str  # The capture's folder.
-    manifest: Manifest | None = None  # If given, this stands for the folder's own.
-    rtol: float | None = 0.0  # For both tolerances, None means the default for each dtype.
-    atol: float | None = 0.0
-    allows_rounding: bool = False  # Whether the default tolerances allow for another order of summation.
+    rtol: float = 0.0
+    atol: float = 0.0
     repeat: int = 0  # How many timed calls follow the first call.
-    seconds: float = 0.0  # Without `repeat`, a call whose outputs are right is timed for about this long.
     output_folder: str | None = None
     edited_source: str | None = None
     needs_line_info: bool = False  # If true, the code is built again with line information.
-    binary: ReplacementBinary | None = None
-    launch: Launch | None = None  # If given, this replaces the captured launch shape.
     compare: bool = True
-    has_margins: bool = False  # If true, a write just outside an array is noticed.
-    expected_folder: str | None = None  # If given, its files replace the recorded outputs in the comparison.
-    expected_result: str | None = None  # The result that goes with `expected_folder`, as text.
 
 
 class Mismatch(NamedTuple):
@@ -66,12 +50,8 @@ class Failure(NamedTuple):
 class ReplayOutcome(NamedTuple):
     mismatches: tuple[Mismatch, ...] = ()
     seconds: tuple[float, ...] = ()
-    total_seconds: float = 0.0  # The time for the whole request.
-    returned: str | None = None  # The call's result, as text.
     compared: bool = False
-    changed_outputs: bool = False  # Whether any output differs from its input. It is known only if outputs were saved.
     rebuilt: bool = False
-    overrun_view: str = ""  # The call wrote to the margins of this view.
     failure: Failure | None = None
 
 

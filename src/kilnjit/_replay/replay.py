@@ -88,7 +88,7 @@ def replay(
     request = ReplayRequest(
         path, rtol=rtol, atol=atol, repeat=repeat, output_folder=output_folder, edited_source=edited_source
     )
-    with sandbox_for(manifest.target, -1 if manifest.device == "host" else device) as sandbox:
+    with Sandbox("kilnjit._replay.child", manifest.target, -1 if manifest.device == "host" else device) as sandbox:
         try:
             outcome = run_in(sandbox, request, timeout)
         except LaunchError as error:  # The device could not be opened.
@@ -99,7 +99,7 @@ def replay(
     return Replayed(
         signature=manifest.signature,
         error=failure.message if failure else None,
-        differences=tuple(map(to_difference, outcome.mismatches)),
+        differences=tuple(map(_to_difference, outcome.mismatches)),
         compared=outcome.compared,
         seconds=outcome.seconds,
         rebuilt=outcome.rebuilt,
@@ -109,7 +109,7 @@ def replay(
     )
 
 
-def to_difference(mismatch: Mismatch) -> Difference:
+def _to_difference(mismatch: Mismatch) -> Difference:
     return Difference(mismatch.name, mismatch.differing, mismatch.first_index, mismatch.expected, mismatch.actual)
 
 
@@ -123,10 +123,6 @@ def check_numbers(**numbers: object) -> None:
         if isinstance(value, bool) or not isinstance(value, allowed_type) or not 0 <= value < math.inf:
             noun = "whole number" if must_be_whole else "number"
             raise ArgumentError(f"{name} needs a {noun} that is not negative, but got {value!r}.")
-
-
-def sandbox_for(target: str, device_index: int) -> Sandbox:
-    return Sandbox("kilnjit._replay.child", target, device_index)
 
 
 def run_in(sandbox: Sandbox, request: ReplayRequest, timeout: float) -> ReplayOutcome:

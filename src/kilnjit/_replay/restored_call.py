@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kilnjit import _backends, _core
 from kilnjit._api.callables import Prepared
@@ -16,11 +16,14 @@ from kilnjit._capture import folder as capture_folder
 from kilnjit._capture import transfer
 from kilnjit._capture.snapshot import VARIABLE_PREFIX
 from kilnjit._capture.transfer import Span
-from kilnjit._formats.capture import SOURCES, Argument, Launch, Manifest, View
+from kilnjit._formats.capture import SOURCES, Argument, Manifest, View
 from kilnjit._recipe import relocation
 from kilnjit._recipe.artifact import Artifact, EntryPoint, Report
 from kilnjit._replay import rebuild
 from kilnjit._system.run_paths import with_run_paths
+
+if TYPE_CHECKING:
+    from kilnjit._backends.protocol import LoadedLibrary
 
 
 class Code(NamedTuple):
@@ -66,24 +69,24 @@ class Memory:
 
 
 class RestoredCall:
-    def __init__(self, manifest: Manifest, device: Device, code: Code, launch: Launch | None = None) -> None:
-        """Load the code. `launch` replaces the captured launch shape."""
+    def __init__(self, manifest: Manifest, device: Device, code: Code, loaded: dict[bytes, Any] | None = None) -> None:
+        """Load the code, unless `loaded` has its binary already."""
         self._manifest = manifest
         self._device = device
         self._code = code
-        self._launch = launch or manifest.launch
+        self._launch = manifest.launch
+        self._loaded = {} if loaded is None else loaded
         self.variable_addresses: dict[int, int] = {}  # The binary itself has the memory of these regions.
         self._callable = None if manifest.target == "triton" else self._load()
 
-    def allocate(self, margin: int = 0) -> Memory:
-        """`margin` is the number of spare bytes on each side of a region, and a multiple of the alignment."""
+    def allocate(self) -> Memory:
         addresses = []
         for index, region in enumerate(self._manifest.regions):
             address = self.variable_addresses.get(index)
             if not address:
-                # With no margin, the region ends with its allocation, so that a sanitizer sees the first byte past it.
-                allocation = self._device.allocate(region.memory, region.remainder + region.size + 2 * margin)
-                address = allocation + margin + region.remainder
+                # The region ends with its allocation, so that a sanitizer sees the first byte past it.
+                allocation = self._device.allocate(region.memory, region.remainder + region.size)
+                address = allocation + region.remainder
             addresses.append(address)
         return Memory(self._manifest, self._device, addresses)
 
@@ -102,16 +105,20 @@ class RestoredCall:
         recipe = relocation.with_local_torch(manifest.recipe.to_recipe())
         backend = _backends.get(recipe.backend)
         artifact = Artifact(self._code.binary, suffix="", report=Report(), inputs={}, links={})
+        if artifact.binary not in self._loaded:
+            load = backend.load_kernels if self._launch else backend.load_library
+            self._loaded[artifact.binary] = load(artifact, recipe)
+        module = self._loaded[artifact.binary]
         if not self._launch:
+            self._find_library_variables(module)
             entry = EntryPoint(manifest.name, None, symbol, self._packed_signature())
-            function = Prepared(backend.load_library(artifact, recipe).plan_for(entry, {}))
+            function = Prepared(module.plan_for(entry, {}))
             if manifest.success is not None:
                 function._plan = statuses.checking(function._plan, manifest.success)
             return function
-        kernels = backend.load_kernels(artifact, recipe)
-        self._find_variables(kernels.variable)
+        self._find_variables(module.variable)
         plan = make_plan(self._packed_signature(), "kernel", {})
-        return Prepared(plan._replace(load_kernel=functools.partial(kernels.kernel, symbol)))
+        return Prepared(plan._replace(load_kernel=functools.partial(module.kernel, symbol)))
 
     def _find_variables(self, look_up: Callable[[str, int, int], tuple[int, int]]) -> None:
         """Find the address of each captured variable that the binary has with the same size."""
@@ -125,6 +132,14 @@ class RestoredCall:
             address, size = _core.in_context(self._device.index, functools.partial(look_up, symbol), True)
             if size == region.size:
                 self.variable_addresses[view.region] = address
+
+    def _find_library_variables(self, library: LoadedLibrary) -> None:
+        """In host code, the symbol of a variable's region is its offset."""
+        for index, region in enumerate(self._manifest.regions):
+            if region.symbol and region.memory == "host":
+                self.variable_addresses[index] = library.base + int(region.symbol)
+            elif region.symbol and (place := library.device_variable(int(region.symbol))):
+                self.variable_addresses[index] = place[0]
 
     def _packed_signature(self) -> Signature:
         """Return a signature that takes each argument as a struct of its size, since they are packed already."""

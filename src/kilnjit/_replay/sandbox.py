@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import json
 import os
 import resource
@@ -52,9 +53,19 @@ class Sandbox:
 
     def __init__(self, module: str, target: str, device_index: int, wrapper: Sequence[str] = ()) -> None:
         self._command = [*wrapper, sys.executable, "-P", "-m", module, target, str(device_index)]
+        self._variables: dict[str, str] = {}
         self._process: processes.Process | None = None
         self._is_ready = False
         self.printed = ""  # This is the end of what the last request printed.
+
+    @classmethod
+    def beside(cls, module: str, device: Device) -> Self:
+        """Return a sandbox on the very device that this process uses, in which calls may be made to fault."""
+        device.check_can_fault()
+        sandbox = cls(module, device.target, device.index)
+        sandbox._command.append(device.identity())
+        sandbox._variables = device.environment_for_sandbox()
+        return sandbox
 
     def __enter__(self) -> Self:
         return self
@@ -72,6 +83,7 @@ class Sandbox:
             return
         self.stop()
         environment = {**settings.read().without(*_UNSET).env, "PYTHONPATH": ":".join(filter(None, sys.path))}
+        environment |= self._variables
         childs_input, self._requests = os.pipe()
         self._replies, childs_output = os.pipe()
         self._output = _core.memory_file("output")
@@ -157,7 +169,7 @@ class Sandbox:
 
 def serve(answer: Callable[[Any, Device], object]) -> NoReturn:
     """Answer requests until the caller closes the pipe. The program's arguments name the device."""
-    target, index = sys.argv[1:]
+    target, index, *identity = sys.argv[1:]
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash here is expected, and needs no core file.
     # The calls must neither read the requests nor print among the replies.
     requests = os.fdopen(os.dup(0))
@@ -185,11 +197,19 @@ def serve(answer: Callable[[Any, Device], object]) -> NoReturn:
             send(reply=reply, is_last=not is_usable)
 
     try:
-        device = _backends.open_device(target, int(index))
+        device = _find_device(target, identity[0]) if any(identity) else _backends.open_device(target, int(index))
         device.within(loop)
     except Error as error:
-        send(failure=Failure.of(error))
+        # If the caller has this device itself, its call is not at fault.
+        unshared = CaptureError(f"another process cannot have its device: {error}")
+        send(failure=Failure.of(unshared if identity else error))
     os._exit(0)
+
+
+def _find_device(target: str, identity: str) -> Device:
+    """Asking for the identity of a device beyond the last raises an error."""
+    devices = (_backends.open_device(target, index) for index in itertools.count())
+    return next(device for device in devices if device.identity() == identity)
 
 
 def in_fork(answer: Callable[[], object]) -> Any:

@@ -1,4 +1,4 @@
-"""Decides how many times to run a call that is being timed. Tuning and `kilnjit.bench` share this."""
+"""Decides how many times to run a call that is being timed, and how long to wait for one."""
 
 from __future__ import annotations
 
@@ -10,6 +10,15 @@ from kilnjit._backends.device import Device
 _MIN_COUNT = 3
 _FIRST_COUNT = 4
 _MAX_COUNT = 1000
+LEAST_TIMED_CALLS = 1 + _FIRST_COUNT  # `sample` may make this many calls, however long they take.
+_PATIENCE_SECONDS = 3.0
+_PATIENCE_FACTOR = 50
+MAX_LIMIT_SECONDS = 1_000_000  # The system's timer takes no number that is very much larger.
+
+
+def patience(timeout: float, usual_seconds: float) -> float:
+    """Return the seconds after which a call counts as hanging, if one like it has taken `usual_seconds`."""
+    return min(timeout, _PATIENCE_SECONDS + _PATIENCE_FACTOR * usual_seconds)
 
 
 def sample(

@@ -1,1 +1,4 @@
-"""Measures the candidates of a call, and stores the quickest one that is correct."""
+"""The tuner, which serves a candidate only for kinds of call on which it has agreed with the reference.
+
+Start at tuner.py. Its front ends are tune.py for a plain call, and _op/tuned_op.py for an operator.
+"""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 import statistics
 import sys
@@ -22,6 +23,8 @@ _ROUNDS = 7  # The contenders take turns, so that a drift of the clock rate fall
 _PROBE_SECONDS = 0.005
 _LEAST_DEVICE_SECONDS = 5e-7  # Even an empty kernel adds more than this to the time between two events.
 _LEAST_SAMPLE_SECONDS = 1e-4  # Shorter calls on the host are timed in groups.
+_WAIT_COUNT = 5
+_WAIT_FACTOR = 20  # A group lasts this many times as long as waiting for an idle JAX does.
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ def bench(
 ) -> Timing | Timings:
     """Time a callable that takes no arguments, or each in a dict, for about `seconds` each.
 
-    A call that queues work on the GPU's current stream is timed by the GPU, with its L2 cache emptied first if `cold`
+    A call that queues work on the GPU is timed by the GPU, with its L2 cache emptied first if `cold`
     is true. Any other call is timed by the host. `device` is a GPU's index, or "cpu", to say which clock to read.
     """
     contenders = dict(calls) if isinstance(calls, Mapping) else {None: calls}
@@ -156,15 +159,27 @@ def _sample_on_host(call: Call, device: Device, seconds: float) -> list[float]:
         device.finish()
 
     host = Device()
-    while host.time_calls(group, 1, None, False)[0] < _LEAST_SAMPLE_SECONDS:
+    waiting = min(host.time_calls(lambda: _wait_for(None), _WAIT_COUNT, None, False))
+    while host.time_calls(group, 1, None, False)[0] < max(_LEAST_SAMPLE_SECONDS, _WAIT_FACTOR * waiting):
         count *= 4
-    return [sample / count for sample in timing.sample(host, group, seconds, None, False)]
+    return [max(sample - waiting, 0.0) / count for sample in timing.sample(host, group, seconds, None, False)]
 
 
 def _wait_for(result: object) -> None:
-    """JAX returns its arrays before it has computed them."""
-    if jax := sys.modules.get("jax"):
-        jax.block_until_ready(result)
+    """JAX returns its arrays before it has computed them, and the callable may have dropped them."""
+    if not (jax := sys.modules.get("jax")) or not sys.modules["jax._src.xla_bridge"].backends_are_initialized():
+        return
+    jax.block_until_ready(result)
+    # Each device runs its programs in order, so one more ends after all the others.
+    function, arrays = _last_in_line()
+    jax.block_until_ready([function(array) for array in arrays])
+
+
+@functools.cache
+def _last_in_line() -> tuple[Callable[[Any], Any], list[Any]]:
+    jax = sys.modules["jax"]
+    devices = dict.fromkeys([*jax.local_devices(), *jax.local_devices(backend="cpu")])
+    return jax.jit(lambda array: array + 1), [jax.device_put(0, device) for device in devices]
 
 
 def _time_text(seconds: float) -> str:

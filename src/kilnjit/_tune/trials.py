@@ -1,4 +1,4 @@
-"""Defines the Trial, which is the outcome for one candidate, and shows trials as a table."""
+"""Defines what tuning reports about its candidates, and shows that as tables."""
 
 from __future__ import annotations
 
@@ -15,6 +15,34 @@ class Trial:
     candidate: Mapping[str, Any]
     seconds: float | None  # The median time, or None if the candidate was dropped.
     problem: str  # Why the candidate was dropped, or what is wrong with one that was kept.
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What was tried for one key. `trials` runs from the quickest candidate to the slowest, and then the dropped.
+
+    `origin` is "measured" or "stored". If measuring was not allowed, it may also be "nearest" or "first".
+    """
+
+    key: Mapping[str, int]
+    dtypes: tuple[str, ...]
+    device: str
+    origin: str
+    trials: tuple[Trial, ...]
+
+    def __repr__(self) -> str:
+        facts = [*(f"{name}={size}" for name, size in self.key.items()), *self.dtypes, self.device]
+        return f"{', '.join(facts)}: {self.origin}\n{table(self.trials)}"
+
+
+class Tunings(list[Tuning]):
+    def __repr__(self) -> str:
+        return "\n\n".join(map(repr, self)) or "nothing has been tuned yet"
+
+
+def reason(error: Exception) -> str:
+    """Return what an error says after the signature with which it starts."""
+    return str(error).splitlines()[-1].strip()
 
 
 def format_candidate(candidate: Mapping[str, Any]) -> str:

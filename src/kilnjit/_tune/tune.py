@@ -1,58 +1,108 @@
-"""Implements `tune()`: it checks the arguments, runs a tuning job, and returns the winner with the ranked trials."""
+"""Implements `tune()`, the tuner's front end for a plain call."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from kilnjit import _core
+from kilnjit import _backends, _core
+from kilnjit._api import prototypes
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._capture import folder as capture_folder
 from kilnjit._formats.capture import Launch
 from kilnjit._formats.choice import Choice
+from kilnjit._recipe import template_args
 from kilnjit._replay.replay import check_numbers
 from kilnjit._system.paths import StrPath, absolute_path
-from kilnjit._tune import choice_keys
-from kilnjit._tune.candidates import Candidate, PreparedCandidate
-from kilnjit._tune.job import TuningJob
-from kilnjit._tune.trials import Trial, ranked, table
-from kilnjit.errors import ArgumentError, suggestion
+from kilnjit._tune import kinds, plain_call, trials
+from kilnjit._tune.call import Call, Candidate, Rules, may_time
+from kilnjit._tune.inputs import Incomparable
+from kilnjit._tune.plain_call import CapturedCall, PlainCall, Target
+from kilnjit._tune.store import Store
+from kilnjit._tune.tuner import Tuner
+from kilnjit.errors import ArgumentError, CaptureError, suggestion
+
+_MAX_TARGETS = 10_000
 
 
-@dataclass(frozen=True)
-class Tuned(_core.WithKeywords):
+class Tuned(_core.ByKind):
     """The quickest correct candidate. It remembers its launch shape, so call it with the arguments alone.
 
-    `trials` lists every candidate, from the quickest to the slowest, with the dropped ones last.
+    A call of another kind than the tuned one gets a candidate that is known to be right for it. `trials` lists every
+    candidate, from the quickest to the slowest, with the dropped ones last.
     """
 
-    function: Function | Kernel
-    launch: Mapping[str, Any]
-    candidate: Candidate
-    trials: tuple[Trial, ...]
-    cached: bool
-
-    def __post_init__(self) -> None:
-        self._set_target(self.function, dict(self.launch))
-
-    def __reduce__(self) -> tuple[object, ...]:  # The copy module would not run __post_init__.
-        return Tuned, (self.function, self.launch, self.candidate, self.trials, self.cached)
+    def __init__(
+        self,
+        tuner: Tuner,
+        targets: Mapping[Candidate, Target],
+        call: Call,
+        winner: Candidate,
+        are_exact: Sequence[bool],
+    ) -> None:
+        self.function = targets[winner].function
+        self.launch = targets[winner].keywords
+        self.candidate = winner.values
+        self.trials = tuner.trials(call)
+        self.cached = not tuner.has_timed and bool(tuner.outcomes)
+        self._tuner = tuner
+        self._targets = targets
+        self._are_exact = are_exact
+        self._device_index = call.device.index_to_build_for
+        self._by_kind: dict[int, object] = {}
+        self._set_targets(
+            self._by_kind, sum(1 << position for position, is_exact in enumerate(are_exact[:64]) if is_exact)
+        )
 
     def bind(self, /, *args: Any, **keywords: Any) -> _core.Step:
-        return self.function.bind(*args, **{**self.launch, **keywords})
+        (function, launch, _), _ = self._choose(args, keywords)
+        return function.bind(*args, **{**launch, **keywords})
+
+    def __copy__(self) -> Tuned:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Tuned:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<kilnjit.Tuned {self.function!r} with {trials.format_candidate(self.candidate)}>"
 
     def __str__(self) -> str:
-        return table(self.trials)
+        return trials.table(self.trials)
+
+    def _find_target(self, kind: int, args: Sequence[Any], keywords: Mapping[str, Any]) -> object:
+        """The call core asks this for a kind of call that `_by_kind` lacks."""
+        (function, launch, _), is_final = self._choose(args, keywords)
+        target = (function, tuple(launch), tuple(launch.values()))
+        if is_final and len(self._by_kind) < _MAX_TARGETS:
+            self._by_kind[kind] = target
+        return target
+
+    def _choose(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Target, bool]:
+        if keywords.keys() & set(Launch._fields):  # A launch shape that was made for the winner fits no other.
+            return Target(self.function, self.launch, None), True
+        origin = self.function._origin(self._device_index)
+        assert origin and origin[2].signature
+        names = origin[2].signature.names[len(args) :]
+        named = [keywords.get(name or "", keywords.get(f"{name}_", _core.DEFERRED)) for name in names]
+        while named and named[-1] is _core.DEFERRED:
+            named.pop()
+        args = [*args, *named]
+        call = PlainCall(self._targets, args, self._are_exact, plain_call.device_of(args, self.function))
+        decision = self._tuner.choose(call, may_time=False, may_compare=may_time(self._tuner.settings))
+        self._tuner.warn()
+        if decision.revokes_others:
+            self._by_kind.clear()
+        return self._targets[decision.candidate], decision.is_final
 
 
 def tune(
     function: Function | Kernel,
-    candidates: Iterable[Candidate],
+    candidates: Iterable[Mapping[str, Any]],
     /,
     *args: Any,
     capture: StrPath | None = None,
-    reference: Candidate | Callable[..., Any] | None = None,
+    reference: Mapping[str, Any] | Callable[..., Any] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     repeat: int = 10,
@@ -68,10 +118,8 @@ def tune(
     candidate, or a function of the arguments that writes or returns the outputs. The choice is stored, and a later
     call reuses it unless `again` is true.
     """
-    if not isinstance(function, Function | Kernel):
-        raise ArgumentError(f"tune needs a function or kernel, but got {function!r}.")
     check_numbers(rtol=rtol, atol=atol, repeat=repeat, timeout=timeout, device=device)
-    _check_launch_keywords(launch)
+    _check_arguments(function, candidates, reference, launch)
     if capture is not None and (args or callable(reference)):
         raise ArgumentError("a capture takes the place of the arguments, and its reference must be a candidate.")
     folder = None if capture is None else absolute_path("capture", capture)
@@ -79,48 +127,59 @@ def tune(
     if manifest and manifest.launch:
         launch = {**manifest.launch._asdict(), **launch}
 
-    prepared, prepared_reference = _prepare_candidates(function, candidates, reference, launch)
-    if manifest:
-        problem = choice_keys.problem_of_capture(manifest, device)
-    else:
-        problem = choice_keys.problem_of_arguments(args, function)
-    job = TuningJob(function, prepared, prepared_reference, problem, args=args, capture=folder, rtol=rtol, atol=atol)
-    choice, cached = job.choose(repeat, timeout, again)
+    targets = {}
+    given = {"reference": reference} if isinstance(reference, Mapping) else {}
+    for name, values in (*given.items(), *enumerate(candidates)):
+        target = plain_call.target_of(function, values, launch)
+        targets[Candidate(str(name), trials.format_candidate(values), values)] = target
+    listed = list(targets)[len(given) :]
+    if not listed:
+        raise ArgumentError("tune needs at least one candidate.")
+    rules = Rules(next(iter(targets)) if given else reference, rtol, atol, timeout, max(repeat, 1))  # type: ignore[arg-type]
 
-    winner = prepared[choice.winner]
-    tuned = Tuned(winner.function, winner.launch_keywords, winner.candidate, _rank_trials(prepared, choice), cached)
-    if not quiet and not cached:
+    call: Call
+    if folder and manifest:
+        if manifest.target == "triton":
+            raise CaptureError("a Triton-Ascend capture has no source to tune.")
+        capture_folder.check_files(folder, manifest)
+        place = _backends.open_device(manifest.target, -1 if manifest.device == "host" else device)
+        problem, call = plain_call.problem_of_capture(manifest), CapturedCall(targets, folder, manifest, place)
+        are_exact = [kinds.is_exact(argument.type) for argument in manifest.arguments]
+    else:
+        place = plain_call.device_of(args, function)
+        are_exact = _exact_parameters(targets[listed[0]].function)
+        problem, call = plain_call.problem_of_arguments(args), PlainCall(targets, args, are_exact, place)
+
+    keys = plain_call.keys_of(problem, targets, rules, place)
+    store = Store(target.function._program for target in targets.values())
+    tuner = Tuner(repr(function), listed, rules, store, Choice(keys[0], repr(function), 0, "", ()))
+    tuner.reads_store = not again
+    tuner.adopt(None if again else next(filter(None, map(store.read, keys)), None))
+    winner = tuner.choose(call, may_time=may_time(None), may_compare=True).candidate
+    if isinstance(tuner.obstacle, Incomparable):
+        raise ArgumentError(f"{function!r}\n  cannot be tuned: {tuner.obstacle} Use arrays for inputs and outputs.")
+    tuner.warn(shows_dropped=False)
+    tuned = Tuned(tuner, targets, call, winner, are_exact)
+    if not quiet and not tuned.cached:
         print(tuned)
     return tuned
 
 
-def _check_launch_keywords(launch: Mapping[str, Any]) -> None:
-    for name in launch:
-        if name not in Launch._fields:
-            known_names = [*Launch._fields, *(tune.__kwdefaults__ or ())]
-            advice = suggestion(name, known_names) or " Give the function's arguments by position."
-            raise ArgumentError(f"tune takes no {name}=.{advice}")
-
-
-def _prepare_candidates(
-    function: Function | Kernel,
-    candidates: Iterable[Candidate],
-    reference: Candidate | Callable[..., Any] | None,
-    launch: Mapping[str, Any],
-) -> tuple[list[PreparedCandidate], PreparedCandidate | Callable[..., Any] | None]:
-    """Return the prepared candidates and the reference, which is prepared too if it is a candidate."""
+def _check_arguments(function: object, candidates: object, reference: object, launch: Mapping[str, Any]) -> None:
+    if not isinstance(function, Function | Kernel):
+        raise ArgumentError(f"tune needs a function or kernel, but got {function!r}.")
+    for name in launch.keys() - set(Launch._fields):
+        advice = suggestion(name, [*Launch._fields, *(tune.__kwdefaults__ or ())])
+        raise ArgumentError(f"tune takes no {name}=.{advice or ' Give the arguments by position.'}")
     if not isinstance(candidates, Iterable) or isinstance(candidates, Mapping | str):
         raise ArgumentError(f"tune needs a list of candidates, but got {candidates!r}.")
     if not (reference is None or callable(reference) or isinstance(reference, Mapping)):
         raise ArgumentError(f"reference needs a candidate or a function, but got {reference!r}.")
-    prepared = [PreparedCandidate(function, candidate, launch) for candidate in candidates]
-    if not prepared:
-        raise ArgumentError("tune needs at least one candidate.")
-    if isinstance(reference, Mapping):
-        return prepared, PreparedCandidate(function, reference, launch)
-    return prepared, reference
 
 
-def _rank_trials(candidates: list[PreparedCandidate], choice: Choice) -> tuple[Trial, ...]:
-    pairs = zip(candidates, choice.trials, strict=True)
-    return ranked(Trial(prepared.candidate, seconds, problem) for prepared, (seconds, problem) in pairs)
+def _exact_parameters(function: Function | Kernel) -> list[bool]:
+    """If the source does not show the parameters' types, every integer makes a kind of its own."""
+    program = function._program
+    name = template_args.split_name(function._name)[0] if function._name else ""
+    found = prototypes.find(program.sources, program.options, name) if name else []
+    return [kinds.is_exact(item.type) for item in found[0].parameters] if len(found) == 1 else [True] * 64

@@ -16,9 +16,9 @@ from kilnjit._call.outputs import note_write
 from kilnjit._call.plan import LAUNCH_KEYWORDS
 from kilnjit._call.signature import Type
 from kilnjit._core import CURRENT_STREAM
-from kilnjit._tune.reference_state import Reference
 from kilnjit.errors import ArgumentError, suggestion
 from kilnjit.torch import _compile_cache, _gradients, _schemas
+from kilnjit.torch._reached_state import ReachedState
 from kilnjit.torch._schemas import Argument
 
 Values = dict[str, Any]
@@ -129,7 +129,7 @@ class CallableOperator:
 
         # The functions may use real tensors, which a fake mode would refuse to read.
         with _disable_current_modes():
-            reached = Reference(self._output_rules, ())
+            reached = ReachedState(self._output_rules)
         if reached.unreadable:
             return os.urandom(16).hex()
         sources = list(map(_compile_cache.source_digest, reached.programs))

@@ -17,8 +17,7 @@ from kilnjit._op.expressions import Expression
 from kilnjit._op.family import BaseFamily
 from kilnjit._op.op import Op, dtypes_of
 from kilnjit._op.roles import Roles
-from kilnjit._op.spec import RETURN, python_name
-from kilnjit._op.stored_outcomes import value_text
+from kilnjit._op.spec import RETURN, python_name, value_text
 from kilnjit.errors import ArgumentError
 from kilnjit.torch import _compile_cache, _schemas
 from kilnjit.torch._schemas import Argument

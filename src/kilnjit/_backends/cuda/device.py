@@ -11,9 +11,10 @@ from kilnjit import _core
 from kilnjit._backends.blocks import Block
 from kilnjit._backends.cuda import targets
 from kilnjit._backends.cuda.blocks import GpuBlock, Mapper
+from kilnjit._backends.cuda.differences import Comparer
 from kilnjit._backends.cuda.shared_memory import SharedMemoryFiller
 from kilnjit._backends.cuda.timer import EventTimer
-from kilnjit._backends.device import Device, Extent, Fault, T, extent_around
+from kilnjit._backends.device import Device, Extent, Fault, T
 from kilnjit._call import driver
 from kilnjit._formats.capture import TensorMap
 from kilnjit.errors import CaptureError, LaunchError, LoadError
@@ -42,6 +43,20 @@ class Gpu(Device):
     def name(self) -> str:
         return f"{driver.device_name(self.index)} (sm_{driver.capability(self.index)})"
 
+    def architecture(self) -> str:
+        return f"sm_{driver.capability(self.index)}"
+
+    def environment_for_sandbox(self) -> dict[str, str]:
+        prefix = "MIG" if " MIG " in driver.device_name(self.index) else "GPU"
+        return {"CUDA_VISIBLE_DEVICES": f"{prefix}-{self.identity()}"} if self.identity() else {}
+
+    def identity(self) -> str:
+        return driver.device_uuid(self.index)
+
+    def check_can_fault(self) -> None:
+        if driver.is_shared_through_mps(self.index):
+            raise CaptureError(f"cuda:{self.index} is shared through MPS, where one process's fault ends the others")
+
     @property
     def index_to_build_for(self) -> int:
         return self.index
@@ -51,6 +66,9 @@ class Gpu(Device):
         if built_for and capability not in map(targets.number_of, built_for):
             return str(capability)
         return ""
+
+    def with_current_stream(self) -> Device:
+        return Gpu(self.index, _core.current_stream(self.index))
 
     def within(self, work: Callable[[], T]) -> T:
         def relaxed(device: int, context: int) -> T:
@@ -153,9 +171,24 @@ class Gpu(Device):
             Fault(driver.status_text(status), is_bad_address=status == driver.ERROR_ILLEGAL_ADDRESS) if status else None
         )
 
-    def memory_around(self, address: int) -> Extent | None:
+    def differing_chunks(self, memory: str, first: int, second: int, size: int, chunk_size: int) -> list[int] | None:
+        if memory == "host" or size <= chunk_size or not self._comparer:
+            return None
+        count = -(-size // chunk_size)
+        flags = self.allocate("cuda", count)
+        self.fill("cuda", flags, 0, count)
+        return self._comparer.differing_chunks(first, second, size, chunk_size, flags)
+
+    @functools.cached_property
+    def _comparer(self) -> Comparer | None:
+        try:
+            return Comparer(self.index)
+        except LoadError:  # The driver has no compiler for PTX.
+            return None
+
+    def allocation_around(self, address: int) -> Extent | None:
         allocation = driver.allocation_around(address)
-        return extent_around("cuda", address, allocation) if allocation else super().memory_around(address)
+        return Extent("cuda", allocation.start, len(allocation)) if allocation else super().allocation_around(address)
 
     def encode_tensor_map(self, map: TensorMap, address: int) -> bytes:
         buffer = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)

@@ -1,7 +1,6 @@
-"""Fingerprints a reference that is a Python function, so that a stored choice is not reused after it changes.
+"""Fingerprints Python functions, so that torch.compile's disk caches miss after one that makes an output has changed.
 
-The fingerprint is the same in every process. It goes into the keys of users' stored choices, so neither its values
-nor their order may change.
+The fingerprint is the same in every process.
 """
 
 from __future__ import annotations
@@ -16,7 +15,7 @@ import numbers
 import os
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from kilnjit._api.callables import Function, Kernel
@@ -24,31 +23,29 @@ from kilnjit._api.library import Library
 from kilnjit._api.program import Program
 from kilnjit._call.dtypes import dtype_name
 from kilnjit._system.hashing import digest
-from kilnjit._tune.choice_keys import base_folder
 
 _MAX_OBJECTS = 10_000
 _PICKLE_PROTOCOL = 2
 _PLAIN_VALUE = numbers.Number | str | bytes | enum.Enum | None
 
 
-class Reference:
-    """The fingerprint of a reference, and of everything that it reaches by name in the user's own modules.
+class ReachedState:
+    """The fingerprint of some functions, and of everything that they reach by name in the user's own modules.
 
-    - `code` describes the reference's bytecode, and the functions and plain values that it reaches.
+    - `code` describes their bytecode, and the functions and plain values that it reaches.
     - `state` describes the contents of the arrays, objects and native sources that it reaches.
     - `programs` has the program of each kilnjit function that it may call.
     - `unreadable` names something that it uses whose state cannot be read, such as "lock". Otherwise it is empty.
     """
 
-    def __init__(self, reference: object, arguments: Sequence[object]) -> None:
-        self._argument_ids = {id(argument) for argument in arguments}
+    def __init__(self, functions: object) -> None:
         self._seen: dict[int, object] = {}  # This keeps the objects alive, so that no id is reused.
         self._own_package: str | None = None  # The top-level package of the first function that is reached.
         self._queue: list[Any] = []  # The objects whose state is to be read.
         self._names_in_code: set[str] = set()  # The global and attribute names that the bytecode uses.
         self.programs: list[Program] = []
         self.unreadable = ""
-        self.code = self._describe(reference)
+        self.code = self._describe(functions)
         self.state: list[object] = []
         for item in self._queue:  # The queue grows during the loop, as objects lead to others.
             if len(self._queue) > _MAX_OBJECTS:
@@ -117,14 +114,14 @@ class Reference:
             self._enqueue(tuple(values))
 
     def _check_imports(self, function: types.FunctionType) -> None:
-        """Mark the reference as unreadable if a function imports one of the user's modules while it runs."""
+        """Mark the state as unreadable if a function imports one of the user's modules while it runs."""
         for name, is_relative in _imports(function.__code__):
             if is_relative or _is_users_package(_top_package(name), self._own_package):
                 self.unreadable = f"module that it imports while it runs ({name or '.'})"
 
     def _enqueue(self, item: object) -> None:
-        """Queue an object, unless it has been seen already or is an argument of the tuned call."""
-        if id(item) not in self._seen and id(item) not in self._argument_ids:
+        """Queue an object, unless it has been seen already."""
+        if id(item) not in self._seen:
             self._seen[id(item)] = item
             self._queue.append(item)
 
@@ -203,7 +200,7 @@ def _program_facts(program: Program) -> object:
     options = program.options
     flags = (*options.flags, *options.host_flags, *options.link_flags, *options.libraries)
     absolute_paths = [*options.include_dirs, *(flag.path for flag in flags if flag.path)]
-    base = base_folder(program)
+    base = program.sources.base_folder
     paths = [os.path.relpath(path, base) for path in absolute_paths]
     source_digests = [digest(text) for text in program.sources.peek()]
     return [source_digests, options.defines, [flag.text for flag in flags], paths, options.std, options.fast_math]
@@ -224,7 +221,7 @@ def _is_users(item: Any, own_package: str | None) -> bool:
 
 
 def _is_users_package(package: str, own_package: str | None) -> bool:
-    """Say whether a package is the reference's own, or is neither installed nor a part of Python or kilnjit.
+    """Say whether a package is the first function's own, or is neither installed nor a part of Python or kilnjit.
 
     A package of unknown origin counts as the user's, so that its state is compared.
     """

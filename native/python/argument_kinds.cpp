@@ -1,0 +1,111 @@
+#include "python/argument_kinds.h"
+
+#include "core/errors.h"
+#include "python/markers.h"
+#include "python/read_array.h"
+#include "python/tensor_map.h"
+
+namespace kilnjit {
+namespace {
+
+constexpr int64_t kNothing = INT64_MIN;  // This stands for None, and for an argument that was left out.
+constexpr int kMaxDepth = 32;
+constexpr Py_ssize_t kMaxItems = 16;  // The numbers in a longer list are data, and no settings.
+
+PyObject* kind_of(PyObject*, PyObject* args) {
+  return guarded([&]() -> PyObject* {
+    PyObject *values, *are_exact;
+    int tracks_odd_factors;
+    if (!PyArg_ParseTuple(args, "OOp", &values, &are_exact, &tracks_odd_factors)) return nullptr;
+    CallKind kind(tracks_odd_factors);
+    ArgumentKinds arguments(kind);
+    const std::vector<Ref> flags = items_of(are_exact);
+    size_t index = 0;
+    for (const Ref& value : items_of(values)) {
+      arguments.add(value.get(), index < flags.size() && is_true(flags[index].get()));
+      ++index;
+    }
+    return PyLong_FromLongLong(kind.value());
+  });
+}
+
+PyMethodDef functions[] = {
+    {"kind_of", kind_of, METH_VARARGS, "Return the kind of a call that has these arguments."},
+    {},
+};
+
+}  // namespace
+
+void ArgumentKinds::add(PyObject* value, bool is_exact, int depth) {
+  if (!value || value == Py_None || value == deferred_marker) return kind_.add_exact(kNothing);
+  if (PyLong_Check(value)) return add_integer(value, is_exact);
+  if (PyFloat_Check(value)) return kind_.add_real(PyFloat_AS_DOUBLE(value));
+  if (PyBytes_Check(value)) return kind_.add_bytes(PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value));
+  if (PyUnicode_Check(value)) {
+    const auto* characters = static_cast<const char*>(PyUnicode_DATA(value));
+    return kind_.add_bytes(characters, PyUnicode_GET_LENGTH(value) * PyUnicode_KIND(value));
+  }
+  if (PyDict_Check(value) || PyTuple_Check(value) || PyList_Check(value)) return add_container(value, depth);
+  if (try_add_array(array_behind(value))) return;
+  switch (exporter_of(value)) {
+    case Exporter::boolean: return kind_.add_exact(is_true(value));
+    case Exporter::integer: return add_integer(own(PyNumber_Index(value)).get(), is_exact);
+    case Exporter::real: return add(own(PyNumber_Float(value)).get(), false);
+    case Exporter::complex:
+      add(attribute(value, "real").get(), false);
+      return add(attribute(value, "imag").get(), false);
+    case Exporter::stream: return kind_.add_exact(kNothing);
+    default: break;
+  }
+  if (PyRange_Check(value)) return add(own(PyObject_Repr(value)).get(), false);
+  if (PyObject_HasAttrString(value, "__fspath__")) return add(own(PyOS_FSPath(value)).get(), false);
+  kind_.add_exact(0);
+}
+
+void ArgumentKinds::add_integer(PyObject* integer, bool is_exact) {
+  const auto number = static_cast<int64_t>(PyLong_AsUnsignedLongLongMask(integer));
+  is_exact ? kind_.add_exact(number) : kind_.add_size(number);
+}
+
+void ArgumentKinds::add_container(PyObject* container, int depth) {
+  if (depth > kMaxDepth) return;
+  const bool is_dict = PyDict_Check(container);
+  const Ref items = own(is_dict ? PyDict_Items(container) : PySequence_Tuple(container));
+  const Py_ssize_t count = PySequence_Fast_GET_SIZE(items.get());
+  kind_.add_size(count);
+  for (Py_ssize_t index = 0; index < count; ++index) {
+    PyObject* item = PySequence_Fast_GET_ITEM(items.get(), index);
+    if (count > kMaxItems && PyList_Check(container) && (PyLong_Check(item) || PyFloat_Check(item))) continue;
+    add(item, false, depth + 1);
+  }
+}
+
+bool ArgumentKinds::try_add_array(PyObject* value) {
+  const Exporter exporter = exporter_of(value);
+  if (exporter == Exporter::handle) return false;
+  ScopedHold hold;
+  Array array;
+  try {
+    if (!read_array(value, exporter, array, hold)) return false;
+  } catch (const Refusal&) {  // The call itself will report it.
+    return false;
+  }
+  if (array.dtype == Dtype::record && array.ndim == 0 && array.memory == Memory::host) {
+    kind_.add_bytes(array.data, array.itemsize);  // It is a struct, any of whose fields may be a flag.
+    return true;
+  }
+  kind_.add_exact(static_cast<int64_t>(array.dtype));
+  kind_.add_shape(array);
+  if (array.element_count() == 0) return true;
+  kind_.add_layout(array, array.is_contiguous(), 0);
+  if (array_count_ == kMaxAliases) return true;
+  for (size_t earlier = 0; earlier < array_count_; ++earlier) {
+    if (addresses_[earlier] == array.data) kind_.add_alias(earlier, array_count_);
+  }
+  addresses_[array_count_++] = array.data;
+  return true;
+}
+
+void add_argument_kinds(PyObject* module) { add_functions(module, functions); }
+
+}  // namespace kilnjit

@@ -1,0 +1,29 @@
+// Works out the kind of a call from its Python arguments.
+#pragma once
+
+#include "core/call_kind.h"
+#include "python/python.h"
+
+namespace kilnjit {
+
+class ArgumentKinds {
+ public:
+  explicit ArgumentKinds(CallKind& kind) : kind_(kind) {}
+
+  // `is_exact` says that an integer is no size, but an enumerator. A null value is an argument that was left out.
+  void add(PyObject* value, bool is_exact, int depth = 0);
+
+ private:
+  void add_integer(PyObject* integer, bool is_exact);
+  void add_container(PyObject* container, int depth);
+  bool try_add_array(PyObject* value);
+
+  static constexpr size_t kMaxAliases = 64;
+  CallKind& kind_;
+  size_t array_count_ = 0;
+  const char* addresses_[kMaxAliases];
+};
+
+void add_argument_kinds(PyObject* module);
+
+}  // namespace kilnjit

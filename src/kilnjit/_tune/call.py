@@ -1,0 +1,98 @@
+"""Defines what a front end gives to the tuner: the candidates, the rules, and a call to try them on."""
+
+from __future__ import annotations
+
+import abc
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kilnjit._api.callables import Function, Kernel
+from kilnjit._backends.device import Device
+from kilnjit._capture.snapshot import StagedCall
+from kilnjit._formats.capture import Manifest
+from kilnjit._system.settings import Settings
+from kilnjit.errors import Error
+
+DEFAULT_TIMEOUT_SECONDS = 120.0
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    name: str  # This identifies it in a stored choice.
+    label: str
+    values: Mapping[str, Any]  # These are as the user gave them.
+
+
+class Rules(NamedTuple):
+    # Without a reference of the user's, the first candidate that runs is the reference.
+    reference: Candidate | Callable[..., Any] | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    timeout: float = DEFAULT_TIMEOUT_SECONDS
+    repeat: int = 0
+
+
+class Captured(NamedTuple):
+    """A candidate's call on a capture's data."""
+
+    folder: str
+    manifest: Manifest
+    binary: bytes
+
+
+def may_time(environment: Settings | None) -> bool:
+    """Say whether the environment allows new times. In torch's deterministic mode, no choice may depend on them."""
+    torch = sys.modules.get("torch")
+    return (not environment or environment.may_measure) and not (torch and torch.are_deterministic_algorithms_enabled())
+
+
+class Call(abc.ABC):
+    kind: object  # This is equal for calls of one kind. See native/core/call_kind.h.
+    has_data = True  # A call that JAX traces, or that tuning has made up, has only the shapes of its arrays.
+    label = "this call"
+    fixed_in_place: Collection[str] = ()  # The candidates were chosen for the alignment of these arrays.
+    output_names: Sequence[str] = ()  # A reference in Python must return these.
+
+    def __init__(self, candidates: list[Candidate], device: Device) -> None:
+        self.candidates = candidates  # They are in their declared order, after any reference.
+        self.device = device
+        self.refusals: dict[Candidate, Error] = {}
+        self.agreed: list[Candidate] = []  # These have agreed with the reference on this very call.
+
+    def can_be_run(self) -> bool:
+        """A graph's capture must not be disturbed."""
+        device = self.device.with_current_stream()
+        return not device.within(device.is_recording_a_graph)
+
+    @abc.abstractmethod
+    def callable_of(self, candidate: Candidate) -> Function | Kernel:
+        """Return the code that a candidate runs for this call, without building it."""
+
+    @abc.abstractmethod
+    def check(self, candidate: Candidate) -> None:
+        """Build a candidate, and raise an error unless it takes this call."""
+
+    @abc.abstractmethod
+    def stage(self, candidate: Candidate) -> StagedCall | Captured: ...
+
+    @abc.abstractmethod
+    def extremes(self) -> Sequence[Call]:
+        """Return up to two made-up calls of this kind: with its least sizes and its greatest, and with other reals."""
+
+    def other_kinds(self) -> Iterator[tuple[Call, bool]]:
+        """Yield a made-up call of each kind that a program may well meet next, and whether that kind is a likely one."""
+        return iter(())
+
+    @abc.abstractmethod
+    def with_arguments(self, replace: Callable[[Any], Any]) -> Call:
+        """Return the call with each of its arguments replaced."""
+
+    @abc.abstractmethod
+    def run_function(self, function: Callable[..., Any]) -> Any:
+        """Call a reference in Python with this call's arguments."""
+
+    def given_array(self, name: str) -> object:
+        """Return the caller's own array, if the function may be passed a copy of it."""
+        return None

@@ -1,0 +1,162 @@
+"""Saves a call's inputs for the sandbox, and says which of them are to be made up."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from typing import NamedTuple
+
+from kilnjit._call.dtypes import DTYPE_SIZES
+from kilnjit._capture import phantoms, state, transfer
+from kilnjit._capture.snapshot import POISON, RAW_PREFIX, VARIABLE_PREFIX, StagedCall
+from kilnjit._capture.spool import Spool
+from kilnjit._formats.capture import Manifest, NoteKind, View
+from kilnjit._replay.comparison.messages import Content, Run, Style
+from kilnjit._replay.tolerances import is_floating
+from kilnjit._tune import kinds
+from kilnjit._tune.call import Call, Candidate, Captured
+from kilnjit.errors import ArgumentError, CaptureError
+
+ANY_INTEGER = 0
+# The memory behind an argument of such a type holds a value that the caller gave, and not an array.
+TEXT_OR_CONTAINER = r"const char\*$|(const )?std::(string|vector|optional|pair|tuple)[^*]*$"
+_SMALL_BYTES = 64 << 10
+_PAGE_BYTES = 4096
+_PADDED_DTYPES = ("record", "longdouble")  # Their padding is never written, so it must not be poisoned.
+
+
+class Incomparable(CaptureError):
+    """The call may have an output that a sandbox cannot see."""
+
+
+class Data(NamedTuple):
+    style: Style = Style.REAL
+    seed: int = 0
+    limit: int | None = None  # Integers are made up below this, or are ANY_INTEGER. With None, they stay.
+    moves_arrays: bool = False  # Each array is aligned as badly as its kind allows.
+    alters_variables: bool = False
+
+
+class Inputs:
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        self._saved: dict[object, Content] = {}
+        self._by_names: dict[object, tuple[Content, int]] = {}  # The real call's contents, with their sizes.
+
+    def run_of(self, call: Call, candidate: Candidate, data: Data, spool: Spool) -> Run:
+        """`spool` takes the files that only this request needs."""
+        staged = call.stage(candidate)
+        run = _run_of_capture(staged, spool) if isinstance(staged, Captured) else self._run_of_call(call, staged, spool)
+        manifest = run.manifest
+        for note, kind in zip(manifest.notes, manifest.note_kinds, strict=True):
+            if kind == NoteKind.INCOMPARABLE:
+                raise Incomparable(note)
+        regions, contents = list(manifest.regions), list(run.contents)
+        for index, region in enumerate(regions):
+            views = _views_in(manifest, index)
+            names = [run.names[view.name] for view in views]
+            if (
+                data.style != Style.REAL
+                and contents[index] != Content()
+                and (dtype := _made_up_dtype(run, index, data))
+            ):
+                seed = zlib.crc32(f"{names} {data.seed}".encode())
+                contents[index] = Content(random_dtype=dtype, seed=seed, limit=data.limit or 0)
+            elif contents[index].offset < 0 and data.style != Style.REAL:
+                raise ArgumentError(f"the elements of {names[0]} cannot be made up")
+            if region.fill == POISON and any(view.dtype in _PADDED_DTYPES for view in views):
+                regions[index] = region._replace(fill="00")
+            has_map = any(item.map and item.region == index for item in manifest.arguments)
+            may_move = not (has_map or region.symbol or set(names) & set(call.fixed_in_place))
+            if data.moves_arrays and may_move and region.remainder % kinds.ALIGNMENT == 0:
+                regions[index] = regions[index]._replace(remainder=kinds.ALIGNMENT)
+        return run._replace(manifest=manifest._replace(regions=tuple(regions)), contents=tuple(contents))
+
+    def samples(self, run: Run) -> dict[View, bytes | None]:
+        """Return the start of each of a real call's inputs, or None for one that has no data."""
+        samples: dict[View, bytes | None] = {}
+        for view in filter(lambda view: _is_array(view, run.manifest), run.manifest.views):
+            content = run.contents[view.region]
+            if content.offset < 0:
+                samples[view] = None
+            elif content.file:
+                start, size = view.span
+                samples[view] = self._spool.read(content.file, content.offset + start, min(size, _SMALL_BYTES))
+        return samples
+
+    def _run_of_call(self, call: Call, staged: StagedCall, spool: Spool) -> Run:
+        snapshot = staged.snapshot
+        snapshot.device.within(snapshot.device.synchronize)
+        state.add_host_variables(snapshot)
+        pointers = state.follow_addresses(snapshot)
+        manifest = snapshot.for_this_machine(spool.write(snapshot.origin[1].binary))
+        contents = tuple(self._content(call, staged, index, spool) for index in range(len(manifest.regions)))
+        # A table's addresses differ in each run. A host variable is as likely to count calls as to hold a result.
+        ignored = {pointer.region for pointer in pointers}
+        ignored |= {index for index, region in enumerate(manifest.regions) if region.symbol and region.memory == "host"}
+        compared = [view.name for view in manifest.views if view.written and view.region not in ignored]
+        names = {view.name: staged.name_of(view.name) for view in manifest.views}
+        return Run(
+            manifest, contents, names, tuple(name for name in compared if name not in staged.scratch_views), pointers
+        )
+
+    def _content(self, call: Call, staged: StagedCall, index: int, spool: Spool) -> Content:
+        """A content with a negative offset stands for an array that has no elements to save."""
+        snapshot = staged.snapshot
+        region, views = snapshot.manifest.regions[index], _views_in(snapshot.manifest, index)
+        span = snapshot.span(index, 0, region.size)
+        is_dense = all(view.is_dense or view.name in staged.scratch_views for view in views)
+        if (snapshot.is_filled(index) and is_dense) or not region.size:  # Poison in gaps would differ between runs.
+            return Content()
+        names = tuple(staged.name_of(view.name) for view in views)
+        if not phantoms.has_memory(span.address):
+            content, size = self._by_names.get(names, (Content(), -1))
+            return content if region.size <= size else Content(offset=-1)
+        is_named = all(view.name in staged.array_names for view in views)
+        if not is_named and region.size <= _SMALL_BYTES:  # Such an argument may be a candidate's own, as a text is.
+            content = snapshot.device.within(lambda: transfer.read(span).raw)
+            key: object = content
+        else:
+            key = (call, names, tuple(view.span for view in views)) if is_named else (span.address, span.size)
+        if key not in self._saved:
+            # The host maps a large file, so its bytes must lie on its pages as they will in memory.
+            offset = region.remainder % _PAGE_BYTES
+            self._saved[key] = Content(self._spool.save(span, offset).file, offset)
+            self._by_names.setdefault(names, (self._saved[key], region.size))
+        return self._saved[key]
+
+
+def _run_of_capture(captured: Captured, spool: Spool) -> Run:
+    manifest = captured.manifest._replace(binary=spool.write(captured.binary), run_paths=())
+    contents = tuple(Content(f"{captured.folder}/{region.input.file}") for region in manifest.regions if region.input)
+    written = tuple(view.name for view in manifest.views if view.written)
+    return Run(manifest, contents, {view.name: view.name for view in manifest.views}, written, pointers=())
+
+
+def _views_in(manifest: Manifest, region: int) -> list[View]:
+    return [view for view in manifest.views if view.region == region]
+
+
+def _is_array(view: View, manifest: Manifest) -> bool:
+    types = [item.type for item in manifest.arguments if item.name == view.name]
+    is_value = any(re.match(TEXT_OR_CONTAINER, type) for type in types)
+    is_of_numbers = view.dtype in DTYPE_SIZES and view.dtype != "longdouble"
+    return is_of_numbers and not is_value and not view.name.startswith(VARIABLE_PREFIX)
+
+
+def _made_up_dtype(run: Run, region: int, data: Data) -> str:
+    """Return the dtype of the random elements that a region gets, or "" if it keeps its own."""
+    manifest = run.manifest
+    views = _views_in(manifest, region)
+    if any(pointer.region == region for pointer in run.pointers):
+        return ""
+    if manifest.regions[region].symbol:  # A variable's type is not known, but most bytes of a float are fine for any.
+        return ("float32" if manifest.regions[region].size % 4 == 0 else "bool") if data.alters_variables else ""
+    if len({view.dtype for view in views}) != 1 or not all(_is_array(view, manifest) for view in views):
+        return ""
+    view = views[0]
+    if is_floating(view.dtype):
+        return view.dtype
+    # Beside other inputs, integers that are written are probably counters or locks.
+    is_counter = view.written and any(not other.written and _is_array(other, manifest) for other in manifest.views)
+    return "" if data.limit is None or is_counter or view.name.startswith(RAW_PREFIX) else view.dtype

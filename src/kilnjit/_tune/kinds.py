@@ -1,0 +1,61 @@
+"""Makes up the numbers of other calls, by the rules of native/core/call_kind.h."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import numbers
+from typing import Any
+
+from kilnjit._bindings import templates
+
+EXACT_UP_TO = 16  # Each size up to this one is a kind of its own.
+ALIGNMENT = 16  # Addresses that are multiples of this are all alike.
+REALS = (0.0, 1.0, 0.7, 2.5, -1.5)  # There is one of each kind.
+_ODD_FACTORS = 3 * 5 * 7
+
+
+def is_exact(cpp_type: str) -> bool:
+    """Say whether each integer that is passed for this type makes a kind of its own, as an enum's do."""
+    return not templates.is_integer_type(cpp_type) and "*" not in cpp_type
+
+
+def least_size(size: int, skip: int) -> int:
+    """Return one of the least sizes of this kind that 3, 5 and 7 do not divide. `skip` tells dimensions apart."""
+    if size <= EXACT_UP_TO:
+        return size
+    unit = size & -size
+    members = range((_bucket(size) // 2 // unit + 1) | 1, _bucket(size) // unit + 1, 2)
+    awkward = list(itertools.islice((odd for odd in members if math.gcd(odd, _ODD_FACTORS) == 1), skip + 1))
+    return unit * (awkward or members)[-1 if awkward else 0]
+
+
+def greatest_size(size: int) -> int:
+    return size if size <= EXACT_UP_TO or size == _bucket(size) else _bucket(size) - (size & -size)
+
+
+def sizes_in_bucket(size: int) -> list[int]:
+    """Return one size of each kind in this size's bucket, with the commonest kinds first."""
+    bucket = _bucket(size)
+    if bucket <= EXACT_UP_TO:
+        return list(range(bucket, bucket // 2, -1))
+    return [bucket - 1, bucket, *(bucket - 2**power for power in range(1, bucket.bit_length() - 2))]
+
+
+def least_real(value: Any) -> Any:
+    """Return another real number of this one's kind. Anything else is returned as it is."""
+    return _scaled(value, 0.61, 1.37)
+
+
+def greatest_real(value: Any) -> Any:
+    return _scaled(value, 0.83, 7.3)
+
+
+def _scaled(value: Any, if_fraction: float, otherwise: float) -> Any:
+    if not isinstance(value, numbers.Real) or isinstance(value, numbers.Integral) or float(value) in (0, 1):
+        return value
+    return float(value) * (if_fraction if 0 < float(value) < 1 else otherwise)
+
+
+def _bucket(size: int) -> int:
+    return 1 << (size - 1).bit_length()

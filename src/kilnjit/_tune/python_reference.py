@@ -1,0 +1,111 @@
+"""Runs a reference that is a Python function, in the caller's own process, and saves what it makes."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from kilnjit import _backends, _core
+from kilnjit._call import outputs, plan
+from kilnjit._call.exporters import is_array
+from kilnjit._call.numbers import NUMBER_KINDS
+from kilnjit._capture import transfer
+from kilnjit._capture.arguments import Array, contiguous_strides, describe
+from kilnjit._capture.snapshot import VARIABLE_PREFIX, StagedCall, result_text
+from kilnjit._capture.spool import Spool
+from kilnjit._capture.transfer import Span
+from kilnjit._formats.capture import View
+from kilnjit._replay.comparison.buffers import RANGES
+from kilnjit._replay.comparison.messages import Expected, ExpectedArray, Style
+from kilnjit._replay.tolerances import is_floating
+from kilnjit._tune.call import Call
+from kilnjit.errors import ArgumentError
+
+
+def run(function: Callable[..., Any], call: Call, staged: StagedCall, spool: Spool) -> Expected:
+    """The function may write the caller's arrays, which are then restored, or it may return the outputs."""
+    snapshot = staged.snapshot
+    views = [view for view in snapshot.manifest.views if view.written and view.name not in staged.scratch_views]
+    written = {staged.name_of(view.name): view for view in views if not view.name.startswith(VARIABLE_PREFIX)}
+    in_place = {}
+    for name in written.keys() - set(call.output_names):
+        view = written[name]
+        _, memory, address, _ = snapshot.span(view.region, view.offset, 0)
+        passed = Array(
+            address, view.dtype, view.itemsize, view.shape, view.strides, memory, snapshot.device.index, None
+        )
+        in_place[name] = describe(call.given_array(name)) or passed
+    backups = {name: spool.save(_span_of(array)) for name, array in in_place.items()}
+    try:
+        returned = call.run_function(function)
+        values = list(returned) if isinstance(returned, tuple | list) else [] if returned is None else [returned]
+        names = list(call.output_names or written)
+        result = None
+        has_result = snapshot.manifest.result.kind in NUMBER_KINDS and snapshot.manifest.success is None
+        is_last_a_result = len(values) == len(names) + 1 or (len(values) == 1 and not call.output_names)
+        if has_result and is_last_a_result and not getattr(values[-1], "shape", ()):
+            number = values.pop()
+            result = result_text(snapshot.manifest.result, number.item() if hasattr(number, "item") else number)
+        shapes = [tuple(getattr(value, "shape", ())) for value in values]
+        if (values or call.output_names) and shapes != [written[name].shape for name in names]:
+            wanted = ", ".join(f"{name} ({written[name].dtype} {list(written[name].shape)})" for name in names)
+            raise ArgumentError(f"the reference must write its outputs, or return arrays laid out as {wanted}.")
+        values = [_with_dtype(value, written[name]) for name, value in zip(names, values, strict=False)]
+        arrays = in_place | {name: _described(value) for name, value in zip(names, values, strict=False)}
+        return Expected({name: _save(array, spool) for name, array in arrays.items()}, result)
+    finally:
+        for name, blob in backups.items():
+            span = _span_of(in_place[name])
+            span.device.within(lambda span=span, blob=blob: transfer.load(span, spool.folder, blob))  # type: ignore[misc]
+            span.device.within(span.device.finish)
+
+
+def random_like(value: Any, made: dict[int, Any]) -> Any:
+    """Return a new array with random elements for a contiguous array of floats, and anything else as it is."""
+    array = describe(value) if is_array(value) else None
+    if not (array and is_floating(array.dtype) and array.strides == contiguous_strides(array.shape, array.itemsize)):
+        return value
+    if id(value) not in made:
+        jax = sys.modules.get("jax")
+        is_jax = jax and isinstance(value, jax.Array)
+        new = outputs.empty(sys.modules["numpy"].empty(0, value.dtype) if is_jax else value, array.shape, None)
+        span = _span_of(_described(new))
+        elements = ctypes.create_string_buffer(span.size)
+        _core.fill_with_reals(ctypes.addressof(elements), span.size, array.dtype, *RANGES[Style.SIGNED], len(made))
+        span.device.within(
+            lambda: span.device.copy_in(span.memory, span.address, ctypes.addressof(elements), span.size)
+        )
+        span.device.within(span.device.finish)
+        made[id(value)] = jax.device_put(new, value.sharding) if jax and is_jax else new
+    return made[id(value)]
+
+
+def _with_dtype(value: Any, view: View) -> Any:
+    """A reference may well be more precise than the function."""
+    if hasattr(value, "detach"):
+        return value.detach().to(getattr(sys.modules["torch"], view.dtype)).resolve_conj().resolve_neg()
+    import numpy
+
+    dtype: Any = outputs.numpy_dtype(view.dtype) if view.dtype != "record" else None
+    return value.astype(dtype or value.dtype) if is_array(value) else numpy.asarray(value, dtype)
+
+
+def _described(value: object) -> Array:
+    array = describe(value)
+    if not array:
+        raise ArgumentError(f"the reference has returned a {type(value).__name__}, which cannot be read as an array.")
+    return array
+
+
+def _span_of(array: Array) -> Span:
+    """Return an array's memory, once all work on its device has finished."""
+    device = _backends.open_device(plan.target_for_memory(array.memory), -1 if array.memory == "host" else array.device)
+    device.within(device.finish)
+    return Span(device, array.memory, *array.view().span)
+
+
+def _save(array: Array, spool: Spool) -> ExpectedArray:
+    span = _span_of(array)
+    return ExpectedArray(spool.save(span).file, array.address - span.address, array.strides)

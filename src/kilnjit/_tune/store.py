@@ -1,0 +1,139 @@
+"""Keeps what tuning has found out, as choices in the cache, the bundles and the record."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from kilnjit._api.callables import Function, Kernel
+from kilnjit._api.program import Program
+from kilnjit._build import bundle_inputs, bundle_reader, record_writer
+from kilnjit._cache import choices
+from kilnjit._cache import store as cache_store
+from kilnjit._formats import choice as choice_format
+from kilnjit._formats.choice import Choice, StoredCandidate
+from kilnjit._recipe import template_args
+from kilnjit._recipe.artifact import Artifact
+from kilnjit._recipe.recipe import Recipe
+from kilnjit._system import file_state, log, settings
+from kilnjit._system.hashing import digest_of
+from kilnjit._system.paths import resolve
+
+
+class Outcome(NamedTuple):
+    """What is known of one candidate. _formats/choice.py describes the fields."""
+
+    seconds: float | None = None
+    problem: str = ""
+    disagrees_with: str = ""
+    is_faulty: bool = False
+    right_for: frozenset[str] = frozenset()
+    wrong_for: frozenset[str] = frozenset()
+    detail: str = ""  # This may quote an element of an array, so it is never stored.
+
+
+def outcomes_in(choice: Choice) -> dict[str, Outcome]:
+    return {
+        name: Outcome(*trial, disagrees_with, is_faulty, frozenset(right_for), frozenset(wrong_for))
+        for (name, disagrees_with, is_faulty, right_for, wrong_for), trial in zip(
+            choice.candidates, choice.trials, strict=True
+        )
+    }
+
+
+def recipe_of(function: Function | Kernel, device: int | None) -> Recipe:
+    """Return the recipe of a function's source, without building it."""
+    program, on_device = function._program, function._on_device
+    name = template_args.split_name(function._name)[0] if function._name else ""
+    return program.recipe(on_device, program.candidate_sources(name, on_device)[0], (), device, program.sources.read())[
+        0
+    ]
+
+
+def options_outside_recipe(program: Program) -> object:
+    """Return the options that matter for tuning although a recipe does not hold them, or None if none is set."""
+    options = program.options.under(settings.read())
+    compiler = "" if options.compiler == "auto" else os.path.basename(options.compiler)
+    values = [compiler, options.forbid_spills, options.forbid_local_memory, options.dtypes]
+    return values if any(values) else None
+
+
+class Store:
+    """The choices for candidates that are built from these programs, which all have the same sources."""
+
+    def __init__(self, programs: Iterable[Program]) -> None:
+        self._programs = list(dict.fromkeys(programs))
+        first = self._programs[0]
+        self.settings = first.options.under(settings.read()).applied_to(settings.read())
+        self._base_folder = first.sources.base_folder
+        self.failed_builds: list[tuple[Recipe, Artifact]] = []  # An edit to one of their headers may mend them.
+
+    def claim(self, choice: Choice) -> contextlib.AbstractContextManager[object]:
+        """Claim a key, so that the ranks of one kind of device measure once, and agree."""
+        return cache_store.Store(self.settings).claim(
+            f"tuning-{digest_of(choice.key)}", f"the tuning of {choice.label}"
+        )
+
+    def read(self, key: str) -> Choice | None:
+        """Return the valid choice that knows the most. The cache's may have grown since a bundle was made."""
+        found = list(choices.read(self.settings, key))
+        for bundle in bundle_reader.open_all(self.settings.bundle_paths):
+            with contextlib.suppress(ValueError):  # The choice is damaged, or of another format.
+                found += map(choice_format.from_json, bundle.choices(key))
+        return max(filter(self._has_same_headers, found), key=_knowledge, default=None)
+
+    def read_all(self, prefix: str) -> Iterator[Choice]:
+        keys = choices.keys(self.settings, prefix)
+        for bundle in bundle_reader.open_all(self.settings.bundle_paths):
+            keys |= bundle.choice_keys(prefix)
+        return filter(None, map(self.read, sorted(keys)))
+
+    def note_use(self, choice: Choice) -> None:
+        """Have a choice travel in the record, and in a bundle that `precompile` writes for the programs."""
+        for program in self._programs:
+            program.choices[choice.key] = choice
+        if record := self.settings.get("KILNJIT_RECORD"):
+            record_writer.add_choice(record, choice)
+
+    def write(self, earlier: Choice, outcomes: Mapping[str, Outcome]) -> None:
+        builds = [(binary.recipe, binary.artifact) for program in self._programs for binary in program.binaries()]
+        states = dict(earlier.files)
+        for recipe, artifact in (*builds, *self.failed_builds):
+            if artifact.why_uncacheable:
+                log.warn(f"the choice for {earlier.label} is not stored, since {artifact.why_uncacheable}.")
+                return
+            links = bundle_inputs.links_of(recipe, self.settings)
+            for path, state in bundle_inputs.user_headers(recipe, artifact, self.settings).items():
+                states[os.path.relpath(resolve(path, links), self._base_folder)] = state
+        files = tuple(sorted(states.items()))
+        times = [math.inf if outcome.seconds is None else outcome.seconds for outcome in outcomes.values()]
+        choice = earlier._replace(
+            winner=times.index(min(times)),
+            headers=digest_of(files),
+            trials=tuple((outcome.seconds, outcome.problem) for outcome in outcomes.values()),
+            files=files,
+            candidates=tuple(_stored(name, outcome) for name, outcome in outcomes.items()),
+            has_kinds=True,
+        )
+        choices.write(self.settings, choice)
+        self.note_use(choice)
+
+    def _has_same_headers(self, choice: Choice) -> bool:
+        """As with a bundle, a header whose folder is missing is ignored: it was not shipped, so it was not edited."""
+        states = {os.path.normpath(os.path.join(self._base_folder, path)): state for path, state in choice.files}
+        shipped = {path: state for path, state in states.items() if os.path.isdir(os.path.dirname(path))}
+        return file_state.first_change(shipped, {}, b"")[0] is None
+
+
+def _stored(name: str, outcome: Outcome) -> StoredCandidate:
+    right_for, wrong_for = tuple(sorted(outcome.right_for)), tuple(sorted(outcome.wrong_for))
+    return StoredCandidate(name, outcome.disagrees_with, outcome.is_faulty, right_for, wrong_for)
+
+
+def _knowledge(choice: Choice) -> tuple[int, ...]:
+    dropped = sum(seconds is None for seconds, _ in choice.trials)
+    kinds = sum(len(item.right_for) + len(item.wrong_for) for item in choice.candidates)
+    return choice.has_kinds, len(choice.candidates), dropped, kinds
