@@ -114,3 +114,8 @@ class Spy:
         total = sum(" unit." in command for command in self.commands())
         new, self._seen = total - self._seen, total
         return new
+
+
+def served(op, *args, **keywords):
+    """Return the name of the variant that an operator, or the result of `tune`, runs for a call."""
+    return op.bind(*args, **keywords)._describe()["callable"]._name

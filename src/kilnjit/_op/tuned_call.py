@@ -101,7 +101,7 @@ class OperatorCall(Call):
             raise ArgumentError("the sandbox would not run the same code as this call.")
         return staged_call.of_step(step)
 
-    def extremes(self) -> Sequence[Call]:
+    def extremes(self) -> tuple[Call, Call]:
         sizes = self._free_sizes
         least = {key: kinds.least_size(size, skip) for skip, (key, size) in enumerate(sizes.items())}
         greatest = {key: kinds.greatest_size(size) for key, size in sizes.items()}
@@ -110,7 +110,7 @@ class OperatorCall(Call):
             passed = dict(enumerate(map(other_real, self._passed)))
             options = (self._made_up(_Change(chosen, {}, passed)) for chosen in (new_sizes, {}))
             calls.append(next((call for call in options if call and call.kind == self.kind), self))
-        return calls
+        return calls[0], calls[1]
 
     def other_kinds(self) -> Iterator[tuple[Call, bool]]:
         likely, unlikely = self._changes()
@@ -128,7 +128,13 @@ class OperatorCall(Call):
 
     def with_arguments(self, replace: Callable[[Any], Any]) -> OperatorCall:
         count = len(self._family.roles.spec.inputs)
-        given = [replace(self._given(position)) for position in range(count)]
+        given = []
+        for array in map(self._given, range(count)):
+            if isinstance(array, Phantom):  # It stands for an array of JAX.
+                owner = replace(array.owner)
+                given.append(Phantom(describe(owner) or array.array, owner))
+            else:
+                given.append(replace(array))
         return self._with(given, list(map(replace, self._passed)))
 
     def run_function(self, function: Callable[..., Any]) -> Any:

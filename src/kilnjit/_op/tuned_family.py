@@ -26,7 +26,7 @@ from kilnjit._op.tuned_call import Contender, Context, OperatorCall
 from kilnjit._system import log, threads
 from kilnjit._system.hashing import digest_of
 from kilnjit._tune import kinds, trials
-from kilnjit._tune.call import Candidate, Rules, may_time
+from kilnjit._tune.call import Candidate, Rules
 from kilnjit._tune.store import Store
 from kilnjit._tune.trials import Tuning
 from kilnjit._tune.tuner import Tuner
@@ -117,25 +117,29 @@ class TunedFamily(BaseFamily):
             raise ArgumentError(trials.listing("no candidate takes this call:", reasons))
         return call
 
-    def choose(self, call: OperatorCall, may_run: bool = True) -> tuple[Family, ChosenVariant]:
+    def choose(self, call: OperatorCall) -> tuple[Family, ChosenVariant]:
         """Return the quickest variant that is known to be right for a call."""
         scope, tunable = call.scope, self._tunable
         sizes = tuple(int(scope.evaluate(expression)) for expression in self._sizes.values())
         if sizes not in self._tuners:
             self._tuners.setdefault(sizes, self._new_tuner(sizes, tunable.store.read(self._key_for(sizes))))
         tuner = self._tuners[sizes]
-        # An empty array says nothing of a candidate.
-        is_empty = not all(math.prod(item.shape) for item in (scope.operands[0], *scope.operands[len(self._dtypes) :]))
-        may_measure = may_time(tunable.store.settings) and may_run and not is_empty
-        origin = "stored" if tuner.outcomes else "first"
-        if not tuner.outcomes and not callable(tunable.rules.reference) and not (may_measure and call.can_be_run()):
+        operands = (scope.operands[0], *scope.operands[len(self._dtypes) :])
+        if not all(math.prod(operand.shape) for operand in operands):  # An empty array says nothing of a candidate.
+            call.agreed, call.is_runnable = call.candidates, False
+        may_measure = tunable.store.settings.may_measure and call.is_runnable
+        origin = "stored" if tuner.findings.outcomes else "first"
+        if origin == "first" and not tunable.rules.function and not (may_measure and call.can_be_run()):
             tuner, origin = self._new_tuner(sizes, self._nearest(sizes)), "nearest"
-        decision = tuner.choose(call, may_measure, may_measure)
-        tuner.warn()
+        decision = tuner.choose(call, may_measure)
+        if origin == "nearest" and may_measure:  # This key will be tuned once the graph's capture has ended.
+            decision = decision._replace(is_final=False)
 
-        found = tuner.trials(call)
+        found = tuner.findings.trials(call)
         if origin == "nearest" and (found[0].seconds is None or found[0].candidate is not decision.candidate.values):
-            found, origin = self._new_tuner(sizes, None).trials(call), "first"
+            found, origin = self._new_tuner(sizes, None).findings.trials(call), "first"
+        elif origin == "first" and tuner.findings.outcomes:  # Another rank has measured meanwhile.
+            origin = "stored"
         key = dict(zip(self._sizes, sizes, strict=True))
         tuning = Tuning(key, self._dtypes, self._device_name, "measured" if tuner.has_timed else origin, found)
         if self.tunings.get((sizes, *call.candidates)) != tuning:

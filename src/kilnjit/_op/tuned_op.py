@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from kilnjit._op.jax_call import JaxCall
 from kilnjit._op.op import Op, StepsForSandbox
 from kilnjit._op.spec import Spec, value_text
 from kilnjit._op.staged_call import Arguments
-from kilnjit._op.tuned_call import Contender
+from kilnjit._op.tuned_call import Contender, OperatorCall
 from kilnjit._op.tuned_family import ChosenVariant, Tunable, TunedFamily
 from kilnjit._replay.replay import check_numbers
 from kilnjit._system.hashing import digest_of
@@ -150,40 +151,35 @@ class TunedOp(Op):
             return family.choose(family.call_of(scope, list(map(describe, arrays)), Arguments(args, keywords)))[1]
 
     def _prepare_jax_call(self, call: JaxCall) -> JaxCall:
-        import jax
-
         family = call.family
         assert isinstance(family, TunedFamily)
-        scope = call.scope()
         # XLA's buffers are all alike, so the sizes and the other arguments decide the kind.
-        key = ([array if array is None else array.shape for array in call.inputs], *call.integers)
-        key = repr((key, _core.kind_of(call.passed, family.rules.are_exact, False)))
-        if key not in family.for_jax:
-            with jax.ensure_compile_time_eval():
-                inputs, may_run = call.inputs, True
-                if call.is_traced and callable(self._rules.reference):  # A function needs real arrays.
-                    may_run = all(array is None or jax.dtypes.issubdtype(array.dtype, "floating") for array in inputs)
-                    inputs = [
-                        array
-                        if array is None
-                        else python_reference.random_like(jax.numpy.zeros(array.shape, array.dtype), {})
-                        for array in inputs
-                    ]
-                concrete = call._replace(inputs=inputs)
-                arguments = jax_arrays.for_sandbox(concrete)
-                described = [
-                    array and array.array._replace(address=phantoms.new_address())
-                    for array in arguments.positional[: len(inputs)]
-                ]
-                tuned_call = family.call_of(scope, [*described, *(None for _ in self._spec.outputs)], arguments)
-                tuned_call.has_data = not concrete.is_traced
-                chosen, decision = family.choose(tuned_call, may_run)
-            if decision.revokes_others or len(family.for_jax) > _MAX_JAX_SHAPES:
-                family.for_jax.clear()
-            if not decision.is_final:
-                return call._replace(family=chosen)
+        shapes = tuple(array if array is None else array.shape for array in call.inputs)
+        key = (shapes, *call.integers, _core.kind_of(call.passed, family.rules.are_exact, False))
+        if key in family.for_jax:
+            return call._replace(family=family.for_jax[key])
+        with sys.modules["jax"].ensure_compile_time_eval():
+            chosen, decision = family.choose(self._call_from_jax(call, family))
+        if decision.revokes_others or len(family.for_jax) > _MAX_JAX_SHAPES:
+            family.for_jax.clear()
+        if decision.is_final:
             family.for_jax[key] = chosen
-        return call._replace(family=family.for_jax[key])
+        return call._replace(family=chosen)
+
+    def _call_from_jax(self, call: JaxCall, family: TunedFamily) -> OperatorCall:
+        jnp = sys.modules["jax"].numpy
+        is_runnable = True
+        if call.is_traced and self._rules.function:  # A function needs real arrays, and integers cannot be guessed.
+            zeros = [array if array is None else jnp.zeros(array.shape, array.dtype) for array in call.inputs]
+            is_runnable = all(array is None or jnp.issubdtype(array.dtype, jnp.inexact) for array in zeros)
+            made: dict[int, Any] = {}
+            call = call._replace(inputs=[python_reference.random_like(array, made) for array in zeros])
+        arguments = jax_arrays.for_sandbox(call)
+        inputs = arguments.positional[: len(call.inputs)]
+        arrays = [phantom and phantom.array._replace(address=phantoms.new_address()) for phantom in inputs]
+        tuned_call = family.call_of(call.scope(), [*arrays, *(None for _ in self._spec.outputs)], arguments)
+        tuned_call.has_data, tuned_call.is_runnable = not call.is_traced, is_runnable
+        return tuned_call
 
 
 def _expanded(tune: object) -> list[Any]:

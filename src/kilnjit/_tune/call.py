@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +11,6 @@ from kilnjit._api.callables import Function, Kernel
 from kilnjit._backends.device import Device
 from kilnjit._capture.snapshot import StagedCall
 from kilnjit._formats.capture import Manifest
-from kilnjit._system.settings import Settings
 from kilnjit.errors import Error
 
 DEFAULT_TIMEOUT_SECONDS = 120.0
@@ -31,7 +29,13 @@ class Rules(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
     timeout: float = DEFAULT_TIMEOUT_SECONDS
-    repeat: int = 0
+    repeat: int = 0  # The number of timed calls. With 0, each candidate is timed for a while.
+    is_plain_call: bool = False
+
+    @property
+    def function(self) -> Callable[..., Any] | None:
+        """Return the reference if it is a Python function."""
+        return self.reference if callable(self.reference) else None
 
 
 class Captured(NamedTuple):
@@ -42,15 +46,10 @@ class Captured(NamedTuple):
     binary: bytes
 
 
-def may_time(environment: Settings | None) -> bool:
-    """Say whether the environment allows new times. In torch's deterministic mode, no choice may depend on them."""
-    torch = sys.modules.get("torch")
-    return (not environment or environment.may_measure) and not (torch and torch.are_deterministic_algorithms_enabled())
-
-
 class Call(abc.ABC):
     kind: object  # This is equal for calls of one kind. See native/core/call_kind.h.
     has_data = True  # A call that JAX traces, or that tuning has made up, has only the shapes of its arrays.
+    is_runnable = True
     label = "this call"
     fixed_in_place: Collection[str] = ()  # The candidates were chosen for the alignment of these arrays.
     output_names: Sequence[str] = ()  # A reference in Python must return these.
@@ -64,7 +63,7 @@ class Call(abc.ABC):
     def can_be_run(self) -> bool:
         """A graph's capture must not be disturbed."""
         device = self.device.with_current_stream()
-        return not device.within(device.is_recording_a_graph)
+        return self.is_runnable and not device.within(device.is_recording_a_graph)
 
     @abc.abstractmethod
     def callable_of(self, candidate: Candidate) -> Function | Kernel:
@@ -78,11 +77,11 @@ class Call(abc.ABC):
     def stage(self, candidate: Candidate) -> StagedCall | Captured: ...
 
     @abc.abstractmethod
-    def extremes(self) -> Sequence[Call]:
-        """Return up to two made-up calls of this kind: with its least sizes and its greatest, and with other reals."""
+    def extremes(self) -> tuple[Call, Call]:
+        """Return two made-up calls of this kind: with its least sizes and its greatest, and with other reals."""
 
     def other_kinds(self) -> Iterator[tuple[Call, bool]]:
-        """Yield a made-up call of each kind that a program may well meet next, and whether that kind is a likely one."""
+        """Yield a made-up call of each kind that a program may meet next, and whether that kind is a likely one."""
         return iter(())
 
     @abc.abstractmethod

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kilnjit._call.dtypes import DTYPE_SIZES
@@ -21,7 +22,7 @@ ANY_INTEGER = 0
 # The memory behind an argument of such a type holds a value that the caller gave, and not an array.
 TEXT_OR_CONTAINER = r"const char\*$|(const )?std::(string|vector|optional|pair|tuple)[^*]*$"
 _SMALL_BYTES = 64 << 10
-_PAGE_BYTES = 4096
+_MAX_INDEX_LIMITS = 3
 _PADDED_DTYPES = ("record", "longdouble")  # Their padding is never written, so it must not be poisoned.
 
 
@@ -35,6 +36,14 @@ class Data(NamedTuple):
     limit: int | None = None  # Integers are made up below this, or are ANY_INTEGER. With None, they stay.
     moves_arrays: bool = False  # Each array is aligned as badly as its kind allows.
     alters_variables: bool = False
+
+
+class Survey(NamedTuple):
+    is_uniform: bool  # Each input has one value throughout, as in a warm-up.
+    integer_limits: Sequence[int]  # Integers are made up within the first of these on which the reference works.
+    has_variables: bool
+    has_addresses: bool
+    may_lack_state: bool  # The call may need something that the sandbox does not have.
 
 
 class Inputs:
@@ -72,17 +81,36 @@ class Inputs:
                 regions[index] = regions[index]._replace(remainder=kinds.ALIGNMENT)
         return run._replace(manifest=manifest._replace(regions=tuple(regions)), contents=tuple(contents))
 
-    def samples(self, run: Run) -> dict[View, bytes | None]:
-        """Return the start of each of a real call's inputs, or None for one that has no data."""
-        samples: dict[View, bytes | None] = {}
-        for view in filter(lambda view: _is_array(view, run.manifest), run.manifest.views):
-            content = run.contents[view.region]
-            if content.offset < 0:
-                samples[view] = None
-            elif content.file:
-                start, size = view.span
-                samples[view] = self._spool.read(content.file, content.offset + start, min(size, _SMALL_BYTES))
-        return samples
+    def survey(self, call: Call, candidate: Candidate) -> Survey:
+        """Look at the start of each of a real call's inputs."""
+        with Spool() as spool:
+            run = self.run_of(call, candidate, Data(), spool)
+        manifest = run.manifest
+        samples = {}
+        for view in manifest.views:
+            content, (start, size) = run.contents[view.region], view.span
+            if content != Content() and _is_array(view, manifest):
+                sample_size = min(size, _SMALL_BYTES)
+                samples[view] = (
+                    self._spool.read(content.file, content.offset + start, sample_size) if content.file else b""
+                )
+        integers = [sample for view, sample in samples.items() if not is_floating(view.dtype)]
+        limits: list[int] = []
+        if not all(any(sample) for sample in integers):  # They say nothing of their range. Indices stay below a size.
+            sizes = sorted({size for view in manifest.views for size in view.shape if size > 2}, reverse=True)
+            limits = [ANY_INTEGER, *sizes[:_MAX_INDEX_LIMITS], 2]
+        elif integers and len(integers) == len(samples):
+            limits = [ANY_INTEGER]
+        long = [(view.itemsize, sample) for view, sample in samples.items() if len(sample) > view.itemsize]
+        has_addresses = bool(run.pointers) or NoteKind.UNFOLLOWED in manifest.note_kinds
+        has_words = any(view.dtype in ("int64", "uint64") for view in samples)
+        return Survey(
+            is_uniform=bool(long) and all(sample[itemsize:] == sample[:-itemsize] for itemsize, sample in long),
+            integer_limits=limits,
+            has_variables=any(region.symbol for region in manifest.regions),
+            has_addresses=has_addresses,
+            may_lack_state=has_addresses or has_words or NoteKind.FRESH_STATE in manifest.note_kinds,
+        )
 
     def _run_of_call(self, call: Call, staged: StagedCall, spool: Spool) -> Run:
         snapshot = staged.snapshot
@@ -114,14 +142,12 @@ class Inputs:
             return content if region.size <= size else Content(offset=-1)
         is_named = all(view.name in staged.array_names for view in views)
         if not is_named and region.size <= _SMALL_BYTES:  # Such an argument may be a candidate's own, as a text is.
-            content = snapshot.device.within(lambda: transfer.read(span).raw)
-            key: object = content
+            key: object = snapshot.device.within(lambda: transfer.read(span).raw)
         else:
             key = (call, names, tuple(view.span for view in views)) if is_named else (span.address, span.size)
         if key not in self._saved:
             # The host maps a large file, so its bytes must lie on its pages as they will in memory.
-            offset = region.remainder % _PAGE_BYTES
-            self._saved[key] = Content(self._spool.save(span, offset).file, offset)
+            self._saved[key] = Content(self._spool.save(span, region.remainder).file, region.remainder)
             self._by_names.setdefault(names, (self._saved[key], region.size))
         return self._saved[key]
 

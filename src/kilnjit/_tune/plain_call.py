@@ -68,7 +68,7 @@ class PlainCall(Call):
         self._args = args
         self._are_exact = are_exact
         # No other sizes can be made up, since nothing says how the arguments relate. So these kinds are finer.
-        self.kind = _core.kind_of(args, are_exact, True)
+        self.kind = (_core.kind_of(args, are_exact, True), device.architecture())
 
     def callable_of(self, candidate: Candidate) -> Function | Kernel:
         return self._targets[candidate].function
@@ -82,8 +82,8 @@ class PlainCall(Call):
         snapshot.prepare()
         return StagedCall(snapshot, {})
 
-    def extremes(self) -> Sequence[Call]:
-        return [self.with_arguments(kinds.least_real), self.with_arguments(kinds.greatest_real)]
+    def extremes(self) -> tuple[Call, Call]:
+        return self.with_arguments(kinds.least_real), self.with_arguments(kinds.greatest_real)
 
     def with_arguments(self, replace: Callable[[Any], Any]) -> Call:
         return PlainCall(self._targets, list(map(replace, self._args)), self._are_exact, self.device)
@@ -117,8 +117,8 @@ class CapturedCall(PlainCall):
         manifest = self._manifest._replace(symbol=entry.symbol, launch=launch, regions=tuple(regions))
         return Captured(self._folder, manifest, artifact.binary)
 
-    def extremes(self) -> Sequence[Call]:
-        return ()
+    def extremes(self) -> tuple[Call, Call]:
+        return self, self
 
 
 class Problem(NamedTuple):
@@ -175,7 +175,8 @@ def problem_of_arguments(args: Sequence[Any]) -> Problem:
 def problem_of_capture(manifest: Manifest) -> Problem:
     problem = Problem([], [], [])
     views = {view.name: view for view in manifest.views}
-    for argument in (*manifest.arguments, *(field for argument in manifest.arguments for field in argument.fields)):
+    fields = [field for argument in manifest.arguments for field in argument.fields]
+    for argument in (*manifest.arguments, *fields):
         if view := views.get(argument.name):
             problem.layout.append([view.dtype, view.shape, view.strides, argument.map])
             if re.match(TEXT_OR_CONTAINER, argument.type):

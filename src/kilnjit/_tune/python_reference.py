@@ -12,7 +12,7 @@ from kilnjit._call import outputs, plan
 from kilnjit._call.exporters import is_array
 from kilnjit._call.numbers import NUMBER_KINDS
 from kilnjit._capture import transfer
-from kilnjit._capture.arguments import Array, contiguous_strides, describe
+from kilnjit._capture.arguments import Array, describe
 from kilnjit._capture.snapshot import VARIABLE_PREFIX, StagedCall, result_text
 from kilnjit._capture.spool import Spool
 from kilnjit._capture.transfer import Span
@@ -63,23 +63,25 @@ def run(function: Callable[..., Any], call: Call, staged: StagedCall, spool: Spo
 
 
 def random_like(value: Any, made: dict[int, Any]) -> Any:
-    """Return a new array with random elements for a contiguous array of floats, and anything else as it is."""
+    """Return a new array with random elements for a contiguous array of floats, and anything else as it is.
+
+    `made` has the new arrays by the addresses of the old. A None there keeps that array.
+    """
     array = describe(value) if is_array(value) else None
-    if not (array and is_floating(array.dtype) and array.strides == contiguous_strides(array.shape, array.itemsize)):
+    if not (array and is_floating(array.dtype) and array.is_contiguous and array.view().span[1]):
         return value
-    if id(value) not in made:
+    if array.address not in made:
         jax = sys.modules.get("jax")
         is_jax = jax and isinstance(value, jax.Array)
         new = outputs.empty(sys.modules["numpy"].empty(0, value.dtype) if is_jax else value, array.shape, None)
-        span = _span_of(_described(new))
-        elements = ctypes.create_string_buffer(span.size)
-        _core.fill_with_reals(ctypes.addressof(elements), span.size, array.dtype, *RANGES[Style.SIGNED], len(made))
-        span.device.within(
-            lambda: span.device.copy_in(span.memory, span.address, ctypes.addressof(elements), span.size)
-        )
-        span.device.within(span.device.finish)
-        made[id(value)] = jax.device_put(new, value.sharding) if jax and is_jax else new
-    return made[id(value)]
+        device, memory, address, size = _span_of(_described(new))
+        elements = ctypes.create_string_buffer(size)
+        _core.fill_with_reals(ctypes.addressof(elements), size, array.dtype, *RANGES[Style.SIGNED], len(made))
+        device.within(lambda: device.copy_in(memory, address, ctypes.addressof(elements), size))
+        device.within(device.finish)
+        made[array.address] = jax.device_put(new, value.sharding) if jax and is_jax else new
+    new = made[array.address]
+    return new if new is not None and new.shape == value.shape and new.dtype == value.dtype else value
 
 
 def _with_dtype(value: Any, view: View) -> Any:

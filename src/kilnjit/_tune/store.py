@@ -34,6 +34,12 @@ class Outcome(NamedTuple):
     wrong_for: frozenset[str] = frozenset()
     detail: str = ""  # This may quote an element of an array, so it is never stored.
 
+    def joined(self, stored: Outcome) -> Outcome:
+        """Add what another process has found. It may have dropped a candidate that this one trusts."""
+        if stored.seconds is None and stored.problem and self.right_for:
+            return stored
+        return self._replace(right_for=self.right_for | stored.right_for, wrong_for=self.wrong_for | stored.wrong_for)
+
 
 def outcomes_in(choice: Choice) -> dict[str, Outcome]:
     return {

@@ -15,8 +15,7 @@ from kilnjit._recipe import template_args
 from kilnjit._replay.replay import check_numbers
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit._tune import kinds, plain_call, trials
-from kilnjit._tune.call import Call, Candidate, Rules, may_time
-from kilnjit._tune.inputs import Incomparable
+from kilnjit._tune.call import Call, Candidate, Rules
 from kilnjit._tune.plain_call import CapturedCall, PlainCall, Target
 from kilnjit._tune.store import Store
 from kilnjit._tune.tuner import Tuner
@@ -43,8 +42,8 @@ class Tuned(_core.ByKind):
         self.function = targets[winner].function
         self.launch = targets[winner].keywords
         self.candidate = winner.values
-        self.trials = tuner.trials(call)
-        self.cached = not tuner.has_timed and bool(tuner.outcomes)
+        self.trials = tuner.findings.trials(call)
+        self.cached = not tuner.has_timed and bool(tuner.findings.outcomes)
         self._tuner = tuner
         self._targets = targets
         self._are_exact = are_exact
@@ -89,8 +88,7 @@ class Tuned(_core.ByKind):
             named.pop()
         args = [*args, *named]
         call = PlainCall(self._targets, args, self._are_exact, plain_call.device_of(args, self.function))
-        decision = self._tuner.choose(call, may_time=False, may_compare=may_time(self._tuner.settings))
-        self._tuner.warn()
+        decision = self._tuner.choose(call, self._tuner.store.settings.may_measure)
         if decision.revokes_others:
             self._by_kind.clear()
         return self._targets[decision.candidate], decision.is_final
@@ -135,7 +133,7 @@ def tune(
     listed = list(targets)[len(given) :]
     if not listed:
         raise ArgumentError("tune needs at least one candidate.")
-    rules = Rules(next(iter(targets)) if given else reference, rtol, atol, timeout, max(repeat, 1))  # type: ignore[arg-type]
+    rules = Rules(next(iter(targets)) if given else reference, rtol, atol, timeout, max(repeat, 1), is_plain_call=True)  # type: ignore[arg-type]
 
     call: Call
     if folder and manifest:
@@ -155,10 +153,9 @@ def tune(
     tuner = Tuner(repr(function), listed, rules, store, Choice(keys[0], repr(function), 0, "", ()))
     tuner.reads_store = not again
     tuner.adopt(None if again else next(filter(None, map(store.read, keys)), None))
-    winner = tuner.choose(call, may_time=may_time(None), may_compare=True).candidate
-    if isinstance(tuner.obstacle, Incomparable):
-        raise ArgumentError(f"{function!r}\n  cannot be tuned: {tuner.obstacle} Use arrays for inputs and outputs.")
-    tuner.warn(shows_dropped=False)
+    winner = tuner.choose(call, may_measure=True).candidate
+    if not tuner.findings.ranked(call):
+        raise tuner.findings.no_candidate(call)
     tuned = Tuned(tuner, targets, call, winner, are_exact)
     if not quiet and not tuned.cached:
         print(tuned)

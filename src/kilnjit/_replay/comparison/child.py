@@ -14,7 +14,6 @@ from typing import Any
 
 from kilnjit import _core
 from kilnjit._backends.device import Device
-from kilnjit._call.signature import ADDRESS_SIZE
 from kilnjit._capture import transfer
 from kilnjit._capture.snapshot import POISON, result_text
 from kilnjit._formats import json_codec
@@ -98,7 +97,7 @@ class _Placed:
             for pointer in self.run.pointers:
                 if pointer.region == region:
                     address = self._addresses[pointer.target] + pointer.target_offset
-                    table[pointer.offset : pointer.offset + ADDRESS_SIZE] = address.to_bytes(ADDRESS_SIZE, "little")
+                    ctypes.c_uint64.from_buffer(table, pointer.offset).value = address
             self._device.copy_in(span.memory, span.address, ctypes.addressof(table), span.size)
         for region in self._variables.keys() & set(regions):
             _, memory, source, size = self.buffers[region].span

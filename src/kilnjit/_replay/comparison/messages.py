@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kilnjit._capture.state import Pointer
 from kilnjit._formats.capture import Manifest
+from kilnjit._system import file_state
 
 REFERENCE = -1  # In the log, this is the index of the run that gives the expected outputs.
 
@@ -50,6 +51,11 @@ class Expected(NamedTuple):
     arrays: dict[str, ExpectedArray]
     result: str | None
 
+    def digest(self, folder: str) -> object:
+        return self.result, {
+            name: file_state.digest_file(f"{folder}/{item.file}") for name, item in self.arrays.items()
+        }
+
 
 class Request(NamedTuple):
     folder: str
@@ -79,6 +85,6 @@ class Verdict(enum.StrEnum):
 class Result(NamedTuple):
     verdict: str = Verdict.AGREES
     problem: str = ""  # This never has an element of an array, so it may be stored.
-    detail: str = ""
+    detail: str = ""  # If there is more to say, this is shown in its place.
     seconds: float = 0.0  # The median of the timed calls, or else the time of the one call.
     is_telling: bool = False  # The reference has made a number that is finite and not zero.

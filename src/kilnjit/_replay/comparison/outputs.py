@@ -39,9 +39,11 @@ def compare(name: str, view: View, expected: Buffer, actual: Buffer, fill: int, 
         width = min(DTYPE_SIZES.get(view.dtype, 1), size - offset)
         before = _initial(actual, index, start + offset, width, fill)
         detail = f"{element} is {wrong}, not {right}"
-        if got[offset : offset + width] == before.raw:
-            return Result(Verdict.UNWRITTEN, f"it leaves elements of {name!r} unwritten", detail)
-        return Result(Verdict.DIFFERS, f"{name!r} differs", detail)
+        if ctypes.string_at(addresses[1] + offset, width) == before.raw:
+            return Result(
+                Verdict.UNWRITTEN, f"it leaves elements of {name!r} unwritten", f"{detail}, and was not written"
+            )
+        return Result(Verdict.DIFFERS, f"elements of {name!r} differ", detail)
     return None
 
 

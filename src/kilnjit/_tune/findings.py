@@ -1,0 +1,132 @@
+"""Holds what is known of the candidates for one key, and says what follows from that for a call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Sequence
+
+from kilnjit._bindings import diagnostics
+from kilnjit._recipe.artifact import Artifact
+from kilnjit._system.hashing import digest_of
+from kilnjit._tune import trials
+from kilnjit._tune.call import Call, Candidate, Rules
+from kilnjit._tune.store import Outcome, Store, recipe_of
+from kilnjit._tune.trials import Trial
+from kilnjit.errors import (
+    ArgumentError,
+    CompileError,
+    Error,
+    InterruptedBuildError,
+    LaunchError,
+    NotPrebuiltError,
+    ToolchainError,
+)
+
+MAX_COMPARED = 8  # A kind of call is tried with at most this many of the quickest candidates.
+_UNAVAILABLE = (NotPrebuiltError, ToolchainError, InterruptedBuildError)  # These are not a candidate's fault.
+
+
+class Findings:
+    def __init__(self, label: str, candidates: Sequence[Candidate], rules: Rules, store: Store) -> None:
+        self.label = label
+        self.rules = rules
+        self.outcomes: dict[str, Outcome] = {}
+        self._candidates = candidates
+        self._positions = {candidate.name: position for position, candidate in enumerate(candidates)}
+        self._store = store
+
+    def of(self, candidate: Candidate) -> Outcome:
+        return self.outcomes.get(candidate.name, Outcome())
+
+    def is_dropped(self, candidate: Candidate) -> bool:
+        """A mismatch counts only if its reference is the user's, or comes earlier and still passes."""
+        outcome = self.of(candidate)
+        if outcome.seconds is not None or not outcome.problem:
+            return False
+        other = outcome.disagrees_with
+        if not other or self.rules.reference:
+            return True
+        is_earlier = self._positions.get(other, math.inf) < self._positions[candidate.name]
+        return is_earlier and self.outcomes.get(other, Outcome()).seconds is not None
+
+    def ranked(self, call: Call) -> list[Candidate]:
+        """Return the candidates that are not known to be of no use for a call, with the quickest first."""
+        listed = [item for item in call.candidates if item.name in self._positions and item not in call.refusals]
+        standing = [item for item in listed if not self.is_dropped(item)]
+        return sorted(standing, key=lambda item: self.of(item).seconds or math.inf)
+
+    def untimed(self, call: Call) -> list[Candidate]:
+        return [candidate for candidate in self.ranked(call) if self.of(candidate).seconds is None]
+
+    def reference(self, call: Call) -> Candidate | None:
+        """Return the first candidate that takes the call. One that cannot be built here is still the reference."""
+        for candidate in () if self.rules.function else call.candidates:
+            if not self.is_dropped(candidate) and self.takes(call, candidate):
+                return candidate
+            if isinstance(call.refusals.get(candidate), _UNAVAILABLE):
+                return candidate
+            if candidate is self.rules.reference and self.is_dropped(candidate):
+                raise LaunchError(f"the reference cannot be run: {self.of(candidate).problem}")
+        return None
+
+    def takes(self, call: Call, candidate: Candidate) -> bool:
+        if candidate in call.refusals:
+            return False
+        try:
+            call.check(candidate)
+        except (ArgumentError, CompileError, *_UNAVAILABLE) as error:
+            self.note_error(call, candidate, error)
+            return False
+        return True
+
+    def note_error(self, call: Call, candidate: Candidate, error: Error) -> None:
+        """Drop a candidate that does not compile. Any other error rules it out only for this call."""
+        if not isinstance(error, CompileError) or isinstance(error, _UNAVAILABLE):
+            call.refusals[candidate] = error
+            return
+        messages = diagnostics.errors(error.log)
+        problem = f"it does not compile: {messages[0].message}" if messages else str(error).partition("\n")[0]
+        self.outcomes[candidate.name] = Outcome(problem=problem)
+        recipe = recipe_of(call.callable_of(candidate), call.device.index_to_build_for)
+        self._store.failed_builds.append((recipe, Artifact.of_failed_build(error._inputs)))
+
+    def comparison(self, call: Call, candidate: Candidate) -> str:
+        """Name a comparison on a kind of call. Another variant of the candidate or the reference is other code."""
+        reference = self.reference(call)
+        against = reference and [reference.name, call.callable_of(reference)._name]
+        return digest_of([call.kind, call.callable_of(candidate)._name, against])[:16]
+
+    def is_right(self, call: Call, candidate: Candidate) -> bool | None:
+        """Return None if that is not known for this kind of call."""
+        outcome = self.of(candidate)
+        name = self.comparison(call, candidate) if outcome.right_for or outcome.wrong_for else ""
+        return False if name in outcome.wrong_for else name in outcome.right_for or None
+
+    def next_to_compare(self, call: Call, tried: Container[Candidate] = ()) -> Candidate | None:
+        """Even if the reference is the quickest, one other candidate is compared, since the reference may be wrong."""
+        reference = self.reference(call)
+        if reference in call.refusals:
+            return None
+        others = [item for item in self.ranked(call) if item is not reference]
+        for candidate in [item for item in others if self.of(item).seconds or not reference][:MAX_COMPARED]:
+            is_right = self.is_right(call, candidate)
+            if is_right is not False and candidate not in tried and self.takes(call, candidate):
+                return None if is_right else candidate
+        return None
+
+    def trials(self, call: Call) -> tuple[Trial, ...]:
+        found = []
+        for candidate in self._candidates:
+            outcome = self.outcomes.get(candidate.name, Outcome(problem="it has not been measured"))
+            if candidate in call.refusals:
+                outcome = Outcome(problem=trials.reason(call.refusals[candidate]))
+            found.append(Trial(candidate.values, outcome.seconds, outcome.detail or outcome.problem))
+        return trials.ranked(found)
+
+    def no_candidate(self, call: Call) -> Error:
+        errors = list(call.refusals.values())
+        if len(errors) >= len(self._candidates) and len(set(map(trials.reason, errors))) == 1:
+            return errors[0]  # The mistake is in the call.
+        heading = "no candidate is both runnable and right:" if self.rules.reference else "no candidate works:"
+        reasons = [(trials.format_candidate(trial.candidate), trial.problem) for trial in self.trials(call)]
+        return LaunchError(trials.listing(f"{self.label}\n  {heading}", reasons))
