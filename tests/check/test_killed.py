@@ -2,10 +2,11 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
-from tests.helpers import cli, run, start, wait_for
+from tests.helpers import start, wait_for
 
 PROGRAM = """
 import numpy as np
@@ -19,31 +20,19 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("call", "ending", "cleaner"),
-    [
-        ("an operator's tuning", signal.SIGTERM, "build"),
-        ("kj.tune", signal.SIGKILL, "prune"),
-        ("a check", signal.SIGKILL, "build"),
-    ],
-)
-def test_the_next_build_or_prune_deletes_the_copies_of_a_killed_process(
-    cache, tmp_path, monkeypatch, call, ending, cleaner
-):
+@pytest.mark.parametrize("call", CALLS)
+def test_the_copies_of_a_killed_process_go_with_it(cache, tmp_path, monkeypatch, call):
     folder = tmp_path / "temporary"
     folder.mkdir()
     monkeypatch.setenv("TMPDIR", str(folder))
 
-    def copies():
-        return [name for _, _, names in os.walk(folder) for name in names if name.endswith(".bin")]
+    def open_copies(pid):
+        links = [os.path.realpath(path) for path in Path(f"/proc/{pid}/fd").iterdir()]
+        return [link for link in links if link.startswith(str(folder)) and link.endswith("(deleted)")]
 
     with start(PROGRAM + CALLS[call]) as process:
         try:
-            wait_for(copies)
+            wait_for(lambda: open_copies(process.pid))
         finally:
-            process.send_signal(ending)
-    if cleaner == "build":
-        run('kj.inline("void g() {}").g()')
-    else:
-        cli("cache", "prune")
-    assert copies() == []
+            process.send_signal(signal.SIGKILL)
+    assert [path for path in folder.rglob("*") if path.is_file()] == []

@@ -1,10 +1,11 @@
 // A stand-in CUDA driver. It runs nothing: it enforces the documented rules and records what it is given.
 // It is compiled against the real cuda.h, so its prototypes and constants are NVIDIA's.
 //
-// The exception is a kernel named `touch`: it makes the one access that tests/check/test_elimination.py describes.
+// There are two exceptions. A kernel named `touch` makes the one access that tests/check/test_elimination.py describes,
+// and one named `mark` writes a 1 to the float that its last parameter points to.
 //
 // STAND_IN_DEVICES lists the devices' compute capabilities, such as "90,90,80". STAND_IN_LOG names a file that gets
-// the events too, for a test of another process.
+// the events too, for a test of another process. STAND_IN_MPS says that the devices are shared through MPS.
 #include <cuda.h>
 #include <elf.h>
 #include <sys/mman.h>
@@ -149,6 +150,12 @@ CUresult cuDriverGetVersion(int* version) {
 }
 CUresult cuDeviceGetCount(int* count) { return *count = capabilities.size(), CUDA_SUCCESS; }
 CUresult cuDeviceGetName(char* name, int size, CUdevice) { return std::strncpy(name, "Stand-in", size), CUDA_SUCCESS; }
+// A device keeps its UUID if the list is reordered.
+CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
+  if (device < 0 || device >= static_cast<int>(capabilities.size())) return CUDA_ERROR_INVALID_DEVICE;
+  const auto twins = std::count(capabilities.begin(), capabilities.begin() + device, capabilities[device]);
+  return *uuid = {{static_cast<char>(capabilities[device]), static_cast<char>(twins)}}, CUDA_SUCCESS;
+}
 CUresult cuGetErrorName(CUresult status, const char** text) {
   *text = status == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS"
           : status == CUDA_ERROR_NO_DEVICE     ? "CUDA_ERROR_NO_DEVICE"
@@ -163,6 +170,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return *value = capabilities[device] / 10, CUDA_SUCCESS;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return *value = capabilities[device] % 10, CUDA_SUCCESS;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return *value = kSharedOptIn, CUDA_SUCCESS;
+    case 133: return *value = std::getenv("STAND_IN_MPS") != nullptr, CUDA_SUCCESS;  // MPS_ENABLED, since CUDA 12.3.
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return *value = 1024, CUDA_SUCCESS;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = capabilities[device] == 90 ? 132 : 108; return CUDA_SUCCESS;
     default: return CUDA_ERROR_INVALID_VALUE;
@@ -394,6 +402,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   if (block[0] * block[1] * block[2] > 512) return CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
   if (const CUresult status = next_launch) return next_launch = CUDA_SUCCESS, status;
   if (function->name.rfind("_Z5touch", 0) == 0) touch(parameters);
+  if (function->name.rfind("_Z4mark", 0) == 0) **static_cast<float**>(parameters[function->parameter_sizes.size() - 1]) = 1;
   threads_launched += size_t{grid[0]} * block[0];
   if (!recording) return CUDA_SUCCESS;
 

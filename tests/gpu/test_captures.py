@@ -62,7 +62,7 @@ def test_tuning_that_gemm_picks_a_right_candidate_and_rejects_a_wrong_one(gemm):
     wrong = candidate(grid=66, cluster=2, sms=132)  # It leaves half of the tiles out, and so is quick.
     best = kj.tune(lib.kernel("deep_gemm::sm90_bf16_gemm_impl"), [*right, wrong], capture=folder)
     assert [trial.candidate for trial in best.trials if trial.seconds is None] == [wrong]
-    assert "elements differ" in best.trials[-1].problem and best.candidate in right
+    assert "it disagrees" in best.trials[-1].problem and best.candidate in right
 
 
 def test_compute_sanitizer_finds_a_write_out_of_bounds_in_an_exported_program(tmp_path):

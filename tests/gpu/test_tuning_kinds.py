@@ -117,7 +117,7 @@ def test_a_grouped_gemm_is_tuned_through_its_tables_of_addresses(cache):
 
 
 @pytest.mark.parametrize("is_declared", [True, False])
-@pytest.mark.filterwarnings("ignore:.*keeps V=float4 from such calls")
+@pytest.mark.filterwarnings("ignore:.*keeps V=float4.* from such calls")
 def test_a_vectorised_copy_meets_a_slice(cache, is_declared):
     where = "V_BYTES == 4 or (aligned(x, 16) and aligned(y, 16))" if is_declared else "V_BYTES > 0"
     tune = [{"V": "float", "V_BYTES": 4}, {"V": "float4", "V_BYTES": 16}]

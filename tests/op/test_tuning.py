@@ -9,7 +9,7 @@ import torch
 import kilnjit as kj
 from kilnjit.torch import custom_op
 from tests.fakes.cuda import on_device
-from tests.helpers import cli, finish, run, start, write
+from tests.helpers import cli, finish, run, served, start, write
 
 SOURCE = """
 #include <unistd.h>
@@ -53,15 +53,10 @@ def measuring(call):
     return kj.stats().measurements - before
 
 
-def called(op, *args):
-    """Return the name of the variant that a call runs."""
-    return op.bind(*args)._describe()["callable"]._name
-
-
 def test_the_quickest_candidate_serves_the_call(lib):
     twice = kj.op(lib.twice, SHAPES, tune={"DELAY": [20, 0, 40]})
     assert (twice(X)[0] == 2 * X).all()
-    assert called(twice, X) == "twice<float, 0, 0>"
+    assert served(twice, X) == "twice<float, 0, 0>"
     (tuning,) = twice.tunings
     assert (tuning.key, tuning.dtypes, tuning.origin) == ({"bucket(n)": 8}, ("float32",), "measured")
     assert [trial.candidate["DELAY"] for trial in tuning.trials] == [0, 20, 40]
@@ -76,7 +71,14 @@ def test_bad_candidates_are_dropped_with_their_reasons(lib):
     assert (y == 2 * X).all()
     best, *dropped = twice.tunings[0].trials
     assert best.candidate == SLOW
-    reasons = ["SIGSEGV", "y[3] is 7.0, not 6.0", "had not finished", "this way is broken", "y[0] is nan", "DELAY < 50"]
+    reasons = [
+        "SIGSEGV",
+        "y[3] is 7.0, not 6.0",
+        "had not finished",
+        "this way is broken",
+        "and was not written",
+        "DELAY < 50",
+    ]
     assert [reason in trial.problem for trial, reason in zip(dropped, reasons, strict=True)] == [True] * 6
 
 
@@ -119,9 +121,9 @@ def test_a_winner_never_gets_a_size_that_its_condition_rules_out(lib, tile, size
     twice = kj.op(lib.twice, SHAPES, where=f"{tile} > 10 or n % {tile} == 0", tune={"DELAY": [20, 2]})
     for n in sizes:
         twice(X[:n])
-    assert called(twice, X[:7]).startswith("twice<float, 20")
+    assert served(twice, X[:7]).startswith("twice<float, 20")
     if tile == "DELAY" or sizes[0] == 6:
-        assert called(twice, X[:6]).startswith("twice<float, 2,")
+        assert served(twice, X[:6]).startswith("twice<float, 2,")
 
 
 def test_a_stored_candidate_is_never_measured_again(lib):
@@ -251,7 +253,7 @@ def test_a_shape_cannot_be_tuned(lib):
 
 KERNEL = """
 #include <cuda.h>
-template <int ROWS> __global__ void copy(const __grid_constant__ CUtensorMap map, float* y) {}
+template <int ROWS> __global__ void mark(const __grid_constant__ CUtensorMap map, float* y) {}
 """
 
 
@@ -260,8 +262,9 @@ def copy(cache, driver, call_log, monkeypatch):
     """The stand-in's clock counts threads, and it refuses a block of more than 512."""
     monkeypatch.setenv("LD_LIBRARY_PATH", driver.folder)
     return kj.op(
-        kj.inline(KERNEL, "cuda").kernel("copy"),
+        kj.inline(KERNEL, "cuda").kernel("mark"),
         "x[m, n] -> y[m, n]",
+        zeroed="y",
         tensor_maps={"map": {"of": "x", "box": ("ROWS", 16)}},
         tune=[{"ROWS": 64, "T": 64}, {"ROWS": 8, "T": 32}, {"ROWS": 16, "T": 1024}, {"ROWS": 512, "T": 1}],
         grid=1,
@@ -269,7 +272,6 @@ def copy(cache, driver, call_log, monkeypatch):
     )
 
 
-@pytest.mark.filterwarnings("ignore:.*unwritten")  # The stand-in runs no kernel.
 def test_each_candidate_has_its_own_launch_and_tensor_map(copy, call_log, driver):
     copy(on_device((64, 64)))
     assert driver.launch()["block"] == [32, 1, 1]
@@ -280,7 +282,6 @@ def test_each_candidate_has_its_own_launch_and_tensor_map(copy, call_log, driver
     assert "box" in refused.problem
 
 
-@pytest.mark.filterwarnings("ignore:.*unwritten")
 def test_a_graphs_capture_measures_nothing_and_a_later_call_does(copy, driver):
     x = on_device((64, 64))
     driver.library.stand_in_capture(1)
@@ -336,14 +337,13 @@ def test_candidates_that_cannot_be_told_apart_are_refused(faulty):
         kj.op(faulty.by_table, "x[] -> y[]", tune={"table": [X, X + 1]})
 
 
-def test_a_choice_from_random_inputs_never_serves_real_ones(faulty):
+def test_the_random_integers_of_a_traced_call_may_be_large(faulty):
     jax = pytest.importorskip("jax")
     x = np.array(1000, "int32")
     op = kj.op(faulty.narrow, "x[] -> y[]", tune={"narrows": [False, True]})
-    jax.jit(op)(x)
     with pytest.warns(RuntimeWarning, match="dropped narrows=True"):
-        assert op(x) == 1000
-    assert jax.jit(kj.op(faulty.narrow, "x[] -> y[]", tune={"narrows": [False, True]}))(x) == 1000
+        assert jax.jit(op)(x) == 1000
+    assert op(x) == 1000
 
 
 def test_a_candidate_that_writes_past_its_output_is_dropped(faulty):
@@ -353,10 +353,10 @@ def test_a_candidate_that_writes_past_its_output_is_dropped(faulty):
     assert winners(op) == [{"WIDTH": 1}]
 
 
-def test_a_fault_of_the_first_candidate_is_reported_at_every_use(faulty):
-    for _ in range(2):
-        op = kj.op(faulty.copy, "x[n] -> y[n]", values={"HAS_TAIL": False}, tune={"WIDTH": [4, 1]})
-        with pytest.warns(RuntimeWarning, match="a fault in WIDTH=4: it leaves elements of 'y' unwritten"):
+def test_a_first_candidate_that_leaves_its_output_unwritten_is_an_error_at_every_call(faulty):
+    op = kj.op(faulty.copy, "x[n] -> y[n]", values={"HAS_TAIL": False}, tune={"WIDTH": [4, 1]})
+    for _ in range(4):
+        with pytest.raises(kj.LaunchError, match="WIDTH=4, is faulty: it leaves elements of 'y' unwritten"):
             op(X[:7])
 
 

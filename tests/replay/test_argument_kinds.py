@@ -86,7 +86,7 @@ def test_a_tuning_choice_depends_on_the_fields(lib, cache):
         return kj.tune(lib.work, [{}, {"defines": {"BIAS": 1}}], *arguments(length), repeat=1, quiet=True)
 
     first = tune(4)
-    assert "its bias is packed differently" in first.trials[1].problem
+    assert "is 109.0, not 108.0" in first.trials[1].problem
     assert (tune(4).cached, tune(5).cached) == (True, False)
 
 

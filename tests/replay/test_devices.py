@@ -98,9 +98,8 @@ def test_a_graph_capture_is_left_alone(gpu, tmp_path):
 
 
 def test_launch_shapes_are_tuned_by_the_devices_clock(gpu, cache):
-    kernel = kj.inline("__global__ void k(float* x) {}", "cuda").kernel()
-    with pytest.warns(RuntimeWarning, match="changed no output"):
-        best = kj.tune(kernel, [{"block": 128}, {"block": 1024}, {"block": 32}], on_device(4), grid=2, quiet=True)
+    kernel = kj.inline("__global__ void mark(float* x) {}", "cuda").kernel()
+    best = kj.tune(kernel, [{"block": 128}, {"block": 1024}, {"block": 32}], on_device(4), grid=2, quiet=True)
     assert [round((trial.seconds or 0) * 1e6) for trial in best.trials] == [64, 256, 0]
     assert "at most 512 threads" in best.trials[2].problem
     gpu.events()

@@ -1,14 +1,11 @@
 """`tune`, on host functions that sleep for as long as their candidate says."""
 
 import json
-import sys
-import threading
 
 import numpy as np
 import pytest
 
 import kilnjit as kj
-from kilnjit._tune import reference_state
 from tests.helpers import cli, run, write
 
 SOURCE = """
@@ -91,53 +88,6 @@ def test_another_reference_is_another_choice(source):
         assert best.candidate == winner
 
 
-def test_so_is_a_reference_whose_helper_or_variable_has_changed(source):
-    bump, x, module = kj.load(source).bump, np.ones(4, "float32"), {"np": np}
-    exec("def reference(x, n): return np.float32([helper(i) for i in range(n)])", module)
-
-    def tuned(change, **keywords):
-        exec(change, module)
-        best = kj.tune(bump, [WRONG, QUICK], x, 4, reference=module["reference"], repeat=1, **keywords)
-        return best.candidate, best.cached
-
-    assert tuned("def helper(i): return 3") == (QUICK, False)
-    assert tuned("extra = [0, 0, 1, 0]\ndef helper(i): return 3 + extra[i]") == (WRONG, False)
-    assert [tuned("extra[2] = 0"), tuned(""), tuned("", again=True)] == [(QUICK, False), (QUICK, True), (QUICK, False)]
-
-
-MODULE = """
-import enum, functools, time, torch, numpy as np
-t, scale, dtype, axes, mode = time.time_ns(), np.float32(2), torch.half, {"a", "b"}, enum.Enum("Mode", "A B").A
-weights = torch.rand(3)
-
-@functools.cache
-def helper(): return scale + 1
-
-def make(big):
-    if big: table = 1
-    @torch.no_grad()
-    def reference(x): return [x.t().to(dtype) * helper() * weights for _ in axes] if mode else table + reference(x)
-    return reference
-reference = make(False)
-"""
-
-
-def test_a_references_identity_changes_with_what_it_computes_and_nothing_else():
-    def identity(text):
-        exec(text, module := {"__name__": "users"})
-        return json.dumps(reference_state.Reference(module["reference"], ()).code)
-
-    assert identity(MODULE) == identity("\n\n" + MODULE)
-    edits = [
-        ("32(2)", "32(3)"),
-        ("scale + 1", "scale - 1"),
-        ("torch.half", "torch.float"),
-        ('"b"', '"c"'),
-        (").A", ").B"),
-    ]
-    assert len({identity(MODULE), *(identity(MODULE.replace(*edit)) for edit in edits)}) == 1 + len(edits)
-
-
 def test_no_number_is_close_to_infinity_and_a_struct_result_is_refused(cache):
     lib = kj.inline(
         "template <int N> double f() { return N ? 1 : __builtin_inf(); }\nstruct S { int i; };\nS s() { return {}; }"
@@ -204,91 +154,15 @@ def test_options_outside_the_recipe_are_in_the_key(cache):
         assert not tuned(fill, x, "a", 0.0, candidates=candidates)[1]
 
 
-def test_a_native_references_source_and_headers_are_in_the_key(project, cache):
-    fill, x = kj.inline(FILL).fill, np.zeros(1, "float32")
-    source = '#include "v.h"\nvoid ref(float* x, const char*, float) { *x = V + %d; }'
-    results = []
-    for in_source, in_header in ((0, 1), (0, 1), (1, 1), (1, 0)):
-        lib = kj.load(write(project, {"ref.cpp": source % in_source, "v.h": f"#define V {in_header}"}))
-        results.append(
-            [tuned(fill, x, "a", 0.0, reference=each) for each in (lib.ref, lambda *args, lib=lib: lib.ref(*args))]
-        )
-    assert results == [[outcome] * 2 for outcome in ((1, False), (1, True), (2, False), (1, False))]
-
-
-class Setter:
-    def __init__(self, value):
-        self.value = value
-
-    def run(self, x, *rest):
-        x[:] = self.value
-
-    __call__ = run
-
-
-@pytest.mark.parametrize("make", [Setter, lambda value: Setter(value).run, lambda value: Setter(np.full(1, value))])
-def test_the_objects_and_arrays_of_a_reference_are_in_the_key(cache, make):
-    fill, x = kj.inline(FILL).fill, np.zeros(1, "float32")
-    assert [tuned(fill, x, "a", 0.0, reference=make(value)) for value in (1, 2, 1)] == [
-        (1, False),
-        (2, False),
-        (1, True),
-    ]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "class C:\n    w = [VALUE]\ndef reference(x): return C.w[0]",
-        "class C:\n    w = np.full(1, VALUE)\ndef reference(x): return C.w[0]",
-        "class C:\n    @functools.cached_property\n    def w(self): return VALUE\ndef reference(x): return C().w",
-        "class C:\n    @staticmethod\n    @functools.cache\n    def w(): return VALUE\ndef reference(x): return C.w()",
-        "class E(enum.Enum):\n    A = 0\n    def w(self): return VALUE\ndef reference(x, e=E.A): return e.w()",
-        "class P(typing.NamedTuple):\n    def w(self): return VALUE\ndef reference(x, p=P()): return p.w()",
-        "def reference(x): return reference.w\nreference.w = VALUE",
-        "w = np.vectorize(lambda v: VALUE)\ndef reference(x): return w(x)",
-        "sibling.K = VALUE\ndef reference(x): return sibling.w()",
-        "sibling.K = VALUE\nw = sibling.w\ndef reference(x): return w()",
-    ],
-)
-def test_a_references_state_has_all_that_it_reaches_in_the_users_modules(project, monkeypatch, text):
-    write(project, {"sibling.py": "def w(): return K"})
-    monkeypatch.syspath_prepend(project)
-    monkeypatch.delitem(sys.modules, "sibling", raising=False)
-
-    def identity(value):
-        imports = "import enum, functools, typing, sibling, numpy as np\n"
-        exec(imports + text.replace("VALUE", value), module := {"__name__": "users"})
-        found = reference_state.Reference(module["reference"], ())
-        assert not found.unreadable
-        return json.dumps([found.code, found.state])
-
-    assert identity("1") == identity("1") != identity("2")
-
-
-@pytest.mark.parametrize(
-    ("line", "is_unreadable"), [("import tests", True), ("from . import a", True), ("import numpy", False)]
-)
-def test_a_reference_that_imports_the_users_code_cannot_be_compared(line, is_unreadable):
-    exec(f"def reference(x):\n    {line}", module := {"__name__": "users"})
-    assert bool(reference_state.Reference(module["reference"], ()).unreadable) == is_unreadable
-
-
-def test_a_module_that_was_loaded_by_its_path_counts_as_the_users():
-    def state(value):
-        exec(f"K = {value}\ndef w(): return K", helper := {"__name__": "in_no_table_of_modules"})
-        exec("def reference(x): return w()", module := {"__name__": "users", "w": helper["w"]})
-        return reference_state.Reference(module["reference"], ()).state
-
-    assert state(1) == state(1) != state(2)
-
-
-def test_a_choice_is_not_stored_if_its_reference_cannot_be_compared(cache):
-    reference = Setter(1)
-    reference.lock = threading.Lock()
-    with pytest.warns(RuntimeWarning, match="is not stored, since the reference uses a lock"):
-        assert tuned(kj.inline(FILL).fill, np.zeros(1, "float32"), "a", 0.0, reference=reference) == (1, False)
-    assert not (cache / "choices").exists()
+def test_a_reference_in_python_is_asked_again_each_time_and_the_times_are_kept(cache):
+    fill, x, wanted = kj.inline(FILL).fill, np.zeros(1, "float32"), [1]
+    found = []
+    for wanted[0] in (1, 2, 1):
+        found.append(tuned(fill, x, "a", 0.0, reference=lambda *_: np.float32(wanted))[0])
+    assert found == [1, 2, 1]
+    best = kj.tune(fill, ONE_AND_TWO[:1], x, "a", 0.0, reference=lambda *_: np.float32([1]), quiet=True)
+    assert not best.cached
+    assert tuned(fill, x, "a", 0.0, candidates=ONE_AND_TWO[:1], reference=lambda *_: np.float32([1])) == (1, True)
 
 
 def test_a_header_that_only_a_losing_candidate_reads_counts(project, cache):

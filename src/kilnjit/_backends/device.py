@@ -157,6 +157,9 @@ class Device:
             return Fault(str(error))
         return None
 
+    def prepare_to_compare(self) -> None:
+        """Load what `differing_chunks` needs, while there is time to spare."""
+
     def differing_chunks(self, memory: str, first: int, second: int, size: int, chunk_size: int) -> list[int] | None:
         """Return the chunks in which two ranges differ, or None if the device has no quick way to tell."""
         return None

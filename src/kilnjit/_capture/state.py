@@ -22,7 +22,6 @@ _MAX_TABLE_BYTES = 1 << 20  # A larger array is not searched for addresses.
 _PLAUSIBLE_ADDRESSES = range(1 << 32, 1 << 56)
 _MAX_MISSES = 64  # An array with this many plausible words that lead nowhere holds numbers.
 _HOST_REACH_BYTES = 64 << 20  # A mapping on the host can hold a whole heap, so only this much of it is taken.
-_TABLE_TYPE = r"(?P<before>const )?(?P<element>[^*]+?)(?P<after> const)?\*( ?const)?\*"  # As in "const float* const*".
 
 
 class Pointer(NamedTuple):
@@ -59,11 +58,9 @@ def follow_addresses(snapshot: Snapshot) -> tuple[Pointer, ...]:
         end = base + size
         if memory == "host":
             end = min(end, max(stored.address for stored in group) + _HOST_REACH_BYTES)
-        pointees = {_pointee(stored.table, snapshot) for stored in group}
-        dtypes = {dtype for dtype, _ in pointees}
+        dtypes = {_pointee(stored.table, snapshot) for stored in group}
         dtype = dtypes.pop() if len(dtypes) == 1 else "other"
-        is_written = not all(is_const for _, is_const in pointees)
-        view = View(f"{RAW_PREFIX}{group[0].table.name}.{number}", 0, 0, dtype, 1, (end - start,), (1,), is_written)
+        view = View(f"{RAW_PREFIX}{group[0].table.name}.{number}", 0, 0, dtype, 1, (end - start,), (1,), written=True)
         snapshot.add_region(Region(memory, end - start, start % ALIGNMENT), view, start)
     places = [snapshot.place_of(stored.address) for stored in found]
     return tuple(Pointer(item.table.region, item.offset, *place) for item, place in zip(found, places) if place)  # noqa: B905
@@ -140,12 +137,10 @@ def _addresses_in(view: View, snapshot: Snapshot) -> Iterator[_Stored]:
             misses += 1
 
 
-def _pointee(table: View, snapshot: Snapshot) -> tuple[str, bool]:
-    """Return the dtype that a table's addresses lead to, and whether it is const, as far as its C++ type says."""
+def _pointee(table: View, snapshot: Snapshot) -> str:
+    """Return the dtype that a table's addresses lead to, if its C++ type says."""
     arguments = [item for argument in snapshot.manifest.arguments for item in (argument, *argument.fields)]
     type = next((argument.type for argument in arguments if argument.name == table.name), "")
-    match = re.fullmatch(_TABLE_TYPE, type)
-    if not match:
-        return "other", False
-    dtype = template_args.dtype_of(match["element"].strip(), snapshot.callable._program.backend.dtype_names)
-    return dtype or "other", bool(match["before"] or match["after"])
+    match = re.fullmatch(r"([^*]+)\*\s*\*", re.sub(r"\bconst\b", "", type))
+    dtype_names = snapshot.callable._program.backend.dtype_names
+    return (match and template_args.dtype_of(match[1].strip(), dtype_names)) or "other"

@@ -167,7 +167,7 @@ class Sandbox:
         return json.loads(line)
 
 
-def serve(answer: Callable[[Any, Device], object]) -> NoReturn:
+def serve(answer: Callable[[Any, Device], object], warm_up: Callable[[Device], None] | None = None) -> NoReturn:
     """Answer requests until the caller closes the pipe. The program's arguments name the device."""
     target, index, *identity = sys.argv[1:]
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash here is expected, and needs no core file.
@@ -183,6 +183,8 @@ def serve(answer: Callable[[Any, Device], object]) -> NoReturn:
     def loop() -> None:
         device.open_stream()
         send(is_ready=True)
+        if warm_up:
+            warm_up(device)
         for line in requests:
             request = json.loads(line)
             if device.is_host:

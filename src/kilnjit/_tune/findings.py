@@ -110,7 +110,7 @@ class Findings:
         others = [item for item in self.ranked(call) if item is not reference]
         for candidate in [item for item in others if self.of(item).seconds or not reference][:MAX_COMPARED]:
             is_right = self.is_right(call, candidate)
-            if is_right is not False and candidate not in tried and self.takes(call, candidate):
+            if (is_right or (is_right is None and candidate not in tried)) and self.takes(call, candidate):
                 return None if is_right else candidate
         return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -49,6 +50,7 @@ class Survey(NamedTuple):
 class Inputs:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
+        self.saving_seconds = 0.0
         self._saved: dict[object, Content] = {}
         self._by_names: dict[object, tuple[Content, int]] = {}  # The real call's contents, with their sizes.
 
@@ -147,7 +149,9 @@ class Inputs:
             key = (call, names, tuple(view.span for view in views)) if is_named else (span.address, span.size)
         if key not in self._saved:
             # The host maps a large file, so its bytes must lie on its pages as they will in memory.
+            start = time.monotonic()
             self._saved[key] = Content(self._spool.save(span, region.remainder).file, region.remainder)
+            self.saving_seconds += time.monotonic() - start
             self._by_names.setdefault(names, (self._saved[key], region.size))
         return self._saved[key]
 

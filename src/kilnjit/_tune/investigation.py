@@ -19,8 +19,8 @@ from kilnjit._tune.measurement import Measurement
 from kilnjit._tune.store import Outcome
 from kilnjit.errors import ArgumentError, CaptureError, CompileError, LaunchError, LoadError
 
-# Likely kinds are settled in advance for as long as timing took, or for a second. Others get a fraction of that time.
-_LIKELY_SECONDS = 1.0
+# Likely kinds are settled in advance for as long as timing took, or half a second. Others get a fraction of that time.
+_LIKELY_SECONDS = 0.5
 _UNLIKELY_FRACTION = 0.2
 
 Results = dict[Candidate, list[Result]]
@@ -50,7 +50,7 @@ class Investigation:
                 tried.append(candidate)
                 self._settle(call, self._compare_on_call([candidate], is_timed=False))
             if tried and (untimed or settles_others) and self._measurement.can_change_sizes:
-                self._settle_other_kinds(time.monotonic() - start)
+                self._settle_other_kinds(time.monotonic() - start - self._measurement.saving_seconds)
 
     def _build(self, candidates: list[Candidate]) -> list[Candidate]:
         """Build the candidates together, and return those that take the call."""

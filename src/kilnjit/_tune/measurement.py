@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import pickle
 import signal
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kilnjit._capture.snapshot import StagedCall
 from kilnjit._capture.spool import Spool
-from kilnjit._formats import json_codec
 from kilnjit._replay import timing, warm_sandbox
 from kilnjit._replay.comparison.messages import REFERENCE, Expected, Request, Result, Run, Style, Verdict
 from kilnjit._replay.sandbox import Crashed, Sandbox, TimedOut
@@ -56,6 +56,10 @@ class Measurement:
     def survey(self) -> Survey:
         assert self._surveyed is not None
         return self._inputs.survey(self._call, self._surveyed)
+
+    @property
+    def saving_seconds(self) -> float:
+        return self._inputs.saving_seconds
 
     @property
     def can_change_sizes(self) -> bool:
@@ -194,7 +198,7 @@ class Measurement:
         runs_each = 1 + max(request.repeat, timing.LEAST_TIMED_CALLS)
         try:
             limit = _SETUP_SECONDS + request.timeout * runs_each * (1 + len(request.candidates))
-            if problem := self.sandbox.ask(json_codec.dump(request), limit):
+            if problem := self.sandbox.ask(pickle.dumps(request).hex(), limit):
                 raise CaptureError(problem)
         except (Crashed, TimedOut) as cause:
             has_hung = isinstance(cause, TimedOut) or cause.status == -signal.SIGALRM

@@ -171,13 +171,13 @@ class Gpu(Device):
             Fault(driver.status_text(status), is_bad_address=status == driver.ERROR_ILLEGAL_ADDRESS) if status else None
         )
 
+    def prepare_to_compare(self) -> None:
+        _ = self._comparer
+
     def differing_chunks(self, memory: str, first: int, second: int, size: int, chunk_size: int) -> list[int] | None:
         if memory == "host" or size <= chunk_size or not self._comparer:
             return None
-        count = -(-size // chunk_size)
-        flags = self.allocate("cuda", count)
-        self.fill("cuda", flags, 0, count)
-        return self._comparer.differing_chunks(first, second, size, chunk_size, flags)
+        return self._comparer.differing_chunks(first, second, size, chunk_size)
 
     @functools.cached_property
     def _comparer(self) -> Comparer | None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import c_uint64, c_void_p
+from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 from kilnjit._call import driver
 
-_THREADS = 512
+_THREADS = 1024
+_MAX_CHUNKS = 1 << 20
 # Each block compares one chunk, and sets that chunk's flag if a byte differs. As PTX, it needs no compiler.
 _PTX = b"""
 .version 7.0
@@ -56,10 +57,15 @@ class Comparer:
     def __init__(self, device: int) -> None:
         module = driver.load_module(_PTX, "the kernel that compares memory", "any GPU", device)
         self._function = c_void_p(driver.module_function(module, "compare"))
+        self._flags = c_uint64()
+        driver.call("cuMemAlloc_v2", byref(self._flags), c_size_t(_MAX_CHUNKS))
 
-    def differing_chunks(self, first: int, second: int, size: int, chunk_size: int, flags: int) -> list[int]:
-        """`flags` is the address of a zero byte for each chunk."""
+    def differing_chunks(self, first: int, second: int, size: int, chunk_size: int) -> list[int] | None:
         count = -(-size // chunk_size)
+        if count > _MAX_CHUNKS:
+            return None
+        flags = self._flags.value
+        driver.call("cuMemsetD8Async", self._flags, 0, c_size_t(count), None)
         values = [c_uint64(value) for value in (first, second, size, chunk_size, flags)]
         arguments = (c_void_p * len(values))(*map(ctypes.addressof, values))
         driver.call("cuLaunchKernel", self._function, count, 1, 1, _THREADS, 1, 1, 0, None, arguments, None)

@@ -46,16 +46,21 @@ class EventTimer:
 
     def time_calls(self, call: Call, count: int, prepare: Call | None, is_cold: bool) -> list[float]:
         if call not in self._has_other_streams:
-            self._has_other_streams[call] = not _is_launch(call) and self._uses_other_streams(call, prepare)
+            self._has_other_streams[call] = not self._is_launch(call) and self._uses_other_streams(call, prepare)
         samples: list[float] = []
         while len(samples) < count:
             size = min(_BATCH_SIZE, count - len(samples))
             samples += self._time_batch(call, size, prepare, is_cold, self._has_other_streams[call])
         return samples
 
+    def _is_launch(self, call: Call) -> bool:
+        bound = call._describe() if isinstance(call, _core.Step) and call._fill_copies() else None
+        return bool(bound and bound["launch"] and bound["stream"] == (self._stream.value or 0))
+
     def _uses_other_streams(self, call: Call, prepare: Call | None) -> bool:
-        on_stream = min(self._time_batch(call, _TRIAL_COUNT, prepare, is_cold=True))
+        # This comes first, so that the second batch has a head start even if the call waits for another stream.
         in_context = min(self._time_batch(call, _TRIAL_COUNT, prepare, is_cold=True, is_whole=True))
+        on_stream = min(self._time_batch(call, _TRIAL_COUNT, prepare, is_cold=True))
         return in_context - self._context_overhead > on_stream * (1 + _NOISE_FRACTION) + _NOISE_SECONDS
 
     @functools.cached_property
@@ -93,10 +98,6 @@ class EventTimer:
             self._host_seconds = (time.perf_counter() - queuing_start) / count
             driver.call("cuCtxSynchronize")
             return [_seconds_between(start, end) for start, end in pairs]
-
-
-def _is_launch(call: Call) -> bool:
-    return isinstance(call, _core.Step) and call._fill_copies() and bool(call._describe()["launch"])
 
 
 def _hold_other_streams(event: c_void_p) -> None:

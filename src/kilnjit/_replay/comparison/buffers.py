@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
+import functools
 import mmap
 import os
 from collections.abc import Iterable
 
-from kilnjit import _core
+from kilnjit import _backends, _core
 from kilnjit._backends import blocks
 from kilnjit._backends.device import Device
 from kilnjit._call.dtypes import DTYPE_SIZES
@@ -20,8 +22,10 @@ from kilnjit._replay.comparison.messages import Content, Style
 CHUNK_BYTES = 251 * mmap.PAGESIZE
 _MARGIN_BYTES = mmap.PAGESIZE
 _MAPPED_BYTES = 16 << 20  # On the host, a larger region is a private mapping of a file.
+_POOL_BYTES = 256 << 20
+_PATTERN_CHUNKS = 4  # A mapping of random elements is made of pieces of this many chunks.
 _PAGE_ENTRY_BYTES = 8  # In /proc/self/pagemap, the top two bits of an entry say that its page is present or swapped.
-_UNTOUCHED = bytes(range(0x40))
+_IS_TOUCHED = bytes(top_byte >= 0x40 for top_byte in range(256))
 
 # The signed range is lopsided, since a sum that cancels to nearly nothing would be all rounding error.
 RANGES = {Style.SIGNED: (-1.25, 2.25), Style.POSITIVE: (0.05, 0.95), Style.LARGE: (-600.0, 1100.0)}
@@ -35,14 +39,12 @@ class Source:
         self.is_file = bool(content.file)
         self.offset = content.offset
         self.path = os.path.join(folder, content.file)
-        if content.file and region.size:
+        if content.file:
             with open(self.path, "rb") as file:
                 self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         else:
-            self._memory = mmap.mmap(-1, min(region.size, CHUNK_BYTES) + 1, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+            self._memory = _random_elements(min(1 << region.size.bit_length(), CHUNK_BYTES), content, style)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        if not content.file:
-            _make_up(self._address, min(region.size, CHUNK_BYTES), content, style)
 
     def address_of(self, chunk: int) -> int:
         return self._address + (self.offset + chunk * CHUNK_BYTES if self.is_file else 0)
@@ -56,18 +58,44 @@ class Source:
                     blocks.map_file(address - lead, lead + size, file.fileno())
             return self.offset == lead
         with open(_core.memory_file("pattern"), "wb", buffering=0) as file:
-            file.write(self._memory[CHUNK_BYTES - lead : CHUNK_BYTES] + self._memory[: CHUNK_BYTES - lead])
-            for start in range(0, lead + size, CHUNK_BYTES):
-                blocks.map_file(address - lead + start, min(CHUNK_BYTES, lead + size - start), file.fileno())
+            pattern = self._memory[CHUNK_BYTES - lead :] + self._memory[: CHUNK_BYTES - lead]
+            piece = sum(file.write(pattern) for _ in range(_PATTERN_CHUNKS))
+            for start in range(0, lead + size, piece):
+                blocks.map_file(address - lead + start, min(piece, lead + size - start), file.fileno())
         return True
 
 
+class Pool:
+    """Keeps a device's smaller allocations from one request to the next, since making them takes longer than a run."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._owner = _backends.open_device(device.target, device.index)  # Nothing releases this one's memory.
+        self._kept: dict[tuple[str, int], list[int]] = collections.defaultdict(list)
+        self._kept_bytes = 0
+        self._used: collections.Counter[tuple[str, int]] = collections.Counter()
+
+    def allocate(self, memory: str, size: int) -> int:
+        rounded = 1 << (size - 1).bit_length()
+        kept = self._kept[memory, rounded]
+        if self._used[memory, rounded] == len(kept):
+            if self.device.is_host or self._kept_bytes + rounded > _POOL_BYTES:
+                return self.device.allocate(memory, size)
+            kept.append(self._owner.allocate(memory, rounded))
+            self._kept_bytes += rounded
+        self._used[memory, rounded] += 1
+        return kept[self._used[memory, rounded] - 1]
+
+    def reclaim(self) -> None:
+        self._used.clear()
+
+
 class Buffer:
-    def __init__(self, device: Device, region: Region, source: Source | None, may_map: bool) -> None:
+    def __init__(self, pool: Pool, region: Region, source: Source | None, may_map: bool) -> None:
         """With no source, `reset` fills the buffer with one byte."""
-        self._device = device
+        self._device = device = pool.device
         self.source = source
-        allocation = device.allocate(region.memory, region.remainder + region.size + 3 * _MARGIN_BYTES)
+        allocation = pool.allocate(region.memory, region.remainder + region.size + 3 * _MARGIN_BYTES)
         self.span = Span(device, region.memory, allocation + _MARGIN_BYTES + region.remainder, region.size)
         self.original: Buffer | None = None  # On a device, a buffer that is written is reset from this one.
         is_large = may_map and device.is_host and region.size > _MAPPED_BYTES and _has_page_map()
@@ -83,8 +111,8 @@ class Buffer:
         if not self._is_mapped:
             return list(chunks)
         pages = CHUNK_BYTES // mmap.PAGESIZE
-        flags = _page_flags(self.span.address, len(chunks) * pages + 1)
-        return [index for index in chunks if flags[index * pages : (index + 1) * pages + 1].translate(None, _UNTOUCHED)]
+        flags = _page_flags(self.span.address, len(chunks) * pages + 1).translate(_IS_TOUCHED)
+        return [index for index in chunks if flags.find(1, index * pages, (index + 1) * pages + 1) >= 0]
 
     def chunks_unlike(self, other: Buffer) -> Iterable[int]:
         """Return the chunks in which two buffers with the same source may differ."""
@@ -122,16 +150,20 @@ class Buffer:
         return [self.span._replace(address=start, size=_MARGIN_BYTES) for start in starts]
 
 
-def _make_up(address: int, size: int, content: Content, style: str) -> None:
+@functools.lru_cache(maxsize=64)
+def _random_elements(size: int, content: Content, style: str) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     dtype = content.random_dtype
     if "float" not in dtype and "complex" not in dtype:
         _core.fill_with_integers(
             address, size, DTYPE_SIZES[dtype], 2 if dtype == "bool" else content.limit, content.seed
         )
-        return
+        return memory
     is_short = DTYPE_SIZES[dtype] <= 2 or dtype == "complex32"
     low, high = _LARGE_SHORT_RANGE if style == Style.LARGE and is_short else RANGES[Style(style)]
     _core.fill_with_reals(address, size, dtype, low, high, content.seed)
+    return memory
 
 
 def _page_flags(address: int, count: int) -> bytes:
@@ -145,6 +177,6 @@ def _has_page_map() -> bool:
     """Some containers hide the page map, or give one that says nothing."""
     touched = ctypes.c_int(1)
     try:
-        return bool(_page_flags(ctypes.addressof(touched), 1).translate(None, _UNTOUCHED))
+        return any(_page_flags(ctypes.addressof(touched), 1).translate(_IS_TOUCHED))
     except OSError:
         return False

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import json
 import mmap
+import pickle
 import signal
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TextIO
 
 from kilnjit import _core
 from kilnjit._backends.device import Device
 from kilnjit._capture import transfer
 from kilnjit._capture.snapshot import POISON, result_text
-from kilnjit._formats import json_codec
 from kilnjit._formats.capture import View
 from kilnjit._replay import sandbox, timing
 from kilnjit._replay.comparison import outputs
-from kilnjit._replay.comparison.buffers import Buffer, Source
+from kilnjit._replay.comparison.buffers import Buffer, Pool, Source
 from kilnjit._replay.comparison.messages import REFERENCE, ExpectedArray, Request, Result, Run, Verdict
 from kilnjit._replay.restored_call import Memory, RestoredCall, captured_code
 from kilnjit.errors import Error, LaunchError
@@ -31,12 +32,15 @@ _CANDIDATE_POISON = 0x7B
 _SECONDS_EACH = 0.02
 
 _loaded: dict[bytes, Any] = {}  # A device's sandbox loads each binary once.
+_pool_of = functools.cache(Pool)
 
 
 def answer(data: Any, device: Device) -> str:
     """Return why the sandbox could not do its part, if that is so."""
     try:
-        _Comparison(json_codec.load(Request, data), device).run()
+        request = pickle.loads(bytes.fromhex(data))
+        with open(f"{request.folder}/{request.log}", "a", buffering=1) as log:
+            _Comparison(request, device, log).run()
     except (Error, OSError, MemoryError, OverflowError) as error:
         return f"the call cannot be set up in another process: {error}"
     return ""
@@ -109,9 +113,12 @@ class _Placed:
 
 
 class _Comparison:
-    def __init__(self, request: Request, device: Device) -> None:
+    def __init__(self, request: Request, device: Device, log: TextIO) -> None:
         self._request = request
+        self._log_file = log
         self._device = device
+        self._pool = _pool_of(device)
+        self._pool.reclaim()
         self._buffers: dict[object, Buffer] = {}
 
     def run(self) -> None:
@@ -221,12 +228,12 @@ class _Comparison:
             return self._buffers[key]
         original = None
         source = None
-        if content.file or content.random_dtype:
+        if region.size and (content.file or content.random_dtype):
             original = self._buffer(run, index, "") if role and region.memory != "host" else None
             source = original.source if original else Source(region, content, self._request.folder, self._request.style)
         # A mapping of random elements repeats one piece of memory, which would flatter a candidate's time.
         may_map = bool(content.file) or not self._request.is_timed
-        buffer = self._buffers[key] = Buffer(self._device, region, source, may_map)
+        buffer = self._buffers[key] = Buffer(self._pool, region, source, may_map)
         buffer.original = original
         if not role:
             buffer.reset(0)
@@ -248,8 +255,7 @@ class _Comparison:
         self._device.copy_in(memory, address + start, source, size)
 
     def _log(self, index: int, result: Result | None) -> None:
-        with open(f"{self._request.folder}/{self._request.log}", "a") as log:
-            print(json.dumps([index, result]), file=log)
+        print(json.dumps([index, result]), file=self._log_file)
 
 
 @contextlib.contextmanager
@@ -264,5 +270,4 @@ def _time_limit(seconds: float) -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    json_codec.prepare(Request)
-    sandbox.serve(answer)
+    sandbox.serve(answer, warm_up=lambda device: device.prepare_to_compare())

@@ -1,4 +1,7 @@
-"""Defines what tuning asks of its sandbox, and what it gets back."""
+"""Defines what tuning asks of its sandbox, and what it gets back.
+
+There are many small requests, so they are pickled, which is several times quicker than checked JSON.
+"""
 
 from __future__ import annotations
 

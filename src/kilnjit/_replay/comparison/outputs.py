@@ -15,6 +15,7 @@ from kilnjit._replay import tolerances
 from kilnjit._replay.comparison.buffers import CHUNK_BYTES, Buffer
 from kilnjit._replay.comparison.messages import Request, Result, Style, Verdict
 
+_GLANCE_BYTES = 1024
 _LARGE_RTOL = 0.05  # Large inputs magnify rounding errors, as in a softmax, so only a gross error counts there.
 
 
@@ -60,9 +61,10 @@ def is_telling(view: View, buffer: Buffer, fill: int) -> bool:
     """Say whether a run has made a number that a wrong candidate is unlikely to match. Zeros and NaNs are not such."""
     chunks = buffer.chunks_unlike(buffer.original) if buffer.original else buffer.touched_chunks()
     for index, start, size in _pieces(view, chunks):
-        before, after = _initial(buffer, index, start, size, fill), _read(buffer, start, size)
-        if _core.has_new_number(ctypes.addressof(before), ctypes.addressof(after), size, view.dtype):
-            return True
+        for length in (min(size, _GLANCE_BYTES), size):
+            before, after = _initial(buffer, index, start, length, fill), _read(buffer, start, length)
+            if _core.has_new_number(ctypes.addressof(before), ctypes.addressof(after), length, view.dtype):
+                return True
     return False
 
 
