@@ -61,6 +61,7 @@ fuzz: .venv/test.done
 	$(BIN)/python -m tests.test_fuzzing 10000
 	$(BIN)/python -m tests.cache.test_random_projects 20
 	$(BIN)/python -m tests.torch.extensions.fuzz 500
+	$(BIN)/python -m tests.tune.test_planted 200
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -7,7 +7,7 @@ from tests.helpers import ROOT, run
 
 pytestmark = pytest.mark.slow
 
-ANYWHERE = ["calling", "capture", "debugging", "deployment", "operators", "torch", "tutorial"]
+ANYWHERE = ["calling", "capture", "debugging", "deployment", "operators", "torch", "tuning", "tutorial"]
 ELSEWHERE = ["readme", "cuda", "migrating", "ascend"]  # In tests/gpu, and the last in tests/backends/ascend.
 
 

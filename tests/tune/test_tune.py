@@ -122,7 +122,9 @@ def test_the_command_tunes_a_capture_and_the_program_finds_that_choice(source, t
     with kj.capture(tmp_path / "captures") as captures:
         bump[100](x, 4)
     (folder,) = captures.folders
-    said = cli("tune", folder, "--template", 150, "--template", 0, "-D", "FAULT=0,1", "--repeat", 1).splitlines()
+    options = ("--template", 150, "--template", 0, "-D", "FAULT=0,1", "--repeat", 1)
+    assert "agree against it" in cli("tune", folder, *options, status=1)
+    said = cli("tune", folder, *options, "--trust-first").splitlines()
     assert said[1].endswith("template=0, defines={'FAULT': '0'}") and sum("dropped" in line for line in said) == 2
     listed = write(tmp_path, {"candidates.json": "\ufeff" + json.dumps([SLOW, QUICK])})
     assert json.loads(cli("tune", folder, listed, "--repeat", 1, "--json"))["winner"] == QUICK

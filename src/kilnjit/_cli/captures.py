@@ -108,6 +108,9 @@ def tune(
     device: Device = 0,
     rtol: Annotated[float | None, typer.Option(help="The relative tolerance.", show_default="by dtype")] = None,
     atol: Annotated[float | None, typer.Option(help="The absolute tolerance.", show_default="by dtype")] = None,
+    trust_first: Annotated[
+        bool, typer.Option("--trust-first", help="Give the first candidate as the reference, which no others outvote.")
+    ] = False,
     repeat: Annotated[int, typer.Option(help="Timed calls for each candidate.", min=1)] = 10,
     again: Annotated[bool, typer.Option("--again", help="Measure, even if a choice is stored.")] = False,
     as_json: AsJson = False,
@@ -137,6 +140,7 @@ def tune(
         function,
         combinations,
         capture=folder,
+        reference=combinations[0] if trust_first else None,
         rtol=rtol,
         atol=atol,
         repeat=repeat,

@@ -120,6 +120,8 @@ class Findings:
             outcome = self.outcomes.get(candidate.name, Outcome(problem="it has not been measured"))
             if candidate in call.refusals:
                 outcome = Outcome(problem=trials.reason(call.refusals[candidate]))
+            elif self.rules.is_plain_call and self.is_right(call, candidate) is False:
+                outcome = Outcome(problem="it disagrees with the reference on calls of this kind")
             found.append(Trial(candidate.values, outcome.seconds, outcome.detail or outcome.problem))
         return trials.ranked(found)
 

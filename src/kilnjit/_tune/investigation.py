@@ -33,7 +33,7 @@ class Investigation:
         self._measurement = measurement
         self._dissenters: dict[Data, list[Candidate]] = {}
         self.has_timed = False
-        self.dropped: list[str] = []  # These and the doubts are for a warning.
+        self.faults: list[str] = []  # These and the doubts are for a warning.
         self.doubts: list[str] = []
 
     def run(self, untimed: list[Candidate], settles_others: bool) -> None:
@@ -133,7 +133,7 @@ class Investigation:
             others = self._measurement.compare(self._call, candidate, dissenters, data).results if dissenters else {}
             if other := next((item for item in others if others[item].verdict == Verdict.AGREES), None):
                 problem = f"{other.label} and {candidate.label} agree against it: {results[candidate].detail}"
-                raise self._faulty(reference, f"{problem}. Put a right candidate first, or give reference=")
+                raise self._faulty(reference, f"{problem}. Put a right candidate first, or give reference= (--trust-first)")
             dissenters.append(candidate)
 
     def _faulty(self, reference: Candidate, problem: str) -> LaunchError:
@@ -198,7 +198,7 @@ class Investigation:
             pass  # A real call of that kind will show whether the candidate or the reference is at fault.
         elif failures:
             findings.outcomes[candidate.name] = outcome._replace(wrong_for=outcome.wrong_for | {name})
-            self.doubts.append(f"keeps {candidate.label} from such calls: {failures[0].detail or failures[0].problem}")
+            self.faults.append(f"keeps {candidate.label} from such calls: {failures[0].detail or failures[0].problem}")
         else:
             self.doubts.append(f"cannot vouch for {candidate.label}: the reference changed no output but to 0 or NaN")
 
@@ -213,7 +213,7 @@ class Investigation:
             )
         self._findings.outcomes[candidate.name] = outcome
         if outcome.is_faulty:
-            self.dropped.append(f"dropped {candidate.label}: {outcome.detail or outcome.problem}")
+            self.faults.append(f"dropped {candidate.label}: {outcome.detail or outcome.problem}")
 
     def _settle_other_kinds(self, timing_seconds: float) -> None:
         """Settle kinds in advance, so that the winner also serves them where nothing may be measured."""

@@ -118,8 +118,8 @@ class Tuner:
         return {name: item._replace(right_for=frozenset(), wrong_for=frozenset()) for name, item in kept.items()}
 
     def _warn(self, investigation: Investigation, shows_doubts: bool) -> None:
-        # `kilnjit.tune` prints the candidates that it has dropped.
-        faults = [] if self.findings.rules.is_plain_call and investigation.has_timed else list(investigation.dropped)
+        are_in_trials = self.findings.rules.is_plain_call and not self._attempts  # `kilnjit.tune` prints its trials.
+        faults = [] if are_in_trials else list(investigation.faults)
         faults += investigation.doubts if shows_doubts else []
         if faults:
             more = f" {len(faults) - 1} more failed. The trials show why." if faults[1:] else ""
