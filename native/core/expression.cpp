@@ -98,7 +98,7 @@ int64_t apply(Operation operation, int64_t a, int64_t b) {
 int64_t Expression::compute(const Scope& scope) const {
   if (operation == Operation::numel) return scope.arrays[index].element_count();
   if (operation == Operation::stride) return stride(scope.arrays[index], number);
-  if (operation == Operation::aligned) return scope.alignments[index] >= number;
+  if (operation == Operation::alignment) return scope.alignments[index];
   const int64_t first = operands[0].evaluate(scope);
   switch (operation) {
     case Operation::logical_and: return first ? operands[1].evaluate(scope) : first;

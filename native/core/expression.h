@@ -14,7 +14,7 @@ enum class Operation : uint8_t {
   slot,
   numel,
   stride,
-  aligned,
+  alignment,
   logical_and,
   logical_or,
   choice,  // Its operands are a condition, the value if that holds, and the value otherwise.
@@ -44,7 +44,7 @@ struct Misfit {};
 struct Scope {
   Array* arrays;
   int64_t* slots;
-  const int64_t* alignments = nullptr;  // In bytes, for each array. Only "aligned" needs these.
+  const int64_t* alignments = nullptr;  // In bytes, for each array. Only "alignment" needs these.
 };
 
 struct Expression {

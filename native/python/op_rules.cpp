@@ -7,8 +7,8 @@ namespace {
 
 // These are in the order of their enums.
 constexpr const char* kOperationNames[] = {
-    "number", "slot", "numel", "stride", "aligned", "and", "or", "if", "bucket", "+",   "-",  "*", "//",
-    "cdiv",   "%",    "**",    "<<",     ">>",      "&",   "|",  "^",  "min",    "max", "==", "<"};
+    "number", "slot", "numel", "stride", "alignment", "and", "or", "if", "bucket", "+",   "-",  "*", "//",
+    "cdiv",   "%",    "**",    "<<",     ">>",        "&",   "|",  "^",  "min",    "max", "==", "<"};
 constexpr const char* kSourceNames[] = {"array",    "scratch",    "passed", "passed_or_default", "read", "written",
                                         "constant", "expression", "tuple",  "tensor_map"};
 

@@ -32,6 +32,18 @@ def test_each_contender_gets_the_clock_that_its_work_runs_on(driver):
     assert kj.bench(contenders["wide"], seconds=0.005, device="cpu").clock == "host"
 
 
+def test_a_result_of_jax_is_waited_for_even_if_it_is_dropped():
+    jax = pytest.importorskip("jax")
+    source = "#include <unistd.h>\nvoid slow(const float* x, float* y) { usleep(5000); }"
+    slow = jax.jit(kj.op(kj.inline(source).slow, "x[n] -> y[n]"))
+    x = jax.numpy.ones(1 << 20)
+
+    def call():
+        slow(x)
+
+    assert kj.bench(call, seconds=0.02).median >= 0.004
+
+
 @pytest.mark.parametrize(
     ("given", "keywords", "message"),
     [

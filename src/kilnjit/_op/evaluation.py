@@ -53,7 +53,7 @@ class Scope:
         label = {"numel": f"numel({node.name})", "stride": f"stride({node.name}, {node.number})"}
         if not node.name:
             return ""
-        if node.operation == "aligned":
+        if node.operation == "alignment":
             return f"{node.name} is aligned to {self.operands[node.position].alignment} bytes"
         try:
             fact = f"{label.get(node.operation, node.name)} is {self._value(node)}"
@@ -72,8 +72,8 @@ class Scope:
                 return math.prod(self.operands[node.position].shape)
             case "stride":
                 return _stride(self.operands[node.position], node)
-            case "aligned":
-                return int(self.operands[node.position].alignment >= node.number)
+            case "alignment":
+                return self.operands[node.position].alignment
             case "named":
                 return self._value(node.operands[0])
             case "and":

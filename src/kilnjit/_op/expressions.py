@@ -13,7 +13,7 @@ INT64 = range(-(2**63), 2**63)
 MAX_LENGTH = 1000  # An expression may have this many characters.
 MAX_DEPTH = 100  # Its operations may be nested this deeply, with those of the values that it uses.
 MAX_ALIGNMENT = 256
-OF_ARRAY = ("numel", "itemsize", "stride", "aligned")  # These operations take an array's name.
+OF_ARRAY = ("numel", "itemsize", "stride", "alignment")  # These operations take an array's name.
 
 _BINARY: dict[type[ast.AST], str] = {
     ast.Add: "+",
@@ -48,7 +48,7 @@ class Node(NamedTuple):
     It is a binary operator, "==", "<", "and", "or", "if", "cdiv", "min", "max" or "bucket", or one of these:
 
     - "number" has its value in `number`.
-    - Those of OF_ARRAY have an array's `name`. `number` has the axis of a "stride", or the bytes of "aligned".
+    - Those of OF_ARRAY have an array's `name`. `number` has the axis of a "stride". An "alignment" is in bytes.
     - "constant" has C++ text in `name`.
     - "name" is any other name.
 
@@ -76,7 +76,7 @@ class Expression(NamedTuple):
     @property
     def depends_on_call(self) -> bool:
         """Say whether a resolved expression uses the arrays or the integers of a call."""
-        return any(node.operation in ("slot", "numel", "stride", "aligned") for node in self.node.walk())
+        return any(node.operation in ("slot", "numel", "stride", "alignment") for node in self.node.walk())
 
     def error(self, problem: str) -> ArgumentError:
         return ArgumentError(f"in {self.place} {self.text!r}: {problem}")
@@ -196,8 +196,11 @@ class _Parser:
                 return Node(function, name=name, number=axis)
             case "stride", [ast.Name(id=name), ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(axis)))]:
                 return Node(function, name=name, number=-axis)
-            case "aligned", [ast.Name(id=name), ast.Constant(value=int(size))] if size and MAX_ALIGNMENT % size == 0:
-                return Node(function, name=name, number=size)
+            case "aligned", [_, ast.Constant(value=int(size))] if not size or MAX_ALIGNMENT % size:
+                pass  # No array would ever be aligned to this.
+            case "aligned", [ast.Name(id=name), size_tree]:
+                remainder = Node("%", (Node("alignment", name=name), self.node(size_tree, depth)))
+                return Node("==", (remainder, number(0)))
             case "constant", [ast.Constant(value=str(text))]:
                 return Node(function, name=text)
         raise self._whole.error(f"{function} is called as {_FUNCTIONS[function]}.")

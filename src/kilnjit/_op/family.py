@@ -188,7 +188,7 @@ class Family(BaseFamily):
             for declared in array.dimensions:
                 size = self._instantiation.resolver.resolve(declared)
                 for node in size.node.walk():
-                    if node.operation == "aligned":
+                    if node.operation == "alignment":
                         raise size.error("a shape cannot depend on where an array starts.")
                     if node.operation in ("numel", "stride") and node.position >= len(spec.inputs):
                         raise size.error(f"a shape cannot depend on the output {node.name}.")

@@ -10,7 +10,7 @@ from kilnjit._api.prototypes import CppText
 from kilnjit._bindings import templates
 from kilnjit._call.dtypes import DTYPE_SIZES
 from kilnjit._op import expressions
-from kilnjit._op.expressions import INT64, MAX_DEPTH, Expression, Node
+from kilnjit._op.expressions import INT64, MAX_ALIGNMENT, MAX_DEPTH, Expression, Node
 from kilnjit._op.roles import SMS, Roles
 from kilnjit._op.rules import ABSENT
 
@@ -66,11 +66,11 @@ class Resolver:
         match node.operation:
             case "name":
                 return self._name(node.name, whole, within, depth)
-            case "aligned" if self._dtypes.get(self._array_name(node)) == ABSENT:
-                return expressions.number(1)
+            case "alignment" if self._dtypes.get(self._array_name(node)) == ABSENT:
+                return expressions.number(MAX_ALIGNMENT)
             case "numel" | "stride" | "itemsize" if self._dtypes.get(self._array_name(node)) == ABSENT:
                 return expressions.number(0)
-            case "numel" | "stride" | "aligned":
+            case "numel" | "stride" | "alignment":
                 position = self._roles.spec.position_of(node.name)
                 assert position is not None
                 return node._replace(position=position)

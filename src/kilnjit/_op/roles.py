@@ -53,7 +53,7 @@ class Roles:
         self.integer_names = [name for name in self.passed_names() if name is not None and name in used]
         self.slots = [*self.bound_names, *self.integer_names]
         nodes = self.nodes_behind(self.all_expressions())
-        asked = {spec.position_of(node.name) for node in nodes if node.operation == "aligned"}
+        asked = {spec.position_of(node.name) for node in nodes if node.operation == "alignment"}
         self.aligned_arrays = tuple(array.name for position, array in enumerate(spec.arrays) if position in asked)
         self.uses_sms = SMS in used and SMS not in (*self.slots, *self.values)
         self._check_values_are_used(used)
