@@ -21,7 +21,8 @@ class CallKind {
   static constexpr int64_t kExactUpTo = 16;
   static constexpr int64_t kAlignment = 16;
 
-  // `tracks_odd_factors` also tells sizes apart by whether 3, 5 and 7 divide them.
+  // A kind tells sizes apart by whether 3, 5 and 7 divide them. Without `tracks_odd_factors`, this is a wide kind,
+  // which tuning can settle as a whole by making up a size that none of those divides.
   explicit CallKind(bool tracks_odd_factors) : tracks_odd_factors_(tracks_odd_factors) {}
 
   int64_t value() const { return static_cast<int64_t>(hash_ >> 1); }

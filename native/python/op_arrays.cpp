@@ -101,7 +101,7 @@ void OpCall::note_alignments() {
 }
 
 int64_t OpCall::kind() const {
-  CallKind kind(false);
+  CallKind kind(true);
   for (size_t index = 0; index < array_count(); ++index) {
     const Array& array = arrays_[index];
     kind.add_shape(array);

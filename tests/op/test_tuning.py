@@ -65,7 +65,7 @@ def test_the_quickest_candidate_serves_the_call(lib):
 
 def test_bad_candidates_are_dropped_with_their_reasons(lib):
     ways = [{"DELAY": 0, "WAY": index} for index in range(1, 6)]
-    twice = kj.op(lib.twice, SHAPES, where="DELAY < 50", tune=[ways[1], SLOW, *ways[::2], ways[3], {"DELAY": 50}])
+    twice = kj.op(lib.twice, SHAPES, where="DELAY < 50", tune=[SLOW, ways[1], *ways[::2], ways[3], {"DELAY": 50}])
     with pytest.warns(RuntimeWarning, match="dropped DELAY=0, WAY=2: the call crashed.* 3 more"):
         y, _ = twice(X)
     assert (y == 2 * X).all()
@@ -82,10 +82,15 @@ def test_bad_candidates_are_dropped_with_their_reasons(lib):
     assert [reason in trial.problem for trial, reason in zip(dropped, reasons, strict=True)] == [True] * 6
 
 
-def test_a_call_that_no_candidate_serves_is_an_error_and_is_not_stored(lib, cache):
-    with pytest.raises(kj.LaunchError, match=r"no candidate works:\s+DELAY=0, WAY=2: the call crashed"):
-        kj.op(lib.twice, SHAPES, tune=[{"DELAY": 0, "WAY": 2}])(X)
+def test_a_first_candidate_that_crashes_is_an_error_and_is_not_stored(lib, cache):
+    with pytest.raises(kj.LaunchError, match="DELAY=0, WAY=2, fails on this call: the call crashed"):
+        kj.op(lib.twice, SHAPES, tune=[{"DELAY": 0, "WAY": 2}, QUICK])(X)
     assert not list(cache.glob("choices/*"))
+
+
+def test_a_first_candidate_that_does_not_compile_gives_way_with_a_warning(lib):
+    with pytest.warns(RuntimeWarning, match="dropped its reference.*this way is broken"):
+        assert served(kj.op(lib.twice, SHAPES, tune=[{"DELAY": 0, "WAY": 5}, QUICK]), X) == "twice<float, 0, 0>"
 
 
 def test_an_input_is_written_only_once_even_if_it_is_strided(lib):
@@ -244,6 +249,11 @@ def test_a_traced_call_that_random_inputs_break_takes_the_first_candidate(lib):
 def test_a_mistake_is_named(lib, keywords, message):
     with pytest.raises(kj.ArgumentError, match=message):
         kj.op(lib.twice, SHAPES, **keywords)(X)
+
+
+def test_a_key_that_has_no_value_is_named(lib):
+    with pytest.raises(kj.ArgumentError, match="in key= '8 // "):
+        kj.op(lib.twice, SHAPES, tune=[QUICK], key="8 // (n - 8)")(X)
 
 
 def test_a_shape_cannot_be_tuned(lib):

@@ -30,6 +30,7 @@ def op(
     tensor_maps: Mapping[str, Mapping[str, object]] | None = None,
     tune: Mapping[str, Iterable[object]] | Iterable[Mapping[str, object]] | None = None,
     reference: Mapping[str, object] | Callable[..., Any] | None = None,
+    as_given: str | Sequence[str] | None = None,
     key: str | Sequence[str] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
@@ -44,7 +45,7 @@ def op(
     """Make a function or a kernel an operator, which checks shapes, deduces types and makes its outputs.
 
     `shapes` is like "x[..., cols], w[cols] -> y[..., cols]", with the C++ names. Nothing is compiled until it is
-    called. docs/operators.md describes the rest.
+    called. docs/operators.md and docs/tuning.md describe the rest.
     """
     if not isinstance(entry, Function | Kernel):
         raise ArgumentError(f"op needs a kilnjit Function or Kernel, but got {entry!r}.")
@@ -60,9 +61,11 @@ def op(
             if tune is not None:
                 from kilnjit._op.tuned_op import TunedOp
 
-                return TunedOp(callee, declared, tune, reference, rtol, atol, timeout)
-            if any(value is not None for value in (reference, key, rtol, atol, timeout)):
-                raise ArgumentError("takes reference=, key=, rtol=, atol= and timeout= only together with tune=.")
+                return TunedOp(callee, declared, tune, reference, as_given, rtol, atol, timeout)
+            if any(value is not None for value in (reference, as_given, key, rtol, atol, timeout)):
+                raise ArgumentError(
+                    "takes reference=, as_given=, key=, rtol=, atol= and timeout= only together with tune=."
+                )
             return Op(callee, declared)
     except Error as error:
         log.hide_frames(error)

@@ -233,7 +233,10 @@ class Op(_core.Operator):
 
     def _explain(self, family: BaseFamily, operands: Sequence[Any], integers: Sequence[int]) -> None:
         """Raise the error for a call whose sizes the call core has refused. Each operand is a shape and strides."""
-        family.plan([operand and Operand(*operand) for operand in operands], integers, must_run=True)
+        planned = family.plan([operand and Operand(*operand) for operand in operands], integers, must_run=True)
+        with self._callee.labelling_errors():
+            for expression in family.rules.key:
+                planned.scope.evaluate(expression)
 
 
 def dtypes_of(inputs: Iterable[Any]) -> tuple[str, ...]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,12 +21,12 @@ from kilnjit._op.evaluation import Operand, Scope
 from kilnjit._op.family import BaseFamily, Family
 from kilnjit._op.spec import python_name
 from kilnjit._op.staged_call import Arguments
-from kilnjit._tune import kinds
+from kilnjit._tune import kinds, python_reference
 from kilnjit._tune.call import Call, Candidate
 from kilnjit.errors import ArgumentError
 
-_MAX_GROWTH = 2  # A made-up call has at most this many times the real one's bytes, or else at most _SMALL_BYTES.
-_SMALL_BYTES = 256 << 20
+_MAX_GROWTH = 2  # A made-up call has at most this many times the real one's elements, or else _FEW_ELEMENTS.
+_FEW_ELEMENTS = 64 << 20
 _MAX_PAIRED = 40  # This many of the likeliest changes are also tried in pairs.
 
 
@@ -66,14 +65,12 @@ class OperatorCall(Call):
         self._names = [python_name(array.name) for array in spec.arrays]
         others = {name: value for name, value in arguments.keywords.items() if name not in self._names}
         self._passed = call_arguments.match(family, arguments.positional[len(spec.inputs) :], others)
-        self._batch = next(
-            (
-                len(scope.operands[position].shape) - len(array.dimensions)
-                for position, array in enumerate(spec.inputs)
-                if family.rules.arrays[position].has_batch
-            ),
-            0,
-        )
+        self._batch: Sequence[int] = ()  # The sizes that `...` stands for.
+        for rule, operand in zip(family.rules.arrays, scope.operands, strict=True):
+            if rule.has_batch:
+                self._batch = operand.shape[: len(operand.shape) - len(rule.dimensions)]
+                break
+        self.has_reals = any(map(kinds.is_real, self._passed))
         self.output_names = [array.name for array in spec.outputs]
         self.fixed_in_place = family.rules.aligned_arrays
         for candidate, contender in context.contenders.items():
@@ -83,16 +80,20 @@ class OperatorCall(Call):
             except ArgumentError as error:
                 self.refusals[candidate] = error
         seen = list(map(self._as_seen, range(len(arrays))))
-        are_exact = [*(False for _ in seen), *family.rules.are_exact]
-        self.kind = (_core.kind_of([*seen, *self._passed], are_exact, False), context.hardware)
+        values = [*seen, *self._passed]
+        are_exact = [False] * len(seen) + list(family.rules.are_exact)
+        self.kind = (_core.kind_of(values, are_exact, True), context.hardware)
+        # Only named dimensions are made up, so the wide kind keeps the odd factors of every other size.
+        unnamed = [array if rule.has_any_shape else None for array, rule in zip(seen, family.rules.arrays, strict=True)]
+        odd_factors = _core.kind_of([*unnamed, *self._passed], are_exact, True)
+        self.wide_kind = (_core.kind_of(values, are_exact, False), odd_factors, context.hardware)
 
     def callable_of(self, candidate: Candidate) -> Function | Kernel:
         return self._context.contenders[candidate].family.callable_in(self.scope)
 
     def check(self, candidate: Candidate) -> None:
-        shapes.check_conditions(
-            self._context.contenders[candidate].family.variant_in(self.scope).conditions, self.scope
-        )
+        variant = self._context.contenders[candidate].family.variant_in(self.scope)
+        shapes.check_conditions(variant.conditions, self.scope)
 
     def stage(self, candidate: Candidate) -> StagedCall:
         operator, family = self._context.contenders[candidate]
@@ -105,12 +106,14 @@ class OperatorCall(Call):
         sizes = self._free_sizes
         least = {key: kinds.least_size(size, skip) for skip, (key, size) in enumerate(sizes.items())}
         greatest = {key: kinds.greatest_size(size) for key, size in sizes.items()}
-        calls = []
-        for new_sizes, other_real in ((least, kinds.least_real), (greatest, kinds.greatest_real)):
-            passed = dict(enumerate(map(other_real, self._passed)))
-            options = (self._made_up(_Change(chosen, {}, passed)) for chosen in (new_sizes, {}))
-            calls.append(next((call for call in options if call and call.kind == self.kind), self))
-        return calls[0], calls[1]
+        smallest = self._of_this_wide_kind(least, kinds.least_real)
+        if smallest:
+            smallest.has_least_sizes = True
+        largest = self._of_this_wide_kind(greatest, kinds.greatest_real)
+        return (
+            smallest or self._of_this_wide_kind({}, kinds.least_real) or self,
+            largest or self._of_this_wide_kind({}, kinds.greatest_real) or self,
+        )
 
     def other_kinds(self) -> Iterator[tuple[Call, bool]]:
         likely, unlikely = self._changes()
@@ -119,11 +122,11 @@ class OperatorCall(Call):
             for index, second in enumerate(likely[:_MAX_PAIRED])
             for first in likely[:index]
         ]
-        seen = {self.kind}
+        seen = {self.wide_kind}
         for changes in (likely, pairs, unlikely):
             for call in filter(None, map(self._made_up, changes)):
-                if call.kind not in seen:
-                    seen.add(call.kind)
+                if call.wide_kind not in seen:
+                    seen.add(call.wide_kind)
                     yield call, changes is likely
 
     def with_arguments(self, replace: Callable[[Any], Any]) -> OperatorCall:
@@ -137,13 +140,16 @@ class OperatorCall(Call):
                 given.append(replace(array))
         return self._with(given, list(map(replace, self._passed)))
 
+    def with_random_floats(self, made: dict[int, Any]) -> OperatorCall:
+        # The declaration supplies the strides, so a strided input may become a contiguous one.
+        return self.with_arguments(lambda value: python_reference.random_like(value, made, may_drop_strides=True))
+
     def run_function(self, function: Callable[..., Any]) -> Any:
         spec = self._family.roles.spec
         outputs = self._names[len(spec.inputs) :]
         positional = [value.owner if isinstance(value, Phantom) else value for value in self._arguments.positional]
-        return function(
-            *positional, **{name: value for name, value in self._arguments.keywords.items() if name not in outputs}
-        )
+        keywords = {name: value for name, value in self._arguments.keywords.items() if name not in outputs}
+        return function(*positional, **keywords)
 
     def given_array(self, name: str) -> object:
         position = self._family.roles.spec.position_of(name)
@@ -162,28 +168,23 @@ class OperatorCall(Call):
         if not array:
             array = Array(phantoms.new_address(), "uint8", 1, shape, contiguous_strides(shape, 1), "host", -1, None)
         if not array.is_contiguous and self._family.roles.copies_strided(self._family.rules.arrays[position].name):
-            array = array._replace(
-                address=array.address * kinds.ALIGNMENT % 2**62, strides=contiguous_strides(shape, array.itemsize)
-            )
+            address = array.address * kinds.ALIGNMENT % 2**62  # This is aligned, and is no other array's.
+            array = array._replace(address=address, strides=contiguous_strides(shape, array.itemsize))
         return Phantom(array._replace(dtype="other"))
 
     @functools.cached_property
     def _free_sizes(self) -> dict[int, int]:
         """Return the sizes that can change without another variant having to be built."""
         families = [self._context.contenders[candidate].family for candidate in self.candidates]
-        nodes = [node for family in families for expression in family.rules.key for node in expression.node.walk()]
         slots = {slot: self.scope.slots[slot] for slot in range(len(self._family.roles.bound_names))}
-        first = next((position for position, rule in enumerate(self._family.rules.arrays) if rule.has_batch), 0)
-        sizes = slots | {~axis: size for axis, size in enumerate(self.scope.operands[first].shape[: self._batch])}
-        if not nodes:
+        sizes = slots | {~axis: size for axis, size in enumerate(self._batch)}
+        if not any(family.rules.key for family in families):
             return sizes
-        return {
-            key: size
-            for key, size in sizes.items()
-            if any(
-                self._made_up(_Change({key: other})) for other in (size - 1, size // 2 + 1, size * 2) if other != size
-            )
-        }
+        return {key: size for key, size in sizes.items() if self._can_change(key, size)}
+
+    def _can_change(self, key: int, size: int) -> bool:
+        other_sizes = {size - 1, size // 2 + 1, size * 2} - {size}
+        return any(self._made_up(_Change({key: other})) for other in other_sizes)
 
     def _changes(self) -> tuple[list[_Change], list[_Change]]:
         """Return the likely changes, with the likeliest first, and then the less likely ones."""
@@ -192,9 +193,10 @@ class OperatorCall(Call):
         ]
         axes += [[_Change({key: size * 2}), _Change({key: size // 2})] for key, size in self._free_sizes.items()]
         for index, value in enumerate(self._passed):
-            is_real = isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
-            others: Sequence[Any] = [not value] if isinstance(value, bool) else kinds.REALS if is_real else []
-            axes.append([_Change(passed={index: other}) for other in others])
+            if isinstance(value, bool):
+                axes.append([_Change(passed={index: not value})])
+            elif kinds.is_real(value):
+                axes.append([_Change(passed={index: other}) for other in kinds.REALS])
         likely = [change for changes in itertools.zip_longest(*axes) for change in changes if change]
         # These come last, since they are the likeliest to make a candidate fault.
         for remainder in (4, 8, 2, 1):
@@ -207,6 +209,11 @@ class OperatorCall(Call):
         ]
         return likely, [_Change({key: size}) for key, other in neighbours for size in kinds.sizes_in_bucket(other)]
 
+    def _of_this_wide_kind(self, sizes: Mapping[int, int], other_real: Callable[[Any], Any]) -> OperatorCall | None:
+        passed = dict(enumerate(map(other_real, self._passed)))
+        call = self._made_up(_Change(sizes, {}, passed))
+        return call if call and call.wide_kind == self.wide_kind else None
+
     def _made_up(self, change: _Change) -> OperatorCall | None:
         """Return None for a call that the operator refuses, that is too large, or that needs other variants."""
         try:
@@ -218,13 +225,10 @@ class OperatorCall(Call):
                 return None
         except ArgumentError:
             return None
-        limit = max(_MAX_GROWTH * self._element_count(), _SMALL_BYTES // 4)
-        if (
-            call.candidates[:1] != shared[:1]
-            or not shared
-            or not all(math.prod(item.shape) for item, array in zip(call.scope.operands, arrays, strict=True) if array)
-            or call._element_count() > limit
-        ):
+        has_known_reference = shared and call.candidates[0] is shared[0]
+        has_empty_array = any(array and 0 in array.shape for array in arrays)
+        is_too_large = call._element_count() > max(_MAX_GROWTH * self._element_count(), _FEW_ELEMENTS)
+        if not has_known_reference or has_empty_array or is_too_large:
             return None
         call.candidates, call.has_data = shared, False
         call.label = ", ".join(
@@ -240,15 +244,14 @@ class OperatorCall(Call):
     def _changed_arrays(self, change: _Change) -> list[Array | None]:
         scope = Scope(list(self.scope.operands))
         scope.slots = self.scope.slots | {key: size for key, size in change.sizes.items() if key >= 0}
+        batch = [change.sizes.get(~axis, size) for axis, size in enumerate(self._batch)]
         starts: dict[int, int] = {}  # Arrays that start at one address still do.
         arrays: list[Array | None] = []
         for position, (rule, array) in enumerate(zip(self._family.rules.arrays, self._arrays, strict=True)):
             shape = scope.operands[position].shape
             if not rule.has_any_shape:
-                batch = [
-                    change.sizes.get(~axis, size) for axis, size in enumerate(shape[: self._batch * rule.has_batch])
-                ]
-                shape = (*batch, *(scope.evaluate(dimension.size) for dimension in rule.dimensions))
+                sizes = tuple(scope.evaluate(dimension.size) for dimension in rule.dimensions)
+                shape = (*batch, *sizes) if rule.has_batch else sizes
             if min(shape, default=0) < 0:
                 raise ArgumentError("a size is negative")
             scope.operands[position] = Operand(shape)
@@ -264,11 +267,8 @@ class OperatorCall(Call):
         given = [*given, *(None for _ in self._names[len(given) :])]
         count = len(family.roles.spec.inputs)
         leading = list(itertools.takewhile(lambda value: value is not _core.DEFERRED, passed))
-        keywords = {
-            name or "": value
-            for name, value in list(zip(family.rules.parameter_names, passed, strict=True))[len(leading) :]
-            if value is not _core.DEFERRED
-        }
+        trailing = list(zip(family.rules.parameter_names, passed, strict=True))[len(leading) :]
+        keywords = {name or "": value for name, value in trailing if value is not _core.DEFERRED}
         keywords |= dict(zip(self._names[count:], given[count:], strict=True))
         arrays = [None if value is None else describe(value) for value in given]
         operands = [array and _operand(array) for array in arrays]

@@ -128,7 +128,7 @@ class TunedFamily(BaseFamily):
         if not all(math.prod(operand.shape) for operand in operands):  # An empty array says nothing of a candidate.
             call.agreed, call.is_runnable = call.candidates, False
         may_measure = tunable.store.settings.may_measure and call.is_runnable
-        origin = "stored" if tuner.findings.outcomes else "first"
+        origin = "stored" if tuner.findings.has_times else "first"
         if origin == "first" and not tunable.rules.function and not (may_measure and call.can_be_run()):
             tuner, origin = self._new_tuner(sizes, self._nearest(sizes)), "nearest"
         decision = tuner.choose(call, may_measure)
@@ -138,7 +138,7 @@ class TunedFamily(BaseFamily):
         found = tuner.findings.trials(call)
         if origin == "nearest" and (found[0].seconds is None or found[0].candidate is not decision.candidate.values):
             found, origin = self._new_tuner(sizes, None).findings.trials(call), "first"
-        elif origin == "first" and tuner.findings.outcomes:  # Another rank has measured meanwhile.
+        elif origin == "first" and tuner.findings.has_times:  # Another rank has measured meanwhile.
             origin = "stored"
         key = dict(zip(self._sizes, sizes, strict=True))
         tuning = Tuning(key, self._dtypes, self._device_name, "measured" if tuner.has_timed else origin, found)

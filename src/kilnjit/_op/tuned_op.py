@@ -23,7 +23,7 @@ from kilnjit._op.tuned_family import ChosenVariant, Tunable, TunedFamily
 from kilnjit._replay.replay import check_numbers
 from kilnjit._system.hashing import digest_of
 from kilnjit._tune import python_reference
-from kilnjit._tune.call import DEFAULT_TIMEOUT_SECONDS, Candidate, Rules
+from kilnjit._tune.call import DEFAULT_TIMEOUT_SECONDS, Candidate, Rules, parse_as_given
 from kilnjit._tune.store import Store, options_outside_recipe, recipe_of
 from kilnjit._tune.trials import Tuning, Tunings
 from kilnjit.errors import ArgumentError, CompileError, Error
@@ -44,6 +44,7 @@ class TunedOp(Op):
         declared: Spec,
         tune: object,
         reference: Any,
+        as_given: object,
         rtol: float | None,
         atol: float | None,
         timeout: float | None,
@@ -59,7 +60,8 @@ class TunedOp(Op):
         )
         if isinstance(reference, Mapping):
             reference = _candidate(reference, by_name, declared)
-        self._rules = Rules(reference, rtol, atol, timeout or DEFAULT_TIMEOUT_SECONDS)
+        kept = parse_as_given(as_given, [array.name for array in declared.inputs])
+        self._rules = Rules(reference, kept, rtol, atol, timeout or DEFAULT_TIMEOUT_SECONDS)
         self._untuned = (callee, declared, timeout or _TIMEOUT_IN_KEYS)
 
         self._operators: dict[Candidate, Op] = {}
@@ -101,6 +103,7 @@ class TunedOp(Op):
         # These come last, and only if they are used, so that choices which were stored without them keep their keys.
         declaration += [f"mutable {array.name}" for array in declared.inputs if array.is_mutable]
         declaration += [] if declared.result is None else [f"result={declared.result}"]
+        declaration += [f"as given {name}" for name in self._rules.as_given]
         if reference := self._rules.reference:
             declaration.append(reference.name if isinstance(reference, Candidate) else "a function")
         function = type(callee.callable)(callee.callable._program, callee.name)
@@ -155,7 +158,7 @@ class TunedOp(Op):
         assert isinstance(family, TunedFamily)
         # XLA's buffers are all alike, so the sizes and the other arguments decide the kind.
         shapes = tuple(array if array is None else array.shape for array in call.inputs)
-        key = (shapes, *call.integers, _core.kind_of(call.passed, family.rules.are_exact, False))
+        key = (shapes, *call.integers, _core.kind_of(call.passed, family.rules.are_exact, True))
         if key in family.for_jax:
             return call._replace(family=family.for_jax[key])
         with sys.modules["jax"].ensure_compile_time_eval():
@@ -171,7 +174,8 @@ class TunedOp(Op):
         is_runnable = True
         if call.is_traced and self._rules.function:  # A function needs real arrays, and integers cannot be guessed.
             zeros = [array if array is None else jnp.zeros(array.shape, array.dtype) for array in call.inputs]
-            is_runnable = all(array is None or jnp.issubdtype(array.dtype, jnp.inexact) for array in zeros)
+            are_floats = all(array is None or jnp.issubdtype(array.dtype, jnp.inexact) for array in zeros)
+            is_runnable = are_floats and not self._rules.as_given
             made: dict[int, Any] = {}
             call = call._replace(inputs=[python_reference.random_like(array, made) for array in zeros])
         arguments = jax_arrays.for_sandbox(call)

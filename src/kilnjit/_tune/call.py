@@ -11,7 +11,7 @@ from kilnjit._api.callables import Function, Kernel
 from kilnjit._backends.device import Device
 from kilnjit._capture.snapshot import StagedCall
 from kilnjit._formats.capture import Manifest
-from kilnjit.errors import Error
+from kilnjit.errors import ArgumentError, Error, suggestion
 
 DEFAULT_TIMEOUT_SECONDS = 120.0
 
@@ -26,6 +26,7 @@ class Candidate:
 class Rules(NamedTuple):
     # Without a reference of the user's, the first candidate that runs is the reference.
     reference: Candidate | Callable[..., Any] | None = None
+    as_given: tuple[str, ...] = ()  # The elements of these inputs are never made up.
     rtol: float | None = None
     atol: float | None = None
     timeout: float = DEFAULT_TIMEOUT_SECONDS
@@ -38,6 +39,16 @@ class Rules(NamedTuple):
         return self.reference if callable(self.reference) else None
 
 
+def parse_as_given(given: object, inputs: Sequence[str]) -> tuple[str, ...]:
+    names = [given] if isinstance(given, str) else given or []
+    if not isinstance(names, list | tuple | set):
+        raise ArgumentError(f"as_given= needs the names of inputs, but got {given!r}.")
+    for name in names:
+        if name not in inputs:
+            raise ArgumentError(f"as_given= names {name!r}, which is not an input.{suggestion(str(name), inputs)}")
+    return tuple(sorted(names))
+
+
 class Captured(NamedTuple):
     """A candidate's call on a capture's data."""
 
@@ -47,7 +58,11 @@ class Captured(NamedTuple):
 
 
 class Call(abc.ABC):
-    kind: object  # This is equal for calls of one kind. See native/core/call_kind.h.
+    # These are equal for calls of one kind, and of one wide kind. See native/core/call_kind.h.
+    kind: object
+    wide_kind: object
+    has_least_sizes = False  # It is made up, with the least sizes of its wide kind that 3, 5 and 7 do not divide.
+    has_reals = False  # One of its arguments is a real number.
     has_data = True  # A call that JAX traces, or that tuning has made up, has only the shapes of its arrays.
     is_runnable = True
     label = "this call"
@@ -78,7 +93,7 @@ class Call(abc.ABC):
 
     @abc.abstractmethod
     def extremes(self) -> tuple[Call, Call]:
-        """Return two made-up calls of this kind: with its least sizes and its greatest, and with other reals."""
+        """Return two made-up calls of this wide kind: with its least sizes and its greatest, and with other reals."""
 
     def other_kinds(self) -> Iterator[tuple[Call, bool]]:
         """Yield a made-up call of each kind that a program may meet next, and whether that kind is a likely one."""
@@ -91,6 +106,10 @@ class Call(abc.ABC):
     @abc.abstractmethod
     def run_function(self, function: Callable[..., Any]) -> Any:
         """Call a reference in Python with this call's arguments."""
+
+    @abc.abstractmethod
+    def with_random_floats(self, made: dict[int, Any]) -> Call:
+        """Return the call with real arrays of random floats. `made` is as for `python_reference.random_like`."""
 
     def given_array(self, name: str) -> object:
         """Return the caller's own array, if the function may be passed a copy of it."""

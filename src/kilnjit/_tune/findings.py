@@ -35,6 +35,10 @@ class Findings:
         self._positions = {candidate.name: position for position, candidate in enumerate(candidates)}
         self._store = store
 
+    @property
+    def has_times(self) -> bool:
+        return any(outcome.seconds for outcome in self.outcomes.values())
+
     def of(self, candidate: Candidate) -> Outcome:
         return self.outcomes.get(candidate.name, Outcome())
 
@@ -59,14 +63,20 @@ class Findings:
         return [candidate for candidate in self.ranked(call) if self.of(candidate).seconds is None]
 
     def reference(self, call: Call) -> Candidate | None:
-        """Return the first candidate that takes the call. One that cannot be built here is still the reference."""
-        for candidate in () if self.rules.function else call.candidates:
+        """Return the user's reference, or the first candidate that takes the call or merely cannot be built here."""
+        if self.rules.function:
+            return None
+        if isinstance(given := self.rules.reference, Candidate):
+            if not self.is_dropped(given):
+                self.takes(call, given)  # This notes why it does not, if that is so.
+            if self.is_dropped(given):
+                raise LaunchError(f"the reference cannot be run: {self.of(given).problem}")
+            return given
+        for candidate in call.candidates:
             if not self.is_dropped(candidate) and self.takes(call, candidate):
                 return candidate
             if isinstance(call.refusals.get(candidate), _UNAVAILABLE):
                 return candidate
-            if candidate is self.rules.reference and self.is_dropped(candidate):
-                raise LaunchError(f"the reference cannot be run: {self.of(candidate).problem}")
         return None
 
     def takes(self, call: Call, candidate: Candidate) -> bool:
@@ -90,17 +100,21 @@ class Findings:
         recipe = recipe_of(call.callable_of(candidate), call.device.index_to_build_for)
         self._store.failed_builds.append((recipe, Artifact.of_failed_build(error._inputs)))
 
-    def comparison(self, call: Call, candidate: Candidate) -> str:
+    def comparison(self, call: Call, candidate: Candidate, kind: object) -> str:
         """Name a comparison on a kind of call. Another variant of the candidate or the reference is other code."""
         reference = self.reference(call)
         against = reference and [reference.name, call.callable_of(reference)._name]
-        return digest_of([call.kind, call.callable_of(candidate)._name, against])[:16]
+        return digest_of([kind, call.callable_of(candidate)._name, against])[:16]
 
     def is_right(self, call: Call, candidate: Candidate) -> bool | None:
         """Return None if that is not known for this kind of call."""
         outcome = self.of(candidate)
-        name = self.comparison(call, candidate) if outcome.right_for or outcome.wrong_for else ""
-        return False if name in outcome.wrong_for else name in outcome.right_for or None
+        if not (outcome.right_for or outcome.wrong_for):
+            return None
+        names = {self.comparison(call, candidate, kind) for kind in (call.kind, call.wide_kind)}
+        if names & outcome.wrong_for:
+            return False
+        return True if names & outcome.right_for else None
 
     def next_to_compare(self, call: Call, tried: Container[Candidate] = ()) -> Candidate | None:
         """Even if the reference is the quickest, one other candidate is compared, since the reference may be wrong."""
@@ -117,11 +131,13 @@ class Findings:
     def trials(self, call: Call) -> tuple[Trial, ...]:
         found = []
         for candidate in self._candidates:
-            outcome = self.outcomes.get(candidate.name, Outcome(problem="it has not been measured"))
+            outcome = self.of(candidate)
             if candidate in call.refusals:
                 outcome = Outcome(problem=trials.reason(call.refusals[candidate]))
             elif self.rules.is_plain_call and self.is_right(call, candidate) is False:
                 outcome = Outcome(problem="it disagrees with the reference on calls of this kind")
+            elif outcome.seconds is None and not outcome.problem:
+                outcome = Outcome(problem="it has not been measured")
             found.append(Trial(candidate.values, outcome.seconds, outcome.detail or outcome.problem))
         return trials.ranked(found)
 

@@ -48,8 +48,9 @@ class Survey(NamedTuple):
 
 
 class Inputs:
-    def __init__(self, spool: Spool) -> None:
+    def __init__(self, spool: Spool, as_given: Sequence[str]) -> None:
         self._spool = spool
+        self._as_given = set(as_given)
         self.saving_seconds = 0.0
         self._saved: dict[object, Content] = {}
         self._by_names: dict[object, tuple[Content, int]] = {}  # The real call's contents, with their sizes.
@@ -66,11 +67,8 @@ class Inputs:
         for index, region in enumerate(regions):
             views = _views_in(manifest, index)
             names = [run.names[view.name] for view in views]
-            if (
-                data.style != Style.REAL
-                and contents[index] != Content()
-                and (dtype := _made_up_dtype(run, index, data))
-            ):
+            is_made_up = data.style != Style.REAL and contents[index] != Content() and self._as_given.isdisjoint(names)
+            if is_made_up and (dtype := _made_up_dtype(run, index, data)):
                 seed = zlib.crc32(f"{names} {data.seed}".encode())
                 contents[index] = Content(random_dtype=dtype, seed=seed, limit=data.limit or 0)
             elif contents[index].offset < 0 and data.style != Style.REAL:
@@ -96,18 +94,21 @@ class Inputs:
                 samples[view] = (
                     self._spool.read(content.file, content.offset + start, sample_size) if content.file else b""
                 )
-        integers = [sample for view, sample in samples.items() if not is_floating(view.dtype)]
+        integers = [view for view in samples if not is_floating(view.dtype)]
+        # An array of one element does not count as constant, unless that is zero.
+        long = [view for view, sample in samples.items() if len(sample) > view.itemsize]
+        constant = [view for view in long if samples[view][view.itemsize :] == samples[view][: -view.itemsize]]
         limits: list[int] = []
-        if not all(any(sample) for sample in integers):  # They say nothing of their range. Indices stay below a size.
+        if any(view in constant or not any(samples[view]) for view in integers):
+            # They say nothing of their range. Indices stay below a size.
             sizes = sorted({size for view in manifest.views for size in view.shape if size > 2}, reverse=True)
             limits = [ANY_INTEGER, *sizes[:_MAX_INDEX_LIMITS], 2]
         elif integers and len(integers) == len(samples):
             limits = [ANY_INTEGER]
-        long = [(view.itemsize, sample) for view, sample in samples.items() if len(sample) > view.itemsize]
         has_addresses = bool(run.pointers) or NoteKind.UNFOLLOWED in manifest.note_kinds
         has_words = any(view.dtype in ("int64", "uint64") for view in samples)
         return Survey(
-            is_uniform=bool(long) and all(sample[itemsize:] == sample[:-itemsize] for itemsize, sample in long),
+            is_uniform=bool(long) and constant == long,
             integer_limits=limits,
             has_variables=any(region.symbol for region in manifest.regions),
             has_addresses=has_addresses,
@@ -187,6 +188,6 @@ def _made_up_dtype(run: Run, region: int, data: Data) -> str:
     view = views[0]
     if is_floating(view.dtype):
         return view.dtype
-    # Beside other inputs, integers that are written are probably counters or locks.
-    is_counter = view.written and any(not other.written and _is_array(other, manifest) for other in manifest.views)
+    # Beside floats, integers that are written are probably counters or locks.
+    is_counter = view.written and any(is_floating(other.dtype) for other in manifest.views)
     return "" if data.limit is None or is_counter or view.name.startswith(RAW_PREFIX) else view.dtype

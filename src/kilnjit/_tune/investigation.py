@@ -16,6 +16,7 @@ from kilnjit._tune.call import Call, Candidate
 from kilnjit._tune.findings import MAX_COMPARED, Findings
 from kilnjit._tune.inputs import Data
 from kilnjit._tune.measurement import Measurement
+from kilnjit._tune.reference_checks import ReferenceChecks
 from kilnjit._tune.store import Outcome
 from kilnjit.errors import ArgumentError, CaptureError, CompileError, LaunchError, LoadError
 
@@ -26,12 +27,17 @@ _UNLIKELY_FRACTION = 0.2
 Results = dict[Candidate, list[Result]]
 
 
+def _is_refused_launch(result: Result) -> bool:
+    """Say whether a run never started, as when a kernel needs more shared memory than the GPU has."""
+    return result.verdict == Verdict.FAILURE and not result.detail
+
+
 class Investigation:
     def __init__(self, findings: Findings, call: Call, measurement: Measurement) -> None:
         self._findings = findings
         self._call = call
         self._measurement = measurement
-        self._dissenters: dict[Data, list[Candidate]] = {}
+        self._checks = ReferenceChecks(findings.label, findings.rules, call, measurement)
         self.has_timed = False
         self.faults: list[str] = []  # These and the doubts are for a warning.
         self.doubts: list[str] = []
@@ -68,6 +74,8 @@ class Investigation:
             failures = dict(error.failures)
             for candidate in [item for item in callables if callables[item] in failures]:
                 findings.note_error(call, candidate, failures[callables[candidate]])
+                if candidate is call.candidates[0] and findings.is_dropped(candidate) and not findings.rules.reference:
+                    self.faults.append(f"dropped its reference, {candidate.label}: {findings.of(candidate).problem}")
         for candidate in [item for item in findings.untimed(call) if item in callables and findings.takes(call, item)]:
             try:
                 call.stage(candidate)
@@ -85,59 +93,21 @@ class Investigation:
         if not running:
             raise findings.no_candidate(call)
         own, results = measurement.compare(call, running[0], running, measurement.own_data(running[0]), is_timed)
-        if own.verdict == Verdict.FAILURE and not is_timed:
-            return {}  # The call itself will raise that error.
-        if own.verdict != Verdict.AGREES:
-            self._reject_reference(running[0], own, is_timed)
+        if is_timed and _is_refused_launch(own) and running[0] is not findings.rules.reference:
+            self._drop(running[0], own)  # The next candidate becomes the reference.
             return self._compare_on_call(candidates, is_timed)
+        if own.verdict != Verdict.AGREES:
+            self._checks.report_failure(running[0], own, is_timed)
+            return {}
         if reference:
-            self._check_reference(reference, results[reference])
-            self._count_votes(reference, results, measurement.own_data(reference))
+            self._checks.check_second_run(reference, results[reference])
+            self._checks.count_votes(reference, results, measurement.own_data(reference))
         if is_timed:
             counters.measurements.add(len(results.keys() & set(candidates)))
             self._note_times(running[0], results)
         call.agreed += [candidate for candidate, result in results.items() if result.verdict == Verdict.AGREES]
         is_telling = own.is_telling and not measurement.survey.is_uniform
         return {candidate: [result._replace(is_telling=is_telling)] for candidate, result in results.items()}
-
-    def _reject_reference(self, reference: Candidate, result: Result, is_timed: bool) -> None:
-        """Drop a first candidate that cannot be run, unless the next must not take its place."""
-        if not self._call.has_data:
-            raise CaptureError(f"{reference.label} does not work on random inputs. Call it once outside jit")
-        if self._measurement.survey.may_lack_state and reference not in self._call.refusals:
-            raise CaptureError(f"{reference.label} does not work in another process, which may lack some of its state")
-        if reference is self._findings.rules.reference or not is_timed:
-            raise self._faulty(reference, result.detail or result.problem)
-        self._drop(reference, result)
-
-    def _check_reference(self, reference: Candidate, again: Result) -> None:
-        """`again` is the result of the reference's second run, in which it found other bytes in its outputs."""
-        if again.verdict == Verdict.AGREES:
-            return
-        measurement = self._measurement
-        problem = f"{again.problem}. If that is meant, declare the array in zeroed= or scratch="
-        if again.verdict != Verdict.UNWRITTEN:
-            data = measurement.own_data(reference)
-            if not all(measurement.is_steady(self._call, reference, data, has_one_poison=True) for _ in range(2)):
-                raise CaptureError(f"{reference.label} gives other outputs in each run")
-            problem = "it reads outside an array, or reads an output first. If it adds to one, declare that in zeroed="
-        if measurement.survey.has_addresses:
-            raise CaptureError("it has addresses, whose memory may not all have reached another process")
-        raise self._faulty(reference, problem)
-
-    def _count_votes(self, reference: Candidate, results: dict[Candidate, Result], data: Data) -> None:
-        """Raise an error if two candidates agree against a reference that is merely the first."""
-        dissenters = self._dissenters.setdefault(data, [])
-        new = [candidate for candidate, result in results.items() if result.verdict == Verdict.DIFFERS]
-        for candidate in () if self._findings.rules.reference else new[:MAX_COMPARED]:
-            others = self._measurement.compare(self._call, candidate, dissenters, data).results if dissenters else {}
-            if other := next((item for item in others if others[item].verdict == Verdict.AGREES), None):
-                problem = f"{other.label} and {candidate.label} agree against it: {results[candidate].detail}"
-                raise self._faulty(reference, f"{problem}. Put a right candidate first, or give reference= (--trust-first)")
-            dissenters.append(candidate)
-
-    def _faulty(self, reference: Candidate, problem: str) -> LaunchError:
-        return LaunchError(f"{self._findings.label}\n  the reference, {reference.label}, is faulty: {problem}.")
 
     def _note_times(self, first: Candidate, results: dict[Candidate, Result]) -> None:
         self.has_timed = True
@@ -154,14 +124,21 @@ class Investigation:
         """Compare these candidates on made-up calls of this kind too, and note the verdicts."""
         reference = self._findings.reference(call)
         results = {candidate: found for candidate, found in results.items() if candidate is not reference}
+        kind = call.kind
         for probe, data in self._measurement.probes(call) if results else ():
+            if reference and reference not in probe.candidates:
+                continue
             crashed = [item for item in results if any(result.verdict == Verdict.CRASH for result in results[item])]
             running = [item for item in results if item in probe.candidates and item not in crashed]
-            if running and (not reference or reference in probe.candidates):
-                for candidate, result in self._compare_on_probe(probe, data, reference, running).items():
-                    results[candidate].append(result)
-        for candidate, found in results.items():
-            self._note_verdict(call, candidate, found)
+            found = self._compare_on_probe(probe, data, reference, running) if running else {}
+            for candidate, result in found.items():
+                is_telling = result.is_telling and probe.wide_kind == call.wide_kind
+                results[candidate].append(result._replace(is_telling=is_telling))
+            # A candidate that is not running is kept from those sizes by its conditions.
+            if probe.has_least_sizes and (not running or any(result.is_telling for result in found.values())):
+                kind = call.wide_kind
+        for candidate in results:
+            self._note_verdict(call, candidate, results[candidate], kind)
 
     def _compare_on_probe(
         self, probe: Call, data: Data, reference: Candidate | None, running: list[Candidate]
@@ -179,16 +156,16 @@ class Investigation:
             if not measurement.is_steady(probe, reference, data):
                 return {}
             if probe is self._call and measurement.survey.is_uniform and data.style == Style.SIGNED:
-                self._count_votes(reference, results, data)  # The real call gave the candidates no chance to.
+                self._checks.count_votes(reference, results, data)  # The real call gave the candidates no chance to.
         where = f" on random data for {probe.label}"
         return {
             candidate: Result(verdict, problem + where, detail and detail + where, seconds, own.is_telling)
             for candidate, (verdict, problem, detail, seconds, _) in results.items()
         }
 
-    def _note_verdict(self, call: Call, candidate: Candidate, results: list[Result]) -> None:
+    def _note_verdict(self, call: Call, candidate: Candidate, results: list[Result], kind: object) -> None:
         findings = self._findings
-        outcome, name = findings.of(candidate), findings.comparison(call, candidate)
+        outcome, name = findings.of(candidate), findings.comparison(call, candidate, kind)
         failures = [result for result in results if result.verdict != Verdict.AGREES]
         if failures and len(failures) < len(results):  # Its fault does not follow the kinds, so none of them is safe.
             self._drop(candidate, failures[0])
@@ -200,11 +177,12 @@ class Investigation:
             findings.outcomes[candidate.name] = outcome._replace(wrong_for=outcome.wrong_for | {name})
             self.faults.append(f"keeps {candidate.label} from such calls: {failures[0].detail or failures[0].problem}")
         else:
-            self.doubts.append(f"cannot vouch for {candidate.label}: the reference changed no output but to 0 or NaN")
+            self.doubts.append(
+                f"cannot vouch for {candidate.label}: the inputs were constant, or the outputs were 0 or NaN"
+            )
 
     def _drop(self, candidate: Candidate, result: Result) -> None:
-        is_refused_launch = result.verdict == Verdict.FAILURE and not result.detail
-        outcome = Outcome(problem=result.problem, is_faulty=not is_refused_launch, detail=result.detail)
+        outcome = Outcome(problem=result.problem, is_faulty=not _is_refused_launch(result), detail=result.detail)
         if result.verdict in (Verdict.DIFFERS, Verdict.UNWRITTEN):
             reference = self._findings.reference(self._call) or Candidate("function", "the reference", {})
             start = f"it disagrees with {reference.label}: "

@@ -51,8 +51,12 @@ def greatest_real(value: Any) -> Any:
     return _scaled(value, 0.83, 7.3)
 
 
+def is_real(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
+
+
 def _scaled(value: Any, if_fraction: float, otherwise: float) -> Any:
-    if not isinstance(value, numbers.Real) or isinstance(value, numbers.Integral) or float(value) in (0, 1):
+    if not is_real(value) or float(value) in (0, 1):
         return value
     return float(value) * (if_fraction if 0 < float(value) < 1 else otherwise)
 

@@ -10,12 +10,13 @@ import signal
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from kilnjit._capture.arguments import describe
 from kilnjit._capture.snapshot import StagedCall
 from kilnjit._capture.spool import Spool
 from kilnjit._replay import timing, warm_sandbox
 from kilnjit._replay.comparison.messages import REFERENCE, Expected, Request, Result, Run, Style, Verdict
 from kilnjit._replay.sandbox import Crashed, Sandbox, TimedOut
-from kilnjit._tune import python_reference, trials
+from kilnjit._tune import kinds, python_reference, trials
 from kilnjit._tune.call import Call, Candidate, Rules
 from kilnjit._tune.inputs import Data, Inputs, Survey
 from kilnjit.errors import ArgumentError, CaptureError, LaunchError, LoadError
@@ -46,7 +47,7 @@ class Measurement:
         self._call = call
         self._rules = rules
         self._spool = spool
-        self._inputs = Inputs(spool)
+        self._inputs = Inputs(spool, rules.as_given)
         self._surveyed: Candidate | None = None
         self._expected: dict[Call, Expected] = {}
         self._made: dict[int, object] = {}
@@ -73,9 +74,7 @@ class Measurement:
     def probes(self, call: Call) -> Iterator[tuple[Call, Data]]:
         """Yield the made-up calls that settle this call's kind, each with its data."""
         if self._rules.function:
-            probe = call.with_arguments(functools.partial(python_reference.random_like, made=self._made))
-            if self._made:
-                yield probe, Data()
+            yield from ((probe, Data()) for probe in self._probes_for_function)
             return
         signed = Data(Style.SIGNED, seed=1, limit=self._integer_limit)
         if call is self._call:
@@ -139,17 +138,36 @@ class Measurement:
         return reference in results and results[reference].verdict == Verdict.AGREES
 
     def ignores_an_input(self, probe: Call, candidate: Candidate) -> bool:
-        """Say whether a reference in Python uses an array that it has, in place of the random one that it is given."""
+        """Say whether a reference in Python uses a value of its own in place of a made-up argument."""
         staged = self._call.stage(candidate)
         assert isinstance(staged, StagedCall)
         written = {view.region for view in staged.snapshot.manifest.views if view.written}
-        others = [self._call]
+        others = [self._call, *(other for other in self._probes_for_function[:1] if other is not probe)]
         for address in self._made:
-            if (place := staged.snapshot.place_of(address)) and place[0] not in written:
-                kept = {**self._made, address: None}
-                others.append(self._call.with_arguments(functools.partial(python_reference.random_like, made=kept)))
+            if (
+                self._made[address] is not None
+                and (place := staged.snapshot.place_of(address))
+                and place[0] not in written
+            ):
+                others.append(self._call.with_random_floats({**self._made, address: None}))
         digests = [self._expected_of(call, candidate).digest(self._spool.folder) for call in (probe, *others)]
         return digests[0] in digests[1:]
+
+    @functools.cached_property
+    def _probes_for_function(self) -> list[Call]:
+        """A reference in Python needs real arrays, so only their floats and the real numbers are made up."""
+        for name in self._rules.as_given:
+            if array := describe(self._call.given_array(name)):
+                self._made[array.address] = None
+        try:
+            random = self._call.with_random_floats(self._made)
+        except ArgumentError:  # A condition asks for the strides of the real call.
+            return []
+        if all(array is None for array in self._made.values()):
+            return []
+        if not random.has_reals:
+            return [random]
+        return [random, random.with_arguments(kinds.least_real), random.with_arguments(kinds.greatest_real)]
 
     @functools.cached_property
     def _integer_limit(self) -> int | None:

@@ -14,6 +14,7 @@ from kilnjit import _backends, _core
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._backends.device import Device
 from kilnjit._call import plan
+from kilnjit._call.exporters import is_array
 from kilnjit._capture import arguments
 from kilnjit._capture.snapshot import VARIABLE_PREFIX, Snapshot, StagedCall
 from kilnjit._formats.capture import Launch, Manifest
@@ -21,7 +22,7 @@ from kilnjit._recipe.options import NAMES as OPTION_NAMES
 from kilnjit._replay import rebuild
 from kilnjit._replay.messages import variable_symbols
 from kilnjit._system.hashing import digest, digest_of
-from kilnjit._tune import kinds
+from kilnjit._tune import kinds, python_reference
 from kilnjit._tune.call import Call, Candidate, Captured, Rules
 from kilnjit._tune.inputs import TEXT_OR_CONTAINER
 from kilnjit._tune.store import options_outside_recipe, recipe_of
@@ -67,8 +68,9 @@ class PlainCall(Call):
         self._targets = targets
         self._args = args
         self._are_exact = are_exact
-        # No other sizes can be made up, since nothing says how the arguments relate. So these kinds are finer.
-        self.kind = (_core.kind_of(args, are_exact, True), device.architecture())
+        self.has_reals = any(map(kinds.is_real, args))
+        # No other sizes can be made up, since nothing says how the arguments relate. So there is no wider kind.
+        self.kind = self.wide_kind = (_core.kind_of(args, are_exact, True), device.architecture())
 
     def callable_of(self, candidate: Candidate) -> Function | Kernel:
         return self._targets[candidate].function
@@ -88,6 +90,15 @@ class PlainCall(Call):
     def with_arguments(self, replace: Callable[[Any], Any]) -> Call:
         return PlainCall(self._targets, list(map(replace, self._args)), self._are_exact, self.device)
 
+    def with_random_floats(self, made: dict[int, Any]) -> Call:
+        return self.with_arguments(lambda value: python_reference.random_like(value, made))
+
+    def given_array(self, name: str) -> object:
+        origin = self.callable_of(self.candidates[0])._origin(self.device.index_to_build_for)
+        names = origin[2].signature.names if origin and origin[2].signature else ()
+        value = dict(zip(names, self._args, strict=False)).get(name)
+        return value if is_array(value) else None
+
     def run_function(self, function: Callable[..., Any]) -> Any:
         return function(*self._args)
 
@@ -97,7 +108,7 @@ class CapturedCall(PlainCall):
 
     def __init__(self, targets: Mapping[Candidate, Target], folder: str, manifest: Manifest, device: Device) -> None:
         super().__init__(targets, (), (), device)
-        self.kind = "captured"
+        self.kind = self.wide_kind = "captured"
         self._folder = folder
         self._manifest = manifest
 
@@ -137,18 +148,19 @@ def keys_of(problem: Problem, targets: Mapping[Candidate, Target], rules: Rules,
         return [function._name, launch, recipe_of(function, device.index_to_build_for).portable_facts()]
 
     listed = [candidate for candidate in targets if candidate is not rules.reference]
-    reference = (
-        facts(rules.reference) if isinstance(rules.reference, Candidate) else "function" if rules.reference else "None"
-    )
+    reference: object = "function" if rules.function else "None"
+    if isinstance(rules.reference, Candidate):
+        reference = facts(rules.reference)
     first_key = digest_of([list(map(facts, listed)), device.name(), problem.layout, reference, rules.rtol, rules.atol])
     options = [
         options_outside_recipe(targets[item].function._program)
         for item in sorted(targets, key=lambda item: item is rules.reference)
     ]
-    if not (problem.numbers or problem.contents or any(options)):
+    if not (problem.numbers or problem.contents or any(options) or rules.as_given):
         return [first_key]
-    key = digest_of([first_key, problem.numbers, problem.contents, options, []])
-    return [key, first_key] if not problem.contents and all(item == options[0] for item in options) else [key]
+    key = digest_of([first_key, problem.numbers, problem.contents, options, list(rules.as_given)])
+    has_one_set_of_options = all(item == options[0] for item in options)
+    return [key, first_key] if has_one_set_of_options and not (problem.contents or rules.as_given) else [key]
 
 
 def problem_of_arguments(args: Sequence[Any]) -> Problem:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import numbers
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +18,11 @@ from kilnjit._capture.arguments import Array, describe
 from kilnjit._capture.snapshot import VARIABLE_PREFIX, StagedCall, result_text
 from kilnjit._capture.spool import Spool
 from kilnjit._capture.transfer import Span
-from kilnjit._formats.capture import View
+from kilnjit._formats.capture import Blob, View
 from kilnjit._replay.comparison.buffers import RANGES
 from kilnjit._replay.comparison.messages import Expected, ExpectedArray, Style
 from kilnjit._replay.tolerances import is_floating
+from kilnjit._system import file_state
 from kilnjit._tune.call import Call
 from kilnjit.errors import ArgumentError
 
@@ -27,17 +30,15 @@ from kilnjit.errors import ArgumentError
 def run(function: Callable[..., Any], call: Call, staged: StagedCall, spool: Spool) -> Expected:
     """The function may write the caller's arrays, which are then restored, or it may return the outputs."""
     snapshot = staged.snapshot
-    views = [view for view in snapshot.manifest.views if view.written and view.name not in staged.scratch_views]
-    written = {staged.name_of(view.name): view for view in views if not view.name.startswith(VARIABLE_PREFIX)}
-    in_place = {}
-    for name in written.keys() - set(call.output_names):
-        view = written[name]
-        _, memory, address, _ = snapshot.span(view.region, view.offset, 0)
-        passed = Array(
-            address, view.dtype, view.itemsize, view.shape, view.strides, memory, snapshot.device.index, None
-        )
-        in_place[name] = describe(call.given_array(name)) or passed
-    backups = {name: spool.save(_span_of(array)) for name, array in in_place.items()}
+    views = {
+        staged.name_of(view.name): view
+        for view in snapshot.manifest.views
+        if view.name not in staged.scratch_views and not view.name.startswith(VARIABLE_PREFIX)
+    }
+    written = {name: view for name, view in views.items() if view.written}
+    given = {name: _given(call, staged, view) for name, view in views.items() if name not in call.output_names}
+    in_place = {name: array for name, array in given.items() if name in written}
+    backups = {name: spool.save(_span_of(array)) for name, array in given.items()}
     try:
         returned = call.run_function(function)
         values = list(returned) if isinstance(returned, tuple | list) else [] if returned is None else [returned]
@@ -48,7 +49,7 @@ def run(function: Callable[..., Any], call: Call, staged: StagedCall, spool: Spo
         if has_result and is_last_a_result and not getattr(values[-1], "shape", ()):
             number = values.pop()
             result = result_text(snapshot.manifest.result, number.item() if hasattr(number, "item") else number)
-        shapes = [tuple(getattr(value, "shape", ())) for value in values]
+        shapes = [tuple(getattr(value, "shape", ())) if _is_numeric(value) else None for value in values]
         if (values or call.output_names) and shapes != [written[name].shape for name in names]:
             wanted = ", ".join(f"{name} ({written[name].dtype} {list(written[name].shape)})" for name in names)
             raise ArgumentError(f"the reference must write its outputs, or return arrays laid out as {wanted}.")
@@ -57,18 +58,18 @@ def run(function: Callable[..., Any], call: Call, staged: StagedCall, spool: Spo
         return Expected({name: _save(array, spool) for name, array in arrays.items()}, result)
     finally:
         for name, blob in backups.items():
-            span = _span_of(in_place[name])
-            span.device.within(lambda span=span, blob=blob: transfer.load(span, spool.folder, blob))  # type: ignore[misc]
-            span.device.within(span.device.finish)
+            _restore(_span_of(given[name]), blob, spool)
 
 
-def random_like(value: Any, made: dict[int, Any]) -> Any:
+def random_like(value: Any, made: dict[int, Any], may_drop_strides: bool = False) -> Any:
     """Return a new array with random elements for a contiguous array of floats, and anything else as it is.
 
     `made` has the new arrays by the addresses of the old. A None there keeps that array.
     """
     array = describe(value) if is_array(value) else None
-    if not (array and is_floating(array.dtype) and array.is_contiguous and array.view().span[1]):
+    if not (array and is_floating(array.dtype) and array.view().span[1]):
+        return value
+    if not (array.is_contiguous or may_drop_strides):
         return value
     if array.address not in made:
         jax = sys.modules.get("jax")
@@ -82,6 +83,30 @@ def random_like(value: Any, made: dict[int, Any]) -> Any:
         made[array.address] = jax.device_put(new, value.sharding) if jax and is_jax else new
     new = made[array.address]
     return new if new is not None and new.shape == value.shape and new.dtype == value.dtype else value
+
+
+def _given(call: Call, staged: StagedCall, view: View) -> Array:
+    """Return the array that the reference gets for a view."""
+    if array := describe(call.given_array(staged.name_of(view.name))):
+        return array
+    _, memory, address, _ = staged.snapshot.span(view.region, view.offset, 0)
+    device_index = staged.snapshot.device.index
+    return Array(address, view.dtype, view.itemsize, view.shape, view.strides, memory, device_index, None)
+
+
+def _restore(span: Span, backup: Blob, spool: Spool) -> None:
+    """Memory that has not changed is not written, since it may be read-only."""
+    current = spool.save(span)
+    paths = [os.path.join(spool.folder, blob.file) for blob in (backup, current)]
+    if file_state.digest_file(paths[0]) != file_state.digest_file(paths[1]):
+        span.device.within(lambda: transfer.load(span, spool.folder, backup))
+        span.device.within(span.device.finish)
+    spool.delete(backup.file)
+    spool.delete(current.file)
+
+
+def _is_numeric(value: object) -> bool:
+    return hasattr(value, "shape") or isinstance(value, numbers.Number)
 
 
 def _with_dtype(value: Any, view: View) -> Any:

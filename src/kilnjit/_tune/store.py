@@ -54,9 +54,8 @@ def recipe_of(function: Function | Kernel, device: int | None) -> Recipe:
     """Return the recipe of a function's source, without building it."""
     program, on_device = function._program, function._on_device
     name = template_args.split_name(function._name)[0] if function._name else ""
-    return program.recipe(on_device, program.candidate_sources(name, on_device)[0], (), device, program.sources.read())[
-        0
-    ]
+    source = program.candidate_sources(name, on_device)[0]
+    return program.recipe(on_device, source, (), device, program.sources.read())[0]
 
 
 def options_outside_recipe(program: Program) -> object:

@@ -8,6 +8,7 @@ from typing import Any
 from kilnjit import _backends, _core
 from kilnjit._api import prototypes
 from kilnjit._api.callables import Function, Kernel
+from kilnjit._bindings.declaration import Parameter
 from kilnjit._capture import folder as capture_folder
 from kilnjit._formats.capture import Launch
 from kilnjit._formats.choice import Choice
@@ -15,13 +16,14 @@ from kilnjit._recipe import template_args
 from kilnjit._replay.replay import check_numbers
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit._tune import kinds, plain_call, trials
-from kilnjit._tune.call import Call, Candidate, Rules
+from kilnjit._tune.call import Call, Candidate, Rules, parse_as_given
 from kilnjit._tune.plain_call import CapturedCall, PlainCall, Target
 from kilnjit._tune.store import Store
 from kilnjit._tune.tuner import Tuner
 from kilnjit.errors import ArgumentError, CaptureError, suggestion
 
 _MAX_TARGETS = 10_000
+_MAX_EXACT = 64  # The call core takes `are_exact` as the bits of one integer.
 
 
 class Tuned(_core.ByKind):
@@ -49,9 +51,8 @@ class Tuned(_core.ByKind):
         self._are_exact = are_exact
         self._device_index = call.device.index_to_build_for
         self._by_kind: dict[int, object] = {}
-        self._set_targets(
-            self._by_kind, sum(1 << position for position, is_exact in enumerate(are_exact[:64]) if is_exact)
-        )
+        exact_bits = sum(is_exact << position for position, is_exact in enumerate(are_exact[:_MAX_EXACT]))
+        self._set_targets(self._by_kind, exact_bits)
 
     def bind(self, /, *args: Any, **keywords: Any) -> _core.Step:
         (function, launch, _), _ = self._choose(args, keywords)
@@ -101,6 +102,7 @@ def tune(
     *args: Any,
     capture: StrPath | None = None,
     reference: Mapping[str, Any] | Callable[..., Any] | None = None,
+    as_given: str | Sequence[str] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     repeat: int = 10,
@@ -133,7 +135,10 @@ def tune(
     listed = list(targets)[len(given) :]
     if not listed:
         raise ArgumentError("tune needs at least one candidate.")
-    rules = Rules(next(iter(targets)) if given else reference, rtol, atol, timeout, max(repeat, 1), is_plain_call=True)  # type: ignore[arg-type]
+    declared = _declared_parameters(targets[listed[0]].function)
+    kept = parse_as_given(as_given, [parameter.name or "" for parameter in declared or ()])
+    trusted = next(iter(targets)) if isinstance(reference, Mapping) else reference
+    rules = Rules(trusted, kept, rtol, atol, timeout, max(repeat, 1), is_plain_call=True)
 
     call: Call
     if folder and manifest:
@@ -145,7 +150,8 @@ def tune(
         are_exact = [kinds.is_exact(argument.type) for argument in manifest.arguments]
     else:
         place = plain_call.device_of(args, function)
-        are_exact = _exact_parameters(targets[listed[0]].function)
+        # If the source does not show the parameters' types, every integer makes a kind of its own.
+        are_exact = [kinds.is_exact(item.type) for item in declared] if declared else [True] * _MAX_EXACT
         problem, call = plain_call.problem_of_arguments(args), PlainCall(targets, args, are_exact, place)
 
     keys = plain_call.keys_of(problem, targets, rules, place)
@@ -174,9 +180,9 @@ def _check_arguments(function: object, candidates: object, reference: object, la
         raise ArgumentError(f"reference needs a candidate or a function, but got {reference!r}.")
 
 
-def _exact_parameters(function: Function | Kernel) -> list[bool]:
-    """If the source does not show the parameters' types, every integer makes a kind of its own."""
+def _declared_parameters(function: Function | Kernel) -> Sequence[Parameter]:
+    """Return nothing unless the source has exactly one declaration."""
     program = function._program
     name = template_args.split_name(function._name)[0] if function._name else ""
     found = prototypes.find(program.sources, program.options, name) if name else []
-    return [kinds.is_exact(item.type) for item in found[0].parameters] if len(found) == 1 else [True] * 64
+    return found[0].parameters if len(found) == 1 else ()

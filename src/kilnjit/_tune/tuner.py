@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kilnjit._formats.choice import Choice
 from kilnjit._system import log, threads
-from kilnjit._tune import measurement
+from kilnjit._tune import measurement, trials
 from kilnjit._tune.call import Call, Candidate, Rules
 from kilnjit._tune.findings import Findings
 from kilnjit._tune.inputs import Incomparable
@@ -34,6 +34,7 @@ class Tuner:
         self.store = store
         self.reads_store = True
         self.has_timed = False
+        self._has_investigated = False
         self._name = name
         self._choice = blank
         self._attempts: collections.Counter[object] = collections.Counter()
@@ -55,9 +56,8 @@ class Tuner:
             obstacle = None
             if is_open and call.can_be_run():
                 obstacle = self._attempt(call, may_measure)
-                is_open = (
-                    not obstacle and self._attempts[call.kind] < _MAX_ATTEMPTS and self._is_open(call, may_measure)
-                )
+                has_given_up = obstacle or self._attempts[call.kind] >= _MAX_ATTEMPTS
+                is_open = not has_given_up and self._is_open(call, may_measure)
             revokes_others = any(not findings.outcomes[name].right_for for name in trusted)
             return Decision(self._serving(call, obstacle), not is_open, revokes_others)
 
@@ -74,7 +74,7 @@ class Tuner:
         torch = sys.modules.get("torch")
         may_time = may_measure and not (torch and torch.are_deterministic_algorithms_enabled())
         attempt = self._attempts[call.kind] + 1
-        is_due = findings.rules.function or attempt.bit_count() == 1 or (may_time and not findings.outcomes)
+        is_due = findings.rules.function or attempt.bit_count() == 1 or (may_time and not self._has_investigated)
         if is_due and ((may_time and findings.untimed(call)) or findings.next_to_compare(call)):
             before = dict(findings.outcomes)
             try:
@@ -86,6 +86,7 @@ class Tuner:
                 if not isinstance(error, CaptureError):
                     raise
                 return error
+            self._has_investigated = True
             self.has_timed |= investigation.has_timed
             self._warn(investigation, shows_doubts=attempt == 1)
         self._attempts[call.kind] = attempt
@@ -112,10 +113,11 @@ class Tuner:
         outcomes = self.findings.outcomes
         if not self.findings.rules.function:
             return dict(outcomes)
-        kept = {
-            name: item for name, item in outcomes.items() if item.seconds or (item.problem and not item.disagrees_with)
+        return {
+            name: item._replace(right_for=frozenset(), wrong_for=frozenset())
+            for name, item in outcomes.items()
+            if item.seconds or (item.problem and not item.disagrees_with)
         }
-        return {name: item._replace(right_for=frozenset(), wrong_for=frozenset()) for name, item in kept.items()}
 
     def _warn(self, investigation: Investigation, shows_doubts: bool) -> None:
         are_in_trials = self.findings.rules.is_plain_call and not self._attempts  # `kilnjit.tune` prints its trials.
@@ -129,23 +131,28 @@ class Tuner:
         findings = self.findings
         reference = findings.reference(call)
         missing = call.refusals.get(reference) if reference else None
+        lacks_reference = missing and not isinstance(missing, ArgumentError)
+        problem = str(obstacle).rstrip(".")
         if obstacle and reference:
-            log.warn(f"{self._name} is not tuned, since {str(obstacle).rstrip('.')}.")
+            log.warn(f"{self._name} is not tuned, since {problem}.")
         for candidate in findings.ranked(call):
             # An old bundle may hold only its winners, which are then all that can serve.
-            is_old_winner = missing and not self._choice.has_kinds and findings.of(candidate).seconds
+            is_old_winner = lacks_reference and not self._choice.has_kinds and findings.of(candidate).seconds
             is_trusted = candidate is reference or is_old_winner or findings.is_right(call, candidate)
-            if (is_trusted or (not reference and candidate in call.agreed)) and findings.takes(call, candidate):
+            if is_trusted and findings.takes(call, candidate):
                 return candidate
+        if isinstance(missing, ArgumentError):
+            raise ArgumentError(f"its reference does not take this call: {trials.reason(missing)}")
         if missing:
             raise missing
         if reference:
             return reference
+        for (
+            candidate
+        ) in call.candidates:  # A function cannot serve, so the first that has matched it on this call does.
+            if candidate in call.agreed and candidate in findings.ranked(call) and findings.takes(call, candidate):
+                return candidate
         if findings.rules.function and findings.next_to_compare(call):
-            cause = (
-                f"since {str(obstacle).rstrip('.')}"
-                if obstacle
-                else "here. First make such a call outside any capture or jit"
-            )
+            cause = f"since {problem}" if obstacle else "here. First make such a call outside any capture or jit"
             raise LaunchError(f"{findings.label}\n  no candidate can be compared with its reference in Python {cause}.")
         raise findings.no_candidate(call)

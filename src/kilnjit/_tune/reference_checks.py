@@ -1,0 +1,72 @@
+"""Says whether the reference can be trusted on a call.
+
+A LaunchError means that the reference is at fault. A CaptureError means that the sandbox cannot tell, so that the
+reference serves the call and is not blamed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from kilnjit._replay.comparison.messages import Result, Style, Verdict
+from kilnjit._tune.call import Call, Candidate, Rules
+from kilnjit._tune.findings import MAX_COMPARED
+from kilnjit._tune.inputs import Data
+from kilnjit._tune.measurement import Measurement
+from kilnjit.errors import CaptureError, LaunchError
+
+
+class ReferenceChecks:
+    def __init__(self, label: str, rules: Rules, call: Call, measurement: Measurement) -> None:
+        self._label = label
+        self._rules = rules
+        self._call = call
+        self._measurement = measurement
+        self._dissenters: dict[Data, list[Candidate]] = {}
+
+    def report_failure(self, reference: Candidate, result: Result, is_timed: bool) -> None:
+        """No other candidate takes the place of a reference that fails, since the call may be at fault."""
+        if not self._call.has_data:
+            raise CaptureError(f"{reference.label} does not work on random inputs. Call it once outside jit")
+        if self._measurement.survey.may_lack_state and reference not in self._call.refusals:
+            raise CaptureError(f"{reference.label} does not work in another process, which may lack some of its state")
+        # The reference goes on to serve a call that merely fails, which then raises its own error.
+        if result.verdict != Verdict.FAILURE or (is_timed and self._rules.is_plain_call):
+            raise self._error(reference, f"fails on this call: {result.detail or result.problem}")
+
+    def check_second_run(self, reference: Candidate, again: Result) -> None:
+        """In its second run, the reference found other bytes in its outputs and around its arrays."""
+        if again.verdict == Verdict.AGREES:
+            return
+        measurement = self._measurement
+        problem = f"{again.problem}. If that is meant, declare the array in zeroed= or scratch="
+        if again.verdict != Verdict.UNWRITTEN:
+            data = measurement.own_data(reference)
+            if not all(measurement.is_steady(self._call, reference, data, has_one_poison=True) for _ in range(2)):
+                raise CaptureError(f"{reference.label} gives other outputs in each run")
+            problem = "it reads outside an array, or reads an output first. If it adds to one, declare that in zeroed="
+        if measurement.survey.has_addresses:
+            raise CaptureError("it has addresses, whose memory may not all have reached another process")
+        raise self._error(reference, f"is faulty: {problem}")
+
+    def count_votes(self, reference: Candidate, results: Mapping[Candidate, Result], data: Data) -> None:
+        """Raise an error if two candidates agree against a reference that is merely the first."""
+        if self._rules.reference:
+            return
+        dissenters = self._dissenters.setdefault(data, [])
+        differing = [candidate for candidate, result in results.items() if result.verdict == Verdict.DIFFERS]
+        for candidate in differing[:MAX_COMPARED]:
+            if ally := self._first_agreeing(candidate, dissenters, data):
+                problem = f"{ally.label} and {candidate.label} agree against it: {results[candidate].detail}"
+                if data.style != Style.REAL:
+                    problem += ". The inputs were random, so name any that must not be in as_given="
+                advice = "Put a right candidate first, or give reference= (--trust-first)"
+                raise self._error(reference, f"is faulty: {problem}. {advice}")
+            dissenters.append(candidate)
+
+    def _first_agreeing(self, candidate: Candidate, others: list[Candidate], data: Data) -> Candidate | None:
+        results = self._measurement.compare(self._call, candidate, others, data).results if others else {}
+        return next((other for other, result in results.items() if result.verdict == Verdict.AGREES), None)
+
+    def _error(self, reference: Candidate, problem: str) -> LaunchError:
+        return LaunchError(f"{self._label}\n  the reference, {reference.label}, {problem.rstrip('.')}.")
