@@ -4,6 +4,7 @@
 #include "python/markers.h"
 #include "python/read_array.h"
 #include "python/tensor_map.h"
+#include "python/torch_api.h"
 
 namespace kilnjit {
 namespace {
@@ -38,6 +39,7 @@ PyMethodDef functions[] = {
 
 void ArgumentKinds::add(PyObject* value, bool is_exact, int depth) {
   if (!value || value == Py_None || value == deferred_marker) return kind_.add_exact(kNothing);
+  if (has_last_torch_type(value) && try_add_tensor(value)) return;
   if (PyLong_Check(value)) return add_integer(value, is_exact);
   if (PyFloat_Check(value)) return kind_.add_real(PyFloat_AS_DOUBLE(value));
   if (PyBytes_Check(value)) return kind_.add_bytes(PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value));
@@ -90,20 +92,32 @@ bool ArgumentKinds::try_add_array(PyObject* value) {
   } catch (const Refusal&) {  // The call itself will report it.
     return false;
   }
-  if (array.dtype == Dtype::record && array.ndim == 0 && array.memory == Memory::host) {
-    kind_.add_bytes(array.data, array.itemsize);  // It is a struct, any of whose fields may be a flag.
+  add_array(array);
+  return true;
+}
+
+[[gnu::flatten]] bool ArgumentKinds::try_add_tensor(PyObject* tensor) {
+  try {
+    add_array(read_torch_tensor(tensor));
     return true;
+  } catch (const Refusal&) {
+    return false;
+  }
+}
+
+void ArgumentKinds::add_array(const Array& array) {
+  if (array.dtype == Dtype::record && array.ndim == 0 && array.memory == Memory::host) {
+    return kind_.add_bytes(array.data, array.itemsize);  // It is a struct, any of whose fields may be a flag.
   }
   kind_.add_exact(static_cast<int64_t>(array.dtype));
   kind_.add_shape(array);
-  if (array.element_count() == 0) return true;
+  if (array.element_count() == 0) return;
   kind_.add_layout(array, array.is_contiguous(), 0);
-  if (array_count_ == kMaxAliases) return true;
+  if (array_count_ == kMaxAliases) return;
   for (size_t earlier = 0; earlier < array_count_; ++earlier) {
     if (addresses_[earlier] == array.data) kind_.add_alias(earlier, array_count_);
   }
   addresses_[array_count_++] = array.data;
-  return true;
 }
 
 void add_argument_kinds(PyObject* module) { add_functions(module, functions); }

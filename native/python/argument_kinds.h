@@ -17,6 +17,8 @@ class ArgumentKinds {
   void add_integer(PyObject* integer, bool is_exact);
   void add_container(PyObject* container, int depth);
   bool try_add_array(PyObject* value);
+  bool try_add_tensor(PyObject* tensor);  // This is a quicker way for torch.
+  void add_array(const Array& array);
 
   static constexpr size_t kMaxAliases = 64;
   CallKind& kind_;

@@ -103,8 +103,10 @@ def test_a_declaration_that_does_not_fit_the_result_is_refused(lib, name, result
         kj.op(lib[name], SHAPES, result=result)(GOOD)
 
 
-def test_tuning_drops_a_first_candidate_that_reports_a_failure(lib, cache):
-    op = kj.op(lib.ways, SHAPES, tune={"way": [0, 1]})
+def test_a_candidate_that_reports_a_failure_is_dropped_unless_it_is_the_reference(lib, cache):
+    with pytest.raises(kj.LaunchError, match="returned 7"):
+        kj.op(lib.ways, SHAPES, tune={"way": [0, 1]})(GOOD)
+    op = kj.op(lib.ways, SHAPES, tune={"way": [1, 0]})
     with pytest.warns(RuntimeWarning, match="dropped way=0: returned 7"):
         assert op(GOOD).tolist() == [1, 2]
 

@@ -121,6 +121,7 @@ class OperatorCall(Call):
             _Change(*({**one, **other} for one, other in zip(first, second, strict=True)))
             for index, second in enumerate(likely[:_MAX_PAIRED])
             for first in likely[:index]
+            if not any(one.keys() & other.keys() for one, other in zip(first, second, strict=True))
         ]
         seen = {self.wide_kind}
         for changes in (likely, pairs, unlikely):
