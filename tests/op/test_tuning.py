@@ -252,7 +252,7 @@ def test_a_mistake_is_named(lib, keywords, message):
 
 
 def test_a_key_that_has_no_value_is_named(lib):
-    with pytest.raises(kj.ArgumentError, match="key= '8 // .* divides by zero"):
+    with pytest.raises(kj.ArgumentError, match=r"key= '8 // .* divides by zero"):
         kj.op(lib.twice, SHAPES, tune=[QUICK], key="8 // (n - 8)")(X)
 
 
