@@ -50,7 +50,7 @@ struct Scope {
 struct Expression {
   Operation operation = Operation::number;
   int index = 0;       // This is a slot, or the position of an array.
-  int64_t number = 0;  // This is a number's value, the axis of a stride, or an alignment.
+  int64_t number = 0;  // This is a number's value, or the axis of a stride.
   std::vector<Expression> operands;
 
   // Throws Misfit on overflow, on division by zero, and wherever Python would not give an integer.

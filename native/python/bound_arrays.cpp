@@ -49,7 +49,9 @@ void BoundArrays::add_operand(PyObject* array) {
   try {
     char* address = entry.watch.read_again();
     if (address != entry.watch.array().data) {
-      if (!entry.can_follow) refuse_with_text("changed", "memory");
+      const auto distance =
+          reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(entry.watch.array().data);
+      if (!entry.can_follow || distance % kept_alignment_ != 0) refuse_with_text("changed", "memory");
       if (is_operators_) refuse_new_overlap(entry, address);
       if (entry.index != kNotPassed) call->arguments.frame().pack_address(entry.index, address);
     } else if (exporter_of(entry.watch.object()) == Exporter::unusual) {

@@ -16,6 +16,9 @@ class BoundArrays {
   // Also watches an operator's array, unless the call has it. The call may get a copy of it, or only its sizes.
   void add_operand(PyObject* array);
 
+  // From now on, an array may move only by a multiple of this many bytes, since the code was chosen for its alignment.
+  void keep_alignment(uintptr_t bytes) { kept_alignment_ = bytes; }
+
   // Raises an ArgumentError if the frame cannot be brought up to date. `call` is null in an idle step.
   void refresh(Call* call);
 
@@ -42,6 +45,7 @@ class BoundArrays {
   std::vector<Entry> entries_;
   CopiedArrays copied_;
   bool is_operators_ = false;
+  uintptr_t kept_alignment_ = 1;
 };
 
 }  // namespace kilnjit

@@ -13,7 +13,6 @@ namespace {
 // Every framework aligns a new array at least this well. kilnjit/_op has these numbers too.
 constexpr int64_t kNewHostAlignment = 16;
 constexpr int64_t kNewDeviceAlignment = 256;
-constexpr int64_t kMaxAlignment = 256;
 
 std::span<const int64_t> shape_of(const Array& array) { return {array.shape, static_cast<size_t>(array.ndim)}; }
 

@@ -1,5 +1,6 @@
 #include "python/op_call.h"
 
+#include "core/call_kind.h"
 #include "core/rare_driver_calls.h"
 #include "python/callable.h"
 #include "python/markers.h"
@@ -230,8 +231,9 @@ void OpCall::choose_variant(std::span<const int64_t> key) {
              Ref::borrow(given_.values[given_.count + i]));
   }
   const Ref arrays = own(PyList_New(0));
-  for (size_t index = 0; index < array_count(); ++index)
+  for (size_t index = 0; index < array_count(); ++index) {
     append(arrays.get(), objects_[index] ? objects_[index] : Py_None);
+  }
   const Ref operands = describe_operands();
   const Ref integers = describe_integers();
   const Ref choice(parking_at_exit([&] {
@@ -240,6 +242,7 @@ void OpCall::choose_variant(std::span<const int64_t> key) {
   }));
   if (!choice) raise_without_frames();
   Variant chosen(attribute(choice.get(), "variant").get());
+  is_only_for_this_call_ = is_true(attribute(choice.get(), "is_only_for_this_call").get());
   if (is_true(attribute(choice.get(), "revokes_others").get())) family_->forget_variants();
   if (!variant_ && is_true(attribute(choice.get(), "is_final").get())) {
     variant_ = &family_->add(key, std::move(chosen));
@@ -357,6 +360,7 @@ PyObject* OpCall::bind() {
     if (passed_[index]) staging_.watched.push_back(Ref::borrow(passed_[index]));
   }
   if (is_skipped_) return make_idle_step(std::move(staging_));
+  if (is_only_for_this_call_) raise_from("_refuse_lasting_use", "()");
   Ref callable = Ref::borrow(variant_->callable.get());
   if (variant_->returns_result && has_outputs()) {
     const Untraced untraced;
@@ -365,6 +369,8 @@ PyObject* OpCall::bind() {
     callable = own(PyObject_CallFunctionObjArgs(following.get(), callable.get(), outputs.get(), nullptr));
   }
   Ref step = bind_variant(callable.get());
+  if (family_->is_tuned) keep_alignment(step.get(), CallKind::kAlignment);
+  if (family_->uses_alignments) keep_alignment(step.get(), kMaxAlignment);
   add_staging(step.get(), std::move(staging_));
   return step.release();
 }

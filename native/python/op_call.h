@@ -28,6 +28,8 @@ inline bool overlap_in_part(const Array& a, const Array& b) { return may_overlap
 
 inline bool is_container(PyObject* value) { return PyDict_Check(value) || PyTuple_Check(value) || PyList_Check(value); }
 
+constexpr int64_t kMaxAlignment = 256;  // aligned() tells no larger alignments apart.
+
 class OpCall {
  public:
   // `self` is the kilnjit.Op, and `op` is its state.
@@ -120,6 +122,7 @@ class OpCall {
   int64_t counts_[kMaxArrays];  // The number of elements of each array that has been read.
   bool are_contiguous_[kMaxArrays];
   int64_t alignments_[kMaxArrays];
+  bool is_only_for_this_call_ = false;  // Tuning has seen the variant to be right on these very elements alone.
   PyObject* scratch_[kMaxArrays];
   Array copied_arrays_[kMaxArrays];  // These describe the originals of the contiguous copies.
   PyObject* passed_[kMaxValues];     // These are the caller's other arguments. One that was left out is null.

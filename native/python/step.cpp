@@ -1,6 +1,7 @@
 #include "python/step.h"
 
 #include <memory>
+#include "core/call_kind.h"
 
 #include "core/driver.h"
 #include "python/bound_arrays.h"
@@ -18,8 +19,8 @@ namespace {
 struct Step {
   PyObject header;
   vectorcallfunc vectorcall;
-  Call* call;         // It is null in an idle step.
-  Staging* staging;   // It is null unless the step is an operator's.
+  Call* call;        // It is null in an idle step.
+  Staging* staging;  // It is null unless the step is an operator's.
   BoundArrays* arrays;
   PyObject* variant;  // It is null unless the step is an operator's. `kept` owns it.
   PyObject* kept;     // This list starts with the callable, and also has everything that the frame points into.
@@ -124,6 +125,11 @@ PyObject* fill_copies(PyObject* self, PyObject*) {
   });
 }
 
+PyObject* keep_kind(PyObject* self, PyObject*) {
+  keep_alignment(self, CallKind::kAlignment);
+  Py_RETURN_NONE;
+}
+
 Ref describe_arguments(Call& call) {
   Ref pairs = own(PyList_New(0));
   for (size_t index = 0; index < call.plan.slot_count; ++index) {
@@ -191,6 +197,7 @@ PyObject* observe(PyObject*, PyObject* function) {
 PyMethodDef methods[] = {
     {"_run", run_unobserved, METH_NOARGS, nullptr},
     {"_fill_copies", fill_copies, METH_NOARGS, nullptr},
+    {"_keep_kind", keep_kind, METH_NOARGS, nullptr},
     {"_check_copy", check_copy, METH_NOARGS, nullptr},
     {"_check_deferred", check_deferred, METH_VARARGS, nullptr},
     {"_arrays", describe_arrays, METH_NOARGS, nullptr},
@@ -242,6 +249,8 @@ void set_variant(PyObject* step, PyObject* rules) {
   append(as_step(step).kept, rules);
   as_step(step).variant = rules;
 }
+
+void keep_alignment(PyObject* step, uintptr_t bytes) { as_step(step).arrays->keep_alignment(bytes); }
 
 PyObject* make_idle_step(Staging staging) {
   Ref self = own(step_type.tp_alloc(&step_type, 0));

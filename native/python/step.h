@@ -15,6 +15,9 @@ void add_staging(PyObject* step, Staging staging);
 // Tells a step which variant of an operator it calls. `rules` is a Variant of kilnjit/_op/rules.py.
 void set_variant(PyObject* step, PyObject* rules);
 
+// Makes a step refuse an array that has moved by other than a multiple of this many bytes.
+void keep_alignment(PyObject* step, uintptr_t bytes);
+
 // Returns the step of an operator whose arrays are empty. It calls nothing, and only returns the outputs.
 PyObject* make_idle_step(Staging staging);
 

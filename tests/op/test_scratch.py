@@ -74,6 +74,25 @@ def test_a_vectorised_candidate_gets_only_the_arrays_that_it_is_declared_for(lib
     assert [served(copy, x, y=y) for x, y in calls] == ["copy<4>", "copy<1>", "copy<4>", "copy<1>"]
 
 
+@pytest.mark.parametrize("way", ["aligned", "tuned", "plain"])
+def test_a_step_refuses_a_tensor_that_moves_to_another_alignment(lib, cache, way):
+    whole, y = torch.arange(256.0), torch.empty(32)
+    x = whole[:32].detach()
+    if way == "plain":
+        step = kj.tune(lib.copy, [{"template": 1}, {"template": 4}], x, y, 32, repeat=1, quiet=True).bind(x, y, 32)
+    else:
+        keywords = (
+            {"tune": {"WIDTH": [1, 4]}} if way == "tuned" else {"values": {"WIDTH": "4 if aligned(x, 16) else 1"}}
+        )
+        step = kj.op(lib.copy, "x[n] -> y[n]", **keywords).bind(x, y=y)
+    x.data = whole[64:96]
+    step()
+    assert y[0] == 64
+    x.data = whole[1:33]
+    with pytest.raises(kj.ArgumentError, match="memory"):
+        step()
+
+
 def test_aligned_can_choose_a_variant(lib):
     copy = kj.op(lib.copy, "x[n] -> y[n]", values={"WIDTH": "4 if aligned(x, 16) else 1"})
     assert [served(copy, x) for x in (X, X[1:], X[4:])] == ["copy<4>", "copy<1>", "copy<4>"]

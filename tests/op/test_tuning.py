@@ -383,3 +383,13 @@ def test_without_measuring_a_new_first_candidate_overrules_a_stored_one(lib, mon
     kj.op(lib.twice, SHAPES, tune=[wrong])(X)
     monkeypatch.setenv("KILNJIT_TUNE", "off")
     assert (kj.op(lib.twice, SHAPES, tune=[QUICK, wrong])(X)[0] == 2 * X).all()
+
+
+def test_launch_keywords_reach_a_plain_calls_winner_only_for_a_kind_that_it_is_right_for(copy, driver):
+    kernel = kj.inline("__global__ void mark(int n, float* y) {}", "cuda").kernel("mark")
+    y = on_device(64)
+    best = kj.tune(kernel, [{"block": 64}, {"block": 32}], 64, y, grid=1, quiet=True)
+    best(64, y, grid=2)
+    assert driver.launch()["grid"] == [2, 1, 1]
+    with pytest.raises(kj.ArgumentError, match="grid= may fit no other candidate"):
+        best(61, y, grid=2)

@@ -80,6 +80,19 @@ def test_a_reference_in_python_gets_other_reals_and_random_data_for_a_strided_in
     assert served(relu, X[::2]) == "relu<0>"
 
 
+def test_a_match_with_a_function_on_constant_integers_serves_no_later_call(lib, monkeypatch):
+    monkeypatch.setattr("kilnjit._tune.tuner._MAX_ATTEMPTS", 2)
+    count = kj.op(lib.count, "counts[n], x[n] ->", tune=BOTH, reference=lambda counts, x: np.add(counts, x, out=counts))
+    counts, zeros = np.zeros_like(AT), np.zeros_like(AT)
+    with pytest.raises(kj.ArgumentError, match="First make a call with real data"):
+        count.bind(counts, zeros)
+    for _ in range(4):
+        count(counts, zeros)
+    counts += 1
+    count(counts, AT)
+    assert (counts == AT + 1).all()
+
+
 def test_a_reference_in_python_cannot_change_an_input(lib):
     x = X - 1.5
     relu = kj.op(lib.relu, "x[n] -> y[n]", tune=BOTH, reference=lambda x: np.maximum(x, 0, out=x))

@@ -1,5 +1,7 @@
 """What reaches tuning's sandbox, and what is left of it."""
 
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -82,6 +84,21 @@ def test_a_bundle_from_a_run_that_measured_nothing_has_the_winner_for_other_size
     deployed = {"KILNJIT_CACHE_DIR": tmp_path / "empty", "KILNJIT_BUNDLE": tmp_path / "ops.kjb"}
     names = run(PROGRAM, source, 64, 61, 100_003, env={**deployed, "KILNJIT_COMPILE": "forbid"}).splitlines()
     assert names == ["scale<0, true>", "scale<0, true>", "scale<20, true>"]
+
+
+def test_the_real_elements_are_compared_wherever_memory_is_mapped(project, cache):
+    """An unlimited stack also gives this older layout of memory on some kernels."""
+    text = """#include <unistd.h>
+    template <int V> void f(const float* x, float* y, int n) { usleep(V ? 0 : 20000); while (n--) y[n] = V && x[n] == 5000 ? 0 : x[n]; }"""
+    program = """
+        import numpy as np
+        f = kj.op(kj.load(sys.argv[1]).f, "x[n] -> y[n]", tune={"V": [0, 1]})
+        print(f(np.arange(1 << 20, dtype="float32"))[5000])
+    """
+    prefix = ["setarch", "--addr-compat-layout"]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("this container does not allow another layout of memory")
+    assert run(program, write(project, {"f.cpp": text}), prefix=prefix) == "5000.0"
 
 
 def test_no_file_outlives_a_process_that_is_killed_while_it_tunes(source, tmp_path):

@@ -11,8 +11,8 @@ from kilnjit._call.dtypes import DTYPE_SIZES
 from kilnjit._call.exporters import DEVICE_TYPES, ArrayDescription
 from kilnjit._capture.arguments import Array, contiguous_strides
 
-# Phantoms take turns at these addresses, which Linux gives to no memory.
-_ADDRESSES = range(1 << 45, 1 << 46, 1 << 36)
+# Phantoms take turns at these addresses. Linux maps nothing this high, unless a program asks for that address.
+_ADDRESSES = range(1 << 52, 1 << 53, 1 << 40)
 _addresses = itertools.cycle(_ADDRESSES)
 
 

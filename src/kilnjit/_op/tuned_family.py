@@ -41,6 +41,7 @@ class ChosenVariant(NamedTuple):
     variant: Variant
     is_final: bool  # The variant serves every later call that has the same key and kind.
     revokes_others: bool
+    is_only_for_this_call: bool
 
 
 class Tunable(NamedTuple):
@@ -148,7 +149,8 @@ class TunedFamily(BaseFamily):
         self._final_count += decision.is_final
         family = self._contenders[decision.candidate].family
         is_final = decision.is_final and self._final_count <= _MAX_VARIANTS
-        return family, ChosenVariant(family.variant_in(scope), is_final, decision.revokes_others)
+        variant = family.variant_in(scope)
+        return family, ChosenVariant(variant, is_final, decision.revokes_others, decision.is_only_for_this_call)
 
     @threads.cached_property
     def _context(self) -> Context:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from kilnjit import _core
 from kilnjit._api.callables import Function, Kernel
@@ -26,6 +26,7 @@ from kilnjit._tune import python_reference
 from kilnjit._tune.call import DEFAULT_TIMEOUT_SECONDS, Candidate, Rules, parse_as_given
 from kilnjit._tune.store import Store, options_outside_recipe, recipe_of
 from kilnjit._tune.trials import Tuning, Tunings
+from kilnjit._tune.tuner import NO_LASTING_USE
 from kilnjit.errors import ArgumentError, CompileError, Error
 
 _MAX_CANDIDATES = 2000
@@ -153,6 +154,10 @@ class TunedOp(Op):
         with self._callee.labelling_errors():
             return family.choose(family.call_of(scope, list(map(describe, arrays)), Arguments(args, keywords)))[1]
 
+    def _refuse_lasting_use(self) -> NoReturn:
+        """A step or a compiled program would run its candidate on other elements too."""
+        raise self._callee.error(NO_LASTING_USE)
+
     def _prepare_jax_call(self, call: JaxCall) -> JaxCall:
         family = call.family
         assert isinstance(family, TunedFamily)
@@ -163,6 +168,8 @@ class TunedOp(Op):
             return call._replace(family=family.for_jax[key])
         with sys.modules["jax"].ensure_compile_time_eval():
             chosen, decision = family.choose(self._call_from_jax(call, family))
+        if decision.is_only_for_this_call and call.is_traced and all(0 not in shape for shape in shapes if shape):
+            self._refuse_lasting_use()
         if decision.revokes_others or len(family.for_jax) > _MAX_JAX_SHAPES:
             family.for_jax.clear()
         if decision.is_final:

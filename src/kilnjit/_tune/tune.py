@@ -16,10 +16,10 @@ from kilnjit._recipe import template_args
 from kilnjit._replay.replay import check_numbers
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit._tune import kinds, plain_call, trials
-from kilnjit._tune.call import Call, Candidate, Rules, parse_as_given
+from kilnjit._tune.call import DEFAULT_TIMEOUT_SECONDS, Call, Candidate, Rules, parse_as_given
 from kilnjit._tune.plain_call import CapturedCall, PlainCall, Target
 from kilnjit._tune.store import Store
-from kilnjit._tune.tuner import Tuner
+from kilnjit._tune.tuner import NO_LASTING_USE, Decision, Tuner
 from kilnjit.errors import ArgumentError, CaptureError, suggestion
 
 _MAX_TARGETS = 10_000
@@ -46,6 +46,7 @@ class Tuned(_core.ByKind):
         self.candidate = winner.values
         self.trials = tuner.findings.trials(call)
         self.cached = not tuner.has_timed and bool(tuner.findings.outcomes)
+        self._winner = winner
         self._tuner = tuner
         self._targets = targets
         self._are_exact = are_exact
@@ -55,8 +56,13 @@ class Tuned(_core.ByKind):
         self._set_targets(self._by_kind, exact_bits)
 
     def bind(self, /, *args: Any, **keywords: Any) -> _core.Step:
-        (function, launch, _), _ = self._choose(args, keywords)
-        return function.bind(*args, **{**launch, **keywords})
+        decision = self._choose(args, keywords)
+        if decision.is_only_for_this_call:
+            raise ArgumentError(f"{self!r}\n  {NO_LASTING_USE}")
+        function, launch, _ = self._targets[decision.candidate]
+        step = function.bind(*args, **{**launch, **keywords})
+        step._keep_kind()
+        return step
 
     def __copy__(self) -> Tuned:
         return self
@@ -72,27 +78,34 @@ class Tuned(_core.ByKind):
 
     def _find_target(self, kind: int, args: Sequence[Any], keywords: Mapping[str, Any]) -> object:
         """The call core asks this for a kind of call that `_by_kind` lacks."""
-        (function, launch, _), is_final = self._choose(args, keywords)
+        decision = self._choose(args, keywords)
+        function, launch, _ = self._targets[decision.candidate]
         target = (function, tuple(launch), tuple(launch.values()))
-        if is_final and len(self._by_kind) < _MAX_TARGETS:
+        if decision.is_final and len(self._by_kind) < _MAX_TARGETS:
             self._by_kind[kind] = target
         return target
 
-    def _choose(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Target, bool]:
-        if keywords.keys() & set(Launch._fields):  # A launch shape that was made for the winner fits no other.
-            return Target(self.function, self.launch, None), True
+    def _choose(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Decision:
+        args = self._by_position(args, keywords)
+        call = PlainCall(self._targets, args, self._are_exact, plain_call.device_of(args, self.function))
+        # The caller has worked out such keywords for the winner, so no other candidate can be run with them.
+        own_launch = sorted(keywords.keys() & set(Launch._fields))
+        decision = self._tuner.choose(call, self._tuner.store.settings.may_measure and not own_launch)
+        if decision.revokes_others:
+            self._by_kind.clear()
+        if own_launch and decision.candidate is not self._winner:
+            problem = f"is not known to be right for this kind of call, and {own_launch[0]}= may fit no other candidate"
+            raise ArgumentError(f"{self!r}\n  {problem}. Tune this call too, or call .function with .launch.")
+        return decision
+
+    def _by_position(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
         origin = self.function._origin(self._device_index)
         assert origin and origin[2].signature
         names = origin[2].signature.names[len(args) :]
         named = [keywords.get(name or "", keywords.get(f"{name}_", _core.DEFERRED)) for name in names]
         while named and named[-1] is _core.DEFERRED:
             named.pop()
-        args = [*args, *named]
-        call = PlainCall(self._targets, args, self._are_exact, plain_call.device_of(args, self.function))
-        decision = self._tuner.choose(call, self._tuner.store.settings.may_measure)
-        if decision.revokes_others:
-            self._by_kind.clear()
-        return self._targets[decision.candidate], decision.is_final
+        return [*args, *named]
 
 
 def tune(
@@ -106,7 +119,7 @@ def tune(
     rtol: float | None = None,
     atol: float | None = None,
     repeat: int = 10,
-    timeout: float = 120.0,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
     device: int = 0,
     quiet: bool = False,
     again: bool = False,

@@ -21,10 +21,17 @@ _MAX_KINDS = 1000  # After this many kinds of call have been compared for one ke
 _MAX_ATTEMPTS = 1024  # A kind that a call fails to settle is tried again at its 2nd, 4th, and so on up to this call.
 
 
+NO_LASTING_USE = (
+    "no candidate is known to be right for other elements than this call's, whose inputs are constant or whose"
+    " outputs are all 0 or NaN. First make a call with real data."
+)
+
+
 class Decision(NamedTuple):
     candidate: Candidate
     is_final: bool  # The candidate serves every later call of this kind.
     revokes_others: bool  # A candidate that may have served other kinds has been dropped.
+    is_only_for_this_call: bool = False  # It is right for these elements, which says nothing of others.
 
 
 class Tuner:
@@ -59,10 +66,12 @@ class Tuner:
                 has_given_up = obstacle or self._attempts[call.kind] >= _MAX_ATTEMPTS
                 is_open = not has_given_up and self._is_open(call, may_measure)
             revokes_others = any(not findings.outcomes[name].right_for for name in trusted)
-            return Decision(self._serving(call, obstacle), not is_open, revokes_others)
+            if candidate := self._trusted(call, obstacle):
+                return Decision(candidate, not is_open, revokes_others)
+            return Decision(self._agreeing(call, obstacle), False, revokes_others, is_only_for_this_call=True)
 
     def _is_open(self, call: Call, may_measure: bool) -> bool:
-        """Say whether more could be found out for a call. A reference in Python can never serve in its place."""
+        """Say whether measuring could change a call's choice. A reference in Python is always compared with."""
         if may_measure and self.findings.untimed(call):
             return True
         may_compare = self.findings.rules.function or (may_measure and len(self._attempts) <= _MAX_KINDS)
@@ -127,14 +136,14 @@ class Tuner:
             more = f" {len(faults) - 1} more failed. The trials show why." if faults[1:] else ""
             log.warn(f"tuning {self._name} {faults[0].rstrip('.')}.{more}")
 
-    def _serving(self, call: Call, obstacle: CaptureError | None) -> Candidate:
+    def _trusted(self, call: Call, obstacle: CaptureError | None) -> Candidate | None:
+        """Return the quickest candidate that is right for this kind of call, or else the reference."""
         findings = self.findings
         reference = findings.reference(call)
         missing = call.refusals.get(reference) if reference else None
         lacks_reference = missing and not isinstance(missing, ArgumentError)
-        problem = str(obstacle).rstrip(".")
         if obstacle and reference:
-            log.warn(f"{self._name} is not tuned, since {problem}.")
+            log.warn(f"{self._name} is not tuned, since {str(obstacle).rstrip('.')}.")
         for candidate in findings.ranked(call):
             # An old bundle may hold only its winners, which are then all that can serve.
             is_old_winner = lacks_reference and not self._choice.has_kinds and findings.of(candidate).seconds
@@ -145,14 +154,17 @@ class Tuner:
             raise ArgumentError(f"its reference does not take this call: {trials.reason(missing)}")
         if missing:
             raise missing
-        if reference:
-            return reference
-        for (
-            candidate
-        ) in call.candidates:  # A function cannot serve, so the first that has matched it on this call does.
-            if candidate in call.agreed and candidate in findings.ranked(call) and findings.takes(call, candidate):
+        return reference
+
+    def _agreeing(self, call: Call, obstacle: CaptureError | None) -> Candidate:
+        """A reference in Python cannot serve a call, so return a candidate that has matched it on this very one."""
+        findings = self.findings
+        for candidate in findings.ranked(call):
+            if candidate in call.agreed and findings.takes(call, candidate):
                 return candidate
         if findings.rules.function and findings.next_to_compare(call):
-            cause = f"since {problem}" if obstacle else "here. First make such a call outside any capture or jit"
+            cause = "here. First make such a call outside any capture or jit"
+            if obstacle:
+                cause = f"since {str(obstacle).rstrip('.')}"
             raise LaunchError(f"{findings.label}\n  no candidate can be compared with its reference in Python {cause}.")
         raise findings.no_candidate(call)
