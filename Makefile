@@ -43,7 +43,7 @@ test-matrix:
 # With the Python that has torch_npu, which must match the machine's CANN.
 test-npu:
 	$(PYTHON) -m pip install --quiet --editable . numpy pytest
-	$(PYTHON) -m pytest -m npu tests/backends/ascend/test_npu.py
+	$(PYTHON) -m pytest -m npu tests/toolchains/ascend/test_npu.py
 
 lint: .venv/lint.done
 	$(BIN)/ruff check .

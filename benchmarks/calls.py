@@ -13,9 +13,9 @@ import torch
 import kilnjit as kj
 from benchmarks import contenders
 from benchmarks.harness import ROOT, Report, interleaved, loop, timed
-from kilnjit._backends.cuda import toolchain
 from kilnjit._cache.store import Store
 from kilnjit._system import settings
+from kilnjit._toolchains.cuda import toolchain
 
 N, ROUNDS = 8, 41
 OTHER_KERNELS = """

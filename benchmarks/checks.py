@@ -16,7 +16,7 @@ import kilnjit as kj
 from benchmarks import contenders
 from benchmarks.harness import ROOT, Report, timed, timed_with_peak
 from kilnjit._system import settings
-from tests.check import planted
+from tests.sandbox.check import planted
 
 ELEMENTS = 87_500  # Three float32 arrays of this length take 1 MB, and none ends on a multiple of 256 bytes.
 LARGE_ELEMENTS = 1 << 25
@@ -29,7 +29,7 @@ __global__ void six(float* out, const float* a, const float* b, const float* c, 
 # This calls each planted kernel but the one that hangs, and prints the name of each that is stopped.
 PROGRAM = """
 import sys, torch, kilnjit
-from tests.check import planted
+from tests.sandbox.check import planted
 lib = planted.library("cuda")
 for case in planted.CASES:
     if case.name != "spins_for_ever":

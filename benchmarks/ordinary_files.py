@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import Report, in_new_process, interleaved, timed
-from kilnjit._backends.cuda import toolkits
 from kilnjit._system import settings
+from kilnjit._toolchains.cuda import toolkits
 
 ROUNDS = 3
 KERNEL = """

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 
 from benchmarks.harness import Report, interleaved
-from kilnjit._bindings import glue, scan
-from kilnjit._recipe.recipe import Source
+from kilnjit._cpp import glue, scan
+from kilnjit._model.recipe import Source
 
 SMALL = 500
 PIECES: dict[str, Callable[[int], str]] = {

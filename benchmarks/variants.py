@@ -18,11 +18,11 @@ from typing import Any
 
 import kilnjit as kj
 from benchmarks.harness import ROOT, Report, interleaved, loop, timed, timed_with_peak
-from kilnjit._backends.cuda import toolchain
-from kilnjit._backends.cuda.nvrtc import worker_pool
 from kilnjit._cache.store import Store
-from kilnjit._recipe import template_args
+from kilnjit._model import template_args
 from kilnjit._system import settings
+from kilnjit._toolchains.cuda import toolchain
+from kilnjit._toolchains.cuda.nvrtc import worker_pool
 from tests import deep_gemm as gemm
 from tests import workloads
 

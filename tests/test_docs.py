@@ -8,7 +8,7 @@ from tests.helpers import ROOT, run
 pytestmark = pytest.mark.slow
 
 ANYWHERE = ["calling", "capture", "debugging", "deployment", "operators", "torch", "tuning", "tutorial"]
-ELSEWHERE = ["readme", "cuda", "migrating", "ascend"]  # In tests/gpu, and the last in tests/backends/ascend.
+ELSEWHERE = ["readme", "cuda", "migrating", "ascend"]  # In tests/gpu, and the last in tests/toolchains/ascend.
 
 
 def test_the_readmes_examples_for_the_host_print_what_they_say():
@@ -46,7 +46,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 def test_the_reference_has_every_option_variable_and_command():
     from kilnjit._cli import main as cli
-    from kilnjit._recipe import options
+    from kilnjit._model import options
 
     reference = docs.PAGES["reference"].read_text()
     source = "".join(path.read_text() for path in ROOT.glob("src/kilnjit/**/*.py"))

@@ -20,17 +20,17 @@ import pytest
 
 import kilnjit as kj
 from kilnjit import ascend
-from kilnjit._backends import observation
-from kilnjit._backends.cuda import targets
-from kilnjit._bindings import candidates, confirmation, glue, scan
 from kilnjit._cache import choices
-from kilnjit._call import clusters
-from kilnjit._capture import folder as capture_folder
+from kilnjit._cpp import confirmation, glue, scan, suggestions
 from kilnjit._deploy import record_reader
-from kilnjit._recipe import template_args
-from kilnjit._recipe.recipe import Source
-from kilnjit._replay import export
+from kilnjit._devices.cuda import clusters
+from kilnjit._model import template_args
+from kilnjit._model.recipe import Source
+from kilnjit._sandbox.capture import folder as capture_folder
+from kilnjit._sandbox.replay import export
 from kilnjit._system import settings
+from kilnjit._toolchains import observation
+from kilnjit._toolchains.cuda import targets
 from tests.helpers import ROOT, write
 
 CPP_WORDS = (
@@ -115,9 +115,9 @@ def fuzz_scan(folder):
         source = Source("_kjtext/a", rng.choice(["c", "c++", "cuda"]), text)
         requests = glue.plain_requests(source, rng.random() < 0.5)
         glue.bindings(source, requests)
-        requests += [glue.Request(f"{item.name}<1>") for item in scan.declarations(text) if item.template]
-        search = candidates.Search([text], [text])
-        confirmation.bindings(source, requests, list(map(search.candidates, requests)), ())
+        requests += [glue.Binding(f"{item.name}<1>") for item in scan.declarations(text) if item.template]
+        search = suggestions.Search([text], [text])
+        confirmation.bindings(source, requests, list(map(search.suggestions, requests)), ())
         scan.has_state(text), scan.instantiations(text), observation.parse_depfile(text, True)
 
     return attempt
@@ -240,7 +240,7 @@ def fuzz_capture(folder):
     return attempt
 
 
-def fuzz_candidates(folder):
+def fuzz_suggestions(folder):
     recorded_project(folder)
     names = ["template", "grid", "block", "smem", "cluster", "defines", "flags", 3, None]
 
@@ -260,7 +260,7 @@ def fuzz_candidates(folder):
 
 # Each fuzzer, with its share of the rounds: some take microseconds, and some start a compiler.
 FUZZERS = {
-    fuzz_scan: 10, fuzz_flags: 10, fuzz_elf: 10, fuzz_record: 5, fuzz_capture: 2, fuzz_candidates: 2, fuzz_bundle: 1, fuzz_cache: 0.3
+    fuzz_scan: 10, fuzz_flags: 10, fuzz_elf: 10, fuzz_record: 5, fuzz_capture: 2, fuzz_suggestions: 2, fuzz_bundle: 1, fuzz_cache: 0.3
 }  # fmt: skip
 
 

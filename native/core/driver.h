@@ -1,4 +1,4 @@
-// Opens the CUDA driver, and makes the calls that a launch needs. kilnjit/_call/driver.py makes the one-time calls.
+// Opens the CUDA driver, and makes the calls that a launch needs. kilnjit/_devices/cuda/driver.py makes the one-time calls.
 #pragma once
 
 #include <cstddef>

@@ -9,7 +9,7 @@
 
 namespace kilnjit {
 
-// These are the values of Type.kind in kilnjit/_call/signature.py. Only a result can be none, text or status.
+// These are the values of Type.kind in kilnjit/_model/signature.py. Only a result can be none, text or status.
 enum class Kind : uint8_t {
   pointer,
   tensor,

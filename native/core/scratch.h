@@ -9,7 +9,7 @@ namespace kilnjit {
 // The memory is within the object, and so usually on the stack, unless it is large.
 class Scratch {
  public:
-  // No parameter may ask for a wider alignment. kilnjit/_bindings/type_table.py refuses one that does.
+  // No parameter may ask for a wider alignment. kilnjit/_cpp/type_table.py refuses one that does.
   static constexpr size_t kAlign = 128;
 
   explicit Scratch(size_t size) : data_(small_) {

@@ -1,4 +1,4 @@
-// Reads the sizes and the numbers of one call from XLA. kilnjit/_op/jax_values.py writes them, and has their format.
+// Reads the sizes and the numbers of one call from XLA. kilnjit/_jax/jax_values.py writes them, and has their format.
 #pragma once
 
 #include <span>

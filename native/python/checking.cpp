@@ -65,7 +65,7 @@ PyObject* find_poisoned(PyObject*, PyObject* args) {
   return Py_BuildValue("(nn)", count, first_offset);
 }
 
-// kilnjit/_check/runs.py has this layout too.
+// kilnjit/_sandbox/check/runs.py has this layout too.
 enum Access : int64_t { kNoAddress, kRead, kWrite, kReadOrWrite };
 struct FaultRecord {
   Access access;

@@ -1,4 +1,4 @@
-// Defines the functions that kilnjit/_check needs, for work that Python would do too slowly or cannot do at all.
+// Defines the functions that kilnjit/_sandbox/check needs, for work that Python would do too slowly or cannot do at all.
 #pragma once
 
 #include "python/python.h"

@@ -12,7 +12,7 @@
 namespace kilnjit {
 namespace {
 
-// The keys are the fields of TensorMap in kilnjit/_formats/capture.py.
+// The keys are the fields of TensorMap in kilnjit/_model/formats/capture.py.
 Ref describe_encoding(const MapEncoding& encoding) {
   Ref map = own(PyDict_New());
   set_item(map, "type", own(PyLong_FromLong(encoding.type)));
@@ -25,7 +25,7 @@ Ref describe_encoding(const MapEncoding& encoding) {
   return map;
 }
 
-// The keys are the fields of Array in kilnjit/_capture/arguments.py.
+// The keys are the fields of Array in kilnjit/_sandbox/capture/arguments.py.
 Ref describe_array(const Array& array) {
   static constexpr const char* kMemoryNames[] = {"host", "cuda", "managed", "npu", "foreign"};
   const int64_t bytes_per_stride = array.stride_unit ? array.itemsize / array.stride_unit : 1;

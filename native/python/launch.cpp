@@ -88,7 +88,7 @@ bool read_keyword(Keyword keyword, PyObject* value, LaunchKeywords& keywords) {
 
 [[noreturn, gnu::cold]] void raise_launch_error(const PythonPlan& plan, const LaunchFailure& failure, int device,
                                                 const LaunchOptions& options) {
-  const Ref make_error = imported("kilnjit._call.driver", "launch_failure");
+  const Ref make_error = imported("kilnjit._devices.cuda.driver", "launch_failure");
   const Ref function = own(PyLong_FromVoidPtr(failure.function));
   const Ref grid = tuple_of(options.grid.data(), 3);
   const Ref block = tuple_of(options.block.data(), 3);

@@ -84,7 +84,7 @@ Plan read_plan(PyObject* description) {
               list_field(description, "fields", read_parameter), thunk);
 }
 
-// `loader` returns a LoadedKernel of kilnjit/_call/driver.py. The caller must hold the GIL.
+// `loader` returns a LoadedKernel of kilnjit/_devices/cuda/driver.py. The caller must hold the GIL.
 LoadedKernel::Handle call_loader(PyObject* loader, int device, unsigned long long context_id) {
   const Untraced untraced;
   const Ref loaded = own(parking_at_exit([&] { return PyObject_CallFunction(loader, "iK", device, context_id); }));

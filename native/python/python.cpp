@@ -3,7 +3,7 @@
 namespace kilnjit {
 namespace {
 
-constexpr const char* kDriverModule = "kilnjit._call.driver";
+constexpr const char* kDriverModule = "kilnjit._devices.cuda.driver";
 
 void set_exception(const Ref& exception) {
   PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(exception.get())), exception.get());

@@ -206,7 +206,7 @@ Ref Arguments::struct_snapshot(size_t index) const {
 
 [[gnu::cold]] void Arguments::copy_structs_to_device() {
   const Untraced untraced;
-  const Ref make_copy = imported("kilnjit._call.device_copies", "DeviceCopy");
+  const Ref make_copy = imported("kilnjit._devices.cuda.device_copies", "DeviceCopy");
   for (size_t index = 0; index < plan_.argument_count; ++index) {
     if (!frame_.needs(index, Frame::kDeviceCopy)) continue;
     const Py_ssize_t size = plan_.parameters[index].element_size;

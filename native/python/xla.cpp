@@ -56,7 +56,7 @@ XlaCall::Map read_map(PyObject* description) {
   return {size_field(description, "buffer"), size_field(description, "parameter"), request};
 }
 
-// `description` is an XlaCall of kilnjit/_op/jax_call.py.
+// `description` is an XlaCall of kilnjit/_jax/jax_call.py.
 PyObject* register_call(PyObject*, PyObject* args) {
   return guarded([&]() -> PyObject* {
     long long key;

@@ -1,4 +1,4 @@
-// Lets kilnjit/_op/jax_call.py register XLA's handlers, and the calls that they run.
+// Lets kilnjit/_jax/jax_call.py register XLA's handlers, and the calls that they run.
 #pragma once
 
 #include "python/python.h"

@@ -1,5 +1,5 @@
 // This library is preloaded into compilers. It logs each path that they open or look for, and each program that
-// they start. kilnjit/_backends/observation.py reads the log, whose path is in KILNJIT_OBSERVER_LOG.
+// they start. kilnjit/_toolchains/observation.py reads the log, whose path is in KILNJIT_OBSERVER_LOG.
 //
 // A record is a letter from `enum Event`, the process id, a space, an absolute path and a NUL. A program that is
 // sought on PATH has only its name.

@@ -33,14 +33,14 @@ if TYPE_CHECKING:
     from kilnjit._api.precompile import precompile
     from kilnjit._api.source_capture import capture_sources
     from kilnjit._api.status import Availability, Stats, available, stats
-    from kilnjit._capture.sessions import Captures, capture
-    from kilnjit._check.check import check
-    from kilnjit._check.verdict import Checked, Finding
     from kilnjit._deploy.add_bundle import add_bundle
     from kilnjit._deploy.prebuild import Prebuilt, prebuild
     from kilnjit._op.declaration import op
     from kilnjit._op.op import Op
-    from kilnjit._replay.replay import Difference, Replayed, replay
+    from kilnjit._sandbox.capture.sessions import Captures, capture
+    from kilnjit._sandbox.check.check import check
+    from kilnjit._sandbox.check.verdict import Checked, Finding
+    from kilnjit._sandbox.replay.replay import Difference, Replayed, replay
     from kilnjit._tune.bench import Timing, Timings, bench
     from kilnjit._tune.trials import Trial, Tuning
     from kilnjit._tune.tune import Tuned, tune
@@ -55,14 +55,14 @@ else:
         "_api.precompile": ("precompile",),
         "_api.source_capture": ("capture_sources",),
         "_api.status": ("Availability", "Stats", "available", "stats"),
-        "_capture.sessions": ("Captures", "capture"),
-        "_check.check": ("check",),
-        "_check.verdict": ("Checked", "Finding"),
+        "_sandbox.capture.sessions": ("Captures", "capture"),
+        "_sandbox.check.check": ("check",),
+        "_sandbox.check.verdict": ("Checked", "Finding"),
         "_deploy.add_bundle": ("add_bundle",),
         "_deploy.prebuild": ("Prebuilt", "prebuild"),
         "_op.declaration": ("op",),
         "_op.op": ("Op",),
-        "_replay.replay": ("Difference", "Replayed", "replay"),
+        "_sandbox.replay.replay": ("Difference", "Replayed", "replay"),
         "_tune.bench": ("Timing", "Timings", "bench"),
         "_tune.trials": ("Trial", "Tuning"),
         "_tune.tune": ("Tuned", "tune"),
@@ -81,7 +81,7 @@ else:
 
 def _start_checking_if_asked() -> None:
     if _environment.get("KILNJIT_CHECK") not in ("", "0"):
-        importlib.import_module("kilnjit._check.every_call").start()
+        importlib.import_module("kilnjit._sandbox.check.every_call").start()
 
 
 _callables.first_call_hooks.append(_start_checking_if_asked)

@@ -15,18 +15,18 @@ from typing import Any
 from kilnjit import _core
 from kilnjit._api.callables import Function, Prepared
 from kilnjit._api.program import Program
-from kilnjit._backends.ascend import loader, runtime, torch_npu
-from kilnjit._backends.ascend.targets import SIMULATOR
-from kilnjit._bindings import symbols, templates
 from kilnjit._cache import side_files
 from kilnjit._call.plan import make_plan
-from kilnjit._call.signature import Signature, Type
-from kilnjit._recipe import sources
-from kilnjit._recipe.artifact import Artifact, EntryPoint, Report
-from kilnjit._recipe.options import Options
-from kilnjit._recipe.recipe import TEXT_FOLDER, Recipe, Source
+from kilnjit._cpp import symbols, templates
+from kilnjit._devices.ascend import loader, runtime, torch_npu
+from kilnjit._model import sources
+from kilnjit._model.artifact import Artifact, EntryPoint, Report
+from kilnjit._model.options import Options
+from kilnjit._model.recipe import TEXT_FOLDER, Recipe, Source
+from kilnjit._model.signature import Signature, Type
 from kilnjit._system.elf import read_elf
 from kilnjit._system.paths import StrPath, absolute_path
+from kilnjit._toolchains.ascend.targets import SIMULATOR
 from kilnjit.errors import ArgumentError, LoadError
 
 __all__ = ["Cores", "compile_cpp", "core_counts", "jit_compile", "load_lib"]

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import kilnjit as kj
-from kilnjit._recipe import keywords, options
+from kilnjit._model import keywords, options
 from kilnjit.torch import custom_op, load_inline
 from tests.helpers import ROOT, cli, finish, script, start, write
 

@@ -5,8 +5,8 @@ import re
 import pytest
 
 import kilnjit as kj
-from kilnjit._backends.cuda.nvrtc import stored_pch, unused_variables, worker_pool
 from kilnjit._system import settings
+from kilnjit._toolchains.cuda.nvrtc import stored_pch, unused_variables, worker_pool
 from tests.helpers import script, write
 
 CONSTANTS = "".join(f"static constexpr int k{number} = {number};" for number in range(300))

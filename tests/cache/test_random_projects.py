@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import kilnjit as kj
-from kilnjit._backends.observation import Observer
+from kilnjit._toolchains.observation import Observer
 from tests.helpers import needs_clang, write
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kilnjit as kj
-from kilnjit._call import driver
+from kilnjit._devices.cuda import driver
 from tests.fakes.cuda import cuda_include
 from tests.helpers import ROOT
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import kilnjit as kj
-from kilnjit._backends.cuda import toolchain
 from kilnjit._cache.store import Store
 from kilnjit._system import settings
+from kilnjit._toolchains.cuda import toolchain
 from tests.fakes.cuda import DeviceArray, claiming_device, on_device
 from tests.helpers import cli, run
 

@@ -13,7 +13,7 @@ import torch
 
 import kilnjit as kj
 from kilnjit._api import queries
-from kilnjit._backends.cuda import vector_types
+from kilnjit._toolchains.cuda import vector_types
 from tests.fakes.cuda import Stream, on_device
 from tests.helpers import CUDA_COMPILERS, HOST_COMPILERS, write
 

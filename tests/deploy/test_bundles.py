@@ -14,8 +14,8 @@ import kilnjit as kj
 from kilnjit._build import bundle_reader
 from kilnjit._deploy import record_reader
 from kilnjit._system import settings
-from tests.backends.test_observation import CALLS_G, archive
 from tests.helpers import NO_GPU, ROOT, Spy, cli, finish, run, start, write
+from tests.toolchains.test_observation import CALLS_G, archive
 
 FILES = {
     "app/ops.cpp": '#include <cmath>\n#include "base.h"\nextern "C" int five();\nint plain() { return BASE + five(); }\n'
@@ -129,7 +129,7 @@ def test_a_bundle_is_the_same_from_any_place_order_and_cache(bundled, project, t
 
 
 def test_another_target_processor_or_torch_is_a_miss(tmp_path, cache, monkeypatch):
-    from kilnjit._backends.host import toolchain
+    from kilnjit._toolchains.host import toolchain
     from kilnjit.torch import load_inline
 
     def kernel(arch):

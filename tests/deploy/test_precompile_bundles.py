@@ -5,9 +5,9 @@ import json
 import pytest
 
 import kilnjit as kj
-from kilnjit._backends.cuda import targets
-from tests.backends.cuda.test_linking import TWO_FILES
+from kilnjit._toolchains.cuda import targets
 from tests.helpers import Spy, cli, run, write
+from tests.toolchains.cuda.test_linking import TWO_FILES
 
 KERNEL = "template <int N> __global__ void k() {}"
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from kilnjit._backends.cuda import toolkits
 from kilnjit._system import settings
+from kilnjit._toolchains.cuda import toolkits
 
 DEVICES = "90,90,80"
 

@@ -1,7 +1,7 @@
 // A stand-in CUDA driver. It runs nothing: it enforces the documented rules and records what it is given.
 // It is compiled against the real cuda.h, so its prototypes and constants are NVIDIA's.
 //
-// There are two exceptions. A kernel named `touch` makes the one access that tests/check/test_elimination.py describes,
+// There are two exceptions. A kernel named `touch` makes the one access that tests/sandbox/check/test_elimination.py describes,
 // and one named `mark` writes a 1 to the float that its last parameter points to.
 //
 // STAND_IN_DEVICES lists the devices' compute capabilities, such as "90,90,80". STAND_IN_LOG names a file that gets

@@ -2,11 +2,11 @@
 
 import json
 
-from kilnjit._call.signature import Default, Signature, Type
-from kilnjit._formats import json_codec, report
-from kilnjit._formats.recipe import StoredRecipe
-from kilnjit._recipe.artifact import Declared, EntryPoint, Report, Variable, VariableUse
-from kilnjit._recipe.recipe import Framework, Recipe, Source
+from kilnjit._model.artifact import Declared, EntryPoint, Report, Variable, VariableUse
+from kilnjit._model.formats import json_codec, report
+from kilnjit._model.formats.recipe import StoredRecipe
+from kilnjit._model.recipe import Framework, Recipe, Source
+from kilnjit._model.signature import Default, Signature, Type
 
 
 def full(kind, /, **fields):

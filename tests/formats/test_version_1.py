@@ -5,9 +5,9 @@ import os
 import zipfile
 
 import kilnjit as kj
-from kilnjit._formats import capture, json_codec, report
-from kilnjit._formats.bundle import entry_from_json
-from kilnjit._formats.capture import NoteKind
+from kilnjit._model.formats import capture, json_codec, report
+from kilnjit._model.formats.bundle import entry_from_json
+from kilnjit._model.formats.capture import NoteKind
 from tests.helpers import ROOT
 
 STORED = ROOT / "tests/formats/version-1"

@@ -8,8 +8,8 @@ import torch
 import kilnjit as kj
 from examples import deep_gemm_bf16, rms_norm
 from tests import workloads
-from tests.check import planted
 from tests.helpers import cli, finish, start, write
+from tests.sandbox.check import planted
 
 pytestmark = pytest.mark.gpu
 

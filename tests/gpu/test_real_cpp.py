@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import kilnjit as kj
-from tests.backends.cuda.test_kernel_route import ORDINARY
-from tests.backends.cuda.test_linking import TWO_FILES
 from tests.call import test_random_structs as random_structs
 from tests.helpers import CUDA_COMPILERS, write
+from tests.toolchains.cuda.test_kernel_route import ORDINARY
+from tests.toolchains.cuda.test_linking import TWO_FILES
 
 pytestmark = pytest.mark.gpu
 

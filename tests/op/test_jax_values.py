@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kilnjit as kj
-from kilnjit._op import jax_call
+from kilnjit._jax import jax_call
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import kilnjit as kj
-from kilnjit._backends.cuda import targets
-from kilnjit._recipe.options import Options
+from kilnjit._model.options import Options
+from kilnjit._toolchains.cuda import targets
 from kilnjit.torch import _build_options, load, load_inline
 from tests.helpers import NO_GPU, ROOT, run, write
 
@@ -61,7 +61,7 @@ def test_a_warm_start_imports_no_code_for_operators_or_tuning(project):
     code = """
         from kilnjit.torch import load
         print(load("warm", [sys.argv[1]]).value())
-        print(*(name for name in sys.modules if name.startswith(("kilnjit._op", "kilnjit._tune", "kilnjit._check"))))
+        print(*(name for name in sys.modules if name.startswith(("kilnjit._op", "kilnjit._tune", "kilnjit._sandbox.check"))))
     """
     source = write(project, {"module.cpp": MODULE + "int value() { return 7; }"})
     run(code, source)

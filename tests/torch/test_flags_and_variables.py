@@ -1,4 +1,4 @@
-"""Each flag and environment variable reaches the steps that it reaches under torch's own loader."""
+"""Each flag and environment variable reaches the stages that it reaches under torch's own loader."""
 
 import ctypes
 import shutil

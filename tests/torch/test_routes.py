@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import kilnjit as kj
-from kilnjit._backends.pruning import libraries, prefix
+from kilnjit._toolchains.pruning import libraries, prefix
 from kilnjit.torch import load
 from tests.helpers import cli, needs_clang, run, write
 from tests.torch.test_extensions import MODULE
@@ -55,7 +55,7 @@ def route_of(name, capfd):
     return re.findall(rf"{re.escape(name)} took the (.*)", capfd.readouterr().err)[-1]
 
 
-def steps(cache, label):
+def stages(cache, label):
     return len(list(cache.glob(f"entries/{label}/*/*")))
 
 
@@ -67,7 +67,7 @@ def test_a_source_takes_the_short_route_and_says_so(build, capfd):
 
 def test_sources_share_the_preprocessed_headers_until_one_changes(build, project, cache):
     assert [build(returning(f"BASE + {number}")).value() for number in (1, 2)] == [101, 102]
-    assert steps(cache, "torch-headers") == 1
+    assert stages(cache, "torch-headers") == 1
     write(project, {"system/library.h": HEADER.replace("100", "300")})
     assert build(returning("BASE + 3")).value() == 303
     assert build(returning("BASE + 1")).value() == 301
@@ -82,7 +82,7 @@ def test_a_macro_before_the_headers_still_reaches_them(build, project):
 
 def test_sources_share_the_headers_whatever_the_values_of_their_own_macros(build, cache):
     assert [build(returning("BASE + TILE"), flags=[f"-DTILE={size}"]).value() for size in (1, 2)] == [101, 102]
-    assert steps(cache, "torch-headers") == 1
+    assert stages(cache, "torch-headers") == 1
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_longer_prefix_continues_a_shorter_one_until_that_changes(build, proje
     source = "#include <library.h>\n#include <larger.h>\nint value() { return more + 10 * __COUNTER__; }\n"
     assert build(source).value() == 121
     assert build(returning("BASE")).value() == 100
-    assert steps(cache, "torch-headers") == 2
+    assert stages(cache, "torch-headers") == 2
     write(project, {"system/library.h": HEADER.replace("100", "300")})
     assert build(source).value() == 310
 
@@ -127,7 +127,7 @@ def test_a_longer_prefix_continues_a_shorter_one_until_that_changes(build, proje
 def test_a_large_header_that_an_earlier_one_has_included_needs_no_layer(build, project, cache):
     write(project, {"system/larger.h": "#pragma once\n#include <library.h>\n"})
     assert build("#include <larger.h>\n" + returning("BASE")).value() == 100
-    assert steps(cache, "torch-headers") == 1
+    assert stages(cache, "torch-headers") == 1
 
 
 def test_a_header_that_a_later_one_includes_by_a_relative_path_is_read_once(build, project, capfd):
@@ -236,9 +236,9 @@ def test_unbalanced_text_is_reported_in_the_users_file(build, name, expression):
 
 def test_an_edit_compiles_only_the_side_that_it_changes(build, cache, capfd):
     def compiled(in_kernel, in_host_code):
-        before = {label: steps(cache, label) for label in ("device-code", "host-source", "host-code")}
+        before = {label: stages(cache, label) for label in ("device-code", "host-source", "host-code")}
         assert build(KERNEL % (in_kernel, in_host_code), "value.cu").value() == 1
-        return tuple(steps(cache, label) - count for label, count in before.items())
+        return tuple(stages(cache, label) - count for label, count in before.items())
 
     compiled(1, 1)
     assert route_of("value.cu", capfd) == "short route"

@@ -37,7 +37,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
 """
 
 
-def steps(label):
+def stages(label):
     return len(list(Path(os.environ["KILNJIT_CACHE_DIR"]).glob(f"entries/{label}/*/*")))
 
 
@@ -80,9 +80,9 @@ def test_generated_bindings_behave_as_pybind11s_own(tmp_path):
 
     source = write(tmp_path, {"definitions.cpp": "#include <torch/extension.h>\n" + DEFINITIONS})
     library = load("definitions", source, is_python_module=False)
-    compiled = steps("host-code")
+    compiled = stages("host-code")
     declared = load_inline("declared", DECLARATIONS, functions=["mixed", "fill"], extra_ldflags=[library])
-    assert steps("host-code") == compiled
+    assert stages("host-code") == compiled
     assert behaviour(declared) == expected
 
 
@@ -114,9 +114,9 @@ def test_the_users_own_caster_is_used(tmp_path, is_forced):
 def test_the_same_source_under_a_new_name_is_not_compiled_again():
     source = 'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("answer", [] { return 41; }); }'
     first = load_inline("first_name", source)
-    compiled = steps("host-code")
+    compiled = stages("host-code")
     second = load_inline("second_name", source)
-    assert steps("host-code") == compiled
+    assert stages("host-code") == compiled
     assert (first.answer.__module__, second.answer.__module__, second.answer()) == ("first_name", "second_name", 41)
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from kilnjit._recipe.artifact import Artifact
-from kilnjit._recipe.options import Options
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.options import Options
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import threads
 from kilnjit._system.settings import Settings
 

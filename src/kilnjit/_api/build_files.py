@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kilnjit import _backends
+from kilnjit import _toolchains
 from kilnjit._api import reports, source_capture
 from kilnjit._api.binary import Binary
 from kilnjit._build import make_recipe
 from kilnjit._build.obtain import obtain
 from kilnjit._cache.store import Store
-from kilnjit._recipe import sources as source_files
-from kilnjit._recipe.artifact import Artifact
-from kilnjit._recipe.keywords import OptionKeywords
-from kilnjit._recipe.options import Options
-from kilnjit._recipe.recipe import KINDS, Recipe
-from kilnjit._recipe.sources import Sources
+from kilnjit._model import sources as source_files
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.keywords import OptionKeywords
+from kilnjit._model.options import Options
+from kilnjit._model.recipe import KINDS, Recipe
+from kilnjit._model.sources import Sources
 from kilnjit._system import paths, scratch, settings
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit._system.settings import Settings
@@ -101,11 +101,11 @@ def compile_command(
         raise ArgumentError("a command needs its sources in files. Write the text to one first.")
     target = _output_path(files, output)
     recipe, _, environment = _make_recipe(files, kind, target, base_options.updated(options))
-    backend = _backends.get(recipe.backend)
+    backend = _toolchains.get(recipe.backend)
     recipe = recipe._replace(compiler=backend.compiler_for_command(recipe.compiler))
     suffix = next(suffix for suffix, its_kind in _KIND_BY_SUFFIX.items() if its_kind == recipe.kind)
     target = target or paths.absolute(Path(recipe.sources[0].name).stem + suffix)
-    toolchain = _backends.find_toolchain(recipe, environment, Store(environment).cached_probe)
+    toolchain = _toolchains.find_toolchain(recipe, environment, Store(environment).cached_probe)
     return backend.command(recipe, toolchain, target)
 
 

@@ -15,8 +15,8 @@ from kilnjit._api.layouts import CompiledLayouts, NoLayouts
 from kilnjit._api.program import Found, Program
 from kilnjit._call import conversions
 from kilnjit._call.plan import Plan, make_plan, with_const
-from kilnjit._call.signature import Signature
-from kilnjit._recipe import template_args
+from kilnjit._model import template_args
+from kilnjit._model.signature import Signature
 from kilnjit._system import log, settings
 from kilnjit.errors import AmbiguousNameError, ArgumentError, Error, LoadError
 
@@ -27,9 +27,9 @@ if TYPE_CHECKING:
     from kilnjit._api.binary import Binary
     from kilnjit._api.compiled import Compiled, CompiledKernel
     from kilnjit._api.device_symbol import Symbol
-    from kilnjit._recipe.artifact import Artifact, EntryPoint
-    from kilnjit._recipe.keywords import OptionKeywords
-    from kilnjit._recipe.recipe import Recipe
+    from kilnjit._model.artifact import Artifact, EntryPoint
+    from kilnjit._model.keywords import OptionKeywords
+    from kilnjit._model.recipe import Recipe
     from kilnjit._variables.library_state import Mirror
 
     Extent = int | Sequence[int]
@@ -233,7 +233,7 @@ def start_observing_if_asked() -> None:
     for hook in first_call_hooks:
         hook()
     if settings.is_set("KILNJIT_CAPTURE"):
-        from kilnjit._capture import sessions
+        from kilnjit._sandbox.capture import sessions
 
         sessions.start_from_environment()
 

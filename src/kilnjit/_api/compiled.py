@@ -12,7 +12,7 @@ from kilnjit._api import reports
 from kilnjit._api.binary import Binary
 from kilnjit._api.program import Program
 from kilnjit._build.obtain import obtain
-from kilnjit._recipe.artifact import EntryPoint
+from kilnjit._model.artifact import EntryPoint
 from kilnjit._system import threads
 
 

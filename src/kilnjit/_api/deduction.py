@@ -13,12 +13,12 @@ from kilnjit._api import proposals, prototypes
 from kilnjit._api.name_errors import how_to_get
 from kilnjit._api.program import Program
 from kilnjit._api.prototypes import Prototype
-from kilnjit._bindings import templates
-from kilnjit._bindings.declaration import Parameter
-from kilnjit._call.dtypes import DTYPE_SIZES
 from kilnjit._call.plan import LAUNCH_KEYWORDS, make_plan
-from kilnjit._recipe import template_args
-from kilnjit._recipe.artifact import EntryPoint
+from kilnjit._cpp import templates
+from kilnjit._cpp.declaration import DeclaredParameter
+from kilnjit._model import template_args
+from kilnjit._model.artifact import EntryPoint
+from kilnjit._model.dtypes import DTYPE_SIZES
 from kilnjit.errors import AmbiguousNameError, ArgumentError
 
 T = TypeVar("T")
@@ -105,7 +105,7 @@ def compiled_prototype(program: Program, entry: EntryPoint, is_one_of_several: b
     return Prototype(
         name=entry.name,
         result=signature.result.text,
-        parameters=tuple(Parameter(type.text, name) for type, name in pairs),
+        parameters=tuple(DeclaredParameter(type.text, name) for type, name in pairs),
         defaults={default.position: default.text for default in signature.defaults},
         is_one_of_several=is_one_of_several,
         array_dtypes=tuple(accepted),

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from kilnjit import _backends
+from kilnjit import _toolchains
 from kilnjit._build.obtain import find, obtain
 from kilnjit._cache import hints
 from kilnjit._cache.roots import Roots
-from kilnjit._recipe.artifact import Artifact
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import log
 from kilnjit._system.hashing import digest
 from kilnjit._system.settings import Settings
@@ -31,7 +31,7 @@ def obtain_either(
         artifact = find(separate, settings) if settings.compile_policy == "forbid" else None
         return (separate, artifact) if artifact else (linked, obtain(linked, settings, check))
 
-    needs_link = _backends.get(separate.backend).needs_device_link
+    needs_link = _toolchains.get(separate.backend).needs_device_link
     try:
         artifact = obtain(separate, settings, check)
     except CompileError as error:

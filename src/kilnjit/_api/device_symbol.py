@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from kilnjit import _core
 from kilnjit._api import loading
 from kilnjit._api.program import Program
-from kilnjit._call import driver
-from kilnjit._recipe.artifact import Access
+from kilnjit._devices.cuda import driver
+from kilnjit._model.artifact import Access
 from kilnjit.errors import ArgumentError
 
 T = TypeVar("T")

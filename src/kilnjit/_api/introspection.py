@@ -11,7 +11,7 @@ import keyword
 from kilnjit._api import prototypes
 from kilnjit._api.program import Program
 from kilnjit._api.prototypes import CppText, Prototype
-from kilnjit._bindings import templates
+from kilnjit._cpp import templates
 from kilnjit.errors import Error
 
 _Parameter = inspect.Parameter

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from kilnjit._api.binary import Binary
 from kilnjit._api.program import Program
-from kilnjit._call.signature import Type
-from kilnjit._recipe.artifact import EntryPoint
+from kilnjit._model.artifact import EntryPoint
+from kilnjit._model.signature import Type
 from kilnjit.errors import UnfitError
 
 if TYPE_CHECKING:
-    from kilnjit._call.layout import Layout
+    from kilnjit._model.layout import Layout
 
 
 class CompiledLayouts:

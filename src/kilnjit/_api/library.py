@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, NoReturn
 from kilnjit import _core
 from kilnjit._api.callables import Function, Kernel, unpicklable
 from kilnjit._api.program import Program
-from kilnjit._recipe import sources
+from kilnjit._model import sources
 from kilnjit._system.paths import StrPath
 from kilnjit.errors import ArgumentError
 
 if TYPE_CHECKING:
     from typing import Unpack
 
-    from kilnjit._recipe.keywords import OptionKeywords
+    from kilnjit._model.keywords import OptionKeywords
 
 
 def load(paths: StrPath | Iterable[StrPath], *, lang: str | None = None, **options: Unpack[OptionKeywords]) -> Library:

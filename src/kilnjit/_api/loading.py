@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from kilnjit import _backends
+from kilnjit import _toolchains
 from kilnjit._api.binary import Binary
 from kilnjit._api.program import Program
-from kilnjit._recipe import template_args
-from kilnjit._recipe.artifact import EntryPoint
-from kilnjit._recipe.recipe import DROP_UNREACHABLE, Recipe
+from kilnjit._model import template_args
+from kilnjit._model.artifact import EntryPoint
+from kilnjit._model.recipe import DROP_UNREACHABLE, Recipe
 from kilnjit._system import log
 from kilnjit._variables.instance import Instance
 from kilnjit.errors import Error, InterruptedBuildError, MissingSymbolError, NotPrebuiltError
@@ -52,7 +52,7 @@ def _load_reachable(
 
 
 def _recipe_of_one(recipe: Recipe, entry: EntryPoint) -> Recipe:
-    from kilnjit._bindings import glue
+    from kilnjit._cpp import glue
 
     name = template_args.join_name(entry.name, "", entry.overload)
     return recipe._replace(entries=(name,), entry_source=glue.source_of(entry, recipe))
@@ -93,7 +93,7 @@ def _kernels_in_host_code(program: Program, binary: Binary, device: int) -> Inst
         return None
     if host.recipe.target != binary.recipe.target:
         return None
-    backend = _backends.get(binary.recipe.backend)
+    backend = _toolchains.get(binary.recipe.backend)
     kernels = backend.kernels_within(instance.library, host.artifact, binary.artifact, binary.recipe)
     if kernels is None:
         return None

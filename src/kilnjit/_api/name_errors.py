@@ -6,13 +6,13 @@ import collections
 import re
 from collections.abc import Sequence
 
-from kilnjit import _backends
+from kilnjit import _toolchains
 from kilnjit._api import prototypes
-from kilnjit._bindings import demangling, scan, symbols
-from kilnjit._bindings.declaration import Declaration
-from kilnjit._recipe.artifact import EntryPoint
-from kilnjit._recipe.options import Options
-from kilnjit._recipe.sources import Sources
+from kilnjit._cpp import demangling, scan, symbols
+from kilnjit._cpp.declaration import Declaration
+from kilnjit._model.artifact import EntryPoint
+from kilnjit._model.options import Options
+from kilnjit._model.sources import Sources
 from kilnjit.errors import AmbiguousNameError, ArgumentError
 
 
@@ -68,7 +68,7 @@ def check(sources: Sources, options: Options, name: str, has_arguments: bool, on
     """Raise ArgumentError if the scan shows that this name cannot be called in this way."""
     found = [item for item in _declarations(sources) if item.name == name]
     spaces = {item.space for item in found}
-    if problem := _backends.get(sources.backend).why_not_callable(name, spaces, on_device):
+    if problem := _toolchains.get(sources.backend).why_not_callable(name, spaces, on_device):
         raise ArgumentError(problem)
     if on_device and spaces == {"host"} and all(item.has_plain_result for item in found):
         raise ArgumentError(f"{name} is a host function, not a kernel. Call it as {how_to_get(name, False)}(...).")
@@ -166,7 +166,7 @@ def check_dtypes(sources: Sources, names: Sequence[str], entries: Sequence[Entry
 
 def no_kernels(sources: Sources, name: str | None) -> ArgumentError:
     """Explain a request for a kernel from a back end that has none."""
-    if problem := _backends.get(sources.backend).why_no_kernels():
+    if problem := _toolchains.get(sources.backend).why_no_kernels():
         return ArgumentError(problem)
     call = f"lib[{name!r}](...)" if name else "lib.name(...)"
     return ArgumentError(

@@ -12,9 +12,9 @@ from typing import Any, Literal, overload
 from kilnjit import _core
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._api.compiled import Compiled
+from kilnjit._build import bundle_writer
 from kilnjit._build.scheduler import Job, check_arguments, run
-from kilnjit._deploy import bundle_writer
-from kilnjit._recipe import template_args
+from kilnjit._model import template_args
 from kilnjit._system import progress, settings, threads
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit.errors import ArgumentError, Error

@@ -7,33 +7,33 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from kilnjit import _backends
+from kilnjit import _toolchains
 from kilnjit._api import source_capture
 from kilnjit._api.binary import Binary
 from kilnjit._build import make_recipe
 from kilnjit._build.obtain import find, obtain
-from kilnjit._recipe import template_args
-from kilnjit._recipe.artifact import Artifact, EntryPoint
-from kilnjit._recipe.languages import LANGUAGES
-from kilnjit._recipe.options import Options
-from kilnjit._recipe.queries import LAYOUT, Query
-from kilnjit._recipe.recipe import Recipe
-from kilnjit._recipe.sources import Origin, Sources
+from kilnjit._model import template_args
+from kilnjit._model.artifact import Artifact, EntryPoint
+from kilnjit._model.languages import LANGUAGES
+from kilnjit._model.options import Options
+from kilnjit._model.queries import LAYOUT, Query
+from kilnjit._model.recipe import Recipe
+from kilnjit._model.sources import Origin, Sources
 from kilnjit._system import settings
 from kilnjit._system.settings import Settings
 from kilnjit._variables.library_state import LibraryState
 from kilnjit.errors import LoadError, NotPrebuiltError, SourceChangedError, ToolchainError, UnboundError
 
 if TYPE_CHECKING:
-    from kilnjit._backends.protocol import Backend
-    from kilnjit._formats.choice import Choice
+    from kilnjit._model.formats.choice import Choice
+    from kilnjit._toolchains.protocol import Backend
 
 _READ_ATTEMPTS = 3
 
 Found = tuple[Binary, EntryPoint]
 
 
-class _Family:
+class _Shared:
     """What the programs that `with_options` derives from one another have in common."""
 
     def __init__(self, sources: Sources) -> None:
@@ -45,12 +45,12 @@ class _Family:
 
 
 class Program:
-    def __init__(self, sources: Sources, options: Options, family: _Family | None = None) -> None:
+    def __init__(self, sources: Sources, options: Options, shared: _Shared | None = None) -> None:
         self.sources = sources
         self.options = options
-        self._family = family or _Family(sources)
-        self._family.programs.setdefault(options, self)
-        self.state = self._family.state
+        self._shared = shared or _Shared(sources)
+        self._shared.programs.setdefault(options, self)
+        self.state = self._shared.state
         self._binaries: dict[tuple[object, ...], Binary] = {}
         self._answers: dict[tuple[object, ...], tuple[Recipe, bytes]] = {}
         self._targets: dict[int | None, tuple[str, ...]] = {}
@@ -64,11 +64,11 @@ class Program:
 
     @property
     def backend(self) -> Backend[Any]:
-        return _backends.get(self.sources.backend)
+        return _toolchains.get(self.sources.backend)
 
     def with_options(self, given: Mapping[str, object]) -> Program:
         options = self.options.updated(given)
-        return self._family.programs.get(options) or Program(self.sources, options, self._family)
+        return self._shared.programs.get(options) or Program(self.sources, options, self._shared)
 
     def binaries(self) -> list[Binary]:
         """Return the binaries that the program has needed so far."""
@@ -213,12 +213,12 @@ class Program:
 
     def _settings(self) -> Settings:
         """Return the environment, but with the compilers and their folders as they were at the first build."""
-        first = self._family.first_settings
+        first = self._shared.first_settings
         return settings.read().with_toolchain_of(first) if first else settings.read()
 
     def _register_build(self, texts: list[bytes], artifact: Artifact, environment: Settings) -> None:
         self.sources.register_build(texts, artifact)
-        self._family.first_settings = self._family.first_settings or environment.with_absolute_folders()
+        self._shared.first_settings = self._shared.first_settings or environment.with_absolute_folders()
 
     def _target(self, device: int | None) -> tuple[str, ...]:
         """Return the target for a device.
@@ -258,8 +258,8 @@ class Program:
             recipe, options, environment = self.recipe(on_device, entry_source, entries, device, texts)
             asked = recipe
             try:
-                if asked in self._family.built:
-                    recipe, artifact = self._family.built[asked]
+                if asked in self._shared.built:
+                    recipe, artifact = self._shared.built[asked]
                 elif self.backend.has_kernels:
                     linked = functools.partial(self.recipe, on_device, entry_source, entries, device, texts, True)
                     recipe, artifact = self._obtain_with_device_code(recipe, linked, environment, check)
@@ -271,7 +271,7 @@ class Program:
                     raise
             else:
                 self._register_build(texts, artifact, environment)
-                self._family.built.setdefault(asked, (recipe, artifact._replace(cached=True)))
+                self._shared.built.setdefault(asked, (recipe, artifact._replace(cached=True)))
                 binary = Binary(recipe, artifact, options, environment)
                 if recipe.is_device_link:
                     # A device link gives one binary for the kernels of all the sources, so they share it by recipe.
@@ -318,7 +318,7 @@ class Program:
             kind = "cubin" if on_device else "object"
             whole = make_recipe.from_sources(kind, origins, texts, options, environment, target or self._target(None))
             recipe = whole._replace(sources=(whole.sources[source_index],), entries=(str(query),))
-            recipe = _backends.get(recipe.backend).for_query(recipe, with_types=query.kind == LAYOUT)
+            recipe = _toolchains.get(recipe.backend).for_query(recipe, with_types=query.kind == LAYOUT)
             artifact = obtain(recipe, options.applied_to(environment))
             self._register_build(texts, artifact, environment)
             self._answers[key] = recipe, artifact.binary

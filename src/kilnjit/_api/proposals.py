@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection, Mapping
 
 from kilnjit._api.prototypes import UNKNOWN_DEFAULT, Prototype
-from kilnjit._bindings import templates
-from kilnjit._call.dtypes import DTYPE_SIZES
-from kilnjit._recipe.artifact import EntryPoint
+from kilnjit._cpp import templates
+from kilnjit._model.artifact import EntryPoint
+from kilnjit._model.dtypes import DTYPE_SIZES
 from kilnjit.errors import ArgumentError
 
 _BUILT_IN_WORD = r"true|false|nullptr|bool|char|short|int|long|signed|unsigned|float|double|u?int\d+_t"

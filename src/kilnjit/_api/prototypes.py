@@ -11,13 +11,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from kilnjit._bindings import defaults, include_scan, scan, templates
-from kilnjit._bindings.declaration import Declaration, Parameter
-from kilnjit._bindings.templates import TemplateParameter
 from kilnjit._build import make_recipe
-from kilnjit._recipe import template_args
-from kilnjit._recipe.options import Options
-from kilnjit._recipe.sources import Sources
+from kilnjit._cpp import defaults, include_scan, scan, templates
+from kilnjit._cpp.declaration import Declaration, DeclaredParameter
+from kilnjit._cpp.templates import TemplateParameter
+from kilnjit._model import template_args
+from kilnjit._model.options import Options
+from kilnjit._model.sources import Sources
 from kilnjit._system import settings
 
 _CPP_LITERALS = {"true": True, "false": False, "nullptr": None, "NULL": None}
@@ -30,7 +30,7 @@ class Prototype(NamedTuple):
 
     name: str
     result: str
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[DeclaredParameter, ...]
     defaults: Mapping[int, str]  # This has the text of each default argument, by its parameter's position.
     template_parameters: tuple[TemplateParameter, ...] = ()
     is_template: bool = False

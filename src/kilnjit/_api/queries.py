@@ -5,18 +5,18 @@ from __future__ import annotations
 import json
 import re
 
-from kilnjit import _backends
+from kilnjit import _toolchains
 from kilnjit._api.binary import Binary
 from kilnjit._api.program import Program
-from kilnjit._bindings import diagnostics, glue
 from kilnjit._call import handles
-from kilnjit._call.layout import Layout
-from kilnjit._call.signature import Type
-from kilnjit._formats import json_codec
-from kilnjit._recipe import template_args
-from kilnjit._recipe.artifact import EntryPoint
-from kilnjit._recipe.languages import LANGUAGES
-from kilnjit._recipe.queries import CONSTANT, LAYOUT, Query
+from kilnjit._cpp import diagnostics, glue
+from kilnjit._model import template_args
+from kilnjit._model.artifact import EntryPoint
+from kilnjit._model.formats import json_codec
+from kilnjit._model.languages import LANGUAGES
+from kilnjit._model.layout import Layout
+from kilnjit._model.queries import CONSTANT, LAYOUT, Query
+from kilnjit._model.signature import Type
 from kilnjit.errors import CompileError, UnboundError, UnfitError
 
 # These are the ways in which compilers spell an anonymous namespace, which the source itself leaves out.
@@ -45,7 +45,7 @@ def constant(program: Program, expression: str) -> int | float | bool | str:
 def layout(program: Program, binary: Binary, entry: EntryPoint, type: Type) -> Layout:
     index = _source_of(program, binary, entry)
     lang = program.sources.origins[index].lang
-    if known := _backends.get(LANGUAGES[lang].backend).known_layout(type):
+    if known := _toolchains.get(LANGUAGES[lang].backend).known_layout(type):
         return known
     query = Query(LAYOUT, type.text if lang == "c" else _cpp_spelling(entry, type))
     try:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 import shlex
 
-from kilnjit import _backends
+from kilnjit import _toolchains
 from kilnjit._api.binary import Binary
 from kilnjit._build.obtain import obtain
 from kilnjit._cache import side_files
 from kilnjit._cache.layout import DUMPS
 from kilnjit._cache.store import Store
-from kilnjit._recipe.artifact import EntryPoint
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._model.artifact import EntryPoint
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import log
 from kilnjit._system.hashing import digest
 from kilnjit.errors import CompileError
@@ -49,7 +49,7 @@ def resources(binary: Binary, entry: EntryPoint | None) -> dict[str, int] | None
 
 
 def ptx(binary: Binary) -> str | None:
-    if not _backends.get(binary.recipe.backend).has_ptx:
+    if not _toolchains.get(binary.recipe.backend).has_ptx:
         return None
     text = Store(binary.settings).read_ptx(binary.artifact)
     if text is None:  # The binary came from a bundle, or its cache entry has since been evicted or damaged.
@@ -60,7 +60,7 @@ def ptx(binary: Binary) -> str | None:
 def sass(binary: Binary, entry: EntryPoint | None = None) -> str | None:
     """Return the SASS of the entry point if it is a kernel, and otherwise that of the whole binary."""
     kernel = entry.symbol if entry and entry.symbol in binary.artifact.report.kernels else None
-    return _backends.get(binary.recipe.backend).disassemble(binary.artifact, kernel, binary.settings)
+    return _toolchains.get(binary.recipe.backend).disassemble(binary.artifact, kernel, binary.settings)
 
 
 def apply(binary: Binary, entry: EntryPoint | None) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from kilnjit._recipe.options import Options
-from kilnjit._recipe.sources import Origin, Sources
+from kilnjit._model.options import Options
+from kilnjit._model.sources import Origin, Sources
 
 _open_collections: list[Collection] = []
 

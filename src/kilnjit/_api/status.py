@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kilnjit import _backends
+from kilnjit import _toolchains
 from kilnjit._build import make_recipe
 from kilnjit._cache.store import Store
-from kilnjit._recipe import sources
-from kilnjit._recipe.options import Options
+from kilnjit._model import sources
+from kilnjit._model.options import Options
 from kilnjit._system import counters, settings
 from kilnjit.errors import ToolchainError
 
@@ -52,13 +52,13 @@ def available(lang: str, *, arch: object = None) -> Availability:
     """Say whether this machine can build that language for that device. This compiles nothing."""
     origins = [sources.from_text("", lang, None)]
     options = Options().updated({"arch": arch})
-    backend = _backends.get(sources.backend_of(origins))
+    backend = _toolchains.get(sources.backend_of(origins))
     kind = "cubin" if backend.has_kernels else "shared"
     environment = settings.read()
     try:
         target = make_recipe.choose_target(origins, options, environment)
         recipe = make_recipe.from_sources(kind, origins, [b""], options, environment, target)
-        toolchain = _backends.find_toolchain(recipe, environment, Store(environment).cached_probe)
+        toolchain = _toolchains.find_toolchain(recipe, environment, Store(environment).cached_probe)
     except ToolchainError as error:
         return Availability(False, str(error))
     names = "".join(f", for {backend.spell_target(name)}" for name in target)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from kilnjit._build import lookup
 from kilnjit._build.compilation import Compilation
 from kilnjit._cache.store import Store
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import parallel
 from kilnjit._system.settings import Settings
 from kilnjit.errors import CompileError, Error

@@ -11,14 +11,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from kilnjit._backends.host.wrappers import flags_of
-from kilnjit._backends.toolchain import PACKAGE_LINK
-from kilnjit._recipe import relocation
-from kilnjit._recipe.artifact import Artifact
-from kilnjit._recipe.recipe import LINK_PREFIX, Recipe
+from kilnjit._model import relocation
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.recipe import LINK_PREFIX, Recipe
 from kilnjit._system import file_state
 from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
+from kilnjit._toolchains.host.wrappers import flags_of
+from kilnjit._toolchains.toolchain import PACKAGE_LINK
 
 _PATH_LINK = f"{LINK_PREFIX}path"
 # kilnjit's own headers come first on every search path, so a compiler looks in this folder for every name.

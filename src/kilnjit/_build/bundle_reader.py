@@ -11,18 +11,26 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from kilnjit import _backends
-from kilnjit._backends.host import toolchain as host
+from kilnjit import _toolchains
 from kilnjit._build import bundle_inputs, bundle_wrappers
 from kilnjit._cache import explain
-from kilnjit._formats import report as report_format
-from kilnjit._formats.bundle import FORMAT, HEAD, READABLE_FORMATS, BundleEntry, entry_from_json, facts_of, folder_of
-from kilnjit._recipe.artifact import Artifact
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.formats import report as report_format
+from kilnjit._model.formats.bundle import (
+    FORMAT,
+    HEAD,
+    READABLE_FORMATS,
+    BundleEntry,
+    entry_from_json,
+    facts_of,
+    folder_of,
+)
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import file_state, trust
 from kilnjit._system.paths import is_inside
 from kilnjit._system.run_paths import with_run_paths
 from kilnjit._system.settings import Settings
+from kilnjit._toolchains.host import toolchain as host
 from kilnjit.errors import LoadError
 
 MAX_BYTES = 64 << 30
@@ -200,7 +208,7 @@ class Bundle:
 
 def _with_usable_target(entries: Sequence[BundleEntry], recipe: Recipe, settings: Settings) -> Iterator[BundleEntry]:
     """Yield the entries that have the recipe's target, and then others that run on its device, the newest first."""
-    backend = _backends.get(recipe.backend)
+    backend = _toolchains.get(recipe.backend)
     others = []
     for entry in entries:
         if all(backend.covers_target(entry.target, target) for target in recipe.target):

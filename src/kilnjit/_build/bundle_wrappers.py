@@ -9,13 +9,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from kilnjit._backends.host import toolchain as host
-from kilnjit._backends.host import wrappers
-from kilnjit._recipe.artifact import Artifact
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import file_state
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.settings import Settings
+from kilnjit._toolchains.host import toolchain as host
+from kilnjit._toolchains.host import wrappers
 
 _VARIABLES = ("CC", "CXX", "CUDACXX", "NVCC_CCBIN")
 # A wrapper's interpreter reads files in these folders, which differ between any two machines.

@@ -7,8 +7,8 @@ import os
 import re
 from collections.abc import Mapping
 
-from kilnjit._bindings import include_scan, scan
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._cpp import include_scan, scan
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import graphs
 from kilnjit._system.settings import Settings
 

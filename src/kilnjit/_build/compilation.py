@@ -8,22 +8,22 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from kilnjit import _backends
-from kilnjit._backends.toolchain import Toolchain
-from kilnjit._backends.workspace import Output, Workspace
+from kilnjit import _toolchains
 from kilnjit._build import clock_macros
 from kilnjit._build.lookup import KeyedRecipe, upload
 from kilnjit._build.observed_inputs import ObservedInputs
-from kilnjit._build.step_cache import StepCache
+from kilnjit._build.stage_cache import StageCache
 from kilnjit._cache import explain
 from kilnjit._cache.store import Store
-from kilnjit._recipe import queries, template_args
-from kilnjit._recipe.artifact import Artifact, Report
-from kilnjit._recipe.recipe import Recipe
-from kilnjit._recipe.sources import UTF16_MARKS
+from kilnjit._model import queries, template_args
+from kilnjit._model.artifact import Artifact, Report
+from kilnjit._model.recipe import Recipe
+from kilnjit._model.sources import UTF16_MARKS
 from kilnjit._system import counters, file_state, log
 from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
+from kilnjit._toolchains.toolchain import Toolchain
+from kilnjit._toolchains.workspace import Output, Workspace
 from kilnjit.errors import CompileError, SourceChangedError
 
 ATTEMPTS = 3
@@ -101,11 +101,11 @@ def _compile_until_stable(
     earlier_stamps: dict[str, bytes] = {}
     for _ in range(ATTEMPTS):
         start = time.time_ns()
-        steps = StepCache(toolchain, settings)
-        output, observed = _compile_once(recipe, toolchain, settings, steps, objects, start)
+        stages = StageCache(toolchain, settings)
+        output, observed = _compile_once(recipe, toolchain, settings, stages, objects, start)
         if observed.edited_source:
             raise SourceChangedError(resolve(observed.edited_source, links))
-        inputs, conflict = file_state.merge([object_inputs, *steps.inputs, observed.state])
+        inputs, conflict = file_state.merge([object_inputs, *stages.inputs, observed.state])
         changed = conflict or observed.changed_since(start, earlier_stamps)
         if not changed:
             break
@@ -114,7 +114,7 @@ def _compile_until_stable(
 
     why_uncacheable = f"{resolve(changed, links)} keeps changing" if changed else observed.blind_spot
     if not why_uncacheable and not recipe.parts():
-        why_uncacheable = observed.why_timed(settings, steps.inputs)
+        why_uncacheable = observed.why_timed(settings, stages.inputs)
     if why_uncacheable:
         log.warn_once(why_uncacheable, f"{why_uncacheable}, so this build of {recipe.label} is not cached.")
     else:
@@ -131,16 +131,16 @@ def _compile_once(
     recipe: Recipe,
     toolchain: Toolchain[Any],
     settings: Settings,
-    steps: StepCache,
+    stages: StageCache,
     objects: Sequence[Artifact],
     start: int,
 ) -> tuple[Output, ObservedInputs]:
     """Compile, and return the output and its inputs. A CompileError is given the state of its inputs, if known."""
-    with Workspace(recipe, toolchain, settings, steps) as workspace:
+    with Workspace(recipe, toolchain, settings, stages) as workspace:
         if recipe.roots:
             _wait_for_file_clock(start)
         try:
-            backend = _backends.get(recipe.backend)
+            backend = _toolchains.get(recipe.backend)
             output = backend.compile(recipe, toolchain, workspace, objects)
             if query := queries.of(recipe):
                 output = backend.read_answer(query, output, workspace)

@@ -13,7 +13,6 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
-from kilnjit._bindings import include_scan
 from kilnjit._build import lookup
 from kilnjit._build.batch import build_by_halves
 from kilnjit._build.obtain import obtain_unconditionally
@@ -21,9 +20,10 @@ from kilnjit._cache import ledger
 from kilnjit._cache.layout import SOURCES, STAGING
 from kilnjit._cache.roots import Roots
 from kilnjit._cache.store import Store
-from kilnjit._recipe import relocation
-from kilnjit._recipe.artifact import Artifact
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._cpp import include_scan
+from kilnjit._model import relocation
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import file_state, log, parallel, processes, scratch
 from kilnjit._system.hashing import digest, digest_of
 from kilnjit._system.paths import resolve, write_tree
@@ -37,7 +37,7 @@ MAX_TREE_BYTES = 1 << 30
 Files = Mapping[str, bytes]
 
 
-class Request(NamedTuple):
+class RemoteJob(NamedTuple):
     """What a worker is asked to build."""
 
     recipes: tuple[Recipe, ...]  # These are variants of one source. Their folders are relative to the tree.
@@ -46,7 +46,7 @@ class Request(NamedTuple):
     timeout: float
 
 
-class Built(NamedTuple):
+class RemoteResult(NamedTuple):
     """An artifact from a worker, with the recipe's `compiler` and the identity of the toolchain that built it."""
 
     compiler: str
@@ -58,7 +58,9 @@ class Reply(NamedTuple):
     """What a worker answers. If neither field is set, the worker does not have the tree."""
 
     refusal: str = ""  # This says why the worker's toolchain is unsuitable.
-    built: tuple[Built | None, ...] | None = None  # This has one item for each recipe, which is None if it failed.
+    built: tuple[RemoteResult | None, ...] | None = (
+        None  # This has one item for each recipe, which is None if it failed.
+    )
 
     @property
     def lacks_tree(self) -> bool:
@@ -119,7 +121,7 @@ class Dispatcher:
             return []
         keyed = lookup.key_as_built(first, store)
         relocated = tuple(recipe._replace(roots=tree.roots, compiler=keyed.recipe.compiler) for recipe in recipes)
-        request = Request(relocated, tree.name, keyed.toolchain.identity, settings.timeout)
+        request = RemoteJob(relocated, tree.name, keyed.toolchain.identity, settings.timeout)
         lost_worker = ""
         for _ in range(ATTEMPTS):
             try:
@@ -149,7 +151,7 @@ class Dispatcher:
                 self._trees_by_recipe[any_variant] = self._trees_by_name.setdefault(tree.name, tree)
             return self._trees_by_recipe[any_variant]
 
-    def _ask(self, request: Request, tree: _Tree) -> Reply:
+    def _ask(self, request: RemoteJob, tree: _Tree) -> Reply:
         def call_worker(function: Callable[..., Any], *arguments: object) -> Any:
             future = self._executor.submit(function, *arguments)
             deadline = time.monotonic() + request.timeout * (len(request.recipes) + 1)
@@ -180,7 +182,7 @@ def _accept_reply(reply: Reply, recipes: Sequence[Recipe], store: Store) -> list
     return accepted
 
 
-def _accept(recipe: Recipe, built: Built, store: Store) -> bool:
+def _accept(recipe: Recipe, built: RemoteResult, store: Store) -> bool:
     """Store a worker's artifact if this machine would have built the same, and say whether it was stored."""
     keyed = lookup.key_as_built(recipe._replace(compiler=built.compiler), store)
     if built.identity != keyed.toolchain.identity:
@@ -227,7 +229,7 @@ def install(name: str, files: Files) -> None:
             scratch.remove(draft)
 
 
-def work(request: Request, files: Files | None = None) -> Reply:
+def work(request: RemoteJob, files: Files | None = None) -> Reply:
     """Build what is requested, after installing the tree if its files are given."""
     settings = read_settings()._replace(timeout=request.timeout)
     if files is not None:
@@ -257,7 +259,7 @@ def _with_framework(identity: dict[str, str], recipe: Recipe) -> dict[str, str]:
     return identity | {"framework": recipe.facts()["framework"]}
 
 
-def _build_one(recipe: Recipe, store: Store) -> Built | None:
+def _build_one(recipe: Recipe, store: Store) -> RemoteResult | None:
     try:
         artifact = obtain_unconditionally(recipe, store.settings)
     except Error:  # The machine that asked will build it again, so that the error has the user's own paths.
@@ -266,4 +268,4 @@ def _build_one(recipe: Recipe, store: Store) -> Built | None:
         return None
     keyed = lookup.key_as_built(recipe, store)
     with_ptx = artifact._replace(ptx=store.read_ptx(artifact) or None)
-    return Built(keyed.recipe.compiler, keyed.toolchain.identity, with_ptx)
+    return RemoteResult(keyed.recipe.compiler, keyed.toolchain.identity, with_ptx)

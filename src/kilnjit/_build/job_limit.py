@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import os
 
-from kilnjit import _backends
-from kilnjit._recipe.recipe import Recipe
+from kilnjit import _toolchains
+from kilnjit._model.recipe import Recipe
 from kilnjit._system.settings import Settings
 
 _DEFAULT_BYTES = 1 << 30
@@ -19,7 +19,7 @@ def bytes_for(recipe: Recipe) -> int:
     if _uses_cutlass(recipe):
         return _CUTLASS_BYTES
     has_libraries = any(flag.startswith(("-I", "-isystem")) for flag in (*recipe.preprocessor, *recipe.flags))
-    return _backends.get(recipe.backend).memory_with_libraries() if has_libraries else _DEFAULT_BYTES
+    return _toolchains.get(recipe.backend).memory_with_libraries() if has_libraries else _DEFAULT_BYTES
 
 
 def for_parts(recipe: Recipe, settings: Settings) -> int:

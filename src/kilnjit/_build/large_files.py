@@ -7,15 +7,15 @@ import os
 import time
 from typing import Any
 
-from kilnjit._backends.observation import Observation
-from kilnjit._backends.toolchain import Toolchain
 from kilnjit._build.observed_inputs import ObservedInputs
 from kilnjit._cache import entries, eviction
 from kilnjit._cache.layout import ENTRIES, last_used, list_folder
 from kilnjit._cache.store import Store, make_key
-from kilnjit._recipe.artifact import Artifact, Report
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._model.artifact import Artifact, Report
+from kilnjit._model.recipe import Recipe
 from kilnjit._system.settings import Settings
+from kilnjit._toolchains.observation import Observation
+from kilnjit._toolchains.toolchain import Toolchain
 
 # Each edit of a source makes a new file. Only this many are kept for one name, so that they do not evict the binaries.
 _MAX_PER_NAME = 3

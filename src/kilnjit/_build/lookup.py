@@ -7,14 +7,14 @@ fallback's key, and a *fallback hint* sends later look-ups there.
 import contextlib
 from typing import Any, NamedTuple
 
-from kilnjit import _backends
-from kilnjit._backends.toolchain import Toolchain
+from kilnjit import _toolchains
 from kilnjit._cache.store import Key, Store, make_key
-from kilnjit._recipe.artifact import Artifact
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import counters, file_state, log
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.settings import Settings
+from kilnjit._toolchains.toolchain import Toolchain
 from kilnjit.errors import ToolchainError
 
 # A fallback hint gives one of these reasons why a source needs its toolchain's fallback compiler.
@@ -36,7 +36,7 @@ class KeyedRecipe(NamedTuple):
 
 
 def key_recipe(recipe: Recipe, store: Store) -> KeyedRecipe:
-    toolchain = _backends.find_toolchain(recipe, store.settings, store.cached_probe)
+    toolchain = _toolchains.find_toolchain(recipe, store.settings, store.cached_probe)
     return KeyedRecipe(recipe, toolchain, make_key(recipe, toolchain.identity, toolchain.links))
 
 

@@ -6,12 +6,12 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from kilnjit import _backends
+from kilnjit import _toolchains
 from kilnjit._cache.layout import SOURCES
-from kilnjit._recipe import flags
-from kilnjit._recipe.options import Options
-from kilnjit._recipe.recipe import FEATURES, LINK_PREFIX, TEXT_FOLDER, Recipe, Source
-from kilnjit._recipe.sources import Origin, backend_of
+from kilnjit._model import flags
+from kilnjit._model.options import Options
+from kilnjit._model.recipe import FEATURES, LINK_PREFIX, TEXT_FOLDER, Recipe, Source
+from kilnjit._model.sources import Origin, backend_of
 from kilnjit._system.hashing import digest
 from kilnjit._system.settings import Settings
 
@@ -21,7 +21,7 @@ _ABSOLUTE_SHARED_LIBRARY = r"/.*\.so[.\d]*$"  # This matches "/opt/lib/libm.so.6
 def choose_target(
     origins: Sequence[Origin], options: Options, settings: Settings, device: int | None = None
 ) -> tuple[str, ...]:
-    return _backends.get(backend_of(origins)).choose_target(options.arch, settings, device)
+    return _toolchains.get(backend_of(origins)).choose_target(options.arch, settings, device)
 
 
 def from_sources(
@@ -41,7 +41,7 @@ def from_sources(
     if options.lineinfo or options.debug:
         origins = [_as_file(origin, options.applied_to(settings)) for origin in origins]
     backend = backend_of(origins)
-    options = _backends.get(backend).expand_options(options, settings)
+    options = _toolchains.get(backend).expand_options(options, settings)
     is_linked = kind in ("shared", "executable") or links_device_code
     recipe = _make(options.backend or backend, kind, origins, texts, options, is_linked)
     if links_device_code and not recipe.is_relocatable:

@@ -8,16 +8,16 @@ import stat
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
-from kilnjit._backends.observation import Observation
-from kilnjit._backends.toolchain import Toolchain
-from kilnjit._backends.workspace import BINARY_SUFFIX
 from kilnjit._build import clock_macros
-from kilnjit._recipe import relocation
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._model import relocation
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import file_state, threads
 from kilnjit._system.hashing import digest
 from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
+from kilnjit._toolchains.observation import Observation
+from kilnjit._toolchains.toolchain import Toolchain
+from kilnjit._toolchains.workspace import BINARY_SUFFIX
 
 # Builds that run side by side read mostly the same headers. Taking turns, each file is digested only once.
 _digesting = threads.Lock()
@@ -75,10 +75,10 @@ class ObservedInputs:
             if source_state != digest(source.text):
                 self.edited_source = path
 
-    def why_timed(self, settings: Settings, earlier_steps: Iterable[Mapping[str, str]] = ()) -> str:
-        """Say why the result depends on the time of the build, or return "". `earlier_steps` has their inputs."""
+    def why_timed(self, settings: Settings, earlier_stages: Iterable[Mapping[str, str]] = ()) -> str:
+        """Say why the result depends on the time of the build, or return "". `earlier_stages` has their inputs."""
         header_path = settings.header_path
-        states = {path: state for inputs in (self.state, *earlier_steps) for path, state in inputs.items()}
+        states = {path: state for inputs in (self.state, *earlier_stages) for path, state in inputs.items()}
         headers = {
             self._real(path): state
             for path, state in states.items()

@@ -10,8 +10,8 @@ from kilnjit._build import lookup
 from kilnjit._build.lookup import OTHER_LIBRARY, OTHER_MEANING, REFUSED, KeyedRecipe
 from kilnjit._build.policy import CompilePolicy
 from kilnjit._cache.store import Store
-from kilnjit._recipe.artifact import Artifact
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import counters, file_state, log
 from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
@@ -127,7 +127,7 @@ def _record(recipe: Recipe, settings: Settings) -> None:
 
 def _compile(compilation: Compilation, recipe: Recipe, settings: Settings) -> None:
     """Compile the recipe. If the short route fails with it, prune less, and in the end take the full build."""
-    from kilnjit._backends.workspace import BodiesNeeded, FullBuildNeeded
+    from kilnjit._toolchains.workspace import BodiesNeeded, FullBuildNeeded
 
     try:
         compilation.run(settings, _obtain_consistent_parts(recipe, settings))
@@ -163,7 +163,7 @@ def _obtain_consistent_parts(recipe: Recipe, settings: Settings) -> list[Artifac
 
 def _retry_with_fallback(keyed: KeyedRecipe, store: Store, refusal: CompileError) -> Artifact:
     """Build what the first compiler has refused with the fallback compiler, and leave a hint for later builds."""
-    from kilnjit._bindings import repair
+    from kilnjit._cpp import repair
 
     toolchain = keyed.toolchain
     log.info(f"{toolchain.name} cannot build {keyed.recipe.label}, so {toolchain.fallback} will try: {refusal}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import log
 from kilnjit._system.settings import Settings
 from kilnjit.errors import Error, NotPrebuiltError, ToolchainError

@@ -11,12 +11,12 @@ import re
 import threading
 
 from kilnjit._cache.layout import SOURCES
-from kilnjit._formats import choice as choice_format
-from kilnjit._formats import json_codec
-from kilnjit._formats.choice import Choice
-from kilnjit._formats.recipe import StoredRecipe
-from kilnjit._formats.record import FORMAT, LINE_START, RecordedBuild, RecordedFolder, site_folders
-from kilnjit._recipe.recipe import Recipe, Source
+from kilnjit._model.formats import choice as choice_format
+from kilnjit._model.formats import json_codec
+from kilnjit._model.formats.choice import Choice
+from kilnjit._model.formats.recipe import StoredRecipe
+from kilnjit._model.formats.record import FORMAT, LINE_START, RecordedBuild, RecordedFolder, site_folders
+from kilnjit._model.recipe import Recipe, Source
 from kilnjit._system import log
 from kilnjit._system.hashing import digest, digest_of
 from kilnjit._system.paths import absolute, resolve, working_folder

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kilnjit import _backends
+from kilnjit import _toolchains
 from kilnjit._build import distributed, job_limit, lookup
 from kilnjit._build.batch import build_by_halves
 from kilnjit._cache.store import Store
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import parallel, progress
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.settings import Settings
@@ -148,7 +148,7 @@ def _group_key(job: Job) -> object:
     if not recipe:
         return id(job)
     is_variant = recipe.entries and len(recipe.sources) == 1
-    if is_variant and _backends.get(recipe.backend).can_batch(recipe) and job.settings:
+    if is_variant and _toolchains.get(recipe.backend).can_batch(recipe) and job.settings:
         _environment, *other_settings = job.settings  # The environment is a dict, and cannot be hashed.
         return (recipe._replace(entries=()), *other_settings)
     return recipe

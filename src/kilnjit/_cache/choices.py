@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from kilnjit._cache.layout import CHOICES, STAGING, list_folder
 from kilnjit._cache.roots import Roots
-from kilnjit._formats.choice import Choice, from_json, to_json
+from kilnjit._model.formats.choice import Choice, from_json, to_json
 from kilnjit._system import log, scratch
 from kilnjit._system.settings import Settings
 

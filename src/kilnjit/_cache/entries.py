@@ -5,11 +5,11 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from kilnjit._formats import report as report_format
-from kilnjit._recipe.artifact import Artifact
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.formats import report as report_format
 from kilnjit._system.hashing import digest
 
-FORMAT = 4
+FORMAT = 5
 MANIFEST = "manifest.json"
 PTX = "kernel.ptx"
 ATTACHMENT = "attachment"  # This large file is never read into memory, and is not flushed to disk.
@@ -33,7 +33,7 @@ class OtherFormatError(Exception):
     """Another version of kilnjit wrote this entry. It is neither used nor touched."""
 
 
-class Manifest(NamedTuple):
+class EntryInfo(NamedTuple):
     label: str
     reason: str  # This says why the entry was built.
     built: float
@@ -45,25 +45,25 @@ class Manifest(NamedTuple):
     inputs: dict[str, str]
 
 
-def read_manifest(folder: str) -> Manifest:
+def read_manifest(folder: str) -> EntryInfo:
     data = _read(folder, MANIFEST)
     body = data[_HEAD_SIZE:]
     if data == _with_checksum(body):
-        return Manifest(**json.loads(body[: -len(_TAIL)]))
+        return EntryInfo(**json.loads(body[: -len(_TAIL)]))
     version = re.match(_ANY_FORMAT, data)
     if version and version[1] != b"%d" % FORMAT:
         raise OtherFormatError
     raise DamagedError(f"{MANIFEST} fails its checksum")
 
 
-def read_file(folder: str, manifest: Manifest, name: str) -> bytes:
+def read_file(folder: str, manifest: EntryInfo, name: str) -> bytes:
     data = _read(folder, name)
     if _checksum(name, data) != manifest.files[name]:
         raise DamagedError(f"{name} fails its checksum")
     return data
 
 
-def read_artifact(folder: str, manifest: Manifest, links: dict[str, str]) -> Artifact:
+def read_artifact(folder: str, manifest: EntryInfo, links: dict[str, str]) -> Artifact:
     name = next(iter(manifest.files))
     return Artifact(
         binary=read_file(folder, manifest, name),
@@ -114,7 +114,7 @@ def _checksum(name: str, data: Any) -> str:
     return f"{zlib.crc32(data):08x}+{len(data)}"
 
 
-def write(folder: str, artifact: Artifact, manifest: Manifest, attachment: str = "") -> tuple[int, int]:
+def write(folder: str, artifact: Artifact, manifest: EntryInfo, attachment: str = "") -> tuple[int, int]:
     """Write an entry into an empty folder and flush it to disk. Return the numbers of bytes and of files written."""
     files = {binary_name(artifact): artifact.binary}
     if artifact.ptx:
@@ -142,7 +142,7 @@ def write(folder: str, artifact: Artifact, manifest: Manifest, attachment: str =
     return sum(map(len, files.values())) + attached_bytes, len(digests) + 1
 
 
-def _encode_manifest(manifest: Manifest) -> bytes:
+def _encode_manifest(manifest: EntryInfo) -> bytes:
     """Return the content of `manifest.json`, with one field on each line."""
     fields = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in manifest._asdict().items())
     text = "{\n" + ",\n".join(fields) + "\n}"

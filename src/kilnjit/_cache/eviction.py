@@ -35,7 +35,7 @@ from kilnjit._system.settings import Settings
 PRUNE_TO = 0.9
 _MAX_LEDGER_BYTES = 4096
 _ALWAYS_IN_USE = float("inf")  # An item with this time of last use is evicted after all others.
-_FAMILY_NAME = r"[\w.+-]+"  # This matches a source's file name, such as "add.cu".
+_SOURCE_FOLDER_NAME = r"[\w.+-]+"  # This matches a source's file name, such as "add.cu".
 _SIDE_FOLDER_NAME = r".+-[0-9a-f]{32}"  # This matches "<label>-<digest>".
 
 
@@ -56,10 +56,10 @@ class Pruned(NamedTuple):
 
 
 def entry_folders(root: str) -> Iterator[str]:
-    for family in list_folder(f"{root}/{ENTRIES}", _FAMILY_NAME):
-        if os.path.islink(family):
+    for source_folder in list_folder(f"{root}/{ENTRIES}", _SOURCE_FOLDER_NAME):
+        if os.path.islink(source_folder):
             continue
-        for key in list_folder(family, KEY_NAME):
+        for key in list_folder(source_folder, KEY_NAME):
             yield from list_folder(key, entries.FOLDER_NAME)
 
 
@@ -131,10 +131,10 @@ def remove_entry(root: str, folder: str) -> bool:
         return False
     scratch.remove(renamed)
     key_folder = os.path.dirname(folder)
-    family_folder = os.path.dirname(key_folder)
+    source_folder = os.path.dirname(key_folder)
     with contextlib.suppress(OSError):  # These folders stay if they hold other entries.
         os.rmdir(key_folder)
-        os.rmdir(family_folder)
+        os.rmdir(source_folder)
     return True
 
 

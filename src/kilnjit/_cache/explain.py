@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from kilnjit._cache import entries, fact_changes
 from kilnjit._cache.layout import last_used, list_folder
 from kilnjit._cache.store import Key, Store
-from kilnjit._recipe.recipe import LINK_PREFIX, TEXT_FOLDER
+from kilnjit._model.recipe import LINK_PREFIX, TEXT_FOLDER
 from kilnjit._system import file_state
 from kilnjit._system.paths import resolve
 
@@ -56,7 +56,7 @@ def differences(old: Mapping[str, str], new: Mapping[str, str], links: Mapping[s
     return _with_real_paths("; ".join(fact_changes.describe(old, new)), links)
 
 
-def _manifests(folders: Iterable[str]) -> Iterable[tuple[str, entries.Manifest]]:
+def _manifests(folders: Iterable[str]) -> Iterable[tuple[str, entries.EntryInfo]]:
     for folder in folders:
         with contextlib.suppress(entries.DamagedError, entries.OtherFormatError, OSError):
             yield folder, entries.read_manifest(folder)

@@ -21,7 +21,7 @@ class Listed:
     path: str
     size: int
     used: float
-    manifest: entries.Manifest | None
+    manifest: entries.EntryInfo | None
     problem: str = ""
     foreign: bool = False  # The entry has the format of another version of kilnjit.
 
@@ -53,7 +53,7 @@ def listing(settings: Settings, verify: bool = False) -> Iterator[Listed]:
                 yield Listed(folder, size, used, manifest)
 
 
-def change_since(manifest: entries.Manifest) -> str | None:
+def change_since(manifest: entries.EntryInfo) -> str | None:
     """Describe a file that has changed since the entry was built, looking in the folders where it was built."""
     source_digests = {}
     for name, fact in manifest.facts.items():

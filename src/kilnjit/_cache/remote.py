@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from kilnjit._cache.store import Key
-from kilnjit._formats import report as report_format
-from kilnjit._recipe.artifact import Artifact
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.formats import report as report_format
 from kilnjit._system import log, threads, trust
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.settings import Settings

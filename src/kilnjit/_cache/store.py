@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 from kilnjit._cache import entries, hints
 from kilnjit._cache.layout import ENTRIES, KEY_NAME, LOCKS, STAGING, last_used, list_folder, stamps_prefix
 from kilnjit._cache.roots import Roots
-from kilnjit._formats import report as report_format
-from kilnjit._recipe.artifact import Artifact
-from kilnjit._recipe.recipe import Recipe, request_digest
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.formats import report as report_format
+from kilnjit._model.recipe import Recipe, request_digest
 from kilnjit._system import file_state, log
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.settings import Settings
 
 _UNSAFE_IN_FOLDER_NAME = r"[^A-Za-z0-9_.+-]|^\."  # This matches an unusual character, or a leading dot.
-_MAX_FAMILY_LENGTH = 64
+_MAX_SOURCE_FOLDER_LENGTH = 64
 _MAX_FOLDER_SUFFIX = 9  # entries.FOLDER_NAME allows one digit.
 
 # This says what was wrong with each entry that this process has discarded, until that entry is built again.
@@ -29,7 +29,7 @@ _damage_by_key: dict[str, str] = {}
 
 class Key(NamedTuple):
     label: str
-    family: str  # This folder name groups the keys of one source, for people and for `kilnjit cache why`.
+    source_folder: str  # This folder name groups the keys of one source, for people and for `kilnjit cache why`.
     name: str  # This is a digest of the request, a hyphen, and a digest of all the facts.
     facts: dict[str, str]
     links: dict[str, str]
@@ -37,9 +37,9 @@ class Key(NamedTuple):
 
 def make_key(recipe: Recipe, identity: Mapping[str, str], links: Mapping[str, str]) -> Key:
     facts = {**recipe.facts(), **identity, "cache format": str(entries.FORMAT)}
-    family = re.sub(_UNSAFE_IN_FOLDER_NAME, "_", recipe.sources[0].name)[-_MAX_FAMILY_LENGTH:]
+    source_folder = re.sub(_UNSAFE_IN_FOLDER_NAME, "_", recipe.sources[0].name)[-_MAX_SOURCE_FOLDER_LENGTH:]
     name = f"{request_digest(recipe)}-{digest_of(facts)}"
-    return Key(recipe.label, family, name, facts, {**recipe.links, **links})
+    return Key(recipe.label, source_folder, name, facts, {**recipe.links, **links})
 
 
 class Store:
@@ -50,7 +50,7 @@ class Store:
     def entry_folders(self, key: Key) -> Iterator[str]:
         """Yield the folders of a key's entries, root by root. Within a root, the most recently used comes first."""
         for root in self.roots.read:
-            folders = list_folder(f"{root}/{ENTRIES}/{key.family}/{key.name}", entries.FOLDER_NAME)
+            folders = list_folder(f"{root}/{ENTRIES}/{key.source_folder}/{key.name}", entries.FOLDER_NAME)
             if len(folders) > 1:  # Sorting a single folder would cost a needless stat.
                 folders.sort(key=last_used, reverse=True)
             yield from folders
@@ -59,7 +59,9 @@ class Store:
         """Return the folders of the keys that have the same request, whatever their source text and options."""
         request = key.name.partition("-")[0]
         pattern = f"(?={request}){KEY_NAME}"  # This matches a key's name that starts with `request`.
-        return [path for root in self.roots.read for path in list_folder(f"{root}/{ENTRIES}/{key.family}", pattern)]
+        return [
+            path for root in self.roots.read for path in list_folder(f"{root}/{ENTRIES}/{key.source_folder}", pattern)
+        ]
 
     def find(self, key: Key) -> Artifact | None:
         """Return the artifact of an entry whose inputs are unchanged. Any damaged entry on the way is discarded."""
@@ -136,7 +138,7 @@ class Store:
         from kilnjit._cache import eviction
 
         _damage_by_key.pop(key.name, None)
-        manifest = entries.Manifest(
+        manifest = entries.EntryInfo(
             label=key.label,
             reason=reason,
             built=time.time(),
@@ -166,12 +168,14 @@ class Store:
             return artifact._replace(path=f"{folder}/{entries.binary_name(artifact)}")
         return artifact
 
-    def _write_entry(self, root: str, key: Key, artifact: Artifact, manifest: entries.Manifest, attachment: str) -> str:
+    def _write_entry(
+        self, root: str, key: Key, artifact: Artifact, manifest: entries.EntryInfo, attachment: str
+    ) -> str:
         """Write the entry as a draft, rename it into place, and return its folder."""
         from kilnjit._cache import ledger
         from kilnjit._system import scratch
 
-        first_choice = f"{root}/{ENTRIES}/{key.family}/{key.name}/{digest_of(artifact.inputs)[:16]}"
+        first_choice = f"{root}/{ENTRIES}/{key.source_folder}/{key.name}/{digest_of(artifact.inputs)[:16]}"
         alternatives = [f"{first_choice}-{number}" for number in range(1, _MAX_FOLDER_SUFFIX + 1)]
         draft = scratch.create([f"{root}/{STAGING}"], 0o777)
         try:

@@ -12,11 +12,12 @@ from collections.abc import Callable
 from typing import Any
 
 from kilnjit import _core
-from kilnjit._call import callbacks, containers, definitions, handles, numbers
-from kilnjit._call.layout import Layout, Layouts
+from kilnjit._call import callbacks, containers, definitions, handles
 from kilnjit._call.packer import Complete
 from kilnjit._call.refusals import show
-from kilnjit._call.signature import Type
+from kilnjit._model import numbers
+from kilnjit._model.layout import Layout, Layouts
+from kilnjit._model.signature import Type
 from kilnjit.errors import UnfitError, suggestion
 
 Convert = Callable[[Any], Any]
@@ -75,9 +76,9 @@ def pointer_converter(
     takes_callback = pointer.dtype == "function" and target != "kernel"
 
     @functools.cache
-    def callback_parameter() -> callbacks.Parameter:
+    def callback_parameter() -> callbacks.CallbackParameter:
         if place is None:
-            return callbacks.Parameter(get_layout(), target)
+            return callbacks.CallbackParameter(get_layout(), target)
         return callbacks.parameter_at(place, get_layout(), target)
 
     def convert(value: Any) -> Any:

@@ -19,11 +19,12 @@ from collections.abc import Callable
 from typing import Any
 
 from kilnjit import _core
-from kilnjit._call import numbers, results, stubs, weak_functions
-from kilnjit._call.layout import Layout
+from kilnjit._call import results, stubs, weak_functions
 from kilnjit._call.packer import Packer
 from kilnjit._call.refusals import show
-from kilnjit._call.signature import Type
+from kilnjit._model import numbers
+from kilnjit._model.layout import Layout
+from kilnjit._model.signature import Type
 from kilnjit._system import threads
 from kilnjit.errors import LaunchError, UnfitError
 
@@ -54,7 +55,7 @@ class Address(int):
     function: Function
 
 
-class Parameter:
+class CallbackParameter:
     """A parameter or a field that takes callbacks."""
 
     def __init__(self, layout: Layout, target: str) -> None:
@@ -78,10 +79,10 @@ class Parameter:
         return address
 
 
-def parameter_at(place: object, layout: Layout, target: str) -> Parameter:
+def parameter_at(place: object, layout: Layout, target: str) -> CallbackParameter:
     """Return the parameter with this key. It outlives its Function, since the library's code and variables do."""
     key = (place, layout.members, target)
-    return _parameters.get(key) or _parameters.setdefault(key, Parameter(layout, target))
+    return _parameters.get(key) or _parameters.setdefault(key, CallbackParameter(layout, target))
 
 
 def is_callback(address: int) -> bool:
@@ -206,7 +207,7 @@ class _Prototype:
 
 
 _prototypes: dict[object, _Prototype] = {}
-_parameters: dict[object, Parameter] = {}
+_parameters: dict[object, CallbackParameter] = {}
 _has_any_failed = False  # Until a callback has raised, none need ask whether its call has failed.
 
 

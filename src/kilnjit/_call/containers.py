@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from kilnjit import _core
-from kilnjit._call import numbers
-from kilnjit._call.dtypes import DTYPE_SIZES
 from kilnjit._call.packer import Complete, Packer
 from kilnjit._call.refusals import show
 from kilnjit._call.results import COUNT_SIZE
-from kilnjit._call.signature import Type
+from kilnjit._model import numbers
+from kilnjit._model.dtypes import DTYPE_SIZES
+from kilnjit._model.signature import Type
 from kilnjit.errors import UnfitError
 
 # The first byte says whether the rest is an encoding, or the C++ object itself.

@@ -9,11 +9,11 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from kilnjit._call.plan import Parameter, Plan
-from kilnjit._call.signature import Field, Type
+from kilnjit._call.plan import ParameterPlan, Plan
+from kilnjit._model.signature import Field, Type
 
 if TYPE_CHECKING:
-    from kilnjit._call.layout import Layout, Layouts
+    from kilnjit._model.layout import Layout, Layouts
 
 Convert = Callable[[Any], Any]
 
@@ -30,8 +30,8 @@ def attach(plan: Plan, layouts: Layouts) -> Plan:
 
 
 def _with_element_check(
-    parameter: Parameter, type: Type, get_layout: Callable[[], Layout], layouts: Layouts
-) -> Parameter:
+    parameter: ParameterPlan, type: Type, get_layout: Callable[[], Layout], layouts: Layouts
+) -> ParameterPlan:
     """Have the call core ask whether an array's elements fit, if the function reads them as structs."""
     if type.kind == "pointer" and type.dtype == "address":
         return _with_pointer_check(parameter, type)
@@ -53,9 +53,9 @@ def _with_element_check(
     return parameter._replace(check_elements=check, plain_dtypes=(*plain, "uint8"))
 
 
-def _with_pointer_check(parameter: Parameter, type: Type) -> Parameter:
+def _with_pointer_check(parameter: ParameterPlan, type: Type) -> ParameterPlan:
     """Have the call core ask whether ctypes pointers fit a T**, if T is a number."""
-    from kilnjit._call import vectors
+    from kilnjit._model import vectors
 
     if not vectors.pointee_dtype(type):
         return parameter
@@ -117,7 +117,7 @@ def _refine(plan: Plan, layouts: Layouts, described: frozenset[int], index: int,
 
 def _layout_of_elements(layouts: Layouts, type: Type) -> Layout:
     if type.kind in ("span", "tensor"):
-        from kilnjit._call import vectors
+        from kilnjit._model import vectors
 
         type = type._replace(kind="pointer", text=f"{vectors.element_name(type)}*")
     return layouts.of(type)

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator
 
 from kilnjit._call import handles, leaves
-from kilnjit._call.dtypes import DTYPE_SIZES
-from kilnjit._call.layout import Layout, Layouts
-from kilnjit._call.signature import Type
+from kilnjit._model.dtypes import DTYPE_SIZES
+from kilnjit._model.layout import Layout, Layouts
+from kilnjit._model.signature import Type
 from kilnjit.errors import NotPrebuiltError, ToolchainError, UnfitError
 
 UNKNOWN = (UnfitError, NotPrebuiltError, ToolchainError)  # These say that a type's layout cannot be had.

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kilnjit import _core
-from kilnjit._call.dtypes import DTYPE_SIZES, dtype_name
+from kilnjit._model.dtypes import DTYPE_SIZES, dtype_name
 from kilnjit.errors import ArgumentError
 
 # These are DLPack's device types.
@@ -187,7 +187,7 @@ def memory_owner(value: Any) -> object:
 
 def wait_for_interface(array: Any, stream: int) -> None:
     """Wait for the stream that an array's __cuda_array_interface__ names, unless the call runs on that same stream."""
-    from kilnjit._call import driver
+    from kilnjit._devices.cuda import driver
 
     interface = getattr(array, "__cuda_array_interface__", {})
     array_stream = interface.get("stream")
@@ -242,7 +242,7 @@ def _describe_torch_tensor(tensor: Any) -> ArrayDescription:
     if tensor.numel() and not _storage_holds_all_elements(tensor):
         raise TypeError(NO_MEMORY)
     if "torch_npu" in sys.modules:
-        from kilnjit._call import npu_formats
+        from kilnjit._devices.ascend import npu_formats
 
         npu_formats.check(tensor)
     itemsize = tensor.element_size()
@@ -295,7 +295,7 @@ def _describe_ctypes_pointer(value: Any, ctypes: Any) -> ArrayDescription:
 
 
 def _describe_cuda_array(interface: dict[str, Any]) -> ArrayDescription:
-    from kilnjit._call import driver
+    from kilnjit._devices.cuda import driver
 
     dtype, itemsize = _parse_typestr(interface["typestr"])
     shape = interface["shape"]

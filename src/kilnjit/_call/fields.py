@@ -10,12 +10,13 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from kilnjit._call import arguments, containers, numbers, results
-from kilnjit._call.layout import Layout, Layouts
-from kilnjit._call.plan import Parameter, Plan, plan_parameter
+from kilnjit._call import arguments, containers, results
+from kilnjit._call.plan import ParameterPlan, Plan, plan_parameter
 from kilnjit._call.refusals import show
-from kilnjit._call.signature import ADDRESS_SIZE, Field, Type
 from kilnjit._call.unions import UnionConverter
+from kilnjit._model import numbers
+from kilnjit._model.layout import Layout, Layouts
+from kilnjit._model.signature import ADDRESS_SIZE, Field, Type
 from kilnjit.errors import ArgumentError, UnfitError
 
 MAX_FIELDS = 65536
@@ -30,7 +31,7 @@ Convert = Callable[[Any], Any]
 class _Field:
     label: str
     type: Type
-    parameter: Parameter
+    parameter: ParameterPlan
     members: list[_Field] | None = None
     is_initialized: bool = False  # All its bytes have values if it is left out.
 
@@ -58,7 +59,7 @@ def with_fields(plan: Plan, layouts: Layouts, indices: Collection[int]) -> Plan:
     fields.sort(key=lambda field: field.type.kind not in _KINDS_WITH_STATE)
     positions = {field: position for position, field in enumerate(fields, len(plan.parameters))}
 
-    def linked(field: _Field) -> Parameter:
+    def linked(field: _Field) -> ParameterPlan:
         if field.members is None:
             return field.parameter
         return field.parameter._replace(fields=tuple(positions[member] for member in field.members))

@@ -6,12 +6,12 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar
 
-from kilnjit._call.dtypes import DTYPE_SIZES
-from kilnjit._call.signature import Type
+from kilnjit._model.dtypes import DTYPE_SIZES
+from kilnjit._model.signature import Type
 from kilnjit.errors import UnfitError
 
 if TYPE_CHECKING:
-    from kilnjit._call.layout import Layouts
+    from kilnjit._model.layout import Layouts
 
 # This matches the words before "Tree" in "const struct Tree*", and the last "*" or "&".
 _AROUND_TARGET = r"^((const|volatile|struct|union) )*|( const)? ?[*&]( ?(const|restrict|__restrict(__)?))*$"

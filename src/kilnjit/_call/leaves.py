@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from kilnjit import _core
-from kilnjit._call.dtypes import dtype_name
-from kilnjit._call.layout import Layout
-from kilnjit._call.numbers import NUMBER_KINDS
+from kilnjit._model.dtypes import dtype_name
+from kilnjit._model.layout import Layout
+from kilnjit._model.numbers import NUMBER_KINDS
 
 BYTES = "bytes"  # Characters, or bytes that stand for anything.
 OPAQUE = "opaque"  # A member of a union, or a type whose inside is not known.

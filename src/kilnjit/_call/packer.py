@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from kilnjit import _core
 from kilnjit._call.plan import Plan, make_plan
-from kilnjit._call.signature import Signature, Type
+from kilnjit._model.signature import Signature, Type
 from kilnjit.errors import ArgumentError, UnfitError
 
 Complete = Callable[[Plan], Plan]  # This adds the conversions to a plan.

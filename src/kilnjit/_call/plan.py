@@ -1,6 +1,6 @@
 """Turns a signature into a Plan, which tells the call core how to check and pack a call's arguments.
 
-native/python/plan.cpp reads the fields of Plan and Parameter by name.
+native/python/plan.cpp reads the fields of Plan and ParameterPlan by name.
 """
 
 import re
@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from kilnjit._call.signature import Signature, Type
+from kilnjit._model.signature import Signature, Type
 
 LAUNCH_KEYWORDS = ("grid", "block", "smem", "cluster", "cooperative", "pdl")  # A launch also takes `stream`.
 
@@ -30,7 +30,7 @@ _DLPACK_TYPE = r"(?:(?:const|struct) )*DL(|Managed)Tensor(?:Versioned)?(?: const
 _DLTENSOR_SIZE = 48
 
 
-class Parameter(NamedTuple):
+class ParameterPlan(NamedTuple):
     """How the call core checks and packs one argument or one field of a struct, or unpacks the result."""
 
     name: str | None
@@ -78,8 +78,8 @@ class Plan(NamedTuple):
     # This says what is called. It is "kernel", or one of three kinds of host function: "host" works on host memory,
     # "cuda_host" launches on a GPU, and "npu_host" launches on an NPU.
     target: str
-    result: Parameter
-    parameters: tuple[Parameter, ...]
+    result: ParameterPlan
+    parameters: tuple[ParameterPlan, ...]
     # A host function is called through a generated wrapper, which has this address.
     thunk: int = 0
     # This makes the error for a host function that has returned a CUDA status other than success.
@@ -89,7 +89,7 @@ class Plan(NamedTuple):
     # This takes a device and a context id, and loads the kernel into that context. It returns a driver.LoadedKernel.
     load_kernel: Callable[[int, int], object] | None = None
     # These are the fields of the structs that are described. Those that can hold an array or a stream come first.
-    fields: tuple[Parameter, ...] = ()
+    fields: tuple[ParameterPlan, ...] = ()
     wrap_result: Callable[[Any], Any] | None = None  # This is applied to any result but None.
     # This gets the index and the value of a refused argument. It returns a plan that may take the value, or None.
     # It may also return a chooser among overloads, as a callable's `_prepare` may.
@@ -152,11 +152,11 @@ def target_for_memory(memory: str) -> str:
     return "npu_host" if memory == "npu" else "kernel"
 
 
-def plan_parameter(name: str | None, type: Type, declared: Type, target: str) -> Parameter:
+def plan_parameter(name: str | None, type: Type, declared: Type, target: str) -> ParameterPlan:
     """Plan one parameter. `declared` is its type as the compiler reported it, and `type` has `dtypes=` applied."""
     is_pointer = type.kind == "pointer"
     takes_description = dlpack_kind(type) == "plain" and target in ("host", "cuda_host")
-    return Parameter(
+    return ParameterPlan(
         name=None if name is None else sys.intern(name),
         kind=type.kind,
         dtype=type.dtype,
@@ -195,7 +195,7 @@ def _accepted_dtypes(type: Type, declared: Type) -> tuple[str, ...]:
     if dlpack_kind(type):
         return ("record",)
     if type.dtype == "struct":
-        from kilnjit._call import vectors
+        from kilnjit._model import vectors
 
         if dtypes := vectors.array_dtypes(type):
             return (*dtypes, "record")

@@ -12,11 +12,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from kilnjit._call import definitions, handles, leaves, results, vectors
-from kilnjit._call.dtypes import DTYPE_SIZES
-from kilnjit._call.layout import Layout
+from kilnjit._call import definitions, handles, leaves, results
 from kilnjit._call.leaves import BYTES, OPAQUE, Leaf
-from kilnjit._call.signature import Type
+from kilnjit._model import vectors
+from kilnjit._model.dtypes import DTYPE_SIZES
+from kilnjit._model.layout import Layout
+from kilnjit._model.signature import Type
 from kilnjit.errors import UnfitError
 
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool")

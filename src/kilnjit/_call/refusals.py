@@ -9,10 +9,11 @@ import reprlib
 from typing import Any
 
 from kilnjit import _core
-from kilnjit._call import exporters, tracers, vectors
-from kilnjit._call.dtypes import DTYPE_SIZES, dtype_name
+from kilnjit._call import exporters, tracers
 from kilnjit._call.plan import dlpack_kind
-from kilnjit._call.signature import Signature, Type
+from kilnjit._model import vectors
+from kilnjit._model.dtypes import DTYPE_SIZES, dtype_name
+from kilnjit._model.signature import Signature, Type
 from kilnjit.errors import ArgumentError, UnfitError, suggestion
 
 # This says what each launch keyword needs.

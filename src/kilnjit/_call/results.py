@@ -8,9 +8,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from kilnjit._call import handles, numbers
-from kilnjit._call.layout import Layout, Layouts
-from kilnjit._call.signature import Type
+from kilnjit._call import handles
+from kilnjit._model import numbers
+from kilnjit._model.layout import Layout, Layouts
+from kilnjit._model.signature import Type
 from kilnjit.errors import Error, UnfitError
 
 Unpack = Callable[[bytes], Any]

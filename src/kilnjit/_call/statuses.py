@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from kilnjit._call.plan import Plan
-from kilnjit._call.signature import Signature
+from kilnjit._model.signature import Signature
 from kilnjit.errors import LaunchError
 
 

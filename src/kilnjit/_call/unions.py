@@ -6,7 +6,7 @@ import bisect
 from collections.abc import Set
 from typing import Any
 
-from kilnjit._call.layout import Layout
+from kilnjit._model.layout import Layout
 from kilnjit.errors import UnfitError
 
 

@@ -10,7 +10,7 @@ import typer
 from kilnjit._api import build_files
 from kilnjit._cli.build_options import with_build_options
 from kilnjit._cli.output import AsJson, print_json
-from kilnjit._recipe.recipe import KINDS
+from kilnjit._model.recipe import KINDS
 
 
 @with_build_options

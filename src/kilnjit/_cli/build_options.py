@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from kilnjit._cli.output import repeatable
-from kilnjit._recipe import languages
+from kilnjit._model import languages
 
 
 class _Option(NamedTuple):

@@ -11,8 +11,8 @@ import typer
 from kilnjit._cache import inventory
 from kilnjit._cache.roots import Roots
 from kilnjit._cli.output import AsJson, print_json, print_table, size_text
-from kilnjit._formats import report as report_format
-from kilnjit._recipe.recipe import STEP
+from kilnjit._model.formats import report as report_format
+from kilnjit._model.recipe import STAGE
 from kilnjit._system import settings
 
 app = typer.Typer(help="Look into the cache, or tidy it.", no_args_is_help=True, rich_markup_mode=None)
@@ -43,7 +43,7 @@ def why(
 ) -> None:
     """Say why the latest builds happened. It also names a file that has changed since."""
     manifests = [entry.manifest for entry in _matching_entries(name) if entry.manifest]
-    manifests = [manifest for manifest in manifests if not manifest.facts["kind"].endswith(STEP)]
+    manifests = [manifest for manifest in manifests if not manifest.facts["kind"].endswith(STAGE)]
     manifests.sort(key=lambda manifest: manifest.built, reverse=True)
     builds: list[dict[str, Any]] = [
         {

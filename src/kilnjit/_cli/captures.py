@@ -12,18 +12,18 @@ from typing import Annotated, Any
 
 import typer
 
-from kilnjit._capture import folder as capture_folder
-from kilnjit._check import sanitizer
-from kilnjit._check.check import check_capture
 from kilnjit._cli.output import AsJson, print_json, print_table, repeatable, size_text
-from kilnjit._formats import json_codec
-from kilnjit._formats.capture import Manifest
-from kilnjit._formats.text_files import read_text
-from kilnjit._recipe import template_args
-from kilnjit._replay import rebuild
-from kilnjit._replay.export import export as export_capture
-from kilnjit._replay.replay import Replayed
-from kilnjit._replay.replay import replay as replay_capture
+from kilnjit._model import template_args
+from kilnjit._model.formats import json_codec
+from kilnjit._model.formats.capture import Manifest
+from kilnjit._model.formats.text_files import read_text
+from kilnjit._sandbox import rebuild
+from kilnjit._sandbox.capture import folder as capture_folder
+from kilnjit._sandbox.check import sanitizer
+from kilnjit._sandbox.check.check import check_capture
+from kilnjit._sandbox.replay.export import export as export_capture
+from kilnjit._sandbox.replay.replay import Replayed
+from kilnjit._sandbox.replay.replay import replay as replay_capture
 from kilnjit._tune.tune import tune as tune_capture
 from kilnjit.errors import ArgumentError
 

@@ -7,19 +7,19 @@ from dataclasses import asdict, dataclass
 
 import typer
 
-from kilnjit import _backends
-from kilnjit._backends.doctor import Check
+from kilnjit import _toolchains
 from kilnjit._build import bundle_reader
 from kilnjit._cache.remote import Remote
 from kilnjit._cache.store import Store
 from kilnjit._cli.output import AsJson, print_json, print_table, size_text
 from kilnjit._system import package, settings
 from kilnjit._system.settings import Settings
+from kilnjit._toolchains.doctor import Check
 from kilnjit.errors import Error, ToolchainError
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     name: str
     # The status is "ok" or "error". A failed check of something optional, such as a GPU, has "missing" instead.
     status: str
@@ -37,7 +37,7 @@ def doctor(as_json: AsJson = False) -> None:
         raise typer.Exit(1)
 
 
-def examine(environment: Settings) -> list[Finding]:
+def examine(environment: Settings) -> list[Diagnosis]:
     """Run every check, and return what each found."""
     store = Store(environment)
     checks = [
@@ -45,18 +45,18 @@ def examine(environment: Settings) -> list[Finding]:
         Check("cache", lambda: _describe_cache(store, environment), required=True),
         Check("compile", lambda: _describe_compile_policy(environment), required=True),
     ]
-    for backend in _backends.every():
+    for backend in _toolchains.every():
         checks += backend.doctor_checks(environment, store.cached_probe)
     target_is_set = bool(environment.get("KILNJIT_ARCH"))
     checks.append(Check("target", lambda: _describe_target(environment), required=target_is_set))
     return [_run_check(check) for check in checks]
 
 
-def _run_check(check: Check) -> Finding:
+def _run_check(check: Check) -> Diagnosis:
     try:
-        return Finding(check.name, "ok", check.run())
+        return Diagnosis(check.name, "ok", check.run())
     except Error as error:
-        return Finding(check.name, "error" if check.required else "missing", str(error))
+        return Diagnosis(check.name, "error" if check.required else "missing", str(error))
 
 
 def _describe_version() -> str:
@@ -82,8 +82,8 @@ def _describe_compile_policy(environment: Settings) -> str:
 def _describe_target(environment: Settings) -> str:
     arch = environment.get("KILNJIT_ARCH")
     if arch.lower() in ("", "native"):
-        backend = next(backend for backend in _backends.every() if backend.has_targets)
+        backend = next(backend for backend in _toolchains.every() if backend.has_targets)
         targets = backend.choose_target("", environment, None)
     else:
-        backend, targets = _backends.parse_target(arch, "KILNJIT_ARCH")
+        backend, targets = _toolchains.parse_target(arch, "KILNJIT_ARCH")
     return ", ".join(map(backend.spell_target, targets))

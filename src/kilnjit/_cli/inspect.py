@@ -14,11 +14,11 @@ from kilnjit._api import library
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._api.compiled import Compiled
 from kilnjit._api.program import Program
-from kilnjit._bindings import scan
 from kilnjit._cli import captures, deploy
 from kilnjit._cli.build_options import with_build_options
 from kilnjit._cli.output import AsJson, print_json, print_table
-from kilnjit._recipe import template_args
+from kilnjit._cpp import scan
+from kilnjit._model import template_args
 from kilnjit.errors import ArgumentError, UnboundError
 
 

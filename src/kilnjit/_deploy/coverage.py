@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kilnjit import _backends
+from kilnjit import _toolchains
 from kilnjit._build.bundle_reader import Bundle
-from kilnjit._formats.bundle import BundleEntry
+from kilnjit._model.formats.bundle import BundleEntry
 
 
 def gaps(bundle: Bundle, arches: Sequence[str] = ()) -> dict[str, list[str]]:
@@ -17,11 +17,11 @@ def gaps(bundle: Bundle, arches: Sequence[str] = ()) -> dict[str, list[str]]:
     recipes = [entries for entries in bundle.contents() if entries[0].target]
     devices = []
     for arch in arches:
-        backend, targets = _backends.parse_target(arch, "arch")
+        backend, targets = _toolchains.parse_target(arch, "arch")
         devices += [(backend, target) for target in targets]
     if not arches:
         names = dict.fromkeys(map(_backend_name, recipes))
-        devices = [(backend, target) for backend in map(_backends.get, names) for target in backend.common_devices()]
+        devices = [(backend, target) for backend in map(_toolchains.get, names) for target in backend.common_devices()]
     found = {}
     for backend, device in devices:
         missing = []

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
-from kilnjit import _backends
-from kilnjit._build import scheduler
+from kilnjit import _toolchains
+from kilnjit._build import bundle_writer, scheduler
 from kilnjit._build.obtain import obtain_unconditionally
 from kilnjit._cache import choices
-from kilnjit._deploy import bundle_writer, record_reader
-from kilnjit._formats.choice import Choice
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._deploy import record_reader
+from kilnjit._model.formats.choice import Choice
+from kilnjit._model.recipe import Recipe
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit._system.settings import Settings
 from kilnjit._system.settings import read as read_settings
@@ -104,7 +104,7 @@ def _for_each_target(recipe: Recipe, arches: Sequence[str]) -> list[Recipe]:
     """Return a copy of the recipe for each of `arches` that belongs to its back end, or else the recipe as it is."""
     copies = []
     for arch in arches:
-        backend, target = _backends.parse_target(arch, "arch")
+        backend, target = _toolchains.parse_target(arch, "arch")
         if backend.name == recipe.backend and recipe.target:
             copies.append(recipe._replace(target=target))
     return copies or [recipe]

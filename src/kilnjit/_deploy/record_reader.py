@@ -13,12 +13,12 @@ from collections.abc import Iterator
 
 from kilnjit._cache import side_files
 from kilnjit._cache.layout import SOURCES
-from kilnjit._formats import choice as choice_format
-from kilnjit._formats import json_codec
-from kilnjit._formats.choice import Choice
-from kilnjit._formats.record import FORMAT, LINE_START, RecordedBuild, RecordedFolder, site_folders
-from kilnjit._recipe import languages, relocation, sources
-from kilnjit._recipe.recipe import FEATURES, KINDS, TEXT_FOLDER, UNLINKED, Recipe
+from kilnjit._model import languages, relocation, sources
+from kilnjit._model.formats import choice as choice_format
+from kilnjit._model.formats import json_codec
+from kilnjit._model.formats.choice import Choice
+from kilnjit._model.formats.record import FORMAT, LINE_START, RecordedBuild, RecordedFolder, site_folders
+from kilnjit._model.recipe import FEATURES, KINDS, TEXT_FOLDER, UNLINKED, Recipe
 from kilnjit._system import log
 from kilnjit._system.hashing import digest
 from kilnjit._system.paths import resolve

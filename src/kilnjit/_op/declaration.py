@@ -59,7 +59,7 @@ def op(
             _check_launch(entry, launch)
             declared = spec.parse(shapes, values, where, zeroed, tensor_maps, launch, key, result, scratch)
             if tune is not None:
-                from kilnjit._op.tuned_op import TunedOp
+                from kilnjit._tune.tuned_op import TunedOp
 
                 return TunedOp(callee, declared, tune, reference, as_given, rtol, atol, timeout)
             if any(value is not None for value in (reference, as_given, key, rtol, atol, timeout)):

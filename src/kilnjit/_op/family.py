@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kilnjit._api import deduction, prototypes
 from kilnjit._api.callables import Function, Kernel
+from kilnjit._model import template_args
 from kilnjit._op import shapes, variants
 from kilnjit._op.evaluation import LEAST_ALIGNMENT, Operand, Scope, Size
 from kilnjit._op.expressions import INT64, Expression
@@ -28,7 +29,6 @@ from kilnjit._op.rules import (
     Variant,
 )
 from kilnjit._op.spec import python_name
-from kilnjit._recipe import template_args
 from kilnjit.errors import ArgumentError, CompileError
 
 

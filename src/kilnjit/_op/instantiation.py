@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from kilnjit._api import deduction
 from kilnjit._api.program import Program
 from kilnjit._api.prototypes import CppText
-from kilnjit._bindings import templates
-from kilnjit._bindings.templates import TemplateParameter
-from kilnjit._call.dtypes import dtype_name
+from kilnjit._cpp import templates
+from kilnjit._cpp.templates import TemplateParameter
+from kilnjit._model import template_args
+from kilnjit._model.dtypes import dtype_name
 from kilnjit._op.evaluation import Scope
 from kilnjit._op.expressions import Expression
 from kilnjit._op.resolver import Resolver
 from kilnjit._op.roles import Roles, usable_default
 from kilnjit._op.rules import ABSENT
-from kilnjit._recipe import template_args
 from kilnjit.errors import ArgumentError
 
 

@@ -16,17 +16,18 @@ from kilnjit import _core
 from kilnjit._api import deduction, prototypes
 from kilnjit._api.callables import Function, Kernel, start_observing_if_asked, unpicklable
 from kilnjit._api.prototypes import CppText, Prototype
-from kilnjit._call.dtypes import dtype_name
-from kilnjit._capture import sessions
-from kilnjit._op import call_arguments, jax_arrays, jax_call, spec
+from kilnjit._jax import jax_arrays, jax_call
+from kilnjit._jax.jax_call import JaxCall
+from kilnjit._model.dtypes import dtype_name
+from kilnjit._op import call_arguments, spec
 from kilnjit._op.evaluation import Operand, Scope
 from kilnjit._op.family import BaseFamily, Callee, Family, instance
 from kilnjit._op.instantiation import Instantiation
-from kilnjit._op.jax_call import JaxCall
 from kilnjit._op.roles import Roles
 from kilnjit._op.rules import ABSENT
 from kilnjit._op.spec import Spec
-from kilnjit._op.staged_call import Arguments
+from kilnjit._sandbox.capture import sessions
+from kilnjit._sandbox.staged_call import Arguments
 from kilnjit._system import log, settings
 from kilnjit._tune.trials import Tuning, Tunings
 from kilnjit.errors import ArgumentError

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from kilnjit._api import queries
 from kilnjit._api.program import Program
 from kilnjit._api.prototypes import CppText
-from kilnjit._bindings import templates
-from kilnjit._call.dtypes import DTYPE_SIZES
+from kilnjit._cpp import templates
+from kilnjit._model.dtypes import DTYPE_SIZES
 from kilnjit._op import expressions
 from kilnjit._op.expressions import INT64, MAX_ALIGNMENT, MAX_DEPTH, Expression, Node
 from kilnjit._op.roles import SMS, Roles

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kilnjit._api.callables import Function
 from kilnjit._api.program import Program
-from kilnjit._call import numbers, statuses
+from kilnjit._call import statuses
 from kilnjit._call.plan import Plan
-from kilnjit._call.signature import Type
+from kilnjit._model import numbers
+from kilnjit._model.signature import Type
 from kilnjit._op.spec import IGNORE, RETURN, Spec
 from kilnjit.errors import ArgumentError
 
 if TYPE_CHECKING:
     from kilnjit._api.binary import Binary
-    from kilnjit._recipe.artifact import EntryPoint
+    from kilnjit._model.artifact import EntryPoint
 
 
 class ResultUse(NamedTuple):

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 
 from kilnjit._api import prototypes
 from kilnjit._api.prototypes import CppText, Prototype
-from kilnjit._bindings import templates
-from kilnjit._bindings.templates import TemplateParameter
-from kilnjit._call.dtypes import dtype_name
+from kilnjit._cpp import templates
+from kilnjit._cpp.templates import TemplateParameter
+from kilnjit._model.dtypes import dtype_name
 from kilnjit._op import expressions
 from kilnjit._op.expressions import Expression, Node
 from kilnjit._op.rules import MAX_RANK, MAX_VALUES

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from kilnjit._api.callables import Function, Kernel
-from kilnjit._call.signature import Signature
+from kilnjit._model.signature import Signature
 from kilnjit._op.expressions import Expression
 
 # These are the limits of native/python/op_call.h and native/core/expression.h.

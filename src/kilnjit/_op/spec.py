@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kilnjit import _core
-from kilnjit._bindings import templates
-from kilnjit._call.dtypes import dtype_name
+from kilnjit._cpp import templates
+from kilnjit._model.dtypes import dtype_name
 from kilnjit._op import expressions
 from kilnjit._op.expressions import INT64, Expression
 from kilnjit._op.rules import MAX_ARRAYS, MAX_RANK

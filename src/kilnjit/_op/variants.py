@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 
 from kilnjit._api import deduction, proposals
 from kilnjit._api.callables import Function, Kernel
-from kilnjit._call.dtypes import DTYPE_SIZES, dtype_name
 from kilnjit._call.plan import make_plan, with_const
-from kilnjit._call.signature import Signature, Type
-from kilnjit._call.vectors import element_dtype
 from kilnjit._core import CURRENT_STREAM
+from kilnjit._model.dtypes import DTYPE_SIZES, dtype_name
+from kilnjit._model.signature import Signature, Type
+from kilnjit._model.vectors import element_dtype
 from kilnjit._op import results
 from kilnjit._op.expressions import Expression
 from kilnjit._op.resolver import Resolver

@@ -12,7 +12,7 @@ from kilnjit._system import threads
 MAGIC = b"\x7fELF\x02\x01"
 ADDRESS_SIZE = 8
 
-# These are values of Symbol.type and Symbol.binding.
+# These are values of ElfSymbol.type and ElfSymbol.binding.
 OBJECT = 1
 FUNCTION = 2
 FILE = 4
@@ -67,7 +67,7 @@ class Section(NamedTuple):
     info: int
 
 
-class Symbol(NamedTuple):
+class ElfSymbol(NamedTuple):
     name: str
     type: int
     binding: int
@@ -80,7 +80,7 @@ class Symbol(NamedTuple):
 class Relocation(NamedTuple):
     offset: int
     type: int
-    symbol: Symbol
+    symbol: ElfSymbol
     addend: int | None  # None if it is at the relocated place instead.
     stored: bytes
 
@@ -98,7 +98,7 @@ class Elf:
         return self._data[self.start :]
 
     @threads.cached_property
-    def symbols(self) -> list[Symbol]:
+    def symbols(self) -> list[ElfSymbol]:
         """Return the full symbol table, or the dynamic one if the file has been stripped."""
         for table_type in (_SHT_SYMTAB, _SHT_DYNSYM):
             for section in self.sections:
@@ -138,7 +138,7 @@ class Elf:
         """Return the folders in which this file tells the loader to look for shared libraries."""
         return [folder for text in self._dynamic_strings((_DT_RPATH, _DT_RUNPATH)) for folder in text.split(":")]
 
-    def value(self, symbol: Symbol) -> bytes:
+    def value(self, symbol: ElfSymbol) -> bytes:
         """Return a variable's initial bytes."""
         if symbol.section is None:
             raise ValueError(f"{symbol.name} is not defined")
@@ -147,11 +147,11 @@ class Elf:
         start = self.start + symbol.section.offset + symbol.value - symbol.section.address
         return self._data[start : start + symbol.size]
 
-    def pointee(self, symbol: Symbol) -> Symbol | None:
+    def pointee(self, symbol: ElfSymbol) -> ElfSymbol | None:
         """Return the symbol that a pointer variable in a cubin points to, according to its relocation."""
         return self._relocations.get((symbol.section, symbol.value))
 
-    def relocated_offsets(self, symbol: Symbol) -> list[int]:
+    def relocated_offsets(self, symbol: ElfSymbol) -> list[int]:
         """Return the offsets within a variable, in a cubin or an object, at which a linker will put an address."""
         offsets = [offset - symbol.value for section, offset in self._relocations if section == symbol.section]
         return [offset for offset in offsets if 0 <= offset < symbol.size]
@@ -196,14 +196,14 @@ class Elf:
         _, names = headers[names_index]
         return [section._replace(name=self.string(names.offset + name_offset)) for name_offset, section in headers]
 
-    def _read_symbols(self, table: Section) -> Iterator[Symbol]:
+    def _read_symbols(self, table: Section) -> Iterator[ElfSymbol]:
         names_offset = self.sections[table.link].offset
         index_limit = min(len(self.sections), _SHN_LORESERVE)
         for name_offset, info, other, index, value, size in struct.iter_unpack("<IBBHQQ", self.content(table)):
             name = self.string(names_offset + name_offset)
             binding, symbol_type = divmod(info, 16)  # Each takes four bits.
             section = self.sections[index] if 0 < index < index_limit else None
-            yield Symbol(name, symbol_type, binding, other, section, value, size)
+            yield ElfSymbol(name, symbol_type, binding, other, section, value, size)
 
     def _dynamic_strings(self, tags: tuple[int, ...]) -> Iterator[str]:
         for section in self.sections:
@@ -213,9 +213,9 @@ class Elf:
                         yield self.string(self.sections[section.link].offset + value)
 
     @threads.cached_property
-    def _relocations(self) -> dict[tuple[Section | None, int], Symbol]:
+    def _relocations(self) -> dict[tuple[Section | None, int], ElfSymbol]:
         """Map each relocated place, as a section and an offset, to the symbol that it refers to."""
-        found: dict[tuple[Section | None, int], Symbol] = {}
+        found: dict[tuple[Section | None, int], ElfSymbol] = {}
         for table in self.relocation_tables():
             for relocation in self.relocations_in(table):
                 found.setdefault((self.sections[table.info], relocation.offset), relocation.symbol)

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, overload
 
-from kilnjit import _backends, _core
-from kilnjit._backends.device import Device
-from kilnjit._replay import timing
-from kilnjit._replay.replay import check_numbers
+from kilnjit import _core, _toolchains
+from kilnjit._devices.device import Device
+from kilnjit._sandbox import timing
+from kilnjit._sandbox.replay.replay import check_numbers
 from kilnjit._system import progress
 from kilnjit.errors import ArgumentError
 
@@ -108,7 +108,7 @@ def _check_arguments(contenders: Mapping[Any, Call], seconds: float, device: obj
 
 def _choose_device(given: int | str | None) -> Device:
     if not isinstance(given, str):
-        for backend in _backends.every():
+        for backend in _toolchains.every():
             if device := backend.current_device(given):
                 return device
     return Device()

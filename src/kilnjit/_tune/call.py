@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kilnjit._api.callables import Function, Kernel
-from kilnjit._backends.device import Device
-from kilnjit._capture.snapshot import StagedCall
-from kilnjit._formats.capture import Manifest
+from kilnjit._devices.device import Device
+from kilnjit._model.formats.capture import Manifest
+from kilnjit._sandbox.capture.snapshot import StagedCall
 from kilnjit.errors import ArgumentError, Error, suggestion
 
 DEFAULT_TIMEOUT_SECONDS = 120.0

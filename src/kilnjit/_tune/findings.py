@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Sequence
 
-from kilnjit._bindings import diagnostics
-from kilnjit._recipe.artifact import Artifact
+from kilnjit._cpp import diagnostics
+from kilnjit._model.artifact import Artifact
 from kilnjit._system.hashing import digest_of
 from kilnjit._tune import trials
 from kilnjit._tune.call import Call, Candidate, Rules

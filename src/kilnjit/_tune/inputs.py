@@ -8,13 +8,13 @@ import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kilnjit._call.dtypes import DTYPE_SIZES
-from kilnjit._capture import phantoms, state, transfer
-from kilnjit._capture.snapshot import POISON, RAW_PREFIX, VARIABLE_PREFIX, StagedCall
-from kilnjit._capture.spool import Spool
-from kilnjit._formats.capture import Manifest, NoteKind, View
-from kilnjit._replay.comparison.messages import Content, Run, Style
-from kilnjit._replay.tolerances import is_floating
+from kilnjit._model.dtypes import DTYPE_SIZES
+from kilnjit._model.formats.capture import Manifest, NoteKind, View
+from kilnjit._sandbox.capture import phantoms, state, transfer
+from kilnjit._sandbox.capture.snapshot import POISON, RAW_PREFIX, VARIABLE_PREFIX, StagedCall
+from kilnjit._sandbox.capture.spool import Spool
+from kilnjit._sandbox.comparison.messages import Content, Run, Style
+from kilnjit._sandbox.tolerances import is_floating
 from kilnjit._tune import kinds
 from kilnjit._tune.call import Call, Candidate, Captured
 from kilnjit.errors import ArgumentError, CaptureError

@@ -10,7 +10,7 @@ import math
 import time
 
 from kilnjit._api.precompile import precompile
-from kilnjit._replay.comparison.messages import Result, Style, Verdict
+from kilnjit._sandbox.comparison.messages import Result, Style, Verdict
 from kilnjit._system import counters, progress
 from kilnjit._tune.call import Call, Candidate
 from kilnjit._tune.findings import MAX_COMPARED, Findings

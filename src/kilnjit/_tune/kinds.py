@@ -7,7 +7,7 @@ import math
 import numbers
 from typing import Any
 
-from kilnjit._bindings import templates
+from kilnjit._cpp import templates
 
 EXACT_UP_TO = 16  # Each size up to this one is a kind of its own.
 ALIGNMENT = 16  # Addresses that are multiples of this are all alike.

@@ -10,12 +10,12 @@ import signal
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kilnjit._capture.arguments import describe
-from kilnjit._capture.snapshot import StagedCall
-from kilnjit._capture.spool import Spool
-from kilnjit._replay import timing, warm_sandbox
-from kilnjit._replay.comparison.messages import REFERENCE, Expected, Request, Result, Run, Style, Verdict
-from kilnjit._replay.sandbox import Crashed, Sandbox, TimedOut
+from kilnjit._sandbox import timing, warm_sandbox
+from kilnjit._sandbox.capture.arguments import describe
+from kilnjit._sandbox.capture.snapshot import StagedCall
+from kilnjit._sandbox.capture.spool import Spool
+from kilnjit._sandbox.comparison.messages import REFERENCE, Expected, Request, Result, Run, Style, Verdict
+from kilnjit._sandbox.sandbox import Crashed, Sandbox, TimedOut
 from kilnjit._tune import kinds, python_reference, trials
 from kilnjit._tune.call import Call, Candidate, Rules
 from kilnjit._tune.inputs import Data, Inputs, Survey
@@ -34,7 +34,7 @@ class Comparison(NamedTuple):
 @contextlib.contextmanager
 def start(call: Call, rules: Rules) -> Iterator[Measurement]:
     with (
-        warm_sandbox.borrow("kilnjit._replay.comparison.child", call.device, _IDLE_SECONDS) as sandbox,
+        warm_sandbox.borrow("kilnjit._sandbox.comparison.child", call.device, _IDLE_SECONDS) as sandbox,
         Spool() as spool,
     ):
         yield Measurement(call, rules, sandbox, spool)

@@ -10,17 +10,17 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kilnjit import _backends, _core
+from kilnjit import _core, _toolchains
 from kilnjit._api.callables import Function, Kernel
-from kilnjit._backends.device import Device
 from kilnjit._call import plan
 from kilnjit._call.exporters import is_array
-from kilnjit._capture import arguments
-from kilnjit._capture.snapshot import VARIABLE_PREFIX, Snapshot, StagedCall
-from kilnjit._formats.capture import Launch, Manifest
-from kilnjit._recipe.options import NAMES as OPTION_NAMES
-from kilnjit._replay import rebuild
-from kilnjit._replay.messages import variable_symbols
+from kilnjit._devices.device import Device
+from kilnjit._model.formats.capture import Launch, Manifest
+from kilnjit._model.options import NAMES as OPTION_NAMES
+from kilnjit._sandbox import rebuild
+from kilnjit._sandbox.capture import arguments
+from kilnjit._sandbox.capture.snapshot import VARIABLE_PREFIX, Snapshot, StagedCall
+from kilnjit._sandbox.replay.messages import variable_symbols
 from kilnjit._system.hashing import digest, digest_of
 from kilnjit._tune import kinds, python_reference
 from kilnjit._tune.call import Call, Candidate, Captured, Rules
@@ -207,9 +207,9 @@ def device_of(args: Sequence[Any], function: Function | Kernel) -> Device:
     """Return the device of the first array that is on one. Otherwise a kernel gets the current GPU."""
     for array in map(arguments.describe, _flattened(args)):
         if array and array.memory != "host":
-            return _backends.open_device(plan.target_for_memory(array.memory), array.device)
+            return _toolchains.open_device(plan.target_for_memory(array.memory), array.device)
     index = _core.in_context(-1, lambda index, _context: index) if isinstance(function, Kernel) else -1
-    return _backends.open_device("kernel", index)  # An index of -1 gives the host.
+    return _toolchains.open_device("kernel", index)  # An index of -1 gives the host.
 
 
 def _flattened(values: Iterable[Any]) -> Iterator[Any]:

@@ -9,19 +9,19 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from kilnjit import _backends, _core
+from kilnjit import _core, _toolchains
 from kilnjit._call import outputs, plan
 from kilnjit._call.exporters import is_array
-from kilnjit._call.numbers import NUMBER_KINDS
-from kilnjit._capture import transfer
-from kilnjit._capture.arguments import Array, describe
-from kilnjit._capture.snapshot import VARIABLE_PREFIX, StagedCall, result_text
-from kilnjit._capture.spool import Spool
-from kilnjit._capture.transfer import Span
-from kilnjit._formats.capture import Blob, View
-from kilnjit._replay.comparison.buffers import RANGES
-from kilnjit._replay.comparison.messages import Expected, ExpectedArray, Style
-from kilnjit._replay.tolerances import is_floating
+from kilnjit._model.formats.capture import Blob, View
+from kilnjit._model.numbers import NUMBER_KINDS
+from kilnjit._sandbox.capture import transfer
+from kilnjit._sandbox.capture.arguments import Array, describe
+from kilnjit._sandbox.capture.snapshot import VARIABLE_PREFIX, StagedCall, result_text
+from kilnjit._sandbox.capture.spool import Spool
+from kilnjit._sandbox.capture.transfer import Span
+from kilnjit._sandbox.comparison.buffers import RANGES
+from kilnjit._sandbox.comparison.messages import Expected, ExpectedArray, Style
+from kilnjit._sandbox.tolerances import is_floating
 from kilnjit._system import file_state
 from kilnjit._tune.call import Call
 from kilnjit.errors import ArgumentError
@@ -128,7 +128,9 @@ def _described(value: object) -> Array:
 
 def _span_of(array: Array) -> Span:
     """Return an array's memory, once all work on its device has finished."""
-    device = _backends.open_device(plan.target_for_memory(array.memory), -1 if array.memory == "host" else array.device)
+    device = _toolchains.open_device(
+        plan.target_for_memory(array.memory), -1 if array.memory == "host" else array.device
+    )
     device.within(device.finish)
     return Span(device, array.memory, *array.view().span)
 

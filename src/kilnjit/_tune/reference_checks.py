@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from kilnjit._replay.comparison.messages import Result, Style, Verdict
+from kilnjit._sandbox.comparison.messages import Result, Style, Verdict
 from kilnjit._tune.call import Call, Candidate, Rules
 from kilnjit._tune.findings import MAX_COMPARED
 from kilnjit._tune.inputs import Data

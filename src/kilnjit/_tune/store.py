@@ -13,18 +13,18 @@ from kilnjit._api.program import Program
 from kilnjit._build import bundle_inputs, bundle_reader, record_writer
 from kilnjit._cache import choices
 from kilnjit._cache import store as cache_store
-from kilnjit._formats import choice as choice_format
-from kilnjit._formats.choice import Choice, StoredCandidate
-from kilnjit._recipe import template_args
-from kilnjit._recipe.artifact import Artifact
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._model import template_args
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.formats import choice as choice_format
+from kilnjit._model.formats.choice import Choice, StoredCandidate
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import file_state, log, settings
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.paths import resolve
 
 
 class Outcome(NamedTuple):
-    """What is known of one candidate. _formats/choice.py describes the fields."""
+    """What is known of one candidate. _model/formats/choice.py describes the fields."""
 
     seconds: float | None = None
     problem: str = ""

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from kilnjit import _backends, _core
+from kilnjit import _core, _toolchains
 from kilnjit._api import prototypes
 from kilnjit._api.callables import Function, Kernel
-from kilnjit._bindings.declaration import Parameter
-from kilnjit._capture import folder as capture_folder
-from kilnjit._formats.capture import Launch
-from kilnjit._formats.choice import Choice
-from kilnjit._recipe import template_args
-from kilnjit._replay.replay import check_numbers
+from kilnjit._cpp.declaration import DeclaredParameter
+from kilnjit._model import template_args
+from kilnjit._model.formats.capture import Launch
+from kilnjit._model.formats.choice import Choice
+from kilnjit._sandbox.capture import folder as capture_folder
+from kilnjit._sandbox.replay.replay import check_numbers
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit._tune import kinds, plain_call, trials
 from kilnjit._tune.call import DEFAULT_TIMEOUT_SECONDS, Call, Candidate, Rules, parse_as_given
@@ -158,7 +158,7 @@ def tune(
         if manifest.target == "triton":
             raise CaptureError("a Triton-Ascend capture has no source to tune.")
         capture_folder.check_files(folder, manifest)
-        place = _backends.open_device(manifest.target, -1 if manifest.device == "host" else device)
+        place = _toolchains.open_device(manifest.target, -1 if manifest.device == "host" else device)
         problem, call = plain_call.problem_of_capture(manifest), CapturedCall(targets, folder, manifest, place)
         are_exact = [kinds.is_exact(argument.type) for argument in manifest.arguments]
     else:
@@ -193,7 +193,7 @@ def _check_arguments(function: object, candidates: object, reference: object, la
         raise ArgumentError(f"reference needs a candidate or a function, but got {reference!r}.")
 
 
-def _declared_parameters(function: Function | Kernel) -> Sequence[Parameter]:
+def _declared_parameters(function: Function | Kernel) -> Sequence[DeclaredParameter]:
     """Return nothing unless the source has exactly one declaration."""
     program = function._program
     name = template_args.split_name(function._name)[0] if function._name else ""

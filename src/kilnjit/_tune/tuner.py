@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kilnjit._formats.choice import Choice
+from kilnjit._model.formats.choice import Choice
 from kilnjit._system import log, threads
 from kilnjit._tune import measurement, trials
 from kilnjit._tune.call import Call, Candidate, Rules

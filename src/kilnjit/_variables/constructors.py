@@ -6,8 +6,8 @@ import ctypes
 import struct
 from collections.abc import Iterable
 
-from kilnjit._bindings.host_image import HostImage
-from kilnjit._bindings.host_references import CONSTRUCTORS, DESTRUCTORS
+from kilnjit._cpp.host_image import HostImage
+from kilnjit._cpp.host_references import CONSTRUCTORS, DESTRUCTORS
 from kilnjit._system import elf
 
 _DOES_NOTHING = "frame_dummy"  # The toolchain's own constructor, which may be called any number of times.

@@ -13,10 +13,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from kilnjit import _core
-from kilnjit._bindings import demangling, variables
-from kilnjit._bindings.host_image import HostImage
-from kilnjit._call import driver
-from kilnjit._recipe.artifact import ANY, Access, EntryPoint, VariableUse
+from kilnjit._cpp import demangling, variables
+from kilnjit._cpp.host_image import HostImage
+from kilnjit._devices.cuda import driver
+from kilnjit._model.artifact import ANY, Access, EntryPoint, VariableUse
 from kilnjit._system import elf
 from kilnjit._variables import conflicts
 from kilnjit._variables.conflicts import User
@@ -214,7 +214,7 @@ def _uses_of_kernels(instance: Instance, kernels: set[str], everything: Sequence
     return found
 
 
-def _symbols_of(instance: Instance) -> dict[str, elf.Symbol]:
+def _symbols_of(instance: Instance) -> dict[str, elf.ElfSymbol]:
     cubin = next(elf.embedded(instance.artifact.binary), None)
     return {symbol.name: symbol for symbol in cubin.symbols} if cubin else {}
 
@@ -224,7 +224,7 @@ def _constants(instance: Instance) -> set[str]:
     return {item.name for item in instance.artifact.report.variables if _is_constant(defined.get(item.symbol))}
 
 
-def _is_constant(symbol: elf.Symbol | None) -> bool:
+def _is_constant(symbol: elf.ElfSymbol | None) -> bool:
     return bool(symbol and symbol.section and symbol.section.name.startswith(".nv.constant"))
 
 

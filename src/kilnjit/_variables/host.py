@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 from typing import NamedTuple
 
-from kilnjit._bindings.host_image import LIBRARYS_VARIABLE, VARIABLE, Definition, HostImage
-from kilnjit._bindings.host_references import Node
-from kilnjit._recipe.artifact import EntryPoint
+from kilnjit._cpp.host_image import LIBRARYS_VARIABLE, VARIABLE, Definition, HostImage
+from kilnjit._cpp.host_references import Node
+from kilnjit._model.artifact import EntryPoint
 from kilnjit._system import elf
 from kilnjit._variables import conflicts, constructors, repointing
 from kilnjit._variables.conflicts import User

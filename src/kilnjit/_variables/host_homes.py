@@ -9,8 +9,8 @@ from __future__ import annotations
 import collections
 from typing import NamedTuple
 
-from kilnjit._bindings.host_image import CONSTANT, FUNCTION, LIBRARYS_VARIABLE, VARIABLE, Definition, HostImage
-from kilnjit._bindings.host_references import Node
+from kilnjit._cpp.host_image import CONSTANT, FUNCTION, LIBRARYS_VARIABLE, VARIABLE, Definition, HostImage
+from kilnjit._cpp.host_references import Node
 from kilnjit._system import elf
 from kilnjit._variables import repointing
 from kilnjit._variables.instance import Instance

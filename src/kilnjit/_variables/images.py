@@ -2,9 +2,9 @@
 
 import functools
 
-from kilnjit._bindings.host_image import HostImage
-from kilnjit._recipe.artifact import Artifact
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._cpp.host_image import HostImage
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.recipe import Recipe
 
 _image = functools.lru_cache(maxsize=16)(HostImage)
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, cast
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from kilnjit._backends.protocol import LoadedKernels, LoadedLibrary
-    from kilnjit._recipe.artifact import Artifact, EntryPoint
-    from kilnjit._recipe.recipe import Recipe
+    from kilnjit._model.artifact import Artifact, EntryPoint
+    from kilnjit._model.recipe import Recipe
+    from kilnjit._toolchains.protocol import LoadedKernels, LoadedLibrary
 
 _LOWEST_ADDRESS = 1 << 22
 

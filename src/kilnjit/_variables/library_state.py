@@ -10,15 +10,15 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from kilnjit import _backends
-from kilnjit._recipe.artifact import Artifact, EntryPoint
-from kilnjit._recipe.recipe import Recipe
+from kilnjit import _toolchains
+from kilnjit._model.artifact import Artifact, EntryPoint
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import threads
 from kilnjit._variables import pool
 from kilnjit._variables.instance import Instance, has_variables
 
 if TYPE_CHECKING:
-    from kilnjit._call.driver import LoadedKernel
+    from kilnjit._devices.cuda.driver import LoadedKernel
     from kilnjit._variables.sharing import Sharing
 
 
@@ -85,7 +85,7 @@ class LibraryState:
             if self._sharing:
                 self._sharing.use(instance, entry, is_mirrored=has_several)
             instance.used[entry.symbol] = entry
-            if not _backends.get(instance.recipe.backend).has_kernels:
+            if not _toolchains.get(instance.recipe.backend).has_kernels:
                 return None
             return self._mirrors.setdefault((instance, entry.symbol), Mirror(self, instance, entry, has_several))
 

@@ -12,8 +12,8 @@ from ctypes import c_size_t, c_uint64
 from typing import NamedTuple
 
 from kilnjit import _core
-from kilnjit._call import device_copies, driver
-from kilnjit._recipe.artifact import Access
+from kilnjit._devices.cuda import device_copies, driver
+from kilnjit._model.artifact import Access
 from kilnjit._variables import conflicts
 from kilnjit._variables.conflicts import User
 from kilnjit._variables.instance import Instance

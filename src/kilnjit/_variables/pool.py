@@ -9,15 +9,15 @@ from __future__ import annotations
 from _weakref import ref  # The same as weakref.ref, without that module's import time.
 from typing import TYPE_CHECKING
 
-from kilnjit import _backends
+from kilnjit import _toolchains
 from kilnjit._system import counters, threads
 from kilnjit._system.hashing import digest
 from kilnjit._variables.instance import Instance, Loan, Stock, has_variables
 
 if TYPE_CHECKING:
-    from kilnjit._backends.protocol import LoadedKernels, LoadedLibrary
-    from kilnjit._recipe.artifact import Artifact
-    from kilnjit._recipe.recipe import Recipe
+    from kilnjit._model.artifact import Artifact
+    from kilnjit._model.recipe import Recipe
+    from kilnjit._toolchains.protocol import LoadedKernels, LoadedLibrary
 
 KEPT_COUNT = 8  # So many instances of a binary are never unloaded, so that few programs ever see an unloading.
 
@@ -53,7 +53,7 @@ def take(recipe: Recipe, artifact: Artifact, borrower: object, siblings: list[In
 
 
 def _load(recipe: Recipe, artifact: Artifact) -> LoadedLibrary | LoadedKernels:
-    backend = _backends.get(recipe.backend)
+    backend = _toolchains.get(recipe.backend)
     load = backend.load_kernels if recipe.kind == "cubin" else backend.load_library
     module = load(artifact, recipe)
     counters.loads.add()

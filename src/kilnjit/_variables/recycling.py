@@ -6,10 +6,10 @@ import functools
 import gc
 import re
 
-from kilnjit._bindings.host_image import HostImage
-from kilnjit._call.dtypes import DTYPE_SIZES
-from kilnjit._call.signature import ADDRESS_SIZE, Type
-from kilnjit._recipe.artifact import Access, EntryPoint
+from kilnjit._cpp.host_image import HostImage
+from kilnjit._model.artifact import Access, EntryPoint
+from kilnjit._model.dtypes import DTYPE_SIZES
+from kilnjit._model.signature import ADDRESS_SIZE, Type
 from kilnjit._variables import constructors
 from kilnjit._variables.images import image_of
 from kilnjit._variables.instance import Instance, Stock

@@ -1,6 +1,6 @@
 """Makes a loaded host library use the definitions of another one, by changing the addresses in its code and tables.
 
-_backends/host/shareable.py builds a library so that this can be done.
+_toolchains/host/shareable.py builds a library so that this can be done.
 """
 
 from __future__ import annotations
@@ -9,8 +9,8 @@ import ctypes
 import mmap
 from collections.abc import Iterator, Mapping
 
-from kilnjit._bindings.host_image import HostImage
-from kilnjit._bindings.host_references import ABSOLUTE, Node, Reference
+from kilnjit._cpp.host_image import HostImage
+from kilnjit._cpp.host_references import ABSOLUTE, Node, Reference
 from kilnjit._system import elf
 
 # Relocation types of x86-64.

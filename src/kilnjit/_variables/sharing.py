@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 
-from kilnjit._recipe.artifact import Artifact, EntryPoint
-from kilnjit._recipe.recipe import Recipe
+from kilnjit._model.artifact import Artifact, EntryPoint
+from kilnjit._model.recipe import Recipe
 from kilnjit._variables import constructors
 from kilnjit._variables.device import DeviceVariables
 from kilnjit._variables.host import HostVariables

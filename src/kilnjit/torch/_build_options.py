@@ -6,13 +6,13 @@ import os
 import re
 from collections.abc import Sequence
 
-from kilnjit._backends.cuda import targets, toolchain
 from kilnjit._cache.store import Store
-from kilnjit._recipe import flags
-from kilnjit._recipe.options import Options
-from kilnjit._recipe.recipe import Framework
-from kilnjit._recipe.torch_install import CONDA_LINK, PYTHON_LINK, TORCH_LINK, conda_headers, localise
+from kilnjit._model import flags
+from kilnjit._model.options import Options
+from kilnjit._model.recipe import Framework
+from kilnjit._model.torch_install import CONDA_LINK, PYTHON_LINK, TORCH_LINK, conda_headers, localise
 from kilnjit._system import settings
+from kilnjit._toolchains.cuda import targets, toolchain
 from kilnjit.errors import ToolchainError
 
 _NVCC_FLAGS = [

@@ -11,11 +11,11 @@ from typing import Any
 
 from kilnjit import _core
 from kilnjit._api.callables import Function, Kernel
-from kilnjit._bindings import templates
 from kilnjit._call.outputs import note_write
 from kilnjit._call.plan import LAUNCH_KEYWORDS
-from kilnjit._call.signature import Type
 from kilnjit._core import CURRENT_STREAM
+from kilnjit._cpp import templates
+from kilnjit._model.signature import Type
 from kilnjit.errors import ArgumentError, suggestion
 from kilnjit.torch import _compile_cache, _gradients, _schemas
 from kilnjit.torch._reached_state import ReachedState

@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from kilnjit._api.program import Program
-from kilnjit._bindings import include_scan
 from kilnjit._build import make_recipe
+from kilnjit._cpp import include_scan
 from kilnjit._system import settings
 from kilnjit._system.hashing import digest, digest_of
 from kilnjit._system.paths import resolve

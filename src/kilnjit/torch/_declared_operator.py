@@ -10,7 +10,7 @@ from kilnjit import _core
 from kilnjit._api import deduction
 from kilnjit._api.program import Program
 from kilnjit._api.prototypes import CppText
-from kilnjit._bindings import templates
+from kilnjit._cpp import templates
 from kilnjit._op import call_arguments
 from kilnjit._op.evaluation import Operand, Scope
 from kilnjit._op.expressions import Expression

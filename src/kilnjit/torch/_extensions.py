@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from kilnjit._api import build_files
-from kilnjit._backends.cuda import targets
-from kilnjit._bindings.glue_text import literal
-from kilnjit._recipe import flags
-from kilnjit._recipe import sources as source_files
-from kilnjit._recipe.options import Options
-from kilnjit._recipe.recipe import NO_OPTIMISATION
-from kilnjit._recipe.sources import Origin, Sources
+from kilnjit._cpp.glue_text import literal
+from kilnjit._model import flags
+from kilnjit._model import sources as source_files
+from kilnjit._model.options import Options
+from kilnjit._model.recipe import NO_OPTIMISATION
+from kilnjit._model.sources import Origin, Sources
 from kilnjit._system.paths import StrPath, absolute_path
+from kilnjit._toolchains.cuda import targets
 from kilnjit.errors import ArgumentError, suggestion
 from kilnjit.torch import _build_options, _modules
 

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from kilnjit._api import build_files
-from kilnjit._backends.cuda import targets
-from kilnjit._recipe import sources
-from kilnjit._recipe.options import Options
+from kilnjit._model import sources
+from kilnjit._model.options import Options
 from kilnjit._system import settings
+from kilnjit._toolchains.cuda import targets
 from kilnjit.errors import ArgumentError, CompileError, ToolchainError
 
 # The method that is replaced is private to torch, so a version is listed only after its source has been checked.

@@ -16,9 +16,9 @@ from types import ModuleType
 
 from kilnjit import _core
 from kilnjit._api.binary import Binary
-from kilnjit._backends.host import loader
+from kilnjit._devices.host import loader
 from kilnjit._system import counters, threads
-from kilnjit._system.elf import OBJECT, Elf, Symbol
+from kilnjit._system.elf import OBJECT, Elf, ElfSymbol
 from kilnjit._system.hashing import digest
 from kilnjit.errors import LoadError
 from kilnjit.torch import _build_folder, _rebuilds, _registrations
@@ -236,13 +236,13 @@ def _open(binary: Binary, path: str | None) -> loader.Opened:
     return loader.open_library(binary.artifact._replace(path=path), binary.recipe, prefer_file=True)
 
 
-def _registrars(binary: Binary) -> list[Symbol]:
+def _registrars(binary: Binary) -> list[ElfSymbol]:
     """Return the static objects of the TORCH_LIBRARY macros, which register operators while the library is loading."""
     symbols = Elf(binary.artifact.binary).symbols if b"_static_init_" in binary.artifact.binary else []
     return [item for item in symbols if item.type == OBJECT and re.match(_REGISTRAR, item.name)]
 
 
-def _namespaces(registrars: list[Symbol]) -> set[str]:
+def _namespaces(registrars: list[ElfSymbol]) -> set[str]:
     """Return the namespaces that these registrars define. Those of fragments and implementations define none."""
     matches = [re.search(r"TORCH_LIBRARY_static_init_(\w+)$", _core.demangle(item.name)) for item in registrars]
     return {match[1] for match in matches if match}

@@ -21,7 +21,7 @@ from typing import Any
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._api.library import Library
 from kilnjit._api.program import Program
-from kilnjit._call.dtypes import dtype_name
+from kilnjit._model.dtypes import dtype_name
 from kilnjit._system.hashing import digest
 
 _MAX_OBJECTS = 10_000

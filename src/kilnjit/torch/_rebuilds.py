@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 from kilnjit import _core
 from kilnjit._api.binary import Binary
-from kilnjit._backends.host import inline_statics
 from kilnjit._system.elf import FUNCTION, GLOBAL, THREAD_LOCAL, Elf
 from kilnjit._system.symbol_tables import PROTECTED, UNIQUE, WEAK, Entry, SymbolTable
+from kilnjit._toolchains.host import inline_statics
 
 _GLOBAL_SCOPE = 0  # This is RTLD_DEFAULT.
 _RTLD_DI_TLS_DATA = 10

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kilnjit import _core
 from kilnjit._api import prototypes
-from kilnjit._bindings import templates
+from kilnjit._cpp import templates
 
 _UNSIGNED_64 = r"\bunsigned long\b|\blong unsigned\b|\b(size|uint64|uintptr|uintmax)_t\b"
 _UNSIGNED = rf"\bunsigned\b|\buint\w+_t\b|{_UNSIGNED_64}"

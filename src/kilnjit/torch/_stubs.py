@@ -14,10 +14,10 @@ from kilnjit import _core
 from kilnjit._api import build_files
 from kilnjit._api.callables import Function
 from kilnjit._api.program import Program
-from kilnjit._bindings import scan
-from kilnjit._recipe import flags, sources
-from kilnjit._recipe.options import Options
-from kilnjit._recipe.sources import Sources
+from kilnjit._cpp import scan
+from kilnjit._model import flags, sources
+from kilnjit._model.options import Options
+from kilnjit._model.sources import Sources
 from kilnjit._system import file_state
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit.errors import ArgumentError, LoadError

@@ -4,8 +4,8 @@ import difflib
 import os
 import subprocess
 
-from kilnjit._backends.cuda import disassembler
 from kilnjit._system import settings
+from kilnjit._toolchains.cuda import disassembler
 from tests.torch.extensions import allowed, host_code
 
 

@@ -23,7 +23,7 @@ from typing import Any
 
 import torch
 
-from kilnjit._recipe import torch_install
+from kilnjit._model import torch_install
 from tests.torch.extensions.cases import BENCHMARK_ONLY, CASES, Case
 from tests.torch.extensions.real import REAL
 

@@ -1,4 +1,4 @@
-// Makes the compiler describe a function's type in a constant table, which _bindings/type_table.py reads from the
+// Makes the compiler describe a function's type in a constant table, which _cpp/type_table.py reads from the
 // binary. It also gives each host function a thunk, and all thunks have the same calling convention.
 //
 // Every unit includes this header, so it includes no other. Its names start with kj because the user's -D macros, such
@@ -28,7 +28,7 @@ struct Tensor;
 
 namespace kilnjit_bind {
 
-// The order of both lists is repeated in _bindings/type_table.py and bind_c.h.
+// The order of both lists is repeated in _cpp/type_table.py and bind_c.h.
 enum KjForm {
   kj_value,
   kj_const_reference,
@@ -313,7 +313,7 @@ struct KjArraySize<KjT[KjCount]> {
 };
 
 // The verdict on a declaration that the scan has suggested, with its parameter types as they are written.
-// _bindings/confirmation.py reads it.
+// _cpp/confirmation.py reads it.
 template <bool KjFits, class... KjWritten>
 struct KjVerdict {
   static constexpr bool kj_fits = KjFits;

@@ -1,4 +1,4 @@
-// Evaluates a function's default arguments. _bindings/confirmation.py generates the lines that use these macros.
+// Evaluates a function's default arguments. _cpp/confirmation.py generates the lines that use these macros.
 //
 // C++ cannot name a default argument, so the generated code repeats its text in a class template in the same scope.
 #pragma once

@@ -1,5 +1,5 @@
 // Shows which of a struct's fields have initialisers, and whether those use other fields.
-// _bindings/initializers.py generates the lines that use these macros, and reads their results.
+// _cpp/initializers.py generates the lines that use these macros, and reads their results.
 #pragma once
 
 #include <kilnjit/detail/query.h>

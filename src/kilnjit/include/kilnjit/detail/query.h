@@ -1,4 +1,4 @@
-// Puts the answer to a question about a source into its binary. _bindings/asking.py asks, and answers.py reads it.
+// Puts the answer to a question about a source into its binary. _cpp/asking.py asks, and answers.py reads it.
 #pragma once
 
 #ifdef __cplusplus

@@ -1,0 +1,70 @@
+"""Reads the answer to a query from the binary that kilnjit/detail/query.h has put it in."""
+
+from __future__ import annotations
+
+import json
+
+from kilnjit._cpp import dwarf, initializers, type_table
+from kilnjit._cpp.user_code import UserCode
+from kilnjit._model import numbers
+from kilnjit._model.formats import json_codec
+from kilnjit._model.layout import Layout
+from kilnjit._model.queries import LAYOUT, Query
+from kilnjit._system.elf import MAGIC, Elf, ElfSymbol
+from kilnjit.errors import ArgumentError, CompileError
+
+
+def read(query: Query, binary: bytes, on_device: bool, user_code: UserCode) -> bytes:
+    """Return the answer as JSON."""
+    elf = Elf(binary, binary.find(MAGIC))  # In a fatbin, the first cubin answers.
+    symbols = _by_name(elf)
+    if query.kind != LAYOUT:
+        return json.dumps(_constant(query, elf, symbols)).encode()
+    if "kilnjit_layout" not in symbols:
+        return as_json(layout(query, elf, on_device)).encode()
+    # This binary has the probes for initialisers, and the layout that they were made for.
+    probed = json_codec.load(Layout, json.loads(elf.value(symbols["kilnjit_layout"]).rstrip(b"\0")))
+    return as_json(initializers.mark(probed, elf, symbols, user_code)).encode()
+
+
+def as_json(layout: Layout) -> str:
+    return json.dumps(json_codec.dump(layout))
+
+
+def layout(query: Query, elf: Elf, on_device: bool) -> Layout:
+    """Return a type's layout, in which no field has an initialiser yet."""
+    found = dwarf.read_layout(elf.data, "kilnjit_described", "kj_held", on_device)
+    if found is None:
+        raise CompileError(f"the compiler has written no debug information for {query.subject}. Does a flag forbid it?")
+    initial, addresses = initial_value(elf)
+    return found._replace(initial=initial.hex(), addresses=addresses)
+
+
+def initial_value(elf: Elf) -> tuple[bytes, tuple[int, ...]]:
+    """Return the bytes of `T{}`, which are none unless it is a constant, and the offsets of the addresses in them."""
+    if not _is_set(elf, "kilnjit_has_initial"):
+        return b"", ()
+    initial = _by_name(elf)["kilnjit_initial"]
+    return elf.value(initial), tuple(sorted(elf.relocated_offsets(initial)))
+
+
+def may_have_initializers(elf: Elf) -> bool:
+    return _is_set(elf, "kilnjit_has_initial") and not _is_set(elf, "kilnjit_is_trivial")
+
+
+def _is_set(elf: Elf, name: str) -> bool:
+    return any(any(elf.value(symbol)) for symbol in elf.symbols if symbol.name == name)
+
+
+def _by_name(elf: Elf) -> dict[str, ElfSymbol]:
+    return {symbol.name: symbol for symbol in elf.symbols}
+
+
+def _constant(query: Query, elf: Elf, symbols: dict[str, ElfSymbol]) -> object:
+    data = elf.value(symbols["kilnjit_value"])
+    if any(elf.value(symbols["kilnjit_is_text"])):
+        return data[:-1].decode(errors="surrogateescape")
+    (type,) = type_table.read_table(elf.value(symbols["kilnjit_type"]))
+    if type.kind not in ("integer", "real", "status"):
+        raise ArgumentError(f"{query.subject} is not a number, a bool or a string. Ask for one of its parts.")
+    return numbers.unpack(type, data)

@@ -1,0 +1,92 @@
+"""Compiles a source with the glue that puts the answer to a query into the binary. `answers.py` reads that."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Set
+from typing import TypeVar
+
+from kilnjit._cpp import answers, diagnostics, glue, glue_text, initializers, optional_parts, scan
+from kilnjit._cpp.binder import Compile
+from kilnjit._cpp.glue import Binding
+from kilnjit._cpp.user_code import UserCode
+from kilnjit._model.queries import LAYOUT, Query
+from kilnjit._model.recipe import Recipe
+from kilnjit._system.elf import Elf
+from kilnjit.errors import CompileError, InterruptedBuildError
+
+T = TypeVar("T")
+
+_TAGGED_NAME = r"\b(struct|class|union|enum)\s+(?:class\s+|struct\s+)?(?:\w+\s*::\s*)*(\w+)"
+_QUALIFIED_NAME = r"(?<![\w:])(?:\w+::)*(\w+)\b(?![:<])"
+_ONE_TYPE = r"[\w:]+\*?"
+
+
+def compile_query(
+    recipe: Recipe,
+    query: Query,
+    path: str,
+    compile: Compile[T],
+    user_code: Callable[[], UserCode],
+    compile_as_cpp20: Compile[T] | None,
+) -> T:
+    (source,) = recipe.sources
+    on_device = recipe.kind == "cubin"
+    head = glue.head(source, path, [Binding(query.subject)], on_device)
+    if query.kind != LAYOUT or source.lang == "c":
+        return compile(head, glue.question(source, query))[0]
+
+    def ask(subject: str) -> tuple[str, T, Elf | None]:
+        question = glue.question(source, query._replace(subject=subject))
+        return question, *compile(head, question)
+
+    question, result, elf = _with_tags_if_hidden(ask, query.subject, user_code)
+    if not elf or not answers.may_have_initializers(elf):
+        return result
+    layout = answers.layout(query, elf, on_device)
+    if layout.shape not in ("struct", "array"):
+        return result
+    stored_layout = f"KILNJIT_TEXT(layout, {glue_text.literal(answers.as_json(layout))})\n"
+
+    def probe(compile: Compile[T], failed: Set[str]) -> tuple[T, Elf | None]:
+        return compile(head, question + stored_layout + initializers.probes(layout, failed))
+
+    # Only C++20 can evaluate an object in which some fields have no value. The source may not be valid in it.
+    for attempt in filter(None, (compile_as_cpp20, compile)):
+        try:
+            result, probed = optional_parts.compile_until_none_fails(functools.partial(probe, attempt))
+        except InterruptedBuildError:
+            raise
+        except CompileError:
+            continue
+        if probed and answers.initial_value(probed) == answers.initial_value(elf):
+            return result
+    return compile(head, question)[0]
+
+
+def _with_tags_if_hidden(ask: Callable[[str], T], subject: str, user_code: Callable[[], UserCode]) -> T:
+    """Ask about a type. A function or a variable may hide its name, as with `stat`, and it then needs its tag."""
+    try:
+        return ask(subject)
+    except CompileError as error:
+        if not diagnostics.is_in_binding(error):
+            raise
+        for tagged in dict.fromkeys(_tagged_spellings(subject, user_code())):
+            try:
+                return ask(tagged)
+            except CompileError as other:
+                if not diagnostics.is_in_binding(other):
+                    raise
+        raise
+
+
+def _tagged_spellings(subject: str, user_code: UserCode) -> Iterator[str]:
+    """Yield the subject with the tags that the user's files suggest, and then with each tag in turn."""
+    words = set(re.findall(_QUALIFIED_NAME, subject))
+    texts = [scan.code_of(text) for text in user_code.read() if any(word.encode() in text for word in words)]
+    tags = {name: tag for text in texts for tag, name in re.findall(_TAGGED_NAME, text) if name in words}
+    if tags:
+        yield re.sub(_QUALIFIED_NAME, lambda name: f"{tags.get(name[1], '')} {name[0]}".lstrip(), subject)
+    if re.fullmatch(_ONE_TYPE, subject):
+        yield from (f"{tag} {subject}" for tag in ("struct", "union", "enum"))

@@ -1,0 +1,123 @@
+"""Compiles a source with the glue for some functions, until the compiler has tested the right declarations."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Sequence, Set
+from typing import Generic, TypeVar
+
+from kilnjit._cpp import confirmation, glue, include_scan, optional_parts, symbols
+from kilnjit._cpp.glue import Binding
+from kilnjit._cpp.suggestions import Search, Suggestion
+from kilnjit._cpp.user_code import UserCode
+from kilnjit._model.recipe import TEXT_FOLDER, Recipe
+from kilnjit._system.elf import Elf
+from kilnjit.errors import CompileError, InterruptedBuildError
+
+T = TypeVar("T")
+Compile = Callable[[str, str], tuple[T, Elf | None]]  # This takes a unit's includes and its bindings.
+Preprocess = Callable[[str], bytes]  # This takes a unit's includes.
+
+_LINE_MARKER = re.compile(rb'^# \d+ "((?:\\.|[^"\\])*)".*\n', re.M)  # An example is `# 12 "kernel.cpp" 2`.
+
+
+class Binder(Generic[T]):
+    def __init__(
+        self,
+        recipe: Recipe,
+        path: str,
+        compile: Compile[T],
+        user_code: Callable[[], UserCode],
+        preprocess: Preprocess | None,
+    ) -> None:
+        (self._source,) = recipe.sources
+        self._recipe = recipe
+        self._path = path
+        self._compile = compile
+        self._user_code = user_code
+        self._preprocess = preprocess
+        self._nearest = tuple(include_scan.nearest_texts(recipe, self._source))
+
+    def attempt(self, requests: Sequence[Binding]) -> tuple[T, Elf | None]:
+        """Compile once, unless the files that the compiler reads or its verdicts call for other suggestions."""
+        head = glue.head(self._source, self._path, requests, self._recipe.kind == "cubin")
+        guessed = self._suggestions(requests, self._likely_search(requests), needs_preprocessing=set())
+        result, elf = self._compile_with(head, requests, guessed)
+        unnamed = symbols.without_names(elf, self._source, len(requests)) if elf else set()
+        known = self._suggestions(requests, _search_of(self._user_code(), self._nearest), unnamed)
+        # What the preprocessor gave is right whichever files were read.
+        known = [old if old and old[0].is_preprocessed else new for old, new in zip(guessed, known, strict=True)]
+        if self._tests(requests, known, set()) == self._tests(requests, guessed, set()):
+            return result, elf
+        return self._compile_with(head, requests, known)
+
+    def _likely_search(self, requests: Sequence[Binding]) -> Search:
+        """Return a search of the files that the compiler will probably read, and that may declare the functions."""
+        search = _search_in(self._nearest, self._nearest)
+        missing = {request.word for request in requests if not search.suggestions(request)}
+        if missing and not self._preprocess and len(self._nearest) > include_scan.NEAREST_HEADERS:
+            further = include_scan.texts_with(missing, self._recipe, self._source)
+            return _search_in((*self._nearest, *further), self._nearest)
+        return search
+
+    def _suggestions(
+        self, requests: Sequence[Binding], search: Search, needs_preprocessing: set[int]
+    ) -> list[list[Suggestion]]:
+        """Return each request's suggestions. Where the files leave a doubt, the preprocessor's output settles it."""
+        chosen: list[list[Suggestion]] = []
+        for number, request in enumerate(requests):
+            if request.problem or glue.is_for_pybind(request, self._recipe):
+                chosen.append([])
+                continue
+            found = search.suggestions(request)
+            is_clear = found and all(item.is_whole for item in found) and number not in needs_preprocessing
+            if not is_clear and self._preprocessed_search:
+                found = self._preprocessed_search.suggestions(request)
+            if self._recipe.framework:  # torch's own binding applies no defaults, so no function beside it does.
+                found = [item._replace(repeatable_defaults=()) for item in found]
+            chosen.append(found)
+        return chosen
+
+    @functools.cached_property
+    def _preprocessed_search(self) -> Search | None:
+        if not self._preprocess:
+            return None
+        try:
+            output = self._preprocess(glue.head(self._source, self._path, [], self._recipe.kind == "cubin"))
+        except InterruptedBuildError:
+            raise
+        except CompileError:  # If the source is at fault, the compile reports that.
+            return None
+        texts = [_users_part(output, self._recipe)]
+        return Search(texts, texts, is_preprocessed=True)
+
+    def _tests(self, requests: Sequence[Binding], suggestions: list[list[Suggestion]], failed: Set[str]) -> str:
+        return confirmation.bindings(self._source, requests, suggestions, failed)
+
+    def _compile_with(
+        self, head: str, requests: Sequence[Binding], suggestions: list[list[Suggestion]]
+    ) -> tuple[T, Elf | None]:
+        bindings = glue.bindings(self._source, requests, self._recipe)
+        return optional_parts.compile_until_none_fails(
+            lambda failed: self._compile(head, bindings + self._tests(requests, suggestions, failed))
+        )
+
+
+# These two are cached because every variant of a source gives the same result, and reading CUTLASS is slow.
+@functools.lru_cache(maxsize=2)
+def _search_in(texts: tuple[bytes, ...], nearest: tuple[bytes, ...]) -> Search:
+    return Search(texts, nearest)
+
+
+@functools.lru_cache(maxsize=2)
+def _search_of(user_code: UserCode, nearest: tuple[bytes, ...]) -> Search:
+    return _search_in(nearest, nearest) if (texts := tuple(user_code.read())) == nearest else Search(texts, nearest)
+
+
+def _users_part(preprocessed: bytes, recipe: Recipe) -> bytes:
+    """Return the preprocessor's output without its line markers, and without the system's headers."""
+    folders = tuple(f"{folder}/" for folder in (TEXT_FOLDER, *recipe.links, *recipe.roots))
+    _, *pieces = _LINE_MARKER.split(preprocessed)
+    paths = [path.decode(errors="surrogateescape").removeprefix("./") for path in pieces[::2]]
+    return b"".join(text for path, text in zip(paths, pieces[1::2], strict=True) if path.startswith(folders))

@@ -1,0 +1,308 @@
+"""Reads a function's name, result and parameters from the tokens of its head.
+
+A head is the part of a declaration that comes before its body or its semicolon. `scan.py` finds the heads in a source.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Set
+from typing import NamedTuple
+
+# These words are followed by parentheses, but do not name a function.
+_OPERATORS_AND_ATTRIBUTES = frozenset(
+    "__attribute__ __launch_bounds__ __cluster_dims__ __maxnreg__ __block_size__ __align__ __declspec alignas decltype "
+    "noexcept throw requires static_assert _Static_assert __typeof__ typeof asm __asm__ sizeof _Pragma".split()
+)
+_AI_CORE_SPECIFIERS = frozenset("AICORE __aicore__ aicore __tf__ PTO_INTERNAL PTO_INST".split())
+_QUALIFIERS = frozenset("const volatile struct class union enum typename restrict __restrict __restrict__".split())
+_TYPE_WORDS = frozenset(
+    "void bool _Bool char short int long signed unsigned float double auto wchar_t _Complex".split()
+)
+_TYPE_ATTRIBUTES = frozenset(("vector_size", "__vector_size__", "mode", "__mode__"))  # These change a type.
+_NOT_FUNCTION_NAMES = _OPERATORS_AND_ATTRIBUTES | _TYPE_WORDS
+_NOT_PARAMETER_NAMES = _QUALIFIERS | _NOT_FUNCTION_NAMES
+_PLAIN_RESULT_WORDS = _TYPE_WORDS | _QUALIFIERS | {"__host__", "cudaError_t"}
+# This matches "at::IntArrayRef" and "Tensor", but not "c10::Half" or "Tensor<float, 2>".
+_TORCH_TYPE = r"\b(torch|at|c10)::(?!Half|BFloat16|complex|Float8)|\bTensor\b(?!<)"
+# This matches every space in "vector < int > &", and none in "unsigned int".
+_NEEDLESS_SPACE = r"(?<=[(<\[:]) | (?=[*&,<>()\[\]:])"
+
+
+class DeclaredParameter(NamedTuple):
+    type: str  # This is the type as it is written, without the parameter's name.
+    name: str | None
+    has_default: bool = False
+
+
+class Declaration(NamedTuple):
+    """A function as the source declares it."""
+
+    name: str  # The name includes the namespaces.
+    scope: tuple[str, ...]
+    parameters: tuple[DeclaredParameter, ...]
+    result: str
+    # The execution space is "kernel", "device" or "host". A "?" follows if only a macro's name suggests it.
+    space: str
+    template: bool
+    defined: bool
+    helper: bool  # The function is static or inline.
+    member: bool  # The function may belong to a class.
+    conditions: tuple[str, ...]  # These are the #if, #elif and #else lines that lead to the declaration.
+    certain: bool  # Only include guards enclose the declaration, so no #if can leave it out.
+    has_directive: bool  # There is a directive among the parameters, which may change their number.
+    is_anonymous: bool = False  # An anonymous namespace encloses it, so its name may lead to another function.
+    span: tuple[int, int] = (0, 0)  # The head starts and ends at these offsets in the result of `scan.code_of`.
+
+    @property
+    def has_plain_result(self) -> bool:
+        """Say whether the result has only known words. If not, one of them may be a macro that hides __global__."""
+        return set(re.findall(r"\w+", self.result)) <= _PLAIN_RESULT_WORDS
+
+    @property
+    def uses_torch(self) -> bool:
+        """Say whether the function takes or returns one of torch's own types, other than its number types."""
+        return bool(re.search(_TORCH_TYPE, f"{self.result}, {self.types}"))
+
+    @property
+    def types(self) -> str:
+        return ", ".join(parameter.type for parameter in self.parameters)
+
+    def is_spelled_as(self, overload: str) -> bool:
+        return self.types.replace(" ", "") == overload.replace(" ", "")
+
+
+class Head(NamedTuple):
+    """The tokens of a function's head, split into its parts."""
+
+    specifiers: list[str]  # These are all the tokens before the name, including the result type.
+    name_parts: list[str]  # For ns::f, these are "ns" and "f".
+    parameter_tokens: list[str]  # These are the tokens between the parentheses.
+
+    @property
+    def is_template(self) -> bool:
+        return "template" in self.specifiers or "auto" in self.parameter_tokens
+
+    @property
+    def is_static_or_inline(self) -> bool:
+        return "static" in self.specifiers or "inline" in self.specifiers
+
+    def may_be_member(self, namespaces: Set[str], classes: Set[str]) -> bool:
+        """Say whether the name is qualified by a class. An unknown qualifier counts unless it is in lower case."""
+        if len(self.name_parts) < 2:
+            return False
+        qualifier = self.name_parts[-2]
+        if qualifier in namespaces:
+            return False
+        return qualifier in classes or not qualifier.islower()
+
+    def result(self) -> str:
+        return _join([token for token in self.specifiers if token not in ("static", "inline", "extern", '"')])
+
+    def parameters(self) -> tuple[DeclaredParameter, ...]:
+        if self.parameter_tokens in ([], ["void"]):
+            return ()
+        parameters = []
+        for declared, default in _split_parameters(self.parameter_tokens):
+            parameter = _parse_parameter(self.parameter_tokens[declared.start : declared.stop])
+            parameters.append(parameter._replace(has_default=True) if default else parameter)
+        return tuple(parameters)
+
+    def default_tokens(self) -> list[range]:
+        """Return the indices, among all the head's tokens, of each parameter's default value."""
+        first = len(self.specifiers) + 2 * len(self.name_parts)  # Each part of the name is followed by "::" or "(".
+        defaults = [default for _, default in _split_parameters(self.parameter_tokens)]
+        return [range(first + default.start, first + default.stop) for default in defaults]
+
+    def template_tokens(self) -> range:
+        """Return the indices of the tokens between the angle brackets that follow `template`."""
+        if "template" not in self.specifiers:
+            return range(0)
+        opening = self.specifiers.index("template") + 1
+        return range(opening + 1, _find_closing(self.specifiers, opening))
+
+    def execution_space(self) -> str:
+        """Return the value for `Declaration.space`."""
+        specifiers = self.specifiers
+        if "__global__" in specifiers:
+            return "kernel"
+        if _AI_CORE_SPECIFIERS.intersection(specifiers):
+            return "device"
+        if "__device__" in specifiers and "__host__" not in specifiers:
+            return "device"
+        macros = " ".join(word for word in specifiers if word.isupper())
+        if re.search("GLOBAL|KERNEL", macros) or "__launch_bounds__" in specifiers:
+            return "kernel?"
+        if "DEVICE" in macros and "HOST" not in macros:
+            return "device?"
+        return "host"
+
+
+def split_head(tokens: list[str]) -> Head | None:
+    """Split the tokens into the parts of a function's head, or return None if they do not declare a function."""
+    # A specialisation is read too, because its parameters' names may differ from its template's.
+    if tokens[:3] == ["template", "<", ">"]:
+        tokens = tokens[:3] + _without_template_arguments(tokens[3:])
+    opening = _find_parameter_list(tokens)
+    if opening is None or {"typedef", "using", "operator"} & set(tokens[:opening]):
+        return None
+    name_start = opening - 1
+    while name_start >= 2 and tokens[name_start - 1] == "::":
+        qualifier = tokens[name_start - 2]
+        if not qualifier.isidentifier() or qualifier in _TYPE_WORDS:
+            break
+        name_start -= 2
+    specifiers = tokens[:name_start]
+    # A head with no result type belongs to a macro that takes a body, or to a constructor or destructor.
+    if not specifiers or specifiers[-1] in ("~", "::"):
+        return None
+    if specifiers[0] == "struct" and tokens[-1] != ")":  # An example is `struct ALIGN(16) S`.
+        return None
+    name_parts = tokens[name_start:opening:2]  # The step skips each "::".
+    return Head(specifiers, name_parts, tokens[opening + 1 : _find_closing(tokens, opening)])
+
+
+def _find_closing(tokens: list[str], opening: int) -> int:
+    """Return the index of the token that closes the parenthesis or angle bracket at `opening`.
+
+    Angle brackets within parentheses do not count.
+    """
+    parentheses = 0
+    angles = 0
+    for index in range(opening, len(tokens)):
+        token = tokens[index]
+        if token == "(":
+            parentheses += 1
+        elif token == ")":
+            parentheses = max(parentheses - 1, 0)
+        elif token == "<" and not parentheses:
+            angles += 1
+        elif token == ">" and not parentheses:
+            angles -= 1
+        if not (parentheses or angles):
+            return index
+    return len(tokens)
+
+
+def _without_template_arguments(tokens: list[str]) -> list[str]:
+    """Remove the template arguments that come just before a parenthesis, so that `f<int>(x)` becomes `f(x)`."""
+    index = 0
+    while index < len(tokens):
+        if tokens[index] != "<":
+            index += 1
+            continue
+        end = _find_closing(tokens, index) + 1
+        if tokens[end : end + 1] == ["("]:
+            return tokens[:index] + tokens[end:]
+        index = end
+    return tokens
+
+
+def _find_parameter_list(tokens: list[str]) -> int | None:
+    """Return the index of the parenthesis that opens the parameter list, or None if there is no such list.
+
+    The list follows the last name that is not an attribute. A name in capitals is probably a macro's, so it is taken
+    only if there is no other.
+    """
+    candidates = []
+    index = 0
+    while index < len(tokens) and tokens[index] not in ("=", ":", "->"):
+        if tokens[index] == "[[":  # An attribute such as [[nodiscard]] is skipped.
+            index = next((end for end in range(index, len(tokens)) if tokens[end] == "]"), len(tokens) - 1)
+        elif tokens[index] == "(" and index > 0:
+            name = tokens[index - 1]
+            if name.isidentifier() and name not in _NOT_FUNCTION_NAMES:
+                candidates.append(index)
+        if tokens[index] in ("(", "<"):
+            index = _find_closing(tokens, index)
+        index += 1
+    if index < len(tokens) and tokens[index] == "=":
+        return None
+    not_macros = [opening for opening in candidates if not tokens[opening - 1].isupper()]
+    return max(not_macros or candidates, default=None)
+
+
+def _split_parameters(tokens: list[str]) -> list[tuple[range, range]]:
+    """Return, for each parameter, the indices of the tokens that declare it and of those of its default value."""
+    parameters: list[tuple[range, range]] = []
+    start = 0
+    equals = None
+    depth = 0
+    for index, token in enumerate([*tokens, ","]):
+        is_last = index == len(tokens)
+        if token == "," and (depth == 0 or is_last):
+            if equals is not None:
+                parameters.append((range(start, equals), range(equals + 1, index)))
+            elif parameters and parameters[-1][1] and ">" in tokens[start:index]:
+                # The last comma was among the template arguments of a default value, as in `= f<1, 2>()`.
+                declared, default = parameters.pop()
+                parameters.append((declared, range(default.start, index)))
+            else:
+                parameters.append((range(start, index), range(0)))
+            start = index + 1
+            equals = None
+            depth = 0
+        elif token == "=" and depth == 0 and equals is None:
+            equals = index
+        elif token == "[[":
+            depth += 2
+        elif token in ("(", "{", "["):
+            depth += 1
+        elif token in (")", "}", "]"):
+            depth -= 1
+        # In a default value, < and > may be comparisons, so they do not count as brackets there.
+        elif token == "<" and equals is None:
+            depth += 1
+        elif token == ">" and equals is None and depth > 0:
+            depth -= 1
+    return parameters
+
+
+def _parse_parameter(tokens: list[str]) -> DeclaredParameter:
+    tokens = _without_attributes(tokens)
+    tokens = [token for token in tokens if token not in ("__grid_constant__", "register")]
+    index = _name_position(tokens)
+    has_name = (
+        index > 0
+        and tokens[index].isidentifier()
+        and tokens[index] not in _NOT_PARAMETER_NAMES
+        and tokens[index - 1] != "::"
+        and not set(tokens[:index]) <= _QUALIFIERS
+    )
+    if not has_name:
+        return DeclaredParameter(_join(tokens), None)
+    return DeclaredParameter(_join(tokens[:index] + tokens[index + 1 :]), tokens[index])
+
+
+def _without_attributes(tokens: list[str]) -> list[str]:
+    """Drop attributes such as [[maybe_unused]], which cannot follow a type outside a declaration."""
+    kept = []
+    index = 0
+    while index < len(tokens):
+        if tokens[index] == "[[" and "]" in tokens[index:]:
+            index = tokens.index("]", index) + 2
+        elif tokens[index : index + 2] == ["__attribute__", "("] and not _TYPE_ATTRIBUTES.intersection(tokens):
+            index = _find_closing(tokens, index + 1) + 1
+        else:
+            kept.append(tokens[index])
+            index += 1
+    return kept
+
+
+def _name_position(tokens: list[str]) -> int:
+    """Return the index that a parameter's name has among its tokens, if it has a name at all."""
+    suffixes = (index for index, token in enumerate(tokens) if token in ("[", "__attribute__"))
+    last = next(suffixes, len(tokens)) - 1
+    if "(" not in tokens[1:last]:
+        return last
+    # In float (*rows)[4] and in int (*f)(), the name is within the parentheses.
+    opening = tokens.index("(", 1)
+    closing = _find_closing(tokens, opening)
+    is_declarator = tokens[opening + 1] in ("*", "&") and tokens[closing + 1 : closing + 2] in (["("], ["["])
+    if is_declarator and "<" not in tokens[:opening] and tokens[opening - 1] not in _OPERATORS_AND_ATTRIBUTES:
+        return closing - 1
+    return last
+
+
+def _join(tokens: list[str]) -> str:
+    return re.sub(_NEEDLESS_SPACE, "", " ".join(tokens))

@@ -1,0 +1,131 @@
+"""Finds the text of default arguments, and judges whether it means the same after the source.
+
+C++ cannot name a default, so `confirmation.py` repeats its text in the glue. A default whose meaning could change there
+is left unapplied, and the caller must then pass that argument.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kilnjit._cpp import scan, templates
+from kilnjit._cpp.declaration import Declaration, split_head
+from kilnjit._cpp.macros import Macros, identifiers
+
+_DEPENDS_ON_ITS_PLACE = frozenset(
+    "__LINE__ __FILE__ __COUNTER__ __builtin_LINE __builtin_FILE __builtin_FUNCTION source_location".split()
+)
+_KEYWORDS = frozenset(
+    "true false nullptr NULL sizeof const static_cast bool char short int long signed unsigned float double".split()
+)
+# Each matches a declaration of the name that is put in place of the %(name)s.
+_OTHER_DECLARATIONS = (
+    r"(?<=[\w>*&}])[\s*&]+%(name)s\s*(?:[={;\[(,]|:(?!:))",  # A variable, a type, an alias or a namespace.
+    r",[\s*&]*%(name)s\s*(?:=(?!=)|[;\[])",  # A variable after the first of its declaration.
+    r"\benum\b(?!\s+class|\s+struct)[^{;]*\{[^}]*\b%(name)s\b",
+)
+_USING = r"\busing\s+[\w:]*::%s\s*;"
+# This matches `.n`, `->n` and `::n`, none of which can be a parameter.
+_MEMBER = re.compile(r"(?:(?<!\.)\.|(?<!-)->|::)\s*\w+")
+
+
+class Place(NamedTuple):
+    """Where a default is written."""
+
+    text: bytes
+    declaration: Declaration
+    template_parameters: str
+
+
+def written_in(source: bytes, declaration: Declaration) -> tuple[str, ...]:
+    """Return the text of each parameter's default, or "" if it has none."""
+    nothing = ("",) * len(declaration.parameters)
+    if declaration.has_directive or not any(parameter.has_default for parameter in declaration.parameters):
+        return nothing
+    tokens = scan.Tokens(source, declaration)
+    head = split_head(tokens.words)
+    return tuple(map(tokens.text, head.default_tokens())) if head else nothing
+
+
+def may_name_parameter(default: str, position: int, declaration: Declaration, macros: Macros) -> bool:
+    """Say whether a default may name a parameter, as `sizeof(a)` can. No parameter is in scope after the source."""
+    code = scan.code_of(default.encode(errors="surrogateescape"))
+    words = identifiers(code)
+    in_macros = macros.expansion_words(macros.used_by(words))
+    unqualified = identifiers(_MEMBER.sub(" ", code)) | in_macros
+    in_scope = [parameter.name for parameter in declaration.parameters[: position + 1] if parameter.name]
+    return any(name in unqualified or macros.may_paste(name, words) for name in in_scope)
+
+
+def may_change_meaning(default: str, place: Place, texts: Sequence[bytes], macros: Macros) -> bool:
+    """Say whether a default's text could mean something else after the source. `texts` may declare its names."""
+    code = scan.code_of(default.encode(errors="surrogateescape"))
+    own_names = {parameter.name for parameter in templates.parameters(place.template_parameters)}
+    written = {word for word in identifiers(code) if word not in own_names} - _KEYWORDS
+    if not written:
+        return False
+    words = macros.expansion_words(written) - _KEYWORDS
+    if words & _DEPENDS_ON_ITS_PLACE or macros.may_change(written, place.text, place.declaration.span[0]):
+        return True
+    texts = list(dict.fromkeys([place.text, *texts]))
+    for name in words:
+        with_name = [text for text in texts if name.encode() in text]
+        # A macro from another file may have been defined later, if the name also stands for something else.
+        is_other_files_macro = any(directive.text != place.text for directive in macros.directives(name))
+        if is_other_files_macro and any(_declarations_of(name, text, with_others=True) for text in with_name):
+            return True
+        # A later variable or type can hide an outer one only for an unqualified name in a namespace.
+        can_be_hidden = bool(place.declaration.scope) and not re.search(rf"::\s*{name}\b", code)
+        if _may_be_declared_later(name, place, with_name, can_be_hidden) or _later_macro_may_declare(
+            name, place, macros
+        ):
+            return True
+    return False
+
+
+def _may_be_declared_later(name: str, place: Place, texts: Sequence[bytes], can_be_hidden: bool) -> bool:
+    end = place.declaration.span[0]
+    found = [(text, *each) for text in texts for each in _declarations_of(name, text, can_be_hidden)]
+    earlier = {what for text, offset, what in found if text == place.text and offset < end}
+    later = {what for text, offset, what in found if text == place.text and offset > end} - earlier
+    elsewhere = {what for text, _, what in found if text != place.text} - earlier
+    # A later using-directive may bring in a better overload.
+    is_function = any(isinstance(what, str) for what in earlier | elsewhere)
+    has_later_using = is_function and "using namespace" in _outside_functions(place.text)[end:]
+    return bool(later or (elsewhere and len(earlier | elsewhere) > 1) or has_later_using)
+
+
+def _later_macro_may_declare(name: str, place: Place, macros: Macros) -> bool:
+    words = _words_outside_functions(place.text, place.declaration.span[1])
+    if not macros.used_by(words) or macros.directives(name):
+        return False
+    return name in macros.expansion_words(words) or macros.may_paste(name, words)
+
+
+def _words_outside_functions(text: bytes, start: int) -> set[str]:
+    """Return the words from `start` on that are in no function, and those of the functions' results and names."""
+    heads = [f"{item.result} {item.name}" for item in scan.declarations(text) if item.span[0] >= start]
+    return identifiers(" ".join([_outside_functions(text)[start:], *heads]))
+
+
+@functools.lru_cache(maxsize=4)
+def _outside_functions(text: bytes) -> str:
+    """Return the code with its functions and directives blanked out."""
+    return re.sub(r"(?m)^[ \t]*#.*", lambda line: " " * len(line[0]), scan.without_function_bodies(text))
+
+
+def _declarations_of(name: str, text: bytes, with_others: bool) -> list[tuple[int, object]]:
+    """Return the offset and an identity of each function of this name, and perhaps of each variable and type."""
+    functions = [item for item in scan.declarations(text) if item.name.rpartition("::")[2] == name]
+    found: list[tuple[int, object]] = [(item.span[0], f"{item.name}({item.types})") for item in functions]
+    patterns = [_USING % name]
+    if with_others:
+        patterns += [pattern % {"name": name} for pattern in _OTHER_DECLARATIONS]
+    code = _outside_functions(text)
+    for match in re.finditer("|".join(patterns), code):
+        is_reopened_namespace = code.endswith("namespace", 0, match.start()) and match[0].endswith("{")
+        found.append((match.start(), (name,) if is_reopened_namespace else (id(text), match.start())))
+    return found

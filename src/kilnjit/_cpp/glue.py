@@ -1,0 +1,167 @@
+"""Generates the few lines that follow a user's source and bind its functions.
+
+The macros that these lines use are defined in include/kilnjit/detail.
+"""
+
+from __future__ import annotations
+
+import collections
+import json
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kilnjit._cpp import glue_c, scan
+from kilnjit._cpp.declaration import Declaration
+from kilnjit._cpp.glue_text import BINDING, END, in_namespace, literal, under_conditions
+from kilnjit._model import template_args
+from kilnjit._model.artifact import EntryPoint
+from kilnjit._model.languages import LANGUAGES, is_host
+from kilnjit._model.queries import LAYOUT, Query
+from kilnjit._model.recipe import Recipe, Source
+from kilnjit._system.hashing import digest
+
+_IGNORED_WARNINGS = ("deprecated-declarations", "pedantic", "attributes", "ignored-attributes", "ignored-qualifiers")
+
+
+class Binding(NamedTuple):
+    """One function to bind."""
+
+    name: str  # The name includes the template arguments, if there are any.
+    overload: str | None = None  # These are the parameter types, if they are needed to select one of several overloads.
+    hint: Declaration | None = None
+    problem: str = ""  # If the function cannot be bound, this says why. The function then gets only a label.
+
+    @property
+    def word(self) -> str:
+        """Return "f" for "ns::f<float>"."""
+        return self.name.partition("<")[0].rpartition("::")[2]
+
+    @property
+    def conditions(self) -> tuple[str, ...]:
+        """Return the #if lines that lead to the function's definition."""
+        return self.hint.conditions if self.hint else ()
+
+
+def _belongs_in_binary(declaration: Declaration, source: Source, kernels: bool) -> bool:
+    """Say whether the function is of the kind that is being bound, which is either kernels or host functions."""
+    return is_host(source.lang) or declaration.space.startswith("kernel" if kernels else "host")
+
+
+def plain_requests(source: Source, kernels: bool, text: bytes | None = None) -> list[Binding]:
+    """Return a request for each function that the source seems to define and that needs no template arguments.
+
+    If `text` is given, it is scanned in place of the source's own text.
+    """
+    defined = [item for item in scan.declarations(text or source.text) if item.defined and not item.member]
+    overload_counts = collections.Counter((item.name, item.conditions) for item in defined)
+    suggestions = [item for item in defined if _belongs_in_binary(item, source, kernels)]
+    if kernels and not suggestions:
+        return [Binding(name) for name in scan.instantiations(source.text)]
+    requests = []
+    for item in suggestions:
+        if item.template or item.name == "main":
+            continue
+        is_overloaded = overload_counts[item.name, item.conditions] > 1
+        requests.append(Binding(item.name, item.types if is_overloaded else None, item))
+    return requests
+
+
+def asked_request(entry: str, source: Source) -> Binding:
+    """Return the request for a function that the user asked for by name, such as "f<float>(int)"."""
+    name, arguments, overload = template_args.split_name(entry)
+    hint = next((item for item in scan.declarations(source.text) if item.name == name), None)
+    if hint:
+        hint = hint._replace(conditions=())
+    return Binding(name + arguments, overload, hint)
+
+
+def symbol_prefix(source: Source) -> str:
+    """Return a prefix that keeps this source's symbols apart from those of the library's other sources."""
+    return "s" + digest(os.fsencode(source.path) + source.text)[:8]
+
+
+def source_of(entry: EntryPoint, recipe: Recipe) -> int:
+    """Return the index of the recipe's source that has an entry point."""
+    own = (index for index, source in enumerate(recipe.sources) if symbol_prefix(source) in entry.tag)
+    return next(own, recipe.entry_source)
+
+
+def head(source: Source, path: str, requests: Sequence[Binding], kernels: bool) -> str:
+    """Return the unit's includes. They are separate so that one precompiled header can hold them for every variant."""
+    if source.lang == "c":
+        return f'#include "{path}"\n#include <kilnjit/detail/bind_c.h>\n'
+    lines = []
+    if kernels:
+        lines.append("#define KILNJIT_KERNELS")
+    lines += ["#include <kilnjit/detail/bind.h>", f'#include "{path}"']
+    variants = " ".join(f"{request.name} {request.overload}" for request in requests if "<" in request.name)
+    for pattern, header in template_args.HEADERS.items():
+        if re.search(pattern, variants):
+            lines.append(f"#include <{header}>")
+    if "_Float16" in variants:
+        lines.append("#include <kilnjit/detail/float16.h>")
+    return "".join(f"{line}\n" for line in lines)
+
+
+def bindings(source: Source, requests: Sequence[Binding], recipe: Recipe | None = None) -> str:
+    """Return the lines that follow the unit's includes and bind the requested functions."""
+    # An error in this declaration means that the source left something open, such as a brace.
+    if source.lang == "c":
+        end_marker = "static inline __attribute__((unused)) void kilnjit_end(void) {}"
+    else:
+        end_marker = "namespace kilnjit_bind {}"
+    lines = [f'#line 1 "{END}"', end_marker]
+    if LANGUAGES[source.lang].takes_gcc_pragmas:  # The user's -Werror is meant for the user's code, not for the glue.
+        lines += (f'#pragma GCC diagnostic ignored "-W{name}"' for name in _IGNORED_WARNINGS)
+    if source.lang != "c":  # Without one of these macros, the source has included no standard container.
+        lines.append("#if !defined(KILNJIT_KERNELS) && (defined(__GLIBCXX__) || defined(_LIBCPP_VERSION))")
+        lines += ["#include <kilnjit/detail/bind_std.h>", "#endif"]
+    for_pybind = {request for request in requests if recipe and is_for_pybind(request, recipe)}
+    if for_pybind:
+        lines.append("#include <kilnjit/detail/bind_torch.h>")
+    prefix = symbol_prefix(source)
+    for number, request in enumerate(requests):
+        tag = f"{prefix}_{number}"
+        own_lines = [f'#line 1 "{BINDING}{number}"', f"KILNJIT_TEXT(label_{tag}, {literal(_label(request))})"]
+        if not request.problem:
+            if request in for_pybind:
+                own_lines.append(f"KILNJIT_BIND_TORCH({tag}, ::{request.name})")
+            elif source.lang == "c":
+                own_lines += glue_c.bind(tag, request.name, request.hint)
+            else:
+                own_lines += _bind_cpp(tag, request)
+        lines += under_conditions(request.conditions, own_lines)
+    return "".join(f"{line}\n" for line in lines)
+
+
+def question(source: Source, query: Query) -> str:
+    """Return the lines that follow the unit's includes and put the answer to a query into the binary."""
+    macro = "KILNJIT_ASK_LAYOUT" if query.kind == LAYOUT else "KILNJIT_ASK_CONSTANT"
+    lines = ["#include <kilnjit/detail/query.h>", f'#line 1 "{BINDING}0"', f"{macro}({query.subject})"]
+    return bindings(source, []) + "".join(f"{line}\n" for line in lines)
+
+
+def is_for_pybind(request: Binding, recipe: Recipe) -> bool:
+    return bool(recipe.framework and request.hint and request.hint.uses_torch and not request.overload)
+
+
+def _label(request: Binding) -> str:
+    """Return the JSON text that describes a request in the binary. `symbols.entries` reads it back."""
+    return json.dumps([request.name, request.overload, request.problem])
+
+
+def _bind_cpp(tag: str, request: Binding) -> list[str]:
+    # `::` keeps the user's `fill` apart from one that `using namespace std` brings in.
+    name = f"::{request.name}" if request.hint else request.name
+    if request.overload is None:
+        return [f"KILNJIT_BIND({tag}, {name})"]
+    # The parameter types are written in the function's own namespace, so that their names mean the same.
+    scope = request.hint.scope if request.hint else ()
+    alias = f"kilnjit_shape_{tag}"
+    qualified_alias = "::".join((*scope, alias))
+    return [
+        in_namespace(scope, f"using {alias} = void({request.overload});"),
+        f"KILNJIT_BIND_OVERLOAD({tag}, {qualified_alias}, {name})",
+    ]

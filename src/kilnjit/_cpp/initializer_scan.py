@@ -1,0 +1,81 @@
+"""Looks in the source for initialisers that use other fields.
+
+What it finds can only make a field required. `initializers.py` has the compiler show which fields may be left out.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import re
+from collections.abc import Iterator
+
+from kilnjit._cpp import scan
+from kilnjit._cpp.macros import Macros
+from kilnjit._cpp.user_code import UserCode
+from kilnjit._model.layout import Layout
+
+# This matches the head of a class, up to its brace. A name is put in place of the %s.
+_CLASS_HEAD = r"\b(?:struct|class|union)\b[^;{}]{0,200}?\b%s\b[^;{}()]*\{"
+# This captures a field's name, and all that follows its declaration.
+_INITIALIZED_FIELD = r"(?<=[\w>*&,}])[\s*&]*\b(\w+)\s*(?:\[[^\]]*\]\s*)*(?::\s*\w+\s*)?(?=((?:=(?!=)|\{)[^;]{0,2000}))"
+_NEXT_DECLARATOR = r",[\s*&]*[A-Za-z_]\w*\s*(?:[=\[{:]|,|$)"  # This matches ", b =" in "int a = 1, b = 2".
+_DEFAULT_CONSTRUCTOR = r"\(\s*\)\s*(?:noexcept\s*)?:([^;]*?[)}])\s*\{"  # This captures its list of initialisers.
+_IN_CONSTRUCTOR = r"\b(\w+)\s*(?=([({][^;]{0,2000}))"
+# This matches a member function up to its body, and captures its name.
+_MEMBER_FUNCTION = re.compile(r"\b(\w+)\s*\((?:[^()]|\([^()]*\))*\)\s*(?:(?:const|noexcept|->[^;{]*)\s*)*\{")
+_UNQUALIFIED_NAME = r"(?<![\w.])[A-Za-z_]\w*"
+
+
+class InitializerScan:
+    def __init__(self, user_code: UserCode) -> None:
+        self._texts = list(user_code.read())
+        self._macros = Macros(self._texts)
+        self._code_of = functools.cache(scan.code_of)
+
+    def body_of(self, struct: Layout) -> str:
+        """Return the bodies of the classes of this name in the user's files, and those of their bases."""
+        name = struct.type.text.partition("<")[0].rpartition("::")[2]
+        return " ".join(self._class_bodies(name, set()))
+
+    def uses_other_fields(self, struct: Layout, body: str) -> dict[str, bool]:
+        """Say, for each field that seems to have an initialiser, whether that names a member of the struct."""
+        functions = _MEMBER_FUNCTION.findall(body)
+        members = {"this", *functions, *(str(field.name) for field in struct.members)}
+        texts = collections.defaultdict(list)
+        for name, text in re.findall(_INITIALIZED_FIELD, _without_functions(body)):
+            texts[name].append(_before(_NEXT_DECLARATOR, text))
+        for initializers in re.findall(_DEFAULT_CONSTRUCTOR, body):
+            for name, text in re.findall(_IN_CONSTRUCTOR, initializers):
+                texts[name].append(_before(",", text))
+        names = {field: re.findall(_UNQUALIFIED_NAME, " ".join(own)) for field, own in texts.items()}
+        return {field: not members.isdisjoint(self._macros.expansion_words(used)) for field, used in names.items()}
+
+    def _class_bodies(self, name: str, seen: set[str]) -> Iterator[str]:
+        if name in seen:
+            return
+        seen.add(name)
+        for code in [self._code_of(text) for text in self._texts if name.encode() in text]:
+            for head in re.finditer(_CLASS_HEAD % re.escape(name), code):
+                yield code[head.end() : scan.closing_brace(code, head.end())]
+                bases = re.split(r"(?<!:):(?!:)", head[0], maxsplit=1)[1:]
+                for base in re.findall(r"\w+", "".join(bases)):
+                    yield from self._class_bodies(base, seen)
+
+
+def _without_functions(body: str) -> str:
+    parts = []
+    position = 0
+    while function := _MEMBER_FUNCTION.search(body, position):
+        parts.append(body[position : function.start()])
+        position = scan.closing_brace(body, function.end()) + 1
+    return ";".join([*parts, body[position:]])
+
+
+def _before(separator: str, text: str) -> str:
+    """Cut an initialiser off at the first separator that is outside brackets."""
+    for match in re.finditer(separator, text):
+        before = text[: match.start()]
+        if sum(map(before.count, "({[<")) == sum(map(before.count, ")}]>")):
+            return before
+    return text

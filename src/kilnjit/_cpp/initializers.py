@@ -1,0 +1,197 @@
+"""Has the compiler show which of a struct's fields have an initialiser that a caller can rely on.
+
+The probes are constant expressions, whose macros are in include/kilnjit/detail/probes.h.
+
+- A field has an initialiser if it can be read from an object that was default-initialised.
+- That is independent if the field keeps its value in objects whose other fields are given other values.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Set
+from typing import NamedTuple
+
+from kilnjit._cpp.glue_text import optional_part
+from kilnjit._cpp.initializer_scan import InitializerScan
+from kilnjit._cpp.user_code import UserCode
+from kilnjit._model.layout import Layout, bits_in
+from kilnjit._system.elf import Elf, ElfSymbol
+
+_SEEDS = (0, 1021, -6)  # The other fields get each of these values.
+# An object leaves out the fields whose positions are equal modulo one of these. So any struct needs few objects.
+_PERIODS = (15, 16)
+_MAX_INHERITED_VALUES = 32
+
+
+class _Leaf(NamedTuple):
+    """A number or a pointer within a field."""
+
+    path: str  # This is like "range.step" or "items[0]".
+    bits: range
+    is_in_union: bool
+
+
+def probes(layout: Layout, failed: Set[str]) -> str:
+    """Return the glue for the struct that `kilnjit_subject` names, without the probes whose tags are in `failed`."""
+    lines = ["#include <kilnjit/detail/probes.h>", "using kilnjit_struct_0 = kilnjit_subject;"]
+    for number, probe in enumerate(_probes_within(layout, "0")):
+        if str(number) not in failed:
+            lines += [optional_part(str(number)), probe]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _probes_within(layout: Layout, tag: str) -> Iterator[str]:
+    if layout.shape == "struct":
+        yield from _probes_of(layout, tag)
+    for position, member in enumerate(layout.members):
+        if member.shape in ("struct", "array"):
+            access = f".{member.name}" if member.name else "[0]"
+            yield f"KILNJIT_MEMBER_TYPE({tag}_{position}, {tag}, {access})"
+            yield from _probes_within(member, f"{tag}_{position}")
+
+
+def _probes_of(struct: Layout, tag: str) -> Iterator[str]:
+    yield f"KILNJIT_DESCRIBE({tag})"
+    for number, leaf in enumerate(leaf for field in struct.members for leaf in _leaves(field, str(field.name), 0)):
+        yield f"KILNJIT_IS_INITIALIZED({tag}, {number}, {leaf.path})"
+    own_fields = _own_fields(struct)
+    for seed_number, seed in enumerate(_SEEDS):
+        value = f"kilnjit_bind::KjAny<{seed}>()"
+        for number, left_out in enumerate([frozenset(), *_rounds(own_fields)]):
+            given = [field for field in own_fields if field.name not in left_out]
+            items = [f".{field.name} = " + (f"{{{value}}}" if field.shape == "array" else value) for field in given]
+            yield f"KILNJIT_MAKE({tag}, named{seed_number}_{number}, {', '.join(items)})"
+        for count in _inherited_counts(struct):
+            items = [f"kilnjit_bind::KjScalar<{seed}>()"] * count
+            yield f"KILNJIT_MAKE({tag}, first{seed_number}_{count}, {', '.join(items)})"
+
+
+def _leaves(field: Layout, path: str, start: int, is_in_union: bool = False) -> Iterator[_Leaf]:
+    """Yield a field's leaves. The first element stands for an array."""
+    if field.shape == "struct":
+        shared = field.union_members()
+        for member in field.members:
+            yield from _leaves(
+                member, f"{path}.{member.name}", start + field.offset, is_in_union or member.name in shared
+            )
+    elif field.shape == "array":
+        if field.length:
+            yield from _leaves(field.members[0], f"{path}[0]", start + field.offset, is_in_union)
+    else:
+        bits = range(8 * start + field.bits.start, 8 * start + field.bits.stop)
+        yield _Leaf(f"{path}.data" if field.type.kind == "tensor" else path, bits, is_in_union)
+
+
+def _own_fields(struct: Layout) -> list[Layout]:
+    """Return the fields that a designated initialiser can name together."""
+    shared = struct.union_members()
+    return [field for field in struct.members if field.bits and not field.is_inherited and field.name not in shared]
+
+
+def _rounds(fields: list[Layout]) -> list[frozenset[str | None]]:
+    """Return the names of the fields that each object leaves out."""
+    names = [field.name for field in fields]
+    groups = [frozenset(names[start::period]) for period in _PERIODS for start in range(min(period, len(names)))]
+    return list(dict.fromkeys(groups))
+
+
+def _inherited_counts(struct: Layout) -> range:
+    """Return how many values to give in order, since the fields of a base cannot be named."""
+    has_bases = any(field.is_inherited for field in struct.members)
+    return range(1, 1 + _MAX_INHERITED_VALUES * has_bases)
+
+
+def mark(layout: Layout, binary: Elf, symbols: Mapping[str, ElfSymbol], user_code: UserCode) -> Layout:
+    """Return the layout with the `initializer` of each of its fields set from the probes' results."""
+    return _Marker(binary, symbols, InitializerScan(user_code)).mark(layout, "0", "")
+
+
+class _Marker:
+    def __init__(self, binary: Elf, symbols: Mapping[str, ElfSymbol], scan: InitializerScan) -> None:
+        self._binary = binary
+        self._symbols = symbols
+        self._scan = scan
+
+    def mark(self, layout: Layout, tag: str, enclosing_body: str) -> Layout:
+        if layout.shape not in ("struct", "array"):
+            return layout
+        # An unnamed struct is defined within its parent.
+        body = (layout.shape == "struct" and self._scan.body_of(layout)) or enclosing_body
+        members = [self.mark(member, f"{tag}_{position}", body) for position, member in enumerate(layout.members)]
+        if layout.shape == "struct" and (initial := self._object(tag, "initial")):
+            found = self._initializers(layout, tag, initial, body)
+            members = [member._replace(initializer=each) for member, each in zip(members, found, strict=True)]
+        return layout._replace(members=tuple(members))
+
+    def _initializers(self, struct: Layout, tag: str, initial: bytes, body: str) -> Iterator[str]:
+        """Yield each field's value for `Layout.initializer`."""
+        seems_dependent = self._scan.uses_other_fields(struct, body)
+        is_aggregate = self._flag(f"aggregate_{tag}")
+        dependent = self._dependent_fields(struct, tag, initial) if is_aggregate else set()
+        numbers = itertools.count()
+        for position, field in enumerate(struct.members):
+            leaves = list(_leaves(field, "", 0))
+            # A private field cannot be read, but only an initialiser can have made it nonzero.
+            are_set = [
+                self._flag(f"initialized_{tag}_{next(numbers)}") or bits_in(initial, leaf.bits) != 0 for leaf in leaves
+            ]
+            in_unions = [is_set for leaf, is_set in zip(leaves, are_set, strict=True) if leaf.is_in_union]
+            others = [is_set for leaf, is_set in zip(leaves, are_set, strict=True) if not leaf.is_in_union]
+            # No object of a class with constructors can leave a field out, so its initialiser must be in plain sight.
+            is_doubtful = seems_dependent.get(str(field.name), not is_aggregate)
+            if field.name in dependent or seems_dependent.get(str(field.name)):
+                yield "dependent"
+            elif not all(others) or (in_unions and not any(in_unions)):
+                yield "none"
+            elif self._keeps_members_values(field, f"{tag}_{position}", initial):
+                yield "none" if is_doubtful else "empty"
+            else:
+                yield "dependent" if is_doubtful else "value"
+
+    def _keeps_members_values(self, field: Layout, tag: str, initial: bytes) -> bool:
+        """Say whether a struct, or each struct of an array, has the value that `{}` gives it."""
+        element = field
+        count = 1
+        while element.shape == "array":
+            count *= element.length
+            (element,) = element.members
+            tag += "_0"
+        own = self._object(tag, "initial") if element.shape == "struct" else None
+        return own is not None and field.value_in(initial) == field._replace(offset=0).value_in(own * count)
+
+    def _dependent_fields(self, struct: Layout, tag: str, initial: bytes) -> set[str | None]:
+        own_fields = _own_fields(struct)
+        # A seed proves nothing if the object that is given all its fields is not a constant.
+        seeds = [number for number in range(len(_SEEDS)) if self._object(tag, f"named{number}_0")]
+        dependent = set() if seeds else {field.name for field in own_fields[1:]}
+        for seed, (number, left_out) in itertools.product(seeds, enumerate(_rounds(own_fields), 1)):
+            made = self._object(tag, f"named{seed}_{number}")
+            fields = [field for field in own_fields if field.name in left_out]
+            dependent.update(_changed(fields, initial, made) if made else left_out)
+        shared = struct.union_members()
+        fields = [field for field in struct.members if field.name not in shared]
+        for seed in range(len(_SEEDS)):
+            objects = [initial, *(self._object(tag, f"first{seed}_{count}") for count in _inherited_counts(struct))]
+            for before, after in itertools.pairwise(objects):
+                if before and after:  # The first field that changes is the one that got the further value.
+                    dependent.update(_changed(fields, before, after)[1:])
+        return dependent
+
+    def _flag(self, name: str) -> bool:
+        symbol = self._symbols.get(f"kilnjit_{name}")  # It is absent if its probe did not compile.
+        return symbol is not None and any(self._binary.value(symbol))
+
+    def _object(self, tag: str, name: str) -> bytes | None:
+        """Return the bytes of a probe's object, or None if it is not a constant. An address is given as ones."""
+        if not self._flag(f"is_made_{tag}_{name}"):
+            return None
+        symbol = self._symbols[f"kilnjit_made_{tag}_{name}"]
+        data = bytearray(self._binary.value(symbol))
+        for offset in self._binary.relocated_offsets(symbol):
+            data[offset] = 0xFF
+        return bytes(data)
+
+
+def _changed(fields: list[Layout], before: bytes, after: bytes) -> list[str | None]:
+    return [field.name for field in fields if field.value_in(before) != field.value_in(after)]

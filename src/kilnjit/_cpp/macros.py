@@ -1,0 +1,92 @@
+"""Finds the #define and #undef lines of the user's files.
+
+The glue repeats text after the end of a source. These lines show whether the text could mean something else there.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import re
+from collections.abc import Iterable, Sequence, Set
+from typing import NamedTuple
+
+from kilnjit._cpp import scan
+
+_NAMED_IN_DIRECTIVE = re.compile(rb"#[ \t]*(?:define|undef)[ \t]+(\w+)")
+_DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(define|undef)[ \t]+(\w+)(.*)", re.M)
+_IDENTIFIER = re.compile(r"\b[^\W\d]\w*")
+
+
+class Directive(NamedTuple):
+    text: bytes  # The file that has the line.
+    offset: int  # Its place in `scan.code_of(text)`.
+    body: str | None  # None for an #undef.
+
+
+def identifiers(code: str) -> set[str]:
+    return set(_IDENTIFIER.findall(code))
+
+
+class Macros:
+    def __init__(self, texts: Sequence[bytes]) -> None:
+        self._texts_by_name: dict[str, list[bytes]] = collections.defaultdict(list)
+        for text in texts:
+            for name in set(_NAMED_IN_DIRECTIVE.findall(text)):
+                self._texts_by_name[name.decode()].append(text)
+
+    def directives(self, name: str) -> list[Directive]:
+        return [found for text in self._texts_by_name.get(name, ()) for found in _directives_in(text).get(name, ())]
+
+    def used_by(self, words: Iterable[str]) -> set[str]:
+        """Return the macros among these words, and the macros that those use."""
+        used = set()
+        pending = list(self._texts_by_name.keys() & words)
+        while pending:
+            name = pending.pop()
+            if name not in used and (directives := self.directives(name)):
+                used.add(name)
+                pending += [word for directive in directives for word in identifiers(directive.body or "")]
+        return used
+
+    def expansion_words(self, words: Iterable[str]) -> set[str]:
+        """Return these words, and all that their expansion may have."""
+        words = set(words)
+        bodies = [directive.body or "" for name in self.used_by(words) for directive in self.directives(name)]
+        return words | identifiers(" ".join(bodies))
+
+    def may_paste(self, word: str, words: Set[str]) -> bool:
+        """Say whether the macros among these words could make `word` by joining tokens."""
+        bodies = [directive.body or "" for name in self.used_by(words) for directive in self.directives(name)]
+        if not any("##" in body for body in bodies):
+            return False
+        pieces = self.expansion_words(words)
+        ends = {0}  # The word's beginnings of these lengths can be made of pieces and numbers.
+        for end in range(1, len(word) + 1):
+            parts = {word[start:end] for start in ends} - {word}
+            if any(part in pieces or part[0].isdigit() for part in parts):
+                ends.add(end)
+        return len(word) in ends
+
+    def may_change(self, words: Iterable[str], text: bytes, offset: int) -> bool:
+        """Say whether words that are valid at this place may expand to something else after the source."""
+        for name in self.used_by(words):
+            directives = self.directives(name)
+            if any(item.body is None or (item.text == text and item.offset > offset) for item in directives):
+                return True
+            if len({item.text for item in directives}) > 1 and len({item.body for item in directives}) > 1:
+                return True
+        return False
+
+    def are_settled(self, words: Iterable[str], text: bytes, offset: int) -> bool:
+        """Say whether every directive about these words is known to come before this place."""
+        directives = [item for name in self.used_by(words) for item in self.directives(name)]
+        return all(item.text == text and item.offset < offset for item in directives)
+
+
+@functools.lru_cache(maxsize=32)
+def _directives_in(text: bytes) -> dict[str, list[Directive]]:
+    found = collections.defaultdict(list)
+    for match in _DIRECTIVE.finditer(scan.code_of(text)):
+        found[match[2]].append(Directive(text, match.start(), match[3].strip() if match[1] == "define" else None))
+    return dict(found)

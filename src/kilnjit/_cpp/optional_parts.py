@@ -1,0 +1,39 @@
+"""Compiles glue in which some parts may be left out, such as a default argument that cannot be evaluated."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Set
+from typing import TypeVar
+
+from kilnjit._cpp import diagnostics, glue_text
+from kilnjit.errors import CompileError
+
+T = TypeVar("T")
+
+
+def compile_until_none_fails(compile_without: Callable[[Set[str]], T]) -> T:
+    """`compile_without` takes the tags of the parts to leave out. Any other error is raised."""
+    failed: set[str] = set()
+    while True:
+        try:
+            return compile_without(failed)
+        except CompileError as error:
+            newly_failed = _failed_in(error) - failed
+            if not newly_failed:
+                raise
+            failed |= newly_failed
+
+
+def _failed_in(error: CompileError) -> set[str]:
+    """Return the tags of the optional parts that did not compile. It is empty if the first error is not in one."""
+    failed = set()
+    for file, _, context in diagnostics.errors(error.log):
+        # An error in a template is followed back to the line that has instantiated it.
+        is_in_glue = file.startswith(glue_text.FILE_PREFIX)
+        place = file if is_in_glue or glue_text.BINDING in context else context
+        tag = re.search(rf"{glue_text.OPTIONAL}(\w+)", place)
+        if not tag:
+            break
+        failed.add(tag[1])
+    return failed

@@ -1,0 +1,204 @@
+"""Suggests the declarations that may be a requested function's. `confirmation.py` has the compiler test each of them.
+
+The compiler's test shows that a declaration has the function's scope, name and types. It cannot show that the
+declaration was compiled where the scan saw it. That follows in one of two ways:
+
+- The declaration is sure: no #if can leave it out, and nothing can put it in another scope.
+- No declaration of the name can be hidden from the scan. One of the suggestions is then the real one, so what they all
+  agree on is right.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kilnjit._cpp import defaults, scan, templates
+from kilnjit._cpp.declaration import Declaration, DeclaredParameter
+from kilnjit._cpp.glue import Binding
+from kilnjit._cpp.macros import Macros, identifiers
+
+_BOUND = r"\[([^\[\]]+)\]"
+
+
+class Suggestion(NamedTuple):
+    """A declaration, as far as it can be repeated after the source."""
+
+    name: str
+    scope: tuple[str, ...]  # The namespaces in which its text is repeated.
+    # A type is empty if it cannot be repeated, and a name is None if it is a macro.
+    parameters: tuple[DeclaredParameter, ...]
+    template_parameters: str
+    written_defaults: tuple[str, ...]  # The text of each parameter's default, or "".
+    repeatable_defaults: tuple[int, ...]  # The positions of the defaults that mean the same after the source.
+    conditions: tuple[str, ...]
+    is_definition: bool
+    is_sure: bool
+    is_whole: bool  # Nothing had to be left out.
+    is_preprocessed: bool
+
+
+class _Found(NamedTuple):
+    text: bytes
+    declaration: Declaration
+
+
+class Search:
+    """Finds suggestions in some of the user's files."""
+
+    def __init__(self, texts: Sequence[bytes], nearest: Sequence[bytes], is_preprocessed: bool = False) -> None:
+        """`nearest` are the few files in which the names that a default argument uses are looked for."""
+        self._texts = list(dict.fromkeys(texts))
+        self._nearest = nearest
+        self._is_preprocessed = is_preprocessed
+        self._macros = Macros(self._texts)
+        self._has_scope_macro: dict[bytes, bool] = {}
+        self._found: dict[tuple[str, bool, str | None], list[Suggestion]] = {}
+
+    def suggestions(self, request: Binding) -> list[Suggestion]:
+        name, bracket, _ = request.name.partition("<")
+        key = (name, bool(bracket), request.overload)
+        if key not in self._found:
+            self._found[key] = sorted(set(self._search(*key)), key=repr)
+        return self._found[key]
+
+    def _search(self, name: str, is_variant: bool, overload: str | None) -> list[Suggestion]:
+        word = name.rpartition("::")[2]
+        texts = [text for text in self._texts if word.encode() in text and word in _words_of(text)]
+        found = [_Found(text, item) for text in texts for item in _declarations_by_word(text).get(word, ())]
+        found = [each for each in found if each.declaration.template == is_variant]
+        includes_in_scope = any(scan.outline(text).includes_in_scope for text in (*self._texts[:1], *texts))
+        sure = {each for each in found if self._is_sure(each, includes_in_scope)}
+        # A qualified name leads into an anonymous namespace only if nothing outside that has it.
+        exact = [each for each in found if each.declaration.name == name and not each.declaration.is_anonymous]
+        if sure.intersection(exact):
+            found = exact
+        if overload is not None:
+            same_spelling = [each for each in found if each.declaration.is_spelled_as(overload)]
+            found = same_spelling if sure.intersection(same_spelling) else found
+        if not sure.issuperset(found) and self._may_be_hidden(word, texts):
+            found = [each for each in found if each in sure]
+        suggestions = [self._suggestion(each, each in sure, is_only_overload=overload is None) for each in found]
+        # A function need not have a prototype, so one that an #if may leave out proves nothing beside a definition.
+        pairs = list(zip(found, suggestions, strict=True))
+        kept = [item for each, item in pairs if item.is_definition or self._conditions(each) is not None]
+        if len(kept) < len(suggestions) and any(item.is_definition for item in kept):
+            suggestions = [item._replace(is_whole=False) for item in kept]
+        return [_with_template_defaults(item, suggestions) for item in suggestions]
+
+    def _is_sure(self, found: _Found, includes_in_scope: bool) -> bool:
+        if self._is_preprocessed:
+            return True
+        if not found.declaration.certain or found.declaration.is_anonymous:
+            return False
+        if includes_in_scope and found.text != self._texts[0]:
+            return False
+        return not self._opens_scopes_by_macro(found.text)
+
+    def _opens_scopes_by_macro(self, text: bytes) -> bool:
+        if text not in self._has_scope_macro:
+            words = self._macros.expansion_words(self._macros.used_by(_words_of(text)))
+            self._has_scope_macro[text] = "namespace" in words
+        return self._has_scope_macro[text]
+
+    def _may_be_hidden(self, word: str, texts: Sequence[bytes]) -> bool:
+        """Say whether a macro or a `using` could declare a function of this name. `texts` are those that have it."""
+        if self._macros.directives(word) or any(word in scan.outline(text).unparsed_names for text in texts):
+            return True
+        return any(self._macros.may_paste(word, _words_of(text)) for text in self._nearest)
+
+    def _conditions(self, found: _Found) -> tuple[str, ...] | None:
+        """Return the #if lines that lead to a declaration, or None if they may have another value after the source."""
+        text, declaration = found
+        if declaration.certain:
+            return ()
+        words = identifiers(" ".join(line.partition(" ")[2] for line in declaration.conditions))
+        if scan.has_guessed_condition(declaration) or not self._macros.are_settled(words, text, declaration.span[0]):
+            return None
+        return declaration.conditions
+
+    def _suggestion(self, found: _Found, is_sure: bool, is_only_overload: bool) -> Suggestion:
+        text, declaration = found
+        conditions = self._conditions(found)
+        parameters = [self._repeatable(found, parameter, is_only_overload) for parameter in declaration.parameters]
+        written = defaults.written_in(text, declaration)
+        template_parameters = scan.template_parameters(text, declaration)
+        place = defaults.Place(text, declaration, template_parameters)
+        repeatable = [
+            position
+            for position, default in enumerate(written)
+            if default
+            and not defaults.may_name_parameter(default, position, declaration, self._macros)
+            and not defaults.may_change_meaning(default, place, self._nearest, self._macros)
+        ]
+        is_whole = (
+            conditions is not None
+            and parameters == list(declaration.parameters)
+            and len(repeatable) == sum(parameter.has_default for parameter in parameters)
+        )
+        return Suggestion(
+            name=declaration.name,
+            scope=declaration.scope[:-1] if declaration.member else declaration.scope,
+            parameters=tuple(parameters),
+            template_parameters=template_parameters,
+            written_defaults=written,
+            repeatable_defaults=tuple(repeatable),
+            conditions=conditions or (),
+            is_definition=declaration.defined,
+            is_sure=is_sure,
+            is_whole=is_whole,
+            is_preprocessed=self._is_preprocessed,
+        )
+
+    def _repeatable(self, found: _Found, parameter: DeclaredParameter, is_only_overload: bool) -> DeclaredParameter:
+        """Return a parameter without what could mean something else after the source."""
+        text, declaration = found
+        other_names = {other.name for other in declaration.parameters}
+
+        def is_doubtful(code: str) -> bool:
+            words = identifiers(code)
+            return bool(words & other_names) or self._macros.may_change(words, text, declaration.span[0])
+
+        type = re.sub(_BOUND, lambda bound: "[]" if is_doubtful(bound[1]) else bound[0], parameter.type)
+        is_macro = bool(parameter.name and self._macros.directives(parameter.name))
+        may_change = self._macros.may_change(identifiers(type), text, declaration.span[0])
+        needs_its_place = declaration.member or re.search(r"\b(auto|decltype)\b|\]\[\]", type)
+        # The type need not be compared if the name has no other overload.
+        if is_only_overload and (is_macro or may_change or needs_its_place):
+            type = ""
+        return DeclaredParameter(type, None if is_macro else parameter.name, parameter.has_default)
+
+
+def _with_template_defaults(suggestion: Suggestion, all_suggestions: Sequence[Suggestion]) -> Suggestion:
+    """Give a template's definition the default template arguments that only its prototype has."""
+    own = templates.parameters(suggestion.template_parameters)
+    texts = templates.split(suggestion.template_parameters)
+    for other in all_suggestions:
+        theirs = templates.parameters(other.template_parameters)
+        if other.is_definition or not suggestion.is_definition or len(other.parameters) != len(suggestion.parameters):
+            continue
+        if [item.is_type for item in theirs] != [item.is_type for item in own]:
+            continue
+        renamed = {their.name: mine.name for their, mine in zip(theirs, own, strict=True) if their.name and mine.name}
+        for position, their in enumerate(theirs):
+            if their.default and "=" not in texts[position]:
+                texts[position] += f" = {templates.substitute(their.default, renamed)}"
+    has_changed = texts != templates.split(suggestion.template_parameters)
+    return suggestion._replace(template_parameters=", ".join(texts)) if has_changed else suggestion
+
+
+@functools.lru_cache(maxsize=64)
+def _words_of(text: bytes) -> frozenset[str]:
+    return frozenset(identifiers(text.decode(errors="surrogateescape")))
+
+
+@functools.lru_cache(maxsize=32)
+def _declarations_by_word(text: bytes) -> dict[str, list[Declaration]]:
+    """Return a file's functions by their unqualified names."""
+    found = collections.defaultdict(list)
+    for declaration in scan.declarations(text):
+        found[declaration.name.rpartition("::")[2]].append(declaration)
+    return dict(found)

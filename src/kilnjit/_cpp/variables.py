@@ -1,0 +1,134 @@
+"""Reads the user's variables from a binary."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Iterator, Set
+from typing import NamedTuple
+
+from kilnjit._cpp.demangling import readable
+from kilnjit._cpp.user_code import UserCode
+from kilnjit._model.artifact import Variable
+from kilnjit._model.recipe import Source
+from kilnjit._system import elf
+from kilnjit._system.elf import Elf
+from kilnjit._system.hashing import digest
+
+_FEW_WORDS = 32  # With at most this many words, it is quickest to search for them one by one.
+_MAX_DECLARATION_BYTES = 200  # This is how far before a variable's name its specifiers are looked for.
+# This matches .data, .bss, their thread-local forms and the device's variables, but not .data.rel.ro.
+_WRITABLE_SECTION = re.compile(r"\.[tl]?(data|bss)(?!\.rel\.ro)|\.nv\.(global|constant3)")
+# The names of what the glue, the compiler and the linker define.
+_GENERATED = re.compile(
+    r"kilnjit_|\$(?!_\d)|DW\.ref|completed\.\d|_GLOBAL_|_TMC|_DYNAMIC$|_edata$|_end$|.*::__(f|ref)$|fatbinData"
+    r"|libcudart_|cudart(::|Error)|(set|cpy)_kernel\d\d$"
+    r"|__(dso_handle|TMC_|do_global|frame_dummy|FRAME_END|tls_guard|cpu_|gcov|llvm|prof|odr_|[amt]san|ubsan|func__|FUNC)"
+    r"|__(PRETTY|cuda|CNP|nv|device_|dummy|fatDevice|module_id|T\d|const\w*\.|constant_\d|unnamed_|UFT|UDT|local_depot)"
+)
+# The names of well-known libraries' variables. No result depends on which binary's copy of one is used.
+_OF_A_LIBRARY = re.compile(
+    r"guard variable for|typeinfo (name )?for|vtable for|__(gnu_|cxx)|nvtx(3::|Globals)|InitializeInjectionNvtx"
+    r"|_?(std|cute|cutlass|pto)::|cuda::(std|__\d)|thrust::THRUST_|cub::CUB_"
+)
+_OF_A_DEVICE_LIBRARY = re.compile(r"(cuda|thrust|cub)::")
+UNIT_MARKER = "kilnjit_unit_"  # In host code, each source has a local symbol of this name, followed by its unit.
+_MEMBER_OF_TEMPLATE = r">::\w+$"  # This matches the end of "Traits<int>::value".
+_VARIABLE_SUFFIX = r"<.*>$|\.\d+$"  # This matches the end of "table<int>" and of "count.0".
+# This matches the text before the name in "__device__ int count" and "static float* buffer".
+_VARIABLE_SPECIFIERS = rb"\b(__device__|__constant__|__managed__|static)\s[^()=]*(?<!\w)$"
+_CONSTANT_SPECIFIERS = rb"\bconstexpr\b|\bconst\b[^*]*$"  # This matches "const int " but not "const int* ".
+
+
+class _DataSymbol(NamedTuple):
+    name: str
+    symbol: str
+    on_device: bool
+
+
+def of(binary: Elf, texts: UserCode) -> tuple[Variable, ...]:
+    found = [_DataSymbol(readable(symbol.name), symbol.name, _is_on_device(symbol)) for symbol in symbols_in(binary)]
+    return _classify_variables(tuple(found), texts) if found else ()
+
+
+def symbols_in(binary: Elf) -> Iterator[elf.ElfSymbol]:
+    """Yield the variables in the binary's writable sections, apart from those that are known not to be the user's."""
+    for symbol in binary.symbols:
+        if is_writable(symbol) and may_be_users(readable(symbol.name), _is_on_device(symbol)):
+            yield symbol
+
+
+def _is_on_device(symbol: elf.ElfSymbol) -> bool:
+    return bool(symbol.section and symbol.section.name.startswith(".nv"))
+
+
+def unit_of(source: Source) -> str:
+    """Return a name that tells a source from the library's others, and is the same in all of its binaries."""
+    return digest(os.fsencode(source.name) + source.text)[:12]
+
+
+def is_writable(symbol: elf.ElfSymbol) -> bool:
+    is_data = symbol.type in (elf.OBJECT, elf.THREAD_LOCAL)
+    return bool(is_data and symbol.section and _WRITABLE_SECTION.match(symbol.section.name))
+
+
+def is_generated(name: str) -> bool:
+    return bool(_GENERATED.match(name))
+
+
+def may_be_users(variable: str, on_device: bool) -> bool:
+    # On the device, a class's static members can only be constants.
+    if on_device and (_OF_A_DEVICE_LIBRARY.match(variable) or re.search(_MEMBER_OF_TEMPLATE, variable)):
+        return False
+    return not (is_generated(variable) or _OF_A_LIBRARY.match(variable))
+
+
+# This is cached because every variant of a source gives the same result, and reading CUTLASS is slow.
+@functools.lru_cache(maxsize=8)
+def _classify_variables(found: tuple[_DataSymbol, ...], texts: UserCode) -> tuple[Variable, ...]:
+    """Decide from the user's text which of these variables are writable state of the user's."""
+    identifiers = {item.name: _identifier(item.name) for item in found}
+    wanted = set(identifiers.values())
+    mentioned: set[bytes] = set()
+    declared_writable: set[bytes] = set()
+    declared_constant: set[bytes] = set()
+    for text in texts.read():
+        for match in _possible_declarations(wanted, text):
+            identifier = match[1]
+            mentioned.add(identifier)
+            statement = _statement_before(text, match.start())
+            if re.search(_CONSTANT_SPECIFIERS, statement):
+                declared_constant.add(identifier)
+            elif re.search(_VARIABLE_SPECIFIERS, statement):
+                declared_writable.add(identifier)
+    classified = []
+    for name, symbol, on_device in found:
+        identifier = identifiers[name]
+        # A cubin keeps its constants among its variables, so only a declaration tells them apart.
+        is_constant = identifier in declared_constant and identifier not in declared_writable
+        classified.append(Variable(name, symbol, is_state=not is_constant if on_device else identifier in mentioned))
+    return tuple(classified)
+
+
+def _identifier(variable: str) -> bytes:
+    """Return b"table" for "ns::table<int>"."""
+    return re.sub(_VARIABLE_SUFFIX, "", variable).rpartition("::")[2].encode()
+
+
+def _possible_declarations(words: Set[bytes], text: bytes) -> Iterator[re.Match[bytes]]:
+    """Yield each place where one of these words is followed by a character that may follow a declared name."""
+    patterns = [re.escape(word) for word in words if word in text] if len(words) <= _FEW_WORDS else [rb"\b\w+"]
+    for pattern in patterns:
+        for match in re.finditer(rb"(%s)(?=\s*[\[=;,{(])" % pattern, text):
+            if match[1] in words:
+                yield match
+
+
+def _statement_before(text: bytes, name_start: int) -> bytes:
+    before = text[max(0, name_start - _MAX_DECLARATION_BYTES) : name_start]
+    return re.split(rb"[;{}]", before)[-1]
+
+
+def has_state(binary: Elf, texts: UserCode) -> bool:
+    return any(variable.is_state for variable in of(binary, texts))

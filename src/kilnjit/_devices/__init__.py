@@ -1,0 +1,1 @@
+"""Devices load binaries, hold memory, launch kernels and time them."""

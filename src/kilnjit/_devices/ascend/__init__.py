@@ -1,0 +1,1 @@
+"""Ascend's NPUs, through ACL or libruntime."""

@@ -1,0 +1,104 @@
+"""Implements the Device interface for an NPU, which captures and replays work through."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+
+from kilnjit._devices.ascend import runtime, torch_npu
+from kilnjit._devices.device import Device, T
+from kilnjit._model.formats.capture import Manifest
+from kilnjit._toolchains.ascend import targets
+from kilnjit.errors import Error
+
+
+class Npu(Device):
+    is_host = False
+    target = "npu_host"
+
+    def __init__(self, index: int, library: runtime.Acl | runtime.Rt | None = None) -> None:
+        super().__init__(index)
+        self.runtime = library or runtime.acl()
+        self._allocations: list[int] = []
+
+    def name(self) -> str:
+        return runtime.acl().soc_name()
+
+    def target_if_different(self, built_for: Sequence[str], captured_on: str) -> str:
+        if self.name() == captured_on:
+            return ""
+        (target,) = targets.parse(self.name(), "the device")
+        return "" if target in built_for else target
+
+    def note_stream_argument(self, stream: int) -> None:
+        self.stream = stream
+
+    def within(self, work: Callable[[], T]) -> T:
+        if not torch_npu.module():
+            self.runtime.set_device(max(self.index, 0))
+            return work()
+        with torch_npu.on_device(self.index) as current_stream:
+            self.stream = self.stream or current_stream
+            self.runtime.synchronize(current_stream)
+            return work()
+
+    def open_stream(self) -> None:
+        self.stream = self.runtime.create_stream()
+
+    def synchronize(self) -> None:
+        self.runtime.synchronize(self.stream)
+
+    def allocate(self, memory: str, size: int) -> int:
+        if memory == "host":
+            return super().allocate(memory, size)
+        self._allocations.append(self.runtime.allocate(size))
+        return self._allocations[-1]
+
+    def release(self) -> bool:
+        try:
+            self.synchronize()
+            while self._allocations:
+                self.runtime.free(self._allocations.pop())
+        except Error:
+            return False
+        return super().release()
+
+    def fill(self, memory: str, address: int, byte: int, size: int) -> None:
+        buffer = ctypes.create_string_buffer(bytes([byte]) * size, size)
+        self.copy_in(memory, address, ctypes.addressof(buffer), size)
+
+    def copy_within(self, memory: str, target: int, source: int, size: int) -> None:
+        buffer = ctypes.create_string_buffer(size)
+        self.synchronize()
+        self.copy_out(memory, ctypes.addressof(buffer), source, size)
+        self.copy_in(memory, target, ctypes.addressof(buffer), size)
+
+    def copy_in(self, memory: str, address: int, host: int, size: int) -> None:
+        if memory == "host":
+            ctypes.memmove(address, host, size)
+        else:
+            self.runtime.copy_in(address, host, size)
+
+    def copy_out(self, memory: str, host: int, address: int, size: int) -> None:
+        if memory == "host":
+            ctypes.memmove(host, address, size)
+        else:
+            self.runtime.copy_out(host, address, size)
+
+
+class TritonNpu(Npu):
+    """An NPU that is used through libruntime, as Triton-Ascend's launchers use it."""
+
+    def __init__(self, index: int) -> None:
+        self._rt = runtime.Rt()
+        super().__init__(index, self._rt)
+
+    def ffts_address(self) -> int:
+        return self._rt.ffts_address()
+
+    def bind_foreign_kernel(self, image: bytes, manifest: Manifest, arguments: bytes) -> Callable[[], None]:
+        assert manifest.launch is not None
+        kernel = self._rt.load_kernel(image, manifest.symbol, vector_only=manifest.device == "aiv")
+        blocks = manifest.launch.grid[0]
+        return functools.partial(self._rt.launch, kernel, blocks, arguments, self.stream)

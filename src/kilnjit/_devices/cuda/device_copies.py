@@ -1,0 +1,48 @@
+"""Copies a struct to the device, for a kernel that takes it through a pointer. The call core imports this module."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+
+from kilnjit import _core
+from kilnjit._devices.cuda import driver
+
+_STREAM_NON_BLOCKING = 1
+
+# Freeing device memory would wait for the whole device, so it is kept for the next copy of its context and size.
+_unused: dict[tuple[int, int], list[int]] = collections.defaultdict(list)
+
+
+class DeviceCopy:
+    """Device memory with a struct's bytes. The call core keeps this object until the kernel has finished."""
+
+    def __init__(self, data: bytes, device: int) -> None:
+        self.address = 0
+        with driver.allowed_during_capture():
+            _core.in_context(device, lambda _, context: self._upload(data, context), True)
+
+    def _upload(self, data: bytes, context: int) -> None:
+        self._pool = _unused[context, len(data)]
+        try:
+            self.address = self._pool.pop()
+        except IndexError:
+            address = c_uint64()
+            driver.call("cuMemAlloc_v2", byref(address), c_size_t(max(len(data), 1)))
+            self.address = address.value
+        stream = copy_stream(context)
+        driver.call("cuMemcpyHtoDAsync_v2", c_uint64(self.address), data, c_size_t(len(data)), stream)
+        driver.call("cuStreamSynchronize", stream)
+
+    def __del__(self) -> None:
+        if self.address:
+            self._pool.append(self.address)
+
+
+@functools.cache
+def copy_stream(context: int) -> c_void_p:
+    """Return a stream of the current context, on which a copy neither waits for other work nor joins a graph."""
+    stream = c_void_p()
+    driver.call("cuStreamCreate", byref(stream), _STREAM_NON_BLOCKING)
+    return stream

@@ -1,0 +1,42 @@
+"""Asks the CUDA runtime about a host library's kernels and variables, which it knows by their stand-ins' addresses."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import byref, c_size_t, c_void_p
+
+from kilnjit import _core
+from kilnjit._devices.cuda import driver
+
+_DRIVER_IS_TOO_OLD = (35, 36)
+_Question = ctypes.CFUNCTYPE(ctypes.c_int, c_void_p, c_void_p)
+
+
+class RuntimeFailure(Exception):
+    def __init__(self, function: str, status: int, library: int) -> None:
+        super().__init__(f"{function} failed with {driver.status_text(status, library)}")
+        self.cannot_start = status in _DRIVER_IS_TOO_OLD
+
+
+def function(library: int, stand_in: int) -> int:
+    answer = c_void_p()
+    _ask(library, "cudaGetFuncBySymbol", answer, stand_in)
+    return answer.value or 0
+
+
+def variable(library: int, stand_in: int) -> tuple[int, int]:
+    """Return a variable's address and size in the current context."""
+    address = c_void_p()
+    size = c_size_t()
+    _ask(library, "cudaGetSymbolAddress", address, stand_in)
+    _ask(library, "cudaGetSymbolSize", size, stand_in)
+    return address.value or 0, size.value
+
+
+def _ask(library: int, name: str, answer: c_void_p | c_size_t, stand_in: int) -> None:
+    with driver.allowed_during_capture():
+        status = _Question(_core.symbol_address(library, name))(byref(answer), stand_in)
+    if status:
+        # The runtime would otherwise report this failure to the user's own code.
+        ctypes.CFUNCTYPE(ctypes.c_int)(_core.symbol_address(library, "cudaGetLastError"))()
+        raise RuntimeFailure(name, status, library)

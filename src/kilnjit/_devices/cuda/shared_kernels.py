@@ -1,0 +1,65 @@
+"""Launches kernels from the copy that a .cu file's host library has, so that both see the same device variables.
+
+The CUDA runtime loads that copy. It knows each kernel and variable by the address of its stand-in in the host code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from kilnjit._cpp import demangling
+from kilnjit._devices.cuda import runtime
+from kilnjit._devices.cuda.loader import CudaKernels, CudaLibrary
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.recipe import Recipe
+from kilnjit._system.elf import FUNCTION, OBJECT, read_elf
+from kilnjit.errors import LoadError
+
+T = TypeVar("T")
+
+
+def find(library: CudaLibrary, library_artifact: Artifact, artifact: Artifact, recipe: Recipe) -> SharedKernels | None:
+    """Return the library's copy of the artifact's kernels, or None unless it surely has them and their variables."""
+    elf = read_elf(library_artifact.binary)
+    if elf is None:
+        return None
+    # The two builds mangle private names differently, so the symbols are matched by how the source spells them.
+    offsets: dict[str, set[int]] = {}
+    for symbol in elf.symbols:
+        if symbol.section and symbol.type in (FUNCTION, OBJECT):
+            offsets.setdefault(demangling.readable(symbol.name), set()).add(symbol.value)
+    needed = [entry.symbol for entry in artifact.report.entries if not entry.problem]
+    needed += [variable.symbol for variable in artifact.report.variables if variable.is_state]
+    if any(len(offsets.get(demangling.readable(symbol), ())) != 1 for symbol in needed):
+        return None
+    addresses = {name: library.base + min(found) for name, found in offsets.items() if len(found) == 1}
+    return SharedKernels(artifact, recipe, library.handle, addresses)
+
+
+class SharedKernels(CudaKernels):
+    def __init__(self, artifact: Artifact, recipe: Recipe, library: int, addresses: dict[str, int]) -> None:
+        super().__init__(artifact, recipe)
+        self._library = library
+        self._addresses = addresses
+
+    def _function(self, symbol: str, device: int, context: int) -> int:
+        return self._ask(runtime.function, symbol) or super()._function(symbol, device, context)
+
+    def variable(self, symbol: str, device: int, context: int) -> tuple[int, int]:
+        return self._ask(runtime.variable, symbol) or super().variable(symbol, device, context)
+
+    def _ask(self, question: Callable[[int, int], T], symbol: str) -> T | None:
+        """Return the runtime's answer about a symbol, or None if the cubin's own copy will do."""
+        stand_in = self._addresses.get(demangling.readable(symbol))
+        if stand_in is None:  # No host function can name it.
+            return None
+        try:
+            return question(self._library, stand_in)
+        except runtime.RuntimeFailure as failure:
+            if failure.cannot_start:  # The host functions cannot reach any device variable either.
+                return None
+            raise LoadError(
+                f"the kernels of {self._recipe.label} cannot share its device variables with its host functions: "
+                f"{failure}."
+            ) from None

@@ -1,0 +1,1 @@
+"""Loads host code into this process."""

@@ -1,0 +1,1 @@
+"""Calls an operator with JAX's arrays, through XLA's FFI."""

@@ -1,0 +1,75 @@
+"""Writes the sizes and the numbers of one call as bytes, which travel with XLA's program or as its last operand.
+
+So the process keeps nothing for each distinct value. native/core/xla_values.cpp reads the bytes. Each number in them
+is a word of 64 bits, and they have these parts:
+
+1. The size of the memory that the arguments' targets need. A target is what an argument points to, such as text.
+2. For each buffer, its rank and its shape.
+3. For a kernel, its grid, block and cluster, and then smem, cooperative and pdl. A cluster of zeros stands for none.
+4. For each argument, its index and its packed bytes. Then follows -1, or its target's offset, size and bytes.
+"""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import struct
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from kilnjit import _core
+from kilnjit._model.signature import ADDRESS_SIZE, Signature
+
+_NO_TARGET = -1
+_TARGET_ALIGNMENT = 128  # Scratch::kAlign in native/core/scratch.h.
+_ADDRESS_KINDS = ("pointer", "span", "encoded")
+
+
+class Values(NamedTuple):
+    data: bytes
+    # For each argument and field, this says what `data` relies on. The registered step supplies a default or null
+    # (None), and keeps alive the memory at an address (in hex). An empty str means that `data` has it all.
+    kept: list[str | None]
+
+
+def of_call(bound: _core._BoundCall, shapes: Iterable[Sequence[int]]) -> Values:
+    signature = bound["signature"]
+    parts = [_words(len(shape), *shape) for shape in shapes]
+    if launch := bound["launch"]:
+        extents = (*launch["grid"], *launch["block"], *(launch["cluster"] or (0, 0, 0)))
+        parts.append(_words(*extents, launch["smem"], launch["cooperative"], launch["pdl"]))
+    kept: list[str | None] = []
+    storage_size = 0
+    for index, (value, packed) in enumerate(bound["arguments"]):
+        if value is None:
+            kept.append(None)
+        elif index >= len(signature.types):  # A field that holds an address. Its struct's bytes have that too.
+            kept.append(packed.hex())
+        elif (target := _target(signature, index, value, packed)) is not None:
+            kept.append("")
+            without_address = bytes(ADDRESS_SIZE) + packed[ADDRESS_SIZE:]
+            parts += [_words(index), without_address, _words(storage_size, len(target)), target]
+            storage_size += len(target) + -len(target) % _TARGET_ALIGNMENT
+        else:
+            kept.append(packed.hex() if signature.types[index].kind in _ADDRESS_KINDS else "")
+            parts += [_words(index), packed, _words(_NO_TARGET)]
+    return Values(_words(storage_size) + b"".join(parts), kept)
+
+
+def _words(*numbers: int) -> bytes:
+    return struct.pack(f"{len(numbers)}q", *numbers)
+
+
+def _target(signature: Signature, index: int, value: object, packed: bytes) -> bytes | None:
+    """Return the bytes that an argument points to, if a copy of them serves as well."""
+    kind = signature.types[index].kind
+    if kind not in _ADDRESS_KINDS:
+        return None
+    if isinstance(value, str | bytes):
+        return (value.encode() if isinstance(value, str) else value) + b"\0"
+    if kind == "span" and isinstance(value, array.array):
+        return bytes(value)
+    struct_size = dict(signature.struct_sizes).get(index)
+    if kind == "pointer" and struct_size is not None and isinstance(value, dict | tuple | list):
+        return ctypes.string_at(int.from_bytes(packed, "little"), struct_size)
+    return None

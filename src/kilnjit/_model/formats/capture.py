@@ -1,0 +1,320 @@
+"""The schema of a capture's `manifest.json`, and the checks that keep its paths and offsets within the capture."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kilnjit._model import languages
+from kilnjit._model.formats import json_codec
+from kilnjit._model.formats.recipe import StoredRecipe
+from kilnjit._model.formats.report import type_from_json
+from kilnjit._model.signature import Type
+from kilnjit._system.paths import is_inside
+
+FORMAT = 2
+READABLE_FORMATS = (1, 2)  # Version 1 lacks only the `fields` of an argument.
+MANIFEST_NAME = "manifest.json"
+SOURCES = "sources"  # This folder of a capture has the user's source files.
+TRITON_MANIFEST_NAME = "kernel_info.json"  # A capture that Triton-Ascend made has this file instead.
+# Device allocators promise this alignment. A replay keeps each address the same modulo this number.
+ALIGNMENT = 256
+
+# A manifest may name these targets. The target "triton" exists only in memory, for a capture that Triton-Ascend made.
+_STORED_TARGETS = ("host", "cuda_host", "npu_host", "kernel")
+_MEMORY_KINDS = ("host", "cuda", "managed", "npu")
+_ARGUMENT_ALIGNMENTS = (1, 2, 4, 8, 16, 32, 64, 128)
+_ADDRESS_SIZE = 8
+
+Extent = tuple[int, int, int]
+
+
+class Blob(NamedTuple):
+    """A binary file in the capture's folder."""
+
+    file: str
+    size: int
+    crc32: int | None
+
+
+class Region(NamedTuple):
+    """A contiguous range of memory. Arrays that overlap share one region."""
+
+    memory: str  # This is one of _MEMORY_KINDS.
+    size: int
+    remainder: int = 0  # This is the region's address modulo ALIGNMENT.
+    input: Blob | None = None
+    fill: str = "00"  # A region without an input is filled by repeating these bytes, which are given in hex.
+    symbol: str = ""  # This is set if the region is a variable of the binary, which provides the memory itself.
+
+
+class View(NamedTuple):
+    """An array within a region."""
+
+    name: str
+    region: int
+    offset: int  # The first element is at this offset in the region. The offset and the strides are in bytes.
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    written: bool
+    output: Blob | None = None
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """Return the offset of the array's lowest byte in the region, and its size in bytes, gaps included."""
+        if math.prod(self.shape) == 0:
+            return self.offset, 0
+        start = self.offset
+        size = self.itemsize
+        for count, stride in zip(self.shape, self.strides, strict=True):
+            first_to_last = (count - 1) * stride
+            start += min(first_to_last, 0)  # A negative stride puts elements before the first one.
+            size += abs(first_to_last)
+        return start, size
+
+    @property
+    def is_dense(self) -> bool:
+        """Say whether the array's elements fill its span, in any order of its axes."""
+        expected = self.itemsize
+        for stride, count in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if count > 1 and stride:
+                if stride != expected:
+                    return math.prod(self.shape) == 0
+                expected *= count
+        return True
+
+    def index_at(self, offset: int) -> tuple[int, ...]:
+        """Return the index of the element at, or just before, a byte offset from the start of the span."""
+        index = [0] * len(self.shape)
+        largest_stride_first = sorted(range(len(index)), key=lambda axis: -abs(self.strides[axis]))
+        for axis in largest_stride_first:
+            stride = self.strides[axis]
+            if stride == 0:
+                continue
+            last = self.shape[axis] - 1
+            steps = min(offset // abs(stride), last)
+            offset -= steps * abs(stride)
+            index[axis] = steps if stride > 0 else last - steps
+        return tuple(index)
+
+
+class TensorMap(NamedTuple):
+    """The arguments with which cuTensorMapEncodeTiled makes a tensor map again."""
+
+    type: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int
+    l2_promotion: int
+    oob_fill: int
+
+
+class Argument(NamedTuple):
+    name: str
+    type: str
+    # This is "value", "address", "tensor_map", "stream" or "ffts". An "address" argument has an address in its first
+    # 8 bytes. An "ffts" argument is supplied by the NPU.
+    kind: str
+    packed: str  # These are the bytes that C++ receives, in hex.
+    align: int = 1
+    region: int = 0  # An address, or a tensor map, points into this region at `offset`.
+    offset: int = 0
+    map: TensorMap | None = None
+    shown: str = ""  # This describes the value for people.
+    integer: int | None = None  # This is the value of an integer argument.
+    # These fields of a struct hold an address, a tensor map or a stream. Each replaces the bytes at its own `place`.
+    fields: tuple[Argument, ...] = ()
+    place: int = 0
+
+
+class Launch(NamedTuple):
+    grid: Extent
+    block: Extent = (1, 1, 1)
+    smem: int = 0
+    cluster: Extent | None = None
+    cooperative: bool = False
+    pdl: bool = False
+
+
+class StoredType(NamedTuple):
+    """The type of a function's result. The fields are documented in _model/signature.py."""
+
+    kind: str
+    text: str
+    dtype: str
+    size: int
+    align: int
+    const: bool = False
+    rank: int = 0
+
+    @staticmethod
+    def of(type: Type) -> StoredType:
+        size = type.packed_size if type.kind == "encoded" else type.size
+        return StoredType(type.kind, type.text, type.dtype, size, type.align, type.const, type.rank)
+
+    def to_type(self) -> Type:
+        return type_from_json(self._asdict())
+
+
+class NoteKind(enum.StrEnum):
+    """What a note says about a capture."""
+
+    INCOMPARABLE = "incomparable"  # The call may have an output that a replay cannot see.
+    UNFOLLOWED = "unfollowed"  # An argument may hold addresses of memory that was not saved.
+    FRESH_STATE = "fresh state"  # The library's variables were not saved.
+    OTHER = "other"
+
+
+class Manifest(NamedTuple):
+    name: str  # This is the name by which the entry point is requested from a Library.
+    signature: str
+    target: str
+    device: str
+    binary: Blob
+    symbol: str
+    result: StoredType
+    arguments: tuple[Argument, ...]
+    regions: tuple[Region, ...]
+    views: tuple[View, ...]
+    launch: Launch | None = None
+    # The recipe's folders are relative to the SOURCES folder, which also has the text of its sources.
+    recipe: StoredRecipe | None = None
+    sources: tuple[str, ...] = ()
+    # These folders, within SOURCES, have the libraries from the recipe's run paths.
+    run_paths: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # Each note tells the user about something that could not be captured.
+    outcome: str = "unfinished"  # This is "unfinished", "returned" or "failed".
+    returned: str | None = None  # This is the call's result as text, or its error.
+    note_kinds: tuple[str, ...] = ()  # This has the NoteKind of each note.
+    success: int | None = None  # An operator takes the result for a status, and any other value for a failure.
+
+    def blobs(self) -> Iterator[Blob]:
+        yield self.binary
+        for region in self.regions:
+            if region.input:
+                yield region.input
+        for view in self.views:
+            if view.output:
+                yield view.output
+
+
+def from_json(data: object) -> Manifest:
+    """Load and check a manifest. Damaged data raises a ValueError or an IndexError."""
+    manifest = json_codec.load(Manifest, data)
+    if len(manifest.note_kinds) != len(manifest.notes):
+        manifest = manifest._replace(note_kinds=tuple(map(_kind_from_wording, manifest.notes)))
+    _check(manifest)
+    return manifest
+
+
+def _kind_from_wording(note: str) -> NoteKind:
+    """Infer a note's kind from its text, for a capture from the first release, which stored no `note_kinds`."""
+    if "raw address" in note or "not compared" in note:
+        return NoteKind.INCOMPARABLE
+    if "not followed" in note:
+        return NoteKind.UNFOLLOWED
+    if "start afresh" in note:
+        return NoteKind.FRESH_STATE
+    return NoteKind.OTHER
+
+
+def _check(manifest: Manifest) -> None:
+    _check_paths(manifest)
+    _check_target(manifest)
+    _check_recipe(manifest.recipe)
+    _check_result(manifest)
+    for region in manifest.regions:
+        _check_region(region)
+        if region.symbol and manifest.target != "kernel":
+            raise ValueError("a host function's region is a variable")
+    for view in manifest.views:
+        _check_view(view, manifest.regions)
+    for argument in manifest.arguments:
+        _check_argument(argument, manifest.regions)
+
+
+def _check_paths(manifest: Manifest) -> None:
+    paths = [blob.file for blob in manifest.blobs()]
+    paths += manifest.sources
+    paths += manifest.run_paths
+    if manifest.recipe:
+        paths += manifest.recipe.roots
+    for path in paths:
+        if not is_inside(path):
+            raise ValueError(f"the path {path!r} leads out of the capture")
+
+
+def _check_target(manifest: Manifest) -> None:
+    is_kernel = manifest.target == "kernel"
+    has_launch = manifest.launch is not None
+    if manifest.target not in _STORED_TARGETS or is_kernel != has_launch:
+        raise ValueError("its target is unknown")
+
+
+def _check_recipe(recipe: StoredRecipe | None) -> None:
+    if recipe is None or not 0 <= recipe.home < len(recipe.sources):
+        raise ValueError("it has no recipe")
+    if recipe.backend not in languages.backends():
+        raise ValueError("its back end is unknown")
+    if any(source.lang not in languages.LANGUAGES for source in recipe.sources):
+        raise ValueError("a source's language is unknown")
+
+
+def _check_result(manifest: Manifest) -> None:
+    if manifest.outcome != "returned" or manifest.returned is None or manifest.result.kind == "text":
+        return
+    if not _is_number(manifest.returned, manifest.result.kind):
+        raise ValueError("its result is not a number")
+
+
+def _check_region(region: Region) -> None:
+    if region.size < 0 or not 0 <= region.remainder < ALIGNMENT or not bytes.fromhex(region.fill):
+        raise ValueError("a region is wrong")
+    if region.memory not in _MEMORY_KINDS:
+        raise ValueError("a region's memory is unknown")
+    if region.input is None or region.input.size != region.size:
+        raise ValueError("an input is not of its region's size")
+
+
+def _check_view(view: View, regions: tuple[Region, ...]) -> None:
+    start, size = view.span
+    has_negative_field = min(view.itemsize, view.region, *view.shape) < 0
+    is_in_region = not has_negative_field and 0 <= start <= start + size <= regions[view.region].size
+    output_fits = view.output is None or view.output.size == size
+    if not (is_in_region and output_fits):
+        raise ValueError(f"{view.name} does not fit its memory")
+
+
+def _check_argument(argument: Argument, regions: tuple[Region, ...]) -> None:
+    size = len(bytes.fromhex(argument.packed))
+    if size == 0 or argument.align not in _ARGUMENT_ALIGNMENTS:
+        raise ValueError(f"{argument.name} has a wrong size")
+    if argument.kind in ("address", "tensor_map"):
+        if size < _ADDRESS_SIZE or not 0 <= argument.offset <= regions[argument.region].size:
+            raise ValueError(f"{argument.name} leads nowhere")
+    elif argument.kind not in ("value", "stream"):
+        raise ValueError(f"{argument.name} is of an unknown kind")
+    needs_map = argument.kind == "tensor_map"
+    has_map = argument.map is not None
+    if needs_map != has_map:
+        raise ValueError(f"{argument.name} has a wrong tensor map")
+    for field in argument.fields:
+        _check_argument(field, regions)
+        if not 0 <= field.place <= size - len(bytes.fromhex(field.packed)):
+            raise ValueError(f"{field.name} is outside its struct")
+
+
+def _is_number(text: str, kind: str) -> bool:
+    if kind == "integer" and text in ("True", "False"):
+        return True
+    parse = int if kind == "integer" else complex
+    try:
+        parse(text)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,32 @@
+"""The schema of a record: one line of JSON for each recipe that a run used, and for each tuning choice."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import NamedTuple
+
+from kilnjit._model.formats.recipe import StoredRecipe
+
+FORMAT = 1
+LINE_START = b'{"format": '
+
+
+class RecordedFolder(NamedTuple):
+    """The ways to find a folder again, on this machine or another."""
+
+    path: str  # This is the absolute path at the time of recording.
+    from_record: str  # This is the path relative to the record's own folder.
+    from_work: str = ""  # This is the path relative to the run's working folder.
+    in_site: str | None = None  # This is the path relative to one of `site_folders()`, if the folder is below one.
+
+
+class RecordedBuild(NamedTuple):
+    # A source's text is stored only if it has no lasting file. The other sources are read when the recipe is built.
+    recipe: StoredRecipe
+    places: tuple[RecordedFolder, ...]  # There is one for each of the recipe's roots.
+
+
+def site_folders() -> list[str]:
+    """Return the folders of sys.path that hold installed packages."""
+    return [os.path.abspath(path) for path in sys.path if os.path.basename(path) in ("site-packages", "dist-packages")]

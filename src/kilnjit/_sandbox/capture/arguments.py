@@ -1,0 +1,212 @@
+"""Describes the arguments of a bound call for a capture, and lists the arrays that they point to."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import reprlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from kilnjit import _core
+from kilnjit._call import callbacks
+from kilnjit._call.exporters import is_array
+from kilnjit._call.plan import dlpack_kind
+from kilnjit._cpp import templates
+from kilnjit._devices.device import Device
+from kilnjit._model import numbers
+from kilnjit._model.formats.capture import Argument, NoteKind, TensorMap, View
+from kilnjit._model.signature import ADDRESS_SIZE, Field, Signature, Type
+from kilnjit.errors import CaptureError
+
+_BYREF_TYPE = type(ctypes.byref(ctypes.c_int()))
+_STARTS_WITH_ADDRESS = ("pointer", "tensor", "span", "encoded")
+
+
+class Array(NamedTuple):
+    """An array as the call core describes it. The core names these fields, in native/python/inspection.cpp."""
+
+    address: int
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    memory: str
+    device: int
+    map: TensorMap | None
+
+    @property
+    def is_contiguous(self) -> bool:
+        pairs = zip(self.shape, self.strides, contiguous_strides(self.shape, self.itemsize), strict=True)
+        return all(stride == dense for size, stride, dense in pairs if size > 1)
+
+    def view(self, name: str = "", written: bool = False) -> View:
+        """Return the array as a view whose offset is its address."""
+        return View(name, 0, self.address, self.dtype, self.itemsize, self.shape, self.strides, written)
+
+
+class Note(NamedTuple):
+    """A remark on something that a capture lacks."""
+
+    kind: NoteKind
+    text: str
+
+
+class UnplacedView(NamedTuple):
+    """An array that has no region yet."""
+
+    view: View  # Its offset is still an absolute address.
+    memory: str
+
+
+def describe(value: object) -> Array | None:
+    """Return the address and layout of an array, or None if the value is not an array."""
+    fields = _core.describe(value)
+    if fields is None:
+        return None
+    if fields["map"]:
+        fields["map"] = TensorMap(**fields["map"])
+    if fields["strides"] is None:
+        fields["strides"] = contiguous_strides(fields["shape"], fields["itemsize"])
+    return Array(**fields)
+
+
+class ArgumentReader:
+    def __init__(self, device: Device, is_kernel: bool) -> None:
+        self._device = device
+        self._is_kernel = is_kernel
+        self.notes: list[Note] = []
+        self.views: list[UnplacedView] = []
+        self.may_hold_addresses: set[str] = set()  # The names of views.
+        self._string_buffers: list[object] = []  # These are kept alive until they have been saved.
+
+    def read(self, declared: Signature, planned: Signature, given: Sequence[tuple[Any, bytes]]) -> list[Argument]:
+        """Describe each argument. `given` is as `Step._describe` returns it, for the signature `planned`."""
+        count = len(declared.types)
+        struct_sizes = dict(planned.struct_sizes)
+        given_fields = list(zip(planned.fields, given[count:], strict=False))
+        arguments = []
+        for index, type in enumerate(declared.types):
+            name = declared.label(index)
+            value, packed = given[index]
+            if index not in struct_sizes or not isinstance(value, dict | tuple | list | int):
+                arguments.append(self._describe_argument(name, type, value, packed))
+                continue
+            own_fields = [(field, *pair) for field, pair in given_fields if field.owner == index]
+            if type.kind == "record":
+                arguments.append(self._describe_struct(name, type, packed, own_fields))
+            elif self._is_kernel or any(any(field_bytes) for _, _, field_bytes in own_fields):
+                raise CaptureError(f"{name} points to a struct that kilnjit has built with addresses, or on the device")
+            else:
+                memory = (ctypes.c_uint8 * struct_sizes[index]).from_address(int.from_bytes(packed, "little"))
+                arguments.append(self._describe_argument(name, type._replace(dtype="byte"), memory, packed))
+        return arguments
+
+    def _note(self, kind: NoteKind, text: str) -> None:
+        self.notes.append(Note(kind, text))
+
+    def _describe_struct(
+        self, name: str, type: Type, packed: bytes, given_fields: Sequence[tuple[Field, Any, bytes]]
+    ) -> Argument:
+        """Describe a struct that was given by its fields. The addresses in it differ in each run, and are cleared."""
+        stable_bytes = bytearray(packed)
+        fields = []
+        for field, value, field_bytes in given_fields:
+            # A field with no value is null, or is part of an inner struct's bytes, or shares a union with another.
+            if value is None:
+                if any(field_bytes):
+                    self._note(NoteKind.UNFOLLOWED, f"{field.label} may hold an address, which was not followed.")
+                continue
+            described = self._describe_argument(field.label, field.type, value, field_bytes)
+            fields.append(described._replace(place=field.offset))
+            stable_bytes[field.offset : field.offset + len(field_bytes)] = bytes(len(field_bytes))
+        shown = f"{len(packed)} bytes"
+        return Argument(name, type.text, "value", stable_bytes.hex(), type.align, shown=shown, fields=tuple(fields))
+
+    def _describe_argument(self, name: str, type: Type, value: Any, packed: bytes) -> Argument:
+        """Describe an argument. An address of no known array gets the kind "raw" for now."""
+        if dlpack_kind(type) and is_array(getattr(value, "value", value)):
+            raise CaptureError(f"{name} is a DLTensor, whose shape and strides a replay could not find")
+        align = ADDRESS_SIZE if type.kind in _STARTS_WITH_ADDRESS else type.align
+        if type.kind == "encoded":
+            packed = packed[:ADDRESS_SIZE]
+            if _holds_addresses(type):
+                self._note(NoteKind.UNFOLLOWED, f"the elements of {name} may hold addresses, which were not followed.")
+        if type.kind in numbers.NUMBER_KINDS and (value is None or isinstance(value, str)):
+            value = numbers.unpack(type, packed)  # It is a default, or the name of an enumerator.
+        argument = Argument(name, type.text, "value", packed.hex(), align)
+        if isinstance(value, _core.pointer | _core.strided):
+            value = value.value
+        if type.kind == "record":
+            if type.align >= ADDRESS_SIZE and any(packed):
+                self._note(NoteKind.UNFOLLOWED, f"{name} is a struct. If it holds addresses, they were not followed.")
+            return argument._replace(shown=f"{len(packed)} bytes")
+        if type.kind == "integer":
+            return argument._replace(shown=reprlib.repr(value), integer=int(value))
+        if type.kind not in (*_STARTS_WITH_ADDRESS, "tensor_map", "stream"):
+            return argument._replace(shown=reprlib.repr(value))
+
+        address = int.from_bytes(packed[:ADDRESS_SIZE], "little")
+        if type.kind in ("pointer", "span") and not address and value is not _core.CURRENT_STREAM:
+            return argument._replace(shown="null")
+        if type.dtype == "function" and callbacks.is_callback(address):
+            raise CaptureError(f"{name} is a Python function, which a replay could not call")
+        if value is None and type.dtype == "char" and type.const:
+            value = ctypes.string_at(address)  # It is a default.
+        if array := self._array_behind(type, value, address):
+            self._add_array(name, type, array)
+            if array.map:
+                return argument._replace(kind="tensor_map", map=array.map)
+            return argument._replace(kind="address")
+        if _is_stream(name, type, value):
+            if value is not _core.CURRENT_STREAM:
+                self._device.note_stream_argument(address)
+            return argument._replace(kind="stream", packed=bytes(ADDRESS_SIZE).hex(), shown="a stream")
+        return argument._replace(kind="raw", offset=address)
+
+    def _array_behind(self, type: Type, value: Any, address: int) -> Array | None:
+        """Return the array that an argument points to, or None for a stream or for memory of unknown size."""
+        if type.kind == "stream" or isinstance(value, ctypes._Pointer):
+            return None
+        if isinstance(value, str | ctypes.c_char_p) or (
+            isinstance(value, bytes) and type.dtype == "char" and type.kind != "span"
+        ):
+            text: Any = value.encode() if isinstance(value, str) else getattr(value, "value", value)
+            buffer = ctypes.create_string_buffer(text)  # This copy includes the final NUL.
+            self._string_buffers.append(buffer)
+            return describe(buffer)
+        array = describe(getattr(value, "_obj", None) if isinstance(value, _BYREF_TYPE) else value)
+        if array is None or array.address == address or array.map:
+            return array
+        # The call received another address than the array's. That is right only for pinned memory passed to a kernel.
+        is_pinned = array.memory == "host" and self._is_kernel and not isinstance(value, ctypes.c_void_p)
+        return array if is_pinned else None
+
+    def _add_array(self, name: str, type: Type, array: Array) -> None:
+        holds_structs = type.dtype in ("struct", "object", "library_class") and not array.map
+        structs_may_hold_addresses = holds_structs and type.align >= ADDRESS_SIZE
+        if structs_may_hold_addresses or "address" in (array.dtype, type.dtype):
+            self.may_hold_addresses.add(name)
+            self._note(NoteKind.UNFOLLOWED, f"the elements of {name} may hold addresses, which were not followed.")
+        self.views.append(UnplacedView(array.view(name, written=not type.const), array.memory))
+
+
+def contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """Return the strides of a C-contiguous array, in bytes."""
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _is_stream(name: str, type: Type, value: object) -> bool:
+    if type.kind == "stream":
+        return True
+    if type.dtype != "void":
+        return False
+    # A void* parameter takes stream objects too. Only the parameter's name shows that a plain number is a stream.
+    is_stream_object = not isinstance(value, int) and describe(value) is None
+    return is_stream_object or templates.is_stream("void*", name)
+
+
+def _holds_addresses(container: Type) -> bool:
+    if container.kind == "encoded":
+        return any(map(_holds_addresses, container.elements))
+    return container.kind == "pointer" or (container.kind == "record" and container.align >= ADDRESS_SIZE)

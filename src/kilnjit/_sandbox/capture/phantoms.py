@@ -1,0 +1,58 @@
+"""Defines the Phantom, an array that can be bound to a call for the sandbox without having any memory."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Sequence
+from typing import Self
+
+from kilnjit._call.exporters import DEVICE_TYPES, ArrayDescription
+from kilnjit._model.dtypes import DTYPE_SIZES
+from kilnjit._sandbox.capture.arguments import Array, contiguous_strides
+
+# Phantoms take turns at these addresses. Linux maps nothing this high, unless a program asks for that address.
+_ADDRESSES = range(1 << 52, 1 << 53, 1 << 40)
+_addresses = itertools.cycle(_ADDRESSES)
+
+
+def new_address() -> int:
+    """Return an address with room for an array on either side."""
+    return next(_addresses) + _ADDRESSES.step // 2
+
+
+def has_memory(address: int) -> bool:
+    return not _ADDRESSES.start <= address < _ADDRESSES.stop
+
+
+class Phantom:
+    """With the address of an `owner`, it stands for that array. An operator's outputs for it are phantoms too."""
+
+    def __init__(self, array: Array, owner: object = None) -> None:
+        self.array = array
+        self.dtype = array.dtype
+        self.device = array.device
+        self.owner = owner
+        layout = struct.pack(f"{2 * len(array.shape)}q", *array.shape, *array.strides)
+        device_type = DEVICE_TYPES[array.memory]
+        self.kilnjit_description = ArrayDescription(
+            array.address, array.dtype, array.itemsize, layout, device_type, array.device
+        )
+
+    def __setitem__(self, index: object, value: object) -> None:
+        """An operator fills its contiguous copies in this way. A phantom has nothing to fill."""
+
+    # The rest is as much of the array API as `outputs.empty` needs.
+    def __array_namespace__(self) -> Self:
+        return self
+
+    def __getattr__(self, dtype: str) -> str:
+        if dtype not in DTYPE_SIZES:
+            raise AttributeError(dtype)
+        return dtype
+
+    def empty(self, shape: Sequence[int], dtype: str, device: int) -> Phantom:
+        itemsize = DTYPE_SIZES.get(dtype, self.array.itemsize)
+        address = new_address()
+        strides = contiguous_strides(tuple(shape), itemsize)
+        return Phantom(Array(address, dtype, itemsize, tuple(shape), strides, self.array.memory, device, None))

@@ -1,0 +1,317 @@
+"""Writes one bound call into a folder: its code and inputs before it runs, and its outputs afterwards."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from kilnjit import _core, _toolchains
+from kilnjit._model import relocation, template_args
+from kilnjit._model.artifact import Artifact, EntryPoint
+from kilnjit._model.formats.capture import (
+    ALIGNMENT,
+    SOURCES,
+    Argument,
+    Blob,
+    Launch,
+    Manifest,
+    NoteKind,
+    Region,
+    StoredType,
+    View,
+)
+from kilnjit._model.formats.recipe import StoredRecipe
+from kilnjit._model.recipe import LINK_PREFIX, TEXT_FOLDER, Recipe
+from kilnjit._sandbox.capture import folder as capture_folder
+from kilnjit._sandbox.capture import transfer
+from kilnjit._sandbox.capture.arguments import ArgumentReader, Note
+from kilnjit._sandbox.capture.transfer import Span
+from kilnjit._system import file_state, paths, settings
+from kilnjit.errors import CaptureError
+
+MAX_FILE_BYTES = 64 << 20  # A larger header or linked library is taken to belong to the system, and is not saved.
+VARIABLE_PREFIX = "::"  # The view of a kernel's global variable is named by this prefix and the variable's name.
+RAW_PREFIX = "*"  # The view of the memory around a raw address is named by this prefix and the parameter's name.
+POISON = "ff"  # An output starts with these bytes where it has no input. They are a NaN in most dtypes.
+_MAX_VARIABLES_IN_NOTE = 8
+
+
+def result_text(type: StoredType, result: object) -> str | None:
+    """Return a call's result as text, or None if it cannot be compared.
+
+    An address differs in each process, and so may the padding of a struct.
+    """
+    return repr(result) if type.kind in ("integer", "real", "complex", "text") else None
+
+
+class StagedCall(NamedTuple):
+    """A call that is ready for a sandbox, which knows nothing of operators."""
+
+    snapshot: Snapshot
+    array_names: dict[str, str]  # For each view that is one of an operator's arrays, this has the array's name.
+    scratch_views: tuple[str, ...] = ()
+
+    def name_of(self, view_name: str) -> str:
+        return self.array_names.get(view_name, view_name)
+
+
+class Snapshot:
+    """Saves one call. Use `prepare` and `save_inputs` before the call, and `save_outputs` or `save_failure` after."""
+
+    def __init__(self, step: _core.Step, follows_raw_addresses: bool = False) -> None:
+        """With `follows_raw_addresses`, the memory around an address of unknown extent is saved too."""
+        self._follows_raw_addresses = follows_raw_addresses
+        self.step = step
+        call = step._describe()
+        self.callable = call["callable"]
+        self.variant = call["variant"]
+        self._given_arguments = call["arguments"]  # Each is a Python value and the bytes that C++ receives for it.
+        device_index = call["device"]
+        origin = self.callable._origin(device_index if device_index >= 0 else None)
+        if not origin:
+            raise CaptureError("its library was not built by kilnjit")
+        self.origin: tuple[Recipe, Artifact, EntryPoint] = origin
+        self._recipe, self._artifact, entry = origin
+        self._signature = entry.signature
+        self.device = _toolchains.open_device(call["target"], device_index, call["stream"])
+        self._planned_signature = call["signature"]
+        self._reader = ArgumentReader(self.device, is_kernel=bool(call["launch"]))
+        self.notes = self._reader.notes
+        self.may_hold_addresses = self._reader.may_hold_addresses
+        self._region_addresses: list[int] = []
+        self._filled_regions: set[int] = set()
+        binary = self._artifact.binary
+        self.manifest = Manifest(
+            name=template_args.join_name(entry.name, "", entry.overload),
+            signature=str(entry.signature),
+            target=call["target"],
+            device="",
+            binary=Blob(f"binary{self._artifact.suffix}", len(binary), zlib.crc32(binary)),
+            symbol=entry.symbol,
+            result=StoredType.of(entry.signature.result),
+            arguments=(),
+            regions=(),
+            views=(),
+            launch=Launch(**call["launch"]) if call["launch"] else None,
+            success=self.variant.success if self.variant else None,
+        )
+
+    def prepare(self) -> int:
+        """Work out what to save, and return its size in bytes."""
+        self.device.within(self._describe_call)
+        input_bytes = sum(region.size for region in self.manifest.regions)
+        output_spans = [view.span for view in self.manifest.views if view.written]
+        output_bytes = sum(size for _, size in output_spans)
+        return self.manifest.binary.size + input_bytes + output_bytes
+
+    def save_inputs(self, folder: str) -> None:
+        regions = self.device.within(lambda: self._save_regions(folder))
+        self.manifest = self.manifest._replace(regions=regions)
+        self._save_code(folder)
+        capture_folder.write(folder, self.manifest)
+
+    def for_this_machine(self, binary: Blob) -> Manifest:
+        """Return the manifest for a sandbox, which needs no sources. Its regions have no inputs yet."""
+        sources = tuple(source._replace(text=b"") for source in self._recipe.sources)
+        return self.manifest._replace(
+            binary=binary,
+            recipe=StoredRecipe.of(self._recipe._replace(sources=sources)),
+            notes=tuple(note.text for note in self.notes),
+            note_kinds=tuple(note.kind for note in self.notes),
+        )
+
+    def is_filled(self, region: int) -> bool:
+        """Say whether a region is an output, whose content before the call does not matter."""
+        return region in self._filled_regions
+
+    def place_of(self, address: int) -> tuple[int, int] | None:
+        """Return the region that has an address, and the offset in it."""
+        for index, (start, region) in enumerate(zip(self._region_addresses, self.manifest.regions, strict=True)):
+            if start <= address < start + region.size:
+                return index, address - start
+        return None
+
+    def add_region(self, region: Region, view: View, address: int) -> None:
+        view = view._replace(region=len(self.manifest.regions))
+        self.manifest = self.manifest._replace(
+            regions=(*self.manifest.regions, region), views=(*self.manifest.views, view)
+        )
+        self._region_addresses.append(address)
+
+    def declare_uses(self, written: Collection[str], fills: Mapping[str, str]) -> None:
+        """Say which views are written, as an operator knows better than the C++ types do.
+
+        `fills` has the bytes, in hex, with which each output starts. An output that overlaps an input keeps its own.
+        """
+        views = tuple(view._replace(written=view.name in written) for view in self.manifest.views)
+        regions = list(self.manifest.regions)
+        for index, region in enumerate(regions):
+            wanted = {fills.get(view.name) for view in views if view.region == index}
+            if len(wanted) == 1 and (fill := wanted.pop()):
+                regions[index] = region._replace(fill=fill)
+                self._filled_regions.add(index)
+        self.manifest = self.manifest._replace(views=views, regions=tuple(regions))
+
+    def save_outputs(self, folder: str, result: object) -> None:
+        views = self.device.within(lambda: self._save_written_views(folder))
+        if self.variant and isinstance(result, tuple) and result:  # An operator's step may return its outputs first.
+            result = result[-1]
+        returned = result_text(self.manifest.result, result)
+        self.manifest = self.manifest._replace(views=views, outcome="returned", returned=returned)
+        capture_folder.write(folder, self.manifest)
+
+    def save_failure(self, folder: str, error: BaseException) -> None:
+        capture_folder.write(folder, self.manifest._replace(outcome="failed", returned=str(error)))
+
+    def span(self, region: int, start: int, size: int) -> Span:
+        """Return the caller's own memory for a part of a region."""
+        return Span(self.device, self.manifest.regions[region].memory, self._region_addresses[region] + start, size)
+
+    def note(self, kind: NoteKind, text: str) -> None:
+        self.notes.append(Note(kind, text))
+
+    def _describe_call(self) -> None:
+        """Fill in the manifest's device, arguments, regions and views."""
+        if self.device.is_recording_a_graph():
+            raise CaptureError("a CUDA graph is being captured")
+        arguments = self._reader.read(self._signature, self._planned_signature, self._given_arguments)
+        if self.manifest.result.kind == "encoded":
+            self.note(NoteKind.INCOMPARABLE, f"its result is a {self.manifest.result.text}, which is not compared.")
+        if self.manifest.result.kind == "record":
+            self.note(NoteKind.INCOMPARABLE, "its result is a struct, which is not compared.")
+        regions, views = self._group_into_regions()
+        self._add_variables(regions, views)
+        arguments = [self._relative_to_region(argument, regions, views) for argument in arguments]
+        self.manifest = self.manifest._replace(
+            device=self.device.name(), arguments=tuple(arguments), regions=tuple(regions), views=tuple(views)
+        )
+
+    def _group_into_regions(self) -> tuple[list[Region], list[View]]:
+        """Give each group of overlapping arrays one region. Return the regions, and each array's view of its region."""
+        regions: list[Region] = []
+        placed = {}
+        addresses = self._region_addresses
+        for view, memory in sorted(self._reader.views, key=lambda item: (item.memory, item.view.span)):
+            start, size = view.span
+            last = regions[-1] if regions else None
+            # Arrays that touch but do not overlap stay apart, so that a sanitizer can see an overrun into the next.
+            if last and last.memory == memory and start < addresses[-1] + last.size:
+                regions[-1] = last._replace(size=max(last.size, start + size - addresses[-1]))
+            else:
+                regions.append(Region(memory, size, remainder=start % ALIGNMENT))
+                addresses.append(start)
+            placed[view.name] = view._replace(region=len(regions) - 1, offset=view.offset - addresses[-1])
+        return regions, [placed[item.view.name] for item in self._reader.views]
+
+    def _add_variables(self, regions: list[Region], views: list[View]) -> None:
+        """Add a region and a view for each writable global variable of a kernel. Host code only gets a note."""
+        variables = [(name, symbol) for name, symbol, writable in self._artifact.report.variables if writable]
+        if variables and self.manifest.target != "kernel":
+            names = ", ".join(name for name, _ in variables[:_MAX_VARIABLES_IN_NOTE])
+            self.note(NoteKind.FRESH_STATE, f"its library's variables start afresh in a replay: {names}.")
+            return
+        for name, symbol in variables:
+            variable = self.callable.symbol(name, device=self.device.index)
+            view = View(
+                name=VARIABLE_PREFIX + name,
+                region=len(regions),
+                offset=0,
+                dtype="uint8",
+                itemsize=1,
+                shape=(variable.size,),
+                strides=(1,),
+                written=True,
+            )
+            views.append(view)
+            regions.append(Region("cuda", variable.size, symbol=symbol))
+            self._region_addresses.append(variable._address)
+
+    def _relative_to_region(self, argument: Argument, regions: list[Region], views: list[View]) -> Argument:
+        """Return the argument with its address expressed as a region and an offset.
+
+        A raw address can be followed only if it points into memory that is saved anyway.
+        """
+        if argument.fields:
+            fields = [self._relative_to_region(field, regions, views) for field in argument.fields]
+            return argument._replace(fields=tuple(fields))
+        if argument.kind in ("address", "tensor_map"):
+            view = next(view for view in views if view.name == argument.name)
+            return argument._replace(region=view.region, offset=view.offset)
+        if argument.kind != "raw":
+            return argument
+        address = argument.offset
+        for index, (start, region) in enumerate(zip(self._region_addresses, regions, strict=True)):
+            if start <= address < start + region.size:
+                return argument._replace(kind="address", region=index, offset=address - start)
+        if self._follows_raw_addresses and (around := self.device.memory_around(address)):
+            memory, start, size = around
+            name = RAW_PREFIX + argument.name
+            views.append(View(name, len(regions), 0, "uint8", 1, (size,), (1,), written=True))
+            regions.append(Region(memory, size, remainder=start % ALIGNMENT))
+            self._region_addresses.append(start)
+            return argument._replace(kind="address", region=len(regions) - 1, offset=address - start)
+        self.note(NoteKind.INCOMPARABLE, f"{argument.name} is a raw address, which was not followed.")
+        return argument._replace(kind="value", offset=0, shown=f"{address:#x}")
+
+    def _save_regions(self, folder: str) -> tuple[Region, ...]:
+        self.device.synchronize()
+        regions = []
+        for index, region in enumerate(self.manifest.regions):
+            blob = transfer.save(self.span(index, 0, region.size), folder, f"input-{index}.bin")
+            regions.append(region._replace(input=blob))
+        return tuple(regions)
+
+    def _save_written_views(self, folder: str) -> tuple[View, ...]:
+        self.device.synchronize()
+        views = []
+        for index, view in enumerate(self.manifest.views):
+            if view.written:
+                blob = transfer.save(self.span(view.region, *view.span), folder, f"output-{index}.bin")
+                view = view._replace(output=blob)
+            views.append(view)
+        return tuple(views)
+
+    def _save_code(self, folder: str) -> None:
+        """Write the binary and the user's files, and put the recipe and the notes in the manifest."""
+        header_path = settings.read().header_path
+        files = self._read_user_files(header_path)
+        recipe = _with_header_folders(self._recipe, header_path, files)
+        layout = relocation.relative_layout(recipe, [path for path in files if not path.startswith(TEXT_FOLDER)])
+        saved_paths = {path: layout.files.get(path, os.path.basename(path)) for path in files}
+        paths.write_tree(f"{folder}/{SOURCES}", {saved_paths[path]: data for path, data in files.items()})
+        paths.write_tree(folder, {self.manifest.binary.file: self._artifact.binary})
+
+        sources_without_text = tuple(source._replace(text=b"") for source in recipe.sources)
+        saved_roots = dict(zip(recipe.roots, layout.roots, strict=True))
+        self.manifest = self.manifest._replace(
+            recipe=StoredRecipe.of(recipe._replace(roots=layout.roots, sources=sources_without_text)),
+            sources=tuple(saved_paths[source.path] for source in recipe.sources if source.text),
+            run_paths=tuple(saved_roots.get(path, ".") for path in recipe.run_paths),
+            notes=tuple(note.text for note in self.notes),
+            note_kinds=tuple(note.kind for note in self.notes),
+        )
+
+    def _read_user_files(self, header_path: Sequence[str]) -> dict[str, bytes]:
+        """Return the contents of the user's sources, headers and libraries, by their paths in the build."""
+        files = {source.path: source.text for source in self._recipe.sources if source.text}
+        for path, state in self._artifact.inputs.items():
+            real_path = paths.resolve(path, self._artifact.links)
+            if not (file_state.is_content(state) and relocation.is_user_file(path, self._recipe, header_path)):
+                continue
+            if file_state.digest_file(real_path) != state:
+                self.note(NoteKind.OTHER, f"{real_path} is missing, or has changed since the build, and was left out.")
+            elif os.path.getsize(real_path) <= MAX_FILE_BYTES:
+                with open(real_path, "rb") as file:
+                    files[path] = file.read()
+        return files
+
+
+def _with_header_folders(recipe: Recipe, header_path: Sequence[str], files: Collection[str]) -> Recipe:
+    """Return the recipe with an include folder of its own for each folder of CPATH that supplied one of the files."""
+    for folder in header_path:
+        if any(path.startswith(f"{folder}/") for path in files):
+            flag = f"-I{LINK_PREFIX}{len(recipe.roots)}"
+            recipe = recipe._replace(roots=(*recipe.roots, folder), preprocessor=(*recipe.preprocessor, flag))
+    return recipe

@@ -1,0 +1,146 @@
+"""Adds to a snapshot what its call reaches indirectly: its library's variables, and memory behind stored addresses."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kilnjit._cpp.host_image import Definition, HostImage
+from kilnjit._devices.device import Extent
+from kilnjit._model import template_args
+from kilnjit._model.formats.capture import ALIGNMENT, Region, View
+from kilnjit._model.signature import ADDRESS_SIZE
+from kilnjit._sandbox.capture import phantoms, transfer
+from kilnjit._sandbox.capture.snapshot import RAW_PREFIX, VARIABLE_PREFIX, Snapshot
+from kilnjit._system import elf
+from kilnjit._variables.images import image_of
+from kilnjit._variables.instance import Instance, has_variables
+from kilnjit.errors import CaptureError
+
+_MAX_TABLE_BYTES = 1 << 20  # A larger array is not searched for addresses.
+_PLAUSIBLE_ADDRESSES = range(1 << 32, 1 << 56)
+_MAX_MISSES = 64  # An array with this many plausible words that lead nowhere holds numbers.
+_HOST_REACH_BYTES = 64 << 20  # A mapping on the host can hold a whole heap, so only this much of it is taken.
+
+
+class Pointer(NamedTuple):
+    """An address that is stored in one region, and leads into another."""
+
+    region: int
+    offset: int
+    target: int
+    target_offset: int
+
+
+class _Stored(NamedTuple):
+    table: View
+    offset: int  # In the table's region.
+    address: int
+    allocation: Extent
+
+
+def stored_addresses(snapshot: Snapshot) -> list[_Stored]:
+    """Return each word in the call's arrays and variables that is an address of this process."""
+    views = [view for view in snapshot.manifest.views if not snapshot.is_filled(view.region)]
+    return snapshot.device.within(lambda: [stored for view in views for stored in _addresses_in(view, snapshot)])
+
+
+def follow_addresses(snapshot: Snapshot) -> tuple[Pointer, ...]:
+    """Add a region for each allocation that a stored address leads into, unless it leads into an argument."""
+    found = stored_addresses(snapshot)
+    by_allocation: dict[Extent, list[_Stored]] = {}
+    for stored in found:
+        if not snapshot.place_of(stored.address):
+            by_allocation.setdefault(stored.allocation, []).append(stored)
+    for number, ((memory, base, size), group) in enumerate(by_allocation.items()):
+        start = min(stored.address for stored in group)
+        end = base + size
+        if memory == "host":
+            end = min(end, max(stored.address for stored in group) + _HOST_REACH_BYTES)
+        dtypes = {_pointee(stored.table, snapshot) for stored in group}
+        dtype = dtypes.pop() if len(dtypes) == 1 else "other"
+        view = View(f"{RAW_PREFIX}{group[0].table.name}.{number}", 0, 0, dtype, 1, (end - start,), (1,), written=True)
+        snapshot.add_region(Region(memory, end - start, start % ALIGNMENT), view, start)
+    places = [snapshot.place_of(stored.address) for stored in found]
+    return tuple(Pointer(item.table.region, item.offset, *place) for item, place in zip(found, places) if place)  # noqa: B905
+
+
+def add_host_variables(snapshot: Snapshot) -> None:
+    """Add the variables that a host function may use. Each region's symbol is its offset in the library."""
+    recipe, artifact, entry = snapshot.origin
+    if snapshot.manifest.launch or not has_variables(artifact):
+        return
+    state = snapshot.callable._program.state
+    instances = [item for item in state.with_variables if item.is_host_code]
+    own = next(item for item in instances if item.artifact.binary == artifact.binary)
+    image = image_of(recipe, artifact)
+    reached = image.reached_by(entry)
+    users = {variable.symbol for variable in artifact.report.variables if variable.is_state}
+    functions = [node for node, symbol in image.symbol_at.items() if symbol.type == elf.FUNCTION]
+    reached_by_others = image.reached_from(node for node in functions if node not in reached)
+
+    def add(variable: Definition, memory: str, address: int) -> None:
+        view = View(VARIABLE_PREFIX + variable.name, 0, 0, "uint8", 1, (variable.size,), (1,), written=True)
+        snapshot.add_region(Region(memory, variable.size, symbol=str(variable.node)), view, address)
+
+    for variable in image.variables:
+        symbol = image.name_of(variable.node).replace("_ZGV", "_Z", 1)  # A guard goes with its variable.
+        # A static that only this function reaches, such as "is configured", must start afresh in another process.
+        is_private = symbol.startswith("_ZZ") and variable.node not in reached_by_others
+        if variable.node not in reached or symbol not in users or is_private:
+            continue
+        if variable.is_thread_local:
+            raise CaptureError(f"it uses the thread-local variable {variable.name}, which another process lacks")
+        add(variable, "host", _address_of(variable, [item for item in instances if item.meaning == own.meaning]))
+
+    if image.device_variables:
+        with snapshot.callable._mirror.around(is_direct=False):  # This brings the library's copies up to date.
+            names = {use.variable for use in state.sharing.uses_of_function(own, entry)}
+        for variable in image.device_variables:
+            if variable.name in names and (place := _device_place(variable, own, snapshot)):
+                add(variable, "cuda", place[0])
+
+
+def _device_place(variable: Definition, instance: Instance, snapshot: Snapshot) -> tuple[int, int] | None:
+    return snapshot.device.within(lambda: instance.library.device_variable(int(variable.node)))
+
+
+def _address_of(variable: Definition, instances: list[Instance]) -> int:
+    """The first of a library's binaries that has a variable holds it for all of them."""
+
+    def alike(image: HostImage) -> Iterator[Definition]:
+        return (item for item in image.variables if (item.name, item.unit) == (variable.name, variable.unit))
+
+    images = ((instance, image_of(instance.recipe, instance.artifact)) for instance in instances)
+    return next(instance.library.base + int(item.node) for instance, image in images for item in alike(image))
+
+
+def _addresses_in(view: View, snapshot: Snapshot) -> Iterator[_Stored]:
+    start, size = view.span
+    span = snapshot.span(view.region, start, size - size % ADDRESS_SIZE)
+    is_of_words = view.dtype in ("int64", "uint64", "address", "record") or view.name.startswith(VARIABLE_PREFIX)
+    may_be_table = is_of_words or view.name in snapshot.may_hold_addresses
+    if not (may_be_table and 0 < span.size <= _MAX_TABLE_BYTES and phantoms.has_memory(span.address)):
+        return
+    snapshot.device.synchronize()
+    allocation = None
+    misses = 0
+    for index, word in enumerate(memoryview(transfer.read(span).raw).cast("Q")):
+        if word not in _PLAUSIBLE_ADDRESSES or misses == _MAX_MISSES:
+            continue
+        if not (allocation and 0 <= word - allocation.start < allocation.size):
+            allocation = snapshot.device.allocation_around(word)
+        if allocation:
+            yield _Stored(view, start + index * ADDRESS_SIZE, word, allocation)
+        else:
+            misses += 1
+
+
+def _pointee(table: View, snapshot: Snapshot) -> str:
+    """Return the dtype that a table's addresses lead to, if its C++ type says."""
+    arguments = [item for argument in snapshot.manifest.arguments for item in (argument, *argument.fields)]
+    type = next((argument.type for argument in arguments if argument.name == table.name), "")
+    match = re.fullmatch(r"([^*]+)\*\s*\*", re.sub(r"\bconst\b", "", type))
+    dtype_names = snapshot.callable._program.backend.dtype_names
+    return (match and template_args.dtype_of(match[1].strip(), dtype_names)) or "other"

@@ -1,0 +1,106 @@
+"""Implements `check()`, for live calls and for captures."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kilnjit import _core, _toolchains
+from kilnjit._api.callables import Function, Kernel
+from kilnjit._model.formats.capture import Manifest, NoteKind
+from kilnjit._op.op import Op, StepsForSandbox
+from kilnjit._sandbox import staged_call, warm_sandbox
+from kilnjit._sandbox.capture import folder as capture_folder
+from kilnjit._sandbox.capture import state
+from kilnjit._sandbox.capture.snapshot import Snapshot, StagedCall
+from kilnjit._sandbox.capture.spool import Spool
+from kilnjit._sandbox.check import sanitizer, verdict
+from kilnjit._sandbox.check.verdict import Checked
+from kilnjit._system import log
+from kilnjit._tune.tune import Tuned
+from kilnjit.errors import ArgumentError, Error
+
+_PROGRAM = "kilnjit._sandbox.check.child"
+_IDLE_SECONDS = 60
+
+
+def check(callable: Function | Kernel | Op | Tuned | _core.Step, /, *args: Any, **keywords: Any) -> Checked:
+    """Make one call on copies of its arrays, under guards and in another process, and say what it did wrong.
+
+    The arguments are those of the call itself, and are left unchanged. For a tuned operator, each candidate that takes
+    the call is checked. The result is false if it has findings.
+    """
+    try:
+        steps, not_built = _steps(callable, args, keywords)
+        by_candidate = {}
+        for text, step in steps.items():
+            if step._fill_copies():
+                by_candidate[text] = check_staged(staged_call.of_step(step, follows_raw_addresses=True))
+    except Error as error:
+        log.hide_frames(error)
+        raise
+    if not by_candidate:
+        return Checked(repr(callable), unchecked=("it has an empty array, so nothing runs",))
+    return _joined(by_candidate, [f"the candidate {text}, which does not compile" for text in not_built])
+
+
+def check_staged(staged: StagedCall) -> Checked:
+    snapshot = staged.snapshot
+    with warm_sandbox.borrow(_PROGRAM, snapshot.device, _IDLE_SECONDS) as sandbox, Spool() as spool:
+        sandbox.start()
+        for name in {stored.table.name for stored in state.stored_addresses(snapshot)} - snapshot.may_hold_addresses:
+            snapshot.note(NoteKind.UNFOLLOWED, f"{name} holds addresses, which were not followed.")
+        manifest = _save(snapshot, spool)
+        checked = verdict.check_saved_call(sandbox, manifest, spool.folder, staged.array_names, staged.scratch_views)
+    return sanitizer.with_offer(checked, manifest, folder=None)
+
+
+def check_capture(folder: str, device_index: int) -> Checked:
+    manifest = capture_folder.read(folder)
+    capture_folder.check_files(folder, manifest)
+    device = _toolchains.open_device(manifest.target, -1 if manifest.device == "host" else device_index)
+    with warm_sandbox.borrow(_PROGRAM, device, _IDLE_SECONDS) as sandbox:
+        checked = verdict.check_saved_call(sandbox, manifest, folder, {}, ())
+    return sanitizer.with_offer(checked, manifest, folder)
+
+
+def _save(snapshot: Snapshot, spool: Spool) -> Manifest:
+    snapshot.device.within(snapshot.device.synchronize)
+    _, artifact, _ = snapshot.origin
+    manifest = snapshot.for_this_machine(spool.write(artifact.binary))
+    regions = [
+        region if snapshot.is_filled(index) else region._replace(input=spool.save(snapshot.span(index, 0, region.size)))
+        for index, region in enumerate(manifest.regions)
+    ]
+    return manifest._replace(regions=tuple(regions))
+
+
+def _steps(callable: object, args: Sequence[Any], keywords: dict[str, Any]) -> StepsForSandbox:
+    if isinstance(callable, Op):
+        return callable._steps_for_sandbox(args, keywords)
+    if isinstance(callable, _core.Callable | Tuned):
+        return StepsForSandbox({"": callable.bind(*args, **keywords)})
+    if isinstance(callable, _core.Step) and not (args or keywords):
+        return StepsForSandbox({"": callable})
+    raise ArgumentError(
+        f"check needs a Function, a Kernel or an Op with its arguments, or a step alone, but got {callable!r}. "
+        "To check the calls that other code makes, set KILNJIT_CHECK=1."
+    )
+
+
+def _joined(by_candidate: Mapping[str, Checked], unchecked: list[str]) -> Checked:
+    findings = [
+        dataclasses.replace(finding, message=f"with {label}, {finding.message}") if label else finding
+        for label, checked in by_candidate.items()
+        for finding in checked.findings
+    ]
+    parts = list(by_candidate.values())
+    unchecked = [*unchecked, *(text for checked in parts for text in checked.unchecked)]
+    return Checked(
+        signature=next((checked for checked in parts if not checked), parts[0]).signature,
+        findings=tuple(findings),
+        remarks=tuple(dict.fromkeys(text for checked in parts for text in checked.remarks)),
+        unchecked=tuple(dict.fromkeys(unchecked)),
+        advice=next((checked.advice for checked in parts if checked.advice), ""),
+    )

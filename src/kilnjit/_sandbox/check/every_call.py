@@ -1,0 +1,59 @@
+"""Checks each distinct call of a program, for KILNJIT_CHECK."""
+
+from __future__ import annotations
+
+from kilnjit import _core
+from kilnjit._cpp import templates
+from kilnjit._model.formats.capture import Argument, Manifest
+from kilnjit._sandbox import staged_call
+from kilnjit._sandbox.capture import sessions
+from kilnjit._sandbox.check.check import check_staged
+from kilnjit._system import log, settings
+from kilnjit.errors import CaptureError, CheckError
+
+__tracebackhide__ = True  # pytest then shows the user's call, and not the guard's frames.
+
+_VECTOR_BYTES = 16  # Kernels branch on whether an address is a multiple of this.
+
+_passed: set[object] = set()
+
+
+def start() -> None:
+    sessions.guard_calls(_guard)
+
+
+def _guard(step: _core.Step) -> None:
+    """Raise a CheckError in place of a call that has a finding."""
+    environment = settings.read()
+    checks_all = environment.get("KILNJIT_CHECK") == "all"
+    if not (checks_all or environment.switch("KILNJIT_CHECK")):
+        return
+    identity = None
+    try:
+        staged = staged_call.of_step(step, follows_raw_addresses=True)
+        identity = _identity(staged.snapshot.manifest)
+        if identity in _passed and not checks_all:
+            return
+        checked = check_staged(staged)
+    except CaptureError as error:
+        log.warn_once((repr(step), str(error)), f"a call of {step._describe()['signature']} was not checked: {error}")
+    else:
+        if not checked and checked._fails_cleanly:
+            return  # The call raises that error by itself. With other elements, it may get further.
+        if not checked:
+            raise CheckError(repr(checked), findings=checked.findings)
+        for text in checked.unchecked:
+            log.warn_once((checked.signature, text), f"in {checked.signature}, this was not checked: {text}.")
+    _passed.add(identity)
+
+
+def _identity(manifest: Manifest) -> object:
+    """Two calls are the same if they differ only in their real numbers, their addresses and their arrays' elements."""
+    arguments = [item for argument in manifest.arguments for item in (argument, *argument.fields)]
+    values = tuple((item.map, item.packed if _is_discrete(item) else "") for item in arguments)
+    alignments = tuple(region.remainder % _VECTOR_BYTES for region in manifest.regions)
+    return manifest.binary, manifest.symbol, manifest.launch, manifest.views, values, alignments
+
+
+def _is_discrete(argument: Argument) -> bool:
+    return argument.kind == "value" and not templates.is_real_type(argument.type)

@@ -1,0 +1,148 @@
+"""Saves what a run has written, and compares that between runs."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import math
+import mmap
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kilnjit import _core
+from kilnjit._model.formats.capture import View
+from kilnjit._sandbox import tolerances
+from kilnjit._sandbox.capture import transfer
+from kilnjit._sandbox.capture.spool import Spool
+from kilnjit._sandbox.check import arena
+from kilnjit._sandbox.check.runs import Run
+
+_MAX_ELEMENTS_TO_MATCH = 1 << 21  # Larger arrays are not searched for the same elements in another order.
+
+
+class Likeness(enum.IntEnum):
+    EQUAL = 0
+    WITHIN_ROUNDING = 1
+    REORDERED = 2
+    DIFFERENT = 3
+
+
+class Difference(NamedTuple):
+    likeness: Likeness
+    offset: int = 0
+
+
+class Saved(NamedTuple):
+    """The outputs of one run. Each file has a view's span, with zeros in its gaps."""
+
+    paths: dict[View, str]
+    returned: str | None
+
+    def delete(self, spool: Spool) -> None:
+        for path in self.paths.values():
+            spool.delete(os.path.basename(path))
+
+
+def save(run: Run, views: list[View], spool: Spool) -> Saved:
+    paths = {}
+    for view in views:
+        span = run.memory.of_view(view)
+        with spool.new_file() as (name, file):
+            paths[view] = f"{spool.folder}/{name}"
+            if view.is_dense:
+                transfer.write(span, file)
+            else:
+                elements, whole = ctypes.create_string_buffer(span.size), transfer.read(span)
+                first = view.offset - view.span[0]
+                addresses = ctypes.addressof(elements) + first, ctypes.addressof(whole) + first
+                _core.copy_elements(*addresses, view.itemsize, view.shape, view.strides)
+                file.write(elements)
+    return Saved(paths, run.ending.returned)
+
+
+def _chunks(view: View, first_path: str, second_path: str, second_start: int = 0) -> Iterator[tuple[int, bytes, bytes]]:
+    """Yield each offset in a view's span, with the bytes that the two files have there."""
+    _, size = view.span
+    step = max(1, transfer.CHUNK_BYTES // view.itemsize) * view.itemsize
+    with open(first_path, "rb") as first, open(second_path, "rb") as second:
+        second.seek(second_start)
+        for start in range(0, size, step):
+            chunk = first.read(step)
+            yield start, chunk, second.read(len(chunk))
+
+
+def unwritten(view: View, first: Saved, second: Saved) -> tuple[int, int]:
+    """Return how many elements still have the poison in both runs, and the offset of the first."""
+    elements = [bytes([poison]) * view.itemsize for poison in reversed(arena.POISONS)]
+    total = first_offset = 0
+    for start, one, other in _chunks(view, first.paths[view], second.paths[view]):
+        count, offset = (0, 0) if one == other else _core.find_poisoned(one, other, elements[0], elements[1])
+        if not total:
+            first_offset = start + offset
+        total += count
+    return total, first_offset
+
+
+def unchanged_tail(view: View, saved: Saved, input_path: str) -> int:
+    """Return how many elements at the end of a dense array have the values that they had before the call."""
+    count = 0
+    for _, after, before in _chunks(view, saved.paths[view], input_path, view.span[0]):
+        if after == before:
+            count += len(after) // view.itemsize
+            continue
+        low, high = 0, len(after) // view.itemsize
+        while low < high:  # This bisects for the first element from which on the two are equal.
+            middle = (low + high) // 2
+            is_equal = after[middle * view.itemsize :] == before[middle * view.itemsize :]
+            low, high = (low, middle) if is_equal else (middle + 1, high)
+        count = len(after) // view.itemsize - low
+    return count
+
+
+def compare(view: View, first: Saved, second: Saved) -> Difference:
+    likeness = Likeness.EQUAL
+    for start, one, other in _chunks(view, first.paths[view], second.paths[view]):
+        if one == other:
+            continue
+        rtol, atol = tolerances.of_rounding(view.dtype, _mapped(first.paths[view]))
+        dtype = view.dtype if rtol else "uint8"
+        count, offset, _, _ = _core.compare(_address(one), _address(other), len(one), dtype, rtol, atol)
+        if count:
+            is_reordered = _have_same_elements(view, first.paths[view], second.paths[view])
+            return Difference(Likeness.REORDERED if is_reordered else Likeness.DIFFERENT, start + offset)
+        likeness = Likeness.WITHIN_ROUNDING
+    return Difference(likeness)
+
+
+def compare_results(dtype: str, first: Saved, second: Saved) -> Likeness:
+    if first.returned == second.returned:
+        return Likeness.EQUAL
+    rtol, _ = tolerances.of_rounding(dtype, memoryview(b""))
+    if not (rtol and first.returned and second.returned):
+        return Likeness.DIFFERENT
+    one, other = complex(first.returned), complex(second.returned)
+    is_close = math.isfinite(abs(one)) and abs(one - other) <= rtol * abs(one)
+    return Likeness.WITHIN_ROUNDING if is_close else Likeness.DIFFERENT
+
+
+def _have_same_elements(view: View, *paths: str) -> bool:
+    """Threads that take their places from an atomic counter write the same elements, in any order."""
+    _, size = view.span
+    if size // view.itemsize > _MAX_ELEMENTS_TO_MATCH:
+        return False
+    starts = range(0, size, view.itemsize)
+    first, second = (
+        Counter(data[at : at + view.itemsize] for at in starts) for data in map(bytes, map(_mapped, paths))
+    )
+    return first == second
+
+
+def _mapped(path: str) -> memoryview:
+    with open(path, "rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def _address(data: bytes) -> int:
+    return ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0

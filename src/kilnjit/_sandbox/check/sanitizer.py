@@ -1,0 +1,56 @@
+"""Runs a capture under NVIDIA's compute-sanitizer, which can name the source line of a bad access."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from pathlib import Path
+
+from kilnjit import _toolchains
+from kilnjit._model.formats.capture import Manifest
+from kilnjit._sandbox.check.verdict import Checked
+from kilnjit._sandbox.replay.messages import ReplayRequest
+from kilnjit._sandbox.replay.replay import run_in
+from kilnjit._sandbox.sandbox import Sandbox
+from kilnjit._system import scratch, settings
+from kilnjit.errors import ToolchainError
+
+_MAX_REPORTS = 3
+# The sanitizer's tool for each kind of finding. It has none for a const array that is written.
+_TOOLS = {"overrun": "memcheck", "underrun": "memcheck", "fault": "memcheck", "nondeterministic": "racecheck"}
+
+
+def with_offer(checked: Checked, manifest: Manifest, folder: str | None) -> Checked:
+    if not (_tool_for(checked) and _find(manifest)):
+        return checked
+    command = f"`kilnjit check {shlex.quote(folder) if folder else 'FOLDER'} --sanitize`"
+    advice = f"For the source line, {'run' if folder else 'capture the call and run'} {command}."
+    return dataclasses.replace(checked, advice=advice)
+
+
+def run(folder: str, manifest: Manifest, device_index: int, checked: Checked) -> str:
+    """Return the sanitizer's report on a capture, which is built again with line information."""
+    program = _find(manifest)
+    if not program:
+        raise ToolchainError("--sanitize needs a capture of a call on a GPU, and compute-sanitizer on PATH.")
+    with scratch.temporary_folder(settings.read().temp_folders) as report_folder:
+        report = Path(report_folder, "report.txt")
+        report.touch()
+        options = ["--tool", _tool_for(checked) or "memcheck", "--print-limit", str(_MAX_REPORTS)]
+        wrapper = [program, *options, "--show-backtrace", "device", "--log-file", str(report)]
+        with Sandbox("kilnjit._sandbox.replay.child", manifest.target, device_index, wrapper) as sandbox:
+            request = ReplayRequest(folder, compare=False, needs_line_info=True)
+            outcome = run_in(sandbox, request, settings.DEFAULT_TIMEOUT)
+        if outcome.failure and outcome.failure.class_name != "LaunchError":
+            raise outcome.failure.to_error()
+        return report.read_text(errors="replace")
+
+
+def _tool_for(checked: Checked) -> str | None:
+    return next((_TOOLS[finding.kind] for finding in checked.findings if finding.kind in _TOOLS), None)
+
+
+def _find(manifest: Manifest) -> str | None:
+    if manifest.device == "host" or not manifest.recipe:
+        return None
+    return _toolchains.get(manifest.recipe.backend).find_sanitizer(settings.read())

@@ -1,0 +1,113 @@
+"""Words the findings of a check, and says which array a stray address belongs to."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+
+from kilnjit._devices.blocks import Side
+from kilnjit._model.formats.capture import Manifest, View
+from kilnjit._sandbox.capture.snapshot import RAW_PREFIX
+from kilnjit._sandbox.check.messages import Problem
+
+_VERBS = {True: "wrote", False: "read", None: "read or wrote"}
+
+
+def short_name(manifest: Manifest) -> str:
+    return re.split(r"[<(]", manifest.name)[0]
+
+
+class Wording:
+    def __init__(self, manifest: Manifest, array_names: Mapping[str, str]) -> None:
+        self._manifest = manifest
+        self._array_names = array_names
+        self.function = short_name(manifest)
+
+    def name(self, view: View) -> str:
+        return self._array_names.get(view.name, view.name)
+
+    def array(self, view: View) -> str:
+        count = math.prod(view.shape)
+        size = " x ".join(f"{extent:,}" for extent in view.shape) or "1"
+        return f"{self.name(view)!r} ({size} element{'' if count == 1 else 's'})"
+
+    def position(self, view: View, offset: int) -> tuple[int, str]:
+        """Return the number of the element at a byte offset in a view's span, and its index as text."""
+        index = view.index_at(offset)
+        number = 0
+        for position, extent in zip(index, view.shape, strict=True):
+            number = number * extent + position
+        return number, f"element {list(index)}" if len(index) > 1 else f"element {number:,}"
+
+    def stray_access(self, region: int, offset: int, is_write: bool | None) -> Problem:
+        """Describe an access at an offset from a region's start, where the call has no right to make it."""
+        if offset < 0:
+            return self.outside(region, Side.BEFORE, is_write, offset)
+        if offset >= self._manifest.regions[region].size:
+            return self.outside(region, Side.AFTER, is_write, offset)
+        views = self._views(region)
+        for view in views:
+            start, size = view.span
+            if not view.written and start <= offset < start + size and _is_in_element(view, offset - start):
+                return self.const_written(view, offset - start)
+        return self.in_gaps(region, is_write)
+
+    def outside(
+        self, region: int, side: Side, is_write: bool | None, offset: int | None = None, how_far: str = ""
+    ) -> Problem:
+        """Of the arrays that share a region, the one that reaches furthest toward that side gets the blame."""
+
+        def reach(view: View) -> tuple[int, bool]:
+            start, size = view.span
+            return start + size if side is Side.AFTER else -start, view.written == bool(is_write)
+
+        view = max(self._views(region), key=reach)
+        place = "past the end" if side is Side.AFTER else "before the start"
+        message = f"{self.function} {_VERBS[is_write]} {how_far}{place} of {self.array(view)}"
+        element = None
+        if offset is not None:
+            element = (offset - view.span[0]) // view.itemsize
+            message += f", first at element {element:,}"
+        kind = "overrun" if side is Side.AFTER else "underrun"
+        return Problem(kind, self.name(view), message, element)
+
+    def in_gaps(self, region: int, is_write: bool | None) -> Problem:
+        view = max(self._views(region), key=lambda view: view.written == bool(is_write))
+        strides = [stride // view.itemsize for stride in view.strides]
+        access = f"{self.function} {_VERBS[is_write]} between the elements of {self.array(view)}"
+        message = f"{access}, whose strides are {strides}"
+        return Problem("overrun", self.name(view), message)
+
+    def const_written(self, view: View, offset: int | None) -> Problem:
+        message = f"{self.function} wrote to the const array {self.array(view)}"
+        if offset is None:
+            return Problem("const_written", self.name(view), message)
+        element, position = self.position(view, offset)
+        return Problem("const_written", self.name(view), f"{message}, first at {position}", element)
+
+    def unwritten(self, view: View, count: int, offset: int) -> Problem:
+        element, position = self.position(view, offset)
+        message = f"{self.function} did not write {count:,} of the elements of {self.array(view)}, first {position}"
+        if count == math.prod(view.shape):
+            message = f"{self.function} did not write {self.array(view)}. If it adds to that, list it in zeroed="
+        return Problem("unwritten", self.name(view), message, element)
+
+    def read_before_written(self, region: int) -> Problem:
+        view = self._views(region)[0]
+        message = f"{self.function} read {self.array(view)} before writing it. If it adds to that, list it in zeroed="
+        return Problem("unwritten", self.name(view), message)
+
+    def _views(self, region: int) -> list[View]:
+        return [view for view in self._manifest.views if view.region == region]
+
+
+def is_about_raw_address(problem: Problem) -> bool:
+    return (problem.parameter or "").startswith(RAW_PREFIX)
+
+
+def _is_in_element(view: View, offset: int) -> bool:
+    element = view.offset + sum(
+        position * stride for position, stride in zip(view.index_at(offset), view.strides, strict=True)
+    )
+    return 0 <= view.span[0] + offset - element < view.itemsize

@@ -1,0 +1,71 @@
+"""Makes a callable from a capture's sources, to run on another device, to try an edited file, or to tune."""
+
+from __future__ import annotations
+
+import os
+
+from kilnjit import _toolchains
+from kilnjit._api.callables import Function, Kernel
+from kilnjit._api.program import Program
+from kilnjit._model import relocation, sources
+from kilnjit._model.formats.capture import SOURCES, Argument, Manifest
+from kilnjit._model.options import Options
+from kilnjit._model.signature import Signature
+from kilnjit._model.sources import Origin, Sources
+from kilnjit.errors import CaptureError
+
+
+def load_callable(
+    folder: str, manifest: Manifest, arch: str, edited_source: str | None = None, name: str = ""
+) -> Function | Kernel:
+    """Return the captured function or kernel, or the one called `name`, as built from the capture's sources.
+
+    `edited_source` replaces the source that has the same file name, or else the source that has the entry point.
+    """
+    origins, options = _sources_and_options(folder, manifest, edited_source)
+    program = Program(Sources(origins), options._replace(arch=arch))
+    callable_class = Kernel if manifest.target == "kernel" else Function
+    return callable_class(program, name or manifest.name)
+
+
+def check_same_parameters(signature: Signature, manifest: Manifest) -> None:
+    """Raise a CaptureError unless a function takes the captured parameters, and so can run on the capture's data."""
+    new_types = [_normalized(type.text) for type in signature.types]
+    captured_types = [_normalized(argument.type) for argument in manifest.arguments]
+    has_resized_struct = any(
+        type.kind == "record" and type.size != packed_size(argument)
+        for type, argument in zip(signature.types, manifest.arguments, strict=False)
+    )
+    if new_types != captured_types or has_resized_struct:
+        raise CaptureError(f"{signature} has other parameters than the captured {manifest.signature}.")
+
+
+def packed_size(argument: Argument) -> int:
+    return len(argument.packed) // 2  # Each byte is stored as two hex digits.
+
+
+def _normalized(type_text: str) -> str:
+    """Drop the differences of spelling that do not change how an argument is passed."""
+    return type_text.removeprefix("const ").replace("long long", "long")
+
+
+def _sources_and_options(folder: str, manifest: Manifest, edited_source: str | None) -> tuple[list[Origin], Options]:
+    if not manifest.recipe or len(manifest.sources) != len(manifest.recipe.sources):
+        raise CaptureError(f"{folder} has no sources to build from.")
+    recipe = manifest.recipe.to_recipe()
+    recipe = recipe._replace(roots=tuple(os.path.normpath(f"{folder}/{SOURCES}/{root}") for root in recipe.roots))
+    origins = [
+        Origin(f"{folder}/{SOURCES}/{path}", source.lang)
+        for path, source in zip(manifest.sources, recipe.sources, strict=True)
+    ]
+    options = relocation.options_of(recipe, _toolchains.get(recipe.backend).compiler_names)
+    if edited_source:
+        names = [os.path.basename(origin.path) for origin in origins]
+        edited_name = os.path.basename(edited_source)
+        index = names.index(edited_name) if edited_name in names else recipe.entry_source
+        original = origins[index]
+        # Headers beside the edited file come first, and then those that were beside the original.
+        include_dirs = (os.path.dirname(edited_source), os.path.dirname(original.path), *options.include_dirs)
+        options = options._replace(include_dirs=include_dirs)
+        origins[index] = sources.from_paths(edited_source, original.lang)[0]
+    return origins, options

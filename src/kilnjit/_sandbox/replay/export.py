@@ -1,0 +1,137 @@
+"""Implements `kilnjit export`, which writes a capture as a C++ program that needs neither Python nor kilnjit.
+
+The program is a copy of `runner/`, with the capture's files, a generated `call.h`, and more rules in its Makefile.
+"""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+from collections.abc import Iterable
+
+from kilnjit import _toolchains
+from kilnjit._cpp import glue
+from kilnjit._model.formats.capture import SOURCES, Manifest
+from kilnjit._model.languages import LANGUAGES
+from kilnjit._model.recipe import Recipe
+from kilnjit._sandbox.capture import folder as capture_folder
+from kilnjit._sandbox.capture import transfer
+from kilnjit._sandbox.replay import call_header
+from kilnjit._system import package, scratch
+from kilnjit._system.paths import is_within, write_tree
+from kilnjit.errors import ArgumentError, CaptureError
+
+
+def export(folder: str, output: str) -> None:
+    manifest = capture_folder.read(folder)
+    if manifest.recipe is None:
+        raise CaptureError("a Triton-Ascend capture has no outputs to check. Run it with kilnjit replay.")
+    capture_folder.check_files(folder, manifest)
+    if is_within(output, folder) or not _is_new_or_empty(output):
+        raise ArgumentError(f"{output} must be a new or empty folder, outside the capture.")
+    try:
+        with scratch.drafting(output) as draft:
+            _write_program(folder, manifest, manifest.recipe.to_recipe(), draft)
+    except OSError as error:
+        raise CaptureError(f"{output} cannot be written: {error}.") from None
+
+
+def _is_new_or_empty(path: str) -> bool:
+    if not os.path.lexists(path):
+        return True
+    return os.path.isdir(path) and not os.listdir(path)
+
+
+def _write_program(folder: str, manifest: Manifest, recipe: Recipe, draft: str) -> None:
+    shutil.copytree(f"{package.FOLDER}/_sandbox/replay/runner", draft, copy_function=shutil.copyfile)
+    os.chmod(draft, 0o755)  # The copy has the mode of the installed folder, which may be read-only.
+    shutil.copytree(f"{package.FOLDER}/include", f"{draft}/include", copy_function=shutil.copyfile)
+    if os.path.isdir(f"{folder}/{SOURCES}"):
+        write_tree(f"{draft}/{SOURCES}", _read_tree(f"{folder}/{SOURCES}"))
+    for blob in manifest.blobs():
+        transfer.copy(folder, blob, draft)
+    write_tree(draft, {"call.h": call_header.generate(folder, manifest).encode()})
+
+    lines = _libraries_variable(draft, manifest)
+    if command := _rebuild_command(manifest, recipe):
+        compiler_variable, arguments = command
+        _write_unit(draft, manifest, recipe)
+        lines += [
+            "# Builds the binary again from sources/, with line information. FLAGS adds to the flags.",
+            "rebuild: replay",
+            f"\t$({compiler_variable}) {_quote_for_make([*arguments, '-o', manifest.binary.file])} $(FLAGS)",
+        ]
+    else:
+        lines += [
+            "rebuild:",
+            "\t$(error make cannot rebuild this kind of binary. Use kilnjit replay --source)",
+        ]
+    with open(f"{draft}/Makefile", "a", errors="surrogateescape") as makefile:
+        makefile.write("\n" + "\n".join(lines) + "\n")
+
+
+def _read_tree(folder: str) -> dict[str, bytes]:
+    """Return the contents of each file under a folder, by its relative path. Symbolic links are left out."""
+    files = {}
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            path = f"{parent}/{name}"
+            if not os.path.islink(path):
+                with open(path, "rb") as file:
+                    files[os.path.relpath(path, folder)] = file.read()
+    return files
+
+
+def _quote_for_make(words: Iterable[str]) -> str:
+    """Join words so that they survive expansion by make and then by the shell."""
+    return shlex.join(word.replace("\n", " ") for word in words).replace("$", "$$")
+
+
+def _libraries_variable(draft: str, manifest: Manifest) -> list[str]:
+    """Return the Makefile's line that sets LIBRARIES, or no lines if the capture has no libraries.
+
+    The program links the captured libraries itself, so that they are loaded already when it opens the binary.
+    """
+    flags = []
+    for path in manifest.run_paths:
+        folder = f"{SOURCES}/{path}"
+        names = os.listdir(f"{draft}/{folder}") if os.path.isdir(f"{draft}/{folder}") else []
+        flags += [f"-L{folder}", "-Xlinker", f"-rpath=$ORIGIN/{folder}"]
+        flags += [f"-l:{name}" for name in names if ".so" in name]
+    if not flags:
+        return []
+    return ["LIBRARIES = -Wl,--no-as-needed " + _quote_for_make(flags).replace("#", r"\#")]
+
+
+def _rebuild_command(manifest: Manifest, recipe: Recipe) -> tuple[str, list[str]] | None:
+    """Return make's variable for the compiler, and its arguments. Return None if make cannot rebuild the binary."""
+    languages = {source.lang for source in recipe.sources}
+    mixes_c_with_others = "c" in languages and len(languages) > 1
+    lacks_sources = len(manifest.sources) != len(recipe.sources)
+    if recipe.framework or mixes_c_with_others or lacks_sources:
+        return None
+    sources = [f"{SOURCES}/{path}" for path in manifest.sources]
+    sources[recipe.entry_source] = _unit_name(recipe)
+    roots = tuple(os.path.normpath(f"{SOURCES}/{root}") for root in recipe.roots)
+    return _toolchains.get(recipe.backend).rebuild_command(recipe._replace(roots=roots), sources)
+
+
+def _unit_name(recipe: Recipe) -> str:
+    return "unit" + LANGUAGES[recipe.sources[recipe.entry_source].lang].text_suffix
+
+
+def _write_unit(draft: str, manifest: Manifest, recipe: Recipe) -> None:
+    """Write the translation unit that includes the captured function's source, followed by the glue for it."""
+    path = f"{SOURCES}/{manifest.sources[recipe.entry_source]}"
+    with open(f"{draft}/{path}", "rb") as file:
+        source = recipe.sources[recipe.entry_source]._replace(text=file.read())
+    is_kernel = manifest.target == "kernel"
+    requests = [glue.asked_request(manifest.name, source)]
+    unit = glue.head(source, path, requests, is_kernel) + glue.bindings(source, requests)
+    if not is_kernel:
+        # The exported program looks for the function by the symbol that it had in the capture.
+        new_name = f"{glue.symbol_prefix(source)}_0"
+        captured_name = manifest.symbol.removeprefix("kilnjit_entry_")
+        unit = unit.replace(new_name, captured_name)
+    write_tree(draft, {_unit_name(recipe): os.fsencode(unit)})

@@ -1,0 +1,157 @@
+"""Implements `replay()`, which runs a captured call in a child process and reports how its outputs differ."""
+
+from __future__ import annotations
+
+import math
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from kilnjit._model.formats import json_codec
+from kilnjit._model.formats.capture import Manifest
+from kilnjit._sandbox.capture import folder as capture_folder
+from kilnjit._sandbox.replay.messages import Failure, Mismatch, ReplayOutcome, ReplayRequest
+from kilnjit._sandbox.sandbox import Crashed, Sandbox, TimedOut
+from kilnjit._system import settings
+from kilnjit._system.paths import StrPath, absolute_path, is_within
+from kilnjit.errors import ArgumentError, CaptureError, LaunchError
+
+
+@dataclass(frozen=True)
+class Difference:
+    """An output in which `count` elements differ.
+
+    `index`, `expected` and `actual` describe the first of those elements in memory.
+    """
+
+    name: str
+    count: int
+    index: tuple[int, ...]
+    expected: object
+    actual: object
+
+    def __str__(self) -> str:
+        place = f"{self.name}{list(self.index)}" if self.index else self.name
+        return f"{place} is {self.actual}, not {self.expected}; {self.count} of its elements differ"
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """The outcome of a replay. It is true if the call ran and no output differs.
+
+    `compared` is False if the capture has no recorded outputs.
+    """
+
+    signature: str
+    error: str | None  # The message of a failed launch or a crash.
+    differences: tuple[Difference, ...]
+    compared: bool
+    seconds: tuple[float, ...]
+    rebuilt: bool
+    output: Path | None
+    notes: tuple[str, ...]
+    log: str  # What the call printed.
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None and not self.differences
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def replay(
+    folder: StrPath,
+    *,
+    device: int = 0,
+    rtol: float = 0.0,
+    atol: float = 0.0,
+    repeat: int = 0,
+    output: StrPath | None = None,
+    source: StrPath | None = None,
+    timeout: float = settings.DEFAULT_TIMEOUT,
+) -> Replayed:
+    """Make a captured call again, in a process of its own, and compare what it writes with what was recorded.
+
+    `repeat` is the number of further calls to time, each from the same inputs. `output` is a folder to write the
+    outputs in. `source` is an edited file to build and run in place of the captured one. The capture is never changed.
+    """
+    check_numbers(device=device, rtol=rtol, atol=atol, repeat=repeat, timeout=timeout)
+    path = absolute_path("folder", folder)
+    manifest = capture_folder.read(path)
+    capture_folder.check_files(path, manifest)
+    output_folder = _make_output_folder(output, path, manifest)
+    edited_source = None if source is None else absolute_path("source", source)
+    if edited_source and manifest.target == "triton":
+        raise ArgumentError("a Triton-Ascend capture cannot be built from source.")
+    request = ReplayRequest(
+        path, rtol=rtol, atol=atol, repeat=repeat, output_folder=output_folder, edited_source=edited_source
+    )
+    with Sandbox(
+        "kilnjit._sandbox.replay.child", manifest.target, -1 if manifest.device == "host" else device
+    ) as sandbox:
+        try:
+            outcome = run_in(sandbox, request, timeout)
+        except LaunchError as error:  # The device could not be opened.
+            outcome = _launch_failure(str(error))
+    failure = outcome.failure
+    if failure and failure.class_name != "LaunchError":
+        raise failure.to_error()
+    return Replayed(
+        signature=manifest.signature,
+        error=failure.message if failure else None,
+        differences=tuple(map(_to_difference, outcome.mismatches)),
+        compared=outcome.compared,
+        seconds=outcome.seconds,
+        rebuilt=outcome.rebuilt,
+        output=Path(output_folder) if output_folder else None,
+        notes=manifest.notes,
+        log=sandbox.printed,
+    )
+
+
+def _to_difference(mismatch: Mismatch) -> Difference:
+    return Difference(mismatch.name, mismatch.differing, mismatch.first_index, mismatch.expected, mismatch.actual)
+
+
+def check_numbers(**numbers: object) -> None:
+    """Raise an ArgumentError unless each value is None or a finite number that is not negative."""
+    for name, value in numbers.items():
+        if value is None:
+            continue
+        must_be_whole = name in ("device", "repeat")
+        allowed_type = int if must_be_whole else int | float
+        if isinstance(value, bool) or not isinstance(value, allowed_type) or not 0 <= value < math.inf:
+            noun = "whole number" if must_be_whole else "number"
+            raise ArgumentError(f"{name} needs a {noun} that is not negative, but got {value!r}.")
+
+
+def run_in(sandbox: Sandbox, request: ReplayRequest, timeout: float) -> ReplayOutcome:
+    """Run a replay. If it crashes or hangs, the outcome's failure is a LaunchError."""
+    try:
+        return json_codec.load(ReplayOutcome, sandbox.ask(json_codec.dump(request), timeout))
+    except TimedOut:
+        return _launch_failure(f"the call had not finished after {timeout:.3g} s, and was stopped.")
+    except Crashed as cause:
+        return _launch_failure(f"the call crashed: its process ended with {cause}.")
+
+
+def _launch_failure(message: str) -> ReplayOutcome:
+    return ReplayOutcome(failure=Failure("LaunchError", message))
+
+
+def _make_output_folder(output: StrPath | None, capture: str, manifest: Manifest) -> str | None:
+    """Make the folder for the outputs and return its path, or return None if they are not to be saved."""
+    folder = None if output is None else absolute_path("output", output)
+    if folder and is_within(folder, capture):
+        raise ArgumentError(f"output is {folder}, within the capture, which is never changed.")
+    try:
+        if folder:
+            os.makedirs(folder, exist_ok=True)
+        elif manifest.target == "triton":
+            # Such a capture has no recorded outputs to compare with, so the new outputs are all there is to see.
+            folder = tempfile.mkdtemp(prefix="kilnjit-replay-")
+    except OSError as error:
+        raise CaptureError(f"{folder} cannot be made: {error.strerror}.") from None
+    return folder

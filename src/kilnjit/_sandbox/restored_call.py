@@ -1,0 +1,169 @@
+"""Loads the code of a captured call in this process, and binds it to memory that has the captured inputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kilnjit import _core, _toolchains
+from kilnjit._api.callables import Prepared
+from kilnjit._call import statuses
+from kilnjit._call.plan import make_plan
+from kilnjit._devices.device import Device
+from kilnjit._model import relocation
+from kilnjit._model.artifact import Artifact, EntryPoint, Report
+from kilnjit._model.formats.capture import SOURCES, Argument, Manifest, View
+from kilnjit._model.signature import ADDRESS_SIZE, Signature, Type
+from kilnjit._sandbox import rebuild
+from kilnjit._sandbox.capture import folder as capture_folder
+from kilnjit._sandbox.capture import transfer
+from kilnjit._sandbox.capture.snapshot import VARIABLE_PREFIX
+from kilnjit._sandbox.capture.transfer import Span
+from kilnjit._system.run_paths import with_run_paths
+
+if TYPE_CHECKING:
+    from kilnjit._toolchains.protocol import LoadedLibrary
+
+
+class Code(NamedTuple):
+    """The binary that is run."""
+
+    binary: bytes
+    symbol: str  # This is the entry point's symbol.
+    variable_symbols: dict[str, str] | None = None  # None means that the captured symbols still hold.
+
+
+def captured_code(folder: str, manifest: Manifest) -> Code:
+    binary = capture_folder.read_blob(folder, manifest.binary)
+    if manifest.recipe and manifest.run_paths:
+        library_folders = [f"{folder}/{SOURCES}/{path}" for path in manifest.run_paths]
+        binary = with_run_paths(binary, manifest.recipe.to_recipe().run_paths, library_folders)
+    return Code(binary, manifest.symbol)
+
+
+class Memory:
+    """The regions of a call, at their addresses in this process."""
+
+    def __init__(self, manifest: Manifest, device: Device, addresses: Sequence[int]) -> None:
+        self._regions = manifest.regions
+        self._device = device
+        self.addresses = addresses
+
+    def span(self, region: int, start: int, size: int) -> Span:
+        return Span(self._device, self._regions[region].memory, self.addresses[region] + start, size)
+
+    def of_region(self, region: int) -> Span:
+        return self.span(region, 0, self._regions[region].size)
+
+    def of_view(self, view: View) -> Span:
+        return self.span(view.region, *view.span)
+
+    def load_inputs(self, folder: str) -> None:
+        for index, region in enumerate(self._regions):
+            if region.input:
+                transfer.load(self.of_region(index), folder, region.input)
+            else:
+                transfer.fill(self.of_region(index), bytes.fromhex(region.fill))
+        self._device.synchronize()
+
+
+class RestoredCall:
+    def __init__(self, manifest: Manifest, device: Device, code: Code, loaded: dict[bytes, Any] | None = None) -> None:
+        """Load the code, unless `loaded` has its binary already."""
+        self._manifest = manifest
+        self._device = device
+        self._code = code
+        self._launch = manifest.launch
+        self._loaded = {} if loaded is None else loaded
+        self.variable_addresses: dict[int, int] = {}  # The binary itself has the memory of these regions.
+        self._callable = None if manifest.target == "triton" else self._load()
+
+    def allocate(self) -> Memory:
+        addresses = []
+        for index, region in enumerate(self._manifest.regions):
+            address = self.variable_addresses.get(index)
+            if not address:
+                # The region ends with its allocation, so that a sanitizer sees the first byte past it.
+                allocation = self._device.allocate(region.memory, region.remainder + region.size)
+                address = allocation + region.remainder
+            addresses.append(address)
+        return Memory(self._manifest, self._device, addresses)
+
+    def bind(self, memory: Memory) -> Callable[[], Any]:
+        """Return a function that makes the call on this memory."""
+        arguments = [self._pack(argument, memory) for argument in self._manifest.arguments]
+        if not self._callable:
+            return self._device.bind_foreign_kernel(self._code.binary, self._manifest, b"".join(arguments))
+        if self._launch:
+            return self._callable.bind(*arguments, **self._launch._asdict(), stream=self._device.stream)
+        return self._callable.bind(*arguments)
+
+    def _load(self) -> Prepared:
+        manifest, symbol = self._manifest, self._code.symbol
+        assert manifest.recipe is not None
+        recipe = relocation.with_local_torch(manifest.recipe.to_recipe())
+        backend = _toolchains.get(recipe.backend)
+        artifact = Artifact(self._code.binary, suffix="", report=Report(), inputs={}, links={})
+        if artifact.binary not in self._loaded:
+            load = backend.load_kernels if self._launch else backend.load_library
+            self._loaded[artifact.binary] = load(artifact, recipe)
+        module = self._loaded[artifact.binary]
+        if not self._launch:
+            self._find_library_variables(module)
+            entry = EntryPoint(manifest.name, None, symbol, self._packed_signature())
+            function = Prepared(module.plan_for(entry, {}))
+            if manifest.success is not None:
+                function._plan = statuses.checking(function._plan, manifest.success)
+            return function
+        self._find_variables(module.variable)
+        plan = make_plan(self._packed_signature(), "kernel", {})
+        return Prepared(plan._replace(load_kernel=functools.partial(module.kernel, symbol)))
+
+    def _find_variables(self, look_up: Callable[[str, int, int], tuple[int, int]]) -> None:
+        """Find the address of each captured variable that the binary has with the same size."""
+        for view in self._manifest.views:
+            region = self._manifest.regions[view.region]
+            symbol: str | None = region.symbol
+            if symbol and self._code.variable_symbols is not None:
+                symbol = self._code.variable_symbols.get(view.name.removeprefix(VARIABLE_PREFIX))
+            if not symbol:
+                continue
+            address, size = _core.in_context(self._device.index, functools.partial(look_up, symbol), True)
+            if size == region.size:
+                self.variable_addresses[view.region] = address
+
+    def _find_library_variables(self, library: LoadedLibrary) -> None:
+        """In host code, the symbol of a variable's region is its offset."""
+        for index, region in enumerate(self._manifest.regions):
+            if region.symbol and region.memory == "host":
+                self.variable_addresses[index] = library.base + int(region.symbol)
+            elif region.symbol and (place := library.device_variable(int(region.symbol))):
+                self.variable_addresses[index] = place[0]
+
+    def _packed_signature(self) -> Signature:
+        """Return a signature that takes each argument as a struct of its size, since they are packed already."""
+        arguments = self._manifest.arguments
+        types = tuple(Type("record", item.type, "struct", rebuild.packed_size(item), item.align) for item in arguments)
+        names = tuple(item.name for item in arguments)
+        return Signature(self._manifest.name, self._manifest.result.to_type(), types, names)
+
+    def _pack(self, argument: Argument, memory: Memory) -> bytes:
+        """Return an argument's bytes, with this process's stream and addresses in place of the captured ones."""
+        if argument.kind == "value":
+            packed = bytearray.fromhex(argument.packed)
+            for field in argument.fields:
+                packed[field.place : field.place + rebuild.packed_size(field)] = self._pack(field, memory)
+            return bytes(packed)
+        if argument.kind == "stream":
+            return _pack_address(self._device.stream)
+        if argument.kind == "ffts":
+            return _pack_address(self._device.ffts_address())
+        address = memory.addresses[argument.region] + argument.offset
+        if argument.map:
+            return bytes(self._device.encode_tensor_map(argument.map, address))
+        return _pack_address(address) + bytes.fromhex(argument.packed)[ADDRESS_SIZE:]
+
+
+def _pack_address(address: int) -> bytes:
+    return int(address).to_bytes(ADDRESS_SIZE, "little")

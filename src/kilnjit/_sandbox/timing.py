@@ -1,0 +1,38 @@
+"""Decides how many times to run a call that is being timed, and how long to wait for one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from kilnjit._devices.device import Device
+
+_MIN_COUNT = 3
+_FIRST_COUNT = 4
+_MAX_COUNT = 1000
+LEAST_TIMED_CALLS = 1 + _FIRST_COUNT  # `sample` may make this many calls, however long they take.
+_PATIENCE_SECONDS = 3.0
+_PATIENCE_FACTOR = 50
+MAX_LIMIT_SECONDS = 1_000_000  # The system's timer takes no number that is very much larger.
+
+
+def patience(timeout: float, usual_seconds: float) -> float:
+    """Return the seconds after which a call counts as hanging, if one like it has taken `usual_seconds`."""
+    return min(timeout, _PATIENCE_SECONDS + _PATIENCE_FACTOR * usual_seconds)
+
+
+def sample(
+    device: Device, call: Callable[[], object], seconds: float, prepare: Callable[[], object] | None, is_cold: bool
+) -> list[float]:
+    """Return the times of as many calls as take about `seconds`, with what it takes to prepare each."""
+    start = time.perf_counter()
+    device.time_calls(call, 1, prepare, is_cold)  # The first call warms the device up, and is not counted.
+    count = _MIN_COUNT if time.perf_counter() - start > seconds else _FIRST_COUNT
+    samples: list[float] = []
+    start = time.perf_counter()
+    while count > 0:
+        samples += device.time_calls(call, count, prepare, is_cold)
+        elapsed = time.perf_counter() - start
+        affordable = int((seconds - elapsed) * len(samples) / elapsed)
+        count = min(affordable, _MAX_COUNT - len(samples))
+    return samples

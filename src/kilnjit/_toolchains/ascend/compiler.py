@@ -1,0 +1,106 @@
+"""Builds Ascend source with bisheng, or hands it to the simulator's build."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+
+from kilnjit._cpp import repair
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.recipe import Recipe, with_real_paths
+from kilnjit._system.elf import Elf, read_elf
+from kilnjit._toolchains.ascend.simulator import compiler as simulator
+from kilnjit._toolchains.ascend.toolchain import PTO_LINK, AscendCompiler, Bisheng
+from kilnjit._toolchains.host import compiler as host
+from kilnjit._toolchains.toolchain import PACKAGE_LINK, Toolchain
+from kilnjit._toolchains.workspace import Output, Workspace
+from kilnjit.errors import ArgumentError
+
+_FEATURE_FLAGS = {"fast_math": "-ffast-math", "lineinfo": "-g", "debug": "-g", "lto": "-flto"}
+
+
+def compile(
+    recipe: Recipe, toolchain: Toolchain[AscendCompiler], workspace: Workspace, objects: Sequence[Artifact]
+) -> Output:
+    _check_kind(recipe)
+    tools = toolchain.tools
+    output = "output" + host.SUFFIXES[recipe.kind]
+    if objects:
+        if not isinstance(tools, Bisheng):
+            return host.link(recipe, tools, workspace, objects)
+        _link_with_bisheng(recipe, tools, workspace, objects, output)
+        return host.output(recipe, workspace, output)
+
+    def attempt(head: str, bindings: str) -> tuple[None, Elf | None]:
+        workspace.log = ""
+        workspace.commands.clear()
+        unit = os.fsencode(head + bindings)
+        if isinstance(tools, Bisheng):
+            _run_bisheng(recipe, tools, workspace, unit, output)
+        else:
+            simulator.build(recipe, tools, workspace, unit, output)
+        return None, read_elf(workspace.read(output))
+
+    repair.compile_bound(recipe, workspace.spell(recipe.sources[0].path), attempt, workspace.user_code)
+    return host.output(recipe, workspace, output)
+
+
+def command(recipe: Recipe, toolchain: Toolchain[AscendCompiler], output: str) -> list[str]:
+    """Return one bisheng command that builds all the sources."""
+    _check_kind(recipe)
+    if not isinstance(toolchain.tools, Bisheng):
+        raise ArgumentError("the simulator's build has no single command, since its launches are rewritten on the way.")
+    links = {**recipe.links, **toolchain.links}
+    words = [*_flags(recipe, links), *(source.path for source in recipe.sources), *_link_flags(recipe)]
+    return [toolchain.tools.path, *with_real_paths(words, links), "-o", output]
+
+
+def _link_with_bisheng(
+    recipe: Recipe, bisheng: Bisheng, workspace: Workspace, objects: Sequence[Artifact], output: str
+) -> None:
+    names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
+    workspace.run([bisheng.path, "-fPIC", "-shared", "--cce-fatobj-link", *names, *_link_flags(recipe), "-o", output])
+    workspace.expect_reads(names)
+    workspace.inherit(objects)
+
+
+def _check_kind(recipe: Recipe) -> None:
+    is_single_object = recipe.kind == "object" and len(recipe.sources) == 1
+    if recipe.kind != "shared" and not is_single_object:
+        raise ArgumentError(
+            f"Ascend source builds as a shared library, or one file as an object, not as {recipe.kind!r}."
+        )
+
+
+def _flags(recipe: Recipe, links: Mapping[str, str]) -> list[str]:
+    language = ["-x", "asc"] if recipe.sources[0].name.endswith(".asc") else ["-xcce"]
+    flags = [
+        "-fPIC",
+        "-c" if recipe.kind == "object" else "-shared",
+        *language,
+        f"--npu-arch={recipe.target[0]}",
+        "-O2",
+        f"-std={recipe.std or 'c++17'}",
+        f"-I{PACKAGE_LINK}/include",
+        *(_FEATURE_FLAGS[feature] for feature in recipe.features),
+        *recipe.preprocessor,
+        *recipe.flags,
+        *recipe.host_flags,
+    ]
+    if PTO_LINK in links:  # This goes last, so that a project's own copy of PTO comes before the toolkit's.
+        flags.append(f"-I{links[PTO_LINK]}/include")
+    return flags
+
+
+def _link_flags(recipe: Recipe) -> list[str]:
+    flags = [*recipe.link_flags, *host.run_path_flags(recipe.run_paths)]
+    if any(flag[0] != "-" for flag in recipe.link_flags):
+        return ["-x", "none", *flags]  # Otherwise the earlier -x would make a library's file count as source.
+    return flags
+
+
+def _run_bisheng(recipe: Recipe, bisheng: Bisheng, workspace: Workspace, unit: bytes, output: str) -> None:
+    name = workspace.write("unit.asc" if recipe.sources[0].name.endswith(".asc") else "unit.cpp", unit)
+    flags = map(workspace.spell, _flags(recipe, workspace.links))
+    workspace.run([bisheng.path, *flags, *host.DEPFILE_FLAGS, name, *_link_flags(recipe), "-o", output])
+    workspace.check_against_depfile(name)

@@ -1,0 +1,36 @@
+"""Defines the checks that `kilnjit doctor` makes for Ascend."""
+
+from __future__ import annotations
+
+from kilnjit._devices.ascend import runtime
+from kilnjit._system.settings import Settings
+from kilnjit._toolchains.ascend import targets, toolchain
+from kilnjit._toolchains.doctor import Check
+from kilnjit._toolchains.toolchain import ProbeCache
+from kilnjit.errors import ToolchainError
+
+
+def checks(settings: Settings, cached_probe: ProbeCache) -> list[Check]:
+    def bisheng() -> str:
+        found = toolchain.find_bisheng(settings, cached_probe)
+        return f"{found} at {found.path}, from {found.why}"
+
+    def pto() -> str:
+        found = toolchain.find_pto(settings)
+        if not found:
+            raise ToolchainError("only PTO kernels for Ascend need it: set PTO_LIB_PATH.")
+        return found
+
+    def npus() -> str:
+        acl = runtime.acl()
+        cube, vector = acl.cores(0)
+        soc = acl.soc_name()
+        (target,) = targets.parse(soc, "the device")
+        return f"{acl.device_count()} x {soc} ({target}), with {cube} cube and {vector} vector cores"
+
+    names_toolkit = bool(settings.get("ASCEND_HOME_PATH") or settings.get("ASCEND_TOOLKIT_HOME"))
+    return [
+        Check("bisheng", bisheng, required=names_toolkit),
+        Check("pto", pto, required=bool(settings.get("PTO_LIB_PATH"))),
+        Check("npu", npus, required=False),
+    ]

@@ -1,0 +1,102 @@
+"""Turns `kernel<<<blocks, l2, stream>>>(arguments)` into a call of the simulator's loop over blocks.
+
+It works on preprocessed text, so launches in headers and macros are found too. No line break is added or lost.
+"""
+
+from __future__ import annotations
+
+import re
+
+from kilnjit._cpp.scan import NOISE
+from kilnjit.errors import CompileError
+
+_OPENING_BRACKETS = {">": "<", ")": "(", "]": "["}
+# This matches the `>>>` before a launch's arguments. Its group matches only if there are no arguments.
+_END_OF_CONFIGURATION = re.compile(r">>\s*>(?=\s*\((?P<no_arguments>\s*\))?)")
+_LONGEST_NAME = 1000
+
+
+def masked(text: str) -> str:
+    """Return the text with spaces in place of its comments and its string and character literals.
+
+    Every position and line number stays the same.
+    """
+
+    def blank(match: re.Match[str]) -> str:
+        is_number = match[0][0].isdigit()
+        return match[0] if is_number else re.sub(r".", " ", match[0])
+
+    return NOISE.sub(blank, text)
+
+
+def rewrite(text: str) -> str:
+    """Return the text with each of its launches replaced by a call of kilnjit_simulator::launch."""
+    # The search is in `code`, which also has its directives blanked. Its positions are those of `text`.
+    code = re.sub(r"(?m)^#.*", lambda line: " " * len(line[0]), masked(text))
+    parts: list[str] = []
+    copied_up_to = 0
+    for opening in re.finditer(r"<<\s*<", code):
+        if code[: opening.start()].rstrip().endswith("operator"):
+            continue
+        start = _start_of_callee(code, opening.start())
+        closing = _END_OF_CONFIGURATION.search(code, opening.end())
+        if start is None or not closing or ";" in code[opening.end() : closing.start()]:
+            raise CompileError(f"this launch is not of the form kernel<<<...>>>(...): {text[opening.start() :][:80]}")
+        parenthesis = code.index("(", closing.end())
+        # The arguments are evaluated once, and each block gets its own copies.
+        parts += (
+            text[copied_up_to:start],
+            "::kilnjit_simulator::launch([&](auto... kj_arguments) { ",
+            text[start : opening.start()],
+            "(kj_arguments...); }, ::kilnjit_simulator::Blocks(",
+            text[opening.end() : closing.start()],
+            ")" if closing["no_arguments"] else "), ",
+            text[closing.end() : parenthesis],
+        )
+        copied_up_to = parenthesis + 1
+    return "".join([*parts, text[copied_up_to:]])
+
+
+def _start_of_callee(code: str, end: int) -> int | None:
+    """Return where the callee that ends at `end` starts, or None if there is no callee.
+
+    It reads backwards over an expression such as `ns::kernel<T, (A > B)>`, `table[i]` or `(*pointer)`.
+    """
+    start = None
+    while True:
+        end = _before_spaces(code, end)
+        last = code[end - 1]
+        # Parentheses belong to the callee only at its very end. Earlier ones are those of an `if (...)` or the like.
+        if last in ">]" or (last == ")" and start is None):
+            start = _matching_bracket(code, end - 1)
+            if code[start] == "(":
+                return start
+            end = start
+            continue
+        name = re.search(r"\w+$", code[max(0, end - _LONGEST_NAME) : end])
+        if not name or name[0] in ("else", "do", "return"):
+            return start
+        start = end - len(name[0])
+        end = _before_spaces(code, start)
+        operator = next((word for word in ("::", "->", ".") if code.endswith(word, 0, end)), None)
+        if operator is None:
+            return start
+        end -= len(operator)
+        start = end
+
+
+def _before_spaces(code: str, end: int) -> int:
+    while end and code[end - 1].isspace():
+        end -= 1
+    return end
+
+
+def _matching_bracket(code: str, closing_at: int) -> int:
+    """Return the position of the bracket that opens the one at `closing_at`, or 0 if there is none."""
+    closing = code[closing_at]
+    at = closing_at - 1
+    while at > 0 and code[at] != _OPENING_BRACKETS[closing]:
+        if code[at] in (")", "]", closing):
+            at = _matching_bracket(code, at)
+        at -= 1
+    return max(at, 0)

@@ -1,0 +1,41 @@
+"""Chooses the NPU to build for. A target is bisheng's name for it, such as `dav-2201`, or `sim`."""
+
+from __future__ import annotations
+
+import re
+
+from kilnjit._system.settings import Settings
+from kilnjit.errors import Error, ToolchainError
+
+SIMULATOR = ("sim",)
+# These patterns match the names of SoCs. They list each model, because plain Ascend910B is an older chip.
+_SOCS = {
+    r"Ascend910B(1|2|2C|3|4|4-1)|Ascend910_93(62|63|72|81|82|91|92)": "dav-2201",
+    r"Ascend950(PR|DT)_\w+|Ascend910_95(79|81|89|99)": "dav-3510",
+    r"Ascend310P\w*": "dav-2002",
+}
+_ADVICE = "Give arch='dav-2201' or a SoC's name such as 'Ascend910B4', or arch='sim' for the CPU simulator."
+
+
+def choose(arch: str, settings: Settings, device: int | None = None) -> tuple[str, ...]:
+    """Return the target from `arch=`, KILNJIT_ARCH or the device. Never guess, nor fall back to the simulator."""
+    for text, origin in ((arch, "arch="), (settings.get("KILNJIT_ARCH"), "KILNJIT_ARCH")):
+        if text and text.lower() != "native":
+            return parse(text, origin)
+    from kilnjit._devices.ascend import runtime
+
+    try:
+        soc = runtime.acl().soc_name()
+    except Error as error:
+        raise ToolchainError(f"the NPU to build for is not known, since {error} {_ADVICE}") from None
+    return parse(soc, "the device")
+
+
+def parse(text: str, origin: str) -> tuple[str, ...]:
+    text = text.strip()
+    if re.fullmatch(r"sim|dav-\d{4}", text, re.I):
+        return (text.lower(),)
+    for pattern, target in _SOCS.items():
+        if re.fullmatch(pattern, text, re.I):
+            return (target,)
+    raise ToolchainError(f"{origin} has {text!r}, which is no Ascend target that kilnjit knows. {_ADVICE}")

@@ -1,0 +1,216 @@
+"""Builds device code with NVRTC or nvcc, and the host code of .cu files with nvcc and the host's linker."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+
+from kilnjit._cpp import repair, symbols, variables
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.recipe import Recipe, with_real_paths
+from kilnjit._system.elf import MAGIC, Elf
+from kilnjit._toolchains.cuda import (
+    debug_names,
+    kernel_route,
+    linker,
+    nvcc_command,
+    resources,
+    short_route,
+    targets,
+    tensor_map_uses,
+    toolkits,
+    torch_variables,
+    variable_uses,
+    wheels,
+)
+from kilnjit._toolchains.cuda.nvrtc import compiler as nvrtc
+from kilnjit._toolchains.cuda.nvrtc.attempt import Result
+from kilnjit._toolchains.cuda.tools import NVCC_VARIABLES, CudaCompiler, Nvcc, Nvrtc
+from kilnjit._toolchains.host import compiler as host
+from kilnjit._toolchains.host import shareable
+from kilnjit._toolchains.toolchain import Toolchain
+from kilnjit._toolchains.workspace import FullBuildNeeded, Output, Workspace
+from kilnjit.errors import ArgumentError, CompileError
+
+# nvcc splits its options at commas and hands them to a shell, so it cannot take a path with one of these.
+_UNSAFE_IN_PATH = r"[,'\"`$]"
+# This finds the flags that a host compiler shares with nvcc, such as -DX or `-isystem dir`, in a list of one per line.
+_FLAGS_SHARED_WITH_HOST = r"(?:^|\n)(-[DUI].+|-O\d|-std=.+|-(?:isystem|iquote|include)\n.+)"
+
+
+def compile(
+    recipe: Recipe, toolchain: Toolchain[CudaCompiler], workspace: Workspace, objects: Sequence[Artifact]
+) -> Output:
+    try:
+        return _compile(recipe, toolchain.tools, workspace, objects)
+    except CompileError as error:
+        if advice := wheels.advice(error.log, toolchain.tools.version[0]):
+            error.args = (f"{error}\n{advice}",)
+        raise
+
+
+def _compile(recipe: Recipe, tools: CudaCompiler, workspace: Workspace, objects: Sequence[Artifact]) -> Output:
+    if recipe.is_device_link:
+        assert isinstance(tools, Nvcc), "NVRTC cannot link"
+        return linker.link_kernels(recipe, tools, workspace, objects)
+    if recipe.kind in ("cubin", "ptx"):
+        return _compile_device_code(recipe, tools, workspace)
+    assert isinstance(tools, Nvcc), "NVRTC is chosen only for device code"
+    if len(recipe.sources) > 1:
+        return linker.link(recipe, tools, workspace, objects)
+    needs_linking = recipe.kind in ("shared", "executable")
+    if recipe.sources[0].lang == "cuda":
+        result = _compile_with_glue(recipe, tools, workspace)
+        report = host.report(workspace)._replace(kernels=resources.from_log(workspace.log, result.ptx))
+        if recipe.entries is not None:
+            report = report._replace(variable_uses=variable_uses.of(result.ptx, recipe.sources[0]))
+        compiled = Output(result.binary, ".o", report, result.ptx)
+    else:
+        object_recipe = recipe._replace(kind="object") if needs_linking else recipe
+        compiled = _compile_host_source(object_recipe, tools, workspace)
+        compiled = compiled._replace(report=compiled.report._replace(variable_uses=()))
+    if not needs_linking:
+        return compiled
+    workspace.log = ""
+    return linker.link(
+        recipe, tools, workspace, [Artifact(compiled.binary, ".o", compiled.report, {}, {}, compiled.ptx)]
+    )
+
+
+def command(recipe: Recipe, toolchain: Toolchain[CudaCompiler], output: str) -> list[str]:
+    """Return one nvcc command that builds all the sources."""
+    nvcc = toolchain.tools
+    assert isinstance(nvcc, Nvcc), "NVRTC has no command line"
+    real = functools.partial(with_real_paths, links={**recipe.links, **toolchain.links})
+    sources = [source.path for source in recipe.sources]
+    for path in real([output, *sources]):
+        if re.search(_UNSAFE_IN_PATH, path):
+            raise ArgumentError(f"nvcc cannot take the path {path}. kilnjit.build can: it goes through a link.")
+    given = real(nvcc_command.given_flags(recipe, nvcc))
+    line = [*nvcc.command, "-ccbin", nvcc.host.command[-1]]
+    line += nvcc_command.flags(recipe, nvcc, given, real(recipe.host_flags))
+    if any(source.lang == "cuda" and not source.name.endswith(".cu") for source in recipe.sources):
+        line += ["-x", "cu"]
+    line += [*_output_kind_flags(recipe, linking=True), *real(sources), "-o", output]
+    if recipe.kind in ("shared", "executable"):
+        libraries = [
+            *real(linker.with_wheel_libraries(recipe.link_flags, nvcc, list(wheels.LIBRARIES))),
+            *host.run_path_flags(recipe.run_paths),
+            *real(linker.runtime_flags(nvcc)),
+            *linker.installed_driver_flags(nvcc),
+        ]
+        line += ["-cudart=none", *nvcc_command.for_linker(libraries)]
+    return line
+
+
+def _output_kind_flags(recipe: Recipe, linking: bool = False) -> list[str]:
+    lto = "lto" in recipe.features
+    if recipe.kind == "cubin":
+        if targets.needs_fatbin(recipe.target):
+            return ["-fatbin", "--no-compress"]  # kilnjit reads the cubins in a fatbin in place.
+        return ["-cubin"]
+    if recipe.kind == "ptx":
+        return ["-ptx"]
+    if recipe.kind == "object" or not linking:
+        return ["-dc" if lto else "-c"]
+    flags = []
+    if recipe.kind == "shared":
+        flags.append("-shared")
+    if lto:
+        flags.append("-dlto")
+    return flags
+
+
+def _compile_with_glue(recipe: Recipe, tools: CudaCompiler, workspace: Workspace) -> Result:
+    def attempt(head: str, bindings: str, recipe: Recipe = recipe) -> tuple[Result, Elf | None]:
+        workspace.log = ""
+        workspace.commands.clear()
+        workspace.has_pruned_kernels = False
+        if isinstance(tools, Nvrtc):
+            result = nvrtc.compile(recipe, tools, workspace, head, bindings)
+        else:
+            result = _run_nvcc(recipe, tools, workspace, os.fsencode(shareable.around(recipe, head) + bindings))
+        elf_offset = result.binary.find(MAGIC)
+        elf = Elf(result.binary, elf_offset) if elf_offset >= 0 else None
+        return result, elf
+
+    path = workspace.spell(recipe.sources[0].path)
+    # NVRTC does not give its preprocessor's output.
+    preprocess = functools.partial(_preprocess, recipe, tools, workspace) if isinstance(tools, Nvcc) else None
+    as_cpp20 = None
+    if host.is_before_cpp20([nvcc_command.standard_flag(recipe), *recipe.flags]):
+        as_cpp20 = functools.partial(attempt, recipe=recipe._replace(flags=(*recipe.flags, "-std=c++20")))
+    return repair.compile_bound(recipe, path, attempt, workspace.user_code, preprocess, as_cpp20)
+
+
+def _preprocess(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, head: str) -> bytes:
+    """Return the text that nvcc compiles for the first target or, if host functions are being bound, for the host."""
+    prefix = nvcc_command.prefix(recipe._replace(target=recipe.target[:1]), nvcc, workspace)
+    side = [] if recipe.kind == "cubin" else ["-U__CUDA_ARCH__"]
+    workspace.write("unit.cu", os.fsencode(head))
+    return host.preprocessed(workspace, [*prefix, *side, "-E", "unit.cu"], NVCC_VARIABLES)
+
+
+def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, unit: bytes) -> Result:
+    prefix = nvcc_command.prefix(recipe, nvcc, workspace)
+    if recipe.kind != "cubin":
+        prefix += nvcc_command.for_host(host.query_flags(recipe, nvcc.host))
+    command = [*prefix, "--keep", "-Xptxas=-v", *_output_kind_flags(recipe), "unit.cu", "-o", "output"]
+    workspace.write("unit.cu", unit)
+    if workspace.takes_short_route:
+        if nvcc.why_no_short_route:
+            raise FullBuildNeeded(nvcc.why_no_short_route)
+        short_route.compile_object(workspace, nvcc, command, "unit.cu", "output")
+    elif kernel_route.try_compile(workspace, nvcc, command, "unit.cu"):
+        workspace.has_pruned_kernels = True
+    else:
+        workspace.run([*command, *host.DEPFILE_FLAGS], NVCC_VARIABLES)
+        workspace.check_against_depfile("unit.cu", escapes_dollars=False)
+    ptx_files = sorted(name for name in os.listdir(workspace.path) if name.endswith(".ptx"))
+    return Result(workspace.read("output"), b"\n".join(map(workspace.read, ptx_files)))
+
+
+def _compile_device_code(recipe: Recipe, tools: CudaCompiler, workspace: Workspace) -> Output:
+    if recipe.kind == "ptx" and len(recipe.target) > 1:
+        raise ArgumentError("kind='ptx' needs one target. Give a single arch=.")
+    result = _compile_with_glue(recipe, tools, workspace)
+    report = host.report(workspace)._replace(kernels=resources.from_log(workspace.log))
+    if recipe.kind == "ptx":
+        return Output(result.ptx if isinstance(tools, Nvrtc) else result.binary, ".ptx", report)
+    elf_offset = result.binary.find(MAGIC)
+    if elf_offset < 0:
+        raise CompileError(f"{recipe.label}: these flags give no machine code.", command=report.command, log=report.log)
+    elf = Elf(result.binary, elf_offset)
+    user_code = workspace.user_code()
+    entries = tuple(tensor_map_uses.added_to(symbols.entries(elf, True), result.ptx))
+    if isinstance(tools, Nvrtc):
+        entries = tuple(debug_names.added_to(entries, recipe, tools, workspace))
+    kernels = {symbol.name: report.kernels.get(symbol.name, {}) for symbol in symbols.kernels(elf)}
+    report = report._replace(entries=entries, variables=variables.of(elf, user_code), kernels=kernels)
+    if recipe.entries is not None:
+        report = report._replace(variable_uses=variable_uses.of(result.ptx, recipe.sources[0]))
+    suffix = ".cubin" if elf_offset == 0 else ".fatbin"
+    return Output(result.binary, suffix, report, result.ptx)
+
+
+def _compile_host_source(recipe: Recipe, nvcc: Nvcc, workspace: Workspace) -> Output:
+    """Compile a .cpp file among .cu files. It gets CUDA's headers, and the nvcc flags that a host compiler knows."""
+    if recipe.cpp_flags:
+        flags = list(recipe.cpp_flags)
+        host_flags: tuple[str, ...] = ()
+    else:
+        shared = re.findall(_FLAGS_SHARED_WITH_HOST, "\n".join(recipe.flags))
+        flags = [word for flag in shared for word in flag.split("\n")]
+        host_flags = recipe.host_flags
+    folders = [linker.through_link(folder, nvcc) for folder in toolkits.at(nvcc.root, "").includes]
+    if recipe.framework:
+        preprocessor = torch_variables.with_system_folders(recipe.preprocessor, [*folders, *nvcc.extra_includes])
+        recipe = recipe._replace(preprocessor=preprocessor)
+    else:
+        flags += [word for folder in folders for word in ("-isystem", folder)]
+    flags += nvcc_command.wheel_include_flags(nvcc)
+    features = tuple(name for name in recipe.features if name in ("lineinfo", "debug"))
+    host_recipe = recipe._replace(flags=tuple(flags), host_flags=host_flags, features=features)
+    return host.compile_source(host_recipe, nvcc.cxx, workspace)

@@ -1,0 +1,57 @@
+"""Takes a kernel's parameter names from debug information, where a macro hides its declaration from the scan.
+
+Other compilers give their preprocessor's output for that. NVRTC does not, so it compiles the source once more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kilnjit._cpp import dwarf, glue
+from kilnjit._cpp.glue import Binding
+from kilnjit._model.artifact import EntryPoint
+from kilnjit._model.recipe import Recipe
+from kilnjit._toolchains.cuda.nvrtc import compiler as nvrtc
+from kilnjit._toolchains.cuda.tools import Nvrtc
+from kilnjit._toolchains.workspace import Workspace
+from kilnjit.errors import CompileError, InterruptedBuildError
+
+
+def added_to(entries: Sequence[EntryPoint], recipe: Recipe, tools: Nvrtc, workspace: Workspace) -> list[EntryPoint]:
+    unnamed = [entry for entry in entries if _lacks_names(entry)]
+    # A variant of a library's template must take one compile, and keep the precompiled header of the others.
+    is_library_variant = any("<" in entry.name for entry in unnamed) and bool(workspace.user_code().headers)
+    if not unnamed or is_library_variant:
+        return list(entries)
+    names = _names_by_symbol(unnamed, recipe, tools, workspace)
+    return [_with_names(entry, names.get(entry.symbol, ())) if entry in unnamed else entry for entry in entries]
+
+
+def _lacks_names(entry: EntryPoint) -> bool:
+    names = entry.signature.names if entry.signature and not entry.problem else ()
+    return bool(names) and not any(names)
+
+
+def _names_by_symbol(
+    entries: Sequence[EntryPoint], recipe: Recipe, tools: Nvrtc, workspace: Workspace
+) -> dict[str, tuple[str | None, ...]]:
+    (source,) = recipe.sources
+    requests = [Binding(f"::{entry.name}", entry.overload) for entry in entries]
+    head = glue.head(source, workspace.spell(source.path), requests, kernels=True)
+    debug_recipe = recipe._replace(flags=(*recipe.flags, "-w", "-G"))
+    try:
+        result = nvrtc.compile(debug_recipe, tools, workspace, head, glue.bindings(source, requests))
+    except InterruptedBuildError:
+        raise
+    except CompileError:  # Some kernels compile only when they are optimised.
+        return {}
+    return dwarf.parameter_names(result.binary)
+
+
+def _with_names(entry: EntryPoint, names: tuple[str | None, ...]) -> EntryPoint:
+    assert entry.signature is not None
+    given = [name for name in names if name]
+    # The parameters of a pack share one name.
+    if len(names) != len(entry.signature.types) or len(set(given)) < len(given):
+        return entry
+    return entry._replace(signature=entry.signature._replace(names=names))

@@ -1,0 +1,92 @@
+"""Builds a source's kernels with nvcc's own programs, but without the bodies and the headers that they do not use.
+
+The text is preprocessed exactly as nvcc would do it, so every macro has its usual value. The pruner then keeps all of
+the user's declarations, and the body of each function that device code could reach.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+
+from kilnjit._cpp import glue
+from kilnjit._model import queries
+from kilnjit._system import log, parallel
+from kilnjit._toolchains.cuda import nvcc_stages
+from kilnjit._toolchains.cuda.nvcc_stages import Command
+from kilnjit._toolchains.cuda.tools import Nvcc
+from kilnjit._toolchains.pruning import libraries, route
+from kilnjit._toolchains.pruning.unit import Unit
+from kilnjit._toolchains.workspace import FullBuildNeeded, Workspace
+
+# NVIDIA's front end uses these names in the code that it generates.
+_IMPLICIT_NAMES = """
+    dim3 uint3 size_t threadIdx blockIdx blockDim gridDim warpSize cudaStream_t cudaError_t cudaSuccess malloc free
+    memcpy memset printf vprintf __cudaPushCallConfiguration
+""".split()
+_NAMES_FILE = "generated.names"
+
+
+def try_compile(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str) -> bool:
+    """Write what this nvcc command would. Return False if the full command must be run instead."""
+    recipe = workspace.recipe
+    if recipe.kind != "cubin" or recipe.entries is None:
+        return False
+    try:
+        _compile(workspace, nvcc, command, source)
+    except FullBuildNeeded as problem:
+        log.info(f"{recipe.label} takes the full build: {problem}")
+        workspace.log = ""
+        workspace.commands.clear()
+        return False
+    return True
+
+
+def _compile(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str) -> None:
+    _check_suitable(workspace, command)
+    variables, stages = nvcc_stages.list_stages(workspace, command)
+    if stages["cudafe++"] or stages["-c"] or len(stages["-E"]) != len(stages["cicc"]):
+        raise FullBuildNeeded("nvcc has unusual stages for these flags")
+    units = [_unit(workspace, nvcc, stage, source) for stage in stages["-E"]]
+    libraries.write_patterns(workspace, nvcc.host, units[0].command)
+    workspace.write(_NAMES_FILE, "\n".join(_IMPLICIT_NAMES).encode())
+
+    def run_stages() -> None:
+        # The first run of cicc writes the module's id, which the runs for other targets read.
+        for stage in (stages["cicc"][:1], stages["cicc"][1:], stages["ptxas"], stages["fatbinary"]):
+            jobs = [functools.partial(workspace.run, stage, variables=variables) for stage in stage]
+            parallel.side_by_side(*jobs)
+        if not workspace.recipe.is_relocatable:
+            nvcc_stages.check_calls(workspace, stages["cicc"], stages["ptxas"])
+
+    parallel.side_by_side(*(unit.prepare for unit in units))
+    route.compile_units(workspace, units, run_stages)
+
+
+def _check_suitable(workspace: Workspace, command: Sequence[str]) -> None:
+    recipe = workspace.recipe
+    if reason := workspace.settings.why_full_build:
+        raise FullBuildNeeded(reason)
+    if not queries.of(recipe) and any(re.match(r"--?Werror", word) for word in command):
+        raise FullBuildNeeded("dropping code can lead to a warning, which its flags make an error")
+    if not (recipe.entries or glue.plain_requests(recipe.sources[0], kernels=True)):
+        raise FullBuildNeeded("its only kernels may be templates that its host code instantiates")
+
+
+def _unit(workspace: Workspace, nvcc: Nvcc, stage: Command, source: str) -> Unit:
+    flags = nvcc_stages.only_flags(stage, source)
+    route.check_compiler(nvcc.host, flags)
+    # Making the toolkit a system folder puts it later in the search, which must not let another folder hide it.
+    if not (workspace.settings.folders("CPATH") or any("isystem" in flag for flag in _users_flags(workspace))):
+        flags = nvcc_stages.with_toolkit_as_system(flags)
+    output = nvcc_stages.value_of(stage, "-o")
+    recipe = workspace.recipe
+    # The glue names what was asked for. In a device link, another file may need any function.
+    wants_only_named = queries.of(recipe) or (recipe.entries and not recipe.is_relocatable)
+    options = ["--globals", _NAMES_FILE, "--for", "named-kernels" if wants_only_named else "kernels"]
+    return Unit(workspace, [*nvcc.host.command, *flags], source, output, options)
+
+
+def _users_flags(workspace: Workspace) -> list[str]:
+    return [*workspace.recipe.flags, *workspace.recipe.host_flags]

@@ -1,0 +1,197 @@
+"""Links the device code of several files, and links host code with the CUDA runtime and NVIDIA's libraries."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+from kilnjit._cpp import demangling, symbols, variables
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.recipe import Recipe
+from kilnjit._system.elf import MAGIC, Elf
+from kilnjit._toolchains.cuda import nvcc_command, targets, toolkits, variable_uses, wheels
+from kilnjit._toolchains.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, WHEEL_LINK, Nvcc
+from kilnjit._toolchains.host import compiler as host
+from kilnjit._toolchains.workspace import Output, Workspace
+from kilnjit.errors import CompileError, ToolchainError
+
+_DRIVER_FUNCTION = r"cu[A-Z]\w+"  # An example is cuLaunchKernel.
+# These link flags may lead to device code: a search folder, a library by its plain name, an archive or an object.
+_DEVICE_LINK_FLAG = r"-L.*|-l[^:].*|[^-].*\.[ao]"
+
+
+def through_link(path: str, nvcc: Nvcc) -> str:
+    """Return a path in the toolkit or in a wheel as the workspace has it."""
+    wheel_links = {f"{WHEEL_LINK}{index}": root for index, root in enumerate(nvcc.wheel_roots)}
+    for link_name, root in {TOOLKIT_LINK: nvcc.root, **wheel_links}.items():
+        if path.startswith(root + "/"):
+            return link_name + path.removeprefix(root)
+    return path
+
+
+def link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Artifact]) -> Output:
+    extra = []
+    if recipe.kind != "object":
+        extra = [*_make_driver_stub(objects, nvcc, workspace), *runtime_flags(nvcc), *nvcc.extra_link_flags]
+        if recipe.is_relocatable or "lto" in recipe.features:
+            device_object = _link_device_code(recipe, nvcc, workspace, objects)
+            extra = [device_object, *extra, "-lcudadevrt"]
+    # The host's linker gets none of nvcc's own flags.
+    link_flags = tuple(flag for flag in recipe.link_flags if flag not in ("-lcuda", "-lcudart"))
+    host_recipe = recipe._replace(flags=(), features=(), link_flags=link_flags)
+    output = _link_with_wheels(host_recipe, nvcc, workspace, objects, extra)
+    kernels = {name: used for part in objects for name, used in part.report.kernels.items()}
+    report = output.report._replace(
+        kernels=kernels, command=objects[0].report.command, variable_uses=variable_uses.joined(objects)
+    )
+    return output._replace(report=report, ptx=b"\n".join(part.ptx for part in objects if part.ptx))
+
+
+def _link_with_wheels(
+    recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Artifact], extra: Sequence[str]
+) -> Output:
+    """Link, and use a wheel only for a library that the linker does not find. Some linkers name one at a time."""
+    try:
+        return host.link(recipe, nvcc.cxx, workspace, objects, extra)
+    except CompileError as error:
+        link_flags = tuple(with_wheel_libraries(recipe.link_flags, nvcc, wheels.missing_libraries(error.log)))
+        if link_flags == recipe.link_flags:
+            raise
+    return _link_with_wheels(recipe._replace(link_flags=link_flags), nvcc, workspace, objects, extra)
+
+
+def with_wheel_libraries(link_flags: Sequence[str], nvcc: Nvcc, libraries: Sequence[str]) -> list[str]:
+    """Replace the flags of these libraries, such as -lcublas, by ones that name a wheel's file."""
+    folders = [*toolkits.at(nvcc.root, "").library_folders, *(f"{root}/lib" for root in nvcc.wheel_roots)]
+    result = []
+    for flag in link_flags:
+        name = flag.removeprefix("-l")
+        path = wheels.versioned_file(name, folders) if flag.startswith("-l") and name in libraries else None
+        result += _flags_for_file(path, nvcc) if path else [flag]
+    return result
+
+
+def link_kernels(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, parts: Sequence[Artifact]) -> Output:
+    """Link relocatable cubins or fatbins into one whose kernels can be launched."""
+    names = [workspace.write(f"part{index}{part.suffix}", part.binary) for index, part in enumerate(parts)]
+    mode = ["-fatbin", "--no-compress"] if targets.needs_fatbin(recipe.target) else ["-cubin"]
+    _run_device_link(recipe, nvcc, workspace, [*mode, *names], "linked")
+    workspace.inherit(parts)
+    binary = workspace.read("linked")
+    elf = Elf(binary, binary.find(MAGIC))
+    resources = {name: used for part in parts for name, used in part.report.kernels.items()}
+    report = parts[0].report._replace(
+        entries=tuple(entry for part in parts for entry in part.report.entries),
+        variables=variables.of(elf, workspace.user_code()),
+        kernels={symbol.name: resources.get(symbol.name, {}) for symbol in symbols.kernels(elf)},
+        variable_uses=variable_uses.joined(parts),
+        log="".join(part.report.log for part in parts) + workspace.log,
+        routes=tuple(route for part in parts for route in part.report.routes),
+    )
+    return Output(binary, parts[0].suffix, report, b"\n".join(part.ptx for part in parts if part.ptx))
+
+
+def _run_device_link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, arguments: Sequence[str], output: str) -> None:
+    prefix = nvcc_command.prefix(recipe, nvcc, workspace)
+    libraries = []
+    for index, flag in enumerate(recipe.link_flags):
+        if not re.fullmatch(_DEVICE_LINK_FLAG, flag):
+            continue
+        if flag.startswith("-"):
+            libraries += [flag] if nvcc_command.is_plain(flag) else []
+        else:  # nvcc would hand a file's own name to a shell, so it gets a link with a plain one.
+            libraries.append(f"input{index}{flag[-2:]}")
+            os.symlink(workspace.real(flag), workspace.real(libraries[-1]))
+    toolkit_folders = [f"-L{through_link(folder, nvcc)}" for folder in toolkits.at(nvcc.root, "").library_folders]
+    try:
+        workspace.run([*prefix, "-dlink", *arguments, *libraries, *toolkit_folders, "-o", output], NVCC_VARIABLES)
+    except CompileError as error:
+        if undefined := re.search(r"Undefined reference to '(\w+)'", error.log):
+            error.args = (
+                f"the device code of {recipe.label} uses {demangling.readable(undefined[1])}, which nothing defines. "
+                f"Add its source file, or its static library with {recipe.option_for_libraries}.",
+            )
+        raise
+
+
+def _link_device_code(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Artifact]) -> str:
+    """Link the objects' device code into one more object, and return that file's name."""
+    names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
+    flags = []
+    if "lto" in recipe.features:
+        nvcc = _with_libnvvm(nvcc, workspace)
+        flags.append("-dlto")
+    _run_device_link(recipe._replace(kind="object"), nvcc, workspace, [*flags, *names], "device.o")
+    return "device.o"
+
+
+def _with_libnvvm(nvcc: Nvcc, workspace: Workspace) -> Nvcc:
+    """Return an nvcc whose toolkit has nvvm/lib64/libnvvm.so, which nvlink needs for link-time optimisation.
+
+    The wheels have that library under another name, so for them this builds a toolkit out of symbolic links.
+    """
+    candidates = [f"{folder}/libnvvm.so.4" for folder in toolkits.at(nvcc.root, "").folders("lib64", "lib")]
+    libnvvm = next(filter(os.path.exists, candidates), None)
+    if libnvvm is None or os.path.exists(f"{nvcc.root}/nvvm/lib64"):
+        return nvcc
+    copy = f"{workspace.path}/toolkit"
+    for folder in ("/bin", "/nvvm", ""):
+        os.makedirs(copy + folder, exist_ok=True)
+        for name in set(os.listdir(nvcc.root + folder)) - set(os.listdir(copy + folder)):
+            os.symlink(f"{nvcc.root}{folder}/{name}", f"{copy}{folder}/{name}")
+    os.mkdir(f"{copy}/nvvm/lib64")
+    os.symlink(libnvvm, f"{copy}/nvvm/lib64/libnvvm.so")
+    return nvcc._replace(command=("toolkit/bin/nvcc",))
+
+
+def runtime_flags(nvcc: Nvcc) -> list[str]:
+    """Return the flags that link the shared CUDA runtime, which torch and CuPy use too.
+
+    The flags give its versioned file name, because wheels have no other.
+    """
+    runtime = toolkits.at(nvcc.root, "").library("libcudart")
+    if not runtime:
+        raise ToolchainError(f"the toolkit in {nvcc.root} has no libcudart. {toolkits.INSTALL_ADVICE}")
+    return _flags_for_file(runtime, nvcc)
+
+
+def _flags_for_file(library: str, nvcc: Nvcc) -> list[str]:
+    folder, name = os.path.split(library)
+    search_flag = f"-L{through_link(folder, nvcc)}"
+    return [search_flag, "-Wl,--no-as-needed", f"-l:{name}", *host.run_path_flags([folder])]
+
+
+def installed_driver_flags(nvcc: Nvcc) -> list[str]:
+    """Return the flags that link the driver's library, or the toolkit's stub of it, with no run path.
+
+    They are for a command that someone else runs, which has no stub from `_make_driver_stub`.
+    """
+    folders = toolkits.at(nvcc.root, "").folders("lib64/stubs", "lib/stubs")
+    folders += ["/usr/local/nvidia/lib64", "/usr/lib64", f"/usr/lib/{os.uname().machine}-linux-gnu"]
+    for folder in folders:
+        if os.path.exists(f"{folder}/libcuda.so"):
+            return [f"-L{folder}", "-lcuda"]
+        if os.path.exists(f"{folder}/libcuda.so.1"):
+            return [f"-L{folder}", "-l:libcuda.so.1"]
+    return []
+
+
+def _make_driver_stub(objects: Sequence[Artifact], nvcc: Nvcc, workspace: Workspace) -> list[str]:
+    """Build a stub of the driver functions that the objects call, so that a machine with no driver can link them.
+
+    Return the arguments for the linker, which are none if the objects do not call the driver.
+    """
+    # Reading all the symbols of a torch extension is slow, so objects that have no such name anywhere are passed over.
+    with_names = [part.binary for part in objects if re.search(_DRIVER_FUNCTION.encode() + b"\0", part.binary)]
+    elves = [Elf(binary) for binary in with_names if binary.startswith(MAGIC)]
+    all_symbols = [symbol for elf in elves for symbol in elf.symbols]
+    defined = {symbol.name for symbol in all_symbols if symbol.section}
+    needed = {symbol.name for symbol in all_symbols if re.fullmatch(_DRIVER_FUNCTION, symbol.name)} - defined
+    if not needed:
+        return []
+    code = "".join(f"void {name}(void) {{}}\n" for name in sorted(needed))
+    stub = workspace.write("driver.c", code.encode())
+    flags = ["-shared", "-fPIC", "-x", "c", stub, "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so"]
+    workspace.run([*nvcc.cxx.command, *flags])
+    return ["./libcuda.so"]

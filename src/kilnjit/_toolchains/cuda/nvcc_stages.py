@@ -1,0 +1,118 @@
+"""Asks nvcc which programs it would run for a .cu file, so that kilnjit can run them itself."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kilnjit._toolchains.cuda.tools import NVCC_VARIABLES
+from kilnjit._toolchains.pruning import preprocessor_flags
+from kilnjit._toolchains.workspace import BodiesNeeded, FullBuildNeeded, Workspace
+
+Command = list[str]
+
+# These variables tell NVIDIA's programs where their own files are.
+_PASSED_VARIABLES = ("CICC_PATH", "NVVMIR_LIBRARY_DIR", "LD_LIBRARY_PATH")
+_NVIDIA_PROGRAMS = ("cudafe++", "cicc", "ptxas", "fatbinary")
+_EXTERNAL_FUNCTION = rb"\.extern\s+\.func\s+(?:\([^)]*\)\s*)?([\w$]+)"
+_SYSTEM_CALLS = (b"vprintf", b"malloc", b"free", b"__assertfail")
+
+
+class Stages(NamedTuple):
+    """The commands of one compile. Those for the host compiler are lists of flags, without the program."""
+
+    variables: dict[str, str]
+    preprocess: list[Command]  # There is one for the host code, and one for each virtual architecture.
+    cudafe: Command  # This turns the host code into plain C++.
+    cicc: list[Command]  # Each of these compiles the device code to PTX for one virtual architecture.
+    ptxas: list[Command]
+    fatbinary: Command
+    compile_host: Command
+
+
+def list_stages(workspace: Workspace, command: Sequence[str]) -> tuple[dict[str, str], dict[str, list[Command]]]:
+    """Return the variables that nvcc would set, and its commands by their program, or by "-E" or "-c"."""
+    listing = workspace.run([*command, "-dryrun"], NVCC_VARIABLES, keeps_messages=False).errors
+    workspace.commands[-1] = list(command)  # The report shows this command, which gives the same program.
+    variables: dict[str, str] = {}
+    found: dict[str, list[Command]] = {name: [] for name in (*_NVIDIA_PROGRAMS, "-E", "-c")}
+    for line in re.findall(r"^#\$ (.*)", listing, re.M):
+        if assignment := re.fullmatch(r"(\w+)=(.*)", line):
+            variables[assignment[1]] = assignment[2]
+            continue
+        program, *arguments = shlex.split(line)
+        name = os.path.basename(program)
+        if name in _NVIDIA_PROGRAMS:
+            found[name].append([_find_program(workspace, program, variables), *arguments])
+        elif mode := next((flag for flag in ("-E", "-c") if flag in arguments), None):
+            found[mode].append(preprocessor_flags.joined(arguments))
+        elif name != "rm":
+            raise FullBuildNeeded(f"nvcc has an unusual stage for these flags ({name})")
+    return {name: variables[name] for name in _PASSED_VARIABLES if name in variables}, found
+
+
+def ask(workspace: Workspace, command: Sequence[str]) -> Stages:
+    """Return the stages of an nvcc command that makes an object. Raise FullBuildNeeded if they are unusual."""
+    variables, found = list_stages(workspace, command)
+    has_one_of_each = all(len(found[name]) == 1 for name in ("cudafe++", "fatbinary", "-c"))
+    if not (has_one_of_each and found["cicc"] and len(found["-E"]) == len(found["cicc"]) + 1):
+        raise FullBuildNeeded("nvcc has unusual stages for these flags")
+    if "--device-c" in found["cudafe++"][0]:
+        raise FullBuildNeeded("its device code is relocatable")
+    return Stages(
+        variables=variables,
+        preprocess=found["-E"],
+        cudafe=found["cudafe++"][0],
+        cicc=found["cicc"],
+        ptxas=found["ptxas"],
+        fatbinary=found["fatbinary"][0],
+        compile_host=found["-c"][0],
+    )
+
+
+def value_of(command: Command, flag: str) -> str:
+    """Return a flag's value, which either follows `=` or is the next word."""
+    for index, word in enumerate(command):
+        if word == flag:
+            return command[index + 1]
+        if word.startswith(f"{flag}="):
+            return word.removeprefix(f"{flag}=")
+    raise FullBuildNeeded(f"this nvcc gives {os.path.basename(command[0])} no {flag}")
+
+
+def only_flags(stage: Command, source: str) -> Command:
+    """Return the flags of one of the host compiler's stages, without its mode, its language and its two files."""
+    flags = preprocessor_flags.without(stage, ("-x", "-o"))
+    return [flag for flag in flags if flag not in ("-E", "-c", source)]
+
+
+def with_toolkit_as_system(flags: Command) -> Command:
+    """Make the toolkit's headers system headers, as torch does."""
+    result = []
+    for flag in flags:
+        is_toolkit = flag.startswith("-I") and "/bin/.." in flag
+        result += ["-isystem", flag.removeprefix("-I")] if is_toolkit else [flag]
+    return result
+
+
+def check_calls(workspace: Workspace, cicc: Sequence[Command], ptxas: Sequence[Command]) -> None:
+    """Raise BodiesNeeded if PTX calls a function whose body was dropped. ptxas reports that for the PTX it reads."""
+    for ptx in (value_of(stage, "-o") for stage in cicc):
+        if any(ptx in stage for stage in ptxas):
+            continue
+        for name in re.findall(_EXTERNAL_FUNCTION, workspace.read(ptx)):
+            if name not in _SYSTEM_CALLS:
+                raise BodiesNeeded(f"its pruned source left {name.decode()} undefined")
+
+
+def _find_program(workspace: Workspace, program: str, variables: dict[str, str]) -> str:
+    """Return the file that nvcc's shell would run for this word."""
+    if "/" in program:
+        return program.replace("$CICC_PATH", variables.get("CICC_PATH", ""))
+    for folder in variables.get("PATH", "").split(":"):
+        if os.path.isfile(workspace.real(f"{folder}/{program}")):
+            return f"{folder}/{program}"
+    raise FullBuildNeeded(f"nvcc's {program} was not found")

@@ -1,0 +1,161 @@
+"""Compiles kernels with NVRTC, and reuses a precompiled header (PCH) from one variant to the next.
+
+Three functions repeat a compile, and each calls the next:
+
+- `_retry_with_own_int64` repeats it with NVRTC's own integer types, if the source fails with nvcc's.
+- `_retry_after_crash` repeats it in a new worker, if the worker crashes.
+- `_retry_until_answered` repeats it for each of the reasons in `Retry`.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+
+from kilnjit._model.recipe import Recipe
+from kilnjit._system.hashing import digest, digest_of
+from kilnjit._toolchains.cuda.nvrtc import (
+    differences,
+    host_code,
+    options,
+    worker_pool,
+)
+from kilnjit._toolchains.cuda.nvrtc.attempt import Attempt, Result, Retry, Unit
+from kilnjit._toolchains.cuda.tools import Nvrtc
+from kilnjit._toolchains.workspace import Workspace
+from kilnjit.errors import CompileError, InterruptedBuildError, OtherLibraryError, OtherMeaningError
+
+# An error that mentions one of these types may come from a source that counts on NVRTC's own int64_t.
+_INTEGER_ERROR = r"int(64|ptr|max|_fast\d+|_least64)_t\b|\blong\b|<error-type>"
+# A source with no includes is spared kilnjit_as_nvcc.h, unless it has one of that header's names or pastes tokens.
+_NEEDS_AS_NVCC = rb"\b(NULL|atan2|copysign|fdim|fma|fmax|fmin|fmod|hypot|nextafter|pow|remainder)\b|##"
+# Each of these errors comes from a declaration of kilnjit's own, and captures the name that the source used.
+_PLANTED_ERRORS = (
+    r"kilnjit_differs::(pow)",
+    r'alias template "(std::array)"',
+    r'function "(\w+)" matches the argument list:(?:\n .*)*?IfFloatAndInteger',
+)
+
+
+def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindings: str) -> Result:
+    """Compile the recipe's one source. Raise OtherMeaningError if nvcc should compile it instead."""
+    must_match_nvcc = workspace.has_fallback
+    if must_match_nvcc and nvrtc.nvcc_macros and (obstacle := host_code.find(recipe.sources[0].text)):
+        message = f"{recipe.sources[0].name}(1): error: it has {obstacle}, which NVRTC cannot build"
+        raise CompileError(message, log=message)
+    unit = _make_unit(recipe, nvrtc, workspace, head, bindings)
+    if must_match_nvcc:
+        result = _compile_as_nvcc(unit, nvrtc, workspace)
+    else:
+        result, _ = _retry_with_own_int64(unit, nvrtc, workspace)
+    workspace.expect_reads([f"{options.STDLIB}/kilnjit_marker.h"])
+    return result
+
+
+def _compile_as_nvcc(unit: Unit, nvrtc: Nvrtc, workspace: Workspace) -> Result:
+    """Compile the unit, and raise OtherMeaningError unless the result means what nvcc's would."""
+    result = None
+    cause = ""
+    try:
+        result, needed_own_int64 = _retry_with_own_int64(unit, nvrtc, workspace)
+        if needed_own_int64 and nvrtc.nvcc_macros:
+            cause = "it compiles only with NVRTC's own int64_t, which is long long"
+    except CompileError as error:
+        cause = _cause_of_planted_error(error.log)
+        if not cause:
+            raise
+    difference = differences.find(workspace, unit.flags, nvrtc.nvcc_macros)
+    if cause and not difference:
+        difference = differences.Difference(cause, is_valid_alone=True)
+    if difference:
+        error_type = OtherLibraryError if difference.is_valid_alone else OtherMeaningError
+        raise error_type(f"{workspace.recipe.label}: {difference.text}. compiler='nvrtc' accepts NVRTC's meaning.")
+    assert result is not None
+    return result
+
+
+def _cause_of_planted_error(log: str) -> str:
+    """Explain an error that kilnjit's own headers have caused, or return "" if the log has none."""
+    if assertion := re.search(r'"kilnjit_differs: (.*?)"', log):
+        return f"it uses {assertion[1]}, which differs under NVRTC"
+    for pattern in _PLANTED_ERRORS:
+        if name := re.search(pattern, log):
+            return f"it uses {name[1]} in a way that differs under NVRTC"
+    return ""
+
+
+def _make_unit(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindings: str) -> Unit:
+    (source,) = recipe.sources
+    flags = options.for_recipe(recipe, nvrtc, workspace)
+    other_flags = [flag for flag in flags if not flag.startswith("-I")]
+    users_part_of_bindings = re.sub(r"#include <kilnjit/detail/bind_(std|defaults)\.h>", "", bindings)
+    all_text = source.text + os.fsencode(" ".join([users_part_of_bindings, *other_flags]))
+
+    # The prelude costs a third of a small kernel's time, and a kernel with no includes does not need it.
+    # A call of the CUDA runtime, or offsetof, counts as an include, because the prelude supplies those.
+    has_extra_headers = head.count("#include") > 2  # Every head includes bind.h and the source.
+    has_includes = has_extra_headers or bool(re.search(rb"include|import|embed|\bcuda[A-Z]|offsetof", all_text))
+    if has_includes and _has_runtime_headers(nvrtc):
+        head = "#include <kilnjit_prelude.h>\n" + head
+    if workspace.has_fallback:
+        major, minor = nvrtc.version
+        flags.append(f"-DCUDART_VERSION={major * 1000 + minor * 10}")  # nvcc defines this in every source.
+        if has_includes or re.search(_NEEDS_AS_NVCC, all_text):
+            head = "#include <kilnjit_as_nvcc.h>\n" + head
+    head = "#include <kilnjit_marker.h>\n" + head
+    if not has_includes and not re.search(rb"\b(tex|surf|CU|cuda)", all_text):
+        flags.append("--minimal")  # This skips the texture and runtime declarations, a sixth of a small kernel's time.
+
+    is_variant = any("<" in entry for entry in recipe.entries or ())
+    is_plain_cubin = recipe.kind == "cubin" and not recipe.is_relocatable
+    return Unit(flags, head, bindings, has_includes, has_includes and is_variant, may_drop_variables=is_plain_cubin)
+
+
+def _has_runtime_headers(nvrtc: Nvrtc) -> bool:
+    return any(os.path.exists(f"{folder}/crt/host_defines.h") for folder in nvrtc.includes)
+
+
+def _retry_with_own_int64(unit: Unit, nvrtc: Nvrtc, workspace: Workspace) -> tuple[Result, bool]:
+    """Compile with nvcc's integer types, or else with NVRTC's own. Also return whether NVRTC's own were needed."""
+    target_flag, *other_flags = unit.flags
+    with_nvcc_integers = unit._replace(flags=[target_flag, f"-I{options.STDLIB}/integers", *other_flags])
+    try:
+        return _retry_after_crash(with_nvcc_integers, nvrtc, workspace), False
+    except CompileError as error:
+        if not unit.has_includes or not re.search(_INTEGER_ERROR, error.log):
+            raise
+        return _retry_after_crash(unit, nvrtc, workspace), True
+
+
+def _retry_after_crash(unit: Unit, nvrtc: Nvrtc, workspace: Workspace) -> Result:
+    """Compile, and report a crash only if a new worker crashes too. A worker's earlier compiles may be at fault."""
+    try:
+        outcome = _retry_until_answered(unit, nvrtc, workspace, fresh=False)
+    except InterruptedBuildError:
+        raise
+    except CompileError:
+        outcome = _retry_until_answered(unit._replace(use_pch=False), nvrtc, workspace, fresh=True)
+    if isinstance(outcome, CompileError):
+        raise outcome
+    return outcome
+
+
+def _retry_until_answered(unit: Unit, nvrtc: Nvrtc, workspace: Workspace, fresh: bool) -> Result | CompileError:
+    """Return NVRTC's result, or its error about the source. Only a worker's crash is raised."""
+    headers_to_copy: set[str] = set()
+    while True:
+        with worker_pool.borrow(nvrtc.library, workspace.settings, _pch_key(unit, workspace), fresh) as worker:
+            outcome = Attempt(worker, workspace, headers_to_copy).run(unit)
+        if not isinstance(outcome, Retry):
+            return outcome
+        if outcome is Retry.PCH_NOT_MADE:
+            unit = unit._replace(use_pch=False)
+        if outcome is Retry.PTXAS_FAILED:
+            unit = unit._replace(may_drop_variables=False)
+
+
+def _pch_key(unit: Unit, workspace: Workspace) -> str | None:
+    if not unit.use_pch:
+        return None
+    (source,) = workspace.recipe.sources
+    return digest_of([unit.head, unit.flags, digest(source.text), workspace.links])

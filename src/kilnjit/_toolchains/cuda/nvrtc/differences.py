@@ -1,0 +1,267 @@
+"""Finds what would make a source mean something else under NVRTC than under nvcc, so that `auto` can use nvcc.
+
+Most differences make NVRTC fail, which is harmless. Those that depend on types are mended or made to fail by
+stdlib/kilnjit_as_nvcc.h and the stand-in headers. This module finds the rest in the text, and errs towards nvcc.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Set
+from typing import NamedTuple
+
+from kilnjit._cpp import include_scan, scan
+from kilnjit._system import file_state, graphs
+from kilnjit._toolchains.cuda.nvrtc import agreed_names, options, trusted
+from kilnjit._toolchains.workspace import Workspace
+
+_NAME = re.compile(r"\b[A-Za-z_]\w*")
+_RESERVED_NAME = re.compile(r"_[_A-Z]")
+_NVRTCS_OWN_MACRO = "__CUDACC_RTC"
+# nvcc's C library defines these, which is known even where there is no nvcc to ask.
+_NVCCS_OWN_MACROS = re.compile(r"BYTE_ORDER|(BIG|LITTLE)_ENDIAN|M_[A-Z_0-9]+[a-z]\w*")
+# This matches a conditional or a #define, and captures its keyword and the rest of its line.
+_DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if|ifdef|ifndef|elif|elifdef|elifndef|define)\b(.*)", re.M)
+_DEFINED_TEST = re.compile(r"\bdefined[\s(]+\w+")
+
+# NVRTC ignores these attributes and pragmas, with a warning at most. It knows `packed` only in __attribute__.
+_IGNORED_BY_NVRTC = re.compile(
+    r"\b_*(vector_size|scalar_storage_order|ms_struct|push_macro|no_unique_address)_*\b"
+    r"|\bgnu_*\s*::?\s*_*(packed|aligned|mode|cleanup)"
+    r"|__attribute__[^;{]*\b_*(cleanup)_*\s*\("
+)
+# NVRTC also ignores an attribute that follows a type's closing brace, as in `struct S {...} __attribute__((packed));`.
+# This captures the first word after a closing brace, and the rest of its statement.
+_AFTER_BRACE = re.compile(r"\}(?=(?:\s|#.*)*+(\w+)([^;{}]*))")
+_ALIGNING_MACROS = frozenset({"__align__", "__builtin_align__", "CUTE_ALIGNAS"})
+_ATTRIBUTE_WORDS = _ALIGNING_MACROS | {"__attribute__", "__attribute"}
+_LAYOUT_WORDS = _ALIGNING_MACROS | {"aligned", "__aligned__", "packed", "__packed__", "mode", "__mode__"}
+# NVRTC drops the comma of `, ##__VA_ARGS__` if the arguments are empty. nvcc does so only if they are left out.
+_PASTED_COMMA = re.compile(r",\s*##")
+# In a call of a function, the comma that nvcc keeps could only be an error.
+_PASTED_COMMA_IN_PRINTF = re.compile(r"\bprintf\s*\([^()\n]*,\s*##")
+# These have other values, although each compiler has them.
+_OTHER_VALUES = frozenset({"signaling_NaN", "traps", "max_align_t", "__CUDACC_VER_BUILD__"})
+_UNDERLYING_TYPE = frozenset({"underlying_type", "underlying_type_t", "__underlying_type"})
+_WIDE_INTEGERS = frozenset({"__int128", "__int128_t", "__uint128_t"})
+# Each of these names agrees only through its stand-in header. libcu++'s other headers may declare it too.
+_GUARDED_BY_HEADER = {
+    "numeric_limits": "limits",
+    "array": "array",
+    **dict.fromkeys(("copysign", "isfinite", "isinf", "isnan", "signbit"), "cmath"),
+}
+# This captures each name in `std`, but not those in `cuda::std`.
+_STD = re.compile(r"(?<!cuda::)\bstd\s*::\s*(\w+)")
+_STD_AS_NAMESPACE = re.compile(r"\bnamespace\s+(\w+\s*=\s*)?(::)?std\b|#\s*define\s+\w+\s+(::)?std\b(?!::)")
+# A class may keep members in the padding of its base, which libcu++'s optional allows and nvcc's does not.
+_OPTIONAL_AS_BASE = re.compile(r"(?:\b(?:public|protected|private)|(?<!:):)\s*std::optional\b")
+# The underlying type of such an enum is signed under NVRTC, and unsigned under nvcc.
+_UNTYPED_ENUM = re.compile(r"\benum\b\s*(?!class\b|struct\b)\w*\s*\{")
+
+# These return an int under NVRTC, and a bool under nvcc. Their versions in std:: agree.
+_CLASSIFIER = re.compile(r"(?<![\w.])(?<!->)(?<!\w::)(isnan|isinf|isfinite|signbit)\b")
+_PARENTHESES = re.compile(r"\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)")
+# Next to one of these, an int and a bool give the same result.
+_CONVERTS_WHAT_FOLLOWS = re.compile(
+    r"(?:[!*+|&^]|[=!]="  # an operator
+    r"|\b(?:if|while|assert)\s*\("  # a condition
+    r"|(?:\]|\*\w+|\b(?:bool|int) \w+)\s*=)\s*\Z"  # an assignment to an element, or to a variable of a stated type
+)
+_CONVERTS_WHAT_PRECEDES = re.compile(r"\s*(?:[?*+|&^]|[=!]=)")
+_DEDUCED_RETURN_TYPE = re.compile(r"\bauto\b|\]\s*(?:[({]|__\w+__)")  # This matches a lambda too.
+_CONTEXT_LENGTH = 80
+
+
+class Difference(NamedTuple):
+    text: str  # A clause, such as "it uses std::tuple, which may differ under NVRTC".
+    # True if NVRTC's reading is as valid as nvcc's, so that it may serve where nvcc rejects the source. That holds for
+    # another standard library, but not for a branch or an attribute that NVRTC skips.
+    is_valid_alone: bool
+
+
+class _FileFacts(NamedTuple):
+    names: set[str]
+    tested: set[str]  # The names in the file's #if lines.
+    expanded: set[str]  # Those of them whose values matter, and not just whether they are defined.
+    macros: dict[str, set[str]]  # Each macro that the file defines maps to the names in its expansion.
+    ignored: str  # An attribute or a pragma that NVRTC ignores.
+    std_names: set[str]
+    library_use: str  # A use of the standard library that may differ.
+    has_untyped_enum: bool
+    pastes_comma: bool
+    after_braces: set[tuple[str, str]]  # What _AFTER_BRACE captures.
+
+
+class _Directive(NamedTuple):
+    keyword: str
+    rest: str
+
+    @property
+    def names(self) -> list[str]:
+        return _NAME.findall(self.rest)
+
+
+def find(workspace: Workspace, flags: Iterable[str], nvcc_macros: Callable[[], Set[str]] | None) -> Difference | None:
+    """Say why the source that NVRTC has just read may mean something else under nvcc, if it may.
+
+    `nvcc_macros` is None if there is no nvcc.
+    """
+    defines = {}
+    for flag in flags:
+        if flag.startswith("-D"):
+            name, _, value = flag.removeprefix("-D").partition("=")
+            defines[name] = value
+    recipe = workspace.recipe
+    files = [_read_header(path) for path in trusted.other_headers(workspace)]
+    files += [_read(source.text) for source in recipe.sources]
+    files += [_read(os.fsencode(text)) for text in (*defines.values(), *(recipe.entries or ()))]
+
+    macros = _all_macros(files, defines)
+    tested = _tested_names(files, macros) - {"defined", "__VA_ARGS__", *defines}
+    nvrtcs_own = {name for name in tested if name.startswith(_NVRTCS_OWN_MACRO)}
+    if macro := _differing_macro(tested - nvrtcs_own, files, nvcc_macros):
+        return Difference(f"it tests {macro}, which NVRTC and nvcc may define differently", is_valid_alone=False)
+    if ignored := next((file.ignored for file in files if file.ignored), ""):
+        return Difference(f"it uses {ignored}, which NVRTC ignores", is_valid_alone=False)
+    if _has_layout_after_brace(files, macros):
+        return Difference("it has an attribute after a type's closing brace, which NVRTC ignores", is_valid_alone=False)
+    if any(file.pastes_comma for file in files):
+        return Difference("it has a macro with `, ##`, which NVRTC may expand differently", is_valid_alone=False)
+    if use := _library_use(files, workspace):
+        return Difference(f"it uses {use}, which may differ under NVRTC", is_valid_alone=True)
+    if nvrtcs_own and nvcc_macros:  # Without an nvcc, the branch that was written for NVRTC is the right one.
+        return Difference(f"it tests {min(nvrtcs_own)}", is_valid_alone=True)
+    return None
+
+
+def _differing_macro(tested: set[str], files: list[_FileFacts], nvcc_macros: Callable[[], Set[str]] | None) -> str:
+    doubtful = {name for name in tested if not agreed_names.MACROS.fullmatch(name)}
+    for name in sorted(doubtful):
+        is_compilers = _RESERVED_NAME.match(name) and not agreed_names.NOT_NVRTCS.fullmatch(name)
+        if _NVCCS_OWN_MACROS.fullmatch(name) or (is_compilers and not _is_users_macro(name, files)):
+            return name
+    if doubtful and nvcc_macros:  # nvcc is asked only if its answer matters.
+        return min(doubtful & set(nvcc_macros()), default="")
+    return ""
+
+
+def _is_users_macro(name: str, files: list[_FileFacts]) -> bool:
+    """Say whether a reserved name is an include guard of the user's, such as _KERNELS_H_."""
+    return bool(re.search(r"_(H|HPP|CUH|INCLUDED)_*$", name)) and any(name in file.macros for file in files)
+
+
+def _library_use(files: list[_FileFacts], workspace: Workspace) -> str:
+    for name in sorted({name for file in files for name in file.std_names}):
+        if not agreed_names.is_in_std(name):
+            return f"std::{name}"
+        header = _GUARDED_BY_HEADER.get(name)
+        if header and f"{options.STDLIB}/{header}" not in workspace.observation().read:
+            return f"std::{name} without <{header}>"
+    for file in files:
+        if file.library_use:
+            return file.library_use
+    names = {name for file in files for name in file.names}
+    if other_values := names & _OTHER_VALUES:
+        return min(other_values)
+    stems = {agreed_names.stem(name) for name in names if name.startswith(("is_", "has_")) or "integral" in name}
+    if names & _UNDERLYING_TYPE and any(file.has_untyped_enum for file in files):
+        return "the underlying type of an enum that states none"
+    if names & _WIDE_INTEGERS and (traits := stems & agreed_names.INTEGER_TRAITS):
+        return f"{min(traits)} and __int128"
+    if names & {"pair", "make_pair"} and (traits := stems & agreed_names.TRIVIALITY_TRAITS):
+        return f"{min(traits)} and pair"
+    return ""
+
+
+def _has_layout_after_brace(files: list[_FileFacts], macros: dict[str, set[str]]) -> bool:
+    for first, rest in (pair for file in files for pair in file.after_braces):
+        if first in _ATTRIBUTE_WORDS or first in macros:
+            names = graphs.reachable([first, *_NAME.findall(rest)], macros)
+            if names & _ATTRIBUTE_WORDS and names & _LAYOUT_WORDS:
+                return True
+    return False
+
+
+def _tested_names(files: list[_FileFacts], macros: dict[str, set[str]]) -> set[str]:
+    """Return the names that the files' #if lines test, directly or through the expansion of a macro."""
+    expanded = graphs.reachable((name for file in files for name in file.expanded), macros)
+    return expanded.union(*(file.tested for file in files))
+
+
+def _all_macros(files: list[_FileFacts], defines: dict[str, str]) -> dict[str, set[str]]:
+    """Map each macro to the names in any of its definitions."""
+    macros = {name: set(_NAME.findall(value)) for name, value in defines.items()}
+    for file in files:
+        for name, expansion in file.macros.items():
+            macros[name] = macros.get(name, set()) | expansion
+    return macros
+
+
+@file_state.by_stamp
+def _read_header(path: str) -> _FileFacts:
+    return _read(include_scan.content(path))
+
+
+def _read(source: bytes) -> _FileFacts:
+    code = scan.code_of(source)
+    tested: set[str] = set()
+    expanded: set[str] = set()
+    macros: dict[str, set[str]] = {}
+    directives = [_Directive(keyword, rest) for keyword, rest in _DIRECTIVE.findall(code)]
+    if _starts_with_include_guard(directives):
+        del directives[0]
+    for directive in directives:
+        if directive.keyword != "define":
+            tested.update(directive.names)
+        elif directive.names:
+            macro, *expansion = directive.names
+            macros.setdefault(macro, set()).update(expansion)
+        if directive.keyword in ("if", "elif"):
+            expanded.update(_NAME.findall(_DEFINED_TEST.sub("", directive.rest)))
+    ignored = _IGNORED_BY_NVRTC.search(code)
+    return _FileFacts(
+        names=set(_NAME.findall(code)),
+        tested=tested,
+        expanded=expanded,
+        macros=macros,
+        ignored="".join(ignored.groups("")) if ignored else "",  # Only one of the groups has matched.
+        std_names=set(_STD.findall(code)),
+        library_use=_first_library_use(code),
+        has_untyped_enum=bool(_UNTYPED_ENUM.search(code)),
+        pastes_comma=bool(_PASTED_COMMA.search(_PASTED_COMMA_IN_PRINTF.sub("", code))),
+        after_braces=set(_AFTER_BRACE.findall(code)),
+    )
+
+
+def _first_library_use(code: str) -> str:
+    if _STD_AS_NAMESPACE.search(code):
+        return "namespace std as a whole"
+    if "optional" in code and _OPTIONAL_AS_BASE.search(code):
+        return "std::optional as a base"
+    for classifier in _CLASSIFIER.finditer(code):
+        if not _result_is_converted(code, classifier):
+            return f"the type that {classifier[1]} returns"
+    return ""
+
+
+def _result_is_converted(code: str, function: re.Match[str]) -> bool:
+    """Say whether a function is called where the type of its result cannot matter, as in a condition."""
+    arguments = _PARENTHESES.match(code, function.end())
+    if not arguments:
+        return False
+    before = code[max(0, function.start() - _CONTEXT_LENGTH) : function.start()].removesuffix("::")
+    if before.split()[-1:] == ["return"] and not _DEDUCED_RETURN_TYPE.search(code):
+        return True
+    return bool(_CONVERTS_WHAT_FOLLOWS.search(before) or _CONVERTS_WHAT_PRECEDES.match(code, arguments.end()))
+
+
+def _starts_with_include_guard(directives: list[_Directive]) -> bool:
+    """Say whether a file starts with `#ifndef X` and `#define X`, where X is not a name reserved for compilers."""
+    if len(directives) < 2:
+        return False
+    test, definition = directives[:2]
+    if test.keyword != "ifndef" or definition.keyword != "define" or not test.names:
+        return False
+    name = test.names[0]
+    return definition.rest.split() in ([name], [name, "1"]) and not name.startswith("_")

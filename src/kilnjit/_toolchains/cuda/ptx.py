@@ -1,0 +1,62 @@
+"""Reads the functions of PTX, and follows an address through their instructions."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kilnjit._system import graphs
+
+NAME = re.compile(r"[%A-Za-z_$][\w$]*")
+# It captures a variable's space, name and initialiser.
+VARIABLE = re.compile(r"^(?:\.\w+ )*\.(global|const) (?:\.\S+ |\d+ )*([\w$]+)([^;]*);", re.M)
+
+_FUNCTION = re.compile(r"^(?:\.\w+ +)*\.(entry|func)\s+(?:\.attribute\S+\s+)?(?:\([^)]*\)\s*)?([\w$]+)", re.M)
+_COMMENT_OR_LOCATION = re.compile(r"//.*|\t\.(loc|file)\s.*")
+# After any braces, labels and predicate, it captures the opcode, the first operand and the other operands.
+_INSTRUCTION = re.compile(r"(?:[\s{}]|[\w$]+:(?!:))*(?:@\S+\s+)?([a-z][\w.:]*)\s*(\{[^}]*\}|[^,]*)(.*)", re.S)
+_ARITHMETIC = re.compile(r"(mov|cvta|cvt|add|sub|mad|selp|and|or|xor|shl|shr|min|max)\b")
+
+
+class PtxFunction(NamedTuple):
+    name: str
+    is_kernel: bool
+    body: str | None  # None if it is only declared.
+
+
+class Instruction(NamedTuple):
+    opcode: str
+    first: list[str]  # The names in the first operand, which is the result or the address to write.
+    others: list[str]
+
+
+def functions(ptx: str) -> Iterator[PtxFunction]:
+    _, *parts = _FUNCTION.split(_COMMENT_OR_LOCATION.sub("", ptx))
+    for kind, name, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
+        head, _, body = text.partition("{")
+        yield PtxFunction(name, kind == "entry", None if ";" in head else VARIABLE.sub("", body))
+
+
+class AddressFlow:
+    """Where the addresses in one function's body go. The order of its instructions is ignored."""
+
+    def __init__(self, body: str) -> None:
+        self._derived: dict[str, set[str]] = collections.defaultdict(set)
+        self._consumers: list[Instruction] = []
+        for match in filter(None, map(_INSTRUCTION.match, body.split(";"))):
+            opcode, first, others = match.groups()
+            instruction = Instruction(opcode, NAME.findall(first), NAME.findall(others))
+            if not _ARITHMETIC.match(opcode):
+                self._consumers.append(instruction)
+                continue
+            for operand in instruction.others:
+                self._derived[operand].update(instruction.first)
+
+    def consumers_of(self, name: str) -> Iterator[Instruction]:
+        """Yield the instructions that get an address computed from a name's. Each keeps only those operands."""
+        holders = graphs.reachable([name], self._derived)
+        for opcode, first, others in self._consumers:
+            if not (holders.isdisjoint(first) and holders.isdisjoint(others)):
+                yield Instruction(opcode, list(holders.intersection(first)), list(holders.intersection(others)))

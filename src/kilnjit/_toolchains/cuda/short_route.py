@@ -1,0 +1,159 @@
+"""Compiles a .cu file that includes torch by the short route.
+
+This runs the very programs that nvcc would run, with its flags, but gives them pruned text. The host code and the
+device code are compiled side by side and cached apart.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+
+from kilnjit._system import parallel
+from kilnjit._system.hashing import digest_of
+from kilnjit._toolchains.cuda import nvcc_stages
+from kilnjit._toolchains.cuda.nvcc_stages import Command, Stages, only_flags, value_of, with_toolkit_as_system
+from kilnjit._toolchains.cuda.tools import Nvcc
+from kilnjit._toolchains.pruning import libraries, module_name, preprocessor_flags, route
+from kilnjit._toolchains.pruning.host_object import HostObject
+from kilnjit._toolchains.pruning.unit import Unit
+from kilnjit._toolchains.workspace import BodiesNeeded, FullBuildNeeded, Workspace
+
+# The code that NVIDIA's programs generate includes this header twice, and gets another half of it each time.
+_RUNTIME_HEADER = b"""
+#define __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__
+#include "crt/host_runtime.h"
+#include "crt/host_runtime.h"
+"""
+# Besides the names in that header, the generated code uses these.
+_NAMES_IN_GENERATED_CODE = b"""
+    dim3 uint3 size_t cudaStream_t cudaKernel_t cudaError_t cudaSuccess cudaLaunchKernel __cudaPushCallConfiguration
+    threadIdx blockIdx blockDim gridDim warpSize exit memcpy __nv_lambda_preheader_injection
+"""
+_NAMES_FILE = "generated.names"
+# cudafe++ does not see the bodies of kernels, so it cannot tell which declarations are never used.
+_NO_WARNINGS_OF_UNUSED = "--diag_suppress=177,550"
+# cudafe++ gives each kernel template this body, and cicc replaces it for the variants that it has compiled. If the host
+# code still has it, a kernel was lost with some dropped body, so the assembler is made to refuse it.
+_LAUNCH_OF_NO_KERNEL = b"{ ::cudaLaunchKernel(0, 0, 0, 0, 0, 0);}"
+_REFUSAL_OF_NO_KERNEL = b'{ __asm__(".error \\"the device code lacks a kernel\\""); }'
+# fatbinary writes the device code as one asm statement, which defines this label.
+_FATBIN_LABEL = "fatbinData"
+_FATBIN_DATA = r"(?ms)^asm\($.*?\);$"
+
+
+def compile_object(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str, output: str) -> None:
+    """Write to `output` what nvcc would, if it were run with this command."""
+    stages = nvcc_stages.ask(workspace, command)
+    compile = _Compile(workspace, nvcc, stages, source)
+    compile.prepare()
+    route.compile_units(workspace, compile.units, compile.run)
+    compile.host_object.combine(["host.o", "fatbin.o"], output)
+
+
+class _Compile:
+    def __init__(self, workspace: Workspace, nvcc: Nvcc, stages: Stages, source: str) -> None:
+        self._workspace = workspace
+        self._stages = stages
+        self._compiler = nvcc.host
+        self.units = [self._unit(flags, source) for flags in stages.preprocess]
+        self._host_unit = next(unit for unit in self.units if unit.output in stages.cudafe)
+
+        self._host_source = value_of(stages.cudafe, "--gen_c_file_name")
+        self._fatbin_file = value_of(stages.fatbinary, "--embedded-fatbin")
+        self._host_flags = only_flags(stages.compile_host, self._host_source)
+        route.check_compiler(nvcc.host, self._host_flags)
+        macros = [flag for flag in self._host_unit.command if preprocessor_flags.macro_of(flag)]
+        flags = [*preprocessor_flags.without_any(self._host_flags), *macros]
+        self.host_object = HostObject(workspace, nvcc.host, flags)
+
+        # The module id makes private names unique among the files of a library. cudafe++ would derive it from the text
+        # and hand it to cicc. With a fixed one, the two can run at the same time, and edits do not rename anything.
+        self._unique_text = digest_of(workspace.recipe.sources[0].path)
+        self._id_file = value_of(stages.cudafe, "--module_id_file_name")
+        workspace.write(self._id_file, f"_{self._unique_text[:8]}_7_unit_cu_{self._unique_text[8:16]}".encode())
+
+    def prepare(self) -> None:
+        parallel.side_by_side(
+            self._list_names_in_generated_code,
+            lambda: libraries.write_patterns(self._workspace, self._compiler, self._host_unit.command),
+        )
+        device_units = [unit for unit in self.units if unit is not self._host_unit]
+        prepare_host_unit = functools.partial(self.host_object.prepare, self._host_unit)
+        parallel.side_by_side(prepare_host_unit, *(unit.prepare for unit in device_units))
+
+    def run(self) -> None:
+        self.host_object.compile(self._compile_own_code, self._host_unit.needed_support, self._host_unit.module_name)
+
+    def _unit(self, stage: Command, source: str) -> Unit:
+        flags = only_flags(stage, source)
+        route.check_compiler(self._compiler, flags)
+        output = value_of(stage, "-o")
+        command = [*self._compiler.command, *with_toolkit_as_system(flags)]
+        purpose = "host-code" if output in self._stages.cudafe else "device-code"
+        return Unit(self._workspace, command, source, output, ["--globals", _NAMES_FILE, "--for", purpose])
+
+    def _list_names_in_generated_code(self) -> None:
+        header = self._workspace.write("runtime.cpp", _RUNTIME_HEADER)
+        self._workspace.run([*self._compiler.command, *self._host_flags, "-E", "-dD", header, "-o", "runtime.ii"])
+        names = set(re.findall(rb"[A-Za-z_]\w*", self._workspace.read("runtime.ii") + _NAMES_IN_GENERATED_CODE))
+        self._workspace.write(_NAMES_FILE, b"\n".join(names))
+
+    def _compile_own_code(self) -> None:
+        parallel.side_by_side(self._run_cudafe, self._compile_device_code)
+        self._split_fatbin()
+        parallel.side_by_side(self._compile_host_code, self._compile_fatbin)
+
+    def _run_cudafe(self) -> None:
+        command = [word for word in self._stages.cudafe if word != "--gen_module_id_file"]
+        command = self._without_workspace([command[0], _NO_WARNINGS_OF_UNUSED, *command[1:]])
+        inputs = [self._id_file, self._host_unit.output]
+        self._workspace.run_cached("host-source", command, inputs, [self._host_source], self._stages.variables)
+
+    def _compile_device_code(self) -> None:
+        parallel.side_by_side(*(functools.partial(self._run_cicc, command) for command in self._stages.cicc))
+        parallel.side_by_side(*(functools.partial(self._run_ptxas, command) for command in self._stages.ptxas))
+        nvcc_stages.check_calls(self._workspace, self._stages.cicc, self._stages.ptxas)
+        self._workspace.run(self._stages.fatbinary, variables=self._stages.variables)
+
+    def _run_cicc(self, command: Command) -> None:
+        inputs = [self._id_file, *(unit.output for unit in self.units if unit.output in command)]
+        outputs = [value_of(command, "-o"), value_of(command, "--stub_file_name")]
+        command = self._without_workspace(command)
+        self._workspace.run_cached("device-code", command, inputs, outputs, self._stages.variables)
+
+    def _run_ptxas(self, command: Command) -> None:
+        inputs = [word for word in command if word.endswith(".ptx")]
+        self._workspace.run_cached("machine-code", command, inputs, [value_of(command, "-o")], self._stages.variables)
+
+    def _without_workspace(self, command: Command) -> Command:
+        """Make the source's path relative, since the workspace's own path would keep a stage from being reused."""
+        path = value_of(command, "--orig_src_path_name")
+        return [os.path.basename(path) if word == path else word for word in command]
+
+    def _split_fatbin(self) -> None:
+        """Move the device code out of the file that the host code includes, and into fatbin.cpp."""
+        label = f"{_FATBIN_LABEL}_{self._unique_text}"
+        text = self._workspace.read(self._fatbin_file).decode().replace(_FATBIN_LABEL, label)
+        data = re.search(_FATBIN_DATA, text)
+        if not data or f'"{label}:' not in data[0]:
+            raise FullBuildNeeded("this nvcc embeds device code in an unknown way")
+        self._workspace.write("fatbin.cpp", f'asm(".globl {label}\\n.hidden {label}");\n{data[0]}\n'.encode())
+        # The array's size is left out, so that the host code stays the same when the device code changes.
+        declarations = re.sub(rf"{label}\[\d+\]", f"{label}[]", text.replace(data[0], ""))
+        self._workspace.write(self._fatbin_file, declarations.encode())
+
+    def _compile_fatbin(self) -> None:
+        self._workspace.run([*self.host_object.command, "-c", "fatbin.cpp", "-o", "fatbin.o"])
+
+    def _compile_host_code(self) -> None:
+        source = self._workspace.read(self._host_source)
+        self._workspace.write(self._host_source, source.replace(_LAUNCH_OF_NO_KERNEL, _REFUSAL_OF_NO_KERNEL))
+        included_files = [value_of(self._stages.cudafe, "--stub_file_name"), self._fatbin_file]
+        flags = [flag for flag in self._host_flags if preprocessor_flags.macro_of(flag) != module_name.MACRO]
+        command = [*self._compiler.command, *flags, "-c", self._host_source, "-o", "host.o"]
+        # cudafe++ has accepted the user's code, so a fault may lie in the code that it has generated.
+        with route.giving_up_on_errors("g++ refused its pruned host code", BodiesNeeded):
+            self._workspace.run_cached("host-code", command, [self._host_source, *included_files], ["host.o"])

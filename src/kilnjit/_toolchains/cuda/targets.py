@@ -1,0 +1,155 @@
+"""Chooses and parses the GPUs to build for.
+
+A target is written `90a`, or `90+PTX` to embed PTX for later GPUs as well.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from kilnjit._model.recipe import Recipe
+from kilnjit._system.settings import Settings
+from kilnjit.errors import LoadError, ToolchainError
+
+# TORCH_CUDA_ARCH_LIST allows these names.
+_FAMILIES = {
+    "kepler": "3.5+PTX",
+    "kepler+tesla": "3.7",
+    "maxwell": "5.0;5.2+PTX",
+    "maxwell+tegra": "5.3",
+    "pascal": "6.0;6.1+PTX",
+    "volta": "7.0+PTX",
+    "volta+tegra": "7.2",
+    "ampere+tegra": "8.7",
+    "blackwell+tegra": "11.0",
+    "turing": "7.5+PTX",
+    "ampere": "8.0;8.6+PTX",
+    "ada": "8.9+PTX",
+    "hopper": "9.0+PTX",
+    "blackwell": "10.0;12.0+PTX",
+    "rubin": "10.7+PTX",
+}
+_TEGRA = (53, 62, 72, 87, 101, 110)
+# A report on a bundle says which of these GPUs it serves.
+COMMON_GPUS = (75, 80, 86, 89, 90, 100, 103, 120, 121)
+# This matches one target in lower case, such as 90, 9.0+ptx, sm_90a or compute_80.
+_TARGET = r"(sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)(\+ptx)?"
+
+
+def choose(arch: str, settings: Settings, device: int | None = None) -> tuple[str, ...]:
+    """Return the targets from `arch=`, KILNJIT_ARCH, the device or TORCH_CUDA_ARCH_LIST, in that order. Never guess."""
+    for text, origin in ((arch, "arch="), (settings.get("KILNJIT_ARCH"), "KILNJIT_ARCH")):
+        if text and text.lower() != "native":
+            return parse(text, origin)
+    from kilnjit._devices.cuda import driver
+
+    try:
+        if device is None:
+            device = driver.current_device()
+        return parse(str(driver.capability(device)), "the device")
+    except LoadError as error:
+        if text := settings.get("TORCH_CUDA_ARCH_LIST"):
+            return parse(as_torch_means(text), "TORCH_CUDA_ARCH_LIST")
+        raise ToolchainError(
+            f"the GPU to build for is not known, since {error} "
+            "To compile with no GPU, give arch='90' or set KILNJIT_ARCH=90. A torch extension takes only the variable."
+        ) from None
+
+
+def as_torch_means(text: str) -> str:
+    """Translate a value of TORCH_CUDA_ARCH_LIST into a value for `arch=`.
+
+    To torch, 10.0 means sm_100, which a later sm_103 can run too, whereas `arch=` would take it as sm_100a. So 10.0 and
+    later are spelled out. 9.0 is left to mean sm_90a, which runs on every GPU that sm_90 does.
+    """
+    words = _split(text, _FAMILIES | {"blackwell": "10.0;10.3;12.0;12.1+PTX"})
+    return ";".join(re.sub(r"(?i)^(1\d)\.(\d)(?=$|\+ptx)", r"sm_\1\2", word) for word in words)
+
+
+def parse(text: str, origin: str) -> tuple[str, ...]:
+    """Return the sorted targets that a text such as "8.0;9.0+PTX" names. `origin` is for the error message."""
+    targets = set()
+    for word in _split(text.lower(), _FAMILIES) or [text]:
+        match = re.fullmatch(_TARGET, word.lower())
+        if not match:
+            raise ToolchainError(
+                f"{origin} has {word!r}, which is no CUDA target. Write 90, 9.0, sm_90a or '8.0;9.0+PTX'."
+            )
+        prefix, major, minor, suffix, ptx = match.groups()
+        number = int(major + minor)
+        wants_ptx = bool(ptx) or prefix == "compute_"
+        if wants_ptx:
+            targets.add(f"{number}{suffix}+PTX")
+        # From Hopper on, a bare number means all of that GPU's instructions. `sm_90` means just what it says.
+        if number >= 90 and not prefix and not suffix:
+            targets.add(f"{number}a")
+        elif not wants_ptx:
+            targets.add(f"{number}{suffix}")
+    return tuple(sorted(targets, key=lambda target: (number_of(target), "+" in target, target)))
+
+
+def number_of(target: str) -> int:
+    """Return the compute capability of a target, such as 90 for `90a`."""
+    return int(re.split(r"\D", target)[0])
+
+
+def runs_on(target: str, capability: int) -> bool:
+    """Say whether the code for a target runs on a GPU. `90+PTX` stands for both the machine code and the PTX."""
+    number = number_of(target)
+    if number == capability:
+        return True
+    if number > capability or "a" in target:
+        return False
+    if target.endswith("+PTX") and "f" not in target:
+        return True
+    # Machine code and a family's code run on later minor versions, but NVIDIA promises that only apart from Tegra.
+    return number // 10 == capability // 10 and number not in _TEGRA and capability not in _TEGRA
+
+
+def needs_fatbin(targets: Sequence[str]) -> bool:
+    """Say whether the targets ask for more than one cubin can hold: several GPUs, or PTX as well."""
+    return len(targets) > 1 or "+" in targets[0]
+
+
+def check(recipe: Recipe, supported: Sequence[int], version: Sequence[int], compiler: str) -> None:
+    """Raise ToolchainError if a compiler of this version cannot build for one of the recipe's targets."""
+    setting = "TORCH_CUDA_ARCH_LIST or nvcc's -arch flag" if recipe.framework else "arch= or KILNJIT_ARCH"
+    for target in recipe.target:
+        number = number_of(target)
+        lacks_a = "a" in target and number < 90
+        lacks_f = "f" in target and (number < 100 or tuple(version) < (12, 9))
+        if number not in supported or lacks_a or lacks_f:
+            advice = "an older" if number < min(supported) else "a newer"
+            raise ToolchainError(
+                f"{compiler} cannot build for sm_{target.removesuffix('+PTX')}. It knows "
+                f"{', '.join(map(str, sorted(supported)))}; `a` starts at 90, and `f` at 100 with CUDA 12.9. "
+                f"Set {setting} to one of those, or use {advice} toolkit."
+            )
+
+
+def gencodes(targets: Sequence[str], lto: bool) -> list[str]:
+    """Return nvcc's -gencode flags for the targets."""
+    flags: list[str] = []
+    for target in targets:
+        name = target.removesuffix("+PTX")
+        embeds_ptx = name != target
+        codes = []
+        # `9.0+PTX` gives sm_90a's code and compute_90's PTX, which later GPUs can run. It needs no sm_90 code.
+        if not (embeds_ptx and f"{name}a" in targets):
+            codes.append(f"sm_{name}")
+            if lto:
+                codes.append(f"lto_{name}")
+        if embeds_ptx:
+            codes.append(f"compute_{name}")
+        flags += [f"-gencode=arch=compute_{name},code={code}" for code in codes]
+    return list(dict.fromkeys(flags))
+
+
+def _split(text: str, families: dict[str, str]) -> list[str]:
+    """Split a list of targets into words, and replace each family's name with its targets."""
+    words = []
+    for word in re.split(r"[;,\s]+", text):
+        if word:
+            words += families.get(word.lower(), word).split(";")
+    return words

@@ -1,0 +1,80 @@
+"""Applies the environment variables that only torch's loader reads. They are part of the toolchain, like CUDA_HOME."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+from kilnjit._model.recipe import LINK_PREFIX
+from kilnjit._model.torch_install import PYTHON_LINK
+from kilnjit._system.paths import absolute
+from kilnjit._system.settings import Settings
+from kilnjit._toolchains.cuda import toolkits
+from kilnjit._toolchains.cuda.toolkits import Toolkit
+from kilnjit._toolchains.cuda.tools import CudaCompiler, Nvcc
+from kilnjit._toolchains.host import wrappers
+from kilnjit._toolchains.toolchain import Toolchain
+
+_NVCC_VARIABLE = "PYTORCH_NVCC"
+_INCLUDE_LINK = f"{LINK_PREFIX}cudainc"
+_CUDNN_LINK = f"{LINK_PREFIX}cudnn"
+# These programs pass a dry run on to nvcc, and do not change what a real run gives.
+_COMPILER_CACHES = ("ccache", "sccache")
+# This matches a script's command that only adds flags, such as `exec /opt/cuda/bin/nvcc -DFAST "$@"`.
+_PLAIN_CALL = r'(exec +)?"?[\w/.+-]*nvcc"?( +([\w/.,+=:-]+|"\$@"))+'
+
+
+def chosen_toolkit(settings: Settings) -> Toolkit | None:
+    return toolkits.of_variable(_NVCC_VARIABLE, settings)
+
+
+def applied_to(toolchain: Toolchain[CudaCompiler], settings: Settings) -> Toolchain[CudaCompiler]:
+    """Return the toolchain with the folders that the variables name."""
+    nvcc = toolchain.tools
+    assert isinstance(nvcc, Nvcc)
+    links = {}
+    includes = []
+    link_flags = []
+    folder = settings.get("CUDA_INC_PATH")
+    if folder and folder != "/usr/include":  # As a system folder, that one would break `#include_next`.
+        links[_INCLUDE_LINK] = absolute(folder)
+        includes.append(_INCLUDE_LINK)
+    if folder := settings.get("CUDNN_HOME") or settings.get("CUDNN_PATH"):
+        links[_CUDNN_LINK] = absolute(folder)
+        if os.path.realpath(folder) != "/usr":
+            includes.append(f"{_CUDNN_LINK}/include")
+        link_flags += [f"-L{_CUDNN_LINK}/lib64", "-Xlinker", f"-rpath={absolute(folder)}/lib64"]
+    nvcc = nvcc._replace(
+        extra_includes=tuple(includes),
+        extra_link_flags=tuple(link_flags),
+        why_no_short_route=_why_no_short_route(nvcc, settings),
+    )
+    identity = {"folders in torch's variables": " ".join([*includes, *link_flags])} if links else {}
+    return toolchain._replace(tools=nvcc, links={**toolchain.links, **links}, identity=toolchain.identity | identity)
+
+
+def with_system_folders(preprocessor: Sequence[str], folders: Sequence[str]) -> tuple[str, ...]:
+    """Add CUDA's folders where torch has them, which is after its own and before Python's."""
+    if not folders:
+        return tuple(preprocessor)
+    place = preprocessor.index(PYTHON_LINK) - 1
+    added = [word for folder in folders for word in ("-isystem", folder)]
+    return (*preprocessor[:place], *added, *preprocessor[place:])
+
+
+def _why_no_short_route(nvcc: Nvcc, settings: Settings) -> str:
+    """The short route runs the stages that nvcc lists. These show the flags that a wrapper adds, but nothing else."""
+    if nvcc.why != _NVCC_VARIABLE:
+        return ""
+    scripts = wrappers.read(nvcc.command, settings).scripts
+    lines = [line.strip() for text in scripts.values() for line in text.splitlines()]
+    commands = [line for line in lines if line and not line.startswith("#")]
+    programs = nvcc.command[: len(nvcc.command) - len(wrappers.flags_of(nvcc.command))]
+    unknown = [path for path in programs if os.path.basename(path) not in ("nvcc", *_COMPILER_CACHES)]
+    has_other_program = any(settings.which(path) not in scripts for path in unknown)
+    has_other_command = not all(re.fullmatch(_PLAIN_CALL, command) for command in commands)
+    chooses_host_compiler = re.search(r"-ccbin|-bindir", " ".join([*nvcc.command, *commands]))
+    if has_other_program or has_other_command or chooses_host_compiler:
+        return f"{_NVCC_VARIABLE} may do more than add flags to nvcc's"
+    return ""

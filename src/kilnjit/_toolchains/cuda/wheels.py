@@ -1,0 +1,81 @@
+"""Finds NVIDIA's libraries, such as cuBLAS, in their wheels, and names the wheel of one that is missing."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+from kilnjit._toolchains.cuda import toolkits
+
+# For each wheel, these are the names of its libraries, and a pattern for the start of the names of its headers.
+_WHEELS = {
+    "nvidia-cublas": ("cublas cublasLt nvblas", "cublas|nvblas"),
+    "nvidia-cufft": ("cufft cufftw", "cufft"),
+    "nvidia-curand": ("curand", "curand"),
+    "nvidia-cusolver": ("cusolver cusolverMg", "cusolver"),
+    "nvidia-cusparselt": ("cusparseLt", "cusparseLt"),
+    "nvidia-cusparse": ("cusparse", "cusparse"),
+    "nvidia-npp": ("nppc nppial nppicc nppidei nppif nppig nppim nppist nppisu nppitc npps", "npp"),
+    "nvidia-nvjpeg": ("nvjpeg", "nvjpeg"),
+    "nvidia-cufile": ("cufile", "cufile"),
+    "nvidia-nvjitlink": ("nvJitLink", "nvJitLink"),
+    "nvidia-nvtx": ("nvtx3interop", "nvtx3/"),
+    "nvidia-cuda-nvrtc": ("nvrtc", "nvrtc"),
+    "nvidia-cuda-cupti": ("cupti", "cupti"),
+    "nvidia-cuda-profiler-api": ("", "cuda_profiler_api"),
+    "nvidia-cudnn": ("cudnn", "cudnn"),
+    "nvidia-nccl": ("nccl", "nccl"),
+}
+# These wheels are not parts of the toolkit. Each has a folder of its own, and the CUDA version in its name.
+_SEPARATE = ("cudnn", "nccl", "cusparselt")
+# This is the first version whose wheels share one folder, and whose names lack a suffix such as -cu12.
+_FIRST_MERGED_VERSION = 13
+LIBRARIES = {library: wheel for wheel, (libraries, _) in _WHEELS.items() for library in libraries.split()}
+
+# These match the messages of the linkers, and of the compilers, and capture what is missing.
+_MISSING_LIBRARY = r"(?:cannot find|unable to find library|library not found:) (?:-l)?(\w+)"
+_MISSING_HEADER = r"""(?:fatal error: '?|open source file ")([\w/]+\.h\w*)"""
+
+
+def roots(major: int | None = None) -> list[str]:
+    """Return the wheels' folders that have an `include` or a `lib`, for this version of CUDA or for any."""
+    found = []
+    for site in toolkits.sites_with_wheels():
+        for name in sorted(os.listdir(f"{site}/nvidia")):
+            is_merged = bool(re.fullmatch(r"cu\d+", name))
+            is_for_version = name == f"cu{major}" if is_merged else name in _SEPARATE or not _are_merged(major)
+            if (major is None or is_for_version) and not name.startswith("_"):
+                found.append(f"{site}/nvidia/{name}")
+    return found
+
+
+def _are_merged(major: int | None) -> bool:
+    return major is not None and major >= _FIRST_MERGED_VERSION
+
+
+def missing_libraries(log: str) -> list[str]:
+    """Return the names of NVIDIA's libraries that a linker says it cannot find."""
+    return [name for name in re.findall(_MISSING_LIBRARY, log) if name in LIBRARIES]
+
+
+def versioned_file(library: str, folders: Iterable[str]) -> str | None:
+    """Return the path of a file such as libcublas.so.13. Wheels have no libcublas.so, which the linker looks for."""
+    for folder in filter(os.path.isdir, folders):
+        for name in sorted(os.listdir(folder)):
+            if re.fullmatch(rf"lib{library}\.so\.\d+", name):
+                return f"{folder}/{name}"
+    return None
+
+
+def advice(log: str, major: int) -> str:
+    """Name the wheel of a header or a library that a log says is missing. Return "" if there is none."""
+    missing = [(f"lib{library}", LIBRARIES[library]) for library in missing_libraries(log)]
+    for header in re.findall(_MISSING_HEADER, log):
+        missing += [(header, wheel) for wheel, (_, pattern) in _WHEELS.items() if re.match(pattern, header)]
+    if not missing:
+        return ""
+    what, wheel = missing[0]
+    if wheel.removeprefix("nvidia-") in _SEPARATE or not _are_merged(major):
+        wheel += f"-cu{major}"
+    return f"{what} is in NVIDIA's wheel: pip install {wheel}"

@@ -1,0 +1,293 @@
+"""Compiles and links with g++ or clang++."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from kilnjit._cpp import host_image, repair, symbols, variables
+from kilnjit._model import queries
+from kilnjit._model.artifact import Artifact, Report, Variable
+from kilnjit._model.recipe import NO_OPTIMISATION, TEXT_FOLDER, Recipe, with_real_paths
+from kilnjit._system.elf import Elf, read_elf
+from kilnjit._toolchains.host import inline_statics, shareable, short_route
+from kilnjit._toolchains.host.toolchain import Compiler
+from kilnjit._toolchains.pruning import link_check
+from kilnjit._toolchains.toolchain import PACKAGE_LINK, Toolchain
+from kilnjit._toolchains.workspace import FullBuildNeeded, Output, Workspace
+from kilnjit.errors import ArgumentError, CompileError
+
+SUFFIXES = {"object": ".o", "shared": ".so", "executable": ".out"}
+DEPFILE_FLAGS = ("-MD", "-MF", "unit.d")
+_UNKNOWN_TYPE = r"error: (.*(unknown type name|undeclared identifier) .%(name)s|.?%(name)s.? (was|does|is) not)"
+_NEEDS_CUDA = r"(fatal error: '?|cannot find -l)cu(da|blas|fft|rand|solver|sparse|dnn)\w*(\.h|\b)"
+# If a compiler's log matches one of these, its error gets this advice.
+_ADVICE = {
+    _UNKNOWN_TYPE % {"name": "_Float16"}: (
+        "On the host, float16 needs at least g++ 12 or clang 15. On aarch64, older compilers call it __fp16."
+    ),
+    _UNKNOWN_TYPE % {"name": "__bf16"}: "On the host, bfloat16 needs at least g++ 13 or clang 17.",
+}
+# These flags undo those that would leave a struct out of the debug information, or make that unreadable.
+_FULL_DEBUG_FLAGS = {
+    "gcc": ["-femit-struct-debug-detailed=any", "-gno-strict-dwarf", "-gz=none"],
+    "clang": ["-fstandalone-debug", "-gno-strict-dwarf", "-gz=none"],
+}
+_HIDES_DEBUG_INFORMATION = ("-gtoggle", "-gsimple-template-names", "-gmodules")  # Not every compiler can undo these.
+_MAX_LOG = 1 << 16
+_FEATURE_FLAGS = {"fast_math": ["-ffast-math"], "lineinfo": ["-g1"], "debug": ["-g", "-Og"], "lto": ["-flto"]}
+_CPP_STANDARD_FLAG = r"-std=\w+\+\+"  # This matches the start of "-std=c++20" and "-std=gnu++17".
+# Compiler flags that start like this must be given when linking too.
+_FLAG_FOR_LINKING_TOO = r"-(f|m|O|pthread|stdlib|-coverage|-sysroot)"
+
+
+def compile(
+    recipe: Recipe, toolchain: Toolchain[Compiler], workspace: Workspace, objects: Sequence[Artifact]
+) -> Output:
+    _check_kind(recipe)
+    try:
+        return _compile(recipe, toolchain, workspace, objects)
+    except CompileError as error:
+        for advice in _advice_for(error.log, recipe):
+            error.args = (f"{error}\n{advice}",)
+        raise
+
+
+def _advice_for(log: str, recipe: Recipe) -> list[str]:
+    found = [advice for pattern, advice in _ADVICE.items() if re.search(pattern, log)]
+    if re.search(_NEEDS_CUDA, log):
+        option = "with_cuda=True" if recipe.is_extension else "lang='cuda'"
+        found.append(f"To use CUDA's headers and libraries, load the source with {option}.")
+    return found
+
+
+def _compile(
+    recipe: Recipe, toolchain: Toolchain[Compiler], workspace: Workspace, objects: Sequence[Artifact]
+) -> Output:
+    if len(recipe.sources) > 1:
+        return link(recipe, toolchain.tools, workspace, objects)
+    if recipe.kind == "object" or not recipe.framework:
+        return compile_source(recipe, toolchain.tools, workspace)
+    # The short route gives only objects.
+    compiled = compile_source(recipe._replace(kind="object"), toolchain.tools, workspace)
+    workspace.log = ""
+    return link(recipe, toolchain.tools, workspace, [Artifact(compiled.binary, ".o", compiled.report, {}, {})])
+
+
+def command(recipe: Recipe, toolchain: Toolchain[Compiler], output: str) -> list[str]:
+    """Return one command that builds all the sources."""
+    _check_kind(recipe)
+    lang = "c" if all(source.lang == "c" for source in recipe.sources) else "c++"
+    arguments = compile_flags(recipe, toolchain.tools, lang)
+    for source in recipe.sources:
+        arguments += ["-x", source.lang, source.path]
+    if recipe.kind == "object" and len(recipe.sources) == 1:
+        arguments.append("-c")
+    else:
+        arguments += _after_sources(link_flags(recipe))
+    links = {**recipe.links, **toolchain.links}
+    return [*toolchain.tools.command, *with_real_paths(arguments, links), "-o", output]
+
+
+def _check_kind(recipe: Recipe) -> None:
+    if recipe.kind not in SUFFIXES:
+        raise ArgumentError(f"kind={recipe.kind!r} needs CUDA source. Use a .cu file, or lang='cuda'.")
+
+
+def code_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
+    """Return the flags that every compile of host code gets, also when nvcc runs it."""
+    flags = ["-fPIC"]
+    if not recipe.is_extension:
+        flags.append("-fno-semantic-interposition")
+    if recipe.entries is not None:
+        flags.append("-fvisibility-inlines-hidden")
+    if recipe.has_line_info:  # With DWARF 5, the addr2line that perf uses wrongly names the including file.
+        flags.append("-gdwarf-4")
+    if compiler.brand == "gcc" and not recipe.is_extension:
+        flags.append("-fno-gnu-unique")  # A unique symbol would be shared by all the libraries in a process.
+    if compiler.brand == "gcc":
+        flags.append("-fno-canonical-system-headers")  # A header's canonical path would be absolute.
+    return flags + shareable.compile_flags(recipe, compiler)
+
+
+def compile_flags(recipe: Recipe, compiler: Compiler, lang: str) -> list[str]:
+    flags = code_flags(recipe, compiler) if recipe.is_extension else ["-O3", *code_flags(recipe, compiler)]
+    if lang == "c":
+        flags = [flag for flag in flags if flag != "-fvisibility-inlines-hidden"]
+    is_cpp = lang == "c++"
+    is_cpp_standard = "++" in recipe.std
+    if recipe.std and is_cpp_standard == is_cpp:
+        flags.append(f"-std={recipe.std}")
+    elif is_cpp:
+        flags.append("-std=c++17")
+    for feature in recipe.features:
+        flags += _FEATURE_FLAGS[feature]
+    user_flags = shareable.without_stripping(recipe, [*recipe.flags, *recipe.host_flags])
+    if recipe.is_extension and user_flags[:1] == [NO_OPTIMISATION]:
+        del user_flags[0]  # It would override a level that CXX gives.
+    if not is_cpp:
+        user_flags = [flag for flag in user_flags if not re.match(_CPP_STANDARD_FLAG, flag)]
+    if queries.of(recipe):
+        user_flags = [flag for flag in user_flags if flag not in _HIDES_DEBUG_INFORMATION]
+    return [*flags, f"-I{PACKAGE_LINK}/include", *recipe.preprocessor, *user_flags, *query_flags(recipe, compiler)]
+
+
+def query_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
+    """Return the flags that a query needs after the user's. They are not in its recipe, which names no compiler."""
+    query = queries.of(recipe)
+    return _FULL_DEBUG_FLAGS.get(compiler.brand, []) if query and query.kind == queries.LAYOUT else []
+
+
+def is_before_cpp20(words: Sequence[str]) -> bool:
+    """Say whether the last standard that a command names is an earlier one than C++20."""
+    standards = re.findall(r"-std[= ]\w+\+\+(\w)", " ".join(words))
+    return standards[-1:] != ["2"]
+
+
+def link_flags(recipe: Recipe) -> list[str]:
+    if recipe.kind == "object":  # These flags combine several sources into one object.
+        return ["-r", "-nostdlib"]
+    mode = ["-shared"] if recipe.kind == "shared" else []
+    if mode and not recipe.is_extension:
+        # A library's calls then reach its own functions, even if the process has others of the same names.
+        mode.append("-Wl,-Bsymbolic")
+    return [*mode, *shareable.link_flags(recipe, recipe.link_flags), *run_path_flags(recipe.run_paths), "-lm"]
+
+
+def _after_sources(flags: list[str]) -> list[str]:
+    """End the last source's -x flag before any file among these link flags. With no such file, clang would warn."""
+    has_files = any(not flag.startswith("-") for flag in flags)
+    return ["-x", "none", *flags] if has_files else flags
+
+
+def run_path_flags(folders: Iterable[str]) -> list[str]:
+    flags = []
+    for folder in folders:
+        flags += ["-Xlinker", f"-rpath={folder}"]
+    return flags
+
+
+def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> Output:
+    """Compile a single source, and link it in the same command unless the recipe asks for an object."""
+    (source,) = recipe.sources
+    source_path = workspace.spell(source.path)
+    unit_name = "unit.c" if source.lang == "c" else "unit.cpp"
+    output_name = "output" + SUFFIXES[recipe.kind]
+    mode = ["-c"] if recipe.kind == "object" else _after_sources(link_flags(recipe))
+
+    flags = [workspace.spell(flag) for flag in compile_flags(recipe, compiler, source.lang)]
+    flags += [f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe"]
+    prefix = [*compiler.command, *flags]
+    # The flags with which the binary can use another one's variables. It is None until that is decided.
+    far_flags = shareable.far_flags(compiler) if shareable.likely_needs_far_flags(recipe) else None
+
+    def compile_unit(head: str, bindings: str, last_flags: Sequence[str] = ()) -> tuple[None, Elf | None]:
+        nonlocal far_flags
+        try:
+            elf = compile_once(head, bindings, last_flags)
+        except CompileError as error:
+            if not (far_flags and shareable.rules_out_far_flags(error.log, None)):
+                raise
+            far_flags = []
+        else:
+            if elf and far_flags is None and shareable.needs_far_flags(recipe, elf):
+                far_flags = shareable.far_flags(compiler)
+            elif far_flags and shareable.rules_out_far_flags("", elf):
+                far_flags = []
+            else:
+                return None, elf
+        workspace.commands.clear()
+        return compile_unit(head, bindings, last_flags)
+
+    def compile_once(head: str, bindings: str, last_flags: Sequence[str]) -> Elf | None:
+        workspace.log = ""
+        workspace.write(unit_name, os.fsencode(shareable.around(recipe, head) + bindings))
+        files = [*DEPFILE_FLAGS, "-x", source.lang, unit_name, *mode, "-o", output_name]
+        command = [*compiler.command, *(far_flags or ()), *flags, *last_flags, *files]
+        if workspace.takes_short_route:
+            if source.lang == "c":
+                raise FullBuildNeeded("it is C")
+            workspace.commands.append(command)  # The report shows this command, which gives the same program.
+            short_route.compile_object(workspace, compiler, [*flags, *last_flags], unit_name, output_name)
+        else:
+            inline_statics.run_and_bind(recipe, workspace, command, output_name)
+            workspace.check_against_depfile(unit_name)
+        return None if recipe.entries is None else read_elf(workspace.read(output_name))
+
+    def preprocess(head: str) -> bytes:
+        workspace.write(unit_name, os.fsencode(head))
+        return preprocessed(workspace, [*prefix, "-E", "-x", source.lang, unit_name])
+
+    as_cpp20 = functools.partial(compile_unit, last_flags=["-std=gnu++2a"]) if is_before_cpp20(flags) else None
+    repair.compile_bound(recipe, source_path, compile_unit, workspace.user_code, preprocess, as_cpp20)
+    return output(recipe, workspace, output_name)
+
+
+def preprocessed(workspace: Workspace, command: Sequence[str], unset: Sequence[str] = ()) -> bytes:
+    """Run a preprocessor and return its output. The build's report shows neither the command nor its messages."""
+    try:
+        return os.fsencode(workspace.run(command, unset, keeps_messages=False).output)
+    finally:
+        workspace.commands.pop()
+
+
+def link(
+    recipe: Recipe, compiler: Compiler, workspace: Workspace, objects: Sequence[Artifact], extra: Sequence[str] = ()
+) -> Output:
+    """Link the objects of a recipe's sources. `extra` has further objects and libraries."""
+    object_names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
+    output_name = "output" + SUFFIXES[recipe.kind]
+    # torch gives the linker only extra_ldflags.
+    user_flags = () if recipe.is_extension else (*recipe.flags, *recipe.host_flags, *recipe.cpp_flags)
+    flags = [flag for flag in user_flags if re.match(_FLAG_FOR_LINKING_TOO, flag)]
+    if "lto" in recipe.features:
+        flags.append("-flto")
+    flags += shareable.compile_flags(recipe, compiler)  # They apply when the link makes the code.
+    routes = tuple(route for part in objects for route in part.report.routes)
+    has_pruned_code = recipe.kind != "object" and any(part.report.has_pruned_code for part in objects)
+    if has_pruned_code:
+        flags += link_check.FLAGS
+    command = [*compiler.command, *flags, *object_names, *link_flags(recipe), *extra, "-o", output_name]
+    inline_statics.run_and_bind(recipe, workspace, command, output_name)
+    workspace.expect_reads(object_names)
+    workspace.inherit(objects)
+    if has_pruned_code:
+        workspace.log = link_check.check(workspace.log, recipe)
+    workspace.log = "".join(part.report.log for part in objects) + workspace.log
+    linked = output(recipe, workspace, output_name)
+    return linked._replace(report=linked.report._replace(routes=routes))
+
+
+def report(workspace: Workspace) -> Report:
+    """Return a report that has the build's first command and the compiler's log."""
+    command = tuple(map(workspace.with_real_paths, workspace.commands[0]))
+    log = workspace.log.replace(f"{TEXT_FOLDER}/", "")
+    if len(log) > _MAX_LOG:
+        log = log[:_MAX_LOG] + "\n[cut]\n"
+    recipe = workspace.recipe
+    has_route = recipe.framework or workspace.has_pruned_kernels
+    routes = ((recipe.sources[0].name, workspace.settings.why_full_build),) if has_route else ()
+    return Report(command=command, log=log, routes=routes)
+
+
+def output(recipe: Recipe, workspace: Workspace, name: str) -> Output:
+    """Return the named binary with its report, which lists the entry points and variables of a bound library."""
+    binary = workspace.read(name)
+    build_report = report(workspace)
+    if recipe.kind == "shared" and recipe.entries is not None:
+        elf = read_elf(binary)
+        if not elf:
+            message = f"{recipe.label}: the output is not a 64-bit library."
+            raise CompileError(message, command=build_report.command, log=build_report.log)
+        user_code = workspace.user_code()
+        build_report = build_report._replace(
+            entries=symbols.entries(elf, False),
+            variables=variables.of(elf, user_code) or _hidden_state(recipe, elf, binary),
+        )
+    return Output(binary, SUFFIXES[recipe.kind], build_report)
+
+
+def _hidden_state(recipe: Recipe, elf: Elf, binary: bytes) -> tuple[Variable, ...]:
+    return host_image.hidden_state(elf, binary, recipe.link_flags) if shareable.applies_to(recipe) else ()

@@ -1,0 +1,69 @@
+"""Adds to the host code of a source the objects that pruning has made it need."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+
+from kilnjit._model.torch_install import CONDA_LINK, TORCH_LINK
+from kilnjit._system import parallel
+from kilnjit._toolchains.host.toolchain import Compiler
+from kilnjit._toolchains.pruning import module_name, preprocessor_flags, route
+from kilnjit._toolchains.pruning.support import Support
+from kilnjit._toolchains.pruning.unit import Unit
+from kilnjit._toolchains.workspace import Workspace
+
+_INCLUDES_TENSORS = rb"#\s*include\s*<(torch/(extension|all|torch|types|script)|ATen/ATen)\.h>"
+_TENSOR_HEADERS = [f'"{folder}/ATen/core/TensorBody.h"'.encode() for folder in (f"{TORCH_LINK}/include", CONDA_LINK)]
+
+
+class HostObject:
+    def __init__(self, workspace: Workspace, compiler: Compiler, flags: Sequence[str]) -> None:
+        """`flags` are those with which g++ preprocesses and compiles the host code."""
+        self._workspace = workspace
+        self._compiler = compiler
+        self._support = Support(workspace, compiler, flags)
+        self._support_names: Sequence[str] = ()
+        self._module_name: str | None = None
+        self.command = [*compiler.command, *preprocessor_flags.without_any(flags)]
+
+    def prepare(self, unit: Unit) -> None:
+        """Preprocess and prune the host code. A source that has no tensors is quicker without support objects."""
+        if re.search(_INCLUDES_TENSORS, self._workspace.recipe.sources[0].text):
+            parallel.side_by_side(unit.preprocess, self.prepare_support)
+            unit.uses_support = True
+        else:
+            unit.preprocess()
+            text = b"".join(map(self._workspace.read, unit.parts))
+            if any(header in text for header in _TENSOR_HEADERS):
+                self.prepare_support()
+                unit.uses_support = True
+        unit.prune()
+
+    def prepare_support(self) -> None:
+        with route.giving_up_on_errors("the headers do not suit the support objects"):
+            self._support.prepare()
+
+    def compile_support(self, name: str) -> None:
+        with route.giving_up_on_errors("a support object did not compile"):
+            self._support.compile(name)
+
+    def compile(self, compile_own_code: Callable[[], object], support_names: Sequence[str], name: str | None) -> None:
+        """Compile the host code and, beside it, these support objects and the object with the module's `name`."""
+        self._support_names = support_names
+        self._module_name = name
+        jobs = [functools.partial(self.compile_support, support_name) for support_name in support_names]
+        if name:
+            jobs.append(functools.partial(module_name.compile_object, self._workspace, self.command, name))
+        parallel.side_by_side(compile_own_code, *jobs)
+
+    def combine(self, own_objects: Sequence[str], output: str) -> None:
+        """Link all the objects into one."""
+        objects = list(own_objects)
+        if self._module_name:
+            objects.append(module_name.OBJECT)
+        with route.giving_up_on_errors("its objects could not be combined"):
+            if self._support_names:
+                objects.append(self._support.extract(self._support_names, objects))
+            self._workspace.run([*self._compiler.command, "-r", "-nostdlib", *objects, "-o", output])

@@ -1,0 +1,176 @@
+"""Keeps the preprocessor's state after some #include lines in the cache, so that a later run can go on from there.
+
+Such a *layer* has the preprocessed text of those lines, the macros that are defined after them, and the list of the
+headers that have `#pragma once`. A layer may continue another.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from kilnjit._system.hashing import digest
+from kilnjit._toolchains.pruning import header_pragmas, libraries, macro_state, preprocessor_flags
+from kilnjit._toolchains.workspace import Workspace
+from kilnjit.errors import CompileError
+
+_ENTERED_FILE = re.compile(rb'\n# 1 "([^"\n]*)" 1')
+_RESTORED_MACROS = re.compile(rb'(?s)# 1 "[^"\n]*\.macros\.h" 1\n.*?\n# \d+ "<command-line>" 2\n')
+_POISON_ERROR = "attempt to use poisoned"
+
+
+class UsesPoisonedMacro(Exception):
+    """A header needs one of the macros that were left out of the command."""
+
+
+class Preprocessor(NamedTuple):
+    command: Sequence[str]
+    # The command lacks these macros. They are poisoned, so that g++ reports any use, even of a name that is pasted.
+    poisoned: Sequence[str]
+
+
+class Layer(NamedTuple):
+    """These are the names of a layer's files in the workspace."""
+
+    text: str
+    macros: str
+    once_only: str  # This has a path on each line. It is empty if the layer cannot be used.
+    remap: str  # This has a line for each name with which an #include could reach one of those paths.
+    poison_error: str  # This is empty unless a header has used a poisoned macro.
+
+    @classmethod
+    def named(cls, stem: str) -> Layer:
+        return cls(f"{stem}.ii", f"{stem}.macros.h", f"{stem}.once", f"{stem}.remap", f"{stem}.error")
+
+
+def obtain(
+    workspace: Workspace, stem: str, preprocessor: Preprocessor, headers: Sequence[str], base: Layer | None
+) -> Layer | None:
+    """Return the layer for including these headers after `base`, or None if it could differ from a plain run."""
+    layer = Layer.named(stem)
+
+    def make(branch: Workspace) -> None:
+        for name in layer:
+            branch.write(name, b"")
+        try:
+            _make(branch, stem, preprocessor, headers, base)
+        except CompileError as error:
+            if _POISON_ERROR not in error.log:
+                raise
+            branch.write(layer.poison_error, os.fsencode(error.log))  # It is stored, so that no build tries again.
+
+    base_state = [digest(workspace.read(name)) for name in (base.macros, base.once_only, base.remap)] if base else []
+    workspace.cached_stage("torch-headers", [*preprocessor, headers, base_state], list(layer), make)
+    if workspace.read(layer.poison_error):
+        raise UsesPoisonedMacro
+    return layer if workspace.read(layer.once_only) else None
+
+
+def has_included(workspace: Workspace, layer: Layer, header: str) -> bool:
+    return _remap_line(header) in workspace.read(layer.remap).splitlines(keepends=True)
+
+
+def continuing(workspace: Workspace, command: Sequence[str], layer: Layer) -> list[str]:
+    """Return a form of the preprocessor's command that starts in the state in which the layer has ended."""
+    # With -remap, g++ looks each #include up in a folder's header.gcc, which here leads to an empty file.
+    overlay = f"{libraries.OVERLAYS}/{layer.remap}"
+    os.makedirs(workspace.real(overlay), exist_ok=True)
+    workspace.write(f"{overlay}/header.gcc", workspace.read(layer.remap))
+    workspace.write(f"{overlay}/empty.h", b"")
+    words = preprocessor_flags.without(command, preprocessor_flags.FORCED_INCLUDES)
+    first_folder = next(index for index, word in enumerate(words) if word.startswith("-isystem"))
+    words[first_folder:first_folder] = ["-remap", "-isystem", overlay, "-imacros", layer.macros]
+    return words
+
+
+def without_restored_macros(text: bytes) -> bytes:
+    """Take out of a continuing run's text the list of the layer's macros, which g++ repeats if it is given -dD."""
+    return _RESTORED_MACROS.sub(b"", text, count=1)
+
+
+def repeats_a_header(workspace: Workspace, layer: Layer, later_text: bytes) -> bool:
+    """An #include that is relative to its own file passes the overlay by, and may have read a header a second time."""
+    return not _entered_files(later_text).isdisjoint(workspace.read(layer.once_only).splitlines())
+
+
+def including(headers: Iterable[str]) -> bytes:
+    return "".join(f"#include <{header}>\n" for header in headers).encode()
+
+
+def run_preprocessor(workspace: Workspace, command: Sequence[str], source: str, output: str) -> None:
+    depfile = f"{output}.d"
+    workspace.run([*command, "-E", "-MD", "-MF", depfile, "-x", "c++", source, "-o", output])
+    workspace.check_against_depfile(source, depfile=depfile)
+
+
+def _make(
+    workspace: Workspace, stem: str, preprocessor: Preprocessor, headers: Sequence[str], base: Layer | None
+) -> None:
+    """Write a layer's files. Its lists of headers stay empty if it cannot be used."""
+    layer = Layer.named(stem)
+    source = workspace.write(f"{stem}.h", including(headers) + macro_state.PROBE)
+    poison = workspace.write(f"{stem}.poison.h", f"#pragma GCC poison {' '.join(preprocessor.poisoned)}\n".encode())
+    command = preprocessor.command
+    full_command = _reading_first(continuing(workspace, command, base) if base else command, poison)
+    run_preprocessor(workspace, full_command, source, f"{stem}.probed.ii")
+    text, answers = macro_state.split(workspace.read(f"{stem}.probed.ii"))
+    own_text = without_restored_macros(text) if base else text
+    if base and repeats_a_header(workspace, base, own_text):
+        return
+    pragmas = header_pragmas.of(workspace.path, sorted(_entered_files(own_text)))
+    macros = macro_state.restoring(text, answers, pragmas.popped_macros)
+    if macros is not None:
+        workspace.write(layer.text, own_text + b"\n")
+        workspace.write(layer.macros, macros)
+        _list_once_only(workspace, layer, pragmas.once_only, command, base)
+
+
+def _reading_first(command: Sequence[str], header: str) -> list[str]:
+    """Return a command that reads the directives of this header before any other file that it is made to include."""
+    forced = (index for index, word in enumerate(command) if word.startswith(preprocessor_flags.FORCED_INCLUDES))
+    first = next(forced, len(command))
+    return [*command[:first], "-imacros", header, *command[first:]]
+
+
+def _list_once_only(
+    workspace: Workspace, layer: Layer, once_only: list[bytes], command: Sequence[str], base: Layer | None
+) -> None:
+    folders = list(preprocessor_flags.searched_folders(command, ("-isystem",)))
+    remap = b"".join(map(_remap_line, _include_names(workspace, map(os.fsdecode, once_only), folders)))
+    if base:
+        once_only += workspace.read(base.once_only).splitlines()
+        remap += workspace.read(base.remap)
+    workspace.write(layer.once_only, b"\n".join(once_only))
+    workspace.write(layer.remap, remap)
+
+
+def _remap_line(include_name: str) -> bytes:
+    return os.fsencode(f"{include_name} empty.h\n")
+
+
+def _entered_files(preprocessed: bytes) -> set[bytes]:
+    return {os.path.normpath(path) for path in set(_ENTERED_FILE.findall(preprocessed))}
+
+
+def _include_names(workspace: Workspace, paths: Iterable[str], folders: Sequence[str]) -> list[str]:
+    """Return each name with which `#include <name>` reaches one of these files through these folders."""
+    folders = [os.path.normpath(folder) for folder in folders]
+
+    @functools.cache
+    def exists(folder: str, name: str) -> bool:
+        parent = os.path.dirname(name)
+        if parent and not exists(folder, parent):
+            return False
+        return os.path.exists(workspace.real(f"{folder}/{name}"))
+
+    names = []
+    for path in paths:
+        for index, folder in enumerate(folders):
+            name = path.removeprefix(f"{folder}/")
+            is_in_folder = name != path and " " not in name
+            if is_in_folder and not any(exists(earlier, name) for earlier in folders[:index]):
+                names.append(name)
+    return names

@@ -1,0 +1,29 @@
+"""Asks the linker whether pruning has dropped a definition that an object needs."""
+
+from __future__ import annotations
+
+import re
+
+from kilnjit import _core
+from kilnjit._model.recipe import Recipe
+from kilnjit._toolchains.workspace import BodiesNeeded
+
+# With these flags, the linker lists the symbols that none of the libraries defines, and links all the same.
+FLAGS = ("-Wl,-z,defs", "-Wl,--warn-unresolved-symbols", "-Wl,--no-demangle")
+_UNDEFINED_CPP_SYMBOL = r"undefined (?:reference to .|symbol: )(_Z\w+)"
+# These are the lines that the flags add. Some are expected, because Python's functions are found only at load time.
+_ADDED_LINE = r"(?m)^.*(undefined (reference|symbol)|: in function|referenced by|^>>>).*\n"
+
+
+def check(log: str, recipe: Recipe) -> str:
+    """Raise BodiesNeeded if a library's symbol is undefined. Otherwise return the log without such messages."""
+    if recipe.kind == "executable" and "undefined" in log:
+        raise BodiesNeeded("its pruned source left a symbol undefined")
+    user_code = b"\n".join(source.text for source in recipe.sources)
+    for symbol in re.findall(_UNDEFINED_CPP_SYMBOL, log):
+        readable = _core.demangle(symbol)
+        # A plain global function that the user has declared and never defined would be missing from a full build too.
+        plain_function = re.match(r"(\w+)(\[abi:\w+\])?\(", readable)
+        if not (plain_function and re.search(rb"\b%s\b" % plain_function[1].encode(), user_code)):
+            raise BodiesNeeded(f"its pruned source left {readable} undefined")
+    return re.sub(_ADDED_LINE, "", log)

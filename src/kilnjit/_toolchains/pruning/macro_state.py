@@ -1,0 +1,51 @@
+"""Works out which macros are defined at the end of a text that g++ has preprocessed with -dD."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Set
+
+from kilnjit._toolchains.pruning.header_pragmas import ANY_MACRO
+
+_PROBE_START = b"kilnjit_probe"
+# g++ lists a macro that is popped as undefined, even if that brings an earlier definition back. torch pops these, so
+# the probe asks for their values.
+_PROBED_MACROS = (b"_XOPEN_SOURCE", b"_POSIX_C_SOURCE")
+PROBE = b" ".join([_PROBE_START, b"__COUNTER__", *_PROBED_MACROS]) + b"\n"  # The source must end with this.
+
+_FIRST_FILE = re.compile(rb'\n# 1 "[^"\n]*" 1')  # The compiler's own macros, and those of its flags, come before this.
+_DIRECTIVE = re.compile(rb"\n(#(?:define|undef) ([^ (\n]+).*)")
+_RAW_STRING = re.compile(rb'(?s)R"([^\s()\\"]{0,16})\((.*?)\)\1"')
+
+
+def split(preprocessed: bytes) -> tuple[bytes, list[bytes]]:
+    """Return the text before the probe, and the probe's answers."""
+    text, _, after_probe = preprocessed.rpartition(_PROBE_START)
+    return text, re.sub(rb"(?m)^#.*", b"", after_probe).split()
+
+
+def restoring(text: bytes, answers: list[bytes], popped_macros: Set[bytes]) -> bytes | None:
+    """Return a header that defines those macros and advances __COUNTER__, or None if the text leaves them unsure."""
+    first_file = _FIRST_FILE.search(text)
+    has_false_directive = any(_DIRECTIVE.search(match[2]) for match in _RAW_STRING.finditer(text))
+    if not first_file or has_false_directive or len(answers) != 1 + len(_PROBED_MACROS):
+        return None
+    counter, *values = answers
+    predefined = {name for _, name in _DIRECTIVE.findall(text, 0, first_file.start())}
+    directives = _DIRECTIVE.findall(text, first_file.start())
+    last_directives = {name: line for line, name in directives}
+    for name, value in zip(_PROBED_MACROS, values, strict=True):
+        if value != name and name in last_directives:
+            last_directives[name] = b"#define %s %s" % (name, value)
+
+    ever_defined = predefined | {name for line, name in directives if line.startswith(b"#define")}
+    undefined = {name for name in ever_defined if last_directives.get(name, b"").startswith(b"#undef")}
+    if ANY_MACRO in popped_macros or not undefined.difference(_PROBED_MACROS).isdisjoint(popped_macros):
+        return None
+
+    lines = [b"#pragma GCC system_header"]
+    lines += [b"#undef " + name for name in last_directives if name in predefined]
+    # The space after a definition keeps a backslash at its end from joining it to the next line.
+    lines += [line + b" /**/" for line in last_directives.values() if line.startswith(b"#define")]
+    lines += [b"#if __COUNTER__\n#endif"] * int(counter)
+    return b"\n".join(lines) + b"\n"

@@ -1,0 +1,125 @@
+"""Preprocesses the torch headers at the top of a source once, and the rest of the source at each build.
+
+The *prefix* of a source is its leading `#include <...>` lines, as far as the last one that includes much of torch. The
+cache has a layer for each such large header, so sources whose prefixes start alike share their first layers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Sequence, Set
+
+from kilnjit._cpp import scan
+from kilnjit._toolchains.pruning import layers, module_name
+from kilnjit._toolchains.pruning.layers import Layer, Preprocessor, UsesPoisonedMacro
+from kilnjit._toolchains.workspace import Workspace
+from kilnjit.errors import CompileError, InterruptedBuildError
+
+_LARGE_HEADER = r"torch/(extension|all|torch|types|script|python)\.h|ATen/ATen\.h"
+_LEADING_LINE = re.compile(r"\s*#[ \t]*(?:include[ \t]*<([\w/.+-]+)>|line \d+)[ \t\r]*(?=\n)")
+# A macro whose name starts like this is meant for the headers, so it is never left out of a prefix's command.
+_HEADERS_OWN_MACRO = r"_|NDEBUG|USE_|AT_|C10_|CUB_|CUDA_|THRUST_|Py|PYBIND11_|TORCH_"
+
+
+def headers_of(source: bytes) -> list[str]:
+    """Return the headers in a source's prefix. There are none if it does not start by including torch."""
+    code = scan.code_of(source)
+    headers = []
+    position = 0
+    while match := _LEADING_LINE.match(code, position):
+        position = match.end()
+        if match[1] and match[1] not in headers:
+            headers.append(match[1])
+    while headers and not re.fullmatch(_LARGE_HEADER, headers[-1]):
+        headers.pop()
+    return headers
+
+
+def preprocess(workspace: Workspace, name: str, command: Sequence[str], unit: str) -> list[str]:
+    """Preprocess the file `unit`. Return the names of the files that together hold the result, which start with `name`.
+
+    `command` is the preprocessor with its flags.
+    """
+    if workspace.recipe.framework:
+        command = [*command, "-dD"]  # The pruner must know which macros the user's files define.
+    if headers := headers_of(workspace.recipe.sources[0].text):
+        try:
+            if parts := _preprocess_after_prefix(workspace, name, command, unit, headers):
+                return parts
+        except InterruptedBuildError:
+            raise
+        except CompileError:
+            pass  # If the source is at fault, the plain run below reports that in the usual words.
+    layers.run_preprocessor(workspace, command, unit, f"{name}.whole.ii")
+    return [f"{name}.whole.ii"]
+
+
+def _shareable(command: Sequence[str]) -> list[str]:
+    """Return the command in a form that more extensions have in common, for a stage that holds no code of the user's.
+
+    It lacks the flags that name the extension or its folder. -O1 and -O3 become -O2, which defines the same macros.
+    """
+    words = _without_macros(command, {module_name.MACRO})
+    words = [word for word in words if not word.startswith("-fmacro-prefix-map=")]
+    levels = [word for word in words if word.startswith("-O")]
+    level = levels[-1] if levels else "-O0"
+    if level in ("-O", "-O1", "-O3"):
+        level = "-O2"
+    return [*(word for word in words if word not in levels), level]
+
+
+def _preprocess_after_prefix(
+    workspace: Workspace, name: str, command: Sequence[str], unit: str, headers: Sequence[str]
+) -> list[str] | None:
+    """Do as `preprocess` does, from a cached prefix. Return None if the result could differ from a plain run's."""
+    stack = _obtain_prefix(workspace, name, command, headers)
+    if not stack:
+        return None
+    rest = f"{name}.rest.ii"
+    layers.run_preprocessor(workspace, layers.continuing(workspace, command, stack[-1]), unit, rest)
+    text = layers.without_restored_macros(workspace.read(rest))
+    if layers.repeats_a_header(workspace, stack[-1], text):
+        return None
+    workspace.write(rest, text)
+    return [*(layer.text for layer in stack), rest]
+
+
+def _obtain_prefix(workspace: Workspace, name: str, command: Sequence[str], headers: Sequence[str]) -> list[Layer]:
+    """Return the layers of a prefix. They are made without the user's own macros, unless a header uses one."""
+    own_macros = {macro for macro in map(_defined_by, command) if macro and not re.match(_HEADERS_OWN_MACRO, macro)}
+    for left_out in [own_macros, set()] if own_macros else [set()]:
+        shared_command = _shareable(_without_macros(command, left_out))
+        poisoned = sorted({module_name.MACRO, *left_out})
+        # g++ does not report a poisoned name within a macro that the command itself defines.
+        if set(poisoned).isdisjoint(re.findall(r"\w+", " ".join(shared_command))):
+            with contextlib.suppress(UsesPoisonedMacro):
+                return _obtain_layers(workspace, name, Preprocessor(shared_command, poisoned), headers)
+    return []
+
+
+def _obtain_layers(workspace: Workspace, name: str, preprocessor: Preprocessor, headers: Sequence[str]) -> list[Layer]:
+    """Return a layer for each large header that adds anything. The list is empty if no layer can be used."""
+    stack: list[Layer] = []
+    pending = []
+    for header in headers:
+        base = stack[-1] if stack else None
+        if base and layers.has_included(workspace, base, header):
+            continue
+        pending.append(header)
+        if re.fullmatch(_LARGE_HEADER, header):
+            layer = layers.obtain(workspace, f"{name}.layer{len(stack)}", preprocessor, pending, base)
+            if not layer:
+                break
+            stack.append(layer)
+            pending = []
+    return stack
+
+
+def _without_macros(command: Sequence[str], macros: Set[str]) -> list[str]:
+    return [word for word in command if _defined_by(word) not in macros]
+
+
+def _defined_by(flag: str) -> str | None:
+    match = re.match(r"-D(\w+)", flag, re.A)
+    return match[1] if match else None

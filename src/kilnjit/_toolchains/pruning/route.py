@@ -1,0 +1,106 @@
+"""Decides whether a source may take the short route, and what a compile error on that route means."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from kilnjit._cpp import diagnostics, glue_text
+from kilnjit._cpp.diagnostics import Diagnostic
+from kilnjit._system import parallel
+from kilnjit._toolchains.host.toolchain import Compiler
+from kilnjit._toolchains.pruning import preprocessor_flags
+from kilnjit._toolchains.pruning.unit import Unit
+from kilnjit._toolchains.workspace import BodiesNeeded, FullBuildNeeded, Workspace
+from kilnjit.errors import CompileError, InterruptedBuildError
+
+_ATTEMPTS = 3
+# A flag of the host compiler must have one of these beginnings, and none of the exceptions.
+_KNOWN_FLAG = r"-(f|g|m|O|W|w$|std=|pthread$|pipe$|pedantic|-param|-sysroot=)"
+_EXCEPTION = r"-(f(lto|keep-|modules|plugin|no-implicit|no-weak|directives|preprocessed|debug-cpp|\w+-charset)|Wp,)"
+# These messages say that a name is unknown, or that the syntax is wrong. No choice between overloads leads to them.
+_ABOUT_SYNTAX = r"^expected |^missing (closing|terminating)|^stray |^unrecognized token"
+_ABOUT_NAME_OR_SYNTAX = (
+    r"identifier .* is undefined|has no member|was not declared|is not a member of|has not been declared"
+    rf"|does not name a type|{_ABOUT_SYNTAX}"
+)
+
+
+def check_compiler(compiler: Compiler, flags: Sequence[str]) -> None:
+    """Raise FullBuildNeeded unless it is known that this compiler, with these flags, builds a pruned unit alike."""
+    if compiler.brand != "gcc":
+        raise FullBuildNeeded("its host compiler is not g++")
+    for flag in preprocessor_flags.without_any(flags):
+        if not re.match(_KNOWN_FLAG, flag) or re.match(_EXCEPTION, flag):
+            raise FullBuildNeeded(f"the flag {flag} might give a pruned source another meaning")
+
+
+def compile_units(workspace: Workspace, units: Sequence[Unit], compile: Callable[[], None]) -> None:
+    """Call `compile` for these pruned units. Raise a CompileError only if the whole text would give it too.
+
+    That is certain for an unknown name or wrong syntax in the user's files, if the error stays once every declaration
+    of every name on its line is kept. After any other error the full build has the last word.
+    """
+    earlier_message = None
+    earlier_log = workspace.log
+    for _ in range(_ATTEMPTS):
+        try:
+            return compile()
+        except InterruptedBuildError:
+            raise
+        except CompileError as error:
+            if _is_about_machine_code(error):
+                raise
+            found = _error_about_names(error, workspace)
+            if found.message == earlier_message:
+                raise
+            earlier_message = found.message
+            for unit in units:
+                unit.kept_names |= _names_in(found)
+            if not any(parallel.side_by_side(*(unit.prune for unit in units))):
+                raise
+        workspace.log = earlier_log
+    raise FullBuildNeeded("its pruned source gave a different error at each attempt")
+
+
+@contextlib.contextmanager
+def giving_up_on_errors(problem: str, kind: type[FullBuildNeeded] = FullBuildNeeded) -> Iterator[None]:
+    """Run a stage that the full build does not have, so that no error of that stage is the user's."""
+    try:
+        yield
+    except InterruptedBuildError:
+        raise
+    except CompileError as error:
+        raise kind(f"{problem} ({_first_line(error)})") from None
+
+
+def _is_about_machine_code(error: CompileError) -> bool:
+    """Say whether ptxas has refused the device code itself, which pruning does not change."""
+    return error.log.startswith("ptxas") and "Unresolved extern" not in error.log
+
+
+def _error_about_names(error: CompileError, workspace: Workspace) -> Diagnostic:
+    """Return the first error, if it is about a name or the syntax in the user's code. Otherwise give up."""
+    problem = f"its pruned source did not compile ({_first_line(error)})"
+    found = diagnostics.errors(error.log)
+    # A kernel's glue is repaired or reported by its caller. It names only the user's declarations, which all stay.
+    if found and found[0].file.startswith(glue_text.FILE_PREFIX) and workspace.recipe.kind == "cubin":
+        return found[0]
+    if not found or not workspace.is_users_file(found[0].file):
+        raise BodiesNeeded(problem) from None
+    if not re.search(_ABOUT_NAME_OR_SYNTAX, found[0].message):
+        raise FullBuildNeeded(problem) from None
+    return found[0]
+
+
+def _first_line(error: CompileError) -> str:
+    return str(error).partition("\n")[0]
+
+
+def _names_in(error: Diagnostic) -> set[str]:
+    """Return the names that an error quotes. Those of its source line count too, if the syntax is wrong."""
+    quoted = [text for _, text in re.findall(r"""(['"])(.*?)\1""", error.message)]
+    if re.search(_ABOUT_SYNTAX, error.message):
+        quoted += error.context.partition(error.message)[2].splitlines()[1:2]
+    return set(re.findall(r"[A-Za-z_]\w*", " ".join(quoted)))

@@ -1,0 +1,57 @@
+"""Defines the Unit, which is one preprocessed and pruned form of a source."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kilnjit._toolchains.pruning import module_name, prefix, pruner, support
+from kilnjit._toolchains.workspace import Workspace
+
+
+class Unit:
+    """A source as one compiler pass sees it. The pruned text is written to the workspace's file `output`."""
+
+    def __init__(
+        self, workspace: Workspace, command: Sequence[str], source: str, output: str, options: Sequence[str] = ()
+    ) -> None:
+        """`command` is the preprocessor with its flags. `options` are for the pruner."""
+        self.command = command
+        self.output = output
+        self.kept_names: set[str] = set()
+        self.uses_support = False
+        self.parts: list[str] = []  # These files together hold the text before it is pruned.
+        self.usable_support: list[str] = []
+        self.needed_support: list[str] = []
+        self.module_name: str | None = None  # It is set if the text has a module under the neutral name.
+        self._workspace = workspace
+        self._source = source
+        self._options = list(options)
+        self._text = b""
+
+    def prepare(self) -> None:
+        self.preprocess()
+        self.prune()
+
+    def preprocess(self) -> None:
+        stem = self.output.removesuffix(".ii")
+        self.parts = prefix.preprocess(self._workspace, stem, self.command, self._source)
+        name = module_name.of(self.command)
+        if name and (renamed := module_name.removed_from(self._workspace.read(self.parts[-1]), name)):
+            self._workspace.write(self.parts[-1], renamed)
+            self.module_name = name
+
+    def prune(self) -> bool:
+        """Write the pruned text, and say whether it differs from the last one."""
+        options = list(self._options)
+        if self._workspace.settings.keeps_all_bodies:
+            options.append("--all-bodies")
+        if self.uses_support:
+            options += [word for name in support.NAMES for word in ("--support", name)]
+        for name in sorted(self.kept_names):
+            options += ["--keep", name]
+        report = [line.split() for line in pruner.run(self._workspace, options, self.output, self.parts)]
+        self.usable_support = [name for name, _ in report]
+        self.needed_support = [name for name, verdict in report if verdict == "needed"]
+        earlier_text = self._text
+        self._text = self._workspace.read(self.output)
+        return self._text != earlier_text

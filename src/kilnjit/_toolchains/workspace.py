@@ -1,0 +1,327 @@
+"""The private folder in which a compiler runs.
+
+Each of the user's folders appears in it as a symbolic link with a plain name, such as `_kj0`. This has three benefits:
+- The compiler sees no absolute path and no unusual character.
+- `__FILE__` is the same wherever the project is.
+- The start of a header's path shows in which of the user's folders the header was found.
+"""
+
+from __future__ import annotations
+
+import copy
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, Self
+
+from kilnjit._cpp import diagnostics, include_scan
+from kilnjit._cpp.user_code import UserCode
+from kilnjit._model.artifact import Artifact, Report
+from kilnjit._model.recipe import LINK, TEXT_FOLDER, Recipe, with_real_paths
+from kilnjit._system import file_state, log, processes, scratch
+from kilnjit._system.hashing import digest
+from kilnjit._system.paths import resolve
+from kilnjit._system.settings import Settings
+from kilnjit._toolchains.observation import Observation, Observer, first_unseen, parse_depfile
+from kilnjit._toolchains.toolchain import Toolchain
+from kilnjit.errors import CompileError
+
+BINARY_SUFFIX = r"\.(a|o|so[.\d]*)$"  # This matches the end of "libm.a", "main.o" and "libm.so.6".
+# Messages leave out the folder that holds sources given as text. A -fmacro-prefix-map= flag is shown with it intact.
+_TEXT_FOLDER_PREFIX = rf"(?<!-map=){TEXT_FOLDER}/"
+_LINK_IN_TEXT = rf"(?:\./)?({LINK})\b"  # This matches "_kj0" and "./_kj0".
+_LINE_DIRECTIVE = rb"(?m)^[ \t]*#[ \t]*(line\b|\d)"
+# With these, glibc's malloc grows its heap in large stages of huge pages. That saves a third of the time of NVIDIA's
+# front ends and of the pruner, which they would spend on page faults.
+_MALLOC_TUNABLES = f"glibc.malloc.hugetlb=1:glibc.malloc.top_pad={32 << 20}"
+
+
+class Output(NamedTuple):
+    """What a back end has built."""
+
+    binary: bytes
+    suffix: str
+    report: Report
+    ptx: bytes | None = None
+
+
+class FullBuildNeeded(Exception):
+    """The short route cannot be trusted with this source. The message says why."""
+
+
+class BodiesNeeded(FullBuildNeeded):
+    """The pruner may have guessed wrongly which functions are called. Pruning without a guess may still work."""
+
+
+class LargeFile(Protocol):
+    """The place in the cache for a file that is too large to pass through memory."""
+
+    def claim(self) -> AbstractContextManager[object]: ...
+
+    def restore(self, path: str) -> bytes | None:
+        """Put the file at `path` and return its description, or return None if the cache has no valid one."""
+
+    def store(self, path: str, description: bytes, seen: Observation, start_ns: int) -> None:
+        """Store a file that was made, from `start_ns` on, by reading what `seen` has."""
+
+    def discard(self) -> None: ...
+
+
+class StageCache(Protocol):
+    def large_file(self, workspace: Workspace, label: str, facts: object) -> LargeFile: ...
+
+    def obtain(
+        self, workspace: Workspace, label: str, facts: object, files: Sequence[str], make: Callable[[Workspace], object]
+    ) -> None:
+        """Put these files in the workspace, from the cache, or else by calling `make` with a branch of it.
+
+        `facts` must cover all that the files depend on, except what programs are seen to read outside the workspace.
+        """
+
+
+class Workspace:
+    def __init__(
+        self, recipe: Recipe, toolchain: Toolchain[Any], settings: Settings, stage_cache: StageCache | None = None
+    ) -> None:
+        self._stage_cache = stage_cache
+        self.recipe = recipe
+        self.settings = settings
+        self.links = {**recipe.links, **toolchain.links}
+        self._tool_links = toolchain.links
+        self.commands: list[list[str]] = []
+        self.log = ""
+        self.has_pruned_kernels = False
+        self.has_fallback = bool(toolchain.fallback)
+        self._observation = Observation()
+        # These files were read by earlier builds whose outputs this build uses, such as the objects that it links.
+        self._inherited: set[str] = set()
+
+    def __enter__(self) -> Self:
+        keep = self.settings.keep
+        try:
+            if keep is None:
+                self.path = scratch.create(self.settings.temp_folders)
+            else:
+                parent = keep or self.settings.temp_folders[0]
+                self.path = os.path.join(parent, f"kilnjit-keep-{os.urandom(4).hex()}")
+                os.makedirs(self.path, 0o700)
+                log.say(f"the intermediate files of {self.recipe.label} are in {self.path}")
+        except OSError as error:
+            setting = "keep=" if keep else "TMPDIR"
+            raise CompileError(f"there is no folder to build in: {error}. Set {setting} to a writable one.") from None
+        try:
+            self.populate(self.path)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self.settings.keep is None:
+            scratch.remove(self.path)
+        if isinstance(error, OSError):
+            raise CompileError(f"{self.recipe.label} could not be built in {self.path}: {error}.") from error
+
+    def populate(self, folder: str) -> None:
+        for link, target in self.links.items():
+            os.symlink(target, os.path.join(folder, link))
+        for source in self.recipe.sources:
+            if not source.is_file:
+                os.makedirs(os.path.join(folder, TEXT_FOLDER), exist_ok=True)
+                _, text = self.recipe.split_implicit_includes(source)
+                with open(os.path.join(folder, source.path), "wb") as file:
+                    file.write(text)
+
+    def write(self, name: str, data: bytes) -> str:
+        with open(os.path.join(self.path, name), "wb") as file:
+            file.write(data)
+        return name
+
+    def read(self, name: str) -> bytes:
+        try:
+            with open(os.path.join(self.path, name), "rb") as file:
+                return file.read()
+        except FileNotFoundError:
+            command = self.commands[-1]
+            message = f"{command[0]} reported success, but wrote no {name}. Does a flag change what it writes?"
+            raise CompileError(message, command=command, log=self.log) from None
+
+    def spell(self, word: str, allowed: Callable[[str], object] = bool) -> str:
+        """Return a flag or a path in the form that goes on the compiler's command line.
+
+        Usually that is the word unchanged. A build with line information must record paths that a debugger can open,
+        so there a link such as `_kj0` is replaced by the real folder. `allowed` can veto a folder by its path.
+        """
+        if not self.recipe.has_line_info:
+            return word
+        replaceable = {link: path for link, path in self.recipe.links.items() if allowed(path) and '"' not in path}
+        return with_real_paths([word], replaceable)[0]
+
+    def with_real_paths(self, text: str) -> str:
+        """Return the text with the workspace's paths rewritten as the user knows them."""
+        text = text.replace(f"{self.path}/", "")
+        text = re.sub(_TEXT_FOLDER_PREFIX, "", text)
+        return re.sub(_LINK_IN_TEXT, lambda match: self.links.get(match[1], match[0]), text)
+
+    def _through_tool_link(self, path: str) -> str:
+        """Replace a toolchain's folder at the start of a path by the link to it.
+
+        A cache entry that holds such paths stays valid if the toolchain is moved. /usr is not treated as a toolchain's
+        folder even if the toolchain is installed there, because it also holds the rest of the system.
+        """
+        for link, folder in self._tool_links.items():
+            if path.startswith(folder + "/") and folder != "/usr":
+                return link + path.removeprefix(folder)
+        return path
+
+    def observation(self) -> Observation:
+        """Return the files that this build's compilers have read, or looked for in vain, so far."""
+        return self._observation
+
+    def collect(self, observer: Observer) -> Observation:
+        """Add what an observer has logged to this build's observation, and return the part that was added."""
+        input_folders = {*self.recipe.roots, *self.settings.header_path, *self.settings.folders("LIBRARY_PATH")}
+        program_folders = set(self.settings.search_path) - input_folders
+        seen = observer.take(self.links.keys(), self._through_tool_link, program_folders)
+        self._observation.add(seen)
+        return seen
+
+    def expect_reads(self, paths: Iterable[str]) -> None:
+        """Check that the observer saw these files being read, since the compiler is known to have read them.
+
+        If it missed one, it may have missed others, so the observation is marked as incomplete.
+        """
+        own_files = set()
+        outside_files = []
+        for path in paths:
+            path = path.removeprefix("./")
+            if "/" not in path and os.path.exists(self.real(path)):
+                own_files.add(path)
+            if path[0] == "/" or path.partition("/")[0] in self.links:
+                outside_files.append(self._through_tool_link(path))
+        unseen = min(own_files - self._observation.own_reads, default=None)
+        if not unseen:
+            unseen = first_unseen(outside_files, self._observation, self.links)
+        if unseen:
+            self._observation.add(Observation(blind_spot=f"no program was seen to read {os.path.basename(unseen)}"))
+
+    def check_against_depfile(self, unit: str, escapes_dollars: bool = True, depfile: str = "unit.d") -> None:
+        """Check that the observer saw the source `unit` being read, and each header in the compiler's depfile.
+
+        Some compilers write no depfile. Then only the source is checked.
+        """
+        has_depfile = os.path.exists(self.real(depfile))
+        listed = parse_depfile(self.read(depfile), escapes_dollars) if has_depfile else []
+        headers = [path for path in listed if "/" in path]
+        self.expect_reads([unit, *headers])
+
+    def inherit(self, parts: Iterable[Artifact]) -> None:
+        """Remember the files that these artifacts were built from, so that `user_code` includes them."""
+        for part in parts:
+            self._inherited.update(path for path, state in part.inputs.items() if file_state.is_content(state))
+
+    def real(self, path: str) -> str:
+        return os.path.join(self.path, resolve(path, self.links))
+
+    def user_code(self) -> UserCode:
+        """Return the recipe's sources, and the headers in the user's folders that have been read so far."""
+        user_folders = tuple(f"{folder}/" for folder in (*self.recipe.links, *self.recipe.roots))
+        source_paths = {self.spell(source.path) for source in self.recipe.sources}
+        headers = []
+        for path in sorted(self._observation.read | self._inherited):
+            if path.startswith(user_folders) and path not in source_paths and not re.search(BINARY_SUFFIX, path):
+                headers.append(self.real(path))
+        stamps = file_state.stamps(headers)
+        # Scans of this code are cached by `state`. A file that has only just changed can change again without getting
+        # a new stamp. In that case the state is a unique object, so that no cached scan is ever reused for it.
+        state = stamps if file_state.trusted(stamps) == stamps else object()
+        return UserCode(tuple(source.text for source in self.recipe.sources), tuple(headers), state)
+
+    def is_users_file(self, shown_path: str) -> bool:
+        """Say whether a path in a compiler's message is that of a source, or of a header in the user's folders."""
+        if shown_path.startswith(tuple(f"{folder}/" for folder in self._tool_links.values() if folder != "/usr")):
+            return False
+        is_source = any(shown_path == source.name for source in self.recipe.sources)
+        return is_source or shown_path.startswith(tuple(f"{folder}/" for folder in self.recipe.roots))
+
+    def _users_line(self, shown_path: str, number: int) -> str | None:
+        if not self.is_users_file(shown_path):
+            return None
+        sources = [source for source in self.recipe.sources if source.name == shown_path]
+        text = self.recipe.split_implicit_includes(sources[0])[1] if sources else include_scan.content(shown_path)
+        if re.search(_LINE_DIRECTIVE, text):  # The number then does not say where the line is in the file.
+            return None
+        lines = text.splitlines()
+        return lines[number - 1].decode("utf-8-sig", errors="replace") if 0 < number <= len(lines) else None
+
+    @property
+    def takes_short_route(self) -> bool:
+        return bool(self.recipe.framework) and not self.settings.why_full_build
+
+    def branch(self) -> Self:
+        """Return a workspace in the same folder, with a log and an observation of its own."""
+        branch = copy.copy(self)
+        branch.log = ""
+        branch._observation = Observation()
+        return branch
+
+    def cached_stage(
+        self, label: str, facts: object, files: Sequence[str], make: Callable[[Workspace], object]
+    ) -> None:
+        assert self._stage_cache is not None
+        self._stage_cache.obtain(self, label, facts, files, make)
+
+    def large_file(self, label: str, facts: object) -> LargeFile | None:
+        return self._stage_cache.large_file(self, label, facts) if self._stage_cache else None
+
+    def run_cached(
+        self,
+        label: str,
+        command: Sequence[str],
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        """Run a command, unless the cache has its outputs. `inputs` are all the workspace's files that it reads."""
+        facts = [command, [digest(self.read(name)) for name in inputs]]
+        self.cached_stage(label, facts, outputs, lambda branch: branch.run(command, variables=variables))
+
+    def run(
+        self,
+        command: Sequence[str],
+        unset: Sequence[str] = (),
+        variables: Mapping[str, str] | None = None,
+        keeps_messages: bool = True,
+        is_observed: bool = True,
+    ) -> processes.Finished:
+        """Run a compiler, with the environment variables in `unset` removed and those in `variables` added.
+
+        Its messages are added to the log if `keeps_messages` is true, and what it reads is added to the observation if
+        `is_observed` is true. A compiler that fails raises CompileError.
+        """
+        self.commands.append(list(command))
+        observer = Observer(self.path)
+        tunables = [_MALLOC_TUNABLES, self.settings.get("GLIBC_TUNABLES")]  # The user's come last, so that they win.
+        env = {
+            "GLIBC_TUNABLES": ":".join(filter(None, tunables)),
+            "TMPDIR": ".",
+            "PWD": self.path,
+            **observer.variables(self.settings),
+            **dict.fromkeys(unset),
+            **(variables or {}),
+        }
+        for name in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "PATH"):
+            if name in self.settings.env:  # A relative entry must still start from the user's working folder.
+                env[name] = ":".join(self.settings.folders(name))
+        finished = processes.run(command, self.settings, self.path, env)
+        if is_observed:
+            self.collect(observer)
+        messages = self.with_real_paths(os.fsencode(finished.errors).decode(errors="replace"))
+        if finished.status:
+            shown = [self.with_real_paths(word) for word in command]
+            messages = diagnostics.with_source_lines(messages, self._users_line)
+            raise diagnostics.failure(shown, finished.status, messages or finished.output, self.recipe.label)
+        if keeps_messages:
+            self.log += messages
+        return finished

@@ -1,0 +1,298 @@
+"""Defines the calls that an operator gives to the tuner. Its declaration lets it make up calls of other sizes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kilnjit import _core
+from kilnjit._api.callables import Function, Kernel
+from kilnjit._devices.device import Device
+from kilnjit._model.formats.capture import ALIGNMENT
+from kilnjit._op import call_arguments, shapes
+from kilnjit._op.evaluation import Operand, Scope
+from kilnjit._op.family import BaseFamily, Family
+from kilnjit._op.spec import python_name
+from kilnjit._sandbox import staged_call
+from kilnjit._sandbox.capture import phantoms
+from kilnjit._sandbox.capture.arguments import Array, contiguous_strides, describe
+from kilnjit._sandbox.capture.phantoms import Phantom
+from kilnjit._sandbox.capture.snapshot import StagedCall
+from kilnjit._sandbox.staged_call import Arguments
+from kilnjit._tune import kinds, python_reference
+from kilnjit._tune.call import Call, Candidate
+from kilnjit.errors import ArgumentError
+
+_MAX_GROWTH = 2  # A made-up call has at most this many times the real one's elements, or else _FEW_ELEMENTS.
+_FEW_ELEMENTS = 64 << 20
+_MAX_PAIRED = 40  # This many of the likeliest changes are also tried in pairs.
+
+
+class Contender(NamedTuple):
+    operator: _core.Operator  # This is the operator with the candidate's values, and no tuning.
+    family: Family
+
+
+class Context(NamedTuple):
+    """What all calls of one tuned family share."""
+
+    family: BaseFamily
+    contenders: Mapping[Candidate, Contender]  # The reference comes first.
+    device: Device
+    hardware: object  # Comparisons on another device count only if this is the same.
+
+
+class _Change(NamedTuple):
+    """How a made-up call differs. A size belongs to a slot, or to an axis of `...`, which is negative here."""
+
+    sizes: Mapping[int, int] = {}
+    remainders: Mapping[int, int] = {}  # By an array's position.
+    passed: Mapping[int, Any] = {}
+
+
+class OperatorCall(Call):
+    def __init__(self, context: Context, scope: Scope, arrays: Sequence[Array | None], arguments: Arguments) -> None:
+        """`arrays` are those that the function would get. An output that the caller has not given is None."""
+        super().__init__([], context.device)
+        self._context = context
+        self._family = family = context.family
+        self.scope = scope
+        self._arrays = arrays
+        self._arguments = arguments
+        spec = family.roles.spec
+        self._names = [python_name(array.name) for array in spec.arrays]
+        others = {name: value for name, value in arguments.keywords.items() if name not in self._names}
+        self._passed = call_arguments.match(family, arguments.positional[len(spec.inputs) :], others)
+        self._batch: Sequence[int] = ()  # The sizes that `...` stands for.
+        for rule, operand in zip(family.rules.arrays, scope.operands, strict=True):
+            if rule.has_batch:
+                self._batch = operand.shape[: len(operand.shape) - len(rule.dimensions)]
+                break
+        self.has_reals = any(map(kinds.is_real, self._passed))
+        self.output_names = [array.name for array in spec.outputs]
+        self.fixed_in_place = family.rules.aligned_arrays
+        for candidate, contender in context.contenders.items():
+            try:
+                shapes.check_conditions(contender.family.rules.conditions, scope)
+                self.candidates.append(candidate)
+            except ArgumentError as error:
+                self.refusals[candidate] = error
+        seen = list(map(self._as_seen, range(len(arrays))))
+        values = [*seen, *self._passed]
+        are_exact = [False] * len(seen) + list(family.rules.are_exact)
+        self.kind = (_core.kind_of(values, are_exact, True), context.hardware)
+        # Only named dimensions are made up, so the wide kind keeps the odd factors of every other size.
+        unnamed = [array if rule.has_any_shape else None for array, rule in zip(seen, family.rules.arrays, strict=True)]
+        odd_factors = _core.kind_of([*unnamed, *self._passed], are_exact, True)
+        self.wide_kind = (_core.kind_of(values, are_exact, False), odd_factors, context.hardware)
+
+    def callable_of(self, candidate: Candidate) -> Function | Kernel:
+        return self._context.contenders[candidate].family.callable_in(self.scope)
+
+    def check(self, candidate: Candidate) -> None:
+        variant = self._context.contenders[candidate].family.variant_in(self.scope)
+        shapes.check_conditions(variant.conditions, self.scope)
+
+    def stage(self, candidate: Candidate) -> StagedCall:
+        operator, family = self._context.contenders[candidate]
+        step = operator._bind_for_sandbox(*self._arguments.positional, **self._arguments.keywords)
+        if not step._fill_copies() or step._describe()["variant"] is not family.variant_in(self.scope):
+            raise ArgumentError("the sandbox would not run the same code as this call.")
+        return staged_call.of_step(step)
+
+    def extremes(self) -> tuple[Call, Call]:
+        sizes = self._free_sizes
+        least = {key: kinds.least_size(size, skip) for skip, (key, size) in enumerate(sizes.items())}
+        greatest = {key: kinds.greatest_size(size) for key, size in sizes.items()}
+        smallest = self._of_this_wide_kind(least, kinds.least_real)
+        if smallest:
+            smallest.has_least_sizes = True
+        largest = self._of_this_wide_kind(greatest, kinds.greatest_real)
+        return (
+            smallest or self._of_this_wide_kind({}, kinds.least_real) or self,
+            largest or self._of_this_wide_kind({}, kinds.greatest_real) or self,
+        )
+
+    def other_kinds(self) -> Iterator[tuple[Call, bool]]:
+        likely, unlikely = self._changes()
+        pairs = [
+            _Change(*({**one, **other} for one, other in zip(first, second, strict=True)))
+            for index, second in enumerate(likely[:_MAX_PAIRED])
+            for first in likely[:index]
+            if not any(one.keys() & other.keys() for one, other in zip(first, second, strict=True))
+        ]
+        seen = {self.wide_kind}
+        for changes in (likely, pairs, unlikely):
+            for call in filter(None, map(self._made_up, changes)):
+                if call.wide_kind not in seen:
+                    seen.add(call.wide_kind)
+                    yield call, changes is likely
+
+    def with_arguments(self, replace: Callable[[Any], Any]) -> OperatorCall:
+        count = len(self._family.roles.spec.inputs)
+        given = []
+        for array in map(self._given, range(count)):
+            if isinstance(array, Phantom):  # It stands for an array of JAX.
+                owner = replace(array.owner)
+                given.append(Phantom(describe(owner) or array.array, owner))
+            else:
+                given.append(replace(array))
+        return self._with(given, list(map(replace, self._passed)))
+
+    def with_random_floats(self, made: dict[int, Any]) -> OperatorCall:
+        # The declaration supplies the strides, so a strided input may become a contiguous one.
+        return self.with_arguments(lambda value: python_reference.random_like(value, made, may_drop_strides=True))
+
+    def run_function(self, function: Callable[..., Any]) -> Any:
+        spec = self._family.roles.spec
+        outputs = self._names[len(spec.inputs) :]
+        positional = [value.owner if isinstance(value, Phantom) else value for value in self._arguments.positional]
+        keywords = {name: value for name, value in self._arguments.keywords.items() if name not in outputs}
+        return function(*positional, **keywords)
+
+    def given_array(self, name: str) -> object:
+        position = self._family.roles.spec.position_of(name)
+        return None if position is None else self._given(position)
+
+    def _given(self, position: int) -> Any:
+        positional, keywords = self._arguments
+        is_positional = position < min(len(positional), len(self._family.roles.spec.inputs))
+        return positional[position] if is_positional else keywords.get(self._names[position])
+
+    def _as_seen(self, position: int) -> Phantom | None:
+        """Return what counts of an array for the kind. One that is copied is like a new one."""
+        array, shape = self._arrays[position], self.scope.operands[position].shape
+        if position < len(self._family.roles.spec.inputs) and not array:
+            return None
+        if not array:
+            array = Array(phantoms.new_address(), "uint8", 1, shape, contiguous_strides(shape, 1), "host", -1, None)
+        if not array.is_contiguous and self._family.roles.copies_strided(self._family.rules.arrays[position].name):
+            address = array.address * kinds.ALIGNMENT % 2**62  # This is aligned, and is no other array's.
+            array = array._replace(address=address, strides=contiguous_strides(shape, array.itemsize))
+        return Phantom(array._replace(dtype="other"))
+
+    @functools.cached_property
+    def _free_sizes(self) -> dict[int, int]:
+        """Return the sizes that can change without another variant having to be built."""
+        families = [self._context.contenders[candidate].family for candidate in self.candidates]
+        slots = {slot: self.scope.slots[slot] for slot in range(len(self._family.roles.bound_names))}
+        sizes = slots | {~axis: size for axis, size in enumerate(self._batch)}
+        if not any(family.rules.key for family in families):
+            return sizes
+        return {key: size for key, size in sizes.items() if self._can_change(key, size)}
+
+    def _can_change(self, key: int, size: int) -> bool:
+        other_sizes = {size - 1, size // 2 + 1, size * 2} - {size}
+        return any(self._made_up(_Change({key: other})) for other in other_sizes)
+
+    def _changes(self) -> tuple[list[_Change], list[_Change]]:
+        """Return the likely changes, with the likeliest first, and then the less likely ones."""
+        axes = [
+            [_Change({key: other}) for other in kinds.sizes_in_bucket(size)] for key, size in self._free_sizes.items()
+        ]
+        axes += [[_Change({key: size * 2}), _Change({key: size // 2})] for key, size in self._free_sizes.items()]
+        for index, value in enumerate(self._passed):
+            if isinstance(value, bool):
+                axes.append([_Change(passed={index: not value})])
+            elif kinds.is_real(value):
+                axes.append([_Change(passed={index: other}) for other in kinds.REALS])
+        likely = [change for changes in itertools.zip_longest(*axes) for change in changes if change]
+        # These come last, since they are the likeliest to make a candidate fault.
+        for remainder in (4, 8, 2, 1):
+            movable = [
+                position for position, array in enumerate(self._arrays) if array and remainder % array.itemsize == 0
+            ]
+            likely += [_Change(remainders=dict.fromkeys(group, remainder)) for group in (movable, *zip(movable))]
+        neighbours = [
+            (key, other) for key, size in self._free_sizes.items() for other in (size // 2, size * 2, size // 4)
+        ]
+        return likely, [_Change({key: size}) for key, other in neighbours for size in kinds.sizes_in_bucket(other)]
+
+    def _of_this_wide_kind(self, sizes: Mapping[int, int], other_real: Callable[[Any], Any]) -> OperatorCall | None:
+        passed = dict(enumerate(map(other_real, self._passed)))
+        call = self._made_up(_Change(sizes, {}, passed))
+        return call if call and call.wide_kind == self.wide_kind else None
+
+    def _made_up(self, change: _Change) -> OperatorCall | None:
+        """Return None for a call that the operator refuses, that is too large, or that needs other variants."""
+        try:
+            arrays = self._changed_arrays(change)
+            passed = [change.passed.get(index, value) for index, value in enumerate(self._passed)]
+            call = self._with([array and Phantom(array) for array in arrays], passed)
+            shared = [candidate for candidate in call.candidates if candidate in self.candidates]
+            if any(call.callable_of(item)._name != self.callable_of(item)._name for item in shared):
+                return None
+        except ArgumentError:
+            return None
+        has_known_reference = shared and call.candidates[0] is shared[0]
+        has_empty_array = any(array and 0 in array.shape for array in arrays)
+        is_too_large = call._element_count() > max(_MAX_GROWTH * self._element_count(), _FEW_ELEMENTS)
+        if not has_known_reference or has_empty_array or is_too_large:
+            return None
+        call.candidates, call.has_data = shared, False
+        call.label = ", ".join(
+            f"{name}{list(array.shape)}" + (" unaligned" if array.address % kinds.ALIGNMENT else "")
+            for name, array in zip(self._names, arrays, strict=True)
+            if array
+        )
+        return call
+
+    def _element_count(self) -> int:
+        return sum(math.prod(operand.shape) for operand in self.scope.operands)
+
+    def _changed_arrays(self, change: _Change) -> list[Array | None]:
+        scope = Scope(list(self.scope.operands))
+        scope.slots = self.scope.slots | {key: size for key, size in change.sizes.items() if key >= 0}
+        batch = [change.sizes.get(~axis, size) for axis, size in enumerate(self._batch)]
+        starts: dict[int, int] = {}  # Arrays that start at one address still do.
+        arrays: list[Array | None] = []
+        for position, (rule, array) in enumerate(zip(self._family.rules.arrays, self._arrays, strict=True)):
+            shape = scope.operands[position].shape
+            if not rule.has_any_shape:
+                sizes = tuple(scope.evaluate(dimension.size) for dimension in rule.dimensions)
+                shape = (*batch, *sizes) if rule.has_batch else sizes
+            if min(shape, default=0) < 0:
+                raise ArgumentError("a size is negative")
+            scope.operands[position] = Operand(shape)
+            if array:
+                remainder = change.remainders.get(position, array.address % ALIGNMENT)
+                address = starts.setdefault(array.address, phantoms.new_address() + remainder)
+                array = array._replace(address=address, shape=shape, strides=_strides_like(array, shape))
+            arrays.append(array)
+        return arrays
+
+    def _with(self, given: Sequence[Any], passed: Sequence[Any]) -> OperatorCall:
+        family = self._family
+        given = [*given, *(None for _ in self._names[len(given) :])]
+        count = len(family.roles.spec.inputs)
+        leading = list(itertools.takewhile(lambda value: value is not _core.DEFERRED, passed))
+        trailing = list(zip(family.rules.parameter_names, passed, strict=True))[len(leading) :]
+        keywords = {name or "": value for name, value in trailing if value is not _core.DEFERRED}
+        keywords |= dict(zip(self._names[count:], given[count:], strict=True))
+        arrays = [None if value is None else describe(value) for value in given]
+        operands = [array and _operand(array) for array in arrays]
+        scope = family.bind_shapes(operands, call_arguments.integers(family, passed))
+        shapes.check_conditions(family.rules.conditions, scope)
+        return OperatorCall(self._context, scope, arrays, Arguments([*given[:count], *leading], keywords))
+
+
+def _operand(array: Array) -> Operand:
+    alignment = math.gcd(array.address, ALIGNMENT)
+    return Operand(array.shape, tuple(stride // array.itemsize for stride in array.strides), alignment)
+
+
+def _strides_like(array: Array, shape: Sequence[int]) -> tuple[int, ...]:
+    """Return strides for another shape, with the array's order of axes and the same gaps after each."""
+    if array.is_contiguous:
+        return contiguous_strides(tuple(shape), array.itemsize)
+    strides = list(array.strides)
+    old_reach = new_reach = 0
+    for axis in sorted(range(len(shape)), key=lambda axis: abs(strides[axis])):
+        if stride := abs(strides[axis]):
+            new_stride = max(stride + new_reach - old_reach, array.itemsize)
+            old_reach, new_reach = stride * array.shape[axis], new_stride * shape[axis]
+            strides[axis] = new_stride if strides[axis] > 0 else -new_stride
+    return tuple(strides)

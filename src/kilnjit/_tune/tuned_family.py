@@ -1,0 +1,233 @@
+"""Defines the TunedFamily, which has the tuner choose among the families of an operator's candidates.
+
+The call core keeps one variant for each value of the rules' key. Here that key has all that a choice depends on: the
+sizes of the operator's own `key`, the conditions that rule candidates out, and each candidate's template arguments. The
+core adds the kind of the call. So a tuned call is one look-up, as any other is.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from kilnjit import _core
+from kilnjit._devices.device import Device
+from kilnjit._model.formats.choice import Choice
+from kilnjit._op import expressions, shapes
+from kilnjit._op.evaluation import Scope
+from kilnjit._op.expressions import Expression, Node
+from kilnjit._op.family import BaseFamily, Family
+from kilnjit._op.rules import ABSENT, MAX_VALUES, Variant
+from kilnjit._op.spec import python_name
+from kilnjit._sandbox.capture.arguments import Array
+from kilnjit._sandbox.staged_call import Arguments
+from kilnjit._system import log, threads
+from kilnjit._system.hashing import digest_of
+from kilnjit._tune import kinds, trials
+from kilnjit._tune.call import Candidate, Rules
+from kilnjit._tune.store import Store
+from kilnjit._tune.trials import Tuning
+from kilnjit._tune.tuned_call import Contender, Context, OperatorCall
+from kilnjit._tune.tuner import Tuner
+from kilnjit.errors import ArgumentError, CompileError, Error, NotPrebuiltError
+
+_MAX_VARIANTS = 100_000  # The call core keeps this many for a family.
+
+
+class ChosenVariant(NamedTuple):
+    """native/python/op_call.cpp reads these fields by name."""
+
+    variant: Variant
+    is_final: bool  # The variant serves every later call that has the same key and kind.
+    revokes_others: bool
+    is_only_for_this_call: bool
+
+
+class Tunable(NamedTuple):
+    """What an operator is tuned by, whatever its dtypes."""
+
+    candidates: Sequence[Candidate]
+    rules: Rules
+    store: Store
+    prefix: Callable[[int | None], str]  # This gives the start of its choices' keys for a device.
+
+
+class TunedFamily(BaseFamily):
+    def __init__(
+        self,
+        tunable: Tunable,
+        contenders: Mapping[Candidate, Contender],
+        refusals: Mapping[Candidate, Error],
+        dtypes: tuple[str, ...],
+    ) -> None:
+        """`refusals` has the candidates that cannot take these dtypes."""
+        self._first = first = next(iter(contenders.values())).family
+        self.callee, self.roles, self.device = first.callee, first.roles, first.device
+        self._tunable = tunable
+        self._contenders = contenders
+        self._refusals = refusals
+        self._dtypes = dtypes
+        self._tuners: dict[tuple[int, ...], Tuner] = {}
+        self._final_count = 0
+        self.for_jax: dict[object, Family] = {}  # The call core keeps no variants for JAX's calls.
+        self.tunings: dict[object, Tuning] = {}
+        self._sizes = _key_expressions(first, dtypes)
+        for candidate in contenders:
+            self._check_is_alike(candidate)
+
+        all_rules = [contender.family.rules for contender in contenders.values()]
+        shared = [item for item in first.rules.conditions if all(item in rules.conditions for rules in all_rules)]
+        key = {expression.node: expression for expression in self._sizes.values()}
+        for rules in all_rules:
+            own = [item for item in rules.conditions if item not in shared]
+            key |= {item.node: _as_truth(item) for item in own if item.depends_on_call}
+            key |= {guarded.node: guarded for guarded in (_only_if(own, item) for item in rules.key)}
+        if len(key) > MAX_VALUES:
+            raise ArgumentError(f"its candidates have over {MAX_VALUES} conditions and arguments that a call decides.")
+        self.rules = first.rules._replace(
+            conditions=tuple(shared),
+            key=tuple(key.values()),
+            is_tuned=True,
+            are_exact=tuple(kinds.is_exact(self.roles.prototype.parameters[item].type) for item in self.roles.passed),
+            aligned_arrays=tuple({name for rules in all_rules for name in rules.aligned_arrays}),
+            uses_sms=any(rules.uses_sms for rules in all_rules),
+        )
+
+    def output_dtypes(self, scope: Scope) -> list[str]:
+        evident = self._first.evident_output_dtypes()
+        return super().output_dtypes(scope) if evident is None else evident
+
+    def variant_in(self, scope: Scope) -> Variant:
+        """Return the first variant that takes a call. It shows the dtypes and the mistakes that all of them share."""
+        errors = {}
+        for candidate, (_, family) in self._contenders.items():
+            try:
+                shapes.check_conditions(family.rules.conditions, scope)
+                shapes.check_conditions(family.variant_in(scope).conditions, scope)
+                return family.variant_in(scope)
+            except (ArgumentError, CompileError, NotPrebuiltError) as error:
+                errors[candidate] = error
+        raise next(iter(errors.values()))
+
+    def call_of(self, scope: Scope, arrays: Sequence[Array | None], arguments: Arguments) -> OperatorCall:
+        call = OperatorCall(self._context, scope, arrays, arguments)
+        call.refusals |= self._refusals
+        if not call.candidates:
+            reasons = [(candidate.label, trials.reason(error)) for candidate, error in call.refusals.items()]
+            raise ArgumentError(trials.listing("no candidate takes this call:", reasons))
+        return call
+
+    def choose(self, call: OperatorCall) -> tuple[Family, ChosenVariant]:
+        """Return the quickest variant that is known to be right for a call."""
+        scope, tunable = call.scope, self._tunable
+        sizes = tuple(int(scope.evaluate(expression)) for expression in self._sizes.values())
+        if sizes not in self._tuners:
+            self._tuners.setdefault(sizes, self._new_tuner(sizes, tunable.store.read(self._key_for(sizes))))
+        tuner = self._tuners[sizes]
+        operands = (scope.operands[0], *scope.operands[len(self._dtypes) :])
+        if not all(math.prod(operand.shape) for operand in operands):  # An empty array says nothing of a candidate.
+            call.agreed, call.is_runnable = call.candidates, False
+        may_measure = tunable.store.settings.may_measure and call.is_runnable
+        origin = "stored" if tuner.findings.has_times else "first"
+        if origin == "first" and not tunable.rules.function and not (may_measure and call.can_be_run()):
+            tuner, origin = self._new_tuner(sizes, self._nearest(sizes)), "nearest"
+        decision = tuner.choose(call, may_measure)
+        if origin == "nearest" and may_measure:  # This key will be tuned once the graph's capture has ended.
+            decision = decision._replace(is_final=False)
+
+        found = tuner.findings.trials(call)
+        if origin == "nearest" and (found[0].seconds is None or found[0].candidate is not decision.candidate.values):
+            found, origin = self._new_tuner(sizes, None).findings.trials(call), "first"
+        elif origin == "first" and tuner.findings.has_times:  # Another rank has measured meanwhile.
+            origin = "stored"
+        key = dict(zip(self._sizes, sizes, strict=True))
+        tuning = Tuning(key, self._dtypes, self._device_name, "measured" if tuner.has_timed else origin, found)
+        if self.tunings.get((sizes, *call.candidates)) != tuning:
+            self.tunings[sizes, *call.candidates] = tuning
+            log.info(f"{self.callee.name} with {tuning!r}")
+        self._final_count += decision.is_final
+        family = self._contenders[decision.candidate].family
+        is_final = decision.is_final and self._final_count <= _MAX_VARIANTS
+        variant = family.variant_in(scope)
+        return family, ChosenVariant(variant, is_final, decision.revokes_others, decision.is_only_for_this_call)
+
+    @threads.cached_property
+    def _context(self) -> Context:
+        callable = self.callee.callable
+        if self.device < 0 and not callable._on_device:
+            return Context(self, self._contenders, Device(), None)
+        index = self.device if self.device >= 0 else _core.in_context(-1, lambda index, _context: index)
+        device = callable._program.backend.current_device(index) or Device()
+        sms = self.rules.uses_sms and (self.roles.green_sms or callable._program.backend.multiprocessor_count(index))
+        return Context(self, self._contenders, device, (device.architecture(), sms))
+
+    @threads.cached_property
+    def _device_name(self) -> str:
+        name = self._context.device.name()
+        return f"{name}, {self.roles.green_sms} multiprocessors" if self.roles.green_sms else name
+
+    @threads.cached_property
+    def _key_prefix(self) -> str:
+        return self._tunable.prefix(self._context.device.index_to_build_for) + digest_of(self._dtypes)[:16]
+
+    def _key_for(self, sizes: tuple[int, ...]) -> str:
+        """A key's parts are digests of the declaration, the dtypes, and the device with the sizes."""
+        return self._key_prefix + digest_of([self._device_name, sizes])[:16]
+
+    def _new_tuner(self, sizes: tuple[int, ...], choice: Choice | None) -> Tuner:
+        blank = Choice(self._key_for(sizes), self.callee.label, 0, "", (), device=self._device_name, sizes=sizes)
+        tuner = Tuner(self.callee.name, self._tunable.candidates, self._tunable.rules, self._tunable.store, blank)
+        tuner.adopt(choice)
+        return tuner
+
+    def _nearest(self, sizes: Sequence[int]) -> Choice | None:
+        """Return the choice whose sizes are nearest by their ratios. One for this kind of device comes first."""
+
+        def distance(choice: Choice) -> tuple[bool, float]:
+            pairs = zip(choice.sizes, sizes, strict=False)
+            return choice.device != self._device_name, sum(abs(math.asinh(a) - math.asinh(b)) for a, b in pairs)
+
+        return min(self._tunable.store.read_all(self._key_prefix), key=distance, default=None)
+
+    def _check_is_alike(self, candidate: Candidate) -> None:
+        first, family = self._first, self._contenders[candidate].family
+        pair = f"the candidates {next(iter(self._contenders)).label} and {candidate.label}"
+        if family.roles.passed != self.roles.passed:
+            raise ArgumentError(f"{pair} leave different parameters to the caller. Give both the same names.")
+        if family.roles.slots != self.roles.slots:
+            raise ArgumentError(f"{pair} use different integers of the call. Name each of those in key=.")
+        if family.rules.arrays != first.rules.arrays:
+            raise ArgumentError(f"{pair} give its arrays different shapes or strides. Only those of scratch= may vary.")
+        if _key_expressions(family, self._dtypes) != self._sizes:
+            raise ArgumentError("key= cannot use a name that is being tuned.")
+
+
+def _key_expressions(family: Family, dtypes: Sequence[str]) -> dict[str, Expression]:
+    """Return the expressions of an operator's `key` by their text. The default has the bucket of each dimension."""
+    declared = family.roles.spec
+    given = declared.key
+    if given is None:
+        in_shapes = family.roles.nodes_behind(size for array in declared.arrays for size in array.dimensions)
+        named = {node.name for node in in_shapes}
+        texts = [f"bucket({name})" for name in family.roles.slots if name in named]
+        inputs = [array for array, dtype in zip(declared.inputs, dtypes, strict=True) if dtype != ABSENT]
+        texts += [f"bucket(numel({python_name(array.name)}))" for array in inputs if array.has_any_shape]
+        if batched := next((array for array in inputs if array.has_batch), None):
+            divisors = "".join(f" // max(1, {size.text})" for size in batched.dimensions)
+            texts.append(f"bucket(numel({python_name(batched.name)}){divisors})")
+        given = tuple(expressions.parse(text, "key=") for text in texts)
+    return {expression.text: family.resolver.resolve(expression) for expression in given}
+
+
+def _as_truth(condition: Expression) -> Expression:
+    return condition._replace(node=Node("if", (condition.node, expressions.number(1), expressions.number(0))))
+
+
+def _only_if(conditions: Sequence[Expression], expression: Expression) -> Expression:
+    """Return an expression that is 0 for a candidate that is ruled out, since its value might then be undefined."""
+    node = expression.node
+    if any(item.operation not in ("named", "slot") for item in node.walk()):
+        for condition in reversed(conditions):
+            node = Node("if", (condition.node, node, expressions.number(0)))
+    return expression._replace(node=node)
