@@ -13,6 +13,7 @@ from kilnjit._api.library import Library, inline, load
 from kilnjit._core import CURRENT_STREAM, Step, TensorMap, pointer, strided, tensor_map
 from kilnjit._system import environment as _environment
 from kilnjit._system import package as _package
+from kilnjit._system import settings as _settings
 from kilnjit.errors import (
     ArgumentError,
     CaptureError,
@@ -84,7 +85,12 @@ def _start_checking_if_asked() -> None:
         importlib.import_module("kilnjit._sandbox.check.every_call").start()
 
 
-_callables.first_call_hooks.append(_start_checking_if_asked)
+def _start_capturing_if_asked() -> None:
+    if _settings.is_set("KILNJIT_CAPTURE"):
+        importlib.import_module("kilnjit._sandbox.capture.sessions").start_from_environment()
+
+
+_callables.first_call_hooks += [_start_checking_if_asked, _start_capturing_if_asked]
 __version__ = _package.VERSION
 
 __all__ = [

@@ -125,10 +125,15 @@ def test_a_true_value_where_a_path_is_needed_gets_a_warning(project):
     assert "KILNJIT_RECORD needs a path" in errors
 
 
-def test_utf_16_is_named_in_a_header_a_response_file_and_a_record(project):
-    write(project, {name: "#define V 1".encode("utf-16") for name in ("v.h", "flags", "run.jsonl")})
+def test_the_error_for_a_utf_16_header_names_the_file(project):
+    write(project, {"v.h": "#define V 1".encode("utf-16")})
+    with pytest.raises(kj.CompileError, match=rf"{project}/v\.h:1:"):
+        kj.inline('#include "v.h"\nint f() { return V; }', include_dirs=[project]).f()
+
+
+def test_utf_16_is_named_in_a_response_file_and_a_record(project):
+    write(project, {name: "#define V 1".encode("utf-16") for name in ("flags", "run.jsonl")})
     for use in (
-        lambda: kj.inline('#include "v.h"\nint f() { return V; }', include_dirs=[project]).f(),
         lambda: kj.inline("", flags=[f"@{project}/flags"]),
         lambda: kj.prebuild(project / "run.jsonl"),
     ):

@@ -17,7 +17,7 @@ from kilnjit._call import conversions
 from kilnjit._call.plan import Plan, make_plan, with_const
 from kilnjit._model import template_args
 from kilnjit._model.signature import Signature
-from kilnjit._system import log, settings
+from kilnjit._system import log
 from kilnjit.errors import AmbiguousNameError, ArgumentError, Error, LoadError
 
 if TYPE_CHECKING:
@@ -232,10 +232,6 @@ class Prepared(_core.Callable):
 def start_observing_if_asked() -> None:
     for hook in first_call_hooks:
         hook()
-    if settings.is_set("KILNJIT_CAPTURE"):
-        from kilnjit._sandbox.capture import sessions
-
-        sessions.start_from_environment()
 
 
 def _chooser(kind: type[_LibraryCallable], program: Program, name: str) -> Chooser:

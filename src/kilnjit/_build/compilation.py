@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +16,6 @@ from kilnjit._cache.store import Store
 from kilnjit._model import queries, template_args
 from kilnjit._model.artifact import Artifact, Report
 from kilnjit._model.recipe import Recipe
-from kilnjit._model.sources import UTF16_MARKS
 from kilnjit._system import counters, file_state, log
 from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
@@ -145,7 +142,6 @@ def _compile_once(
             if query := queries.of(recipe):
                 output = backend.read_answer(query, output, workspace)
         except CompileError as error:
-            _name_utf16_header(error, workspace)
             observed = ObservedInputs(workspace.observation(), recipe, toolchain, settings)
             if not (observed.blind_spot or observed.changed_since(start, {})):
                 error._inputs = observed.state
@@ -157,11 +153,3 @@ def _wait_for_file_clock(start: int) -> None:
     """Wait until the coarse clock that stamps files passes `start`. Before that, an edit would seem to predate it."""
     while 0 <= start - time.clock_gettime_ns(_FILE_CLOCK) < _MAX_CLOCK_LAG_NS:
         time.sleep(0.0002)
-
-
-def _name_utf16_header(error: CompileError, workspace: Workspace) -> None:
-    """Reword the error if a header is saved as UTF-16. The compiler says only that it has stray characters."""
-    for path in workspace.user_code().headers:
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            if os.path.basename(path) in error.log and file.read(2) in UTF16_MARKS:
-                error.args = (f"{path} is saved as UTF-16, which compilers cannot read. Save it as UTF-8.",)
