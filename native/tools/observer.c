@@ -3,6 +3,8 @@
 //
 // A record is a letter from `enum Event`, the process id, a space, an absolute path and a NUL. A program that is
 // sought on PATH has only its name.
+//
+// In NVRTC's worker it has a second job: see clean_text().
 #undef _FORTIFY_SOURCE
 #undef _FILE_OFFSET_BITS
 #define _GNU_SOURCE
@@ -10,6 +12,8 @@
 #include <errno.h>
 #include <limits.h>
 #include <linux/fcntl.h>
+#include <linux/fs.h>
+#include <linux/memfd.h>
 #include <stdarg.h>
 #include <stddef.h>
 #include <string.h>
@@ -20,6 +24,10 @@
 long syscall(long number, ...);
 int snprintf(char* out, size_t size, const char* format, ...);
 char* getenv(const char* name);
+int fileno(void* stream);
+void* malloc(size_t size);
+void free(void* block);
+void abort(void);
 
 enum Event {
   kRead = 'r',        // It was opened for reading.
@@ -125,6 +133,39 @@ static int flags_of(const char* mode) {
   return flags;
 }
 
+// Returns whether there was any lone CR to replace.
+static int replace_lone_crs(char* text, const char* end) {
+  int has_any = 0;
+  for (char* cr = text; (cr = memchr(cr, '\r', (size_t)(end - cr))); ++cr) {
+    if (cr + 1 < end && cr[1] == '\n') continue;
+    *cr = '\n';
+    has_any = 1;
+  }
+  return has_any;
+}
+
+// NVRTC 12.8 to 13.0 reject a byte order mark. They also miss a line end that is a lone CR, so a comment swallows the
+// lines after it. If a header that has just been opened has either, this points its descriptor at a clean copy.
+static void clean_text(int file) {
+  const long size = syscall(SYS_lseek, file, 0L, SEEK_END);
+  syscall(SYS_lseek, file, 0L, SEEK_SET);
+  char* text = size > 0 ? malloc((size_t)size) : NULL;
+  if (text && syscall(SYS_pread64, file, text, size, 0L) == size) {
+    const long mark_size = size >= 3 && memcmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
+    if (replace_lone_crs(text, text + size) || mark_size) {
+      const long copy = syscall(SYS_memfd_create, "header", MFD_CLOEXEC);
+      const long written = syscall(SYS_pwrite64, copy, text + mark_size, size - mark_size, 0L);
+      // A crash is reported, whereas the original might silently compile to other code.
+      if (written != size - mark_size || syscall(SYS_dup3, copy, file, 0) < 0) abort();
+      syscall(SYS_close, copy);
+    }
+  }
+  free(text);
+}
+
+// NVRTC opens headers with the mode "r", and binary files with "rb".
+static int wants_clean_text(const char* mode) { return strcmp(mode, "r") == 0 && getenv("KILNJIT_CLEAN_TEXT"); }
+
 __attribute__((constructor)) static void record_start(void) {
   record(kStarted, AT_FDCWD, (const char*)getauxval(AT_EXECFN));
 }
@@ -158,11 +199,12 @@ OPEN(__open64_2, (const char* path, int flags), AT_FDCWD, path, flags)
 OPEN(__openat_2, (int folder, const char* path, int flags), folder, folder, path, flags)
 OPEN(__openat64_2, (int folder, const char* path, int flags), folder, folder, path, flags)
 
-#define OPEN_STREAM(name, parameters, ...)                \
-  void* name parameters {                                 \
-    void* result = NEXT(name)(__VA_ARGS__);               \
-    record_open(!result, flags_of(mode), AT_FDCWD, path); \
-    return result;                                        \
+#define OPEN_STREAM(name, parameters, ...)                            \
+  void* name parameters {                                             \
+    void* result = NEXT(name)(__VA_ARGS__);                           \
+    record_open(!result, flags_of(mode), AT_FDCWD, path);             \
+    if (result && wants_clean_text(mode)) clean_text(fileno(result)); \
+    return result;                                                    \
   }
 
 OPEN_STREAM(fopen, (const char* path, const char* mode), path, mode)

@@ -1,6 +1,7 @@
 """NVRTC, nvcc, toolkits and targets. Nothing here needs a GPU."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -152,6 +153,25 @@ def test_odd_paths_and_encodings_build_hit_and_rebuild(project, tmp_path, monkey
     assert build() == ("k(long* a, float* b)", False)
     write(folder, {f"{name}/k.h": "#define K bool"})
     assert build(lineinfo=True) == ("k(long* a, bool* b)", False)
+
+
+@pytest.mark.parametrize("mark, line_end", [("\ufeff", "\n"), ("\ufeff", "\r\n"), ("", "\r")])
+def test_nvrtc_reads_marks_and_line_ends_as_it_reads_plain_text(project, mark, line_end):
+    def build(folder, value, mark="", line_end="\n"):
+        files = {
+            "a.cu": '// A.\n#include "v.h"\n#include "sub/w.h"\ntemplate <int N> __global__ void k(V* x) { *x = {}; }',
+            "v.h": f"#pragma once\n// V.\nstruct V {{ int v = \\\n {value}; }};\n",
+            "sub/w.h": '#include "../v.h"\n',
+        }
+        path = write(project / folder, {name: mark + text.replace("\n", line_end) for name, text in files.items()})
+        ptx = kj.load(path, arch=90, compiler="nvrtc").kernel("k")[1].compile().ptx
+        return re.sub(r"_s[0-9a-f]{8}_", "", ptx)  # Labels contain a hash of the source's bytes.
+
+    for value in (1234, 5678):
+        assert build("odd", value, mark, line_end) == build("plain", value)
+        assert str(value) in build("odd", value, mark, line_end)
+    with pytest.raises(kj.CompileError, match=r"odd/v\.h:4.*unknown.*\n.* unknown; };"):
+        build("odd", "unknown", mark, line_end)
 
 
 @pytest.mark.parametrize("compiler", CUDA_COMPILERS)

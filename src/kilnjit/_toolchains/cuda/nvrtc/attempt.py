@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import io
 import os
 import re
 import time
@@ -11,62 +12,58 @@ from typing import NamedTuple
 from kilnjit._cpp import diagnostics, glue
 from kilnjit._model.recipe import LINK_PREFIX
 from kilnjit._system import log, processes, scratch
-from kilnjit._toolchains.cuda.nvrtc import (
-    clean_headers,
-    stored_pch,
-    unused_variables,
-    worker_pool,
-)
+from kilnjit._toolchains.cuda.nvrtc import stored_pch, unused_variables, worker_pool
 from kilnjit._toolchains.observation import Observation
 from kilnjit._toolchains.workspace import LargeFile, Workspace
 from kilnjit.errors import CompileError, InterruptedBuildError
 
-# This matches a line such as: "unit.cu": using precompiled header file "unit.pch"
+# For example: "unit.cu": using precompiled header file "unit.pch"
 _PCH_ANNOUNCEMENT = r'(?m)^.*: (creating|using) precompiled header file ".*\n'
-# This matches NVRTC's error for a file that starts with a byte order mark, and captures the file's path.
-_BOM_ERROR = r"(?m)^(.*)\(1\): error: unrecognized token\n *\ufeff"
-# NVRTC has no status of its own for a failure to write a PCH, but each such message has this word.
+# NVRTC has no separate status for a failure to write a PCH, but every such message contains this word.
 _PCH_ERROR = "precompiled"
 
 
-class Result(NamedTuple):
+class DeviceCode(NamedTuple):
+    """What NVRTC or nvcc has compiled."""
+
     binary: bytes
     ptx: bytes
 
 
-class Unit(NamedTuple):
+Result = DeviceCode  # cuda/compiler.py imports it by this name.
+
+
+class NvrtcUnit(NamedTuple):
     """A translation unit, and how it is to be compiled."""
 
     flags: list[str]
-    head: str  # These are the unit's #include lines, which a PCH can hold.
+    head: str  # The #include lines. Only these go into a PCH.
     bindings: str
-    has_includes: bool  # This is true if the source may need more than NVRTC has built in.
+    has_includes: bool  # The source may need more than NVRTC has built in.
     use_pch: bool
     may_drop_variables: bool
 
 
 class Retry(enum.Enum):
-    """A reason why an attempt gave neither a result nor an error in the source."""
+    """Why an attempt must be repeated. None of these is the fault of the source."""
 
-    WORKER_RETIRED = enum.auto()  # The worker exited for idleness just as it was asked.
+    WORKER_RETIRED = enum.auto()  # The worker's idle time ran out just as the request was sent.
     PCH_IS_STALE = enum.auto()  # A header has changed since the worker made its PCH.
     PCH_NOT_MADE = enum.auto()  # The next attempts do without a PCH.
     PTXAS_FAILED = enum.auto()  # The next attempts leave the assembly to NVRTC; see unused_variables.py.
-    HEADERS_NEED_COPIES = enum.auto()  # The next attempts read clean copies; see clean_headers.py.
 
 
 class Attempt:
-    """One attempt to compile a unit in one worker. It adds to `headers_to_copy`, which later attempts share."""
+    """One attempt to compile a unit in one worker."""
 
-    def __init__(self, worker: worker_pool.Worker, workspace: Workspace, headers_to_copy: set[str]) -> None:
+    def __init__(self, worker: worker_pool.Worker, workspace: Workspace) -> None:
         self.worker = worker
         self.workspace = workspace
-        self.headers_to_copy = headers_to_copy
         self.recipe = workspace.recipe
         (self.source,) = workspace.recipe.sources
         self.stored_entry: LargeFile | None = None
 
-    def run(self, unit: Unit) -> Result | CompileError | Retry:
+    def run(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Retry:
         if unit.use_pch and not self.worker.precompiled:
             outcome = self._obtain_pch(unit)
             if not self.worker.precompiled:
@@ -76,16 +73,16 @@ class Attempt:
                 return Retry.PCH_NOT_MADE
         return self._compile(unit)
 
-    def _obtain_pch(self, unit: Unit) -> Result | CompileError | Retry | None:
-        """Give the worker a PCH, from the cache if possible. Return the outcome of the compile, if there is one."""
-        entry = self.stored_entry = None if self.headers_to_copy else stored_pch.entry_for(self.worker, self.workspace)
+    def _obtain_pch(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Retry | None:
+        """Give the worker a PCH, from the cache if possible. If it had to be compiled, return that outcome."""
+        entry = self.stored_entry = stored_pch.entry_for(self.worker, self.workspace)
         if not entry:
             return self._make_pch(unit)
         with entry.claim():
             restored = stored_pch.restore(entry, self.worker, self.workspace)
             if isinstance(restored, worker_pool.Precompiled):
                 self.worker.precompiled = restored
-                self.worker.has_compiled = True  # It now belongs to this PCH.
+                self.worker.has_compiled = True  # From here on, the pool lends it only for this PCH.
                 return None
             if restored is stored_pch.Absence.NOT_YET_MADE:
                 start_ns = time.time_ns()
@@ -93,13 +90,13 @@ class Attempt:
                 if self.worker.precompiled:
                     stored_pch.store(entry, self.worker, self.worker.precompiled, start_ns)
                 return outcome
-        return self._make_pch(unit)  # Nobody will store it, so the workers need not take turns.
+        return self._make_pch(unit)  # Too small to store, so make it without holding the lock.
 
-    def _make_pch(self, unit: Unit) -> Result | CompileError | Retry:
+    def _make_pch(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Retry:
         # NVRTC 13.0 can crash on a PCH that was made along with kernels, so the PCH is made without them.
         return self._compile(unit._replace(bindings=glue.bindings(self.source, [])))
 
-    def _compile(self, unit: Unit) -> Result | CompileError | Retry:
+    def _compile(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Retry:
         worker = self.worker
         workspace = self.workspace
         self._prepare_folder()
@@ -128,20 +125,16 @@ class Attempt:
         if pch:
             workspace.observation().add(pch.observation)
         messages = self._messages(reply["log"])
-
-        # NVRTC would take all that follows a lone CR as part of a comment or a directive, and might not complain.
-        # So the headers are checked even if the compile has succeeded.
-        if not pch and self._add_copies(set(filter(clean_headers.needs_copy, workspace.user_code().headers))):
-            return Retry.HEADERS_NEED_COPIES
         if reply["status"]:
             if pch and not request["fork"]:
                 worker.end()  # Its next compile could crash; see `_request`.
-            return self._failure(command, reply["status"], messages)
+            shown = [workspace.with_real_paths(word) for word in command]
+            return diagnostics.failure(shown, reply["status"], messages, self.recipe.label)
 
         if pch and pch.is_borrowed:
-            self._judge_borrowed_pch(pch, reply["log"])
+            self._check_cached_pch(pch, reply["log"])
         workspace.log = messages
-        result = Result(reply["cubin"], reply["ptx"].rstrip(b"\0"))
+        result = DeviceCode(reply["cubin"], reply["ptx"].rstrip(b"\0"))
         if assembler and ptxas:
             ptx = unused_variables.drop(result.ptx)
             assembled = unused_variables.assemble(ptx, ptxas, assembler, workspace)
@@ -149,7 +142,7 @@ class Attempt:
                 return Retry.PTXAS_FAILED
             cubin, assembler_log = assembled
             workspace.log += assembler_log
-            result = Result(cubin, ptx)
+            result = DeviceCode(cubin, ptx)
         self._keep_file("unit.ptx", result.ptx)
         self._keep_file("unit.cubin", result.binary)
         if unit.use_pch and not pch:
@@ -163,25 +156,24 @@ class Attempt:
             if name.startswith(LINK_PREFIX):
                 scratch.remove(os.path.join(folder, name))
         self.workspace.populate(folder)
-        if self.headers_to_copy:
-            clean_headers.redirect_links(folder, self.workspace.links, self.headers_to_copy)
 
-    def _request(self, unit: Unit, stops_at_ptx: bool) -> worker_pool.CompileRequest:
+    def _request(self, unit: NvrtcUnit, stops_at_ptx: bool) -> worker_pool.CompileRequest:
         has_pch = self.worker.precompiled is not None
         flags = list(unit.flags)
         if stops_at_ptx:
             flags[0] = flags[0].replace("-arch=sm_", "-arch=compute_")
         if unit.use_pch:
             flags.append(f"--use-pch={stored_pch.FILE}" if has_pch else f"--create-pch={stored_pch.FILE}")
-        # NVRTC takes a C string, which would end at the first NUL.
-        text = clean_headers.clean(self.source.text).replace(b"\0", b" ")
-        # After a compile that used a PCH has failed, the next can crash. A batch, which is retried by halves if it
-        # fails, therefore runs in a fork of the worker. A single variant saves the fork, and risks the worker.
+        # NVRTC cannot read a byte order mark or lone CRs, and decoding removes both. For headers, the observer does.
+        text = io.TextIOWrapper(io.BytesIO(self.source.text), "utf-8-sig", "surrogateescape").read()
+        text = text.replace("\0", " ")  # NVRTC takes a C string, which would end at the first NUL.
+        # After a failed compile that used a PCH, the worker's next compile can crash. A failed batch is retried in
+        # halves, so it runs in a fork to protect the worker. A single variant skips the fork, which is quicker.
         is_batch = len(self.recipe.entries or ()) > 1
         return {
             "action": "compile",
             "unit": os.fsencode(unit.head + unit.bindings),
-            "headers": {os.fsencode(self.workspace.spell(self.source.path)): text},
+            "headers": {os.fsencode(self.workspace.spell(self.source.path)): text.encode(errors="surrogateescape")},
             "options": [os.fsencode(flag) for flag in flags],
             "fork": has_pch and is_batch,
         }
@@ -200,24 +192,9 @@ class Attempt:
             log.debug(f"{verb} a precompiled header for {self.recipe.label}")
         return messages
 
-    def _add_copies(self, headers: set[str]) -> bool:
-        """Have later attempts read clean copies of these headers, and say whether any of them is new."""
-        new = headers - self.headers_to_copy
-        self.headers_to_copy.update(new)
-        return bool(new)
-
-    def _failure(self, command: list[str], status: int, messages: str) -> CompileError | Retry:
-        with_bom = set(re.findall(_BOM_ERROR, messages))
-        if self._add_copies(with_bom):
-            return Retry.HEADERS_NEED_COPIES
-        if with_bom:
-            messages = f"{min(with_bom)}(1): error: NVRTC cannot read the byte order mark here. Use nvcc.\n{messages}"
-        shown = [self.workspace.with_real_paths(word) for word in command]
-        return diagnostics.failure(shown, status, messages, self.recipe.label)
-
-    def _remember_pch(self, seen: Observation, start_ns: int, result: Result) -> None:
-        """Let the worker reuse its new PCH, unless that was made from copies or a header changed meanwhile."""
-        if self.headers_to_copy or not os.path.exists(os.path.join(self.worker.folder, stored_pch.FILE)):
+    def _remember_pch(self, seen: Observation, start_ns: int, result: DeviceCode) -> None:
+        """Let the worker reuse its new PCH, unless a header changed while it was being made."""
+        if not os.path.exists(os.path.join(self.worker.folder, stored_pch.FILE)):
             return
         seen.shorten_missing(self.workspace.links)
         stamps = stored_pch.stamps_if_older(seen, self.workspace, start_ns)
@@ -225,8 +202,8 @@ class Attempt:
             assembler = unused_variables.assembler_if_worthwhile(result.binary, result.ptx)
             self.worker.precompiled = worker_pool.Precompiled(seen, stamps, assembler)
 
-    def _judge_borrowed_pch(self, pch: worker_pool.Precompiled, raw_log: bytes) -> None:
-        """NVRTC ignores a PCH that was made at other addresses. It is then discarded, so that a new one is made."""
+    def _check_cached_pch(self, pch: worker_pool.Precompiled, raw_log: bytes) -> None:
+        """Discard a cached PCH that NVRTC did not use. It silently ignores one that was made at other addresses."""
         if re.search(_PCH_ANNOUNCEMENT.encode(), raw_log):
             self.worker.precompiled = pch._replace(is_borrowed=False)
             return

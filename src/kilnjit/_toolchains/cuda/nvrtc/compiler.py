@@ -14,22 +14,17 @@ import re
 
 from kilnjit._model.recipe import Recipe
 from kilnjit._system.hashing import digest, digest_of
-from kilnjit._toolchains.cuda.nvrtc import (
-    differences,
-    host_code,
-    options,
-    worker_pool,
-)
-from kilnjit._toolchains.cuda.nvrtc.attempt import Attempt, Result, Retry, Unit
+from kilnjit._toolchains.cuda.nvrtc import differences, host_code, options, worker_pool
+from kilnjit._toolchains.cuda.nvrtc.attempt import Attempt, DeviceCode, NvrtcUnit, Retry
 from kilnjit._toolchains.cuda.tools import Nvrtc
 from kilnjit._toolchains.workspace import Workspace
 from kilnjit.errors import CompileError, InterruptedBuildError, OtherLibraryError, OtherMeaningError
 
 # An error that mentions one of these types may come from a source that counts on NVRTC's own int64_t.
 _INTEGER_ERROR = r"int(64|ptr|max|_fast\d+|_least64)_t\b|\blong\b|<error-type>"
-# A source with no includes is spared kilnjit_as_nvcc.h, unless it has one of that header's names or pastes tokens.
+# A source with no includes needs kilnjit_as_nvcc.h only if it uses one of that header's names, or pastes tokens.
 _NEEDS_AS_NVCC = rb"\b(NULL|atan2|copysign|fdim|fma|fmax|fmin|fmod|hypot|nextafter|pow|remainder)\b|##"
-# Each of these errors comes from a declaration of kilnjit's own, and captures the name that the source used.
+# kilnjit's headers cause these errors on purpose, where NVRTC would differ from nvcc. The group is the name at fault.
 _PLANTED_ERRORS = (
     r"kilnjit_differs::(pow)",
     r'alias template "(std::array)"',
@@ -37,7 +32,7 @@ _PLANTED_ERRORS = (
 )
 
 
-def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindings: str) -> Result:
+def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindings: str) -> DeviceCode:
     """Compile the recipe's one source. Raise OtherMeaningError if nvcc should compile it instead."""
     must_match_nvcc = workspace.has_fallback
     if must_match_nvcc and nvrtc.nvcc_macros and (obstacle := host_code.find(recipe.sources[0].text)):
@@ -52,8 +47,8 @@ def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindi
     return result
 
 
-def _compile_as_nvcc(unit: Unit, nvrtc: Nvrtc, workspace: Workspace) -> Result:
-    """Compile the unit, and raise OtherMeaningError unless the result means what nvcc's would."""
+def _compile_as_nvcc(unit: NvrtcUnit, nvrtc: Nvrtc, workspace: Workspace) -> DeviceCode:
+    """Compile the unit, and raise OtherMeaningError if nvcc would build other code from it."""
     result = None
     cause = ""
     try:
@@ -84,7 +79,7 @@ def _cause_of_planted_error(log: str) -> str:
     return ""
 
 
-def _make_unit(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindings: str) -> Unit:
+def _make_unit(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindings: str) -> NvrtcUnit:
     (source,) = recipe.sources
     flags = options.for_recipe(recipe, nvrtc, workspace)
     other_flags = [flag for flag in flags if not flag.startswith("-I")]
@@ -108,14 +103,16 @@ def _make_unit(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bi
 
     is_variant = any("<" in entry for entry in recipe.entries or ())
     is_plain_cubin = recipe.kind == "cubin" and not recipe.is_relocatable
-    return Unit(flags, head, bindings, has_includes, has_includes and is_variant, may_drop_variables=is_plain_cubin)
+    return NvrtcUnit(
+        flags, head, bindings, has_includes, has_includes and is_variant, may_drop_variables=is_plain_cubin
+    )
 
 
 def _has_runtime_headers(nvrtc: Nvrtc) -> bool:
     return any(os.path.exists(f"{folder}/crt/host_defines.h") for folder in nvrtc.includes)
 
 
-def _retry_with_own_int64(unit: Unit, nvrtc: Nvrtc, workspace: Workspace) -> tuple[Result, bool]:
+def _retry_with_own_int64(unit: NvrtcUnit, nvrtc: Nvrtc, workspace: Workspace) -> tuple[DeviceCode, bool]:
     """Compile with nvcc's integer types, or else with NVRTC's own. Also return whether NVRTC's own were needed."""
     target_flag, *other_flags = unit.flags
     with_nvcc_integers = unit._replace(flags=[target_flag, f"-I{options.STDLIB}/integers", *other_flags])
@@ -127,7 +124,7 @@ def _retry_with_own_int64(unit: Unit, nvrtc: Nvrtc, workspace: Workspace) -> tup
         return _retry_after_crash(unit, nvrtc, workspace), True
 
 
-def _retry_after_crash(unit: Unit, nvrtc: Nvrtc, workspace: Workspace) -> Result:
+def _retry_after_crash(unit: NvrtcUnit, nvrtc: Nvrtc, workspace: Workspace) -> DeviceCode:
     """Compile, and report a crash only if a new worker crashes too. A worker's earlier compiles may be at fault."""
     try:
         outcome = _retry_until_answered(unit, nvrtc, workspace, fresh=False)
@@ -140,12 +137,13 @@ def _retry_after_crash(unit: Unit, nvrtc: Nvrtc, workspace: Workspace) -> Result
     return outcome
 
 
-def _retry_until_answered(unit: Unit, nvrtc: Nvrtc, workspace: Workspace, fresh: bool) -> Result | CompileError:
-    """Return NVRTC's result, or its error about the source. Only a worker's crash is raised."""
-    headers_to_copy: set[str] = set()
+def _retry_until_answered(
+    unit: NvrtcUnit, nvrtc: Nvrtc, workspace: Workspace, fresh: bool
+) -> DeviceCode | CompileError:
+    """Return NVRTC's result or its compile error. Raise CompileError only if the worker crashes."""
     while True:
         with worker_pool.borrow(nvrtc.library, workspace.settings, _pch_key(unit, workspace), fresh) as worker:
-            outcome = Attempt(worker, workspace, headers_to_copy).run(unit)
+            outcome = Attempt(worker, workspace).run(unit)
         if not isinstance(outcome, Retry):
             return outcome
         if outcome is Retry.PCH_NOT_MADE:
@@ -154,7 +152,7 @@ def _retry_until_answered(unit: Unit, nvrtc: Nvrtc, workspace: Workspace, fresh:
             unit = unit._replace(may_drop_variables=False)
 
 
-def _pch_key(unit: Unit, workspace: Workspace) -> str | None:
+def _pch_key(unit: NvrtcUnit, workspace: Workspace) -> str | None:
     if not unit.use_pch:
         return None
     (source,) = workspace.recipe.sources

@@ -62,6 +62,7 @@ class Worker:
             **settings.env,
             "TMPDIR": self.folder,
             "KILNJIT_FIXED_ADDRESSES": "1",
+            "KILNJIT_CLEAN_TEXT": "1",
             **self.observer.variables(settings),
         }
         workers_input, self._requests = os.pipe()
