@@ -1,54 +1,45 @@
-"""Loads a program's binaries, and finds another binary for a function whose own lacks a symbol."""
+"""Loads a program's binaries."""
 
 from __future__ import annotations
+
+import functools
+from collections.abc import Callable
 
 from kilnjit import _toolchains
 from kilnjit._api.binary import Binary
 from kilnjit._api.program import Program
 from kilnjit._model import template_args
 from kilnjit._model.artifact import EntryPoint
-from kilnjit._model.recipe import DROP_UNREACHABLE, Recipe
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import log
 from kilnjit._variables.instance import Instance
-from kilnjit.errors import Error, InterruptedBuildError, MissingSymbolError, NotPrebuiltError
-
-# With these flags, the linker can drop each function and variable that the glue does not reach.
-_SEPARABLE_FLAGS = ("-ffunction-sections", "-fdata-sections", "-fvisibility=hidden")
+from kilnjit.errors import Error, InterruptedBuildError, MissingSymbolError
 
 
 def load_function(program: Program, binary: Binary, entry: EntryPoint) -> tuple[Binary, EntryPoint, Instance]:
-    """Load a host function. If its library lacks a symbol, load it from a binary that has only the code it needs."""
-    try:
-        loaded, instance = _load_host_code(program, binary)
-    except MissingSymbolError as missing:
-        if len(binary.artifact.report.entries) == 1:
-            raise
-        loaded, instance = _load_reachable(program, binary, _recipe_of_one(binary.recipe, entry), missing)
+    """Load a host function. If its library lacks a symbol, it may come from a smaller binary."""
+    has_others = len(binary.artifact.report.entries) > 1
+    of_one = functools.partial(_recipe_of_one, binary.recipe, entry) if has_others else None
+    loaded, instance = _load_host_code(program, binary, of_one)
     if loaded is not binary:
         by_name = {(other.name, other.overload): other for other in loaded.artifact.report.entries}
         entry = by_name[entry.name, entry.overload]
     return loaded, entry, instance
 
 
-def _load_host_code(program: Program, binary: Binary) -> tuple[Binary, Instance]:
-    """Load a library. If it lacks a symbol, load it without the code that no bound function reaches, such as `main`."""
+def _load_host_code(
+    program: Program, binary: Binary, of_one: Callable[[], Recipe] | None = None
+) -> tuple[Binary, Instance]:
+    def load_smaller(recipe: Recipe) -> tuple[Binary, Instance]:
+        smaller = program.derived_binary(recipe, binary)
+        return smaller, _load(program, smaller)
+
     try:
         return binary, _load(program, binary)
     except MissingSymbolError as missing:
-        return _load_reachable(program, binary, binary.recipe, missing)
+        from kilnjit._build.retries import missing_symbols
 
-
-def _load_reachable(
-    program: Program, whole: Binary, recipe: Recipe, missing: MissingSymbolError
-) -> tuple[Binary, Instance]:
-    recipe = recipe._replace(
-        host_flags=(*recipe.host_flags, *_SEPARABLE_FLAGS), link_flags=(*recipe.link_flags, DROP_UNREACHABLE)
-    )
-    try:
-        binary = program.derived_binary(recipe, whole)
-    except NotPrebuiltError:
-        raise missing from None
-    return binary, _load(program, binary)
+        return missing_symbols.load_less(missing, binary.recipe, of_one, load_smaller)
 
 
 def _recipe_of_one(recipe: Recipe, entry: EntryPoint) -> Recipe:

@@ -1,4 +1,4 @@
-"""Defines the Program, which is a library's sources under one set of options, with the binaries needed so far."""
+"""A Program is a library's sources under one set of options. It picks the binary that has each name."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from kilnjit import _toolchains
 from kilnjit._api import source_capture
 from kilnjit._api.binary import Binary
 from kilnjit._build import make_recipe
-from kilnjit._build.obtain import find, obtain
+from kilnjit._build.builder import Builder
+from kilnjit._build.obtain import obtain
 from kilnjit._model import template_args
-from kilnjit._model.artifact import Artifact, EntryPoint
+from kilnjit._model.artifact import EntryPoint
 from kilnjit._model.languages import LANGUAGES
 from kilnjit._model.options import Options
 from kilnjit._model.queries import LAYOUT, Query
@@ -22,40 +23,36 @@ from kilnjit._model.sources import Origin, Sources
 from kilnjit._system import settings
 from kilnjit._system.settings import Settings
 from kilnjit._variables.library_state import LibraryState
-from kilnjit.errors import LoadError, NotPrebuiltError, SourceChangedError, ToolchainError, UnboundError
+from kilnjit.errors import LoadError, NotPrebuiltError, ToolchainError, UnboundError
 
 if TYPE_CHECKING:
     from kilnjit._model.formats.choice import Choice
     from kilnjit._toolchains.protocol import Backend
 
-_READ_ATTEMPTS = 3
-
 Found = tuple[Binary, EntryPoint]
 
 
-class _Shared:
-    """What the programs that `with_options` derives from one another have in common."""
+class _ProgramGroup:
+    """The programs that `with_options` derives from one another. They share their builds and their variables."""
 
     def __init__(self, sources: Sources) -> None:
         self.programs: dict[Options, Program] = {}
-        # An option that changes no code leaves the recipe as it is, and must keep the binary.
-        self.built: dict[Recipe, tuple[Recipe, Artifact]] = {}
+        self.builder = Builder(sources)
         self.state = LibraryState(has_one_source=len(sources.origins) == 1)
-        self.first_settings: Settings | None = None  # The environment of the first build.
 
 
 class Program:
-    def __init__(self, sources: Sources, options: Options, shared: _Shared | None = None) -> None:
+    def __init__(self, sources: Sources, options: Options, group: _ProgramGroup | None = None) -> None:
         self.sources = sources
         self.options = options
-        self._shared = shared or _Shared(sources)
-        self._shared.programs.setdefault(options, self)
-        self.state = self._shared.state
+        self._group = group or _ProgramGroup(sources)
+        self._group.programs.setdefault(options, self)
+        self._builder = self._group.builder
+        self.state = self._group.state
         self._binaries: dict[tuple[object, ...], Binary] = {}
         self._answers: dict[tuple[object, ...], tuple[Recipe, bytes]] = {}
         self._targets: dict[int | None, tuple[str, ...]] = {}
-        self._links_device_code = False  # This is set once a binary has needed a device link.
-        self.choices: dict[str, Choice] = {}  # These tuning choices are in use, and a bundle should carry them.
+        self.choices: dict[str, Choice] = {}  # The tuning choices in use, which a bundle should carry.
 
     @staticmethod
     def of(origins: Sequence[Origin], given: Mapping[str, object]) -> Program:
@@ -68,14 +65,14 @@ class Program:
 
     def with_options(self, given: Mapping[str, object]) -> Program:
         options = self.options.updated(given)
-        return self._shared.programs.get(options) or Program(self.sources, options, self._shared)
+        return self._group.programs.get(options) or Program(self.sources, options, self._group)
 
     def binaries(self) -> list[Binary]:
         """Return the binaries that the program has needed so far."""
         return list(dict.fromkeys(self._binaries.copy().values()))
 
     def shared_recipes(self) -> list[Recipe]:
-        """Return the recipes so far that any callable may need: those of the plain functions, and of the queries."""
+        """Return the recipes that any callable may need: those of the plain functions and of the queries so far."""
         plain = [binary.recipe for binary in self.binaries() if not binary.recipe.entries]
         return [*plain, *(recipe for recipe, _ in list(self._answers.values()))]
 
@@ -196,7 +193,7 @@ class Program:
 
         Host code is linked as a whole. Kernels are built one source at a time, unless their device code is linked.
         """
-        environment = self._settings()
+        environment = self._builder.environment()
         options = self.options.under(environment)
         origins = self.sources.origins
         if on_device:
@@ -210,15 +207,6 @@ class Program:
         )
         recipe = recipe._replace(entries=entries, entry_source=entry_source)
         return recipe, options, options.applied_to(environment)
-
-    def _settings(self) -> Settings:
-        """Return the environment, but with the compilers and their folders as they were at the first build."""
-        first = self._shared.first_settings
-        return settings.read().with_toolchain_of(first) if first else settings.read()
-
-    def _register_build(self, texts: list[bytes], artifact: Artifact, environment: Settings) -> None:
-        self.sources.register_build(texts, artifact)
-        self._shared.first_settings = self._shared.first_settings or environment.with_absolute_folders()
 
     def _target(self, device: int | None) -> tuple[str, ...]:
         """Return the target for a device.
@@ -251,52 +239,13 @@ class Program:
                 raise
         # Host code has one copy of its state, so it stays with the first GPU that it was built for.
         key = (on_device, entry_source, entries, self._target(device) if on_device else None)
-        attempts = 0
-        while key not in self._binaries:
-            texts = self.sources.read()
-            attempts += 1
-            recipe, options, environment = self.recipe(on_device, entry_source, entries, device, texts)
-            asked = recipe
-            try:
-                if asked in self._shared.built:
-                    recipe, artifact = self._shared.built[asked]
-                elif self.backend.has_kernels:
-                    linked = functools.partial(self.recipe, on_device, entry_source, entries, device, texts, True)
-                    recipe, artifact = self._obtain_with_device_code(recipe, linked, environment, check)
-                else:
-                    artifact = obtain(recipe, environment, check)
-            except SourceChangedError:
-                # A source was edited during the compile. If no binary has the old text, the new text is used.
-                if self.sources.in_use or attempts == _READ_ATTEMPTS:
-                    raise
-            else:
-                self._register_build(texts, artifact, environment)
-                self._shared.built.setdefault(asked, (recipe, artifact._replace(cached=True)))
-                binary = Binary(recipe, artifact, options, environment)
-                if recipe.is_device_link:
-                    # A device link gives one binary for the kernels of all the sources, so they share it by recipe.
-                    binary = self._binaries.setdefault((recipe,), binary)
-                self._binaries.setdefault(key, binary)
+        if key not in self._binaries:
+            make = functools.partial(self.recipe, on_device, entry_source, entries, device)
+            binary = Binary(*self._builder.build(self.options, make, check))
+            if binary.recipe.is_device_link:  # One binary then has the kernels of all the sources.
+                binary = self._binaries.setdefault((binary.recipe,), binary)
+            self._binaries.setdefault(key, binary)
         return self._binaries[key]
-
-    def _obtain_with_device_code(
-        self,
-        separate: Recipe,
-        make_linked: Callable[[], tuple[Recipe, Options, Settings]],
-        environment: Settings,
-        check: Callable[[], None],
-    ) -> tuple[Recipe, Artifact]:
-        """Obtain a binary whose sources' device code stays separate if it can, and is linked if it must be."""
-        must_link = self._links_device_code or separate.is_relocatable
-        artifact = None if must_link else find(separate, environment)
-        if artifact and not self.backend.needs_device_link(artifact.report.log):
-            return separate, artifact
-        from kilnjit._api import device_links
-
-        linked, _, _ = make_linked()
-        recipe, artifact = device_links.obtain_either(separate, linked, must_link, environment, check)
-        self._links_device_code = self._links_device_code or recipe is linked
-        return recipe, artifact
 
     def derived_binary(self, recipe: Recipe, original: Binary) -> Binary:
         """Return the binary of a recipe that was made by changing another binary's."""
@@ -311,7 +260,7 @@ class Program:
         """Return the compiler's answer to a query about one source, as JSON. `target` replaces the usual one."""
         key = (query, on_device, source_index, target)
         if key not in self._answers:
-            environment = self._settings()
+            environment = self._builder.environment()
             options = self.options.under(environment)
             texts = self.sources.read()
             origins = self.sources.origins
@@ -320,7 +269,7 @@ class Program:
             recipe = whole._replace(sources=(whole.sources[source_index],), entries=(str(query),))
             recipe = _toolchains.get(recipe.backend).for_query(recipe, with_types=query.kind == LAYOUT)
             artifact = obtain(recipe, options.applied_to(environment))
-            self._register_build(texts, artifact, environment)
+            self._builder.register(texts, artifact, environment)
             self._answers[key] = recipe, artifact.binary
         _, answer = self._answers[key]
         return answer
@@ -341,7 +290,7 @@ def _entry_points(binaries: Sequence[Binary]) -> list[Found]:
 
 
 def _distinct(binaries: Sequence[Binary]) -> Sequence[Binary]:
-    """Return the binaries of several sources. A device link has the kernels of all, so it stands for the others."""
+    """Return the binaries of several sources. A device link has the kernels of all, so it replaces the others."""
     linked = [binary for binary in binaries if len(binary.recipe.sources) > 1]
     return linked[:1] or binaries
 

@@ -20,7 +20,7 @@ from kilnjit.errors import ToolchainError
 # A fallback hint gives one of these reasons why a source needs its toolchain's fallback compiler.
 REFUSED = "refused"  # The first compiler cannot build it.
 OTHER_MEANING = "other meaning"  # The first compiler builds it, but the result might be another program.
-OTHER_LIBRARY = "other library"  # Likewise, but that program serves if the fallback compiler rejects the source.
+OTHER_LIBRARY = "other library"  # The same, but that result is used if the fallback compiler rejects the source.
 
 
 class KeyedRecipe(NamedTuple):
@@ -42,7 +42,7 @@ def key_recipe(recipe: Recipe, store: Store) -> KeyedRecipe:
 
 def key_as_built(recipe: Recipe, store: Store) -> KeyedRecipe:
     """Key the recipe for the compiler that will really build it. That is the fallback compiler if a hint says so."""
-    return _follow_hint(key_recipe(recipe, store), store)
+    return follow_hint(key_recipe(recipe, store), store)
 
 
 def in_bundles(recipe: Recipe, settings: Settings) -> tuple[Artifact | None, list[str]]:
@@ -58,7 +58,7 @@ def in_cache(keyed: KeyedRecipe, store: Store) -> Artifact | None:
     """Return the artifact that is under the recipe's own key, or under the fallback's key if a hint points there."""
     if artifact := store.find(keyed.key):
         return artifact
-    hinted = _follow_hint(keyed, store)
+    hinted = follow_hint(keyed, store)
     return None if hinted is keyed else store.find(hinted.key)
 
 
@@ -68,7 +68,7 @@ def in_remote(keyed: KeyedRecipe, store: Store) -> Artifact | None:
         return None
     from kilnjit._cache.remote import Remote
 
-    wanted = _follow_hint(keyed, store)
+    wanted = follow_hint(keyed, store)
 
     def fetch(built_as: KeyedRecipe) -> Artifact | None:
         for artifact in Remote(store.settings).entries(built_as.key):
@@ -85,12 +85,6 @@ def in_remote(keyed: KeyedRecipe, store: Store) -> Artifact | None:
         with contextlib.suppress(ToolchainError):
             return fetch(key_recipe(wanted.fallback_recipe, store))
     return None
-
-
-def why_missing(keyed: KeyedRecipe, store: Store) -> str:
-    from kilnjit._cache import explain
-
-    return explain.why_built(store, _follow_hint(keyed, store).key)
 
 
 def import_artifact(
@@ -145,7 +139,7 @@ def _hint_name(keyed: KeyedRecipe, for_every_variant: bool) -> str:
     return f"fallback-{digest_of([recipe.facts(), keyed.toolchain.identity])}"
 
 
-def _follow_hint(keyed: KeyedRecipe, store: Store) -> KeyedRecipe:
+def follow_hint(keyed: KeyedRecipe, store: Store) -> KeyedRecipe:
     """Return the recipe keyed for the fallback compiler if a hint calls for that, and otherwise `keyed` itself."""
     if fallback_reason(keyed, store):
         # If the fallback compiler is gone, the build will report that.

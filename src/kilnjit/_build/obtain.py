@@ -4,33 +4,21 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from kilnjit._build import lookup
-from kilnjit._build.lookup import OTHER_LIBRARY, OTHER_MEANING, REFUSED, KeyedRecipe
-from kilnjit._build.policy import CompilePolicy
 from kilnjit._cache.store import Store
 from kilnjit._model.artifact import Artifact
 from kilnjit._model.recipe import Recipe
-from kilnjit._system import counters, file_state, log
-from kilnjit._system.paths import resolve
+from kilnjit._system import counters
 from kilnjit._system.settings import Settings
 from kilnjit.errors import (
-    CompileError,
-    InterruptedBuildError,
     NotPrebuiltError,
-    OtherLibraryError,
-    OtherMeaningError,
-    SourceChangedError,
     ToolchainError,
 )
 
-if TYPE_CHECKING:
-    from kilnjit._build.compilation import Compilation
-
 
 def obtain(
-    recipe: Recipe, settings: Settings, check_request: Callable[[], None] | None = None, *, use_bundles: bool = True
+    recipe: Recipe, settings: Settings, check_request: Callable[[], None] = lambda: None, *, use_bundles: bool = True
 ) -> Artifact:
     """Return the recipe's artifact, and compile only if nothing else can supply it.
 
@@ -43,42 +31,34 @@ def obtain(
             artifact, bundle_misses = lookup.in_bundles(recipe, settings)
             if artifact:
                 return _count_hit(artifact)
-        policy = CompilePolicy(recipe, settings, bundle_misses, check_request)
+        _ = settings.compile_policy  # Reading it reports a bad value, even if the cache has the artifact.
         store = Store(settings)
         try:
             keyed = lookup.key_recipe(recipe, store)
         except ToolchainError as error:
-            raise policy.explain_missing_compiler(error) from None
+            from kilnjit._build import policy
+
+            raise policy.without_compiler(error, recipe, settings, bundle_misses, check_request) from None
         if artifact := lookup.in_cache(keyed, store):
             return _count_hit(artifact)
         if artifact := lookup.in_remote(keyed, store):
             return artifact
 
-        from kilnjit._build.compilation import Compilation
+        from kilnjit._build import policy
+        from kilnjit._build.retries.whole_build import Build
         from kilnjit._system import progress
 
-        # 2. Apply the compile policy, which may warn or refuse.
-        policy.check(lambda: lookup.why_missing(keyed, store))
+        # 2. Apply the compile policy. A mistake in the request comes first, since no bundle would cure it.
+        check_request()
+        policy.check(keyed, store, bundle_misses)
 
         # 3. Claim the key. The process that held the claim before may have built the artifact meanwhile.
         with progress.showing(f"building {recipe.label}"), store.claim(keyed.key.name, recipe.label):
             if artifact := lookup.in_cache(keyed, store):
                 return _count_hit(artifact)
 
-            # 4. Compile. The fallback compiler is used if a hint calls for it, or if the first compiler refuses.
-            if reason := lookup.fallback_reason(keyed, store):
-                return _build_with_fallback(keyed, store, reason)
-            compilation = Compilation([keyed], store)
-            try:
-                _compile(compilation, recipe, settings)
-            except CompileError as error:
-                if not keyed.toolchain.fallback or isinstance(error, InterruptedBuildError):
-                    raise
-                refusal = error
-            else:
-                # 5. Store it.
-                return compilation.publish()[0]
-            return _retry_with_fallback(keyed, store, refusal)
+            # 4. Compile and store. This may take several attempts; `retries/__init__.py` lists the reasons.
+            return Build(keyed, store, obtain_unconditionally).run()
 
 
 def find(recipe: Recipe, settings: Settings) -> Artifact | None:
@@ -123,96 +103,3 @@ def _record(recipe: Recipe, settings: Settings) -> None:
         from kilnjit._build import record_writer
 
         record_writer.add_recipe(path, recipe)
-
-
-def _compile(compilation: Compilation, recipe: Recipe, settings: Settings) -> None:
-    """Compile the recipe. If the short route fails with it, prune less, and in the end take the full build."""
-    from kilnjit._toolchains.workspace import BodiesNeeded, FullBuildNeeded
-
-    try:
-        compilation.run(settings, _obtain_consistent_parts(recipe, settings))
-        return
-    except FullBuildNeeded as problem:
-        if isinstance(problem, BodiesNeeded) and not settings.keeps_all_bodies:
-            log.info(f"{recipe.label} is pruned again, keeping all bodies: {problem}")
-            settings = settings._replace(keeps_all_bodies=True)
-        else:
-            log.info(f"{recipe.label} takes the full build: {problem}")
-            settings = settings._replace(short_route_problem=str(problem))
-    _compile(compilation, recipe, settings)
-
-
-def _obtain_consistent_parts(recipe: Recipe, settings: Settings) -> list[Artifact]:
-    """Obtain the objects of several sources, in parallel. Most recipes with a single source have none.
-
-    This tries again if an edit has left the objects with different versions of a header.
-    """
-    from kilnjit._build import compilation, job_limit
-    from kilnjit._system import parallel
-
-    if not recipe.parts():
-        return []
-    jobs = job_limit.for_parts(recipe, settings)
-    for _ in range(compilation.ATTEMPTS):
-        objects = parallel.in_parallel(lambda part: obtain_unconditionally(part, settings), recipe.parts(), jobs)
-        _, conflict = file_state.merge(part.inputs for part in objects)
-        if not conflict:
-            return objects
-    raise SourceChangedError(resolve(conflict or "", objects[0].links))
-
-
-def _retry_with_fallback(keyed: KeyedRecipe, store: Store, refusal: CompileError) -> Artifact:
-    """Build what the first compiler has refused with the fallback compiler, and leave a hint for later builds."""
-    from kilnjit._cpp import repair
-
-    toolchain = keyed.toolchain
-    log.info(f"{toolchain.name} cannot build {keyed.recipe.label}, so {toolchain.fallback} will try: {refusal}")
-    reason = _fallback_reason(refusal)
-    try:
-        artifact = _build_with_fallback(keyed, store, reason)
-    except ToolchainError as missing:
-        refusal.add_note(f"{toolchain.fallback} might build it, but {missing}")
-        raise refusal from None
-    except CompileError as error:
-        if reason != REFUSED:
-            error.add_note(f"{toolchain.name} was not used for {refusal}")
-        raise
-    # No hint is left after a crash, since the compiler may well succeed next time. A crash logs no error.
-    has_crashed = reason == REFUSED and "error" not in refusal.log
-    if refusal._inputs is not None and not has_crashed:
-        for_every_variant = reason != REFUSED or repair.is_in_the_source(refusal)
-        lookup.write_fallback_hint(keyed, store, reason, refusal._inputs, for_every_variant)
-    return artifact
-
-
-def _fallback_reason(refusal: CompileError) -> str:
-    if isinstance(refusal, OtherLibraryError):
-        return OTHER_LIBRARY
-    return OTHER_MEANING if isinstance(refusal, OtherMeaningError) else REFUSED
-
-
-def _build_with_fallback(keyed: KeyedRecipe, store: Store, reason: str) -> Artifact:
-    """Obtain the artifact from the fallback compiler. For OTHER_LIBRARY, use the first if that rejects the source."""
-    try:
-        return obtain_unconditionally(keyed.fallback_recipe, store.settings)
-    except CompileError as error:
-        if reason != OTHER_LIBRARY or not _blames_users_code(error, keyed.recipe):
-            raise
-    return _build_without_fallback(keyed, store)
-
-
-def _blames_users_code(error: CompileError, recipe: Recipe) -> bool:
-    """Say whether an error points at the user's files. A crash, or a fault in the compiler's set-up, does not."""
-    if isinstance(error, InterruptedBuildError):
-        return False
-    places = (*(source.name for source in recipe.sources), *(f"{root}/" for root in recipe.roots))
-    return any(line.startswith(places) and "error" in line for line in error.log.splitlines())
-
-
-def _build_without_fallback(keyed: KeyedRecipe, store: Store) -> Artifact:
-    """Build with the first compiler, and let it give the source its own meaning."""
-    from kilnjit._build.compilation import Compilation
-
-    compilation = Compilation([keyed._replace(toolchain=keyed.toolchain._replace(fallback=""))], store)
-    compilation.run(store.settings)
-    return compilation.publish()[0]

@@ -1,0 +1,1 @@
+"""Decides when a build runs again."""

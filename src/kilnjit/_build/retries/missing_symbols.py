@@ -1,0 +1,37 @@
+"""Builds a library again with less code, if it cannot be loaded because a symbol is undefined.
+
+The symbol may be used only by code that nobody calls, such as a `main`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from kilnjit._model.recipe import DROP_UNREACHABLE, Recipe
+from kilnjit.errors import MissingSymbolError, NotPrebuiltError
+
+T = TypeVar("T")
+
+# With these flags, the linker can drop each function and variable that the glue does not reach.
+_SEPARABLE_FLAGS = ("-ffunction-sections", "-fdata-sections", "-fvisibility=hidden")
+
+
+def load_less(
+    missing: MissingSymbolError, whole: Recipe, of_one: Callable[[], Recipe] | None, load: Callable[[Recipe], T]
+) -> T:
+    """Load only the code that the bound functions reach. If that fails too, bind only the function that is wanted."""
+    try:
+        return _load_reachable(missing, whole, load)
+    except MissingSymbolError as still_missing:
+        if not of_one:
+            raise
+        return _load_reachable(still_missing, of_one(), load)
+
+
+def _load_reachable(missing: MissingSymbolError, recipe: Recipe, load: Callable[[Recipe], T]) -> T:
+    host_flags = (*recipe.host_flags, *_SEPARABLE_FLAGS)
+    try:
+        return load(recipe._replace(host_flags=host_flags, link_flags=(*recipe.link_flags, DROP_UNREACHABLE)))
+    except NotPrebuiltError:  # The undefined symbol tells the user more than this error would.
+        raise missing from None

@@ -1,0 +1,124 @@
+"""Compiles a recipe, and starts again with another compiler, with less pruning or with newer objects if it must."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from kilnjit._build import job_limit, lookup
+from kilnjit._build.compilation import ATTEMPTS, Compilation
+from kilnjit._build.lookup import OTHER_LIBRARY, OTHER_MEANING, REFUSED, KeyedRecipe
+from kilnjit._cache.store import Store
+from kilnjit._cpp import diagnostics
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.recipe import Recipe
+from kilnjit._system import file_state, log, parallel
+from kilnjit._system.paths import resolve
+from kilnjit._system.settings import Settings
+from kilnjit._toolchains.workspace import BodiesNeeded, FullBuildNeeded
+from kilnjit.errors import (
+    CompileError,
+    InterruptedBuildError,
+    OtherLibraryError,
+    OtherMeaningError,
+    SourceChangedError,
+    ToolchainError,
+)
+
+
+class Build:
+    """The build of a recipe that the cache lacks. `obtain` supplies other recipes, such as those of its objects."""
+
+    def __init__(self, keyed: KeyedRecipe, store: Store, obtain: Callable[[Recipe, Settings], Artifact]) -> None:
+        self._keyed = keyed
+        self._recipe = keyed.recipe
+        self._store = store
+        self._obtain = obtain
+
+    def run(self) -> Artifact:
+        """Compile and store. The fallback compiler is used if a hint calls for it, or if the first compiler fails."""
+        if reason := lookup.fallback_reason(self._keyed, self._store):
+            return self._build_with_fallback(reason)
+        compilation = Compilation([self._keyed], self._store)
+        try:
+            self._compile(compilation, self._store.settings)
+        except CompileError as error:
+            if not self._keyed.toolchain.fallback or isinstance(error, InterruptedBuildError):
+                raise
+            refusal = error
+        else:
+            return compilation.publish()[0]
+        return self._retry_with_fallback(refusal)
+
+    def _compile(self, compilation: Compilation, settings: Settings) -> None:
+        """Compile. If the short route fails, keep all function bodies. If that fails too, take the full build."""
+        try:
+            return compilation.run(settings, self._consistent_objects(settings))
+        except FullBuildNeeded as problem:
+            if isinstance(problem, BodiesNeeded) and not settings.keeps_all_bodies:
+                log.info(f"{self._recipe.label} is pruned again, keeping all bodies: {problem}")
+                settings = settings._replace(keeps_all_bodies=True)
+            else:
+                log.info(f"{self._recipe.label} takes the full build: {problem}")
+                settings = settings._replace(short_route_problem=str(problem))
+        self._compile(compilation, settings)
+
+    def _consistent_objects(self, settings: Settings) -> list[Artifact]:
+        """Obtain the object of each source, in parallel. Try again if they saw different versions of a header."""
+        parts = self._recipe.parts()
+        if not parts:
+            return []
+        jobs = job_limit.for_parts(self._recipe, settings)
+        for _ in range(ATTEMPTS):
+            objects = parallel.in_parallel(lambda part: self._obtain(part, settings), parts, jobs)
+            _, conflict = file_state.merge(part.inputs for part in objects)
+            if not conflict:
+                return objects
+        raise SourceChangedError(resolve(conflict or "", objects[0].links))
+
+    def _retry_with_fallback(self, refusal: CompileError) -> Artifact:
+        """Build with the fallback compiler, and leave a hint so that later builds go straight to it."""
+        toolchain = self._keyed.toolchain
+        log.info(f"{toolchain.name} cannot build {self._recipe.label}, so {toolchain.fallback} will try: {refusal}")
+        reason = _fallback_reason(refusal)
+        try:
+            artifact = self._build_with_fallback(reason)
+        except ToolchainError as missing:
+            refusal.add_note(f"{toolchain.fallback} might build it, but {missing}")
+            raise refusal from None
+        except CompileError as error:
+            if reason != REFUSED:
+                error.add_note(f"{toolchain.name} was not used for {refusal}")
+            raise
+        # A crash, which logs no error, gets no hint: the compiler may well succeed next time.
+        has_crashed = reason == REFUSED and "error" not in refusal.log
+        if refusal._inputs is not None and not has_crashed:
+            is_in_source = bool(diagnostics.errors(refusal.log)) and not diagnostics.is_in_binding(refusal)
+            for_every_variant = reason != REFUSED or is_in_source
+            lookup.write_fallback_hint(self._keyed, self._store, reason, refusal._inputs, for_every_variant)
+        return artifact
+
+    def _build_with_fallback(self, reason: str) -> Artifact:
+        try:
+            return self._obtain(self._keyed.fallback_recipe, self._store.settings)
+        except CompileError as error:
+            if reason != OTHER_LIBRARY or not _blames_users_code(error, self._recipe):
+                raise
+        # The source is valid only with the first compiler's standard library, so use that compiler's build.
+        alone = self._keyed._replace(toolchain=self._keyed.toolchain._replace(fallback=""))
+        compilation = Compilation([alone], self._store)
+        compilation.run(self._store.settings)
+        return compilation.publish()[0]
+
+
+def _fallback_reason(refusal: CompileError) -> str:
+    if isinstance(refusal, OtherLibraryError):
+        return OTHER_LIBRARY
+    return OTHER_MEANING if isinstance(refusal, OtherMeaningError) else REFUSED
+
+
+def _blames_users_code(error: CompileError, recipe: Recipe) -> bool:
+    """Say whether an error points at the user's files. A crash, or a fault in the compiler's set-up, does not."""
+    if isinstance(error, InterruptedBuildError):
+        return False
+    places = (*(source.name for source in recipe.sources), *(f"{root}/" for root in recipe.roots))
+    return any(line.startswith(places) and "error" in line for line in error.log.splitlines())
