@@ -48,9 +48,7 @@ class Builder:
             wanted, options, environment = make_recipe(texts, False)
             linked = functools.partial(make_recipe, texts, True)
             try:
-                recipe, artifact = self._built.get(wanted) or self._obtain(
-                    wanted, make_linked, given, environment, check
-                )
+                recipe, artifact = self._built.get(wanted) or self._obtain(wanted, linked, given, environment, check)
                 break
             except SourceChangedError:
                 # A source was edited during the compile. Its new text can be used, unless a binary has the old one.
