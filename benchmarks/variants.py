@@ -20,9 +20,8 @@ import kilnjit as kj
 from benchmarks.harness import ROOT, Report, interleaved, loop, timed, timed_with_peak
 from kilnjit._cache.store import Store
 from kilnjit._model import template_args
-from kilnjit._system import settings
+from kilnjit._system import settings, workers
 from kilnjit._toolchains.cuda import toolchain
-from kilnjit._toolchains.cuda.nvrtc import worker_pool
 from tests import deep_gemm as gemm
 from tests import workloads
 
@@ -59,7 +58,7 @@ def _cold_library() -> Iterator[kj.Library]:
     before = os.environ["KILNJIT_CACHE_DIR"]
     with tempfile.TemporaryDirectory() as cache:
         os.environ["KILNJIT_CACHE_DIR"] = cache
-        worker_pool.end_all()
+        workers.end_all()
         yield gemm.library(workloads.folder("deep_gemm"), arch="90")
     os.environ["KILNJIT_CACHE_DIR"] = before
 
@@ -105,7 +104,7 @@ def many(report: Report) -> None:
             ours, peak = timed_with_peak(
                 lambda: [*map(_check, kj.precompile(gemm.variant(lib, **shape) for shape in SHAPES))]
             )
-        worker_pool.end_all()
+        workers.end_all()
         with ThreadPoolExecutor(cores) as pool:
             nvcc, nvcc_peak = timed_with_peak(lambda: [*pool.map(_with_nvcc, SHAPES)])
         os.sched_setaffinity(0, every)

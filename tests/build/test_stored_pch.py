@@ -5,7 +5,7 @@ import re
 import pytest
 
 import kilnjit as kj
-from kilnjit._system import settings
+from kilnjit._system import settings, workers
 from kilnjit._toolchains.cuda.nvrtc import stored_pch, unused_variables, worker_pool
 from tests.helpers import script, write
 
@@ -29,7 +29,7 @@ def build(project, cache, caplog, monkeypatch):
     write(project, {"a.cu": SOURCE, "k.h": HEADER})
 
     def build(number):
-        worker_pool.end_all()
+        workers.end_all()
         caplog.clear()
         built = kj.load(project / "a.cu", arch=90, compiler="nvrtc").kernel()[number].compile()
         return built, re.findall(r"(made|reused) a precompiled header", caplog.text)
@@ -63,7 +63,7 @@ def test_an_edit_is_seen_by_the_header_and_by_variants_built_from_it(build, atta
 
 def test_a_header_that_nvrtc_ignores_is_replaced(build, attachments, monkeypatch):
     start, describe = worker_pool.processes.Process, worker_pool.Worker.describe
-    address = describe(next(iter(worker_pool._alive)), [], "", settings.read())["fixed_address"]
+    address = describe(next(iter(workers._started)), [], "", settings.read())["fixed_address"]
 
     def start_at_random_addresses(command, folder, variables, streams):
         return start(command, folder, {k: v for k, v in variables.items() if k != "KILNJIT_FIXED_ADDRESSES"}, streams)

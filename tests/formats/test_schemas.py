@@ -3,7 +3,7 @@
 import json
 
 from kilnjit._model.artifact import Declared, EntryPoint, Report, Variable, VariableUse
-from kilnjit._model.formats import json_codec, report
+from kilnjit._model.formats import json_data, report, validation
 from kilnjit._model.formats.recipe import StoredRecipe
 from kilnjit._model.recipe import Framework, Recipe, Source
 from kilnjit._model.signature import Default, Signature, Type
@@ -33,8 +33,8 @@ def test_every_field_of_a_recipe_is_stored():
         framework=full(Framework, abi="torch", links=(("_kjtorch", "/t"),), preprocessor=("-DA",), link_flags=("-lb",)),
         **{name: (name,) for name in lists},
     )
-    data = through_text(json_codec.dump(StoredRecipe.of(recipe)))
-    assert json_codec.load(StoredRecipe, data).to_recipe() == recipe
+    data = through_text(json_data.of(StoredRecipe.of(recipe)))
+    assert validation.load(StoredRecipe, data).to_recipe() == recipe
 
 
 def test_every_field_of_a_report_is_stored():

@@ -5,7 +5,7 @@ import os
 import zipfile
 
 import kilnjit as kj
-from kilnjit._model.formats import capture, json_codec, report
+from kilnjit._model.formats import capture, json_data, report
 from kilnjit._model.formats.bundle import entry_from_json
 from kilnjit._model.formats.capture import NoteKind
 from tests.helpers import ROOT
@@ -65,7 +65,7 @@ def test_the_notes_of_a_capture_get_their_kinds():
 def test_a_capture_is_written_with_every_field_that_it_had():
     data = json.loads((STORED / "capture/manifest.json").read_text())
     del data["format"]
-    written = json_codec.dump(capture.from_json(data))
+    written = json_data.of(capture.from_json(data))
     for argument in written["arguments"]:
         assert (argument.pop("fields"), argument.pop("place")) == ([], 0)
     assert {name: written[name] for name in data} == data

@@ -12,7 +12,7 @@ from kilnjit._call import handles
 from kilnjit._cpp import diagnostics, glue
 from kilnjit._model import template_args
 from kilnjit._model.artifact import EntryPoint
-from kilnjit._model.formats import json_codec
+from kilnjit._model.formats.layout import layout_from_json
 from kilnjit._model.languages import LANGUAGES
 from kilnjit._model.layout import Layout
 from kilnjit._model.queries import CONSTANT, LAYOUT, Query
@@ -52,7 +52,7 @@ def layout(program: Program, binary: Binary, entry: EntryPoint, type: Type) -> L
         answer = program.answer(query, binary.recipe.kind == "cubin", index, binary.recipe.target)
     except CompileError as error:
         raise UnfitError(f"the compiler cannot describe {type.text}: {_complaint(error)}.") from error
-    found = json_codec.load(Layout, json.loads(answer))
+    found = layout_from_json(json.loads(answer))
     is_value = found.shape in ("struct", "array", "enum")
     if is_value and type.size and found.size != type.size:
         raise UnfitError(f"the compiler describes {type.text} with {found.size} bytes, but it has {type.size}.")

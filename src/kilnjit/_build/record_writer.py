@@ -12,7 +12,7 @@ import threading
 
 from kilnjit._cache.layout import SOURCES
 from kilnjit._model.formats import choice as choice_format
-from kilnjit._model.formats import json_codec
+from kilnjit._model.formats import json_data
 from kilnjit._model.formats.choice import Choice
 from kilnjit._model.formats.recipe import StoredRecipe
 from kilnjit._model.formats.record import FORMAT, LINE_START, RecordedBuild, RecordedFolder, site_folders
@@ -35,7 +35,7 @@ def add_recipe(path: str, recipe: Recipe) -> None:
     sources = tuple(_as_recorded(source, recipe) for source in recipe.sources)
     stored = StoredRecipe.of(recipe._replace(sources=sources))
     folders = tuple(_recorded_folder(root, writer.path) for root in recipe.roots)
-    writer.add("item", json_codec.dump(RecordedBuild(stored, folders)))
+    writer.add("item", json_data.of(RecordedBuild(stored, folders)))
 
 
 def add_choice(path: str, choice: Choice) -> None:

@@ -14,7 +14,7 @@ import typer
 
 from kilnjit._cli.output import AsJson, print_json, print_table, repeatable, size_text
 from kilnjit._model import template_args
-from kilnjit._model.formats import json_codec
+from kilnjit._model.formats import json_data
 from kilnjit._model.formats.capture import Manifest
 from kilnjit._model.formats.text_files import read_text
 from kilnjit._sandbox import rebuild
@@ -161,7 +161,7 @@ def show(folder: str, as_json: bool) -> None:
     """Print a capture's call, for `kilnjit inspect`."""
     manifest = capture_folder.read(folder)
     if as_json:
-        print_json(json_codec.dump(manifest))
+        print_json(json_data.of(manifest))
         return
     size = size_text(sum(blob.size for blob in manifest.blobs()))
     print(manifest.signature)

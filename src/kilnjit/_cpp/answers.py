@@ -7,7 +7,8 @@ import json
 from kilnjit._cpp import dwarf, initializers, type_table
 from kilnjit._cpp.user_code import UserCode
 from kilnjit._model import numbers
-from kilnjit._model.formats import json_codec
+from kilnjit._model.formats import json_data
+from kilnjit._model.formats.layout import layout_from_json
 from kilnjit._model.layout import Layout
 from kilnjit._model.queries import LAYOUT, Query
 from kilnjit._system.elf import MAGIC, Elf, ElfSymbol
@@ -23,12 +24,12 @@ def read(query: Query, binary: bytes, on_device: bool, user_code: UserCode) -> b
     if "kilnjit_layout" not in symbols:
         return as_json(layout(query, elf, on_device)).encode()
     # This binary has the probes for initialisers, and the layout that they were made for.
-    probed = json_codec.load(Layout, json.loads(elf.value(symbols["kilnjit_layout"]).rstrip(b"\0")))
+    probed = layout_from_json(json.loads(elf.value(symbols["kilnjit_layout"]).rstrip(b"\0")))
     return as_json(initializers.mark(probed, elf, symbols, user_code)).encode()
 
 
 def as_json(layout: Layout) -> str:
-    return json.dumps(json_codec.dump(layout))
+    return json.dumps(json_data.of(layout))
 
 
 def layout(query: Query, elf: Elf, on_device: bool) -> Layout:

@@ -15,7 +15,7 @@ from kilnjit._cache import side_files
 from kilnjit._cache.layout import SOURCES
 from kilnjit._model import languages, relocation, sources
 from kilnjit._model.formats import choice as choice_format
-from kilnjit._model.formats import json_codec
+from kilnjit._model.formats import validation
 from kilnjit._model.formats.choice import Choice
 from kilnjit._model.formats.record import FORMAT, LINE_START, RecordedBuild, RecordedFolder, site_folders
 from kilnjit._model.recipe import FEATURES, KINDS, TEXT_FOLDER, UNLINKED, Recipe
@@ -100,7 +100,7 @@ def _parse_line(data: object) -> RecordedBuild | Choice:
         raise ValueError(f"it has record format {data['format']!r}, but this kilnjit reads {FORMAT}. Upgrade it")
     if "choice" in data:
         return choice_format.from_json(data["choice"])
-    build = json_codec.load(RecordedBuild, data.get("item"))
+    build = validation.load(RecordedBuild, data.get("item"))
     _validate(build)
     return build
 

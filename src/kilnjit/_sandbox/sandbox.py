@@ -1,66 +1,54 @@
 """Keeps a process in which calls can crash or hang without harm to the caller.
 
-Requests and replies are lines of JSON. A request for the host is served in a fork of that process, so none can spoil
-the next. A device's context is slow to make, so those requests share one, and the process ends at its first fault.
+Requests and replies are pickled. On the host, each request runs in a fork, so that it cannot affect the next. A
+device's context is slow to create, so requests for a device share one, and the process ends at the first fault.
 """
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import itertools
-import json
 import os
+import pickle
 import resource
-import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar
 
 from kilnjit import _core, _toolchains
 from kilnjit._devices.device import Device
 from kilnjit._sandbox.replay.messages import Failure
-from kilnjit._system import parallel, paths, processes, settings
+from kilnjit._system import parallel, paths, settings, workers
+from kilnjit._system.workers import Crashed as Crashed
+from kilnjit._system.workers import exit_text as exit_text
 from kilnjit.errors import CaptureError, Error
 
+T = TypeVar("T")
 _UNSET = ("KILNJIT_CAPTURE", "KILNJIT_RECORD", "KILNJIT_ARCH", "KILNJIT_CHECK")
 _START_SECONDS = 120.0
-_MAX_PRINTED_BYTES = 16 << 20
 
-_fflush = ctypes.CDLL(None).fflush  # With None, this writes out what a call has printed through C's streams.
-
-
-class Crashed(Exception):
-    """The process has ended during a request."""
-
-    def __init__(self, status: int) -> None:
-        super().__init__(exit_text(status))
-        self.status = status
+_fflush = ctypes.CDLL(None).fflush  # fflush(NULL) writes out what a call has printed through C's streams.
 
 
 class TimedOut(Exception):
     """A request has taken too long, and its process has been stopped."""
 
 
-def exit_text(status: int) -> str:
-    return signal.Signals(-status).name if status < 0 else f"status {status}"
-
-
-class Sandbox:
+class Sandbox(workers.WorkerProcess):
     """The caller's side. `module` is the program to run, which calls `serve`."""
 
     def __init__(self, module: str, target: str, device_index: int, wrapper: Sequence[str] = ()) -> None:
         self._command = [*wrapper, sys.executable, "-P", "-m", module, target, str(device_index)]
         self._variables: dict[str, str] = {}
-        self._process: processes.Process | None = None
         self._is_ready = False
-        self.printed = ""  # This is the end of what the last request printed.
+        self.printed = ""  # The end of what the last request printed.
+        self.key: object = None  # warm_sandbox.py reuses it only for the same key.
 
     @classmethod
     def beside(cls, module: str, device: Device) -> Self:
-        """Return a sandbox on the very device that this process uses, in which calls may be made to fault."""
+        """Return a sandbox on the same physical device as this process, for calls that may fault."""
         device.check_can_fault()
         sandbox = cls(module, device.target, device.index)
         sandbox._command.append(device.identity())
@@ -71,63 +59,36 @@ class Sandbox:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.stop()
-
-    @property
-    def is_running(self) -> bool:
-        return self._process is not None and self._process.poll() is None
+        self.end()
 
     def start(self) -> None:
         """Start the process unless it is running. This does not wait until it is ready."""
         if self.is_running:
             return
-        self.stop()
-        environment = {**settings.read().without(*_UNSET).env, "PYTHONPATH": ":".join(filter(None, sys.path))}
-        environment |= self._variables
-        childs_input, self._requests = os.pipe()
-        self._replies, childs_output = os.pipe()
-        self._output = _core.memory_file("output")
-        try:
-            streams = [childs_input, childs_output, self._output]
-            self._process = processes.Process(self._command, paths.working_folder() or "/", environment, streams)
-        except BaseException:
-            self._close_streams()
-            raise
-        finally:
-            os.close(childs_input)
-            os.close(childs_output)
-
-    def stop(self) -> None:
-        process, self._process = self._process, None
+        self.end()
         self._is_ready = False
-        if process:
-            process.stop()
-            self._close_streams()
+        environment = {**settings.read().without(*_UNSET).env, "PYTHONPATH": ":".join(filter(None, sys.path))}
+        self.launch(self._command, paths.working_folder() or "/", environment | self._variables)
 
     def ask(self, request: object, timeout: float) -> Any:
         """Return the reply. The time for the process to start does not count toward `timeout`."""
         self.start()
         try:
             self._wait_until_ready()
-            printed_before = os.fstat(self._output).st_size
-            with contextlib.suppress(BrokenPipeError), open(self._requests, "w", closefd=False) as requests:
-                print(json.dumps(request), file=requests)
+            printed_before = self.printed_size()
+            self.send(pickle.dumps(request))
             try:
                 message = self._receive(timeout)
             finally:
-                self.printed = self._printed_since(printed_before)
+                self.printed = self.printed_since(printed_before)
         except BaseException:
-            self.stop()
+            self.end()
             raise
         if message.get("is_last"):
-            self.stop()
+            self.end()
         if "status" in message:
             raise Crashed(message["status"])
         return message["reply"]
-
-    def _close_streams(self) -> None:
-        for descriptor in (self._requests, self._replies, self._output):
-            os.close(descriptor)
 
     def _wait_until_ready(self) -> None:
         if self._is_ready:
@@ -135,36 +96,21 @@ class Sandbox:
         try:
             message = self._receive(_START_SECONDS)
         except (Crashed, TimedOut):
-            reason = self._printed_since(0).strip().rpartition("\n")[2] or "it gave no answer"
+            reason = self.printed_since(0).strip().rpartition("\n")[2] or "it gave no answer"
             raise CaptureError(f"the process that makes the call could not start: {reason}") from None
         if "failure" in message:
-            raise Failure(*message["failure"]).to_error()
+            raise message["failure"].to_error()
         self._is_ready = True
 
-    def _printed_since(self, start: int) -> str:
-        start = max(start, os.fstat(self._output).st_size - _MAX_PRINTED_BYTES)
-        return os.pread(self._output, _MAX_PRINTED_BYTES, start).decode(errors="replace")
-
     def _receive(self, timeout: float) -> Any:
-        process = self._process
-        assert process is not None
         deadline = time.monotonic() + timeout
 
         def check() -> None:
             parallel.check_cancelled()
-            if (status := process.poll()) is not None:
-                raise Crashed(status)
             if time.monotonic() > deadline:
                 raise TimedOut
 
-        line = b""
-        while not line.endswith(b"\n"):
-            processes.wait_readable(self._replies, check)
-            part = os.read(self._replies, 1 << 20)
-            if not part:
-                raise Crashed(process.wait(check))
-            line += part
-        return json.loads(line)
+        return pickle.loads(self.receive(check))
 
 
 def serve(answer: Callable[[Any, Device], object], warm_up: Callable[[Device], None] | None = None) -> NoReturn:
@@ -172,21 +118,23 @@ def serve(answer: Callable[[Any, Device], object], warm_up: Callable[[Device], N
     target, index, *identity = sys.argv[1:]
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash here is expected, and needs no core file.
     # The calls must neither read the requests nor print among the replies.
-    requests = os.fdopen(os.dup(0))
-    replies = os.fdopen(os.dup(1), "w")
+    requests = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
 
     def send(**message: object) -> None:
-        print(json.dumps(message), file=replies, flush=True)
+        data = pickle.dumps(message)
+        replies.write(len(data).to_bytes(workers.LENGTH_BYTES) + data)
+        replies.flush()
 
     def loop() -> None:
         device.open_stream()
         send(is_ready=True)
         if warm_up:
             warm_up(device)
-        for line in requests:
-            request = json.loads(line)
+        while requests.peek():
+            request = pickle.load(requests)
             if device.is_host:
                 try:
                     send(reply=in_fork(functools.partial(answer, request, device)))
@@ -202,25 +150,25 @@ def serve(answer: Callable[[Any, Device], object], warm_up: Callable[[Device], N
         device = _find_device(target, identity[0]) if any(identity) else _toolchains.open_device(target, int(index))
         device.within(loop)
     except Error as error:
-        # If the caller has this device itself, its call is not at fault.
+        # With an identity, the caller is using this device, so the device cannot be shared. The call is not at fault.
         unshared = CaptureError(f"another process cannot have its device: {error}")
         send(failure=Failure.of(unshared if identity else error))
     os._exit(0)
 
 
 def _find_device(target: str, identity: str) -> Device:
-    """Asking for the identity of a device beyond the last raises an error."""
+    """Return the device with this identity. If there is none, asking the one after the last raises an error."""
     devices = (_toolchains.open_device(target, index) for index in itertools.count())
     return next(device for device in devices if device.identity() == identity)
 
 
-def in_fork(answer: Callable[[], object]) -> Any:
-    """Return what `answer` returns, in a fork of this process. It must be data that JSON can hold."""
+def in_fork(answer: Callable[[], T]) -> T:
+    """Call `answer` in a fork of this process, and return its result. Raise Crashed if the fork dies."""
     with open(_core.memory_file("reply"), "r+b") as file:
         child = os.fork()
         if child == 0:
             try:
-                file.write(json.dumps(answer()).encode())
+                file.write(pickle.dumps(answer()))
                 file.flush()
             except BaseException as error:
                 sys.excepthook(type(error), error, error.__traceback__)
@@ -233,4 +181,4 @@ def in_fork(answer: Callable[[], object]) -> Any:
         reply = file.read()
     if status or not reply:
         raise Crashed(status)
-    return json.loads(reply)
+    return pickle.loads(reply)  # type: ignore[no-any-return]

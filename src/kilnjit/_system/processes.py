@@ -89,14 +89,14 @@ class Process:
 
     def poll(self) -> int | None:
         """Return the exit status, which is negative for a signal, or None if the program is still running."""
-        if self._status is None and _is_readable(self._report_pipe, 0):
+        if self._status is None and is_readable(self._report_pipe, 0):
             self._read_report()
         return self._status
 
     def wait(self, check: Callable[[], None]) -> int:
         """Wait for the exit status. `check` is called many times a second, and may raise to end the wait."""
         while (status := self.poll()) is None:
-            _is_readable(self._report_pipe, POLL_SECONDS)
+            is_readable(self._report_pipe, POLL_SECONDS)
             check()
         return status
 
@@ -179,12 +179,7 @@ def become(command: Sequence[str]) -> NoReturn:
         raise ToolchainError(f"{command[0]} cannot be run: {error.strerror}.") from None
 
 
-def wait_readable(descriptor: int, check: Callable[[], None]) -> None:
-    while not _is_readable(descriptor, POLL_SECONDS):
-        check()
-
-
-def _is_readable(descriptor: int, wait_seconds: float) -> bool:
+def is_readable(descriptor: int, wait_seconds: float) -> bool:
     poller = select.poll()
     poller.register(descriptor, select.POLLIN)
     return bool(poller.poll(wait_seconds * 1000))

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kilnjit._model import languages
-from kilnjit._model.formats import json_codec
 from kilnjit._model.formats.recipe import StoredRecipe
 from kilnjit._model.formats.report import type_from_json
 from kilnjit._model.signature import Type
@@ -205,7 +204,9 @@ class Manifest(NamedTuple):
 
 def from_json(data: object) -> Manifest:
     """Load and check a manifest. Damaged data raises a ValueError or an IndexError."""
-    manifest = json_codec.load(Manifest, data)
+    from kilnjit._model.formats import validation  # Tuning imports this module, but never loads a manifest.
+
+    manifest = validation.load(Manifest, data)
     if len(manifest.note_kinds) != len(manifest.notes):
         manifest = manifest._replace(note_kinds=tuple(map(_kind_from_wording, manifest.notes)))
     _check(manifest)

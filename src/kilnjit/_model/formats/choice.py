@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from kilnjit._model.formats import json_codec
+from kilnjit._model.formats import json_data
+from kilnjit._model.formats.json_data import field, items
 
 FORMAT = 1
 _OLD_PROBLEM = "an earlier version of kilnjit found a fault in it"
 
 
 class StoredCandidate(NamedTuple):
-    """What a choice knows of one candidate, beside its trial."""
+    """What a choice stores about one candidate, besides its trial."""
 
     text: str
     disagrees_with: str = ""  # It was dropped because its outputs differed from this candidate's.
-    is_faulty: bool = False  # Its trial's problem is probably a bug.
-    # Each of these is a digest of a kind of call, and of the code of this candidate and of its reference.
+    is_faulty: bool = False  # The problem in its trial is probably a bug.
+    # The comparisons that it passed and failed, as digests of the kind of call, its code and its reference's code.
     right_for: tuple[str, ...] = ()
     wrong_for: tuple[str, ...] = ()
 
@@ -25,25 +26,36 @@ class Choice(NamedTuple):
     key: str
     label: str
     winner: int
-    headers: str  # This is a digest of `files`.
-    # Each candidate has a pair here: its time in seconds, or None if it was dropped, and what is wrong with it.
+    headers: str  # A digest of `files`.
+    # For each candidate: its time in seconds, or None if it was dropped, and what is wrong with it.
     trials: tuple[tuple[float | None, str], ...]
-    # These pairs give the path and state of each header that a candidate or the reference depends on.
+    # The path and state of each header that a candidate or the reference depends on.
     files: tuple[tuple[str, str], ...] = ()
-    candidates: tuple[StoredCandidate, ...] = ()  # There is one for each trial.
+    candidates: tuple[StoredCandidate, ...] = ()  # One for each trial.
     device: str = ""
-    sizes: tuple[int, ...] = ()  # These are the values of an operator's `key`.
-    has_kinds: bool = False  # Releases up to 29ccfa1 compared on one call, and did not note its kind.
+    sizes: tuple[int, ...] = ()  # The values of an operator's `key`.
+    has_kinds: bool = False  # False in an old choice, which was compared on one call of unknown kind.
 
 
 def to_json(choice: Choice) -> dict[str, object]:
-    return {"format": FORMAT, **json_codec.dump(choice)}
+    return {"format": FORMAT, **json_data.of(choice)}
 
 
 def from_json(data: object) -> Choice:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise ValueError("the choice is of another format")
-    choice = json_codec.load(Choice, data)
+    choice = Choice(
+        key=field(data, "key", str),
+        label=field(data, "label", str),
+        winner=field(data, "winner", int),
+        headers=field(data, "headers", str),
+        trials=_pairs(field(data, "trials", list), (float, int, type(None))),
+        files=_pairs(field(data, "files", list, []), (str,)),
+        candidates=tuple(map(_candidate_from_json, items(data, "candidates", dict))),
+        device=field(data, "device", str, ""),
+        sizes=items(data, "sizes", int),
+        has_kinds=field(data, "has_kinds", bool, False),
+    )
     if not (choice.key.isascii() and choice.key.isalnum()):  # The key becomes the name of a file.
         raise ValueError("the choice's key is damaged")
     if any("\0" in path for path, _ in choice.files):
@@ -55,8 +67,26 @@ def from_json(data: object) -> Choice:
     return choice
 
 
+def _candidate_from_json(data: object) -> StoredCandidate:
+    return StoredCandidate(
+        text=field(data, "text", str),
+        disagrees_with=field(data, "disagrees_with", str, ""),
+        is_faulty=field(data, "is_faulty", bool, False),
+        right_for=items(data, "right_for", str),
+        wrong_for=items(data, "wrong_for", str),
+    )
+
+
+def _pairs(pairs: list[Any], first_types: tuple[type, ...]) -> tuple[tuple[Any, str], ...]:
+    """Check that each pair has a value of one of these types, and then a string."""
+    for pair in pairs:
+        if type(pair) is not list or len(pair) != 2 or type(pair[0]) not in first_types or type(pair[1]) is not str:
+            raise ValueError("the choice's trials or files are damaged")
+    return tuple(map(tuple, pairs))
+
+
 def _migrated(choice: Choice) -> Choice:
-    """Name the candidates of a plain call by their positions, and drop the messages that may quote an array."""
+    """Convert an old choice: name a plain call's candidates by position, and drop messages, which may quote arrays."""
     by_position = tuple(StoredCandidate(str(position)) for position in range(len(choice.trials)))
     trials = tuple((seconds, problem and _OLD_PROBLEM) for seconds, problem in choice.trials)
     return choice._replace(candidates=choice.candidates or by_position, trials=trials)

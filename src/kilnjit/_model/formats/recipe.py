@@ -13,12 +13,19 @@ from kilnjit._model.recipe import Framework, Recipe, Source
 class StoredSource(NamedTuple):
     path: str
     lang: str
-    text: bytes
+    text: str  # Bytes that are not UTF-8 are kept as surrogates.
+
+    @staticmethod
+    def of(source: Source) -> StoredSource:
+        return StoredSource(source.path, source.lang, source.text.decode(errors="surrogateescape"))
+
+    def to_source(self) -> Source:
+        return Source(self.path, self.lang, self.text.encode(errors="surrogateescape"))
 
 
 class StoredFramework(NamedTuple):
     abi: str
-    anchors: tuple[tuple[str, str], ...]  # This is Framework.links.
+    anchors: tuple[tuple[str, str], ...]  # Framework.links
     preprocessor: tuple[str, ...]
     link_flags: tuple[str, ...]
 
@@ -30,7 +37,7 @@ class StoredRecipe(NamedTuple):
     kind: str
     sources: tuple[StoredSource, ...]
     entries: tuple[str, ...] | None = ()
-    home: int = 0  # This is Recipe.entry_source.
+    home: int = 0  # Recipe.entry_source
     roots: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     host_flags: tuple[str, ...] = ()
@@ -47,51 +54,17 @@ class StoredRecipe(NamedTuple):
 
     @staticmethod
     def of(recipe: Recipe) -> StoredRecipe:
-        framework = None
+        fields = recipe._asdict()
+        fields["home"] = fields.pop("entry_source")
+        fields["sources"] = tuple(map(StoredSource.of, recipe.sources))
         if given := recipe.framework:
-            framework = StoredFramework(given.abi, given.links, given.preprocessor, given.link_flags)
-        return StoredRecipe(
-            backend=recipe.backend,
-            kind=recipe.kind,
-            sources=tuple(StoredSource(source.path, source.lang, source.text) for source in recipe.sources),
-            entries=recipe.entries,
-            home=recipe.entry_source,
-            roots=recipe.roots,
-            flags=recipe.flags,
-            host_flags=recipe.host_flags,
-            cpp_flags=recipe.cpp_flags,
-            link_flags=recipe.link_flags,
-            run_paths=recipe.run_paths,
-            preprocessor=recipe.preprocessor,
-            files=recipe.files,
-            std=recipe.std,
-            target=recipe.target,
-            features=recipe.features,
-            compiler=recipe.compiler,
-            framework=framework,
-        )
+            fields["framework"] = StoredFramework(given.abi, given.links, given.preprocessor, given.link_flags)
+        return StoredRecipe(**fields)
 
     def to_recipe(self) -> Recipe:
-        framework = None
+        fields = self._asdict()
+        fields["entry_source"] = fields.pop("home")
+        fields["sources"] = tuple(source.to_source() for source in self.sources)
         if stored := self.framework:
-            framework = Framework(stored.abi, stored.anchors, stored.preprocessor, stored.link_flags)
-        return Recipe(
-            backend=self.backend,
-            kind=self.kind,
-            sources=tuple(Source(source.path, source.lang, source.text) for source in self.sources),
-            entries=self.entries,
-            entry_source=self.home,
-            roots=self.roots,
-            flags=self.flags,
-            host_flags=self.host_flags,
-            cpp_flags=self.cpp_flags,
-            link_flags=self.link_flags,
-            run_paths=self.run_paths,
-            preprocessor=self.preprocessor,
-            files=self.files,
-            std=self.std,
-            target=self.target,
-            features=self.features,
-            compiler=self.compiler,
-            framework=framework,
-        )
+            fields["framework"] = Framework(stored.abi, stored.anchors, stored.preprocessor, stored.link_flags)
+        return Recipe(**fields)

@@ -1,17 +1,17 @@
 """The schema of a Report, as cache entries, remote entries and bundles hold it.
 
-Every cache hit reads one, so the fields are spelled out here instead of going through the slower `json_codec`.
+Every cache hit reads one, so the fields are spelled out here instead of going through the slower `validation.py`.
 """
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Any
 
 from kilnjit._model.artifact import Declared, EntryPoint, Report, Variable, VariableUse
+from kilnjit._model.formats.json_data import field
 from kilnjit._model.signature import Default, Signature, Type
 
 JsonObject = dict[str, Any]
-T = TypeVar("T")
 
 
 def to_json(report: Report) -> JsonObject:
@@ -63,16 +63,16 @@ def type_to_json(type: Type) -> JsonObject:
 
 def type_from_json(data: JsonObject) -> Type:
     return Type(
-        kind=_field(data, "kind", str),
-        text=_field(data, "text", str),
-        dtype=_field(data, "dtype", str),
-        size=_field(data, "size", int),
-        align=_field(data, "align", int),
-        const=_field(data, "const", bool),
-        rank=_field(data, "rank", int),
+        kind=field(data, "kind", str),
+        text=field(data, "text", str),
+        dtype=field(data, "dtype", str),
+        size=field(data, "size", int),
+        align=field(data, "align", int),
+        const=field(data, "const", bool),
+        rank=field(data, "rank", int),
         elements=tuple(map(type_from_json, data.get("elements", ()))),
         is_reference=bool(data.get("is_reference")),
-        extent=_field(data, "extent", int) if "extent" in data else 0,
+        extent=field(data, "extent", int, 0),
         map_use=str(data.get("map_use", "")),
     )
 
@@ -91,11 +91,11 @@ def _entry_to_json(entry: EntryPoint) -> JsonObject:
 
 def _entry_from_json(data: JsonObject) -> EntryPoint:
     return EntryPoint(
-        name=_field(data, "name", str),
+        name=field(data, "name", str),
         overload=_optional_text(data, "overload"),
-        symbol=_field(data, "symbol", str),
+        symbol=field(data, "symbol", str),
         signature=_signature_from_json(data["signature"]) if data["signature"] else None,
-        problem=_field(data, "problem", str),
+        problem=field(data, "problem", str),
         tag=str(data.get("tag", data["symbol"])),
         declared=_declared_from_json(data["declared"]) if data.get("declared") else None,
     )
@@ -103,9 +103,9 @@ def _entry_from_json(data: JsonObject) -> EntryPoint:
 
 def _declared_from_json(data: JsonObject) -> Declared:
     return Declared(
-        template_names=tuple(_field(data, "template_names", list)),
-        template_defaults=tuple(_field(data, "template_defaults", list)),
-        defaults=tuple(_field(data, "defaults", list)),
+        template_names=tuple(field(data, "template_names", list)),
+        template_defaults=tuple(field(data, "template_defaults", list)),
+        defaults=tuple(field(data, "defaults", list)),
     )
 
 
@@ -121,7 +121,7 @@ def _signature_to_json(signature: Signature) -> JsonObject:
 
 def _signature_from_json(data: JsonObject) -> Signature:
     return Signature(
-        name=_field(data, "name", str),
+        name=field(data, "name", str),
         result=type_from_json(data["result"]),
         types=tuple(type_from_json(parameter["type"]) for parameter in data["parameters"]),
         names=tuple(_optional_text(parameter, "name") for parameter in data["parameters"]),
@@ -140,10 +140,10 @@ def _default_to_json(default: Default) -> JsonObject:
 
 def _default_from_json(data: JsonObject) -> Default:
     return Default(
-        position=_field(data, "position", int),
-        text=_field(data, "text", str),
-        packed=bytes.fromhex(_field(data, "packed", str)),
-        symbol=_field(data, "symbol", str),
+        position=field(data, "position", int),
+        text=field(data, "text", str),
+        packed=bytes.fromhex(field(data, "packed", str)),
+        symbol=field(data, "symbol", str),
     )
 
 
@@ -153,18 +153,11 @@ def _variable_to_json(variable: Variable) -> JsonObject:
 
 def _variable_from_json(data: JsonObject) -> Variable:
     return Variable(
-        name=_field(data, "name", str),
-        symbol=_field(data, "symbol", str),
-        is_state=_field(data, "is_state", bool),
+        name=field(data, "name", str),
+        symbol=field(data, "symbol", str),
+        is_state=field(data, "is_state", bool),
     )
 
 
-def _field(data: JsonObject, name: str, expected: type[T]) -> T:
-    value = data[name]
-    if not isinstance(value, expected):
-        raise ValueError(f"its field {name!r} has the wrong type")
-    return value
-
-
 def _optional_text(data: JsonObject, name: str) -> str | None:
-    return None if data[name] is None else _field(data, name, str)
+    return None if data[name] is None else field(data, name, str)

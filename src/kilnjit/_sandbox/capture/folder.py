@@ -10,7 +10,7 @@ import os
 import zlib
 
 from kilnjit import _toolchains
-from kilnjit._model.formats import json_codec
+from kilnjit._model.formats import json_data
 from kilnjit._model.formats.capture import (
     FORMAT,
     MANIFEST_NAME,
@@ -26,7 +26,7 @@ from kilnjit.errors import CaptureError
 
 
 def write(folder: str, manifest: Manifest) -> None:
-    text = json.dumps({"format": FORMAT, **json_codec.dump(manifest)}, indent=1)
+    text = json.dumps({"format": FORMAT, **json_data.of(manifest)}, indent=1)
     scratch.write_whole(f"{folder}/{MANIFEST_NAME}", text.encode())
 
 

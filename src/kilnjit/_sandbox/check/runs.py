@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from kilnjit import _core
 from kilnjit._devices.device import Device, Fault
-from kilnjit._model.formats import json_codec
 from kilnjit._sandbox import sandbox
 from kilnjit._sandbox.capture.snapshot import result_text
 from kilnjit._sandbox.check.arena import Arena, Part, Setting
@@ -90,12 +89,12 @@ class Runner:
         record = mmap.mmap(-1, _FAULT_RECORD.size)
         record_address = ctypes.addressof(ctypes.c_char.from_buffer(record))
 
-        def run() -> Any:
+        def run() -> Ending:
             _core.record_faults(record_address)
-            return json_codec.dump(self._here(step))
+            return self._here(step)
 
         try:
-            return json_codec.load(Ending, sandbox.in_fork(run))
+            return sandbox.in_fork(run)
         except sandbox.Crashed as crash:
             fault = fault_of_exit(crash.status, self.request.timeout)
         access, address = _FAULT_RECORD.unpack(record)

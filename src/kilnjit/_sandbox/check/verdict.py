@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kilnjit._devices.device import Fault
-from kilnjit._model.formats import json_codec
 from kilnjit._model.formats.capture import Manifest, NoteKind
 from kilnjit._sandbox import timing
 from kilnjit._sandbox.capture.snapshot import RAW_PREFIX
@@ -118,7 +117,7 @@ def _ask(sandbox: Sandbox, request: Request) -> Outcome:
     # Each run stops itself. This limit is for code that blocks that signal, or hangs while it is being loaded.
     limit = _SETUP_SECONDS + request.timeout * _MAX_RUNS_PER_REGION * (len(request.manifest.regions) + 1)
     try:
-        outcome = json_codec.load(Outcome, sandbox.ask(json_codec.dump(request), limit))
+        outcome: Outcome = sandbox.ask(request, limit)
     except TimedOut:
         return Outcome(fault=Fault(f"had not finished after {limit:g} s, and was stopped"))
     except Crashed as crash:

@@ -7,7 +7,6 @@ from typing import Any
 
 from kilnjit import _toolchains
 from kilnjit._devices.device import Device
-from kilnjit._model.formats import json_codec
 from kilnjit._model.formats.capture import View
 from kilnjit._sandbox import rebuild, sandbox, tolerances
 from kilnjit._sandbox.capture import folder as capture_folder
@@ -27,12 +26,12 @@ from kilnjit.errors import Error
 
 def answer(request: Any, device: Device) -> object:
     try:
-        outcome = _Replayer(json_codec.load(ReplayRequest, request), device).run()
+        outcome = _Replayer(request, device).run()
     except (OSError, MemoryError, OverflowError) as error:
         outcome = ReplayOutcome(failure=Failure("CaptureError", f"the call cannot be set up: {error}."))
     except Error as error:
         outcome = ReplayOutcome(failure=Failure.of(error))
-    return json_codec.dump(outcome)
+    return outcome
 
 
 class _Replayer:
@@ -131,5 +130,4 @@ class _Replayer:
 
 
 if __name__ == "__main__":
-    json_codec.prepare(ReplayRequest)
     sandbox.serve(answer)

@@ -8,7 +8,6 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from kilnjit._model.formats import json_codec
 from kilnjit._model.formats.capture import Manifest
 from kilnjit._sandbox.capture import folder as capture_folder
 from kilnjit._sandbox.replay.messages import Failure, Mismatch, ReplayOutcome, ReplayRequest
@@ -130,7 +129,7 @@ def check_numbers(**numbers: object) -> None:
 def run_in(sandbox: Sandbox, request: ReplayRequest, timeout: float) -> ReplayOutcome:
     """Run a replay. If it crashes or hangs, the outcome's failure is a LaunchError."""
     try:
-        return json_codec.load(ReplayOutcome, sandbox.ask(json_codec.dump(request), timeout))
+        return sandbox.ask(request, timeout)  # type: ignore[no-any-return]
     except TimedOut:
         return _launch_failure(f"the call had not finished after {timeout:.3g} s, and was stopped.")
     except Crashed as cause:

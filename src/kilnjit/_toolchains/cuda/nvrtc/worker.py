@@ -5,7 +5,7 @@ process of its own it can be killed, and it keeps its precompiled header between
 
     worker.py LIBRARY IDLE_SECONDS
 
-It reads marshalled dicts from standard input, and writes a marshalled dict to standard output for each:
+It reads marshalled dicts from standard input, and answers each with one, as _system/workers.py describes:
 
     {"action": "describe"}
         gives "version", "targets", "files" and "fixed_address".
@@ -23,10 +23,11 @@ import select
 import sys
 
 SIGKILL = 9
+LENGTH_BYTES = 8
 QUERY_PERSONALITY = 0xFFFFFFFF
 ADDR_NO_RANDOMIZE = 0x40000
 MALLOC_BYTES = 4096  # Python takes a block of this size from malloc, and not from its own pools.
-PCH_HEAP_BYTES = 2 << 30  # This is only address space. The default of 256 MB is too little for all of CUTLASS.
+PCH_HEAP_BYTES = 2 << 30  # Address space only. The default of 256 MB is too little for all of CUTLASS.
 
 
 def load(path: str) -> tuple[ctypes.CDLL, dict[str, object]]:
@@ -65,7 +66,7 @@ def compile(nvrtc: ctypes.CDLL, unit: bytes, headers: dict[bytes, bytes], option
     heap_bytes = ctypes.c_size_t()
     if any(option.startswith((b"--create-pch", b"--use-pch")) for option in options):
         nvrtc.nvrtcGetPCHHeapSize(ctypes.byref(heap_bytes))
-        if heap_bytes.value != PCH_HEAP_BYTES:  # Setting the size moves the heap, which ends any header made in it.
+        if heap_bytes.value != PCH_HEAP_BYTES:  # Setting the size moves the heap, which invalidates any header in it.
             nvrtc.nvrtcSetPCHHeapSize(ctypes.c_size_t(PCH_HEAP_BYTES))
     program = ctypes.c_void_p()
     contents = strings(list(headers.values()))
@@ -124,7 +125,8 @@ def main() -> None:
     os.dup2(2, 1)  # Whatever the library prints must not get among the replies.
 
     def send(reply: object) -> None:
-        marshal.dump(reply, replies)  # type: ignore[arg-type]
+        data = marshal.dumps(reply)  # type: ignore[arg-type]
+        replies.write(len(data).to_bytes(LENGTH_BYTES) + data)
         replies.flush()
 
     try:

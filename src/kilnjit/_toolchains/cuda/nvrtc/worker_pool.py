@@ -1,28 +1,26 @@
-"""Starts NVRTC workers, keeps idle ones for the next compile, and ends them."""
+"""Starts NVRTC workers, sends them requests, and picks an idle one for each compile."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import marshal
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from kilnjit._cpp import diagnostics, include_scan
-from kilnjit._system import file_state, processes, scratch
+from kilnjit._cpp import diagnostics
+from kilnjit._system import file_state, processes, scratch, workers
 from kilnjit._system.settings import Settings
 from kilnjit._toolchains.cuda.nvrtc.unused_variables import Assembler
 from kilnjit._toolchains.observation import Observation, Observer
 from kilnjit.errors import ToolchainError
 
-IDLE_SECONDS = 300  # After this long a worker retires, which frees its memory and loses its precompiled header.
-_MAX_IDLE_WORKERS = 4  # A worker that has compiled CUTLASS holds about 350 MB.
+# A worker exits after this long, which frees its memory and loses its precompiled header. It times this itself,
+# because a timer thread here would make the user's forks unsafe.
+IDLE_SECONDS = 300
 
-_alive: set[Worker] = set()
-# The oldest idle worker comes first. Taking one out of a dict is a single step, so threads need no lock.
-_idle: dict[Worker, Literal[True]] = {}
+_pool: workers.Pool[Worker] = workers.Pool(max_idle=4)  # A worker that has compiled CUTLASS holds about 350 MB.
 
 
 class CompileRequest(TypedDict):
@@ -32,7 +30,7 @@ class CompileRequest(TypedDict):
     unit: bytes
     headers: dict[bytes, bytes]  # NVRTC takes these files from memory, by name.
     options: list[bytes]
-    fork: bool  # If this is true, the compile runs in a fork of the worker.
+    fork: bool  # Compile in a fork of the worker.
 
 
 class Precompiled(NamedTuple):
@@ -40,12 +38,12 @@ class Precompiled(NamedTuple):
 
     observation: Observation
     stamps: bytes
-    assembler: Assembler | None  # This is set if the headers have many unused variables, which are worth dropping.
+    assembler: Assembler | None  # Set if the headers have many unused variables, which are worth dropping.
     is_borrowed: bool = False  # It came from the cache, and NVRTC has yet to accept it.
 
 
-class Worker:
-    """A process that runs worker.py, with the pipes that lead to it."""
+class Worker(workers.WorkerProcess):
+    """A process that runs worker.py, in a folder of its own."""
 
     def __init__(self, library: str, settings: Settings) -> None:
         self.library = library
@@ -65,16 +63,11 @@ class Worker:
             "KILNJIT_CLEAN_TEXT": "1",
             **self.observer.variables(settings),
         }
-        workers_input, self._requests = os.pipe()
-        self._replies, workers_output = os.pipe()
-        try:
-            with open(os.path.join(self.folder, "errors"), "wb") as errors:
-                streams = workers_input, workers_output, errors.fileno()
-                self.process = processes.Process(command, self.folder, env, streams)
-        finally:
-            os.close(workers_input)
-            os.close(workers_output)
-        _alive.add(self)
+        self.launch(command, self.folder, env)
+
+    @property
+    def is_running(self) -> bool:
+        return super().is_running and os.path.isdir(self.folder)  # A cleaner of /tmp may have deleted the folder.
 
     def describe(self, command: Sequence[str], label: str, settings: Settings) -> dict[str, Any] | None:
         """Return the worker's description of NVRTC, or None if the worker has just retired."""
@@ -99,61 +92,41 @@ class Worker:
     ) -> dict[str, Any] | None:
         """Send a request and wait for the reply. `command` and `label` are only for error messages."""
         deadline = processes.Deadline(settings.timeout)
-
-        def check() -> None:
-            deadline.check(command)
-            if self.process.poll() is not None:
-                raise EOFError
-
-        with contextlib.suppress(BrokenPipeError), open(self._requests, "wb", closefd=False) as requests:
-            requests.write(marshal.dumps(request))  # type: ignore[arg-type]
+        self.send(marshal.dumps(request))  # type: ignore[arg-type]
         try:
-            processes.wait_readable(self._replies, check)
-            with open(self._replies, "rb", closefd=False) as replies:
-                reply: dict[str, Any] = marshal.load(replies)
-        except (EOFError, ValueError):
-            status = self.process.wait(lambda: deadline.check(command))
-            if status == 0 and self._has_replied:
+            reply: dict[str, Any] = marshal.loads(self.receive(lambda: deadline.check(command)))
+        except workers.Crashed as crash:
+            if crash.status == 0 and self._has_replied:
                 return None
-            messages = include_scan.content(os.path.join(self.folder, "errors")).decode(errors="replace")
-            raise diagnostics.failure(command, status, messages, label) from None
+            raise diagnostics.failure(command, crash.status, self.printed_since(0), label) from None
         self._has_replied = True
         if "error" in reply:
             raise ToolchainError(f"{self.library} cannot be used as NVRTC: {reply['error']}")
         return reply
 
     def end(self) -> None:
-        if self in _alive:
-            self.close_pipes()
-            self.process.stop()
-            scratch.remove(self.folder)
-
-    def close_pipes(self) -> None:
-        _alive.discard(self)
-        os.close(self._requests)
-        os.close(self._replies)
+        super().end()
+        scratch.remove(self.folder)
 
 
-@contextlib.contextmanager
-def borrow(library: str, settings: Settings, pch_key: str | None = None, fresh: bool = False) -> Iterator[Worker]:
+def borrow(
+    library: str, settings: Settings, pch_key: str | None = None, fresh: bool = False
+) -> contextlib.AbstractContextManager[Worker]:
     """Lend an idle worker or a new one. With `fresh`, the worker is one that has never compiled.
 
     NVRTC 13.0 can crash when it makes a precompiled header after other compiles. So all the compiles of a worker have
     the same `pch_key`, which is None for those that use no precompiled header.
     """
-    worker = _take_idle(library, pch_key, fresh) or Worker(library, settings)
+    library_stamp = file_state.stamps([library])
+
+    def suits(idle: Worker) -> bool:
+        if idle.library != library or idle.library_stamp != library_stamp:
+            return False
+        return not idle.has_compiled or (idle.pch_key == pch_key and not fresh)
+
+    worker = _pool.take(suits) or Worker(library, settings)
     worker.pch_key = pch_key
-    try:
-        yield worker
-    except BaseException:
-        worker.end()
-        raise
-    if worker in _alive:
-        _idle[worker] = True
-    # The oldest are the ones to end, because in a burst the next job is about to take the newest.
-    for surplus in list(_idle)[:-_MAX_IDLE_WORKERS]:
-        if _remove_from_idle(surplus):
-            surplus.end()
+    return _pool.using(worker)
 
 
 def describe(library: str, settings: Settings) -> tuple[dict[str, Any], list[str]]:
@@ -165,40 +138,3 @@ def describe(library: str, settings: Settings) -> tuple[dict[str, Any], list[str
     del reply["fixed_address"]
     files = reply.pop("files")
     return reply, files
-
-
-@atexit.register
-def end_all() -> None:
-    for worker in list(_alive):
-        worker.end()
-
-
-def _take_idle(library: str, pch_key: str | None, fresh: bool) -> Worker | None:
-    """Take the newest idle worker that suits the compile and is still running."""
-    library_stamp = file_state.stamps([library])
-    for worker in reversed(_idle.copy()):
-        if worker.library != library or worker.library_stamp != library_stamp:
-            continue
-        if worker.has_compiled and (fresh or worker.pch_key != pch_key):
-            continue
-        if not _remove_from_idle(worker):
-            continue
-        if worker.process.poll() is None and os.path.isdir(worker.folder):
-            return worker
-        worker.end()
-    return None
-
-
-def _remove_from_idle(worker: Worker) -> bool:
-    """Take the worker off the idle list. Return False if another thread has taken it first."""
-    return _idle.pop(worker, False)
-
-
-def _forget_all() -> None:
-    """Drop the workers in a forked child, which must not talk to its parent's workers nor keep them alive."""
-    for worker in list(_alive):
-        worker.close_pipes()
-    _idle.clear()
-
-
-os.register_at_fork(after_in_child=_forget_all)
