@@ -1,14 +1,13 @@
-"""Has the compiler test each suggestion for a function's declaration, and reads its verdicts from the binary.
+"""Generates a compile-time test for each suggested declaration of a function, and reads the results from the binary.
 
-Only a confirmed declaration gives a function its parameters' names, array bounds and defaults. The tests are part of
-the compile that binds the function. One that does not compile is left out of the next attempt.
+Parameter names, array bounds and defaults are taken only from a declaration that passes. The tests are part of the
+compile that binds the function. If one does not compile, the next attempt leaves it out.
 """
 
 from __future__ import annotations
 
 import itertools
 import json
-import re
 import struct
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -16,8 +15,8 @@ from typing import NamedTuple
 from kilnjit._cpp import glue, glue_c, templates
 from kilnjit._cpp.glue import Binding
 from kilnjit._cpp.glue_text import in_namespace, literal, optional_part, under_conditions
-from kilnjit._cpp.macros import identifiers
 from kilnjit._cpp.suggestions import Suggestion
+from kilnjit._cpp.tokens import identifiers, masked
 from kilnjit._model.artifact import Declared
 from kilnjit._model.recipe import Source
 from kilnjit._system.elf import Elf, ElfSymbol
@@ -26,7 +25,7 @@ from kilnjit._system.elf import Elf, ElfSymbol
 class Confirmed(NamedTuple):
     """A declaration that the compiler has confirmed."""
 
-    tag: str  # The symbols of its defaults have this.
+    tag: str  # Part of the symbol of each of its defaults.
     names: tuple[str | None, ...]
     types: tuple[str, ...]  # As they are written.
     template_parameters: str
@@ -57,7 +56,7 @@ def _tests(
     function_tag: str, request: Binding, suggestions: Sequence[Suggestion], lang: str, failed: Collection[str]
 ) -> list[str]:
     tagged = {f"{function_tag}_{number}": item for number, item in enumerate(suggestions) if item.parameters}
-    # A suggestion that could not be tested may be the real one, so the others are then no longer all that there are.
+    # If a test did not compile, its suggestion may be the real declaration. Then only the sure ones can be trusted.
     if any(tag in failed for tag in tagged):
         tagged = {tag: item for tag, item in tagged.items() if item.is_sure and tag not in failed}
     lines = []
@@ -73,7 +72,7 @@ def _tests(
         if suggestion.is_preprocessed:
             own_lines = _without_macros(_words_in(suggestion), own_lines)
         lines += under_conditions(suggestion.conditions, own_lines)
-    # A name that is a macro stands for something else.
+    # Skip the tests if any name turns out to be a macro, since the scan has then misread the declaration.
     names = {name for item in tagged.values() if not item.is_preprocessed for name in _names_in(item)}
     names.add(request.word)
     if not lines:
@@ -90,7 +89,7 @@ def _names_in(suggestion: Suggestion) -> set[str]:
 def _words_in(suggestion: Suggestion) -> list[str]:
     types = [parameter.type for parameter in suggestion.parameters]
     texts = [suggestion.name, suggestion.template_parameters, *types, *suggestion.written_defaults]
-    return sorted(identifiers(re.sub(r'"(?:\\.|[^"\\])*"', "", " ".join(texts))) - {"defined"})
+    return sorted(identifiers(masked(" ".join(texts))) - {"defined"})
 
 
 def _without_macros(names: Sequence[str], lines: Sequence[str]) -> list[str]:
@@ -107,7 +106,7 @@ def _label(suggestion: Suggestion) -> str:
 
 
 def _test(tag: str, function_tag: str, request: Binding, suggestion: Suggestion) -> list[str]:
-    """Declare a twin of the suggestion in its namespace, and ask whether the bound function's parameters fit that."""
+    """Declare a twin, a function with the suggestion's parameter types, and test it against the bound function."""
     name, bracket, arguments = request.name.partition("<")
     types = [parameter.type or f"KjAny{index}" for index, parameter in enumerate(suggestion.parameters)]
     deduced = [f"class KjAny{index}" for index, parameter in enumerate(suggestion.parameters) if not parameter.type]
@@ -125,7 +124,7 @@ def _test(tag: str, function_tag: str, request: Binding, suggestion: Suggestion)
         f"KILNJIT_TEST({tag}, {function_type}, {is_same_function}, "
         f"::{'::'.join((*suggestion.scope, twin))}<{twin_arguments}>)",
     ]
-    # Only a kernel's parameter may have this qualifier, and a macro may hide it.
+    # A macro in a type may expand to __grid_constant__, which is an error outside a kernel.
     if any(word.isupper() and len(word) > 1 for type in types for word in identifiers(type)):
         return _without_macros(["__grid_constant__"], ["#define __grid_constant__", *lines, "#undef __grid_constant__"])
     return lines
@@ -170,7 +169,7 @@ def read(binary: Elf, symbols: Mapping[str, ElfSymbol]) -> dict[str, list[Confir
 
 
 def _with_pack_expanded(declaration: Confirmed) -> Confirmed:
-    """Replace a last parameter that is a pack by as many unnamed ones as it has."""
+    """Expand a trailing parameter pack into unnamed parameters."""
     count = len(declaration.array_sizes) - len(declaration.names) + 1
     if not declaration.types[-1].endswith("...") or count == 1:
         return declaration
@@ -202,7 +201,7 @@ def array_sizes(confirmed: Sequence[Confirmed], count: int) -> list[int]:
 
 
 def default_text(confirmed: Sequence[Confirmed], position: int) -> str:
-    """Return a parameter's default, or "" if it has none or if declarations that #if chooses between disagree."""
+    """Return a parameter's default, or "" if it has none, or if declarations in different #if branches disagree."""
     confirmed = [item for item in confirmed if item.template_parameters] or confirmed  # Specialisations have none.
     texts = {item.defaults[position] for item in confirmed} - {""}
     definitions = {item.defaults[position] for item in confirmed if item.is_definition}
@@ -210,7 +209,7 @@ def default_text(confirmed: Sequence[Confirmed], position: int) -> str:
 
 
 def declared(confirmed: Sequence[Confirmed], count: int) -> Declared:
-    """Return what a proposal from the scan can be compared with."""
+    """Return the template parameters and defaults that the confirmed declarations agree on, to check a scan with."""
     parameter_lists = [templates.parameters(item.template_parameters) for item in confirmed]
     definitions = [templates.parameters(item.template_parameters) for item in _definitions_if_any(confirmed)]
     # An explicit specialisation has no template parameters of its own.

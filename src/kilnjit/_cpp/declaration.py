@@ -5,9 +5,12 @@ A head is the part of a declaration that comes before its body or its semicolon.
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Set
 from typing import NamedTuple
+
+from kilnjit._cpp.tokens import find_closing, find_separator, top_level
 
 # These words are followed by parentheses, but do not name a function.
 _OPERATORS_AND_ATTRIBUTES = frozenset(
@@ -42,7 +45,7 @@ class Declaration(NamedTuple):
     scope: tuple[str, ...]
     parameters: tuple[DeclaredParameter, ...]
     result: str
-    # The execution space is "kernel", "device" or "host". A "?" follows if only a macro's name suggests it.
+    # Where it runs: "kernel", "device" or "host". It ends in "?" if that is a guess from a macro's name.
     space: str
     template: bool
     defined: bool
@@ -51,12 +54,12 @@ class Declaration(NamedTuple):
     conditions: tuple[str, ...]  # These are the #if, #elif and #else lines that lead to the declaration.
     certain: bool  # Only include guards enclose the declaration, so no #if can leave it out.
     has_directive: bool  # There is a directive among the parameters, which may change their number.
-    is_anonymous: bool = False  # An anonymous namespace encloses it, so its name may lead to another function.
-    span: tuple[int, int] = (0, 0)  # The head starts and ends at these offsets in the result of `scan.code_of`.
+    is_anonymous: bool = False  # It is in an anonymous namespace, so its name may find another function.
+    span: tuple[int, int] = (0, 0)  # The offsets of the head in `tokens.code_of(source)`.
 
     @property
     def has_plain_result(self) -> bool:
-        """Say whether the result has only known words. If not, one of them may be a macro that hides __global__."""
+        """Say whether the result type has only known words. An unknown one may be a macro for __global__."""
         return set(re.findall(r"\w+", self.result)) <= _PLAIN_RESULT_WORDS
 
     @property
@@ -119,7 +122,9 @@ class Head(NamedTuple):
         if "template" not in self.specifiers:
             return range(0)
         opening = self.specifiers.index("template") + 1
-        return range(opening + 1, _find_closing(self.specifiers, opening))
+        if self.specifiers[opening : opening + 1] != ["<"]:  # An explicit instantiation has no parameters.
+            return range(0)
+        return range(opening + 1, find_closing(self.specifiers, opening))
 
     def execution_space(self) -> str:
         """Return the value for `Declaration.space`."""
@@ -156,45 +161,17 @@ def split_head(tokens: list[str]) -> Head | None:
     # A head with no result type belongs to a macro that takes a body, or to a constructor or destructor.
     if not specifiers or specifiers[-1] in ("~", "::"):
         return None
-    if specifiers[0] == "struct" and tokens[-1] != ")":  # An example is `struct ALIGN(16) S`.
+    if specifiers[0] == "struct" and tokens[-1] != ")":  # As in `struct ALIGN(16) S`.
         return None
     name_parts = tokens[name_start:opening:2]  # The step skips each "::".
-    return Head(specifiers, name_parts, tokens[opening + 1 : _find_closing(tokens, opening)])
-
-
-def _find_closing(tokens: list[str], opening: int) -> int:
-    """Return the index of the token that closes the parenthesis or angle bracket at `opening`.
-
-    Angle brackets within parentheses do not count.
-    """
-    parentheses = 0
-    angles = 0
-    for index in range(opening, len(tokens)):
-        token = tokens[index]
-        if token == "(":
-            parentheses += 1
-        elif token == ")":
-            parentheses = max(parentheses - 1, 0)
-        elif token == "<" and not parentheses:
-            angles += 1
-        elif token == ">" and not parentheses:
-            angles -= 1
-        if not (parentheses or angles):
-            return index
-    return len(tokens)
+    return Head(specifiers, name_parts, tokens[opening + 1 : find_closing(tokens, opening)])
 
 
 def _without_template_arguments(tokens: list[str]) -> list[str]:
     """Remove the template arguments that come just before a parenthesis, so that `f<int>(x)` becomes `f(x)`."""
-    index = 0
-    while index < len(tokens):
-        if tokens[index] != "<":
-            index += 1
-            continue
-        end = _find_closing(tokens, index) + 1
-        if tokens[end : end + 1] == ["("]:
-            return tokens[:index] + tokens[end:]
-        index = end
+    for before, after in itertools.pairwise(top_level(tokens, 0, ["<"])):
+        if tokens[before] == "<" and tokens[after] == "(":
+            return tokens[:before] + tokens[after:]
     return tokens
 
 
@@ -205,19 +182,15 @@ def _find_parameter_list(tokens: list[str]) -> int | None:
     only if there is no other.
     """
     candidates = []
-    index = 0
-    while index < len(tokens) and tokens[index] not in ("=", ":", "->"):
-        if tokens[index] == "[[":  # An attribute such as [[nodiscard]] is skipped.
-            index = next((end for end in range(index, len(tokens)) if tokens[end] == "]"), len(tokens) - 1)
-        elif tokens[index] == "(" and index > 0:
+    for index in top_level(tokens, 0, ("(", "<", "[[")):
+        if tokens[index] == "=":  # A variable.
+            return None
+        if tokens[index] in (":", "->"):
+            break
+        if tokens[index] == "(" and index > 0:
             name = tokens[index - 1]
             if name.isidentifier() and name not in _NOT_FUNCTION_NAMES:
                 candidates.append(index)
-        if tokens[index] in ("(", "<"):
-            index = _find_closing(tokens, index)
-        index += 1
-    if index < len(tokens) and tokens[index] == "=":
-        return None
     not_macros = [opening for opening in candidates if not tokens[opening - 1].isupper()]
     return max(not_macros or candidates, default=None)
 
@@ -226,35 +199,19 @@ def _split_parameters(tokens: list[str]) -> list[tuple[range, range]]:
     """Return, for each parameter, the indices of the tokens that declare it and of those of its default value."""
     parameters: list[tuple[range, range]] = []
     start = 0
-    equals = None
-    depth = 0
-    for index, token in enumerate([*tokens, ","]):
-        is_last = index == len(tokens)
-        if token == "," and (depth == 0 or is_last):
-            if equals is not None:
-                parameters.append((range(start, equals), range(equals + 1, index)))
-            elif parameters and parameters[-1][1] and ">" in tokens[start:index]:
-                # The last comma was among the template arguments of a default value, as in `= f<1, 2>()`.
-                declared, default = parameters.pop()
-                parameters.append((declared, range(default.start, index)))
-            else:
-                parameters.append((range(start, index), range(0)))
-            start = index + 1
-            equals = None
-            depth = 0
-        elif token == "=" and depth == 0 and equals is None:
-            equals = index
-        elif token == "[[":
-            depth += 2
-        elif token in ("(", "{", "["):
-            depth += 1
-        elif token in (")", "}", "]"):
-            depth -= 1
-        # In a default value, < and > may be comparisons, so they do not count as brackets there.
-        elif token == "<" and equals is None:
-            depth += 1
-        elif token == ">" and equals is None and depth > 0:
-            depth -= 1
+    while start <= len(tokens):
+        end = find_separator(tokens, start, (",", "="))
+        if tokens[end : end + 1] == ["="]:
+            equals = end
+            end = find_separator(tokens, equals, [","], counts_angles=False)  # In a value, < may be a comparison.
+            parameters.append((range(start, equals), range(equals + 1, end)))
+        elif parameters and parameters[-1][1] and ">" in tokens[start:end]:
+            # The last comma was among the template arguments of a default value, as in `= f<1, 2>()`.
+            declared, default = parameters.pop()
+            parameters.append((declared, range(default.start, end)))
+        else:
+            parameters.append((range(start, end), range(0)))
+        start = end + 1
     return parameters
 
 
@@ -280,9 +237,9 @@ def _without_attributes(tokens: list[str]) -> list[str]:
     index = 0
     while index < len(tokens):
         if tokens[index] == "[[" and "]" in tokens[index:]:
-            index = tokens.index("]", index) + 2
+            index = find_closing(tokens, index) + 2  # `]]` is two tokens.
         elif tokens[index : index + 2] == ["__attribute__", "("] and not _TYPE_ATTRIBUTES.intersection(tokens):
-            index = _find_closing(tokens, index + 1) + 1
+            index = find_closing(tokens, index + 1) + 1
         else:
             kept.append(tokens[index])
             index += 1
@@ -290,14 +247,14 @@ def _without_attributes(tokens: list[str]) -> list[str]:
 
 
 def _name_position(tokens: list[str]) -> int:
-    """Return the index that a parameter's name has among its tokens, if it has a name at all."""
+    """Return the index of the token that is the parameter's name, if any token is."""
     suffixes = (index for index, token in enumerate(tokens) if token in ("[", "__attribute__"))
     last = next(suffixes, len(tokens)) - 1
     if "(" not in tokens[1:last]:
         return last
     # In float (*rows)[4] and in int (*f)(), the name is within the parentheses.
     opening = tokens.index("(", 1)
-    closing = _find_closing(tokens, opening)
+    closing = find_closing(tokens, opening)
     is_declarator = tokens[opening + 1] in ("*", "&") and tokens[closing + 1 : closing + 2] in (["("], ["["])
     if is_declarator and "<" not in tokens[:opening] and tokens[opening - 1] not in _OPERATORS_AND_ATTRIBUTES:
         return closing - 1

@@ -1,7 +1,7 @@
-"""Finds the text of default arguments, and judges whether it means the same after the source.
+"""Finds the text of default arguments, and decides whether it still means the same after the source.
 
-C++ cannot name a default, so `confirmation.py` repeats its text in the glue. A default whose meaning could change there
-is left unapplied, and the caller must then pass that argument.
+C++ has no way to refer to a default argument, so `confirmation.py` repeats its text in the glue. If its meaning could
+change there, the default is not used, and the caller must pass the argument.
 """
 
 from __future__ import annotations
@@ -9,11 +9,14 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kilnjit._cpp import scan, templates
 from kilnjit._cpp.declaration import Declaration, split_head
-from kilnjit._cpp.macros import Macros, identifiers
+from kilnjit._cpp.tokens import code_of, identifiers, without_directives
+
+if TYPE_CHECKING:  # An operator's warm start needs only `written_in`.
+    from kilnjit._cpp.macros import Macros
 
 _DEPENDS_ON_ITS_PLACE = frozenset(
     "__LINE__ __FILE__ __COUNTER__ __builtin_LINE __builtin_FILE __builtin_FUNCTION source_location".split()
@@ -21,7 +24,7 @@ _DEPENDS_ON_ITS_PLACE = frozenset(
 _KEYWORDS = frozenset(
     "true false nullptr NULL sizeof const static_cast bool char short int long signed unsigned float double".split()
 )
-# Each matches a declaration of the name that is put in place of the %(name)s.
+# The ways to declare a name, other than as a function.
 _OTHER_DECLARATIONS = (
     r"(?<=[\w>*&}])[\s*&]+%(name)s\s*(?:[={;\[(,]|:(?!:))",  # A variable, a type, an alias or a namespace.
     r",[\s*&]*%(name)s\s*(?:=(?!=)|[;\[])",  # A variable after the first of its declaration.
@@ -45,14 +48,14 @@ def written_in(source: bytes, declaration: Declaration) -> tuple[str, ...]:
     nothing = ("",) * len(declaration.parameters)
     if declaration.has_directive or not any(parameter.has_default for parameter in declaration.parameters):
         return nothing
-    tokens = scan.Tokens(source, declaration)
+    tokens = scan.HeadTokens(source, declaration)
     head = split_head(tokens.words)
     return tuple(map(tokens.text, head.default_tokens())) if head else nothing
 
 
 def may_name_parameter(default: str, position: int, declaration: Declaration, macros: Macros) -> bool:
     """Say whether a default may name a parameter, as `sizeof(a)` can. No parameter is in scope after the source."""
-    code = scan.code_of(default.encode(errors="surrogateescape"))
+    code = code_of(default.encode(errors="surrogateescape"))
     words = identifiers(code)
     in_macros = macros.expansion_words(macros.used_by(words))
     unqualified = identifiers(_MEMBER.sub(" ", code)) | in_macros
@@ -61,10 +64,10 @@ def may_name_parameter(default: str, position: int, declaration: Declaration, ma
 
 
 def may_change_meaning(default: str, place: Place, texts: Sequence[bytes], macros: Macros) -> bool:
-    """Say whether a default's text could mean something else after the source. `texts` may declare its names."""
-    code = scan.code_of(default.encode(errors="surrogateescape"))
+    """Say whether a default could mean something else after the source. `texts` are the files to search."""
+    code = code_of(default.encode(errors="surrogateescape"))
     own_names = {parameter.name for parameter in templates.parameters(place.template_parameters)}
-    written = {word for word in identifiers(code) if word not in own_names} - _KEYWORDS
+    written = {word for word in identifiers(code) - _KEYWORDS if word not in own_names}
     if not written:
         return False
     words = macros.expansion_words(written) - _KEYWORDS
@@ -73,15 +76,15 @@ def may_change_meaning(default: str, place: Place, texts: Sequence[bytes], macro
     texts = list(dict.fromkeys([place.text, *texts]))
     for name in words:
         with_name = [text for text in texts if name.encode() in text]
-        # A macro from another file may have been defined later, if the name also stands for something else.
+        # If the name is both declared and a macro in another file, the order of the two is unknown.
         is_other_files_macro = any(directive.text != place.text for directive in macros.directives(name))
         if is_other_files_macro and any(_declarations_of(name, text, with_others=True) for text in with_name):
             return True
         # A later variable or type can hide an outer one only for an unqualified name in a namespace.
         can_be_hidden = bool(place.declaration.scope) and not re.search(rf"::\s*{name}\b", code)
-        if _may_be_declared_later(name, place, with_name, can_be_hidden) or _later_macro_may_declare(
-            name, place, macros
-        ):
+        if _may_be_declared_later(name, place, with_name, can_be_hidden):
+            return True
+        if _later_macro_may_declare(name, place, macros):
             return True
     return False
 
@@ -106,7 +109,7 @@ def _later_macro_may_declare(name: str, place: Place, macros: Macros) -> bool:
 
 
 def _words_outside_functions(text: bytes, start: int) -> set[str]:
-    """Return the words from `start` on that are in no function, and those of the functions' results and names."""
+    """Return the words after `start`, leaving out the parameters and bodies of functions."""
     heads = [f"{item.result} {item.name}" for item in scan.declarations(text) if item.span[0] >= start]
     return identifiers(" ".join([_outside_functions(text)[start:], *heads]))
 
@@ -114,11 +117,14 @@ def _words_outside_functions(text: bytes, start: int) -> set[str]:
 @functools.lru_cache(maxsize=4)
 def _outside_functions(text: bytes) -> str:
     """Return the code with its functions and directives blanked out."""
-    return re.sub(r"(?m)^[ \t]*#.*", lambda line: " " * len(line[0]), scan.without_function_bodies(text))
+    return without_directives(scan.without_function_bodies(text))
 
 
 def _declarations_of(name: str, text: bytes, with_others: bool) -> list[tuple[int, object]]:
-    """Return the offset and an identity of each function of this name, and perhaps of each variable and type."""
+    """Return the offset and a key for each function of this name, and with `with_others` for variables and types.
+
+    Declarations of the same thing have equal keys. Only a function's key is a string.
+    """
     functions = [item for item in scan.declarations(text) if item.name.rpartition("::")[2] == name]
     found: list[tuple[int, object]] = [(item.span[0], f"{item.name}({item.types})") for item in functions]
     patterns = [_USING % name]

@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kilnjit._cpp import glue_c, scan
+from kilnjit._cpp import glue_c, scan, tokens
 from kilnjit._cpp.declaration import Declaration
 from kilnjit._cpp.glue_text import BINDING, END, in_namespace, literal, under_conditions
 from kilnjit._model import template_args
@@ -35,8 +35,7 @@ class Binding(NamedTuple):
 
     @property
     def word(self) -> str:
-        """Return "f" for "ns::f<float>"."""
-        return self.name.partition("<")[0].rpartition("::")[2]
+        return tokens.base_name(self.name)
 
     @property
     def conditions(self) -> tuple[str, ...]:
@@ -45,7 +44,7 @@ class Binding(NamedTuple):
 
 
 def _belongs_in_binary(declaration: Declaration, source: Source, kernels: bool) -> bool:
-    """Say whether the function is of the kind that is being bound, which is either kernels or host functions."""
+    """Say whether a binary of kernels, or else of host functions, should have this function."""
     return is_host(source.lang) or declaration.space.startswith("kernel" if kernels else "host")
 
 

@@ -1,6 +1,7 @@
 """Generates the glue for C, whose macros are in include/kilnjit/detail/bind_c.h.
 
-C cannot take a function's type apart. So the glue repeats the scanned parameter types, and the compiler confirms them.
+C cannot extract the parameter types from a function's type. So the glue repeats the scanned types, and the compiler
+confirms them.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from collections.abc import Collection, Sequence
 
 from kilnjit._cpp.declaration import Declaration, DeclaredParameter
 from kilnjit._cpp.glue_text import literal, optional_part
-from kilnjit._cpp.macros import identifiers
+from kilnjit._cpp.tokens import identifiers
 
 _FIRST_BOUND = r"^([^\[(]*)\[([^\]]*)\]"  # In "float[n][4]", this captures "float" and "n".
 _BOUND_QUALIFIERS = r"\b(static|const|volatile|restrict|__restrict|__restrict__)\b|^\s*\*\s*$"
@@ -45,7 +46,7 @@ def bind(tag: str, name: str, declaration: Declaration | None) -> list[str]:
     return [
         *typedefs,
         *flat_typedefs,
-        # If the compiler has a built-in function of the same name, it would call that one, unless a pointer is used.
+        # Call through a pointer if the compiler has a built-in of this name, which a direct call would reach instead.
         f"#if KILNJIT_HAS_BUILTIN(__builtin_{name})",
         f"static __typeof__({name})* volatile kilnjit_callee_{tag} = {name};",
         "#else",
@@ -83,7 +84,7 @@ def measurements(tag: str, declaration: Declaration | None, failed: Collection[s
 
 
 def test(tag: str, function_tag: str, name: str, parameters: Sequence[DeclaredParameter]) -> list[str]:
-    """Return the glue that gives the verdict on a suggestion. See `confirmation.py`."""
+    """Return the glue that tests whether a suggested declaration is the function's. See `confirmation.py`."""
     lines = []
     types = []
     sizes = []

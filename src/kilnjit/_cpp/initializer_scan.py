@@ -1,25 +1,26 @@
-"""Looks in the source for initialisers that use other fields.
+"""Scans the source for field initialisers that use other fields.
 
-What it finds can only make a field required. `initializers.py` has the compiler show which fields may be left out.
+The scan can make a field required, but never optional. Only the compiler's probes in `initializers.py` can do that.
 """
 
 from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 
-from kilnjit._cpp import scan
+from kilnjit._cpp import scan, tokens
 from kilnjit._cpp.macros import Macros
 from kilnjit._cpp.user_code import UserCode
 from kilnjit._model.layout import Layout
 
-# This matches the head of a class, up to its brace. A name is put in place of the %s.
+# The head of the class named %s, up to its brace.
 _CLASS_HEAD = r"\b(?:struct|class|union)\b[^;{}]{0,200}?\b%s\b[^;{}()]*\{"
 # This captures a field's name, and all that follows its declaration.
 _INITIALIZED_FIELD = r"(?<=[\w>*&,}])[\s*&]*\b(\w+)\s*(?:\[[^\]]*\]\s*)*(?::\s*\w+\s*)?(?=((?:=(?!=)|\{)[^;]{0,2000}))"
-_NEXT_DECLARATOR = r",[\s*&]*[A-Za-z_]\w*\s*(?:[=\[{:]|,|$)"  # This matches ", b =" in "int a = 1, b = 2".
+_DECLARATOR = r"[\s*&]*[A-Za-z_]\w*\s*(?:[=\[{:]|$)"  # Matches "b =" in "int a = 1, b = 2".
 _DEFAULT_CONSTRUCTOR = r"\(\s*\)\s*(?:noexcept\s*)?:([^;]*?[)}])\s*\{"  # This captures its list of initialisers.
 _IN_CONSTRUCTOR = r"\b(\w+)\s*(?=([({][^;]{0,2000}))"
 # This matches a member function up to its body, and captures its name.
@@ -31,23 +32,23 @@ class InitializerScan:
     def __init__(self, user_code: UserCode) -> None:
         self._texts = list(user_code.read())
         self._macros = Macros(self._texts)
-        self._code_of = functools.cache(scan.code_of)
+        self._code_of = functools.cache(tokens.code_of)
 
     def body_of(self, struct: Layout) -> str:
         """Return the bodies of the classes of this name in the user's files, and those of their bases."""
-        name = struct.type.text.partition("<")[0].rpartition("::")[2]
+        name = tokens.base_name(struct.type.text)
         return " ".join(self._class_bodies(name, set()))
 
     def uses_other_fields(self, struct: Layout, body: str) -> dict[str, bool]:
-        """Say, for each field that seems to have an initialiser, whether that names a member of the struct."""
+        """Map each field that seems to have an initialiser to whether the initialiser names another member."""
         functions = _MEMBER_FUNCTION.findall(body)
         members = {"this", *functions, *(str(field.name) for field in struct.members)}
         texts = collections.defaultdict(list)
         for name, text in re.findall(_INITIALIZED_FIELD, _without_functions(body)):
-            texts[name].append(_before(_NEXT_DECLARATOR, text))
+            texts[name].append(_without_later_declarators(text))
         for initializers in re.findall(_DEFAULT_CONSTRUCTOR, body):
             for name, text in re.findall(_IN_CONSTRUCTOR, initializers):
-                texts[name].append(_before(",", text))
+                texts[name].append(tokens.split(text)[0])
         names = {field: re.findall(_UNQUALIFIED_NAME, " ".join(own)) for field, own in texts.items()}
         return {field: not members.isdisjoint(self._macros.expansion_words(used)) for field, used in names.items()}
 
@@ -57,7 +58,7 @@ class InitializerScan:
         seen.add(name)
         for code in [self._code_of(text) for text in self._texts if name.encode() in text]:
             for head in re.finditer(_CLASS_HEAD % re.escape(name), code):
-                yield code[head.end() : scan.closing_brace(code, head.end())]
+                yield code[head.end() : scan.end_of_block(code, head.end() - 1)]
                 bases = re.split(r"(?<!:):(?!:)", head[0], maxsplit=1)[1:]
                 for base in re.findall(r"\w+", "".join(bases)):
                     yield from self._class_bodies(base, seen)
@@ -68,14 +69,10 @@ def _without_functions(body: str) -> str:
     position = 0
     while function := _MEMBER_FUNCTION.search(body, position):
         parts.append(body[position : function.start()])
-        position = scan.closing_brace(body, function.end()) + 1
+        position = scan.end_of_block(body, function.end() - 1) + 1
     return ";".join([*parts, body[position:]])
 
 
-def _before(separator: str, text: str) -> str:
-    """Cut an initialiser off at the first separator that is outside brackets."""
-    for match in re.finditer(separator, text):
-        before = text[: match.start()]
-        if sum(map(before.count, "({[<")) == sum(map(before.count, ")}]>")):
-            return before
-    return text
+def _without_later_declarators(initializer: str) -> str:
+    first, *rest = tokens.split(initializer)
+    return ",".join([first, *itertools.takewhile(lambda item: not re.match(_DECLARATOR, item), rest)])

@@ -1,6 +1,6 @@
 """Finds the #define and #undef lines of the user's files.
 
-The glue repeats text after the end of a source. These lines show whether the text could mean something else there.
+The glue repeats parts of declarations after the end of a source, where macros may have changed their meaning.
 """
 
 from __future__ import annotations
@@ -11,21 +11,15 @@ import re
 from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
-from kilnjit._cpp import scan
+from kilnjit._cpp.tokens import DIRECTIVE, code_of, identifiers
 
 _NAMED_IN_DIRECTIVE = re.compile(rb"#[ \t]*(?:define|undef)[ \t]+(\w+)")
-_DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(define|undef)[ \t]+(\w+)(.*)", re.M)
-_IDENTIFIER = re.compile(r"\b[^\W\d]\w*")
 
 
 class Directive(NamedTuple):
     text: bytes  # The file that has the line.
-    offset: int  # Its place in `scan.code_of(text)`.
+    offset: int  # Its place in `code_of(text)`.
     body: str | None  # None for an #undef.
-
-
-def identifiers(code: str) -> set[str]:
-    return set(_IDENTIFIER.findall(code))
 
 
 class Macros:
@@ -50,18 +44,19 @@ class Macros:
         return used
 
     def expansion_words(self, words: Iterable[str]) -> set[str]:
-        """Return these words, and all that their expansion may have."""
+        """Return these words, and every word that may appear in their expansion."""
         words = set(words)
-        bodies = [directive.body or "" for name in self.used_by(words) for directive in self.directives(name)]
-        return words | identifiers(" ".join(bodies))
+        return words | identifiers(self._bodies(words))
+
+    def _bodies(self, words: Iterable[str]) -> str:
+        return " ".join(directive.body or "" for name in self.used_by(words) for directive in self.directives(name))
 
     def may_paste(self, word: str, words: Set[str]) -> bool:
-        """Say whether the macros among these words could make `word` by joining tokens."""
-        bodies = [directive.body or "" for name in self.used_by(words) for directive in self.directives(name)]
-        if not any("##" in body for body in bodies):
+        """Say whether the macros among these words could form `word` with ##."""
+        if "##" not in self._bodies(words):
             return False
         pieces = self.expansion_words(words)
-        ends = {0}  # The word's beginnings of these lengths can be made of pieces and numbers.
+        ends = {0}  # The lengths of the word's prefixes that can be pasted from pieces and numbers.
         for end in range(1, len(word) + 1):
             parts = {word[start:end] for start in ends} - {word}
             if any(part in pieces or part[0].isdigit() for part in parts):
@@ -69,7 +64,7 @@ class Macros:
         return len(word) in ends
 
     def may_change(self, words: Iterable[str], text: bytes, offset: int) -> bool:
-        """Say whether words that are valid at this place may expand to something else after the source."""
+        """Say whether words at this offset of `text` may expand differently after the source."""
         for name in self.used_by(words):
             directives = self.directives(name)
             if any(item.body is None or (item.text == text and item.offset > offset) for item in directives):
@@ -79,7 +74,7 @@ class Macros:
         return False
 
     def are_settled(self, words: Iterable[str], text: bytes, offset: int) -> bool:
-        """Say whether every directive about these words is known to come before this place."""
+        """Say whether every #define and #undef that affects these words precedes this offset of `text`."""
         directives = [item for name in self.used_by(words) for item in self.directives(name)]
         return all(item.text == text and item.offset < offset for item in directives)
 
@@ -87,6 +82,7 @@ class Macros:
 @functools.lru_cache(maxsize=32)
 def _directives_in(text: bytes) -> dict[str, list[Directive]]:
     found = collections.defaultdict(list)
-    for match in _DIRECTIVE.finditer(scan.code_of(text)):
-        found[match[2]].append(Directive(text, match.start(), match[3].strip() if match[1] == "define" else None))
+    for line in re.finditer(DIRECTIVE, code_of(text)):
+        if line[1] in ("define", "undef") and (macro := re.match(r"[ \t]+(\w+)(.*)", line[2])):
+            found[macro[1]].append(Directive(text, line.start(), macro[2].strip() if line[1] == "define" else None))
     return dict(found)

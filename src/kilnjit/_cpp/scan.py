@@ -13,22 +13,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kilnjit._cpp.declaration import Declaration, DeclaredParameter, split_head
+from kilnjit._cpp.tokens import COMMENT_OR_LITERAL, DEFINE, TOKEN, emptied_literals, find_closing
+from kilnjit._cpp.tokens import code_of as code_of
 
-# This matches comments and literals. A comment or string that is never closed ends with the text or the line.
-# Otherwise each such opening would start another search to the end of the text.
-NOISE = re.compile(
-    r"//[^\n]*"  # This matches a line comment.
-    r"|/\*.*?(?:\*/|\Z)"  # This matches a block comment.
-    r'|\b(?:u8|[uUL])?R"([^()\s]{0,16})\(.*?(?:\)\1"|\Z)'  # This matches a raw string.
-    r'|"(?:\\.|[^"\\\n])*"?'  # This matches an ordinary string.
-    r"|\b\d[\w']*"  # This matches a number, so that the quote in 1'000 does not start a character literal.
-    r"|'(?:\\.|[^'\\\n]){1,10}'",  # This matches a character literal.
-    re.S,
-)
-# A whole directive counts as one token.
-_TOKEN = re.compile(r"^[ \t]*#[^\n]*|\w+|::|->|\.\.\.|&&|\[\[|\S", re.M)
+NOISE = COMMENT_OR_LITERAL
 _DIRECTIVE_OR_BRACE = re.compile(r"^[ \t]*#[^\n]*|[{}]", re.M)
-_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)", re.M)
 _NEXT_DEFINE = re.compile(r"\s*#[ \t]*define[ \t]+(\w+)")
 _IF_NOT_DEFINED = r"#if(?:ndef | ?! ?defined\W+)(\w+)\W*"  # This matches "#ifndef A" and "#if !defined(A)".
 # In a macro's body, a name that follows a type and comes before a parenthesis may be that of a function.
@@ -38,9 +27,10 @@ _STATIC_OR_INLINE = r"\b(?:static|inline)\s([^;=(){}\[]*)(.?)"
 # In "auto p = (void*)(&ns::f<float, 4>);", this captures "ns::f<float, 4>".
 _ADDRESS_OF_TEMPLATE = r"[(=,]\s*&\s*((?:::)?\w+(?:::\w+)*\s*<[^;{}]{0,8000}?>)\s*\)*\s*;"
 _MAX_CONDITIONS = 256  # A function under more #if and #elif lines than this is bound only when it is asked for.
+# These replace a condition that the glue cannot repeat after the source.
 _GUESSED_TRUE = "#if 1 == 1"
 _GUESSED_FALSE = "#if 1 == 0"
-_ANONYMOUS = ""  # An anonymous namespace has this name while it is open.
+_ANONYMOUS = ""  # The name of an anonymous namespace in `_Scanner.blocks`.
 
 
 class Outline(NamedTuple):
@@ -63,7 +53,7 @@ def declarations(source: bytes) -> tuple[Declaration, ...]:
 
 
 def has_guessed_condition(declaration: Declaration) -> bool:
-    """Say whether one of a declaration's conditions stands in for one that the glue cannot repeat."""
+    """Say whether the declaration is under an #if that the glue cannot repeat."""
     return any(line in (_GUESSED_TRUE, _GUESSED_FALSE) for line in declaration.conditions)
 
 
@@ -71,7 +61,7 @@ def template_parameters(source: bytes, declaration: Declaration) -> str:
     """Return the text between the angle brackets that follow `template`."""
     if not declaration.template:
         return ""
-    tokens = Tokens(source, declaration)
+    tokens = HeadTokens(source, declaration)
     head = split_head(tokens.words)
     return tokens.text(head.template_tokens()) if head else ""
 
@@ -87,14 +77,9 @@ def has_state(source: bytes) -> bool:
 
 
 def instantiations(source: bytes) -> list[str]:
-    """Return the template instances whose address is taken. Generated units do that to have one kernel emitted."""
+    """Return the template instances whose address is taken, which is how generated sources instantiate a kernel."""
     found = re.findall(_ADDRESS_OF_TEMPLATE, code_of(source))
     return list(dict.fromkeys(" ".join(text.split()) for text in found))
-
-
-def code_of(source: bytes) -> str:
-    """Return the source without its comments and the contents of its strings."""
-    return NOISE.sub(_replace_noise, _lines_of(source))
 
 
 @functools.lru_cache(maxsize=4)
@@ -105,29 +90,25 @@ def without_function_bodies(source: bytes) -> str:
     position = 0
     for item in declarations(source):
         start, end = item.span
-        end = closing_brace(code, end + 1) if item.defined else end
+        end = end_of_block(code, end) if item.defined else end
         if start >= position:
             parts += [code[position:start], " " * (end - start)]
             position = end
     return "".join(parts) + code[position:]
 
 
-def closing_brace(code: str, start: int) -> int:
-    """Return the offset of the brace that closes the one just before `start`, or `start` if there is none."""
-    depth = 1
-    for brace in re.compile(r"[{}]").finditer(code, start):
-        depth += 1 if brace[0] == "{" else -1
-        if depth == 0:
-            return brace.start()
-    return start
+def end_of_block(code: str, opening: int) -> int:
+    """Return the offset of a block's closing brace. #if branches may leave it unclosed, and it then counts as empty."""
+    closing = find_closing(code, opening)
+    return closing if closing < len(code) else opening + 1
 
 
-class Tokens:
+class HeadTokens:
     """The tokens of one declaration's head, with the text that they came from."""
 
     def __init__(self, source: bytes, declaration: Declaration) -> None:
         self._code, self._literals = _code_and_literals(source)
-        matches = _TOKEN.finditer(self._code, *declaration.span)
+        matches = TOKEN.finditer(self._code, *declaration.span)
         self._matches = [match for match in matches if not match[0].lstrip().startswith("#")]
         self.words = [match[0] for match in self._matches]
 
@@ -143,23 +124,7 @@ class Tokens:
 
 @functools.lru_cache(maxsize=4)
 def _code_and_literals(source: bytes) -> tuple[str, list[str]]:
-    """Return `code_of(source)`, and the literal that each "" in it stands for."""
-    literals = [match[0] for match in NOISE.finditer(_lines_of(source)) if _replace_noise(match) == '""']
-    return code_of(source), literals
-
-
-def _lines_of(source: bytes) -> str:
-    """Return the text with plain line ends, and with continued lines joined."""
-    text = source.decode("utf-8-sig", errors="surrogateescape").replace("\r\n", "\n").replace("\r", "\n")
-    return text.replace("\\\n", "")
-
-
-def _replace_noise(match: re.Match[str]) -> str:
-    """Return a space for a comment, and "" for a string or for a character literal that could be taken for code."""
-    text = match[0]
-    if text[0].isdigit() or (text[0] == "'" and text[1] not in "{}()#;," and '"' not in text):
-        return text
-    return " " if text[0] == "/" else '""'
+    return code_of(source), emptied_literals(source)
 
 
 @dataclass
@@ -176,13 +141,13 @@ class _Scanner:
     def __init__(self, code: str) -> None:
         self.code = code
         self.position = 0
-        self.blocks: list[list[str]] = []  # For each open brace, this has the names that it adds to the scope.
+        self.blocks: list[list[str]] = []  # The namespaces that each open brace enters.
         # The first item stands for the whole file.
         self.open_ifs = [_OpenIf([], is_dead=False, is_certain=True, line_count=0)]
         self.macros: set[str] = set()
         self.unparsed_names: set[str] = set()
         self.includes_in_scope = False
-        for name, body in _DEFINE.findall(code):
+        for name, body in re.findall(DEFINE, code):
             self.macros.add(name)
             self.unparsed_names.update(_DECLARED_IN_MACRO.findall(body))
         self.namespaces: set[str] = set()
@@ -198,7 +163,7 @@ class _Scanner:
         has_parenthesis = False
         has_directive = False
         has_two_heads = False
-        while match := _TOKEN.search(self.code, self.position):
+        while match := TOKEN.search(self.code, self.position):
             token = match[0].strip()
             self.position = match.end()
             if token[0] == "#":
@@ -248,7 +213,7 @@ class _Scanner:
             self.blocks.append([token for token in head[keyword + 1 :] if token != "::"] or [_ANONYMOUS])
 
     def note_unparsed_names(self, head: list[str], found: Declaration | None) -> None:
-        if found:  # The result may start with a call of a macro that needs no semicolon.
+        if found:  # The result type may really start with a macro call that has no semicolon.
             self.unparsed_names.update(re.findall(r"\w+", found.result))
         elif "=" not in head and head[:1] != ["template"]:
             self.unparsed_names.update(head)
@@ -260,8 +225,8 @@ class _Scanner:
             tested = re.fullmatch(_IF_NOT_DEFINED, line)
             following = _NEXT_DEFINE.match(self.code, self.position)
             is_guard = bool(tested and following and following[1] == tested[1])
-            # The glue repeats the condition after the source, where a macro such as an include guard is already
-            # defined. It cannot repeat a condition with a string either, because the string has been emptied.
+            # The glue repeats each condition after the source. That fails for a macro that the source has defined by
+            # then, such as an include guard, and for a string, which `code_of` has emptied.
             if '"' in line or (tested and tested[1] in self.macros):
                 line = "#if 1" if is_guard else _GUESSED_TRUE
             self.open_branch([line], is_guard)

@@ -1,10 +1,10 @@
-"""Suggests the declarations that may be a requested function's. `confirmation.py` has the compiler test each of them.
+"""Finds the declarations that may belong to a requested function. `confirmation.py` has the compiler test them.
 
-The compiler's test shows that a declaration has the function's scope, name and types. It cannot show that the
-declaration was compiled where the scan saw it. That follows in one of two ways:
+The test proves that a declaration has the function's scope, name and types. It cannot prove that the compiler read that
+very declaration: an #if may have skipped it. So a declaration is suggested only in one of two cases:
 
-- The declaration is sure: no #if can leave it out, and nothing can put it in another scope.
-- No declaration of the name can be hidden from the scan. One of the suggestions is then the real one, so what they all
+- It is *sure*: no #if can skip it, and no macro or #include can move it to another scope.
+- The scan cannot have missed a declaration of that name. One of the suggestions is then the real one, so whatever they
   agree on is right.
 """
 
@@ -16,16 +16,17 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kilnjit._cpp import defaults, scan, templates
+from kilnjit._cpp import defaults, scan, templates, tokens
 from kilnjit._cpp.declaration import Declaration, DeclaredParameter
 from kilnjit._cpp.glue import Binding
-from kilnjit._cpp.macros import Macros, identifiers
+from kilnjit._cpp.macros import Macros
+from kilnjit._cpp.tokens import identifiers
 
 _BOUND = r"\[([^\[\]]+)\]"
 
 
 class Suggestion(NamedTuple):
-    """A declaration, as far as it can be repeated after the source."""
+    """The parts of a declaration that the glue can repeat after the source."""
 
     name: str
     scope: tuple[str, ...]  # The namespaces in which its text is repeated.
@@ -41,7 +42,7 @@ class Suggestion(NamedTuple):
     is_preprocessed: bool
 
 
-class _Found(NamedTuple):
+class _Located(NamedTuple):
     text: bytes
     declaration: Declaration
 
@@ -50,7 +51,7 @@ class Search:
     """Finds suggestions in some of the user's files."""
 
     def __init__(self, texts: Sequence[bytes], nearest: Sequence[bytes], is_preprocessed: bool = False) -> None:
-        """`nearest` are the few files in which the names that a default argument uses are looked for."""
+        """`nearest` are the few files that are searched for the names in a default argument."""
         self._texts = list(dict.fromkeys(texts))
         self._nearest = nearest
         self._is_preprocessed = is_preprocessed
@@ -68,11 +69,11 @@ class Search:
     def _search(self, name: str, is_variant: bool, overload: str | None) -> list[Suggestion]:
         word = name.rpartition("::")[2]
         texts = [text for text in self._texts if word.encode() in text and word in _words_of(text)]
-        found = [_Found(text, item) for text in texts for item in _declarations_by_word(text).get(word, ())]
+        found = [_Located(text, item) for text in texts for item in _declarations_by_word(text).get(word, ())]
         found = [each for each in found if each.declaration.template == is_variant]
         includes_in_scope = any(scan.outline(text).includes_in_scope for text in (*self._texts[:1], *texts))
         sure = {each for each in found if self._is_sure(each, includes_in_scope)}
-        # A qualified name leads into an anonymous namespace only if nothing outside that has it.
+        # Look-up enters an anonymous namespace only if it finds nothing outside.
         exact = [each for each in found if each.declaration.name == name and not each.declaration.is_anonymous]
         if sure.intersection(exact):
             found = exact
@@ -82,14 +83,14 @@ class Search:
         if not sure.issuperset(found) and self._may_be_hidden(word, texts):
             found = [each for each in found if each in sure]
         suggestions = [self._suggestion(each, each in sure, is_only_overload=overload is None) for each in found]
-        # A function need not have a prototype, so one that an #if may leave out proves nothing beside a definition.
+        # If there is a definition, drop the prototypes that an #if may have skipped. Perhaps none was compiled.
         pairs = list(zip(found, suggestions, strict=True))
         kept = [item for each, item in pairs if item.is_definition or self._conditions(each) is not None]
         if len(kept) < len(suggestions) and any(item.is_definition for item in kept):
             suggestions = [item._replace(is_whole=False) for item in kept]
         return [_with_template_defaults(item, suggestions) for item in suggestions]
 
-    def _is_sure(self, found: _Found, includes_in_scope: bool) -> bool:
+    def _is_sure(self, found: _Located, includes_in_scope: bool) -> bool:
         if self._is_preprocessed:
             return True
         if not found.declaration.certain or found.declaration.is_anonymous:
@@ -110,7 +111,7 @@ class Search:
             return True
         return any(self._macros.may_paste(word, _words_of(text)) for text in self._nearest)
 
-    def _conditions(self, found: _Found) -> tuple[str, ...] | None:
+    def _conditions(self, found: _Located) -> tuple[str, ...] | None:
         """Return the #if lines that lead to a declaration, or None if they may have another value after the source."""
         text, declaration = found
         if declaration.certain:
@@ -120,7 +121,7 @@ class Search:
             return None
         return declaration.conditions
 
-    def _suggestion(self, found: _Found, is_sure: bool, is_only_overload: bool) -> Suggestion:
+    def _suggestion(self, found: _Located, is_sure: bool, is_only_overload: bool) -> Suggestion:
         text, declaration = found
         conditions = self._conditions(found)
         parameters = [self._repeatable(found, parameter, is_only_overload) for parameter in declaration.parameters]
@@ -153,8 +154,8 @@ class Search:
             is_preprocessed=self._is_preprocessed,
         )
 
-    def _repeatable(self, found: _Found, parameter: DeclaredParameter, is_only_overload: bool) -> DeclaredParameter:
-        """Return a parameter without what could mean something else after the source."""
+    def _repeatable(self, found: _Located, parameter: DeclaredParameter, is_only_overload: bool) -> DeclaredParameter:
+        """Remove from a parameter whatever could mean something else after the source."""
         text, declaration = found
         other_names = {other.name for other in declaration.parameters}
 
@@ -175,7 +176,7 @@ class Search:
 def _with_template_defaults(suggestion: Suggestion, all_suggestions: Sequence[Suggestion]) -> Suggestion:
     """Give a template's definition the default template arguments that only its prototype has."""
     own = templates.parameters(suggestion.template_parameters)
-    texts = templates.split(suggestion.template_parameters)
+    texts = tokens.split(suggestion.template_parameters)
     for other in all_suggestions:
         theirs = templates.parameters(other.template_parameters)
         if other.is_definition or not suggestion.is_definition or len(other.parameters) != len(suggestion.parameters):
@@ -186,7 +187,7 @@ def _with_template_defaults(suggestion: Suggestion, all_suggestions: Sequence[Su
         for position, their in enumerate(theirs):
             if their.default and "=" not in texts[position]:
                 texts[position] += f" = {templates.substitute(their.default, renamed)}"
-    has_changed = texts != templates.split(suggestion.template_parameters)
+    has_changed = texts != tokens.split(suggestion.template_parameters)
     return suggestion._replace(template_parameters=", ".join(texts)) if has_changed else suggestion
 
 

@@ -1,4 +1,4 @@
-"""Reads from a binary what the glue and the compiler put there: entry points and kernels."""
+"""Reads a binary's entry points and kernels from its symbols."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 
-from kilnjit._cpp import confirmation, glue, scan, type_table
+from kilnjit._cpp import confirmation, glue, scan, tokens, type_table
 from kilnjit._cpp.confirmation import Confirmed
 from kilnjit._cpp.demangling import readable
 from kilnjit._cpp.glue import Binding
@@ -36,21 +36,14 @@ def split_function(text: str) -> tuple[str, str | None]:
     """Return a demangled function's name, without a template's result type, and its parameter types."""
     if not text.endswith(")"):
         return text, None
-    depth = 0
-    for index in reversed(range(len(text))):
-        if text[index] == ")":
-            depth += 1
-        elif text[index] == "(":
-            depth -= 1
-        if depth == 0:
-            break
-    return text[:index].removeprefix("void "), text[index + 1 : -1]
+    opening = tokens.find_opening(text, len(text) - 1)
+    return text[:opening].removeprefix("void "), text[opening + 1 : -1]
 
 
 def hidden_functions(binary: Elf, source: Source, on_device: bool) -> list[Binding]:
     """Return a request for each function that the binary defines and that the glue has not bound."""
     functions = _unbound_kernels(binary) if on_device else _unscanned_host_functions(binary, source)
-    # Templates get binaries of their own anyway, unless there is just the one kernel.
+    # A template instance is skipped, because it gets its own binary, unless it is the only kernel.
     is_only_kernel = on_device and len(kernels(binary)) == 1
     pattern = _QUALIFIED_NAME_OR_VARIANT if is_only_kernel else _QUALIFIED_NAME
     usable = [(name, types) for name, types in functions if re.fullmatch(pattern, name) and name != "main"]
@@ -86,7 +79,7 @@ def _glue_symbols(binary: Elf) -> dict[str, elf.ElfSymbol]:
 
 
 def without_names(binary: Elf, source: Source, request_count: int) -> set[int]:
-    """Return the number of each request whose function has parameters, and no confirmed declaration to name them."""
+    """Return the indices of the requests that have parameters, but no confirmed declaration to name them."""
     by_name = _glue_symbols(binary)
     confirmed = confirmation.read(binary, by_name)
     prefix = glue.symbol_prefix(source)
@@ -132,12 +125,12 @@ def _with_signature(
     names: Sequence[str | None],
     on_device: bool,
 ) -> EntryPoint:
-    """Return the entry point with the signature that its table describes, and with any problem that this has."""
+    """Fill in an entry point's signature from its type table, and its `problem` if Python cannot call it."""
     table = binary.value(by_name[f"kilnjit_table_{entry.tag}"])
     if not type_table.record_count(table):
         return entry._replace(problem="it is a variable, a member function, or takes a variable number of arguments.")
     naming = confirmation.naming(confirmed)
-    # Only the spelling tells cuComplex from float2.
+    # cuComplex is a typedef of float2, so only the source's text tells them apart.
     spellings = (
         naming.types if naming and all(item.types == naming.types for item in confirmed if item.is_definition) else ()
     )
@@ -159,7 +152,7 @@ def _with_signature(
 def _default(
     binary: Elf, by_name: Mapping[str, elf.ElfSymbol], confirmed: Sequence[Confirmed], position: int, on_device: bool
 ) -> signature.Default | None:
-    """Return a parameter's default, if the glue has evaluated it for each confirmed declaration that has it."""
+    """Return a parameter's default, or None unless the glue evaluated it in every declaration that gives one."""
     text = confirmation.default_text(confirmed, position)
     symbols = [
         by_name.get(f"kilnjit_default_{item.tag}_{position + 1}") for item in confirmed if item.defaults[position]

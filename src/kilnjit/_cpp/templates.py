@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from kilnjit._cpp.tokens import split as split
+
 _INTEGER_WORDS = r"(?:(?:const|unsigned|signed|char|short|int|long|bool|(?:std::)?(?:u?int\d+|s?size|ptrdiff)_t)\b\s*)+"
 _IGNORED_QUALIFIERS = r"\b(volatile|__gm__)\b"
 # This matches "T*", "T[]" and "T* const __restrict__". It also takes a macro in capitals after the star.
@@ -46,34 +48,13 @@ def parameters(text: str) -> tuple[TemplateParameter, ...]:
     return tuple(found)
 
 
-def split(text: str, separator: str = ",", counts_angles: bool = True) -> list[str]:
-    """Split text at each separator that is outside brackets. Angle brackets within parentheses are comparisons."""
-    items = [""]
-    parentheses = 0
-    angles = 0
-    for token in re.findall(r"<<|->|[<>]=|.", text, re.S):
-        if token in "([{":
-            parentheses += 1
-        elif token in ")]}":
-            parentheses -= 1
-        elif token == "<" and counts_angles and not parentheses:
-            angles += 1
-        elif token == ">" and counts_angles and not parentheses:
-            angles -= 1
-        if token == separator and not (parentheses or angles):
-            items.append("")
-        else:
-            items[-1] += token
-    return [item.strip() for item in items] if text.strip() else []
-
-
 def names_in(text: str) -> set[str]:
     """Return the unqualified names in C++ text, which are the only ones that can be template parameters."""
     return {name for qualifier, name in re.findall(_NAME, text) if not qualifier}
 
 
 def substitute(text: str, arguments: Mapping[str, str]) -> str:
-    """Put template arguments in the place of their parameters' names."""
+    """Replace the names of template parameters with their arguments."""
 
     def replace(match: re.Match[str]) -> str:
         return match[0] if match[1] else arguments.get(match[2], match[2])
@@ -82,7 +63,7 @@ def substitute(text: str, arguments: Mapping[str, str]) -> str:
 
 
 def array_type(text: str) -> ArrayType | None:
-    """Read a parameter's type. Return None if it is not visibly that of an array, as a typedef is not."""
+    """Parse a parameter's type as an array. Return None if the text does not show one, as with a typedef."""
     text = re.sub(_IGNORED_QUALIFIERS, "", text).strip()
     match = re.fullmatch(_TENSOR_OR_SPAN, text) or re.fullmatch(_POINTER, text)
     if not match:

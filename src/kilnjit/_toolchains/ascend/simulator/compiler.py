@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kilnjit._cpp import include_scan
+from kilnjit._cpp import include_scan, tokens
 from kilnjit._cpp.glue_text import literal
 from kilnjit._model.recipe import TEXT_FOLDER, Recipe
 from kilnjit._toolchains.ascend.simulator import guards, launches
@@ -32,8 +32,7 @@ _WAIT_FOR_OTHER_CORES = r"\b(SYNCALL|TPUSH|TPOP|TWAIT|ffts_cross_core_sync|wait_
 _PTO_CHECK = r"(?s)(\[PTO\]\[CA\].{0,2000}?)std::abort\(\)"
 # This matches the head of one of PTO's store functions, such as `RecordEvent TSTORE(...) {`.
 _PTO_STORE_HEAD = rf"(RecordEvent {guards.TILE_STORES}\s*\([^;{{]*\{{)"
-# Each pattern matches a place where PTO takes a run-time extent on trust. The replacement adds a check from
-# kilnjit_extents.h.
+# PTO does not check these run-time extents. Each replacement adds a check from kilnjit_extents.h.
 _EXTENT_CHECKS = {
     r"return (Row|Col)MaskInternal;": (
         r'return ::kilnjit_simulator::checked_extent("the Valid\1 of a tile", \1MaskInternal, \1s);'
@@ -72,7 +71,7 @@ def build(recipe: Recipe, compiler: Compiler, workspace: Workspace, unit: bytes,
     command = [*compiler.command, "-O2", *flags]
     workspace.write("unit.cpp", b"#include <kilnjit_simulator.h>\n" + unit)
 
-    # For an NPU, a source is compiled once for each kind of core. The simulator has to make do with one of the passes.
+    # For an NPU, a source is compiled once for each kind of core. The simulator can compile only one of the passes.
     passes = [_preprocess(command, guards.BOTH_CORES, workspace)]
     texts = _user_texts(passes, workspace)
     if any(re.search(_CORE_MACRO, text) for text in texts.values()):
@@ -93,7 +92,7 @@ def build(recipe: Recipe, compiler: Compiler, workspace: Workspace, unit: bytes,
 
 
 def _flags(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> list[str]:
-    is_at_least_cpp20 = recipe.std[-2:].startswith("2")  # Examples are c++20, gnu++23 and c++2b.
+    is_at_least_cpp20 = recipe.std[-2:].startswith("2")  # As in c++20, gnu++23 and c++2b.
     standard = recipe.std if is_at_least_cpp20 else "c++20"
     host_flags = host.compile_flags(recipe._replace(std=standard), compiler, "c++")
     flags = [
@@ -143,7 +142,7 @@ def _kept_lines(pieces: list[_Piece]) -> guards.Lines:
     for piece in pieces:
         if not piece.file:
             continue
-        for number, line in enumerate(launches.masked(piece.text).split("\n"), piece.line):
+        for number, line in enumerate(tokens.masked(piece.text).split("\n"), piece.line):
             if line.strip():
                 kept[piece.file, number] = kept.get((piece.file, number), "") + line
     return kept

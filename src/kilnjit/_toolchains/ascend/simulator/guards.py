@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from kilnjit._toolchains.ascend.simulator.launches import masked
+from kilnjit._cpp.tokens import masked
 from kilnjit.errors import CompileError
 
 # This maps a file and a line number to what one pass of the preprocessor kept of that line.
@@ -32,7 +32,7 @@ _MAX_MACRO_DEPTH = 3
 _TOKEN = re.compile(r"^[ \t]*#(?:\\\r?\n|.)*|[;{}]", re.M)
 # This matches a call or a store, such as `f<T>(x)`, `y[i] += 1` or `*p = 0`, but not a declaration.
 _WORK = re.compile(r"^\s*(?:else\s+)?(?:[\w:.>-]+\s*(?:<.*>\s*)?\(|[^=]*\]\s*\S?=|\*[^=]*=)", re.S)
-# These look like calls, but are no work. Flags and barriers do nothing by themselves.
+# These look like calls, but compute nothing. Flags and barriers only order other work.
 _NO_WORK = re.compile(r"^\s*(?:for|static_assert|assert|printf|set_\w+|wait_flag|pipe_barrier)\b")
 # This matches a tile instruction such as `TADD(`, or a store such as `y[i] =` or `*p =`.
 _STORE = re.compile(r"\bT[A-Z_]{2,}\s*[<(]|^\s*(?:[^=(]*\]|\*[^=]*)\s*\S?=(?!=)")
@@ -77,7 +77,7 @@ class _Token(NamedTuple):
 
 
 class _Pass(NamedTuple):
-    """The statements that one pass of the preprocessor keeps."""
+    """What one pass of the preprocessor keeps."""
 
     statements: set[_Statement]
     skipped_functions: set[str]  # These return at once in this pass, but not in every pass.
@@ -191,7 +191,7 @@ def _check_has_work(statements: Sequence[_Statement], chosen: _Pass, in_every_pa
             return False
         if not item.guarded and item.function not in chosen.skipped_functions:
             return False
-        # Only stores count in a helper, which may well have just a fence or the like for other chips.
+        # In a helper only stores count, since a helper may hold nothing but a fence for another chip.
         return item.does_work if idle_roles[item.function] is _Role.KERNEL else item.role is _Role.STORE
 
     for item in statements:

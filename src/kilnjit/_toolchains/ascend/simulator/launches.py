@@ -7,32 +7,17 @@ from __future__ import annotations
 
 import re
 
-from kilnjit._cpp.scan import NOISE
+from kilnjit._cpp import tokens
 from kilnjit.errors import CompileError
 
-_OPENING_BRACKETS = {">": "<", ")": "(", "]": "["}
 # This matches the `>>>` before a launch's arguments. Its group matches only if there are no arguments.
 _END_OF_CONFIGURATION = re.compile(r">>\s*>(?=\s*\((?P<no_arguments>\s*\))?)")
 _LONGEST_NAME = 1000
 
 
-def masked(text: str) -> str:
-    """Return the text with spaces in place of its comments and its string and character literals.
-
-    Every position and line number stays the same.
-    """
-
-    def blank(match: re.Match[str]) -> str:
-        is_number = match[0][0].isdigit()
-        return match[0] if is_number else re.sub(r".", " ", match[0])
-
-    return NOISE.sub(blank, text)
-
-
 def rewrite(text: str) -> str:
     """Return the text with each of its launches replaced by a call of kilnjit_simulator::launch."""
-    # The search is in `code`, which also has its directives blanked. Its positions are those of `text`.
-    code = re.sub(r"(?m)^#.*", lambda line: " " * len(line[0]), masked(text))
+    code = tokens.without_directives(tokens.masked(text))  # It has the same offsets as `text`.
     parts: list[str] = []
     copied_up_to = 0
     for opening in re.finditer(r"<<\s*<", code):
@@ -68,7 +53,7 @@ def _start_of_callee(code: str, end: int) -> int | None:
         last = code[end - 1]
         # Parentheses belong to the callee only at its very end. Earlier ones are those of an `if (...)` or the like.
         if last in ">]" or (last == ")" and start is None):
-            start = _matching_bracket(code, end - 1)
+            start = tokens.find_opening(code, end - 1)
             if code[start] == "(":
                 return start
             end = start
@@ -89,14 +74,3 @@ def _before_spaces(code: str, end: int) -> int:
     while end and code[end - 1].isspace():
         end -= 1
     return end
-
-
-def _matching_bracket(code: str, closing_at: int) -> int:
-    """Return the position of the bracket that opens the one at `closing_at`, or 0 if there is none."""
-    closing = code[closing_at]
-    at = closing_at - 1
-    while at > 0 and code[at] != _OPENING_BRACKETS[closing]:
-        if code[at] in (")", "]", closing):
-            at = _matching_bracket(code, at)
-        at -= 1
-    return max(at, 0)

@@ -1,7 +1,7 @@
 """Finds what would make a source mean something else under NVRTC than under nvcc, so that `auto` can use nvcc.
 
-Most differences make NVRTC fail, which is harmless. Those that depend on types are mended or made to fail by
-stdlib/kilnjit_as_nvcc.h and the stand-in headers. This module finds the rest in the text, and errs towards nvcc.
+Most differences make NVRTC fail, which is harmless. stdlib/kilnjit_as_nvcc.h and the stand-in headers either fix those
+that depend on types or turn them into errors. This module searches the text for the rest, and prefers nvcc in doubt.
 """
 
 from __future__ import annotations
@@ -11,18 +11,17 @@ import re
 from collections.abc import Callable, Iterable, Set
 from typing import NamedTuple
 
-from kilnjit._cpp import include_scan, scan
+from kilnjit._cpp import include_scan, tokens
+from kilnjit._cpp.tokens import identifiers
 from kilnjit._system import file_state, graphs
 from kilnjit._toolchains.cuda.nvrtc import agreed_names, options, trusted
 from kilnjit._toolchains.workspace import Workspace
 
-_NAME = re.compile(r"\b[A-Za-z_]\w*")
 _RESERVED_NAME = re.compile(r"_[_A-Z]")
 _NVRTCS_OWN_MACRO = "__CUDACC_RTC"
-# nvcc's C library defines these, which is known even where there is no nvcc to ask.
+# nvcc's C library defines these. They are listed because there may be no nvcc to ask.
 _NVCCS_OWN_MACROS = re.compile(r"BYTE_ORDER|(BIG|LITTLE)_ENDIAN|M_[A-Z_0-9]+[a-z]\w*")
-# This matches a conditional or a #define, and captures its keyword and the rest of its line.
-_DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if|ifdef|ifndef|elif|elifdef|elifndef|define)\b(.*)", re.M)
+_CONDITIONALS = ("if", "ifdef", "ifndef", "elif", "elifdef", "elifndef")
 _DEFINED_TEST = re.compile(r"\bdefined[\s(]+\w+")
 
 # NVRTC ignores these attributes and pragmas, with a warning at most. It knows `packed` only in __attribute__.
@@ -39,13 +38,13 @@ _ATTRIBUTE_WORDS = _ALIGNING_MACROS | {"__attribute__", "__attribute"}
 _LAYOUT_WORDS = _ALIGNING_MACROS | {"aligned", "__aligned__", "packed", "__packed__", "mode", "__mode__"}
 # NVRTC drops the comma of `, ##__VA_ARGS__` if the arguments are empty. nvcc does so only if they are left out.
 _PASTED_COMMA = re.compile(r",\s*##")
-# In a call of a function, the comma that nvcc keeps could only be an error.
+# In a call of printf, nvcc's extra comma would be a syntax error, so it cannot change the meaning.
 _PASTED_COMMA_IN_PRINTF = re.compile(r"\bprintf\s*\([^()\n]*,\s*##")
-# These have other values, although each compiler has them.
+# Both compilers have these, but with different values.
 _OTHER_VALUES = frozenset({"signaling_NaN", "traps", "max_align_t", "__CUDACC_VER_BUILD__"})
 _UNDERLYING_TYPE = frozenset({"underlying_type", "underlying_type_t", "__underlying_type"})
 _WIDE_INTEGERS = frozenset({"__int128", "__int128_t", "__uint128_t"})
-# Each of these names agrees only through its stand-in header. libcu++'s other headers may declare it too.
+# These match nvcc's only if their stand-in header is included. libcu++'s other headers may declare them too.
 _GUARDED_BY_HEADER = {
     "numeric_limits": "limits",
     "array": "array",
@@ -61,7 +60,6 @@ _UNTYPED_ENUM = re.compile(r"\benum\b\s*(?!class\b|struct\b)\w*\s*\{")
 
 # These return an int under NVRTC, and a bool under nvcc. Their versions in std:: agree.
 _CLASSIFIER = re.compile(r"(?<![\w.])(?<!->)(?<!\w::)(isnan|isinf|isfinite|signbit)\b")
-_PARENTHESES = re.compile(r"\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)")
 # Next to one of these, an int and a bool give the same result.
 _CONVERTS_WHAT_FOLLOWS = re.compile(
     r"(?:[!*+|&^]|[=!]="  # an operator
@@ -75,15 +73,15 @@ _CONTEXT_LENGTH = 80
 
 class Difference(NamedTuple):
     text: str  # A clause, such as "it uses std::tuple, which may differ under NVRTC".
-    # True if NVRTC's reading is as valid as nvcc's, so that it may serve where nvcc rejects the source. That holds for
-    # another standard library, but not for a branch or an attribute that NVRTC skips.
+    # True if NVRTC's build may be used when nvcc fails. It may if only the standard library differs, but not if NVRTC
+    # skips a branch or an attribute.
     is_valid_alone: bool
 
 
 class _FileFacts(NamedTuple):
     names: set[str]
     tested: set[str]  # The names in the file's #if lines.
-    expanded: set[str]  # Those of them whose values matter, and not just whether they are defined.
+    expanded: set[str]  # The tested names whose values matter, and not only whether they are defined.
     macros: dict[str, set[str]]  # Each macro that the file defines maps to the names in its expansion.
     ignored: str  # An attribute or a pragma that NVRTC ignores.
     std_names: set[str]
@@ -91,15 +89,6 @@ class _FileFacts(NamedTuple):
     has_untyped_enum: bool
     pastes_comma: bool
     after_braces: set[tuple[str, str]]  # What _AFTER_BRACE captures.
-
-
-class _Directive(NamedTuple):
-    keyword: str
-    rest: str
-
-    @property
-    def names(self) -> list[str]:
-        return _NAME.findall(self.rest)
 
 
 def find(workspace: Workspace, flags: Iterable[str], nvcc_macros: Callable[[], Set[str]] | None) -> Difference | None:
@@ -177,7 +166,7 @@ def _library_use(files: list[_FileFacts], workspace: Workspace) -> str:
 def _has_layout_after_brace(files: list[_FileFacts], macros: dict[str, set[str]]) -> bool:
     for first, rest in (pair for file in files for pair in file.after_braces):
         if first in _ATTRIBUTE_WORDS or first in macros:
-            names = graphs.reachable([first, *_NAME.findall(rest)], macros)
+            names = graphs.reachable([first, *identifiers(rest)], macros)
             if names & _ATTRIBUTE_WORDS and names & _LAYOUT_WORDS:
                 return True
     return False
@@ -191,7 +180,7 @@ def _tested_names(files: list[_FileFacts], macros: dict[str, set[str]]) -> set[s
 
 def _all_macros(files: list[_FileFacts], defines: dict[str, str]) -> dict[str, set[str]]:
     """Map each macro to the names in any of its definitions."""
-    macros = {name: set(_NAME.findall(value)) for name, value in defines.items()}
+    macros = {name: identifiers(value) for name, value in defines.items()}
     for file in files:
         for name, expansion in file.macros.items():
             macros[name] = macros.get(name, set()) | expansion
@@ -204,26 +193,20 @@ def _read_header(path: str) -> _FileFacts:
 
 
 def _read(source: bytes) -> _FileFacts:
-    code = scan.code_of(source)
-    tested: set[str] = set()
-    expanded: set[str] = set()
-    macros: dict[str, set[str]] = {}
-    directives = [_Directive(keyword, rest) for keyword, rest in _DIRECTIVE.findall(code)]
+    code = tokens.code_of(source)
+    directives = [line for line in re.findall(tokens.DIRECTIVE, code) if line[0] in (*_CONDITIONALS, "define")]
     if _starts_with_include_guard(directives):
         del directives[0]
-    for directive in directives:
-        if directive.keyword != "define":
-            tested.update(directive.names)
-        elif directive.names:
-            macro, *expansion = directive.names
-            macros.setdefault(macro, set()).update(expansion)
-        if directive.keyword in ("if", "elif"):
-            expanded.update(_NAME.findall(_DEFINED_TEST.sub("", directive.rest)))
+    tests = [rest for keyword, rest in directives if keyword in _CONDITIONALS]
+    expressions = [_DEFINED_TEST.sub("", rest) for keyword, rest in directives if keyword in ("if", "elif")]
+    macros: dict[str, set[str]] = {}
+    for name, body in re.findall(tokens.DEFINE, code):
+        macros.setdefault(name, set()).update(identifiers(body))
     ignored = _IGNORED_BY_NVRTC.search(code)
     return _FileFacts(
-        names=set(_NAME.findall(code)),
-        tested=tested,
-        expanded=expanded,
+        names=identifiers(code),
+        tested=identifiers(" ".join(tests)),
+        expanded=identifiers(" ".join(expressions)),
         macros=macros,
         ignored="".join(ignored.groups("")) if ignored else "",  # Only one of the groups has matched.
         std_names=set(_STD.findall(code)),
@@ -247,21 +230,21 @@ def _first_library_use(code: str) -> str:
 
 def _result_is_converted(code: str, function: re.Match[str]) -> bool:
     """Say whether a function is called where the type of its result cannot matter, as in a condition."""
-    arguments = _PARENTHESES.match(code, function.end())
-    if not arguments:
+    call = re.compile(r"\s*\(").match(code, function.end())
+    if not call:
         return False
+    end = tokens.find_closing(code, call.end() - 1) + 1
     before = code[max(0, function.start() - _CONTEXT_LENGTH) : function.start()].removesuffix("::")
     if before.split()[-1:] == ["return"] and not _DEDUCED_RETURN_TYPE.search(code):
         return True
-    return bool(_CONVERTS_WHAT_FOLLOWS.search(before) or _CONVERTS_WHAT_PRECEDES.match(code, arguments.end()))
+    return bool(_CONVERTS_WHAT_FOLLOWS.search(before) or _CONVERTS_WHAT_PRECEDES.match(code, end))
 
 
-def _starts_with_include_guard(directives: list[_Directive]) -> bool:
+def _starts_with_include_guard(directives: list[tuple[str, str]]) -> bool:
     """Say whether a file starts with `#ifndef X` and `#define X`, where X is not a name reserved for compilers."""
     if len(directives) < 2:
         return False
-    test, definition = directives[:2]
-    if test.keyword != "ifndef" or definition.keyword != "define" or not test.names:
-        return False
-    name = test.names[0]
-    return definition.rest.split() in ([name], [name, "1"]) and not name.startswith("_")
+    (first, tested), (second, defined) = directives[:2]
+    name = tested.strip()
+    is_guard = (first, second) == ("ifndef", "define") and defined.split() in ([name], [name, "1"])
+    return is_guard and not name.startswith("_")

@@ -1,12 +1,11 @@
-"""Finds the host code that NVRTC is sure to refuse, so that `auto` need not wait for that refusal."""
+"""Finds host code that NVRTC is sure to reject, so that `auto` can go straight to nvcc."""
 
 from __future__ import annotations
 
 import re
 
-from kilnjit._cpp import scan
+from kilnjit._cpp import tokens
 
-_DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*).*", re.M)
 # NVRTC has no stand-in for these headers.
 _HOST_HEADER = re.compile(
     r"#[ \t]*include[ \t]*<(algorithm|chrono|[fs]stream|iomanip|iostream|map|memory|random|stdexcept|string|vector"
@@ -15,11 +14,11 @@ _HOST_HEADER = re.compile(
 
 
 def find(source: bytes) -> str:
-    """Return a launch or a host header that no #if encloses, or "" if the source has none."""
-    code = scan.code_of(source)
+    """Describe the first launch or host header outside any #if, or return "" if there is none."""
+    code = tokens.code_of(source)
     depth = 0
     position = 0
-    for directive in _DIRECTIVE.finditer(code + "\n#"):
+    for directive in re.finditer(tokens.DIRECTIVE, code + "\n#"):  # The extra directive ends the last stretch of code.
         if depth == 0:
             if "<<<" in code[position : directive.start()]:
                 return "a launch"
