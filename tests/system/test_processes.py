@@ -19,12 +19,12 @@ def test_a_child_that_is_forked_while_a_thread_makes_its_first_call_can_call_too
         import faulthandler, threading
         reached, forked, parent = threading.Event(), threading.Event(), os.getpid()
 
-        class Slow:  # It holds the thread up in the middle of one of kilnjit's imports.
+        class Slow:  # It holds the thread up in the middle of one of kilnjit's imports, until a fork or for 2 s.
             def find_spec(self, name, path, target=None):
                 spec = sys.meta_path[1:] and next(filter(None, (finder.find_spec(name, path) for finder in sys.meta_path[1:])), None)
                 if name == "{module}" and os.getpid() == parent:
                     execute = spec.loader.exec_module
-                    spec.loader.exec_module = lambda module: (reached.set(), forked.wait(), execute(module))
+                    spec.loader.exec_module = lambda module: (reached.set(), forked.wait(2), execute(module))
                 return spec
 
         sys.meta_path.insert(0, Slow())

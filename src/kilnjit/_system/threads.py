@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-import importlib
+import _imp
+import contextlib
 import os
 import sys
-from _thread import RLock, get_ident  # A warm start is spared the import of threading.
+import time
+from _thread import RLock, get_ident  # Importing threading would slow a warm start.
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
     import threading
 
 T = TypeVar("T")
+# Besides the standard library, kilnjit imports these packages at first use.
+_LAZY_PACKAGES = ("kilnjit", "attr", "attrs", "cattrs", "elftools", "fsspec", "rich")
+_MAX_FORK_DELAY_SECONDS = 10  # The other thread's import may itself be waiting for the thread that forks.
 
 
 class Lock:
@@ -56,26 +62,40 @@ def start(work: Callable[[], object], name: str) -> threading.Thread | None:
     return thread
 
 
-def _abandon_unfinished_imports() -> None:
-    """Let a forked child import again what another thread of its parent was in the middle of importing.
+def _pause_imports() -> None:
+    """Before a fork, let other threads finish importing what kilnjit needs, and keep them from starting again.
 
-    kilnjit imports most of itself at first use. The child would wait for ever for the lock of such an import, since
-    the thread that holds it is gone. Python has no public way to release it, so this does nothing if it finds no
-    table of locks. tests/system/test_processes.py checks it on each supported Python.
+    A child that inherits an unfinished import waits for it for ever, since the importing thread is gone. No import can
+    start while Python's global import lock is held. os.fork takes that lock too, but does not wait for imports.
     """
-    bootstrap = getattr(importlib, "_bootstrap", None)
-    locks = getattr(bootstrap, "_module_locks", {})
-    for name, weak_lock in list(locks.items()):
-        owner = getattr(weak_lock(), "owner", None)
-        if owner == get_ident():
-            continue
-        package = name.partition(".")[0]
-        if package not in ("kilnjit", "rich", "fsspec") and package not in sys.stdlib_module_names:
-            continue
-        del locks[name]
-        spec = getattr(sys.modules.get(name), "__spec__", None)
-        if getattr(spec, "_initializing", False):
-            del sys.modules[name]
+    deadline = time.monotonic() + _MAX_FORK_DELAY_SECONDS
+    _imp.acquire_lock()
+    while _is_another_thread_importing() and time.monotonic() < deadline:
+        _imp.release_lock()
+        time.sleep(0.001)
+        _imp.acquire_lock()
 
 
-os.register_at_fork(after_in_child=_abandon_unfinished_imports)
+def _resume_imports() -> None:
+    with contextlib.suppress(RuntimeError):  # Ctrl-C may have interrupted the wait, while the lock was not held.
+        _imp.release_lock()
+
+
+def _is_another_thread_importing() -> bool:
+    return any(_is_importing(frame) for thread, frame in sys._current_frames().items() if thread != get_ident())
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    while frame:
+        # logging.config imports while it holds a lock that logging takes before a fork, which would be a deadlock.
+        if frame.f_code.co_name in ("dictConfig", "fileConfig"):
+            return True
+        if frame.f_code.co_name == "_find_and_load":  # Every import goes through this function of importlib.
+            package = frame.f_locals.get("name", "").partition(".")[0]
+            if package in _LAZY_PACKAGES or package in sys.stdlib_module_names:
+                return True
+        frame = frame.f_back
+    return False
+
+
+os.register_at_fork(before=_pause_imports, after_in_parent=_resume_imports, after_in_child=_resume_imports)
