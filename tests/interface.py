@@ -4,6 +4,7 @@ At each release, `python -m tests.interface > tests/releases/NAME.json` records 
 Later versions must keep that part.
 """
 
+import ast
 import dataclasses
 import importlib
 import inspect
@@ -17,6 +18,7 @@ import typer
 import kilnjit
 
 PUBLIC_MODULES = ("kilnjit", "kilnjit.ascend", "kilnjit.torch")
+READERS = ("get", "switch", "number", "seconds", "words", "folders", "is_set")  # See _system/settings.py.
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -86,11 +88,17 @@ def options():
 
 
 def variables():
-    """Return the KILNJIT_ variables that the source reads by their whole names."""
-    texts = (path.read_text() for path in Path(kilnjit.__file__).parent.rglob("*.py"))
-    return sorted(
-        {name for text in texts for name in re.findall(r'(?:get|switch|number|folders|is_set)\("(KILNJIT_\w+)"', text)}
-    )
+    """Return the KILNJIT_ variables that the source passes to a function that reads the environment."""
+    found = set()
+    for path in Path(kilnjit.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            match node:
+                case ast.Call(
+                    func=ast.Attribute(attr=reader) | ast.Name(id=reader), args=[ast.Constant(str(name)), *_]
+                ):
+                    if reader in READERS and name.startswith("KILNJIT_"):
+                        found.add(name)
+    return sorted(found)
 
 
 def shown_in(manual, interface):

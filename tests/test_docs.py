@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests import docs, installs
+from tests import docs, installs, interface
 from tests.helpers import ROOT, run
 
 pytestmark = pytest.mark.slow
@@ -44,14 +44,20 @@ def test_links_lead_to_a_file_and_a_heading(page):
         assert heading in ("", *headings), f"{file}#{heading}"
 
 
-def test_the_reference_has_every_option_variable_and_command():
-    from kilnjit._cli import main as cli
-    from kilnjit._model import options
+def listed_in(section):
+    """Return the code spans in the first column of a section's table in the reference."""
+    text = docs.PAGES["reference"].read_text().partition(f"\n## {section}\n")[2].partition("\n## ")[0]
+    first_cells = re.findall(r"(?m)^\|([^|]*)\|", text)
+    return set(re.findall(r"`([^`]+)`", " ".join(first_cells)))
 
-    reference = docs.PAGES["reference"].read_text()
+
+def test_the_reference_has_every_option_variable_and_command():
+    assert listed_in("Options") == set(interface.options())
+    assert {name for name in listed_in("Variables") if name.startswith("KILNJIT_")} == set(interface.variables())
+    commands = {path.split()[1] for path in interface.commands() if " " in path}
+    assert {usage.split()[0] for usage in listed_in("Commands")} == commands
+
+
+def test_the_source_names_every_variable_of_other_tools_that_the_reference_lists():
     source = "".join(path.read_text() for path in ROOT.glob("src/kilnjit/**/*.py"))
-    variables = set(re.findall(r"""(?:get|folders|number|switch|is_set)\(["'](KILNJIT_[A-Z]+)""", source))
-    commands = [command.callback.__name__ for command in cli.app.registered_commands]
-    assert len(variables) > 5 and not [
-        name for name in (*options.NAMES, *variables, *commands) if f"`{name}" not in reference
-    ]
+    assert [name for name in listed_in("Variables") if f'"{name}"' not in source] == []
