@@ -285,7 +285,7 @@ def test_a_bad_source_is_refused_with_its_cause(project):
     with pytest.raises(kj.ArgumentError, match="lang="):
         kj.load(write(project, {"a.txt": "int f() { return 1; }"}))
     assert kj.load(project / "a.txt", lang="c++").f() == 1
-    with pytest.raises(kj.LoadError, match="UTF-16"):
+    with pytest.raises(kj.CompileError, match=rf"^{project}/b\.cpp:1:"):
         kj.load(write(project, {"b.cpp": "int f();".encode("utf-16")})).f()
     with write(project, {"huge.cpp": ""}).open("wb") as file:
         file.truncate(1 << 30)

@@ -131,14 +131,20 @@ def test_the_error_for_a_utf_16_header_names_the_file(project):
         kj.inline('#include "v.h"\nint f() { return V; }', include_dirs=[project]).f()
 
 
-def test_utf_16_is_named_in_a_response_file_and_a_record(project):
+def test_a_utf_16_response_file_or_record_is_refused_by_name(project):
     write(project, {name: "#define V 1".encode("utf-16") for name in ("flags", "run.jsonl")})
-    for use in (
-        lambda: kj.inline("", flags=[f"@{project}/flags"]),
-        lambda: kj.prebuild(project / "run.jsonl"),
-    ):
-        with pytest.raises(kj.Error, match="saved as UTF-16"):
-            use()
+    with pytest.raises(kj.ArgumentError, match=f"@{project}/flags cannot be read"):
+        kj.inline("", flags=[f"@{project}/flags"])
+    with pytest.raises(kj.LoadError, match=rf"{project}/run\.jsonl is not UTF-8"):
+        kj.prebuild(project / "run.jsonl")
+
+
+@pytest.mark.parametrize("head, is_kept", [(b"\xef\xbb\xbf", False), ('{"format": 1}'.encode("utf-16"), True)])
+def test_a_run_adds_to_a_record_with_a_byte_order_mark_but_not_to_one_in_utf_16(project, head, is_kept):
+    record = write(project, {"run.jsonl": head})
+    finish(start("kj.inline('void f() {}').f()", env={"KILNJIT_RECORD": record}))
+    assert record.read_bytes().startswith(head)
+    assert (record.read_bytes() == head) == is_kept
 
 
 def test_cr_line_ends_change_nothing_in_a_record_or_a_kernel(project, monkeypatch):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import fcntl
 import json
@@ -92,9 +91,9 @@ def _writer(path: str) -> _Writer:
 
 def _starts_like_record(head: bytes) -> bool:
     """Say whether a file that starts so is a record. It may be empty, or its first line may be truncated."""
-    head = head.removeprefix(codecs.BOM_UTF8).lstrip()
-    first_line = head.partition(b"\n")[0]
-    return head.startswith(LINE_START) or LINE_START.startswith(first_line)
+    text = head.decode("utf-8-sig", errors="replace").lstrip()
+    first_line = text.partition("\n")[0]
+    return text.startswith(LINE_START) or LINE_START.startswith(first_line)
 
 
 def _as_recorded(source: Source, recipe: Recipe) -> Source:

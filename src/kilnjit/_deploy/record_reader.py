@@ -5,7 +5,6 @@ A record has one line of JSON for each recipe that a run used, and for each tuni
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
@@ -75,20 +74,19 @@ def recipe_of(build: RecordedBuild, record: str, settings: Settings) -> Recipe:
     return relocation.with_local_torch(recipe._replace(sources=tuple(current_sources)))
 
 
-def _lines(path: str) -> Iterator[tuple[int, bytes]]:
+def _lines(path: str) -> Iterator[tuple[int, str]]:
     """Yield the number and the content of each line that is not blank."""
     try:
         if not os.path.isfile(path):
             raise LoadError(f"the record {path} is {'not a file' if os.path.exists(path) else 'missing'}.")
         if os.path.getsize(path) > MAX_BYTES:
             raise LoadError(f"the record {path} is past the limit of {MAX_BYTES >> 30} GiB.")
-        with open(path, encoding="utf-8", errors="surrogateescape") as file:
-            for number, text in enumerate(file, 1):
-                line = text.encode(errors="surrogateescape").removeprefix(codecs.BOM_UTF8).strip()
-                if line.startswith(sources.UTF16_MARKS):
-                    raise LoadError(f"the record {path} is saved as UTF-16. Save it as UTF-8.")
+        with open(path, encoding="utf-8-sig") as file:
+            for number, line in enumerate(map(str.strip, file), 1):
                 if line:
                     yield number, line
+    except UnicodeDecodeError:
+        raise LoadError(f"the record {path} is not UTF-8 text.") from None
     except OSError as error:
         raise LoadError(f"the record {path} cannot be read: {error.strerror}.") from None
 

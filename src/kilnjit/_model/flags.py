@@ -166,7 +166,7 @@ def _read_response_file(path: str, nesting: int) -> list[str]:
         with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
             text = file.read()
         if "\0" in text:
-            raise ValueError("it has NUL bytes, as a file that is saved as UTF-16 does. Save it as UTF-8")
+            raise ValueError("a flag cannot contain a NUL byte")
         return shlex.split(text)
     except (OSError, ValueError) as error:
         raise ArgumentError(f"the flags in @{path} cannot be read: {error}.") from None

@@ -14,7 +14,6 @@ from kilnjit._system.paths import absolute_path
 from kilnjit.errors import ArgumentError, LoadError, SourceChangedError
 
 MAX_SOURCE_BYTES = 256 << 20
-UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 # This matches what is replaced in the file name of a source that is given as text: odd characters, and a leading dot.
 _UNSAFE_IN_NAME = r"[^\w.+-]|^\."
 _MAX_NAME_LENGTH = 60
@@ -131,12 +130,9 @@ def read_file(path: str) -> bytes:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
             _check_size(path, status.st_size)
-            data = file.read() if stat.S_ISREG(status.st_mode) else b""
+            return file.read() if stat.S_ISREG(status.st_mode) else b""
     except OSError as error:
         raise LoadError(f"{path} cannot be read: {error.strerror}.") from None
-    if data.startswith(UTF16_MARKS):
-        raise LoadError(f"{path} is saved as UTF-16, which compilers cannot read. Save it as UTF-8.")
-    return data
 
 
 def _from_path(path: str, lang: str | None) -> Origin:

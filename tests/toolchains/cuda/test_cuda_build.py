@@ -155,6 +155,13 @@ def test_odd_paths_and_encodings_build_hit_and_rebuild(project, tmp_path, monkey
     assert build(lineinfo=True) == ("k(long* a, bool* b)", False)
 
 
+def test_a_source_is_not_cut_short_at_the_byte_0xff(project):
+    path = write(project, {"k.cu": b"__global__ void first() {}\n// \xff\n__global__ void second() {}\n"})
+    assert "second" in kj.load(path, arch=90).kernel("second").compile().ptx
+    with pytest.raises(kj.CompileError, match=r"k\.cu:1: .*0xFF"):
+        kj.load(path, arch=90, compiler="nvrtc").kernel("first").compile()
+
+
 @pytest.mark.parametrize("mark, line_end", [("\ufeff", "\n"), ("\ufeff", "\r\n"), ("", "\r")])
 def test_nvrtc_reads_marks_and_line_ends_as_it_reads_plain_text(project, mark, line_end):
     def build(folder, value, mark="", line_end="\n"):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kilnjit._model.formats.recipe import StoredRecipe
 
 FORMAT = 1
-LINE_START = b'{"format": '
+LINE_START = '{"format": '
 
 
 class RecordedFolder(NamedTuple):

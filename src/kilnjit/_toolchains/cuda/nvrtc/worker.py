@@ -28,6 +28,8 @@ QUERY_PERSONALITY = 0xFFFFFFFF
 ADDR_NO_RANDOMIZE = 0x40000
 MALLOC_BYTES = 4096  # Python takes a block of this size from malloc, and not from its own pools.
 PCH_HEAP_BYTES = 2 << 30  # Address space only. The default of 256 MB is too little for all of CUTLASS.
+# In a file that it gets from memory, NVRTC silently takes the byte 0xFF for the end. Such a file is replaced by this.
+UNREADABLE = b"#error NVRTC cannot read a source that contains the byte 0xFF. Save it as UTF-8.\n"
 
 
 def load(path: str) -> tuple[ctypes.CDLL, dict[str, object]]:
@@ -69,7 +71,7 @@ def compile(nvrtc: ctypes.CDLL, unit: bytes, headers: dict[bytes, bytes], option
         if heap_bytes.value != PCH_HEAP_BYTES:  # Setting the size moves the heap, which invalidates any header in it.
             nvrtc.nvrtcSetPCHHeapSize(ctypes.c_size_t(PCH_HEAP_BYTES))
     program = ctypes.c_void_p()
-    contents = strings(list(headers.values()))
+    contents = strings([UNREADABLE if b"\xff" in text else text for text in headers.values()])
     names = strings(list(headers))
     status = nvrtc.nvrtcCreateProgram(ctypes.byref(program), unit, b"unit.cu", len(headers), contents, names)
     if status == 0:
