@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kilnjit.torch._reached_state import ReachedState
+from kilnjit.torch._reached_state import ReachedState, fingerprint
 from tests.helpers import write
 
 MODULE = """
@@ -83,6 +83,6 @@ def test_a_module_that_was_loaded_by_its_path_counts_as_the_users():
     def state(value):
         exec(f"K = {value}\ndef w(): return K", helper := {"__name__": "in_no_table_of_modules"})
         exec("def reference(x): return w()", module := {"__name__": "users", "w": helper["w"]})
-        return ReachedState(module["reference"]).state
+        return fingerprint(module["reference"])
 
     assert state(1) == state(1) != state(2)

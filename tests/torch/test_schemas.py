@@ -65,15 +65,43 @@ def skip_unless_torch_passes_on(values):
 def test_a_torch_operator_takes_the_calls_of_its_op(lib, name, args, keywords, wanted):
     skip_unless_torch_passes_on(args)
     op, x = kj.op(lib[name], "x[1] -> y[]"), torch.ones(1)
-    operators = [custom_op(next(_names), op)]
-    if name != "named":  # An operator of a Function takes no std::string.
-        operators.append(custom_op(next(_names), lib[name], outputs={"y": lambda: torch.empty((), dtype=torch.int64)}))
+    outputs = {"y": lambda: torch.empty((), dtype=torch.int64)}
+    operators = [custom_op(next(_names), op), custom_op(next(_names), lib[name], outputs=outputs)]
     assert op(x, *args, **keywords).item() == wanted
     for operator in operators:
         torch._dynamo.reset()
         compiled = torch.compile(lambda x, f=operator: f(x, *args, **keywords), backend="aot_eager", fullgraph=True)
         assert operator(x, *args, **keywords).item() == wanted
         assert compiled(x).item() == wanted
+
+
+def operators_of_both_forms(parameter, body=""):
+    headers = "#include <kilnjit/tensor.h>\n#include <span>\n#include <string>\n"
+    function = kj.inline(f"{headers}void f(float* y, {parameter}) {{ {body} }}", std=20).f
+    return custom_op(next(_names), kj.op(function, "y[n]")), custom_op(next(_names), function)
+
+
+@pytest.mark.parametrize(
+    ("parameter", "wanted"),
+    [
+        ("char const* __restrict__ a", "str? a"),
+        ("const std::string& a", "str a"),
+        ("const float** a", "Tensor(a1!)? a"),
+        ("const float* const* a", "Tensor? a"),
+        ("kilnjit::Tensor<const char, 1> a", "Tensor a"),
+        ("std::span<float> a", "Tensor(a1!) a"),
+    ],
+)
+def test_an_op_and_a_function_give_a_cpp_type_the_same_schema_type(parameter, wanted):
+    for operator in operators_of_both_forms(parameter):
+        assert str(operator._opoverload._schema).endswith(f", {wanted}) -> ()")
+
+
+def test_a_span_of_a_function_takes_a_strided_tensor():
+    _, operator = operators_of_both_forms("std::span<float> a", "a[1] = a.size();")
+    x = torch.zeros(4)
+    operator(torch.zeros(1), x[::2])
+    assert x.tolist() == [0, 0, 2, 0]
 
 
 @pytest.mark.filterwarnings("ignore:Warning only once for all operators")

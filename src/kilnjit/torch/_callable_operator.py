@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
+import ast
+import gc
 import inspect
-import keyword
-import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from kilnjit import _core
 from kilnjit._api.callables import Function, Kernel
-from kilnjit._call.outputs import note_write
+from kilnjit._api.deduction import ARRAY_KINDS, NUMBER_KINDS
+from kilnjit._call.outputs import has_tangent, note_write
 from kilnjit._call.plan import LAUNCH_KEYWORDS
-from kilnjit._core import CURRENT_STREAM
 from kilnjit._cpp import templates
 from kilnjit._model.signature import Type
+from kilnjit._op.spec import python_name
 from kilnjit.errors import ArgumentError, suggestion
-from kilnjit.torch import _compile_cache, _gradients, _schemas
-from kilnjit.torch._reached_state import ReachedState
-from kilnjit.torch._schemas import Argument
+from kilnjit.torch import _reached_state, _schemas
 
-Values = dict[str, Any]
-
-_SCALARS = ("integer", "real", "complex")
-_NO_RESULT = ("none", "status")
+Values = dict[str, Any]  # The values of the C++ parameters, by name.
 
 
 def _check_keywords(function: Function | Kernel, outputs: object, computed: object, launch: Collection[str]) -> None:
@@ -42,7 +38,9 @@ def _check_keywords(function: Function | Kernel, outputs: object, computed: obje
 
 
 class CallableOperator:
-    """Turns the operator's arguments into the function's arguments, and the function's outputs into its results."""
+    """Adapts a C++ function to its operator. A rule is the user's function or constant for one parameter."""
+
+    is_native = False
 
     def __init__(
         self,
@@ -52,61 +50,77 @@ class CallableOperator:
         launch: Mapping[str, object],
     ) -> None:
         _check_keywords(function, outputs, computed, launch)
-        signature = function._program.resolve(function._name, isinstance(function, Kernel))[1].signature
+        is_kernel = isinstance(function, Kernel)
+        self.program = function._program
+        signature = self.program.resolve(function._name, is_kernel)[1].signature
         assert signature is not None
         self._function: Callable[..., Any] = function
         self._signature = signature
-        self._outputs = list(outputs)
-        names = [name or f"arg{index}" for index, name in enumerate(signature.names)]
-        names = [f"{name}_" if keyword.iskeyword(name) else name for name in names]
+        self._torch = sys.modules["torch"]
+        names = [python_name(signature.label(position)) for position in range(len(signature.types))]
         self._types = dict(zip(names, signature.types, strict=True))
+        self._check_roles(outputs, computed)
+        streams = {name: _core.CURRENT_STREAM for name, type in self._types.items() if _is_stream(name, type)}
+        rules = {**streams, **computed, **outputs}
+        self._inputs = [name for name in names if name not in rules]
+        self._outputs = list(outputs)
+        self._number_dtype = signature.result.dtype if signature.result.kind in NUMBER_KINDS else ""
+        self.schema = self._schema(is_kernel)
+
+        # Work out here whatever would be the same at every call.
+        self._defaults = [item.default and ast.literal_eval(item.default) for item in self.schema.arguments]
+        self._tensors = [item.name for item in self.schema.arguments if item.type.startswith("Tensor")]
+        self._pointers = [name for name in self._tensors if self._types[name].kind != "tensor"]
+        self._pairs = [(name, other) for name in self.schema.mutated for other in self._tensors if other != name]
+        self._mutated_positions = list(map(self._inputs.index, self.schema.mutated))
+        self._tensor_positions = list(map(self._inputs.index, self._tensors))
+        self._returns_one_output = len(outputs) == 1 and not self._number_dtype
+
+        self._names_taken: dict[str, Sequence[str]] = {}  # The parameters that each rule depends on.
+        self._rules: dict[str, Callable[[Values], Any]] = {}
+        for name, rule in rules.items():
+            self._rules[name] = self._by_name(name, rule)
+        self._launch = {name: self._by_name(name, rule) for name, rule in launch.items()}
+        needed = set(outputs)
+        for name in reversed(rules):
+            if name in needed:
+                needed.update(self._names_taken.get(name, ()))
+        self._output_rules = {name: rule for name, rule in rules.items() if name in needed}
+
+    def _check_roles(self, outputs: Collection[str], computed: Collection[str]) -> None:
         for name in (*computed, *outputs):
             if name not in self._types:
                 raise self._error(f"has no parameter {name!r}.")
-            if name in outputs and (name in computed or not _is_written(self._types[name])):
-                raise self._error(
-                    f"{name!r} cannot be an output: it must be a non-const pointer, and not computed too."
-                )
-        streams = {name: CURRENT_STREAM for name, type in self._types.items() if _is_stream(name, type)}
-        self._inputs = [name for name in self._types if name not in {**streams, **computed, **outputs}]
-        self.mutated = [name for name in self._inputs if _is_written(self._types[name])]
-        if not (self.mutated or outputs or signature.result.kind not in _NO_RESULT):
-            raise self._error("writes through no pointer and returns nothing, so torch.compile would drop its call.")
-        self._torch_core = sys.modules["torch"]._C
-        self._tensor_type = sys.modules["torch"].Tensor
-        self._dense = sys.modules["torch"].strided
-        self._pointers = [name for name in self._inputs if self._types[name].kind == "pointer"]
-        self.arguments = _schemas.with_trailing_defaults(list(map(self._argument, self._inputs)))
-        self._mutated_positions = list(map(self._inputs.index, self.mutated))
-        self._returns_one_output = len(outputs) == 1 and signature.result.kind not in _SCALARS
-        self._has_defaults = bool(signature.defaults)
-        self._tensors = [argument.name for argument in self.arguments if argument.type.startswith("Tensor")]
-        self._tensor_positions = list(map(self._inputs.index, self._tensors))
-        self._pairs = [(written, other) for written in self.mutated for other in self._tensors if other != written]
-        self._names_taken: dict[str, Sequence[str]] = {}  # The values that each rule is a function of.
-        known = list(self._inputs)
-        self._rules = {}
-        for name, rule in {**streams, **computed, **outputs}.items():
-            self._rules[name] = self._by_name(name, rule, known)
-            known.append(name)
-        self._launch = {name: self._by_name(name, rule, known) for name, rule in launch.items()}
-        needed = set(outputs)
-        for name in reversed(self._rules):
-            if name in needed:
-                needed.update(self._names_taken.get(name, ()))
-        self._output_rules = {name: rule for name, rule in {**computed, **outputs}.items() if name in needed}
+            is_writable = self._types[name].kind in ARRAY_KINDS and not self._types[name].const
+            if name in outputs and (name in computed or not is_writable):
+                raise self._error(f"{name!r} cannot be an output: it must be a non-const array, and not computed too.")
+        if self._signature.result.kind not in ("none", "status", *NUMBER_KINDS):
+            raise self._error(f"returns {self._signature.result.text}, which an operator cannot.")
+
+    def _schema(self, is_kernel: bool) -> _schemas.Schema:
+        names = list(self._types)
+        defaults = {names[default.position]: default.text for default in self._signature.defaults}
+        try:
+            arguments = [
+                _schemas.argument(name, self._types[name], defaults.get(name), is_kernel, "computed=")
+                for name in self._inputs
+            ]
+            return _schemas.build(arguments, len(self._outputs) + bool(self._number_dtype))
+        except ArgumentError as error:
+            raise self._error(str(error)) from None
 
     def _error(self, text: str) -> ArgumentError:
         return ArgumentError(f"{self._signature}\n  {text}")
 
-    def _by_name(self, purpose: str, rule: Any, known: Sequence[str]) -> Callable[[Values], Any]:
-        """Wrap a user's constant or function, so that it can be called with the dict of all values known so far."""
+    def _by_name(self, purpose: str, rule: Any) -> Callable[[Values], Any]:
+        """Wrap a rule so that it takes the dict of values. It may use the inputs and the rules before it."""
         if not callable(rule):
             return lambda values: rule
         try:
             parameters = inspect.signature(rule).parameters.values()
         except ValueError:
             raise self._error(f"{purpose} needs a function whose parameters have names, such as a lambda.") from None
+        known = [*self._inputs, *self._rules]
         names = [item.name for item in parameters if item.name in known or item.default is item.empty]
         if unknown := [name for name in names if name not in known]:
             raise self._error(f"the function for {purpose} takes {unknown[0]!r}. It can take {', '.join(known)}.")
@@ -117,64 +131,28 @@ class CallableOperator:
             return lambda values: rule(values[name])
         return lambda values: rule(**{name: values[name] for name in names})
 
-    def schema(self) -> str:
-        result = self._signature.result
-        if result.kind not in (*_NO_RESULT, *_SCALARS):
-            raise self._error(f"returns {result.text}, which an operator cannot.")
-        return _schemas.text(self.arguments, len(self._outputs) + (result.kind in _SCALARS))
-
-    def fingerprint(self) -> object:
-        """Describe the schema, and the code and the values that make the outputs."""
-        from torch.utils._python_dispatch import _disable_current_modes
-
-        # The functions may use real tensors, which a fake mode would refuse to read.
-        with _disable_current_modes():
-            reached = ReachedState(self._output_rules)
-        if reached.unreadable:
-            return os.urandom(16).hex()
-        sources = list(map(_compile_cache.source_digest, reached.programs))
-        return [self.schema(), self._signature.result.dtype, reached.code, reached.state, sources]
-
-    def _argument(self, name: str) -> Argument:
-        type = self._types[name]
-        schema_type = self._schema_type(name)
-        enum = _schemas.possible_enum(schema_type, type.text) if type.kind == "integer" else ""
-        argument = Argument(name, schema_type, name in self.mutated, enum=enum)
-        position = list(self._types).index(name)
-        default = next((item.text for item in self._signature.defaults if item.position == position), None)
-        return _schemas.with_default(argument, type.text, default)
-
-    def _schema_type(self, name: str) -> str:
-        type = self._types[name]
-        if type.kind == "integer":
-            return "Scalar" if type.dtype == "uint64" else _schemas.integer_type(type.text)
-        if type.kind in _SCALARS:
-            return "float" if type.kind == "real" else "Scalar"
-        if type.kind not in ("pointer", "tensor"):
-            raise self._error(f"an operator cannot take {type.text}. Make {name!r} from its tensors, with computed=.")
-        if type.dtype == "char" and type.const and isinstance(self._function, Function):
-            return "str?"
-        return "Tensor?" if type.kind == "pointer" else "Tensor"
+    def output_facts(self) -> object:
+        """Return what decides the outputs' dtypes and shapes."""
+        return [self._number_dtype, _reached_state.fingerprint(self._output_rules)]
 
     def _with_defaults(self, given: Sequence[object]) -> list[object]:
-        """Return every argument. One whose default only C++ can evaluate is `_core.DEFERRED`."""
-        values = [*given, *map(_schemas.default_value, self.arguments[len(given) :])]
-        for position, argument in enumerate(self.arguments):
-            if values[position] is None and self._types[argument.name].kind in _SCALARS:
-                default = _schemas.default_value(argument) if argument.default else None
-                values[position] = _core.DEFERRED if default is None else default
-        return _schemas.without_markers(values)
+        """Add the last arguments, which torch leaves out if they equal their defaults."""
+        values = [*given, *self._defaults[len(given) :]]
+        for position, name in enumerate(self._inputs):
+            if values[position] is None and self._types[name].kind in NUMBER_KINDS:  # None asks for the default.
+                values[position] = _core.DEFERRED if self._defaults[position] is None else self._defaults[position]
+        return _schemas.defer_cpp_defaults(values)
 
     def run(self, *arguments: object) -> Any:
-        """Run the operator for torch's own kernels, which have turned autograd off."""
-        core = self._torch_core
+        """Run the operator inside torch's own kernels. They turn autograd off, but `_apply_rules` needs it."""
+        core = self._torch._C
         if core.is_inference_mode_enabled():
             return self._run(arguments)
         with core._SetExcludeDispatchKeyGuard(core.DispatchKey.AutogradFunctionality, False):
             return self._run(arguments)
 
     def run_directly(self, *arguments: object) -> Any:
-        """Run the operator, and do what torch's own kernels would do around it."""
+        """Run the operator without torch's own kernels, which would record its writes and check its outputs."""
         for position in self._mutated_positions:
             if position < len(arguments):  # torch leaves out the last arguments if they equal their defaults.
                 note_write(arguments[position])
@@ -184,7 +162,7 @@ class CallableOperator:
         return results
 
     def _run(self, arguments: Sequence[Any]) -> Any:
-        given = self._with_defaults(arguments) if self._has_defaults else arguments
+        given = self._with_defaults(arguments) if self._signature.defaults else arguments
         values: Values = dict(zip(self._inputs, given, strict=True))
         for name in self._tensors:
             if values[name] is not None and values[name].requires_grad:
@@ -193,44 +171,44 @@ class CallableOperator:
             self._separate_overlaps(values)
         strided = self._make_contiguous(values)
         self._apply_rules(values)
-        with self._torch_core._AutoDispatchBelowAutograd():
+        with self._torch._C._AutoDispatchBelowAutograd():
             launch = {name: rule(values) for name, rule in self._launch.items()} if self._launch else self._launch
             returned = self._function(*map(values.__getitem__, self._types), **launch)
             for name, original in strided.items():
-                if name in self.mutated:
+                if name in self.schema.mutated:
                     original.copy_(values[name])
         return self._results(values, returned)
 
     def _apply_rules(self, values: Values) -> None:
         """Add the computed values and the outputs, and refuse any that depends on a tensor that needs a gradient.
 
-        Autograd records the rules even under no_grad, since that is how a compiled graph runs while it is trained.
+        Gradients are tracked even under no_grad, because a compiled graph runs under no_grad during training too.
         """
-        core = self._torch_core
-        turns_on = not (core.is_grad_enabled() or core.is_inference_mode_enabled())
-        if turns_on:
+        core = self._torch._C
+        was_off = not (core.is_grad_enabled() or core.is_inference_mode_enabled())
+        if was_off:
             core._set_grad_enabled(True)
         try:
             for name, rule in self._rules.items():
                 value = values[name] = rule(values)
-                if type(value) is not int and _gradients.is_within(value) and not core.is_inference_mode_enabled():
+                if type(value) is not int and _needs_gradient(value) and not core.is_inference_mode_enabled():
                     raise self._error(
                         f"{name!r} is made from a tensor that needs a gradient, which autograd cannot follow unless "
                         "it is an argument of the operator. Pass it as one, or detach it."
                     )
         finally:
-            if turns_on:
+            if was_off:
                 core._set_grad_enabled(False)
 
     def _check_outputs_are_new(self, results: Sequence[Any], arguments: Sequence[Any]) -> None:
         storages = []
         for position in self._tensor_positions:
             tensor = arguments[position] if position < len(arguments) else None
-            if tensor is not None and tensor.layout is self._dense:
+            if tensor is not None and tensor.layout is self._torch.strided:
                 storages.append(tensor.untyped_storage())
         for position, name in enumerate(self._outputs):
             result = results[position]
-            if not isinstance(result, self._tensor_type):
+            if not isinstance(result, self._torch.Tensor):
                 raise self._error(f"the function for {name} must return a tensor, but returned {result!r}.")
             storage = result.untyped_storage()
             for other in storages:
@@ -239,13 +217,13 @@ class CallableOperator:
             storages.append(storage)
 
     def _separate_overlaps(self, values: Values) -> None:
-        """Copy each tensor that is read while a part of it is written, as an Op does."""
+        """Copy each read tensor that partly overlaps a written one, as an Op does."""
         for written, other in self._pairs:
             overlap = _core.overlap(values[written], values[other])
-            if overlap and other in self.mutated and not (overlap == "whole" and values[other].is_contiguous()):
+            if overlap and other in self.schema.mutated and not (overlap == "whole" and values[other].is_contiguous()):
                 raise self._error(f"{written} may share memory with {other}, and both are written. Pass a copy.")
             if overlap == "part":
-                values[other] = values[other].clone(memory_format=sys.modules["torch"].contiguous_format)
+                values[other] = values[other].clone(memory_format=self._torch.contiguous_format)
 
     def _make_contiguous(self, values: Values) -> Values:
         """Replace each strided tensor that goes to a plain pointer by a contiguous copy. Return the originals."""
@@ -253,44 +231,38 @@ class CallableOperator:
         for name in self._pointers:
             tensor = values[name]
             # A sparse tensor is left for the call to refuse.
-            if getattr(tensor, "layout", None) is self._dense and not tensor.is_contiguous():
+            if getattr(tensor, "layout", None) is self._torch.strided and not tensor.is_contiguous():
                 strided[name] = tensor
                 values[name] = tensor.contiguous()
         return strided
 
-    def describe(self, *arguments: object) -> Any:
+    def run_fake(self, *arguments: object) -> Any:
         """Return the operator's results for fake tensors, which have shapes but no data.
 
-        Only the rules that the results depend on are run, because another rule might read a tensor's data.
+        Only the rules that the outputs depend on are run, because another rule might read a tensor's data.
         """
-        values = _Lazy(zip(self._inputs, self._with_defaults(arguments), strict=True))
-        values.rules = self._rules
+        values = dict(zip(self._inputs, self._with_defaults(arguments), strict=True))
         self._make_contiguous(values)
+        for name in self._output_rules:
+            values[name] = self._rules[name](values)
         return self._results(values, 0)
 
     def _results(self, values: Values, returned: object) -> Any:
         if self._returns_one_output:
             return values[self._outputs[0]]
-        results = [values[name] for name in self._outputs]
-        if self._signature.result.kind in _SCALARS:
-            import torch
-
-            results.append(torch.full((), returned, dtype=getattr(torch, self._signature.result.dtype), device="cpu"))  # type: ignore[call-overload]
-        return results[0] if len(results) == 1 else tuple(results) or None
-
-
-class _Lazy(Values):
-    """A dict of values that computes a missing one from its rule."""
-
-    rules: Mapping[str, Callable[[Values], Any]]
-
-    def __missing__(self, name: str) -> Any:
-        return self.setdefault(name, self.rules[name](self))
+        return _schemas.results([values[name] for name in self._outputs], returned, self._number_dtype)
 
 
 def _is_stream(name: str, type: Type) -> bool:
     return type.kind == "stream" or templates.is_stream(type.text, name)
 
 
-def _is_written(type: Type) -> bool:
-    return type.kind in ("pointer", "tensor") and not type.const
+def _needs_gradient(value: Any) -> bool:
+    """Say whether a value is, or holds, a tensor that requires a gradient or has a tangent."""
+    torch = sys.modules["torch"]
+    if isinstance(value, torch.Tensor):
+        return bool(value.requires_grad or (torch.autograd.forward_ad._current_level >= 0 and has_tangent(value)))
+    if isinstance(value, dict | tuple | list):
+        return any(map(_needs_gradient, value.values() if isinstance(value, dict) else value))
+    # A tensor map refers to one object, which is its array.
+    return isinstance(value, _core.TensorMap) and _needs_gradient(gc.get_referents(value))

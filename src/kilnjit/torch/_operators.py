@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._op.op import Op
 from kilnjit.errors import ArgumentError
-from kilnjit.torch import _compile_cache, _dispatch, _enumerators, _gradients
+from kilnjit.torch import _compile_cache, _dispatch, _number_arguments
 from kilnjit.torch._callable_operator import CallableOperator
 from kilnjit.torch._declared_operator import DeclaredOperator
 
@@ -40,22 +40,17 @@ def custom_op(
         raise ArgumentError(f"custom_op needs a kilnjit Op, Function or Kernel, but got {function!r}.")
     if not isinstance(name, str) or name.count("::") != 1:
         raise ArgumentError(f"custom_op needs a name such as 'mylib::add', but got {name!r}.")
-    call: DeclaredOperator | CallableOperator
-    if isinstance(function, Op):
-        if outputs or computed or launch:
-            raise ArgumentError(f"custom_op takes no keywords for {function!r}, whose declaration says it all.")
-        call = DeclaredOperator(function)
-        program = function._callee.callable._program
+    form: DeclaredOperator | CallableOperator
+    if not isinstance(function, Op):
+        form = CallableOperator(function, outputs or {}, computed or {}, launch)
+    elif outputs or computed or launch:
+        raise ArgumentError(f"custom_op takes no keywords for {function!r}, whose declaration says it all.")
     else:
-        call = CallableOperator(function, outputs or {}, computed or {}, launch)
-        program = function._program
-    operator = torch.library.custom_op(name, call.run, mutates_args=call.mutated, schema=call.schema())
-    operator.register_fake(call.describe)
-    _compile_cache.add(name, call.fingerprint)
-    _enumerators.accept_names(operator, program, call.arguments)
-    _gradients.refuse_for_numbers(operator, call.arguments)
-    if isinstance(call, DeclaredOperator) and call.is_the_op_itself:
-        _dispatch.register(operator, call.mutated, call.op._call_below_autograd, is_native=True)
-    else:
-        _dispatch.register(operator, call.mutated, call.run_directly, is_native=False)
+        form = DeclaredOperator(function)
+    schema = form.schema
+    operator = torch.library.custom_op(name, form.run, mutates_args=schema.mutated, schema=schema.text)
+    operator.register_fake(form.run_fake)
+    _compile_cache.add(name, lambda: [schema.text, form.output_facts()])
+    _number_arguments.override_call(operator, form.program, schema.arguments)
+    _dispatch.register(operator, schema.mutated, form.run_directly, form.is_native)
     return operator

@@ -20,40 +20,45 @@ from typing import Any
 
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._api.library import Library
-from kilnjit._api.program import Program
 from kilnjit._model.dtypes import dtype_name
-from kilnjit._system.hashing import digest
+from kilnjit.torch import _compile_cache
 
 _MAX_OBJECTS = 10_000
 _PICKLE_PROTOCOL = 2
 _PLAIN_VALUE = numbers.Number | str | bytes | enum.Enum | None
 
 
-class ReachedState:
-    """The fingerprint of some functions, and of everything that they reach by name in the user's own modules.
+def fingerprint(functions: object) -> object:
+    """Return data for JSON that changes with what the functions compute. It is random if that cannot be known."""
+    from torch.utils._python_dispatch import _disable_current_modes
 
-    - `code` describes their bytecode, and the functions and plain values that it reaches.
-    - `state` describes the contents of the arrays, objects and native sources that it reaches.
-    - `programs` has the program of each kilnjit function that it may call.
-    - `unreadable` names something that it uses whose state cannot be read, such as "lock". Otherwise it is empty.
+    # The functions may use real tensors, which a fake mode would refuse to read.
+    with _disable_current_modes():
+        reached = ReachedState(functions)
+    return os.urandom(16).hex() if reached.unreadable else [reached.code, reached.state]
+
+
+class ReachedState:
+    """Describes some functions, and everything that they reach by name in the user's own modules.
+
+    - `code` has their bytecode, and the functions and plain values that it uses.
+    - `state` has the contents of the arrays, objects and C++ sources that it uses.
+    - `unreadable` is true if it uses something whose state cannot be read, such as a lock.
     """
 
     def __init__(self, functions: object) -> None:
-        self._seen: dict[int, object] = {}  # This keeps the objects alive, so that no id is reused.
-        self._own_package: str | None = None  # The top-level package of the first function that is reached.
+        self._seen: dict[int, object] = {}  # Holding the objects keeps their ids from being reused.
+        self._own_package: str | None = None  # The top-level package of the first function.
         self._queue: list[Any] = []  # The objects whose state is to be read.
         self._names_in_code: set[str] = set()  # The global and attribute names that the bytecode uses.
-        self.programs: list[Program] = []
-        self.unreadable = ""
+        self.unreadable = False
         self.code = self._describe(functions)
         self.state: list[object] = []
         for item in self._queue:  # The queue grows during the loop, as objects lead to others.
             if len(self._queue) > _MAX_OBJECTS:
-                self.unreadable = type(self._queue[0]).__name__
+                self.unreadable = True
                 break
-            state = self._state_of(item)
-            if state is not None:
-                self.state.append(state)
+            self.state.append(self._state_of(item))
 
     def _describe(self, item: Any) -> object:
         """Describe a value in a form that JSON can hold, and queue the objects in it that have state of their own."""
@@ -94,30 +99,34 @@ class ReachedState:
             yield from self._parts_of_function(item)
 
     def _parts_of_function(self, function: types.FunctionType) -> Iterator[object]:
-        package = _top_package(function.__globals__.get("__name__", ""))
         if self._own_package is None:
-            self._own_package = package
-        is_in_own_package = package == self._own_package
+            self._own_package = _top_package(function.__globals__.get("__name__", ""))
         yield function.__code__
-        if is_in_own_package:  # Another library's variables may differ in each process.
-            yield from _variables(function)
-        if _is_users(function, self._own_package):
-            self._queue_attributes(function, with_variables=not is_in_own_package)
-            self._check_imports(function)
+        if not self._is_users(function.__globals__.get("__name__")) and not self._is_users(function.__module__):
+            return  # Another library's variables may differ in each process.
+        yield from _variables(function)
+        yield from (item for item in vars(function).items() if item[0] != "__wrapped__")
+        # A module that is imported only while the function runs cannot be read here.
+        if any(is_relative or self._is_users(name) for name, is_relative in _imports(function.__code__)):
+            self.unreadable = True
 
-    def _queue_attributes(self, function: types.FunctionType, with_variables: bool) -> None:
-        """Queue a function's attributes. `with_variables` adds its variables, for when `code` does not have them."""
-        values: list[object] = [(name, value) for name, value in vars(function).items() if name != "__wrapped__"]
-        if with_variables:
-            values += _variables(function)
-        if values:
-            self._enqueue(tuple(values))
+    def _is_users(self, module_name: str | None) -> bool:
+        """Say whether a module is in the first function's package, or is neither installed nor Python's or kilnjit's.
 
-    def _check_imports(self, function: types.FunctionType) -> None:
-        """Mark the state as unreadable if a function imports one of the user's modules while it runs."""
-        for name, is_relative in _imports(function.__code__):
-            if is_relative or _is_users_package(_top_package(name), self._own_package):
-                self.unreadable = f"module that it imports while it runs ({name or '.'})"
+        A module of unknown origin counts as the user's, so that its state is compared.
+        """
+        package = _top_package(module_name or "")
+        if package in (self._own_package, "__main__", ""):
+            return True
+        if package in sys.stdlib_module_names or package == "kilnjit":
+            return False
+        module = sys.modules.get(package)
+        spec = getattr(module, "__spec__", None) if module else importlib.util.find_spec(package)
+        if not spec:
+            return True
+        locations = [spec.origin] if spec.has_location else spec.submodule_search_locations
+        # An installed package is under site-packages or dist-packages.
+        return any("-packages/" not in str(location) for location in locations or ())
 
     def _enqueue(self, item: object) -> None:
         """Queue an object, unless it has been seen already."""
@@ -127,20 +136,16 @@ class ReachedState:
 
     def _state_of(self, item: Any) -> object:
         """Describe an object's state. Return None if its name is enough, as for another library's function."""
-        if isinstance(item, tuple):
-            return self._describe(item)
         if isinstance(item, Function | Kernel | Library):
-            program = item._Library__program if isinstance(item, Library) else item._program
-            assert isinstance(program, Program)
-            self.programs.append(program)
-            return _program_facts(program)
+            program: Any = item._Library__program if isinstance(item, Library) else item._program
+            return _compile_cache.source_digest(program)
         if isinstance(item, types.MethodType | types.BuiltinMethodType):
             self._enqueue(item.__self__)
             return None
-        if isinstance(item, types.ModuleType | type):
-            if not _is_users(item, self._own_package):
-                return None
-            return self._state_of_class(item) if isinstance(item, type) else self._state_of_module(item)
+        if isinstance(item, types.ModuleType):
+            return self._state_of_module(item) if self._is_users(item.__name__) else None
+        if isinstance(item, type):
+            return self._state_of_class(item) if self._is_users(item.__module__) else None
         if item is None or dtype_name(item) or _is_wrapper(item):
             return None
         if callable(item) and hasattr(item, "__name__"):
@@ -169,17 +174,16 @@ class ReachedState:
         return described
 
     def _state_of_named_callable(self, item: object) -> object:
-        """Describe the user's functions that a callable holds, as np.vectorize does. Return None if it holds none."""
+        """Describe the user's functions that a callable holds, as np.vectorize does."""
         functions = [value for value in getattr(item, "__dict__", {}).values() if isinstance(value, types.FunctionType)]
-        described = [self._describe(function) for function in functions if _is_users(function, self._own_package)]
-        return described or None
+        return [self._describe(function) for function in functions if self._is_users(function.__module__)]
 
     def _pickled_state(self, item: Any) -> object:
         """Describe the state that an object gives to pickle and copy."""
         try:
             _constructor, *state = item.__reduce_ex__(_PICKLE_PROTOCOL)
         except Exception:
-            self.unreadable = type(item).__name__
+            self.unreadable = True
             return None
         self._enqueue(type(item))
         # The items of a list or a dict come as iterators.
@@ -195,47 +199,12 @@ def _behind_descriptor(member: Any) -> object:
     return member.fget if isinstance(member, property) else member
 
 
-def _program_facts(program: Program) -> object:
-    """Describe a program's sources and options. Paths are relative to the sources, so that a project can move."""
-    options = program.options
-    flags = (*options.flags, *options.host_flags, *options.link_flags, *options.libraries)
-    absolute_paths = [*options.include_dirs, *(flag.path for flag in flags if flag.path)]
-    base = program.sources.base_folder
-    paths = [os.path.relpath(path, base) for path in absolute_paths]
-    source_digests = [digest(text) for text in program.sources.peek()]
-    return [source_digests, options.defines, [flag.text for flag in flags], paths, options.std, options.fast_math]
-
-
 def _top_package(module_name: str) -> str:
     return module_name.split(".")[0]
 
 
 def _is_wrapper(item: object) -> bool:
     return callable(item) and "__wrapped__" in getattr(item, "__dict__", ())
-
-
-def _is_users(item: Any, own_package: str | None) -> bool:
-    """Say whether a module, class or function is the user's own code."""
-    module_name = item.__name__ if isinstance(item, types.ModuleType) else item.__module__
-    return _is_users_package(_top_package(module_name or ""), own_package)
-
-
-def _is_users_package(package: str, own_package: str | None) -> bool:
-    """Say whether a package is the first function's own, or is neither installed nor a part of Python or kilnjit.
-
-    A package of unknown origin counts as the user's, so that its state is compared.
-    """
-    if package in (own_package, "__main__", ""):
-        return True
-    if package in sys.stdlib_module_names or package == "kilnjit":
-        return False
-    module = sys.modules.get(package)
-    spec = getattr(module, "__spec__", None) if module else importlib.util.find_spec(package)
-    if not spec:
-        return True
-    locations = [spec.origin] if spec.has_location else spec.submodule_search_locations
-    # An installed package is under site-packages or dist-packages.
-    return any("-packages/" not in str(location) for location in locations or ())
 
 
 def _array_bytes(item: Any) -> bytes | None:

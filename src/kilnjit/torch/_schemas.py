@@ -1,62 +1,108 @@
-"""Writes an operator's schema, so that torch lets through every call that the C++ function takes."""
+"""Builds an operator's schema from C++ types, so that torch accepts every call that the C++ function does."""
 
 from __future__ import annotations
 
-import ast
 import re
+import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kilnjit import _core
 from kilnjit._api import prototypes
 from kilnjit._cpp import templates
+from kilnjit._model.signature import Type
+from kilnjit.errors import ArgumentError
 
+# The default of a string that only C++ can evaluate. None would not do, since it passes a null pointer.
+CPP_DEFAULT = "<the C++ default>"
+# The schema's type for each Type.kind. "unknown" is a type that is compiled only later, and is taken for a number.
+_BY_KIND = {
+    "pointer": "Tensor?",
+    "tensor": "Tensor",
+    "span": "Tensor",
+    "integer": "SymInt",
+    "real": "float",
+    "complex": "Scalar",
+    "unknown": "Scalar",
+}
 _UNSIGNED_64 = r"\bunsigned long\b|\blong unsigned\b|\b(size|uint64|uintptr|uintmax)_t\b"
 _UNSIGNED = rf"\bunsigned\b|\buint\w+_t\b|{_UNSIGNED_64}"
-_PYTHON_TYPES: dict[str, tuple[type, ...]] = {"SymInt": (int,), "bool": (bool,), "float": (int, float)}
+_LITERAL_TYPES: dict[str, tuple[type, ...]] = {"SymInt": (int,), "bool": (bool,), "float": (int, float)}
 _NULL = ("nullptr", "NULL", "0", "{}")
-_PLAIN_TEXT = r'"[\w .,:/+-]*"'
-_CPP_DEFAULT = "<the C++ default>"  # For a const char*, None is taken: it passes a null pointer.
+_PLAIN_STRING = r'"[\w .,:/+-]*"'
 _MAX_SYMINT = 2**63 - 1
 
 
-class Argument(NamedTuple):
+class SchemaArgument(NamedTuple):
     name: str
     type: str
     is_written: bool = False
     default: str | None = None  # As the schema spells it.
-    enum: str = ""  # The C++ type, if the argument may be the name of an enumerator.
+    enum: str = ""  # The C++ type, if it may be an enum.
 
 
-def integer_type(cpp_type: str) -> str:
-    """A SymInt is signed, so the widest unsigned integers must be a Scalar."""
-    if cpp_type.removeprefix("const ") == "bool":
+class Schema(NamedTuple):
+    arguments: tuple[SchemaArgument, ...]
+    mutated: tuple[str, ...]
+    text: str
+
+
+def build(arguments: Sequence[SchemaArgument], result_count: int) -> Schema:
+    """Return the schema of an operator that takes these arguments and returns `result_count` tensors."""
+    mutated = tuple(item.name for item in arguments if item.is_written)
+    if not (mutated or result_count):
+        raise ArgumentError("writes no array and returns no number, so torch.compile would drop its call.")
+    # A schema cannot have a default before a required argument.
+    required_count = max((index + 1 for index, item in enumerate(arguments) if item.default is None), default=0)
+    arguments = (*(item._replace(default=None) for item in arguments[:required_count]), *arguments[required_count:])
+    parameters = []
+    for item in arguments:
+        type = item.type.replace("Tensor", f"Tensor(a{mutated.index(item.name)}!)") if item.is_written else item.type
+        parameters.append(f"{type} {item.name}={item.default}" if item.default else f"{type} {item.name}")
+    results = "Tensor" if result_count == 1 else f"({', '.join(['Tensor'] * result_count)})"
+    return Schema(arguments, mutated, f"({', '.join(parameters)}) -> {results}")
+
+
+def argument(name: str, cpp_type: Type, cpp_default: str | None, is_kernel: bool, keyword: str) -> SchemaArgument:
+    """Translate a C++ parameter. `keyword` is where the user can give a value that a schema has no type for."""
+    type = _schema_type(cpp_type, is_kernel)
+    if type is None:
+        raise ArgumentError(f"a torch operator cannot take {cpp_type.text}. Give {name!r} in {keyword}.")
+    if type.startswith("Tensor"):
+        # An array's default can only be null, since None always passes a null pointer.
+        default = "None" if type == "Tensor?" and cpp_default in _NULL else None
+        return SchemaArgument(name, type, not cpp_type.const, default)
+    if type.startswith("str"):
+        return SchemaArgument(name, type, default=cpp_default and _string_default(type, cpp_default))
+    may_be_enum = cpp_type.kind in ("integer", "unknown") and not templates.is_integer_type(cpp_type.text)
+    number = SchemaArgument(name, type, enum=cpp_type.text if may_be_enum else "")
+    if cpp_default is None:
+        return number
+    return number._replace(type=f"{type}?", default=_number_default(type, cpp_type.text, cpp_default))
+
+
+def _schema_type(type: Type, is_kernel: bool) -> str | None:
+    if type.kind == "pointer" and type.dtype == "char" and type.const and not is_kernel:
+        return "str?"
+    if type.kind == "encoded" and type.dtype == "string":
+        return "str"
+    if type.text.removeprefix("const ") == "bool":
         return "bool"
-    return "Scalar" if re.search(_UNSIGNED_64, cpp_type) else "SymInt"
+    if type.kind == "integer" and (type.dtype == "uint64" or re.search(_UNSIGNED_64, type.text)):
+        return "Scalar"  # A SymInt is signed, so it cannot hold the largest values.
+    return _BY_KIND.get(type.kind)
 
 
-def possible_enum(type: str, cpp_type: str) -> str:
-    """Return the C++ type of an integer argument unless it is a built-in one."""
-    return cpp_type if type in ("SymInt", "Scalar") and not templates.is_integer_type(cpp_type) else ""
+def _string_default(type: str, text: str) -> str:
+    if type == "str?" and text in _NULL:
+        return "None"
+    return text if re.fullmatch(_PLAIN_STRING, text, re.ASCII) else f'"{CPP_DEFAULT}"'
 
 
-def with_default(argument: Argument, cpp_type: str, text: str | None) -> Argument:
-    """Return the argument with the default that has this C++ text. For a number, None too asks for the default."""
-    if text is None:
-        return argument
-    if argument.type.startswith("Tensor"):  # None passes a null pointer, so it cannot stand for another default.
-        return argument._replace(default="None") if text in _NULL and argument.type == "Tensor?" else argument
-    if not argument.type.startswith("str"):
-        return argument._replace(type=f"{argument.type}?", default=_number(argument.type, cpp_type, text))
-    if text in _NULL and argument.type == "str?":
-        return argument._replace(default="None")
-    return argument._replace(default=text if re.fullmatch(_PLAIN_TEXT, text, re.ASCII) else f'"{_CPP_DEFAULT}"')
-
-
-def _number(type: str, cpp_type: str, text: str) -> str:
-    """Return a literal as the schema spells it, or "None" if C++ must evaluate it."""
+def _number_default(type: str, cpp_type: str, text: str) -> str:
+    """Return a literal as the schema spells it. "None" leaves the default to C++, where Python's value may differ."""
     value = prototypes.python_value(text)
-    if not isinstance(value, _PYTHON_TYPES.get(type, ())):
+    if not isinstance(value, _LITERAL_TYPES.get(type, ())):
         return "None"
     assert isinstance(value, int | float)
     is_rounded = text[-1] in "fF" and cpp_type.removeprefix("const ") != "float"
@@ -66,33 +112,14 @@ def _number(type: str, cpp_type: str, text: str) -> str:
     return repr(float(value) if type == "float" else value)
 
 
-def with_trailing_defaults(arguments: Sequence[Argument]) -> tuple[Argument, ...]:
-    """A schema cannot have a default before a parameter that has none."""
-    required_count = max((index + 1 for index, item in enumerate(arguments) if item.default is None), default=0)
-    return (*(item._replace(default=None) for item in arguments[:required_count]), *arguments[required_count:])
+def defer_cpp_defaults(values: Sequence[object]) -> list[object]:
+    """Replace each CPP_DEFAULT by the value that makes the call core evaluate the default."""
+    return [_core.DEFERRED if isinstance(value, str) and value == CPP_DEFAULT else value for value in values]
 
 
-def text(arguments: Sequence[Argument], result_count: int) -> str:
-    written = [argument.name for argument in arguments if argument.is_written]
-    parameters = []
-    for argument in arguments:
-        alias = f"(a{written.index(argument.name)}!)" if argument.is_written else ""
-        default = f"={argument.default}" if argument.default else ""
-        parameters.append(f"{argument.type.replace('Tensor', 'Tensor' + alias)} {argument.name}{default}")
-    results = "Tensor" if result_count == 1 else f"({', '.join(['Tensor'] * result_count)})"
-    return f"({', '.join(parameters)}) -> {results}"
-
-
-def has_marker(arguments: Sequence[Argument]) -> bool:
-    return any(argument.default == f'"{_CPP_DEFAULT}"' for argument in arguments)
-
-
-def without_markers(values: Sequence[object]) -> list[object]:
-    """Leave out each text argument that only stands for its C++ default."""
-    return [_core.DEFERRED if isinstance(value, str) and value == _CPP_DEFAULT else value for value in values]
-
-
-def default_value(argument: Argument) -> object:
-    """Return what torch means by an argument that it leaves out of a kernel's call."""
-    assert argument.default is not None
-    return ast.literal_eval(argument.default)
+def results(outputs: list[Any], number: object = None, dtype: str = "") -> Any:
+    """Return the outputs in the form that torch expects. A number with a `dtype` follows them, as a CPU tensor."""
+    if dtype:
+        torch = sys.modules["torch"]
+        outputs = [*outputs, torch.full((), number, dtype=getattr(torch, dtype), device="cpu")]
+    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None

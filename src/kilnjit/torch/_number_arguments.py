@@ -1,0 +1,71 @@
+"""Handles number arguments in an operator's `__call__`, before torch's dispatcher converts or rejects them.
+
+An enumerator's name becomes its number, since torch.compile supports no schema type that takes both. A tensor that
+needs a gradient is refused, since torch would turn it into a number and lose the gradient.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from kilnjit._api import queries
+from kilnjit._api.program import Program
+from kilnjit._call.outputs import has_tangent
+from kilnjit.errors import ArgumentError
+from kilnjit.torch._schemas import SchemaArgument
+
+if TYPE_CHECKING:
+    from torch._library.custom_ops import CustomOpDef
+
+
+def override_call(operator: CustomOpDef, program: Program, arguments: Sequence[SchemaArgument]) -> None:
+    import torch
+
+    reals = [(index, item.name) for index, item in enumerate(arguments) if item.type.startswith(("float", "Scalar"))]
+    enum_by_position = {position: item.enum for position, item in enumerate(arguments) if item.enum}
+    enum_by_name = {item.name: item.enum for item in arguments if item.enum}
+    if not (reals or enum_by_name):
+        return
+    label = operator._qualname
+    dispatch = operator._opoverload._op
+    is_compiling = torch.compiler.is_dynamo_compiling
+    look_up = functools.cache(functools.partial(_enumerator, program))
+
+    def enumerator(enum: str, name: str) -> object:
+        return look_up(enum, name)
+
+    # torch.compiler.assume_constant_result sets this too, but importing Dynamo for it would take a second.
+    enumerator._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+    def converted(value: object, enum: str | None) -> object:
+        return enumerator(enum, value) if enum and isinstance(value, str) else value
+
+    def refuse_gradient(name: str, tensor: torch.Tensor) -> None:
+        if (tensor.requires_grad and torch.is_grad_enabled()) or has_tangent(tensor):
+            raise ArgumentError(
+                f"{label} takes {name!r} as a number, but got a tensor that needs a gradient, which a number cannot "
+                "have. Take it by pointer, as a tensor of the operator, or detach it."
+            )
+
+    def call(self: CustomOpDef, /, *args: Any, **keywords: Any) -> Any:
+        for position, name in reals:
+            value = args[position] if position < len(args) else keywords.get(name, 0.0)
+            if type(value) is not float and isinstance(value, torch.Tensor):  # The first test is much the quicker.
+                refuse_gradient(name, value)
+        if enum_by_name:
+            args = tuple([converted(value, enum_by_position.get(position)) for position, value in enumerate(args)])
+            keywords = {name: converted(value, enum_by_name.get(name)) for name, value in keywords.items()}
+        # Dynamo must see the overload. Other calls skip its Python wrapper, which saves what the checks cost.
+        return (self._opoverload if is_compiling() else dispatch)(*args, **keywords)
+
+    operator.__class__ = type(type(operator).__name__, (type(operator),), {"__call__": call})
+
+
+def _enumerator(program: Program, enum: str, name: str) -> object:
+    if not re.fullmatch(r"(\w+::)*\w+", name):
+        raise ArgumentError(f"{name!r} is no enumerator of {enum}.")
+    scope = enum.removeprefix("const ").removeprefix("enum ")
+    return queries.constant(program, f"{scope}::{name.rpartition('::')[2]}")
