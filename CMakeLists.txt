@@ -7,7 +7,7 @@ option(KILNJIT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
 # The core is not given Python's include folder, so it cannot come to depend on Python.h.
-file(GLOB core_sources CONFIGURE_DEPENDS native/core/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS native/core/*.cpp)
 add_library(kilnjit-core OBJECT ${core_sources})
 target_include_directories(kilnjit-core PUBLIC native src/kilnjit/include)
 target_compile_features(kilnjit-core PUBLIC cxx_std_20)

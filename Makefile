@@ -1,7 +1,7 @@
 # Each target sets up what it needs in .venv. The machine needs Python 3.11 or later, make and g++.
 PYTHON ?= python3
 BIN := .venv/bin
-CORE := pyproject.toml CMakeLists.txt $(wildcard native/*/*) $(wildcard src/kilnjit/include/kilnjit/detail/*)
+CORE := pyproject.toml CMakeLists.txt $(wildcard native/*/* native/*/*/*) $(wildcard src/kilnjit/include/kilnjit/detail/*)
 INSTALL := $(BIN)/python -m pip install --quiet --config-settings=cmake.define.KILNJIT_WERROR=$(if $(CI),ON,OFF)
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 

@@ -3,20 +3,6 @@
 #include "core/errors.h"
 
 namespace kilnjit {
-namespace {
-
-Memory memory_of(int device_type) {
-  switch (device_type) {
-    case dlpack::kCpu:
-    case dlpack::kCudaHost: return Memory::host;
-    case dlpack::kCuda: return Memory::device;
-    case dlpack::kCudaManaged: return Memory::managed;
-    case kNpuDeviceType: return Memory::npu;
-    default: return Memory::foreign;
-  }
-}
-
-}  // namespace
 
 Array Array::from_dlpack(const dlpack::Tensor& tensor, Framework framework) {
   Array array;
@@ -33,16 +19,16 @@ Array Array::from_dlpack(const dlpack::Tensor& tensor, Framework framework) {
 }
 
 void Array::place_on_host() {
-  memory = Memory::host;
+  device_type = dlpack::kCpu;
   device = -1;
   framework = Framework::none;
 }
 
-void Array::place_on(int device_type, int device_index, Framework producer) {
-  memory = memory_of(device_type);
+void Array::place_on(int32_t type, int device_index, Framework producer) {
+  if (type == dlpack::kCpu || type == dlpack::kCudaHost) return place_on_host();
+  device_type = type;
   device = device_index;
   framework = producer;
-  if (memory == Memory::host) place_on_host();
 }
 
 int64_t Array::element_count() const {

@@ -3,16 +3,11 @@
 
 #include <cstdint>
 
+#include "core/device_table.h"
 #include "core/dlpack_abi.h"
 #include "core/dtype.h"
 
 namespace kilnjit {
-
-// "Foreign" memory is on a kind of device that kilnjit cannot use.
-enum class Memory : uint8_t { host, device, managed, npu, foreign };
-
-// DLPack has no device type for an NPU, so kilnjit uses this number. kilnjit/_call/exporters.py has it too.
-constexpr int kNpuDeviceType = -1;
 
 // This is the library that made a device array. It decides how a call waits until the array is ready.
 enum class Framework : uint8_t {
@@ -39,17 +34,20 @@ struct Array {
   int64_t itemsize;
   int64_t stride_unit;  // This is 1 if the strides count elements, and the item size if they count bytes.
   int ndim;
-  int device;  // It is negative for host memory.
+  int device;           // It is negative for host memory.
+  int32_t device_type;  // As in DeviceTable. Pinned memory counts as dlpack::kCpu.
   Dtype dtype;
-  Memory memory;
   Framework framework;
   bool readonly;
 
   static Array from_dlpack(const dlpack::Tensor& tensor, Framework framework);
 
   void place_on_host();
-  // `device_type` is a dlpack::DeviceType, or kNpuDeviceType.
-  void place_on(int device_type, int device_index, Framework producer);
+  void place_on(int32_t type, int device_index, Framework producer);
+  bool is_on_host() const { return device_type == dlpack::kCpu; }
+  bool is_in_memory_of(const DeviceTable& table) const {
+    return device_type == table.device_type || device_type == table.managed_type;
+  }
 
   int64_t element_count() const;
   // Returns the number of bytes from the first element to the end of the highest one. The array must not be empty.

@@ -5,7 +5,7 @@
 
 namespace kilnjit::dlpack {
 
-enum DeviceType : int32_t { kCpu = 1, kCuda = 2, kCudaHost = 3, kCudaManaged = 13 };
+enum DeviceType : int32_t { kCpu = 1, kCuda = 2, kCudaHost = 3, kExtDev = 12, kCudaManaged = 13 };
 enum TypeCode : uint8_t {
   kInt = 0,
   kUInt = 1,

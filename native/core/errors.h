@@ -1,12 +1,10 @@
-// Declares the exceptions that the core throws. They carry only facts, and the caller words the message.
+// Declares the exceptions that the core throws. They carry only facts, and the caller builds the message.
 #pragma once
 
 #include <cstdint>
 #include <string>
 #include <utility>
 #include <vector>
-
-#include "core/cuda_abi.h"
 
 namespace kilnjit {
 
@@ -41,17 +39,5 @@ struct Refusal {
   refusal.index = static_cast<int>(index);
   throw refusal;
 }
-
-// The CUDA driver cannot be used in this process.
-struct DriverUnavailable {
-  const char* missing;  // This is the library or function that was not found, or null if cuInit has failed.
-  cuda::Result init_result;
-};
-
-// A driver call has failed.
-struct DriverError {
-  cuda::Result result;
-  const char* action;  // It is a phrase such as "waiting for a stream".
-};
 
 }  // namespace kilnjit

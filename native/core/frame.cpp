@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/driver.h"
 #include "core/errors.h"
 #include "core/numbers.h"
 
@@ -15,11 +14,6 @@ bool is_aligned(uintptr_t address, const Parameter& parameter) { return (address
 // A kilnjit::Tensor is an address, then a shape, then strides.
 int64_t* tensor_shape(void* packed) { return static_cast<int64_t*>(packed) + 1; }
 int64_t* tensor_strides(void* packed, int rank) { return tensor_shape(packed) + rank; }
-
-int32_t device_type_of(Memory memory) {
-  if (memory == Memory::host) return dlpack::kCpu;
-  return memory == Memory::managed ? dlpack::kCudaManaged : dlpack::kCuda;
-}
 
 }  // namespace
 
@@ -65,7 +59,7 @@ bool Frame::try_pack_torch_tensor(size_t index, const torch::Tensor& source, boo
       tensor_strides(packed(index), tensor.ndim)[axis] = tensor.strides[axis];
     }
   }
-  if (tensor.device_type == dlpack::kCuda) {
+  if (tensor.device_type != dlpack::kCpu) {
     if (device_ >= 0 && device_ != tensor.device_id) return false;
     device_ = tensor.device_id;
     frameworks_ |= bit(Framework::torch);
@@ -76,7 +70,7 @@ bool Frame::try_pack_torch_tensor(size_t index, const torch::Tensor& source, boo
 
 bool Frame::try_pack_plain_host_array(size_t index, char* data, Dtype dtype, size_t itemsize) {
   const Parameter& parameter = plan_.parameters[index];
-  if (plan_.target != Target::host || !data || !is_aligned(reinterpret_cast<uintptr_t>(data), parameter)) return false;
+  if (!plan_.is_plain() || !data || !is_aligned(reinterpret_cast<uintptr_t>(data), parameter)) return false;
   if (!parameter.accepts(dtype) || parameter.needs_comparing(dtype)) return false;
   if (parameter.is_reference || parameter.has_extent || itemsize < parameter.min_size) return false;
   address_at(index) = data;
@@ -101,7 +95,7 @@ void Frame::pack_pointer_of_any_length(size_t index, const Array& array, bool al
 void Frame::pack_description(size_t index, const Array& array, char* room) {
   const Parameter& parameter = plan_.parameters[index];
   const int code = dlpack_code_of(array.dtype);
-  if (code < 0 || array.memory == Memory::npu) refuse("undescribable");
+  if (code < 0 || array.device_type < 0) refuse("undescribable");
   if (array.element_count() > 0) {
     if (array.readonly && !parameter.takes_read_only) refuse("readonly");
     if (!array.data) refuse("no_memory");
@@ -112,7 +106,7 @@ void Frame::pack_description(size_t index, const Array& array, char* room) {
   array.element_strides(shape + array.ndim);
   const dlpack::Tensor description{
       .data = array.data,
-      .device_type = device_type_of(array.memory),
+      .device_type = array.device_type,
       .device_id = std::max(array.device, 0),
       .ndim = array.ndim,
       .code = static_cast<uint8_t>(code),
@@ -151,7 +145,7 @@ void Frame::pack_tensor(size_t index, const Array& array) {
 }
 
 void Frame::pack_record(size_t index, const Array& array) {
-  if (array.memory != Memory::host || !array.is_contiguous()) refuse("type");
+  if (!array.is_on_host() || !array.is_contiguous()) refuse("type");
   const int64_t size = array.element_count() * array.itemsize;
   if (size != plan_.parameters[index].size) refuse("size", {size});
   std::memcpy(packed(index), array.data, static_cast<size_t>(size));
@@ -181,9 +175,9 @@ void Frame::pack_address(size_t index, void* address) {
 }
 
 void Frame::pack_address_of(size_t index, const Array& array) {
-  if (array.memory == Memory::host) {
-    if (plan_.target == Target::kernel) add_need(index, kKeepingAlive);
-  } else if (array.memory != Memory::foreign) {
+  if (array.is_on_host()) {
+    if (plan_.is_kernel()) add_need(index, kKeepingAlive);
+  } else if (array.is_in_memory_of(plan_.table)) {
     note_device_array(index, array);
   }
   pack_address(index, array.data);
@@ -191,7 +185,7 @@ void Frame::pack_address_of(size_t index, const Array& array) {
 
 void Frame::pack_struct_address(size_t index) {
   address_at(index) = struct_bytes(index);
-  if (plan_.target != Target::kernel) return;
+  if (!plan_.is_kernel()) return;
   add_need(index, kDeviceCopy);
   add_need(index, kKeepingAlive);
 }
@@ -209,32 +203,29 @@ void Frame::check_array(size_t index, const Array& array, bool allow_strides) {
   if (!is_aligned(address, parameter)) refuse("alignment", {static_cast<int64_t>(address)});
 }
 
-// Checks that the target can use the kind of memory that the array is in.
+// Checks that the entry point can use the kind of memory that the array is in.
 void Frame::check_memory(size_t index, const Array& array) {
-  if (plan_.target == Target::npu_host) {
-    if (array.memory != Memory::npu) refuse("not_npu");
-  } else if (array.memory == Memory::npu || array.memory == Memory::foreign) {
-    refuse("foreign");
-  } else if (array.memory == Memory::device && plan_.target == Target::host) {
-    refuse("device_memory");
+  const DeviceTable& table = plan_.table;
+  if (array.is_on_host()) {
+    if (plan_.is_plain()) return;
+    if (!table.takes_host_arrays) refuse_with_text("memory", table.name);
+    return add_need(index, kHostMemory);
   }
-  if (array.memory != Memory::host) {
-    note_device_array(index, array);
-  } else if (plan_.target != Target::host) {
-    add_need(index, kHostMemory);
-  }
+  if (!array.is_in_memory_of(table)) refuse_with_text("memory", table.name);
+  if (plan_.is_plain() && array.device_type != table.managed_type) refuse("device_memory");
+  note_device_array(index, array);
 }
 
 void Frame::note_device_array(size_t index, const Array& array) {
   note_device(array.device, array.framework);
   note_producer(index, array.framework);
-  if (array.memory == Memory::managed) add_need(index, kManagedMemory);
+  if (array.device_type == plan_.table.managed_type) add_need(index, kManagedMemory);
 }
 
 void Frame::note_device(int array_device, Framework framework) {
   if (device_ < 0) device_ = array_device;
-  // CUDA host code may well copy between devices. It runs in the context of its first array.
-  const bool needs_one_device = plan_.target == Target::kernel || plan_.target == Target::npu_host;
+  // Host code that takes any memory may well copy between devices. It runs in the context of its first array.
+  const bool needs_one_device = plan_.is_kernel() || !plan_.table.takes_host_arrays;
   if (needs_one_device && device_ != array_device) refuse("two_devices", {array_device, device_});
   frameworks_ |= bit(framework);
 }
@@ -255,10 +246,7 @@ void Frame::add_need(size_t index, Need need) {
 void Frame::map_host_memory() {
   for (size_t index = 0; index < count_; ++index) {
     if (!needs(index, kHostMemory)) continue;
-    // Without a driver, no memory is pinned.
-    if (!is_driver_usable()) refuse_argument("host_memory", index);
-    const ContextScope context(device_);
-    address_at(index) = device_address_of(address_at(index));
+    address_at(index) = plan_.table.map_host_memory(device_, address_at(index));
     if (!address_at(index)) refuse_argument("host_memory", index);
     add_need(index, kKeepingAlive);
   }
@@ -268,7 +256,7 @@ void Frame::find_pinned_memory() {
   for (size_t index = 0; index < count_; ++index) {
     if (!needs(index, kHostMemory)) continue;
     // A DLTensor does not have its array's address here, so that array is taken to be pinned.
-    if (plan_.parameters[index].takes_description || device_address_of(address_at(index))) {
+    if (plan_.parameters[index].takes_description || plan_.table.map_host_memory(kAnyDevice, address_at(index))) {
       add_need(index, kKeepingAlive);
     }
   }

@@ -17,7 +17,7 @@ class Frame {
  public:
   // An argument may need more work once the call's context and stream are known. These flags say which.
   enum Need : uint8_t {
-    kHostMemory = 1,      // It is host memory in a call that uses a GPU, so it may have to be pinned.
+    kHostMemory = 1,      // It is host memory in a call that uses a device, so it may have to be pinned.
     kOrdering = 2,        // Its producer has no current stream, and must be asked to make the call's stream wait.
     kCurrentStream = 4,   // It stands for the current stream.
     kKeepingAlive = 8,    // Its memory could be reused while the device still needs it.

@@ -14,29 +14,22 @@ constexpr size_t kWord = 8;
 
 size_t round_up(size_t size, size_t multiple) { return (size + multiple - 1) / multiple * multiple; }
 
-int usual_device_type_of(Target target) {
-  switch (target) {
-    case Target::host: return dlpack::kCpu;
-    case Target::npu_host: return 0;  // DLPack cannot tell an NPU from other devices, so nothing matches.
-    default: return dlpack::kCuda;
-  }
-}
-
 bool needs_slot(Kind kind) {
   return kind == Kind::pointer || kind == Kind::tensor || kind == Kind::tensor_map || kind == Kind::stream;
 }
 
 }  // namespace
 
-Plan::Plan(Target called, Parameter returned, std::vector<Parameter> taken, const std::vector<Parameter>& fields,
-           Thunk wrapper)
-    : target(called),
+Plan::Plan(const DeviceTable& device_table, EntryKind called, Parameter returned, std::vector<Parameter> taken,
+           const std::vector<Parameter>& fields, Thunk wrapper)
+    : table(device_table),
+      entry_kind(called),
       result(returned),
       parameters(std::move(taken)),
       argument_count(parameters.size()),
       slot_count(argument_count),
       thunk(wrapper),
-      usual_device_type(usual_device_type_of(called)),
+      usual_device_type(is_plain() ? dlpack::kCpu : table.device_type),
       packed_size(0) {
   const auto reserve = [&](size_t size, size_t align) {
     const size_t offset = round_up(packed_size, std::max(align, kWord));

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "core/device_table.h"
 #include "core/dtype.h"
 
 namespace kilnjit {
@@ -26,13 +27,8 @@ enum class Kind : uint8_t {
   encoded,
 };
 
-// This says what kind of entry point is called.
-enum class Target : uint8_t {
-  host,       // It is a host function that works on host memory.
-  cuda_host,  // It is a host function that launches work on a GPU.
-  npu_host,   // It is a host function that launches work on an NPU.
-  kernel,     // It is a CUDA kernel.
-};
+// The values of EntryKind in kilnjit/_call/plan.py, which documents them.
+enum class EntryKind : uint8_t { plain, launcher, kernel };
 
 // Most of these fields come from Parameter in kilnjit/_call/plan.py, which documents them.
 struct Parameter {
@@ -74,10 +70,15 @@ struct Parameter {
 using Thunk = void (*)(void** arguments, void* result);
 
 struct Plan {
-  Plan(Target called, Parameter returned, std::vector<Parameter> taken, const std::vector<Parameter>& fields,
-       Thunk wrapper);
+  Plan(const DeviceTable& device_table, EntryKind called, Parameter returned, std::vector<Parameter> taken,
+       const std::vector<Parameter>& fields, Thunk wrapper);
 
-  Target target;
+  bool is_plain() const { return entry_kind == EntryKind::plain; }
+  bool is_kernel() const { return entry_kind == EntryKind::kernel; }
+
+  // For a plain function, this is the device whose streams and managed memory it may be given.
+  const DeviceTable& table;
+  EntryKind entry_kind;
   Parameter result;
   // The function's own parameters come first. The fields of their structs follow, starting with those that can hold an
   // array or a stream.

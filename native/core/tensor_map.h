@@ -1,15 +1,16 @@
 // Makes a TMA descriptor. The driver's rules are checked here first, because its own error names no cause.
+// cuda/tensor_map.cpp has the code.
 #pragma once
 
 #include <optional>
 #include <string>
 
 #include "core/array.h"
-#include "core/cuda_abi.h"
 
 namespace kilnjit {
 
 constexpr int kMaxMapRank = 5;
+constexpr size_t kTensorMapBytes = 128;
 
 // This holds one number for each axis, in the tensor's order.
 struct AxisValues {
@@ -21,7 +22,7 @@ struct AxisValues {
 };
 
 struct MapElement {
-  cuda::MapType type;
+  int type;  // A CUtensorMapDataType.
   int size;
   bool is_float;
 };
@@ -55,7 +56,7 @@ struct TensorMap {
   int device;
   Framework framework;
   MapEncoding encoding;
-  char bytes[sizeof(cuda::TensorMap)];
+  char bytes[kTensorMapBytes];
 };
 
 // The request breaks one of the driver's rules. The caller puts the function's name before the message.
@@ -63,6 +64,7 @@ struct BadTensorMap {
   std::string message;
 };
 
+MapElement tfloat32_element();
 // These two throw BadTensorMap.
 MapElement map_element(Dtype dtype, int64_t size);
 void make_tensor_map(const Array& array, const MapRequest& request, TensorMap& map);

@@ -10,7 +10,6 @@
 #include "core/errors.h"
 #include "core/host_function.h"
 #include "core/numbers.h"
-#include "core/rare_driver_calls.h"
 #include "core/running_calls.h"
 #include "core/xla_denormals.h"
 #include "core/xla_values.h"
@@ -76,7 +75,8 @@ size_t input_count_of(const xla::CallFrame& frame) {
 }
 
 // `copy` receives the values if they are on a device.
-std::string_view find_values(const xla::CallFrame& frame, const Place& place, std::string& copy) {
+std::string_view find_values(const DeviceTable& table, const xla::CallFrame& frame, const Place& place,
+                             std::string& copy) {
   if (frame.attributes.count > 1) {
     if (frame.attributes.types[1] != xla::kStringAttribute) return {};
     const auto& text = *static_cast<const xla::ByteSpan*>(frame.attributes.items[1]);
@@ -87,8 +87,8 @@ std::string_view find_values(const xla::CallFrame& frame, const Place& place, st
   const auto size = static_cast<size_t>(operand.shape[0]);
   if (place.device == kHost) return {static_cast<const char*>(operand.data), size};
   copy.resize(size);
-  copy_in_stream(copy.data(), operand.data, size, place.stream);
-  check(driver().synchronize_stream(place.stream), "waiting for its numbers");
+  table.copy(copy.data(), operand.data, size, place.stream);
+  table.wait(place.stream);
   return copy;
 }
 
@@ -106,17 +106,17 @@ Array read_buffer(const XlaCall& call, const xla::CallFrame& frame, size_t index
   array.ndim = static_cast<int>(buffer.rank);
   array.dtype = dtype_of(buffer.dtype);
   array.readonly = index < input_count;
-  array.place_on(place.device == kHost ? dlpack::kCpu : dlpack::kCuda, place.device, Framework::jax);
+  array.place_on(place.device == kHost ? dlpack::kCpu : call.plan->table.device_type, place.device, Framework::jax);
   return array;
 }
 
-void set_to_zero(const Array& array, const Place& place) {
+void set_to_zero(const DeviceTable& table, const Array& array, const Place& place) {
   const auto size = static_cast<size_t>(array.element_count() * array.itemsize);
   if (size == 0) return;
   if (place.device == kHost) {
     std::memset(array.data, 0, size);
   } else {
-    check(driver().set_memory(array.data, 0, size, place.stream), "clearing an output");
+    table.set_to_zero(array.data, size, place.stream);
   }
 }
 
@@ -156,12 +156,13 @@ void check_status(const XlaCall& call, const char* bytes) {
                            " means success. If its result is no such status, declare result=.");
 }
 
-void write_result(const Parameter& result, const char* bytes, const xla::Buffer& buffer, const Place& place) {
+void write_result(const Plan& plan, const char* bytes, const xla::Buffer& buffer, const Place& place) {
+  const Parameter& result = plan.result;
   if (buffer.rank != 0 || dtype_of(buffer.dtype) != result.dtype) throw std::runtime_error(kOtherBuffer);
   if (place.device == kHost) {
     std::memcpy(buffer.data, bytes, result.size);
   } else {
-    copy_in_stream(buffer.data, bytes, result.size, place.stream);
+    plan.table.copy(buffer.data, bytes, result.size, place.stream);
   }
 }
 
@@ -180,17 +181,17 @@ void call_function(const XlaCall& call, const Frame& arguments, const xla::CallF
   if (thrown) throw std::runtime_error("threw " + *thrown);
   check_status(call, result.data());
   if (call.returns_result) {
-    write_result(plan.result, result.data(), *frame.results.items[frame.results.count - 1], place);
+    write_result(plan, result.data(), *frame.results.items[frame.results.count - 1], place);
   }
 }
 
 void check_place(const XlaCall& call, const Place& place) {
-  const Target target = call.plan->target;
+  const Plan& plan = *call.plan;
   if (place.device == kHost) {
-    if (target == Target::kernel) throw std::runtime_error("is a kernel, but JAX runs it on the CPU.");
-  } else if (target == Target::host) {
+    if (plan.is_kernel()) throw std::runtime_error("is a kernel, but JAX runs it on the CPU.");
+  } else if (plan.is_plain()) {
     throw std::runtime_error("is host code, but JAX runs it on a GPU. Put its arrays on the CPU with jax.device_put.");
-  } else if (target == Target::cuda_host && call.stream_parameters.empty()) {
+  } else if (!plan.is_kernel() && call.stream_parameters.empty()) {
     throw std::runtime_error("takes no stream, so its work could not be ordered with XLA's. Add a cudaStream_t to it.");
   }
 }
@@ -201,10 +202,11 @@ void run(const XlaCall& call, const xla::CallFrame& frame, const Place& place) {
   if (frame.arguments.count == 0 || buffer_count != call.buffers.size() + call.returns_result) {
     throw std::runtime_error("got another number of buffers than it was traced with.");
   }
+  const DeviceTable& table = call.plan->table;
   std::optional<ContextScope> context;
-  if (place.device != kHost) context.emplace(place.device);
+  if (place.device != kHost) context.emplace(table, place.device);
   std::string copied_values;
-  XlaValues values(find_values(frame, place, copied_values));
+  XlaValues values(find_values(table, frame, place, copied_values));
   Frame arguments(*call.plan);
   arguments.copy_values(*call.packed);
   for (size_t index = 0; index < call.buffers.size(); ++index) {
@@ -214,7 +216,7 @@ void run(const XlaCall& call, const xla::CallFrame& frame, const Place& place) {
     const bool has_shape = values.next_shape_is({array.shape, static_cast<size_t>(array.ndim)});
     if (!has_shape || array.dtype != buffer.dtype) throw std::runtime_error(kOtherBuffer);
     if (buffer.parameter) pack_array(*call.plan, *buffer.parameter, array, arguments);
-    if (buffer.is_zeroed) set_to_zero(array, place);
+    if (buffer.is_zeroed) set_to_zero(table, array, place);
   }
   for (const XlaCall::Map& rule : call.maps) {
     TensorMap map;
@@ -223,17 +225,22 @@ void run(const XlaCall& call, const xla::CallFrame& frame, const Place& place) {
   }
   for (const size_t parameter : call.stream_parameters) arguments.pack_stream(parameter, place.stream);
 
-  if (call.plan->target != Target::kernel) {
+  if (!call.plan->is_kernel()) {
     values.read_arguments(*call.plan, arguments);
     return call_function(call, arguments, frame, place);
   }
   const LaunchOptions options = values.read_launch();
   values.read_arguments(*call.plan, arguments);
-  if (!options.is_empty()) call.kernel_in(*context).launch(options, arguments, place.stream);
+  if (!options.is_empty()) launch(*context, call.kernel_in(*context), options, arguments, place.stream);
+}
+
+[[gnu::cold]] std::string status_text(const DeviceTable& table, int status) {
+  const char* name = table.status_name(status);
+  return name ? name : "error " + std::to_string(status);
 }
 
 // This must be called from a catch block.
-[[gnu::cold]] std::string describe_failure() {
+[[gnu::cold]] std::string describe_failure(const DeviceTable& table) {
   try {
     throw;
   } catch (const std::exception& error) {
@@ -241,11 +248,11 @@ void run(const XlaCall& call, const xla::CallFrame& frame, const Place& place) {
   } catch (const BadTensorMap& error) {
     return "has a tensor map that " + error.message;
   } catch (const LaunchFailure& failure) {
-    return "could not be launched: " + status_name(failure.result) + ".";
-  } catch (const DriverError& error) {
-    return std::string("failed while ") + error.action + ": " + status_name(error.result) + ".";
-  } catch (const DriverUnavailable&) {
-    return "cannot use the CUDA driver.";
+    return "could not be launched: " + status_text(table, failure.status) + ".";
+  } catch (const DeviceError& error) {
+    return std::string("failed while ") + error.action + ": " + status_text(table, error.status) + ".";
+  } catch (const DeviceUnavailable&) {
+    return "cannot use its device's driver.";
   } catch (const Refusal& refusal) {
     return std::string("cannot be launched, because of its ") + refusal.reason + ".";
   }
@@ -285,7 +292,7 @@ xla::Error* handle(const xla::CallFrame& frame, bool is_on_gpu, uint32_t traits)
     run(*call, frame, place);
     return nullptr;
   } catch (...) {
-    return make_error(frame, call->label + " " + describe_failure());
+    return make_error(frame, call->label + " " + describe_failure(call->plan->table));
   }
 }
 

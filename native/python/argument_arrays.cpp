@@ -1,5 +1,4 @@
 // Goes through the arrays of a call that has been packed: to list them, to order them and to keep them alive.
-#include "core/driver.h"
 #include "python/arguments.h"
 #include "python/markers.h"
 #include "python/numbers.h"
@@ -69,7 +68,7 @@ void Arguments::order_arrays_before(void* stream) {
   if (!frame_.any_needs(Frame::kOrdering)) [[likely]]
     return;
   // A graph cannot wait for work from outside it, and a replay of the graph would not wait again.
-  if (graph_being_captured(stream)) return;
+  if (plan_.table.is_recording(stream)) return;
   for (size_t index = 0; index < count_; ++index) {
     if (!frame_.needs(index, Frame::kOrdering)) continue;
     const Framework producer = frame_.producer(index);
@@ -87,7 +86,8 @@ void Arguments::order_arrays_before(void* stream) {
 
 void Arguments::note_named_stream(void* stream) {
   const int device = frame_.device();
-  uses_other_stream_ = device >= 0 && !is_current_stream(stream, frame_.frameworks(), device);
+  uses_other_stream_ =
+      device >= 0 && plan_.table.has_framework_streams && !is_current_stream(stream, frame_.frameworks(), device);
 }
 
 void Arguments::retain_arrays(void* stream) {
@@ -104,7 +104,7 @@ void Arguments::retain_arrays(void* stream) {
     // A DLPack producer may have exported a copy, which only its capsule keeps alive.
     if (index < hold_count_ && holds_[index].owner) append(objects.get(), holds_[index].owner);
   }
-  retain_until_done(std::move(objects), stream);
+  retain_until_done(plan_.table, std::move(objects), stream);
 }
 
 }  // namespace kilnjit

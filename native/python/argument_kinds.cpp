@@ -106,7 +106,7 @@ bool ArgumentKinds::try_add_array(PyObject* value) {
 }
 
 void ArgumentKinds::add_array(const Array& array) {
-  if (array.dtype == Dtype::record && array.ndim == 0 && array.memory == Memory::host) {
+  if (array.dtype == Dtype::record && array.ndim == 0 && array.is_on_host()) {
     return kind_.add_bytes(array.data, array.itemsize);  // It is a struct, any of whose fields may be a flag.
   }
   kind_.add_exact(static_cast<int64_t>(array.dtype));

@@ -2,7 +2,6 @@
 
 #include <cstring>
 
-#include "core/driver.h"
 #include "python/host_call.h"
 #include "python/markers.h"
 #include "python/numbers.h"
@@ -149,9 +148,9 @@ bool Arguments::try_pack_common(size_t index) {
 
 [[gnu::noinline, gnu::flatten]] bool Arguments::try_pack_known_array(size_t index, const Array& array) {
   const Parameter& parameter = plan_.parameters[index];
-  if (parameter.takes_description || plan_.target == Target::npu_host) return false;
+  if (parameter.takes_description || plan_.table.device_type < 0) return false;
   // Other arrays may have to outlive the call. The general path holds their DLPack capsules for that.
-  if (array.memory == Memory::host ? plan_.target != Target::host : !has_current_stream(array.framework)) return false;
+  if (array.is_on_host() ? !plan_.is_plain() : !has_current_stream(array.framework)) return false;
   PyObject* object = unwrapped(values_[index]);
   check_elements(index, object, array);
   if (parameter.kind == Kind::tensor) {
@@ -358,9 +357,7 @@ void Arguments::pack_stream(size_t index) {
   frame_.pack_stream(index, stream_handle(value));
 }
 
-Exporter Arguments::exporter_for(PyObject* value) const {
-  return kilnjit::exporter_for(value, plan_.target == Target::npu_host);
-}
+Exporter Arguments::exporter_for(PyObject* value) const { return kilnjit::exporter_for(value, plan_.table); }
 
 Hold& Arguments::hold_for(size_t index) {
   for (; hold_count_ <= index; ++hold_count_) holds_[hold_count_].reset();

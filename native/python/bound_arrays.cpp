@@ -20,7 +20,7 @@ bool has_only_copy_of_address(Call& call, size_t index) {
 
 BoundArrays::BoundArrays(Call& call) : copied_(call) {
   call.arguments.for_each_array([&](PyObject* array, size_t index, bool is_written) {
-    std::optional<Watch> watch = Watch::of(array, call.plan.target == Target::npu_host);
+    std::optional<Watch> watch = Watch::of(array, exporter_for(array, call.plan.table));
     if (!watch) return;
     entries_.push_back({std::move(*watch), static_cast<int>(index), is_written, has_only_copy_of_address(call, index)});
   });
@@ -30,7 +30,7 @@ void BoundArrays::add_operand(PyObject* array) {
   is_operators_ = true;
   if (std::ranges::any_of(entries_, [&](const Entry& entry) { return entry.watch.object() == array; })) return;
   try {
-    std::optional<Watch> watch = Watch::of(array, false);
+    std::optional<Watch> watch = Watch::of(array, exporter_of(array));
     if (watch) entries_.push_back({std::move(*watch), kNotPassed, false, true});
   } catch (const Refusal& refusal) {
     raise_refusal(Py_None, refusal, array);

@@ -6,7 +6,7 @@
 namespace kilnjit {
 
 void Call::prepare(PyObject* const* args, size_t count, PyObject* keyword_names) {
-  const bool is_kernel = plan.target == Target::kernel;
+  const bool is_kernel = plan.is_kernel();
   arguments.take_positional(args, count);
   for (size_t i = 0; i < keyword_count(keyword_names); ++i) {
     PyObject* name = PyTuple_GET_ITEM(keyword_names, i);
@@ -39,7 +39,7 @@ void Call::prepare(PyObject* const* args, size_t count, PyObject* keyword_names)
 
 PyObject* Call::run() {
   arguments.inform_torch();
-  if (plan.target != Target::kernel) return call_host(plan, arguments);
+  if (!plan.is_kernel()) return call_host(plan, arguments);
   launch(plan, arguments, keywords);
   Py_RETURN_NONE;
 }

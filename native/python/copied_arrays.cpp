@@ -6,7 +6,8 @@ namespace kilnjit {
 
 CopiedArrays::CopiedArrays(Call& call) {
   call.arguments.for_each_copy([&](PyObject* array, size_t index, std::span<char> copy) {
-    entries_.push_back({Ref::borrow(array), Watch::of(array, false), index, copy.data(), {copy.begin(), copy.end()}});
+    entries_.push_back(
+        {Ref::borrow(array), Watch::of(array, exporter_of(array)), index, copy.data(), {copy.begin(), copy.end()}});
   });
 }
 

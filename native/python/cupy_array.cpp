@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/driver.h"
+#include "core/cuda/table.h"
 #include "python/numpy_dtype.h"
 
 namespace kilnjit {
@@ -48,7 +48,7 @@ void read(const CupyArray& source, Array& array) {
   array.ndim = static_cast<int>(source.shape.end - source.shape.begin);
   array.dtype = element.dtype;
   array.readonly = false;
-  const int device_type = is_managed_memory(array.data) ? dlpack::kCudaManaged : dlpack::kCuda;
+  const int device_type = cuda::is_managed_memory(array.data) ? dlpack::kCudaManaged : dlpack::kCuda;
   array.place_on(device_type, source.data->device, Framework::cupy);
 }
 
@@ -70,7 +70,7 @@ bool matches(PyObject* object, const Array& expected) {
   Array found;
   read(source, found);
   const auto is_same_stride = [&](int64_t bytes, int64_t elements) { return bytes == elements * found.itemsize; };
-  return found.dtype == expected.dtype && found.memory == expected.memory &&
+  return found.dtype == expected.dtype && found.device_type == expected.device_type &&
          std::equal(found.shape, found.shape + found.ndim, expected.shape) &&
          std::equal(found.strides, found.strides + found.ndim, expected.strides, is_same_stride);
 }
@@ -91,8 +91,7 @@ void test_cupy_layout(PyObject* object, const Array& expected) {
   const bool shows_enough = expected.ndim > 0 && expected.strides && expected.element_count() > 0;
   if (has_been_tested || !is_plain_array || !shows_enough) return;
   has_been_tested = true;
-  const bool is_on_gpu = expected.memory == Memory::device || expected.memory == Memory::managed;
-  if (!is_on_gpu || !matches(object, expected)) return;
+  if (!expected.is_in_memory_of(cuda::table) || !matches(object, expected)) return;
   readable_type = reinterpret_cast<PyTypeObject*>(Py_NewRef(Py_TYPE(object)));
 }
 

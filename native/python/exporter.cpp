@@ -49,7 +49,7 @@ void forget_types() {
   PyTypeObject* type = Py_TYPE(object);
   const Untraced untraced;
   const bool has_buffer = type->tp_as_buffer && type->tp_as_buffer->bf_getbuffer;
-  const Ref classify_type = imported("kilnjit._call.exporters", "classify");
+  const Ref classify_type = imported(modules::kExporters, "classify");
   const Ref answer = own(PyObject_CallFunction(classify_type.get(), "OO", type, has_buffer ? Py_True : Py_False));
   const char* name;
   PyObject* probe;

@@ -2,6 +2,7 @@
 // is cached here.
 #pragma once
 
+#include "core/device_table.h"
 #include "python/python.h"
 
 namespace kilnjit {
@@ -26,10 +27,10 @@ enum class Exporter : uint8_t {
 
 Exporter exporter_of(PyObject* object);
 
-// DLPack cannot tell an NPU from other devices, so Python code reads the tensors that go to an NPU function.
-inline Exporter exporter_for(PyObject* object, bool is_for_npu) {
+// If DLPack has no number for a device, Python code reads the tensors that go to it.
+inline Exporter exporter_for(PyObject* object, const DeviceTable& table) {
   const Exporter exporter = exporter_of(object);
-  return is_for_npu && exporter == Exporter::torch ? Exporter::unusual : exporter;
+  return table.device_type < 0 && exporter == Exporter::torch ? Exporter::unusual : exporter;
 }
 
 // These say whether the object has the type of the last torch tensor, or NumPy array, that was seen. Unlike

@@ -4,7 +4,6 @@
 #include <cstring>
 #include <optional>
 
-#include "core/driver.h"
 #include "core/host_function.h"
 #include "core/numbers.h"
 #include "python/callback_errors.h"
@@ -67,16 +66,17 @@ PyObject* within(const Ref& scope, Body&& body) {
   return result.release();
 }
 
-PyObject* run_on_npu(const PythonPlan& plan, Arguments& arguments) {
+// Has Python make the frame's device current, and calls `body` with the current stream. See Platform.enter_device.
+template <class Body>
+PyObject* on_device(const PythonPlan& plan, const Frame& frame, Body&& body) {
   const Untraced untraced;
-  const Ref scope = own(PyObject_CallFunction(plan.enter_device.get(), "i", arguments.frame().device()));
-  return within(scope, [&](PyObject* stream) { return run(plan, arguments, as_address(stream)); });
+  return within(own(PyObject_CallFunction(plan.enter_device.get(), "i", frame.device())), body);
 }
 
 // Runs a function whose library may have other copies of its device variables. See Mirror in Python.
 [[gnu::noinline]] PyObject* run_mirrored(const PythonPlan& plan, Arguments& arguments, void* stream) {
   static PyObject* const is_needed = intern("is_needed");
-  const bool is_captured = stream ? graph_being_captured(stream) != nullptr : is_framework_capturing();
+  const bool is_captured = stream ? plan.table.is_recording(stream) : is_framework_capturing();
   if (!is_captured && !is_true(own(PyObject_GetAttr(plan.mirror.get(), is_needed)).get())) {
     return run(plan, arguments, stream);
   }
@@ -86,12 +86,12 @@ PyObject* run_on_npu(const PythonPlan& plan, Arguments& arguments) {
 }
 
 // Plain C++ reads managed memory on the host, so the device work that writes it must have finished.
-void wait_for_managed_memory(Arguments& arguments) {
+void wait_for_managed_memory(const DeviceTable& table, Arguments& arguments) {
   const Frame& frame = arguments.frame();
-  const ContextScope context(frame.device());
-  void* stream = current_stream(frame.frameworks(), frame.device());
+  const ContextScope context(table, frame.device());
+  void* stream = current_stream(table, frame.frameworks(), frame.device());
   arguments.order_arrays_before(stream);
-  wait_for_stream(stream);
+  wait_for_stream(table, stream);
 }
 
 // The function may have left work in its stream. If it takes no stream, the default one is the best guess.
@@ -106,15 +106,17 @@ void retain_arrays(Arguments& arguments, void* stream, bool takes_stream) {
 
 [[gnu::noinline]] PyObject* run_with_device(const PythonPlan& plan, Arguments& arguments) {
   const Frame& frame = arguments.frame();
-  if (plan.target == Target::npu_host) return run_on_npu(plan, arguments);
+  if (plan.enter_device) {
+    return on_device(plan, frame, [&](PyObject* stream) { return run(plan, arguments, as_address(stream)); });
+  }
 
-  // The CUDA runtime works in the current context, so that must be the context of the arrays.
+  // A launcher works in the current context, so that must be the context of the arrays.
   std::optional<ContextScope> context;
-  if (plan.target == Target::cuda_host && frame.device() >= 0) context.emplace(frame.device());
+  if (!plan.is_plain() && frame.device() >= 0) context.emplace(plan.table, frame.device());
   const bool uses_current_stream = frame.any_needs(Frame::kCurrentStream);
   void* stream = frame.stream_argument().value_or(nullptr);
-  if (uses_current_stream) stream = current_stream(frame.frameworks(), frame.device());
-  if (plan.target == Target::host && frame.any_needs(Frame::kManagedMemory)) wait_for_managed_memory(arguments);
+  if (uses_current_stream) stream = current_stream(plan.table, frame.frameworks(), frame.device());
+  if (plan.is_plain() && frame.any_needs(Frame::kManagedMemory)) wait_for_managed_memory(plan.table, arguments);
   arguments.order_arrays_before(stream);
 
   Ref result = own(plan.mirror ? run_mirrored(plan, arguments, stream) : run(plan, arguments, stream));
@@ -122,7 +124,7 @@ void retain_arrays(Arguments& arguments, void* stream, bool takes_stream) {
   // A call with only host memory leaves the driver alone, unless it has a stream and so may have queued a copy.
   const bool takes_stream = uses_current_stream || frame.stream_argument();
   const bool may_have_queued_copy = takes_stream && frame.any_needs(Frame::kHostMemory);
-  if (!context && may_have_queued_copy && is_driver_usable()) context.emplace(kAnyDevice);
+  if (!context && may_have_queued_copy && plan.table.is_usable()) context.emplace(plan.table, kAnyDevice);
   if (context) retain_arrays(arguments, stream, takes_stream);
   return result.release();
 }
@@ -142,6 +144,11 @@ void run_thunk(const PythonPlan& plan, Thunk thunk, void** arguments, void* resu
   if (thrown) fail("LaunchError", "%S\n  threw %s", plan.signature.get(), thrown->c_str());
 }
 
+void* current_stream_of(const PythonPlan& plan, const Frame& frame) {
+  if (!plan.enter_device) return current_stream(plan.table, frame.frameworks(), frame.device());
+  return as_address(own(on_device(plan, frame, [](PyObject* stream) { return Py_NewRef(stream); })).get());
+}
+
 Ref take_bytes(const EncodedValue& value) {
   if (!value.data) throw std::bad_alloc();
   PyObject* bytes = PyBytes_FromStringAndSize(value.data, static_cast<Py_ssize_t>(value.size));
@@ -151,7 +158,7 @@ Ref take_bytes(const EncodedValue& value) {
 
 PyObject* call_host(const PythonPlan& plan, Arguments& arguments) {
   const Frame& frame = arguments.frame();
-  const bool has_no_device = plan.target == Target::host && !frame.has_needs() && !frame.stream_argument();
+  const bool has_no_device = plan.is_plain() && !frame.has_needs() && !frame.stream_argument();
   return has_no_device && !plan.mirror ? run(plan, arguments, nullptr) : run_with_device(plan, arguments);
 }
 

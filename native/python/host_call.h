@@ -5,6 +5,9 @@
 
 namespace kilnjit {
 
+// Returns the stream that kilnjit.CURRENT_STREAM stands for in a call.
+void* current_stream_of(const PythonPlan& plan, const Frame& frame);
+
 PyObject* call_host(const PythonPlan& plan, Arguments& arguments);
 
 // Runs a thunk without the GIL. It raises the exception of a Python callback, or LaunchError for one of C++.

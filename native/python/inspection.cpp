@@ -25,9 +25,8 @@ Ref describe_encoding(const MapEncoding& encoding) {
   return map;
 }
 
-// The keys are the fields of Array in kilnjit/_sandbox/capture/arguments.py.
+// `describe` in kilnjit/_sandbox/capture/arguments.py reads these keys.
 Ref describe_array(const Array& array) {
-  static constexpr const char* kMemoryNames[] = {"host", "cuda", "managed", "npu", "foreign"};
   const int64_t bytes_per_stride = array.stride_unit ? array.itemsize / array.stride_unit : 1;
   Ref description = own(PyDict_New());
   set_item(description, "address", own(PyLong_FromVoidPtr(array.data)));
@@ -36,7 +35,7 @@ Ref describe_array(const Array& array) {
   set_item(description, "shape", tuple_of(array.shape, array.ndim));
   set_item(description, "strides",
            array.strides ? tuple_of(array.strides, array.ndim, bytes_per_stride) : Ref::borrow(Py_None));
-  set_item(description, "memory", own(PyUnicode_FromString(kMemoryNames[static_cast<int>(array.memory)])));
+  set_item(description, "device_type", own(PyLong_FromLong(array.device_type)));
   set_item(description, "device", own(PyLong_FromLong(array.device)));
   return description;
 }
@@ -45,7 +44,7 @@ PyObject* describe_value(PyObject*, PyObject* given) {
   return guarded([&]() -> PyObject* {
     PyObject* value = array_behind(given);
     Exporter exporter = exporter_of(value);
-    // Only Python code can tell that a torch tensor is on an NPU.
+    // Only Python code can name a device that DLPack has no number for.
     if (exporter == Exporter::torch) exporter = Exporter::unusual;
     ScopedHold hold;
     Array array;
@@ -95,15 +94,15 @@ PyObject* without_unsafe_bit(PyObject*, PyObject* args) {
                         &strides_size))
     return nullptr;
   uint64_t shape[kMaxMapRank], strides[kMaxMapRank];
-  cuda::TensorMap copy;
+  alignas(kTensorMapBytes) char copy[kTensorMapBytes];
   if (map_size != sizeof copy || shape_size != sizeof shape || strides_size != sizeof strides)
     return PyErr_Format(PyExc_ValueError, "a map has 128 bytes, and its shape and strides 5 numbers each");
-  std::memcpy(&copy, map, sizeof copy);
+  std::memcpy(copy, map, sizeof copy);
   std::memcpy(shape, packed_shape, sizeof shape);
   std::memcpy(strides, packed_strides, sizeof strides);
   // The full rank is safe to give, because an unused dimension has a stride of 0 and is skipped.
-  clear_unsafe_bit(&copy, type, kMaxMapRank, shape, strides);
-  return PyBytes_FromStringAndSize(reinterpret_cast<char*>(&copy), sizeof copy);
+  clear_unsafe_bit(copy, type, kMaxMapRank, shape, strides);
+  return PyBytes_FromStringAndSize(copy, sizeof copy);
 }
 
 PyMethodDef functions[] = {
@@ -111,7 +110,7 @@ PyMethodDef functions[] = {
      "Return a copy of a tensor map that the driver made, with the unsafe bit cleared as tensor_map clears it."},
     {"decode", decode, METH_VARARGS, "Return the elements of a dtype that these bytes hold, as floats."},
     {"describe", describe_value, METH_O,
-     "Return an array's address, dtype, item size, shape, byte strides, memory, device and tensor map, or None."},
+     "Return an array's address, dtype, item size, shape, byte strides, device type, device and tensor map, or None."},
     {"compare", compare_memory, METH_VARARGS,
      "Return how many elements at two addresses differ, the offset of the first, and its two values."},
     {}};

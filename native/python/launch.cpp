@@ -88,12 +88,11 @@ bool read_keyword(Keyword keyword, PyObject* value, LaunchKeywords& keywords) {
 
 [[noreturn, gnu::cold]] void raise_launch_error(const PythonPlan& plan, const LaunchFailure& failure, int device,
                                                 const LaunchOptions& options) {
-  const Ref make_error = imported("kilnjit._devices.cuda.driver", "launch_failure");
   const Ref function = own(PyLong_FromVoidPtr(failure.function));
   const Ref grid = tuple_of(options.grid.data(), 3);
   const Ref block = tuple_of(options.block.data(), 3);
-  raise(own(PyObject_CallFunction(make_error.get(), "iOOiOOI", failure.result, plan.signature.get(), function.get(),
-                                  device, grid.get(), block.get(), options.shared_bytes)));
+  raise(own(PyObject_CallMethod(plan.platform.get(), "launch_failure", "iOOiOOI", failure.status, plan.signature.get(),
+                                function.get(), device, grid.get(), block.get(), options.shared_bytes)));
 }
 
 }  // namespace
@@ -108,20 +107,20 @@ bool LaunchKeywords::take(PyObject* name, PyObject* value) {
 void LaunchKeywords::check() const {
   if (!has_grid) refuse_with_text("launch_missing", "grid");
   if (!has_block) refuse_with_text("launch_missing", "block");
-  options.check();
+  if (options.cluster) check_whole_clusters(options.grid, *options.cluster);
 }
 
 void launch(PythonPlan& plan, Arguments& arguments, const LaunchKeywords& keywords) {
   if (keywords.options.is_empty()) return;
   const Frame& frame = arguments.frame();
-  const ContextScope context(frame.device());
-  void* stream = keywords.stream ? *keywords.stream : current_stream(frame.frameworks(), context.device());
+  const ContextScope context(plan.table, frame.device());
+  void* stream = keywords.stream ? *keywords.stream : current_stream(plan.table, frame.frameworks(), context.device());
   arguments.order_arrays_before(stream);
   LoadedKernel& kernel = plan.kernel.in(context);
   try {
     // A launch blocks while the stream's queue is full, and the work ahead of it may need the GIL.
     const WithoutGil without_gil;
-    kernel.launch(keywords.options, frame, stream);
+    launch(context, kernel, keywords.options, frame, stream);
   } catch (const LaunchFailure& failure) {
     raise_launch_error(plan, failure, context.device(), keywords.options);
   }

@@ -1,5 +1,6 @@
 // Defines the module kilnjit._core. It links no CUDA, torch or NumPy library, and opens the driver at the first launch.
-#include "core/driver.h"
+#include "core/ascend/table.h"
+#include "core/cuda/table.h"
 #include "core/dtype.h"
 #include "python/argument_kinds.h"
 #include "python/autograd_gate.h"
@@ -25,12 +26,12 @@ namespace {
 
 PyObject* in_context(PyObject*, PyObject* args) {
   return guarded([&]() -> PyObject* {
+    unsigned long long table;
     int device;
     PyObject* function;
-    int for_modules = false;
-    if (!PyArg_ParseTuple(args, "iO|p", &device, &function, &for_modules)) return nullptr;
-    ContextScope context(device);
-    if (for_modules) context.enter_module_context();
+    int for_loading = false;
+    if (!PyArg_ParseTuple(args, "KiO|p", &table, &device, &function, &for_loading)) return nullptr;
+    const ContextScope context(*reinterpret_cast<const DeviceTable*>(table), device, for_loading);
     return PyObject_CallFunction(function, "iK", context.device(), context.id());
   });
 }
@@ -38,7 +39,7 @@ PyObject* in_context(PyObject*, PyObject* args) {
 PyObject* stream_on_device(PyObject*, PyObject* device) {
   return guarded([&] {
     constexpr FrameworkSet kNoArrays = 0;
-    return PyLong_FromVoidPtr(current_stream(kNoArrays, static_cast<int>(as_integer(device))));
+    return PyLong_FromVoidPtr(current_stream(cuda::table, kNoArrays, static_cast<int>(as_integer(device))));
   });
 }
 
@@ -51,12 +52,16 @@ PyObject* dtype_of_format(PyObject*, PyObject* args) {
 
 PyObject* has_direct_torch_reads(PyObject*, PyObject*) { return PyBool_FromLong(reads_torch_directly()); }
 
+void add_table(PyObject* module, const char* name, const DeviceTable& table) {
+  if (PyModule_AddIntConstant(module, name, reinterpret_cast<long>(&table)) < 0) throw PythonError{};
+}
+
 PyMethodDef functions[] = {
     {"reads_torch_directly", has_direct_torch_reads, METH_NOARGS, "Say whether torch's structures passed their test."},
     {"current_stream", stream_on_device, METH_O, "Return the stream that a launch with no arrays would use on a GPU."},
     {"dtype_of_format", dtype_of_format, METH_VARARGS, "Return the dtype of a buffer with this format and item size."},
     {"in_context", in_context, METH_VARARGS,
-     "Call function(device, context id) in the context that a launch would use, or in the one that has its modules."},
+     "Call function(device, context id) in the context that a launch would use, or in the one that holds kernels."},
     {}};
 
 PyModuleDef definition = {
@@ -78,6 +83,8 @@ PyMODINIT_FUNC PyInit__core() {
   using namespace kilnjit;
   return guarded([] {
     Ref module = own(PyModule_Create(&definition));
+    add_table(module.get(), "ASCEND_TABLE", ascend::table);
+    add_table(module.get(), "CUDA_TABLE", cuda::table);
     add_markers(module.get());
     add_indexed(module.get());
     add_callable(module.get());

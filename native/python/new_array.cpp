@@ -7,8 +7,6 @@
 namespace kilnjit {
 namespace {
 
-constexpr const char* kOutputs = "kilnjit._call.outputs";
-
 // These are places in NumPy's table of C functions, which are the same in NumPy 1 and 2.
 constexpr int kArrayTypeSlot = 2;
 constexpr int kNewFromDescrSlot = 94;
@@ -17,7 +15,7 @@ using NewFromDescr = PyObject* (*)(void* type, PyObject* stolen_dtype, int rank,
 
 [[gnu::cold]] void** find_numpy_table() {
   const Untraced untraced;
-  const Ref capsule = own(PyObject_CallNoArgs(imported(kOutputs, "numpy_table").get()));
+  const Ref capsule = own(PyObject_CallNoArgs(imported(modules::kOutputs, "numpy_table").get()));
   void* table = PyCapsule_GetPointer(capsule.get(), nullptr);
   if (!table) throw PythonError{};
   return static_cast<void**>(table);
@@ -25,7 +23,7 @@ using NewFromDescr = PyObject* (*)(void* type, PyObject* stolen_dtype, int rank,
 
 [[gnu::cold]] PyObject* find_numpy_dtype(Dtype dtype) {
   const Untraced untraced;
-  return checked(PyObject_CallFunction(imported(kOutputs, "numpy_dtype").get(), "s", name_of(dtype)));
+  return checked(PyObject_CallFunction(imported(modules::kOutputs, "numpy_dtype").get(), "s", name_of(dtype)));
 }
 
 Ref new_numpy_array(std::span<const int64_t> shape, Dtype dtype) {
@@ -50,7 +48,7 @@ Ref new_array(PyObject* like, const Array& description, std::span<const int64_t>
   }
   const Untraced untraced;
   static PyObject* empty = nullptr;
-  if (!empty) empty = imported(kOutputs, "empty").release();
+  if (!empty) empty = imported(modules::kOutputs, "empty").release();
   const Ref sizes = tuple_of(shape.data(), static_cast<int>(shape.size()));
   Ref array(PyObject_CallFunction(empty, "OOz", like, sizes.get(), is_number ? name_of(dtype) : nullptr));
   if (!array) raise_without_frames();

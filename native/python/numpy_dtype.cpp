@@ -13,7 +13,7 @@ constexpr int kNumpyFloat16 = 23;
   static Element last_element;
   auto* dtype = reinterpret_cast<PyObject*>(descr);
   if (dtype != last_dtype) {
-    const Ref answer = own(PyObject_CallOneArg(imported("kilnjit._call.exporters", "numpy_element").get(), dtype));
+    const Ref answer = own(PyObject_CallOneArg(imported(modules::kExporters, "numpy_element").get(), dtype));
     const char* name;
     int size;
     if (!PyArg_ParseTuple(answer.get(), "si", &name, &size)) throw PythonError{};

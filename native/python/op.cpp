@@ -1,7 +1,7 @@
 #include "python/op.h"
 
+#include "core/cuda/table.h"
 #include "core/overlap.h"
-#include "core/rare_driver_calls.h"
 #include "python/op_call.h"
 #include "python/stream.h"
 #include "python/untraced.h"
@@ -87,7 +87,8 @@ PyObject* declare(PyObject* self, PyObject* args) {
 PyObject* green_sms(PyObject*, PyObject* device_index) {
   return guarded([&] {
     const auto device = static_cast<int>(as_integer(device_index));
-    return PyLong_FromLong(green_multiprocessor_count(device, current_stream(bit(Framework::torch), device)));
+    void* stream = current_stream(cuda::table, bit(Framework::torch), device);
+    return PyLong_FromLong(cuda::table.multiprocessor_limit(device, stream));
   });
 }
 

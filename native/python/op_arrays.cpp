@@ -46,8 +46,8 @@ void OpCall::read(size_t index) {
       hold.reset();
       if (!read_array(object, exporter_of(object), array, hold)) refuse("type");
     }
-    // DLPack cannot tell an NPU from other devices, so Python code describes such a tensor.
-    if (array.memory == Memory::foreign && exporter_of(object) == Exporter::torch) {
+    // DLPack has no number for this tensor's device, so Python code must name it.
+    if (array.device_type == dlpack::kExtDev && exporter_of(object) == Exporter::torch) {
       Hold& hold = holds_[hold_count_++];
       hold.reset();
       read_array(object, Exporter::unusual, array, hold);

@@ -1,7 +1,6 @@
 #include "python/op_call.h"
 
 #include "core/call_kind.h"
-#include "core/rare_driver_calls.h"
 #include "python/callable.h"
 #include "python/markers.h"
 #include "python/numbers.h"
@@ -124,7 +123,7 @@ void OpCall::fit_sizes() {
     frameworks |= bit(arrays_[index].framework);
   }
   try {
-    return green_multiprocessor_count(device, current_stream(frameworks, device));
+    return family_->table->multiprocessor_limit(device, current_stream(*family_->table, frameworks, device));
   } catch (const Refusal&) {  // The frameworks disagree on the stream, which the call itself will report.
     return 0;
   }
@@ -150,6 +149,7 @@ void OpCall::add_family(int green_sms) {
       [&] { return PyObject_CallMethod(self_, "_family", "Oii", dtypes.get(), inputs[0].device, green_sms); }));
   if (!description) raise_without_frames();
   auto family = std::make_unique<Family>(std::move(description), inputs, green_sms);
+  if (family->uses_sms) family->table = &table_of(attribute(self_, "_platform").get());
   family_ = op_.families.emplace_back(std::move(family)).get();
 }
 
@@ -365,8 +365,7 @@ PyObject* OpCall::bind() {
   if (variant_->returns_result && has_outputs()) {
     const Untraced untraced;
     const Ref outputs = std::exchange(staging_.outputs, Ref());
-    const Ref following = imported("kilnjit._op.results", "following");
-    callable = own(PyObject_CallFunctionObjArgs(following.get(), callable.get(), outputs.get(), nullptr));
+    callable = own(PyObject_CallMethod(self_, "_following", "OO", callable.get(), outputs.get()));
   }
   Ref step = bind_variant(callable.get());
   if (family_->is_tuned) keep_alignment(step.get(), CallKind::kAlignment);

@@ -95,6 +95,7 @@ class Family {
   std::vector<bool> are_exact;
   bool uses_alignments;
   bool uses_sms;
+  const DeviceTable* table = nullptr;  // It is set only with `uses_sms`.
 
  private:
   struct KeyOrder {

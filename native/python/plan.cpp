@@ -11,7 +11,7 @@ namespace {
 // These are in the order of their enums.
 constexpr const char* kKindNames[] = {"pointer",    "tensor", "integer", "real",   "complex", "stream", "record",
                                       "tensor_map", "none",   "text",    "status", "span",    "encoded"};
-constexpr const char* kTargetNames[] = {"host", "cuda_host", "npu_host", "kernel"};
+constexpr const char* kEntryKindNames[] = {"plain", "launcher", "kernel"};
 
 DtypeSet dtypes_field(PyObject* object, const char* field) {
   DtypeSet dtypes = 0;
@@ -77,23 +77,22 @@ PythonParameter read_details(PyObject* description) {
 }
 
 Plan read_plan(PyObject* description) {
-  const Target target = enum_field<Target>(description, "target", kTargetNames);
+  const DeviceTable& table = table_of(attribute(description, "platform").get());
+  const auto entry_kind = enum_field<EntryKind>(description, "entry_kind", kEntryKindNames);
   const Parameter result = read_parameter(attribute(description, "result").get());
   const Thunk thunk = thunk_field(description, "thunk");
-  return Plan(target, result, list_field(description, "parameters", read_parameter),
+  return Plan(table, entry_kind, result, list_field(description, "parameters", read_parameter),
               list_field(description, "fields", read_parameter), thunk);
 }
 
-// `loader` returns a LoadedKernel of kilnjit/_devices/cuda/driver.py. The caller must hold the GIL.
-LoadedKernel::Handle call_loader(PyObject* loader, int device, unsigned long long context_id) {
+// `loader` is the `load_kernel` of a plan. The caller must hold the GIL.
+LoadedKernel call_loader(PyObject* loader, int device, unsigned long long context_id) {
   const Untraced untraced;
   const Ref loaded = own(parking_at_exit([&] { return PyObject_CallFunction(loader, "iK", device, context_id); }));
-  LoadedKernel::Handle handle;
-  handle.function = as_address(attribute(loaded.get(), "function").get());
-  Extent& unit = handle.grid_unit;
-  const Ref grid_unit = attribute(loaded.get(), "grid_unit");
-  if (!PyArg_ParseTuple(grid_unit.get(), "III", &unit[0], &unit[1], &unit[2])) throw PythonError{};
-  return handle;
+  unsigned long long function;
+  Extent unit;
+  if (!PyArg_ParseTuple(loaded.get(), "K(III)", &function, &unit[0], &unit[1], &unit[2])) throw PythonError{};
+  return {reinterpret_cast<void*>(function), unit};
 }
 
 }  // namespace
@@ -104,8 +103,9 @@ PythonPlan::PythonPlan(PyObject* description)
         return call_loader(load_kernel.get(), device, context_id);
       }),
       signature(attribute(description, "signature")),
+      platform(attribute(description, "platform")),
       status_error(attribute(description, "status_error")),
-      enter_device(attribute(description, "enter_device")),
+      enter_device(optional_field(platform.get(), "enter_device")),
       load_kernel(attribute(description, "load_kernel")),
       wrap_result(optional_field(description, "wrap_result")),
       refine(optional_field(description, "refine")),
@@ -129,6 +129,8 @@ int PythonPlan::traverse(visitproc visit, void* arg) const {
   return replaced ? replaced->traverse(visit, arg) : 0;
 }
 
-const char* name_of(Target target) { return kTargetNames[static_cast<int>(target)]; }
+const DeviceTable& table_of(PyObject* platform) {
+  return *static_cast<const DeviceTable*>(as_address(attribute(platform, "table").get()));
+}
 
 }  // namespace kilnjit

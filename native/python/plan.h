@@ -18,7 +18,7 @@ struct PythonParameter {
   Ref convert;
   Ref write_back;
   Ref check_elements;
-  Ref fitting_elements;  // This set has a key for each kind of array that `check_elements` has passed.
+  Ref fitting_elements;      // This set has a key for each kind of array that `check_elements` has passed.
   mutable Ref last_fitting;  // The latest of those keys, which saves most look-ups.
   std::vector<uint32_t> fields;
   std::optional<std::string> default_bytes;
@@ -35,6 +35,7 @@ struct PythonPlan : Plan {
   Kernel kernel;                         // A host function's plan never uses it.
   std::vector<PythonParameter> details;  // There is one for each of `parameters`.
   Ref signature;
+  Ref platform;
   Ref status_error;
   Ref enter_device;
   Ref load_kernel;
@@ -45,6 +46,7 @@ struct PythonPlan : Plan {
   std::unique_ptr<PythonPlan> replaced;
 };
 
-const char* name_of(Target target);
+// Returns the table of a Platform of kilnjit/_devices/platform.py.
+const DeviceTable& table_of(PyObject* platform);
 
 }  // namespace kilnjit

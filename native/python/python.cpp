@@ -3,7 +3,9 @@
 namespace kilnjit {
 namespace {
 
-constexpr const char* kDriverModule = "kilnjit._devices.cuda.driver";
+Ref platform_named(const char* name) {
+  return own(PyObject_CallFunction(imported(modules::kDevices, "get").get(), "s", name));
+}
 
 void set_exception(const Ref& exception) {
   PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(exception.get())), exception.get());
@@ -16,23 +18,23 @@ void raise(const Ref& exception) {
   throw PythonError{};
 }
 
-PyObject* set_error(const DriverError& error) {
+PyObject* set_error(const DeviceError& error) {
   return guarded([&]() -> PyObject* {
-    const Ref make_error = imported(kDriverModule, "failure");
-    raise(own(PyObject_CallFunction(make_error.get(), "is", error.result, error.action)));
+    const Ref platform = platform_named(error.platform);
+    raise(own(PyObject_CallMethod(platform.get(), "failure", "is", error.status, error.action)));
   });
 }
 
-PyObject* set_error(const DriverUnavailable& error) {
+PyObject* set_error(const DeviceUnavailable& error) {
   return guarded([&]() -> PyObject* {
-    const Ref make_error = imported(kDriverModule, "unavailable");
-    raise(own(PyObject_CallFunction(make_error.get(), "zi", error.missing, error.init_result)));
+    const Ref platform = platform_named(error.platform);
+    raise(own(PyObject_CallMethod(platform.get(), "unavailable", "iz", error.status, error.missing)));
   });
 }
 
 void raise_without_frames() {
   const Ref error = take_exception();
-  own(PyObject_CallOneArg(imported("kilnjit._system.log", "hide_frames").get(), error.get()));
+  own(PyObject_CallOneArg(imported(modules::kLog, "hide_frames").get(), error.get()));
   raise(error);
 }
 

@@ -11,7 +11,9 @@
 #include <utility>
 #include <vector>
 
+#include "core/device_table.h"
 #include "core/errors.h"
+#include "python/modules.h"
 
 namespace kilnjit {
 
@@ -73,8 +75,8 @@ inline Ref optional_attribute(PyObject* object, PyObject* name) {
 }
 
 // Imports `module` and returns its attribute `name`. This is slow, so it is meant for first calls and failures.
-inline Ref imported(const char* module, const char* name) {
-  return own(PyObject_GetAttrString(own(PyImport_ImportModule(module)).get(), name));
+inline Ref imported(Module module, const char* name) {
+  return own(PyObject_GetAttrString(own(PyImport_ImportModule(module.name)).get(), name));
 }
 
 [[noreturn]] void raise(const Ref& exception);
@@ -86,7 +88,7 @@ inline Ref imported(const char* module, const char* name) {
 template <class... Values>
 [[noreturn]] void fail(const char* error, const char* format, Values... values) {
   PyErr_Clear();
-  PyErr_Format(imported("kilnjit.errors", error).get(), format, values...);
+  PyErr_Format(imported(modules::kErrors, error).get(), format, values...);
   throw PythonError{};
 }
 
@@ -144,8 +146,8 @@ Ref tuple_of(const Number* numbers, int count, int64_t scale = 1) {
 inline size_t keyword_count(PyObject* keyword_names) { return keyword_names ? PyTuple_GET_SIZE(keyword_names) : 0; }
 
 // These set the Python exception for an error of the core, and return null.
-[[gnu::cold]] PyObject* set_error(const DriverError& error);
-[[gnu::cold]] PyObject* set_error(const DriverUnavailable& error);
+[[gnu::cold]] PyObject* set_error(const DeviceError& error);
+[[gnu::cold]] PyObject* set_error(const DeviceUnavailable& error);
 
 // Every function that Python calls runs its body through this, which turns C++ exceptions into a null result.
 template <class Body>
@@ -154,9 +156,9 @@ PyObject* guarded(Body&& body) {
     return body();
   } catch (const PythonError&) {
     return nullptr;
-  } catch (const DriverError& error) {
+  } catch (const DeviceError& error) {
     return set_error(error);
-  } catch (const DriverUnavailable& error) {
+  } catch (const DeviceUnavailable& error) {
     return set_error(error);
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();

@@ -14,8 +14,6 @@ namespace {
 
 static_assert(sizeof(Py_ssize_t) == sizeof(int64_t), "shapes are read in place");
 
-constexpr const char* kExporters = "kilnjit._call.exporters";
-
 constexpr int kNumpyContiguous = 0x1;
 constexpr int kNumpyWriteable = 0x400;
 // np.broadcast_arrays sets this flag on arrays that still claim to be writable, but should not be written.
@@ -58,7 +56,7 @@ PyObject* try_export_jax_array(PyObject* object) {
   static PyObject* function = nullptr;
   if (!function) {
     const Untraced untraced;
-    function = checked(PyObject_CallNoArgs(imported(kExporters, "jax_export_function").get()));
+    function = checked(PyObject_CallNoArgs(imported(modules::kExporters, "jax_export_function").get()));
   }
   if (function == Py_None) return nullptr;
   PyObject* capsule = PyObject_CallOneArg(function, object);
@@ -119,7 +117,7 @@ void read_dlpack(PyObject* object, Exporter exporter, Array& array, Hold& hold) 
 // Asks Python code for an ArrayDescription. Returns false if the object is not an array.
 [[gnu::cold]] bool read_through_python(PyObject* object, Array& array, Hold& hold) {
   const Untraced untraced;
-  hold.owner = PyObject_CallOneArg(imported(kExporters, "describe").get(), object);
+  hold.owner = PyObject_CallOneArg(imported(modules::kExporters, "describe").get(), object);
   if (!hold.owner) refuse_with_exception("unreadable");
   if (hold.owner == Py_None) return false;
 
@@ -219,7 +217,7 @@ void order_before(PyObject* object, Framework framework, void* stream) {
   const Ref handle = own(PyLong_FromVoidPtr(stream));
   Ref answer;
   if (framework == Framework::interface) {
-    const Ref wait = imported(kExporters, "wait_for_interface");
+    const Ref wait = imported(modules::kExporters, "wait_for_interface");
     answer = Ref(PyObject_CallFunctionObjArgs(wait.get(), object, handle.get(), nullptr));
   } else {
     static PyObject* keywords = checked(Py_BuildValue("(N)", intern("stream")));
@@ -235,7 +233,8 @@ Ref memory_owner(PyObject* object) {
   static PyObject* untyped_storage = intern("untyped_storage");
   switch (exporter_of(object)) {
     case Exporter::torch: return own(PyObject_CallMethodNoArgs(object, untyped_storage));
-    case Exporter::unusual: return own(PyObject_CallOneArg(imported(kExporters, "memory_owner").get(), object));
+    case Exporter::unusual:
+      return own(PyObject_CallOneArg(imported(modules::kExporters, "memory_owner").get(), object));
     default: return Ref::borrow(object);
   }
 }

@@ -29,7 +29,7 @@ void refuse_with_exception(const char* reason) { refuse_with_object(reason, take
 
 void raise_refusal(PyObject* callee, const Refusal& refusal, PyObject* value) {
   const Untraced untraced;
-  const Ref make_error = imported("kilnjit._call.refusals", "argument_error");
+  const Ref make_error = imported(modules::kRefusals, "argument_error");
   const Ref detail = detail_of(refusal);
   raise(own(PyObject_CallFunction(make_error.get(), "OsiOO", callee, refusal.reason, refusal.index,
                                   value ? value : Py_None, detail.get())));

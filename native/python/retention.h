@@ -4,13 +4,14 @@
 // It is not enough for pinned memory, for other producers' arrays, or for work on another stream.
 #pragma once
 
+#include "core/device_table.h"
 #include "python/python.h"
 
 namespace kilnjit {
 
 // Holds `objects` until the work that is now in `stream` has run. If the stream is being captured, it holds them for as
 // long as the graph exists. A context must be current.
-void retain_until_done(Ref objects, void* stream);
+void retain_until_done(const DeviceTable& table, Ref objects, void* stream);
 
 // Lets go of the oldest objects if their work has run. It costs one comparison while nothing is held.
 void release_finished();

@@ -11,7 +11,7 @@ namespace {
 void assign(const Ref& target, PyObject* value) {
   if (exporter_of(target.get()) == Exporter::cupy) {
     const Untraced untraced;
-    const Ref assign_on_its_device = imported("kilnjit._call.outputs", "assign_to_cupy_array");
+    const Ref assign_on_its_device = imported(modules::kOutputs, "assign_to_cupy_array");
     own(PyObject_CallFunctionObjArgs(assign_on_its_device.get(), target.get(), value, nullptr));
   } else if (PyObject_SetItem(target.get(), Py_Ellipsis, value) < 0) {
     throw PythonError{};

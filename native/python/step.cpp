@@ -3,7 +3,6 @@
 #include <memory>
 #include "core/call_kind.h"
 
-#include "core/driver.h"
 #include "python/bound_arrays.h"
 #include "python/markers.h"
 #include "python/stream.h"
@@ -152,30 +151,30 @@ Ref describe_launch(const LaunchOptions& options) {
   return launch;
 }
 
-// Returns the CUDA stream that the call's work will go to.
+// Returns the stream that the call's work will go to.
 void* stream_of(Call& call, int device) {
   if (call.keywords.stream) return *call.keywords.stream;
   const Frame& frame = call.arguments.frame();
   void* given = frame.stream_argument().value_or(nullptr);
-  if (device < 0 || call.plan.target == Target::npu_host) return given;
+  if (device < 0 || !call.plan.table.has_framework_streams) return given;
   // A kernel's own stream parameter says nothing about where the kernel runs.
-  if (given && call.plan.target != Target::kernel) return given;
-  return current_stream(frame.frameworks(), device);
+  if (given && !call.plan.is_kernel()) return given;
+  return current_stream(call.plan.table, frame.frameworks(), device);
 }
 
 // The result is a _BoundCall of _core.pyi. The stream in it has been made to wait for the arrays.
 PyObject* describe_step(PyObject* self, PyObject*) {
   const auto describe = [&](Call& call) {
-    const bool is_kernel = call.plan.target == Target::kernel;
+    const bool is_kernel = call.plan.is_kernel();
     int device = call.arguments.frame().device();
-    if (is_kernel) device = ContextScope(device).device();
+    if (is_kernel) device = ContextScope(call.plan.table, device).device();
     void* stream = stream_of(call, device);
     call.arguments.order_arrays_before(stream);
 
     Ref description = own(PyDict_New());
     set_item(description, "callable", Ref::borrow(PyList_GET_ITEM(as_step(self).kept, 0)));
     set_item(description, "variant", Ref::borrow(as_step(self).variant ? as_step(self).variant : Py_None));
-    set_item(description, "target", own(PyUnicode_FromString(name_of(call.plan.target))));
+    set_item(description, "platform", Ref::borrow(call.plan.platform.get()));
     set_item(description, "signature", Ref::borrow(call.plan.signature.get()));
     set_item(description, "arguments", describe_arguments(call));
     set_item(description, "launch", is_kernel ? describe_launch(call.keywords.options) : Ref::borrow(Py_None));
@@ -218,7 +217,7 @@ PyObject* make_step(PyObject* callable, PythonPlan& plan, PyObject* const* args,
   call->arguments.mark_as_bound();
   call->explaining_refusals([&] { call->prepare(args, count, keyword_names); });
   // The kernel is loaded now, so that the first run is as quick as the others.
-  if (plan.target == Target::kernel) plan.kernel.in(ContextScope(call->arguments.frame().device()));
+  if (plan.is_kernel()) plan.kernel.in(ContextScope(plan.table, call->arguments.frame().device()));
 
   Ref kept = own(PyList_New(0));
   append(kept.get(), callable);

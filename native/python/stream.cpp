@@ -1,6 +1,6 @@
 #include "python/stream.h"
 
-#include "core/driver.h"
+#include "core/cuda/table.h"
 #include "python/read_array.h"
 #include "python/refusal.h"
 #include "python/torch_api.h"
@@ -8,8 +8,6 @@
 
 namespace kilnjit {
 namespace {
-
-constexpr const char* kExporters = "kilnjit._call.exporters";
 
 void* handle_from(PyObject* integer) {
   const unsigned long long handle = PyLong_AsUnsignedLongLong(integer);
@@ -20,7 +18,7 @@ void* handle_from(PyObject* integer) {
 // Asks a framework for its current stream on a device. `getter` caches the Python function that answers.
 Ref ask_for_stream(PyObject*& getter, const char* framework, int device) {
   if (!getter) {
-    const Ref make_getter = imported(kExporters, "stream_getter");
+    const Ref make_getter = imported(modules::kExporters, "stream_getter");
     getter = checked(PyObject_CallFunction(make_getter.get(), "s", framework));
   }
   const Ref device_index = own(PyLong_FromLong(device));
@@ -52,7 +50,7 @@ bool torch_uses_cuda() {
   if (!getter) {
     if (!is_imported(module)) return false;
     const Untraced untraced;
-    Ref answer = own(PyObject_CallNoArgs(imported(kExporters, "torch_started_getter").get()));
+    Ref answer = own(PyObject_CallNoArgs(imported(modules::kExporters, "torch_started_getter").get()));
     if (answer.get() == Py_None) return false;
     getter = answer.release();
   }
@@ -75,7 +73,7 @@ void* handle_of_stream_object(PyObject* object) {
   // A stream of cuda.bindings converts to an int.
   if (PyNumber_Check(object)) return handle_from(own(PyNumber_Long(object)).get());
   const Untraced untraced;
-  const Ref get_handle = imported(kExporters, "torch_stream_handle");
+  const Ref get_handle = imported(modules::kExporters, "torch_stream_handle");
   const Ref handle = own(PyObject_CallOneArg(get_handle.get(), object));
   return handle_from(handle.get());
 }
@@ -96,7 +94,8 @@ void* stream_handle(PyObject* object) {
   refuse("stream");
 }
 
-void* current_stream(FrameworkSet present, int device) {
+void* current_stream(const DeviceTable& table, FrameworkSet present, int device) {
+  if (!table.has_framework_streams) return nullptr;
   const bool has_torch = present & bit(Framework::torch);
   const bool has_cupy = present & bit(Framework::cupy);
   if (has_torch) {
@@ -121,19 +120,18 @@ bool is_current_stream(void* stream, FrameworkSet present, int device) {
 bool is_framework_capturing() {
   try {
     constexpr FrameworkSet kNoArrays = 0;
-    constexpr int kCurrentDevice = -1;
-    return graph_being_captured(current_stream(kNoArrays, kCurrentDevice)) != nullptr;
+    return cuda::table.is_recording(current_stream(cuda::table, kNoArrays, kAnyDevice));
   } catch (const PythonError&) {  // CuPy has been imported, but cannot use a device.
     take_exception();
     return false;
-  } catch (const DriverUnavailable&) {
+  } catch (const DeviceUnavailable&) {
     return false;
   }
 }
 
-void wait_for_stream(void* stream) {
+void wait_for_stream(const DeviceTable& table, void* stream) {
   const WithoutGil without_gil;
-  check(driver().synchronize_stream(stream), "waiting for a stream");
+  table.wait(stream);
 }
 
 }  // namespace kilnjit

@@ -1,4 +1,4 @@
-// Reads the CUDA stream that a user passes, and finds the stream that a framework is using.
+// Reads the stream that a user passes, and finds the stream that a framework is using.
 #pragma once
 
 #include "core/array.h"
@@ -10,8 +10,8 @@ namespace kilnjit {
 void* stream_handle(PyObject* object);
 
 // Returns the current stream of torch or CuPy, whichever has arrays in the call. If both have, their streams must
-// agree. If neither has, this asks whichever of them has been imported.
-void* current_stream(FrameworkSet present, int device);
+// agree. If neither has, this asks whichever of them has been imported. On a device that they do not know, it is null.
+void* current_stream(const DeviceTable& table, FrameworkSet present, int device);
 
 // Says whether `stream` is the current stream of torch and of CuPy. Only those that are in `present` are asked.
 bool is_current_stream(void* stream, FrameworkSet present, int device);
@@ -20,6 +20,6 @@ bool is_current_stream(void* stream, FrameworkSet present, int device);
 bool is_framework_capturing();
 
 // Waits, without the GIL, until all the work in `stream` has run.
-void wait_for_stream(void* stream);
+void wait_for_stream(const DeviceTable& table, void* stream);
 
 }  // namespace kilnjit

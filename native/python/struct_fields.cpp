@@ -4,6 +4,7 @@
 
 #include "core/numbers.h"
 #include "python/arguments.h"
+#include "python/host_call.h"
 #include "python/markers.h"
 #include "python/numbers.h"
 #include "python/refusal.h"
@@ -158,7 +159,7 @@ void Arguments::pack_whole_field(size_t index, PyObject* value) {
   Array array;
   const bool may_be_array = exporter != Exporter::unusual || is_torch_tensor(value);
   if (!may_be_array || !read_array(value, exporter, array, hold)) refuse("type");
-  if (array.memory != Memory::host || !field.accepts(array.dtype)) refuse("type");
+  if (!array.is_on_host() || !field.accepts(array.dtype)) refuse("type");
   if (!array.is_contiguous()) refuse("strides");
   const int64_t size = array.element_count() * array.itemsize;
   if (size != field.size) refuse("size", {size});
@@ -199,18 +200,18 @@ Ref Arguments::struct_snapshot(size_t index) const {
 [[gnu::cold]] void Arguments::resolve_stream_fields() {
   for (size_t index = plan_.argument_count; index < count_; ++index) {
     if (!frame_.needs(index, Frame::kCurrentStream)) continue;
-    frame_.pack_stream(index, current_stream(frame_.frameworks(), frame_.device()));
+    frame_.pack_stream(index, current_stream_of(plan_, frame_));
     Py_XSETREF(values_[index], Py_NewRef(current_stream_marker));  // A capture would take None for a null pointer.
   }
 }
 
 [[gnu::cold]] void Arguments::copy_structs_to_device() {
   const Untraced untraced;
-  const Ref make_copy = imported("kilnjit._devices.cuda.device_copies", "DeviceCopy");
   for (size_t index = 0; index < plan_.argument_count; ++index) {
     if (!frame_.needs(index, Frame::kDeviceCopy)) continue;
     const Py_ssize_t size = plan_.parameters[index].element_size;
-    Ref copy = own(PyObject_CallFunction(make_copy.get(), "y#i", frame_.struct_bytes(index), size, frame_.device()));
+    Ref copy = own(PyObject_CallMethod(plan_.platform.get(), "copy_struct", "y#i", frame_.struct_bytes(index), size,
+                                       frame_.device()));
     frame_.pack_address(index, as_address(attribute(copy.get(), "address").get()));
     hold_for(index).owner = copy.release();
   }

@@ -104,13 +104,13 @@ MapElement read_element(PyObject* dtype) {
   static PyObject* answers = checked(PyDict_New());
   Ref answer = Ref::borrow(PyDict_GetItem(answers, dtype));
   if (!answer) {
-    answer = own(PyObject_CallOneArg(imported("kilnjit._call.exporters", "map_element").get(), dtype));
+    answer = own(PyObject_CallOneArg(imported(modules::kExporters, "map_element").get(), dtype));
     if (PyDict_SetItem(answers, dtype, answer.get()) < 0) throw PythonError{};
   }
   const char* name;
   int size;
   if (!PyArg_ParseTuple(answer.get(), "si", &name, &size)) throw PythonError{};
-  if (std::strcmp(name, "tfloat32") == 0) return {cuda::kMapTf32, 4, true};
+  if (std::strcmp(name, "tfloat32") == 0) return tfloat32_element();
   return map_element(dtype_named(name), size);
 }
 
@@ -163,7 +163,7 @@ bool has_moved(const TensorMapObject& object) {
 
 int get_buffer(PyObject* self, Py_buffer* view, int flags) {
   constexpr int kReadOnly = 1;
-  return PyBuffer_FillInfo(view, self, as_map_object(self).map.bytes, sizeof(cuda::TensorMap), kReadOnly, flags);
+  return PyBuffer_FillInfo(view, self, as_map_object(self).map.bytes, kTensorMapBytes, kReadOnly, flags);
 }
 
 PyMethodDef functions[] = {

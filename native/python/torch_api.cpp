@@ -105,7 +105,7 @@ bool torch_may_be_tracing() { return !can_read_thread_keys || added_thread_keys(
 bool is_in_torch_operator() {
   if (!can_read_thread_keys) {
     const Untraced untraced;
-    return is_true(own(PyObject_CallNoArgs(imported("kilnjit._call.outputs", "is_in_operator").get())).get());
+    return is_true(own(PyObject_CallNoArgs(imported(modules::kOutputs, "is_in_operator").get())).get());
   }
   // Inference mode excludes autograd too, but it also drops one of the usual keys.
   return (thread_keys().excluded & autograd_key) && !(thread_keys().included & usual_thread_keys);

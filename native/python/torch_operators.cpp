@@ -13,7 +13,6 @@
 namespace kilnjit {
 namespace {
 
-constexpr const char* kOutputs = "kilnjit._call.outputs";
 constexpr int kDtypeCount = static_cast<int>(Dtype::other) + 1;
 // A list can contain itself, so the search for tensors stops at this depth.
 constexpr int kMaxNesting = 32;
@@ -87,7 +86,7 @@ const Functions* functions() {
 
 [[gnu::cold, gnu::noinline]] bool ask_python(const char* function, PyObject* value) {
   const Untraced untraced;
-  return is_true(own(PyObject_CallOneArg(imported(kOutputs, function).get(), value)).get());
+  return is_true(own(PyObject_CallOneArg(imported(modules::kOutputs, function).get(), value)).get());
 }
 
 // Asking a tensor for its tangent takes a lock, so that is left out unless forward-mode autograd is in use.
@@ -96,7 +95,7 @@ bool is_forward_mode_on() {
   if (!globals) [[unlikely]] {
     name = intern("_current_level");
     no_level = checked(PyLong_FromLong(-1));  // Python has only one object for a small int.
-    globals = imported("torch.autograd.forward_ad", "__dict__").release();
+    globals = imported(modules::kForwardAd, "__dict__").release();
   }
   return PyDict_GetItemWithError(globals, name) != no_level;
 }
@@ -126,7 +125,7 @@ bool is_read_natively(PyObject* value) { return has_last_torch_type(value) || ex
 
 // Returns a handle for `delete_tensor`, or null if torch refuses.
 Tensor* allocate(const Functions& torch, const Array& like, Integers shape, Integers strides, int32_t dtype) {
-  const bool is_on_host = like.memory == Memory::host;
+  const bool is_on_host = like.is_on_host();
   const int32_t device_type = is_on_host ? torch.cpu_device_type() : torch.cuda_device_type();
   if (is_on_host || !torch.empty_strided_cuda) {
     Tensor* tensor;
@@ -147,7 +146,7 @@ Tensor* allocate(const Functions& torch, const Array& like, Integers shape, Inte
 
 Ref try_new_torch_tensor(const Array& like, std::span<const int64_t> shape, Dtype dtype) {
   const Functions* torch = functions();
-  if (!torch || (like.memory != Memory::host && like.memory != Memory::device)) return {};
+  if (!torch || (!like.is_on_host() && like.device_type != dlpack::kCuda)) return {};
   const auto dtype_code = torch->dtype_code[static_cast<int>(dtype)];
   if (!dtype_code) return {};
   int64_t strides[kMaxRank];

@@ -16,7 +16,7 @@ namespace {
   // An import can release the GIL, so it must not run while a static's initialisation holds its lock.
   static PyObject* active_tracer = nullptr;
   const Untraced untraced;
-  if (!active_tracer) active_tracer = imported("kilnjit._call.tracers", "active_tracer").release();
+  if (!active_tracer) active_tracer = imported(modules::kTracers, "active_tracer").release();
   Ref tracer = own(PyObject_CallNoArgs(active_tracer));
   if (tracer.get() != Py_None) refuse_with_object("traced", std::move(tracer));
 }

@@ -7,8 +7,8 @@
 namespace kilnjit {
 namespace {
 
-// A held buffer or DLPack capsule keeps its memory in place, and a CuPy array has one memory for life. ctypes resizes an
-// object even while its buffer is held.
+// A held buffer or DLPack capsule keeps its memory in place, and a CuPy array has one memory for life. ctypes resizes
+// an object even while its buffer is held.
 bool can_move(Exporter exporter) {
   using enum Exporter;
   return exporter == torch || exporter == numpy || exporter == ctypes || exporter == unusual;
@@ -33,9 +33,9 @@ bool has_same_layout(const Array& before, const Array& now) {
 
 }  // namespace
 
-std::optional<Watch> Watch::of(PyObject* object, bool is_for_npu) {
+std::optional<Watch> Watch::of(PyObject* object, Exporter exporter) {
   if (object == Py_None || PyUnicode_Check(object) || PyDict_Check(object) || PyTuple_Check(object)) return {};
-  Watch watch(object, exporter_for(object, is_for_npu));
+  Watch watch(object, exporter);
   if (!can_move(watch.exporter_)) return {};
   watch.accept();
   if (watch.array_.itemsize == 0) return {};
@@ -93,7 +93,7 @@ bool Watch::has_same_numpy_owner() const {
   Array now;
   if (!read_array(object(), exporter_, now, hold)) refuse_with_text("changed", "type");
   if (now.dtype != before.dtype || now.itemsize != before.itemsize) refuse_with_text("changed", "dtype");
-  if (now.memory != before.memory || now.device != before.device) refuse_with_text("changed", "device");
+  if (now.device_type != before.device_type || now.device != before.device) refuse_with_text("changed", "device");
   if (!has_same_layout(before, now)) refuse_with_text("changed", "shape or strides");
   if (now.readonly && !before.readonly) refuse_with_text("changed", "flags");
   if (exporter_ == Exporter::numpy) {

@@ -11,8 +11,8 @@ namespace kilnjit {
 
 class Watch {
  public:
-  // Returns nothing if the object is not an array, or if its memory cannot move. `is_for_npu` is as for a call's plan.
-  static std::optional<Watch> of(PyObject* object, bool is_for_npu);
+  // Returns nothing if the object is not an array, or if its memory cannot move.
+  static std::optional<Watch> of(PyObject* object, Exporter exporter);
 
   // If this returns false, `read_again` has the answer.
   bool is_surely_unchanged() const;

@@ -12,13 +12,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kilnjit import _core
+from kilnjit import _core, _devices
 from kilnjit._api.callables import Function, Prepared
 from kilnjit._api.program import Program
 from kilnjit._cache import side_files
-from kilnjit._call.plan import make_plan
-from kilnjit._cpp import symbols, templates
-from kilnjit._devices.ascend import loader, runtime, torch_npu
+from kilnjit._call.plan import for_function, make_plan
+from kilnjit._cpp import symbols
+from kilnjit._devices.ascend import runtime, torch_npu
 from kilnjit._model import sources
 from kilnjit._model.artifact import Artifact, EntryPoint, Report
 from kilnjit._model.options import Options
@@ -99,7 +99,8 @@ def load_lib(
     source = Source(f"{TEXT_FOLDER}/{os.path.basename(path)}", "ascend", b"")
     recipe = Recipe("ascend", "shared", (source,), target=SIMULATOR if simulated else ())
     artifact = Artifact(data, ".so", Report(entries=(entry,)), {}, {}, path=path)
-    plan = loader.AscendLibrary(artifact, recipe).plan_for(entry, dtype_names)
+    platform = _devices.for_recipe(recipe)
+    plan = for_function(platform, platform.load_library(artifact, recipe), entry, dtype_names)
     return _Launcher(Prepared(plan, (recipe, artifact, entry)), entry.signature, simulated)
 
 
@@ -164,8 +165,8 @@ def _foreign_launcher(address: int, tensor_count: int, dtypes: Mapping[str, str]
         entry(*(c_type.from_address(arguments[index]) for index, c_type in enumerate(c_types)))
 
     thunk_address = ctypes.cast(thunk, ctypes.c_void_p).value or 0
-    plan = make_plan(signature, "npu_host", dtypes)
-    function = Prepared(plan._replace(thunk=thunk_address, enter_device=torch_npu.on_device))
+    plan = make_plan(signature, dtypes, _devices.get("ascend"))
+    function = Prepared(plan._replace(thunk=thunk_address))
     vars(function)["thunk"] = thunk  # The plan has only the address, so this keeps the thunk alive.
     return _Launcher(function, signature, simulated=False)
 
@@ -197,7 +198,7 @@ def _find_positions(signature: Signature) -> _Positions:
     names = [name or "" for name in signature.names]
     integers = [at for at, type in enumerate(signature.types) if type.kind == "integer" and type.dtype != "bool"]
     void_pointers = [at for at, type in enumerate(signature.types) if type.kind == "pointer" and type.dtype == "void"]
-    streams = [at for at in void_pointers if templates.is_stream("void*", names[at])]
+    streams = [at for at in void_pointers if signature.types[at].is_stream(names[at])]
     block_count = next((at for at in integers if re.fullmatch(_BLOCK_NAMES, names[at])), None)
     stream = streams[0] if streams else None
 

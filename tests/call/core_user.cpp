@@ -4,6 +4,7 @@
 #include <thread>
 #include <vector>
 
+#include "core/cuda/table.h"
 #include "core/errors.h"
 #include "core/host_function.h"
 #include "core/kernel.h"
@@ -14,10 +15,10 @@ using namespace kilnjit;
 namespace {
 
 // The parameters are (float* x, int n).
-Plan make_plan(Target target, Thunk thunk) {
+Plan make_plan(EntryKind kind, Thunk thunk) {
   const Parameter x{.kind = Kind::pointer, .accepted_dtypes = bit(Dtype::float32), .size = 8, .align = 4};
   const Parameter n{.kind = Kind::integer, .dtype = Dtype::int32, .size = 4, .align = 4};
-  return Plan(target, Parameter{}, {x, n}, {}, thunk);
+  return Plan(cuda::table, kind, Parameter{}, {x, n}, {}, thunk);
 }
 
 void pack(Frame& frame, void* data, int device_type, uint8_t type_code, int64_t count) {
@@ -34,7 +35,7 @@ void fill_with_sevens(void** arguments, void*) {
 
 // Returns "done", or the reason for the refusal.
 const char* fill(void* data, int count, bool as_integers) {
-  const Plan plan = make_plan(Target::host, fill_with_sevens);
+  const Plan plan = make_plan(EntryKind::plain, fill_with_sevens);
   Frame frame(plan);
   try {
     pack(frame, data, dlpack::kCpu, as_integers ? dlpack::kInt : dlpack::kFloat, count);
@@ -47,17 +48,17 @@ const char* fill(void* data, int count, bool as_integers) {
 
 // `function` is a kernel's handle. Each thread launches it once, with its own number as n. Returns the number of loads.
 int launch_from_threads(uint64_t function, void* data, int thread_count) {
-  const Plan plan = make_plan(Target::kernel, nullptr);
+  const Plan plan = make_plan(EntryKind::kernel, nullptr);
   std::atomic<int> loads = 0;
   Kernel kernel([&](int, unsigned long long) {
     ++loads;
-    return LoadedKernel::Handle{reinterpret_cast<void*>(function), {1, 1, 1}};
+    return LoadedKernel{reinterpret_cast<void*>(function), {1, 1, 1}};
   });
   const auto launch = [&](int number) {
     Frame frame(plan);
     pack(frame, data, dlpack::kCuda, dlpack::kFloat, number);
-    const ContextScope context(frame.device());
-    kernel.in(context).launch({.grid = {2, 1, 1}, .block = {32, 1, 1}}, frame, nullptr);
+    const ContextScope context(cuda::table, frame.device());
+    kilnjit::launch(context, kernel.in(context), {.grid = {2, 1, 1}, .block = {32, 1, 1}}, frame, nullptr);
   };
   launch(1);
   std::vector<std::jthread> threads;

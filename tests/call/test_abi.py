@@ -29,7 +29,7 @@ def layout(ours, theirs, **fields):
 
 
 def test_dlpack():
-    names = "Cpu Cuda CudaHost CudaManaged Int UInt Float Bfloat Complex Bool".split()
+    names = "Cpu Cuda CudaHost ExtDev CudaManaged Int UInt Float Bfloat Complex Bool".split()
     spelled = {name: name.replace("Cpu", "CPU").replace("Cuda", "CUDA") for name in names}
     spelled |= {f"Float8{name}": f"Float8_{name.lower()}" for name in "E4m3fn E4m3fnuz E5m2 E5m2fnuz E8m0fnu".split()}
     same = {name: name for name in ("data", "ndim", "shape", "strides", "byte_offset")}
@@ -97,7 +97,7 @@ def test_the_cuda_driver():
             "cuda::LaunchConfig", "CUlaunchConfig", stream="hStream", attributes="attrs", attribute_count="numAttrs"
         ),
     ]
-    assert not mismatches(["cuda_abi.h", "cuda.h"], pairs, include_dirs=[ROOT / "native/core", cuda_include()])
+    assert not mismatches(["cuda/abi.h", "cuda.h"], pairs, include_dirs=[ROOT / "native/core", cuda_include()])
 
 
 def test_xlas_ffi():

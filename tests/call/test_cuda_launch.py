@@ -202,7 +202,7 @@ def test_torch_tensors_choose_the_device_and_must_agree_on_it(copy, driver):
 
 
 def test_with_no_arrays_the_threads_current_device_is_used(copy, driver):
-    _core.in_context(1, lambda *_: copy(None, None, 0, grid=1, block=1))
+    _core.in_context(_core.CUDA_TABLE, 1, lambda *_: copy(None, None, 0, grid=1, block=1))
     thread = threading.Thread(target=lambda: copy(on_device(1, device=1), None, 0, grid=1, block=1))
     thread.start()
     thread.join()

@@ -18,7 +18,7 @@ from kilnjit._model import sources as source_files
 from kilnjit._model.artifact import Artifact
 from kilnjit._model.keywords import OptionKeywords
 from kilnjit._model.options import Options
-from kilnjit._model.recipe import KINDS, Recipe
+from kilnjit._model.recipe import DEVICE_CODE, KINDS, Recipe
 from kilnjit._model.sources import Sources
 from kilnjit._system import paths, scratch, settings
 from kilnjit._system.paths import StrPath, absolute_path
@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 _KIND_BY_SUFFIX = {
     ".o": "object",
     ".so": "shared",
-    ".cubin": "cubin",
-    ".fatbin": "cubin",
+    ".cubin": DEVICE_CODE,
+    ".fatbin": DEVICE_CODE,
     ".ptx": "ptx",
     "": "executable",
 }
@@ -145,7 +145,7 @@ def _make_recipe(
             )
     if kind not in KINDS:
         raise ArgumentError(f"kind needs one of {', '.join(KINDS)}, but got {kind!r}.")
-    if kind in ("cubin", "ptx") and len(files.origins) > 1:
+    if kind in (DEVICE_CODE, "ptx") and len(files.origins) > 1:
         raise ArgumentError(f"kind={kind!r} needs one source, but got {len(files.origins)}.")
     environment = settings.read()
     options = options.under(environment)

@@ -9,12 +9,12 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
-from kilnjit import _core
+from kilnjit import _core, _devices
 from kilnjit._api import loading
 from kilnjit._api.layouts import CompiledLayouts, NoLayouts
 from kilnjit._api.program import Found, Program
 from kilnjit._call import conversions
-from kilnjit._call.plan import Plan, make_plan, with_const
+from kilnjit._call.plan import Plan, for_function, make_plan, with_const
 from kilnjit._model import template_args
 from kilnjit._model.signature import Signature
 from kilnjit._system import log
@@ -35,8 +35,6 @@ if TYPE_CHECKING:
     Extent = int | Sequence[int]
     # For a name that stands for several functions, this picks one from a call's dtypes. See deduction.choose.
     Chooser = Callable[[Sequence[str], Sequence[str], int], "_LibraryCallable"]
-
-_DLPACK_CUDA = 2  # This is DLPack's device type kDLCUDA.
 
 # The layers above this one add functions here, which run before the first call of each callable.
 first_call_hooks: list[Callable[[], None]] = []
@@ -113,10 +111,12 @@ class _LibraryCallable(_core.Callable):
     def _prepare(self, values: tuple[object, ...]) -> Plan | Chooser:
         start_observing_if_asked()
         _, arguments, overload = template_args.split_name(self._name) if self._name else ("", "", None)
+        platform = _devices.get(self._program.backend.name)
+        device = None if platform.is_host else _device_among(values, platform.memories.values())
         if arguments or overload is not None:
-            return self._plan_for(_device_among(values))
+            return self._plan_for(device)
         try:
-            plan = self._plan_for(_device_among(values))
+            plan = self._plan_for(device)
         except AmbiguousNameError:
             return _chooser(type(self), self._program, self._name or self._program.only_template())
         return plan._replace(refine=_or_template(plan, type(self), self._program, self._name))
@@ -156,7 +156,9 @@ class Function(_LibraryCallable):
         binary, entry = self._program.resolve(self._name, False, device)
         binary, entry, instance = loading.load_function(self._program, binary, entry)
         self._loaded = binary, entry
-        plan = instance.library.plan_for(entry, self._program.dtypes_for(entry))
+        plan = for_function(
+            _devices.for_recipe(binary.recipe), instance.library, entry, self._program.dtypes_for(entry)
+        )
         self._mirror = self._program.state.use_function(instance, entry)
         plan = plan._replace(mirror=self._mirror)
         plan = self._completed(plan, binary, entry)
@@ -210,7 +212,7 @@ class Kernel(_LibraryCallable):
         binary, entry = self._program.resolve(self._name, True, device)
         assert entry.signature is not None
         load = functools.partial(_load_kernel, self._program, self._name, entry.signature)
-        plan = make_plan(entry.signature, "kernel", self._program.dtypes_for(entry))._replace(load_kernel=load)
+        plan = make_plan(entry.signature, self._program.dtypes_for(entry), _devices.for_recipe(binary.recipe), load)
         return self._completed(plan, binary, entry)
 
 
@@ -261,15 +263,17 @@ def _load_kernel(program: Program, name: str | None, signature: Signature, devic
     """Load the kernel. The call core does this once in each context, and each kind of GPU gets its own build."""
     binary, entry = program.resolve(name, True, device)
     if not entry.signature or entry.signature.types != signature.types:
-        raise LoadError(f"{signature} has other parameters on cuda:{device}: {entry.signature}. Load it once a GPU.")
+        raise LoadError(
+            f"{signature} has other parameters on device {device}: {entry.signature}. Load it once for each."
+        )
     return program.state.load_kernel(loading.load_kernels(program, binary, device), entry, device, context)
 
 
-def _device_among(values: tuple[Any, ...]) -> int | None:
-    """Return the GPU that a call's arguments are on, if any, so that the first build is for that GPU."""
+def _device_among(values: tuple[Any, ...], device_types: Collection[int]) -> int | None:
+    """Return the device that a call's arguments are on, if any, so that the first build is for that device."""
     for value in values:
         if isinstance(value, dict | tuple):  # It may be a struct with arrays among its fields.
-            inner = _device_among(tuple(value.values()) if isinstance(value, dict) else value)
+            inner = _device_among(tuple(value.values()) if isinstance(value, dict) else value, device_types)
             if inner is not None:
                 return inner
         elif hasattr(type(value), "__dlpack_device__"):
@@ -277,6 +281,6 @@ def _device_among(values: tuple[Any, ...]) -> int | None:
                 device_type, index = value.__dlpack_device__()
             except Exception:  # The call core will say what is wrong with this argument.
                 continue
-            if device_type == _DLPACK_CUDA:
+            if device_type in device_types:
                 return int(index)
     return None

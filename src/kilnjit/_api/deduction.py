@@ -19,6 +19,7 @@ from kilnjit._cpp.declaration import DeclaredParameter
 from kilnjit._model import template_args
 from kilnjit._model.artifact import EntryPoint
 from kilnjit._model.dtypes import DTYPE_SIZES
+from kilnjit._model.signature import is_stream
 from kilnjit.errors import AmbiguousNameError, ArgumentError
 
 T = TypeVar("T")
@@ -92,7 +93,7 @@ def overloads(program: Program, name: str, on_device: bool, device: int | None) 
 def compiled_prototype(program: Program, entry: EntryPoint, is_one_of_several: bool = False) -> Prototype:
     assert entry.signature is not None
     signature = entry.signature
-    planned = make_plan(signature, "host", program.dtypes_for(entry)).parameters
+    planned = make_plan(signature, program.dtypes_for(entry)).parameters
     accepted: list[tuple[str, ...] | None] = []
     for item in planned:
         if item.kind not in ARRAY_KINDS:
@@ -219,7 +220,7 @@ def _match(prototype: Prototype, positional: Sequence[str], by_keyword: Mapping[
             raise ArgumentError(f"{prototype.name} has no parameter {keyword!r}.")
         by_position[names.index(keyword)] = value
     for position, parameter in enumerate(prototype.parameters):
-        is_optional = position in prototype.defaults or templates.is_stream(parameter.type, None)
+        is_optional = position in prototype.defaults or is_stream(parameter.type, None)
         if position not in by_position and not is_optional:
             raise ArgumentError(f"{_label(prototype, position)} is missing.")
     return by_position
@@ -228,7 +229,7 @@ def _match(prototype: Prototype, positional: Sequence[str], by_keyword: Mapping[
 def _check_numbers(prototype: Prototype, positions: Sequence[int]) -> None:
     for position in positions:
         parameter = prototype.parameters[position]
-        if templates.array_type(parameter.type) and not templates.is_stream(parameter.type, parameter.name):
+        if templates.array_type(parameter.type) and not is_stream(parameter.type, parameter.name):
             raise ArgumentError(f"{_label(prototype, position)} needs an array, but got a number.")
 
 

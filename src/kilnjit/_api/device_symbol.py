@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from kilnjit import _core
+from kilnjit import _devices
 from kilnjit._api import loading
 from kilnjit._api.program import Program
-from kilnjit._devices.cuda import driver
+from kilnjit._devices.device import Device
 from kilnjit._model.artifact import Access
 from kilnjit.errors import ArgumentError
 
@@ -21,7 +21,7 @@ Accessing = Callable[[int, int, int], AbstractContextManager[None]]  # It takes 
 class Symbol:
     """A variable on one device. Reading and writing wait for all of that device's work."""
 
-    def __init__(self, name: str, address: int, size: int, device: int, accessing: Accessing) -> None:
+    def __init__(self, name: str, address: int, size: int, device: Device, accessing: Accessing) -> None:
         self._name = name
         self._address = address
         self._size = size
@@ -38,7 +38,7 @@ class Symbol:
 
     @property
     def device(self) -> int:
-        return self._device
+        return self._device.index
 
     @property
     def address(self) -> int:
@@ -47,7 +47,7 @@ class Symbol:
 
     def read(self) -> bytes:
         """Return the variable's bytes. `numpy.frombuffer(symbol.read(), dtype)` gives its values."""
-        return self._access(Access.READS, lambda: driver.read_memory(self._address, self.size))
+        return self._access(Access.READS, lambda: self._device.read_variable(self._address, self.size))
 
     def write(self, value: Any) -> None:
         """Set the variable from a NumPy array or scalar, a tensor, a ctypes object or bytes, of exactly its size."""
@@ -66,17 +66,17 @@ class Symbol:
             raise ArgumentError(
                 f"{self.name} has {self.size} bytes, but got {len(data)}. Check the dtype and the length."
             )
-        self._access(Access.WRITES, lambda: driver.write_memory(self._address, data))
+        self._access(Access.WRITES, lambda: self._device.write_variable(self._address, data))
 
     def _access(self, access: int, work: Callable[[], T]) -> T:
         def in_context(device: int, context: int) -> T:
             with self._accessing(access, device, context):
                 return work()
 
-        return _core.in_context(self.device, in_context, True)
+        return _devices.get(self._device.platform).in_context(self.device, in_context, for_loading=True)
 
     def __repr__(self) -> str:
-        return f"<kilnjit.Symbol {self.name} of {self.size} bytes on cuda:{self.device}>"
+        return f"<kilnjit.Symbol {self.name} of {self.size} bytes on {self._device.platform}:{self.device}>"
 
 
 def find(program: Program, kernel: str | None, name: str, device: int | None) -> Symbol:
@@ -90,6 +90,6 @@ def find(program: Program, kernel: str | None, name: str, device: int | None) ->
         accessing = functools.partial(program.state.accessing, instance, entry.name, name)
         with accessing(Access.READS, device, context):
             address, size = instance.kernels.variable(symbols[name], device, context)
-        return Symbol(name, address, size, device, accessing)
+        return Symbol(name, address, size, program.platform.open_device(device), accessing)
 
-    return _core.in_context(-1 if device is None else device, in_context, True)
+    return program.platform.in_context(-1 if device is None else device, in_context, for_loading=True)

@@ -11,7 +11,7 @@ import keyword
 from kilnjit._api import prototypes
 from kilnjit._api.program import Program
 from kilnjit._api.prototypes import CppText, Prototype
-from kilnjit._cpp import templates
+from kilnjit._model.signature import is_stream
 from kilnjit.errors import Error
 
 _Parameter = inspect.Parameter
@@ -78,7 +78,7 @@ def _parameters(prototype: Prototype, on_device: bool) -> list[inspect.Parameter
     for position in reversed(range(len(names))):
         type = cpp_parameters[position].type
         default: object = _REQUIRED
-        if may_be_left_out and templates.is_stream(type, None):
+        if may_be_left_out and is_stream(type, None):
             default = None
         elif may_be_left_out and position in prototype.defaults:
             default = prototypes.python_value(prototype.defaults[position])

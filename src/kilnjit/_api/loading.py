@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from kilnjit import _toolchains
+from kilnjit import _devices
 from kilnjit._api.binary import Binary
 from kilnjit._api.program import Program
 from kilnjit._model import template_args
@@ -84,8 +84,8 @@ def _kernels_in_host_code(program: Program, binary: Binary, device: int) -> Inst
         return None
     if host.recipe.target != binary.recipe.target:
         return None
-    backend = _toolchains.get(binary.recipe.backend)
-    kernels = backend.kernels_within(instance.library, host.artifact, binary.artifact, binary.recipe)
+    platform = _devices.for_recipe(binary.recipe)
+    kernels = platform.kernels_within(instance.library, host.artifact, binary.artifact, binary.recipe)
     if kernels is None:
         return None
     within = Instance(binary.recipe, binary.artifact, kernels)

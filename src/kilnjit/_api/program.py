@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from kilnjit import _toolchains
+from kilnjit import _devices, _toolchains
 from kilnjit._api import source_capture
 from kilnjit._api.binary import Binary
 from kilnjit._build import make_recipe
@@ -18,14 +18,15 @@ from kilnjit._model.artifact import EntryPoint
 from kilnjit._model.languages import LANGUAGES
 from kilnjit._model.options import Options
 from kilnjit._model.queries import LAYOUT, Query
-from kilnjit._model.recipe import Recipe
+from kilnjit._model.recipe import DEVICE_CODE, Recipe
 from kilnjit._model.sources import Origin, Sources
-from kilnjit._system import settings
+from kilnjit._system import settings, threads
 from kilnjit._system.settings import Settings
 from kilnjit._variables.library_state import LibraryState
 from kilnjit.errors import LoadError, NotPrebuiltError, ToolchainError, UnboundError
 
 if TYPE_CHECKING:
+    from kilnjit._devices.platform import Platform
     from kilnjit._model.formats.choice import Choice
     from kilnjit._toolchains.protocol import Backend
 
@@ -62,6 +63,11 @@ class Program:
     @property
     def backend(self) -> Backend[Any]:
         return _toolchains.get(self.sources.backend)
+
+    @threads.cached_property
+    def platform(self) -> Platform:
+        target = make_recipe.choose_target(self.sources.origins, self.options, settings.read())
+        return _devices.get(self.backend.platform_for(target))
 
     def with_options(self, given: Mapping[str, object]) -> Program:
         options = self.options.updated(given)
@@ -201,7 +207,7 @@ class Program:
             origins = tuple(origins[index] for index in indices)
             texts = [texts[index] for index in indices]
             entry_source = indices.index(entry_source) if entries else 0
-        kind = "cubin" if on_device else "shared"
+        kind = DEVICE_CODE if on_device else "shared"
         recipe = make_recipe.from_sources(
             kind, origins, texts, options, environment, self._target(device), links_device_code=links_device_code
         )
@@ -264,7 +270,7 @@ class Program:
             options = self.options.under(environment)
             texts = self.sources.read()
             origins = self.sources.origins
-            kind = "cubin" if on_device else "object"
+            kind = DEVICE_CODE if on_device else "object"
             whole = make_recipe.from_sources(kind, origins, texts, options, environment, target or self._target(None))
             recipe = whole._replace(sources=(whole.sources[source_index],), entries=(str(query),))
             recipe = _toolchains.get(recipe.backend).for_query(recipe, with_types=query.kind == LAYOUT)

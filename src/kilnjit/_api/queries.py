@@ -49,7 +49,7 @@ def layout(program: Program, binary: Binary, entry: EntryPoint, type: Type) -> L
         return known
     query = Query(LAYOUT, type.text if lang == "c" else _cpp_spelling(entry, type))
     try:
-        answer = program.answer(query, binary.recipe.kind == "cubin", index, binary.recipe.target)
+        answer = program.answer(query, binary.recipe.is_device_code, index, binary.recipe.target)
     except CompileError as error:
         raise UnfitError(f"the compiler cannot describe {type.text}: {_complaint(error)}.") from error
     found = layout_from_json(json.loads(answer))

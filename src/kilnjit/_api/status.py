@@ -9,6 +9,7 @@ from kilnjit._build import make_recipe
 from kilnjit._cache.store import Store
 from kilnjit._model import sources
 from kilnjit._model.options import Options
+from kilnjit._model.recipe import DEVICE_CODE
 from kilnjit._system import counters, settings
 from kilnjit.errors import ToolchainError
 
@@ -53,7 +54,7 @@ def available(lang: str, *, arch: object = None) -> Availability:
     origins = [sources.from_text("", lang, None)]
     options = Options().updated({"arch": arch})
     backend = _toolchains.get(sources.backend_of(origins))
-    kind = "cubin" if backend.has_kernels else "shared"
+    kind = DEVICE_CODE if backend.has_kernels else "shared"
     environment = settings.read()
     try:
         target = make_recipe.choose_target(origins, options, environment)

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from kilnjit import _toolchains
+from kilnjit import _devices, _toolchains
 from kilnjit._cache.layout import SOURCES
 from kilnjit._model import flags
 from kilnjit._model.options import Options
@@ -21,7 +21,7 @@ _ABSOLUTE_SHARED_LIBRARY = r"/.*\.so[.\d]*$"  # This matches "/opt/lib/libm.so.6
 def choose_target(
     origins: Sequence[Origin], options: Options, settings: Settings, device: int | None = None
 ) -> tuple[str, ...]:
-    return _toolchains.get(backend_of(origins)).choose_target(options.arch, settings, device)
+    return _devices.choose_target(backend_of(origins), options.arch, settings, device)
 
 
 def from_sources(

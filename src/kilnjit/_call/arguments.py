@@ -14,6 +14,7 @@ from typing import Any
 from kilnjit import _core
 from kilnjit._call import callbacks, containers, definitions, handles
 from kilnjit._call.packer import Complete
+from kilnjit._call.plan import EntryKind
 from kilnjit._call.refusals import show
 from kilnjit._model import numbers
 from kilnjit._model.layout import Layout, Layouts
@@ -28,7 +29,7 @@ _ARRAY_OF_TEXTS = r"(const )+char\* ?(const)?(\*|\[\])"  # This matches "const c
 _MAX_LISTED_NAMES = 12
 
 
-def converter(type: Type, target: str, layouts: Layouts, complete: Complete, place: object) -> Convert:
+def converter(type: Type, entry_kind: EntryKind, layouts: Layouts, complete: Complete, place: object) -> Convert:
     """Return the `convert` of a parameter. `complete` is for the plans that pack a container's elements.
 
     `place` is the same for the same parameter of the same loaded code, or it is None.
@@ -39,7 +40,7 @@ def converter(type: Type, target: str, layouts: Layouts, complete: Complete, pla
         return enum_converter(functools.partial(layouts.of, type))
     if type.kind == "pointer":
         resolved_target = functools.partial(layouts.resolved_target, type)
-        return pointer_converter(type, target, functools.partial(layouts.of, type), resolved_target, layouts, place)
+        return pointer_converter(type, entry_kind, functools.partial(layouts.of, type), resolved_target, layouts, place)
     if type.kind == "span":
         return functools.partial(_list_for_span, type)
     return containers.Encoder(type, complete).encode
@@ -64,27 +65,27 @@ def enum_converter(get_layout: Callable[[], Layout]) -> Convert:
 
 def pointer_converter(
     pointer: Type,
-    target: str,
+    entry_kind: EntryKind,
     get_layout: Callable[[], Layout],
     resolved_target: Callable[[], str],
     layouts: Layouts | None = None,
     place: object = None,
 ) -> Convert:
     accepted_handles: weakref.WeakSet[type] = weakref.WeakSet()
-    takes_path = pointer.dtype == "char" and pointer.const and target != "kernel"
-    takes_texts = bool(re.fullmatch(_ARRAY_OF_TEXTS, pointer.text)) and target != "kernel"
-    takes_callback = pointer.dtype == "function" and target != "kernel"
+    takes_path = pointer.dtype == "char" and pointer.const and entry_kind is not EntryKind.KERNEL
+    takes_texts = bool(re.fullmatch(_ARRAY_OF_TEXTS, pointer.text)) and entry_kind is not EntryKind.KERNEL
+    takes_callback = pointer.dtype == "function" and entry_kind is not EntryKind.KERNEL
 
     @functools.cache
     def callback_parameter() -> callbacks.CallbackParameter:
         if place is None:
-            return callbacks.CallbackParameter(get_layout(), target)
-        return callbacks.parameter_at(place, get_layout(), target)
+            return callbacks.CallbackParameter(get_layout(), entry_kind)
+        return callbacks.parameter_at(place, get_layout(), entry_kind)
 
     def convert(value: Any) -> Any:
         if isinstance(value, handles.Handle):
             if type(value) not in accepted_handles:
-                handles.check(type(value), pointer, target, resolved_target)
+                handles.check(type(value), pointer, entry_kind, resolved_target)
                 definitions.check_handle(type(value), pointer, layouts)
                 accepted_handles.add(type(value))
             return _core.pointer(value)

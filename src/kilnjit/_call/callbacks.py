@@ -21,6 +21,7 @@ from typing import Any
 from kilnjit import _core
 from kilnjit._call import results, stubs, weak_functions
 from kilnjit._call.packer import Packer
+from kilnjit._call.plan import EntryKind
 from kilnjit._call.refusals import show
 from kilnjit._model import numbers
 from kilnjit._model.layout import Layout
@@ -58,12 +59,12 @@ class Address(int):
 class CallbackParameter:
     """A parameter or a field that takes callbacks."""
 
-    def __init__(self, layout: Layout, target: str) -> None:
+    def __init__(self, layout: Layout, entry_kind: EntryKind) -> None:
         """`layout` is that of the function pointer."""
         if layout.shape != "function":
             raise UnfitError(f"cannot be a Python function, since {layout.problem}.")
-        key = (layout.members, target)
-        self._prototype = _prototypes.get(key) or _prototypes.setdefault(key, _Prototype(layout, target))
+        key = (layout.members, entry_kind)
+        self._prototype = _prototypes.get(key) or _prototypes.setdefault(key, _Prototype(layout, entry_kind))
         self._recent: collections.deque[Address] = collections.deque(maxlen=KEPT_BY_PARAMETER)
 
     def address_of(self, function: Function) -> Address:
@@ -79,10 +80,10 @@ class CallbackParameter:
         return address
 
 
-def parameter_at(place: object, layout: Layout, target: str) -> CallbackParameter:
+def parameter_at(place: object, layout: Layout, entry_kind: EntryKind) -> CallbackParameter:
     """Return the parameter with this key. It outlives its Function, since the library's code and variables do."""
-    key = (place, layout.members, target)
-    return _parameters.get(key) or _parameters.setdefault(key, CallbackParameter(layout, target))
+    key = (place, layout.members, entry_kind)
+    return _parameters.get(key) or _parameters.setdefault(key, CallbackParameter(layout, entry_kind))
 
 
 def is_callback(address: int) -> bool:
@@ -92,12 +93,12 @@ def is_callback(address: int) -> bool:
 class _Prototype:
     """The callbacks of one function type. They all reach Python through one native function, which is never freed."""
 
-    def __init__(self, layout: Layout, target: str) -> None:
+    def __init__(self, layout: Layout, entry_kind: EntryKind) -> None:
         self._text = layout.type.text
         result, *parameters = layout.members
         self._result = result.type
         self._packer = None if result.type.kind == "none" else Packer(result.type)
-        self._readers = [_reader(parameter, target) for parameter in parameters]
+        self._readers = [_reader(parameter, entry_kind) for parameter in parameters]
         self._c_types = [_c_type(member.type) for member in layout.members]
         self._natives: list[object] = []
         self._stubs = self._make_stubs()
@@ -230,7 +231,7 @@ def _c_type(type: Type) -> Any:
     raise UnfitError(f"cannot be a Python function, which cannot take or return {type.text}.")
 
 
-def _reader(parameter: Layout, target: str) -> Callable[[Any], Any]:
+def _reader(parameter: Layout, entry_kind: EntryKind) -> Callable[[Any], Any]:
     """Return the function that turns what ctypes gives for a parameter into the callback's argument."""
     type = parameter.type
     if type.kind not in _HOLDS_ADDRESS:
@@ -242,5 +243,5 @@ def _reader(parameter: Layout, target: str) -> Callable[[Any], Any]:
     # Text that a callback gets often has a length in place of a NUL, so it is not read as a str.
     if type.dtype == "char":
         return lambda address: ctypes.cast(address, ctypes.POINTER(ctypes.c_char)) if address else None
-    unpack = results.value_unpacker(type, target, lambda: parameter.target)
+    unpack = results.value_unpacker(type, entry_kind, lambda: parameter.target)
     return lambda address: unpack(bytes(ctypes.c_void_p(address)))

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from kilnjit._call.plan import ParameterPlan, Plan
+from kilnjit._call.plan import EntryKind, ParameterPlan, Plan
 from kilnjit._model.signature import Field, Type
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def attach(plan: Plan, layouts: Layouts) -> Plan:
     parameters = []
     for index, (parameter, type) in enumerate(zip(plan.parameters, plan.signature.types, strict=True)):
         place = (plan.thunk, index) if plan.thunk else None
-        parameter = parameter._replace(convert=_lazy_converter(type, plan.target, layouts, place))
+        parameter = parameter._replace(convert=_lazy_converter(type, plan.entry_kind, layouts, place))
         get_layout = functools.partial(_layout_of_elements, layouts, type)
         parameters.append(_with_element_check(parameter, type, get_layout, layouts))
     plan = plan._replace(parameters=tuple(parameters), wrap_result=_result_wrapper(plan, layouts))
@@ -70,7 +70,7 @@ def _with_pointer_check(parameter: ParameterPlan, type: Type) -> ParameterPlan:
     return parameter._replace(check_elements=check, plain_dtypes=tuple(plain))
 
 
-def _lazy_converter(type: Type, target: str, layouts: Layouts, place: object) -> Convert | None:
+def _lazy_converter(type: Type, entry_kind: EntryKind, layouts: Layouts, place: object) -> Convert | None:
     if type.kind not in ("pointer", "integer", "span", "encoded"):
         return None
     made: list[Convert] = []
@@ -79,7 +79,7 @@ def _lazy_converter(type: Type, target: str, layouts: Layouts, place: object) ->
         if not made:
             from kilnjit._call import arguments
 
-            made.append(arguments.converter(type, target, layouts, lambda plan: attach(plan, layouts), place))
+            made.append(arguments.converter(type, entry_kind, layouts, lambda plan: attach(plan, layouts), place))
         return made[0](value)
 
     return convert
@@ -91,7 +91,7 @@ def _result_wrapper(plan: Plan, layouts: Layouts) -> Convert | None:
         return None
     from kilnjit._call import results
 
-    return results.wrapper(type, plan.target, layouts)
+    return results.wrapper(type, plan.entry_kind, layouts)
 
 
 def _refinable(plan: Plan, layouts: Layouts, described: frozenset[int]) -> Plan:

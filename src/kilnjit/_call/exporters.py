@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from kilnjit import _core
+from kilnjit import _core, _devices
 from kilnjit._model.dtypes import DTYPE_SIZES, dtype_name
 from kilnjit.errors import ArgumentError
 
@@ -19,11 +19,6 @@ from kilnjit.errors import ArgumentError
 _CPU = 1
 _CUDA = 2
 _OTHER_DEVICE = 12
-_CUDA_MANAGED = 13
-# This is kNpuDeviceType in native/core/array.h. DLPack would report an NPU as _OTHER_DEVICE.
-_NPU = -1
-_TORCH_DEVICE_TYPES = {"cpu": _CPU, "cuda": _CUDA, "npu": _NPU}
-DEVICE_TYPES = {"host": _CPU, "cuda": _CUDA, "managed": _CUDA_MANAGED, "npu": _NPU, "foreign": _OTHER_DEVICE}
 
 _LEGACY_STREAM = 1  # This is CU_STREAM_LEGACY, the driver's other handle for stream 0.
 
@@ -100,6 +95,12 @@ def describe(value: Any) -> ArrayDescription | None:
         return _describe_cuda_array(interface)
     description = getattr(value, "kilnjit_description", None)  # A Phantom has this.
     return description if isinstance(description, ArrayDescription) else None
+
+
+@functools.cache
+def device_type_of(memory: str) -> int:
+    """Return DLPack's device type for a kind of memory. torch names its devices as kilnjit names their memory."""
+    return _devices.for_memory(memory).memories.get(memory, _OTHER_DEVICE)
 
 
 def is_array(value: object) -> bool:
@@ -252,7 +253,7 @@ def _describe_torch_tensor(tensor: Any) -> ArrayDescription:
         dtype=dtype_name(tensor.dtype) or "other",
         itemsize=itemsize,
         layout=_pack_layout(tensor.shape, byte_strides),
-        device_type=_TORCH_DEVICE_TYPES.get(tensor.device.type, _OTHER_DEVICE),
+        device_type=_CPU if tensor.device.type == "cpu" else device_type_of(tensor.device.type),
         device=tensor.device.index or 0,
         is_torch=True,
     )

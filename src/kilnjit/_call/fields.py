@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from kilnjit._call import arguments, containers, results
-from kilnjit._call.plan import ParameterPlan, Plan, plan_parameter
+from kilnjit._call.plan import EntryKind, ParameterPlan, Plan, plan_parameter
 from kilnjit._call.refusals import show
 from kilnjit._call.unions import UnionConverter
 from kilnjit._model import numbers
@@ -81,18 +81,18 @@ def _descendants(field: _Field) -> Iterator[_Field]:
 def _root(plan: Plan, index: int, layouts: Layouts) -> _Field:
     type = plan.signature.types[index]
     is_pointer = type.kind == "pointer"
-    if is_pointer and plan.target == "kernel" and not type.const:
+    if is_pointer and plan.entry_kind is EntryKind.KERNEL and not type.const:
         raise UnfitError("what the kernel wrote to it would be lost. Make the pointer const, or pass a device array.")
     layout = layouts.of(type)
     _check_describable(layout)
     if _count(layout) > MAX_FIELDS:
         raise UnfitError(f"it has more than {MAX_FIELDS:,} of them.")
     label = plan.signature.label(index)
-    members = _Planner(layout, index, plan.target, layouts).members(layout, label, 0, takes_initial=True)
+    members = _Planner(layout, index, plan.entry_kind, layouts).members(layout, label, 0, takes_initial=True)
     parameter = plan.parameters[index]._replace(element_size=layout.size, convert=_struct_converter(layout))
     if is_pointer:
         convert = _pointer_converter(type, _struct_converter(layout), plan.parameters[index].convert)
-        write_back = None if type.const else functools.partial(_write_back, layout, plan.target)
+        write_back = None if type.const else functools.partial(_write_back, layout, plan.entry_kind)
         parameter = parameter._replace(convert=convert, write_back=write_back)
     return _Field(label, type, parameter, members)
 
@@ -122,12 +122,12 @@ def _count(layout: Layout) -> int:
 class _Planner:
     """Plans the fields of one argument."""
 
-    def __init__(self, outermost: Layout, owner: int, target: str, layouts: Layouts) -> None:
+    def __init__(self, outermost: Layout, owner: int, entry_kind: EntryKind, layouts: Layouts) -> None:
         self._layouts = layouts
         self._initial = bytes.fromhex(outermost.initial)
         self._addresses = sorted(outermost.addresses)
         self._owner = owner
-        self._target = target
+        self._entry_kind = entry_kind
 
     def members(self, layout: Layout, label: str, start: int, takes_initial: bool) -> list[_Field]:
         """Plan the members of a struct or an array that is at the offset `start` in the argument.
@@ -159,7 +159,7 @@ class _Planner:
         initial = self._initial_bytes(layout, offset) if takes_initial and is_initialized else None
         if layout.shape == "struct" and not layout.bits:  # An empty struct has nothing to give.
             initial = b""
-        parameter = plan_parameter(layout.name, type, type, self._target)._replace(
+        parameter = plan_parameter(layout.name, type, type, self._entry_kind)._replace(
             may_be_left_out=initial is not None,
             default_bytes=initial,
             convert=self._converter(layout),
@@ -189,7 +189,7 @@ class _Planner:
             return arguments.enum_converter(lambda: layout)
         if layout.type.kind == "pointer":
             return arguments.pointer_converter(
-                layout.type, self._target, lambda: layout, lambda: layout.target, self._layouts
+                layout.type, self._entry_kind, lambda: layout, lambda: layout.target, self._layouts
             )
         if layout.shape == "array":
             return functools.partial(_convert_array, layout) if _needs_array_converter(layout) else None
@@ -256,7 +256,7 @@ def _pointer_converter(pointer: Type, convert_struct: Convert | None, convert_ot
     return convert
 
 
-def _write_back(layout: Layout, target: str, given: dict[str, Any], before: bytes, after: bytes) -> None:
+def _write_back(layout: Layout, entry_kind: EntryKind, given: dict[str, Any], before: bytes, after: bytes) -> None:
     """Put into a dict each field that the function has changed."""
     if before == after:
         return
@@ -268,6 +268,6 @@ def _write_back(layout: Layout, target: str, given: dict[str, Any], before: byte
         name = str(field.name)
         if isinstance(given.get(name), dict):
             own_bytes = slice(field.offset, field.offset + field.size)
-            _write_back(field, target, given[name], before[own_bytes], after[own_bytes])
+            _write_back(field, entry_kind, given[name], before[own_bytes], after[own_bytes])
         else:
-            given[name] = results.field_unpacker(field, target)(after)
+            given[name] = results.field_unpacker(field, entry_kind)(after)

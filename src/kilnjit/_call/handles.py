@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar
 
+from kilnjit._call.plan import EntryKind
 from kilnjit._model.dtypes import DTYPE_SIZES
 from kilnjit._model.signature import Type
 from kilnjit.errors import UnfitError
@@ -34,13 +35,13 @@ class Handle(int):
 
 
 def handle_class(
-    pointer: Type, target: str, resolved_target: Callable[[], str], layouts: Layouts | None = None
+    pointer: Type, entry_kind: EntryKind, resolved_target: Callable[[], str], layouts: Layouts | None = None
 ) -> type[Handle]:
-    """Return the class for pointers of this type, as a function of this plan target returns them."""
+    """Return the class for pointers of this type, as a function of this kind returns them."""
     attributes = {
         "__slots__": (),
         "_type": pointer,
-        "_is_in_host_memory": target == "host",
+        "_is_in_host_memory": entry_kind is EntryKind.PLAIN,
         "_resolved_target": staticmethod(resolved_target),
         "_layouts": layouts,
     }
@@ -52,10 +53,10 @@ def target_of(pointer: Type) -> str:
     return re.sub(_AROUND_TARGET, "", pointer.text)
 
 
-def check(handle: type[Handle], wanted: Type, target: str, resolved_target: Callable[[], str]) -> None:
+def check(handle: type[Handle], wanted: Type, entry_kind: EntryKind, resolved_target: Callable[[], str]) -> None:
     """Raise UnfitError unless C++ would pass a pointer of the handle's type as the wanted one."""
     given = handle._type
-    if handle._is_in_host_memory and target == "kernel":
+    if handle._is_in_host_memory and entry_kind is EntryKind.KERNEL:
         raise UnfitError(f"needs device memory, but got a {given.text} from host code.")
     if given.const and not wanted.const:
         raise UnfitError(f"may be written to, but got a {given.text}. To pass it anyway, use kilnjit.pointer(x).")

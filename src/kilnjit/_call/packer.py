@@ -18,7 +18,7 @@ class Packer(_core.Callable):
     """A host function of one parameter, which is only ever bound."""
 
     def __init__(self, type: Type, complete: Complete = lambda plan: plan) -> None:
-        self._plan = complete(make_plan(Signature("", _VOID, (type,), ("",)), "host", {}))
+        self._plan = complete(make_plan(Signature("", _VOID, (type,), ("",)), {}))
 
     def _prepare(self, values: tuple[object, ...]) -> Plan:
         return self._plan

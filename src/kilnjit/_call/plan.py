@@ -3,13 +3,19 @@
 native/python/plan.cpp reads the fields of Plan and ParameterPlan by name.
 """
 
+import enum
+import functools
 import re
 import sys
 from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+from kilnjit import _devices
+from kilnjit._devices.host.loader import LoadedLibrary
+from kilnjit._devices.platform import Platform
+from kilnjit._model.artifact import EntryPoint
 from kilnjit._model.signature import Signature, Type
+from kilnjit.errors import LoadError
 
 LAUNCH_KEYWORDS = ("grid", "block", "smem", "cluster", "cooperative", "pdl")  # A launch also takes `stream`.
 
@@ -28,6 +34,12 @@ _NARROWABLE = (*_UNTYPED, "object", "library_class", "uint16")
 # This captures "" for a DLTensor, and "Managed" for the kinds that a function may keep and delete later.
 _DLPACK_TYPE = r"(?:(?:const|struct) )*DL(|Managed)Tensor(?:Versioned)?(?: const)? ?(?:[*&][\w ]*)?"
 _DLTENSOR_SIZE = 48
+
+
+class EntryKind(enum.StrEnum):
+    PLAIN = "plain"  # A host function that works on host memory.
+    LAUNCHER = "launcher"  # A host function that launches work on a device.
+    KERNEL = "kernel"
 
 
 class ParameterPlan(NamedTuple):
@@ -75,18 +87,15 @@ class ParameterPlan(NamedTuple):
 
 class Plan(NamedTuple):
     signature: Signature
-    # This says what is called. It is "kernel", or one of three kinds of host function: "host" works on host memory,
-    # "cuda_host" launches on a GPU, and "npu_host" launches on an NPU.
-    target: str
+    platform: Platform
+    entry_kind: EntryKind
     result: ParameterPlan
     parameters: tuple[ParameterPlan, ...]
     # A host function is called through a generated wrapper, which has this address.
     thunk: int = 0
     # This makes the error for a host function that has returned a CUDA status other than success.
     status_error: Callable[[int], Exception] | None = None
-    # This makes an NPU current around a call, and yields its current stream.
-    enter_device: Callable[[int], AbstractContextManager[int]] | None = None
-    # This takes a device and a context id, and loads the kernel into that context. It returns a driver.LoadedKernel.
+    # This takes a device and a context id, and loads the kernel into that context. See LoadedKernels.kernel.
     load_kernel: Callable[[int, int], object] | None = None
     # These are the fields of the structs that are described. Those that can hold an array or a stream come first.
     fields: tuple[ParameterPlan, ...] = ()
@@ -97,13 +106,32 @@ class Plan(NamedTuple):
     mirror: Any = None  # A host function of a .cu file may have a Mirror of _variables/library_state.py.
 
 
-def make_plan(
-    signature: Signature, target: str, dtypes: Mapping[str, str], find_thunk: Callable[[str], int] | None = None
-) -> Plan:
-    """Return a plan without the fields that say what to run, or those that `conversions.attach` adds.
+def for_function(platform: Platform, library: LoadedLibrary, entry: EntryPoint, dtypes: Mapping[str, str]) -> Plan:
+    """Return the plan for a host function of a loaded library."""
+    signature = entry.signature
+    assert signature is not None
+    thunk = library.find_thunk(entry.symbol)
+    if not thunk:
+        raise LoadError(f"{signature} cannot be called: its library does not export {entry.symbol}.")
+    plan = make_plan(signature, dtypes, platform, find_thunk=library.find_thunk)
+    return plan._replace(thunk=thunk, status_error=functools.partial(library.status_error, signature))
 
-    `dtypes` is the option of that name. `find_thunk` returns the thunk that a symbol of a host library points to.
+
+def make_plan(
+    signature: Signature,
+    dtypes: Mapping[str, str],
+    platform: Platform | None = None,
+    load_kernel: Callable[[int, int], object] | None = None,
+    find_thunk: Callable[[str], int] | None = None,
+) -> Plan:
+    """Return a plan without a host function's address, or the fields that `conversions.attach` adds.
+
+    `dtypes` is the option of that name. The platform is the host by default. A kernel has `load_kernel`.
     """
+    platform = platform or _devices.get("host")
+    entry_kind = EntryKind.PLAIN if platform.is_host else EntryKind.LAUNCHER
+    if load_kernel:
+        entry_kind = EntryKind.KERNEL
     types = []
     parameters = []
     for declared, name in zip(signature.types, signature.names, strict=True):
@@ -111,7 +139,7 @@ def make_plan(
         if name and name in dtypes and declared.dtype in _NARROWABLE:
             narrowed = declared._replace(dtype=dtypes[name])
         types.append(narrowed)
-        parameters.append(plan_parameter(name, narrowed, declared, target))
+        parameters.append(plan_parameter(name, narrowed, declared, entry_kind))
     for position, _, packed, symbol in signature.defaults:
         parameter = parameters[position]._replace(may_be_left_out=True)
         if not symbol:
@@ -123,8 +151,10 @@ def make_plan(
         if parameters[position].kind != "stream" and not parameters[position].may_be_left_out:
             break
         parameters[position] = parameters[position]._replace(may_be_left_out=True)
-    result = plan_parameter(None, signature.result, signature.result, target)
-    return Plan(signature._replace(types=tuple(types)), target, result, tuple(parameters))
+    result = plan_parameter(None, signature.result, signature.result, entry_kind)
+    return Plan(
+        signature._replace(types=tuple(types)), platform, entry_kind, result, tuple(parameters), load_kernel=load_kernel
+    )
 
 
 def with_const(plan: Plan, names: Collection[str]) -> Plan:
@@ -140,22 +170,10 @@ def with_const(plan: Plan, names: Collection[str]) -> Plan:
     return plan._replace(signature=plan.signature._replace(types=tuple(types)), parameters=tuple(parameters))
 
 
-def device_kind(target: str, uses_device: bool) -> str:
-    """Say where a call's memory is and its work runs: "host", "gpu" or "npu"."""
-    if target in ("npu_host", "triton"):
-        return "npu"
-    return "gpu" if uses_device else "host"
-
-
-def target_for_memory(memory: str) -> str:
-    """Return a target that takes arrays in this kind of device memory."""
-    return "npu_host" if memory == "npu" else "kernel"
-
-
-def plan_parameter(name: str | None, type: Type, declared: Type, target: str) -> ParameterPlan:
+def plan_parameter(name: str | None, type: Type, declared: Type, entry_kind: EntryKind) -> ParameterPlan:
     """Plan one parameter. `declared` is its type as the compiler reported it, and `type` has `dtypes=` applied."""
     is_pointer = type.kind == "pointer"
-    takes_description = dlpack_kind(type) == "plain" and target in ("host", "cuda_host")
+    takes_description = dlpack_kind(type) == "plain" and entry_kind is not EntryKind.KERNEL
     return ParameterPlan(
         name=None if name is None else sys.intern(name),
         kind=type.kind,
@@ -167,7 +185,7 @@ def plan_parameter(name: str | None, type: Type, declared: Type, target: str) ->
         element_size=type.size,
         is_written=takes_description or not (type.const or type.map_use == "loads"),
         takes_stream=is_pointer and declared.dtype == "void",
-        takes_text=is_pointer and type.dtype == "char" and type.const and target != "kernel",
+        takes_text=is_pointer and type.dtype == "char" and type.const and entry_kind is not EntryKind.KERNEL,
         is_reference=type.is_reference,
         min_size=max(type.extent, 1) * type.size if type.kind in ("pointer", "span") else 0,
         has_extent=type.extent > 0,

@@ -8,7 +8,7 @@ from __future__ import annotations
 import reprlib
 from typing import Any
 
-from kilnjit import _core
+from kilnjit import _core, _devices
 from kilnjit._call import exporters, tracers
 from kilnjit._call.plan import dlpack_kind
 from kilnjit._model import vectors
@@ -228,14 +228,10 @@ def about_array(reason: str, value: Any, detail: Any) -> str:
                 f"needs host memory, but got {show(value)} on a GPU. Copy it to the host, "
                 "or pass kilnjit.pointer(x) if the function expects a device address."
             )
-        case "not_npu":
-            return (
-                f"needs NPU memory, but got {show(value)} on {getattr(value, 'device', 'the host')}. Pass x.npu(), "
-                "or kilnjit.pointer(x) if only the host reads it. For the CPU simulator, load with arch='sim'."
-            )
-        case "foreign":
-            where = getattr(value, "device", "another kind of device")
-            return f"needs host or CUDA memory, but got {show(value)} on {where}."
+        case "memory":
+            is_on_host = (_core.describe(value) or {}).get("device_type") == exporters.device_type_of("host")
+            where = getattr(value, "device", "the host" if is_on_host else "another kind of device")
+            return _devices.get(detail).about_wrong_memory(f"{show(value)} on {where}")
         case "two_devices":
             kind = value.device.type if is_torch else "cuda"
             device, earlier = detail

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from kilnjit._call import handles
+from kilnjit._call.plan import EntryKind
 from kilnjit._model import numbers
 from kilnjit._model.layout import Layout, Layouts
 from kilnjit._model.signature import Type
@@ -62,27 +63,29 @@ def _may_be_a_field(name: str) -> bool:
     return not (name.startswith("_") and name.endswith("_"))
 
 
-def wrapper(type: Type, target: str, layouts: Layouts) -> Callable[[Any], Any] | None:
+def wrapper(type: Type, entry_kind: EntryKind, layouts: Layouts) -> Callable[[Any], Any] | None:
     """Return the function that takes the core's result, which is an address or bytes."""
     if type.kind == "pointer":
-        return handles.handle_class(type, target, functools.partial(layouts.resolved_target, type), layouts)
+        return handles.handle_class(type, entry_kind, functools.partial(layouts.resolved_target, type), layouts)
     if type.kind == "record":
-        return _struct_class(type, target, functools.partial(layouts.of, type), layouts)
+        return _struct_class(type, entry_kind, functools.partial(layouts.of, type), layouts)
     if not type.elements:  # A capture does not store the element types of its result.
         return None
-    read = _reader(type, target, layouts)
+    read = _reader(type, entry_kind, layouts)
     return lambda data: read(_Cursor(data))
 
 
-def _struct_class(struct: Type, target: str, get_layout: Callable[[], Layout], layouts: Layouts | None) -> type[Struct]:
+def _struct_class(
+    struct: Type, entry_kind: EntryKind, get_layout: Callable[[], Layout], layouts: Layouts | None
+) -> type[Struct]:
     @functools.cache
     def unpackers() -> dict[str, Unpack]:
         layout = get_layout()
         if layout.problem:
             raise UnfitError(f"{layout.problem}.")
         if layout.shape == "array":
-            return {"elements": field_unpacker(layout, target, layouts)}
-        return {str(field.name): field_unpacker(field, target, layouts) for field in layout.members}
+            return {"elements": field_unpacker(layout, entry_kind, layouts)}
+        return {str(field.name): field_unpacker(field, entry_kind, layouts) for field in layout.members}
 
     attributes = {
         "__slots__": (),
@@ -94,29 +97,29 @@ def _struct_class(struct: Type, target: str, get_layout: Callable[[], Layout], l
     return type(struct.text, (Struct,), attributes)
 
 
-def field_unpacker(field: Layout, target: str, layouts: Layouts | None = None) -> Unpack:
+def field_unpacker(field: Layout, entry_kind: EntryKind, layouts: Layouts | None = None) -> Unpack:
     """Return the function that takes a struct's bytes and gives this field's value."""
     if field.bit_size:
         return functools.partial(_unpack_bits, field)
-    unpack = _unpacker(field, target, layouts)
+    unpack = _unpacker(field, entry_kind, layouts)
     return lambda data: unpack(data[field.offset : field.offset + field.size])
 
 
-def _unpacker(layout: Layout, target: str, layouts: Layouts | None) -> Unpack:
+def _unpacker(layout: Layout, entry_kind: EntryKind, layouts: Layouts | None) -> Unpack:
     if layout.shape == "struct":
-        return _struct_class(layout.type, target, lambda: layout, layouts)
+        return _struct_class(layout.type, entry_kind, lambda: layout, layouts)
     if layout.shape != "array":
-        return value_unpacker(layout.type, target, lambda: layout.target, layouts)
+        return value_unpacker(layout.type, entry_kind, lambda: layout.target, layouts)
     (element,) = layout.members
     if element.type.text == "char":
         return lambda data: _text(data.partition(b"\0")[0])
-    unpack = _unpacker(element, target, layouts)
+    unpack = _unpacker(element, entry_kind, layouts)
     size = element.size
     return lambda data: tuple(unpack(data[index * size : (index + 1) * size]) for index in range(layout.length))
 
 
 def value_unpacker(
-    type: Type, target: str, resolved_target: Callable[[], str], layouts: Layouts | None = None
+    type: Type, entry_kind: EntryKind, resolved_target: Callable[[], str], layouts: Layouts | None = None
 ) -> Unpack:
     """Return the function that gives a number or a pointer from its bytes. It leaves anything else as bytes."""
     if type.kind in numbers.NUMBER_KINDS:
@@ -127,7 +130,7 @@ def value_unpacker(
     if type.dtype == "char" and type.const:
         wrap = _text_at
     elif type.kind == "pointer":
-        wrap = handles.handle_class(type, target, resolved_target, layouts)
+        wrap = handles.handle_class(type, entry_kind, resolved_target, layouts)
     return lambda data: wrap(int.from_bytes(data, "little")) if any(data) else None
 
 
@@ -163,15 +166,15 @@ class _Cursor:
         return int.from_bytes(self.take(COUNT_SIZE), "little")
 
 
-def _reader(type: Type, target: str, layouts: Layouts) -> Callable[[_Cursor], Any]:
+def _reader(type: Type, entry_kind: EntryKind, layouts: Layouts) -> Callable[[_Cursor], Any]:
     if type.kind != "encoded":
-        unpack = value_unpacker(type, target, functools.partial(layouts.resolved_target, type), layouts)
+        unpack = value_unpacker(type, entry_kind, functools.partial(layouts.resolved_target, type), layouts)
         if type.kind == "record":
-            unpack = _struct_class(type, target, functools.partial(layouts.of, type), layouts)
+            unpack = _struct_class(type, entry_kind, functools.partial(layouts.of, type), layouts)
         return lambda cursor: unpack(cursor.take(type.packed_size))
     if type.dtype == "string":
         return lambda cursor: _text(cursor.take(cursor.count()))
-    readers = [_reader(element, target, layouts) for element in type.elements]
+    readers = [_reader(element, entry_kind, layouts) for element in type.elements]
     if type.dtype == "tuple":
         return lambda cursor: tuple([read(cursor) for read in readers])
     (element,) = type.elements

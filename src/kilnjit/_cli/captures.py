@@ -133,7 +133,7 @@ def tune(
     name = template_args.join_name(base_name, template_text, overload)
 
     # A call that has a target and yet ran on the host was simulated, so its candidates must be simulated too.
-    arch = ";".join(manifest.recipe.target) if manifest.recipe and manifest.target == "host" else ""
+    arch = ";".join(manifest.recipe.target) if manifest.recipe and manifest.platform == "host" else ""
     edited_source = os.path.abspath(source) if source else None
     function = rebuild.load_callable(folder, manifest, arch, edited_source, name)
     tuned = tune_capture(
@@ -165,7 +165,7 @@ def show(folder: str, as_json: bool) -> None:
         return
     size = size_text(sum(blob.size for blob in manifest.blobs()))
     print(manifest.signature)
-    if manifest.target == "triton":
+    if manifest.is_foreign:
         print(f"captured from Triton-Ascend, {manifest.device}; {size}")
     else:
         print(f"captured on {manifest.device}; {size}")

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 
 import typer
 
-from kilnjit import _toolchains
+from kilnjit import _devices, _toolchains
 from kilnjit._build import bundle_reader
 from kilnjit._cache.remote import Remote
 from kilnjit._cache.store import Store
@@ -47,6 +47,7 @@ def examine(environment: Settings) -> list[Diagnosis]:
     ]
     for backend in _toolchains.every():
         checks += backend.doctor_checks(environment, store.cached_probe)
+        checks += _devices.get(backend.name).doctor_checks(environment, store.cached_probe)
     target_is_set = bool(environment.get("KILNJIT_ARCH"))
     checks.append(Check("target", lambda: _describe_target(environment), required=target_is_set))
     return [_run_check(check) for check in checks]
@@ -83,7 +84,7 @@ def _describe_target(environment: Settings) -> str:
     arch = environment.get("KILNJIT_ARCH")
     if arch.lower() in ("", "native"):
         backend = next(backend for backend in _toolchains.every() if backend.has_targets)
-        targets = backend.choose_target("", environment, None)
+        targets = _devices.choose_target(backend.name, "", environment)
     else:
         backend, targets = _toolchains.parse_target(arch, "KILNJIT_ARCH")
     return ", ".join(map(backend.spell_target, targets))

@@ -32,7 +32,7 @@ def compile_query(
     compile_as_cpp20: Compile[T] | None,
 ) -> T:
     (source,) = recipe.sources
-    on_device = recipe.kind == "cubin"
+    on_device = recipe.is_device_code
     head = glue.head(source, path, [Binding(query.subject)], on_device)
     if query.kind != LAYOUT or source.lang == "c":
         return compile(head, glue.question(source, query))[0]

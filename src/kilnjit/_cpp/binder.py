@@ -41,7 +41,7 @@ class Binder(Generic[T]):
 
     def attempt(self, requests: Sequence[Binding]) -> tuple[T, Elf | None]:
         """Compile once, unless the files that the compiler reads or its verdicts call for other suggestions."""
-        head = glue.head(self._source, self._path, requests, self._recipe.kind == "cubin")
+        head = glue.head(self._source, self._path, requests, self._recipe.is_device_code)
         guessed = self._suggestions(requests, self._likely_search(requests), needs_preprocessing=set())
         result, elf = self._compile_with(head, requests, guessed)
         unnamed = symbols.without_names(elf, self._source, len(requests)) if elf else set()
@@ -84,7 +84,7 @@ class Binder(Generic[T]):
         if not self._preprocess:
             return None
         try:
-            output = self._preprocess(glue.head(self._source, self._path, [], self._recipe.kind == "cubin"))
+            output = self._preprocess(glue.head(self._source, self._path, [], self._recipe.is_device_code))
         except InterruptedBuildError:
             raise
         except CompileError:  # If the source is at fault, the compile reports that.

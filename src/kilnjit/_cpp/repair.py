@@ -38,7 +38,7 @@ def compile_bound(
     `compile_as_cpp20` is like `compile`, and serves the queries about a source of an earlier standard.
     """
     (source,) = recipe.sources
-    kernels = recipe.kind == "cubin"
+    kernels = recipe.is_device_code
     if recipe.entries is None:
         implicit_includes, _ = recipe.split_implicit_includes(source)
         return compile(f'{implicit_includes}#include "{path}"\n', "")[0]

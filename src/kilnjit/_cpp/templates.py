@@ -78,11 +78,3 @@ def is_integer_type(text: str) -> bool:
 
 def is_real_type(text: str) -> bool:
     return text.removeprefix("const ") in ("float", "double")
-
-
-def is_stream(type: str, name: str | None) -> bool:
-    """Say whether a parameter is a stream. Ascend's code, and some of CUDA's, passes one as a void*."""
-    type = type.removeprefix("const ").removesuffix("&")
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name or "")  # "upstream" is one word, and "hStream" is two.
-    is_named_so = "stream" in map(str.lower, words)
-    return type in ("cudaStream_t", "CUstream", "CUstream_st*", "aclrtStream") or (type == "void*" and is_named_so)

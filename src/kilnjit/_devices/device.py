@@ -35,10 +35,11 @@ class Extent(NamedTuple):
 
 
 class Device:
-    """The host as a device. A back end subclasses this for its own kind of device."""
+    """The host as a device. A platform subclasses this for its own kind of device."""
 
     is_host = True
-    target = "host"  # With this and the index, `open_device` gives the same device in another process.
+    platform = "host"  # The platform of this name gives the same device for the same index, in any process.
+    memory = "host"  # The device's ordinary kind of memory.
     clock = "host"  # This says whose clock `time_calls` reads.
 
     def __init__(self, index: int = -1, stream: int = 0) -> None:
@@ -112,9 +113,21 @@ class Device:
     def copy_out(self, memory: str, host: int, address: int, size: int) -> None:
         ctypes.memmove(host, address, size)
 
-    def copy_within(self, memory: str, target: int, source: int, size: int) -> None:
+    def copy_within(self, memory: str, destination: int, source: int, size: int) -> None:
         """Copy between two places in one kind of memory, in order with the stream's other work."""
-        ctypes.memmove(target, source, size)
+        ctypes.memmove(destination, source, size)
+
+    def read_variable(self, address: int, size: int) -> bytes:
+        buffer = ctypes.create_string_buffer(size)
+        self.finish()
+        self.copy_out(self.memory, ctypes.addressof(buffer), address, size)
+        return buffer.raw
+
+    def write_variable(self, address: int, data: bytes) -> None:
+        buffer = ctypes.create_string_buffer(data, len(data))
+        self.finish()
+        self.copy_in(self.memory, address, ctypes.addressof(buffer), len(data))
+        self.finish()  # The copy may return before the data has reached the device.
 
     def time_calls(
         self, call: Callable[[], object], count: int, prepare: Callable[[], object] | None, is_cold: bool
@@ -135,7 +148,11 @@ class Device:
         return samples
 
     def fill(self, memory: str, address: int, byte: int, size: int) -> None:
-        ctypes.memset(address, byte, size)
+        if memory == "host":
+            ctypes.memset(address, byte, size)
+        else:
+            buffer = ctypes.create_string_buffer(bytes([byte]) * size, size)
+            self.copy_in(memory, address, ctypes.addressof(buffer), size)
 
     def guarded_block(self, memory: str, size: int) -> Block:
         """Return at least `size` bytes that start and end at a page's edge, between guards if the memory allows."""

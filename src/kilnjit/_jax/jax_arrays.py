@@ -31,7 +31,7 @@ def for_sandbox(call: jax_call.JaxCall) -> Arguments:
                 raise CaptureError(f"JAX does not give the address of its {array.dtype} array")
             return Phantom(described, owner=placed)
         shape, itemsize = tuple(array.shape), array.dtype.itemsize
-        memory = "host" if family.device < 0 else "cuda"
+        memory = "host" if family.device < 0 else family.callee.callable._program.platform.memory
         layout = (itemsize, shape, contiguous_strides(shape, itemsize), memory, family.device, None)
         return Phantom(Array(phantoms.new_address(), dtype_name(array.dtype) or "other", *layout))
 

@@ -204,7 +204,11 @@ def _prepare(call: JaxCall, variant: Variant, scope: Scope, results: tuple[Any, 
     _register_handlers()
     is_kernel = bool(variant.keyword_names)
     # No array says which GPU a kernel is loaded on, so the family's is made current.
-    key, values = _core.in_context(call.family.device, register) if is_kernel else register()
+    key, values = (
+        call.family.callee.callable._program.platform.in_context(call.family.device, register)
+        if is_kernel
+        else register()
+    )
     if _passes_values_as_data(call, key, values):
         # The handler waits for the data, so XLA must not record it in a command buffer.
         return _FfiCall(_FUNCTION_TARGET, results, key, None), [numpy.frombuffer(values, "uint8")]
@@ -290,8 +294,8 @@ def _register(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequen
     """
     traced = _trace(family, variant, scope, passed)
     bound = traced.step._describe()
-    if bound["target"] == "npu_host":
-        raise ArgumentError("it runs on an NPU, which JAX's arrays are never on.")
+    if not bound["platform"].runs_under_jax:
+        raise ArgumentError(f"it runs on {bound['platform'].noun}, which JAX's arrays are never on.")
     origin = bound["callable"]._origin(bound["device"] if bound["device"] >= 0 else None)
     _, artifact, entry = origin
     present = [operand for operand, use in zip(scope.operands, variant.arrays, strict=True) if use.dtype != ABSENT]

@@ -62,7 +62,7 @@ class Report(NamedTuple):
     entries: tuple[EntryPoint, ...] = ()
     variables: tuple[Variable, ...] = ()
     # This maps each kernel's symbol to the resources that the kernel uses.
-    kernels: dict[str, dict[str, int]] = {}  # noqa: RUF012
+    kernels: dict[str, dict[str, int]] = {}
     command: tuple[str, ...] = ()
     log: str = ""
     # For each source that includes torch or was pruned, this gives its name, and why it took the full build, or "".

@@ -1,4 +1,4 @@
-"""The languages, and which back end builds each. A new back end is a folder of `_toolchains/` and a line here."""
+"""The languages, and which back end builds each. A new language is a line here."""
 
 import os
 from typing import NamedTuple

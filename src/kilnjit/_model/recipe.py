@@ -19,10 +19,11 @@ LINK_PREFIX = "_kj"
 LINK = r"_kj[a-z]*\d*"  # This matches a link's name, such as "_kj0" or "_kjtorch".
 TEXT_FOLDER = "_kjtext"  # A source that was given as text is written to this folder of the workspace.
 
-KINDS = ("object", "shared", "executable", "cubin", "ptx")
+DEVICE_CODE = "cubin"  # The kind of a binary that has only kernels, for any device. Users and stored files spell it so.
+KINDS = ("object", "shared", "executable", DEVICE_CODE, "ptx")
 STAGE = "stage"  # This is the kind of the files that one stage of a build makes. Users cannot ask for it.
 FEATURES = ("fast_math", "lineinfo", "debug", "lto")
-# kilnjit itself adds this feature to a cubin that is one part of a device link, or that is never loaded.
+# kilnjit itself adds this feature to device code that is one part of a device link, or that is never loaded.
 UNLINKED = "unlinked"
 # With this flag, a link drops the code that no bound function can reach.
 DROP_UNREACHABLE = "-Wl,--gc-sections"
@@ -90,6 +91,10 @@ class Recipe(NamedTuple):
         return f"{', '.join(self.entries)} of {files}" if self.entries else files
 
     @property
+    def is_device_code(self) -> bool:
+        return self.kind == DEVICE_CODE
+
+    @property
     def is_extension(self) -> bool:
         """Say whether this is built as torch's own loader would build it, with no bindings of kilnjit's."""
         return self.framework is not None and self.entries is None
@@ -102,7 +107,7 @@ class Recipe(NamedTuple):
     @property
     def may_be_pruned(self) -> bool:
         """Say whether a compiler may get pruned text, unless KILNJIT_FULL_BUILD is set."""
-        is_bound_device_code = self.kind == "cubin" and self.entries is not None
+        is_bound_device_code = self.is_device_code and self.entries is not None
         return self.framework is not None or is_bound_device_code
 
     @property
@@ -119,7 +124,7 @@ class Recipe(NamedTuple):
     @property
     def is_device_link(self) -> bool:
         """Say whether this links relocatable kernels into a binary that can be launched."""
-        is_launched = self.kind == "cubin" and self.entries is not None and UNLINKED not in self.features
+        is_launched = self.is_device_code and self.entries is not None and UNLINKED not in self.features
         return is_launched and self.is_relocatable
 
     @property
@@ -200,8 +205,8 @@ class Recipe(NamedTuple):
         part = self._replace(
             kind="object", sources=(source,), entries=entries, entry_source=0, link_flags=(), run_paths=()
         )
-        if self.kind == "cubin":
-            return part._replace(kind="cubin", features=(*self.features, UNLINKED))
+        if self.is_device_code:
+            return part._replace(kind=DEVICE_CODE, features=(*self.features, UNLINKED))
         if not languages.is_host(source.lang):
             return part._replace(cpp_flags=())
         if self.cpp_flags:

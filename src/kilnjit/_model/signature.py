@@ -1,8 +1,22 @@
 """Describes a function's parameters and result, as the compiler reported them."""
 
+import re
 from typing import NamedTuple
 
 ADDRESS_SIZE = 8
+_STREAM_TYPES = ("cudaStream_t", "CUstream", "CUstream_st*", "aclrtStream")
+
+
+def is_stream(type: str, name: str | None, kind: str = "") -> bool:
+    """Say whether a parameter is a stream. Ascend's code, and some of CUDA's, passes one as a void*.
+
+    `type` is as C++ spells it. `kind` is the Type.kind that the compiler has reported, if it has been asked.
+    """
+    type = type.removeprefix("const ").removesuffix("&")
+    if kind == "stream" or type in _STREAM_TYPES:
+        return True
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name or "")  # "upstream" is one word, and "hStream" is two.
+    return type == "void*" and "stream" in map(str.lower, words)
 
 
 class Type(NamedTuple):
@@ -31,6 +45,10 @@ class Type(NamedTuple):
     is_reference: bool = False  # This is true for a "pointer" that C++ declares as a reference.
     extent: int = 0  # A "pointer" that is declared as an array, as in `float x[8]`, needs this many elements.
     map_use: str = ""  # A kernel "stores" through this "tensor_map", or only "loads". It is "" if that is unknown.
+
+    def is_stream(self, name: str | None) -> bool:
+        is_void_pointer = self.kind == "pointer" and self.dtype == "void"
+        return is_stream("void*" if is_void_pointer else self.text, name, self.kind)
 
     @property
     def packed_size(self) -> int:

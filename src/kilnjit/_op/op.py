@@ -16,10 +16,11 @@ from kilnjit import _core
 from kilnjit._api import deduction, prototypes
 from kilnjit._api.callables import Function, Kernel, start_observing_if_asked, unpicklable
 from kilnjit._api.prototypes import CppText, Prototype
+from kilnjit._devices.platform import Platform
 from kilnjit._jax import jax_arrays, jax_call
 from kilnjit._jax.jax_call import JaxCall
 from kilnjit._model.dtypes import dtype_name
-from kilnjit._op import call_arguments, spec
+from kilnjit._op import call_arguments, results, spec
 from kilnjit._op.evaluation import Operand, Scope
 from kilnjit._op.family import BaseFamily, Callee, Family, instance
 from kilnjit._op.instantiation import Instantiation
@@ -146,6 +147,12 @@ class Op(_core.Operator):
             raise ArgumentError(f"each call decides {needed[0]}, so variants() needs a list for it.")
         is_overloaded = deduction.is_overloaded(roles.prototype, candidates)
         return instance(self._callee, roles, is_overloaded, instantiation, instantiation.arguments)
+
+    @property
+    def _platform(self) -> Platform:
+        return self._callee.callable._program.platform
+
+    _following = staticmethod(results.following)
 
     def _family(self, dtypes: tuple[str, ...], device: int, green_sms: int = 0) -> BaseFamily:
         """`green_sms` is the number of multiprocessors of a green context, or 0 for the whole device."""

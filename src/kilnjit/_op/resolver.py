@@ -91,7 +91,7 @@ class Resolver:
         if isinstance(value, CppText):
             return _named(name, self._integer_constant(value, whole))
         assert name == SMS
-        count = self._roles.green_sms or self._program.backend.multiprocessor_count(self._device)
+        count = self._roles.green_sms or self._program.platform.multiprocessor_count(self._device)
         if count is None:
             raise whole.error("sms counts the multiprocessors of a GPU, but this operator does not run on one.")
         return _named(name, count)

@@ -10,6 +10,7 @@ from kilnjit._api.prototypes import CppText, Prototype
 from kilnjit._cpp import templates
 from kilnjit._cpp.templates import TemplateParameter
 from kilnjit._model.dtypes import dtype_name
+from kilnjit._model.signature import is_stream
 from kilnjit._op import expressions
 from kilnjit._op.expressions import Expression, Node
 from kilnjit._op.rules import MAX_RANK, MAX_VALUES
@@ -69,8 +70,8 @@ class Roles:
 
     def is_stream(self, position: int) -> bool:
         parameter = self.prototype.parameters[position]
-        is_by_kind = bool(self.prototype.kinds) and self.prototype.kinds[position] == "stream"
-        return is_by_kind or templates.is_stream(parameter.type, parameter.name)
+        kind = self.prototype.kinds[position] if self.prototype.kinds else ""
+        return is_stream(parameter.type, parameter.name, kind)
 
     def all_expressions(self) -> list[Expression]:
         return [*self.spec.expressions(), *(value for value in self.values.values() if isinstance(value, Expression))]

@@ -36,7 +36,7 @@ def build(
     program = callable._program
     _, entry = program.resolve(callable._name, callable._on_device, device if device >= 0 else None)
     assert entry.signature is not None
-    plan = make_plan(entry.signature, "host", program.dtypes_for(entry))
+    plan = make_plan(entry.signature, program.dtypes_for(entry))
     signature = with_const(plan, callable._const_names).signature
     _check_parameters(signature, roles)
     proposals.check_declaration(roles.prototype, entry)

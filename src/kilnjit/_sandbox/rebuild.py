@@ -24,7 +24,7 @@ def load_callable(
     """
     origins, options = _sources_and_options(folder, manifest, edited_source)
     program = Program(Sources(origins), options._replace(arch=arch))
-    callable_class = Kernel if manifest.target == "kernel" else Function
+    callable_class = Kernel if manifest.launch else Function
     return callable_class(program, name or manifest.name)
 
 

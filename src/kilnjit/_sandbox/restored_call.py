@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kilnjit import _core, _toolchains
+from kilnjit import _devices
 from kilnjit._api.callables import Prepared
 from kilnjit._call import statuses
-from kilnjit._call.plan import make_plan
+from kilnjit._call.plan import for_function, make_plan
 from kilnjit._devices.device import Device
 from kilnjit._model import relocation
 from kilnjit._model.artifact import Artifact, EntryPoint, Report
@@ -23,7 +23,8 @@ from kilnjit._sandbox.capture.transfer import Span
 from kilnjit._system.run_paths import with_run_paths
 
 if TYPE_CHECKING:
-    from kilnjit._toolchains.protocol import LoadedLibrary
+    from kilnjit._devices.host.loader import LoadedLibrary
+    from kilnjit._devices.platform import LoadedKernels
 
 
 class Code(NamedTuple):
@@ -77,7 +78,7 @@ class RestoredCall:
         self._launch = manifest.launch
         self._loaded = {} if loaded is None else loaded
         self.variable_addresses: dict[int, int] = {}  # The binary itself has the memory of these regions.
-        self._callable = None if manifest.target == "triton" else self._load()
+        self._callable = None if manifest.is_foreign else self._load()
 
     def allocate(self) -> Memory:
         addresses = []
@@ -103,24 +104,24 @@ class RestoredCall:
         manifest, symbol = self._manifest, self._code.symbol
         assert manifest.recipe is not None
         recipe = relocation.with_local_torch(manifest.recipe.to_recipe())
-        backend = _toolchains.get(recipe.backend)
+        platform = _devices.get(manifest.platform)
         artifact = Artifact(self._code.binary, suffix="", report=Report(), inputs={}, links={})
         if artifact.binary not in self._loaded:
-            load = backend.load_kernels if self._launch else backend.load_library
+            load = platform.load_kernels if self._launch else platform.load_library
             self._loaded[artifact.binary] = load(artifact, recipe)
         module = self._loaded[artifact.binary]
         if not self._launch:
             self._find_library_variables(module)
             entry = EntryPoint(manifest.name, None, symbol, self._packed_signature())
-            function = Prepared(module.plan_for(entry, {}))
+            function = Prepared(for_function(platform, module, entry, {}))
             if manifest.success is not None:
                 function._plan = statuses.checking(function._plan, manifest.success)
             return function
-        self._find_variables(module.variable)
-        plan = make_plan(self._packed_signature(), "kernel", {})
-        return Prepared(plan._replace(load_kernel=functools.partial(module.kernel, symbol)))
+        self._find_variables(module)
+        load_kernel = functools.partial(module.kernel, symbol)
+        return Prepared(make_plan(self._packed_signature(), {}, platform, load_kernel))
 
-    def _find_variables(self, look_up: Callable[[str, int, int], tuple[int, int]]) -> None:
+    def _find_variables(self, kernels: LoadedKernels) -> None:
         """Find the address of each captured variable that the binary has with the same size."""
         for view in self._manifest.views:
             region = self._manifest.regions[view.region]
@@ -129,7 +130,9 @@ class RestoredCall:
                 symbol = self._code.variable_symbols.get(view.name.removeprefix(VARIABLE_PREFIX))
             if not symbol:
                 continue
-            address, size = _core.in_context(self._device.index, functools.partial(look_up, symbol), True)
+            platform = _devices.get(self._manifest.platform)
+            look_up = functools.partial(kernels.variable, symbol)
+            address, size = platform.in_context(self._device.index, look_up, for_loading=True)
             if size == region.size:
                 self.variable_addresses[view.region] = address
 

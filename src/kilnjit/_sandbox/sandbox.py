@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
-from kilnjit import _core, _toolchains
+from kilnjit import _core, _devices
 from kilnjit._devices.device import Device
 from kilnjit._sandbox.replay.messages import Failure
 from kilnjit._system import parallel, paths, settings, workers
@@ -39,8 +39,8 @@ class TimedOut(Exception):
 class Sandbox(workers.WorkerProcess):
     """The caller's side. `module` is the program to run, which calls `serve`."""
 
-    def __init__(self, module: str, target: str, device_index: int, wrapper: Sequence[str] = ()) -> None:
-        self._command = [*wrapper, sys.executable, "-P", "-m", module, target, str(device_index)]
+    def __init__(self, module: str, platform: str, device_index: int, wrapper: Sequence[str] = ()) -> None:
+        self._command = [*wrapper, sys.executable, "-P", "-m", module, platform, str(device_index)]
         self._variables: dict[str, str] = {}
         self._is_ready = False
         self.printed = ""  # The end of what the last request printed.
@@ -50,7 +50,7 @@ class Sandbox(workers.WorkerProcess):
     def beside(cls, module: str, device: Device) -> Self:
         """Return a sandbox on the same physical device as this process, for calls that may fault."""
         device.check_can_fault()
-        sandbox = cls(module, device.target, device.index)
+        sandbox = cls(module, device.platform, device.index)
         sandbox._command.append(device.identity())
         sandbox._variables = device.environment_for_sandbox()
         return sandbox
@@ -115,7 +115,7 @@ class Sandbox(workers.WorkerProcess):
 
 def serve(answer: Callable[[Any, Device], object], warm_up: Callable[[Device], None] | None = None) -> NoReturn:
     """Answer requests until the caller closes the pipe. The program's arguments name the device."""
-    target, index, *identity = sys.argv[1:]
+    platform, index, *identity = sys.argv[1:]
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash here is expected, and needs no core file.
     # The calls must neither read the requests nor print among the replies.
     requests = os.fdopen(os.dup(0), "rb")
@@ -147,7 +147,9 @@ def serve(answer: Callable[[Any, Device], object], warm_up: Callable[[Device], N
             send(reply=reply, is_last=not is_usable)
 
     try:
-        device = _find_device(target, identity[0]) if any(identity) else _toolchains.open_device(target, int(index))
+        device = (
+            _find_device(platform, identity[0]) if any(identity) else _devices.get(platform).open_device(int(index))
+        )
         device.within(loop)
     except Error as error:
         # With an identity, the caller is using this device, so the device cannot be shared. The call is not at fault.
@@ -156,9 +158,9 @@ def serve(answer: Callable[[Any, Device], object], warm_up: Callable[[Device], N
     os._exit(0)
 
 
-def _find_device(target: str, identity: str) -> Device:
+def _find_device(platform: str, identity: str) -> Device:
     """Return the device with this identity. If there is none, asking the one after the last raises an error."""
-    devices = (_toolchains.open_device(target, index) for index in itertools.count())
+    devices = (_devices.get(platform).open_device(index) for index in itertools.count())
     return next(device for device in devices if device.identity() == identity)
 
 

@@ -16,7 +16,7 @@ _pools: dict[str, workers.Pool[Sandbox]] = collections.defaultdict(lambda: worke
 def borrow(module: str, device: Device, idle_seconds: float) -> contextlib.AbstractContextManager[Sandbox]:
     """Lend a sandbox on this device. It may not have started yet."""
     environment = settings.read().without("PYTEST_CURRENT_TEST").env  # pytest changes that variable for each test.
-    key = (device.target, device.index, paths.working_folder(), dict(environment))
+    key = (device.platform, device.index, paths.working_folder(), dict(environment))
     pool = _pools[module]
     sandbox = pool.take(lambda idle: idle.key == key)
     if not sandbox:

@@ -1,7 +1,7 @@
-"""The back ends, each of which builds and loads source for one kind of processor.
+"""Toolchains compile. They know nothing of devices or of the cache.
 
-A back end is a folder whose `backend.py` has `BACKEND`, an object that follows `protocol.Backend`. The table in
-`_model/languages.py` says which one builds each language. Back ends know nothing of the cache.
+A back end is a folder here whose `backend.py` has `BACKEND`, an object that follows `protocol.Backend`. The table in
+`_model/languages.py` says which one builds each language.
 """
 
 from __future__ import annotations
@@ -10,12 +10,10 @@ import importlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from kilnjit._call import plan
 from kilnjit._model import languages
 from kilnjit.errors import ToolchainError
 
 if TYPE_CHECKING:
-    from kilnjit._devices.device import Device
     from kilnjit._model.recipe import Recipe
     from kilnjit._system.settings import Settings
     from kilnjit._toolchains.protocol import Backend
@@ -54,10 +52,3 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
     if not recipe.framework:
         return toolchain
     return toolchain._replace(links=toolchain.links | dict(recipe.framework.links))
-
-
-def open_device(target: str, index: int, stream: int = 0) -> Device:
-    """Return the device that a call of this target works on. A negative index means that it names no device."""
-    kind = plan.device_kind(target, uses_device=index >= 0)
-    backend = next(backend for backend in every() if backend.device_kind == kind)
-    return backend.open_device(target, index, stream)

@@ -1,4 +1,4 @@
-"""What the rest of kilnjit asks of a back end."""
+"""Defines the Backend, which finds the toolchain for a language, and compiles with it."""
 
 from __future__ import annotations
 
@@ -6,16 +6,12 @@ from typing import TYPE_CHECKING, Protocol
 
 from kilnjit._model.artifact import Report
 from kilnjit._toolchains.toolchain import Tools
-from kilnjit.errors import LoadError
+from kilnjit.errors import Error, ToolchainError
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence, Set
 
-    from kilnjit._call.plan import Plan
-    from kilnjit._devices.cuda.driver import LoadedKernel
-    from kilnjit._devices.device import Device
-    from kilnjit._model.artifact import Artifact, EntryPoint
-    from kilnjit._model.formats.capture import Manifest
+    from kilnjit._model.artifact import Artifact
     from kilnjit._model.layout import Layout
     from kilnjit._model.options import Options
     from kilnjit._model.queries import Query
@@ -25,34 +21,6 @@ if TYPE_CHECKING:
     from kilnjit._toolchains.doctor import Check
     from kilnjit._toolchains.toolchain import ProbeCache, Toolchain
     from kilnjit._toolchains.workspace import Output, Workspace
-
-    class LoadedLibrary(Protocol):
-        """A shared library that this process has loaded."""
-
-        @property
-        def base(self) -> int:
-            """Return the address to which the offsets of its symbols are added."""
-
-        def plan_for(self, entry: EntryPoint, dtypes: Mapping[str, str]) -> Plan: ...
-
-        def device_variable(self, offset: int) -> tuple[int, int] | None:
-            """Return the address and size, in the current context, of the variable whose stand-in is at an offset."""
-
-        def check_dependencies(self, artifact: Artifact, recipe: Recipe) -> None:
-            """Raise LoadError if loading it again would fail, because a library that it links has changed."""
-
-        def unload(self) -> None: ...
-
-    class LoadedKernels(Protocol):
-        """A binary of kernels, which is loaded into each context that uses it. That context must be current."""
-
-        def kernel(self, symbol: str, device: int, context: int) -> LoadedKernel: ...
-
-        def variable(self, symbol: str, device: int, context: int) -> tuple[int, int]:
-            """Return a variable's address and size."""
-
-        def redirect(self, places: Mapping[str, tuple[int, int]], device: int, context: int) -> bool:
-            """Use the variables at these addresses and sizes, by their symbols. Say whether that was possible."""
 
 
 class Backend(Protocol[Tools]):
@@ -65,21 +33,23 @@ class Backend(Protocol[Tools]):
     compiler_names: tuple[str, ...] = ()
     # This is true if a binary is built for a target, such as a GPU architecture.
     has_targets: bool = False
-    # This is true if Python can launch kernels directly. They are then built apart from the host code, as a "cubin".
+    # This is true if Python can launch kernels directly. They are then built apart from the host code.
     has_kernels: bool = False
     has_ptx: bool = False
-    # This is the kind of device that `open_device` opens. See `plan.device_kind`.
-    device_kind: str = ""
 
     # These methods choose a target. A target is a tuple, because one binary can have code for several.
-
-    def choose_target(self, arch: str, settings: Settings, device: int | None) -> tuple[str, ...]:
-        """Return the target that the `arch=` option, the environment or the device asks for."""
-        return ()
 
     def parse_target(self, text: str, origin: str) -> tuple[str, ...]:
         """Return the target that a user has written, or raise ToolchainError. `origin` says where it was written."""
         return ()
+
+    def target_without_device(self, why: Error, settings: Settings) -> tuple[str, ...]:
+        """Return the target to use when none is given and there is no device, or else raise ToolchainError."""
+        raise ToolchainError(f"the device to build for is not known, since {why} Give arch=.")
+
+    def platform_for(self, target: Sequence[str]) -> str:
+        """Return the name of the platform in `_devices` that runs a target's code."""
+        return self.name
 
     def spell_target(self, target: str) -> str:
         """Return a target's name as users know it. `parse_target` gives that very target back."""
@@ -140,10 +110,6 @@ class Backend(Protocol[Tools]):
             return recipe._replace(cpp_flags=(*recipe.cpp_flags, *flags))
         return recipe._replace(host_flags=(*recipe.host_flags, *flags))
 
-    def multiprocessor_count(self, device: int) -> int | None:
-        """Return what `sms` stands for in an operator. A negative device means the current one."""
-        return None
-
     def known_layout(self, type: Type) -> Layout | None:
         """Return the layout of a type that this back end's own language defines."""
         return None
@@ -152,7 +118,7 @@ class Backend(Protocol[Tools]):
         """Replace the binary that was built for a query by the answer."""
         from kilnjit._cpp import answers
 
-        answer = answers.read(query, output.binary, workspace.recipe.kind == "cubin", workspace.user_code())
+        answer = answers.read(query, output.binary, workspace.recipe.is_device_code, workspace.user_code())
         return output._replace(binary=answer, suffix=".json", report=Report(command=output.report.command), ptx=None)
 
     def needs_device_link(self, log: str) -> bool:
@@ -162,19 +128,6 @@ class Backend(Protocol[Tools]):
     def memory_with_libraries(self) -> int:
         """Return the bytes that a compiler is expected to need for a source that includes other libraries."""
         return 2 << 30
-
-    # These methods load.
-
-    def load_library(self, artifact: Artifact, recipe: Recipe) -> LoadedLibrary: ...
-
-    def load_kernels(self, artifact: Artifact, recipe: Recipe) -> LoadedKernels:
-        raise LoadError(f"the {self.name} back end has no kernels to load.")
-
-    def kernels_within(
-        self, library: LoadedLibrary, library_artifact: Artifact, artifact: Artifact, recipe: Recipe
-    ) -> LoadedKernels | None:
-        """Return the copy of an artifact's kernels that is within a host library, if it has one."""
-        return None
 
     # These methods explain things to users.
 
@@ -195,26 +148,9 @@ class Backend(Protocol[Tools]):
 
     def doctor_checks(self, settings: Settings, cached_probe: ProbeCache) -> list[Check]: ...
 
-    # These methods serve captures and timing.
-
-    def open_device(self, target: str, index: int, stream: int) -> Device:
-        raise LoadError(f"the {self.name} back end has no device of its own.")
-
-    def current_device(self, index: int | None) -> Device | None:
-        """Return a device with its current stream. With no index, it is the one in use, if this process uses any."""
-        return None
-
-    def find_sanitizer(self, settings: Settings) -> str | None:
-        """Return the path of the program that finds bad accesses on this back end's devices."""
-        return None
-
     def rebuild_command(self, recipe: Recipe, sources: Sequence[str]) -> tuple[str, list[str]] | None:
         """Say how an exported capture's Makefile builds the recipe from these files, if it can.
 
         The result is the name of make's variable for the compiler, and the arguments apart from the output.
         """
-        return None
-
-    def read_foreign_capture(self, folder: str) -> Manifest | None:
-        """Read a capture that another tool has made for this back end's devices, if the folder has one."""
         return None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, overload
 
-from kilnjit import _core, _toolchains
+from kilnjit import _core, _devices
 from kilnjit._devices.device import Device
 from kilnjit._sandbox import timing
 from kilnjit._sandbox.replay.replay import check_numbers
@@ -108,8 +108,8 @@ def _check_arguments(contenders: Mapping[Any, Call], seconds: float, device: obj
 
 def _choose_device(given: int | str | None) -> Device:
     if not isinstance(given, str):
-        for backend in _toolchains.every():
-            if device := backend.current_device(given):
+        for platform in _devices.every():
+            if device := platform.current_device(given):
                 return device
     return Device()
 

@@ -10,9 +10,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kilnjit import _core, _toolchains
+from kilnjit import _core, _devices
 from kilnjit._api.callables import Function, Kernel
-from kilnjit._call import plan
 from kilnjit._call.exporters import is_array
 from kilnjit._devices.device import Device
 from kilnjit._model.formats.capture import Launch, Manifest
@@ -204,12 +203,14 @@ def problem_of_capture(manifest: Manifest) -> Problem:
 
 
 def device_of(args: Sequence[Any], function: Function | Kernel) -> Device:
-    """Return the device of the first array that is on one. Otherwise a kernel gets the current GPU."""
+    """Return the device of the first array that is on one. Otherwise a kernel gets the current device."""
     for array in map(arguments.describe, _flattened(args)):
         if array and array.memory != "host":
-            return _toolchains.open_device(plan.target_for_memory(array.memory), array.device)
-    index = _core.in_context(-1, lambda index, _context: index) if isinstance(function, Kernel) else -1
-    return _toolchains.open_device("kernel", index)  # An index of -1 gives the host.
+            return _devices.for_memory(array.memory).open_device(array.device)
+    if not isinstance(function, Kernel):
+        return Device()
+    platform = function._program.platform
+    return platform.open_device(platform.current_index())
 
 
 def _flattened(values: Iterable[Any]) -> Iterator[Any]:

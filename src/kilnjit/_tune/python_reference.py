@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from kilnjit import _core, _toolchains
-from kilnjit._call import outputs, plan
+from kilnjit import _core, _devices
+from kilnjit._call import outputs
 from kilnjit._call.exporters import is_array
 from kilnjit._model.formats.capture import Blob, View
 from kilnjit._model.numbers import NUMBER_KINDS
@@ -128,9 +128,7 @@ def _described(value: object) -> Array:
 
 def _span_of(array: Array) -> Span:
     """Return an array's memory, once all work on its device has finished."""
-    device = _toolchains.open_device(
-        plan.target_for_memory(array.memory), -1 if array.memory == "host" else array.device
-    )
+    device = _devices.for_memory(array.memory).open_device(array.device)
     device.within(device.finish)
     return Span(device, array.memory, *array.view().span)
 

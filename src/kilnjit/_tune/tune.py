@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from kilnjit import _core, _toolchains
+from kilnjit import _core, _devices
 from kilnjit._api import prototypes
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._cpp.declaration import DeclaredParameter
@@ -155,10 +155,10 @@ def tune(
 
     call: Call
     if folder and manifest:
-        if manifest.target == "triton":
+        if manifest.is_foreign:
             raise CaptureError("a Triton-Ascend capture has no source to tune.")
         capture_folder.check_files(folder, manifest)
-        place = _toolchains.open_device(manifest.target, -1 if manifest.device == "host" else device)
+        place = _devices.open_captured(manifest, device)
         problem, call = plain_call.problem_of_capture(manifest), CapturedCall(targets, folder, manifest, place)
         are_exact = [kinds.is_exact(argument.type) for argument in manifest.arguments]
     else:

@@ -11,7 +11,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from kilnjit import _core
 from kilnjit._devices.device import Device
 from kilnjit._model.formats.choice import Choice
 from kilnjit._op import expressions, shapes
@@ -157,9 +156,10 @@ class TunedFamily(BaseFamily):
         callable = self.callee.callable
         if self.device < 0 and not callable._on_device:
             return Context(self, self._contenders, Device(), None)
-        index = self.device if self.device >= 0 else _core.in_context(-1, lambda index, _context: index)
-        device = callable._program.backend.current_device(index) or Device()
-        sms = self.rules.uses_sms and (self.roles.green_sms or callable._program.backend.multiprocessor_count(index))
+        platform = callable._program.platform
+        index = self.device if self.device >= 0 else platform.current_index()
+        device = platform.current_device(index) or Device()
+        sms = self.rules.uses_sms and (self.roles.green_sms or platform.multiprocessor_count(index))
         return Context(self, self._contenders, device, (device.architecture(), sms))
 
     @threads.cached_property

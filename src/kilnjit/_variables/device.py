@@ -12,10 +12,10 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from kilnjit import _core
+from kilnjit import _devices
 from kilnjit._cpp import demangling, variables
 from kilnjit._cpp.host_image import HostImage
-from kilnjit._devices.cuda import driver
+from kilnjit._devices.platform import Platform
 from kilnjit._model.artifact import ANY, Access, EntryPoint, VariableUse
 from kilnjit._system import elf
 from kilnjit._variables import conflicts
@@ -74,8 +74,8 @@ class DeviceVariables:
 
     def use_function(self, uses: Sequence[Use]) -> None:
         """Note that a host function is about to be called. It may visit any GPU."""
-        _core.in_context(-1, self._context, True)
-        self._in_each_context(lambda copies: copies.add(uses))
+        _platform_of(uses).in_context(-1, self._context, for_loading=True)
+        self._in_each_context(Copies.add, uses)
         self.written.update(use.variable for use in uses if use.writes)
         for use in uses:
             self._host_uses.pop(use, None)
@@ -85,11 +85,11 @@ class DeviceVariables:
     def mirroring(self, uses: Sequence[Use]) -> Iterator[None]:
         """Let a host function see what kernels have written, and let all others see what it writes."""
         indirect = [use for use in uses if not use.is_direct]
-        self._in_each_context(lambda copies: copies.fetch(indirect))
+        self._in_each_context(Copies.fetch, indirect)
         try:
             yield
         finally:
-            self._in_each_context(lambda copies: copies.publish(indirect))
+            self._in_each_context(Copies.publish, indirect)
 
     def use_kernel(self, instance: Instance, entry: EntryPoint, device: int, context_id: int) -> None:
         """Note a kernel's first launch in a context, before it is loaded there."""
@@ -145,13 +145,14 @@ class DeviceVariables:
             self._contexts[context_id] = context
         return self._contexts[context_id]
 
-    def _in_each_context(self, work: Callable[[Copies], None]) -> None:
+    def _in_each_context(self, work: Callable[[Copies, Sequence[Use]], None], uses: Sequence[Use]) -> None:
         def visit(_: int, context_id: int) -> None:
             if context_id in self._contexts:
-                work(self._contexts[context_id].copies)
+                work(self._contexts[context_id].copies, uses)
 
-        for device in {context.device for context in self._contexts.values()}:
-            _core.in_context(device, visit, True)
+        if uses:
+            for device in {context.device for context in self._contexts.values()}:
+                _platform_of(uses).in_context(device, visit, for_loading=True)
 
     def _with_module(self, instance: Instance, device: int, context_id: int) -> _Context:
         """Return the context, after redirecting a cubin that is new there to the variables that others have."""
@@ -187,8 +188,11 @@ class DeviceVariables:
         named = [item.symbol for item in holder.artifact.report.variables if item.name == name]
         if len(named) != 1 or _is_of_unknown_source(holder, named[0]):
             return None
-        with driver.allowed_during_capture():
-            return holder.kernels.variable(named[0], device, context_id)
+        return holder.kernels.variable(named[0], device, context_id)
+
+
+def _platform_of(uses: Sequence[Use]) -> Platform:
+    return _devices.for_recipe(uses[0].holder.recipe)
 
 
 def _is_of_unknown_source(instance: Instance, symbol: str) -> bool:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, cast
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from kilnjit._devices.host.loader import LoadedLibrary
+    from kilnjit._devices.platform import LoadedKernels
     from kilnjit._model.artifact import Artifact, EntryPoint
     from kilnjit._model.recipe import Recipe
-    from kilnjit._toolchains.protocol import LoadedKernels, LoadedLibrary
 
 _LOWEST_ADDRESS = 1 << 22
 
@@ -19,7 +20,7 @@ class Instance:
         self.recipe = recipe
         self.artifact = artifact
         self.module = module
-        self.is_host_code = recipe.kind != "cubin"
+        self.is_host_code = not recipe.is_device_code
         self.within: Instance | None = None  # The host code whose kernels and variables this cubin stands for.
         # Binaries have the same meaning unless their options may define the variables differently, as macros can.
         self.meaning: object = None

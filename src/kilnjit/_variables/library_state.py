@@ -18,7 +18,6 @@ from kilnjit._variables import pool
 from kilnjit._variables.instance import Instance, has_variables
 
 if TYPE_CHECKING:
-    from kilnjit._devices.cuda.driver import LoadedKernel
     from kilnjit._variables.sharing import Sharing
 
 
@@ -55,7 +54,7 @@ class LibraryState:
 
     def _take(self, recipe: Recipe, artifact: Artifact, meaning: object) -> Instance:
         """Get an instance. If an earlier binary has run the source's constructors, this one's are held back."""
-        is_later = recipe.kind != "cubin" and has_variables(artifact) and meaning in self._constructed
+        is_later = not recipe.is_device_code and has_variables(artifact) and meaning in self._constructed
         edited = None
         if is_later:
             from kilnjit._variables import sharing
@@ -89,7 +88,7 @@ class LibraryState:
                 return None
             return self._mirrors.setdefault((instance, entry.symbol), Mirror(self, instance, entry, has_several))
 
-    def load_kernel(self, instance: Instance, entry: EntryPoint, device: int, context: int) -> LoadedKernel:
+    def load_kernel(self, instance: Instance, entry: EntryPoint, device: int, context: int) -> object:
         if has_variables(instance.artifact):
             with self.lock.held():
                 self.sharing.device.use_kernel(instance, entry, device, context)

@@ -8,11 +8,9 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterable, Sequence
-from ctypes import c_size_t, c_uint64
 from typing import NamedTuple
 
-from kilnjit import _core
-from kilnjit._devices.cuda import device_copies, driver
+from kilnjit import _devices
 from kilnjit._model.artifact import Access
 from kilnjit._variables import conflicts
 from kilnjit._variables.conflicts import User
@@ -109,15 +107,10 @@ class Copies:
     def _place(self, use: Use) -> Place | None:
         return self._locate(use.holder, use.variable, use.user.unit)
 
-    def _copy(self, source: Use, targets: Iterable[Use]) -> None:
+    def _copy(self, source: Use, others: Iterable[Use]) -> None:
         origin = self._place(source)
         assert origin is not None
         address, size = origin
-        # A kernel's first launch may be captured in a graph. Waiting for the context would end that capture.
-        if not driver.is_capturing(_core.current_stream(self._device)):
-            driver.call("cuCtxSynchronize")
-        with driver.allowed_during_capture():
-            stream = device_copies.copy_stream(self._context)
-            for target, _ in set(filter(None, map(self._place, targets))):
-                driver.call("cuMemcpyAsync", c_uint64(target), c_uint64(address), c_size_t(size), stream)
-            driver.call("cuStreamSynchronize", stream)
+        destinations = {place[0] for place in map(self._place, others) if place}
+        platform = _devices.for_recipe(source.holder.recipe)
+        platform.copy_variable(address, destinations, size, self._device, self._context)

@@ -9,15 +9,16 @@ from __future__ import annotations
 from _weakref import ref  # The same as weakref.ref, without that module's import time.
 from typing import TYPE_CHECKING
 
-from kilnjit import _toolchains
+from kilnjit import _devices
 from kilnjit._system import counters, threads
 from kilnjit._system.hashing import digest
 from kilnjit._variables.instance import Instance, Loan, Stock, has_variables
 
 if TYPE_CHECKING:
+    from kilnjit._devices.host.loader import LoadedLibrary
+    from kilnjit._devices.platform import LoadedKernels
     from kilnjit._model.artifact import Artifact
     from kilnjit._model.recipe import Recipe
-    from kilnjit._toolchains.protocol import LoadedKernels, LoadedLibrary
 
 KEPT_COUNT = 8  # So many instances of a binary are never unloaded, so that few programs ever see an unloading.
 
@@ -53,8 +54,8 @@ def take(recipe: Recipe, artifact: Artifact, borrower: object, siblings: list[In
 
 
 def _load(recipe: Recipe, artifact: Artifact) -> LoadedLibrary | LoadedKernels:
-    backend = _toolchains.get(recipe.backend)
-    load = backend.load_kernels if recipe.kind == "cubin" else backend.load_library
+    platform = _devices.for_recipe(recipe)
+    load = platform.load_kernels if recipe.is_device_code else platform.load_library
     module = load(artifact, recipe)
     counters.loads.add()
     return module

@@ -14,8 +14,6 @@ from kilnjit._api.callables import Function, Kernel
 from kilnjit._api.deduction import ARRAY_KINDS, NUMBER_KINDS
 from kilnjit._call.outputs import has_tangent, note_write
 from kilnjit._call.plan import LAUNCH_KEYWORDS
-from kilnjit._cpp import templates
-from kilnjit._model.signature import Type
 from kilnjit._op.spec import python_name
 from kilnjit.errors import ArgumentError, suggestion
 from kilnjit.torch import _reached_state, _schemas
@@ -60,7 +58,7 @@ class CallableOperator:
         names = [python_name(signature.label(position)) for position in range(len(signature.types))]
         self._types = dict(zip(names, signature.types, strict=True))
         self._check_roles(outputs, computed)
-        streams = {name: _core.CURRENT_STREAM for name, type in self._types.items() if _is_stream(name, type)}
+        streams = {name: _core.CURRENT_STREAM for name, type in self._types.items() if type.is_stream(name)}
         rules = {**streams, **computed, **outputs}
         self._inputs = [name for name in names if name not in rules]
         self._outputs = list(outputs)
@@ -251,10 +249,6 @@ class CallableOperator:
         if self._returns_one_output:
             return values[self._outputs[0]]
         return _schemas.results([values[name] for name in self._outputs], returned, self._number_dtype)
-
-
-def _is_stream(name: str, type: Type) -> bool:
-    return type.kind == "stream" or templates.is_stream(type.text, name)
 
 
 def _needs_gradient(value: Any) -> bool:

@@ -7,11 +7,11 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from kilnjit import _devices
 from kilnjit._api import build_files
 from kilnjit._model import sources
 from kilnjit._model.options import Options
 from kilnjit._system import settings
-from kilnjit._toolchains.cuda import targets
 from kilnjit.errors import ArgumentError, CompileError, ToolchainError
 
 # The method that is replaced is private to torch, so a version is listed only after its source has been checked.
@@ -50,7 +50,10 @@ def _options(extra_args: Sequence[str]) -> Options:
 
     cutlass, cuda = config.cutlass, config.cuda
     # Inductor embeds the PTX of the specific target, beside its machine code.
-    arch = [f"sm_{name.removesuffix('+PTX')}+PTX" for name in targets.choose(get_cuda_arch() or "", settings.read())]
+    arch = [
+        f"sm_{name.removesuffix('+PTX')}+PTX"
+        for name in _devices.choose_target("cuda", get_cuda_arch() or "", settings.read())
+    ]
     flags = ["-w", cutlass.compile_opt_level]
     if cuda.enable_ptxas_info:
         flags += _PTXAS_INFO

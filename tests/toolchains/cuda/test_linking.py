@@ -185,7 +185,7 @@ def test_a_kernel_runs_from_the_binary_of_its_files_host_functions(driver):
         driver.library.cuModuleLoadData(ctypes.byref(module), other.compile().path.read_bytes())
         driver.library.cuModuleGetFunction(ctypes.byref(function), module, b"of_the_runtime")
 
-    kj._core.in_context(0, load)
+    kj._core.in_context(kj._core.CUDA_TABLE, 0, load)
     driver.events()
     lib = kj.inline(SHARED, "cuda")
     lib.set_handle(function)

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Callable, Sequence
 
 from kilnjit._devices.ascend import runtime, torch_npu
 from kilnjit._devices.device import Device, T
-from kilnjit._model.formats.capture import Manifest
 from kilnjit._toolchains.ascend import targets
 from kilnjit.errors import Error
 
 
 class Npu(Device):
     is_host = False
-    target = "npu_host"
+    platform = "ascend"
+    memory = "npu"
 
     def __init__(self, index: int, library: runtime.Acl | runtime.Rt | None = None) -> None:
         super().__init__(index)
@@ -64,15 +63,11 @@ class Npu(Device):
             return False
         return super().release()
 
-    def fill(self, memory: str, address: int, byte: int, size: int) -> None:
-        buffer = ctypes.create_string_buffer(bytes([byte]) * size, size)
-        self.copy_in(memory, address, ctypes.addressof(buffer), size)
-
-    def copy_within(self, memory: str, target: int, source: int, size: int) -> None:
+    def copy_within(self, memory: str, destination: int, source: int, size: int) -> None:
         buffer = ctypes.create_string_buffer(size)
         self.synchronize()
         self.copy_out(memory, ctypes.addressof(buffer), source, size)
-        self.copy_in(memory, target, ctypes.addressof(buffer), size)
+        self.copy_in(memory, destination, ctypes.addressof(buffer), size)
 
     def copy_in(self, memory: str, address: int, host: int, size: int) -> None:
         if memory == "host":
@@ -85,20 +80,3 @@ class Npu(Device):
             ctypes.memmove(host, address, size)
         else:
             self.runtime.copy_out(host, address, size)
-
-
-class TritonNpu(Npu):
-    """An NPU that is used through libruntime, as Triton-Ascend's launchers use it."""
-
-    def __init__(self, index: int) -> None:
-        self._rt = runtime.Rt()
-        super().__init__(index, self._rt)
-
-    def ffts_address(self) -> int:
-        return self._rt.ffts_address()
-
-    def bind_foreign_kernel(self, image: bytes, manifest: Manifest, arguments: bytes) -> Callable[[], None]:
-        assert manifest.launch is not None
-        kernel = self._rt.load_kernel(image, manifest.symbol, vector_only=manifest.device == "aiv")
-        blocks = manifest.launch.grid[0]
-        return functools.partial(self._rt.launch, kernel, blocks, arguments, self.stream)

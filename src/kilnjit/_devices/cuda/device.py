@@ -30,7 +30,8 @@ _TENSOR_MAP_MAX_RANK = 5
 
 class Gpu(Device):
     is_host = False
-    target = "kernel"
+    platform = "cuda"
+    memory = "cuda"
     clock = "device"
 
     def __init__(self, index: int, stream: int = 0) -> None:
@@ -75,7 +76,7 @@ class Gpu(Device):
             with driver.allowed_during_capture():  # Another thread may be capturing a graph.
                 return work()
 
-        return _core.in_context(self.index, relaxed)
+        return _core.in_context(_core.CUDA_TABLE, self.index, relaxed)
 
     def is_recording_a_graph(self) -> bool:
         return driver.is_capturing(self.stream)
@@ -130,8 +131,8 @@ class Gpu(Device):
         else:
             driver.call("cuMemcpyDtoH_v2", c_void_p(host), c_uint64(address), c_size_t(size))
 
-    def copy_within(self, memory: str, target: int, source: int, size: int) -> None:
-        driver.call("cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(size), c_void_p(self.stream))
+    def copy_within(self, memory: str, destination: int, source: int, size: int) -> None:
+        driver.call("cuMemcpyAsync", c_uint64(destination), c_uint64(source), c_size_t(size), c_void_p(self.stream))
 
     def time_calls(
         self, call: Callable[[], object], count: int, prepare: Callable[[], object] | None, is_cold: bool

@@ -10,10 +10,8 @@ import functools
 import os
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
-from typing import NamedTuple
 
 from kilnjit import _core
-from kilnjit._model.signature import Signature
 from kilnjit.errors import Error, LaunchError, LoadError
 
 # These values come from cuda.h. tests/call/test_abi.py checks them against it.
@@ -46,13 +44,6 @@ _ERROR_NOT_INITIALIZED = 3
 # These statuses mean that a running kernel faulted. The driver reports such a fault at whichever call comes next.
 _KERNEL_FAULTS = (700, 702, 710, 714, 715, 716, 717, 718, 719)
 _LIBRARY_NAME = "libcuda.so.1"
-
-
-class LoadedKernel(NamedTuple):
-    """A kernel in one context. native/python/plan.cpp reads these fields by name."""
-
-    function: int  # This is its CUfunction.
-    grid_unit: tuple[int, ...]  # The driver launches this many blocks, along each axis, for each unit of the grid.
 
 
 def unavailable(missing: str | None, init_status: int) -> LoadError:
@@ -94,17 +85,8 @@ def call(name: str, *arguments: object) -> None:
         raise failure(status, name)
 
 
-def launch_failure(
-    status: int,
-    signature: Signature,
-    function: int,
-    device: int,
-    grid: tuple[int, ...],
-    block: tuple[int, ...],
-    smem: int,
-) -> Error:
-    """Return the error for a failed launch. If the launch exceeded a limit of the kernel, the error names it."""
-    error = failure(status, f"{signature}\n  launching with grid={grid}, block={block} and smem={smem}")
+def with_exceeded_limit(error: Error, function: int, device: int, block: tuple[int, ...], smem: int) -> Error:
+    """Return the error of a failed launch, with the kernel's limit that it exceeded, if there is one."""
     with contextlib.suppress(Error):
         max_threads = _function_attribute(function, MAX_THREADS_PER_BLOCK)
         static_smem = _function_attribute(function, SHARED_SIZE_BYTES)
@@ -223,7 +205,7 @@ def device_of(address: int) -> int:
 
 def synchronize_stream(stream: int, address: int) -> None:
     """Wait for a stream, on the device that owns the memory at `address`."""
-    _core.in_context(device_of(address), lambda *_: call("cuStreamSynchronize", c_void_p(stream)))
+    _core.in_context(_core.CUDA_TABLE, device_of(address), lambda *_: call("cuStreamSynchronize", c_void_p(stream)))
 
 
 @contextlib.contextmanager
@@ -286,13 +268,6 @@ def read_memory(address: int, size: int) -> bytes:
     call("cuCtxSynchronize")
     call("cuMemcpyDtoH_v2", data, c_uint64(address), c_size_t(size))
     return data.raw
-
-
-def write_memory(address: int, data: bytes) -> None:
-    # The copy waits only for the default stream, and may return before the data has reached the device.
-    call("cuCtxSynchronize")
-    call("cuMemcpyHtoD_v2", c_uint64(address), data, c_size_t(len(data)))
-    call("cuCtxSynchronize")
 
 
 def is_capturing(stream: int) -> bool:

@@ -6,23 +6,17 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
 from kilnjit import _core
-from kilnjit._devices.host import loader as host
+from kilnjit._devices.host.loader import LoadedLibrary
 from kilnjit._model.artifact import Artifact
 from kilnjit._model.recipe import Recipe
 from kilnjit._system import settings, threads
 from kilnjit._toolchains.cuda import toolkits, wheels
 from kilnjit.errors import ToolchainError
 
-if TYPE_CHECKING:
-    from kilnjit._devices.cuda.driver import LoadedKernel
 
-
-class CudaLibrary(host.HostLibrary):
-    target = "cuda_host"
-
+class CudaLibrary(LoadedLibrary):
     def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
         _preload(artifact, "cudart")
         for flag in recipe.link_flags:
@@ -77,13 +71,13 @@ class CudaKernels:
 
         return driver.module_function(self._module(device, context), symbol)
 
-    def kernel(self, symbol: str, device: int, context: int) -> LoadedKernel:
+    def kernel(self, symbol: str, device: int, context: int) -> tuple[int, tuple[int, ...]]:
         from kilnjit._devices.cuda import driver
 
         function = self._function(symbol, device, context)
         shape = driver.required_cluster(function)
         if shape == (1, 1, 1):
-            return driver.LoadedKernel(function, shape)
+            return function, shape
         from kilnjit._devices.cuda import clusters
 
         cluster = clusters.Cluster(shape)
@@ -92,12 +86,15 @@ class CudaKernels:
         # Only the binary says whether the grid counts blocks or clusters.
         in_cubin = clusters.required(self._image, symbol, driver.capability(device))
         cluster = cluster._replace(grid_counts_clusters=in_cubin.grid_counts_clusters)
-        return driver.LoadedKernel(function, cluster.grid_unit)
+        return function, cluster.grid_unit
 
     def variable(self, symbol: str, device: int, context: int) -> tuple[int, int]:
         from kilnjit._devices.cuda import driver
 
-        return self._redirected.get((context, symbol)) or driver.module_variable(self._module(device, context), symbol)
+        if (context, symbol) in self._redirected:
+            return self._redirected[context, symbol]
+        with driver.allowed_during_capture():
+            return driver.module_variable(self._module(device, context), symbol)
 
 
 def _preload(artifact: Artifact, library: str) -> None:

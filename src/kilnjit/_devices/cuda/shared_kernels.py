@@ -10,7 +10,8 @@ from typing import TypeVar
 
 from kilnjit._cpp import demangling
 from kilnjit._devices.cuda import runtime
-from kilnjit._devices.cuda.loader import CudaKernels, CudaLibrary
+from kilnjit._devices.cuda.loader import CudaKernels
+from kilnjit._devices.host.loader import LoadedLibrary
 from kilnjit._model.artifact import Artifact
 from kilnjit._model.recipe import Recipe
 from kilnjit._system.elf import FUNCTION, OBJECT, read_elf
@@ -19,7 +20,9 @@ from kilnjit.errors import LoadError
 T = TypeVar("T")
 
 
-def find(library: CudaLibrary, library_artifact: Artifact, artifact: Artifact, recipe: Recipe) -> SharedKernels | None:
+def find(
+    library: LoadedLibrary, library_artifact: Artifact, artifact: Artifact, recipe: Recipe
+) -> SharedKernels | None:
     """Return the library's copy of the artifact's kernels, or None unless it surely has them and their variables."""
     elf = read_elf(library_artifact.binary)
     if elf is None:

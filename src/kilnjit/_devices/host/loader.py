@@ -1,15 +1,12 @@
-"""Loads a shared library, and describes its functions to the call core."""
+"""Loads a shared library into this process."""
 
-import functools
 import itertools
 import os
 import re
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from kilnjit import _core
-from kilnjit._call.plan import Plan, make_plan
-from kilnjit._model.artifact import Artifact, EntryPoint
+from kilnjit._model.artifact import Artifact
 from kilnjit._model.recipe import Recipe
 from kilnjit._model.signature import Signature
 from kilnjit._system import threads
@@ -27,22 +24,23 @@ class Opened(NamedTuple):
     name: str  # dlopen returns the same library for this name, even after the file is gone.
 
 
-class HostLibrary:
+class LoadedLibrary:
     """A loaded library. Its functions, threads and exit handlers may outlive any owner, so it stays unless unloaded."""
-
-    target = "host"
 
     def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
         self.handle = open_library(artifact, recipe).handle
 
     @property
     def base(self) -> int:
+        """Return the address to which the offsets of its symbols are added."""
         return _core.library_base(self.handle)
 
     def device_variable(self, offset: int) -> tuple[int, int] | None:
+        """Return the address and size, in the current context, of the variable whose stand-in is at an offset."""
         return None
 
     def check_dependencies(self, artifact: Artifact, recipe: Recipe) -> None:
+        """Raise LoadError if loading it again would fail, because a library that it links has changed."""
         _check_dependencies(artifact, recipe)
 
     def unload(self) -> None:
@@ -50,23 +48,17 @@ class HostLibrary:
 
         _ctypes.dlclose(self.handle)
 
-    def plan_for(self, entry: EntryPoint, dtypes: Mapping[str, str]) -> Plan:
-        signature = entry.signature
-        assert signature is not None
-        thunk = _core.read_pointer(self.handle, entry.symbol)
-        if not thunk:
-            raise LoadError(f"{signature} cannot be called: its library does not export {entry.symbol}.")
-        status_error = functools.partial(_status_error, self.handle, signature)
-        plan = make_plan(signature, self.target, dtypes, functools.partial(_core.read_pointer, self.handle))
-        return plan._replace(thunk=thunk, status_error=status_error)
+    def find_thunk(self, symbol: str) -> int:
+        """Return the address of the generated wrapper that a symbol points to, or 0."""
+        return _core.read_pointer(self.handle, symbol)
 
+    def status_error(self, signature: Signature, status: int) -> LaunchError:
+        """Return the error for a function that has returned a cudaError_t or a CUresult other than success."""
+        from kilnjit._devices.cuda import driver
 
-def _status_error(library: int, signature: Signature, status: int) -> LaunchError:
-    from kilnjit._devices.cuda import driver
-
-    # The CUDA runtime has its own status codes, and the library links the runtime that can name them.
-    runtime_user = library if signature.result.text == "cudaError_t" else None
-    return LaunchError(f"{signature}\n  returned {driver.status_text(status, runtime_user)}.")
+        # The CUDA runtime has its own status codes, and the library links the runtime that can name them.
+        runtime_user = self.handle if signature.result.text == "cudaError_t" else None
+        return LaunchError(f"{signature}\n  returned {driver.status_text(status, runtime_user)}.")
 
 
 def open_library(artifact: Artifact, recipe: Recipe, prefer_file: bool = False) -> Opened:

@@ -21,9 +21,8 @@ TRITON_MANIFEST_NAME = "kernel_info.json"  # A capture that Triton-Ascend made h
 # Device allocators promise this alignment. A replay keeps each address the same modulo this number.
 ALIGNMENT = 256
 
-# A manifest may name these targets. The target "triton" exists only in memory, for a capture that Triton-Ascend made.
-_STORED_TARGETS = ("host", "cuda_host", "npu_host", "kernel")
-_MEMORY_KINDS = ("host", "cuda", "managed", "npu")
+# A manifest's `target` is the name of the call's platform, except that the format spells these three in its own way.
+_TARGET_SPELLINGS = {("cuda", True): "kernel", ("cuda", False): "cuda_host", ("ascend", False): "npu_host"}
 _ARGUMENT_ALIGNMENTS = (1, 2, 4, 8, 16, 32, 64, 128)
 _ADDRESS_SIZE = 8
 
@@ -41,7 +40,7 @@ class Blob(NamedTuple):
 class Region(NamedTuple):
     """A contiguous range of memory. Arrays that overlap share one region."""
 
-    memory: str  # This is one of _MEMORY_KINDS.
+    memory: str  # One of the `memories` of a Platform.
     size: int
     remainder: int = 0  # This is the region's address modulo ALIGNMENT.
     input: Blob | None = None
@@ -172,8 +171,8 @@ class NoteKind(enum.StrEnum):
 class Manifest(NamedTuple):
     name: str  # This is the name by which the entry point is requested from a Library.
     signature: str
-    target: str
-    device: str
+    target: str  # See `stored_target`.
+    device: str  # The device's name, or "host".
     binary: Blob
     symbol: str
     result: StoredType
@@ -192,6 +191,19 @@ class Manifest(NamedTuple):
     note_kinds: tuple[str, ...] = ()  # This has the NoteKind of each note.
     success: int | None = None  # An operator takes the result for a status, and any other value for a failure.
 
+    @property
+    def platform(self) -> str:
+        return next((name for (name, _), text in _TARGET_SPELLINGS.items() if text == self.target), self.target)
+
+    @property
+    def uses_device(self) -> bool:
+        return self.device != "host"
+
+    @property
+    def is_foreign(self) -> bool:
+        """Say whether another tool made the capture. It then has a binary, but no sources."""
+        return self.platform not in languages.backends()
+
     def blobs(self) -> Iterator[Blob]:
         yield self.binary
         for region in self.regions:
@@ -200,6 +212,10 @@ class Manifest(NamedTuple):
         for view in self.views:
             if view.output:
                 yield view.output
+
+
+def stored_target(platform: str, is_kernel: bool) -> str:
+    return _TARGET_SPELLINGS.get((platform, is_kernel), platform)
 
 
 def from_json(data: object) -> Manifest:
@@ -231,7 +247,7 @@ def _check(manifest: Manifest) -> None:
     _check_result(manifest)
     for region in manifest.regions:
         _check_region(region)
-        if region.symbol and manifest.target != "kernel":
+        if region.symbol and not manifest.launch:
             raise ValueError("a host function's region is a variable")
     for view in manifest.views:
         _check_view(view, manifest.regions)
@@ -251,9 +267,10 @@ def _check_paths(manifest: Manifest) -> None:
 
 
 def _check_target(manifest: Manifest) -> None:
-    is_kernel = manifest.target == "kernel"
-    has_launch = manifest.launch is not None
-    if manifest.target not in _STORED_TARGETS or is_kernel != has_launch:
+    is_kernel = manifest.launch is not None
+    platforms_with_kernels = [language.backend for language in languages.LANGUAGES.values() if language.has_kernels]
+    is_possible = not manifest.is_foreign and (not is_kernel or manifest.platform in platforms_with_kernels)
+    if not is_possible or manifest.target != stored_target(manifest.platform, is_kernel):
         raise ValueError("its target is unknown")
 
 
@@ -276,8 +293,6 @@ def _check_result(manifest: Manifest) -> None:
 def _check_region(region: Region) -> None:
     if region.size < 0 or not 0 <= region.remainder < ALIGNMENT or not bytes.fromhex(region.fill):
         raise ValueError("a region is wrong")
-    if region.memory not in _MEMORY_KINDS:
-        raise ValueError("a region's memory is unknown")
     if region.input is None or region.input.size != region.size:
         raise ValueError("an input is not of its region's size")
 

@@ -8,11 +8,10 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kilnjit import _core
+from kilnjit import _core, _devices
 from kilnjit._call import callbacks
 from kilnjit._call.exporters import is_array
 from kilnjit._call.plan import dlpack_kind
-from kilnjit._cpp import templates
 from kilnjit._devices.device import Device
 from kilnjit._model import numbers
 from kilnjit._model.formats.capture import Argument, NoteKind, TensorMap, View
@@ -64,6 +63,7 @@ def describe(value: object) -> Array | None:
     fields = _core.describe(value)
     if fields is None:
         return None
+    fields["memory"] = _devices.memory_named_by(fields.pop("device_type"))
     if fields["map"]:
         fields["map"] = TensorMap(**fields["map"])
     if fields["strides"] is None:
@@ -158,7 +158,7 @@ class ArgumentReader:
             if array.map:
                 return argument._replace(kind="tensor_map", map=array.map)
             return argument._replace(kind="address")
-        if _is_stream(name, type, value):
+        if _gets_stream(name, type, value):
             if value is not _core.CURRENT_STREAM:
                 self._device.note_stream_argument(address)
             return argument._replace(kind="stream", packed=bytes(ADDRESS_SIZE).hex(), shown="a stream")
@@ -196,14 +196,10 @@ def contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _is_stream(name: str, type: Type, value: object) -> bool:
-    if type.kind == "stream":
-        return True
-    if type.dtype != "void":
-        return False
-    # A void* parameter takes stream objects too. Only the parameter's name shows that a plain number is a stream.
-    is_stream_object = not isinstance(value, int) and describe(value) is None
-    return is_stream_object or templates.is_stream("void*", name)
+def _gets_stream(name: str, type: Type, value: object) -> bool:
+    """A void* takes stream objects too, whatever its name."""
+    is_stream_object = type.dtype == "void" and not isinstance(value, int) and describe(value) is None
+    return is_stream_object or type.is_stream(name)
 
 
 def _holds_addresses(container: Type) -> bool:

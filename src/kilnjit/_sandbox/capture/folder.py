@@ -9,7 +9,7 @@ import json
 import os
 import zlib
 
-from kilnjit import _toolchains
+from kilnjit import _devices
 from kilnjit._model.formats import json_data
 from kilnjit._model.formats.capture import (
     FORMAT,
@@ -44,7 +44,10 @@ def read(folder: str) -> Manifest:
             f"{folder} has capture format {data.get('format')!r}, but this kilnjit reads {FORMAT}. Upgrade it."
         )
     try:
-        return from_json(data)
+        manifest = from_json(data)
+        if any(region.memory not in _devices.for_memory(region.memory).memories for region in manifest.regions):
+            raise ValueError("a region's memory is unknown")
+        return manifest
     except (ValueError, IndexError) as error:
         raise CaptureError(f"{path} is damaged: {error}.") from None
 
@@ -74,8 +77,8 @@ def verify_checksum(folder: str, blob: Blob, actual: int) -> None:
 
 def _read_foreign(folder: str) -> Manifest:
     """Read a capture that another tool made, or raise an error that says the folder is not a capture."""
-    for backend in _toolchains.every():
-        if manifest := backend.read_foreign_capture(folder):
+    for platform in _devices.every():
+        if manifest := platform.read_foreign_capture(folder):
             return manifest
     if not os.path.isdir(folder):
         reason = "a capture is a folder, and this is a file" if os.path.exists(folder) else "it does not exist"

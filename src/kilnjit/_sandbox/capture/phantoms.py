@@ -7,7 +7,7 @@ import struct
 from collections.abc import Sequence
 from typing import Self
 
-from kilnjit._call.exporters import DEVICE_TYPES, ArrayDescription
+from kilnjit._call.exporters import ArrayDescription, device_type_of
 from kilnjit._model.dtypes import DTYPE_SIZES
 from kilnjit._sandbox.capture.arguments import Array, contiguous_strides
 
@@ -34,7 +34,7 @@ class Phantom:
         self.device = array.device
         self.owner = owner
         layout = struct.pack(f"{2 * len(array.shape)}q", *array.shape, *array.strides)
-        device_type = DEVICE_TYPES[array.memory]
+        device_type = device_type_of(array.memory)
         self.kilnjit_description = ArrayDescription(
             array.address, array.dtype, array.itemsize, layout, device_type, array.device
         )

@@ -7,7 +7,8 @@ import zlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from kilnjit import _core, _toolchains
+from kilnjit import _core
+from kilnjit._devices.device import Device
 from kilnjit._model import relocation, template_args
 from kilnjit._model.artifact import Artifact, EntryPoint
 from kilnjit._model.formats.capture import (
@@ -21,6 +22,7 @@ from kilnjit._model.formats.capture import (
     Region,
     StoredType,
     View,
+    stored_target,
 )
 from kilnjit._model.formats.recipe import StoredRecipe
 from kilnjit._model.recipe import LINK_PREFIX, TEXT_FOLDER, Recipe
@@ -75,7 +77,7 @@ class Snapshot:
         self.origin: tuple[Recipe, Artifact, EntryPoint] = origin
         self._recipe, self._artifact, entry = origin
         self._signature = entry.signature
-        self.device = _toolchains.open_device(call["target"], device_index, call["stream"])
+        self.device: Device = call["platform"].open_device(device_index, call["stream"])
         self._planned_signature = call["signature"]
         self._reader = ArgumentReader(self.device, is_kernel=bool(call["launch"]))
         self.notes = self._reader.notes
@@ -86,7 +88,7 @@ class Snapshot:
         self.manifest = Manifest(
             name=template_args.join_name(entry.name, "", entry.overload),
             signature=str(entry.signature),
-            target=call["target"],
+            target=stored_target(call["platform"].name, is_kernel=bool(call["launch"])),
             device="",
             binary=Blob(f"binary{self._artifact.suffix}", len(binary), zlib.crc32(binary)),
             symbol=entry.symbol,
@@ -208,7 +210,7 @@ class Snapshot:
     def _add_variables(self, regions: list[Region], views: list[View]) -> None:
         """Add a region and a view for each writable global variable of a kernel. Host code only gets a note."""
         variables = [(name, symbol) for name, symbol, writable in self._artifact.report.variables if writable]
-        if variables and self.manifest.target != "kernel":
+        if variables and not self.manifest.launch:
             names = ", ".join(name for name, _ in variables[:_MAX_VARIABLES_IN_NOTE])
             self.note(NoteKind.FRESH_STATE, f"its library's variables start afresh in a replay: {names}.")
             return
@@ -225,7 +227,7 @@ class Snapshot:
                 written=True,
             )
             views.append(view)
-            regions.append(Region("cuda", variable.size, symbol=symbol))
+            regions.append(Region(self.device.memory, variable.size, symbol=symbol))
             self._region_addresses.append(variable._address)
 
     def _relative_to_region(self, argument: Argument, regions: list[Region], views: list[View]) -> Argument:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from kilnjit import _devices
 from kilnjit._cpp.host_image import Definition, HostImage
 from kilnjit._devices.device import Extent
 from kilnjit._model import template_args
@@ -99,7 +100,7 @@ def add_host_variables(snapshot: Snapshot) -> None:
             names = {use.variable for use in state.sharing.uses_of_function(own, entry)}
         for variable in image.device_variables:
             if variable.name in names and (place := _device_place(variable, own, snapshot)):
-                add(variable, "cuda", place[0])
+                add(variable, _devices.for_recipe(recipe).memory, place[0])
 
 
 def _device_place(variable: Definition, instance: Instance, snapshot: Snapshot) -> tuple[int, int] | None:

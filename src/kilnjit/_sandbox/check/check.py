@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kilnjit import _core, _toolchains
+from kilnjit import _core, _devices
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._model.formats.capture import Manifest, NoteKind
 from kilnjit._op.op import Op, StepsForSandbox
@@ -59,7 +59,7 @@ def check_staged(staged: StagedCall) -> Checked:
 def check_capture(folder: str, device_index: int) -> Checked:
     manifest = capture_folder.read(folder)
     capture_folder.check_files(folder, manifest)
-    device = _toolchains.open_device(manifest.target, -1 if manifest.device == "host" else device_index)
+    device = _devices.open_captured(manifest, device_index)
     with warm_sandbox.borrow(_PROGRAM, device, _IDLE_SECONDS) as sandbox:
         checked = verdict.check_saved_call(sandbox, manifest, folder, {}, ())
     return sanitizer.with_offer(checked, manifest, folder)

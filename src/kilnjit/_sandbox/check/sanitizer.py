@@ -6,7 +6,7 @@ import dataclasses
 import shlex
 from pathlib import Path
 
-from kilnjit import _toolchains
+from kilnjit import _devices
 from kilnjit._model.formats.capture import Manifest
 from kilnjit._sandbox.check.verdict import Checked
 from kilnjit._sandbox.replay.messages import ReplayRequest
@@ -38,7 +38,7 @@ def run(folder: str, manifest: Manifest, device_index: int, checked: Checked) ->
         report.touch()
         options = ["--tool", _tool_for(checked) or "memcheck", "--print-limit", str(_MAX_REPORTS)]
         wrapper = [program, *options, "--show-backtrace", "device", "--log-file", str(report)]
-        with Sandbox("kilnjit._sandbox.replay.child", manifest.target, device_index, wrapper) as sandbox:
+        with Sandbox("kilnjit._sandbox.replay.child", manifest.platform, device_index, wrapper) as sandbox:
             request = ReplayRequest(folder, compare=False, needs_line_info=True)
             outcome = run_in(sandbox, request, settings.DEFAULT_TIMEOUT)
         if outcome.failure and outcome.failure.class_name != "LaunchError":
@@ -51,6 +51,6 @@ def _tool_for(checked: Checked) -> str | None:
 
 
 def _find(manifest: Manifest) -> str | None:
-    if manifest.device == "host" or not manifest.recipe:
+    if not manifest.uses_device:
         return None
-    return _toolchains.get(manifest.recipe.backend).find_sanitizer(settings.read())
+    return _devices.get(manifest.platform).find_sanitizer(settings.read())

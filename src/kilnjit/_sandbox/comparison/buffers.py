@@ -9,7 +9,7 @@ import mmap
 import os
 from collections.abc import Iterable
 
-from kilnjit import _core, _toolchains
+from kilnjit import _core, _devices
 from kilnjit._devices import blocks
 from kilnjit._devices.device import Device
 from kilnjit._model.dtypes import DTYPE_SIZES
@@ -70,7 +70,7 @@ class Pool:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._owner = _toolchains.open_device(device.target, device.index)  # Nothing releases this one's memory.
+        self._owner = _devices.get(device.platform).open_device(device.index)  # Nothing releases this one's memory.
         self._kept: dict[tuple[str, int], list[int]] = collections.defaultdict(list)
         self._kept_bytes = 0
         self._used: collections.Counter[tuple[str, int]] = collections.Counter()

@@ -9,9 +9,8 @@ import re
 import struct
 from collections.abc import Iterable
 
-from kilnjit._call import plan
+from kilnjit import _devices
 from kilnjit._cpp.glue_text import literal
-from kilnjit._devices.cuda import clusters
 from kilnjit._model.formats.capture import Argument, Launch, Manifest
 from kilnjit._sandbox.capture import folder as capture_folder
 
@@ -25,8 +24,9 @@ _UNSAFE_IN_COMMENT = r"[^ -~]|\\|\?\?"
 
 def generate(folder: str, manifest: Manifest) -> str:
     """Return the text of `call.h` for the capture in a folder."""
-    device = plan.device_kind(manifest.target, uses_device=manifest.device != "host")
-    is_kernel = manifest.target == "kernel"
+    binary = capture_folder.read_blob(folder, manifest.binary)
+    device, grid_unit, needs_large_clusters = _devices.get(manifest.platform).exported_constants(manifest, binary)
+    is_kernel = manifest.launch is not None
     has_outputs = manifest.outcome == "returned"
     lines = [
         _comment(manifest.signature),
@@ -41,7 +41,8 @@ def generate(folder: str, manifest: Manifest) -> str:
         f"constexpr bool kHasOutputs = {int(has_outputs)};",
         f"constexpr const char* kBinary = {literal('./' + manifest.binary.file)};",
         f"constexpr const char* kSymbol = {literal(manifest.symbol)};",
-        *_launch_constants(folder, manifest),
+        f"constexpr Launch kLaunch = {_launch_initializer(manifest, grid_unit)};",
+        f"constexpr bool kNeedsLargeClusters = {int(needs_large_clusters)};",
         f"constexpr size_t kResultSize = {max(manifest.result.size, _MIN_RESULT_BYTES)};",
         f"constexpr const char* kResultDtype = {literal(manifest.result.dtype)};",
         f"inline const std::string kResult = {_byte_string(_expected_result(manifest))};",
@@ -52,20 +53,11 @@ def generate(folder: str, manifest: Manifest) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _launch_constants(folder: str, manifest: Manifest) -> list[str]:
-    required = clusters.Cluster()
-    if manifest.target == "kernel":
-        required = clusters.required(capture_folder.read_blob(folder, manifest.binary), manifest.symbol)
+def _launch_initializer(manifest: Manifest, grid_unit: tuple[int, ...]) -> str:
     launch = manifest.launch or Launch(grid=(0, 0, 0))
-    requested = clusters.Cluster(launch.cluster or ())
-    needs_large_clusters = not (required.is_portable and requested.is_portable)
-    grid = tuple(count // unit for count, unit in zip(launch.grid, required.grid_unit, strict=False))
+    grid = tuple(count // unit for count, unit in zip(launch.grid, grid_unit, strict=False))
     cluster = launch.cluster or (0, 0, 0)
-    initializer = _braces(grid, launch.block, launch.smem, cluster, launch.cooperative, launch.pdl)
-    return [
-        f"constexpr Launch kLaunch = {initializer};",
-        f"constexpr bool kNeedsLargeClusters = {int(needs_large_clusters)};",
-    ]
+    return _braces(grid, launch.block, launch.smem, cluster, launch.cooperative, launch.pdl)
 
 
 def _expected_result(manifest: Manifest) -> bytes:

@@ -126,7 +126,7 @@ def _write_unit(draft: str, manifest: Manifest, recipe: Recipe) -> None:
     path = f"{SOURCES}/{manifest.sources[recipe.entry_source]}"
     with open(f"{draft}/{path}", "rb") as file:
         source = recipe.sources[recipe.entry_source]._replace(text=file.read())
-    is_kernel = manifest.target == "kernel"
+    is_kernel = manifest.launch is not None
     requests = [glue.asked_request(manifest.name, source)]
     unit = glue.head(source, path, requests, is_kernel) + glue.bindings(source, requests)
     if not is_kernel:

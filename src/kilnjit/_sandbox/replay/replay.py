@@ -82,14 +82,12 @@ def replay(
     capture_folder.check_files(path, manifest)
     output_folder = _make_output_folder(output, path, manifest)
     edited_source = None if source is None else absolute_path("source", source)
-    if edited_source and manifest.target == "triton":
+    if edited_source and manifest.is_foreign:
         raise ArgumentError("a Triton-Ascend capture cannot be built from source.")
     request = ReplayRequest(
         path, rtol=rtol, atol=atol, repeat=repeat, output_folder=output_folder, edited_source=edited_source
     )
-    with Sandbox(
-        "kilnjit._sandbox.replay.child", manifest.target, -1 if manifest.device == "host" else device
-    ) as sandbox:
+    with Sandbox("kilnjit._sandbox.replay.child", manifest.platform, device if manifest.uses_device else -1) as sandbox:
         try:
             outcome = run_in(sandbox, request, timeout)
         except LaunchError as error:  # The device could not be opened.
@@ -148,7 +146,7 @@ def _make_output_folder(output: StrPath | None, capture: str, manifest: Manifest
     try:
         if folder:
             os.makedirs(folder, exist_ok=True)
-        elif manifest.target == "triton":
+        elif manifest.is_foreign:
             # Such a capture has no recorded outputs to compare with, so the new outputs are all there is to see.
             folder = tempfile.mkdtemp(prefix="kilnjit-replay-")
     except OSError as error:

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from kilnjit._devices.ascend import loader, torch_npu
 from kilnjit._toolchains.ascend import targets
 from kilnjit._toolchains.ascend.toolchain import AscendCompiler, find_toolchain
 from kilnjit._toolchains.protocol import Backend
+from kilnjit.errors import Error, ToolchainError
 
 if TYPE_CHECKING:
     from collections.abc import Sequence, Set
 
-    from kilnjit._devices.device import Device
     from kilnjit._model.artifact import Artifact
-    from kilnjit._model.formats.capture import Manifest
     from kilnjit._model.recipe import Recipe
     from kilnjit._system.settings import Settings
     from kilnjit._toolchains.doctor import Check
-    from kilnjit._toolchains.protocol import LoadedLibrary
     from kilnjit._toolchains.toolchain import ProbeCache, Toolchain
     from kilnjit._toolchains.workspace import Output, Workspace
 
@@ -29,13 +26,15 @@ class AscendBackend(Backend[AscendCompiler]):
     name = "ascend"
     dtype_names = _DTYPE_NAMES
     has_targets = True
-    device_kind = "npu"
-
-    def choose_target(self, arch: str, settings: Settings, device: int | None) -> tuple[str, ...]:
-        return targets.choose(arch, settings, device)
 
     def parse_target(self, text: str, origin: str) -> tuple[str, ...]:
         return targets.parse(text, origin)
+
+    def target_without_device(self, why: Error, settings: Settings) -> tuple[str, ...]:
+        raise ToolchainError(f"the NPU to build for is not known, since {why} {targets.ADVICE}") from None
+
+    def platform_for(self, target: Sequence[str]) -> str:
+        return "host" if tuple(target) == targets.SIMULATOR else self.name
 
     def find_toolchain(self, recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[AscendCompiler]:
         return find_toolchain(recipe, settings, cached_probe)
@@ -52,9 +51,6 @@ class AscendBackend(Backend[AscendCompiler]):
 
         return compiler.command(recipe, toolchain, output)
 
-    def load_library(self, artifact: Artifact, recipe: Recipe) -> LoadedLibrary:
-        return loader.AscendLibrary(artifact, recipe)
-
     def doctor_checks(self, settings: Settings, cached_probe: ProbeCache) -> list[Check]:
         from kilnjit._toolchains.ascend import doctor
 
@@ -67,20 +63,6 @@ class AscendBackend(Backend[AscendCompiler]):
         if spaces and spaces <= {"kernel", "device"}:
             return f"{name} runs on the NPU. Call the host function that launches it, such as call_kernel."
         return None
-
-    def open_device(self, target: str, index: int, stream: int) -> Device:
-        from kilnjit._devices.ascend import device
-
-        return device.TritonNpu(index) if target == "triton" else device.Npu(index)
-
-    def current_device(self, index: int | None) -> Device | None:
-        npu = torch_npu.module()
-        return self.open_device("npu_host", npu.current_device() if index is None else index, 0) if npu else None
-
-    def read_foreign_capture(self, folder: str) -> Manifest | None:
-        from kilnjit._devices.ascend import triton_capture
-
-        return triton_capture.read(folder)
 
 
 BACKEND = AscendBackend()

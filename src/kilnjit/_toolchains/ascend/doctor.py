@@ -1,10 +1,9 @@
-"""Defines the checks that `kilnjit doctor` makes for Ascend."""
+"""Defines the checks that `kilnjit doctor` makes of Ascend's tools."""
 
 from __future__ import annotations
 
-from kilnjit._devices.ascend import runtime
 from kilnjit._system.settings import Settings
-from kilnjit._toolchains.ascend import targets, toolchain
+from kilnjit._toolchains.ascend import toolchain
 from kilnjit._toolchains.doctor import Check
 from kilnjit._toolchains.toolchain import ProbeCache
 from kilnjit.errors import ToolchainError
@@ -21,16 +20,8 @@ def checks(settings: Settings, cached_probe: ProbeCache) -> list[Check]:
             raise ToolchainError("only PTO kernels for Ascend need it: set PTO_LIB_PATH.")
         return found
 
-    def npus() -> str:
-        acl = runtime.acl()
-        cube, vector = acl.cores(0)
-        soc = acl.soc_name()
-        (target,) = targets.parse(soc, "the device")
-        return f"{acl.device_count()} x {soc} ({target}), with {cube} cube and {vector} vector cores"
-
     names_toolkit = bool(settings.get("ASCEND_HOME_PATH") or settings.get("ASCEND_TOOLKIT_HOME"))
     return [
         Check("bisheng", bisheng, required=names_toolkit),
         Check("pto", pto, required=bool(settings.get("PTO_LIB_PATH"))),
-        Check("npu", npus, required=False),
     ]

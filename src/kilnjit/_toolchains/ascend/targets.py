@@ -1,11 +1,10 @@
-"""Chooses the NPU to build for. A target is bisheng's name for it, such as `dav-2201`, or `sim`."""
+"""Parses the NPU to build for. A target is bisheng's name for it, such as `dav-2201`, or `sim`."""
 
 from __future__ import annotations
 
 import re
 
-from kilnjit._system.settings import Settings
-from kilnjit.errors import Error, ToolchainError
+from kilnjit.errors import ToolchainError
 
 SIMULATOR = ("sim",)
 # These patterns match the names of SoCs. They list each model, because plain Ascend910B is an older chip.
@@ -14,21 +13,7 @@ _SOCS = {
     r"Ascend950(PR|DT)_\w+|Ascend910_95(79|81|89|99)": "dav-3510",
     r"Ascend310P\w*": "dav-2002",
 }
-_ADVICE = "Give arch='dav-2201' or a SoC's name such as 'Ascend910B4', or arch='sim' for the CPU simulator."
-
-
-def choose(arch: str, settings: Settings, device: int | None = None) -> tuple[str, ...]:
-    """Return the target from `arch=`, KILNJIT_ARCH or the device. Never guess, nor fall back to the simulator."""
-    for text, origin in ((arch, "arch="), (settings.get("KILNJIT_ARCH"), "KILNJIT_ARCH")):
-        if text and text.lower() != "native":
-            return parse(text, origin)
-    from kilnjit._devices.ascend import runtime
-
-    try:
-        soc = runtime.acl().soc_name()
-    except Error as error:
-        raise ToolchainError(f"the NPU to build for is not known, since {error} {_ADVICE}") from None
-    return parse(soc, "the device")
+ADVICE = "Give arch='dav-2201' or a SoC's name such as 'Ascend910B4', or arch='sim' for the CPU simulator."
 
 
 def parse(text: str, origin: str) -> tuple[str, ...]:
@@ -38,4 +23,4 @@ def parse(text: str, origin: str) -> tuple[str, ...]:
     for pattern, target in _SOCS.items():
         if re.fullmatch(pattern, text, re.I):
             return (target,)
-    raise ToolchainError(f"{origin} has {text!r}, which is no Ascend target that kilnjit knows. {_ADVICE}")
+    raise ToolchainError(f"{origin} has {text!r}, which is no Ascend target that kilnjit knows. {ADVICE}")

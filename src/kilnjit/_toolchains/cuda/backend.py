@@ -6,18 +6,16 @@ import os
 import re
 from typing import TYPE_CHECKING
 
-from kilnjit import _core
-from kilnjit._devices.cuda import loader
 from kilnjit._model.recipe import UNLINKED
-from kilnjit._toolchains.cuda import presets, targets, toolkits
+from kilnjit._toolchains.cuda import presets, targets
 from kilnjit._toolchains.cuda.toolchain import find_toolchain
 from kilnjit._toolchains.cuda.tools import CudaCompiler
 from kilnjit._toolchains.protocol import Backend
+from kilnjit.errors import Error, ToolchainError
 
 if TYPE_CHECKING:
     from collections.abc import Sequence, Set
 
-    from kilnjit._devices.device import Device
     from kilnjit._model.artifact import Artifact
     from kilnjit._model.layout import Layout
     from kilnjit._model.options import Options
@@ -25,7 +23,6 @@ if TYPE_CHECKING:
     from kilnjit._model.signature import Type
     from kilnjit._system.settings import Settings
     from kilnjit._toolchains.doctor import Check
-    from kilnjit._toolchains.protocol import LoadedKernels, LoadedLibrary
     from kilnjit._toolchains.toolchain import ProbeCache, Toolchain
     from kilnjit._toolchains.workspace import Output, Workspace
 
@@ -55,13 +52,17 @@ class CudaBackend(Backend[CudaCompiler]):
     has_targets = True
     has_kernels = True
     has_ptx = True
-    device_kind = "gpu"
-
-    def choose_target(self, arch: str, settings: Settings, device: int | None) -> tuple[str, ...]:
-        return targets.choose(arch, settings, device)
 
     def parse_target(self, text: str, origin: str) -> tuple[str, ...]:
         return targets.parse(text, origin)
+
+    def target_without_device(self, why: Error, settings: Settings) -> tuple[str, ...]:
+        if text := settings.get("TORCH_CUDA_ARCH_LIST"):
+            return targets.parse(targets.as_torch_means(text), "TORCH_CUDA_ARCH_LIST")
+        raise ToolchainError(
+            f"the GPU to build for is not known, since {why} "
+            "To compile with no GPU, give arch='90' or set KILNJIT_ARCH=90. A torch extension takes only the variable."
+        ) from None
 
     def spell_target(self, target: str) -> str:
         return f"sm_{target}"
@@ -95,9 +96,6 @@ class CudaBackend(Backend[CudaCompiler]):
 
         return compiler.command(recipe, toolchain, output)
 
-    def load_library(self, artifact: Artifact, recipe: Recipe) -> LoadedLibrary:
-        return loader.CudaLibrary(artifact, recipe)
-
     def doctor_checks(self, settings: Settings, cached_probe: ProbeCache) -> list[Check]:
         from kilnjit._toolchains.cuda import doctor
 
@@ -114,17 +112,12 @@ class CudaBackend(Backend[CudaCompiler]):
         return recipe.kind != "shared"
 
     def for_query(self, recipe: Recipe, with_types: bool) -> Recipe:
-        if recipe.kind != "cubin":
+        if not recipe.is_device_code:
             return super().for_query(recipe, with_types)
         # Relocatable code may call the device functions of other files.
         flags = ["-w", "-rdc=true", "-G"] if with_types else ["-w", "-rdc=true"]
         features = (*recipe.features, UNLINKED)
         return recipe._replace(flags=(*recipe.flags, *flags), target=recipe.target[:1], features=features)
-
-    def multiprocessor_count(self, device: int) -> int | None:
-        from kilnjit._devices.cuda import driver
-
-        return driver.multiprocessor_count(device if device >= 0 else driver.current_device())
 
     def known_layout(self, type: Type) -> Layout | None:
         from kilnjit._toolchains.cuda import vector_types
@@ -137,17 +130,6 @@ class CudaBackend(Backend[CudaCompiler]):
     def memory_with_libraries(self) -> int:
         return 4 * 1024**3
 
-    def load_kernels(self, artifact: Artifact, recipe: Recipe) -> LoadedKernels:
-        return loader.CudaKernels(artifact, recipe)
-
-    def kernels_within(
-        self, library: LoadedLibrary, library_artifact: Artifact, artifact: Artifact, recipe: Recipe
-    ) -> LoadedKernels | None:
-        from kilnjit._devices.cuda import shared_kernels
-
-        assert isinstance(library, loader.CudaLibrary)
-        return shared_kernels.find(library, library_artifact, artifact, recipe)
-
     def why_not_callable(self, name: str, spaces: Set[str], on_device: bool) -> str | None:
         if spaces == {"device"}:
             return f"{name} is a __device__ function, which only device code can call. Call it from a kernel."
@@ -159,22 +141,6 @@ class CudaBackend(Backend[CudaCompiler]):
         from kilnjit._toolchains.cuda import disassembler
 
         return disassembler.sass(artifact, kernel, settings)
-
-    def open_device(self, target: str, index: int, stream: int) -> Device:
-        from kilnjit._devices.cuda.device import Gpu
-
-        return Gpu(index, stream)
-
-    def current_device(self, index: int | None) -> Device | None:
-        from kilnjit._devices.cuda import driver
-
-        index = driver.device_in_use() if index is None else index
-        return None if index is None else self.open_device("kernel", index, _core.current_stream(index))
-
-    def find_sanitizer(self, settings: Settings) -> str | None:
-        folders = (folder for toolkit in toolkits.search(settings) for folder in toolkit.folders("bin"))
-        names = ["compute-sanitizer", *(f"{folder}/compute-sanitizer" for folder in folders)]
-        return next(filter(None, map(settings.which, names)), None)
 
     def rebuild_command(self, recipe: Recipe, sources: Sequence[str]) -> tuple[str, list[str]] | None:
         from kilnjit._toolchains.cuda import makefile

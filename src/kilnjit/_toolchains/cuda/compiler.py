@@ -107,7 +107,7 @@ def command(recipe: Recipe, toolchain: Toolchain[CudaCompiler], output: str) -> 
 
 def _output_kind_flags(recipe: Recipe, linking: bool = False) -> list[str]:
     lto = "lto" in recipe.features
-    if recipe.kind == "cubin":
+    if recipe.is_device_code:
         if targets.needs_fatbin(recipe.target):
             return ["-fatbin", "--no-compress"]  # kilnjit reads the cubins in a fatbin in place.
         return ["-cubin"]
@@ -148,14 +148,14 @@ def _compile_with_glue(recipe: Recipe, tools: CudaCompiler, workspace: Workspace
 def _preprocess(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, head: str) -> bytes:
     """Return the text that nvcc compiles for the first target or, if host functions are being bound, for the host."""
     prefix = nvcc_command.prefix(recipe._replace(target=recipe.target[:1]), nvcc, workspace)
-    side = [] if recipe.kind == "cubin" else ["-U__CUDA_ARCH__"]
+    side = [] if recipe.is_device_code else ["-U__CUDA_ARCH__"]
     workspace.write("unit.cu", os.fsencode(head))
     return host.preprocessed(workspace, [*prefix, *side, "-E", "unit.cu"], NVCC_VARIABLES)
 
 
 def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, unit: bytes) -> Result:
     prefix = nvcc_command.prefix(recipe, nvcc, workspace)
-    if recipe.kind != "cubin":
+    if not recipe.is_device_code:
         prefix += nvcc_command.for_host(host.query_flags(recipe, nvcc.host))
     command = [*prefix, "--keep", "-Xptxas=-v", *_output_kind_flags(recipe), "unit.cu", "-o", "output"]
     workspace.write("unit.cu", unit)

@@ -31,7 +31,7 @@ _NAMES_FILE = "generated.names"
 def try_compile(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str) -> bool:
     """Write what this nvcc command would. Return False if the full command must be run instead."""
     recipe = workspace.recipe
-    if recipe.kind != "cubin" or recipe.entries is None:
+    if not recipe.is_device_code or recipe.entries is None:
         return False
     try:
         _compile(workspace, nvcc, command, source)

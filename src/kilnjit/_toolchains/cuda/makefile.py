@@ -14,7 +14,7 @@ def rebuild_arguments(recipe: Recipe, sources: Sequence[str]) -> list[str]:
     if "fast_math" in recipe.features:
         arguments.append("--use_fast_math")
     arguments += nvcc_command.for_host(host_arguments(recipe))
-    if recipe.kind == "cubin":
+    if recipe.is_device_code:
         arguments += ["-fatbin", "--no-compress"]
     else:
         arguments += ["-shared", "-Xcompiler=-fPIC"]

@@ -1,4 +1,4 @@
-"""Chooses and parses the GPUs to build for.
+"""Parses and compares the GPUs to build for.
 
 A target is written `90a`, or `90+PTX` to embed PTX for later GPUs as well.
 """
@@ -9,8 +9,7 @@ import re
 from collections.abc import Sequence
 
 from kilnjit._model.recipe import Recipe
-from kilnjit._system.settings import Settings
-from kilnjit.errors import LoadError, ToolchainError
+from kilnjit.errors import ToolchainError
 
 # TORCH_CUDA_ARCH_LIST allows these names.
 _FAMILIES = {
@@ -35,26 +34,6 @@ _TEGRA = (53, 62, 72, 87, 101, 110)
 COMMON_GPUS = (75, 80, 86, 89, 90, 100, 103, 120, 121)
 # This matches one target in lower case, such as 90, 9.0+ptx, sm_90a or compute_80.
 _TARGET = r"(sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)(\+ptx)?"
-
-
-def choose(arch: str, settings: Settings, device: int | None = None) -> tuple[str, ...]:
-    """Return the targets from `arch=`, KILNJIT_ARCH, the device or TORCH_CUDA_ARCH_LIST, in that order. Never guess."""
-    for text, origin in ((arch, "arch="), (settings.get("KILNJIT_ARCH"), "KILNJIT_ARCH")):
-        if text and text.lower() != "native":
-            return parse(text, origin)
-    from kilnjit._devices.cuda import driver
-
-    try:
-        if device is None:
-            device = driver.current_device()
-        return parse(str(driver.capability(device)), "the device")
-    except LoadError as error:
-        if text := settings.get("TORCH_CUDA_ARCH_LIST"):
-            return parse(as_torch_means(text), "TORCH_CUDA_ARCH_LIST")
-        raise ToolchainError(
-            f"the GPU to build for is not known, since {error} "
-            "To compile with no GPU, give arch='90' or set KILNJIT_ARCH=90. A torch extension takes only the variable."
-        ) from None
 
 
 def as_torch_means(text: str) -> str:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from kilnjit._devices.host import loader
 from kilnjit._toolchains.host.toolchain import Compiler, find_toolchain
 from kilnjit._toolchains.protocol import Backend
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from kilnjit._devices.device import Device
     from kilnjit._model.artifact import Artifact
     from kilnjit._model.recipe import Recipe
     from kilnjit._system.settings import Settings
     from kilnjit._toolchains.doctor import Check
-    from kilnjit._toolchains.protocol import LoadedLibrary
     from kilnjit._toolchains.toolchain import ProbeCache, Toolchain
     from kilnjit._toolchains.workspace import Output, Workspace
 
@@ -32,7 +29,6 @@ _DTYPE_NAMES = {
 class HostBackend(Backend[Compiler]):
     name = "host"
     dtype_names = _DTYPE_NAMES
-    device_kind = "host"
 
     def find_toolchain(self, recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[Compiler]:
         return find_toolchain(recipe, settings, cached_probe)
@@ -49,18 +45,10 @@ class HostBackend(Backend[Compiler]):
 
         return compiler.command(recipe, toolchain, output)
 
-    def load_library(self, artifact: Artifact, recipe: Recipe) -> LoadedLibrary:
-        return loader.HostLibrary(artifact, recipe)
-
     def doctor_checks(self, settings: Settings, cached_probe: ProbeCache) -> list[Check]:
         from kilnjit._toolchains.host import doctor
 
         return doctor.checks(settings, cached_probe)
-
-    def open_device(self, target: str, index: int, stream: int) -> Device:
-        from kilnjit._devices.device import Device
-
-        return Device()
 
     def rebuild_command(self, recipe: Recipe, sources: Sequence[str]) -> tuple[str, list[str]]:
         from kilnjit._toolchains.host import makefile

@@ -85,7 +85,7 @@ def _error_about_names(error: CompileError, workspace: Workspace) -> Diagnostic:
     problem = f"its pruned source did not compile ({_first_line(error)})"
     found = diagnostics.errors(error.log)
     # A kernel's glue is repaired or reported by its caller. It names only the user's declarations, which all stay.
-    if found and found[0].file.startswith(glue_text.FILE_PREFIX) and workspace.recipe.kind == "cubin":
+    if found and found[0].file.startswith(glue_text.FILE_PREFIX) and workspace.recipe.is_device_code:
         return found[0]
     if not found or not workspace.is_users_file(found[0].file):
         raise BodiesNeeded(problem) from None

@@ -102,7 +102,7 @@ def _make_unit(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bi
         flags.append("--minimal")  # This skips the texture and runtime declarations, a sixth of a small kernel's time.
 
     is_variant = any("<" in entry for entry in recipe.entries or ())
-    is_plain_cubin = recipe.kind == "cubin" and not recipe.is_relocatable
+    is_plain_cubin = recipe.is_device_code and not recipe.is_relocatable
     return NvrtcUnit(
         flags, head, bindings, has_includes, has_includes and is_variant, may_drop_variables=is_plain_cubin
     )

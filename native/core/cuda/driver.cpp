@@ -1,4 +1,4 @@
-#include "core/driver.h"
+#include "core/cuda/driver.h"
 
 #include <dlfcn.h>
 
@@ -6,9 +6,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "core/errors.h"
-
-namespace kilnjit {
+namespace kilnjit::cuda {
 namespace {
 
 constexpr const char* kLibraryName = "libcuda.so.1";
@@ -27,17 +25,22 @@ auto& known_contexts = *new std::unordered_map<unsigned long long, KnownContext>
 std::atomic<const KnownContext*> last_context{nullptr};
 
 template <class Function>
-void resolve(void* library, Function*& function, const char* name) {
+bool try_resolve(void* library, Function*& function, const char* name) {
   function = reinterpret_cast<Function*>(dlsym(library, name));
-  if (!function) throw DriverUnavailable{name, 0};
+  return function != nullptr;
+}
+
+template <class Function>
+void resolve(void* library, Function*& function, const char* name) {
+  if (!try_resolve(library, function, name)) throw DeviceUnavailable{kName, 0, name};
 }
 
 [[gnu::cold]] Driver open_driver() {
   void* library = dlopen(kLibraryName, RTLD_NOW | RTLD_LOCAL);
-  if (!library) throw DriverUnavailable{kLibraryName, 0};
-  cuda::Result (*initialise)(unsigned flags);
+  if (!library) throw DeviceUnavailable{kName, 0, kLibraryName};
+  Result (*initialise)(unsigned flags);
   resolve(library, initialise, "cuInit");
-  if (const cuda::Result result = initialise(0)) throw DriverUnavailable{nullptr, result};
+  if (const Result result = initialise(0)) throw DeviceUnavailable{kName, result, nullptr};
 
   Driver table;
   resolve(library, table.context_id, "cuCtxGetId");
@@ -51,6 +54,7 @@ void resolve(void* library, Function*& function, const char* name) {
   resolve(library, table.launch, "cuLaunchKernelEx");
   resolve(library, table.encode_tiled, "cuTensorMapEncodeTiled");
   resolve(library, table.set_memory, "cuMemsetD8Async");
+  resolve(library, table.copy, "cuMemcpyAsync");
   resolve(library, table.error_name, "cuGetErrorName");
   resolve(library, table.stream_context, "cuStreamGetCtx");
   resolve(library, table.synchronize_stream, "cuStreamSynchronize");
@@ -62,14 +66,9 @@ void resolve(void* library, Function*& function, const char* name) {
   resolve(library, table.destroy_event, "cuEventDestroy_v2");
   resolve(library, table.create_user_object, "cuUserObjectCreate");
   resolve(library, table.graph_retain_user_object, "cuGraphRetainUserObject");
-  void* green = dlsym(library, "cuStreamGetGreenCtx");
-  table.stream_green_context = reinterpret_cast<decltype(table.stream_green_context)>(green);
+  try_resolve(library, table.stream_green_context, "cuStreamGetGreenCtx");
+  try_resolve(library, table.green_resource, "cuGreenCtxGetDevResource");
   return table;
-}
-
-void pop_context() {
-  void* popped;
-  driver().pop_context(&popped);
 }
 
 void* primary_context(int device, bool retain_again) {
@@ -82,28 +81,23 @@ void* primary_context(int device, bool retain_again) {
 // Makes the device's primary context current, and returns its id.
 unsigned long long push_primary_context(int device) {
   unsigned long long id;
-  cuda::Result result = 0;
+  Result result = 0;
   // cudaDeviceReset ends the primary context, and retaining it again revives it.
   for (const bool retain_again : {false, true}) {
     check(driver().push_context(primary_context(device, retain_again)), "entering the device's context");
     result = driver().context_id(nullptr, &id);
     if (result == 0) return id;
-    pop_context();
+    leave_context();
   }
-  throw DriverError{result, "entering the device's context"};
-}
-
-bool is_green_context_current() {
-  void* green = nullptr;
-  return driver().stream_green_context && driver().stream_green_context(nullptr, &green) == 0 && green;
+  throw DeviceError{kName, result, "entering the device's context"};
 }
 
 [[gnu::cold]] const KnownContext& inspect_current_context(unsigned long long id) {
   KnownContext context{id, id, 0};
   check(driver().context_device(&context.device), "reading the current device");
-  if (is_green_context_current()) {
+  if (green_context_of(nullptr)) {
     context.module_context_id = push_primary_context(context.device);
-    pop_context();
+    leave_context();
   }
   const std::lock_guard lock(contexts_mutex);
   const KnownContext& known = known_contexts.emplace(id, context).first->second;
@@ -127,64 +121,36 @@ bool is_driver_usable() {
   try {
     driver();
     return true;
-  } catch (const DriverUnavailable&) {
+  } catch (const DeviceUnavailable&) {
     return false;
   }
 }
 
-void check(cuda::Result result, const char* action) {
-  if (result != 0) throw DriverError{result, action};
+void check(Result result, const char* action) {
+  if (result != 0) throw DeviceError{kName, result, action};
 }
 
-std::string status_name(cuda::Result result) {
-  const char* name;
-  return driver().error_name(result, &name) == 0 ? name : "CUDA error " + std::to_string(result);
+void* green_context_of(void* stream) {
+  void* green = nullptr;
+  return driver().stream_green_context && driver().stream_green_context(stream, &green) == 0 ? green : nullptr;
 }
 
-void* graph_being_captured(void* stream) {
-  int status = cuda::kCaptureNone;
-  void* graph = nullptr;
-  if (stream) driver().capture_info(stream, &status, nullptr, &graph, nullptr, nullptr);
-  return status == cuda::kCaptureNone ? nullptr : graph;
-}
-
-void* device_address_of(void* host_address) {
-  void* mapped = nullptr;
-  const cuda::Result result = driver().pointer_attribute(&mapped, cuda::kDevicePointer, host_address);
-  return result == 0 ? mapped : nullptr;
-}
-
-bool is_managed_memory(void* address) {
-  unsigned is_managed = 0;
-  return address && driver().pointer_attribute(&is_managed, cuda::kIsManaged, address) == 0 && is_managed;
-}
-
-ContextScope::ContextScope(int device) {
+Context enter_context(int device, bool for_loading) {
   unsigned long long current_id;
   const bool has_context = driver().context_id(nullptr, &current_id) == 0;
   if (has_context) {
     const KnownContext& current = current_context(current_id);
-    if (device < 0 || device == current.device) {
-      device_ = current.device;
-      id_ = current.module_context_id;
-      is_green_ = id_ != current_id;
-      return;
-    }
+    if (device < 0) device = current.device;
+    const bool is_green = current.module_context_id != current_id;
+    if (device == current.device && !(for_loading && is_green)) return {current.module_context_id, device, false};
   }
-  device_ = device < 0 ? 0 : device;
-  id_ = push_primary_context(device_);
-  has_pushed_ = true;
+  if (device < 0) device = 0;
+  return {push_primary_context(device), device, true};
 }
 
-void ContextScope::enter_module_context() {
-  if (!is_green_) return;
-  id_ = push_primary_context(device_);
-  has_pushed_ = true;
-  is_green_ = false;
+void leave_context() {
+  void* popped;
+  driver().pop_context(&popped);
 }
 
-ContextScope::~ContextScope() {
-  if (has_pushed_) pop_context();
-}
-
-}  // namespace kilnjit
+}  // namespace kilnjit::cuda

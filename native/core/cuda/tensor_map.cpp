@@ -8,7 +8,8 @@
 #include <cstdio>
 #include <cstring>
 
-#include "core/driver.h"
+#include "core/cuda/driver.h"
+#include "core/cuda/table.h"
 
 namespace kilnjit {
 namespace {
@@ -172,6 +173,8 @@ void check_box_row(const MapRequest& request, int element_size) {
 
 }  // namespace
 
+MapElement tfloat32_element() { return {cuda::kMapTf32, 4, true}; }
+
 MapElement map_element(Dtype dtype, int64_t size) {
   using namespace cuda;
   switch (dtype) {
@@ -196,7 +199,7 @@ MapElement map_element(Dtype dtype, int64_t size) {
 }
 
 void make_tensor_map(const Array& array, const MapRequest& request, TensorMap& map) {
-  if (array.memory != Memory::device && array.memory != Memory::managed) {
+  if (!array.is_in_memory_of(cuda::table)) {
     reject("needs an array in GPU memory. Move it to the device first.");
   }
   if (reinterpret_cast<uintptr_t>(array.data) % kAlignment != 0) {
@@ -218,11 +221,11 @@ void make_tensor_map(const Array& array, const MapRequest& request, TensorMap& m
   // The driver wants an aligned descriptor, and `map` may lie anywhere.
   cuda::TensorMap descriptor;
   const uint64_t* outer_strides = encoding.strides + 1;
-  const ContextScope context(array.device);
-  const cuda::Result result = driver().encode_tiled(
+  const ContextScope context(cuda::table, array.device);
+  const cuda::Result result = cuda::driver().encode_tiled(
       &descriptor, encoding.type, encoding.rank, array.data, encoding.shape, outer_strides, encoding.box, kElementSteps,
       kNoInterleave, encoding.swizzle, encoding.l2_promotion, encoding.nan_fill);
-  check(result, "encoding a tensor map");
+  cuda::check(result, "encoding a tensor map");
   clear_unsafe_bit(&descriptor, encoding.type, encoding.rank, encoding.shape, outer_strides);
   std::memcpy(map.bytes, &descriptor, sizeof descriptor);
   map.address = array.data;

@@ -38,6 +38,14 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+// CUdevResource, with room for it to grow.
+struct Resource {
+  alignas(8) char header[96];
+  unsigned multiprocessor_count;
+  char rest[412];
+};
+constexpr int kMultiprocessorResource = 1;  // CUdevResourceType
+
 struct alignas(128) TensorMap {
   uint64_t opaque[16];
 };

@@ -1,0 +1,129 @@
+// The table of functions through which the core uses a kind of device. The core knows nothing else about devices.
+//
+// The table has what a call needs while it runs. Whatever happens once, such as loading a binary, is in the device's
+// Platform (kilnjit/_devices/platform.py). The defaults describe one device that finishes its work before `launch`
+// returns, so the simplest table has only a name, a type of memory and `launch`.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+namespace kilnjit {
+
+using Extent = std::array<unsigned, 3>;
+
+constexpr int kAnyDevice = -1;
+
+struct LaunchOptions {
+  static constexpr Extent kMaxGrid = {2147483647, 65535, 65535};
+  static constexpr Extent kMaxBlock = {1024, 1024, 64};
+  static constexpr Extent kMaxCluster = {64, 64, 64};
+  static constexpr unsigned kMaxThreads = 1024;
+
+  Extent grid;  // It counts blocks, even if the kernel has clusters.
+  Extent block;
+  std::optional<Extent> cluster;
+  unsigned shared_bytes = 0;
+  bool cooperative = false;
+  bool pdl = false;
+
+  bool is_empty() const { return grid[0] == 0 || grid[1] == 0 || grid[2] == 0; }
+};
+
+// A kernel in one context.
+struct LoadedKernel {
+  void* function;
+  Extent grid_unit;  // The device launches this many blocks for each one in the grid that it is given.
+  // A device that must opt a kernel in to these limits keeps them here, so that it asks only once.
+  std::atomic<unsigned> shared_limit{0};
+  std::atomic<bool> allows_large_clusters{false};
+};
+
+// A context holds a device's loaded kernels.
+struct Context {
+  unsigned long long id;  // It is never reused.
+  int device;
+  bool must_leave;  // `enter` has changed the thread's context.
+};
+
+// A fence passes once the device is done with the work that was in a stream.
+struct Fence {
+  void* handle = nullptr;     // If it is null, the caller must wait for the stream instead.
+  bool is_for_graph = false;  // The work is being recorded in a graph, so the fence passes when that is destroyed.
+};
+
+// The table's functions throw these. The Platform with the table's name builds the error message.
+struct DeviceError {
+  const char* platform;
+  int status;
+  const char* action;  // A phrase such as "waiting for a stream".
+};
+struct DeviceUnavailable {
+  const char* platform;
+  int status;
+  const char* missing;  // The library or function that was not found, or null if the driver could not start.
+};
+struct LaunchFailure {
+  int status;
+  void* function;
+};
+
+struct DeviceTable {
+  const char* name;
+  int32_t device_type;                 // DLPack's number for the device's memory, or a negative one if it has none.
+  int32_t managed_type = 0;            // DLPack's number for memory that both the device and the host can use.
+  bool takes_host_arrays = false;      // A host function takes any of them, and a kernel takes pinned ones.
+  bool has_framework_streams = false;  // torch and CuPy have a current stream on this device.
+
+  // Launches in the current context. It may block while the stream's queue is full.
+  void (*launch)(LoadedKernel& kernel, const LaunchOptions& options, void** arguments, void* stream) = nullptr;
+  void (*wait)(void* stream) = [](void*) {};
+
+  // Makes a context of the device current. With `for_loading`, it is the one that kernels are loaded into.
+  Context (*enter)(int device, bool for_loading) = [](int, bool) { return Context{0, 0, false}; };
+  void (*leave)() = nullptr;
+  bool (*is_usable)() = [] { return true; };
+
+  // Returns the address at which a device sees host memory, or null if that is not pinned.
+  void* (*map_host_memory)(int device, void* address) = [](int, void*) -> void* { return nullptr; };
+  // Returns the number of multiprocessors that a stream is limited to, or 0 if it has the whole device.
+  int (*multiprocessor_limit)(int device, void* stream) = [](int, void*) { return 0; };
+
+  // `has_passed` frees a fence that has passed. Only one thread at a time may call these two.
+  Fence (*new_fence)(void* stream) = [](void*) { return Fence{}; };
+  bool (*has_passed)(void* handle) = nullptr;
+  // Says whether a stream's work is being recorded in a graph.
+  bool (*is_recording)(void* stream) = [](void*) { return false; };
+  // Runs `work`, which may free memory, in such a way that it cannot end a graph's recording.
+  void (*beside_recording)(void (*work)(void*), void* data) = [](void (*work)(void*), void* data) { work(data); };
+
+  // Only calls from XLA need these. The first two work in the order of a stream.
+  void (*copy)(void* to, const void* from, size_t size, void* stream) = nullptr;
+  void (*set_to_zero)(void* address, size_t size, void* stream) = nullptr;
+  const char* (*status_name)(int status) = nullptr;
+};
+
+// Makes a context current for a scope, and then leaves the thread as it was. The thread's own context is kept if it is
+// on that device. With kAnyDevice, any context that the thread already has is kept.
+class ContextScope {
+ public:
+  ContextScope(const DeviceTable& table, int device, bool for_loading = false)
+      : table_(table), context_(table.enter(device, for_loading)) {}
+  ContextScope(const ContextScope&) = delete;
+  ~ContextScope() {
+    if (context_.must_leave) table_.leave();
+  }
+
+  const DeviceTable& table() const { return table_; }
+  unsigned long long id() const { return context_.id; }
+  int device() const { return context_.device; }
+
+ private:
+  const DeviceTable& table_;
+  const Context context_;
+};
+
+}  // namespace kilnjit

@@ -1,0 +1,1 @@
+"""Replays the captures that Triton-Ascend makes, on an NPU."""

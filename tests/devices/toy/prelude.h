@@ -1,0 +1,4 @@
+#define __global__
+extern "C" {
+unsigned toy_thread;
+}
