@@ -10,6 +10,7 @@ from kilnjit import _toolchains
 from kilnjit._build import clock_macros
 from kilnjit._build.lookup import KeyedRecipe, upload
 from kilnjit._build.observed_inputs import ObservedInputs
+from kilnjit._build.retries.stages import WorkspaceRetries
 from kilnjit._build.stage_cache import StageCache
 from kilnjit._cache import explain
 from kilnjit._cache.store import Store
@@ -133,7 +134,9 @@ def _compile_once(
     start: int,
 ) -> tuple[Output, ObservedInputs]:
     """Compile, and return the output and its inputs. A CompileError is given the state of its inputs, if known."""
-    with Workspace(recipe, toolchain, settings, stages) as workspace:
+    with Workspace(recipe, toolchain, settings) as workspace:
+        workspace.stages = stages
+        workspace.retries = WorkspaceRetries(workspace)
         if recipe.roots:
             _wait_for_file_clock(start)
         try:

@@ -13,26 +13,32 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from kilnjit._cpp import diagnostics, include_scan
 from kilnjit._cpp.user_code import UserCode
-from kilnjit._model.artifact import Artifact, Report
+from kilnjit._model.artifact import Artifact, EntryPoint, Report
 from kilnjit._model.recipe import LINK, TEXT_FOLDER, Recipe, with_real_paths
 from kilnjit._system import file_state, log, processes, scratch
+from kilnjit._system.elf import Elf
 from kilnjit._system.hashing import digest
 from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
 from kilnjit._toolchains.observation import Observation, Observer, first_unseen, parse_depfile
+from kilnjit._toolchains.setbacks import Adjustments
 from kilnjit._toolchains.toolchain import Toolchain
 from kilnjit.errors import CompileError
+
+T = TypeVar("T")
+CompileUnit = Callable[[str, str], tuple[T, Elf | None]]  # Takes a unit's includes and its bindings.
+Preprocess = Callable[[str], bytes]  # Takes a unit's includes, and returns the preprocessor's output.
 
 BINARY_SUFFIX = r"\.(a|o|so[.\d]*)$"  # This matches the end of "libm.a", "main.o" and "libm.so.6".
 # Messages leave out the folder that holds sources given as text. A -fmacro-prefix-map= flag is shown with it intact.
 _TEXT_FOLDER_PREFIX = rf"(?<!-map=){TEXT_FOLDER}/"
 _LINK_IN_TEXT = rf"(?:\./)?({LINK})\b"  # This matches "_kj0" and "./_kj0".
 _LINE_DIRECTIVE = rb"(?m)^[ \t]*#[ \t]*(line\b|\d)"
-# With these, glibc's malloc grows its heap in large stages of huge pages. That saves a third of the time of NVIDIA's
+# With these, glibc's malloc grows its heap in large steps of huge pages. That saves a third of the time of NVIDIA's
 # front ends and of the pruner, which they would spend on page faults.
 _MALLOC_TUNABLES = f"glibc.malloc.hugetlb=1:glibc.malloc.top_pad={32 << 20}"
 
@@ -46,12 +52,23 @@ class Output(NamedTuple):
     ptx: bytes | None = None
 
 
-class FullBuildNeeded(Exception):
-    """The short route cannot be trusted with this source. The message says why."""
+class Retries(Protocol):
+    """Lets `_build/retries` decide how often a stage runs."""
 
+    def repeat(self, attempt: Callable[[Adjustments], T], adjustments: Adjustments | None = None) -> T:
+        """Call `attempt` until it raises no Setback. The log and the commands of failed attempts are dropped."""
 
-class BodiesNeeded(FullBuildNeeded):
-    """The pruner may have guessed wrongly which functions are called. Pruning without a guess may still work."""
+    def compile_with_glue(
+        self, recipe: Recipe, compile: CompileUnit[T], preprocess: Preprocess | None, as_cpp20: CompileUnit[T] | None
+    ) -> T:
+        """Compile the recipe's one source together with its glue, and return the last attempt's result.
+
+        Without `preprocess`, a function that a macro declares gets no parameter names. `as_cpp20` is `compile` with
+        -std=c++20, which some queries need. It is None if the source has that standard already.
+        """
+
+    def with_debug_names(self, entries: Sequence[EntryPoint], compile: Callable[[str, str], bytes]) -> list[EntryPoint]:
+        """Fill in missing parameter names. `compile` takes includes and bindings, and gives a debug binary."""
 
 
 class LargeFile(Protocol):
@@ -68,7 +85,9 @@ class LargeFile(Protocol):
     def discard(self) -> None: ...
 
 
-class StageCache(Protocol):
+class CachedStages(Protocol):
+    """Lets `_build/stage_cache.py` keep the files that a stage makes."""
+
     def large_file(self, workspace: Workspace, label: str, facts: object) -> LargeFile: ...
 
     def obtain(
@@ -81,10 +100,11 @@ class StageCache(Protocol):
 
 
 class Workspace:
-    def __init__(
-        self, recipe: Recipe, toolchain: Toolchain[Any], settings: Settings, stage_cache: StageCache | None = None
-    ) -> None:
-        self._stage_cache = stage_cache
+    # `_build` sets these two before it calls a back end's `compile`.
+    stages: CachedStages
+    retries: Retries
+
+    def __init__(self, recipe: Recipe, toolchain: Toolchain[Any], settings: Settings) -> None:
         self.recipe = recipe
         self.settings = settings
         self.links = {**recipe.links, **toolchain.links}
@@ -266,14 +286,8 @@ class Workspace:
         branch._observation = Observation()
         return branch
 
-    def cached_stage(
-        self, label: str, facts: object, files: Sequence[str], make: Callable[[Workspace], object]
-    ) -> None:
-        assert self._stage_cache is not None
-        self._stage_cache.obtain(self, label, facts, files, make)
-
-    def large_file(self, label: str, facts: object) -> LargeFile | None:
-        return self._stage_cache.large_file(self, label, facts) if self._stage_cache else None
+    def large_file(self, label: str, facts: object) -> LargeFile:
+        return self.stages.large_file(self, label, facts)
 
     def run_cached(
         self,
@@ -285,7 +299,7 @@ class Workspace:
     ) -> None:
         """Run a command, unless the cache has its outputs. `inputs` are all the workspace's files that it reads."""
         facts = [command, [digest(self.read(name)) for name in inputs]]
-        self.cached_stage(label, facts, outputs, lambda branch: branch.run(command, variables=variables))
+        self.stages.obtain(self, label, facts, outputs, lambda branch: branch.run(command, variables=variables))
 
     def run(
         self,

@@ -14,7 +14,7 @@ from kilnjit._model.recipe import Recipe
 from kilnjit._system import file_state, log, parallel
 from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
-from kilnjit._toolchains.workspace import BodiesNeeded, FullBuildNeeded
+from kilnjit._toolchains.setbacks import BodiesNeeded, FullBuildNeeded
 from kilnjit.errors import (
     CompileError,
     InterruptedBuildError,

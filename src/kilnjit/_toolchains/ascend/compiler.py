@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
-from kilnjit._cpp import repair
 from kilnjit._model.artifact import Artifact
 from kilnjit._model.recipe import Recipe, with_real_paths
 from kilnjit._system.elf import Elf, read_elf
@@ -41,7 +40,7 @@ def compile(
             simulator.build(recipe, tools, workspace, unit, output)
         return None, read_elf(workspace.read(output))
 
-    repair.compile_bound(recipe, workspace.spell(recipe.sources[0].path), attempt, workspace.user_code)
+    workspace.retries.compile_with_glue(recipe, attempt, preprocess=None, as_cpp20=None)
     return host.output(recipe, workspace, output)
 
 

@@ -7,12 +7,11 @@ import os
 import re
 from collections.abc import Sequence
 
-from kilnjit._cpp import repair, symbols, variables
+from kilnjit._cpp import symbols, variables
 from kilnjit._model.artifact import Artifact
 from kilnjit._model.recipe import Recipe, with_real_paths
 from kilnjit._system.elf import MAGIC, Elf
 from kilnjit._toolchains.cuda import (
-    debug_names,
     kernel_route,
     linker,
     nvcc_command,
@@ -26,12 +25,16 @@ from kilnjit._toolchains.cuda import (
     wheels,
 )
 from kilnjit._toolchains.cuda.nvrtc import compiler as nvrtc
-from kilnjit._toolchains.cuda.nvrtc.attempt import Result
+from kilnjit._toolchains.cuda.nvrtc.attempt import DeviceCode
 from kilnjit._toolchains.cuda.tools import NVCC_VARIABLES, CudaCompiler, Nvcc, Nvrtc
 from kilnjit._toolchains.host import compiler as host
 from kilnjit._toolchains.host import shareable
+from kilnjit._toolchains.setbacks import (
+    Adjustments,
+    FullBuildNeeded,
+)
 from kilnjit._toolchains.toolchain import Toolchain
-from kilnjit._toolchains.workspace import FullBuildNeeded, Output, Workspace
+from kilnjit._toolchains.workspace import Output, Workspace
 from kilnjit.errors import ArgumentError, CompileError
 
 # nvcc splits its options at commas and hands them to a shell, so it cannot take a path with one of these.
@@ -123,26 +126,25 @@ def _output_kind_flags(recipe: Recipe, linking: bool = False) -> list[str]:
     return flags
 
 
-def _compile_with_glue(recipe: Recipe, tools: CudaCompiler, workspace: Workspace) -> Result:
-    def attempt(head: str, bindings: str, recipe: Recipe = recipe) -> tuple[Result, Elf | None]:
+def _compile_with_glue(recipe: Recipe, tools: CudaCompiler, workspace: Workspace) -> DeviceCode:
+    def attempt(head: str, bindings: str, recipe: Recipe = recipe) -> tuple[DeviceCode, Elf | None]:
         workspace.log = ""
         workspace.commands.clear()
-        workspace.has_pruned_kernels = False
         if isinstance(tools, Nvrtc):
             result = nvrtc.compile(recipe, tools, workspace, head, bindings)
         else:
-            result = _run_nvcc(recipe, tools, workspace, os.fsencode(shareable.around(recipe, head) + bindings))
+            workspace.write("unit.cu", os.fsencode(shareable.around(recipe, head) + bindings))
+            result = workspace.retries.repeat(functools.partial(_run_nvcc, recipe, tools, workspace))
         elf_offset = result.binary.find(MAGIC)
         elf = Elf(result.binary, elf_offset) if elf_offset >= 0 else None
         return result, elf
 
-    path = workspace.spell(recipe.sources[0].path)
     # NVRTC does not give its preprocessor's output.
     preprocess = functools.partial(_preprocess, recipe, tools, workspace) if isinstance(tools, Nvcc) else None
     as_cpp20 = None
     if host.is_before_cpp20([nvcc_command.standard_flag(recipe), *recipe.flags]):
         as_cpp20 = functools.partial(attempt, recipe=recipe._replace(flags=(*recipe.flags, "-std=c++20")))
-    return repair.compile_bound(recipe, path, attempt, workspace.user_code, preprocess, as_cpp20)
+    return workspace.retries.compile_with_glue(recipe, attempt, preprocess, as_cpp20)
 
 
 def _preprocess(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, head: str) -> bytes:
@@ -153,23 +155,24 @@ def _preprocess(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, head: str) -> 
     return host.preprocessed(workspace, [*prefix, *side, "-E", "unit.cu"], NVCC_VARIABLES)
 
 
-def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, unit: bytes) -> Result:
+def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, adjustments: Adjustments) -> DeviceCode:
     prefix = nvcc_command.prefix(recipe, nvcc, workspace)
     if not recipe.is_device_code:
         prefix += nvcc_command.for_host(host.query_flags(recipe, nvcc.host))
     command = [*prefix, "--keep", "-Xptxas=-v", *_output_kind_flags(recipe), "unit.cu", "-o", "output"]
-    workspace.write("unit.cu", unit)
+    workspace.has_pruned_kernels = False
     if workspace.takes_short_route:
         if nvcc.why_no_short_route:
             raise FullBuildNeeded(nvcc.why_no_short_route)
         short_route.compile_object(workspace, nvcc, command, "unit.cu", "output")
-    elif kernel_route.try_compile(workspace, nvcc, command, "unit.cu"):
+    elif recipe.is_device_code and recipe.entries is not None and adjustments.prunes_kernels:
+        kernel_route.compile(workspace, nvcc, command, "unit.cu")
         workspace.has_pruned_kernels = True
     else:
         workspace.run([*command, *host.DEPFILE_FLAGS], NVCC_VARIABLES)
         workspace.check_against_depfile("unit.cu", escapes_dollars=False)
     ptx_files = sorted(name for name in os.listdir(workspace.path) if name.endswith(".ptx"))
-    return Result(workspace.read("output"), b"\n".join(map(workspace.read, ptx_files)))
+    return DeviceCode(workspace.read("output"), b"\n".join(map(workspace.read, ptx_files)))
 
 
 def _compile_device_code(recipe: Recipe, tools: CudaCompiler, workspace: Workspace) -> Output:
@@ -186,7 +189,9 @@ def _compile_device_code(recipe: Recipe, tools: CudaCompiler, workspace: Workspa
     user_code = workspace.user_code()
     entries = tuple(tensor_map_uses.added_to(symbols.entries(elf, True), result.ptx))
     if isinstance(tools, Nvrtc):
-        entries = tuple(debug_names.added_to(entries, recipe, tools, workspace))
+        debug_recipe = recipe._replace(flags=(*recipe.flags, "-w", "-G"))
+        compile_debug = functools.partial(nvrtc.compile, debug_recipe, tools, workspace)
+        entries = tuple(workspace.retries.with_debug_names(entries, lambda *unit: compile_debug(*unit).binary))
     kernels = {symbol.name: report.kernels.get(symbol.name, {}) for symbol in symbols.kernels(elf)}
     report = report._replace(entries=entries, variables=variables.of(elf, user_code), kernels=kernels)
     if recipe.entries is not None:

@@ -12,13 +12,18 @@ from collections.abc import Sequence
 
 from kilnjit._cpp import glue
 from kilnjit._model import queries
-from kilnjit._system import log, parallel
+from kilnjit._system import parallel
 from kilnjit._toolchains.cuda import nvcc_stages
 from kilnjit._toolchains.cuda.nvcc_stages import Command
 from kilnjit._toolchains.cuda.tools import Nvcc
 from kilnjit._toolchains.pruning import libraries, route
 from kilnjit._toolchains.pruning.unit import Unit
-from kilnjit._toolchains.workspace import FullBuildNeeded, Workspace
+from kilnjit._toolchains.setbacks import (
+    FullBuildNeeded,
+    Reason,
+    Setback,
+)
+from kilnjit._toolchains.workspace import Workspace
 
 # NVIDIA's front end uses these names in the code that it generates.
 _IMPLICIT_NAMES = """
@@ -28,19 +33,12 @@ _IMPLICIT_NAMES = """
 _NAMES_FILE = "generated.names"
 
 
-def try_compile(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str) -> bool:
-    """Write what this nvcc command would. Return False if the full command must be run instead."""
-    recipe = workspace.recipe
-    if not recipe.is_device_code or recipe.entries is None:
-        return False
+def compile(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str) -> None:
+    """Write what this nvcc command would. Raise a Setback if the command itself must be run instead."""
     try:
         _compile(workspace, nvcc, command, source)
     except FullBuildNeeded as problem:
-        log.info(f"{recipe.label} takes the full build: {problem}")
-        workspace.log = ""
-        workspace.commands.clear()
-        return False
-    return True
+        raise Setback(Reason.KERNELS_NOT_PRUNABLE, details=problem) from None
 
 
 def _compile(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str) -> None:
@@ -54,8 +52,8 @@ def _compile(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: s
 
     def run_stages() -> None:
         # The first run of cicc writes the module's id, which the runs for other targets read.
-        for stage in (stages["cicc"][:1], stages["cicc"][1:], stages["ptxas"], stages["fatbinary"]):
-            jobs = [functools.partial(workspace.run, stage, variables=variables) for stage in stage]
+        for commands in (stages["cicc"][:1], stages["cicc"][1:], stages["ptxas"], stages["fatbinary"]):
+            jobs = [functools.partial(workspace.run, stage, variables=variables) for stage in commands]
             parallel.side_by_side(*jobs)
         if not workspace.recipe.is_relocatable:
             nvcc_stages.check_calls(workspace, stages["cicc"], stages["ptxas"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from kilnjit._system.elf import MAGIC, Elf
 from kilnjit._toolchains.cuda import nvcc_command, targets, toolkits, variable_uses, wheels
 from kilnjit._toolchains.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, WHEEL_LINK, Nvcc
 from kilnjit._toolchains.host import compiler as host
+from kilnjit._toolchains.setbacks import Adjustments, Reason, Setback
 from kilnjit._toolchains.workspace import Output, Workspace
 from kilnjit.errors import CompileError, ToolchainError
 
@@ -40,7 +42,7 @@ def link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Art
     # The host's linker gets none of nvcc's own flags.
     link_flags = tuple(flag for flag in recipe.link_flags if flag not in ("-lcuda", "-lcudart"))
     host_recipe = recipe._replace(flags=(), features=(), link_flags=link_flags)
-    output = _link_with_wheels(host_recipe, nvcc, workspace, objects, extra)
+    output = workspace.retries.repeat(functools.partial(_attempt_link, host_recipe, nvcc, workspace, objects, extra))
     kernels = {name: used for part in objects for name, used in part.report.kernels.items()}
     report = output.report._replace(
         kernels=kernels, command=objects[0].report.command, variable_uses=variable_uses.joined(objects)
@@ -48,17 +50,18 @@ def link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Art
     return output._replace(report=report, ptx=b"\n".join(part.ptx for part in objects if part.ptx))
 
 
-def _link_with_wheels(
-    recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Artifact], extra: Sequence[str]
+def _attempt_link(
+    recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Artifact], extra: list[str], how: Adjustments
 ) -> Output:
-    """Link, and use a wheel only for a library that the linker does not find. Some linkers name one at a time."""
+    """Link. A wheel is used only for a library that the linker has not found, and some linkers name one at a time."""
+    link_flags = with_wheel_libraries(recipe.link_flags, nvcc, how.wheel_libraries)
     try:
-        return host.link(recipe, nvcc.cxx, workspace, objects, extra)
+        return host.link(recipe._replace(link_flags=tuple(link_flags)), nvcc.cxx, workspace, objects, extra)
     except CompileError as error:
-        link_flags = tuple(with_wheel_libraries(recipe.link_flags, nvcc, wheels.missing_libraries(error.log)))
-        if link_flags == recipe.link_flags:
-            raise
-    return _link_with_wheels(recipe._replace(link_flags=link_flags), nvcc, workspace, objects, extra)
+        missing = wheels.missing_libraries(error.log)
+        if with_wheel_libraries(link_flags, nvcc, missing) != link_flags:
+            raise Setback(Reason.LIBRARIES_IN_WHEELS, details=missing) from None
+        raise
 
 
 def with_wheel_libraries(link_flags: Sequence[str], nvcc: Nvcc, libraries: Sequence[str]) -> list[str]:

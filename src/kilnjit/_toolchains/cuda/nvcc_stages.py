@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from kilnjit._toolchains.cuda.tools import NVCC_VARIABLES
 from kilnjit._toolchains.pruning import preprocessor_flags
-from kilnjit._toolchains.workspace import BodiesNeeded, FullBuildNeeded, Workspace
+from kilnjit._toolchains.setbacks import BodiesNeeded, FullBuildNeeded
+from kilnjit._toolchains.workspace import Workspace
 
 Command = list[str]
 

@@ -19,7 +19,12 @@ from kilnjit._toolchains.cuda.tools import Nvcc
 from kilnjit._toolchains.pruning import libraries, module_name, preprocessor_flags, route
 from kilnjit._toolchains.pruning.host_object import HostObject
 from kilnjit._toolchains.pruning.unit import Unit
-from kilnjit._toolchains.workspace import BodiesNeeded, FullBuildNeeded, Workspace
+from kilnjit._toolchains.setbacks import (
+    BodiesNeeded,
+    FullBuildNeeded,
+    giving_up_on_errors,
+)
+from kilnjit._toolchains.workspace import Workspace
 
 # The code that NVIDIA's programs generate includes this header twice, and gets another half of it each time.
 _RUNTIME_HEADER = b"""
@@ -47,13 +52,15 @@ _FATBIN_DATA = r"(?ms)^asm\($.*?\);$"
 def compile_object(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str, output: str) -> None:
     """Write to `output` what nvcc would, if it were run with this command."""
     stages = nvcc_stages.ask(workspace, command)
-    compile = _Compile(workspace, nvcc, stages, source)
-    compile.prepare()
-    route.compile_units(workspace, compile.units, compile.run)
-    compile.host_object.combine(["host.o", "fatbin.o"], output)
+    cuda_source = _CudaSource(workspace, nvcc, stages, source)
+    cuda_source.prepare()
+    route.compile_units(workspace, cuda_source.units, cuda_source.compile)
+    cuda_source.host_object.combine(["host.o", "fatbin.o"], output)
 
 
-class _Compile:
+class _CudaSource:
+    """Runs nvcc's stages for one source."""
+
     def __init__(self, workspace: Workspace, nvcc: Nvcc, stages: Stages, source: str) -> None:
         self._workspace = workspace
         self._stages = stages
@@ -84,7 +91,7 @@ class _Compile:
         prepare_host_unit = functools.partial(self.host_object.prepare, self._host_unit)
         parallel.side_by_side(prepare_host_unit, *(unit.prepare for unit in device_units))
 
-    def run(self) -> None:
+    def compile(self) -> None:
         self.host_object.compile(self._compile_own_code, self._host_unit.needed_support, self._host_unit.module_name)
 
     def _unit(self, stage: Command, source: str) -> Unit:
@@ -155,5 +162,5 @@ class _Compile:
         flags = [flag for flag in self._host_flags if preprocessor_flags.macro_of(flag) != module_name.MACRO]
         command = [*self._compiler.command, *flags, "-c", self._host_source, "-o", "host.o"]
         # cudafe++ has accepted the user's code, so a fault may lie in the code that it has generated.
-        with route.giving_up_on_errors("g++ refused its pruned host code", BodiesNeeded):
+        with giving_up_on_errors("g++ refused its pruned host code", BodiesNeeded):
             self._workspace.run_cached("host-code", command, [self._host_source, *included_files], ["host.o"])

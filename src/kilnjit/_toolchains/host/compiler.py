@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from kilnjit._cpp import host_image, repair, symbols, variables
+from kilnjit._cpp import host_image, symbols, variables
 from kilnjit._model import queries
 from kilnjit._model.artifact import Artifact, Report, Variable
 from kilnjit._model.recipe import NO_OPTIMISATION, TEXT_FOLDER, Recipe, with_real_paths
@@ -15,8 +15,14 @@ from kilnjit._system.elf import Elf, read_elf
 from kilnjit._toolchains.host import inline_statics, shareable, short_route
 from kilnjit._toolchains.host.toolchain import Compiler
 from kilnjit._toolchains.pruning import link_check
+from kilnjit._toolchains.setbacks import (
+    Adjustments,
+    FullBuildNeeded,
+    Reason,
+    Setback,
+)
 from kilnjit._toolchains.toolchain import PACKAGE_LINK, Toolchain
-from kilnjit._toolchains.workspace import FullBuildNeeded, Output, Workspace
+from kilnjit._toolchains.workspace import Output, Workspace
 from kilnjit.errors import ArgumentError, CompileError
 
 SUFFIXES = {"object": ".o", "shared": ".so", "executable": ".out"}
@@ -172,56 +178,54 @@ def run_path_flags(folders: Iterable[str]) -> list[str]:
 def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> Output:
     """Compile a single source, and link it in the same command unless the recipe asks for an object."""
     (source,) = recipe.sources
-    source_path = workspace.spell(source.path)
     unit_name = "unit.c" if source.lang == "c" else "unit.cpp"
     output_name = "output" + SUFFIXES[recipe.kind]
     mode = ["-c"] if recipe.kind == "object" else _after_sources(link_flags(recipe))
 
     flags = [workspace.spell(flag) for flag in compile_flags(recipe, compiler, source.lang)]
     flags += [f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe"]
-    prefix = [*compiler.command, *flags]
-    # The flags with which the binary can use another one's variables. It is None until that is decided.
-    far_flags = shareable.far_flags(compiler) if shareable.likely_needs_far_flags(recipe) else None
+    adjustments = Adjustments()  # All the attempts at the glue share these.
+    if shareable.likely_needs_far_flags(recipe):
+        adjustments.far_flags = True
 
     def compile_unit(head: str, bindings: str, last_flags: Sequence[str] = ()) -> tuple[None, Elf | None]:
-        nonlocal far_flags
-        try:
-            elf = compile_once(head, bindings, last_flags)
-        except CompileError as error:
-            if not (far_flags and shareable.rules_out_far_flags(error.log, None)):
-                raise
-            far_flags = []
-        else:
-            if elf and far_flags is None and shareable.needs_far_flags(recipe, elf):
-                far_flags = shareable.far_flags(compiler)
-            elif far_flags and shareable.rules_out_far_flags("", elf):
-                far_flags = []
-            else:
-                return None, elf
-        workspace.commands.clear()
-        return compile_unit(head, bindings, last_flags)
-
-    def compile_once(head: str, bindings: str, last_flags: Sequence[str]) -> Elf | None:
         workspace.log = ""
+        workspace.commands.clear()
         workspace.write(unit_name, os.fsencode(shareable.around(recipe, head) + bindings))
+        return None, workspace.retries.repeat(functools.partial(attempt, [*flags, *last_flags]), adjustments)
+
+    def attempt(flags: Sequence[str], adjustments: Adjustments) -> Elf | None:
+        far_flags = shareable.far_flags(compiler) if adjustments.far_flags else []
         files = [*DEPFILE_FLAGS, "-x", source.lang, unit_name, *mode, "-o", output_name]
-        command = [*compiler.command, *(far_flags or ()), *flags, *last_flags, *files]
-        if workspace.takes_short_route:
-            if source.lang == "c":
-                raise FullBuildNeeded("it is C")
-            workspace.commands.append(command)  # The report shows this command, which gives the same program.
-            short_route.compile_object(workspace, compiler, [*flags, *last_flags], unit_name, output_name)
-        else:
+        try:
+            run([*compiler.command, *far_flags, *flags, *files], flags)
+        except CompileError as error:
+            if far_flags and shareable.rules_out_far_flags(error.log, None):
+                raise Setback(Reason.FAR_FLAGS_REFUSED) from None
+            raise
+        elf = None if recipe.entries is None else read_elf(workspace.read(output_name))
+        if elf and adjustments.far_flags is None and shareable.needs_far_flags(recipe, elf):
+            raise Setback(Reason.FAR_FLAGS_NEEDED)
+        if far_flags and shareable.rules_out_far_flags("", elf):
+            raise Setback(Reason.FAR_FLAGS_REFUSED)
+        return elf
+
+    def run(command: list[str], flags: Sequence[str]) -> None:
+        if not workspace.takes_short_route:
             inline_statics.run_and_bind(recipe, workspace, command, output_name)
             workspace.check_against_depfile(unit_name)
-        return None if recipe.entries is None else read_elf(workspace.read(output_name))
+        elif source.lang == "c":
+            raise FullBuildNeeded("it is C")
+        else:
+            workspace.commands.append(command)  # The report shows this command, which gives the same program.
+            short_route.compile_object(workspace, compiler, flags, unit_name, output_name)
 
     def preprocess(head: str) -> bytes:
         workspace.write(unit_name, os.fsencode(head))
-        return preprocessed(workspace, [*prefix, "-E", "-x", source.lang, unit_name])
+        return preprocessed(workspace, [*compiler.command, *flags, "-E", "-x", source.lang, unit_name])
 
     as_cpp20 = functools.partial(compile_unit, last_flags=["-std=gnu++2a"]) if is_before_cpp20(flags) else None
-    repair.compile_bound(recipe, source_path, compile_unit, workspace.user_code, preprocess, as_cpp20)
+    workspace.retries.compile_with_glue(recipe, compile_unit, preprocess, as_cpp20)
     return output(recipe, workspace, output_name)
 
 

@@ -8,6 +8,7 @@ So a library keeps all its others to itself. Only an extension leaves them to th
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
 import os
 import re
@@ -19,6 +20,7 @@ from kilnjit._model import flags
 from kilnjit._model.recipe import Recipe
 from kilnjit._system.elf import GLOBAL, MAGIC, WRITABLE, Elf
 from kilnjit._system.symbol_tables import UNIQUE, WEAK, Entry, SymbolTable
+from kilnjit._toolchains.setbacks import Adjustments, Reason, Setback
 
 if TYPE_CHECKING:
     from kilnjit._toolchains.workspace import Workspace
@@ -33,22 +35,26 @@ _LIST_FILE = "shared.symbols"
 
 def run_and_bind(recipe: Recipe, workspace: Workspace, command: Sequence[str], output: str) -> None:
     """Run the command that writes `output`. If that is a shared library, bind its inline variables."""
-    earlier_log = workspace.log
-    workspace.run(command)
-    links_libraries = any(re.match(_LIBRARY_FLAG, flag) for flag in recipe.link_flags)
-    if recipe.kind != "shared" or not links_libraries:
-        return
-    binary = workspace.read(output)
-    if not binary.startswith(MAGIC):
-        return
-    shared, unlike = _compare_with_libraries(Elf(binary), workspace, command)
-    if shared and not recipe.is_extension:
-        # -Bsymbolic has bound the code to its own copies. This list leaves just these variables to the loader.
+    workspace.retries.repeat(functools.partial(_attempt, recipe, workspace, command, output))
+
+
+def _attempt(recipe: Recipe, workspace: Workspace, command: Sequence[str], output: str, how: Adjustments) -> None:
+    unlike: set[str] = set()
+    if shared := how.shared_statics:
+        # -Bsymbolic binds the code to its own copies. This list leaves just these variables to the loader.
         names = "".join(f'"{name}";\n' for name in shared)
         workspace.write(_LIST_FILE, f"{{\n{names}}};\n".encode())
-        workspace.log = earlier_log
         workspace.run([*command, f"-Wl,--dynamic-list={_LIST_FILE}"])
         binary = _without_own_copies(workspace.read(output), shared)
+    else:
+        workspace.run(command)
+        links_libraries = recipe.kind == "shared" and any(re.match(_LIBRARY_FLAG, flag) for flag in recipe.link_flags)
+        binary = workspace.read(output) if links_libraries else b""
+        if not binary.startswith(MAGIC):
+            return
+        shared, unlike = _compare_with_libraries(Elf(binary), workspace, command)
+        if shared and not recipe.is_extension:
+            raise Setback(Reason.STATICS_ARE_SHARED, details=shared)
     private = unlike if recipe.is_extension else SymbolTable(Elf(binary), ".dynsym").inline_variables().keys() - shared
     workspace.write(output, _rebound(binary, shared, private))
 

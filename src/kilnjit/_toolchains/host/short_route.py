@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from kilnjit._toolchains.host.toolchain import Compiler
 from kilnjit._toolchains.pruning import generated_module, libraries, module_name, route, support
 from kilnjit._toolchains.pruning.host_object import HostObject
 from kilnjit._toolchains.pruning.unit import Unit
+from kilnjit._toolchains.setbacks import Adjustments, Reason, Setback, ignoring_errors
 from kilnjit._toolchains.workspace import Workspace
-from kilnjit.errors import CompileError, InterruptedBuildError
 
 _OWN_OBJECT = "host.o"
 
@@ -19,58 +18,59 @@ def compile_object(workspace: Workspace, compiler: Compiler, flags: Sequence[str
     """Write to `output` what `compiler flags -c source` would."""
     route.check_compiler(compiler, flags)
     libraries.write_patterns(workspace, compiler, flags)
-    compile = _Compile(workspace, compiler, flags, source)
-    objects = compile.without_headers() or compile.with_rewritten_module() or compile.as_written()
-    compile.host_object.combine(objects, output)
+    host_source = _HostSource(workspace, compiler, flags, source)
+    own_objects = workspace.retries.repeat(host_source.attempt)
+    host_source.host_object.combine(own_objects, output)
 
 
-class _Compile:
-    """The ways to compile one source, quickest first. Each returns the source's own objects, or None if it cannot."""
+class _HostSource:
+    """The ways to compile one source. Each returns the names of the source's own objects.
+
+    The two quick ways ignore errors: if the source is at fault, compiling it as written gives the usual message.
+    """
 
     def __init__(self, workspace: Workspace, compiler: Compiler, flags: Sequence[str], source: str) -> None:
         self._workspace = workspace
         self._command = [*compiler.command, *flags]
         self._source = source
         self._name = module_name.of(flags)
-        self._may_rewrite_module = self._name is not None
         self.host_object = HostObject(workspace, compiler, flags)
 
-    def without_headers(self) -> list[str] | None:
-        text = generated_module.without_headers(self._workspace, self._command)
-        if text is None or not self._may_rewrite_module:
-            return None
+    def attempt(self, adjustments: Adjustments) -> list[str]:
+        if self._name and adjustments.rewrites_module:
+            if adjustments.skips_headers and (text := generated_module.without_headers(self._workspace, self._command)):
+                return self._without_headers(text)
+            if text := generated_module.rewritten(self._workspace, self._command):
+                return self._with_rewritten_module(text)
+        unit = self._prepared_unit()
+        route.compile_units(self._workspace, [unit], lambda: self._compile(unit, unit.needed_support, unit.module_name))
+        return [_OWN_OBJECT]
+
+    def _without_headers(self, text: bytes) -> list[str]:
         source = self._workspace.write("declarations.cpp", text)
-        with self._ignoring_errors():
+        with ignoring_errors():
             self._workspace.run([*self._command, "-c", source, "-o", _OWN_OBJECT])
             self.host_object.prepare_support()
             self.host_object.compile(
                 lambda: self.host_object.compile_support(support.EFFECTS), [support.PYBIND11], self._name
             )
-            if self._has_converters():
-                return [f"{support.EFFECTS}.o", _OWN_OBJECT]
-        return None
+            if not self._has_converters():
+                raise Setback(Reason.MODULE_NEEDS_TEMPLATES)
+            return [f"{support.EFFECTS}.o", _OWN_OBJECT]
+        raise Setback(Reason.MODULE_NEEDS_HEADERS)
 
-    def with_rewritten_module(self) -> list[str] | None:
-        text = generated_module.rewritten(self._workspace, self._command)
-        if text is None or not self._may_rewrite_module:
-            return None
+    def _with_rewritten_module(self, text: bytes) -> list[str]:
         path = self._workspace.recipe.sources[0].path
         original_text = self._workspace.read(path)
         self._workspace.write(path, text)
-        with self._ignoring_errors():
+        with ignoring_errors():
             unit = self._prepared_unit()
             if generated_module.suits(self._workspace, unit):
                 self._compile(unit, sorted({*unit.needed_support, support.PYBIND11}), self._name)
                 if self._has_converters():
                     return [_OWN_OBJECT]
         self._workspace.write(path, original_text)
-        return None
-
-    def as_written(self) -> list[str]:
-        self._workspace.log = ""
-        unit = self._prepared_unit()
-        route.compile_units(self._workspace, [unit], lambda: self._compile(unit, unit.needed_support, unit.module_name))
-        return [_OWN_OBJECT]
+        raise Setback(Reason.MODULE_NEEDS_TEMPLATES)
 
     def _prepared_unit(self) -> Unit:
         unit = Unit(self._workspace, self._command, self._source, "host.ii")
@@ -85,15 +85,4 @@ class _Compile:
 
     def _has_converters(self) -> bool:
         objects = map(self._workspace.read, (f"{support.PYBIND11}.o", _OWN_OBJECT))
-        self._may_rewrite_module = generated_module.has_converters(*objects)
-        return self._may_rewrite_module
-
-    @contextlib.contextmanager
-    def _ignoring_errors(self) -> Iterator[None]:
-        """If the source is at fault, compiling it as it is written reports that in the usual words."""
-        try:
-            yield
-        except InterruptedBuildError:
-            raise
-        except CompileError:
-            pass
+        return generated_module.has_converters(*objects)

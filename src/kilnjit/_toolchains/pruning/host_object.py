@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from kilnjit._model.torch_install import CONDA_LINK, TORCH_LINK
 from kilnjit._system import parallel
 from kilnjit._toolchains.host.toolchain import Compiler
-from kilnjit._toolchains.pruning import module_name, preprocessor_flags, route
+from kilnjit._toolchains.pruning import module_name, preprocessor_flags
 from kilnjit._toolchains.pruning.support import Support
 from kilnjit._toolchains.pruning.unit import Unit
+from kilnjit._toolchains.setbacks import giving_up_on_errors
 from kilnjit._toolchains.workspace import Workspace
 
 _INCLUDES_TENSORS = rb"#\s*include\s*<(torch/(extension|all|torch|types|script)|ATen/ATen)\.h>"
@@ -42,11 +43,11 @@ class HostObject:
         unit.prune()
 
     def prepare_support(self) -> None:
-        with route.giving_up_on_errors("the headers do not suit the support objects"):
+        with giving_up_on_errors("the headers do not suit the support objects"):
             self._support.prepare()
 
     def compile_support(self, name: str) -> None:
-        with route.giving_up_on_errors("a support object did not compile"):
+        with giving_up_on_errors("a support object did not compile"):
             self._support.compile(name)
 
     def compile(self, compile_own_code: Callable[[], object], support_names: Sequence[str], name: str | None) -> None:
@@ -63,7 +64,7 @@ class HostObject:
         objects = list(own_objects)
         if self._module_name:
             objects.append(module_name.OBJECT)
-        with route.giving_up_on_errors("its objects could not be combined"):
+        with giving_up_on_errors("its objects could not be combined"):
             if self._support_names:
                 objects.append(self._support.extract(self._support_names, objects))
             self._workspace.run([*self._compiler.command, "-r", "-nostdlib", *objects, "-o", output])

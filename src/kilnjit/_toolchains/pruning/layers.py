@@ -63,7 +63,7 @@ def obtain(
             branch.write(layer.poison_error, os.fsencode(error.log))  # It is stored, so that no build tries again.
 
     base_state = [digest(workspace.read(name)) for name in (base.macros, base.once_only, base.remap)] if base else []
-    workspace.cached_stage("torch-headers", [*preprocessor, headers, base_state], list(layer), make)
+    workspace.stages.obtain(workspace, "torch-headers", [*preprocessor, headers, base_state], list(layer), make)
     if workspace.read(layer.poison_error):
         raise UsesPoisonedMacro
     return layer if workspace.read(layer.once_only) else None

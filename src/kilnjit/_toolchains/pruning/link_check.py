@@ -6,7 +6,7 @@ import re
 
 from kilnjit import _core
 from kilnjit._model.recipe import Recipe
-from kilnjit._toolchains.workspace import BodiesNeeded
+from kilnjit._toolchains.setbacks import BodiesNeeded
 
 # With these flags, the linker lists the symbols that none of the libraries defines, and links all the same.
 FLAGS = ("-Wl,-z,defs", "-Wl,--warn-unresolved-symbols", "-Wl,--no-demangle")

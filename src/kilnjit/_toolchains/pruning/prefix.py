@@ -13,8 +13,8 @@ from collections.abc import Sequence, Set
 from kilnjit._cpp import scan
 from kilnjit._toolchains.pruning import layers, module_name
 from kilnjit._toolchains.pruning.layers import Layer, Preprocessor, UsesPoisonedMacro
+from kilnjit._toolchains.setbacks import ignoring_errors
 from kilnjit._toolchains.workspace import Workspace
-from kilnjit.errors import CompileError, InterruptedBuildError
 
 _LARGE_HEADER = r"torch/(extension|all|torch|types|script|python)\.h|ATen/ATen\.h"
 _LEADING_LINE = re.compile(r"\s*#[ \t]*(?:include[ \t]*<([\w/.+-]+)>|line \d+)[ \t\r]*(?=\n)")
@@ -44,13 +44,9 @@ def preprocess(workspace: Workspace, name: str, command: Sequence[str], unit: st
     if workspace.recipe.framework:
         command = [*command, "-dD"]  # The pruner must know which macros the user's files define.
     if headers := headers_of(workspace.recipe.sources[0].text):
-        try:
+        with ignoring_errors():  # If the source is at fault, the plain run below gives the usual message.
             if parts := _preprocess_after_prefix(workspace, name, command, unit, headers):
                 return parts
-        except InterruptedBuildError:
-            raise
-        except CompileError:
-            pass  # If the source is at fault, the plain run below reports that in the usual words.
     layers.run_preprocessor(workspace, command, unit, f"{name}.whole.ii")
     return [f"{name}.whole.ii"]
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from kilnjit._cpp import diagnostics, glue_text
 from kilnjit._cpp.diagnostics import Diagnostic
@@ -12,10 +12,16 @@ from kilnjit._system import parallel
 from kilnjit._toolchains.host.toolchain import Compiler
 from kilnjit._toolchains.pruning import preprocessor_flags
 from kilnjit._toolchains.pruning.unit import Unit
-from kilnjit._toolchains.workspace import BodiesNeeded, FullBuildNeeded, Workspace
+from kilnjit._toolchains.setbacks import (
+    Adjustments,
+    BodiesNeeded,
+    FullBuildNeeded,
+    Reason,
+    Setback,
+)
+from kilnjit._toolchains.workspace import Workspace
 from kilnjit.errors import CompileError, InterruptedBuildError
 
-_ATTEMPTS = 3
 # A flag of the host compiler must have one of these beginnings, and none of the exceptions.
 _KNOWN_FLAG = r"-(f|g|m|O|W|w$|std=|pthread$|pipe$|pedantic|-param|-sysroot=)"
 _EXCEPTION = r"-(f(lto|keep-|modules|plugin|no-implicit|no-weak|directives|preprocessed|debug-cpp|\w+-charset)|Wp,)"
@@ -37,42 +43,24 @@ def check_compiler(compiler: Compiler, flags: Sequence[str]) -> None:
 
 
 def compile_units(workspace: Workspace, units: Sequence[Unit], compile: Callable[[], None]) -> None:
-    """Call `compile` for these pruned units. Raise a CompileError only if the whole text would give it too.
+    """Call `compile` for these pruned units. Raise CompileError only if the unpruned text would give it too.
 
-    That is certain for an unknown name or wrong syntax in the user's files, if the error stays once every declaration
-    of every name on its line is kept. After any other error the full build has the last word.
+    An unknown name or a syntax error in the user's files is real if it stays when every declaration of the names on
+    its line is kept. Any other error leads to the full build.
     """
-    earlier_message = None
-    earlier_log = workspace.log
-    for _ in range(_ATTEMPTS):
+
+    def attempt(_: Adjustments) -> None:
         try:
-            return compile()
-        except InterruptedBuildError:
-            raise
+            compile()
         except CompileError as error:
-            if _is_about_machine_code(error):
+            if isinstance(error, InterruptedBuildError) or _is_about_machine_code(error):
                 raise
-            found = _error_about_names(error, workspace)
-            if found.message == earlier_message:
-                raise
-            earlier_message = found.message
-            for unit in units:
-                unit.kept_names |= _names_in(found)
-            if not any(parallel.side_by_side(*(unit.prune for unit in units))):
-                raise
-        workspace.log = earlier_log
-    raise FullBuildNeeded("its pruned source gave a different error at each attempt")
+            names = _names_in(_error_about_names(error, workspace))
+            if any(parallel.side_by_side(*(functools.partial(unit.keep, names) for unit in units))):
+                raise Setback(Reason.NAMES_WERE_PRUNED, error) from None
+            raise
 
-
-@contextlib.contextmanager
-def giving_up_on_errors(problem: str, kind: type[FullBuildNeeded] = FullBuildNeeded) -> Iterator[None]:
-    """Run a stage that the full build does not have, so that no error of that stage is the user's."""
-    try:
-        yield
-    except InterruptedBuildError:
-        raise
-    except CompileError as error:
-        raise kind(f"{problem} ({_first_line(error)})") from None
+    workspace.retries.repeat(attempt)
 
 
 def _is_about_machine_code(error: CompileError) -> bool:
@@ -82,7 +70,8 @@ def _is_about_machine_code(error: CompileError) -> bool:
 
 def _error_about_names(error: CompileError, workspace: Workspace) -> Diagnostic:
     """Return the first error, if it is about a name or the syntax in the user's code. Otherwise give up."""
-    problem = f"its pruned source did not compile ({_first_line(error)})"
+    first_line = str(error).partition("\n")[0]
+    problem = f"its pruned source did not compile ({first_line})"
     found = diagnostics.errors(error.log)
     # A kernel's glue is repaired or reported by its caller. It names only the user's declarations, which all stay.
     if found and found[0].file.startswith(glue_text.FILE_PREFIX) and workspace.recipe.is_device_code:
@@ -92,10 +81,6 @@ def _error_about_names(error: CompileError, workspace: Workspace) -> Diagnostic:
     if not re.search(_ABOUT_NAME_OR_SYNTAX, found[0].message):
         raise FullBuildNeeded(problem) from None
     return found[0]
-
-
-def _first_line(error: CompileError) -> str:
-    return str(error).partition("\n")[0]
 
 
 def _names_in(error: Diagnostic) -> set[str]:

@@ -94,7 +94,8 @@ class Support:
         command = [*self._command, f"-I{PACKAGE_LINK}/include", *flags]
         files = [f"{name}.{suffix}" for name in NAMES for suffix in ("ii", "functions", "macros", "headers")]
         files.append(f"{EFFECTS}.ii")
-        self._workspace.cached_stage("support-sources", command, files, functools.partial(self._make_sources, command))
+        make = functools.partial(self._make_sources, command)
+        self._workspace.stages.obtain(self._workspace, "support-sources", command, files, make)
 
     def _make_sources(self, command: Sequence[str], workspace: Workspace) -> None:
         source = workspace.write("support.cpp", (_BOUNDARY + b"\n").join(_PARTS))

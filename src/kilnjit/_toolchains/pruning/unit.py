@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from kilnjit._toolchains.pruning import module_name, prefix, pruner, support
 from kilnjit._toolchains.workspace import Workspace
@@ -17,7 +17,7 @@ class Unit:
         """`command` is the preprocessor with its flags. `options` are for the pruner."""
         self.command = command
         self.output = output
-        self.kept_names: set[str] = set()
+        self._kept_names: set[str] = set()
         self.uses_support = False
         self.parts: list[str] = []  # These files together hold the text before it is pruned.
         self.usable_support: list[str] = []
@@ -26,7 +26,6 @@ class Unit:
         self._workspace = workspace
         self._source = source
         self._options = list(options)
-        self._text = b""
 
     def prepare(self) -> None:
         self.preprocess()
@@ -40,18 +39,23 @@ class Unit:
             self._workspace.write(self.parts[-1], renamed)
             self.module_name = name
 
-    def prune(self) -> bool:
-        """Write the pruned text, and say whether it differs from the last one."""
+    def keep(self, names: Set[str]) -> bool:
+        """Prune again, keeping every declaration of these names. Say whether that has changed the text."""
+        if names <= self._kept_names:
+            return False
+        self._kept_names |= names
+        earlier_text = self._workspace.read(self.output)
+        self.prune()
+        return self._workspace.read(self.output) != earlier_text
+
+    def prune(self) -> None:
         options = list(self._options)
         if self._workspace.settings.keeps_all_bodies:
             options.append("--all-bodies")
         if self.uses_support:
             options += [word for name in support.NAMES for word in ("--support", name)]
-        for name in sorted(self.kept_names):
+        for name in sorted(self._kept_names):
             options += ["--keep", name]
         report = [line.split() for line in pruner.run(self._workspace, options, self.output, self.parts)]
         self.usable_support = [name for name, _ in report]
         self.needed_support = [name for name, verdict in report if verdict == "needed"]
-        earlier_text = self._text
-        self._text = self._workspace.read(self.output)
-        return self._text != earlier_text

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import io
 import os
 import re
@@ -14,6 +13,7 @@ from kilnjit._model.recipe import LINK_PREFIX
 from kilnjit._system import log, processes, scratch
 from kilnjit._toolchains.cuda.nvrtc import stored_pch, unused_variables, worker_pool
 from kilnjit._toolchains.observation import Observation
+from kilnjit._toolchains.setbacks import Reason
 from kilnjit._toolchains.workspace import LargeFile, Workspace
 from kilnjit.errors import CompileError, InterruptedBuildError
 
@@ -30,9 +30,6 @@ class DeviceCode(NamedTuple):
     ptx: bytes
 
 
-Result = DeviceCode  # cuda/compiler.py imports it by this name.
-
-
 class NvrtcUnit(NamedTuple):
     """A translation unit, and how it is to be compiled."""
 
@@ -44,17 +41,8 @@ class NvrtcUnit(NamedTuple):
     may_drop_variables: bool
 
 
-class Retry(enum.Enum):
-    """Why an attempt must be repeated. None of these is the fault of the source."""
-
-    WORKER_RETIRED = enum.auto()  # The worker's idle time ran out just as the request was sent.
-    PCH_IS_STALE = enum.auto()  # A header has changed since the worker made its PCH.
-    PCH_NOT_MADE = enum.auto()  # The next attempts do without a PCH.
-    PTXAS_FAILED = enum.auto()  # The next attempts leave the assembly to NVRTC; see unused_variables.py.
-
-
 class Attempt:
-    """One attempt to compile a unit in one worker."""
+    """One attempt to compile a unit in one worker. A failure is returned, since raising it would end the worker."""
 
     def __init__(self, worker: worker_pool.Worker, workspace: Workspace) -> None:
         self.worker = worker
@@ -63,17 +51,17 @@ class Attempt:
         (self.source,) = workspace.recipe.sources
         self.stored_entry: LargeFile | None = None
 
-    def run(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Retry:
+    def run(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Reason:
         if unit.use_pch and not self.worker.precompiled:
             outcome = self._obtain_pch(unit)
             if not self.worker.precompiled:
                 self.worker.end()
                 if isinstance(outcome, CompileError) and not re.search(_PCH_ERROR, outcome.log):
                     return outcome
-                return Retry.PCH_NOT_MADE
+                return Reason.PCH_NOT_MADE
         return self._compile(unit)
 
-    def _obtain_pch(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Retry | None:
+    def _obtain_pch(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Reason | None:
         """Give the worker a PCH, from the cache if possible. If it had to be compiled, return that outcome."""
         entry = self.stored_entry = stored_pch.entry_for(self.worker, self.workspace)
         if not entry:
@@ -92,18 +80,18 @@ class Attempt:
                 return outcome
         return self._make_pch(unit)  # Too small to store, so make it without holding the lock.
 
-    def _make_pch(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Retry:
+    def _make_pch(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Reason:
         # NVRTC 13.0 can crash on a PCH that was made along with kernels, so the PCH is made without them.
         return self._compile(unit._replace(bindings=glue.bindings(self.source, [])))
 
-    def _compile(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Retry:
+    def _compile(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Reason:
         worker = self.worker
         workspace = self.workspace
         self._prepare_folder()
         pch = worker.precompiled
         if pch and pch.stamps != stored_pch.stamps(pch.observation, workspace):
             worker.end()
-            return Retry.PCH_IS_STALE
+            return Reason.PCH_IS_STALE
 
         assembler = pch.assembler if pch and unit.may_drop_variables else None
         ptxas = unused_variables.find_ptxas(assembler, workspace) if assembler else None
@@ -120,7 +108,7 @@ class Attempt:
                 self.stored_entry.discard()  # It might crash the worker of every later process too.
             raise
         if reply is None:
-            return Retry.WORKER_RETIRED
+            return Reason.WORKER_RETIRED
         seen = workspace.collect(worker.observer)
         if pch:
             workspace.observation().add(pch.observation)
@@ -139,7 +127,7 @@ class Attempt:
             ptx = unused_variables.drop(result.ptx)
             assembled = unused_variables.assemble(ptx, ptxas, assembler, workspace)
             if not assembled:
-                return Retry.PTXAS_FAILED
+                return Reason.TRIMMED_PTX_REFUSED
             cubin, assembler_log = assembled
             workspace.log += assembler_log
             result = DeviceCode(cubin, ptx)

@@ -1,22 +1,17 @@
-"""Compiles kernels with NVRTC, and reuses a precompiled header (PCH) from one variant to the next.
-
-Three functions repeat a compile, and each calls the next:
-
-- `_retry_with_own_int64` repeats it with NVRTC's own integer types, if the source fails with nvcc's.
-- `_retry_after_crash` repeats it in a new worker, if the worker crashes.
-- `_retry_until_answered` repeats it for each of the reasons in `Retry`.
-"""
+"""Compiles kernels with NVRTC, and reuses a precompiled header (PCH) from one variant to the next."""
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 
 from kilnjit._model.recipe import Recipe
 from kilnjit._system.hashing import digest, digest_of
 from kilnjit._toolchains.cuda.nvrtc import differences, host_code, options, worker_pool
-from kilnjit._toolchains.cuda.nvrtc.attempt import Attempt, DeviceCode, NvrtcUnit, Retry
+from kilnjit._toolchains.cuda.nvrtc.attempt import Attempt, DeviceCode, NvrtcUnit
 from kilnjit._toolchains.cuda.tools import Nvrtc
+from kilnjit._toolchains.setbacks import Adjustments, Reason, Setback
 from kilnjit._toolchains.workspace import Workspace
 from kilnjit.errors import CompileError, InterruptedBuildError, OtherLibraryError, OtherMeaningError
 
@@ -42,7 +37,7 @@ def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindi
     if must_match_nvcc:
         result = _compile_as_nvcc(unit, nvrtc, workspace)
     else:
-        result, _ = _retry_with_own_int64(unit, nvrtc, workspace)
+        result = workspace.retries.repeat(functools.partial(_attempt, unit, nvrtc, workspace))
     workspace.expect_reads([f"{options.STDLIB}/kilnjit_marker.h"])
     return result
 
@@ -51,9 +46,10 @@ def _compile_as_nvcc(unit: NvrtcUnit, nvrtc: Nvrtc, workspace: Workspace) -> Dev
     """Compile the unit, and raise OtherMeaningError if nvcc would build other code from it."""
     result = None
     cause = ""
+    adjustments = Adjustments()
     try:
-        result, needed_own_int64 = _retry_with_own_int64(unit, nvrtc, workspace)
-        if needed_own_int64 and nvrtc.nvcc_macros:
+        result = workspace.retries.repeat(functools.partial(_attempt, unit, nvrtc, workspace), adjustments)
+        if adjustments.uses_own_integers and nvrtc.nvcc_macros:
             cause = "it compiles only with NVRTC's own int64_t, which is long long"
     except CompileError as error:
         cause = _cause_of_planted_error(error.log)
@@ -112,44 +108,27 @@ def _has_runtime_headers(nvrtc: Nvrtc) -> bool:
     return any(os.path.exists(f"{folder}/crt/host_defines.h") for folder in nvrtc.includes)
 
 
-def _retry_with_own_int64(unit: NvrtcUnit, nvrtc: Nvrtc, workspace: Workspace) -> tuple[DeviceCode, bool]:
-    """Compile with nvcc's integer types, or else with NVRTC's own. Also return whether NVRTC's own were needed."""
-    target_flag, *other_flags = unit.flags
-    with_nvcc_integers = unit._replace(flags=[target_flag, f"-I{options.STDLIB}/integers", *other_flags])
+def _attempt(unit: NvrtcUnit, nvrtc: Nvrtc, workspace: Workspace, how: Adjustments) -> DeviceCode:
+    if not how.uses_own_integers:  # Give NVRTC the integer types of nvcc.
+        target_flag, *other_flags = unit.flags
+        unit = unit._replace(flags=[target_flag, f"-I{options.STDLIB}/integers", *other_flags])
+    unit = unit._replace(use_pch=unit.use_pch and how.uses_pch)
+    unit = unit._replace(may_drop_variables=unit.may_drop_variables and how.trims_ptx)
+    pch_key = _pch_key(unit, workspace)
     try:
-        return _retry_after_crash(with_nvcc_integers, nvrtc, workspace), False
-    except CompileError as error:
-        if not unit.has_includes or not re.search(_INTEGER_ERROR, error.log):
-            raise
-        return _retry_after_crash(unit, nvrtc, workspace), True
-
-
-def _retry_after_crash(unit: NvrtcUnit, nvrtc: Nvrtc, workspace: Workspace) -> DeviceCode:
-    """Compile, and report a crash only if a new worker crashes too. A worker's earlier compiles may be at fault."""
-    try:
-        outcome = _retry_until_answered(unit, nvrtc, workspace, fresh=False)
+        with worker_pool.borrow(nvrtc.library, workspace.settings, pch_key, how.needs_new_worker) as worker:
+            outcome = Attempt(worker, workspace).run(unit)
     except InterruptedBuildError:
         raise
-    except CompileError:
-        outcome = _retry_until_answered(unit._replace(use_pch=False), nvrtc, workspace, fresh=True)
-    if isinstance(outcome, CompileError):
-        raise outcome
-    return outcome
-
-
-def _retry_until_answered(
-    unit: NvrtcUnit, nvrtc: Nvrtc, workspace: Workspace, fresh: bool
-) -> DeviceCode | CompileError:
-    """Return NVRTC's result or its compile error. Raise CompileError only if the worker crashes."""
-    while True:
-        with worker_pool.borrow(nvrtc.library, workspace.settings, _pch_key(unit, workspace), fresh) as worker:
-            outcome = Attempt(worker, workspace).run(unit)
-        if not isinstance(outcome, Retry):
-            return outcome
-        if outcome is Retry.PCH_NOT_MADE:
-            unit = unit._replace(use_pch=False)
-        if outcome is Retry.PTXAS_FAILED:
-            unit = unit._replace(may_drop_variables=False)
+    except CompileError as crash:
+        raise Setback(Reason.WORKER_CRASHED, crash) from None
+    if isinstance(outcome, DeviceCode):
+        return outcome
+    if isinstance(outcome, Reason):
+        raise Setback(outcome)
+    if unit.has_includes and re.search(_INTEGER_ERROR, outcome.log):
+        raise Setback(Reason.INTEGER_TYPES_DIFFER, outcome)
+    raise outcome
 
 
 def _pch_key(unit: NvrtcUnit, workspace: Workspace) -> str | None:

@@ -5,25 +5,24 @@ Other compilers give their preprocessor's output for that. NVRTC does not, so it
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from kilnjit._cpp import dwarf, glue
 from kilnjit._cpp.glue import Binding
 from kilnjit._model.artifact import EntryPoint
-from kilnjit._model.recipe import Recipe
-from kilnjit._toolchains.cuda.nvrtc import compiler as nvrtc
-from kilnjit._toolchains.cuda.tools import Nvrtc
+from kilnjit._toolchains.setbacks import ignoring_errors
 from kilnjit._toolchains.workspace import Workspace
-from kilnjit.errors import CompileError, InterruptedBuildError
 
 
-def added_to(entries: Sequence[EntryPoint], recipe: Recipe, tools: Nvrtc, workspace: Workspace) -> list[EntryPoint]:
+def added_to(
+    entries: Sequence[EntryPoint], workspace: Workspace, compile: Callable[[str, str], bytes]
+) -> list[EntryPoint]:
     unnamed = [entry for entry in entries if _lacks_names(entry)]
     # A variant of a library's template must take one compile, and keep the precompiled header of the others.
     is_library_variant = any("<" in entry.name for entry in unnamed) and bool(workspace.user_code().headers)
     if not unnamed or is_library_variant:
         return list(entries)
-    names = _names_by_symbol(unnamed, recipe, tools, workspace)
+    names = _names_by_symbol(unnamed, workspace, compile)
     return [_with_names(entry, names.get(entry.symbol, ())) if entry in unnamed else entry for entry in entries]
 
 
@@ -33,19 +32,14 @@ def _lacks_names(entry: EntryPoint) -> bool:
 
 
 def _names_by_symbol(
-    entries: Sequence[EntryPoint], recipe: Recipe, tools: Nvrtc, workspace: Workspace
+    entries: Sequence[EntryPoint], workspace: Workspace, compile: Callable[[str, str], bytes]
 ) -> dict[str, tuple[str | None, ...]]:
-    (source,) = recipe.sources
+    (source,) = workspace.recipe.sources
     requests = [Binding(f"::{entry.name}", entry.overload) for entry in entries]
     head = glue.head(source, workspace.spell(source.path), requests, kernels=True)
-    debug_recipe = recipe._replace(flags=(*recipe.flags, "-w", "-G"))
-    try:
-        result = nvrtc.compile(debug_recipe, tools, workspace, head, glue.bindings(source, requests))
-    except InterruptedBuildError:
-        raise
-    except CompileError:  # Some kernels compile only when they are optimised.
-        return {}
-    return dwarf.parameter_names(result.binary)
+    with ignoring_errors():  # Some kernels compile only when they are optimised.
+        return dwarf.parameter_names(compile(head, glue.bindings(source, requests)))
+    return {}
 
 
 def _with_names(entry: EntryPoint, names: tuple[str | None, ...]) -> EntryPoint:

@@ -6,13 +6,14 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from kilnjit._cpp import asking, diagnostics, glue, glue_text, include_scan, scan, symbols, variables
-from kilnjit._cpp.binder import Binder, Compile, Preprocess
+from kilnjit._build.retries import query_glue
+from kilnjit._build.retries.binder import Binder
+from kilnjit._cpp import diagnostics, glue, glue_text, include_scan, scan, symbols, variables
 from kilnjit._cpp.glue import Binding
-from kilnjit._cpp.user_code import UserCode
 from kilnjit._model import queries, template_args
 from kilnjit._model.recipe import Recipe, Source
 from kilnjit._system.paths import resolve
+from kilnjit._toolchains.workspace import CompileUnit, Preprocess, Workspace
 from kilnjit.errors import CompileError, InterruptedBuildError, UnboundError
 
 T = TypeVar("T")
@@ -22,31 +23,24 @@ _MAX_LISTED_NAMES = 20
 _ONLY_INLINED = r"inlined from|inlining failed|always_inline function|must be an integer constant|impossible constraint"
 
 
-def compile_bound(
+def compile_with_glue(
+    workspace: Workspace,
     recipe: Recipe,
-    path: str,
-    compile: Compile[T],
-    user_code: Callable[[], UserCode],
-    preprocess: Preprocess | None = None,
-    compile_as_cpp20: Compile[T] | None = None,
+    compile: CompileUnit[T],
+    preprocess: Preprocess | None,
+    as_cpp20: CompileUnit[T] | None,
 ) -> T:
-    """Compile the recipe's one source together with its glue, and return the first result of `compile`.
-
-    `path` is the name by which the unit includes the source. `compile` takes the unit's includes and its bindings.
-    `user_code` returns the user's files that the compiler has read so far. `preprocess` takes the unit's includes, and
-    returns the preprocessor's output. Without it, a function whose declaration a macro hides gets no parameter names.
-    `compile_as_cpp20` is like `compile`, and serves the queries about a source of an earlier standard.
-    """
     (source,) = recipe.sources
+    path = workspace.spell(source.path)
     kernels = recipe.is_device_code
     if recipe.entries is None:
         implicit_includes, _ = recipe.split_implicit_includes(source)
         return compile(f'{implicit_includes}#include "{path}"\n', "")[0]
 
     if query := queries.of(recipe):
-        return asking.compile_query(recipe, query, path, compile, user_code, compile_as_cpp20)
+        return query_glue.compile_query(recipe, query, path, compile, workspace.user_code, as_cpp20)
 
-    attempt = Binder(recipe, path, compile, user_code, preprocess).attempt
+    attempt = Binder(recipe, path, compile, workspace.user_code, preprocess).attempt
     if recipe.entries:
         requests = [glue.asked_request(entry, source) for entry in recipe.entries]
         try:
@@ -65,7 +59,7 @@ def compile_bound(
     # need not name.
     if elf and (hidden := symbols.hidden_functions(elf, source, kernels)):
         only_kernel = kernels and len(symbols.kernels(elf)) == 1
-        if only_kernel or variables.has_state(elf, user_code()):
+        if only_kernel or variables.has_state(elf, workspace.user_code()):
             hidden = _with_c_declarations(hidden, source, path, preprocess)
             bindable = [request for request in hidden if request.hint or source.lang != "c"]
             return _compile_with_repairs(attempt, requests + bindable, source)[0]
@@ -97,12 +91,6 @@ def _with_c_declarations(
     # A scanned function that the preprocessed text lacks is under an #if that leaves it out.
     live = [request for request in requests if request.name in found or not request.conditions]
     return list(dict.fromkeys(request._replace(hint=found.get(request.name, request.hint)) for request in live))
-
-
-def is_in_the_source(error: CompileError) -> bool:
-    """Say whether the first error is in the user's own text, and so occurs whichever function or variant is bound."""
-    found = diagnostics.errors(error.log)
-    return bool(found) and glue_text.BINDING not in found[0].file + found[0].context
 
 
 def _failed_requests(error: CompileError) -> dict[int, str]:

@@ -7,17 +7,17 @@ import re
 from collections.abc import Callable, Sequence, Set
 from typing import Generic, TypeVar
 
-from kilnjit._cpp import confirmation, glue, include_scan, optional_parts, symbols
+from kilnjit._build.retries import optional_parts
+from kilnjit._cpp import confirmation, glue, include_scan, symbols
 from kilnjit._cpp.glue import Binding
 from kilnjit._cpp.suggestions import Search, Suggestion
 from kilnjit._cpp.user_code import UserCode
 from kilnjit._model.recipe import TEXT_FOLDER, Recipe
 from kilnjit._system.elf import Elf
-from kilnjit.errors import CompileError, InterruptedBuildError
+from kilnjit._toolchains.setbacks import ignoring_errors
+from kilnjit._toolchains.workspace import CompileUnit, Preprocess
 
 T = TypeVar("T")
-Compile = Callable[[str, str], tuple[T, Elf | None]]  # This takes a unit's includes and its bindings.
-Preprocess = Callable[[str], bytes]  # This takes a unit's includes.
 
 _LINE_MARKER = re.compile(rb'^# \d+ "((?:\\.|[^"\\])*)".*\n', re.M)  # An example is `# 12 "kernel.cpp" 2`.
 
@@ -27,7 +27,7 @@ class Binder(Generic[T]):
         self,
         recipe: Recipe,
         path: str,
-        compile: Compile[T],
+        compile: CompileUnit[T],
         user_code: Callable[[], UserCode],
         preprocess: Preprocess | None,
     ) -> None:
@@ -81,16 +81,12 @@ class Binder(Generic[T]):
 
     @functools.cached_property
     def _preprocessed_search(self) -> Search | None:
-        if not self._preprocess:
-            return None
-        try:
-            output = self._preprocess(glue.head(self._source, self._path, [], self._recipe.is_device_code))
-        except InterruptedBuildError:
-            raise
-        except CompileError:  # If the source is at fault, the compile reports that.
-            return None
-        texts = [_users_part(output, self._recipe)]
-        return Search(texts, texts, is_preprocessed=True)
+        if self._preprocess:
+            with ignoring_errors():  # If the source is at fault, the compile reports that.
+                output = self._preprocess(glue.head(self._source, self._path, [], self._recipe.is_device_code))
+                texts = [_users_part(output, self._recipe)]
+                return Search(texts, texts, is_preprocessed=True)
+        return None
 
     def _tests(self, requests: Sequence[Binding], suggestions: list[list[Suggestion]], failed: Set[str]) -> str:
         return confirmation.bindings(self._source, requests, suggestions, failed)

@@ -1,4 +1,4 @@
-"""Compiles a source with the glue that puts the answer to a query into the binary. `answers.py` reads that."""
+"""Compiles a source with the glue that puts the answer to a query into the binary. `_cpp/answers.py` reads it."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ import re
 from collections.abc import Callable, Iterator, Set
 from typing import TypeVar
 
-from kilnjit._cpp import answers, diagnostics, glue, glue_text, initializers, optional_parts, scan
-from kilnjit._cpp.binder import Compile
+from kilnjit._build.retries import optional_parts
+from kilnjit._cpp import answers, diagnostics, glue, glue_text, initializers, scan
 from kilnjit._cpp.glue import Binding
 from kilnjit._cpp.user_code import UserCode
 from kilnjit._model.queries import LAYOUT, Query
 from kilnjit._model.recipe import Recipe
 from kilnjit._system.elf import Elf
-from kilnjit.errors import CompileError, InterruptedBuildError
+from kilnjit._toolchains.setbacks import ignoring_errors
+from kilnjit._toolchains.workspace import CompileUnit
+from kilnjit.errors import CompileError
 
 T = TypeVar("T")
 
@@ -27,9 +29,9 @@ def compile_query(
     recipe: Recipe,
     query: Query,
     path: str,
-    compile: Compile[T],
+    compile: CompileUnit[T],
     user_code: Callable[[], UserCode],
-    compile_as_cpp20: Compile[T] | None,
+    as_cpp20: CompileUnit[T] | None,
 ) -> T:
     (source,) = recipe.sources
     on_device = recipe.is_device_code
@@ -49,17 +51,14 @@ def compile_query(
         return result
     stored_layout = f"KILNJIT_TEXT(layout, {glue_text.literal(answers.as_json(layout))})\n"
 
-    def probe(compile: Compile[T], failed: Set[str]) -> tuple[T, Elf | None]:
+    def probe(compile: CompileUnit[T], failed: Set[str]) -> tuple[T, Elf | None]:
         return compile(head, question + stored_layout + initializers.probes(layout, failed))
 
     # Only C++20 can evaluate an object in which some fields have no value. The source may not be valid in it.
-    for attempt in filter(None, (compile_as_cpp20, compile)):
-        try:
+    for attempt in filter(None, (as_cpp20, compile)):
+        probed = None
+        with ignoring_errors():
             result, probed = optional_parts.compile_until_none_fails(functools.partial(probe, attempt))
-        except InterruptedBuildError:
-            raise
-        except CompileError:
-            continue
         if probed and answers.initial_value(probed) == answers.initial_value(elf):
             return result
     return compile(head, question)[0]

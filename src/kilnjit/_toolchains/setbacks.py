@@ -1,0 +1,83 @@
+"""What a toolchain reports when one attempt is not enough. `_build/retries` decides what happens next."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from kilnjit.errors import CompileError, InterruptedBuildError
+
+
+class FullBuildNeeded(Exception):
+    """The short route cannot be trusted with this source. The message says why."""
+
+
+class BodiesNeeded(FullBuildNeeded):
+    """The pruner may have dropped the body of a function that is called. Keeping all bodies may still work."""
+
+
+class Reason(enum.Enum):
+    FAR_FLAGS_NEEDED = "it has a static variable that the scan missed"
+    FAR_FLAGS_REFUSED = "it cannot be built with 64-bit offsets"
+    STATICS_ARE_SHARED = "a library defines some of its inline variables too"  # Details: their bindings, by symbol.
+    LIBRARIES_IN_WHEELS = "the linker cannot find a library that a wheel has"  # Details: the libraries' names.
+    NAMES_WERE_PRUNED = "an error names a declaration that was pruned"
+    KERNELS_NOT_PRUNABLE = "its kernels cannot be pruned"  # Details: why.
+    MODULE_NEEDS_HEADERS = "its generated module does not compile without torch's headers"
+    MODULE_NEEDS_TEMPLATES = "the support object cannot bind its generated module"
+    INTEGER_TYPES_DIFFER = "it may rely on the compiler's own int64_t"
+    WORKER_CRASHED = "the compiler's worker process crashed"
+    WORKER_RETIRED = "the worker's idle time ran out just as the request was sent"
+    PCH_IS_STALE = "a header has changed since the worker precompiled it"
+    PCH_NOT_MADE = "its headers could not be precompiled"
+    TRIMMED_PTX_REFUSED = "the assembler refused its PTX without the unused variables"
+
+
+class Setback(Exception):
+    """An attempt failed, but another one may work. `error` is the error to raise if no other attempt is made."""
+
+    def __init__(self, reason: Reason, error: CompileError | None = None, details: Any = None) -> None:
+        super().__init__(reason.value)
+        self.reason = reason
+        self.error = error
+        self.details = details
+
+
+class Adjustments:
+    """How an attempt is to be made. The first gets these values, and `_build/retries/stages.py` changes them."""
+
+    far_flags: bool | None = None  # None until a binary has shown whether they are needed. See host/shareable.py.
+    shared_statics: Mapping[str, int] = {}  # See host/inline_statics.py.
+    wheel_libraries: tuple[str, ...] = ()
+    prunes_kernels = True
+    skips_headers = True  # This and the next are about a generated module. See pruning/generated_module.py.
+    rewrites_module = True
+    uses_own_integers = False
+    needs_new_worker = False
+    uses_pch = True
+    trims_ptx = True
+
+
+@contextlib.contextmanager
+def ignoring_errors() -> Iterator[None]:
+    """Suppress a compiler's error, unless the compiler was killed or timed out."""
+    try:
+        yield
+    except InterruptedBuildError:
+        raise
+    except CompileError:
+        pass
+
+
+@contextlib.contextmanager
+def giving_up_on_errors(problem: str, kind: type[FullBuildNeeded] = FullBuildNeeded) -> Iterator[None]:
+    """Turn a compiler's error into `kind`. The full build has no such stage, so the error is not the user's."""
+    try:
+        yield
+    except InterruptedBuildError:
+        raise
+    except CompileError as error:
+        first_line = str(error).partition("\n")[0]
+        raise kind(f"{problem} ({first_line})") from None
