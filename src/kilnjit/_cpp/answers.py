@@ -1,4 +1,4 @@
-"""Reads the answer to a query from the binary that kilnjit/detail/query.h has put it in."""
+"""Reads the answer to a query from a binary. kilnjit/detail/query.h puts it there."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from kilnjit.errors import ArgumentError, CompileError
 
 def read(query: Query, binary: bytes, on_device: bool, user_code: UserCode) -> bytes:
     """Return the answer as JSON."""
-    elf = Elf(binary, binary.find(MAGIC))  # In a fatbin, the first cubin answers.
+    elf = Elf(binary, binary.find(MAGIC))  # A container may hold several binaries, and the first will do.
     symbols = _by_name(elf)
     if query.kind != LAYOUT:
         return json.dumps(_constant(query, elf, symbols)).encode()
     if "kilnjit_layout" not in symbols:
         return as_json(layout(query, elf, on_device)).encode()
-    # This binary has the probes for initialisers, and the layout that they were made for.
+    # The second compile of a struct: it has the probes for initialisers, and a copy of the layout from the first.
     probed = layout_from_json(json.loads(elf.value(symbols["kilnjit_layout"]).rstrip(b"\0")))
     return as_json(initializers.mark(probed, elf, symbols, user_code)).encode()
 
@@ -33,7 +33,7 @@ def as_json(layout: Layout) -> str:
 
 
 def layout(query: Query, elf: Elf, on_device: bool) -> Layout:
-    """Return a type's layout, in which no field has an initialiser yet."""
+    """Return a type's layout, without the fields' initialisers."""
     found = dwarf.read_layout(elf.data, "kilnjit_described", "kj_held", on_device)
     if found is None:
         raise CompileError(f"the compiler has written no debug information for {query.subject}. Does a flag forbid it?")
@@ -42,7 +42,7 @@ def layout(query: Query, elf: Elf, on_device: bool) -> Layout:
 
 
 def initial_value(elf: Elf) -> tuple[bytes, tuple[int, ...]]:
-    """Return the bytes of `T{}`, which are none unless it is a constant, and the offsets of the addresses in them."""
+    """Return the bytes of `T{}` and the offsets of the addresses in them. Both are empty unless it is a constant."""
     if not _is_set(elf, "kilnjit_has_initial"):
         return b"", ()
     initial = _by_name(elf)["kilnjit_initial"]

@@ -26,14 +26,14 @@ _TYPE_ATTRIBUTES = frozenset(("vector_size", "__vector_size__", "mode", "__mode_
 _NOT_FUNCTION_NAMES = _OPERATORS_AND_ATTRIBUTES | _TYPE_WORDS
 _NOT_PARAMETER_NAMES = _QUALIFIERS | _NOT_FUNCTION_NAMES
 _PLAIN_RESULT_WORDS = _TYPE_WORDS | _QUALIFIERS | {"__host__", "cudaError_t"}
-# This matches "at::IntArrayRef" and "Tensor", but not "c10::Half" or "Tensor<float, 2>".
+# Matches "at::IntArrayRef" and "Tensor", but not "c10::Half" or "Tensor<float, 2>".
 _TORCH_TYPE = r"\b(torch|at|c10)::(?!Half|BFloat16|complex|Float8)|\bTensor\b(?!<)"
-# This matches every space in "vector < int > &", and none in "unsigned int".
+# Matches every space in "vector < int > &", and none in "unsigned int".
 _NEEDLESS_SPACE = r"(?<=[(<\[:]) | (?=[*&,<>()\[\]:])"
 
 
 class DeclaredParameter(NamedTuple):
-    type: str  # This is the type as it is written, without the parameter's name.
+    type: str  # The type as it is written, without the parameter's name.
     name: str | None
     has_default: bool = False
 
@@ -51,7 +51,7 @@ class Declaration(NamedTuple):
     defined: bool
     helper: bool  # The function is static or inline.
     member: bool  # The function may belong to a class.
-    conditions: tuple[str, ...]  # These are the #if, #elif and #else lines that lead to the declaration.
+    conditions: tuple[str, ...]  # The #if, #elif and #else lines that lead to the declaration.
     certain: bool  # Only include guards enclose the declaration, so no #if can leave it out.
     has_directive: bool  # There is a directive among the parameters, which may change their number.
     is_anonymous: bool = False  # It is in an anonymous namespace, so its name may find another function.
@@ -78,9 +78,9 @@ class Declaration(NamedTuple):
 class Head(NamedTuple):
     """The tokens of a function's head, split into its parts."""
 
-    specifiers: list[str]  # These are all the tokens before the name, including the result type.
+    specifiers: list[str]  # All the tokens before the name, including the result type.
     name_parts: list[str]  # For ns::f, these are "ns" and "f".
-    parameter_tokens: list[str]  # These are the tokens between the parentheses.
+    parameter_tokens: list[str]  # The tokens between the parentheses.
 
     @property
     def is_template(self) -> bool:

@@ -31,7 +31,7 @@ _OTHER_DECLARATIONS = (
     r"\benum\b(?!\s+class|\s+struct)[^{;]*\{[^}]*\b%(name)s\b",
 )
 _USING = r"\busing\s+[\w:]*::%s\s*;"
-# This matches `.n`, `->n` and `::n`, none of which can be a parameter.
+# Matches `.n`, `->n` and `::n`, none of which can be a parameter.
 _MEMBER = re.compile(r"(?:(?<!\.)\.|(?<!-)->|::)\s*\w+")
 
 

@@ -4,9 +4,9 @@ import re
 
 from kilnjit import _core
 
-# This matches the namespaces and ABI tags that compilers make up.
+# Matches the namespaces and ABI tags that compilers make up.
 _ADDED_BY_COMPILER = r"\(anonymous namespace\)::|_INTERNAL_\w+::|_GLOBAL__N_\w+::|\[abi:\w+\]"
-_STATIC_PREFIX = r"__nv_static_(\d+)_"  # In relocatable code, an id of this length and a "_" come before the name.
+_STATIC_PREFIX = r"__nv_static_(\d+)_"  # Relocatable code adds this, then an id of that length, then "_".
 
 
 def readable(symbol: str) -> str:

@@ -14,11 +14,11 @@ from kilnjit.errors import CompileError, InterruptedBuildError
 # g++ and clang write `file:3:5: error:`, and NVIDIA's front end writes `file(3): error:`.
 # The groups are the file, the line in the first form, the line in the second form, and the message.
 _ERROR = re.compile(r"^(.+?)(?::(\d+)(?::\d+)?|\((\d+)\)): (?:fatal |catastrophic )?error(?: #[\w-]+)?: *(.*)", re.M)
-# This matches an error that names no source line, such as a linker's.
+# Matches an error that names no source line, such as a linker's.
 _OTHER_ERROR = re.compile(
     r"^.*(?:undefined reference|cannot find|multiple definition|No space|(?:error|fatal) *:).*", re.M
 )
-# This matches an error of NVIDIA's front end, with the line that it quotes and the caret below that.
+# Matches an error of NVIDIA's front end, with the line that it quotes and the caret below that.
 _QUOTED_LINE = re.compile(
     r"^(?P<message>(?P<file>.+)\((?P<line>\d+)\): error.*\n(?: {10,}\S.*\n)*?)(?P<quoted>  .*)\n *\^\n", re.M
 )
@@ -36,7 +36,7 @@ class Diagnostic(NamedTuple):
 
     file: str
     message: str
-    context: str  # This is all that the compiler printed between the previous error and the next one.
+    context: str  # All that the compiler printed between the previous error and the next one.
 
 
 def errors(log: str) -> list[Diagnostic]:
@@ -51,7 +51,7 @@ def errors(log: str) -> list[Diagnostic]:
 
 
 def is_in_binding(error: CompileError) -> bool:
-    """Say whether the first error comes from what the glue asks of the source, and not from the source itself."""
+    """Say whether the first error was caused by the glue, and not by the source itself."""
     found = [] if isinstance(error, InterruptedBuildError) else errors(error.log)
     return bool(found) and BINDING in found[0].file + found[0].context
 
@@ -66,7 +66,7 @@ def with_source_lines(log: str, read_line: Callable[[str, int], str | None]) -> 
         line = read_line(match["file"], int(match["line"]))
         if line is None or line.strip() == match["quoted"].strip():
             return match[0]
-        return f"{match['message']}  {line.strip()}\n"  # The caret would point to the wrong column, so it goes.
+        return f"{match['message']}  {line.strip()}\n"  # The caret would point to the wrong column, so drop it.
 
     return _QUOTED_LINE.sub(replace, log)
 

@@ -1,7 +1,7 @@
 """Reads a type's layout, or a kernel's parameter names, from the debug information that a compiler has written.
 
-NVIDIA's compilers describe a C version of each class. Its bases are fields named `__b_...`, its enumerators have
-mangled names, and no name has a namespace.
+NVIDIA's compilers describe each class as if it were translated to C: bases become fields named `__b_...`, enumerators
+have mangled names, and namespaces are lost.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from kilnjit._cpp.type_table import Record
 from kilnjit._model.layout import Layout
 from kilnjit._model.signature import ADDRESS_SIZE, Type
 
-Entry = Any  # This is pyelftools' DIE, a debugging information entry. None stands for void.
+Entry = Any  # A debugging information entry (DIE) of pyelftools. None stands for void.
 
 _CLASSES = ("DW_TAG_structure_type", "DW_TAG_class_type", "DW_TAG_union_type")
 _TRANSPARENT = ("DW_TAG_typedef", "DW_TAG_const_type", "DW_TAG_volatile_type", "DW_TAG_restrict_type")
-# These are the categories of type_table.py for the values of DW_AT_encoding.
+# Maps DW_AT_encoding to a category of type_table.py.
 _CATEGORIES = {
     2: "bool",
     3: "complex",
@@ -38,7 +38,7 @@ _DW_OP_PLUS_UCONST = 0x23
 _NVIDIA_BASE = "__b_"
 _NVIDIA_VIRTUAL = ("__vptr", "__v_", "__p_")
 _NVIDIA_PADDING = r"__nv_no_debug_dummy|__dummy"
-# Where names have no namespace, a library's number type is recognised by its name and the name of its first field.
+# Restores a lost namespace. A library's type is recognised by its name and that of its first field.
 _NVIDIA_NAMESPACES = {
     "cutlass::": r"(half_t|bfloat16_t|tfloat32_t)\.storage",
     "c10::": r"(Half|BFloat16|Float8_\w+)\.x",
@@ -54,7 +54,7 @@ _TOO_DEEP = f"its structs, bases and arrays are nested more than {MAX_DEPTH} dee
 
 
 class _Undescribable(Exception):
-    """The message says why a struct cannot be given by its fields."""
+    """A struct cannot be passed field by field. The message says why."""
 
 
 def read_layout(binary: bytes, variable: str, member: str, on_device: bool) -> Layout | None:
@@ -65,7 +65,7 @@ def read_layout(binary: bytes, variable: str, member: str, on_device: bool) -> L
                 holder, _ = _resolved(_type(entry))
                 (held,) = [child for child in holder.iter_children() if _name(child) == member]
                 return _outermost(_type(held))
-    except RecursionError:  # pyelftools needs a frame for each definition that lies within another.
+    except RecursionError:  # pyelftools recurses into nested definitions.
         return Layout(Type("record", "struct", "struct", 0, 1), problem=_TOO_DEEP)
     return None
 
@@ -101,7 +101,7 @@ def _outermost(entry: Entry) -> Layout:
 
 
 def _within_limits(entry: Entry) -> Layout:
-    """Describe a type, unless it is too deep or too large. This goes level by level, and so needs no recursion."""
+    """Describe a type, unless it is too deep or too large. The check is breadth first, so it cannot overflow."""
     level = collections.Counter([_resolved(entry)[0]])
     member_count = 0
     for _ in range(1 + MAX_DEPTH):
@@ -137,7 +137,7 @@ def _without_fields(entry: Entry) -> Layout:
 
 
 def _of_parameter(entry: Entry) -> Layout:
-    """Describe a function's parameter or result. A struct may be the one that has the pointer to this function."""
+    """Describe a callback's parameter or result. A struct gets no fields, since it may contain the callback."""
     resolved, _ = _resolved(entry)
     return _without_fields(entry) if resolved is not None and resolved.tag in _CLASSES else _layout(entry)
 
@@ -175,7 +175,7 @@ def _struct(type: Type, name: str, fields: tuple[Layout, ...]) -> Layout:
         return Layout(data.type._replace(kind="tensor", text=name, dtype=dtype, rank=shape.length))
     if type.dtype == "library_class" or re.match(r"(cuda::)?std::(?!pair<)", name):
         return Layout(type, problem="its fields are private to its library")
-    if type.dtype != "struct":  # This is a number type that Python cannot convert to, such as an 8-bit float.
+    if type.dtype != "struct":  # A number type that Python cannot convert to, such as an 8-bit float.
         return Layout(type)
     return Layout(type, "struct", fields)
 
@@ -222,7 +222,7 @@ def _length(subrange: Entry) -> int:
 
 
 def _fields(entry: Entry, start: int) -> Iterator[Layout]:
-    """Yield a class's fields, with those of its bases and its anonymous members in their places."""
+    """Yield a class's fields, with bases and anonymous members flattened."""
     for child in entry.iter_children():
         name = _name(child)
         if not _takes_room(child) or re.match(_NVIDIA_PADDING, name):
@@ -262,7 +262,7 @@ def _first_bit(member: Entry, type: Entry) -> int:
     if "DW_AT_data_bit_offset" in member.attributes:
         return int(_value(member, "DW_AT_data_bit_offset"))
     location = _value(member, "DW_AT_data_member_location", 0)
-    if isinstance(location, list):  # DWARF 2 has an operation here, and then a number with seven bits in each byte.
+    if isinstance(location, list):  # DWARF 2 gives an opcode and then a LEB128 number.
         operation, *digits = location
         if operation != _DW_OP_PLUS_UCONST:
             raise _Undescribable("one of its fields has no fixed place")
@@ -294,7 +294,7 @@ def _enumerators(entry: Entry, type: Type) -> Iterator[tuple[str, int]]:
 
 
 def _record(form: str, entry: Entry, written: str) -> Record:
-    """Describe a resolved type as bind.h would. `written` names a type that has no name of its own."""
+    """Describe a resolved type as bind.h would. An unnamed type gets the name `written`."""
     if entry is None:
         return Record(form, "void", "void", 0, 0)
     name = type_table.clean_name(_qualified_name(entry) or written)

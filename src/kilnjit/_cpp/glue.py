@@ -29,9 +29,9 @@ class Binding(NamedTuple):
     """One function to bind."""
 
     name: str  # The name includes the template arguments, if there are any.
-    overload: str | None = None  # These are the parameter types, if they are needed to select one of several overloads.
+    overload: str | None = None  # The parameter types, if the name is overloaded.
     hint: Declaration | None = None
-    problem: str = ""  # If the function cannot be bound, this says why. The function then gets only a label.
+    problem: str = ""  # Why the function cannot be bound. The binary then gets only its label.
 
     @property
     def word(self) -> str:
@@ -114,7 +114,7 @@ def bindings(source: Source, requests: Sequence[Binding], recipe: Recipe | None 
     lines = [f'#line 1 "{END}"', end_marker]
     if LANGUAGES[source.lang].takes_gcc_pragmas:  # The user's -Werror is meant for the user's code, not for the glue.
         lines += (f'#pragma GCC diagnostic ignored "-W{name}"' for name in _IGNORED_WARNINGS)
-    if source.lang != "c":  # Without one of these macros, the source has included no standard container.
+    if source.lang != "c":  # If neither macro is defined, the source has included no standard container.
         lines.append("#if !defined(KILNJIT_KERNELS) && (defined(__GLIBCXX__) || defined(_LIBCPP_VERSION))")
         lines += ["#include <kilnjit/detail/bind_std.h>", "#endif"]
     for_pybind = {request for request in requests if recipe and is_for_pybind(request, recipe)}

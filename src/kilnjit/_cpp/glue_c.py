@@ -15,11 +15,11 @@ from kilnjit._cpp.tokens import identifiers
 
 _FIRST_BOUND = r"^([^\[(]*)\[([^\]]*)\]"  # In "float[n][4]", this captures "float" and "n".
 _BOUND_QUALIFIERS = r"\b(static|const|volatile|restrict|__restrict|__restrict__)\b|^\s*\*\s*$"
-# This matches "(*)[4]" in "float(*)[4]", and "[][4]" in "float[][4]".
+# Matches "(*)[4]" in "float(*)[4]", and "[][4]" in "float[][4]".
 _POINTER_TO_ARRAYS = r"(\(\*[\w ]*\)|\[\])(\[[^\]]*\])+$"
-# This captures "float" and "n" in "float(*)[n]" and in "float[][n]".
+# Captures "float" and "n" in "float(*)[n]" and in "float[][n]".
 _POINTER_TO_ROWS = r"([^\[(]*)(?:\(\*[\w ]*\)|\[\])\[([^\]]*)\]"
-# This matches a built-in type, or a pointer to one, which the binding itself describes in full.
+# Matches a built-in type, or a pointer to one, which the binding itself describes in full.
 _BUILT_IN = r"(?:(?:const|volatile|void|_Bool|char|short|int|long|signed|unsigned|float|double)\b ?)+(?:\*[\w ]*|\[\])?"
 
 

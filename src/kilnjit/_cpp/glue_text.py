@@ -9,10 +9,10 @@ from collections.abc import Sequence
 # The glue has #line directives that make the compiler report its errors in files of these names.
 FILE_PREFIX = "kilnjit "
 BINDING = f"{FILE_PREFIX}binding "  # The number of the request follows this.
-OPTIONAL = f"{FILE_PREFIX}option "  # A tag follows this. Such a part is left out if it does not compile.
+OPTIONAL = f"{FILE_PREFIX}option "  # A tag follows this. An optional part is left out if it does not compile.
 END = "end of source"
 
-_NEEDS_ESCAPE = r'[^ -~]|["\\?]'  # This matches all but printable ASCII, and also a quote, a backslash and a "?".
+_NEEDS_ESCAPE = r'[^ -~]|["\\?]'  # Anything but printable ASCII, and also " \ and the ? of a trigraph.
 
 
 def optional_part(tag: str) -> str:

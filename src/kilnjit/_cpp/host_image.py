@@ -22,7 +22,7 @@ from kilnjit._cpp.host_references import (
 from kilnjit._model.artifact import EntryPoint, Variable
 from kilnjit._system import elf, graphs
 
-# The kinds of Definition. A library's variable is one of a well-known header's, such as the C++ library's.
+# The kinds of Definition. A "library's variable" comes from a well-known header, such as the C++ library's.
 VARIABLE = "variable"
 LIBRARYS_VARIABLE = "library's variable"
 CONSTANT = "constant"
@@ -33,19 +33,19 @@ _TOOLCHAINS_FILE = r"|crt\w*\.[co]|.*reg\.c|link\.stub|.*dlink.*"
 _REGISTERS_DEVICE_CODE = r"cudaRegisterAll|cudaEntityRegisterCallback"
 _TOOLCHAINS_CONSTRUCTOR = r"_sub_[ID]_|[a-z]+san\.|__(?!cxx_global)|.*cudaRegisterAll"
 _WITHOUT_EFFECT = r"_ZNSt8ios_base4Init|_ZStL8__ioinit|__cxa_atexit|_GLOBAL__sub_I|__static_init|__cxx_global|_ZNSt3__1"
-_NUMBERED = r"(\.lto_priv)?\.\d+$"  # The compiler numbers such names anew in each build, as in "count.0".
-_DISCRIMINATOR = r"^_ZZ.*(_\d+)_?$"  # It tells a function's static variables of one name apart.
+_NUMBERED = r"(\.lto_priv)?\.\d+$"  # As in "count.0". The number may change from build to build.
+_DISCRIMINATOR = r"^_ZZ.*(_\d+)_?$"  # Tells apart a function's static variables that have the same name.
 _USERS_LIBRARY = r"-l.*|.*\.[ao]"
-_GUARD = "_ZGV"  # A symbol that starts like this says whether the variable of the same name is initialised yet.
+_GUARD = "_ZGV"  # The prefix of a guard variable, which records that a static variable has been initialised.
 
 
 class Definition(NamedTuple):
     name: str
-    unit: str  # The source in which it is static, or "" if it is not static or that is unknown.
+    unit: str  # The source file of a static definition. Empty if it is not static, or if the file is unknown.
     size: int
     node: Node
     kind: str
-    is_certain: bool  # A definition of this name and unit in another binary is surely the same one.
+    is_certain: bool  # The name and the unit are enough to find the same definition in another binary.
 
     @property
     def is_thread_local(self) -> bool:
@@ -56,7 +56,7 @@ class _File(NamedTuple):
     """The local symbols of one object file."""
 
     name: str
-    unit: str  # It is "" unless the file is one of the library's sources.
+    unit: str  # Empty unless the file is one of the library's sources.
     symbols: list[elf.ElfSymbol]
 
     @property
@@ -107,7 +107,7 @@ class HostImage:
         return graphs.reachable(nodes, self._edges)
 
     def reached_by(self, entry: EntryPoint) -> set[Node]:
-        """Return all that a call of the function may use."""
+        """Return every node that a call of the function may use."""
         if not self._has_graph:
             return {item.node for item in [*self.variables, *self.device_variables]}
         defaults = entry.signature.defaults if entry.signature else ()
@@ -126,8 +126,8 @@ class HostImage:
         return not all(re.match(_WITHOUT_EFFECT, self.name_of(node)) for node in reached)
 
     def is_toolchains(self, reference: Reference) -> bool:
-        """Say whether a reference is in code or a table that only serves to start or end the library."""
-        if reference.source == ALWAYS:  # The toolchain's own functions have no size, so they are no nodes.
+        """Say whether a reference comes from the library's start-up or shutdown code."""
+        if reference.source == ALWAYS:  # The start-up functions have no size, so their references land here.
             return reference.type != ABSOLUTE and bool(self.is_shareable and not self._links_libraries)
         return reference.source in (CONSTRUCTORS, DESTRUCTORS)
 
@@ -142,14 +142,14 @@ class HostImage:
         return {symbol.name for symbol in self.elf.symbols}
 
     def _add_unseen_edges(self) -> None:
-        """In a static library, calls within one file have no relocations. So any of its functions may be called."""
+        """Treat every function of a static library as reachable, since calls within its files have no relocations."""
         for file in self._files:
             if file.is_foreign and self._links_libraries and self.is_shareable:
                 functions = [symbol for symbol in file.symbols if symbol.type == elf.FUNCTION and symbol.size]
                 self._edges[ALWAYS].update(symbol.value for symbol in functions)
 
     def _users_functions_in(self, table: str) -> dict[int, int]:
-        """Map each slot of the constructors' or the destructors' table to its function, if that is the user's."""
+        """Map the slots of .init_array or .fini_array to their functions, leaving out the toolchain's."""
         toolchains = {
             symbol.value
             for file in self._files
@@ -189,7 +189,7 @@ class HostImage:
 
 
 def hidden_state(binary: elf.Elf, data: bytes, link_flags: Sequence[str]) -> tuple[Variable, ...]:
-    """Return a variable with no name if the library has state or effects at load that no symbol shows."""
+    """Return an unnamed variable if the library has state without a symbol, or runs code at load or exit."""
     tables = [section for section in binary.sections if section.name in (CONSTRUCTORS, DESTRUCTORS)]
     has_only_the_toolchains = all(table.size <= elf.ADDRESS_SIZE for table in tables)
     if has_only_the_toolchains and not link_flags:
@@ -200,7 +200,7 @@ def hidden_state(binary: elf.Elf, data: bytes, link_flags: Sequence[str]) -> tup
 
 
 def _files(table: Iterable[elf.ElfSymbol]) -> Iterator[_File]:
-    """Yield the local symbols of each file, and last the global ones, as a file with no name."""
+    """Yield each file with its local symbols, and then an unnamed file with the global ones."""
     groups: list[tuple[str, list[elf.ElfSymbol]]] = [("", [])]
     exported = []
     for symbol in table:
@@ -217,7 +217,7 @@ def _files(table: Iterable[elf.ElfSymbol]) -> Iterator[_File]:
 
 
 def _kind(symbol: elf.ElfSymbol, reported: Container[str]) -> str:
-    """Return the kind of a symbol's definition, or "" if it is none that two binaries could share."""
+    """Return the kind of a symbol's definition, or "" if two binaries could not share it."""
     if not (symbol.section and symbol.size and symbol.type in (elf.OBJECT, elf.THREAD_LOCAL, elf.FUNCTION)):
         return ""
     guarded = symbol.name.replace(_GUARD, "_Z", 1)
@@ -227,7 +227,7 @@ def _kind(symbol: elf.ElfSymbol, reported: Container[str]) -> str:
         return ""
     if variables.is_writable(symbol):
         return LIBRARYS_VARIABLE
-    if "." in symbol.name:  # The compiler has made it, or has adapted it to this binary's callers.
+    if "." in symbol.name:  # The compiler generated it, or specialised it for this binary's callers.
         return ""
     return FUNCTION if symbol.type == elf.FUNCTION else CONSTANT
 

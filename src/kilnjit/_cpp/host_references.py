@@ -13,15 +13,15 @@ from kilnjit._system import elf
 # A node is the offset of a function or an object. For an import or a thread-local variable, it is the symbol's name.
 Node = int | str
 
-CONSTRUCTORS = ".init_array"  # The nodes of these two names refer to the functions that they list.
+CONSTRUCTORS = ".init_array"  # These two nodes refer to the functions that their sections list.
 DESTRUCTORS = ".fini_array"
-ALWAYS = "always"  # This node refers to whatever any function may reach unseen.
+ALWAYS = "always"  # This node refers to whatever any function might reach without a relocation.
 UNNAMED = "unnamed"  # This node stands for each writable object that has no symbol.
 
 # Relocation types of x86-64.
 ABSOLUTE = 1
 _RELATIVE_TO_BASE = 8
-_FROM_NEXT_INSTRUCTION = (2, 4)  # Such an addend is 4 to 8 bytes short, depending on what follows in the instruction.
+_FROM_NEXT_INSTRUCTION = (2, 4)  # PC32 and PLT32. The target is 4 to 8 bytes past the addend.
 _GUESSED = 0
 _SHORT_JUMP = 0xEB
 _DISTANCE = struct.Struct("<i")
@@ -32,7 +32,7 @@ class Reference(NamedTuple):
     source: Node
     offset: int
     type: int
-    targets: tuple[Node, ...]  # There are several if the relocation gives only an offset, at which two objects meet.
+    targets: tuple[Node, ...]  # Several if the relocation gives only an offset, and two objects meet there.
 
 
 class References:
@@ -80,7 +80,10 @@ class References:
         return (UNNAMED,) if is_unnamed and self._node_at(offsets[0]) is None and not nodes else nodes
 
     def _guessed(self) -> Iterator[Reference]:
-        """Take any four bytes of code for a distance. An older bundle's library has only the loader's relocations."""
+        """Guess the references of a library from an older bundle, which has only the loader's relocations.
+
+        Any four bytes of code may be a relative address.
+        """
         in_slots = {}
         for table in self._binary.relocation_tables():
             for relocation in self._binary.relocations_in(table):

@@ -1,8 +1,7 @@
 """Finds, without a compiler, the headers in the user's folders that a recipe's sources could include.
 
-Conditions are not evaluated, so the scan finds more than a compile reads. `headers` lists those that are sent along
-with a build on another machine. If it finds too little, the remote build fails or is refused, and the recipe is built
-here instead.
+It ignores #if, so it finds more than a compile reads. `headers` lists the files to send with a build on another
+machine. If it misses one, the remote build fails or is rejected, and the recipe is built locally.
 """
 
 from __future__ import annotations
@@ -18,7 +17,7 @@ from kilnjit._system.settings import Settings
 
 NEAREST_HEADERS = 32
 
-# This captures a.h in #include "a.h", __has_include(<a.h>) and asm(".incbin \"a.h\"").
+# Captures a.h in #include "a.h", __has_include(<a.h>) and asm(".incbin \"a.h\"").
 _INCLUDED_NAME = re.compile(rb"""(?:include|import|embed|incbin)\w*[ \t(\\]*(?:"([^"\n\\]+)\\?"|<([^<>\s]+)>)""")
 _INCLUDE_BY_MACRO = re.compile(rb"#[ \t]*include[ \t]+\w")
 # These two are matched against flags that have been joined with newlines. They capture a flag's folder or file.
@@ -57,7 +56,7 @@ def direct_includes(recipe: Recipe, path: str, text: bytes) -> list[str]:
 
 
 def nearest_texts(recipe: Recipe, source: Source) -> list[bytes]:
-    """Return the text of a source and of the headers that are nearest to it, since a large library is slow to read."""
+    """Return the text of a source and of its nearest headers. Reading all of a large library would be slow."""
     return list(itertools.islice(_texts_by_distance(recipe, source), 1 + NEAREST_HEADERS))
 
 
@@ -72,7 +71,7 @@ def _texts_by_distance(recipe: Recipe, source: Source) -> Iterator[bytes]:
     seen_paths = set()
     seen_texts = {source.text}
     yield source.text
-    for path, text in files:  # The list grows meanwhile, so the search is breadth first.
+    for path, text in files:  # The list grows during the loop, which makes the search breadth first.
         for header in direct_includes(recipe, path, text):
             if header in seen_paths:
                 continue
@@ -94,7 +93,7 @@ def headers(recipe: Recipe, settings: Settings) -> set[str]:
     absent: set[str] = set()
     seen: set[tuple[str, str]] = set()
     names_in_macros = _header_names_in_macros(os.fsencode(flags))
-    macro_include_folders: set[str] = set()  # Each of these has a file that includes a header through a macro.
+    macro_include_folders: set[str] = set()  # The folders of the files that have `#include MACRO`.
     # Each item is the folder and the text of a file that has not been scanned yet.
     pending = [(os.path.dirname(source.path) if source.is_file else "", source.text) for source in recipe.sources]
 

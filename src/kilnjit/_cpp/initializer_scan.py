@@ -18,12 +18,12 @@ from kilnjit._model.layout import Layout
 
 # The head of the class named %s, up to its brace.
 _CLASS_HEAD = r"\b(?:struct|class|union)\b[^;{}]{0,200}?\b%s\b[^;{}()]*\{"
-# This captures a field's name, and all that follows its declaration.
+# Captures a field's name, and all that follows its declaration.
 _INITIALIZED_FIELD = r"(?<=[\w>*&,}])[\s*&]*\b(\w+)\s*(?:\[[^\]]*\]\s*)*(?::\s*\w+\s*)?(?=((?:=(?!=)|\{)[^;]{0,2000}))"
 _DECLARATOR = r"[\s*&]*[A-Za-z_]\w*\s*(?:[=\[{:]|$)"  # Matches "b =" in "int a = 1, b = 2".
-_DEFAULT_CONSTRUCTOR = r"\(\s*\)\s*(?:noexcept\s*)?:([^;]*?[)}])\s*\{"  # This captures its list of initialisers.
+_DEFAULT_CONSTRUCTOR = r"\(\s*\)\s*(?:noexcept\s*)?:([^;]*?[)}])\s*\{"  # Captures its list of initialisers.
 _IN_CONSTRUCTOR = r"\b(\w+)\s*(?=([({][^;]{0,2000}))"
-# This matches a member function up to its body, and captures its name.
+# Matches a member function up to its body, and captures its name.
 _MEMBER_FUNCTION = re.compile(r"\b(\w+)\s*\((?:[^()]|\([^()]*\))*\)\s*(?:(?:const|noexcept|->[^;{]*)\s*)*\{")
 _UNQUALIFIED_NAME = r"(?<![\w.])[A-Za-z_]\w*"
 

@@ -1,9 +1,9 @@
-"""Has the compiler show which of a struct's fields have an initialiser that a caller can rely on.
+"""Finds which of a struct's fields have an initialiser that a caller can rely on.
 
-The probes are constant expressions, whose macros are in include/kilnjit/detail/probes.h.
+It generates probes: constant expressions that the compiler evaluates. Their macros are in kilnjit/detail/probes.h.
 
-- A field has an initialiser if it can be read from an object that was default-initialised.
-- That is independent if the field keeps its value in objects whose other fields are given other values.
+- A field has an initialiser if it can be read from a default-initialised object.
+- The initialiser is independent if the field keeps its value when the other fields are given different values.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from kilnjit._cpp.user_code import UserCode
 from kilnjit._model.layout import Layout, bits_in
 from kilnjit._system.elf import Elf, ElfSymbol
 
-_SEEDS = (0, 1021, -6)  # The other fields get each of these values.
-# An object leaves out the fields whose positions are equal modulo one of these. So any struct needs few objects.
+_SEEDS = (0, 1021, -6)  # The values to give the other fields.
+# One probe leaves out all fields whose positions are equal modulo a period, so even a large struct needs few probes.
 _PERIODS = (15, 16)
 _MAX_INHERITED_VALUES = 32
 
@@ -27,7 +27,7 @@ _MAX_INHERITED_VALUES = 32
 class _Leaf(NamedTuple):
     """A number or a pointer within a field."""
 
-    path: str  # This is like "range.step" or "items[0]".
+    path: str  # Such as "range.step" or "items[0]".
     bits: range
     is_in_union: bool
 
@@ -90,14 +90,14 @@ def _own_fields(struct: Layout) -> list[Layout]:
 
 
 def _rounds(fields: list[Layout]) -> list[frozenset[str | None]]:
-    """Return the names of the fields that each object leaves out."""
+    """Return, for each probe, the names of the fields that it leaves out."""
     names = [field.name for field in fields]
     groups = [frozenset(names[start::period]) for period in _PERIODS for start in range(min(period, len(names)))]
     return list(dict.fromkeys(groups))
 
 
 def _inherited_counts(struct: Layout) -> range:
-    """Return how many values to give in order, since the fields of a base cannot be named."""
+    """Return the numbers of positional values to try, since a designated initialiser cannot name a base's fields."""
     has_bases = any(field.is_inherited for field in struct.members)
     return range(1, 1 + _MAX_INHERITED_VALUES * has_bases)
 
@@ -132,13 +132,13 @@ class _Marker:
         numbers = itertools.count()
         for position, field in enumerate(struct.members):
             leaves = list(_leaves(field, "", 0))
-            # A private field cannot be read, but only an initialiser can have made it nonzero.
+            # A probe cannot read a private field. But if the field is not zero, it must have an initialiser.
             are_set = [
                 self._flag(f"initialized_{tag}_{next(numbers)}") or bits_in(initial, leaf.bits) != 0 for leaf in leaves
             ]
             in_unions = [is_set for leaf, is_set in zip(leaves, are_set, strict=True) if leaf.is_in_union]
             others = [is_set for leaf, is_set in zip(leaves, are_set, strict=True) if not leaf.is_in_union]
-            # No object of a class with constructors can leave a field out, so its initialiser must be in plain sight.
+            # A probe cannot leave out a field of a class with constructors, so the scan must have seen the initialiser.
             is_doubtful = seems_dependent.get(str(field.name), not is_aggregate)
             if field.name in dependent or seems_dependent.get(str(field.name)):
                 yield "dependent"
@@ -162,7 +162,7 @@ class _Marker:
 
     def _dependent_fields(self, struct: Layout, tag: str, initial: bytes) -> set[str | None]:
         own_fields = _own_fields(struct)
-        # A seed proves nothing if the object that is given all its fields is not a constant.
+        # Use a seed only if the probe that sets every field to it is a constant.
         seeds = [number for number in range(len(_SEEDS)) if self._object(tag, f"named{number}_0")]
         dependent = set() if seeds else {field.name for field in own_fields[1:]}
         for seed, (number, left_out) in itertools.product(seeds, enumerate(_rounds(own_fields), 1)):
@@ -174,7 +174,7 @@ class _Marker:
         for seed in range(len(_SEEDS)):
             objects = [initial, *(self._object(tag, f"first{seed}_{count}") for count in _inherited_counts(struct))]
             for before, after in itertools.pairwise(objects):
-                if before and after:  # The first field that changes is the one that got the further value.
+                if before and after:  # The first changed field got the extra value. Any others depend on it.
                     dependent.update(_changed(fields, before, after)[1:])
         return dependent
 
@@ -183,7 +183,7 @@ class _Marker:
         return symbol is not None and any(self._binary.value(symbol))
 
     def _object(self, tag: str, name: str) -> bytes | None:
-        """Return the bytes of a probe's object, or None if it is not a constant. An address is given as ones."""
+        """Return the bytes of a probe's object, or None if it is not a constant. An address reads as nonzero."""
         if not self._flag(f"is_made_{tag}_{name}"):
             return None
         symbol = self._symbols[f"kilnjit_made_{tag}_{name}"]

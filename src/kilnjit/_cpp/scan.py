@@ -19,7 +19,7 @@ from kilnjit._cpp.tokens import code_of as code_of
 NOISE = COMMENT_OR_LITERAL
 _DIRECTIVE_OR_BRACE = re.compile(r"^[ \t]*#[^\n]*|[{}]", re.M)
 _NEXT_DEFINE = re.compile(r"\s*#[ \t]*define[ \t]+(\w+)")
-_IF_NOT_DEFINED = r"#if(?:ndef | ?! ?defined\W+)(\w+)\W*"  # This matches "#ifndef A" and "#if !defined(A)".
+_IF_NOT_DEFINED = r"#if(?:ndef | ?! ?defined\W+)(\w+)\W*"  # Matches "#ifndef A" and "#if !defined(A)".
 # In a macro's body, a name that follows a type and comes before a parenthesis may be that of a function.
 _DECLARED_IN_MACRO = re.compile(r"(?:\b(?!return\b|else\b|do\b)\w+\s|[*&>])[\s*&]{0,16}(?=(\w+)\s*\()")
 # In "static int count = 0;", this captures "int count " and "=".
@@ -36,7 +36,7 @@ _ANONYMOUS = ""  # The name of an anonymous namespace in `_Scanner.blocks`.
 class Outline(NamedTuple):
     """What the scan found in one file."""
 
-    declarations: tuple[Declaration, ...]  # These are the functions at namespace scope.
+    declarations: tuple[Declaration, ...]  # The functions at namespace scope.
     unparsed_names: frozenset[str]  # A macro or a `using` may declare a function by one of these names.
     includes_in_scope: bool  # The file has an #include within a namespace.
 
@@ -131,10 +131,10 @@ def _code_and_literals(source: bytes) -> tuple[str, list[str]]:
 class _OpenIf:
     """An #if whose #endif has not come yet."""
 
-    lines: list[str]  # These are the #if, and each #elif and #else so far.
+    lines: list[str]  # The #if, and each #elif and #else so far.
     is_dead: bool  # This #if, or one that encloses it, is `#if 0`.
     is_certain: bool  # This #if and all that enclose it are include guards.
-    line_count: int  # This counts the `lines` of this #if and of all that enclose it.
+    line_count: int  # Counts the `lines` of this #if and of all that enclose it.
 
 
 class _Scanner:
@@ -157,9 +157,9 @@ class _Scanner:
 
     def run(self) -> Iterable[Declaration]:
         """Yield the functions at namespace scope."""
-        head: list[str] = []  # These are the tokens of the current declaration so far.
+        head: list[str] = []  # The tokens of the current declaration so far.
         head_start = 0
-        depth = 0  # This counts the open parentheses in `head`.
+        depth = 0  # Counts the open parentheses in `head`.
         has_parenthesis = False
         has_directive = False
         has_two_heads = False

@@ -10,15 +10,15 @@ from kilnjit._cpp.tokens import split as split
 
 _INTEGER_WORDS = r"(?:(?:const|unsigned|signed|char|short|int|long|bool|(?:std::)?(?:u?int\d+|s?size|ptrdiff)_t)\b\s*)+"
 _IGNORED_QUALIFIERS = r"\b(volatile|__gm__)\b"
-# This matches "T*", "T[]" and "T* const __restrict__". It also takes a macro in capitals after the star.
+# Matches "T*", "T[]" and "T* const __restrict__". It also takes a macro in capitals after the star.
 _POINTER = r"(?P<element>[^*&\[\]]+)(?:\[\w*\]|\*(?:\s*(?:const|restrict|__restrict(?:__)?|[A-Z_]+)\b)*)"
 _TENSOR_OR_SPAN = r"(?:const )?(?:\w+::)*(?:Tensor|span)<(?P<element>(?:[^,<>]|<[^<>]*>)+)(?:,.*)?>&?"
-_NAME = r"((?:::|\.|->)\s*)?\b([A-Za-z_]\w*)"  # This captures the "::" of a qualified name, and then the name.
+_NAME = r"((?:::|\.|->)\s*)?\b([A-Za-z_]\w*)"  # Captures the "::" of a qualified name, and then the name.
 
 
 class TemplateParameter(NamedTuple):
     name: str | None
-    kind: str  # This is "class" for a type, and otherwise the type of the value, such as "int".
+    kind: str  # "class" for a type, and otherwise the type of the value, such as "int".
     default: str | None
 
     @property

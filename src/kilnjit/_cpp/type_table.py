@@ -20,7 +20,7 @@ _FORMS = ("value", "const reference", "pointer", "tensor", "reference", "by addr
 _CATEGORIES = (
     "other void bool signed unsigned char float struct address complex unsigned_char object function quad".split()
 )
-# For each dtype, these are the number types that the compiler sees as structs or as extensions.
+# The number types of each dtype that are structs or compiler extensions.
 _SPELLINGS = {
     "float16": "__half __half_raw _Float16 __fp16 half cutlass::half_t c10::Half",
     "bfloat16": "__nv_bfloat16 __nv_bfloat16_raw __bf16 cutlass::bfloat16_t c10::BFloat16",
@@ -33,7 +33,7 @@ _SPELLINGS = {
     "float8_e5m2fnuz": "c10::Float8_e5m2fnuz",
     "uint8": "char8_t",
 }
-# This captures "float" in "std::complex<float>", "__complex__ float" and "float _Complex".
+# Captures "float" in "std::complex<float>", "__complex__ float" and "float _Complex".
 _COMPLEX = r"(?:(?:cuda::)?std|thrust|cutlass|c10)::complex<(.+)>|(?:__complex__|_Complex) (.+)|(.+) _Complex"
 _COMPLEX_OF = {"float": "complex64", "double": "complex128", "float16": "complex32"}
 # These classes keep addresses or other invariants in their bytes, whether or not they have a destructor.
@@ -44,15 +44,15 @@ _LIBRARY_CLASS = (
 )
 # CUDA's packed pairs have copy constructors, but those only copy the bytes.
 _PACKED = ("__half2", "__nv_bfloat162")
-# These dtypes are renamed when they are those of a pointer's or a tensor's elements.
+# The dtypes that have another name as the element of a pointer or a tensor.
 _AS_ELEMENT = {"other": "struct", "quad": "object", "unsigned_char": "char"}
 _ELEMENT_KINDS = ("integer", "real", "complex", "record", "pointer", "encoded")
-# This matches the template arguments that NVIDIA's compilers spell out in the name of a string or a vector, and the
+# Matches the template arguments that NVIDIA's compilers spell out in the name of a string or a vector, and the
 # extent of a span whose size is not fixed.
 _DEFAULT_TEMPLATE_ARGUMENTS = r", std::(char_traits|allocator)<[^<>]*>|, 18446744073709551615U?L?"
 _UNSUPPORTED_BY_VALUE = ("other", "address", "object", "function", "quad")
-_INLINE_NAMESPACE = r"::__\d+(?=::)|::__cxx11|::THRUST_\w+_NS"  # This matches "::__1" in "std::__1::complex".
-_POINTER_TO_POINTER = r"\*[\w ]*(\*|\[)"  # This is found in "char**", "char* const*" and "char*[]".
+_INLINE_NAMESPACE = r"::__\d+(?=::)|::__cxx11|::THRUST_\w+_NS"  # Matches "::__1" in "std::__1::complex".
+_POINTER_TO_POINTER = r"\*[\w ]*(\*|\[)"  # As in "char**", "char* const*" and "char*[]".
 _PLAIN_NAMES = {
     "__nv_bool": "bool",
     "long int": "long",
@@ -74,7 +74,7 @@ class Record(NamedTuple):
     align: int
     const: bool = False
     rank: int = 0
-    is_c: bool = False  # The name is then that of the whole type, as it was written.
+    is_c: bool = False  # If true, `name` is the whole type as it was written.
     extent: int = 0  # For a pointer to an array, this is the number of its innermost elements.
 
 
@@ -125,7 +125,7 @@ def _with_elements(record: Record, following: Iterator[Record], written: str = "
         return elements[0]._replace(kind="span", text=text)
     can_pass = all(element.kind in _ELEMENT_KINDS and element.dtype != "library_class" for element in elements)
     kind = "encoded" if can_pass else "unsupported"
-    # Only a class that owns nothing can be given as its own bytes. Any other gets the size 0.
+    # A class can be passed as raw bytes only if it owns nothing. The size 0 forbids that.
     size = record.size if record.category == "struct" else 0
     text = f"const {text}&" if record.const else text
     return Type(kind, text, record.form, size, ADDRESS_SIZE, const=True, elements=elements)
@@ -134,7 +134,7 @@ def _with_elements(record: Record, following: Iterator[Record], written: str = "
 def type_of(record: Record, written: str = "") -> Type:
     """Return the type that a record describes. `written` is its spelling in the source, if that is known."""
     form, category, name, size, align, const, rank, is_c, extent = record
-    # A name from C may be a typedef's, so it is used only if the category says nothing.
+    # A name from C may be a typedef, so it is trusted only if the category is unknown.
     trusted_name = "" if is_c and category != "other" else name
     dtype = _dtype(category, trusted_name, size, written)
     if is_c:  # C gives the whole type, as it was written.
@@ -155,11 +155,11 @@ def type_of(record: Record, written: str = "") -> Type:
         dtype = _AS_ELEMENT.get(dtype, dtype)
         if form == "pointer" and dtype == "uint8":
             dtype = "byte"
-        if dtype == "function":  # The compiler gives the function's type, and no size that means anything.
+        if dtype == "function":  # The compiler reports the function's own type, whose size means nothing.
             size = 0
             align = 1
             if not is_c:
-                text = re.sub(r" ?\(", " (*)(", name, count=1)  # This turns "int(float)" into "int (*)(float)".
+                text = re.sub(r" ?\(", " (*)(", name, count=1)  # Turns "int(float)" into "int (*)(float)".
         return Type(form, text, dtype, size, max(align, 1), const, rank, extent=extent)
 
     is_incomplete = size == 0 and dtype != "void"
@@ -237,7 +237,7 @@ def _dtype_of_name(name: str) -> str | None:
 
 
 def _as_result(type: Type) -> Type:
-    """Return the type with the kind that it has when a function returns it."""
+    """Adjust a type's kind for use as a result."""
     if type.text in ("cudaError", "cudaError_enum"):
         return type._replace(kind="status", text="CUresult" if type.text == "cudaError_enum" else "cudaError_t")
     if type.kind == "pointer" and type.dtype == "char" and type.const:

@@ -15,7 +15,7 @@ class UserCode(NamedTuple):
 
     sources: tuple[bytes, ...] = ()
     headers: tuple[str, ...] = ()
-    state: object = None  # This value changes whenever the content of a header may have changed.
+    state: object = None  # Changes whenever a header may have changed.
 
     def read(self) -> Iterator[bytes]:
         yield from self.sources

@@ -17,8 +17,8 @@ from kilnjit._system.elf import Elf
 from kilnjit._system.hashing import digest
 
 _FEW_WORDS = 32  # With at most this many words, it is quickest to search for them one by one.
-_MAX_DECLARATION_BYTES = 200  # This is how far before a variable's name its specifiers are looked for.
-# This matches .data, .bss, their thread-local forms and the device's variables, but not .data.rel.ro.
+_MAX_DECLARATION_BYTES = 200  # How far before a variable's name to look for its specifiers.
+# Matches .data, .bss, their thread-local forms and the device's variables, but not .data.rel.ro.
 _WRITABLE_SECTION = re.compile(r"\.[tl]?(data|bss)(?!\.rel\.ro)|\.nv\.(global|constant3)")
 # The names of what the glue, the compiler and the linker define.
 _GENERATED = re.compile(
@@ -27,18 +27,18 @@ _GENERATED = re.compile(
     r"|__(dso_handle|TMC_|do_global|frame_dummy|FRAME_END|tls_guard|cpu_|gcov|llvm|prof|odr_|[amt]san|ubsan|func__|FUNC)"
     r"|__(PRETTY|cuda|CNP|nv|device_|dummy|fatDevice|module_id|T\d|const\w*\.|constant_\d|unnamed_|UFT|UDT|local_depot)"
 )
-# The names of well-known libraries' variables. No result depends on which binary's copy of one is used.
+# The variables of well-known libraries. Each binary may keep its own copy without changing any result.
 _OF_A_LIBRARY = re.compile(
     r"guard variable for|typeinfo (name )?for|vtable for|__(gnu_|cxx)|nvtx(3::|Globals)|InitializeInjectionNvtx"
     r"|_?(std|cute|cutlass|pto)::|cuda::(std|__\d)|thrust::THRUST_|cub::CUB_"
 )
 _OF_A_DEVICE_LIBRARY = re.compile(r"(cuda|thrust|cub)::")
-UNIT_MARKER = "kilnjit_unit_"  # In host code, each source has a local symbol of this name, followed by its unit.
-_MEMBER_OF_TEMPLATE = r">::\w+$"  # This matches the end of "Traits<int>::value".
-_VARIABLE_SUFFIX = r"<.*>$|\.\d+$"  # This matches the end of "table<int>" and of "count.0".
-# This matches the text before the name in "__device__ int count" and "static float* buffer".
+UNIT_MARKER = "kilnjit_unit_"  # Each host source defines a local symbol of this name plus `unit_of(source)`.
+_MEMBER_OF_TEMPLATE = r">::\w+$"  # Matches the end of "Traits<int>::value".
+_VARIABLE_SUFFIX = r"<.*>$|\.\d+$"  # Matches the end of "table<int>" and of "count.0".
+# Matches the text before the name in "__device__ int count" and "static float* buffer".
 _VARIABLE_SPECIFIERS = rb"\b(__device__|__constant__|__managed__|static)\s[^()=]*(?<!\w)$"
-_CONSTANT_SPECIFIERS = rb"\bconstexpr\b|\bconst\b[^*]*$"  # This matches "const int " but not "const int* ".
+_CONSTANT_SPECIFIERS = rb"\bconstexpr\b|\bconst\b[^*]*$"  # Matches "const int " but not "const int* ".
 
 
 class _DataSymbol(NamedTuple):
@@ -64,7 +64,7 @@ def _is_on_device(symbol: elf.ElfSymbol) -> bool:
 
 
 def unit_of(source: Source) -> str:
-    """Return a name that tells a source from the library's others, and is the same in all of its binaries."""
+    """Return an id that is unique to a source, and the same in all binaries that are built from it."""
     return digest(os.fsencode(source.name) + source.text)[:12]
 
 
@@ -84,7 +84,7 @@ def may_be_users(variable: str, on_device: bool) -> bool:
     return not (is_generated(variable) or _OF_A_LIBRARY.match(variable))
 
 
-# This is cached because every variant of a source gives the same result, and reading CUTLASS is slow.
+# Cached, because every variant of a source gives the same result, and reading CUTLASS is slow.
 @functools.lru_cache(maxsize=8)
 def _classify_variables(found: tuple[_DataSymbol, ...], texts: UserCode) -> tuple[Variable, ...]:
     """Decide from the user's text which of these variables are writable state of the user's."""
@@ -105,7 +105,7 @@ def _classify_variables(found: tuple[_DataSymbol, ...], texts: UserCode) -> tupl
     classified = []
     for name, symbol, on_device in found:
         identifier = identifiers[name]
-        # A cubin keeps its constants among its variables, so only a declaration tells them apart.
+        # Device constants lie in the same sections as variables, so only the declaration tells them apart.
         is_constant = identifier in declared_constant and identifier not in declared_writable
         classified.append(Variable(name, symbol, is_state=not is_constant if on_device else identifier in mentioned))
     return tuple(classified)

@@ -44,17 +44,17 @@ _INT64_MIN = -(2**63)
 _INT64_MAX = 2**63 - 1
 _UINT64_MAX = 2**64 - 1
 
-# This matches a character or string literal, such as 'a' or "a, b".
+# Matches a character or string literal, such as 'a' or "a, b".
 _LITERAL = r"""('(?:\\.|[^'\\\n])+'|"(?:\\.|[^"\\\n])*")"""
-# This matches what could end the expression or hide the code after it: ; # \ NUL, an unclosed " or a comment.
+# Matches what could end the expression or hide the code after it: ; # \ NUL, an unclosed " or a comment.
 _FORBIDDEN_IN_CODE = r"""[;#\\\0"]|//|/\*"""
-# This matches a space that has no effect on the meaning.
+# Matches a space that has no effect on the meaning.
 _NEEDLESS_SPACE = (
-    r"(?<=[\w>*]) (?=[<>()*])(?!>)"  # It is before an opening bracket, ")" or "*", as in "f <int>" and "int *".
-    r"|(?<=[<(]) (?![<:])"  # It is after an opening bracket, as in "f< int", but not in "< <" or "< ::".
-    r"|(?<=[\w*]) (?=>)"  # It is before ">", as in "int >", but not in "> >".
+    r"(?<=[\w>*]) (?=[<>()*])(?!>)"  # before an opening bracket, ")" or "*", as in "f <int>" and "int *".
+    r"|(?<=[<(]) (?![<:])"  # after an opening bracket, as in "f< int", but not in "< <" or "< ::".
+    r"|(?<=[\w*]) (?=>)"  # before ">", as in "int >", but not in "> >".
 )
-# This matches a function's name, such as "f", "::ns::f<float, 4>", "Box<int>::get" or "f(float*, int)".
+# Matches a function's name, such as "f", "::ns::f<float, 4>", "Box<int>::get" or "f(float*, int)".
 _FUNCTION_NAME = (
     r"(?:::)?(?P<name>[^\W\d]\w*(?:::[^\W\d]\w*)*)"
     r"(?P<arguments><.*>(?:::\w+)?)??"
@@ -116,7 +116,7 @@ def split_name(text: str) -> tuple[str, str, str | None]:
 
 
 def _is_plain_name(text: str) -> bool:
-    """Most names are plain, and a warm start is then spared the patterns."""
+    """Most names are plain identifiers. Checking for that first saves a warm start from compiling the patterns."""
     return text.isascii() and text.isidentifier()
 
 
@@ -129,7 +129,7 @@ def join_name(name: str, arguments: str, overload: str | None) -> str:
 def spell_argument(value: object, backend_types: Mapping[str, str]) -> str:
     if isinstance(value, str):
         return tidy(value)
-    if type(value).__name__ in ("bool", "bool_"):  # This covers Python's bool and NumPy's.
+    if type(value).__name__ in ("bool", "bool_"):  # Covers Python's bool and NumPy's.
         return "true" if value else "false"
     if dtype := dtype_name(value):
         return spell_dtype(dtype, backend_types)

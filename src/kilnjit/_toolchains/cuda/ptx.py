@@ -10,20 +10,19 @@ from typing import NamedTuple
 from kilnjit._system import graphs
 
 NAME = re.compile(r"[%A-Za-z_$][\w$]*")
-# It captures a variable's space, name and initialiser.
+# Captures a variable's space, name and initialiser.
 VARIABLE = re.compile(r"^(?:\.\w+ )*\.(global|const) (?:\.\S+ |\d+ )*([\w$]+)([^;]*);", re.M)
 
 _FUNCTION = re.compile(r"^(?:\.\w+ +)*\.(entry|func)\s+(?:\.attribute\S+\s+)?(?:\([^)]*\)\s*)?([\w$]+)", re.M)
 _COMMENT_OR_LOCATION = re.compile(r"//.*|\t\.(loc|file)\s.*")
-# After any braces, labels and predicate, it captures the opcode, the first operand and the other operands.
+# Skips braces, labels and a predicate. Captures the opcode, the first operand and the other operands.
 _INSTRUCTION = re.compile(r"(?:[\s{}]|[\w$]+:(?!:))*(?:@\S+\s+)?([a-z][\w.:]*)\s*(\{[^}]*\}|[^,]*)(.*)", re.S)
 _ARITHMETIC = re.compile(r"(mov|cvta|cvt|add|sub|mad|selp|and|or|xor|shl|shr|min|max)\b")
 
 
 class PtxFunction(NamedTuple):
-    name: str
     is_kernel: bool
-    body: str | None  # None if it is only declared.
+    body: str  # Empty if the function is only declared.
 
 
 class Instruction(NamedTuple):
@@ -32,15 +31,20 @@ class Instruction(NamedTuple):
     others: list[str]
 
 
-def functions(ptx: str) -> Iterator[PtxFunction]:
+def functions(ptx: str) -> dict[str, PtxFunction]:
+    """Return the functions by name. PTX for several targets has a body for each, and these are joined."""
+    found: dict[str, PtxFunction] = {}
     _, *parts = _FUNCTION.split(_COMMENT_OR_LOCATION.sub("", ptx))
     for kind, name, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
         head, _, body = text.partition("{")
-        yield PtxFunction(name, kind == "entry", None if ";" in head else VARIABLE.sub("", body))
+        earlier = found.setdefault(name, PtxFunction(kind == "entry", ""))
+        if ";" not in head:
+            found[name] = earlier._replace(body=earlier.body + VARIABLE.sub("", body))
+    return found
 
 
 class AddressFlow:
-    """Where the addresses in one function's body go. The order of its instructions is ignored."""
+    """Tracks addresses through a function's registers, ignoring the order of its instructions."""
 
     def __init__(self, body: str) -> None:
         self._derived: dict[str, set[str]] = collections.defaultdict(set)
@@ -55,7 +59,7 @@ class AddressFlow:
                 self._derived[operand].update(instruction.first)
 
     def consumers_of(self, name: str) -> Iterator[Instruction]:
-        """Yield the instructions that get an address computed from a name's. Each keeps only those operands."""
+        """Yield the instructions that use an address derived from `name`, each with only the operands that hold one."""
         holders = graphs.reachable([name], self._derived)
         for opcode, first, others in self._consumers:
             if not (holders.isdisjoint(first) and holders.isdisjoint(others)):

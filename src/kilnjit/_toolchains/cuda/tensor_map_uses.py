@@ -1,4 +1,4 @@
-"""Reads from PTX whether a kernel loads or stores through each tensor map, which no C++ type says."""
+"""Reads from PTX whether a kernel loads or stores through each tensor map, since the C++ type does not say."""
 
 from __future__ import annotations
 
@@ -15,26 +15,18 @@ _PREPARES = re.compile(r"prefetch|cp\.async\.bulk\.prefetch|fence")
 
 def added_to(entries: Iterable[EntryPoint], code: bytes) -> Iterator[EntryPoint]:
     """Yield the entry points with the `map_use` of their parameters."""
-    bodies: dict[str, str] = {}
+    functions: dict[str, ptx.PtxFunction] = {}
     for entry in entries:
         signature = entry.signature
         if signature and any(type.kind == "tensor_map" for type in signature.types):
-            bodies = bodies or _bodies(code)
-            flow = ptx.AddressFlow(bodies.get(entry.symbol, ""))
+            functions = functions or ptx.functions(code.decode(errors="replace"))
+            flow = ptx.AddressFlow(functions[entry.symbol].body if entry.symbol in functions else "")
             types = list(signature.types)
             for position, type in enumerate(types):
                 if type.kind == "tensor_map":
                     types[position] = type._replace(map_use=_use(flow, f"{entry.symbol}_param_{position}"))
             entry = entry._replace(signature=signature._replace(types=tuple(types)))
         yield entry
-
-
-def _bodies(code: bytes) -> dict[str, str]:
-    """Return each function's body. With several targets, each adds its own."""
-    bodies: dict[str, str] = {}
-    for function in ptx.functions(code.decode(errors="replace")):
-        bodies[function.name] = bodies.get(function.name, "") + (function.body or "")
-    return bodies
 
 
 def _use(flow: ptx.AddressFlow, parameter: str) -> str:

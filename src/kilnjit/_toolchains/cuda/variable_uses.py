@@ -17,7 +17,7 @@ _ONLY_READS = re.compile(r"(ld|ldu|prefetchu?|setp|isspacep)\b|cp\.async\S*\.sha
 _STORES_PRIVATELY = re.compile(r"st\.(param|local)")
 _DECLARED_FUNCTION = re.compile(r"\.extern \.func\s+(?:\([^)]*\)\s*)?([\w$]+)")
 _INDIRECT_CALL = re.compile(r"\.call(prototype|targets)\b")
-# The driver supplies these functions, and they know none of the user's variables.
+# The driver supplies these functions, so they cannot name the user's variables.
 _SYSTEM_CALL = re.compile(r"vprintf|malloc|free|__assertfail|(__)?cuda\w+")
 
 
@@ -31,15 +31,10 @@ class _Module:
             self.mentions[name].update(ptx.NAME.findall(initializer.partition("=")[2]))
             if space == "const":
                 self.constants.add(name)
-        self.kernels: set[str] = set()
-        self.functions: set[str] = set()
-        self.bodies: dict[str, str] = collections.defaultdict(str)  # With several targets, each adds its own body.
-        for function in ptx.functions(text):
-            self.functions.add(function.name)
-            if function.body is not None:
-                self.bodies[function.name] += function.body
-            if function.is_kernel:
-                self.kernels.add(function.name)
+        functions = ptx.functions(text)
+        self.functions = set(functions)
+        self.kernels = {name for name, function in functions.items() if function.is_kernel}
+        self.bodies = {name: function.body for name, function in functions.items() if function.body}
         for name, body in self.bodies.items():
             self.mentions[name].update(ptx.NAME.findall(body))
         known = self.variables | self.functions
@@ -86,7 +81,10 @@ def joined(parts: Iterable[Artifact]) -> tuple[VariableUse, ...] | None:
 
 
 def _accesses_in(name: str, module: _Module, wanted: Set[str]) -> dict[str, int]:
-    """Return how a function uses each variable that it names. Whoever uses a variable may write what that points to."""
+    """Return how a function accesses each variable that it names.
+
+    `name` may also be a variable whose initialiser has addresses. Any user of it may then write through them.
+    """
     mentioned = module.mentions[name] & wanted
     accesses = dict.fromkeys(mentioned & module.constants, Access.READS)
     writable = mentioned - module.constants
@@ -100,7 +98,7 @@ def _accesses_in(name: str, module: _Module, wanted: Set[str]) -> dict[str, int]
 
 
 def _access_by(instruction: ptx.Instruction) -> int:
-    """Return the most that an instruction may do with an address."""
+    """Return the strongest access that an instruction may make with an address."""
     if _ONLY_READS.match(instruction.opcode):
         return Access.READS
     stores_address = instruction.opcode.startswith("st.") and instruction.others

@@ -12,14 +12,14 @@ from kilnjit._model.recipe import Recipe
 from kilnjit._system.elf import GLOBAL, INDIRECT_FUNCTION, LOCAL, THREAD_LOCAL, Elf
 from kilnjit._toolchains.host.toolchain import Compiler
 
-# Code normally reaches a variable by a 32-bit distance, which another library may be beyond.
+# Code normally reaches a variable by a 32-bit offset, but another library may be loaded further away than that.
 FAR_FLAGS = ["-mcmodel=large"] if os.uname().machine == "x86_64" else []
-# With these, g++ assumes nothing about a static function's own code, so another binary's can take its place.
+# These stop g++ from optimising callers for a static function's code, so that another binary's copy can replace it.
 _GCC_FAR_FLAGS = ["-fno-ipa-ra", "-fno-ipa-vrp", "-fno-ipa-bit-cp", "-fno-ipa-stack-alignment"]
 _FAILS_WITH_FAR_FLAGS = r"relocation|code model|mcmodel|impossible constraint"
 _STATIC_SYMBOL = r"_Z(N\w+)?L\d+(?!\d|kilnjit_|__)|.*_GLOBAL__N_"
 _STRIP_FLAGS = ("-s", "-Wl,-s", "-Wl,--strip-all", "-Wl,-x", "-Wl,--discard-all")
-# clang has no flag for what `compile_flags` asks of g++. But it leaves a variable alone if that has an annotation.
+# clang has no -fno-ipa-reference-addressable, but it does not optimise away a variable that has an annotation.
 _BEFORE_SOURCE = """#if defined(__clang__) && !defined(__CUDA_ARCH__)
 #pragma clang diagnostic ignored "-Wpragma-clang-attribute"
 #pragma clang attribute push(__attribute__((annotate("kilnjit"))), apply_to = variable(is_global))
@@ -44,7 +44,7 @@ def compile_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
         return []
     flags = ["-ffunction-sections", "-fdata-sections"]  # Each reference then has a relocation.
     if compiler.brand == "gcc":
-        # g++ would remove a static variable that this binary only reads or only writes, though another does the rest.
+        # Keep a static variable that this binary only reads or only writes, since another binary may do the other.
         flags.append("-fno-ipa-reference-addressable")
     return flags
 
@@ -73,7 +73,7 @@ def far_flags(compiler: Compiler) -> list[str]:
 
 
 def rules_out_far_flags(log: str, binary: Elf | None) -> bool:
-    """The linker refuses them for a function with several versions, as from `target_clones`."""
+    """Say whether the far flags cannot be used. They break a function with several versions (`target_clones`)."""
     has_versions = binary and any(symbol.type == INDIRECT_FUNCTION for symbol in binary.symbols)
     return bool(has_versions or re.search(_FAILS_WITH_FAR_FLAGS, log))
 
@@ -84,7 +84,7 @@ def likely_needs_far_flags(recipe: Recipe) -> bool:
 
 
 def needs_far_flags(recipe: Recipe, binary: Elf) -> bool:
-    """Say whether the code may reach a variable directly. One that is exported is reached through a table."""
+    """Say whether the code may address a variable directly, and not through the GOT as it does an exported one."""
     if not (FAR_FLAGS and applies_to(recipe)):
         return False
     found = [symbol for symbol in variables.symbols_in(binary) if symbol.type != THREAD_LOCAL]

@@ -18,7 +18,7 @@ from kilnjit._toolchains.toolchain import PACKAGE_LINK
 from kilnjit._toolchains.workspace import Workspace
 from kilnjit.errors import ArgumentError, CompileError
 
-# This matches a line marker of the preprocessor, such as `# 12 "kernel.cpp" 2`.
+# Matches a line marker of the preprocessor, such as `# 12 "kernel.cpp" 2`.
 _LINE_MARKER = re.compile(r'^# (?P<line>\d+) "(?P<file>(?:\\.|[^"\\])*)".*\n', re.M)
 # These flags make kilnjit_simulator.h define the macros of each kind of core.
 _CORE_FLAGS = {
@@ -28,9 +28,9 @@ _CORE_FLAGS = {
 }
 _CORE_MACRO = r"__DAV_\w*(VEC|CUBE)__"
 _WAIT_FOR_OTHER_CORES = r"\b(SYNCALL|TPUSH|TPOP|TWAIT|ffts_cross_core_sync|wait_flag_dev)\b"
-# This matches a check of PTO's, from the "[PTO][CA]" in its message to its call of std::abort.
+# Matches a check of PTO's, from the "[PTO][CA]" in its message to its call of std::abort.
 _PTO_CHECK = r"(?s)(\[PTO\]\[CA\].{0,2000}?)std::abort\(\)"
-# This matches the head of one of PTO's store functions, such as `RecordEvent TSTORE(...) {`.
+# Matches the head of one of PTO's store functions, such as `RecordEvent TSTORE(...) {`.
 _PTO_STORE_HEAD = rf"(RecordEvent {guards.TILE_STORES}\s*\([^;{{]*\{{)"
 # PTO does not check these run-time extents. Each replacement adds a check from kilnjit_extents.h.
 _EXTENT_CHECKS = {
@@ -59,7 +59,7 @@ class _Piece(NamedTuple):
     """The preprocessor's output from one line marker to the next."""
 
     marker: str
-    file: str  # This is empty unless the file is one of the user's.
+    file: str  # Empty unless the file is one of the user's.
     line: int
     text: str
 

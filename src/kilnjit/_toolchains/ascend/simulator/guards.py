@@ -16,10 +16,10 @@ from typing import NamedTuple
 from kilnjit._cpp.tokens import masked
 from kilnjit.errors import CompileError
 
-# This maps a file and a line number to what one pass of the preprocessor kept of that line.
+# Maps a file and a line number to what one pass of the preprocessor kept of that line.
 Lines = Mapping[tuple[str, int], str]
 
-# These are the positions in a list of passes. The last two exist only if the source tests the kind of core.
+# The positions in a list of passes. The last two exist only if the source tests the kind of core.
 BOTH_CORES = 0
 VECTOR_CORE = 1
 CUBE_CORE = 2
@@ -28,15 +28,15 @@ TILE_STORES = r"\b(TSTORE\w*|MSCATTER|TPUT\w*)\b"
 
 _TARGET_MACROS = r"__CCE\w*|__DAV\w*|__NPU\w*|__CPU_SIM|PTO_NPU_ARCH\w*"
 _MAX_MACRO_DEPTH = 3
-# This matches a whole directive, a semicolon or a brace.
+# Matches a whole directive, a semicolon or a brace.
 _TOKEN = re.compile(r"^[ \t]*#(?:\\\r?\n|.)*|[;{}]", re.M)
-# This matches a call or a store, such as `f<T>(x)`, `y[i] += 1` or `*p = 0`, but not a declaration.
+# Matches a call or a store, such as `f<T>(x)`, `y[i] += 1` or `*p = 0`, but not a declaration.
 _WORK = re.compile(r"^\s*(?:else\s+)?(?:[\w:.>-]+\s*(?:<.*>\s*)?\(|[^=]*\]\s*\S?=|\*[^=]*=)", re.S)
 # These look like calls, but compute nothing. Flags and barriers only order other work.
 _NO_WORK = re.compile(r"^\s*(?:for|static_assert|assert|printf|set_\w+|wait_flag|pipe_barrier)\b")
-# This matches a tile instruction such as `TADD(`, or a store such as `y[i] =` or `*p =`.
+# Matches a tile instruction such as `TADD(`, or a store such as `y[i] =` or `*p =`.
 _STORE = re.compile(r"\bT[A-Z_]{2,}\s*[<(]|^\s*(?:[^=(]*\]|\*[^=]*)\s*\S?=(?!=)")
-# This matches a definition such as `constexpr bool is_cube = true`.
+# Matches a definition such as `constexpr bool is_cube = true`.
 _CONSTANT = re.compile(r"\bconst(expr)?\s+(bool|int|auto|u?int\d+_t)\s+\w+\s*=\s*(true|false|\d+)\s*$")
 _CUBE_OPERATION = re.compile(r"\b(TMATMUL|TGEMV|Tile(Left|Right|Acc)\b|TileType::(Mat|Left|Right|Acc)\b)")
 _ENDS_IN_RETURN = re.compile(r"\breturn\s*$")
@@ -47,12 +47,12 @@ _OVERRIDE_ADVICE = "If that is intended, give defines={'KILNJIT_TRUST_GUARDS': 1
 
 
 class _Role(enum.StrEnum):
-    KERNEL = enum.auto()  # The statement is the opening brace of a __global__ function.
-    HELPER = enum.auto()  # It is the opening brace of any other function.
-    STORE = enum.auto()  # It is a tile instruction, or a store through a pointer.
-    WORK = enum.auto()  # It is any other call or store.
-    RETURN = enum.auto()  # It is a bare `return` at the top level of its function.
-    CONSTANT = enum.auto()  # It defines a constant under a guard.
+    KERNEL = enum.auto()  # The opening brace of a __global__ function.
+    HELPER = enum.auto()  # The opening brace of any other function.
+    STORE = enum.auto()  # A tile instruction, or a store through a pointer.
+    WORK = enum.auto()  # Any other call or store.
+    RETURN = enum.auto()  # A bare `return` at the top level of its function.
+    CONSTANT = enum.auto()  # The definition of a constant under a guard.
 
 
 class _Statement(NamedTuple):
@@ -60,7 +60,7 @@ class _Statement(NamedTuple):
     lines: range
     function: str
     role: _Role
-    guarded: bool  # This is true inside an #if that tests the target.
+    guarded: bool  # True inside an #if that tests the target.
 
     @property
     def does_work(self) -> bool:
@@ -72,7 +72,7 @@ class _Statement(NamedTuple):
 
 class _Token(NamedTuple):
     match: re.Match[str]
-    directive: str  # This is a name such as "ifdef". It is empty for a brace or a semicolon.
+    directive: str  # A name such as "ifdef". It is empty for a brace or a semicolon.
     guarded: bool
 
 
@@ -80,8 +80,8 @@ class _Pass(NamedTuple):
     """What one pass of the preprocessor keeps."""
 
     statements: set[_Statement]
-    skipped_functions: set[str]  # These return at once in this pass, but not in every pass.
-    work: set[_Statement]  # These statements do work, and are not in a skipped function.
+    skipped_functions: set[str]  # The functions that return at once in this pass, but not in every pass.
+    work: set[_Statement]  # The calls and stores outside the skipped functions.
 
 
 def choose(texts: Mapping[str, str], passes: Sequence[Lines]) -> int:
@@ -236,11 +236,11 @@ def _guarded_macros(code: str, macros: str) -> Iterator[str]:
 
 def _statements(file: str, code: str, macros: str) -> Iterator[_Statement]:
     """Yield the statements of a file that have a _Role, from every branch of its conditionals."""
-    function = ""  # This is empty outside a function.
-    depth = 0  # This counts the open braces of the function.
+    function = ""  # Empty outside a function.
+    depth = 0  # Counts the open braces of the function.
     position = 0
     line = 1
-    declaration = ""  # This is the code since the last brace or semicolon, without directives.
+    declaration = ""  # The code since the last brace or semicolon, without directives.
     state_at_if: list[tuple[str, int]] = []
     for match, directive, guarded in _tokens(code, macros):
         text = code[position : match.start()]

@@ -10,7 +10,7 @@ import re
 from kilnjit._cpp import tokens
 from kilnjit.errors import CompileError
 
-# This matches the `>>>` before a launch's arguments. Its group matches only if there are no arguments.
+# Matches the `>>>` before a launch's arguments. Its group matches only if there are no arguments.
 _END_OF_CONFIGURATION = re.compile(r">>\s*>(?=\s*\((?P<no_arguments>\s*\))?)")
 _LONGEST_NAME = 1000
 

@@ -50,7 +50,7 @@ _GUARDED_BY_HEADER = {
     "array": "array",
     **dict.fromkeys(("copysign", "isfinite", "isinf", "isnan", "signbit"), "cmath"),
 }
-# This captures each name in `std`, but not those in `cuda::std`.
+# Captures each name in `std`, but not those in `cuda::std`.
 _STD = re.compile(r"(?<!cuda::)\bstd\s*::\s*(\w+)")
 _STD_AS_NAMESPACE = re.compile(r"\bnamespace\s+(\w+\s*=\s*)?(::)?std\b|#\s*define\s+\w+\s+(::)?std\b(?!::)")
 # A class may keep members in the padding of its base, which libcu++'s optional allows and nvcc's does not.
@@ -67,7 +67,7 @@ _CONVERTS_WHAT_FOLLOWS = re.compile(
     r"|(?:\]|\*\w+|\b(?:bool|int) \w+)\s*=)\s*\Z"  # an assignment to an element, or to a variable of a stated type
 )
 _CONVERTS_WHAT_PRECEDES = re.compile(r"\s*(?:[?*+|&^]|[=!]=)")
-_DEDUCED_RETURN_TYPE = re.compile(r"\bauto\b|\]\s*(?:[({]|__\w+__)")  # This matches a lambda too.
+_DEDUCED_RETURN_TYPE = re.compile(r"\bauto\b|\]\s*(?:[({]|__\w+__)")  # Matches a lambda too.
 _CONTEXT_LENGTH = 80
 
 
