@@ -6,7 +6,7 @@ namespace {
 bool has_deduced_result(const Unit& unit, const Declaration& function) {
   Position arrow = function.parameters.end;
   while (arrow < function.body.begin && !unit.is(arrow, "->")) arrow = unit.after(arrow);
-  // A conversion function has its result's type in its name.
+  // A conversion function has its return type in its name.
   const bool has_trailing_type = arrow < function.body.begin;
   const Range result =
       has_trailing_type ? Range{arrow, function.body.begin} : Range{function.head.begin, function.name.end};
@@ -17,7 +17,7 @@ bool has_deduced_result(const Unit& unit, const Declaration& function) {
 
 bool can_lose_body(const Unit& unit, const Declaration& function) {
   if (function.form != Form::kFunction || function.body.empty()) return false;
-  // A friend that is only declared is another function than one that a class template defines.
+  // Without its body, a friend of a class template would declare a different function.
   return !has_specifier(unit, function, {"constexpr", "consteval", "friend"}) && !has_deduced_result(unit, function);
 }
 

@@ -169,7 +169,7 @@ class Reader {
     }
   }
 
-  // A typedef's declarators can be intricate, so this lists each identifier that could be a declared name.
+  // A typedef's declarators are hard to parse, so list every identifier that could be a declared name.
   bool read_typedef() {
     const Position begin = result_.range.begin;
     finish_at_semicolon(Form::kAlias);
@@ -215,7 +215,7 @@ class Reader {
     at_ = skip_attributes(unit_, at_);
     result_.parameters = {at_ + 1, unit_.after(at_) - 1};
     at_ = unit_.after(at_);
-    // These are the marks of a declarator in parentheses, as in `Result (*callback)(int)`.
+    // Give up on a declarator in parentheses, as in `Result (*callback)(int)`.
     if (unit_.is_any(result_.parameters.begin, {"*", "&", "("})) return false;
     if (unit_.is_any(skip_attributes(unit_, at_), {"(", "["})) return false;
 
@@ -238,7 +238,7 @@ class Reader {
     return true;
   }
 
-  // Read the rest of a declaration such as `char (&test(...))[2];`, which libraries use to test for validity.
+  // Read the rest of a declaration such as `char (&test(...))[2];`, which libraries use for SFINAE.
   bool read_function_that_returns_array() {
     const Position bound = unit_.after(at_);
     at_ += 2;
@@ -257,10 +257,10 @@ class Reader {
     return is("{");
   }
 
-  // Return the end of a declaration of unknown form. If this is too early, the rest is read as another declaration.
-  // That one is then of unknown form too, or else dropping it gives a syntax error.
+  // Return the end of a declaration of unknown form. If the guess is too early, the rest is read as another
+  // declaration. That is safe: either its form is unknown too and it is kept, or dropping it gives a syntax error.
   Position guess_end(Position at) const {
-    bool may_have_declarators = false;  // These could follow the closing brace, as in `struct {...} a, b;`.
+    bool may_have_declarators = false;  // After the closing brace, as in `struct {...} a, b;`.
     bool is_in_angles = false;
     for (; at < limit_; at = unit_.after(at)) {
       if (unit_.is(at, ";")) return at + 1;
@@ -322,14 +322,14 @@ bool has_attribute(const Unit& unit, const Declaration& declaration, std::initia
 
 bool is_virtual(const Unit& unit, const Declaration& member) {
   if (member.form != Form::kFunction) return false;
-  const Range tail = {member.parameters.end, member.body.empty() ? member.range.end : member.body.begin};
+  const Range tail = {member.parameters.end, member.signature_end()};
   return has_specifier(unit, member, {"virtual"}) || unit.contains(tail, "override") || unit.contains(tail, "final");
 }
 
 std::vector<Word> declared_names(const Unit& unit, const Declaration& declaration) {
   std::vector<Word> names;
   for (const Position other : declaration.other_names) names.push_back(unit.word(other));
-  if (!declaration.name.parts.empty()) names.push_back(unit.word(declaration.name.parts.back().identifier));
+  if (!declaration.name.parts.empty()) names.push_back(unit.word(declaration.name.last()));
   return names;
 }
 

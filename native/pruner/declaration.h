@@ -1,7 +1,7 @@
 // Finds where one declaration ends and what it declares, from its tokens alone.
 //
-// This is not a C++ parser. It knows the forms that libraries use, and calls any other form kOther. A declaration of
-// that form is never dropped, so a gap in this file costs time but cannot change a program.
+// It is not a full C++ parser. It knows the forms that libraries use, and gives any other declaration the form kOther.
+// Those are never dropped, so a gap here costs compile time but cannot change a program.
 #pragma once
 
 #include <vector>
@@ -15,33 +15,36 @@ enum class Form {
   kFunction,
   kClass,
   kEnum,
-  kAlias,  // This is a typedef, `using X = ...` or a concept.
-  kUsing,  // This is a using-declaration, such as `using std::swap;`.
+  kAlias,  // A typedef, `using X = ...` or a concept.
+  kUsing,  // A using-declaration, such as `using std::swap;`.
   kVariable,
   kAssertion,
-  kNamespaceReference,  // This is `using namespace x;` or `namespace x = y;`.
+  kNamespaceReference,  // `using namespace x;` or `namespace x = y;`.
 };
 
 struct Declaration {
   Range range;
   Form form = Form::kOther;
   Name name;
-  std::vector<Position> other_names;  // These are enumerators, and the names that a typedef declares.
-  Range head;                         // This is what stands between the template parameters and the name.
+  std::vector<Position> other_names;  // Enumerators, and the names that a typedef declares.
+  Range head;                         // The tokens between the template parameters and the name.
   Range template_parameters;
-  Range parameters;  // These are a function's parameters, without their parentheses.
-  Range body;        // This includes the braces, and a constructor's member initializers.
-  bool has_type = false;
+  Range parameters;       // A function's parameters, without their parentheses.
+  Range body;             // Includes the braces, and a constructor's member initializers.
+  bool has_type = false;  // False for a constructor, a destructor, a conversion function or a deduction guide.
   bool has_bases = false;
   bool is_template = false;
-  bool is_instantiation = false;  // It is of the form `template class vector<int>;`.
+  bool is_instantiation = false;  // As in `template class vector<int>;`.
+
+  bool is_class_definition() const { return form == Form::kClass && !body.empty(); }
+  Position signature_end() const { return body.empty() ? range.end : body.begin; }
 };
 
-// Read the declaration that starts at `begin`. It cannot go on beyond `limit`.
+// Read the declaration that starts at `begin`. It ends at `limit` at the latest.
 Declaration read_declaration(const Unit& unit, Position begin, Position limit);
 
 struct ClassMember {
-  Range label;  // These are the access labels, such as `public:`, that stand just before it.
+  Range label;  // The access labels, such as `public:`, just before it.
   Declaration declaration;
 };
 

@@ -12,12 +12,12 @@ bool is_named_function(const Declaration& declaration) {
   return declaration.form == Form::kFunction && !declaration.name.is_operator && declaration.name.parts.size() == 1;
 }
 
-// Say whether a use of this declaration by host code could change the device code.
-bool is_sensitive(const Unit& unit, const Outline& outline, const Entry& entry) {
+// A declaration is *sensitive* if using it in host code could change the device code.
+bool is_sensitive(const Unit& unit, const SymbolTable& table, const Entry& entry) {
   const Declaration& declaration = entry.declaration;
   if (has_attribute(unit, declaration, {"global"})) {
     const bool is_private =
-        outline.namespaces[entry.scope].is_anonymous || has_specifier(unit, declaration, {"static", "inline"});
+        table.namespaces[entry.scope].is_anonymous || has_specifier(unit, declaration, {"static", "inline"});
     return is_template(unit, declaration) || is_private;
   }
   // Only device code can call a device function, or the device methods of a class.
@@ -34,13 +34,13 @@ bool has_library_kernel(const Unit& unit) {
 }
 
 // Return the user's declarations that are sensitive, or name one that is. Return nothing if they cannot all be found.
-std::optional<std::unordered_set<const Entry*>> sensitive_entries(const Unit& unit, const Outline& outline) {
+std::optional<std::unordered_set<const Entry*>> sensitive_entries(const Unit& unit, const SymbolTable& table) {
   std::unordered_map<Word, std::vector<const Entry*>> users_of;
   std::vector<const Entry*> pending;
-  for (const Entry& entry : outline.entries) {
+  for (const Entry& entry : table.entries) {
     const Range range = entry.declaration.range;
     if (!unit.has_users_text(range)) continue;
-    if (is_sensitive(unit, outline, entry)) pending.push_back(&entry);
+    if (is_sensitive(unit, table, entry)) pending.push_back(&entry);
     for (Position at = range.begin; at < range.end; ++at) {
       if (unit.is_identifier(at)) users_of[unit.word(at)].push_back(&entry);
     }
@@ -60,8 +60,7 @@ std::optional<std::unordered_set<const Entry*>> sensitive_entries(const Unit& un
   return found;
 }
 
-// Say whether this host code takes effect only once it is instantiated. A library's template or a range-for can do that
-// without its name.
+// Say whether this is a host template. A library's template or a range-for can instantiate one without naming it.
 bool is_generic_host_code(const Unit& unit, const Declaration& declaration) {
   if (runs_only_on_device(unit, declaration) && declaration.form == Form::kFunction) return false;
   return is_template(unit, declaration) || has_generic_lambda(unit, declaration.range);
@@ -69,9 +68,9 @@ bool is_generic_host_code(const Unit& unit, const Declaration& declaration) {
 
 }  // namespace
 
-HostOnly needed_only_by_name(const Unit& unit, const Outline& outline, bool includes_device_functions) {
+HostOnly needed_only_by_name(const Unit& unit, const SymbolTable& table, bool includes_device_functions) {
   HostOnly result;
-  for (const Entry& entry : outline.entries) {
+  for (const Entry& entry : table.entries) {
     const Declaration& declaration = entry.declaration;
     if (declaration.name.is_operator || declaration.name.parts.empty()) continue;
     const bool has_suitable_form = declaration.form == Form::kFunction || declaration.form == Form::kVariable ||
@@ -83,16 +82,16 @@ HostOnly needed_only_by_name(const Unit& unit, const Outline& outline, bool incl
   return result;
 }
 
-HostOnly host_only_functions(const Unit& unit, const Outline& outline) {
+HostOnly host_only_functions(const Unit& unit, const SymbolTable& table) {
   if (has_library_kernel(unit)) return {};
   HostOnly result;
   result.has_library_functions = true;
-  const auto sensitive = sensitive_entries(unit, outline);
+  const auto sensitive = sensitive_entries(unit, table);
   if (!sensitive) return result;
   const auto is_generic = [&](const Entry* entry) { return is_generic_host_code(unit, entry->declaration); };
   if (std::ranges::any_of(*sensitive, is_generic)) return result;
   result.has_library_templates = true;
-  for (const Entry& entry : outline.entries) {
+  for (const Entry& entry : table.entries) {
     const Declaration& declaration = entry.declaration;
     if (unit.is_library(declaration.range.begin) || sensitive->contains(&entry)) continue;
     const bool is_plain = is_named_function(declaration) && !is_template(unit, declaration);

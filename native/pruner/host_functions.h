@@ -5,20 +5,20 @@
 // these.
 #pragma once
 
-#include "pruner/outline.h"
+#include "pruner/symbol_table.h"
 
 namespace kilnjit::pruner {
 
 struct HostOnly {
-  std::unordered_set<const Entry*> entries;  // These are the user's. They matter only if other code names them.
-  bool has_library_functions = false;        // The libraries' ordinary host functions do not matter.
-  bool has_library_templates = false;        // Neither do their templates, which cannot lead back to a kernel.
+  std::unordered_set<const Entry*> entries;  // The declarations that matter only if other code names them.
+  bool has_library_functions = false;        // The libraries' host functions cannot affect device code.
+  bool has_library_templates = false;        // Nor can their host templates.
 };
 
-HostOnly host_only_functions(const Unit& unit, const Outline& outline);
+HostOnly host_only_functions(const Unit& unit, const SymbolTable& table);
 
-// Return the declarations that a binary of kernels needs only if other code names them. Those are the ones that have no
-// device code in them, and with `includes_device_functions`, also every function.
-HostOnly needed_only_by_name(const Unit& unit, const Outline& outline, bool includes_device_functions);
+// Return the declarations that a binary of kernels needs only if other code names them: those without device code, and
+// with `includes_device_functions`, all functions.
+HostOnly needed_only_by_name(const Unit& unit, const SymbolTable& table, bool includes_device_functions);
 
 }  // namespace kilnjit::pruner

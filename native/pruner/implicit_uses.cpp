@@ -1,13 +1,12 @@
 #include "pruner/implicit_uses.h"
 
 #include <algorithm>
-#include <cctype>
 
 namespace kilnjit::pruner {
 namespace {
 
-// These serve range-for, structured bindings, braced lists, typeid, new, <=>, coroutines, source_location, and the
-// wrappers that nvcc generates for device lambdas.
+// The compiler looks these up for range-for, structured bindings, braced lists, typeid, new, <=>, coroutines,
+// source_location, and the wrappers that nvcc generates for device lambdas.
 constexpr std::string_view kInStd =
     "initializer_list type_info align_val_t nothrow nothrow_t destroying_delete_t tuple_size tuple_element "
     "strong_ordering weak_ordering partial_ordering source_location coroutine_traits coroutine_handle move forward";
@@ -22,17 +21,6 @@ constexpr std::string_view kCalls = "begin end get operator";
 constexpr std::string_view kPragmasWithCode[] = {"#pragma omp ",        "#pragma acc ",  "#pragma unroll",
                                                  "#pragma GCC unroll ", "#pragma weak ", "#pragma redefine_extname "};
 
-std::vector<Word> words_in(Unit& unit, std::string_view text) {
-  const auto is_in_word = [](unsigned char c) { return std::isalnum(c) || c == '_' || c == '$' || c >= 0x80; };
-  std::vector<Word> words;
-  for (auto end = text.begin(); end != text.end();) {
-    const auto begin = std::find_if(end, text.end(), is_in_word);
-    end = std::find_if_not(begin, text.end(), is_in_word);
-    if (begin != end) words.push_back(unit.word_for(std::string_view(begin, end)));
-  }
-  return words;
-}
-
 std::unordered_set<Word> words_in_pragmas(Unit& unit) {
   std::unordered_set<Word> words;
   for (const Directive& directive : unit.directives) {
@@ -40,7 +28,7 @@ std::unordered_set<Word> words_in_pragmas(Unit& unit) {
     if (unit.markers[directive.marker].is_library) continue;
     for (const std::string_view start : kPragmasWithCode) {
       if (!directive.text.starts_with(start)) continue;
-      for (const Word word : words_in(unit, directive.text.substr(start.size()))) words.insert(word);
+      for (const Word word : unit.words_in(directive.text.substr(start.size()))) words.insert(word);
     }
   }
   return words;
@@ -48,27 +36,27 @@ std::unordered_set<Word> words_in_pragmas(Unit& unit) {
 
 }  // namespace
 
-std::vector<Symbol> uses_in_every_scope(const Outline& outline, Word name) {
+std::vector<Symbol> uses_in_every_scope(const SymbolTable& table, Word name) {
   std::vector<Symbol> uses = {symbol(kMember, name), symbol(kMentioned, name), symbol(kNamedAsValue, name)};
-  for (Scope scope = 0; scope < outline.namespaces.size(); ++scope) uses.push_back(symbol(scope, name));
+  for (Scope scope = 0; scope < table.namespaces.size(); ++scope) uses.push_back(symbol(scope, name));
   return uses;
 }
 
-std::vector<Symbol> implicit_uses(Unit& unit, const Outline& outline) {
+std::vector<Symbol> implicit_uses(Unit& unit, const SymbolTable& table) {
   std::vector<Symbol> uses;
-  const Scopes in_std = outline.with_nominated(outline.namespaces_named({kGlobal}, unit.word_for("std")));
-  for (const Word name : words_in(unit, kInStd)) {
+  const Scopes in_std = table.with_nominated(table.namespaces_named({kGlobal}, unit.word_for("std")));
+  for (const Word name : unit.words_in(kInStd)) {
     uses.push_back(symbol(kMentioned, name));
     for (const Scope scope : in_std) uses.push_back(symbol(scope, name));
   }
-  for (const Word name : words_in(unit, kTypesAndConstants)) uses.push_back(symbol(kMemberNotCalled, name));
-  for (const Word name : words_in(unit, kMethods)) uses.push_back(symbol(kMember, name));
-  for (const Word name : words_in(unit, kCalls)) {
+  for (const Word name : unit.words_in(kTypesAndConstants)) uses.push_back(symbol(kMemberNotCalled, name));
+  for (const Word name : unit.words_in(kMethods)) uses.push_back(symbol(kMember, name));
+  for (const Word name : unit.words_in(kCalls)) {
     uses.push_back(symbol(kCalled, name));
     uses.push_back(symbol(kMentioned, name));
   }
   for (const Word name : words_in_pragmas(unit)) {
-    std::ranges::copy(uses_in_every_scope(outline, name), std::back_inserter(uses));
+    std::ranges::copy(uses_in_every_scope(table, name), std::back_inserter(uses));
   }
   return uses;
 }

@@ -1,4 +1,4 @@
-// kilnjit-pruner drops from preprocessed C++ what the user's code cannot reach in the libraries' headers.
+// kilnjit-pruner shortens preprocessed C++ by dropping the library declarations that the user's code cannot reach.
 //
 //   kilnjit-pruner [OPTION]... OUTPUT INPUT...
 //
@@ -8,9 +8,9 @@
 //   --keep NAME       Keep everything of this name.
 //   --globals FILE    Keep the global declarations of the names that FILE lists.
 //   --all-bodies      Keep the body of every function that is kept.
-//   --support NAME    Leave to a support unit the functions that the file NAME.functions lists, unless the user's files
-//                     may disagree with NAME.macros or NAME.headers. Otherwise print `NAME needed` if the output must
-//                     be linked with that unit, and `NAME usable` if it need not be.
+//   --support NAME    Only declare the functions in NAME.functions, since a support unit defines them. Print
+//                     `NAME needed` if the output must be linked with that unit, and `NAME usable` if it need not be.
+//                     Do neither if the user's files may conflict with NAME.macros or NAME.headers.
 //   --make-support TEXT
 //                     Write a support unit for the functions in files with TEXT in their paths, and print their list.
 //   --whole TEXT      With that, count all the functions in such files as reached.
@@ -66,7 +66,7 @@ Support read_support(const std::string& name) {
 }
 
 void run(const std::vector<std::string>& arguments) {
-  Request request;
+  Options options;
   Libraries libraries;
   size_t next = 0;
   while (arguments.at(next).starts_with("--")) {
@@ -74,19 +74,19 @@ void run(const std::vector<std::string>& arguments) {
     if (option == "--libraries") {
       for (const std::string& pattern : read_lines(arguments.at(next++))) libraries.add(pattern);
     } else if (option == "--for") {
-      request.purpose = kPurposes.at(arguments.at(next++));
+      options.purpose = kPurposes.at(arguments.at(next++));
     } else if (option == "--keep") {
-      request.kept_names.insert(arguments.at(next++));
+      options.kept_names.insert(arguments.at(next++));
     } else if (option == "--globals") {
-      for (const std::string& name : read_lines(arguments.at(next++))) request.global_names.insert(name);
+      for (const std::string& name : read_lines(arguments.at(next++))) options.global_names.insert(name);
     } else if (option == "--all-bodies") {
-      request.keeps_all_bodies = true;
+      options.keeps_all_bodies = true;
     } else if (option == "--support") {
-      request.supports.push_back(read_support(arguments.at(next++)));
+      options.supports.push_back(read_support(arguments.at(next++)));
     } else if (option == "--make-support") {
-      request.supported_files.insert(arguments.at(next++));
+      options.supported_files.insert(arguments.at(next++));
     } else if (option == "--whole") {
-      request.whole_files.insert(arguments.at(next++));
+      options.whole_files.insert(arguments.at(next++));
     } else {
       throw std::runtime_error("there is no option " + option);
     }
@@ -96,8 +96,8 @@ void run(const std::vector<std::string>& arguments) {
   if (inputs.empty()) throw std::runtime_error("there is no input");
 
   Unit unit(read_files(inputs), libraries);
-  const Selection selection = select(unit, request);
-  write_file(output, write_unit(unit, selection.fates));
+  const Selection selection = select(unit, options);
+  write_file(output, write_unit(unit, selection.edits));
   for (const auto& [name, is_needed] : selection.usable_support)
     std::cout << name << (is_needed ? " needed\n" : " usable\n");
   for (const Fingerprint function : selection.supported_functions) std::cout << function << "\n";

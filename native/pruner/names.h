@@ -1,4 +1,4 @@
-// Reads qualified names, template arguments and lists, which a declaration is made of.
+// Parses the parts of a declaration: qualified names, template arguments and lists.
 #pragma once
 
 #include <optional>
@@ -8,17 +8,19 @@
 
 namespace kilnjit::pruner {
 
-// A Name is something like `::std::vector<int>::size`.
+// A name such as `::std::vector<int>::size`.
 struct Name {
   struct Part {
-    Position identifier;  // For an operator, this is the position of the keyword `operator`.
-    Range arguments;      // These are the template arguments, without their angle brackets.
+    Position identifier;  // For an operator, the position of the keyword `operator`.
+    Range arguments;      // The template arguments, without their angle brackets.
   };
   std::vector<Part> parts;
   Position end = 0;
   bool is_global = false;
   bool is_operator = false;
   bool is_destructor = false;
+
+  Position last() const { return parts.back().identifier; }
 };
 
 std::optional<Name> read_name(const Unit& unit, Position begin);

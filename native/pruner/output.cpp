@@ -5,8 +5,8 @@
 namespace kilnjit::pruner {
 namespace {
 
-// Each of these applies only to the statement or declaration after it, so it must go when that goes. Any other pragma
-// may set a state or declare something, and stays.
+// These apply only to the next statement or declaration, and are dropped with it. Any other pragma is kept, since it
+// may set a state or declare something.
 constexpr std::string_view kAttachedPragmas[] = {"#pragma unroll",
                                                  "#pragma nounroll",
                                                  "#pragma GCC unroll",
@@ -17,7 +17,7 @@ constexpr std::string_view kAttachedPragmas[] = {"#pragma unroll",
                                                  "#pragma nv_abi",
                                                  "#pragma nv_exec_check_disable",
                                                  "#pragma hd_warning_disable"};
-// These stay, although they start like one of those.
+// Exceptions to the list above, which are kept.
 constexpr std::string_view kDeclaringPragmas[] = {"#pragma omp threadprivate",  "#pragma omp declare reduction",
                                                   "#pragma omp declare target", "#pragma omp declare mapper",
                                                   "#pragma omp begin",          "#pragma omp end",
@@ -25,23 +25,23 @@ constexpr std::string_view kDeclaringPragmas[] = {"#pragma omp threadprivate",  
                                                   "#pragma omp assumes"};
 constexpr uint32_t kMaxBlankLines = 4;
 
-std::string replacement(Fate fate, const std::string& spelling) {
-  switch (fate) {
-    case Fate::kKeptAsUsed: return "__attribute__((used)) " + spelling;
-    case Fate::kKeptAsInline: return "inline " + spelling;
-    case Fate::kKeptAsExtern: return "extern " + spelling;
-    case Fate::kBecomesNothing: return "";
-    case Fate::kEndsStub: return "private: struct __kilnjit_stub { ~__kilnjit_stub(); } __kilnjit_stub_member; }";
-    case Fate::kBecomesEmptyBody:
-      // Another declaration can make this a host function too. The assembler then refuses it. The loop ends the body.
+std::string replacement(Edit edit, const std::string& spelling) {
+  switch (edit) {
+    case Edit::kPrependUsed: return "__attribute__((used)) " + spelling;
+    case Edit::kPrependInline: return "inline " + spelling;
+    case Edit::kPrependExtern: return "extern " + spelling;
+    case Edit::kErase: return "";
+    case Edit::kCloseStub: return "private: struct __kilnjit_stub { ~__kilnjit_stub(); } __kilnjit_stub_member; }";
+    case Edit::kToEmptyBody:
+      // If another declaration makes this a host function too, the assembler fails. The loop stands in for a return.
       return R"({ __asm__(".error \"the host code needs the body of a device function\""); for (;;) {} })";
-    case Fate::kBecomesSemicolon: return ";";
-    case Fate::kBecomesPlaceholder:
+    case Edit::kToSemicolon: return ";";
+    case Edit::kToPlaceholder:
       // No call can match the placeholder, since its template parameter cannot be deduced.
       return "extern \"C++\" template <template <int, int, int> class> void " + spelling + "();";
-    case Fate::kBecomesEmptyVariable:
-    case Fate::kBecomesEmptyDeviceVariable: {
-      const bool is_on_device = fate == Fate::kBecomesEmptyDeviceVariable;
+    case Edit::kToEmptyVariable:
+    case Edit::kToEmptyDeviceVariable: {
+      const bool is_on_device = edit == Edit::kToEmptyDeviceVariable;
       const std::string type = "__kilnjit_type_of_" + spelling;
       const std::string attribute = is_on_device ? "__attribute__((device)) " : "";
       return "struct " + type + " {}; " + attribute + "constexpr " + type + " " + spelling + "{};";
@@ -61,10 +61,10 @@ class Writer {
     start_line();
   }
 
-  void write_token(Position at, Fate fate) {
+  void write_token(Position at, Edit edit) {
     const Token& token = unit_.tokens[at];
     move_to(token.marker, token.line);
-    // The spaces before the token keep it apart from the last one, and keep its column for error messages.
+    // Copy the spaces before the token, to keep its column in error messages.
     size_t begin = token.offset;
     while (begin > 0 && unit_.text[begin - 1] == ' ') --begin;
     text.append(unit_.text, begin, token.offset - begin);
@@ -72,10 +72,10 @@ class Writer {
     if (begin == token.offset && !follows_directly && !is_line_start()) text += ' ';
 
     const std::string_view spelling = unit_.spelling(at);
-    if (fate == Fate::kKept) {
+    if (edit == Edit::kKeep) {
       text += spelling;
     } else {
-      text += replacement(fate, std::string(spelling));
+      text += replacement(edit, std::string(spelling));
     }
     line_ += std::ranges::count(spelling, '\n');
     last_end_ = token.offset + token.length;
@@ -121,17 +121,17 @@ bool is_attached(const Directive& directive) {
 
 }  // namespace
 
-std::string write_unit(const Unit& unit, const Fates& fates) {
+std::string write_unit(const Unit& unit, const Edits& edits) {
   Writer writer(unit);
   // A compiler takes the first marker for the name of the main file.
   if (unit.markers.size() > 1) writer.text = "# 1 " + std::string(unit.markers[1].quoted_file) + "\n";
   auto directive = unit.directives.begin();
   for (Position at = unit.all.begin; at <= unit.all.end; ++at) {
-    const bool is_kept = fates[at] != Fate::kDropped;
+    const bool is_kept = edits[at] != Edit::kDrop;
     for (; directive != unit.directives.end() && directive->next_token == at; ++directive) {
       if (is_kept || !is_attached(*directive)) writer.write_directive(*directive);
     }
-    if (is_kept) writer.write_token(at, fates[at]);
+    if (is_kept) writer.write_token(at, edits[at]);
   }
   return writer.text + "\n";
 }

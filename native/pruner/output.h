@@ -3,10 +3,10 @@
 
 #include <string>
 
-#include "pruner/fates.h"
+#include "pruner/edits.h"
 
 namespace kilnjit::pruner {
 
-std::string write_unit(const Unit& unit, const Fates& fates);
+std::string write_unit(const Unit& unit, const Edits& edits);
 
 }  // namespace kilnjit::pruner

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "pruner/bodies.h"
-#include "pruner/gates.h"
+#include "pruner/required_types.h"
 #include "pruner/stubs.h"
 #include "pruner/uses.h"
 
@@ -16,15 +16,14 @@ bool is_inline(const Unit& unit, const Declaration& declaration) {
   return has_specifier(unit, declaration, {"inline", "__inline", "__inline__", "constexpr", "consteval"});
 }
 
-// Say whether a list is surely one of parameters, and not one of arguments.
-bool are_parameters(const Unit& unit, Outline& outline, const Entry& entry) {
+// Say whether the parentheses surely hold parameters, and not the arguments of a variable's constructor.
+bool are_parameters(const Unit& unit, SymbolTable& table, const Entry& entry) {
   const Range list = entry.declaration.parameters;
   if (const auto first = read_name(unit, list.begin); first && !unit.is_any(first->end, {"(", "{"})) {
     const size_t last = first->parts.size() - 1;
-    const Scopes homes = outline.resolve_namespace(outline.visible_from(entry.scope), *first, last);
-    for (const Scope home : outline.with_nominated(homes)) {
-      const Meaning* meaning = outline.meaning_of(symbol(home, unit.word(first->parts[last].identifier)));
-      if (meaning && (meaning->has_class || meaning->may_be_typedef)) return true;
+    for (const Scope home : table.scopes_to_search(entry.scope, *first, last)) {
+      const SymbolInfo* info = table.info_of(symbol(home, unit.word(first->parts[last].identifier)));
+      if (info && (info->has_class || info->may_be_typedef)) return true;
     }
   }
   for (Position at = list.begin; at < list.end; at = unit.after(at)) {
@@ -38,16 +37,16 @@ bool are_parameters(const Unit& unit, Outline& outline, const Entry& entry) {
 }
 
 // Say whether a variable has a built-in type or one of C's. The libraries keep all their other types in namespaces.
-bool has_c_type(const Unit& unit, const Outline& outline, const Entry& entry) {
+bool has_c_type(const Unit& unit, const SymbolTable& table, const Entry& entry) {
   const Range head = entry.declaration.head;
   for (Position at = skip_attributes(unit, head.begin); at < head.end; at = skip_attributes(unit, at + 1)) {
     if (unit.is(at, "auto") || unit.is(at, "<")) return false;
     if (!unit.is_identifier(at) || unit.is(at + 1, "::")) continue;
-    for (Scope scope = entry.scope; scope != kGlobal; scope = outline.namespaces[scope].parent) {
-      const Meaning* meaning = outline.meaning_of(symbol(scope, unit.word(at)));
-      if (meaning && (meaning->has_class || meaning->alias)) return false;
+    for (Scope scope = entry.scope; scope != kGlobal; scope = table.namespaces[scope].parent) {
+      const SymbolInfo* info = table.info_of(symbol(scope, unit.word(at)));
+      if (info && (info->has_class || info->alias)) return false;
     }
-    if (!outline.meaning_of(symbol(kGlobal, unit.word(at)))) return false;
+    if (!table.info_of(symbol(kGlobal, unit.word(at)))) return false;
   }
   return true;
 }
@@ -61,7 +60,7 @@ bool may_call(const Unit& unit, Range initializer) {
   return false;
 }
 
-bool is_root_variable(const Unit& unit, const Outline& outline, const Entry& entry) {
+bool is_root_variable(const Unit& unit, const SymbolTable& table, const Entry& entry) {
   const Declaration& variable = entry.declaration;
   const Range initializer = {skip_attributes(unit, variable.name.end), variable.range.end - 1};
   if (variable.is_template || (has_specifier(unit, variable, {"extern"}) && !unit.contains(initializer, "=")))
@@ -72,12 +71,12 @@ bool is_root_variable(const Unit& unit, const Outline& outline, const Entry& ent
   if (has_specifier(unit, variable, {"constexpr"})) return false;
   // A private constant or table of plain data has no effect. Any other variable may register something.
   const bool is_private = has_specifier(unit, variable, {"static", "const"}) && variable.name.parts.size() == 1;
-  return !is_private || !has_c_type(unit, outline, entry) || may_call(unit, initializer);
+  return !is_private || !has_c_type(unit, table, entry) || may_call(unit, initializer);
 }
 
 // Say whether a class defines a variable such as `static inline int id = enrol();`, which exists even if it is unused.
 bool defines_variable(const Unit& unit, const Declaration& definition) {
-  if (definition.form != Form::kClass || definition.body.empty()) return false;
+  if (!definition.is_class_definition()) return false;
   if (definition.is_template && !definition.template_parameters.empty()) return false;
   if (!unit.contains(definition.body, "inline")) return false;
   return std::ranges::any_of(read_members(unit, definition), [&](const ClassMember& item) {
@@ -88,17 +87,17 @@ bool defines_variable(const Unit& unit, const Declaration& definition) {
   });
 }
 
-bool is_root_function(const Unit& unit, Outline& outline, const Entry& entry) {
+bool is_root_function(const Unit& unit, SymbolTable& table, const Entry& entry) {
   const Declaration& function = entry.declaration;
   if (function.is_template || function.name.parts.size() > 1) return false;
   if (has_attribute(unit, function, {"global"})) return true;
-  const bool is_local = outline.namespaces[entry.scope].is_anonymous || has_specifier(unit, function, {"static"});
+  const bool is_local = table.namespaces[entry.scope].is_anonymous || has_specifier(unit, function, {"static"});
   if (!function.body.empty()) return !is_local && !is_inline(unit, function);  // Another file may call it.
   // `static Registrar registrar(name);` looks like a function, but is a variable.
   const bool has_literal_argument = unit.kind(function.parameters.begin) == Kind::kLiteral;
   const bool may_be_in_header = is_local || has_specifier(unit, function, {"inline"});
   if (has_specifier(unit, function, {"constexpr", "void"}) || function.name.is_operator) return false;
-  return has_literal_argument || (may_be_in_header && !are_parameters(unit, outline, entry));
+  return has_literal_argument || (may_be_in_header && !are_parameters(unit, table, entry));
 }
 
 bool needs_arguments(const Unit& unit, const Declaration& member) {
@@ -107,25 +106,25 @@ bool needs_arguments(const Unit& unit, const Declaration& member) {
   return !unit.contains(parameters[0], "=") && !unit.contains(parameters[0], "...");
 }
 
-// Nothing is gained by a guess about a function that keeps its body anyway.
+// Say whether to guess from its signature if a member is called. There is no point if it must keep its body anyway.
 bool suits_guess_by_signature(const Unit& unit, const Declaration& member) {
   const bool is_called_without_name = member.form == Form::kFunction && (!member.has_type || member.name.is_operator);
   return is_called_without_name && (member.body.empty() || can_lose_body(unit, member));
 }
 
 // Guess that a constructor or a member operator is called only if other code names the classes in its signature.
-Rules rules_for_unnamed_call(const Gates& gates, const Rule& for_class, Word class_name) {
+Rules rules_for_unnamed_call(const RequiredTypes& required, const Rule& for_class, Word class_name) {
   Rules rules = {for_class, for_class};
-  gates.add_for_signature(rules[0]);
+  required.add_for_signature(rules[0]);
   rules[1].push_back({symbol(kCalledWithBraces, class_name)});
   return rules;
 }
 
 // Return the rule for a definition outside its class, such as that of `Tensor::add`. The class is at `class_index`.
-Rule rule_for_member_definition(const Unit& unit, Outline& outline, const Declaration& definition, const Gates& gates,
-                                size_t class_index) {
+Rule rule_for_member_definition(const Unit& unit, SymbolTable& table, const Declaration& definition,
+                                const RequiredTypes& required, size_t class_index) {
   Rule rule;
-  gates.add_for_class(class_index, rule);
+  required.add_for_class(class_index, rule);
   const bool is_class_known = !rule.empty() && !definition.is_instantiation;
   const auto& parts = definition.name.parts;
   const bool is_named_function =
@@ -135,10 +134,10 @@ Rule rule_for_member_definition(const Unit& unit, Outline& outline, const Declar
   const size_t end = is_kept_by_name ? parts.size() : parts.size() - 1;
   for (size_t index = class_index + 1; index < end; ++index) {
     const Word member = unit.word(parts[index].identifier);
-    // Behind a typedef, the class's own name is unknown. Then any use of the member's name must do.
+    // A typedef hides the class's real name, and then any use of the member's name counts.
     const Scope owner = is_class_known ? class_scope(unit.word(parts[index - 1].identifier)) : Scope(kMentioned);
     rule.push_back({symbol(owner, member)});
-    if (outline.may_be_polymorphic(unit.word(parts[index - 1].identifier)))
+    if (table.may_be_polymorphic(unit.word(parts[index - 1].identifier)))
       rule.back().push_back(symbol(kVirtual, member));
   }
   return rule;
@@ -161,19 +160,19 @@ bool is_device_tag(const Unit& unit, const Declaration& declaration) {
   return has_empty_arguments || semicolon == declaration.name.end;
 }
 
-bool is_root(const Unit& unit, Outline& outline, const Entry& entry) {
+bool is_root(const Unit& unit, SymbolTable& table, const Entry& entry) {
   const Declaration& declaration = entry.declaration;
   if (unit.has_users_text(declaration.range) || declaration.form == Form::kOther) return true;
   if (declaration.is_instantiation && !unit.is(declaration.range.begin, "extern")) return true;
   if (declaration.form != Form::kVariable && declaration.form != Form::kFunction)
     return defines_variable(unit, declaration);
   if (has_attribute(unit, declaration, {"constructor", "destructor", "used", "alias", "ifunc"})) return true;
-  if (declaration.form == Form::kVariable) return is_root_variable(unit, outline, entry);
-  return is_root_function(unit, outline, entry);
+  if (declaration.form == Form::kVariable) return is_root_variable(unit, table, entry);
+  return is_root_function(unit, table, entry);
 }
 
-Rules rules_for_entry(Unit& unit, Outline& outline, const Entry& entry, Reach reach) {
-  const bool is_gated = reach != Reach::kByName;
+Rules rules_for_entry(Unit& unit, SymbolTable& table, const Entry& entry, Reach reach) {
+  const bool checks_types = reach != Reach::kByName;
   const Declaration& declaration = entry.declaration;
   const Name& name = declaration.name;
   if (declaration.form == Form::kAssertion) return {};
@@ -184,26 +183,26 @@ Rules rules_for_entry(Unit& unit, Outline& outline, const Entry& entry, Reach re
     return {{names}};
   }
 
-  const Gates gates(unit, outline, entry);
-  Rule gate_rule;
-  if (is_gated && declaration.form != Form::kUsing) gates.add_for_template_arguments(gate_rule);
+  const RequiredTypes required(unit, table, entry);
+  Rule for_arguments;
+  if (checks_types && declaration.form != Form::kUsing) required.add_for_template_arguments(for_arguments);
 
-  // These are the namespaces that the declared name belongs to.
+  // The namespaces that the declared name belongs to.
   Scopes homes = {entry.scope};
   if (name.parts.size() > 1 && declaration.form != Form::kUsing) {
     for (size_t count = 1; count < name.parts.size(); ++count) {
-      homes = outline.resolve_namespace(outline.visible_from(entry.scope), name, count);
+      homes = table.resolve_namespace(table.visible_from(entry.scope), name, count);
       if (homes.empty()) {
-        Rule rule = rule_for_member_definition(unit, outline, declaration, gates, count - 1);
-        rule.insert(rule.end(), gate_rule.begin(), gate_rule.end());
+        Rule rule = rule_for_member_definition(unit, table, declaration, required, count - 1);
+        rule.insert(rule.end(), for_arguments.begin(), for_arguments.end());
         if (reach != Reach::kLikely || !suits_guess_by_signature(unit, declaration)) return {rule};
-        return rules_for_unnamed_call(gates, rule, unit.word(name.parts[name.parts.size() - 2].identifier));
+        return rules_for_unnamed_call(required, rule, unit.word(name.parts[name.parts.size() - 2].identifier));
       }
     }
-    homes = outline.with_nominated(homes);
+    homes = table.with_nominated(homes);
   }
   // A specialization may stand outside the inline namespace of its template.
-  if (declaration.is_template) add_unique(homes, outline.namespaces[entry.scope].inline_relatives);
+  if (declaration.is_template) add_unique(homes, table.namespaces[entry.scope].inline_relatives);
 
   const Word word = word_of(unit, name);
   Condition named;
@@ -212,14 +211,14 @@ Rules rules_for_entry(Unit& unit, Outline& outline, const Entry& entry, Reach re
     named.push_back(symbol(home, word));
     associated.push_back(symbol(kAssociated, home));
   }
-  const auto with_gates = [&](Rule rule, Conversions conversions) {
-    rule.insert(rule.end(), gate_rule.begin(), gate_rule.end());
-    if (is_gated && declaration.has_type && name.parts.size() == 1) gates.add_for_parameters(conversions, rule);
+  const auto with_types = [&](Rule rule, Conversions conversions) {
+    rule.insert(rule.end(), for_arguments.begin(), for_arguments.end());
+    if (checks_types && declaration.has_type && name.parts.size() == 1) required.add_for_parameters(conversions, rule);
     return rule;
   };
-  const bool is_using_function = declaration.form == Form::kUsing && (name.is_operator || outline.has_function(word));
+  const bool is_using_function = declaration.form == Form::kUsing && (name.is_operator || table.has_function(word));
   if (declaration.form != Form::kFunction && !is_using_function) {
-    return {with_gates({named}, Conversions::kIgnored)};
+    return {with_types({named}, Conversions::kIgnored)};
   }
 
   const Symbol called_by_user = symbol(kCalledByUser, word);
@@ -227,29 +226,29 @@ Rules rules_for_entry(Unit& unit, Outline& outline, const Entry& entry, Reach re
   Rules rules = {{named, {symbol(kNamedAsValue, word)}}};
   if (reach != Reach::kLikely) {
     for (Rule found : {Rule{named}, Rule{associated, {called_by_user, symbol(kCalled, word), called_later}}}) {
-      rules.push_back(with_gates(found, Conversions::kFromValues));
+      rules.push_back(with_types(found, Conversions::kFromValues));
       found.push_back({symbol(kCalledLoosely, word)});
-      rules.push_back(with_gates(found, Conversions::kWithoutDeduction));
+      rules.push_back(with_types(found, Conversions::kWithoutDeduction));
       found.back() = {symbol(kConvertsToAnything, 0)};
-      rules.push_back(with_gates(found, Conversions::kFromAnything));
+      rules.push_back(with_types(found, Conversions::kFromAnything));
     }
     return rules;
   }
-  // An operator, or a function that one library finds in another through its arguments, is seldom chosen through a
-  // conversion. A template that takes anything at all is seldom meant to be found by other libraries.
-  const Scope callers = gates.takes_anything() ? callers_in(outline.outermost(entry.scope)) : Scope(kCalled);
-  rules.push_back(with_gates({associated, {symbol(callers, word), called_later}}, Conversions::kIgnored));
+  // Guess that no conversion is involved when an operator is chosen, or when a library finds a function by
+  // argument-dependent look-up. Guess too that an unconstrained template is called only from its own library.
+  const Scope callers = required.takes_anything() ? callers_in(table.outermost(entry.scope)) : Scope(kCalled);
+  rules.push_back(with_types({associated, {symbol(callers, word), called_later}}, Conversions::kIgnored));
   if (name.is_operator) {
-    rules.push_back(with_gates({named}, Conversions::kIgnored));
+    rules.push_back(with_types({named}, Conversions::kIgnored));
     return rules;
   }
-  // Nor is one of many overloads for a single argument, such as those of `toString`.
+  // Make the same guess for a one-parameter function with many overloads, such as `toString`.
   const bool is_one_of_many =
-      split_list(unit, declaration.parameters).size() == 1 && outline.functions_named(word).size() > 2;
+      split_list(unit, declaration.parameters).size() == 1 && table.functions_named(word).size() > 2;
   for (Rule found : {Rule{named}, Rule{associated, {called_by_user}}}) {
-    rules.push_back(with_gates(found, is_one_of_many ? Conversions::kIgnored : Conversions::kFromValues));
+    rules.push_back(with_types(found, is_one_of_many ? Conversions::kIgnored : Conversions::kFromValues));
     found.push_back({symbol(kCalledWithBraces, word)});
-    rules.push_back(with_gates(found, Conversions::kFromBraces));
+    rules.push_back(with_types(found, Conversions::kFromBraces));
   }
   return rules;
 }
@@ -263,37 +262,37 @@ Rules rules_at_depth(Unit& unit, const Entry& entry, const Rules& for_definition
   if (form != Form::kClass || for_definition.empty() || for_definition[0].empty()) return {};
 
   // Neither a specialization nor a definition with a qualified name can be the first declaration of its class.
-  const bool is_specialization = unit.is(name.parts.back().identifier + 1, "<");
+  const bool is_specialization = unit.is(name.last() + 1, "<");
   const bool is_qualified = name.parts.size() > 1;
   if (depth == Depth::kDeclaration && (is_specialization || is_qualified)) return {};
   Rule rule = for_definition[0];
   const bool may_be_nested = is_qualified && (is_specialization || rule.size() > 1);
   if (may_be_nested) return {};
-  for (Symbol& type : rule[0]) type = at_depth(type, depth);  // The other conditions are gates.
+  for (Symbol& type : rule[0]) type = at_depth(type, depth);  // The other conditions are the required types.
   return {rule};
 }
 
-Rules rules_for_constructor_of_stub(const Unit& unit, Outline& outline, const Entry& constructor) {
+Rules rules_for_constructor_of_stub(const Unit& unit, SymbolTable& table, const Entry& constructor) {
   Rules rules = {{}, {{symbol(kConvertsToAnything, 0)}}};
-  const Gates gates(unit, outline, constructor);
-  gates.add_for_parameters(Conversions::kFromValues, rules[0]);
-  gates.add_for_parameters(Conversions::kFromAnything, rules[1]);
+  const RequiredTypes required(unit, table, constructor);
+  required.add_for_parameters(Conversions::kFromValues, rules[0]);
+  required.add_for_parameters(Conversions::kFromAnything, rules[1]);
   return rules;
 }
 
-Rules rules_for_member(const Unit& unit, Outline& outline, const Entry& entry, Word class_name, Reach reach) {
+Rules rules_for_member(const Unit& unit, SymbolTable& table, const Entry& entry, Word class_name, Reach reach) {
   const Declaration& member = entry.declaration;
   if (reach == Reach::kLikely && suits_guess_by_signature(unit, member)) {
-    return rules_for_unnamed_call(Gates(unit, outline, entry), {}, class_name);
+    return rules_for_unnamed_call(RequiredTypes(unit, table, entry), {}, class_name);
   }
-  // Constructors, destructors and operators run without being named, and data decides the layout.
+  // Always keep data, which sets the layout, and the members that run without being named, such as constructors.
   const bool is_named_function = member.form == Form::kFunction && member.has_type && !member.name.is_operator;
   const bool is_constant = member.form == Form::kVariable && has_specifier(unit, member, {"constexpr"});
   const bool is_type = member.form == Form::kClass || member.form == Form::kAlias;
   const bool is_using = member.form == Form::kUsing && !member.name.is_operator && !gives_constructor(unit, member);
   if ((!is_named_function && !is_constant && !is_type && !is_using) || defines_variable(unit, member)) return kAlways;
-  // A member hides those of the bases whatever their kinds, and whatever arguments they take.
-  const bool may_hide = reach != Reach::kLikely && outline.may_have_bases(class_name);
+  // A member hides every base member of the same name, even if it could not be called itself.
+  const bool may_hide = reach != Reach::kLikely && table.may_have_bases(class_name);
 
   const Scope any_class = has_specifier(unit, member, {"friend"}) ? kMentioned : kMember;
   Condition names;
@@ -304,9 +303,9 @@ Rules rules_for_member(const Unit& unit, Outline& outline, const Entry& entry, W
     if (!is_method || may_hide) names.push_back(symbol(kMemberNotCalled, name));
     if (is_type || is_using) names.push_back(symbol(kMemberType, name));
     if (!needs_arguments(unit, member) || may_hide) names.push_back(symbol(kMemberCalledBare, name));
-    // A function can override another without saying so.
-    const bool may_override = is_named_function && !is_virtual(unit, member) && outline.may_have_bases(class_name);
-    if (may_override && outline.may_be_polymorphic(class_name)) names.push_back(symbol(kVirtual, name));
+    // A function can override another without `virtual` or `override`.
+    const bool may_override = is_named_function && !is_virtual(unit, member) && table.may_have_bases(class_name);
+    if (may_override && table.may_be_polymorphic(class_name)) names.push_back(symbol(kVirtual, name));
   }
   return {{names}};
 }

@@ -1,7 +1,7 @@
 // Says under which conditions a library's declaration must be kept.
 //
-// The main rule is that a declaration stays if kept code has a name that look-up could lead to it from. So a function
-// keeps its overloads, and a template its specializations. gates.h has the exceptions.
+// In general, a declaration is kept if look-up could find it from a name in kept code. So a function keeps its
+// overloads, and a template its specializations. required_types.h has the exceptions.
 #pragma once
 
 #include "pruner/uses.h"
@@ -15,16 +15,16 @@ using Rule = std::vector<Condition>;
 // A declaration is kept once any of its Rules is met. With no rule, it is never kept.
 using Rules = std::vector<Rule>;
 
-// Say whether a declaration has an effect even if nothing names it, or might have one.
-bool is_root(const Unit& unit, Outline& outline, const Entry& entry);
+// A *root* is a declaration that may have an effect even if nothing names it. The search for kept code starts there.
+bool is_root(const Unit& unit, SymbolTable& table, const Entry& entry);
 
 // Say whether this is a constexpr variable that is neither a template nor a member.
 bool is_plain_constant(const Unit& unit, const Declaration& declaration);
 
-// Say whether this is a device variable such as `cuda::std::begin`, a constant whose only purpose is its type.
+// A *tag* is a device constant such as `cuda::std::begin`, which is used only for its type.
 bool is_device_tag(const Unit& unit, const Declaration& declaration);
 
-// The Reach says which of the declarations that look-up finds are kept.
+// Which of the declarations that look-up finds are kept.
 enum class Reach {
   kLikely,    // Those that are likely to be chosen.
   kPossible,  // All that could be chosen, or could make a choice ambiguous.
@@ -32,14 +32,14 @@ enum class Reach {
 };
 
 // Return the rules for a declaration in a namespace.
-Rules rules_for_entry(Unit& unit, Outline& outline, const Entry& entry, Reach reach);
+Rules rules_for_entry(Unit& unit, SymbolTable& table, const Entry& entry, Reach reach);
 
-// Return the rules for keeping only so much of a type. `for_definition` are its usual rules.
+// Return the rules for keeping a type as a stub or a forward declaration. `for_definition` are its usual rules.
 Rules rules_at_depth(Unit& unit, const Entry& entry, const Rules& for_definition, Depth depth);
 
-Rules rules_for_constructor_of_stub(const Unit& unit, Outline& outline, const Entry& constructor);
+Rules rules_for_constructor_of_stub(const Unit& unit, SymbolTable& table, const Entry& constructor);
 
 // Return the rules for a member of a class that is kept.
-Rules rules_for_member(const Unit& unit, Outline& outline, const Entry& member, Word class_name, Reach reach);
+Rules rules_for_member(const Unit& unit, SymbolTable& table, const Entry& member, Word class_name, Reach reach);
 
 }  // namespace kilnjit::pruner

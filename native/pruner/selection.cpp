@@ -5,37 +5,64 @@
 #include "pruner/bodies.h"
 #include "pruner/completion.h"
 #include "pruner/implicit_uses.h"
-#include "pruner/starts.h"
+#include "pruner/policy.h"
 #include "pruner/stubs.h"
-#include "pruner/treatment.h"
 #include "pruner/worklist.h"
 
 namespace kilnjit::pruner {
 namespace {
 
-// A Selector goes through a unit once.
+// Groups the declarations by when the search must look at them. Kept code never names most of them, and computing all
+// their rules would dominate the run time.
+struct DeclarationIndex {
+  DeclarationIndex(const Unit& unit, const SymbolTable& table, const Policy& policy) : by_name(unit.word_count()) {
+    for (const Entry& entry : table.entries) {
+      const Declaration& declaration = entry.declaration;
+      if (declaration.form == Form::kNamespaceReference) continue;
+      if (policy.is_root(entry)) {
+        roots.push_back(&entry);
+        continue;
+      }
+      if (unit.has_users_text(declaration.range)) users_others.push_back(&entry);
+      const bool is_member = declaration.name.parts.size() > 1 && declaration.form != Form::kUsing;
+      const bool is_kept_by_name = !is_member || (declaration.form == Form::kFunction && declaration.has_type);
+      if (declaration.name.is_operator || !is_kept_by_name) {
+        always_offered.push_back(&entry);
+      } else {
+        for (const Word name : declared_names(unit, declaration)) by_name[name].push_back(&entry);
+      }
+    }
+  }
+
+  std::vector<const Entry*> roots;
+  std::vector<const Entry*> always_offered;        // These can be kept without being named.
+  std::vector<const Entry*> users_others;          // The user's declarations that are not roots.
+  std::vector<std::vector<const Entry*>> by_name;  // The rest, which are offered once their name is mentioned.
+};
+
+// A Selector makes one pass over a unit.
 class Selector {
  public:
-  Selector(Unit& unit, Outline& outline, const Request& request, const Starts& starts, Treatments& treatments,
+  Selector(Unit& unit, SymbolTable& table, const Options& options, const DeclarationIndex& declarations, Policy& policy,
            Reach reach)
       : unit_(unit),
-        outline_(outline),
-        request_(request),
-        starts_(starts),
-        treatments_(treatments),
+        table_(table),
+        options_(options),
+        declarations_(declarations),
+        policy_(policy),
         reach_(reach),
         operator_word_(unit.word_for("operator")),
-        fates_(unit.tokens.size(), Fate::kDropped),
+        edits_(unit.tokens.size(), Edit::kDrop),
         is_kept_whole_(unit.tokens.size()) {
-    for (const std::string& name : request.kept_names) kept_words_.insert(unit.word_for(name));
+    for (const std::string& name : options.kept_names) kept_words_.insert(unit.word_for(name));
   }
 
   void follow_names() {
     need_unwritten_names();
-    for (const Entry* entry : starts_.roots) offer({&entry->declaration, entry}, {{}});
-    for (const Entry* entry : starts_.always_offered) offer_entry(*entry);
-    if (!treatments_.is_guessing()) {
-      for (const Entry* entry : starts_.users_others) keep_users_declaration(*entry);
+    for (const Entry* entry : declarations_.roots) offer({&entry->declaration, entry}, {{}});
+    for (const Entry* entry : declarations_.always_offered) offer_entry(*entry);
+    if (!policy_.is_guessing()) {
+      for (const Entry* entry : declarations_.users_others) keep_users_declaration(*entry);
     }
     while (true) {
       if (!mentioned_.empty()) {
@@ -50,34 +77,34 @@ class Selector {
     }
   }
 
-  Fates completed_fates() {
-    complete(unit_, outline_, worklist_, request_.purpose == Purpose::kHostCode, fates_);
-    return std::move(fates_);
+  Edits completed_edits() {
+    complete(unit_, table_, worklist_, options_.purpose == Purpose::kHostCode, edits_);
+    return std::move(edits_);
   }
 
  private:
   // A Candidate is a declaration in a namespace, or a member of a kept class.
   struct Candidate {
     const Declaration* declaration;
-    const Entry* entry;                      // This is the declaration itself, or the outermost class around it.
-    const Context* class_context = nullptr;  // Only a member has this.
+    const Entry* entry;                      // The declaration itself, or the outermost class around it.
+    const Context* class_context = nullptr;  // Null unless it is a member.
     bool is_in_template = false;
     Depth depth = Depth::kDefinition;
     bool gets_braces = false;  // The function is called with a braced list.
   };
 
   void need_unwritten_names() {
-    for (const Symbol used : implicit_uses(unit_, outline_)) need(used);
-    for (const std::string& name : request_.global_names) {
+    for (const Symbol used : implicit_uses(unit_, table_)) need(used);
+    for (const std::string& name : options_.global_names) {
       need(symbol(kMentioned, unit_.word_for(name)));
-      for (const Scope scope : outline_.visible_from(kGlobal)) need(symbol(scope, unit_.word_for(name)));
+      for (const Scope scope : table_.visible_from(kGlobal)) need(symbol(scope, unit_.word_for(name)));
     }
     for (const Word word : kept_words_) {
-      for (const Symbol used : uses_in_every_scope(outline_, word)) need(used);
+      for (const Symbol used : uses_in_every_scope(table_, word)) need(used);
     }
   }
 
-  // Every declaration of the user's stays. The types of a function that nothing names need not be defined.
+  // The user's declarations are all kept. But a function that nothing names needs only declarations of its types.
   void keep_users_declaration(const Entry& entry) {
     const Depth depth = is_plain_free_function(unit_, entry.declaration) ? Depth::kDeclaration : Depth::kDefinition;
     offer({&entry.declaration, &entry, nullptr, false, depth}, {{}});
@@ -85,7 +112,7 @@ class Selector {
 
   void offer_entry(const Entry& entry) {
     const Declaration& declaration = entry.declaration;
-    const Rules rules = rules_for_entry(unit_, outline_, entry, reach_for(entry));
+    const Rules rules = rules_for_entry(unit_, table_, entry, reach_for(entry));
     offer({&declaration, &entry, nullptr, false}, rules);
 
     for (const Depth depth : {Depth::kStub, Depth::kDeclaration}) {
@@ -106,7 +133,9 @@ class Selector {
 
   void need(Symbol wanted) {
     if (!worklist_.need(wanted) || scope_of(wanted) != kMentioned) return;
-    std::ranges::copy(starts_.offered_with(name_of(wanted)), std::back_inserter(mentioned_));
+    const Word name = name_of(wanted);
+    if (name < declarations_.by_name.size())
+      std::ranges::copy(declarations_.by_name[name], std::back_inserter(mentioned_));
   }
 
   void keep(Candidate candidate) {
@@ -114,21 +143,22 @@ class Selector {
     const Entry& entry = *candidate.entry;
     const bool is_member = candidate.class_context;
     if (!is_member && is_using_operator(declaration)) {
-      for (const Scope source : sources_of(outline_, entry)) need(symbol(source, word_of(unit_, declaration.name)));
+      const Scopes sources = table_.scopes_to_search(entry.scope, declaration.name, declaration.name.parts.size() - 1);
+      for (const Scope source : sources) need(symbol(source, word_of(unit_, declaration.name)));
       return;
     }
-    const bool has_members = declaration.form == Form::kClass && !declaration.body.empty();
+    const bool has_members = declaration.is_class_definition();
     if (candidate.depth == Depth::kStub && has_members && !can_be_stub(unit_, declaration)) {
       candidate.depth = Depth::kDefinition;
     }
     const bool is_whole = candidate.depth == Depth::kDefinition;
     if (is_kept_whole_[declaration.range.begin]) return;
     const bool is_in_stub = is_member && candidate.class_context->stub_name;
-    if (is_in_stub && is_kept_whole_[entry.declaration.range.begin]) return;  // Its class is no stub any more.
-    const bool is_only_candidate = is_whole && !candidate.gets_braces && treatments_.is_only_candidate(declaration);
-    is_kept_whole_[declaration.range.begin] = is_whole && !is_only_candidate && !is_in_stub;
-    if (is_only_candidate) {
-      // A braced list can lead through several constructors, which stubs need not have.
+    if (is_in_stub && is_kept_whole_[entry.declaration.range.begin]) return;  // The whole class has been kept since.
+    const bool is_unlikely_overload = is_whole && !candidate.gets_braces && policy_.is_unlikely_overload(declaration);
+    is_kept_whole_[declaration.range.begin] = is_whole && !is_unlikely_overload && !is_in_stub;
+    if (is_unlikely_overload) {
+      // A braced list can go through a chain of constructors that the stubs may lack. So offer it again for that case.
       candidate.gets_braces = true;
       offer(candidate, {{{symbol(kCalledWithBraces, word_of(unit_, declaration.name))}}});
     }
@@ -143,45 +173,45 @@ class Selector {
       keep_class(candidate, context);
     } else if (is_whole) {
       const Found found = {declaration, entry, context.enclosing, is_member, candidate.is_in_template};
-      context.is_only_candidate = is_only_candidate;
-      keep_as(treatments_.of(found), declaration, context);
+      context.is_unlikely_overload = is_unlikely_overload;
+      keep_as(policy_.action_for(found), declaration, context);
     } else {
       keep_as_declared(declaration, context, candidate.depth);
     }
   }
 
-  void keep_as(Treatment treatment, const Declaration& declaration, const Context& context) {
+  void keep_as(BodyAction action, const Declaration& declaration, const Context& context) {
     const Range range = declaration.range;
-    if (treatment == Treatment::kDeclared) return keep_without_body(declaration, context);
-    if (treatment == Treatment::kEmptied) {
+    if (action == BodyAction::kRemove) return keep_without_body(declaration, context);
+    if (action == BodyAction::kEmpty) {
       keep_code({range.begin, declaration.body.begin}, context);
-      fates_[declaration.body.begin] = Fate::kBecomesEmptyBody;
+      edits_[declaration.body.begin] = Edit::kToEmptyBody;
       return;
     }
     keep_code(range, context);
-    if (treatment == Treatment::kEmitted) fates_[first_specifier(unit_, declaration)] = Fate::kKeptAsUsed;
-    if (treatment == Treatment::kNotInstantiated) fates_[range.begin] = Fate::kKeptAsExtern;
+    if (action == BodyAction::kEmit) edits_[first_specifier(unit_, declaration)] = Edit::kPrependUsed;
+    if (action == BodyAction::kSkipInstantiation) edits_[range.begin] = Edit::kPrependExtern;
   }
 
   void keep_without_body(const Declaration& function, const Context& context) {
-    // A member has been declared in its class. Only a specialization of it is a declaration of its own.
+    // The class already declares its members. Only a specialization needs a declaration outside it.
     const bool is_specialization =
         unit_.is(function.range.begin, "template") && unit_.is(function.range.begin + 2, ">");
     if (function.name.parts.size() > 1 && !is_specialization) return;
     keep_code({function.range.begin, function.body.begin}, context);
-    fates_[function.body.begin] = Fate::kBecomesSemicolon;
-    // A class whose virtual function is not inline would leave its table of functions to another object file.
+    edits_[function.body.begin] = Edit::kToSemicolon;
+    // A virtual function that is not inline could become the key function, and then the vtable would not be emitted.
     const bool is_inline = has_specifier(unit_, function, {"inline", "__inline", "__inline__"});
     const bool may_be_virtual =
-        context.enclosing && !is_template(unit_, function) && outline_.may_be_polymorphic(context.enclosing->name);
-    if (may_be_virtual && !is_inline) fates_[first_specifier(unit_, function)] = Fate::kKeptAsInline;
+        context.enclosing && !is_template(unit_, function) && table_.may_be_polymorphic(context.enclosing->name);
+    if (may_be_virtual && !is_inline) edits_[first_specifier(unit_, function)] = Edit::kPrependInline;
   }
 
   Context context_for(const Candidate& candidate) {
     const Declaration& declaration = *candidate.declaration;
     Context context = candidate.class_context ? *candidate.class_context : Context{};
-    if (!candidate.class_context) context.visible = outline_.visible_from(candidate.entry->scope);
-    context = context_of(unit_, outline_, declaration, context);
+    if (!candidate.class_context) context.visible = table_.visible_from(candidate.entry->scope);
+    context = context_of(unit_, table_, declaration, context);
     const bool is_library = unit_.is_library(declaration.range.begin);
     context.own_name = is_library || candidate.depth != Depth::kDefinition ? unused_own_name(unit_, declaration) : 0;
     context.hides_names = is_library || reach_ == Reach::kLikely;
@@ -190,27 +220,27 @@ class Selector {
     return context;
   }
 
-  // A definition outside its class, such as that of `Tensor::add`, stands in the scope of that class.
+  // A definition outside its class, such as that of `Tensor::add`, is in the scope of that class.
   void enter_class_of_definition(const Candidate& candidate, Context& context) {
     const auto& parts = candidate.declaration->name.parts;
     const Word qualifier = unit_.word(parts[parts.size() - 2].identifier);
-    const Scopes searched = outline_.with_nominated(outline_.resolve_namespace(
-        outline_.visible_from(candidate.entry->scope), candidate.declaration->name, parts.size() - 2));
+    const Scopes searched =
+        table_.scopes_to_search(candidate.entry->scope, candidate.declaration->name, parts.size() - 2);
     const auto is_class = [&](Scope scope) {
-      const Meaning* meaning = outline_.meaning_of(symbol(scope, qualifier));
-      return meaning && meaning->has_class;
+      const SymbolInfo* info = table_.info_of(symbol(scope, qualifier));
+      return info && info->has_class;
     };
     if (candidate.class_context || std::ranges::none_of(searched, is_class)) {
       context.is_in_unknown_class = true;
       return;
     }
     context.enclosing =
-        &classes_.emplace_back(EnclosingClass{qualifier, {}, {}, outline_.may_have_bases(qualifier), nullptr});
+        &classes_.emplace_back(EnclosingClass{qualifier, {}, {}, table_.may_have_bases(qualifier), nullptr});
     need(symbol(class_scope(qualifier), unit_.word(parts.back().identifier)));
     if (unit_.is_library(candidate.declaration->range.begin)) context.own_name = parts.back().identifier;
   }
 
-  // Keep a type or a function as far as a signature that nothing calls depends on it.
+  // Keep only as much of a type or a function as the signature of an uncalled function needs.
   void keep_as_declared(const Declaration& declaration, Context context, Depth depth) {
     const Range range = declaration.range;
     if (declaration.form == Form::kClass) {
@@ -219,20 +249,20 @@ class Selector {
       return;
     }
     const bool is_constructor_of_stub = declaration.form == Form::kFunction && depth == Depth::kStub;
-    context.is_only_candidate = is_constructor_of_stub;
+    context.is_unlikely_overload = is_constructor_of_stub;
     if (!is_constructor_of_stub && is_plain_signature(unit_, declaration)) context.depth = depth;
     if (declaration.body.empty()) {
       keep_code(range, context);
     } else {
       keep_without_body(declaration, context);
     }
-    // A stub's destructor keeps it from being a constant.
+    // A stub has a destructor, so its constructors cannot be constexpr.
     for (Position at = declaration.head.begin; is_constructor_of_stub && at < declaration.head.end; ++at) {
-      if (unit_.is_any(at, {"constexpr", "consteval"})) fates_[at] = Fate::kBecomesNothing;
+      if (unit_.is_any(at, {"constexpr", "consteval"})) edits_[at] = Edit::kErase;
     }
   }
 
-  // A member brings its overloads with it, and its definition if that is outside the class.
+  // Keeping a member also keeps its overloads, and any definition outside the class.
   void note_kept_member(const Declaration& member, const Context& context) {
     for (const Word name : declared_names(unit_, member)) {
       need(symbol(class_scope(context.enclosing->name), name));
@@ -248,7 +278,7 @@ class Selector {
     if (form == Form::kAlias) may_define_type = unit_.contains(declaration.range, "{");
     Scopes relatives = may_define_type ? Scopes{entry.scope} : Scopes{};
     if (!relatives.empty()) {
-      // Code can have a value of a type that it never names, such as an enumerator. The type's gates must open too.
+      // Code can have a value of a type that it never names, such as an enumerator. So keep what requires the type.
       for (const Word name : declared_names(unit_, declaration)) {
         need(symbol(kMentioned, name));
         need(symbol(entry.scope, name));
@@ -256,12 +286,12 @@ class Selector {
     }
     for (size_t index = 0; index < relatives.size(); ++index) {
       need(symbol(kAssociated, relatives[index]));
-      add_unique(relatives, outline_.namespaces[relatives[index]].inline_relatives);
+      add_unique(relatives, table_.namespaces[relatives[index]].inline_relatives);
     }
-    if (entry.declaration.form == Form::kFunction && entry.declaration.body.empty() && entry.declaration.has_type) {
+    if (form == Form::kFunction && declaration.body.empty() && declaration.has_type) {
       // The function's definition comes later, and may be after the code that calls it.
-      for (const Position other : outline_.functions_named(word_of(unit_, entry.declaration.name))) {
-        if (worklist_.is_needed(symbol(kCalledLater, entry.declaration.range.begin))) need(symbol(kCalledLater, other));
+      for (const Position other : table_.functions_named(word_of(unit_, declaration.name))) {
+        if (worklist_.is_needed(symbol(kCalledLater, declaration.range.begin))) need(symbol(kCalledLater, other));
       }
     }
   }
@@ -270,7 +300,7 @@ class Selector {
     const Declaration& declaration = *candidate.declaration;
     const Range body = declaration.body;
     const bool is_stub = candidate.depth == Depth::kStub;
-    if (is_stub) context.own_name = declaration.name.parts.back().identifier;
+    if (is_stub) context.own_name = declaration.name.last();
     keep_code({declaration.range.begin, declaration.name.end}, context);
     Context for_bases = context;
     const Range bases = {declaration.name.end, body.begin};
@@ -278,9 +308,9 @@ class Selector {
     keep_code(bases, for_bases);
     keep_tokens({body.begin, body.begin + 1});
     keep_code({body.end - 1, declaration.range.end}, context);
-    if (is_stub) fates_[body.end - 1] = Fate::kEndsStub;
+    if (is_stub) edits_[body.end - 1] = Edit::kCloseStub;
 
-    const Word name = unit_.word(declaration.name.parts.back().identifier);
+    const Word name = unit_.word(declaration.name.last());
     EnclosingClass& enclosing =
         classes_.emplace_back(EnclosingClass{name, {name}, {}, declaration.has_bases, context.enclosing});
     context.enclosing = &enclosing;
@@ -304,7 +334,7 @@ class Selector {
     const Declaration& member = *candidate.declaration;
     if (gives_constructor(unit_, member)) {
       candidate.depth = Depth::kStub;
-      return offer(candidate, rules_for_constructor_of_stub(unit_, outline_, {member, candidate.entry->scope}));
+      return offer(candidate, rules_for_constructor_of_stub(unit_, table_, {member, candidate.entry->scope}));
     }
     const bool is_type = member.form == Form::kAlias || member.form == Form::kClass || member.form == Form::kEnum;
     if (!is_type && !has_specifier(unit_, member, {"static"})) return;
@@ -318,13 +348,13 @@ class Selector {
   void offer_member(Candidate candidate, Word class_name) {
     const Declaration& member = *candidate.declaration;
     const bool is_users = !unit_.is_library(member.range.begin) || !unit_.is_library(member.range.end - 1);
-    if (is_users || (!candidate.is_in_template && treatments_.is_wholly_supported(*candidate.entry, member))) {
+    if (is_users || (!candidate.is_in_template && policy_.is_wholly_supported(*candidate.entry, member))) {
       offer(candidate, {{}});
     } else {
-      offer(candidate, rules_for_member(unit_, outline_, {member, candidate.entry->scope}, class_name, reach_));
+      offer(candidate, rules_for_member(unit_, table_, {member, candidate.entry->scope}, class_name, reach_));
     }
     if (is_virtual(unit_, member)) {
-      // A virtual function has its place in the table even if nothing calls it.
+      // A virtual function has a slot in the vtable even if nothing calls it.
       need(symbol(kVirtual, word_of(unit_, member.name)));
       need(symbol(kMentioned, word_of(unit_, member.name)));
       if (member.body.empty()) candidate.depth = Depth::kDeclaration;
@@ -334,20 +364,20 @@ class Selector {
 
   void keep_code(Range range, const Context& context) {
     keep_tokens(range);
-    for_each_use(unit_, outline_, range, context, [this](Symbol used) { need(used); });
+    for_each_use(unit_, table_, range, context, [this](Symbol used) { need(used); });
   }
 
-  void keep_tokens(Range range) { keep_range(fates_, range); }
+  void keep_tokens(Range range) { keep_range(edits_, range); }
 
   Unit& unit_;
-  Outline& outline_;
-  const Request& request_;
-  const Starts& starts_;
-  Treatments& treatments_;
+  SymbolTable& table_;
+  const Options& options_;
+  const DeclarationIndex& declarations_;
+  Policy& policy_;
   const Reach reach_;
   const Word operator_word_;
-  Fates fates_;
-  std::vector<bool> is_kept_whole_;      // This is indexed by where a declaration starts.
+  Edits edits_;
+  std::vector<bool> is_kept_whole_;      // Indexed by a declaration's first token.
   Worklist worklist_;                    // Its items are the elements of `candidates_`.
   std::vector<const Entry*> mentioned_;  // These have yet to be offered.
   std::unordered_set<Word> kept_words_;
@@ -361,24 +391,23 @@ class Selector {
 
 }  // namespace
 
-Selection select(Unit& unit, const Request& request) {
-  // The program ends soon after this, and freeing the many small parts of these would take a tenth of its time.
-  Outline& outline = *new Outline(unit);
-  Treatments treatments(unit, outline, request);
-  const Starts& starts = *new Starts(unit, outline, treatments);
-  // Kernels are small, so their guess can afford to be generous.
-  const bool wants_kernels = request.purpose == Purpose::kKernels || request.purpose == Purpose::kNamedKernels;
-  const Reach guess = request.keeps_all_bodies || wants_kernels ? Reach::kPossible : Reach::kLikely;
-  const auto search = [&](Stage stage, Reach reach) -> Selector& {
-    treatments.start(stage);
-    Selector& selector = *new Selector(unit, outline, request, starts, treatments, reach);
+Selection select(Unit& unit, const Options& options) {
+  // Leak these: the program ends soon, and freeing their many small parts would take a tenth of its time.
+  SymbolTable& table = *new SymbolTable(unit);
+  Policy policy(unit, table, options);
+  const DeclarationIndex& declarations = *new DeclarationIndex(unit, table, policy);
+  // Kernels are small, so keeping more bodies costs little.
+  const Reach guess = options.keeps_all_bodies || options.wants_only_kernels() ? Reach::kPossible : Reach::kLikely;
+  const auto search = [&](Pass pass, Reach reach) -> Selector& {
+    policy.start(pass);
+    Selector& selector = *new Selector(unit, table, options, declarations, policy, reach);
     selector.follow_names();
     return selector;
   };
-  if (!request.supported_files.empty()) search(Stage::kSupported, guess);
-  search(Stage::kGuess, guess);
-  Selector& selector = search(Stage::kFinal, Reach::kPossible);
-  return {selector.completed_fates(), treatments.usable_support, treatments.supported_functions};
+  if (!options.supported_files.empty()) search(Pass::kSupported, guess);
+  search(Pass::kGuess, guess);
+  Selector& selector = search(Pass::kFinal, Reach::kPossible);
+  return {selector.completed_edits(), policy.usable_support, policy.supported_functions};
 }
 
 }  // namespace kilnjit::pruner

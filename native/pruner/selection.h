@@ -1,21 +1,25 @@
 // Selects the parts of a unit that the compiler must see.
 //
-// It goes through the unit twice, and each time follows names from the user's code into the libraries:
-// 1. It guesses which functions are called. A wrong guess cannot change the program, because it only decides which
-//    functions keep their bodies, and the linker reports a call to a function that has lost its body.
-// 2. It keeps every declaration that look-up could find and that could then be chosen, whether it is called or not.
+// It makes two passes. Each starts from the user's code and follows names into the libraries, like a linker's garbage
+// collection:
+// 1. Guess which functions are called. Only those keep their bodies. A wrong guess cannot change the program, because
+//    the linker reports a call to a function without a body.
+// 2. Keep every declaration that look-up could find and overload resolution could choose, whether it is called or not.
+//
+// symbol_table.h lists the declarations, uses.h finds the names in a piece of code, rules.h says which names keep which
+// declarations, and worklist.h runs the search. policy.h decides about bodies.
 #pragma once
 
 #include <map>
 #include <set>
 #include <string>
 
-#include "pruner/fates.h"
+#include "pruner/edits.h"
 #include "pruner/support.h"
 
 namespace kilnjit::pruner {
 
-// The Purpose says what the compiler will make of the unit, and so which of the user's bodies it need not see.
+// What the output will be compiled to. That decides which of the user's function bodies are needed.
 enum class Purpose {
   kPlain,
   kHostCode,    // The bodies of kernels and device functions are emptied.
@@ -24,24 +28,26 @@ enum class Purpose {
   kNamedKernels,  // So do kernels and device functions that nothing reaches.
 };
 
-struct Request {
+struct Options {
   Purpose purpose = Purpose::kPlain;
-  std::set<std::string> kept_names;    // Whatever has one of these names is kept, in every scope and without gates.
+  std::set<std::string> kept_names;    // Keep everything that has one of these names, unconditionally.
   std::set<std::string> global_names;  // Code that is added later uses these names from the global namespace.
   bool keeps_all_bodies = false;       // Every function that is kept keeps its body.
   std::vector<Support> supports;
 
-  // With any of these, the output is a support unit for the functions that it reaches in files whose paths contain one.
+  // If not empty, write a support unit for the reachable functions in the files whose paths contain one of these.
   std::set<std::string> supported_files;
   std::set<std::string> whole_files;  // All the functions in such files count as reached.
+
+  bool wants_only_kernels() const { return purpose == Purpose::kKernels || purpose == Purpose::kNamedKernels; }
 };
 
 struct Selection {
-  Fates fates;
-  std::map<std::string, bool> usable_support;  // This says of each whether the output must be linked with it.
-  std::set<Fingerprint> supported_functions;   // The output is a support unit that defines these.
+  Edits edits;
+  std::map<std::string, bool> usable_support;  // For each usable support unit, whether the output needs it.
+  std::set<Fingerprint> supported_functions;   // The functions that the output defines as a support unit.
 };
 
-Selection select(Unit& unit, const Request& request);
+Selection select(Unit& unit, const Options& options);
 
 }  // namespace kilnjit::pruner

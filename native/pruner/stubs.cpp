@@ -6,7 +6,7 @@ namespace kilnjit::pruner {
 
 bool can_be_stub(const Unit& unit, const Declaration& definition) {
   if (unit.has_users_text(definition.range) || has_specifier(unit, definition, {"union"})) return false;
-  // Any other class may be a trait, or an aggregate that a braced list initializes by its data.
+  // A class with no constructor or virtual function may be a trait or an aggregate, whose members matter.
   bool has_constructor_or_virtual = false;
   for (const ClassMember& member : read_members(unit, definition)) {
     if (may_hide_constructor(unit, definition, member.declaration)) return false;
@@ -19,7 +19,7 @@ bool can_be_stub(const Unit& unit, const Declaration& definition) {
 
 bool may_hide_constructor(const Unit& unit, const Declaration& definition, const Declaration& member) {
   if (member.form != Form::kOther) return false;
-  const Word name = unit.word(definition.name.parts.back().identifier);
+  const Word name = unit.word(definition.name.last());
   for (Position at = member.range.begin; at < member.range.end; at = unit.after(at)) {
     if (unit.is(at, "using") || (unit.word(at) == name && unit.is(at + 1, "("))) return true;
   }
@@ -30,14 +30,14 @@ bool gives_constructor(const Unit& unit, const Declaration& member) {
   const Name& name = member.name;
   if (member.form == Form::kFunction) return !member.has_type && !name.is_operator && !name.is_destructor;
   if (member.form != Form::kUsing || name.parts.size() < 2) return false;
-  return unit.word(name.parts.back().identifier) == unit.word(name.parts[name.parts.size() - 2].identifier);
+  return unit.word(name.last()) == unit.word(name.parts[name.parts.size() - 2].identifier);
 }
 
 bool only_names_types(const Unit& unit, Range text) {
   for (Position at = text.begin; at < text.end; ++at) {
     if (unit.is_any(at, {"decltype", "sizeof", "alignof", "typename", "noexcept", "requires", "{"})) return false;
     if (unit.is(at, ">") && unit.is(at + 1, "::")) return false;
-    // The libraries end the name of a trait like this.
+    // A trait, recognised here by its name, may look into its arguments.
     const std::string_view word = unit.spelling(at);
     const bool is_trait = word.ends_with("_t") || word.ends_with("_v") || word.find("enable_if") != word.npos;
     if (is_trait && unit.is(at + 1, "<")) return false;
@@ -54,8 +54,7 @@ bool is_plain_free_function(const Unit& unit, const Declaration& function) {
 bool is_plain_signature(const Unit& unit, const Declaration& declaration) {
   if (unit.contains(declaration.parameters, "=")) return false;
   if (declaration.is_template && declaration.form != Form::kAlias) return false;
-  const Position end = declaration.body.empty() ? declaration.range.end : declaration.body.begin;
-  if (!only_names_types(unit, {declaration.head.begin, end})) return false;
+  if (!only_names_types(unit, {declaration.head.begin, declaration.signature_end()})) return false;
   // An overrider may return a pointer to a derived class, which must then be defined.
   const bool is_overrider = declaration.form == Form::kFunction && !has_specifier(unit, declaration, {"virtual"});
   return !(is_overrider && has_specifier(unit, declaration, {"*", "&"}));

@@ -1,7 +1,7 @@
-// A *stub* is a class that has only its bases and the declarations of its constructors.
+// A *stub* is a class that is cut down to its bases and the declarations of its constructors.
 //
-// That is all that overload resolution needs of a parameter's class, if no kept code has a value of it. Each stub gets
-// a member whose destructor is defined nowhere, so the linker reports any code that makes such a value after all.
+// Overload resolution needs no more of a parameter's class, as long as no kept code has a value of it. In case some
+// code does, each stub gets a member whose destructor is never defined, so that linking fails.
 #pragma once
 
 #include "pruner/declaration.h"
@@ -16,10 +16,10 @@ bool gives_constructor(const Unit& unit, const Declaration& member);
 // Say whether a member of unknown form could be one of those.
 bool may_hide_constructor(const Unit& unit, const Declaration& definition, const Declaration& member);
 
-// Say whether some text only names types, and neither looks into them nor makes values of them.
+// Say whether the text only names types, without using their members or making values of them.
 bool only_names_types(const Unit& unit, Range text);
 
-// Say whether a declaration, without any body, needs the types that it names only to be declared.
+// Say whether forward declarations of its types are enough for a declaration's signature.
 bool is_plain_signature(const Unit& unit, const Declaration& declaration);
 bool is_plain_free_function(const Unit& unit, const Declaration& function);
 

@@ -5,7 +5,7 @@
 namespace kilnjit::pruner {
 namespace {
 
-// TORCH_CHECK wraps its condition in this hint to the optimiser, except in CUDA code. It is no part of a fingerprint.
+// TORCH_CHECK wraps its condition in this hint to the optimiser, except in CUDA code. Fingerprints leave it out.
 constexpr std::string_view kStartOfHint[] = {"(", "__builtin_expect", "(", "static_cast", "<", "bool", ">", "("};
 
 bool starts_hint(const Unit& unit, Position at) {
@@ -16,13 +16,13 @@ bool starts_hint(const Unit& unit, Position at) {
 
 }  // namespace
 
-Fingerprint fingerprint_of(const Unit& unit, const Outline& outline, const Declaration& function, Scope scope,
+Fingerprint fingerprint_of(const Unit& unit, const SymbolTable& table, const Declaration& function, Scope scope,
                            const EnclosingClass* enclosing) {
   std::string text;
   const auto add = [&](std::string_view word) { text.append(word).push_back(' '); };
-  for (; scope != kGlobal; scope = outline.namespaces[scope].parent) add(unit.text_of(outline.namespaces[scope].name));
+  for (; scope != kGlobal; scope = table.namespaces[scope].parent) add(unit.text_of(table.namespaces[scope].name));
   for (; enclosing; enclosing = enclosing->outer) add(unit.text_of(enclosing->name));
-  std::vector<Range> hints;  // These are the ends of the hints that are open, each of the form `), 0))`.
+  std::vector<Range> hints;  // The ends of the hints that are open, each of the form `), 0))`.
   for (Position at = function.range.begin; at < function.range.end;) {
     if (starts_hint(unit, at)) {
       at += std::size(kStartOfHint);

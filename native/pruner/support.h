@@ -12,18 +12,18 @@ namespace kilnjit::pruner {
 // A Fingerprint is a hash of a function's text, and of the names of the classes and namespaces around it.
 using Fingerprint = uint64_t;
 
-Fingerprint fingerprint_of(const Unit& unit, const Outline& outline, const Declaration& function, Scope scope,
+Fingerprint fingerprint_of(const Unit& unit, const SymbolTable& table, const Declaration& function, Scope scope,
                            const EnclosingClass* enclosing);
 
 struct Support {
   std::string name;
   std::unordered_set<Fingerprint> functions;
-  std::unordered_set<std::string> macros;   // Its headers have tested or used these.
-  std::unordered_set<std::string> headers;  // These are the paths of its headers, in quotes.
+  std::unordered_set<std::string> macros;   // The macros that its headers test or use.
+  std::unordered_set<std::string> headers;  // The paths of its headers, in quotes.
 };
 
-// Say whether the user's files could have made the libraries' text mean something else than in the support unit: by a
-// macro, or by standing in for a header.
+// Say whether the libraries' code may differ from the support unit's, because the user defines a macro that it uses or
+// replaces one of its headers.
 bool may_disagree_with(const Unit& unit, const Support& support);
 
 }  // namespace kilnjit::pruner

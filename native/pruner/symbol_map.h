@@ -36,7 +36,7 @@ class SymbolMap {
 
   size_t index_of(Symbol key) const {
     const size_t mask = slots_.size() - 1;
-    size_t index = (key * 0x9e3779b97f4a7c15) >> 36 & mask;  // This is Fibonacci hashing.
+    size_t index = (key * 0x9e3779b97f4a7c15) >> 36 & mask;  // Fibonacci hashing.
     while (slots_[index].key != key && slots_[index].key != kFree) index = (index + 1) & mask;
     return index;
   }

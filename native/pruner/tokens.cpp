@@ -15,85 +15,19 @@ constexpr size_t kTableSize = 1 << 20;  // A unit that includes all of torch has
 // Punctuation and literals are never looked up, so all tokens of each of these kinds share one word.
 enum : Word { kNoWord, kPunctuationWord, kLiteralWord, kUserLiteralWord };
 
-constexpr std::string_view kTypeKeywords[] = {
-    "void",  "bool",   "char",   "wchar_t",  "char8_t",    "char16_t", "char32_t", "short",       "int",     "long",
-    "float", "double", "signed", "unsigned", "__signed__", "__int128", "auto",     "__complex__", "_Complex"};
-constexpr std::string_view kSpecifiers[] = {"const",        "volatile",   "static",       "extern",       "inline",
-                                            "__inline",     "__inline__", "mutable",      "constexpr",    "consteval",
-                                            "constinit",    "virtual",    "explicit",     "friend",       "typedef",
-                                            "typename",     "register",   "__thread",     "thread_local", "__restrict",
-                                            "__restrict__", "__const",    "__volatile__", "__extension__"};
-constexpr std::string_view kAttributes[] = {"__attribute__", "__attribute", "alignas", "__declspec",
-                                            "asm",           "__asm",       "__asm__"};
-constexpr std::string_view kOtherKeywords[] = {"alignof",
-                                               "break",
-                                               "case",
-                                               "catch",
-                                               "class",
-                                               "concept",
-                                               "const_cast",
-                                               "continue",
-                                               "decltype",
-                                               "__decltype",
-                                               "__typeof",
-                                               "__typeof__",
-                                               "default",
-                                               "delete",
-                                               "do",
-                                               "dynamic_cast",
-                                               "else",
-                                               "enum",
-                                               "false",
-                                               "for",
-                                               "goto",
-                                               "if",
-                                               "namespace",
-                                               "new",
-                                               "noexcept",
-                                               "nullptr",
-                                               "operator",
-                                               "private",
-                                               "protected",
-                                               "public",
-                                               "reinterpret_cast",
-                                               "requires",
-                                               "return",
-                                               "sizeof",
-                                               "static_assert",
-                                               "static_cast",
-                                               "struct",
-                                               "switch",
-                                               "template",
-                                               "this",
-                                               "throw",
-                                               "true",
-                                               "try",
-                                               "typeid",
-                                               "union",
-                                               "using",
-                                               "while",
-                                               "and",
-                                               "or",
-                                               "not",
-                                               "xor",
-                                               "bitand",
-                                               "bitor",
-                                               "compl",
-                                               "not_eq",
-                                               "and_eq",
-                                               "or_eq",
-                                               "xor_eq",
-                                               "co_await",
-                                               "co_return",
-                                               "co_yield",
-                                               "__real__",
-                                               "__real",
-                                               "__imag__",
-                                               "__imag",
-                                               "__alignof__",
-                                               "__alignof",
-                                               "typeof",
-                                               "_Atomic"};
+constexpr std::string_view kTypeKeywords =
+    "void bool char wchar_t char8_t char16_t char32_t short int long float double signed unsigned __signed__ __int128 "
+    "auto __complex__ _Complex";
+constexpr std::string_view kSpecifiers =
+    "const volatile static extern inline __inline __inline__ mutable constexpr consteval constinit virtual explicit "
+    "friend typedef typename register __thread thread_local __restrict __restrict__ __const __volatile__ __extension__";
+constexpr std::string_view kAttributes = "__attribute__ __attribute alignas __declspec asm __asm __asm__";
+constexpr std::string_view kOtherKeywords =
+    "alignof break case catch class concept const_cast continue decltype __decltype __typeof __typeof__ default delete "
+    "do dynamic_cast else enum false for goto if namespace new noexcept nullptr operator private protected public "
+    "reinterpret_cast requires return sizeof static_assert static_cast struct switch template this throw true try "
+    "typeid union using while and or not xor bitand bitor compl not_eq and_eq or_eq xor_eq co_await co_return co_yield "
+    "__real__ __real __imag__ __imag __alignof__ __alignof typeof _Atomic";
 // `>>` is left as two tokens, since it may close two lists of template arguments.
 constexpr std::string_view kLongPunctuation[] = {"...", "<=>", "::", "->", "<<", "<=", ">=", "==", "!=", "&&", "||"};
 
@@ -152,8 +86,7 @@ bool is_string_prefix(std::string_view word) {
 }
 
 size_t punctuation_length(std::string_view rest) {
-  if (rest[0] == '(' || rest[0] == ')' || rest[0] == ',' || rest[0] == ';')
-    return 1;  // Most punctuation is one of these.
+  if (rest[0] == '(' || rest[0] == ')' || rest[0] == ',' || rest[0] == ';') return 1;  // The commonest cases.
   for (const std::string_view candidate : kLongPunctuation) {
     if (candidate[0] == rest[0] && rest.starts_with(candidate)) return candidate.size();
   }
@@ -167,10 +100,10 @@ Unit::Unit(std::string preprocessed, const Libraries& libraries)
   if (text.size() > std::numeric_limits<int32_t>::max()) throw std::runtime_error("the text is longer than 2 GiB");
   spellings_.resize(4);
   kinds_ = {Kind::kPunctuation, Kind::kPunctuation, Kind::kLiteral, Kind::kUserLiteral};
-  for (const auto spelling : kTypeKeywords) intern(spelling, Kind::kTypeKeyword);
-  for (const auto spelling : kSpecifiers) intern(spelling, Kind::kSpecifier);
-  for (const auto spelling : kAttributes) intern(spelling, Kind::kAttribute);
-  for (const auto spelling : kOtherKeywords) intern(spelling, Kind::kKeyword);
+  words_in(kTypeKeywords, Kind::kTypeKeyword);
+  words_in(kSpecifiers, Kind::kSpecifier);
+  words_in(kAttributes, Kind::kAttribute);
+  words_in(kOtherKeywords, Kind::kKeyword);
   markers.push_back({"\"<unknown>\"", false, false});
   include_stack_.push_back(false);
   tokens.reserve(text.size() / 4);
@@ -183,6 +116,16 @@ Unit::Unit(std::string preprocessed, const Libraries& libraries)
 }
 
 Word Unit::word_for(std::string_view spelling) { return intern(spelling, Kind::kIdentifier); }
+
+std::vector<Word> Unit::words_in(std::string_view code, Kind kind) {
+  std::vector<Word> words;
+  for (auto end = code.begin(); end != code.end();) {
+    const auto begin = std::find_if(end, code.end(), is_word_character);
+    end = std::find_if_not(begin, code.end(), is_word_character);
+    if (begin != end) words.push_back(intern(std::string_view(begin, end), kind));
+  }
+  return words;
+}
 
 bool Unit::contains(Range range, std::string_view expected) const {
   for (Position at = range.begin; at < range.end; ++at) {
@@ -255,8 +198,8 @@ void Unit::read_marker(std::string_view line) {
   const size_t after_quote = line.rfind('"') + 1;
   const std::string_view quoted_file = line.substr(opening_quote, after_quote - opening_quote);
   const auto has_flag = [&](char flag) { return line.find(flag, after_quote) != std::string::npos; };
-  // The flag 1 enters a file, 2 returns to one, and 3 marks system text. #line can give a file any name later, so the
-  // name that it was entered with decides whose file it is.
+  // Flag 1 enters a file, 2 returns to one, and 3 marks a system header. Whether a file belongs to a library is decided
+  // on entry, because #line can change its name later.
   if (has_flag('1')) {
     const bool is_library_file = libraries_.contains(quoted_file.substr(1, quoted_file.size() - 2));
     if (include_stack_.back() && !is_library_file) included_by_libraries.push_back(markers.size());
@@ -279,12 +222,12 @@ void Unit::add_token(size_t begin, size_t end, Word word) {
   }
 }
 
-// A bracket without a match gets no partner. The compiler will report it, and do so sooner in a pruned unit.
+// An unmatched bracket gets no partner. It is left for the compiler to report, which is quicker after pruning.
 void Unit::close_bracket(Position closing, char opening) {
   const auto matches = [&](Position at) { return text[tokens[at].offset] == opening; };
   const auto match = std::find_if(open_brackets_.rbegin(), open_brackets_.rend(), matches);
   if (match == open_brackets_.rend()) return;
-  // A stray `)` or `]` must not close the braces that it stands in.
+  // A stray `)` or `]` must not close the braces around it.
   if (match != open_brackets_.rbegin() && opening != '{') return;
   tokens[closing].partner = *match;
   tokens[*match].partner = closing;

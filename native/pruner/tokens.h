@@ -12,7 +12,7 @@
 
 namespace kilnjit::pruner {
 
-// A Word is the number of one spelling. Two identifiers that are spelled alike have the same Word.
+// A Word is an interned string: identifiers with the same spelling have the same Word.
 using Word = uint32_t;
 // A Position is the index of a token.
 using Position = uint32_t;
@@ -27,7 +27,7 @@ struct Range {
 enum class Kind : uint8_t {
   kIdentifier,
   kTypeKeyword,  // Such as `int` or `auto`.
-  kSpecifier,    // Such as `const` or `static`. It may stand in a declaration without being the type.
+  kSpecifier,    // Such as `const` or `static`. It is part of a declaration, but is not the type.
   kAttribute,    // Such as `__attribute__` or `alignas`. Parentheses follow it.
   kKeyword,      // Any other keyword.
   kPunctuation,
@@ -36,12 +36,12 @@ enum class Kind : uint8_t {
 };
 
 struct Token {
-  uint32_t offset;  // This is where the token starts in the text.
+  uint32_t offset;  // Where the token starts in the text.
   uint32_t length;
   Word word;
-  Position partner;  // A bracket has the position of the bracket that matches it.
+  Position partner;  // For a bracket, the position of its match.
   uint32_t line;
-  uint32_t marker;  // This is an index into Unit::markers.
+  uint32_t marker;  // An index into Unit::markers.
 };
 
 // A Marker is a line of the form `# 12 "file.h" 3`, which says where the following text came from.
@@ -69,11 +69,13 @@ struct Directive {
 // A Unit is one translation unit.
 class Unit {
  public:
-  // This throws std::runtime_error if the text cannot be split into tokens.
+  // Throws std::runtime_error if the text cannot be split into tokens.
   Unit(std::string preprocessed, const Libraries& libraries);
   Unit(const Unit&) = delete;
 
   Word word_for(std::string_view spelling);
+  // Intern and return each word of the code. A word that is new gets this kind.
+  std::vector<Word> words_in(std::string_view code, Kind kind = Kind::kIdentifier);
   size_t word_count() const { return spellings_.size(); }
   std::string_view text_of(Word word) const { return spellings_[word]; }
   Word word(Position at) const { return tokens[at].word; }
@@ -96,14 +98,13 @@ class Unit {
   bool contains(Range range, std::string_view expected) const;
 
   const std::string text;
-  // A few empty tokens stand at each end, so that code may look a little way back or ahead without a check.
+  // Both ends are padded with empty tokens, so that code may look a little way back or ahead without a bounds check.
   std::vector<Token> tokens;
   Range all;
   std::vector<Marker> markers;
   std::vector<Directive> directives;
   std::vector<UsersMacro> users_macros;
-  std::vector<uint32_t>
-      included_by_libraries;  // These markers enter other files than the libraries' from one of theirs.
+  std::vector<uint32_t> included_by_libraries;  // The markers at which a library includes a non-library file.
 
  private:
   void tokenize();
@@ -117,9 +118,9 @@ class Unit {
   const Libraries& libraries_;
   std::vector<std::string_view> spellings_;
   std::vector<Kind> kinds_;
-  std::vector<Word> table_;  // This is an open-addressed hash table of words. Zero is a free slot.
+  std::vector<Word> table_;  // An open-addressed hash table of words. Zero is a free slot.
   std::vector<Position> open_brackets_;
-  std::vector<bool> include_stack_;  // It says of each open file whether it is a library's.
+  std::vector<bool> include_stack_;  // For each open file, whether it belongs to a library.
   uint32_t line_ = 1;
 };
 

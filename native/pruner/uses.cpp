@@ -11,29 +11,29 @@ namespace {
 constexpr std::string_view kLiteralOperator = "operator\"\"";
 constexpr std::string_view kBuiltIn = "__builtin_";
 
-// The code after a name such as `c10::Foo::bar` also sees the names around Foo, wherever the code itself stands.
-void add_scopes_of_qualifiers(const Unit& unit, Outline& outline, const Name& name, Scopes& visible) {
+// The definition of a name such as `c10::Foo::bar` also sees the names around Foo, wherever it is written.
+void add_scopes_of_qualifiers(const Unit& unit, SymbolTable& table, const Name& name, Scopes& visible) {
   const Scopes lexical = visible;
   for (size_t count = 0; count + 1 < name.parts.size(); ++count) {
     const Word qualifier = unit.word(name.parts[count].identifier);
-    for (const Scope scope : outline.with_nominated(outline.resolve_namespace(lexical, name, count))) {
-      if (outline.meaning_of(symbol(scope, qualifier))) add_unique(visible, outline.visible_from(scope));
+    for (const Scope scope : table.with_nominated(table.resolve_namespace(lexical, name, count))) {
+      if (table.info_of(symbol(scope, qualifier))) add_unique(visible, table.visible_from(scope));
     }
-    for (const Scope scope : outline.resolve_namespace(lexical, name, count + 1)) {
-      add_unique(visible, outline.visible_from(scope));
+    for (const Scope scope : table.resolve_namespace(lexical, name, count + 1)) {
+      add_unique(visible, table.visible_from(scope));
     }
   }
 }
 
 class Scanner {
  public:
-  Scanner(Unit& unit, const Outline& outline, const Context& context, const std::function<void(Symbol)>& use)
-      : unit_(unit), outline_(outline), context_(context), use_(use) {}
+  Scanner(Unit& unit, const SymbolTable& table, const Context& context, const std::function<void(Symbol)>& use)
+      : unit_(unit), table_(table), context_(context), use_(use) {}
 
   void scan(Range code) {
     note_parameters(context_.template_parameters, code.end);
     note_parameters(context_.parameters, code.end);
-    if (context_.is_only_candidate) note_stub_parameters();
+    if (context_.is_unlikely_overload) note_stub_parameters();
     std::vector<Position> group_ends;
     for (Position at = code.begin; at < code.end; ++at) {
       if (!group_ends.empty() && at == group_ends.back()) group_ends.pop_back();
@@ -64,7 +64,7 @@ class Scanner {
     return unit_.is_identifier(at - 1) || unit_.kind(at - 1) == Kind::kTypeKeyword;
   }
 
-  // This knows `Type name` by its two adjacent words. It leaves `a * b` and `a & b`, which could be expressions.
+  // Recognise `Type name` by its two adjacent words. Ignore `a * b` and `a & b`, which could be expressions.
   bool declares_variable(Position at) const {
     return follows_type(at) && unit_.is_any(at + 1, {"=", ";", ",", ")", "["});
   }
@@ -97,7 +97,7 @@ class Scanner {
       const bool is_literal = unit_.spelling(at + 1).starts_with("\"\"");
       const Word name = is_literal ? unit_.word_for(kLiteralOperator) : unit_.word(at);
       use_in(context_.visible, name);
-      if (unit_.is(at - 1, "::")) use_in(outline_.with_nominated(last_namespaces_), name);
+      if (unit_.is(at - 1, "::")) use_in(table_.with_nominated(last_namespaces_), name);
       if (converts_to_anything(at)) use_(symbol(kConvertsToAnything, 0));
     }
   }
@@ -105,7 +105,7 @@ class Scanner {
   bool converts_to_anything(Position keyword) const {
     Position type = keyword + 1;
     while (unit_.kind(type) == Kind::kSpecifier) ++type;
-    // A conversion to any pointer needs no care, because any pointer parameter may get a null anyway.
+    // Ignore a conversion to any pointer: pointer parameters already allow for a null argument.
     if (!unit_.is_identifier(type) || unit_.is_any(type + 1, {"::", "*"}) || unit_.is_any(keyword - 1, {".", "->"}))
       return false;
     return context_.is_unparsed || unit_.contains(context_.template_parameters, unit_.spelling(type));
@@ -135,7 +135,7 @@ class Scanner {
     if (unit_.spelling(at).starts_with(kBuiltIn)) use_library_function(unit_.spelling(at).substr(kBuiltIn.size()));
     if (unit_.is(before, "::")) {
       const Position qualifier = before - 1;
-      searched = outline_.with_nominated(unit_.is_identifier(qualifier) ? last_namespaces_ : Scopes{kGlobal});
+      searched = table_.with_nominated(unit_.is_identifier(qualifier) ? last_namespaces_ : Scopes{kGlobal});
       const bool is_in_namespace =
           unit_.is_identifier(qualifier) ? is_last_only_namespace_ : !unit_.is_any(qualifier, {">", ")"});
       if (!is_in_namespace) use_as_qualified_member(at);
@@ -156,7 +156,7 @@ class Scanner {
       if (!arguments_of_call(at).empty()) use_by_arguments(at);
     }
     if (unit_.is(at + 1, "::")) {
-      last_namespaces_ = outline_.namespaces_named(searched, name);
+      last_namespaces_ = table_.namespaces_named(searched, name);
       is_last_only_namespace_ = !last_namespaces_.empty() && !could_be_class(searched, name);
       if (!is_last_only_namespace_) use_in(searched, name);
       return;
@@ -185,8 +185,8 @@ class Scanner {
       if (enclosing->types.contains(name)) return true;
     }
     return std::ranges::any_of(searched, [&](Scope scope) {
-      const Meaning* meaning = outline_.meaning_of(symbol(scope, name));
-      return meaning && (meaning->has_class || meaning->may_be_typedef);
+      const SymbolInfo* info = table_.info_of(symbol(scope, name));
+      return info && (info->has_class || info->may_be_typedef);
     });
   }
 
@@ -216,9 +216,9 @@ class Scanner {
     if (!unit_.is_library(at)) return use_(symbol(kCalledByUser, name));
     if (context_.is_in_template) {
       use_(symbol(kCalled, name));
-      return use_(symbol(callers_in(outline_.outermost(context_.visible.front())), name));
+      return use_(symbol(callers_in(table_.outermost(context_.visible.front())), name));
     }
-    for (const Position function : outline_.functions_named(name)) {
+    for (const Position function : table_.functions_named(name)) {
       if (function < at) use_(symbol(kCalledLater, function));
     }
   }
@@ -257,7 +257,7 @@ class Scanner {
     return at;
   }
 
-  // A method's name is no value, so without a qualifier it can only be called.
+  // Without a qualifier, a name can mean a method only in a call.
   void use_as_unqualified_member(Position at) {
     if (may_be_method(at)) return use_as_member(at);
     use_(symbol(kMemberNotCalled, unit_.word(at)));
@@ -268,7 +268,7 @@ class Scanner {
     use_(symbol(has_no_arguments ? kMemberCalledBare : kMember, unit_.word(at)));
   }
 
-  // Look-up passes over functions and variables if the name has `::` after it.
+  // Look-up ignores functions and variables if the name has `::` after it.
   void use_as_member_type(Word name) {
     if (context_.is_in_unknown_class) use_(symbol(kMemberType, name));
     for (const EnclosingClass* enclosing = context_.enclosing; enclosing; enclosing = enclosing->outer) {
@@ -296,8 +296,8 @@ class Scanner {
   }
 
   bool can_be_only_declared(Symbol used) const {
-    const Meaning* meaning = outline_.meaning_of(used);
-    return meaning && !meaning->has_other && !meaning->has_enum;
+    const SymbolInfo* info = table_.info_of(used);
+    return info && !info->has_other && !info->has_enum;
   }
 
   // Tell `f() -> Result` from `p->member` and `f()->method(x)`.
@@ -311,13 +311,13 @@ class Scanner {
   }
 
   Unit& unit_;
-  const Outline& outline_;
+  const SymbolTable& table_;
   const Context& context_;
   const std::function<void(Symbol)>& use_;
   std::vector<Local> locals_;
   std::vector<Word> unhidden_;
   std::vector<Range> stub_parameters_;
-  std::unordered_map<Position, Position> angles_by_end_;  // This maps the position after a `>` to that of its `<`.
+  std::unordered_map<Position, Position> angles_by_end_;  // Maps the position after a `>` to that of its `<`.
   Scopes last_namespaces_;  // The last identifier that had `::` after it could mean these.
   bool is_last_only_namespace_ = false;
 };
@@ -325,12 +325,12 @@ class Scanner {
 }  // namespace
 
 Word word_of(Unit& unit, const Name& name) {
-  const Position identifier = name.parts.back().identifier;
+  const Position identifier = name.last();
   const bool is_literal_operator = name.is_operator && unit.spelling(identifier + 1).starts_with("\"\"");
   return is_literal_operator ? unit.word_for(kLiteralOperator) : unit.word(identifier);
 }
 
-Context context_of(const Unit& unit, Outline& outline, const Declaration& declaration, Context context) {
+Context context_of(const Unit& unit, SymbolTable& table, const Declaration& declaration, Context context) {
   const Range range = declaration.range;
   context.parameters = declaration.parameters;
   context.is_in_template |= declaration.is_template || declaration.form == Form::kOther;
@@ -338,34 +338,32 @@ Context context_of(const Unit& unit, Outline& outline, const Declaration& declar
   context.template_parameters = declaration.template_parameters;
   context.is_enum = declaration.form == Form::kEnum;
   context.body = declaration.form == Form::kFunction ? declaration.body : Range{};
-  add_scopes_of_qualifiers(unit, outline, declaration.name, context.visible);
+  add_scopes_of_qualifiers(unit, table, declaration.name, context.visible);
   context.is_unparsed = declaration.form == Form::kOther;
   if (context.is_unparsed) context.is_in_unknown_class = true;
 
   // The members of a class get contexts of their own.
-  const bool has_members = declaration.form == Form::kClass && !declaration.body.empty();
-  const Position end = has_members ? declaration.body.begin : range.end;
+  const Position end = declaration.is_class_definition() ? declaration.body.begin : range.end;
   for (Position at = range.begin; at < end; ++at) {
     if (unit.kind(at) == Kind::kKeyword) {
       const bool is_local_class = unit.is_any(at, {"struct", "class", "union"}) && at >= declaration.head.end;
       if (is_local_class) context.is_in_unknown_class = true;
       if (unit.is(at, "using") && unit.is(at + 1, "namespace")) {
         const auto name = read_name(unit, at + 2);
-        const Scopes nominated =
-            name ? outline.resolve_namespace(context.visible, *name, name->parts.size()) : Scopes{};
-        add_unique(context.visible, outline.with_nominated(nominated));
+        const Scopes nominated = name ? table.resolve_namespace(context.visible, *name, name->parts.size()) : Scopes{};
+        add_unique(context.visible, table.with_nominated(nominated));
       }
     } else if (declaration.form == Form::kOther && unit.is(at + 1, "::") && !unit.is(at - 1, "::")) {
       // Any qualified name might be the one that is being declared.
-      if (const auto name = read_name(unit, at)) add_scopes_of_qualifiers(unit, outline, *name, context.visible);
+      if (const auto name = read_name(unit, at)) add_scopes_of_qualifiers(unit, table, *name, context.visible);
     }
   }
   return context;
 }
 
-void for_each_use(Unit& unit, const Outline& outline, Range code, const Context& context,
+void for_each_use(Unit& unit, const SymbolTable& table, Range code, const Context& context,
                   const std::function<void(Symbol)>& use) {
-  Scanner(unit, outline, context, use).scan(code);
+  Scanner(unit, table, context, use).scan(code);
 }
 
 Position unused_own_name(const Unit& unit, const Declaration& declaration) {

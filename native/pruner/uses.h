@@ -1,46 +1,46 @@
-// Lists the symbols that a stretch of code could refer to. The list may have too many, but never too few.
+// Lists the symbols that a piece of code could refer to. It may list too many, but never too few.
 #pragma once
 
 #include <functional>
 
-#include "pruner/outline.h"
+#include "pruner/symbol_table.h"
 
 namespace kilnjit::pruner {
 
-// These are not namespaces. A symbol in one of them records a fact about a name.
+// Made-up scopes. `symbol(scope, name)` with one of these records how kept code uses the name.
 enum PseudoScope : Scope {
-  kMember = 0xfffffff0,  // The name could mean a member of any class.
-  kMemberCalledBare,     // It could mean one that is called with no arguments, as in `x.index()`.
-  kMemberNotCalled,      // It could mean one that is no function, as in `x.index == 0`.
-  kMemberType,           // It could mean one that is a type, as in `name::value`.
-  kVirtual,              // A kept class has a virtual function of this name.
-  kMentioned,            // The name appears somewhere.
-  kCalled,               // The name is called without a qualifier, so argument-dependent look-up applies.
-  kCalledByUser,         // It is so called in the user's own code.
-  kCalledLater,          // The "name" is the position of a function that later code could find in that way.
-  kCalledWithBraces,     // The name is called with a braced list as an argument.
-  kCalledLoosely,        // It is called with such a list or with template arguments, so deduction rules nothing out.
-  kNamedAsValue,         // The user's code has the name without a call, so no argument rules a function out.
-  kConvertsToAnything,   // A kept class has a conversion such as `template <class T> operator T()`. The name is zero.
-  kAssociated,           // The "name" is a Scope in which argument-dependent look-up could search.
+  kMember = 0xfffffff0,  // As a member of any class.
+  kMemberCalledBare,     // As a member that is called with no arguments, as in `x.index()`.
+  kMemberNotCalled,      // As a member that is not a function, as in `x.index == 0`.
+  kMemberType,           // As a member type, as in `name::value`.
+  kVirtual,              // As a virtual function of a kept class.
+  kMentioned,            // In any way at all.
+  kCalled,               // In an unqualified call, so argument-dependent look-up applies.
+  kCalledByUser,         // In an unqualified call in the user's own code.
+  kCalledLater,          // In an unqualified call after a declaration, whose position takes the place of the name.
+  kCalledWithBraces,     // In a call with a braced list as an argument.
+  kCalledLoosely,        // In a call with a braced list or template arguments, so deduction rules nothing out.
+  kNamedAsValue,         // In the user's code without a call, so there are no arguments to rule an overload out.
+  kConvertsToAnything,   // The name is zero. A kept class has a conversion such as `template <class T> operator T()`.
+  kAssociated,           // The name is a Scope, which argument-dependent look-up could search.
 };
 
-// Return the scope of the members of any class of this name.
+// Return the made-up scope for the members of any class of this name.
 inline Scope class_scope(Word class_name) { return 0x80000000 | class_name; }
 
-// Return the scope of the names that templates in this outermost namespace call, as under kCalled.
+// Return a made-up scope like kCalled, but only for the calls by templates in this outermost namespace.
 inline Scope callers_in(Scope outermost) { return 0x40000000 | outermost; }
 
-// The Depth says how much of a type is needed.
+// How much of a type is needed: its definition, a stub or a forward declaration.
 enum class Depth : uint32_t { kDefinition = 0, kStub = 0x40000000, kDeclaration = 0x80000000 };  // See stubs.h.
 
-// Return the symbol that is needed where only so much of a type is.
+// Return the symbol that stands for this much of a type.
 inline Symbol at_depth(Symbol type, Depth depth) { return type | static_cast<uint32_t>(depth); }
 
 // Return the word under which a declared name is looked up. All operators share one, and all literal operators another.
 Word word_of(Unit& unit, const Name& name);
 
-// An EnclosingClass is a class in whose scope some code stands.
+// A class around the code that is being scanned.
 struct EnclosingClass {
   Word name;
   std::unordered_set<Word> members;  // Each of these names hides any that is further out.
@@ -49,32 +49,34 @@ struct EnclosingClass {
   const EnclosingClass* outer;
 };
 
+// What is known about the surroundings of a piece of code.
 struct Context {
   Scopes visible;  // An unqualified name is looked up in these namespaces.
   const EnclosingClass* enclosing = nullptr;
   bool is_in_unknown_class = false;  // An unqualified name could mean a member of any class.
-  Position own_name = 0;             // This token declares a name, and so it does not use one.
-  Range parameters = {};             // These are the parameters of the function that the code declares.
+  Position own_name = 0;             // The name that is being declared, which is not a use.
+  Range parameters = {};             // The parameters of the function that the code declares.
   Range template_parameters = {};
-  Range body = {};           // This is the body of that function.
+  Range body = {};           // The body of that function.
   bool is_unparsed = false;  // The declaration is of an unknown form.
   bool is_enum = false;
   bool is_in_template = false;
-  bool hides_names = true;  // A local variable or a member is trusted to hide the outer names that are like it.
+  bool hides_names = true;  // Trust a local variable or a member to hide outer names with the same spelling.
   Depth depth = Depth::kDefinition;
-  Word stub_name = 0;              // The code is in a stub, whose own name must not make it a whole class.
-  bool is_only_candidate = false;  // The function is not expected to be chosen, so stubs will do for its parameters.
+  Word stub_name = 0;                 // The stub around the code. Naming it here must not keep the whole class.
+  bool is_unlikely_overload = false;  // If true, stubs are enough for the function's parameters.
 };
 
-// Return the context of a declaration that stands in a namespace, or in a class within it.
-Context context_of(const Unit& unit, Outline& outline, const Declaration& declaration, Context surrounding);
+// Return the context of a declaration in a namespace or a class.
+Context context_of(const Unit& unit, SymbolTable& table, const Declaration& declaration, Context surrounding);
 
-void for_each_use(Unit& unit, const Outline& outline, Range code, const Context& context,
+void for_each_use(Unit& unit, const SymbolTable& table, Range code, const Context& context,
                   const std::function<void(Symbol)>& use);
 
-// Return the position of the declared name, unless the declaration refers to an earlier one by that name.
+// Return the position of the declared name, or 0 if it refers to an earlier declaration, as a specialization does.
 Position unused_own_name(const Unit& unit, const Declaration& declaration);
 
+// Record the names that a member declares.
 void note_member(Unit& unit, const Declaration& member, EnclosingClass& enclosing);
 
 }  // namespace kilnjit::pruner

@@ -1,4 +1,5 @@
-// Tracks which symbols are needed, and which of the offered items have had one of their rules met.
+// Runs the search. The caller *offers* declarations with their rules, marks symbols as needed, and takes back each
+// declaration once one of its rules is met.
 #pragma once
 
 #include <optional>

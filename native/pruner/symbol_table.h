@@ -1,4 +1,4 @@
-// Lists the namespaces of a unit and the declarations in them, and says where a name could be found.
+// The symbol table: a unit's namespaces and the declarations in them, with an approximation of C++'s name look-up.
 #pragma once
 
 #include <deque>
@@ -25,44 +25,44 @@ struct Namespace {
   Scope parent;
   Word name;
   bool is_anonymous;
-  // These are the namespaces whose names are found here too: inline ones, anonymous ones, and those of
-  // using-directives.
+  // The namespaces whose names are visible here too: inline ones, anonymous ones, and those of using-directives.
   Scopes nominated;
-  Scopes inline_relatives;  // These are its inline children, and its parent if it is inline itself.
+  Scopes inline_relatives;  // Its inline children, and its parent if it is inline itself.
 };
 
 // A Block is one `namespace x { ... }` or `extern "C" { ... }`.
 struct Block {
-  Range opening;  // This ends with the opening brace.
-  bool is_first;  // This is the first block of its namespace, so it must stay even if it is empty.
+  Range opening;  // Up to and including the opening brace.
+  bool is_first;  // The first block of a namespace is kept even if it is empty.
 };
 
+// An Entry is a declaration at namespace scope.
 struct Entry {
   Declaration declaration;
   Scope scope;
 };
 
-// The Sources of a class are what its constructors convert from.
-struct Sources {
-  bool has_anything = false;
-  std::vector<Symbol> classes;  // Without that, an argument must have one of these classes or enums.
+// The types that a class's constructors convert from.
+struct ConversionSources {
+  bool has_anything = false;    // Any type at all may convert.
+  std::vector<Symbol> classes;  // Otherwise, an argument must have one of these classes or enums.
 };
 
-// This sums up the declarations of one symbol.
-struct Meaning {
+// A summary of all the declarations of one symbol.
+struct SymbolInfo {
   bool has_class = false;
   bool has_enum = false;
-  bool has_other = false;
-  bool may_be_typedef = false;             // It could be a type that is no class, or a class under another name.
-  const Entry* alias = nullptr;            // This is set if the symbol is an alias, or comes from a using-declaration.
-  const Entry* definition = nullptr;       // This is the first definition of a class.
-  mutable std::optional<Sources> sources;  // These are worked out when they are first needed.
+  bool has_other = false;                            // It has a function, a variable, an enumerator or a typedef.
+  bool may_be_typedef = false;                       // It may be a type that is not a class, or an alias of a class.
+  const Entry* alias = nullptr;                      // The symbol's first alias or using-declaration.
+  const Entry* definition = nullptr;                 // The first definition of a class.
+  mutable std::optional<ConversionSources> sources;  // Computed on first use.
   bool is_class_or_enum() const { return !has_other && !alias; }
 };
 
-class Outline {
+class SymbolTable {
  public:
-  explicit Outline(const Unit& unit);
+  explicit SymbolTable(const Unit& unit);
 
   // Return the namespaces in which an unqualified name is looked up, from within this one.
   const Scopes& visible_from(Scope scope);
@@ -72,9 +72,11 @@ class Outline {
   Scopes namespaces_named(const Scopes& searched, Word name) const;
   // Return the namespaces that the first `count` parts of a name could mean. If they name a class, there are none.
   Scopes resolve_namespace(const Scopes& visible, const Name& name, size_t count) const;
+  // Return the namespaces in which to look up part `index` of a name that is written in `scope`.
+  Scopes scopes_to_search(Scope scope, const Name& name, size_t index);
 
-  const Meaning* meaning_of(Symbol symbol) const;
-  // These speak of all the classes that have this name.
+  const SymbolInfo* info_of(Symbol symbol) const;
+  // These consider every class of this name, in any scope.
   bool may_have_bases(Word class_name) const;
   bool may_have_device_members(Word class_name) const;
   bool may_be_polymorphic(Word class_name);
@@ -85,7 +87,7 @@ class Outline {
 
   std::vector<Namespace> namespaces;
   std::vector<Block> blocks;
-  std::deque<Entry> entries;  // These are in the order of the text.
+  std::deque<Entry> entries;  // In source order.
 
  private:
   void read_scope(Range range, Scope scope);
@@ -93,15 +95,15 @@ class Outline {
   Scope enter(Scope parent, Word name, bool is_inline, bool& is_new);
   void read_alias(Position keyword, const Scopes& visible);
   void add_entry(Declaration declaration, Scope scope);
-  void add_meanings(const Entry& entry);
-  Meaning& meaning_for(Symbol symbol);
+  void add_symbols(const Entry& entry);
+  SymbolInfo& info_for(Symbol symbol);
 
   const Unit& unit_;
   SymbolMap<Scope> children_;
   std::unordered_map<Word, Scopes> aliases_;
   std::unordered_map<Scope, Scopes> visible_;
-  std::deque<Meaning> meanings_;
-  SymbolMap<Meaning*> meaning_by_symbol_;
+  std::deque<SymbolInfo> infos_;
+  SymbolMap<SymbolInfo*> info_by_symbol_;
   std::unordered_map<Word, std::vector<Position>> functions_;
   std::unordered_map<Word, std::vector<const Declaration*>> classes_;
   std::unordered_set<Word> function_names_;

@@ -1,4 +1,4 @@
-#include "pruner/gates.h"
+#include "pruner/required_types.h"
 
 #include <algorithm>
 
@@ -11,7 +11,7 @@ constexpr int kMaxAliasDepth = 8;
 
 }  // namespace
 
-void Gates::add_for_template_arguments(Rule& rule) const {
+void RequiredTypes::add_for_template_arguments(Rule& rule) const {
   for (const Name::Part& part : entry_.declaration.name.parts) {
     for (const Range argument : split_list(unit_, part.arguments)) {
       const Range base = base_required_by(argument);
@@ -20,30 +20,28 @@ void Gates::add_for_template_arguments(Rule& rule) const {
   }
 }
 
-void Gates::add_for_parameters(Conversions conversions, Rule& rule) const {
+void RequiredTypes::add_for_parameters(Conversions conversions, Rule& rule) const {
   for (const Range parameter : split_list(unit_, entry_.declaration.parameters)) {
     add_for_type(parameter, conversions, rule);
   }
 }
 
-void Gates::add_for_signature(Rule& rule) const {
+void RequiredTypes::add_for_signature(Rule& rule) const {
   add_for_parameters(Conversions::kIgnored, rule);
   const Name& name = entry_.declaration.name;
-  if (name.is_operator) add_for_type({name.parts.back().identifier + 1, name.end}, Conversions::kIgnored, rule);
+  if (name.is_operator) add_for_type({name.last() + 1, name.end}, Conversions::kIgnored, rule);
 }
 
-void Gates::add_for_class(size_t part_of_name, Rule& rule) const {
+void RequiredTypes::add_for_class(size_t part_of_name, Rule& rule) const {
   Condition symbols = symbols_of(entry_.scope, entry_.declaration.name, part_of_name);
-  const auto is_class = [&](Symbol candidate) { return outline_.meaning_of(candidate)->is_class_or_enum(); };
+  const auto is_class = [&](Symbol candidate) { return table_.info_of(candidate)->is_class_or_enum(); };
   if (!symbols.empty() && (is_extern_template() || std::ranges::all_of(symbols, is_class))) rule.push_back(symbols);
 }
 
-bool Gates::takes_anything() const {
+bool RequiredTypes::takes_anything() const {
   const Declaration& function = entry_.declaration;
   if (!function.is_template || function.name.is_operator || function.form != Form::kFunction) return false;
-  const Range signature = {function.template_parameters.begin,
-                           function.body.empty() ? function.range.end : function.body.begin};
-  for (Position at = signature.begin; at < signature.end; ++at) {
+  for (Position at = function.template_parameters.begin; at < function.signature_end(); ++at) {
     if (unit_.is_any(at, {"requires", "decltype"}) || unit_.spelling(at).find("enable_if") != std::string::npos)
       return false;
   }
@@ -54,7 +52,7 @@ bool Gates::takes_anything() const {
   });
 }
 
-void Gates::add_for_type(Range type, Conversions conversions, Rule& rule) const {
+void RequiredTypes::add_for_type(Range type, Conversions conversions, Rule& rule) const {
   const Declaration& declaration = entry_.declaration;
   Position start = type.begin;
   while (unit_.is_any(start, {"const", "volatile"})) ++start;
@@ -78,7 +76,7 @@ void Gates::add_for_type(Range type, Conversions conversions, Rule& rule) const 
   if (conversions != Conversions::kFromValues || is_nested_class || takes_null) return;
   Condition alternatives = symbols;
   for (const Symbol target : symbols) {
-    const Sources& sources = sources_of(target);
+    const ConversionSources& sources = sources_of(target);
     if (sources.has_anything) return;
     alternatives.insert(alternatives.end(), sources.classes.begin(), sources.classes.end());
   }
@@ -86,33 +84,33 @@ void Gates::add_for_type(Range type, Conversions conversions, Rule& rule) const 
 }
 
 // Say whether a parameter takes only arguments of its own class, or of one that is derived from it.
-bool Gates::needs_own_class(Range type, const Name& name, Conversions conversions) const {
+bool RequiredTypes::needs_own_class(Range type, const Name& name, Conversions conversions) const {
   const bool is_const = unit_.is(type.begin, "const") || unit_.contains({name.end, type.end}, "const");
   if (!is_const && unit_.is(name.end, "&") && conversions != Conversions::kFromAnything) return true;
-  const auto is_alias = [&](Symbol candidate) { return outline_.meaning_of(candidate)->alias; };
+  const auto is_alias = [&](Symbol candidate) { return table_.info_of(candidate)->alias; };
   if (std::ranges::any_of(symbols_of(entry_.scope, name, name.parts.size() - 1), is_alias)) return false;
   return conversions != Conversions::kWithoutDeduction && is_deduced(name);
 }
 
 // Say whether one of the type's arguments is just a template parameter, as in `deque<T>` and `tuple<Ts...>`.
-bool Gates::is_deduced(const Name& type) const {
+bool RequiredTypes::is_deduced(const Name& type) const {
   return std::ranges::any_of(split_list(unit_, type.parts.back().arguments), [&](Range argument) {
     const bool is_one_name = argument.end == argument.begin + (unit_.is(argument.end - 1, "...") ? 2 : 1);
     return is_one_name && has_template_parameter(entry_.declaration, {argument.begin, argument.begin + 1});
   });
 }
 
-// There can be no `vector<Foo>` without `Foo`.
-void Gates::add_for_arguments_of(const Name& type, Rule& rule) const {
+// `vector<Foo>` requires `Foo` too.
+void RequiredTypes::add_for_arguments_of(const Name& type, Rule& rule) const {
   const Condition symbols = symbols_of(entry_.scope, type, type.parts.size() - 1);
-  const auto alias_of = [&](Symbol candidate) { return outline_.meaning_of(candidate)->alias; };
+  const auto alias_of = [&](Symbol candidate) { return table_.info_of(candidate)->alias; };
   if (std::ranges::none_of(symbols, alias_of)) {
     for (const Range argument : split_list(unit_, type.parts.back().arguments)) {
       add_for_type(argument, Conversions::kIgnored, rule);
     }
     return;
   }
-  // The name could mean any of several aliases. Then one gate of each will do, as alternatives.
+  // The name could mean any of several aliases. Take one required type from each, and accept any of those.
   Condition alternatives;
   for (const Symbol candidate : symbols) {
     const Entry* alias = alias_of(candidate);
@@ -120,7 +118,7 @@ void Gates::add_for_arguments_of(const Name& type, Rule& rule) const {
     const Declaration& declaration = alias->declaration;
     if (declaration.range.begin >= entry_.declaration.range.begin) return;  // This keeps the recursion finite.
     Rule behind;
-    Gates(unit_, outline_, *alias)
+    RequiredTypes(unit_, table_, *alias)
         .add_for_type({declaration.name.end + 1, declaration.range.end - 1}, Conversions::kIgnored, behind);
     if (behind.empty()) return;
     alternatives.insert(alternatives.end(), behind.back().begin(), behind.back().end());
@@ -128,35 +126,37 @@ void Gates::add_for_arguments_of(const Name& type, Rule& rule) const {
   if (!alternatives.empty()) rule.push_back(std::move(alternatives));
 }
 
-const Sources& Gates::sources_of(Symbol type) const {
-  const Meaning& meaning = *outline_.meaning_of(type);
-  if (meaning.sources) return *meaning.sources;
-  Sources& sources = meaning.sources.emplace();
-  if (meaning.alias || meaning.has_enum) return sources;  // The types behind an alias are asked too.
-  sources.has_anything = !meaning.definition || meaning.definition->declaration.is_template;
+const ConversionSources& RequiredTypes::sources_of(Symbol type) const {
+  const SymbolInfo& info = *table_.info_of(type);
+  if (info.sources) return *info.sources;
+  ConversionSources& sources = info.sources.emplace();
+  if (info.alias || info.has_enum) return sources;  // The caller also looks at an alias's targets.
+  sources.has_anything = !info.definition || info.definition->declaration.is_template;
   if (sources.has_anything) return sources;
 
-  const Declaration& definition = meaning.definition->declaration;
+  const Declaration& definition = info.definition->declaration;
   const std::vector<ClassMember> members = read_members(unit_, definition);
   for (const ClassMember& member : members) {
     const Declaration& constructor = member.declaration;
     if (may_hide_constructor(unit_, definition, constructor)) sources.has_anything = true;
     if (!gives_constructor(unit_, constructor) || !is_converting(constructor)) continue;
-    // A conversion calls one constructor at most, so that one's argument must have the class of its parameter.
-    Rule gates;
+    // An implicit conversion calls only one constructor, so the argument must already have that parameter's class.
+    Rule required;
     const std::vector<Range> parameters = split_list(unit_, constructor.parameters);
     if (!parameters.empty() && !unit_.contains(parameters[0], "*") && !names_member_type(members, parameters[0])) {
-      const Entry entry = {constructor, meaning.definition->scope};
-      Gates(unit_, outline_, entry).add_for_type(without_default(unit_, parameters[0]), Conversions::kIgnored, gates);
+      const Entry entry = {constructor, info.definition->scope};
+      RequiredTypes(unit_, table_, entry)
+          .add_for_type(without_default(unit_, parameters[0]), Conversions::kIgnored, required);
     }
-    if (gates.empty()) sources.has_anything = true;
-    if (!gates.empty()) sources.classes.insert(sources.classes.end(), gates.back().begin(), gates.back().end());
+    if (required.empty()) sources.has_anything = true;
+    if (!required.empty())
+      sources.classes.insert(sources.classes.end(), required.back().begin(), required.back().end());
   }
   return sources;
 }
 
 // A private constructor counts too, since access is checked only after a function has been chosen.
-bool Gates::is_converting(const Declaration& constructor) const {
+bool RequiredTypes::is_converting(const Declaration& constructor) const {
   if (constructor.form == Form::kUsing) return true;
   const Range parameters = constructor.parameters;
   const std::vector<Range> list = split_list(unit_, parameters);
@@ -166,7 +166,7 @@ bool Gates::is_converting(const Declaration& constructor) const {
 }
 
 // Within a class, a name may mean one of its own types, and not the class of that name outside.
-bool Gates::names_member_type(const std::vector<ClassMember>& members, Range text) const {
+bool RequiredTypes::names_member_type(const std::vector<ClassMember>& members, Range text) const {
   return std::ranges::any_of(members, [&](const ClassMember& member) {
     const Form form = member.declaration.form;
     if (form == Form::kFunction || form == Form::kVariable || unit_.is(member.declaration.range.begin, "friend"))
@@ -177,10 +177,10 @@ bool Gates::names_member_type(const std::vector<ClassMember>& members, Range tex
 }
 
 // Return `Base` for the argument `enable_if_t<is_base_of_v<Base, T>>`, and otherwise an empty range.
-Range Gates::base_required_by(Range argument) const {
+Range RequiredTypes::base_required_by(Range argument) const {
   for (const std::string_view expected : {"enable_if_t", "is_base_of_v"}) {
     const auto name = read_name(unit_, argument.begin);
-    if (!name || name->end != argument.end || !unit_.is(name->parts.back().identifier, expected)) return {};
+    if (!name || name->end != argument.end || !unit_.is(name->last(), expected)) return {};
     const std::vector<Range> arguments = split_list(unit_, name->parts.back().arguments);
     if (arguments.empty()) return {};
     argument = arguments.front();
@@ -189,18 +189,17 @@ Range Gates::base_required_by(Range argument) const {
 }
 
 // Return the symbols that one part of a name could mean. There are none unless all the parts before it are namespaces.
-Condition Gates::symbols_of(Scope scope, const Name& name, size_t index) const {
+Condition RequiredTypes::symbols_of(Scope scope, const Name& name, size_t index) const {
   Condition symbols;
-  for (const Scope home :
-       outline_.with_nominated(outline_.resolve_namespace(outline_.visible_from(scope), name, index))) {
+  for (const Scope home : table_.scopes_to_search(scope, name, index)) {
     const Symbol candidate = symbol(home, unit_.word(name.parts[index].identifier));
-    if (outline_.meaning_of(candidate)) symbols.push_back(candidate);
+    if (table_.info_of(candidate)) symbols.push_back(candidate);
   }
   return symbols;
 }
 
-// Return the classes and enums that a name could mean, through any aliases. There are none if it could mean more.
-Condition Gates::types_behind(Scope scope, const Name& name, int depth) const {
+// Return the classes and enums that a name could mean, through any aliases. Return none if it could be anything else.
+Condition RequiredTypes::types_behind(Scope scope, const Name& name, int depth) const {
   const size_t last = name.parts.size() - 1;
   const Condition symbols = symbols_of(scope, name, last);
   if (symbols.empty() && last > 0) {
@@ -211,24 +210,24 @@ Condition Gates::types_behind(Scope scope, const Name& name, int depth) const {
   }
   Condition types;
   for (const Symbol candidate : symbols) {
-    const Meaning& meaning = *outline_.meaning_of(candidate);
-    if (meaning.has_other) return {};
+    const SymbolInfo& info = *table_.info_of(candidate);
+    if (info.has_other) return {};
     types.push_back(candidate);
-    if (!meaning.alias) continue;
-    const Declaration& alias = meaning.alias->declaration;
+    if (!info.alias) continue;
+    const Declaration& alias = info.alias->declaration;
     const auto target = alias.form == Form::kUsing ? alias.name : read_name(unit_, alias.name.end + 1);
     if (!target || target->end != alias.range.end - 1 || depth == kMaxAliasDepth) return {};
     const Position first = target->parts.front().identifier;
     if (has_template_parameter(alias, {first, first + 1})) return {};
-    const Condition behind = types_behind(meaning.alias->scope, *target, depth + 1);
+    const Condition behind = types_behind(info.alias->scope, *target, depth + 1);
     if (behind.empty()) return {};
     types.insert(types.end(), behind.begin(), behind.end());
   }
   return types;
 }
 
-bool Gates::has_nested_class(Symbol outer, Word name) const {
-  const Entry* definition = outline_.meaning_of(outer)->definition;
+bool RequiredTypes::has_nested_class(Symbol outer, Word name) const {
+  const Entry* definition = table_.info_of(outer)->definition;
   if (!definition || definition->declaration.is_template) return false;
   const Range body = definition->declaration.body;
   for (Position at = body.begin + 1; at < body.end; at = unit_.after(at)) {
@@ -238,7 +237,7 @@ bool Gates::has_nested_class(Symbol outer, Word name) const {
   return false;
 }
 
-bool Gates::has_template_parameter(const Declaration& declaration, Range range) const {
+bool RequiredTypes::has_template_parameter(const Declaration& declaration, Range range) const {
   const Range list = declaration.template_parameters;
   for (Position parameter = list.begin; parameter < list.end; ++parameter) {
     if (!unit_.is_identifier(parameter) || !unit_.is_any(parameter + 1, {",", ">", "="})) continue;
@@ -247,8 +246,8 @@ bool Gates::has_template_parameter(const Declaration& declaration, Range range) 
   return false;
 }
 
-// Without an `extern template`, the compiler just instantiates the template itself. So any name can be its gate.
-bool Gates::is_extern_template() const {
+// Dropping an `extern template` only makes the compiler instantiate the template itself. So it may require any name.
+bool RequiredTypes::is_extern_template() const {
   return entry_.declaration.is_instantiation && unit_.is(entry_.declaration.range.begin, "extern");
 }
 

@@ -1,4 +1,4 @@
-#include "pruner/outline.h"
+#include "pruner/symbol_table.h"
 
 #include <algorithm>
 #include <stdexcept>
@@ -13,12 +13,12 @@ void add_unique(Scopes& scopes, const Scopes& more) {
   }
 }
 
-Outline::Outline(const Unit& unit) : unit_(unit) {
+SymbolTable::SymbolTable(const Unit& unit) : unit_(unit) {
   namespaces.push_back({kGlobal, 0, false, {}, {}});
   read_scope(unit.all, kGlobal);
 }
 
-void Outline::read_scope(Range range, Scope scope) {
+void SymbolTable::read_scope(Range range, Scope scope) {
   for (Position at = range.begin; at < range.end;) {
     if (unit_.is(at, ";")) {
       ++at;
@@ -42,7 +42,7 @@ void Outline::read_scope(Range range, Scope scope) {
   }
 }
 
-Position Outline::read_namespace(Position begin, Scope scope) {
+Position SymbolTable::read_namespace(Position begin, Scope scope) {
   bool is_inline = false;
   bool is_named = false;
   bool is_new = false;
@@ -64,7 +64,7 @@ Position Outline::read_namespace(Position begin, Scope scope) {
   return unit_.after(at);
 }
 
-Scope Outline::enter(Scope parent, Word name, bool is_inline, bool& is_new) {
+Scope SymbolTable::enter(Scope parent, Word name, bool is_inline, bool& is_new) {
   // `namespace x {` also extends a namespace x that lies within an inline namespace of this one.
   Scopes searched = {parent};
   for (size_t index = 0; index < searched.size(); ++index) {
@@ -87,7 +87,7 @@ Scope Outline::enter(Scope parent, Word name, bool is_inline, bool& is_new) {
   return scope;
 }
 
-void Outline::add_entry(Declaration declaration, Scope scope) {
+void SymbolTable::add_entry(Declaration declaration, Scope scope) {
   const Position begin = declaration.range.begin;
   if (unit_.is(begin, "using") && unit_.is(begin + 1, "namespace")) {
     if (const auto name = read_name(unit_, begin + 2)) {
@@ -103,56 +103,53 @@ void Outline::add_entry(Declaration declaration, Scope scope) {
   }
 
   entries.push_back({std::move(declaration), scope});
-  add_meanings(entries.back());
+  add_symbols(entries.back());
 }
 
-void Outline::add_meanings(const Entry& entry) {
+void SymbolTable::add_symbols(const Entry& entry) {
   const Declaration& declaration = entry.declaration;
   const Form form = declaration.form;
-  for (const Position name : declaration.other_names) {
-    Meaning& meaning = meaning_for(symbol(entry.scope, unit_.word(name)));
-    meaning.has_other = true;
-    meaning.may_be_typedef |= form == Form::kAlias;
+  for (const Position other : declaration.other_names) {
+    SymbolInfo& info = info_for(symbol(entry.scope, unit_.word(other)));
+    info.has_other = true;
+    info.may_be_typedef |= form == Form::kAlias;
   }
-  const auto& parts = declaration.name.parts;
-  if (form == Form::kClass && !declaration.body.empty())
-    classes_[unit_.word(parts.back().identifier)].push_back(&declaration);
-  if (form == Form::kFunction) function_names_.insert(unit_.word(parts.back().identifier));
-  if (form == Form::kFunction || form == Form::kUsing) {
-    functions_[unit_.word(parts.back().identifier)].push_back(declaration.range.begin);
-  }
-  if (parts.size() != 1 && form != Form::kUsing) return;
-  const Word name = unit_.word(parts.back().identifier);
-  Meaning& meaning = meaning_for(symbol(entry.scope, name));
+  if (declaration.name.parts.empty()) return;
+  const Word name = unit_.word(declaration.name.last());
+  if (declaration.is_class_definition()) classes_[name].push_back(&declaration);
+  if (form == Form::kFunction) function_names_.insert(name);
+  if (form == Form::kFunction || form == Form::kUsing) functions_[name].push_back(declaration.range.begin);
+  if (declaration.name.parts.size() > 1 && form != Form::kUsing) return;
+  SymbolInfo& info = info_for(symbol(entry.scope, name));
   const bool is_deduction_guide = form == Form::kFunction && !declaration.has_type;
   if (form == Form::kClass) {
-    meaning.has_class = true;
-    if (!meaning.definition && !declaration.body.empty()) meaning.definition = &entry;
+    info.has_class = true;
+    if (!info.definition && !declaration.body.empty()) info.definition = &entry;
   } else if (form == Form::kEnum) {
-    meaning.has_enum = true;
-    meaning.may_be_typedef = true;
+    info.has_enum = true;
+    info.may_be_typedef = true;
   } else if (form == Form::kAlias || form == Form::kUsing) {
-    if (!meaning.alias) meaning.alias = &entry;
-    meaning.may_be_typedef = true;
+    if (!info.alias) info.alias = &entry;
+    info.may_be_typedef = true;
   } else if (!is_deduction_guide) {
-    meaning.has_other = true;
+    info.has_other = true;
   }
 }
 
-void Outline::read_alias(Position keyword, const Scopes& visible) {
+void SymbolTable::read_alias(Position keyword, const Scopes& visible) {
   const auto name = read_name(unit_, keyword + 3);
   if (!name) return;
   Scopes targets = resolve_namespace(visible, *name, name->parts.size());
   if (targets.empty()) {
     // A using-directive in the same function may have made the target visible.
     for (Scope scope = 0; scope < namespaces.size(); ++scope) {
-      if (namespaces[scope].name == unit_.word(name->parts.back().identifier)) targets.push_back(scope);
+      if (namespaces[scope].name == unit_.word(name->last())) targets.push_back(scope);
     }
   }
   add_unique(aliases_[unit_.word(keyword + 1)], targets);
 }
 
-const Scopes& Outline::visible_from(Scope scope) {
+const Scopes& SymbolTable::visible_from(Scope scope) {
   Scopes& visible = visible_[scope];
   if (visible.empty()) {
     Scopes enclosing = {scope};
@@ -162,12 +159,12 @@ const Scopes& Outline::visible_from(Scope scope) {
   return visible;
 }
 
-Scopes Outline::with_nominated(Scopes scopes) const {
+Scopes SymbolTable::with_nominated(Scopes scopes) const {
   for (size_t index = 0; index < scopes.size(); ++index) add_unique(scopes, namespaces[scopes[index]].nominated);
   return scopes;
 }
 
-Scopes Outline::namespaces_named(const Scopes& searched, Word name) const {
+Scopes SymbolTable::namespaces_named(const Scopes& searched, Word name) const {
   Scopes found;
   for (const Scope scope : searched) {
     if (const Scope* child = children_.find(symbol(scope, name))) found.push_back(*child);
@@ -176,7 +173,7 @@ Scopes Outline::namespaces_named(const Scopes& searched, Word name) const {
   return found;
 }
 
-Scopes Outline::resolve_namespace(const Scopes& visible, const Name& name, size_t count) const {
+Scopes SymbolTable::resolve_namespace(const Scopes& visible, const Name& name, size_t count) const {
   Scopes found = name.is_global ? Scopes{kGlobal} : visible;
   for (size_t index = 0; index < count; ++index) {
     found = namespaces_named(with_nominated(found), unit_.word(name.parts[index].identifier));
@@ -184,44 +181,47 @@ Scopes Outline::resolve_namespace(const Scopes& visible, const Name& name, size_
   return found;
 }
 
-const Meaning* Outline::meaning_of(Symbol wanted) const {
-  const auto* found = meaning_by_symbol_.find(wanted);
+Scopes SymbolTable::scopes_to_search(Scope scope, const Name& name, size_t index) {
+  return with_nominated(resolve_namespace(visible_from(scope), name, index));
+}
+
+const SymbolInfo* SymbolTable::info_of(Symbol wanted) const {
+  const auto* found = info_by_symbol_.find(wanted);
   return found ? *found : nullptr;
 }
 
-Meaning& Outline::meaning_for(Symbol wanted) {
-  Meaning*& meaning = meaning_by_symbol_[wanted];
-  if (!meaning) meaning = &meanings_.emplace_back();
-  return *meaning;
+SymbolInfo& SymbolTable::info_for(Symbol wanted) {
+  SymbolInfo*& info = info_by_symbol_[wanted];
+  if (!info) info = &infos_.emplace_back();
+  return *info;
 }
 
-std::span<const Position> Outline::functions_named(Word name) const {
+std::span<const Position> SymbolTable::functions_named(Word name) const {
   const auto found = functions_.find(name);
   return found == functions_.end() ? std::span<const Position>() : found->second;
 }
 
-bool Outline::may_have_bases(Word class_name) const {
+bool SymbolTable::may_have_bases(Word class_name) const {
   const auto found = classes_.find(class_name);
   return found == classes_.end() || std::ranges::any_of(found->second, &Declaration::has_bases);
 }
 
-bool Outline::may_have_device_members(Word class_name) const {
+bool SymbolTable::may_have_device_members(Word class_name) const {
   const auto has_any = [&](const Declaration* definition) { return has_cuda_attribute(unit_, definition->body); };
   const auto found = classes_.find(class_name);
   return found == classes_.end() || std::ranges::any_of(found->second, has_any);
 }
 
-bool Outline::may_be_polymorphic(Word class_name) {
+bool SymbolTable::may_be_polymorphic(Word class_name) {
   if (const auto known = is_polymorphic_.find(class_name); known != is_polymorphic_.end()) return known->second;
-  is_polymorphic_[class_name] =
-      true;  // This is the answer for an unknown class, and for one that leads back to itself.
+  is_polymorphic_[class_name] = true;  // The answer for an unknown class, and for a cycle.
   const auto found = classes_.find(class_name);
   if (found == classes_.end()) return true;
   for (const Declaration* definition : found->second) {
     if (unit_.contains(definition->body, "virtual")) return true;
     if (!definition->has_bases) continue;
     if (definition->is_template) return true;
-    // Any of the names among the bases could be a base. Those before `::` could not.
+    // Any name in the base clause may be a base, unless `::` follows it.
     for (Position at = definition->name.end; at < definition->body.begin; ++at) {
       const bool may_be_base = unit_.is_identifier(at) && !unit_.is(at, "final") && !unit_.is(at + 1, "::");
       if (unit_.is(at, "decltype") || (may_be_base && may_be_polymorphic(unit_.word(at)))) return true;
@@ -230,7 +230,7 @@ bool Outline::may_be_polymorphic(Word class_name) {
   return is_polymorphic_[class_name] = false;
 }
 
-Scope Outline::outermost(Scope scope) const {
+Scope SymbolTable::outermost(Scope scope) const {
   while (namespaces[scope].parent != kGlobal) scope = namespaces[scope].parent;
   return scope;
 }

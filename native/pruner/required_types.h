@@ -1,30 +1,30 @@
-// Finds a declaration's *gates*: the classes and enums that must be kept before it can apply to anything.
+// Finds the classes and enums that a declaration requires. It is kept only if they are.
 //
-// `hash<Foo>` and `swap(deque<T>&, deque<T>&)` are dropped if that class is, since no kept code can then have a value
-// of the class. So is `operator<<(ostream&, const Foo&)`, unless another type can be converted to Foo.
+// For example, `hash<Foo>` requires Foo, and `swap(deque<T>&, deque<T>&)` requires deque: once the class is dropped, no
+// kept code can have a value of it. `operator<<(ostream&, const Foo&)` requires Foo unless another type converts to it.
 #pragma once
 
 #include "pruner/rules.h"
 
 namespace kilnjit::pruner {
 
-// An argument might be converted to a parameter's class, even if no kept code names that class.
+// Which conversions to allow for. A call can convert an argument to a parameter's class without naming that class.
 enum class Conversions {
-  kFromAnything,      // Only a class that must be deduced is a gate.
-  kWithoutDeduction,  // Only a class that is taken by a reference without const is a gate.
-  kFromBraces,        // Both of those are gates.
-  kFromValues,        // So is a class together with those that its constructors convert from.
-  kIgnored,           // Every class is a gate. For a parameter, that is only a guess.
+  kFromAnything,      // Require a class only if it must be deduced.
+  kWithoutDeduction,  // Require a class only if it is taken by non-const reference.
+  kFromBraces,        // Require it in either of those cases.
+  kFromValues,        // In other cases too, require the class or one that its constructors convert from.
+  kIgnored,           // Require every class. For a parameter, that is only a guess.
 };
 
-class Gates {
+class RequiredTypes {
  public:
-  Gates(const Unit& unit, Outline& outline, const Entry& entry) : unit_(unit), outline_(outline), entry_(entry) {}
+  RequiredTypes(const Unit& unit, SymbolTable& table, const Entry& entry) : unit_(unit), table_(table), entry_(entry) {}
 
-  // Each of these adds a condition to the rule for every gate that it finds.
+  // These add a condition to the rule for each required type.
   void add_for_template_arguments(Rule& rule) const;
   void add_for_parameters(Conversions conversions, Rule& rule) const;
-  void add_for_signature(Rule& rule) const;  // This is a guess, and covers the type of a conversion function too.
+  void add_for_signature(Rule& rule) const;  // A guess. It includes the type of a conversion function.
   void add_for_class(size_t part_of_name, Rule& rule) const;
 
   // Say whether this is a function template without constraints, whose parameters are all of deduced types.
@@ -34,7 +34,7 @@ class Gates {
   void add_for_type(Range type, Conversions conversions, Rule& rule) const;
   bool needs_own_class(Range type, const Name& name, Conversions conversions) const;
   bool is_deduced(const Name& type) const;
-  const Sources& sources_of(Symbol type) const;
+  const ConversionSources& sources_of(Symbol type) const;
   bool is_converting(const Declaration& constructor) const;
   bool names_member_type(const std::vector<ClassMember>& members, Range text) const;
   void add_for_arguments_of(const Name& type, Rule& rule) const;
@@ -46,7 +46,7 @@ class Gates {
   bool is_extern_template() const;
 
   const Unit& unit_;
-  Outline& outline_;
+  SymbolTable& table_;
   const Entry& entry_;
 };
 

@@ -1,0 +1,32 @@
+// The pruner's result: one edit for each token of the input. output.cpp applies the edits.
+#pragma once
+
+#include <algorithm>
+
+#include "pruner/tokens.h"
+
+namespace kilnjit::pruner {
+
+enum class Edit : uint8_t {
+  kDrop,
+  kKeep,
+  kPrependUsed,    // Make the compiler emit this function even if nothing calls it.
+  kPrependInline,  // Keep a virtual function inline although its body is removed.
+  kPrependExtern,  // Turn an explicit instantiation into a declaration.
+  kErase,          // Remove one token from a declaration that is kept.
+  kCloseStub,      // Replace the closing brace of a stub. See stubs.h.
+  kToEmptyBody,    // Replace the opening brace of a device function with a dummy body, for the host compiler.
+  kToSemicolon,    // Replace the opening brace of a function, which leaves a declaration.
+  // These replace the name of a dropped function or constant with a declaration. See completion.cpp.
+  kToPlaceholder,
+  kToEmptyVariable,
+  kToEmptyDeviceVariable,
+};
+
+using Edits = std::vector<Edit>;
+
+inline void keep_range(Edits& edits, Range range) {
+  std::fill(edits.begin() + range.begin, edits.begin() + range.end, Edit::kKeep);
+}
+
+}  // namespace kilnjit::pruner

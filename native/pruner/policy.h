@@ -1,0 +1,66 @@
+// The choices that depend on the options: which declarations are roots, and what happens to each function's body.
+#pragma once
+
+#include "pruner/host_functions.h"
+#include "pruner/selection.h"
+
+namespace kilnjit::pruner {
+
+enum class BodyAction {
+  kKeep,
+  kEmit,               // Keep the body, and put it in the object file even if nothing calls it.
+  kRemove,             // Leave only a declaration.
+  kEmpty,              // Replace the body with a dummy.
+  kSkipInstantiation,  // Turn an explicit instantiation into a declaration.
+};
+
+// A Pass is one search through the unit. See selection.h.
+enum class Pass {
+  kSupported,  // Only for a support unit: find the functions to define, without looking into their bodies.
+  kGuess,      // Every function that it finds counts as called.
+  kFinal,      // The functions that it adds count as not called.
+};
+
+// A declaration that the search has found, and where it lies.
+struct Found {
+  const Declaration& declaration;
+  const Entry& entry;  // The declaration itself, or the outermost class around it.
+  const EnclosingClass* enclosing;
+  bool is_in_class;
+  bool is_in_template;
+};
+
+class Policy {
+ public:
+  Policy(Unit& unit, SymbolTable& table, const Options& options);
+
+  void start(Pass pass) { pass_ = pass; }
+  bool is_guessing() const { return pass_ != Pass::kFinal; }
+
+  bool is_root(const Entry& entry) const;
+  // Say whether a support unit must define this member of a non-template class, even if nothing reaches it.
+  bool is_wholly_supported(const Entry& entry, const Declaration& member) const;
+  BodyAction action_for(const Found& found);
+  // Say whether a function takes part in overload resolution, but is not expected to be chosen.
+  bool is_unlikely_overload(const Declaration& function) const;
+
+  std::map<std::string, bool> usable_support;
+  std::set<Fingerprint> supported_functions;
+
+ private:
+  BodyAction action_if_called(const Found& function);
+  bool is_in(const std::set<std::string>& files, const Entry& entry) const;
+  bool can_be_supported(const Found& function) const;
+  bool is_unneeded_on_device(const Found& function) const;
+
+  const Unit& unit_;
+  SymbolTable& table_;
+  const Options& options_;
+  HostOnly host_only_;
+  std::vector<const Support*> supports_;
+  std::unordered_set<Word> device_functions_;
+  std::unordered_map<Position, BodyAction> guessed_;  // The key is where a declaration starts.
+  Pass pass_ = Pass::kGuess;
+};
+
+}  // namespace kilnjit::pruner
