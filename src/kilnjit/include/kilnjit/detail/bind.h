@@ -1,8 +1,8 @@
 // Makes the compiler describe a function's type in a constant table, which _cpp/type_table.py reads from the
 // binary. It also gives each host function a thunk, and all thunks have the same calling convention.
 //
-// Every unit includes this header, so it includes no other. Its names start with kj because the user's -D macros, such
-// as T, N and size, are already defined.
+// It includes no other header, because every compile pays for it. Its names start with kj so that they cannot clash
+// with the user's -D macros, such as T, N and size.
 #pragma once
 
 #if __cplusplus < 201402L
@@ -34,9 +34,9 @@ enum KjForm {
   kj_const_reference,
   kj_pointer,
   kj_tensor,
-  kj_reference,   // This is a reference that cannot be passed.
-  kj_by_address,  // This is a reference that is passed as an address.
-  kj_span,        // This and the following forms are described in bind_std.h.
+  kj_reference,   // A reference that cannot be passed.
+  kj_by_address,  // A reference that is passed as an address.
+  kj_span,        // bind_std.h describes this form and those below.
   kj_string,
   kj_vector,
   kj_optional,
@@ -53,10 +53,10 @@ enum KjCategory {
   kj_struct,
   kj_address,
   kj_complex,        // Only C reports this. In C++, a complex type is recognised by its name.
-  kj_unsigned_char,  // This is plain char, on a platform where that is unsigned.
-  kj_object,         // This is a class that owns something or has virtual functions. No array can hold one.
+  kj_unsigned_char,  // Plain char, on a platform where that is unsigned.
+  kj_object,         // A class that owns something or has virtual functions. No array can hold one.
   kj_function,
-  kj_quad  // This is a 128-bit float, which no array has as its dtype.
+  kj_quad  // A 128-bit float, which no array has as its dtype.
 };
 
 struct KjRecord {
@@ -73,7 +73,14 @@ struct KjTable {
   KjRecord kj_records[KjCount];
 };
 
-// The primary template serves for the types that have no size, such as incomplete ones.
+template <bool KjCondition, class KjT = void>
+struct KjIf {};
+template <class KjT>
+struct KjIf<true, KjT> {
+  using kj_type = KjT;
+};
+
+// The primary template is for types that have no size, such as incomplete ones.
 template <class KjT, class = void>
 struct KjLayout {
   static constexpr unsigned kj_size = 0, kj_align = 0;
@@ -100,7 +107,7 @@ struct KjLayout<void> {
   static constexpr bool kj_plain = true;
 };
 
-// This detects function types. Apart from references, they are the only types that cannot be const.
+// Used to detect function types. Apart from references, they are the only types that cannot be const.
 template <class KjT>
 struct KjIsConst {
   static constexpr bool kj_yes = false;
@@ -202,7 +209,7 @@ struct KjPointee<KjT[KjCount]> : KjPointee<KjT> {
   }
 };
 
-// A KjParameter says how a parameter or a result crosses between the call core and C++.
+// A KjParameter says how a parameter or a result is passed between the call core and C++.
 // - kj_passable says whether it can.
 // - kj_append adds its kj_count records to a table.
 // - kj_load turns what the call core has packed into an argument, and kj_save packs a result.
@@ -312,8 +319,8 @@ struct KjArraySize<KjT[KjCount]> {
   static constexpr unsigned long long kj_bytes = sizeof(KjT[KjCount]);
 };
 
-// The verdict on a declaration that the scan has suggested, with its parameter types as they are written.
-// _cpp/confirmation.py reads it.
+// The result of testing a declaration that the scan has suggested. KjWritten are its parameter types before arrays
+// decay. _cpp/confirmation.py reads it.
 template <bool KjFits, class... KjWritten>
 struct KjVerdict {
   static constexpr bool kj_fits = KjFits;
@@ -334,7 +341,7 @@ struct KjAddress {};
 #ifndef KILNJIT_KERNELS
 using KjThunk = void (*)(void** kj_args, void* kj_result);
 
-// This stands in for std::declval, and KjIndices and KjCountTo for std::index_sequence and std::make_index_sequence.
+// Replacements for std::declval, std::index_sequence and std::make_index_sequence.
 template <class KjT>
 KjT kj_fake();
 
@@ -347,7 +354,7 @@ struct KjCountTo<0, KjIndex...> {
   using kj_type = KjIndices<KjIndex...>;
 };
 
-// A container argument is destroyed before Python reads the result. So text that may lie within one is copied.
+// Copies a returned string if it may point into a container argument, which is destroyed before Python reads it.
 template <class KjResult, bool KjHasContainer>
 struct KjKeeper {
   static void kj_keep(void*) {}
@@ -368,7 +375,7 @@ template <bool KjPassable, class KjEntry, class KjSequence, class KjResult, clas
 struct KjCaller {
   static constexpr KjThunk kj_thunk() { return nullptr; }
 };
-// The result may be a view of an argument. So it is saved within the statement that makes the call, while that exists.
+// The result may be a view of a temporary argument, so it is saved in the same statement as the call.
 template <class KjEntry, int... KjIndex, class KjResult, class... KjArgs>
 struct KjCaller<true, KjEntry, KjIndices<KjIndex...>, KjResult, KjArgs...> {
   static void kj_call(void** kj_args, void* kj_result) {
@@ -411,9 +418,6 @@ constexpr KjThunk kj_thunk(...) {
   __device__ auto kilnjit_table_##id = kilnjit_bind::kj_table(static_cast<type>(nullptr)); \
   __device__ type kilnjit_entry_##id = &__VA_ARGS__;                                       \
   }
-#define KILNJIT_BIND(id, ...)                       \
-  using kilnjit_type_##id = decltype(&__VA_ARGS__); \
-  KILNJIT_BIND_AS(id, kilnjit_type_##id, __VA_ARGS__)
 #define KILNJIT_BIND_OVERLOAD(id, shape, ...) \
   using kilnjit_type_##id = shape*;           \
   KILNJIT_BIND_AS(id, kilnjit_type_##id, __VA_ARGS__)
@@ -422,7 +426,7 @@ constexpr KjThunk kj_thunk(...) {
 
 #define KILNJIT_EXPORT __attribute__((visibility("default"), used))
 
-// nvcc and bisheng refuse a function that is not for the host only if it is called by name. This call never runs.
+// Makes nvcc and bisheng reject a device function, which they check only in a call by name. The call never runs.
 #if defined(__CUDACC__) || defined(__CCE__)
 #define KILNJIT_MUST_BE_FOR_HOST(...) \
   if (false) (void)(__VA_ARGS__)
@@ -444,9 +448,6 @@ constexpr KjThunk kj_thunk(...) {
   KILNJIT_EXPORT auto kilnjit_table_##id = kilnjit_bind::kj_table(static_cast<type>(nullptr));                      \
   KILNJIT_EXPORT auto kilnjit_entry_##id = kilnjit_bind::kj_thunk<kilnjit_caller_##id>(static_cast<type>(nullptr)); \
   }
-#define KILNJIT_BIND(id, ...)                       \
-  using kilnjit_type_##id = decltype(&__VA_ARGS__); \
-  KILNJIT_BIND_AS(id, kilnjit_type_##id, __VA_ARGS__)
 // `shape` is void(parameters). The cast fails unless an overload has exactly those parameters.
 #define KILNJIT_BIND_OVERLOAD(id, shape, ...)                                                         \
   template <class... KjArgs>                                                                          \
@@ -458,7 +459,11 @@ constexpr KjThunk kj_thunk(...) {
 
 #endif
 
-// A twin has the parameters of a suggested declaration. It is never defined.
+#define KILNJIT_BIND(id, ...)                       \
+  using kilnjit_type_##id = decltype(&__VA_ARGS__); \
+  KILNJIT_BIND_AS(id, kilnjit_type_##id, __VA_ARGS__)
+
+// Declares a twin: a function that accepts only a function pointer with the suggested declaration's parameter types.
 #define KILNJIT_TWIN(name, ...) auto name(void (*)(__VA_ARGS__))->::kilnjit_bind::KjVerdict<true, __VA_ARGS__>;
 #define KILNJIT_IS_SAME_FUNCTION(type, one, other) \
   (kilnjit_bind::KjSame<kilnjit_bind::KjAddress<type, one>, kilnjit_bind::KjAddress<type, other> >::kj_yes)

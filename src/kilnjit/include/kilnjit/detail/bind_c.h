@@ -1,9 +1,9 @@
-/* This is the C counterpart of bind.h. C cannot take a function type apart, so the generated code names each
-   parameter's type and the compiler confirms that they are the function's. */
+/* The C counterpart of bind.h. C cannot extract the parameter types from a function's type, so the generated code names
+   them, and the compiler confirms them. */
 #pragma once
 #pragma GCC system_header
 
-/* This has the layout of KjRecord in bind.h. */
+/* Has the layout of KjRecord in bind.h. */
 struct kilnjit_record {
   unsigned char kj_form, kj_category, kj_const, kj_rank;
   unsigned kj_size, kj_align;
@@ -20,14 +20,14 @@ struct kilnjit_record {
 #define KILNJIT_HAS_BUILTIN(name) 1
 #endif
 
-/* This gives an expression of the type. It is never evaluated, so the address is arbitrary. */
+/* Gives an expression of the type. It is never evaluated, so the address is arbitrary. */
 #define KILNJIT_VALUE(type) (*(type*)16)
 /* The comma operator turns an array into a pointer, as a parameter list does. It also drops qualifiers. */
 #define KILNJIT_DECAY(...) __typeof__(((void)0, *(__typeof__(__VA_ARGS__)*)16))
 #define KILNJIT_IS_VOID(call) __builtin_types_compatible_p(__typeof__(call), void)
 #define KILNJIT_OR_ZERO(call) __builtin_choose_expr(KILNJIT_IS_VOID(call), 0, call)
 
-/* This calls `each` with every number type and its category. The categories are those of KjCategory in bind.h. */
+/* Calls `each` with every number type and its category. The categories are those of KjCategory in bind.h. */
 #define KILNJIT_NUMBERS(each)                                                                          \
   each(_Bool, 2) each(signed char, 3) each(short, 3) each(int, 3) each(long, 3) each(long long, 3)     \
       each(unsigned char, 4) each(unsigned short, 4) each(unsigned, 4) each(unsigned long, 4)          \
@@ -46,7 +46,7 @@ struct kilnjit_record {
 #define KILNJIT_QUAD(each)
 #endif
 
-/* This gives the cases of a _Generic for a type and for the pointers to it. */
+/* Gives the cases of a _Generic for a type and for the pointers to it. */
 #define KILNJIT_ON(type, answer) \
   type:                          \
   answer, type* : answer, const type* : answer, volatile type* : answer, const volatile type* : answer,
@@ -122,7 +122,7 @@ struct kilnjit_record {
 #define KILNJIT_SIZE_WITH_BOUND(type, ...) \
   (__builtin_constant_p(__VA_ARGS__) ? (__VA_ARGS__) * sizeof((*(type*)16)[0]) : 0)
 
-/* The verdict on a declaration that the scan has suggested. It has the layout of KjVerdict in bind.h. */
+/* Tests a declaration that the scan has suggested. The result has the layout of KjVerdict in bind.h. */
 #define KILNJIT_TEST(id, function, name, types, ...)           \
   KILNJIT_EXPORT unsigned long long kilnjit_verdict_##id[] = { \
       __builtin_types_compatible_p(__typeof__(name), kilnjit_returned_##function types), __VA_ARGS__};

@@ -21,7 +21,7 @@ KILNJIT_CONSTEXPR KjNth<KjIndex, KjResult, KjArgs...> kj_nth_of(KjResult (*)(KjA
 template <int KjIndex, class KjFunction>
 using KjTypeAt = typename decltype(kj_nth_of<KjIndex>(KjFunction()))::kj_type;
 
-// A default is made as the type that the call core stores, so that no reference is bound to a temporary.
+// A default is evaluated as the type that the call core stores, so that no reference is bound to a temporary.
 template <int KjIndex, class KjFunction>
 using KjStoredAt = typename KjParameter<KjTypeAt<KjIndex, KjFunction>>::kj_stored;
 

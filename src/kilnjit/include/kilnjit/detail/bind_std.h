@@ -1,6 +1,6 @@
 // Lets a host function take and return std::string, string_view, vector, optional, pair and tuple, and take std::span.
 //
-// A span is packed as an address and a count. The others cross as bytes, which _call/containers.py encodes and decodes:
+// A span is packed as an address and a count. The others are sent as bytes, in the format of _call/containers.py:
 // - A number, a pointer or a plain struct is its own bytes.
 // - A string, a vector or an optional is a count of 8 bytes, and then that many elements.
 // - A pair or a tuple is its elements, one after another.
@@ -30,7 +30,7 @@ constexpr bool kj_names_std(const char* kj_text, const char* kj_name) {
   for (const char* kj_prefix = "= std::"; *kj_prefix; ++kj_prefix, ++kj_text) {
     if (*kj_text != *kj_prefix) return false;
   }
-  if (*kj_text == '_') {  // This is an inline namespace.
+  if (*kj_text == '_') {  // Skip an inline namespace.
     while (*kj_text && *kj_text != ':') ++kj_text;
     while (*kj_text == ':') ++kj_text;
   }
@@ -55,14 +55,7 @@ constexpr bool kj_is_span() {
   return kj_names_std(__PRETTY_FUNCTION__, "span");
 }
 
-template <bool KjCondition>
-struct KjIf {};
-template <>
-struct KjIf<true> {
-  using kj_type = void;
-};
-
-// A value is written twice. The first time there is no buffer, and only its size is found.
+// A value is written twice: first without a buffer, to measure it.
 struct KjWriter {
   char* kj_buffer;
   KjSize kj_size;
@@ -162,7 +155,7 @@ struct KjCodec<KjTemplate<KjItem>, KjOfForm<KjFormOf<KjTemplate>, kj_optional>>
   }
 };
 
-// This makes get<0>(pair) parse as a call. Argument-dependent look-up then finds std::get.
+// Makes get<0>(pair) parse as a call. Argument-dependent look-up then finds std::get.
 template <class>
 void get();
 
@@ -235,7 +228,7 @@ struct KjValue<KjTemplate<KjItem, KjExtent>, KjHow, typename KjIf<kj_is_span<KjT
   static kj_stored kj_load(void* kj_packed) {
     return kj_stored(*static_cast<KjItem**>(kj_packed), kj_is_fixed ? KjExtent : static_cast<KjSize*>(kj_packed)[1]);
   }
-  // A fixed span holds no count, so it is packed as any other is.
+  // A span of fixed extent stores no count, so it cannot be copied as bytes. Pack the address and the count instead.
   static void kj_save(void* kj_packed, const kj_stored& kj_span) {
     *static_cast<KjItem**>(kj_packed) = kj_span.data();
     static_cast<KjSize*>(kj_packed)[1] = kj_span.size();

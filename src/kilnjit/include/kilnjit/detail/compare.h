@@ -9,8 +9,8 @@
 namespace kilnjit {
 
 struct Mismatch {
-  uint64_t count = 0;  // This many elements differ. The other members describe the first of them.
-  uint64_t first = 0;  // This is an offset in bytes.
+  uint64_t count = 0;  // How many elements differ. The other members describe the first of them.
+  uint64_t first = 0;  // An offset in bytes.
   double expected = 0;
   double actual = 0;
 };

@@ -41,8 +41,8 @@ struct Plain<T&> : Plain<T> {};
 template <class T>
 struct Plain<const T> : Plain<T> {};
 
-// The code below never needs a class's definition. Every class that has a converter has a destructor too, so the ABI
-// passes it by its address, and has the function construct it at an address that the caller gives.
+// The code below works without a class's definition. Every class with a converter has a destructor, so the ABI passes
+// it by address, and returns it through an address that the caller supplies.
 template <class T, bool IsClass = __is_class(T)>
 struct Passed {
   using Parameter = T;

@@ -1,7 +1,7 @@
 // Stands in for torch's headers in a source of load_inline that only declares functions.
 //
-// It declares the types that module.h can convert, so the functions get their usual symbols. If the source names
-// anything else, it does not compile with this header, and gets torch's.
+// It declares the types that module.h can convert, so the functions get their usual symbols. A source that needs more
+// fails to compile, and is then built with torch's real headers.
 #pragma once
 
 #include <cstddef>

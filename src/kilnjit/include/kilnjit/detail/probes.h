@@ -7,11 +7,7 @@
 namespace kilnjit_bind {
 
 template <bool KjCondition>
-struct KjOnlyIf {};
-template <>
-struct KjOnlyIf<true> {
-  using kj_type = int;
-};
+using KjOnlyIf = typename KjIf<KjCondition, int>::kj_type;
 
 template <class KjT>
 struct KjIsClass {
@@ -23,20 +19,20 @@ struct KjBare : KjUnqualified<KjT> {};
 template <class KjT>
 struct KjBare<KjT&> : KjUnqualified<KjT> {};
 
-// Its member is default-initialised, which leaves each field that has no initialiser without a value.
-// Before C++20, such an object is a constant only if all its fields have one.
-template <class KjT, typename KjOnlyIf<__is_constructible(KjT)>::kj_type = 0>
+// Holds a default-initialised KjT, in which a field without an initialiser has no value.
+// Before C++20, such an object is a constant only if every field has an initialiser.
+template <class KjT, KjOnlyIf<__is_constructible(KjT)> = 0>
 struct KjDefaultMade {
   KjT kj_made;
   KILNJIT_CONSTEXPR KjDefaultMade() {}
 };
 
-// A call is a constant only if its argument has a value.
-template <class KjT, typename KjOnlyIf<!KjIsClass<KjT>::kj_yes>::kj_type = 0>
+// A call of kj_read is a constant expression only if the field has a value.
+template <class KjT, KjOnlyIf<!KjIsClass<KjT>::kj_yes> = 0>
 KILNJIT_CONSTEXPR int kj_read(KjT kj_field) {
   return kj_field == KjT();
 }
-template <class KjT, typename KjOnlyIf<KjIsClass<KjT>::kj_yes>::kj_type = 0>
+template <class KjT, KjOnlyIf<KjIsClass<KjT>::kj_yes> = 0>
 KILNJIT_CONSTEXPR int kj_read(const KjT& kj_field) {
 #if __cplusplus > 201703L
   return __builtin_bit_cast(KjText<sizeof(KjT) - 1>, kj_field).kj_characters[0];
@@ -58,17 +54,16 @@ struct KjSeeded<KjT*, KjSeed, false> {
   static KILNJIT_CONSTEXPR KjT* kj_get() { return nullptr; }
 };
 
-// Converts to any number, enum or pointer. In a braced list, it goes to the next such field at any depth.
+// Converts to any number, enum or pointer. In a braced list, it initialises the next such field at any depth.
 template <int KjSeed, int = 0>
 struct KjScalar {
-  template <class KjT, typename KjOnlyIf<!KjIsClass<KjT>::kj_yes>::kj_type = 0,
-            class = decltype(static_cast<KjT>(0))>
+  template <class KjT, KjOnlyIf<!KjIsClass<KjT>::kj_yes> = 0, class = decltype(static_cast<KjT>(0))>
   KILNJIT_CONSTEXPR operator KjT() const {
     return KjSeeded<KjT, KjSeed>::kj_get();
   }
 };
 
-// Makes a class from as many scalars as it takes, up to the number of KjIndex.
+// Makes a class from as many scalars as it accepts, and at most one for each KjIndex.
 template <class KjT, int KjSeed, int... KjIndex>
 struct KjFilled {
   static KILNJIT_CONSTEXPR KjT kj_get(long) { return KjT{}; }
@@ -85,12 +80,11 @@ struct KjFilled<KjT, KjSeed, KjFirst, KjIndex...> {
 // Converts to the type of any field.
 template <int KjSeed>
 struct KjAny {
-  template <class KjT, typename KjOnlyIf<!KjIsClass<KjT>::kj_yes>::kj_type = 0,
-            class = decltype(static_cast<KjT>(0))>
+  template <class KjT, KjOnlyIf<!KjIsClass<KjT>::kj_yes> = 0, class = decltype(static_cast<KjT>(0))>
   KILNJIT_CONSTEXPR operator KjT() const {
     return KjSeeded<KjT, KjSeed>::kj_get();
   }
-  template <class KjT, typename KjOnlyIf<KjIsClass<KjT>::kj_yes>::kj_type = 0, class = decltype(KjT{}), class = void>
+  template <class KjT, KjOnlyIf<KjIsClass<KjT>::kj_yes> = 0, class = decltype(KjT{}), class = void>
   KILNJIT_CONSTEXPR operator KjT() const {
     return KjFilled<KjT, KjSeed, 1, 2, 3, 4, 5, 6, 7, 8>::kj_get(0);
   }

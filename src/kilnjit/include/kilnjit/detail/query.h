@@ -1,5 +1,11 @@
-// Puts the answer to a question about a source into its binary. _cpp/asking.py asks, and answers.py reads it.
+// Stores the answer to a query in the binary. _cpp/asking.py compiles these macros, and answers.py reads the result.
 #pragma once
+
+#ifdef KILNJIT_KERNELS
+#define KILNJIT_ANSWER __device__
+#else
+#define KILNJIT_ANSWER __attribute__((used))
+#endif
 
 #ifdef __cplusplus
 
@@ -34,14 +40,14 @@ union KjHolder {
 #endif
 };
 
-// A call is a constant if KjT{} is. NVRTC sees that of a class with a constructor only if it makes a variable.
+// A call is a constant expression if KjT{} is. For a class with a constructor, NVRTC needs the variable to see that.
 template <class KjT>
 KILNJIT_CONSTEXPR auto kj_make_one() -> decltype(void(KjT{}), 0) {
   KjT kj_made{};
   return (void(kj_made), 0);
 }
 
-// This returns KjT{} if that is a constant, and otherwise a value of another type.
+// Returns KjT{} if that is a constant, and otherwise a value of another type.
 template <class KjT, int = kj_make_one<KjT>()>
 KILNJIT_CONSTEXPR KjT kj_initial(int) {
   return KjT{};
@@ -90,12 +96,6 @@ struct KjConstant<KjT, decltype((*static_cast<KjT*>(nullptr))[0])> {
 
 }  // namespace kilnjit_bind
 
-#ifdef KILNJIT_KERNELS
-#define KILNJIT_ANSWER __device__
-#else
-#define KILNJIT_ANSWER __attribute__((used))
-#endif
-
 #define KILNJIT_ASK_LAYOUT(...)                                                                  \
   using kilnjit_subject = kilnjit_bind::KjSubject<__VA_ARGS__>::kj_type;                         \
   extern "C" {                                                                                   \
@@ -118,8 +118,6 @@ struct KjConstant<KjT, decltype((*static_cast<KjT*>(nullptr))[0])> {
   }
 
 #else
-
-#define KILNJIT_ANSWER __attribute__((used))
 
 #define KILNJIT_ASK_LAYOUT(...) \
   KILNJIT_ANSWER struct { KILNJIT_DECAY(__VA_ARGS__) kj_held; } kilnjit_described = {0};

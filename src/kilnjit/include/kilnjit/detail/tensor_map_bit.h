@@ -1,4 +1,4 @@
-// Works round a fault in the tensor maps that NVIDIA's drivers encode. The call core and exported captures share it.
+// Works around a bug in the tensor maps that NVIDIA's drivers encode. The call core and exported captures share it.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@ namespace kilnjit {
 inline void clear_unsafe_bit(void* map, int type, int rank, const uint64_t* shape, const uint64_t* strides) {
   constexpr uint64_t kTouchedBytes = 128 << 10;
   constexpr int kUnsafeBit = 85;
-  // This has the element size of each CUtensorMapDataType.
+  // The element size of each CUtensorMapDataType.
   constexpr int kTypeCount = 13;
   constexpr unsigned kSizeOfType[kTypeCount] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
 

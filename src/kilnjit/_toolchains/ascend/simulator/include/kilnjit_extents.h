@@ -1,4 +1,4 @@
-// Checks the run-time extents that PTO's simulator takes on trust. simulator/compiler.py adds the calls to PTO.
+// Checks the run-time extents that PTO's simulator leaves unchecked. simulator/compiler.py adds the calls to PTO.
 #pragma once
 
 #include <sys/mman.h>

@@ -1,4 +1,4 @@
-// This header supplies what an NPU's compiler has and PTO's CPU simulator lacks. It comes before the user's source.
+// Supplies what an NPU's compiler has and PTO's CPU simulator lacks. It comes before the user's source.
 #pragma once
 
 #include <cstddef>
@@ -50,8 +50,8 @@ inline thread_local bool stored;
 #define set_atomic_none()
 #define dcci(...)
 
-// These are variables and not macros, since kernels often have locals of these names. Their namespace shows that they
-// are no state of the user's.
+// Variables and not macros, since kernels often have locals of these names. The namespace keeps kilnjit from taking
+// them for the user's variables.
 namespace kilnjit_simulator {
 inline thread_local int64_t block_idx, block_num;
 }
@@ -65,10 +65,10 @@ __attribute__((weak, visibility("default"))) char kilnjit_simulated;
 
 namespace kilnjit_simulator {
 
-// These record whether the current block has called get_subblockid() and get_subblockdim().
+// Whether the current block has called get_subblockid() and get_subblockdim().
 inline thread_local bool asked_which_half, asked_how_many;
 
-// This holds the <<<...>>> part of a launch, of which only the block count matters here.
+// Holds the <<<...>>> part of a launch, of which only the block count matters here.
 struct Blocks {
   template <class... Ignored>
   explicit Blocks(uint32_t blocks, const Ignored&...) : count(blocks) {}
