@@ -23,13 +23,13 @@
 enum { kPipe = 3, kCannotRun = 127 };
 static const unsigned long kQueryPersonality = 0xffffffff;
 
-// Once Python has gone, the program gets this long before it is killed. If it has noticed, it can delete its files.
+// When Python has gone, the program is killed after this long. An idle NVRTC worker uses the time to delete its files.
 static const struct timespec kGrace = {.tv_nsec = 300000000};
 
 // Python reads the first report only.
 struct Report {
-  int status;  // This is the exit status, or minus the number of the signal that ended the program.
-  int error;   // This is the errno, if the program could not be started.
+  int status;  // The exit status, or minus the number of the signal that ended the program.
+  int error;   // The errno, if the program could not be started.
 };
 
 static void send_report(int status, int error) {

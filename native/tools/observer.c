@@ -30,10 +30,10 @@ void free(void* block);
 void abort(void);
 
 enum Event {
-  kRead = 'r',        // It was opened for reading.
-  kWritten = 'w',     // It was created, written, renamed or deleted.
-  kFound = 'f',       // It was looked for, and was there.
-  kMissing = 'm',     // It was looked for, and was not there.
+  kRead = 'r',        // Opened for reading.
+  kWritten = 'w',     // Created, written, renamed or deleted.
+  kFound = 'f',       // Looked for, and found.
+  kMissing = 'm',     // Looked for, and not found.
   kListed = 'l',      // The names in this folder were read.
   kStarted = 's',     // This program has started, with the observer in it.
   kExec = 'x',        // This process is about to become another program.
@@ -44,7 +44,7 @@ enum Event {
 // Returns the function that would have been called without the observer, or null if the C library has none.
 //
 // Before glibc 2.36, dlsym(RTLD_NEXT) gives the oldest version of a function that has several. Such a function must
-// therefore name its current `version`. Architectures that glibc took up later have only that one, by another name.
+// therefore name its current `version`. On newer architectures that version has another name, but is the only one.
 static void* find_next(const char* name, const char* version) {
   void* function = version ? dlvsym(RTLD_NEXT, name, version) : NULL;
   return function ? function : dlsym(RTLD_NEXT, name);
@@ -99,7 +99,7 @@ static void record_for(long process, enum Event event, int folder, const char* p
   }
   strcpy(record + size, path);
   size += (long)strlen(path) + 1;
-  // A log with a gap cannot be trusted, so it is deleted.
+  // A log with a gap cannot be trusted, so delete it.
   if (base_size < 0 || !append(record, size)) syscall(SYS_unlinkat, AT_FDCWD, log_path(), 0);
   errno = saved_errno;
 }
@@ -289,7 +289,7 @@ int statx(int folder, const char* path, int flags, unsigned mask, void* status) 
   return result;
 }
 
-// The first version refuses a null buffer.
+// The oldest version in glibc refuses a null buffer.
 char* realpath(const char* path, char* resolved) {
   char* result = NEXT_OF_VERSION(realpath, "GLIBC_2.3")(path, resolved);
   record_outcome(!result, kFound, AT_FDCWD, path);
@@ -312,7 +312,7 @@ EXEC(execvp, (const char* path, char* const* arguments), path, arguments)
 EXEC(execve, (const char* path, char* const* arguments, char* const* variables), path, arguments, variables)
 EXEC(execvpe, (const char* path, char* const* arguments, char* const* variables), path, arguments, variables)
 
-// The first version hands a file that it cannot run to a shell, instead of failing.
+// The oldest version in glibc hands a file that it cannot run to a shell, instead of failing.
 #define SPAWN(name)                                                                                                 \
   int name(int* process, const char* path, const void* actions, const void* attributes, char* const* arguments,     \
            char* const* variables) {                                                                                \

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from kilnjit._model.artifact import Declared, EntryPoint, Report, Variable, VariableUse
 from kilnjit._model.formats import json_data, report, validation
 from kilnjit._model.formats.recipe import StoredRecipe
@@ -35,6 +37,15 @@ def test_every_field_of_a_recipe_is_stored():
     )
     data = through_text(json_data.of(StoredRecipe.of(recipe)))
     assert validation.load(StoredRecipe, data).to_recipe() == recipe
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [("backend", None), ("home", "0"), ("home", True), ("flags", "-O2"), ("flags", [2]), ("framework", [])],
+)
+def test_a_stored_value_of_another_type_is_refused_by_name_and_not_converted(name, value):
+    with pytest.raises(ValueError, match=rf"storedrecipe\.{name}"):
+        validation.load(StoredRecipe, {"backend": "host", "kind": "shared", "sources": [], name: value})
 
 
 def test_every_field_of_a_report_is_stored():

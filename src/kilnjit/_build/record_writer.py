@@ -20,9 +20,9 @@ from kilnjit._system import log
 from kilnjit._system.hashing import digest, digest_of
 from kilnjit._system.paths import absolute, resolve, working_folder
 
-# This matches the end of a line: `"id": "<digest>"}`. The id comes last, so that a truncated line has none.
+# Matches the end of a line: `"id": "<digest>"}`. The id comes last, so that a truncated line has none.
 _LINE_ID = re.compile(rb'"id": "([0-9a-f]{32})"\}\r?\n')
-_HEAD_BYTES = 4096  # This much of a file is read to tell whether it is a record.
+_HEAD_BYTES = 4096  # How much of a file to read to tell whether it is a record.
 
 _writers: dict[str, _Writer] = {}
 # A forked child needs new writers, because a thread that it does not inherit may hold a writer's lock.
@@ -90,14 +90,14 @@ def _writer(path: str) -> _Writer:
 
 
 def _starts_like_record(head: bytes) -> bool:
-    """Say whether a file that starts so is a record. It may be empty, or its first line may be truncated."""
+    """Say whether these first bytes of a file belong to a record, which may be empty or cut short."""
     text = head.decode("utf-8-sig", errors="replace").lstrip()
     first_line = text.partition("\n")[0]
     return text.startswith(LINE_START) or LINE_START.startswith(first_line)
 
 
 def _as_recorded(source: Source, recipe: Recipe) -> Source:
-    """Drop the text of a source that has a lasting file, since `prebuild` will read that file."""
+    """Drop the text of a source that is one of the user's files, since `prebuild` will read that file."""
     if source.is_file and not _is_copy_of_inline_source(resolve(source.path, recipe.links), source.text):
         return source._replace(text=b"")
     return source

@@ -127,7 +127,7 @@ def tune(
     base_name, template_text, overload = template_args.split_name(manifest.name)
     if any("template" in candidate for candidate in combinations):
         # The template itself is tuned. A candidate that gives no arguments for it gets the captured ones.
-        captured_arguments = template_text[1:-1]  # This strips the angle brackets.
+        captured_arguments = template_text[1:-1]  # Without the angle brackets.
         combinations = [{"template": captured_arguments, **candidate} for candidate in combinations]
         template_text = ""
     name = template_args.join_name(base_name, template_text, overload)

@@ -21,7 +21,7 @@ from kilnjit.errors import Error, ToolchainError
 @dataclass(frozen=True)
 class Diagnosis:
     name: str
-    # The status is "ok" or "error". A failed check of something optional, such as a GPU, has "missing" instead.
+    # "ok", "error", or "missing" if the check is of something optional, such as a GPU.
     status: str
     detail: str
 
@@ -75,7 +75,7 @@ def _describe_cache(store: Store, environment: Settings) -> str:
 
 
 def _describe_compile_policy(environment: Settings) -> str:
-    Remote(environment)  # This checks the remote cache's variables, but does not contact it.
+    Remote(environment)  # Checks the remote cache's variables, but does not contact it.
     paths = [bundle.path for bundle in bundle_reader.open_all(environment.bundle_paths)]
     return f"{environment.compile_policy}; bundles: {', '.join(paths) or 'none'}"
 

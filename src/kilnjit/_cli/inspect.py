@@ -42,8 +42,7 @@ def inspect(
         captures.show(source, as_json)
         return
     if zipfile.is_zipfile(source) or source.endswith(".kjb"):
-        arch = options.get("arch") or []
-        deploy.show(source, [arch] if isinstance(arch, str) else arch, as_json)
+        deploy.show(source, options.get("arch", []), as_json)
         return
     program = library.load(source, **options).kernel()._program
     entries = _named_entries(program, names) if names else _plain_entries(program)
@@ -70,7 +69,7 @@ def inspect(
 def _named_entries(program: Program, names: list[str]) -> Iterator[tuple[str, bool]]:
     """Yield each name, and whether it is a kernel.
 
-    In a language that has kernels, a name is taken for one unless the scan shows it to be a host function.
+    In a language that has kernels, a name counts as a kernel unless the scan finds that it is a host function.
     """
     for name in names:
         base_name, _, _ = template_args.split_name(name)

@@ -1,4 +1,4 @@
-"""Says which devices a bundle serves, so that a gap is found before deployment."""
+"""Says which devices a bundle has code for, so that a gap is found before deployment."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kilnjit._model.formats.bundle import BundleEntry
 def gaps(bundle: Bundle, arches: Sequence[str] = ()) -> dict[str, list[str]]:
     """Return, for each device, the labels of the bundled recipes that have no code for it.
 
-    Without `arches`, the devices are the common ones of each back end that the bundle has code of.
+    Without `arches`, the common devices of each back end in the bundle are checked.
     """
     recipes = [entries for entries in bundle.contents() if entries[0].target]
     devices = []

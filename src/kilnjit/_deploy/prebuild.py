@@ -25,7 +25,7 @@ from kilnjit.errors import ArgumentError, Error, LoadError
 @dataclass(frozen=True)
 class Prebuilt:
     built: int
-    cached: int  # These were in the cache already, or another process built them meanwhile.
+    cached: int  # Already in the cache, or built by another process in the meantime.
     choices: int
     seconds: float
 
@@ -44,7 +44,7 @@ def prebuild(
     Ranks that call this together share the work.
     """
     start = time.monotonic()
-    # A prebuild exists to compile, so the compile policy and bundles do not apply. It is not a run to record either.
+    # A prebuild must compile, so it ignores the compile policy and bundles. It is not recorded either.
     settings = read_settings().without("KILNJIT_COMPILE", "KILNJIT_BUNDLE", "KILNJIT_RECORD")
     records = [record] if isinstance(record, str | os.PathLike) else record
     paths = [absolute_path("a record", path) for path in records]
@@ -63,7 +63,7 @@ def prebuild(
     outcomes = scheduler.run(work, jobs, executor)
     if output:
         bundle_writer.write(output, recipes, tuned, settings)
-    # What a batch has built is in the cache by the time its own job looks, but still counts as built.
+    # A variant that was built in a batch is then a cache hit for its own job, but counts as built.
     built = sum(built_in_batch or not was_cached for was_cached, built_in_batch in outcomes)
     return Prebuilt(built=built, cached=len(outcomes) - built, choices=len(tuned), seconds=time.monotonic() - start)
 
@@ -73,7 +73,7 @@ def _read_records(
 ) -> tuple[list[Recipe], list[Choice], list[scheduler.Job]]:
     """Return the distinct recipes, the tuning choices, and a failing job for each recipe that cannot be restored.
 
-    The failing jobs let the other recipes be built, and have all the failures reported together.
+    Those errors become jobs so that the other recipes are still built, and all failures are reported together.
     """
     recipes: list[Recipe] = []
     tuned: list[Choice] = []

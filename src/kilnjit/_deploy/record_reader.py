@@ -25,7 +25,7 @@ from kilnjit._system.settings import Settings
 from kilnjit.errors import LoadError
 
 MAX_BYTES = 1 << 30
-_FILE_NAME = r"(?!\.\.?$)[^/\0]+"  # This matches one component of a path, other than "." and "..".
+_FILE_NAME = r"(?!\.\.?$)[^/\0]+"  # Matches one component of a path, other than "." and "..".
 
 
 def read(path: str) -> tuple[list[RecordedBuild], list[Choice]]:
@@ -50,9 +50,9 @@ def read(path: str) -> tuple[list[RecordedBuild], list[Choice]]:
 
 
 def recipe_of(build: RecordedBuild, record: str, settings: Settings) -> Recipe:
-    """Return the recipe with its folders on this machine and its sources as they are now.
+    """Return the recipe with its folders on this machine and its sources as they are on disk.
 
-    This raises an Error if a source file is missing.
+    Raise an Error if a source file is missing.
     """
     recipe = build.recipe.to_recipe()
     roots = _find_roots(build, os.path.dirname(record))

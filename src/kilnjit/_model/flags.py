@@ -12,7 +12,7 @@ from typing import NamedTuple
 from kilnjit._system.paths import absolute
 from kilnjit.errors import ArgumentError
 
-# These tables map each spelling of a flag to the spelling that both nvcc and host compilers accept.
+# Each table maps a spelling of a flag to the spelling that both nvcc and host compilers accept.
 _FOLDER_FLAGS = {
     "--include-path": "-I",
     "--system-include": "-isystem",
@@ -29,21 +29,21 @@ _COMMON_SPELLING = _FOLDER_FLAGS | _HEADER_FLAGS | _MACRO_FLAGS
 # nvcc passes the value of these flags on to the host compiler.
 _TO_HOST_FLAGS = ("-Xcompiler", "--compiler-options")
 
-# This matches the flags that write a dependency file, such as "-MMD", "-MF" and "-MFout.d". Users copy them from
+# Matches the flags that write a dependency file, such as "-MMD", "-MF" and "-MFout.d". Users copy them from
 # Makefiles. They are dropped, because they would replace kilnjit's own list of the headers that were read.
 _DEPENDENCY_FLAG = (
     r"-M(?:M?D|P|G)|--generate-(?:nonsystem-)?dependenc\S*"
     r"|(?P<takes_value>-M[FTQ]|--dependency-(?:output|target-name))(?P<value>.*)"
 )
-# This matches text that has a slash or a file suffix, such as "lib/x" or "x.map". A bare word such as "native" is not
+# Matches text that has a slash or a file suffix, such as "lib/x" or "x.map". A bare word such as "native" is not
 # a path, even if the working folder has a file of that name.
 _LOOKS_LIKE_PATH = r"/|\.[A-Za-z]"
-# This matches the end of "libx.so" and of "libx.so.1.2".
+# Matches the end of "libx.so" and of "libx.so.1.2".
 _SHARED_LIBRARY_SUFFIX = r"\.so(\.\d+)*$"
-# This matches flags whose path must reach the compiler as it is, such as "-ccbin" and "-ffile-prefix-map=".
+# Matches flags whose path must reach the compiler unchanged, such as "-ccbin" and "-ffile-prefix-map=".
 _NEEDS_REAL_PATH = r"-ccbin|-bindir|prefix-map"
-_LINKER_FLAG = r"-[lL]|-Wl,"  # This matches the start of "-lm", "-L/opt/lib" and "-Wl,--as-needed".
-_LINKER_INPUT = r"^[^-].*\.(a|o|so[.\d]*)$"  # This matches "libm.a", "main.o" and "libm.so.6".
+_LINKER_FLAG = r"-[lL]|-Wl,"  # Matches the start of "-lm", "-L/opt/lib" and "-Wl,--as-needed".
+_LINKER_INPUT = r"^[^-].*\.(a|o|so[.\d]*)$"  # Matches "libm.a", "main.o" and "libm.so.6".
 _UNESCAPED_COMMA = r"(?<!\\),"
 _MAX_NESTING = 8
 
@@ -54,7 +54,7 @@ class Word(NamedTuple):
     text: str
     path: str = ""
     is_folder: bool = False
-    for_host: bool = False  # This is true if the word came through nvcc's -Xcompiler.
+    for_host: bool = False  # True if the word came through nvcc's -Xcompiler.
 
 
 def read(flags: Sequence[str], nesting: int = 0) -> tuple[Word, ...]:
@@ -96,7 +96,7 @@ def library_file_name(flag: str) -> str:
 
 def _known_name(flag: str) -> str | None:
     """Return the name that a flag starts with, such as "-I" for "-Iinclude", if it is in the tables above."""
-    if flag == "-include-pch":  # This is a flag of its own, and not -include with a value.
+    if flag == "-include-pch":  # A flag of its own, and not -include with a value.
         return None
     for name in (*_COMMON_SPELLING, *_TO_HOST_FLAGS):
         if flag.startswith(name):

@@ -8,32 +8,32 @@ from kilnjit._model.signature import Type
 
 
 class Layout(NamedTuple):
-    """A type, or one field of another. This is stored as the answer to a query, so new fields need defaults."""
+    """A type, or a field of a type. The cache and bundles store these, so new fields need defaults."""
 
     type: Type
-    # This is "struct", "array", "enum", "function" for a function pointer, or "" for a type with no inside.
+    # "struct", "array", "enum", "function" for a function pointer, or "" for a type with no inside.
     shape: str = ""
     # A struct has its fields here, with those of its bases first. An array has one element. A function has its result,
     # and then its parameters.
     members: tuple[Layout, ...] = ()
-    length: int = 0  # This is the number of an array's elements.
+    length: int = 0  # The number of an array's elements.
     enumerators: tuple[tuple[str, int], ...] = ()
-    # For a pointer, this is the name of its target's type, with every typedef resolved.
+    # For a pointer, the name of its target's type, with every typedef resolved.
     target: str = ""
-    problem: str = ""  # If a struct's fields cannot be described, this says why.
-    virtual_functions: tuple[str, ...] = ()  # A class has these, in the order of their first declarations.
+    problem: str = ""  # Why a struct's fields cannot be described, if they cannot.
+    virtual_functions: tuple[str, ...] = ()  # In the order of their first declarations.
 
-    # These describe a field.
+    # Only for a field:
     name: str | None = None
-    offset: int = 0  # This counts bytes from the start of the enclosing struct.
+    offset: int = 0  # In bytes, from the start of the enclosing struct.
     bit_offset: int = 0  # A bit-field starts at this bit of the byte at `offset`.
     bit_size: int = 0
     is_inherited: bool = False
-    # The field's initialiser: "none", "dependent" if it may use other fields, "empty" if it leaves the fields within
-    # as their own initialisers make them, or else "value".
+    # The field's initialiser: "none", "dependent" if it may use other fields, "empty" if it is like `{}`, so that
+    # nested fields keep their own initialisers, or else "value".
     initializer: str = "none"
 
-    # These describe the outermost struct. `initial` is the value of `T{}` in hex, if that is a constant. It has zeros
+    # Only for the outermost struct. `initial` is the value of `T{}` in hex, if that is a constant. It has zeros
     # in place of the addresses at the offsets in `addresses`.
     initial: str = ""
     addresses: tuple[int, ...] = ()
@@ -47,7 +47,7 @@ class Layout(NamedTuple):
     def bits(self) -> range:
         """Return the bits that this field takes in its struct.
 
-        A struct's padding at the end is not among them. [[no_unique_address]] lets another field lie there.
+        A struct's tail padding is left out, because [[no_unique_address]] can put another field there.
         """
         start = 8 * self.offset + self.bit_offset
         if self.shape == "struct":
@@ -92,7 +92,7 @@ def bits_in(data: bytes, bits: range) -> int:
 class Layouts(Protocol):
     """Asks the compiler about the types of one function. The first question about a type may take a compile."""
 
-    library: object  # The functions that share this object have the same definition of each type.
+    library: object  # Functions with the same `library` agree on the definition of each type.
 
     def of(self, type: Type) -> Layout:
         """Return a type's layout, or raise UnfitError. For a pointer to a struct, it is that of the struct."""

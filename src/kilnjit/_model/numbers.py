@@ -12,7 +12,7 @@ from kilnjit._model.dtypes import DTYPE_SIZES
 from kilnjit._model.signature import Type
 
 NUMBER_KINDS = ("integer", "real", "complex")
-# These are the type codes of the `array` module, which checks each number's type and range.
+# The type codes of the `array` module, which checks each number's type and range.
 TYPE_CODES = {
     "int8": "b",
     "int16": "h",
@@ -51,6 +51,6 @@ def unpack_all(dtype: str, data: bytes) -> list[Any]:
         parts = unpack_all(f"float{4 * size}", data)
         return list(map(complex, parts[::2], parts[1::2]))
     items = [data[start : start + size] for start in range(0, len(data), size)]
-    if dtype == "bfloat16":  # It is the upper half of a float32.
+    if dtype == "bfloat16":  # A bfloat16 is the upper half of a float32.
         return unpack_all("float32", b"".join(b"\0\0" + item for item in items))
     return [ctypes.c_longdouble.from_buffer_copy(item).value for item in items]

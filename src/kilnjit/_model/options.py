@@ -14,18 +14,18 @@ from kilnjit._system.settings import DEFAULT_TIMEOUT, MAX_TIMEOUT, Settings
 from kilnjit.errors import ArgumentError, suggestion
 
 IDENTIFIER = r"[A-Za-z_]\w*"
-# This matches a macro's name with optional parameters, such as "N" or "MAX(a, b)".
+# Matches a macro's name with optional parameters, such as "N" or "MAX(a, b)".
 _MACRO_NAME = IDENTIFIER + r"(\([\w, .]*\))?"
-# This matches a language standard, such as "20", "c++2b" or "gnu11".
+# Matches a language standard, such as "20", "c++2b" or "gnu11".
 _STANDARD = r"(c\+\+|gnu\+\+|c|gnu)?\d[\dabcxyz]"
-# This matches a list item that seems to hold several words, such as "-I include" or "-DA=1 -O2". A compiler takes all
+# Matches a list item that seems to hold several words, such as "-I include" or "-DA=1 -O2". A compiler takes all
 # of such an item as one macro or one path, and does not complain.
 _SEVERAL_FLAGS = r"-[DUIL](\s|.*\s--?[A-Za-z])|-i(system|quote).*\s--?[A-Za-z]"
-# This matches a library that is given as a path or a flag, such as "lib/x", "libx.a" or "-lx", and not as a bare name.
+# Matches a library that is given as a path or a flag, such as "lib/x", "libx.a" or "-lx", and not as a bare name.
 _LIBRARY_PATH_OR_FLAG = r"/|^-l|\.(a|so|o)$"
-# Both parts of a (major, minor) compute capability are below this. A pair such as (80, 90) names two targets.
+# A pair of numbers below this, such as (9, 0), is one compute capability. A pair such as (80, 90) is two targets.
 _CAPABILITY_PART_LIMIT = 20
-# Flags for warnings, optimisation, debugging and linking.
+# Flags that cannot change what the source means: those for warnings, optimisation, debugging and linking.
 _KEEPS_THE_MEANING = r"-(W(?!p,).*|w|v|O.*|g.*|pedantic.*|mtune=.*|f(no-)?(unroll|tree-|inline).*|Xptxas.*|[lL].*)"
 
 
@@ -53,7 +53,7 @@ class Options(NamedTuple):
     dtypes: tuple[tuple[str, str], ...] = ()
     # The fields below are not keywords. Only environment variables and integrations, such as kilnjit.torch, set them.
     first_roots: tuple[str, ...] = ()
-    default_timeout: float = DEFAULT_TIMEOUT  # It applies if neither `timeout` nor KILNJIT_TIMEOUT is given.
+    default_timeout: float = DEFAULT_TIMEOUT  # Used if neither `timeout` nor KILNJIT_TIMEOUT is given.
     cpp_flags: tuple[Word, ...] = ()  # If given, C++ files get these in place of the other flags.
     backend: str = ""  # If given, this back end builds the sources. C++ files then get its headers and runtime.
     framework: Framework | None = None
@@ -69,8 +69,8 @@ class Options(NamedTuple):
     def meaning(self) -> tuple[object, ...]:
         """Return the options that can change what the source's text means, such as a variable's type or value."""
         words = (*self.flags, *self.host_flags, *self.cpp_flags)
-        telling = tuple(word for word in words if not re.fullmatch(_KEEPS_THE_MEANING, word.text))
-        return (self.include_dirs, self.defines, self.std, self.cutlass, self.nccl, telling)
+        relevant = tuple(word for word in words if not re.fullmatch(_KEEPS_THE_MEANING, word.text))
+        return (self.include_dirs, self.defines, self.std, self.cutlass, self.nccl, relevant)
 
     def updated(self, given: Mapping[str, object]) -> "Options":
         """Return these options with the given keywords applied. Dicts are merged, and None restores a default."""
@@ -119,15 +119,9 @@ class Options(NamedTuple):
 
     def applied_to(self, settings: Settings) -> Settings:
         """Return `settings` with the options that affect how a build runs, but not its binary."""
-        if self.keep is True:
-            keep = ""
-        elif self.keep:
-            keep = self.keep
-        else:
-            keep = None
         return settings.with_timeout(self.timeout, self.default_timeout)._replace(
             first_roots=self.first_roots,
-            keep=keep,
+            keep="" if self.keep is True else self.keep or None,
             print_commands=self.print_commands,
             has_arch_option=self.arch.lower() not in ("", "native"),
         )
@@ -190,7 +184,7 @@ def _macro_text(name: str, macro: str, value: Any) -> str | None:
     if isinstance(value, float):
         return repr(value)
     if isinstance(value, int):
-        return repr(int(value))  # This turns a bool or an enum member into digits.
+        return repr(int(value))  # Turns a bool or an enum member into digits.
     return one_line(f"{name}[{macro!r}], if it is not a number,", value)
 
 

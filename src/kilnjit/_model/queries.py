@@ -1,6 +1,6 @@
-"""Defines the Query, which is a question that a compiler answers about a source.
+"""A query asks the compiler about a source: for a type's layout, or for a constant's value.
 
-A query is built, cached and bundled as a function is. It takes the place of the function's name in a recipe's entries,
+A query is built, cached and bundled like a function. It takes the place of the function's name in a recipe's entries,
 and its artifact holds the answer as JSON in place of a binary.
 """
 
@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from kilnjit._model.recipe import Recipe
 
-# No function's name starts with one of these.
+# The spaces keep these prefixes apart from any function's name.
 LAYOUT = "the layout of "
 CONSTANT = "the value of "
 
 
 class Query(NamedTuple):
-    kind: str  # This is LAYOUT or CONSTANT.
-    subject: str  # This is a C++ type for a layout, and an expression for a constant.
+    kind: str  # LAYOUT or CONSTANT.
+    subject: str  # A C++ type for a layout, and an expression for a constant.
 
     def __str__(self) -> str:
         return self.kind + self.subject

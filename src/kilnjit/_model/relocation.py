@@ -16,18 +16,18 @@ from kilnjit._model.recipe import LINK_PREFIX, Recipe, with_real_paths
 from kilnjit._system.paths import resolve
 
 _SYSTEM_FOLDERS = ("/usr/", "/lib/", "/lib64/", "/etc/")
-# This matches the start of a path below one of the user's folders, such as "_kj0/", but not "_kjtorch/".
+# Matches the start of a path below one of the user's folders, such as "_kj0/", but not "_kjtorch/".
 _USER_LINK = rf"{LINK_PREFIX}\d+/"
 
 
 class Places(NamedTuple):
-    """The places of a recipe's folders and files, relative to the deepest folder that contains them all.
+    """The paths of a recipe's folders and files, relative to the deepest folder that contains them all.
 
     They keep their positions relative to each other, so that an include such as "../common.h" still works.
     """
 
     roots: tuple[str, ...]
-    files: dict[str, str]  # This maps each path, as the recipe spells it, to its relative path.
+    files: dict[str, str]  # Maps each path, as the recipe spells it, to its relative path.
 
 
 def is_user_file(path: str, recipe: Recipe, search_path: Iterable[str] = ()) -> bool:
@@ -53,7 +53,7 @@ def relative_layout(recipe: Recipe, paths: Iterable[str]) -> Places:
 
 
 def with_local_torch(recipe: Recipe) -> Recipe:
-    """Return the recipe with this process's torch in place of the torch that it was made with."""
+    """Return the recipe with this process's torch instead of the one that it was made with."""
     if recipe.framework is None:
         return recipe
     return recipe._replace(framework=torch_install.localise(recipe.framework))

@@ -14,7 +14,7 @@ from kilnjit._system.paths import absolute_path
 from kilnjit.errors import ArgumentError, LoadError, SourceChangedError
 
 MAX_SOURCE_BYTES = 256 << 20
-# This matches what is replaced in the file name of a source that is given as text: odd characters, and a leading dot.
+# Matches what is replaced in the file name of a source that is given as text: odd characters, and a leading dot.
 _UNSAFE_IN_NAME = r"[^\w.+-]|^\."
 _MAX_NAME_LENGTH = 60
 
@@ -34,9 +34,9 @@ class Sources:
         self.origins = tuple(origins)
         self.backend = backend_of(origins)
         self.label = ", ".join(os.path.basename(origin.path) for origin in origins)
-        self._texts: list[bytes] | None = None  # This is set when the first binary has been built.
+        self._texts: list[bytes] | None = None  # None until the first binary has been built.
         self._first_artifact: Artifact | None = None
-        # This is the merged state of the inputs of all binaries so far. It is set once two of them differ in inputs.
+        # The state of every file that any binary has read. None while all binaries have read the same files.
         self._merged_inputs: dict[str, str] | None = None
         self._lock = threads.Lock()
 

@@ -6,7 +6,7 @@ from kilnjit._model.dtypes import DTYPE_SIZES
 from kilnjit._model.signature import Type
 
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-# The start of a CUDA vector's name, which its number of elements follows.
+# The dtype for the start of a CUDA vector's name, such as the "float" of float4.
 CUDA_ELEMENTS = {
     "char": "int8",
     "uchar": "uint8",
@@ -24,16 +24,16 @@ CUDA_ELEMENTS = {
     "__nv_bfloat16": "bfloat16",
 }
 _FP8_FORMATS = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e8m0": "float8_e8m0fnu"}
-# The end of the name of one of x86's types, such as the "d" of __m256d.
+# The dtype for the end of an x86 vector's name, such as the "d" of __m256d.
 _X86_ELEMENTS = {"": "float32", "d": "float64", "i": "int64", "h": "float16", "bh": "bfloat16"}
 _REAL_ELEMENTS = {"float": "float32", "double": "float64", "_Float16": "float16", "__bf16": "bfloat16"}
-_INTEGER_BITS = {"char": 8, "short": 16, "long": 64, "int": 32}  # The first word that a type has decides.
+_INTEGER_BITS = {"char": 8, "short": 16, "long": 64, "int": 32}  # In order of precedence: "long int" has 64 bits.
 
-# This matches the text around an element type: all but "float4" in "const float4*" or "kilnjit::Tensor<float4, 2>".
+# Matches the text around an element type: all but "float4" in "const float4*" or "kilnjit::Tensor<float4, 2>".
 _AROUND_ELEMENT = r"^(kilnjit::Tensor<|std::span<)?((const|volatile) )*|( const)? ?([*&][\w ]*|\[\d*\]|(, \w+)?>)$"
 # g++ spells a vector as "__vector(4) float", and clang with an attribute before or after its element type.
 _VECTOR_MARK = r"__vector\(\d+\)|__attribute__\(\((__)?(ext_vector_type|neon_vector_type|vector_size).*\)\)"
-# Numbers of the second kind can stand for those of the first. Code without a 16-bit float type keeps them in uint16_t.
+# The other dtypes that are accepted for each. Code without a 16-bit float type stores such floats in uint16_t.
 _STAND_INS = {
     "float16": ("complex32",),
     "float32": ("complex64",),
@@ -43,12 +43,12 @@ _STAND_INS = {
 
 
 def element_name(type: Type) -> str:
-    """Return the name of what a pointer, a span or a tensor has as its elements."""
+    """Return the element type of a pointer, a span or a tensor, as C++ spells it."""
     return re.sub(_AROUND_ELEMENT, "", type.text)
 
 
 def element_dtype(type: Type) -> str | None:
-    """Return the dtype inside the vectors that a pointer, a span or a tensor has. Return None for other elements."""
+    """If the elements of a pointer, a span or a tensor are vectors, return the dtype of their lanes."""
     if type.dtype != "struct":
         return None
     name = element_name(type)
@@ -67,7 +67,7 @@ def element_dtype(type: Type) -> str | None:
 
 
 def array_dtypes(type: Type) -> tuple[str, ...]:
-    """Return the dtypes of the arrays of numbers that fit these vectors, or nothing if they are not vectors."""
+    """Return the dtypes that an array for this parameter may have, or () if its elements are not vectors."""
     dtype = element_dtype(type)
     if dtype is None:
         return ()

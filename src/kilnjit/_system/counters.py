@@ -2,7 +2,7 @@
 
 
 class Counter:
-    """It has no lock, which a fork could leave held. Python switches no thread within the addition."""
+    """Needs no lock, since Python does not switch threads within the addition. A fork could leave a lock held."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -11,7 +11,7 @@ class Counter:
         self.count += count
 
 
-builds: list[float] = []  # Each item is the duration of a build, in seconds.
+builds: list[float] = []  # The duration of each build, in seconds.
 hits = Counter()
 misses = Counter()
 loads = Counter()

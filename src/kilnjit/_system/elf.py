@@ -12,7 +12,7 @@ from kilnjit._system import threads
 MAGIC = b"\x7fELF\x02\x01"
 ADDRESS_SIZE = 8
 
-# These are values of ElfSymbol.type and ElfSymbol.binding.
+# Values of ElfSymbol.type and ElfSymbol.binding.
 OBJECT = 1
 FUNCTION = 2
 FILE = 4
@@ -20,12 +20,12 @@ THREAD_LOCAL = 6
 INDIRECT_FUNCTION = 10
 LOCAL = 0
 GLOBAL = 1
-# These are bits of Section.flags.
+# Bits of Section.flags.
 WRITABLE = 1
 ALLOCATED = 2
 EXECUTABLE = 4
 
-# These constants are named as in elf.h.
+# Named as in elf.h.
 _SHT_SYMTAB = 2
 _SHT_RELA = 4
 _SHT_DYNAMIC = 6
@@ -40,11 +40,11 @@ _DT_RPATH = 15
 _DT_RUNPATH = 29
 _PT_NOTE = 4
 
-# These are the offsets of fields in the file header.
+# The offsets of fields in the file header.
 _E_PHOFF = 0x20
 _E_SHOFF = 0x28
 _E_PHNUM = 0x38
-_E_SHNUM = 0x3C  # It is followed by e_shstrndx, the index of the section that holds the sections' names.
+_E_SHNUM = 0x3C  # Followed by e_shstrndx, the index of the section that holds the sections' names.
 
 _FILE_HEADER_SIZE = 64
 _SECTION_HEADER_SIZE = 64
@@ -72,7 +72,7 @@ class ElfSymbol(NamedTuple):
     type: int
     binding: int
     other: int
-    section: Section | None  # This is None for an undefined symbol.
+    section: Section | None  # None for an undefined symbol.
     value: int
     size: int
 
@@ -81,8 +81,8 @@ class Relocation(NamedTuple):
     offset: int
     type: int
     symbol: ElfSymbol
-    addend: int | None  # None if it is at the relocated place instead.
-    stored: bytes
+    addend: int | None  # None for SHT_REL, which stores the addend at the relocated address.
+    stored: bytes  # The relocation's own bytes in the file.
 
 
 class Elf:
@@ -148,11 +148,11 @@ class Elf:
         return self._data[start : start + symbol.size]
 
     def pointee(self, symbol: ElfSymbol) -> ElfSymbol | None:
-        """Return the symbol that a pointer variable in a cubin points to, according to its relocation."""
+        """Return the symbol that a pointer variable points to, according to its relocation."""
         return self._relocations.get((symbol.section, symbol.value))
 
     def relocated_offsets(self, symbol: ElfSymbol) -> list[int]:
-        """Return the offsets within a variable, in a cubin or an object, at which a linker will put an address."""
+        """Return the offsets within a variable at which a linker will put an address."""
         offsets = [offset - symbol.value for section, offset in self._relocations if section == symbol.section]
         return [offset for offset in offsets if 0 <= offset < symbol.size]
 
@@ -169,7 +169,7 @@ class Elf:
             yield Relocation(offset, type, symbols[index], addend[0] if addend else None, layout.pack(*fields))
 
     def offset_of_size(self, section: Section) -> int:
-        """Return where the file has a section's size."""
+        """Return the file offset of the size field in a section's header."""
         (table_offset,) = struct.unpack_from("<Q", self._data, self.start + _E_SHOFF)
         return int(table_offset) + _SECTION_HEADER_SIZE * self.sections.index(section) + _SH_SIZE
 
@@ -228,7 +228,7 @@ def read_elf(data: bytes, start: int = 0) -> Elf | None:
         return None
     try:
         elf = Elf(data, start)
-        # These tables are otherwise parsed at first use. Parse them now, so that any damage shows here.
+        # Parse these tables here and not at first use, so that damage is caught.
         _ = elf.symbols
         _ = list(elf.needed())
         return elf

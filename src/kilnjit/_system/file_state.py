@@ -23,13 +23,13 @@ from kilnjit._system.paths import resolve
 ABSENT = "absent"
 PRESENT = "present"  # The file exists, but its content is not recorded.
 FOLDER = "folder"
-TOOL = "tool:"  # This prefixes the digest of a program that ran, or of a file that configures one.
-LISTING = "listing:"  # This prefixes the digest of the names in a folder.
-SAME_AS = "same:"  # This prefixes another path, which must lead to the same folder.
+TOOL = "tool:"  # Prefixes the digest of a program that ran, or of a file that configures one.
+LISTING = "listing:"  # Prefixes the digest of the names in a folder.
+SAME_AS = "same:"  # Prefixes another path, which must lead to the same folder.
 
 STAMP = struct.Struct("QQqqq")
 UNTRUSTED = b"\xff" * STAMP.size  # No file has this stamp, so it forces the file to be read again.
-_NO_FILE = bytes(STAMP.size)  # This is the stamp of a path that does not exist.
+_NO_FILE = bytes(STAMP.size)  # The stamp of a path that does not exist.
 _IDENTITY_SIZE = 16  # The device and the inode take this many bytes at the start of a stamp.
 _CTIME_FIELD = 4
 
@@ -131,7 +131,7 @@ def merge(states: Iterable[Mapping[str, str]]) -> tuple[dict[str, str], str | No
                 continue
             if ABSENT in (old, new) or (is_content(old) and is_content(new)):
                 conflict = path
-            if old == PRESENT or is_content(new):  # Keep the state that says more.
+            if old == PRESENT or is_content(new):  # Keep the more specific state.
                 merged[path] = new
     conflict = _absent_folder_with_files(merged) or conflict
     return dict(sorted(merged.items())), conflict
@@ -146,7 +146,7 @@ def first_change(state: Mapping[str, str], links: Mapping[str, str], seen: bytes
     if current == seen:
         return None, seen
     previous = seen if len(seen) == len(current) else UNTRUSTED * len(state)
-    # This must come before any file is read, because a file may stop being recent while the others are read.
+    # Decide which stamps to trust before reading. A file could change after it is read, and look old by the end.
     next_seen = trusted(current)
     for (path, expected), old_stamp, new_stamp in zip(state.items(), split(previous), split(current), strict=True):
         if old_stamp == new_stamp:

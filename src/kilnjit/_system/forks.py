@@ -1,4 +1,4 @@
-"""Tries something that may end the process in a fork of it."""
+"""Runs code that may crash in a fork, to learn whether it is safe to run in this process."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from kilnjit import _core
 
 
 def last_words(action: Callable[[], object], seconds: int) -> str:
-    """Run `action` in a fork. If it ends that process or runs out of time, return what it printed. Else return ""."""
+    """Run `action` in a fork. If it crashes or runs out of time, return what it printed. Otherwise return ""."""
     with open(_core.memory_file("kilnjit"), "w+b") as output:
         with warnings.catch_warnings(action="ignore"):  # Python warns that a fork may hang. This one has a time limit.
             child = os.fork()

@@ -55,7 +55,7 @@ def hide_frames(error: BaseException) -> None:
     if not isinstance(error, Error) or environment.get("KILNJIT_LOG").lower() == "debug":
         return
     error.__traceback__ = None
-    if isinstance(error.__context__, Error):  # This error has superseded it.
+    if isinstance(error.__context__, Error):  # The new error's message replaces the earlier one.
         error.__cause__ = None
 
 

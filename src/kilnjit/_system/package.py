@@ -5,7 +5,7 @@ import os
 from kilnjit import _core
 
 VERSION = "0.1.0"
-# This folder has the Python files and the headers.
+# The folder of the Python files and the headers.
 FOLDER = os.path.dirname(os.path.dirname(__file__))
 # The programs of native/tools are installed beside the `_core` extension module. In an editable install, that
 # folder differs from FOLDER.

@@ -14,8 +14,8 @@ from kilnjit.errors import InterruptedBuildError
 
 T = TypeVar("T")
 R = TypeVar("R")
-# Ctrl-C reaches only the main thread. Worker threads learn that they must stop from these events, of which there is
-# one for each enclosing call of `in_parallel`.
+# Ctrl-C reaches only the main thread. These events tell the other threads to stop. There is one for each enclosing
+# call of `in_parallel`.
 _cancellations: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar("cancel", default=())
 
 

@@ -43,10 +43,10 @@ def absolute_path(name: str, value: object) -> str:
     path = os.path.expanduser(one_line(name, value)) if isinstance(value, str | os.PathLike) else ""
     if not path:
         raise ArgumentError(f"{name} needs a path, but got {value!r}.")
-    absolute_spelling = absolute(path)  # This also rejects a relative path if the working folder has been deleted.
+    absolute_spelling = absolute(path)  # Raises for a relative path if the working folder has been deleted.
     if ".." not in path.split("/"):
         return absolute_spelling
-    # abspath removes `symlink/..` as mere text, whereas the operating system follows the symlink first.
+    # abspath simply deletes `symlink/..`, but the operating system follows the symlink first.
     folder, file_name = os.path.split(path)
     return os.path.normpath(os.path.join(os.path.realpath(folder), file_name))
 

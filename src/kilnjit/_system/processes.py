@@ -1,4 +1,4 @@
-"""Starts processes, which no other module does. Commands are argument lists, and never go through a shell."""
+"""Starts other programs, which no other module does. Commands are argument lists, and never go through a shell."""
 
 from __future__ import annotations
 
@@ -21,11 +21,10 @@ from kilnjit.errors import InterruptedBuildError, ToolchainError
 
 POLL_SECONDS = 0.05
 LAUNCHER = f"{package.TOOLS_FOLDER}/kilnjit-launcher"
-# This is the launcher's `struct Report`: the program's exit status, and an errno if it could not be started.
+# The launcher's `struct Report`: the program's exit status, and an errno if it could not be started.
 _REPORT = struct.Struct("ii")
 # The launcher gets the three standard streams as descriptors 0 to 2, and the pipe for its report as descriptor 3.
 _FIRST_FREE_DESCRIPTOR = 4
-
 
 _running: set[Process] = set()
 

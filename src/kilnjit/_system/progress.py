@@ -1,4 +1,4 @@
-"""A progress bar for slow steps, shown only on a terminal."""
+"""A progress bar for slow work, shown only on a terminal."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from kilnjit._system import threads
 
-_DELAY_SECONDS = 2.0  # A step that ends sooner than this shows no bar.
+_DELAY_SECONDS = 2.0  # Work that ends sooner than this shows no bar.
 _REFRESH_SECONDS = 0.1
 
 _terminal_lock = threading.Lock()  # Only one bar is shown at a time.
@@ -18,7 +18,7 @@ _is_hidden = contextvars.ContextVar("is_hidden", default=False)
 
 
 def hide() -> None:
-    """Show no bar for this thread's work. A bar for background work would get among the program's own output."""
+    """Show no bar for this thread's work. A bar for background work would mix with the program's own output."""
     _is_hidden.set(True)
 
 

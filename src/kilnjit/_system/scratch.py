@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 
 from kilnjit._system.hashing import digest
 
-# This matches what `name` returns, such as "kilnjit-build-1a2b3c4d-4711-9f8e7d6c".
+# Matches what `name` returns, such as "kilnjit-build-1a2b3c4d-4711-9f8e7d6c".
 _NAME_PATTERN = r"kilnjit-build-(?P<machine>[0-9a-f]{8})-(?P<pid>\d+)-[0-9a-f]{8}"
 # There is no way to ask whether a process on another machine or in another container is alive. Its files count as
 # abandoned once they are this old.
@@ -77,7 +77,7 @@ def write_whole(path: str, data: bytes, folder: str = "", mode: int = 0o666) -> 
 
 
 def remove(path: str) -> None:
-    """Delete a file or tree as far as the filesystem allows: NFS refuses while a file is open elsewhere."""
+    """Delete a file or tree, and ignore errors. NFS refuses to delete a folder while a file in it is open."""
     try:
         os.unlink(path)
     except (IsADirectoryError, PermissionError):
@@ -127,7 +127,7 @@ def _is_abandoned(path: str, this_machine: str) -> bool:
 
 
 def _machine_id() -> str:
-    """Identify this host and its PID namespace, within which a process id has one meaning."""
+    """Identify this host and its PID namespace, within which process ids are unique."""
     try:
         namespace = os.readlink("/proc/self/ns/pid")
     except OSError:

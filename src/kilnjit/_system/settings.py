@@ -15,7 +15,7 @@ DEFAULT_TIMEOUT = 3600.0
 MAX_TIMEOUT = 1e18  # A larger int may not fit a float.
 _OFF = ("", "0", "false", "no", "off")
 _ON = ("1", "true", "yes", "on")
-# Each of these variables turns a feature on by naming a path or a URL.
+# Variables that turn a feature on by naming a path or a URL.
 _FEATURE_VARIABLES = ("KILNJIT_CAPTURE", "KILNJIT_RECORD", "KILNJIT_BUNDLE", "KILNJIT_REMOTE")
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
 _TOOLCHAIN_VARIABLES = """
@@ -23,11 +23,11 @@ _TOOLCHAIN_VARIABLES = """
     NVCC_APPEND_FLAGS NVCC_CCBIN CUTLASS_PATH TORCHINDUCTOR_CUTLASS_DIR NCCL_HOME NCCL_ROOT PTO_LIB_PATH
     ASCEND_HOME_PATH ASCEND_TOOLKIT_HOME PYTORCH_NVCC CUDA_INC_PATH CUDNN_HOME CUDNN_PATH
 """.split()
-# This matches a size in lower case, such as "10g", "1.5 gib", "500mb" or "4096".
+# Matches a size in lower case, such as "10g", "1.5 gib", "500mb" or "4096".
 _SIZE_PATTERN = r"(?P<number>\d+(?:\.\d+)?)\s*(?:(?P<unit>[kmgt])(?:i?b)?|b)?"
 _UNIT_BYTES = {"k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
-# These are the bundles that `kilnjit.add_bundle` has added in this process.
+# The bundles that `kilnjit.add_bundle` has added in this process.
 added_bundles: list[str] = []
 
 
@@ -35,15 +35,15 @@ class Settings(NamedTuple):
     """How and where to build: the environment at one moment, and the options that do not change a binary."""
 
     env: Mapping[str, str]
-    first_roots: tuple[str, ...] = ()  # These cache roots come before those in KILNJIT_CACHE_DIR.
+    first_roots: tuple[str, ...] = ()  # Cache roots that come before those in KILNJIT_CACHE_DIR.
     timeout: float = DEFAULT_TIMEOUT
-    # Workspaces are kept in this folder. An empty string means the temporary folder, and None means not to keep them.
+    # Where to keep workspaces. "" means the temporary folder, and None means that they are deleted.
     keep: str | None = None
     print_commands: bool = False
     has_arch_option: bool = False
-    # If the short route has failed for a source that includes torch, this says why.
+    # Why the short route has failed for a source that includes torch, if it has.
     short_route_problem: str = ""
-    keeps_all_bodies: bool = False  # The short route does not guess which functions are called.
+    keeps_all_bodies: bool = False  # Keep every function body, instead of guessing which are called.
 
     def get(self, name: str) -> str:
         """Return a variable's value, or an empty string if it is not set. An empty value counts as not set."""
@@ -79,7 +79,7 @@ class Settings(NamedTuple):
         return min(seconds, MAX_TIMEOUT)
 
     def with_timeout(self, given: float | None = None, default: float = DEFAULT_TIMEOUT) -> "Settings":
-        """Return these settings with the time limit that is given, or else KILNJIT_TIMEOUT's, or else the default."""
+        """Return these settings with a time limit. `given` overrides KILNJIT_TIMEOUT, which overrides `default`."""
         return self._replace(timeout=given or self.seconds("KILNJIT_TIMEOUT") or default)
 
     def words(self, name: str) -> list[str]:
@@ -198,7 +198,7 @@ def read() -> Settings:
 
 
 def is_set(name: str) -> bool:
-    """Say whether a variable that names a place turns its feature on. Values such as `0` and `false` turn it off."""
+    """Say whether a variable that names a path or a URL turns its feature on. `0` and `false` turn it off."""
     value = environment.get(name)
     if value.lower() in _ON:
         log.warn_once(name, f"{name} needs a path, so {value!r} is taken as one. Write ./{value} if that is meant.")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kilnjit._system.elf import OBJECT, THREAD_LOCAL, Elf, Section
 
-# These are further values of a symbol's binding.
+# More values of a symbol's binding.
 WEAK = 2
 UNIQUE = 10  # The loader gives all such symbols of one name the same address, in the whole process.
 PROTECTED = 3  # With this visibility, a library's own references to a symbol always reach its own definition.
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
     name_offset: int
     info: int
     visibility: int
-    section_index: int  # It is 0 for an undefined symbol.
+    section_index: int  # 0 for an undefined symbol.
     value: int
     size: int
 

@@ -18,7 +18,7 @@ def why_not_private(path: str, trusts_superuser: bool = False) -> str:
 def why_public(path: str, may_be_sticky: bool = False) -> str:
     """Say how any user at all could have written a file or folder, or return "" if only its owner or group could.
 
-    This is the rule for a place that the user has named, and may mean to share. With `may_be_sticky`, a folder
+    This weaker check is for a path that the user has named, and may be sharing. With `may_be_sticky`, a folder
     like /tmp passes, and the caller must check what it uses inside.
     """
     status = _status(path)
@@ -37,14 +37,14 @@ def why_public(path: str, may_be_sticky: bool = False) -> str:
 
 
 def keep_from_public(path: str, permissions: int = stat.S_IWOTH) -> None:
-    """Take permissions from a new file or folder, if the umask has let every user write to it."""
+    """Remove permissions from a new file or folder, if the umask has let every user write to it."""
     mode = stat.S_IMODE(os.stat(path).st_mode)
     if mode & stat.S_IWOTH:
         os.chmod(path, mode & ~permissions)
 
 
 def _ancestors(path: str) -> Iterator[str]:
-    """Yield the folders above a path. It may go through symbolic links, so both as written and as resolved."""
+    """Yield the folders above a path, both as it is written and with its symbolic links resolved."""
     for start in dict.fromkeys((path, os.path.realpath(path))):
         while start != (parent := os.path.dirname(start)):
             start = parent
@@ -64,6 +64,7 @@ def _is_superuser(user: int) -> bool:
 
 
 def _is_strangers(status: os.stat_result) -> bool:
+    """Say whether a file belongs neither to this user, nor to root, nor to one of this user's groups."""
     if status.st_uid == os.geteuid() or _is_superuser(status.st_uid):
         return False
     return status.st_gid not in (os.getegid(), *os.getgroups())

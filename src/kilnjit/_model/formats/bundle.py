@@ -26,7 +26,7 @@ class BundleEntry(NamedTuple):
     facts: dict[str, str]
     target: list[str]
     machine: str
-    processor: str  # This is empty unless the binary was built for its builder's own processor.
+    processor: str  # Empty unless the binary was built for one processor, as by -march=native.
     run_paths: list[str]
     suffix: str
     report: dict[str, Any]  # See report.py.

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from kilnjit._model import languages
 from kilnjit._model.formats.recipe import StoredRecipe
 from kilnjit._model.formats.report import type_from_json
-from kilnjit._model.signature import Type
+from kilnjit._model.signature import ADDRESS_SIZE, Type
 from kilnjit._system.paths import is_inside
 
 FORMAT = 2
 READABLE_FORMATS = (1, 2)  # Version 1 lacks only the `fields` of an argument.
 MANIFEST_NAME = "manifest.json"
-SOURCES = "sources"  # This folder of a capture has the user's source files.
+SOURCES = "sources"  # The capture's folder for the user's source files.
 TRITON_MANIFEST_NAME = "kernel_info.json"  # A capture that Triton-Ascend made has this file instead.
 # Device allocators promise this alignment. A replay keeps each address the same modulo this number.
 ALIGNMENT = 256
@@ -24,7 +24,6 @@ ALIGNMENT = 256
 # A manifest's `target` is the name of the call's platform, except that the format spells these three in its own way.
 _TARGET_SPELLINGS = {("cuda", True): "kernel", ("cuda", False): "cuda_host", ("ascend", False): "npu_host"}
 _ARGUMENT_ALIGNMENTS = (1, 2, 4, 8, 16, 32, 64, 128)
-_ADDRESS_SIZE = 8
 
 Extent = tuple[int, int, int]
 
@@ -42,10 +41,10 @@ class Region(NamedTuple):
 
     memory: str  # One of the `memories` of a Platform.
     size: int
-    remainder: int = 0  # This is the region's address modulo ALIGNMENT.
+    remainder: int = 0  # The region's address modulo ALIGNMENT.
     input: Blob | None = None
     fill: str = "00"  # A region without an input is filled by repeating these bytes, which are given in hex.
-    symbol: str = ""  # This is set if the region is a variable of the binary, which provides the memory itself.
+    symbol: str = ""  # Set if the region is a variable of the binary, which provides the memory itself.
 
 
 class View(NamedTuple):
@@ -115,17 +114,17 @@ class TensorMap(NamedTuple):
 class Argument(NamedTuple):
     name: str
     type: str
-    # This is "value", "address", "tensor_map", "stream" or "ffts". An "address" argument has an address in its first
+    # "value", "address", "tensor_map", "stream" or "ffts". An "address" argument has an address in its first
     # 8 bytes. An "ffts" argument is supplied by the NPU.
     kind: str
-    packed: str  # These are the bytes that C++ receives, in hex.
+    packed: str  # The bytes that C++ receives, in hex.
     align: int = 1
     region: int = 0  # An address, or a tensor map, points into this region at `offset`.
     offset: int = 0
     map: TensorMap | None = None
-    shown: str = ""  # This describes the value for people.
-    integer: int | None = None  # This is the value of an integer argument.
-    # These fields of a struct hold an address, a tensor map or a stream. Each replaces the bytes at its own `place`.
+    shown: str = ""  # The value as `kilnjit inspect` shows it.
+    integer: int | None = None  # The value of an integer argument.
+    # A struct's fields that hold an address, a tensor map or a stream. Each overwrites the struct's bytes at `place`.
     fields: tuple[Argument, ...] = ()
     place: int = 0
 
@@ -169,7 +168,7 @@ class NoteKind(enum.StrEnum):
 
 
 class Manifest(NamedTuple):
-    name: str  # This is the name by which the entry point is requested from a Library.
+    name: str  # The name by which the entry point is requested from a Library.
     signature: str
     target: str  # See `stored_target`.
     device: str  # The device's name, or "host".
@@ -183,13 +182,13 @@ class Manifest(NamedTuple):
     # The recipe's folders are relative to the SOURCES folder, which also has the text of its sources.
     recipe: StoredRecipe | None = None
     sources: tuple[str, ...] = ()
-    # These folders, within SOURCES, have the libraries from the recipe's run paths.
+    # The folders within SOURCES that have the libraries from the recipe's run paths.
     run_paths: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # Each note tells the user about something that could not be captured.
-    outcome: str = "unfinished"  # This is "unfinished", "returned" or "failed".
-    returned: str | None = None  # This is the call's result as text, or its error.
-    note_kinds: tuple[str, ...] = ()  # This has the NoteKind of each note.
-    success: int | None = None  # An operator takes the result for a status, and any other value for a failure.
+    outcome: str = "unfinished"  # "unfinished", "returned" or "failed".
+    returned: str | None = None  # The call's result as text, or its error.
+    note_kinds: tuple[str, ...] = ()  # The NoteKind of each note.
+    success: int | None = None  # If set, the result is a status code, and any other value means failure.
 
     @property
     def platform(self) -> str:
@@ -311,7 +310,7 @@ def _check_argument(argument: Argument, regions: tuple[Region, ...]) -> None:
     if size == 0 or argument.align not in _ARGUMENT_ALIGNMENTS:
         raise ValueError(f"{argument.name} has a wrong size")
     if argument.kind in ("address", "tensor_map"):
-        if size < _ADDRESS_SIZE or not 0 <= argument.offset <= regions[argument.region].size:
+        if size < ADDRESS_SIZE or not 0 <= argument.offset <= regions[argument.region].size:
             raise ValueError(f"{argument.name} leads nowhere")
     elif argument.kind not in ("value", "stream"):
         raise ValueError(f"{argument.name} is of an unknown kind")

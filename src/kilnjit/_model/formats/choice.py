@@ -15,7 +15,7 @@ class StoredCandidate(NamedTuple):
     """What a choice stores about one candidate, besides its trial."""
 
     text: str
-    disagrees_with: str = ""  # It was dropped because its outputs differed from this candidate's.
+    disagrees_with: str = ""  # If it was dropped for a mismatch, the candidate that it was compared with.
     is_faulty: bool = False  # The problem in its trial is probably a bug.
     # The comparisons that it passed and failed, as digests of the kind of call, its code and its reference's code.
     right_for: tuple[str, ...] = ()

@@ -15,16 +15,16 @@ LINE_START = '{"format": '
 class RecordedFolder(NamedTuple):
     """The ways to find a folder again, on this machine or another."""
 
-    path: str  # This is the absolute path at the time of recording.
-    from_record: str  # This is the path relative to the record's own folder.
-    from_work: str = ""  # This is the path relative to the run's working folder.
-    in_site: str | None = None  # This is the path relative to one of `site_folders()`, if the folder is below one.
+    path: str  # The absolute path at the time of recording.
+    from_record: str  # The path relative to the record's own folder.
+    from_work: str = ""  # The path relative to the run's working folder.
+    in_site: str | None = None  # The path relative to one of `site_folders()`, if the folder is below one.
 
 
 class RecordedBuild(NamedTuple):
-    # A source's text is stored only if it has no lasting file. The other sources are read when the recipe is built.
+    # A source's text is stored only if it was given as text. Source files are read when the recipe is built.
     recipe: StoredRecipe
-    places: tuple[RecordedFolder, ...]  # There is one for each of the recipe's roots.
+    places: tuple[RecordedFolder, ...]  # One for each of the recipe's roots.
 
 
 def site_folders() -> list[str]:

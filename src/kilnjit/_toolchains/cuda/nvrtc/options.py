@@ -12,20 +12,20 @@ from kilnjit._toolchains.cuda.tools import TOOLKIT_LINK, Nvrtc
 from kilnjit._toolchains.toolchain import PACKAGE_LINK
 from kilnjit._toolchains.workspace import Workspace
 
-# This folder has stand-ins for the standard headers, which NVRTC lacks.
+# Replacements for the standard headers, which NVRTC lacks.
 STDLIB = f"{PACKAGE_LINK}/_toolchains/cuda/nvrtc/stdlib"
 
-# These flags of nvcc mean nothing for device code, or ask for what NVRTC always does.
+# Flags of nvcc that mean nothing for device code, or ask for what NVRTC always does.
 _IGNORED = (
     r"-O\d|-g|-Wall|-Wextra|--?(expt-)?(relaxed-constexpr|extended-lambda)|-Wno-deprecated-(gpu-targets|declarations)"
     r"|--?forward-unknown\S*|-m64|--?allow-unsupported-compiler|--?no-compress|--?res(ource)?-usage|-c|-cubin"
 )
-# These flags are ignored along with their value, as in `--threads 4` or `--threads=4`.
+# Flags that are ignored along with their value, as in `--threads 4` or `--threads=4`.
 _IGNORED_WITH_VALUE = (
     r"-ccbin|--compiler-bindir|-t|--threads|-m|--machine|--optimize|-x|--x|--?cudart|--?cudadevrt|--?compress-mode"
     r"|-X(fatbin|linker|nvlink|archive)|--(fatbin|linker|nvlink|archive)-options"
 )
-# These flags are kept, and their value may be the next word, as in `-maxrregcount 64`.
+# Flags that are kept, and whose value may be the next word, as in `-maxrregcount 64`.
 _KEPT_WITH_VALUE = r"-Xptxas|--ptxas-options|--?maxrregcount|--?diag-suppress|--?std|-include|-isystem"
 
 

@@ -1,7 +1,7 @@
 """Keeps a worker's precompiled header in the cache, for the workers of later processes.
 
-The file holds addresses, so it serves only a worker whose addresses are not randomised. NVRTC ignores one that does not
-fit, and then parses the headers as usual.
+The file contains pointers, so it works only if address randomisation is off. NVRTC ignores one that was made at other
+addresses, and parses the headers as usual.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from kilnjit._toolchains.observation import Observation
 from kilnjit._toolchains.workspace import LargeFile, Workspace
 
 FILE = "unit.pch"
-_MIN_BYTES = 32 << 20  # A smaller one is made again about as quickly as it is stored.
+_MIN_BYTES = 32 << 20  # Making a smaller header again is about as quick as storing it.
 _PATH_SETS = ("read", "tools", "listed", "found", "missing")
 
 
@@ -41,6 +41,7 @@ def stamps(seen: Observation, workspace: Workspace) -> bytes:
 
 
 def stamps_if_older(seen: Observation, workspace: Workspace, start_ns: int) -> bytes | None:
+    """Return the stamps, or None if a file has changed since `start_ns`."""
     found = stamps(seen, workspace)
     return None if any(file_state.changed_since(stamp, start_ns) for stamp in file_state.split(found)) else found
 

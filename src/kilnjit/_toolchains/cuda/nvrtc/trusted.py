@@ -1,4 +1,4 @@
-"""Recognises the headers of the libraries that their makers keep alike under NVRTC and nvcc."""
+"""Recognises the headers of libraries that are written to behave the same under NVRTC and nvcc."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from kilnjit._toolchains.cuda.tools import TOOLKIT_LINK
 from kilnjit._toolchains.toolchain import PACKAGE_LINK
 from kilnjit._toolchains.workspace import Workspace
 
-# Each library's folder within an include folder, and a file that shows the folder to be that library's.
+# The name of each library's folder, and a file by which to recognise that folder.
 _LANDMARKS = {
     "cutlass": "cutlass.h",
     "cute": "config.hpp",
@@ -20,10 +20,10 @@ _LANDMARKS = {
     "nv": "target",
 }
 _TOOLKIT_LANDMARK = "cuda_runtime_api.h"
-# NVIDIA's headers start with one of these. A header that somebody has put among them does not.
+# NVIDIA's headers have one of these near the top. A header that a user has added to their folder does not.
 _NOTICES = (b"NVIDIA", b"LLVM", b"automatically generated")
 _NOTICE_BYTES = 2048
-# DeepGEMM tells the compilers apart in this one header, which only chooses execution spaces. Its others are checked.
+# This header of DeepGEMM tests for NVRTC, but only to choose execution spaces. Its other headers are not trusted.
 _DEEP_GEMM_HEADER = "/deep_gemm/common/compile.cuh"
 
 
@@ -42,7 +42,7 @@ def other_headers(workspace: Workspace) -> Iterator[str]:
 
 
 def _is_in_cccl(path: str) -> bool:
-    """Say whether a path in the toolkit is CCCL's. Those are many, and some have no notice."""
+    """Say whether a toolkit header belongs to CCCL. They are too many to open, and some lack a notice."""
     parts = path.split("/")[1:]
     if parts[0] == "cccl":
         parts = parts[1:]

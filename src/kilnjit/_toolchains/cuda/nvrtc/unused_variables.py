@@ -1,7 +1,7 @@
-"""Drops the libraries' variables that a kernel never uses from its binary.
+"""Removes unused library variables from a kernel's binary.
 
 NVRTC emits every static constant that the headers declare, and CUTLASS has about a thousand. It has no option to leave
-them out. So NVRTC is asked only for PTX, and the same release's ptxas assembles that without them.
+them out. So NVRTC stops at PTX, the variables are deleted from that, and ptxas of the same release assembles it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from kilnjit._toolchains.workspace import Workspace
 from kilnjit.errors import CompileError, InterruptedBuildError, ToolchainError
 
 _WORTHWHILE_COUNT = 200  # With fewer variables to drop, starting ptxas takes longer than it saves.
-# This matches the line that defines a variable with a mangled name, and captures that name.
+# Matches the line that defines a variable with a mangled name, and captures that name.
 _DEFINITION = re.compile(rb"^\.global \.align \d+ \.\w+ (_Z\w+)[^\n]*\n", re.M)
 _MANGLED_NAME = re.compile(rb"\b_Z\w+")
 # A cubin's note has the name of its assembler, the release, the build and the options, each ended by a NUL.
@@ -35,7 +35,7 @@ class Assembler(NamedTuple):
 
 
 def assembler_if_worthwhile(cubin: bytes, ptx: bytes) -> Assembler | None:
-    """Take the outputs for the headers alone. Return None if they have few unused variables, or name no assembler."""
+    """Examine a build of the headers alone. Return None if it has few unused variables, or names no assembler."""
     binary = elf.read_elf(cubin, 0)
     if not binary or ptx.count(b"\n") - drop(ptx).count(b"\n") < _WORTHWHILE_COUNT:
         return None
@@ -61,7 +61,7 @@ def _is_hidden(symbol: bytes) -> bool:
 
 
 def find_ptxas(assembler: Assembler, workspace: Workspace) -> str | None:
-    """Return the path of a ptxas of the very release that NVRTC has built in."""
+    """Return the path of a ptxas of exactly the same release as the one inside NVRTC."""
     for toolkit in toolkits.search(workspace.settings):
         for path in (f"{folder}/ptxas" for folder in toolkit.folders("bin")):
             if path not in _versions and os.path.isfile(path):
@@ -75,7 +75,7 @@ def find_ptxas(assembler: Assembler, workspace: Workspace) -> str | None:
 
 
 def assemble(ptx: bytes, ptxas: str, assembler: Assembler, workspace: Workspace) -> tuple[bytes, str] | None:
-    """Return the cubin and the log, or None if ptxas fails. NVRTC should then report the failure in its own words."""
+    """Return the cubin and the log, or None if ptxas fails. NVRTC is then left to report the failure."""
     command = [ptxas, *assembler.options, workspace.write("trimmed.ptx", ptx), "-o", "trimmed.cubin"]
     branch = workspace.branch()
     branch.commands = []

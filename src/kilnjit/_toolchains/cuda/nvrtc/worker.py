@@ -15,18 +15,15 @@ It reads marshalled dicts from standard input, and answers each with one, as _sy
 If the library cannot be loaded, the only reply has "error".
 """
 
-import _thread
 import ctypes
 import marshal
 import os
 import select
 import sys
 
-SIGKILL = 9
 LENGTH_BYTES = 8
 QUERY_PERSONALITY = 0xFFFFFFFF
 ADDR_NO_RANDOMIZE = 0x40000
-MALLOC_BYTES = 4096  # Python takes a block of this size from malloc, and not from its own pools.
 PCH_HEAP_BYTES = 2 << 30  # Address space only. The default of 256 MB is too little for all of CUTLASS.
 # In a file that it gets from memory, NVRTC silently takes the byte 0xFF for the end. Such a file is replaced by this.
 UNREADABLE = b"#error NVRTC cannot read a source that contains the byte 0xFF. Save it as UTF-8.\n"
@@ -81,35 +78,6 @@ def compile(nvrtc: ctypes.CDLL, unit: bytes, headers: dict[bytes, bytes], option
     return reply
 
 
-def remove_folder() -> None:
-    import shutil
-
-    shutil.rmtree(os.getcwd(), ignore_errors=True)
-
-
-def watch_parent() -> None:
-    """Start the thread that exits with the parent, and wait until it has its memory.
-
-    glibc maps a heap for a thread at its first malloc. If that raced with the first compile, the heap of the
-    precompiled header would be at one of two addresses, and NVRTC would ignore a header that was made at the other.
-    """
-    starting = _thread.allocate_lock()
-    starting.acquire()
-    _thread.start_new_thread(exit_with_parent, (starting,))
-    starting.acquire()
-
-
-def exit_with_parent(starting: _thread.LockType) -> None:
-    """Exit when the pipe of requests closes. A killed parent has no other way to end a compile that is under way."""
-    poller = select.poll()
-    poller.register(0, select.POLLHUP)
-    bytearray(MALLOC_BYTES)
-    starting.release()
-    poller.poll()
-    remove_folder()
-    os.killpg(0, SIGKILL)
-
-
 def exit_if_fork_fails() -> None:
     """Wait for the forked child. If it fails, exit in the same way, so that kilnjit sees its status or signal."""
     _, wait_status = os.wait()
@@ -124,7 +92,7 @@ def main() -> None:
     library = sys.argv[1]
     idle_seconds = float(sys.argv[2])
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Whatever the library prints must not get among the replies.
+    os.dup2(2, 1)  # Keep what the library prints out of the replies.
 
     def send(reply: object) -> None:
         data = marshal.dumps(reply)  # type: ignore[arg-type]
@@ -136,7 +104,6 @@ def main() -> None:
     except (OSError, AttributeError) as error:
         send({"error": str(error)})
         return
-    watch_parent()
     while True:
         readable, _, _ = select.select([0], [], [], idle_seconds)
         if not readable:
@@ -157,7 +124,9 @@ def main() -> None:
             os._exit(0)
         else:
             exit_if_fork_fails()
-    remove_folder()
+    import shutil  # Importing it at the top would delay the first compile.
+
+    shutil.rmtree(os.getcwd(), ignore_errors=True)
 
 
 if __name__ == "__main__":

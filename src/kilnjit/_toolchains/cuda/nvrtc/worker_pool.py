@@ -39,7 +39,7 @@ class Precompiled(NamedTuple):
     observation: Observation
     stamps: bytes
     assembler: Assembler | None  # Set if the headers have many unused variables, which are worth dropping.
-    is_borrowed: bool = False  # It came from the cache, and NVRTC has yet to accept it.
+    is_borrowed: bool = False  # Restored from the cache, and not yet accepted by NVRTC.
 
 
 class Worker(workers.WorkerProcess):
@@ -70,19 +70,19 @@ class Worker(workers.WorkerProcess):
         return super().is_running and os.path.isdir(self.folder)  # A cleaner of /tmp may have deleted the folder.
 
     def describe(self, command: Sequence[str], label: str, settings: Settings) -> dict[str, Any] | None:
-        """Return the worker's description of NVRTC, or None if the worker has just retired."""
+        """Return the worker's description of NVRTC, or None if it has just exited because it was idle."""
         return self._ask({"action": "describe"}, command, label, settings)
 
     def compile(
         self, request: CompileRequest, command: Sequence[str], label: str, settings: Settings
     ) -> dict[str, Any] | None:
-        """Return the reply, or None if the worker has just retired.
+        """Return the reply, or None if the worker has just exited because it was idle.
 
         Afterwards, the observer's log has what this compile read, and nothing else.
         """
         if not self._has_replied:
             self.describe(command, label, settings)  # Wait for Python to start, since it reads files of its own.
-        with contextlib.suppress(FileNotFoundError):  # A worker deletes its folder as it retires.
+        with contextlib.suppress(FileNotFoundError):  # A worker deletes its folder as it exits.
             self.observer.clear()
         self.has_compiled = True
         return self._ask(request, command, label, settings)
@@ -132,7 +132,7 @@ def borrow(
 def describe(library: str, settings: Settings) -> tuple[dict[str, Any], list[str]]:
     """Return NVRTC's version and targets, and the files that it consists of."""
     reply = None
-    while not reply:  # There is no reply if the worker has just retired.
+    while not reply:  # The worker's idle time may have run out just then.
         with borrow(library, settings) as worker:
             reply = worker.describe([library], "its description", settings)
     del reply["fixed_address"]
