@@ -36,12 +36,13 @@ if TYPE_CHECKING:
     from kilnjit._api.status import Availability, Stats, available, stats
     from kilnjit._deploy.add_bundle import add_bundle
     from kilnjit._deploy.prebuild import Prebuilt, prebuild
-    from kilnjit._op.declaration import op
-    from kilnjit._op.op import Op
+    from kilnjit._operator import Op, op
     from kilnjit._sandbox.capture.sessions import Captures, capture
     from kilnjit._sandbox.check.check import check
-    from kilnjit._sandbox.check.verdict import Checked, Finding
-    from kilnjit._sandbox.replay.replay import Difference, Replayed, replay
+    from kilnjit._sandbox.check.messages import Finding
+    from kilnjit._sandbox.check.verdict import Checked
+    from kilnjit._sandbox.replay.messages import Difference
+    from kilnjit._sandbox.replay.replay import Replayed, replay
     from kilnjit._tune.bench import Timing, Timings, bench
     from kilnjit._tune.trials import Trial, Tuning
     from kilnjit._tune.tune import Tuned, tune
@@ -58,12 +59,13 @@ else:
         "_api.status": ("Availability", "Stats", "available", "stats"),
         "_sandbox.capture.sessions": ("Captures", "capture"),
         "_sandbox.check.check": ("check",),
-        "_sandbox.check.verdict": ("Checked", "Finding"),
+        "_sandbox.check.messages": ("Finding",),
+        "_sandbox.check.verdict": ("Checked",),
         "_deploy.add_bundle": ("add_bundle",),
         "_deploy.prebuild": ("Prebuilt", "prebuild"),
-        "_op.declaration": ("op",),
-        "_op.op": ("Op",),
-        "_sandbox.replay.replay": ("Difference", "Replayed", "replay"),
+        "_operator": ("Op", "op"),
+        "_sandbox.replay.messages": ("Difference",),
+        "_sandbox.replay.replay": ("Replayed", "replay"),
         "_tune.bench": ("Timing", "Timings", "bench"),
         "_tune.trials": ("Trial", "Tuning"),
         "_tune.tune": ("Tuned", "tune"),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kilnjit as kj
-from kilnjit._jax import jax_call
+from kilnjit._jax import ffi
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -105,6 +105,6 @@ def test_loading_a_source_again_registers_no_further_call():
         return kj.op(kj.inline(source).again, "x[n] -> y[n]")(jnp.ones(2)).tolist()
 
     call()
-    before = len(jax_call._keys)
+    before = len(ffi._keys)
     assert [call() for _ in range(3)] == [[3, 3]] * 3
-    assert len(jax_call._keys) == before
+    assert len(ffi._keys) == before

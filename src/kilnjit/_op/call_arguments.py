@@ -1,10 +1,10 @@
-"""Matches the arguments of an operator's call where the call core does not, and words the core's refusals of them."""
+"""Matches the arguments of an operator's call where the call core does not, and builds the error messages for them."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from kilnjit import _core
 from kilnjit._call import refusals
@@ -26,6 +26,11 @@ _ABOUT_ARGUMENT = {
     ),
 }
 CONST_ADVICE = "If the function only reads it, write `const` before its name in the shapes."
+
+
+class Arguments(NamedTuple):
+    positional: Sequence[Any]
+    keywords: Mapping[str, Any]
 
 
 def match(family: BaseFamily, args: Sequence[object], keywords: Mapping[str, object]) -> list[Any]:

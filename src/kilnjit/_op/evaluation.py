@@ -1,6 +1,6 @@
 """Evaluates resolved expressions in Python, as native/core/expression.cpp does in a call.
 
-This serves where the call core cannot: for torch's symbolic sizes, while JAX traces, and to word a refusal.
+It is used where the call core cannot be: for torch's symbolic sizes, for JAX's tracing, and for error messages.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from kilnjit._op.expressions import INT64, Expression, Node
 from kilnjit.errors import ArgumentError
 
-Size = Any  # This is an int, or a torch.SymInt.
+Size = Any  # An int, or a torch.SymInt.
 _VALUE_BITS = 63
 LEAST_ALIGNMENT = 16  # Every framework aligns a new array to this many bytes, and XLA does so with every buffer.
 
@@ -34,7 +34,7 @@ class Scope:
     def __init__(self, operands: list[Operand]) -> None:
         self.operands = operands
         self.slots: dict[int, Size] = {}
-        self.origins: dict[int, str] = {}  # For a slot that a dimension has bound, this has the array's name.
+        self.origins: dict[int, str] = {}  # For each slot that is a dimension, the array that gave its size.
 
     def evaluate(self, expression: Expression) -> Size:
         try:
@@ -116,7 +116,7 @@ def _power(base: Size, exponent: Size) -> Size:
 
 
 def _power_of_two(bits: Size) -> int:
-    """Return the factor of a shift. One that is wider than 64 bits has the same effect as that."""
+    """Return the factor of a shift. Shifting by more than 64 bits has the same effect as shifting by 64."""
     if bits < 0:
         raise ArithmeticError("shifts by a negative count")
     return 1 << min(int(bits), _VALUE_BITS + 1)

@@ -10,8 +10,8 @@ from typing import NamedTuple, NoReturn
 from kilnjit.errors import ArgumentError, suggestion
 
 INT64 = range(-(2**63), 2**63)
-MAX_LENGTH = 1000  # An expression may have this many characters.
-MAX_DEPTH = 100  # Its operations may be nested this deeply, with those of the values that it uses.
+MAX_LENGTH = 1000  # In characters.
+MAX_DEPTH = 100  # The nesting of operations, including those of the values that an expression uses.
 MAX_ALIGNMENT = 256
 OF_ARRAY = ("numel", "itemsize", "stride", "alignment")  # These operations take an array's name.
 
@@ -28,7 +28,7 @@ _BINARY: dict[type[ast.AST], str] = {
     ast.BitOr: "|",
     ast.BitXor: "^",
 }
-# This shows how each function is called.
+# How each function is called, for error messages.
 _FUNCTIONS = {
     "cdiv": "cdiv(a, b)",
     "min": "min(a, b, ...)",
@@ -71,7 +71,7 @@ class Node(NamedTuple):
 class Expression(NamedTuple):
     node: Node
     text: str
-    place: str  # This says where the declaration has the expression, as in "grid=".
+    place: str  # Where it is in the declaration, such as "grid=".
 
     @property
     def depends_on_call(self) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kilnjit._api import deduction, prototypes
 from kilnjit._api.callables import Function, Kernel
+from kilnjit._devices.platform import Platform
 from kilnjit._model import template_args
 from kilnjit._op import shapes, variants
 from kilnjit._op.evaluation import LEAST_ALIGNMENT, Operand, Scope, Size
@@ -37,11 +38,15 @@ class Callee(NamedTuple):
 
     callable: Function | Kernel
     name: str
-    label: str  # This is the first line of each error.
+    label: str  # The first line of each error message.
 
     @property
     def given_arguments(self) -> str:
         return template_args.split_name(self.name)[1]
+
+    @property
+    def platform(self) -> Platform:
+        return self.callable._program.platform
 
     @contextlib.contextmanager
     def labelling_errors(self) -> Iterator[None]:
@@ -75,16 +80,22 @@ class BaseFamily(abc.ABC):
     @abc.abstractmethod
     def variant_in(self, scope: Scope) -> Variant: ...
 
+    @abc.abstractmethod
+    def evident_output_dtypes(self) -> list[str] | None:
+        """Return the outputs' dtypes if the source shows them, so that no variant need be built."""
+
     def bind_shapes(self, given: Sequence[Operand | None], integers: Sequence[Size]) -> Scope:
         new_alignment = LEAST_ALIGNMENT if self.device < 0 else NEW_DEVICE_ALIGNMENT
         with self.callee.labelling_errors():
             return shapes.bind(self.rules, len(self.roles.spec.inputs), given, integers, new_alignment)
 
     def output_dtypes(self, scope: Scope) -> list[str]:
+        if (evident := self.evident_output_dtypes()) is not None:
+            return evident
         return [use.dtype for use in self.variant_in(scope).arrays[len(self.roles.spec.inputs) :]]
 
     def plan(self, given: Sequence[Operand | None], integers: Sequence[int], must_run: bool = False) -> PlannedCall:
-        """Make the checks that the call core makes of a call's sizes. `must_run` rules out skipping an empty call."""
+        """Check a call's sizes as the call core does. With `must_run`, a call with empty outputs is checked in full."""
         scope = self.bind_shapes(given, integers)
         with self.callee.labelling_errors():
             shapes.check_conditions(self.rules.conditions, scope)
@@ -154,14 +165,9 @@ class Family(BaseFamily):
         return self._variants[key]
 
     def evident_output_dtypes(self) -> list[str] | None:
-        """Return the outputs' dtypes if the source shows them, so that no variant need be built."""
         known = self._instantiation.dtypes
         dtypes = [known[output.name] for output in self.roles.spec.outputs if output.name in known]
         return dtypes if len(dtypes) == len(self.roles.spec.outputs) else None
-
-    def output_dtypes(self, scope: Scope) -> list[str]:
-        evident = self.evident_output_dtypes()
-        return super().output_dtypes(scope) if evident is None else evident
 
     def variant_in(self, scope: Scope) -> Variant:
         return self.variant(self._key_in(scope))
@@ -230,7 +236,7 @@ class Family(BaseFamily):
 def instance(
     callee: Callee, roles: Roles, is_overloaded: bool, instantiation: Instantiation, arguments: Mapping[str, str]
 ) -> Function | Kernel:
-    """Return the callable that has these template arguments, and that is this prototype among the overloads."""
+    """Return the callable for this overload with these template arguments."""
     if not is_overloaded and (callee.given_arguments or not roles.prototype.is_template):
         return callee.callable
     overload = template_args.split_name(callee.name)[2]

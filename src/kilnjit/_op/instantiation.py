@@ -20,7 +20,7 @@ from kilnjit.errors import ArgumentError
 
 
 class Instantiation:
-    """The template arguments that the dtypes and the device decide, and the key that decides the others."""
+    """`arguments` are fixed by the dtypes and the device. `key` has the expressions of those that vary by call."""
 
     def __init__(self, program: Program, roles: Roles, input_dtypes: Mapping[str, str], device: int) -> None:
         self._program = program
@@ -34,7 +34,7 @@ class Instantiation:
             if declared.get(name, dtype) != dtype:
                 raise ArgumentError(f"argument {name!r} needs {declared[name]} elements, but got {dtype} elements.")
         self._add_types({**present, **declared})
-        # This has the inputs' dtypes, and those of the outputs that are evident from the source.
+        # The inputs' dtypes, and those of the outputs that are evident from the source.
         self.dtypes = {**self._evident_dtypes(), **input_dtypes}
         self.resolver = Resolver(program, roles, device, self.dtypes, self.arguments)
         for name, parameter in roles.template_parameters.items():

@@ -1,7 +1,7 @@
-"""Defines the Op that `kilnjit.op` returns.
+"""Defines BaseOp, which runs an operator's calls by its declaration. `kilnjit.Op` adds tuning, JAX and checks.
 
-An Op's calls and bind() are implemented in the call core. It calls the methods here when it meets new dtypes, when it
-refuses a call, and for JAX's arrays.
+Calls and bind() are implemented in the call core. It calls the methods here when it meets new dtypes, and when it
+refuses a call.
 """
 
 from __future__ import annotations
@@ -9,16 +9,14 @@ from __future__ import annotations
 import inspect
 import itertools
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn, Self
 
 from kilnjit import _core
 from kilnjit._api import deduction, prototypes
-from kilnjit._api.callables import Function, Kernel, start_observing_if_asked, unpicklable
+from kilnjit._api.callables import Function, Kernel, unpicklable
 from kilnjit._api.prototypes import CppText, Prototype
 from kilnjit._devices.platform import Platform
-from kilnjit._jax import jax_arrays, jax_call
-from kilnjit._jax.jax_call import JaxCall
 from kilnjit._model.dtypes import dtype_name
 from kilnjit._op import call_arguments, results, spec
 from kilnjit._op.evaluation import Operand, Scope
@@ -27,21 +25,10 @@ from kilnjit._op.instantiation import Instantiation
 from kilnjit._op.roles import Roles
 from kilnjit._op.rules import ABSENT
 from kilnjit._op.spec import Spec
-from kilnjit._sandbox.capture import sessions
-from kilnjit._sandbox.staged_call import Arguments
-from kilnjit._system import log, settings
-from kilnjit._tune.trials import Tuning, Tunings
 from kilnjit.errors import ArgumentError
 
 
-class StepsForSandbox(NamedTuple):
-    steps: dict[str, _core.Step]  # There is one for each candidate that takes a call, or else one with an empty name.
-    not_built: Sequence[str] = ()  # These candidates do not compile.
-
-
-class Op(_core.Operator):
-    """An operator. Call it with its inputs and then the remaining C++ parameters, and it returns its outputs."""
-
+class BaseOp(_core.Operator):
     def __init__(self, callee: Callee, declared: Spec, scanned: list[Prototype] | None = None) -> None:
         self._callee = callee
         self._spec = declared
@@ -53,7 +40,6 @@ class Op(_core.Operator):
         self._declare([sys.intern(spec.python_name(array.name)) for array in declared.arrays], len(declared.inputs))
 
     def variants(self, **choices: Iterable[object]) -> list[Function | Kernel]:
-        """Return the callables for every combination of these template arguments or dimensions, for `precompile`."""
         found: dict[str | None, Function | Kernel] = {}
         with self._callee.labelling_errors():
             candidates = self._candidates(-1)
@@ -69,11 +55,6 @@ class Op(_core.Operator):
                     if variant := self._variant_without_call(roles, candidates):
                         found.setdefault(variant._name, variant)
         return list(found.values())
-
-    @property
-    def tunings(self) -> list[Tuning]:
-        """Return what was tried for each key that this process has met. It prints as tables."""
-        return Tunings()
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -103,7 +84,7 @@ class Op(_core.Operator):
     def __reduce__(self) -> NoReturn:
         raise unpicklable(self)
 
-    def __deepcopy__(self, memo: object) -> Op:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def __repr__(self) -> str:
@@ -121,7 +102,7 @@ class Op(_core.Operator):
         return deduction.overloads(callable._program, self._callee.name, callable._on_device, gpu)
 
     def _fitting(self, candidates: Sequence[Prototype], declared: Spec | None = None) -> list[Roles]:
-        """Return the roles for each prototype that has the declaration's names. If none has, raise an error."""
+        """Return the roles for each prototype that fits the declaration. Raise an error if none does."""
         fitting = []
         errors = []
         for prototype in candidates:
@@ -150,7 +131,7 @@ class Op(_core.Operator):
 
     @property
     def _platform(self) -> Platform:
-        return self._callee.callable._program.platform
+        return self._callee.platform
 
     _following = staticmethod(results.following)
 
@@ -176,60 +157,6 @@ class Op(_core.Operator):
 
             return deduction.pick(self._callee.name, candidates, try_one)
 
-    def _is_traced(self, value: object) -> bool:
-        return jax_call.is_traced(value)
-
-    def _call_through_jax(self, /, *args: Any, **keywords: Any) -> Any:
-        with self._callee.labelling_errors():
-            call = self._prepare_jax_call(self._match_jax_call(args, keywords))
-            if not sessions.are_calls_guarded() and settings.is_set("KILNJIT_CHECK"):
-                start_observing_if_asked()
-            if sessions.are_calls_guarded():
-                self._guard_jax_call(call)
-            return jax_call.call(call)
-
-    def _prepare_jax_call(self, call: JaxCall) -> JaxCall:
-        """A tuned operator puts in the family of its candidate here."""
-        return call
-
-    def _guard_jax_call(self, call: JaxCall) -> None:
-        """XLA makes its calls without the call core's observer, so they are shown to the guard from here."""
-        if call.is_traced:
-            name = self._callee.name
-            log.warn_once(("traced", name), f"{name} is not checked while JAX traces it. Use jax.disable_jit().")
-            return
-        args, keywords = jax_arrays.for_sandbox(call)
-        step = self._bind_for_sandbox(*args, **keywords)
-        if step._fill_copies():
-            sessions.guard(step)
-
-    def _match_jax_call(self, args: Sequence[Any], given_keywords: Mapping[str, Any]) -> JaxCall:
-        keywords = dict(given_keywords)
-        names = [spec.python_name(array.name) for array in self._spec.inputs]
-        given = [*args[: len(names)], *(keywords.pop(name, None) for name in names[len(args) :])]
-        inputs = list(map(jax_call.as_array, names, given))
-        for output in self._spec.outputs:
-            if keywords.pop(spec.python_name(output.name), None) is not None:
-                raise ArgumentError(f"cannot write to {output.name}=, since JAX makes every output itself.")
-        device = jax_call.device_of(inputs[0], self._callee.callable._on_device)
-        family = self._family(dtypes_of(inputs), device)
-        passed = call_arguments.match(family, args[len(names) :], keywords)
-        integers = call_arguments.integers(family, passed)
-        return JaxCall(family, inputs, passed, integers, Arguments(args[len(names) :], keywords))
-
-    def _steps_for_sandbox(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> StepsForSandbox:
-        return StepsForSandbox({"": self._step_for_sandbox(args, keywords)})
-
-    def _step_for_sandbox(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> _core.Step:
-        first = args[0] if args else keywords.get(spec.python_name(self._spec.inputs[0].name))
-        if jax_call.is_array(first):
-            with self._callee.labelling_errors():
-                call = self._match_jax_call(args, keywords)
-                if call.is_traced:
-                    raise ArgumentError("cannot be checked while JAX traces it. Pass real arrays.")
-                args, keywords = jax_arrays.for_sandbox(call)
-        return self._bind_for_sandbox(*args, **keywords)
-
     def _refuse(self, reason: str, name: str | None) -> NoReturn:
         raise self._callee.error(call_arguments.about_argument(reason, name))
 
@@ -247,6 +174,9 @@ class Op(_core.Operator):
                 planned.scope.evaluate(expression)
 
 
+Op = BaseOp  # kilnjit.torch imports this name.
+
+
 def dtypes_of(inputs: Iterable[Any]) -> tuple[str, ...]:
-    """Return what the call core would give to `Op._family` for these arrays of torch or JAX."""
+    """Return what the call core would give to `BaseOp._family` for these arrays of torch or JAX."""
     return tuple(ABSENT if array is None else dtype_name(array.dtype) or "other" for array in inputs)

@@ -14,7 +14,7 @@ from kilnjit._op.expressions import INT64, MAX_ALIGNMENT, MAX_DEPTH, Expression,
 from kilnjit._op.roles import SMS, Roles
 from kilnjit._op.rules import ABSENT
 
-_MAX_NODES = 10_000  # An expression may have this many operations, with those of the values that it uses.
+_MAX_NODES = 10_000  # The operations of an expression, including those of the values that it uses.
 
 
 class Resolver:

@@ -1,4 +1,4 @@
-"""Decides what becomes of the result of an operator's function, and makes the Function that acts on it."""
+"""Decides whether an operator returns, checks or ignores its function's result, and makes a Function that does so."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ _BUILT_IN_TYPE = r"(bool|char|short|int|long|signed|unsigned|float|double|u?int\
 
 
 class Roles:
-    """What a declaration means for one prototype, whatever the dtypes are. Making it checks every name."""
+    """What each name of a declaration means in one prototype, for any dtypes. The constructor checks every name."""
 
     def __init__(self, spec: Spec, prototype: Prototype, given_arguments: str, green_sms: int = 0) -> None:
         """`given_arguments` is text such as "<float, 4>" if the entry point already has its template arguments.
@@ -95,7 +95,7 @@ class Roles:
         return tuple(sorted({node.number for node in strides if self.spec.position_of(node.name) == position}))
 
     def named_axes(self, array: str) -> tuple[int, ...]:
-        """Return the axes of an array whose strides reach the function. A condition alone tells it nothing."""
+        """Return the axes whose strides are passed to the function. A stride that only a condition uses is not."""
         arguments = [self.values.get(name or "") for name in (*self.parameter_names, *self.template_parameters)]
         passed_on = [value for value in arguments if isinstance(value, Expression)]
         return self.stride_axes(array, [*passed_on, *self.spec.map_expressions()])

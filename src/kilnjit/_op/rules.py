@@ -12,9 +12,9 @@ from kilnjit._api.callables import Function, Kernel
 from kilnjit._model.signature import Signature
 from kilnjit._op.expressions import Expression
 
-# These are the limits of native/python/op_call.h and native/core/expression.h.
+# The limits of native/python/op_call.h and native/core/expression.h.
 MAX_ARRAYS = 64
-MAX_VALUES = 256  # This limits the arguments of a variant, the slots and the length of a key.
+MAX_VALUES = 256  # For the arguments of a variant, the slots and the length of a key.
 MAX_RANK = 64
 
 NEW_DEVICE_ALIGNMENT = 256  # A new array on a device counts as aligned to this many bytes.
@@ -24,7 +24,7 @@ ABSENT = "none"  # The call core gives this as the dtype of an input that is Non
 
 class Dimension(NamedTuple):
     size: Expression
-    binds: bool  # This is the first use of a name, which is then given the array's size.
+    binds: bool  # It is the first use of a name, so it sets that name to the array's size.
 
 
 class ArrayRule(NamedTuple):
@@ -39,7 +39,7 @@ class ArrayRule(NamedTuple):
 class IntegerParameter(NamedTuple):
     """A parameter that the caller passes, and that an expression uses."""
 
-    position: int  # This is its place in `parameter_names`.
+    position: int  # Its index in `parameter_names`.
     slot: int
     default: int | None
 
@@ -50,11 +50,11 @@ class FamilyRules(NamedTuple):
     integers: tuple[IntegerParameter, ...]
     conditions: tuple[Expression, ...]
     key: tuple[Expression, ...]  # Their values select the variant.
-    is_tuned: bool = False  # If it is true, the call core asks `Op._choose` for each variant.
-    # For each of a tuned operator's `parameter_names`, this says whether each of its integers makes a kind of call.
+    is_tuned: bool = False  # If true, the call core asks `Op._choose` for each variant.
+    # For each of `parameter_names`, whether every value is a separate kind of call, as with an enum. Only if tuned.
     are_exact: tuple[bool, ...] = ()
     aligned_arrays: tuple[str, ...] = ()  # An expression asks for the alignment of these.
-    uses_sms: bool = False  # If it is true, a green context has a family of its own.
+    uses_sms: bool = False  # If true, each green context has a family of its own.
 
 
 class ArgumentRule(NamedTuple):
@@ -82,7 +82,8 @@ class ArrayUse(NamedTuple):
     dtype: str
     is_written: bool
     is_zeroed: bool
-    takes_strides: bool  # If it is false, a strided array is passed as a contiguous copy.
+    takes_strides: bool  # If false, a strided array is passed as a contiguous copy.
+    is_scratch: bool = False
 
 
 class Scratch(NamedTuple):
@@ -95,10 +96,23 @@ class Scratch(NamedTuple):
 class Variant(NamedTuple):
     callable: Function | Kernel
     signature: Signature
-    conditions: tuple[Expression, ...]  # These are the ones that need the compiler's answers about this variant.
+    conditions: tuple[Expression, ...]  # Those that cannot be resolved until this variant is known.
     arrays: tuple[ArrayUse, ...]
     scratch: tuple[Scratch, ...]
     arguments: tuple[ArgumentRule, ...]  # The C++ parameters come first, and then the launch keywords.
     keyword_names: tuple[str, ...] | None
     returns_result: bool  # If there are outputs, it follows them.
     success: int | None  # The result is a status, and `callable` raises an error for any other value.
+
+    def array_parameters(self) -> dict[str, ArrayUse]:
+        """Return the array that each parameter gets, directly or as a tensor map, by the parameter's label."""
+        uses = {}
+        for index, rule in enumerate(self.arguments[: len(self.signature.types)]):
+            array = rule.items[0] if rule.source == "tensor_map" else rule
+            label = self.signature.label(index)
+            if array.source == "array":
+                uses[label] = self.arrays[array.position]
+            elif array.source == "scratch":
+                name, dtype, is_zeroed, _ = self.scratch[array.position]
+                uses[label] = ArrayUse(name, True, dtype, True, is_zeroed, takes_strides=False, is_scratch=True)
+        return uses

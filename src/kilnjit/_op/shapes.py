@@ -1,4 +1,4 @@
-"""Checks a call's arrays against their declared shapes, as native/core/shapes.cpp does, and words each refusal."""
+"""Checks a call's arrays against their declared shapes, as native/core/shapes.cpp does, but with error messages."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ Numbers = Expression | list[Expression]
 
 class ArraySpec(NamedTuple):
     name: str
-    dimensions: tuple[Expression, ...]  # These follow the `...`, if there is one.
+    dimensions: tuple[Expression, ...]  # Those after the `...`, if there is one.
     has_batch: bool
     has_any_shape: bool  # The declaration gives only the name.
     is_const: bool  # The declaration says that the function only reads it, whatever its C++ type is.
@@ -48,7 +48,7 @@ class MapSpec(NamedTuple):
 class Spec(NamedTuple):
     inputs: tuple[ArraySpec, ...]
     outputs: tuple[ArraySpec, ...]
-    values: Mapping[str, object]  # These are as they were given, since a str may be an expression or C++.
+    values: Mapping[str, object]  # Not parsed yet: only the prototype shows whether a str is an expression or C++.
     conditions: tuple[Expression, ...]
     zeroed: tuple[str, ...]
     maps: Mapping[str, MapSpec]

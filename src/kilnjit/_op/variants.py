@@ -165,7 +165,7 @@ def _argument(position: int, signature: Signature, roles: Roles, resolver: Resol
         _check_stores_are_declared(name, type, signature, roles)
         return _tensor_map(roles.spec.maps[name], roles, resolver)
     value = roles.values.get(name)
-    if isinstance(value, Expression) and value.node.operation == "constant":  # By itself, it need not be an integer.
+    if isinstance(value, Expression) and value.node.operation == "constant":  # A lone constant may be of any type.
         return ArgumentRule("constant", constant=resolver.constant(value.node.name, value))
     if isinstance(value, Expression) or name in roles.bound_names:
         return ArgumentRule("expression", expression=resolver.resolve_name(name, "the argument"))

@@ -10,8 +10,8 @@ from kilnjit._api.program import Program
 from kilnjit._model import relocation, sources
 from kilnjit._model.formats.capture import SOURCES, Argument, Manifest
 from kilnjit._model.options import Options
-from kilnjit._model.signature import Signature
 from kilnjit._model.sources import Origin, Sources
+from kilnjit._sandbox.capture.snapshot import VARIABLE_PREFIX
 from kilnjit.errors import CaptureError
 
 
@@ -28,8 +28,13 @@ def load_callable(
     return callable_class(program, name or manifest.name)
 
 
-def check_same_parameters(signature: Signature, manifest: Manifest) -> None:
-    """Raise a CaptureError unless a function takes the captured parameters, and so can run on the capture's data."""
+def build_for_capture(function: Function | Kernel, device: int | None, manifest: Manifest) -> tuple[Manifest, bytes]:
+    """Build a function to run on a capture's data. Return the manifest with the new symbols, and the new binary."""
+    origin = function._origin(device)
+    assert origin is not None
+    _, artifact, entry = origin
+    signature = entry.signature
+    assert signature is not None
     new_types = [_normalized(type.text) for type in signature.types]
     captured_types = [_normalized(argument.type) for argument in manifest.arguments]
     has_resized_struct = any(
@@ -38,6 +43,11 @@ def check_same_parameters(signature: Signature, manifest: Manifest) -> None:
     )
     if new_types != captured_types or has_resized_struct:
         raise CaptureError(f"{signature} has other parameters than the captured {manifest.signature}.")
+    symbols = {VARIABLE_PREFIX + name: symbol for name, symbol, _ in artifact.report.variables}
+    regions = list(manifest.regions)
+    for view in manifest.views:
+        regions[view.region] = regions[view.region]._replace(symbol=symbols.get(view.name, ""))
+    return manifest._replace(symbol=entry.symbol, regions=tuple(regions)), artifact.binary
 
 
 def packed_size(argument: Argument) -> int:

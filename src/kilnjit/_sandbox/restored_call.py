@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from kilnjit import _devices
 from kilnjit._api.callables import Prepared
@@ -18,7 +18,6 @@ from kilnjit._model.signature import ADDRESS_SIZE, Signature, Type
 from kilnjit._sandbox import rebuild
 from kilnjit._sandbox.capture import folder as capture_folder
 from kilnjit._sandbox.capture import transfer
-from kilnjit._sandbox.capture.snapshot import VARIABLE_PREFIX
 from kilnjit._sandbox.capture.transfer import Span
 from kilnjit._system.run_paths import with_run_paths
 
@@ -27,20 +26,12 @@ if TYPE_CHECKING:
     from kilnjit._devices.platform import LoadedKernels
 
 
-class Code(NamedTuple):
-    """The binary that is run."""
-
-    binary: bytes
-    symbol: str  # This is the entry point's symbol.
-    variable_symbols: dict[str, str] | None = None  # None means that the captured symbols still hold.
-
-
-def captured_code(folder: str, manifest: Manifest) -> Code:
+def captured_binary(folder: str, manifest: Manifest) -> bytes:
     binary = capture_folder.read_blob(folder, manifest.binary)
     if manifest.recipe and manifest.run_paths:
         library_folders = [f"{folder}/{SOURCES}/{path}" for path in manifest.run_paths]
         binary = with_run_paths(binary, manifest.recipe.to_recipe().run_paths, library_folders)
-    return Code(binary, manifest.symbol)
+    return binary
 
 
 class Memory:
@@ -51,33 +42,32 @@ class Memory:
         self._device = device
         self.addresses = addresses
 
-    def span(self, region: int, start: int, size: int) -> Span:
-        return Span(self._device, self._regions[region].memory, self.addresses[region] + start, size)
-
-    def of_region(self, region: int) -> Span:
-        return self.span(region, 0, self._regions[region].size)
+    def of_region(self, index: int) -> Span:
+        region = self._regions[index]
+        return Span(self._device, region.memory, self.addresses[index], region.size)
 
     def of_view(self, view: View) -> Span:
-        return self.span(view.region, *view.span)
+        return self.of_region(view.region).part(*view.span)
 
-    def load_inputs(self, folder: str) -> None:
-        for index, region in enumerate(self._regions):
-            if region.input:
-                transfer.load(self.of_region(index), folder, region.input)
-            else:
-                transfer.fill(self.of_region(index), bytes.fromhex(region.fill))
-        self._device.synchronize()
+    def load_input(self, index: int, folder: str) -> None:
+        region = self._regions[index]
+        if region.input:
+            transfer.load(self.of_region(index), folder, region.input)
+        else:
+            transfer.fill(self.of_region(index), bytes.fromhex(region.fill))
 
 
 class RestoredCall:
-    def __init__(self, manifest: Manifest, device: Device, code: Code, loaded: dict[bytes, Any] | None = None) -> None:
-        """Load the code, unless `loaded` has its binary already."""
+    def __init__(
+        self, manifest: Manifest, device: Device, binary: bytes, loaded: dict[bytes, Any] | None = None
+    ) -> None:
+        """Load the binary, unless it is in `loaded` already."""
         self._manifest = manifest
         self._device = device
-        self._code = code
+        self._binary = binary
         self._launch = manifest.launch
         self._loaded = {} if loaded is None else loaded
-        self.variable_addresses: dict[int, int] = {}  # The binary itself has the memory of these regions.
+        self.variable_addresses: dict[int, int] = {}  # For the regions that are variables of the binary.
         self._callable = None if manifest.is_foreign else self._load()
 
     def allocate(self) -> Memory:
@@ -95,17 +85,17 @@ class RestoredCall:
         """Return a function that makes the call on this memory."""
         arguments = [self._pack(argument, memory) for argument in self._manifest.arguments]
         if not self._callable:
-            return self._device.bind_foreign_kernel(self._code.binary, self._manifest, b"".join(arguments))
+            return self._device.bind_foreign_kernel(self._binary, self._manifest, b"".join(arguments))
         if self._launch:
             return self._callable.bind(*arguments, **self._launch._asdict(), stream=self._device.stream)
         return self._callable.bind(*arguments)
 
     def _load(self) -> Prepared:
-        manifest, symbol = self._manifest, self._code.symbol
+        manifest, symbol = self._manifest, self._manifest.symbol
         assert manifest.recipe is not None
         recipe = relocation.with_local_torch(manifest.recipe.to_recipe())
         platform = _devices.get(manifest.platform)
-        artifact = Artifact(self._code.binary, suffix="", report=Report(), inputs={}, links={})
+        artifact = Artifact(self._binary, suffix="", report=Report(), inputs={}, links={})
         if artifact.binary not in self._loaded:
             load = platform.load_kernels if self._launch else platform.load_library
             self._loaded[artifact.binary] = load(artifact, recipe)
@@ -123,18 +113,13 @@ class RestoredCall:
 
     def _find_variables(self, kernels: LoadedKernels) -> None:
         """Find the address of each captured variable that the binary has with the same size."""
-        for view in self._manifest.views:
-            region = self._manifest.regions[view.region]
-            symbol: str | None = region.symbol
-            if symbol and self._code.variable_symbols is not None:
-                symbol = self._code.variable_symbols.get(view.name.removeprefix(VARIABLE_PREFIX))
-            if not symbol:
-                continue
-            platform = _devices.get(self._manifest.platform)
-            look_up = functools.partial(kernels.variable, symbol)
-            address, size = platform.in_context(self._device.index, look_up, for_loading=True)
-            if size == region.size:
-                self.variable_addresses[view.region] = address
+        platform = _devices.get(self._manifest.platform)
+        for index, region in enumerate(self._manifest.regions):
+            if region.symbol:
+                look_up = functools.partial(kernels.variable, region.symbol)
+                address, size = platform.in_context(self._device.index, look_up, for_loading=True)
+                if size == region.size:
+                    self.variable_addresses[index] = address
 
     def _find_library_variables(self, library: LoadedLibrary) -> None:
         """In host code, the symbol of a variable's region is its offset."""

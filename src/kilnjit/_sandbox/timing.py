@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from kilnjit._devices.device import Device
 
@@ -13,18 +15,29 @@ _MAX_COUNT = 1000
 LEAST_TIMED_CALLS = 1 + _FIRST_COUNT  # `sample` may make this many calls, however long they take.
 _PATIENCE_SECONDS = 3.0
 _PATIENCE_FACTOR = 50
-MAX_LIMIT_SECONDS = 1_000_000  # The system's timer takes no number that is very much larger.
+MAX_LIMIT_SECONDS = 1_000_000  # setitimer refuses much larger numbers.
 
 
 def patience(timeout: float, usual_seconds: float) -> float:
-    """Return the seconds after which a call counts as hanging, if one like it has taken `usual_seconds`."""
+    """Return the seconds after which a call counts as hanging, if a similar call took `usual_seconds`."""
     return min(timeout, _PATIENCE_SECONDS + _PATIENCE_FACTOR * usual_seconds)
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Have SIGALRM end this process if the block takes longer."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, min(seconds, MAX_LIMIT_SECONDS))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def sample(
     device: Device, call: Callable[[], object], seconds: float, prepare: Callable[[], object] | None, is_cold: bool
 ) -> list[float]:
-    """Return the times of as many calls as take about `seconds`, with what it takes to prepare each."""
+    """Return the times of as many calls as take about `seconds`, counting the time that `prepare` takes."""
     start = time.perf_counter()
     device.time_calls(call, 1, prepare, is_cold)  # The first call warms the device up, and is not counted.
     count = _MIN_COUNT if time.perf_counter() - start > seconds else _FIRST_COUNT

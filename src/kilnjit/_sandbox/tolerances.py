@@ -1,26 +1,52 @@
-"""Says how far two results may differ and still count as equal."""
+"""Compares outputs and results, and says how far they may differ and still count as equal."""
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from kilnjit import _core
 from kilnjit._model.dtypes import DTYPE_SIZES
+from kilnjit._model.formats.capture import StoredType
 
-COMPLEX_PART_DTYPES = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+_COMPLEX_PART_DTYPES = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 # Sums that are added in another order differ by about this fraction of their typical size.
 _ROUNDING = {"float16": 4e-3, "bfloat16": 3.2e-2, "float32": 2e-4, "float64": 1e-10}
 _FLOAT8_ROUNDING = 0.25
 _SAMPLE_COUNT = 1009  # A prime number of samples is unlikely to fall in step with an array's rows.
-_MASK_FACTOR = 1024  # An element that is this many times larger than the smallest fiftieth is no typical one.
+_MASK_FACTOR = 1024  # An element this many times larger than the 2nd percentile is taken for a mask, as -1e9 is.
+
+
+class Deviation(NamedTuple):
+    """The number of elements that differ, and the first of them."""
+
+    differing: int
+    offset: int  # In bytes.
+    expected: float
+    actual: float
 
 
 def is_floating(dtype: str) -> bool:
-    return "float" in COMPLEX_PART_DTYPES.get(dtype, dtype)
+    return "float" in _COMPLEX_PART_DTYPES.get(dtype, dtype)
 
 
-def are_close(expected: str, actual: str, rtol: float, atol: float) -> bool:
-    """Compare two results that are given as text."""
+def compare(
+    expected: int, actual: int, size: int, dtype: str = "uint8", rtol: float = 0.0, atol: float = 0.0
+) -> Deviation | None:
+    """Compare the elements at two addresses of the host."""
+    count, offset, right, wrong = _core.compare(expected, actual, size, dtype, rtol, atol)
+    if not count:
+        return None
+    number = float if is_floating(dtype) else int
+    return Deviation(count, offset, number(right), number(wrong))
+
+
+def results_agree(type: StoredType, expected: str | None, actual: str | None, rtol: float, atol: float) -> bool:
+    """Compare two results, given as text. None is a result that cannot be compared, and agrees with any."""
+    if expected is None or actual is None or expected == actual:
+        return True
+    if type.kind not in ("real", "complex"):
+        return False
     allowed = atol + rtol * abs(complex(expected))
     return bool(rtol or atol) and math.isfinite(allowed) and abs(complex(actual) - complex(expected)) <= allowed
 
@@ -28,10 +54,10 @@ def are_close(expected: str, actual: str, rtol: float, atol: float) -> bool:
 def of_rounding(dtype: str, expected: memoryview, rtol: float | None = None) -> tuple[float, float]:
     """Return an rtol and an atol that allow for another order of summation.
 
-    An element near zero is the difference of larger terms, so the atol follows the size of the other elements. The
-    lower quartile of their distinct magnitudes stands for that size, because a mask can make most of them huge.
+    An element near zero is the difference of larger terms, so the atol scales with the typical element. That is the
+    lower quartile of the distinct magnitudes, and not their median, since a mask can make most elements huge.
     """
-    dtype = COMPLEX_PART_DTYPES.get(dtype, dtype)
+    dtype = _COMPLEX_PART_DTYPES.get(dtype, dtype)
     if "float" not in dtype:
         return 0.0, 0.0
     if rtol is None:
@@ -41,7 +67,7 @@ def of_rounding(dtype: str, expected: memoryview, rtol: float | None = None) -> 
     offsets = {index * count // _SAMPLE_COUNT * size for index in range(_SAMPLE_COUNT)}
     sample = _core.decode(b"".join(expected[offset : offset + size] for offset in offsets), dtype)
     magnitudes = sorted({abs(value) for value in sample if value and math.isfinite(value)})
-    if len(magnitudes) < 2:  # All that was sampled may be a mask.
+    if len(magnitudes) < 2:  # The only value sampled may be the mask.
         return rtol, 0.0
     ceiling = _MASK_FACTOR * magnitudes[len(magnitudes) // 50]
     ordinary = [magnitude for magnitude in magnitudes if magnitude <= ceiling]

@@ -17,14 +17,14 @@ from kilnjit._sandbox.replay.replay import check_numbers
 from kilnjit._system import progress
 from kilnjit.errors import ArgumentError
 
-Call = Callable[[], object]
+_Timed = Callable[[], object]
 
-_ROUNDS = 7  # The contenders take turns, so that a drift of the clock rate falls on all alike.
+_ROUNDS = 7  # The contenders take turns, so that a drifting clock rate affects them all equally.
 _PROBE_SECONDS = 0.005
 _LEAST_DEVICE_SECONDS = 5e-7  # Even an empty kernel adds more than this to the time between two events.
 _LEAST_SAMPLE_SECONDS = 1e-4  # Shorter calls on the host are timed in groups.
 _WAIT_COUNT = 5
-_WAIT_FACTOR = 20  # A group lasts this many times as long as waiting for an idle JAX does.
+_WAIT_FACTOR = 20  # A group must take this many times longer than the wait for JAX that follows it.
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,13 @@ class Timings(dict[Any, Timing]):
 
 
 @overload
-def bench(call: Call, /, *, cold: bool = ..., seconds: float = ..., device: int | str | None = ...) -> Timing: ...
+def bench(call: _Timed, /, *, cold: bool = ..., seconds: float = ..., device: int | str | None = ...) -> Timing: ...
 @overload
 def bench(
-    calls: Mapping[Any, Call], /, *, cold: bool = ..., seconds: float = ..., device: int | str | None = ...
+    calls: Mapping[Any, _Timed], /, *, cold: bool = ..., seconds: float = ..., device: int | str | None = ...
 ) -> Timings: ...
 def bench(
-    calls: Call | Mapping[Any, Call], /, *, cold: bool = True, seconds: float = 0.2, device: int | str | None = None
+    calls: _Timed | Mapping[Any, _Timed], /, *, cold: bool = True, seconds: float = 0.2, device: int | str | None = None
 ) -> Timing | Timings:
     """Time a callable that takes no arguments, or each in a dict, for about `seconds` each.
 
@@ -93,7 +93,7 @@ def bench(
     return timings if isinstance(calls, Mapping) else timings[None]
 
 
-def _check_arguments(contenders: Mapping[Any, Call], seconds: float, device: object) -> None:
+def _check_arguments(contenders: Mapping[Any, _Timed], seconds: float, device: object) -> None:
     if isinstance(device, str) and device != "cpu":
         raise ArgumentError(f'device needs "cpu" or the index of a GPU, but got {device!r}.')
     check_numbers(seconds=seconds, device=None if device == "cpu" else device)
@@ -115,7 +115,7 @@ def _choose_device(given: int | str | None) -> Device:
 
 
 def _measure(
-    contenders: Mapping[Any, Call], device: Device, cold: bool, seconds: float, must_use_device: bool
+    contenders: Mapping[Any, _Timed], device: Device, cold: bool, seconds: float, must_use_device: bool
 ) -> Timings:
     clocks = {
         name: device.clock if must_use_device or _queues_work(call, device) else "host"
@@ -132,14 +132,14 @@ def _measure(
     return Timings({name: Timing(tuple(samples[name]), clocks[name]) for name in contenders})
 
 
-def _turns(contenders: list[tuple[Any, Call]]) -> Iterator[tuple[Any, Call]]:
+def _turns(contenders: list[tuple[Any, _Timed]]) -> Iterator[tuple[Any, _Timed]]:
     """Yield the contenders in a new order for each round, since a hot call slows the GPU down for the next one."""
     generator = random.Random(0)
     for _ in range(_ROUNDS):
         yield from generator.sample(contenders, len(contenders))
 
 
-def _queues_work(call: Call, device: Device) -> bool:
+def _queues_work(call: _Timed, device: Device) -> bool:
     """Say whether a call takes time on the device's stream, by comparing it with a call that does nothing."""
     if device.clock == "host":
         return False
@@ -148,7 +148,7 @@ def _queues_work(call: Call, device: Device) -> bool:
     return busy > idle + _LEAST_DEVICE_SECONDS
 
 
-def _sample_on_host(call: Call, device: Device, seconds: float) -> list[float]:
+def _sample_on_host(call: _Timed, device: Device, seconds: float) -> list[float]:
     """Time groups of calls. Each time includes the wait for what they have queued on any stream."""
     count = 1
 
@@ -170,7 +170,7 @@ def _wait_for(result: object) -> None:
     if not (jax := sys.modules.get("jax")) or not sys.modules["jax._src.xla_bridge"].backends_are_initialized():
         return
     jax.block_until_ready(result)
-    # Each device runs its programs in order, so one more ends after all the others.
+    # Each device runs its programs in order, so waiting for a new one waits for all earlier ones.
     function, arrays = _last_in_line()
     jax.block_until_ready([function(array) for array in arrays])
 

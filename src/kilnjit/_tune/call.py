@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._devices.device import Device
 from kilnjit._model.formats.capture import Manifest
-from kilnjit._sandbox.capture.snapshot import StagedCall
+from kilnjit._sandbox.staged_call import StagedCall
 from kilnjit.errors import ArgumentError, Error, suggestion
 
 DEFAULT_TIMEOUT_SECONDS = 120.0
@@ -18,13 +18,13 @@ DEFAULT_TIMEOUT_SECONDS = 120.0
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    name: str  # This identifies it in a stored choice.
+    name: str  # Identifies it in a stored choice.
     label: str
-    values: Mapping[str, Any]  # These are as the user gave them.
+    values: Mapping[str, Any]  # As the user gave them.
 
 
-class Rules(NamedTuple):
-    # Without a reference of the user's, the first candidate that runs is the reference.
+class TuningRules(NamedTuple):
+    # If the user gives none, the first candidate that runs is the reference.
     reference: Candidate | Callable[..., Any] | None = None
     as_given: tuple[str, ...] = ()  # The elements of these inputs are never made up.
     rtol: float | None = None
@@ -57,26 +57,29 @@ class Captured(NamedTuple):
     binary: bytes
 
 
-class Call(abc.ABC):
-    # These are equal for calls of one kind, and of one wide kind. See native/core/call_kind.h.
+class TunableCall(abc.ABC):
+    """A real call, or one that tuning has made up from a real one to cover more sizes and values."""
+
+    # Calls of one kind have equal values here. A wide kind also ignores whether 3, 5 and 7 divide the sizes.
     kind: object
     wide_kind: object
-    has_least_sizes = False  # It is made up, with the least sizes of its wide kind that 3, 5 and 7 do not divide.
+    has_least_sizes = False  # Its sizes are the least of its wide kind that 3, 5 and 7 do not divide.
     has_reals = False  # One of its arguments is a real number.
-    has_data = True  # A call that JAX traces, or that tuning has made up, has only the shapes of its arrays.
+    has_data = True  # False if only its arrays' shapes are known, because JAX traces it or it is made up.
     is_runnable = True
+    may_drop_strides = False  # A strided input may be replaced by a contiguous one.
     label = "this call"
-    fixed_in_place: Collection[str] = ()  # The candidates were chosen for the alignment of these arrays.
-    output_names: Sequence[str] = ()  # A reference in Python must return these.
+    fixed_in_place: Collection[str] = ()  # These arrays must keep their alignment, which a condition depends on.
+    output_names: Sequence[str] = ()  # A Python reference must return these.
 
     def __init__(self, candidates: list[Candidate], device: Device) -> None:
-        self.candidates = candidates  # They are in their declared order, after any reference.
+        self.candidates = candidates  # In their declared order, after the user's reference.
         self.device = device
         self.refusals: dict[Candidate, Error] = {}
-        self.agreed: list[Candidate] = []  # These have agreed with the reference on this very call.
+        self.agreed: list[Candidate] = []  # Those that matched the reference on this call's own data.
 
     def can_be_run(self) -> bool:
-        """A graph's capture must not be disturbed."""
+        """Nothing can be run while a CUDA graph is being captured."""
         device = self.device.with_current_stream()
         return self.is_runnable and not device.within(device.is_recording_a_graph)
 
@@ -92,25 +95,21 @@ class Call(abc.ABC):
     def stage(self, candidate: Candidate) -> StagedCall | Captured: ...
 
     @abc.abstractmethod
-    def extremes(self) -> tuple[Call, Call]:
-        """Return two made-up calls of this wide kind: with its least sizes and its greatest, and with other reals."""
+    def extremes(self) -> tuple[TunableCall, TunableCall]:
+        """Make up the calls with the least and the greatest sizes of this wide kind. Their real numbers change too."""
 
-    def other_kinds(self) -> Iterator[tuple[Call, bool]]:
+    def other_kinds(self) -> Iterator[tuple[TunableCall, bool]]:
         """Yield a made-up call of each kind that a program may meet next, and whether that kind is a likely one."""
         return iter(())
 
     @abc.abstractmethod
-    def with_arguments(self, replace: Callable[[Any], Any]) -> Call:
+    def with_arguments(self, replace: Callable[[Any], Any]) -> TunableCall:
         """Return the call with each of its arguments replaced."""
 
     @abc.abstractmethod
     def run_function(self, function: Callable[..., Any]) -> Any:
-        """Call a reference in Python with this call's arguments."""
+        """Call a Python reference with this call's arguments."""
 
     @abc.abstractmethod
-    def with_random_floats(self, made: dict[int, Any]) -> Call:
-        """Return the call with real arrays of random floats. `made` is as for `python_reference.random_like`."""
-
     def given_array(self, name: str) -> object:
-        """Return the caller's own array, if the function may be passed a copy of it."""
-        return None
+        """Return the array that the caller passed under a name, or None. The function itself may get a copy."""

@@ -10,20 +10,23 @@ from typing import NamedTuple
 
 from kilnjit._model.dtypes import DTYPE_SIZES
 from kilnjit._model.formats.capture import Manifest, NoteKind, View
-from kilnjit._sandbox.capture import phantoms, state, transfer
-from kilnjit._sandbox.capture.snapshot import POISON, RAW_PREFIX, VARIABLE_PREFIX, StagedCall
+from kilnjit._sandbox.capture import phantoms, state
+from kilnjit._sandbox.capture.snapshot import POISON, RAW_PREFIX, VARIABLE_PREFIX
 from kilnjit._sandbox.capture.spool import Spool
-from kilnjit._sandbox.comparison.messages import Content, Run, Style
+from kilnjit._sandbox.comparison.messages import CandidateRun, Content, Style
+from kilnjit._sandbox.manifests import has_tensor_map, notes_of, views_in
+from kilnjit._sandbox.staged_call import StagedCall
 from kilnjit._sandbox.tolerances import is_floating
 from kilnjit._tune import kinds
-from kilnjit._tune.call import Call, Candidate, Captured
+from kilnjit._tune.call import Candidate, Captured, TunableCall
 from kilnjit.errors import ArgumentError, CaptureError
 
 ANY_INTEGER = 0
-# The memory behind an argument of such a type holds a value that the caller gave, and not an array.
+# An argument of these types points to a text or a container, which must not be replaced with random data.
 TEXT_OR_CONTAINER = r"const char\*$|(const )?std::(string|vector|optional|pair|tuple)[^*]*$"
 _SMALL_BYTES = 64 << 10
 _MAX_INDEX_LIMITS = 3
+_NO_DATA = Content(offset=-1)  # The content of a made-up array that no saved one is large enough to fill.
 _PADDED_DTYPES = ("record", "longdouble")  # Their padding is never written, so it must not be poisoned.
 
 
@@ -31,17 +34,21 @@ class Incomparable(CaptureError):
     """The call may have an output that a sandbox cannot see."""
 
 
-class Data(NamedTuple):
+class InputData(NamedTuple):
+    """What to fill a call's inputs with."""
+
     style: Style = Style.REAL
     seed: int = 0
-    limit: int | None = None  # Integers are made up below this, or are ANY_INTEGER. With None, they stay.
-    moves_arrays: bool = False  # Each array is aligned as badly as its kind allows.
+    limit: int | None = None  # Random integers are below this, or unbounded with ANY_INTEGER. None keeps the real ones.
+    moves_arrays: bool = False  # Give each array the least alignment that its kind allows.
     alters_variables: bool = False
 
 
 class Survey(NamedTuple):
+    """What a look at the real call's inputs shows."""
+
     is_uniform: bool  # Each input has one value throughout, as in a warm-up.
-    integer_limits: Sequence[int]  # Integers are made up within the first of these on which the reference works.
+    integer_limits: Sequence[int]  # Limits to try for random integers, widest first.
     has_variables: bool
     has_addresses: bool
     may_lack_state: bool  # The call may need something that the sandbox does not have.
@@ -55,36 +62,34 @@ class Inputs:
         self._saved: dict[object, Content] = {}
         self._by_names: dict[object, tuple[Content, int]] = {}  # The real call's contents, with their sizes.
 
-    def run_of(self, call: Call, candidate: Candidate, data: Data, spool: Spool) -> Run:
-        """`spool` takes the files that only this request needs."""
+    def run_of(self, call: TunableCall, candidate: Candidate, data: InputData, spool: Spool) -> CandidateRun:
+        """Describe one candidate's run for the sandbox. `spool` gets the files that only this request needs."""
         staged = call.stage(candidate)
         run = _run_of_capture(staged, spool) if isinstance(staged, Captured) else self._run_of_call(call, staged, spool)
         manifest = run.manifest
-        for note, kind in zip(manifest.notes, manifest.note_kinds, strict=True):
-            if kind == NoteKind.INCOMPARABLE:
-                raise Incomparable(note)
+        if notes := notes_of(manifest, NoteKind.INCOMPARABLE):
+            raise Incomparable(notes[0])
         regions, contents = list(manifest.regions), list(run.contents)
         for index, region in enumerate(regions):
-            views = _views_in(manifest, index)
+            views = views_in(manifest, index)
             names = [run.names[view.name] for view in views]
             is_made_up = data.style != Style.REAL and contents[index] != Content() and self._as_given.isdisjoint(names)
             if is_made_up and (dtype := _made_up_dtype(run, index, data)):
                 seed = zlib.crc32(f"{names} {data.seed}".encode())
                 contents[index] = Content(random_dtype=dtype, seed=seed, limit=data.limit or 0)
-            elif contents[index].offset < 0 and data.style != Style.REAL:
+            elif contents[index] == _NO_DATA and data.style != Style.REAL:
                 raise ArgumentError(f"the elements of {names[0]} cannot be made up")
             if region.fill == POISON and any(view.dtype in _PADDED_DTYPES for view in views):
                 regions[index] = region._replace(fill="00")
-            has_map = any(item.map and item.region == index for item in manifest.arguments)
-            may_move = not (has_map or region.symbol or set(names) & set(call.fixed_in_place))
+            may_move = not (has_tensor_map(manifest, index) or region.symbol or set(names) & set(call.fixed_in_place))
             if data.moves_arrays and may_move and region.remainder % kinds.ALIGNMENT == 0:
                 regions[index] = regions[index]._replace(remainder=kinds.ALIGNMENT)
         return run._replace(manifest=manifest._replace(regions=tuple(regions)), contents=tuple(contents))
 
-    def survey(self, call: Call, candidate: Candidate) -> Survey:
+    def survey(self, call: TunableCall, candidate: Candidate) -> Survey:
         """Look at the start of each of a real call's inputs."""
         with Spool() as spool:
-            run = self.run_of(call, candidate, Data(), spool)
+            run = self.run_of(call, candidate, InputData(), spool)
         manifest = run.manifest
         samples = {}
         for view in manifest.views:
@@ -100,7 +105,7 @@ class Inputs:
         constant = [view for view in long if samples[view][view.itemsize :] == samples[view][: -view.itemsize]]
         limits: list[int] = []
         if any(view in constant or not any(samples[view]) for view in integers):
-            # They say nothing of their range. Indices stay below a size.
+            # Constant integers do not show their valid range. They may be indices, so also try the arrays' sizes.
             sizes = sorted({size for view in manifest.views for size in view.shape if size > 2}, reverse=True)
             limits = [ANY_INTEGER, *sizes[:_MAX_INDEX_LIMITS], 2]
         elif integers and len(integers) == len(samples):
@@ -115,41 +120,40 @@ class Inputs:
             may_lack_state=has_addresses or has_words or NoteKind.FRESH_STATE in manifest.note_kinds,
         )
 
-    def _run_of_call(self, call: Call, staged: StagedCall, spool: Spool) -> Run:
+    def _run_of_call(self, call: TunableCall, staged: StagedCall, spool: Spool) -> CandidateRun:
         snapshot = staged.snapshot
         snapshot.device.within(snapshot.device.synchronize)
         state.add_host_variables(snapshot)
         pointers = state.follow_addresses(snapshot)
-        manifest = snapshot.for_this_machine(spool.write(snapshot.origin[1].binary))
-        contents = tuple(self._content(call, staged, index, spool) for index in range(len(manifest.regions)))
-        # A table's addresses differ in each run. A host variable is as likely to count calls as to hold a result.
+        manifest = snapshot.for_sandbox(spool.write(snapshot.origin[1].binary))
+        contents = tuple(self._content(call, staged, index) for index in range(len(manifest.regions)))
+        # Do not compare tables of addresses, which differ in each run, or host variables, which may count calls.
         ignored = {pointer.region for pointer in pointers}
         ignored |= {index for index, region in enumerate(manifest.regions) if region.symbol and region.memory == "host"}
-        compared = [view.name for view in manifest.views if view.written and view.region not in ignored]
+        outputs = [view for view in manifest.views if view.written and view.name not in staged.scratch_views]
+        compared = tuple(view.name for view in outputs if view.region not in ignored)
         names = {view.name: staged.name_of(view.name) for view in manifest.views}
-        return Run(
-            manifest, contents, names, tuple(name for name in compared if name not in staged.scratch_views), pointers
-        )
+        return CandidateRun(manifest, contents, names, compared, pointers)
 
-    def _content(self, call: Call, staged: StagedCall, index: int, spool: Spool) -> Content:
-        """A content with a negative offset stands for an array that has no elements to save."""
+    def _content(self, call: TunableCall, staged: StagedCall, index: int) -> Content:
         snapshot = staged.snapshot
-        region, views = snapshot.manifest.regions[index], _views_in(snapshot.manifest, index)
-        span = snapshot.span(index, 0, region.size)
+        region, views = snapshot.manifest.regions[index], views_in(snapshot.manifest, index)
+        span = snapshot.span(index)
         is_dense = all(view.is_dense or view.name in staged.scratch_views for view in views)
-        if (snapshot.is_filled(index) and is_dense) or not region.size:  # Poison in gaps would differ between runs.
+        # An output with gaps is saved too, since poison in its gaps would differ between runs.
+        if (snapshot.is_filled(index) and is_dense) or not region.size:
             return Content()
         names = tuple(staged.name_of(view.name) for view in views)
         if not phantoms.has_memory(span.address):
             content, size = self._by_names.get(names, (Content(), -1))
-            return content if region.size <= size else Content(offset=-1)
+            return content if region.size <= size else _NO_DATA
         is_named = all(view.name in staged.array_names for view in views)
-        if not is_named and region.size <= _SMALL_BYTES:  # Such an argument may be a candidate's own, as a text is.
-            key: object = snapshot.device.within(lambda: transfer.read(span).raw)
+        if not is_named and region.size <= _SMALL_BYTES:  # Each candidate may have its own copy, as of a text.
+            key: object = snapshot.device.within(lambda: span.read().raw)
         else:
             key = (call, names, tuple(view.span for view in views)) if is_named else (span.address, span.size)
         if key not in self._saved:
-            # The host maps a large file, so its bytes must lie on its pages as they will in memory.
+            # Start at the region's offset within a page, so that the sandbox can map the file.
             start = time.monotonic()
             self._saved[key] = Content(self._spool.save(span, region.remainder).file, region.remainder)
             self.saving_seconds += time.monotonic() - start
@@ -157,15 +161,11 @@ class Inputs:
         return self._saved[key]
 
 
-def _run_of_capture(captured: Captured, spool: Spool) -> Run:
+def _run_of_capture(captured: Captured, spool: Spool) -> CandidateRun:
     manifest = captured.manifest._replace(binary=spool.write(captured.binary), run_paths=())
     contents = tuple(Content(f"{captured.folder}/{region.input.file}") for region in manifest.regions if region.input)
     written = tuple(view.name for view in manifest.views if view.written)
-    return Run(manifest, contents, {view.name: view.name for view in manifest.views}, written, pointers=())
-
-
-def _views_in(manifest: Manifest, region: int) -> list[View]:
-    return [view for view in manifest.views if view.region == region]
+    return CandidateRun(manifest, contents, {view.name: view.name for view in manifest.views}, written, pointers=())
 
 
 def _is_array(view: View, manifest: Manifest) -> bool:
@@ -175,19 +175,19 @@ def _is_array(view: View, manifest: Manifest) -> bool:
     return is_of_numbers and not is_value and not view.name.startswith(VARIABLE_PREFIX)
 
 
-def _made_up_dtype(run: Run, region: int, data: Data) -> str:
+def _made_up_dtype(run: CandidateRun, region: int, data: InputData) -> str:
     """Return the dtype of the random elements that a region gets, or "" if it keeps its own."""
     manifest = run.manifest
-    views = _views_in(manifest, region)
+    views = views_in(manifest, region)
     if any(pointer.region == region for pointer in run.pointers):
         return ""
-    if manifest.regions[region].symbol:  # A variable's type is not known, but most bytes of a float are fine for any.
+    if manifest.regions[region].symbol:  # A variable's type is not known, so use bytes that suit most types.
         return ("float32" if manifest.regions[region].size % 4 == 0 else "bool") if data.alters_variables else ""
     if len({view.dtype for view in views}) != 1 or not all(_is_array(view, manifest) for view in views):
         return ""
     view = views[0]
     if is_floating(view.dtype):
         return view.dtype
-    # Beside floats, integers that are written are probably counters or locks.
+    # In a call with floats, writable integers are probably counters or locks.
     is_counter = view.written and any(is_floating(other.dtype) for other in manifest.views)
     return "" if data.limit is None or is_counter or view.name.startswith(RAW_PREFIX) else view.dtype

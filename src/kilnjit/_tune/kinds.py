@@ -11,23 +11,26 @@ from kilnjit._cpp import templates
 
 EXACT_UP_TO = 16  # Each size up to this one is a kind of its own.
 ALIGNMENT = 16  # Addresses that are multiples of this are all alike.
-REALS = (0.0, 1.0, 0.7, 2.5, -1.5)  # There is one of each kind.
+REALS = (0.0, 1.0, 0.7, 2.5, -1.5)  # One of each kind.
 _ODD_FACTORS = 3 * 5 * 7
 
 
 def is_exact(cpp_type: str) -> bool:
-    """Say whether each integer that is passed for this type makes a kind of its own, as an enum's do."""
+    """Say whether each value of this type is a kind of its own, as with an enum. Sizes are grouped instead."""
     return not templates.is_integer_type(cpp_type) and "*" not in cpp_type
 
 
 def least_size(size: int, skip: int) -> int:
-    """Return one of the least sizes of this kind that 3, 5 and 7 do not divide. `skip` tells dimensions apart."""
+    """Return the least size of this kind that 3, 5 and 7 do not divide, after skipping `skip` such sizes.
+
+    Each dimension skips another number, so that code which mixes two dimensions up fails.
+    """
     if size <= EXACT_UP_TO:
         return size
     unit = size & -size
     members = range((_bucket(size) // 2 // unit + 1) | 1, _bucket(size) // unit + 1, 2)
     awkward = list(itertools.islice((odd for odd in members if math.gcd(odd, _ODD_FACTORS) == 1), skip + 1))
-    return unit * (awkward or members)[-1 if awkward else 0]
+    return unit * (awkward[-1] if awkward else members[0])
 
 
 def greatest_size(size: int) -> int:

@@ -16,22 +16,21 @@ from kilnjit._call.exporters import is_array
 from kilnjit._devices.device import Device
 from kilnjit._model.formats.capture import Launch, Manifest
 from kilnjit._model.options import NAMES as OPTION_NAMES
-from kilnjit._sandbox import rebuild
+from kilnjit._sandbox import rebuild, staged_call
 from kilnjit._sandbox.capture import arguments
-from kilnjit._sandbox.capture.snapshot import VARIABLE_PREFIX, Snapshot, StagedCall
-from kilnjit._sandbox.replay.messages import variable_symbols
+from kilnjit._sandbox.staged_call import StagedCall
 from kilnjit._system.hashing import digest, digest_of
-from kilnjit._tune import kinds, python_reference
-from kilnjit._tune.call import Call, Candidate, Captured, Rules
+from kilnjit._tune import kinds
+from kilnjit._tune.call import Candidate, Captured, TunableCall, TuningRules
 from kilnjit._tune.inputs import TEXT_OR_CONTAINER
 from kilnjit._tune.store import options_outside_recipe, recipe_of
 from kilnjit.errors import ArgumentError, CaptureError, suggestion
 
 _NON_OPTION_NAMES = ("template", *Launch._fields)
-_NUMPY_SCALAR_PREFIX = r"^np\.\w+"  # This matches the `np.float32` of `np.float32(0.5)`.
+_NUMPY_SCALAR_PREFIX = r"^np\.\w+"  # Matches the `np.float32` of `np.float32(0.5)`.
 
 
-class Target(NamedTuple):
+class Configured(NamedTuple):
     """The function being tuned, with a candidate's settings applied."""
 
     function: Function | Kernel
@@ -39,16 +38,14 @@ class Target(NamedTuple):
     launch: Launch | None
 
 
-def target_of(function: Function | Kernel, values: object, shared_launch: Mapping[str, Any]) -> Target:
+def configure(function: Function | Kernel, values: object, shared_launch: Mapping[str, Any]) -> Configured:
     if not isinstance(values, Mapping):
         raise ArgumentError(
             f"a candidate is a dict, such as {{'template': (128, 4), 'block': 128}}, but got {values!r}."
         )
-    for name in values.keys() - {*_NON_OPTION_NAMES, *OPTION_NAMES}:
-        advice = (
-            suggestion(name, [*_NON_OPTION_NAMES, *OPTION_NAMES])
-            or " It takes 'template', launch keywords and options."
-        )
+    known = [*_NON_OPTION_NAMES, *OPTION_NAMES]
+    for name in values.keys() - set(known):
+        advice = suggestion(name, known) or " It takes 'template', launch keywords and options."
         raise ArgumentError(f"a candidate cannot have {name!r}.{advice}")
     chosen = function.with_options(**{name: value for name, value in values.items() if name not in _NON_OPTION_NAMES})
     if (template := values.get("template")) is not None:
@@ -56,45 +53,45 @@ def target_of(function: Function | Kernel, values: object, shared_launch: Mappin
     keywords = {**shared_launch, **{name: values[name] for name in Launch._fields if name in values}}
     if isinstance(function, Function) and keywords:
         raise ArgumentError(f"{function!r} is a host function, so it takes no {next(iter(keywords))}=.")
-    return Target(chosen, keywords, _parse_launch(keywords) if isinstance(function, Kernel) else None)
+    return Configured(chosen, keywords, _parse_launch(keywords) if isinstance(function, Kernel) else None)
 
 
-class PlainCall(Call):
+def parameter_names(function: Function | Kernel, device: Device) -> Sequence[str | None]:
+    origin = function._origin(device.index_to_build_for)
+    assert origin and origin[2].signature
+    return origin[2].signature.names
+
+
+class PlainCall(TunableCall):
     def __init__(
-        self, targets: Mapping[Candidate, Target], args: Sequence[Any], are_exact: Sequence[bool], device: Device
+        self, configured: Mapping[Candidate, Configured], args: Sequence[Any], are_exact: Sequence[bool], device: Device
     ) -> None:
-        super().__init__(list(targets), device)
-        self._targets = targets
+        super().__init__(list(configured), device)
+        self._configured = configured
         self._args = args
         self._are_exact = are_exact
         self.has_reals = any(map(kinds.is_real, args))
-        # No other sizes can be made up, since nothing says how the arguments relate. So there is no wider kind.
+        # Nothing says how the arguments' sizes relate, so no other sizes can be made up, and the wide kind is the same.
         self.kind = self.wide_kind = (_core.kind_of(args, are_exact, True), device.architecture())
 
     def callable_of(self, candidate: Candidate) -> Function | Kernel:
-        return self._targets[candidate].function
+        return self._configured[candidate].function
 
     def check(self, candidate: Candidate) -> None:
         self.callable_of(candidate)._origin(self.device.index_to_build_for)
 
     def stage(self, candidate: Candidate) -> StagedCall | Captured:
-        function, keywords, _ = self._targets[candidate]
-        snapshot = Snapshot(function.bind(*self._args, **keywords))
-        snapshot.prepare()
-        return StagedCall(snapshot, {})
+        function, keywords, _ = self._configured[candidate]
+        return staged_call.of_step(function.bind(*self._args, **keywords))
 
-    def extremes(self) -> tuple[Call, Call]:
+    def extremes(self) -> tuple[TunableCall, TunableCall]:
         return self.with_arguments(kinds.least_real), self.with_arguments(kinds.greatest_real)
 
-    def with_arguments(self, replace: Callable[[Any], Any]) -> Call:
-        return PlainCall(self._targets, list(map(replace, self._args)), self._are_exact, self.device)
-
-    def with_random_floats(self, made: dict[int, Any]) -> Call:
-        return self.with_arguments(lambda value: python_reference.random_like(value, made))
+    def with_arguments(self, replace: Callable[[Any], Any]) -> TunableCall:
+        return PlainCall(self._configured, list(map(replace, self._args)), self._are_exact, self.device)
 
     def given_array(self, name: str) -> object:
-        origin = self.callable_of(self.candidates[0])._origin(self.device.index_to_build_for)
-        names = origin[2].signature.names if origin and origin[2].signature else ()
+        names = parameter_names(self.callable_of(self.candidates[0]), self.device)
         value = dict(zip(names, self._args, strict=False)).get(name)
         return value if is_array(value) else None
 
@@ -103,35 +100,29 @@ class PlainCall(Call):
 
 
 class CapturedCall(PlainCall):
-    """A capture lacks its library's variables, so its kind is one that no live call has."""
+    """A capture lacks its library's variables, so what is found on it must not count for any live call's kind."""
 
-    def __init__(self, targets: Mapping[Candidate, Target], folder: str, manifest: Manifest, device: Device) -> None:
-        super().__init__(targets, (), (), device)
+    def __init__(
+        self, configured: Mapping[Candidate, Configured], folder: str, manifest: Manifest, device: Device
+    ) -> None:
+        super().__init__(configured, (), (), device)
         self.kind = self.wide_kind = "captured"
         self._folder = folder
         self._manifest = manifest
 
     def stage(self, candidate: Candidate) -> Captured:
-        function, _, launch = self._targets[candidate]
-        origin = function._origin(self.device.index_to_build_for)
-        assert origin and origin[2].signature
-        _, artifact, entry = origin
+        function, _, launch = self._configured[candidate]
         try:
-            rebuild.check_same_parameters(origin[2].signature, self._manifest)
+            manifest, binary = rebuild.build_for_capture(function, self.device.index_to_build_for, self._manifest)
         except CaptureError as error:
             raise ArgumentError(str(error)) from None
-        symbols = {VARIABLE_PREFIX + name: symbol for name, symbol in variable_symbols(artifact).items()}
-        regions = list(self._manifest.regions)
-        for view in self._manifest.views:
-            regions[view.region] = regions[view.region]._replace(symbol=symbols.get(view.name, ""))
-        manifest = self._manifest._replace(symbol=entry.symbol, launch=launch, regions=tuple(regions))
-        return Captured(self._folder, manifest, artifact.binary)
+        return Captured(self._folder, manifest._replace(launch=launch), binary)
 
-    def extremes(self) -> tuple[Call, Call]:
+    def extremes(self) -> tuple[TunableCall, TunableCall]:
         return self, self
 
 
-class Problem(NamedTuple):
+class KeyFacts(NamedTuple):
     """The facts about a call that go into its key. A call and its capture have the same ones."""
 
     layout: list[object]  # Each array's dtype, shape and strides, each integer, and whether each other value is null.
@@ -139,67 +130,69 @@ class Problem(NamedTuple):
     contents: list[str]  # The contents of strings, bytes and structs.
 
 
-def keys_of(problem: Problem, targets: Mapping[Candidate, Target], rules: Rules, device: Device) -> list[str]:
-    """Return the key of a call's choice. The first release's key follows, which has less in it."""
+def keys_of(
+    facts: KeyFacts, configured: Mapping[Candidate, Configured], rules: TuningRules, device: Device
+) -> list[str]:
+    """Return the keys to look a choice up by: the full key, and then the first release's, if that one is safe."""
 
-    def facts(candidate: Candidate) -> object:
-        function, _, launch = targets[candidate]
+    def code_of(candidate: Candidate) -> object:
+        function, _, launch = configured[candidate]
         return [function._name, launch, recipe_of(function, device.index_to_build_for).portable_facts()]
 
-    listed = [candidate for candidate in targets if candidate is not rules.reference]
+    listed = [candidate for candidate in configured if candidate is not rules.reference]
     reference: object = "function" if rules.function else "None"
     if isinstance(rules.reference, Candidate):
-        reference = facts(rules.reference)
-    first_key = digest_of([list(map(facts, listed)), device.name(), problem.layout, reference, rules.rtol, rules.atol])
+        reference = code_of(rules.reference)
+    first_key = digest_of([list(map(code_of, listed)), device.name(), facts.layout, reference, rules.rtol, rules.atol])
     options = [
-        options_outside_recipe(targets[item].function._program)
-        for item in sorted(targets, key=lambda item: item is rules.reference)
+        options_outside_recipe(configured[item].function._program)
+        for item in sorted(configured, key=lambda item: item is rules.reference)
     ]
-    if not (problem.numbers or problem.contents or any(options) or rules.as_given):
+    if not (facts.numbers or facts.contents or any(options) or rules.as_given):
         return [first_key]
-    key = digest_of([first_key, problem.numbers, problem.contents, options, list(rules.as_given)])
+    key = digest_of([first_key, facts.numbers, facts.contents, options, list(rules.as_given)])
     has_one_set_of_options = all(item == options[0] for item in options)
-    return [key, first_key] if has_one_set_of_options and not (problem.contents or rules.as_given) else [key]
+    return [key, first_key] if has_one_set_of_options and not (facts.contents or rules.as_given) else [key]
 
 
-def problem_of_arguments(args: Sequence[Any]) -> Problem:
-    problem = Problem([], [], [])
+def facts_of_arguments(args: Sequence[Any]) -> KeyFacts:
+    facts = KeyFacts([], [], [])
     for value in _flattened(args):
         array = arguments.describe(value)
         is_integer = hasattr(value, "__index__")
         if array:
-            problem.layout.append([array.dtype, array.shape, array.strides, array.map])
+            facts.layout.append([array.dtype, array.shape, array.strides, array.map])
         else:
-            problem.layout.append(int(value) if is_integer else value is None)
+            facts.layout.append(int(value) if is_integer else value is None)
         if isinstance(value, str | ctypes.c_char_p):
-            problem.contents.append(repr(getattr(value, "value", value)))
+            facts.contents.append(repr(getattr(value, "value", value)))
         elif isinstance(value, bytes) or (array and array.dtype == "record" and not array.shape):
-            problem.contents.append(digest(bytes(memoryview(value))))
+            facts.contents.append(digest(bytes(memoryview(value))))
         elif not array and not is_integer:
             # A capture shows a NumPy float by its shortest decimal form, so that form is used here too.
             is_numpy_float = getattr(getattr(value, "dtype", None), "kind", None) in ("f", "c")
             with contextlib.suppress(TypeError):  # None and streams are not numbers.
-                problem.numbers.append(repr(complex(str(value) if is_numpy_float else value)))
-    return problem
+                facts.numbers.append(repr(complex(str(value) if is_numpy_float else value)))
+    return facts
 
 
-def problem_of_capture(manifest: Manifest) -> Problem:
-    problem = Problem([], [], [])
+def facts_of_capture(manifest: Manifest) -> KeyFacts:
+    facts = KeyFacts([], [], [])
     views = {view.name: view for view in manifest.views}
     fields = [field for argument in manifest.arguments for field in argument.fields]
     for argument in (*manifest.arguments, *fields):
         if view := views.get(argument.name):
-            problem.layout.append([view.dtype, view.shape, view.strides, argument.map])
+            facts.layout.append([view.dtype, view.shape, view.strides, argument.map])
             if re.match(TEXT_OR_CONTAINER, argument.type):
-                problem.contents.append(str(manifest.regions[view.region].input))
+                facts.contents.append(str(manifest.regions[view.region].input))
             continue
-        problem.layout.append(argument.shown == "null" if argument.integer is None else argument.integer)
+        facts.layout.append(argument.shown == "null" if argument.integer is None else argument.integer)
         if argument.kind == "value" and argument.integer is None and argument.shown != "null":
             try:
-                problem.numbers.append(repr(complex(re.sub(_NUMPY_SCALAR_PREFIX, "", argument.shown))))
+                facts.numbers.append(repr(complex(re.sub(_NUMPY_SCALAR_PREFIX, "", argument.shown))))
             except ValueError:
-                problem.contents.append(argument.packed)
-    return problem
+                facts.contents.append(argument.packed)
+    return facts
 
 
 def device_of(args: Sequence[Any], function: Function | Kernel) -> Device:
@@ -214,7 +207,7 @@ def device_of(args: Sequence[Any], function: Function | Kernel) -> Device:
 
 
 def _flattened(values: Iterable[Any]) -> Iterator[Any]:
-    """Yield the values. A struct's fields follow a text with their names, and a list's items one with their number."""
+    """Yield the values, with structs and lists unpacked. The field names or the length come first, as a text."""
     for value in values:
         if hasattr(value, "_asdict"):
             value = value._asdict()
@@ -236,13 +229,8 @@ def _parse_launch(keywords: Mapping[str, Any]) -> Launch:
     try:
         cluster = None if keywords.get("cluster") is None else extent(keywords["cluster"])
         flags = bool(keywords.get("cooperative")), bool(keywords.get("pdl"))
-        return Launch(
-            extent(keywords["grid"]),
-            extent(keywords["block"]),
-            operator.index(keywords.get("smem") or 0),
-            cluster,
-            *flags,
-        )
+        smem = operator.index(keywords.get("smem") or 0)
+        return Launch(extent(keywords["grid"]), extent(keywords["block"]), smem, cluster, *flags)
     except (KeyError, TypeError):
         raise ArgumentError(
             f"each candidate needs whole numbers for grid= and block=, but one has {dict(keywords)}."

@@ -1,4 +1,4 @@
-"""Runs a reference that is a Python function, in the caller's own process, and saves what it makes."""
+"""Runs a reference that is a Python function, in the caller's own process, and saves its outputs."""
 
 from __future__ import annotations
 
@@ -16,19 +16,20 @@ from kilnjit._model.formats.capture import Blob, View
 from kilnjit._model.numbers import NUMBER_KINDS
 from kilnjit._sandbox.capture import transfer
 from kilnjit._sandbox.capture.arguments import Array, describe
-from kilnjit._sandbox.capture.snapshot import VARIABLE_PREFIX, StagedCall, result_text
+from kilnjit._sandbox.capture.snapshot import VARIABLE_PREFIX, result_text
 from kilnjit._sandbox.capture.spool import Spool
 from kilnjit._sandbox.capture.transfer import Span
 from kilnjit._sandbox.comparison.buffers import RANGES
 from kilnjit._sandbox.comparison.messages import Expected, ExpectedArray, Style
+from kilnjit._sandbox.staged_call import StagedCall
 from kilnjit._sandbox.tolerances import is_floating
 from kilnjit._system import file_state
-from kilnjit._tune.call import Call
+from kilnjit._tune.call import TunableCall
 from kilnjit.errors import ArgumentError
 
 
-def run(function: Callable[..., Any], call: Call, staged: StagedCall, spool: Spool) -> Expected:
-    """The function may write the caller's arrays, which are then restored, or it may return the outputs."""
+def run(function: Callable[..., Any], call: TunableCall, staged: StagedCall, spool: Spool) -> Expected:
+    """The function either returns the outputs or writes them. The caller's arrays are restored afterwards."""
     snapshot = staged.snapshot
     views = {
         staged.name_of(view.name): view
@@ -61,10 +62,14 @@ def run(function: Callable[..., Any], call: Call, staged: StagedCall, spool: Spo
             _restore(_span_of(given[name]), blob, spool)
 
 
-def random_like(value: Any, made: dict[int, Any], may_drop_strides: bool = False) -> Any:
-    """Return a new array with random elements for a contiguous array of floats, and anything else as it is.
+def with_random_floats(call: TunableCall, made: dict[int, Any]) -> TunableCall:
+    return call.with_arguments(lambda value: random_like(value, made, call.may_drop_strides))
 
-    `made` has the new arrays by the addresses of the old. A None there keeps that array.
+
+def random_like(value: Any, made: dict[int, Any], may_drop_strides: bool = False) -> Any:
+    """Return a random array like a contiguous array of floats. Return any other value unchanged.
+
+    `made` caches the new arrays by the addresses of the old ones. An entry of None means "do not replace".
     """
     array = describe(value) if is_array(value) else None
     if not (array and is_floating(array.dtype) and array.view().span[1]):
@@ -75,21 +80,21 @@ def random_like(value: Any, made: dict[int, Any], may_drop_strides: bool = False
         jax = sys.modules.get("jax")
         is_jax = jax and isinstance(value, jax.Array)
         new = outputs.empty(sys.modules["numpy"].empty(0, value.dtype) if is_jax else value, array.shape, None)
-        device, memory, address, size = _span_of(_described(new))
-        elements = ctypes.create_string_buffer(size)
-        _core.fill_with_reals(ctypes.addressof(elements), size, array.dtype, *RANGES[Style.SIGNED], len(made))
-        device.within(lambda: device.copy_in(memory, address, ctypes.addressof(elements), size))
-        device.within(device.finish)
+        span = _span_of(_described(new))
+        elements = ctypes.create_string_buffer(span.size)
+        _core.fill_with_reals(ctypes.addressof(elements), span.size, array.dtype, *RANGES[Style.SIGNED], len(made))
+        span.device.within(lambda: span.copy_in(ctypes.addressof(elements)))
+        span.device.within(span.device.finish)
         made[array.address] = jax.device_put(new, value.sharding) if jax and is_jax else new
     new = made[array.address]
     return new if new is not None and new.shape == value.shape and new.dtype == value.dtype else value
 
 
-def _given(call: Call, staged: StagedCall, view: View) -> Array:
+def _given(call: TunableCall, staged: StagedCall, view: View) -> Array:
     """Return the array that the reference gets for a view."""
     if array := describe(call.given_array(staged.name_of(view.name))):
         return array
-    _, memory, address, _ = staged.snapshot.span(view.region, view.offset, 0)
+    _, memory, address, _ = staged.snapshot.span(view.region).part(view.offset, 0)
     device_index = staged.snapshot.device.index
     return Array(address, view.dtype, view.itemsize, view.shape, view.strides, memory, device_index, None)
 
@@ -110,7 +115,7 @@ def _is_numeric(value: object) -> bool:
 
 
 def _with_dtype(value: Any, view: View) -> Any:
-    """A reference may well be more precise than the function."""
+    """Convert an output to the function's dtype, since a reference is often more precise."""
     if hasattr(value, "detach"):
         return value.detach().to(getattr(sys.modules["torch"], view.dtype)).resolve_conj().resolve_neg()
     import numpy

@@ -1,41 +1,41 @@
 """Says whether the reference can be trusted on a call.
 
-A LaunchError means that the reference is at fault. A CaptureError means that the sandbox cannot tell, so that the
-reference serves the call and is not blamed.
+A LaunchError means that the reference is faulty. A CaptureError means that the sandbox cannot tell, and the reference
+then serves the call untuned.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from kilnjit._sandbox.comparison.messages import Result, Style, Verdict
-from kilnjit._tune.call import Call, Candidate, Rules
-from kilnjit._tune.findings import MAX_COMPARED
-from kilnjit._tune.inputs import Data
+from kilnjit._sandbox.comparison.messages import RunResult, Style, Verdict
+from kilnjit._tune.call import Candidate, TunableCall, TuningRules
+from kilnjit._tune.evidence import MAX_COMPARED
+from kilnjit._tune.inputs import InputData
 from kilnjit._tune.measurement import Measurement
 from kilnjit.errors import CaptureError, LaunchError
 
 
 class ReferenceChecks:
-    def __init__(self, label: str, rules: Rules, call: Call, measurement: Measurement) -> None:
+    def __init__(self, label: str, rules: TuningRules, call: TunableCall, measurement: Measurement) -> None:
         self._label = label
         self._rules = rules
         self._call = call
         self._measurement = measurement
-        self._dissenters: dict[Data, list[Candidate]] = {}
+        self._dissenters: dict[InputData, list[Candidate]] = {}
 
-    def report_failure(self, reference: Candidate, result: Result, is_timed: bool) -> None:
-        """No other candidate takes the place of a reference that fails, since the call may be at fault."""
+    def report_failure(self, reference: Candidate, result: RunResult, is_timed: bool) -> None:
+        """Handle a reference that failed. The next candidate does not replace it, since the call may be at fault."""
         if not self._call.has_data:
             raise CaptureError(f"{reference.label} does not work on random inputs. Call it once outside jit")
         if self._measurement.survey.may_lack_state and reference not in self._call.refusals:
             raise CaptureError(f"{reference.label} does not work in another process, which may lack some of its state")
-        # The reference goes on to serve a call that merely fails, which then raises its own error.
+        # After an exception or a failing status, let the reference serve the call, which raises that error itself.
         if result.verdict != Verdict.FAILURE or (is_timed and self._rules.is_plain_call):
             raise self._error(reference, f"fails on this call: {result.detail or result.problem}")
 
-    def check_second_run(self, reference: Candidate, again: Result) -> None:
-        """In its second run, the reference found other bytes in its outputs and around its arrays."""
+    def check_second_run(self, reference: Candidate, again: RunResult) -> None:
+        """The reference ran again with another poison in and around its arrays, which must not change its outputs."""
         if again.verdict == Verdict.AGREES:
             return
         measurement = self._measurement
@@ -49,8 +49,8 @@ class ReferenceChecks:
             raise CaptureError("it has addresses, whose memory may not all have reached another process")
         raise self._error(reference, f"is faulty: {problem}")
 
-    def count_votes(self, reference: Candidate, results: Mapping[Candidate, Result], data: Data) -> None:
-        """Raise an error if two candidates agree against a reference that is merely the first."""
+    def count_votes(self, reference: Candidate, results: Mapping[Candidate, RunResult], data: InputData) -> None:
+        """Raise an error if two candidates agree against the reference, unless the user chose that reference."""
         if self._rules.reference:
             return
         dissenters = self._dissenters.setdefault(data, [])
@@ -64,7 +64,7 @@ class ReferenceChecks:
                 raise self._error(reference, f"is faulty: {problem}. {advice}")
             dissenters.append(candidate)
 
-    def _first_agreeing(self, candidate: Candidate, others: list[Candidate], data: Data) -> Candidate | None:
+    def _first_agreeing(self, candidate: Candidate, others: list[Candidate], data: InputData) -> Candidate | None:
         results = self._measurement.compare(self._call, candidate, others, data).results if others else {}
         return next((other for other, result in results.items() if result.verdict == Verdict.AGREES), None)
 

@@ -23,7 +23,7 @@ from kilnjit._system.hashing import digest_of
 from kilnjit._system.paths import resolve
 
 
-class Outcome(NamedTuple):
+class CandidateOutcome(NamedTuple):
     """What is known of one candidate. _model/formats/choice.py describes the fields."""
 
     seconds: float | None = None
@@ -34,16 +34,16 @@ class Outcome(NamedTuple):
     wrong_for: frozenset[str] = frozenset()
     detail: str = ""  # This may quote an element of an array, so it is never stored.
 
-    def joined(self, stored: Outcome) -> Outcome:
-        """Add what another process has found. It may have dropped a candidate that this one trusts."""
+    def joined(self, stored: CandidateOutcome) -> CandidateOutcome:
+        """Merge in another process's outcome. If that process dropped the candidate, this one drops it too."""
         if stored.seconds is None and stored.problem and self.right_for:
             return stored
         return self._replace(right_for=self.right_for | stored.right_for, wrong_for=self.wrong_for | stored.wrong_for)
 
 
-def outcomes_in(choice: Choice) -> dict[str, Outcome]:
+def outcomes_in(choice: Choice) -> dict[str, CandidateOutcome]:
     return {
-        name: Outcome(*trial, disagrees_with, is_faulty, frozenset(right_for), frozenset(wrong_for))
+        name: CandidateOutcome(*trial, disagrees_with, is_faulty, frozenset(right_for), frozenset(wrong_for))
         for (name, disagrees_with, is_faulty, right_for, wrong_for), trial in zip(
             choice.candidates, choice.trials, strict=True
         )
@@ -66,7 +66,7 @@ def options_outside_recipe(program: Program) -> object:
     return values if any(values) else None
 
 
-class Store:
+class ChoiceStore:
     """The choices for candidates that are built from these programs, which all have the same sources."""
 
     def __init__(self, programs: Iterable[Program]) -> None:
@@ -74,16 +74,15 @@ class Store:
         first = self._programs[0]
         self.settings = first.options.under(settings.read()).applied_to(settings.read())
         self._base_folder = first.sources.base_folder
-        self.failed_builds: list[tuple[Recipe, Artifact]] = []  # An edit to one of their headers may mend them.
+        self.failed_builds: list[tuple[Recipe, Artifact]] = []  # Their headers count too: an edit may fix them.
 
     def claim(self, choice: Choice) -> contextlib.AbstractContextManager[object]:
-        """Claim a key, so that the ranks of one kind of device measure once, and agree."""
-        return cache_store.Store(self.settings).claim(
-            f"tuning-{digest_of(choice.key)}", f"the tuning of {choice.label}"
-        )
+        """Lock a key, so that only one of the ranks on one kind of device measures, and all use its choice."""
+        cache = cache_store.Store(self.settings)
+        return cache.claim(f"tuning-{digest_of(choice.key)}", f"the tuning of {choice.label}")
 
     def read(self, key: str) -> Choice | None:
-        """Return the valid choice that knows the most. The cache's may have grown since a bundle was made."""
+        """Return the most complete valid choice. The cache may have learnt more since a bundle was made."""
         found = list(choices.read(self.settings, key))
         for bundle in bundle_reader.open_all(self.settings.bundle_paths):
             with contextlib.suppress(ValueError):  # The choice is damaged, or of another format.
@@ -97,13 +96,13 @@ class Store:
         return filter(None, map(self.read, sorted(keys)))
 
     def note_use(self, choice: Choice) -> None:
-        """Have a choice travel in the record, and in a bundle that `precompile` writes for the programs."""
+        """Add a choice to the record, and to any bundle that `precompile` writes for the programs."""
         for program in self._programs:
             program.choices[choice.key] = choice
         if record := self.settings.get("KILNJIT_RECORD"):
             record_writer.add_choice(record, choice)
 
-    def write(self, earlier: Choice, outcomes: Mapping[str, Outcome]) -> None:
+    def write(self, earlier: Choice, outcomes: Mapping[str, CandidateOutcome]) -> None:
         builds = [(binary.recipe, binary.artifact) for program in self._programs for binary in program.binaries()]
         states = dict(earlier.files)
         for recipe, artifact in (*builds, *self.failed_builds):
@@ -133,7 +132,7 @@ class Store:
         return file_state.first_change(shipped, {}, b"")[0] is None
 
 
-def _stored(name: str, outcome: Outcome) -> StoredCandidate:
+def _stored(name: str, outcome: CandidateOutcome) -> StoredCandidate:
     right_for, wrong_for = tuple(sorted(outcome.right_for)), tuple(sorted(outcome.wrong_for))
     return StoredCandidate(name, outcome.disagrees_with, outcome.is_faulty, right_for, wrong_for)
 

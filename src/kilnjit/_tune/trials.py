@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 _MAX_CANDIDATES_IN_ERROR = 10
+
+# The error for a step or a JAX program, which would run its candidate on other data than it was compared on.
+NEEDS_REAL_DATA = (
+    "no candidate is known to be right for other elements than this call's, whose inputs are constant or whose"
+    " outputs are all 0 or NaN. First make a call with real data."
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class Tunings(list[Tuning]):
 
 
 def reason(error: Exception) -> str:
-    """Return what an error says after the signature with which it starts."""
+    """Return an error's message without the signature that it starts with."""
     return str(error).splitlines()[-1].strip()
 
 
@@ -52,14 +57,9 @@ def format_candidate(candidate: Mapping[str, Any]) -> str:
 
 
 def listing(heading: str, reasons: Iterable[tuple[str, str]]) -> str:
-    """Return the text of an error that gives the first few candidates, each with the reason why it is of no use."""
+    """Build an error message that lists the first few candidates, each with the reason why it cannot be used."""
     lines = [f"{candidate}: {reason}" for candidate, reason in reasons]
     return "\n    ".join([heading, *lines[:_MAX_CANDIDATES_IN_ERROR]])
-
-
-def ranked(trials: Iterable[Trial]) -> tuple[Trial, ...]:
-    """Return the trials from the quickest to the slowest, with the dropped ones last."""
-    return tuple(sorted(trials, key=lambda trial: math.inf if trial.seconds is None else trial.seconds))
 
 
 def table(ranked_trials: Sequence[Trial]) -> str:

@@ -16,13 +16,13 @@ from kilnjit._sandbox.capture import folder as capture_folder
 from kilnjit._sandbox.replay.replay import check_numbers
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit._tune import kinds, plain_call, trials
-from kilnjit._tune.call import DEFAULT_TIMEOUT_SECONDS, Call, Candidate, Rules, parse_as_given
-from kilnjit._tune.plain_call import CapturedCall, PlainCall, Target
-from kilnjit._tune.store import Store
-from kilnjit._tune.tuner import NO_LASTING_USE, Decision, Tuner
+from kilnjit._tune.call import DEFAULT_TIMEOUT_SECONDS, Candidate, TunableCall, TuningRules, parse_as_given
+from kilnjit._tune.plain_call import CapturedCall, Configured, PlainCall
+from kilnjit._tune.store import ChoiceStore
+from kilnjit._tune.tuner import Decision, Tuner
 from kilnjit.errors import ArgumentError, CaptureError, suggestion
 
-_MAX_TARGETS = 10_000
+_MAX_CACHED_KINDS = 10_000
 _MAX_EXACT = 64  # The call core takes `are_exact` as the bits of one integer.
 
 
@@ -36,21 +36,21 @@ class Tuned(_core.ByKind):
     def __init__(
         self,
         tuner: Tuner,
-        targets: Mapping[Candidate, Target],
-        call: Call,
+        configured: Mapping[Candidate, Configured],
+        call: TunableCall,
         winner: Candidate,
         are_exact: Sequence[bool],
     ) -> None:
-        self.function = targets[winner].function
-        self.launch = targets[winner].keywords
+        self.function = configured[winner].function
+        self.launch = configured[winner].keywords
         self.candidate = winner.values
-        self.trials = tuner.findings.trials(call)
-        self.cached = not tuner.has_timed and bool(tuner.findings.outcomes)
+        self.trials = tuner.evidence.trials(call)
+        self.cached = not tuner.has_timed and bool(tuner.evidence.outcomes)
         self._winner = winner
         self._tuner = tuner
-        self._targets = targets
+        self._configured = configured
         self._are_exact = are_exact
-        self._device_index = call.device.index_to_build_for
+        self._device = call.device
         self._by_kind: dict[int, object] = {}
         exact_bits = sum(is_exact << position for position, is_exact in enumerate(are_exact[:_MAX_EXACT]))
         self._set_targets(self._by_kind, exact_bits)
@@ -58,8 +58,8 @@ class Tuned(_core.ByKind):
     def bind(self, /, *args: Any, **keywords: Any) -> _core.Step:
         decision = self._choose(args, keywords)
         if decision.is_only_for_this_call:
-            raise ArgumentError(f"{self!r}\n  {NO_LASTING_USE}")
-        function, launch, _ = self._targets[decision.candidate]
+            raise ArgumentError(f"{self!r}\n  {trials.NEEDS_REAL_DATA}")
+        function, launch, _ = self._configured[decision.candidate]
         step = function.bind(*args, **{**launch, **keywords})
         step._keep_kind()
         return step
@@ -76,19 +76,22 @@ class Tuned(_core.ByKind):
     def __str__(self) -> str:
         return trials.table(self.trials)
 
+    def _steps_to_check(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, _core.Step]:
+        return {"": self.bind(*args, **keywords)}
+
     def _find_target(self, kind: int, args: Sequence[Any], keywords: Mapping[str, Any]) -> object:
-        """The call core asks this for a kind of call that `_by_kind` lacks."""
+        """Return the callable and its launch keywords. The call core asks for each kind that `_by_kind` lacks."""
         decision = self._choose(args, keywords)
-        function, launch, _ = self._targets[decision.candidate]
-        target = (function, tuple(launch), tuple(launch.values()))
-        if decision.is_final and len(self._by_kind) < _MAX_TARGETS:
-            self._by_kind[kind] = target
-        return target
+        function, launch, _ = self._configured[decision.candidate]
+        entry = (function, tuple(launch), tuple(launch.values()))
+        if decision.is_final and len(self._by_kind) < _MAX_CACHED_KINDS:
+            self._by_kind[kind] = entry
+        return entry
 
     def _choose(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Decision:
         args = self._by_position(args, keywords)
-        call = PlainCall(self._targets, args, self._are_exact, plain_call.device_of(args, self.function))
-        # The caller has worked out such keywords for the winner, so no other candidate can be run with them.
+        call = PlainCall(self._configured, args, self._are_exact, plain_call.device_of(args, self.function))
+        # The caller chose such launch keywords for the winner, so they may be wrong for any other candidate.
         own_launch = sorted(keywords.keys() & set(Launch._fields))
         decision = self._tuner.choose(call, self._tuner.store.settings.may_measure and not own_launch)
         if decision.revokes_others:
@@ -99,9 +102,7 @@ class Tuned(_core.ByKind):
         return decision
 
     def _by_position(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
-        origin = self.function._origin(self._device_index)
-        assert origin and origin[2].signature
-        names = origin[2].signature.names[len(args) :]
+        names = plain_call.parameter_names(self.function, self._device)[len(args) :]
         named = [keywords.get(name or "", keywords.get(f"{name}_", _core.DEFERRED)) for name in names]
         while named and named[-1] is _core.DEFERRED:
             named.pop()
@@ -140,42 +141,42 @@ def tune(
     if manifest and manifest.launch:
         launch = {**manifest.launch._asdict(), **launch}
 
-    targets = {}
+    configured = {}
     given = {"reference": reference} if isinstance(reference, Mapping) else {}
     for name, values in (*given.items(), *enumerate(candidates)):
-        target = plain_call.target_of(function, values, launch)
-        targets[Candidate(str(name), trials.format_candidate(values), values)] = target
-    listed = list(targets)[len(given) :]
+        settings = plain_call.configure(function, values, launch)
+        configured[Candidate(str(name), trials.format_candidate(values), values)] = settings
+    listed = list(configured)[len(given) :]
     if not listed:
         raise ArgumentError("tune needs at least one candidate.")
-    declared = _declared_parameters(targets[listed[0]].function)
+    declared = _declared_parameters(configured[listed[0]].function)
     kept = parse_as_given(as_given, [parameter.name or "" for parameter in declared or ()])
-    trusted = next(iter(targets)) if isinstance(reference, Mapping) else reference
-    rules = Rules(trusted, kept, rtol, atol, timeout, max(repeat, 1), is_plain_call=True)
+    trusted = next(iter(configured)) if isinstance(reference, Mapping) else reference
+    rules = TuningRules(trusted, kept, rtol, atol, timeout, max(repeat, 1), is_plain_call=True)
 
-    call: Call
+    call: TunableCall
     if folder and manifest:
         if manifest.is_foreign:
             raise CaptureError("a Triton-Ascend capture has no source to tune.")
         capture_folder.check_files(folder, manifest)
         place = _devices.open_captured(manifest, device)
-        problem, call = plain_call.problem_of_capture(manifest), CapturedCall(targets, folder, manifest, place)
+        facts, call = plain_call.facts_of_capture(manifest), CapturedCall(configured, folder, manifest, place)
         are_exact = [kinds.is_exact(argument.type) for argument in manifest.arguments]
     else:
         place = plain_call.device_of(args, function)
         # If the source does not show the parameters' types, every integer makes a kind of its own.
         are_exact = [kinds.is_exact(item.type) for item in declared] if declared else [True] * _MAX_EXACT
-        problem, call = plain_call.problem_of_arguments(args), PlainCall(targets, args, are_exact, place)
+        facts, call = plain_call.facts_of_arguments(args), PlainCall(configured, args, are_exact, place)
 
-    keys = plain_call.keys_of(problem, targets, rules, place)
-    store = Store(target.function._program for target in targets.values())
+    keys = plain_call.keys_of(facts, configured, rules, place)
+    store = ChoiceStore(item.function._program for item in configured.values())
     tuner = Tuner(repr(function), listed, rules, store, Choice(keys[0], repr(function), 0, "", ()))
     tuner.reads_store = not again
     tuner.adopt(None if again else next(filter(None, map(store.read, keys)), None))
     winner = tuner.choose(call, may_measure=True).candidate
-    if not tuner.findings.ranked(call):
-        raise tuner.findings.no_candidate(call)
-    tuned = Tuned(tuner, targets, call, winner, are_exact)
+    if not tuner.evidence.ranked(call):
+        raise tuner.evidence.no_candidate(call)
+    tuned = Tuned(tuner, configured, call, winner, are_exact)
     if not quiet and not tuned.cached:
         print(tuned)
     return tuned

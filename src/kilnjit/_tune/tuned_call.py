@@ -13,6 +13,7 @@ from kilnjit._api.callables import Function, Kernel
 from kilnjit._devices.device import Device
 from kilnjit._model.formats.capture import ALIGNMENT
 from kilnjit._op import call_arguments, shapes
+from kilnjit._op.call_arguments import Arguments
 from kilnjit._op.evaluation import Operand, Scope
 from kilnjit._op.family import BaseFamily, Family
 from kilnjit._op.spec import python_name
@@ -20,10 +21,9 @@ from kilnjit._sandbox import staged_call
 from kilnjit._sandbox.capture import phantoms
 from kilnjit._sandbox.capture.arguments import Array, contiguous_strides, describe
 from kilnjit._sandbox.capture.phantoms import Phantom
-from kilnjit._sandbox.capture.snapshot import StagedCall
-from kilnjit._sandbox.staged_call import Arguments
-from kilnjit._tune import kinds, python_reference
-from kilnjit._tune.call import Call, Candidate
+from kilnjit._sandbox.staged_call import StagedCall
+from kilnjit._tune import kinds
+from kilnjit._tune.call import Candidate, TunableCall
 from kilnjit.errors import ArgumentError
 
 _MAX_GROWTH = 2  # A made-up call has at most this many times the real one's elements, or else _FEW_ELEMENTS.
@@ -32,33 +32,35 @@ _MAX_PAIRED = 40  # This many of the likeliest changes are also tried in pairs.
 
 
 class Contender(NamedTuple):
-    operator: _core.Operator  # This is the operator with the candidate's values, and no tuning.
+    operator: _core.Operator  # An untuned operator with the candidate's values.
     family: Family
 
 
-class Context(NamedTuple):
+class FamilySetup(NamedTuple):
     """What all calls of one tuned family share."""
 
     family: BaseFamily
     contenders: Mapping[Candidate, Contender]  # The reference comes first.
     device: Device
-    hardware: object  # Comparisons on another device count only if this is the same.
+    hardware: object  # Part of each kind, so that a comparison counts only on similar devices.
 
 
 class _Change(NamedTuple):
-    """How a made-up call differs. A size belongs to a slot, or to an axis of `...`, which is negative here."""
+    """How a made-up call differs from the real one."""
 
-    sizes: Mapping[int, int] = {}
-    remainders: Mapping[int, int] = {}  # By an array's position.
-    passed: Mapping[int, Any] = {}
+    sizes: Mapping[int, int] = {}  # By a dimension's slot, or by ~axis for an axis of `...`.
+    remainders: Mapping[int, int] = {}  # An array's address modulo ALIGNMENT, by its position.
+    passed: Mapping[int, Any] = {}  # By the position among the arguments after the inputs.
 
 
-class OperatorCall(Call):
-    def __init__(self, context: Context, scope: Scope, arrays: Sequence[Array | None], arguments: Arguments) -> None:
+class OperatorCall(TunableCall):
+    may_drop_strides = True  # The declaration derives the strides from the arrays.
+
+    def __init__(self, setup: FamilySetup, scope: Scope, arrays: Sequence[Array | None], arguments: Arguments) -> None:
         """`arrays` are those that the function would get. An output that the caller has not given is None."""
-        super().__init__([], context.device)
-        self._context = context
-        self._family = family = context.family
+        super().__init__([], setup.device)
+        self._setup = setup
+        self._family = family = setup.family
         self.scope = scope
         self._arrays = arrays
         self._arguments = arguments
@@ -74,7 +76,7 @@ class OperatorCall(Call):
         self.has_reals = any(map(kinds.is_real, self._passed))
         self.output_names = [array.name for array in spec.outputs]
         self.fixed_in_place = family.rules.aligned_arrays
-        for candidate, contender in context.contenders.items():
+        for candidate, contender in setup.contenders.items():
             try:
                 shapes.check_conditions(contender.family.rules.conditions, scope)
                 self.candidates.append(candidate)
@@ -83,27 +85,27 @@ class OperatorCall(Call):
         seen = list(map(self._as_seen, range(len(arrays))))
         values = [*seen, *self._passed]
         are_exact = [False] * len(seen) + list(family.rules.are_exact)
-        self.kind = (_core.kind_of(values, are_exact, True), context.hardware)
-        # Only named dimensions are made up, so the wide kind keeps the odd factors of every other size.
+        self.kind = (_core.kind_of(values, are_exact, True), setup.hardware)
+        # Probes vary only named dimensions. For all other sizes, the wide kind must still track 3, 5 and 7.
         unnamed = [array if rule.has_any_shape else None for array, rule in zip(seen, family.rules.arrays, strict=True)]
         odd_factors = _core.kind_of([*unnamed, *self._passed], are_exact, True)
-        self.wide_kind = (_core.kind_of(values, are_exact, False), odd_factors, context.hardware)
+        self.wide_kind = (_core.kind_of(values, are_exact, False), odd_factors, setup.hardware)
 
     def callable_of(self, candidate: Candidate) -> Function | Kernel:
-        return self._context.contenders[candidate].family.callable_in(self.scope)
+        return self._setup.contenders[candidate].family.callable_in(self.scope)
 
     def check(self, candidate: Candidate) -> None:
-        variant = self._context.contenders[candidate].family.variant_in(self.scope)
+        variant = self._setup.contenders[candidate].family.variant_in(self.scope)
         shapes.check_conditions(variant.conditions, self.scope)
 
     def stage(self, candidate: Candidate) -> StagedCall:
-        operator, family = self._context.contenders[candidate]
+        operator, family = self._setup.contenders[candidate]
         step = operator._bind_for_sandbox(*self._arguments.positional, **self._arguments.keywords)
         if not step._fill_copies() or step._describe()["variant"] is not family.variant_in(self.scope):
             raise ArgumentError("the sandbox would not run the same code as this call.")
         return staged_call.of_step(step)
 
-    def extremes(self) -> tuple[Call, Call]:
+    def extremes(self) -> tuple[TunableCall, TunableCall]:
         sizes = self._free_sizes
         least = {key: kinds.least_size(size, skip) for skip, (key, size) in enumerate(sizes.items())}
         greatest = {key: kinds.greatest_size(size) for key, size in sizes.items()}
@@ -116,7 +118,7 @@ class OperatorCall(Call):
             largest or self._of_this_wide_kind({}, kinds.greatest_real) or self,
         )
 
-    def other_kinds(self) -> Iterator[tuple[Call, bool]]:
+    def other_kinds(self) -> Iterator[tuple[TunableCall, bool]]:
         likely, unlikely = self._changes()
         pairs = [
             _Change(*({**one, **other} for one, other in zip(first, second, strict=True)))
@@ -142,10 +144,6 @@ class OperatorCall(Call):
                 given.append(replace(array))
         return self._with(given, list(map(replace, self._passed)))
 
-    def with_random_floats(self, made: dict[int, Any]) -> OperatorCall:
-        # The declaration supplies the strides, so a strided input may become a contiguous one.
-        return self.with_arguments(lambda value: python_reference.random_like(value, made, may_drop_strides=True))
-
     def run_function(self, function: Callable[..., Any]) -> Any:
         spec = self._family.roles.spec
         outputs = self._names[len(spec.inputs) :]
@@ -163,21 +161,21 @@ class OperatorCall(Call):
         return positional[position] if is_positional else keywords.get(self._names[position])
 
     def _as_seen(self, position: int) -> Phantom | None:
-        """Return what counts of an array for the kind. One that is copied is like a new one."""
+        """Return an array as the function sees it. A copy or a new output is contiguous and aligned."""
         array, shape = self._arrays[position], self.scope.operands[position].shape
         if position < len(self._family.roles.spec.inputs) and not array:
             return None
         if not array:
             array = Array(phantoms.new_address(), "uint8", 1, shape, contiguous_strides(shape, 1), "host", -1, None)
         if not array.is_contiguous and self._family.roles.copies_strided(self._family.rules.arrays[position].name):
-            address = array.address * kinds.ALIGNMENT % 2**62  # This is aligned, and is no other array's.
+            address = array.address * kinds.ALIGNMENT % 2**62  # Aligned, and distinct from the other arrays'.
             array = array._replace(address=address, strides=contiguous_strides(shape, array.itemsize))
         return Phantom(array._replace(dtype="other"))
 
     @functools.cached_property
     def _free_sizes(self) -> dict[int, int]:
-        """Return the sizes that can change without another variant having to be built."""
-        families = [self._context.contenders[candidate].family for candidate in self.candidates]
+        """Return the sizes that can change without building another variant."""
+        families = [self._setup.contenders[candidate].family for candidate in self.candidates]
         slots = {slot: self.scope.slots[slot] for slot in range(len(self._family.roles.bound_names))}
         sizes = slots | {~axis: size for axis, size in enumerate(self._batch)}
         if not any(family.rules.key for family in families):
@@ -200,7 +198,7 @@ class OperatorCall(Call):
             elif kinds.is_real(value):
                 axes.append([_Change(passed={index: other}) for other in kinds.REALS])
         likely = [change for changes in itertools.zip_longest(*axes) for change in changes if change]
-        # These come last, since they are the likeliest to make a candidate fault.
+        # Misaligned arrays come last, since they are the likeliest to crash the sandbox.
         for remainder in (4, 8, 2, 1):
             movable = [
                 position for position, array in enumerate(self._arrays) if array and remainder % array.itemsize == 0
@@ -247,7 +245,7 @@ class OperatorCall(Call):
         scope = Scope(list(self.scope.operands))
         scope.slots = self.scope.slots | {key: size for key, size in change.sizes.items() if key >= 0}
         batch = [change.sizes.get(~axis, size) for axis, size in enumerate(self._batch)]
-        starts: dict[int, int] = {}  # Arrays that start at one address still do.
+        starts: dict[int, int] = {}  # Arrays that share their address in the real call share the new one.
         arrays: list[Array | None] = []
         for position, (rule, array) in enumerate(zip(self._family.rules.arrays, self._arrays, strict=True)):
             shape = scope.operands[position].shape
@@ -276,7 +274,7 @@ class OperatorCall(Call):
         operands = [array and _operand(array) for array in arrays]
         scope = family.bind_shapes(operands, call_arguments.integers(family, passed))
         shapes.check_conditions(family.rules.conditions, scope)
-        return OperatorCall(self._context, scope, arrays, Arguments([*given[:count], *leading], keywords))
+        return OperatorCall(self._setup, scope, arrays, Arguments([*given[:count], *leading], keywords))
 
 
 def _operand(array: Array) -> Operand:

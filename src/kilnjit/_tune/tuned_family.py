@@ -1,33 +1,33 @@
 """Defines the TunedFamily, which has the tuner choose among the families of an operator's candidates.
 
-The call core keeps one variant for each value of the rules' key. Here that key has all that a choice depends on: the
-sizes of the operator's own `key`, the conditions that rule candidates out, and each candidate's template arguments. The
-core adds the kind of the call. So a tuned call is one look-up, as any other is.
+The call core caches one variant for each value of `rules.key`. Here that key has all that a choice depends on: the
+operator's own `key=`, the conditions that rule candidates out, and each candidate's template arguments. The core adds
+the kind of the call. A tuned call is therefore one look-up, like an untuned one.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kilnjit._devices.device import Device
 from kilnjit._model.formats.choice import Choice
 from kilnjit._op import expressions, shapes
-from kilnjit._op.evaluation import Scope
+from kilnjit._op.call_arguments import Arguments
+from kilnjit._op.evaluation import Operand, Scope
 from kilnjit._op.expressions import Expression, Node
 from kilnjit._op.family import BaseFamily, Family
 from kilnjit._op.rules import ABSENT, MAX_VALUES, Variant
 from kilnjit._op.spec import python_name
-from kilnjit._sandbox.capture.arguments import Array
-from kilnjit._sandbox.staged_call import Arguments
+from kilnjit._sandbox.capture.arguments import Array, describe
 from kilnjit._system import log, threads
 from kilnjit._system.hashing import digest_of
 from kilnjit._tune import kinds, trials
-from kilnjit._tune.call import Candidate, Rules
-from kilnjit._tune.store import Store
+from kilnjit._tune.call import Candidate, TuningRules
+from kilnjit._tune.store import ChoiceStore
 from kilnjit._tune.trials import Tuning
-from kilnjit._tune.tuned_call import Contender, Context, OperatorCall
+from kilnjit._tune.tuned_call import Contender, FamilySetup, OperatorCall
 from kilnjit._tune.tuner import Tuner
 from kilnjit.errors import ArgumentError, CompileError, Error, NotPrebuiltError
 
@@ -38,18 +38,18 @@ class ChosenVariant(NamedTuple):
     """native/python/op_call.cpp reads these fields by name."""
 
     variant: Variant
-    is_final: bool  # The variant serves every later call that has the same key and kind.
+    is_final: bool  # This and the next two are those of Decision in tuner.py.
     revokes_others: bool
     is_only_for_this_call: bool
 
 
 class Tunable(NamedTuple):
-    """What an operator is tuned by, whatever its dtypes."""
+    """What all of an operator's tuned families share."""
 
     candidates: Sequence[Candidate]
-    rules: Rules
-    store: Store
-    prefix: Callable[[int | None], str]  # This gives the start of its choices' keys for a device.
+    rules: TuningRules
+    store: ChoiceStore
+    prefix: Callable[[int | None], str]  # Returns the start of the choices' keys, given a device.
 
 
 class TunedFamily(BaseFamily):
@@ -63,13 +63,13 @@ class TunedFamily(BaseFamily):
         """`refusals` has the candidates that cannot take these dtypes."""
         self._first = first = next(iter(contenders.values())).family
         self.callee, self.roles, self.device = first.callee, first.roles, first.device
-        self._tunable = tunable
+        self.tunable = tunable
         self._contenders = contenders
         self._refusals = refusals
         self._dtypes = dtypes
         self._tuners: dict[tuple[int, ...], Tuner] = {}
         self._final_count = 0
-        self.for_jax: dict[object, Family] = {}  # The call core keeps no variants for JAX's calls.
+        self.chosen_by_kind: dict[object, Family] = {}  # For calls that bypass the call core and its own cache.
         self.tunings: dict[object, Tuning] = {}
         self._sizes = _key_expressions(first, dtypes)
         for candidate in contenders:
@@ -93,52 +93,60 @@ class TunedFamily(BaseFamily):
             uses_sms=any(rules.uses_sms for rules in all_rules),
         )
 
-    def output_dtypes(self, scope: Scope) -> list[str]:
-        evident = self._first.evident_output_dtypes()
-        return super().output_dtypes(scope) if evident is None else evident
+    def evident_output_dtypes(self) -> list[str] | None:
+        return self._first.evident_output_dtypes()
 
     def variant_in(self, scope: Scope) -> Variant:
-        """Return the first variant that takes a call. It shows the dtypes and the mistakes that all of them share."""
-        errors = {}
-        for candidate, (_, family) in self._contenders.items():
+        """Return the first variant that takes a call. Any will do to find the outputs' dtypes or a mistake."""
+        errors = []
+        for _, family in self._contenders.values():
             try:
                 shapes.check_conditions(family.rules.conditions, scope)
                 shapes.check_conditions(family.variant_in(scope).conditions, scope)
                 return family.variant_in(scope)
             except (ArgumentError, CompileError, NotPrebuiltError) as error:
-                errors[candidate] = error
-        raise next(iter(errors.values()))
+                errors.append(error)
+        raise errors[0]
 
     def call_of(self, scope: Scope, arrays: Sequence[Array | None], arguments: Arguments) -> OperatorCall:
-        call = OperatorCall(self._context, scope, arrays, arguments)
+        call = OperatorCall(self._setup, scope, arrays, arguments)
         call.refusals |= self._refusals
         if not call.candidates:
             reasons = [(candidate.label, trials.reason(error)) for candidate, error in call.refusals.items()]
             raise ArgumentError(trials.listing("no candidate takes this call:", reasons))
         return call
 
+    def choose_variant(
+        self, arrays: Sequence[Any], operands: Sequence[Any], integers: Sequence[int], args: Any, keywords: Any
+    ) -> ChosenVariant:
+        """Answer the call core, which has met a new key or kind of call."""
+        scope = self.bind_shapes([operand and Operand(*operand) for operand in operands], integers)
+        with self.callee.labelling_errors():
+            call = self.call_of(scope, list(map(describe, arrays)), Arguments(args, keywords))
+            return self.choose(call)[1]
+
     def choose(self, call: OperatorCall) -> tuple[Family, ChosenVariant]:
         """Return the quickest variant that is known to be right for a call."""
-        scope, tunable = call.scope, self._tunable
+        scope, tunable = call.scope, self.tunable
         sizes = tuple(int(scope.evaluate(expression)) for expression in self._sizes.values())
         if sizes not in self._tuners:
             self._tuners.setdefault(sizes, self._new_tuner(sizes, tunable.store.read(self._key_for(sizes))))
         tuner = self._tuners[sizes]
         operands = (scope.operands[0], *scope.operands[len(self._dtypes) :])
-        if not all(math.prod(operand.shape) for operand in operands):  # An empty array says nothing of a candidate.
+        if not all(math.prod(operand.shape) for operand in operands):  # Empty arrays give nothing to measure.
             call.agreed, call.is_runnable = call.candidates, False
         may_measure = tunable.store.settings.may_measure and call.is_runnable
-        origin = "stored" if tuner.findings.has_times else "first"
+        origin = "stored" if tuner.evidence.has_times else "first"
         if origin == "first" and not tunable.rules.function and not (may_measure and call.can_be_run()):
             tuner, origin = self._new_tuner(sizes, self._nearest(sizes)), "nearest"
         decision = tuner.choose(call, may_measure)
         if origin == "nearest" and may_measure:  # This key will be tuned once the graph's capture has ended.
             decision = decision._replace(is_final=False)
 
-        found = tuner.findings.trials(call)
+        found = tuner.evidence.trials(call)
         if origin == "nearest" and (found[0].seconds is None or found[0].candidate is not decision.candidate.values):
-            found, origin = self._new_tuner(sizes, None).findings.trials(call), "first"
-        elif origin == "first" and tuner.findings.has_times:  # Another rank has measured meanwhile.
+            found, origin = self._new_tuner(sizes, None).evidence.trials(call), "first"
+        elif origin == "first" and tuner.evidence.has_times:  # Another rank has measured meanwhile.
             origin = "stored"
         key = dict(zip(self._sizes, sizes, strict=True))
         tuning = Tuning(key, self._dtypes, self._device_name, "measured" if tuner.has_timed else origin, found)
@@ -152,24 +160,23 @@ class TunedFamily(BaseFamily):
         return family, ChosenVariant(variant, is_final, decision.revokes_others, decision.is_only_for_this_call)
 
     @threads.cached_property
-    def _context(self) -> Context:
-        callable = self.callee.callable
-        if self.device < 0 and not callable._on_device:
-            return Context(self, self._contenders, Device(), None)
-        platform = callable._program.platform
+    def _setup(self) -> FamilySetup:
+        if self.device < 0 and not self.callee.callable._on_device:
+            return FamilySetup(self, self._contenders, Device(), None)
+        platform = self.callee.platform
         index = self.device if self.device >= 0 else platform.current_index()
         device = platform.current_device(index) or Device()
         sms = self.rules.uses_sms and (self.roles.green_sms or platform.multiprocessor_count(index))
-        return Context(self, self._contenders, device, (device.architecture(), sms))
+        return FamilySetup(self, self._contenders, device, (device.architecture(), sms))
 
     @threads.cached_property
     def _device_name(self) -> str:
-        name = self._context.device.name()
+        name = self._setup.device.name()
         return f"{name}, {self.roles.green_sms} multiprocessors" if self.roles.green_sms else name
 
     @threads.cached_property
     def _key_prefix(self) -> str:
-        return self._tunable.prefix(self._context.device.index_to_build_for) + digest_of(self._dtypes)[:16]
+        return self.tunable.prefix(self._setup.device.index_to_build_for) + digest_of(self._dtypes)[:16]
 
     def _key_for(self, sizes: tuple[int, ...]) -> str:
         """A key's parts are digests of the declaration, the dtypes, and the device with the sizes."""
@@ -177,18 +184,18 @@ class TunedFamily(BaseFamily):
 
     def _new_tuner(self, sizes: tuple[int, ...], choice: Choice | None) -> Tuner:
         blank = Choice(self._key_for(sizes), self.callee.label, 0, "", (), device=self._device_name, sizes=sizes)
-        tuner = Tuner(self.callee.name, self._tunable.candidates, self._tunable.rules, self._tunable.store, blank)
+        tuner = Tuner(self.callee.name, self.tunable.candidates, self.tunable.rules, self.tunable.store, blank)
         tuner.adopt(choice)
         return tuner
 
     def _nearest(self, sizes: Sequence[int]) -> Choice | None:
-        """Return the choice whose sizes are nearest by their ratios. One for this kind of device comes first."""
+        """Return the stored choice with the nearest sizes, on a log scale. Prefer one for this kind of device."""
 
         def distance(choice: Choice) -> tuple[bool, float]:
             pairs = zip(choice.sizes, sizes, strict=False)
             return choice.device != self._device_name, sum(abs(math.asinh(a) - math.asinh(b)) for a, b in pairs)
 
-        return min(self._tunable.store.read_all(self._key_prefix), key=distance, default=None)
+        return min(self.tunable.store.read_all(self._key_prefix), key=distance, default=None)
 
     def _check_is_alike(self, candidate: Candidate) -> None:
         first, family = self._first, self._contenders[candidate].family

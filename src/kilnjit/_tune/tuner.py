@@ -10,34 +10,30 @@ from typing import NamedTuple
 from kilnjit._model.formats.choice import Choice
 from kilnjit._system import log, threads
 from kilnjit._tune import measurement, trials
-from kilnjit._tune.call import Call, Candidate, Rules
-from kilnjit._tune.findings import Findings
+from kilnjit._tune.call import Candidate, TunableCall, TuningRules
+from kilnjit._tune.evidence import Evidence
 from kilnjit._tune.inputs import Incomparable
 from kilnjit._tune.investigation import Investigation
-from kilnjit._tune.store import Outcome, Store, outcomes_in
+from kilnjit._tune.store import CandidateOutcome, ChoiceStore, outcomes_in
 from kilnjit.errors import ArgumentError, CaptureError, LaunchError
 
 _MAX_KINDS = 1000  # After this many kinds of call have been compared for one key, further ones get the reference.
-_MAX_ATTEMPTS = 1024  # A kind that a call fails to settle is tried again at its 2nd, 4th, and so on up to this call.
-
-
-NO_LASTING_USE = (
-    "no candidate is known to be right for other elements than this call's, whose inputs are constant or whose"
-    " outputs are all 0 or NaN. First make a call with real data."
-)
+_MAX_ATTEMPTS = 1024  # If a kind stays unsettled, try again at its 2nd, 4th, 8th call and so on, up to this one.
 
 
 class Decision(NamedTuple):
     candidate: Candidate
     is_final: bool  # The candidate serves every later call of this kind.
     revokes_others: bool  # A candidate that may have served other kinds has been dropped.
-    is_only_for_this_call: bool = False  # It is right for these elements, which says nothing of others.
+    is_only_for_this_call: bool = False  # It matched on this call's data, but the comparison was not conclusive.
 
 
 class Tuner:
-    def __init__(self, name: str, candidates: Sequence[Candidate], rules: Rules, store: Store, blank: Choice) -> None:
+    def __init__(
+        self, name: str, candidates: Sequence[Candidate], rules: TuningRules, store: ChoiceStore, blank: Choice
+    ) -> None:
         """`blank` is the choice to store, with no trials yet."""
-        self.findings = Findings(blank.label, candidates, rules, store)
+        self.evidence = Evidence(blank.label, candidates, rules, store)
         self.store = store
         self.reads_store = True
         self.has_timed = False
@@ -48,50 +44,50 @@ class Tuner:
         self._lock = threads.Lock()
 
     def adopt(self, choice: Choice | None) -> None:
-        """Add what a stored choice knows."""
+        """Merge a stored choice into the evidence."""
         if choice:
             self.store.note_use(choice)
             self._choice = self._choice._replace(files=choice.files, has_kinds=choice.has_kinds)
             for name, stored in outcomes_in(choice).items():
-                self.findings.outcomes[name] = self.findings.outcomes.get(name, stored).joined(stored)
+                self.evidence.outcomes[name] = self.evidence.outcomes.get(name, stored).joined(stored)
 
-    def choose(self, call: Call, may_measure: bool) -> Decision:
-        findings = self.findings
+    def choose(self, call: TunableCall, may_measure: bool) -> Decision:
+        evidence = self.evidence
         with self._lock.held():
-            trusted = {name for name, outcome in findings.outcomes.items() if outcome.right_for}
+            trusted = {name for name, outcome in evidence.outcomes.items() if outcome.right_for}
             is_open = self._is_open(call, may_measure)
             obstacle = None
             if is_open and call.can_be_run():
                 obstacle = self._attempt(call, may_measure)
                 has_given_up = obstacle or self._attempts[call.kind] >= _MAX_ATTEMPTS
                 is_open = not has_given_up and self._is_open(call, may_measure)
-            revokes_others = any(not findings.outcomes[name].right_for for name in trusted)
+            revokes_others = any(not evidence.outcomes[name].right_for for name in trusted)
             if candidate := self._trusted(call, obstacle):
                 return Decision(candidate, not is_open, revokes_others)
             return Decision(self._agreeing(call, obstacle), False, revokes_others, is_only_for_this_call=True)
 
-    def _is_open(self, call: Call, may_measure: bool) -> bool:
-        """Say whether measuring could change a call's choice. A reference in Python is always compared with."""
-        if may_measure and self.findings.untimed(call):
+    def _is_open(self, call: TunableCall, may_measure: bool) -> bool:
+        """Say whether measuring could change a call's choice. With a Python reference, comparing is always allowed."""
+        if may_measure and self.evidence.untimed(call):
             return True
-        may_compare = self.findings.rules.function or (may_measure and len(self._attempts) <= _MAX_KINDS)
-        return bool(may_compare and self.findings.next_to_compare(call))
+        may_compare = self.evidence.rules.function or (may_measure and len(self._attempts) <= _MAX_KINDS)
+        return bool(may_compare and self.evidence.next_to_compare(call))
 
-    def _attempt(self, call: Call, may_measure: bool) -> CaptureError | None:
-        """Investigate a call if that is due. Return what kept the sandbox from doing so."""
-        findings = self.findings
+    def _attempt(self, call: TunableCall, may_measure: bool) -> CaptureError | None:
+        """Investigate a call if an attempt is due. If the sandbox cannot run it, return the reason."""
+        evidence = self.evidence
         torch = sys.modules.get("torch")
         may_time = may_measure and not (torch and torch.are_deterministic_algorithms_enabled())
         attempt = self._attempts[call.kind] + 1
-        is_due = findings.rules.function or attempt.bit_count() == 1 or (may_time and not self._has_investigated)
-        if is_due and ((may_time and findings.untimed(call)) or findings.next_to_compare(call)):
-            before = dict(findings.outcomes)
+        is_due = evidence.rules.function or attempt.bit_count() == 1 or (may_time and not self._has_investigated)
+        if is_due and ((may_time and evidence.untimed(call)) or evidence.next_to_compare(call)):
+            before = dict(evidence.outcomes)
             try:
                 investigation = self._investigate(call, may_time)
             except BaseException as error:
-                findings.outcomes = before
-                if isinstance(error, Incomparable) and findings.rules.is_plain_call and not before:
-                    raise ArgumentError(f"{findings.label}\n  cannot be tuned: {error} Use arrays instead.") from None
+                evidence.outcomes = before
+                if isinstance(error, Incomparable) and evidence.rules.is_plain_call and not before:
+                    raise ArgumentError(f"{evidence.label}\n  cannot be tuned: {error} Use arrays instead.") from None
                 if not isinstance(error, CaptureError):
                     raise
                 return error
@@ -101,26 +97,26 @@ class Tuner:
         self._attempts[call.kind] = attempt
         return None
 
-    def _investigate(self, call: Call, may_time: bool) -> Investigation:
-        findings = self.findings
-        with self.store.claim(self._choice), measurement.start(call, findings.rules) as measured:
+    def _investigate(self, call: TunableCall, may_time: bool) -> Investigation:
+        evidence = self.evidence
+        with self.store.claim(self._choice), measurement.start(call, evidence.rules) as measured:
             if self.reads_store:  # Another rank may have measured meanwhile.
                 self.adopt(self.store.read(self._choice.key))
             before = self._storable()
             if not before:
                 measured.sandbox.start()  # It gets ready while the candidates compile.
-            investigation = Investigation(findings, call, measured)
-            investigation.run(findings.untimed(call) if may_time else [], settles_others=not self._choice.has_kinds)
+            investigation = Investigation(evidence, call, measured)
+            investigation.run(evidence.untimed(call) if may_time else [], settles_others=not self._choice.has_kinds)
             outcomes = self._storable()
             if outcomes != before and any(outcome.seconds for outcome in outcomes.values()):
                 self.store.write(self._choice, outcomes)
                 self._choice = self._choice._replace(has_kinds=True)
         return investigation
 
-    def _storable(self) -> dict[str, Outcome]:
-        """A function may be another in the next process, so no comparison with one is stored. The times are."""
-        outcomes = self.findings.outcomes
-        if not self.findings.rules.function:
+    def _storable(self) -> dict[str, CandidateOutcome]:
+        """A Python reference may differ in the next process, so store only the times, and not the comparisons."""
+        outcomes = self.evidence.outcomes
+        if not self.evidence.rules.function:
             return dict(outcomes)
         return {
             name: item._replace(right_for=frozenset(), wrong_for=frozenset())
@@ -129,26 +125,26 @@ class Tuner:
         }
 
     def _warn(self, investigation: Investigation, shows_doubts: bool) -> None:
-        are_in_trials = self.findings.rules.is_plain_call and not self._attempts  # `kilnjit.tune` prints its trials.
+        are_in_trials = self.evidence.rules.is_plain_call and not self._attempts  # `kilnjit.tune` prints its trials.
         faults = [] if are_in_trials else list(investigation.faults)
         faults += investigation.doubts if shows_doubts else []
         if faults:
             more = f" {len(faults) - 1} more failed. The trials show why." if faults[1:] else ""
             log.warn(f"tuning {self._name} {faults[0].rstrip('.')}.{more}")
 
-    def _trusted(self, call: Call, obstacle: CaptureError | None) -> Candidate | None:
+    def _trusted(self, call: TunableCall, obstacle: CaptureError | None) -> Candidate | None:
         """Return the quickest candidate that is right for this kind of call, or else the reference."""
-        findings = self.findings
-        reference = findings.reference(call)
+        evidence = self.evidence
+        reference = evidence.reference(call)
         missing = call.refusals.get(reference) if reference else None
         lacks_reference = missing and not isinstance(missing, ArgumentError)
         if obstacle and reference:
             log.warn(f"{self._name} is not tuned, since {str(obstacle).rstrip('.')}.")
-        for candidate in findings.ranked(call):
-            # An old bundle may hold only its winners, which are then all that can serve.
-            is_old_winner = lacks_reference and not self._choice.has_kinds and findings.of(candidate).seconds
-            is_trusted = candidate is reference or is_old_winner or findings.is_right(call, candidate)
-            if is_trusted and findings.takes(call, candidate):
+        for candidate in evidence.ranked(call):
+            # A bundle of an early release has no kinds, and may lack the reference. Its winner then has to serve.
+            is_old_winner = lacks_reference and not self._choice.has_kinds and evidence.of(candidate).seconds
+            is_trusted = candidate is reference or is_old_winner or evidence.is_right(call, candidate)
+            if is_trusted and evidence.takes(call, candidate):
                 return candidate
         if isinstance(missing, ArgumentError):
             raise ArgumentError(f"its reference does not take this call: {trials.reason(missing)}")
@@ -156,15 +152,15 @@ class Tuner:
             raise missing
         return reference
 
-    def _agreeing(self, call: Call, obstacle: CaptureError | None) -> Candidate:
-        """A reference in Python cannot serve a call, so return a candidate that has matched it on this very one."""
-        findings = self.findings
-        for candidate in findings.ranked(call):
-            if candidate in call.agreed and findings.takes(call, candidate):
+    def _agreeing(self, call: TunableCall, obstacle: CaptureError | None) -> Candidate:
+        """A Python reference cannot serve a call, so return a candidate that matched it on this call's data."""
+        evidence = self.evidence
+        for candidate in evidence.ranked(call):
+            if candidate in call.agreed and evidence.takes(call, candidate):
                 return candidate
-        if findings.rules.function and findings.next_to_compare(call):
+        if evidence.rules.function and evidence.next_to_compare(call):
             cause = "here. First make such a call outside any capture or jit"
             if obstacle:
                 cause = f"since {str(obstacle).rstrip('.')}"
-            raise LaunchError(f"{findings.label}\n  no candidate can be compared with its reference in Python {cause}.")
-        raise findings.no_candidate(call)
+            raise LaunchError(f"{evidence.label}\n  no candidate can be compared with its reference in Python {cause}.")
+        raise evidence.no_candidate(call)

@@ -44,13 +44,6 @@ class Array(NamedTuple):
         return View(name, 0, self.address, self.dtype, self.itemsize, self.shape, self.strides, written)
 
 
-class Note(NamedTuple):
-    """A remark on something that a capture lacks."""
-
-    kind: NoteKind
-    text: str
-
-
 class UnplacedView(NamedTuple):
     """An array that has no region yet."""
 
@@ -75,10 +68,10 @@ class ArgumentReader:
     def __init__(self, device: Device, is_kernel: bool) -> None:
         self._device = device
         self._is_kernel = is_kernel
-        self.notes: list[Note] = []
+        self.notes: dict[str, NoteKind] = {}  # Each text tells the user about something that the capture lacks.
         self.views: list[UnplacedView] = []
         self.may_hold_addresses: set[str] = set()  # The names of views.
-        self._string_buffers: list[object] = []  # These are kept alive until they have been saved.
+        self._string_buffers: list[object] = []  # Kept alive until they have been saved.
 
     def read(self, declared: Signature, planned: Signature, given: Sequence[tuple[Any, bytes]]) -> list[Argument]:
         """Describe each argument. `given` is as `Step._describe` returns it, for the signature `planned`."""
@@ -102,8 +95,8 @@ class ArgumentReader:
                 arguments.append(self._describe_argument(name, type._replace(dtype="byte"), memory, packed))
         return arguments
 
-    def _note(self, kind: NoteKind, text: str) -> None:
-        self.notes.append(Note(kind, text))
+    def note(self, kind: NoteKind, text: str) -> None:
+        self.notes[text] = kind
 
     def _describe_struct(
         self, name: str, type: Type, packed: bytes, given_fields: Sequence[tuple[Field, Any, bytes]]
@@ -115,7 +108,7 @@ class ArgumentReader:
             # A field with no value is null, or is part of an inner struct's bytes, or shares a union with another.
             if value is None:
                 if any(field_bytes):
-                    self._note(NoteKind.UNFOLLOWED, f"{field.label} may hold an address, which was not followed.")
+                    self.note(NoteKind.UNFOLLOWED, f"{field.label} may hold an address, which was not followed.")
                 continue
             described = self._describe_argument(field.label, field.type, value, field_bytes)
             fields.append(described._replace(place=field.offset))
@@ -124,14 +117,14 @@ class ArgumentReader:
         return Argument(name, type.text, "value", stable_bytes.hex(), type.align, shown=shown, fields=tuple(fields))
 
     def _describe_argument(self, name: str, type: Type, value: Any, packed: bytes) -> Argument:
-        """Describe an argument. An address of no known array gets the kind "raw" for now."""
+        """Describe an argument. An address outside any known array gets the kind "raw", which Snapshot resolves."""
         if dlpack_kind(type) and is_array(getattr(value, "value", value)):
             raise CaptureError(f"{name} is a DLTensor, whose shape and strides a replay could not find")
         align = ADDRESS_SIZE if type.kind in _STARTS_WITH_ADDRESS else type.align
         if type.kind == "encoded":
             packed = packed[:ADDRESS_SIZE]
             if _holds_addresses(type):
-                self._note(NoteKind.UNFOLLOWED, f"the elements of {name} may hold addresses, which were not followed.")
+                self.note(NoteKind.UNFOLLOWED, f"the elements of {name} may hold addresses, which were not followed.")
         if type.kind in numbers.NUMBER_KINDS and (value is None or isinstance(value, str)):
             value = numbers.unpack(type, packed)  # It is a default, or the name of an enumerator.
         argument = Argument(name, type.text, "value", packed.hex(), align)
@@ -139,7 +132,7 @@ class ArgumentReader:
             value = value.value
         if type.kind == "record":
             if type.align >= ADDRESS_SIZE and any(packed):
-                self._note(NoteKind.UNFOLLOWED, f"{name} is a struct. If it holds addresses, they were not followed.")
+                self.note(NoteKind.UNFOLLOWED, f"{name} is a struct. If it holds addresses, they were not followed.")
             return argument._replace(shown=f"{len(packed)} bytes")
         if type.kind == "integer":
             return argument._replace(shown=reprlib.repr(value), integer=int(value))
@@ -187,7 +180,7 @@ class ArgumentReader:
         structs_may_hold_addresses = holds_structs and type.align >= ADDRESS_SIZE
         if structs_may_hold_addresses or "address" in (array.dtype, type.dtype):
             self.may_hold_addresses.add(name)
-            self._note(NoteKind.UNFOLLOWED, f"the elements of {name} may hold addresses, which were not followed.")
+            self.note(NoteKind.UNFOLLOWED, f"the elements of {name} may hold addresses, which were not followed.")
         self.views.append(UnplacedView(array.view(name, written=not type.const), array.memory))
 
 

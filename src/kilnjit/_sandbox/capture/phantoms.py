@@ -11,7 +11,7 @@ from kilnjit._call.exporters import ArrayDescription, device_type_of
 from kilnjit._model.dtypes import DTYPE_SIZES
 from kilnjit._sandbox.capture.arguments import Array, contiguous_strides
 
-# Phantoms take turns at these addresses. Linux maps nothing this high, unless a program asks for that address.
+# Phantoms cycle through these addresses. Linux maps nothing this high, unless a program asks for that address.
 _ADDRESSES = range(1 << 52, 1 << 53, 1 << 40)
 _addresses = itertools.cycle(_ADDRESSES)
 
@@ -26,7 +26,7 @@ def has_memory(address: int) -> bool:
 
 
 class Phantom:
-    """With the address of an `owner`, it stands for that array. An operator's outputs for it are phantoms too."""
+    """If it has an `owner`, it has that real array's address. An operator makes its outputs as phantoms too."""
 
     def __init__(self, array: Array, owner: object = None) -> None:
         self.array = array

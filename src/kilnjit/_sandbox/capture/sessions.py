@@ -17,6 +17,7 @@ from typing import Any
 
 from kilnjit import _core
 from kilnjit._sandbox.capture.snapshot import Snapshot
+from kilnjit._sandbox.manifests import base_name
 from kilnjit._system import log, scratch, settings, threads
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit.errors import ArgumentError, CaptureError, CheckError, Error, LaunchError
@@ -110,12 +111,11 @@ class Captures:
 
     def _matches(self, name: str) -> bool:
         """Say whether the pattern fits a name. For `ns::f<4>`, it may fit `ns::f<4>`, `ns::f` or `f`."""
-        base_name = _base_name(name)
-        unqualified_name = base_name.split("::")[-1]
-        if any(fnmatch.fnmatchcase(text, self._pattern) for text in (name, base_name, unqualified_name)):
+        qualified = base_name(name)
+        if any(fnmatch.fnmatchcase(text, self._pattern) for text in (name, qualified, qualified.split("::")[-1])):
             self._has_matched = True
             return True
-        self._unmatched_names.add(base_name)
+        self._unmatched_names.add(qualified)
         return False
 
     def _report_if_unmatched(self, setting: str, report: Callable[[str], None]) -> None:
@@ -144,7 +144,7 @@ class Captures:
     def _new_folder(self, name: str) -> str:
         """Make the next numbered folder. `mkdir` fails if it exists, so two processes never share one."""
         os.makedirs(self._directory, exist_ok=True)
-        label = re.sub(r"\W+", "_", _base_name(name), flags=re.ASCII)[-_MAX_LABEL_LENGTH:]
+        label = re.sub(r"\W+", "_", base_name(name), flags=re.ASCII)[-_MAX_LABEL_LENGTH:]
         while True:
             folder = f"{self._directory}/{next(self._folder_numbers):04}-{label}"
             with contextlib.suppress(FileExistsError):
@@ -226,8 +226,3 @@ def _update_observer() -> None:
         _core.observe(_open_sessions[-1]._observe)
     else:
         _core.observe(_run if _guard else None)
-
-
-def _base_name(name: str) -> str:
-    """Return a name without its template arguments and parameters, such as `ns::f` for `ns::f<4>(int)`."""
-    return re.split(r"[<(]", name)[0]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
 from kilnjit import _core
 from kilnjit._devices.device import Device
@@ -28,15 +27,16 @@ from kilnjit._model.formats.recipe import StoredRecipe
 from kilnjit._model.recipe import LINK_PREFIX, TEXT_FOLDER, Recipe
 from kilnjit._sandbox.capture import folder as capture_folder
 from kilnjit._sandbox.capture import transfer
-from kilnjit._sandbox.capture.arguments import ArgumentReader, Note
+from kilnjit._sandbox.capture.arguments import ArgumentReader
 from kilnjit._sandbox.capture.transfer import Span
+from kilnjit._sandbox.manifests import views_in
 from kilnjit._system import file_state, paths, settings
 from kilnjit.errors import CaptureError
 
 MAX_FILE_BYTES = 64 << 20  # A larger header or linked library is taken to belong to the system, and is not saved.
-VARIABLE_PREFIX = "::"  # The view of a kernel's global variable is named by this prefix and the variable's name.
-RAW_PREFIX = "*"  # The view of the memory around a raw address is named by this prefix and the parameter's name.
-POISON = "ff"  # An output starts with these bytes where it has no input. They are a NaN in most dtypes.
+VARIABLE_PREFIX = "::"  # The view of a global variable `v` is named "::v".
+RAW_PREFIX = "*"  # The view of the memory around a raw address `p` is named "*p".
+POISON = "ff"  # An output is filled with this byte before the call. It makes a NaN in most dtypes.
 _MAX_VARIABLES_IN_NOTE = 8
 
 
@@ -46,17 +46,6 @@ def result_text(type: StoredType, result: object) -> str | None:
     An address differs in each process, and so may the padding of a struct.
     """
     return repr(result) if type.kind in ("integer", "real", "complex", "text") else None
-
-
-class StagedCall(NamedTuple):
-    """A call that is ready for a sandbox, which knows nothing of operators."""
-
-    snapshot: Snapshot
-    array_names: dict[str, str]  # For each view that is one of an operator's arrays, this has the array's name.
-    scratch_views: tuple[str, ...] = ()
-
-    def name_of(self, view_name: str) -> str:
-        return self.array_names.get(view_name, view_name)
 
 
 class Snapshot:
@@ -80,7 +69,7 @@ class Snapshot:
         self.device: Device = call["platform"].open_device(device_index, call["stream"])
         self._planned_signature = call["signature"]
         self._reader = ArgumentReader(self.device, is_kernel=bool(call["launch"]))
-        self.notes = self._reader.notes
+        self.note = self._reader.note
         self.may_hold_addresses = self._reader.may_hold_addresses
         self._region_addresses: list[int] = []
         self._filled_regions: set[int] = set()
@@ -114,15 +103,9 @@ class Snapshot:
         self._save_code(folder)
         capture_folder.write(folder, self.manifest)
 
-    def for_this_machine(self, binary: Blob) -> Manifest:
+    def for_sandbox(self, binary: Blob) -> Manifest:
         """Return the manifest for a sandbox, which needs no sources. Its regions have no inputs yet."""
-        sources = tuple(source._replace(text=b"") for source in self._recipe.sources)
-        return self.manifest._replace(
-            binary=binary,
-            recipe=StoredRecipe.of(self._recipe._replace(sources=sources)),
-            notes=tuple(note.text for note in self.notes),
-            note_kinds=tuple(note.kind for note in self.notes),
-        )
+        return self._with_notes()._replace(binary=binary, recipe=_without_texts(self._recipe))
 
     def is_filled(self, region: int) -> bool:
         """Say whether a region is an output, whose content before the call does not matter."""
@@ -135,22 +118,22 @@ class Snapshot:
                 return index, address - start
         return None
 
-    def add_region(self, region: Region, view: View, address: int) -> None:
-        view = view._replace(region=len(self.manifest.regions))
-        self.manifest = self.manifest._replace(
-            regions=(*self.manifest.regions, region), views=(*self.manifest.views, view)
-        )
+    def add_region(self, name: str, region: Region, address: int, dtype: str = "uint8") -> None:
+        """Add memory that is no argument, with one writable view of all its bytes."""
+        regions, views = self.manifest.regions, self.manifest.views
+        view = View(name, len(regions), 0, dtype, 1, (region.size,), (1,), written=True)
+        self.manifest = self.manifest._replace(regions=(*regions, region), views=(*views, view))
         self._region_addresses.append(address)
 
     def declare_uses(self, written: Collection[str], fills: Mapping[str, str]) -> None:
-        """Say which views are written, as an operator knows better than the C++ types do.
+        """Set which views are written. An operator's declaration knows that better than the C++ types do.
 
-        `fills` has the bytes, in hex, with which each output starts. An output that overlaps an input keeps its own.
+        `fills` has the byte, in hex, that each output is filled with. An output that overlaps an input is not filled.
         """
         views = tuple(view._replace(written=view.name in written) for view in self.manifest.views)
         regions = list(self.manifest.regions)
         for index, region in enumerate(regions):
-            wanted = {fills.get(view.name) for view in views if view.region == index}
+            wanted = {fills.get(view.name) for view in views_in(self.manifest, index)}
             if len(wanted) == 1 and (fill := wanted.pop()):
                 regions[index] = region._replace(fill=fill)
                 self._filled_regions.add(index)
@@ -167,12 +150,14 @@ class Snapshot:
     def save_failure(self, folder: str, error: BaseException) -> None:
         capture_folder.write(folder, self.manifest._replace(outcome="failed", returned=str(error)))
 
-    def span(self, region: int, start: int, size: int) -> Span:
-        """Return the caller's own memory for a part of a region."""
-        return Span(self.device, self.manifest.regions[region].memory, self._region_addresses[region] + start, size)
+    def span(self, index: int) -> Span:
+        """Return the caller's own memory for a region."""
+        region = self.manifest.regions[index]
+        return Span(self.device, region.memory, self._region_addresses[index], region.size)
 
-    def note(self, kind: NoteKind, text: str) -> None:
-        self.notes.append(Note(kind, text))
+    def _with_notes(self) -> Manifest:
+        notes = self._reader.notes
+        return self.manifest._replace(notes=tuple(notes), note_kinds=tuple(notes.values()))
 
     def _describe_call(self) -> None:
         """Fill in the manifest's device, arguments, regions and views."""
@@ -183,15 +168,13 @@ class Snapshot:
             self.note(NoteKind.INCOMPARABLE, f"its result is a {self.manifest.result.text}, which is not compared.")
         if self.manifest.result.kind == "record":
             self.note(NoteKind.INCOMPARABLE, "its result is a struct, which is not compared.")
-        regions, views = self._group_into_regions()
-        self._add_variables(regions, views)
-        arguments = [self._relative_to_region(argument, regions, views) for argument in arguments]
-        self.manifest = self.manifest._replace(
-            device=self.device.name(), arguments=tuple(arguments), regions=tuple(regions), views=tuple(views)
-        )
+        self._group_into_regions()
+        self._add_variables()
+        relative = tuple(map(self._relative_to_region, arguments))
+        self.manifest = self.manifest._replace(device=self.device.name(), arguments=relative)
 
-    def _group_into_regions(self) -> tuple[list[Region], list[View]]:
-        """Give each group of overlapping arrays one region. Return the regions, and each array's view of its region."""
+    def _group_into_regions(self) -> None:
+        """Give each group of overlapping arrays one region, and each array a view of its region."""
         regions: list[Region] = []
         placed = {}
         addresses = self._region_addresses
@@ -205,9 +188,10 @@ class Snapshot:
                 regions.append(Region(memory, size, remainder=start % ALIGNMENT))
                 addresses.append(start)
             placed[view.name] = view._replace(region=len(regions) - 1, offset=view.offset - addresses[-1])
-        return regions, [placed[item.view.name] for item in self._reader.views]
+        views = tuple(placed[item.view.name] for item in self._reader.views)
+        self.manifest = self.manifest._replace(regions=tuple(regions), views=views)
 
-    def _add_variables(self, regions: list[Region], views: list[View]) -> None:
+    def _add_variables(self) -> None:
         """Add a region and a view for each writable global variable of a kernel. Host code only gets a note."""
         variables = [(name, symbol) for name, symbol, writable in self._artifact.report.variables if writable]
         if variables and not self.manifest.launch:
@@ -216,44 +200,29 @@ class Snapshot:
             return
         for name, symbol in variables:
             variable = self.callable.symbol(name, device=self.device.index)
-            view = View(
-                name=VARIABLE_PREFIX + name,
-                region=len(regions),
-                offset=0,
-                dtype="uint8",
-                itemsize=1,
-                shape=(variable.size,),
-                strides=(1,),
-                written=True,
+            self.add_region(
+                VARIABLE_PREFIX + name, Region(self.device.memory, variable.size, symbol=symbol), variable._address
             )
-            views.append(view)
-            regions.append(Region(self.device.memory, variable.size, symbol=symbol))
-            self._region_addresses.append(variable._address)
 
-    def _relative_to_region(self, argument: Argument, regions: list[Region], views: list[View]) -> Argument:
+    def _relative_to_region(self, argument: Argument) -> Argument:
         """Return the argument with its address expressed as a region and an offset.
 
         A raw address can be followed only if it points into memory that is saved anyway.
         """
         if argument.fields:
-            fields = [self._relative_to_region(field, regions, views) for field in argument.fields]
-            return argument._replace(fields=tuple(fields))
+            return argument._replace(fields=tuple(map(self._relative_to_region, argument.fields)))
         if argument.kind in ("address", "tensor_map"):
-            view = next(view for view in views if view.name == argument.name)
+            view = next(view for view in self.manifest.views if view.name == argument.name)
             return argument._replace(region=view.region, offset=view.offset)
         if argument.kind != "raw":
             return argument
         address = argument.offset
-        for index, (start, region) in enumerate(zip(self._region_addresses, regions, strict=True)):
-            if start <= address < start + region.size:
-                return argument._replace(kind="address", region=index, offset=address - start)
-        if self._follows_raw_addresses and (around := self.device.memory_around(address)):
+        may_follow = self._follows_raw_addresses and not self.place_of(address)
+        if may_follow and (around := self.device.memory_around(address)):
             memory, start, size = around
-            name = RAW_PREFIX + argument.name
-            views.append(View(name, len(regions), 0, "uint8", 1, (size,), (1,), written=True))
-            regions.append(Region(memory, size, remainder=start % ALIGNMENT))
-            self._region_addresses.append(start)
-            return argument._replace(kind="address", region=len(regions) - 1, offset=address - start)
+            self.add_region(RAW_PREFIX + argument.name, Region(memory, size, remainder=start % ALIGNMENT), start)
+        if place := self.place_of(address):
+            return argument._replace(kind="address", region=place[0], offset=place[1])
         self.note(NoteKind.INCOMPARABLE, f"{argument.name} is a raw address, which was not followed.")
         return argument._replace(kind="value", offset=0, shown=f"{address:#x}")
 
@@ -261,7 +230,7 @@ class Snapshot:
         self.device.synchronize()
         regions = []
         for index, region in enumerate(self.manifest.regions):
-            blob = transfer.save(self.span(index, 0, region.size), folder, f"input-{index}.bin")
+            blob = transfer.save(self.span(index), folder, f"input-{index}.bin")
             regions.append(region._replace(input=blob))
         return tuple(regions)
 
@@ -270,7 +239,7 @@ class Snapshot:
         views = []
         for index, view in enumerate(self.manifest.views):
             if view.written:
-                blob = transfer.save(self.span(view.region, *view.span), folder, f"output-{index}.bin")
+                blob = transfer.save(self.span(view.region).part(*view.span), folder, f"output-{index}.bin")
                 view = view._replace(output=blob)
             views.append(view)
         return tuple(views)
@@ -285,14 +254,11 @@ class Snapshot:
         paths.write_tree(f"{folder}/{SOURCES}", {saved_paths[path]: data for path, data in files.items()})
         paths.write_tree(folder, {self.manifest.binary.file: self._artifact.binary})
 
-        sources_without_text = tuple(source._replace(text=b"") for source in recipe.sources)
         saved_roots = dict(zip(recipe.roots, layout.roots, strict=True))
-        self.manifest = self.manifest._replace(
-            recipe=StoredRecipe.of(recipe._replace(roots=layout.roots, sources=sources_without_text)),
+        self.manifest = self._with_notes()._replace(
+            recipe=_without_texts(recipe._replace(roots=layout.roots)),
             sources=tuple(saved_paths[source.path] for source in recipe.sources if source.text),
             run_paths=tuple(saved_roots.get(path, ".") for path in recipe.run_paths),
-            notes=tuple(note.text for note in self.notes),
-            note_kinds=tuple(note.kind for note in self.notes),
         )
 
     def _read_user_files(self, header_path: Sequence[str]) -> dict[str, bytes]:
@@ -310,8 +276,12 @@ class Snapshot:
         return files
 
 
+def _without_texts(recipe: Recipe) -> StoredRecipe:
+    return StoredRecipe.of(recipe._replace(sources=tuple(source._replace(text=b"") for source in recipe.sources)))
+
+
 def _with_header_folders(recipe: Recipe, header_path: Sequence[str], files: Collection[str]) -> Recipe:
-    """Return the recipe with an include folder of its own for each folder of CPATH that supplied one of the files."""
+    """Add an -I for each folder of CPATH that supplied one of the files, so that a rebuild needs no CPATH."""
     for folder in header_path:
         if any(path.startswith(f"{folder}/") for path in files):
             flag = f"-I{LINK_PREFIX}{len(recipe.roots)}"

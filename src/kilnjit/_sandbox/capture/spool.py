@@ -60,4 +60,4 @@ class Spool:
 
     def delete(self, name: str) -> None:
         with self._files.pop(name) as file:
-            file.truncate(0)  # A fork of this process may have the file open too.
+            file.truncate(0)  # Closing would not free the space while a fork has the file open too.

@@ -12,8 +12,9 @@ from kilnjit._devices.device import Extent
 from kilnjit._model import template_args
 from kilnjit._model.formats.capture import ALIGNMENT, Region, View
 from kilnjit._model.signature import ADDRESS_SIZE
-from kilnjit._sandbox.capture import phantoms, transfer
+from kilnjit._sandbox.capture import phantoms
 from kilnjit._sandbox.capture.snapshot import RAW_PREFIX, VARIABLE_PREFIX, Snapshot
+from kilnjit._sandbox.manifests import arguments_and_fields
 from kilnjit._system import elf
 from kilnjit._variables.images import image_of
 from kilnjit._variables.instance import Instance, has_variables
@@ -21,7 +22,7 @@ from kilnjit.errors import CaptureError
 
 _MAX_TABLE_BYTES = 1 << 20  # A larger array is not searched for addresses.
 _PLAUSIBLE_ADDRESSES = range(1 << 32, 1 << 56)
-_MAX_MISSES = 64  # An array with this many plausible words that lead nowhere holds numbers.
+_MAX_MISSES = 64  # After this many words that look like addresses but are unmapped, take the array for plain numbers.
 _HOST_REACH_BYTES = 64 << 20  # A mapping on the host can hold a whole heap, so only this much of it is taken.
 
 
@@ -30,18 +31,18 @@ class Pointer(NamedTuple):
 
     region: int
     offset: int
-    target: int
-    target_offset: int
+    to_region: int
+    to_offset: int
 
 
-class _Stored(NamedTuple):
+class _StoredAddress(NamedTuple):
     table: View
     offset: int  # In the table's region.
     address: int
     allocation: Extent
 
 
-def stored_addresses(snapshot: Snapshot) -> list[_Stored]:
+def stored_addresses(snapshot: Snapshot) -> list[_StoredAddress]:
     """Return each word in the call's arrays and variables that is an address of this process."""
     views = [view for view in snapshot.manifest.views if not snapshot.is_filled(view.region)]
     return snapshot.device.within(lambda: [stored for view in views for stored in _addresses_in(view, snapshot)])
@@ -50,7 +51,7 @@ def stored_addresses(snapshot: Snapshot) -> list[_Stored]:
 def follow_addresses(snapshot: Snapshot) -> tuple[Pointer, ...]:
     """Add a region for each allocation that a stored address leads into, unless it leads into an argument."""
     found = stored_addresses(snapshot)
-    by_allocation: dict[Extent, list[_Stored]] = {}
+    by_allocation: dict[Extent, list[_StoredAddress]] = {}
     for stored in found:
         if not snapshot.place_of(stored.address):
             by_allocation.setdefault(stored.allocation, []).append(stored)
@@ -61,10 +62,10 @@ def follow_addresses(snapshot: Snapshot) -> tuple[Pointer, ...]:
             end = min(end, max(stored.address for stored in group) + _HOST_REACH_BYTES)
         dtypes = {_pointee(stored.table, snapshot) for stored in group}
         dtype = dtypes.pop() if len(dtypes) == 1 else "other"
-        view = View(f"{RAW_PREFIX}{group[0].table.name}.{number}", 0, 0, dtype, 1, (end - start,), (1,), written=True)
-        snapshot.add_region(Region(memory, end - start, start % ALIGNMENT), view, start)
-    places = [snapshot.place_of(stored.address) for stored in found]
-    return tuple(Pointer(item.table.region, item.offset, *place) for item, place in zip(found, places) if place)  # noqa: B905
+        name = f"{RAW_PREFIX}{group[0].table.name}.{number}"
+        snapshot.add_region(name, Region(memory, end - start, start % ALIGNMENT), start, dtype)
+    places = [(stored, snapshot.place_of(stored.address)) for stored in found]
+    return tuple(Pointer(stored.table.region, stored.offset, *place) for stored, place in places if place)
 
 
 def add_host_variables(snapshot: Snapshot) -> None:
@@ -82,12 +83,13 @@ def add_host_variables(snapshot: Snapshot) -> None:
     reached_by_others = image.reached_from(node for node in functions if node not in reached)
 
     def add(variable: Definition, memory: str, address: int) -> None:
-        view = View(VARIABLE_PREFIX + variable.name, 0, 0, "uint8", 1, (variable.size,), (1,), written=True)
-        snapshot.add_region(Region(memory, variable.size, symbol=str(variable.node)), view, address)
+        region = Region(memory, variable.size, symbol=str(variable.node))
+        snapshot.add_region(VARIABLE_PREFIX + variable.name, region, address)
 
     for variable in image.variables:
-        symbol = image.name_of(variable.node).replace("_ZGV", "_Z", 1)  # A guard goes with its variable.
-        # A static that only this function reaches, such as "is configured", must start afresh in another process.
+        symbol = image.name_of(variable.node).replace("_ZGV", "_Z", 1)  # Treat a static's guard as the static.
+        # Leave out a local static that only this function uses. It may be an "is configured" flag, which must start
+        # as false in another process.
         is_private = symbol.startswith("_ZZ") and variable.node not in reached_by_others
         if variable.node not in reached or symbol not in users or is_private:
             continue
@@ -108,7 +110,7 @@ def _device_place(variable: Definition, instance: Instance, snapshot: Snapshot) 
 
 
 def _address_of(variable: Definition, instances: list[Instance]) -> int:
-    """The first of a library's binaries that has a variable holds it for all of them."""
+    """A library's binaries share their variables, and the first binary that has one holds its memory."""
 
     def alike(image: HostImage) -> Iterator[Definition]:
         return (item for item in image.variables if (item.name, item.unit) == (variable.name, variable.unit))
@@ -117,9 +119,9 @@ def _address_of(variable: Definition, instances: list[Instance]) -> int:
     return next(instance.library.base + int(item.node) for instance, image in images for item in alike(image))
 
 
-def _addresses_in(view: View, snapshot: Snapshot) -> Iterator[_Stored]:
+def _addresses_in(view: View, snapshot: Snapshot) -> Iterator[_StoredAddress]:
     start, size = view.span
-    span = snapshot.span(view.region, start, size - size % ADDRESS_SIZE)
+    span = snapshot.span(view.region).part(start, size - size % ADDRESS_SIZE)
     is_of_words = view.dtype in ("int64", "uint64", "address", "record") or view.name.startswith(VARIABLE_PREFIX)
     may_be_table = is_of_words or view.name in snapshot.may_hold_addresses
     if not (may_be_table and 0 < span.size <= _MAX_TABLE_BYTES and phantoms.has_memory(span.address)):
@@ -127,20 +129,20 @@ def _addresses_in(view: View, snapshot: Snapshot) -> Iterator[_Stored]:
     snapshot.device.synchronize()
     allocation = None
     misses = 0
-    for index, word in enumerate(memoryview(transfer.read(span).raw).cast("Q")):
+    for index, word in enumerate(memoryview(span.read().raw).cast("Q")):
         if word not in _PLAUSIBLE_ADDRESSES or misses == _MAX_MISSES:
             continue
         if not (allocation and 0 <= word - allocation.start < allocation.size):
             allocation = snapshot.device.allocation_around(word)
         if allocation:
-            yield _Stored(view, start + index * ADDRESS_SIZE, word, allocation)
+            yield _StoredAddress(view, start + index * ADDRESS_SIZE, word, allocation)
         else:
             misses += 1
 
 
 def _pointee(table: View, snapshot: Snapshot) -> str:
     """Return the dtype that a table's addresses lead to, if its C++ type says."""
-    arguments = [item for argument in snapshot.manifest.arguments for item in (argument, *argument.fields)]
+    arguments = arguments_and_fields(snapshot.manifest)
     type = next((argument.type for argument in arguments if argument.name == table.name), "")
     match = re.fullmatch(r"([^*]+)\*\s*\*", re.sub(r"\bconst\b", "", type))
     dtype_names = snapshot.callable._program.backend.dtype_names

@@ -9,16 +9,18 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeAlias
 
-from kilnjit import _core
 from kilnjit._devices.device import Device
 from kilnjit._model.formats.capture import Blob
+from kilnjit._sandbox import tolerances
 from kilnjit._sandbox.capture import folder as capture_folder
 from kilnjit.errors import CaptureError
 
 # A chunk of this size stays in the processor's cache between the copy, the checksum and the write.
 CHUNK_BYTES = 4 << 20
+
+HostBytes: TypeAlias = "ctypes.Array[ctypes.c_char]"
 
 
 class Span(NamedTuple):
@@ -29,21 +31,41 @@ class Span(NamedTuple):
     address: int
     size: int
 
+    def part(self, start: int, size: int) -> Span:
+        return Span(self.device, self.memory, self.address + start, size)
 
-class Comparison(NamedTuple):
-    """How memory differs from a file. All fields but `differing` describe the first element that differs."""
+    def chunks(self) -> Iterator[Span]:
+        return itertools.starmap(self.part, _chunk_ranges(self.size))
 
-    differing: int = 0  # The number of elements that differ.
-    offset: int = 0  # In bytes.
-    expected: float = 0.0
-    actual: float = 0.0
+    def copy_in(self, host_address: int) -> None:
+        self.device.copy_in(self.memory, self.address, host_address, self.size)
+
+    def copy_out(self, host_address: int) -> None:
+        self.device.copy_out(self.memory, host_address, self.address, self.size)
+
+    def copy_from(self, address: int) -> None:
+        """Copy from another address in the same kind of memory."""
+        self.device.copy_within(self.memory, self.address, address, self.size)
+
+    def fill(self, byte: int) -> None:
+        self.device.fill(self.memory, self.address, byte, self.size)
+
+    def read(self) -> HostBytes:
+        buffer = ctypes.create_string_buffer(self.size)
+        if self.size:
+            self.copy_out(ctypes.addressof(buffer))
+        return buffer
+
+
+def address_of(mapping: mmap.mmap | memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
 
 
 def save(span: Span, folder: str, name: str) -> Blob:
     """Write memory to a new file."""
 
-    def fetch(start: int, buffer: _Buffer, size: int) -> None:
-        span.device.copy_out(span.memory, buffer.address, span.address + start, size)
+    def fetch(start: int, buffer: _ChunkBuffer, size: int) -> None:
+        span.part(start, size).copy_out(buffer.address)
 
     reader = _ChecksumReader(span.size)
     with open(f"{folder}/{name}", "wb") as file:
@@ -57,16 +79,16 @@ def write(span: Span, file: BinaryIO) -> None:
     if span.memory == "host":
         file.write((ctypes.c_char * span.size).from_address(span.address))
         return
-    buffer = _Buffer(span.size)
-    for start, size in _chunk_ranges(span.size):
-        span.device.copy_out(span.memory, buffer.address, span.address + start, size)
-        file.write(buffer.bytes[:size])
+    buffer = _ChunkBuffer(span.size)
+    for chunk in span.chunks():
+        chunk.copy_out(buffer.address)
+        file.write(buffer.bytes[: chunk.size])
 
 
 def load(span: Span, folder: str, blob: Blob) -> None:
     """Copy a file into memory."""
     for start, address, size in _read_chunks(folder, blob):
-        span.device.copy_in(span.memory, span.address + start, address, size)
+        span.part(start, size).copy_in(address)
 
 
 def copy(folder: str, blob: Blob, to_folder: str) -> None:
@@ -80,35 +102,34 @@ def copy(folder: str, blob: Blob, to_folder: str) -> None:
 
 def fill(span: Span, pattern: bytes) -> None:
     """Fill memory with a repeated pattern."""
-    buffer = _Buffer(span.size)
+    buffer = _ChunkBuffer(span.size)
     length = len(buffer.bytes)
     repeated = pattern * (length // len(pattern) + 1)
     buffer.bytes[:] = repeated[:length]
-    for start, size in _chunk_ranges(span.size):
-        span.device.copy_in(span.memory, span.address + start, buffer.address, size)
+    for chunk in span.chunks():
+        chunk.copy_in(buffer.address)
 
 
-def compare(span: Span, folder: str, blob: Blob, dtype: str, rtol: float, atol: float) -> Comparison:
+def compare(
+    span: Span, folder: str, blob: Blob, dtype: str = "uint8", rtol: float = 0.0, atol: float = 0.0
+) -> tolerances.Deviation | None:
     """Compare memory with a file of the expected values, element by element."""
-    buffer = _Buffer(span.size)
-    total = 0
-    first = Comparison()
+    buffer = _ChunkBuffer(span.size)
+    found = []
     for start, address, size in _read_chunks(folder, blob):
-        span.device.copy_out(span.memory, buffer.address, span.address + start, size)
-        count, offset, expected, actual = _core.compare(address, buffer.address, size, dtype, rtol, atol)
-        if count and not total:
-            first = Comparison(count, start + offset, expected, actual)
-        total += count
-    return first._replace(differing=total)
+        span.part(start, size).copy_out(buffer.address)
+        if deviation := tolerances.compare(address, buffer.address, size, dtype, rtol, atol):
+            found.append(deviation._replace(offset=start + deviation.offset))
+    return found[0]._replace(differing=sum(item.differing for item in found)) if found else None
 
 
-class _Buffer:
+class _ChunkBuffer:
     """Host memory for one chunk of a transfer."""
 
     def __init__(self, transfer_size: int) -> None:
         size = min(transfer_size, CHUNK_BYTES) or 1  # mmap refuses a size of zero.
         self.bytes = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.bytes))
+        self.address = address_of(self.bytes)
 
 
 class _ChecksumReader:
@@ -119,17 +140,17 @@ class _ChecksumReader:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self.checksum = 0  # This is set after the last chunk.
+        self.checksum = 0  # Set after the last chunk.
 
-    def chunks(self, fetch: Callable[[int, _Buffer, int], None]) -> Iterator[tuple[int, _Buffer, int]]:
-        """Yield each chunk's offset, buffer and size, once `fetch` has been called with them to fill the buffer."""
+    def chunks(self, fetch: Callable[[int, _ChunkBuffer, int], None]) -> Iterator[tuple[int, _ChunkBuffer, int]]:
+        """Yield each chunk's offset, buffer and size. `fetch` takes the same three, and fills the buffer."""
         if 0 < self._size <= CHUNK_BYTES:  # A thread would have no next chunk to overlap with.
-            buffer = _Buffer(self._size)
+            buffer = _ChunkBuffer(self._size)
             fetch(0, buffer, self._size)
             self.checksum = zlib.crc32(buffer.bytes)
             yield 0, buffer, self._size
             return
-        buffers = itertools.cycle([_Buffer(self._size), _Buffer(self._size)])
+        buffers = itertools.cycle([_ChunkBuffer(self._size), _ChunkBuffer(self._size)])
         with ThreadPoolExecutor(1) as executor:
             checksum_so_far = executor.submit(zlib.crc32, b"")
             for start, size in _chunk_ranges(self._size):
@@ -151,27 +172,10 @@ def _read_chunks(folder: str, blob: Blob) -> Iterator[tuple[int, int, int]]:
     reader = _ChecksumReader(blob.size)
     with open(f"{folder}/{blob.file}", "rb") as file:
 
-        def fetch(start: int, buffer: _Buffer, size: int) -> None:
+        def fetch(start: int, buffer: _ChunkBuffer, size: int) -> None:
             if file.readinto(buffer.bytes[:size]) != size:
                 raise CaptureError(f"{folder}/{blob.file} is cut short.")
 
         for start, buffer, size in reader.chunks(fetch):
             yield start, buffer.address, size
     capture_folder.verify_checksum(folder, blob, reader.checksum)
-
-
-def read(span: Span) -> ctypes.Array[ctypes.c_char]:
-    buffer = ctypes.create_string_buffer(span.size)
-    if span.size:
-        span.device.copy_out(span.memory, ctypes.addressof(buffer), span.address, span.size)
-    return buffer
-
-
-def first_change(span: Span, poison: int) -> int | None:
-    """Return the offset of the first byte that is not the poison."""
-    pattern = bytes([poison]) * min(span.size, CHUNK_BYTES)
-    for start in range(0, span.size, CHUNK_BYTES):
-        data = read(span._replace(address=span.address + start, size=min(span.size - start, len(pattern)))).raw
-        if not pattern.startswith(data):
-            return start + len(data) - len(data.lstrip(pattern[:1]))
-    return None

@@ -1,52 +1,54 @@
-"""Places a call's arrays against guards, surrounds them with poison, and finds where a call has disturbed that."""
+"""Places a call's arrays against guards and poisons the memory around them. After a run, it finds the stray writes."""
 
 from __future__ import annotations
 
 import ctypes
 import enum
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from kilnjit import _core
-from kilnjit._devices.blocks import Block, Side
+from kilnjit._devices.blocks import Block
 from kilnjit._devices.device import Device
 from kilnjit._model.formats.capture import ALIGNMENT, Manifest, View
+from kilnjit._sandbox import margins, tolerances
 from kilnjit._sandbox.capture import transfer
 from kilnjit._sandbox.capture.snapshot import POISON
-from kilnjit._sandbox.capture.transfer import Span
-from kilnjit._sandbox.check.messages import Stage
+from kilnjit._sandbox.capture.transfer import HostBytes, Span
+from kilnjit._sandbox.check.messages import Placement
+from kilnjit._sandbox.manifests import has_tensor_map, views_in
+from kilnjit._sandbox.margins import POISONS, Margin
 from kilnjit._sandbox.restored_call import Memory
 
-# As a float, the first poison is a NaN and the second is huge. As an integer, they are -1 and huge.
-POISONS = (0xFF, 0x7B)
-NEGATIVE_POISON = 0xFB  # A minimum ignores both of the others.
+_NEGATIVE_POISON = 0xFB  # Hugely negative, so it changes a running minimum, which ignores both of the other poisons.
 
 
 class Part(enum.Enum):
-    """Memory that a right call never depends on."""
+    """Memory whose content a correct call never depends on."""
 
     AFTER = enum.auto()
     BEFORE = enum.auto()
-    GAPS = enum.auto()  # These lie between the elements of a strided array.
-    OUTPUT = enum.auto()  # This is what an output holds before the call.
-    SCRATCH = enum.auto()  # This is a GPU's shared memory, which belongs to no region.
+    GAPS = enum.auto()  # Between the elements of a strided array.
+    OUTPUT = enum.auto()  # What an output holds before the call.
+    SHARED_MEMORY = enum.auto()  # A GPU's. It belongs to no region, and goes by region 0.
 
 
 class Setting(NamedTuple):
-    """The circumstances of one run."""
+    """How memory is set up for one run."""
 
-    stage: Stage
+    placement: Placement
     poison: int = POISONS[0]
-    changed: tuple[Part, int] | None = None  # This part of this region has its poison changed.
-    protects: bool = True
+    changed: tuple[Part, int] | None = None  # This part of this region gets a different poison.
     changes_to_negative: bool = False
+    protects_below: int = sys.maxsize  # A const region is read-only if its index is below this.
 
     def poison_for(self, part: Part, region: int) -> int:
-        """An output has the other poison, so that a stray value that is copied to it does not look unwritten."""
+        """Outputs get the other poison. An element that is copied from a margin then does not look unwritten."""
         poison = _other_poison(self.poison) if part is Part.OUTPUT else self.poison
         if self.changed != (part, region):
             return poison
-        return NEGATIVE_POISON if self.changes_to_negative else _other_poison(poison)
+        return _NEGATIVE_POISON if self.changes_to_negative else _other_poison(poison)
 
 
 def _other_poison(poison: int) -> int:
@@ -59,8 +61,8 @@ class Arena:
         self._folder = folder
         self._device = device
         self._variable_addresses = variable_addresses
-        self._protected: set[int] = set()
-        self._images: dict[int, ctypes.Array[ctypes.c_char]] = {}  # Each is a region with gaps, as a run found it.
+        self._protected: list[int] = []
+        self._images: dict[int, HostBytes] = {}  # The bytes of each mixed region before the run.
         self.blocks: dict[int, Block] = {
             index: device.guarded_block(region.memory, region.size + ALIGNMENT)
             for index, region in enumerate(manifest.regions)
@@ -68,7 +70,7 @@ class Arena:
         }
 
     def views(self, region: int) -> list[View]:
-        return [view for view in self._manifest.views if view.region == region]
+        return views_in(self._manifest, region)
 
     def is_const(self, region: int) -> bool:
         views = self.views(region)
@@ -77,109 +79,81 @@ class Arena:
     def is_output(self, region: int) -> bool:
         return not self._manifest.regions[region].input and self._manifest.regions[region].fill == POISON
 
-    def is_uniform(self, region: int) -> bool:
-        """Say whether all the bytes of a region are alike: elements of an array that is written, or else all const."""
+    def is_mixed(self, region: int) -> bool:
+        """Say whether a region may have gaps between its elements, or both const and writable elements."""
         size = self._manifest.regions[region].size
         views = [view for view in self.views(region) if view.written or self.is_const(region)]
-        return not views or any(view.is_dense and view.span[1] == size for view in views)
+        return bool(views) and not any(view.is_dense and view.span[1] == size for view in views)
 
-    def addresses(self, stage: Stage) -> list[int]:
+    def addresses(self, placement: Placement) -> list[int]:
         count = len(self._manifest.regions)
-        return [self._variable_addresses.get(index) or self._address(index, stage) for index in range(count)]
+        return [self._variable_addresses.get(index) or self._address(index, placement) for index in range(count)]
 
     def load(self, setting: Setting) -> Memory:
-        memory = Memory(self._manifest, self._device, self.addresses(setting.stage))
-        for region in list(self._protected):
-            self.protect(region, False)
+        memory = Memory(self._manifest, self._device, self.addresses(setting.placement))
+        for region in self._protected:
+            self.blocks[region].protect(False)
         for region in range(len(self._manifest.regions)):
-            for side, span in self._slack(region, memory):
-                poison = setting.poison_for(Part[side.name], region)
-                self._device.fill(span.memory, span.address, poison, span.size)
-            self._load_region(region, memory.of_region(region), setting)
+            for margin in self._margins(region, memory, setting):
+                margin.fill()
+            self._load_region(region, memory, setting)
         self._device.finish()
-        for region in self.blocks:
-            if setting.protects and self.is_const(region):
-                self.protect(region, True)
+        guarded = [region for region, block in self.blocks.items() if block.guard_bytes]
+        self._protected = [region for region in guarded if region < setting.protects_below and self.is_const(region)]
+        for region in self._protected:
+            self.blocks[region].protect(True)
         return memory
 
-    def protect(self, region: int, is_read_only: bool) -> None:
-        self.blocks[region].protect(is_read_only)
-        if not is_read_only:
-            self._protected.discard(region)
-        elif self.blocks[region].guard_bytes:
-            self._protected.add(region)
-
     def stray_writes(self, setting: Setting, memory: Memory) -> Iterator[tuple[int, int]]:
-        """Yield each region in or near which the call wrote where it may not, with the first such offset."""
-        for region in self.blocks.keys() - self._protected:
-            start = memory.addresses[region]
-            for side, span in self._slack(region, memory):
-                offset = transfer.first_change(span, setting.poison_for(Part[side.name], region))
-                if offset is not None:
-                    yield region, span.address + offset - start
-            offset = self._first_change_within(region, memory.of_region(region))
-            if offset is not None:
-                yield region, offset
+        """Yield a region and an offset from its start for the first stray write after, before and within each."""
+        for region in sorted(self.blocks.keys() - self._protected):
+            span = memory.of_region(region)
+            for margin in self._margins(region, memory, setting):
+                if address := margin.first_write():
+                    yield region, address - span.address
+            if change := self._forbidden_change(region, span):
+                yield region, change.offset
 
-    def _address(self, index: int, stage: Stage) -> int:
+    def _address(self, index: int, placement: Placement) -> int:
         region, block = self._manifest.regions[index], self.blocks[index]
-        if not block.guard_bytes:  # Its poison is all that it has, so there must be some on each side.
-            return (
-                block.start + (block.end - block.start - region.size) // (2 * ALIGNMENT) * ALIGNMENT + region.remainder
-            )
-        if stage.is_exact and not self._has_tensor_map(index):
-            return block.end - region.size if stage.is_at_end else block.start
-        if not stage.is_at_end:
-            return block.start + region.remainder
+        if not block.guard_bytes:  # No guard pages: centre the array between poisoned margins.
+            return margins.centre(region, block, ALIGNMENT)
         last = block.end - region.size
-        return last - (last - region.remainder) % ALIGNMENT
+        if placement.is_exact and not has_tensor_map(self._manifest, index):  # A tensor map needs its alignment.
+            return last if placement.is_at_end else block.start
+        if placement.is_at_end:
+            return last - (last - region.remainder) % ALIGNMENT
+        return block.start + region.remainder
 
-    def _has_tensor_map(self, region: int) -> bool:
-        arguments = [item for argument in self._manifest.arguments for item in (argument, *argument.fields)]
-        return any(argument.map and argument.region == region for argument in arguments)
-
-    def _slack(self, region: int, memory: Memory) -> list[tuple[Side, Span]]:
+    def _margins(self, region: int, memory: Memory, setting: Setting) -> list[Margin]:
         if region not in self.blocks:
             return []
-        block, span = self.blocks[region], memory.of_region(region)
-        end = span.address + span.size
-        before = span._replace(address=block.start, size=span.address - block.start)
-        return [(Side.AFTER, span._replace(address=end, size=block.end - end)), (Side.BEFORE, before)]
+        poisons = setting.poison_for(Part.AFTER, region), setting.poison_for(Part.BEFORE, region)
+        return margins.around(memory.of_region(region), self.blocks[region], *poisons)
 
-    def _load_region(self, index: int, span: Span, setting: Setting) -> None:
-        region = self._manifest.regions[index]
+    def _load_region(self, index: int, memory: Memory, setting: Setting) -> None:
+        span = memory.of_region(index)
         if self.is_output(index):
-            self._device.fill(span.memory, span.address, setting.poison_for(Part.OUTPUT, index), span.size)
-        elif region.input:
-            transfer.load(span, self._folder, region.input)
+            span.fill(setting.poison_for(Part.OUTPUT, index))
         else:
-            transfer.fill(span, bytes.fromhex(region.fill))
-        if self.is_uniform(index):
-            return
-        image = ctypes.create_string_buffer(span.size)
-        ctypes.memset(image, setting.poison_for(Part.GAPS, index), span.size)
-        self._copy_views(self.views(index), image, transfer.read(span))
-        self._device.copy_in(span.memory, span.address, ctypes.addressof(image), span.size)
-        self._images[index] = image
+            memory.load_input(index, self._folder)
+        if self.is_mixed(index):  # Poison the gaps, and keep a copy to compare with after the run.
+            image = self._images[index] = ctypes.create_string_buffer(span.size)
+            ctypes.memset(image, setting.poison_for(Part.GAPS, index), span.size)
+            _copy_views(self.views(index), image, span.read())
+            span.copy_in(ctypes.addressof(image))
 
-    def _first_change_within(self, index: int, span: Span) -> int | None:
-        if not self.is_uniform(index):
-            image, after = self._images.pop(index), transfer.read(span)
-            self._copy_views([view for view in self.views(index) if view.written], image, after)
-            count, offset, _, _ = _core.compare(
-                ctypes.addressof(image), ctypes.addressof(after), span.size, "uint8", 0, 0
-            )
-            return offset if count else None
+    def _forbidden_change(self, index: int, span: Span) -> tolerances.Deviation | None:
+        """Find the first byte that has changed in a gap or in a const array."""
+        if self.is_mixed(index):
+            image, after = self._images.pop(index), span.read()
+            _copy_views([view for view in self.views(index) if view.written], image, after)
+            return tolerances.compare(ctypes.addressof(image), ctypes.addressof(after), span.size)
         blob = self._manifest.regions[index].input
-        if not (blob and self.is_const(index)):
-            return None
-        comparison = transfer.compare(span, self._folder, blob, "uint8", 0, 0)
-        return comparison.offset if comparison.differing else None
+        return transfer.compare(span, self._folder, blob) if blob and self.is_const(index) else None
 
-    @staticmethod
-    def _copy_views(
-        views: list[View], target: ctypes.Array[ctypes.c_char], source: ctypes.Array[ctypes.c_char]
-    ) -> None:
-        for view in views:
-            target_address, source_address = (ctypes.addressof(buffer) + view.offset for buffer in (target, source))
-            _core.copy_elements(target_address, source_address, view.itemsize, view.shape, view.strides)
+
+def _copy_views(views: list[View], destination: HostBytes, source: HostBytes) -> None:
+    for view in views:
+        addresses = ctypes.addressof(destination) + view.offset, ctypes.addressof(source) + view.offset
+        _core.copy_elements(*addresses, view.itemsize, view.shape, view.strides)

@@ -3,46 +3,45 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kilnjit import _core, _devices
-from kilnjit._api.callables import Function, Kernel
 from kilnjit._model.formats.capture import Manifest, NoteKind
-from kilnjit._op.op import Op, StepsForSandbox
 from kilnjit._sandbox import staged_call, warm_sandbox
 from kilnjit._sandbox.capture import folder as capture_folder
 from kilnjit._sandbox.capture import state
-from kilnjit._sandbox.capture.snapshot import Snapshot, StagedCall
+from kilnjit._sandbox.capture.snapshot import Snapshot
 from kilnjit._sandbox.capture.spool import Spool
 from kilnjit._sandbox.check import sanitizer, verdict
 from kilnjit._sandbox.check.verdict import Checked
+from kilnjit._sandbox.staged_call import StagedCall
 from kilnjit._system import log
-from kilnjit._tune.tune import Tuned
 from kilnjit.errors import ArgumentError, Error
 
 _PROGRAM = "kilnjit._sandbox.check.child"
 _IDLE_SECONDS = 60
 
 
-def check(callable: Function | Kernel | Op | Tuned | _core.Step, /, *args: Any, **keywords: Any) -> Checked:
+def check(callable: Callable[..., Any], /, *args: Any, **keywords: Any) -> Checked:
     """Make one call on copies of its arrays, under guards and in another process, and say what it did wrong.
 
     The arguments are those of the call itself, and are left unchanged. For a tuned operator, each candidate that takes
     the call is checked. The result is false if it has findings.
     """
     try:
-        steps, not_built = _steps(callable, args, keywords)
+        steps = _steps(callable, args, keywords)
         by_candidate = {}
-        for text, step in steps.items():
-            if step._fill_copies():
-                by_candidate[text] = check_staged(staged_call.of_step(step, follows_raw_addresses=True))
+        for label, step in steps.items():
+            if step is not None and step._fill_copies():
+                by_candidate[label] = check_staged(staged_call.of_step(step, follows_raw_addresses=True))
     except Error as error:
         log.hide_frames(error)
         raise
     if not by_candidate:
         return Checked(repr(callable), unchecked=("it has an empty array, so nothing runs",))
-    return _joined(by_candidate, [f"the candidate {text}, which does not compile" for text in not_built])
+    not_built = [f"the candidate {label}, which does not compile" for label, step in steps.items() if step is None]
+    return _joined(by_candidate, not_built)
 
 
 def check_staged(staged: StagedCall) -> Checked:
@@ -68,21 +67,25 @@ def check_capture(folder: str, device_index: int) -> Checked:
 def _save(snapshot: Snapshot, spool: Spool) -> Manifest:
     snapshot.device.within(snapshot.device.synchronize)
     _, artifact, _ = snapshot.origin
-    manifest = snapshot.for_this_machine(spool.write(artifact.binary))
+    manifest = snapshot.for_sandbox(spool.write(artifact.binary))
     regions = [
-        region if snapshot.is_filled(index) else region._replace(input=spool.save(snapshot.span(index, 0, region.size)))
+        region if snapshot.is_filled(index) else region._replace(input=spool.save(snapshot.span(index)))
         for index, region in enumerate(manifest.regions)
     ]
     return manifest._replace(regions=tuple(regions))
 
 
-def _steps(callable: object, args: Sequence[Any], keywords: dict[str, Any]) -> StepsForSandbox:
-    if isinstance(callable, Op):
-        return callable._steps_for_sandbox(args, keywords)
-    if isinstance(callable, _core.Callable | Tuned):
-        return StepsForSandbox({"": callable.bind(*args, **keywords)})
+def _steps(callable: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Mapping[str, _core.Step | None]:
+    """Return the step of each candidate by its label, or None if it does not compile. A lone step has the label "".
+
+    A callable of a higher layer, such as an operator, supplies these through its method `_steps_to_check`.
+    """
+    if hasattr(type(callable), "_steps_to_check"):
+        return dict(callable._steps_to_check(args, keywords))
+    if isinstance(callable, _core.Callable):
+        return {"": callable.bind(*args, **keywords)}
     if isinstance(callable, _core.Step) and not (args or keywords):
-        return StepsForSandbox({"": callable})
+        return {"": callable}
     raise ArgumentError(
         f"check needs a Function, a Kernel or an Op with its arguments, or a step alone, but got {callable!r}. "
         "To check the calls that other code makes, set KILNJIT_CHECK=1."

@@ -7,19 +7,19 @@ from kilnjit._sandbox import sandbox
 from kilnjit._sandbox.capture.spool import Spool
 from kilnjit._sandbox.check import elimination
 from kilnjit._sandbox.check.examination import Examination
-from kilnjit._sandbox.check.messages import Outcome, Request
+from kilnjit._sandbox.check.messages import CheckOutcome, CheckRequest
 from kilnjit._sandbox.check.runs import Runner
-from kilnjit._sandbox.replay.messages import Failure
 
 
-def answer(request: Request, device: Device) -> object:
+def answer(request: CheckRequest, device: Device) -> CheckOutcome:
     try:
         runner = Runner(request, device)
+        if request.faulted_with:
+            return elimination.find_array(runner, request.faulted_with)
         with Spool() as spool:
-            outcome = elimination.outcome(runner) if request.faulted_stage else Examination(runner, spool).outcome()
-    except Exception as error:  # The call's own errors never get here, so this must not look like its crash.
-        outcome = Outcome(failure=Failure("CaptureError", f"{request.manifest.name} cannot be checked: {error}"))
-    return outcome
+            return Examination(runner, spool).outcome()
+    except Exception as error:  # The runner catches the call's own errors, so do not report this as the call's crash.
+        return CheckOutcome(error=f"{request.manifest.name} cannot be checked: {error}")
 
 
 if __name__ == "__main__":

@@ -1,43 +1,43 @@
-"""Finds the array behind a GPU's fault, which comes with no address and ends the process's use of the GPU.
+"""Finds the array behind a GPU's fault. Such a fault has no address, and the process cannot use the GPU after it.
 
-All guards are first replaced by poisoned memory, so that the call can finish, and its writes show. A read leaves no
-trace. So the guards then come back one at a time, and the first that brings the fault back names the array.
+First, replace all guards with poisoned memory, so that the call finishes and its stray writes show. A stray read leaves
+no trace, so then restore the guards one at a time. The first that makes the call fault again belongs to the array.
 """
 
 from __future__ import annotations
 
 from kilnjit._devices.blocks import Side
-from kilnjit._sandbox.capture import transfer
 from kilnjit._sandbox.capture.transfer import Span
 from kilnjit._sandbox.check.arena import Setting
-from kilnjit._sandbox.check.messages import Outcome, Problem, Stage
+from kilnjit._sandbox.check.messages import CheckOutcome, Finding, Placement
 from kilnjit._sandbox.check.runs import Runner
+from kilnjit._sandbox.margins import Margin
 
 # An index that has overflowed 32 bits is at most this many elements from its array.
 _FAR_ELEMENTS = {Side.BEFORE: 1 << 31, Side.AFTER: 1 << 32}
 _MAX_FAR_BYTES = 16 << 30
 
 
-def outcome(runner: Runner) -> Outcome:
+def find_array(runner: Runner, placement: Placement) -> CheckOutcome:
     """The outcome has a fault if the call faults even with no guards."""
-    setting = Setting(Stage(runner.request.faulted_stage), protects=False)
+    setting = Setting(placement, protects_below=0)
     near, far = _pad(runner, setting.poison)
     run = runner.run(setting)
     if run.ending.fault:
-        return Outcome(fault=run.ending.fault)
-    problems = run.problems
-    for (region, _), span in near.items():
-        if (offset := transfer.first_change(span, setting.poison)) is not None:
-            offset += span.address - run.memory.addresses[region]
-            problems.append(runner.wording.stray_access(region, offset, is_write=True))
-    if not problems:
-        has_written_far = far is not None and transfer.first_change(far, setting.poison) is not None
-        problems = _restore_guards(runner, setting, list(near), has_written_far)
-    return Outcome(tuple(problems))
+        return CheckOutcome(fault=run.ending.fault)
+    findings = run.findings
+    for (region, _), margin in near.items():
+        if address := margin.first_write():
+            offset = address - run.memory.addresses[region]
+            findings.append(runner.wording.stray_access(region, offset, is_write=True))
+    if not findings:
+        has_written_far = bool(far and far.first_write())
+        findings = _restore_guards(runner, setting, list(near), has_written_far)
+    return CheckOutcome(tuple(findings))
 
 
-def _pad(runner: Runner, poison: int) -> tuple[dict[tuple[int, Side], Span], Span | None]:
-    """Return the memory next to each side of each block, and the memory that all have further out."""
+def _pad(runner: Runner, poison: int) -> tuple[dict[tuple[int, Side], Margin], Margin | None]:
+    """Replace the guards with poison. Return the margin on each side of each block, and the far one that all share."""
     near = {}
     far = None
     for region, block in runner.arena.blocks.items():
@@ -47,24 +47,24 @@ def _pad(runner: Runner, poison: int) -> tuple[dict[tuple[int, Side], Span], Spa
             far_bytes = min(_FAR_ELEMENTS[side] * itemsize, _MAX_FAR_BYTES) if runner.request.pads_far else 0
             spans = [Span(runner.device, memory, item.start, len(item)) for item in block.pad(side, far_bytes)]
             if spans:
-                near[region, side] = spans[0]
+                near[region, side] = Margin(spans[0], poison)
             if spans[1:]:
-                far = spans[1]
-    for span in filter(None, (*near.values(), far)):
-        runner.device.fill(span.memory, span.address, poison, span.size)
+                far = Margin(spans[1], poison)
+    for margin in filter(None, (*near.values(), far)):
+        margin.fill()
     return near, far
 
 
 def _restore_guards(
     runner: Runner, setting: Setting, sides: list[tuple[int, Side]], has_written_far: bool
-) -> list[Problem]:
+) -> list[Finding]:
     how_far = "far " if runner.request.pads_far else ""
     for region, side in sides:
         runner.arena.blocks[region].unpad(side)
         if runner.run(setting).ending.fault:
             return [runner.wording.outside(region, side, has_written_far, how_far=how_far)]
-    # What remains is a write of the very values that a const array had.
+    # No guard is to blame, so the call must have written a const array with the values that it already held.
     for region in filter(runner.arena.is_const, runner.arena.blocks):
-        if runner.run(setting, last_protected=region).ending.fault:
+        if runner.run(setting._replace(protects_below=region + 1)).ending.fault:
             return [runner.wording.const_written(runner.arena.views(region)[0], None)]
     return []

@@ -8,6 +8,7 @@ from kilnjit._model.formats.capture import Argument, Manifest
 from kilnjit._sandbox import staged_call
 from kilnjit._sandbox.capture import sessions
 from kilnjit._sandbox.check.check import check_staged
+from kilnjit._sandbox.manifests import arguments_and_fields
 from kilnjit._system import log, settings
 from kilnjit.errors import CaptureError, CheckError
 
@@ -23,7 +24,7 @@ def start() -> None:
 
 
 def _guard(step: _core.Step) -> None:
-    """Raise a CheckError in place of a call that has a finding."""
+    """Check a call before it runs, and raise a CheckError if there is a finding."""
     environment = settings.read()
     checks_all = environment.get("KILNJIT_CHECK") == "all"
     if not (checks_all or environment.switch("KILNJIT_CHECK")):
@@ -39,7 +40,7 @@ def _guard(step: _core.Step) -> None:
         log.warn_once((repr(step), str(error)), f"a call of {step._describe()['signature']} was not checked: {error}")
     else:
         if not checked and checked._fails_cleanly:
-            return  # The call raises that error by itself. With other elements, it may get further.
+            return  # The real call will raise that error itself. Check again next time, as other data may get further.
         if not checked:
             raise CheckError(repr(checked), findings=checked.findings)
         for text in checked.unchecked:
@@ -49,8 +50,7 @@ def _guard(step: _core.Step) -> None:
 
 def _identity(manifest: Manifest) -> object:
     """Two calls are the same if they differ only in their real numbers, their addresses and their arrays' elements."""
-    arguments = [item for argument in manifest.arguments for item in (argument, *argument.fields)]
-    values = tuple((item.map, item.packed if _is_discrete(item) else "") for item in arguments)
+    values = tuple((item.map, item.packed if _is_discrete(item) else "") for item in arguments_and_fields(manifest))
     alignments = tuple(region.remainder % _VECTOR_BYTES for region in manifest.regions)
     return manifest.binary, manifest.symbol, manifest.launch, manifest.views, values, alignments
 

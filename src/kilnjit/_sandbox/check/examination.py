@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -10,20 +11,22 @@ from kilnjit._model.formats.capture import View
 from kilnjit._sandbox.capture.snapshot import RAW_PREFIX
 from kilnjit._sandbox.capture.spool import Spool
 from kilnjit._sandbox.check import outputs
-from kilnjit._sandbox.check.arena import POISONS, Part, Setting
-from kilnjit._sandbox.check.messages import Outcome, Problem, Stage
-from kilnjit._sandbox.check.outputs import Likeness, Saved
-from kilnjit._sandbox.check.runs import Run, Runner
+from kilnjit._sandbox.check.arena import Part, Setting
+from kilnjit._sandbox.check.messages import CheckOutcome, Finding, Placement
+from kilnjit._sandbox.check.outputs import Likeness, SavedOutputs
+from kilnjit._sandbox.check.runs import FinishedRun, Runner
+from kilnjit._sandbox.margins import POISONS
 
-_FIRST = Setting(Stage.ALIGNED_END, POISONS[0])
-_SECOND = Setting(Stage.ALIGNED_START, POISONS[1])
+_FIRST = Setting(Placement(is_at_end=True), POISONS[0])
+_SECOND = Setting(Placement(is_at_end=False), POISONS[1])
 
 
 class _Ended(Exception):
     """A run has made a stray access or has faulted, so the outputs mean nothing."""
 
-    def __init__(self, run: Run, stage: Stage) -> None:
-        self.outcome = Outcome(tuple(run.problems), fault=None if run.problems else run.ending.fault, stage=stage)
+    def __init__(self, run: FinishedRun, placement: Placement) -> None:
+        fault = None if run.findings else run.ending.fault
+        self.outcome = CheckOutcome(tuple(run.findings), fault=fault, placement=placement)
 
 
 class Examination:
@@ -34,52 +37,54 @@ class Examination:
         self._manifest = runner.request.manifest
         self._spool = spool
         self._remarks: list[str] = []
-        # What lies around a raw address is no output, and a kernel's variables are not arrays.
+        # A kernel's variables, scratch arrays and the memory around a raw address do not count as outputs.
         in_blocks = [view for view in self._manifest.views if view.region in self._arena.blocks]
         in_blocks = [view for view in in_blocks if view.name not in runner.request.scratch_views]
         self._written = [view for view in in_blocks if view.written and not view.name.startswith(RAW_PREFIX)]
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> CheckOutcome:
         try:
             self._run_exactly()
-            problems = self._examine_outputs()
+            findings = self._examine_outputs()
         except _Ended as ended:
             return ended.outcome._replace(unchecked=self._unchecked())
-        return Outcome(tuple(problems), tuple(self._remarks), self._unchecked())
+        return CheckOutcome(tuple(findings), tuple(self._remarks), self._unchecked())
 
     def _unchecked(self) -> tuple[str, ...]:
         unguarded = [region for region, block in self._arena.blocks.items() if not block.guard_bytes]
         names = [self._wording.name(view) for region in unguarded for view in self._arena.views(region)]
         return tuple(f"{name!r} is in memory that can have no guard, so only near misses show" for name in names)
 
-    def _run(self, setting: Setting) -> Run:
+    def _run(self, setting: Setting) -> FinishedRun:
         run = self._runner.run(setting)
-        if run.problems or run.ending.fault:
-            raise _Ended(run, setting.stage)
+        if run.findings or run.ending.fault:
+            raise _Ended(run, setting.placement)
         return run
 
-    def _outputs_in(self, setting: Setting) -> Saved:
+    def _outputs_in(self, setting: Setting) -> SavedOutputs:
         return outputs.save(self._run(setting), self._written, self._spool)
 
     def _run_exactly(self) -> None:
-        """These runs come first, since a poisoned index that is read by mistake would put the blame on another array.
+        """Run with the arrays touching their guards.
 
-        Their outputs are not compared. With another alignment, a call may add in another order.
+        These runs come first. In a later one, a stray read could fetch poison as an index, and so blame another array.
+        Their outputs are not compared, since another alignment may change the order of a sum.
         """
-        for exact, aligned in ((Stage.EXACT_END, Stage.ALIGNED_END), (Stage.EXACT_START, Stage.ALIGNED_START)):
+        for aligned in (_FIRST.placement, _SECOND.placement):
+            exact = aligned._replace(is_exact=True)
             if self._runner.request.tries_exact and self._arena.addresses(exact) != self._arena.addresses(aligned):
                 self._run(Setting(exact))
 
-    def _examine_outputs(self) -> list[Problem]:
+    def _examine_outputs(self) -> list[Finding]:
         first, second = self._outputs_in(_FIRST), self._outputs_in(_SECOND)
-        problems = []
+        findings = []
         for view in self._written:
             count, offset = outputs.unwritten(view, first, second) if self._arena.is_output(view.region) else (0, 0)
             if count:
-                problems.append(self._wording.unwritten(view, count, offset))
+                findings.append(self._wording.unwritten(view, count, offset))
             self._remark_on_unchanged_tail(view, first)
-        if problems:
-            return problems
+        if findings:
+            return findings
         differences = self._differences(first, second)
         if Likeness.DIFFERENT in differences.values():
             return self._find_cause(first, second)
@@ -95,7 +100,7 @@ class Examination:
                 self._remarks.append(f"{subject} has the same elements in another order in each run")
         return []
 
-    def _remark_on_unchanged_tail(self, view: View, saved: Saved) -> None:
+    def _remark_on_unchanged_tail(self, view: View, saved: SavedOutputs) -> None:
         blob = self._manifest.regions[view.region].input
         if not (blob and view.is_dense):
             return
@@ -106,26 +111,24 @@ class Examination:
         elif count:
             self._remarks.append(f"the last {count:,} of the elements of {array} are as they were before the call")
 
-    def _differences(self, first: Saved, second: Saved) -> dict[View | None, Likeness]:
+    def _differences(self, first: SavedOutputs, second: SavedOutputs) -> dict[View | None, Likeness]:
         """Return the likeness of each output. None stands for the function's result."""
-        found: dict[View | None, Likeness] = {
-            view: outputs.compare(view, first, second).likeness for view in self._written
-        }
-        found[None] = outputs.compare_results(self._manifest.result.dtype, first, second)
+        found: dict[View | None, Likeness] = {view: outputs.compare(view, first, second)[0] for view in self._written}
+        found[None] = outputs.compare_results(self._manifest.result, first, second)
         return found
 
-    def _differs_in(self, setting: Setting, earlier: Saved) -> bool:
+    def _differs_in(self, setting: Setting, earlier: SavedOutputs) -> bool:
         again = self._outputs_in(setting)
         differs = Likeness.DIFFERENT in self._differences(earlier, again).values()
         again.delete(self._spool)
         return differs
 
-    def _is_cause(self, changed: Setting, first: Saved) -> bool:
-        """A race could have made a difference by chance, so it must come again with the change, and go without it."""
+    def _is_cause(self, changed: Setting, first: SavedOutputs) -> bool:
+        """Rule out a race: the outputs must differ again with the change, and must not differ without it."""
         return self._differs_in(changed, first) and not self._differs_in(_FIRST, first)
 
-    def _find_cause(self, first: Saved, second: Saved) -> list[Problem]:
-        """The two runs differ in their poisons and their addresses. This changes one thing at a time."""
+    def _find_cause(self, first: SavedOutputs, second: SavedOutputs) -> list[Finding]:
+        """The two runs differed in both poison and addresses. Change one thing at a time, to see which matters."""
         if self._differs_in(_FIRST, first):
             return [self._nondeterministic(first, second)]
         for part, region in self._parts():
@@ -133,8 +136,8 @@ class Examination:
             if not self._differs_in(changed, first):
                 continue
             is_cause = self._is_cause(changed, first)
-            if part is Part.SCRATCH or not is_cause:
-                return [self._nondeterministic(first, second, reads_scratch=is_cause)]
+            if part is Part.SHARED_MEMORY or not is_cause:
+                return [self._nondeterministic(first, second, reads_shared_memory=is_cause)]
             return [self._dependence(part, region)]
         is_steady = not (self._differs_in(_SECOND, second) or self._differs_in(_FIRST, first))
         if not is_steady or self._differs_in(_FIRST._replace(poison=POISONS[1]), first):
@@ -145,26 +148,28 @@ class Examination:
     def _parts(self) -> Iterator[tuple[Part, int]]:
         for region in self._arena.blocks:
             yield from ((Part.AFTER, region), (Part.BEFORE, region))
-            if not self._arena.is_uniform(region):
+            if self._arena.is_mixed(region):
                 yield Part.GAPS, region
             if self._arena.is_output(region):
                 yield Part.OUTPUT, region
-        if self._runner.has_scratch_memory:
-            yield Part.SCRATCH, 0
+        if self._runner.has_shared_memory:
+            yield Part.SHARED_MEMORY, 0
 
-    def _dependence(self, part: Part, region: int) -> Problem:
+    def _dependence(self, part: Part, region: int) -> Finding:
         if part is Part.OUTPUT:
             return self._wording.read_before_written(region)
         if part is Part.GAPS:
-            problem = self._wording.in_gaps(region, is_write=False)
+            finding = self._wording.in_gaps(region, is_write=False)
         else:
-            problem = self._wording.outside(region, Side[part.name], is_write=False)
-        return problem._replace(message=f"{problem.message}, and its output depends on what it found there")
+            finding = self._wording.outside(region, Side[part.name], is_write=False)
+        return dataclasses.replace(finding, message=f"{finding.message}, and its output depends on what it found there")
 
-    def _nondeterministic(self, first: Saved, second: Saved, reads_scratch: bool = False) -> Problem:
+    def _nondeterministic(
+        self, first: SavedOutputs, second: SavedOutputs, reads_shared_memory: bool = False
+    ) -> Finding:
         function = self._wording.function
         cause = "Look for a missing barrier, a race, or a variable that is never set"
-        if reads_scratch:
+        if reads_shared_memory:
             cause = "It reads shared memory that has not been written yet. Look for a missing barrier"
         for view in self._written:
             likeness, offset = outputs.compare(view, first, second)
@@ -173,6 +178,6 @@ class Examination:
                 message = (
                     f"{function} wrote other values to {self._wording.array(view)} in another run, first at {position}"
                 )
-                return Problem("nondeterministic", self._wording.name(view), f"{message}. {cause}", element)
+                return Finding("nondeterministic", self._wording.name(view), f"{message}. {cause}", element)
         message = f"{function} returned {first.returned} in one run, and {second.returned} in another. {cause}"
-        return Problem("nondeterministic", None, message)
+        return Finding("nondeterministic", None, message)

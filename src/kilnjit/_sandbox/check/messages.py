@@ -2,54 +2,53 @@
 
 from __future__ import annotations
 
-import enum
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from kilnjit._devices.device import Fault
 from kilnjit._model.formats.capture import Manifest
-from kilnjit._sandbox.replay.messages import Failure
 
 
-class Stage(enum.StrEnum):
-    """A placement of the arrays. Each lies against a guard at its end, or at its start."""
+class Placement(NamedTuple):
+    """Where each array lies between its two guards."""
 
-    EXACT_END = "exact end"
-    EXACT_START = "exact start"
-    ALIGNED_END = "aligned end"  # The array is as near to the guard as the caller's alignment allows.
-    ALIGNED_START = "aligned start"
-
-    @property
-    def is_exact(self) -> bool:
-        return self in (Stage.EXACT_END, Stage.EXACT_START)
-
-    @property
-    def is_at_end(self) -> bool:
-        return self in (Stage.EXACT_END, Stage.ALIGNED_END)
+    is_at_end: bool  # It lies at the guard after it, and not at the one before it.
+    is_exact: bool = False  # It touches that guard. Otherwise it is as close as the caller's alignment allows.
 
 
-class Request(NamedTuple):
-    folder: str  # This has the inputs and the binary.
+class CheckRequest(NamedTuple):
+    folder: str  # Holds the inputs and the binary.
     manifest: Manifest
     array_names: dict[str, str]  # An operator's array may have another name than its view.
     scratch_views: tuple[str, ...]  # What a call leaves in these does not matter.
     timeout: float
     tries_exact: bool = True
-    # If this names a stage, a device has faulted in it, and the request is to find the array by elimination.
-    faulted_stage: str = ""
-    pads_far: bool = False
+    # If set, the device faulted with this placement, and the request is to find the array by elimination.
+    faulted_with: Placement | None = None
+    pads_far: bool = False  # Elimination also pads the memory that an overflowed index reaches.
 
 
-class Problem(NamedTuple):
+@dataclass(frozen=True)
+class Finding:
+    """One fault of a call.
+
+    `kind` is "overrun", "underrun", "const_written", "unwritten", "nondeterministic" or "fault". `parameter` and
+    `element` are None where they cannot be known.
+    """
+
     kind: str
     parameter: str | None
     message: str
     element: int | None = None
 
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}"
 
-class Outcome(NamedTuple):
-    problems: tuple[Problem, ...] = ()
+
+class CheckOutcome(NamedTuple):
+    findings: tuple[Finding, ...] = ()
     remarks: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()
-    fault: Fault | None = None  # The call has ended in this way, and no array could be blamed yet.
-    stage: str = ""  # The fault came in this stage.
-    failure: Failure | None = None  # The call could not be set up.
+    fault: Fault | None = None  # The call faulted, and no array has been blamed yet.
+    placement: Placement | None = None  # That of the run which faulted, unless the sandbox died with it.
+    error: str = ""  # Why the call could not be set up.

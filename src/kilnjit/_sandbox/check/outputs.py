@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import ctypes
 import enum
-import math
 import mmap
 import os
 from collections import Counter
@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kilnjit import _core
-from kilnjit._model.formats.capture import View
+from kilnjit._model.formats.capture import StoredType, View
 from kilnjit._sandbox import tolerances
 from kilnjit._sandbox.capture import transfer
 from kilnjit._sandbox.capture.spool import Spool
-from kilnjit._sandbox.check import arena
-from kilnjit._sandbox.check.runs import Run
+from kilnjit._sandbox.check.runs import FinishedRun
+from kilnjit._sandbox.margins import POISONS
 
 _MAX_ELEMENTS_TO_MATCH = 1 << 21  # Larger arrays are not searched for the same elements in another order.
 
@@ -29,12 +29,7 @@ class Likeness(enum.IntEnum):
     DIFFERENT = 3
 
 
-class Difference(NamedTuple):
-    likeness: Likeness
-    offset: int = 0
-
-
-class Saved(NamedTuple):
+class SavedOutputs(NamedTuple):
     """The outputs of one run. Each file has a view's span, with zeros in its gaps."""
 
     paths: dict[View, str]
@@ -45,7 +40,7 @@ class Saved(NamedTuple):
             spool.delete(os.path.basename(path))
 
 
-def save(run: Run, views: list[View], spool: Spool) -> Saved:
+def save(run: FinishedRun, views: list[View], spool: Spool) -> SavedOutputs:
     paths = {}
     for view in views:
         span = run.memory.of_view(view)
@@ -54,12 +49,12 @@ def save(run: Run, views: list[View], spool: Spool) -> Saved:
             if view.is_dense:
                 transfer.write(span, file)
             else:
-                elements, whole = ctypes.create_string_buffer(span.size), transfer.read(span)
+                elements, whole = ctypes.create_string_buffer(span.size), span.read()
                 first = view.offset - view.span[0]
                 addresses = ctypes.addressof(elements) + first, ctypes.addressof(whole) + first
                 _core.copy_elements(*addresses, view.itemsize, view.shape, view.strides)
                 file.write(elements)
-    return Saved(paths, run.ending.returned)
+    return SavedOutputs(paths, run.ending.returned)
 
 
 def _chunks(view: View, first_path: str, second_path: str, second_start: int = 0) -> Iterator[tuple[int, bytes, bytes]]:
@@ -73,9 +68,9 @@ def _chunks(view: View, first_path: str, second_path: str, second_start: int = 0
             yield start, chunk, second.read(len(chunk))
 
 
-def unwritten(view: View, first: Saved, second: Saved) -> tuple[int, int]:
+def unwritten(view: View, first: SavedOutputs, second: SavedOutputs) -> tuple[int, int]:
     """Return how many elements still have the poison in both runs, and the offset of the first."""
-    elements = [bytes([poison]) * view.itemsize for poison in reversed(arena.POISONS)]
+    elements = [bytes([poison]) * view.itemsize for poison in reversed(POISONS)]  # Outputs get the other poison.
     total = first_offset = 0
     for start, one, other in _chunks(view, first.paths[view], second.paths[view]):
         count, offset = (0, 0) if one == other else _core.find_poisoned(one, other, elements[0], elements[1])
@@ -85,50 +80,45 @@ def unwritten(view: View, first: Saved, second: Saved) -> tuple[int, int]:
     return total, first_offset
 
 
-def unchanged_tail(view: View, saved: Saved, input_path: str) -> int:
+def unchanged_tail(view: View, saved: SavedOutputs, input_path: str) -> int:
     """Return how many elements at the end of a dense array have the values that they had before the call."""
     count = 0
     for _, after, before in _chunks(view, saved.paths[view], input_path, view.span[0]):
-        if after == before:
-            count += len(after) // view.itemsize
-            continue
-        low, high = 0, len(after) // view.itemsize
-        while low < high:  # This bisects for the first element from which on the two are equal.
-            middle = (low + high) // 2
-            is_equal = after[middle * view.itemsize :] == before[middle * view.itemsize :]
-            low, high = (low, middle) if is_equal else (middle + 1, high)
-        count = len(after) // view.itemsize - low
+        length = len(after) // view.itemsize
+        count = count + length if after == before else _equal_tail(after, before, view.itemsize)
     return count
 
 
-def compare(view: View, first: Saved, second: Saved) -> Difference:
+def _equal_tail(one: bytes, other: bytes, itemsize: int) -> int:
+    starts = range(0, len(one), itemsize)
+    return len(starts) - bisect.bisect_left(starts, True, key=lambda start: one[start:] == other[start:])
+
+
+def compare(view: View, first: SavedOutputs, second: SavedOutputs) -> tuple[Likeness, int]:
+    """Return how alike an output is in two runs, and the offset of its first element that differs."""
     likeness = Likeness.EQUAL
     for start, one, other in _chunks(view, first.paths[view], second.paths[view]):
         if one == other:
             continue
         rtol, atol = tolerances.of_rounding(view.dtype, _mapped(first.paths[view]))
         dtype = view.dtype if rtol else "uint8"
-        count, offset, _, _ = _core.compare(_address(one), _address(other), len(one), dtype, rtol, atol)
-        if count:
+        if deviation := tolerances.compare(_address(one), _address(other), len(one), dtype, rtol, atol):
             is_reordered = _have_same_elements(view, first.paths[view], second.paths[view])
-            return Difference(Likeness.REORDERED if is_reordered else Likeness.DIFFERENT, start + offset)
+            return Likeness.REORDERED if is_reordered else Likeness.DIFFERENT, start + deviation.offset
         likeness = Likeness.WITHIN_ROUNDING
-    return Difference(likeness)
+    return likeness, 0
 
 
-def compare_results(dtype: str, first: Saved, second: Saved) -> Likeness:
+def compare_results(type: StoredType, first: SavedOutputs, second: SavedOutputs) -> Likeness:
     if first.returned == second.returned:
         return Likeness.EQUAL
-    rtol, _ = tolerances.of_rounding(dtype, memoryview(b""))
-    if not (rtol and first.returned and second.returned):
-        return Likeness.DIFFERENT
-    one, other = complex(first.returned), complex(second.returned)
-    is_close = math.isfinite(abs(one)) and abs(one - other) <= rtol * abs(one)
+    rtol, atol = tolerances.of_rounding(type.dtype, memoryview(b""))
+    is_close = tolerances.results_agree(type, first.returned, second.returned, rtol, atol)
     return Likeness.WITHIN_ROUNDING if is_close else Likeness.DIFFERENT
 
 
 def _have_same_elements(view: View, *paths: str) -> bool:
-    """Threads that take their places from an atomic counter write the same elements, in any order."""
+    """Threads that get their output index from an atomic counter write the same elements, but in any order."""
     _, size = view.span
     if size // view.itemsize > _MAX_ELEMENTS_TO_MATCH:
         return False

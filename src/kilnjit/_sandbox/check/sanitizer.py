@@ -40,9 +40,7 @@ def run(folder: str, manifest: Manifest, device_index: int, checked: Checked) ->
         wrapper = [program, *options, "--show-backtrace", "device", "--log-file", str(report)]
         with Sandbox("kilnjit._sandbox.replay.child", manifest.platform, device_index, wrapper) as sandbox:
             request = ReplayRequest(folder, compare=False, needs_line_info=True)
-            outcome = run_in(sandbox, request, settings.DEFAULT_TIMEOUT)
-        if outcome.failure and outcome.failure.class_name != "LaunchError":
-            raise outcome.failure.to_error()
+            run_in(sandbox, request, settings.DEFAULT_TIMEOUT)
         return report.read_text(errors="replace")
 
 

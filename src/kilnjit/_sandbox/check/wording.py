@@ -1,28 +1,23 @@
-"""Words the findings of a check, and says which array a stray address belongs to."""
+"""Builds the findings of a check with their messages, and says which array a stray address belongs to."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping
 
 from kilnjit._devices.blocks import Side
 from kilnjit._model.formats.capture import Manifest, View
-from kilnjit._sandbox.capture.snapshot import RAW_PREFIX
-from kilnjit._sandbox.check.messages import Problem
+from kilnjit._sandbox.check.messages import Finding
+from kilnjit._sandbox.manifests import base_name, views_in
 
 _VERBS = {True: "wrote", False: "read", None: "read or wrote"}
-
-
-def short_name(manifest: Manifest) -> str:
-    return re.split(r"[<(]", manifest.name)[0]
 
 
 class Wording:
     def __init__(self, manifest: Manifest, array_names: Mapping[str, str]) -> None:
         self._manifest = manifest
         self._array_names = array_names
-        self.function = short_name(manifest)
+        self.function = base_name(manifest.name)
 
     def name(self, view: View) -> str:
         return self._array_names.get(view.name, view.name)
@@ -40,14 +35,13 @@ class Wording:
             number = number * extent + position
         return number, f"element {list(index)}" if len(index) > 1 else f"element {number:,}"
 
-    def stray_access(self, region: int, offset: int, is_write: bool | None) -> Problem:
-        """Describe an access at an offset from a region's start, where the call has no right to make it."""
+    def stray_access(self, region: int, offset: int, is_write: bool | None) -> Finding:
+        """Describe a forbidden access, given its offset from a region's start."""
         if offset < 0:
             return self.outside(region, Side.BEFORE, is_write, offset)
         if offset >= self._manifest.regions[region].size:
             return self.outside(region, Side.AFTER, is_write, offset)
-        views = self._views(region)
-        for view in views:
+        for view in self._views(region):
             start, size = view.span
             if not view.written and start <= offset < start + size and _is_in_element(view, offset - start):
                 return self.const_written(view, offset - start)
@@ -55,8 +49,8 @@ class Wording:
 
     def outside(
         self, region: int, side: Side, is_write: bool | None, offset: int | None = None, how_far: str = ""
-    ) -> Problem:
-        """Of the arrays that share a region, the one that reaches furthest toward that side gets the blame."""
+    ) -> Finding:
+        """If several arrays share the region, blame the one that reaches furthest toward that side."""
 
         def reach(view: View) -> tuple[int, bool]:
             start, size = view.span
@@ -70,40 +64,36 @@ class Wording:
             element = (offset - view.span[0]) // view.itemsize
             message += f", first at element {element:,}"
         kind = "overrun" if side is Side.AFTER else "underrun"
-        return Problem(kind, self.name(view), message, element)
+        return Finding(kind, self.name(view), message, element)
 
-    def in_gaps(self, region: int, is_write: bool | None) -> Problem:
+    def in_gaps(self, region: int, is_write: bool | None) -> Finding:
         view = max(self._views(region), key=lambda view: view.written == bool(is_write))
         strides = [stride // view.itemsize for stride in view.strides]
         access = f"{self.function} {_VERBS[is_write]} between the elements of {self.array(view)}"
         message = f"{access}, whose strides are {strides}"
-        return Problem("overrun", self.name(view), message)
+        return Finding("overrun", self.name(view), message)
 
-    def const_written(self, view: View, offset: int | None) -> Problem:
+    def const_written(self, view: View, offset: int | None) -> Finding:
         message = f"{self.function} wrote to the const array {self.array(view)}"
         if offset is None:
-            return Problem("const_written", self.name(view), message)
+            return Finding("const_written", self.name(view), message)
         element, position = self.position(view, offset)
-        return Problem("const_written", self.name(view), f"{message}, first at {position}", element)
+        return Finding("const_written", self.name(view), f"{message}, first at {position}", element)
 
-    def unwritten(self, view: View, count: int, offset: int) -> Problem:
+    def unwritten(self, view: View, count: int, offset: int) -> Finding:
         element, position = self.position(view, offset)
         message = f"{self.function} did not write {count:,} of the elements of {self.array(view)}, first {position}"
         if count == math.prod(view.shape):
             message = f"{self.function} did not write {self.array(view)}. If it adds to that, list it in zeroed="
-        return Problem("unwritten", self.name(view), message, element)
+        return Finding("unwritten", self.name(view), message, element)
 
-    def read_before_written(self, region: int) -> Problem:
+    def read_before_written(self, region: int) -> Finding:
         view = self._views(region)[0]
         message = f"{self.function} read {self.array(view)} before writing it. If it adds to that, list it in zeroed="
-        return Problem("unwritten", self.name(view), message)
+        return Finding("unwritten", self.name(view), message)
 
     def _views(self, region: int) -> list[View]:
-        return [view for view in self._manifest.views if view.region == region]
-
-
-def is_about_raw_address(problem: Problem) -> bool:
-    return (problem.parameter or "").startswith(RAW_PREFIX)
+        return views_in(self._manifest, region)
 
 
 def _is_in_element(view: View, offset: int) -> bool:

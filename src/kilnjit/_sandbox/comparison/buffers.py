@@ -1,4 +1,8 @@
-"""Holds the regions of a call between poisoned margins, so that a large one costs only as much as the call touches."""
+"""Holds the regions of a call between poisoned margins.
+
+A large region on the host is a private mapping of a file. Only the pages that a call touches are then loaded, reset and
+compared, and the kernel's page map says which those are.
+"""
 
 from __future__ import annotations
 
@@ -14,25 +18,27 @@ from kilnjit._devices import blocks
 from kilnjit._devices.device import Device
 from kilnjit._model.dtypes import DTYPE_SIZES
 from kilnjit._model.formats.capture import Region
+from kilnjit._sandbox import margins
 from kilnjit._sandbox.capture import transfer
 from kilnjit._sandbox.capture.transfer import Span
 from kilnjit._sandbox.comparison.messages import Content, Style
+from kilnjit._sandbox.margins import Margin
 
-# Random elements repeat with this period. It is a prime number of pages, so an index that wraps gets other elements.
+# Random data repeats with this period. It is a prime number of pages, so an index that wraps reads different values.
 CHUNK_BYTES = 251 * mmap.PAGESIZE
-_MARGIN_BYTES = mmap.PAGESIZE
-_MAPPED_BYTES = 16 << 20  # On the host, a larger region is a private mapping of a file.
+_SPARE_BYTES = 3 * mmap.PAGESIZE  # Leaves a page of margin before a region, and at least a page after it.
+_MAPPED_BYTES = 16 << 20  # On the host, a larger region is mapped.
 _POOL_BYTES = 256 << 20
-_PATTERN_CHUNKS = 4  # A mapping of random elements is made of pieces of this many chunks.
+_PATTERN_CHUNKS = 4  # Random data is mapped from one file of this many chunks, again and again.
 _PAGE_ENTRY_BYTES = 8  # In /proc/self/pagemap, the top two bits of an entry say that its page is present or swapped.
 _IS_TOUCHED = bytes(top_byte >= 0x40 for top_byte in range(256))
 
-# The signed range is lopsided, since a sum that cancels to nearly nothing would be all rounding error.
+# The signed range is not centred on 0, since a sum that cancels to nearly 0 would be all rounding error.
 RANGES = {Style.SIGNED: (-1.25, 2.25), Style.POSITIVE: (0.05, 0.95), Style.LARGE: (-600.0, 1100.0)}
-_LARGE_SHORT_RANGE = (-9.0, 17.0)  # Products of larger floats of 16 bits would overflow.
+_LARGE_SHORT_RANGE = (-9.0, 17.0)  # For 16-bit floats, in which products of larger values overflow.
 
 
-class Source:
+class InitialBytes:
     """The bytes with which a region starts, in the host's memory."""
 
     def __init__(self, region: Region, content: Content, folder: str, style: str) -> None:
@@ -44,13 +50,13 @@ class Source:
                 self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         else:
             self._memory = _random_elements(min(1 << region.size.bit_length(), CHUNK_BYTES), content, style)
-        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        self._address = transfer.address_of(self._memory)
 
     def address_of(self, chunk: int) -> int:
         return self._address + (self.offset + chunk * CHUNK_BYTES if self.is_file else 0)
 
     def map_over(self, address: int, size: int) -> bool:
-        """Let the kernel supply the pages when they are touched. Return False if they do not line up."""
+        """Map these bytes over a range of memory. Return False if their offset within a page does not fit."""
         lead = address % mmap.PAGESIZE
         if self.is_file:
             if self.offset == lead:
@@ -65,12 +71,12 @@ class Source:
         return True
 
 
-class Pool:
-    """Keeps a device's smaller allocations from one request to the next, since making them takes longer than a run."""
+class AllocationPool:
+    """Keeps a device's smaller allocations for the next request, since allocating takes longer than a run."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._owner = _devices.get(device.platform).open_device(device.index)  # Nothing releases this one's memory.
+        self._owner = _devices.get(device.platform).open_device(device.index)  # A second handle, never released.
         self._kept: dict[tuple[str, int], list[int]] = collections.defaultdict(list)
         self._kept_bytes = 0
         self._used: collections.Counter[tuple[str, int]] = collections.Counter()
@@ -90,20 +96,21 @@ class Pool:
         self._used.clear()
 
 
-class Buffer:
-    def __init__(self, pool: Pool, region: Region, source: Source | None, may_map: bool) -> None:
+class RegionBuffer:
+    def __init__(self, pool: AllocationPool, region: Region, source: InitialBytes | None, may_map: bool) -> None:
         """With no source, `reset` fills the buffer with one byte."""
         self._device = device = pool.device
         self.source = source
-        allocation = pool.allocate(region.memory, region.remainder + region.size + 3 * _MARGIN_BYTES)
-        self.span = Span(device, region.memory, allocation + _MARGIN_BYTES + region.remainder, region.size)
-        self.original: Buffer | None = None  # On a device, a buffer that is written is reset from this one.
+        size = region.remainder + region.size + _SPARE_BYTES
+        self._block = blocks.Block(pool.allocate(region.memory, size), size)
+        self.span = Span(device, region.memory, margins.centre(region, self._block, mmap.PAGESIZE), region.size)
+        self.original: RegionBuffer | None = None  # On a device, `reset` copies from this unchanged twin.
         is_large = may_map and device.is_host and region.size > _MAPPED_BYTES and _has_page_map()
         self._is_mapped = bool(is_large and source and source.map_over(self.span.address, region.size))
 
     def chunk(self, index: int) -> Span:
         start = index * CHUNK_BYTES
-        return self.span._replace(address=self.span.address + start, size=min(CHUNK_BYTES, self.span.size - start))
+        return self.span.part(start, min(CHUNK_BYTES, self.span.size - start))
 
     def touched_chunks(self) -> list[int]:
         """Return the chunks that may no longer hold the source's bytes."""
@@ -114,7 +121,7 @@ class Buffer:
         flags = _page_flags(self.span.address, len(chunks) * pages + 1).translate(_IS_TOUCHED)
         return [index for index in chunks if flags.find(1, index * pages, (index + 1) * pages + 1) >= 0]
 
-    def chunks_unlike(self, other: Buffer) -> Iterable[int]:
+    def chunks_unlike(self, other: RegionBuffer) -> Iterable[int]:
         """Return the chunks in which two buffers with the same source may differ."""
         found = self._device.differing_chunks(
             self.span.memory, self.span.address, other.span.address, self.span.size, CHUNK_BYTES
@@ -122,38 +129,29 @@ class Buffer:
         return sorted({*self.touched_chunks(), *other.touched_chunks()}) if found is None else found
 
     def reset(self, fill: int, chunks: Iterable[int] | None = None) -> None:
-        _, memory, address, size = self.span
+        span = self.span
         if self.original:
-            self._device.copy_within(memory, address, self.original.span.address, size)
+            span.copy_from(self.original.span.address)
         elif not self.source:
-            self._device.fill(memory, address, fill, size)
-        elif self.source.is_file or memory == "host":
+            span.fill(fill)
+        elif self.source.is_file or span.memory == "host":
             for index in self.touched_chunks() if chunks is None else chunks:
-                chunk = self.chunk(index)
-                self._device.copy_in(memory, chunk.address, self.source.address_of(index), chunk.size)
-        elif size:  # The device copies within itself much more quickly, and each copy doubles what it has.
-            done = self.chunk(0).size
-            self._device.copy_in(memory, address, self.source.address_of(0), done)
-            while done < size:
-                self._device.copy_within(memory, address + done, address, min(done, size - done))
+                self.chunk(index).copy_in(self.source.address_of(index))
+        elif span.size:  # Upload one chunk, and then keep doubling it on the device, which is much quicker.
+            self.chunk(0).copy_in(self.source.address_of(0))
+            done = CHUNK_BYTES
+            while done < span.size:
+                span.part(done, min(done, span.size - done)).copy_from(span.address)
                 done *= 2
 
-    def poison_margins(self, poison: int) -> None:
-        for margin in self._margins():
-            self._device.fill(margin.memory, margin.address, poison, margin.size)
-
-    def is_overrun(self, poison: int) -> bool:
-        return any(transfer.first_change(margin, poison) is not None for margin in self._margins())
-
-    def _margins(self) -> list[Span]:
-        starts = (self.span.address - _MARGIN_BYTES, self.span.address + self.span.size)
-        return [self.span._replace(address=start, size=_MARGIN_BYTES) for start in starts]
+    def margins(self, poison: int) -> list[Margin]:
+        return margins.around(self.span, self._block, poison, poison)
 
 
 @functools.lru_cache(maxsize=64)
 def _random_elements(size: int, content: Content, style: str) -> mmap.mmap:
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    address = transfer.address_of(memory)
     dtype = content.random_dtype
     if "float" not in dtype and "complex" not in dtype:
         _core.fill_with_integers(
@@ -174,7 +172,7 @@ def _page_flags(address: int, count: int) -> bytes:
 
 
 def _has_page_map() -> bool:
-    """Some containers hide the page map, or give one that says nothing."""
+    """Some containers hide the page map, or fill it with zeros."""
     touched = ctypes.c_int(1)
     try:
         return any(_page_flags(ctypes.addressof(touched), 1).translate(_IS_TOUCHED))

@@ -1,7 +1,4 @@
-"""Defines what tuning asks of its sandbox, and what it gets back.
-
-There are many small requests, so they are pickled, which is several times quicker than checked JSON.
-"""
+"""Defines what tuning asks of its sandbox, and what it gets back."""
 
 from __future__ import annotations
 
@@ -12,7 +9,7 @@ from kilnjit._model.formats.capture import Manifest
 from kilnjit._sandbox.capture.state import Pointer
 from kilnjit._system import file_state
 
-REFERENCE = -1  # In the log, this is the index of the run that gives the expected outputs.
+REFERENCE = -1  # The reference's index in the log.
 
 
 class Style(enum.StrEnum):
@@ -25,7 +22,7 @@ class Style(enum.StrEnum):
 
 
 class Content(NamedTuple):
-    """What a region holds before a run. With neither a file nor a dtype, that is the region's own fill."""
+    """What a region holds before a run. With neither a file nor a dtype, it holds the region's `fill`."""
 
     file: str = ""
     offset: int = 0  # The region starts here in the file.
@@ -34,11 +31,11 @@ class Content(NamedTuple):
     limit: int = 0  # Random integers are below this, unless it is 0.
 
 
-class Run(NamedTuple):
+class CandidateRun(NamedTuple):
     manifest: Manifest
     contents: tuple[Content, ...]  # One for each region.
-    names: dict[str, str]  # Each view's array has this name in all of the runs.
-    compared: tuple[str, ...]  # The names of views.
+    names: dict[str, str]  # For each view, the name that its array has in every candidate.
+    compared: tuple[str, ...]  # The views whose elements are compared.
     pointers: tuple[Pointer, ...]
 
 
@@ -49,7 +46,7 @@ class ExpectedArray(NamedTuple):
 
 
 class Expected(NamedTuple):
-    """What a reference in Python has made of a call."""
+    """The outputs and the result of a Python reference."""
 
     arrays: dict[str, ExpectedArray]
     result: str | None
@@ -60,34 +57,35 @@ class Expected(NamedTuple):
         }
 
 
-class Request(NamedTuple):
+class ComparisonRequest(NamedTuple):
     folder: str
-    log: str  # Each run adds its index to this file as it starts, and its Result as it ends. So a crash loses nothing.
-    reference: Run
-    expected: Expected | None  # If it is given, the reference only says where the arrays are, and is not run.
-    candidates: tuple[Run, ...]
+    log: str  # Each run logs its index to this file when it starts, and its result when it ends. A crash loses nothing.
+    reference: CandidateRun
+    expected: Expected | None  # If given, `reference` is not run, and only supplies the arrays' layout.
+    candidates: tuple[CandidateRun, ...]
     style: str
     rtol: float | None
     atol: float | None
     timeout: float
     is_timed: bool
     repeat: int  # The number of timed calls. With 0, each candidate is timed for a while.
-    # Candidates find other bytes than the reference in their outputs and around their arrays, unless this is set.
+    # Normally the candidates get another poison than the reference, so that reading it shows as a mismatch.
     has_one_poison: bool
 
 
 class Verdict(enum.StrEnum):
     AGREES = "agrees"
     DIFFERS = "differs"
-    UNWRITTEN = "unwritten"  # It differs, and has left the first such element as it was.
+    UNWRITTEN = "unwritten"  # It differs, and the first wrong element still has its initial value.
     OVERRUN = "overrun"
-    CRASH = "crash"  # It has ended its process, hung, or faulted on the device.
-    FAILURE = "failure"  # It has thrown an exception, returned a failing status, or could not be launched.
+    CRASH = "crash"  # It crashed, hung, or faulted on the device.
+    FAILURE = "failure"  # It threw an exception, returned a failing status, or could not be launched.
 
 
-class Result(NamedTuple):
+class RunResult(NamedTuple):
     verdict: str = Verdict.AGREES
-    problem: str = ""  # This never has an element of an array, so it may be stored.
-    detail: str = ""  # If there is more to say, this is shown in its place.
+    problem: str = ""  # Never quotes an array's elements, so it may be stored.
+    detail: str = ""  # May quote them. If set, it is shown in place of `problem`.
     seconds: float = 0.0  # The median of the timed calls, or else the time of the one call.
-    is_telling: bool = False  # The reference has made a number that is finite and not zero.
+    # The reference produced a finite number other than 0. Matching only zeros and NaNs would prove nothing.
+    is_conclusive: bool = False

@@ -8,67 +8,68 @@ from collections.abc import Iterable, Iterator
 
 from kilnjit import _core
 from kilnjit._model.dtypes import DTYPE_SIZES
-from kilnjit._model.formats.capture import View
+from kilnjit._model.formats.capture import StoredType, View
 from kilnjit._sandbox import tolerances
-from kilnjit._sandbox.capture import transfer
-from kilnjit._sandbox.capture.transfer import Span
-from kilnjit._sandbox.comparison.buffers import CHUNK_BYTES, Buffer
-from kilnjit._sandbox.comparison.messages import Request, Result, Style, Verdict
+from kilnjit._sandbox.capture.transfer import HostBytes
+from kilnjit._sandbox.comparison.buffers import CHUNK_BYTES, RegionBuffer
+from kilnjit._sandbox.comparison.messages import ComparisonRequest, RunResult, Style, Verdict
 
-_GLANCE_BYTES = 1024
+_FIRST_LOOK_BYTES = 1024
 _LARGE_RTOL = 0.05  # Large inputs magnify rounding errors, as in a softmax, so only a gross error counts there.
 
 
-def compare(name: str, view: View, expected: Buffer, actual: Buffer, fill: int, request: Request) -> Result | None:
-    """Describe the first element that differs by more than the tolerances. `actual` has started with `fill`."""
+def compare(
+    name: str, view: View, expected: RegionBuffer, actual: RegionBuffer, fill: int, request: ComparisonRequest
+) -> RunResult | None:
+    """Describe the first element that differs by more than the tolerances. `actual` held `fill` before the run."""
     for index, start, size in _pieces(view, actual.chunks_unlike(expected)):
         wanted, got = _read(expected, start, size), _read(actual, start, size)
         addresses = ctypes.addressof(wanted), ctypes.addressof(got)
-        if not _core.compare(*addresses, size, "uint8", 0, 0)[0]:
+        if not tolerances.compare(*addresses, size):  # Equal bytes spare working out the tolerances.
             continue
         # The last piece may be too short to show how large the elements typically are.
         sample_start = max(view.span[0], start + size - CHUNK_BYTES)
         sample = wanted if sample_start == start else _read(expected, sample_start, start + size - sample_start)
         rtol, atol = _tolerances(view.dtype, memoryview(sample).cast("B"), request)
-        count, offset, right, wrong = _core.compare(*addresses, size, view.dtype, rtol, atol)
-        if not count:
+        deviation = tolerances.compare(*addresses, size, view.dtype, rtol, atol)
+        if not deviation:
             continue
+        _, offset, right, wrong = deviation
         position = view.index_at(start + offset - view.span[0])
         element = f"{name}{list(position)}" if position else name
-        if not tolerances.is_floating(view.dtype):
-            right, wrong = int(right), int(wrong)
         width = min(DTYPE_SIZES.get(view.dtype, 1), size - offset)
         before = _initial(actual, index, start + offset, width, fill)
         detail = f"{element} is {wrong}, not {right}"
         if ctypes.string_at(addresses[1] + offset, width) == before.raw:
-            return Result(
+            return RunResult(
                 Verdict.UNWRITTEN, f"it leaves elements of {name!r} unwritten", f"{detail}, and was not written"
             )
-        return Result(Verdict.DIFFERS, f"elements of {name!r} differ", detail)
+        return RunResult(Verdict.DIFFERS, f"elements of {name!r} differ", detail)
     return None
 
 
-def compare_results(dtype: str, expected: str | None, actual: str | None, request: Request) -> Result | None:
-    if expected is None or actual is None or expected == actual:
+def compare_results(
+    type: StoredType, expected: str | None, actual: str | None, request: ComparisonRequest
+) -> RunResult | None:
+    if expected == actual:
         return None
-    rtol, atol = _tolerances(dtype, memoryview(b""), request)
-    if tolerances.is_floating(dtype) and tolerances.are_close(expected, actual, rtol, atol):
+    if tolerances.results_agree(type, expected, actual, *_tolerances(type.dtype, memoryview(b""), request)):
         return None
-    return Result(Verdict.DIFFERS, "the result differs", f"the result is {actual}, not {expected}")
+    return RunResult(Verdict.DIFFERS, "the result differs", f"the result is {actual}, not {expected}")
 
 
-def is_telling(view: View, buffer: Buffer, fill: int) -> bool:
-    """Say whether a run has made a number that a wrong candidate is unlikely to match. Zeros and NaNs are not such."""
+def is_conclusive(view: View, buffer: RegionBuffer, fill: int) -> bool:
+    """Say whether a run wrote a finite number other than 0, which a wrong candidate is unlikely to match."""
     chunks = buffer.chunks_unlike(buffer.original) if buffer.original else buffer.touched_chunks()
     for index, start, size in _pieces(view, chunks):
-        for length in (min(size, _GLANCE_BYTES), size):
+        for length in (min(size, _FIRST_LOOK_BYTES), size):
             before, after = _initial(buffer, index, start, length, fill), _read(buffer, start, length)
             if _core.has_new_number(ctypes.addressof(before), ctypes.addressof(after), length, view.dtype):
                 return True
     return False
 
 
-def is_telling_result(result: str | None) -> bool:
+def is_conclusive_result(result: str | None) -> bool:
     if result in (None, "False", "True"):
         return result == "True"
     try:
@@ -77,7 +78,7 @@ def is_telling_result(result: str | None) -> bool:
         return True
 
 
-def _tolerances(dtype: str, expected: memoryview, request: Request) -> tuple[float, float]:
+def _tolerances(dtype: str, expected: memoryview, request: ComparisonRequest) -> tuple[float, float]:
     rtol, atol = tolerances.of_rounding(dtype, expected, request.rtol)
     if request.style == Style.LARGE and rtol < _LARGE_RTOL:
         rtol, atol = tolerances.of_rounding(dtype, expected, _LARGE_RTOL)
@@ -94,14 +95,12 @@ def _pieces(view: View, chunks: Iterable[int]) -> Iterator[tuple[int, int, int]]
             yield index, start, end - start
 
 
-def _read(buffer: Buffer, start: int, size: int) -> ctypes.Array[ctypes.c_char]:
-    device, memory, address, _ = buffer.span
-    if memory == "host":
-        return (ctypes.c_char * size).from_address(address + start)
-    return transfer.read(Span(device, memory, address + start, size))
+def _read(buffer: RegionBuffer, start: int, size: int) -> HostBytes:
+    part = buffer.span.part(start, size)
+    return (ctypes.c_char * size).from_address(part.address) if part.memory == "host" else part.read()
 
 
-def _initial(buffer: Buffer, chunk: int, start: int, size: int, fill: int) -> ctypes.Array[ctypes.c_char]:
+def _initial(buffer: RegionBuffer, chunk: int, start: int, size: int, fill: int) -> HostBytes:
     if not buffer.source:
         return ctypes.create_string_buffer(bytes([fill]) * size, size)
     return (ctypes.c_char * size).from_address(buffer.source.address_of(chunk) + start % CHUNK_BYTES)

@@ -17,7 +17,7 @@ from kilnjit._sandbox.capture import folder as capture_folder
 _MIN_RESULT_BYTES = 8
 _NO_REGION = -1
 _STRUCT_FORMATS = {"float16": "e", "float32": "f", "float64": "d", "complex64": "ff", "complex128": "dd"}
-# This matches what could end or extend a `//` comment: anything but printable ASCII, a backslash, or the `??` that
+# Matches what could end or extend a `//` comment: anything but printable ASCII, a backslash, or the `??` that
 # starts a trigraph.
 _UNSAFE_IN_COMMENT = r"[^ -~]|\\|\?\?"
 

@@ -2,36 +2,30 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
-from typing import Any
 
 from kilnjit import _toolchains
 from kilnjit._devices.device import Device
-from kilnjit._model.formats.capture import View
+from kilnjit._model.formats.capture import Manifest
 from kilnjit._sandbox import rebuild, sandbox, tolerances
 from kilnjit._sandbox.capture import folder as capture_folder
 from kilnjit._sandbox.capture import transfer
 from kilnjit._sandbox.capture.snapshot import POISON, result_text
-from kilnjit._sandbox.replay.messages import (
-    Failure,
-    Mismatch,
-    ReplayOutcome,
-    ReplayRequest,
-    output_name,
-    variable_symbols,
-)
-from kilnjit._sandbox.restored_call import Code, RestoredCall, captured_code
-from kilnjit.errors import Error
+from kilnjit._sandbox.replay.messages import Difference, Failure, ReplayOutcome, ReplayRequest
+from kilnjit._sandbox.restored_call import RestoredCall, captured_binary
+from kilnjit.errors import Error, LaunchError
 
 
-def answer(request: Any, device: Device) -> object:
+def answer(request: ReplayRequest, device: Device) -> ReplayOutcome:
     try:
-        outcome = _Replayer(request, device).run()
+        return _Replayer(request, device).run()
     except (OSError, MemoryError, OverflowError) as error:
-        outcome = ReplayOutcome(failure=Failure("CaptureError", f"the call cannot be set up: {error}."))
+        return ReplayOutcome(failure=Failure("CaptureError", f"the call cannot be set up: {error}."))
+    except LaunchError as error:
+        return ReplayOutcome(error=str(error))
     except Error as error:
-        outcome = ReplayOutcome(failure=Failure.of(error))
-    return outcome
+        return ReplayOutcome(failure=Failure.of(error))
 
 
 class _Replayer:
@@ -40,44 +34,39 @@ class _Replayer:
         self.device = device
         self.manifest = capture_folder.read(request.folder)
         capture_folder.check_files(request.folder, self.manifest)
-        self.rebuilt = False
-        self.restored = RestoredCall(self.manifest, device, self._choose_code())
+        rebuilt = self._rebuild_if_needed()
+        self.rebuilt = rebuilt is not None
+        self.manifest, binary = rebuilt or (self.manifest, captured_binary(request.folder, self.manifest))
+        self.restored = RestoredCall(self.manifest, device, binary)
         self.memory = self.restored.allocate()
 
     def run(self) -> ReplayOutcome:
         call = self.restored.bind(self.memory)
-        self.memory.load_inputs(self.request.folder)
+        for index in range(len(self.manifest.regions)):
+            self.memory.load_input(index, self.request.folder)
+        self.device.synchronize()
         restore = self._restorer() if self.request.repeat else None
         result = call()
         self.device.finish()
-        mismatches = self._find_mismatches(result_text(self.manifest.result, result)) if self.request.compare else []
+        compared = self.request.compare and self.manifest.outcome == "returned"
+        differences = self._differences(result_text(self.manifest.result, result)) if compared else []
         self._save_outputs()
         times = self.device.time_calls(call, self.request.repeat, restore, is_cold=True) if self.request.repeat else []
-        compared = self.request.compare and self.manifest.outcome == "returned"
-        return ReplayOutcome(tuple(mismatches), tuple(times), compared, self.rebuilt)
+        return ReplayOutcome(tuple(differences), tuple(times), compared, self.rebuilt)
 
-    def _choose_code(self) -> Code:
-        """Return the captured binary, or a new build if that one will not do."""
+    def _rebuild_if_needed(self) -> tuple[Manifest, bytes] | None:
         request, manifest = self.request, self.manifest
-        if manifest.recipe:
-            recipe = manifest.recipe.to_recipe()
-            other_target = self.device.target_if_different(recipe.target, manifest.device)
-            if request.edited_source or other_target or request.needs_line_info:
-                arch = other_target or ";".join(map(_toolchains.get(recipe.backend).spell_target, recipe.target))
-                return self._rebuild(arch)
-        return captured_code(request.folder, manifest)
-
-    def _rebuild(self, arch: str) -> Code:
-        function = rebuild.load_callable(self.request.folder, self.manifest, arch, self.request.edited_source)
-        if self.request.needs_line_info:
+        if not manifest.recipe:
+            return None
+        recipe = manifest.recipe.to_recipe()
+        other_target = self.device.target_if_different(recipe.target, manifest.device)
+        if not (request.edited_source or other_target or request.needs_line_info):
+            return None
+        arch = other_target or ";".join(map(_toolchains.get(recipe.backend).spell_target, recipe.target))
+        function = rebuild.load_callable(request.folder, manifest, arch, request.edited_source)
+        if request.needs_line_info:
             function = function.with_options(lineinfo=True)
-        origin = function._origin(None)
-        assert origin is not None
-        _, artifact, entry = origin
-        assert entry.signature is not None
-        rebuild.check_same_parameters(entry.signature, self.manifest)
-        self.rebuilt = True
-        return Code(artifact.binary, entry.symbol, variable_symbols(artifact))
+        return rebuild.build_for_capture(function, None, manifest)
 
     def _restorer(self) -> Callable[[], None] | None:
         """Copy the memory that the call both reads and writes, and return a function that copies it back."""
@@ -87,46 +76,35 @@ class _Replayer:
             needs_restoring = index in written if region.input else region.fill != POISON
             if needs_restoring:
                 span = self.memory.of_region(index)
-                copy = self.device.allocate(span.memory, span.size)
-                self.device.copy_within(span.memory, copy, span.address, span.size)
+                copy = span._replace(address=self.device.allocate(span.memory, span.size))
+                copy.copy_from(span.address)
                 pairs.append((span, copy))
 
         def restore() -> None:
             for span, copy in pairs:
-                self.device.copy_within(span.memory, span.address, copy, span.size)
+                span.copy_from(copy.address)
 
         return restore if pairs else None
 
-    def _find_mismatches(self, returned: str | None) -> list[Mismatch]:
-        found = [self._compare_output(view) for view in self.manifest.views]
-        found.append(self._compare_result(returned))
-        return [mismatch for mismatch in found if mismatch]
-
-    def _compare_output(self, view: View) -> Mismatch | None:
-        request, span = self.request, self.memory.of_view(view)
-        if view.output is None or not span.size:
-            return None
-        comparison = transfer.compare(span, request.folder, view.output, view.dtype, request.rtol, request.atol)
-        differing, offset, expected, actual = comparison
-        if not differing:
-            return None
-        if not tolerances.is_floating(view.dtype):
-            expected, actual = int(expected), int(actual)
-        return Mismatch(view.name, differing, view.index_at(offset), expected, actual)
-
-    def _compare_result(self, returned: str | None) -> Mismatch | None:
-        expected = self.manifest.returned if self.manifest.outcome == "returned" else None
-        if expected is None or returned is None or returned == expected:
-            return None
-        is_floating = self.manifest.result.kind in ("real", "complex")
-        if is_floating and tolerances.are_close(expected, returned, self.request.rtol, self.request.atol):
-            return None
-        return Mismatch("the result", 1, (), expected, returned)
+    def _differences(self, returned: str | None) -> list[Difference]:
+        manifest, rtol, atol = self.manifest, self.request.rtol, self.request.atol
+        found = []
+        for view in manifest.views:
+            span = self.memory.of_view(view)
+            if not (view.output and span.size):
+                continue
+            if deviation := transfer.compare(span, self.request.folder, view.output, view.dtype, rtol, atol):
+                count, offset, expected, actual = deviation
+                found.append(Difference(view.name, count, view.index_at(offset), expected, actual))
+        if not tolerances.results_agree(manifest.result, manifest.returned, returned, rtol, atol):
+            found.append(Difference("the result", 1, (), manifest.returned, returned))
+        return found
 
     def _save_outputs(self) -> None:
         for view in self.manifest.views:
             if view.written and self.request.output_folder:
-                transfer.save(self.memory.of_view(view), self.request.output_folder, output_name(view))
+                name = re.sub(r"\W", "_", view.name) + ".bin"
+                transfer.save(self.memory.of_view(view), self.request.output_folder, name)
 
 
 if __name__ == "__main__":

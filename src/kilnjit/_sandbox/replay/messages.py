@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import re
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from kilnjit import errors
-from kilnjit._model.artifact import Artifact
-from kilnjit._model.formats.capture import View
 from kilnjit.errors import Error
 
 
@@ -22,14 +20,22 @@ class ReplayRequest(NamedTuple):
     compare: bool = True
 
 
-class Mismatch(NamedTuple):
-    """An output that differs from what was expected. The last three fields describe its first wrong element."""
+@dataclass(frozen=True)
+class Difference:
+    """An output in which `count` elements differ.
+
+    `index`, `expected` and `actual` describe the first of those elements in memory.
+    """
 
     name: str
-    differing: int  # The number of elements that differ.
-    first_index: tuple[int, ...]
-    expected: Any
-    actual: Any
+    count: int
+    index: tuple[int, ...]
+    expected: object
+    actual: object
+
+    def __str__(self) -> str:
+        place = f"{self.name}{list(self.index)}" if self.index else self.name
+        return f"{place} is {self.actual}, not {self.expected}; {self.count} of its elements differ"
 
 
 class Failure(NamedTuple):
@@ -38,7 +44,7 @@ class Failure(NamedTuple):
 
     @staticmethod
     def of(error: Error) -> Failure:
-        """Describe an error by the public class that it belongs to, and that derives directly from Error."""
+        """Describe an error by its public class, which is the base that derives directly from Error."""
         public_class = next((base for base in type(error).__mro__ if Error in base.__bases__), Error)
         return Failure(public_class.__name__, str(error))
 
@@ -48,17 +54,9 @@ class Failure(NamedTuple):
 
 
 class ReplayOutcome(NamedTuple):
-    mismatches: tuple[Mismatch, ...] = ()
+    differences: tuple[Difference, ...] = ()
     seconds: tuple[float, ...] = ()
     compared: bool = False
     rebuilt: bool = False
-    failure: Failure | None = None
-
-
-def output_name(view: View) -> str:
-    """Return the name of the file that holds an array in a folder of outputs."""
-    return re.sub(r"\W", "_", view.name) + ".bin"
-
-
-def variable_symbols(artifact: Artifact) -> dict[str, str]:
-    return {name: symbol for name, symbol, _ in artifact.report.variables}
+    error: str | None = None  # The call failed, crashed or hung.
+    failure: Failure | None = None  # The call could not be set up.

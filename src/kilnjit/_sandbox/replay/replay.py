@@ -10,29 +10,11 @@ from pathlib import Path
 
 from kilnjit._model.formats.capture import Manifest
 from kilnjit._sandbox.capture import folder as capture_folder
-from kilnjit._sandbox.replay.messages import Failure, Mismatch, ReplayOutcome, ReplayRequest
+from kilnjit._sandbox.replay.messages import Difference, ReplayOutcome, ReplayRequest
 from kilnjit._sandbox.sandbox import Crashed, Sandbox, TimedOut
 from kilnjit._system import settings
 from kilnjit._system.paths import StrPath, absolute_path, is_within
 from kilnjit.errors import ArgumentError, CaptureError, LaunchError
-
-
-@dataclass(frozen=True)
-class Difference:
-    """An output in which `count` elements differ.
-
-    `index`, `expected` and `actual` describe the first of those elements in memory.
-    """
-
-    name: str
-    count: int
-    index: tuple[int, ...]
-    expected: object
-    actual: object
-
-    def __str__(self) -> str:
-        place = f"{self.name}{list(self.index)}" if self.index else self.name
-        return f"{place} is {self.actual}, not {self.expected}; {self.count} of its elements differ"
 
 
 @dataclass(frozen=True)
@@ -91,14 +73,11 @@ def replay(
         try:
             outcome = run_in(sandbox, request, timeout)
         except LaunchError as error:  # The device could not be opened.
-            outcome = _launch_failure(str(error))
-    failure = outcome.failure
-    if failure and failure.class_name != "LaunchError":
-        raise failure.to_error()
+            outcome = ReplayOutcome(error=str(error))
     return Replayed(
         signature=manifest.signature,
-        error=failure.message if failure else None,
-        differences=tuple(map(_to_difference, outcome.mismatches)),
+        error=outcome.error,
+        differences=outcome.differences,
         compared=outcome.compared,
         seconds=outcome.seconds,
         rebuilt=outcome.rebuilt,
@@ -106,10 +85,6 @@ def replay(
         notes=manifest.notes,
         log=sandbox.printed,
     )
-
-
-def _to_difference(mismatch: Mismatch) -> Difference:
-    return Difference(mismatch.name, mismatch.differing, mismatch.first_index, mismatch.expected, mismatch.actual)
 
 
 def check_numbers(**numbers: object) -> None:
@@ -125,17 +100,15 @@ def check_numbers(**numbers: object) -> None:
 
 
 def run_in(sandbox: Sandbox, request: ReplayRequest, timeout: float) -> ReplayOutcome:
-    """Run a replay. If it crashes or hangs, the outcome's failure is a LaunchError."""
     try:
-        return sandbox.ask(request, timeout)  # type: ignore[no-any-return]
+        outcome: ReplayOutcome = sandbox.ask(request, timeout)
     except TimedOut:
-        return _launch_failure(f"the call had not finished after {timeout:.3g} s, and was stopped.")
+        return ReplayOutcome(error=f"the call had not finished after {timeout:.3g} s, and was stopped.")
     except Crashed as cause:
-        return _launch_failure(f"the call crashed: its process ended with {cause}.")
-
-
-def _launch_failure(message: str) -> ReplayOutcome:
-    return ReplayOutcome(failure=Failure("LaunchError", message))
+        return ReplayOutcome(error=f"the call crashed: its process ended with {cause}.")
+    if outcome.failure:
+        raise outcome.failure.to_error()
+    return outcome
 
 
 def _make_output_folder(output: StrPath | None, capture: str, manifest: Manifest) -> str | None:

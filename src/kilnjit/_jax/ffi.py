@@ -4,74 +4,46 @@ from __future__ import annotations
 
 import functools
 import itertools
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kilnjit import _core
 from kilnjit._call import exporters
 from kilnjit._call.outputs import numpy_dtype
-from kilnjit._call.refusals import show
-from kilnjit._jax import jax_mesh, jax_values
+from kilnjit._jax import mesh
+from kilnjit._jax.call import JaxCall, is_traced
+from kilnjit._jax.values import pack_values
 from kilnjit._model.artifact import Artifact
 from kilnjit._model.dtypes import DTYPE_SIZES
 from kilnjit._model.numbers import NUMBER_KINDS
 from kilnjit._model.signature import Type
 from kilnjit._op import shapes
 from kilnjit._op.call_arguments import CONST_ADVICE
-from kilnjit._op.evaluation import Operand, Scope
+from kilnjit._op.evaluation import Scope
 from kilnjit._op.family import BaseFamily
 from kilnjit._op.rules import ABSENT, ArgumentRule, Variant
-from kilnjit._sandbox.staged_call import Arguments
 from kilnjit._system import hashing
 from kilnjit._variables.instance import has_variables
 from kilnjit.errors import ArgumentError
 
-_KERNEL_TARGET = "kilnjit_kernel"
-_FUNCTION_TARGET = "kilnjit_function"
+_KERNEL_HANDLER = "kilnjit_kernel"
+_FUNCTION_HANDLER = "kilnjit_function"
 _KEY_DIGITS = 15  # A key of this many hexadecimal digits fits in XLA's signed integer.
 # Outside jit, XLA compiles a program for each distinct call. After this many, one program takes the values as data.
 _MAX_EAGER_PROGRAMS = 4
 
 
-class JaxCall(NamedTuple):
-    """A call with JAX's arrays, whose arguments have been matched to the operator's parameters."""
-
-    family: BaseFamily
-    inputs: Sequence[Any]
-    passed: Sequence[object]  # An argument that was left out is `_core.DEFERRED`.
-    integers: Sequence[int]
-    others: Arguments  # These are the arguments other than the inputs, as they were given.
-
-    @property
-    def is_traced(self) -> bool:
-        return any(map(is_traced, self.inputs))
-
-    def operands(self) -> list[Operand | None]:
-        operands = [Operand(() if array is None else tuple(array.shape)) for array in self.inputs]
-        given = [*operands, *(None for _ in self.family.roles.spec.outputs)]
-        if not self.family.rules.aligned_arrays:
-            return given
-        # XLA promises less alignment for an output than other frameworks do.
-        return [Operand(operand.shape) for operand in self.family.bind_shapes(given, self.integers).operands]
-
-    def scope(self) -> Scope:
-        scope = self.family.bind_shapes(self.operands(), self.integers)
-        shapes.check_conditions(self.family.rules.conditions, scope)
-        return scope
-
-
-class Buffer(NamedTuple):
+class XlaBuffer(NamedTuple):
     dtype: str
     itemsize: int
     parameter: int | None
     is_zeroed: bool
 
 
-class Map(NamedTuple):
+class XlaTensorMap(NamedTuple):
     buffer: int
     parameter: int
-    arguments: tuple[object, ...]  # These are the arguments of kilnjit.tensor_map. The first stands for the array.
+    arguments: tuple[object, ...]  # Those of kilnjit.tensor_map. The first is a placeholder for the array.
     keyword_names: tuple[str, ...]
 
 
@@ -79,9 +51,9 @@ class XlaCall(NamedTuple):
     """native/python/xla.cpp reads these fields by name."""
 
     label: str
-    step: _core.Step  # This has packed every argument that is known while the call is traced.
-    buffers: tuple[Buffer, ...]
-    maps: tuple[Map, ...]
+    step: _core.Step  # Holds every argument that is known at tracing, already packed.
+    buffers: tuple[XlaBuffer, ...]
+    maps: tuple[XlaTensorMap, ...]
     stream_parameters: tuple[int, ...]
     success: int | None
     returns_result: bool
@@ -90,71 +62,37 @@ class XlaCall(NamedTuple):
 class _FfiCall(NamedTuple):
     """A function of the operands, which returns the outputs."""
 
-    target: str
+    handler: str
     results: tuple[Any, ...]
     key: int
-    values: bytes | None  # If it is None, the values are the last operand.
+    values: bytes | None  # None if they are passed as the last operand instead.
 
     def __call__(self, *operands: Any) -> list[Any]:
         import jax
 
-        axes = jax_mesh.varying_axes(operands)
-        types = [jax_mesh.varying_type(result, axes) for result in self.results]
+        axes = mesh.varying_axes(operands)
+        types = [mesh.varying_type(result, axes) for result in self.results]
         attributes: dict[str, Any] = {} if self.values is None else {"values": self.values}
         # A kernel's leading dimensions need not be independent of each other, so vmap calls it once for each item.
-        ffi_call = jax.ffi.ffi_call(self.target, types, vmap_method="sequential")
-        return list(ffi_call(*(jax_mesh.varied(operand, axes) for operand in operands), key=self.key, **attributes))
+        ffi_call = jax.ffi.ffi_call(self.handler, types, vmap_method="sequential")
+        return list(ffi_call(*(mesh.varied(operand, axes) for operand in operands), key=self.key, **attributes))
 
 
-# This has the binary behind each key. Two loads of one source need different keys, because each has its own globals.
+# The binary behind each key. Two loads of one source need different keys, because each has its own globals.
 _binaries: dict[int, object] = {}
-# The key of each registered call, by its binary and by what it shares with other calls.
+# The key of each registered call, by its binary and by the parts that do not depend on sizes and numbers.
 _keys: dict[tuple[object, object], int] = {}
 
 
-def is_array(value: object) -> bool:
-    jax = sys.modules.get("jax")
-    return jax is not None and isinstance(value, jax.Array)
-
-
-def is_traced(value: object) -> bool:
+def run(call: JaxCall) -> Any:
+    """Make the call, or add it to the program that JAX is tracing. Return the outputs."""
     import jax
 
-    return isinstance(value, jax.core.Tracer)
-
-
-def as_array(name: str, value: Any) -> Any:
-    import jax
-    import numpy
-
-    if value is None:
-        return None
-    if not isinstance(value, jax.Array | numpy.ndarray):
-        raise ArgumentError(f"argument {name!r} needs an array of JAX or NumPy here, but got {show(value)}.")
-    if not all(isinstance(size, int) for size in value.shape):
-        raise ArgumentError(f"argument {name!r} has the symbolic shape {value.shape}. JAX must know its sizes.")
-    return value if isinstance(value, jax.Array) else jax.numpy.asarray(value)
-
-
-def device_of(array: Any, is_kernel: bool) -> int:
-    """Return the GPU to build for. A traced array has no device yet, so JAX's first one stands for it."""
-    import jax
-
-    device = jax.local_devices()[0] if array is None or is_traced(array) else next(iter(array.devices()))
-    if device.platform == "cpu":
-        return 0 if is_kernel else -1
-    return int(device.local_hardware_id or 0)
-
-
-def call(matched: JaxCall) -> Any:
-    """Return the outputs."""
-    import jax
-
-    family, inputs, passed, integers, _ = matched
+    family, inputs, passed, integers, _ = call
     spec = family.roles.spec
     if not spec.outputs:
         raise ArgumentError(_immutable("it has no outputs"))
-    scope, variant, has_work = family.plan(matched.operands(), integers)
+    scope, variant, has_work = family.plan(call.operands(), integers)
     _check_suits_jax(family, variant, passed)
     arrays = [array for array in inputs if array is not None]
     results = [
@@ -168,14 +106,14 @@ def call(matched: JaxCall) -> Any:
     if variant.returns_result:
         results.append(_result_type("its result", (), variant.signature.result.dtype))
     if not has_work:
-        axes = jax_mesh.varying_axes(arrays)
-        outputs = [jax_mesh.varied(jax.numpy.zeros(result.shape, result.dtype), axes) for result in results]
+        axes = mesh.varying_axes(arrays)
+        outputs = [mesh.varied(jax.numpy.zeros(result.shape, result.dtype), axes) for result in results]
     else:
-        ffi_call, data = _prepare(matched, variant, scope, tuple(results))
-        function = jax_mesh.batchable(ffi_call) if any(map(_is_batched_or_on_mesh, arrays)) else ffi_call
+        ffi_call, data = _prepare(call, variant, scope, tuple(results))
+        function = mesh.batchable(ffi_call) if any(map(_is_batched_or_on_mesh, arrays)) else ffi_call
         outputs = function(*arrays, *data)
     outputs = [*outputs[:output_count], *outputs[output_count + len(variant.scratch) :]]
-    sharded = jax_mesh.sharded_as_inputs(spec, inputs, outputs)
+    sharded = mesh.sharded_as_inputs(spec, inputs, outputs)
     return sharded[0] if len(sharded) == 1 else tuple(sharded)
 
 
@@ -203,20 +141,16 @@ def _prepare(call: JaxCall, variant: Variant, scope: Scope, results: tuple[Any, 
 
     _register_handlers()
     is_kernel = bool(variant.keyword_names)
-    # No array says which GPU a kernel is loaded on, so the family's is made current.
-    key, values = (
-        call.family.callee.callable._program.platform.in_context(call.family.device, register)
-        if is_kernel
-        else register()
-    )
+    # No array says which GPU a kernel is loaded on, so make the family's GPU current.
+    key, values = call.family.callee.platform.in_context(call.family.device, register) if is_kernel else register()
     if _passes_values_as_data(call, key, values):
         # The handler waits for the data, so XLA must not record it in a command buffer.
-        return _FfiCall(_FUNCTION_TARGET, results, key, None), [numpy.frombuffer(values, "uint8")]
-    return _FfiCall(_KERNEL_TARGET if is_kernel else _FUNCTION_TARGET, results, key, values), []
+        return _FfiCall(_FUNCTION_HANDLER, results, key, None), [numpy.frombuffer(values, "uint8")]
+    return _FfiCall(_KERNEL_HANDLER if is_kernel else _FUNCTION_HANDLER, results, key, values), []
 
 
 def _passes_values_as_data(call: JaxCall, key: int, values: bytes) -> bool:
-    """A GPU must wait to read such data, so the first few values go into the program, as all do under jit there."""
+    """Reading the values as data stalls a GPU. So the first few are compiled in, and under jit on a GPU all are."""
     if call.is_traced and call.family.device >= 0:
         return False
     compiled = _values_in_programs(key, tuple(array.shape for array in call.inputs if array is not None))
@@ -282,13 +216,13 @@ def _register_handlers() -> None:
     import jax
 
     handlers = _core.xla_handlers()
-    for target, gpu_handler in ((_KERNEL_TARGET, "recordable"), (_FUNCTION_TARGET, "gpu")):
-        jax.ffi.register_ffi_target(target, handlers["cpu"], platform="cpu")
-        jax.ffi.register_ffi_target(target, handlers[gpu_handler], platform="CUDA")
+    for name, gpu_handler in ((_KERNEL_HANDLER, "recordable"), (_FUNCTION_HANDLER, "gpu")):
+        jax.ffi.register_ffi_target(name, handlers["cpu"], platform="cpu")
+        jax.ffi.register_ffi_target(name, handlers[gpu_handler], platform="CUDA")
 
 
 def _register(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequence[object]) -> tuple[int, bytes]:
-    """Register what the call shares with those that have other sizes and numbers. Return its key, and its values.
+    """Register the parts of a call that do not depend on its sizes and numbers. Return their key, and those values.
 
     JAX's persistent cache outlives the process, so the key is a digest of the binary and of all that is registered.
     """
@@ -300,7 +234,7 @@ def _register(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequen
     _, artifact, entry = origin
     present = [operand for operand, use in zip(scope.operands, variant.arrays, strict=True) if use.dtype != ABSENT]
     scratch_shapes = [shapes.scratch_shape(scratch, scope) for scratch in variant.scratch]
-    values = jax_values.of_call(bound, [*(operand.shape for operand in present), *scratch_shapes])
+    values = pack_values(bound, [*(operand.shape for operand in present), *scratch_shapes])
     left_out = tuple(value is _core.DEFERRED for value in passed)
     run_time_parts = repr([part for part in traced if part is not traced.step])
     shared = (entry.symbol, tuple(values.kept), left_out, run_time_parts)
@@ -353,17 +287,17 @@ def _trace(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequence[
             step._check_deferred(
                 parameters[position], use.dtype, DTYPE_SIZES[use.dtype], scope.operands[position].shape
             )
-        buffers.append(Buffer(use.dtype, DTYPE_SIZES[use.dtype], parameters.get(position), use.is_zeroed))
+        buffers.append(XlaBuffer(use.dtype, DTYPE_SIZES[use.dtype], parameters.get(position), use.is_zeroed))
     scratch_parameters = {rule.position: position for position, rule in enumerate(rules) if rule.source == "scratch"}
     for position, (_, dtype, is_zeroed, _) in enumerate(variant.scratch):
-        buffers.append(Buffer(dtype, DTYPE_SIZES[dtype], scratch_parameters.get(position), is_zeroed))
+        buffers.append(XlaBuffer(dtype, DTYPE_SIZES[dtype], scratch_parameters.get(position), is_zeroed))
     maps = []
     for position, rule in enumerate(rules):
         if rule.source == "tensor_map":
             array, *keywords = rule.items
             assert isinstance(rule.constant, tuple)
             buffer = len(present) + array.position if array.source == "scratch" else present.index(array.position)
-            maps.append(Map(buffer, position, ("array", *map(value_of, keywords)), rule.constant))
+            maps.append(XlaTensorMap(buffer, position, ("array", *map(value_of, keywords)), rule.constant))
     return XlaCall(
         family.callee.label, step, tuple(buffers), tuple(maps), tuple(streams), variant.success, variant.returns_result
     )

@@ -1,4 +1,4 @@
-"""Holds what is known of the candidates for one key, and says what follows from that for a call."""
+"""Holds the times and the comparisons of the candidates for one key, and says which of them may serve a call."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from kilnjit._cpp import diagnostics
 from kilnjit._model.artifact import Artifact
 from kilnjit._system.hashing import digest_of
 from kilnjit._tune import trials
-from kilnjit._tune.call import Call, Candidate, Rules
-from kilnjit._tune.store import Outcome, Store, recipe_of
+from kilnjit._tune.call import Candidate, TunableCall, TuningRules
+from kilnjit._tune.store import CandidateOutcome, ChoiceStore, recipe_of
 from kilnjit._tune.trials import Trial
 from kilnjit.errors import (
     ArgumentError,
@@ -26,11 +26,11 @@ MAX_COMPARED = 8  # A kind of call is tried with at most this many of the quicke
 _UNAVAILABLE = (NotPrebuiltError, ToolchainError, InterruptedBuildError)  # These are not a candidate's fault.
 
 
-class Findings:
-    def __init__(self, label: str, candidates: Sequence[Candidate], rules: Rules, store: Store) -> None:
+class Evidence:
+    def __init__(self, label: str, candidates: Sequence[Candidate], rules: TuningRules, store: ChoiceStore) -> None:
         self.label = label
         self.rules = rules
-        self.outcomes: dict[str, Outcome] = {}
+        self.outcomes: dict[str, CandidateOutcome] = {}
         self._candidates = candidates
         self._positions = {candidate.name: position for position, candidate in enumerate(candidates)}
         self._store = store
@@ -39,11 +39,11 @@ class Findings:
     def has_times(self) -> bool:
         return any(outcome.seconds for outcome in self.outcomes.values())
 
-    def of(self, candidate: Candidate) -> Outcome:
-        return self.outcomes.get(candidate.name, Outcome())
+    def of(self, candidate: Candidate) -> CandidateOutcome:
+        return self.outcomes.get(candidate.name, CandidateOutcome())
 
     def is_dropped(self, candidate: Candidate) -> bool:
-        """A mismatch counts only if its reference is the user's, or comes earlier and still passes."""
+        """Drop a mismatching candidate only if its reference is the user's, or comes earlier and still passes."""
         outcome = self.of(candidate)
         if outcome.seconds is not None or not outcome.problem:
             return False
@@ -51,24 +51,27 @@ class Findings:
         if not other or self.rules.reference:
             return True
         is_earlier = self._positions.get(other, math.inf) < self._positions[candidate.name]
-        return is_earlier and self.outcomes.get(other, Outcome()).seconds is not None
+        return is_earlier and self.outcomes.get(other, CandidateOutcome()).seconds is not None
 
-    def ranked(self, call: Call) -> list[Candidate]:
-        """Return the candidates that are not known to be of no use for a call, with the quickest first."""
+    def ranked(self, call: TunableCall) -> list[Candidate]:
+        """Return the candidates that are neither dropped nor known to refuse the call, with the quickest first."""
         listed = [item for item in call.candidates if item.name in self._positions and item not in call.refusals]
         standing = [item for item in listed if not self.is_dropped(item)]
         return sorted(standing, key=lambda item: self.of(item).seconds or math.inf)
 
-    def untimed(self, call: Call) -> list[Candidate]:
+    def untimed(self, call: TunableCall) -> list[Candidate]:
         return [candidate for candidate in self.ranked(call) if self.of(candidate).seconds is None]
 
-    def reference(self, call: Call) -> Candidate | None:
-        """Return the user's reference, or the first candidate that takes the call or merely cannot be built here."""
+    def reference(self, call: TunableCall) -> Candidate | None:
+        """Return the user's reference, or else the first candidate that takes the call.
+
+        A candidate that cannot be built on this machine stays the reference, since the others were compared with it.
+        """
         if self.rules.function:
             return None
         if isinstance(given := self.rules.reference, Candidate):
             if not self.is_dropped(given):
-                self.takes(call, given)  # This notes why it does not, if that is so.
+                self.takes(call, given)  # Records the reason if it does not.
             if self.is_dropped(given):
                 raise LaunchError(f"the reference cannot be run: {self.of(given).problem}")
             return given
@@ -79,7 +82,7 @@ class Findings:
                 return candidate
         return None
 
-    def takes(self, call: Call, candidate: Candidate) -> bool:
+    def takes(self, call: TunableCall, candidate: Candidate) -> bool:
         if candidate in call.refusals:
             return False
         try:
@@ -89,25 +92,25 @@ class Findings:
             return False
         return True
 
-    def note_error(self, call: Call, candidate: Candidate, error: Error) -> None:
+    def note_error(self, call: TunableCall, candidate: Candidate, error: Error) -> None:
         """Drop a candidate that does not compile. Any other error rules it out only for this call."""
         if not isinstance(error, CompileError) or isinstance(error, _UNAVAILABLE):
             call.refusals[candidate] = error
             return
         messages = diagnostics.errors(error.log)
         problem = f"it does not compile: {messages[0].message}" if messages else str(error).partition("\n")[0]
-        self.outcomes[candidate.name] = Outcome(problem=problem)
+        self.outcomes[candidate.name] = CandidateOutcome(problem=problem)
         recipe = recipe_of(call.callable_of(candidate), call.device.index_to_build_for)
         self._store.failed_builds.append((recipe, Artifact.of_failed_build(error._inputs)))
 
-    def comparison(self, call: Call, candidate: Candidate, kind: object) -> str:
-        """Name a comparison on a kind of call. Another variant of the candidate or the reference is other code."""
+    def comparison(self, call: TunableCall, candidate: Candidate, kind: object) -> str:
+        """Return the digest under which a comparison is stored: of the kind, and of the two variants that ran."""
         reference = self.reference(call)
         against = reference and [reference.name, call.callable_of(reference)._name]
         return digest_of([kind, call.callable_of(candidate)._name, against])[:16]
 
-    def is_right(self, call: Call, candidate: Candidate) -> bool | None:
-        """Return None if that is not known for this kind of call."""
+    def is_right(self, call: TunableCall, candidate: Candidate) -> bool | None:
+        """Say whether a candidate matches the reference on this kind of call. Return None if that is not known."""
         outcome = self.of(candidate)
         if not (outcome.right_for or outcome.wrong_for):
             return None
@@ -116,8 +119,11 @@ class Findings:
             return False
         return True if names & outcome.right_for else None
 
-    def next_to_compare(self, call: Call, tried: Container[Candidate] = ()) -> Candidate | None:
-        """Even if the reference is the quickest, one other candidate is compared, since the reference may be wrong."""
+    def next_to_compare(self, call: TunableCall, tried: Container[Candidate] = ()) -> Candidate | None:
+        """Return the quickest candidate that is still to be compared on this kind, unless a quicker one is right.
+
+        One is compared even if the reference is the quickest, since the reference may be wrong.
+        """
         reference = self.reference(call)
         if reference in call.refusals:
             return None
@@ -128,23 +134,23 @@ class Findings:
                 return None if is_right else candidate
         return None
 
-    def trials(self, call: Call) -> tuple[Trial, ...]:
+    def trials(self, call: TunableCall) -> tuple[Trial, ...]:
         found = []
         for candidate in self._candidates:
             outcome = self.of(candidate)
             if candidate in call.refusals:
-                outcome = Outcome(problem=trials.reason(call.refusals[candidate]))
+                outcome = CandidateOutcome(problem=trials.reason(call.refusals[candidate]))
             elif self.rules.is_plain_call and self.is_right(call, candidate) is False:
-                outcome = Outcome(problem="it disagrees with the reference on calls of this kind")
+                outcome = CandidateOutcome(problem="it disagrees with the reference on calls of this kind")
             elif outcome.seconds is None and not outcome.problem:
-                outcome = Outcome(problem="it has not been measured")
+                outcome = CandidateOutcome(problem="it has not been measured")
             found.append(Trial(candidate.values, outcome.seconds, outcome.detail or outcome.problem))
-        return trials.ranked(found)
+        return tuple(sorted(found, key=lambda trial: math.inf if trial.seconds is None else trial.seconds))
 
-    def no_candidate(self, call: Call) -> Error:
+    def no_candidate(self, call: TunableCall) -> Error:
         errors = list(call.refusals.values())
         if len(errors) >= len(self._candidates) and len(set(map(trials.reason, errors))) == 1:
-            return errors[0]  # The mistake is in the call.
+            return errors[0]  # All refuse it for one reason, so the mistake is in the call.
         heading = "no candidate is both runnable and right:" if self.rules.reference else "no candidate works:"
         reasons = [(trials.format_candidate(trial.candidate), trial.problem) for trial in self.trials(call)]
         return LaunchError(trials.listing(f"{self.label}\n  {heading}", reasons))

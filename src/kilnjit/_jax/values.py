@@ -1,12 +1,12 @@
 """Writes the sizes and the numbers of one call as bytes, which travel with XLA's program or as its last operand.
 
-So the process keeps nothing for each distinct value. native/core/xla_values.cpp reads the bytes. Each number in them
+The process then stores nothing per distinct value. native/core/xla_values.cpp reads the bytes. Each number in them
 is a word of 64 bits, and they have these parts:
 
-1. The size of the memory that the arguments' targets need. A target is what an argument points to, such as text.
+1. The size of the memory that the pointees need. A pointee is what an argument points to, such as text.
 2. For each buffer, its rank and its shape.
 3. For a kernel, its grid, block and cluster, and then smem, cooperative and pdl. A cluster of zeros stands for none.
-4. For each argument, its index and its packed bytes. Then follows -1, or its target's offset, size and bytes.
+4. For each argument, its index and its packed bytes. Then follows -1, or its pointee's offset, size and bytes.
 """
 
 from __future__ import annotations
@@ -20,19 +20,19 @@ from typing import NamedTuple
 from kilnjit import _core
 from kilnjit._model.signature import ADDRESS_SIZE, Signature
 
-_NO_TARGET = -1
-_TARGET_ALIGNMENT = 128  # Scratch::kAlign in native/core/scratch.h.
+_NO_POINTEE = -1
+_POINTEE_ALIGNMENT = 128  # Scratch::kAlign in native/core/scratch.h.
 _ADDRESS_KINDS = ("pointer", "span", "encoded")
 
 
 class Values(NamedTuple):
     data: bytes
-    # For each argument and field, this says what `data` relies on. The registered step supplies a default or null
-    # (None), and keeps alive the memory at an address (in hex). An empty str means that `data` has it all.
+    # What each argument and field needs from the registered step: None for its default or null, an address in hex for
+    # memory that the step keeps alive, or "" if `data` has everything.
     kept: list[str | None]
 
 
-def of_call(bound: _core._BoundCall, shapes: Iterable[Sequence[int]]) -> Values:
+def pack_values(bound: _core._BoundCall, shapes: Iterable[Sequence[int]]) -> Values:
     signature = bound["signature"]
     parts = [_words(len(shape), *shape) for shape in shapes]
     if launch := bound["launch"]:
@@ -45,14 +45,14 @@ def of_call(bound: _core._BoundCall, shapes: Iterable[Sequence[int]]) -> Values:
             kept.append(None)
         elif index >= len(signature.types):  # A field that holds an address. Its struct's bytes have that too.
             kept.append(packed.hex())
-        elif (target := _target(signature, index, value, packed)) is not None:
+        elif (pointee := _pointee(signature, index, value, packed)) is not None:
             kept.append("")
             without_address = bytes(ADDRESS_SIZE) + packed[ADDRESS_SIZE:]
-            parts += [_words(index), without_address, _words(storage_size, len(target)), target]
-            storage_size += len(target) + -len(target) % _TARGET_ALIGNMENT
+            parts += [_words(index), without_address, _words(storage_size, len(pointee)), pointee]
+            storage_size += len(pointee) + -len(pointee) % _POINTEE_ALIGNMENT
         else:
             kept.append(packed.hex() if signature.types[index].kind in _ADDRESS_KINDS else "")
-            parts += [_words(index), packed, _words(_NO_TARGET)]
+            parts += [_words(index), packed, _words(_NO_POINTEE)]
     return Values(_words(storage_size) + b"".join(parts), kept)
 
 
@@ -60,8 +60,8 @@ def _words(*numbers: int) -> bytes:
     return struct.pack(f"{len(numbers)}q", *numbers)
 
 
-def _target(signature: Signature, index: int, value: object, packed: bytes) -> bytes | None:
-    """Return the bytes that an argument points to, if a copy of them serves as well."""
+def _pointee(signature: Signature, index: int, value: object, packed: bytes) -> bytes | None:
+    """Return the bytes that an argument points to, if the call can use a copy of them."""
     kind = signature.types[index].kind
     if kind not in _ADDRESS_KINDS:
         return None

@@ -48,7 +48,7 @@ def varying_type(result: Any, axes: Axes) -> Any:
 
 
 def sharded_as_inputs(spec: Spec, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
-    """Split each dimension of an output as the first input that has that dimension, and is split along it."""
+    """Shard each dimension of an output like the first input that is sharded along the same dimension."""
     import jax
 
     mesh = None
@@ -94,7 +94,7 @@ def _without_repeats(parts: Sequence[Any]) -> list[Any]:
 
 @functools.lru_cache(maxsize=64)
 def batchable(function: Callable[..., list[Any]]) -> Any:
-    """Make vmap trace the function anew for the items, since a batch that is sharded makes them vary in more ways.
+    """Make vmap trace the function again for one item. Items of a sharded batch vary along more mesh axes.
 
     The result is jitted and kept, or else vmap and shard_map outside jit would compile it again at every call.
     """

@@ -1,0 +1,74 @@
+"""Prepares a call with JAX's arrays for a sandbox, so that it can be checked or tuned."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kilnjit import _core
+from kilnjit._api.callables import start_observing_if_asked
+from kilnjit._jax.call import JaxCall, match_call
+from kilnjit._model.dtypes import dtype_name
+from kilnjit._op.call_arguments import Arguments
+from kilnjit._op.op import BaseOp
+from kilnjit._op.spec import python_name
+from kilnjit._sandbox.capture import phantoms, sessions
+from kilnjit._sandbox.capture.arguments import Array, contiguous_strides, describe
+from kilnjit._sandbox.capture.phantoms import Phantom
+from kilnjit._system import log, settings
+from kilnjit.errors import ArgumentError, CaptureError
+
+
+def bind_to_check(op: BaseOp, args: Sequence[Any], keywords: Mapping[str, Any]) -> _core.Step:
+    """Bind a call for `kilnjit.check`, whether or not its arrays are JAX's."""
+    jax = sys.modules.get("jax")
+    first = args[0] if args else keywords.get(python_name(op._spec.inputs[0].name))
+    if jax and isinstance(first, jax.Array):
+        with op._callee.labelling_errors():
+            call = match_call(op, args, keywords)
+            if call.is_traced:
+                raise ArgumentError("cannot be checked while JAX traces it. Pass real arrays.")
+            args, keywords = with_phantoms(call)
+    return op._bind_for_sandbox(*args, **keywords)
+
+
+def check_if_asked(op: BaseOp, call: JaxCall) -> None:
+    """Apply KILNJIT_CHECK. XLA's calls bypass the call core's observer, which does that for all other calls."""
+    if not sessions.are_calls_guarded() and settings.is_set("KILNJIT_CHECK"):
+        start_observing_if_asked()
+    if not sessions.are_calls_guarded():
+        return
+    if call.is_traced:
+        name = op._callee.name
+        log.warn_once(("traced", name), f"{name} is not checked while JAX traces it. Use jax.disable_jit().")
+        return
+    args, keywords = with_phantoms(call)
+    step = op._bind_for_sandbox(*args, **keywords)
+    if step._fill_copies():
+        sessions.guard(step)
+
+
+def with_phantoms(call: JaxCall) -> Arguments:
+    """Return a call's arguments with phantoms for its inputs, so that the operator can make outputs like them."""
+    import jax
+
+    family = call.family
+    devices = jax.local_devices(backend="cpu" if family.device < 0 else None)
+    device = next((item for item in devices if item.local_hardware_id == family.device), devices[0])
+
+    def phantom(array: Any) -> Phantom | None:
+        if array is None:
+            return None
+        if not call.is_traced:
+            placed = jax.device_put(array, device).block_until_ready()
+            described = describe(placed)
+            if not described:
+                raise CaptureError(f"JAX does not give the address of its {array.dtype} array")
+            return Phantom(described, owner=placed)
+        shape, itemsize = tuple(array.shape), array.dtype.itemsize
+        memory = "host" if family.device < 0 else family.callee.platform.memory
+        layout = (itemsize, shape, contiguous_strides(shape, itemsize), memory, family.device, None)
+        return Phantom(Array(phantoms.new_address(), dtype_name(array.dtype) or "other", *layout))
+
+    return Arguments([*map(phantom, call.inputs), *call.others.positional], call.others.keywords)
