@@ -18,7 +18,7 @@ _FORWARDED = ("CUDA_HOME", "ROCM_HOME", "include_paths", "library_paths")
 
 def __getattr__(name: str) -> Any:
     if name == "custom_op":
-        # Its module imports the code of operators and tuning, which an extension's warm start does not need.
+        # Imported late, because it brings in operators and tuning, which an extension's warm start does not need.
         return importlib.import_module("kilnjit.torch._operators").custom_op
     if name not in _FORWARDED:
         raise AttributeError(f"module 'kilnjit.torch' has no attribute {name!r}")

@@ -1,50 +1,59 @@
-"""Puts a binary where torch would have built it, because code that was written for torch looks for it there."""
+"""Uses the folder in which torch would build. Code written for torch puts files there, and expects the binary."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from kilnjit._system import log, scratch
 
+# A word that may end in a relative path, such as "-I.", "-Llib" and "helper.o".
+_RELATIVE_PATH = r"(?P<flag>-[IL]|-isystem|-iquote|-include|@|-.*[=,]|)(?P<path>[^-/][^=,]*)"
+
+
+def resolve_flag(folder: str | None, word: str) -> str:
+    """Make a relative path in a flag absolute if it exists in the folder, which is where torch runs the compiler."""
+    match = folder and not word.startswith(("-D", "-U")) and re.fullmatch(_RELATIVE_PATH, word)
+    if not match:
+        return word
+    path = f"{folder}/{match['path']}"
+    # In "-x cuda" or "-arch=native", the value is not a path even if the folder has a file of that name.
+    is_path = match["flag"] in ("-I", "-L") or "." in match["path"] or "/" in match["path"]
+    return match["flag"] + path if is_path and os.path.exists(path) else word
+
 
 @contextlib.contextmanager
 def holding(folder: str | None, file_name: str, content: bytes) -> Iterator[str | None]:
     """Write the file, and keep other processes from replacing it during the block. Yield its path, or None."""
-    if folder is None:
-        yield None
-        return
-    path = os.path.join(folder, file_name)
-    with contextlib.ExitStack() as stack:
-        is_written = False
-        try:
-            os.makedirs(folder, exist_ok=True)
-            stack.enter_context(_locked(folder))
-            _write_if_different(Path(path), content)
-            is_written = True
-        except OSError as error:
-            log.info(f"{path} cannot be written: {error.strerror}.")
-        yield path if is_written else None
-
-
-@contextlib.contextmanager
-def _locked(folder: str) -> Iterator[None]:
     with contextlib.ExitStack() as cleanup:
-        descriptor = os.open(folder, os.O_RDONLY)
-        cleanup.callback(os.close, descriptor)
-        with contextlib.suppress(OSError):  # Some network filesystems cannot lock a folder.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            # Closing would not release the lock if another thread had forked meanwhile.
-            cleanup.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-        yield
+        path = None
+        try:
+            if folder:
+                os.makedirs(folder, exist_ok=True)
+                _lock(folder, cleanup)
+                _write_if_different(Path(folder, file_name), content)
+                path = os.path.join(folder, file_name)
+        except OSError as error:
+            log.info(f"{folder}/{file_name} cannot be written: {error.strerror}.")
+        yield path
+
+
+def _lock(folder: str, cleanup: contextlib.ExitStack) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    cleanup.callback(os.close, descriptor)
+    with contextlib.suppress(OSError):  # Some network filesystems cannot lock a folder.
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        # Closing would not release the lock if another thread had forked meanwhile.
+        cleanup.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
 
 
 def _write_if_different(path: Path, content: bytes) -> None:
     if path.is_file() and path.read_bytes() == content:
         return
-    # With its log, ninja would take the new file for its own output, and torch would later load it without a build.
+    # Otherwise ninja would take this file for its own up-to-date output, and torch would load it without building.
     path.with_name(".ninja_log").unlink(missing_ok=True)
     scratch.write_whole(str(path), content, mode=0o777)

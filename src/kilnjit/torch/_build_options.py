@@ -22,6 +22,7 @@ _NVCC_FLAGS = [
     "-D__CUDA_NO_HALF2_OPERATORS__",
     "--expt-relaxed-constexpr",
 ]
+# nvcc's flags that choose GPUs, such as "-arch=sm_80" and "-gencode". The second group is the value, if it is attached.
 _TARGET_FLAG = r"--?(arch|gpu-architecture|code|gpu-code|gencode|generate-code)(?:=(.+))?"
 
 
@@ -61,7 +62,7 @@ def with_torch(options: Options, name: str | None, cuda: bool) -> Options:
 
 
 def split_targets(cuda_flags: Sequence[str]) -> tuple[list[str], str]:
-    """Take the flags that choose GPUs out of nvcc's flags. Return the other flags, and those GPUs as an `arch=`.
+    """Take the flags that choose GPUs out of nvcc's flags. Return the other flags, and the `arch=` for those GPUs.
 
     If no flag chooses a GPU, TORCH_CUDA_ARCH_LIST does.
     """

@@ -26,13 +26,13 @@ def _check_keywords(function: Function | Kernel, outputs: object, computed: obje
     if unknown := [name for name in launch if name not in allowed]:
         advice = suggestion(unknown[0], ["outputs", "computed", *allowed])
         raise ArgumentError(f"custom_op takes no {unknown[0]}= for {function!r}.{advice}")
-    if missing := [name for name in allowed[:2] if name not in launch]:
+    if missing := [name for name in ("grid", "block") if name in allowed and name not in launch]:
         raise ArgumentError(f"custom_op needs {missing[0]}= for a kernel: a number, or a function of its parameters.")
     if not isinstance(computed, Mapping):
         raise ArgumentError(f"computed needs a dict by parameter name, but got {computed!r}.")
     if not (isinstance(outputs, Mapping) and all(map(callable, outputs.values()))):
         example = "{'out': lambda x: torch.empty_like(x)}"
-        raise ArgumentError(f"outputs needs a function for each, which makes a new tensor at every call: {example}.")
+        raise ArgumentError(f"outputs needs a dict of functions that each make a new tensor: {example}.")
 
 
 class CallableOperator:
@@ -57,7 +57,7 @@ class CallableOperator:
         self._torch = sys.modules["torch"]
         names = [python_name(signature.label(position)) for position in range(len(signature.types))]
         self._types = dict(zip(names, signature.types, strict=True))
-        self._check_roles(outputs, computed)
+        self._check_signature(outputs, computed)
         streams = {name: _core.CURRENT_STREAM for name, type in self._types.items() if type.is_stream(name)}
         rules = {**streams, **computed, **outputs}
         self._inputs = [name for name in names if name not in rules]
@@ -69,8 +69,9 @@ class CallableOperator:
         self._defaults = [item.default and ast.literal_eval(item.default) for item in self.schema.arguments]
         self._tensors = [item.name for item in self.schema.arguments if item.type.startswith("Tensor")]
         self._pointers = [name for name in self._tensors if self._types[name].kind != "tensor"]
-        self._pairs = [(name, other) for name in self.schema.mutated for other in self._tensors if other != name]
-        self._mutated_positions = list(map(self._inputs.index, self.schema.mutated))
+        mutated = self.schema.mutated
+        self._overlap_pairs = [(written, other) for written in mutated for other in self._tensors if other != written]
+        self._mutated_positions = list(map(self._inputs.index, mutated))
         self._tensor_positions = list(map(self._inputs.index, self._tensors))
         self._returns_one_output = len(outputs) == 1 and not self._number_dtype
 
@@ -79,13 +80,13 @@ class CallableOperator:
         for name, rule in rules.items():
             self._rules[name] = self._by_name(name, rule)
         self._launch = {name: self._by_name(name, rule) for name, rule in launch.items()}
-        needed = set(outputs)
+        needed = set(outputs)  # It grows to all that the outputs depend on.
         for name in reversed(rules):
             if name in needed:
                 needed.update(self._names_taken.get(name, ()))
         self._output_rules = {name: rule for name, rule in rules.items() if name in needed}
 
-    def _check_roles(self, outputs: Collection[str], computed: Collection[str]) -> None:
+    def _check_signature(self, outputs: Collection[str], computed: Collection[str]) -> None:
         for name in (*computed, *outputs):
             if name not in self._types:
                 raise self._error(f"has no parameter {name!r}.")
@@ -165,7 +166,7 @@ class CallableOperator:
         for name in self._tensors:
             if values[name] is not None and values[name].requires_grad:
                 values[name] = values[name].detach()  # register_autograd deals with this gradient.
-        if self._pairs:
+        if self._overlap_pairs:
             self._separate_overlaps(values)
         strided = self._make_contiguous(values)
         self._apply_rules(values)
@@ -216,7 +217,7 @@ class CallableOperator:
 
     def _separate_overlaps(self, values: Values) -> None:
         """Copy each read tensor that partly overlaps a written one, as an Op does."""
-        for written, other in self._pairs:
+        for written, other in self._overlap_pairs:
             overlap = _core.overlap(values[written], values[other])
             if overlap and other in self.schema.mutated and not (overlap == "whole" and values[other].is_contiguous()):
                 raise self._error(f"{written} may share memory with {other}, and both are written. Pass a copy.")

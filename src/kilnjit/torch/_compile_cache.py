@@ -1,7 +1,7 @@
-"""Puts what operators promise to torch.compile into the keys of its disk caches.
+"""Adds the registered operators to the keys of torch.compile's disk caches.
 
-Those keys have only an operator's name. But a compiled graph also relies on its schema, and on the dtypes and shapes of
-its outputs. Every key gets every operator, since a key is made before torch knows which ones the backward pass calls.
+torch's keys have only an operator's name, but a compiled graph also relies on its schema, and on its outputs' dtypes
+and shapes. Every key gets every operator, since a key is made before torch knows which ones the backward pass calls.
 """
 
 from __future__ import annotations
@@ -20,16 +20,18 @@ from kilnjit._system.hashing import digest, digest_of
 from kilnjit._system.paths import resolve
 from kilnjit.torch._startup._kilnjit_import_hook import KilnjitFinder
 
+_CODE_CACHE = "torch._inductor.codecache"
+
 _fingerprints: dict[str, Callable[[], object]] = {}
 
 
-class _CodeCacheFinder(KilnjitFinder):
-    module_name = "torch._inductor.codecache"
-
-
 def add(name: str, fingerprint: Callable[[], object]) -> None:
-    """`fingerprint` returns data for JSON. It must be the same in every process while the operator is."""
-    _extend_keys_when_imported()
+    """`fingerprint` returns data for JSON, which must be the same in every process until the operator changes."""
+    if not _fingerprints:
+        if _CODE_CACHE in sys.modules:
+            _extend_keys(sys.modules[_CODE_CACHE])
+        else:  # Importing Inductor takes seconds, which a program that compiles nothing must not pay.
+            sys.meta_path.insert(0, KilnjitFinder(_CODE_CACHE, _extend_keys))
     _fingerprints[name] = fingerprint
 
 
@@ -44,17 +46,8 @@ def source_digest(program: Program) -> str:
     return digest_of([recipe.portable_facts(), contents, options.dtypes])
 
 
-@functools.cache
-def _extend_keys_when_imported() -> None:
-    """Importing Inductor takes seconds, which a program that compiles nothing must not pay."""
-    if module := sys.modules.get(_CodeCacheFinder.module_name):
-        _extend_keys(module)
-    else:
-        sys.meta_path.insert(0, _CodeCacheFinder(_extend_keys))
-
-
 def _extend_keys(codecache: ModuleType) -> None:
-    """torch hashes the attributes of this class. AOTAutograd's cache uses a subclass of it."""
+    """Add an attribute to the object whose attributes torch hashes. AOTAutograd's cache uses a subclass of it."""
     details = codecache.FxGraphHashDetails
     initialise = details.__init__
 

@@ -1,9 +1,10 @@
-"""Registers an operator's kernels with torch. They refuse lost derivatives, and spare plain calls torch's Python."""
+"""Registers an operator's kernels, which refuse to lose a derivative, and let plain calls skip torch's Python."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from kilnjit import _core
@@ -20,33 +21,33 @@ _PLAIN_KEYS = (*_BACKEND_KEYS, "AutogradCPU", "AutogradCUDA", "ADInplaceOrView",
 
 
 def register(operator: CustomOpDef, mutated: Sequence[str], direct: Callable[..., Any], is_native: bool) -> None:
-    """`direct` runs the operator, and itself tells autograd what it writes. It `is_native` if it runs no Python."""
+    """`direct` runs the operator and tells autograd what it writes. `is_native` says that it runs no Python."""
     import torch
 
     name = operator._qualname
     library: Any = operator._lib
-    # torch notes here each kernel that is registered from Python, as by torch.library.impl.
+    # torch lists each kernel that Python code registers. The gate takes no shortcut while the user has one there.
     registered = torch.library._impls
-    rivals = tuple(f"{operator._namespace}/{operator._name}/{key}" for key in _BACKEND_KEYS)
+    user_kernels = tuple(f"{operator._namespace}/{operator._name}/{key}" for key in _BACKEND_KEYS)
     gates = []
     for key in _AUTOGRAD_KEYS:
-        general = _guarded(_torchs_kernel(operator, key), name, mutated)
-        gate = _core.AutogradGate(direct, general, registered, rivals)
+        general = _guarded(_autograd_kernel(operator, key), name, mutated)
+        gate = _core.AutogradGate(direct, general, registered, user_kernels)
         gate.plain_keys = _plain_keys()
         library.impl(name, gate, key, with_keyset=True)
         gates.append(gate)
 
-    # These kernels serve inference mode and the forward pass of autograd. They end when the operator is redefined.
+    # Inference mode and autograd's forward pass reach these kernels. torch destroys them if the operator is redefined.
     backends: Any = torch.library.Library(operator._namespace, "IMPL")  # type: ignore[no-untyped-call]
-    library._registration_handles.append(_Handle(backends._destroy))
+    library._registration_handles.append(SimpleNamespace(destroy=backends._destroy))
     if is_native:
         for key in _BACKEND_KEYS:
             backends.impl(name, direct, key)
-        # These are no rivals, and torch must let the user's kernels replace them.
-        registered.difference_update(rivals)
+        # Unlist them, or the gate would take them for the user's, and torch would refuse the user's as duplicates.
+        registered.difference_update(user_kernels)
         backends._op_impls.clear()
 
-    def leaving_dispatch_to_torch(method: Callable[..., Any]) -> Callable[..., Any]:
+    def without_shortcuts(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             backends._destroy()
@@ -58,17 +59,11 @@ def register(operator: CustomOpDef, mutated: Sequence[str], direct: Callable[...
 
     # The shortcuts would bypass a kernel of the user's own.
     for method_name in ("register_kernel", "set_kernel_enabled"):
-        setattr(operator, method_name, leaving_dispatch_to_torch(getattr(operator, method_name)))
-
-
-class _Handle:
-    """A torch Library calls `destroy` on each of its handles when it is destroyed."""
-
-    def __init__(self, destroy: Callable[[], None]) -> None:
-        self.destroy = destroy
+        setattr(operator, method_name, without_shortcuts(getattr(operator, method_name)))
 
 
 def _plain_keys() -> int:
+    """Return the bits of _PLAIN_KEYS. If this torch hides them, return 0, which turns the shortcut off."""
     import torch
 
     if not hasattr(torch._C.DispatchKeySet, "raw_repr"):
@@ -79,11 +74,11 @@ def _plain_keys() -> int:
     return bits
 
 
-def _torchs_kernel(operator: CustomOpDef, key: str) -> Callable[..., Any]:
+def _autograd_kernel(operator: CustomOpDef, key: str) -> Callable[..., Any]:
     """Return the autograd kernel that torch has made for the operator. It applies what register_autograd was given."""
     import torch
 
-    if hasattr(torch.library, "get_kernel"):  # It is new in torch 2.9.
+    if hasattr(torch.library, "get_kernel"):  # torch 2.9 and later.
         return torch.library.get_kernel(operator._qualname, key).call_boxed
     from torch._library.autograd import make_autograd_impl
 
@@ -91,7 +86,7 @@ def _torchs_kernel(operator: CustomOpDef, key: str) -> Callable[..., Any]:
 
 
 def _guarded(kernel: Callable[..., Any], name: str, mutated: Sequence[str]) -> Callable[..., Any]:
-    """Refuse the two kinds of derivative that torch would drop in silence."""
+    """Refuse the derivatives that torch would silently drop: those of in-place calls, and forward-mode ones."""
     import torch
 
     def check(keys: object, *arguments: object) -> Any:

@@ -1,12 +1,10 @@
-"""Defines `load` and `load_inline`, with the parameters of their namesakes in torch.utils.cpp_extension."""
-
-from __future__ import annotations
+"""Defines `load` and `load_inline`, with torch's parameters, and the loader behind them and redirected calls."""
 
 import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from kilnjit._api import build_files
 from kilnjit._cpp.glue_text import literal
@@ -18,12 +16,22 @@ from kilnjit._model.sources import Origin, Sources
 from kilnjit._system.paths import StrPath, absolute_path
 from kilnjit._toolchains.cuda import targets
 from kilnjit.errors import ArgumentError, suggestion
-from kilnjit.torch import _build_options, _modules
+from kilnjit.torch import _build_folder, _build_options, _modules
 
 Flags = Sequence[str] | None
 Texts = str | Sequence[str] | None
+Arguments = Mapping[str, Any]  # All arguments of `load` or `load_inline`, by name.
 
+_SYCL_PARAMETERS = ("sycl_sources", "extra_sycl_cflags", "with_sycl")
 _LINK_FLAGS_WITH_VALUE = ("-l", "-Xlinker", "--linker-options")
+
+
+class Conventions(NamedTuple):
+    """Where the loader treats a direct call and a redirected one differently."""
+
+    cache_root: StrPath | None = None
+    build_folder: str | None = None  # It gets a copy of the binary, and relative paths in flags start there.
+    keeps_old_operators: bool = False  # An earlier build keeps its operators, unless the new one defines them too.
 
 
 def load(
@@ -44,21 +52,7 @@ def load(
     **unknown: object,
 ) -> Any:
     """Build a torch extension through the cache, and load it. Return its module, or its path if it is not one."""
-    _refuse(load, unknown, extra_sycl_cflags=extra_sycl_cflags, with_sycl=with_sycl)
-    if is_python_module and is_standalone:
-        raise ArgumentError("is_standalone=True needs is_python_module=False.")
-    origins = source_files.from_paths(sources, "c++")  # torch reads any unknown suffix as C++.
-    if sycl := [origin.path for origin in origins if origin.path.endswith(".sycl")]:
-        raise ArgumentError(f"sources has {sycl[0]}, but kilnjit does not build SYCL.")
-    origins = [item._replace(lang="cuda") if item.path.endswith((".cu", ".cuh")) else item for item in origins]
-    options = _options(extra_cflags, extra_cuda_cflags, extra_ldflags, extra_include_paths, build_directory, verbose)
-    options = _build_options.with_torch(
-        options, None if is_standalone else _name(name), _needs_cuda(origins, with_cuda)
-    )
-    if is_standalone:
-        output = os.path.join(build_directory, _name(name)) if build_directory else None
-        return os.fspath(build_files.build_sources(Sources(origins), "executable", output, options))
-    return _build_and_load(name, origins, options, is_python_module)
+    return build_and_load(load, locals(), Conventions(cache_root=build_directory))
 
 
 def load_inline(
@@ -84,43 +78,82 @@ def load_inline(
     **unknown: object,
 ) -> Any:
     """Do as `load` does, but for source text. Python bindings are generated for the names in `functions`."""
-    sycl = {"sycl_sources": sycl_sources, "extra_sycl_cflags": extra_sycl_cflags, "with_sycl": with_sycl}
-    _refuse(load_inline, unknown, **sycl)
-
-    def unit(texts: list[str], lang: str, stem: str, *headers: str) -> Origin:
-        head = []
-        if not no_implicit_headers:
-            head = [f"#include <{header}>" for header in headers]
-            head.append("#line 1")  # Errors then give line numbers in the user's own text.
-        return source_files.from_text("\n".join([*head, *texts]), lang, f"{name}.{stem}")
-
-    cpp = [*_texts("cpp_sources", cpp_sources), *_module(functions, with_pytorch_error_handling)]
-    origins = [unit(cpp, "c++", "main", "torch/extension.h")]
-    if cuda_sources:
-        cuda = _texts("cuda_sources", cuda_sources)
-        origins.append(unit(cuda, "cuda", "cuda", "torch/types.h", "cuda.h", "cuda_runtime.h"))
-    options = _options(extra_cflags, extra_cuda_cflags, extra_ldflags, extra_include_paths, build_directory, verbose)
-    options = _build_options.with_torch(options, _name(name), _needs_cuda(origins, with_cuda))
-    return _build_and_load(name, origins, options, is_python_module)
+    return build_and_load(load_inline, locals(), Conventions(cache_root=build_directory))
 
 
-def _build_and_load(name: str, origins: Sequence[Origin], options: Options, as_module: bool) -> Any:
+def build_and_load(function: Callable[..., Any], arguments: Arguments, conventions: Conventions) -> Any:
+    """Carry out a call of `function`, which is `load` or `load_inline`."""
+    _refuse_unsupported(function, arguments)
+    name, is_module = arguments["name"], arguments["is_python_module"]
+    origins = _files(arguments["sources"]) if function is load else _inline_sources(arguments)
+    options = _options(arguments, conventions)
+    cuda = _needs_cuda(origins, arguments["with_cuda"])
+    if arguments.get("is_standalone"):
+        if is_module:
+            raise ArgumentError("is_standalone=True needs is_python_module=False.")
+        options = _build_options.with_torch(options, None, cuda)
+        output = os.path.join(conventions.cache_root, _name(name)) if conventions.cache_root else None
+        program = build_files.build_sources(Sources(origins), "executable", output, options).path
+        with _build_folder.holding(conventions.build_folder, name, program.read_bytes()) as copy:
+            return copy or str(program)
+
+    options = _build_options.with_torch(options, _name(name), cuda)
     if options.arch.lower() not in ("", "native") and any(origin.lang == "cuda" for origin in origins):
         targets.parse(options.arch, "TORCH_CUDA_ARCH_LIST or extra_cuda_cflags")  # A later error would name arch=.
     binary = build_files.obtain_binary(Sources(origins), "shared", options)
-    extension = _modules.load(name, binary, as_file=not as_module)
-    if as_module:
+    extension, copy = _modules.load(
+        name, binary, not is_module, conventions.build_folder, conventions.keeps_old_operators
+    )
+    if is_module:
         return extension.module()
-    # The file that an earlier call loaded may have been evicted since.
-    return extension.path if extension.path and os.path.exists(extension.path) else binary.path
+    # The cache may have evicted the file that an earlier call loaded.
+    return copy or (extension.path if extension.path and os.path.exists(extension.path) else binary.path)
 
 
-def _refuse(function: Callable[..., Any], unknown: Mapping[str, object], **unsupported: object) -> None:
-    """Raise for a keyword that torch does not have either, or for one of torch's that kilnjit does not support."""
-    if given := [*unknown, *(name for name, value in unsupported.items() if value)]:
+def _refuse_unsupported(function: Callable[..., Any], arguments: Arguments) -> None:
+    """Raise for a keyword that kilnjit does not know, and for any use of SYCL."""
+    if refused := [*arguments["unknown"], *filter(arguments.get, _SYCL_PARAMETERS)]:
         code = function.__code__
-        advice = suggestion(given[0], code.co_varnames[: code.co_argcount]) if unknown else ""
-        raise ArgumentError(f"kilnjit.torch.{code.co_name} does not support {given[0]}=.{advice or ' Leave it out.'}")
+        advice = suggestion(refused[0], code.co_varnames[: code.co_argcount]) if arguments["unknown"] else ""
+        raise ArgumentError(f"kilnjit.torch.{code.co_name} does not support {refused[0]}=.{advice or ' Leave it out.'}")
+
+
+def _files(sources: object) -> list[Origin]:
+    origins = source_files.from_paths(sources, "c++")  # torch reads any unknown suffix as C++.
+    if sycl := [origin.path for origin in origins if origin.path.endswith(".sycl")]:
+        raise ArgumentError(f"sources has {sycl[0]}, but kilnjit does not build SYCL.")
+    return [item._replace(lang="cuda") if item.path.endswith((".cu", ".cuh")) else item for item in origins]
+
+
+def _inline_sources(arguments: Arguments) -> list[Origin]:
+    """Join the texts into the files that torch would write: main.cpp, and cuda.cu if there is CUDA source."""
+
+    def unit(texts: list[str], lang: str, stem: str, *headers: str) -> Origin:
+        if not arguments["no_implicit_headers"]:
+            # "#line 1" makes errors give line numbers in the user's own text.
+            texts = [*(f"#include <{header}>" for header in headers), "#line 1", *texts]
+        return source_files.from_text("\n".join(texts), lang, f"{arguments['name']}.{stem}")
+
+    origins = [unit([*_texts(arguments, "cpp_sources"), *_bindings(arguments)], "c++", "main", "torch/extension.h")]
+    if arguments["cuda_sources"]:
+        cuda = _texts(arguments, "cuda_sources")
+        origins.append(unit(cuda, "cuda", "cuda", "torch/types.h", "cuda.h", "cuda_runtime.h"))
+    return origins
+
+
+def _bindings(arguments: Arguments) -> list[str]:
+    """Return the lines of C++ that define a Python module with the given `functions`."""
+    functions = arguments["functions"]
+    if functions is None:
+        return []
+    lines = []
+    for name in _texts(arguments, "functions"):
+        if not re.fullmatch(r"\w+(::\w+)*", name):
+            raise ArgumentError(f"functions needs the names of C++ functions, but has {name!r}.")
+        doc = functions[name] if isinstance(functions, Mapping) else name
+        bound = f"torch::wrap_pybind_function({name})" if arguments["with_pytorch_error_handling"] else name
+        lines.append(f"  m.def({literal(name)}, {bound}, {literal(doc)});")
+    return ["PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {", *lines, "}"]
 
 
 def _name(name: object) -> str:
@@ -136,29 +169,43 @@ def _needs_cuda(origins: Sequence[Origin], with_cuda: bool | None) -> bool:
     return bool(kernels or with_cuda)
 
 
-def _texts(parameter: str, given: object) -> list[str]:
-    texts = given or []
-    if isinstance(given, str):
-        texts = [given]
-    elif isinstance(given, Iterable):
-        texts = list(given)
-    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+def _texts(arguments: Arguments, parameter: str) -> list[str]:
+    given = arguments[parameter]
+    items = [given] if isinstance(given, str) else given or []
+    texts = list(items) if isinstance(items, Iterable) else [items]
+    if not all(isinstance(text, str) for text in texts):
         raise ArgumentError(f"{parameter} needs a string or a list of strings, but got {given!r:.80}.")
     return [text.removeprefix("\ufeff") for text in texts]
 
 
-def _words(parameter: str, given: Flags) -> list[str]:
-    """Split flags as a shell would. torch gives them to a shell, so callers quote them, or put several in one."""
-    try:
-        return shlex.split(" ".join(_texts(parameter, given)))
-    except ValueError as error:
-        raise ArgumentError(f"{parameter} cannot be split into words: {error}.") from None
+def _options(arguments: Arguments, conventions: Conventions) -> Options:
+    def words(parameter: str) -> list[str]:
+        """Split flags as a shell would. torch gives them to a shell, so callers quote them, or put several in one."""
+        try:
+            split = shlex.split(" ".join(_texts(arguments, parameter)))
+        except ValueError as error:
+            raise ArgumentError(f"{parameter} cannot be split into words: {error}.") from None
+        return [_build_folder.resolve_flag(conventions.build_folder, word) for word in split]
+
+    cuda_flags, arch = _build_options.split_targets(_without_link_flags(words("extra_cuda_cflags")))
+    include_paths = arguments["extra_include_paths"]
+    if isinstance(include_paths, list | tuple):
+        include_paths = [path.strip() if isinstance(path, str) else path for path in include_paths]
+    options = Options(
+        flags=flags.read(cuda_flags),
+        link_flags=flags.read(words("extra_ldflags")),
+        cpp_flags=flags.read([NO_OPTIMISATION, *_without_link_flags(words("extra_cflags"))]),
+        first_roots=(absolute_path("build_directory", conventions.cache_root),) if conventions.cache_root else (),
+        print_commands=bool(arguments["verbose"]),
+        print_log=bool(arguments["verbose"]),
+    )
+    return options.updated({"arch": arch, "include_dirs": include_paths})
 
 
-def _compile_flags(parameter: str, given: Flags) -> list[str]:
-    """Return the words of these flags, without those for the linker that take two words. They do nothing with -c."""
+def _without_link_flags(words: list[str]) -> list[str]:
+    """Drop the two-word linker flags from compile flags. torch compiles with -c, so they do nothing there."""
     kept = []
-    rest = iter(_words(parameter, given))
+    rest = iter(words)
     for word in rest:
         if word not in _LINK_FLAGS_WITH_VALUE:
             kept.append(word)
@@ -167,43 +214,3 @@ def _compile_flags(parameter: str, given: Flags) -> list[str]:
         if word != "-l" and not flags.is_for_linker(flags.Word(value)):
             kept += [word, value]  # The compiler ignores the pair itself.
     return kept
-
-
-def _options(
-    cflags: Flags,
-    cuda_cflags: Flags,
-    ldflags: Flags,
-    include_paths: Sequence[StrPath] | None,
-    build_directory: StrPath | None,
-    verbose: bool,
-) -> Options:
-    cuda, arch = _build_options.split_targets(_compile_flags("extra_cuda_cflags", cuda_cflags))
-    if isinstance(include_paths, list | tuple):
-        include_paths = [path.strip() if isinstance(path, str) else path for path in include_paths]
-    given = {"arch": arch, "include_dirs": include_paths}
-    return (
-        Options()
-        .updated(given)
-        ._replace(
-            flags=flags.read(cuda),
-            link_flags=flags.read(_words("extra_ldflags", ldflags)),
-            cpp_flags=flags.read([NO_OPTIMISATION, *_compile_flags("extra_cflags", cflags)]),
-            first_roots=(absolute_path("build_directory", build_directory),) if build_directory else (),
-            print_commands=bool(verbose),
-            print_log=bool(verbose),
-        )
-    )
-
-
-def _module(functions: str | Sequence[str] | Mapping[str, str] | None, translate_errors: bool) -> list[str]:
-    """Return the lines of C++ that define a Python module with these functions."""
-    if functions is None:
-        return []
-    lines = []
-    for name in _texts("functions", functions):
-        if not re.fullmatch(r"\w+(::\w+)*", name):
-            raise ArgumentError(f"functions needs the names of C++ functions, but has {name!r}.")
-        doc = functions[name] if isinstance(functions, Mapping) else name
-        target = f"torch::wrap_pybind_function({name})" if translate_errors else name
-        lines.append(f"  m.def({literal(name)}, {target}, {literal(doc)});")
-    return ["PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {", *lines, "}"]

@@ -14,8 +14,8 @@ from kilnjit._model.options import Options
 from kilnjit._system import settings
 from kilnjit.errors import ArgumentError, CompileError, ToolchainError
 
-# The method that is replaced is private to torch, so a version is listed only after its source has been checked.
-# The value is the C++ standard that this version of Inductor compiles with.
+# The C++ standard of each torch version's Inductor. The method that kilnjit replaces is private to torch, so add a
+# version only after reading its source.
 KNOWN_VERSIONS = {"2.11": 17, "2.13": 20}
 _KINDS = {"o": "object", "so": "shared", "exe": "executable"}
 _PTXAS_INFO = ["-Xptxas=--warn-on-local-memory-usage", "-Xptxas=--warn-on-spills", "--source-in-ptx"]
@@ -26,10 +26,10 @@ def use_for_inductor(enabled: bool = True) -> None:
     from torch._inductor.codecache import CUDACodeCache
 
     if enabled:
-        _standard()
+        _standard()  # An unknown version must raise before anything is changed.
         setattr(CUDACodeCache, "compile", classmethod(_compile))  # noqa: B010
     elif getattr(vars(CUDACodeCache).get("compile"), "__func__", None) is _compile:
-        del CUDACodeCache.compile  # This uncovers torch's own method, which the class inherits.
+        del CUDACodeCache.compile  # The class then inherits torch's own method again.
 
 
 def _standard() -> int:
@@ -49,11 +49,8 @@ def _options(extra_args: Sequence[str]) -> Options:
     from torch._inductor.codegen.cuda.cuda_env import get_cuda_arch
 
     cutlass, cuda = config.cutlass, config.cuda
-    # Inductor embeds the PTX of the specific target, beside its machine code.
-    arch = [
-        f"sm_{name.removesuffix('+PTX')}+PTX"
-        for name in _devices.choose_target("cuda", get_cuda_arch() or "", settings.read())
-    ]
+    chosen = _devices.choose_target("cuda", get_cuda_arch() or "", settings.read())
+    arch = [f"sm_{name.removesuffix('+PTX')}+PTX" for name in chosen]  # Inductor embeds each target's own PTX.
     flags = ["-w", cutlass.compile_opt_level]
     if cuda.enable_ptxas_info:
         flags += _PTXAS_INFO

@@ -3,119 +3,95 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import ctypes
 import functools
 import importlib.machinery
 import os
-import re
 import sys
-from collections.abc import Iterator
-from contextvars import ContextVar
 from types import ModuleType
 
 from kilnjit import _core
 from kilnjit._api.binary import Binary
 from kilnjit._devices.host import loader
+from kilnjit._model.artifact import Artifact
 from kilnjit._system import counters, threads
-from kilnjit._system.elf import OBJECT, Elf, ElfSymbol
-from kilnjit._system.hashing import digest
 from kilnjit.errors import LoadError
 from kilnjit.torch import _build_folder, _rebuilds, _registrations
 
-_REGISTRAR = r"_Z[LN].*TORCH_LIBRARY\w*_static_init_"
 _RESET = "_ZN5torch7Library5resetEv"
 
 _lock = threads.Lock()
-_loaded: dict[tuple[str, str], Extension] = {}  # The key is the extension's name and the digest of its binary.
-_builds: dict[str, list[Extension]] = collections.defaultdict(list)  # These include the builds that were replaced.
+# Every build that has been loaded, oldest first, by its stubs' folder and its name. None is ever unloaded.
+_builds: dict[tuple[str, str], list[Extension]] = collections.defaultdict(list)
 _imported_names: set[str] = set()
-_torch_request: ContextVar[TorchRequest | None] = ContextVar("torch_request", default=None)
 
 
-class TorchRequest:
-    """A load on behalf of code that called torch's own function."""
+def load(
+    name: str,
+    built: Binary,
+    as_file: bool = False,
+    build_folder: str | None = None,
+    keeps_old_operators: bool = False,
+    stub_folder: str = "",
+    owner: object = None,
+) -> tuple[Extension, str | None]:
+    """Load an extension, unless this very build is loaded. Return it, and the path of its copy in `build_folder`.
 
-    def __init__(self, build_folder: str | None) -> None:
-        self.build_folder = build_folder
-        self.saved_path: str | None = None  # This is set once the library has been saved in that folder.
-
-
-@contextlib.contextmanager
-def loading_like_torch(build_folder: str | None) -> Iterator[TorchRequest]:
-    """Within the block, load each extension from a file in `build_folder`, and beside earlier ones of its name."""
-    request = TorchRequest(build_folder)
-    token = _torch_request.set(request)
-    try:
-        yield request
-    finally:
-        _torch_request.reset(token)
-
-
-def load(name: str, binary: Binary, folder: str = "", owner: object = None, as_file: bool = False) -> Extension:
-    """Load an extension, unless this very build is loaded already.
-
-    Extensions from different folders may have the same name. An earlier build of the same extension loses its
-    operators to the new one, provided that both have the same `owner`. `as_file` says that the caller gets its path.
+    `as_file` says that the user gets its path. Extensions of `cpp_jit` in different folders may have the same name.
+    A build can take over the operators of an earlier one only if both have the same `owner`.
     """
-    full_name = f"{folder}/{name}"
-    key = (full_name, digest(binary.artifact.binary))
-    request = _torch_request.get()
-    build_folder = request.build_folder if request else None
     with _lock.held():
-        version = len(_builds[full_name])
-        cached_path = binary.artifact.path
-        if key in _loaded:
-            version = _loaded[key].version
-            binary = _loaded[key].binary
-        elif version:
-            binary = _rebuilds.with_own_symbols(binary, {old.handle: old.binary for old in _builds[full_name]})
+        builds = _builds[stub_folder, name]
+        current = [old for old in builds if not old.is_replaced]
+        extension = next((old for old in current if old.built.binary == built.artifact.binary), None)
+        version = builds.index(extension) if extension else len(builds)
+        binary = extension.binary if extension else built
+        if builds and not extension:
+            binary = _rebuilds.with_own_symbols(built, {old.handle: old.binary for old in builds})
         # For a path that it has seen, ctypes returns the earlier build. So C functions need a new path, as in torch.
         needs_new_path = version and as_file and _rebuilds.has_c_functions(binary)
         file_name = f"{name}_v{version}.so" if needs_new_path else f"{name}.so"
-        with _build_folder.holding(build_folder, file_name, binary.artifact.binary) as saved_path:
-            if key not in _loaded:
-                _make_room(name, full_name, binary, owner, keeps_old_operators=bool(request))
+        with _build_folder.holding(build_folder, file_name, binary.artifact.binary) as copy:
+            if not extension:
+                earlier = [old for old in current if old.registrars]
+                if any(old.owner != owner for old in earlier):
+                    advice = "Give its stubs the same arguments."
+                    raise LoadError(f"two builds of {stub_folder} would register the same operators. {advice}")
+                _make_room(name, binary, earlier, keeps_old_operators)
                 is_debugged_copy = version and binary.recipe.has_line_info  # Debuggers and profilers need a file.
-                path = saved_path or (binary.path if as_file or is_debugged_copy else None)
-                _loaded[key] = Extension(name, binary, owner, path, cached_path, version)
-                _builds[full_name].append(_loaded[key])
-        if request:
-            request.saved_path = saved_path
-        return _loaded[key]
+                path = copy or (binary.path if as_file or is_debugged_copy else None)
+                extension = Extension(name, built.artifact, binary, owner, path)
+                builds.append(extension)
+        return extension, copy
 
 
-def _make_room(name: str, full_name: str, binary: Binary, owner: object, keeps_old_operators: bool) -> None:
+def _make_room(name: str, binary: Binary, earlier: list[Extension], keeps_old_operators: bool) -> None:
     """Unregister the operators that the binary replaces, or raise LoadError if loading it would abort."""
-    earlier = {key: old for key, old in _loaded.items() if key[0] == full_name and old.registrars}
-    namespaces = _namespaces(_registrars(binary))
+    namespaces = _registrations.namespaces(_registrations.registrars(binary))
     replaced = earlier
-    if keeps_old_operators:  # torch keeps those of both builds, which is possible unless both define the same.
-        replaced = {key: old for key, old in earlier.items() if namespaces & _namespaces(old.registrars)}
-    if any(old.owner != owner for old in replaced.values()):
-        folder = os.path.dirname(full_name)
-        raise LoadError(f"two builds of {folder} would register the same operators. Give its stubs the same arguments.")
-    freed = {namespace for old in replaced.values() for namespace in _namespaces(old.registrars)}
-    for namespace in sorted(namespaces - freed):
-        _check_namespace_is_free(name, namespace)
-    repeat = _find_repeat(name, binary, list(replaced.values()))
-    if repeat and replaced != earlier:
+    if keeps_old_operators:
+        replaced = [old for old in earlier if namespaces & old.namespaces]
+    for namespace in sorted(namespaces.difference(*(old.namespaces for old in replaced))):
+        _registrations.check_namespace_is_free(name, namespace)
+    repeat = _find_repeat(name, binary, replaced)
+    if repeat and replaced != earlier:  # A build that was to stay may have the same operator, from a fragment.
         replaced = earlier
-        repeat = _find_repeat(name, binary, list(replaced.values()))
+        repeat = _find_repeat(name, binary, replaced)
     if repeat:
         raise LoadError(
             f"the extension {name} registers something that this process has already, and cannot unregister: {repeat}\n"
             "Start a new process, or register it under another name."
         )
-    for key, old in replaced.items():
+    for old in replaced:
         old.unregister_operators()
-        del _loaded[key]
 
 
 def _find_repeat(name: str, binary: Binary, replaced: list[Extension]) -> str:
     """Return the message with which the process would abort if the binary took the place of these builds, or ""."""
-    kinds = {kind for builds in _builds.values() for build in builds for kind in build.registered_kinds}
-    operators = [operator for other in _loaded.values() if other not in replaced for operator in other.operators]
+    loaded = [build for builds in _builds.values() for build in builds]
+    kinds = {kind for build in loaded for kind in build.registered_kinds}
+    staying = [build for build in loaded if not (build.is_replaced or build in replaced)]
+    operators = [operator for build in staying for operator in build.operators]
     has_common_kind = bool(kinds) and not kinds.isdisjoint(_registrations.kinds_in(name, binary))
     if not (has_common_kind or (operators and _registrations.may_define(binary, operators))):
         return ""
@@ -131,33 +107,41 @@ def _find_repeat(name: str, binary: Binary, replaced: list[Extension]) -> str:
 class Extension:
     """One build of an extension, loaded into this process."""
 
-    def __init__(
-        self, name: str, binary: Binary, owner: object, path: str | None, cached_path: str | None, version: int
-    ) -> None:
+    def __init__(self, name: str, built: Artifact, binary: Binary, owner: object, path: str | None) -> None:
+        """`built` comes from the cache. `binary` is what is loaded, which for a reload may be an edited copy."""
         self._name = name
-        self.path = path or cached_path
+        self.built = built
         self.binary = binary
         self.owner = owner
-        self.version = version  # So many builds of the extension were loaded before this one.
+        self.path = path or built.path
+        self.is_replaced = False
         self._module: ModuleType | None = None
-        self.registrars = _registrars(binary)
+        self.registrars = _registrations.registrars(binary)
+        self.namespaces = _registrations.namespaces(self.registrars)
         # A stripped library shows no registrars.
         has_operators = self.registrars or _registrations.defines_operators(binary)
-        before = _operators() if has_operators else set()
+        before = _registrations.operators() if has_operators else set()
         self._opened = _open(binary, path)
         self.handle = self._opened.handle
         self.registered_kinds = _registrations.kinds_in(name, binary)
-        self.operators = sorted(_operators() - before) if has_operators else []
+        self.operators = sorted(_registrations.operators() - before) if has_operators else []
         counters.loads.add()
 
     def module(self) -> ModuleType:
         with _lock.held():
-            if self._module is None:
-                self._module = self._import()
+            try:
+                self._module = self._module or self._import()
+            except ImportError as error:
+                advice = ""
+                if "export function" in str(error):
+                    advice = "It needs PYBIND11_MODULE(TORCH_EXTENSION_NAME, m), or else is_python_module=False"
+                elif "already registered" in str(error):
+                    advice = "Bind a class with py::module_local() to load it twice"
+                raise LoadError(f"the extension {self._name} cannot be imported: {error}. {advice}".strip()) from error
             return self._module
 
-    def _create(self) -> tuple[ModuleType, importlib.machinery.ExtensionFileLoader]:
-        """Create the module object.
+    def _import(self) -> ModuleType:
+        """Create the module, and run its initialisation.
 
         Python and pybind11 both cache an extension module by its full name. So only the first build of an extension is
         created under the plain name, and each later build gets a unique prefix.
@@ -175,19 +159,7 @@ class Extension:
                 break
         module.__spec__ = spec
         module.__loader__ = finder
-        return module, finder
-
-    def _import(self) -> ModuleType:
-        try:
-            module, finder = self._create()
-            finder.exec_module(module)
-        except ImportError as error:
-            advice = ""
-            if "export function" in str(error):
-                advice = "It needs PYBIND11_MODULE(TORCH_EXTENSION_NAME, m), or else is_python_module=False"
-            elif "already registered" in str(error):
-                advice = "Bind a class with py::module_local() to load it twice"
-            raise LoadError(f"the extension {self._name} cannot be imported: {error}. {advice}".strip()) from error
+        finder.exec_module(module)
         module.__name__ = self._name
         module.__file__ = self.path
         return module
@@ -198,8 +170,10 @@ class Extension:
 
         address = _core.symbol_address(self.handle, _RESET)
         loaded = _core.loaded_library(os.fsencode(self._opened.name))
-        packets = [vars(getattr(torch.ops, namespace)).get(name) for namespace, _, name in self._split_operators()]
-        if not (address and loaded and all(hasattr(packet, "_op") for packet in packets if packet)):
+        # torch.ops keeps each operator that has been looked up, as an attribute of its namespace.
+        split = [operator.partition("::") for operator in self.operators]
+        packets = {(space, name): vars(getattr(torch.ops, space)).get(name) for space, _, name in split}
+        if not (address and loaded and all(hasattr(packet, "_op") for packet in packets.values() if packet)):
             raise self._cannot_unregister()
         reset = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(address)
         for registrar in reversed(self.registrars):
@@ -209,14 +183,13 @@ class Extension:
             if is_pointer != (registrar.size == ctypes.sizeof(ctypes.c_void_p)):
                 raise self._cannot_unregister()
             reset(ctypes.c_void_p.from_address(place).value if is_pointer else place)
-        # The user may still hold objects from torch.ops, which now point to freed memory. Calling one must raise.
-        for namespace, _, name in self._split_operators():
-            if packet := vars(getattr(torch.ops, namespace)).pop(name, None):
+        # The user may still hold those objects, which point to freed memory. Calling one must raise.
+        for (space, name), packet in packets.items():
+            if packet:
+                delattr(getattr(torch.ops, space), name)
                 for handle in (packet, *(item for item in vars(packet).values() if hasattr(item, "_overloadpacket"))):
-                    handle._op = functools.partial(_refuse_stale, f"{namespace}::{name}")
-
-    def _split_operators(self) -> list[tuple[str, str, str]]:
-        return [operator.partition("::") for operator in self.operators]
+                    handle._op = functools.partial(_refuse_stale, f"{space}::{name}")
+        self.is_replaced = True
 
     def _cannot_unregister(self) -> LoadError:
         return LoadError(
@@ -236,36 +209,5 @@ def _open(binary: Binary, path: str | None) -> loader.Opened:
     return loader.open_library(binary.artifact._replace(path=path), binary.recipe, prefer_file=True)
 
 
-def _registrars(binary: Binary) -> list[ElfSymbol]:
-    """Return the static objects of the TORCH_LIBRARY macros, which register operators while the library is loading."""
-    symbols = Elf(binary.artifact.binary).symbols if b"_static_init_" in binary.artifact.binary else []
-    return [item for item in symbols if item.type == OBJECT and re.match(_REGISTRAR, item.name)]
-
-
-def _namespaces(registrars: list[ElfSymbol]) -> set[str]:
-    """Return the namespaces that these registrars define. Those of fragments and implementations define none."""
-    matches = [re.search(r"TORCH_LIBRARY_static_init_(\w+)$", _core.demangle(item.name)) for item in registrars]
-    return {match[1] for match in matches if match}
-
-
 def _refuse_stale(operator: str, *args: object, **keywords: object) -> None:
     raise LoadError(f"{operator} has been replaced by a newer build. Look it up in torch.ops again.")
-
-
-def _operators() -> set[str]:
-    import torch
-
-    return {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
-
-
-def _check_namespace_is_free(name: str, namespace: str) -> None:
-    """Raise if another library owns the namespace. torch would abort the process if it found that while loading."""
-    import torch
-
-    try:
-        torch.library.Library(namespace, "DEF")._destroy()  # type: ignore[no-untyped-call]
-    except (RuntimeError, ValueError) as error:
-        raise LoadError(
-            f"the extension {name} has TORCH_LIBRARY({namespace}), but another library has that namespace. "
-            "Use TORCH_LIBRARY_FRAGMENT, or another namespace."
-        ) from error

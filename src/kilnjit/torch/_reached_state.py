@@ -1,7 +1,4 @@
-"""Fingerprints Python functions, so that torch.compile's disk caches miss after one that makes an output has changed.
-
-The fingerprint is the same in every process.
-"""
+"""Fingerprints the functions that make an operator's outputs, so that an edit to one makes torch.compile miss."""
 
 from __future__ import annotations
 
@@ -29,7 +26,7 @@ _PLAIN_VALUE = numbers.Number | str | bytes | enum.Enum | None
 
 
 def fingerprint(functions: object) -> object:
-    """Return data for JSON that changes with what the functions compute. It is random if that cannot be known."""
+    """Return data for JSON that is the same in every process, or a random value if the functions cannot be read."""
     from torch.utils._python_dispatch import _disable_current_modes
 
     # The functions may use real tensors, which a fake mode would refuse to read.
@@ -99,23 +96,34 @@ class ReachedState:
             yield from self._parts_of_function(item)
 
     def _parts_of_function(self, function: types.FunctionType) -> Iterator[object]:
+        """Yield a function's code. For a user's function, also yield every value that it can read by name."""
+        home = function.__globals__.get("__name__", "")
         if self._own_package is None:
-            self._own_package = _top_package(function.__globals__.get("__name__", ""))
+            self._own_package = home.partition(".")[0]
         yield function.__code__
-        if not self._is_users(function.__globals__.get("__name__")) and not self._is_users(function.__module__):
+        if not (self._is_users(home) or self._is_users(function.__module__)):
             return  # Another library's variables may differ in each process.
-        yield from _variables(function)
+        yield from (function.__defaults__, function.__kwdefaults__)
         yield from (item for item in vars(function).items() if item[0] != "__wrapped__")
-        # A module that is imported only while the function runs cannot be read here.
-        if any(is_relative or self._is_users(name) for name, is_relative in _imports(function.__code__)):
-            self.unreadable = True
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The variable was never assigned.
+                yield cell.cell_contents
+        instructions = list(_instructions(function.__code__))
+        for index, instruction in enumerate(instructions):
+            if instruction.opname == "LOAD_GLOBAL":
+                yield function.__globals__.get(instruction.argval)
+            elif instruction.opname == "IMPORT_NAME":
+                # The two instructions before an import load its level, and then its list of names.
+                is_relative = instructions[index - 2].argval
+                if is_relative or self._is_users(instruction.argval):
+                    self.unreadable = True  # The module may not have been imported yet.
 
     def _is_users(self, module_name: str | None) -> bool:
         """Say whether a module is in the first function's package, or is neither installed nor Python's or kilnjit's.
 
         A module of unknown origin counts as the user's, so that its state is compared.
         """
-        package = _top_package(module_name or "")
+        package = (module_name or "").partition(".")[0]
         if package in (self._own_package, "__main__", ""):
             return True
         if package in sys.stdlib_module_names or package == "kilnjit":
@@ -129,7 +137,6 @@ class ReachedState:
         return any("-packages/" not in str(location) for location in locations or ())
 
     def _enqueue(self, item: object) -> None:
-        """Queue an object, unless it has been seen already."""
         if id(item) not in self._seen:
             self._seen[id(item)] = item
             self._queue.append(item)
@@ -143,23 +150,22 @@ class ReachedState:
             self._enqueue(item.__self__)
             return None
         if isinstance(item, types.ModuleType):
-            return self._state_of_module(item) if self._is_users(item.__name__) else None
+            members = vars(item).items() if self._is_users(item.__name__) else ()
+            return [self._describe((name, value)) for name, value in members if name in self._names_in_code]
         if isinstance(item, type):
             return self._state_of_class(item) if self._is_users(item.__module__) else None
         if item is None or dtype_name(item) or _is_wrapper(item):
             return None
         if callable(item) and hasattr(item, "__name__"):
-            return self._state_of_named_callable(item)
+            # It may hold the user's functions, as np.vectorize does.
+            held = [value for value in getattr(item, "__dict__", {}).values() if isinstance(value, types.FunctionType)]
+            return [self._describe(function) for function in held if self._is_users(function.__module__)]
         content = _array_bytes(item)
         if content is not None:
             dtype = getattr(item, "dtype", "")
             shape = getattr(item, "shape", ())
             return [repr(dtype), list(shape), hashlib.sha256(content).hexdigest()]
         return self._pickled_state(item)
-
-    def _state_of_module(self, module: types.ModuleType) -> object:
-        """Describe the members of a module whose names the bytecode uses."""
-        return [self._describe((name, value)) for name, value in vars(module).items() if name in self._names_in_code]
 
     def _state_of_class(self, cls: type) -> object:
         """Describe a class's methods and attributes, and queue its base classes."""
@@ -172,11 +178,6 @@ class ReachedState:
             if isinstance(member, types.FunctionType) or not is_set_by_python:
                 described.append(self._describe((name, member)))
         return described
-
-    def _state_of_named_callable(self, item: object) -> object:
-        """Describe the user's functions that a callable holds, as np.vectorize does."""
-        functions = [value for value in getattr(item, "__dict__", {}).values() if isinstance(value, types.FunctionType)]
-        return [self._describe(function) for function in functions if self._is_users(function.__module__)]
 
     def _pickled_state(self, item: Any) -> object:
         """Describe the state that an object gives to pickle and copy."""
@@ -199,10 +200,6 @@ def _behind_descriptor(member: Any) -> object:
     return member.fget if isinstance(member, property) else member
 
 
-def _top_package(module_name: str) -> str:
-    return module_name.split(".")[0]
-
-
 def _is_wrapper(item: object) -> bool:
     return callable(item) and "__wrapped__" in getattr(item, "__dict__", ())
 
@@ -218,38 +215,9 @@ def _array_bytes(item: Any) -> bytes | None:
     return bytes(item) if isinstance(item, bytearray) else None
 
 
-def _variables(function: types.FunctionType) -> Iterator[object]:
-    """Yield a function's default arguments, the values in its closure, and the global values that it reads."""
-    yield from (function.__defaults__, function.__kwdefaults__, *_closure_values(function))
-    for name in _global_names(function.__code__):
-        yield function.__globals__.get(name)
-
-
-def _closure_values(function: types.FunctionType) -> Iterator[object]:
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # The variable was never assigned.
-            yield cell.cell_contents
-
-
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            yield instruction.argval
-    for nested in _nested_code(code):
-        yield from _global_names(nested)
-
-
-def _imports(code: types.CodeType) -> Iterator[tuple[str, bool]]:
-    """Yield the name of each module that the code imports, and whether the import is relative."""
-    instructions = [item for item in dis.get_instructions(code) if item.opname != "EXTENDED_ARG"]
-    for index, instruction in enumerate(instructions):
-        if instruction.opname == "IMPORT_NAME":
-            # The two instructions before an import load its level, and then its list of names.
-            level = instructions[index - 2].argval
-            yield instruction.argval, bool(level)
-    for nested in _nested_code(code):
-        yield from _imports(nested)
-
-
-def _nested_code(code: types.CodeType) -> list[types.CodeType]:
-    return [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Yield the instructions of some code, and then those of the functions and comprehensions in it."""
+    yield from (item for item in dis.get_instructions(code) if item.opname != "EXTENDED_ARG")
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)

@@ -12,7 +12,7 @@ from kilnjit._system.elf import FUNCTION, GLOBAL, THREAD_LOCAL, Elf
 from kilnjit._system.symbol_tables import PROTECTED, UNIQUE, WEAK, Entry, SymbolTable
 from kilnjit._toolchains.host import inline_statics
 
-_GLOBAL_SCOPE = 0  # This is RTLD_DEFAULT.
+_GLOBAL_SCOPE = 0  # RTLD_DEFAULT
 _RTLD_DI_TLS_DATA = 10
 
 
@@ -35,14 +35,14 @@ def with_own_symbols(binary: Binary, earlier: Mapping[int, Binary]) -> Binary:
             table.write(content, defined[name], entry.with_binding(WEAK)._replace(visibility=PROTECTED))
         elif is_shadowed and entry.binding != UNIQUE:
             table.write(content, defined[name], entry._replace(visibility=PROTECTED))
-    # A file is named by its content, and each load needs its own file. The loader ignores what follows the sections.
+    # Each load needs its own file, and files are named by their content. The loader ignores these trailing bytes.
     content += f"reload {len(earlier)}".encode()
     artifact = binary.artifact._replace(binary=bytes(content), path=None)
     return Binary(binary.recipe, artifact, binary.options, binary.settings)
 
 
 def _stale_statics(binary: Binary, entries: Mapping[str, Entry], earlier: Mapping[int, Binary]) -> set[str]:
-    """Return the unique symbols for which the loader would supply an earlier build's object, or one of the old size."""
+    """Return the unique symbols that would resolve to an earlier build's object, or to an object of another size."""
     unique = {name for name, entry in entries.items() if entry.binding == UNIQUE}
     variables = {name for name in unique if not name.startswith(inline_statics.GUARD)}
     stale: set[str] = set()
@@ -68,7 +68,7 @@ def _owns(handle: int, name: str, entry: Entry) -> bool:
 
 
 def _defined_by_libraries(binary: Binary, names: set[str]) -> set[str]:
-    """Return the names that a linked library defines too. It may be using an earlier build's objects."""
+    """Return the names that a linked library defines too. These stay shared, since it may use the earlier objects."""
     elf = Elf(binary.artifact.binary)
     loaded = [_core.loaded_library(os.fsencode(name)) for name in elf.needed()]
     paths = [library[0] for library in loaded if library]

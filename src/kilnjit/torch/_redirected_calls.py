@@ -1,4 +1,4 @@
-"""Answers a call of torch's `load` or `load_inline` with kilnjit's, and keeps to what the callers of torch expect."""
+"""Passes a call of torch's `load` or `load_inline` to kilnjit's loader, with torch's folders and exception types."""
 
 from __future__ import annotations
 
@@ -6,19 +6,16 @@ import contextlib
 import inspect
 import os
 import re
-import shlex
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
 from kilnjit._system import log
 from kilnjit.errors import ArgumentError, CompileError, LoadError, ToolchainError
-from kilnjit.torch import _build_folder, _extensions, _modules
+from kilnjit.torch import _extensions
 
 _FLAG_LISTS = ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
-# This matches a word that may end in a relative path, such as "-I.", "-Llib" and "helper.o".
-_RELATIVE_PATH = r"(?P<flag>-[IL]|-isystem|-iquote|-include|@|-.*[=,]|)(?P<path>[^-/][^=,]*)"
 _QUOTED_RELATIVE_PATH = r'"([^"\n/][^"\n]*)"'
 # torch's load_inline writes the source texts to these files, so one text can include the other.
 _INLINE_FILES = {"main.cpp", "cuda.cu"}
@@ -61,46 +58,35 @@ def call(original: FunctionType, args: Sequence[object], keywords: Mapping[str, 
 
 
 def _call_kilnjit(original: FunctionType, bound: inspect.BoundArguments) -> Any:
-    import torch
-
-    if torch.version.hip:
-        raise ToolchainError("this torch is built for ROCm.")
-    is_inline = original.__name__ == "load_inline"
-    function: Any = _extensions.load_inline if is_inline else _extensions.load
-    arguments = _without_unused_unknowns(bound, inspect.signature(function))
-    name = arguments["name"]
-    # kilnjit's functions would make this folder a cache root. Callers often delete it, or make one for each build.
-    given_folder = arguments.pop("build_directory", None)
-    folder = os.path.abspath(given_folder) if given_folder else _default_folder(name)
-    for parameter in _FLAG_LISTS:
-        arguments[parameter] = _resolve_flags(parameter, arguments[parameter], folder)
-    if not is_inline:
-        _check_sources_exist(arguments["sources"])
-    elif folder and _includes_from(folder, arguments):
+    function: Callable[..., Any] = getattr(_extensions, original.__name__)
+    arguments = _as_arguments_of(function, bound)
+    # The build directory must not become a cache root, since callers often delete it, or make one for each build.
+    given_folder = arguments["build_directory"]
+    folder = os.path.abspath(given_folder) if given_folder else _default_folder(arguments["name"])
+    quoted = _quoted_paths(arguments)
+    _refuse_what_only_torch_does(arguments, quoted)
+    # torch writes inline sources into the folder, so `#include "..."` looks there first.
+    if folder and any(os.path.isfile(os.path.join(folder, path)) for path in quoted):
         arguments["extra_include_paths"] = [folder, *(arguments["extra_include_paths"] or ())]
-
-    if arguments.get("is_standalone"):
-        program = function(**arguments)
-        with _build_folder.holding(folder, name, Path(program).read_bytes()) as copy:
-            return copy or program
-    with _modules.loading_like_torch(folder) as request:
-        result = function(**arguments)
-    if arguments["is_python_module"]:
-        return result
-    library = request.saved_path or result
-    torch.ops.loaded_libraries.add(os.path.realpath(library))
-    return library
+    conventions = _extensions.Conventions(build_folder=folder, keeps_old_operators=True)
+    result = _extensions.build_and_load(function, arguments, conventions)
+    if not (arguments["is_python_module"] or arguments.get("is_standalone")):
+        sys.modules["torch"].ops.loaded_libraries.add(os.path.realpath(result))
+    return result
 
 
-def _without_unused_unknowns(bound: inspect.BoundArguments, supported: inspect.Signature) -> dict[str, Any]:
-    """Return the arguments by name, but not those that only a newer torch has and that are at their defaults."""
-    arguments = {}
+def _as_arguments_of(function: Callable[..., Any], bound: inspect.BoundArguments) -> dict[str, Any]:
+    """Bind torch's arguments to kilnjit's function. A parameter that only a newer torch has is dropped if unused."""
+    signature = inspect.signature(function)
+    given = {}
     for name, value in bound.arguments.items():
         default = bound.signature.parameters[name].default
         is_default = type(value) is type(default) and value == default
-        if name in supported.parameters or not is_default:
-            arguments[name] = value
-    return arguments
+        if name in signature.parameters or not is_default:
+            given[name] = value
+    rebound = signature.bind(**given)
+    rebound.apply_defaults()
+    return rebound.arguments
 
 
 def _default_folder(name: str) -> str | None:
@@ -112,49 +98,25 @@ def _default_folder(name: str) -> str | None:
     return None
 
 
-def _resolve_flags(parameter: str, flags: Any, folder: str | None) -> Any:
-    """Return the flags with the meaning that they have in torch, which gives them to a shell in the build folder."""
-    try:
-        line = " ".join(flags)
-        words = shlex.split(line)
-    except (TypeError, ValueError):
-        return flags  # There are no flags, or kilnjit's function will say what is wrong with them.
-    if "$" in line or "`" in line:
-        raise ArgumentError(f"{parameter} needs a shell to expand it.")
-    if folder is None or isinstance(flags, str):
-        return flags
-    return [shlex.quote(_resolve_path(word, folder)) for word in words]
+def _quoted_paths(arguments: _extensions.Arguments) -> set[str]:
+    """Return the relative paths that inline sources may include."""
+    texts = [*_as_list(arguments.get("cpp_sources")), *_as_list(arguments.get("cuda_sources"))]
+    return {path for text in texts for path in re.findall(_QUOTED_RELATIVE_PATH, str(text))}
 
 
-def _resolve_path(word: str, folder: str) -> str:
-    match = re.fullmatch(_RELATIVE_PATH, word)
-    if not match or word.startswith(("-D", "-U")):
-        return word
-    path = os.path.join(folder, match["path"])
-    # In "-x cuda" or "-arch=native", the value is not a path even if the folder has a file of that name.
-    is_path = match["flag"] in ("-I", "-L") or "." in match["path"] or "/" in match["path"]
-    if is_path and os.path.exists(path):
-        return match["flag"] + path
-    return word
-
-
-def _check_sources_exist(sources: Any) -> None:
-    """Leave a missing source to torch, which raises a FileNotFoundError at once."""
-    for path in _as_list(sources):
-        if not os.path.isfile(path):
+def _refuse_what_only_torch_does(arguments: _extensions.Arguments, quoted_paths: set[str]) -> None:
+    """Raise an error that leaves the call to torch. The loader raises more of them, as for SYCL."""
+    if sys.modules["torch"].version.hip:
+        raise ToolchainError("this torch is built for ROCm.")
+    for parameter in _FLAG_LISTS:
+        if re.search(r"[$`]", str(arguments[parameter])):
+            raise ArgumentError(f"{parameter} needs a shell to expand it.")
+    if quoted_paths & _INLINE_FILES:
+        raise ArgumentError("the source names a file that only torch writes.")
+    for path in _as_list(arguments.get("sources")):
+        if not os.path.isfile(path):  # Callers expect torch's FileNotFoundError.
             raise ArgumentError(f"{path} is not a file.")
 
 
-def _includes_from(folder: str, arguments: Mapping[str, Any]) -> bool:
-    """Say whether an inline source names a file in the build folder, where torch's `#include "..."` looks first."""
-    texts = [*_as_list(arguments["cpp_sources"]), *_as_list(arguments["cuda_sources"])]
-    quoted = {path for text in texts for path in re.findall(_QUOTED_RELATIVE_PATH, str(text))}
-    if quoted & _INLINE_FILES:
-        raise ArgumentError("the source names a file that only torch writes.")
-    return any(os.path.isfile(os.path.join(folder, path)) for path in quoted)
-
-
 def _as_list(given: Any) -> list[Any]:
-    if isinstance(given, str | os.PathLike):
-        return [given]
-    return list(given or ())
+    return [given] if isinstance(given, str | os.PathLike) else list(given or ())

@@ -1,16 +1,20 @@
-"""Finds out whether a library would register something that the process has already, which torch answers by aborting.
+"""Finds out what a library registers with torch, and whether the process has that already.
 
-A library registers things while it loads, where no exception can be caught. A scan of the binary says whether there is
-a risk, and a trial load in a fork then decides.
+torch aborts on a repeated registration, because no exception can be caught while a library loads. A scan of the binary
+says whether there is a risk, and a trial load in a fork then decides.
 """
 
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable, Iterable
 
+from kilnjit import _core
 from kilnjit._api.binary import Binary
 from kilnjit._system import forks
+from kilnjit._system.elf import OBJECT, Elf, ElfSymbol
+from kilnjit.errors import LoadError
 
 # A binary has one of these texts if it registers a class, a fallback, an operator in an older way, or an entry of a
 # c10::Registry. None of those can be registered twice.
@@ -24,12 +28,40 @@ _MARKS = (
     b"Key already registered",
 )
 _DEFINES_OPERATORS = (b"7Library4_def", b"aoti_torch_library_def")
+_REGISTRAR = r"_Z[LN].*TORCH_LIBRARY\w*_static_init_"
 _ABOUT_A_REPEAT = r"(?i)already|duplicate|multiple|twice|only a single|only .*once"
 _TRIAL_SECONDS = 10
 
 
+def registrars(binary: Binary) -> list[ElfSymbol]:
+    """Return the static objects of the TORCH_LIBRARY macros, which register operators while the library is loading."""
+    symbols = Elf(binary.artifact.binary).symbols if b"_static_init_" in binary.artifact.binary else []
+    return [item for item in symbols if item.type == OBJECT and re.match(_REGISTRAR, item.name)]
+
+
+def namespaces(registrars: list[ElfSymbol]) -> set[str]:
+    """Return the namespaces that these registrars define. Those of fragments and implementations define none."""
+    matches = [re.search(r"TORCH_LIBRARY_static_init_(\w+)$", _core.demangle(item.name)) for item in registrars]
+    return {match[1] for match in matches if match}
+
+
+def operators() -> set[str]:
+    """Return the names of all operators in the process."""
+    return {name.partition(".")[0] for name in sys.modules["torch"]._C._dispatch_get_all_op_names()}
+
+
+def check_namespace_is_free(name: str, namespace: str) -> None:
+    try:
+        sys.modules["torch"].library.Library(namespace, "DEF")._destroy()
+    except (RuntimeError, ValueError) as error:
+        raise LoadError(
+            f"the extension {name} has TORCH_LIBRARY({namespace}), but another library has that namespace. "
+            "Use TORCH_LIBRARY_FRAGMENT, or another namespace."
+        ) from error
+
+
 def kinds_in(name: str, binary: Binary) -> set[object]:
-    """Return the ways in which an extension may register something for good."""
+    """Return the kinds of permanent registration that an extension may make, with torch or with its own libraries."""
     with_torch = [mark for mark in _MARKS if mark in binary.artifact.binary]
     with_own_libraries = [(name, folder) for folder in binary.recipe.run_paths]
     return {*with_torch, *with_own_libraries}
@@ -48,9 +80,9 @@ def may_define(binary: Binary, operators: Iterable[str]) -> bool:
 
 
 def find_repeat(load: Callable[[], object]) -> str:
-    """Try a load in a fork. Return the message with which a repeated registration ends it, or "".
+    """Try a load in a fork. Return its last message if a repeated registration aborts it, or "".
 
-    Any other end proves nothing, because a fork has neither the threads nor the GPU of its parent.
+    Any other failure proves nothing, because a fork has neither the threads nor the GPU of its parent.
     """
     for line in forks.last_words(load, _TRIAL_SECONDS).splitlines():
         if re.search(_ABOUT_A_REPEAT, line):

@@ -30,6 +30,9 @@ _HEADERS = (".h", ".hpp", ".cuh")
 _INCLUDES_TORCH = rb'#\s*include\s*[<"](torch|ATen|c10)/'
 _INCLUDES_CUDA = rb'#\s*include\s*[<"]((ATen|c10)/cuda/|cuda[_./]|cu(blas|dnn|fft|rand|solver|sparse)|nccl|nvrtc|nvtx)'
 
+# For each folder that has been built: its files' stamps, and a function that finds a C++ function by name.
+_builds: dict[_Folder, tuple[bytes, Callable[[str], Callable[..., Any]]]] = {}
+
 
 def cpp_jit(
     function_name: str | None = None,
@@ -56,7 +59,7 @@ def cpp_jit(
         roots=(absolute_path("build_directory", build_directory),) if build_directory else (),
     )
 
-    if folder in _builds and _builds[folder][0] != folder.stamps():  # The stub's module is being reloaded.
+    if folder in _builds and _builds[folder][0] != folder.stamps():  # The module is reloaded, and its sources changed.
         del _builds[folder]
 
     def decorate(stub: F) -> F:
@@ -104,16 +107,19 @@ class _Stub(_core.Forwarder):
         self.__signature__ = inspect.signature(stub)
         self._name = name
         self._folder = folder
-        self._count = len(self.__signature__.parameters)
+        self._count = len(self.__signature__.parameters)  # A call with this many positional arguments skips _arrange.
 
     def _arrange(self, /, *args: object, **keywords: object) -> Any:
+        """Apply the stub's keywords and defaults, and build the C++ function if this is the first call."""
         try:
             bound = self.__signature__.bind(*args, **keywords)
         except TypeError as error:
             raise ArgumentError(f"{self._name}{self.__signature__}\n  {error}.") from None
         bound.apply_defaults()
         if self._target is None:
-            self._target = _function(self._folder, self._name)
+            if self._folder not in _builds:
+                _builds.setdefault(self._folder, (self._folder.stamps(), _build(self._folder)))
+            self._target = _builds[self._folder][1](self._name)
         return self._target(*bound.args, *bound.kwargs.values())
 
     def __reduce__(self) -> str:
@@ -121,15 +127,6 @@ class _Stub(_core.Forwarder):
 
     def __repr__(self) -> str:
         return f"<kilnjit.cpp_jit stub {self._name} in {self._folder.path}>"
-
-
-_builds: dict[_Folder, tuple[bytes, Callable[[str], Callable[..., Any]]]] = {}
-
-
-def _function(folder: _Folder, name: str) -> Callable[..., Any]:
-    if folder not in _builds:
-        _builds.setdefault(folder, (folder.stamps(), _build(folder)))
-    return _builds[folder][1](name)
 
 
 def _build(folder: _Folder) -> Callable[[str], Callable[..., Any]]:
@@ -152,18 +149,19 @@ def _build(folder: _Folder) -> Callable[[str], Callable[..., Any]]:
     )
     declared = (item for text in texts for item in scan.declarations(text))
     if macros or re.search(_INCLUDES_TORCH, everything) or any(item.uses_torch for item in declared):
-        options = _build_options.with_torch(options, folder.name, cuda)._replace(
-            arch=_build_options.split_targets([])[1]
-        )
+        _, arch = _build_options.split_targets([])
+        options = _build_options.with_torch(options._replace(arch=arch), folder.name, cuda)
     if not macros:
         return functools.partial(_by_signature, Program(files, options))
-    extension = _modules.load(folder.name, build_files.obtain_binary(files, "shared", options), folder.path, folder)
+    binary = build_files.obtain_binary(files, "shared", options)
+    extension, _ = _modules.load(folder.name, binary, stub_folder=folder.path, owner=folder)
     return functools.partial(_from_extension, extension, "PYBIND11_MODULE" in macros, folder.path)
 
 
 def _by_signature(program: Program, name: str) -> Callable[..., Any]:
     function = Function(program, name)
     signature = program.resolve(name, False)[1].signature
+    # For a function that takes torch's types, the entry point returns a pybind11 function that calls it.
     if signature and signature.result.text == "kilnjit_pybind_function*":
         import ctypes
 
@@ -180,7 +178,6 @@ def _from_extension(extension: _modules.Extension, has_module: bool, where: str,
         for spelling in (own, operator):
             known.setdefault(spelling, getattr(getattr(torch.ops, namespace), own))
     if name not in known:
-        raise LoadError(
-            f"the sources under {where} bind no function {name!r}. They bind: {', '.join(known) or 'none'}."
-        )
+        listed = ", ".join(known) or "none"
+        raise LoadError(f"the sources under {where} bind no function {name!r}. They bind: {listed}.")
     return cast(Callable[..., Any], known[name])

@@ -16,8 +16,7 @@ from kilnjit.torch._startup import _kilnjit_import_hook as import_hook
 
 _STARTUP_FOLDER = os.path.dirname(import_hook.__file__)
 
-# This maps each of torch's functions that has been redirected to a copy of what it was before.
-_originals: dict[FunctionType, FunctionType] = {}
+_redirected: list[FunctionType] = []
 
 
 def use_for_cpp_extension(enabled: bool = True) -> None:
@@ -32,8 +31,8 @@ def use_for_cpp_extension(enabled: bool = True) -> None:
             patch(module)
     else:
         import_hook.uninstall()
-        while _originals:
-            _restore(*_originals.popitem())
+        while _redirected:
+            _restore(_redirected.pop())
 
 
 def patch(module: ModuleType) -> None:
@@ -49,6 +48,7 @@ def patch(module: ModuleType) -> None:
 
 
 def _set_for_children(enabled: bool) -> None:
+    """Add or remove the PYTHONPATH folder whose sitecustomize.py redirects a child process."""
     search_path = environment.snapshot().get("PYTHONPATH")
     folders = search_path.split(os.pathsep) if search_path else []
     folders = [folder for folder in folders if folder != _STARTUP_FOLDER]
@@ -66,18 +66,18 @@ def _redirect(function: FunctionType) -> None:
     original = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
     original.__annotations__ = function.__annotations__
-    _originals[function] = original
+    _redirected.append(function)
     function.__kwdefaults__ = {"_kilnjit_call": functools.partial(_redirected_calls.call, original)}
     function.__code__ = _trampoline.__code__
     vars(function)["__wrapped__"] = original  # `inspect` then still shows torch's signature and source.
 
 
-def _restore(function: FunctionType, original: FunctionType) -> None:
+def _restore(function: FunctionType) -> None:
+    original = vars(function).pop("__wrapped__")
     function.__code__ = original.__code__
     function.__kwdefaults__ = original.__kwdefaults__
-    del vars(function)["__wrapped__"]
 
 
 def _trampoline(*args: object, _kilnjit_call: Callable[..., Any], **keywords: object) -> Any:
-    # This code runs with torch's globals, so it gets its target as a keyword's default.
+    # This code runs with torch's globals, so it cannot name a kilnjit function. It gets one as a keyword's default.
     return _kilnjit_call(args, keywords)

@@ -132,7 +132,7 @@ class Batch:
         keywords = {"name": "probes", "sources": [str(path)], "is_python_module": False, "extra_cflags": ["-w"]}
         keywords["extra_cuda_cflags"] = ["-w", *self._header_set.flags]
         # The library is only read. Were it loaded, one function that torch does not export would fail a whole batch.
-        not_loading = mock.patch.object(_modules, "load", lambda name, binary, **options: binary)
+        not_loading = mock.patch.object(_modules, "load", lambda name, binary, *rest: (binary, None))
         with not_loading, mock.patch.dict(os.environ, KILNJIT_FULL_BUILD=str(int(full_build))):
             return runner.build_here(runner.Call("load", keywords).as_case(), "kilnjit")
 

@@ -17,24 +17,23 @@ MODULE = "torch.utils.cpp_extension"
 
 def install(patch: "Callable[[ModuleType], None]") -> None:
     uninstall()
-    sys.meta_path.insert(0, KilnjitFinder(patch))
+    sys.meta_path.insert(0, KilnjitFinder(MODULE, patch))
 
 
 def uninstall() -> None:
-    # A child process has this file under two module names, and so has two classes. They are compared by name.
-    sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__name__ != KilnjitFinder.__name__]
+    # isinstance would not do: a child process imports this file under two names, and so has two such classes.
+    sys.meta_path[:] = [finder for finder in sys.meta_path if getattr(finder, "kilnjit_patches", None) != MODULE]
 
 
 class KilnjitFinder:
-    module_name = MODULE
-
-    def __init__(self, patch: "Callable[[ModuleType], None]") -> None:
+    def __init__(self, module_name: str, patch: "Callable[[ModuleType], None]") -> None:
+        self.kilnjit_patches = module_name
         self._patch = patch
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name != self.module_name:
+        if name != self.kilnjit_patches:
             return None
         later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
         for finder in later_finders:
