@@ -1,14 +1,15 @@
-"""Defines the Binary, which is the form in which a Program keeps what it has built."""
+"""A Binary is one thing that a Program has built."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from kilnjit._model.artifact import Artifact
+from kilnjit._model.artifact import Artifact, EntryPoint
 from kilnjit._model.options import Options
 from kilnjit._model.recipe import Recipe
 from kilnjit._system import threads
 from kilnjit._system.settings import Settings
+from kilnjit.errors import LoadError
 
 if TYPE_CHECKING:
     from kilnjit._variables.instance import Instance
@@ -26,9 +27,15 @@ class Binary:
         self.returned_by_compile = False  # Only the first call of compile() may say that the binary was not cached.
         self.reports_shown = False  # The log and the dumps that the options ask for are shown only once.
 
+    def entry(self, name: str, overload: str | None) -> EntryPoint:
+        for entry in reversed(self.artifact.report.entries):
+            if (entry.name, entry.overload) == (name, overload):
+                return entry
+        raise LoadError(f"the stored binary of {self.recipe.label} is damaged: it does not describe {name}.")
+
     @threads.cached_property
     def path(self) -> str:
-        """Return the binary's path. One that is in a bundle, or could not be stored, is written to a file only now."""
+        """Return the binary's path. One that is in a bundle, or could not be stored, is first written to a file."""
         if self.artifact.path:
             return self.artifact.path
         from kilnjit._cache import side_files

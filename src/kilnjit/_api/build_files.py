@@ -79,12 +79,12 @@ def obtain_binary(files: Sources, kind: str | None, options: Options, output: st
 
 
 def build_sources(files: Sources, kind: str | None, output: StrPath | None, options: Options) -> Built:
-    target = _output_path(files, output)
-    binary = obtain_binary(files, kind, options, target)
+    path = _output_path(files, output)
+    binary = obtain_binary(files, kind, options, path)
     artifact = binary.artifact
-    if target:
-        _write(artifact, target, executable=binary.recipe.kind in ("shared", "executable"))
-    return Built(Path(target or binary.path), artifact.cached, list(artifact.report.command), artifact.report.log)
+    if path:
+        _write(artifact, path, executable=binary.recipe.kind in ("shared", "executable"))
+    return Built(Path(path or binary.path), artifact.cached, list(artifact.report.command), artifact.report.log)
 
 
 def compile_command(
@@ -99,14 +99,14 @@ def compile_command(
     files, base_options = _sources_and_options(sources, lang)
     if any(origin.text is not None for origin in files.origins):
         raise ArgumentError("a command needs its sources in files. Write the text to one first.")
-    target = _output_path(files, output)
-    recipe, _, environment = _make_recipe(files, kind, target, base_options.updated(options))
+    path = _output_path(files, output)
+    recipe, _, environment = _make_recipe(files, kind, path, base_options.updated(options))
     backend = _toolchains.get(recipe.backend)
     recipe = recipe._replace(compiler=backend.compiler_for_command(recipe.compiler))
     suffix = next(suffix for suffix, its_kind in _KIND_BY_SUFFIX.items() if its_kind == recipe.kind)
-    target = target or paths.absolute(Path(recipe.sources[0].name).stem + suffix)
+    path = path or paths.absolute(Path(recipe.sources[0].name).stem + suffix)
     toolchain = _toolchains.find_toolchain(recipe, environment, Store(environment).cached_probe)
-    return backend.command(recipe, toolchain, target)
+    return backend.command(recipe, toolchain, path)
 
 
 def _sources_and_options(given: object, lang: str | None) -> tuple[Sources, Options]:

@@ -47,7 +47,7 @@ def unpicklable(what: object) -> ArgumentError:
 
 
 class _Described:
-    """An attribute that a function of `introspection` gives for each callable, and that is fixed for its class."""
+    """A class attribute whose value on an instance comes from a function of `introspection`."""
 
     def __init__(self, for_class: object, function_name: str) -> None:
         self._for_class = for_class
@@ -73,7 +73,7 @@ class _LibraryCallable(_core.Callable):
         """An operator gives `const_names`, which are parameters that its declaration says are only read."""
         self._program = program
         self._const_names = const_names
-        if name is not None:  # Splitting and joining the name gives it a standard spelling.
+        if name is not None:  # Normalise the spelling.
             name = template_args.join_name(*template_args.split_name(name))
         self._name = name
         self._by_program: dict[Program, Self] = {}
@@ -243,7 +243,7 @@ def _chooser(kind: type[_LibraryCallable], program: Program, name: str) -> Choos
 
 
 def _or_template(plan: Plan, kind: type[_LibraryCallable], program: Program, name: str | None) -> Callable[..., Any]:
-    """Extend a plain function's `refine`, so that a template of the same name gets the arrays that it refuses."""
+    """Extend a plain function's `refine`: if it refuses an array, try a template of the same name."""
 
     @functools.cache
     def has_template(name: str) -> bool:

@@ -99,7 +99,7 @@ def compiled_prototype(program: Program, entry: EntryPoint, is_one_of_several: b
         if item.kind not in ARRAY_KINDS:
             accepted.append(None)
         elif is_one_of_several and item.dtype in ("byte", "char"):
-            accepted.append(_BYTES)  # Such a pointer takes any dtype, but must not be picked for other than bytes.
+            accepted.append(_BYTES)  # It takes any dtype, but pick this overload only for bytes.
         else:
             accepted.append(item.accepted_dtypes)
     pairs = zip(signature.types, signature.names, strict=True)
@@ -115,7 +115,7 @@ def compiled_prototype(program: Program, entry: EntryPoint, is_one_of_several: b
 
 
 def pick(name: str, candidates: Sequence[Prototype], try_one: Callable[[Prototype], T]) -> T:
-    """Return what `try_one` gives for the only candidate that it does not refuse. As in C++, a plain function wins."""
+    """Return `try_one`'s result for the only candidate that it accepts. As in C++, a plain function wins."""
     if len(candidates) == 1:
         return try_one(candidates[0])
     fitting = []
@@ -135,7 +135,7 @@ def pick(name: str, candidates: Sequence[Prototype], try_one: Callable[[Prototyp
 
 
 def is_overloaded(prototype: Prototype, candidates: Sequence[Prototype]) -> bool:
-    """Say whether a variant's name needs its parameter types. Template arguments set it apart from plain functions."""
+    """Say whether a variant's name needs its parameter types. A template competes only with other templates."""
     rivals = [other for other in candidates if other.is_template or not prototype.is_template]
     return prototype.is_one_of_several or len(rivals) > 1
 

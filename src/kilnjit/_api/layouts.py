@@ -1,4 +1,4 @@
-"""Gives the call core's converters the layouts of a function's types, for which it queries the compiler."""
+"""Asks the compiler for the layouts of a function's types, when a converter of the call core needs them."""
 
 from __future__ import annotations
 

@@ -22,8 +22,7 @@ def load_function(program: Program, binary: Binary, entry: EntryPoint) -> tuple[
     of_one = functools.partial(_recipe_of_one, binary.recipe, entry) if has_others else None
     loaded, instance = _load_host_code(program, binary, of_one)
     if loaded is not binary:
-        by_name = {(other.name, other.overload): other for other in loaded.artifact.report.entries}
-        entry = by_name[entry.name, entry.overload]
+        entry = loaded.entry(entry.name, entry.overload)
     return loaded, entry, instance
 
 

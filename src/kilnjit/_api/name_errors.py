@@ -1,4 +1,4 @@
-"""Explains why a name cannot be called as it was asked for. Where the scan is sure, this spares a compile."""
+"""Explains why a name cannot be called as it was asked for. If the scan can tell, no compile is needed."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ from kilnjit._model.sources import Origin, Sources
 from kilnjit._system import settings, threads
 from kilnjit._system.settings import Settings
 from kilnjit._variables.library_state import LibraryState
-from kilnjit.errors import LoadError, NotPrebuiltError, ToolchainError, UnboundError
+from kilnjit.errors import NotPrebuiltError, ToolchainError, UnboundError
 
 if TYPE_CHECKING:
     from kilnjit._devices.platform import Platform
@@ -111,7 +111,7 @@ class Program:
     def _find_by_name(self, name: str, on_device: bool, device: int | None) -> Found:
         base, arguments, overload = template_args.split_name(name)
 
-        def check() -> None:  # This runs only before a build, so that a warm start does not scan the source.
+        def check() -> None:  # Runs only before a build, so that a warm start does not scan the source.
             from kilnjit._api import name_errors
 
             name_errors.check(self.sources, self.options, base, bool(arguments), on_device)
@@ -143,10 +143,7 @@ class Program:
             except (UnboundError, NotPrebuiltError):
                 if entry_source == candidate_sources[-1]:
                     raise
-        by_name = {(entry.name, entry.overload): entry for entry in binary.artifact.report.entries}
-        entry = by_name.get((base + arguments, overload))
-        if not entry:
-            raise LoadError(f"the stored binary of {binary.recipe.label} is damaged: it does not describe {name}.")
+        entry = binary.entry(base + arguments, overload)
         # An overload that was spelled another way is still one of the plain functions, and shares their state.
         for plain_binary, plain_entry in plain:
             if entry.signature and _parameter_types(plain_entry) == _parameter_types(entry):
@@ -243,7 +240,7 @@ class Program:
             except ToolchainError:
                 check()  # If the name is wrong too, the user will probably want to fix that first.
                 raise
-        # Host code has one copy of its state, so it stays with the first GPU that it was built for.
+        # Host code has one copy of its state, so it stays with the first device that it was built for.
         key = (on_device, entry_source, entries, self._target(device) if on_device else None)
         if key not in self._binaries:
             make = functools.partial(self.recipe, on_device, entry_source, entries, device)
@@ -312,10 +309,6 @@ def _parameter_types(entry: EntryPoint) -> list[str] | None:
 
 def _is_spelled_as(entry: EntryPoint, overload: str) -> bool:
     """Say whether `overload` gives the entry point's parameter types, as the source or the compiler spells them."""
-    spellings = []
-    if entry.overload is not None:
-        spellings.append(entry.overload)
     types = _parameter_types(entry)
-    if types is not None:
-        spellings.append(",".join(types))
-    return any(text.replace(" ", "") == overload.replace(" ", "") for text in spellings)
+    spellings = [entry.overload, None if types is None else ",".join(types)]
+    return any(text.replace(" ", "") == overload.replace(" ", "") for text in spellings if text is not None)

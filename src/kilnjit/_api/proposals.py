@@ -1,4 +1,4 @@
-"""Holds a variant that the scan has proposed to the declaration that the compiler has confirmed."""
+"""Checks a variant that was chosen from the scan against the declaration that the compiler has confirmed."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def check_declaration(prototype: Prototype, entry: EntryPoint) -> None:
 
 
 def check_deduction(prototype: Prototype, entry: EntryPoint, dtypes: Mapping[int, str]) -> None:
-    """Refuse a variant unless each array from which a type was deduced has its parameter's elements."""
+    """Refuse a variant if a deduced parameter's elements do not have the size of its array's dtype."""
     assert entry.signature is not None
     type_names = {parameter.name for parameter in prototype.template_parameters if parameter.is_type}
     types = dict(enumerate(entry.signature.types))
@@ -50,7 +50,7 @@ def check_deduction(prototype: Prototype, entry: EntryPoint, dtypes: Mapping[int
 
 
 def _differs(proposed: str | None, confirmed: str, names: Collection[str]) -> bool:
-    """Compare a default that means the same everywhere. Any other is left to the compiler, and is never read."""
+    """Compare two defaults, if the first uses only built-in words and `names`. Python never reads any other."""
     if proposed is None or proposed == UNKNOWN_DEFAULT:
         return False
     is_plain = all(word in names or re.fullmatch(_BUILT_IN_WORD, word) for word in templates.names_in(proposed))

@@ -1,6 +1,6 @@
 """Finds what a library's sources declare about a function, without compiling them.
 
-The result can only propose a variant. `proposals.py` holds that to what the compiler has confirmed.
+The scan may be wrong, so `proposals.py` checks the result against what the compiler reports.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from kilnjit._system import settings
 
 _CPP_LITERALS = {"true": True, "false": False, "nullptr": None, "NULL": None}
 UNKNOWN_DEFAULT = "?"
-_NUMBER_WITH_SUFFIX = r"(-?[\d.]+(?:e[-+]?\d+)?)[fFuUlL]*"  # This matches "1e-6f", and captures "1e-6".
+_NUMBER_WITH_SUFFIX = r"(-?[\d.]+(?:e[-+]?\d+)?)[fFuUlL]*"  # Matches "1e-6f", and captures "1e-6".
 
 
 class Prototype(NamedTuple):
@@ -31,13 +31,15 @@ class Prototype(NamedTuple):
     name: str
     result: str
     parameters: tuple[DeclaredParameter, ...]
-    defaults: Mapping[int, str]  # This has the text of each default argument, by its parameter's position.
+    defaults: Mapping[int, str]  # The text of each default argument, by its parameter's position.
     template_parameters: tuple[TemplateParameter, ...] = ()
     is_template: bool = False
     is_certain: bool = True  # No #if can leave the declaration out.
     # The rest are set only if the prototype comes from the compiler, and not from the scan.
     is_one_of_several: bool = False  # The name has other overloads, which Python may not be able to call.
-    array_dtypes: tuple[tuple[str, ...] | None, ...] = ()  # Each parameter takes arrays of these dtypes, or no array.
+    array_dtypes: tuple[
+        tuple[str, ...] | None, ...
+    ] = ()  # The dtypes that each parameter takes. None if it is no array.
     kinds: tuple[str, ...] = ()  # See Type.kind.
 
     @property

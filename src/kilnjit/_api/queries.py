@@ -19,7 +19,7 @@ from kilnjit._model.queries import CONSTANT, LAYOUT, Query
 from kilnjit._model.signature import Type
 from kilnjit.errors import CompileError, UnboundError, UnfitError
 
-# These are the ways in which compilers spell an anonymous namespace, which the source itself leaves out.
+# The ways in which compilers spell an anonymous namespace, which the source itself leaves out.
 _ANONYMOUS_NAMESPACE = r"(\{anonymous\}|\(anonymous namespace\)|<unnamed>|_GLOBAL__N_\w+)::"
 _PLAIN_TYPE = r"[\w:*& ]+"
 

@@ -9,7 +9,7 @@ from kilnjit import _toolchains
 from kilnjit._api.binary import Binary
 from kilnjit._build.obtain import obtain
 from kilnjit._cache import side_files
-from kilnjit._cache.layout import DUMPS
+from kilnjit._cache.folders import DUMPS
 from kilnjit._cache.store import Store
 from kilnjit._model.artifact import EntryPoint
 from kilnjit._model.recipe import Recipe
@@ -17,7 +17,7 @@ from kilnjit._system import log
 from kilnjit._system.hashing import digest
 from kilnjit.errors import CompileError
 
-# This is found in a flag that turns warnings on, such as "-Wall" or "-Xptxas=--warn-on-spills", and not in "-Wl,-z".
+# Matches a flag that turns warnings on, such as "-Wall" or "-Xptxas=--warn-on-spills", but not "-Wl,-z".
 _WARNING_FLAG = r"(^|[=,])(-W(?!no-|[alp],)\w|-+warn-|-pedantic)"
 _RESOURCE_LINE = r"(?m)^(ptxas info|ptxas +\. | +\d+ bytes stack frame).*\n"
 
@@ -42,10 +42,7 @@ def resources(binary: Binary, entry: EntryPoint | None) -> dict[str, int] | None
     per_kernel = _kernel_resources(binary, entry)
     if not per_kernel or not all(per_kernel):
         return None
-    most = {}
-    for name in per_kernel[0]:
-        most[name] = max(used[name] for used in per_kernel)
-    return most
+    return {name: max(used[name] for used in per_kernel) for name in per_kernel[0]}
 
 
 def ptx(binary: Binary) -> str | None:
@@ -98,11 +95,8 @@ def apply(binary: Binary, entry: EntryPoint | None) -> None:
     else:
         return
     subject = entry.signature if entry else f"a kernel of {binary.recipe.label}"
-    raise CompileError(
-        f"{subject}\n  {fault}. It has {used['registers']} registers.",
-        command=report.command,
-        log=report.log,
-    )
+    message = f"{subject}\n  {fault}. It has {used['registers']} registers."
+    raise CompileError(message, command=report.command, log=report.log)
 
 
 def _dump(binary: Binary, kind: str) -> None:

@@ -18,12 +18,12 @@ from kilnjit.errors import ToolchainError
 class Stats:
     """What this process has done so far."""
 
-    compiles: int  # This counts the sources that were compiled successfully.
-    hits: int  # This counts the binaries and objects that were found in the cache.
-    misses: int  # This counts the binaries and objects that were not found in the cache.
+    compiles: int  # The sources that were compiled successfully.
+    hits: int  # The binaries and objects that were found in the cache.
+    misses: int  # The binaries and objects that were not found in the cache.
     loads: int
     compile_seconds: float
-    measurements: int = 0  # This counts the candidates that tuning has run.
+    measurements: int = 0  # The candidates that tuning has run.
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ _PATH_LINK = f"{LINK_PREFIX}path"
 # kilnjit's own headers come first on every search path, so a compiler looks in this folder for every name.
 _FIRST_FOLDER = f"{PACKAGE_LINK}/include/"
 _COMPILER_VARIABLES = ("CC", "CXX", "CUDACXX", "PYTORCH_NVCC")
-_SHARED_LIBRARY = r"\.so[.\d]*$"  # This matches the end of "libm.so" and "libm.so.6".
+_SHARED_LIBRARY = r"\.so[.\d]*$"  # Matches the end of "libm.so" and "libm.so.6".
 
 
 def links_of(recipe: Recipe, settings: Settings) -> dict[str, str]:
@@ -124,7 +124,7 @@ def environment_change(
 
     inputs = (*headers.items(), *system["inputs"].items())
     files_read = {path: state for path, state in inputs if file_state.is_content(state)}
-    search = _Search(recipe, headers, files_read, settings)
+    search = _FolderSearch(recipe, headers, files_read, settings)
     header_names = set(system.get("sought", ()))
     for path in headers:
         header_names.update(name for name in _include_names(path) if name != ".")
@@ -152,7 +152,7 @@ def _include_names(path: str) -> Iterator[str]:
         yield path
 
 
-class _Search:
+class _FolderSearch:
     """Searches the folders that environment variables name for files that the bundled build did not see."""
 
     def __init__(

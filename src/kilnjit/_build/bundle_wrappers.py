@@ -23,7 +23,7 @@ _SYSTEM_FOLDERS = ("/bin/", "/etc/", "/lib", "/usr/bin/", "/usr/lib", "/usr/shar
 
 
 def present(recipe: Recipe, settings: Settings) -> dict[str, wrappers.Wrappers]:
-    """Return what stands in front of each compiler that a setting names and that exists here, by setting."""
+    """Return the wrappers of each compiler that exists here, by the variable or option that names it."""
     commands = {name: host.command_in(name, settings) for name in _VARIABLES}
     if recipe.framework:
         commands["PYTORCH_NVCC"] = host.command_in("PYTORCH_NVCC", settings)

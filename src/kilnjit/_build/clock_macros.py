@@ -1,4 +1,4 @@
-"""Finds the uses of __DATE__, __TIME__ and __TIMESTAMP__, whose values a cache hit would keep from an earlier build."""
+"""Finds the uses of __DATE__, __TIME__ and __TIMESTAMP__, for which a cache hit would give stale values."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _END_OF_REASON = "and SOURCE_DATE_EPOCH is not set"
 
 
 def why_uncacheable(recipe: Recipe, headers: Mapping[str, str], settings: Settings) -> str:
-    """Say which of the macros the build has used, or return "". `headers` has the state of each of the user's."""
+    """Say which of the macros the build has used, or return "". `headers` maps the user's headers to states."""
     if settings.get("SOURCE_DATE_EPOCH"):
         return ""
     flags = [flag.removeprefix("-D") for flag in (*recipe.preprocessor, *recipe.flags) if flag.startswith("-D")]

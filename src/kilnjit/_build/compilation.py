@@ -25,7 +25,7 @@ from kilnjit._toolchains.workspace import Output, Workspace
 from kilnjit.errors import CompileError, SourceChangedError
 
 ATTEMPTS = 3
-_FILE_CLOCK = 5  # This is CLOCK_REALTIME_COARSE.
+_FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE.
 _MAX_CLOCK_LAG_NS = 20_000_000
 
 
@@ -116,13 +116,13 @@ def _compile_until_stable(
     if why_uncacheable:
         log.warn_once(why_uncacheable, f"{why_uncacheable}, so this build of {recipe.label} is not cached.")
     else:
+        # A clock macro is the last choice of reason, because it alone still allows a bundle.
         reasons = [part.why_uncacheable for part in objects if part.why_uncacheable]
-        why_uncacheable = min(reasons, key=clock_macros.is_the_reason, default="")  # The graver reason wins.
+        why_uncacheable = min(reasons, key=clock_macros.is_the_reason, default="")
     artifact = Artifact(
         output.binary, output.suffix, output.report, inputs, links, output.ptx, why_uncacheable=why_uncacheable
     )
-    stamps = b"".join(observed.trusted_stamps.get(path, file_state.UNTRUSTED) for path in inputs)
-    return artifact, stamps
+    return artifact, observed.trusted_stamps(inputs)
 
 
 def _compile_once(
@@ -133,7 +133,7 @@ def _compile_once(
     objects: Sequence[Artifact],
     start: int,
 ) -> tuple[Output, ObservedInputs]:
-    """Compile, and return the output and its inputs. A CompileError is given the state of its inputs, if known."""
+    """Compile, and return the output and its inputs. A CompileError gets its inputs too, if they are known."""
     with Workspace(recipe, toolchain, settings) as workspace:
         workspace.stages = stages
         workspace.retries = WorkspaceRetries(workspace)
@@ -146,7 +146,7 @@ def _compile_once(
                 output = backend.read_answer(query, output, workspace)
         except CompileError as error:
             observed = ObservedInputs(workspace.observation(), recipe, toolchain, settings)
-            if not (observed.blind_spot or observed.changed_since(start, {})):
+            if observed.is_reliable(start):
                 error._inputs = observed.state
             raise
         return output, ObservedInputs(workspace.observation(), recipe, toolchain, settings)

@@ -17,7 +17,7 @@ from kilnjit._build import lookup
 from kilnjit._build.batch import build_by_halves
 from kilnjit._build.obtain import obtain_unconditionally
 from kilnjit._cache import ledger
-from kilnjit._cache.layout import SOURCES, STAGING
+from kilnjit._cache.folders import SOURCES, STAGING
 from kilnjit._cache.roots import Roots
 from kilnjit._cache.store import Store
 from kilnjit._cpp import include_scan
@@ -40,7 +40,7 @@ Files = Mapping[str, bytes]
 class RemoteJob(NamedTuple):
     """What a worker is asked to build."""
 
-    recipes: tuple[Recipe, ...]  # These are variants of one source. Their folders are relative to the tree.
+    recipes: tuple[Recipe, ...]  # Variants of one source. Their folders are relative to the tree.
     tree_name: str
     identity: dict[str, str]  # The worker's toolchain must have this identity.
     timeout: float
@@ -57,10 +57,8 @@ class RemoteResult(NamedTuple):
 class Reply(NamedTuple):
     """What a worker answers. If neither field is set, the worker does not have the tree."""
 
-    refusal: str = ""  # This says why the worker's toolchain is unsuitable.
-    built: tuple[RemoteResult | None, ...] | None = (
-        None  # This has one item for each recipe, which is None if it failed.
-    )
+    refusal: str = ""  # Why the worker's toolchain is unsuitable.
+    built: tuple[RemoteResult | None, ...] | None = None  # One item for each recipe, which is None if it failed.
 
     @property
     def lacks_tree(self) -> bool:
@@ -74,15 +72,15 @@ class _Tree:
         inputs = {*include_scan.headers(recipe, settings), *include_scan.libraries(recipe), *recipe.files}
         real_paths = {path: resolve(path, recipe.links) for path in inputs if path.partition("/")[0] in recipe.links}
         sources = [source for source in recipe.sources if source.is_file]
-        layout = relocation.relative_layout(recipe, [*real_paths, *(source.path for source in sources)])
+        relative = relocation.relative_layout(recipe, [*real_paths, *(source.path for source in sources)])
         size = sum(os.path.getsize(real) for real in real_paths.values() if os.path.isfile(real))
         self.is_too_large = size > MAX_TREE_BYTES
         self._files: dict[str, bytes] = {}
         if not self.is_too_large:
-            self._files |= {layout.files[path]: include_scan.content(real) for path, real in real_paths.items()}
-        self._files |= {layout.files[source.path]: source.text for source in sources}
-        self.roots = layout.roots
-        self.name = digest_of([layout.roots, {path: digest(data) for path, data in self._files.items()}])
+            self._files |= {relative.files[path]: include_scan.content(real) for path, real in real_paths.items()}
+        self._files |= {relative.files[source.path]: source.text for source in sources}
+        self.roots = relative.roots
+        self.name = digest_of([relative.roots, {path: digest(data) for path, data in self._files.items()}])
         self._executor = executor
         self._lock = threading.Lock()
         self._handle: Any = None

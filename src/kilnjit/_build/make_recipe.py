@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from kilnjit import _devices, _toolchains
-from kilnjit._cache.layout import SOURCES
+from kilnjit._cache.folders import SOURCES
 from kilnjit._model import flags
 from kilnjit._model.options import Options
 from kilnjit._model.recipe import FEATURES, LINK_PREFIX, TEXT_FOLDER, Recipe, Source
@@ -15,7 +15,7 @@ from kilnjit._model.sources import Origin, backend_of
 from kilnjit._system.hashing import digest
 from kilnjit._system.settings import Settings
 
-_ABSOLUTE_SHARED_LIBRARY = r"/.*\.so[.\d]*$"  # This matches "/opt/lib/libm.so.6".
+_ABSOLUTE_SHARED_LIBRARY = r"/.*\.so[.\d]*$"  # Matches "/opt/lib/libm.so.6".
 
 
 def choose_target(

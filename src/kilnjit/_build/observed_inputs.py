@@ -19,7 +19,7 @@ from kilnjit._toolchains.observation import Observation
 from kilnjit._toolchains.toolchain import Toolchain
 from kilnjit._toolchains.workspace import BINARY_SUFFIX
 
-# Builds that run side by side read mostly the same headers. Taking turns, each file is digested only once.
+# Builds that run side by side read mostly the same headers. If they take turns, each file is hashed only once.
 _digesting = threads.Lock()
 
 
@@ -56,7 +56,7 @@ class ObservedInputs:
         paths = [*self._by_content, *self._present, *aliases, *self._missing]
         packed = file_state.stamps(paths, self._links)
         self.stamps = dict(zip(paths, file_state.split(packed), strict=True))
-        self.trusted_stamps = dict(zip(paths, file_state.split(file_state.trusted(packed)), strict=True))
+        self._trusted_stamps = dict(zip(paths, file_state.split(file_state.trusted(packed)), strict=True))
         self.state = dict.fromkeys(self._missing, file_state.ABSENT)
         self.state |= dict.fromkeys(self._present, file_state.PRESENT)
         self.state |= aliases
@@ -74,6 +74,14 @@ class ObservedInputs:
             source_state = self.state.pop(path)
             if source_state != digest(source.text):
                 self.edited_source = path
+
+    def trusted_stamps(self, paths: Iterable[str]) -> bytes:
+        """Return the stamps to store with a cache entry that has these inputs."""
+        return b"".join(self._trusted_stamps.get(path, file_state.UNTRUSTED) for path in paths)
+
+    def is_reliable(self, start: int) -> bool:
+        """Say whether `state` is complete, and is what a compiler that started at `start` saw."""
+        return not (self.blind_spot or self.changed_since(start, {}))
 
     def why_timed(self, settings: Settings, earlier_stages: Iterable[Mapping[str, str]] = ()) -> str:
         """Say why the result depends on the time of the build, or return "". `earlier_stages` has their inputs."""

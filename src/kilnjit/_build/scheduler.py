@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 
 # Batches are kept small: each variant stores the whole batch's binary, and one broken variant makes the batch retry.
 MAX_BATCH = 8
-DEFAULT_WORKERS = 32  # This is assumed for an executor that does not say how many workers it has.
+DEFAULT_WORKERS = 32  # Assumed for an executor that does not say how many workers it has.
 _MAX_FAILURES_SHOWN = 10
 
 
 class Job(NamedTuple):
     subject: object  # A failure is reported under this name.
-    finish: Callable[[], Any]  # This finds what a batch has built, or else builds it alone or raises the error.
+    finish: Callable[[], Any]  # Returns what a batch has built. If none has, it builds that alone.
     recipe: Recipe | None = None
     settings: Settings | None = None
 
@@ -43,7 +43,7 @@ def check_arguments(jobs: int | None, executor: Executor | None) -> None:
 def run(work: Sequence[Job], jobs: int | None, executor: Executor | None) -> list[tuple[Any, bool]]:
     """Run all the jobs. Return, for each one, the result of its `finish` and whether a batch or worker built it."""
     check_arguments(jobs, executor)
-    outcomes: dict[int, Any] = {}  # This maps the id of each finished job to its result or its error.
+    outcomes: dict[int, Any] = {}  # Maps the id of each finished job to its result or its error.
     built: set[Recipe] = set()
     if executor is not None:
         workers = jobs or getattr(executor, "_max_workers", DEFAULT_WORKERS)
@@ -130,7 +130,7 @@ def _should_build(recipe: Recipe, settings: Settings) -> bool:
 
 
 def _make_batches(work: Sequence[Job], compilers: int) -> list[Sequence[Job]]:
-    """Group the variants of each source into batches, whose size keeps all the compilers busy to the end."""
+    """Group the variants of each source into batches, sized so that all the compilers stay busy until the end."""
     groups: dict[object, list[Job]] = {}
     for job in work:
         groups.setdefault(_group_key(job), []).append(job)

@@ -7,27 +7,34 @@ remote tier or put in a bundle, because those need only finished binaries.
 from __future__ import annotations
 
 import io
+import os
 import tarfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-from kilnjit._build.large_files import LargeFileEntry
 from kilnjit._build.observed_inputs import ObservedInputs
+from kilnjit._cache import entries, eviction
+from kilnjit._cache.folders import ENTRIES, last_used, list_folder
 from kilnjit._cache.store import Key, Store, make_key
 from kilnjit._model.artifact import Artifact, Report
 from kilnjit._model.recipe import STAGE, TEXT_FOLDER, Recipe, Source
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.settings import Settings
+from kilnjit._toolchains.observation import Observation
 from kilnjit._toolchains.toolchain import Toolchain
 from kilnjit._toolchains.workspace import Workspace
 
 # These facts of a toolchain say how a build is linked, or which stages it has. No stage depends on them.
 _ONLY_OF_WHOLE_BUILD = ("toolkit folder", "route")
+# Each edit of a source makes a new large file. Only this many are kept, so that they do not evict the binaries.
+_MAX_PER_NAME = 3
+_MAX_SHARE_OF_CACHE = 0.1
 
 
 class StageCache:
-    """The stages of one compile. `inputs` has the state of the files that each of those stages depends on."""
+    """The stages of one compile. `inputs` has the file states of each stage that was used."""
 
     def __init__(self, toolchain: Toolchain[Any], settings: Settings) -> None:
         self.inputs: list[dict[str, str]] = []
@@ -49,7 +56,7 @@ class StageCache:
             with store.claim(key.name, label):
                 artifact = store.find(key)
                 if not artifact:
-                    self._make(workspace, recipe, key, store, files, make)
+                    self._make(workspace, recipe, key, files, make)
                     return
         with tarfile.open(fileobj=io.BytesIO(artifact.binary), mode="r:") as archive:
             for name in files:
@@ -61,31 +68,70 @@ class StageCache:
         self.inputs.append(artifact.inputs)
 
     def _make(
-        self,
-        workspace: Workspace,
-        recipe: Recipe,
-        key: Key,
-        store: Store,
-        files: Sequence[str],
-        make: Callable[[Workspace], object],
+        self, workspace: Workspace, recipe: Recipe, key: Key, files: Sequence[str], make: Callable[[Workspace], object]
     ) -> None:
         start = time.time_ns()
         branch = workspace.branch()
         make(branch)
         workspace.log += branch.log
         observed = ObservedInputs(branch.observation(), recipe, self._toolchain, self._settings)
-        is_timed = observed.why_timed(self._settings, self.inputs)
-        if is_timed or observed.blind_spot or observed.changed_since(start, {}):
-            # The stage is not stored. The whole build takes on its inputs, and deals with the problem as its own.
+        if observed.why_timed(self._settings, self.inputs) or not observed.is_reliable(start):
+            # Do not store the stage. Its inputs become the whole build's, which then runs again or is not cached.
             workspace.observation().add(branch.observation())
             return
         inputs = dict(sorted(observed.state.items()))
         artifact = Artifact(_pack(workspace, files), ".tar", Report(log=branch.log), inputs, key.links)
-        stamps = b"".join(observed.trusted_stamps[path] for path in inputs)
         seconds = (time.time_ns() - start) / 1e9
-        store.publish(key, artifact, stamps, f"{workspace.recipe.label} needed it", seconds)
+        reason = f"{workspace.recipe.label} needed it"
+        Store(self._settings).publish(key, artifact, observed.trusted_stamps(inputs), reason, seconds)
         workspace.inherit([artifact])
         self.inputs.append(inputs)
+
+
+class LargeFileEntry:
+    """Keeps a large file, such as a precompiled header, as the attachment of a cache entry."""
+
+    def __init__(self, recipe: Recipe, toolchain: Toolchain[Any], settings: Settings) -> None:
+        self._recipe = recipe
+        self._toolchain = toolchain
+        self._store = Store(settings)
+        self._key = make_key(recipe, toolchain.identity, toolchain.links)
+
+    def claim(self) -> AbstractContextManager[object]:
+        return self._store.claim(self._key.name, self._recipe.label)
+
+    def restore(self, path: str) -> bytes | None:
+        artifact = self._store.find(self._key)
+        if artifact and artifact.path:
+            folder = os.path.dirname(artifact.path)
+            with self._store.reading(folder):
+                entries.copy_attachment(folder, path)
+                return artifact.binary
+        return None
+
+    def store(self, path: str, description: bytes, seen: Observation, start_ns: int) -> None:
+        settings = self._store.settings
+        if os.path.getsize(path) > _MAX_SHARE_OF_CACHE * settings.cache_bytes:
+            return
+        observed = ObservedInputs(seen, self._recipe, self._toolchain, settings)
+        if not observed.is_reliable(start_ns) or observed.why_timed(settings):
+            return
+        keys = self._store.related_keys(self._key)
+        folders = [folder for key in keys for folder in list_folder(key, entries.FOLDER_NAME)]
+        self._remove(sorted(folders, key=last_used, reverse=True)[_MAX_PER_NAME - 1 :])
+        artifact = Artifact(description, ".json", Report(), dict(sorted(observed.state.items())), self._key.links)
+        stamps = observed.trusted_stamps(artifact.inputs)
+        seconds = (time.time_ns() - start_ns) / 1e9
+        self._store.publish(self._key, artifact, stamps, "later builds can start from it", seconds, attachment=path)
+
+    def discard(self) -> None:
+        self._remove(list(self._store.entry_folders(self._key)))
+
+    def _remove(self, folders: list[str]) -> None:
+        root = self._store.roots.written_without_fallback()
+        for folder in folders:
+            if root and folder.startswith(f"{root}/{ENTRIES}/"):
+                eviction.remove_entry(root, folder)
 
 
 def _recipe_of_stage(workspace: Workspace, label: str, facts: object) -> Recipe:

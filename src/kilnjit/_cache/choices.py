@@ -10,7 +10,7 @@ import json
 import os
 from collections.abc import Iterator
 
-from kilnjit._cache.layout import CHOICES, STAGING, list_folder
+from kilnjit._cache.folders import CHOICES, STAGING, list_folder
 from kilnjit._cache.roots import Roots
 from kilnjit._model.formats.choice import Choice, from_json, to_json
 from kilnjit._system import log, scratch

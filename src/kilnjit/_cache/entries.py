@@ -12,7 +12,7 @@ from kilnjit._system.hashing import digest
 FORMAT = 5
 MANIFEST = "manifest.json"
 PTX = "kernel.ptx"
-ATTACHMENT = "attachment"  # This large file is never read into memory, and is not flushed to disk.
+ATTACHMENT = "attachment"  # A large file that is never read into memory or flushed to disk.
 # An entry's folder is named for a digest of its inputs. A suffix such as "-1" is added if an unusable folder has
 # that name already.
 FOLDER_NAME = r"[0-9a-f]{16}(-\d)?"
@@ -21,7 +21,7 @@ FOLDER_NAME = r"[0-9a-f]{16}(-\d)?"
 _HEAD = b'{"format": %d, "checksum": "%s", "entry":\n'
 _HEAD_SIZE = len(_HEAD % (FORMAT, b"0" * 32))
 _TAIL = b"}\n"
-# This matches the start of a manifest of any format, such as `{"format": 2,` or `{"format": "2.1"}`.
+# Matches the start of a manifest of any format, such as `{"format": 2,` or `{"format": "2.1"}`.
 _ANY_FORMAT = rb'\s*\{\s*"format":\s*("[^"]*"|\d+)\s*[,}]'
 
 
@@ -35,12 +35,12 @@ class OtherFormatError(Exception):
 
 class EntryInfo(NamedTuple):
     label: str
-    reason: str  # This says why the entry was built.
+    reason: str  # Why the entry was built.
     built: float
     seconds: float
     facts: dict[str, str]  # The key is made from these.
-    files: dict[str, str]  # This maps each file's name to its digest. The binary comes first.
-    links: dict[str, str]  # These are the folders of the original build. They are used only in explanations.
+    files: dict[str, str]  # Maps each file's name to its digest. The binary comes first.
+    links: dict[str, str]  # The folders of the original build. They are used only in explanations.
     report: dict[str, Any]
     inputs: dict[str, str]
 
@@ -56,20 +56,20 @@ def read_manifest(folder: str) -> EntryInfo:
     raise DamagedError(f"{MANIFEST} fails its checksum")
 
 
-def read_file(folder: str, manifest: EntryInfo, name: str) -> bytes:
+def read_file(folder: str, info: EntryInfo, name: str) -> bytes:
     data = _read(folder, name)
-    if _checksum(name, data) != manifest.files[name]:
+    if _checksum(name, data) != info.files[name]:
         raise DamagedError(f"{name} fails its checksum")
     return data
 
 
-def read_artifact(folder: str, manifest: EntryInfo, links: dict[str, str]) -> Artifact:
-    name = next(iter(manifest.files))
+def read_artifact(folder: str, info: EntryInfo, links: dict[str, str]) -> Artifact:
+    name = next(iter(info.files))
     return Artifact(
-        binary=read_file(folder, manifest, name),
+        binary=read_file(folder, info, name),
         suffix=os.path.splitext(name)[1],
-        report=report_format.from_json(manifest.report),
-        inputs=manifest.inputs,
+        report=report_format.from_json(info.report),
+        inputs=info.inputs,
         links=links,
         path=f"{folder}/{name}",
         cached=True,
@@ -92,15 +92,15 @@ def copy_attachment(folder: str, path: str) -> None:
         raise DamagedError(f"{ATTACHMENT} fails its checksum")
 
 
-def _link_with_checksum(source: str, target: str) -> str:
+def _link_with_checksum(source: str, destination: str) -> str:
     import mmap
     import shutil
 
     try:
-        os.link(source, target)
+        os.link(source, destination)
     except OSError:  # The two are on different filesystems.
-        shutil.copyfile(source, target)
-    with open(target, "rb") as file:
+        shutil.copyfile(source, destination)
+    with open(destination, "rb") as file:
         is_empty = os.fstat(file.fileno()).st_size == 0  # An empty file cannot be mapped.
         return _checksum(ATTACHMENT, b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
@@ -114,7 +114,7 @@ def _checksum(name: str, data: Any) -> str:
     return f"{zlib.crc32(data):08x}+{len(data)}"
 
 
-def write(folder: str, artifact: Artifact, manifest: EntryInfo, attachment: str = "") -> tuple[int, int]:
+def write(folder: str, artifact: Artifact, info: EntryInfo, attachment: str = "") -> tuple[int, int]:
     """Write an entry into an empty folder and flush it to disk. Return the numbers of bytes and of files written."""
     files = {binary_name(artifact): artifact.binary}
     if artifact.ptx:
@@ -122,7 +122,7 @@ def write(folder: str, artifact: Artifact, manifest: EntryInfo, attachment: str 
     digests = {name: digest(data) for name, data in files.items()}
     if attachment:
         digests[ATTACHMENT] = _link_with_checksum(attachment, f"{folder}/{ATTACHMENT}")
-    files[MANIFEST] = _encode_manifest(manifest._replace(files=digests))
+    files[MANIFEST] = _encode_manifest(info._replace(files=digests))
     descriptors = []
     try:
         for name, data in files.items():
@@ -142,9 +142,9 @@ def write(folder: str, artifact: Artifact, manifest: EntryInfo, attachment: str 
     return sum(map(len, files.values())) + attached_bytes, len(digests) + 1
 
 
-def _encode_manifest(manifest: EntryInfo) -> bytes:
+def _encode_manifest(info: EntryInfo) -> bytes:
     """Return the content of `manifest.json`, with one field on each line."""
-    fields = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in manifest._asdict().items())
+    fields = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in info._asdict().items())
     text = "{\n" + ",\n".join(fields) + "\n}"
     return _with_checksum(text.encode() + _TAIL)
 

@@ -13,21 +13,8 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kilnjit._cache import entries, ledger, locks
-from kilnjit._cache.layout import (
-    DUMPS,
-    ENTRIES,
-    HINT_NAME,
-    HINTS,
-    KEY_NAME,
-    LOCK_NAME,
-    LOCKS,
-    SOURCES,
-    STAGING,
-    last_used,
-    list_folder,
-    stamps_prefix,
-)
+from kilnjit._cache import entries, folders, ledger, locks
+from kilnjit._cache.folders import last_used, list_folder, stamps_prefix
 from kilnjit._system import scratch
 from kilnjit._system.settings import Settings
 
@@ -35,8 +22,8 @@ from kilnjit._system.settings import Settings
 PRUNE_TO = 0.9
 _MAX_LEDGER_BYTES = 4096
 _ALWAYS_IN_USE = float("inf")  # An item with this time of last use is evicted after all others.
-_SOURCE_FOLDER_NAME = r"[\w.+-]+"  # This matches a source's file name, such as "add.cu".
-_SIDE_FOLDER_NAME = r".+-[0-9a-f]{32}"  # This matches "<label>-<digest>".
+_SOURCE_FOLDER_NAME = r"[\w.+-]+"  # Matches a source's file name, such as "add.cu".
+_SIDE_FOLDER_NAME = r".+-[0-9a-f]{32}"  # Matches "<label>-<digest>".
 
 
 class Item(NamedTuple):
@@ -56,10 +43,10 @@ class Pruned(NamedTuple):
 
 
 def entry_folders(root: str) -> Iterator[str]:
-    for source_folder in list_folder(f"{root}/{ENTRIES}", _SOURCE_FOLDER_NAME):
+    for source_folder in list_folder(f"{root}/{folders.ENTRIES}", _SOURCE_FOLDER_NAME):
         if os.path.islink(source_folder):
             continue
-        for key in list_folder(source_folder, KEY_NAME):
+        for key in list_folder(source_folder, folders.KEY_NAME):
             yield from list_folder(key, entries.FOLDER_NAME)
 
 
@@ -77,7 +64,7 @@ def enforce_limits(root: str, settings: Settings, spare: str) -> None:
     max_bytes = settings.cache_bytes
     max_files = settings.cache_files
     try:
-        with open(f"{root}/{HINTS}/{ledger.FILE_NAME}", "rb") as file:
+        with open(f"{root}/{folders.HINTS}/{ledger.FILE_NAME}", "rb") as file:
             records = file.read()
         sizes, file_counts = zip(*ledger.RECORD.iter_unpack(records), strict=True)
     except (OSError, ValueError, struct.error):
@@ -96,7 +83,7 @@ def prune(root: str, max_bytes: int, max_files: int, spare: str | None = None) -
 
     A build passes its new entry as `spare`. That entry is then kept, and so are the hints that every hit needs.
     """
-    leftovers = scratch.sweep(f"{root}/{STAGING}") + _sweep_locks(root)
+    leftovers = scratch.sweep(f"{root}/{folders.STAGING}") + _sweep_locks(root)
     items = sorted(_list_items(root), key=lambda item: item.used)
     initial_size = sum(item.size for item in items)
     size = initial_size
@@ -123,7 +110,7 @@ def prune(root: str, max_bytes: int, max_files: int, spare: str | None = None) -
 
 def remove_entry(root: str, folder: str) -> bool:
     """Remove an entry, and say whether that worked. It is renamed first, so that a reader sees all of it or none."""
-    renamed = f"{root}/{STAGING}/{scratch.name()}"
+    renamed = f"{root}/{folders.STAGING}/{scratch.name()}"
     try:
         os.makedirs(os.path.dirname(renamed), exist_ok=True)
         os.rename(folder, renamed)
@@ -145,7 +132,7 @@ def _list_items(root: str) -> list[Item]:
         hints = hint_groups.pop(stamps_prefix(folder), [])
         size, files = measure([*list_folder(folder, ".+"), *hints])
         items.append(Item(last_used(folder), folder, hints, size, files))
-    for kind in (DUMPS, SOURCES):
+    for kind in (folders.DUMPS, folders.SOURCES):
         for folder in list_folder(f"{root}/{kind}", _SIDE_FOLDER_NAME):
             size, files = measure(list_folder(folder, ".+"))
             items.append(Item(last_used(folder), None, [folder], size, files))
@@ -160,7 +147,7 @@ def _list_items(root: str) -> list[Item]:
 def _group_hints(root: str) -> dict[str, list[str]]:
     """Group the stamp hints of each entry under their common prefix. Any other hint is alone under its own name."""
     groups: dict[str, list[str]] = {}
-    for path in list_folder(f"{root}/{HINTS}", HINT_NAME):
+    for path in list_folder(f"{root}/{folders.HINTS}", folders.HINT_NAME):
         name = os.path.basename(path)
         if name.startswith("stamps"):
             name = name.rpartition("-")[0]
@@ -182,7 +169,7 @@ def _sweep_locks(root: str) -> int:
     """Remove the lock files of killed builds, and return their number. A live build touches its file every second."""
     stale = [
         path
-        for path in list_folder(f"{root}/{LOCKS}", LOCK_NAME)
+        for path in list_folder(f"{root}/{folders.LOCKS}", folders.LOCK_NAME)
         if time.time() - last_used(path) > scratch.ABANDONED_SECONDS or _names_dead_process(path)
     ]
     for path in stale:

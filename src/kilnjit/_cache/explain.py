@@ -8,14 +8,13 @@ import re
 from collections.abc import Iterable, Mapping
 
 from kilnjit._cache import entries, fact_changes
-from kilnjit._cache.layout import last_used, list_folder
+from kilnjit._cache.folders import last_used, list_folder
 from kilnjit._cache.store import Key, Store
 from kilnjit._model.recipe import LINK_PREFIX, TEXT_FOLDER
 from kilnjit._system import file_state
 from kilnjit._system.paths import resolve
 
-# This is enough for all the option sets of one source. A limit is needed since thousands of generated sources may
-# share a name.
+# Enough for all the option sets of one source. Without a limit, thousands of generated sources might be compared.
 _MAX_RELATED_KEYS = 64
 
 
@@ -23,19 +22,19 @@ def why_built(store: Store, key: Key) -> str:
     """Say why the cache cannot serve this key, by comparing it with the entries that are most like it."""
     if damage := store.damage(key):
         return f"its cache entry was damaged: {damage}"
-    for folder, manifest in _manifests(store.entry_folders(key)):
-        if changed := store.first_change(folder, manifest.inputs, key.links):
-            return describe_change(changed, manifest.inputs[changed], key.links)
+    for folder, info in _readable(store.entry_folders(key)):
+        if changed := store.first_change(folder, info.inputs, key.links):
+            return describe_change(changed, info.inputs[changed], key.links)
 
     # A source's fact is named like "source _kj0/add.cu".
     source_links = re.findall(rf"source ({LINK_PREFIX}\d+)/", "\n".join(key.facts))
     related_keys = sorted(store.related_keys(key)[:_MAX_RELATED_KEYS], key=last_used, reverse=True)
     related_entries = (folder for path in related_keys for folder in list_folder(path, entries.FOLDER_NAME))
-    for _, manifest in _manifests(related_entries):
+    for _, info in _readable(related_entries):
         # A file of the same name in another folder is not an earlier version of this one.
-        if any(manifest.links.get(link) != key.links[link] for link in source_links):
+        if any(info.links.get(link) != key.links[link] for link in source_links):
             continue
-        if found := differences(manifest.facts, key.facts, {**manifest.links, **key.links}):
+        if found := differences(info.facts, key.facts, {**info.links, **key.links}):
             return found
     return "it is not in the cache"
 
@@ -56,7 +55,7 @@ def differences(old: Mapping[str, str], new: Mapping[str, str], links: Mapping[s
     return _with_real_paths("; ".join(fact_changes.describe(old, new)), links)
 
 
-def _manifests(folders: Iterable[str]) -> Iterable[tuple[str, entries.EntryInfo]]:
+def _readable(folders: Iterable[str]) -> Iterable[tuple[str, entries.EntryInfo]]:
     for folder in folders:
         with contextlib.suppress(entries.DamagedError, entries.OtherFormatError, OSError):
             yield folder, entries.read_manifest(folder)

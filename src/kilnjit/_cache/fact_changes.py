@@ -18,7 +18,7 @@ _LISTS = {
     "folders": "the folders in the line information",
     **{name: name for name in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")},
 }
-# Each of these is one value that a reader knows. A fact in none of these tables is an environment variable.
+# Each of these is a single value that users recognise. A fact in none of these tables is an environment variable.
 _VALUES = {
     "compiler": "the compiler",
     "CUDA compiler": "the CUDA compiler",
@@ -30,8 +30,7 @@ _VALUES = {
     "machine": "the machine's architecture",
     "toolkit folder": "the toolkit's folder",
 }
-_OTHER_CHECK = "compiler='auto' now checks NVRTC's build against nvcc in another way, or compiler= changed"
-# The values of these would tell a reader nothing.
+# The values of these would mean nothing to users, so they are not shown.
 _SENTENCES = {
     "order of sources": "the list of sources changed",
     "processor": "the processor changed, and the build is for its own instructions",
@@ -39,26 +38,16 @@ _SENTENCES = {
     "NVIDIA's wheels": "the installed wheels of NVIDIA changed",
     "CUDA header folders": "the toolkit's header folders changed",
     "PTO": "PTO's headers were added or removed",
-    "compared with": _OTHER_CHECK,
 }
 _CHECK = "check against nvcc"
 # Only one of NVRTC and nvcc has each of these, so they come and go with the CUDA compiler.
-_OF_ONE_CUDA_COMPILER = (
-    "compiler",
-    "NVIDIA's wheels",
-    "CUDA header folders",
-    "toolkit folder",
-    "compared with",
-    _CHECK,
-)
+_OF_ONE_CUDA_COMPILER = ("compiler", "NVIDIA's wheels", "CUDA header folders", "toolkit folder", _CHECK)
 
 
 def describe(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     changed = [name for name in {**new, **old} if old.get(name, "") != new.get(name, "")]
     if "CUDA compiler" in changed:
         changed = [name for name in changed if name not in _OF_ONE_CUDA_COMPILER or (name in old and name in new)]
-    if "compared with" in changed and _CHECK in changed:
-        changed.remove(_CHECK)
     sentences = (_sentence(name, old.get(name, ""), new.get(name, "")) for name in changed)
     return list(filter(None, sentences))
 

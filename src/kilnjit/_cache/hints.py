@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from kilnjit._cache.layout import HINTS, STAGING
+from kilnjit._cache.folders import HINTS, STAGING
 from kilnjit._cache.roots import Roots
 from kilnjit._system.hashing import digest
 

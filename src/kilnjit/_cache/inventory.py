@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kilnjit._cache import entries, eviction, explain, ledger
-from kilnjit._cache.layout import DUMPS, ENTRIES, HINTS, LOCKS, SOURCES, STAGING, last_used, list_folder
+from kilnjit._cache.folders import DUMPS, ENTRIES, HINTS, LOCKS, SOURCES, STAGING, last_used, list_folder
 from kilnjit._cache.roots import Roots
 from kilnjit._system import file_state, scratch, trust
 from kilnjit._system.settings import Settings
@@ -40,33 +40,33 @@ def listing(settings: Settings, verify: bool = False) -> Iterator[Listed]:
             size, _ = eviction.measure(list_folder(folder, ".+"))
             used = last_used(folder)
             try:
-                manifest = entries.read_manifest(folder)
+                info = entries.read_manifest(folder)
                 if verify:
-                    for name in manifest.files:
-                        entries.read_file(folder, manifest, name)
+                    for name in info.files:
+                        entries.read_file(folder, info, name)
             except entries.OtherFormatError:
                 yield Listed(folder, size, used, None, foreign=True)
             except (entries.DamagedError, OSError) as error:
                 if os.path.exists(folder):
                     yield Listed(folder, size, used, None, str(error))
             else:
-                yield Listed(folder, size, used, manifest)
+                yield Listed(folder, size, used, info)
 
 
-def change_since(manifest: entries.EntryInfo) -> str | None:
+def change_since(info: entries.EntryInfo) -> str | None:
     """Describe a file that has changed since the entry was built, looking in the folders where it was built."""
     source_digests = {}
-    for name, fact in manifest.facts.items():
+    for name, fact in info.facts.items():
         # A source's fact is named like "source _kj0/add.cu", and its value is the language and then the digest.
         if name.startswith("source "):
             path = name.removeprefix("source ")
-            if path.partition("/")[0] in manifest.links:
+            if path.partition("/")[0] in info.links:
                 source_digests[path] = fact.split()[-1]
-    state = {**source_digests, **manifest.inputs}
-    changed, _ = file_state.first_change(state, manifest.links, b"")
+    state = {**source_digests, **info.inputs}
+    changed, _ = file_state.first_change(state, info.links, b"")
     if not changed:
         return None
-    return explain.describe_change(changed, state[changed], manifest.links)
+    return explain.describe_change(changed, state[changed], info.links)
 
 
 def prune(settings: Settings, max_bytes: int, max_files: int) -> eviction.Pruned:
@@ -79,10 +79,6 @@ def prune(settings: Settings, max_bytes: int, max_files: int) -> eviction.Pruned
     if not max_files:
         scratch.remove(f"{root}/{HINTS}/{ledger.FILE_NAME}")
         for name in (ENTRIES, HINTS, LOCKS, STAGING, DUMPS, SOURCES):
-            _remove_if_empty(f"{root}/{name}")
+            with contextlib.suppress(OSError):  # A folder that is not empty stays.
+                os.rmdir(f"{root}/{name}")
     return pruned._replace(leftovers=pruned.leftovers + leftovers)
-
-
-def _remove_if_empty(folder: str) -> None:
-    with contextlib.suppress(OSError):
-        os.rmdir(folder)

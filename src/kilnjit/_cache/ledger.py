@@ -10,7 +10,7 @@ import contextlib
 import os
 import struct
 
-from kilnjit._cache.layout import HINTS, STAGING
+from kilnjit._cache.folders import HINTS, STAGING
 from kilnjit._system import scratch
 
 FILE_NAME = "usage.bin"

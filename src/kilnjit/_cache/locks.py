@@ -23,7 +23,7 @@ WARN_SECONDS = 3.0  # After this long without a heartbeat, a waiter warns that t
 GIVE_UP_SECONDS = 10.0  # After this long without a heartbeat, a waiter goes on without the claim.
 MAX_FILE_BYTES = 512
 
-# This maps each lock file that a thread of this process has claimed to the token of that claim.
+# Maps each lock file that a thread of this process has claimed to the token of that claim.
 _held: dict[str, object] = {}
 os.register_at_fork(after_in_child=_held.clear)
 
@@ -61,7 +61,7 @@ def claim(path: str, what: str, timeout: float | None) -> Iterator[bool]:
 def _exclude_threads(path: str, token: object, waiter: _Waiter) -> bool:
     """Register the claim within this process. Return False if the waiter gives up first."""
     while _held.setdefault(path, token) is not token:
-        # A thread has no heartbeat. The time stands in for one, so that only the timeout ends this wait.
+        # A thread has no heartbeat, so pass the time as one. Only the timeout then ends this wait.
         if not waiter.sleep("another thread", time.monotonic()):
             return False
     return True

@@ -23,15 +23,15 @@ from kilnjit._system import log, threads, trust
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.settings import Settings
 
-SUFFIX = ".kj2"  # This is the format's version. A later format has another suffix, and so is never read.
+SUFFIX = ".kj2"  # The format's version. A later format has another suffix, and so is never read.
 DEFAULT_SECONDS = 10
 MAX_ENTRIES = 64  # Only this many of a key's newest entries are tried.
 MAX_BYTES = 1 << 30
 
 _SECRET_VARIABLE = "KEY|SECRET|TOKEN|PASS|CREDENTIAL"
-_USER_AND_PASSWORD = r"//([^/]*?):?([^:]*)@"  # This captures "me" and "pw" in "ftp://me:pw@host".
-_QUERY_VALUE = r"[?&][^=&]*=([^&]+)"  # This captures "abc" in "?token=abc".
-_LOGIN_OR_QUERY = r"(?<=//)[^ ]*@|\?\S+"  # This matches "me:pw@" and "?token=abc" in a URL.
+_USER_AND_PASSWORD = r"//([^/]*?):?([^:]*)@"  # Captures "me" and "pw" in "ftp://me:pw@host".
+_QUERY_VALUE = r"[?&][^=&]*=([^&]+)"  # Captures "abc" in "?token=abc".
+_LOGIN_OR_QUERY = r"(?<=//)[^ ]*@|\?\S+"  # Matches "me:pw@" and "?token=abc" in a URL.
 _MIN_SECRET_LENGTH = 4  # Shorter values would match ordinary parts of a message.
 
 T = TypeVar("T")
@@ -159,7 +159,7 @@ class Remote:
         try:
             import fsspec
 
-            # This imports the filesystem's module now, so that the import does not count against the time limit.
+            # Import the filesystem's module first, so that the import does not count against the time limit.
             fsspec.get_filesystem_class(fsspec.utils.get_protocol(self._url))
         except (ImportError, ValueError) as error:
             advice = "It needs pip install 'kilnjit[remote]', and s3fs or gcsfs for a bucket"

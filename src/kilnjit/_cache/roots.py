@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from kilnjit._cache.layout import ENTRIES, HINTS, LOCKS, STAGING
+from kilnjit._cache.folders import ENTRIES, HINTS, LOCKS, STAGING
 from kilnjit._system import log, trust
 from kilnjit._system.settings import Settings
 
@@ -84,7 +84,7 @@ class Roots:
 
 
 def _why_public(root: str) -> str:
-    """Say how any user at all could have put code into a root that the user has named, or return ""."""
+    """Say why every user can write to a root from the settings, or return ""."""
     if problem := trust.why_public(root, may_be_sticky=True):
         return problem
     problems = (trust.why_public(f"{root}/{name}") for name in (ENTRIES, HINTS, STAGING))

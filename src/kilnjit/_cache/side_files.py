@@ -11,7 +11,7 @@ import stat
 
 from kilnjit import _core
 from kilnjit._cache import ledger
-from kilnjit._cache.layout import DUMPS, STAGING
+from kilnjit._cache.folders import DUMPS, STAGING
 from kilnjit._cache.roots import Roots
 from kilnjit._system import log, scratch
 from kilnjit._system.hashing import digest

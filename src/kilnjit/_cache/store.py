@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kilnjit._cache import entries, hints
-from kilnjit._cache.layout import ENTRIES, KEY_NAME, LOCKS, STAGING, last_used, list_folder, stamps_prefix
+from kilnjit._cache.folders import ENTRIES, KEY_NAME, LOCKS, STAGING, last_used, list_folder, stamps_prefix
 from kilnjit._cache.roots import Roots
 from kilnjit._model.artifact import Artifact
 from kilnjit._model.formats import report as report_format
@@ -19,18 +19,18 @@ from kilnjit._system import file_state, log
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.settings import Settings
 
-_UNSAFE_IN_FOLDER_NAME = r"[^A-Za-z0-9_.+-]|^\."  # This matches an unusual character, or a leading dot.
+_UNSAFE_IN_FOLDER_NAME = r"[^A-Za-z0-9_.+-]|^\."  # Matches an unusual character, or a leading dot.
 _MAX_SOURCE_FOLDER_LENGTH = 64
 _MAX_FOLDER_SUFFIX = 9  # entries.FOLDER_NAME allows one digit.
 
-# This says what was wrong with each entry that this process has discarded, until that entry is built again.
+# What was wrong with each entry that this process has discarded, until it is built again.
 _damage_by_key: dict[str, str] = {}
 
 
 class Key(NamedTuple):
     label: str
-    source_folder: str  # This folder name groups the keys of one source, for people and for `kilnjit cache why`.
-    name: str  # This is a digest of the request, a hyphen, and a digest of all the facts.
+    source_folder: str  # Groups the keys of one source, for people and for `kilnjit cache why`.
+    name: str  # A digest of the request, a hyphen, and a digest of all the facts.
     facts: dict[str, str]
     links: dict[str, str]
 
@@ -58,7 +58,7 @@ class Store:
     def related_keys(self, key: Key) -> list[str]:
         """Return the folders of the keys that have the same request, whatever their source text and options."""
         request = key.name.partition("-")[0]
-        pattern = f"(?={request}){KEY_NAME}"  # This matches a key's name that starts with `request`.
+        pattern = f"(?={request}){KEY_NAME}"  # Matches a key's name that starts with `request`.
         return [
             path for root in self.roots.read for path in list_folder(f"{root}/{ENTRIES}/{key.source_folder}", pattern)
         ]
@@ -66,21 +66,27 @@ class Store:
     def find(self, key: Key) -> Artifact | None:
         """Return the artifact of an entry whose inputs are unchanged. Any damaged entry on the way is discarded."""
         for folder in self.entry_folders(key):
-            identity = _identity(folder)
-            try:
-                manifest = entries.read_manifest(folder)
-                if self.first_change(folder, manifest.inputs, key.links) is None:
-                    artifact = entries.read_artifact(folder, manifest, key.links)
+            with self.reading(folder):
+                info = entries.read_manifest(folder)
+                if self.first_change(folder, info.inputs, key.links) is None:
+                    artifact = entries.read_artifact(folder, info, key.links)
                     with contextlib.suppress(OSError):
                         os.utime(folder)
                     return artifact
-            except entries.DamagedError as damage:
-                # If the folder is gone or is another one now, the entry was evicted while it was being read.
-                if identity and _identity(folder) == identity:
-                    self.discard(folder, str(damage))
-            except (entries.OtherFormatError, OSError):
-                continue
         return None
+
+    @contextlib.contextmanager
+    def reading(self, folder: str) -> Iterator[None]:
+        """Suppress a failure to read this entry, and discard the entry if it is damaged."""
+        identity = _identity(folder)
+        try:
+            yield
+        except entries.DamagedError as damage:
+            # If the folder is gone or was replaced, the entry was only evicted while it was being read.
+            if identity and _identity(folder) == identity:
+                self._discard(folder, str(damage))
+        except (entries.OtherFormatError, OSError):
+            pass
 
     def first_change(self, folder: str, state: Mapping[str, str], links: Mapping[str, str]) -> str | None:
         """Return the first of an entry's inputs that has changed, and keep the hint with their stamps up to date."""
@@ -92,10 +98,10 @@ class Store:
         return changed
 
     def _stamps_hint_name(self, folder: str, links: Mapping[str, str]) -> str:
-        """Name the hint for an entry's stamps. They hold for one machine and place, so they cannot be in the entry."""
+        """Name the hint for an entry's stamps. They are valid only for this machine and these folders."""
         return f"{stamps_prefix(folder)}-{digest_of([os.uname().nodename, links])}"
 
-    def discard(self, folder: str, damage: str) -> None:
+    def _discard(self, folder: str, damage: str) -> None:
         from kilnjit._cache import eviction
 
         key_name = os.path.basename(os.path.dirname(folder))
@@ -138,7 +144,7 @@ class Store:
         from kilnjit._cache import eviction
 
         _damage_by_key.pop(key.name, None)
-        manifest = entries.EntryInfo(
+        info = entries.EntryInfo(
             label=key.label,
             reason=reason,
             built=time.time(),
@@ -153,7 +159,7 @@ class Store:
         retried = False
         while root:
             try:
-                folder = self._write_entry(root, key, artifact, manifest, attachment)
+                folder = self._write_entry(root, key, artifact, info, attachment)
             except OSError as error:
                 if error.errno in (errno.ENOENT, errno.ESTALE) and not retried:
                     # The cache was deleted meanwhile, so it is created again.
@@ -168,9 +174,7 @@ class Store:
             return artifact._replace(path=f"{folder}/{entries.binary_name(artifact)}")
         return artifact
 
-    def _write_entry(
-        self, root: str, key: Key, artifact: Artifact, manifest: entries.EntryInfo, attachment: str
-    ) -> str:
+    def _write_entry(self, root: str, key: Key, artifact: Artifact, info: entries.EntryInfo, attachment: str) -> str:
         """Write the entry as a draft, rename it into place, and return its folder."""
         from kilnjit._cache import ledger
         from kilnjit._system import scratch
@@ -179,7 +183,7 @@ class Store:
         alternatives = [f"{first_choice}-{number}" for number in range(1, _MAX_FOLDER_SUFFIX + 1)]
         draft = scratch.create([f"{root}/{STAGING}"], 0o777)
         try:
-            size, files = entries.write(draft, artifact, manifest, attachment)
+            size, files = entries.write(draft, artifact, info, attachment)
             for folder in (first_choice, *alternatives):
                 try:
                     _move_in(draft, folder)
@@ -200,14 +204,9 @@ class Store:
         if artifact.ptx or not artifact.path:
             return artifact.ptx
         folder = os.path.dirname(artifact.path)
-        try:
-            manifest = entries.read_manifest(folder)
-            return entries.read_file(folder, manifest, entries.PTX) if entries.PTX in manifest.files else b""
-        except entries.DamagedError as damage:
-            if os.path.isdir(folder):
-                self.discard(folder, str(damage))
-        except (entries.OtherFormatError, OSError):
-            pass
+        with self.reading(folder):
+            info = entries.read_manifest(folder)
+            return entries.read_file(folder, info, entries.PTX) if entries.PTX in info.files else b""
         return None
 
     def cached_probe(self, question: object, probe: Callable[[], tuple[Any, Sequence[str]]]) -> Any:

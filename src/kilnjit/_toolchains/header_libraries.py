@@ -11,7 +11,7 @@ from kilnjit._system.settings import Settings
 from kilnjit.errors import ToolchainError
 
 
-class _Library(NamedTuple):
+class _HeaderLibrary(NamedTuple):
     option: str
     variables: tuple[str, ...]  # Each of these environment variables may name the library's root folder.
     package: str  # pip installs the library under this name.
@@ -20,7 +20,7 @@ class _Library(NamedTuple):
     include_dirs: tuple[str, ...]
 
 
-_CUTLASS = _Library(
+_CUTLASS = _HeaderLibrary(
     option="cutlass",
     variables=("CUTLASS_PATH", "TORCHINDUCTOR_CUTLASS_DIR"),
     package="nvidia-cutlass",
@@ -28,7 +28,7 @@ _CUTLASS = _Library(
     header="include/cutlass/cutlass.h",
     include_dirs=("include", "tools/library/include", "tools/library/src", "tools/util/include"),
 )
-_NCCL = _Library(
+_NCCL = _HeaderLibrary(
     option="nccl",
     variables=("NCCL_HOME", "NCCL_ROOT"),
     package="nvidia-nccl-cu13",
@@ -47,7 +47,7 @@ def with_include_dirs(options: Options, settings: Settings) -> Options:
     return options._replace(include_dirs=tuple(include_dirs))
 
 
-def _find_root(library: _Library, given: bool | str, settings: Settings) -> str:
+def _find_root(library: _HeaderLibrary, given: bool | str, settings: Settings) -> str:
     """Return the library's root folder. `given` is the option's value.
 
     If the user has named a folder that lacks the library, this raises an error and does not search elsewhere.

@@ -42,12 +42,12 @@ _DEPFILE_WORD = r"(?:\\ |[^ \t])(?:\\ |[^ ])*"  # A word ends at the first space
 class Observation:
     """The paths that a build used. Each is absolute, or starts with the name of one of the workspace's links."""
 
-    read: set[str] = field(default_factory=set)  # These files were read, such as headers and libraries.
-    tools: set[str] = field(default_factory=set)  # These are the programs that ran, and their configuration files.
+    read: set[str] = field(default_factory=set)  # The files that were read, such as headers and libraries.
+    tools: set[str] = field(default_factory=set)  # The programs that ran, and their configuration files.
     listed: set[str] = field(default_factory=set)  # The names in these folders were read.
     found: set[str] = field(default_factory=set)  # For these paths, it mattered only that they exist.
-    missing: set[str] = field(default_factory=set)  # These paths were looked for, and did not exist.
-    own_reads: set[str] = field(default_factory=set)  # These are the names of the workspace's own files that were read.
+    missing: set[str] = field(default_factory=set)  # The paths that were looked for, and did not exist.
+    own_reads: set[str] = field(default_factory=set)  # The names of the workspace's own files that were read.
     blind_spot: str = ""  # If the build may have read more than was observed, this says why.
 
     def add(self, other: Observation) -> None:
@@ -75,7 +75,7 @@ class Observation:
 
 
 @dataclass
-class _Program:
+class _ProgramEvents:
     """The events of one program. A program that opened nothing in the workspace is a wrapper or a compiler driver."""
 
     paths_by_event: dict[str, set[str]] = field(default_factory=dict)
@@ -163,14 +163,14 @@ class Observer:
             observation.listed.update(inputs_among(listed - {"/opt"}))
         return observation
 
-    def _parse(self, records: Sequence[str]) -> tuple[list[_Program], set[str], str]:
+    def _parse(self, records: Sequence[str]) -> tuple[list[_ProgramEvents], set[str], str]:
         """Return the programs that ran, the paths that they created, and a program that ran unobserved, if any.
 
         A path counts as created if it was written before it was ever read.
         """
-        programs: list[_Program] = []
+        programs: list[_ProgramEvents] = []
         # The keys of these four dictionaries are process ids.
-        running: dict[str, _Program] = {}
+        running: dict[str, _ProgramEvents] = {}
         pending_exec: dict[str, str] = {}  # The process has called exec, and should next start as this program.
         spawned: dict[str, str] = {}
         started: dict[str, list[str]] = {}
@@ -194,7 +194,7 @@ class Observer:
                 if not _is_same_program(expected, path):  # A static program ran in between, and then became this one.
                     unobserved.append(expected)
             if event == _STARTED or process not in running:
-                running[process] = _Program()
+                running[process] = _ProgramEvents()
                 programs.append(running[process])
             program = running[process]
             path = self._relative(path)
@@ -249,7 +249,9 @@ def _outside(folders: Iterable[str], paths: Set[str]) -> set[str]:
     return {path for path in paths if _folder_of(path) not in excluded}
 
 
-_library_descriptor: list[int] = []
+@functools.cache
+def _library_descriptor() -> int:
+    return os.open(_LIBRARY, os.O_RDONLY)
 
 
 def _preloadable_path() -> str:
@@ -259,9 +261,7 @@ def _preloadable_path() -> str:
     """
     if not re.search(r"[\s:]", _LIBRARY):
         return _LIBRARY
-    if not _library_descriptor:
-        _library_descriptor.append(os.open(_LIBRARY, os.O_RDONLY))
-    return f"/proc/{os.readlink('/proc/self')}/fd/{_library_descriptor[0]}"
+    return f"/proc/{os.readlink('/proc/self')}/fd/{_library_descriptor()}"
 
 
 def first_unseen(expected: Iterable[str], observation: Observation, links: Mapping[str, str]) -> str | None:
@@ -283,8 +283,8 @@ def parse_depfile(text: bytes, escapes_dollars: bool) -> list[str]:
     also escape `$`, `#` and `:`.
     """
     joined_lines = os.fsdecode(text).replace("\\\n", " ")
-    after_target = joined_lines.partition(":")[2]
-    prerequisites = after_target.partition("\n")[0]
+    after_colon = joined_lines.partition(":")[2]
+    prerequisites = after_colon.partition("\n")[0]
     # In both patterns, one of the two groups has the escaped character and the other is empty.
     escape = r"\\([ \t#:])|\$(\$)" if escapes_dollars else r"\\([ \t])()"
     return [re.sub(escape, r"\1\2", word) for word in re.findall(_DEPFILE_WORD, prerequisites)]

@@ -33,10 +33,10 @@ T = TypeVar("T")
 CompileUnit = Callable[[str, str], tuple[T, Elf | None]]  # Takes a unit's includes and its bindings.
 Preprocess = Callable[[str], bytes]  # Takes a unit's includes, and returns the preprocessor's output.
 
-BINARY_SUFFIX = r"\.(a|o|so[.\d]*)$"  # This matches the end of "libm.a", "main.o" and "libm.so.6".
+BINARY_SUFFIX = r"\.(a|o|so[.\d]*)$"  # Matches the end of "libm.a", "main.o" and "libm.so.6".
 # Messages leave out the folder that holds sources given as text. A -fmacro-prefix-map= flag is shown with it intact.
 _TEXT_FOLDER_PREFIX = rf"(?<!-map=){TEXT_FOLDER}/"
-_LINK_IN_TEXT = rf"(?:\./)?({LINK})\b"  # This matches "_kj0" and "./_kj0".
+_LINK_IN_TEXT = rf"(?:\./)?({LINK})\b"  # Matches "_kj0" and "./_kj0".
 _LINE_DIRECTIVE = rb"(?m)^[ \t]*#[ \t]*(line\b|\d)"
 # With these, glibc's malloc grows its heap in large steps of huge pages. That saves a third of the time of NVIDIA's
 # front ends and of the pruner, which they would spend on page faults.
@@ -114,7 +114,7 @@ class Workspace:
         self.has_pruned_kernels = False
         self.has_fallback = bool(toolchain.fallback)
         self._observation = Observation()
-        # These files were read by earlier builds whose outputs this build uses, such as the objects that it links.
+        # The files that were read to make the objects and the cached stages that this build uses.
         self._inherited: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -144,8 +144,8 @@ class Workspace:
             raise CompileError(f"{self.recipe.label} could not be built in {self.path}: {error}.") from error
 
     def populate(self, folder: str) -> None:
-        for link, target in self.links.items():
-            os.symlink(target, os.path.join(folder, link))
+        for link, real_folder in self.links.items():
+            os.symlink(real_folder, os.path.join(folder, link))
         for source in self.recipe.sources:
             if not source.is_file:
                 os.makedirs(os.path.join(folder, TEXT_FOLDER), exist_ok=True)
@@ -157,6 +157,11 @@ class Workspace:
         with open(os.path.join(self.path, name), "wb") as file:
             file.write(data)
         return name
+
+    def write_parts(self, parts: Sequence[Artifact]) -> list[str]:
+        """Write the binaries that are to be linked, and return their names. `user_code` then has their headers."""
+        self.inherit(parts)
+        return [self.write(f"part{index}{part.suffix}", part.binary) for index, part in enumerate(parts)]
 
     def read(self, name: str) -> bytes:
         try:
@@ -270,7 +275,7 @@ class Workspace:
             return None
         sources = [source for source in self.recipe.sources if source.name == shown_path]
         text = self.recipe.split_implicit_includes(sources[0])[1] if sources else include_scan.content(shown_path)
-        if re.search(_LINE_DIRECTIVE, text):  # The number then does not say where the line is in the file.
+        if re.search(_LINE_DIRECTIVE, text):  # After #line, the number is not the line's place in the file.
             return None
         lines = text.splitlines()
         return lines[number - 1].decode("utf-8-sig", errors="replace") if 0 < number <= len(lines) else None

@@ -1,4 +1,7 @@
-"""Compiles a source with the glue for some functions, until the compiler has tested the right declarations."""
+"""Compiles a source with the glue for some functions. The glue has the compiler test their declarations.
+
+Those declarations come from a scan of the likely files. If the guess was wrong, the source is compiled once more.
+"""
 
 from __future__ import annotations
 
@@ -40,13 +43,13 @@ class Binder(Generic[T]):
         self._nearest = tuple(include_scan.nearest_texts(recipe, self._source))
 
     def attempt(self, requests: Sequence[Binding]) -> tuple[T, Elf | None]:
-        """Compile once, unless the files that the compiler reads or its verdicts call for other suggestions."""
+        """Compile. Compile again if the files that were read, or the tests' results, suggest other declarations."""
         head = glue.head(self._source, self._path, requests, self._recipe.is_device_code)
         guessed = self._suggestions(requests, self._likely_search(requests), needs_preprocessing=set())
         result, elf = self._compile_with(head, requests, guessed)
         unnamed = symbols.without_names(elf, self._source, len(requests)) if elf else set()
         known = self._suggestions(requests, _search_of(self._user_code(), self._nearest), unnamed)
-        # What the preprocessor gave is right whichever files were read.
+        # A suggestion from the preprocessor's output is not a guess, so keep it.
         known = [old if old and old[0].is_preprocessed else new for old, new in zip(guessed, known, strict=True)]
         if self._tests(requests, known, set()) == self._tests(requests, guessed, set()):
             return result, elf
@@ -64,7 +67,7 @@ class Binder(Generic[T]):
     def _suggestions(
         self, requests: Sequence[Binding], search: Search, needs_preprocessing: set[int]
     ) -> list[list[Suggestion]]:
-        """Return each request's suggestions. Where the files leave a doubt, the preprocessor's output settles it."""
+        """Return each request's suggestions. If the files are unclear, scan the preprocessor's output."""
         chosen: list[list[Suggestion]] = []
         for number, request in enumerate(requests):
             if request.problem or glue.is_for_pybind(request, self._recipe):
@@ -74,7 +77,7 @@ class Binder(Generic[T]):
             is_clear = found and all(item.is_whole for item in found) and number not in needs_preprocessing
             if not is_clear and self._preprocessed_search:
                 found = self._preprocessed_search.suggestions(request)
-            if self._recipe.framework:  # torch's own binding applies no defaults, so no function beside it does.
+            if self._recipe.framework:  # torch's own binding applies no defaults, so neither do these functions.
                 found = [item._replace(repeatable_defaults=()) for item in found]
             chosen.append(found)
         return chosen

@@ -18,7 +18,7 @@ def added_to(
     entries: Sequence[EntryPoint], workspace: Workspace, compile: Callable[[str, str], bytes]
 ) -> list[EntryPoint]:
     unnamed = [entry for entry in entries if _lacks_names(entry)]
-    # A variant of a library's template must take one compile, and keep the precompiled header of the others.
+    # Skip a template from a header library: a second compile is slow, and would not share the precompiled header.
     is_library_variant = any("<" in entry.name for entry in unnamed) and bool(workspace.user_code().headers)
     if not unnamed or is_library_variant:
         return list(entries)

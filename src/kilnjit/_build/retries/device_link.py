@@ -38,7 +38,7 @@ def obtain_either(
         if not needs_link(error.log):
             raise
     else:
-        # Without a link, nvcc takes an `extern __device__` variable for a new one, and only warns.
+        # Without a link, nvcc treats an `extern __device__` variable as a new one, and only warns.
         has_other_files = len(linked.sources) > 1 or bool(linked.link_flags)
         if not (has_other_files and needs_link(artifact.report.log)):
             return separate, artifact

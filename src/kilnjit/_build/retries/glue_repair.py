@@ -136,7 +136,7 @@ def _compile_with_repairs(attempt: Callable[[list[Binding]], T], requests: list[
 
 
 def _explain(error: CompileError, asked: Sequence[Binding], source: Source) -> CompileError:
-    """Return an error that speaks of the user's source if this one is in the glue, and otherwise the same error."""
+    """Reword an error in the glue in terms of the user's source. Return any other error as it is."""
     if isinstance(error, InterruptedBuildError):
         return error
     found = diagnostics.errors(error.log)

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def compile_until_none_fails(compile_without: Callable[[Set[str]], T]) -> T:
-    """`compile_without` takes the tags of the parts to leave out. Any other error is raised."""
+    """Compile again without each part that fails. `compile_without` takes the tags of the parts to leave out."""
     failed: set[str] = set()
     while True:
         try:
@@ -29,7 +29,7 @@ def _failed_in(error: CompileError) -> set[str]:
     """Return the tags of the optional parts that did not compile. It is empty if the first error is not in one."""
     failed = set()
     for file, _, context in diagnostics.errors(error.log):
-        # An error in a template is followed back to the line that has instantiated it.
+        # For an error in a template, look at the line that instantiated it.
         is_in_glue = file.startswith(glue_text.FILE_PREFIX)
         place = file if is_in_glue or glue_text.BINDING in context else context
         tag = re.search(rf"{glue_text.OPTIONAL}(\w+)", place)

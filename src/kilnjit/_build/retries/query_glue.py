@@ -54,7 +54,7 @@ def compile_query(
     def probe(compile: CompileUnit[T], failed: Set[str]) -> tuple[T, Elf | None]:
         return compile(head, question + stored_layout + initializers.probes(layout, failed))
 
-    # Only C++20 can evaluate an object in which some fields have no value. The source may not be valid in it.
+    # Only C++20 can evaluate an object with uninitialised fields. But the source may not be valid C++20.
     for attempt in filter(None, (as_cpp20, compile)):
         probed = None
         with ignoring_errors():

@@ -57,10 +57,9 @@ def command(recipe: Recipe, toolchain: Toolchain[AscendCompiler], output: str) -
 def _link_with_bisheng(
     recipe: Recipe, bisheng: Bisheng, workspace: Workspace, objects: Sequence[Artifact], output: str
 ) -> None:
-    names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
+    names = workspace.write_parts(objects)
     workspace.run([bisheng.path, "-fPIC", "-shared", "--cce-fatobj-link", *names, *_link_flags(recipe), "-o", output])
     workspace.expect_reads(names)
-    workspace.inherit(objects)
 
 
 def _check_kind(recipe: Recipe) -> None:
@@ -92,10 +91,7 @@ def _flags(recipe: Recipe, links: Mapping[str, str]) -> list[str]:
 
 
 def _link_flags(recipe: Recipe) -> list[str]:
-    flags = [*recipe.link_flags, *host.run_path_flags(recipe.run_paths)]
-    if any(flag[0] != "-" for flag in recipe.link_flags):
-        return ["-x", "none", *flags]  # Otherwise the earlier -x would make a library's file count as source.
-    return flags
+    return [*host.after_sources(list(recipe.link_flags)), *host.run_path_flags(recipe.run_paths)]
 
 
 def _run_bisheng(recipe: Recipe, bisheng: Bisheng, workspace: Workspace, unit: bytes, output: str) -> None:

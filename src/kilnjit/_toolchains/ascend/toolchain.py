@@ -24,15 +24,14 @@ _BISHENG_FOLDERS = (
     "tools/bisheng_compiler/bin",
     "bin",
 )
-_OLDEST_FOR_SIMULATOR = {"gcc": 12, "clang": 15}  # These are the first to have _Float16 on x86-64.
-_PROBE_TIMEOUT_SECONDS = 120
+_OLDEST_FOR_SIMULATOR = {"gcc": 12, "clang": 15}  # The first to have _Float16 on x86-64.
 _PTO_HEADER = "include/pto/pto-inst.hpp"
 _NO_PTO = "PTO's headers were not found. Set PTO_LIB_PATH to the folder that has include/pto/pto-inst.hpp."
 
 
 class Bisheng(NamedTuple):
     path: str
-    why: str  # This says where it was found: "PATH", "compiler=" or a toolkit's folder.
+    why: str  # Where it was found: "PATH", "compiler=" or a toolkit's folder.
     version: str
     identity: str
     files: list[str]  # `identity` is made from these programs and scripts.
@@ -103,7 +102,7 @@ def _probe(path: str, wrapped: wrappers.Wrappers, settings: Settings) -> tuple[d
     """Ask bisheng about itself. Return fields of Bisheng, and the files that the answer depends on."""
     from kilnjit._system import processes
 
-    quiet = settings._replace(timeout=min(settings.timeout, _PROBE_TIMEOUT_SECONDS), print_commands=False)
+    quiet = host.for_probe(settings)
     output = processes.run([path, "--version"], quiet).output
     # Like clang, bisheng says where the real program is, even behind a wrapper.
     folders = [os.path.dirname(os.path.realpath(path)), *re.findall(r"^InstalledDir: (.*)", output, re.M)]

@@ -39,7 +39,7 @@ from kilnjit.errors import ArgumentError, CompileError
 
 # nvcc splits its options at commas and hands them to a shell, so it cannot take a path with one of these.
 _UNSAFE_IN_PATH = r"[,'\"`$]"
-# This finds the flags that a host compiler shares with nvcc, such as -DX or `-isystem dir`, in a list of one per line.
+# Finds the flags that a host compiler shares with nvcc, such as -DX or `-isystem dir`, in a list of one per line.
 _FLAGS_SHARED_WITH_HOST = r"(?:^|\n)(-[DUI].+|-O\d|-std=.+|-(?:isystem|iquote|include)\n.+)"
 
 
@@ -135,9 +135,7 @@ def _compile_with_glue(recipe: Recipe, tools: CudaCompiler, workspace: Workspace
         else:
             workspace.write("unit.cu", os.fsencode(shareable.around(recipe, head) + bindings))
             result = workspace.retries.repeat(functools.partial(_run_nvcc, recipe, tools, workspace))
-        elf_offset = result.binary.find(MAGIC)
-        elf = Elf(result.binary, elf_offset) if elf_offset >= 0 else None
-        return result, elf
+        return result, _first_elf(result.binary)
 
     # NVRTC does not give its preprocessor's output.
     preprocess = functools.partial(_preprocess, recipe, tools, workspace) if isinstance(tools, Nvcc) else None
@@ -145,6 +143,12 @@ def _compile_with_glue(recipe: Recipe, tools: CudaCompiler, workspace: Workspace
     if host.is_before_cpp20([nvcc_command.standard_flag(recipe), *recipe.flags]):
         as_cpp20 = functools.partial(attempt, recipe=recipe._replace(flags=(*recipe.flags, "-std=c++20")))
     return workspace.retries.compile_with_glue(recipe, attempt, preprocess, as_cpp20)
+
+
+def _first_elf(binary: bytes) -> Elf | None:
+    """Return the ELF file itself, or the first one in a fatbin."""
+    offset = binary.find(MAGIC)
+    return Elf(binary, offset) if offset >= 0 else None
 
 
 def _preprocess(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, head: str) -> bytes:
@@ -182,10 +186,9 @@ def _compile_device_code(recipe: Recipe, tools: CudaCompiler, workspace: Workspa
     report = host.report(workspace)._replace(kernels=resources.from_log(workspace.log))
     if recipe.kind == "ptx":
         return Output(result.ptx if isinstance(tools, Nvrtc) else result.binary, ".ptx", report)
-    elf_offset = result.binary.find(MAGIC)
-    if elf_offset < 0:
+    elf = _first_elf(result.binary)
+    if not elf:
         raise CompileError(f"{recipe.label}: these flags give no machine code.", command=report.command, log=report.log)
-    elf = Elf(result.binary, elf_offset)
     user_code = workspace.user_code()
     entries = tuple(tensor_map_uses.added_to(symbols.entries(elf, True), result.ptx))
     if isinstance(tools, Nvrtc):
@@ -196,7 +199,7 @@ def _compile_device_code(recipe: Recipe, tools: CudaCompiler, workspace: Workspa
     report = report._replace(entries=entries, variables=variables.of(elf, user_code), kernels=kernels)
     if recipe.entries is not None:
         report = report._replace(variable_uses=variable_uses.of(result.ptx, recipe.sources[0]))
-    suffix = ".cubin" if elf_offset == 0 else ".fatbin"
+    suffix = ".cubin" if result.binary.startswith(MAGIC) else ".fatbin"
     return Output(result.binary, suffix, report, result.ptx)
 
 

@@ -75,12 +75,12 @@ def _check_suitable(workspace: Workspace, command: Sequence[str]) -> None:
 def _unit(workspace: Workspace, nvcc: Nvcc, stage: Command, source: str) -> Unit:
     flags = nvcc_stages.only_flags(stage, source)
     route.check_compiler(nvcc.host, flags)
-    # Making the toolkit a system folder puts it later in the search, which must not let another folder hide it.
+    # A system folder is searched later, so make the toolkit one only if no other folder could then hide its headers.
     if not (workspace.settings.folders("CPATH") or any("isystem" in flag for flag in _users_flags(workspace))):
         flags = nvcc_stages.with_toolkit_as_system(flags)
     output = nvcc_stages.value_of(stage, "-o")
     recipe = workspace.recipe
-    # The glue names what was asked for. In a device link, another file may need any function.
+    # Keep only the kernels that the glue names, if possible. In a device link, another file may need any function.
     wants_only_named = queries.of(recipe) or (recipe.entries and not recipe.is_relocatable)
     options = ["--globals", _NAMES_FILE, "--for", "named-kernels" if wants_only_named else "kernels"]
     return Unit(workspace, [*nvcc.host.command, *flags], source, output, options)

@@ -24,7 +24,7 @@ _DEVICE_LINK_FLAG = r"-L.*|-l[^:].*|[^-].*\.[ao]"
 
 
 def through_link(path: str, nvcc: Nvcc) -> str:
-    """Return a path in the toolkit or in a wheel as the workspace has it."""
+    """Rewrite a path in the toolkit or in a wheel so that it goes through the workspace's link."""
     wheel_links = {f"{WHEEL_LINK}{index}": root for index, root in enumerate(nvcc.wheel_roots)}
     for link_name, root in {TOOLKIT_LINK: nvcc.root, **wheel_links}.items():
         if path.startswith(root + "/"):
@@ -77,10 +77,9 @@ def with_wheel_libraries(link_flags: Sequence[str], nvcc: Nvcc, libraries: Seque
 
 def link_kernels(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, parts: Sequence[Artifact]) -> Output:
     """Link relocatable cubins or fatbins into one whose kernels can be launched."""
-    names = [workspace.write(f"part{index}{part.suffix}", part.binary) for index, part in enumerate(parts)]
+    names = workspace.write_parts(parts)
     mode = ["-fatbin", "--no-compress"] if targets.needs_fatbin(recipe.target) else ["-cubin"]
     _run_device_link(recipe, nvcc, workspace, [*mode, *names], "linked")
-    workspace.inherit(parts)
     binary = workspace.read("linked")
     elf = Elf(binary, binary.find(MAGIC))
     resources = {name: used for part in parts for name, used in part.report.kernels.items()}
@@ -120,7 +119,7 @@ def _run_device_link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, arguments
 
 def _link_device_code(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Artifact]) -> str:
     """Link the objects' device code into one more object, and return that file's name."""
-    names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
+    names = workspace.write_parts(objects)
     flags = []
     if "lto" in recipe.features:
         nvcc = _with_libnvvm(nvcc, workspace)
@@ -185,7 +184,7 @@ def _make_driver_stub(objects: Sequence[Artifact], nvcc: Nvcc, workspace: Worksp
 
     Return the arguments for the linker, which are none if the objects do not call the driver.
     """
-    # Reading all the symbols of a torch extension is slow, so objects that have no such name anywhere are passed over.
+    # Reading all the symbols of a torch extension is slow, so skip the objects that contain no such name.
     with_names = [part.binary for part in objects if re.search(_DRIVER_FUNCTION.encode() + b"\0", part.binary)]
     elves = [Elf(binary) for binary in with_names if binary.startswith(MAGIC)]
     all_symbols = [symbol for elf in elves for symbol in elf.symbols]

@@ -40,7 +40,7 @@ def prefix(recipe: Recipe, nvcc: Nvcc, workspace: Workspace) -> list[str]:
 
 
 def given_flags(recipe: Recipe, nvcc: Nvcc) -> list[str]:
-    """Return the recipe's flags, with kilnjit's include folder before them and those of NVIDIA's wheels after all."""
+    """Return the recipe's flags, with kilnjit's include folder first, and the folders of NVIDIA's wheels last."""
     preprocessor = torch_variables.with_system_folders(recipe.preprocessor, nvcc.extra_includes)
     given = [f"-I{PACKAGE_LINK}/include", *preprocessor, *recipe.flags]
     return given + wheel_include_flags(nvcc)
@@ -73,7 +73,7 @@ def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable
         result.append("-lineinfo")
     if "debug" in recipe.features:
         result.append("-g")
-    # Host code that launches kernels loses nothing by these flags, while a second compile would take seconds.
+    # Always use these flags: they barely slow code that launches kernels, and a second compile would take seconds.
     far_flags = shareable.FAR_FLAGS if shareable.applies_to(recipe) else []
     return [*result, *user_flags, *for_host([*host.code_flags(recipe, nvcc.host), *far_flags, *host_given])]
 
@@ -100,7 +100,7 @@ def for_linker(flags: Iterable[str]) -> Iterator[str]:
 
 
 def predefined_macros(recipe: Recipe, nvcc: Nvcc, settings: Settings) -> list[str]:
-    """Return the macros that nvcc defines for the recipe's target, after every header that NVRTC has a stand-in for."""
+    """Return the macros that nvcc defines for the recipe's target, with all the headers that kilnjit gives NVRTC."""
     folder = os.path.join(os.path.dirname(__file__), "nvrtc", "stdlib")
     headers = [name for name in sorted(os.listdir(folder)) if not name.startswith(("kilnjit", "integers", "README"))]
     text = "".join(f"#include <{name}>\n" for name in headers)

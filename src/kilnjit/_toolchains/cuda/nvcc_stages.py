@@ -27,7 +27,7 @@ class Stages(NamedTuple):
 
     variables: dict[str, str]
     preprocess: list[Command]  # There is one for the host code, and one for each virtual architecture.
-    cudafe: Command  # This turns the host code into plain C++.
+    cudafe: Command  # Turns the host code into plain C++.
     cicc: list[Command]  # Each of these compiles the device code to PTX for one virtual architecture.
     ptxas: list[Command]
     fatbinary: Command
@@ -100,7 +100,7 @@ def with_toolkit_as_system(flags: Command) -> Command:
 
 
 def check_calls(workspace: Workspace, cicc: Sequence[Command], ptxas: Sequence[Command]) -> None:
-    """Raise BodiesNeeded if PTX calls a function whose body was dropped. ptxas reports that for the PTX it reads."""
+    """Raise BodiesNeeded if PTX calls a function whose body was dropped. ptxas checks the PTX that it reads."""
     for ptx in (value_of(stage, "-o") for stage in cicc):
         if any(ptx in stage for stage in ptxas):
             continue

@@ -1,7 +1,7 @@
 """Compiles a .cu file that includes torch by the short route.
 
-This runs the very programs that nvcc would run, with its flags, but gives them pruned text. The host code and the
-device code are compiled side by side and cached apart.
+This runs the programs that nvcc would run, with the same flags, but gives them pruned text. The host code and the
+device code are compiled in parallel and cached separately.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from kilnjit._toolchains.setbacks import (
 )
 from kilnjit._toolchains.workspace import Workspace
 
-# The code that NVIDIA's programs generate includes this header twice, and gets another half of it each time.
+# The code that NVIDIA's programs generate includes this header twice, and gets a different half each time.
 _RUNTIME_HEADER = b"""
 #define __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__
 #include "crt/host_runtime.h"
@@ -40,8 +40,8 @@ _NAMES_IN_GENERATED_CODE = b"""
 _NAMES_FILE = "generated.names"
 # cudafe++ does not see the bodies of kernels, so it cannot tell which declarations are never used.
 _NO_WARNINGS_OF_UNUSED = "--diag_suppress=177,550"
-# cudafe++ gives each kernel template this body, and cicc replaces it for the variants that it has compiled. If the host
-# code still has it, a kernel was lost with some dropped body, so the assembler is made to refuse it.
+# cudafe++ gives each kernel template this placeholder body, and cicc supplies a real one for each variant that it
+# compiles. If the placeholder is still used, pruning has lost a kernel, so it is replaced by an assembler error.
 _LAUNCH_OF_NO_KERNEL = b"{ ::cudaLaunchKernel(0, 0, 0, 0, 0, 0);}"
 _REFUSAL_OF_NO_KERNEL = b'{ __asm__(".error \\"the device code lacks a kernel\\""); }'
 # fatbinary writes the device code as one asm statement, which defines this label.
@@ -161,6 +161,6 @@ class _CudaSource:
         included_files = [value_of(self._stages.cudafe, "--stub_file_name"), self._fatbin_file]
         flags = [flag for flag in self._host_flags if preprocessor_flags.macro_of(flag) != module_name.MACRO]
         command = [*self._compiler.command, *flags, "-c", self._host_source, "-o", "host.o"]
-        # cudafe++ has accepted the user's code, so a fault may lie in the code that it has generated.
+        # cudafe++ has accepted the user's code, so an error here probably comes from pruning.
         with giving_up_on_errors("g++ refused its pruned host code", BodiesNeeded):
             self._workspace.run_cached("host-code", command, [self._host_source, *included_files], ["host.o"])

@@ -27,10 +27,9 @@ from kilnjit.errors import ToolchainError
 _OLDEST_NVRTC = [12, 8]
 # nvcc applies these host flags to device code too, since the host compiler preprocesses it.
 _HOST_FLAGS_FOR_DEVICE = r"-[DUI]|-i(nclude|macros|system|quote|dirafter)|-f(un)?signed-char|-fshort-"
-# This finds the value of `-ccbin=g++` or `-ccbin g++` in a list of one word per line.
+# Finds the value of `-ccbin=g++` or `-ccbin g++` in a list of one word per line.
 _CCBIN_VALUE = r"(?:^|\n)(?:-ccbin|--compiler-bindir)[=\n](.+)"
-_PROBE_TIMEOUT_SECONDS = 120
-# Raise this when nvrtc/differences.py finds more, so that what an earlier check let through is built again.
+# Increase this when nvrtc/differences.py gets a new check, so that cached builds are checked again.
 _CHECK_VERSION = 2
 
 
@@ -59,7 +58,9 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
 
 def _torch_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[CudaCompiler]:
     """Return the compilers and the folders that torch's loader would use."""
-    toolkit = torch_variables.chosen_toolkit(settings) or _first_with_nvcc(settings, recipe.compiler)
+    toolkit = toolkits.of_variable(torch_variables.NVCC_VARIABLE, settings) or _first_with_nvcc(
+        settings, recipe.compiler
+    )
     cxx = host.find_for_torch(settings, cached_probe)
     ccbin = _ccbin_value(recipe.flags)
     if ccbin or not settings.get("CC"):
@@ -76,7 +77,7 @@ def _torch_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCach
 def _auto_toolchain(
     recipe: Recipe, settings: Settings, cached_probe: ProbeCache, has_nvcc: bool
 ) -> Toolchain[CudaCompiler]:
-    """Return NVRTC, for the sources that mean the same as under nvcc."""
+    """Return NVRTC, with nvcc as the fallback for sources that NVRTC would compile differently."""
     nvrtc = find_nvrtc(settings, cached_probe)
     if has_nvcc:
         nvrtc = nvrtc._replace(nvcc_macros=functools.partial(_nvcc_macros, recipe, settings, cached_probe))
@@ -177,7 +178,7 @@ def _ccbin_value(flags: Sequence[str]) -> str:
 def _nvcc_toolchain(nvcc: Nvcc, recipe: Recipe, settings: Settings) -> Toolchain[CudaCompiler]:
     targets.check(recipe, nvcc.targets, nvcc.version, str(nvcc))
     identity = {"CUDA compiler": f"{nvcc} ({nvcc.identity})", **host.identity(nvcc.host, recipe, settings)}
-    # kilnjit is not the one to load such a binary, so its run path must lead to the toolkit.
+    # Another program loads such a binary, so its run path must lead to the toolkit.
     if recipe.entries is None and recipe.kind in ("shared", "executable"):
         identity["toolkit folder"] = nvcc.root
     links = {TOOLKIT_LINK: nvcc.root, **toolchain.PACKAGE_LINKS}
@@ -233,7 +234,7 @@ def _probe_nvcc(
     """Ask nvcc about itself. Return fields of Nvcc, and the files that the answer depends on."""
     from kilnjit._system import processes
 
-    quiet = settings._replace(timeout=min(settings.timeout, _PROBE_TIMEOUT_SECONDS), print_commands=False)
+    quiet = host.for_probe(settings)
 
     def run(*command: str) -> processes.Finished:
         return processes.run(list(command), quiet, env=dict.fromkeys(NVCC_VARIABLES))

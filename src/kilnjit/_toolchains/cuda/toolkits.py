@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kilnjit._system.paths import absolute
 from kilnjit._system.settings import Settings
+from kilnjit._toolchains.host.toolchain import command_in
 from kilnjit.errors import ToolchainError
 
 INSTALL_ADVICE = "Install NVIDIA's compilers with pip install 'kilnjit[cuda13]', or set CUDA_HOME to a toolkit."
@@ -15,10 +16,10 @@ INSTALL_ADVICE = "Install NVIDIA's compilers with pip install 'kilnjit[cuda13]',
 
 class Toolkit(NamedTuple):
     root: str
-    why: str  # This says where it was found, such as "CUDA_HOME" or "pip wheels".
-    explicit: bool = False  # This is true if an option or a variable of the user's names it.
-    nvcc: tuple[str, ...] = ()  # This is the command that runs nvcc. It is empty if the toolkit has none.
-    siblings: tuple[str, ...] = ()  # These are further roots, since CUDA 12's wheels have one for each part.
+    why: str  # Where it was found, such as "CUDA_HOME" or "pip wheels".
+    explicit: bool = False  # True if an option or a variable of the user's names it.
+    nvcc: tuple[str, ...] = ()  # The command that runs nvcc. It is empty if the toolkit has none.
+    siblings: tuple[str, ...] = ()  # Further roots, since CUDA 12's wheels have one for each part.
 
     def folders(self, *names: str) -> list[str]:
         """Return the folders of these names that exist under any of the toolkit's roots."""
@@ -71,7 +72,7 @@ def at(root: str, why: str, explicit: bool = False) -> Toolkit:
 
 
 def search(settings: Settings, chosen: str = "") -> Iterator[Toolkit]:
-    """Yield the toolkits, best first. A bad explicit setting raises an error instead of being passed over."""
+    """Yield the toolkits, best first. A bad explicit setting raises an error, and is not skipped."""
     if chosen:
         yield _of_command([chosen], "compiler=", settings, explicit=True)
     if toolkit := of_variable("CUDACXX", settings):
@@ -96,11 +97,8 @@ def search(settings: Settings, chosen: str = "") -> Iterator[Toolkit]:
 
 def of_variable(name: str, settings: Settings) -> Toolkit | None:
     """Describe the toolkit of the nvcc command in a variable, if that is set."""
-    text = settings.get(name)
-    if not text:
-        return None
-    command = [text] if settings.which(text) else settings.words(name)
-    return _of_command(command, name, settings, explicit=True)
+    command = command_in(name, settings)
+    return _of_command(command, name, settings, explicit=True) if command else None
 
 
 def sites_with_wheels() -> list[str]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kilnjit._model.recipe import LINK_PREFIX
 from kilnjit._toolchains.host import toolchain as host
 
-# kilnjit gives nvcc what these variables ask for as flags, so nvcc must not see the variables too.
+# kilnjit turns these variables into flags, so nvcc must not see the variables too.
 NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
 TOOLKIT_LINK = f"{LINK_PREFIX}cuda"
 WHEEL_LINK = f"{LINK_PREFIX}wheel"  # A number follows, which is an index into `Nvcc.wheel_roots`.
@@ -14,12 +14,12 @@ WHEEL_LINK = f"{LINK_PREFIX}wheel"  # A number follows, which is an index into `
 
 class Nvrtc(NamedTuple):
     library: str
-    why: str  # This says where it was found, such as "CUDA_HOME" or "pip wheels".
+    why: str  # Where it was found, such as "CUDA_HOME" or "pip wheels".
     version: list[int]
     targets: list[int]
     identity: str
     includes: list[str]
-    # This lists nvcc's predefined macros. It is set only under `auto`, and only if there is an nvcc to fall back to.
+    # Lists nvcc's predefined macros. It is set only under `auto`, and only if there is an nvcc to fall back to.
     nvcc_macros: Callable[[], Set[str]] | None = None
 
     def __str__(self) -> str:
@@ -28,7 +28,7 @@ class Nvrtc(NamedTuple):
 
 class Nvcc(NamedTuple):
     command: tuple[str, ...]
-    why: str  # This says where it was found, such as "CUDA_HOME" or "pip wheels".
+    why: str  # Where it was found, such as "CUDA_HOME" or "pip wheels".
     version: list[int]
     targets: list[int]
     identity: str

@@ -10,23 +10,17 @@ from kilnjit._model.recipe import LINK_PREFIX
 from kilnjit._model.torch_install import PYTHON_LINK
 from kilnjit._system.paths import absolute
 from kilnjit._system.settings import Settings
-from kilnjit._toolchains.cuda import toolkits
-from kilnjit._toolchains.cuda.toolkits import Toolkit
 from kilnjit._toolchains.cuda.tools import CudaCompiler, Nvcc
 from kilnjit._toolchains.host import wrappers
 from kilnjit._toolchains.toolchain import Toolchain
 
-_NVCC_VARIABLE = "PYTORCH_NVCC"
+NVCC_VARIABLE = "PYTORCH_NVCC"
 _INCLUDE_LINK = f"{LINK_PREFIX}cudainc"
 _CUDNN_LINK = f"{LINK_PREFIX}cudnn"
 # These programs pass a dry run on to nvcc, and do not change what a real run gives.
 _COMPILER_CACHES = ("ccache", "sccache")
-# This matches a script's command that only adds flags, such as `exec /opt/cuda/bin/nvcc -DFAST "$@"`.
+# Matches a script's command that only adds flags, such as `exec /opt/cuda/bin/nvcc -DFAST "$@"`.
 _PLAIN_CALL = r'(exec +)?"?[\w/.+-]*nvcc"?( +([\w/.,+=:-]+|"\$@"))+'
-
-
-def chosen_toolkit(settings: Settings) -> Toolkit | None:
-    return toolkits.of_variable(_NVCC_VARIABLE, settings)
 
 
 def applied_to(toolchain: Toolchain[CudaCompiler], settings: Settings) -> Toolchain[CudaCompiler]:
@@ -64,8 +58,8 @@ def with_system_folders(preprocessor: Sequence[str], folders: Sequence[str]) -> 
 
 
 def _why_no_short_route(nvcc: Nvcc, settings: Settings) -> str:
-    """The short route runs the stages that nvcc lists. These show the flags that a wrapper adds, but nothing else."""
-    if nvcc.why != _NVCC_VARIABLE:
+    """Refuse a wrapper that does more than add flags. The short route runs nvcc's stages, and bypasses it."""
+    if nvcc.why != NVCC_VARIABLE:
         return ""
     scripts = wrappers.read(nvcc.command, settings).scripts
     lines = [line.strip() for text in scripts.values() for line in text.splitlines()]
@@ -76,5 +70,5 @@ def _why_no_short_route(nvcc: Nvcc, settings: Settings) -> str:
     has_other_command = not all(re.fullmatch(_PLAIN_CALL, command) for command in commands)
     chooses_host_compiler = re.search(r"-ccbin|-bindir", " ".join([*nvcc.command, *commands]))
     if has_other_program or has_other_command or chooses_host_compiler:
-        return f"{_NVCC_VARIABLE} may do more than add flags to nvcc's"
+        return f"{NVCC_VARIABLE} may do more than add flags to nvcc's"
     return ""

@@ -29,7 +29,7 @@ _WHEELS = {
 }
 # These wheels are not parts of the toolkit. Each has a folder of its own, and the CUDA version in its name.
 _SEPARATE = ("cudnn", "nccl", "cusparselt")
-# This is the first version whose wheels share one folder, and whose names lack a suffix such as -cu12.
+# From this CUDA version on, the wheels share one folder, and their names have no suffix such as -cu12.
 _FIRST_MERGED_VERSION = 13
 LIBRARIES = {library: wheel for wheel, (libraries, _) in _WHEELS.items() for library in libraries.split()}
 

@@ -36,7 +36,7 @@ _ADVICE = {
     ),
     _UNKNOWN_TYPE % {"name": "__bf16"}: "On the host, bfloat16 needs at least g++ 13 or clang 17.",
 }
-# These flags undo those that would leave a struct out of the debug information, or make that unreadable.
+# These override user flags that would leave a struct out of the debug information, or make it unreadable.
 _FULL_DEBUG_FLAGS = {
     "gcc": ["-femit-struct-debug-detailed=any", "-gno-strict-dwarf", "-gz=none"],
     "clang": ["-fstandalone-debug", "-gno-strict-dwarf", "-gz=none"],
@@ -44,7 +44,7 @@ _FULL_DEBUG_FLAGS = {
 _HIDES_DEBUG_INFORMATION = ("-gtoggle", "-gsimple-template-names", "-gmodules")  # Not every compiler can undo these.
 _MAX_LOG = 1 << 16
 _FEATURE_FLAGS = {"fast_math": ["-ffast-math"], "lineinfo": ["-g1"], "debug": ["-g", "-Og"], "lto": ["-flto"]}
-_CPP_STANDARD_FLAG = r"-std=\w+\+\+"  # This matches the start of "-std=c++20" and "-std=gnu++17".
+_CPP_STANDARD_FLAG = r"-std=\w+\+\+"  # Matches the start of "-std=c++20" and "-std=gnu++17".
 # Compiler flags that start like this must be given when linking too.
 _FLAG_FOR_LINKING_TOO = r"-(f|m|O|pthread|stdlib|-coverage|-sysroot)"
 
@@ -92,7 +92,7 @@ def command(recipe: Recipe, toolchain: Toolchain[Compiler], output: str) -> list
     if recipe.kind == "object" and len(recipe.sources) == 1:
         arguments.append("-c")
     else:
-        arguments += _after_sources(link_flags(recipe))
+        arguments += after_sources(link_flags(recipe))
     links = {**recipe.links, **toolchain.links}
     return [*toolchain.tools.command, *with_real_paths(arguments, links), "-o", output]
 
@@ -141,7 +141,7 @@ def compile_flags(recipe: Recipe, compiler: Compiler, lang: str) -> list[str]:
 
 
 def query_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
-    """Return the flags that a query needs after the user's. They are not in its recipe, which names no compiler."""
+    """Return the flags that a query needs after the user's. They depend on the compiler, so no recipe has them."""
     query = queries.of(recipe)
     return _FULL_DEBUG_FLAGS.get(compiler.brand, []) if query and query.kind == queries.LAYOUT else []
 
@@ -162,17 +162,14 @@ def link_flags(recipe: Recipe) -> list[str]:
     return [*mode, *shareable.link_flags(recipe, recipe.link_flags), *run_path_flags(recipe.run_paths), "-lm"]
 
 
-def _after_sources(flags: list[str]) -> list[str]:
-    """End the last source's -x flag before any file among these link flags. With no such file, clang would warn."""
+def after_sources(flags: list[str]) -> list[str]:
+    """Add `-x none`, so that a library among these link flags is not read as source. Without one, clang would warn."""
     has_files = any(not flag.startswith("-") for flag in flags)
     return ["-x", "none", *flags] if has_files else flags
 
 
 def run_path_flags(folders: Iterable[str]) -> list[str]:
-    flags = []
-    for folder in folders:
-        flags += ["-Xlinker", f"-rpath={folder}"]
-    return flags
+    return [word for folder in folders for word in ("-Xlinker", f"-rpath={folder}")]
 
 
 def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> Output:
@@ -180,7 +177,7 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
     (source,) = recipe.sources
     unit_name = "unit.c" if source.lang == "c" else "unit.cpp"
     output_name = "output" + SUFFIXES[recipe.kind]
-    mode = ["-c"] if recipe.kind == "object" else _after_sources(link_flags(recipe))
+    mode = ["-c"] if recipe.kind == "object" else after_sources(link_flags(recipe))
 
     flags = [workspace.spell(flag) for flag in compile_flags(recipe, compiler, source.lang)]
     flags += [f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe"]
@@ -241,14 +238,14 @@ def link(
     recipe: Recipe, compiler: Compiler, workspace: Workspace, objects: Sequence[Artifact], extra: Sequence[str] = ()
 ) -> Output:
     """Link the objects of a recipe's sources. `extra` has further objects and libraries."""
-    object_names = [workspace.write(f"part{index}.o", part.binary) for index, part in enumerate(objects)]
+    object_names = workspace.write_parts(objects)
     output_name = "output" + SUFFIXES[recipe.kind]
     # torch gives the linker only extra_ldflags.
     user_flags = () if recipe.is_extension else (*recipe.flags, *recipe.host_flags, *recipe.cpp_flags)
     flags = [flag for flag in user_flags if re.match(_FLAG_FOR_LINKING_TOO, flag)]
     if "lto" in recipe.features:
         flags.append("-flto")
-    flags += shareable.compile_flags(recipe, compiler)  # They apply when the link makes the code.
+    flags += shareable.compile_flags(recipe, compiler)  # With LTO, the link generates the code.
     routes = tuple(route for part in objects for route in part.report.routes)
     has_pruned_code = recipe.kind != "object" and any(part.report.has_pruned_code for part in objects)
     if has_pruned_code:
@@ -256,7 +253,6 @@ def link(
     command = [*compiler.command, *flags, *object_names, *link_flags(recipe), *extra, "-o", output_name]
     inline_statics.run_and_bind(recipe, workspace, command, output_name)
     workspace.expect_reads(object_names)
-    workspace.inherit(objects)
     if has_pruned_code:
         workspace.log = link_check.check(workspace.log, recipe)
     workspace.log = "".join(part.report.log for part in objects) + workspace.log

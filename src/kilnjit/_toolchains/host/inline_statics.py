@@ -2,7 +2,7 @@
 
 A static in an inline function or a template is defined by every binary that uses it. g++ normally has the loader merge
 all those of one name, so an edited source would inherit the state of its earlier build, or of an unrelated library.
-So a library keeps all its others to itself. Only an extension leaves them to the loader, as it would under torch.
+So a library shares only those that a linked library defines. An extension leaves all to the loader, as under torch.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ def _compare_with_libraries(elf: Elf, workspace: Workspace, command: Sequence[st
     found: dict[str, Entry] = {}
     folders = [*elf.run_paths(), *_search_folders(workspace, command)]
     seen: set[str] = set()
-    # The linker may have dropped a library that supplies nothing else. Only its unique symbols can then be reached.
+    # The linker may have dropped a library that supplies nothing else. Only its unique symbols can then be shared.
     for names, bindings in ((elf.needed(), (UNIQUE, WEAK)), (_given_libraries(command), (UNIQUE,))):
         for library in libraries(names, folders, seen):
             exported = SymbolTable(library, ".dynsym")

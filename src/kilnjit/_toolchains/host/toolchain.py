@@ -19,23 +19,23 @@ _FOLDER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_P
 VARIABLES = ("COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS", "SOURCE_DATE_EPOCH", "LD_RUN_PATH")
 _PROBE_SECONDS = 120.0
 
-# This matches "/tmp/ccAb12Cd.s" and "/tmp/null-1a2b3c.o". g++ and clang give such files a new name in each run.
+# Matches "/tmp/ccAb12Cd.s" and "/tmp/null-1a2b3c.o". g++ and clang give such files a new name in each run.
 _TEMPORARY_FILE = r"/(cc|null-)\w{6}\.(s|o|res)$"
 _LISTED_COMMAND = r' ["/\w]'  # In the output of -###, each command's line starts with one space.
-# This matches the lines of /proc/cpuinfo that give the processor's model and features, on x86 and on Arm.
+# Matches the lines of /proc/cpuinfo that give the processor's model and features, on x86 and on Arm.
 _PROCESSOR_LINE = r"^(?:vendor_id|cpu family|model|flags|Features|CPU (?:implementer|part))\s*:.*"
-_LISTED_LIBRARY = r"(?m)=> (/.*) \(0x"  # This captures the path in ldd's "libz.so.1 => /lib/libz.so.1 (0x7f00)".
-# The C library changes with each update of the system, and not what a compiler writes.
+_LISTED_LIBRARY = r"(?m)=> (/.*) \(0x"  # Captures the path in ldd's "libz.so.1 => /lib/libz.so.1 (0x7f00)".
+# The C library is left out of a compiler's identity: it changes with each system update, but not the output.
 _C_LIBRARY = r"/(lib(c|m|dl|rt|pthread|util)\.so|ld-linux)[^/]*$"
 
 
 class Compiler(NamedTuple):
     command: tuple[str, ...]
-    why: str  # This says what chose the compiler, such as "CXX" or "PATH".
-    brand: str  # This is "gcc" or "clang".
+    why: str  # What chose the compiler, such as "CXX" or "PATH".
+    brand: str  # "gcc" or "clang".
     version: str
     identity: str
-    native: bool  # This is true if a wrapper asks for this CPU's instructions, as -march=native does.
+    native: bool  # True if a wrapper asks for this CPU's instructions, as -march=native does.
     files: list[str]  # `identity` is made from these programs and scripts.
 
     def __str__(self) -> str:
@@ -136,6 +136,10 @@ def _absolute_if_path(word: str) -> str:
     return absolute(word) if is_path else word
 
 
+def for_probe(settings: Settings) -> Settings:
+    return settings._replace(timeout=min(settings.timeout, _PROBE_SECONDS), print_commands=False)
+
+
 def shared_libraries(programs: Sequence[str], settings: Settings) -> list[str]:
     """Return the libraries that these programs load, such as libLLVM. The observer starts too late to see them."""
     from kilnjit._system import processes
@@ -149,10 +153,7 @@ def shared_libraries(programs: Sequence[str], settings: Settings) -> list[str]:
 
 def watched_on_path(names: Sequence[str], settings: Settings) -> list[str]:
     """Return each place on PATH where a new program of one of these names could replace the present one."""
-    paths = []
-    for name in dict.fromkeys(names):
-        paths += [os.path.join(folder, name) for folder in settings.search_path]
-    return paths
+    return [os.path.join(folder, name) for name in dict.fromkeys(names) for folder in settings.search_path]
 
 
 def _probe(wrapped: wrappers.Wrappers, settings: Settings, why: str) -> tuple[dict[str, Any], list[str]]:
@@ -165,7 +166,7 @@ def _probe(wrapped: wrappers.Wrappers, settings: Settings, why: str) -> tuple[di
     from kilnjit._system import processes
 
     command = wrapped.command
-    probe_settings = settings._replace(timeout=min(settings.timeout, _PROBE_SECONDS), print_commands=False)
+    probe_settings = for_probe(settings)
     finished = processes.run([*command, "-###", "-shared", "-x", "c", os.devnull], probe_settings)
     listing = finished.errors + finished.output
     version = re.search(r"\b(gcc|clang) version (\S+)", listing)

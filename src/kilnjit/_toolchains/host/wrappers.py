@@ -11,16 +11,16 @@ from kilnjit._system.settings import Settings
 _MAX_SCRIPTS = 16
 _MAX_SCRIPT_SIZE = 1 << 16
 
-_SHELL_VARIABLE = r"\$\{?([A-Za-z_]\w*)\}?"  # This finds the name in "$CXX" and "${CXX}".
-# This finds the name in `os.environ["CXX"]`, `getenv('CXX')`, `$ENV{CXX}` and `printenv CXX`.
+_SHELL_VARIABLE = r"\$\{?([A-Za-z_]\w*)\}?"  # Finds the name in "$CXX" and "${CXX}".
+# Finds the name in `os.environ["CXX"]`, `getenv('CXX')`, `$ENV{CXX}` and `printenv CXX`.
 _OTHER_VARIABLE = r"(?:environ(?:\.get)?|getenv|ENV|printenv)[ (\[{\"']+(\w+)"
-_ALL_SHELL_ARGUMENTS = r"\$\{?[@*]"  # This matches "$@", "$*" and the start of "${@}".
-_ABSOLUTE_PATH = r"(?<![\w}])/[\w.+/-]+"  # This matches "/usr/bin/g++", but not the end of "${ROOT}/g++".
+_ALL_SHELL_ARGUMENTS = r"\$\{?[@*]"  # Matches "$@", "$*" and the start of "${@}".
+_ABSOLUTE_PATH = r"(?<![\w}])/[\w.+/-]+"  # Matches "/usr/bin/g++", but not the end of "${ROOT}/g++".
 _PROGRAM_NAME = r"[\w.+-]+"
 _SOURCED_FILE = r"(?m)(?:^|[;&|]|\bthen|\belse|\bdo)[ \t]*(?:\.|source)[ \t]+([^;&|#\n]+)"
 _OWN_FOLDER = r"\$\(dirname [^)]*\)+|`dirname [^`]*`|\$\{(0|BASH_SOURCE\S*?)%/\*\}"
 _ASSIGNMENT = r"(?m)^[ \t]*(?:export )?(\w+)=(.*)"
-# This matches a flag that changes a compiler's code, such as -DFAST or -fmad=false, but not the -f of `[ -f file ]`.
+# Matches a flag that changes a compiler's code, such as -DFAST or -fmad=false, but not the -f of `[ -f file ]`.
 _CODE_FLAG = (
     r"(?<![\w-])(?:-[DUI] ?[^\s\"']+|-[Ofm][^\s\"']+|-G\b"
     r"|--?(?:std|include|imacros|isystem|iquote|idirafter|X[a-z]+|use_fast_math|ftz|fmad|prec-|define-macro)[^\s\"']*)"
@@ -36,7 +36,7 @@ class Wrappers(NamedTuple):
     is_complete: bool  # False if a script sources a file that was not found.
 
     def code_flags(self) -> list[str]:
-        """Return the flags for the compiler's code that the command, its scripts and their variables have."""
+        """Return the flags in the command, its scripts and their variables that change the generated code."""
         texts = [" ".join(flags_of(self.command)), *map(_without_comments, self.scripts.values())]
         texts += self.variables.values()
         return [flag for text in filter(_may_have_flag, texts) for flag in re.findall(_CODE_FLAG, text)]
@@ -95,7 +95,7 @@ def _script_text(path: str, is_sourced: bool) -> str:
 
 
 def _may_have_flag(text: str) -> bool:
-    """Say whether a hyphen starts a word. If none does, a warm start is spared the pattern for flags."""
+    """Say whether a hyphen starts a word. If none does, a warm start need not compile _CODE_FLAG."""
     return any(not before[-1:].isalnum() for before in text.split("-")[:-1])
 
 
@@ -126,7 +126,7 @@ def _possible_programs(script: str) -> list[str]:
 def _sourced_files(path: str, script: str, settings: Settings) -> Iterator[str]:
     """Yield the path in each `.` or `source` command, as far as it can be worked out."""
     words = script.split()
-    if "." not in words and "source" not in words:  # A warm start is spared the patterns.
+    if "." not in words and "source" not in words:  # Then a warm start need not compile the patterns.
         return
     values = dict(settings.env)
 

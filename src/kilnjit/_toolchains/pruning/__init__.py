@@ -1,4 +1,4 @@
-"""The short route, which compiles only the part of the libraries' headers that can affect a source.
+"""The *short route*: compile a source without the parts of its libraries' headers that it does not use.
 
-docs/torch.md describes the route, and native/pruner has the program that chooses the part.
+docs/torch.md describes the route, and native/pruner has the program that drops those parts.
 """

@@ -15,14 +15,14 @@ from kilnjit._toolchains.workspace import Workspace
 
 _START = b"PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {\n"
 _DEFINITION = rb'  m\.def\(("[\w:]+"), torch::wrap_pybind_function\(([\w:]+)\), (".*")\);\n'
-# The parameter has the name that it has in the generated code, so that it hides the same functions.
+# The parameter is called `m`, as in torch's code, so that a user's function named `m` fails in the same way.
 _NEW_START = b"""#include <kilnjit/detail/module.h>
 extern "C" __attribute__((visibility("hidden"))) void kilnjit_define_functions(void* m) {
 """
 _NEW_DEFINITION = rb"  ::kilnjit::module::define(m, \1, \2, \3);\n"
 _TYPES = b"#include <kilnjit/detail/module_types.h>\n"
 _DECLARATION = r"[\w\s:<>,&]+\([\w\s:<>,&=.+-]*\)\s*"
-# torch/extension.h has included these already, or they only declare things.
+# A source that only declares functions can do without these headers.
 _NEEDLESS_HEADER = r"vector|tuple|string|(torch/(extension|torch|types)|ATen/ATen|cuda|cuda_runtime)\.h"
 _NEEDLESS_INCLUDE = rf"(?m)^[ \t]*#include *<({_NEEDLESS_HEADER})>"
 _CONVERTER = rb"_ZN7kilnjit6module9ConverterI\w+\0"
@@ -30,9 +30,9 @@ _EXTENSION_HEADER = "#include <torch/extension.h>\n"
 
 
 def rewritten(workspace: Workspace, command: Sequence[str]) -> bytes | None:
-    """Return the text for the source's file with the module rewritten, or None if it has no generated module."""
+    """Return the source's text with the module rewritten, or None if it has no generated module."""
     recipe = workspace.recipe
-    # Only the usual headers are known to give each type the caster that the support object has.
+    # A header from -include could define another pybind11 caster than the one in the support object.
     if any(word.startswith(preprocessor_flags.FORCED_INCLUDES) for word in command):
         return None
     includes, text = recipe.split_implicit_includes(recipe.sources[0])
@@ -43,7 +43,7 @@ def rewritten(workspace: Workspace, command: Sequence[str]) -> bytes | None:
 
 
 def without_headers(workspace: Workspace, command: Sequence[str]) -> bytes | None:
-    """Return a source that needs none of torch's headers, if the user's text may be nothing but declarations."""
+    """Return a source that needs none of torch's headers, or None unless the user's text only declares functions."""
     text = rewritten(workspace, command)
     has_own_folder = any(folder in workspace.recipe.links for folder in preprocessor_flags.searched_folders(command))
     if text is None or workspace.settings.keeps_all_bodies or has_own_folder:
@@ -51,14 +51,14 @@ def without_headers(workspace: Workspace, command: Sequence[str]) -> bytes | Non
     users_text, start, definitions = text.rpartition(_NEW_START)
     code = re.sub(_NEEDLESS_INCLUDE, "", scan.code_of(users_text))
     statements = [statement for statement in code.split(";") if statement.strip()]
-    # Each function must take or give a tensor, since it then cannot be one that the C library has declared.
+    # Require a Tensor in each signature. That rules out a function that the C library's headers declare too.
     if not all(re.fullmatch(_DECLARATION, statement) and "Tensor" in statement for statement in statements):
         return None
     return _TYPES + re.sub(_NEEDLESS_INCLUDE.encode(), b"", users_text) + start + definitions
 
 
 def suits(workspace: Workspace, unit: Unit) -> bool:
-    """Say whether the support object's casters are surely those of this unit, which has been pruned."""
+    """Say whether this pruned unit is sure to use the same pybind11 casters as the support object."""
     if unit.module_name or support.PYBIND11 not in unit.usable_support:
         return False
     later_text = b"".join(map(workspace.read, unit.parts[1:]))
@@ -66,4 +66,5 @@ def suits(workspace: Workspace, unit: Unit) -> bool:
 
 
 def has_converters(support_object: bytes, users_object: bytes) -> bool:
+    """Say whether the support object has a converter for each type in the module's functions."""
     return all(symbol in support_object for symbol in set(re.findall(_CONVERTER, users_object)))

@@ -1,4 +1,4 @@
-"""Finds in headers the pragmas that leave no trace in the preprocessor's output."""
+"""Finds `#pragma once` and `#pragma pop_macro` in headers, since the preprocessor's output does not show them."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 from kilnjit._system import threads
 
-ANY_MACRO = b""
+ANY_MACRO = b""  # Stands for the name in a `pop_macro` whose argument is not a string literal.
 
 _ONCE = re.compile(rb"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.M)
-_POP = re.compile(rb'pop_macro(?:\s*\(\s*\\?"(\w+))?')  # The name is ANY_MACRO unless it is written out.
+_POP = re.compile(rb'pop_macro(?:\s*\(\s*\\?"(\w+))?')
 
-# Threads that read thousands of small files at the same time spend most of it on handing over the GIL.
+# Threads take turns: reading thousands of small files in parallel is slower, because they contend for the GIL.
 _lock = threads.Lock()
 
 
 class Pragmas(NamedTuple):
-    once_only: list[bytes]  # These headers have `#pragma once`.
+    once_only: list[bytes]  # The headers that have `#pragma once`.
     popped_macros: set[bytes]  # `#pragma pop_macro` may have changed these.
 
 

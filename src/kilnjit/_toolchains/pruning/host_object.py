@@ -1,4 +1,4 @@
-"""Adds to the host code of a source the objects that pruning has made it need."""
+"""Combines a source's pruned host code with the support objects and with the object that names its module."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _TENSOR_HEADERS = [f'"{folder}/ATen/core/TensorBody.h"'.encode() for folder in (
 
 class HostObject:
     def __init__(self, workspace: Workspace, compiler: Compiler, flags: Sequence[str]) -> None:
-        """`flags` are those with which g++ preprocesses and compiles the host code."""
+        """`flags` are g++'s flags for the host code, including those for the preprocessor."""
         self._workspace = workspace
         self._compiler = compiler
         self._support = Support(workspace, compiler, flags)
@@ -51,7 +51,7 @@ class HostObject:
             self._support.compile(name)
 
     def compile(self, compile_own_code: Callable[[], object], support_names: Sequence[str], name: str | None) -> None:
-        """Compile the host code and, beside it, these support objects and the object with the module's `name`."""
+        """Compile the host code, these support objects and the object with the module's `name`, in parallel."""
         self._support_names = support_names
         self._module_name = name
         jobs = [functools.partial(self.compile_support, support_name) for support_name in support_names]

@@ -1,7 +1,7 @@
-"""Keeps the preprocessor's state after some #include lines in the cache, so that a later run can go on from there.
+"""Caches the preprocessor's state after some #include lines, so that a later run can resume from there.
 
 Such a *layer* has the preprocessed text of those lines, the macros that are defined after them, and the list of the
-headers that have `#pragma once`. A layer may continue another.
+headers that have `#pragma once`. A layer may build on another, its *base*.
 """
 
 from __future__ import annotations
@@ -28,18 +28,18 @@ class UsesPoisonedMacro(Exception):
 
 class Preprocessor(NamedTuple):
     command: Sequence[str]
-    # The command lacks these macros. They are poisoned, so that g++ reports any use, even of a name that is pasted.
+    # Macros that were removed from the command. `#pragma GCC poison` makes g++ report any use, even through `##`.
     poisoned: Sequence[str]
 
 
 class Layer(NamedTuple):
-    """These are the names of a layer's files in the workspace."""
+    """The names of a layer's files in the workspace."""
 
     text: str
     macros: str
-    once_only: str  # This has a path on each line. It is empty if the layer cannot be used.
-    remap: str  # This has a line for each name with which an #include could reach one of those paths.
-    poison_error: str  # This is empty unless a header has used a poisoned macro.
+    once_only: str  # Lists the headers with `#pragma once`. It is empty if the layer cannot be used.
+    remap: str  # Maps each #include name of those headers to an empty file. See `continuing`.
+    poison_error: str  # Empty unless a header has used a poisoned macro.
 
     @classmethod
     def named(cls, stem: str) -> Layer:
@@ -49,7 +49,7 @@ class Layer(NamedTuple):
 def obtain(
     workspace: Workspace, stem: str, preprocessor: Preprocessor, headers: Sequence[str], base: Layer | None
 ) -> Layer | None:
-    """Return the layer for including these headers after `base`, or None if it could differ from a plain run."""
+    """Return the layer for including these headers after `base`, or None if using it might change the result."""
     layer = Layer.named(stem)
 
     def make(branch: Workspace) -> None:
@@ -60,7 +60,7 @@ def obtain(
         except CompileError as error:
             if _POISON_ERROR not in error.log:
                 raise
-            branch.write(layer.poison_error, os.fsencode(error.log))  # It is stored, so that no build tries again.
+            branch.write(layer.poison_error, os.fsencode(error.log))  # Cached, so that no build tries again.
 
     base_state = [digest(workspace.read(name)) for name in (base.macros, base.once_only, base.remap)] if base else []
     workspace.stages.obtain(workspace, "torch-headers", [*preprocessor, headers, base_state], list(layer), make)
@@ -74,8 +74,8 @@ def has_included(workspace: Workspace, layer: Layer, header: str) -> bool:
 
 
 def continuing(workspace: Workspace, command: Sequence[str], layer: Layer) -> list[str]:
-    """Return a form of the preprocessor's command that starts in the state in which the layer has ended."""
-    # With -remap, g++ looks each #include up in a folder's header.gcc, which here leads to an empty file.
+    """Return the preprocessor's command, changed so that it resumes where the layer ended."""
+    # g++ has forgotten which headers had `#pragma once`. With -remap, header.gcc sends those to an empty file.
     overlay = f"{libraries.OVERLAYS}/{layer.remap}"
     os.makedirs(workspace.real(overlay), exist_ok=True)
     workspace.write(f"{overlay}/header.gcc", workspace.read(layer.remap))
@@ -87,12 +87,12 @@ def continuing(workspace: Workspace, command: Sequence[str], layer: Layer) -> li
 
 
 def without_restored_macros(text: bytes) -> bytes:
-    """Take out of a continuing run's text the list of the layer's macros, which g++ repeats if it is given -dD."""
+    """Remove the layer's macros from the output of a resumed run. With -dD, g++ prints them again."""
     return _RESTORED_MACROS.sub(b"", text, count=1)
 
 
 def repeats_a_header(workspace: Workspace, layer: Layer, later_text: bytes) -> bool:
-    """An #include that is relative to its own file passes the overlay by, and may have read a header a second time."""
+    """Say whether a `#pragma once` header was read again. An #include relative to its own file bypasses -remap."""
     return not _entered_files(later_text).isdisjoint(workspace.read(layer.once_only).splitlines())
 
 
@@ -129,7 +129,7 @@ def _make(
 
 
 def _reading_first(command: Sequence[str], header: str) -> list[str]:
-    """Return a command that reads the directives of this header before any other file that it is made to include."""
+    """Add `-imacros header` to the command, before any other -include or -imacros."""
     forced = (index for index, word in enumerate(command) if word.startswith(preprocessor_flags.FORCED_INCLUDES))
     first = next(forced, len(command))
     return [*command[:first], "-imacros", header, *command[first:]]

@@ -1,7 +1,7 @@
-"""Names the only libraries whose headers are pruned: torch, pybind11, Python, C's, C++'s and the CUDA toolkit.
+"""Lists the libraries whose headers may be pruned: torch, pybind11, Python, the standard libraries and CUDA's.
 
-Their text is finite, so tests can cover it. Any other header may have effects that no name leads to, and stays whole,
-even if it lies in the same folder. native/pruner/libraries.h describes the patterns.
+Tests can cover these. Any other header is kept whole, even in the same folder, because code that nothing names can
+still have an effect, such as registering a class. native/pruner/libraries.h describes the patterns.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from kilnjit._toolchains.pruning import preprocessor_flags
 from kilnjit._toolchains.workspace import Workspace
 
 FILE = "libraries.patterns"
-OVERLAYS = "overlays"  # The empty files in this folder of the workspace stand in for headers that were read earlier.
+OVERLAYS = "overlays"  # This workspace folder has empty stand-ins for headers. See layers.continuing.
 
 _TORCH = "ATen/ c10/ caffe2/ torch/ THC/ pybind11/ fmt/".split()  # torch has its own copies of the last two.
 _PYTHON = "* cpython/ internal/".split()

@@ -8,10 +8,10 @@ from kilnjit import _core
 from kilnjit._model.recipe import Recipe
 from kilnjit._toolchains.setbacks import BodiesNeeded
 
-# With these flags, the linker lists the symbols that none of the libraries defines, and links all the same.
+# With these flags, the linker lists the symbols that none of the libraries defines, but still succeeds.
 FLAGS = ("-Wl,-z,defs", "-Wl,--warn-unresolved-symbols", "-Wl,--no-demangle")
 _UNDEFINED_CPP_SYMBOL = r"undefined (?:reference to .|symbol: )(_Z\w+)"
-# These are the lines that the flags add. Some are expected, because Python's functions are found only at load time.
+# The lines that those flags add to the log. There are always some, since Python's functions are found at load time.
 _ADDED_LINE = r"(?m)^.*(undefined (reference|symbol)|: in function|referenced by|^>>>).*\n"
 
 

@@ -8,12 +8,12 @@ from collections.abc import Set
 from kilnjit._toolchains.pruning.header_pragmas import ANY_MACRO
 
 _PROBE_START = b"kilnjit_probe"
-# g++ lists a macro that is popped as undefined, even if that brings an earlier definition back. torch pops these, so
-# the probe asks for their values.
+# After `#pragma pop_macro`, -dD prints #undef even if an earlier definition is back. torch pops these macros, so a
+# last line of the source, the *probe*, expands them to show their real values.
 _PROBED_MACROS = (b"_XOPEN_SOURCE", b"_POSIX_C_SOURCE")
-PROBE = b" ".join([_PROBE_START, b"__COUNTER__", *_PROBED_MACROS]) + b"\n"  # The source must end with this.
+PROBE = b" ".join([_PROBE_START, b"__COUNTER__", *_PROBED_MACROS]) + b"\n"  # Append this to the source.
 
-_FIRST_FILE = re.compile(rb'\n# 1 "[^"\n]*" 1')  # The compiler's own macros, and those of its flags, come before this.
+_FIRST_FILE = re.compile(rb'\n# 1 "[^"\n]*" 1')  # Predefined macros and those from -D come before this marker.
 _DIRECTIVE = re.compile(rb"\n(#(?:define|undef) ([^ (\n]+).*)")
 _RAW_STRING = re.compile(rb'(?s)R"([^\s()\\"]{0,16})\((.*?)\)\1"')
 
@@ -25,7 +25,7 @@ def split(preprocessed: bytes) -> tuple[bytes, list[bytes]]:
 
 
 def restoring(text: bytes, answers: list[bytes], popped_macros: Set[bytes]) -> bytes | None:
-    """Return a header that defines those macros and advances __COUNTER__, or None if the text leaves them unsure."""
+    """Return a header that restores the macros and __COUNTER__, or None if the text does not show them reliably."""
     first_file = _FIRST_FILE.search(text)
     has_false_directive = any(_DIRECTIVE.search(match[2]) for match in _RAW_STRING.finditer(text))
     if not first_file or has_false_directive or len(answers) != 1 + len(_PROBED_MACROS):
@@ -45,7 +45,7 @@ def restoring(text: bytes, answers: list[bytes], popped_macros: Set[bytes]) -> b
 
     lines = [b"#pragma GCC system_header"]
     lines += [b"#undef " + name for name in last_directives if name in predefined]
-    # The space after a definition keeps a backslash at its end from joining it to the next line.
+    # The empty comment keeps a final backslash from joining a definition to the next line.
     lines += [line + b" /**/" for line in last_directives.values() if line.startswith(b"#define")]
     lines += [b"#if __COUNTER__\n#endif"] * int(counter)
     return b"\n".join(lines) + b"\n"

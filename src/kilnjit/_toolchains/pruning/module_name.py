@@ -1,6 +1,6 @@
 """Keeps a module's name out of the code that PYBIND11_MODULE expands to, so that a new name needs no new compile.
 
-That code gets a neutral name. A tiny object has the real one, and the entry point under which Python looks it up.
+That code gets a fixed name. A tiny separate object has the real name, and the PyInit_ function that Python calls.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ OBJECT = "module_name.o"
 _PREFIXES = rb"\b(PyInit_|pybind11_init_|pybind11_exec_|pybind11_module_def_)"
 _DECLARATION = b'extern "C" __attribute__((weak, visibility("hidden"))) const char kilnjit_module_name[];\n'
 _LINE_MARKER = rb'\n# (\d+) ".*\n'
-# With any of these, code in the module's body can see the name of the function that holds it.
+# With any of these, the module's body could see that its function was renamed.
 _SHOWS_FUNCTION = rb"__func__|__FUNCTION__|__PRETTY_FUNCTION__|__builtin_FUNCTION|source_location|SourceLocation|typeid"
 _SOURCE = """
 #pragma GCC visibility push(hidden)
@@ -44,7 +44,7 @@ def removed_from(preprocessed: bytes, name: str) -> bytes | None:
         return None
     start, end = found[0].start(), found[-1].end()
     expansion = preprocessed[start:end]
-    # One expansion stands on one line, although markers break it up. Anything longer has code of the user's in it.
+    # A macro expands to one line, though line markers may split it. Anything longer includes the user's own code.
     line_numbers = set(re.findall(_LINE_MARKER, expansion))
     if len(line_numbers) > 1 or b"\n" in re.sub(_LINE_MARKER, b"", expansion) or b"PyInit_" not in expansion:
         return None

@@ -1,7 +1,7 @@
 """Preprocesses the torch headers at the top of a source once, and the rest of the source at each build.
 
-The *prefix* of a source is its leading `#include <...>` lines, as far as the last one that includes much of torch. The
-cache has a layer for each such large header, so sources whose prefixes start alike share their first layers.
+A source's *prefix* is its leading `#include <...>` lines, up to the last of torch's large headers. The cache has a
+layer (see layers.py) for each large header, so sources that start with the same includes share their first layers.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from kilnjit._toolchains.workspace import Workspace
 
 _LARGE_HEADER = r"torch/(extension|all|torch|types|script|python)\.h|ATen/ATen\.h"
 _LEADING_LINE = re.compile(r"\s*#[ \t]*(?:include[ \t]*<([\w/.+-]+)>|line \d+)[ \t\r]*(?=\n)")
-# A macro whose name starts like this is meant for the headers, so it is never left out of a prefix's command.
+# The headers use macros that start like this, so these always stay in a prefix's command.
 _HEADERS_OWN_MACRO = r"_|NDEBUG|USE_|AT_|C10_|CUB_|CUDA_|THRUST_|Py|PYBIND11_|TORCH_"
 
 
@@ -52,9 +52,9 @@ def preprocess(workspace: Workspace, name: str, command: Sequence[str], unit: st
 
 
 def _shareable(command: Sequence[str]) -> list[str]:
-    """Return the command in a form that more extensions have in common, for a stage that holds no code of the user's.
+    """Normalise the command, so that more extensions share one cached prefix.
 
-    It lacks the flags that name the extension or its folder. -O1 and -O3 become -O2, which defines the same macros.
+    The flags that name the extension or its folder are removed. -O1 and -O3 become -O2, which defines the same macros.
     """
     words = _without_macros(command, {module_name.MACRO})
     words = [word for word in words if not word.startswith("-fmacro-prefix-map=")]
@@ -68,7 +68,7 @@ def _shareable(command: Sequence[str]) -> list[str]:
 def _preprocess_after_prefix(
     workspace: Workspace, name: str, command: Sequence[str], unit: str, headers: Sequence[str]
 ) -> list[str] | None:
-    """Do as `preprocess` does, from a cached prefix. Return None if the result could differ from a plain run's."""
+    """Preprocess, starting from a cached prefix. Return None if that might change the result."""
     stack = _obtain_prefix(workspace, name, command, headers)
     if not stack:
         return None
@@ -82,7 +82,7 @@ def _preprocess_after_prefix(
 
 
 def _obtain_prefix(workspace: Workspace, name: str, command: Sequence[str], headers: Sequence[str]) -> list[Layer]:
-    """Return the layers of a prefix. They are made without the user's own macros, unless a header uses one."""
+    """Return the layers of a prefix. To share them more widely, omit the user's macros unless a header uses one."""
     own_macros = {macro for macro in map(_defined_by, command) if macro and not re.match(_HEADERS_OWN_MACRO, macro)}
     for left_out in [own_macros, set()] if own_macros else [set()]:
         shared_command = _shareable(_without_macros(command, left_out))

@@ -22,10 +22,10 @@ from kilnjit._toolchains.setbacks import (
 from kilnjit._toolchains.workspace import Workspace
 from kilnjit.errors import CompileError, InterruptedBuildError
 
-# A flag of the host compiler must have one of these beginnings, and none of the exceptions.
+# Pruning is safe with a host flag that matches the first of these patterns and not the second.
 _KNOWN_FLAG = r"-(f|g|m|O|W|w$|std=|pthread$|pipe$|pedantic|-param|-sysroot=)"
 _EXCEPTION = r"-(f(lto|keep-|modules|plugin|no-implicit|no-weak|directives|preprocessed|debug-cpp|\w+-charset)|Wp,)"
-# These messages say that a name is unknown, or that the syntax is wrong. No choice between overloads leads to them.
+# Errors about the syntax or an unknown name. A pruned overload cannot cause these.
 _ABOUT_SYNTAX = r"^expected |^missing (closing|terminating)|^stray |^unrecognized token"
 _ABOUT_NAME_OR_SYNTAX = (
     r"identifier .* is undefined|has no member|was not declared|is not a member of|has not been declared"
@@ -34,7 +34,7 @@ _ABOUT_NAME_OR_SYNTAX = (
 
 
 def check_compiler(compiler: Compiler, flags: Sequence[str]) -> None:
-    """Raise FullBuildNeeded unless it is known that this compiler, with these flags, builds a pruned unit alike."""
+    """Raise FullBuildNeeded unless pruning is known to be safe with this compiler and these flags."""
     if compiler.brand != "gcc":
         raise FullBuildNeeded("its host compiler is not g++")
     for flag in preprocessor_flags.without_any(flags):
@@ -69,11 +69,11 @@ def _is_about_machine_code(error: CompileError) -> bool:
 
 
 def _error_about_names(error: CompileError, workspace: Workspace) -> Diagnostic:
-    """Return the first error, if it is about a name or the syntax in the user's code. Otherwise give up."""
+    """Return the first error if it is about a name or the syntax in the user's code, or else raise FullBuildNeeded."""
     first_line = str(error).partition("\n")[0]
     problem = f"its pruned source did not compile ({first_line})"
     found = diagnostics.errors(error.log)
-    # A kernel's glue is repaired or reported by its caller. It names only the user's declarations, which all stay.
+    # An error in a kernel's glue is real: it names only the user's declarations, which are never pruned.
     if found and found[0].file.startswith(glue_text.FILE_PREFIX) and workspace.recipe.is_device_code:
         return found[0]
     if not found or not workspace.is_users_file(found[0].file):
@@ -84,7 +84,7 @@ def _error_about_names(error: CompileError, workspace: Workspace) -> Diagnostic:
 
 
 def _names_in(error: Diagnostic) -> set[str]:
-    """Return the names that an error quotes. Those of its source line count too, if the syntax is wrong."""
+    """Return the names that an error quotes. For a syntax error, add all the names on its source line."""
     quoted = [text for _, text in re.findall(r"""(['"])(.*?)\1""", error.message)]
     if re.search(_ABOUT_SYNTAX, error.message):
         quoted += error.context.partition(error.message)[2].splitlines()[1:2]

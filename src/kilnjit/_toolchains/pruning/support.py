@@ -1,7 +1,7 @@
 """Builds *support objects*, which hold the inline functions of torch's headers that most extensions use.
 
-They are compiled once, from the files in support_sources/. A pruned unit only declares a function that one of them has
-with the very same text, and is linked with that object.
+They are compiled once, from support_sources/. If one of them has a function with exactly the same text, a pruned unit
+keeps only its declaration, and is linked with that object.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from kilnjit._toolchains.workspace import Workspace
 TORCH = "support.torch"
 PYBIND11 = "support.pybind11"
 NAMES = (TORCH, PYBIND11)
-EFFECTS = "support.effects"  # It has what including torch/extension.h adds to an object file, such as initialisers.
+EFFECTS = "support.effects"  # What merely including torch/extension.h adds to an object, such as initialisers.
 
 _SOURCES = f"{PACKAGE_LINK}/_toolchains/pruning/support_sources"
-# These are preprocessed in one run. torch.cpp comes early, because the later headers would make it reach far more.
+# Preprocessed in one run. torch.cpp comes before torch/extension.h, which would pull far more functions into it.
 _PARTS = [
     f'#include "{_SOURCES}/common.h"\n'.encode(),
     f'#include "{_SOURCES}/torch.cpp"\n'.encode(),
@@ -36,7 +36,7 @@ _ENTERED_FILE = rb'\n# 1 ("[^"\n]*") 1'
 _MACRO_OF_NVCC = r"__(CUDACC|NVCC|CUDA_ARCH|CUDA_API)"
 # These flags change nothing in a support object.
 _IRRELEVANT_FLAG = r"-(O|W|w$|pipe$|pthread$|pedantic|m64$|fPIC$|fopenmp|fdiagnostics|fmax-errors|ftemplate-)"
-# These only affect arithmetic and speed, and the support objects of optimised code have no arithmetic.
+# These flags affect only arithmetic and speed. An optimised build's support objects do no arithmetic.
 _TUNING_FLAG = (
     r"-m(arch|tune|cpu|avx|sse|fma|f16c|bmi|popcnt)"
     r"|-f(no-)?(fast-math|math-errno|unsafe-math|finite-math|fp-contract|unroll|tree-|inline|omit-frame)"
@@ -69,7 +69,7 @@ class Support:
         macros = {flag: preprocessor_flags.macro_of(flag) or "" for flag in users_flags}
         users_flags = [flag for flag in users_flags if not re.match(_MACRO_OF_NVCC, macros[flag])]
         if any(macros[flag] in seen for flag in users_flags):
-            # One macro can make the headers test others, so those are passed on too.
+            # One macro can make the headers test others, so pass all of the user's macros.
             self._obtain_sources([*flags, *users_flags])
 
     def compile(self, name: str) -> None:
@@ -79,7 +79,7 @@ class Support:
         self._workspace.run_cached(f"{name}-object", command, [f"{name}.ii"], [f"{name}.o"])
 
     def extract(self, names: Sequence[str], users: Sequence[str]) -> str:
-        """Write an object with only those parts of these support objects that the others need. Return its name.
+        """Write an object with only the parts of these support objects that `users` need, and return its name.
 
         The rest would slow the link and the load, and may call functions that torch's libraries do not export.
         """

@@ -1,4 +1,4 @@
-"""Defines the Unit, which is one preprocessed and pruned form of a source."""
+"""Preprocesses and prunes a source for one pass of a compiler."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ class Unit:
         self.output = output
         self._kept_names: set[str] = set()
         self.uses_support = False
-        self.parts: list[str] = []  # These files together hold the text before it is pruned.
+        self.parts: list[str] = []  # The files that together hold the unpruned text.
         self.usable_support: list[str] = []
         self.needed_support: list[str] = []
-        self.module_name: str | None = None  # It is set if the text has a module under the neutral name.
+        self.module_name: str | None = None  # The module's real name, if it was replaced. See module_name.py.
         self._workspace = workspace
         self._source = source
         self._options = list(options)
