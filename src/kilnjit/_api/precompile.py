@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any, Literal, overload
 
@@ -67,10 +67,10 @@ def precompile(
     work = {item: _make_job(item) for item in dict.fromkeys(given)}
 
     def build() -> list[Compiled]:
-        results = _build(given, work, jobs, executor)
+        outcomes = dict(zip(work, run(list(work.values()), jobs, executor), strict=True))
         if path:
             _write_bundle(path, list(work))
-        return results
+        return [_result(*outcomes[item]) for item in given]
 
     return build() if wait else _in_background(build)
 
@@ -105,20 +105,9 @@ def _write_bundle(path: str, callables: Sequence[Function | Kernel]) -> None:
     bundle_writer.write(path, dict.fromkeys(recipes), choices, options.under(environment).applied_to(environment))
 
 
-def _build(
-    given: Sequence[Function | Kernel],
-    work: Mapping[Function | Kernel, Job],
-    jobs: int | None,
-    executor: Executor | None,
-) -> list[Compiled]:
-    outcomes = dict(zip(work, run(list(work.values()), jobs, executor), strict=True))
-    results = []
-    for item in given:
-        compiled, built_by_batch_or_worker = outcomes[item]
-        if built_by_batch_or_worker:  # compile() then found the binary in the cache, although it is new.
-            compiled = dataclasses.replace(compiled, cached=False)
-        results.append(compiled)
-    return results
+def _result(compiled: Compiled, is_new: bool) -> Compiled:
+    """If a batch or a worker built the binary, compile() found it in the cache, although it is new."""
+    return dataclasses.replace(compiled, cached=False) if is_new else compiled
 
 
 def _make_job(item: Function | Kernel) -> Job:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from kilnjit import _toolchains
 from kilnjit._build import clock_macros
@@ -20,7 +19,6 @@ from kilnjit._model.recipe import Recipe
 from kilnjit._system import counters, file_state, log
 from kilnjit._system.paths import resolve
 from kilnjit._system.settings import Settings
-from kilnjit._toolchains.toolchain import Toolchain
 from kilnjit._toolchains.workspace import Output, Workspace
 from kilnjit.errors import CompileError, SourceChangedError
 
@@ -36,6 +34,7 @@ class Compilation:
         # Reading the cache limits validates them, so that a bad value is reported before the compile and not after it.
         _ = store.settings.cache_bytes, store.settings.cache_files
         self._variants = variants
+        self._toolchain = variants[0].toolchain
         self._store = store
         self._reasons = [explain.why_built(store, variant.key) for variant in variants]
         self._start = time.monotonic()
@@ -45,11 +44,11 @@ class Compilation:
 
     def run(self, settings: Settings, objects: Sequence[Artifact] = ()) -> None:
         """Compile. If the recipe has several sources, `objects` has their objects, and this only links them."""
-        recipe, toolchain, _ = self._variants[0]
+        recipe = self._variants[0].recipe
         if len(self._variants) > 1:
             entries = [entry for variant in self._variants for entry in variant.recipe.entries or ()]
             recipe = recipe._replace(entries=tuple(entries))
-        self._artifact, self._stamps = _compile_until_stable(recipe.as_compiled(), toolchain, settings, objects)
+        self._compile_until_stable(recipe.as_compiled(), settings, objects)
         self._seconds = time.monotonic() - self._start
         # Linking several sources does not count as a build, since each of their objects has been counted.
         if not recipe.parts():
@@ -69,6 +68,64 @@ class Compilation:
             published.append(artifact)
         return published
 
+    def _compile_until_stable(self, recipe: Recipe, settings: Settings, objects: Sequence[Artifact]) -> None:
+        """Compile until no input has changed during the compile.
+
+        Which files a compile reads is known only afterwards. If one is newer than the compile's start, the compile runs
+        again. The file's stamps from before and after that second compile can then be compared, which works even if
+        the filesystem's clock is wrong.
+        """
+        links = {**recipe.links, **self._toolchain.links}
+        object_inputs, _ = file_state.merge(part.inputs for part in objects)
+        earlier_stamps: dict[str, bytes] = {}
+        for _ in range(ATTEMPTS):
+            start = time.time_ns()
+            stages = StageCache(self._toolchain, settings)
+            output, observed = self._compile_once(recipe, settings, stages, objects, start)
+            if observed.edited_source:
+                raise SourceChangedError(resolve(observed.edited_source, links))
+            inputs, conflict = file_state.merge([object_inputs, *stages.inputs, observed.state])
+            changed = conflict or observed.changed_since(start, earlier_stamps)
+            if not changed:
+                break
+            log.info(f"{resolve(changed, links)} changed while {recipe.label} was building")
+            earlier_stamps = observed.stamps
+
+        problem = f"{resolve(changed, links)} keeps changing" if changed else observed.blind_spot
+        if not problem and not recipe.parts():
+            problem = observed.why_timed(settings, stages.inputs)
+        if problem:
+            log.warn_once(problem, f"{problem}, so this build of {recipe.label} is not cached.")
+        else:
+            # A clock macro is the last choice of reason, because it alone still allows a bundle.
+            reasons = [part.why_uncacheable for part in objects if part.why_uncacheable]
+            problem = min(reasons, key=clock_macros.is_the_reason, default="")
+        binary, suffix, report, ptx = output
+        self._artifact = Artifact(binary, suffix, report, inputs, links, ptx, why_uncacheable=problem)
+        self._stamps = observed.trusted_stamps(inputs)
+
+    def _compile_once(
+        self, recipe: Recipe, settings: Settings, stages: StageCache, objects: Sequence[Artifact], start: int
+    ) -> tuple[Output, ObservedInputs]:
+        """Compile, and return the output and its inputs. A CompileError gets its inputs too, if they are known."""
+        toolchain = self._toolchain
+        with Workspace(recipe, toolchain, settings) as workspace:
+            workspace.stages = stages
+            workspace.retries = WorkspaceRetries(workspace)
+            if recipe.roots:
+                _wait_for_file_clock(start)
+            try:
+                backend = _toolchains.get(recipe.backend)
+                output = backend.compile(recipe, toolchain, workspace, objects)
+                if query := queries.of(recipe):
+                    output = backend.read_answer(query, output, workspace)
+            except CompileError as error:
+                observed = ObservedInputs(workspace.observation(), recipe, toolchain, settings)
+                if observed.is_reliable(start):
+                    error._inputs = observed.state
+                raise
+            return output, ObservedInputs(workspace.observation(), recipe, toolchain, settings)
+
 
 def _report_of_variant(report: Report, variant: Recipe) -> Report:
     """Reduce the report of a whole batch to one of its variants."""
@@ -83,73 +140,6 @@ def _report_of_variant(report: Report, variant: Recipe) -> Report:
         variable._replace(is_state=False) if "<" in variable.name else variable for variable in report.variables
     ]
     return report._replace(entries=tuple(entries), variables=tuple(variables))
-
-
-def _compile_until_stable(
-    recipe: Recipe, toolchain: Toolchain[Any], settings: Settings, objects: Sequence[Artifact]
-) -> tuple[Artifact, bytes]:
-    """Compile until no input has changed during the compile. Return the artifact and the stamps of its inputs.
-
-    Which files a compile reads is known only afterwards. A file that was last changed before the compile started is as
-    the compiler read it. If a file is newer, the compile runs again. Its stamps from before and after that second
-    compile can then be compared, which works even where the filesystem's clock is wrong.
-    """
-    links = {**recipe.links, **toolchain.links}
-    object_inputs, _ = file_state.merge(part.inputs for part in objects)
-    earlier_stamps: dict[str, bytes] = {}
-    for _ in range(ATTEMPTS):
-        start = time.time_ns()
-        stages = StageCache(toolchain, settings)
-        output, observed = _compile_once(recipe, toolchain, settings, stages, objects, start)
-        if observed.edited_source:
-            raise SourceChangedError(resolve(observed.edited_source, links))
-        inputs, conflict = file_state.merge([object_inputs, *stages.inputs, observed.state])
-        changed = conflict or observed.changed_since(start, earlier_stamps)
-        if not changed:
-            break
-        log.info(f"{resolve(changed, links)} changed while {recipe.label} was building")
-        earlier_stamps = observed.stamps
-
-    why_uncacheable = f"{resolve(changed, links)} keeps changing" if changed else observed.blind_spot
-    if not why_uncacheable and not recipe.parts():
-        why_uncacheable = observed.why_timed(settings, stages.inputs)
-    if why_uncacheable:
-        log.warn_once(why_uncacheable, f"{why_uncacheable}, so this build of {recipe.label} is not cached.")
-    else:
-        # A clock macro is the last choice of reason, because it alone still allows a bundle.
-        reasons = [part.why_uncacheable for part in objects if part.why_uncacheable]
-        why_uncacheable = min(reasons, key=clock_macros.is_the_reason, default="")
-    artifact = Artifact(
-        output.binary, output.suffix, output.report, inputs, links, output.ptx, why_uncacheable=why_uncacheable
-    )
-    return artifact, observed.trusted_stamps(inputs)
-
-
-def _compile_once(
-    recipe: Recipe,
-    toolchain: Toolchain[Any],
-    settings: Settings,
-    stages: StageCache,
-    objects: Sequence[Artifact],
-    start: int,
-) -> tuple[Output, ObservedInputs]:
-    """Compile, and return the output and its inputs. A CompileError gets its inputs too, if they are known."""
-    with Workspace(recipe, toolchain, settings) as workspace:
-        workspace.stages = stages
-        workspace.retries = WorkspaceRetries(workspace)
-        if recipe.roots:
-            _wait_for_file_clock(start)
-        try:
-            backend = _toolchains.get(recipe.backend)
-            output = backend.compile(recipe, toolchain, workspace, objects)
-            if query := queries.of(recipe):
-                output = backend.read_answer(query, output, workspace)
-        except CompileError as error:
-            observed = ObservedInputs(workspace.observation(), recipe, toolchain, settings)
-            if observed.is_reliable(start):
-                error._inputs = observed.state
-            raise
-        return output, ObservedInputs(workspace.observation(), recipe, toolchain, settings)
 
 
 def _wait_for_file_clock(start: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -43,58 +44,42 @@ def check_arguments(jobs: int | None, executor: Executor | None) -> None:
 def run(work: Sequence[Job], jobs: int | None, executor: Executor | None) -> list[tuple[Any, bool]]:
     """Run all the jobs. Return, for each one, the result of its `finish` and whether a batch or worker built it."""
     check_arguments(jobs, executor)
-    outcomes: dict[int, Any] = {}  # Maps the id of each finished job to its result or its error.
+    outcomes: dict[int, Any] = {}  # The result or the error of each finished job, by the job's id.
     built: set[Recipe] = set()
+
+    def send(dispatcher: distributed.Dispatcher, batch: Sequence[Job]) -> None:
+        try:
+            if (settings := batch[0].settings) and (recipes := _recipes_to_build(batch)):
+                built.update(dispatcher.build(recipes, settings))
+        except InterruptedBuildError:
+            raise
+        except Error as error:
+            outcomes.update({id(job): error for job in batch})
+        for _ in batch:
+            advance()
+
+    def finish(batch: Sequence[Job]) -> None:
+        batch = [job for job in batch if id(job) not in outcomes]
+        if len(batch) > 1 and (settings := batch[0].settings):
+            built.update(build_by_halves(_recipes_to_build(batch), settings))
+        for job in batch:
+            try:
+                outcomes[id(job)] = job.finish()
+            except Error as error:
+                outcomes[id(job)] = error
+            advance()
+
     if executor is not None:
         workers = jobs or getattr(executor, "_max_workers", DEFAULT_WORKERS)
-        _run_on_workers(work, workers, executor, built, outcomes)
+        with progress.showing("building on workers", len(work)) as advance:
+            _run_batches(functools.partial(send, distributed.Dispatcher(executor)), work, workers)
     bytes_each = max((job_limit.bytes_for(job.recipe) for job in work if job.recipe), default=1)
     # With an executor, `jobs` counts the workers and not the local compilers.
     compilers = job_limit.max_compilers(read_settings(), bytes_each, None if executor else jobs)
-    _run_here(work, compilers, built, outcomes)
+    with progress.showing("precompiling", len(work)) as advance:
+        _run_batches(finish, work, compilers)
     _raise_failures(work, outcomes)
     return [(outcomes[id(job)], job.recipe in built) for job in work]
-
-
-def _run_on_workers(
-    work: Sequence[Job], workers: int, executor: Executor, built: set[Recipe], outcomes: dict[int, Any]
-) -> None:
-    """Add to `built` the recipes that the workers build, and to `outcomes` the errors of batches that fail."""
-    dispatcher = distributed.Dispatcher(executor)
-    with progress.showing("building on workers", len(work)) as advance:
-
-        def send(batch: Sequence[Job]) -> None:
-            settings = batch[0].settings
-            try:
-                if settings and (recipes := _recipes_to_build(batch)):
-                    built.update(dispatcher.build(recipes, settings))
-            except InterruptedBuildError:
-                raise
-            except Error as error:
-                for job in batch:
-                    outcomes[id(job)] = error
-            for _ in batch:
-                advance()
-
-        _run_batches(send, _make_batches(work, workers), workers)
-
-
-def _run_here(work: Sequence[Job], compilers: int, built: set[Recipe], outcomes: dict[int, Any]) -> None:
-    """Finish each job that has no outcome yet. Add to `built` the recipes that batches build on the way."""
-    with progress.showing("precompiling", len(work)) as advance:
-
-        def finish(batch: Sequence[Job]) -> None:
-            batch = [job for job in batch if id(job) not in outcomes]
-            if len(batch) > 1 and (settings := batch[0].settings):
-                built.update(build_by_halves(_recipes_to_build(batch), settings))
-            for job in batch:
-                try:
-                    outcomes[id(job)] = job.finish()
-                except Error as error:
-                    outcomes[id(job)] = error
-                advance()
-
-        _run_batches(finish, _make_batches(work, compilers), compilers)
 
 
 def _raise_failures(work: Sequence[Job], outcomes: dict[int, Any]) -> None:
@@ -154,11 +139,12 @@ def _group_key(job: Job) -> object:
     return recipe
 
 
-def _run_batches(run_batch: Callable[[Sequence[Job]], None], batches: list[Sequence[Job]], threads: int) -> None:
-    """Run the batches in parallel, and share them with other processes that have the same list.
+def _run_batches(run_batch: Callable[[Sequence[Job]], None], work: Sequence[Job], threads: int) -> None:
+    """Run the jobs in parallel batches, and share those with other processes that have the same jobs.
 
     Each process, such as a rank of a distributed job, skips the batches that another has started, and runs them last.
     """
+    batches = _make_batches(work, threads)
 
     def run_unless_taken(batch: Sequence[Job]) -> bool:
         first = batch[0]

@@ -75,16 +75,13 @@ def _check_suitable(workspace: Workspace, command: Sequence[str]) -> None:
 def _unit(workspace: Workspace, nvcc: Nvcc, stage: Command, source: str) -> Unit:
     flags = nvcc_stages.only_flags(stage, source)
     route.check_compiler(nvcc.host, flags)
+    recipe = workspace.recipe
+    users_flags = (*recipe.flags, *recipe.host_flags)
     # A system folder is searched later, so make the toolkit one only if no other folder could then hide its headers.
-    if not (workspace.settings.folders("CPATH") or any("isystem" in flag for flag in _users_flags(workspace))):
+    if not (workspace.settings.folders("CPATH") or any("isystem" in flag for flag in users_flags)):
         flags = nvcc_stages.with_toolkit_as_system(flags)
     output = nvcc_stages.value_of(stage, "-o")
-    recipe = workspace.recipe
     # Keep only the kernels that the glue names, if possible. In a device link, another file may need any function.
     wants_only_named = queries.of(recipe) or (recipe.entries and not recipe.is_relocatable)
     options = ["--globals", _NAMES_FILE, "--for", "named-kernels" if wants_only_named else "kernels"]
     return Unit(workspace, [*nvcc.host.command, *flags], source, output, options)
-
-
-def _users_flags(workspace: Workspace) -> list[str]:
-    return [*workspace.recipe.flags, *workspace.recipe.host_flags]

@@ -35,6 +35,7 @@ _ADVICE = {
         "On the host, float16 needs at least g++ 12 or clang 15. On aarch64, older compilers call it __fp16."
     ),
     _UNKNOWN_TYPE % {"name": "__bf16"}: "On the host, bfloat16 needs at least g++ 13 or clang 17.",
+    _NEEDS_CUDA: "To use CUDA's headers and libraries, load the source with {option}.",
 }
 # These override user flags that would leave a struct out of the debug information, or make it unreadable.
 _FULL_DEBUG_FLAGS = {
@@ -56,17 +57,11 @@ def compile(
     try:
         return _compile(recipe, toolchain, workspace, objects)
     except CompileError as error:
-        for advice in _advice_for(error.log, recipe):
-            error.args = (f"{error}\n{advice}",)
+        for pattern, advice in _ADVICE.items():
+            if re.search(pattern, error.log):
+                option = "with_cuda=True" if recipe.is_extension else "lang='cuda'"
+                error.args = (f"{error}\n{advice.format(option=option)}",)
         raise
-
-
-def _advice_for(log: str, recipe: Recipe) -> list[str]:
-    found = [advice for pattern, advice in _ADVICE.items() if re.search(pattern, log)]
-    if re.search(_NEEDS_CUDA, log):
-        option = "with_cuda=True" if recipe.is_extension else "lang='cuda'"
-        found.append(f"To use CUDA's headers and libraries, load the source with {option}.")
-    return found
 
 
 def _compile(

@@ -96,10 +96,6 @@ def repeats_a_header(workspace: Workspace, layer: Layer, later_text: bytes) -> b
     return not _entered_files(later_text).isdisjoint(workspace.read(layer.once_only).splitlines())
 
 
-def including(headers: Iterable[str]) -> bytes:
-    return "".join(f"#include <{header}>\n" for header in headers).encode()
-
-
 def run_preprocessor(workspace: Workspace, command: Sequence[str], source: str, output: str) -> None:
     depfile = f"{output}.d"
     workspace.run([*command, "-E", "-MD", "-MF", depfile, "-x", "c++", source, "-o", output])
@@ -111,7 +107,8 @@ def _make(
 ) -> None:
     """Write a layer's files. Its lists of headers stay empty if it cannot be used."""
     layer = Layer.named(stem)
-    source = workspace.write(f"{stem}.h", including(headers) + macro_state.PROBE)
+    includes = "".join(f"#include <{header}>\n" for header in headers)
+    source = workspace.write(f"{stem}.h", includes.encode() + macro_state.PROBE)
     poison = workspace.write(f"{stem}.poison.h", f"#pragma GCC poison {' '.join(preprocessor.poisoned)}\n".encode())
     command = preprocessor.command
     full_command = _reading_first(continuing(workspace, command, base) if base else command, poison)
