@@ -15,12 +15,12 @@ from kilnjit import _core, _devices
 from kilnjit._model.dtypes import DTYPE_SIZES, dtype_name
 from kilnjit.errors import ArgumentError
 
-# These are DLPack's device types.
+# DLPack's device types.
 _CPU = 1
 _CUDA = 2
 _OTHER_DEVICE = 12
 
-_LEGACY_STREAM = 1  # This is CU_STREAM_LEGACY, the driver's other handle for stream 0.
+_LEGACY_STREAM = 1  # CU_STREAM_LEGACY, the driver's other handle for stream 0.
 
 # A type that derives from one of these classes gets its exporter. The first match wins.
 _EXPORTER_BY_BASE = {
@@ -41,7 +41,7 @@ _EXPORTER_BY_BASE = {
     "cuda.cudaStream_t": "stream",
 }
 _STREAM_ATTRIBUTES = ("__cuda_stream__", "cuda_stream", "npu_stream")
-# These are the letters for numbers in the `typestr` of a __cuda_array_interface__.
+# The letters for numbers in the `typestr` of a __cuda_array_interface__.
 _TYPESTR_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 
 NO_MEMORY = "it has no memory for its elements, as when its storage has been freed or it is being traced"
@@ -53,19 +53,19 @@ class ArrayDescription(NamedTuple):
     address: int
     dtype: str
     itemsize: int
-    layout: bytes  # This has the shape and then the strides in bytes, as 64-bit integers.
+    layout: bytes  # The shape and then the strides in bytes, as 64-bit integers.
     device_type: int
     device: int
     is_readonly: bool = False
     is_torch: bool = False
-    has_length: bool = True  # More elements may follow the one that a ctypes pointer points to.
+    has_length: bool = True  # False for a ctypes pointer: more elements may follow the one that it points to.
 
 
 def classify(cls: Any, has_buffer: bool) -> tuple[str, object]:
     """Return the name of a type's Exporter in native/python/exporter.h, and a probe.
 
-    The core reads torch's and NumPy's objects directly. The probe is a sample on which it first tests that it reads
-    them correctly. Other types have None.
+    The core reads the C structures of torch's and NumPy's arrays directly. The probe is a sample array, on which it
+    first tests that it reads them correctly. For other types, the probe is None.
     """
     bases = set()
     for base in cls.__mro__:
@@ -115,7 +115,7 @@ def numpy_element(dtype: Any) -> tuple[str, int]:
         return "object", dtype.itemsize
     if name := dtype_name(dtype):
         return name, dtype.itemsize
-    if dtype.kind in ("V", "S"):  # These are structured types and byte strings.
+    if dtype.kind in ("V", "S"):  # Structured types and byte strings.
         return "record", dtype.itemsize
     return "other", dtype.itemsize
 
@@ -137,19 +137,19 @@ def stream_getter(framework: str) -> Callable[[int], object]:
     if framework == "cupy":
         getter = module.cuda.get_current_stream
     elif framework == "torch":
-        getter = getattr(module._C, "_cuda_getCurrentRawStream", _current_torch_stream)
+        getter = getattr(module._C, "_cuda_getCurrentRawStream", getter)
     return getter
 
 
 def jax_export_function() -> Callable[[object], object] | None:
-    """Return a function that does what JAX's __dlpack__ does for an array on one device, or else returns None."""
+    """Return a quicker form of JAX's __dlpack__, if this JAX has one. It gives None for an array on several devices."""
     export = getattr(sys.modules.get("jaxlib._jax"), "buffer_to_dlpack_managed_tensor", None)
     if not export:
         return None
     on_one_device = sys.modules["jax"].sharding.SingleDeviceSharding
 
     def export_array(array: Any) -> object:
-        # The capsule must be of the array's shard. One of the array itself would not survive the array's deletion.
+        # Export the shard. A capsule of the array itself would become invalid when the array is deleted.
         return export(array.addressable_data(0)) if type(array.sharding) is on_one_device else None
 
     return export_array
@@ -243,9 +243,9 @@ def _describe_torch_tensor(tensor: Any) -> ArrayDescription:
     if tensor.numel() and not _storage_holds_all_elements(tensor):
         raise TypeError(NO_MEMORY)
     if "torch_npu" in sys.modules:
-        from kilnjit._devices.ascend import npu_formats
+        from kilnjit._devices.ascend import torch_npu
 
-        npu_formats.check(tensor)
+        torch_npu.check_format(tensor)
     itemsize = tensor.element_size()
     byte_strides = [stride * itemsize for stride in tensor.stride()]
     return ArrayDescription(
@@ -269,7 +269,7 @@ def _storage_holds_all_elements(tensor: Any) -> bool:
 
 
 def _describe_ctypes_pointer(value: Any, ctypes: Any) -> ArrayDescription:
-    """Describe a pointer as an array of one element, or of none if it is null. A byref has the rest of its object."""
+    """Describe a pointer as an array of one element, or of none if null. A byref extends to the end of its object."""
     is_text = isinstance(value, ctypes.c_char_p)
     if is_text:
         element = memoryview(b"")
@@ -301,7 +301,7 @@ def _describe_cuda_array(interface: dict[str, Any]) -> ArrayDescription:
     dtype, itemsize = _parse_typestr(interface["typestr"])
     shape = interface["shape"]
     address, is_readonly = interface["data"]
-    strides = interface.get("strides") or _contiguous_strides(shape, itemsize)
+    strides = interface.get("strides") or contiguous_strides(shape, itemsize)
     is_empty = itemsize == 0 or 0 in shape
     return ArrayDescription(
         address=address or 0,
@@ -326,13 +326,14 @@ def _parse_typestr(typestr: str) -> tuple[str, int]:
     return f"{_TYPESTR_KINDS.get(kind)}{8 * itemsize}", itemsize
 
 
-def _contiguous_strides(shape: Sequence[int], itemsize: int) -> list[int]:
-    strides: list[int] = []
+def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """Return the strides of a C-contiguous array, in bytes."""
+    strides = []
     stride = itemsize
     for extent in reversed(shape):
-        strides.insert(0, stride)
+        strides.append(stride)
         stride *= extent
-    return strides
+    return tuple(reversed(strides))
 
 
 def _pack_layout(shape: Sequence[int], strides: Sequence[int]) -> bytes:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from kilnjit._system.settings import Settings
 
 NAMES = ["host", "cuda", "ascend", "triton"]
-FOREIGN_MEMORY = "foreign"  # No platform can use it.
+FOREIGN_MEMORY = "foreign"  # Memory that no platform can use.
 
 
 def get(name: str) -> Platform:
@@ -59,7 +59,7 @@ def memory_named_by(device_type: int) -> str:
 
 
 def choose_target(backend_name: str, arch: str, settings: Settings, device: int | None = None) -> tuple[str, ...]:
-    """Return the target that `arch=`, KILNJIT_ARCH or the device asks for, in that order. Never guess."""
+    """Return the target that `arch=` gives, or else KILNJIT_ARCH, or else the device. There is no default target."""
     backend = _toolchains.get(backend_name)
     if not backend.has_targets:
         return ()

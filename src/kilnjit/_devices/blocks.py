@@ -1,4 +1,4 @@
-"""Blocks of memory for checking a call. A guarded block lies between ranges of addresses that fault."""
+"""Blocks of memory for checking a call. A guarded block lies between two guards: address ranges that fault."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ import mmap
 import os
 import resource
 
-# An index that has overflowed 32 bits still lands in a guard of this size. It takes only addresses, and no memory.
+# Large enough to catch an index that has overflowed 32 bits. A guard takes address space, but no memory.
 GUARD_BYTES = 64 << 30
-_SMALL_GUARD_BYTES = 1 << 20  # This serves where a process may have few addresses, as under `ulimit -v`.
+_SMALL_GUARD_BYTES = 1 << 20  # For a process with limited address space, as under `ulimit -v`.
 _PROT_NONE = 0
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _MAP_FIXED = 0x10
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
@@ -31,7 +32,7 @@ def round_up(size: int, unit: int) -> int:
 
 
 class Block:
-    """Memory with no guards. A stray access near it is seen only by what it does to the poison around an array."""
+    """Memory with no guards. A stray write shows only as a change in the poison bytes around an array."""
 
     guard_bytes = 0
 
@@ -46,9 +47,10 @@ class Block:
         pass
 
     def pad(self, side: Side, far_bytes: int) -> list[range]:
-        """Replace the near part of a guard by memory, and return the addresses of that memory.
+        """Map memory over the part of a guard next to the block, and return its addresses.
 
-        With `far_bytes`, a second range follows. All blocks share it, and it repeats over that much more of the guard.
+        With `far_bytes`, that many more bytes of the guard are covered by repeated mappings of a chunk that all blocks
+        share. The second range in the result is one of those mappings.
         """
         return []
 
@@ -67,24 +69,23 @@ class HostBlock(Block):
         address_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
         self.guard_bytes = GUARD_BYTES if address_limit == resource.RLIM_INFINITY else _SMALL_GUARD_BYTES
         start = _map(None, size + 2 * self.guard_bytes, _PROT_NONE, mmap.MAP_PRIVATE) + self.guard_bytes
-        _map(start, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED)
+        _map(start, size, _READ_WRITE, mmap.MAP_SHARED | _MAP_FIXED)
         super().__init__(start, size)
 
     def protect(self, is_read_only: bool) -> None:
-        protection = mmap.PROT_READ if is_read_only else mmap.PROT_READ | mmap.PROT_WRITE
-        if _libc.mprotect(self.start, self.end - self.start, protection):
+        if _libc.mprotect(self.start, self.end - self.start, mmap.PROT_READ if is_read_only else _READ_WRITE):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def map_file(address: int, size: int, descriptor: int) -> None:
     """Replace memory by the start of a file. Writes to it stay private."""
-    flags = mmap.MAP_PRIVATE | _MAP_FIXED
-    if _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0) == _MAP_FAILED:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    _map(address, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED, descriptor)
 
 
-def _map(address: int | None, size: int, protection: int, flags: int) -> int:
-    mapped: int = _libc.mmap(address, size, protection, flags | mmap.MAP_ANONYMOUS, -1, 0)
+def _map(address: int | None, size: int, protection: int, flags: int, descriptor: int = -1) -> int:
+    if descriptor < 0:
+        flags |= mmap.MAP_ANONYMOUS
+    mapped: int = _libc.mmap(address, size, protection, flags, descriptor, 0)
     if mapped == _MAP_FAILED:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return mapped

@@ -14,21 +14,23 @@ from kilnjit.errors import CaptureError, Error
 
 T = TypeVar("T")
 
-_RAW_REACH_BYTES = 16 << 20  # The memory that goes with a raw address extends at most this far on each side.
+_RAW_REACH_BYTES = 16 << 20  # How far on each side of a raw address its memory is taken to extend.
 _UNGUARDED_SLACK_BYTES = 4096
 
 
 class Fault(NamedTuple):
-    """How a call has ended, if not by returning."""
+    """Why a call did not return normally."""
 
     text: str
     is_bad_address: bool = False
-    address: int | None = None  # Only the host tells the address.
+    address: int | None = None  # Known only on the host.
     is_write: bool | None = None
-    is_clean: bool = False  # It is an exception or a refused launch, which the caller could catch.
+    is_clean: bool = False  # An exception or a refused launch, which the caller could catch.
 
 
 class Extent(NamedTuple):
+    """A range of addresses in one kind of memory."""
+
     memory: str
     start: int
     size: int
@@ -38,9 +40,9 @@ class Device:
     """The host as a device. A platform subclasses this for its own kind of device."""
 
     is_host = True
-    platform = "host"  # The platform of this name gives the same device for the same index, in any process.
+    platform = "host"  # Another process reopens this device from the platform's name and the index.
     memory = "host"  # The device's ordinary kind of memory.
-    clock = "host"  # This says whose clock `time_calls` reads.
+    clock = "host"  # Whose clock `time_calls` reads.
 
     def __init__(self, index: int = -1, stream: int = 0) -> None:
         self.index = index
@@ -51,15 +53,15 @@ class Device:
         return "host"
 
     def architecture(self) -> str:
-        """Return what is the same for all devices that run the same code."""
+        """Return a name that is the same for all devices that run the same machine code."""
         return self.name()
 
     def environment_for_sandbox(self) -> dict[str, str]:
-        """Return the variables with which another process finds this very device, whatever has changed since."""
+        """Return the environment variables that make another process select this same physical device."""
         return {}
 
     def identity(self) -> str:
-        """Return what names this very device in any process, or "" if only its index does."""
+        """Return an id of the physical device that holds in any process, or "" if it has only an index."""
         return ""
 
     def check_can_fault(self) -> None:
@@ -75,7 +77,7 @@ class Device:
         return ""
 
     def note_stream_argument(self, stream: int) -> None:
-        """Take note of a stream that was passed to the call, if the call core has not reported it already."""
+        """Use a stream that was passed to the call. Only for devices whose stream the call core does not report."""
 
     def with_current_stream(self) -> Device:
         return self
@@ -163,7 +165,7 @@ class Device:
         return Block(round_up(start, _UNGUARDED_SLACK_BYTES), size)
 
     def fill_scratch_memory(self, byte: int) -> bool:
-        """Fill the memory that a call finds as earlier ones left it, and say whether the device has any."""
+        """Fill the scratch memory that keeps its content between calls. Return False if the device has none."""
         return False
 
     def fault(self) -> Fault | None:
@@ -175,7 +177,7 @@ class Device:
         return None
 
     def prepare_to_compare(self) -> None:
-        """Load what `differing_chunks` needs, while there is time to spare."""
+        """Load what `differing_chunks` needs ahead of its first call."""
 
     def differing_chunks(self, memory: str, first: int, second: int, size: int, chunk_size: int) -> list[int] | None:
         """Return the chunks in which two ranges differ, or None if the device has no quick way to tell."""

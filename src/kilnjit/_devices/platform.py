@@ -1,7 +1,7 @@
-"""Defines the Platform, which stands for one kind of device, and what it loads.
+"""Defines the Platform, which stands for one kind of device, such as NVIDIA's GPUs.
 
-A platform does whatever happens once. The work of each call is done by its table of native functions, which
-native/core/device_table.h describes. Memory and timing are in device.py.
+A Platform does the one-time work, such as loading binaries. The work of each call is done by its table of native
+functions, which native/core/device_table.h describes. Memory and timing are in device.py.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from kilnjit._devices.host.loader import LoadedLibrary
 from kilnjit.errors import CaptureError, Error, LaunchError, LoadError
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection, Mapping
+    from collections.abc import Callable, Collection, Mapping, Set
     from contextlib import AbstractContextManager
     from typing import Protocol, TypeVar
 
@@ -27,19 +27,28 @@ if TYPE_CHECKING:
     from kilnjit._toolchains.toolchain import ProbeCache
 
     T = TypeVar("T")
-    Extent = tuple[int, ...]
+    Dim3 = tuple[int, ...]  # A number for each of x, y and z.
 
     class LoadedKernels(Protocol):
         """A binary of kernels, which is loaded into each context that uses it. That context must be current."""
 
-        def kernel(self, symbol: str, device: int, context: int) -> tuple[int, Extent]:
+        def kernel(self, symbol: str, device: int, context: int) -> tuple[int, Dim3]:
             """Return the `function` and the `grid_unit` of a LoadedKernel in native/core/device_table.h."""
 
         def variable(self, symbol: str, device: int, context: int) -> tuple[int, int]:
             """Return a variable's address and size."""
 
-        def redirect(self, places: Mapping[str, tuple[int, int]], device: int, context: int) -> bool:
-            """Use the variables at these addresses and sizes, by their symbols. Say whether that was possible."""
+        def redirect(self, locations: Mapping[str, tuple[int, int]], device: int, context: int) -> bool:
+            """Make the kernels use the given address and size for each symbol. Return False if that is impossible."""
+
+        def movable_variables(self) -> Mapping[str, int]:
+            """Return the size of each variable that `redirect` may be given, by its symbol."""
+
+        def constants(self) -> Set[str]:
+            """Return the symbols of the variables that kernels can only read."""
+
+        def is_static(self, symbol: str) -> bool:
+            """Say whether a variable is private to the source that defines it."""
 
 
 class Platform:
@@ -54,7 +63,7 @@ class Platform:
     noun = "a device"  # For messages.
     is_host = False
     runs_under_jax = False
-    # If only Python can make a device current, this does so around each call, and yields the current stream.
+    # For devices that only Python can make current: it is entered around each call, and yields the current stream.
     enter_device: Callable[[int], AbstractContextManager[int]] | None = None
 
     @property
@@ -62,7 +71,7 @@ class Platform:
         return next(iter(self.memories))
 
     def in_context(self, device: int, work: Callable[[int, int], T], for_loading: bool = False) -> T:
-        """Call `work(device, context id)` in the context that a launch would use, or in the one that holds kernels."""
+        """Call `work(device, context id)` in a launch's context or, `for_loading`, in the one that holds kernels."""
         return _core.in_context(self.table, device, work, for_loading)
 
     def current_index(self) -> int:
@@ -98,7 +107,7 @@ class Platform:
         raise NotImplementedError
 
     def current_device(self, device: int | None) -> Device | None:
-        """Return a device with its current stream. With no index, it is the one in use, if this process uses any."""
+        """Open a device on its current stream. With no index, open the one in use, or return None if none is."""
         return None
 
     def native_target(self, device: int | None) -> str:
@@ -109,7 +118,7 @@ class Platform:
         """Return what `sms` stands for in an operator."""
         return None
 
-    # Errors. The first three are for the exceptions of the table's functions.
+    # Errors. The call core uses the first three when a function of the table fails.
 
     def failure(self, status: int, action: str) -> Error:
         return LaunchError(f"{action} failed with status {status}.")
@@ -118,7 +127,7 @@ class Platform:
         return LoadError(f"no {self.name} device can be used.")
 
     def launch_failure(
-        self, status: int, signature: Signature, function: int, device: int, grid: Extent, block: Extent, smem: int
+        self, status: int, signature: Signature, function: int, device: int, grid: Dim3, block: Dim3, smem: int
     ) -> Error:
         return self.failure(status, f"{signature}\n  launching with grid={grid}, block={block} and smem={smem}")
 
@@ -139,9 +148,6 @@ class Platform:
         """Read a capture that another tool has made for these devices, if the folder has one."""
         return None
 
-    def exported_constants(self, manifest: Manifest, binary: bytes) -> tuple[str, Extent, bool]:
-        """Return what an exported program needs to know of a call.
-
-        That is the program's name for the device, the kernel's grid unit, and whether it needs large clusters.
-        """
+    def exported_constants(self, manifest: Manifest, binary: bytes) -> tuple[str, Dim3, bool]:
+        """Return an exported program's name for the device, the grid unit, and whether it needs large clusters."""
         raise CaptureError(f"a call on the {self.name} platform cannot be exported.")

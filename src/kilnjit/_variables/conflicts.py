@@ -1,4 +1,4 @@
-"""Refuses a use of a variable that would not see another binary's use of it."""
+"""Builds the error for two functions that would use different copies of one variable."""
 
 from __future__ import annotations
 
@@ -7,20 +7,19 @@ from typing import NamedTuple
 from kilnjit.errors import LoadError
 
 OTHER_OPTIONS = "their options may give it different meanings"
-_TO_KEEP_APART = "For a separate copy, load the source again."
 
 
 class User(NamedTuple):
-    """A function that uses a variable of a certain name. Variants that use the same copy count as one."""
+    """A function that uses a variable of a certain name. All variants of a template count as one function."""
 
-    function: str  # The name has no template arguments.
+    function: str  # Without template arguments.
     meaning: object
-    unit: str  # The source that defines the variable, if it is static there and that is known.
+    unit: str  # Empty unless the variable is known to be static in one source.
 
-    def may_mean_the_same(self, other: User) -> bool:
+    def expects_to_share(self, other: User) -> bool:
         """Say whether a program could expect these two to see each other's writes.
 
-        One function that is built with two sets of macros is two functions, each with its own table or cached value.
+        Two builds of one function with different macros do not: each is expected to have its own tables and caches.
         """
         if self.unit and other.unit and self.unit != other.unit:
             return False
@@ -34,7 +33,7 @@ def refusal(variable: str, new: User, old: User, why: str) -> LoadError:
     return LoadError(
         f"{new.function} and {other} both use the variable {variable}, but they are in different binaries, which "
         f"cannot share it: {why}. Pass the value as an argument, or use it only from plain functions with the same "
-        f"options. {_TO_KEEP_APART}"
+        "options. For a separate copy, load the source again."
     )
 
 

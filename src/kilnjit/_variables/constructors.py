@@ -1,4 +1,7 @@
-"""Holds back a host library's constructors and destructors, which must run once however many binaries have them."""
+"""Controls when a host binary's static constructors and destructors run.
+
+A shared variable must be constructed and destroyed once, however many binaries define it.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,10 @@ from collections.abc import Iterable
 
 from kilnjit._cpp.host_image import HostImage
 from kilnjit._cpp.host_references import CONSTRUCTORS, DESTRUCTORS
+from kilnjit._model.artifact import Artifact
+from kilnjit._model.recipe import Recipe
 from kilnjit._system import elf
+from kilnjit._variables.images import image_of
 
 _DOES_NOTHING = "frame_dummy"  # The toolchain's own constructor, which may be called any number of times.
 _WORD = struct.Struct("<Q")
@@ -16,25 +22,24 @@ _ADDEND = 16  # The offset of the addend in a relocation.
 _libc = ctypes.CDLL(None)
 
 
-def can_hold_back(image: HostImage) -> bool:
-    return image.is_shareable and image.offset_of(_DOES_NOTHING) is not None
-
-
-def held_back(image: HostImage, binary: bytes) -> bytes:
-    """Return the library with a function that does nothing in place of each of the user's."""
+def disabled(recipe: Recipe, artifact: Artifact) -> bytes | None:
+    """Return the binary with a no-op in place of each constructor and destructor, or None if it cannot be edited."""
+    image = image_of(recipe, artifact)
+    no_op = image.offset_of(_DOES_NOTHING) if image.is_shareable else None
+    if no_op is None:
+        return None
     slots = image.constructors | image.destructors
     if not slots:
-        return binary
-    idle = image.offset_of(_DOES_NOTHING)
-    edited = bytearray(binary)
+        return artifact.binary
+    edited = bytearray(artifact.binary)
     for section in image.elf.sections:
         if section.name in (CONSTRUCTORS, DESTRUCTORS):
             for slot in slots.keys() & range(section.address, section.address + section.size):
-                _WORD.pack_into(edited, section.offset + slot - section.address, idle)
+                _WORD.pack_into(edited, section.offset + slot - section.address, no_op)
     for table in image.elf.relocation_tables():
         for index, relocation in enumerate(image.elf.relocations_in(table) if table.flags & elf.ALLOCATED else ()):
             if relocation.offset in slots:
-                _WORD.pack_into(edited, table.offset + index * len(relocation.stored) + _ADDEND, idle)
+                _WORD.pack_into(edited, table.offset + index * len(relocation.stored) + _ADDEND, no_op)
     return bytes(edited)
 
 
@@ -44,7 +49,7 @@ def run(base: int, functions: Iterable[int]) -> None:
 
 
 def run_all(image: HostImage, base: int) -> None:
-    """Do what the system's loader would have done."""
+    """Register the destructors and run the constructors, as the dynamic loader does for an unedited binary."""
     for offset in image.destructors.values():
         _libc["__cxa_atexit"](ctypes.c_void_p(base + offset), None, _handle(image, base))
     run(base, image.constructors.values())

@@ -20,7 +20,7 @@ _CONFIGURED = "each has its own copy of the kernel {}, whose attributes the vari
 _CONSTRUCTED = "a template's variable has a constructor, which cannot be run without that of {}"
 
 
-class _Launcher(NamedTuple):
+class _KernelUser(NamedTuple):
     """A function that uses both a variable and a kernel."""
 
     user: User
@@ -28,52 +28,53 @@ class _Launcher(NamedTuple):
     sets_attributes: bool
 
 
-class _Loaded:
-    """Where an instance has each of its variables and kernels."""
+class _HostBinary:
+    """A loaded host binary, with the holder of each of its variables and kernels."""
 
     def __init__(self, image: HostImage, instance: Instance) -> None:
         self.image = image
         nodes = [*(variable.node for variable in image.variables), *image.kernels]
         self.holders: dict[Node, Instance] = dict.fromkeys(nodes, instance)
-        self.why_apart = ""
-        self.used_at_load: set[Node] = set()  # Constructors that only this binary has may have changed these.
+        self.why_unshared = ""  # Set if it could not be repointed, and so keeps its own variables.
+        self.used_at_load: set[Node] = set()  # What this binary's own constructors may have used.
 
 
 class HostVariables:
     def __init__(self) -> None:
-        self._loaded: dict[Instance, _Loaded] = {}
+        self._loaded: dict[Instance, _HostBinary] = {}
         self._homes = Homes()
-        self._thread_homes: list[Instance] = []
+        self._tls_holders: list[Instance] = []  # The instances that hold thread-local storage (TLS).
         self._users: dict[str, dict[tuple[User, Instance], None]] = collections.defaultdict(dict)
-        self._launchers: dict[tuple[str, str], set[_Launcher]] = collections.defaultdict(set)  # By variable and kernel.
+        # By the names of the variable and the kernel.
+        self._kernel_users: dict[tuple[str, str], set[_KernelUser]] = collections.defaultdict(set)
 
     def add(self, instance: Instance, image: HostImage) -> None:
-        """Take a binary that has just been loaded, and let it use the variables that others already have."""
-        loaded = self._loaded[instance] = _Loaded(image, instance)
-        thread_home = self._thread_home_for(instance, image)
+        """Repoint a newly loaded binary at the variables that earlier binaries hold, and construct the rest."""
+        loaded = self._loaded[instance] = _HostBinary(image, instance)
+        tls_holder = self._tls_holder_for(instance, image)
         try:
-            homes = self._homes.choose(instance, image, bool(thread_home) or not _thread_layout(image))
+            homes = self._homes.choose(instance, image, bool(tls_holder) or not _thread_layout(image))
             own_constructors = _own_constructors(instance, loaded, homes)
             repointing.repoint(image, instance.library.base, addresses_of(homes))
         except CannotRepoint as problem:
-            loaded.why_apart = str(problem)
+            loaded.why_unshared = str(problem)
             homes = {}
-            thread_home = None
+            tls_holder = None
         for node, home in homes.items():
             loaded.holders[node] = home.instance
             instance.is_altered = home.instance.is_altered = True
-        if thread_home:
-            self._join_thread_locals(instance, thread_home)
+        if tls_holder:
+            self._join_thread_locals(instance, tls_holder)
         elif _thread_layout(image):
-            self._thread_homes.append(instance)
-        self._homes.add(instance, image, bool(loaded.why_apart))
-        if instance.is_unconstructed and loaded.why_apart:
+            self._tls_holders.append(instance)
+        self._homes.add(instance, image, bool(loaded.why_unshared))
+        if instance.is_unconstructed and loaded.why_unshared:
             constructors.run_all(image, instance.library.base)
         elif instance.is_unconstructed:
             constructors.run(instance.library.base, own_constructors)
 
     def use(self, instance: Instance, entry: EntryPoint) -> None:
-        """Note a function's first call. Raise LoadError if it would use another copy than an earlier function."""
+        """Record a function's first call. Raise LoadError if an earlier one uses another copy of its variables."""
         loaded = self._loaded[instance]
         reached = loaded.image.reached_by(entry) | loaded.used_at_load
         function = conflicts.function_of(entry.name)
@@ -81,49 +82,53 @@ class HostVariables:
         users = [(variable, User(function, instance.meaning, variable.unit)) for variable in used]
         for variable, user in users:
             for other, holder in self._users[variable.name]:
-                if holder is not loaded.holders[variable.node] and user.may_mean_the_same(other):
-                    why = loaded.why_apart or self._loaded[holder].why_apart
+                if holder is not loaded.holders[variable.node] and user.expects_to_share(other):
+                    why = loaded.why_unshared or self._loaded[holder].why_unshared
                     raise conflicts.refusal(variable.name, user, other, why or _THREAD_LOCAL)
         for node in reached & loaded.image.kernels.keys():
             for variable, user in users:
-                launcher = _Launcher(user, loaded.holders[node], "cudaFuncSetAttribute" in reached)
-                self._note_launcher(variable.name, loaded.image.kernels[node].name, launcher)
+                kernel_user = _KernelUser(user, loaded.holders[node], "cudaFuncSetAttribute" in reached)
+                self._note_kernel_user(variable.name, loaded.image.kernels[node].name, kernel_user)
         for variable, user in users:
             self._users[variable.name][user, loaded.holders[variable.node]] = None
 
-    def _note_launcher(self, variable: str, kernel: str, new: _Launcher) -> None:
-        """Refuse to share a variable that may say "this kernel is set up", unless the kernel is shared too."""
-        for old in self._launchers[variable, kernel]:
+    def _note_kernel_user(self, variable: str, kernel: str, new: _KernelUser) -> None:
+        """Refuse to share a variable between functions that configure different copies of a kernel.
+
+        The variable may be an "already configured" flag, and the second copy would then never be configured.
+        """
+        for old in self._kernel_users[variable, kernel]:
             is_other_kernel = old.kernel_holder is not new.kernel_holder and old.user.meaning == new.user.meaning
             if is_other_kernel and (old.sets_attributes or new.sets_attributes):
                 raise conflicts.refusal(variable, new.user, old.user, _CONFIGURED.format(kernel))
-        self._launchers[variable, kernel].add(new)
+        self._kernel_users[variable, kernel].add(new)
 
-    def _thread_home_for(self, instance: Instance, image: HostImage) -> Instance | None:
+    def _tls_holder_for(self, instance: Instance, image: HostImage) -> Instance | None:
         """Thread-local variables are addressed as one block, so a binary shares all of them or none."""
         layout = _thread_layout(image)
         if not (layout and image.is_shareable and repointing.thread_module(image, instance.library.base)):
             return None
-        for home in self._thread_homes:
-            other = self._loaded[home].image
-            is_alike = home.meaning == instance.meaning and layout <= _thread_layout(other)
-            if is_alike and repointing.thread_module(other, home.library.base):
-                return home
+        for holder in self._tls_holders:
+            other = self._loaded[holder].image
+            is_alike = holder.meaning == instance.meaning and layout <= _thread_layout(other)
+            if is_alike and repointing.thread_module(other, holder.library.base):
+                return holder
         return None
 
-    def _join_thread_locals(self, instance: Instance, home: Instance) -> None:
+    def _join_thread_locals(self, instance: Instance, holder: Instance) -> None:
         loaded = self._loaded[instance]
-        module = repointing.thread_module(self._loaded[home].image, home.library.base)
+        module = repointing.thread_module(self._loaded[holder].image, holder.library.base)
         assert module is not None
         repointing.repoint_thread_locals(loaded.image, instance.library.base, module)
-        loaded.holders |= {item.node: home for item in loaded.image.variables if item.is_thread_local}
-        instance.is_altered = home.is_altered = True
+        loaded.holders |= {item.node: holder for item in loaded.image.variables if item.is_thread_local}
+        instance.is_altered = holder.is_altered = True
 
 
-def _own_constructors(instance: Instance, loaded: _Loaded, homes: dict[int, Home]) -> list[int]:
+def _own_constructors(instance: Instance, loaded: _HostBinary, homes: dict[int, Home]) -> list[int]:
     """Return the constructors of the variables that no earlier binary has, such as a template's. Those must still run.
 
-    g++ puts all of a source's constructors into one function. Only a variable with a guard survives a second run.
+    g++ puts all of a source's constructors into one function, so running it also constructs the shared variables
+    again. That is safe only for those that have a guard variable.
     """
     image = loaded.image
     if not instance.is_unconstructed:
@@ -142,7 +147,7 @@ def _own_constructors(instance: Instance, loaded: _Loaded, homes: dict[int, Home
 
 
 def _may_need_constructor(image: HostImage, definition: Definition) -> bool:
-    """A function's static variable and a thread-local one are initialised at their first use."""
+    """Function-local statics and thread-local variables need none: they are initialised at their first use."""
     is_variable = definition.kind in (VARIABLE, LIBRARYS_VARIABLE) and not definition.is_thread_local
     return is_variable and not image.name_of(definition.node).startswith(("_ZZ", "_ZGVZ"))
 

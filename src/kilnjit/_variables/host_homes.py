@@ -1,7 +1,7 @@
-"""Decides which of a new host binary's definitions give way to an earlier binary's, as a linker would for one program.
+"""Matches a new host binary's definitions with those of earlier binaries, as a linker would for one program.
 
-Variables must all be shared. Constants and functions are shared where they can be, since code may compare a stored
-address with theirs.
+Every variable must be matched. Constants and functions are matched where possible, because code may compare their
+addresses with a pointer that is stored in a shared variable.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ _AMBIGUOUS = "{} cannot be told from others of its name. That is so in a static 
 
 
 class Home(NamedTuple):
+    """The first loaded definition of a symbol, which later binaries use in place of their own."""
+
     instance: Instance
     image: HostImage
     definition: Definition
@@ -32,37 +34,37 @@ class Home(NamedTuple):
 
 
 class Homes:
-    """The first binary that has each definition."""
+    """The Home of each symbol in a library's host binaries."""
 
     def __init__(self) -> None:
         self._by_name: dict[tuple[object, str], list[Home]] = collections.defaultdict(list)
 
-    def add(self, instance: Instance, image: HostImage, is_apart: bool) -> None:
-        """`is_apart` says that the binary has its own copy of variables that others have too."""
-        for definition in image.variables if is_apart else [*image.definitions, *image.kernels.values()]:
+    def add(self, instance: Instance, image: HostImage, is_unshared: bool) -> None:
+        """Register a binary's new symbols. If it could not be repointed, register only its variables."""
+        for definition in image.variables if is_unshared else [*image.definitions, *image.kernels.values()]:
             homes = self._by_name[_scope(instance, definition), definition.name]
             if not any(home.definition.unit == definition.unit for home in homes):
                 homes.append(Home(instance, image, definition))
 
     def choose(self, instance: Instance, image: HostImage, shares_thread_locals: bool) -> dict[int, Home]:
         """Return the home of each definition that is to be repointed, by its offset. Raise CannotRepoint if unsure."""
-        may_call_others = shares_thread_locals and not (image.has_foreign_code or image.kernels)
-        wanted = [item for item in image.definitions if _is_wanted(item, image, may_call_others)]
+        shares_functions = shares_thread_locals and not (image.has_foreign_code or image.kernels)
+        wanted = [item for item in image.definitions if _is_wanted(item, image, shares_functions)]
         wanted += _kernels_without_variables(instance, image)
         homes = {}
         for definition in wanted:
             if home := self._home_of(instance, image, definition):
                 homes[int(definition.node)] = home
-        kinds = {item.node: item for item in wanted}
+        by_node = {item.node: item for item in wanted}
         while fixed := repointing.immovable(image, instance.library.base, addresses_of(homes)):
             for node in fixed:
-                if kinds[node].kind == VARIABLE and all(kinds[other].kind == VARIABLE for other in fixed):
-                    raise CannotRepoint(_FIXED.format(kinds[node].name))
-                if kinds[node].kind == LIBRARYS_VARIABLE and node in image.at_load:
-                    raise CannotRepoint(_FIXED.format(kinds[node].name))
-                if kinds[node].kind == LIBRARYS_VARIABLE and may_call_others:
+                if by_node[node].kind == VARIABLE and all(by_node[other].kind == VARIABLE for other in fixed):
+                    raise CannotRepoint(_FIXED.format(by_node[node].name))
+                if by_node[node].kind == LIBRARYS_VARIABLE and node in image.at_load:
+                    raise CannotRepoint(_FIXED.format(by_node[node].name))
+                if by_node[node].kind == LIBRARYS_VARIABLE and shares_functions:
                     return self.choose(instance, image, shares_thread_locals=False)
-            homes = {node: home for node, home in homes.items() if node not in fixed or kinds[node].kind == VARIABLE}
+            homes = {node: home for node, home in homes.items() if node not in fixed or by_node[node].kind == VARIABLE}
         return homes
 
     def _home_of(self, instance: Instance, image: HostImage, definition: Definition) -> Home | None:
@@ -85,24 +87,27 @@ def addresses_of(homes: dict[int, Home]) -> dict[int, int]:
 
 
 def _scope(instance: Instance, definition: Definition) -> object:
-    """Binaries share a definition only if this is equal. Code must have been built in the same way too."""
+    """Return what two binaries must have in common to share a definition. Code also needs the same build options."""
     if definition.kind in (VARIABLE, LIBRARYS_VARIABLE):
         return instance.meaning
     recipe = instance.recipe
     return instance.meaning, recipe.features, recipe.target, recipe.compiler, recipe.flags, recipe.host_flags
 
 
-def _is_wanted(definition: Definition, image: HostImage, may_call_others: bool) -> bool:
-    """`may_call_others` says that another binary's function would use the same state as this one's, in every way."""
+def _is_wanted(definition: Definition, image: HostImage, shares_functions: bool) -> bool:
+    """Say whether to share a definition.
+
+    `shares_functions` means that another binary's copy of a function would use exactly the same state as this one's.
+    """
     if definition.is_thread_local:
         return False
     if definition.kind == LIBRARYS_VARIABLE:
-        return may_call_others or definition.node in image.at_load
+        return shares_functions or definition.node in image.at_load
     if definition.kind == CONSTANT:
-        return may_call_others or not _leads_to_code(image, definition.node)
+        return shares_functions or not _leads_to_code(image, definition.node)
     if definition.kind == FUNCTION:
-        # clang adapts a static function to its callers without renaming it.
-        return may_call_others and not (definition.unit and image.is_from_clang)
+        # clang may specialise a static function for its callers without renaming it, so two copies can differ.
+        return shares_functions and not (definition.unit and image.is_from_clang)
     return True
 
 
@@ -112,7 +117,7 @@ def _leads_to_code(image: HostImage, node: Node) -> bool:
 
 
 def _kernels_without_variables(instance: Instance, image: HostImage) -> list[Definition]:
-    """Return the kernels that another binary could launch in this one's place."""
+    """Return the kernels that use no variable. Any binary's copy of such a kernel does the same."""
     uses = instance.artifact.report.variable_uses
     if uses is None:
         return []

@@ -1,4 +1,4 @@
-"""Keeps the images of the host binaries that were looked at last."""
+"""Caches the most recently parsed host binaries."""
 
 import functools
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from kilnjit._model.artifact import Artifact, EntryPoint
     from kilnjit._model.recipe import Recipe
 
-_LOWEST_ADDRESS = 1 << 22
+_LOWEST_ADDRESS = 1 << 22  # No library is mapped below this.
 
 
 class Instance:
@@ -21,15 +21,17 @@ class Instance:
         self.artifact = artifact
         self.module = module
         self.is_host_code = not recipe.is_device_code
-        self.within: Instance | None = None  # The host code whose kernels and variables this cubin stands for.
-        # Binaries have the same meaning unless their options may define the variables differently, as macros can.
-        self.meaning: object = None
+        # If these kernels are launched from the copy inside a host binary, that binary's instance.
+        self.within: Instance | None = None
+        self.meaning: object = None  # The `Options.meaning` that it was built with.
         self.used: dict[str, EntryPoint] = {}  # The host functions that have been called, by their symbols.
-        # It uses another instance's variables, or its own were lent or set. So it cannot serve another library.
+        # True once its variables are shared with another instance, or written. No other library may reuse it then.
         self.is_altered = False
-        self.is_unconstructed = False  # It was loaded without its constructors. See constructors.py.
+        self.is_unconstructed = False  # Loaded without running its constructors. See constructors.py.
         self.may_be_unloaded = False
         self.is_unloaded = False
+        self.owner: Callable[[], object] = lambda: None  # A weak reference to its LibraryState.
+        self.siblings: list[Instance] = []  # All the instances with variables that its library has, itself included.
 
     @property
     def library(self) -> LoadedLibrary:
@@ -42,7 +44,7 @@ class Instance:
         return cast("LoadedKernels", self.module)
 
     def note_integer(self, result: Any) -> Any:
-        """Keep the code loaded if a function's result could be an address in it."""
+        """Return a function's result. If it is a valid address, it may point into this instance, so never unload."""
         if result >= _LOWEST_ADDRESS and self.may_be_unloaded:
             self.may_be_unloaded = not _is_mapped(result)
         return result
@@ -56,24 +58,17 @@ def _is_mapped(address: int) -> bool:
     return bool(ctypes.CDLL(None).mincore(page, ctypes.c_size_t(1), ctypes.byref(ctypes.c_char())) == 0)
 
 
-class Loan:
-    def __init__(self, instance: Instance, borrower: Callable[[], object], siblings: list[Instance]) -> None:
-        self.instance = instance
-        self.borrower = borrower  # A weak reference to the library's state.
-        self.siblings = siblings  # All of that library's instances that have variables.
-
-
-class Stock:
-    """The instances of one binary that has variables."""
+class InstancePool:
+    """The instances of one binary that has variables, across all libraries."""
 
     def __init__(self) -> None:
-        self.loans: list[Loan] = []
+        self.instances: list[Instance] = []  # In use, or free for reuse.
         self.loaded_count = 0
-        self.stuck_count = 0  # Their libraries are gone, but they must stay loaded.
+        self.stuck_count = 0  # Instances whose library is gone, but that can be neither reused nor unloaded.
 
 
 def has_variables(artifact: Artifact) -> bool:
-    """Say whether a binary has variables that matter. A cubin also has each constant that its headers declare."""
+    """Say whether a binary has variables to share. In device code, unused constants from headers do not count."""
     report = artifact.report
     if artifact.suffix == ".so":
         return bool(report.variables or report.variable_uses)

@@ -1,7 +1,6 @@
-"""Loads the binaries of one library, and sees each first use of a function, a kernel or a variable.
+"""Loads the binaries of one library, and tracks the first use of each function, kernel and variable.
 
-Each variant is a binary of its own, with its own copy of the source's variables. host.py and device.py make all the
-binaries use one copy. They are imported only when a library needs them.
+host.py and device.py do the sharing of variables. They are imported only when a library needs them.
 """
 
 from __future__ import annotations
@@ -27,7 +26,7 @@ class LibraryState:
         self.with_variables: list[Instance] = []  # In the order in which they were loaded.
         self._has_one_source = has_one_source
         self._by_content: dict[tuple[object, bytes], Instance] = {}
-        self._constructed: set[object] = set()  # The meanings under which host code with variables is loaded.
+        self._constructed: set[object] = set()  # The meanings whose static constructors have already run.
         self._sharing: Sharing | None = None
         self._mirrors: dict[tuple[Instance, str], Mirror] = {}
         self._written_count = 0
@@ -41,7 +40,7 @@ class LibraryState:
         return self._sharing
 
     def load(self, recipe: Recipe, artifact: Artifact, meaning: object) -> Instance:
-        """Return the library's instance of a binary. For `meaning`, see Instance."""
+        """Return the library's instance of a binary. `meaning` is the `Options.meaning` that it was built with."""
         with self.lock.held():
             key = (meaning, artifact.binary)
             if key not in self._by_content:
@@ -53,13 +52,13 @@ class LibraryState:
             return self._by_content[key]
 
     def _take(self, recipe: Recipe, artifact: Artifact, meaning: object) -> Instance:
-        """Get an instance. If an earlier binary has run the source's constructors, this one's are held back."""
+        """Get an instance from the pool. Skip its constructors if an earlier binary has already run them."""
         is_later = not recipe.is_device_code and has_variables(artifact) and meaning in self._constructed
         edited = None
         if is_later:
-            from kilnjit._variables import sharing
+            from kilnjit._variables import constructors
 
-            edited = sharing.without_constructors(recipe, artifact)
+            edited = constructors.disabled(recipe, artifact)
         instance = pool.take(recipe, artifact._replace(binary=edited or artifact.binary), self, self.with_variables)
         instance.artifact = artifact
         instance.is_unconstructed = edited is not None
@@ -76,7 +75,7 @@ class LibraryState:
             self._wake_mirrors()
 
     def use_function(self, instance: Instance, entry: EntryPoint) -> Mirror | None:
-        """Note that a host function is about to be called. Raise LoadError if it would miss another one's writes."""
+        """Prepare for a host function's first call. Raise LoadError if it would miss another function's writes."""
         if not has_variables(instance.artifact):
             return None
         with self.lock.held():
@@ -92,7 +91,7 @@ class LibraryState:
         if has_variables(instance.artifact):
             with self.lock.held():
                 self.sharing.device.use_kernel(instance, entry, device, context)
-                self.note_progress()
+                self.recheck_mirrors()
         return instance.kernels.kernel(entry.symbol, device, context)
 
     @contextlib.contextmanager
@@ -100,11 +99,11 @@ class LibraryState:
         self, instance: Instance, kernel: str, variable: str, access: int, device: int, context: int
     ) -> Iterator[None]:
         with self.lock.held(), self.sharing.device.accessing(instance, kernel, variable, access, device, context):
-            self.note_progress()
+            self.recheck_mirrors()
             yield
 
-    def note_progress(self) -> None:
-        """Have each host function look again if a further device variable has turned out to be written."""
+    def recheck_mirrors(self) -> None:
+        """If another device variable has been written, make each Mirror check again whether it is needed."""
         if len(self.sharing.device.written) != self._written_count:
             self._written_count = len(self.sharing.device.written)
             self._wake_mirrors()
@@ -115,7 +114,7 @@ class LibraryState:
 
 
 class Mirror:
-    """Keeps device variables equal around the calls of one host function.
+    """Synchronises the copies of device variables before and after each call of one host function.
 
     The call core enters `around` if `is_needed` is set, or if a CUDA graph is being captured.
     """
@@ -127,13 +126,13 @@ class Mirror:
         self._entry = entry
 
     def note_direct_calls(self) -> None:
-        """Note that other code, such as XLA, will call the function by itself."""
+        """Record that other code, such as XLA, will call the function without going through kilnjit."""
         with self.around(is_direct=True):
             pass
 
     @contextlib.contextmanager
     def around(self, is_direct: bool) -> Iterator[None]:
-        """`is_direct` says that the function's work will be repeated without kilnjit, by a graph or by XLA."""
+        """Wrap one call. `is_direct` means that a graph or XLA will repeat the work without going through kilnjit."""
         state = self._state
         with contextlib.ExitStack() as stack:
             stack.enter_context(state.lock.held())
@@ -142,7 +141,7 @@ class Mirror:
             uses = [use._replace(is_direct=is_direct) for use in uses]
             if uses:
                 device.use_function(uses)
-                state.note_progress()
+                state.recheck_mirrors()
             if device.written.isdisjoint(use.variable for use in uses):
                 self.is_needed = False
                 stack.close()

@@ -1,7 +1,7 @@
-"""Keeps the copies of device variables equal, in one context.
+"""Mirrors device variables: where binaries cannot use one address, it copies the value between their copies.
 
-A `__constant__` variable is part of its module, and the CUDA runtime loads each host library's module by itself. Such
-variables have no common address, so they are copied around each host function and each use of a Symbol.
+That applies to a `__constant__` variable, which is fixed in its module, and to the variables of host binaries, whose
+modules the CUDA runtime loads by itself. They are copied around each host function's call and each use of a Symbol.
 """
 
 from __future__ import annotations
@@ -16,15 +16,15 @@ from kilnjit._variables import conflicts
 from kilnjit._variables.conflicts import User
 from kilnjit._variables.instance import Instance
 
-Place = tuple[int, int]  # An address and a size.
+Location = tuple[int, int]  # An address and a size.
 
 
 class Use(NamedTuple):
     variable: str
     user: User
-    holder: Instance  # Its copy is the one that is used.
+    holder: Instance  # The instance whose copy is used.
     access: int
-    is_direct: bool  # kilnjit cannot copy around it. That is so for a kernel, and for a call in a CUDA graph.
+    is_direct: bool  # True for a kernel or a call in a CUDA graph, around which kilnjit cannot copy.
     holds_addresses: bool = False
 
     @property
@@ -33,10 +33,10 @@ class Use(NamedTuple):
 
 
 class Copies:
-    """The context must be current in each method."""
+    """Tracks the copies of device variables in one context, which must be current whenever a method is called."""
 
-    def __init__(self, device: int, context: int, locate: Callable[[Instance, str, str], Place | None]) -> None:
-        """`locate` takes a holder, and a variable's name and unit."""
+    def __init__(self, device: int, context: int, locate: Callable[[Instance, str, str], Location | None]) -> None:
+        """`locate(holder, variable, unit)` finds a holder's copy of a variable."""
         self._device = device
         self._context = context
         self._locate = locate
@@ -44,7 +44,7 @@ class Copies:
         self._written: set[str] = set()
 
     def add(self, uses: Sequence[Use]) -> None:
-        """Note uses that are about to happen. Raise LoadError if they could not see the earlier ones."""
+        """Record uses that are about to happen. Raise LoadError if one cannot share its variable with earlier uses."""
         new = [use for use in uses if use not in self._uses[use.variable]]
         contested = [use for use in new if use.writes or use.variable in self._written]
         for use in contested:
@@ -59,22 +59,22 @@ class Copies:
         self._written.update(use.variable for use in new if use.writes)
 
     def fetch(self, uses: Iterable[Use]) -> None:
-        """Bring what kernels have written to another copy."""
+        """Before these uses, update their copies with what kernels have written to other copies."""
         for use in uses:
-            writer = next((other for other in self._apart(use) if other.writes and other.is_direct), None)
+            writer = next((other for other in self._with_other_holders(use) if other.writes and other.is_direct), None)
             if writer:
                 self._copy(writer, [use])
 
     def publish(self, uses: Iterable[Use]) -> None:
-        """Bring what these uses may have written to the other copies."""
+        """After these uses, update the other copies with what they may have written."""
         for use in uses:
-            if use.writes and (others := self._apart(use)):
+            if use.writes and (others := self._with_other_holders(use)):
                 self._copy(use, others)
 
     def _related(self, use: Use) -> list[Use]:
-        return [other for other in self._uses[use.variable] if use.user.may_mean_the_same(other.user)]
+        return [other for other in self._uses[use.variable] if use.user.expects_to_share(other.user)]
 
-    def _apart(self, use: Use) -> list[Use]:
+    def _with_other_holders(self, use: Use) -> list[Use]:
         if use.variable not in self._written:
             return []
         return [other for other in self._related(use) if other.holder is not use.holder]
@@ -84,10 +84,10 @@ class Copies:
         if not any(item.writes for item in group):
             return
         for other in related:
-            if other.holder is not use.holder and (why := self._why_apart(use, other, group)):
+            if other.holder is not use.holder and (why := self._why_not_shareable(use, other, group)):
                 raise conflicts.refusal(use.variable, use.user, other.user, why)
 
-    def _why_apart(self, use: Use, other: Use, group: Sequence[Use]) -> str:
+    def _why_not_shareable(self, use: Use, other: Use, group: Sequence[Use]) -> str:
         if use.user.meaning != other.user.meaning:
             return conflicts.OTHER_OPTIONS
         if use.user.unit != other.user.unit:
@@ -98,19 +98,19 @@ class Copies:
             return "it may hold the address of a function or a variable of one binary"
         if use.is_direct and other.is_direct and (use.writes or other.writes):
             return "each has its own copy, and a kernel or a CUDA graph writes one"
-        own = self._place(use)
-        others = self._place(other)
+        own = self._location(use)
+        others = self._location(other)
         if not own or not others or own[1] != others[1]:
             return "its address in one of them cannot be found"
         return ""
 
-    def _place(self, use: Use) -> Place | None:
+    def _location(self, use: Use) -> Location | None:
         return self._locate(use.holder, use.variable, use.user.unit)
 
     def _copy(self, source: Use, others: Iterable[Use]) -> None:
-        origin = self._place(source)
+        origin = self._location(source)
         assert origin is not None
         address, size = origin
-        destinations = {place[0] for place in map(self._place, others) if place}
+        destinations = {location[0] for location in map(self._location, others) if location}
         platform = _devices.for_recipe(source.holder.recipe)
         platform.copy_variable(address, destinations, size, self._device, self._context)

@@ -1,7 +1,7 @@
 """Loads binaries so that loading one source again and again does not fill the process.
 
-A binary with no variables is loaded once. Any other is loaded for each library, which must start with fresh variables.
-Once that library is gone, recycling.py may use its instance again, or unload it.
+A binary with no variables is loaded once. Any other is loaded once for each library, because a library must start with
+fresh variables. When a library has been garbage collected, recycling.py may reuse or unload its instances.
 """
 
 from __future__ import annotations
@@ -10,9 +10,10 @@ from _weakref import ref  # The same as weakref.ref, without that module's impor
 from typing import TYPE_CHECKING
 
 from kilnjit import _devices
+from kilnjit._devices.host import loader
 from kilnjit._system import counters, threads
 from kilnjit._system.hashing import digest
-from kilnjit._variables.instance import Instance, Loan, Stock, has_variables
+from kilnjit._variables.instance import Instance, InstancePool, has_variables
 
 if TYPE_CHECKING:
     from kilnjit._devices.host.loader import LoadedLibrary
@@ -20,36 +21,38 @@ if TYPE_CHECKING:
     from kilnjit._model.artifact import Artifact
     from kilnjit._model.recipe import Recipe
 
-KEPT_COUNT = 8  # So many instances of a binary are never unloaded, so that few programs ever see an unloading.
+KEPT_COUNT = 8  # The first instances of a binary are never unloaded, so most programs never unload anything.
 
 _lock = threads.Lock()
 _without_variables: dict[tuple[str, str], LoadedLibrary | LoadedKernels] = {}
-_stocks: dict[tuple[str, str], Stock] = {}
+_pools: dict[tuple[str, str], InstancePool] = {}
 
 
-def take(recipe: Recipe, artifact: Artifact, borrower: object, siblings: list[Instance]) -> Instance:
-    """Return an instance of a binary whose variables are as the source initialises them."""
+def take(recipe: Recipe, artifact: Artifact, owner: object, siblings: list[Instance]) -> Instance:
+    """Return an instance of a binary whose variables still have their initial values."""
     key = (recipe.backend, digest(artifact.binary))
     with _lock.held():
         if not has_variables(artifact):
             if key in _without_variables:
-                return _used_again(recipe, artifact, _without_variables[key])
+                return _reused(recipe, artifact, _without_variables[key])
             _without_variables[key] = _load(recipe, artifact)
             return Instance(recipe, artifact, _without_variables[key])
 
-        stock = _stocks.setdefault(key, Stock())
+        pool = _pools.setdefault(key, InstancePool())
         spare = None
-        if stock.loaded_count:
+        if pool.loaded_count:
             from kilnjit._variables import recycling
 
-            spare = recycling.make_room(stock, recipe.label)
+            spare = recycling.make_room(pool, recipe.label)
         if spare:
-            instance = _used_again(recipe, artifact, spare.module)
+            instance = _reused(recipe, artifact, spare.module)
         else:
             instance = Instance(recipe, artifact, _load(recipe, artifact))
-            stock.loaded_count += 1
-            instance.may_be_unloaded = stock.loaded_count > KEPT_COUNT
-        stock.loans.append(Loan(instance, ref(borrower), siblings))
+            pool.loaded_count += 1
+            instance.may_be_unloaded = pool.loaded_count > KEPT_COUNT
+        instance.owner = ref(owner)
+        instance.siblings = siblings
+        pool.instances.append(instance)
         return instance
 
 
@@ -61,8 +64,7 @@ def _load(recipe: Recipe, artifact: Artifact) -> LoadedLibrary | LoadedKernels:
     return module
 
 
-def _used_again(recipe: Recipe, artifact: Artifact, module: LoadedLibrary | LoadedKernels) -> Instance:
-    instance = Instance(recipe, artifact, module)
-    if instance.is_host_code:
-        instance.library.check_dependencies(artifact, recipe)
-    return instance
+def _reused(recipe: Recipe, artifact: Artifact, module: LoadedLibrary | LoadedKernels) -> Instance:
+    if not recipe.is_device_code:
+        loader.check_dependencies(artifact, recipe)  # Fail as a real load would.
+    return Instance(recipe, artifact, module)

@@ -1,4 +1,4 @@
-"""Decides what becomes of an instance whose library is gone: it is used again, unloaded, or stuck."""
+"""Reuses or unloads the instances of libraries that have been garbage collected, where that is safe."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from kilnjit._model.dtypes import DTYPE_SIZES
 from kilnjit._model.signature import ADDRESS_SIZE, Type
 from kilnjit._variables import constructors
 from kilnjit._variables.images import image_of
-from kilnjit._variables.instance import Instance, Stock
+from kilnjit._variables.instance import Instance, InstancePool
 from kilnjit.errors import LoadError
 
 MAX_INSTANCES = 4096  # Each takes about five of the 65,530 mappings that Linux gives a process.
 _COLLECT_EVERY = 256
 _PLAIN_LIBRARY = r"(libc|libm|libmvec|libstdc\+\+|libgcc_s|libgomp|libpthread|ld-linux[\w-]*)\.so[.\d]*"
-# Through these functions, the system may keep an address in a library, and use it after the call.
+# These functions may store a pointer into the library that calls them, and use it later.
 _KEEPS_AN_ADDRESS = (
     r"pthread_create|thrd_create|_M_start_thread|clone|key_create|thread_atexit|quick_exit|on_exit|signal|sigaction"
     r"|timer_create|aio_|dlsym|set_terminate|set_new_handler|setv?buf|putenv|rdbuf|locale6global|syscall"
@@ -26,27 +26,27 @@ _KEEPS_AN_ADDRESS = (
 _SCALAR_KINDS = ("none", "integer", "real", "complex", "text", "status")
 
 
-def make_room(stock: Stock, label: str) -> Instance | None:
+def make_room(pool: InstancePool, label: str) -> Instance | None:
     """Unload what can be unloaded, and return an instance whose variables have never changed, if there is one."""
-    if stock.loans and len(stock.loans) % _COLLECT_EVERY == 0:
-        gc.collect()  # A library refers to itself, so only the collector frees it.
+    if pool.instances and len(pool.instances) % _COLLECT_EVERY == 0:
+        gc.collect()  # A library is in a reference cycle, so only the collector frees it.
     spares = []
-    on_loan = []
-    for loan in stock.loans:
-        if loan.instance.is_unloaded:
+    in_use = []
+    for instance in pool.instances:
+        if instance.is_unloaded:
             continue
-        if loan.borrower() is not None:
-            on_loan.append(loan)
-        elif _is_unchanged(loan.instance):
-            spares.append(loan)
-        elif all(_can_unload(sibling) for sibling in loan.siblings):
-            _unload(loan.siblings)
+        if instance.owner() is not None:
+            in_use.append(instance)
+        elif _is_unchanged(instance):
+            spares.append(instance)
+        elif all(map(_can_unload, instance.siblings)):
+            _unload(instance.siblings)
         else:
-            stock.stuck_count += 1
-    stock.loans = on_loan + spares[1:]
+            pool.stuck_count += 1
+    pool.instances = in_use + spares[1:]
     if spares:
-        return spares[0].instance
-    if len(on_loan) + stock.stuck_count >= MAX_INSTANCES:
+        return spares[0]
+    if len(in_use) + pool.stuck_count >= MAX_INSTANCES:
         raise LoadError(
             f"{label} has been loaded {MAX_INSTANCES:,} times, each with its own variables, and those copies may still "
             "be in use. Load it once, and keep the Library."
@@ -55,7 +55,7 @@ def make_room(stock: Stock, label: str) -> Instance | None:
 
 
 def _unload(instances: list[Instance]) -> None:
-    """Unload a library's instances. The destructors of one may use the code and the data of any other."""
+    """Unload a library's instances. All destructors run first, because they may use any instance's code or data."""
     for instance in reversed(instances):
         constructors.destroy_objects(image_of(instance.recipe, instance.artifact), instance.library.base)
     for instance in instances:
@@ -71,15 +71,15 @@ def _is_unchanged(instance: Instance) -> bool:
     image = image_of(instance.recipe, instance.artifact)
     if image.has_effects_at_load_or_exit():
         return False
-    telling = {variable.node for variable in [*image.variables, *image.device_variables]}
+    stateful = {variable.node for variable in [*image.variables, *image.device_variables]}
     uses = instance.artifact.report.variable_uses
     if uses is None or any(use.access > Access.READS for use in uses):
-        telling |= image.kernels.keys()
-    return all(telling.isdisjoint(image.reached_by(entry)) for entry in instance.used.values())
+        stateful |= image.kernels.keys()
+    return all(stateful.isdisjoint(image.reached_by(entry)) for entry in instance.used.values())
 
 
 def _can_unload(instance: Instance) -> bool:
-    """Say whether nothing outside a library can have the address of its code or of its data."""
+    """Say whether it is certain that nothing outside the library points to the instance's code or data."""
     if not instance.is_host_code or not instance.may_be_unloaded or instance.is_unloaded:
         return False
     image = image_of(instance.recipe, instance.artifact)
@@ -94,7 +94,7 @@ def _is_self_contained(image: HostImage) -> bool:
 
 
 def _gives_no_address(entry: EntryPoint) -> bool:
-    """A result of 64 bits may be an address too. `Instance.note_integer` looks at those."""
+    """Say whether a call cannot hand out an address. `Instance.note_integer` checks 64-bit results at each call."""
     assert entry.signature is not None
     result = entry.signature.result
     is_plain = result.kind in _SCALAR_KINDS or _is_plain_container(result)

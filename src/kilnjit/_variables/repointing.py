@@ -1,6 +1,7 @@
-"""Makes a loaded host library use the definitions of another one, by changing the addresses in its code and tables.
+"""Repoints a loaded host binary: patches the addresses in its code and tables to refer to another binary's symbols.
 
-_toolchains/host/shareable.py builds a library so that this can be done.
+_toolchains/host/shareable.py builds binaries so that this is possible. Throughout, `base` is the binary's load address,
+and `addresses` maps the offset of each of its definitions that is replaced to the address of the replacement.
 """
 
 from __future__ import annotations
@@ -29,21 +30,21 @@ class CannotRepoint(Exception):
 
 
 def immovable(image: HostImage, base: int, addresses: Mapping[int, int]) -> set[Node]:
-    """Return the objects among these whose references cannot all be changed."""
+    """Return the definitions in `addresses` that have a reference which cannot be patched."""
     shifts = _shifts(base, addresses)
     found: set[Node] = set()
     for reference in _references_to(image, shifts):
         if reference.type in _HOLDS_64_BITS:
-            is_exact = len({shifts.get(target, 0) for target in reference.targets}) == 1
-        else:  # A call may go on reaching this binary's own copy of a function.
+            is_exact = len({shifts.get(node, 0) for node in reference.targets}) == 1
+        else:  # An unpatched call is harmless: it reaches this binary's own copy of the function.
             is_exact = reference.type in _THROUGH_GOT or all(_is_function(image, node) for node in reference.targets)
         if not is_exact:
-            found.update(target for target in reference.targets if target in shifts)
+            found.update(node for node in reference.targets if node in shifts)
     return found
 
 
 def repoint(image: HostImage, base: int, addresses: Mapping[int, int]) -> None:
-    """Use other addresses for the definitions at these offsets, in the library at `base`. None may be immovable."""
+    """Patch the references to the definitions in `addresses`, none of which may be immovable."""
     shifts = _shifts(base, addresses)
     words = {}
     for reference in _references_to(image, shifts):
@@ -58,7 +59,7 @@ def repoint(image: HostImage, base: int, addresses: Mapping[int, int]) -> None:
 
 
 def thread_module(image: HostImage, base: int) -> int | None:
-    """Return the number by which a library finds its thread-local variables, or None if it finds them another way."""
+    """Return the binary's TLS module id, or None if it reaches its thread-local variables in another way."""
     slots = _thread_module_slots(image)
     return _read(base + slots[0]) if slots else None
 
@@ -82,12 +83,12 @@ def _shifts(base: int, addresses: Mapping[int, int]) -> dict[Node, int]:
 
 
 def _references_to(image: HostImage, moved: Mapping[Node, int]) -> Iterator[Reference]:
-    """Yield the references to what moves, apart from those in the objects that are left behind and in startup code."""
+    """Yield the references to moved definitions, except from startup code and from data that is itself replaced."""
     for reference in image.references:
-        if not any(target in moved for target in reference.targets):
+        if not any(node in moved for node in reference.targets):
             continue
-        is_left_behind = reference.source in moved and not _is_function(image, reference.source)
-        if not is_left_behind and not image.is_toolchains(reference):
+        is_in_replaced_data = reference.source in moved and not _is_function(image, reference.source)
+        if not is_in_replaced_data and not image.is_toolchains(reference):
             yield reference
 
 

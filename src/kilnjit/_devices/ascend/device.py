@@ -1,4 +1,4 @@
-"""Implements the Device interface for an NPU, which captures and replays work through."""
+"""The Device for an NPU."""
 
 from __future__ import annotations
 

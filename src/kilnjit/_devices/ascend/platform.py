@@ -12,7 +12,7 @@ from kilnjit._toolchains.ascend import targets
 if TYPE_CHECKING:
     from kilnjit._devices.device import Device
     from kilnjit._devices.host.loader import LoadedLibrary
-    from kilnjit._devices.platform import Extent
+    from kilnjit._devices.platform import Dim3
     from kilnjit._model.artifact import Artifact
     from kilnjit._model.formats.capture import Manifest
     from kilnjit._model.recipe import Recipe
@@ -59,7 +59,7 @@ class AscendPlatform(Platform):
 
         return [Check("npu", _describe_devices, required=False)]
 
-    def exported_constants(self, manifest: Manifest, binary: bytes) -> tuple[str, Extent, bool]:
+    def exported_constants(self, manifest: Manifest, binary: bytes) -> tuple[str, Dim3, bool]:
         return "npu", (1, 1, 1), False
 
 

@@ -144,7 +144,7 @@ class Acl(_Runtime):
         return self._handle("aclrtMalloc", max(size, 1), MALLOC_HUGE_FIRST)  # ACL refuses a size of 0.
 
 
-class _Binary(ctypes.Structure):
+class _RtDevBinary(ctypes.Structure):
     _fields_ = (("magic", c_uint32), ("version", c_uint32), ("data", c_char_p), ("length", c_uint64))
 
 
@@ -156,7 +156,7 @@ class Rt(_Runtime):
         "rtMalloc": (_Handle, c_uint64, c_uint32, c_uint16),
         "rtFree": (c_void_p,),
         "rtMemcpy": (c_void_p, c_uint64, c_void_p, c_uint64, c_int),
-        "rtDevBinaryRegister": (POINTER(_Binary), _Handle),
+        "rtDevBinaryRegister": (POINTER(_RtDevBinary), _Handle),
         "rtFunctionRegister": (c_void_p, c_void_p, c_char_p, c_char_p, c_uint32),
         "rtKernelLaunch": (c_void_p, c_uint32, c_char_p, c_uint32, c_void_p, c_void_p),
         "rtGetC2cCtrlAddr": (POINTER(c_uint64), POINTER(c_uint32)),
@@ -186,7 +186,7 @@ class Rt(_Runtime):
     def load_kernel(self, image: bytes, name: str, vector_only: bool) -> int:
         """Register a kernel, and return the stub that identifies it in a launch. Any unique address can be a stub."""
         magic = MAGIC_ELF_VECTOR_CORE if vector_only else MAGIC_ELF_AICORE
-        binary = _Binary(magic, 0, image, len(image))
+        binary = _RtDevBinary(magic, 0, image, len(image))
         stub = ctypes.addressof(binary)
         stub_name = f"{name}_{stub:x}".encode()
         kernel_name = name.encode()

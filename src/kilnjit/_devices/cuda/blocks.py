@@ -28,12 +28,12 @@ class _AllocationProperties(ctypes.Structure):
     )
 
 
-class _Access(ctypes.Structure):
+class _AccessDescriptor(ctypes.Structure):
     _fields_ = (("location_type", c_int), ("device", c_int), ("flags", c_int))
 
 
 class Mapper:
-    """Makes physical memory on one GPU, and gives it addresses."""
+    """Allocates physical memory on one GPU, and maps it at chosen addresses."""
 
     def __init__(self, device: int) -> None:
         self._device = device
@@ -51,13 +51,13 @@ class Mapper:
             driver.call("cuMemRelease", handle)  # The memory lasts for as long as it is mapped.
 
     def map_far_chunk(self, start: int, size: int) -> list[range]:
-        """Map one shared piece of memory again and again over a range."""
+        """Cover a range with repeated mappings of one chunk, so that a large range takes little memory."""
         if not self._far_chunk:
             self._far_chunk = self._create(_FAR_CHUNK_BYTES)
         return self._map(self._far_chunk, start, _FAR_CHUNK_BYTES, count=size // _FAR_CHUNK_BYTES)
 
     def allow(self, start: int, size: int, flags: int) -> None:
-        access = _Access(_LOCATION_TYPE_DEVICE, self._device, flags)
+        access = _AccessDescriptor(_LOCATION_TYPE_DEVICE, self._device, flags)
         driver.call("cuMemSetAccess", c_uint64(start), c_size_t(size), byref(access), c_size_t(1))
 
     def close(self) -> None:

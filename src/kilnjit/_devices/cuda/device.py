@@ -1,4 +1,4 @@
-"""Implements the Device interface for a GPU, which captures and replays work through."""
+"""The Device for a GPU."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ from kilnjit import _core
 from kilnjit._devices.blocks import Block
 from kilnjit._devices.cuda import driver
 from kilnjit._devices.cuda.blocks import GpuBlock, Mapper
-from kilnjit._devices.cuda.differences import Comparer
-from kilnjit._devices.cuda.shared_memory import SharedMemoryFiller
+from kilnjit._devices.cuda.ptx_kernels import Comparer, SharedMemoryFiller
 from kilnjit._devices.cuda.timer import EventTimer
 from kilnjit._devices.device import Device, Extent, Fault, T
 from kilnjit._model.formats.capture import TensorMap
@@ -24,7 +23,7 @@ MEMHOSTALLOC_DEVICEMAP = 2
 MEM_ATTACH_GLOBAL = 1
 
 _INTERLEAVE_NONE = 0
-_TENSOR_MAP_BYTES = 128  # A tensor map is aligned to its size.
+_TENSOR_MAP_BYTES = 128  # Also its alignment.
 _TENSOR_MAP_MAX_RANK = 5
 
 
@@ -114,7 +113,7 @@ class Gpu(Device):
                 driver.call("cuMemAllocManaged", byref(address), byte_count, MEM_ATTACH_GLOBAL)
             else:
                 driver.call("cuMemAlloc_v2", byref(address), byte_count)
-        except LaunchError as error:  # A LaunchError would put the blame on the call.
+        except LaunchError as error:  # A LaunchError would be reported as a failure of the user's call.
             raise CaptureError(f"{size:,} bytes cannot be allocated on cuda:{self.index}: {error}") from None
         self._allocations.append((memory, address.value))
         return address.value
@@ -168,9 +167,9 @@ class Gpu(Device):
 
     def fault(self) -> Fault | None:
         status = driver.context_status()
-        return (
-            Fault(driver.status_text(status), is_bad_address=status == driver.ERROR_ILLEGAL_ADDRESS) if status else None
-        )
+        if not status:
+            return None
+        return Fault(driver.status_text(status), is_bad_address=status == driver.ERROR_ILLEGAL_ADDRESS)
 
     def prepare_to_compare(self) -> None:
         _ = self._comparer

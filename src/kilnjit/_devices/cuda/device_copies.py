@@ -12,7 +12,7 @@ from kilnjit._devices.cuda import driver
 
 _STREAM_NON_BLOCKING = 1
 
-# Freeing device memory would wait for the whole device, so it is kept for the next copy of its context and size.
+# Addresses for reuse, by context and size. They are never freed, because that would wait for the whole device.
 _unused: dict[tuple[int, int], list[int]] = collections.defaultdict(list)
 
 

@@ -86,7 +86,7 @@ def call(name: str, *arguments: object) -> None:
 
 
 def with_exceeded_limit(error: Error, function: int, device: int, block: tuple[int, ...], smem: int) -> Error:
-    """Return the error of a failed launch, with the kernel's limit that it exceeded, if there is one."""
+    """Add to a failed launch's error the limit that the launch exceeded, if it exceeded one."""
     with contextlib.suppress(Error):
         max_threads = _function_attribute(function, MAX_THREADS_PER_BLOCK)
         static_smem = _function_attribute(function, SHARED_SIZE_BYTES)
@@ -125,20 +125,19 @@ def current_context() -> c_void_p:
     return context
 
 
+def device_attribute(device: int, attribute: int) -> int:
+    return _query_int("cuDeviceGetAttribute", attribute, device)
+
+
 def capability(device: int) -> int:
     """Return a device's compute capability as one number, such as 90 for 9.0."""
-    major = _device_attribute(device, COMPUTE_CAPABILITY_MAJOR)
-    minor = _device_attribute(device, COMPUTE_CAPABILITY_MINOR)
+    major = device_attribute(device, COMPUTE_CAPABILITY_MAJOR)
+    minor = device_attribute(device, COMPUTE_CAPABILITY_MINOR)
     return 10 * major + minor
 
 
-def multiprocessor_count(device: int) -> int:
-    _initialized_library()
-    return _device_attribute(device, MULTIPROCESSOR_COUNT)
-
-
 def max_shared_bytes(device: int) -> int:
-    return _device_attribute(device, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+    return device_attribute(device, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
 
 
 def context_status() -> int:
@@ -153,12 +152,8 @@ def allocation_around(address: int) -> range | None:
     return range(start.value, start.value + size.value)
 
 
-def l2_cache_bytes(device: int) -> int:
-    return _device_attribute(device, L2_CACHE_SIZE)
-
-
 def device_in_use() -> int | None:
-    """Return the current context's device, or else the first that this process has used. This starts nothing."""
+    """Return the current context's device, or else the first that this process has used. Never start CUDA."""
     if not _core.loaded_library(_LIBRARY_NAME.encode()):
         return None
     value = c_int()
@@ -194,8 +189,8 @@ def device_uuid(device: int) -> str:
 
 def is_shared_through_mps(device: int) -> bool:
     try:
-        return bool(_device_attribute(device, MPS_ENABLED))
-    except LaunchError:  # Drivers before CUDA 12.3 cannot say. They use MPS if its daemon has a pipe here.
+        return bool(device_attribute(device, MPS_ENABLED))
+    except LaunchError:  # Drivers before CUDA 12.3 lack the attribute. They use MPS if its control pipe exists.
         return os.path.exists(f"{os.environ.get('CUDA_MPS_PIPE_DIRECTORY', '/tmp/nvidia-mps')}/control")
 
 
@@ -251,23 +246,12 @@ def required_cluster(function: int) -> tuple[int, ...]:
     return tuple(_function_attribute(function, axis) or 1 for axis in axes)
 
 
-def allow_large_clusters(function: int) -> None:
-    call("cuFuncSetAttribute", c_void_p(function), NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
-
-
 def module_variable(module: int, symbol: str) -> tuple[int, int]:
     """Return the address and size of a module's variable."""
     address = c_uint64()
     size = c_size_t()
     call("cuModuleGetGlobal_v2", byref(address), byref(size), c_void_p(module), symbol.encode())
     return address.value, size.value
-
-
-def read_memory(address: int, size: int) -> bytes:
-    data = ctypes.create_string_buffer(size)
-    call("cuCtxSynchronize")
-    call("cuMemcpyDtoH_v2", data, c_uint64(address), c_size_t(size))
-    return data.raw
 
 
 def is_capturing(stream: int) -> bool:
@@ -299,10 +283,6 @@ def _query_int(name: str, *arguments: object) -> int:
     value = c_int()
     call(name, byref(value), *arguments)
     return value.value
-
-
-def _device_attribute(device: int, attribute: int) -> int:
-    return _query_int("cuDeviceGetAttribute", attribute, device)
 
 
 def _function_attribute(function: int, attribute: int) -> int:

@@ -1,17 +1,17 @@
-"""Loads the host code of a .cu file, and loads kernels into each context that launches them."""
+"""Loads the host code of a .cu file."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from kilnjit import _core
 from kilnjit._devices.host.loader import LoadedLibrary
 from kilnjit._model.artifact import Artifact
 from kilnjit._model.recipe import Recipe
-from kilnjit._system import settings, threads
+from kilnjit._system import settings
 from kilnjit._toolchains.cuda import toolkits, wheels
 from kilnjit.errors import ToolchainError
 
@@ -30,71 +30,6 @@ class CudaLibrary(LoadedLibrary):
         with contextlib.suppress(runtime.RuntimeFailure):
             return runtime.variable(self.handle, self.base + offset)
         return None
-
-
-class CudaKernels:
-    """A cubin or fatbin. Each context loads its own copy, and so has its own variables."""
-
-    def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
-        self._image = artifact.binary
-        self._recipe = recipe
-        self._modules_by_context: dict[int, int] = {}
-        self._redirected: dict[tuple[int, str], tuple[int, int]] = {}  # By context and symbol.
-        self._lock = threads.Lock()
-
-    def redirect(self, places: Mapping[str, tuple[int, int]], device: int, context: int) -> bool:
-        from kilnjit._devices.cuda import driver, redirection
-
-        addresses = {symbol: address for symbol, (address, _) in places.items()}
-        image = redirection.redirected(self._image, driver.capability(device), addresses)
-        with self._lock.held():
-            if image is None or context in self._modules_by_context:
-                return False
-            self._module(device, context, image)
-            self._redirected |= {(context, symbol): place for symbol, place in places.items()}
-        return True
-
-    def _module(self, device: int, context: int, edited_image: bytes | None = None) -> int:
-        """Return the context's module, and load it at the first use. The context must be current."""
-        from kilnjit._devices.cuda import driver
-
-        with self._lock.held():
-            if context not in self._modules_by_context:
-                built_for = ", ".join(f"sm_{target}" for target in self._recipe.target)
-                self._modules_by_context[context] = driver.load_module(
-                    edited_image or self._image, self._recipe.label, built_for, device
-                )
-        return self._modules_by_context[context]
-
-    def _function(self, symbol: str, device: int, context: int) -> int:
-        from kilnjit._devices.cuda import driver
-
-        return driver.module_function(self._module(device, context), symbol)
-
-    def kernel(self, symbol: str, device: int, context: int) -> tuple[int, tuple[int, ...]]:
-        from kilnjit._devices.cuda import driver
-
-        function = self._function(symbol, device, context)
-        shape = driver.required_cluster(function)
-        if shape == (1, 1, 1):
-            return function, shape
-        from kilnjit._devices.cuda import clusters
-
-        cluster = clusters.Cluster(shape)
-        if not cluster.is_portable:
-            driver.allow_large_clusters(function)
-        # Only the binary says whether the grid counts blocks or clusters.
-        in_cubin = clusters.required(self._image, symbol, driver.capability(device))
-        cluster = cluster._replace(grid_counts_clusters=in_cubin.grid_counts_clusters)
-        return function, cluster.grid_unit
-
-    def variable(self, symbol: str, device: int, context: int) -> tuple[int, int]:
-        from kilnjit._devices.cuda import driver
-
-        if (context, symbol) in self._redirected:
-            return self._redirected[context, symbol]
-        with driver.allowed_during_capture():
-            return driver.module_variable(self._module(device, context), symbol)
 
 
 def _preload(artifact: Artifact, library: str) -> None:

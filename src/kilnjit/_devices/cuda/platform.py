@@ -1,4 +1,4 @@
-"""The Platform for NVIDIA's GPUs. The driver's module is imported only when a GPU is needed."""
+"""The Platform for NVIDIA's GPUs. Its imports are lazy, because driver.py imports ctypes, which slows a warm start."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from kilnjit._devices.device import Device
     from kilnjit._devices.host.loader import LoadedLibrary
-    from kilnjit._devices.platform import Extent, LoadedKernels
+    from kilnjit._devices.platform import Dim3, LoadedKernels
     from kilnjit._model.artifact import Artifact
     from kilnjit._model.formats.capture import Manifest
     from kilnjit._model.recipe import Recipe
@@ -35,7 +35,9 @@ class CudaPlatform(Platform):
         return loader.CudaLibrary(artifact, recipe)
 
     def load_kernels(self, artifact: Artifact, recipe: Recipe) -> LoadedKernels:
-        return loader.CudaKernels(artifact, recipe)
+        from kilnjit._devices.cuda.kernels import CudaKernels
+
+        return CudaKernels(artifact, recipe)
 
     def kernels_within(
         self, library: LoadedLibrary, library_artifact: Artifact, artifact: Artifact, recipe: Recipe
@@ -74,7 +76,7 @@ class CudaPlatform(Platform):
     def multiprocessor_count(self, device: int) -> int:
         from kilnjit._devices.cuda import driver
 
-        return driver.multiprocessor_count(device if device >= 0 else driver.current_device())
+        return driver.device_attribute(device if device >= 0 else driver.current_device(), driver.MULTIPROCESSOR_COUNT)
 
     def failure(self, status: int, action: str) -> Error:
         from kilnjit._devices.cuda import driver
@@ -87,7 +89,7 @@ class CudaPlatform(Platform):
         return driver.unavailable(missing, status)
 
     def launch_failure(
-        self, status: int, signature: Signature, function: int, device: int, grid: Extent, block: Extent, smem: int
+        self, status: int, signature: Signature, function: int, device: int, grid: Dim3, block: Dim3, smem: int
     ) -> Error:
         from kilnjit._devices.cuda import driver
 
@@ -107,7 +109,7 @@ class CudaPlatform(Platform):
         names = ["compute-sanitizer", *(f"{folder}/compute-sanitizer" for folder in folders)]
         return next(filter(None, map(settings.which, names)), None)
 
-    def exported_constants(self, manifest: Manifest, binary: bytes) -> tuple[str, Extent, bool]:
+    def exported_constants(self, manifest: Manifest, binary: bytes) -> tuple[str, Dim3, bool]:
         from kilnjit._devices.cuda import clusters
 
         required = clusters.required(binary, manifest.symbol) if manifest.launch else clusters.Cluster()

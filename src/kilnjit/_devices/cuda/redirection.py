@@ -1,7 +1,7 @@
 """Edits a cubin so that its kernels use `__device__` variables that another module has.
 
 Machine code has each variable's address in a table or, after a device link, in its instructions. The driver fills those
-from relocations as it loads the module. So the address is written there beforehand, and the relocation is removed.
+in from relocations when it loads the module. So this writes the other address there, and removes the relocation.
 """
 
 from __future__ import annotations
@@ -19,22 +19,22 @@ _SECOND_FORM = ".nv.merc."
 
 
 def redirected(image: bytes, capability: int, addresses: Mapping[str, int]) -> bytes | None:
-    """Return the image's cubin for that GPU, with the variables at these addresses. Return None if that is unsure."""
+    """Return the cubin for that GPU, with the variables at these addresses, or None if it cannot be edited."""
     runnable = [cubin for cubin in elf.embedded(image) if _runs_on(cubin, capability)]
     cubin = max(runnable, key=lambda cubin: cubin.cuda_capability, default=None)
     if cubin is None or any(section.name.startswith(_SECOND_FORM) for section in cubin.sections):
         return None
     edited = bytearray(image[cubin.start :])
     for table in cubin.relocation_tables():
-        target = cubin.sections[table.info]
-        if not target.flags & elf.ALLOCATED:
+        section = cubin.sections[table.info]
+        if not section.flags & elf.ALLOCATED:
             continue
         kept = b""
         for relocation in cubin.relocations_in(table):
             if relocation.symbol.name not in addresses:
                 kept += relocation.stored
                 continue
-            if not _apply(relocation, addresses[relocation.symbol.name], edited, target.offset + relocation.offset):
+            if not _apply(relocation, addresses[relocation.symbol.name], edited, section.offset + relocation.offset):
                 return None
         edited[table.offset : table.offset + len(kept)] = kept
         _ADDRESS.pack_into(edited, cubin.offset_of_size(table), len(kept))
@@ -42,7 +42,7 @@ def redirected(image: bytes, capability: int, addresses: Mapping[str, int]) -> b
 
 
 def _apply(relocation: elf.Relocation, address: int, cubin: bytearray, place: int) -> bool:
-    """Do what the driver would, and say whether the relocation is of a known kind."""
+    """Apply a relocation as the driver would. Return False if it is of an unknown kind."""
     if relocation.type in _ADDRESS_RELOCATIONS:
         (in_place,) = _ADDRESS.unpack_from(cubin, place)
         addend = in_place if relocation.addend is None else relocation.addend

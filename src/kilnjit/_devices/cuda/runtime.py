@@ -1,4 +1,7 @@
-"""Asks the CUDA runtime about a host library's kernels and variables, which it knows by their stand-ins' addresses."""
+"""Asks the CUDA runtime about a host library's kernels and variables.
+
+`host_symbol` is the address of the placeholder that nvcc puts in the host code for a kernel or a variable.
+"""
 
 from __future__ import annotations
 
@@ -18,24 +21,24 @@ class RuntimeFailure(Exception):
         self.cannot_start = status in _DRIVER_IS_TOO_OLD
 
 
-def function(library: int, stand_in: int) -> int:
+def function(library: int, host_symbol: int) -> int:
     answer = c_void_p()
-    _ask(library, "cudaGetFuncBySymbol", answer, stand_in)
+    _ask(library, "cudaGetFuncBySymbol", answer, host_symbol)
     return answer.value or 0
 
 
-def variable(library: int, stand_in: int) -> tuple[int, int]:
+def variable(library: int, host_symbol: int) -> tuple[int, int]:
     """Return a variable's address and size in the current context."""
     address = c_void_p()
     size = c_size_t()
-    _ask(library, "cudaGetSymbolAddress", address, stand_in)
-    _ask(library, "cudaGetSymbolSize", size, stand_in)
+    _ask(library, "cudaGetSymbolAddress", address, host_symbol)
+    _ask(library, "cudaGetSymbolSize", size, host_symbol)
     return address.value or 0, size.value
 
 
-def _ask(library: int, name: str, answer: c_void_p | c_size_t, stand_in: int) -> None:
+def _ask(library: int, name: str, answer: c_void_p | c_size_t, host_symbol: int) -> None:
     with driver.allowed_during_capture():
-        status = _Question(_core.symbol_address(library, name))(byref(answer), stand_in)
+        status = _Question(_core.symbol_address(library, name))(byref(answer), host_symbol)
     if status:
         # The runtime would otherwise report this failure to the user's own code.
         ctypes.CFUNCTYPE(ctypes.c_int)(_core.symbol_address(library, "cudaGetLastError"))()

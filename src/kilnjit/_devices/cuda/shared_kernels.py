@@ -1,6 +1,7 @@
 """Launches kernels from the copy that a .cu file's host library has, so that both see the same device variables.
 
-The CUDA runtime loads that copy. It knows each kernel and variable by the address of its stand-in in the host code.
+The CUDA runtime loads that copy. It identifies each kernel and variable by a *host symbol*: a placeholder of the same
+name that nvcc puts in the host code.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from typing import TypeVar
 
 from kilnjit._cpp import demangling
 from kilnjit._devices.cuda import runtime
-from kilnjit._devices.cuda.loader import CudaKernels
+from kilnjit._devices.cuda.kernels import CudaKernels
 from kilnjit._devices.host.loader import LoadedLibrary
 from kilnjit._model.artifact import Artifact
 from kilnjit._model.recipe import Recipe
@@ -23,7 +24,7 @@ T = TypeVar("T")
 def find(
     library: LoadedLibrary, library_artifact: Artifact, artifact: Artifact, recipe: Recipe
 ) -> SharedKernels | None:
-    """Return the library's copy of the artifact's kernels, or None unless it surely has them and their variables."""
+    """Return the library's copy of the artifact's kernels, or None if any kernel or variable may be missing."""
     elf = read_elf(library_artifact.binary)
     if elf is None:
         return None
@@ -54,11 +55,11 @@ class SharedKernels(CudaKernels):
 
     def _ask(self, question: Callable[[int, int], T], symbol: str) -> T | None:
         """Return the runtime's answer about a symbol, or None if the cubin's own copy will do."""
-        stand_in = self._addresses.get(demangling.readable(symbol))
-        if stand_in is None:  # No host function can name it.
+        host_symbol = self._addresses.get(demangling.readable(symbol))
+        if host_symbol is None:  # No host function can use it, so there is nothing to share.
             return None
         try:
-            return question(self._library, stand_in)
+            return question(self._library, host_symbol)
         except runtime.RuntimeFailure as failure:
             if failure.cannot_start:  # The host functions cannot reach any device variable either.
                 return None

@@ -3,8 +3,8 @@
 Each call lies between two events. If the GPU were idle at the first, the time would include the host's work on the
 launch. So the GPU is first given other work, which lasts until the host has queued a whole batch of calls.
 
-Events on one stream miss the work of others. A call that has such work lies between events of the whole context, which
-are less precise.
+Events on one stream miss the work on other streams. A call that uses other streams is therefore timed with events that
+wait for the whole context, which are less precise.
 """
 
 from __future__ import annotations
@@ -26,25 +26,25 @@ _MIN_EVICTION_SECONDS = 1e-5
 _FIRST_HOST_SECONDS = 2e-4  # Until it has been measured, queuing one call is assumed to take this long.
 _MAX_HEAD_START_SECONDS = 0.02
 _TRIAL_COUNT = 3
-# A call has work on other streams if the context takes this much longer than the stream, in seconds and as a fraction.
+# A call uses other streams if its time for the whole context exceeds that for its stream by more than this noise.
 _NOISE_SECONDS = 3e-6
 _NOISE_FRACTION = 0.03
 
-Call = Callable[[], object]
+Work = Callable[[], object]
 
 
 class EventTimer:
     def __init__(self, device: int, stream: int, allocate: Callable[[int], int]) -> None:
         self._stream = c_void_p(stream)
-        self._buffer_size = _CACHE_MULTIPLE * driver.l2_cache_bytes(device)
+        self._buffer_size = _CACHE_MULTIPLE * driver.device_attribute(device, driver.L2_CACHE_SIZE)
         self._buffer = allocate(self._buffer_size)
-        self._has_other_streams: dict[Call, bool] = {}
+        self._has_other_streams: dict[Work, bool] = {}
         self._host_seconds = _FIRST_HOST_SECONDS
         self._eviction_seconds = _MIN_EVICTION_SECONDS
         shortest = min(self._time_batch(self._evict_cache, 2, None, is_cold=False))
         self._eviction_seconds = max(shortest, _MIN_EVICTION_SECONDS)
 
-    def time_calls(self, call: Call, count: int, prepare: Call | None, is_cold: bool) -> list[float]:
+    def time_calls(self, call: Work, count: int, prepare: Work | None, is_cold: bool) -> list[float]:
         if call not in self._has_other_streams:
             self._has_other_streams[call] = not self._is_launch(call) and self._uses_other_streams(call, prepare)
         samples: list[float] = []
@@ -53,28 +53,27 @@ class EventTimer:
             samples += self._time_batch(call, size, prepare, is_cold, self._has_other_streams[call])
         return samples
 
-    def _is_launch(self, call: Call) -> bool:
+    def _is_launch(self, call: Work) -> bool:
         bound = call._describe() if isinstance(call, _core.Step) and call._fill_copies() else None
         return bool(bound and bound["launch"] and bound["stream"] == (self._stream.value or 0))
 
-    def _uses_other_streams(self, call: Call, prepare: Call | None) -> bool:
+    def _uses_other_streams(self, call: Work, prepare: Work | None) -> bool:
         # This comes first, so that the second batch has a head start even if the call waits for another stream.
-        in_context = min(self._time_batch(call, _TRIAL_COUNT, prepare, is_cold=True, is_whole=True))
+        in_context = min(self._time_batch(call, _TRIAL_COUNT, prepare, is_cold=True, all_streams=True))
         on_stream = min(self._time_batch(call, _TRIAL_COUNT, prepare, is_cold=True))
         return in_context - self._context_overhead > on_stream * (1 + _NOISE_FRACTION) + _NOISE_SECONDS
 
     @functools.cached_property
     def _context_overhead(self) -> float:
         on_stream = min(self._time_batch(lambda: None, _TRIAL_COUNT, None, is_cold=True))
-        return max(self._time_batch(lambda: None, _TRIAL_COUNT, None, is_cold=True, is_whole=True)) - on_stream
+        return max(self._time_batch(lambda: None, _TRIAL_COUNT, None, is_cold=True, all_streams=True)) - on_stream
 
     def _evict_cache(self) -> None:
         driver.call("cuMemsetD32Async", c_uint64(self._buffer), 0, c_size_t(self._buffer_size // 4), self._stream)
 
     def _time_batch(
-        self, call: Call, count: int, prepare: Call | None, is_cold: bool, is_whole: bool = False
+        self, call: Work, count: int, prepare: Work | None, is_cold: bool, all_streams: bool = False
     ) -> list[float]:
-        """`is_whole` counts the work of every stream."""
         head_start = min(1.5 * count * self._host_seconds, _MAX_HEAD_START_SECONDS)
         with _events(2 * count) as events:
             pairs = list(zip(events[::2], events[1::2], strict=True))
@@ -89,10 +88,10 @@ class EventTimer:
                 if is_cold:
                     self._evict_cache()
                 driver.call("cuEventRecord", start, self._stream)
-                if is_whole:
+                if all_streams:
                     _hold_other_streams(start)
                 call()
-                if is_whole:
+                if all_streams:
                     _join_other_streams(end, self._stream)
                 driver.call("cuEventRecord", end, self._stream)
             self._host_seconds = (time.perf_counter() - queuing_start) / count
@@ -101,7 +100,7 @@ class EventTimer:
 
 
 def _hold_other_streams(event: c_void_p) -> None:
-    """Keep every stream's later work from starting before the event. Before CUDA 12.5, only the host can wait so."""
+    """Keep every stream's later work from starting before the event. Before CUDA 12.5, the host waits instead."""
     if driver.has_function("cuCtxWaitEvent"):
         driver.call("cuCtxWaitEvent", driver.current_context(), event)
     else:

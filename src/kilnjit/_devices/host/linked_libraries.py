@@ -1,4 +1,4 @@
-"""Makes sure that a binary gets the very shared libraries that it was linked with.
+"""Makes sure that a binary gets the same shared libraries that it was linked with.
 
 If the process has already loaded a library of the same name, the system's loader reuses it, whatever its content.
 """
@@ -15,8 +15,8 @@ from kilnjit._system import file_state
 from kilnjit._system.elf import Elf
 from kilnjit.errors import LoadError
 
-_VERSIONED_NAME = r"\.so\.\d"  # This matches "libcublas.so.13", but not "libmine.so".
-# This has the digest of each library that was loaded for one of kilnjit's binaries, by the loader's name for it.
+_VERSIONED_NAME = r"\.so\.\d"  # Matches "libcublas.so.13", but not "libmine.so".
+# The digest of each library that was loaded for one of kilnjit's binaries, by the loader's name for it.
 _loaded_digests: dict[str, str] = {}
 
 

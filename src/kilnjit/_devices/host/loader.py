@@ -25,7 +25,7 @@ class Opened(NamedTuple):
 
 
 class LoadedLibrary:
-    """A loaded library. Its functions, threads and exit handlers may outlive any owner, so it stays unless unloaded."""
+    """Dropping this object does not unload the library, whose functions, threads and exit handlers may outlive it."""
 
     def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
         self.handle = open_library(artifact, recipe).handle
@@ -36,12 +36,8 @@ class LoadedLibrary:
         return _core.library_base(self.handle)
 
     def device_variable(self, offset: int) -> tuple[int, int] | None:
-        """Return the address and size, in the current context, of the variable whose stand-in is at an offset."""
+        """Return a device variable's address and size in the current context. `offset` is its host placeholder's."""
         return None
-
-    def check_dependencies(self, artifact: Artifact, recipe: Recipe) -> None:
-        """Raise LoadError if loading it again would fail, because a library that it links has changed."""
-        _check_dependencies(artifact, recipe)
 
     def unload(self) -> None:
         import _ctypes
@@ -62,13 +58,13 @@ class LoadedLibrary:
 
 
 def open_library(artifact: Artifact, recipe: Recipe, prefer_file: bool = False) -> Opened:
-    """Load the library from memory, so that no prune, damaged file or noexec mount can affect running code.
+    """Load the library from memory, so that cache eviction, a damaged file or a noexec mount cannot affect it.
 
     Debuggers and profilers need a file, so a build with line information is loaded from the cache.
     """
     prefer_file = prefer_file or recipe.has_line_info
     with _loading.held():
-        new_digests = _check_dependencies(artifact, recipe)
+        new_digests = check_dependencies(artifact, recipe)
         opened = _open(artifact, recipe, prefer_file)
         if new_digests:
             from kilnjit._devices.host import linked_libraries
@@ -77,8 +73,8 @@ def open_library(artifact: Artifact, recipe: Recipe, prefer_file: bool = False) 
         return opened
 
 
-def _check_dependencies(artifact: Artifact, recipe: Recipe) -> dict[str, str]:
-    """Return the digests of the user's libraries that the process does not have yet."""
+def check_dependencies(artifact: Artifact, recipe: Recipe) -> dict[str, str]:
+    """Check the user's libraries that the binary links. See `linked_libraries.check`."""
     if not (recipe.run_paths or recipe.link_flags):
         return {}
     from kilnjit._devices.host import linked_libraries
@@ -132,8 +128,8 @@ def _from_memory(artifact: Artifact) -> Opened:
 def _open_under_new_name(path: str) -> Opened:
     """Load a library under a spelling of its path that has not been used before.
 
-    dlopen returns the old library for a name that it has seen. So a serial number is put into the path in binary, with
-    `/.` for each 1 and `//` for each 0.
+    dlopen returns the old library for a name that it has seen. So the bits of a serial number are written into the
+    path, as `/.` for 1 and `//` for 0, which leave it naming the same file.
     """
     folder, name = os.path.split(path)
     bits = f"{next(_serials):b}"

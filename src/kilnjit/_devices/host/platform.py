@@ -9,10 +9,10 @@ from kilnjit._devices.platform import Platform
 
 if TYPE_CHECKING:
     from kilnjit._devices.device import Device
-    from kilnjit._devices.platform import Extent
+    from kilnjit._devices.platform import Dim3
     from kilnjit._model.formats.capture import Manifest
 
-# Plain host code may be given this platform's streams and managed memory, and pointers into its other memory.
+# Plain host code may be passed CUDA streams, managed memory and raw device pointers, so CUDA handles those for it.
 _PARTNER = "cuda"
 
 
@@ -28,7 +28,7 @@ class HostPlatform(Platform):
 
         return Device() if device < 0 else _devices.get(_PARTNER).open_device(device, stream)
 
-    def exported_constants(self, manifest: Manifest, binary: bytes) -> tuple[str, Extent, bool]:
+    def exported_constants(self, manifest: Manifest, binary: bytes) -> tuple[str, Dim3, bool]:
         return _devices.get(_PARTNER).exported_constants(manifest, binary)
 
 

@@ -27,7 +27,7 @@ from kilnjit._model.formats.text_files import read_json, read_text
 from kilnjit._system import paths
 from kilnjit.errors import CaptureError
 
-# This maps each C++ type of an argument to its format in the struct module.
+# The struct module's format for each C++ type of an argument.
 _STRUCT_FORMATS = {
     "int8_t": "b",
     "int16_t": "h",
@@ -51,16 +51,16 @@ _DTYPE_ALIASES = {
     "int": "int32",
     "short": "int16",
 }
-# This matches `_launch(void* arg0, int32_t arg2) {`, and captures the parameters.
+# Matches `_launch(void* arg0, int32_t arg2) {`, and captures the parameters.
 _LAUNCH_FUNCTION = r"\b_launch\s*\(([^{;]*)\)\s*\{"
-# This matches `struct __attribute__((packed)) { ... }`, and captures the members.
+# Matches `struct __attribute__((packed)) { ... }`, and captures the members.
 _PACKED_STRUCT = r"struct\s+__attribute__\s*\(\(\s*packed\s*\)\)\s*\{([^}]*)\}"
-# This matches a member such as `void* arg0 __attribute__((aligned(8)))`.
+# Matches a member such as `void* arg0 __attribute__((aligned(8)))`.
 _MEMBER = (
     r"\s*(?P<type>\w+)\s*(?P<star>\*?)\s*(?P<name>\w+)\s+"
     r"__attribute__\s*\(\(\s*aligned\s*\(\s*(?P<alignment>1|2|4|8|16)\s*\)\s*\)\)\s*"
 )
-# This matches `blockNum = std::min(blockNum, (uint32_t)40)`, and captures the limit.
+# Matches `blockNum = std::min(blockNum, (uint32_t)40)`, and captures the limit.
 _BLOCK_LIMIT = r"blockNum\s*=\s*std::min\(blockNum,\s*\(uint32_t\)\s*(\d+)\)"
 _STRUCT_ALIGNMENT = 8
 _FLOAT32_OVERFLOW = 3.4028235677973362e38  # Anything larger rounds to infinity.
