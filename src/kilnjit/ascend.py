@@ -1,4 +1,4 @@
-"""Replaces the ctypes loader of PTO's examples: `jit_compile`, and its two steps, `compile_cpp` and `load_lib`."""
+"""Replaces the ctypes loader of PTO's examples: `jit_compile`, and its two halves, `compile_cpp` and `load_lib`."""
 
 from __future__ import annotations
 
@@ -34,11 +34,11 @@ __all__ = ["Cores", "compile_cpp", "core_counts", "jit_compile", "load_lib"]
 _ENTRY = "call_kernel"
 # PTO's own loader launches this many blocks, and some kernels rely on that. The simulator has as many cube cores.
 _USUAL_BLOCKS = 20
-_LENGTH_KEYWORD = "N"  # A length parameter that has no name is given by this one.
+_LENGTH_KEYWORD = "N"  # The keyword for a length parameter that has no name.
 _ONE_PER_CORE = "cores"
-# This matches the name of a block count, such as blockDim, num_blocks or coreNum.
+# Matches the name of a block count, such as blockDim, num_blocks or coreNum.
 _BLOCK_NAMES = r"(?i)_*(blocks?_?(dim|num|count)|num_?(blocks|cores)|core_?num|blocks)_*"
-# This matches the name of an element count, such as N, totalLength or numel.
+# Matches the name of an element count, such as N, totalLength or numel.
 _LENGTH_NAMES = r"(?i)n|\w*(len|length|size|numel|elements?|elems?)"
 
 
@@ -69,7 +69,7 @@ def jit_compile(
     binary, entry = program.resolve(_ENTRY, False)
     assert entry.signature is not None
     simulated = binary.recipe.target == SIMULATOR
-    return _Launcher(Function(program, _ENTRY), entry.signature, simulated, block_dim)
+    return _PtoFunction(Function(program, _ENTRY), entry.signature, simulated, block_dim)
 
 
 def compile_cpp(kernel_cpp: StrPath, verbose: bool = False, timeout: float = 120, **options: Any) -> str:
@@ -101,7 +101,7 @@ def load_lib(
     artifact = Artifact(data, ".so", Report(entries=(entry,)), {}, {}, path=path)
     platform = _devices.for_recipe(recipe)
     plan = for_function(platform, platform.load_library(artifact, recipe), entry, dtype_names)
-    return _Launcher(Prepared(plan, (recipe, artifact, entry)), entry.signature, simulated)
+    return _PtoFunction(Prepared(plan, (recipe, artifact, entry)), entry.signature, simulated)
 
 
 @functools.cache
@@ -142,7 +142,7 @@ def _load_foreign(path: str, three_tensors: bool, dtypes: Mapping[str, str]) -> 
         raise LoadError(f"{path} cannot be loaded: {error}.") from None
 
     @functools.cache
-    def launcher_for(tensor_count: int) -> _Launcher:
+    def launcher_for(tensor_count: int) -> _PtoFunction:
         return _foreign_launcher(address, tensor_count, dtypes)
 
     def launch_with_any_tensors(*given: Any, **named: Any) -> Any:
@@ -152,7 +152,7 @@ def _load_foreign(path: str, three_tensors: bool, dtypes: Mapping[str, str]) -> 
     return launcher_for(3) if three_tensors else launch_with_any_tensors
 
 
-def _foreign_launcher(address: int, tensor_count: int, dtypes: Mapping[str, str]) -> _Launcher:
+def _foreign_launcher(address: int, tensor_count: int, dtypes: Mapping[str, str]) -> _PtoFunction:
     signature = _assumed_signature(tensor_count)
     _check_names(signature, dtypes)
     tensor_types = [ctypes.c_void_p] * tensor_count
@@ -168,7 +168,7 @@ def _foreign_launcher(address: int, tensor_count: int, dtypes: Mapping[str, str]
     plan = make_plan(signature, dtypes, _devices.get("ascend"))
     function = Prepared(plan._replace(thunk=thunk_address))
     vars(function)["thunk"] = thunk  # The plan has only the address, so this keeps the thunk alive.
-    return _Launcher(function, signature, simulated=False)
+    return _PtoFunction(function, signature, simulated=False)
 
 
 def _assumed_signature(tensor_count: int) -> Signature:
@@ -187,7 +187,7 @@ def _assumed_signature(tensor_count: int) -> Signature:
 
 @dataclass(frozen=True)
 class _Positions:
-    """The positions of the parameters that a _Launcher fills in. Each is None if there is no such parameter."""
+    """The positions of the parameters that a _PtoFunction fills in. Each is None if there is no such parameter."""
 
     block_count: int | None
     stream: int | None
@@ -221,7 +221,7 @@ def _stream_argument(stream_ptr: object) -> object:
     return stream_ptr
 
 
-class _Launcher:
+class _PtoFunction:
     """Calls an entry point, and fills in its block count and its stream.
 
     If the entry point has just one other integer, that defaults to the number of elements in the first tensor, and no

@@ -23,7 +23,7 @@ class CompileError(Error):
         self.command = list(command)
         self.log = log
         self.failures = list(failures)
-        # This is the state of the files that the failed build depended on, if it is known.
+        # The state of the files that the failed build depended on, if known.
         self._inputs: dict[str, str] | None = None
 
 
@@ -36,20 +36,20 @@ class OtherMeaningError(CompileError):
 
 
 class OtherLibraryError(OtherMeaningError):
-    """This compiler's meaning is valid too, so it serves if the fallback compiler finds an error in the source."""
+    """The compilers differ only in their standard library. If the fallback compiler fails, this one's build is used."""
 
 
 class ArgumentError(Error, TypeError):
     """An argument or option was refused. No native code has run."""
 
-    _about_value = ""  # This is the part of the message that follows the name of the argument.
-    _names_operator = False  # The message starts with the declaration of an operator.
+    _about_value = ""  # The part of the message that follows the name of the argument.
+    _names_operator = False  # True if the message starts with the declaration of an operator.
 
 
 class AmbiguousNameError(ArgumentError):
-    """A name stands for a template or for several overloads. A call's dtypes may still decide which one is meant."""
+    """A name refers to a template or to several overloads. A call's dtypes may still decide which one is meant."""
 
-    _overloads: Sequence[object] = ()  # These are the entry points of the overloads that are not templates.
+    _overloads: Sequence[object] = ()  # The entry points of the overloads that are not templates.
 
 
 class UnfitError(Error):

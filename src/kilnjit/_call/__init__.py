@@ -1,1 +1,4 @@
-"""The Python side of the call core: signatures, call plans, array types, error messages and the CUDA driver."""
+"""The Python side of the call core in native/: call plans, conversions of values, and error messages.
+
+Start at plan.py.
+"""

@@ -14,33 +14,33 @@ from typing import Any
 from kilnjit import _core
 from kilnjit._call import callbacks, containers, definitions, handles
 from kilnjit._call.packer import Complete
-from kilnjit._call.plan import EntryKind
+from kilnjit._call.plan import Convert, EntryKind
 from kilnjit._call.refusals import show
 from kilnjit._model import numbers
 from kilnjit._model.layout import Layout, Layouts
 from kilnjit._model.signature import Type
 from kilnjit.errors import UnfitError, suggestion
 
-Convert = Callable[[Any], Any]
-
-# The compiler need not be asked whether one of these is an enum.
+# These types cannot be enums, which saves asking the compiler.
 _PLAIN_INTEGER = r"((const|unsigned|signed|char|short|int|long|bool|_Bool|size_t|u?int\d+_t) ?)+"
-_ARRAY_OF_TEXTS = r"(const )+char\* ?(const)?(\*|\[\])"  # This matches "const char**" and "const char* const[]".
+_ARRAY_OF_TEXTS = r"(const )+char\* ?(const)?(\*|\[\])"  # Matches "const char**" and "const char* const[]".
 _MAX_LISTED_NAMES = 12
 
 
 def converter(type: Type, entry_kind: EntryKind, layouts: Layouts, complete: Complete, place: object) -> Convert:
-    """Return the `convert` of a parameter. `complete` is for the plans that pack a container's elements.
+    """Return a parameter's `ParameterPlan.convert`. `complete` is for the plans that pack a container's elements.
 
-    `place` is the same for the same parameter of the same loaded code, or it is None.
+    `place` identifies the parameter across all Function objects of the same loaded code. It may be None.
     """
     if type.kind == "integer":
         if re.fullmatch(_PLAIN_INTEGER, type.text):
             return lambda value: value
         return enum_converter(functools.partial(layouts.of, type))
     if type.kind == "pointer":
-        resolved_target = functools.partial(layouts.resolved_target, type)
-        return pointer_converter(type, entry_kind, functools.partial(layouts.of, type), resolved_target, layouts, place)
+        resolved_pointee = functools.partial(layouts.resolved_target, type)
+        return pointer_converter(
+            type, entry_kind, functools.partial(layouts.of, type), resolved_pointee, layouts, place
+        )
     if type.kind == "span":
         return functools.partial(_list_for_span, type)
     return containers.Encoder(type, complete).encode
@@ -67,14 +67,15 @@ def pointer_converter(
     pointer: Type,
     entry_kind: EntryKind,
     get_layout: Callable[[], Layout],
-    resolved_target: Callable[[], str],
-    layouts: Layouts | None = None,
+    resolved_pointee: Callable[[], str],
+    layouts: Layouts,
     place: object = None,
 ) -> Convert:
     accepted_handles: weakref.WeakSet[type] = weakref.WeakSet()
-    takes_path = pointer.dtype == "char" and pointer.const and entry_kind is not EntryKind.KERNEL
-    takes_texts = bool(re.fullmatch(_ARRAY_OF_TEXTS, pointer.text)) and entry_kind is not EntryKind.KERNEL
-    takes_callback = pointer.dtype == "function" and entry_kind is not EntryKind.KERNEL
+    is_on_host = entry_kind is not EntryKind.KERNEL
+    takes_path = is_on_host and pointer.dtype == "char" and pointer.const
+    takes_texts = is_on_host and bool(re.fullmatch(_ARRAY_OF_TEXTS, pointer.text))
+    takes_callback = is_on_host and pointer.dtype == "function"
 
     @functools.cache
     def callback_parameter() -> callbacks.CallbackParameter:
@@ -85,7 +86,7 @@ def pointer_converter(
     def convert(value: Any) -> Any:
         if isinstance(value, handles.Handle):
             if type(value) not in accepted_handles:
-                handles.check(type(value), pointer, entry_kind, resolved_target)
+                handles.check(type(value), pointer, entry_kind, resolved_pointee)
                 definitions.check_handle(type(value), pointer, layouts)
                 accepted_handles.add(type(value))
             return _core.pointer(value)

@@ -1,7 +1,7 @@
 """Gives a Python callable an address, so that C++ can call it through a function pointer.
 
-kilnjit cannot see whether C++ stores the pointer. So an address works for as long as Python has its function, and each
-parameter also keeps the last few functions that it was given. After that, a call of the address raises an error.
+kilnjit cannot see whether C++ stores the pointer. So an address works for as long as its function is alive, and each
+parameter keeps the last few functions that it was given alive. Calling the address of a dead function raises an error.
 """
 
 from __future__ import annotations
@@ -23,13 +23,12 @@ from kilnjit._call import results, stubs, weak_functions
 from kilnjit._call.packer import Packer
 from kilnjit._call.plan import EntryKind
 from kilnjit._call.refusals import show
+from kilnjit._call.weak_functions import Callback
 from kilnjit._model import numbers
 from kilnjit._model.layout import Layout
 from kilnjit._model.signature import Type
 from kilnjit._system import threads
 from kilnjit.errors import LaunchError, UnfitError
-
-Function = Callable[..., Any]
 
 KEPT_BY_PARAMETER = 16
 
@@ -53,7 +52,7 @@ _HOLDS_ADDRESS = ("pointer", "stream")
 class Address(int):
     """The address of a callback. Whatever holds it, such as a step, keeps the function alive."""
 
-    function: Function
+    function: Callback
 
 
 class CallbackParameter:
@@ -64,16 +63,16 @@ class CallbackParameter:
         if layout.shape != "function":
             raise UnfitError(f"cannot be a Python function, since {layout.problem}.")
         key = (layout.members, entry_kind)
-        self._prototype = _prototypes.get(key) or _prototypes.setdefault(key, _Prototype(layout, entry_kind))
+        self._type = _callback_types.get(key) or _callback_types.setdefault(key, _CallbackType(layout, entry_kind))
         self._recent: collections.deque[Address] = collections.deque(maxlen=KEPT_BY_PARAMETER)
 
-    def address_of(self, function: Function) -> Address:
+    def address_of(self, function: Callback) -> Address:
         latest = self._recent[-1] if self._recent else None
         if latest is not None and latest.function is function:
-            self._prototype.note_passing(latest)
+            self._type.note_passing(latest)
             return latest
-        address = self._prototype.address_of(function)
-        self._prototype.note_passing(address)
+        address = self._type.address_of(function)
+        self._type.note_passing(address)
         with contextlib.suppress(ValueError, IndexError):  # Another thread may change the deque meanwhile.
             self._recent.remove(address)
         self._recent.append(address)
@@ -81,16 +80,16 @@ class CallbackParameter:
 
 
 def parameter_at(place: object, layout: Layout, entry_kind: EntryKind) -> CallbackParameter:
-    """Return the parameter with this key. It outlives its Function, since the library's code and variables do."""
+    """Return the parameter with this key. It is never freed, because the library may still hold its callbacks."""
     key = (place, layout.members, entry_kind)
     return _parameters.get(key) or _parameters.setdefault(key, CallbackParameter(layout, entry_kind))
 
 
 def is_callback(address: int) -> bool:
-    return any(address in prototype.functions for prototype in list(_prototypes.values()))
+    return any(address in type.functions for type in list(_callback_types.values()))
 
 
-class _Prototype:
+class _CallbackType:
     """The callbacks of one function type. They all reach Python through one native function, which is never freed."""
 
     def __init__(self, layout: Layout, entry_kind: EntryKind) -> None:
@@ -104,13 +103,13 @@ class _Prototype:
         self._stubs = self._make_stubs()
         self._lock = threads.Lock()
         self._addresses: dict[object, int] = {}
-        self.functions: dict[int, Callable[[], Function | None]] = {}  # These are weak references, by address.
-        self._passing_threads: dict[int, int] = {}  # This thread has last passed the address to a function.
+        self.functions: dict[int, Callable[[], Callback | None]] = {}  # Weak references, by address.
+        self._passing_threads: dict[int, int] = {}  # For each address, the thread that last passed it to C++.
         self._last_passing_thread = threading.get_ident()
         _core.record_calls()
 
     def _make_stubs(self) -> stubs.Stubs | None:
-        """A stub passes its address in the next argument register. Return None if the function needs them all."""
+        """A stub passes its own address in the first free argument register. Return None if none is free."""
         machine = os.uname().machine
         processor = stubs.PROCESSORS.get(machine)
         if processor is None:
@@ -127,7 +126,7 @@ class _Prototype:
             return stubs.Stubs(processor, self._native(self._call, [ctypes.c_double]), stubs.Register(True, floats))
         return None
 
-    def _native(self, handler: Function, more_parameters: list[Any]) -> int:
+    def _native(self, handler: Callback, more_parameters: list[Any]) -> int:
         native = ctypes.CFUNCTYPE(*self._c_types, *more_parameters)(handler)
         self._natives.append(native)
         return ctypes.cast(native, ctypes.c_void_p).value or 0
@@ -140,7 +139,7 @@ class _Prototype:
         address.value = self._native(functools.partial(self._call, address=address), [])
         return address.value
 
-    def address_of(self, function: Function) -> Address:
+    def address_of(self, function: Callback) -> Address:
         """Return the same address for as long as the function lives, so that C++ can compare function pointers."""
         identity = weak_functions.identity(function)
         number = self._addresses.get(identity, 0)
@@ -165,12 +164,13 @@ class _Prototype:
             self._addresses.pop(identity, None)
 
     def _call(self, *arguments: Any, address: Any = None) -> Any:
-        """Call the function. After an exception, return zero at once until the host function has returned."""
+        """Call the function. Once a callback has raised, later ones just return 0 until the host function returns."""
         address = address.value if address else arguments[-1]
         if type(address) is float:  # The stub has put the address's bits in a float register.
             (address,) = struct.unpack("Q", struct.pack("d", address))
         passing_thread = 0
-        if sys._getframe().f_back is None:  # A thread that C++ has started has no Python code that waits for it.
+        # A thread that C++ has started has no Python caller, so errors go to the thread that passed the callback.
+        if sys._getframe().f_back is None:
             passing_thread = self._passing_threads.get(address, self._last_passing_thread)
         if _has_any_failed and _core.has_caller_failed(passing_thread):
             return 0
@@ -182,7 +182,7 @@ class _Prototype:
             _report(error, passing_thread)
             return 0
 
-    def _function_at(self, address: int) -> Function:
+    def _function_at(self, address: int) -> Callback:
         reference = self.functions.get(address)
         function = reference() if reference else None
         if function is None:
@@ -193,8 +193,8 @@ class _Prototype:
             )
         return function
 
-    def _checked(self, function: Function, returned: Any) -> Any:
-        """Check a result as an argument is, since ctypes would cut off an integer that is too large."""
+    def _checked(self, function: Callback, returned: Any) -> Any:
+        """Check the result like an argument, because ctypes would silently truncate an integer that is too large."""
         if self._packer is None:
             return None
         is_address = self._result.kind in _HOLDS_ADDRESS
@@ -207,13 +207,13 @@ class _Prototype:
         return int.from_bytes(packed, "little") if is_address else numbers.unpack(self._result, packed)
 
 
-_prototypes: dict[object, _Prototype] = {}
+_callback_types: dict[object, _CallbackType] = {}
 _parameters: dict[object, CallbackParameter] = {}
-_has_any_failed = False  # Until a callback has raised, none need ask whether its call has failed.
+_has_any_failed = False  # Saves each callback a question to the core, until one has raised.
 
 
 def _report(error: BaseException, passing_thread: int) -> None:
-    """Fail the call that has run the callback. Without one, print the exception, as for a thread that it has ended."""
+    """Make the call that ran the callback raise the error. If there is no such call, use `threading.excepthook`."""
     global _has_any_failed
     _has_any_failed = True
     message = "".join(traceback.format_exception_only(error)).strip()
@@ -240,8 +240,8 @@ def _reader(parameter: Layout, entry_kind: EntryKind) -> Callable[[Any], Any]:
     if type.kind == "pointer" and element:
         pointer_type = ctypes.POINTER(element)
         return lambda address: ctypes.cast(address, pointer_type) if address else None
-    # Text that a callback gets often has a length in place of a NUL, so it is not read as a str.
+    # Do not convert to str: text for a callback often comes with a length, and has no final NUL.
     if type.dtype == "char":
         return lambda address: ctypes.cast(address, ctypes.POINTER(ctypes.c_char)) if address else None
-    unpack = results.value_unpacker(type, entry_kind, lambda: parameter.target)
+    unpack = results.Unpacker(entry_kind).for_scalar(type, lambda: parameter.target)
     return lambda address: unpack(bytes(ctypes.c_void_p(address)))

@@ -23,9 +23,11 @@ _THE_OBJECT = b"\1"
 
 
 class Encoded(bytes):
-    kept: list[_core.Step]  # These own the memory that any address among the bytes points to.
-    arrays: list[tuple[object, bool]]  # The call core watches these arrays. The flag says that one may be written.
-    copies: list[tuple[object, int, int]]  # A step copies each array again, to this offset and with this size.
+    """An encoding that depends on other objects."""
+
+    kept: list[_core.Step]  # They keep alive the memory that addresses in the encoding point to.
+    arrays: list[tuple[object, bool]]  # The arrays that it points to, each with whether it may be written.
+    copies: list[tuple[object, int, int]]  # (array, offset, size) of each copied array. A step repeats the copies.
 
 
 class _Draft:
@@ -61,7 +63,7 @@ class Encoder:
         return draft.finish()
 
     def _is_the_object(self, value: Any) -> bool:
-        """Say whether the caller has built the bytes of a class that owns nothing, such as std::optional<int>."""
+        """Say whether the value is the raw bytes of a class that owns no memory, such as std::optional<int>."""
         if not self._type.size:
             return False
         is_bytes = isinstance(value, bytes) and not _takes_text(self._type)
@@ -130,7 +132,7 @@ class Encoder:
 
 
 def pack_numbers(element: Type, values: Sequence[Any]) -> bytes:
-    """Pack a list of numbers, each of which is checked as an argument is."""
+    """Pack a list of numbers, and check each like an argument."""
     vector = Type("encoded", "", "vector", 0, 1, elements=(element,))
     return Encoder(vector, lambda plan: plan).encode(values)[len(_ENCODED) + COUNT_SIZE :]
 

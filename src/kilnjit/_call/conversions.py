@@ -9,13 +9,11 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from kilnjit._call.plan import EntryKind, ParameterPlan, Plan
+from kilnjit._call.plan import Convert, EntryKind, ParameterPlan, Plan
 from kilnjit._model.signature import Field, Type
 
 if TYPE_CHECKING:
     from kilnjit._model.layout import Layout, Layouts
-
-Convert = Callable[[Any], Any]
 
 
 def attach(plan: Plan, layouts: Layouts) -> Plan:
@@ -32,13 +30,18 @@ def attach(plan: Plan, layouts: Layouts) -> Plan:
 def _with_element_check(
     parameter: ParameterPlan, type: Type, get_layout: Callable[[], Layout], layouts: Layouts
 ) -> ParameterPlan:
-    """Have the call core ask whether an array's elements fit, if the function reads them as structs."""
+    """Add a check of an array's elements to the parameter, if the function reads them as structs or as pointers."""
     if type.kind == "pointer" and type.dtype == "address":
-        return _with_pointer_check(parameter, type)
-    is_c_array = type.kind == "record" and type.text.endswith("]")
-    if type.dtype not in ("struct", "object") and not is_c_array:
-        return parameter
+        from kilnjit._model import vectors
 
+        if not vectors.pointee_dtype(type):  # Only pointers to numbers can be compared.
+            return parameter
+        plain = [dtype for dtype in parameter.accepted_dtypes if dtype not in ("any", "address")]
+    elif type.dtype in ("struct", "object") or (type.kind == "record" and type.text.endswith("]")):
+        # These need no check: the numeric dtypes that the parameter accepts by name, and uint8, which is raw bytes.
+        plain = [dtype for dtype in (*parameter.accepted_dtypes, "uint8") if dtype not in ("any", "record")]
+    else:
+        return parameter
     made: list[Callable[[Any, str, int, int], bool]] = []
 
     def check(value: Any, dtype: str, itemsize: int, row_size: int) -> bool:
@@ -48,25 +51,6 @@ def _with_element_check(
             made.append(records.Checker(type, get_layout, layouts.library).check)
         return made[0](value, dtype, itemsize, row_size)
 
-    # The numbers that a parameter lists are right already, and bytes can stand for anything.
-    plain = [dtype for dtype in parameter.accepted_dtypes if dtype not in ("any", "record")]
-    return parameter._replace(check_elements=check, plain_dtypes=(*plain, "uint8"))
-
-
-def _with_pointer_check(parameter: ParameterPlan, type: Type) -> ParameterPlan:
-    """Have the call core ask whether ctypes pointers fit a T**, if T is a number."""
-    from kilnjit._model import vectors
-
-    if not vectors.pointee_dtype(type):
-        return parameter
-
-    def check(value: Any, dtype: str, itemsize: int, row_size: int) -> bool:
-        from kilnjit._call import records
-
-        records.check_pointers(type, value)
-        return False
-
-    plain = [dtype for dtype in parameter.accepted_dtypes if dtype not in ("any", "address")]
     return parameter._replace(check_elements=check, plain_dtypes=tuple(plain))
 
 
@@ -91,11 +75,11 @@ def _result_wrapper(plan: Plan, layouts: Layouts) -> Convert | None:
         return None
     from kilnjit._call import results
 
-    return results.wrapper(type, plan.entry_kind, layouts)
+    return results.Unpacker(plan.entry_kind, layouts).for_result(type)
 
 
 def _refinable(plan: Plan, layouts: Layouts, described: frozenset[int]) -> Plan:
-    """Let the plan describe the struct of one more argument. `described` has the indices of those that it does."""
+    """Let the plan add the fields of a struct argument on demand. `described` has the arguments that have theirs."""
     return plan._replace(refine=functools.partial(_refine, plan, layouts, described))
 
 

@@ -1,4 +1,4 @@
-"""Compares the struct that C++ has returned, or that a handle points to, with the one that a function reads it as."""
+"""Checks that a struct from one library is defined the same way in the library that it is passed to."""
 
 from __future__ import annotations
 
@@ -13,23 +13,23 @@ from kilnjit._model.layout import Layout, Layouts
 from kilnjit._model.signature import Type
 from kilnjit.errors import NotPrebuiltError, ToolchainError, UnfitError
 
-UNKNOWN = (UnfitError, NotPrebuiltError, ToolchainError)  # These say that a type's layout cannot be had.
+UNKNOWN = (UnfitError, NotPrebuiltError, ToolchainError)  # The errors that mean that a layout is not available.
 
-_MAX_REACHED = 16  # Each struct that is reached may take a compile in both libraries.
-# These library classes have their first template argument as their element.
-_HOLDER = r"std::(?:\w+::)?(?:vector|deque|list|optional|unique_ptr|shared_ptr|span)<(?:const )?([\w:]+)\*?[,>]"
+_MAX_REACHED = 16  # Compare at most this many structs, because each may need a compile in both libraries.
+# Matches a standard container or smart pointer, and captures its element type.
+_CONTAINER = r"std::(?:\w+::)?(?:vector|deque|list|optional|unique_ptr|shared_ptr|span)<(?:const )?([\w:]+)\*?[,>]"
 _NUMBER = r"bool|char|short|int|long|float|double|void|unsigned"
 
 
-def check_handle(handle: type[handles.Handle], wanted: Type, layouts: Layouts | None) -> None:
-    """Raise UnfitError if a handle's struct only shares its name with the wanted one. `handles.check` comes first."""
+def check_handle(handle: type[handles.Handle], wanted: Type, layouts: Layouts) -> None:
+    """Raise UnfitError if a handle's struct has the wanted name but another definition. Call `handles.check` first."""
     given, theirs = handle._type, handle._layouts
     if wanted.dtype == "void":
         return
     difference = ""
     if given.size and wanted.size and given.size != wanted.size:
         difference = f"This one has {wanted.size} bytes, and that one has {given.size}."
-    elif wanted.dtype in ("struct", "object") and layouts and theirs and layouts.library is not theirs.library:
+    elif wanted.dtype in ("struct", "object") and theirs and layouts.library is not theirs.library:
         difference = _deep_difference(layouts, wanted, theirs, given)
     if difference:
         raise UnfitError(
@@ -50,16 +50,16 @@ def difference(own: Layout, other: Layout) -> str:
 def _deep_difference(layouts: Layouts, wanted: Type, theirs: Layouts, given: Type) -> str:
     """Compare two libraries' structs, and those that their pointers and containers lead to."""
     pairs = [(wanted, given)]
-    seen = {handles.target_of(wanted)}
+    seen = {handles.pointee_of(wanted)}
     for own_type, other_type in itertools.islice(pairs, _MAX_REACHED):  # The list grows meanwhile.
         with contextlib.suppress(*UNKNOWN):
             own, other = layouts.of(own_type), theirs.of(other_type)
             if found := difference(own, other):
-                return found if own_type is wanted else f"It leads to {handles.target_of(own_type)}. {found}"
+                return found if own_type is wanted else f"It leads to {handles.pointee_of(own_type)}. {found}"
             reached_there = dict(_reached(other))
             for path, pointer in _reached(own):
-                if path in reached_there and handles.target_of(pointer) not in seen:
-                    seen.add(handles.target_of(pointer))
+                if path in reached_there and handles.pointee_of(pointer) not in seen:
+                    seen.add(handles.pointee_of(pointer))
                     pairs.append((pointer, reached_there[path]))
     return ""
 
@@ -72,7 +72,7 @@ def _reached(layout: Layout) -> Iterator[tuple[str, Type]]:
             continue
         if type.kind == "pointer" and type.dtype in ("struct", "object") and type.size:
             yield path, type
-        elif (held := re.match(_HOLDER, type.text)) and not re.fullmatch(_NUMBER, held[1]):
+        elif (held := re.match(_CONTAINER, type.text)) and not re.fullmatch(_NUMBER, held[1]):
             yield path, Type("pointer", f"{held[1]}*", "struct", 0, 1)
 
 

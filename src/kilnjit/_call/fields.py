@@ -7,12 +7,13 @@ import ctypes
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from kilnjit._call import arguments, containers, results
-from kilnjit._call.plan import EntryKind, ParameterPlan, Plan, plan_parameter
+from kilnjit._call import arguments, containers
+from kilnjit._call.plan import Convert, EntryKind, ParameterPlan, Plan, plan_parameter
 from kilnjit._call.refusals import show
+from kilnjit._call.results import Unpacker
 from kilnjit._call.unions import UnionConverter
 from kilnjit._model import numbers
 from kilnjit._model.layout import Layout, Layouts
@@ -24,16 +25,14 @@ _MAX_SEPARATE_NUMBERS = 16  # A longer array of numbers is packed as a whole.
 _KINDS_WITH_STATE = ("pointer", "tensor", "tensor_map", "stream")
 _ONE = (1).to_bytes(4, "little")
 
-Convert = Callable[[Any], Any]
-
 
 @dataclasses.dataclass(eq=False)
-class _Field:
+class _PlannedField:
     label: str
     type: Type
     parameter: ParameterPlan
-    members: list[_Field] | None = None
-    is_initialized: bool = False  # All its bytes have values if it is left out.
+    members: list[_PlannedField] | None = None
+    is_initialized: bool = False  # Initialisers give all of its bytes, so it may be left out.
 
 
 def is_given_by_fields(type: Type, value: object) -> bool:
@@ -59,7 +58,7 @@ def with_fields(plan: Plan, layouts: Layouts, indices: Collection[int]) -> Plan:
     fields.sort(key=lambda field: field.type.kind not in _KINDS_WITH_STATE)
     positions = {field: position for position, field in enumerate(fields, len(plan.parameters))}
 
-    def linked(field: _Field) -> ParameterPlan:
+    def linked(field: _PlannedField) -> ParameterPlan:
         if field.members is None:
             return field.parameter
         return field.parameter._replace(fields=tuple(positions[member] for member in field.members))
@@ -72,13 +71,13 @@ def with_fields(plan: Plan, layouts: Layouts, indices: Collection[int]) -> Plan:
     return plan._replace(signature=signature, parameters=tuple(parameters), fields=tuple(map(linked, fields)))
 
 
-def _descendants(field: _Field) -> Iterator[_Field]:
+def _descendants(field: _PlannedField) -> Iterator[_PlannedField]:
     for member in field.members or ():
         yield member
         yield from _descendants(member)
 
 
-def _root(plan: Plan, index: int, layouts: Layouts) -> _Field:
+def _root(plan: Plan, index: int, layouts: Layouts) -> _PlannedField:
     type = plan.signature.types[index]
     is_pointer = type.kind == "pointer"
     if is_pointer and plan.entry_kind is EntryKind.KERNEL and not type.const:
@@ -92,9 +91,9 @@ def _root(plan: Plan, index: int, layouts: Layouts) -> _Field:
     parameter = plan.parameters[index]._replace(element_size=layout.size, convert=_struct_converter(layout))
     if is_pointer:
         convert = _pointer_converter(type, _struct_converter(layout), plan.parameters[index].convert)
-        write_back = None if type.const else functools.partial(_write_back, layout, plan.entry_kind)
+        write_back = None if type.const else functools.partial(_write_back, layout, Unpacker(plan.entry_kind))
         parameter = parameter._replace(convert=convert, write_back=write_back)
-    return _Field(label, type, parameter, members)
+    return _PlannedField(label, type, parameter, members)
 
 
 def _check_describable(layout: Layout) -> None:
@@ -129,10 +128,10 @@ class _Planner:
         self._owner = owner
         self._entry_kind = entry_kind
 
-    def members(self, layout: Layout, label: str, start: int, takes_initial: bool) -> list[_Field]:
+    def members(self, layout: Layout, label: str, start: int, takes_initial: bool) -> list[_PlannedField]:
         """Plan the members of a struct or an array that is at the offset `start` in the argument.
 
-        `takes_initial` is false if an enclosing field's initialiser hides those of the members.
+        `takes_initial` is false if an enclosing field has an initialiser, which overrides those of the members.
         """
         planned = []
         shared = layout.union_members()
@@ -148,7 +147,7 @@ class _Planner:
             planned.append(field)
         return planned
 
-    def _field(self, layout: Layout, label: str, offset: int, takes_initial: bool) -> _Field:
+    def _field(self, layout: Layout, label: str, offset: int, takes_initial: bool) -> _PlannedField:
         type = layout.type
         members = None
         if layout.shape in ("struct", "array") and not _is_packed_whole(layout):
@@ -157,7 +156,7 @@ class _Planner:
         if layout.initializer == "none" and members is not None:
             is_initialized = all(member.is_initialized for member in members)
         initial = self._initial_bytes(layout, offset) if takes_initial and is_initialized else None
-        if layout.shape == "struct" and not layout.bits:  # An empty struct has nothing to give.
+        if layout.shape == "struct" and not layout.bits:  # An empty struct may always be left out.
             initial = b""
         parameter = plan_parameter(layout.name, type, type, self._entry_kind)._replace(
             may_be_left_out=initial is not None,
@@ -170,10 +169,10 @@ class _Planner:
         )
         if type.kind == "record":
             parameter = parameter._replace(accepted_dtypes=_dtypes_as_a_whole(layout))
-        return _Field(label, type, parameter, members, is_initialized=initial is not None)
+        return _PlannedField(label, type, parameter, members, is_initialized=initial is not None)
 
     def _initial_bytes(self, layout: Layout, offset: int) -> bytes | None:
-        """Return the field's part of `T{}`, or None if that is unknown. A bit-field's is an integer of 8 bytes."""
+        """Return the field's bytes in `T{}`, or None if unknown. A bit-field's value is widened to 8 bytes."""
         end = offset + (math.ceil((layout.bit_offset + layout.bit_size) / 8) or layout.size)
         has_address = bisect.bisect_left(self._addresses, offset) < bisect.bisect_left(self._addresses, end)
         if not self._initial or has_address:
@@ -192,12 +191,13 @@ class _Planner:
                 layout.type, self._entry_kind, lambda: layout, lambda: layout.target, self._layouts
             )
         if layout.shape == "array":
-            return functools.partial(_convert_array, layout) if _needs_array_converter(layout) else None
+            needs_converter = _is_packed_whole(layout) or layout.members[0].type.text == "char"
+            return functools.partial(_convert_array, layout) if needs_converter else None
         return _struct_converter(layout)
 
 
 def _dtypes_as_a_whole(layout: Layout) -> tuple[str, ...]:
-    """Return the dtypes of the arrays that can give all the bytes of a struct or an array."""
+    """Return the dtypes that an array may have when it is passed for a whole struct or array field."""
     dtype = layout.type.dtype
     if dtype == "library_class":
         return ("record",)
@@ -206,10 +206,6 @@ def _dtypes_as_a_whole(layout: Layout) -> tuple[str, ...]:
     if dtype == "char" or layout.shape != "array":
         return (dtype, "uint8", "int8", "record")
     return (dtype, "record")
-
-
-def _needs_array_converter(layout: Layout) -> bool:
-    return _is_packed_whole(layout) or layout.members[0].type.text == "char"
 
 
 def _convert_array(layout: Layout, value: Any) -> Any:
@@ -229,7 +225,7 @@ def _convert_array(layout: Layout, value: Any) -> Any:
 
 @functools.cache
 def _packed_class(size: int) -> type[ctypes.Structure]:
-    """Return a class for bytes that are known to be right. The call core sees the dtype "record" in it."""
+    """Return a ctypes structure that wraps bytes which are already checked. The call core takes it as a "record"."""
     return type("Packed", (ctypes.Structure,), {"_fields_": [("bytes", ctypes.c_char * size)]})
 
 
@@ -256,7 +252,7 @@ def _pointer_converter(pointer: Type, convert_struct: Convert | None, convert_ot
     return convert
 
 
-def _write_back(layout: Layout, entry_kind: EntryKind, given: dict[str, Any], before: bytes, after: bytes) -> None:
+def _write_back(layout: Layout, unpacker: Unpacker, given: dict[str, Any], before: bytes, after: bytes) -> None:
     """Put into a dict each field that the function has changed."""
     if before == after:
         return
@@ -268,6 +264,6 @@ def _write_back(layout: Layout, entry_kind: EntryKind, given: dict[str, Any], be
         name = str(field.name)
         if isinstance(given.get(name), dict):
             own_bytes = slice(field.offset, field.offset + field.size)
-            _write_back(field, entry_kind, given[name], before[own_bytes], after[own_bytes])
+            _write_back(field, unpacker, given[name], before[own_bytes], after[own_bytes])
         else:
-            given[name] = results.field_unpacker(field, entry_kind)(after)
+            given[name] = unpacker.for_field(field)(after)

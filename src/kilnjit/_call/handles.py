@@ -14,8 +14,8 @@ from kilnjit.errors import UnfitError
 if TYPE_CHECKING:
     from kilnjit._model.layout import Layouts
 
-# This matches the words before "Tree" in "const struct Tree*", and the last "*" or "&".
-_AROUND_TARGET = r"^((const|volatile|struct|union) )*|( const)? ?[*&]( ?(const|restrict|__restrict(__)?))*$"
+# Matches the words before "Tree" in "const struct Tree*", and the last "*" or "&".
+_AROUND_POINTEE = r"^((const|volatile|struct|union) )*|( const)? ?[*&]( ?(const|restrict|__restrict(__)?))*$"
 
 
 class Handle(int):
@@ -24,7 +24,7 @@ class Handle(int):
     __slots__ = ()
     _type: ClassVar[Type]
     _is_in_host_memory: ClassVar[bool]
-    _resolved_target: ClassVar[Callable[[], str]]
+    _resolved_pointee: ClassVar[Callable[[], str]]
     _layouts: ClassVar[Layouts | None]
 
     def __reduce__(self) -> tuple[type[int], tuple[int]]:
@@ -35,35 +35,38 @@ class Handle(int):
 
 
 def handle_class(
-    pointer: Type, entry_kind: EntryKind, resolved_target: Callable[[], str], layouts: Layouts | None = None
+    pointer: Type, entry_kind: EntryKind, resolved_pointee: Callable[[], str], layouts: Layouts | None = None
 ) -> type[Handle]:
-    """Return the class for pointers of this type, as a function of this kind returns them."""
+    """Return the Handle subclass for a pointer type. `resolved_pointee` gives its pointee's name without typedefs."""
     attributes = {
         "__slots__": (),
         "_type": pointer,
         "_is_in_host_memory": entry_kind is EntryKind.PLAIN,
-        "_resolved_target": staticmethod(resolved_target),
+        "_resolved_pointee": staticmethod(resolved_pointee),
         "_layouts": layouts,
     }
     return type(pointer.text, (Handle,), attributes)
 
 
-def target_of(pointer: Type) -> str:
+def pointee_of(pointer: Type) -> str:
     """Return "Tree" for "const Tree*". A C typedef of a pointer is returned as it is."""
-    return re.sub(_AROUND_TARGET, "", pointer.text)
+    return re.sub(_AROUND_POINTEE, "", pointer.text)
 
 
-def check(handle: type[Handle], wanted: Type, entry_kind: EntryKind, resolved_target: Callable[[], str]) -> None:
-    """Raise UnfitError unless C++ would pass a pointer of the handle's type as the wanted one."""
+target_of = pointee_of
+
+
+def check(handle: type[Handle], wanted: Type, entry_kind: EntryKind, resolved_pointee: Callable[[], str]) -> None:
+    """Raise UnfitError unless C++ would convert the handle's pointer type to the wanted one without a cast."""
     given = handle._type
     if handle._is_in_host_memory and entry_kind is EntryKind.KERNEL:
         raise UnfitError(f"needs device memory, but got a {given.text} from host code.")
     if given.const and not wanted.const:
         raise UnfitError(f"may be written to, but got a {given.text}. To pass it anyway, use kilnjit.pointer(x).")
     has_same_numbers = given.dtype == wanted.dtype and given.dtype in DTYPE_SIZES
-    if wanted.dtype == "void" or has_same_numbers or target_of(given) == target_of(wanted):
+    if wanted.dtype == "void" or has_same_numbers or pointee_of(given) == pointee_of(wanted):
         return
-    if handle._resolved_target() != resolved_target():
+    if handle._resolved_pointee() != resolved_pointee():
         raise UnfitError(
             f"needs a {wanted.text}, but got a {given.text}. kilnjit.pointer(x) passes the address unchanged. "
             "For a base class, cast it in C++, since the address may differ."

@@ -12,8 +12,8 @@ from kilnjit._model.dtypes import dtype_name
 from kilnjit._model.layout import Layout
 from kilnjit._model.numbers import NUMBER_KINDS
 
-BYTES = "bytes"  # Characters, or bytes that stand for anything.
-OPAQUE = "opaque"  # A member of a union, or a type whose inside is not known.
+BYTES = "bytes"  # Characters, or untyped bytes.
+OPAQUE = "opaque"  # A member of a union, or a type whose fields are not known.
 
 _COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 _NUMPY_KINDS = {"S": BYTES, "V": BYTES, "m": "int64", "M": "int64"}
@@ -22,19 +22,19 @@ _NUMPY_KINDS = {"S": BYTES, "V": BYTES, "m": "int64", "M": "int64"}
 class Leaf(NamedTuple):
     """One number, or an array of numbers."""
 
-    path: str  # It is like "corners[1].x".
+    path: str  # Such as "corners[1].x".
     offset: int
     itemsize: int
     length: int
     # Besides a dtype's name, it may be BYTES, OPAQUE or "address". In a C++ struct it may also be "enum" or "bits".
     dtype: str
     text: str = ""  # The type as C++ spells it.
-    target: str = ""  # An "address" points to elements of this dtype, if that is known.
-    bits: range = range(0)  # A bit-field has these bits of the outermost struct.
+    pointee: str = ""  # The dtype that an "address" points to, if known.
+    bits: range = range(0)  # For a bit-field, its bits in the outermost struct.
 
     @property
     def description(self) -> str:
-        return f"a pointer to {self.target}" if self.target else self.dtype
+        return f"a pointer to {self.pointee}" if self.pointee else self.dtype
 
     @property
     def end(self) -> int:
@@ -47,7 +47,7 @@ def of_struct(layout: Layout, path: str = "", offset: int = 0) -> Iterator[Leaf]
         first = 8 * offset + layout.bit_offset
         yield Leaf(path, offset, size, 1, "bits", layout.type.text, bits=range(first, first + layout.bit_size))
     elif layout.shape == "struct":
-        shared = in_unions(layout)
+        shared = layout.union_members()
         for field in layout.members:
             own_path, own_offset = _joined(path, field.name), offset + field.offset
             if field.name in shared:
@@ -57,15 +57,15 @@ def of_struct(layout: Layout, path: str = "", offset: int = 0) -> Iterator[Leaf]
     elif layout.shape == "array":
         element, length = innermost(layout)
         if element.shape != "struct":
-            yield _leaf(path, offset, element.size, length, dtype_of(element), layout.type.text, _target(element))
+            yield _leaf(path, offset, element.size, length, dtype_of(element), layout.type.text, _pointee(element))
             return
         for index in range(length):
             yield from of_struct(element, f"{path}[{index}]", offset + index * element.size)
     else:
-        yield _leaf(path, offset, layout.size, 1, dtype_of(layout), layout.type.text, _target(layout))
+        yield _leaf(path, offset, layout.size, 1, dtype_of(layout), layout.type.text, _pointee(layout))
 
 
-def _target(layout: Layout) -> str:
+def _pointee(layout: Layout) -> str:
     return layout.type.dtype if layout.type.kind == "pointer" else ""
 
 
@@ -76,18 +76,6 @@ def innermost(layout: Layout) -> tuple[Layout, int]:
         length *= layout.length
         (layout,) = layout.members
     return layout, length
-
-
-def in_unions(struct: Layout) -> set[str | None]:
-    """Return the names of the fields that share storage with another."""
-    shared = set()
-    furthest = None
-    for field in sorted(struct.members, key=lambda field: field.bits.start):
-        if furthest and field.overlaps(furthest):
-            shared |= {field.name, furthest.name}
-        if not furthest or field.bits.stop > furthest.bits.stop:
-            furthest = field
-    return shared
 
 
 def dtype_of(layout: Layout) -> str:
@@ -119,7 +107,7 @@ def of_ctypes(type: Any, path: str = "", offset: int = 0) -> Iterator[Leaf]:
     element, length = ctypes_element(type)
     size = ctypes.sizeof(element)
     if not issubclass(element, ctypes.Structure):
-        yield _leaf(path, offset, size, length, _ctypes_dtype(element), target=ctypes_target(element))
+        yield _leaf(path, offset, size, length, _ctypes_dtype(element), pointee=ctypes_pointee(element))
         return
     fields = [field for base in reversed(element.__mro__) for field in vars(base).get("_fields_", ())]
     for index in range(length):
@@ -144,17 +132,17 @@ def ctypes_element(type: Any) -> tuple[Any, int]:
     return type, length
 
 
-def ctypes_target(type: Any) -> str:
+def ctypes_pointee(type: Any) -> str:
     """Return the dtype of the numbers that a ctypes pointer points to. Return "" for any other type."""
-    target = getattr(type, "_type_", None) if issubclass(type, ctypes._Pointer) else None
-    if target is None:
+    pointee = getattr(type, "_type_", None) if issubclass(type, ctypes._Pointer) else None
+    if pointee is None:
         return ""
-    element, _ = ctypes_element(target)
+    element, _ = ctypes_element(pointee)
     return _ctypes_dtype(element) if issubclass(element, ctypes._SimpleCData) else ""
 
 
 def _ctypes_bit_offset(field: Any) -> int:
-    # Before Python 3.14, a bit-field's size has its offset in the low half.
+    # Before Python 3.14, ctypes stores a bit-field's offset in the low 16 bits of `size`.
     return int(field.bit_offset if hasattr(field, "bit_offset") else field.size & 0xFFFF)
 
 
@@ -171,12 +159,12 @@ def _ctypes_dtype(type: Any) -> str:
     return _core.dtype_of_format(view.format, view.itemsize)
 
 
-def _leaf(path: str, offset: int, itemsize: int, length: int, dtype: str, text: str = "", target: str = "") -> Leaf:
+def _leaf(path: str, offset: int, itemsize: int, length: int, dtype: str, text: str = "", pointee: str = "") -> Leaf:
     if dtype in _COMPLEX_PARTS:
         return Leaf(path, offset, itemsize // 2, 2 * length, _COMPLEX_PARTS[dtype], text)
     if dtype == BYTES or (dtype == "uint8" and length != 1):
         return Leaf(path, offset, 1, itemsize * length, BYTES, text)
-    return Leaf(path, offset, itemsize, length, dtype, text, target)
+    return Leaf(path, offset, itemsize, length, dtype, text, pointee)
 
 
 def _joined(path: str, name: str | None) -> str:

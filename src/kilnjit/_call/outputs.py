@@ -1,4 +1,4 @@
-"""Makes an operator's outputs, and deals with autograd, where the call core cannot do that by itself."""
+"""Helpers that the call core uses to allocate an operator's outputs and to work with autograd."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ def empty(like: Any, shape: tuple[int, ...], dtype: str | None) -> Any:
     return namespace.empty(shape, dtype=getattr(namespace, dtype) if dtype else like.dtype, device=like.device)
 
 
-def assign_to_cupy_array(target: Any, value: object) -> None:
-    with target.device:  # CuPy would otherwise use the current device, and its stream.
-        target[...] = value
+def assign_to_cupy_array(array: Any, value: object) -> None:
+    with array.device:  # CuPy would otherwise use the current device, and its stream.
+        array[...] = value
 
 
 def numpy_table() -> object:
@@ -61,7 +61,7 @@ def needs_gradient(value: Any) -> bool:
 
 
 def is_in_operator() -> bool:
-    """Say whether this thread runs the kernel of a torch operator, where autograd has had its turn already."""
+    """Say whether this thread is inside a torch operator's kernel, where autograd has already recorded the call."""
     torch = sys.modules["torch"]
     is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
     return bool(is_excluded and not torch.is_inference_mode_enabled())

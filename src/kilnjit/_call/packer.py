@@ -9,13 +9,13 @@ from kilnjit._call.plan import Plan, make_plan
 from kilnjit._model.signature import Signature, Type
 from kilnjit.errors import ArgumentError, UnfitError
 
-Complete = Callable[[Plan], Plan]  # This adds the conversions to a plan.
+Complete = Callable[[Plan], Plan]  # Adds the conversions to a plan.
 
 _VOID = Type("none", "void", "void", 0, 1)
 
 
 class Packer(_core.Callable):
-    """A host function of one parameter, which is only ever bound."""
+    """Poses as a host function of one parameter. It is bound to get the packed bytes, and never called."""
 
     def __init__(self, type: Type, complete: Complete = lambda plan: plan) -> None:
         self._plan = complete(make_plan(Signature("", _VOID, (type,), ("",)), {}))
@@ -24,7 +24,7 @@ class Packer(_core.Callable):
         return self._plan
 
     def pack(self, value: object, kept: list[_core.Step], is_copied: bool = False) -> bytes:
-        """Return the value's bytes, or raise UnfitError. What those bytes may point to is added to `kept`.
+        """Return the value's bytes, or raise UnfitError. `kept` receives what keeps their pointers valid.
 
         `is_copied` says that the caller is about to copy the elements of the value, which is an array.
         """

@@ -17,6 +17,8 @@ from kilnjit._model.artifact import EntryPoint
 from kilnjit._model.signature import Signature, Type
 from kilnjit.errors import LoadError
 
+Convert = Callable[[Any], Any]
+
 LAUNCH_KEYWORDS = ("grid", "block", "smem", "cluster", "cooperative", "pdl")  # A launch also takes `stream`.
 
 # A pointer to one of these says nothing about the type of its elements.
@@ -31,7 +33,7 @@ _ACCEPTED = {
 }
 # The `dtypes=` option can give a parameter of one of these types a more exact one.
 _NARROWABLE = (*_UNTYPED, "object", "library_class", "uint16")
-# This captures "" for a DLTensor, and "Managed" for the kinds that a function may keep and delete later.
+# The group is "" for a DLTensor, and "Managed" for the kinds that a function may keep and delete later.
 _DLPACK_TYPE = r"(?:(?:const|struct) )*DL(|Managed)Tensor(?:Versioned)?(?: const)? ?(?:[*&][\w ]*)?"
 _DLTENSOR_SIZE = 48
 
@@ -49,36 +51,35 @@ class ParameterPlan(NamedTuple):
     kind: str  # See Type.kind.
     dtype: str
     accepted_dtypes: tuple[str, ...]  # An array must have one of these. "any" stands for all.
-    size: int  # The packed argument takes this many bytes.
-    align: int  # A pointer's address, or a value's place in the frame, must be a multiple of this.
-    rank: int  # This and the next field are for a kilnjit::Tensor.
+    size: int  # Of the packed argument, in bytes.
+    align: int  # Required of a pointer's address, or of a value's offset in the frame.
+    rank: int  # `rank` and `element_size` are for a kilnjit::Tensor.
     element_size: int
     is_written: bool
     takes_stream: bool
     takes_text: bool
     is_reference: bool
-    min_size: int  # An array needs this many bytes. Except for a reference or an extent, it may also be empty.
-    has_extent: bool
-    takes_description: bool  # It is a DLTensor, which gets an array's description and not its elements.
-    takes_read_only: bool  # It is a const DLTensor, which does not say whether the elements are written.
+    min_size: int  # The fewest bytes that an array may have. An empty one passes, except for a reference or an extent.
+    has_extent: bool  # Declared with a length, as in `float x[8]`.
+    takes_description: bool  # A DLTensor, which receives an array's description and not its elements.
+    takes_read_only: bool  # A const DLTensor. Its type does not say whether the elements are written.
 
-    # This compares an array's elements with a struct, unless their dtype is among the plain ones. See records.Checker.
+    # Compares an array's elements with a struct, unless their dtype is in `plain_dtypes`. See records.Checker.
     check_elements: Callable[[Any, str, int, int], bool] | None = None
     plain_dtypes: tuple[str, ...] = ()
 
-    # A value that is left out is the current stream, or these bytes, or what this thunk makes.
+    # An omitted argument becomes the current stream, `default_bytes`, or the result of calling `default_thunk`.
     may_be_left_out: bool = False
     default_bytes: bytes | None = None
     default_thunk: int = 0
-    # This turns a value that the core cannot read into one that it can, or returns it as it is, or raises UnfitError.
-    convert: Callable[[Any], Any] | None = None
+    # Called for a value that the core cannot read. It returns a readable one or the same one, or raises UnfitError.
+    convert: Convert | None = None
 
-    # A struct can be given by its fields if this has their indices. An index counts `Plan.parameters`, and then goes
-    # on into `Plan.fields`.
+    # Set if a struct can be given by its fields: their indices in `Plan.parameters + Plan.fields`.
     fields: tuple[int, ...] | None = None
-    # After a call, this gets the dict that a writable struct was given as, and its bytes from before and after.
+    # Updates the dict that was passed for a writable struct, from the struct's bytes before and after the call.
     write_back: Callable[[dict[str, Any], bytes, bytes], None] | None = None
-    # A field is at this place in the struct of the argument whose index is `owner`. See Layout.
+    # For a field: the index of the argument that contains it, and its position there. See Layout.
     owner: int = 0
     offset: int = 0
     bit_offset: int = 0
@@ -91,19 +92,16 @@ class Plan(NamedTuple):
     entry_kind: EntryKind
     result: ParameterPlan
     parameters: tuple[ParameterPlan, ...]
-    # A host function is called through a generated wrapper, which has this address.
-    thunk: int = 0
-    # This makes the error for a host function that has returned a CUDA status other than success.
-    status_error: Callable[[int], Exception] | None = None
-    # This takes a device and a context id, and loads the kernel into that context. See LoadedKernels.kernel.
-    load_kernel: Callable[[int, int], object] | None = None
-    # These are the fields of the structs that are described. Those that can hold an array or a stream come first.
+    thunk: int = 0  # The address of the generated wrapper through which a host function is called.
+    status_error: Callable[[int], Exception] | None = None  # Builds the error for a returned status that is not 0.
+    load_kernel: Callable[[int, int], object] | None = None  # Takes a device and a context. See LoadedKernels.kernel.
+    # The fields of the structs that can be given by fields. Those that can hold an array or a stream come first.
     fields: tuple[ParameterPlan, ...] = ()
-    wrap_result: Callable[[Any], Any] | None = None  # This is applied to any result but None.
-    # This gets the index and the value of a refused argument. It returns a plan that may take the value, or None.
-    # It may also return a chooser among overloads, as a callable's `_prepare` may.
+    wrap_result: Convert | None = None  # Applied to every result except None.
+    # Called with the index and the value of a refused argument. It returns a plan that may accept the value, or None.
+    # Like a callable's `_prepare`, it may instead return a chooser among overloads.
     refine: Callable[[int, Any], "Plan | None"] | None = None
-    mirror: Any = None  # A host function of a .cu file may have a Mirror of _variables/library_state.py.
+    mirror: Any = None  # For a host function that shares device variables. See _variables/library_state.py.
 
 
 def for_function(platform: Platform, library: LoadedLibrary, entry: EntryPoint, dtypes: Mapping[str, str]) -> Plan:
@@ -124,9 +122,9 @@ def make_plan(
     load_kernel: Callable[[int, int], object] | None = None,
     find_thunk: Callable[[str], int] | None = None,
 ) -> Plan:
-    """Return a plan without a host function's address, or the fields that `conversions.attach` adds.
+    """Return a basic plan. `for_function` adds a host function's address, and `conversions.attach` the conversions.
 
-    `dtypes` is the option of that name. The platform is the host by default. A kernel has `load_kernel`.
+    `dtypes` is the option of that name. The platform is the host by default. Give `load_kernel` only for a kernel.
     """
     platform = platform or _devices.get("host")
     entry_kind = EntryKind.PLAIN if platform.is_host else EntryKind.LAUNCHER
@@ -146,7 +144,7 @@ def make_plan(
             parameters[position] = parameter._replace(default_bytes=packed)
         elif find_thunk:
             parameters[position] = parameter._replace(default_thunk=find_thunk(symbol))
-    # A stream may also be left out if all that follows it may be.
+    # A stream is optional if every parameter after it is.
     for position in reversed(range(len(parameters))):
         if parameters[position].kind != "stream" and not parameters[position].may_be_left_out:
             break

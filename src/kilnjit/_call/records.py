@@ -1,6 +1,6 @@
-"""Compares the elements of an array with the struct that a function reads it as.
+"""Compares the elements of an array with the struct or the pointer type that a function reads them as.
 
-The answer is asked for once for each parameter and type, and is then remembered.
+The call core asks once for each parameter and dtype, and caches the answer.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from kilnjit._model.signature import Type
 from kilnjit.errors import UnfitError
 
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool")
-# A field of one of these types takes more dtypes than its own, if their size is the same.
+# A field of one of these types accepts any of the listed dtypes that has its size.
 _FITTING = {
     "enum": _INTEGERS,
     "address": ("address", "int64", "uint64"),
@@ -38,7 +38,7 @@ class _Elements(NamedTuple):
     text: str
     dtype: str
     itemsize: int
-    fields: Sequence[Leaf] | None = None  # They are known only for the records of NumPy and ctypes.
+    fields: Sequence[Leaf] | None = None  # Known only for the records of NumPy and ctypes.
 
 
 class Checker:
@@ -50,10 +50,13 @@ class Checker:
         self._layout = functools.cache(functools.partial(_known_layout, get_layout, type.size))
 
     def check(self, value: Any, dtype: str, itemsize: int, row_size: int) -> bool:
-        """Raise UnfitError unless an array's elements fit the struct. Return whether that holds for any shape.
+        """Raise UnfitError unless an array's elements fit the type. Return True if they fit whatever the shape.
 
         `row_size` is the number of bytes along the last axis, or 0 if the array has fewer than two axes.
         """
+        if self._type.kind == "pointer" and self._type.dtype == "address":
+            _check_pointers(self._type, value)
+            return False
         if isinstance(value, bytes):
             if isinstance(value, results.Struct) and not self._is_own_struct(value.__class__):
                 _check_returned(self._type, self._layout, value.__class__)
@@ -71,8 +74,8 @@ class Checker:
         return True
 
     def _is_own_struct(self, given: type[results.Struct]) -> bool:
-        """Say whether this library has returned the very type, in which case no layout is needed."""
-        return given._library is self._library and handles.target_of(given._type) == handles.target_of(self._type)
+        """Say whether the struct has the wanted type and came from this library, so that no layout is needed."""
+        return given._library is self._library and handles.pointee_of(given._type) == handles.pointee_of(self._type)
 
 
 def _check_returned(type: Type, get_layout: Callable[[], Layout | None], given: type[results.Struct]) -> None:
@@ -91,13 +94,13 @@ def _check_returned(type: Type, get_layout: Callable[[], Layout | None], given: 
         )
 
 
-def check_pointers(type: Type, value: Any) -> None:
+def _check_pointers(type: Type, value: Any) -> None:
     """Raise UnfitError if a T** gets ctypes pointers to other numbers than T."""
     element, _ = leaves.ctypes_element(getattr(value, "_obj", value).__class__)
     if isinstance(value, ctypes._Pointer):
         element = value._type_
-    wanted, given = vectors.pointee_dtype(type), leaves.ctypes_target(element)
-    if not _targets_fit(wanted, given):
+    wanted, given = vectors.pointee_dtype(type), leaves.ctypes_pointee(element)
+    if not _pointees_fit(wanted, given):
         raise UnfitError(
             f"is a {type.text}, but got pointers to {given}. To pass them as they are, use kilnjit.pointer(x)."
         )
@@ -110,7 +113,7 @@ def _known_layout(get_layout: Callable[[], Layout], size: int) -> Layout | None:
     except definitions.UNKNOWN:
         return None
     type = layout.type
-    if size and type.kind == "pointer" and type.dtype in DTYPE_SIZES:  # C has a typedef for a vector of these.
+    if size and type.kind == "pointer" and type.dtype in DTYPE_SIZES:  # A C typedef of a vector of numbers.
         element = Layout(type._replace(kind="real", text=type.dtype))
         return Layout(type._replace(kind="record", size=size), "array", (element,), size // type.size)
     return layout if layout.shape in ("struct", "array") else None
@@ -124,7 +127,7 @@ def _elements(value: Any, dtype: str, itemsize: int) -> _Elements:
     if hasattr(getattr(value, "dtype", None), "fields"):
         text = f"records of dtype {str(value.dtype)[:_MAX_SHOWN_LENGTH]}"
         return _Elements(text, dtype, itemsize, list(leaves.of_numpy(value.dtype)))
-    value = getattr(value, "_obj", value)  # This looks inside ctypes.byref.
+    value = getattr(value, "_obj", value)  # Unwrap ctypes.byref.
     element = value._type_ if isinstance(value, ctypes._Pointer) else value.__class__
     element, _ = leaves.ctypes_element(element)
     if not issubclass(element, ctypes.Structure):
@@ -163,7 +166,7 @@ def _field_of_another_type(layout: Layout, given: _Elements) -> Layout | None:
         is_part = dtype.startswith("complex") and dtype in vectors.with_stand_ins(given.dtype)
         return None if is_part or (layout.size == given.itemsize and _fits(dtype, given.dtype)) else layout
     verdicts = [(field, _field_of_another_type(field, given)) for field in layout.members]
-    shared = leaves.in_unions(layout)
+    shared = layout.union_members()
     fitting = [field for field, other in verdicts if other is None and field.name in shared]
     return next((other for field, other in verdicts if other and not any(map(field.overlaps, fitting))), None)
 
@@ -184,7 +187,7 @@ def _check_records(type: Type, layout: Layout, given: _Elements, fields: Sequenc
 
 
 def _moved_field(wanted: Sequence[Leaf], given: Sequence[Leaf]) -> str:
-    """Describe a field that both sides have, but in different places. The names may also just differ."""
+    """Describe a field that has the same name on both sides, but another offset. Different names are allowed."""
     spellings: list[Callable[[str], str]] = [str, lambda path: path.rpartition(".")[2]]
     for spell in spellings:
         offsets = _unique_offsets(given, spell)
@@ -219,7 +222,7 @@ def _mismatch(wanted: Leaf, given: Sequence[Leaf]) -> str:
     while position < wanted.end and wanted.dtype != OPAQUE:
         index = bisect.bisect_right(given, position, key=lambda leaf: leaf.offset)
         found = given[index - 1] if index and position < given[index - 1].end else None
-        if found is None and wanted.dtype == BYTES:  # Both sides have padding here, and C++ has given it a name.
+        if found is None and wanted.dtype == BYTES:  # Explicit padding in C++, such as `char pad[4]`, meets a gap.
             position = given[index].offset if index < len(given) else wanted.end
         elif found and _is_compatible(wanted, found):
             position = found.end
@@ -234,12 +237,12 @@ def _is_compatible(wanted: Leaf, given: Leaf) -> bool:
         return True
     if wanted.dtype == "bits":
         return given.dtype in _INTEGERS
-    is_in_step = wanted.itemsize == given.itemsize and (given.offset - wanted.offset) % wanted.itemsize == 0
-    return is_in_step and _fits(wanted.dtype, given.dtype) and _targets_fit(wanted.target, given.target)
+    is_aligned = wanted.itemsize == given.itemsize and (given.offset - wanted.offset) % wanted.itemsize == 0
+    return is_aligned and _fits(wanted.dtype, given.dtype) and _pointees_fit(wanted.pointee, given.pointee)
 
 
-def _targets_fit(wanted: str, given: str) -> bool:
-    """Compare the dtypes that two pointers point to. One that is unknown or is bytes fits any other."""
+def _pointees_fit(wanted: str, given: str) -> bool:
+    """Compare the dtypes that two pointers point to. An unknown or one-byte dtype fits any other."""
     if DTYPE_SIZES.get(wanted, 1) == 1 or DTYPE_SIZES.get(given, 1) == 1:
         return True
     return _fits(wanted, given) or wanted in vectors.with_stand_ins(given)

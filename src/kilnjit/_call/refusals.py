@@ -16,7 +16,7 @@ from kilnjit._model.dtypes import DTYPE_SIZES, dtype_name
 from kilnjit._model.signature import Signature, Type
 from kilnjit.errors import ArgumentError, UnfitError, suggestion
 
-# This says what each launch keyword needs.
+# What each launch keyword needs.
 _LAUNCH_KEYWORDS = {
     "grid": "a number of blocks, or up to three: at most 2**31 - 1, 65535 and 65535",
     "block": "a number of threads, or up to three: 1 to 1024 in all, and at most 64 in z",
@@ -33,11 +33,11 @@ def argument_error(callee: Signature | str | None, reason: str, index: int, valu
     """Return the error for a refusal.
 
     `callee` is a function's signature, or text that names one of kilnjit's own functions, which takes an array `x`.
-    It is None for an array that an operator's step does not pass on as it is.
+    It is None for an array that an operator's step depends on, but that is not itself an argument of the function.
     `index` is the argument's position. It is negative if the refusal is about the call as a whole.
     """
     if reason == "unfit" and not isinstance(detail, UnfitError):
-        return detail  # type: ignore[no-any-return]  # A conversion has failed for a cause other than the value.
+        return detail  # type: ignore[no-any-return]  # Not the value's fault, so raise it unchanged.
     if callee is None:
         return ArgumentError(f"an array of an operator's step {about_array(reason, value, detail)}")
     about_value = ""
@@ -117,7 +117,8 @@ def _about_call(signature: Signature, reason: str, detail: Any) -> str:
 
 
 def _about_trace(tracer: str) -> str:
-    return f"cannot be used under {tracer}, which would miss the call. {tracers.ADVICE}"
+    advice = "Register the function with kilnjit.torch.custom_op, and call that operator."
+    return f"cannot be used under {tracer}, which would miss the call. {advice}"
 
 
 def _about_unknown_keyword(signature: Signature, keyword: str) -> str:

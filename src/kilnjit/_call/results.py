@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from kilnjit._call import handles
-from kilnjit._call.plan import EntryKind
+from kilnjit._call.plan import Convert, EntryKind
 from kilnjit._model import numbers
 from kilnjit._model.layout import Layout, Layouts
 from kilnjit._model.signature import Type
@@ -59,79 +59,101 @@ class Struct(bytes):
 
 
 def _may_be_a_field(name: str) -> bool:
-    """Rule out the names that Python and notebooks ask every object for, since an answer may take a compile."""
+    """Rule out names such as `_repr_html_`, which tools try on every object. Looking for a field may need a compile."""
     return not (name.startswith("_") and name.endswith("_"))
 
 
-def wrapper(type: Type, entry_kind: EntryKind, layouts: Layouts) -> Callable[[Any], Any] | None:
-    """Return the function that takes the core's result, which is an address or bytes."""
-    if type.kind == "pointer":
-        return handles.handle_class(type, entry_kind, functools.partial(layouts.resolved_target, type), layouts)
-    if type.kind == "record":
-        return _struct_class(type, entry_kind, functools.partial(layouts.of, type), layouts)
-    if not type.elements:  # A capture does not store the element types of its result.
-        return None
-    read = _reader(type, entry_kind, layouts)
-    return lambda data: read(_Cursor(data))
+class Unpacker:
+    """Makes the functions that turn the bytes of C++ values into Python values."""
 
+    def __init__(self, entry_kind: EntryKind, layouts: Layouts | None = None) -> None:
+        """Only `for_result` needs `layouts`. The other methods are given the layout that they use."""
+        self._entry_kind = entry_kind
+        self._layouts = layouts
 
-def _struct_class(
-    struct: Type, entry_kind: EntryKind, get_layout: Callable[[], Layout], layouts: Layouts | None
-) -> type[Struct]:
-    @functools.cache
-    def unpackers() -> dict[str, Unpack]:
-        layout = get_layout()
-        if layout.problem:
-            raise UnfitError(f"{layout.problem}.")
-        if layout.shape == "array":
-            return {"elements": field_unpacker(layout, entry_kind, layouts)}
-        return {str(field.name): field_unpacker(field, entry_kind, layouts) for field in layout.members}
+    def for_result(self, type: Type) -> Convert | None:
+        """Return the function that converts the core's result, which is an address or bytes."""
+        assert self._layouts is not None
+        if type.kind == "pointer":
+            resolved_pointee = functools.partial(self._layouts.resolved_target, type)
+            return handles.handle_class(type, self._entry_kind, resolved_pointee, self._layouts)
+        if type.kind == "record":
+            return self._struct_class(type, functools.partial(self._layouts.of, type))
+        if not type.elements:  # A capture does not store the element types of its result.
+            return None
+        read = self._reader(type, self._layouts)
+        return lambda data: read(_Cursor(data))
 
-    attributes = {
-        "__slots__": (),
-        "_type": struct,
-        "_layout": staticmethod(get_layout),
-        "_library": layouts.library if layouts else None,
-        "_unpackers": staticmethod(unpackers),
-    }
-    return type(struct.text, (Struct,), attributes)
+    def for_field(self, field: Layout) -> Unpack:
+        """Return the function that takes a struct's bytes and gives this field's value."""
+        if field.bit_size:
+            return functools.partial(_unpack_bits, field)
+        unpack = self._for_layout(field)
+        return lambda data: unpack(data[field.offset : field.offset + field.size])
 
+    def for_scalar(self, type: Type, resolved_pointee: Callable[[], str]) -> Unpack:
+        """Return the function that gives a number or a pointer from its bytes. It leaves anything else as bytes."""
+        if type.kind in numbers.NUMBER_KINDS:
+            return functools.partial(numbers.unpack, type)
+        if type.kind not in ("pointer", "stream"):
+            return bytes
+        wrap: Callable[[int], Any] = int
+        if type.dtype == "char" and type.const:
+            wrap = _text_at
+        elif type.kind == "pointer":
+            wrap = handles.handle_class(type, self._entry_kind, resolved_pointee, self._layouts)
+        return lambda data: wrap(int.from_bytes(data, "little")) if any(data) else None
 
-def field_unpacker(field: Layout, entry_kind: EntryKind, layouts: Layouts | None = None) -> Unpack:
-    """Return the function that takes a struct's bytes and gives this field's value."""
-    if field.bit_size:
-        return functools.partial(_unpack_bits, field)
-    unpack = _unpacker(field, entry_kind, layouts)
-    return lambda data: unpack(data[field.offset : field.offset + field.size])
+    def _for_layout(self, layout: Layout) -> Unpack:
+        if layout.shape == "struct":
+            return self._struct_class(layout.type, lambda: layout)
+        if layout.shape != "array":
+            return self.for_scalar(layout.type, lambda: layout.target)
+        (element,) = layout.members
+        if element.type.text == "char":
+            return lambda data: _text(data.partition(b"\0")[0])
+        unpack = self._for_layout(element)
+        size = element.size
+        return lambda data: tuple(unpack(data[index * size : (index + 1) * size]) for index in range(layout.length))
 
+    def _struct_class(self, struct: Type, get_layout: Callable[[], Layout]) -> type[Struct]:
+        @functools.cache
+        def unpackers() -> dict[str, Unpack]:
+            layout = get_layout()
+            if layout.problem:
+                raise UnfitError(f"{layout.problem}.")
+            if layout.shape == "array":
+                return {"elements": self.for_field(layout)}
+            return {str(field.name): self.for_field(field) for field in layout.members}
 
-def _unpacker(layout: Layout, entry_kind: EntryKind, layouts: Layouts | None) -> Unpack:
-    if layout.shape == "struct":
-        return _struct_class(layout.type, entry_kind, lambda: layout, layouts)
-    if layout.shape != "array":
-        return value_unpacker(layout.type, entry_kind, lambda: layout.target, layouts)
-    (element,) = layout.members
-    if element.type.text == "char":
-        return lambda data: _text(data.partition(b"\0")[0])
-    unpack = _unpacker(element, entry_kind, layouts)
-    size = element.size
-    return lambda data: tuple(unpack(data[index * size : (index + 1) * size]) for index in range(layout.length))
+        attributes = {
+            "__slots__": (),
+            "_type": struct,
+            "_layout": staticmethod(get_layout),
+            "_library": self._layouts.library if self._layouts else None,
+            "_unpackers": staticmethod(unpackers),
+        }
+        return type(struct.text, (Struct,), attributes)
 
-
-def value_unpacker(
-    type: Type, entry_kind: EntryKind, resolved_target: Callable[[], str], layouts: Layouts | None = None
-) -> Unpack:
-    """Return the function that gives a number or a pointer from its bytes. It leaves anything else as bytes."""
-    if type.kind in numbers.NUMBER_KINDS:
-        return functools.partial(numbers.unpack, type)
-    if type.kind not in ("pointer", "stream"):
-        return bytes
-    wrap: Callable[[int], Any] = int
-    if type.dtype == "char" and type.const:
-        wrap = _text_at
-    elif type.kind == "pointer":
-        wrap = handles.handle_class(type, entry_kind, resolved_target, layouts)
-    return lambda data: wrap(int.from_bytes(data, "little")) if any(data) else None
+    def _reader(self, type: Type, layouts: Layouts) -> Callable[[_Cursor], Any]:
+        """Return the function that reads a container, or one of its elements."""
+        if type.kind != "encoded":
+            unpack = self.for_scalar(type, functools.partial(layouts.resolved_target, type))
+            if type.kind == "record":
+                unpack = self._struct_class(type, functools.partial(layouts.of, type))
+            return lambda cursor: unpack(cursor.take(type.packed_size))
+        if type.dtype == "string":
+            return lambda cursor: _text(cursor.take(cursor.count()))
+        readers = [self._reader(element, layouts) for element in type.elements]
+        if type.dtype == "tuple":
+            return lambda cursor: tuple([read(cursor) for read in readers])
+        (element,) = type.elements
+        (read,) = readers
+        if type.dtype == "optional":
+            return lambda cursor: read(cursor) if cursor.count() else None
+        if element.kind in numbers.NUMBER_KINDS:
+            return lambda cursor: numbers.unpack_all(element.dtype, cursor.take(cursor.count() * element.size))
+        return lambda cursor: [read(cursor) for _ in range(cursor.count())]
 
 
 def _unpack_bits(field: Layout, data: bytes) -> int:
@@ -164,23 +186,3 @@ class _Cursor:
 
     def count(self) -> int:
         return int.from_bytes(self.take(COUNT_SIZE), "little")
-
-
-def _reader(type: Type, entry_kind: EntryKind, layouts: Layouts) -> Callable[[_Cursor], Any]:
-    if type.kind != "encoded":
-        unpack = value_unpacker(type, entry_kind, functools.partial(layouts.resolved_target, type), layouts)
-        if type.kind == "record":
-            unpack = _struct_class(type, entry_kind, functools.partial(layouts.of, type), layouts)
-        return lambda cursor: unpack(cursor.take(type.packed_size))
-    if type.dtype == "string":
-        return lambda cursor: _text(cursor.take(cursor.count()))
-    readers = [_reader(element, entry_kind, layouts) for element in type.elements]
-    if type.dtype == "tuple":
-        return lambda cursor: tuple([read(cursor) for read in readers])
-    (element,) = type.elements
-    (read,) = readers
-    if type.dtype == "optional":
-        return lambda cursor: read(cursor) if cursor.count() else None
-    if element.kind in numbers.NUMBER_KINDS:
-        return lambda cursor: numbers.unpack_all(element.dtype, cursor.take(cursor.count() * element.size))
-    return lambda cursor: [read(cursor) for _ in range(cursor.count())]

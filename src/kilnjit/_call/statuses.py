@@ -12,7 +12,7 @@ from kilnjit.errors import LaunchError
 
 
 class _OnlySuccess(dict[int, int]):
-    """Looking up the status of success runs no Python code. Any other status raises an error."""
+    """A dict with only the success status, so that checking for it runs no Python code. Any other status raises."""
 
     def __init__(self, success: int, make_error: Callable[[int], Exception]) -> None:
         super().__init__({success: success})

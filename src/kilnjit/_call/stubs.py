@@ -33,9 +33,9 @@ class Register(NamedTuple):
 
 
 class Processor(NamedTuple):
-    integer_registers: int  # This many integers and addresses are passed in registers.
-    entry: Callable[[int, Register], bytes]  # This takes the handler's address, and the register for the stub's own.
-    stub: Callable[[int], bytes]  # This takes the stub's offset in its page.
+    integer_registers: int  # How many integers and addresses are passed in registers.
+    entry: Callable[[int, Register], bytes]  # Takes the handler's address, and the register for the stub's address.
+    stub: Callable[[int], bytes]  # Takes the stub's offset in its page.
 
 
 def _x86_entry(handler: int, register: Register) -> bytes:
@@ -71,7 +71,7 @@ class Stubs:
         self._page = processor.entry(handler, register).ljust(_ENTRY_SIZE, b"\0")
         self._page += b"".join(processor.stub(offset).ljust(_STUB_SIZE, b"\0") for offset in _STUB_OFFSETS)
         self._descriptor: int | None = None
-        self._start = self._size = 0  # This block is being handed out.
+        self._start = self._size = 0  # The block from which stubs are being handed out.
         self._unused: Iterator[int] = iter(())
 
     def take(self) -> int:
@@ -80,9 +80,9 @@ class Stubs:
         return address
 
     def _add_block(self) -> None:
-        """The blocks grow, since a process can have only so many mappings. Those of the largest size share one file."""
+        """Map more stubs. Blocks grow, because a process has a limit on mappings. The largest all map one file."""
         if self._size:
-            _call_libc("madvise", self._start, self._size, mmap.MADV_DONTNEED)  # A call brings its page back.
+            _call_libc("madvise", self._start, self._size, mmap.MADV_DONTNEED)  # A call faults its page back in.
         size = min(max(16 * self._size, _PAGE), _MAX_BLOCK_SIZE)
         if self._descriptor is None:
             self._descriptor = _core.memory_file("kilnjit-callbacks")

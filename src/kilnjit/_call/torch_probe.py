@@ -26,8 +26,8 @@ class TorchProbe(NamedTuple):
     plain: KnownTensor
     # Without the fields below, the core reads only a tensor's storage, and asks torch for the rest.
     other: KnownTensor | None = None
-    usual_keys: int = 0  # These dispatch keys are on in a new thread.
-    key_guard: object = None  # This context manager turns `guarded_key` on.
+    usual_keys: int = 0  # The dispatch keys that are on in a new thread.
+    key_guard: object = None  # A context manager that turns `guarded_key` on.
     guarded_key: int = 0
     autograd_key: int = 0
 
@@ -36,7 +36,7 @@ _probes: list[TorchProbe] = []
 
 
 def probe() -> TorchProbe | None:
-    """Return None if this version of torch has no table of DLPack functions."""
+    """Return None before torch 2.10, which has no table of DLPack functions. Tensors are then read through Python."""
     torch = sys.modules["torch"]
     if not _probes and hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         # The caller may be under a trace or in inference mode. A new thread is under neither.
@@ -79,7 +79,7 @@ def _add_storage_probe(torch: Any) -> None:
 
 
 def _known(tensor: Any, address: int) -> KnownTensor:
-    """`address` is the storage's. Asking a storage that is copied on write for it would make the copy."""
+    """The caller gives the storage's `address`, because asking a copy-on-write storage for it triggers the copy."""
     storage = tensor.untyped_storage()
     return KnownTensor(
         tensor=tensor,

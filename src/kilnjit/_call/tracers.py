@@ -1,11 +1,9 @@
-"""Finds out whether torch is recording operations, in which case the record would lack a call of kilnjit."""
+"""Detects whether torch is tracing. A trace would silently miss a call that goes through kilnjit."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any
-
-ADVICE = "Register the function with kilnjit.torch.custom_op, and call that operator."
 
 
 def active_tracer() -> str | None:
@@ -24,7 +22,7 @@ def active_tracer() -> str | None:
 
 
 def tracer_of(tensor: Any) -> str | None:
-    """Return the name of the trace or the transform that is the likely reason why a tensor has no memory."""
+    """Return the name of the trace or transform that probably explains why a tensor has no memory."""
     torch = sys.modules["torch"]
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return "vmap, grad or another transform of torch.func"

@@ -11,13 +11,13 @@ from kilnjit.errors import UnfitError
 
 
 class _Storage:
-    """Fields of one struct that do not overlap."""
+    """A set of one struct's fields that do not overlap, sorted by position."""
 
     def __init__(self) -> None:
         self._fields: list[Layout] = []
         self._stops: list[int] = []
 
-    def rival_of(self, field: Layout) -> Layout | None:
+    def overlapping(self, field: Layout) -> Layout | None:
         index = bisect.bisect_right(self._stops, field.bits.start)
         return self._fields[index] if index < len(self._fields) and self._fields[index].overlaps(field) else None
 
@@ -28,7 +28,7 @@ class _Storage:
 
 
 class UnionConverter:
-    """Turns a tuple into a dict, in which each union has its first member, and checks a dict."""
+    """Checks a dict of fields. A tuple is first turned into a dict, taking the first member of each union."""
 
     def __init__(self, struct: Layout, shared: Set[str | None]) -> None:
         self._names = {field.name for field in struct.members}
@@ -38,7 +38,7 @@ class UnionConverter:
         for field in struct.members:
             if field.name not in shared:
                 self._in_order.append(field.name)
-            elif not storage.rival_of(field):
+            elif not storage.overlapping(field):
                 self._in_order.append(field.name)
                 storage.add(field)
 
@@ -56,11 +56,11 @@ class UnionConverter:
         for field in self._shared:
             if field.name not in given:
                 continue
-            if rival := storage.rival_of(field):
-                raise UnfitError(f"got both {rival.name!r} and {field.name!r}, which share storage.")
+            if other := storage.overlapping(field):
+                raise UnfitError(f"got both {other.name!r} and {field.name!r}, which share storage.")
             storage.add(field)
         if not self._names.issuperset(given):  # The call core reports the misspelt name.
             return
         for field in self._shared:
-            if not storage.rival_of(field):
+            if not storage.overlapping(field):
                 raise UnfitError(f"needs {field.name!r}, or another member of its union.")

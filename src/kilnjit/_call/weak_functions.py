@@ -9,19 +9,20 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-Function = Callable[..., Any]
-Reference = Callable[[], Function | None]
+Callback = Callable[..., Any]
 
-_MIN_SWEPT_COUNT = 32
+_MIN_BOXES_TO_SWEEP = 32
+_boxes: dict[int, _Box] = {}  # By the id of the content.
+_boxes_to_sweep = _MIN_BOXES_TO_SWEEP
 
 
-def identity(function: Function) -> object:
+def identity(function: Callback) -> object:
     """Return a key for the function. A bound method is a new object at each look-up, but always has the same key."""
     method = _as_method(function)
     return id(function) if method is None else (id(method[0]), id(method[1]))
 
 
-def refer_to(function: Function, on_death: Callable[[Any], None]) -> tuple[Function, Reference]:
+def refer_to(function: Callback, on_death: Callable[[Any], None]) -> tuple[Callback, Callable[[], Callback | None]]:
     """Return the object that keeps the function alive, and a weak reference to that."""
     method = _as_method(function)
     try:
@@ -34,11 +35,11 @@ def refer_to(function: Function, on_death: Callable[[Any], None]) -> tuple[Funct
             holder = functools.partial(function)
             return holder, weakref.ref(holder, on_death)
     owner, unbound = method
-    get_owner = _owners.refer_to(owner, on_death)
+    get_owner = _refer_to_owner(owner, on_death)
     return function, lambda: None if (found := get_owner()) is None else types.MethodType(unbound, found)
 
 
-def _as_method(function: Function) -> tuple[object, Function] | None:
+def _as_method(function: Callback) -> tuple[object, Callback] | None:
     """Return a bound method's object, and the function that takes that object first. Return None for any other."""
     if isinstance(function, types.MethodType):
         return function.__self__, function.__func__
@@ -54,40 +55,27 @@ def _as_method(function: Function) -> tuple[object, Function] | None:
 
 
 class _Box:
-    """Stands for an object that allows no weak reference, such as a dict."""
+    """A weakly referable holder for an object that allows no weak reference, such as a dict."""
 
     def __init__(self, content: object) -> None:
         self.content = content
 
-    def is_sole_owner(self) -> bool:
-        return sys.getrefcount(self.content) <= 2  # The other reference is the argument's.
+
+def _refer_to_owner(owner: object, on_death: Callable[[Any], None]) -> Callable[[], object | None]:
+    """Return a weak reference to a bound method's object."""
+    try:
+        return weakref.ref(owner, on_death)
+    except TypeError:
+        if len(_boxes) >= _boxes_to_sweep:
+            _sweep_boxes()
+        get_box = weakref.ref(_boxes.setdefault(id(owner), _Box(owner)), on_death)
+        return lambda: None if (box := get_box()) is None else box.content
 
 
-class _Owners:
-    """Refers weakly to the objects of bound methods."""
-
-    def __init__(self) -> None:
-        self._boxes: dict[int, _Box] = {}
-        self._swept_count = _MIN_SWEPT_COUNT
-
-    def refer_to(self, owner: object, on_death: Callable[[Any], None]) -> Callable[[], object | None]:
-        try:
-            return weakref.ref(owner, on_death)
-        except TypeError:
-            get_box = weakref.ref(self._box_for(owner), on_death)
-            return lambda: None if (box := get_box()) is None else box.content
-
-    def _box_for(self, owner: object) -> _Box:
-        if len(self._boxes) >= self._swept_count:
-            self._sweep()
-        return self._boxes.setdefault(id(owner), _Box(owner))
-
-    def _sweep(self) -> None:
-        """Drop the objects that nothing else has. The next sweep waits until the number of boxes has doubled."""
-        for key, box in list(self._boxes.items()):
-            if box.is_sole_owner():
-                self._boxes.pop(key, None)
-        self._swept_count = max(_MIN_SWEPT_COUNT, 2 * len(self._boxes))
-
-
-_owners = _Owners()
+def _sweep_boxes() -> None:
+    """Drop each box that holds the last reference to its content. Sweep again when the boxes have doubled."""
+    global _boxes_to_sweep
+    for key, box in list(_boxes.items()):
+        if sys.getrefcount(box.content) <= 2:  # The box's reference, and the argument's.
+            _boxes.pop(key, None)
+    _boxes_to_sweep = max(_MIN_BOXES_TO_SWEEP, 2 * len(_boxes))

@@ -10,7 +10,7 @@ class Declared(NamedTuple):
     """What a function's declaration has beyond its signature, if the compiler has confirmed that declaration."""
 
     template_names: tuple[str, ...]
-    template_defaults: tuple[str, ...]  # These and `defaults` are text, which is empty where there is none.
+    template_defaults: tuple[str, ...]  # Source text, like `defaults`. It is "" where there is no default.
     defaults: tuple[str, ...]
 
 
@@ -18,11 +18,11 @@ class EntryPoint(NamedTuple):
     """A function or kernel that was bound, or the reason why it could not be."""
 
     name: str
-    overload: str | None  # These are the parameter types that the user wrote to select one of several overloads.
+    overload: str | None  # The parameter types that the user wrote to select one of several overloads.
     symbol: str
     signature: Signature | None
     problem: str = ""
-    tag: str = ""  # The glue's symbols for this entry point end with this. It shows which source has the function.
+    tag: str = ""  # The suffix of the glue's symbols for this entry point. It tells which source has the function.
     declared: Declared | None = None  # Older bundles do not have this.
 
 
@@ -31,19 +31,19 @@ class Variable(NamedTuple):
 
     name: str
     symbol: str
-    # The user's own files seem to declare it, and not as a constant. Captures save or mention these.
+    # True if the user's own files appear to declare it as writable. A capture saves or mentions such variables.
     is_state: bool
 
 
 class Access:
-    """The most that code may do with a device variable. Each includes those before it."""
+    """What code may do with a device variable. Each level includes the lower ones."""
 
     READS = 0
     WRITES = 1
     EXPOSES = 2  # Its address is stored, so that any code may write it later.
 
 
-ANY = "*"  # The variable of a use whose code cannot be seen.
+ANY = "*"  # As `VariableUse.variable`: the code cannot be analysed, so it may use any variable.
 
 
 class VariableUse(NamedTuple):
@@ -53,7 +53,7 @@ class VariableUse(NamedTuple):
     variable: str
     unit: str  # See _cpp/variables.unit_of.
     access: int
-    holds_addresses: bool  # Its bytes may be valid only in this binary.
+    holds_addresses: bool  # The variable may hold pointers, so its bytes may be valid only in this binary.
 
 
 class Report(NamedTuple):
@@ -61,11 +61,11 @@ class Report(NamedTuple):
 
     entries: tuple[EntryPoint, ...] = ()
     variables: tuple[Variable, ...] = ()
-    # This maps each kernel's symbol to the resources that the kernel uses.
+    # The resources that each kernel uses, by its symbol.
     kernels: dict[str, dict[str, int]] = {}
     command: tuple[str, ...] = ()
     log: str = ""
-    # For each source that includes torch or was pruned, this gives its name, and why it took the full build, or "".
+    # For each source that includes torch or was pruned: its name, and why it took the full build, or "" if it did not.
     routes: tuple[tuple[str, str], ...] = ()
     variable_uses: tuple[VariableUse, ...] | None = None  # None if they are not known.
 
@@ -86,17 +86,17 @@ class Artifact(NamedTuple):
     binary: bytes
     suffix: str
     report: Report
-    inputs: dict[str, str]  # This is the state of the other files that it depends on. See _system/file_state.py.
-    links: dict[str, str]  # This maps each link in the paths of `inputs` to the folder that it currently leads to.
-    ptx: bytes | None = None  # A fresh build sets this. The cache reads the PTX only on request.
-    path: str | None = None  # This is None if the binary could not be stored.
+    inputs: dict[str, str]  # The state of the other files that it depends on. See _system/file_state.py.
+    links: dict[str, str]  # The folder that each link in the paths of `inputs` currently leads to.
+    ptx: bytes | None = None  # Set by a fresh build. The cache reads the PTX only on request.
+    path: str | None = None  # None if the binary could not be stored.
     cached: bool = False
     # If `inputs` may be incomplete, this says why. Such an artifact is never stored.
     why_uncacheable: str = ""
 
     @classmethod
     def of_failed_build(cls, inputs: dict[str, str] | None) -> "Artifact":
-        """Return an artifact that has only the inputs of a build that failed. An edit to one may mend the build."""
+        """Return an artifact with only a failed build's inputs, so that an edit which may fix it can be detected."""
         return cls(binary=b"", suffix="", report=Report(), inputs=inputs or {}, links={})
 
     def real_inputs(self) -> dict[str, str]:

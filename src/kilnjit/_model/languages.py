@@ -20,7 +20,7 @@ LANGUAGES = {
     "c": Language("host", (".c",), ".c"),
     "c++": Language("host", (".cc", ".cpp", ".cxx"), ".cpp"),
     "cuda": Language("cuda", (".cu", ".cuh"), ".cu", has_kernels=True, takes_gcc_pragmas=False),
-    # The timeout matches that of the other loaders that Ascend's users are used to.
+    # The timeout is the same as in other loaders for Ascend.
     "ascend": Language("ascend", (".asc",), ".cpp", timeout=120.0),
 }
 

@@ -16,12 +16,12 @@ from kilnjit._system.hashing import digest, digest_of
 # A cache key must hold no absolute path, so a Recipe names the user's folders by number: "_kj0" stands for `roots[0]`,
 # "_kj1" for `roots[1]`, and so on. The folder in which the compiler runs has a symbolic link with each of these names.
 LINK_PREFIX = "_kj"
-LINK = r"_kj[a-z]*\d*"  # This matches a link's name, such as "_kj0" or "_kjtorch".
+LINK = r"_kj[a-z]*\d*"  # Matches a link's name, such as "_kj0" or "_kjtorch".
 TEXT_FOLDER = "_kjtext"  # A source that was given as text is written to this folder of the workspace.
 
-DEVICE_CODE = "cubin"  # The kind of a binary that has only kernels, for any device. Users and stored files spell it so.
+DEVICE_CODE = "cubin"  # A binary of kernels alone, for any device. The API and stored files use this spelling.
 KINDS = ("object", "shared", "executable", DEVICE_CODE, "ptx")
-STAGE = "stage"  # This is the kind of the files that one stage of a build makes. Users cannot ask for it.
+STAGE = "stage"  # The kind of the files that one stage of a build makes. Users cannot ask for it.
 FEATURES = ("fast_math", "lineinfo", "debug", "lto")
 # kilnjit itself adds this feature to device code that is one part of a device link, or that is never loaded.
 UNLINKED = "unlinked"
@@ -36,8 +36,8 @@ _IMPLICIT_INCLUDES = rb"((?:#include <[\w/.]+>\n)+)#line 1\n"
 
 
 class Source(NamedTuple):
-    path: str  # This is like "_kj0/add.cu" for a file, and like "_kjtext/add.cu" for text.
-    lang: str  # This is a key of languages.LANGUAGES.
+    path: str  # Such as "_kj0/add.cu" for a file, or "_kjtext/add.cu" for text.
+    lang: str  # A key of languages.LANGUAGES.
     text: bytes
 
     @property
@@ -60,26 +60,26 @@ class Framework(NamedTuple):
 
 class Recipe(NamedTuple):
     backend: str
-    kind: str  # This is one of KINDS, or STAGE.
+    kind: str  # One of KINDS, or STAGE.
     sources: tuple[Source, ...]
-    # These name the functions that Python will call. An empty tuple stands for every function that is not a template.
+    # The names of the functions that Python will call. An empty tuple means every function that is not a template.
     # None means that the binary gets no bindings.
     entries: tuple[str, ...] | None = ()
-    entry_source: int = 0  # This is the index of the source in which `entries` are looked up.
-    roots: tuple[str, ...] = ()  # These are the user's folders.
-    flags: tuple[str, ...] = ()  # These go to the back end's own compiler.
+    entry_source: int = 0  # The index of the source in which `entries` are looked up.
+    roots: tuple[str, ...] = ()  # The user's folders.
+    flags: tuple[str, ...] = ()  # For the back end's own compiler.
     host_flags: tuple[str, ...] = ()
-    # A build can mix .cpp and .cu files. If these flags are given, they replace the two lists above for the .cpp files.
+    # In a build that mixes .cpp and .cu files, these replace `flags` and `host_flags` for the .cpp files, if given.
     cpp_flags: tuple[str, ...] = ()
     link_flags: tuple[str, ...] = ()
     run_paths: tuple[str, ...] = ()
-    preprocessor: tuple[str, ...] = ()  # These -I and -D flags go to every compiler.
-    # These input files are named in flags. They are listed here because compilers do not report reading them.
+    preprocessor: tuple[str, ...] = ()  # The -I and -D flags, for every compiler.
+    # The input files that flags name. They are listed here because compilers do not report reading them.
     files: tuple[str, ...] = ()
     std: str = ""
     target: tuple[str, ...] = ()
     features: tuple[str, ...] = ()  # Each is one of FEATURES, or UNLINKED.
-    # This name only selects a compiler. The cache key holds the selected compiler's identity instead.
+    # Not part of the cache key, which holds the identity of the compiler that this name selects.
     compiler: str = "auto"
     framework: Framework | None = None
 
@@ -199,8 +199,8 @@ class Recipe(NamedTuple):
         source = self.sources[index]
         entries = self.entries
         if entries is not None and index != self.entry_source:
-            # The named entries belong to one source. Each other source binds all its functions that are not templates.
-            # Those must not be bound if they would keep code in the link that the named entries do not need.
+            # The named entries belong to one source. Each other source binds all its functions that are not templates,
+            # unless the link drops unreachable code: those bindings would keep that code reachable.
             entries = None if entries and DROP_UNREACHABLE in self.link_flags else ()
         part = self._replace(
             kind="object", sources=(source,), entries=entries, entry_source=0, link_flags=(), run_paths=()

@@ -31,20 +31,20 @@ class Type(NamedTuple):
     - "function" accepts only a raw address.
     """
 
-    # This says how the call core treats the type: "pointer", "tensor", "integer", "real", "complex", "stream",
+    # How the call core treats the type: "pointer", "tensor", "integer", "real", "complex", "stream",
     # "record", "tensor_map", "span", "encoded" or "unsupported". A result may also be "none", "text" or "status".
     # An "encoded" type is a container, whose dtype is "string", "vector", "optional" or "tuple".
     kind: str
-    text: str  # This is the type as C++ spells it.
+    text: str  # As C++ spells it.
     dtype: str
     size: int
     align: int
     const: bool = False
     rank: int = 0
-    elements: tuple["Type", ...] = ()  # These are the element types of a container.
-    is_reference: bool = False  # This is true for a "pointer" that C++ declares as a reference.
+    elements: tuple["Type", ...] = ()  # The element types of a container.
+    is_reference: bool = False  # True for a "pointer" that C++ declares as a reference.
     extent: int = 0  # A "pointer" that is declared as an array, as in `float x[8]`, needs this many elements.
-    map_use: str = ""  # A kernel "stores" through this "tensor_map", or only "loads". It is "" if that is unknown.
+    map_use: str = ""  # For a "tensor_map": "stores" or "loads", by what the kernel does with it, or "" if unknown.
 
     def is_stream(self, name: str | None) -> bool:
         is_void_pointer = self.kind == "pointer" and self.dtype == "void"
@@ -65,19 +65,19 @@ class Type(NamedTuple):
 class Default(NamedTuple):
     """A default argument."""
 
-    position: int  # The first parameter has the position 0.
-    text: str  # This is the expression as the source writes it.
-    packed: bytes = b""  # This is the value, for a kernel.
-    symbol: str = ""  # This variable points to the thunk that evaluates it, for a host function.
+    position: int  # Counted from 0.
+    text: str  # The expression, as written in the source.
+    packed: bytes = b""  # For a kernel, the value.
+    symbol: str = ""  # For a host function, the variable that points to a thunk which evaluates the expression.
 
 
 class Field(NamedTuple):
     """A field, at any depth, of a struct argument."""
 
-    label: str  # This is like "params.shape[2]".
+    label: str  # Such as "params.shape[2]".
     type: Type
-    owner: int  # This is the position of the argument.
-    offset: int  # The field is this many bytes into the argument's struct.
+    owner: int  # The position of the argument.
+    offset: int  # In bytes, from the start of the argument's struct.
 
 
 class Signature(NamedTuple):
@@ -86,10 +86,9 @@ class Signature(NamedTuple):
     types: tuple[Type, ...]
     names: tuple[str | None, ...]  # A name is None unless the compiler has confirmed the declaration that has it.
     defaults: tuple[Default, ...] = ()
-    # A plan adds the fields of the structs that it can pack from a dict or a tuple, and the size of each such struct by
-    # its argument's position.
+    # A plan fills these in for each struct that it can pack from a dict or a tuple.
     fields: tuple[Field, ...] = ()
-    struct_sizes: tuple[tuple[int, int], ...] = ()
+    struct_sizes: tuple[tuple[int, int], ...] = ()  # Pairs of the argument's position and the struct's size.
 
     def label(self, index: int) -> str:
         """Return the name by which a parameter is known in a capture, and in the labels of its fields."""

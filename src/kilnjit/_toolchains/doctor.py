@@ -6,5 +6,5 @@ from typing import NamedTuple
 
 class Check(NamedTuple):
     name: str
-    run: Callable[[], str]  # This returns a description of what it found, or raises an Error.
+    run: Callable[[], str]  # Returns a description of what it found, or raises an Error.
     required: bool  # A required check that fails is an error. Any other is only reported as missing.

@@ -27,17 +27,17 @@ class Backend(Protocol[Tools]):
     """A back end subclasses this. It must set the attributes that have no value, and write the empty methods."""
 
     name: str
-    # This gives the C++ type that a dtype stands for as a template argument, where C++ has no standard one.
+    # The C++ type for each dtype that has no standard one, for use as a template argument.
     dtype_names: Mapping[str, str]
-    # These values of `compiler=` name a kind of compiler, and not a program.
+    # The values of `compiler=` that name a kind of compiler, and not a program.
     compiler_names: tuple[str, ...] = ()
-    # This is true if a binary is built for a target, such as a GPU architecture.
+    # True if a binary is built for a target, such as a GPU architecture.
     has_targets: bool = False
-    # This is true if Python can launch kernels directly. They are then built apart from the host code.
+    # True if Python can launch kernels directly. They are then built apart from the host code.
     has_kernels: bool = False
     has_ptx: bool = False
 
-    # These methods choose a target. A target is a tuple, because one binary can have code for several.
+    # Choosing a target. A target is a tuple, because one binary can have code for several.
 
     def parse_target(self, text: str, origin: str) -> tuple[str, ...]:
         """Return the target that a user has written, or raise ToolchainError. `origin` says where it was written."""
@@ -52,7 +52,7 @@ class Backend(Protocol[Tools]):
         return self.name
 
     def spell_target(self, target: str) -> str:
-        """Return a target's name as users know it. `parse_target` gives that very target back."""
+        """Return a target's name as users know it. `parse_target` must turn that name back into the same target."""
         return target
 
     def covers_target(self, built_for: Sequence[str], wanted: str) -> bool:
@@ -67,7 +67,7 @@ class Backend(Protocol[Tools]):
         """Return the targets of the devices that a report on a bundle should mention."""
         return []
 
-    # These methods build.
+    # Building.
 
     def expand_options(self, options: Options, settings: Settings) -> Options:
         """Return the options with the flags and folders that switches such as `cutlass=` stand for."""
@@ -82,10 +82,7 @@ class Backend(Protocol[Tools]):
     def compile(
         self, recipe: Recipe, toolchain: Toolchain[Tools], workspace: Workspace, objects: Sequence[Artifact]
     ) -> Output:
-        """Build the recipe.
-
-        If it has several sources, `objects` has their compiled objects, and this only links them.
-        """
+        """Build the recipe. If it has several sources, only link their compiled `objects`."""
 
     def compiler_for_command(self, compiler: str) -> str:
         """Return the value of `compiler=` to use where the build must be a command line."""
@@ -129,7 +126,7 @@ class Backend(Protocol[Tools]):
         """Return the bytes that a compiler is expected to need for a source that includes other libraries."""
         return 2 << 30
 
-    # These methods explain things to users.
+    # Explaining things to users.
 
     def why_no_kernels(self) -> str | None:
         """Return the message for a user who asks for a kernel, if the usual one about host code would mislead."""

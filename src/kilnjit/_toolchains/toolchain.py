@@ -20,8 +20,8 @@ Tools = TypeVar("Tools")
 
 class Toolchain(NamedTuple, Generic[Tools]):
     name: str
-    identity: dict[str, str]  # These facts become part of the cache key.
+    identity: dict[str, str]  # Becomes part of the cache key.
     links: dict[str, str]  # The toolchain's folders are reached through these links, so that it can be moved.
-    tools: Tools  # This is the back end's own description of the compiler.
+    tools: Tools  # The back end's own description of the compiler.
     files: Sequence[str] = ()  # `identity` covers the content of these programs and scripts.
     fallback: str = ""  # If this compiler fails, the build is tried again with this value of `compiler=`.

@@ -12,7 +12,7 @@ from kilnjit._model.recipe import Recipe
 from kilnjit.errors import ToolchainError
 
 # TORCH_CUDA_ARCH_LIST allows these names.
-_FAMILIES = {
+_GENERATIONS = {
     "kepler": "3.5+PTX",
     "kepler+tesla": "3.7",
     "maxwell": "5.0;5.2+PTX",
@@ -32,7 +32,7 @@ _FAMILIES = {
 _TEGRA = (53, 62, 72, 87, 101, 110)
 # A report on a bundle says which of these GPUs it serves.
 COMMON_GPUS = (75, 80, 86, 89, 90, 100, 103, 120, 121)
-# This matches one target in lower case, such as 90, 9.0+ptx, sm_90a or compute_80.
+# Matches one target in lower case, such as 90, 9.0+ptx, sm_90a or compute_80.
 _TARGET = r"(sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)(\+ptx)?"
 
 
@@ -42,14 +42,14 @@ def as_torch_means(text: str) -> str:
     To torch, 10.0 means sm_100, which a later sm_103 can run too, whereas `arch=` would take it as sm_100a. So 10.0 and
     later are spelled out. 9.0 is left to mean sm_90a, which runs on every GPU that sm_90 does.
     """
-    words = _split(text, _FAMILIES | {"blackwell": "10.0;10.3;12.0;12.1+PTX"})
+    words = _split(text, _GENERATIONS | {"blackwell": "10.0;10.3;12.0;12.1+PTX"})
     return ";".join(re.sub(r"(?i)^(1\d)\.(\d)(?=$|\+ptx)", r"sm_\1\2", word) for word in words)
 
 
 def parse(text: str, origin: str) -> tuple[str, ...]:
     """Return the sorted targets that a text such as "8.0;9.0+PTX" names. `origin` is for the error message."""
     targets = set()
-    for word in _split(text.lower(), _FAMILIES) or [text]:
+    for word in _split(text.lower(), _GENERATIONS) or [text]:
         match = re.fullmatch(_TARGET, word.lower())
         if not match:
             raise ToolchainError(
@@ -60,7 +60,7 @@ def parse(text: str, origin: str) -> tuple[str, ...]:
         wants_ptx = bool(ptx) or prefix == "compute_"
         if wants_ptx:
             targets.add(f"{number}{suffix}+PTX")
-        # From Hopper on, a bare number means all of that GPU's instructions. `sm_90` means just what it says.
+        # From Hopper on, a bare 90 means sm_90a, which has all of that GPU's instructions. `sm_90` stays sm_90.
         if number >= 90 and not prefix and not suffix:
             targets.add(f"{number}a")
         elif not wants_ptx:
@@ -82,7 +82,7 @@ def runs_on(target: str, capability: int) -> bool:
         return False
     if target.endswith("+PTX") and "f" not in target:
         return True
-    # Machine code and a family's code run on later minor versions, but NVIDIA promises that only apart from Tegra.
+    # Machine code and the code of an `f` target run on later minor versions, except on or from Tegra.
     return number // 10 == capability // 10 and number not in _TEGRA and capability not in _TEGRA
 
 
@@ -125,10 +125,10 @@ def gencodes(targets: Sequence[str], lto: bool) -> list[str]:
     return list(dict.fromkeys(flags))
 
 
-def _split(text: str, families: dict[str, str]) -> list[str]:
-    """Split a list of targets into words, and replace each family's name with its targets."""
+def _split(text: str, generations: dict[str, str]) -> list[str]:
+    """Split a list of targets into words, and replace each generation's name with its targets."""
     words = []
     for word in re.split(r"[;,\s]+", text):
         if word:
-            words += families.get(word.lower(), word).split(";")
+            words += generations.get(word.lower(), word).split(";")
     return words
