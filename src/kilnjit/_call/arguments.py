@@ -38,9 +38,8 @@ def converter(type: Type, entry_kind: EntryKind, layouts: Layouts, complete: Com
         return enum_converter(functools.partial(layouts.of, type))
     if type.kind == "pointer":
         resolved_pointee = functools.partial(layouts.resolved_target, type)
-        return pointer_converter(
-            type, entry_kind, functools.partial(layouts.of, type), resolved_pointee, layouts, place
-        )
+        get_layout = functools.partial(layouts.of, type)
+        return pointer_converter(type, entry_kind, get_layout, resolved_pointee, layouts, place)
     if type.kind == "span":
         return functools.partial(_list_for_span, type)
     return containers.Encoder(type, complete).encode

@@ -86,7 +86,7 @@ def parameter_at(place: object, layout: Layout, entry_kind: EntryKind) -> Callba
 
 
 def is_callback(address: int) -> bool:
-    return any(address in type.functions for type in list(_callback_types.values()))
+    return any(address in known.functions for known in list(_callback_types.values()))
 
 
 class _CallbackType:
@@ -209,7 +209,7 @@ class _CallbackType:
 
 _callback_types: dict[object, _CallbackType] = {}
 _parameters: dict[object, CallbackParameter] = {}
-_has_any_failed = False  # Saves each callback a question to the core, until one has raised.
+_has_any_failed = False  # Until a callback has raised, callbacks skip the check for a failed call.
 
 
 def _report(error: BaseException, passing_thread: int) -> None:

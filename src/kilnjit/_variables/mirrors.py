@@ -1,4 +1,4 @@
-"""Mirrors device variables: where binaries cannot use one address, it copies the value between their copies.
+"""Mirrors a device variable that binaries cannot share at one address: each keeps a copy, and all are kept equal.
 
 That applies to a `__constant__` variable, which is fixed in its module, and to the variables of host binaries, whose
 modules the CUDA runtime loads by itself. They are copied around each host function's call and each use of a Symbol.
