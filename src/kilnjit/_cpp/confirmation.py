@@ -10,16 +10,18 @@ import itertools
 import json
 import struct
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kilnjit._cpp import glue, glue_c, templates
 from kilnjit._cpp.glue import Binding
 from kilnjit._cpp.glue_text import in_namespace, literal, optional_part, under_conditions
-from kilnjit._cpp.suggestions import Suggestion
 from kilnjit._cpp.tokens import identifiers, masked
 from kilnjit._model.artifact import Declared
 from kilnjit._model.recipe import Source
 from kilnjit._system.elf import Elf, ElfSymbol
+
+if TYPE_CHECKING:  # An operator's warm start does not search for declarations.
+    from kilnjit._cpp.suggestions import Suggestion
 
 
 class Confirmed(NamedTuple):

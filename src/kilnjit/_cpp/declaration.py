@@ -145,6 +145,8 @@ class Head(NamedTuple):
 
 def split_head(tokens: list[str]) -> Head | None:
     """Split the tokens into the parts of a function's head, or return None if they do not declare a function."""
+    if "(" not in tokens:
+        return None
     # A specialisation is read too, because its parameters' names may differ from its template's.
     if tokens[:3] == ["template", "<", ">"]:
         tokens = tokens[:3] + _without_template_arguments(tokens[3:])
@@ -233,6 +235,8 @@ def _parse_parameter(tokens: list[str]) -> DeclaredParameter:
 
 def _without_attributes(tokens: list[str]) -> list[str]:
     """Drop attributes such as [[maybe_unused]], which cannot follow a type outside a declaration."""
+    if "[[" not in tokens and "__attribute__" not in tokens:
+        return tokens
     kept = []
     index = 0
     while index < len(tokens):

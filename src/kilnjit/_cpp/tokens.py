@@ -27,6 +27,7 @@ DEFINE = r"(?m)^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)"  # Captures the macro's name
 _IDENTIFIER = r"\b[^\W\d]\w*"
 _CHARACTER_OR_OPERATOR = r"(?s)<<|->|[<>]=|."  # The < and > in these operators are not brackets.
 _CLOSERS = {"(": ")", "[": "]", "{": "}", "[[": "]"}
+_OPENERS_WITH_ANGLE = {*_CLOSERS, "<"}
 _MIRRORED = str.maketrans("()[]{}<>", ")(][}{><")
 
 
@@ -119,8 +120,10 @@ def top_level(tokens: Sequence[str], start: int, openers: Container[str]) -> Ite
 
 def find_separator(tokens: Sequence[str], start: int, separators: Container[str], counts_angles: bool = True) -> int:
     """Return the index of the next separator outside brackets, or `len(tokens)` if there is none."""
-    openers = (*_CLOSERS, "<") if counts_angles else _CLOSERS
-    return next((index for index in top_level(tokens, start, openers) if tokens[index] in separators), len(tokens))
+    for index in top_level(tokens, start, _OPENERS_WITH_ANGLE if counts_angles else _CLOSERS):
+        if tokens[index] in separators:
+            return index
+    return len(tokens)
 
 
 def split(text: str, separator: str = ",", counts_angles: bool = True) -> list[str]:
