@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
 import re
 from collections.abc import Iterator
 
@@ -20,7 +19,7 @@ from kilnjit._model.layout import Layout
 _CLASS_HEAD = r"\b(?:struct|class|union)\b[^;{}]{0,200}?\b%s\b[^;{}()]*\{"
 # Captures a field's name, and all that follows its declaration.
 _INITIALIZED_FIELD = r"(?<=[\w>*&,}])[\s*&]*\b(\w+)\s*(?:\[[^\]]*\]\s*)*(?::\s*\w+\s*)?(?=((?:=(?!=)|\{)[^;]{0,2000}))"
-_DECLARATOR = r"[\s*&]*[A-Za-z_]\w*\s*(?:[=\[{:]|$)"  # Matches "b =" in "int a = 1, b = 2".
+_NEXT_DECLARATOR = r",[\s*&]*[A-Za-z_]\w*\s*(?:[=\[{:]|,|$)"  # Matches ", b =" in "int a = 1, b = 2".
 _DEFAULT_CONSTRUCTOR = r"\(\s*\)\s*(?:noexcept\s*)?:([^;]*?[)}])\s*\{"  # Captures its list of initialisers.
 _IN_CONSTRUCTOR = r"\b(\w+)\s*(?=([({][^;]{0,2000}))"
 # Matches a member function up to its body, and captures its name.
@@ -45,10 +44,10 @@ class InitializerScan:
         members = {"this", *functions, *(str(field.name) for field in struct.members)}
         texts = collections.defaultdict(list)
         for name, text in re.findall(_INITIALIZED_FIELD, _without_functions(body)):
-            texts[name].append(_without_later_declarators(text))
+            texts[name].append(_before(_NEXT_DECLARATOR, text))
         for initializers in re.findall(_DEFAULT_CONSTRUCTOR, body):
             for name, text in re.findall(_IN_CONSTRUCTOR, initializers):
-                texts[name].append(tokens.split(text)[0])
+                texts[name].append(_before(",", text))
         names = {field: re.findall(_UNQUALIFIED_NAME, " ".join(own)) for field, own in texts.items()}
         return {field: not members.isdisjoint(self._macros.expansion_words(used)) for field, used in names.items()}
 
@@ -73,6 +72,14 @@ def _without_functions(body: str) -> str:
     return ";".join([*parts, body[position:]])
 
 
-def _without_later_declarators(initializer: str) -> str:
-    first, *rest = tokens.split(initializer)
-    return ",".join([first, *itertools.takewhile(lambda item: not re.match(_DECLARATOR, item), rest)])
+def _before(separator: str, text: str) -> str:
+    """Cut an initialiser at the first separator before which as many brackets are closed as opened.
+
+    Unlike `tokens.split`, this counts the < and > of operators too. A miscount usually leaves the text uncut, which
+    errs towards a required field.
+    """
+    for match in re.finditer(separator, text):
+        before = text[: match.start()]
+        if sum(map(before.count, "({[<")) == sum(map(before.count, ")}]>")):
+            return before
+    return text
