@@ -192,7 +192,7 @@ def _check_suits_jax(family: BaseFamily, variant: Variant, passed: Sequence[obje
 
 
 def _why_not_static(value: object, rule: ArgumentRule, type: Type, is_kernel: bool) -> str:
-    """Say why an argument that is not an input cannot be packed once, for every run of a compiled program."""
+    """Arguments other than inputs are packed once, for all runs of a program. Say why this one cannot be, if so."""
     import jax
 
     if rule.source == "tensor_map" or value is None or value is _core.DEFERRED:
@@ -238,7 +238,7 @@ def _register(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequen
     left_out = tuple(value is _core.DEFERRED for value in passed)
     run_time_parts = repr([part for part in traced if part is not traced.step])
     shared = (entry.symbol, tuple(values.kept), left_out, run_time_parts)
-    # A binary with no variables is loaded once, however often its source is.
+    # All loads of a source share a binary that has no variables, so they can share its keys too.
     owner = id(artifact) if has_variables(artifact) else artifact.binary
     if (owner, shared) not in _keys:
         if mirror := bound["callable"]._mirror:

@@ -72,7 +72,7 @@ def sharded_as_inputs(spec: Spec, inputs: Sequence[Any], outputs: Sequence[Any])
 
 
 def _dimensions(declared: ArraySpec, rank: int) -> list[object]:
-    """Name each dimension: one of `...` by its position, and any other by its size as it is declared."""
+    """Return a key for each dimension: its position if it is part of `...`, or else its declared size."""
     if declared.has_any_shape:
         return []
     return [*range(rank - len(declared.dimensions)), *(size.node for size in declared.dimensions)]

@@ -43,7 +43,7 @@ def pack_values(bound: _core._BoundCall, shapes: Iterable[Sequence[int]]) -> Val
     for index, (value, packed) in enumerate(bound["arguments"]):
         if value is None:
             kept.append(None)
-        elif index >= len(signature.types):  # A field that holds an address. Its struct's bytes have that too.
+        elif index >= len(signature.types):  # A struct's field that holds an address. It is packed with its struct.
             kept.append(packed.hex())
         elif (pointee := _pointee(signature, index, value, packed)) is not None:
             kept.append("")

@@ -130,7 +130,7 @@ class RestoredCall:
                 self.variable_addresses[index] = place[0]
 
     def _packed_signature(self) -> Signature:
-        """Return a signature that takes each argument as a struct of its size, since they are packed already."""
+        """The arguments are packed already, so return a signature that takes each as a struct of the same size."""
         arguments = self._manifest.arguments
         types = tuple(Type("record", item.type, "struct", rebuild.packed_size(item), item.align) for item in arguments)
         names = tuple(item.name for item in arguments)

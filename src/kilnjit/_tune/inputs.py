@@ -91,27 +91,23 @@ class Inputs:
         with Spool() as spool:
             run = self.run_of(call, candidate, InputData(), spool)
         manifest = run.manifest
-        samples = {}
-        for view in manifest.views:
-            content, (start, size) = run.contents[view.region], view.span
-            if content != Content() and _is_array(view, manifest):
-                sample_size = min(size, _SMALL_BYTES)
-                samples[view] = (
-                    self._spool.read(content.file, content.offset + start, sample_size) if content.file else b""
-                )
-        integers = [view for view in samples if not is_floating(view.dtype)]
-        # An array of one element does not count as constant, unless that is zero.
-        long = [view for view, sample in samples.items() if len(sample) > view.itemsize]
+        inputs = [
+            view for view in manifest.views if run.contents[view.region] != Content() and _is_array(view, manifest)
+        ]
+        samples = {view: self._first_bytes(view, run.contents[view.region]) for view in inputs}
+        # An array of one element counts as constant only if it is an integer 0.
+        long = [view for view in inputs if len(samples[view]) > view.itemsize]
         constant = [view for view in long if samples[view][view.itemsize :] == samples[view][: -view.itemsize]]
+        integers = [view for view in inputs if not is_floating(view.dtype)]
         limits: list[int] = []
         if any(view in constant or not any(samples[view]) for view in integers):
             # Constant integers do not show their valid range. They may be indices, so also try the arrays' sizes.
             sizes = sorted({size for view in manifest.views for size in view.shape if size > 2}, reverse=True)
             limits = [ANY_INTEGER, *sizes[:_MAX_INDEX_LIMITS], 2]
-        elif integers and len(integers) == len(samples):
+        elif integers and integers == inputs:  # With no floats to vary, the integers must be the data.
             limits = [ANY_INTEGER]
         has_addresses = bool(run.pointers) or NoteKind.UNFOLLOWED in manifest.note_kinds
-        has_words = any(view.dtype in ("int64", "uint64") for view in samples)
+        has_words = any(view.dtype in ("int64", "uint64") for view in inputs)  # They could be handles or addresses.
         return Survey(
             is_uniform=bool(long) and constant == long,
             integer_limits=limits,
@@ -119,6 +115,10 @@ class Inputs:
             has_addresses=has_addresses,
             may_lack_state=has_addresses or has_words or NoteKind.FRESH_STATE in manifest.note_kinds,
         )
+
+    def _first_bytes(self, view: View, content: Content) -> bytes:
+        start, size = view.span
+        return self._spool.read(content.file, content.offset + start, min(size, _SMALL_BYTES)) if content.file else b""
 
     def _run_of_call(self, call: TunableCall, staged: StagedCall, spool: Spool) -> CandidateRun:
         snapshot = staged.snapshot

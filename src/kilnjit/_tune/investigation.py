@@ -47,7 +47,7 @@ class Investigation:
     def run(self, untimed: list[Candidate], settles_others: bool) -> None:
         evidence, call = self._evidence, self._call
         start = time.monotonic()
-        untimed = self._build(untimed)
+        untimed = untimed and self._build(untimed)
         with progress.showing("tuning"):
             tried: list[Candidate] = []
             if untimed:
@@ -64,7 +64,7 @@ class Investigation:
         """Build the candidates together, and return those that take the call."""
         evidence, call = self._evidence, self._call
         callables = {}
-        for candidate in call.candidates if candidates else ():
+        for candidate in call.candidates:
             try:
                 if candidate in candidates or candidate is evidence.rules.reference:
                     callables[candidate] = call.callable_of(candidate)
@@ -185,15 +185,12 @@ class Investigation:
             )
 
     def _drop(self, candidate: Candidate, result: RunResult) -> None:
-        outcome = CandidateOutcome(
-            problem=result.problem, is_faulty=not _is_refused_launch(result), detail=result.detail
-        )
+        problem, detail, disagrees_with = result.problem, result.detail, ""
         if result.verdict in (Verdict.DIFFERS, Verdict.UNWRITTEN):
             reference = self._evidence.reference(self._call) or Candidate("function", "the reference", {})
             start = f"it disagrees with {reference.label}: "
-            outcome = CandidateOutcome(
-                None, start + result.problem, reference.name, True, detail=start + (result.detail or result.problem)
-            )
+            problem, detail, disagrees_with = start + problem, start + (detail or problem), reference.name
+        outcome = CandidateOutcome(None, problem, disagrees_with, not _is_refused_launch(result), detail=detail)
         self._evidence.outcomes[candidate.name] = outcome
         if outcome.is_faulty:
             self.faults.append(f"dropped {candidate.label}: {outcome.detail or outcome.problem}")

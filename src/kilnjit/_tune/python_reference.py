@@ -42,10 +42,11 @@ def run(function: Callable[..., Any], call: TunableCall, staged: StagedCall, spo
     backups = {name: spool.save(_span_of(array)) for name, array in given.items()}
     try:
         returned = call.run_function(function)
-        values = list(returned) if isinstance(returned, tuple | list) else [] if returned is None else [returned]
+        values = _as_list(returned)
         names = list(call.output_names or written)
         result = None
         has_result = snapshot.manifest.result.kind in NUMBER_KINDS and snapshot.manifest.success is None
+        # The function's result follows the outputs, or comes alone if those are written in place.
         is_last_a_result = len(values) == len(names) + 1 or (len(values) == 1 and not call.output_names)
         if has_result and is_last_a_result and not getattr(values[-1], "shape", ()):
             number = values.pop()
@@ -108,6 +109,12 @@ def _restore(span: Span, backup: Blob, spool: Spool) -> None:
         span.device.within(span.device.finish)
     spool.delete(backup.file)
     spool.delete(current.file)
+
+
+def _as_list(returned: object) -> list[Any]:
+    if isinstance(returned, tuple | list):
+        return list(returned)
+    return [] if returned is None else [returned]
 
 
 def _is_numeric(value: object) -> bool:

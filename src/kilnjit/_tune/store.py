@@ -59,7 +59,7 @@ def recipe_of(function: Function | Kernel, device: int | None) -> Recipe:
 
 
 def options_outside_recipe(program: Program) -> object:
-    """Return the options that matter for tuning although a recipe does not hold them, or None if none is set."""
+    """Return the options that affect tuning but are not in a recipe, or None if none of them is set."""
     options = program.options.under(settings.read())
     compiler = "" if options.compiler == "auto" else os.path.basename(options.compiler)
     values = [compiler, options.forbid_spills, options.forbid_local_memory, options.dtypes]
@@ -67,7 +67,7 @@ def options_outside_recipe(program: Program) -> object:
 
 
 class ChoiceStore:
-    """The choices for candidates that are built from these programs, which all have the same sources."""
+    """Reads and writes the choices for one set of candidates. Their programs all have the same sources."""
 
     def __init__(self, programs: Iterable[Program]) -> None:
         self._programs = list(dict.fromkeys(programs))

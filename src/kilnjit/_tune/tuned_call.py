@@ -26,8 +26,8 @@ from kilnjit._tune import kinds
 from kilnjit._tune.call import Candidate, TunableCall
 from kilnjit.errors import ArgumentError
 
-_MAX_GROWTH = 2  # A made-up call has at most this many times the real one's elements, or else _FEW_ELEMENTS.
-_FEW_ELEMENTS = 64 << 20
+_MAX_GROWTH = 2  # A made-up call may be this many times as large as the real one.
+_FEW_ELEMENTS = 64 << 20  # It may always have this many elements.
 _MAX_PAIRED = 40  # This many of the likeliest changes are also tried in pairs.
 
 

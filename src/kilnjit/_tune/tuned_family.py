@@ -232,7 +232,7 @@ def _as_truth(condition: Expression) -> Expression:
 
 
 def _only_if(conditions: Sequence[Expression], expression: Expression) -> Expression:
-    """Return an expression that is 0 for a candidate that is ruled out, since its value might then be undefined."""
+    """Make an expression 0 unless its candidate's conditions hold. Otherwise it might divide by zero."""
     node = expression.node
     if any(item.operation not in ("named", "slot") for item in node.walk()):
         for condition in reversed(conditions):

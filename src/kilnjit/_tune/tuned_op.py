@@ -23,7 +23,7 @@ from kilnjit.errors import ArgumentError, CompileError, Error
 _MAX_CANDIDATES = 2000
 _EXAMPLES = "a dict of lists, such as {'BLOCK': [128, 256]}, or a list of dicts"
 _DEFINES = "defines"
-_TIMEOUT_IN_KEYS = 30.0  # Stored keys have this number where no timeout was given.
+_TIMEOUT_IN_KEYS = 30.0  # Goes into a choice's key if no timeout is given. Changing it would orphan stored choices.
 
 
 class OpCandidates:

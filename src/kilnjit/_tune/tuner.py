@@ -24,7 +24,7 @@ _MAX_ATTEMPTS = 1024  # If a kind stays unsettled, try again at its 2nd, 4th, 8t
 class Decision(NamedTuple):
     candidate: Candidate
     is_final: bool  # The candidate serves every later call of this kind.
-    revokes_others: bool  # A candidate that may have served other kinds has been dropped.
+    revokes_others: bool  # A candidate was dropped, so the cached decisions for other kinds are invalid.
     is_only_for_this_call: bool = False  # It matched on this call's data, but the comparison was not conclusive.
 
 

@@ -171,7 +171,7 @@ class ArgumentReader:
         array = describe(getattr(value, "_obj", None) if isinstance(value, _BYREF_TYPE) else value)
         if array is None or array.address == address or array.map:
             return array
-        # The call received another address than the array's. That is right only for pinned memory passed to a kernel.
+        # The call got a different address. That is still this array only if a kernel was given pinned memory.
         is_pinned = array.memory == "host" and self._is_kernel and not isinstance(value, ctypes.c_void_p)
         return array if is_pinned else None
 

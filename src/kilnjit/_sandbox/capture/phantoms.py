@@ -42,7 +42,7 @@ class Phantom:
     def __setitem__(self, index: object, value: object) -> None:
         """An operator fills its contiguous copies in this way. A phantom has nothing to fill."""
 
-    # The rest is as much of the array API as `outputs.empty` needs.
+    # The remaining methods are the part of the array API that _call/outputs.py uses to make an output.
     def __array_namespace__(self) -> Self:
         return self
 

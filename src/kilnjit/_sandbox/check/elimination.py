@@ -19,7 +19,7 @@ _MAX_FAR_BYTES = 16 << 30
 
 
 def find_array(runner: Runner, placement: Placement) -> CheckOutcome:
-    """The outcome has a fault if the call faults even with no guards."""
+    """Return what was found, or the fault itself if it comes even with no guards."""
     setting = Setting(placement, protects_below=0)
     near, far = _pad(runner, setting.poison)
     run = runner.run(setting)

@@ -49,7 +49,7 @@ def _guard(step: _core.Step) -> None:
 
 
 def _identity(manifest: Manifest) -> object:
-    """Two calls are the same if they differ only in their real numbers, their addresses and their arrays' elements."""
+    """Return a key that is equal for calls which differ only in real numbers, addresses and the arrays' elements."""
     values = tuple((item.map, item.packed if _is_discrete(item) else "") for item in arguments_and_fields(manifest))
     alignments = tuple(region.remainder % _VECTOR_BYTES for region in manifest.regions)
     return manifest.binary, manifest.symbol, manifest.launch, manifest.views, values, alignments

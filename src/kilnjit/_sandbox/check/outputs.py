@@ -30,7 +30,7 @@ class Likeness(enum.IntEnum):
 
 
 class SavedOutputs(NamedTuple):
-    """The outputs of one run. Each file has a view's span, with zeros in its gaps."""
+    """The outputs of one run. Each file holds one array as it lies in memory, with zeros in its gaps."""
 
     paths: dict[View, str]
     returned: str | None

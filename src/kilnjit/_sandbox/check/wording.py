@@ -28,7 +28,7 @@ class Wording:
         return f"{self.name(view)!r} ({size} element{'' if count == 1 else 's'})"
 
     def position(self, view: View, offset: int) -> tuple[int, str]:
-        """Return the number of the element at a byte offset in a view's span, and its index as text."""
+        """Return the flat index of the element at a byte offset in an array, and its full index as text."""
         index = view.index_at(offset)
         number = 0
         for position, extent in zip(index, view.shape, strict=True):

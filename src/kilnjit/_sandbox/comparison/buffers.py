@@ -39,7 +39,7 @@ _LARGE_SHORT_RANGE = (-9.0, 17.0)  # For 16-bit floats, in which products of lar
 
 
 class InitialBytes:
-    """The bytes with which a region starts, in the host's memory."""
+    """What a region holds before each run: a file or random data, kept in the host's memory."""
 
     def __init__(self, region: Region, content: Content, folder: str, style: str) -> None:
         self.is_file = bool(content.file)

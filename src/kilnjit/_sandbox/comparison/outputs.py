@@ -87,7 +87,7 @@ def _tolerances(dtype: str, expected: memoryview, request: ComparisonRequest) ->
 
 
 def _pieces(view: View, chunks: Iterable[int]) -> Iterator[tuple[int, int, int]]:
-    """Yield each chunk that the view reaches into, with the offset in the region and the size of that part."""
+    """For each of these chunks that overlaps the view, yield its index, and the overlap's offset and size."""
     first, size = view.span
     for index in chunks:
         start, end = max(first, index * CHUNK_BYTES), min(first + size, (index + 1) * CHUNK_BYTES)
