@@ -54,7 +54,6 @@ class CallableOperator:
         assert signature is not None
         self._function: Callable[..., Any] = function
         self._signature = signature
-        self._torch = sys.modules["torch"]
         names = [python_name(signature.label(position)) for position in range(len(signature.types))]
         self._types = dict(zip(names, signature.types, strict=True))
         self._check_signature(outputs, computed)
@@ -66,6 +65,8 @@ class CallableOperator:
         self.schema = self._schema(is_kernel)
 
         # Work out here whatever would be the same at every call.
+        torch = sys.modules["torch"]
+        self._torch_core, self._tensor_type, self._dense = torch._C, torch.Tensor, torch.strided
         self._defaults = [item.default and ast.literal_eval(item.default) for item in self.schema.arguments]
         self._tensors = [item.name for item in self.schema.arguments if item.type.startswith("Tensor")]
         self._pointers = [name for name in self._tensors if self._types[name].kind != "tensor"]
@@ -144,7 +145,7 @@ class CallableOperator:
 
     def run(self, *arguments: object) -> Any:
         """Run the operator inside torch's own kernels. They turn autograd off, but `_apply_rules` needs it."""
-        core = self._torch._C
+        core = self._torch_core
         if core.is_inference_mode_enabled():
             return self._run(arguments)
         with core._SetExcludeDispatchKeyGuard(core.DispatchKey.AutogradFunctionality, False):
@@ -170,7 +171,7 @@ class CallableOperator:
             self._separate_overlaps(values)
         strided = self._make_contiguous(values)
         self._apply_rules(values)
-        with self._torch._C._AutoDispatchBelowAutograd():
+        with self._torch_core._AutoDispatchBelowAutograd():
             launch = {name: rule(values) for name, rule in self._launch.items()} if self._launch else self._launch
             returned = self._function(*map(values.__getitem__, self._types), **launch)
             for name, original in strided.items():
@@ -183,7 +184,7 @@ class CallableOperator:
 
         Gradients are tracked even under no_grad, because a compiled graph runs under no_grad during training too.
         """
-        core = self._torch._C
+        core = self._torch_core
         was_off = not (core.is_grad_enabled() or core.is_inference_mode_enabled())
         if was_off:
             core._set_grad_enabled(True)
@@ -203,11 +204,11 @@ class CallableOperator:
         storages = []
         for position in self._tensor_positions:
             tensor = arguments[position] if position < len(arguments) else None
-            if tensor is not None and tensor.layout is self._torch.strided:
+            if tensor is not None and tensor.layout is self._dense:
                 storages.append(tensor.untyped_storage())
         for position, name in enumerate(self._outputs):
             result = results[position]
-            if not isinstance(result, self._torch.Tensor):
+            if not isinstance(result, self._tensor_type):
                 raise self._error(f"the function for {name} must return a tensor, but returned {result!r}.")
             storage = result.untyped_storage()
             for other in storages:
@@ -222,7 +223,7 @@ class CallableOperator:
             if overlap and other in self.schema.mutated and not (overlap == "whole" and values[other].is_contiguous()):
                 raise self._error(f"{written} may share memory with {other}, and both are written. Pass a copy.")
             if overlap == "part":
-                values[other] = values[other].clone(memory_format=self._torch.contiguous_format)
+                values[other] = values[other].clone(memory_format=sys.modules["torch"].contiguous_format)
 
     def _make_contiguous(self, values: Values) -> Values:
         """Replace each strided tensor that goes to a plain pointer by a contiguous copy. Return the originals."""
@@ -230,7 +231,7 @@ class CallableOperator:
         for name in self._pointers:
             tensor = values[name]
             # A sparse tensor is left for the call to refuse.
-            if getattr(tensor, "layout", None) is self._torch.strided and not tensor.is_contiguous():
+            if getattr(tensor, "layout", None) is self._dense and not tensor.is_contiguous():
                 strided[name] = tensor
                 values[name] = tensor.contiguous()
         return strided
@@ -249,7 +250,10 @@ class CallableOperator:
     def _results(self, values: Values, returned: object) -> Any:
         if self._returns_one_output:
             return values[self._outputs[0]]
-        return _schemas.results([values[name] for name in self._outputs], returned, self._number_dtype)
+        tensors = [values[name] for name in self._outputs]
+        if self._number_dtype:
+            tensors.append(_schemas.number_tensor(returned, self._number_dtype))
+        return _schemas.results(tensors)
 
 
 def _needs_gradient(value: Any) -> bool:

@@ -54,8 +54,10 @@ class DeclaredOperator:
         result = self._op._call_below_autograd(*given)
         if not self._returns_number:
             return result if self._output_count else None
-        *outputs, number = result if self._output_count else [result]
-        return _schemas.results(outputs, number, self._number_dtype(*self._bind(arguments)))
+        dtype = self._number_dtype(*self._bind(arguments))
+        if not self._output_count:
+            return _schemas.number_tensor(result, dtype)
+        return *result[:-1], _schemas.number_tensor(result[-1], dtype)
 
     def run_fake(self, *arguments: Any) -> Any:
         """Return the operator's results for fake tensors, whose sizes may be symbolic.
@@ -69,7 +71,9 @@ class DeclaredOperator:
             torch.empty(operand.shape, dtype=getattr(torch, dtype), device=arguments[0].device)
             for operand, dtype in zip(operands, family.output_dtypes(scope), strict=True)
         ]
-        return _schemas.results(outputs, 0, self._number_dtype(family, scope) if self._returns_number else "")
+        if self._returns_number:
+            outputs.append(_schemas.number_tensor(0, self._number_dtype(family, scope)))
+        return _schemas.results(outputs)
 
     def _bind(self, arguments: tuple[Any, ...]) -> tuple[BaseFamily, Scope]:
         input_count = len(self._op._spec.inputs)

@@ -117,9 +117,12 @@ def defer_cpp_defaults(values: Sequence[object]) -> list[object]:
     return [_core.DEFERRED if isinstance(value, str) and value == CPP_DEFAULT else value for value in values]
 
 
-def results(outputs: list[Any], number: object = None, dtype: str = "") -> Any:
-    """Return the outputs in the form that torch expects. A number with a `dtype` follows them, as a CPU tensor."""
-    if dtype:
-        torch = sys.modules["torch"]
-        outputs = [*outputs, torch.full((), number, dtype=getattr(torch, dtype), device="cpu")]
-    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+def number_tensor(number: object, dtype: str) -> Any:
+    """Return a function's numeric result as the operator returns it."""
+    torch = sys.modules["torch"]
+    return torch.full((), number, dtype=getattr(torch, dtype), device="cpu")
+
+
+def results(tensors: list[Any]) -> Any:
+    """Return an operator's results in the form that torch expects."""
+    return tensors[0] if len(tensors) == 1 else tuple(tensors) or None
