@@ -16,8 +16,10 @@ namespace kilnjit {
 using Extent = std::array<unsigned, 3>;
 
 constexpr int kAnyDevice = -1;
+constexpr int32_t kNoMemory = INT32_MIN;  // No array has this device type.
 
 struct LaunchOptions {
+  // These limits hold on every GPU that CUDA 12 supports.
   static constexpr Extent kMaxGrid = {2147483647, 65535, 65535};
   static constexpr Extent kMaxBlock = {1024, 1024, 64};
   static constexpr Extent kMaxCluster = {64, 64, 64};
@@ -74,7 +76,7 @@ struct LaunchFailure {
 struct DeviceTable {
   const char* name;
   int32_t device_type;                 // DLPack's number for the device's memory, or a negative one if it has none.
-  int32_t managed_type = 0;            // DLPack's number for memory that both the device and the host can use.
+  int32_t managed_type = kNoMemory;    // DLPack's number for memory that both the device and the host can use.
   bool takes_host_arrays = false;      // A host function takes any of them, and a kernel takes pinned ones.
   bool has_framework_streams = false;  // torch and CuPy have a current stream on this device.
 
@@ -87,7 +89,7 @@ struct DeviceTable {
   void (*leave)() = nullptr;
   bool (*is_usable)() = [] { return true; };
 
-  // Returns the address at which a device sees host memory, or null if that is not pinned.
+  // Returns the address at which a device sees host memory, or null if it is not pinned. A context must be current.
   void* (*map_host_memory)(int device, void* address) = [](int, void*) -> void* { return nullptr; };
   // Returns the number of multiprocessors that a stream is limited to, or 0 if it has the whole device.
   int (*multiprocessor_limit)(int device, void* stream) = [](int, void*) { return 0; };
@@ -100,7 +102,7 @@ struct DeviceTable {
   // Runs `work`, which may free memory, in such a way that it cannot end a graph's recording.
   void (*beside_recording)(void (*work)(void*), void* data) = [](void (*work)(void*), void* data) { work(data); };
 
-  // Only calls from XLA need these. The first two work in the order of a stream.
+  // Only calls from XLA need these. `copy` and `set_to_zero` run in stream order, and need a current context.
   void (*copy)(void* to, const void* from, size_t size, void* stream) = nullptr;
   void (*set_to_zero)(void* address, size_t size, void* stream) = nullptr;
   const char* (*status_name)(int status) = nullptr;

@@ -246,6 +246,8 @@ void Frame::add_need(size_t index, Need need) {
 void Frame::map_host_memory() {
   for (size_t index = 0; index < count_; ++index) {
     if (!needs(index, kHostMemory)) continue;
+    if (!plan_.table.is_usable()) refuse_argument("host_memory", index);  // Without a driver, no memory is pinned.
+    const ContextScope context(plan_.table, device_);
     address_at(index) = plan_.table.map_host_memory(device_, address_at(index));
     if (!address_at(index)) refuse_argument("host_memory", index);
     add_need(index, kKeepingAlive);
@@ -256,7 +258,7 @@ void Frame::find_pinned_memory() {
   for (size_t index = 0; index < count_; ++index) {
     if (!needs(index, kHostMemory)) continue;
     // A DLTensor does not have its array's address here, so that array is taken to be pinned.
-    if (plan_.parameters[index].takes_description || plan_.table.map_host_memory(kAnyDevice, address_at(index))) {
+    if (plan_.parameters[index].takes_description || plan_.table.map_host_memory(device_, address_at(index))) {
       add_need(index, kKeepingAlive);
     }
   }

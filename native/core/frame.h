@@ -69,6 +69,7 @@ class Frame {
   // For a kernel, this replaces each host address by the one that the device sees. It refuses unpinned memory.
   void map_host_memory();
   // For a host function, this finds which host arrays are pinned. The function may have queued a copy from them.
+  // A context must be current.
   void find_pinned_memory();
 
   bool has_needs() const { return all_needs_ != 0; }

@@ -84,6 +84,7 @@ bool has_passed(void* handle) {
 
 bool is_recording(void* stream) { return graph_being_recorded(stream) != nullptr; }
 
+// Outside relaxed mode, querying an event or freeing an array would end this thread's capture of a graph.
 void beside_recording(void (*work)(void*), void* data) {
   struct Relaxed {
     Relaxed() { driver().exchange_capture_mode(&mode); }

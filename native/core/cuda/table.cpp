@@ -75,9 +75,7 @@ void launch_kernel(LoadedKernel& kernel, const LaunchOptions& options, void** ar
 
 void wait(void* stream) { check(driver().synchronize_stream(stream), "waiting for a stream"); }
 
-void* map_host_memory(int device, void* address) {
-  if (!is_driver_usable()) return nullptr;  // Without a driver, no memory is pinned.
-  const ContextScope context(table, device);
+void* map_host_memory(int, void* address) {
   void* mapped = nullptr;
   return driver().pointer_attribute(&mapped, kDevicePointer, address) == 0 ? mapped : nullptr;
 }
