@@ -39,10 +39,9 @@ int64_t Array::element_count() const {
 
 int64_t Array::reach() const {
   if (!strides) return element_count() * itemsize;
-  const int64_t bytes_per_stride = stride_unit == 1 ? itemsize : 1;
   int64_t bytes = itemsize;
   for (int axis = 0; axis < ndim; ++axis) {
-    if (strides[axis] > 0) bytes += (shape[axis] - 1) * strides[axis] * bytes_per_stride;
+    if (strides[axis] > 0) bytes += (shape[axis] - 1) * strides[axis] * bytes_per_stride();
   }
   return bytes;
 }

@@ -20,6 +20,7 @@ enum class Framework : uint8_t {
 };
 
 using FrameworkSet = uint8_t;
+constexpr FrameworkSet kNoArrays = 0;
 constexpr FrameworkSet bit(Framework framework) { return static_cast<FrameworkSet>(1 << static_cast<int>(framework)); }
 
 constexpr bool has_current_stream(Framework framework) {
@@ -49,6 +50,7 @@ struct Array {
     return device_type == table.device_type || device_type == table.managed_type;
   }
 
+  int64_t bytes_per_stride() const { return stride_unit == 1 ? itemsize : 1; }
   int64_t element_count() const;
   // Returns the number of bytes from the first element to the end of the highest one. The array must not be empty.
   int64_t reach() const;

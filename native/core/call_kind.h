@@ -64,11 +64,10 @@ class CallKind {
       return;
     add_exact(kLayoutTag + position * 2 * kAlignment + alignment);
     if (is_contiguous) return;
-    const int64_t bytes_per_stride = array.stride_unit ? array.itemsize / array.stride_unit : 1;
     int64_t previous = 0;
     for (int axis = 0; axis < array.ndim; ++axis) {
       if (array.shape[axis] <= 1) continue;
-      const int64_t stride = array.strides[axis] * bytes_per_stride;
+      const int64_t stride = array.strides[axis] * array.bytes_per_stride();
       add_size(stride);
       add_exact((stride > previous) + 2 * (stride * array.shape[axis] == previous));
       previous = stride;

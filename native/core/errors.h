@@ -1,9 +1,8 @@
 // Declares the exceptions that the core throws. They carry only facts, and the caller builds the message.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
-#include <string>
-#include <utility>
 #include <vector>
 
 namespace kilnjit {

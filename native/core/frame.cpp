@@ -125,12 +125,11 @@ void Frame::pack_description(size_t index, const Array& array, char* room) {
 void Frame::pack_span(size_t index, const Array& array) {
   check_array(index, array, false);
   const int64_t size = array.element_count() * array.itemsize;
-  const int64_t element_size = plan_.parameters[index].element_size;
-  if (size % element_size != 0) refuse("itemsize", {array.itemsize});
   const Parameter& parameter = plan_.parameters[index];
+  if (size % parameter.element_size != 0) refuse("itemsize", {array.itemsize});
   if (parameter.has_extent && static_cast<uint64_t>(size) != parameter.min_size) refuse("length", {size});
   address_at(index) = array.data;
-  store(static_cast<char*>(packed(index)) + sizeof(void*), size / element_size);
+  store(static_cast<char*>(packed(index)) + sizeof(void*), size / parameter.element_size);
 }
 
 void Frame::pack_tensor(size_t index, const Array& array) {

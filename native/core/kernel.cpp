@@ -1,5 +1,7 @@
 #include "core/kernel.h"
 
+#include <utility>
+
 #include "core/errors.h"
 
 namespace kilnjit {

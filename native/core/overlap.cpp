@@ -17,7 +17,7 @@ struct Axis {
 };
 
 int64_t byte_stride(const Array& array, int axis) {
-  if (array.strides) return array.strides[axis] * array.itemsize / array.stride_unit;
+  if (array.strides) return array.strides[axis] * array.bytes_per_stride();
   return std::accumulate(array.shape + axis + 1, array.shape + array.ndim, array.itemsize, std::multiplies());
 }
 
@@ -95,10 +95,9 @@ class Search {
 
 Bounds bounds_of(const Array& array) {
   const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(array.data));
-  const int64_t bytes_per_unit = array.stride_unit == 1 ? array.itemsize : 1;
   Bounds bounds{address, address + array.itemsize};
   for (int axis = array.ndim - 1; axis >= 0; --axis) {
-    const int64_t stride = array.strides ? array.strides[axis] * bytes_per_unit : bounds.end - address;
+    const int64_t stride = array.strides ? array.strides[axis] * array.bytes_per_stride() : bounds.end - address;
     const int64_t reach = stride * (array.shape[axis] - 1);
     if (reach < 0) {
       bounds.first += reach;

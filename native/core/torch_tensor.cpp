@@ -18,12 +18,6 @@ bool (*is_conjugated)(const Tensor&) = nullptr;
 
 void* library = nullptr;
 
-template <class Function>
-bool find(Function*& function, const char* name) {
-  function = reinterpret_cast<Function*>(find_symbol(name));
-  return function != nullptr;
-}
-
 bool find_functions(void* function_of_torch) {
   Dl_info place;
   if (!dladdr(function_of_torch, &place)) return false;

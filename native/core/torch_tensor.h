@@ -72,6 +72,12 @@ bool test_direct_reads(const KnownTensor& plain, const KnownTensor& other);
 // Returns a function or a variable that libtorch or its Python bindings export, or null.
 void* find_symbol(const char* name);
 
+template <class Function>
+bool find(Function*& function, const char* name) {
+  function = reinterpret_cast<Function*>(find_symbol(name));
+  return function != nullptr;
+}
+
 // Returns false for a lazy view, if torch refuses, or if this version of torch does not export toDLPackNonOwning.
 bool try_describe(const Tensor& tensor, dlpack::Tensor& description);
 

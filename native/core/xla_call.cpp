@@ -1,6 +1,5 @@
 #include "core/xla_call.h"
 
-#include <algorithm>
 #include <cstring>
 #include <mutex>
 #include <shared_mutex>

@@ -29,7 +29,7 @@ struct XlaCall {
   const Frame* packed;          // The defaults and the null pointers come from here.
   std::vector<Buffer> buffers;  // The inputs come first, and then the outputs.
   std::vector<Map> maps;
-  std::vector<size_t> stream_parameters;
+  std::vector<uint32_t> stream_parameters;
   std::optional<int64_t> success;  // The function returns a status, and any other value is an error.
   bool returns_result;             // The function's result goes to a further buffer, after the outputs.
   // Returns the kernel in a context. If it cannot be loaded there, this throws a std::exception.

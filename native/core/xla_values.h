@@ -4,7 +4,7 @@
 #include <span>
 #include <string_view>
 
-#include "core/kernel.h"
+#include "core/frame.h"
 
 namespace kilnjit {
 

@@ -1,8 +1,5 @@
 // Goes through the arrays of a call that has been packed: to list them, to order them and to keep them alive.
 #include "python/arguments.h"
-#include "python/markers.h"
-#include "python/numbers.h"
-#include "python/refusal.h"
 #include "python/retention.h"
 #include "python/stream.h"
 #include "python/tensor_map.h"

@@ -2,6 +2,7 @@
 
 #include "core/errors.h"
 #include "python/markers.h"
+#include "python/module_parts.h"
 #include "python/read_array.h"
 #include "python/tensor_map.h"
 #include "python/torch_api.h"
@@ -47,7 +48,7 @@ void ArgumentKinds::add(PyObject* value, bool is_exact, int depth) {
     const auto* characters = static_cast<const char*>(PyUnicode_DATA(value));
     return kind_.add_bytes(characters, PyUnicode_GET_LENGTH(value) * PyUnicode_KIND(value));
   }
-  if (PyDict_Check(value) || PyTuple_Check(value) || PyList_Check(value)) return add_container(value, depth);
+  if (is_container(value)) return add_container(value, depth);
   if (try_add_array(array_behind(value))) return;
   switch (exporter_of(value)) {
     case Exporter::boolean: return kind_.add_exact(is_true(value));
@@ -87,11 +88,7 @@ bool ArgumentKinds::try_add_array(PyObject* value) {
   if (exporter == Exporter::handle) return false;
   ScopedHold hold;
   Array array;
-  try {
-    if (!read_array(value, exporter, array, hold)) return false;
-  } catch (const Refusal&) {  // The call itself will report it.
-    return false;
-  }
+  if (!try_read_array(value, exporter, array, hold)) return false;
   add_array(array);
   return true;
 }

@@ -26,6 +26,4 @@ class ArgumentKinds {
   const char* addresses_[kMaxAliases];
 };
 
-void add_argument_kinds(PyObject* module);
-
 }  // namespace kilnjit

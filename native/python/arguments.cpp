@@ -67,22 +67,10 @@ void Arguments::take_positional(PyObject* const* values, size_t count) {
 }
 
 void Arguments::take_keyword(PyObject* name, PyObject* value) {
-  const int index = find_parameter(name);
-  if (index < 0) refuse_with_object("keyword", Ref::borrow(name));
+  const size_t index = position_of(name, plan_.argument_count, [&](size_t i) { return plan_.details[i].name.get(); });
+  if (index == plan_.argument_count) refuse_with_object("keyword", Ref::borrow(name));
   if (values_[index]) refuse_argument("twice", index);
   values_[index] = value;
-}
-
-int Arguments::find_parameter(PyObject* name) const {
-  // A keyword that was written in source is interned, as the parameters' names are, so identity usually decides.
-  for (size_t index = 0; index < plan_.argument_count; ++index) {
-    if (plan_.details[index].name.get() == name) return static_cast<int>(index);
-  }
-  for (size_t index = 0; index < plan_.argument_count; ++index) {
-    PyObject* own_name = plan_.details[index].name.get();
-    if (own_name != Py_None && PyUnicode_Compare(own_name, name) == 0) return static_cast<int>(index);
-  }
-  return -1;
 }
 
 // The fast path has a second caller, so the compiler would not inline it here by itself.
@@ -356,8 +344,6 @@ void Arguments::pack_stream(size_t index) {
   if (!value || value == Py_None || value == current_stream_marker) return frame_.pack_current_stream(index);
   frame_.pack_stream(index, stream_handle(value));
 }
-
-Exporter Arguments::exporter_for(PyObject* value) const { return kilnjit::exporter_for(value, plan_.table); }
 
 Hold& Arguments::hold_for(size_t index) {
   for (; hold_count_ <= index; ++hold_count_) holds_[hold_count_].reset();

@@ -78,7 +78,6 @@ class Arguments {
   Frame& frame() { return frame_; }
 
  private:
-  int find_parameter(PyObject* name) const;
   bool try_pack_common(size_t index);
   bool try_pack_known_array(size_t index, const Array& array);
   void note_array(size_t index, PyObject* array);
@@ -112,7 +111,7 @@ class Arguments {
   void renew_struct_bytes();
   Ref struct_snapshot(size_t index) const;
 
-  Exporter exporter_for(PyObject* value) const;
+  Exporter exporter_for(PyObject* value) const { return kilnjit::exporter_for(value, plan_.table); }
   Hold& hold_for(size_t index);
   Array read_or_refuse(size_t index, PyObject* value, Exporter exporter);
   void check_elements(size_t index, PyObject* value, const Array& array) {

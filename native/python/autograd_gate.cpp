@@ -1,10 +1,11 @@
-#include "python/autograd_gate.h"
-
-#include <structmember.h>
-
+// Defines the kernel that an operator registers for torch's autograd keys.
+//
+// Most calls have plain tensors, and need no gradient. The gate hands those straight to the operator, and so spares
+// them torch's Python code and a second trip through the dispatcher.
 #include <algorithm>
 #include <optional>
 
+#include "python/module_parts.h"
 #include "python/torch_operators.h"
 #include "python/untraced.h"
 
@@ -23,8 +24,7 @@ struct Gate {
 };
 
 PyTypeObject gate_type =
-    make_type("kilnjit._core.AutogradGate", sizeof(Gate), Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
-              "A kernel for torch's autograd keys.");
+    make_type("kilnjit._core.AutogradGate", sizeof(Gate), Py_TPFLAGS_HAVE_GC, "A kernel for torch's autograd keys.");
 
 Gate& as_gate(PyObject* self) { return *reinterpret_cast<Gate*>(self); }
 
@@ -84,22 +84,9 @@ PyMemberDef members[] = {{"plain_keys", T_ULONGLONG, offsetof(Gate, plain_keys),
 
 void add_autograd_gate(PyObject* module) {
   gate_type.tp_new = new_gate;
-  gate_type.tp_call = PyVectorcall_Call;
-  gate_type.tp_vectorcall_offset = offsetof(Gate, vectorcall);
   gate_type.tp_members = members;
-  gate_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
-    Py_VISIT(as_gate(self).direct);
-    Py_VISIT(as_gate(self).general);
-    return 0;
-  };
-  gate_type.tp_dealloc = [](PyObject* self) {
-    PyObject_GC_UnTrack(self);
-    Py_XDECREF(as_gate(self).direct);
-    Py_XDECREF(as_gate(self).general);
-    Py_XDECREF(as_gate(self).kernels);
-    Py_XDECREF(as_gate(self).rivals);
-    PyObject_GC_Del(self);
-  };
+  enable_vectorcall<Gate>(gate_type);
+  own_members<Gate, &Gate::direct, &Gate::general, &Gate::kernels, &Gate::rivals>(gate_type);
   add_type(module, gate_type);
 }
 

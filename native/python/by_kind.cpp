@@ -1,8 +1,8 @@
-#include "python/by_kind.h"
-
+// Defines the base class of kilnjit.Tuned, which hands each call to the function that was chosen for its kind.
 #include <algorithm>
 
 #include "python/argument_kinds.h"
+#include "python/module_parts.h"
 #include "python/untraced.h"
 
 namespace kilnjit {
@@ -18,9 +18,9 @@ struct ByKind {
   uint64_t exact_positions;  // Each argument that is an enumerator has a bit here.
 };
 
-PyTypeObject by_kind_type = make_type(
-    "kilnjit._core.ByKind", sizeof(ByKind), Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
-    "Calls the function that was chosen for a call's kind, or that `_find_target` chooses.");
+PyTypeObject by_kind_type =
+    make_type("kilnjit._core.ByKind", sizeof(ByKind), Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+              "Calls the function that was chosen for a call's kind, or that `_find_target` chooses.");
 
 ByKind& state_of(PyObject* self) { return *reinterpret_cast<ByKind*>(self); }
 
@@ -37,22 +37,13 @@ Ref kind_of_call(const ByKind& state, PyObject* const* args, size_t count, PyObj
   return own(PyLong_FromLongLong(kind.value()));
 }
 
-void add_keywords(const Ref& dict, PyObject* names, PyObject* const* values) {
-  for (size_t i = 0; i < keyword_count(names); ++i) {
-    if (PyDict_SetItem(dict.get(), PyTuple_GET_ITEM(names, i), values[i]) < 0) throw PythonError{};
-  }
-}
-
 [[gnu::cold]] Ref find_target(PyObject* self, PyObject* kind, PyObject* const* args, size_t count, PyObject* names) {
   const Untraced untraced;
-  const Ref positional = own(PyList_New(0));
-  for (size_t index = 0; index < count; ++index) append(positional.get(), args[index]);
+  const Ref positional = list_of(args, count);
   const Ref keywords = own(PyDict_New());
   add_keywords(keywords, names, args + count);
-  Ref target(parking_at_exit(
-      [&] { return PyObject_CallMethod(self, "_find_target", "OOO", kind, positional.get(), keywords.get()); }));
-  if (!target) raise_without_frames();
-  return target;
+  return run_python(
+      [&] { return PyObject_CallMethod(self, "_find_target", "OOO", kind, positional.get(), keywords.get()); });
 }
 
 PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keyword_names) {
@@ -92,34 +83,16 @@ PyObject* set_targets(PyObject* self, PyObject* args) {
   });
 }
 
-int clear(PyObject* self) {
-  Py_CLEAR(state_of(self).targets);
-  return 0;
-}
-
 PyMethodDef methods[] = {{"_set_targets", set_targets, METH_VARARGS, nullptr}, {}};
 
 }  // namespace
 
 void add_by_kind(PyObject* module) {
-  by_kind_type.tp_new = [](PyTypeObject* type, PyObject*, PyObject*) {
-    PyObject* self = new_vectorcall_object(type);
-    if (self) state_of(self).vectorcall = call;
-    return self;
-  };
-  by_kind_type.tp_call = PyVectorcall_Call;
-  by_kind_type.tp_vectorcall_offset = offsetof(ByKind, vectorcall);
+  by_kind_type.tp_new = new_vectorcall_object<ByKind, call>;
   by_kind_type.tp_methods = methods;
-  by_kind_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
-    Py_VISIT(state_of(self).targets);
-    return 0;
-  };
-  by_kind_type.tp_clear = clear;
-  by_kind_type.tp_dealloc = [](PyObject* self) {
-    PyObject_GC_UnTrack(self);
-    clear(self);
-    Py_TYPE(self)->tp_free(self);
-  };
+  by_kind_type.tp_clear = clear_members<ByKind, &ByKind::targets>;
+  enable_vectorcall<ByKind>(by_kind_type);
+  own_members<ByKind, &ByKind::targets>(by_kind_type);
   add_type(module, by_kind_type);
 }
 

@@ -31,9 +31,7 @@ void Call::prepare(PyObject* const* args, size_t count, PyObject* keyword_names)
   PyObject* value = arguments.value(refusal.index);
   if (!plan.refine || !value) return;
   const Untraced untraced;
-  Ref description(
-      parking_at_exit([&] { return PyObject_CallFunction(plan.refine.get(), "iO", refusal.index, value); }));
-  if (!description) raise_without_frames();
+  Ref description = run_python([&] { return PyObject_CallFunction(plan.refine.get(), "iO", refusal.index, value); });
   if (description.get() != Py_None) throw Refined{std::move(description)};
 }
 

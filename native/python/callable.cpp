@@ -5,6 +5,7 @@
 #include "python/call.h"
 #include "python/chooser.h"
 #include "python/indexed.h"
+#include "python/module_parts.h"
 #include "python/step.h"
 #include "python/tensor_map.h"
 #include "python/untraced.h"
@@ -19,9 +20,9 @@ struct Callable {
   Chooser* chooser;  // It is null unless the name stands for a template, or for several overloads.
 };
 
-PyTypeObject callable_type = make_type("kilnjit._core.Callable", sizeof(Callable),
-                                       Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
-                                       "Checks and packs arguments by the plan that _prepare gives at the first call.");
+PyTypeObject callable_type =
+    make_type("kilnjit._core.Callable", sizeof(Callable), Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+              "Checks and packs arguments by the plan that _prepare gives at the first call.");
 
 Callable& as_callable(PyObject* self) { return *reinterpret_cast<Callable*>(self); }
 
@@ -46,8 +47,7 @@ Callable& as_callable(PyObject* self) { return *reinterpret_cast<Callable*>(self
   }
   static PyObject* method = intern("_prepare");
   const Untraced untraced;
-  const Ref description(parking_at_exit([&] { return PyObject_CallMethodOneArg(self, method, values.get()); }));
-  if (!description) raise_without_frames();
+  const Ref description = run_python([&] { return PyObject_CallMethodOneArg(self, method, values.get()); });
   // Another thread may have got here first.
   if (!as_callable(self).plan) adopt(self, description.get());
 }
@@ -75,12 +75,6 @@ PyObject* with_plan(PyObject* self, PyObject* const* args, size_t count, PyObjec
 
 PyObject* vectorcall(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keyword_names) {
   return call_callable(self, args, PyVectorcall_NARGS(flagged_count), keyword_names, nullptr);
-}
-
-PyObject* new_callable(PyTypeObject* type, PyObject*, PyObject*) {
-  PyObject* self = new_vectorcall_object(type);
-  if (self) as_callable(self).vectorcall = vectorcall;
-  return self;
 }
 
 PyMethodDef methods[] = {
@@ -118,13 +112,11 @@ PyObject* bind_callable(PyObject* self, PyObject* const* args, Py_ssize_t positi
 
 void add_callable(PyObject* module) {
   callable_type.tp_base = &indexed_type;
-  callable_type.tp_new = new_callable;
-  callable_type.tp_call = PyVectorcall_Call;
-  callable_type.tp_vectorcall_offset = offsetof(Callable, vectorcall);
+  callable_type.tp_new = new_vectorcall_object<Callable, vectorcall>;
+  enable_vectorcall<Callable>(callable_type);
   callable_type.tp_methods = methods;
   callable_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
-    const PythonPlan* plan = as_callable(self).plan;
-    if (plan) {
+    if (const PythonPlan* plan = as_callable(self).plan) {
       if (const int result = plan->traverse(visit, arg)) return result;
     }
     if (const Chooser* chooser = as_callable(self).chooser) {

@@ -12,6 +12,4 @@ PyObject* call_callable(PyObject* self, PyObject* const* args, size_t count, PyO
                         const Array* const* arrays);
 PyObject* bind_callable(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keyword_names);
 
-void add_callable(PyObject* module);
-
 }  // namespace kilnjit

@@ -1,4 +1,5 @@
 #include "python/callback_errors.h"
+#include "python/module_parts.h"
 
 namespace kilnjit {
 namespace {

@@ -14,6 +14,4 @@ void end_host_call(const void* place);
 // This stands in for end_host_call after a function that began before the process had any callback.
 void end_unrecorded_host_call();
 
-void add_callback_errors(PyObject* module);
-
 }  // namespace kilnjit

@@ -1,11 +1,13 @@
-#include "python/checking.h"
-
+// Defines the functions that kilnjit/_sandbox/check needs, for work that Python would do too slowly or cannot do at
+// all.
 #include <signal.h>
 #include <ucontext.h>
 
 #include <algorithm>
 #include <cstring>
 #include <span>
+
+#include "python/module_parts.h"
 
 namespace kilnjit {
 namespace {

@@ -13,16 +13,12 @@ constexpr char kOther = -2;
 
 char class_of(PyObject* value, int& device) {
   if (!value || value == Py_None || Py_IS_TYPE(value, &pointer_type)) return kOther;
-  if (PyUnicode_Check(value) || PyDict_Check(value) || PyTuple_Check(value) || PyList_Check(value)) return kOther;
+  if (PyUnicode_Check(value) || is_container(value)) return kOther;
   if (PyLong_CheckExact(value) || PyFloat_CheckExact(value)) return kNumber;
   value = unwrapped(value);
   ScopedHold hold;
   Array array;
-  try {
-    if (!read_array(value, exporter_of(value), array, hold)) return kOther;
-  } catch (const Refusal&) {
-    return kOther;  // If the other arguments decide the choice, the call itself says what is wrong with this one.
-  }
+  if (!try_read_array(value, exporter_of(value), array, hold)) return kOther;
   if (device < 0) device = array.device;
   return static_cast<char>(array.dtype);
 }
@@ -51,9 +47,8 @@ PyObject* Chooser::choose(PyObject* const* args, size_t count, PyObject* keyword
   const Untraced untraced;
   const Ref names = names_of(classes, total);
   const Ref keywords = keyword_names ? Ref::borrow(keyword_names) : own(PyTuple_New(0));
-  const Ref chosen(parking_at_exit(
-      [&] { return PyObject_CallFunction(choose_.get(), "OOi", names.get(), keywords.get(), device); }));
-  if (!chosen) raise_without_frames();
+  const Ref chosen =
+      run_python([&] { return PyObject_CallFunction(choose_.get(), "OOi", names.get(), keywords.get(), device); });
   return checked(PyDict_SetDefault(choices_.get(), key.get(), chosen.get()));
 }
 

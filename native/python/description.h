@@ -19,9 +19,8 @@ Enum enum_field(PyObject* object, const char* field, const char* const (&names)[
   fail("LoadError", "the call core does not know '%s'. Reinstall kilnjit.", name);
 }
 
-inline uint32_t size_field(PyObject* object, const char* field) {
-  return static_cast<uint32_t>(as_integer(attribute(object, field).get()));
-}
+inline uint32_t as_size(PyObject* integer) { return static_cast<uint32_t>(as_integer(integer)); }
+inline uint32_t size_field(PyObject* object, const char* field) { return as_size(attribute(object, field).get()); }
 
 inline bool flag_field(PyObject* object, const char* field) { return is_true(attribute(object, field).get()); }
 

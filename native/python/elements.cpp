@@ -1,11 +1,11 @@
-#include "python/elements.h"
-
+// Makes up the elements of arrays for tuning, and looks at what a call has made of them.
 #include <kilnjit/detail/compare.h>
 
 #include <algorithm>
 #include <bit>
 
 #include "core/dtype.h"
+#include "python/module_parts.h"
 
 namespace kilnjit {
 namespace {

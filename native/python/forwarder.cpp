@@ -1,7 +1,6 @@
-#include "python/forwarder.h"
-
-#include <structmember.h>
-
+// Defines the native base class of a cpp_jit stub, which forwards each call to the function that was built.
+// A wrapper written in Python would make a call of an extension take a third longer.
+#include "python/module_parts.h"
 #include "python/untraced.h"
 
 namespace kilnjit {
@@ -14,14 +13,12 @@ struct Forwarder {
   Py_ssize_t count;
 };
 
-PyTypeObject forwarder_type = make_type(
-    "kilnjit._core.Forwarder", sizeof(Forwarder), Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
-    "Passes _count positional arguments to _target. Any other call goes to _arrange.");
-
-Forwarder& as_forwarder(PyObject* self) { return *reinterpret_cast<Forwarder*>(self); }
+PyTypeObject forwarder_type =
+    make_type("kilnjit._core.Forwarder", sizeof(Forwarder), Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+              "Passes _count positional arguments to _target. Any other call goes to _arrange.");
 
 PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyObject* keywords) {
-  const Forwarder& forwarder = as_forwarder(self);
+  const Forwarder& forwarder = *reinterpret_cast<Forwarder*>(self);
   if (forwarder.target && !keywords && PyVectorcall_NARGS(flagged_count) == forwarder.count) {
     const Ref target = Ref::borrow(forwarder.target);
     return PyObject_Vectorcall(target.get(), args, flagged_count, nullptr);
@@ -34,11 +31,6 @@ PyObject* call(PyObject* self, PyObject* const* args, size_t flagged_count, PyOb
   });
 }
 
-int clear(PyObject* self) {
-  Py_CLEAR(as_forwarder(self).target);
-  return 0;
-}
-
 PyMemberDef members[] = {{"_target", T_OBJECT, offsetof(Forwarder, target), 0, nullptr},
                          {"_count", T_PYSSIZET, offsetof(Forwarder, count), 0, nullptr},
                          {}};
@@ -46,24 +38,11 @@ PyMemberDef members[] = {{"_target", T_OBJECT, offsetof(Forwarder, target), 0, n
 }  // namespace
 
 void add_forwarder(PyObject* module) {
-  forwarder_type.tp_new = [](PyTypeObject* type, PyObject*, PyObject*) {
-    PyObject* self = new_vectorcall_object(type);
-    if (self) as_forwarder(self).vectorcall = call;
-    return self;
-  };
-  forwarder_type.tp_call = PyVectorcall_Call;
-  forwarder_type.tp_vectorcall_offset = offsetof(Forwarder, vectorcall);
+  forwarder_type.tp_new = new_vectorcall_object<Forwarder, call>;
   forwarder_type.tp_members = members;
-  forwarder_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
-    Py_VISIT(as_forwarder(self).target);
-    return 0;
-  };
-  forwarder_type.tp_clear = clear;
-  forwarder_type.tp_dealloc = [](PyObject* self) {
-    PyObject_GC_UnTrack(self);
-    clear(self);
-    Py_TYPE(self)->tp_free(self);
-  };
+  forwarder_type.tp_clear = clear_members<Forwarder, &Forwarder::target>;
+  enable_vectorcall<Forwarder>(forwarder_type);
+  own_members<Forwarder, &Forwarder::target>(forwarder_type);
   add_type(module, forwarder_type);
 }
 

@@ -1,5 +1,6 @@
 #include "python/indexed.h"
 
+#include "python/module_parts.h"
 #include "python/untraced.h"
 
 namespace kilnjit {
@@ -9,8 +10,6 @@ PyTypeObject indexed_type =
               "Remembers what _lookup answers for each subscript.");
 
 namespace {
-
-PyObject*& answers_of(PyObject* self) { return reinterpret_cast<Indexed*>(self)->answers; }
 
 // 1, True and 1.0 are equal as keys, but not as template arguments.
 bool same_types(PyObject* a, PyObject* b) {
@@ -24,7 +23,7 @@ bool same_types(PyObject* a, PyObject* b) {
 
 PyObject* subscript(PyObject* self, PyObject* key) {
   return guarded([&] {
-    PyObject*& answers = answers_of(self);
+    PyObject*& answers = reinterpret_cast<Indexed*>(self)->answers;
     if (!answers) answers = checked(PyDict_New());
     PyObject* known = PyDict_GetItemWithError(answers, key);
     if (known) {
@@ -51,19 +50,8 @@ void add_indexed(PyObject* module) {
   static PyMappingMethods mapping{nullptr, subscript, nullptr};
   indexed_type.tp_as_mapping = &mapping;
   indexed_type.tp_new = PyType_GenericNew;
-  indexed_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
-    Py_VISIT(answers_of(self));
-    return 0;
-  };
-  indexed_type.tp_clear = [](PyObject* self) {
-    Py_CLEAR(answers_of(self));
-    return 0;
-  };
-  indexed_type.tp_dealloc = [](PyObject* self) {
-    PyObject_GC_UnTrack(self);
-    Py_CLEAR(answers_of(self));
-    Py_TYPE(self)->tp_free(self);
-  };
+  indexed_type.tp_clear = clear_members<Indexed, &Indexed::answers>;
+  own_members<Indexed, &Indexed::answers>(indexed_type);
   add_type(module, indexed_type);
 }
 

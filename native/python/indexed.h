@@ -12,6 +12,4 @@ struct Indexed {
 
 extern PyTypeObject indexed_type;
 
-void add_indexed(PyObject* module);
-
 }  // namespace kilnjit

@@ -1,12 +1,11 @@
-#include "python/inspection.h"
-
+// Describes and compares arrays for capture, replay and tuning. An ordinary call uses none of this.
 #include <kilnjit/detail/compare.h>
 #include <kilnjit/detail/tensor_map_bit.h>
 
 #include <cstring>
 
+#include "python/module_parts.h"
 #include "python/read_array.h"
-#include "python/refusal.h"
 #include "python/tensor_map.h"
 
 namespace kilnjit {
@@ -27,14 +26,13 @@ Ref describe_encoding(const MapEncoding& encoding) {
 
 // `describe` in kilnjit/_sandbox/capture/arguments.py reads these keys.
 Ref describe_array(const Array& array) {
-  const int64_t bytes_per_stride = array.stride_unit ? array.itemsize / array.stride_unit : 1;
   Ref description = own(PyDict_New());
   set_item(description, "address", own(PyLong_FromVoidPtr(array.data)));
   set_item(description, "dtype", own(PyUnicode_FromString(name_of(array.dtype))));
   set_item(description, "itemsize", own(PyLong_FromLongLong(array.itemsize)));
   set_item(description, "shape", tuple_of(array.shape, array.ndim));
   set_item(description, "strides",
-           array.strides ? tuple_of(array.strides, array.ndim, bytes_per_stride) : Ref::borrow(Py_None));
+           array.strides ? tuple_of(array.strides, array.ndim, array.bytes_per_stride()) : Ref::borrow(Py_None));
   set_item(description, "device_type", own(PyLong_FromLong(array.device_type)));
   set_item(description, "device", own(PyLong_FromLong(array.device)));
   return description;
@@ -48,11 +46,7 @@ PyObject* describe_value(PyObject*, PyObject* given) {
     if (exporter == Exporter::torch) exporter = Exporter::unusual;
     ScopedHold hold;
     Array array;
-    try {
-      if (!read_array(value, exporter, array, hold)) Py_RETURN_NONE;
-    } catch (const Refusal&) {
-      Py_RETURN_NONE;
-    }
+    if (!try_read_array(value, exporter, array, hold)) Py_RETURN_NONE;
     Ref description = describe_array(array);
     set_item(description, "map",
              is_tensor_map(given) ? describe_encoding(tensor_map_in(given).encoding) : Ref::borrow(Py_None));

@@ -1,6 +1,6 @@
 #include "python/markers.h"
 
-#include <structmember.h>
+#include "python/module_parts.h"
 
 namespace kilnjit {
 
@@ -42,15 +42,7 @@ void add_markers(PyObject* module) {
       return PyVectorcall_Call(reinterpret_cast<PyObject*>(self), args, keywords);
     };
     type->tp_members = members;
-    type->tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
-      Py_VISIT(value_of(self));
-      return 0;
-    };
-    type->tp_dealloc = [](PyObject* self) {
-      PyObject_GC_UnTrack(self);
-      Py_XDECREF(value_of(self));
-      PyObject_GC_Del(self);
-    };
+    own_members<Marker, &Marker::value>(*type);
     type->tp_repr = [](PyObject* self) {
       return PyUnicode_FromFormat("%s(%R)", Py_TYPE(self)->tp_name, value_of(self));
     };

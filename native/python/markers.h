@@ -23,6 +23,4 @@ inline PyObject* unwrapped(PyObject* object) {
   return marked ? reinterpret_cast<Marker*>(object)->value : object;
 }
 
-void add_markers(PyObject* module);
-
 }  // namespace kilnjit

@@ -2,24 +2,9 @@
 #include "core/ascend/table.h"
 #include "core/cuda/table.h"
 #include "core/dtype.h"
-#include "python/argument_kinds.h"
-#include "python/autograd_gate.h"
-#include "python/by_kind.h"
-#include "python/callable.h"
-#include "python/callback_errors.h"
-#include "python/checking.h"
-#include "python/elements.h"
-#include "python/forwarder.h"
-#include "python/indexed.h"
-#include "python/inspection.h"
-#include "python/markers.h"
-#include "python/op.h"
-#include "python/step.h"
+#include "python/module_parts.h"
 #include "python/stream.h"
-#include "python/system.h"
-#include "python/tensor_map.h"
 #include "python/torch_api.h"
-#include "python/xla.h"
 
 namespace kilnjit {
 namespace {
@@ -37,10 +22,8 @@ PyObject* in_context(PyObject*, PyObject* args) {
 }
 
 PyObject* stream_on_device(PyObject*, PyObject* device) {
-  return guarded([&] {
-    constexpr FrameworkSet kNoArrays = 0;
-    return PyLong_FromVoidPtr(current_stream(cuda::table, kNoArrays, static_cast<int>(as_integer(device))));
-  });
+  return guarded(
+      [&] { return PyLong_FromVoidPtr(current_stream(cuda::table, kNoArrays, static_cast<int>(as_integer(device)))); });
 }
 
 PyObject* dtype_of_format(PyObject*, PyObject* args) {
@@ -89,7 +72,7 @@ PyMODINIT_FUNC PyInit__core() {
     add_indexed(module.get());
     add_callable(module.get());
     add_step(module.get());
-    add_operator(module.get());
+    add_op(module.get());
     add_autograd_gate(module.get());
     add_xla(module.get());
     add_callback_errors(module.get());
@@ -100,7 +83,7 @@ PyMODINIT_FUNC PyInit__core() {
     add_tensor_map(module.get());
     add_inspection(module.get());
     add_checking(module.get());
-    add_system_functions(module.get());
+    add_system(module.get());
     return module.release();
   });
 }

@@ -1,7 +1,7 @@
-#include "python/op.h"
-
+// Defines the base class of kilnjit.Op.
 #include "core/cuda/table.h"
 #include "core/overlap.h"
+#include "python/module_parts.h"
 #include "python/op_call.h"
 #include "python/stream.h"
 #include "python/untraced.h"
@@ -16,7 +16,7 @@ struct OperatorObject {
 };
 
 PyTypeObject operator_type =
-    make_type("kilnjit._core.Operator", sizeof(OperatorObject), Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_VECTORCALL,
+    make_type("kilnjit._core.Operator", sizeof(OperatorObject), Py_TPFLAGS_BASETYPE,
               "Checks a call by the rules that _family gives, makes its outputs, and calls the right variant.");
 
 OperatorObject& as_operator(PyObject* self) { return *reinterpret_cast<OperatorObject*>(self); }
@@ -122,14 +122,9 @@ PyMethodDef methods[] = {
 
 }  // namespace
 
-void add_operator(PyObject* module) {
-  operator_type.tp_new = [](PyTypeObject* type, PyObject*, PyObject*) {
-    PyObject* self = new_vectorcall_object(type);
-    if (self) as_operator(self).vectorcall = call_operator;
-    return self;
-  };
-  operator_type.tp_call = PyVectorcall_Call;
-  operator_type.tp_vectorcall_offset = offsetof(OperatorObject, vectorcall);
+void add_op(PyObject* module) {
+  operator_type.tp_new = new_vectorcall_object<OperatorObject, call_operator>;
+  enable_vectorcall<OperatorObject>(operator_type);
   operator_type.tp_methods = methods;
   operator_type.tp_dealloc = [](PyObject* self) {
     delete as_operator(self).state;

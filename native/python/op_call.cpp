@@ -13,15 +13,8 @@
 namespace kilnjit {
 namespace {
 
-// Returns the position of a keyword among the names, or their count if it is not one of them. A name may be None.
-size_t position_of(PyObject* keyword, const std::vector<Ref>& names) {
-  for (size_t index = 0; index < names.size(); ++index) {
-    if (names[index].get() == keyword) return index;
-  }
-  for (size_t index = 0; index < names.size(); ++index) {
-    if (names[index].get() != Py_None && PyUnicode_Compare(names[index].get(), keyword) == 0) return index;
-  }
-  return names.size();
+size_t position_in(const std::vector<Ref>& names, PyObject* keyword) {
+  return position_of(keyword, names.size(), [&](size_t index) { return names[index].get(); });
 }
 
 bool all_hold(const std::vector<Expression>& conditions, const Scope& scope) {
@@ -60,7 +53,7 @@ void OpCall::take_inputs() {
   for (size_t i = 0; i < keyword_count(given_.keyword_names); ++i) {
     PyObject* name = PyTuple_GET_ITEM(given_.keyword_names, i);
     PyObject* value = given_.values[given_.count + i];
-    const size_t index = position_of(name, op_.array_names);
+    const size_t index = position_in(op_.array_names, name);
     if (index == array_count()) continue;
     if (originals_[index]) raise_from("_refuse", "sO", "twice", name);
     if (index < op_.input_count || value != Py_None) originals_[index] = value;
@@ -145,9 +138,8 @@ void OpCall::add_family(int green_sms) {
   for (size_t index = 0; index < inputs.size(); ++index) {
     PyTuple_SET_ITEM(dtypes.get(), index, checked(PyUnicode_FromString(name_of(inputs[index].dtype))));
   }
-  Ref description(parking_at_exit(
-      [&] { return PyObject_CallMethod(self_, "_family", "Oii", dtypes.get(), inputs[0].device, green_sms); }));
-  if (!description) raise_without_frames();
+  Ref description = run_python(
+      [&] { return PyObject_CallMethod(self_, "_family", "Oii", dtypes.get(), inputs[0].device, green_sms); });
   auto family = std::make_unique<Family>(std::move(description), inputs, green_sms);
   if (family->uses_sms) family->table = &table_of(attribute(self_, "_platform").get());
   family_ = op_.families.emplace_back(std::move(family)).get();
@@ -165,12 +157,12 @@ void OpCall::take_other_arguments() {
   }
   for (size_t i = 0; i < keyword_count(given_.keyword_names); ++i) {
     PyObject* name = PyTuple_GET_ITEM(given_.keyword_names, i);
-    const size_t index = position_of(name, names);
+    const size_t index = position_in(names, name);
     if (index < names.size()) {
       if (passed_[index]) raise_from("_refuse", "sO", "twice", name);
       passed_[index] = given_.values[given_.count + i];
       passes_container_ |= is_container(passed_[index]);
-    } else if (position_of(name, op_.array_names) == array_count()) {
+    } else if (position_in(op_.array_names, name) == array_count()) {
       raise_from("_refuse_call", "OsO", family_->description.get(), "keyword", name);
     }
   }
@@ -214,33 +206,24 @@ void OpCall::find_variant() {
 void OpCall::build_variant(std::span<const int64_t> key) {
   const Untraced untraced;
   const Ref numbers = tuple_of(key.data(), static_cast<int>(key.size()));
-  const Ref rules(parking_at_exit(
-      [&] { return PyObject_CallMethod(family_->description.get(), "variant", "(O)", numbers.get()); }));
-  if (!rules) raise_without_frames();
+  const Ref rules =
+      run_python([&] { return PyObject_CallMethod(family_->description.get(), "variant", "(O)", numbers.get()); });
   variant_ = &family_->add(key, Variant(rules.get()));
 }
 
 // Python chooses among the candidates, and may measure them on this call's arguments to do so.
 void OpCall::choose_variant(std::span<const int64_t> key) {
   const Untraced untraced;
-  const Ref positional = own(PyList_New(0));
+  const Ref positional = list_of(given_.values, given_.count);
   const Ref keywords = own(PyDict_New());
-  for (size_t index = 0; index < given_.count; ++index) append(positional.get(), given_.values[index]);
-  for (size_t i = 0; i < keyword_count(given_.keyword_names); ++i) {
-    set_item(keywords, as_text(PyTuple_GET_ITEM(given_.keyword_names, i)),
-             Ref::borrow(given_.values[given_.count + i]));
-  }
-  const Ref arrays = own(PyList_New(0));
-  for (size_t index = 0; index < array_count(); ++index) {
-    append(arrays.get(), objects_[index] ? objects_[index] : Py_None);
-  }
+  add_keywords(keywords, given_.keyword_names, given_.values + given_.count);
+  const Ref arrays = list_of(objects_, array_count());
   const Ref operands = describe_operands();
   const Ref integers = describe_integers();
-  const Ref choice(parking_at_exit([&] {
+  const Ref choice = run_python([&] {
     return PyObject_CallMethod(self_, "_choose", "OOOOOO", family_->description.get(), arrays.get(), operands.get(),
                                integers.get(), positional.get(), keywords.get());
-  }));
-  if (!choice) raise_without_frames();
+  });
   Variant chosen(attribute(choice.get(), "variant").get());
   is_only_for_this_call_ = is_true(attribute(choice.get(), "is_only_for_this_call").get());
   if (is_true(attribute(choice.get(), "revokes_others").get())) family_->forget_variants();

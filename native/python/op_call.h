@@ -26,8 +26,6 @@ bool try_read_elements(PyObject* value, Array& array, Hold& hold);
 
 inline bool overlap_in_part(const Array& a, const Array& b) { return may_overlap(a, b) && !is_same_view(a, b); }
 
-inline bool is_container(PyObject* value) { return PyDict_Check(value) || PyTuple_Check(value) || PyList_Check(value); }
-
 constexpr int64_t kMaxAlignment = 256;  // aligned() tells no larger alignments apart.
 
 class OpCall {

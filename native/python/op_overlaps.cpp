@@ -9,11 +9,7 @@ bool try_read_elements(PyObject* value, Array& array, Hold& hold) {
   if (Py_IS_TYPE(value, &strided_type)) value = unwrapped(value);
   const Exporter exporter = exporter_of(value);
   if (exporter == Exporter::handle || exporter == Exporter::unusual) return false;
-  try {
-    return read_array(value, exporter, array, hold) && array.element_count() > 0;
-  } catch (const Refusal&) {  // The call itself will report it.
-    return false;
-  }
+  return try_read_array(value, exporter, array, hold) && array.element_count() > 0;
 }
 
 inline Bounds OpCall::given_bounds(size_t index) const {

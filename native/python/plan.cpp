@@ -63,11 +63,7 @@ PythonParameter read_details(PyObject* description) {
   details.write_back = optional_field(description, "write_back");
   details.check_elements = optional_field(description, "check_elements");
   if (details.check_elements) details.fitting_elements = own(PySet_New(nullptr));
-  if (const Ref fields = optional_field(description, "fields")) {
-    for (const Ref& index : items_of(fields.get())) {
-      details.fields.push_back(static_cast<uint32_t>(as_integer(index.get())));
-    }
-  }
+  if (optional_field(description, "fields")) details.fields = list_field(description, "fields", as_size);
   if (const Ref bytes = optional_field(description, "default_bytes")) {
     details.default_bytes.emplace(PyBytes_AS_STRING(bytes.get()), PyBytes_GET_SIZE(bytes.get()));
   }

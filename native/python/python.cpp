@@ -7,14 +7,10 @@ Ref platform_named(const char* name) {
   return own(PyObject_CallFunction(imported(modules::kDevices, "get").get(), "s", name));
 }
 
-void set_exception(const Ref& exception) {
-  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(exception.get())), exception.get());
-}
-
 }  // namespace
 
 void raise(const Ref& exception) {
-  set_exception(exception);
+  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(exception.get())), exception.get());
   throw PythonError{};
 }
 

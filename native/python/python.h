@@ -4,9 +4,9 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <cxxabi.h>
+#include <structmember.h>
 #include <unistd.h>
 
-#include <exception>
 #include <new>
 #include <utility>
 #include <vector>
@@ -62,6 +62,18 @@ size_t index_of(PyObject* keyword, PyObject* const (&names)[N]) {
     }
   }
   return N;
+}
+
+// Like index_of, for `count` names that need not be interned and may be None. `name_at(i)` returns one of them.
+template <class NameAt>
+size_t position_of(PyObject* keyword, size_t count, NameAt name_at) {
+  for (size_t i = 0; i < count; ++i) {
+    if (name_at(i) == keyword) return i;
+  }
+  for (size_t i = 0; i < count; ++i) {
+    if (name_at(i) != Py_None && PyUnicode_Compare(name_at(i), keyword) == 0) return i;
+  }
+  return count;
 }
 
 // Returns the attribute, or an empty Ref if the object has none.
@@ -123,10 +135,19 @@ inline bool is_true(PyObject* object) {
   return truth == 1;
 }
 
+inline bool is_container(PyObject* value) { return PyDict_Check(value) || PyTuple_Check(value) || PyList_Check(value); }
+
 std::vector<Ref> items_of(PyObject* iterable);
 
 inline void append(PyObject* list, PyObject* item) {
   if (PyList_Append(list, item) < 0) throw PythonError{};
+}
+
+// A null item becomes None.
+inline Ref list_of(PyObject* const* items, size_t count) {
+  Ref list = own(PyList_New(0));
+  for (size_t i = 0; i < count; ++i) append(list.get(), items[i] ? items[i] : Py_None);
+  return list;
 }
 
 inline void set_item(const Ref& dict, const char* key, const Ref& value) {
@@ -144,6 +165,12 @@ Ref tuple_of(const Number* numbers, int count, int64_t scale = 1) {
 
 // A vectorcall has a tuple of its keywords' names, or null if it has none.
 inline size_t keyword_count(PyObject* keyword_names) { return keyword_names ? PyTuple_GET_SIZE(keyword_names) : 0; }
+
+inline void add_keywords(const Ref& dict, PyObject* names, PyObject* const* values) {
+  for (size_t i = 0; i < keyword_count(names); ++i) {
+    if (PyDict_SetItem(dict.get(), PyTuple_GET_ITEM(names, i), values[i]) < 0) throw PythonError{};
+  }
+}
 
 // These set the Python exception for an error of the core, and return null.
 [[gnu::cold]] PyObject* set_error(const DeviceError& error);
@@ -176,6 +203,14 @@ auto parking_at_exit(Body&& body) {
   }
 }
 
+// Runs a call of kilnjit's Python code that may take long, such as a build, and returns its result.
+template <class Body>
+Ref run_python(Body&& body) {
+  Ref result(parking_at_exit(body));
+  if (!result) raise_without_frames();
+  return result;
+}
+
 inline void take_gil(PyThreadState* thread) {
   parking_at_exit([&] { PyEval_RestoreThread(thread); });
 }
@@ -190,36 +225,5 @@ class WithoutGil {
  private:
   PyThreadState* thread_;
 };
-
-// Method tables hold every calling convention as one pointer type.
-template <class Function>
-PyCFunction as_method(Function* function) {
-  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
-}
-
-inline void add_type(PyObject* module, PyTypeObject& type) {
-  if (PyModule_AddType(module, &type) < 0) throw PythonError{};
-}
-
-inline void add_functions(PyObject* module, PyMethodDef* functions) {
-  if (PyModule_AddFunctions(module, functions) < 0) throw PythonError{};
-}
-
-inline PyObject* new_vectorcall_object(PyTypeObject* type) {
-  // Before 3.12, a class written in Python does not inherit this flag.
-  if (PY_VERSION_HEX < 0x030c0000 && type->tp_call == PyVectorcall_Call) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
-  return type->tp_alloc(type, 0);
-}
-
-// Returns a static type that has its name, size, flags and docstring set, and every slot empty.
-inline PyTypeObject make_type(const char* name, size_t size, unsigned long flags, const char* doc) {
-  PyTypeObject type{};
-  Py_SET_REFCNT(reinterpret_cast<PyObject*>(&type), 1);
-  type.tp_name = name;
-  type.tp_basicsize = static_cast<Py_ssize_t>(size);
-  type.tp_flags = Py_TPFLAGS_DEFAULT | flags;
-  type.tp_doc = doc;
-  return type;
-}
 
 }  // namespace kilnjit

@@ -46,6 +46,15 @@ struct ScopedHold : Hold {
 // Returns false if the object is not an array, and refuses an array that cannot be read. `hold` must have been reset.
 bool read_array(PyObject* object, Exporter exporter, Array& array, Hold& hold);
 
+// Like read_array, but returns false instead of refusing. The call itself reports an unreadable array later.
+inline bool try_read_array(PyObject* object, Exporter exporter, Array& array, Hold& hold) {
+  try {
+    return read_array(object, exporter, array, hold);
+  } catch (const Refusal&) {
+    return false;
+  }
+}
+
 // This is read_array for an object whose exporter is `numpy`.
 void read_numpy(PyObject* object, Array& array);
 

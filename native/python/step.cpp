@@ -1,10 +1,11 @@
 #include "python/step.h"
 
 #include <memory>
-#include "core/call_kind.h"
 
+#include "core/call_kind.h"
 #include "python/bound_arrays.h"
 #include "python/markers.h"
+#include "python/module_parts.h"
 #include "python/stream.h"
 #include "python/tensor_map.h"
 #include "python/untraced.h"
@@ -25,7 +26,7 @@ struct Step {
   PyObject* kept;     // This list starts with the callable, and also has everything that the frame points into.
 };
 
-PyTypeObject step_type = make_type("kilnjit.Step", sizeof(Step), Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+PyTypeObject step_type = make_type("kilnjit.Step", sizeof(Step), Py_TPFLAGS_HAVE_GC,
                                    "A call that is checked and packed. Call it with no arguments to run it.");
 
 Step& as_step(PyObject* self) { return *reinterpret_cast<Step*>(self); }
@@ -272,8 +273,7 @@ Call& call_of(PyObject* step) {
 }
 
 void add_step(PyObject* module) {
-  step_type.tp_call = PyVectorcall_Call;
-  step_type.tp_vectorcall_offset = offsetof(Step, vectorcall);
+  enable_vectorcall<Step>(step_type);
   step_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
     const Step& step = as_step(self);
     Py_VISIT(step.kept);

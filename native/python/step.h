@@ -31,6 +31,4 @@ extern PyObject* call_observer;
 // Hands a step to the observer, which runs it.
 PyObject* run_observed(PyObject* step);
 
-void add_step(PyObject* module);
-
 }  // namespace kilnjit

@@ -119,7 +119,6 @@ bool is_current_stream(void* stream, FrameworkSet present, int device) {
 
 bool is_framework_capturing() {
   try {
-    constexpr FrameworkSet kNoArrays = 0;
     return cuda::table.is_recording(current_stream(cuda::table, kNoArrays, kAnyDevice));
   } catch (const PythonError&) {  // CuPy has been imported, but cannot use a device.
     take_exception();

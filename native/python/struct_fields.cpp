@@ -7,14 +7,10 @@
 #include "python/host_call.h"
 #include "python/markers.h"
 #include "python/numbers.h"
-#include "python/refusal.h"
-#include "python/stream.h"
 #include "python/untraced.h"
 
 namespace kilnjit {
 namespace {
-
-bool lists_fields(PyObject* value) { return PyDict_Check(value) || PyTuple_Check(value) || PyList_Check(value); }
 
 void check_fits_bits(const Parameter& field, long long number) {
   if (field.bit_size == 64) return;
@@ -31,8 +27,8 @@ bool Arguments::try_pack_struct(size_t index) {
   const Parameter& parameter = plan_.parameters[index];
   const bool is_pointer = parameter.kind == Kind::pointer;
   PyObject* value = values_[index];
-  if (lists_fields(value) || !is_pointer) value = converted(index, value);
-  if (!lists_fields(value)) return false;
+  if (is_container(value) || !is_pointer) value = converted(index, value);
+  if (!is_container(value)) return false;
 
   char* bytes = frame_.struct_bytes(index);
   const size_t size = is_pointer ? parameter.element_size : parameter.size;
@@ -120,7 +116,7 @@ void Arguments::pack_field(size_t index, PyObject* value) {
       pack_number_field(index, value);
     } else {
       value = converted(index, value);
-      if (plan_.parameters[index].has_fields && lists_fields(value)) return pack_fields(index, value);
+      if (plan_.parameters[index].has_fields && is_container(value)) return pack_fields(index, value);
       pack_whole_field(index, value);
     }
   } catch (Refusal& refusal) {

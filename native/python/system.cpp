@@ -1,5 +1,4 @@
-#include "python/system.h"
-
+// Provides the operations on files, libraries and symbols that Python lacks, or that are too slow in Python.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <link.h>
@@ -10,12 +9,12 @@
 
 #include <cfenv>
 #include <climits>
-#include <cstdlib>
 #include <cstring>
 #include <string_view>
 #include <vector>
 
 #include "core/host_function.h"
+#include "python/module_parts.h"
 
 namespace kilnjit {
 namespace {
@@ -99,9 +98,8 @@ PyObject* stamps(PyObject*, PyObject* argument) {
 }
 
 PyObject* demangled(PyObject*, PyObject* argument) {
-  return guarded([&]() -> PyObject* {
-    const char* name = PyUnicode_AsUTF8(argument);
-    if (!name) return nullptr;
+  return guarded([&] {
+    const char* name = as_text(argument);
     // The demangler also reads type names, so it would turn a C function called `f` into `float`.
     const bool is_mangled = std::strncmp(name, "_Z", 2) == 0;
     if (!is_mangled) return Py_NewRef(argument);
@@ -179,6 +177,6 @@ PyMethodDef functions[] = {
 
 }  // namespace
 
-void add_system_functions(PyObject* module) { add_functions(module, functions); }
+void add_system(PyObject* module) { add_functions(module, functions); }
 
 }  // namespace kilnjit

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "python/markers.h"
+#include "python/module_parts.h"
 #include "python/numbers.h"
 #include "python/read_array.h"
 #include "python/refusal.h"
@@ -215,16 +216,7 @@ MapRequest read_map_request(PyObject* const* args, PyObject* keyword_names) {
 void add_tensor_map(PyObject* module) {
   static PyBufferProcs buffer{get_buffer, nullptr};
   tensor_map_type.tp_as_buffer = &buffer;
-  tensor_map_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
-    Py_VISIT(as_map_object(self).array);
-    return 0;
-  };
-  tensor_map_type.tp_dealloc = [](PyObject* self) {
-    PyObject_GC_UnTrack(self);
-    Py_XDECREF(as_map_object(self).capsule);
-    Py_XDECREF(as_map_object(self).array);
-    PyObject_GC_Del(self);
-  };
+  own_members<TensorMapObject, &TensorMapObject::capsule, &TensorMapObject::array>(tensor_map_type);
   add_type(module, tensor_map_type);
   add_functions(module, functions);
 }

@@ -25,6 +25,4 @@ MapRequest read_map_request(PyObject* const* args, PyObject* keyword_names);
 // Says whether new_tensor_map has made the object.
 bool is_operators_map(PyObject* object);
 
-void add_tensor_map(PyObject* module);
-
 }  // namespace kilnjit

@@ -1,5 +1,6 @@
 #include "python/torch_api.h"
 
+#include "python/description.h"
 #include "python/refusal.h"
 #include "python/untraced.h"
 
@@ -44,8 +45,8 @@ torch::KnownTensor known_tensor(PyObject* probe, const char* name) {
       .storage_offset = as_integer(attribute(known.get(), "storage_offset").get()),
       .dispatch_keys = word_field(known.get(), "dispatch_keys"),
       .version = as_integer(attribute(known.get(), "version").get()),
-      .has_autograd_state = is_true(attribute(known.get(), "requires_grad").get()),
-      .is_copied_on_write = is_true(attribute(known.get(), "is_copied_on_write").get()),
+      .has_autograd_state = flag_field(known.get(), "requires_grad"),
+      .is_copied_on_write = flag_field(known.get(), "is_copied_on_write"),
   };
 }
 

@@ -56,13 +56,11 @@ struct Functions {
 
 // Returns null unless this version of torch has all the functions.
 [[gnu::cold, gnu::noinline]] const Functions* find_functions() {
-  const auto find = []<class Function>(Function*& function, const std::string& name) {
-    function = reinterpret_cast<Function*>(torch::find_symbol(name.c_str()));
-    return function != nullptr;
-  };
+  using torch::find;
   static Functions found;
   for (int dtype = 0; dtype < kDtypeCount; ++dtype) {
-    find(found.dtype_code[dtype], std::string("aoti_torch_dtype_") + name_of(static_cast<Dtype>(dtype)));
+    const std::string name = std::string("aoti_torch_dtype_") + name_of(static_cast<Dtype>(dtype));
+    find(found.dtype_code[dtype], name.c_str());
   }
   find(found.empty_strided_cuda,
        "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_NS1_10ScalarTypeESt8optionalINS1_6DeviceEE");
@@ -109,7 +107,7 @@ bool has_tangent(const Functions& torch, const Tensor& tensor) {
 bool needs_gradient_within(PyObject* value, int depth) {
   if (!has_last_torch_type(value)) {
     if (value == Py_None || PyLong_Check(value) || PyFloat_Check(value) || PyUnicode_Check(value)) return false;
-    if (PyDict_Check(value) || PyTuple_Check(value) || PyList_Check(value)) {
+    if (is_container(value)) {
       if (depth == kMaxNesting) fail("ArgumentError", "an argument is nested more than %d levels deep.", kMaxNesting);
       const Ref items = PyDict_Check(value) ? own(PyDict_Values(value)) : Ref::borrow(value);
       return std::ranges::any_of(items_of(items.get()),

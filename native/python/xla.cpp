@@ -1,9 +1,9 @@
-#include "python/xla.h"
-
+// Lets kilnjit/_jax/jax_call.py register XLA's handlers, and the calls that they run.
 #include <stdexcept>
 
 #include "core/xla_call.h"
 #include "python/description.h"
+#include "python/module_parts.h"
 #include "python/step.h"
 #include "python/tensor_map.h"
 
@@ -37,8 +37,6 @@ LoadedKernel& kernel_in(Kernel& kernel, const ContextScope& context) {
     throw std::runtime_error(std::string("could not be loaded: ") + (message ? message : "the cause is unknown."));
   }
 }
-
-size_t as_size(PyObject* integer) { return static_cast<size_t>(as_integer(integer)); }
 
 XlaCall::Buffer read_buffer(PyObject* description) {
   XlaCall::Buffer buffer;

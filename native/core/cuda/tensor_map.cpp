@@ -83,27 +83,13 @@ void read_own_layout(const Array& array, int element_size, Layout& layout) {
   if (element_size != array.itemsize) change_element_size(layout, array.itemsize, element_size);
 }
 
-// Returns the bytes from the array's first element to the end of its last.
-__int128 bytes_spanned(const Array& array) {
-  if (array.element_count() == 0) return 0;
-  if (!array.strides) return __int128{array.itemsize} * array.element_count();
-  __int128 bytes = array.itemsize;
-  for (int axis = 0; axis < array.ndim; ++axis) {
-    if (array.strides[axis] <= 0) continue;
-    bytes += __int128{array.shape[axis] - 1} * array.strides[axis] * (array.itemsize / array.stride_unit);
-  }
-  return bytes;
-}
-
 void check_within_array(const Layout& layout, int element_size, const Array& array) {
   __int128 needed = element_size;
   for (int axis = 0; axis < layout.rank(); ++axis) {
     needed += __int128{layout.shape[axis] - 1} * layout.strides[axis] * element_size;
   }
-  const __int128 available = bytes_spanned(array);
-  if (needed > available) {
-    reject("shape= and strides= reach past the array's %lld bytes.", static_cast<long long>(available));
-  }
+  const long long available = array.element_count() == 0 ? 0 : array.reach();
+  if (needed > available) reject("shape= and strides= reach past the array's %lld bytes.", available);
 }
 
 Layout layout_of(const Array& array, const MapRequest& request, int element_size) {
