@@ -61,11 +61,11 @@ void Array::element_strides(int64_t* out) const {
   for (int axis = ndim - 1; axis >= 0; --axis) {
     if (!strides) {
       out[axis] = contiguous_stride;
-    } else if (stride_unit == 1) {  // This common case avoids a slow division.
+    } else if (stride_unit == 1) {  // The common case, which needs no division.
       out[axis] = strides[axis];
     } else if (stride_unit != 0 && strides[axis] % stride_unit == 0) {
       out[axis] = strides[axis] / stride_unit;
-    } else if (shape[axis] <= 1) {  // No step is ever taken along this axis.
+    } else if (shape[axis] <= 1) {  // The stride of such an axis is never used.
       out[axis] = contiguous_stride;
     } else {
       refuse("uneven");

@@ -1,4 +1,4 @@
-// Describes an array in one way, whichever library made it.
+// A view of an array from any library.
 #pragma once
 
 #include <cstdint>
@@ -9,14 +9,14 @@
 
 namespace kilnjit {
 
-// This is the library that made a device array. It decides how a call waits until the array is ready.
+// The library that made a device array. It decides how a call waits for the array's pending work.
 enum class Framework : uint8_t {
   none,
-  torch,      // The call follows torch's current stream.
-  cupy,       // The call follows CuPy's current stream.
-  jax,        // JAX hands an array over only when it is ready.
-  dlpack,     // The producer is asked through __dlpack__ at each call.
-  interface,  // The stream in its __cuda_array_interface__ is read at each call.
+  torch,      // The call runs on torch's current stream.
+  cupy,       // The call runs on CuPy's current stream.
+  jax,        // JAX exports an array only once it is ready.
+  dlpack,     // Each call passes its stream to __dlpack__.
+  interface,  // Each call waits for the stream in __cuda_array_interface__.
 };
 
 using FrameworkSet = uint8_t;
@@ -31,11 +31,11 @@ constexpr bool has_current_stream(Framework framework) {
 struct Array {
   char* data;
   const int64_t* shape;
-  const int64_t* strides;  // Null means that the array is C-contiguous.
+  const int64_t* strides;  // Null if the array is C-contiguous.
   int64_t itemsize;
-  int64_t stride_unit;  // This is 1 if the strides count elements, and the item size if they count bytes.
+  int64_t stride_unit;  // 1 if the strides count elements, or the item size if they count bytes.
   int ndim;
-  int device;           // It is negative for host memory.
+  int device;           // Negative for host memory.
   int32_t device_type;  // As in DeviceTable. Pinned memory counts as dlpack::kCpu.
   Dtype dtype;
   Framework framework;
@@ -52,11 +52,11 @@ struct Array {
 
   int64_t bytes_per_stride() const { return stride_unit == 1 ? itemsize : 1; }
   int64_t element_count() const;
-  // Returns the number of bytes from the first element to the end of the highest one. The array must not be empty.
+  // Returns the bytes from `data` to the end of the element with the highest address. The array must not be empty.
   int64_t reach() const;
   // As in NumPy and torch, an axis of one element may have any stride. The caller deals with empty arrays.
   bool is_contiguous() const;
-  // Writes the strides in elements. It refuses strides that are not whole elements.
+  // Writes the strides in elements. Refuses a stride that is not a whole number of elements.
   void element_strides(int64_t* out) const;
 };
 

@@ -1,5 +1,5 @@
-// Sorts calls into kinds. Tuning takes a candidate that is right for some calls of a kind to be right for all of them.
-// Kinds are stored in tuning choices, so a change to these rules makes every stored comparison miss.
+// Groups similar calls into kinds. Tuning assumes that a candidate which is correct for some calls of a kind is correct
+// for all of them. Tuning choices store kinds, so changing these rules invalidates every stored comparison.
 #pragma once
 
 #include <bit>
@@ -9,20 +9,20 @@
 
 namespace kilnjit {
 
-// Returns the largest power of two, up to `limit`, of which the array's address is a multiple.
+// Returns the largest power of two, up to `limit`, that divides the array's address.
 inline int64_t alignment_of(const Array& array, int64_t limit) {
   return int64_t{1} << std::countr_zero(reinterpret_cast<uintptr_t>(array.data) | static_cast<uintptr_t>(limit));
 }
 
-// A hash of all that a kind covers.
+// A hash of the properties that the calls of one kind share.
 class CallKind {
  public:
-  // kilnjit/_tune/kinds.py has these two numbers too.
+  // Keep these in sync with kilnjit/_tune/kinds.py.
   static constexpr int64_t kExactUpTo = 16;
   static constexpr int64_t kAlignment = 16;
 
-  // A kind tells sizes apart by whether 3, 5 and 7 divide them. Without `tracks_odd_factors`, this is a wide kind,
-  // which tuning can settle as a whole by making up a size that none of those divides.
+  // With `tracks_odd_factors`, sizes also differ by whether 3, 5 and 7 divide them. Without it, the result is a "wide
+  // kind", which tuning can check all at once by generating a size that none of the three divides.
   explicit CallKind(bool tracks_odd_factors) : tracks_odd_factors_(tracks_odd_factors) {}
 
   int64_t value() const { return static_cast<int64_t>(hash_ >> 1); }
@@ -32,7 +32,7 @@ class CallKind {
     hash_ = (std::rotl(hash_, 29) ^ static_cast<uint64_t>(value)) * kGoldenRatio + 1;
   }
 
-  // Sizes are alike if they have the same bucket, and the same power of two among their factors.
+  // Two large sizes are alike if they round up to the same power of two, and have as many trailing zero bits.
   void add_size(int64_t size) {
     if (size >= -kExactUpTo && size <= kExactUpTo) return add_exact(size);
     const uint64_t magnitude = size < 0 ? -static_cast<uint64_t>(size) : size;
@@ -42,7 +42,7 @@ class CallKind {
     add_exact(facts);
   }
 
-  // Kernels often have paths of their own for 0 and 1. The last sum is 0 for a NaN.
+  // Kernels often special-case 0 and 1, so this records how the value compares with each. A NaN fails every test.
   void add_real(double value) {
     add_exact(kRealTag + (value < 1) + 2 * (value >= 0) + 4 * (value > 0) + 8 * (value > 1));
   }
@@ -57,7 +57,7 @@ class CallKind {
     add_exact(~array.ndim);
   }
 
-  // This adds nothing for an array that is like a new one, so an output may be given or left out.
+  // An aligned, contiguous array adds nothing, so passing such an output gives the same kind as leaving it out.
   void add_layout(const Array& array, bool is_contiguous, int position) {
     const int64_t alignment = alignment_of(array, kAlignment);
     if (alignment == kAlignment && is_contiguous) [[likely]]
@@ -74,11 +74,11 @@ class CallKind {
     }
   }
 
-  // Notes that two of the call's arrays start at one address, as in a call that works in place.
+  // Records that two of the call's arrays start at the same address, as in an in-place call.
   void add_alias(size_t first, size_t second) { add_exact(kAliasTag + static_cast<int64_t>(first << 16 | second)); }
 
  private:
-  // These keep the different facts apart from each other, and from sizes.
+  // The tags keep the values of different properties from colliding with each other, or with sizes.
   static constexpr int64_t kRealTag = int64_t{1} << 40;
   static constexpr int64_t kLayoutTag = int64_t{2} << 40;
   static constexpr int64_t kAliasTag = int64_t{3} << 40;

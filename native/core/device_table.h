@@ -25,7 +25,7 @@ struct LaunchOptions {
   static constexpr Extent kMaxCluster = {64, 64, 64};
   static constexpr unsigned kMaxThreads = 1024;
 
-  Extent grid;  // It counts blocks, even if the kernel has clusters.
+  Extent grid;  // In blocks, even if the kernel has clusters.
   Extent block;
   std::optional<Extent> cluster;
   unsigned shared_bytes = 0;
@@ -39,22 +39,22 @@ struct LaunchOptions {
 struct LoadedKernel {
   void* function;
   Extent grid_unit;  // The device launches this many blocks for each one in the grid that it is given.
-  // A device that must opt a kernel in to these limits keeps them here, so that it asks only once.
+  // If a device needs a kernel to opt in to higher limits, it records them here so that it asks only once.
   std::atomic<unsigned> shared_limit{0};
   std::atomic<bool> allows_large_clusters{false};
 };
 
 // A context holds a device's loaded kernels.
 struct Context {
-  unsigned long long id;  // It is never reused.
+  unsigned long long id;  // Never reused.
   int device;
-  bool must_leave;  // `enter` has changed the thread's context.
+  bool must_leave;  // True if `enter` changed the thread's context.
 };
 
 // A fence passes once the device is done with the work that was in a stream.
 struct Fence {
-  void* handle = nullptr;     // If it is null, the caller must wait for the stream instead.
-  bool is_for_graph = false;  // The work is being recorded in a graph, so the fence passes when that is destroyed.
+  void* handle = nullptr;     // If null, the caller must wait for the stream instead.
+  bool is_for_graph = false;  // The work is part of a graph, so the fence passes when the graph is destroyed.
 };
 
 // The table's functions throw these. The Platform with the table's name builds the error message.
@@ -75,16 +75,16 @@ struct LaunchFailure {
 
 struct DeviceTable {
   const char* name;
-  int32_t device_type;                 // DLPack's number for the device's memory, or a negative one if it has none.
-  int32_t managed_type = kNoMemory;    // DLPack's number for memory that both the device and the host can use.
-  bool takes_host_arrays = false;      // A host function takes any of them, and a kernel takes pinned ones.
+  int32_t device_type;                 // The DLPack device type of its memory, or a negative number if there is none.
+  int32_t managed_type = kNoMemory;    // The DLPack device type of memory that the host can use too.
+  bool takes_host_arrays = false;      // Host functions accept any host array, and kernels accept pinned ones.
   bool has_framework_streams = false;  // torch and CuPy have a current stream on this device.
 
   // Launches in the current context. It may block while the stream's queue is full.
   void (*launch)(LoadedKernel& kernel, const LaunchOptions& options, void** arguments, void* stream) = nullptr;
   void (*wait)(void* stream) = [](void*) {};
 
-  // Makes a context of the device current. With `for_loading`, it is the one that kernels are loaded into.
+  // Makes one of the device's contexts current. With `for_loading`, it picks the one that kernels are loaded into.
   Context (*enter)(int device, bool for_loading) = [](int, bool) { return Context{0, 0, false}; };
   void (*leave)() = nullptr;
   bool (*is_usable)() = [] { return true; };
@@ -99,7 +99,7 @@ struct DeviceTable {
   bool (*has_passed)(void* handle) = nullptr;
   // Says whether a stream's work is being recorded in a graph.
   bool (*is_recording)(void* stream) = [](void*) { return false; };
-  // Runs `work`, which may free memory, in such a way that it cannot end a graph's recording.
+  // Runs `work`, which may free memory, without breaking a graph recording that is in progress.
   void (*beside_recording)(void (*work)(void*), void* data) = [](void (*work)(void*), void* data) { work(data); };
 
   // Only calls from XLA need these. `copy` and `set_to_zero` run in stream order, and need a current context.
@@ -108,8 +108,8 @@ struct DeviceTable {
   const char* (*status_name)(int status) = nullptr;
 };
 
-// Makes a context current for a scope, and then leaves the thread as it was. The thread's own context is kept if it is
-// on that device. With kAnyDevice, any context that the thread already has is kept.
+// Makes a context current for a scope, and then restores the thread's own. If the thread's context is already on that
+// device, it is used as it is. kAnyDevice accepts whatever context the thread has.
 class ContextScope {
  public:
   ContextScope(const DeviceTable& table, int device, bool for_loading = false)

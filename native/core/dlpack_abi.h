@@ -20,7 +20,7 @@ enum TypeCode : uint8_t {
   kFloat8E8m0fnu = 14,
 };
 
-// These are bits of VersionedTensor::flags.
+// Bits of VersionedTensor::flags.
 constexpr uint64_t kReadOnly = 1;
 constexpr uint64_t kIsCopied = 2;
 

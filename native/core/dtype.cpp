@@ -21,7 +21,7 @@ static_assert(std::size(kNames) == static_cast<size_t>(Dtype::other) + 1);
 constexpr unsigned kTypeCodeCount = 16;
 constexpr unsigned kSizeCount = 32;
 
-// This table is indexed by DLPack's type code, and then by the element's size in bytes.
+// Indexed by DLPack's type code, and then by the element's size in bytes.
 constexpr auto kByDlpack = [] {
   using enum Dtype;
   std::array<std::array<Dtype, kSizeCount>, kTypeCodeCount> table{};
@@ -107,7 +107,7 @@ Dtype dtype_from_format(const char* format, long itemsize) {
     case 'Q':
     case 'N': return dtype_from_dlpack(dlpack::kUInt, bits, 1);
     case 'B':
-    case 'c': return itemsize == 1 ? Dtype::uint8 : Dtype::record;  // ctypes calls a union 'B'.
+    case 'c': return itemsize == 1 ? Dtype::uint8 : Dtype::record;  // ctypes gives a union the format 'B'.
     case 'e':
     case 'f':
     case 'd': return dtype_from_dlpack(dlpack::kFloat, bits, 1);

@@ -48,9 +48,9 @@ int dlpack_code_of(Dtype dtype);
 // `format` is a format string of Python's buffer protocol, such as "<f".
 Dtype dtype_from_format(const char* format, long itemsize);
 
-// Returns the bits of the nearest float16 or bfloat16. It rounds only once, and ties go to the even value.
+// Returns the bits of the nearest float16 or bfloat16. Rounds only once, with ties to even.
 uint16_t narrow_float(double value, Dtype dtype);
-// Returns the value that the bits of a float16 or bfloat16 stand for.
+// Decodes the bits of a float16 or bfloat16.
 double widen_float(uint16_t bits, Dtype dtype);
 
 }  // namespace kilnjit

@@ -12,11 +12,11 @@ struct Refusal {
   explicit Refusal(const char* why) : reason(why) {}
   virtual ~Refusal() = default;
 
-  // This is one of the words that kilnjit/_call/refusals.py has a message for.
+  // The key of a message in kilnjit/_call/refusals.py.
   const char* reason;
-  // This is the parameter's position. It is negative if the refusal is about the call as a whole.
+  // The parameter's position, or negative if the refusal is about the whole call.
   int index = -1;
-  // The reason decides what these mean. A reason has numbers, a text or neither.
+  // Details for the message. Depending on the reason, there are numbers, a text or neither.
   std::vector<int64_t> numbers;
   const char* text = nullptr;
 };

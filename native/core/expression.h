@@ -1,4 +1,4 @@
-// Evaluates the integer expressions of an operator's declaration. They mean what they mean in Python, within 64 bits.
+// Evaluates the integer expressions in an operator's declaration, with Python's semantics but in 64 bits.
 #pragma once
 
 #include <vector>
@@ -8,7 +8,7 @@
 
 namespace kilnjit {
 
-// These are the operations of Node in kilnjit/_op/expressions.py that remain once its names have been resolved.
+// The operations of Node in kilnjit/_op/expressions.py that remain once names are resolved.
 enum class Operation : uint8_t {
   number,
   slot,
@@ -17,7 +17,7 @@ enum class Operation : uint8_t {
   alignment,
   logical_and,
   logical_or,
-  choice,  // Its operands are a condition, the value if that holds, and the value otherwise.
+  choice,  // Operands: a condition, the value if it is true, and the value if it is false.
   bucket,
   add,
   subtract,
@@ -37,10 +37,10 @@ enum class Operation : uint8_t {
   less,
 };
 
-// A call does not fit its operator's declaration. Python finds the cause again, and words the message.
+// Thrown if a call does not fit its operator's declaration. Python repeats the checks to build the error message.
 struct Misfit {};
 
-// An expression reads the call's arrays, and its slots, which hold the bound dimensions and the integer arguments.
+// What an expression can read. The slots hold the named dimensions and the integer arguments.
 struct Scope {
   Array* arrays;
   int64_t* slots;
@@ -49,8 +49,8 @@ struct Scope {
 
 struct Expression {
   Operation operation = Operation::number;
-  int index = 0;       // This is a slot, or the position of an array.
-  int64_t number = 0;  // This is a number's value, or the axis of a stride.
+  int index = 0;       // A slot, or the position of an array.
+  int64_t number = 0;  // A literal's value, or the axis of a stride.
   std::vector<Expression> operands;
 
   // Throws Misfit on overflow, on division by zero, and wherever Python would not give an integer.

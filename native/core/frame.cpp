@@ -36,7 +36,7 @@ bool Frame::try_pack_torch_tensor(size_t index, const torch::Tensor& source, boo
   if (!torch::try_describe(source, tensor) || !tensor.strides) return false;
 
   int64_t count = 1;
-  int64_t span = 1;  // This counts the elements from the first to the last, with the gaps between them.
+  int64_t span = 1;  // Elements from the first to the last, gaps included.
   for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
     const bool is_dense = tensor.strides[axis] == count || tensor.shape[axis] == 1;
     if (!is_dense && !allow_strides) return false;
@@ -136,7 +136,7 @@ void Frame::pack_tensor(size_t index, const Array& array) {
   const Parameter& parameter = plan_.parameters[index];
   if (static_cast<uint32_t>(array.ndim) != parameter.rank) refuse("rank", {array.ndim});
   check_array(index, array, true);
-  // A Tensor of structs counts in structs, so the array's shape must count in them too.
+  // The shape of a Tensor<Struct> counts structs, so each element of the array must be one struct.
   if (parameter.element_size != 0 && array.itemsize != parameter.element_size) refuse("itemsize", {array.itemsize});
   address_at(index) = array.data;
   std::memcpy(tensor_shape(packed(index)), array.shape, parameter.rank * sizeof(int64_t));
@@ -223,14 +223,14 @@ void Frame::note_device_array(size_t index, const Array& array) {
 
 void Frame::note_device(int array_device, Framework framework) {
   if (device_ < 0) device_ = array_device;
-  // Host code that takes any memory may well copy between devices. It runs in the context of its first array.
+  // A launcher that accepts host arrays may also copy between devices. It runs in the context of its first array.
   const bool needs_one_device = plan_.is_kernel() || !plan_.table.takes_host_arrays;
   if (needs_one_device && device_ != array_device) refuse("two_devices", {array_device, device_});
   frameworks_ |= bit(framework);
 }
 
 void Frame::note_producer(size_t index, Framework framework) {
-  // torch and CuPy reuse freed memory only in the order of their current stream, and the call uses that stream.
+  // torch and CuPy reuse freed memory only in the order of their current stream, which the call also runs on.
   if (has_current_stream(framework)) return;
   states_[index].producer = framework;
   add_need(index, kKeepingAlive);
@@ -256,7 +256,7 @@ void Frame::map_host_memory() {
 void Frame::find_pinned_memory() {
   for (size_t index = 0; index < count_; ++index) {
     if (!needs(index, kHostMemory)) continue;
-    // A DLTensor does not have its array's address here, so that array is taken to be pinned.
+    // A DLTensor argument does not hold the array's address at this place, so assume that its array is pinned.
     if (plan_.parameters[index].takes_description || plan_.table.map_host_memory(device_, address_at(index))) {
       add_need(index, kKeepingAlive);
     }

@@ -17,34 +17,34 @@ class Frame {
  public:
   // An argument may need more work once the call's context and stream are known. These flags say which.
   enum Need : uint8_t {
-    kHostMemory = 1,      // It is host memory in a call that uses a device, so it may have to be pinned.
-    kOrdering = 2,        // Its producer has no current stream, and must be asked to make the call's stream wait.
-    kCurrentStream = 4,   // It stands for the current stream.
+    kHostMemory = 1,      // Host memory in a call that uses a device. It may have to be pinned.
+    kOrdering = 2,        // Its producer has no current stream, so it must be asked to make the call's stream wait.
+    kCurrentStream = 4,   // A placeholder for the current stream.
     kKeepingAlive = 8,    // Its memory could be reused while the device still needs it.
-    kManagedMemory = 16,  // It is managed memory, which host code may read only once the device has finished.
-    kDeviceCopy = 32,     // It is a struct in this frame, which a kernel takes through a pointer.
+    kManagedMemory = 16,  // Managed memory, which host code may read only once the device has finished.
+    kDeviceCopy = 32,     // A struct in this frame that a kernel takes by pointer.
   };
 
   explicit Frame(const Plan& plan);
   Frame(const Frame&) = delete;
 
-  // Takes the packed bytes of another frame of the same plan, which must outlive this one.
+  // Copies the packed bytes of another frame of the same plan. That frame must outlive this one.
   void copy_values(const Frame& other);
 
-  // This is where an argument's bytes go. Numbers are written here with the functions of numbers.h.
+  // Where an argument's bytes go. Numbers are written here with the functions of numbers.h.
   void* packed(size_t index) const { return arguments_[index]; }
-  // This is where a struct that is given by its fields is built, or one of those fields.
+  // Where a struct given by its fields is built. For a field, its place within that struct.
   char* struct_bytes(size_t index) const { return scratch_.data() + plan_.parameters[index].struct_offset; }
 
-  // This is the fast path for a pointer or a kilnjit::Tensor. It returns false if anything is unusual or wrong, and
-  // the caller must then use pack_pointer or pack_tensor, which give the reason for a refusal.
+  // The fast path for a pointer or a kilnjit::Tensor. Returns false if anything is unusual or wrong. The caller must
+  // then use pack_pointer or pack_tensor, which report what is wrong.
   bool try_pack_torch_tensor(size_t index, const torch::Tensor& tensor, bool allow_strides);
 
-  // This is the same for a pointer that gets a writable, contiguous array in host memory.
+  // The fast path for a pointer that gets a writable, contiguous host array.
   bool try_pack_plain_host_array(size_t index, char* data, Dtype dtype, size_t itemsize);
 
   void pack_pointer(size_t index, const Array& array, bool allow_strides);
-  // The array stands for a pointer, such as one of ctypes, behind which there may be more elements.
+  // Skips the length check, for a value such as a ctypes pointer whose true length is unknown.
   void pack_pointer_of_any_length(size_t index, const Array& array, bool allow_strides);
   // The parameter is a DLTensor. `room` needs description_size(array) bytes, and must outlive the call.
   void pack_description(size_t index, const Array& array, char* room);
@@ -63,29 +63,29 @@ class Frame {
   void pack_address(size_t index, void* address);
   void pack_address_of(size_t index, const Array& array);
 
-  // The argument points to the struct that its fields have been packed into.
+  // Passes a pointer to the struct that was built at struct_bytes(index).
   void pack_struct_address(size_t index);
 
-  // For a kernel, this replaces each host address by the one that the device sees. It refuses unpinned memory.
+  // For a kernel: replaces each host address with the one that the device sees. Refuses unpinned memory.
   void map_host_memory();
-  // For a host function, this finds which host arrays are pinned. The function may have queued a copy from them.
-  // A context must be current.
+  // For a host function: marks pinned host arrays to be kept alive, since the function may have queued a copy from
+  // them. A context must be current.
   void find_pinned_memory();
 
   bool has_needs() const { return all_needs_ != 0; }
   bool any_needs(Need need) const { return all_needs_ & need; }
   bool needs(size_t index, Need need) const { return states_[index].needs & need; }
-  // Returns the framework that made an array. It is set only for an argument that needs kOrdering.
+  // Returns the framework that made an array. Valid only for an argument that needs kOrdering.
   Framework producer(size_t index) const { return states_[index].producer; }
 
-  // This is the device of the arrays. It is negative if none of them is on a device.
+  // The device of the arrays, or negative if all of them are on the host.
   int device() const { return device_; }
   FrameworkSet frameworks() const { return frameworks_; }
-  // This is the last stream that was passed to a stream parameter.
+  // The last stream that was passed to a stream parameter.
   std::optional<void*> stream_argument() const { return stream_argument_; }
 
-  // Calls `use` with a pointer to each argument, where `stream` stands in for the current stream. Threads share the
-  // frame of a bound call, so this does not write to it.
+  // Calls `use` with a pointer to each argument, with `stream` in place of each current-stream placeholder. Threads
+  // share a step's frame, so this must not write to it.
   template <class Use>
   auto with_arguments(void* stream, Use&& use) const {
     if (!any_needs(kCurrentStream)) return use(arguments_);
@@ -108,7 +108,7 @@ class Frame {
   void note_device(int array_device, Framework framework);
   void note_producer(size_t index, Framework framework);
   void add_need(size_t index, Need need);
-  // A pointer in a packed struct can be at any address.
+  // A pointer in a packed struct may be unaligned.
   using Address [[gnu::aligned(1)]] = void*;
   Address& address_at(size_t index) const { return *static_cast<Address*>(arguments_[index]); }
 
@@ -120,7 +120,7 @@ class Frame {
   uint8_t all_needs_ = 0;
   FrameworkSet frameworks_ = 0;
   std::optional<void*> stream_argument_;
-  // This has the packed arguments, then a pointer to each, then the state of each.
+  // Holds the packed arguments, then a pointer to each, then the State of each.
   Scratch scratch_;
 };
 

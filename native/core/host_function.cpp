@@ -9,7 +9,7 @@
 namespace kilnjit {
 namespace {
 
-// This must be called from a catch block.
+// Must be called from a catch block.
 [[gnu::cold]] std::string describe_current_exception() {
   const std::type_info* type = abi::__cxa_current_exception_type();
   const std::string name = type ? demangle(type->name()) : "an exception";
@@ -33,7 +33,7 @@ std::optional<std::string> call_host_function(Thunk thunk, void** arguments, voi
     thunk(arguments, result);
     return std::nullopt;
   } catch (const abi::__forced_unwind&) {
-    // pthread_exit ends a thread by throwing this exception. If it were not thrown again, the process would abort.
+    // pthread_exit ends a thread by throwing this exception. Swallowing it would abort the process.
     throw;
   } catch (...) {
     return describe_current_exception();

@@ -1,4 +1,4 @@
-// Keeps a kernel for each context that has used it, and launches it. Any number of threads may do so at once.
+// Loads a kernel into each context that uses it, and launches it. Thread-safe.
 #pragma once
 
 #include <functional>
@@ -11,7 +11,7 @@ namespace kilnjit {
 // Refuses a grid that is not made of whole clusters.
 void check_whole_clusters(const Extent& grid, const Extent& cluster);
 
-// The kernel's context must be current. This can throw LaunchFailure.
+// The kernel's context must be current. May throw LaunchFailure.
 inline void launch(const ContextScope& context, LoadedKernel& kernel, const LaunchOptions& options, const Frame& frame,
                    void* stream) {
   frame.with_arguments(stream, [&](void** arguments) { context.table().launch(kernel, options, arguments, stream); });

@@ -19,7 +19,7 @@ Range range_of(Dtype dtype) {
     case uint8: return {0, UINT8_MAX};
     case uint16: return {0, UINT16_MAX};
     case uint32: return {0, UINT32_MAX};
-    case uint64: return {0, LLONG_MAX};  // The caller itself stores a value that does not fit a long long.
+    case uint64: return {0, LLONG_MAX};  // The caller handles values that do not fit a long long.
     default: return {LLONG_MIN, LLONG_MAX};
   }
 }

@@ -1,4 +1,4 @@
-// Writes numbers as the C++ types that dtypes stand for, and reads them back.
+// Stores numbers in the C++ type of a dtype, and reads them back.
 #pragma once
 
 #include <cstddef>
@@ -20,13 +20,13 @@ T fetch(const void* bytes) {
   return value;
 }
 
-// Returns false if the value does not fit the dtype. It always writes 8 bytes, of which the callee reads the low ones.
+// Returns false if the value does not fit the dtype. Always writes 8 bytes, of which the callee reads the low ones.
 bool try_store_integer(Dtype dtype, long long value, void* out);
 
-// Writes the low `bit_size` bits of a value into a bit-field, whose other bits stay as they are.
+// Writes the low `bit_size` bits of a value into a bit-field, and leaves the surrounding bits alone.
 void store_bits(char* out, unsigned bit_offset, unsigned bit_size, unsigned long long value);
 
-// Returns the number of bytes that it has written.
+// Returns the number of bytes written.
 size_t store_real(Dtype dtype, double value, void* out);
 double fetch_real(Dtype dtype, const void* bytes);
 

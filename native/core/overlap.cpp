@@ -27,7 +27,8 @@ void add_axes(const Array& array, std::vector<Axis>& axes) {
   }
 }
 
-// Searches for steps along some axes that add up to a distance. The axes of real views nest, so each has few choices.
+// Searches for a number of steps along each axis such that the steps add up to a given distance. In real views each
+// axis fits within one stride of the next, so there are few choices to try.
 class Search {
  public:
   explicit Search(std::vector<Axis> axes) {
@@ -42,8 +43,8 @@ class Search {
  private:
   struct Level {
     Axis axis;
-    int64_t reach;    // How far this axis and the finer ones go together.
-    int64_t divisor;  // The greatest common divisor of its stride and the coarser ones.
+    int64_t reach;    // The greatest distance that this axis and those with smaller strides cover together.
+    int64_t divisor;  // The greatest common divisor of its stride and all larger ones.
   };
 
   void add_level(const Axis& axis) {
@@ -62,11 +63,11 @@ class Search {
 
   int64_t reach_of(size_t count) const { return count == 0 ? 0 : levels_[count - 1].reach; }
 
-  // Uses only the `count` finest levels.
+  // Uses only the `count` levels with the smallest strides.
   bool may_reach(int64_t distance, size_t count) {
     if (distance < 0 || distance > reach_of(count)) return false;
     if (count == 0) return true;
-    // The coarser levels move by multiples of their divisor, and so leave the remainder to the finer ones.
+    // The larger strides are all multiples of `divisor`, so the smaller ones must cover the remainder.
     for (size_t finer = 0; finer < count; ++finer) {
       if (distance % levels_[finer].divisor > reach_of(finer)) return false;
     }
@@ -83,7 +84,8 @@ class Search {
   int steps_taken_ = 0;
 };
 
-// A byte of `a` is a distance above a's lowest, and a byte of `b` a distance below b's highest. `gap` is their sum.
+// `gap` is the distance from a's lowest byte to b's highest. The arrays share a byte if steps up through `a` and steps
+// down through `b` can add up to it.
 [[gnu::noinline]] bool may_meet(const Array& a, const Array& b, int64_t gap) {
   std::vector<Axis> axes{{1, a.itemsize - 1 + b.itemsize - 1}};
   add_axes(a, axes);
@@ -128,7 +130,8 @@ bool may_overlap_itself(const Array& array) {
   std::vector<Axis> axes;
   add_axes(array, axes);
   std::ranges::sort(axes, {}, &Axis::stride);
-  // Two indices differ last on some axis. The finer axes, which can go either way, must then make up for its steps.
+  // If two indices reach one byte, take the axis with the largest stride on which they differ. Steps along the axes
+  // with smaller strides, in either direction, must cancel the steps along it.
   std::vector<Axis> finer{{1, 2 * (array.itemsize - 1)}};
   int64_t finer_reach = array.itemsize - 1;
   for (const Axis& axis : axes) {

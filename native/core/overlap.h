@@ -1,4 +1,4 @@
-// Says how the memory of arrays overlaps. None of these functions takes an empty array.
+// Tests whether arrays overlap in memory. None of these functions accepts an empty array.
 #pragma once
 
 #include "core/array.h"
@@ -17,10 +17,10 @@ Bounds bounds_of(const Array& array);
 
 bool is_same_view(const Array& a, const Array& b);
 
-// Returns false only if the arrays surely share no byte. It is exact, unless their strides need a long search.
+// Returns false only if the arrays share no byte. The answer is exact unless the search takes too long.
 bool may_overlap(const Array& a, const Array& b);
 
-// Says whether several indices may lead to one byte, as in a broadcast array or in sliding windows.
+// Says whether several indices may refer to the same byte, as in a broadcast array or a sliding window.
 bool may_overlap_itself(const Array& array);
 
 }  // namespace kilnjit

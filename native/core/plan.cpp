@@ -37,11 +37,11 @@ Plan::Plan(const DeviceTable& device_table, EntryKind called, Parameter returned
     return static_cast<uint32_t>(offset);
   };
   for (Parameter& parameter : parameters) {
-    // A pointer's `align` is about the address that it holds, and not about its own place.
+    // A pointer's `align` applies to the address that it holds, not to the pointer itself.
     const bool is_pointer = parameter.kind == Kind::pointer;
     parameter.offset = reserve(parameter.size, is_pointer ? kWord : parameter.align);
     parameter.struct_offset = parameter.offset;
-    // C does not report the alignment of a pointer's target, so such a struct gets the widest.
+    // C does not report the alignment of the struct that a pointer points to, so use the widest.
     if (is_pointer && parameter.has_fields) parameter.struct_offset = reserve(parameter.element_size, Scratch::kAlign);
   }
   for (Parameter field : fields) {

@@ -10,7 +10,7 @@
 
 namespace kilnjit {
 
-// These are the values of Type.kind in kilnjit/_model/signature.py. Only a result can be none, text or status.
+// The values of Type.kind in kilnjit/_model/signature.py. Only a result can be none, text or status.
 enum class Kind : uint8_t {
   pointer,
   tensor,
@@ -30,7 +30,7 @@ enum class Kind : uint8_t {
 // The values of EntryKind in kilnjit/_call/plan.py, which documents them.
 enum class EntryKind : uint8_t { plain, launcher, kernel };
 
-// Most of these fields come from Parameter in kilnjit/_call/plan.py, which documents them.
+// Most of these fields come from ParameterPlan in kilnjit/_call/plan.py, which documents them.
 struct Parameter {
   Kind kind = Kind::none;
   Dtype dtype = Dtype::other;
@@ -39,10 +39,10 @@ struct Parameter {
   uint32_t align = 1;
   uint32_t rank = 0;
   uint32_t element_size = 0;
-  // The packed value starts here in the frame. Plan's constructor sets it. For a field, the constructor is given the
-  // offset within the outermost struct.
+  // The packed value's offset in the frame, set by Plan's constructor. For a field, the constructor takes the offset
+  // within the outermost struct, and converts it.
   uint32_t offset = 0;
-  // A struct that is given by its fields is built here. For a pointer, that is not where the argument itself is.
+  // Where a struct given by its fields is built. Differs from `offset` only if the struct is passed by pointer.
   uint32_t struct_offset = 0;
   uint32_t owner = 0;
   uint8_t bit_offset = 0;
@@ -56,7 +56,7 @@ struct Parameter {
   bool takes_read_only = false;
   bool has_extent = false;
   uint64_t min_size = 0;
-  // These are accepted only once Python has compared them with a struct's fields. One that fits leaves the set.
+  // Dtypes that Python must first compare with the struct's fields. A dtype is removed once it has passed.
   mutable DtypeSet compared_dtypes = 0;
 
   bool accepts(Dtype element) const { return accepted_dtypes & bit(element); }
@@ -76,18 +76,18 @@ struct Plan {
   bool is_plain() const { return entry_kind == EntryKind::plain; }
   bool is_kernel() const { return entry_kind == EntryKind::kernel; }
 
-  // For a plain function, this is the device whose streams and managed memory it may be given.
+  // The device that runs the call. For a plain function, the device whose streams and managed memory it accepts.
   const DeviceTable& table;
   EntryKind entry_kind;
   Parameter result;
   // The function's own parameters come first. The fields of their structs follow, starting with those that can hold an
   // array or a stream.
   std::vector<Parameter> parameters;
-  size_t argument_count;  // The function has this many parameters.
-  size_t slot_count;      // A call keeps state for this many: the function's own, and those first fields.
-  Thunk thunk;            // It is null for a kernel.
-  int usual_device_type;  // Most arrays have this DLPack device type, and only those can take the fast path.
-  size_t packed_size;     // All the packed arguments together take this many bytes.
+  size_t argument_count;  // The function's own parameters.
+  size_t slot_count;      // Those, plus the fields that can hold an array or a stream.
+  Thunk thunk;            // Null for a kernel.
+  int usual_device_type;  // The DLPack device type that the fast path accepts.
+  size_t packed_size;     // The size of all the packed arguments, in bytes.
 };
 
 }  // namespace kilnjit

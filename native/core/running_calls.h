@@ -1,4 +1,4 @@
-// Records the host functions that are running, so that a callback's failure can be given to the call that has run it.
+// Tracks the host functions that are running, so that a callback's failure can be reported by the call that ran it.
 #pragma once
 
 #include <pthread.h>
@@ -19,7 +19,7 @@ template <class Failure>
 struct RunningCalls {
   struct Call {
     pthread_t thread;
-    const void* place;  // An address in the call's stack frame. Of a thread's calls, the innermost has the lowest.
+    const void* place;  // An address in the call's stack frame. A thread's innermost call has the lowest.
     Failure failure;
   };
 
@@ -35,15 +35,15 @@ struct RunningCalls {
   std::vector<Call> calls;
 };
 
-// XLA makes its calls without the GIL. A failure is a message, which is empty if there is none.
+// XLA's calls run without the GIL, so they need a mutex. A failure is a message, which is empty on success.
 struct RunningXlaCalls : RunningCalls<std::string> {
   std::mutex mutex;
 };
 
-// It is never destroyed, since XLA may still run while the process exits.
+// Never destroyed, since XLA may still run while the process exits.
 inline auto& running_xla_calls = *new RunningXlaCalls;
 
-// Records a call of XLA's for a scope.
+// Records an XLA call for a scope.
 class XlaCallRecord {
  public:
   XlaCallRecord() : is_recorded_(has_callbacks.load(std::memory_order_relaxed)) {
@@ -54,7 +54,7 @@ class XlaCallRecord {
   XlaCallRecord(const XlaCallRecord&) = delete;
   ~XlaCallRecord() { end(); }
 
-  // Returns the message of a callback that has failed meanwhile, or an empty string.
+  // Returns the message of a callback that failed during the call, or an empty string.
   std::string end() {
     if (!std::exchange(is_recorded_, false)) return {};
     const std::lock_guard lock(running_xla_calls.mutex);

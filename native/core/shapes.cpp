@@ -29,7 +29,7 @@ bool ArrayRule::can_follow_strides(const Array& array) const {
   int64_t strides[kMaxRank];
   array.element_strides(strides);
   if (named_axes.empty()) return true;
-  // A kernel that is told the last stride may take the other axes in any order, but cannot know of gaps along them.
+  // A kernel that gets the last stride may handle the other axes in any order, but cannot know of gaps along them.
   if (is_named(array.ndim - 1)) {
     for (int axis = 0; axis < array.ndim; ++axis) {
       if (!is_named(axis) && has_gaps(array, strides, axis)) return false;

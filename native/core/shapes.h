@@ -1,5 +1,5 @@
 // Checks a call's arrays against the shapes that its operator declares. kilnjit/_op/shapes.py does the same for
-// symbolic shapes, and words the refusals.
+// symbolic shapes, and builds the error messages.
 #pragma once
 
 #include <algorithm>
@@ -22,22 +22,22 @@ struct ArrayRule {
   bool has_stride_expression;
   std::vector<int> named_axes;
 
-  // Says whether a kernel that is told only the strides of the named axes can read the array. It refuses strides
-  // that are not whole elements.
+  // Says whether a kernel that gets only the strides of the named axes can read the array. Refuses a stride that is not
+  // a whole number of elements.
   bool can_follow_strides(const Array& array) const;
 };
 
-// These are the dimensions that `...` stands for.
+// The dimensions that `...` stands for.
 using Batch = std::span<const int64_t>;
 
-// Shapes are short, so this loop is quicker than the call of memcmp that std::equal makes.
+// Shapes are short, so this loop is faster than the memcmp that std::equal would call.
 inline bool are_equal(std::span<const int64_t> a, std::span<const int64_t> b) {
   return std::ranges::equal(a, b, [](int64_t left, int64_t right) { return left == right; });
 }
 
 // The functions below throw Misfit.
 
-// Puts the inputs' named dimensions in their slots, and checks the others.
+// Stores the inputs' named dimensions in their slots, and checks their other dimensions.
 Batch bind_inputs(std::span<const ArrayRule> rules, const Scope& scope);
 
 // Writes an output's shape, and returns its rank. `shape` needs room for kMaxRank numbers.

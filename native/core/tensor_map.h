@@ -1,5 +1,5 @@
-// Makes a TMA descriptor. The driver's rules are checked here first, because its own error names no cause.
-// cuda/tensor_map.cpp has the code.
+// Makes a TMA descriptor. The driver's rules are checked first, because its own error does not say which one was
+// broken. cuda/tensor_map.cpp has the code.
 #pragma once
 
 #include <optional>
@@ -12,7 +12,7 @@ namespace kilnjit {
 constexpr int kMaxMapRank = 5;
 constexpr size_t kTensorMapBytes = 128;
 
-// This holds one number for each axis, in the tensor's order.
+// One number for each axis, in the tensor's order.
 struct AxisValues {
   int count = 0;
   int64_t values[kMaxMapRank];
@@ -30,7 +30,7 @@ struct MapElement {
 // The box, the shape and the strides count elements. `swizzle` and `l2_promotion` count bytes.
 struct MapRequest {
   AxisValues box;
-  // If they are given, the next three replace the array's own element type, shape and strides.
+  // If set, the next three replace the array's own element type, shape and strides.
   std::optional<MapElement> element;
   std::optional<AxisValues> shape;
   std::optional<AxisValues> strides;
@@ -39,10 +39,10 @@ struct MapRequest {
   int l2_promotion = 0;  // The caller has checked that it is 0, 64, 128 or 256.
 };
 
-// These are the driver's arguments, innermost axis first. A capture makes the map again from them.
+// The driver's arguments, innermost axis first. A capture stores them to rebuild the map.
 struct MapEncoding {
   uint64_t shape[kMaxMapRank];
-  uint64_t strides[kMaxMapRank];  // They count bytes. The driver does not take the first one.
+  uint64_t strides[kMaxMapRank];  // In bytes. The first is not passed to the driver.
   unsigned box[kMaxMapRank];
   int type;
   int rank;

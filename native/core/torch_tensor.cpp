@@ -10,8 +10,8 @@
 namespace kilnjit::torch {
 namespace {
 
-// torch's DLPack table calls this too, but first copies the at::Tensor, which takes longer than all the rest of a call.
-// Before torch 2.14 this function has no third parameter, and ignores that argument.
+// torch's DLPack table calls this too, but first copies the at::Tensor, which takes longer than the rest of a call.
+// Before torch 2.14 the function has no third parameter, and the extra argument is harmless.
 void (*to_dlpack)(const Tensor&, dlpack::Tensor*, bool read_only) = nullptr;
 bool (*is_negated)(const Tensor&) = nullptr;
 bool (*is_conjugated)(const Tensor&) = nullptr;
@@ -30,11 +30,11 @@ bool find_functions(void* function_of_torch) {
          find(is_conjugated, "_ZN2at6native7is_conjERKNS_6TensorE");
 }
 
-// The Metadata is this many bytes into a TensorImpl. It is 0 unless test_direct_reads has passed.
+// The offset of the Metadata in a TensorImpl, or 0 until test_direct_reads has passed.
 size_t metadata_offset = 0;
 
-// Tensors with the same dtype, device, flags and dispatch keys are alike to DLPack. So torch describes only the first
-// of each kind, and the others are read directly.
+// Tensors with the same dtype, device, flags and dispatch keys get the same DLPack dtype and device. So torch is asked
+// about the first such tensor only, and its answer is cached.
 struct TensorKind {
   uint64_t dtype_device_and_flags;
   uint64_t dispatch_keys;
@@ -98,7 +98,7 @@ bool ask_torch(const Tensor& tensor, dlpack::Tensor& description) {
   return true;
 }
 
-// Each pointer is compared with the one that torch reports before it is followed.
+// Checks each pointer against the one that torch reports before dereferencing it.
 bool has_known_storage(const KnownTensor& known) {
   if (reinterpret_cast<uintptr_t>(known.tensor->impl) != known.impl) return false;
   const StorageImpl* storage = known.tensor->impl->storage;
@@ -106,7 +106,7 @@ bool has_known_storage(const KnownTensor& known) {
   return storage->data == known.data && storage->bytes == known.bytes;
 }
 
-// The version counter is followed only if the members before and after it are right.
+// Dereferences the version counter only if the members before and after it are right.
 bool has_known_members(const KnownTensor& known, size_t offset) {
   if (!has_known_storage(known)) return false;
   const TensorImpl& impl = *known.tensor->impl;
@@ -186,7 +186,7 @@ bool try_bump_version(const Tensor& tensor) {
   if (!metadata_offset) return false;
   VersionCounter* counter = tensor.impl->version_counter;
   if (!counter) return true;  // Autograd never saves an inference tensor.
-  // A locked increment would take 4% of a call. If two threads write at once, the version still moves.
+  // An atomic increment would cost 4% of a call. If two threads race, the version still changes.
   const std::atomic_ref version(counter->version);
   version.store(version.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   return true;

@@ -1,4 +1,4 @@
-// Reads an at::Tensor without torch's headers. This relies on torch's private layout, so it must be tested first.
+// Reads an at::Tensor without torch's headers. This relies on torch's private layout, so that is tested first.
 //
 // The callers hold the GIL, which guards what this file learns about tensors.
 #pragma once
@@ -10,14 +10,14 @@
 
 namespace kilnjit::torch {
 
-// These are the first members of torch's own structures, as far as they are needed.
+// The leading members of torch's own structures, up to the last one that is needed.
 struct StorageImpl {
   void* header[2];
   uintptr_t data;
   void* rest_of_data_pointer[3];
   int64_t bytes;
   bool other_flags[3];
-  bool intercepts_access;  // torch must then be asked for the address, as for a storage that is copied on write.
+  bool intercepts_access;  // If set, only torch can give the address, as for copy-on-write storage.
 };
 struct VersionCounter {
   void* header[2];
@@ -61,12 +61,12 @@ struct KnownTensor {
   bool is_copied_on_write;
 };
 
-// Finds torch's functions, and compares the storage's place with a known tensor's. The functions below may be used only
-// once this has returned true. `function_of_torch` is any function in a library that links libtorch.
+// Finds torch's functions, and checks the layout of the storage against a known tensor. The functions below may be used
+// only once this has returned true. `function_of_torch` is any function in a library that links libtorch.
 bool test_layout(void* function_of_torch, const KnownTensor& known);
 
-// Compares all the other members with those of two tensors that differ in each. Unless this has passed, the functions
-// below ask torch or return false. `plain` must not be copied on write.
+// Checks all the other members against two tensors that differ in each of them. Until this has passed, the functions
+// below ask torch or return false. `plain` must not be copy-on-write.
 bool test_direct_reads(const KnownTensor& plain, const KnownTensor& other);
 
 // Returns a function or a variable that libtorch or its Python bindings export, or null.
@@ -93,16 +93,16 @@ Array to_array(const Tensor& tensor, const dlpack::Tensor& description);
 // Returns true only if the tensor can neither require a gradient nor have a tangent.
 bool is_unknown_to_autograd(const Tensor& tensor);
 
-// Moves the version counter. Returns false if torch must be asked to.
+// Increments the version counter. Returns false if the caller must ask torch to do it.
 bool try_bump_version(const Tensor& tensor);
 
-// A copy of all that decides where a tensor's elements are, which is much quicker to compare than to describe.
+// A snapshot of everything that locates a tensor's elements. Comparing it is much faster than describing the tensor.
 class Fingerprint {
  public:
-  Fingerprint() = default;  // It matches no tensor.
+  Fingerprint() = default;  // Matches no tensor.
   explicit Fingerprint(const Tensor& tensor);
 
-  // Returns true only if the tensor is as it was.
+  // Returns true only if the tensor is unchanged.
   bool matches(const Tensor& tensor) const;
 
  private:

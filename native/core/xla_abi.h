@@ -86,7 +86,7 @@ struct ByteSpan {
   size_t size;
 };
 
-// This holds a call's arguments, or its results.
+// A call's arguments, or its results.
 struct Buffers {
   Header header;
   int64_t count;
@@ -108,7 +108,7 @@ struct ErrorArguments {
   int code;
 };
 
-// These are the arguments of a function that asks the execution context for one value.
+// The arguments of a function that gets one value from the execution context.
 template <class Value>
 struct Question {
   Header header;

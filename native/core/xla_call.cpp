@@ -23,7 +23,7 @@ auto& calls = *new std::unordered_map<int64_t, XlaCall>;
 constexpr int kHost = -1;
 constexpr const char* kOtherBuffer = "got a buffer with another shape or dtype than it was traced with.";
 
-// This is where a call runs.
+// Where a call runs.
 struct Place {
   int device = kHost;
   void* stream = nullptr;
@@ -211,7 +211,7 @@ void run(const XlaCall& call, const xla::CallFrame& frame, const Place& place) {
   for (size_t index = 0; index < call.buffers.size(); ++index) {
     const XlaCall::Buffer& buffer = call.buffers[index];
     const Array array = read_buffer(call, frame, index, place);
-    // The sizes were packed when the call was traced, so a buffer that a transformation has changed since is refused.
+    // The sizes were packed at trace time, so refuse a buffer that a JAX transformation has changed since.
     const bool has_shape = values.next_shape_is({array.shape, static_cast<size_t>(array.ndim)});
     if (!has_shape || array.dtype != buffer.dtype) throw std::runtime_error(kOtherBuffer);
     if (buffer.parameter) pack_array(*call.plan, *buffer.parameter, array, arguments);
@@ -238,7 +238,7 @@ void run(const XlaCall& call, const xla::CallFrame& frame, const Place& place) {
   return name ? name : "error " + std::to_string(status);
 }
 
-// This must be called from a catch block.
+// Must be called from a catch block.
 [[gnu::cold]] std::string describe_failure(const DeviceTable& table) {
   try {
     throw;

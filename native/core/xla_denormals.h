@@ -5,7 +5,7 @@
 
 namespace kilnjit {
 
-// Makes this thread compute with denormal numbers for a scope.
+// Turns off this thread's flushing of denormals for a scope.
 class WithDenormals {
  public:
   WithDenormals() : previous_(read_mode()) {

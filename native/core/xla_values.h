@@ -1,4 +1,4 @@
-// Reads the sizes and the numbers of one call from XLA. kilnjit/_jax/jax_values.py writes them, and has their format.
+// Reads the sizes and numbers of one XLA call. kilnjit/_jax/jax_values.py writes them, and documents the format.
 #pragma once
 
 #include <span>
@@ -8,7 +8,7 @@
 
 namespace kilnjit {
 
-// The caller reads the parts in the order of these methods. Each throws a std::exception if the bytes end too soon.
+// Call the methods in the order in which they are declared. Each throws a std::exception if the bytes run out.
 class XlaValues {
  public:
   explicit XlaValues(std::string_view bytes);
@@ -16,7 +16,7 @@ class XlaValues {
   // Says whether the next buffer was traced with this shape.
   bool next_shape_is(std::span<const int64_t> shape);
   LaunchOptions read_launch();
-  // An argument may point into this object afterwards.
+  // The packed arguments may point into this object, so it must outlive them.
   void read_arguments(const Plan& plan, Frame& frame);
 
  private:

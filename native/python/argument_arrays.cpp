@@ -1,4 +1,4 @@
-// Goes through the arrays of a call that has been packed: to list them, to order them and to keep them alive.
+// The methods of Arguments that list a packed call's arrays, wait for them and keep them alive.
 #include "python/arguments.h"
 #include "python/retention.h"
 #include "python/stream.h"
@@ -69,7 +69,7 @@ void Arguments::order_arrays_before(void* stream) {
   for (size_t index = 0; index < count_; ++index) {
     if (!frame_.needs(index, Frame::kOrdering)) continue;
     const Framework producer = frame_.producer(index);
-    // Reading a DLPack array makes the default stream wait for it. A tensor map's array was read earlier.
+    // If this call has just read a DLPack array, the default stream already waits for it.
     const bool was_just_read = !is_bound_ && !is_tensor_map(values_[index]);
     if (!stream && producer == Framework::dlpack && was_just_read) continue;
     try {
@@ -97,7 +97,7 @@ void Arguments::retain_arrays(void* stream) {
     const bool is_on_other_stream = uses_other_stream_ && takes_array(plan_.parameters[index]);
     if (!is_on_other_stream && !frame_.needs(index, Frame::kKeepingAlive)) continue;
     append(objects.get(), memory_owner(array_behind(values_[index])).get());
-    if (is_tensor_map(values_[index])) append(objects.get(), values_[index]);  // It may have a DLPack capsule.
+    if (is_tensor_map(values_[index])) append(objects.get(), values_[index]);  // It may own a DLPack capsule.
     // A DLPack producer may have exported a copy, which only its capsule keeps alive.
     if (index < hold_count_ && holds_[index].owner) append(objects.get(), holds_[index].owner);
   }

@@ -10,9 +10,9 @@
 namespace kilnjit {
 namespace {
 
-constexpr int64_t kNothing = INT64_MIN;  // This stands for None, and for an argument that was left out.
+constexpr int64_t kNothing = INT64_MIN;  // For None, and for an argument that was left out.
 constexpr int kMaxDepth = 32;
-constexpr Py_ssize_t kMaxItems = 16;  // The numbers in a longer list are data, and no settings.
+constexpr Py_ssize_t kMaxItems = 16;  // The numbers in a longer list count as data, not as settings.
 
 PyObject* kind_of(PyObject*, PyObject* args) {
   return guarded([&]() -> PyObject* {
@@ -104,7 +104,7 @@ bool ArgumentKinds::try_add_array(PyObject* value) {
 
 void ArgumentKinds::add_array(const Array& array) {
   if (array.dtype == Dtype::record && array.ndim == 0 && array.is_on_host()) {
-    return kind_.add_bytes(array.data, array.itemsize);  // It is a struct, any of whose fields may be a flag.
+    return kind_.add_bytes(array.data, array.itemsize);  // A struct: any of its fields may be a flag.
   }
   kind_.add_exact(static_cast<int64_t>(array.dtype));
   kind_.add_shape(array);

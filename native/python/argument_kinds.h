@@ -10,14 +10,14 @@ class ArgumentKinds {
  public:
   explicit ArgumentKinds(CallKind& kind) : kind_(kind) {}
 
-  // `is_exact` says that an integer is no size, but an enumerator. A null value is an argument that was left out.
+  // `is_exact` marks an integer as an enum value rather than a size. A null value is an argument that was left out.
   void add(PyObject* value, bool is_exact, int depth = 0);
 
  private:
   void add_integer(PyObject* integer, bool is_exact);
   void add_container(PyObject* container, int depth);
   bool try_add_array(PyObject* value);
-  bool try_add_tensor(PyObject* tensor);  // This is a quicker way for torch.
+  bool try_add_tensor(PyObject* tensor);  // The fast path for torch.
   void add_array(const Array& array);
 
   static constexpr size_t kMaxAliases = 64;

@@ -73,7 +73,7 @@ void Arguments::take_keyword(PyObject* name, PyObject* value) {
   values_[index] = value;
 }
 
-// The fast path has a second caller, so the compiler would not inline it here by itself.
+// `flatten` inlines try_pack_common, which the compiler would not do for a function with two callers.
 [[gnu::flatten]] void Arguments::pack() {
   const size_t argument_count = plan_.argument_count;
   for (size_t index = 0; index < argument_count; ++index) {
@@ -86,14 +86,13 @@ void Arguments::take_keyword(PyObject* name, PyObject* value) {
         pack_any(index);
     }
   } catch (Refusal& refusal) {
-    if (refusal.index < 0) refusal.index = static_cast<int>(index);  // A field's refusal has its index already.
+    if (refusal.index < 0) refusal.index = static_cast<int>(index);  // A field's refusal already has an index.
     throw;
   }
   if (count_ > argument_count && frame_.any_needs(Frame::kCurrentStream)) resolve_stream_fields();
 }
 
-// This is the fast path for small ints, None, tensor maps, and the arrays of torch and NumPy. If it returns false,
-// pack_any is used.
+// The fast path for small ints, None, tensor maps, and torch and NumPy arrays. Returns false if pack_any is needed.
 bool Arguments::try_pack_common(size_t index) {
   const Parameter& parameter = plan_.parameters[index];
   PyObject* value = values_[index];
@@ -137,7 +136,7 @@ bool Arguments::try_pack_common(size_t index) {
 [[gnu::noinline, gnu::flatten]] bool Arguments::try_pack_known_array(size_t index, const Array& array) {
   const Parameter& parameter = plan_.parameters[index];
   if (parameter.takes_description || plan_.table.device_type < 0) return false;
-  // Other arrays may have to outlive the call. The general path holds their DLPack capsules for that.
+  // Other arrays may have to outlive the call, which needs the DLPack capsules that the general path keeps.
   if (array.is_on_host() ? !plan_.is_plain() : !has_current_stream(array.framework)) return false;
   PyObject* object = unwrapped(values_[index]);
   check_elements(index, object, array);
@@ -150,7 +149,7 @@ bool Arguments::try_pack_common(size_t index) {
   return true;
 }
 
-// Notes an array whose address the function gets.
+// Records an array whose address is passed to the function.
 [[gnu::noinline]] void Arguments::note_array(size_t index, PyObject* array) {
   if (is_torch_tensor(array)) tensors_.add(array, index, use_of(index));
 }
@@ -199,7 +198,7 @@ void Arguments::pack_number(size_t index, PyObject* value, void* out) {
   pack_integer(parameter.dtype, value, out);
 }
 
-// Returns what the parameter's `convert` makes of a value, and keeps that alive. Without `convert`, it is the value.
+// Applies the parameter's `convert`, if it has one, and keeps the result alive.
 PyObject* Arguments::converted(size_t index, PyObject* value) {
   const Ref& convert = plan_.details[index].convert;
   if (!convert) return value;
@@ -230,7 +229,7 @@ void Arguments::pack_span(size_t index) {
   note_array(index, value);
 }
 
-// Python encodes a std::string, a std::vector and their like as bytes, and the thunk decodes those.
+// Python encodes a std::string, a std::vector or similar as bytes, and the thunk decodes them.
 void Arguments::pack_encoded(size_t index) {
   values_[index] = converted(index, values_[index]);
   frame_.pack_address(index, PyBytes_AS_STRING(values_[index]));
@@ -275,14 +274,13 @@ void Arguments::pack_pointer(size_t index) {
   note_array(index, value);
 }
 
-// The argument must have been read.
+// read_or_refuse must have been called for the argument.
 bool Arguments::is_ctypes_pointer(size_t index, Exporter exporter) const {
   static PyObject* const name = intern("has_length");
   return exporter == Exporter::unusual && !is_true(own(PyObject_GetAttr(holds_[index].owner, name)).get());
 }
 
-// Returns false if the value is not an array to describe, but a DLTensor that the caller has built. Its bytes then
-// count as a record.
+// Returns false if the value is a DLTensor that the caller built, rather than an array. It is then packed as a record.
 bool Arguments::try_pack_description(size_t index, PyObject* value, Exporter exporter, Array& array) {
   if (array.dtype == Dtype::record || is_ctypes_pointer(index, exporter)) return false;
   if (PyBytes_Check(value) && PyBytes_GET_SIZE(value) == sizeof(dlpack::Tensor)) {

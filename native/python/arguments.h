@@ -1,6 +1,5 @@
-// Matches the Python arguments of one call to their parameters, reads them, and packs them into the core's Frame.
-// struct_fields.cpp has the methods for a struct that is given by its fields, and element_check.cpp that for one
-// that is given as an array.
+// Matches the Python arguments of one call to their parameters, reads them, and packs them into a Frame. Some methods
+// are defined in struct_fields.cpp, element_check.cpp and argument_arrays.cpp.
 #pragma once
 
 #include <functional>
@@ -22,19 +21,19 @@ class Arguments {
   Arguments(const Arguments&) = delete;
   ~Arguments();
 
-  // The caller gives the positional arguments, then each keyword, and then packs them. All three may refuse.
+  // Call these in order, with take_keyword once for each keyword. All three may refuse.
   void take_positional(PyObject* const* values, size_t count);
   void take_keyword(PyObject* name, PyObject* value);
   void pack();
 
-  // An operator has read its arrays and dealt with their strides. It gives one or null for each argument, but nothing
-  // for the fields of a struct.
+  // Supplies the arrays that an operator has already read and whose strides it has checked. There is one item for each
+  // argument, which may be null, and none for the fields of a struct.
   void use_arrays(const Array* const* arrays) { known_arrays_ = arrays; }
 
   // Refuses a call that autograd or a trace would miss, and tells torch which tensors the call may write.
   void inform_torch() const { tensors_.before_call(); }
 
-  // Calls `visit` with each value that may be an array whose address the function gets.
+  // Calls `visit` with each value that may be an array whose address is passed to the function.
   using ArrayVisitor = std::function<void(PyObject* array, size_t index, bool is_written)>;
   void for_each_array(const ArrayVisitor& visit) const;
 
@@ -42,24 +41,24 @@ class Arguments {
   using CopyVisitor = std::function<void(PyObject* array, size_t index, std::span<char> copy)>;
   void for_each_copy(const CopyVisitor& visit) const;
 
-  // Refuses an array that is not at hand yet, such as one of XLA's, if its elements will not fit.
+  // Checks the element type of an array that is supplied later, such as an XLA buffer.
   void check_deferred(size_t index, const Array& array);
 
   // Makes `stream` wait for the arrays whose producers have no current stream.
   void order_arrays_before(void* stream);
 
-  // Notes that the work goes to a stream that the caller has named, which may not be the arrays' current one.
+  // Records that the caller chose the stream, which may then differ from the arrays' current one.
   void note_named_stream(void* stream);
 
   // Keeps arrays alive until the work that is now in `stream` has run, if their memory could be reused before then.
   void retain_arrays(void* stream);
 
-  // Notes that the call will be made later. Reading a DLPack array makes the default stream wait for it only once, so
-  // a bound call must ask for that wait again at each run. It must be noted before the arguments are packed.
+  // Marks the call as one that runs later. Reading a DLPack array makes the default stream wait for it only once, so a
+  // bound call must ask again at each run. Call this before `pack`.
   void mark_as_bound() { is_bound_ = true; }
 
-  // Readies a bound call's structs for another run. A field that stands for the current stream gets that stream, and
-  // only what this run changes will be written back.
+  // Prepares a bound call's structs for another run: fills in the current stream where a field asks for it, and takes
+  // new snapshots so that only this run's changes are written back.
   void renew_structs() {
     if (written_structs_ || (count_ > plan_.argument_count && frame_.any_needs(Frame::kCurrentStream))) [[unlikely]]
       renew_struct_bytes();
@@ -71,7 +70,7 @@ class Arguments {
   // Copies what the function has written to a struct into the dict that the struct was given as.
   void write_structs_back() const;
 
-  // Returns the value of an argument or a field. It is null for a negative index and for one that was left out.
+  // Returns the value of an argument or a field, or null if it was left out or the index is negative.
   PyObject* value(int index) const;
   int traverse(visitproc visit, void* arg) const;
 
@@ -130,15 +129,15 @@ class Arguments {
   PyObject** values_;  // An argument's reference is borrowed. A field's is owned, since its dict can change.
   Hold* holds_;
   size_t hold_count_ = 0;  // Common arguments need no Hold, so only this many have been initialised.
-  Ref kept_;               // This list has the objects that arguments were converted to, if there are any.
-  Ref refused_field_;      // This is the value of the field that has been refused.
-  Ref written_structs_;    // This list has an index and the bytes before the call, for each struct to write back.
-  Ref copied_fields_;      // In a bound call, this list has an index and an array for each field that is a copy.
+  Ref kept_;               // A list of converted arguments, created on first use.
+  Ref refused_field_;      // The value of the field that was refused.
+  Ref written_structs_;    // A list of (index, bytes before the call) for the structs to write back.
+  Ref copied_fields_;      // In a bound call, a list of (index, array) for the fields copied from arrays.
   const Array* const* known_arrays_ = nullptr;
   bool is_bound_ = false;
   bool uses_other_stream_ = false;
   TorchTensors tensors_;
-  Scratch scratch_;  // This has the values, and then the Holds.
+  Scratch scratch_;  // Holds the values, and then the Holds.
   Frame frame_;
 };
 

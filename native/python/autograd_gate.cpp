@@ -1,7 +1,7 @@
 // Defines the kernel that an operator registers for torch's autograd keys.
 //
-// Most calls have plain tensors, and need no gradient. The gate hands those straight to the operator, and so spares
-// them torch's Python code and a second trip through the dispatcher.
+// Most calls have plain tensors and need no gradient. The gate passes those straight to the operator, which skips
+// torch's Python code and a second trip through the dispatcher.
 #include <algorithm>
 #include <optional>
 
@@ -19,8 +19,8 @@ struct Gate {
   PyObject* direct;
   PyObject* general;
   unsigned long long plain_keys;
-  PyObject* kernels;  // torch's set of the kernels that Python has registered.
-  PyObject* rivals;   // A tuple of the items in that set which `direct` would bypass.
+  PyObject* kernels;  // torch's set of the kernels registered from Python.
+  PyObject* rivals;   // A tuple of the kernels that `direct` would bypass if they were in that set.
 };
 
 PyTypeObject gate_type =

@@ -12,7 +12,7 @@ bool has_only_copy_of_address(Call& call, size_t index) {
   const Parameter& parameter = call.plan.parameters[index];
   if (parameter.kind == Kind::tensor_map || parameter.kind == Kind::encoded) return false;
   if (parameter.takes_description) return false;
-  if (frame.needs(index, Frame::kHostMemory)) return false;  // It was looked up as pinned memory.
+  if (frame.needs(index, Frame::kHostMemory)) return false;  // The frame has its address on the device.
   return index < call.plan.argument_count || !frame.needs(parameter.owner, Frame::kDeviceCopy);
 }
 
@@ -55,7 +55,7 @@ void BoundArrays::add_operand(PyObject* array) {
       if (is_operators_) refuse_new_overlap(entry, address);
       if (entry.index != kNotPassed) call->arguments.frame().pack_address(entry.index, address);
     } else if (exporter_of(entry.watch.object()) == Exporter::unusual) {
-      return;  // It is read at each run anyway.
+      return;  // Such an array is read again at each run anyway.
     }
     entry.watch.accept();
   } catch (Refusal& refusal) {
@@ -64,7 +64,7 @@ void BoundArrays::add_operand(PyObject* array) {
   }
 }
 
-// An operator has planned its copies and its clearing for the overlaps that its arrays had when it was bound.
+// An operator planned its copies and zeroing for the overlaps at bind time, so those must not change.
 void BoundArrays::refuse_new_overlap(const Entry& moved, char* address) const {
   Array array = moved.watch.array();
   array.data = address;

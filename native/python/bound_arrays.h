@@ -1,4 +1,4 @@
-// Keeps a step's frame true to its arrays. At each run, it follows an array to new memory or refuses.
+// Checks a step's arrays before each run. If one has moved, the step uses its new address or refuses to run.
 #pragma once
 
 #include "python/call.h"
@@ -13,18 +13,18 @@ class BoundArrays {
   // Watches the arrays of a call that has been prepared.
   explicit BoundArrays(Call& call);
 
-  // Also watches an operator's array, unless the call has it. The call may get a copy of it, or only its sizes.
+  // Also watches an operator's array. The call itself may get only a copy of that array, or only its sizes.
   void add_operand(PyObject* array);
 
   // From now on, an array may move only by a multiple of this many bytes, since the code was chosen for its alignment.
   void keep_alignment(uintptr_t bytes) { kept_alignment_ = bytes; }
 
-  // Raises an ArgumentError if the frame cannot be brought up to date. `call` is null in an idle step.
+  // Updates the frame, or raises an ArgumentError if it cannot. `call` is null in a step that makes no call.
   void refresh(Call* call);
 
   // Says whether the call itself tells torch that it writes this array.
   bool is_written(PyObject* array) const;
-  // Returns a list with each array, and whether the call may write it.
+  // Returns a list of (array, whether the call may write it).
   Ref describe() const;
   const CopiedArrays& copied() const { return copied_; }
   int traverse(visitproc visit, void* arg) const;
@@ -36,7 +36,7 @@ class BoundArrays {
     Watch watch;
     int index;  // The position of the argument or field, or kNotPassed.
     bool is_written;
-    bool can_follow;  // The frame has the only copy of the address.
+    bool can_follow;  // Only the frame holds the address, so it can be updated.
   };
 
   void follow(Entry& entry, Call* call);

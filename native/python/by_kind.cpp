@@ -13,9 +13,9 @@ constexpr size_t kMaxQuickArguments = 64;
 struct ByKind {
   PyObject header;
   vectorcallfunc vectorcall;
-  // Each kind has a tuple here: a function, and the names and the values of its keywords. Python fills this dict.
+  // Maps a kind to (function, keyword names, keyword values). Python fills this dict.
   PyObject* targets;
-  uint64_t exact_positions;  // Each argument that is an enumerator has a bit here.
+  uint64_t exact_positions;  // A bit mask of the arguments that are enum values.
 };
 
 PyTypeObject by_kind_type =

@@ -7,7 +7,7 @@
 
 namespace kilnjit {
 
-// An argument was refused, but this description of a plan or a chooser may take it. See Plan.refine in Python.
+// Thrown if a refused argument may fit another plan or chooser. See Plan.refine in kilnjit/_call/plan.py.
 struct Refined {
   Ref description;
 };

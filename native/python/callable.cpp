@@ -16,8 +16,8 @@ namespace {
 struct Callable {
   Indexed base;
   vectorcallfunc vectorcall;
-  PythonPlan* plan;  // It is null until the first call.
-  Chooser* chooser;  // It is null unless the name stands for a template, or for several overloads.
+  PythonPlan* plan;  // Null until the first call.
+  Chooser* chooser;  // Null unless the name stands for a template or for several overloads.
 };
 
 PyTypeObject callable_type =
@@ -52,7 +52,7 @@ Callable& as_callable(PyObject* self) { return *reinterpret_cast<Callable*>(self
   if (!as_callable(self).plan) adopt(self, description.get());
 }
 
-// Calls `body` with the callable that is meant and its plan, and again whenever an argument leads to a better plan.
+// Resolves overloads, and calls `body` with the chosen callable and its plan. Retries if `body` throws Refined.
 template <class Body>
 PyObject* with_plan(PyObject* self, PyObject* const* args, size_t count, PyObject* keyword_names, Body&& body) {
   return guarded([&] {

@@ -4,13 +4,13 @@
 namespace kilnjit {
 namespace {
 
-// The GIL guards these two. They are never destroyed, since threads may still be in a call while the process exits.
+// The GIL guards the next two. They are never destroyed, since threads may still be in a call as the process exits.
 auto& host_calls = *new RunningCalls<Ref>;
-// This has each thread's last exception that no recorded call has taken. Only a call that began before the process had
-// any callback looks here, so a later call never gets one.
+// Each thread's last callback exception that no recorded call has claimed. It is read only by calls that began before
+// the process had any callback, so a later call never raises a stale exception.
 auto& unclaimed = *new std::vector<std::pair<pthread_t, Ref>>;
 
-// The failures of the calls that may have run a callback.
+// Where to store the failure, for each call that may have run the callback.
 struct Suspects {
   bool empty() const { return of_host.empty() && of_xla.empty(); }
 
@@ -35,14 +35,14 @@ Suspects innermost_call_of(pthread_t thread) {
   return {};
 }
 
-// `passing_thread` has passed the callback to C++. It is 0 if this thread has Python code that waits for the callback.
-// The caller holds the mutex of XLA's calls.
+// `passing_thread` is the thread that passed the callback to C++, or 0 if Python code on this thread is waiting for the
+// callback. The caller holds the mutex of running_xla_calls.
 Suspects find_suspects(pthread_t passing_thread) {
   Suspects suspects = innermost_call_of(pthread_self());
   if (!suspects.empty() || !passing_thread) return suspects;
   suspects = innermost_call_of(passing_thread);
   if (!suspects.empty()) return suspects;
-  // Nothing says which call a thread of C++ works for, and none of them may return a wrong result.
+  // C++ started this thread, and it may work for any running call. Fail them all, so that none returns a wrong result.
   for (auto& call : host_calls.calls) suspects.of_host.push_back(&call.failure);
   for (auto& call : running_xla_calls.calls) suspects.of_xla.push_back(&call.failure);
   return suspects;
@@ -92,11 +92,11 @@ PyObject* fail_caller(PyObject*, PyObject* args) {
   });
 }
 
-// Only the thread that has forked goes on in the child.
+// After a fork, the child has only the thread that forked.
 void forget_other_threads() {
   const auto is_foreign = [](const auto& call) { return call.thread != pthread_self(); };
   for (auto& call : host_calls.calls) {
-    if (is_foreign(call)) call.failure.release();  // The child may not be ready to run a destructor yet.
+    if (is_foreign(call)) call.failure.release();  // Leak it: the child may not be ready to run a destructor.
   }
   std::erase_if(host_calls.calls, is_foreign);
   std::erase_if(running_xla_calls.calls, is_foreign);

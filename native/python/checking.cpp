@@ -1,5 +1,4 @@
-// Defines the functions that kilnjit/_sandbox/check needs, for work that Python would do too slowly or cannot do at
-// all.
+// Helpers for kilnjit/_sandbox/check, for work that Python would do too slowly or cannot do at all.
 #include <signal.h>
 #include <ucontext.h>
 
@@ -67,7 +66,7 @@ PyObject* find_poisoned(PyObject*, PyObject* args) {
   return Py_BuildValue("(nn)", count, first_offset);
 }
 
-// kilnjit/_sandbox/check/runs.py has this layout too.
+// Keep this layout in sync with kilnjit/_sandbox/check/runs.py.
 enum Access : int64_t { kNoAddress, kRead, kWrite, kReadOrWrite };
 struct FaultRecord {
   Access access;
@@ -78,7 +77,7 @@ volatile FaultRecord* fault_record = nullptr;
 
 Access access_of([[maybe_unused]] const ucontext_t& context) {
 #ifdef __x86_64__
-  constexpr long long kWriteBit = 2;  // This is a bit of a page fault's error code.
+  constexpr long long kWriteBit = 2;  // In a page fault's error code.
   return context.uc_mcontext.gregs[REG_ERR] & kWriteBit ? kWrite : kRead;
 #else
   return kReadOrWrite;

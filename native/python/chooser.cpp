@@ -7,7 +7,7 @@
 namespace kilnjit {
 namespace {
 
-// An argument is classed by its Dtype if it is an array, and otherwise as one of these.
+// An array's class is its Dtype. Any other argument has one of these.
 constexpr char kNumber = -1;
 constexpr char kOther = -2;
 

@@ -1,4 +1,4 @@
-// Picks the overload, or the instance of a template, that a call's dtypes ask for.
+// Picks the overload or template instance that matches a call's dtypes.
 #pragma once
 
 #include "python/python.h"
@@ -7,10 +7,10 @@ namespace kilnjit {
 
 class Chooser {
  public:
-  // `choose` is the function of that name in kilnjit/_api/deduction.py, with the callable already given.
+  // `choose` is the function of that name in kilnjit/_api/deduction.py, with its first arguments bound.
   explicit Chooser(PyObject* choose) : choose_(Ref::borrow(choose)), choices_(own(PyDict_New())) {}
 
-  // Takes the arguments of a vectorcall. It returns a Callable, which lives as long as the chooser does.
+  // Takes the arguments of a vectorcall. Returns a Callable that lives as long as the chooser.
   PyObject* choose(PyObject* const* args, size_t count, PyObject* keyword_names);
   int traverse(visitproc visit, void* arg) const;
 

@@ -1,4 +1,4 @@
-// Keeps a step true to the arrays whose elements it has copied, as it does for a std::vector or an array in a struct.
+// Before each run, refreshes the copies that a step has made of arrays, for a std::vector or a struct's field.
 #pragma once
 
 #include <string>
@@ -19,17 +19,17 @@ class CopiedArrays {
     for (Entry& entry : entries_) refresh(entry, *call);
   }
 
-  // Returns a list with each array, the offset of its copy in the call's first argument, and its size.
+  // Returns a list of (array, offset of its copy in the call's first argument, size).
   Ref describe(Call& call) const;
   int traverse(visitproc visit, void* arg) const;
 
  private:
   struct Entry {
     Ref array;
-    std::optional<Watch> watch;  // It is empty if the array cannot change its shape or dtype.
+    std::optional<Watch> watch;  // Empty if the array cannot change its shape or dtype.
     size_t index;                // The position of the argument or field.
     char* copy;
-    std::string elements;  // These were copied last. The function may have written to `copy` since.
+    std::string elements;  // The bytes last copied. The function may have changed `copy` since.
   };
 
   static void refresh(Entry& entry, Call& call);

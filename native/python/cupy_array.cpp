@@ -9,14 +9,14 @@
 namespace kilnjit {
 namespace {
 
-// This is a std::vector<Py_ssize_t>.
+// The layout of std::vector<Py_ssize_t>.
 struct Sizes {
   const int64_t* begin;
   const int64_t* end;
   const int64_t* capacity_end;
 };
 
-// These are the first members of CuPy's MemoryPointer and _ndarray_base, as Cython lays them out.
+// The leading members of CuPy's MemoryPointer and _ndarray_base, as Cython lays them out.
 struct MemoryPointer {
   PyObject header;
   void* methods;
@@ -29,7 +29,7 @@ struct CupyArray {
   PyObject* weak_references;
   int64_t size;
   Sizes shape;
-  Sizes strides;  // These count bytes.
+  Sizes strides;  // In bytes.
   int flags[3];
   NumpyDescr* dtype;
   MemoryPointer* data;
@@ -58,7 +58,7 @@ bool is_attribute(PyObject* object, const char* name, const void* member) {
   return value && value.get() == member;
 }
 
-// No pointer is followed until the members before and after it have been found to be right.
+// Dereferences a pointer only once the members before and after it are known to be right.
 bool matches(PyObject* object, const Array& expected) {
   if (static_cast<size_t>(Py_TYPE(object)->tp_basicsize) < sizeof(CupyArray)) return false;
   const auto& source = *reinterpret_cast<const CupyArray*>(object);
@@ -80,7 +80,7 @@ bool matches(PyObject* object, const Array& expected) {
 bool try_read_cupy(PyObject* object, Array& array) {
   if (Py_TYPE(object) != readable_type) return false;
   const auto& source = *reinterpret_cast<const CupyArray*>(object);
-  // An array that has been made but not initialised has None for its members.
+  // An array whose __init__ has not run has None for its members.
   if (&source.data->header == Py_None) return false;
   read(source, array);
   return true;

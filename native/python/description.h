@@ -8,7 +8,7 @@
 
 namespace kilnjit {
 
-// `names` has the name of each enumerator, in their order.
+// `names` has the name of each enumerator, in order.
 template <class Enum, size_t N>
 Enum enum_field(PyObject* object, const char* field, const char* const (&names)[N]) {
   const Ref value = attribute(object, field);
@@ -30,7 +30,7 @@ inline Ref optional_field(PyObject* object, const char* field) {
   return value.get() == Py_None ? Ref() : std::move(value);
 }
 
-// Returns what `read` makes of each item of the field.
+// Applies `read` to each item of the field, and returns the results.
 template <class Read>
 auto list_field(PyObject* object, const char* field, Read&& read) {
   std::vector<decltype(read(object))> results;

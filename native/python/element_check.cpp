@@ -1,4 +1,4 @@
-// Has Python compare an array's elements with the struct that the function reads them as, once for each dtype.
+// Asks Python whether an array's elements match the struct that the function expects, once for each dtype.
 #include "python/arguments.h"
 #include "python/refusal.h"
 #include "python/untraced.h"
@@ -6,7 +6,7 @@
 namespace kilnjit {
 namespace {
 
-// ctypes makes a new type for each array length, so the verdicts that are remembered need a limit.
+// ctypes makes a new type for each array length, so the cache of verdicts needs a limit.
 constexpr Py_ssize_t kMaxVerdicts = 64;
 
 int64_t row_size(const Array& array) { return array.ndim > 1 ? array.shape[array.ndim - 1] * array.itemsize : 0; }
@@ -17,7 +17,7 @@ bool is_of_ctypes(PyObject* value) {
   return exporter == Exporter::ctypes || exporter == Exporter::unusual;
 }
 
-// Returns a key that two arrays share only if they get the same verdict. It is empty if there is no such key.
+// Returns a key that two arrays share only if they get the same verdict, or an empty Ref if there is none.
 Ref verdict_key(PyObject* value, const Array& array) {
   static PyObject* const dtype = intern("dtype");
   static PyObject* const referent = intern("_obj");

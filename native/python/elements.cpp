@@ -1,4 +1,4 @@
-// Makes up the elements of arrays for tuning, and looks at what a call has made of them.
+// Fills arrays with random data for tuning, and checks whether a call has changed them.
 #include <kilnjit/detail/compare.h>
 
 #include <algorithm>
@@ -30,7 +30,7 @@ uint64_t encode_small_float(double value, const Decoder& element, bool has_sign)
 template <class Draw>
 void fill_with(char* bytes, size_t size, size_t element_size, uint64_t seed, Draw draw) {
   for (size_t offset = 0; offset + element_size <= size; offset += element_size) {
-    // This is SplitMix64, which is several times quicker than the C++ library's generators.
+    // SplitMix64, which is several times faster than the C++ library's generators.
     uint64_t bits = seed += 0x9e3779b97f4a7c15;
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
     bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
@@ -77,7 +77,7 @@ PyObject* fill_with_integers(PyObject*, PyObject* args) {
   if (element_size == 0) return PyErr_Format(PyExc_ValueError, "an element cannot be empty");
   fill_with(reinterpret_cast<char*>(address), size, element_size, seed, [&](uint64_t bits) -> uint64_t {
     if (limit) return bits % limit;
-    // Each width is as likely as the others, so that small numbers are among them.
+    // Every bit width is equally likely, so that small numbers occur too.
     const int unused_bits = 64 - static_cast<int>(1 + bits % (8 * element_size));
     return static_cast<uint64_t>(static_cast<int64_t>(bits) >> unused_bits);
   });

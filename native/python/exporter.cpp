@@ -23,7 +23,7 @@ constexpr size_t kMaxTypes = 512;
 // since threads may still call while the process exits.
 auto& known = *new std::unordered_map<PyTypeObject*, Exporter>;
 
-// These repeat the latest answers, and so save most look-ups.
+// The latest answers, which save most look-ups.
 PyTypeObject* last_type = nullptr;
 Exporter last_exporter;
 PyTypeObject* last_torch_type = nullptr;

@@ -66,14 +66,15 @@ PyObject* within(const Ref& scope, Body&& body) {
   return result.release();
 }
 
-// Has Python make the frame's device current, and calls `body` with the current stream. See Platform.enter_device.
+// Asks Python to make the frame's device current, and calls `body` with its current stream. See Platform.enter_device.
 template <class Body>
 PyObject* on_device(const PythonPlan& plan, const Frame& frame, Body&& body) {
   const Untraced untraced;
   return within(own(PyObject_CallFunction(plan.enter_device.get(), "i", frame.device())), body);
 }
 
-// Runs a function whose library may have other copies of its device variables. See Mirror in Python.
+// Runs a function whose device variables may have copies in other binaries. See Mirror in
+// kilnjit/_variables/library_state.py.
 [[gnu::noinline]] PyObject* run_mirrored(const PythonPlan& plan, Arguments& arguments, void* stream) {
   static PyObject* const is_needed = intern("is_needed");
   const bool is_captured = stream ? plan.table.is_recording(stream) : is_framework_capturing();
@@ -135,7 +136,7 @@ void run_thunk(const PythonPlan& plan, Thunk thunk, void** arguments, void* resu
   const bool is_recorded = has_callbacks.load(std::memory_order_relaxed);
   if (is_recorded) [[unlikely]]
     begin_host_call(__builtin_frame_address(0));
-  // This does not use WithoutGil, whose destructor would take the GIL even if the function calls pthread_exit.
+  // Not WithoutGil, whose destructor would take the GIL even if the function calls pthread_exit.
   PyThreadState* thread = PyEval_SaveThread();
   const std::optional<std::string> thrown = call_host_function(thunk, arguments, result);
   take_gil(thread);

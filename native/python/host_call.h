@@ -10,10 +10,10 @@ void* current_stream_of(const PythonPlan& plan, const Frame& frame);
 
 PyObject* call_host(const PythonPlan& plan, Arguments& arguments);
 
-// Runs a thunk without the GIL. It raises the exception of a Python callback, or LaunchError for one of C++.
+// Runs a thunk without the GIL. Raises a Python callback's exception as it is, and a C++ exception as a LaunchError.
 void run_thunk(const PythonPlan& plan, Thunk thunk, void** arguments, void* result);
 
-// A thunk returns a std::string, a std::vector and their like as this. See kilnjit/detail/bind_std.h.
+// How a thunk returns a std::string, a std::vector or similar. See kilnjit/include/kilnjit/detail/bind_std.h.
 struct EncodedValue {
   char* data;
   size_t size;

@@ -7,7 +7,7 @@ namespace kilnjit {
 
 struct Indexed {
   PyObject header;
-  PyObject* answers;  // This dict maps each key to (key, answer). The stored key shows which types it had.
+  PyObject* answers;  // A dict from key to (key, answer). The stored key records the types that it had.
 };
 
 extern PyTypeObject indexed_type;

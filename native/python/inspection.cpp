@@ -42,7 +42,7 @@ PyObject* describe_value(PyObject*, PyObject* given) {
   return guarded([&]() -> PyObject* {
     PyObject* value = array_behind(given);
     Exporter exporter = exporter_of(value);
-    // Only Python code can name a device that DLPack has no number for.
+    // Only Python can identify a device that has no DLPack device type.
     if (exporter == Exporter::torch) exporter = Exporter::unusual;
     ScopedHold hold;
     Array array;
@@ -94,7 +94,7 @@ PyObject* without_unsafe_bit(PyObject*, PyObject* args) {
   std::memcpy(copy, map, sizeof copy);
   std::memcpy(shape, packed_shape, sizeof shape);
   std::memcpy(strides, packed_strides, sizeof strides);
-  // The full rank is safe to give, because an unused dimension has a stride of 0 and is skipped.
+  // Passing the maximum rank is safe, because an unused dimension has a stride of 0 and is skipped.
   clear_unsafe_bit(copy, type, kMaxMapRank, shape, strides);
   return PyBytes_FromStringAndSize(copy, sizeof copy);
 }

@@ -75,7 +75,7 @@ bool read_keyword(Keyword keyword, PyObject* value, LaunchKeywords& keywords) {
     keywords.has_block = true;
     return read_block(value, options.block);
   }
-  // The other keywords are optional, and None leaves them as they are.
+  // The other keywords are optional, and None means the default.
   if (value == Py_None) return true;
   switch (keyword) {
     case kSmem: return read_unsigned(value, 0, INT_MAX, options.shared_bytes);

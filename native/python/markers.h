@@ -14,7 +14,7 @@ struct Marker {
 extern PyTypeObject strided_type;
 extern PyTypeObject pointer_type;
 extern PyObject* current_stream_marker;
-// This stands for an argument that takes its default, or whose value XLA's handler fills in later.
+// A placeholder for an argument that takes its default, or that XLA's handler fills in later.
 extern PyObject* deferred_marker;
 
 // Returns the value within kilnjit.strided or kilnjit.pointer. Anything else is returned as it is.

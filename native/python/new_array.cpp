@@ -7,7 +7,7 @@
 namespace kilnjit {
 namespace {
 
-// These are places in NumPy's table of C functions, which are the same in NumPy 1 and 2.
+// Indices into NumPy's C API table, which are the same in NumPy 1 and 2.
 constexpr int kArrayTypeSlot = 2;
 constexpr int kNewFromDescrSlot = 94;
 using NewFromDescr = PyObject* (*)(void* type, PyObject* stolen_dtype, int rank, const int64_t* shape,

@@ -1,4 +1,4 @@
-// Makes an array in the framework, and on the device, of another one.
+// Allocates an array with the same framework and device as another.
 #pragma once
 
 #include <span>

@@ -11,7 +11,7 @@ void pack_integer(Dtype dtype, PyObject* value, void* out);
 void pack_real(Dtype dtype, PyObject* value, void* out);
 void pack_complex(Dtype dtype, PyObject* value, void* out);
 
-// This is the fast path of pack_integer. It returns false for anything but a small int that fits.
+// The fast path of pack_integer. Returns false for anything but a small int that fits.
 bool try_pack_small_integer(Dtype dtype, PyObject* value, void* out);
 
 // Returns false unless the value is an int or a NumPy integer from `low` to `high`.

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kNumpyFloat16 = 23;
 
-// Python code names records, and the bfloat16 and fp8 types that ml_dtypes adds. Its last answer is cached.
+// Asks Python about records, and about the bfloat16 and fp8 types of ml_dtypes. The last answer is cached.
 [[gnu::noinline]] Element unusual_element(NumpyDescr* descr) {
   static PyObject* last_dtype = nullptr;
   static Element last_element;

@@ -1,4 +1,4 @@
-// Reads a dtype object of NumPy, which CuPy's arrays have too.
+// Reads NumPy's dtype objects, which CuPy uses too.
 #pragma once
 
 #include "core/dtype.h"
@@ -6,7 +6,7 @@
 
 namespace kilnjit {
 
-// These are the first members of PyArray_Descr, which are the same in NumPy 1 and 2.
+// The leading members of PyArray_Descr, which are the same in NumPy 1 and 2.
 struct NumpyDescr {
   PyObject header;
   PyTypeObject* scalar_type;

@@ -10,7 +10,8 @@
 namespace kilnjit {
 namespace {
 
-// Every framework aligns a new array at least this well. kilnjit/_op has these numbers too.
+// Every framework aligns a new array at least this well. Keep these in sync with LEAST_ALIGNMENT and
+// NEW_DEVICE_ALIGNMENT in kilnjit/_op.
 constexpr int64_t kNewHostAlignment = 16;
 constexpr int64_t kNewDeviceAlignment = 256;
 
@@ -46,7 +47,7 @@ void OpCall::read(size_t index) {
       hold.reset();
       if (!read_array(object, exporter_of(object), array, hold)) refuse("type");
     }
-    // DLPack has no number for this tensor's device, so Python code must name it.
+    // Only Python can identify a device that has no DLPack device type.
     if (array.device_type == dlpack::kExtDev && exporter_of(object) == Exporter::torch) {
       Hold& hold = holds_[hold_count_++];
       hold.reset();
@@ -61,7 +62,7 @@ void OpCall::read(size_t index) {
 }
 
 void OpCall::bind_shapes() {
-  // An expression must see the strides of the array that is passed on, so these copies are made first.
+  // Copy first, because an expression must see the strides of the array that the function gets.
   for (size_t index = 0; index < array_count(); ++index) {
     const ArrayRule& rule = family_->arrays[index];
     if (!rule.has_stride_expression || !objects_[index]) continue;
@@ -88,7 +89,7 @@ void OpCall::bind_shapes() {
   }
 }
 
-// These are noted once, before any output or copy is made, so that all of a call's expressions agree on them.
+// Runs before outputs and later copies are allocated, so that all of a call's expressions see the same alignments.
 void OpCall::note_alignments() {
   const int64_t of_new_array = arrays_[0].device < 0 ? kNewHostAlignment : kNewDeviceAlignment;
   for (size_t index = 0; index < array_count(); ++index) {

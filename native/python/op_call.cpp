@@ -68,7 +68,7 @@ bool OpCall::is_for_jax() const {
     PyObject* input = originals_[index];
     if (has_last_torch_type(input) || has_last_numpy_type(input) || exporter_of(input) != Exporter::jax) continue;
     if (index == 0) return true;
-    // An array of JAX can be read like any other, unless it only stands for one while a function is traced.
+    // A JAX array can be read like any other, unless it is a tracer.
     if (is_true(own(PyObject_CallMethod(self_, "_is_traced", "(O)", input)).get())) return true;
   }
   return false;
@@ -211,7 +211,7 @@ void OpCall::build_variant(std::span<const int64_t> key) {
   variant_ = &family_->add(key, Variant(rules.get()));
 }
 
-// Python chooses among the candidates, and may measure them on this call's arguments to do so.
+// Python picks a candidate, and may time the candidates on this call's arguments to do so.
 void OpCall::choose_variant(std::span<const int64_t> key) {
   const Untraced untraced;
   const Ref positional = list_of(given_.values, given_.count);
@@ -259,8 +259,8 @@ void OpCall::make_arguments() {
   if (variant_->keyword_names) check_grid();
 }
 
-// A grid may have no blocks only if an array is empty, or if the caller has passed an integer that could explain it.
-// Even then, every output must be empty or zeroed.
+// An empty grid is allowed only if an empty array or an integer argument could explain it. Even then, every output must
+// be empty or zeroed, since nothing will write it.
 void OpCall::check_grid() const {
   // The grid is the first of the keywords.
   PyObject* grid = arguments_[variant_->arguments.size() - keyword_count(variant_->keyword_names.get())];
@@ -300,7 +300,7 @@ PyObject* OpCall::make_argument(const ArgumentRule& rule) {
     case expression: return keep(own(PyLong_FromLongLong(rule.expression.evaluate(scope()))));
     default: break;
   }
-  // A tensor map is made from its array, and then the values of its keywords.
+  // A tuple or a tensor map. The items of a map are its array, and then the values of its keywords.
   Ref items = own(PyTuple_New(std::ssize(rule.items)));
   for (size_t i = 0; i < rule.items.size(); ++i) {
     PyTuple_SET_ITEM(items.get(), i, Py_NewRef(make_argument(rule.items[i])));
@@ -311,7 +311,7 @@ PyObject* OpCall::make_argument(const ArgumentRule& rule) {
 
 PyObject* OpCall::run() {
   if (is_skipped_) return staging_.after(Ref::borrow(Py_None));
-  // Autograd is told first, because the function may write and then throw. A step has `staging_.written` for this.
+  // Tell autograd first, because the function may write and then throw. A step does this through `staging_.written`.
   for (size_t index = 0; writes_given_array_ && may_have_tensors_ && index < array_count(); ++index) {
     if (is_given_and_written(index)) note_write(originals_[index]);
   }

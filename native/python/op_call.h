@@ -1,5 +1,5 @@
-// Turns one call of an operator into a call of one of its variants. op_arrays.cpp has the methods for its arrays, and
-// op_overlaps.cpp and op_nested_overlaps.cpp those for arrays that share memory.
+// Turns one call of an operator into a call of one of its variants. Some methods are defined in op_arrays.cpp,
+// op_overlaps.cpp and op_nested_overlaps.cpp.
 #pragma once
 
 #include "core/overlap.h"
@@ -10,7 +10,7 @@
 
 namespace kilnjit {
 
-// kilnjit/_op/rules.py has these limits too, and refuses a declaration that exceeds them.
+// Keep these in sync with kilnjit/_op/rules.py, which refuses a declaration that exceeds them.
 constexpr size_t kMaxArrays = 64;
 constexpr size_t kMaxValues = 256;
 
@@ -21,12 +21,12 @@ struct VectorArguments {
   PyObject* keyword_names;
 };
 
-// Returns false for an empty array, and for anything else that a pointer takes, such as a raw address or text.
+// Returns false for an empty array, and for anything that is not an array, such as a raw address or text.
 bool try_read_elements(PyObject* value, Array& array, Hold& hold);
 
 inline bool overlap_in_part(const Array& a, const Array& b) { return may_overlap(a, b) && !is_same_view(a, b); }
 
-constexpr int64_t kMaxAlignment = 256;  // aligned() tells no larger alignments apart.
+constexpr int64_t kMaxAlignment = 256;  // aligned() reports no more than this.
 
 class OpCall {
  public:
@@ -35,7 +35,7 @@ class OpCall {
   OpCall(const OpCall&) = delete;
   ~OpCall();
 
-  // The caller takes the inputs first. If none is one of JAX's, it then prepares the call, and runs or binds it.
+  // Call take_inputs first. Unless is_for_jax is true, then call prepare, and finally run or bind.
   void take_inputs();
   bool is_for_jax() const;
   void prepare(bool refuses_gradients);
@@ -103,7 +103,7 @@ class OpCall {
   const VectorArguments given_;
   Family* family_ = nullptr;
   const Variant* variant_ = nullptr;
-  std::unique_ptr<Variant> own_variant_;  // This is a variant that serves only this call.
+  std::unique_ptr<Variant> own_variant_;  // A variant that is used for this call only.
   Staging staging_;
   bool may_have_tensors_ = false;
   bool writes_given_array_ = false;
@@ -114,16 +114,16 @@ class OpCall {
   std::vector<Ref> more_kept_;
 
   // These arrays are large, so only the items that a call uses are ever initialised.
-  PyObject* originals_[kMaxArrays];  // These are the arrays that the caller gave. An output may be null.
-  PyObject* objects_[kMaxArrays];    // These are the arrays that are passed on.
+  PyObject* originals_[kMaxArrays];  // The arrays that the caller gave. An output may be null.
+  PyObject* objects_[kMaxArrays];    // The arrays that the function gets.
   Array arrays_[kMaxArrays];
   int64_t counts_[kMaxArrays];  // The number of elements of each array that has been read.
   bool are_contiguous_[kMaxArrays];
   int64_t alignments_[kMaxArrays];
-  bool is_only_for_this_call_ = false;  // Tuning has seen the variant to be right on these very elements alone.
+  bool is_only_for_this_call_ = false;  // Tuning has verified the variant only on this call's data.
   PyObject* scratch_[kMaxArrays];
-  Array copied_arrays_[kMaxArrays];  // These describe the originals of the contiguous copies.
-  PyObject* passed_[kMaxValues];     // These are the caller's other arguments. One that was left out is null.
+  Array copied_arrays_[kMaxArrays];  // For each contiguous copy, its original.
+  PyObject* passed_[kMaxValues];     // The caller's other arguments. Null if left out.
   PyObject* arguments_[kMaxValues];
   const Array* argument_arrays_[kMaxValues];
   int64_t slots_[kMaxValues];

@@ -1,5 +1,5 @@
-// Defines the methods of OpCall for arrays inside a struct or a container. They follow the rules for an array that the
-// shapes do not name.
+// The methods of OpCall that check arrays inside a struct or a container for overlaps. The rules are those for an array
+// with no declared shape.
 #include <deque>
 
 #include "core/overlap.h"
@@ -47,7 +47,7 @@ struct PassedArray {
 
 }  // namespace
 
-// This quick test needs no types, so it cannot tell which arrays are written.
+// A quick first test. It ignores the parameters' types, so it cannot tell which arrays are written.
 bool OpCall::may_have_nested_overlap() const {
   const std::span passed(passed_, family_->parameter_names.size());
   std::vector<Bounds> bounds;
@@ -65,7 +65,7 @@ bool OpCall::may_have_nested_overlap() const {
   return any_meet(bounds);
 }
 
-// An output is zeroed before the call is packed, so even an array whose elements are copied must be apart from it.
+// An output is zeroed before the call is packed, so even an array that is passed by copy must not overlap it.
 [[gnu::noinline]] void OpCall::refuse_overlaps_with_zeroed(size_t output) {
   for (size_t index = 0; index < family_->parameter_names.size(); ++index) {
     for_each_array_in(passed_[index], [&](PyObject* object, const Array& array) {
@@ -76,7 +76,7 @@ bool OpCall::may_have_nested_overlap() const {
   }
 }
 
-// Takes an entry of `values`, which may be an array or hold some.
+// `constant` is an entry of the operator's `values`. It may be an array, or contain arrays.
 [[gnu::noinline]] void OpCall::refuse_overlaps_with_constant(PyObject* constant) {
   for_each_array_in(constant, [&](PyObject* object, const Array& array) {
     PyObject* other_name = find_overlap_with_named(array, false);
@@ -86,7 +86,7 @@ bool OpCall::may_have_nested_overlap() const {
 
 [[gnu::noinline]] void OpCall::refuse_nested_overlaps() {
   if (!may_have_nested_overlap()) return;
-  // Only the packed call knows which arrays it gets the address of, and which of those it may write.
+  // Only the packed call knows which arrays are passed by address, and which of those may be written.
   const Ref step = bind_variant(variant_->callable.get());
   const Call& call = call_of(step.get());
   std::deque<PassedArray> arrays;

@@ -1,4 +1,4 @@
-// Defines the methods of OpCall for arrays that share memory. The call acts as if it had read its inputs first.
+// The methods of OpCall for arrays that share memory. A call behaves as if it read all its inputs before writing.
 #include "core/overlap.h"
 #include "python/markers.h"
 #include "python/op_call.h"
@@ -20,7 +20,7 @@ inline Bounds OpCall::given_bounds(size_t index) const {
   return {address, address + counts_[index] * arrays_[index].itemsize};
 }
 
-// Returns true if it has copied an input.
+// Copies each input that overlaps a written array, or refuses the call. Returns true if it made a copy.
 bool OpCall::separate_overlaps() {
   const ArrayUse* uses = variant_->arrays.data();
   const size_t count = array_count();
@@ -64,7 +64,7 @@ bool OpCall::separate_overlaps() {
   return true;
 }
 
-// Takes an array that the shapes do not name. Returns the name of one that they do and that it collides with, or null.
+// `array` has no declared shape. Returns the name of a declared array that it conflicts with, or null.
 PyObject* OpCall::find_overlap_with_named(const Array& array, bool is_written) const {
   for (size_t index = 0; index < array_count(); ++index) {
     const ArrayUse& use = variant_->arrays[index];
@@ -76,7 +76,7 @@ PyObject* OpCall::find_overlap_with_named(const Array& array, bool is_written) c
   return nullptr;
 }
 
-// The function may use any part of an array that the shapes do not name, so a copy of it might not do.
+// The function may use any part of an array with no declared shape, so a copy might not do. An overlap is refused.
 [[gnu::noinline]] void OpCall::refuse_overlaps_with_other_arrays() {
   const std::vector<ArgumentRule>& rules = variant_->arguments;
   const auto is_given = [&](const ArgumentRule& rule) {

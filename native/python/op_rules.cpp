@@ -5,7 +5,7 @@
 namespace kilnjit {
 namespace {
 
-// These are in the order of their enums.
+// In the order of their enums.
 constexpr const char* kOperationNames[] = {
     "number", "slot", "numel", "stride", "alignment", "and", "or", "if", "bucket", "+",   "-",  "*", "//",
     "cdiv",   "%",    "**",    "<<",     ">>",        "&",   "|",  "^",  "min",    "max", "==", "<"};

@@ -12,7 +12,7 @@
 
 namespace kilnjit {
 
-// This says where the value of one argument comes from.
+// Where the value of one argument comes from.
 struct ArgumentRule {
   enum class Source : uint8_t {
     array,
@@ -61,9 +61,9 @@ struct Variant {
   std::vector<ArrayUse> arrays;
   std::vector<ScratchRule> scratch;
   std::vector<ArgumentRule> arguments;
-  Ref keyword_names;  // It is empty for a host function.
+  Ref keyword_names;  // Empty for a host function.
   bool returns_result;
-  bool passes_other_arrays;  // The caller may pass arrays that the shapes do not name.
+  bool passes_other_arrays;  // The caller may pass arrays that have no declared shape.
 };
 
 struct IntegerParameter {
@@ -80,9 +80,9 @@ class Family {
   bool matches(std::span<const Array> inputs, int green_sms) const;
   // Returns the variant for these values of `key`, or null if it has not been added.
   const Variant* find(std::span<const int64_t> values) const;
-  // Returns the variant that is kept, which is another thread's if that one came first.
+  // Returns the stored variant. If another thread added one first, that one is returned.
   const Variant& add(std::span<const int64_t> values, Variant variant);
-  // Makes `find` miss the variants so far. They stay alive, since a call may be using one.
+  // Hides the existing variants from `find`. They stay alive, since a call may be using one.
   void forget_variants();
 
   Ref description;
@@ -95,7 +95,7 @@ class Family {
   std::vector<bool> are_exact;
   bool uses_alignments;
   bool uses_sms;
-  const DeviceTable* table = nullptr;  // It is set only with `uses_sms`.
+  const DeviceTable* table = nullptr;  // Set only if `uses_sms` is.
 
  private:
   struct KeyOrder {
@@ -114,7 +114,7 @@ class Family {
   std::list<Variants> forgotten_;
 };
 
-// This is the state of one kilnjit.Op. Families and variants are only ever added, so a call can keep using its own.
+// The state of one kilnjit.Op. Families and variants are never removed, so a running call can rely on its own.
 struct Operator {
   std::vector<Ref> array_names;  // The inputs come first, and then the outputs.
   size_t input_count;

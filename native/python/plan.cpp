@@ -8,7 +8,7 @@
 namespace kilnjit {
 namespace {
 
-// These are in the order of their enums.
+// In the order of their enums.
 constexpr const char* kKindNames[] = {"pointer",    "tensor", "integer", "real",   "complex", "stream", "record",
                                       "tensor_map", "none",   "text",    "status", "span",    "encoded"};
 constexpr const char* kEntryKindNames[] = {"plain", "launcher", "kernel"};
@@ -28,7 +28,7 @@ Parameter read_parameter(PyObject* description) {
   parameter.dtype = dtype_named(as_text(attribute(description, "dtype").get()));
   parameter.accepted_dtypes = dtypes_field(description, "accepted_dtypes");
   parameter.takes_description = flag_field(description, "takes_description");
-  // Only a DLTensor that the caller has built is passed as it is. Any other array is described.
+  // A DLTensor that the caller built is passed as it is. For any other array, the core builds one.
   if (parameter.takes_description) parameter.accepted_dtypes = bit(Dtype::record);
   if (optional_field(description, "check_elements")) {
     parameter.compared_dtypes = parameter.accepted_dtypes & ~dtypes_field(description, "plain_dtypes");

@@ -12,13 +12,13 @@
 
 namespace kilnjit {
 
-// These are the fields of Parameter in kilnjit/_call/plan.py that the core does not need.
+// The fields of ParameterPlan in kilnjit/_call/plan.py that native/core does not need.
 struct PythonParameter {
-  Ref name;  // This is an interned string, or None.
+  Ref name;  // An interned string, or None.
   Ref convert;
   Ref write_back;
   Ref check_elements;
-  Ref fitting_elements;      // This set has a key for each kind of array that `check_elements` has passed.
+  Ref fitting_elements;      // A set with a key for each kind of array that has passed `check_elements`.
   mutable Ref last_fitting;  // The latest of those keys, which saves most look-ups.
   std::vector<uint32_t> fields;
   std::optional<std::string> default_bytes;
@@ -32,8 +32,8 @@ struct PythonPlan : Plan {
 
   int traverse(visitproc visit, void* arg) const;
 
-  Kernel kernel;                         // A host function's plan never uses it.
-  std::vector<PythonParameter> details;  // There is one for each of `parameters`.
+  Kernel kernel;                         // Unused for a host function.
+  std::vector<PythonParameter> details;  // One for each of `parameters`.
   Ref signature;
   Ref platform;
   Ref status_error;
@@ -42,7 +42,7 @@ struct PythonPlan : Plan {
   Ref wrap_result;
   Ref refine;
   Ref mirror;
-  // A plan that `refine` has made keeps the one that it replaces, which steps and other threads may still use.
+  // The plan that this one replaced through `refine`. Steps and other threads may still be using it.
   std::unique_ptr<PythonPlan> replaced;
 };
 

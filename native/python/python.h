@@ -17,7 +17,7 @@
 
 namespace kilnjit {
 
-// This is thrown once a Python exception is set. `guarded` turns it back into a null result.
+// Thrown once a Python exception is set. `guarded` turns it back into a null result.
 struct PythonError {};
 
 inline PyObject* checked(PyObject* result) {
@@ -93,7 +93,7 @@ inline Ref imported(Module module, const char* name) {
 
 [[noreturn]] void raise(const Ref& exception);
 
-// Raises the pending exception again. If it is one of kilnjit's own, its traceback then ends at the user's line.
+// Re-raises the pending exception. If it is one of kilnjit's own, its traceback is cut to end at the user's line.
 [[noreturn, gnu::cold]] void raise_without_frames();
 
 // Raises one of kilnjit.errors. The format is PyUnicode_FromFormat's.
@@ -192,8 +192,8 @@ PyObject* guarded(Body&& body) {
   }
 }
 
-// Before Python 3.14, a daemon thread that wants the GIL after the interpreter has ended is stopped by pthread_exit.
-// That would run our destructors without the GIL, so the thread waits here for the process to end instead.
+// Before Python 3.14, a daemon thread that asks for the GIL after the interpreter has shut down is ended by
+// pthread_exit. That would run destructors without the GIL, so the thread sleeps here until the process ends.
 template <class Body>
 auto parking_at_exit(Body&& body) {
   try {

@@ -40,7 +40,7 @@ PyObject* dlpack_method() {
   return name;
 }
 
-// A producer that is given no stream makes the default stream wait for it, and that would end a graph's capture.
+// A producer that is given no stream makes the default stream wait for it, which would break a graph's capture.
 bool would_break_capture(PyObject* object) {
   if (!is_framework_capturing()) return false;
   static PyObject* device_method = intern("__dlpack_device__");
@@ -50,8 +50,8 @@ bool would_break_capture(PyObject* object) {
   return type == dlpack::kCuda || type == dlpack::kCudaManaged;
 }
 
-// JAX's __dlpack__ spends most of its time in Python, before it calls a native function. This calls that function
-// directly. It returns null, with no exception set, if JAX has no such function or the function refuses the array.
+// JAX's __dlpack__ is mostly slow Python around a native function, so call that function directly. Returns null, with
+// no exception set, if JAX has no such function or it refuses the array.
 PyObject* try_export_jax_array(PyObject* object) {
   static PyObject* function = nullptr;
   if (!function) {
@@ -72,7 +72,7 @@ PyObject* export_dlpack(PyObject* object, Exporter exporter) {
   static PyObject* keywords = checked(Py_BuildValue("(NN)", intern("stream"), intern("max_version")));
   static PyObject* version = checked(Py_BuildValue("(ii)", 1, 0));
   static PyObject* do_not_wait = checked(PyLong_FromLong(-1));
-  // The call follows CuPy's current stream, so nothing needs to wait for a CuPy array.
+  // The call runs on CuPy's current stream, so nothing needs to wait for a CuPy array.
   const bool skips_waiting =
       exporter == Exporter::cupy || (exporter == Exporter::dlpack && would_break_capture(object));
   PyObject* args[] = {object, skips_waiting ? do_not_wait : Py_None, version};
@@ -183,7 +183,7 @@ bool read_array(PyObject* object, Exporter exporter, Array& array, Hold& hold) {
     case Exporter::jax:
     case Exporter::dlpack: read_dlpack(object, exporter, array, hold); return true;
     case Exporter::record:
-      read_buffer(object, array, hold.buffer, PyBUF_STRIDED_RO);  // NumPy would take long to spell out the format.
+      read_buffer(object, array, hold.buffer, PyBUF_STRIDED_RO);  // NumPy is slow to build the format string.
       array.dtype = Dtype::record;
       return true;
     case Exporter::buffer:
@@ -200,7 +200,7 @@ bool test_numpy_layout(PyObject* probe) {
   read_buffer(probe, expected, hold.buffer);
   const NumpyArray& source = numpy_array_in(probe);
   const Ref dtype = attribute(probe, "dtype");
-  // The pointers to the shape and the strides are followed only if the members before and after them are right.
+  // Dereference the shape and the strides only if the members before and after them are right.
   if (source.data != expected.data || source.ndim != expected.ndim) return false;
   if (reinterpret_cast<PyObject*>(source.descr) != dtype.get() || source.descr->byteorder != '=') return false;
   if (builtin_element(source.descr->type_number).size == 0) return false;

@@ -7,7 +7,7 @@
 
 namespace kilnjit {
 
-// These are the first members of PyArrayObject, which are the same in NumPy 1 and 2.
+// The leading members of PyArrayObject, which are the same in NumPy 1 and 2.
 struct NumpyArray {
   PyObject header;
   char* data;
@@ -55,10 +55,10 @@ inline bool try_read_array(PyObject* object, Exporter exporter, Array& array, Ho
   }
 }
 
-// This is read_array for an object whose exporter is `numpy`.
+// Like read_array, for an object whose exporter is `numpy`.
 void read_numpy(PyObject* object, Array& array);
 
-// Returns the element of a NumPy array that is writable, contiguous and of a built-in dtype. For others, its size is 0.
+// Returns the element type of a writable, contiguous NumPy array of a built-in dtype. For any other, the size is 0.
 Element plain_numpy_element(const NumpyArray& source);
 
 // Says whether NumPy's array object is laid out as read_array expects. `probe` is an array of a built-in dtype.

@@ -1,4 +1,4 @@
-// Turns a Refusal into an ArgumentError. kilnjit/_call/refusals.py words the message.
+// Turns a Refusal into an ArgumentError. kilnjit/_call/refusals.py builds the message.
 #pragma once
 
 #include "core/errors.h"

@@ -16,7 +16,7 @@ struct Held {
   void* fence;
 };
 
-// These are never destroyed, since threads may still launch while the process exits.
+// Never destroyed, since threads may still launch while the process exits.
 auto& for_streams = *new std::deque<Held>;
 auto& for_graphs = *new std::deque<Held>;
 pid_t owner_process = 0;  // A forked child cannot use this process's fences.
@@ -39,7 +39,7 @@ void drop_finished(std::deque<Held>& list, const DeviceTable& table, Check which
   }
 }
 
-// Releases what is held for the device of the list's oldest item. Another device's turn comes once its item is oldest.
+// Releases finished items, but only for the platform of the oldest item. Others wait until one of theirs is oldest.
 [[gnu::cold]] void release(std::deque<Held>& list, Check which) {
   if (list.empty()) return;
   const DeviceTable& table = *list.front().table;

@@ -13,7 +13,7 @@ namespace kilnjit {
 // long as the graph exists. A context must be current.
 void retain_until_done(const DeviceTable& table, Ref objects, void* stream);
 
-// Lets go of the oldest objects if their work has run. It costs one comparison while nothing is held.
+// Releases the oldest objects if their work has run. Costs one comparison while nothing is held.
 void release_finished();
 
 }  // namespace kilnjit

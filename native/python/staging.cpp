@@ -7,7 +7,7 @@
 namespace kilnjit {
 namespace {
 
-// This is `target[...] = value`. torch and CuPy queue that on their current stream, as kilnjit does the call.
+// Does `target[...] = value`. torch and CuPy queue that on their current stream, where the call runs too.
 void assign(const Ref& target, PyObject* value) {
   if (exporter_of(target.get()) == Exporter::cupy) {
     const Untraced untraced;
@@ -32,7 +32,7 @@ void Staging::before() const {
     if (!needs_gradient(argument.get())) continue;
     fail("ArgumentError", "a step has an argument that needs a gradient. Run it under torch.no_grad().");
   }
-  // Autograd is told first, because the function may write and then throw.
+  // Tell autograd first, because the function may write and then throw.
   for (const Ref& array : written) note_write(array.get());
   fill_copies();
   for (const Ref& array : zeroed) set_to_zero(array);

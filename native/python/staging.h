@@ -1,4 +1,4 @@
-// Holds what an operator does to its arrays before and after the call itself. A bound operator repeats it at each run.
+// The copying and zeroing that an operator does around the call itself. A step repeats them at each run.
 #pragma once
 
 #include <vector>
@@ -25,7 +25,7 @@ struct Staging {
   std::vector<Ref> zeroed;
   std::vector<Ref> written;  // The call writes these, and autograd may have saved them.
   std::vector<Ref> watched;  // A step refuses to run while one of these arguments needs a gradient.
-  Ref outputs;               // This is an array or a tuple of them. It is empty if the operator has no outputs.
+  Ref outputs;               // An array, a tuple of arrays or None. If empty, the function's result is returned.
 };
 
 }  // namespace kilnjit

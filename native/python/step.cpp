@@ -19,11 +19,11 @@ namespace {
 struct Step {
   PyObject header;
   vectorcallfunc vectorcall;
-  Call* call;        // It is null in an idle step.
-  Staging* staging;  // It is null unless the step is an operator's.
+  Call* call;        // Null if the step makes no call.
+  Staging* staging;  // Null unless the step is an operator's.
   BoundArrays* arrays;
-  PyObject* variant;  // It is null unless the step is an operator's. `kept` owns it.
-  PyObject* kept;     // This list starts with the callable, and also has everything that the frame points into.
+  PyObject* variant;  // Null unless the step is an operator's. `kept` owns it.
+  PyObject* kept;     // A list of the callable, and then everything that the frame points into.
 };
 
 PyTypeObject step_type = make_type("kilnjit.Step", sizeof(Step), Py_TPFLAGS_HAVE_GC,
@@ -69,7 +69,7 @@ PyObject* run_unobserved(PyObject* self, PyObject*) {
   return guarded([&] { return run(refreshed_call(self)); });
 }
 
-// Refuses the step's first argument if torch would miss that its elements are copied.
+// Refuses the step's first argument if copying its elements would escape autograd or a trace.
 PyObject* check_copy(PyObject* self, PyObject*) {
   return guarded([&] {
     Call& call = call_of(self);
@@ -239,7 +239,8 @@ void add_staging(PyObject* step, Staging staging) {
   BoundArrays& arrays = *as_step(step).arrays;
   for (const Ref& argument : staging.watched) arrays.add_operand(array_behind(argument.get()));
   for (const Ref& array : staging.written) arrays.add_operand(array.get());
-  // The call checks for gradients and tells torch of its writes by itself, but only after any clearing and copying.
+  // The call itself checks for gradients and tells torch of its writes, but that is too late if zeroing or copying
+  // comes first.
   if (staging.zeroed.empty() && staging.copies.empty()) staging.watched.clear();
   std::erase_if(staging.written, [&](const Ref& array) { return arrays.is_written(array.get()); });
   as_step(step).staging = new Staging(std::move(staging));

@@ -9,13 +9,13 @@ namespace kilnjit {
 // `callable` owns the plan. The other parameters are those of a vectorcall.
 PyObject* make_step(PyObject* callable, PythonPlan& plan, PyObject* const* args, size_t count, PyObject* keyword_names);
 
-// Makes the step of an operator stage its arrays at each run.
+// Makes an operator's step do its copying and zeroing at each run.
 void add_staging(PyObject* step, Staging staging);
 
 // Tells a step which variant of an operator it calls. `rules` is a Variant of kilnjit/_op/rules.py.
 void set_variant(PyObject* step, PyObject* rules);
 
-// Makes a step refuse an array that has moved by other than a multiple of this many bytes.
+// Makes a step refuse an array that has moved, unless the distance is a multiple of `bytes`.
 void keep_alignment(PyObject* step, uintptr_t bytes);
 
 // Returns the step of an operator whose arrays are empty. It calls nothing, and only returns the outputs.
@@ -24,8 +24,7 @@ PyObject* make_idle_step(Staging staging);
 // Returns the call that a step makes, and raises an error for any other object.
 Call& call_of(PyObject* step);
 
-// While calls are being captured or checked, this is the function that is given each call as a step. Otherwise it is
-// null.
+// While calls are being captured or checked, the function that receives each call as a step. Otherwise null.
 extern PyObject* call_observer;
 
 // Hands a step to the observer, which runs it.

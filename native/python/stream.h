@@ -6,11 +6,11 @@
 
 namespace kilnjit {
 
-// Returns the handle in a stream object, an int or a c_void_p. It refuses anything else.
+// Returns the handle in a stream object, an int or a c_void_p. Refuses anything else.
 void* stream_handle(PyObject* object);
 
-// Returns the current stream of torch or CuPy, whichever has arrays in the call. If both have, their streams must
-// agree. If neither has, this asks whichever of them has been imported. On a device that they do not know, it is null.
+// Returns the current stream of torch or CuPy, whichever has arrays in the call. If both do, their streams must agree.
+// If neither does, it asks whichever is imported. Returns null for a device on which they have no streams.
 void* current_stream(const DeviceTable& table, FrameworkSet present, int device);
 
 // Says whether `stream` is the current stream of torch and of CuPy. Only those that are in `present` are asked.

@@ -58,14 +58,13 @@ void Arguments::pack_fields_by_name(size_t index, PyObject* dict) {
     PyObject* name = plan_.details[field].name.get();
     PyObject* key = nullptr;
     PyObject* value = nullptr;
-    // Most dicts have the fields in order, under interned names. Walking along such a dict is quicker than searching
-    // it.
+    // Most dicts have the fields in order, under interned names. Iterating over one is faster than looking up keys.
     is_in_order = is_in_order && PyDict_Next(dict, &position, &key, &value) && key == name;
     if (!is_in_order) {
       value = PyDict_GetItemWithError(dict, name);
       if (!value && PyErr_Occurred()) throw PythonError{};
     }
-    if (name == Py_None) refuse("type");  // This is an array.
+    if (name == Py_None) refuse("type");  // A C array cannot be given as a dict.
     if (value) {
       ++used_count;
       pack_field(field, value);
@@ -82,7 +81,7 @@ void Arguments::pack_fields_by_name(size_t index, PyObject* dict) {
 
 void Arguments::pack_fields_in_order(size_t index, PyObject* sequence) {
   const std::vector<uint32_t>& fields = plan_.details[index].fields;
-  // The copy of a list cannot change while its items are read. A tuple is not copied.
+  // Copy a list, so that it cannot change while its items are read. A tuple is not copied.
   const Ref items = own(PySequence_Tuple(sequence));
   const auto given_count = static_cast<size_t>(PyTuple_GET_SIZE(items.get()));
   const bool is_array = !fields.empty() && plan_.details[fields[0]].name.get() == Py_None;
@@ -138,7 +137,7 @@ void Arguments::pack_number_field(size_t index, PyObject* value) {
   if (field.bit_size > 0) {
     check_fits_bits(field, fetch<long long>(number));
     store_bits(out, field.bit_offset, field.bit_size, fetch<unsigned long long>(number));
-  } else if (field.size == 4) {  // A copy of a known size needs no call, and most fields have one of these two.
+  } else if (field.size == 4) {  // A memcpy of a constant size is inlined, and most fields have 4 or 8 bytes.
     std::memcpy(out, number, 4);
   } else if (field.size == 8) {
     std::memcpy(out, number, 8);

@@ -22,7 +22,7 @@ namespace {
 // Opening a folder pays off only if it has at least this many of the paths.
 constexpr size_t kMinPathsToOpenFolder = 4;
 
-// STAMP in kilnjit/_system/file_state.py repeats this layout.
+// Keep this layout in sync with STAMP in kilnjit/_system/file_state.py.
 struct Stamp {
   uint64_t device, inode;
   int64_t size, modified, changed;

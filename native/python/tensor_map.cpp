@@ -13,13 +13,13 @@ namespace kilnjit {
 namespace {
 
 constexpr const char* kSignature = "tensor_map(x, *, box, ...)";
-// This limit only keeps the arithmetic in core/tensor_map.cpp from overflowing. That file has the real limits.
+// Only keeps the arithmetic in core/cuda/tensor_map.cpp from overflowing. That file checks the real limits.
 constexpr long long kMaxAxisValue = 1ll << 40;
 
 struct TensorMapObject {
   PyObject header;
   PyObject* array;
-  PyObject* capsule;  // It keeps the memory of a DLPack array, even one that JAX deletes. It may be null.
+  PyObject* capsule;  // Keeps a DLPack array's memory alive, even if JAX deletes the array. May be null.
   bool is_operators;
   TensorMap map;
 };
@@ -36,7 +36,7 @@ template <class... Values>
   fail("ArgumentError", "%s\n  %U", kSignature, text.get());
 }
 
-// These are the arguments of tensor_map. One that was left out, or given as None, is null.
+// The arguments of tensor_map. One that was left out, or given as None, is null.
 struct Given {
   PyObject* x = nullptr;
   PyObject* box = nullptr;
@@ -100,7 +100,7 @@ bool read_nan_fill(PyObject* value) {
   reject("oob_fill= needs 'zero' or 'nan', but got %R.", value);
 }
 
-// Python code names each dtype, and its answers are cached.
+// Asks Python about each dtype once, and caches the answer.
 MapElement read_element(PyObject* dtype) {
   static PyObject* answers = checked(PyDict_New());
   Ref answer = Ref::borrow(PyDict_GetItem(answers, dtype));

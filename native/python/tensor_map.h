@@ -18,11 +18,11 @@ const TensorMap& checked_tensor_map(PyObject* object);
 // Returns the array within a tensor map, kilnjit.strided or kilnjit.pointer. Anything else is returned as it is.
 PyObject* array_behind(PyObject* argument);
 
-// These two take the arguments of a vectorcall of kilnjit.tensor_map that has only its array by position.
+// These two take the vectorcall arguments of kilnjit.tensor_map, with only the array given by position.
 PyObject* new_tensor_map(PyObject* const* args, PyObject* keyword_names);
 MapRequest read_map_request(PyObject* const* args, PyObject* keyword_names);
 
-// Says whether new_tensor_map has made the object.
+// Says whether an operator made the map, through new_tensor_map.
 bool is_operators_map(PyObject* object);
 
 }  // namespace kilnjit

@@ -59,7 +59,7 @@ const ThreadKeys& thread_keys() {
 
 uint64_t added_thread_keys() { return thread_keys().included & ~usual_thread_keys; }
 
-// Turns a key on through torch's public interface, and looks for it.
+// Turns a key on through torch's public interface, and checks that a direct read sees it.
 bool test_thread_keys(PyObject* probe) {
   if (!torch::find_symbol(kThreadKeys)) return false;
   usual_thread_keys = word_field(probe, "usual_keys");

@@ -6,7 +6,7 @@
 
 namespace kilnjit {
 
-// This is null until test_torch_layout has passed. Until then, Python code reads the tensors.
+// Null until test_torch_layout has passed. Until then, Python reads the tensors.
 extern const dlpack::ExchangeApi* torch_api;
 
 // Says whether torch's tensors are laid out as expected. The functions below may be used only if they are.
@@ -21,10 +21,10 @@ inline const torch::Tensor& torch_tensor_in(PyObject* object) {
 // Refuses a tensor that cannot be passed.
 Array read_torch_tensor(PyObject* object);
 
-// Returns false only if this thread surely has no trace, dispatch mode or transform. It may be used with any torch.
+// Returns false only if this thread has no trace, dispatch mode or transform. Works even if the layout test failed.
 bool torch_may_be_tracing();
 
-// Says whether this thread runs the kernel of a torch operator. It may be used with any torch.
+// Says whether this thread is in the kernel of a torch operator. Works even if the layout test failed.
 bool is_in_torch_operator();
 
 // Says whether every direct read of torch's structures has passed its test.

@@ -20,7 +20,7 @@ constexpr int kMaxNesting = 32;
 using torch::Tensor;
 using torch::TensorImpl;
 
-// These three are passed in the same way as torch's c10::IntArrayRef, std::optional<c10::Device> and at::TensorBase.
+// These three have the calling conventions of c10::IntArrayRef, std::optional<c10::Device> and at::TensorBase.
 struct Integers {
   const int64_t* data;
   size_t size;
@@ -45,12 +45,12 @@ struct Functions {
   int32_t (*is_defined)(const Tensor*, bool* out);
   int32_t (*cpu_device_type)();
   int32_t (*cuda_device_type)();
-  int32_t (*dtype_code[kDtypeCount])();  // It is null for a dtype that torch lacks.
+  int32_t (*dtype_code[kDtypeCount])();  // Null for a dtype that torch lacks.
   PyObject* (*wrap)(const Tensor&);
   bool (*is_grad_enabled)();
   bool (*requires_grad)(const TensorImpl*);
   const Tensor& (*tangent)(const TensorImpl*, uint64_t level, const Tensor&);
-  // This is null unless torch is built for CUDA. Inductor's code calls it too, to save the dispatcher's time.
+  // Null unless torch is built for CUDA. It skips the dispatcher, which is why Inductor's code calls it too.
   ReturnedTensor (*empty_strided_cuda)(Integers shape, Integers strides, int8_t dtype, OptionalDevice);
 };
 
@@ -76,7 +76,7 @@ struct Functions {
   return has_all ? &found : nullptr;
 }
 
-// This may be called only once a value has been found to have the exporter `torch`.
+// Call this only after some value has been classified as Exporter::torch.
 const Functions* functions() {
   static const Functions* const found = find_functions();
   return found;

@@ -11,10 +11,10 @@
 
 namespace kilnjit {
 
-// Returns a new tensor on the device of `like`, which describes a torch tensor. It is empty if Python must make it.
+// Returns a new tensor on the device of `like`, which describes a torch tensor. Empty if Python must allocate it.
 Ref try_new_torch_tensor(const Array& like, std::span<const int64_t> shape, Dtype dtype);
 
-// Says whether autograd is following a tensor, in either mode. The tensor may be within a dict, a tuple or a marker.
+// Says whether autograd tracks a tensor, in either mode. The tensor may be inside a container or a marker.
 bool needs_gradient(PyObject* value);
 
 // Does the same for the tensors of one call, and looks at torch's own state only once.
@@ -26,8 +26,7 @@ class GradientTest {
   std::optional<bool> is_forward_mode_on_;
 };
 
-// Tells autograd that an array has been written, so that it can refuse a stale saved value. Others than torch's
-// tensors are ignored.
+// If the array is a torch tensor, tells autograd that it was written, so that a stale saved value is detected.
 void note_write(PyObject* array);
 
 }  // namespace kilnjit

@@ -48,7 +48,7 @@ void TorchTensors::grow() {
     if (test.needs_gradient(item.tensor)) refuse_argument("gradient", item.index);
   }
   for (const Item& item : items) {
-    // The schema of a torch operator says what its kernel writes, and torch moves those versions itself.
+    // Within a torch operator, the schema says what is written, and torch increments those versions itself.
     if (item.use == Use::written || (item.use == Use::unknown && !is_in_torch_operator())) note_write(item.tensor);
   }
 }

@@ -1,5 +1,5 @@
-// Collects the torch tensors of one call. torch does not see the call itself, so it is told what the call writes, and a
-// call that autograd or a trace would miss is refused.
+// Collects the torch tensors of one call. torch cannot see the call, so this tells it which tensors are written, and
+// refuses a call that autograd or a trace would miss.
 #pragma once
 
 #include <memory>
@@ -8,7 +8,7 @@
 
 namespace kilnjit {
 
-// No type says whether a function writes through a tensor map or a const DLTensor, so the use of its array is unknown.
+// The use is `unknown` for a tensor map or a const DLTensor, whose type does not say whether the array is written.
 enum class Use : uint8_t { read, written, unknown };
 
 class TorchTensors {
@@ -24,11 +24,11 @@ class TorchTensors {
     has_any_ = true;
   }
 
-  // Notes a tensor whose gradient and version an operator has dealt with.
+  // Records a tensor whose gradient and version the operator has already handled.
   void add_declared() { has_any_ = true; }
 
-  // Refuses the call, or moves the version of each tensor that it may write. That comes before the call, because a
-  // function may write and then throw.
+  // Refuses the call, or increments the version of each tensor that it may write. This comes first, because a function
+  // may write and then throw.
   void before_call() const {
     if (has_any_) inform_torch();
   }

@@ -27,7 +27,7 @@ class Untraced {
 
  private:
   Ref set_eval_frame_;
-  Ref previous_;  // This is the frame callback that Dynamo had before.
+  Ref previous_;  // Dynamo's previous frame callback.
 };
 
 }  // namespace kilnjit

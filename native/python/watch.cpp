@@ -7,8 +7,8 @@
 namespace kilnjit {
 namespace {
 
-// A held buffer or DLPack capsule keeps its memory in place, and a CuPy array has one memory for life. ctypes resizes
-// an object even while its buffer is held.
+// A held buffer or DLPack capsule keeps its memory in place, and a CuPy array never moves. But ctypes can resize an
+// object even while its buffer is held.
 bool can_move(Exporter exporter) {
   using enum Exporter;
   return exporter == torch || exporter == numpy || exporter == ctypes || exporter == unusual;

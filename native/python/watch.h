@@ -1,4 +1,4 @@
-// Notices when an array that a step has packed gets other memory, another shape or another dtype.
+// Detects when an array that a step has packed changes its memory, shape or dtype.
 #pragma once
 
 #include <optional>
@@ -14,12 +14,12 @@ class Watch {
   // Returns nothing if the object is not an array, or if its memory cannot move.
   static std::optional<Watch> of(PyObject* object, Exporter exporter);
 
-  // If this returns false, `read_again` has the answer.
+  // A fast test. If it returns false, call `read_again` to find out.
   bool is_surely_unchanged() const;
 
-  // Returns the array's address now. It refuses an array that has changed in any other way.
+  // Returns the array's current address. Refuses an array that has changed in any other way.
   char* read_again() const;
-  // Takes the array as it is now for the one to compare with.
+  // Makes the array's current state the baseline for later comparisons.
   void accept();
 
   PyObject* object() const { return object_.get(); }
@@ -36,7 +36,7 @@ class Watch {
   Exporter exporter_;
   torch::Fingerprint fingerprint_;
   Array array_{};
-  std::vector<int64_t> layout_;  // It has the shape, and then the strides if the array has any.
+  std::vector<int64_t> layout_;  // The shape, and then the strides if the array has any.
   Ref numpy_dtype_;
   int numpy_flags_ = 0;
   // A NumPy view keeps its address even if the array that owns the memory is resized.

@@ -21,7 +21,7 @@ class WithGil {
   PyGILState_STATE state_;
 };
 
-// Only the first launch on each further GPU needs Python, to load the kernel there.
+// Takes the GIL only for the first launch in a new context, where Python must load the kernel.
 LoadedKernel& kernel_in(Kernel& kernel, const ContextScope& context) {
   if (LoadedKernel* loaded = kernel.find(context)) return *loaded;
   const WithGil with_gil;

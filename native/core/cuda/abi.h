@@ -38,7 +38,7 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
-// CUdevResource, with room for it to grow.
+// CUdevResource, padded in case a later driver makes it larger.
 struct Resource {
   alignas(8) char header[96];
   unsigned multiprocessor_count;

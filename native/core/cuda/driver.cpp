@@ -82,7 +82,7 @@ void* primary_context(int device, bool retain_again) {
 unsigned long long push_primary_context(int device) {
   unsigned long long id;
   Result result = 0;
-  // cudaDeviceReset ends the primary context, and retaining it again revives it.
+  // cudaDeviceReset destroys the primary context. Retaining it again creates it anew.
   for (const bool retain_again : {false, true}) {
     check(driver().push_context(primary_context(device, retain_again)), "entering the device's context");
     result = driver().context_id(nullptr, &id);

@@ -1,4 +1,4 @@
-// Opens the CUDA driver, and manages its contexts. kilnjit/_devices/cuda/driver.py makes the one-time calls.
+// Opens the CUDA driver and manages its contexts. Calls that happen only once are in kilnjit/_devices/cuda/driver.py.
 #pragma once
 
 #include <cstddef>
@@ -41,7 +41,7 @@ struct Driver {
   Result (*green_resource)(void* green_context, Resource* resource, int type);
 };
 
-// Opens and initialises the driver at its first use. It throws DeviceUnavailable if that fails.
+// Opens and initialises the driver on first use. Throws DeviceUnavailable if that fails.
 const Driver& driver();
 bool is_driver_usable();
 
@@ -51,8 +51,8 @@ void check(Result result, const char* action);
 // Returns the green context that runs a stream's work, or null.
 void* green_context_of(void* stream);
 
-// A green context uses the kernels of its device's primary context, so it has the id of that one. With `for_loading`,
-// the primary context is made current in its place.
+// A green context runs the kernels of its device's primary context, so it reports that context's id. With
+// `for_loading`, the primary context is made current instead of a green one.
 Context enter_context(int device, bool for_loading);
 void leave_context();
 

@@ -9,13 +9,13 @@ namespace kilnjit::cuda {
 namespace {
 
 struct FenceState {
-  void* event = nullptr;                   // It is null in a graph's fence.
-  unsigned long long context_id = 0;       // The event belongs to this context.
-  std::atomic<bool> graph_is_gone{false};  // A thread of the driver sets it.
+  void* event = nullptr;                   // Null in a graph's fence.
+  unsigned long long context_id = 0;       // The context that owns the event.
+  std::atomic<bool> graph_is_gone{false};  // Set by one of the driver's threads.
 };
 
 constexpr size_t kMaxSpareFences = 64;
-// This is never destroyed, since threads may still launch while the process exits.
+// Never destroyed, since threads may still launch while the process exits.
 auto& spare_fences = *new std::vector<FenceState*>;
 
 void* graph_being_recorded(void* stream) {

@@ -1,4 +1,4 @@
-// All that the rest of the core sees of CUDA.
+// The interface through which the rest of the core uses CUDA.
 #pragma once
 
 #include "core/device_table.h"
@@ -7,7 +7,7 @@ namespace kilnjit::cuda {
 
 extern const DeviceTable table;
 
-// CuPy's arrays do not say this themselves.
+// Needed for CuPy's arrays, which do not record whether their memory is managed.
 bool is_managed_memory(void* address);
 
 }  // namespace kilnjit::cuda

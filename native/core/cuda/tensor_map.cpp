@@ -14,7 +14,7 @@
 namespace kilnjit {
 namespace {
 
-// These are the driver's limits.
+// The driver's limits.
 constexpr int kAlignment = 16;
 constexpr long long kMaxExtent = 1ll << 32;
 constexpr long long kStrideLimit = 1ll << 40;
@@ -29,7 +29,7 @@ constexpr int kMaxBoxExtent = 256;
   throw BadTensorMap{message};
 }
 
-// Spells the numbers as a Python tuple, or as a plain number if there is only one.
+// Formats the numbers as a Python tuple, or as a plain number if there is only one.
 [[gnu::cold]] std::string spelled(const AxisValues& numbers) {
   std::string text;
   for (int axis = 0; axis < numbers.count; ++axis) {
@@ -39,10 +39,10 @@ constexpr int kMaxBoxExtent = 256;
   return numbers.count == 1 ? text : "(" + text + ")";
 }
 
-// Returns the driver's number for a width in bytes: 0 for none, 1 for the narrowest, 2 for twice that, and so on.
+// Returns the driver's enum value for a width in bytes: 0 for none, 1 for the narrowest, 2 for twice that, and so on.
 int width_choice(int bytes, int narrowest) { return std::bit_width(static_cast<unsigned>(bytes / narrowest)); }
 
-// This is the memory as the map sees it. The axes are in the tensor's order, and the numbers count the map's elements.
+// The array as the map sees it. The axes are in the tensor's order, and the numbers count the map's elements.
 struct Layout {
   AxisValues shape;
   AxisValues strides;
@@ -61,7 +61,7 @@ Layout contiguous_layout(const AxisValues& shape) {
   return layout;
 }
 
-// As torch's view(dtype) does, this makes the last axis longer or shorter.
+// Like torch's view(dtype): the last axis gets longer or shorter.
 void change_element_size(Layout& layout, int64_t old_size, int new_size) {
   for (int axis = 0; axis < layout.rank(); ++axis) {
     int64_t& elements = axis == layout.rank() - 1 ? layout.shape[axis] : layout.strides[axis];
@@ -131,7 +131,7 @@ void encode_axes(const Layout& layout, const AxisValues& box, int element_size, 
       reject("box= needs 1 to 256 elements an axis, but got %s.", spelled(box).c_str());
     }
     if (axis < rank - 1) {
-      // No step is taken along an axis of one element, so its stride is rounded up to one that the driver allows.
+      // The stride of a one-element axis is never used, so round it up to one that the driver allows.
       if (extent == 1) stride = std::max(0ll, (stride + kAlignment - 1) / kAlignment * kAlignment);
       if (stride < 0 || stride % kAlignment != 0 || stride >= kStrideLimit) {
         reject("needs strides that are multiples of 16 bytes below 2**40, but axis %d has %lld. Pad the rows.", axis,
@@ -172,7 +172,7 @@ MapElement map_element(Dtype dtype, int64_t size) {
     case Dtype::float64: return {kMapF64, 8, true};
     default: break;
   }
-  // A copy does not look at its elements, so those that the driver has no name for move as unsigned integers.
+  // TMA only copies the elements, so a type that the driver lacks can be treated as an unsigned integer.
   switch (size) {
     case 1: return {kMapU8, 1, false};
     case 2: return {kMapU16, 2, false};
@@ -204,7 +204,7 @@ void make_tensor_map(const Array& array, const MapRequest& request, TensorMap& m
 
   static constexpr unsigned kElementSteps[kMaxMapRank] = {1, 1, 1, 1, 1};
   constexpr int kNoInterleave = 0;
-  // The driver wants an aligned descriptor, and `map` may lie anywhere.
+  // The driver needs an aligned descriptor, and `map` may not be aligned.
   cuda::TensorMap descriptor;
   const uint64_t* outer_strides = encoding.strides + 1;
   const ContextScope context(cuda::table, array.device);
