@@ -1,4 +1,4 @@
-// Reads the sizes and numbers of one XLA call. kilnjit/_jax/jax_values.py writes them, and documents the format.
+// Reads the sizes and numbers of one XLA call. kilnjit/_jax/values.py writes them, and documents the format.
 #pragma once
 
 #include <span>

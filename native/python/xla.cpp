@@ -1,4 +1,4 @@
-// Lets kilnjit/_jax/jax_call.py register XLA's handlers, and the calls that they run.
+// Lets kilnjit/_jax/ffi.py register XLA's handlers, and the calls that they run.
 #include <stdexcept>
 
 #include "core/xla_call.h"
@@ -54,7 +54,7 @@ XlaCall::Map read_map(PyObject* description) {
   return {size_field(description, "buffer"), size_field(description, "parameter"), request};
 }
 
-// `description` is an XlaCall of kilnjit/_jax/jax_call.py.
+// `description` is an XlaCall of kilnjit/_jax/ffi.py.
 PyObject* register_call(PyObject*, PyObject* args) {
   return guarded([&]() -> PyObject* {
     long long key;
