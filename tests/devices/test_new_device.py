@@ -66,6 +66,14 @@ def test_memory_is_not_mixed_up_and_a_failed_launch_is_an_error(run):
     """)
 
 
+def test_an_array_with_no_valid_device_type_is_not_taken_for_managed_memory(run):
+    run("""
+        from tests.fakes.cuda import DeviceArray
+        with pytest.raises(kj.ArgumentError, match="argument 'x' needs toy memory"):
+            lib.kernel("scale")(DeviceArray(np.zeros(4, "float32"), kind=0), y, 2.0, 4, grid=1, block=4)
+    """)
+
+
 def test_a_check_passes_a_right_kernel_and_names_an_overrun(run):
     said = run("""
         print(kj.check(lib.kernel("scale"), x, y, 2.0, 4, grid=1, block=8).findings)
