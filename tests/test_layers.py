@@ -2,18 +2,25 @@
 
 import ast
 import graphlib
+import importlib
 import re
 from typing import NamedTuple
+
+import pytest
 
 from tests.helpers import ROOT, run
 
 SOURCE = ROOT / "src"
 # Each of these may import only those before it. `kilnjit` is the root's own `__init__.py`.
 LAYERS = """
-    errors _core _system _call _recipe _formats _bindings _backends _cache _build _variables _capture _deploy _api _replay
-    _tune _op _check ascend torch _cli kilnjit __main__
+    errors _core _system _model _cpp _toolchains _devices _call _cache _build _variables _api _sandbox _op _tune _jax
+    _operators _deploy ascend torch _cli kilnjit __main__
 """.split()
-PUBLIC_API = ("_api", "ascend", "torch")
+# These are about one vendor's framework or tools by their nature.
+PUBLIC_FOR_A_VENDOR = ("ascend", "torch")
+VENDOR_FOLDER = r"kilnjit\._(?:toolchains|devices)\.(?:cuda|ascend|triton)\b"
+DEVICE_WORD = r"(?i)(cuda|gpu|npu|ascend|triton|cubin|fatbin|managed|sm)(_\w+)?"
+NATIVE = {path.relative_to(ROOT / "native").as_posix(): path.read_text() for path in ROOT.glob("native/**/*.[ch]*")}
 
 
 class Import(NamedTuple):
@@ -59,9 +66,18 @@ def layer(module):
     return module.removeprefix("kilnjit.").partition(".")[0]
 
 
-def backend_of(module):
-    match = re.match(r"kilnjit\._backends\.(cuda|ascend)\b", module)
-    return match and match[1]
+def is_general(module):
+    return not re.match(VENDOR_FOLDER, module) and layer(module) not in PUBLIC_FOR_A_VENDOR
+
+
+def decisions_by_device(tree):
+    """Yield each comparison, `case`, look-up or prefix test that names a device, or a kind of binary for one."""
+    for node in ast.walk(tree):
+        is_test = isinstance(node, ast.Call) and re.search(r"\.(get|startswith|endswith)$", ast.unparse(node.func))
+        if is_test or isinstance(node, ast.Compare | ast.MatchValue | ast.Subscript):
+            texts = [part.value for part in ast.walk(node) if isinstance(part, ast.Constant)]
+            if any(isinstance(text, str) and re.fullmatch(DEVICE_WORD, text.lstrip(".")) for text in texts):
+                yield ast.unparse(node)
 
 
 def test_the_layers_are_all_that_the_root_has():
@@ -78,28 +94,66 @@ def test_no_imports_form_a_circle():
     assert set(graphlib.TopologicalSorter(graph).static_order()) == MODULES
 
 
-def test_the_cache_knows_no_back_end():
-    assert [item for item in IMPORTS if (layer(item.importer), layer(item.imported)) == ("_cache", "_backends")] == []
+def test_the_cache_knows_no_toolchain_and_no_device():
+    from_cache = {layer(item.imported) for item in IMPORTS if layer(item.importer) == "_cache"}
+    assert from_cache and from_cache.isdisjoint(("_toolchains", "_devices"))
 
 
-def test_only_the_public_api_imports_from_the_folder_of_a_device_back_end():
-    from_outside = [item for item in IMPORTS if backend_of(item.imported) not in (None, backend_of(item.importer))]
-    assert from_outside
-    assert [item for item in from_outside if layer(item.importer) not in PUBLIC_API] == []
+def test_general_code_imports_nothing_from_a_vendors_folder():
+    found = {item[:2] for item in IMPORTS if is_general(item.importer) and re.match(VENDOR_FOLDER, item.imported)}
+    assert found == {
+        # These read what other libraries make: __cuda_array_interface__, torch_npu's tensors, and a cudaError_t.
+        ("kilnjit._call.exporters", "kilnjit._devices.cuda.driver"),
+        ("kilnjit._call.exporters", "kilnjit._devices.ascend.npu_formats"),
+        ("kilnjit._devices.host.loader", "kilnjit._devices.cuda.driver"),
+    }
 
 
-def test_only_a_device_back_end_and_the_public_api_compare_with_its_name():
-    def comparisons(module):
-        for node in ast.walk(TREES[module]):
-            if isinstance(node, ast.Compare) and re.search(r"(backend|lang)\b.*'(cuda|ascend)'", ast.unparse(node)):
-                yield module, ast.unparse(node)
+@pytest.mark.parametrize(
+    "code",
+    [
+        'if recipe.kind == "cubin": pass',
+        'if "cuda" != name: pass',
+        'x = memory in ("npu", "host")',
+        'x = target == "npu_host"',
+        'x = path.endswith(".fatbin")',
+        'x = _devices.get("cuda")',
+        'x = handlers["gpu"]',
+        'match kind:\n case "gpu": pass',
+    ],
+)
+def test_the_search_finds_each_way_to_decide_by_a_device(code):
+    assert list(decisions_by_device(ast.parse(code)))
 
-    others = [module for module in TREES if not backend_of(module) and layer(module) not in PUBLIC_API]
-    assert [found for module in others for found in comparisons(module)] == []
+
+def test_general_code_decides_nothing_by_a_devices_name():
+    found = [f"{name}: {text}" for name in filter(is_general, TREES) for text in decisions_by_device(TREES[name])]
+    assert found == ["kilnjit._call.exporters: stream.device.type == 'cuda'"]  # It reads one of torch's streams.
+
+
+def test_only_cudas_folder_of_the_core_sees_its_driver():
+    outside = {file: text for file, text in NATIVE.items() if not file.startswith("core/cuda/")}
+    assert [file for file, text in outside.items() if re.search(r'"core/cuda/(?!table\.h)|libcuda', text)] == []
+    assert [file for file, text in outside.items() if file.startswith("core/") and "cuda/table.h" in text] == []
+
+
+def test_the_core_imports_only_listed_modules_from_the_call_layer_or_below():
+    assert [file for file, text in NATIVE.items() if "PyImport_Import" in text] == ["python/python.h"]
+    assert [file for file, text in NATIVE.items() if re.search(r'(Module( \w+)?|imported\()\{"', text)] == ["python/modules.h"]
+    listed = dict(re.findall(r'Module (\w+)\{"(kilnjit[\w.]+)"', NATIVE["python/modules.h"]))
+    assert listed and all(LAYERS.index(layer(module)) <= LAYERS.index("_call") for module in listed.values())
+    for constant, name in re.findall(r'imported\(modules::(\w+), "(\w+)"', "".join(NATIVE.values())):
+        assert constant not in listed or hasattr(importlib.import_module(listed[constant]), name)
+
+
+def test_no_two_classes_share_a_name():
+    names = [node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)]
+    # The public Signature is what `compile()` shows of the model's.
+    assert {name for name in names if names.count(name) > 1} == {"Signature"}
 
 
 def test_the_native_core_knows_nothing_of_python():
-    texts = {path.name: path.read_text() for path in (ROOT / "native/core").iterdir()}
+    texts = {file: text for file, text in NATIVE.items() if file.startswith("core/")}
     assert texts
     assert [file for file, text in texts.items() if re.search(r'#include\s*[<"](Python\.h|python/)', text)] == []
 
@@ -114,6 +168,7 @@ def test_an_import_is_inside_a_function_only_where_that_spares_a_warm_start(cach
         'kj.inline("int one(const char* text) { return 1; }").one(b"")',
         'kj.op(kj.inline("void copy(const float* x, float* y) { *y = *x; }").copy, "x[] -> y[]")',
         'kj.inline("__global__ void k() {}", "cuda", arch=90).kernel("k")._program.resolve("k", True)',
+        'kj.inline("int one() { return 1; }", "cuda", arch=90).one()',
         'kj.inline("int one() { return 1; }", "ascend", arch="dav-2201").one._program.resolve("one", False)',
     ]
     loaded = []
