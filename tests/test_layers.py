@@ -14,7 +14,7 @@ SOURCE = ROOT / "src"
 # Each of these may import only those before it. `kilnjit` is the root's own `__init__.py`.
 LAYERS = """
     errors _core _system _model _cpp _toolchains _devices _call _cache _build _variables _api _sandbox _op _tune _jax
-    _operators _deploy ascend torch _cli kilnjit __main__
+    _operator _deploy ascend torch _cli kilnjit __main__
 """.split()
 # These are about one vendor's framework or tools by their nature.
 PUBLIC_FOR_A_VENDOR = ("ascend", "torch")
@@ -104,7 +104,7 @@ def test_general_code_imports_nothing_from_a_vendors_folder():
     assert found == {
         # These read what other libraries make: __cuda_array_interface__, torch_npu's tensors, and a cudaError_t.
         ("kilnjit._call.exporters", "kilnjit._devices.cuda.driver"),
-        ("kilnjit._call.exporters", "kilnjit._devices.ascend.npu_formats"),
+        ("kilnjit._call.exporters", "kilnjit._devices.ascend.torch_npu"),
         ("kilnjit._devices.host.loader", "kilnjit._devices.cuda.driver"),
     }
 
@@ -139,7 +139,9 @@ def test_only_cudas_folder_of_the_core_sees_its_driver():
 
 def test_the_core_imports_only_listed_modules_from_the_call_layer_or_below():
     assert [file for file, text in NATIVE.items() if "PyImport_Import" in text] == ["python/python.h"]
-    assert [file for file, text in NATIVE.items() if re.search(r'(Module( \w+)?|imported\()\{"', text)] == ["python/modules.h"]
+    assert [file for file, text in NATIVE.items() if re.search(r'(Module( \w+)?|imported\()\{"', text)] == [
+        "python/modules.h"
+    ]
     listed = dict(re.findall(r'Module (\w+)\{"(kilnjit[\w.]+)"', NATIVE["python/modules.h"]))
     assert listed and all(LAYERS.index(layer(module)) <= LAYERS.index("_call") for module in listed.values())
     for constant, name in re.findall(r'imported\(modules::(\w+), "(\w+)"', "".join(NATIVE.values())):
@@ -169,6 +171,9 @@ def test_an_import_is_inside_a_function_only_where_that_spares_a_warm_start(cach
         'kj.op(kj.inline("void copy(const float* x, float* y) { *y = *x; }").copy, "x[] -> y[]")',
         'kj.inline("__global__ void k() {}", "cuda", arch=90).kernel("k")._program.resolve("k", True)',
         'kj.inline("int one() { return 1; }", "cuda", arch=90).one()',
+        'kj.inline("__global__ void k() {}", "cuda").kernel("k")(grid=1, block=1)',
+        'kj.op(kj.inline("template <int N> void f(float* y) { *y = 1; }").f, "y[] ->", tune={"N": [1, 2]})',
+        'kj._devices.get("ascend")  # As a call on the simulator does.',
         'kj.inline("int one() { return 1; }", "ascend", arch="dav-2201").one._program.resolve("one", False)',
     ]
     loaded = []

@@ -10,6 +10,7 @@ from kilnjit import _toolchains
 from kilnjit._api import prototypes
 from kilnjit._cpp import demangling, scan, symbols
 from kilnjit._cpp.declaration import Declaration
+from kilnjit._cpp.tokens import code_of
 from kilnjit._model.artifact import EntryPoint
 from kilnjit._model.options import Options
 from kilnjit._model.sources import Sources
@@ -50,7 +51,7 @@ def has_host_functions(sources: Sources) -> bool:
 def own_kernels(sources: Sources, kernels: Sequence[str]) -> list[str]:
     """Return those of these symbols whose kernels the sources define, if any. The others are from headers."""
     # A macro may define a kernel, so any mention of its name counts, except for a launch.
-    code = " ".join(map(scan.code_of, sources.peek()))
+    code = " ".join(map(code_of, sources.peek()))
     mentioned = set(re.findall(r"\b\w+\b(?!\s*<)", code))
     own = [symbol for symbol in kernels if _kernel_name(symbol).partition("<")[0].rpartition("::")[2] in mentioned]
     return own or list(kernels)

@@ -61,7 +61,7 @@ def layout(program: Program, binary: Binary, entry: EntryPoint, type: Type) -> L
 
 def resolved_target(program: Program, binary: Binary, entry: EntryPoint, pointer: Type) -> str:
     if program.sources.origins[_source_of(program, binary, entry)].lang != "c":
-        return handles.target_of(pointer)  # C++ has reported the type itself, and not a typedef's name.
+        return handles.pointee_of(pointer)  # C++ has reported the type itself, and not a typedef's name.
     return layout(program, binary, entry, pointer).target
 
 

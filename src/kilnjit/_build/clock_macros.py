@@ -7,14 +7,14 @@ import os
 import re
 from collections.abc import Mapping
 
-from kilnjit._cpp import include_scan, scan
+from kilnjit._cpp import include_scan
+from kilnjit._cpp.tokens import DEFINE, code_of
 from kilnjit._model.recipe import Recipe
 from kilnjit._system import graphs
 from kilnjit._system.settings import Settings
 
 _MACROS = frozenset({"__DATE__", "__TIME__", "__TIMESTAMP__"})
 _MENTION = re.compile(rb"__(?:DATE|TIME|TIMESTAMP)__")
-_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)", re.M)
 _NAME = re.compile(r"\w+")
 _END_OF_REASON = "and SOURCE_DATE_EPOCH is not set"
 
@@ -29,8 +29,8 @@ def why_uncacheable(recipe: Recipe, headers: Mapping[str, str], settings: Settin
     if not any(map(_MENTION.search, texts)) and not any(_is_mentioned_in(*header) for header in headers.items()):
         return ""
     texts += map(include_scan.content, headers)
-    code = "\n".join(map(scan.code_of, texts))
-    used = _used_names(code) & _MACROS - {name for name, _ in _DEFINE.findall(code)}
+    code = "\n".join(map(code_of, texts))
+    used = _used_names(code) & _MACROS - {name for name, _ in re.findall(DEFINE, code)}
     return f"the source uses {min(used)}, {_END_OF_REASON}" if used else ""
 
 
@@ -48,7 +48,7 @@ def _is_mentioned_in(path: str, state: str) -> bool:
 def _used_names(code: str) -> set[str]:
     """Return the names in the code, and in the expansions of the macros that it uses."""
     expansions: dict[str, list[str]] = {}
-    for name, expansion in _DEFINE.findall(code):
+    for name, expansion in re.findall(DEFINE, code):
         expansions.setdefault(name, []).extend(_NAME.findall(expansion))
-    outside_definitions = _NAME.findall(_DEFINE.sub("", code))
+    outside_definitions = _NAME.findall(re.sub(DEFINE, "", code))
     return graphs.reachable(outside_definitions, expansions)

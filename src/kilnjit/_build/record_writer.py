@@ -9,7 +9,7 @@ import os
 import re
 import threading
 
-from kilnjit._cache.layout import SOURCES
+from kilnjit._cache.folders import SOURCES
 from kilnjit._model.formats import choice as choice_format
 from kilnjit._model.formats import json_data
 from kilnjit._model.formats.choice import Choice

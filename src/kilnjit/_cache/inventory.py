@@ -16,12 +16,12 @@ from kilnjit._system.settings import Settings
 
 @dataclass(frozen=True)
 class Listed:
-    """One entry in a listing. It has no manifest if it is damaged or foreign."""
+    """One entry in a listing. It has no `info` if it is damaged or foreign."""
 
     path: str
     size: int
     used: float
-    manifest: entries.EntryInfo | None
+    info: entries.EntryInfo | None
     problem: str = ""
     foreign: bool = False  # The entry has the format of another version of kilnjit.
 

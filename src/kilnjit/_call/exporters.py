@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kilnjit import _core, _devices
-from kilnjit._model.dtypes import DTYPE_SIZES, dtype_name
+from kilnjit._model.dtypes import DTYPE_SIZES, contiguous_strides, dtype_name
 from kilnjit.errors import ArgumentError
 
 # DLPack's device types.
@@ -324,16 +324,6 @@ def _parse_typestr(typestr: str) -> tuple[str, int]:
     if kind == "b":
         return "bool", itemsize
     return f"{_TYPESTR_KINDS.get(kind)}{8 * itemsize}", itemsize
-
-
-def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
-    """Return the strides of a C-contiguous array, in bytes."""
-    strides = []
-    stride = itemsize
-    for extent in reversed(shape):
-        strides.append(stride)
-        stride *= extent
-    return tuple(reversed(strides))
 
 
 def _pack_layout(shape: Sequence[int], strides: Sequence[int]) -> bytes:

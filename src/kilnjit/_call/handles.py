@@ -53,9 +53,6 @@ def pointee_of(pointer: Type) -> str:
     return re.sub(_AROUND_POINTEE, "", pointer.text)
 
 
-target_of = pointee_of
-
-
 def check(handle: type[Handle], wanted: Type, entry_kind: EntryKind, resolved_pointee: Callable[[], str]) -> None:
     """Raise UnfitError unless C++ would convert the handle's pointer type to the wanted one without a cast."""
     given = handle._type

@@ -42,19 +42,19 @@ def why(
     as_json: AsJson = False,
 ) -> None:
     """Say why the latest builds happened. It also names a file that has changed since."""
-    manifests = [entry.manifest for entry in _matching_entries(name) if entry.manifest]
-    manifests = [manifest for manifest in manifests if not manifest.facts["kind"].endswith(STAGE)]
-    manifests.sort(key=lambda manifest: manifest.built, reverse=True)
+    infos = [entry.info for entry in _matching_entries(name) if entry.info]
+    infos = [info for info in infos if not info.facts["kind"].endswith(STAGE)]
+    infos.sort(key=lambda info: info.built, reverse=True)
     builds: list[dict[str, Any]] = [
         {
-            "label": manifest.label,
-            "built": manifest.built,
-            "seconds": manifest.seconds,
-            "reason": manifest.reason,
-            "since": inventory.change_since(manifest),
-            "routes": report_format.from_json(manifest.report).describe_routes(),
+            "label": info.label,
+            "built": info.built,
+            "seconds": info.seconds,
+            "reason": info.reason,
+            "since": inventory.change_since(info),
+            "routes": report_format.from_json(info.report).describe_routes(),
         }
-        for manifest in manifests[:limit]
+        for info in infos[:limit]
     ]
     if as_json:
         print_json(builds)
@@ -123,7 +123,7 @@ def _matching_entries(name: str) -> list[inventory.Listed]:
     def matches(entry: inventory.Listed) -> bool:
         if name in entry.path:
             return True
-        return entry.manifest is not None and os.path.basename(name) in entry.manifest.label
+        return entry.info is not None and os.path.basename(name) in entry.info.label
 
     return [entry for entry in inventory.listing(settings.read()) if matches(entry)]
 
@@ -144,13 +144,13 @@ def _entry_row(entry: inventory.Listed) -> tuple[str, ...]:
 
 
 def _label(entry: inventory.Listed) -> str:
-    if entry.manifest:
-        return entry.manifest.label
+    if entry.info:
+        return entry.info.label
     return "(another format)" if entry.foreign else "(damaged)"
 
 
 def _targets(entry: inventory.Listed) -> list[str]:
-    return entry.manifest.facts["target"].split() if entry.manifest else []
+    return entry.info.facts["target"].split() if entry.info else []
 
 
 def _time_text(timestamp: float) -> str:

@@ -59,6 +59,7 @@ def bind(tag: str, name: str, declaration: Declaration | None) -> list[str]:
 def _written(parameter: DeclaredParameter, all_parameters: Sequence[DeclaredParameter]) -> str:
     """Return a parameter's type as it can be written outside the parameter list."""
     type = _without_first_bound(parameter.type)
+    # Only rows are handled, so a function that takes `float x[a][b][c]` with variable lengths cannot be called.
     rows = re.fullmatch(_POINTER_TO_ROWS, type)
     if rows and identifiers(rows[2]) & {other.name for other in all_parameters}:
         return f"{rows[1]}(*)[]"  # It is compatible with rows of any length.

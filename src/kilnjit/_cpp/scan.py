@@ -13,10 +13,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kilnjit._cpp.declaration import Declaration, DeclaredParameter, split_head
-from kilnjit._cpp.tokens import COMMENT_OR_LITERAL, DEFINE, TOKEN, emptied_literals, find_closing
-from kilnjit._cpp.tokens import code_of as code_of
+from kilnjit._cpp.tokens import DEFINE, TOKEN, code_of, emptied_literals, find_closing
 
-NOISE = COMMENT_OR_LITERAL
 _DIRECTIVE_OR_BRACE = re.compile(r"^[ \t]*#[^\n]*|[{}]", re.M)
 _NEXT_DEFINE = re.compile(r"\s*#[ \t]*define[ \t]+(\w+)")
 _IF_NOT_DEFINED = r"#if(?:ndef | ?! ?defined\W+)(\w+)\W*"  # Matches "#ifndef A" and "#if !defined(A)".

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kilnjit._cpp.tokens import split as split
+from kilnjit._cpp.tokens import split
 
 _INTEGER_WORDS = r"(?:(?:const|unsigned|signed|char|short|int|long|bool|(?:std::)?(?:u?int\d+|s?size|ptrdiff)_t)\b\s*)+"
 _IGNORED_QUALIFIERS = r"\b(volatile|__gm__)\b"

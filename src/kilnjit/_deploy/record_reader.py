@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 
 from kilnjit._cache import side_files
-from kilnjit._cache.layout import SOURCES
+from kilnjit._cache.folders import SOURCES
 from kilnjit._model import languages, relocation, sources
 from kilnjit._model.formats import choice as choice_format
 from kilnjit._model.formats import validation

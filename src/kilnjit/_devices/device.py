@@ -28,7 +28,7 @@ class Fault(NamedTuple):
     is_clean: bool = False  # An exception or a refused launch, which the caller could catch.
 
 
-class Extent(NamedTuple):
+class MemoryRange(NamedTuple):
     """A range of addresses in one kind of memory."""
 
     memory: str
@@ -183,24 +183,24 @@ class Device:
         """Return the chunks in which two ranges differ, or None if the device has no quick way to tell."""
         return None
 
-    def allocation_around(self, address: int) -> Extent | None:
+    def allocation_around(self, address: int) -> MemoryRange | None:
         """Return the allocation that an address points into. On the host, that is a whole mapping."""
         with open("/proc/self/maps") as mappings:
             for line in mappings:
                 addresses, permissions, *_ = line.split()
                 start, end = (int(text, 16) for text in addresses.split("-"))
                 if start <= address < end and permissions.startswith("rw"):
-                    return Extent("host", start, end - start)
+                    return MemoryRange("host", start, end - start)
         return None
 
-    def memory_around(self, address: int) -> Extent | None:
+    def memory_around(self, address: int) -> MemoryRange | None:
         """Return the readable memory near an address of unknown extent."""
         allocation = self.allocation_around(address)
         if not allocation:
             return None
         start = max(allocation.start, address - _RAW_REACH_BYTES)
         end = min(allocation.start + allocation.size, address + _RAW_REACH_BYTES)
-        return Extent(allocation.memory, start, end - start)
+        return MemoryRange(allocation.memory, start, end - start)
 
     def encode_tensor_map(self, map: TensorMap, address: int) -> bytes:
         raise CaptureError(f"the call has a tensor map, which {self.name()} cannot make.")

@@ -9,12 +9,12 @@ from typing import Any
 from kilnjit import _core
 from kilnjit._api.callables import start_observing_if_asked
 from kilnjit._jax.call import JaxCall, match_call
-from kilnjit._model.dtypes import dtype_name
+from kilnjit._model.dtypes import contiguous_strides, dtype_name
 from kilnjit._op.call_arguments import Arguments
 from kilnjit._op.op import BaseOp
 from kilnjit._op.spec import python_name
 from kilnjit._sandbox.capture import phantoms, sessions
-from kilnjit._sandbox.capture.arguments import Array, contiguous_strides, describe
+from kilnjit._sandbox.capture.arguments import Array, describe
 from kilnjit._sandbox.capture.phantoms import Phantom
 from kilnjit._system import log, settings
 from kilnjit.errors import ArgumentError, CaptureError

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 
 DTYPE_SIZES = {
     "bool": 1,
@@ -49,3 +50,12 @@ def dtype_name(value: object) -> str | None:
     if name == "float128":
         name = "longdouble"
     return name if name in DTYPE_SIZES else None
+
+
+def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """Return the strides of a C-contiguous array, in bytes."""
+    strides = []
+    for size in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= size
+    return tuple(reversed(strides))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from kilnjit._api import prototypes
 from kilnjit._api.prototypes import CppText, Prototype
-from kilnjit._cpp import templates
+from kilnjit._cpp import templates, tokens
 from kilnjit._cpp.templates import TemplateParameter
 from kilnjit._model.dtypes import dtype_name
 from kilnjit._model.signature import is_stream
@@ -35,7 +35,7 @@ class Roles:
         self.prototype = prototype
         self.parameter_names = [parameter.name for parameter in prototype.parameters]
         self.template_parameters = {item.name: item for item in prototype.template_parameters if item.name}
-        given_texts = templates.split(given_arguments[1:-1])
+        given_texts = tokens.split(given_arguments[1:-1])
         pairs = zip(prototype.template_parameters, given_texts, strict=False)
         self.given = {item.name: text for item, text in pairs if item.name}
         self._check_arrays()

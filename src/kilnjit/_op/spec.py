@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kilnjit import _core
-from kilnjit._cpp import templates
+from kilnjit._cpp import tokens
 from kilnjit._model.dtypes import dtype_name
 from kilnjit._op import expressions
 from kilnjit._op.expressions import INT64, Expression
@@ -198,7 +198,7 @@ def _parse_scratch(given: object, other_names: Sequence[str]) -> tuple[ArraySpec
 
 def _items(text: str) -> list[str]:
     """Split a list at its commas. Angle brackets are comparisons here, and a comma may end the list."""
-    items = templates.split(text, counts_angles=False)
+    items = tokens.split(text, counts_angles=False)
     return items[:-1] if len(items) > 1 and not items[-1] else items
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from kilnjit import _core
 from kilnjit._api.callables import Function, Kernel
 from kilnjit._devices.device import Device
+from kilnjit._model.dtypes import contiguous_strides
 from kilnjit._model.formats.capture import ALIGNMENT
 from kilnjit._op import call_arguments, shapes
 from kilnjit._op.call_arguments import Arguments
@@ -19,7 +20,7 @@ from kilnjit._op.family import BaseFamily, Family
 from kilnjit._op.spec import python_name
 from kilnjit._sandbox import staged_call
 from kilnjit._sandbox.capture import phantoms
-from kilnjit._sandbox.capture.arguments import Array, contiguous_strides, describe
+from kilnjit._sandbox.capture.arguments import Array, describe
 from kilnjit._sandbox.capture.phantoms import Phantom
 from kilnjit._sandbox.staged_call import StagedCall
 from kilnjit._tune import kinds

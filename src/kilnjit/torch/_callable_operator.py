@@ -32,7 +32,7 @@ def _check_keywords(function: Function | Kernel, outputs: object, computed: obje
         raise ArgumentError(f"computed needs a dict by parameter name, but got {computed!r}.")
     if not (isinstance(outputs, Mapping) and all(map(callable, outputs.values()))):
         example = "{'out': lambda x: torch.empty_like(x)}"
-        raise ArgumentError(f"outputs needs a dict of functions that each make a new tensor: {example}.")
+        raise ArgumentError(f"outputs needs a dict of functions that make a new tensor at every call: {example}.")
 
 
 class CallableOperator:

@@ -15,6 +15,7 @@ from kilnjit._api import build_files
 from kilnjit._api.callables import Function
 from kilnjit._api.program import Program
 from kilnjit._cpp import scan
+from kilnjit._cpp.tokens import code_of
 from kilnjit._model import flags, sources
 from kilnjit._model.options import Options
 from kilnjit._model.sources import Sources
@@ -136,7 +137,7 @@ def _build(folder: _Folder) -> Callable[[str], Callable[..., Any]]:
     files = Sources(sources.from_paths(paths, None))
     texts = files.read()
     everything = b"\n".join([*texts, *map(sources.read_file, folder.files(_HEADERS))])
-    macros = {name for text in texts for name in re.findall(r"\b(PYBIND11_MODULE|TORCH_LIBRARY)", scan.code_of(text))}
+    macros = {name for text in texts for name in re.findall(r"\b(PYBIND11_MODULE|TORCH_LIBRARY)", code_of(text))}
     has_kernels = files.backend == "cuda"
     cuda = has_kernels or bool(re.search(_INCLUDES_CUDA, everything))
     beside = os.path.dirname(folder.package)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Set
 from typing import TypeVar
 
 from kilnjit._build.retries import optional_parts
-from kilnjit._cpp import answers, diagnostics, glue, glue_text, initializers, scan
+from kilnjit._cpp import answers, diagnostics, glue, glue_text, initializers
 from kilnjit._cpp.glue import Binding
+from kilnjit._cpp.tokens import code_of
 from kilnjit._cpp.user_code import UserCode
 from kilnjit._model.queries import LAYOUT, Query
 from kilnjit._model.recipe import Recipe
@@ -83,7 +84,7 @@ def _with_tags_if_hidden(ask: Callable[[str], T], subject: str, user_code: Calla
 def _tagged_spellings(subject: str, user_code: UserCode) -> Iterator[str]:
     """Yield the subject with the tags that the user's files suggest, and then with each tag in turn."""
     words = set(re.findall(_QUALIFIED_NAME, subject))
-    texts = [scan.code_of(text) for text in user_code.read() if any(word.encode() in text for word in words)]
+    texts = [code_of(text) for text in user_code.read() if any(word.encode() in text for word in words)]
     tags = {name: tag for text in texts for tag, name in re.findall(_TAGGED_NAME, text) if name in words}
     if tags:
         yield re.sub(_QUALIFIED_NAME, lambda name: f"{tags.get(name[1], '')} {name[0]}".lstrip(), subject)

@@ -13,7 +13,7 @@ from kilnjit._devices.cuda import driver
 from kilnjit._devices.cuda.blocks import GpuBlock, Mapper
 from kilnjit._devices.cuda.ptx_kernels import Comparer, SharedMemoryFiller
 from kilnjit._devices.cuda.timer import EventTimer
-from kilnjit._devices.device import Device, Extent, Fault, T
+from kilnjit._devices.device import Device, Fault, MemoryRange, T
 from kilnjit._model.formats.capture import TensorMap
 from kilnjit._toolchains.cuda import targets
 from kilnjit.errors import CaptureError, LaunchError, LoadError
@@ -186,9 +186,11 @@ class Gpu(Device):
         except LoadError:  # The driver has no compiler for PTX.
             return None
 
-    def allocation_around(self, address: int) -> Extent | None:
+    def allocation_around(self, address: int) -> MemoryRange | None:
         allocation = driver.allocation_around(address)
-        return Extent("cuda", allocation.start, len(allocation)) if allocation else super().allocation_around(address)
+        return (
+            MemoryRange("cuda", allocation.start, len(allocation)) if allocation else super().allocation_around(address)
+        )
 
     def encode_tensor_map(self, map: TensorMap, address: int) -> bytes:
         buffer = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)

@@ -11,8 +11,8 @@ import re
 import struct
 from typing import Any
 
-from kilnjit._cpp.scan import NOISE
-from kilnjit._model.dtypes import DTYPE_SIZES
+from kilnjit._cpp.tokens import COMMENT_OR_LITERAL
+from kilnjit._model.dtypes import DTYPE_SIZES, contiguous_strides
 from kilnjit._model.formats.capture import (
     TRITON_MANIFEST_NAME,
     Argument,
@@ -82,7 +82,7 @@ def read(folder: str) -> Manifest | None:
 
 
 def _without_comments_and_strings(code: str) -> str:
-    return NOISE.sub(lambda match: " " if match[0].startswith(("/", '"')) else match[0], code)
+    return COMMENT_OR_LITERAL.sub(lambda match: " " if match[0].startswith(("/", '"')) else match[0], code)
 
 
 def _value_argument(name: str, type: str, number: Any) -> Argument:
@@ -236,6 +236,6 @@ class _Reader:
                 f"{file} has {size} bytes, but {dtype} {list(shape)} has {itemsize * math.prod(shape)}. "
                 "The tensor was a view, and its offset and strides were not saved"
             )
-        strides = tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        strides = contiguous_strides(shape, itemsize)
         self.views.append(View(key, len(self.regions), 0, dtype, itemsize, shape, strides, written=True))
         return Region("npu", size, input=Blob(file, size, None))

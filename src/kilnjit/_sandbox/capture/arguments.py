@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import reprlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from kilnjit._call.exporters import is_array
 from kilnjit._call.plan import dlpack_kind
 from kilnjit._devices.device import Device
 from kilnjit._model import numbers
+from kilnjit._model.dtypes import contiguous_strides
 from kilnjit._model.formats.capture import Argument, NoteKind, TensorMap, View
 from kilnjit._model.signature import ADDRESS_SIZE, Field, Signature, Type
 from kilnjit.errors import CaptureError
@@ -182,11 +182,6 @@ class ArgumentReader:
             self.may_hold_addresses.add(name)
             self.note(NoteKind.UNFOLLOWED, f"the elements of {name} may hold addresses, which were not followed.")
         self.views.append(UnplacedView(array.view(name, written=not type.const), array.memory))
-
-
-def contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    """Return the strides of a C-contiguous array, in bytes."""
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _gets_stream(name: str, type: Type, value: object) -> bool:

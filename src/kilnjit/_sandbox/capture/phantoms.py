@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Self
 
 from kilnjit._call.exporters import ArrayDescription, device_type_of
-from kilnjit._model.dtypes import DTYPE_SIZES
-from kilnjit._sandbox.capture.arguments import Array, contiguous_strides
+from kilnjit._model.dtypes import DTYPE_SIZES, contiguous_strides
+from kilnjit._sandbox.capture.arguments import Array
 
 # Phantoms cycle through these addresses. Linux maps nothing this high, unless a program asks for that address.
 _ADDRESSES = range(1 << 52, 1 << 53, 1 << 40)

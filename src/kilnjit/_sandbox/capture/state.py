@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kilnjit import _devices
 from kilnjit._cpp.host_image import Definition, HostImage
-from kilnjit._devices.device import Extent
+from kilnjit._devices.device import MemoryRange
 from kilnjit._model import template_args
 from kilnjit._model.formats.capture import ALIGNMENT, Region, View
 from kilnjit._model.signature import ADDRESS_SIZE
@@ -39,7 +39,7 @@ class _StoredAddress(NamedTuple):
     table: View
     offset: int  # In the table's region.
     address: int
-    allocation: Extent
+    allocation: MemoryRange
 
 
 def stored_addresses(snapshot: Snapshot) -> list[_StoredAddress]:
@@ -51,7 +51,7 @@ def stored_addresses(snapshot: Snapshot) -> list[_StoredAddress]:
 def follow_addresses(snapshot: Snapshot) -> tuple[Pointer, ...]:
     """Add a region for each allocation that a stored address leads into, unless it leads into an argument."""
     found = stored_addresses(snapshot)
-    by_allocation: dict[Extent, list[_StoredAddress]] = {}
+    by_allocation: dict[MemoryRange, list[_StoredAddress]] = {}
     for stored in found:
         if not snapshot.place_of(stored.address):
             by_allocation.setdefault(stored.allocation, []).append(stored)

@@ -15,7 +15,7 @@ from kilnjit._sandbox.margins import Margin
 
 # An index that has overflowed 32 bits is at most this many elements from its array.
 _FAR_ELEMENTS = {Side.BEFORE: 1 << 31, Side.AFTER: 1 << 32}
-_MAX_FAR_BYTES = 16 << 30
+_MAX_FAR_BYTES = 16 << 30  # A fault further away than this is reported without its array.
 
 
 def find_array(runner: Runner, placement: Placement) -> CheckOutcome:

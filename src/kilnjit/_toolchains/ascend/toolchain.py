@@ -25,6 +25,7 @@ _BISHENG_FOLDERS = (
     "bin",
 )
 _OLDEST_FOR_SIMULATOR = {"gcc": 12, "clang": 15}  # The first to have _Float16 on x86-64.
+# PTO's licence does not let kilnjit ship its headers.
 _PTO_HEADER = "include/pto/pto-inst.hpp"
 _NO_PTO = "PTO's headers were not found. Set PTO_LIB_PATH to the folder that has include/pto/pto-inst.hpp."
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from kilnjit._cpp import scan
+from kilnjit._cpp.tokens import code_of
 from kilnjit._toolchains.pruning import preprocessor_flags, support
 from kilnjit._toolchains.pruning.unit import Unit
 from kilnjit._toolchains.workspace import Workspace
@@ -49,7 +49,7 @@ def without_headers(workspace: Workspace, command: Sequence[str]) -> bytes | Non
     if text is None or workspace.settings.keeps_all_bodies or has_own_folder:
         return None
     users_text, start, definitions = text.rpartition(_NEW_START)
-    code = re.sub(_NEEDLESS_INCLUDE, "", scan.code_of(users_text))
+    code = re.sub(_NEEDLESS_INCLUDE, "", code_of(users_text))
     statements = [statement for statement in code.split(";") if statement.strip()]
     # Require a Tensor in each signature. That rules out a function that the C library's headers declare too.
     if not all(re.fullmatch(_DECLARATION, statement) and "Tensor" in statement for statement in statements):

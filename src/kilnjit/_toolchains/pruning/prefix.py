@@ -10,7 +10,7 @@ import contextlib
 import re
 from collections.abc import Sequence, Set
 
-from kilnjit._cpp import scan
+from kilnjit._cpp.tokens import code_of
 from kilnjit._toolchains.pruning import layers, module_name
 from kilnjit._toolchains.pruning.layers import Layer, Preprocessor, UsesPoisonedMacro
 from kilnjit._toolchains.setbacks import ignoring_errors
@@ -24,7 +24,7 @@ _HEADERS_OWN_MACRO = r"_|NDEBUG|USE_|AT_|C10_|CUB_|CUDA_|THRUST_|Py|PYBIND11_|TO
 
 def headers_of(source: bytes) -> list[str]:
     """Return the headers in a source's prefix. There are none if it does not start by including torch."""
-    code = scan.code_of(source)
+    code = code_of(source)
     headers = []
     position = 0
     while match := _LEADING_LINE.match(code, position):

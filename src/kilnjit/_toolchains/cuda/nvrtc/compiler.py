@@ -57,7 +57,7 @@ def _compile_as_nvcc(unit: NvrtcUnit, nvrtc: Nvrtc, workspace: Workspace) -> Dev
             raise
     difference = differences.find(workspace, unit.flags, nvrtc.nvcc_macros)
     if cause and not difference:
-        difference = differences.Difference(cause, is_valid_alone=True)
+        difference = differences.NvrtcDifference(cause, is_valid_alone=True)
     if difference:
         error_type = OtherLibraryError if difference.is_valid_alone else OtherMeaningError
         raise error_type(f"{workspace.recipe.label}: {difference.text}. compiler='nvrtc' accepts NVRTC's meaning.")

@@ -71,7 +71,7 @@ _DEDUCED_RETURN_TYPE = re.compile(r"\bauto\b|\]\s*(?:[({]|__\w+__)")  # Matches 
 _CONTEXT_LENGTH = 80
 
 
-class Difference(NamedTuple):
+class NvrtcDifference(NamedTuple):
     text: str  # A clause, such as "it uses std::tuple, which may differ under NVRTC".
     # True if NVRTC's build may be used when nvcc fails. It may if only the standard library differs, but not if NVRTC
     # skips a branch or an attribute.
@@ -91,7 +91,9 @@ class _FileFacts(NamedTuple):
     after_braces: set[tuple[str, str]]  # What _AFTER_BRACE captures.
 
 
-def find(workspace: Workspace, flags: Iterable[str], nvcc_macros: Callable[[], Set[str]] | None) -> Difference | None:
+def find(
+    workspace: Workspace, flags: Iterable[str], nvcc_macros: Callable[[], Set[str]] | None
+) -> NvrtcDifference | None:
     """Say why the source that NVRTC has just read may mean something else under nvcc, if it may.
 
     `nvcc_macros` is None if there is no nvcc.
@@ -110,17 +112,19 @@ def find(workspace: Workspace, flags: Iterable[str], nvcc_macros: Callable[[], S
     tested = _tested_names(files, macros) - {"defined", "__VA_ARGS__", *defines}
     nvrtcs_own = {name for name in tested if name.startswith(_NVRTCS_OWN_MACRO)}
     if macro := _differing_macro(tested - nvrtcs_own, files, nvcc_macros):
-        return Difference(f"it tests {macro}, which NVRTC and nvcc may define differently", is_valid_alone=False)
+        return NvrtcDifference(f"it tests {macro}, which NVRTC and nvcc may define differently", is_valid_alone=False)
     if ignored := next((file.ignored for file in files if file.ignored), ""):
-        return Difference(f"it uses {ignored}, which NVRTC ignores", is_valid_alone=False)
+        return NvrtcDifference(f"it uses {ignored}, which NVRTC ignores", is_valid_alone=False)
     if _has_layout_after_brace(files, macros):
-        return Difference("it has an attribute after a type's closing brace, which NVRTC ignores", is_valid_alone=False)
+        return NvrtcDifference(
+            "it has an attribute after a type's closing brace, which NVRTC ignores", is_valid_alone=False
+        )
     if any(file.pastes_comma for file in files):
-        return Difference("it has a macro with `, ##`, which NVRTC may expand differently", is_valid_alone=False)
+        return NvrtcDifference("it has a macro with `, ##`, which NVRTC may expand differently", is_valid_alone=False)
     if use := _library_use(files, workspace):
-        return Difference(f"it uses {use}, which may differ under NVRTC", is_valid_alone=True)
+        return NvrtcDifference(f"it uses {use}, which may differ under NVRTC", is_valid_alone=True)
     if nvrtcs_own and nvcc_macros:  # Without an nvcc, the branch that was written for NVRTC is the right one.
-        return Difference(f"it tests {min(nvrtcs_own)}", is_valid_alone=True)
+        return NvrtcDifference(f"it tests {min(nvrtcs_own)}", is_valid_alone=True)
     return None
 
 

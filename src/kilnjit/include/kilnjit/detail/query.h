@@ -1,4 +1,4 @@
-// Stores the answer to a query in the binary. _cpp/asking.py compiles these macros, and answers.py reads the result.
+// Stores the answer to a query in the binary. _build/retries/query_glue.py compiles these macros, and answers.py reads the result.
 #pragma once
 
 #ifdef KILNJIT_KERNELS
