@@ -188,13 +188,13 @@ class HostImage:
             yield Definition(_UNNAMED_VARIABLE, "", 0, UNNAMED, VARIABLE, False)
 
 
-def hidden_state(binary: elf.Elf, data: bytes, link_flags: Sequence[str]) -> tuple[Variable, ...]:
+def hidden_state(binary: elf.Elf, link_flags: Sequence[str]) -> tuple[Variable, ...]:
     """Return an unnamed variable if the library has state without a symbol, or runs code at load or exit."""
     tables = [section for section in binary.sections if section.name in (CONSTRUCTORS, DESTRUCTORS)]
     has_only_the_toolchains = all(table.size <= elf.ADDRESS_SIZE for table in tables)
     if has_only_the_toolchains and not link_flags:
         return ()
-    image = HostImage(data, (), link_flags)
+    image = HostImage(binary.data, (), link_flags)
     has_unnamed = any(variable.node == UNNAMED for variable in image.variables)
     return (Variable("", "", is_state=False),) if has_unnamed or image.has_effects_at_load_or_exit() else ()
 

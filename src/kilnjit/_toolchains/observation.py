@@ -5,6 +5,7 @@ docs/cache.md states the rules that are applied here.
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import os
@@ -78,11 +79,8 @@ class Observation:
 class _ProgramEvents:
     """The events of one program. A program that opened nothing in the workspace is a wrapper or a compiler driver."""
 
-    paths_by_event: dict[str, set[str]] = field(default_factory=dict)
+    paths: dict[str, set[str]] = field(default_factory=lambda: collections.defaultdict(set))  # By event.
     uses_workspace: bool = False
-
-    def paths(self, event: str) -> set[str]:
-        return self.paths_by_event.get(event, set())
 
 
 class Observer:
@@ -137,14 +135,14 @@ class Observer:
         wrapper_state: set[str] = set()
         for program in programs:
             if not program.uses_workspace:
-                wrapper_state |= program.paths(_WRITTEN)
+                wrapper_state |= program.paths[_WRITTEN]
         state_folders = {_folder_of(path) for path in wrapper_state}
 
         for program in programs:
-            read = program.paths(_READ)
-            found = program.paths(_FOUND)
-            missing = program.paths(_MISSING)
-            listed = program.paths(_LISTED)
+            read = program.paths[_READ]
+            found = program.paths[_FOUND]
+            missing = program.paths[_MISSING]
+            listed = program.paths[_LISTED]
             observation.own_reads |= {path for path in read if "/" not in path}
             if program.uses_workspace:
                 configuration = {path for path in read if path.startswith("/etc/")}
@@ -156,7 +154,7 @@ class Observer:
                 listed = listed - state_folders
             observation.read.update(inputs_among(read - configuration))
             observation.tools.update(inputs_among(configuration))
-            observation.tools.update(inputs_among(program.paths(_STARTED) - _SHELLS))
+            observation.tools.update(inputs_among(program.paths[_STARTED] - _SHELLS))
             observation.found.update(inputs_among(_outside(searched, found)))
             observation.missing.update(inputs_among(_outside(searched, missing)))
             # clang lists /opt in every build, in search of ROCm.
@@ -198,7 +196,7 @@ class Observer:
                 programs.append(running[process])
             program = running[process]
             path = self._relative(path)
-            program.paths_by_event.setdefault(event, set()).add(path)
+            program.paths[event].add(path)
             if event in (_READ, _WRITTEN) and path[0] != "/":
                 program.uses_workspace = True
             if event == _READ:
@@ -243,10 +241,9 @@ def _folder_of(path: str) -> str:
     return path.rpartition("/")[0]
 
 
-def _outside(folders: Iterable[str], paths: Set[str]) -> set[str]:
+def _outside(folders: Set[str], paths: Set[str]) -> set[str]:
     """Return the paths that are not directly in one of these folders."""
-    excluded = set(folders)
-    return {path for path in paths if _folder_of(path) not in excluded}
+    return {path for path in paths if _folder_of(path) not in folders}
 
 
 @functools.cache

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+import importlib
+from typing import TYPE_CHECKING, Any, Protocol
 
 from kilnjit._model.artifact import Report
 from kilnjit._toolchains.toolchain import Tools
@@ -24,7 +25,10 @@ if TYPE_CHECKING:
 
 
 class Backend(Protocol[Tools]):
-    """A back end subclasses this. It must set the attributes that have no value, and write the empty methods."""
+    """A back end subclasses this. It must set `find_toolchain`, and the attributes that have no value.
+
+    Unless it overrides them, `compile` and `command` come from its compiler.py, and `doctor_checks` from its doctor.py.
+    """
 
     name: str
     # The C++ type for each dtype that has no standard one, for use as a template argument.
@@ -36,6 +40,10 @@ class Backend(Protocol[Tools]):
     # True if Python can launch kernels directly. They are then built apart from the host code.
     has_kernels: bool = False
     has_ptx: bool = False
+
+    def _module(self, name: str) -> Any:
+        """Import a module of this back end at its first use, since a warm start does not need it."""
+        return importlib.import_module(f"{__package__}.{self.name}.{name}")
 
     # Choosing a target. A target is a tuple, because one binary can have code for several.
 
@@ -83,6 +91,8 @@ class Backend(Protocol[Tools]):
         self, recipe: Recipe, toolchain: Toolchain[Tools], workspace: Workspace, objects: Sequence[Artifact]
     ) -> Output:
         """Build the recipe. If it has several sources, only link their compiled `objects`."""
+        output: Output = self._module("compiler").compile(recipe, toolchain, workspace, objects)
+        return output
 
     def compiler_for_command(self, compiler: str) -> str:
         """Return the value of `compiler=` to use where the build must be a command line."""
@@ -90,6 +100,7 @@ class Backend(Protocol[Tools]):
 
     def command(self, recipe: Recipe, toolchain: Toolchain[Tools], output: str) -> list[str]:
         """Return one command that builds the recipe, and that can be run from any folder."""
+        return list(self._module("compiler").command(recipe, toolchain, output))
 
     def can_batch(self, recipe: Recipe) -> bool:
         """Say whether this variant can share a compile with other variants of its source."""
@@ -143,7 +154,8 @@ class Backend(Protocol[Tools]):
         """Return the device code of the kernel with that symbol, or of all kernels, as text."""
         return None
 
-    def doctor_checks(self, settings: Settings, cached_probe: ProbeCache) -> list[Check]: ...
+    def doctor_checks(self, settings: Settings, cached_probe: ProbeCache) -> list[Check]:
+        return list(self._module("doctor").checks(settings, cached_probe))
 
     def rebuild_command(self, recipe: Recipe, sources: Sequence[str]) -> tuple[str, list[str]] | None:
         """Say how an exported capture's Makefile builds the recipe from these files, if it can.

@@ -265,7 +265,7 @@ class Workspace:
 
     def is_users_file(self, shown_path: str) -> bool:
         """Say whether a path in a compiler's message is that of a source, or of a header in the user's folders."""
-        if shown_path.startswith(tuple(f"{folder}/" for folder in self._tool_links.values() if folder != "/usr")):
+        if self._through_tool_link(shown_path) != shown_path:
             return False
         is_source = any(shown_path == source.name for source in self.recipe.sources)
         return is_source or shown_path.startswith(tuple(f"{folder}/" for folder in self.recipe.roots))
@@ -291,8 +291,11 @@ class Workspace:
         branch._observation = Observation()
         return branch
 
-    def large_file(self, label: str, facts: object) -> LargeFile:
-        return self.stages.large_file(self, label, facts)
+    def run_apart(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> processes.Finished:
+        """Run a command that is no part of the build's report, and whose reads are not among the build's inputs."""
+        branch = self.branch()
+        branch.commands = []
+        return branch.run(command, variables=variables)
 
     def run_cached(
         self,
@@ -312,12 +315,10 @@ class Workspace:
         unset: Sequence[str] = (),
         variables: Mapping[str, str] | None = None,
         keeps_messages: bool = True,
-        is_observed: bool = True,
     ) -> processes.Finished:
         """Run a compiler, with the environment variables in `unset` removed and those in `variables` added.
 
-        Its messages are added to the log if `keeps_messages` is true, and what it reads is added to the observation if
-        `is_observed` is true. A compiler that fails raises CompileError.
+        Its messages are added to the log if `keeps_messages` is true. A compiler that fails raises CompileError.
         """
         self.commands.append(list(command))
         observer = Observer(self.path)
@@ -334,8 +335,7 @@ class Workspace:
             if name in self.settings.env:  # A relative entry must still start from the user's working folder.
                 env[name] = ":".join(self.settings.folders(name))
         finished = processes.run(command, self.settings, self.path, env)
-        if is_observed:
-            self.collect(observer)
+        self.collect(observer)
         messages = self.with_real_paths(os.fsencode(finished.errors).decode(errors="replace"))
         if finished.status:
             shown = [self.with_real_paths(word) for word in command]

@@ -1,4 +1,4 @@
-"""Implements the Backend protocol for Ascend. Modules that only a build needs are imported at the first build."""
+"""Implements the Backend protocol for Ascend."""
 
 from __future__ import annotations
 
@@ -12,19 +12,13 @@ from kilnjit.errors import Error, ToolchainError
 if TYPE_CHECKING:
     from collections.abc import Sequence, Set
 
-    from kilnjit._model.artifact import Artifact
-    from kilnjit._model.recipe import Recipe
     from kilnjit._system.settings import Settings
-    from kilnjit._toolchains.doctor import Check
-    from kilnjit._toolchains.toolchain import ProbeCache, Toolchain
-    from kilnjit._toolchains.workspace import Output, Workspace
-
-_DTYPE_NAMES = {"float16": "half", "bfloat16": "bfloat16_t"}
 
 
 class AscendBackend(Backend[AscendCompiler]):
     name = "ascend"
-    dtype_names = _DTYPE_NAMES
+    dtype_names = {"float16": "half", "bfloat16": "bfloat16_t"}
+    find_toolchain = staticmethod(find_toolchain)
     has_targets = True
 
     def parse_target(self, text: str, origin: str) -> tuple[str, ...]:
@@ -35,26 +29,6 @@ class AscendBackend(Backend[AscendCompiler]):
 
     def platform_for(self, target: Sequence[str]) -> str:
         return "host" if tuple(target) == targets.SIMULATOR else self.name
-
-    def find_toolchain(self, recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[AscendCompiler]:
-        return find_toolchain(recipe, settings, cached_probe)
-
-    def compile(
-        self, recipe: Recipe, toolchain: Toolchain[AscendCompiler], workspace: Workspace, objects: Sequence[Artifact]
-    ) -> Output:
-        from kilnjit._toolchains.ascend import compiler
-
-        return compiler.compile(recipe, toolchain, workspace, objects)
-
-    def command(self, recipe: Recipe, toolchain: Toolchain[AscendCompiler], output: str) -> list[str]:
-        from kilnjit._toolchains.ascend import compiler
-
-        return compiler.command(recipe, toolchain, output)
-
-    def doctor_checks(self, settings: Settings, cached_probe: ProbeCache) -> list[Check]:
-        from kilnjit._toolchains.ascend import doctor
-
-        return doctor.checks(settings, cached_probe)
 
     def why_no_kernels(self) -> str:
         return "an Ascend kernel is launched by its host function, such as lib.call_kernel(...)."

@@ -27,7 +27,9 @@ def compile(
     if objects:
         if not isinstance(tools, Bisheng):
             return host.link(recipe, tools, workspace, objects)
-        _link_with_bisheng(recipe, tools, workspace, objects, output)
+        names = workspace.write_parts(objects)
+        workspace.run([tools.path, "-fPIC", "-shared", "--cce-fatobj-link", *names, *_link_flags(recipe), "-o", output])
+        workspace.expect_reads(names)
         return host.output(recipe, workspace, output)
 
     def attempt(head: str, bindings: str) -> tuple[None, Elf | None]:
@@ -52,14 +54,6 @@ def command(recipe: Recipe, toolchain: Toolchain[AscendCompiler], output: str) -
     links = {**recipe.links, **toolchain.links}
     words = [*_flags(recipe, links), *(source.path for source in recipe.sources), *_link_flags(recipe)]
     return [toolchain.tools.path, *with_real_paths(words, links), "-o", output]
-
-
-def _link_with_bisheng(
-    recipe: Recipe, bisheng: Bisheng, workspace: Workspace, objects: Sequence[Artifact], output: str
-) -> None:
-    names = workspace.write_parts(objects)
-    workspace.run([bisheng.path, "-fPIC", "-shared", "--cce-fatobj-link", *names, *_link_flags(recipe), "-o", output])
-    workspace.expect_reads(names)
 
 
 def _check_kind(recipe: Recipe) -> None:

@@ -22,9 +22,6 @@ if TYPE_CHECKING:
     from kilnjit._model.recipe import Recipe
     from kilnjit._model.signature import Type
     from kilnjit._system.settings import Settings
-    from kilnjit._toolchains.doctor import Check
-    from kilnjit._toolchains.toolchain import ProbeCache, Toolchain
-    from kilnjit._toolchains.workspace import Output, Workspace
 
 _DTYPE_NAMES = {
     "float16": "__half",
@@ -48,6 +45,7 @@ _NEEDS_DEVICE_LINK = (
 class CudaBackend(Backend[CudaCompiler]):
     name = "cuda"
     dtype_names = _DTYPE_NAMES
+    find_toolchain = staticmethod(find_toolchain)
     compiler_names = ("nvrtc", "nvcc")
     has_targets = True
     has_kernels = True
@@ -80,26 +78,6 @@ class CudaBackend(Backend[CudaCompiler]):
 
     def expand_options(self, options: Options, settings: Settings) -> Options:
         return super().expand_options(presets.with_flags(options, settings), settings)
-
-    def find_toolchain(self, recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[CudaCompiler]:
-        return find_toolchain(recipe, settings, cached_probe)
-
-    def compile(
-        self, recipe: Recipe, toolchain: Toolchain[CudaCompiler], workspace: Workspace, objects: Sequence[Artifact]
-    ) -> Output:
-        from kilnjit._toolchains.cuda import compiler
-
-        return compiler.compile(recipe, toolchain, workspace, objects)
-
-    def command(self, recipe: Recipe, toolchain: Toolchain[CudaCompiler], output: str) -> list[str]:
-        from kilnjit._toolchains.cuda import compiler
-
-        return compiler.command(recipe, toolchain, output)
-
-    def doctor_checks(self, settings: Settings, cached_probe: ProbeCache) -> list[Check]:
-        from kilnjit._toolchains.cuda import doctor
-
-        return doctor.checks(settings, cached_probe)
 
     def compiler_for_command(self, compiler: str) -> str:
         # NVRTC is a library, so it has no command line.

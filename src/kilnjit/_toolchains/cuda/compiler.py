@@ -17,7 +17,6 @@ from kilnjit._toolchains.cuda import (
     nvcc_command,
     resources,
     short_route,
-    targets,
     tensor_map_uses,
     toolkits,
     torch_variables,
@@ -29,10 +28,7 @@ from kilnjit._toolchains.cuda.nvrtc.attempt import DeviceCode
 from kilnjit._toolchains.cuda.tools import NVCC_VARIABLES, CudaCompiler, Nvcc, Nvrtc
 from kilnjit._toolchains.host import compiler as host
 from kilnjit._toolchains.host import shareable
-from kilnjit._toolchains.setbacks import (
-    Adjustments,
-    FullBuildNeeded,
-)
+from kilnjit._toolchains.setbacks import Adjustments, FullBuildNeeded, Reason, Setback
 from kilnjit._toolchains.toolchain import Toolchain
 from kilnjit._toolchains.workspace import Output, Workspace
 from kilnjit.errors import ArgumentError, CompileError
@@ -77,9 +73,8 @@ def _compile(recipe: Recipe, tools: CudaCompiler, workspace: Workspace, objects:
     if not needs_linking:
         return compiled
     workspace.log = ""
-    return linker.link(
-        recipe, tools, workspace, [Artifact(compiled.binary, ".o", compiled.report, {}, {}, compiled.ptx)]
-    )
+    part = Artifact(compiled.binary, ".o", compiled.report, {}, {}, compiled.ptx)
+    return linker.link(recipe, tools, workspace, [part])
 
 
 def command(recipe: Recipe, toolchain: Toolchain[CudaCompiler], output: str) -> list[str]:
@@ -111,19 +106,13 @@ def command(recipe: Recipe, toolchain: Toolchain[CudaCompiler], output: str) -> 
 def _output_kind_flags(recipe: Recipe, linking: bool = False) -> list[str]:
     lto = "lto" in recipe.features
     if recipe.is_device_code:
-        if targets.needs_fatbin(recipe.target):
-            return ["-fatbin", "--no-compress"]  # kilnjit reads the cubins in a fatbin in place.
-        return ["-cubin"]
+        return nvcc_command.device_binary_flags(recipe)
     if recipe.kind == "ptx":
         return ["-ptx"]
     if recipe.kind == "object" or not linking:
         return ["-dc" if lto else "-c"]
-    flags = []
-    if recipe.kind == "shared":
-        flags.append("-shared")
-    if lto:
-        flags.append("-dlto")
-    return flags
+    flags = ["-shared"] if recipe.kind == "shared" else []
+    return [*flags, "-dlto"] if lto else flags
 
 
 def _compile_with_glue(recipe: Recipe, tools: CudaCompiler, workspace: Workspace) -> DeviceCode:
@@ -170,7 +159,10 @@ def _run_nvcc(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, adjustments: Adj
             raise FullBuildNeeded(nvcc.why_no_short_route)
         short_route.compile_object(workspace, nvcc, command, "unit.cu", "output")
     elif recipe.is_device_code and recipe.entries is not None and adjustments.prunes_kernels:
-        kernel_route.compile(workspace, nvcc, command, "unit.cu")
+        try:
+            kernel_route.compile(workspace, nvcc, command, "unit.cu")
+        except FullBuildNeeded as problem:
+            raise Setback(Reason.KERNELS_NOT_PRUNABLE, details=problem) from None
         workspace.has_pruned_kernels = True
     else:
         workspace.run([*command, *host.DEPFILE_FLAGS], NVCC_VARIABLES)

@@ -18,10 +18,7 @@ def find(name: str, settings: Settings) -> str | None:
     folders = [f"{toolkit.root}/bin" for toolkit in toolkits.search(settings)]
     folders += settings.search_path
     folders += [f"{site}/triton/backends/nvidia/bin" for site in sys.path if site]
-    for folder in folders:
-        if path := settings.which(f"{folder}/{name}"):
-            return path
-    return None
+    return next(filter(None, (settings.which(f"{folder}/{name}") for folder in folders)), None)
 
 
 def sass(artifact: Artifact, kernel: str | None, settings: Settings) -> str:
@@ -38,13 +35,10 @@ def sass(artifact: Artifact, kernel: str | None, settings: Settings) -> str:
         raise ToolchainError(
             "SASS needs NVIDIA's disassembler: pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm."
         )
-    folder = scratch.create(settings.temp_folders)
-    try:
+    with scratch.temporary_folder(settings.temp_folders) as folder:
         with open(os.path.join(folder, "binary"), "wb") as file:
             file.write(artifact.binary)
         finished = processes.run([*command, "binary"], settings, folder, {"NVDISASM_PATH": os.path.dirname(nvdisasm)})
-    finally:
-        scratch.remove(folder)
     if finished.status:
         raise ToolchainError(f"{command[0]} could not disassemble the binary: {finished.errors.strip()}")
     # The listing of each function starts with a line such as "Function : saxpy".

@@ -18,11 +18,7 @@ from kilnjit._toolchains.cuda.nvcc_stages import Command
 from kilnjit._toolchains.cuda.tools import Nvcc
 from kilnjit._toolchains.pruning import libraries, route
 from kilnjit._toolchains.pruning.unit import Unit
-from kilnjit._toolchains.setbacks import (
-    FullBuildNeeded,
-    Reason,
-    Setback,
-)
+from kilnjit._toolchains.setbacks import FullBuildNeeded
 from kilnjit._toolchains.workspace import Workspace
 
 # NVIDIA's front end uses these names in the code that it generates.
@@ -34,29 +30,22 @@ _NAMES_FILE = "generated.names"
 
 
 def compile(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str) -> None:
-    """Write what this nvcc command would. Raise a Setback if the command itself must be run instead."""
-    try:
-        _compile(workspace, nvcc, command, source)
-    except FullBuildNeeded as problem:
-        raise Setback(Reason.KERNELS_NOT_PRUNABLE, details=problem) from None
-
-
-def _compile(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str) -> None:
+    """Write what this nvcc command would. Raise FullBuildNeeded if the command itself must be run instead."""
     _check_suitable(workspace, command)
-    variables, stages = nvcc_stages.list_stages(workspace, command)
-    if stages["cudafe++"] or stages["-c"] or len(stages["-E"]) != len(stages["cicc"]):
+    stages = nvcc_stages.ask(workspace, command)
+    if stages.cudafe or stages.compile_host or len(stages.preprocess) != len(stages.cicc):
         raise FullBuildNeeded("nvcc has unusual stages for these flags")
-    units = [_unit(workspace, nvcc, stage, source) for stage in stages["-E"]]
+    units = [_unit(workspace, nvcc, stage, source) for stage in stages.preprocess]
     libraries.write_patterns(workspace, nvcc.host, units[0].command)
     workspace.write(_NAMES_FILE, "\n".join(_IMPLICIT_NAMES).encode())
 
     def run_stages() -> None:
         # The first run of cicc writes the module's id, which the runs for other targets read.
-        for commands in (stages["cicc"][:1], stages["cicc"][1:], stages["ptxas"], stages["fatbinary"]):
-            jobs = [functools.partial(workspace.run, stage, variables=variables) for stage in commands]
+        for commands in (stages.cicc[:1], stages.cicc[1:], stages.ptxas, stages.fatbinary):
+            jobs = [functools.partial(workspace.run, stage, variables=stages.variables) for stage in commands]
             parallel.side_by_side(*jobs)
         if not workspace.recipe.is_relocatable:
-            nvcc_stages.check_calls(workspace, stages["cicc"], stages["ptxas"])
+            nvcc_stages.check_calls(workspace, stages)
 
     parallel.side_by_side(*(unit.prepare for unit in units))
     route.compile_units(workspace, units, run_stages)

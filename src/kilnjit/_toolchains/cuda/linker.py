@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from kilnjit._cpp import demangling, symbols, variables
 from kilnjit._model.artifact import Artifact
 from kilnjit._model.recipe import Recipe
 from kilnjit._system.elf import MAGIC, Elf
-from kilnjit._toolchains.cuda import nvcc_command, targets, toolkits, variable_uses, wheels
+from kilnjit._toolchains.cuda import nvcc_command, toolkits, variable_uses, wheels
 from kilnjit._toolchains.cuda.tools import NVCC_VARIABLES, TOOLKIT_LINK, WHEEL_LINK, Nvcc
 from kilnjit._toolchains.host import compiler as host
 from kilnjit._toolchains.setbacks import Adjustments, Reason, Setback
@@ -39,29 +38,26 @@ def link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Art
         if recipe.is_relocatable or "lto" in recipe.features:
             device_object = _link_device_code(recipe, nvcc, workspace, objects)
             extra = [device_object, *extra, "-lcudadevrt"]
-    # The host's linker gets none of nvcc's own flags.
-    link_flags = tuple(flag for flag in recipe.link_flags if flag not in ("-lcuda", "-lcudart"))
-    host_recipe = recipe._replace(flags=(), features=(), link_flags=link_flags)
-    output = workspace.retries.repeat(functools.partial(_attempt_link, host_recipe, nvcc, workspace, objects, extra))
+    own_flags = [flag for flag in recipe.link_flags if flag not in ("-lcuda", "-lcudart")]
+
+    def attempt(adjustments: Adjustments) -> Output:
+        """A wheel is used only for a library that the linker has not found, and some linkers name one at a time."""
+        link_flags = with_wheel_libraries(own_flags, nvcc, adjustments.wheel_libraries)
+        host_recipe = recipe._replace(flags=(), features=(), link_flags=tuple(link_flags))  # Without nvcc's own flags.
+        try:
+            return host.link(host_recipe, nvcc.cxx, workspace, objects, extra)
+        except CompileError as error:
+            missing = wheels.missing_libraries(error.log)
+            if with_wheel_libraries(link_flags, nvcc, missing) != link_flags:
+                raise Setback(Reason.LIBRARIES_IN_WHEELS, details=missing) from None
+            raise
+
+    output = workspace.retries.repeat(attempt)
     kernels = {name: used for part in objects for name, used in part.report.kernels.items()}
     report = output.report._replace(
         kernels=kernels, command=objects[0].report.command, variable_uses=variable_uses.joined(objects)
     )
     return output._replace(report=report, ptx=b"\n".join(part.ptx for part in objects if part.ptx))
-
-
-def _attempt_link(
-    recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Artifact], extra: list[str], how: Adjustments
-) -> Output:
-    """Link. A wheel is used only for a library that the linker has not found, and some linkers name one at a time."""
-    link_flags = with_wheel_libraries(recipe.link_flags, nvcc, how.wheel_libraries)
-    try:
-        return host.link(recipe._replace(link_flags=tuple(link_flags)), nvcc.cxx, workspace, objects, extra)
-    except CompileError as error:
-        missing = wheels.missing_libraries(error.log)
-        if with_wheel_libraries(link_flags, nvcc, missing) != link_flags:
-            raise Setback(Reason.LIBRARIES_IN_WHEELS, details=missing) from None
-        raise
 
 
 def with_wheel_libraries(link_flags: Sequence[str], nvcc: Nvcc, libraries: Sequence[str]) -> list[str]:
@@ -78,8 +74,7 @@ def with_wheel_libraries(link_flags: Sequence[str], nvcc: Nvcc, libraries: Seque
 def link_kernels(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, parts: Sequence[Artifact]) -> Output:
     """Link relocatable cubins or fatbins into one whose kernels can be launched."""
     names = workspace.write_parts(parts)
-    mode = ["-fatbin", "--no-compress"] if targets.needs_fatbin(recipe.target) else ["-cubin"]
-    _run_device_link(recipe, nvcc, workspace, [*mode, *names], "linked")
+    _run_device_link(recipe, nvcc, workspace, [*nvcc_command.device_binary_flags(recipe), *names], "linked")
     binary = workspace.read("linked")
     elf = Elf(binary, binary.find(MAGIC))
     resources = {name: used for part in parts for name, used in part.report.kernels.items()}

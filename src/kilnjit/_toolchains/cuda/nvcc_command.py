@@ -33,8 +33,7 @@ def prefix(recipe: Recipe, nvcc: Nvcc, workspace: Workspace) -> list[str]:
     if command == [f"{nvcc.root}/bin/nvcc"] and not is_plain(nvcc.root):
         command = [f"{TOOLKIT_LINK}/bin/nvcc"]
     host_compiler = _host_compiler_word(nvcc, workspace)
-    given = given_flags(recipe, nvcc)
-    given = [workspace.spell(flag, is_plain) for flag in given]
+    given = [workspace.spell(flag, is_plain) for flag in given_flags(recipe, nvcc)]
     host_given = [workspace.spell(flag) for flag in recipe.host_flags]
     return [*command, "-ccbin", host_compiler, *flags(recipe, nvcc, given, host_given)]
 
@@ -76,6 +75,11 @@ def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable
     # Always use these flags: they barely slow code that launches kernels, and a second compile would take seconds.
     far_flags = shareable.FAR_FLAGS if shareable.applies_to(recipe) else []
     return [*result, *user_flags, *for_host([*host.code_flags(recipe, nvcc.host), *far_flags, *host_given])]
+
+
+def device_binary_flags(recipe: Recipe) -> list[str]:
+    """Ask for a cubin if one is enough. A fatbin is not compressed, because kilnjit reads its cubins in place."""
+    return ["-fatbin", "--no-compress"] if targets.needs_fatbin(recipe.target) else ["-cubin"]
 
 
 def standard_flag(recipe: Recipe) -> str:

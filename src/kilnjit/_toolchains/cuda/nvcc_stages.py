@@ -27,19 +27,19 @@ class Stages(NamedTuple):
 
     variables: dict[str, str]
     preprocess: list[Command]  # There is one for the host code, and one for each virtual architecture.
-    cudafe: Command  # Turns the host code into plain C++.
+    cudafe: list[Command]  # Turns the host code into plain C++.
     cicc: list[Command]  # Each of these compiles the device code to PTX for one virtual architecture.
     ptxas: list[Command]
-    fatbinary: Command
-    compile_host: Command
+    fatbinary: list[Command]
+    compile_host: list[Command]
 
 
-def list_stages(workspace: Workspace, command: Sequence[str]) -> tuple[dict[str, str], dict[str, list[Command]]]:
-    """Return the variables that nvcc would set, and its commands by their program, or by "-E" or "-c"."""
+def ask(workspace: Workspace, command: Sequence[str]) -> Stages:
+    """Return the stages of an nvcc command. Raise FullBuildNeeded if it runs a program that is not known."""
     listing = workspace.run([*command, "-dryrun"], NVCC_VARIABLES, keeps_messages=False).errors
     workspace.commands[-1] = list(command)  # The report shows this command, which gives the same program.
     variables: dict[str, str] = {}
-    found: dict[str, list[Command]] = {name: [] for name in (*_NVIDIA_PROGRAMS, "-E", "-c")}
+    found: dict[str, list[Command]] = {name: [] for name in ("-E", *_NVIDIA_PROGRAMS, "-c")}  # As Stages orders them.
     for line in re.findall(r"^#\$ (.*)", listing, re.M):
         if assignment := re.fullmatch(r"(\w+)=(.*)", line):
             variables[assignment[1]] = assignment[2]
@@ -52,26 +52,8 @@ def list_stages(workspace: Workspace, command: Sequence[str]) -> tuple[dict[str,
             found[mode].append(preprocessor_flags.joined(arguments))
         elif name != "rm":
             raise FullBuildNeeded(f"nvcc has an unusual stage for these flags ({name})")
-    return {name: variables[name] for name in _PASSED_VARIABLES if name in variables}, found
-
-
-def ask(workspace: Workspace, command: Sequence[str]) -> Stages:
-    """Return the stages of an nvcc command that makes an object. Raise FullBuildNeeded if they are unusual."""
-    variables, found = list_stages(workspace, command)
-    has_one_of_each = all(len(found[name]) == 1 for name in ("cudafe++", "fatbinary", "-c"))
-    if not (has_one_of_each and found["cicc"] and len(found["-E"]) == len(found["cicc"]) + 1):
-        raise FullBuildNeeded("nvcc has unusual stages for these flags")
-    if "--device-c" in found["cudafe++"][0]:
-        raise FullBuildNeeded("its device code is relocatable")
-    return Stages(
-        variables=variables,
-        preprocess=found["-E"],
-        cudafe=found["cudafe++"][0],
-        cicc=found["cicc"],
-        ptxas=found["ptxas"],
-        fatbinary=found["fatbinary"][0],
-        compile_host=found["-c"][0],
-    )
+    passed = {name: variables[name] for name in _PASSED_VARIABLES if name in variables}
+    return Stages(passed, *found.values())
 
 
 def value_of(command: Command, flag: str) -> str:
@@ -99,10 +81,10 @@ def with_toolkit_as_system(flags: Command) -> Command:
     return result
 
 
-def check_calls(workspace: Workspace, cicc: Sequence[Command], ptxas: Sequence[Command]) -> None:
+def check_calls(workspace: Workspace, stages: Stages) -> None:
     """Raise BodiesNeeded if PTX calls a function whose body was dropped. ptxas checks the PTX that it reads."""
-    for ptx in (value_of(stage, "-o") for stage in cicc):
-        if any(ptx in stage for stage in ptxas):
+    for ptx in (value_of(stage, "-o") for stage in stages.cicc):
+        if any(ptx in stage for stage in stages.ptxas):
             continue
         for name in re.findall(_EXTERNAL_FUNCTION, workspace.read(ptx)):
             if name not in _SYSTEM_CALLS:

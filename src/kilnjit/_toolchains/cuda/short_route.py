@@ -19,11 +19,7 @@ from kilnjit._toolchains.cuda.tools import Nvcc
 from kilnjit._toolchains.pruning import libraries, module_name, preprocessor_flags, route
 from kilnjit._toolchains.pruning.host_object import HostObject
 from kilnjit._toolchains.pruning.unit import Unit
-from kilnjit._toolchains.setbacks import (
-    BodiesNeeded,
-    FullBuildNeeded,
-    giving_up_on_errors,
-)
+from kilnjit._toolchains.setbacks import BodiesNeeded, FullBuildNeeded, giving_up_on_errors
 from kilnjit._toolchains.workspace import Workspace
 
 # The code that NVIDIA's programs generate includes this header twice, and gets a different half each time.
@@ -52,6 +48,11 @@ _FATBIN_DATA = r"(?ms)^asm\($.*?\);$"
 def compile_object(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str, output: str) -> None:
     """Write to `output` what nvcc would, if it were run with this command."""
     stages = nvcc_stages.ask(workspace, command)
+    has_one_of_each = len(stages.cudafe) == len(stages.fatbinary) == len(stages.compile_host) == 1
+    if not (has_one_of_each and stages.cicc and len(stages.preprocess) == len(stages.cicc) + 1):
+        raise FullBuildNeeded("nvcc has unusual stages for these flags")
+    if "--device-c" in stages.cudafe[0]:
+        raise FullBuildNeeded("its device code is relocatable")
     cuda_source = _CudaSource(workspace, nvcc, stages, source)
     cuda_source.prepare()
     route.compile_units(workspace, cuda_source.units, cuda_source.compile)
@@ -64,22 +65,23 @@ class _CudaSource:
     def __init__(self, workspace: Workspace, nvcc: Nvcc, stages: Stages, source: str) -> None:
         self._workspace = workspace
         self._stages = stages
+        (self._cudafe,) = stages.cudafe
         self._compiler = nvcc.host
         self.units = [self._unit(flags, source) for flags in stages.preprocess]
-        self._host_unit = next(unit for unit in self.units if unit.output in stages.cudafe)
+        self._host_unit = next(unit for unit in self.units if unit.output in self._cudafe)
 
-        self._host_source = value_of(stages.cudafe, "--gen_c_file_name")
-        self._fatbin_file = value_of(stages.fatbinary, "--embedded-fatbin")
-        self._host_flags = only_flags(stages.compile_host, self._host_source)
+        self._host_source = value_of(self._cudafe, "--gen_c_file_name")
+        self._fatbin_file = value_of(stages.fatbinary[0], "--embedded-fatbin")
+        self._host_flags = only_flags(stages.compile_host[0], self._host_source)
         route.check_compiler(nvcc.host, self._host_flags)
         macros = [flag for flag in self._host_unit.command if preprocessor_flags.macro_of(flag)]
-        flags = [*preprocessor_flags.without_any(self._host_flags), *macros]
+        flags = [*preprocessor_flags.without(self._host_flags), *macros]
         self.host_object = HostObject(workspace, nvcc.host, flags)
 
         # The module id makes private names unique among the files of a library. cudafe++ would derive it from the text
         # and hand it to cicc. With a fixed one, the two can run at the same time, and edits do not rename anything.
         self._unique_text = digest_of(workspace.recipe.sources[0].path)
-        self._id_file = value_of(stages.cudafe, "--module_id_file_name")
+        self._id_file = value_of(self._cudafe, "--module_id_file_name")
         workspace.write(self._id_file, f"_{self._unique_text[:8]}_7_unit_cu_{self._unique_text[8:16]}".encode())
 
     def prepare(self) -> None:
@@ -99,7 +101,7 @@ class _CudaSource:
         route.check_compiler(self._compiler, flags)
         output = value_of(stage, "-o")
         command = [*self._compiler.command, *with_toolkit_as_system(flags)]
-        purpose = "host-code" if output in self._stages.cudafe else "device-code"
+        purpose = "host-code" if output in self._cudafe else "device-code"
         return Unit(self._workspace, command, source, output, ["--globals", _NAMES_FILE, "--for", purpose])
 
     def _list_names_in_generated_code(self) -> None:
@@ -111,10 +113,11 @@ class _CudaSource:
     def _compile_own_code(self) -> None:
         parallel.side_by_side(self._run_cudafe, self._compile_device_code)
         self._split_fatbin()
-        parallel.side_by_side(self._compile_host_code, self._compile_fatbin)
+        compile_fatbin = [*self.host_object.command, "-c", "fatbin.cpp", "-o", "fatbin.o"]
+        parallel.side_by_side(self._compile_host_code, lambda: self._workspace.run(compile_fatbin))
 
     def _run_cudafe(self) -> None:
-        command = [word for word in self._stages.cudafe if word != "--gen_module_id_file"]
+        command = [word for word in self._cudafe if word != "--gen_module_id_file"]
         command = self._without_workspace([command[0], _NO_WARNINGS_OF_UNUSED, *command[1:]])
         inputs = [self._id_file, self._host_unit.output]
         self._workspace.run_cached("host-source", command, inputs, [self._host_source], self._stages.variables)
@@ -122,8 +125,8 @@ class _CudaSource:
     def _compile_device_code(self) -> None:
         parallel.side_by_side(*(functools.partial(self._run_cicc, command) for command in self._stages.cicc))
         parallel.side_by_side(*(functools.partial(self._run_ptxas, command) for command in self._stages.ptxas))
-        nvcc_stages.check_calls(self._workspace, self._stages.cicc, self._stages.ptxas)
-        self._workspace.run(self._stages.fatbinary, variables=self._stages.variables)
+        nvcc_stages.check_calls(self._workspace, self._stages)
+        self._workspace.run(self._stages.fatbinary[0], variables=self._stages.variables)
 
     def _run_cicc(self, command: Command) -> None:
         inputs = [self._id_file, *(unit.output for unit in self.units if unit.output in command)]
@@ -152,13 +155,10 @@ class _CudaSource:
         declarations = re.sub(rf"{label}\[\d+\]", f"{label}[]", text.replace(data[0], ""))
         self._workspace.write(self._fatbin_file, declarations.encode())
 
-    def _compile_fatbin(self) -> None:
-        self._workspace.run([*self.host_object.command, "-c", "fatbin.cpp", "-o", "fatbin.o"])
-
     def _compile_host_code(self) -> None:
         source = self._workspace.read(self._host_source)
         self._workspace.write(self._host_source, source.replace(_LAUNCH_OF_NO_KERNEL, _REFUSAL_OF_NO_KERNEL))
-        included_files = [value_of(self._stages.cudafe, "--stub_file_name"), self._fatbin_file]
+        included_files = [value_of(self._cudafe, "--stub_file_name"), self._fatbin_file]
         flags = [flag for flag in self._host_flags if preprocessor_flags.macro_of(flag) != module_name.MACRO]
         command = [*self._compiler.command, *flags, "-c", self._host_source, "-o", "host.o"]
         # cudafe++ has accepted the user's code, so an error here probably comes from pruning.

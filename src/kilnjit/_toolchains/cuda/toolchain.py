@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 from collections.abc import Sequence, Set
@@ -58,9 +59,8 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
 
 def _torch_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[CudaCompiler]:
     """Return the compilers and the folders that torch's loader would use."""
-    toolkit = toolkits.of_variable(torch_variables.NVCC_VARIABLE, settings) or _first_with_nvcc(
-        settings, recipe.compiler
-    )
+    named = toolkits.of_variable(torch_variables.NVCC_VARIABLE, settings)
+    toolkit = named or _first_with_nvcc(settings, recipe.compiler)
     cxx = host.find_for_torch(settings, cached_probe)
     ccbin = _ccbin_value(recipe.flags)
     if ccbin or not settings.get("CC"):
@@ -216,16 +216,11 @@ def _toolkit_for_headers(toolkit: Toolkit, version: list[int], settings: Setting
 
     torch's wheels bring NVRTC, but only some of the headers.
     """
-    if _has_all_headers(toolkit):
-        return toolkit
-    for other in toolkits.search(settings):
-        if _has_all_headers(other) and other.version == tuple(version):
-            return other
+    same_version = (other for other in toolkits.search(settings) if other.version == tuple(version))
+    for candidate in itertools.chain([toolkit], same_version):
+        if candidate.has_header("crt/host_defines.h") and candidate.has_header("cuda/std"):
+            return candidate
     return toolkit
-
-
-def _has_all_headers(toolkit: Toolkit) -> bool:
-    return toolkit.has_header("crt/host_defines.h") and toolkit.has_header("cuda/std")
 
 
 def _probe_nvcc(

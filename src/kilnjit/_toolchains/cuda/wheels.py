@@ -43,15 +43,15 @@ def roots(major: int | None = None) -> list[str]:
     found = []
     for site in toolkits.sites_with_wheels():
         for name in sorted(os.listdir(f"{site}/nvidia")):
-            is_merged = bool(re.fullmatch(r"cu\d+", name))
-            is_for_version = name == f"cu{major}" if is_merged else name in _SEPARATE or not _are_merged(major)
-            if (major is None or is_for_version) and not name.startswith("_"):
+            if major is None:
+                is_wanted = True
+            elif re.fullmatch(r"cu\d+", name):
+                is_wanted = name == f"cu{major}"
+            else:
+                is_wanted = name in _SEPARATE or major < _FIRST_MERGED_VERSION
+            if is_wanted and not name.startswith("_"):
                 found.append(f"{site}/nvidia/{name}")
     return found
-
-
-def _are_merged(major: int | None) -> bool:
-    return major is not None and major >= _FIRST_MERGED_VERSION
 
 
 def missing_libraries(log: str) -> list[str]:
@@ -76,6 +76,6 @@ def advice(log: str, major: int) -> str:
     if not missing:
         return ""
     what, wheel = missing[0]
-    if wheel.removeprefix("nvidia-") in _SEPARATE or not _are_merged(major):
+    if wheel.removeprefix("nvidia-") in _SEPARATE or major < _FIRST_MERGED_VERSION:
         wheel += f"-cu{major}"
     return f"{what} is in NVIDIA's wheel: pip install {wheel}"

@@ -9,18 +9,13 @@ from collections.abc import Iterable, Sequence
 
 from kilnjit._cpp import host_image, symbols, variables
 from kilnjit._model import queries
-from kilnjit._model.artifact import Artifact, Report, Variable
+from kilnjit._model.artifact import Artifact, Report
 from kilnjit._model.recipe import NO_OPTIMISATION, TEXT_FOLDER, Recipe, with_real_paths
 from kilnjit._system.elf import Elf, read_elf
 from kilnjit._toolchains.host import inline_statics, shareable, short_route
 from kilnjit._toolchains.host.toolchain import Compiler
 from kilnjit._toolchains.pruning import link_check
-from kilnjit._toolchains.setbacks import (
-    Adjustments,
-    FullBuildNeeded,
-    Reason,
-    Setback,
-)
+from kilnjit._toolchains.setbacks import Adjustments, FullBuildNeeded, Reason, Setback
 from kilnjit._toolchains.toolchain import PACKAGE_LINK, Toolchain
 from kilnjit._toolchains.workspace import Output, Workspace
 from kilnjit.errors import ArgumentError, CompileError
@@ -55,26 +50,20 @@ def compile(
 ) -> Output:
     _check_kind(recipe)
     try:
-        return _compile(recipe, toolchain, workspace, objects)
+        if len(recipe.sources) == 1:
+            if recipe.kind == "object" or not recipe.framework:
+                return compile_source(recipe, toolchain.tools, workspace)
+            # The short route gives only objects.
+            compiled = compile_source(recipe._replace(kind="object"), toolchain.tools, workspace)
+            objects = [Artifact(compiled.binary, ".o", compiled.report, {}, {})]
+            workspace.log = ""
+        return link(recipe, toolchain.tools, workspace, objects)
     except CompileError as error:
         for pattern, advice in _ADVICE.items():
             if re.search(pattern, error.log):
                 option = "with_cuda=True" if recipe.is_extension else "lang='cuda'"
                 error.args = (f"{error}\n{advice.format(option=option)}",)
         raise
-
-
-def _compile(
-    recipe: Recipe, toolchain: Toolchain[Compiler], workspace: Workspace, objects: Sequence[Artifact]
-) -> Output:
-    if len(recipe.sources) > 1:
-        return link(recipe, toolchain.tools, workspace, objects)
-    if recipe.kind == "object" or not recipe.framework:
-        return compile_source(recipe, toolchain.tools, workspace)
-    # The short route gives only objects.
-    compiled = compile_source(recipe._replace(kind="object"), toolchain.tools, workspace)
-    workspace.log = ""
-    return link(recipe, toolchain.tools, workspace, [Artifact(compiled.binary, ".o", compiled.report, {}, {})])
 
 
 def command(recipe: Recipe, toolchain: Toolchain[Compiler], output: str) -> list[str]:
@@ -276,13 +265,8 @@ def output(recipe: Recipe, workspace: Workspace, name: str) -> Output:
         if not elf:
             message = f"{recipe.label}: the output is not a 64-bit library."
             raise CompileError(message, command=build_report.command, log=build_report.log)
-        user_code = workspace.user_code()
-        build_report = build_report._replace(
-            entries=symbols.entries(elf, False),
-            variables=variables.of(elf, user_code) or _hidden_state(recipe, elf, binary),
-        )
+        state = variables.of(elf, workspace.user_code())
+        if not state and shareable.applies_to(recipe):
+            state = host_image.hidden_state(elf, recipe.link_flags)
+        build_report = build_report._replace(entries=symbols.entries(elf, False), variables=state)
     return Output(binary, SUFFIXES[recipe.kind], build_report)
-
-
-def _hidden_state(recipe: Recipe, elf: Elf, binary: bytes) -> tuple[Variable, ...]:
-    return host_image.hidden_state(elf, binary, recipe.link_flags) if shareable.applies_to(recipe) else ()

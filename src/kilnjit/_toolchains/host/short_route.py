@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from kilnjit._toolchains.host.toolchain import Compiler
@@ -50,10 +51,9 @@ class _HostSource:
         source = self._workspace.write("declarations.cpp", text)
         with ignoring_errors():
             self._workspace.run([*self._command, "-c", source, "-o", _OWN_OBJECT])
-            self.host_object.prepare_support()
-            self.host_object.compile(
-                lambda: self.host_object.compile_support(support.EFFECTS), [support.PYBIND11], self._name
-            )
+            self.host_object.support.prepare()
+            compile_effects = functools.partial(self.host_object.support.compile, support.EFFECTS)
+            self.host_object.compile(compile_effects, [support.PYBIND11], self._name)
             if not self._has_converters():
                 raise Setback(Reason.MODULE_NEEDS_TEMPLATES)
             return [f"{support.EFFECTS}.o", _OWN_OBJECT]

@@ -24,37 +24,29 @@ class HostObject:
         """`flags` are g++'s flags for the host code, including those for the preprocessor."""
         self._workspace = workspace
         self._compiler = compiler
-        self._support = Support(workspace, compiler, flags)
+        self.support = Support(workspace, compiler, flags)
         self._support_names: Sequence[str] = ()
         self._module_name: str | None = None
-        self.command = [*compiler.command, *preprocessor_flags.without_any(flags)]
+        self.command = [*compiler.command, *preprocessor_flags.without(flags)]
 
     def prepare(self, unit: Unit) -> None:
         """Preprocess and prune the host code. A source that has no tensors is quicker without support objects."""
         if re.search(_INCLUDES_TENSORS, self._workspace.recipe.sources[0].text):
-            parallel.side_by_side(unit.preprocess, self.prepare_support)
+            parallel.side_by_side(unit.preprocess, self.support.prepare)
             unit.uses_support = True
         else:
             unit.preprocess()
             text = b"".join(map(self._workspace.read, unit.parts))
             if any(header in text for header in _TENSOR_HEADERS):
-                self.prepare_support()
+                self.support.prepare()
                 unit.uses_support = True
         unit.prune()
-
-    def prepare_support(self) -> None:
-        with giving_up_on_errors("the headers do not suit the support objects"):
-            self._support.prepare()
-
-    def compile_support(self, name: str) -> None:
-        with giving_up_on_errors("a support object did not compile"):
-            self._support.compile(name)
 
     def compile(self, compile_own_code: Callable[[], object], support_names: Sequence[str], name: str | None) -> None:
         """Compile the host code, these support objects and the object with the module's `name`, in parallel."""
         self._support_names = support_names
         self._module_name = name
-        jobs = [functools.partial(self.compile_support, support_name) for support_name in support_names]
+        jobs = [functools.partial(self.support.compile, support_name) for support_name in support_names]
         if name:
             jobs.append(functools.partial(module_name.compile_object, self._workspace, self.command, name))
         parallel.side_by_side(compile_own_code, *jobs)
@@ -66,5 +58,5 @@ class HostObject:
             objects.append(module_name.OBJECT)
         with giving_up_on_errors("its objects could not be combined"):
             if self._support_names:
-                objects.append(self._support.extract(self._support_names, objects))
+                objects.append(self.support.extract(self._support_names, objects))
             self._workspace.run([*self._compiler.command, "-r", "-nostdlib", *objects, "-o", output])

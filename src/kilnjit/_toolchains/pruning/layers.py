@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kilnjit._system.hashing import digest
-from kilnjit._toolchains.pruning import header_pragmas, libraries, macro_state, preprocessor_flags
+from kilnjit._toolchains.pruning import libraries, macro_state, preprocessor_flags
 from kilnjit._toolchains.workspace import Workspace
 from kilnjit.errors import CompileError
 
@@ -117,12 +117,18 @@ def _make(
     own_text = without_restored_macros(text) if base else text
     if base and repeats_a_header(workspace, base, own_text):
         return
-    pragmas = header_pragmas.of(workspace.path, sorted(_entered_files(own_text)))
-    macros = macro_state.restoring(text, answers, pragmas.popped_macros)
-    if macros is not None:
-        workspace.write(layer.text, own_text + b"\n")
-        workspace.write(layer.macros, macros)
-        _list_once_only(workspace, layer, pragmas.once_only, command, base)
+    once_only, popped_macros = macro_state.read_pragmas(workspace.path, sorted(_entered_files(own_text)))
+    macros = macro_state.restoring(text, answers, popped_macros)
+    if macros is None:
+        return
+    remap = b"".join(map(_remap_line, _include_names(workspace, map(os.fsdecode, once_only), command)))
+    if base:
+        once_only += workspace.read(base.once_only).splitlines()
+        remap += workspace.read(base.remap)
+    workspace.write(layer.text, own_text + b"\n")
+    workspace.write(layer.macros, macros)
+    workspace.write(layer.once_only, b"\n".join(once_only))
+    workspace.write(layer.remap, remap)
 
 
 def _reading_first(command: Sequence[str], header: str) -> list[str]:
@@ -130,18 +136,6 @@ def _reading_first(command: Sequence[str], header: str) -> list[str]:
     forced = (index for index, word in enumerate(command) if word.startswith(preprocessor_flags.FORCED_INCLUDES))
     first = next(forced, len(command))
     return [*command[:first], "-imacros", header, *command[first:]]
-
-
-def _list_once_only(
-    workspace: Workspace, layer: Layer, once_only: list[bytes], command: Sequence[str], base: Layer | None
-) -> None:
-    folders = list(preprocessor_flags.searched_folders(command, ("-isystem",)))
-    remap = b"".join(map(_remap_line, _include_names(workspace, map(os.fsdecode, once_only), folders)))
-    if base:
-        once_only += workspace.read(base.once_only).splitlines()
-        remap += workspace.read(base.remap)
-    workspace.write(layer.once_only, b"\n".join(once_only))
-    workspace.write(layer.remap, remap)
 
 
 def _remap_line(include_name: str) -> bytes:
@@ -152,9 +146,9 @@ def _entered_files(preprocessed: bytes) -> set[bytes]:
     return {os.path.normpath(path) for path in set(_ENTERED_FILE.findall(preprocessed))}
 
 
-def _include_names(workspace: Workspace, paths: Iterable[str], folders: Sequence[str]) -> list[str]:
-    """Return each name with which `#include <name>` reaches one of these files through these folders."""
-    folders = [os.path.normpath(folder) for folder in folders]
+def _include_names(workspace: Workspace, paths: Iterable[str], command: Sequence[str]) -> list[str]:
+    """Return each name with which `#include <name>` reaches one of these files through the command's system folders."""
+    folders = [os.path.normpath(folder) for folder in preprocessor_flags.searched_folders(command, ("-isystem",))]
 
     @functools.cache
     def exists(folder: str, name: str) -> bool:

@@ -26,6 +26,7 @@ _CUDA = """
     host_config.h host_defines.h library_types.h math_constants.h math_functions.h mma.h nvfunctional nvrtc.h sm_*
     surface_* texture_* vector_*
 """.split()
+# A folder with one of these has the headers of CUDA's runtime or of NVIDIA's libraries.
 _SIGNS_OF_CUDA = ("cuda_runtime.h", "cublas_v2.h", "cusparse.h", "cusolverDn.h", "curand.h", "cudnn.h")
 _C = """
     arpa/ asm/ asm-generic/ bits/ gnu/ linux/ net/ netinet/ rpc/ sys/ alloca.h assert.h byteswap.h complex.h ctype.h
@@ -41,18 +42,10 @@ _FOLDER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 def write_patterns(workspace: Workspace, compiler: Compiler, flags: Sequence[str]) -> None:
     """Write FILE for a unit that g++ preprocesses with these flags."""
     patterns = [*of_framework(), f"{OVERLAYS}/", *_of_compiler(workspace, compiler, flags)]
-    patterns += [f"{folder}/{name}" for folder in _cuda_folders(workspace, flags) for name in _CUDA]
+    for folder in dict.fromkeys([*preprocessor_flags.searched_folders(flags), *workspace.settings.header_path]):
+        if any(os.path.exists(workspace.real(f"{folder}/{name}")) for name in _SIGNS_OF_CUDA):
+            patterns += [f"{os.path.normpath(folder)}/{name}" for name in _CUDA]
     workspace.write(FILE, os.fsencode("\n".join(patterns)))
-
-
-def _cuda_folders(workspace: Workspace, flags: Sequence[str]) -> list[str]:
-    """Return the searched folders that have the headers of CUDA's runtime or of NVIDIA's libraries."""
-    folders = [*preprocessor_flags.searched_folders(flags), *workspace.settings.header_path]
-    return [
-        os.path.normpath(folder)
-        for folder in dict.fromkeys(folders)
-        if any(os.path.exists(workspace.real(f"{folder}/{name}")) for name in _SIGNS_OF_CUDA)
-    ]
 
 
 def of_framework() -> list[str]:
@@ -64,10 +57,7 @@ def _of_compiler(workspace: Workspace, compiler: Compiler, flags: Sequence[str])
     """Return the patterns for the C and C++ libraries, in the folders that the compiler searches by itself."""
     sysroot = [flag for flag in flags if flag.startswith("--sysroot=")]
     command = [*compiler.command, *sysroot, "-E", "-v", "-x", "c++", os.devnull]
-    branch = workspace.branch()
-    branch.commands = []
-    variables = dict.fromkeys(_FOLDER_VARIABLES, "")
-    listing = branch.run(command, variables=variables, keeps_messages=False, is_observed=False).errors
+    listing = workspace.run_apart(command, dict.fromkeys(_FOLDER_VARIABLES, "")).errors
     patterns = []
     for folder in map(os.path.normpath, re.findall(r"(?m)^ (/\S*)$", listing)):
         if re.fullmatch(_COMPILERS_OWN_FOLDER, folder):

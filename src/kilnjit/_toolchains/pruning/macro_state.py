@@ -1,11 +1,15 @@
-"""Works out which macros are defined at the end of a text that g++ has preprocessed with -dD."""
+"""Works out the preprocessor's state at the end of a text that g++ has preprocessed with -dD.
+
+That state is the macros that are defined, and the headers that `#pragma once` keeps from being read again.
+"""
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Set
+from collections.abc import Iterable, Set
 
-from kilnjit._toolchains.pruning.header_pragmas import ANY_MACRO
+from kilnjit._system import threads
 
 _PROBE_START = b"kilnjit_probe"
 # After `#pragma pop_macro`, -dD prints #undef even if an earlier definition is back. torch pops these macros, so a
@@ -16,6 +20,27 @@ PROBE = b" ".join([_PROBE_START, b"__COUNTER__", *_PROBED_MACROS]) + b"\n"  # Ap
 _FIRST_FILE = re.compile(rb'\n# 1 "[^"\n]*" 1')  # Predefined macros and those from -D come before this marker.
 _DIRECTIVE = re.compile(rb"\n(#(?:define|undef) ([^ (\n]+).*)")
 _RAW_STRING = re.compile(rb'(?s)R"([^\s()\\"]{0,16})\((.*?)\)\1"')
+_ONCE = re.compile(rb"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.M)
+_POP = re.compile(rb'pop_macro(?:\s*\(\s*\\?"(\w+))?')
+_ANY_MACRO = b""  # What _POP captures if the argument is not a string literal.
+
+# Threads take turns: reading thousands of small files in parallel is slower, because they contend for the GIL.
+_lock = threads.Lock()
+
+
+def read_pragmas(folder: str, headers: Iterable[bytes]) -> tuple[list[bytes], set[bytes]]:
+    """Return the headers that have `#pragma once`, and the macros that they pop. The output of -dD shows neither."""
+    once_only = []
+    popped_macros = set()
+    with _lock.held():
+        for path in headers:
+            with open(os.path.join(os.fsencode(folder), path), "rb", buffering=0) as file:
+                text = file.read()
+            if b"once" in text and _ONCE.search(text):
+                once_only.append(path)
+            if b"pop_macro" in text:
+                popped_macros.update(_POP.findall(text))
+    return once_only, popped_macros
 
 
 def split(preprocessed: bytes) -> tuple[bytes, list[bytes]]:
@@ -40,7 +65,7 @@ def restoring(text: bytes, answers: list[bytes], popped_macros: Set[bytes]) -> b
 
     ever_defined = predefined | {name for line, name in directives if line.startswith(b"#define")}
     undefined = {name for name in ever_defined if last_directives.get(name, b"").startswith(b"#undef")}
-    if ANY_MACRO in popped_macros or not undefined.difference(_PROBED_MACROS).isdisjoint(popped_macros):
+    if _ANY_MACRO in popped_macros or not undefined.difference(_PROBED_MACROS).isdisjoint(popped_macros):
         return None
 
     lines = [b"#pragma GCC system_header"]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 
 from kilnjit._cpp.tokens import code_of
 from kilnjit._toolchains.pruning import layers, module_name
@@ -51,12 +51,12 @@ def preprocess(workspace: Workspace, name: str, command: Sequence[str], unit: st
     return [f"{name}.whole.ii"]
 
 
-def _shareable(command: Sequence[str]) -> list[str]:
+def _shareable(command: Sequence[str], macros: Sequence[str]) -> list[str]:
     """Normalise the command, so that more extensions share one cached prefix.
 
-    The flags that name the extension or its folder are removed. -O1 and -O3 become -O2, which defines the same macros.
+    These macros and the name of the extension's folder are removed. -O1 and -O3 become -O2, which has the same macros.
     """
-    words = _without_macros(command, {module_name.MACRO})
+    words = [word for word in command if _defined_by(word) not in macros]
     words = [word for word in words if not word.startswith("-fmacro-prefix-map=")]
     levels = [word for word in words if word.startswith("-O")]
     level = levels[-1] if levels else "-O0"
@@ -85,8 +85,8 @@ def _obtain_prefix(workspace: Workspace, name: str, command: Sequence[str], head
     """Return the layers of a prefix. To share them more widely, omit the user's macros unless a header uses one."""
     own_macros = {macro for macro in map(_defined_by, command) if macro and not re.match(_HEADERS_OWN_MACRO, macro)}
     for left_out in [own_macros, set()] if own_macros else [set()]:
-        shared_command = _shareable(_without_macros(command, left_out))
         poisoned = sorted({module_name.MACRO, *left_out})
+        shared_command = _shareable(command, poisoned)
         # g++ does not report a poisoned name within a macro that the command itself defines.
         if set(poisoned).isdisjoint(re.findall(r"\w+", " ".join(shared_command))):
             with contextlib.suppress(UsesPoisonedMacro):
@@ -110,10 +110,6 @@ def _obtain_layers(workspace: Workspace, name: str, preprocessor: Preprocessor, 
             stack.append(layer)
             pending = []
     return stack
-
-
-def _without_macros(command: Sequence[str], macros: Set[str]) -> list[str]:
-    return [word for word in command if _defined_by(word) not in macros]
 
 
 def _defined_by(flag: str) -> str | None:

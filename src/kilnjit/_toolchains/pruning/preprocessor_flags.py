@@ -10,8 +10,8 @@ _SEARCH = ("-I", "-isystem", "-idirafter")
 _ALL = ("-D", "-U", *_SEARCH, "-iquote", "-fmacro-prefix-map=", *FORCED_INCLUDES)
 
 
-def without(words: Iterable[str], flags: tuple[str, ...]) -> list[str]:
-    """Return the words without these flags, each of which has its value attached or in the next word."""
+def without(words: Iterable[str], flags: tuple[str, ...] = _ALL) -> list[str]:
+    """Return the words without these flags, or without any preprocessor flag. A value may be in the next word."""
     kept = []
     rest = iter(words)
     for word in rest:
@@ -20,10 +20,6 @@ def without(words: Iterable[str], flags: tuple[str, ...]) -> list[str]:
         elif not word.startswith(flags):
             kept.append(word)
     return kept
-
-
-def without_any(words: Iterable[str]) -> list[str]:
-    return without(words, _ALL)
 
 
 def macro_of(flag: str) -> str | None:

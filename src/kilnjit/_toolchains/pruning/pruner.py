@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 from kilnjit._system import package
 from kilnjit._toolchains.pruning import libraries
-from kilnjit._toolchains.setbacks import (
-    giving_up_on_errors,
-)
+from kilnjit._toolchains.setbacks import giving_up_on_errors
 from kilnjit._toolchains.workspace import Workspace
 
 PROGRAM = f"{package.TOOLS_FOLDER}/kilnjit-pruner"

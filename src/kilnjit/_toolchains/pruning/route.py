@@ -12,13 +12,7 @@ from kilnjit._system import parallel
 from kilnjit._toolchains.host.toolchain import Compiler
 from kilnjit._toolchains.pruning import preprocessor_flags
 from kilnjit._toolchains.pruning.unit import Unit
-from kilnjit._toolchains.setbacks import (
-    Adjustments,
-    BodiesNeeded,
-    FullBuildNeeded,
-    Reason,
-    Setback,
-)
+from kilnjit._toolchains.setbacks import Adjustments, BodiesNeeded, FullBuildNeeded, Reason, Setback
 from kilnjit._toolchains.workspace import Workspace
 from kilnjit.errors import CompileError, InterruptedBuildError
 
@@ -37,7 +31,7 @@ def check_compiler(compiler: Compiler, flags: Sequence[str]) -> None:
     """Raise FullBuildNeeded unless pruning is known to be safe with this compiler and these flags."""
     if compiler.brand != "gcc":
         raise FullBuildNeeded("its host compiler is not g++")
-    for flag in preprocessor_flags.without_any(flags):
+    for flag in preprocessor_flags.without(flags):
         if not re.match(_KNOWN_FLAG, flag) or re.match(_EXCEPTION, flag):
             raise FullBuildNeeded(f"the flag {flag} might give a pruned source another meaning")
 

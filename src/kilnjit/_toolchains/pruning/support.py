@@ -11,9 +11,10 @@ import re
 from collections.abc import Sequence
 
 from kilnjit._system import parallel
-from kilnjit._system.elf import Elf, ElfSymbol
+from kilnjit._system.elf import Elf
 from kilnjit._toolchains.host.toolchain import Compiler
 from kilnjit._toolchains.pruning import layers, module_name, preprocessor_flags, pruner
+from kilnjit._toolchains.setbacks import giving_up_on_errors
 from kilnjit._toolchains.toolchain import PACKAGE_LINK
 from kilnjit._toolchains.workspace import Workspace
 
@@ -52,12 +53,13 @@ class Support:
         self._macro_flags = [flag for flag in preprocessor_flags.joined(flags) if preprocessor_flags.macro_of(flag)]
         levels = [flag for flag in flags if flag.startswith("-O")]
         self._is_optimised = bool(levels) and levels[-1] != "-O0"
-        code_flags = [flag for flag in preprocessor_flags.without_any(flags) if not re.match(_IRRELEVANT_FLAG, flag)]
+        code_flags = [flag for flag in preprocessor_flags.without(flags) if not re.match(_IRRELEVANT_FLAG, flag)]
         if self._is_optimised:
             code_flags = [flag for flag in code_flags if not re.match(_TUNING_FLAG, flag)]
         code_flags.sort(key=lambda flag: flag.startswith("-std="))  # nvcc gives g++ its flags in another order.
         self._command = [*compiler.command, "-fPIC", "-O1" if self._is_optimised else "-O0", *code_flags]
 
+    @giving_up_on_errors("the headers do not suit the support objects")
     def prepare(self) -> None:
         """Write the source of each support object, and the lists that the pruner reads with `--support NAME`."""
         framework = self._workspace.recipe.framework
@@ -72,6 +74,7 @@ class Support:
             # One macro can make the headers test others, so pass all of the user's macros.
             self._obtain_sources([*flags, *users_flags])
 
+    @giving_up_on_errors("a support object did not compile")
     def compile(self, name: str) -> None:
         """Write the file NAME.o."""
         flags = ["-ffunction-sections", "-fdata-sections", "-pipe", "-w"]
@@ -84,7 +87,8 @@ class Support:
         The rest would slow the link and the load, and may call functions that torch's libraries do not export.
         """
         symbols = [symbol for user in users for symbol in Elf(self._workspace.read(user)).symbols]
-        roots = "".join(f"--undefined={symbol.name}\n" for symbol in symbols if _is_wanted(symbol))
+        undefined = [symbol.name for symbol in symbols if not symbol.section]
+        roots = "".join(f"--undefined={name}\n" for name in undefined if re.fullmatch(r"\w+", name, re.A))
         roots_file = self._workspace.write("support.roots", roots.encode())
         flags = ["-r", "-nostdlib", "-Wl,--gc-sections,--undefined=kilnjit_support", f"-Wl,@{roots_file}"]
         self._workspace.run([*self._compiler.command, *flags, *(f"{name}.o" for name in names), "-o", "support.o"])
@@ -123,7 +127,3 @@ class Support:
             lambda: prune(PYBIND11, pybind11_options, [common, extension, pybind11]),
             lambda: pruner.run(workspace, [], f"{EFFECTS}.ii", [common, extension]),
         )
-
-
-def _is_wanted(symbol: ElfSymbol) -> bool:
-    return not symbol.section and bool(re.fullmatch(r"\w+", symbol.name, re.A))

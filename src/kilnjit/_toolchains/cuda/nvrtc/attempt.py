@@ -6,7 +6,7 @@ import io
 import os
 import re
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kilnjit._cpp import diagnostics, glue
 from kilnjit._model.recipe import LINK_PREFIX
@@ -87,7 +87,10 @@ class Attempt:
     def _compile(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Reason:
         worker = self.worker
         workspace = self.workspace
-        self._prepare_folder()
+        for name in os.listdir(worker.folder):  # Replace the last build's links and sources with this build's.
+            if name.startswith(LINK_PREFIX):
+                scratch.remove(os.path.join(worker.folder, name))
+        workspace.populate(worker.folder)
         pch = worker.precompiled
         if pch and pch.stamps != stored_pch.stamps(pch.observation, workspace):
             worker.end()
@@ -137,15 +140,7 @@ class Attempt:
             self._remember_pch(seen, start_ns, result)
         return result
 
-    def _prepare_folder(self) -> None:
-        """Replace the last build's links and sources in the worker's folder with this build's."""
-        folder = self.worker.folder
-        for name in os.listdir(folder):
-            if name.startswith(LINK_PREFIX):
-                scratch.remove(os.path.join(folder, name))
-        self.workspace.populate(folder)
-
-    def _request(self, unit: NvrtcUnit, stops_at_ptx: bool) -> worker_pool.CompileRequest:
+    def _request(self, unit: NvrtcUnit, stops_at_ptx: bool) -> dict[str, Any]:
         has_pch = self.worker.precompiled is not None
         flags = list(unit.flags)
         if stops_at_ptx:

@@ -32,7 +32,7 @@ def entry_for(worker: Worker, workspace: Workspace) -> LargeFile | None:
     address = description and description["fixed_address"]
     if not address:
         return None
-    return workspace.large_file(f"{workspace.recipe.sources[0].name}.pch", [worker.pch_key, address])
+    return workspace.stages.large_file(workspace, f"{workspace.recipe.sources[0].name}.pch", [worker.pch_key, address])
 
 
 def stamps(seen: Observation, workspace: Workspace) -> bytes:

@@ -15,8 +15,9 @@ from typing import NamedTuple
 from kilnjit._cpp import demangling, variables
 from kilnjit._system import elf, processes
 from kilnjit._toolchains.cuda import toolkits
+from kilnjit._toolchains.setbacks import ignoring_errors
 from kilnjit._toolchains.workspace import Workspace
-from kilnjit.errors import CompileError, InterruptedBuildError, ToolchainError
+from kilnjit.errors import ToolchainError
 
 _WORTHWHILE_COUNT = 200  # With fewer variables to drop, starting ptxas takes longer than it saves.
 # Matches the line that defines a variable with a mangled name, and captures that name.
@@ -77,12 +78,7 @@ def find_ptxas(assembler: Assembler, workspace: Workspace) -> str | None:
 def assemble(ptx: bytes, ptxas: str, assembler: Assembler, workspace: Workspace) -> tuple[bytes, str] | None:
     """Return the cubin and the log, or None if ptxas fails. NVRTC is then left to report the failure."""
     command = [ptxas, *assembler.options, workspace.write("trimmed.ptx", ptx), "-o", "trimmed.cubin"]
-    branch = workspace.branch()
-    branch.commands = []
-    try:
-        branch.run(command, is_observed=False)  # It reads only the PTX, and the cache key has its release.
-    except InterruptedBuildError:
-        raise
-    except CompileError:
-        return None
-    return workspace.read("trimmed.cubin"), branch.log
+    with ignoring_errors():
+        finished = workspace.run_apart(command)  # It reads only the PTX, and the cache key has its release.
+        return workspace.read("trimmed.cubin"), workspace.with_real_paths(finished.errors)
+    return None

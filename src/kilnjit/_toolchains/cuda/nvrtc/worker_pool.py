@@ -7,7 +7,7 @@ import marshal
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 from kilnjit._cpp import diagnostics
 from kilnjit._system import file_state, processes, scratch, workers
@@ -21,16 +21,6 @@ from kilnjit.errors import ToolchainError
 IDLE_SECONDS = 300
 
 _pool: workers.Pool[Worker] = workers.Pool(max_idle=4)  # A worker that has compiled CUTLASS holds about 350 MB.
-
-
-class CompileRequest(TypedDict):
-    """A request to compile, which worker.py reads by these field names."""
-
-    action: Literal["compile"]
-    unit: bytes
-    headers: dict[bytes, bytes]  # NVRTC takes these files from memory, by name.
-    options: list[bytes]
-    fork: bool  # Compile in a fork of the worker.
 
 
 class Precompiled(NamedTuple):
@@ -74,9 +64,9 @@ class Worker(workers.WorkerProcess):
         return self._ask({"action": "describe"}, command, label, settings)
 
     def compile(
-        self, request: CompileRequest, command: Sequence[str], label: str, settings: Settings
+        self, request: Mapping[str, object], command: Sequence[str], label: str, settings: Settings
     ) -> dict[str, Any] | None:
-        """Return the reply, or None if the worker has just exited because it was idle.
+        """Send a request that worker.py describes. Return the reply, or None if the worker has just exited when idle.
 
         Afterwards, the observer's log has what this compile read, and nothing else.
         """
