@@ -5,12 +5,6 @@
 namespace kilnjit::pruner {
 namespace {
 
-void keep_namespace_references(const SymbolTable& table, Edits& edits) {
-  for (const Entry& entry : table.entries) {
-    if (entry.declaration.form == Form::kNamespaceReference) keep_range(edits, entry.declaration.range);
-  }
-}
-
 // `using c10::operator+;` is an error unless c10 has such an operator, so keep it only if one of those is kept.
 void keep_using_operators(const Unit& unit, SymbolTable& table, Edits& edits) {
   std::set<std::pair<Scope, std::string>> declared;
@@ -87,7 +81,9 @@ bool is_using_operator(const Declaration& declaration) {
 }
 
 void complete(const Unit& unit, SymbolTable& table, const Worklist& worklist, bool is_host_code, Edits& edits) {
-  keep_namespace_references(table, edits);
+  for (const Entry& entry : table.entries) {
+    if (entry.declaration.form == Form::kNamespaceReference) keep_range(edits, entry.declaration.range);
+  }
   keep_using_operators(unit, table, edits);
   add_placeholders(unit, table, worklist, edits);
   add_empty_variables(unit, table, is_host_code, edits);

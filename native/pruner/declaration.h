@@ -1,4 +1,4 @@
-// Finds where one declaration ends and what it declares, from its tokens alone.
+// Finds where one declaration ends and what it declares, from its tokens alone, and answers questions about it.
 //
 // It is not a full C++ parser. It knows the forms that libraries use, and gives any other declaration the form kOther.
 // Those are never dropped, so a gap here costs compile time but cannot change a program.
@@ -54,5 +54,27 @@ bool is_virtual(const Unit& unit, const Declaration& member);
 bool has_specifier(const Unit& unit, const Declaration& declaration, std::initializer_list<std::string_view> any_of);
 bool has_attribute(const Unit& unit, const Declaration& declaration, std::initializer_list<std::string_view> any_of);
 std::vector<Word> declared_names(const Unit& unit, const Declaration& declaration);
+
+// Say whether the body can be removed safely, so that the worst result is an undefined symbol. It cannot if the
+// compiler needs it to evaluate a constant or to deduce the return type.
+bool can_lose_body(const Unit& unit, const Declaration& function);
+
+// Say whether another object file can define the function. The caller rules out class templates and anonymous scopes.
+bool can_be_compiled_apart(const Unit& unit, const Declaration& function, bool is_member);
+
+// A function with an `auto` parameter is a template too.
+bool is_template(const Unit& unit, const Declaration& declaration);
+
+// Say whether the code may have a generic lambda, or a function with an `auto` parameter.
+bool has_generic_lambda(const Unit& unit, Range code);
+
+// Say whether a CUDA attribute, such as `__attribute__((device))`, appears anywhere in the range.
+bool has_cuda_attribute(const Unit& unit, Range range);
+
+bool runs_on_device(const Unit& unit, const Declaration& function);
+bool runs_only_on_device(const Unit& unit, const Declaration& function);
+
+// Return where to insert `inline` or an attribute in a function that is not a template.
+Position first_specifier(const Unit& unit, const Declaration& function);
 
 }  // namespace kilnjit::pruner

@@ -1,4 +1,4 @@
-// The pruner's result: one edit for each token of the input. output.cpp applies the edits.
+// The pruner's result: one edit for each token of the input.
 #pragma once
 
 #include <algorithm>
@@ -28,5 +28,8 @@ using Edits = std::vector<Edit>;
 inline void keep_range(Edits& edits, Range range) {
   std::fill(edits.begin() + range.begin, edits.begin() + range.end, Edit::kKeep);
 }
+
+// Apply the edits, and return preprocessed C++ in which each token still has its own file and line.
+std::string write_unit(const Unit& unit, const Edits& edits);
 
 }  // namespace kilnjit::pruner

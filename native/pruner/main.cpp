@@ -20,7 +20,7 @@
 #include <map>
 #include <span>
 
-#include "pruner/output.h"
+#include "pruner/edits.h"
 #include "pruner/selection.h"
 
 namespace kilnjit::pruner {
@@ -72,7 +72,7 @@ void run(const std::vector<std::string>& arguments) {
   while (arguments.at(next).starts_with("--")) {
     const std::string& option = arguments[next++];
     if (option == "--libraries") {
-      for (const std::string& pattern : read_lines(arguments.at(next++))) libraries.add(pattern);
+      for (const std::string& pattern : read_lines(arguments.at(next++))) libraries.push_back(pattern);
     } else if (option == "--for") {
       options.purpose = kPurposes.at(arguments.at(next++));
     } else if (option == "--keep") {

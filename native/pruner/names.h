@@ -21,6 +21,7 @@ struct Name {
   bool is_destructor = false;
 
   Position last() const { return parts.back().identifier; }
+  Position qualifier() const { return parts[parts.size() - 2].identifier; }  // `vector` in the example.
 };
 
 std::optional<Name> read_name(const Unit& unit, Position begin);

@@ -1,7 +1,6 @@
 // The choices that depend on the options: which declarations are roots, and what happens to each function's body.
 #pragma once
 
-#include "pruner/host_functions.h"
 #include "pruner/selection.h"
 
 namespace kilnjit::pruner {
@@ -28,6 +27,12 @@ struct Found {
   const EnclosingClass* enclosing;
   bool is_in_class;
   bool is_in_template;
+};
+
+struct HostOnly {
+  std::unordered_set<const Entry*> entries;  // The declarations that matter only if other code names them.
+  bool has_library_functions = false;        // The libraries' host functions cannot affect device code.
+  bool has_library_templates = false;        // Nor can their host templates.
 };
 
 class Policy {

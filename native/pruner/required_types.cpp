@@ -5,11 +5,8 @@
 #include "pruner/stubs.h"
 
 namespace kilnjit::pruner {
-namespace {
 
 constexpr int kMaxAliasDepth = 8;
-
-}  // namespace
 
 void RequiredTypes::add_for_template_arguments(Rule& rule) const {
   for (const Name::Part& part : entry_.declaration.name.parts) {
@@ -48,12 +45,11 @@ bool RequiredTypes::takes_anything() const {
   const std::vector<Range> parameters = split_list(unit_, function.parameters);
   return !parameters.empty() && std::ranges::all_of(parameters, [&](Range parameter) {
     const Position type = unit_.is(parameter.begin, "const") ? parameter.begin + 1 : parameter.begin;
-    return has_template_parameter(function, {type, type + 1}) && !unit_.is_any(type + 1, {"::", "<"});
+    return is_template_parameter(function, type) && !unit_.is_any(type + 1, {"::", "<"});
   });
 }
 
 void RequiredTypes::add_for_type(Range type, Conversions conversions, Rule& rule) const {
-  const Declaration& declaration = entry_.declaration;
   Position start = type.begin;
   while (unit_.is_any(start, {"const", "volatile"})) ++start;
   const auto name = read_name(unit_, start);
@@ -61,8 +57,7 @@ void RequiredTypes::add_for_type(Range type, Conversions conversions, Rule& rule
   for (Position at = name->end; at < type.end; ++at) {
     if (!unit_.is_identifier(at) && !unit_.is_any(at, {"const", "&", "&&", "*"})) return;
   }
-  const Position first = name->parts.front().identifier;
-  if (has_template_parameter(declaration, {first, first + 1})) return;
+  if (is_template_parameter(entry_.declaration, name->parts.front().identifier)) return;
   Condition symbols = is_extern_template() ? symbols_of(entry_.scope, *name, name->parts.size() - 1)
                                            : types_behind(entry_.scope, *name, 0);
   if (symbols.empty()) return;
@@ -78,7 +73,7 @@ void RequiredTypes::add_for_type(Range type, Conversions conversions, Rule& rule
   for (const Symbol target : symbols) {
     const ConversionSources& sources = sources_of(target);
     if (sources.has_anything) return;
-    alternatives.insert(alternatives.end(), sources.classes.begin(), sources.classes.end());
+    append(alternatives, sources.classes);
   }
   rule.push_back(std::move(alternatives));
 }
@@ -96,7 +91,7 @@ bool RequiredTypes::needs_own_class(Range type, const Name& name, Conversions co
 bool RequiredTypes::is_deduced(const Name& type) const {
   return std::ranges::any_of(split_list(unit_, type.parts.back().arguments), [&](Range argument) {
     const bool is_one_name = argument.end == argument.begin + (unit_.is(argument.end - 1, "...") ? 2 : 1);
-    return is_one_name && has_template_parameter(entry_.declaration, {argument.begin, argument.begin + 1});
+    return is_one_name && is_template_parameter(entry_.declaration, argument.begin);
   });
 }
 
@@ -121,7 +116,7 @@ void RequiredTypes::add_for_arguments_of(const Name& type, Rule& rule) const {
     RequiredTypes(unit_, table_, *alias)
         .add_for_type({declaration.name.end + 1, declaration.range.end - 1}, Conversions::kIgnored, behind);
     if (behind.empty()) return;
-    alternatives.insert(alternatives.end(), behind.back().begin(), behind.back().end());
+    append(alternatives, behind.back());
   }
   if (!alternatives.empty()) rule.push_back(std::move(alternatives));
 }
@@ -149,8 +144,7 @@ const ConversionSources& RequiredTypes::sources_of(Symbol type) const {
           .add_for_type(without_default(unit_, parameters[0]), Conversions::kIgnored, required);
     }
     if (required.empty()) sources.has_anything = true;
-    if (!required.empty())
-      sources.classes.insert(sources.classes.end(), required.back().begin(), required.back().end());
+    if (!required.empty()) append(sources.classes, required.back());
   }
   return sources;
 }
@@ -217,11 +211,10 @@ Condition RequiredTypes::types_behind(Scope scope, const Name& name, int depth) 
     const Declaration& alias = info.alias->declaration;
     const auto target = alias.form == Form::kUsing ? alias.name : read_name(unit_, alias.name.end + 1);
     if (!target || target->end != alias.range.end - 1 || depth == kMaxAliasDepth) return {};
-    const Position first = target->parts.front().identifier;
-    if (has_template_parameter(alias, {first, first + 1})) return {};
+    if (is_template_parameter(alias, target->parts.front().identifier)) return {};
     const Condition behind = types_behind(info.alias->scope, *target, depth + 1);
     if (behind.empty()) return {};
-    types.insert(types.end(), behind.begin(), behind.end());
+    append(types, behind);
   }
   return types;
 }
@@ -237,11 +230,11 @@ bool RequiredTypes::has_nested_class(Symbol outer, Word name) const {
   return false;
 }
 
-bool RequiredTypes::has_template_parameter(const Declaration& declaration, Range range) const {
+bool RequiredTypes::is_template_parameter(const Declaration& declaration, Position name) const {
   const Range list = declaration.template_parameters;
   for (Position parameter = list.begin; parameter < list.end; ++parameter) {
     if (!unit_.is_identifier(parameter) || !unit_.is_any(parameter + 1, {",", ">", "="})) continue;
-    if (unit_.contains(range, unit_.spelling(parameter))) return true;
+    if (unit_.word(parameter) == unit_.word(name)) return true;
   }
   return false;
 }

@@ -42,7 +42,7 @@ class RequiredTypes {
   Condition symbols_of(Scope scope, const Name& name, size_t index) const;
   Condition types_behind(Scope scope, const Name& name, int depth) const;
   bool has_nested_class(Symbol outer, Word name) const;
-  bool has_template_parameter(const Declaration& declaration, Range range) const;
+  bool is_template_parameter(const Declaration& declaration, Position name) const;
   bool is_extern_template() const;
 
   const Unit& unit_;

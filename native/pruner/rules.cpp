@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "pruner/bodies.h"
 #include "pruner/required_types.h"
 #include "pruner/stubs.h"
 #include "pruner/uses.h"
@@ -20,11 +19,8 @@ bool is_inline(const Unit& unit, const Declaration& declaration) {
 bool are_parameters(const Unit& unit, SymbolTable& table, const Entry& entry) {
   const Range list = entry.declaration.parameters;
   if (const auto first = read_name(unit, list.begin); first && !unit.is_any(first->end, {"(", "{"})) {
-    const size_t last = first->parts.size() - 1;
-    for (const Scope home : table.scopes_to_search(entry.scope, *first, last)) {
-      const SymbolInfo* info = table.info_of(symbol(home, unit.word(first->parts[last].identifier)));
-      if (info && (info->has_class || info->may_be_typedef)) return true;
-    }
+    const Scopes searched = table.scopes_to_search(entry.scope, *first, first->parts.size() - 1);
+    if (table.could_be_type(searched, unit.word(first->last()))) return true;
   }
   for (Position at = list.begin; at < list.end; at = unit.after(at)) {
     if (unit.is(at, "<")) break;
@@ -194,9 +190,9 @@ Rules rules_for_entry(Unit& unit, SymbolTable& table, const Entry& entry, Reach 
       homes = table.resolve_namespace(table.visible_from(entry.scope), name, count);
       if (homes.empty()) {
         Rule rule = rule_for_member_definition(unit, table, declaration, required, count - 1);
-        rule.insert(rule.end(), for_arguments.begin(), for_arguments.end());
+        append(rule, for_arguments);
         if (reach != Reach::kLikely || !suits_guess_by_signature(unit, declaration)) return {rule};
-        return rules_for_unnamed_call(required, rule, unit.word(name.parts[name.parts.size() - 2].identifier));
+        return rules_for_unnamed_call(required, rule, unit.word(name.qualifier()));
       }
     }
     homes = table.with_nominated(homes);
@@ -212,7 +208,7 @@ Rules rules_for_entry(Unit& unit, SymbolTable& table, const Entry& entry, Reach 
     associated.push_back(symbol(kAssociated, home));
   }
   const auto with_types = [&](Rule rule, Conversions conversions) {
-    rule.insert(rule.end(), for_arguments.begin(), for_arguments.end());
+    append(rule, for_arguments);
     if (checks_types && declaration.has_type && name.parts.size() == 1) required.add_for_parameters(conversions, rule);
     return rule;
   };

@@ -2,9 +2,7 @@
 
 #include <algorithm>
 
-#include "pruner/bodies.h"
 #include "pruner/completion.h"
-#include "pruner/implicit_uses.h"
 #include "pruner/policy.h"
 #include "pruner/stubs.h"
 #include "pruner/worklist.h"
@@ -134,8 +132,7 @@ class Selector {
   void need(Symbol wanted) {
     if (!worklist_.need(wanted) || scope_of(wanted) != kMentioned) return;
     const Word name = name_of(wanted);
-    if (name < declarations_.by_name.size())
-      std::ranges::copy(declarations_.by_name[name], std::back_inserter(mentioned_));
+    if (name < declarations_.by_name.size()) append(mentioned_, declarations_.by_name[name]);
   }
 
   void keep(Candidate candidate) {
@@ -222,10 +219,9 @@ class Selector {
 
   // A definition outside its class, such as that of `Tensor::add`, is in the scope of that class.
   void enter_class_of_definition(const Candidate& candidate, Context& context) {
-    const auto& parts = candidate.declaration->name.parts;
-    const Word qualifier = unit_.word(parts[parts.size() - 2].identifier);
-    const Scopes searched =
-        table_.scopes_to_search(candidate.entry->scope, candidate.declaration->name, parts.size() - 2);
+    const Name& name = candidate.declaration->name;
+    const Word qualifier = unit_.word(name.qualifier());
+    const Scopes searched = table_.scopes_to_search(candidate.entry->scope, name, name.parts.size() - 2);
     const auto is_class = [&](Scope scope) {
       const SymbolInfo* info = table_.info_of(symbol(scope, qualifier));
       return info && info->has_class;
@@ -236,8 +232,8 @@ class Selector {
     }
     context.enclosing =
         &classes_.emplace_back(EnclosingClass{qualifier, {}, {}, table_.may_have_bases(qualifier), nullptr});
-    need(symbol(class_scope(qualifier), unit_.word(parts.back().identifier)));
-    if (unit_.is_library(candidate.declaration->range.begin)) context.own_name = parts.back().identifier;
+    need(symbol(class_scope(qualifier), unit_.word(name.last())));
+    if (unit_.is_library(candidate.declaration->range.begin)) context.own_name = name.last();
   }
 
   // Keep only as much of a type or a function as the signature of an uncalled function needs.
@@ -245,7 +241,7 @@ class Selector {
     const Range range = declaration.range;
     if (declaration.form == Form::kClass) {
       keep_code({range.begin, declaration.name.end}, context);
-      keep_tokens({range.end - 1, range.end});
+      keep_range(edits_, {range.end - 1, range.end});
       return;
     }
     const bool is_constructor_of_stub = declaration.form == Form::kFunction && depth == Depth::kStub;
@@ -276,17 +272,17 @@ class Selector {
     const Form form = declaration.form;
     bool may_define_type = form != Form::kFunction && form != Form::kUsing && form != Form::kVariable;
     if (form == Form::kAlias) may_define_type = unit_.contains(declaration.range, "{");
-    Scopes relatives = may_define_type ? Scopes{entry.scope} : Scopes{};
-    if (!relatives.empty()) {
+    if (may_define_type) {
       // Code can have a value of a type that it never names, such as an enumerator. So keep what requires the type.
       for (const Word name : declared_names(unit_, declaration)) {
         need(symbol(kMentioned, name));
         need(symbol(entry.scope, name));
       }
-    }
-    for (size_t index = 0; index < relatives.size(); ++index) {
-      need(symbol(kAssociated, relatives[index]));
-      add_unique(relatives, table_.namespaces[relatives[index]].inline_relatives);
+      Scopes relatives = {entry.scope};
+      for (size_t index = 0; index < relatives.size(); ++index) {
+        need(symbol(kAssociated, relatives[index]));
+        add_unique(relatives, table_.namespaces[relatives[index]].inline_relatives);
+      }
     }
     if (form == Form::kFunction && declaration.body.empty() && declaration.has_type) {
       // The function's definition comes later, and may be after the code that calls it.
@@ -306,7 +302,7 @@ class Selector {
     const Range bases = {declaration.name.end, body.begin};
     if (only_names_types(unit_, bases) && !unit_.contains(bases, "<")) for_bases.depth = candidate.depth;
     keep_code(bases, for_bases);
-    keep_tokens({body.begin, body.begin + 1});
+    keep_range(edits_, {body.begin, body.begin + 1});
     keep_code({body.end - 1, declaration.range.end}, context);
     if (is_stub) edits_[body.end - 1] = Edit::kCloseStub;
 
@@ -319,7 +315,7 @@ class Selector {
     const bool is_in_template = candidate.is_in_template || declaration.is_template;
 
     for (const ClassMember& member : members_.emplace_back(read_members(unit_, declaration))) {
-      keep_tokens(member.label);
+      keep_range(edits_, member.label);
       const Candidate offered = {&member.declaration, candidate.entry, &class_context, is_in_template};
       note_member(unit_, member.declaration, enclosing);
       if (is_stub) {
@@ -363,11 +359,9 @@ class Selector {
   }
 
   void keep_code(Range range, const Context& context) {
-    keep_tokens(range);
+    keep_range(edits_, range);
     for_each_use(unit_, table_, range, context, [this](Symbol used) { need(used); });
   }
-
-  void keep_tokens(Range range) { keep_range(edits_, range); }
 
   Unit& unit_;
   SymbolTable& table_;

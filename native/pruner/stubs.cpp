@@ -1,7 +1,5 @@
 #include "pruner/stubs.h"
 
-#include "pruner/bodies.h"
-
 namespace kilnjit::pruner {
 
 bool can_be_stub(const Unit& unit, const Declaration& definition) {
@@ -30,7 +28,7 @@ bool gives_constructor(const Unit& unit, const Declaration& member) {
   const Name& name = member.name;
   if (member.form == Form::kFunction) return !member.has_type && !name.is_operator && !name.is_destructor;
   if (member.form != Form::kUsing || name.parts.size() < 2) return false;
-  return unit.word(name.last()) == unit.word(name.parts[name.parts.size() - 2].identifier);
+  return unit.word(name.last()) == unit.word(name.qualifier());
 }
 
 bool only_names_types(const Unit& unit, Range text) {

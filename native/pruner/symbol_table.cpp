@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "pruner/bodies.h"
-
 namespace kilnjit::pruner {
 
 void add_unique(Scopes& scopes, const Scopes& more) {
@@ -188,6 +186,13 @@ Scopes SymbolTable::scopes_to_search(Scope scope, const Name& name, size_t index
 const SymbolInfo* SymbolTable::info_of(Symbol wanted) const {
   const auto* found = info_by_symbol_.find(wanted);
   return found ? *found : nullptr;
+}
+
+bool SymbolTable::could_be_type(const Scopes& searched, Word name) const {
+  return std::ranges::any_of(searched, [&](Scope scope) {
+    const SymbolInfo* info = info_of(symbol(scope, name));
+    return info && (info->has_class || info->may_be_typedef);
+  });
 }
 
 SymbolInfo& SymbolTable::info_for(Symbol wanted) {

@@ -76,6 +76,8 @@ class SymbolTable {
   Scopes scopes_to_search(Scope scope, const Name& name, size_t index);
 
   const SymbolInfo* info_of(Symbol symbol) const;
+  // Say whether the name could be that of a type in one of these namespaces.
+  bool could_be_type(const Scopes& searched, Word name) const;
   // These consider every class of this name, in any scope.
   bool may_have_bases(Word class_name) const;
   bool may_have_device_members(Word class_name) const;

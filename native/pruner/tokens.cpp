@@ -108,11 +108,11 @@ Unit::Unit(std::string preprocessed, const Libraries& libraries)
   include_stack_.push_back(false);
   tokens.reserve(text.size() / 4);
 
-  add_padding();
+  tokens.insert(tokens.end(), kPadding, Token{});
   all.begin = tokens.size();
   tokenize();
   all.end = tokens.size();
-  add_padding();
+  tokens.insert(tokens.end(), kPadding, Token{});
 }
 
 Word Unit::word_for(std::string_view spelling) { return intern(spelling, Kind::kIdentifier); }
@@ -201,7 +201,7 @@ void Unit::read_marker(std::string_view line) {
   // Flag 1 enters a file, 2 returns to one, and 3 marks a system header. Whether a file belongs to a library is decided
   // on entry, because #line can change its name later.
   if (has_flag('1')) {
-    const bool is_library_file = libraries_.contains(quoted_file.substr(1, quoted_file.size() - 2));
+    const bool is_library_file = is_in_library(libraries_, quoted_file.substr(1, quoted_file.size() - 2));
     if (include_stack_.back() && !is_library_file) included_by_libraries.push_back(markers.size());
     include_stack_.push_back(is_library_file);
   }
@@ -233,8 +233,6 @@ void Unit::close_bracket(Position closing, char opening) {
   tokens[*match].partner = closing;
   open_brackets_.erase(std::prev(match.base()), open_brackets_.end());
 }
-
-void Unit::add_padding() { tokens.insert(tokens.end(), kPadding, Token{}); }
 
 Word Unit::intern(std::string_view spelling, Kind kind) {
   size_t slot = std::hash<std::string_view>()(spelling) % kTableSize;

@@ -22,6 +22,7 @@ struct Range {
   Position begin = 0;
   Position end = 0;
   bool empty() const { return begin == end; }
+  bool contains(Position at) const { return begin <= at && at < end; }
 };
 
 enum class Kind : uint8_t {
@@ -112,7 +113,6 @@ class Unit {
   void read_marker(std::string_view line);
   void add_token(size_t begin, size_t end, Word word);
   void close_bracket(Position closing, char opening);
-  void add_padding();
   Word intern(std::string_view spelling, Kind kind);
 
   const Libraries& libraries_;
@@ -123,5 +123,10 @@ class Unit {
   std::vector<bool> include_stack_;  // For each open file, whether it belongs to a library.
   uint32_t line_ = 1;
 };
+
+template <class Item>
+void append(std::vector<Item>& items, const std::vector<Item>& more) {
+  items.insert(items.end(), more.begin(), more.end());
+}
 
 }  // namespace kilnjit::pruner

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "pruner/bodies.h"
 #include "pruner/stubs.h"
 
 namespace kilnjit::pruner {
@@ -10,6 +9,22 @@ namespace {
 
 constexpr std::string_view kLiteralOperator = "operator\"\"";
 constexpr std::string_view kBuiltIn = "__builtin_";
+
+// The compiler looks these up for range-for, structured bindings, braced lists, typeid, new, <=>, coroutines,
+// source_location, and the wrappers that nvcc generates for device lambdas.
+constexpr std::string_view kInStd =
+    "initializer_list type_info align_val_t nothrow nothrow_t destroying_delete_t tuple_size tuple_element "
+    "strong_ordering weak_ordering partial_ordering source_location coroutine_traits coroutine_handle move forward";
+constexpr std::string_view kTypesAndConstants =
+    "type value less equal greater equivalent unordered __impl promise_type";
+constexpr std::string_view kMethods =
+    "begin end get from_address address await_ready await_suspend await_resume await_transform get_return_object "
+    "get_return_object_on_allocation_failure "
+    "initial_suspend final_suspend return_void return_value yield_value unhandled_exception";
+constexpr std::string_view kCalls = "begin end get operator";
+// The rest of such a pragma can have any expression, or the name of any declaration.
+constexpr std::string_view kPragmasWithCode[] = {"#pragma omp ",        "#pragma acc ",  "#pragma unroll",
+                                                 "#pragma GCC unroll ", "#pragma weak ", "#pragma redefine_extname "};
 
 // The definition of a name such as `c10::Foo::bar` also sees the names around Foo, wherever it is written.
 void add_scopes_of_qualifiers(const Unit& unit, SymbolTable& table, const Name& name, Scopes& visible) {
@@ -117,9 +132,8 @@ class Scanner {
 
   bool is_local(Position at) const {
     if (unit_.is(at + 1, "::") || unit_.is_any(at - 1, {"struct", "class", "union", "enum"})) return false;
-    return std::ranges::any_of(locals_, [&](const Local& local) {
-      return local.name == unit_.word(at) && local.range.begin <= at && at < local.range.end;
-    });
+    return std::ranges::any_of(
+        locals_, [&](const Local& local) { return local.name == unit_.word(at) && local.range.contains(at); });
   }
 
   void scan_identifier(Position at) {
@@ -161,7 +175,7 @@ class Scanner {
       if (!is_last_only_namespace_) use_in(searched, name);
       return;
     }
-    const auto has_position = [&](Range range) { return range.begin <= at && at < range.end; };
+    const auto has_position = [&](Range range) { return range.contains(at); };
     const Depth depth = std::ranges::any_of(stub_parameters_, has_position) ? Depth::kStub : context_.depth;
     for (const Scope scope : searched) {
       const Symbol used = symbol(scope, name);
@@ -184,10 +198,7 @@ class Scanner {
     for (const EnclosingClass* enclosing = context_.enclosing; enclosing; enclosing = enclosing->outer) {
       if (enclosing->types.contains(name)) return true;
     }
-    return std::ranges::any_of(searched, [&](Scope scope) {
-      const SymbolInfo* info = table_.info_of(symbol(scope, name));
-      return info && (info->has_class || info->may_be_typedef);
-    });
+    return table_.could_be_type(searched, name);
   }
 
   // Return the arguments, if the name is that of a call.
@@ -290,10 +301,7 @@ class Scanner {
   }
 
   // Look-up does not see a member before its declaration, except from a function's body.
-  bool could_pass_over_member(Position at) const {
-    const bool is_in_body = context_.body.begin <= at && at < context_.body.end;
-    return !is_in_body || context_.is_in_unknown_class;
-  }
+  bool could_pass_over_member(Position at) const { return !context_.body.contains(at) || context_.is_in_unknown_class; }
 
   bool can_be_only_declared(Symbol used) const {
     const SymbolInfo* info = table_.info_of(used);
@@ -321,6 +329,19 @@ class Scanner {
   Scopes last_namespaces_;  // The last identifier that had `::` after it could mean these.
   bool is_last_only_namespace_ = false;
 };
+
+std::unordered_set<Word> words_in_pragmas(Unit& unit) {
+  std::unordered_set<Word> words;
+  for (const Directive& directive : unit.directives) {
+    // The libraries' own pragmas name only what the code around them names too.
+    if (unit.markers[directive.marker].is_library) continue;
+    for (const std::string_view start : kPragmasWithCode) {
+      if (!directive.text.starts_with(start)) continue;
+      for (const Word word : unit.words_in(directive.text.substr(start.size()))) words.insert(word);
+    }
+  }
+  return words;
+}
 
 }  // namespace
 
@@ -381,6 +402,29 @@ void note_member(Unit& unit, const Declaration& member, EnclosingClass& enclosin
   if (!surely_declares) {
     for (const Word name : declared_names(unit, member)) enclosing.types.insert(name);
   }
+}
+
+std::vector<Symbol> uses_in_every_scope(const SymbolTable& table, Word name) {
+  std::vector<Symbol> uses = {symbol(kMember, name), symbol(kMentioned, name), symbol(kNamedAsValue, name)};
+  for (Scope scope = 0; scope < table.namespaces.size(); ++scope) uses.push_back(symbol(scope, name));
+  return uses;
+}
+
+std::vector<Symbol> implicit_uses(Unit& unit, const SymbolTable& table) {
+  std::vector<Symbol> uses;
+  const Scopes in_std = table.with_nominated(table.namespaces_named({kGlobal}, unit.word_for("std")));
+  for (const Word name : unit.words_in(kInStd)) {
+    uses.push_back(symbol(kMentioned, name));
+    for (const Scope scope : in_std) uses.push_back(symbol(scope, name));
+  }
+  for (const Word name : unit.words_in(kTypesAndConstants)) uses.push_back(symbol(kMemberNotCalled, name));
+  for (const Word name : unit.words_in(kMethods)) uses.push_back(symbol(kMember, name));
+  for (const Word name : unit.words_in(kCalls)) {
+    uses.push_back(symbol(kCalled, name));
+    uses.push_back(symbol(kMentioned, name));
+  }
+  for (const Word name : words_in_pragmas(unit)) append(uses, uses_in_every_scope(table, name));
+  return uses;
 }
 
 }  // namespace kilnjit::pruner

@@ -79,4 +79,10 @@ Position unused_own_name(const Unit& unit, const Declaration& declaration);
 // Record the names that a member declares.
 void note_member(Unit& unit, const Declaration& member, EnclosingClass& enclosing);
 
+// Return the symbols that no token names: what the compiler looks up by itself, and what pragmas name.
+std::vector<Symbol> implicit_uses(Unit& unit, const SymbolTable& table);
+
+// Return the symbols that keep whatever has this name, in any namespace or class.
+std::vector<Symbol> uses_in_every_scope(const SymbolTable& table, Word name);
+
 }  // namespace kilnjit::pruner

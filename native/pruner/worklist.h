@@ -11,12 +11,53 @@ namespace kilnjit::pruner {
 class Worklist {
  public:
   // Add an item, which becomes ready once any of its rules is met. Items are numbered from zero as they are offered.
-  void offer(const Rules& rules);
-  // Say whether the symbol was not needed before.
-  bool need(Symbol wanted);
-  bool is_needed(Symbol wanted) const;
+  void offer(const Rules& rules) {
+    const size_t item = was_ready_.size();
+    was_ready_.push_back(false);
+    for (const Rule& rule : rules) {
+      PendingRule pending = {item, 0};
+      for (const Condition& condition : rule) {
+        if (std::ranges::any_of(condition, [&](Symbol wanted) { return is_needed(wanted); })) continue;
+        for (const Symbol wanted : condition) {
+          State& state = states_[wanted];
+          waiters_.push_back({uint32_t(conditions_.size()), state.first_waiter});
+          state.first_waiter = waiters_.size() - 1;
+        }
+        conditions_.push_back({rules_.size()});
+        ++pending.unmet_conditions;
+      }
+      rules_.push_back(pending);
+      if (pending.unmet_conditions == 0) make_ready(item);
+    }
+  }
+
+  // Mark a symbol as needed. Return false if it was needed already.
+  bool need(Symbol wanted) {
+    State& state = states_[wanted];
+    if (std::exchange(state.is_needed, true)) return false;
+    for (uint32_t waiter = state.first_waiter; waiter != 0; waiter = waiters_[waiter].next) {
+      PendingCondition& condition = conditions_[waiters_[waiter].condition];
+      if (condition.is_met) continue;
+      condition.is_met = true;
+      PendingRule& rule = rules_[condition.rule];
+      --rule.unmet_conditions;
+      if (rule.unmet_conditions == 0) make_ready(rule.item);
+    }
+    return true;
+  }
+
+  bool is_needed(Symbol wanted) const {
+    const State* state = states_.find(wanted);
+    return state && state->is_needed;
+  }
+
   // Return the number of an item that has become ready. No item is returned twice.
-  std::optional<size_t> take_ready();
+  std::optional<size_t> take_ready() {
+    if (ready_.empty()) return std::nullopt;
+    const size_t item = ready_.back();
+    ready_.pop_back();
+    return item;
+  }
 
  private:
   struct PendingRule {
@@ -38,7 +79,10 @@ class Worklist {
     bool is_needed = false;
   };
 
-  void make_ready(size_t item);
+  void make_ready(size_t item) {
+    if (!was_ready_[item]) ready_.push_back(item);
+    was_ready_[item] = true;
+  }
 
   std::vector<bool> was_ready_;
   std::vector<size_t> ready_;

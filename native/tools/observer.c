@@ -247,35 +247,24 @@ static int stat_by_kernel(int folder, const char* path, void* status, int flags)
   return result;
 }
 
-int stat(const char* path, void* status) { return stat_by_kernel(AT_FDCWD, path, status, 0); }
-int stat64(const char* path, void* status) { return stat_by_kernel(AT_FDCWD, path, status, 0); }
-int lstat(const char* path, void* status) { return stat_by_kernel(AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW); }
-int lstat64(const char* path, void* status) { return stat_by_kernel(AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW); }
-int fstatat(int folder, const char* path, void* status, int flags) {
-  return stat_by_kernel(folder, path, status, flags);
-}
-int fstatat64(int folder, const char* path, void* status, int flags) {
-  return stat_by_kernel(folder, path, status, flags);
-}
+#define STAT(name, parameters, folder, flags) \
+  int name parameters { return stat_by_kernel(folder, path, status, flags); }
+
+STAT(stat, (const char* path, void* status), AT_FDCWD, 0)
+STAT(stat64, (const char* path, void* status), AT_FDCWD, 0)
+STAT(lstat, (const char* path, void* status), AT_FDCWD, AT_SYMLINK_NOFOLLOW)
+STAT(lstat64, (const char* path, void* status), AT_FDCWD, AT_SYMLINK_NOFOLLOW)
+STAT(fstatat, (int folder, const char* path, void* status, int flags), folder, flags)
+STAT(fstatat64, (int folder, const char* path, void* status, int flags), folder, flags)
 
 // Programs that were built for glibc before 2.33, such as NVIDIA's, call these.
-#define OLD_STAT(name, flags)                             \
-  int name(int version, const char* path, void* status) { \
-    (void)version;                                        \
-    return stat_by_kernel(AT_FDCWD, path, status, flags); \
-  }
-#define OLD_STAT_AT(name)                                                        \
-  int name(int version, int folder, const char* path, void* status, int flags) { \
-    (void)version;                                                               \
-    return stat_by_kernel(folder, path, status, flags);                          \
-  }
-
-OLD_STAT(__xstat, 0)
-OLD_STAT(__xstat64, 0)
-OLD_STAT(__lxstat, AT_SYMLINK_NOFOLLOW)
-OLD_STAT(__lxstat64, AT_SYMLINK_NOFOLLOW)
-OLD_STAT_AT(__fxstatat)
-OLD_STAT_AT(__fxstatat64)
+#define UNUSED __attribute__((unused))
+STAT(__xstat, (UNUSED int version, const char* path, void* status), AT_FDCWD, 0)
+STAT(__xstat64, (UNUSED int version, const char* path, void* status), AT_FDCWD, 0)
+STAT(__lxstat, (UNUSED int version, const char* path, void* status), AT_FDCWD, AT_SYMLINK_NOFOLLOW)
+STAT(__lxstat64, (UNUSED int version, const char* path, void* status), AT_FDCWD, AT_SYMLINK_NOFOLLOW)
+STAT(__fxstatat, (UNUSED int version, int folder, const char* path, void* status, int flags), folder, flags)
+STAT(__fxstatat64, (UNUSED int version, int folder, const char* path, void* status, int flags), folder, flags)
 
 // statx came with glibc 2.28. Rust's programs use it if any library has it, and handle ENOSYS.
 int statx(int folder, const char* path, int flags, unsigned mask, void* status) {

@@ -44,6 +44,8 @@ class Library {
   void* handle_;
 };
 
+enum class Direction { to_device, to_host };
+
 // Runs a call on the host. It is also the base class of Gpu and Npu, which override the steps that differ for them.
 class Device {
  public:
@@ -51,8 +53,7 @@ class Device {
   virtual void load() { thunk_ = *static_cast<Thunk*>(Library(kBinary).find(kSymbol)); }
   virtual void call(void** arguments, void* result) { thunk_(arguments, result); }
   virtual void synchronize() {}
-  virtual void copy_in(const Region&, char* to, const char* from, size_t size) { std::memcpy(to, from, size); }
-  virtual void copy_out(const Region&, char* to, const char* from, size_t size) { std::memcpy(to, from, size); }
+  virtual void copy(const Region&, Direction, char* to, const char* from, size_t size) { std::memcpy(to, from, size); }
 
   // Allocates memory for a region and returns its address. The region is placed at the very end of the allocation, so
   // that a sanitizer reports an access even one byte past it.
@@ -130,14 +131,9 @@ class Gpu : public Device {
 
   void synchronize() override { cuda_.call("cuCtxSynchronize"); }
 
-  void copy_in(const Region& region, char* to, const char* from, size_t size) override {
-    if (region.memory == Memory::host) return Device::copy_in(region, to, from, size);
-    cuda_.call("cuMemcpyHtoD_v2", to, from, size);
-  }
-
-  void copy_out(const Region& region, char* to, const char* from, size_t size) override {
-    if (region.memory == Memory::host) return Device::copy_out(region, to, from, size);
-    cuda_.call("cuMemcpyDtoH_v2", to, from, size);
+  void copy(const Region& region, Direction direction, char* to, const char* from, size_t size) override {
+    if (region.memory == Memory::host) return Device::copy(region, direction, to, from, size);
+    cuda_.call(direction == Direction::to_device ? "cuMemcpyHtoD_v2" : "cuMemcpyDtoH_v2", to, from, size);
   }
 
   char* place(const Region& region) override {
@@ -209,14 +205,9 @@ class Npu : public Device {
 
   void synchronize() override { acl_.call("aclrtSynchronizeStream", stream); }
 
-  void copy_in(const Region& region, char* to, const char* from, size_t size) override {
-    if (region.memory == Memory::host) return Device::copy_in(region, to, from, size);
-    acl_.call("aclrtMemcpy", to, size, from, size, kHostToDevice);
-  }
-
-  void copy_out(const Region& region, char* to, const char* from, size_t size) override {
-    if (region.memory == Memory::host) return Device::copy_out(region, to, from, size);
-    acl_.call("aclrtMemcpy", to, size, from, size, kDeviceToHost);
+  void copy(const Region& region, Direction direction, char* to, const char* from, size_t size) override {
+    if (region.memory == Memory::host) return Device::copy(region, direction, to, from, size);
+    acl_.call("aclrtMemcpy", to, size, from, size, direction == Direction::to_device ? kHostToDevice : kDeviceToHost);
   }
 
  private:

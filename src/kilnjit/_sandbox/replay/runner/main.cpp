@@ -73,7 +73,7 @@ std::vector<char*> load_regions(Device& device) {
   for (const Region& region : kRegions) {
     char* address = device.place(region);
     for_each_chunk(region.file, region.size, [&](size_t start, const char* bytes, size_t size) {
-      device.copy_in(region, address + start, bytes, size);
+      device.copy(region, Direction::to_device, address + start, bytes, size);
     });
     addresses.push_back(address);
   }
@@ -114,7 +114,7 @@ bool check_output(Device& device, const Output& output, char* address, const Opt
   std::vector<char> actual(std::min(output.size, kChunkBytes));
   kilnjit::Mismatch total;
   for_each_chunk(output.file, output.size, [&](size_t start, const char* expected, size_t size) {
-    device.copy_out(kRegions[output.region], actual.data(), address + start, size);
+    device.copy(kRegions[output.region], Direction::to_host, actual.data(), address + start, size);
     const kilnjit::Mismatch in_chunk =
         kilnjit::compare(expected, actual.data(), size, decoder, options.rtol, options.atol);
     if (total.count == 0) {

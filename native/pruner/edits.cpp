@@ -1,4 +1,4 @@
-#include "pruner/output.h"
+#include "pruner/edits.h"
 
 #include <algorithm>
 
