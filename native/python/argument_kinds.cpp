@@ -31,11 +31,6 @@ PyObject* kind_of(PyObject*, PyObject* args) {
   });
 }
 
-PyMethodDef functions[] = {
-    {"kind_of", kind_of, METH_VARARGS, "Return the kind of a call that has these arguments."},
-    {},
-};
-
 }  // namespace
 
 void ArgumentKinds::add(PyObject* value, bool is_exact, int depth) {
@@ -117,6 +112,9 @@ void ArgumentKinds::add_array(const Array& array) {
   addresses_[array_count_++] = array.data;
 }
 
-void add_argument_kinds(PyObject* module) { add_functions(module, functions); }
+PyMethodDef argument_kinds_functions[] = {
+    {"kind_of", kind_of, METH_VARARGS, "Return the kind of a call that has these arguments."},
+    {},
+};
 
 }  // namespace kilnjit

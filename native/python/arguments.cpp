@@ -9,7 +9,6 @@
 #include "python/stream.h"
 #include "python/tensor_map.h"
 #include "python/torch_api.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 namespace {

@@ -6,8 +6,7 @@
 #include <optional>
 
 #include "python/module_parts.h"
-#include "python/torch_operators.h"
-#include "python/untraced.h"
+#include "python/torch_tensors.h"
 
 namespace kilnjit {
 namespace {

@@ -1,6 +1,7 @@
 #include "python/bound_arrays.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/overlap.h"
 
@@ -18,7 +19,11 @@ bool has_only_copy_of_address(Call& call, size_t index) {
 
 }  // namespace
 
-BoundArrays::BoundArrays(Call& call) : copied_(call) {
+BoundArrays::BoundArrays(Call& call) {
+  call.arguments.for_each_copy([&](PyObject* array, size_t index, std::span<char> copy) {
+    copies_.push_back(
+        {Ref::borrow(array), Watch::of(array, exporter_of(array)), index, copy.data(), {copy.begin(), copy.end()}});
+  });
   call.arguments.for_each_array([&](PyObject* array, size_t index, bool is_written) {
     std::optional<Watch> watch = Watch::of(array, exporter_for(array, call.plan.table));
     if (!watch) return;
@@ -42,7 +47,7 @@ void BoundArrays::add_operand(PyObject* array) {
     if (!entry.watch.is_surely_unchanged()) [[unlikely]]
       follow(entry, call);
   }
-  copied_.refresh(call);
+  for (Copy& copy : copies_) copy_again(copy, *call);
 }
 
 [[gnu::noinline]] void BoundArrays::follow(Entry& entry, Call* call) {
@@ -78,6 +83,35 @@ void BoundArrays::refuse_new_overlap(const Entry& moved, char* address) const {
   }
 }
 
+// Copies an array again if its elements have changed.
+[[gnu::noinline]] void BoundArrays::copy_again(Copy& copy, Call& call) {
+  PyObject* object = copy.array.get();
+  try {
+    if (copy.watch && !copy.watch->is_surely_unchanged()) {
+      copy.watch->read_again();
+      copy.watch->accept();
+    }
+    check_copy_of(object);
+    ScopedHold hold;
+    Array array;
+    if (!read_array(object, exporter_of(object), array, hold)) refuse_with_text("changed", "type");
+    const auto size = static_cast<size_t>(array.element_count() * array.itemsize);
+    if (size != copy.elements.size()) refuse_with_text("changed", "shape or strides");
+    if (size == 0 || std::memcmp(copy.elements.data(), array.data, size) == 0) return;
+
+    // An earlier launch may still be reading the struct's copy on the device.
+    const bool is_field = copy.index >= call.plan.argument_count;
+    if (is_field && call.arguments.frame().needs(call.plan.parameters[copy.index].owner, Frame::kDeviceCopy)) {
+      refuse_with_text("changed", "elements");
+    }
+    std::memcpy(copy.elements.data(), array.data, size);
+    std::memcpy(copy.bytes, array.data, size);
+  } catch (Refusal& refusal) {
+    refusal.index = static_cast<int>(copy.index);
+    raise_refusal(call.plan.signature.get(), refusal, object);
+  }
+}
+
 bool BoundArrays::is_written(PyObject* array) const {
   return std::ranges::any_of(entries_,
                              [&](const Entry& entry) { return entry.is_written && entry.watch.object() == array; });
@@ -91,9 +125,23 @@ Ref BoundArrays::describe() const {
   return pairs;
 }
 
+Ref BoundArrays::describe_copies(Call& call) const {
+  Ref copies = own(PyList_New(0));
+  const char* start = static_cast<const char*>(call.arguments.frame().packed(0));
+  for (const Copy& copy : copies_) {
+    const Py_ssize_t offset = copy.bytes - start;
+    append(copies.get(), own(Py_BuildValue("(Onn)", copy.array.get(), offset, std::ssize(copy.elements))).get());
+  }
+  return copies;
+}
+
 int BoundArrays::traverse(visitproc visit, void* arg) const {
   for (const Entry& entry : entries_) Py_VISIT(entry.watch.object());
-  return copied_.traverse(visit, arg);
+  for (const Copy& copy : copies_) {
+    Py_VISIT(copy.array.get());
+    if (copy.watch) Py_VISIT(copy.watch->object());
+  }
+  return 0;
 }
 
 }  // namespace kilnjit

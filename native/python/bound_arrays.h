@@ -1,8 +1,10 @@
-// Checks a step's arrays before each run. If one has moved, the step uses its new address or refuses to run.
+// Checks a step's arrays before each run. If one has moved, the step uses its new address or refuses to run. It
+// also refreshes the copies that the step has made of arrays, for a std::vector or a struct's field.
 #pragma once
 
+#include <string>
+
 #include "python/call.h"
-#include "python/copied_arrays.h"
 #include "python/watch.h"
 
 namespace kilnjit {
@@ -26,7 +28,8 @@ class BoundArrays {
   bool is_written(PyObject* array) const;
   // Returns a list of (array, whether the call may write it).
   Ref describe() const;
-  const CopiedArrays& copied() const { return copied_; }
+  // Returns a list of (array, offset of its copy in the call's first argument, size).
+  Ref describe_copies(Call& call) const;
   int traverse(visitproc visit, void* arg) const;
 
  private:
@@ -39,11 +42,20 @@ class BoundArrays {
     bool can_follow;  // Only the frame holds the address, so it can be updated.
   };
 
+  struct Copy {
+    Ref array;
+    std::optional<Watch> watch;  // Empty if the array cannot change its shape or dtype.
+    size_t index;                // The position of the argument or field.
+    char* bytes;
+    std::string elements;  // The bytes last copied. The function may have changed `bytes` since.
+  };
+
+  static void copy_again(Copy& copy, Call& call);
   void follow(Entry& entry, Call* call);
   void refuse_new_overlap(const Entry& moved, char* address) const;
 
   std::vector<Entry> entries_;
-  CopiedArrays copied_;
+  std::vector<Copy> copies_;
   bool is_operators_ = false;
   uintptr_t kept_alignment_ = 1;
 };

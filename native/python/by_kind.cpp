@@ -3,7 +3,6 @@
 
 #include "python/argument_kinds.h"
 #include "python/module_parts.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 namespace {

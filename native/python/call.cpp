@@ -1,7 +1,6 @@
 #include "python/call.h"
 
 #include "python/host_call.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 

@@ -3,12 +3,11 @@
 #include <memory>
 
 #include "python/call.h"
-#include "python/chooser.h"
 #include "python/indexed.h"
+#include "python/markers.h"
 #include "python/module_parts.h"
 #include "python/step.h"
 #include "python/tensor_map.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 namespace {
@@ -17,7 +16,10 @@ struct Callable {
   Indexed base;
   vectorcallfunc vectorcall;
   PythonPlan* plan;  // Null until the first call.
-  Chooser* chooser;  // Null unless the name stands for a template or for several overloads.
+  // Null unless the name stands for a template or for several overloads. Then it is `choose` of
+  // kilnjit/_api/deduction.py, with its first arguments bound.
+  PyObject* chooser;
+  PyObject* choices;  // A dict of the chooser's answers, so that it is asked once for each pattern of arguments.
 };
 
 PyTypeObject callable_type =
@@ -30,7 +32,8 @@ Callable& as_callable(PyObject* self) { return *reinterpret_cast<Callable*>(self
 [[gnu::cold]] void adopt(PyObject* self, PyObject* description) {
   Callable& callable = as_callable(self);
   if (PyCallable_Check(description)) {
-    if (!callable.chooser) callable.chooser = new Chooser(description);
+    if (!callable.choices) callable.choices = checked(PyDict_New());
+    if (!callable.chooser) callable.chooser = Py_NewRef(description);
     return;
   }
   auto plan = std::make_unique<PythonPlan>(description);
@@ -52,6 +55,50 @@ Callable& as_callable(PyObject* self) { return *reinterpret_cast<Callable*>(self
   if (!as_callable(self).plan) adopt(self, description.get());
 }
 
+// An array's class is its Dtype. Any other argument has one of these.
+constexpr char kNumber = -1;
+constexpr char kOther = -2;
+
+char class_of(PyObject* value, int& device) {
+  if (!value || value == Py_None || Py_IS_TYPE(value, &pointer_type)) return kOther;
+  if (PyUnicode_Check(value) || is_container(value)) return kOther;
+  if (PyLong_CheckExact(value) || PyFloat_CheckExact(value)) return kNumber;
+  value = unwrapped(value);
+  ScopedHold hold;
+  Array array;
+  if (!try_read_array(value, exporter_of(value), array, hold)) return kOther;
+  if (device < 0) device = array.device;
+  return static_cast<char>(array.dtype);
+}
+
+[[gnu::cold]] Ref names_of(const char* classes, size_t count) {
+  Ref names = own(PyList_New(0));
+  for (size_t i = 0; i < count; ++i) {
+    const char* name = classes[i] == kNumber ? "number" : "";
+    if (classes[i] != kNumber && classes[i] != kOther) name = name_of(static_cast<Dtype>(classes[i]));
+    append(names.get(), own(PyUnicode_FromString(name)).get());
+  }
+  return names;
+}
+
+// Picks the overload or template instance that matches a call's dtypes. The result lives as long as `callable`.
+PyObject* choose(const Callable& callable, PyObject* const* args, size_t count, PyObject* keyword_names) {
+  const size_t total = count + keyword_count(keyword_names);
+  const Ref pattern = own(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(total)));
+  char* classes = PyBytes_AS_STRING(pattern.get());
+  int device = -1;
+  for (size_t i = 0; i < total; ++i) classes[i] = class_of(args[i], device);
+  const Ref key = total > count ? own(PyTuple_Pack(2, pattern.get(), keyword_names)) : Ref::borrow(pattern.get());
+  if (PyObject* known = PyDict_GetItem(callable.choices, key.get())) return known;
+
+  const Untraced untraced;
+  const Ref names = names_of(classes, total);
+  const Ref keywords = keyword_names ? Ref::borrow(keyword_names) : own(PyTuple_New(0));
+  const Ref chosen =
+      run_python([&] { return PyObject_CallFunction(callable.chooser, "OOi", names.get(), keywords.get(), device); });
+  return checked(PyDict_SetDefault(callable.choices, key.get(), chosen.get()));
+}
+
 // Resolves overloads, and calls `body` with the chosen callable and its plan. Retries if `body` throws Refined.
 template <class Body>
 PyObject* with_plan(PyObject* self, PyObject* const* args, size_t count, PyObject* keyword_names, Body&& body) {
@@ -59,7 +106,7 @@ PyObject* with_plan(PyObject* self, PyObject* const* args, size_t count, PyObjec
     for (;;) {
       Callable& callable = as_callable(self);
       if (callable.chooser) [[unlikely]] {
-        self = callable.chooser->choose(args, count, keyword_names);
+        self = choose(callable, args, count, keyword_names);
       } else if (!callable.plan) [[unlikely]] {
         prepare(self, args, count + keyword_count(keyword_names));
       } else {
@@ -119,16 +166,15 @@ void add_callable(PyObject* module) {
     if (const PythonPlan* plan = as_callable(self).plan) {
       if (const int result = plan->traverse(visit, arg)) return result;
     }
-    if (const Chooser* chooser = as_callable(self).chooser) {
-      if (const int result = chooser->traverse(visit, arg)) return result;
-    }
+    Py_VISIT(as_callable(self).chooser);
+    Py_VISIT(as_callable(self).choices);
     return indexed_type.tp_traverse(self, visit, arg);
   };
   callable_type.tp_clear = indexed_type.tp_clear;
   callable_type.tp_dealloc = [](PyObject* self) {
     PyObject_GC_UnTrack(self);
     delete as_callable(self).plan;
-    delete as_callable(self).chooser;
+    clear_members<Callable, &Callable::choices, &Callable::chooser>(self);
     indexed_type.tp_dealloc(self);
   };
   add_type(module, callable_type);

@@ -111,13 +111,6 @@ PyObject* record_calls(PyObject*, PyObject*) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef functions[] = {
-    {"record_calls", record_calls, METH_NOARGS, "Record which host functions are running, from now on."},
-    {"has_caller_failed", has_caller_failed, METH_O, "Say whether the call that runs this callback has failed."},
-    {"fail_caller", fail_caller, METH_VARARGS, "Fail the call that runs this callback. Return False if there is none."},
-    {},
-};
-
 }  // namespace
 
 void begin_host_call(const void* place) { host_calls.begin(place); }
@@ -134,6 +127,11 @@ void end_host_call(const void* place) {
   raise(error);
 }
 
-void add_callback_errors(PyObject* module) { add_functions(module, functions); }
+PyMethodDef callback_errors_functions[] = {
+    {"record_calls", record_calls, METH_NOARGS, "Record which host functions are running, from now on."},
+    {"has_caller_failed", has_caller_failed, METH_O, "Say whether the call that runs this callback has failed."},
+    {"fail_caller", fail_caller, METH_VARARGS, "Fail the call that runs this callback. Return False if there is none."},
+    {},
+};
 
 }  // namespace kilnjit

@@ -104,7 +104,9 @@ PyObject* record_faults(PyObject*, PyObject* address) {
   });
 }
 
-PyMethodDef functions[] = {
+}  // namespace
+
+PyMethodDef checking_functions[] = {
     {"copy_elements", copy_elements, METH_VARARGS,
      "Copy an array's elements, but not the gaps between them, to an array of the same shape. Strides are in bytes."},
     {"find_poisoned", find_poisoned, METH_VARARGS,
@@ -112,9 +114,5 @@ PyMethodDef functions[] = {
     {"record_faults", record_faults, METH_O,
      "Have a segmentation fault write its kind and address to this address before it ends the process."},
     {}};
-
-}  // namespace
-
-void add_checking(PyObject* module) { add_functions(module, functions); }
 
 }  // namespace kilnjit

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "core/cuda/table.h"
-#include "python/numpy_dtype.h"
+#include "python/read_array.h"
 
 namespace kilnjit {
 namespace {

@@ -10,9 +10,7 @@ namespace kilnjit {
 
 // `names` has the name of each enumerator, in order.
 template <class Enum, size_t N>
-Enum enum_field(PyObject* object, const char* field, const char* const (&names)[N]) {
-  const Ref value = attribute(object, field);
-  const char* name = as_text(value.get());
+Enum enum_named(const char* name, const char* const (&names)[N]) {
   for (size_t i = 0; i < N; ++i) {
     if (std::strcmp(name, names[i]) == 0) return static_cast<Enum>(i);
   }

@@ -1,7 +1,6 @@
 // Asks Python whether an array's elements match the struct that the function expects, once for each dtype.
 #include "python/arguments.h"
 #include "python/refusal.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 namespace {

@@ -103,16 +103,14 @@ PyObject* has_new_number(PyObject*, PyObject* args) {
   Py_RETURN_FALSE;
 }
 
-PyMethodDef functions[] = {
+}  // namespace
+
+PyMethodDef elements_functions[] = {
     {"fill_with_reals", fill_with_reals, METH_VARARGS, "Fill memory with random floats of a dtype, within a range."},
     {"fill_with_integers", fill_with_integers, METH_VARARGS,
      "Fill memory with random integers below a limit, of which the first is the largest. A limit of 0 allows any."},
     {"has_new_number", has_new_number, METH_VARARGS,
      "Say whether an element at the second address differs from that at the first, and is finite and not zero."},
     {}};
-
-}  // namespace
-
-void add_elements(PyObject* module) { add_functions(module, functions); }
 
 }  // namespace kilnjit

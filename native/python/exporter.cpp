@@ -1,12 +1,11 @@
 #include "python/exporter.h"
 
-#include <cstring>
 #include <iterator>
 #include <unordered_map>
 
+#include "python/description.h"
 #include "python/read_array.h"
 #include "python/torch_api.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 
@@ -29,13 +28,6 @@ Exporter last_exporter;
 PyTypeObject* last_torch_type = nullptr;
 PyTypeObject* last_numpy_type = nullptr;
 
-Exporter exporter_named(const char* name) {
-  for (size_t i = 0; i < std::size(kNames); ++i) {
-    if (std::strcmp(name, kNames[i]) == 0) return static_cast<Exporter>(i);
-  }
-  return Exporter::unusual;
-}
-
 void forget_types() {
   last_type = nullptr;
   last_torch_type = nullptr;
@@ -49,12 +41,11 @@ void forget_types() {
   PyTypeObject* type = Py_TYPE(object);
   const Untraced untraced;
   const bool has_buffer = type->tp_as_buffer && type->tp_as_buffer->bf_getbuffer;
-  const Ref classify_type = imported(modules::kExporters, "classify");
-  const Ref answer = own(PyObject_CallFunction(classify_type.get(), "OO", type, has_buffer ? Py_True : Py_False));
+  const Ref answer = call_imported(modules::kExporters, "classify", "OO", type, has_buffer ? Py_True : Py_False);
   const char* name;
   PyObject* probe;
   if (!PyArg_ParseTuple(answer.get(), "sO", &name, &probe)) throw PythonError{};
-  Exporter exporter = exporter_named(name);
+  Exporter exporter = enum_named<Exporter>(name, kNames);
   if (exporter == Exporter::torch && !test_torch_layout(probe)) exporter = Exporter::unusual;
   if (exporter == Exporter::numpy && !test_numpy_layout(probe)) exporter = Exporter::buffer;
   if (known.size() >= kMaxTypes) forget_types();

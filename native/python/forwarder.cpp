@@ -1,7 +1,6 @@
 // Defines the native base class of a cpp_jit stub, which forwards each call to the function that was built. A wrapper
 // written in Python would make each call a third slower.
 #include "python/module_parts.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 namespace {

@@ -9,7 +9,6 @@
 #include "python/callback_errors.h"
 #include "python/numbers.h"
 #include "python/stream.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 namespace {

@@ -1,7 +1,6 @@
 #include "python/indexed.h"
 
 #include "python/module_parts.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 

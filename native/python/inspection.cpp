@@ -99,7 +99,9 @@ PyObject* without_unsafe_bit(PyObject*, PyObject* args) {
   return PyBytes_FromStringAndSize(copy, sizeof copy);
 }
 
-PyMethodDef functions[] = {
+}  // namespace
+
+PyMethodDef inspection_functions[] = {
     {"clear_unsafe_bit", without_unsafe_bit, METH_VARARGS,
      "Return a copy of a tensor map that the driver made, with the unsafe bit cleared as tensor_map clears it."},
     {"decode", decode, METH_VARARGS, "Return the elements of a dtype that these bytes hold, as floats."},
@@ -108,9 +110,5 @@ PyMethodDef functions[] = {
     {"compare", compare_memory, METH_VARARGS,
      "Return how many elements at two addresses differ, the offset of the first, and its two values."},
     {}};
-
-}  // namespace
-
-void add_inspection(PyObject* module) { add_functions(module, functions); }
 
 }  // namespace kilnjit

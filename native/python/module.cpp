@@ -74,16 +74,13 @@ PyMODINIT_FUNC PyInit__core() {
     add_step(module.get());
     add_op(module.get());
     add_autograd_gate(module.get());
-    add_xla(module.get());
-    add_callback_errors(module.get());
     add_forwarder(module.get());
-    add_argument_kinds(module.get());
     add_by_kind(module.get());
-    add_elements(module.get());
     add_tensor_map(module.get());
-    add_inspection(module.get());
-    add_checking(module.get());
-    add_system(module.get());
+    for (PyMethodDef* table : {argument_kinds_functions, callback_errors_functions, checking_functions,
+                               elements_functions, inspection_functions, system_functions, xla_functions}) {
+      add_functions(module.get(), table);
+    }
     return module.release();
   });
 }

@@ -6,22 +6,24 @@
 namespace kilnjit {
 
 // Each add_x is in x.cpp, and adds that file's types and functions to the module.
-void add_argument_kinds(PyObject* module);
 void add_autograd_gate(PyObject* module);
 void add_by_kind(PyObject* module);
 void add_callable(PyObject* module);
-void add_callback_errors(PyObject* module);
-void add_checking(PyObject* module);
-void add_elements(PyObject* module);
 void add_forwarder(PyObject* module);
 void add_indexed(PyObject* module);
-void add_inspection(PyObject* module);
 void add_markers(PyObject* module);
 void add_op(PyObject* module);
 void add_step(PyObject* module);
-void add_system(PyObject* module);
 void add_tensor_map(PyObject* module);
-void add_xla(PyObject* module);
+
+// A file x.cpp that defines no type has only a table of its functions.
+extern PyMethodDef argument_kinds_functions[];
+extern PyMethodDef callback_errors_functions[];
+extern PyMethodDef checking_functions[];
+extern PyMethodDef elements_functions[];
+extern PyMethodDef inspection_functions[];
+extern PyMethodDef system_functions[];
+extern PyMethodDef xla_functions[];
 
 inline void add_type(PyObject* module, PyTypeObject& type) {
   if (PyModule_AddType(module, &type) < 0) throw PythonError{};

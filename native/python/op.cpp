@@ -4,7 +4,6 @@
 #include "python/module_parts.h"
 #include "python/op_call.h"
 #include "python/stream.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 namespace {

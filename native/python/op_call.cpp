@@ -7,8 +7,7 @@
 #include "python/step.h"
 #include "python/stream.h"
 #include "python/tensor_map.h"
-#include "python/torch_operators.h"
-#include "python/untraced.h"
+#include "python/torch_tensors.h"
 
 namespace kilnjit {
 namespace {

@@ -1,12 +1,11 @@
-// Turns one call of an operator into a call of one of its variants. Some methods are defined in op_arrays.cpp,
-// op_overlaps.cpp and op_nested_overlaps.cpp.
+// Turns one call of an operator into a call of one of its variants. Some methods are defined in op_arrays.cpp and
+// op_overlaps.cpp.
 #pragma once
 
 #include "core/overlap.h"
 #include "python/op_rules.h"
 #include "python/read_array.h"
 #include "python/staging.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 

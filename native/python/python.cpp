@@ -1,13 +1,6 @@
 #include "python/python.h"
 
 namespace kilnjit {
-namespace {
-
-Ref platform_named(const char* name) {
-  return own(PyObject_CallFunction(imported(modules::kDevices, "get").get(), "s", name));
-}
-
-}  // namespace
 
 void raise(const Ref& exception) {
   PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(exception.get())), exception.get());
@@ -16,14 +9,14 @@ void raise(const Ref& exception) {
 
 PyObject* set_error(const DeviceError& error) {
   return guarded([&]() -> PyObject* {
-    const Ref platform = platform_named(error.platform);
+    const Ref platform = call_imported(modules::kDevices, "get", "s", error.platform);
     raise(own(PyObject_CallMethod(platform.get(), "failure", "is", error.status, error.action)));
   });
 }
 
 PyObject* set_error(const DeviceUnavailable& error) {
   return guarded([&]() -> PyObject* {
-    const Ref platform = platform_named(error.platform);
+    const Ref platform = call_imported(modules::kDevices, "get", "s", error.platform);
     raise(own(PyObject_CallMethod(platform.get(), "unavailable", "iz", error.status, error.missing)));
   });
 }

@@ -91,6 +91,39 @@ inline Ref imported(Module module, const char* name) {
   return own(PyObject_GetAttrString(own(PyImport_ImportModule(module.name)).get(), name));
 }
 
+// Hides kilnjit's own Python code from torch.compile, whose Dynamo tries to compile every frame that starts while a
+// compiled function runs. It turns Dynamo off in this thread for a scope, as torch.compiler.disable does, but
+// without importing Dynamo.
+class Untraced {
+ public:
+  Untraced() {
+    static PyObject* module_name = intern("torch._C._dynamo.eval_frame");
+    static PyObject* function_name = intern("set_eval_frame");
+    PyObject* module = PyDict_GetItem(PyImport_GetModuleDict(), module_name);
+    if (module) set_eval_frame_ = optional_attribute(module, function_name);
+    if (set_eval_frame_) previous_ = own(PyObject_CallOneArg(set_eval_frame_.get(), Py_None));
+  }
+  Untraced(const Untraced&) = delete;
+  ~Untraced() {
+    if (!previous_ || previous_.get() == Py_None) return;
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    Py_XDECREF(PyObject_CallOneArg(set_eval_frame_.get(), previous_.get()));
+    PyErr_Restore(type, value, traceback);
+  }
+
+ private:
+  Ref set_eval_frame_;
+  Ref previous_;  // Dynamo's previous frame callback.
+};
+
+// Calls a function of `module`, untraced, and returns its result. The format is PyObject_CallFunction's.
+template <class... Values>
+Ref call_imported(Module module, const char* name, const char* format = "", Values... values) {
+  const Untraced untraced;
+  return own(PyObject_CallFunction(imported(module, name).get(), format, values...));
+}
+
 [[noreturn]] void raise(const Ref& exception);
 
 // Re-raises the pending exception. If it is one of kilnjit's own, its traceback is cut to end at the user's line.

@@ -3,21 +3,54 @@
 #include <algorithm>
 
 #include "python/cupy_array.h"
-#include "python/numpy_dtype.h"
 #include "python/refusal.h"
 #include "python/stream.h"
 #include "python/torch_api.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 namespace {
 
 static_assert(sizeof(Py_ssize_t) == sizeof(int64_t), "shapes are read in place");
 
+constexpr int kNumpyFloat16 = 23;
 constexpr int kNumpyContiguous = 0x1;
 constexpr int kNumpyWriteable = 0x400;
 // np.broadcast_arrays sets this flag on arrays that still claim to be writable, but should not be written.
 constexpr unsigned kNumpyWarnOnWrite = 1u << 31;
+
+// Returns the element for one of NumPy's built-in number types. For any other type, the size is 0.
+Element builtin_element(int type_number) {
+  using enum Dtype;
+  // C's long and long long have a type number each, so the 64-bit integers come twice.
+  static constexpr Element kByNumber[] = {
+      {boolean, 1},   {int8, 1},
+      {uint8, 1},     {int16, 2},
+      {uint16, 2},    {int32, 4},
+      {uint32, 4},    {int64, 8},
+      {uint64, 8},    {int64, 8},
+      {uint64, 8},    {float32, 4},
+      {float64, 8},   {longdouble, sizeof(long double)},
+      {complex64, 8}, {complex128, 16},
+  };
+  if (type_number >= 0 && type_number < std::ssize(kByNumber)) return kByNumber[type_number];
+  return type_number == kNumpyFloat16 ? Element{float16, 2} : Element{other, 0};
+}
+
+// Asks Python about records, and about the bfloat16 and fp8 types of ml_dtypes. The last answer is cached.
+[[gnu::noinline]] Element unusual_element(NumpyDescr* descr) {
+  static PyObject* last_dtype = nullptr;
+  static Element last_element;
+  auto* dtype = reinterpret_cast<PyObject*>(descr);
+  if (dtype != last_dtype) {
+    const Ref answer = own(PyObject_CallOneArg(imported(modules::kExporters, "numpy_element").get(), dtype));
+    const char* name;
+    int size;
+    if (!PyArg_ParseTuple(answer.get(), "si", &name, &size)) throw PythonError{};
+    last_element = {dtype_named(name), size};
+    Py_XSETREF(last_dtype, Py_NewRef(dtype));
+  }
+  return last_element;
+}
 
 void read_buffer(PyObject* object, Array& array, Py_buffer& buffer, int flags = PyBUF_RECORDS_RO) {
   if (PyObject_GetBuffer(object, &buffer, flags) < 0) {
@@ -54,10 +87,7 @@ bool would_break_capture(PyObject* object) {
 // no exception set, if JAX has no such function or it refuses the array.
 PyObject* try_export_jax_array(PyObject* object) {
   static PyObject* function = nullptr;
-  if (!function) {
-    const Untraced untraced;
-    function = checked(PyObject_CallNoArgs(imported(modules::kExporters, "jax_export_function").get()));
-  }
+  if (!function) function = call_imported(modules::kExporters, "jax_export_function").release();
   if (function == Py_None) return nullptr;
   PyObject* capsule = PyObject_CallOneArg(function, object);
   if (!capsule) take_exception();
@@ -150,6 +180,13 @@ void read_dlpack(PyObject* object, Exporter exporter, Array& array, Hold& hold) 
 }
 
 }  // namespace
+
+Element element_of(NumpyDescr* descr) {
+  Element element = builtin_element(descr->type_number);
+  if (element.size == 0) element = unusual_element(descr);
+  if (descr->byteorder == '>') element.dtype = Dtype::swapped;
+  return element;
+}
 
 void read_numpy(PyObject* object, Array& array) {
   const NumpyArray& source = numpy_array_in(object);

@@ -3,9 +3,24 @@
 
 #include "core/array.h"
 #include "python/exporter.h"
-#include "python/numpy_dtype.h"
 
 namespace kilnjit {
+
+// The leading members of PyArray_Descr, which are the same in NumPy 1 and 2.
+struct NumpyDescr {
+  PyObject header;
+  PyTypeObject* scalar_type;
+  char kind, letter, byteorder, unused;
+  int type_number;
+};
+
+struct Element {
+  Dtype dtype;
+  int size;
+};
+
+// CuPy uses NumPy's dtype objects too.
+Element element_of(NumpyDescr* descr);
 
 // The leading members of PyArrayObject, which are the same in NumPy 1 and 2.
 struct NumpyArray {

@@ -1,7 +1,5 @@
 #include "python/refusal.h"
 
-#include "python/untraced.h"
-
 namespace kilnjit {
 namespace {
 
@@ -28,11 +26,8 @@ void refuse_with_object(const char* reason, Ref detail) { throw RefusalWithObjec
 void refuse_with_exception(const char* reason) { refuse_with_object(reason, take_exception()); }
 
 void raise_refusal(PyObject* callee, const Refusal& refusal, PyObject* value) {
-  const Untraced untraced;
-  const Ref make_error = imported(modules::kRefusals, "argument_error");
-  const Ref detail = detail_of(refusal);
-  raise(own(PyObject_CallFunction(make_error.get(), "OsiOO", callee, refusal.reason, refusal.index,
-                                  value ? value : Py_None, detail.get())));
+  raise(call_imported(modules::kRefusals, "argument_error", "OsiOO", callee, refusal.reason, refusal.index,
+                      value ? value : Py_None, detail_of(refusal).get()));
 }
 
 }  // namespace kilnjit

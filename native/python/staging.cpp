@@ -1,8 +1,7 @@
 #include "python/staging.h"
 
 #include "python/exporter.h"
-#include "python/torch_operators.h"
-#include "python/untraced.h"
+#include "python/torch_tensors.h"
 
 namespace kilnjit {
 namespace {
@@ -10,9 +9,7 @@ namespace {
 // Does `target[...] = value`. torch and CuPy queue that on their current stream, where the call runs too.
 void assign(const Ref& target, PyObject* value) {
   if (exporter_of(target.get()) == Exporter::cupy) {
-    const Untraced untraced;
-    const Ref assign_on_its_device = imported(modules::kOutputs, "assign_to_cupy_array");
-    own(PyObject_CallFunctionObjArgs(assign_on_its_device.get(), target.get(), value, nullptr));
+    call_imported(modules::kOutputs, "assign_to_cupy_array", "OO", target.get(), value);
   } else if (PyObject_SetItem(target.get(), Py_Ellipsis, value) < 0) {
     throw PythonError{};
   }

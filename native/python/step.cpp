@@ -8,7 +8,6 @@
 #include "python/module_parts.h"
 #include "python/stream.h"
 #include "python/tensor_map.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 
@@ -113,7 +112,7 @@ PyObject* describe_arrays(PyObject* self, PyObject*) {
 }
 
 PyObject* describe_copies(PyObject* self, PyObject*) {
-  return guarded([&] { return as_step(self).arrays->copied().describe(call_of(self)).release(); });
+  return guarded([&] { return as_step(self).arrays->describe_copies(call_of(self)).release(); });
 }
 
 // Fills an operator's contiguous copies, as a run would. Returns False if the step makes no call.

@@ -4,7 +4,6 @@
 #include "python/read_array.h"
 #include "python/refusal.h"
 #include "python/torch_api.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 namespace {
@@ -17,10 +16,7 @@ void* handle_from(PyObject* integer) {
 
 // Asks a framework for its current stream on a device. `getter` caches the Python function that answers.
 Ref ask_for_stream(PyObject*& getter, const char* framework, int device) {
-  if (!getter) {
-    const Ref make_getter = imported(modules::kExporters, "stream_getter");
-    getter = checked(PyObject_CallFunction(make_getter.get(), "s", framework));
-  }
+  if (!getter) getter = call_imported(modules::kExporters, "stream_getter", "s", framework).release();
   const Ref device_index = own(PyLong_FromLong(device));
   return own(PyObject_CallOneArg(getter, device_index.get()));
 }
@@ -49,8 +45,7 @@ bool torch_uses_cuda() {
   static PyObject* getter = nullptr;
   if (!getter) {
     if (!is_imported(module)) return false;
-    const Untraced untraced;
-    Ref answer = own(PyObject_CallNoArgs(imported(modules::kExporters, "torch_started_getter").get()));
+    Ref answer = call_imported(modules::kExporters, "torch_started_getter");
     if (answer.get() == Py_None) return false;
     getter = answer.release();
   }
@@ -72,10 +67,7 @@ void* handle_of_stream_object(PyObject* object) {
   }
   // A stream of cuda.bindings converts to an int.
   if (PyNumber_Check(object)) return handle_from(own(PyNumber_Long(object)).get());
-  const Untraced untraced;
-  const Ref get_handle = imported(modules::kExporters, "torch_stream_handle");
-  const Ref handle = own(PyObject_CallOneArg(get_handle.get(), object));
-  return handle_from(handle.get());
+  return handle_from(call_imported(modules::kExporters, "torch_stream_handle", "(O)", object).get());
 }
 
 }  // namespace

@@ -7,7 +7,6 @@
 #include "python/host_call.h"
 #include "python/markers.h"
 #include "python/numbers.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 namespace {

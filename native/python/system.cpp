@@ -8,8 +8,8 @@
 #include <unistd.h>
 
 #include <cfenv>
-#include <climits>
 #include <cstring>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -44,13 +44,7 @@ std::string_view folder_of(std::string_view path) {
 }
 
 // Returns a descriptor, or -1 if the folder cannot be opened.
-int open_folder(std::string_view folder) {
-  char name[PATH_MAX];
-  if (folder.size() >= sizeof name) return -1;
-  const size_t length = folder.copy(name, sizeof name);
-  name[length] = '\0';
-  return open(name, O_PATH | O_DIRECTORY | O_CLOEXEC);
-}
+int open_folder(std::string_view folder) { return open(std::string(folder).c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC); }
 
 // Most of the time of a stat goes into finding the file's folder, so consecutive paths in one folder share that work.
 void stamp_all(const std::vector<std::string_view>& paths, char* out) {
@@ -160,7 +154,9 @@ PyObject* memory_file(PyObject*, PyObject* args) {
   return descriptor < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(descriptor);
 }
 
-PyMethodDef functions[] = {
+}  // namespace
+
+PyMethodDef system_functions[] = {
     {"open_library", open_library, METH_VARARGS,
      "Load a shared library, which is never unloaded, and return its handle."},
     {"symbol_address", symbol_address, METH_VARARGS,
@@ -174,9 +170,5 @@ PyMethodDef functions[] = {
      "Return the device, inode, size and times of each NUL-separated path, or zeros for one that is absent."},
     {"demangle", demangled, METH_O, "Return the C++ spelling of a symbol."},
     {}};
-
-}  // namespace
-
-void add_system(PyObject* module) { add_functions(module, functions); }
 
 }  // namespace kilnjit

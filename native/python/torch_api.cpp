@@ -2,7 +2,6 @@
 
 #include "python/description.h"
 #include "python/refusal.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 
@@ -104,10 +103,7 @@ Array read_torch_tensor(PyObject* object) {
 bool torch_may_be_tracing() { return !can_read_thread_keys || added_thread_keys() != 0; }
 
 bool is_in_torch_operator() {
-  if (!can_read_thread_keys) {
-    const Untraced untraced;
-    return is_true(own(PyObject_CallNoArgs(imported(modules::kOutputs, "is_in_operator").get())).get());
-  }
+  if (!can_read_thread_keys) return is_true(call_imported(modules::kOutputs, "is_in_operator").get());
   // Inference mode excludes autograd too, but it also drops one of the usual keys.
   return (thread_keys().excluded & autograd_key) && !(thread_keys().included & usual_thread_keys);
 }

@@ -1,16 +1,93 @@
 #include "python/torch_tensors.h"
 
 #include <algorithm>
+#include <optional>
 #include <span>
 
 #include "python/exporter.h"
 #include "python/refusal.h"
+#include "python/tensor_map.h"
 #include "python/torch_api.h"
-#include "python/torch_operators.h"
-#include "python/untraced.h"
 
 namespace kilnjit {
 namespace {
+
+// A list can contain itself, so the search for tensors stops at this depth.
+constexpr int kMaxNesting = 32;
+
+// libtorch's functions for asking autograd. If torch changes the parameters of one, its mangled name changes too, and
+// it is not found.
+struct Autograd {
+  bool (*is_grad_enabled)();
+  bool (*requires_grad)(const torch::TensorImpl*);
+  const torch::Tensor& (*tangent)(const torch::TensorImpl*, uint64_t level, const torch::Tensor&);
+  int32_t (*is_defined)(const torch::Tensor*, bool* out);
+
+  bool has_tangent(const torch::Tensor& tensor) const {
+    bool result = true;
+    is_defined(&tangent(tensor.impl, 0, tensor), &result);
+    return result;
+  }
+};
+
+// Returns null unless this version of torch has all the functions.
+[[gnu::cold, gnu::noinline]] const Autograd* find_autograd() {
+  using torch::find;
+  static Autograd found;
+  const bool has_all = find(found.is_grad_enabled, "_ZN3c108GradMode10is_enabledEv") &&
+                       find(found.requires_grad, "_ZNK3c1010TensorImpl13requires_gradEv") &&
+                       find(found.tangent, "_ZNK3c1010TensorImpl8_fw_gradEmRKN2at10TensorBaseE") &&
+                       find(found.is_defined, "aoti_torch_is_defined");
+  return has_all ? &found : nullptr;
+}
+
+[[gnu::cold, gnu::noinline]] bool ask_python(const char* function, PyObject* value) {
+  return is_true(call_imported(modules::kOutputs, function, "(O)", value).get());
+}
+
+// Asking a tensor for its tangent takes a lock, so that is left out unless forward-mode autograd is in use.
+bool is_forward_mode_on() {
+  static PyObject *globals, *name, *no_level;
+  if (!globals) [[unlikely]] {
+    name = intern("_current_level");
+    no_level = checked(PyLong_FromLong(-1));  // Python has only one object for a small int.
+    globals = imported(modules::kForwardAd, "__dict__").release();
+  }
+  return PyDict_GetItemWithError(globals, name) != no_level;
+}
+
+bool is_read_natively(PyObject* value) { return has_last_torch_type(value) || exporter_of(value) == Exporter::torch; }
+
+// Says whether autograd tracks a tensor. The tensors of one call share `is_forward_mode`, so it is looked up only once.
+bool is_tracked(PyObject* object, std::optional<bool>& is_forward_mode) {
+  if (is_read_natively(object)) [[likely]] {
+    const torch::Tensor& tensor = torch_tensor_in(object);
+    if (torch::is_unknown_to_autograd(tensor)) return false;
+    static const Autograd* const autograd = find_autograd();
+    if (autograd) [[likely]] {
+      if (!is_forward_mode) is_forward_mode = is_forward_mode_on();
+      const bool is_recorded = autograd->requires_grad(tensor.impl) && autograd->is_grad_enabled();
+      if (!is_recorded && !(*is_forward_mode && autograd->has_tangent(tensor))) return false;
+    }
+  }
+  return ask_python("needs_gradient", object);
+}
+
+bool needs_gradient_within(PyObject* value, int depth) {
+  if (!has_last_torch_type(value)) {
+    if (value == Py_None || PyLong_Check(value) || PyFloat_Check(value) || PyUnicode_Check(value)) return false;
+    if (is_container(value)) {
+      if (depth == kMaxNesting) fail("ArgumentError", "an argument is nested more than %d levels deep.", kMaxNesting);
+      const Ref items = PyDict_Check(value) ? own(PyDict_Values(value)) : Ref::borrow(value);
+      return std::ranges::any_of(items_of(items.get()),
+                                 [&](const Ref& item) { return needs_gradient_within(item.get(), depth + 1); });
+    }
+    value = array_behind(value);
+    if (!is_torch_tensor(value)) return false;
+  }
+  std::optional<bool> is_forward_mode;
+  return is_tracked(value, is_forward_mode);
+}
 
 [[gnu::cold, gnu::noinline]] void refuse_if_traced() {
   // An import can release the GIL, so it must not run while a static's initialisation holds its lock.
@@ -43,9 +120,9 @@ void TorchTensors::grow() {
   if (torch_may_be_tracing()) [[unlikely]]
     refuse_if_traced();
   const std::span items(items_, count_);
-  GradientTest test;
+  std::optional<bool> is_forward_mode;
   for (const Item& item : items) {
-    if (test.needs_gradient(item.tensor)) refuse_argument("gradient", item.index);
+    if (is_tracked(item.tensor, is_forward_mode)) refuse_argument("gradient", item.index);
   }
   for (const Item& item : items) {
     // Within a torch operator, the schema says what is written, and torch increments those versions itself.
@@ -57,6 +134,13 @@ bool is_torch_tensor(PyObject* object) {
   if (has_last_torch_type(object)) return true;
   const Exporter exporter = exporter_of(object);
   return exporter == Exporter::unusual ? is_instance_of_tensor(object) : exporter == Exporter::torch;
+}
+
+bool needs_gradient(PyObject* value) { return needs_gradient_within(value, 0); }
+
+void note_write(PyObject* array) {
+  if (is_read_natively(array) && torch::try_bump_version(torch_tensor_in(array))) return;
+  if (is_torch_tensor(array)) ask_python("note_write", array);
 }
 
 void check_copy_of(PyObject* array) {

@@ -1,5 +1,5 @@
 // Collects the torch tensors of one call. torch cannot see the call, so this tells it which tensors are written, and
-// refuses a call that autograd or a trace would miss.
+// refuses a call that autograd or a trace would miss. It asks libtorch if it can, and otherwise _call/outputs.py.
 #pragma once
 
 #include <memory>
@@ -54,6 +54,12 @@ class TorchTensors {
 
 // Says whether the object is a torch tensor, even if only Python code can read it.
 bool is_torch_tensor(PyObject* object);
+
+// Says whether autograd tracks a tensor, in either mode. The tensor may be inside a container or a marker.
+bool needs_gradient(PyObject* value);
+
+// If the array is a torch tensor, tells autograd that it was written, so that a stale saved value is detected.
+void note_write(PyObject* array);
 
 // Refuses an array whose elements are about to be copied into an argument, if autograd or a trace would miss that.
 void check_copy_of(PyObject* array);

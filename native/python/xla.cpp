@@ -95,14 +95,12 @@ PyObject* handlers(PyObject*, PyObject*) {
   });
 }
 
-PyMethodDef functions[] = {
+}  // namespace
+
+PyMethodDef xla_functions[] = {
     {"register_xla_call", register_call, METH_VARARGS, "Register a traced call under its key."},
     {"xla_handlers", handlers, METH_NOARGS, "Return the capsule of each of XLA's handlers."},
     {},
 };
-
-}  // namespace
-
-void add_xla(PyObject* module) { add_functions(module, functions); }
 
 }  // namespace kilnjit
