@@ -5,27 +5,28 @@ from __future__ import annotations
 import json
 
 from kilnjit._cpp import dwarf, initializers, type_table
+from kilnjit._cpp.glue import GlueSymbols
 from kilnjit._cpp.user_code import UserCode
 from kilnjit._model import numbers
 from kilnjit._model.formats import json_data
 from kilnjit._model.formats.layout import layout_from_json
 from kilnjit._model.layout import Layout
 from kilnjit._model.queries import LAYOUT, Query
-from kilnjit._system.elf import MAGIC, Elf, ElfSymbol
+from kilnjit._system.elf import MAGIC, Elf
 from kilnjit.errors import ArgumentError, CompileError
 
 
 def read(query: Query, binary: bytes, on_device: bool, user_code: UserCode) -> bytes:
     """Return the answer as JSON."""
     elf = Elf(binary, binary.find(MAGIC))  # A container may hold several binaries, and the first will do.
-    symbols = _by_name(elf)
+    symbols = GlueSymbols(elf)
     if query.kind != LAYOUT:
-        return json.dumps(_constant(query, elf, symbols)).encode()
+        return json.dumps(_constant(query, symbols)).encode()
     if "kilnjit_layout" not in symbols:
         return as_json(layout(query, elf, on_device)).encode()
     # The second compile of a struct: it has the probes for initialisers, and a copy of the layout from the first.
-    probed = layout_from_json(json.loads(elf.value(symbols["kilnjit_layout"]).rstrip(b"\0")))
-    return as_json(initializers.mark(probed, elf, symbols, user_code)).encode()
+    probed = layout_from_json(symbols.parsed("kilnjit_layout"))
+    return as_json(initializers.ProbeResults(symbols, user_code).mark(probed)).encode()
 
 
 def as_json(layout: Layout) -> str:
@@ -43,29 +44,23 @@ def layout(query: Query, elf: Elf, on_device: bool) -> Layout:
 
 def initial_value(elf: Elf) -> tuple[bytes, tuple[int, ...]]:
     """Return the bytes of `T{}` and the offsets of the addresses in them. Both are empty unless it is a constant."""
-    if not _is_set(elf, "kilnjit_has_initial"):
+    symbols = GlueSymbols(elf)
+    if not symbols.is_set("kilnjit_has_initial"):
         return b"", ()
-    initial = _by_name(elf)["kilnjit_initial"]
+    initial = symbols["kilnjit_initial"]
     return elf.value(initial), tuple(sorted(elf.relocated_offsets(initial)))
 
 
 def may_have_initializers(elf: Elf) -> bool:
-    return _is_set(elf, "kilnjit_has_initial") and not _is_set(elf, "kilnjit_is_trivial")
+    symbols = GlueSymbols(elf)
+    return symbols.is_set("kilnjit_has_initial") and not symbols.is_set("kilnjit_is_trivial")
 
 
-def _is_set(elf: Elf, name: str) -> bool:
-    return any(any(elf.value(symbol)) for symbol in elf.symbols if symbol.name == name)
-
-
-def _by_name(elf: Elf) -> dict[str, ElfSymbol]:
-    return {symbol.name: symbol for symbol in elf.symbols}
-
-
-def _constant(query: Query, elf: Elf, symbols: dict[str, ElfSymbol]) -> object:
-    data = elf.value(symbols["kilnjit_value"])
-    if any(elf.value(symbols["kilnjit_is_text"])):
+def _constant(query: Query, symbols: GlueSymbols) -> object:
+    data = symbols.value("kilnjit_value")
+    if symbols.is_set("kilnjit_is_text"):
         return data[:-1].decode(errors="surrogateescape")
-    (type,) = type_table.read_table(elf.value(symbols["kilnjit_type"]))
+    (type,) = type_table.read_table(symbols.value("kilnjit_type"))
     if type.kind not in ("integer", "real", "status"):
         raise ArgumentError(f"{query.subject} is not a number, a bool or a string. Ask for one of its parts.")
     return numbers.unpack(type, data)

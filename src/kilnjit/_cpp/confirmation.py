@@ -9,16 +9,15 @@ from __future__ import annotations
 import itertools
 import json
 import struct
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from kilnjit._cpp import glue, glue_c, templates
-from kilnjit._cpp.glue import Binding
+from kilnjit._cpp.glue import Binding, GlueSymbols
 from kilnjit._cpp.glue_text import in_namespace, literal, optional_part, under_conditions
 from kilnjit._cpp.tokens import identifiers, masked
 from kilnjit._model.artifact import Declared
 from kilnjit._model.recipe import Source
-from kilnjit._system.elf import Elf, ElfSymbol
 
 if TYPE_CHECKING:  # An operator's warm start does not search for declarations.
     from kilnjit._cpp.suggestions import Suggestion
@@ -151,19 +150,13 @@ def _default(tag: str, function_tag: str, request: Binding, suggestion: Suggesti
     ]
 
 
-def read(binary: Elf, symbols: Mapping[str, ElfSymbol]) -> dict[str, list[Confirmed]]:
+def read(symbols: GlueSymbols) -> dict[str, list[Confirmed]]:
     """Return the confirmed declarations by their functions' tags."""
     confirmed: dict[str, list[Confirmed]] = {}
-    for name, symbol in sorted(symbols.items()):
-        if not name.startswith("kilnjit_verdict_"):
-            continue
-        tag = name.removeprefix("kilnjit_verdict_")
-        fits, *sizes = (number for (number,) in struct.iter_unpack("<Q", binary.value(symbol)))
-        label = binary.value(symbols[f"kilnjit_suggestion_{tag}"]).rstrip(b"\0")
-        names, types, template_parameters, defaults, is_definition = json.loads(label)
-        found = Confirmed(
-            tag, tuple(names), tuple(types), template_parameters, tuple(defaults), is_definition, tuple(sizes)
-        )
+    for tag in sorted(symbols.tags("kilnjit_verdict_")):
+        fits, *sizes = (number for (number,) in struct.iter_unpack("<Q", symbols.value(f"kilnjit_verdict_{tag}")))
+        names, types, template, defaults, is_definition = symbols.parsed(f"kilnjit_suggestion_{tag}")
+        found = Confirmed(tag, tuple(names), tuple(types), template, tuple(defaults), is_definition, tuple(sizes))
         found = _with_pack_expanded(found)
         if fits and len(sizes) == len(found.names):  # A macro may stand for several parameters.
             confirmed.setdefault(tag.rpartition("_")[0], []).append(found)

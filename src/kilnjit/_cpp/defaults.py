@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from kilnjit._cpp import scan, templates
-from kilnjit._cpp.declaration import Declaration, split_head
+from kilnjit._cpp.declaration import Declaration
 from kilnjit._cpp.tokens import code_of, identifiers, without_directives
 
 if TYPE_CHECKING:  # An operator's warm start needs only `written_in`.
@@ -36,11 +36,10 @@ _MEMBER = re.compile(r"(?:(?<!\.)\.|(?<!-)->|::)\s*\w+")
 
 
 class Place(NamedTuple):
-    """Where a default is written."""
+    """A declaration, and the text of its file."""
 
     text: bytes
     declaration: Declaration
-    template_parameters: str
 
 
 def written_in(source: bytes, declaration: Declaration) -> tuple[str, ...]:
@@ -49,8 +48,7 @@ def written_in(source: bytes, declaration: Declaration) -> tuple[str, ...]:
     if declaration.has_directive or not any(parameter.has_default for parameter in declaration.parameters):
         return nothing
     tokens = scan.HeadTokens(source, declaration)
-    head = split_head(tokens.words)
-    return tuple(map(tokens.text, head.default_tokens())) if head else nothing
+    return tuple(map(tokens.text, tokens.head.default_tokens())) if tokens.head else nothing
 
 
 def may_name_parameter(default: str, position: int, declaration: Declaration, macros: Macros) -> bool:
@@ -66,7 +64,7 @@ def may_name_parameter(default: str, position: int, declaration: Declaration, ma
 def may_change_meaning(default: str, place: Place, texts: Sequence[bytes], macros: Macros) -> bool:
     """Say whether a default could mean something else after the source. `texts` are the files to search."""
     code = code_of(default.encode(errors="surrogateescape"))
-    own_names = {parameter.name for parameter in templates.parameters(place.template_parameters)}
+    own_names = {parameter.name for parameter in templates.parameters(scan.template_parameters(*place))}
     written = {word for word in identifiers(code) - _KEYWORDS if word not in own_names}
     if not written:
         return False

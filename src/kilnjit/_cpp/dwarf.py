@@ -159,7 +159,9 @@ def _layout(entry: Entry) -> Layout:
         return Layout(type)
     try:
         fields = tuple(_fields(entry, 0))
-        _check_names(fields)
+        for name, count in collections.Counter(field.name for field in fields).items():
+            if count > 1:
+                raise _Undescribable(f"it has two fields named {name!r}")
     except _Undescribable as problem:
         return Layout(type, problem=str(problem), virtual_functions=tuple(dict.fromkeys(_virtual_functions(entry))))
     return _struct(type, record.name, fields)
@@ -250,12 +252,6 @@ def _virtual_functions(entry: Entry) -> Iterator[str]:
             yield from _virtual_functions(_resolved(_type(child))[0])
         elif _value(child, "DW_AT_virtuality") and not _value(child, "DW_AT_artificial"):
             yield _name(child)  # Compilers differ in the implicit destructors that they list, so those are left out.
-
-
-def _check_names(fields: tuple[Layout, ...]) -> None:
-    for name, count in collections.Counter(field.name for field in fields).items():
-        if count > 1:
-            raise _Undescribable(f"it has two fields named {name!r}")
 
 
 def _first_bit(member: Entry, type: Entry) -> int:

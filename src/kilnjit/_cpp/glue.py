@@ -10,7 +10,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kilnjit._cpp import glue_c, scan, tokens
 from kilnjit._cpp.declaration import Declaration
@@ -21,6 +21,9 @@ from kilnjit._model.languages import LANGUAGES, is_host
 from kilnjit._model.queries import LAYOUT, Query
 from kilnjit._model.recipe import Recipe, Source
 from kilnjit._system.hashing import digest
+
+if TYPE_CHECKING:
+    from kilnjit._system.elf import Elf, ElfSymbol
 
 _IGNORED_WARNINGS = ("deprecated-declarations", "pedantic", "attributes", "ignored-attributes", "ignored-qualifiers")
 
@@ -43,9 +46,25 @@ class Binding(NamedTuple):
         return self.hint.conditions if self.hint else ()
 
 
-def _belongs_in_binary(declaration: Declaration, source: Source, kernels: bool) -> bool:
-    """Say whether a binary of kernels, or else of host functions, should have this function."""
-    return is_host(source.lang) or declaration.space.startswith("kernel" if kernels else "host")
+class GlueSymbols(dict[str, "ElfSymbol"]):
+    """The symbols that glue has put in a binary, by name."""
+
+    def __init__(self, binary: Elf) -> None:
+        super().__init__((symbol.name, symbol) for symbol in binary.symbols if symbol.name.startswith("kilnjit_"))
+        self.binary = binary
+
+    def value(self, name: str) -> bytes:
+        return self.binary.value(self[name])
+
+    def is_set(self, name: str) -> bool:
+        return name in self and any(self.value(name))
+
+    def parsed(self, name: str) -> Any:
+        """Return the JSON that KILNJIT_TEXT has stored."""
+        return json.loads(self.value(name).rstrip(b"\0"))
+
+    def tags(self, prefix: str) -> list[str]:
+        return [name.removeprefix(prefix) for name in self if name.startswith(prefix)]
 
 
 def plain_requests(source: Source, kernels: bool, text: bytes | None = None) -> list[Binding]:
@@ -55,7 +74,8 @@ def plain_requests(source: Source, kernels: bool, text: bytes | None = None) -> 
     """
     defined = [item for item in scan.declarations(text or source.text) if item.defined and not item.member]
     overload_counts = collections.Counter((item.name, item.conditions) for item in defined)
-    suggestions = [item for item in defined if _belongs_in_binary(item, source, kernels)]
+    space = "kernel" if kernels else "host"
+    suggestions = [item for item in defined if is_host(source.lang) or item.space.startswith(space)]
     if kernels and not suggestions:
         return [Binding(name) for name in scan.instantiations(source.text)]
     requests = []
@@ -123,7 +143,8 @@ def bindings(source: Source, requests: Sequence[Binding], recipe: Recipe | None 
     prefix = symbol_prefix(source)
     for number, request in enumerate(requests):
         tag = f"{prefix}_{number}"
-        own_lines = [f'#line 1 "{BINDING}{number}"', f"KILNJIT_TEXT(label_{tag}, {literal(_label(request))})"]
+        label = json.dumps([request.name, request.overload, request.problem])  # `symbols.entries` reads it back.
+        own_lines = [f'#line 1 "{BINDING}{number}"', f"KILNJIT_TEXT(label_{tag}, {literal(label)})"]
         if not request.problem:
             if request in for_pybind:
                 own_lines.append(f"KILNJIT_BIND_TORCH({tag}, ::{request.name})")
@@ -144,11 +165,6 @@ def question(source: Source, query: Query) -> str:
 
 def is_for_pybind(request: Binding, recipe: Recipe) -> bool:
     return bool(recipe.framework and request.hint and request.hint.uses_torch and not request.overload)
-
-
-def _label(request: Binding) -> str:
-    """Return the JSON text that describes a request in the binary. `symbols.entries` reads it back."""
-    return json.dumps([request.name, request.overload, request.problem])
 
 
 def _bind_cpp(tag: str, request: Binding) -> list[str]:

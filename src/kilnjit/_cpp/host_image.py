@@ -8,17 +8,8 @@ import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from kilnjit._cpp import demangling, variables
-from kilnjit._cpp.host_references import (
-    ABSOLUTE,
-    ALWAYS,
-    CONSTRUCTORS,
-    DESTRUCTORS,
-    UNNAMED,
-    Node,
-    Reference,
-    References,
-)
+from kilnjit._cpp import demangling, host_references, variables
+from kilnjit._cpp.host_references import ABSOLUTE, ALWAYS, CONSTRUCTORS, DESTRUCTORS, UNNAMED, Node, Reference
 from kilnjit._model.artifact import EntryPoint, Variable
 from kilnjit._system import elf, graphs
 
@@ -73,7 +64,7 @@ class HostImage:
         self.is_shareable = any(file.unit for file in self._files)  # See _toolchains/host/shareable.py.
         comments = [self.elf.content(section) for section in self.elf.sections if section.name == ".comment"]
         self.is_from_clang = not comments or b"clang" in b"".join(comments)
-        reader = References(self.elf)
+        reader = host_references.References(self.elf)
         self.symbol_at = reader.symbol_at
         references = reader.read()
         self._has_graph = references is not None
@@ -112,14 +103,14 @@ class HostImage:
             return {item.node for item in [*self.variables, *self.device_variables]}
         defaults = entry.signature.defaults if entry.signature else ()
         names = [entry.symbol, *(default.symbol for default in defaults)]
-        reached = self.reached_from([ALWAYS, *(self._glue[name] for name in names if name in self._glue)])
+        reached = self.reached_from([ALWAYS, *(self._offsets[name] for name in names if name in self._offsets)])
         # A constructor may have stored pointers to whatever it uses.
         is_constructed = any(item.node in reached and item.node in self.at_load for item in self.variables)
         return reached | self.at_load if is_constructed else reached
 
     @functools.cached_property
-    def _glue(self) -> dict[str, int]:
-        return {symbol.name: symbol.value for symbol in self.elf.symbols if symbol.name.startswith("kilnjit_")}
+    def _offsets(self) -> dict[str, int]:
+        return {symbol.name: symbol.value for symbol in self.elf.symbols}
 
     def has_effects_at_load_or_exit(self) -> bool:
         reached = self.at_load | self.reached_from(self.destructors.values())
@@ -135,11 +126,7 @@ class HostImage:
         return self.name_of(definition.node).startswith(_GUARD)
 
     def has_guard(self, definition: Definition) -> bool:
-        return self.is_guard(definition) or self.name_of(definition.node).replace("_Z", _GUARD, 1) in self._names
-
-    @functools.cached_property
-    def _names(self) -> set[str]:
-        return {symbol.name for symbol in self.elf.symbols}
+        return self.is_guard(definition) or self.name_of(definition.node).replace("_Z", _GUARD, 1) in self._offsets
 
     def _add_unseen_edges(self) -> None:
         """Treat every function of a static library as reachable, since calls within its files have no relocations."""

@@ -111,11 +111,8 @@ def headers(recipe: Recipe, settings: Settings) -> set[str]:
             pending.append((os.path.dirname(path), content(real)))
 
     def search(name: str, first_folder: str) -> None:
-        if name.startswith("/"):
-            paths = [name]
-        else:
-            paths = [f"{folder}/{name}" for folder in (first_folder, *folders) if folder]
-        for path in paths:
+        in_folders = [f"{folder}/{name}" for folder in (first_folder, *folders) if folder]
+        for path in [name] if name.startswith("/") else in_folders:
             if path not in found and path not in absent:
                 visit(path)
 

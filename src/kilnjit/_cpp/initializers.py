@@ -9,14 +9,14 @@ It generates probes: constant expressions that the compiler evaluates. Their mac
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
+from kilnjit._cpp.glue import GlueSymbols
 from kilnjit._cpp.glue_text import optional_part
 from kilnjit._cpp.initializer_scan import InitializerScan
 from kilnjit._cpp.user_code import UserCode
 from kilnjit._model.layout import Layout, bits_in
-from kilnjit._system.elf import Elf, ElfSymbol
 
 _SEEDS = (0, 1021, -6)  # The values to give the other fields.
 # One probe leaves out all fields whose positions are equal modulo a period, so even a large struct needs few probes.
@@ -72,9 +72,8 @@ def _leaves(field: Layout, path: str, start: int, is_in_union: bool = False) -> 
     if field.shape == "struct":
         shared = field.union_members()
         for member in field.members:
-            yield from _leaves(
-                member, f"{path}.{member.name}", start + field.offset, is_in_union or member.name in shared
-            )
+            in_union = is_in_union or member.name in shared
+            yield from _leaves(member, f"{path}.{member.name}", start + field.offset, in_union)
     elif field.shape == "array":
         if field.length:
             yield from _leaves(field.members[0], f"{path}[0]", start + field.offset, is_in_union)
@@ -102,18 +101,13 @@ def _inherited_counts(struct: Layout) -> range:
     return range(1, 1 + _MAX_INHERITED_VALUES * has_bases)
 
 
-def mark(layout: Layout, binary: Elf, symbols: Mapping[str, ElfSymbol], user_code: UserCode) -> Layout:
-    """Return the layout with the `initializer` of each of its fields set from the probes' results."""
-    return _Marker(binary, symbols, InitializerScan(user_code)).mark(layout, "0", "")
+class ProbeResults:
+    def __init__(self, symbols: GlueSymbols, user_code: UserCode) -> None:
+        self._symbols = symbols  # A probe that did not compile has none.
+        self._scan = InitializerScan(user_code)
 
-
-class _Marker:
-    def __init__(self, binary: Elf, symbols: Mapping[str, ElfSymbol], scan: InitializerScan) -> None:
-        self._binary = binary
-        self._symbols = symbols
-        self._scan = scan
-
-    def mark(self, layout: Layout, tag: str, enclosing_body: str) -> Layout:
+    def mark(self, layout: Layout, tag: str = "0", enclosing_body: str = "") -> Layout:
+        """Return the layout with the `initializer` of each of its fields set."""
         if layout.shape not in ("struct", "array"):
             return layout
         # An unnamed struct is defined within its parent.
@@ -127,15 +121,14 @@ class _Marker:
     def _initializers(self, struct: Layout, tag: str, initial: bytes, body: str) -> Iterator[str]:
         """Yield each field's value for `Layout.initializer`."""
         seems_dependent = self._scan.uses_other_fields(struct, body)
-        is_aggregate = self._flag(f"aggregate_{tag}")
+        is_aggregate = self._symbols.is_set(f"kilnjit_aggregate_{tag}")
         dependent = self._dependent_fields(struct, tag, initial) if is_aggregate else set()
         numbers = itertools.count()
         for position, field in enumerate(struct.members):
             leaves = list(_leaves(field, "", 0))
             # A probe cannot read a private field. But if the field is not zero, it must have an initialiser.
-            are_set = [
-                self._flag(f"initialized_{tag}_{next(numbers)}") or bits_in(initial, leaf.bits) != 0 for leaf in leaves
-            ]
+            was_read = [self._symbols.is_set(f"kilnjit_initialized_{tag}_{next(numbers)}") for _ in leaves]
+            are_set = [read or bits_in(initial, leaf.bits) != 0 for leaf, read in zip(leaves, was_read, strict=True)]
             in_unions = [is_set for leaf, is_set in zip(leaves, are_set, strict=True) if leaf.is_in_union]
             others = [is_set for leaf, is_set in zip(leaves, are_set, strict=True) if not leaf.is_in_union]
             # A probe cannot leave out a field of a class with constructors, so the scan must have seen the initialiser.
@@ -178,17 +171,13 @@ class _Marker:
                     dependent.update(_changed(fields, before, after)[1:])
         return dependent
 
-    def _flag(self, name: str) -> bool:
-        symbol = self._symbols.get(f"kilnjit_{name}")  # It is absent if its probe did not compile.
-        return symbol is not None and any(self._binary.value(symbol))
-
     def _object(self, tag: str, name: str) -> bytes | None:
         """Return the bytes of a probe's object, or None if it is not a constant. An address reads as nonzero."""
-        if not self._flag(f"is_made_{tag}_{name}"):
+        if not self._symbols.is_set(f"kilnjit_is_made_{tag}_{name}"):
             return None
         symbol = self._symbols[f"kilnjit_made_{tag}_{name}"]
-        data = bytearray(self._binary.value(symbol))
-        for offset in self._binary.relocated_offsets(symbol):
+        data = bytearray(self._symbols.binary.value(symbol))
+        for offset in self._symbols.binary.relocated_offsets(symbol):
             data[offset] = 0xFF
         return bytes(data)
 

@@ -60,8 +60,7 @@ def template_parameters(source: bytes, declaration: Declaration) -> str:
     if not declaration.template:
         return ""
     tokens = HeadTokens(source, declaration)
-    head = split_head(tokens.words)
-    return tokens.text(head.template_tokens()) if head else ""
+    return tokens.text(tokens.head.template_tokens()) if tokens.head else ""
 
 
 def has_state(source: bytes) -> bool:
@@ -108,7 +107,7 @@ class HeadTokens:
         self._code, self._literals = _code_and_literals(source)
         matches = TOKEN.finditer(self._code, *declaration.span)
         self._matches = [match for match in matches if not match[0].lstrip().startswith("#")]
-        self.words = [match[0] for match in self._matches]
+        self.head = split_head([match[0] for match in self._matches])
 
     def text(self, indices: range) -> str:
         """Return the text of these tokens, with their spacing and their literals."""

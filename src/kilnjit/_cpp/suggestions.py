@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from kilnjit._cpp import defaults, scan, templates, tokens
 from kilnjit._cpp.declaration import Declaration, DeclaredParameter
+from kilnjit._cpp.defaults import Place
 from kilnjit._cpp.glue import Binding
 from kilnjit._cpp.macros import Macros
 from kilnjit._cpp.tokens import identifiers
@@ -42,11 +43,6 @@ class Suggestion(NamedTuple):
     is_preprocessed: bool
 
 
-class _Located(NamedTuple):
-    text: bytes
-    declaration: Declaration
-
-
 class Search:
     """Finds suggestions in some of the user's files."""
 
@@ -69,7 +65,7 @@ class Search:
     def _search(self, name: str, is_variant: bool, overload: str | None) -> list[Suggestion]:
         word = name.rpartition("::")[2]
         texts = [text for text in self._texts if word.encode() in text and word in _words_of(text)]
-        found = [_Located(text, item) for text in texts for item in _declarations_by_word(text).get(word, ())]
+        found = [Place(text, item) for text in texts for item in _declarations_by_word(text).get(word, ())]
         found = [each for each in found if each.declaration.template == is_variant]
         includes_in_scope = any(scan.outline(text).includes_in_scope for text in (*self._texts[:1], *texts))
         sure = {each for each in found if self._is_sure(each, includes_in_scope)}
@@ -90,7 +86,7 @@ class Search:
             suggestions = [item._replace(is_whole=False) for item in kept]
         return [_with_template_defaults(item, suggestions) for item in suggestions]
 
-    def _is_sure(self, found: _Located, includes_in_scope: bool) -> bool:
+    def _is_sure(self, found: Place, includes_in_scope: bool) -> bool:
         if self._is_preprocessed:
             return True
         if not found.declaration.certain or found.declaration.is_anonymous:
@@ -111,7 +107,7 @@ class Search:
             return True
         return any(self._macros.may_paste(word, _words_of(text)) for text in self._nearest)
 
-    def _conditions(self, found: _Located) -> tuple[str, ...] | None:
+    def _conditions(self, found: Place) -> tuple[str, ...] | None:
         """Return the #if lines that lead to a declaration, or None if they may have another value after the source."""
         text, declaration = found
         if declaration.certain:
@@ -121,19 +117,17 @@ class Search:
             return None
         return declaration.conditions
 
-    def _suggestion(self, found: _Located, is_sure: bool, is_only_overload: bool) -> Suggestion:
+    def _suggestion(self, found: Place, is_sure: bool, is_only_overload: bool) -> Suggestion:
         text, declaration = found
         conditions = self._conditions(found)
         parameters = [self._repeatable(found, parameter, is_only_overload) for parameter in declaration.parameters]
         written = defaults.written_in(text, declaration)
-        template_parameters = scan.template_parameters(text, declaration)
-        place = defaults.Place(text, declaration, template_parameters)
         repeatable = [
             position
             for position, default in enumerate(written)
             if default
             and not defaults.may_name_parameter(default, position, declaration, self._macros)
-            and not defaults.may_change_meaning(default, place, self._nearest, self._macros)
+            and not defaults.may_change_meaning(default, found, self._nearest, self._macros)
         ]
         is_whole = (
             conditions is not None
@@ -144,7 +138,7 @@ class Search:
             name=declaration.name,
             scope=declaration.scope[:-1] if declaration.member else declaration.scope,
             parameters=tuple(parameters),
-            template_parameters=template_parameters,
+            template_parameters=scan.template_parameters(text, declaration),
             written_defaults=written,
             repeatable_defaults=tuple(repeatable),
             conditions=conditions or (),
@@ -154,7 +148,7 @@ class Search:
             is_preprocessed=self._is_preprocessed,
         )
 
-    def _repeatable(self, found: _Located, parameter: DeclaredParameter, is_only_overload: bool) -> DeclaredParameter:
+    def _repeatable(self, found: Place, parameter: DeclaredParameter, is_only_overload: bool) -> DeclaredParameter:
         """Remove from a parameter whatever could mean something else after the source."""
         text, declaration = found
         other_names = {other.name for other in declaration.parameters}

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import collections
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from kilnjit._cpp import confirmation, glue, scan, tokens, type_table
 from kilnjit._cpp.confirmation import Confirmed
 from kilnjit._cpp.demangling import readable
-from kilnjit._cpp.glue import Binding
+from kilnjit._cpp.glue import Binding, GlueSymbols
 from kilnjit._model import signature
 from kilnjit._model.artifact import EntryPoint
 from kilnjit._model.recipe import Source
@@ -74,14 +73,10 @@ def _unscanned_host_functions(binary: Elf, source: Source) -> list[tuple[str, st
     return functions
 
 
-def _glue_symbols(binary: Elf) -> dict[str, elf.ElfSymbol]:
-    return {symbol.name: symbol for symbol in binary.symbols if symbol.name.startswith("kilnjit_")}
-
-
 def without_names(binary: Elf, source: Source, request_count: int) -> set[int]:
     """Return the indices of the requests that have parameters, but no confirmed declaration to name them."""
-    by_name = _glue_symbols(binary)
-    confirmed = confirmation.read(binary, by_name)
+    by_name = GlueSymbols(binary)
+    confirmed = confirmation.read(by_name)
     prefix = glue.symbol_prefix(source)
     unnamed = set()
     for number in range(request_count):
@@ -95,18 +90,15 @@ def without_names(binary: Elf, source: Source, request_count: int) -> set[int]:
 
 def entries(binary: Elf, on_device: bool) -> tuple[EntryPoint, ...]:
     """Return the binary's entry points, sorted by name."""
-    by_name = _glue_symbols(binary)
-    confirmed = confirmation.read(binary, by_name)
+    by_name = GlueSymbols(binary)
+    confirmed = confirmation.read(by_name)
     found = []
-    for symbol in by_name.values():
-        if not symbol.name.startswith("kilnjit_label_"):
-            continue
-        tag = symbol.name.removeprefix("kilnjit_label_")
+    for tag in by_name.tags("kilnjit_label_"):
         # An Ascend library that an earlier release built has its parameters' names in the label.
-        name, overload, problem, *stored_names = json.loads(binary.value(symbol).rstrip(b"\0"))
+        name, overload, problem, *stored_names = by_name.parsed(f"kilnjit_label_{tag}")
         entry = EntryPoint(name, overload, f"kilnjit_entry_{tag}", None, problem, tag)
         if not entry.problem:
-            entry = _with_signature(entry, binary, by_name, confirmed.get(tag, []), stored_names, on_device)
+            entry = _with_signature(entry, by_name, confirmed.get(tag, []), stored_names, on_device)
         if on_device and not entry.problem:
             kernel = binary.pointee(by_name[entry.symbol])
             if kernel and kernel.other & _STO_CUDA_ENTRY:
@@ -119,50 +111,45 @@ def entries(binary: Elf, on_device: bool) -> tuple[EntryPoint, ...]:
 
 def _with_signature(
     entry: EntryPoint,
-    binary: Elf,
-    by_name: Mapping[str, elf.ElfSymbol],
+    by_name: GlueSymbols,
     confirmed: Sequence[Confirmed],
     names: Sequence[str | None],
     on_device: bool,
 ) -> EntryPoint:
     """Fill in an entry point's signature from its type table, and its `problem` if Python cannot call it."""
-    table = binary.value(by_name[f"kilnjit_table_{entry.tag}"])
+    table = by_name.value(f"kilnjit_table_{entry.tag}")
     if not type_table.record_count(table):
         return entry._replace(problem="it is a variable, a member function, or takes a variable number of arguments.")
     naming = confirmation.naming(confirmed)
     # cuComplex is a typedef of float2, so only the source's text tells them apart.
-    spellings = (
-        naming.types if naming and all(item.types == naming.types for item in confirmed if item.is_definition) else ()
-    )
-    result, *types = type_table.read_table(table, spellings)
+    definitions_agree = naming and all(item.types == naming.types for item in confirmed if item.is_definition)
+    result, *types = type_table.read_table(table, naming.types if naming and definitions_agree else ())
     for position, size in enumerate(confirmation.array_sizes(confirmed, len(types))):
         if measured := by_name.get(f"kilnjit_target_{entry.tag}_{position}"):
-            types[position] = type_table.read_type(binary.value(measured))
+            types[position] = type_table.read_type(by_name.binary.value(measured))
         types[position] = type_table.with_array_size(types[position], size)
     if naming:
         names = naming.names
     if len(names) != len(types):
         names = [None] * len(types)
-    defaults = [_default(binary, by_name, confirmed, position, on_device) for position in range(len(types))]
+    defaults = [_default(by_name, confirmed, position, on_device) for position in range(len(types))]
     found = signature.Signature(entry.name, result, tuple(types), tuple(names), tuple(filter(None, defaults)))
     declared = confirmation.declared(confirmed, len(types))
     return entry._replace(signature=found, problem=type_table.problem_with(found), declared=declared)
 
 
 def _default(
-    binary: Elf, by_name: Mapping[str, elf.ElfSymbol], confirmed: Sequence[Confirmed], position: int, on_device: bool
+    by_name: GlueSymbols, confirmed: Sequence[Confirmed], position: int, on_device: bool
 ) -> signature.Default | None:
     """Return a parameter's default, or None unless the glue evaluated it in every declaration that gives one."""
     text = confirmation.default_text(confirmed, position)
-    symbols = [
-        by_name.get(f"kilnjit_default_{item.tag}_{position + 1}") for item in confirmed if item.defaults[position]
-    ]
-    symbol = symbols[0] if text and all(symbols) else None
-    if symbol is None:
+    names = [f"kilnjit_default_{item.tag}_{position + 1}" for item in confirmed if item.defaults[position]]
+    if not text or not all(name in by_name for name in names):
         return None
+    symbol = by_name[names[0]]
     text = text.encode(errors="surrogateescape").decode(errors="replace")
     if not on_device:
         return signature.Default(position, text, symbol=symbol.name)
-    if binary.relocated_offsets(symbol):  # An address is known only once the binary is loaded.
+    if by_name.binary.relocated_offsets(symbol):  # An address is known only once the binary is loaded.
         return None
-    return signature.Default(position, text, packed=binary.value(symbol))
+    return signature.Default(position, text, packed=by_name.value(symbol.name))

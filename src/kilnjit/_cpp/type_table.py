@@ -33,6 +33,7 @@ _SPELLINGS = {
     "float8_e5m2fnuz": "c10::Float8_e5m2fnuz",
     "uint8": "char8_t",
 }
+_DTYPE_BY_NAME = {name: dtype for dtype, names in _SPELLINGS.items() for name in names.split()}
 # Captures "float" in "std::complex<float>", "__complex__ float" and "float _Complex".
 _COMPLEX = r"(?:(?:cuda::)?std|thrust|cutlass|c10)::complex<(.+)>|(?:__complex__|_Complex) (.+)|(.+) _Complex"
 _COMPLEX_OF = {"float": "complex64", "double": "complex128", "float16": "complex32"}
@@ -53,6 +54,14 @@ _DEFAULT_TEMPLATE_ARGUMENTS = r", std::(char_traits|allocator)<[^<>]*>|, 1844674
 _UNSUPPORTED_BY_VALUE = ("other", "address", "object", "function", "quad")
 _INLINE_NAMESPACE = r"::__\d+(?=::)|::__cxx11|::THRUST_\w+_NS"  # Matches "::__1" in "std::__1::complex".
 _POINTER_TO_POINTER = r"\*[\w ]*(\*|\[)"  # As in "char**", "char* const*" and "char*[]".
+_CPP_TYPES = {
+    "value": "{name}",
+    "const reference": "const {name}&",
+    "pointer": "{element}*",
+    "reference": "{element}&",
+    "by address": "{element}&",
+    "tensor": "kilnjit::Tensor<{element}, {rank}>",
+}
 _PLAIN_NAMES = {
     "__nv_bool": "bool",
     "long int": "long",
@@ -144,8 +153,8 @@ def type_of(record: Record, written: str = "") -> Type:
             dtype = "address"
         if name in ("cudaStream_t", "CUstream"):
             name = "CUstream_st"
-    else:
-        text = _spell_cpp_type(form, name, const, rank)
+    else:  # C++ gives only the name of the element type.
+        text = _CPP_TYPES[form].format(name=name, element=f"const {name}" if const else name, rank=rank)
 
     if form == "pointer" and name == "CUstream_st":
         return Type("stream", "cudaStream_t", "uint64", 8, 8)
@@ -184,20 +193,6 @@ def type_of(record: Record, written: str = "") -> Type:
     return Type(kind, text, dtype, size, max(align, 1))
 
 
-def _spell_cpp_type(form: str, name: str, const: bool, rank: int) -> str:
-    """Return the whole type, such as "const float*". C++ reports only the name of the element type."""
-    element = f"const {name}" if const else name
-    if form == "value":
-        return name
-    if form == "pointer":
-        return f"{element}*"
-    if form in ("reference", "by address"):
-        return f"{element}&"
-    if form == "tensor":
-        return f"kilnjit::Tensor<{element}, {rank}>"
-    return f"const {name}&"
-
-
 def clean_name(name: str) -> str:
     """Return a type's name in one spelling, whichever compiler wrote it."""
     name = re.sub(_INLINE_NAMESPACE, "", name)
@@ -207,12 +202,12 @@ def clean_name(name: str) -> str:
 def _dtype(category: str, name: str, size: int, written: str) -> str:
     """Return a type's dtype. Its name counts only if the category and size that the compiler reports agree with it."""
     is_users_half = name == "half" and category != "other"  # Only Ascend's compiler has a built-in `half`.
-    named = _dtype_of_name(name)
+    named = _DTYPE_BY_NAME.get(name)
     if named and DTYPE_SIZES[named] == size and not is_users_half:
         return named
     if match := re.fullmatch(_COMPLEX, name):
         part = match[1] or match[2] or match[3]
-        complex_dtype = _COMPLEX_OF.get(_dtype_of_name(part) or part, "")
+        complex_dtype = _COMPLEX_OF.get(_DTYPE_BY_NAME.get(part, part), "")
         if DTYPE_SIZES.get(complex_dtype) == size:
             return complex_dtype
         return "struct" if category == "struct" else "other"
@@ -230,10 +225,6 @@ def _dtype(category: str, name: str, size: int, written: str) -> str:
     if category == "float":
         return "longdouble" if size > 8 else f"float{8 * size}"
     return "struct" if name in _PACKED else category
-
-
-def _dtype_of_name(name: str) -> str | None:
-    return next((dtype for dtype, names in _SPELLINGS.items() if name in names.split()), None)
 
 
 def _as_result(type: Type) -> Type:

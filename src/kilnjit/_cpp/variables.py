@@ -128,7 +128,3 @@ def _possible_declarations(words: Set[bytes], text: bytes) -> Iterator[re.Match[
 def _statement_before(text: bytes, name_start: int) -> bytes:
     before = text[max(0, name_start - _MAX_DECLARATION_BYTES) : name_start]
     return re.split(rb"[;{}]", before)[-1]
-
-
-def has_state(binary: Elf, texts: UserCode) -> bool:
-    return any(variable.is_state for variable in of(binary, texts))

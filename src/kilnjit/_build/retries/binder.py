@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 from kilnjit._build.retries import optional_parts
@@ -18,7 +18,7 @@ from kilnjit._cpp.user_code import UserCode
 from kilnjit._model.recipe import TEXT_FOLDER, Recipe
 from kilnjit._system.elf import Elf
 from kilnjit._toolchains.setbacks import ignoring_errors
-from kilnjit._toolchains.workspace import CompileUnit, Preprocess
+from kilnjit._toolchains.workspace import CompileUnit, Preprocess, Workspace
 
 T = TypeVar("T")
 
@@ -27,18 +27,13 @@ _LINE_MARKER = re.compile(rb'^# \d+ "((?:\\.|[^"\\])*)".*\n', re.M)  # An exampl
 
 class Binder(Generic[T]):
     def __init__(
-        self,
-        recipe: Recipe,
-        path: str,
-        compile: CompileUnit[T],
-        user_code: Callable[[], UserCode],
-        preprocess: Preprocess | None,
+        self, workspace: Workspace, recipe: Recipe, compile: CompileUnit[T], preprocess: Preprocess | None
     ) -> None:
         (self._source,) = recipe.sources
         self._recipe = recipe
-        self._path = path
+        self._path = workspace.spell(self._source.path)
         self._compile = compile
-        self._user_code = user_code
+        self._user_code = workspace.user_code
         self._preprocess = preprocess
         self._nearest = tuple(include_scan.nearest_texts(recipe, self._source))
 
@@ -51,7 +46,8 @@ class Binder(Generic[T]):
         known = self._suggestions(requests, _search_of(self._user_code(), self._nearest), unnamed)
         # A suggestion from the preprocessor's output is not a guess, so keep it.
         known = [old if old and old[0].is_preprocessed else new for old, new in zip(guessed, known, strict=True)]
-        if self._tests(requests, known, set()) == self._tests(requests, guessed, set()):
+        tests = functools.partial(confirmation.bindings, self._source, requests, failed=())
+        if tests(known) == tests(guessed):
             return result, elf
         return self._compile_with(head, requests, known)
 
@@ -91,16 +87,12 @@ class Binder(Generic[T]):
                 return Search(texts, texts, is_preprocessed=True)
         return None
 
-    def _tests(self, requests: Sequence[Binding], suggestions: list[list[Suggestion]], failed: Set[str]) -> str:
-        return confirmation.bindings(self._source, requests, suggestions, failed)
-
     def _compile_with(
         self, head: str, requests: Sequence[Binding], suggestions: list[list[Suggestion]]
     ) -> tuple[T, Elf | None]:
         bindings = glue.bindings(self._source, requests, self._recipe)
-        return optional_parts.compile_until_none_fails(
-            lambda failed: self._compile(head, bindings + self._tests(requests, suggestions, failed))
-        )
+        tests = functools.partial(confirmation.bindings, self._source, requests, suggestions)
+        return optional_parts.compile_until_none_fails(lambda failed: self._compile(head, bindings + tests(failed)))
 
 
 # These two are cached because every variant of a source gives the same result, and reading CUTLASS is slow.

@@ -22,24 +22,18 @@ def added_to(
     is_library_variant = any("<" in entry.name for entry in unnamed) and bool(workspace.user_code().headers)
     if not unnamed or is_library_variant:
         return list(entries)
-    names = _names_by_symbol(unnamed, workspace, compile)
+    (source,) = workspace.recipe.sources
+    requests = [Binding(f"::{entry.name}", entry.overload) for entry in unnamed]
+    head = glue.head(source, workspace.spell(source.path), requests, kernels=True)
+    names = {}
+    with ignoring_errors():  # Some kernels compile only when they are optimised.
+        names = dwarf.parameter_names(compile(head, glue.bindings(source, requests)))
     return [_with_names(entry, names.get(entry.symbol, ())) if entry in unnamed else entry for entry in entries]
 
 
 def _lacks_names(entry: EntryPoint) -> bool:
     names = entry.signature.names if entry.signature and not entry.problem else ()
     return bool(names) and not any(names)
-
-
-def _names_by_symbol(
-    entries: Sequence[EntryPoint], workspace: Workspace, compile: Callable[[str, str], bytes]
-) -> dict[str, tuple[str | None, ...]]:
-    (source,) = workspace.recipe.sources
-    requests = [Binding(f"::{entry.name}", entry.overload) for entry in entries]
-    head = glue.head(source, workspace.spell(source.path), requests, kernels=True)
-    with ignoring_errors():  # Some kernels compile only when they are optimised.
-        return dwarf.parameter_names(compile(head, glue.bindings(source, requests)))
-    return {}
 
 
 def _with_names(entry: EntryPoint, names: tuple[str | None, ...]) -> EntryPoint:

@@ -38,9 +38,9 @@ def compile_with_glue(
         return compile(f'{implicit_includes}#include "{path}"\n', "")[0]
 
     if query := queries.of(recipe):
-        return query_glue.compile_query(recipe, query, path, compile, workspace.user_code, as_cpp20)
+        return query_glue.compile_query(workspace, recipe, query, compile, as_cpp20)
 
-    attempt = Binder(recipe, path, compile, workspace.user_code, preprocess).attempt
+    attempt = Binder(workspace, recipe, compile, preprocess).attempt
     if recipe.entries:
         requests = [glue.asked_request(entry, source) for entry in recipe.entries]
         try:
@@ -59,7 +59,7 @@ def compile_with_glue(
     # need not name.
     if elf and (hidden := symbols.hidden_functions(elf, source, kernels)):
         only_kernel = kernels and len(symbols.kernels(elf)) == 1
-        if only_kernel or variables.has_state(elf, workspace.user_code()):
+        if only_kernel or any(variable.is_state for variable in variables.of(elf, workspace.user_code())):
             hidden = _with_c_declarations(hidden, source, path, preprocess)
             bindable = [request for request in hidden if request.hint or source.lang != "c"]
             return _compile_with_repairs(attempt, requests + bindable, source)[0]

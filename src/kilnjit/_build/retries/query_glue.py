@@ -16,7 +16,7 @@ from kilnjit._model.queries import LAYOUT, Query
 from kilnjit._model.recipe import Recipe
 from kilnjit._system.elf import Elf
 from kilnjit._toolchains.setbacks import ignoring_errors
-from kilnjit._toolchains.workspace import CompileUnit
+from kilnjit._toolchains.workspace import CompileUnit, Workspace
 from kilnjit.errors import CompileError
 
 T = TypeVar("T")
@@ -27,16 +27,11 @@ _ONE_TYPE = r"[\w:]+\*?"
 
 
 def compile_query(
-    recipe: Recipe,
-    query: Query,
-    path: str,
-    compile: CompileUnit[T],
-    user_code: Callable[[], UserCode],
-    as_cpp20: CompileUnit[T] | None,
+    workspace: Workspace, recipe: Recipe, query: Query, compile: CompileUnit[T], as_cpp20: CompileUnit[T] | None
 ) -> T:
     (source,) = recipe.sources
     on_device = recipe.is_device_code
-    head = glue.head(source, path, [Binding(query.subject)], on_device)
+    head = glue.head(source, workspace.spell(source.path), [Binding(query.subject)], on_device)
     if query.kind != LAYOUT or source.lang == "c":
         return compile(head, glue.question(source, query))[0]
 
@@ -44,7 +39,7 @@ def compile_query(
         question = glue.question(source, query._replace(subject=subject))
         return question, *compile(head, question)
 
-    question, result, elf = _with_tags_if_hidden(ask, query.subject, user_code)
+    question, result, elf = _with_tags_if_hidden(ask, query.subject, workspace)
     if not elf or not answers.may_have_initializers(elf):
         return result
     layout = answers.layout(query, elf, on_device)
@@ -65,14 +60,14 @@ def compile_query(
     return compile(head, question)[0]
 
 
-def _with_tags_if_hidden(ask: Callable[[str], T], subject: str, user_code: Callable[[], UserCode]) -> T:
+def _with_tags_if_hidden(ask: Callable[[str], T], subject: str, workspace: Workspace) -> T:
     """Ask about a type. A function or a variable may hide its name, as with `stat`, and it then needs its tag."""
     try:
         return ask(subject)
     except CompileError as error:
         if not diagnostics.is_in_binding(error):
             raise
-        for tagged in dict.fromkeys(_tagged_spellings(subject, user_code())):
+        for tagged in dict.fromkeys(_tagged_spellings(subject, workspace.user_code())):
             try:
                 return ask(tagged)
             except CompileError as other:
