@@ -225,10 +225,8 @@ class Workspace:
                 own_files.add(path)
             if path[0] == "/" or path.partition("/")[0] in self.links:
                 outside_files.append(self._through_tool_link(path))
-        unseen = min(own_files - self._observation.own_reads, default=None)
-        if not unseen:
-            unseen = first_unseen(outside_files, self._observation, self.links)
-        if unseen:
+        unseen_own_file = min(own_files - self._observation.own_reads, default=None)
+        if unseen := unseen_own_file or first_unseen(outside_files, self._observation, self.links):
             self._observation.add(Observation(blind_spot=f"no program was seen to read {os.path.basename(unseen)}"))
 
     def check_against_depfile(self, unit: str, escapes_dollars: bool = True, depfile: str = "unit.d") -> None:

@@ -85,15 +85,13 @@ def find_bisheng(settings: Settings, cached_probe: ProbeCache, choice: str = "au
         candidates = [("bisheng", "PATH")]
         candidates += [(f"{root}/{folder}/bisheng", root) for root in roots for folder in _BISHENG_FOLDERS]
     else:
-        candidates = [(choice, "compiler=")]
+        candidates = [(host.program_named(choice, "compiler=", settings), "compiler=")]
     for name, why in candidates:
         if path := settings.which(name):
             wrapped = wrappers.read([path], settings)
             probe = functools.partial(_probe, path, wrapped, settings)
             found = cached_probe(["bisheng", wrapped.question(settings)], probe)
             return Bisheng(path, why, **found)
-    if choice != "auto":
-        raise ToolchainError(f"compiler= names {choice!r}, which is not a program that can be run.")
     raise ToolchainError(
         "bisheng was not found. Install the CANN toolkit and set ASCEND_HOME_PATH, or simulate with arch='sim'."
     )

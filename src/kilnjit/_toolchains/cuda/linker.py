@@ -36,8 +36,7 @@ def link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Art
     if recipe.kind != "object":
         extra = [*_make_driver_stub(objects, nvcc, workspace), *runtime_flags(nvcc), *nvcc.extra_link_flags]
         if recipe.is_relocatable or "lto" in recipe.features:
-            device_object = _link_device_code(recipe, nvcc, workspace, objects)
-            extra = [device_object, *extra, "-lcudadevrt"]
+            extra = [_link_device_code(recipe, nvcc, workspace, objects), *extra, "-lcudadevrt"]
     own_flags = [flag for flag in recipe.link_flags if flag not in ("-lcuda", "-lcudart")]
 
     def attempt(adjustments: Adjustments) -> Output:

@@ -39,7 +39,7 @@ def ask(workspace: Workspace, command: Sequence[str]) -> Stages:
     listing = workspace.run([*command, "-dryrun"], NVCC_VARIABLES, keeps_messages=False).errors
     workspace.commands[-1] = list(command)  # The report shows this command, which gives the same program.
     variables: dict[str, str] = {}
-    found: dict[str, list[Command]] = {name: [] for name in ("-E", *_NVIDIA_PROGRAMS, "-c")}  # As Stages orders them.
+    found: dict[str, list[Command]] = {name: [] for name in ("-E", *_NVIDIA_PROGRAMS, "-c")}
     for line in re.findall(r"^#\$ (.*)", listing, re.M):
         if assignment := re.fullmatch(r"(\w+)=(.*)", line):
             variables[assignment[1]] = assignment[2]
@@ -52,8 +52,8 @@ def ask(workspace: Workspace, command: Sequence[str]) -> Stages:
             found[mode].append(preprocessor_flags.joined(arguments))
         elif name != "rm":
             raise FullBuildNeeded(f"nvcc has an unusual stage for these flags ({name})")
-    passed = {name: variables[name] for name in _PASSED_VARIABLES if name in variables}
-    return Stages(passed, *found.values())
+    env = {name: variables[name] for name in _PASSED_VARIABLES if name in variables}
+    return Stages(env, found["-E"], found["cudafe++"], found["cicc"], found["ptxas"], found["fatbinary"], found["-c"])
 
 
 def value_of(command: Command, flag: str) -> str:

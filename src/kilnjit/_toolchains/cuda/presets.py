@@ -27,9 +27,7 @@ def with_flags(options: Options, settings: Settings) -> Options:
     before = flags.read(settings.words("NVCC_PREPEND_FLAGS"))
     after = flags.read(settings.words("NVCC_APPEND_FLAGS"))
     options = options._replace(flags=tuple(_normalized(before + options.flags + after)))
-    if options.cutlass:
-        options = _with_cutlass(options)
-    return options
+    return _with_cutlass(options) if options.cutlass else options
 
 
 def _normalized(words: Iterable[flags.Word]) -> Iterator[flags.Word]:

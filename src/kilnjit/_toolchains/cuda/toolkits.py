@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kilnjit._system.paths import absolute
 from kilnjit._system.settings import Settings
-from kilnjit._toolchains.host.toolchain import command_in
+from kilnjit._toolchains.host.toolchain import command_in, program_named
 from kilnjit.errors import ToolchainError
 
 INSTALL_ADVICE = "Install NVIDIA's compilers with pip install 'kilnjit[cuda13]', or set CUDA_HOME to a toolkit."
@@ -120,9 +120,7 @@ def _in_wheels() -> Iterator[Toolkit]:
 def _of_command(command: list[str], why: str, settings: Settings, explicit: bool) -> Toolkit:
     """Describe the toolkit that an nvcc command belongs to. The command may have a wrapper, as in `ccache nvcc`."""
     name, *arguments = command
-    program = settings.which(name)
-    if not program:
-        raise ToolchainError(f"{why} names {name!r}, which is not a program that can be run.")
+    program = program_named(name, why, settings)
     wrapped = settings.which(arguments[-1]) if arguments else None
     real_nvcc = os.path.realpath(wrapped or program)
     # nvcc looks for its parts beside the name by which it was called, so a symbolic link to it would not work.

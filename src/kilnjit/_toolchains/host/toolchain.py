@@ -90,9 +90,7 @@ def find_compiler(
     words = list(chosen)
     if not words:
         words, why = _default_command(settings, only_c)
-    program = settings.which(words[0])
-    if not program:
-        raise ToolchainError(f"{why} names {words[0]!r}, which is not a program that can be run.")
+    program = program_named(words[0], why, settings)
     arguments = [_absolute_if_path(word) for word in words[1:]]
     command = (program, *arguments)
     wrapped = wrappers.read(command, settings)
@@ -108,6 +106,14 @@ def find_for_torch(settings: Settings, cached_probe: ProbeCache) -> Compiler:
     is_another = default and gcc and not os.path.samefile(default, gcc)
     chosen = ["c++"] if is_another and not settings.get("CXX") else []
     return find_compiler(settings, cached_probe, chosen, "PATH")
+
+
+def program_named(name: str, why: str, settings: Settings) -> str:
+    """Return the path of a program that the user has named. `why` is the option or the variable that names it."""
+    program = settings.which(name)
+    if not program:
+        raise ToolchainError(f"{why} names {name!r}, which is not a program that can be run.")
+    return program
 
 
 def command_in(variable: str, settings: Settings) -> list[str]:

@@ -111,8 +111,12 @@ def _make(
     source = workspace.write(f"{stem}.h", includes.encode() + macro_state.PROBE)
     poison = workspace.write(f"{stem}.poison.h", f"#pragma GCC poison {' '.join(preprocessor.poisoned)}\n".encode())
     command = preprocessor.command
-    full_command = _reading_first(continuing(workspace, command, base) if base else command, poison)
-    run_preprocessor(workspace, full_command, source, f"{stem}.probed.ii")
+    words = continuing(workspace, command, base) if base else list(command)
+    # The poison must be read before any other -include or -imacros.
+    forced = (index for index, word in enumerate(words) if word.startswith(preprocessor_flags.FORCED_INCLUDES))
+    first = next(forced, len(words))
+    words[first:first] = ["-imacros", poison]
+    run_preprocessor(workspace, words, source, f"{stem}.probed.ii")
     text, answers = macro_state.split(workspace.read(f"{stem}.probed.ii"))
     own_text = without_restored_macros(text) if base else text
     if base and repeats_a_header(workspace, base, own_text):
@@ -129,13 +133,6 @@ def _make(
     workspace.write(layer.macros, macros)
     workspace.write(layer.once_only, b"\n".join(once_only))
     workspace.write(layer.remap, remap)
-
-
-def _reading_first(command: Sequence[str], header: str) -> list[str]:
-    """Add `-imacros header` to the command, before any other -include or -imacros."""
-    forced = (index for index, word in enumerate(command) if word.startswith(preprocessor_flags.FORCED_INCLUDES))
-    first = next(forced, len(command))
-    return [*command[:first], "-imacros", header, *command[first:]]
 
 
 def _remap_line(include_name: str) -> bytes:

@@ -86,7 +86,7 @@ def _make_unit(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bi
     # A call of the CUDA runtime, or offsetof, counts as an include, because the prelude supplies those.
     has_extra_headers = head.count("#include") > 2  # Every head includes bind.h and the source.
     has_includes = has_extra_headers or bool(re.search(rb"include|import|embed|\bcuda[A-Z]|offsetof", all_text))
-    if has_includes and _has_runtime_headers(nvrtc):
+    if has_includes and any(os.path.exists(f"{folder}/crt/host_defines.h") for folder in nvrtc.includes):
         head = "#include <kilnjit_prelude.h>\n" + head
     if workspace.has_fallback:
         major, minor = nvrtc.version
@@ -99,13 +99,8 @@ def _make_unit(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bi
 
     is_variant = any("<" in entry for entry in recipe.entries or ())
     is_plain_cubin = recipe.is_device_code and not recipe.is_relocatable
-    return NvrtcUnit(
-        flags, head, bindings, has_includes, has_includes and is_variant, may_drop_variables=is_plain_cubin
-    )
-
-
-def _has_runtime_headers(nvrtc: Nvrtc) -> bool:
-    return any(os.path.exists(f"{folder}/crt/host_defines.h") for folder in nvrtc.includes)
+    use_pch = has_includes and is_variant
+    return NvrtcUnit(flags, head, bindings, has_includes, use_pch, may_drop_variables=is_plain_cubin)
 
 
 def _attempt(unit: NvrtcUnit, nvrtc: Nvrtc, workspace: Workspace, how: Adjustments) -> DeviceCode:
@@ -114,7 +109,8 @@ def _attempt(unit: NvrtcUnit, nvrtc: Nvrtc, workspace: Workspace, how: Adjustmen
         unit = unit._replace(flags=[target_flag, f"-I{options.STDLIB}/integers", *other_flags])
     unit = unit._replace(use_pch=unit.use_pch and how.uses_pch)
     unit = unit._replace(may_drop_variables=unit.may_drop_variables and how.trims_ptx)
-    pch_key = _pch_key(unit, workspace)
+    (source,) = workspace.recipe.sources
+    pch_key = digest_of([unit.head, unit.flags, digest(source.text), workspace.links]) if unit.use_pch else None
     try:
         with worker_pool.borrow(nvrtc.library, workspace.settings, pch_key, how.needs_new_worker) as worker:
             outcome = Attempt(worker, workspace).run(unit)
@@ -129,10 +125,3 @@ def _attempt(unit: NvrtcUnit, nvrtc: Nvrtc, workspace: Workspace, how: Adjustmen
     if unit.has_includes and re.search(_INTEGER_ERROR, outcome.log):
         raise Setback(Reason.INTEGER_TYPES_DIFFER, outcome)
     raise outcome
-
-
-def _pch_key(unit: NvrtcUnit, workspace: Workspace) -> str | None:
-    if not unit.use_pch:
-        return None
-    (source,) = workspace.recipe.sources
-    return digest_of([unit.head, unit.flags, digest(source.text), workspace.links])

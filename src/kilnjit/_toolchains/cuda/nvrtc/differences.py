@@ -75,7 +75,7 @@ class NvrtcDifference(NamedTuple):
     text: str  # A clause, such as "it uses std::tuple, which may differ under NVRTC".
     # True if NVRTC's build may be used when nvcc fails. It may if only the standard library differs, but not if NVRTC
     # skips a branch or an attribute.
-    is_valid_alone: bool
+    is_valid_alone: bool = False
 
 
 class _FileFacts(NamedTuple):
@@ -112,15 +112,13 @@ def find(
     tested = _tested_names(files, macros) - {"defined", "__VA_ARGS__", *defines}
     nvrtcs_own = {name for name in tested if name.startswith(_NVRTCS_OWN_MACRO)}
     if macro := _differing_macro(tested - nvrtcs_own, files, nvcc_macros):
-        return NvrtcDifference(f"it tests {macro}, which NVRTC and nvcc may define differently", is_valid_alone=False)
+        return NvrtcDifference(f"it tests {macro}, which NVRTC and nvcc may define differently")
     if ignored := next((file.ignored for file in files if file.ignored), ""):
-        return NvrtcDifference(f"it uses {ignored}, which NVRTC ignores", is_valid_alone=False)
+        return NvrtcDifference(f"it uses {ignored}, which NVRTC ignores")
     if _has_layout_after_brace(files, macros):
-        return NvrtcDifference(
-            "it has an attribute after a type's closing brace, which NVRTC ignores", is_valid_alone=False
-        )
+        return NvrtcDifference("it has an attribute after a type's closing brace, which NVRTC ignores")
     if any(file.pastes_comma for file in files):
-        return NvrtcDifference("it has a macro with `, ##`, which NVRTC may expand differently", is_valid_alone=False)
+        return NvrtcDifference("it has a macro with `, ##`, which NVRTC may expand differently")
     if use := _library_use(files, workspace):
         return NvrtcDifference(f"it uses {use}, which may differ under NVRTC", is_valid_alone=True)
     if nvrtcs_own and nvcc_macros:  # Without an nvcc, the branch that was written for NVRTC is the right one.

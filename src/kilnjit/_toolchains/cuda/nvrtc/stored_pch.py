@@ -10,6 +10,7 @@ import enum
 import json
 import os
 import time
+from typing import Any
 
 from kilnjit._system import file_state
 from kilnjit._toolchains.cuda.nvrtc.unused_variables import Assembler
@@ -56,9 +57,8 @@ def restore(entry: LargeFile, worker: Worker, workspace: Workspace) -> Precompil
         os.unlink(path)
         return Absence.TOO_SMALL
     paths, assembler = json.loads(description)
-    seen = Observation()
-    for name in _PATH_SETS:
-        getattr(seen, name).update(paths[name])
+    fields: dict[str, Any] = {name: set(paths[name]) for name in _PATH_SETS}
+    seen = Observation(**fields)
     if (found := stamps_if_older(seen, workspace, start_ns)) is None:
         os.unlink(path)
         return Absence.NOT_YET_MADE

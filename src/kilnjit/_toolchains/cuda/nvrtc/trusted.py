@@ -51,9 +51,7 @@ def _is_in_cccl(path: str) -> bool:
 
 @file_state.by_stamp
 def _is_trusted(path: str) -> bool:
-    if path.endswith(_DEEP_GEMM_HEADER):
-        return True
-    return _is_in_library(path.split("/")) and _has_notice(path)
+    return path.endswith(_DEEP_GEMM_HEADER) or (_is_in_library(path.split("/")) and _has_notice(path))
 
 
 def _is_in_library(parts: Sequence[str]) -> bool:
