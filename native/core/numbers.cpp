@@ -33,19 +33,6 @@ bool try_store_integer(Dtype dtype, long long value, void* out) {
   return true;
 }
 
-int64_t fetch_integer(Dtype dtype, const void* bytes) {
-  switch (dtype) {
-    case Dtype::boolean:
-    case Dtype::uint8: return fetch<uint8_t>(bytes);
-    case Dtype::int8: return fetch<int8_t>(bytes);
-    case Dtype::uint16: return fetch<uint16_t>(bytes);
-    case Dtype::int16: return fetch<int16_t>(bytes);
-    case Dtype::uint32: return fetch<uint32_t>(bytes);
-    case Dtype::int32: return fetch<int32_t>(bytes);
-    default: return fetch<int64_t>(bytes);
-  }
-}
-
 void store_bits(char* out, unsigned bit_offset, unsigned bit_size, unsigned long long value) {
   for (unsigned source = 0; source < bit_size; ++source) {
     const unsigned target = bit_offset + source;

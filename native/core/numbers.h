@@ -22,7 +22,6 @@ T fetch(const void* bytes) {
 
 // Returns false if the value does not fit the dtype. Always writes 8 bytes, of which the callee reads the low ones.
 bool try_store_integer(Dtype dtype, long long value, void* out);
-int64_t fetch_integer(Dtype dtype, const void* bytes);
 
 // Writes the low `bit_size` bits of a value into a bit-field, and leaves the surrounding bits alone.
 void store_bits(char* out, unsigned bit_offset, unsigned bit_size, unsigned long long value);

@@ -132,10 +132,23 @@ void pack_array(const Plan& plan, size_t parameter, const Array& array, Frame& a
   }
 }
 
+int64_t read_status(const Parameter& result, const char* bytes) {
+  switch (result.dtype) {
+    case Dtype::boolean:
+    case Dtype::uint8: return fetch<uint8_t>(bytes);
+    case Dtype::int8: return fetch<int8_t>(bytes);
+    case Dtype::uint16: return fetch<uint16_t>(bytes);
+    case Dtype::int16: return fetch<int16_t>(bytes);
+    case Dtype::uint32: return fetch<uint32_t>(bytes);
+    case Dtype::int32: return fetch<int32_t>(bytes);
+    default: return fetch<int64_t>(bytes);
+  }
+}
+
 void check_status(const XlaCall& call, const char* bytes) {
   const Parameter& result = call.plan->result;
   if (!call.success && result.kind != Kind::status) return;
-  const int64_t status = fetch_integer(result.dtype, bytes);
+  const int64_t status = read_status(result, bytes);
   if (status == call.success.value_or(0)) return;
   if (!call.success) throw std::runtime_error("returned the CUDA status " + std::to_string(status) + ".");
   throw std::runtime_error("returned " + std::to_string(status) + ", but " + std::to_string(*call.success) +

@@ -119,9 +119,18 @@ PyObject* unpack_number(const Parameter& type, const void* bytes) {
     const char* imaginary = static_cast<const char*>(bytes) + type.size / 2;
     return PyComplex_FromDoubles(fetch_real(part, bytes), fetch_real(part, imaginary));
   }
-  if (type.dtype == Dtype::boolean) return PyBool_FromLong(fetch<uint8_t>(bytes));
-  if (type.dtype == Dtype::uint64) return PyLong_FromUnsignedLongLong(fetch<uint64_t>(bytes));
-  return PyLong_FromLongLong(fetch_integer(type.dtype, bytes));
+  using enum Dtype;
+  switch (type.dtype) {
+    case boolean: return PyBool_FromLong(fetch<uint8_t>(bytes));
+    case int8: return PyLong_FromLong(fetch<int8_t>(bytes));
+    case int16: return PyLong_FromLong(fetch<int16_t>(bytes));
+    case int32: return PyLong_FromLong(fetch<int32_t>(bytes));
+    case uint8: return PyLong_FromLong(fetch<uint8_t>(bytes));
+    case uint16: return PyLong_FromLong(fetch<uint16_t>(bytes));
+    case uint32: return PyLong_FromLong(fetch<uint32_t>(bytes));
+    case uint64: return PyLong_FromUnsignedLongLong(fetch<uint64_t>(bytes));
+    default: return PyLong_FromLongLong(fetch<int64_t>(bytes));
+  }
 }
 
 }  // namespace kilnjit

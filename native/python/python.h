@@ -119,7 +119,8 @@ class Untraced {
 
 // Calls a function of `module`, untraced, and returns its result. The format is PyObject_CallFunction's.
 template <class... Values>
-Ref call_imported(Module module, const char* name, const char* format = "", Values... values) {
+[[gnu::cold, gnu::noinline]] Ref call_imported(Module module, const char* name, const char* format = "",
+                                               Values... values) {
   const Untraced untraced;
   return own(PyObject_CallFunction(imported(module, name).get(), format, values...));
 }

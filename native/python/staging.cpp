@@ -7,7 +7,7 @@ namespace kilnjit {
 namespace {
 
 // Does `target[...] = value`. torch and CuPy queue that on their current stream, where the call runs too.
-void assign(const Ref& target, PyObject* value) {
+[[gnu::noinline]] void assign(const Ref& target, PyObject* value) {
   if (exporter_of(target.get()) == Exporter::cupy) {
     call_imported(modules::kOutputs, "assign_to_cupy_array", "OO", target.get(), value);
   } else if (PyObject_SetItem(target.get(), Py_Ellipsis, value) < 0) {
