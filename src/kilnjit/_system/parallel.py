@@ -64,12 +64,9 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T], jobs: int) -> list[R
         for worker in workers:
             worker.join()
 
-    # KeyboardInterrupt and SystemExit take precedence over ordinary errors.
-    for failure in failures:
-        if not isinstance(failure, Exception):
-            raise failure
     if failures:
-        raise failures[0]
+        # KeyboardInterrupt and SystemExit take precedence over ordinary errors.
+        raise next((failure for failure in failures if not isinstance(failure, Exception)), failures[0])
     return [results[index] for index in range(len(items))]
 
 

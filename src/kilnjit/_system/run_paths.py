@@ -13,19 +13,14 @@ def with_run_paths(binary: bytes, built_paths: Sequence[str], local_paths: Seque
     for built_path, local_path in zip(built_paths, local_paths, strict=False):
         old = os.fsencode(built_path)
         new = os.fsencode(local_path)
-        if old != new and os.path.isdir(local_path):
-            shortest = min(new, _short_alias(local_path), key=len)
-            binary = _replace_run_path(binary, old, shortest)
+        if old == new or not os.path.isdir(local_path):
+            continue
+        # The path is overwritten in place. A shorter one is padded with slashes, and a longer one is not written.
+        padded = min(new, _short_alias(local_path), key=len).ljust(len(old), b"/")
+        found = re.search(re.escape(old) + rb"(?=[:\0])", binary)
+        if found and len(padded) == len(old):
+            binary = binary[: found.start()] + padded + binary[found.end() :]
     return binary
-
-
-def _replace_run_path(binary: bytes, old: bytes, new: bytes) -> bytes:
-    """Overwrite a run path in place. A shorter path is padded with slashes, and a longer one is not written."""
-    if len(new) > len(old):
-        return binary
-    padded = new.ljust(len(old), b"/")
-    up_to_end_of_path = re.escape(old) + rb"(?=[:\0])"
-    return re.sub(up_to_end_of_path, lambda _: padded, binary, count=1)
 
 
 @functools.cache

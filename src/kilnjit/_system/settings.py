@@ -66,21 +66,16 @@ class Settings(NamedTuple):
             raise ArgumentError(f"{name} must be {wanted}, but is {value!r}.")
         return int(value)
 
-    def seconds(self, name: str) -> float | None:
-        value = self.get(name)
-        if not value:
-            return None
+    def with_timeout(self, given: float | None = None, default: float = DEFAULT_TIMEOUT) -> "Settings":
+        """Return these settings with a time limit. `given` overrides KILNJIT_TIMEOUT, which overrides `default`."""
+        value = self.get("KILNJIT_TIMEOUT")
         try:
-            seconds = float(value)
+            seconds = given or float(value or default)
         except ValueError:
             seconds = 0.0
         if not seconds > 0:  # NaN fails this test too.
-            raise ArgumentError(f"{name} must be a positive number of seconds, but is {value!r}.")
-        return min(seconds, MAX_TIMEOUT)
-
-    def with_timeout(self, given: float | None = None, default: float = DEFAULT_TIMEOUT) -> "Settings":
-        """Return these settings with a time limit. `given` overrides KILNJIT_TIMEOUT, which overrides `default`."""
-        return self._replace(timeout=given or self.seconds("KILNJIT_TIMEOUT") or default)
+            raise ArgumentError(f"KILNJIT_TIMEOUT must be a positive number of seconds, but is {value!r}.")
+        return self._replace(timeout=min(seconds, MAX_TIMEOUT))
 
     def words(self, name: str) -> list[str]:
         """Split a variable that holds flags or a command, as a shell would split it."""

@@ -18,6 +18,7 @@ _ENTRY = struct.Struct("<IBBHQQ")
 _WORD = struct.Struct("<I")
 _HASH_HEADER = struct.Struct("<IIII")
 _BLOOM_WORD_SIZE = 8
+_EMPTY_TABLE = Section("", type=0, flags=0, address=0, offset=0, size=0, link=0, info=0)
 
 
 class Entry(NamedTuple):
@@ -56,8 +57,9 @@ class SymbolTable:
 
     def __init__(self, elf: Elf, name: str) -> None:
         self._elf = elf
-        self._table = _section(elf, name)
-        self._hash_table = _section(elf, ".gnu.hash") if name == ".dynsym" else None
+        sections = {section.name: section for section in reversed(elf.sections)}
+        self._table = sections.get(name, _EMPTY_TABLE)
+        self._hash_table = sections.get(".gnu.hash") if name == ".dynsym" else None
 
     def inline_variables(self) -> dict[str, int]:
         """Map the name of each inline variable to its index."""
@@ -82,21 +84,18 @@ class SymbolTable:
         return None
 
     def _entries(self) -> Iterator[Entry]:
-        content = self._elf.content(self._table) if self._table else b""
-        return map(Entry._make, _ENTRY.iter_unpack(content))
+        return map(Entry._make, _ENTRY.iter_unpack(self._elf.content(self._table)))
 
     def _offset(self, index: int) -> int:
-        assert self._table is not None
         return self._table.offset + index * _ENTRY.size
 
     def _name(self, entry: Entry) -> str:
-        assert self._table is not None
         return self._elf.string(self._elf.sections[self._table.link].offset + entry.name_offset)
 
     def _possible_indices(self, name: str) -> Iterator[int]:
         """Yield the indices of the symbols that have the name's hash, or all indices if there is no hash table."""
         if self._hash_table is None:
-            yield from range(self._table.size // _ENTRY.size if self._table else 0)
+            yield from range(self._table.size // _ENTRY.size)
             return
         bucket_count, first_index, bloom_size, _ = self._elf.unpack(_HASH_HEADER, self._hash_table.offset)
         buckets = self._hash_table.offset + _HASH_HEADER.size + bloom_size * _BLOOM_WORD_SIZE
@@ -109,10 +108,6 @@ class SymbolTable:
             if stored | 1 == wanted | 1:
                 yield index
             index = 0 if stored & 1 else index + 1
-
-
-def _section(elf: Elf, name: str) -> Section | None:
-    return next((section for section in elf.sections if section.name == name), None)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from kilnjit._model import languages
 from kilnjit._model.formats.recipe import StoredRecipe
-from kilnjit._model.formats.report import type_from_json
 from kilnjit._model.signature import ADDRESS_SIZE, Type
 from kilnjit._system.paths import is_inside
 
@@ -155,7 +154,7 @@ class StoredType(NamedTuple):
         return StoredType(type.kind, type.text, type.dtype, size, type.align, type.const, type.rank)
 
     def to_type(self) -> Type:
-        return type_from_json(self._asdict())
+        return Type(**self._asdict())
 
 
 class NoteKind(enum.StrEnum):
@@ -205,12 +204,8 @@ class Manifest(NamedTuple):
 
     def blobs(self) -> Iterator[Blob]:
         yield self.binary
-        for region in self.regions:
-            if region.input:
-                yield region.input
-        for view in self.views:
-            if view.output:
-                yield view.output
+        yield from (region.input for region in self.regions if region.input)
+        yield from (view.output for view in self.views if view.output)
 
 
 def stored_target(platform: str, is_kernel: bool) -> str:
@@ -255,9 +250,7 @@ def _check(manifest: Manifest) -> None:
 
 
 def _check_paths(manifest: Manifest) -> None:
-    paths = [blob.file for blob in manifest.blobs()]
-    paths += manifest.sources
-    paths += manifest.run_paths
+    paths = [*(blob.file for blob in manifest.blobs()), *manifest.sources, *manifest.run_paths]
     if manifest.recipe:
         paths += manifest.recipe.roots
     for path in paths:
@@ -283,10 +276,16 @@ def _check_recipe(recipe: StoredRecipe | None) -> None:
 
 
 def _check_result(manifest: Manifest) -> None:
-    if manifest.outcome != "returned" or manifest.returned is None or manifest.result.kind == "text":
+    kind, text = manifest.result.kind, manifest.returned
+    if manifest.outcome != "returned" or text is None or kind == "text":
         return
-    if not _is_number(manifest.returned, manifest.result.kind):
-        raise ValueError("its result is not a number")
+    try:
+        if kind != "integer":
+            complex(text)
+        elif text not in ("True", "False"):
+            int(text)
+    except ValueError:
+        raise ValueError("its result is not a number") from None
 
 
 def _check_region(region: Region) -> None:
@@ -322,14 +321,3 @@ def _check_argument(argument: Argument, regions: tuple[Region, ...]) -> None:
         _check_argument(field, regions)
         if not 0 <= field.place <= size - len(bytes.fromhex(field.packed)):
             raise ValueError(f"{field.name} is outside its struct")
-
-
-def _is_number(text: str, kind: str) -> bool:
-    if kind == "integer" and text in ("True", "False"):
-        return True
-    parse = int if kind == "integer" else complex
-    try:
-        parse(text)
-    except ValueError:
-        return False
-    return True

@@ -5,6 +5,7 @@ Every cache hit reads one, so the fields are spelled out here instead of going t
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kilnjit._model.artifact import Declared, EntryPoint, Report, Variable, VariableUse
@@ -13,11 +14,16 @@ from kilnjit._model.signature import Default, Signature, Type
 
 JsonObject = dict[str, Any]
 
+# The fields that are stored just as they are, with their types, in the order in which each class has them.
+_TYPE = {"kind": str, "text": str, "dtype": str, "size": int, "align": int, "const": bool, "rank": int}
+_DEFAULT = {"position": int, "text": str, "symbol": str}
+_VARIABLE = {"name": str, "symbol": str, "is_state": bool}
+
 
 def to_json(report: Report) -> JsonObject:
     return {
         "entries": [_entry_to_json(entry) for entry in report.entries],
-        "variables": [_variable_to_json(variable) for variable in report.variables],
+        "variables": [_write(variable, _VARIABLE) for variable in report.variables],
         "kernels": report.kernels,
         "command": list(report.command),
         "log": report.log,
@@ -31,7 +37,7 @@ def from_json(data: JsonObject) -> Report:
     uses = data.get("variable_uses")
     return Report(
         entries=tuple(map(_entry_from_json, data["entries"])),
-        variables=tuple(map(_variable_from_json, data["variables"])),
+        variables=tuple(Variable(*_read(variable, _VARIABLE)) for variable in data["variables"]),
         kernels=data["kernels"],
         command=tuple(data["command"]),
         log=data["log"],
@@ -40,18 +46,10 @@ def from_json(data: JsonObject) -> Report:
     )
 
 
-def type_to_json(type: Type) -> JsonObject:
-    data = {
-        "kind": type.kind,
-        "text": type.text,
-        "dtype": type.dtype,
-        "size": type.size,
-        "align": type.align,
-        "const": type.const,
-        "rank": type.rank,
-    }
+def _type_to_json(type: Type) -> JsonObject:
+    data = _write(type, _TYPE)
     if type.elements:
-        data["elements"] = [type_to_json(element) for element in type.elements]
+        data["elements"] = [_type_to_json(element) for element in type.elements]
     if type.is_reference:
         data["is_reference"] = True
     if type.extent:
@@ -62,29 +60,16 @@ def type_to_json(type: Type) -> JsonObject:
 
 
 def type_from_json(data: JsonObject) -> Type:
-    return Type(
-        kind=field(data, "kind", str),
-        text=field(data, "text", str),
-        dtype=field(data, "dtype", str),
-        size=field(data, "size", int),
-        align=field(data, "align", int),
-        const=field(data, "const", bool),
-        rank=field(data, "rank", int),
-        elements=tuple(map(type_from_json, data.get("elements", ()))),
-        is_reference=bool(data.get("is_reference")),
-        extent=field(data, "extent", int, 0),
-        map_use=str(data.get("map_use", "")),
-    )
+    elements = tuple(map(type_from_json, data.get("elements", ())))
+    is_reference = bool(data.get("is_reference"))
+    extent = field(data, "extent", int, 0)
+    return Type._make([*_read(data, _TYPE), elements, is_reference, extent, str(data.get("map_use", ""))])
 
 
 def _entry_to_json(entry: EntryPoint) -> JsonObject:
     return {
-        "name": entry.name,
-        "overload": entry.overload,
-        "symbol": entry.symbol,
+        **_write(entry, ("name", "overload", "symbol", "problem", "tag")),
         "signature": _signature_to_json(entry.signature) if entry.signature else None,
-        "problem": entry.problem,
-        "tag": entry.tag,
         "declared": entry.declared._asdict() if entry.declared else None,
     }
 
@@ -94,27 +79,23 @@ def _entry_from_json(data: JsonObject) -> EntryPoint:
         name=field(data, "name", str),
         overload=_optional_text(data, "overload"),
         symbol=field(data, "symbol", str),
-        signature=_signature_from_json(data["signature"]) if data["signature"] else None,
         problem=field(data, "problem", str),
+        signature=_signature_from_json(data["signature"]) if data["signature"] else None,
         tag=str(data.get("tag", data["symbol"])),
         declared=_declared_from_json(data["declared"]) if data.get("declared") else None,
     )
 
 
 def _declared_from_json(data: JsonObject) -> Declared:
-    return Declared(
-        template_names=tuple(field(data, "template_names", list)),
-        template_defaults=tuple(field(data, "template_defaults", list)),
-        defaults=tuple(field(data, "defaults", list)),
-    )
+    return Declared(**{name: tuple(field(data, name, list)) for name in Declared._fields})
 
 
 def _signature_to_json(signature: Signature) -> JsonObject:
     parameters = zip(signature.names, signature.types, strict=True)
     return {
         "name": signature.name,
-        "result": type_to_json(signature.result),
-        "parameters": [{"name": name, "type": type_to_json(type)} for name, type in parameters],
+        "result": _type_to_json(signature.result),
+        "parameters": [{"name": name, "type": _type_to_json(type)} for name, type in parameters],
         "defaults": [_default_to_json(default) for default in signature.defaults],
     }
 
@@ -130,33 +111,20 @@ def _signature_from_json(data: JsonObject) -> Signature:
 
 
 def _default_to_json(default: Default) -> JsonObject:
-    return {
-        "position": default.position,
-        "text": default.text,
-        "packed": default.packed.hex(),
-        "symbol": default.symbol,
-    }
+    return {**_write(default, _DEFAULT), "packed": default.packed.hex()}
 
 
 def _default_from_json(data: JsonObject) -> Default:
-    return Default(
-        position=field(data, "position", int),
-        text=field(data, "text", str),
-        packed=bytes.fromhex(field(data, "packed", str)),
-        symbol=field(data, "symbol", str),
-    )
+    position, text, symbol = _read(data, _DEFAULT)
+    return Default(position, text, bytes.fromhex(field(data, "packed", str)), symbol)
 
 
-def _variable_to_json(variable: Variable) -> JsonObject:
-    return {"name": variable.name, "symbol": variable.symbol, "is_state": variable.is_state}
+def _write(value: object, fields: Iterable[str]) -> JsonObject:
+    return {name: getattr(value, name) for name in fields}
 
 
-def _variable_from_json(data: JsonObject) -> Variable:
-    return Variable(
-        name=field(data, "name", str),
-        symbol=field(data, "symbol", str),
-        is_state=field(data, "is_state", bool),
-    )
+def _read(data: JsonObject, fields: Mapping[str, type]) -> list[Any]:
+    return [field(data, name, expected) for name, expected in fields.items()]
 
 
 def _optional_text(data: JsonObject, name: str) -> str | None:
