@@ -152,7 +152,7 @@ def _run_batches(run_batch: Callable[[Sequence[Job]], None], work: Sequence[Job]
             run_batch(batch)
             return True
         name = f"batch-{digest_of(first.recipe.facts())}"
-        with Store(first.settings).claim_if_free(name) as is_claimed:
+        with Store(first.settings).claim(name, first.recipe.label, wait=False) as is_claimed:
             if is_claimed:
                 run_batch(batch)
             return is_claimed

@@ -15,8 +15,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from kilnjit._build.observed_inputs import ObservedInputs
-from kilnjit._cache import entries, eviction
-from kilnjit._cache.folders import ENTRIES, last_used, list_folder
+from kilnjit._cache import entries
+from kilnjit._cache.folders import last_used, list_folder
 from kilnjit._cache.store import Key, Store, make_key
 from kilnjit._model.artifact import Artifact, Report
 from kilnjit._model.recipe import STAGE, TEXT_FOLDER, Recipe, Source
@@ -118,20 +118,16 @@ class LargeFileEntry:
             return
         keys = self._store.related_keys(self._key)
         folders = [folder for key in keys for folder in list_folder(key, entries.FOLDER_NAME)]
-        self._remove(sorted(folders, key=last_used, reverse=True)[_MAX_PER_NAME - 1 :])
+        for folder in sorted(folders, key=last_used, reverse=True)[_MAX_PER_NAME - 1 :]:
+            self._store.remove(folder)
         artifact = Artifact(description, ".json", Report(), dict(sorted(observed.state.items())), self._key.links)
         stamps = observed.trusted_stamps(artifact.inputs)
         seconds = (time.time_ns() - start_ns) / 1e9
         self._store.publish(self._key, artifact, stamps, "later builds can start from it", seconds, attachment=path)
 
     def discard(self) -> None:
-        self._remove(list(self._store.entry_folders(self._key)))
-
-    def _remove(self, folders: list[str]) -> None:
-        root = self._store.roots.written_without_fallback()
-        for folder in folders:
-            if root and folder.startswith(f"{root}/{ENTRIES}/"):
-                eviction.remove_entry(root, folder)
+        for folder in self._store.entry_folders(self._key):
+            self._store.remove(folder)
 
 
 def _recipe_of_stage(workspace: Workspace, label: str, facts: object) -> Recipe:

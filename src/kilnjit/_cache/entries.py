@@ -1,5 +1,6 @@
 """Reads and writes one cache entry: a folder with `manifest.json`, the binary and, for kernels, `kernel.ptx`."""
 
+import errno
 import json
 import os
 import re
@@ -163,8 +164,6 @@ def _read(folder: str, name: str) -> bytes:
 
 
 def _flush(descriptor: int) -> None:
-    import errno
-
     try:
         os.fsync(descriptor)
     except OSError as error:

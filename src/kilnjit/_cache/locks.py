@@ -82,12 +82,12 @@ def _exclude_processes(path: str, waiter: _Waiter) -> int | None:
                 if _is_file_at(descriptor, path):
                     cleanup.pop_all()
                     return descriptor
-                try_again = _wait_for_holder(descriptor, waiter)
             except OSError as error:
                 is_contended = error.errno in (errno.EACCES, errno.EAGAIN, errno.ENOENT)
-                try_again = is_contended and _wait_for_holder(descriptor, waiter)
-        if not try_again:
-            return None
+                if not is_contended:
+                    return None
+            if not _wait_for_holder(descriptor, waiter):
+                return None
 
 
 def _is_file_at(descriptor: int, path: str) -> bool:
@@ -153,15 +153,13 @@ class _Waiter:
             self._heartbeat = heartbeat
             self._heartbeat_time = now
         silence = now - self._heartbeat_time
-        if (silence > WARN_SECONDS or self._has_timed_out()) and not self._warned:
+        waited = now - self._start
+        has_timed_out = waited > self._timeout
+        if (silence > WARN_SECONDS or has_timed_out) and not self._warned:
             self._warned = True
             log.warn(f"waiting for {holder}, which holds {self._what} but seems stuck. It will be built here instead.")
-        if silence > GIVE_UP_SECONDS or self._has_timed_out():
+        if silence > GIVE_UP_SECONDS or has_timed_out:
             return False
         # The pause grows with the wait, from 5 ms to 100 ms, so that a short build is noticed soon after it ends.
-        waited = now - self._start
         time.sleep(min(0.1, 0.005 + waited / 20))
         return True
-
-    def _has_timed_out(self) -> bool:
-        return time.monotonic() - self._start > (self._timeout or 0)

@@ -50,14 +50,9 @@ class Remote:
 
     def entries(self, key: Key) -> Iterator[Artifact]:
         """Yield the key's entries that are intact and, if need be, signed. The caller must check their inputs."""
-
-        def list_entries(filesystem: Any, root: str) -> list[str]:
-            self._check_private(key.name)
-            return _entry_paths(filesystem, root, key)
-
-        paths = self._attempt("read", list_entries) or []
+        paths = self._attempt("read", self._list, key) or []
         for path in paths[:MAX_ENTRIES]:
-            data = self._download(key, path)
+            data = self._attempt("read", self._download, key, path)
             if data is None:
                 return
             try:
@@ -67,30 +62,41 @@ class Remote:
 
     def offer(self, key: Key, artifact: Artifact) -> None:
         """Upload an artifact, unless it is too large or the remote tier is read-only."""
-
-        def upload(filesystem: Any, root: str) -> None:
-            self._check_private(key.name)
-            path = f"{root}/{key.name}/{digest_of(artifact.inputs)}{SUFFIX}"
-            # An object store shows a file only once it is whole. A folder needs a rename for that.
-            is_folder = getattr(filesystem, "local_file", False)
-            draft = f"{path}.{os.urandom(4).hex()}" if is_folder else path
-            if not getattr(filesystem, "async_impl", False):
-                filesystem.makedirs(f"{root}/{key.name}", exist_ok=True)
-            filesystem.pipe_file(draft, self._pack(key, artifact))
-            if is_folder:
-                filesystem.mv(draft, path)
-
         if not self._read_only and len(artifact.binary) <= MAX_BYTES // 2:
-            self._attempt("write", upload)
+            self._attempt("write", self._upload, key, artifact)
 
-    def _download(self, key: Key, path: str) -> bytes | None:
-        def download(filesystem: Any, root: str) -> bytes:
-            data: bytes = filesystem.cat_file(path)
-            # Another user may have created one of the folders since they were listed.
-            self._check_private(key.name, os.path.basename(path))
-            return data
+    def _list(self, filesystem: Any, root: str, key: Key) -> list[str]:
+        """Return the paths of the key's entries that are not too large, with the newest first."""
+        self._check_private(key.name)
+        find = getattr(filesystem, "_find", filesystem.find)
+        try:
+            # If a bucket has no such folder, `ls` goes on to list the whole parent folder, which is slow.
+            if "prefix" in inspect.signature(find).parameters:
+                files = filesystem.find(root, prefix=f"{key.name}/", detail=True).values()
+            else:
+                files = filesystem.ls(f"{root}/{key.name}", detail=True)
+        except FileNotFoundError:
+            return []
+        files = sorted(files, key=_modification_time, reverse=True)
+        return [file["name"] for file in files if file["name"].endswith(SUFFIX) and (file["size"] or 0) <= MAX_BYTES]
 
-        return self._attempt("read", download)
+    def _download(self, filesystem: Any, root: str, key: Key, path: str) -> bytes:
+        data: bytes = filesystem.cat_file(path)
+        # Another user may have created one of the folders since they were listed.
+        self._check_private(key.name, os.path.basename(path))
+        return data
+
+    def _upload(self, filesystem: Any, root: str, key: Key, artifact: Artifact) -> None:
+        self._check_private(key.name)
+        path = f"{root}/{key.name}/{digest_of(artifact.inputs)}{SUFFIX}"
+        # An object store shows a file only once it is whole. A folder needs a rename for that.
+        is_folder = getattr(filesystem, "local_file", False)
+        draft = f"{path}.{os.urandom(4).hex()}" if is_folder else path
+        if not getattr(filesystem, "async_impl", False):
+            filesystem.makedirs(f"{root}/{key.name}", exist_ok=True)
+        filesystem.pipe_file(draft, self._pack(key, artifact))
+        if is_folder:
+            filesystem.mv(draft, path)
 
     def _check_private(self, *names: str) -> None:
         """Refuse an unsigned remote folder if others can write to it, or to one of `names` on the way into it."""
@@ -138,8 +144,8 @@ class Remote:
         ptx = payload[head["size"] :]
         return Artifact(binary, head["suffix"], report_format.from_json(head["report"]), inputs, key.links, ptx or None)
 
-    def _attempt(self, access: str, work: Callable[[Any, str], T]) -> T | None:
-        """Call `work(filesystem, root)` with a time limit. Return None if it fails.
+    def _attempt(self, access: str, work: Callable[..., T], *arguments: object) -> T | None:
+        """Call `work(filesystem, root, *arguments)` with a time limit. Return None if it fails.
 
         `access` is "read" or "write". After a failed write, this process stops writing to the remote tier. After a
         failed read or any timeout, it stops using the remote tier altogether.
@@ -152,7 +158,7 @@ class Remote:
             try:
                 # A cached listing would hide what other machines have added since.
                 filesystem, root = fsspec.core.url_to_fs(self._url.rstrip("/"), use_listings_cache=False)
-                outcome.append(work(filesystem, root))
+                outcome.append(work(filesystem, root, *arguments))
             except Exception as error:  # Each filesystem raises its own kinds of error.
                 outcome.append(error)
 
@@ -192,27 +198,6 @@ class Remote:
             if len(secret) >= _MIN_SECRET_LENGTH:
                 text = text.replace(secret, "***")
         return text
-
-
-def _entry_paths(filesystem: Any, root: str, key: Key) -> list[str]:
-    """Return the paths of the key's entries that are not too large, with the newest first."""
-    try:
-        files = _list_folder(filesystem, root, key.name)
-    except FileNotFoundError:
-        return []
-    files.sort(key=_modification_time, reverse=True)
-    return [file["name"] for file in files if file["name"].endswith(SUFFIX) and (file["size"] or 0) <= MAX_BYTES]
-
-
-def _list_folder(filesystem: Any, root: str, name: str) -> list[dict[str, Any]]:
-    """List the files in one folder, by prefix if the filesystem can.
-
-    If a bucket has no such folder, `ls` goes on to list the whole parent folder, which is slow.
-    """
-    find = getattr(filesystem, "_find", filesystem.find)
-    if "prefix" in inspect.signature(find).parameters:
-        return list(filesystem.find(root, prefix=f"{name}/", detail=True).values())
-    return list(filesystem.ls(f"{root}/{name}", detail=True))
 
 
 def _modification_time(file: dict[str, Any]) -> str:

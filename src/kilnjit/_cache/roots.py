@@ -19,7 +19,6 @@ class Roots:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._uses_default = not settings.cache_roots
-        self._problem_with_first = ""
         if self._uses_default:
             default = settings.default_cache_root
             self._problem_with_first = trust.why_not_private(default) if default else "HOME is not set"
@@ -40,10 +39,7 @@ class Roots:
         """
         if not self._written_is_decided:
             self._written_is_decided = True
-            if self.first is None:
-                problem = self._problem_with_first
-            else:
-                problem = _prepare(self.first, private=self._uses_default)
+            problem = self._prepare_first()
             self._written = self.fall_back(problem) if problem else self.first
         return self._written
 
@@ -52,10 +48,13 @@ class Roots:
 
         Setting up a fallback prints a warning, which would be out of place after a cache hit.
         """
-        if self._written_is_decided or self.first is None:
+        if self._written_is_decided:
             return self._written
-        problem = _prepare(self.first, private=self._uses_default)
-        return None if problem else self.first
+        return None if self._prepare_first() else self.first
+
+    def _prepare_first(self) -> str:
+        """Create the first root. Return why it cannot be used, or "" if it can."""
+        return _prepare(self.first, private=self._uses_default) if self.first else self._problem_with_first
 
     def fallbacks(self) -> list[str]:
         parents = filter(os.path.isdir, self._settings.temp_folders)
@@ -64,7 +63,8 @@ class Roots:
 
     def fall_back(self, problem: str) -> str | None:
         """Replace the written root with a private one in a temporary folder, and warn. Return None if there is none."""
-        self._written = self._prepare_next_fallback()
+        untried = (root for root in self.fallbacks() if root not in self.read)
+        self._written = next((root for root in untried if not _prepare(root, private=True)), None)
         outcome = f"Using {self._written} instead" if self._written else "Builds will not be kept"
         log.warn_once(
             ("root", self.first),
@@ -73,14 +73,6 @@ class Roots:
         if self._written:
             self.read.append(self._written)
         return self._written
-
-    def _prepare_next_fallback(self) -> str | None:
-        for root in self.fallbacks():
-            if root not in self.read:
-                problem = _prepare(root, private=True)
-                if not problem:
-                    return root
-        return None
 
 
 def _why_public(root: str) -> str:

@@ -20,14 +20,11 @@ from kilnjit._system.settings import Settings
 
 def file_with_content(settings: Settings, label: str, name: str, data: bytes) -> str:
     """Return the path of a file with this content. If the cache cannot hold it, it lives in this process's memory."""
-    if Roots(settings).written_without_fallback():
-        path = store(settings, DUMPS, label, digest(data), name, data)
-        if path:
-            mode = os.stat(path).st_mode
-            if name.endswith(".out"):
-                mode |= stat.S_IXUSR
-            os.chmod(path, mode)
-            return path
+    is_writable = Roots(settings).written_without_fallback()
+    if is_writable and (path := store(settings, DUMPS, label, digest(data), name, data)):
+        if name.endswith(".out"):
+            os.chmod(path, os.stat(path).st_mode | stat.S_IXUSR)
+        return path
     descriptor = _core.memory_file("kilnjit")
     with open(descriptor, "wb", closefd=False) as file:
         file.write(data)

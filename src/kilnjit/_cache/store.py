@@ -78,12 +78,12 @@ class Store:
     @contextlib.contextmanager
     def reading(self, folder: str) -> Iterator[None]:
         """Suppress a failure to read this entry, and discard the entry if it is damaged."""
-        identity = _identity(folder)
+        identity = file_state.identities([folder], {})
         try:
             yield
         except entries.DamagedError as damage:
             # If the folder is gone or was replaced, the entry was only evicted while it was being read.
-            if identity and _identity(folder) == identity:
+            if any(identity) and file_state.identities([folder], {}) == identity:
                 self._discard(folder, str(damage))
         except (entries.OtherFormatError, OSError):
             pass
@@ -102,37 +102,35 @@ class Store:
         return f"{stamps_prefix(folder)}-{digest_of([os.uname().nodename, links])}"
 
     def _discard(self, folder: str, damage: str) -> None:
-        from kilnjit._cache import eviction
-
         key_name = os.path.basename(os.path.dirname(folder))
         _damage_by_key[key_name] = damage
-        root = self.roots.written_without_fallback()
-        if root and folder.startswith(f"{root}/{ENTRIES}/") and eviction.remove_entry(root, folder):
+        if self.remove(folder):
             log.warn(f"the cache entry {folder} is damaged ({damage}), and is built again.")
         else:
             log.warn_once(folder, f"the cache entry {folder} is damaged ({damage}), and is passed over.")
+
+    def remove(self, folder: str) -> bool:
+        """Remove an entry, unless its root is only read. Say whether it was removed."""
+        from kilnjit._cache import eviction
+
+        root = self.roots.written_without_fallback()
+        return root is not None and folder.startswith(f"{root}/{ENTRIES}/") and eviction.remove_entry(root, folder)
 
     def damage(self, key: Key) -> str | None:
         """Say what was wrong with the key's entry, if it has been discarded."""
         return _damage_by_key.get(key.name)
 
-    def claim_if_free(self, name: str) -> contextlib.AbstractContextManager[bool]:
-        """Claim a name without waiting. The context yields False if another thread or process has the claim."""
+    def claim(self, name: str, what: str, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
+        """Claim a name. `what` describes the work in messages about the wait.
+
+        Without `wait`, the context yields False if another thread or process has the claim.
+        """
         from kilnjit._cache import locks
 
-        root = self.roots.written_without_fallback()
+        root = self.roots.written() if wait else self.roots.written_without_fallback()
         if not root:
             return contextlib.nullcontext(True)
-        return locks.claim(f"{root}/{LOCKS}/{name}", what="", timeout=None)
-
-    def claim(self, name: str, what: str) -> contextlib.AbstractContextManager[object]:
-        """Claim a name, and wait for it if need be. `what` describes the work in messages about the wait."""
-        from kilnjit._cache import locks
-
-        root = self.roots.written()
-        if not root:
-            return contextlib.nullcontext()
-        return locks.claim(f"{root}/{LOCKS}/{name}", what, self.settings.timeout)
+        return locks.claim(f"{root}/{LOCKS}/{name}", what, self.settings.timeout if wait else None)
 
     def publish(
         self, key: Key, artifact: Artifact, stamps: bytes, reason: str, seconds: float, attachment: str = ""
@@ -238,11 +236,6 @@ class Store:
                     self.write_hint(name, answer, state, new_stamps)
                 return answer
         return None
-
-
-def _identity(folder: str) -> bytes:
-    """Return the folder's device and inode. The result is empty if the folder is gone."""
-    return file_state.identities([folder], {})[0]
 
 
 def _move_in(draft: str, folder: str) -> None:
