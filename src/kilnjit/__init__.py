@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from kilnjit._api import callables as _callables
 from kilnjit._api.callables import Function, Kernel
-from kilnjit._api.library import Library, inline, load
+from kilnjit._api.library import Library, constant, inline, load
 from kilnjit._core import CURRENT_STREAM, Step, TensorMap, pointer, strided, tensor_map
 from kilnjit._system import environment as _environment
 from kilnjit._system import package as _package
@@ -29,12 +29,11 @@ from kilnjit.errors import (
 if TYPE_CHECKING:
     from kilnjit._api.build_files import Built, build, compile_command
     from kilnjit._api.compiled import Compiled, Parameter, Resources, Signature
-    from kilnjit._api.constant import constant
     from kilnjit._api.device_symbol import Symbol
     from kilnjit._api.precompile import precompile
     from kilnjit._api.source_capture import capture_sources
     from kilnjit._api.status import Availability, Stats, available, stats
-    from kilnjit._deploy.add_bundle import add_bundle
+    from kilnjit._build.bundle_reader import add_bundle
     from kilnjit._deploy.prebuild import Prebuilt, prebuild
     from kilnjit._operator import Op, op
     from kilnjit._sandbox.capture.sessions import Captures, capture
@@ -52,7 +51,6 @@ else:
     _LAZY = {
         "_api.build_files": ("Built", "build", "compile_command"),
         "_api.compiled": ("Compiled", "Parameter", "Resources", "Signature"),
-        "_api.constant": ("constant",),
         "_api.device_symbol": ("Symbol",),
         "_api.precompile": ("precompile",),
         "_api.source_capture": ("capture_sources",),
@@ -61,7 +59,7 @@ else:
         "_sandbox.check.check": ("check",),
         "_sandbox.check.messages": ("Finding",),
         "_sandbox.check.verdict": ("Checked",),
-        "_deploy.add_bundle": ("add_bundle",),
+        "_build.bundle_reader": ("add_bundle",),
         "_deploy.prebuild": ("Prebuilt", "prebuild"),
         "_operator": ("Op", "op"),
         "_sandbox.replay.messages": ("Difference",),

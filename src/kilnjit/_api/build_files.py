@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kilnjit import _toolchains
+from kilnjit import _devices, _toolchains
 from kilnjit._api import reports, source_capture
 from kilnjit._api.binary import Binary
 from kilnjit._build import make_recipe
@@ -139,17 +139,15 @@ def _make_recipe(
     """Return the recipe, and the options and settings that are in effect for it."""
     if kind is None:
         kind = "shared" if output is None else _KIND_BY_SUFFIX.get(os.path.splitext(output)[1])
-        if kind is None:
-            raise ArgumentError(
-                f"the suffix of {output} does not say what to build. Give the kind: {', '.join(KINDS)}."
-            )
+    if kind is None:
+        raise ArgumentError(f"the suffix of {output} does not say what to build. Give the kind: {', '.join(KINDS)}.")
     if kind not in KINDS:
         raise ArgumentError(f"kind needs one of {', '.join(KINDS)}, but got {kind!r}.")
     if kind in (DEVICE_CODE, "ptx") and len(files.origins) > 1:
         raise ArgumentError(f"kind={kind!r} needs one source, but got {len(files.origins)}.")
     environment = settings.read()
     options = options.under(environment)
-    target = make_recipe.choose_target(files.origins, options, environment)
+    target = _devices.choose_target(files.backend, options.arch, environment)
     recipe = make_recipe.from_sources(kind, files.origins, files.read(), options, environment, target)
     return recipe._replace(entries=None), options, options.applied_to(environment)
 

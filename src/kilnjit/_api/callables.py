@@ -156,9 +156,8 @@ class Function(_LibraryCallable):
         binary, entry = self._program.resolve(self._name, False, device)
         binary, entry, instance = loading.load_function(self._program, binary, entry)
         self._loaded = binary, entry
-        plan = for_function(
-            _devices.for_recipe(binary.recipe), instance.library, entry, self._program.dtypes_for(entry)
-        )
+        platform = _devices.for_recipe(binary.recipe)
+        plan = for_function(platform, instance.library, entry, self._program.dtypes_for(entry))
         self._mirror = self._program.state.use_function(instance, entry)
         plan = plan._replace(mirror=self._mirror)
         plan = self._completed(plan, binary, entry)

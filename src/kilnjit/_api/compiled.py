@@ -93,11 +93,8 @@ def compiled(program: Program, name: str | None, on_device: bool) -> Compiled:
     report = binary.artifact.report
     used = reports.resources(binary, entry)
     resources = None if used is None else Resources(**used)
-    return Compiled(signature_of(entry), cached, list(report.command), report.log, resources, binary, entry)
-
-
-def signature_of(entry: EntryPoint) -> Signature:
-    assert entry.signature is not None
-    signature = entry.signature
-    type_names = [type.text for type in signature.types]
-    return Signature(signature.name, signature.result.text, tuple(map(Parameter, signature.names, type_names)))
+    cpp = entry.signature
+    assert cpp is not None
+    parameters = tuple(map(Parameter, cpp.names, (type.text for type in cpp.types)))
+    signature = Signature(cpp.name, cpp.result.text, parameters)
+    return Compiled(signature, cached, list(report.command), report.log, resources, binary, entry)

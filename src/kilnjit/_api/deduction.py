@@ -46,15 +46,13 @@ def choose(
     positional_count = len(classes) - len(keywords)
     by_keyword = dict(zip(keywords, classes[positional_count:], strict=True))
     if on_device:
-        by_keyword = {
-            keyword: value for keyword, value in by_keyword.items() if keyword not in (*LAUNCH_KEYWORDS, "stream")
-        }
+        for keyword in (*LAUNCH_KEYWORDS, "stream"):
+            by_keyword.pop(keyword, None)
     gpu = device if device >= 0 else None
     candidates = overloads(program, name, on_device, gpu)
 
     def try_one(prototype: Prototype) -> tuple[str, Prototype, dict[int, str]]:
         by_position = _match(prototype, classes[:positional_count], by_keyword)
-        _check_numbers(prototype, [position for position, value in by_position.items() if value == _NUMBER])
         dtypes = {position: value for position, value in by_position.items() if value not in (_NUMBER, "")}
         check_dtypes(program, prototype, dtypes)
         arguments = _template_arguments(program, prototype, deduce(prototype, dtypes))
@@ -210,7 +208,7 @@ def _template_arguments(program: Program, prototype: Prototype, deduced: Mapping
 
 
 def _match(prototype: Prototype, positional: Sequence[str], by_keyword: Mapping[str, str]) -> dict[int, str]:
-    """Return the class of each argument by its parameter's position."""
+    """Return the class of each argument by its parameter's position. Refuse arguments that cannot fit."""
     names = [parameter.name for parameter in prototype.parameters]
     if len(positional) > len(names):
         raise ArgumentError(f"{prototype.name} takes {len(names)} arguments, but got {len(positional)}.")
@@ -223,14 +221,11 @@ def _match(prototype: Prototype, positional: Sequence[str], by_keyword: Mapping[
         is_optional = position in prototype.defaults or is_stream(parameter.type, None)
         if position not in by_position and not is_optional:
             raise ArgumentError(f"{_label(prototype, position)} is missing.")
-    return by_position
-
-
-def _check_numbers(prototype: Prototype, positions: Sequence[int]) -> None:
-    for position in positions:
-        parameter = prototype.parameters[position]
-        if templates.array_type(parameter.type) and not is_stream(parameter.type, parameter.name):
+    for position, value in by_position.items():
+        type, name = prototype.parameters[position].type, names[position]
+        if value == _NUMBER and templates.array_type(type) and not is_stream(type, name):
             raise ArgumentError(f"{_label(prototype, position)} needs an array, but got a number.")
+    return by_position
 
 
 def _is_number(prototype: Prototype, position: int) -> bool:

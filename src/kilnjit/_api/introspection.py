@@ -30,16 +30,13 @@ _LAUNCH_KEYWORDS = {
 def signature(program: Program, name: str | None, on_device: bool) -> inspect.Signature:
     """Return the signature. If the scan cannot tell which declaration is meant, it takes any arguments."""
     found = _find(program, name)
+    keywords = _LAUNCH_KEYWORDS if on_device else {}
+    launch = [_Parameter(name, _Parameter.KEYWORD_ONLY, default=default) for name, default in keywords.items()]
     if len(found) == 1:
-        parameters = _parameters(found[0], on_device)
-    else:
-        parameters = [_Parameter("args", _Parameter.VAR_POSITIONAL)]
-    if on_device:
-        keywords = _LAUNCH_KEYWORDS.items()
-        parameters += [_Parameter(name, _Parameter.KEYWORD_ONLY, default=default) for name, default in keywords]
-    if len(found) != 1:
-        parameters.append(_Parameter("kwargs", _Parameter.VAR_KEYWORD))
-    return inspect.Signature(parameters)
+        return inspect.Signature([*_parameters(found[0], on_device), *launch])
+    args = _Parameter("args", _Parameter.VAR_POSITIONAL)
+    kwargs = _Parameter("kwargs", _Parameter.VAR_KEYWORD)
+    return inspect.Signature([args, *launch, kwargs])
 
 
 def docstring(program: Program, name: str | None, on_device: bool) -> str:

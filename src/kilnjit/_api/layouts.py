@@ -19,19 +19,17 @@ class CompiledLayouts:
 
     def __init__(self, program: Program, binary: Binary, entry: EntryPoint) -> None:
         self.library: object = program
-        self._program = program
-        self._binary = binary
-        self._entry = entry
+        self._subject = (program, binary, entry)
 
     def of(self, type: Type) -> Layout:
         from kilnjit._api import queries
 
-        return queries.layout(self._program, self._binary, self._entry, type)
+        return queries.layout(*self._subject, type)
 
     def resolved_target(self, type: Type) -> str:
         from kilnjit._api import queries
 
-        return queries.resolved_target(self._program, self._binary, self._entry, type)
+        return queries.resolved_target(*self._subject, type)
 
 
 class NoLayouts:

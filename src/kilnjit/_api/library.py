@@ -1,16 +1,17 @@
-"""Defines `load`, `inline`, and the Library that they return."""
+"""Defines `load`, `inline`, the Library that they return, and `constant`, which asks about one."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from kilnjit import _core
 from kilnjit._api.callables import Function, Kernel, unpicklable
 from kilnjit._api.program import Program
 from kilnjit._model import sources
+from kilnjit._system import log
 from kilnjit._system.paths import StrPath
-from kilnjit.errors import ArgumentError
+from kilnjit.errors import ArgumentError, Error
 
 if TYPE_CHECKING:
     from typing import Unpack
@@ -74,8 +75,7 @@ class Library(_core.Indexed):
         """List the functions and kernels that the sources seem to define, for tab completion."""
         from kilnjit._api import name_errors
 
-        sources = self.__program.sources
-        return list({"kernel", *name_errors.attributes(sources), *name_errors.kernel_names(sources)})
+        return list({"kernel", *name_errors.plain_names(self.__program.sources)})
 
     def __reduce__(self) -> NoReturn:
         raise unpicklable(self)
@@ -85,6 +85,24 @@ class Library(_core.Indexed):
 
     def __repr__(self) -> str:
         return f"<kilnjit.Library {self.__program.sources.label}>"
+
+
+def constant(library: Library, expression: str, /) -> Any:
+    """Return the value of a C++ constant expression, such as "kTile" or "sizeof(Params)", as a number, bool or str.
+
+    The expression is evaluated after the library's source, by the compiler. Nothing is loaded or run.
+    """
+    if not isinstance(library, Library):
+        raise ArgumentError(f"constant needs a Library, but got {library!r}.")
+    if not isinstance(expression, str):
+        raise ArgumentError(f"constant needs a C++ expression as a str, but got {expression!r}.")
+    from kilnjit._api import queries
+
+    try:
+        return queries.constant(program_of(library), expression)
+    except Error as error:
+        log.hide_frames(error)
+        raise
 
 
 def program_of(library: Library) -> Program:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 from kilnjit import _devices
@@ -18,9 +17,15 @@ from kilnjit.errors import Error, InterruptedBuildError, MissingSymbolError
 
 def load_function(program: Program, binary: Binary, entry: EntryPoint) -> tuple[Binary, EntryPoint, Instance]:
     """Load a host function. If its library lacks a symbol, it may come from a smaller binary."""
+
+    def recipe_of_one() -> Recipe:
+        from kilnjit._cpp import glue
+
+        name = template_args.join_name(entry.name, "", entry.overload)
+        return binary.recipe._replace(entries=(name,), entry_source=glue.source_of(entry, binary.recipe))
+
     has_others = len(binary.artifact.report.entries) > 1
-    of_one = functools.partial(_recipe_of_one, binary.recipe, entry) if has_others else None
-    loaded, instance = _load_host_code(program, binary, of_one)
+    loaded, instance = _load_host_code(program, binary, recipe_of_one if has_others else None)
     if loaded is not binary:
         entry = loaded.entry(entry.name, entry.overload)
     return loaded, entry, instance
@@ -39,13 +44,6 @@ def _load_host_code(
         from kilnjit._build.retries import missing_symbols
 
         return missing_symbols.load_less(missing, binary.recipe, of_one, load_smaller)
-
-
-def _recipe_of_one(recipe: Recipe, entry: EntryPoint) -> Recipe:
-    from kilnjit._cpp import glue
-
-    name = template_args.join_name(entry.name, "", entry.overload)
-    return recipe._replace(entries=(name,), entry_source=glue.source_of(entry, recipe))
 
 
 def _load(program: Program, binary: Binary) -> Instance:
@@ -75,7 +73,7 @@ def _may_run_from_host_code(program: Program, binary: Binary) -> bool:
 
 def _kernels_in_host_code(program: Program, binary: Binary, device: int) -> Instance | None:
     try:
-        host, instance = _load_host_code(program, program.binary(False, 0, (), device, lambda: None))
+        host, instance = _load_host_code(program, program.binary(False, 0, (), device))
     except InterruptedBuildError:
         raise
     except Error as error:

@@ -32,14 +32,10 @@ def how_to_get(name: str, on_device: bool) -> str:
     return f"lib.{name}" if name.isidentifier() and name != "kernel" else f"lib[{name!r}]"
 
 
-def attributes(sources: Sources) -> set[str]:
-    """Return the names of the functions that can be reached as `lib.name`."""
-    found = (item for item in _declarations(sources) if item.defined and item.space == "host" and not item.member)
-    return {item.name for item in found if item.name.isidentifier()}
-
-
-def kernel_names(sources: Sources) -> set[str]:
-    return {item.name for item in _kernels(sources) if item.name.isidentifier()}
+def plain_names(sources: Sources) -> set[str]:
+    """Return the unqualified names of the host functions and the kernels that the sources seem to define."""
+    functions = [item for item in _declarations(sources) if item.defined and item.space == "host" and not item.member]
+    return {item.name for item in (*functions, *_kernels(sources)) if item.name.isidentifier()}
 
 
 def has_host_functions(sources: Sources) -> bool:

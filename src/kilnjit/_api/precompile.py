@@ -70,7 +70,9 @@ def precompile(
         outcomes = dict(zip(work, run(list(work.values()), jobs, executor), strict=True))
         if path:
             _write_bundle(path, list(work))
-        return [_result(*outcomes[item]) for item in given]
+        # If a batch or a worker built the binary, compile() found it in the cache, although it is new.
+        results = (outcomes[item] for item in given)
+        return [dataclasses.replace(compiled, cached=False) if is_new else compiled for compiled, is_new in results]
 
     return build() if wait else _in_background(build)
 
@@ -105,15 +107,10 @@ def _write_bundle(path: str, callables: Sequence[Function | Kernel]) -> None:
     bundle_writer.write(path, dict.fromkeys(recipes), choices, options.under(environment).applied_to(environment))
 
 
-def _result(compiled: Compiled, is_new: bool) -> Compiled:
-    """If a batch or a worker built the binary, compile() found it in the cache, although it is new."""
-    return dataclasses.replace(compiled, cached=False) if is_new else compiled
-
-
 def _make_job(item: Function | Kernel) -> Job:
     """Return the job that builds a callable. The job has a recipe if it is clear in advance which binary is needed."""
     program = item._program
-    on_device = isinstance(item, Kernel)
+    on_device = item._on_device
     try:
         base, arguments, _ = template_args.split_name(item._name) if item._name else ("", "", None)
         candidate_sources = program.candidate_sources(base, on_device)

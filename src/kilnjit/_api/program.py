@@ -33,23 +33,15 @@ if TYPE_CHECKING:
 Found = tuple[Binary, EntryPoint]
 
 
-class _ProgramGroup:
-    """The programs that `with_options` derives from one another. They share their builds and their variables."""
-
-    def __init__(self, sources: Sources) -> None:
-        self.programs: dict[Options, Program] = {}
-        self.builder = Builder(sources)
-        self.state = LibraryState(has_one_source=len(sources.origins) == 1)
-
-
 class Program:
-    def __init__(self, sources: Sources, options: Options, group: _ProgramGroup | None = None) -> None:
+    def __init__(self, sources: Sources, options: Options, parent: Program | None = None) -> None:
         self.sources = sources
         self.options = options
-        self._group = group or _ProgramGroup(sources)
-        self._group.programs.setdefault(options, self)
-        self._builder = self._group.builder
-        self.state = self._group.state
+        # The programs that `with_options` derives from one another share their builds and their variables.
+        self._builder: Builder = parent._builder if parent else Builder(sources)
+        self.state: LibraryState = parent.state if parent else LibraryState(has_one_source=len(sources.origins) == 1)
+        self._relatives: dict[Options, Program] = parent._relatives if parent else {}
+        self._relatives.setdefault(options, self)
         self._binaries: dict[tuple[object, ...], Binary] = {}
         self._answers: dict[tuple[object, ...], tuple[Recipe, bytes]] = {}
         self._targets: dict[int | None, tuple[str, ...]] = {}
@@ -66,12 +58,12 @@ class Program:
 
     @threads.cached_property
     def platform(self) -> Platform:
-        target = make_recipe.choose_target(self.sources.origins, self.options, settings.read())
+        target = _devices.choose_target(self.sources.backend, self.options.arch, settings.read())
         return _devices.get(self.backend.platform_for(target))
 
     def with_options(self, given: Mapping[str, object]) -> Program:
         options = self.options.updated(given)
-        return self._group.programs.get(options) or Program(self.sources, options, self._group)
+        return self._relatives.get(options) or Program(self.sources, options, self)
 
     def binaries(self) -> list[Binary]:
         """Return the binaries that the program has needed so far."""
@@ -217,9 +209,8 @@ class Program:
         It is chosen only once, so that the plain kernels stay in one binary even if the environment changes.
         """
         if device not in self._targets:
-            self._targets[device] = make_recipe.choose_target(
-                self.sources.origins, self.options, settings.read(), device
-            )
+            arch = self.options.arch
+            self._targets[device] = _devices.choose_target(self.sources.backend, arch, settings.read(), device)
         return self._targets[device]
 
     def binary(
@@ -228,7 +219,7 @@ class Program:
         entry_source: int,
         entries: tuple[str, ...],
         device: int | None,
-        check: Callable[[], None],
+        check: Callable[[], None] = lambda: None,
     ) -> Binary:
         """Return the binary that binds `entries`, or the plain functions if that is empty.
 

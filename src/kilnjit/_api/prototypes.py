@@ -37,9 +37,8 @@ class Prototype(NamedTuple):
     is_certain: bool = True  # No #if can leave the declaration out.
     # The rest are set only if the prototype comes from the compiler, and not from the scan.
     is_one_of_several: bool = False  # The name has other overloads, which Python may not be able to call.
-    array_dtypes: tuple[
-        tuple[str, ...] | None, ...
-    ] = ()  # The dtypes that each parameter takes. None if it is no array.
+    # The dtypes that each parameter takes. None if it is no array.
+    array_dtypes: tuple[tuple[str, ...] | None, ...] = ()
     kinds: tuple[str, ...] = ()  # See Type.kind.
 
     @property
@@ -68,16 +67,19 @@ def find(sources: Sources, options: Options, name: str) -> list[Prototype]:
     definitions = [(text, item) for text, item in by_types.values() if item.defined]
     prototypes = []
     for text, item in definitions or by_types.values():
-        rivals = [
-            (other.defined, _template_parameters(source, other)) for source, other in found if other.types == item.types
-        ]
+        alike = [(source, other) for source, other in found if other.types == item.types]
+        rivals = [(other.defined, _template_parameters(source, other)) for source, other in alike]
         template_parameters = _agreed(_template_parameters(text, item), [parameters for _, parameters in rivals])
         # If two definitions name the template's parameters differently, a value could go to the wrong one.
         namings = {tuple(parameter.name for parameter in parameters) for is_defined, parameters in rivals if is_defined}
         if len(namings) > 1:
             template_parameters = ()
-        written = [defaults.written_in(source, other) for source, other in found if other.types == item.types]
-        prototypes.append(_prototype(item, template_parameters, written))
+        written = [defaults.written_in(source, other) for source, other in alike]
+        by_position = [set(spellings) - {""} for spellings in zip(*written, strict=False)]
+        agreed = {position: min(spellings) for position, spellings in enumerate(by_position) if len(spellings) == 1}
+        prototypes.append(
+            Prototype(item.name, item.result, item.parameters, agreed, template_parameters, item.template, item.certain)
+        )
     return prototypes
 
 
@@ -108,22 +110,6 @@ def _agreed(
         written = {rival[position].default for rival in rivals} - {None}
         agreed.append(parameter._replace(default=UNKNOWN_DEFAULT if len(written) > 1 else next(iter(written), None)))
     return tuple(agreed)
-
-
-def _prototype(
-    declaration: Declaration, template_parameters: tuple[TemplateParameter, ...], written: Sequence[tuple[str, ...]]
-) -> Prototype:
-    """`written` has the defaults of each declaration with these types."""
-    by_position = [set(texts) - {""} for texts in zip(*written, strict=False)]
-    return Prototype(
-        name=declaration.name,
-        result=declaration.result,
-        parameters=declaration.parameters,
-        defaults={position: min(texts) for position, texts in enumerate(by_position) if len(texts) == 1},
-        template_parameters=template_parameters,
-        is_template=declaration.template,
-        is_certain=declaration.certain,
-    )
 
 
 def _template_parameters(source: bytes, declaration: Declaration) -> tuple[TemplateParameter, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kilnjit import _toolchains
+from kilnjit import _devices, _toolchains
 from kilnjit._build import make_recipe
 from kilnjit._cache.store import Store
 from kilnjit._model import sources
@@ -57,7 +57,7 @@ def available(lang: str, *, arch: object = None) -> Availability:
     kind = DEVICE_CODE if backend.has_kernels else "shared"
     environment = settings.read()
     try:
-        target = make_recipe.choose_target(origins, options, environment)
+        target = _devices.choose_target(backend.name, options.arch, environment)
         recipe = make_recipe.from_sources(kind, origins, [b""], options, environment, target)
         toolchain = _toolchains.find_toolchain(recipe, environment, Store(environment).cached_probe)
     except ToolchainError as error:

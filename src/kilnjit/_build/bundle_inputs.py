@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kilnjit._model import relocation
@@ -124,7 +124,8 @@ def environment_change(
 
     inputs = (*headers.items(), *system["inputs"].items())
     files_read = {path: state for path, state in inputs if file_state.is_content(state)}
-    search = _FolderSearch(recipe, headers, files_read, settings)
+    links = links_of(recipe, settings)
+    checked = {resolve(path, links) for path in headers}
     header_names = set(system.get("sought", ()))
     for path in headers:
         header_names.update(name for name in _include_names(path) if name != ".")
@@ -132,11 +133,14 @@ def environment_change(
         header_folders = settings.header_path
     else:
         header_folders = [*settings.folders("CPATH"), *settings.folders("CPLUS_INCLUDE_PATH")]
-    found = search.first_unknown(header_folders, header_names, "-I")
-    if not found:
-        archive_names = {os.path.basename(path) for path in files_read if path.endswith(".a")}
-        found = search.first_unknown(settings.folders("LIBRARY_PATH"), archive_names, "-L")
-    return f"{found} was on the search path" if found else ""
+    archive_names = {os.path.basename(path) for path in files_read if path.endswith(".a")}
+    searches = [("-I", header_folders, header_names), ("-L", settings.folders("LIBRARY_PATH"), archive_names)]
+    words = (*recipe.preprocessor, *recipe.flags, *recipe.link_flags)
+    for flag, folders, names in searches:
+        earlier_folders = [word.removeprefix(flag) for word in words if word.startswith(flag)]
+        if folders and (found := _first_unknown(folders, names, earlier_folders, files_read, checked)):
+            return f"{found} was on the search path"
+    return ""
 
 
 def _would_replace_archive(library: str, inputs: Mapping[str, str]) -> bool:
@@ -152,42 +156,31 @@ def _include_names(path: str) -> Iterator[str]:
         yield path
 
 
-class _FolderSearch:
-    """Searches the folders that environment variables name for files that the bundled build did not see."""
+def _first_unknown(
+    folders: list[str], names: set[str], earlier_folders: list[str], files_read: dict[str, str], checked: set[str]
+) -> str:
+    """Return the first path in `folders` that has one of `names` and that the bundled build did not see, or "".
 
-    def __init__(
-        self, recipe: Recipe, headers: Mapping[str, str], files_read: Mapping[str, str], settings: Settings
-    ) -> None:
-        self._recipe = recipe
-        self._files_read = files_read
-        links = links_of(recipe, settings)
-        self._already_checked = {resolve(path, links) for path in headers}
-        self._digests_by_name: dict[str, set[str]] = {}
-        for path, state in files_read.items():
-            for name in _include_names(path):
-                self._digests_by_name.setdefault(name, set()).add(state)
-
-    def first_unknown(self, folders: Sequence[str], names: set[str], flag: str) -> str:
-        """Return the first path in `folders` that has one of `names` and that the bundled build did not see, or "".
-
-        A compiler first searches the folders that the recipe gives with `flag`, so a name found there is skipped.
-        """
-        words = (*self._recipe.preprocessor, *self._recipe.flags, *self._recipe.link_flags)
-        earlier_folders = [word.removeprefix(flag) for word in words if word.startswith(flag)]
-        for folder in filter(os.path.isdir, folders):
-            pending = sorted(names)
-            while pending:
-                name = pending.pop()
-                path = f"{folder}/{name}"
-                if path in self._already_checked:
-                    continue
-                if any(f"{earlier}/{name}" in self._files_read for earlier in earlier_folders):
-                    continue
-                if os.path.isdir(path):
-                    names_inside = [other for other in self._digests_by_name if other.startswith(f"{name}/")]
-                    if not names_inside and not any(other.startswith(f"{path}/") for other in self._already_checked):
-                        return path
-                    pending += names_inside
-                elif file_state.digest_file(path) not in (file_state.ABSENT, *self._digests_by_name.get(name, ())):
+    A compiler searches `earlier_folders` first, so a name found there is skipped. So are the `checked` paths.
+    """
+    digests_by_name: dict[str, set[str]] = {}
+    for path, state in files_read.items():
+        for name in _include_names(path):
+            digests_by_name.setdefault(name, set()).add(state)
+    for folder in filter(os.path.isdir, folders):
+        pending = sorted(names)
+        while pending:
+            name = pending.pop()
+            path = f"{folder}/{name}"
+            if path in checked:
+                continue
+            if any(f"{earlier}/{name}" in files_read for earlier in earlier_folders):
+                continue
+            if os.path.isdir(path):
+                names_inside = [other for other in digests_by_name if other.startswith(f"{name}/")]
+                if not names_inside and not any(other.startswith(f"{path}/") for other in checked):
                     return path
-        return ""
+                pending += names_inside
+            elif file_state.digest_file(path) not in (file_state.ABSENT, *digests_by_name.get(name, ())):
+                return path
+    return ""

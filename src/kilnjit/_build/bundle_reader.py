@@ -15,21 +15,14 @@ from kilnjit import _toolchains
 from kilnjit._build import bundle_inputs, bundle_wrappers
 from kilnjit._cache import explain
 from kilnjit._model.artifact import Artifact
+from kilnjit._model.formats import bundle as bundle_format
 from kilnjit._model.formats import report as report_format
-from kilnjit._model.formats.bundle import (
-    FORMAT,
-    HEAD,
-    READABLE_FORMATS,
-    BundleEntry,
-    entry_from_json,
-    facts_of,
-    folder_of,
-)
+from kilnjit._model.formats.bundle import BundleEntry, facts_of, folder_of
 from kilnjit._model.recipe import Recipe
 from kilnjit._system import file_state, trust
-from kilnjit._system.paths import is_inside
+from kilnjit._system.paths import StrPath, absolute_path, is_inside
 from kilnjit._system.run_paths import with_run_paths
-from kilnjit._system.settings import Settings
+from kilnjit._system.settings import Settings, added_bundles
 from kilnjit._toolchains.host import toolchain as host
 from kilnjit.errors import LoadError
 
@@ -104,10 +97,11 @@ class Bundle:
                 raise self._refusal("it has been compressed anew")
 
     def _read_version(self) -> int:
-        head = self._json(HEAD)
+        head = self._json(bundle_format.HEAD)
         version = head.get("format") if isinstance(head, dict) else None
-        if not isinstance(version, int) or version not in READABLE_FORMATS:
-            raise self._refusal(f"it has bundle format {version!r}, but this kilnjit reads {FORMAT}. Upgrade it")
+        if not isinstance(version, int) or version not in bundle_format.READABLE_FORMATS:
+            newest = bundle_format.FORMAT
+            raise self._refusal(f"it has bundle format {version!r}, but this kilnjit reads {newest}. Upgrade it")
         return version
 
     def _refusal(self, why: str) -> LoadError:
@@ -136,7 +130,7 @@ class Bundle:
 
     def _entries(self, folder: str) -> Iterator[BundleEntry]:
         for name in self._names_by_folder.get(folder, ()):
-            yield entry_from_json(self._json(name), self._version)
+            yield bundle_format.entry_from_json(self._json(name), self._version)
 
     def _folder_of(self, recipe: Recipe) -> str:
         """Return the folder of a recipe's entries. Older bundles list its ignored flags among its link flags."""
@@ -224,15 +218,12 @@ def open_all(paths: Sequence[str]) -> Iterator[Bundle]:
     return (_open_cached(path, file_state.stamps([path])) for path in paths)
 
 
-def find(paths: Sequence[str], recipe: Recipe, settings: Settings) -> tuple[Artifact | None, list[str]]:
-    """Return the artifact from the first bundle that can serve it. If none can, return each bundle's reason."""
-    misses = []
-    for bundle in open_all(paths):
-        found = bundle.find(recipe, settings)
-        if isinstance(found, Artifact):
-            return found, []
-        misses.append(f"{bundle.path} {found}")
-    return None, misses
+def add_bundle(path: StrPath) -> None:
+    """Use this bundle too, as if KILNJIT_BUNDLE named it. A package calls this for the bundle in its wheel."""
+    path = absolute_path("the bundle", path)
+    if path not in added_bundles:
+        next(open_all([path]))  # Report a bad bundle here, and not at some later call.
+        added_bundles.append(path)
 
 
 @functools.lru_cache(64)

@@ -60,10 +60,6 @@ class Reply(NamedTuple):
     refusal: str = ""  # Why the worker's toolchain is unsuitable.
     built: tuple[RemoteResult | None, ...] | None = None  # One item for each recipe, which is None if it failed.
 
-    @property
-    def lacks_tree(self) -> bool:
-        return not self.refusal and self.built is None
-
 
 class _Tree:
     """The user's files that the variants of one source may read, by their paths relative to a common folder."""
@@ -131,7 +127,10 @@ class Dispatcher:
                 log.info(lost_worker)
                 continue
             try:
-                return _accept_reply(reply, recipes, store)
+                if reply.built is None:
+                    raise ToolchainError(reply.refusal)
+                results = zip(recipes, reply.built, strict=True)
+                return [recipe for recipe, built in results if built and _accept(recipe, built, store)]
             except ToolchainError as error:  # The next attempt may reach a worker with the right toolchain.
                 lost_worker = ""
                 refusal = error
@@ -164,24 +163,16 @@ class Dispatcher:
 
         tree.send_once(lambda files: call_worker(install, tree.name, files))
         reply: Reply = call_worker(work, request)
-        if reply.lacks_tree:  # The request went to another machine than the tree did.
+        if not reply.refusal and reply.built is None:  # The request went to another machine than the tree did.
             reply = call_worker(work, request, tree.handle())
         return reply
 
 
-def _accept_reply(reply: Reply, recipes: Sequence[Recipe], store: Store) -> list[Recipe]:
-    """Return the recipes whose artifacts could be stored. Raise a ToolchainError if the worker is unsuitable."""
-    if reply.built is None:
-        raise ToolchainError(reply.refusal)
-    accepted = []
-    for recipe, built in zip(recipes, reply.built, strict=True):
-        if built and _accept(recipe, built, store):
-            accepted.append(recipe)
-    return accepted
-
-
 def _accept(recipe: Recipe, built: RemoteResult, store: Store) -> bool:
-    """Store a worker's artifact if this machine would have built the same, and say whether it was stored."""
+    """Store a worker's artifact if this machine would have built the same, and say whether it was stored.
+
+    Raise a ToolchainError if the worker is unsuitable.
+    """
     keyed = lookup.key_as_built(recipe._replace(compiler=built.compiler), store)
     if built.identity != keyed.toolchain.identity:
         raise ToolchainError(_describe_mismatch(keyed.toolchain.identity, built.identity))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 
 from kilnjit import _toolchains
 from kilnjit._model.recipe import Recipe
@@ -92,11 +93,8 @@ def _numbers(folder: str, name: str) -> list[int]:
 
 def _field(path: str, name: str) -> int:
     """Return the number on the line that starts with `name`, or 0 if there is no such line."""
-    for line in _read(path).splitlines():
-        words = line.split()
-        if words and words[0] == name:
-            return int(words[1])
-    return 0
+    found = re.search(rf"^{name}\s+(\d+)", _read(path), re.MULTILINE)
+    return int(found[1]) if found else 0
 
 
 def _read(path: str) -> str:

@@ -46,12 +46,18 @@ def key_as_built(recipe: Recipe, store: Store) -> KeyedRecipe:
 
 
 def in_bundles(recipe: Recipe, settings: Settings) -> tuple[Artifact | None, list[str]]:
-    """Return the artifact if a bundle has it. If none does, also return each bundle's reason."""
+    """Return the artifact from the first bundle that can serve it. If none can, also return each bundle's reason."""
     if not settings.bundle_paths:
         return None, []
     from kilnjit._build import bundle_reader
 
-    return bundle_reader.find(settings.bundle_paths, recipe, settings)
+    misses = []
+    for bundle in bundle_reader.open_all(settings.bundle_paths):
+        found = bundle.find(recipe, settings)
+        if isinstance(found, Artifact):
+            return found, []
+        misses.append(f"{bundle.path} {found}")
+    return None, misses
 
 
 def in_cache(keyed: KeyedRecipe, store: Store) -> Artifact | None:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from kilnjit import _devices, _toolchains
+from kilnjit import _toolchains
 from kilnjit._cache.folders import SOURCES
 from kilnjit._model import flags
 from kilnjit._model.options import Options
@@ -16,12 +16,6 @@ from kilnjit._system.hashing import digest
 from kilnjit._system.settings import Settings
 
 _ABSOLUTE_SHARED_LIBRARY = r"/.*\.so[.\d]*$"  # Matches "/opt/lib/libm.so.6".
-
-
-def choose_target(
-    origins: Sequence[Origin], options: Options, settings: Settings, device: int | None = None
-) -> tuple[str, ...]:
-    return _devices.choose_target(backend_of(origins), options.arch, settings, device)
 
 
 def from_sources(
@@ -40,58 +34,10 @@ def from_sources(
     """
     if options.lineinfo or options.debug:
         origins = [_as_file(origin, options.applied_to(settings)) for origin in origins]
-    backend = backend_of(origins)
-    options = _toolchains.get(backend).expand_options(options, settings)
+    options = _toolchains.get(backend_of(origins)).expand_options(options, settings)
+    backend = options.backend or backend_of(origins)
     is_linked = kind in ("shared", "executable") or links_device_code
-    recipe = _make(options.backend or backend, kind, origins, texts, options, is_linked)
-    if links_device_code and not recipe.is_relocatable:
-        recipe = recipe._replace(flags=(*recipe.flags, "-rdc=true"))
-    return recipe._replace(target=target)
 
-
-def _as_file(origin: Origin, settings: Settings) -> Origin:
-    """Store an inline source as a file, because line information must lead to one."""
-    if origin.text is None:
-        return origin
-    from kilnjit._cache import side_files
-
-    path = side_files.store(settings, SOURCES, origin.path, digest(origin.text), origin.path, origin.text)
-    return Origin(path, origin.lang) if path else origin
-
-
-class _Links:
-    """Gives each of the user's folders a link name, in order of first use, and rewrites paths with those names."""
-
-    def __init__(self) -> None:
-        self.link_by_folder: dict[str, str] = {}
-        self.files_in_flags: list[str] = []
-
-    def folder(self, path: str) -> str:
-        return self.link_by_folder.setdefault(path, f"{LINK_PREFIX}{len(self.link_by_folder)}")
-
-    def file(self, path: str) -> str:
-        return f"{self.folder(os.path.dirname(path))}/{os.path.basename(path)}"
-
-    def source(self, origin: Origin) -> str:
-        return self.file(origin.path) if origin.text is None else f"{TEXT_FOLDER}/{origin.path}"
-
-    def words(self, words: Iterable[flags.Word]) -> tuple[str, ...]:
-        rewritten = []
-        for word in words:
-            if not word.path:
-                path = ""
-            elif word.is_folder:
-                path = self.folder(word.path)
-            else:
-                path = self.file(word.path)
-                self.files_in_flags.append(path)
-            rewritten.append(word.text + path)
-        return tuple(rewritten)
-
-
-def _make(
-    backend: str, kind: str, origins: Sequence[Origin], texts: Sequence[bytes], options: Options, is_linked: bool
-) -> Recipe:
     links = _Links()
     sources = tuple(
         Source(links.source(origin), origin.lang, text) for origin, text in zip(origins, texts, strict=True)
@@ -132,6 +78,7 @@ def _make(
         roots=tuple(links.link_by_folder),
         files=tuple(links.files_in_flags),
         std=options.std,
+        target=target,
         features=tuple(name for name in FEATURES if getattr(options, name)),
         compiler=options.compiler,
         framework=framework,
@@ -139,8 +86,51 @@ def _make(
     if framework and is_linked:
         # torch uses its compilers' flags only with -c, where a link flag does nothing.
         count = len(among_compile_flags)
-        return recipe._replace(flags=(*recipe.flags, *recipe.link_flags[:count]), link_flags=recipe.link_flags[count:])
+        flags_and_ignored = (*recipe.flags, *recipe.link_flags[:count])
+        recipe = recipe._replace(flags=flags_and_ignored, link_flags=recipe.link_flags[count:])
+    if links_device_code and not recipe.is_relocatable:
+        recipe = recipe._replace(flags=(*recipe.flags, "-rdc=true"))
     return recipe
+
+
+def _as_file(origin: Origin, settings: Settings) -> Origin:
+    """Store an inline source as a file, because line information must lead to one."""
+    if origin.text is None:
+        return origin
+    from kilnjit._cache import side_files
+
+    path = side_files.store(settings, SOURCES, origin.path, digest(origin.text), origin.path, origin.text)
+    return Origin(path, origin.lang) if path else origin
+
+
+class _Links:
+    """Gives each of the user's folders a link name, in order of first use, and rewrites paths with those names."""
+
+    def __init__(self) -> None:
+        self.link_by_folder: dict[str, str] = {}
+        self.files_in_flags: list[str] = []
+
+    def folder(self, path: str) -> str:
+        return self.link_by_folder.setdefault(path, f"{LINK_PREFIX}{len(self.link_by_folder)}")
+
+    def file(self, path: str) -> str:
+        return f"{self.folder(os.path.dirname(path))}/{os.path.basename(path)}"
+
+    def source(self, origin: Origin) -> str:
+        return self.file(origin.path) if origin.text is None else f"{TEXT_FOLDER}/{origin.path}"
+
+    def words(self, words: Iterable[flags.Word]) -> tuple[str, ...]:
+        rewritten = []
+        for word in words:
+            if not word.path:
+                path = ""
+            elif word.is_folder:
+                path = self.folder(word.path)
+            else:
+                path = self.file(word.path)
+                self.files_in_flags.append(path)
+            rewritten.append(word.text + path)
+        return tuple(rewritten)
 
 
 def _run_paths(link_flags: Sequence[flags.Word]) -> tuple[str, ...]:

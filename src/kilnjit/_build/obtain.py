@@ -11,10 +11,7 @@ from kilnjit._model.artifact import Artifact
 from kilnjit._model.recipe import Recipe
 from kilnjit._system import counters
 from kilnjit._system.settings import Settings
-from kilnjit.errors import (
-    NotPrebuiltError,
-    ToolchainError,
-)
+from kilnjit.errors import NotPrebuiltError, ToolchainError
 
 
 def obtain(
@@ -38,7 +35,9 @@ def obtain(
         except ToolchainError as error:
             from kilnjit._build import policy
 
-            raise policy.without_compiler(error, recipe, settings, bundle_misses, check_request) from None
+            if settings.compile_policy == "forbid":
+                check_request()
+            raise policy.without_compiler(error, recipe, settings, bundle_misses) from None
         if artifact := lookup.in_cache(keyed, store):
             return _count_hit(artifact)
         if artifact := lookup.in_remote(keyed, store):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from kilnjit._build import lookup
 from kilnjit._cache import explain
@@ -26,16 +26,9 @@ def check(keyed: lookup.KeyedRecipe, store: Store, bundle_misses: Sequence[str])
     log.warn(f"{message} It is being built now.")
 
 
-def without_compiler(
-    error: ToolchainError,
-    recipe: Recipe,
-    settings: Settings,
-    bundle_misses: Sequence[str],
-    check_request: Callable[[], None],
-) -> Error:
+def without_compiler(error: ToolchainError, recipe: Recipe, settings: Settings, bundle_misses: list[str]) -> Error:
     """Return the error to raise if there is no compiler. Even the cache cannot be searched then."""
     if settings.compile_policy == "forbid":
-        check_request()
         message = _not_prebuilt(recipe, bundle_misses, f"the cache cannot be searched, since {error}")
         return NotPrebuiltError(f"{message} {_FORBIDDEN}")
     for miss in bundle_misses:

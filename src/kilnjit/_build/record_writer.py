@@ -98,14 +98,10 @@ def _starts_like_record(head: bytes) -> bool:
 
 def _as_recorded(source: Source, recipe: Recipe) -> Source:
     """Drop the text of a source that is one of the user's files, since `prebuild` will read that file."""
-    if source.is_file and not _is_copy_of_inline_source(resolve(source.path, recipe.links), source.text):
-        return source._replace(text=b"")
-    return source
-
-
-def _is_copy_of_inline_source(path: str, text: bytes) -> bool:
-    """Say whether a file is the cache's copy of an inline source, which is made for line information."""
-    return os.path.dirname(path).endswith(f"/{SOURCES}/{os.path.basename(path)}-{digest(text)}")
+    # The cache's copy of an inline source, which is made for line information, is not one of them.
+    folder = os.path.dirname(resolve(source.path, recipe.links))
+    is_cached_copy = folder.endswith(f"/{SOURCES}/{source.name}-{digest(source.text)}")
+    return source._replace(text=b"") if source.is_file and not is_cached_copy else source
 
 
 def _recorded_folder(folder: str, record: str) -> RecordedFolder:
