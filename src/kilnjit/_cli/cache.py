@@ -4,33 +4,33 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
 from kilnjit._cache import inventory
 from kilnjit._cache.roots import Roots
-from kilnjit._cli.output import AsJson, print_json, print_table, size_text
+from kilnjit._cli.output import AsJson, argument, print_json, print_table, size_text
 from kilnjit._model.formats import report as report_format
 from kilnjit._model.recipe import STAGE
 from kilnjit._system import settings
 
 app = typer.Typer(help="Look into the cache, or tidy it.", no_args_is_help=True, rich_markup_mode=None)
 
-Name = Annotated[
-    str, typer.Argument(help="Only entries whose source, function or path has this in it.", show_default=False)
-]
+Name = Annotated[str, argument("Only entries whose source, function or path has this in it.")]
 
 
 @app.command("list")
 def list_entries(name: Name = "", as_json: AsJson = False) -> None:
     """List the entries of every root, the last used first."""
     entries = sorted(_matching_entries(name), key=lambda entry: entry.used, reverse=True)
+    listed = [_describe(entry) for entry in entries]
     if as_json:
-        print_json([_entry_json(entry) for entry in entries])
+        print_json(listed)
         return
-    if entries:
-        print_table(("used", "size", "target", "what", "where"), map(_entry_row, entries))
+    if listed:
+        print_table(("used", "size", "target", "what", "where"), (_row(**item) for item in listed))
     total_size = sum(entry.size for entry in entries)
     print(f"{len(entries)} entries, {size_text(total_size)}")
 
@@ -119,38 +119,23 @@ def _prune(max_bytes: int, max_files: int, as_json: bool) -> None:
     print(f"removed {pruned.entries} entries, {size}, and {pruned.leftovers} leftovers of killed builds")
 
 
-def _matching_entries(name: str) -> list[inventory.Listed]:
-    def matches(entry: inventory.Listed) -> bool:
-        if name in entry.path:
-            return True
-        return entry.info is not None and os.path.basename(name) in entry.info.label
-
-    return [entry for entry in inventory.listing(settings.read()) if matches(entry)]
+def _matching_entries(name: str) -> Iterator[inventory.Listed]:
+    for entry in inventory.listing(settings.read()):
+        if name in entry.path or (entry.info and os.path.basename(name) in entry.info.label):
+            yield entry
 
 
-def _entry_json(entry: inventory.Listed) -> dict[str, Any]:
-    return {
-        "label": _label(entry),
-        "target": _targets(entry),
-        "size": entry.size,
-        "used": entry.used,
-        "path": entry.path,
-    }
-
-
-def _entry_row(entry: inventory.Listed) -> tuple[str, ...]:
-    target = " ".join(_targets(entry)) or "host"
-    return _time_text(entry.used), size_text(entry.size), target, _label(entry), entry.path
-
-
-def _label(entry: inventory.Listed) -> str:
+def _describe(entry: inventory.Listed) -> dict[str, Any]:
+    label = "(another format)" if entry.foreign else "(damaged)"
+    target = []
     if entry.info:
-        return entry.info.label
-    return "(another format)" if entry.foreign else "(damaged)"
+        label = entry.info.label
+        target = entry.info.facts["target"].split()
+    return {"label": label, "target": target, "size": entry.size, "used": entry.used, "path": entry.path}
 
 
-def _targets(entry: inventory.Listed) -> list[str]:
-    return entry.info.facts["target"].split() if entry.info else []
+def _row(label: str, target: list[str], size: int, used: float, path: str) -> tuple[str, ...]:
+    return _time_text(used), size_text(size), " ".join(target) or "host", label, path
 
 
 def _time_text(timestamp: float) -> str:

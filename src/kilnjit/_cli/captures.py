@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kilnjit._cli.output import AsJson, print_json, print_table, repeatable, size_text
+from kilnjit._cli.output import AsJson, argument, print_json, print_table, repeatable, size_text
 from kilnjit._model import template_args
 from kilnjit._model.formats import json_data
 from kilnjit._model.formats.capture import Manifest
@@ -27,7 +27,7 @@ from kilnjit._sandbox.replay.replay import replay as replay_capture
 from kilnjit._tune.tune import tune as tune_capture
 from kilnjit.errors import ArgumentError
 
-Folder = Annotated[str, typer.Argument(help="A capture's folder.", show_default=False)]
+Folder = Annotated[str, argument("A capture's folder.")]
 Device = Annotated[int, typer.Option(help="The index of the device to run on.", min=0)]
 
 
@@ -82,7 +82,7 @@ def replay(
 
 def export(
     folder: Folder,
-    output: Annotated[str, typer.Argument(help="A new folder.", show_default=False)],
+    output: Annotated[str, argument("A new folder.")],
     as_json: AsJson = False,
 ) -> None:
     """Write a capture as a C++ program with a Makefile. It runs and checks the call with no Python."""
@@ -96,10 +96,7 @@ def export(
 
 def tune(
     folder: Folder,
-    candidates: Annotated[
-        str | None,
-        typer.Argument(help="A JSON file with a list of candidates, as kilnjit.tune takes.", show_default=False),
-    ] = None,
+    candidates: Annotated[str | None, argument("A JSON file with a list of candidates, as kilnjit.tune takes.")] = None,
     template: Annotated[list[str] | None, repeatable(help="Template arguments to try, such as 'float, 128'.")] = None,
     define: Annotated[list[str] | None, repeatable("-D", "--define", help="Values to try, as NAME=1,2,4.")] = None,
     block: Annotated[list[int] | None, repeatable(help="A block size to try.", metavar="N")] = None,
@@ -193,11 +190,9 @@ def _print_replay(replayed: Replayed) -> None:
     print(f"{replayed.signature}, built again" if replayed.rebuilt else replayed.signature)
     for note in replayed.notes:
         print(f"note: {note}")
-    if seconds := replayed.seconds:
-        median = _microseconds_text(statistics.median(seconds))
-        quickest = _microseconds_text(min(seconds))
-        slowest = _microseconds_text(max(seconds))
-        print(f"{len(seconds)} calls: median {median}, from {quickest} to {slowest}")
+    if times := [seconds * 1e6 for seconds in replayed.seconds]:
+        median = statistics.median(times)
+        print(f"{len(times)} calls: median {median:.1f} us, from {min(times):.1f} us to {max(times):.1f} us")
     if replayed.output and not replayed.error:
         print(f"the outputs are in {replayed.output}")
     for difference in replayed.differences:
@@ -210,10 +205,6 @@ def _print_replay(replayed: Replayed) -> None:
         print("OK: all outputs match")
     else:
         print("OK: it ran, but no outputs were recorded")
-
-
-def _microseconds_text(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} us"
 
 
 def _read_candidates(path: str) -> list[dict[str, Any]]:
@@ -235,11 +226,9 @@ def _axes_from_flags(
         if values:
             axes.append([{name: value} for value in values])
     for define in defines or ():
-        macro, equals, value_list = define.partition("=")
-        if equals:
-            axes.append([{"defines": {macro: value}} for value in value_list.split(",")])
-        else:
-            axes.append([{"defines": {macro: None}}])
+        macro, equals, texts = define.partition("=")
+        macro_values = texts.split(",") if equals else [None]
+        axes.append([{"defines": {macro: value}} for value in macro_values])
     return axes
 
 

@@ -12,18 +12,15 @@ from typing import Annotated
 import typer
 
 from kilnjit._build.bundle_reader import Bundle
-from kilnjit._cli.output import AsJson, print_json, print_table, repeatable, size_text
+from kilnjit._cli.output import AsJson, argument, print_json, print_table, repeatable, size_text
 from kilnjit._deploy import coverage, ray_executor
 from kilnjit._deploy.prebuild import prebuild as prebuild_records
 
 _STDOUT = 1
 _STDERR = 2
 
-Records = Annotated[list[str], typer.Argument(help="Files that KILNJIT_RECORD wrote.", show_default=False)]
-Arches = Annotated[
-    list[str] | None,
-    repeatable("--arch", help="A target to build for.", show_default="as recorded"),
-]
+Records = Annotated[list[str], argument("Files that KILNJIT_RECORD wrote.")]
+Arches = Annotated[list[str] | None, repeatable("--arch", help="A target to build for.", show_default="as recorded")]
 Jobs = Annotated[int | None, typer.Option("-j", "--jobs", help="The most builds at once.", min=1, show_default=False)]
 Ray = Annotated[str | None, typer.Option("--ray", help="Build on the Ray cluster at this address.", metavar="ADDRESS")]
 
@@ -54,10 +51,8 @@ def _prebuild_and_report(
         executor = stack.enter_context(ray_executor.RayExecutor(ray)) if ray else None
         prebuilt = prebuild_records(records, arch=arch or (), jobs=jobs, executor=executor, bundle=output)
     if as_json:
-        report = dataclasses.asdict(prebuilt)
-        if output:
-            report["path"] = os.path.abspath(output)
-        print_json(report)
+        path = {"path": os.path.abspath(output)} if output else {}
+        print_json({**dataclasses.asdict(prebuilt), **path})
         return
     choices = f", with {prebuilt.choices} tuning choices" if prebuilt.choices else ""
     print(f"{prebuilt.built} built and {prebuilt.cached} already cached{choices}, in {prebuilt.seconds:.1f} s")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import platform
 from dataclasses import asdict, dataclass
 
 import typer
@@ -41,7 +41,7 @@ def examine(environment: Settings) -> list[Diagnosis]:
     """Run every check, and return what each found."""
     store = Store(environment)
     checks = [
-        Check("kilnjit", _describe_version, required=True),
+        Check("kilnjit", lambda: f"{package.VERSION} on Python {platform.python_version()}", required=True),
         Check("cache", lambda: _describe_cache(store, environment), required=True),
         Check("compile", lambda: _describe_compile_policy(environment), required=True),
     ]
@@ -58,11 +58,6 @@ def _run_check(check: Check) -> Diagnosis:
         return Diagnosis(check.name, "ok", check.run())
     except Error as error:
         return Diagnosis(check.name, "error" if check.required else "missing", str(error))
-
-
-def _describe_version() -> str:
-    python_version = sys.version.split()[0]
-    return f"{package.VERSION} on Python {python_version}"
 
 
 def _describe_cache(store: Store, environment: Settings) -> str:

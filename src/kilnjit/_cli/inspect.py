@@ -15,8 +15,8 @@ from kilnjit._api.callables import Function, Kernel
 from kilnjit._api.compiled import Compiled
 from kilnjit._api.program import Program
 from kilnjit._cli import captures, deploy
-from kilnjit._cli.build_options import with_build_options
-from kilnjit._cli.output import AsJson, print_json, print_table
+from kilnjit._cli.build import with_build_options
+from kilnjit._cli.output import AsJson, argument, print_json, print_table
 from kilnjit._cpp import scan
 from kilnjit._model import template_args
 from kilnjit.errors import ArgumentError, UnboundError
@@ -25,10 +25,9 @@ from kilnjit.errors import ArgumentError, UnboundError
 @with_build_options
 def inspect(
     options: dict[str, Any],
-    source: Annotated[str, typer.Argument(help="A source file, a capture's folder, or a bundle.", show_default=False)],
+    source: Annotated[str, argument("A source file, a capture's folder, or a bundle.")],
     names: Annotated[
-        list[str] | None,
-        typer.Argument(help="Functions or kernels, such as 'add<float, 256>'.", show_default="all plain ones"),
+        list[str] | None, argument("Functions or kernels, such as 'add<float, 256>'.", show_default="all plain ones")
     ] = None,
     ptx: Annotated[bool, typer.Option("--ptx", help="Show the PTX too.")] = False,
     sass: Annotated[bool, typer.Option("--sass", help="Show the machine code too.")] = False,
@@ -71,9 +70,9 @@ def _named_entries(program: Program, names: list[str]) -> Iterator[tuple[str, bo
 
     In a language that has kernels, a name counts as a kernel unless the scan finds that it is a host function.
     """
+    (text,) = program.sources.read()
     for name in names:
         base_name, _, _ = template_args.split_name(name)
-        (text,) = program.sources.read()
         spaces = {item.space for item in scan.declarations(text) if item.name == base_name}
         yield name, program.backend.has_kernels and spaces != {"host"}
 
@@ -91,8 +90,7 @@ def _plain_entries(program: Program) -> list[tuple[str, bool]]:
 
 
 def _entries_of_build(program: Program, on_device: bool) -> list[tuple[str, bool]]:
-    binary = program.binary(on_device, 0, (), None, lambda: None)
-    entries = binary.artifact.report.entries
+    entries = program.binary(on_device, 0, (), None).artifact.report.entries
     return [(template_args.join_name(entry.name, "", entry.overload), on_device) for entry in entries]
 
 

@@ -38,7 +38,8 @@ def _global_options(
 app.command()(doctor.doctor)
 app.command()(build.build)
 app.command()(inspect.inspect)
-app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
+# Parsing stops at the script's name, so that the options after it belong to the script.
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(deploy.prebuild)
 app.command()(deploy.bundle)
 app.command()(captures.check)

@@ -16,6 +16,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _PIPE_WIDTH = 10_000  # In a pipe, each row stays on one line, so that it can be searched.
 
 
+def argument(help: str, show_default: bool | str = False) -> Any:
+    return typer.Argument(help=help, show_default=show_default)
+
+
 def repeatable(*flags: str, help: str, metavar: str = "TEXT", show_default: bool | str = False) -> Any:
     """Return an option that can be given more than once."""
     return typer.Option(*flags, help=f"{help} It can be repeated.", metavar=metavar, show_default=show_default)

@@ -8,17 +8,15 @@ from typing import Annotated
 
 import typer
 
+from kilnjit._cli.output import argument
 from kilnjit._system import processes
 from kilnjit.errors import ArgumentError
 from kilnjit.torch import use_for_cpp_extension
 
-# Parsing stops at the script's name, so that the options after it belong to the script.
-CONTEXT_SETTINGS = {"allow_interspersed_args": False}
-
 
 def run(
-    script: Annotated[str, typer.Argument(help="A Python script, or with -m a module.", show_default=False)],
-    args: Annotated[list[str] | None, typer.Argument(help="The script's arguments.", show_default=False)] = None,
+    script: Annotated[str, argument("A Python script, or with -m a module.")],
+    args: Annotated[list[str] | None, argument("The script's arguments.")] = None,
     is_module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
 ) -> None:
     """Run a Python script, and build its torch extensions with kilnjit.
