@@ -174,9 +174,6 @@ class BaseOp(_core.Operator):
                 planned.scope.evaluate(expression)
 
 
-Op = BaseOp  # kilnjit.torch imports this name.
-
-
 def dtypes_of(inputs: Iterable[Any]) -> tuple[str, ...]:
     """Return what the call core would give to `BaseOp._family` for these arrays of torch or JAX."""
     return tuple(ABSENT if array is None else dtype_name(array.dtype) or "other" for array in inputs)

@@ -17,7 +17,7 @@ from kilnjit._op import call_arguments
 from kilnjit._op.evaluation import Operand, Scope
 from kilnjit._op.expressions import Expression
 from kilnjit._op.family import BaseFamily
-from kilnjit._op.op import Op, dtypes_of
+from kilnjit._op.op import BaseOp, dtypes_of
 from kilnjit._op.roles import Roles
 from kilnjit._op.spec import RETURN, python_name, value_text
 from kilnjit.errors import ArgumentError
@@ -29,7 +29,7 @@ _STRING_TYPE = r"(const )?std::string(_view)?&?"
 
 
 class DeclaredOperator:
-    def __init__(self, op: Op) -> None:
+    def __init__(self, op: BaseOp) -> None:
         self._op = op
         self.program = op._callee.callable._program
         with op._callee.labelling_errors():
@@ -96,7 +96,7 @@ class DeclaredOperator:
         return result.dtype
 
 
-def _overloads(op: Op) -> list[Roles]:
+def _overloads(op: BaseOp) -> list[Roles]:
     """Return the roles of each overload. A plain function is compiled if a typedef hides a type that torch needs."""
     overloads = op._fitting(op._scanned or op._candidates(-1))
     is_open_template = any(roles.prototype.is_template for roles in overloads) and not op._callee.given_arguments
@@ -108,7 +108,7 @@ def _overloads(op: Op) -> list[Roles]:
     return op._fitting([compiled._replace(template_parameters=overloads[0].prototype.template_parameters)])
 
 
-def _has_unknown_type(op: Op, roles: Roles) -> bool:
+def _has_unknown_type(op: BaseOp, roles: Roles) -> bool:
     types = _cpp_types(op, roles)
     inputs = [roles.position_of(array.name) for array in roles.spec.inputs if not array.is_const]
     return any(types[position].kind == "unknown" for position in (*inputs, *roles.passed) if position is not None)
@@ -147,7 +147,7 @@ def _schema(roles: Roles, types: Sequence[Type]) -> Schema:
     return _schemas.build(arguments, len(roles.spec.outputs) + (_returned(roles) == "number"))
 
 
-def _cpp_types(op: Op, roles: Roles) -> Sequence[Type]:
+def _cpp_types(op: BaseOp, roles: Roles) -> Sequence[Type]:
     """Return the parameters' types: the compiler's if it has seen the function, or else what the source shows."""
     prototype, callable = roles.prototype, op._callee.callable
     if not prototype.kinds:

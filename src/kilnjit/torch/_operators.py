@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from kilnjit._api.callables import Function, Kernel
-from kilnjit._op.op import Op
+from kilnjit._op.op import BaseOp
 from kilnjit.errors import ArgumentError
 from kilnjit.torch import _compile_cache, _dispatch, _number_arguments
 from kilnjit.torch._callable_operator import CallableOperator
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def custom_op(
     name: str,
-    function: Op | Function | Kernel,
+    function: BaseOp | Function | Kernel,
     /,
     *,
     outputs: Mapping[str, Callable[..., Any]] | None = None,
@@ -36,12 +36,12 @@ def custom_op(
     """
     import torch
 
-    if not isinstance(function, Op | Function | Kernel):
+    if not isinstance(function, BaseOp | Function | Kernel):
         raise ArgumentError(f"custom_op needs a kilnjit Op, Function or Kernel, but got {function!r}.")
     if not isinstance(name, str) or name.count("::") != 1:
         raise ArgumentError(f"custom_op needs a name such as 'mylib::add', but got {name!r}.")
     form: DeclaredOperator | CallableOperator
-    if not isinstance(function, Op):
+    if not isinstance(function, BaseOp):
         form = CallableOperator(function, outputs or {}, computed or {}, launch)
     elif outputs or computed or launch:
         raise ArgumentError(f"custom_op takes no keywords for {function!r}, whose declaration says it all.")
