@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kilnjit._call.refusals import show
-from kilnjit._op import call_arguments, shapes
+from kilnjit._op import call_arguments
 from kilnjit._op.call_arguments import Arguments
 from kilnjit._op.evaluation import Operand, Scope
 from kilnjit._op.family import BaseFamily
@@ -36,7 +36,7 @@ class JaxCall(NamedTuple):
 
     def scope(self) -> Scope:
         scope = self.family.bind_shapes(self.operands(), self.integers)
-        shapes.check_conditions(self.family.rules.conditions, scope)
+        scope.check(self.family.rules.conditions)
         return scope
 
 

@@ -9,12 +9,12 @@ from typing import Any
 from kilnjit import _core
 from kilnjit._api.callables import start_observing_if_asked
 from kilnjit._jax.call import JaxCall, match_call
-from kilnjit._model.dtypes import contiguous_strides, dtype_name
+from kilnjit._model.dtypes import dtype_name
 from kilnjit._op.call_arguments import Arguments
 from kilnjit._op.op import BaseOp
 from kilnjit._op.spec import python_name
 from kilnjit._sandbox.capture import phantoms, sessions
-from kilnjit._sandbox.capture.arguments import Array, describe
+from kilnjit._sandbox.capture.arguments import describe
 from kilnjit._sandbox.capture.phantoms import Phantom
 from kilnjit._system import log, settings
 from kilnjit.errors import ArgumentError, CaptureError
@@ -35,9 +35,9 @@ def bind_to_check(op: BaseOp, args: Sequence[Any], keywords: Mapping[str, Any]) 
 
 def check_if_asked(op: BaseOp, call: JaxCall) -> None:
     """Apply KILNJIT_CHECK. XLA's calls bypass the call core's observer, which does that for all other calls."""
-    if not sessions.are_calls_guarded() and settings.is_set("KILNJIT_CHECK"):
+    if not sessions.guard and settings.is_set("KILNJIT_CHECK"):
         start_observing_if_asked()
-    if not sessions.are_calls_guarded():
+    if not sessions.guard:
         return
     if call.is_traced:
         name = op._callee.name
@@ -66,9 +66,8 @@ def with_phantoms(call: JaxCall) -> Arguments:
             if not described:
                 raise CaptureError(f"JAX does not give the address of its {array.dtype} array")
             return Phantom(described, owner=placed)
-        shape, itemsize = tuple(array.shape), array.dtype.itemsize
-        memory = "host" if family.device < 0 else family.callee.platform.memory
-        layout = (itemsize, shape, contiguous_strides(shape, itemsize), memory, family.device, None)
-        return Phantom(Array(phantoms.new_address(), dtype_name(array.dtype) or "other", *layout))
+        memory = "host" if family.device < 0 else family.callee.program.platform.memory
+        dtype = dtype_name(array.dtype) or "other"
+        return Phantom(phantoms.new_array(tuple(array.shape), dtype, array.dtype.itemsize, memory, family.device))
 
     return Arguments([*map(phantom, call.inputs), *call.others.positional], call.others.keywords)

@@ -9,7 +9,7 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from kilnjit._op.expressions import INT64, Expression, Node
@@ -35,6 +35,8 @@ class Scope:
         self.operands = operands
         self.slots: dict[int, Size] = {}
         self.origins: dict[int, str] = {}  # For each slot that is a dimension, the array that gave its size.
+        self.batch: tuple[Size, ...] = ()  # The sizes that `...` stands for.
+        self.batch_origin = ""  # The array that gave them.
 
     def evaluate(self, expression: Expression) -> Size:
         try:
@@ -43,6 +45,11 @@ class Scope:
             problem = "divides by zero" if isinstance(error, ZeroDivisionError) else str(error)
             text = f"{expression.place} {expression.text!r} {problem}{self.clause(', where ', expression)}."
             raise ArgumentError(text) from None
+
+    def check(self, conditions: Iterable[Expression]) -> None:
+        for condition in conditions:
+            if self.evaluate(condition) == 0:
+                raise ArgumentError(f"needs {condition.text}{self.clause(', but ', condition)}.")
 
     def clause(self, start: str, expression: Expression) -> str:
         """Return `start` and then text such as "cols is 64, from x". It is empty if the expression has no names."""

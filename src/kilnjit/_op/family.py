@@ -11,13 +11,12 @@ from typing import NamedTuple
 
 from kilnjit._api import deduction, prototypes
 from kilnjit._api.callables import Function, Kernel
-from kilnjit._devices.platform import Platform
+from kilnjit._api.program import Program
 from kilnjit._model import template_args
 from kilnjit._op import shapes, variants
 from kilnjit._op.evaluation import LEAST_ALIGNMENT, Operand, Scope, Size
 from kilnjit._op.expressions import INT64, Expression
 from kilnjit._op.instantiation import Instantiation
-from kilnjit._op.resolver import Resolver
 from kilnjit._op.roles import Roles
 from kilnjit._op.rules import (
     ABSENT,
@@ -45,8 +44,8 @@ class Callee(NamedTuple):
         return template_args.split_name(self.name)[1]
 
     @property
-    def platform(self) -> Platform:
-        return self.callable._program.platform
+    def program(self) -> Program:
+        return self.callable._program
 
     @contextlib.contextmanager
     def labelling_errors(self) -> Iterator[None]:
@@ -76,13 +75,10 @@ class BaseFamily(abc.ABC):
     roles: Roles
     device: int
     rules: FamilyRules
+    evident_dtypes: Mapping[str, str]  # Those of the arrays whose dtypes are known without building a variant.
 
     @abc.abstractmethod
     def variant_in(self, scope: Scope) -> Variant: ...
-
-    @abc.abstractmethod
-    def evident_output_dtypes(self) -> list[str] | None:
-        """Return the outputs' dtypes if the source shows them, so that no variant need be built."""
 
     def bind_shapes(self, given: Sequence[Operand | None], integers: Sequence[Size]) -> Scope:
         new_alignment = LEAST_ALIGNMENT if self.device < 0 else NEW_DEVICE_ALIGNMENT
@@ -90,17 +86,18 @@ class BaseFamily(abc.ABC):
             return shapes.bind(self.rules, len(self.roles.spec.inputs), given, integers, new_alignment)
 
     def output_dtypes(self, scope: Scope) -> list[str]:
-        if (evident := self.evident_output_dtypes()) is not None:
-            return evident
+        names = [output.name for output in self.roles.spec.outputs]
+        if all(name in self.evident_dtypes for name in names):
+            return [self.evident_dtypes[name] for name in names]
         return [use.dtype for use in self.variant_in(scope).arrays[len(self.roles.spec.inputs) :]]
 
     def plan(self, given: Sequence[Operand | None], integers: Sequence[int], must_run: bool = False) -> PlannedCall:
         """Check a call's sizes as the call core does. With `must_run`, a call with empty outputs is checked in full."""
         scope = self.bind_shapes(given, integers)
         with self.callee.labelling_errors():
-            shapes.check_conditions(self.rules.conditions, scope)
+            scope.check(self.rules.conditions)
             variant = self.variant_in(scope)
-            shapes.check_conditions(variant.conditions, scope)
+            scope.check(variant.conditions)
             counts = [math.prod(operand.shape) for operand in scope.operands]
             written = [count for count, use in zip(counts, variant.arrays, strict=True) if use.is_written]
             has_work = must_run or any(written) or not written or variant.returns_result
@@ -138,12 +135,12 @@ class Family(BaseFamily):
     ) -> None:
         self.callee = callee
         self.roles = roles
-        self._is_overloaded = is_overloaded
         self.device = device
-        self._instantiation = Instantiation(callee.callable._program, roles, input_dtypes, device)
+        self._instantiation = Instantiation(callee.program, roles, input_dtypes, device)
+        self._is_overloaded = is_overloaded
+        self.evident_dtypes = self._instantiation.dtypes
         self._variants: dict[tuple[int, ...], Variant] = {}
-        resolver = self._instantiation.resolver
-        self.resolver = resolver
+        self.resolver = resolver = self._instantiation.resolver
         self._late_conditions = [item for item in roles.spec.conditions if resolver.needs_compiler(item)]
         self.rules = FamilyRules(
             arrays=self._array_rules(),
@@ -164,11 +161,6 @@ class Family(BaseFamily):
                 self._variants.setdefault(key, self._build_variant(key))
         return self._variants[key]
 
-    def evident_output_dtypes(self) -> list[str] | None:
-        known = self._instantiation.dtypes
-        dtypes = [known[output.name] for output in self.roles.spec.outputs if output.name in known]
-        return dtypes if len(dtypes) == len(self.roles.spec.outputs) else None
-
     def variant_in(self, scope: Scope) -> Variant:
         return self.variant(self._key_in(scope))
 
@@ -187,12 +179,12 @@ class Family(BaseFamily):
         unbound = set(self.roles.bound_names)
         rules = []
         for array in spec.arrays:
-            if self._instantiation.dtypes.get(array.name) == ABSENT:
+            if self.evident_dtypes.get(array.name) == ABSENT:
                 rules.append(ArrayRule(array.name, has_any_shape=True))
                 continue
             dimensions = []
             for declared in array.dimensions:
-                size = self._instantiation.resolver.resolve(declared)
+                size = self.resolver.resolve(declared)
                 for node in size.node.walk():
                     if node.operation == "alignment":
                         raise size.error("a shape cannot depend on where an array starts.")
@@ -220,17 +212,11 @@ class Family(BaseFamily):
         return IntegerParameter(self.roles.passed.index(position), self.roles.slots.index(name), default)
 
     def _build_variant(self, key: tuple[int, ...]) -> Variant:
-        program = self.callee.callable._program
         arguments = self._instantiation.arguments_for(key)
         callable = self._callable(arguments)
         if const_names := [array.name for array in self.roles.spec.inputs if array.is_const]:
-            callable = type(callable)(program, callable._name, const_names)
-
-        def make_resolver(dtypes: Mapping[str, str]) -> Resolver:
-            return Resolver(program, self.roles, self.device, dtypes, arguments)
-
-        known = self._instantiation.dtypes
-        return variants.build(callable, self.roles, self.device, known, self._late_conditions, make_resolver)
+            callable = type(callable)(self.callee.program, callable._name, const_names)
+        return variants.build(callable, self.roles, self.device, self.evident_dtypes, arguments, self._late_conditions)
 
 
 def instance(
@@ -241,7 +227,7 @@ def instance(
         return callee.callable
     overload = template_args.split_name(callee.name)[2]
     name = deduction.variant_name(roles.prototype, instantiation.in_order(arguments), is_overloaded or bool(overload))
-    return type(callee.callable)(callee.callable._program, name)
+    return type(callee.callable)(callee.program, name)
 
 
 def _expressions_in(rule: ArgumentRule) -> Iterator[Expression]:

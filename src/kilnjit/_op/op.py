@@ -33,7 +33,7 @@ class BaseOp(_core.Operator):
         self._callee = callee
         self._spec = declared
         self._families: dict[tuple[tuple[str, ...], int, int], BaseFamily] = {}
-        program = callee.callable._program
+        program = callee.program
         self._scanned = prototypes.find(program.sources, program.options, callee.name) if scanned is None else scanned
         if self._scanned:
             self._fitting(self._scanned)
@@ -116,7 +116,7 @@ class BaseOp(_core.Operator):
 
     def _variant_without_call(self, roles: Roles, candidates: Sequence[Prototype]) -> Function | Kernel | None:
         """Return the variant that the declaration's values give, or None if those fail one of its conditions."""
-        instantiation = Instantiation(self._callee.callable._program, roles, {}, -1)
+        instantiation = Instantiation(self._callee.program, roles, {}, -1)
         for condition in roles.spec.conditions:
             if not instantiation.resolver.needs_compiler(condition):
                 resolved = instantiation.resolver.resolve(condition)
@@ -131,7 +131,7 @@ class BaseOp(_core.Operator):
 
     @property
     def _platform(self) -> Platform:
-        return self._callee.platform
+        return self._callee.program.platform
 
     _following = staticmethod(results.following)
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from kilnjit._op.evaluation import Operand, Scope, Size
-from kilnjit._op.expressions import INT64, Expression
+from kilnjit._op.expressions import INT64
 from kilnjit._op.rules import MAX_RANK, ArrayRule, Dimension, FamilyRules, Scratch
 from kilnjit.errors import ArgumentError
 
@@ -20,34 +20,23 @@ def bind(
     for parameter, value in zip(rules.integers, integers, strict=True):
         scope.slots[parameter.slot] = value
     inputs = [(rule, scope.operands[position].shape) for position, rule in enumerate(rules.arrays[:input_count])]
-    batch: tuple[Size, ...] = ()
-    batch_origin = ""
     for rule, shape in inputs:
-        if rule.has_batch and not batch_origin:
-            _check_rank(rule, shape)
-            batch, batch_origin = shape[: len(shape) - len(rule.dimensions)], rule.name
         _bind_names(rule, shape, scope)
     for rule, shape in inputs:
-        _check_sizes(rule, shape, batch, batch_origin, scope)
+        _check_sizes(rule, shape, scope)
     for position in range(input_count, len(rules.arrays)):
         rule = rules.arrays[position]
         if operand := given[position]:
             _check_rank(rule, operand.shape)
-            _check_sizes(rule, operand.shape, batch, batch_origin, scope)
+            _check_sizes(rule, operand.shape, scope)
         else:
-            scope.operands[position] = Operand(_output_shape(rule, batch, scope), alignment=new_alignment)
+            scope.operands[position] = Operand(shape_of(rule, scope), alignment=new_alignment)
     return scope
 
 
 def scratch_shape(scratch: Scratch, scope: Scope) -> tuple[Size, ...]:
     dimensions = tuple(Dimension(size, binds=False) for size in scratch.sizes)
-    return _output_shape(ArrayRule(scratch.name, dimensions), (), scope)
-
-
-def check_conditions(conditions: Sequence[Expression], scope: Scope) -> None:
-    for condition in conditions:
-        if scope.evaluate(condition) == 0:
-            raise ArgumentError(f"needs {condition.text}{scope.clause(', but ', condition)}.")
+    return shape_of(ArrayRule(scratch.name, dimensions), scope)
 
 
 def _check_rank(rule: ArrayRule, shape: tuple[Size, ...]) -> None:
@@ -63,19 +52,20 @@ def _check_rank(rule: ArrayRule, shape: tuple[Size, ...]) -> None:
 
 def _bind_names(rule: ArrayRule, shape: tuple[Size, ...], scope: Scope) -> None:
     _check_rank(rule, shape)
-    for axis, dimension in enumerate(rule.dimensions, len(shape) - len(rule.dimensions)):
+    leading_count = len(shape) - len(rule.dimensions)
+    if rule.has_batch and not scope.batch_origin:
+        scope.batch, scope.batch_origin = shape[:leading_count], rule.name
+    for axis, dimension in enumerate(rule.dimensions, leading_count):
         if dimension.binds:
             scope.slots[dimension.size.node.position] = shape[axis]
             scope.origins[dimension.size.node.position] = rule.name
 
 
-def _check_sizes(
-    rule: ArrayRule, shape: tuple[Size, ...], batch: tuple[Size, ...], batch_origin: str, scope: Scope
-) -> None:
+def _check_sizes(rule: ArrayRule, shape: tuple[Size, ...], scope: Scope) -> None:
     leading = shape[: len(shape) - len(rule.dimensions)]
-    if rule.has_batch and (len(leading) != len(batch) or not all(map(_are_equal, leading, batch))):
+    if rule.has_batch and (len(leading) != len(scope.batch) or not all(map(_are_equal, leading, scope.batch))):
         raise ArgumentError(
-            f"{rule.name} has the leading dimensions {leading}, but ... is {batch}, from {batch_origin}."
+            f"{rule.name} has the leading dimensions {leading}, but ... is {scope.batch}, from {scope.batch_origin}."
         )
     for axis, dimension in enumerate(rule.dimensions, len(leading)):
         size = dimension.size
@@ -103,7 +93,7 @@ def _are_equal(a: Size, b: Size) -> bool:
     return True
 
 
-def _output_shape(rule: ArrayRule, batch: tuple[Size, ...], scope: Scope) -> tuple[Size, ...]:
+def shape_of(rule: ArrayRule, scope: Scope) -> tuple[Size, ...]:
     sizes = []
     for dimension in rule.dimensions:
         size = scope.evaluate(dimension.size)
@@ -111,7 +101,7 @@ def _output_shape(rule: ArrayRule, batch: tuple[Size, ...], scope: Scope) -> tup
             cause = scope.clause(", since ", dimension.size)
             raise ArgumentError(f"{rule.name} would have {size} elements for {dimension.size.text}{cause}.")
         sizes.append(size)
-    shape = (*batch, *sizes) if rule.has_batch else tuple(sizes)
+    shape = (*scope.batch, *sizes) if rule.has_batch else tuple(sizes)
     count = math.prod(max(size, 1) for size in shape if isinstance(size, int))
     if len(shape) > MAX_RANK or count not in INT64:
         raise ArgumentError(f"{rule.name} would have the shape {shape}, which is too large.")

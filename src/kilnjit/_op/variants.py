@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from kilnjit._api import deduction, proposals
 from kilnjit._api.callables import Function, Kernel
@@ -29,10 +29,10 @@ def build(
     roles: Roles,
     device: int,
     known_dtypes: Mapping[str, str],
+    template_arguments: Mapping[str, str],
     conditions: list[Expression],
-    make_resolver: Callable[[Mapping[str, str]], Resolver],
 ) -> Variant:
-    """`known_dtypes` has the inputs' dtypes, and any of the outputs'. `make_resolver` takes those of all the arrays."""
+    """`known_dtypes` has the inputs' dtypes, and any of the outputs'."""
     program = callable._program
     _, entry = program.resolve(callable._name, callable._on_device, device if device >= 0 else None)
     assert entry.signature is not None
@@ -48,7 +48,7 @@ def build(
     present = {position: dtype for position, dtype in by_position.items() if dtype != ABSENT}
     deduction.check_dtypes(program, deduction.compiled_prototype(program, entry), present)
 
-    resolver = make_resolver(dtypes)
+    resolver = Resolver(program, roles, device, dtypes, template_arguments)
     arguments = [_argument(position, signature, roles, resolver) for position in range(len(signature.types))]
     for position in by_position.keys() - present.keys():
         arguments[position] = ArgumentRule("constant", constant=None)

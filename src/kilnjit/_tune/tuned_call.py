@@ -32,16 +32,12 @@ _FEW_ELEMENTS = 64 << 20  # It may always have this many elements.
 _MAX_PAIRED = 40  # This many of the likeliest changes are also tried in pairs.
 
 
-class Contender(NamedTuple):
-    operator: _core.Operator  # An untuned operator with the candidate's values.
-    family: Family
-
-
 class FamilySetup(NamedTuple):
     """What all calls of one tuned family share."""
 
     family: BaseFamily
-    contenders: Mapping[Candidate, Contender]  # The reference comes first.
+    families: Mapping[Candidate, Family]  # The reference comes first.
+    operators: Mapping[Candidate, _core.Operator]  # For each candidate, an untuned operator with its values.
     device: Device
     hardware: object  # Part of each kind, so that a comparison counts only on similar devices.
 
@@ -69,17 +65,12 @@ class OperatorCall(TunableCall):
         self._names = [python_name(array.name) for array in spec.arrays]
         others = {name: value for name, value in arguments.keywords.items() if name not in self._names}
         self._passed = call_arguments.match(family, arguments.positional[len(spec.inputs) :], others)
-        self._batch: Sequence[int] = ()  # The sizes that `...` stands for.
-        for rule, operand in zip(family.rules.arrays, scope.operands, strict=True):
-            if rule.has_batch:
-                self._batch = operand.shape[: len(operand.shape) - len(rule.dimensions)]
-                break
         self.has_reals = any(map(kinds.is_real, self._passed))
         self.output_names = [array.name for array in spec.outputs]
         self.fixed_in_place = family.rules.aligned_arrays
-        for candidate, contender in setup.contenders.items():
+        for candidate, own_family in setup.families.items():
             try:
-                shapes.check_conditions(contender.family.rules.conditions, scope)
+                scope.check(own_family.rules.conditions)
                 self.candidates.append(candidate)
             except ArgumentError as error:
                 self.refusals[candidate] = error
@@ -93,14 +84,14 @@ class OperatorCall(TunableCall):
         self.wide_kind = (_core.kind_of(values, are_exact, False), odd_factors, setup.hardware)
 
     def callable_of(self, candidate: Candidate) -> Function | Kernel:
-        return self._setup.contenders[candidate].family.callable_in(self.scope)
+        return self._setup.families[candidate].callable_in(self.scope)
 
     def check(self, candidate: Candidate) -> None:
-        variant = self._setup.contenders[candidate].family.variant_in(self.scope)
-        shapes.check_conditions(variant.conditions, self.scope)
+        variant = self._setup.families[candidate].variant_in(self.scope)
+        self.scope.check(variant.conditions)
 
     def stage(self, candidate: Candidate) -> StagedCall:
-        operator, family = self._setup.contenders[candidate]
+        operator, family = self._setup.operators[candidate], self._setup.families[candidate]
         step = operator._bind_for_sandbox(*self._arguments.positional, **self._arguments.keywords)
         if not step._fill_copies() or step._describe()["variant"] is not family.variant_in(self.scope):
             raise ArgumentError("the sandbox would not run the same code as this call.")
@@ -167,7 +158,7 @@ class OperatorCall(TunableCall):
         if position < len(self._family.roles.spec.inputs) and not array:
             return None
         if not array:
-            array = Array(phantoms.new_address(), "uint8", 1, shape, contiguous_strides(shape, 1), "host", -1, None)
+            array = phantoms.new_array(shape, "uint8", 1, "host", -1)
         if not array.is_contiguous and self._family.roles.copies_strided(self._family.rules.arrays[position].name):
             address = array.address * kinds.ALIGNMENT % 2**62  # Aligned, and distinct from the other arrays'.
             array = array._replace(address=address, strides=contiguous_strides(shape, array.itemsize))
@@ -176,9 +167,9 @@ class OperatorCall(TunableCall):
     @functools.cached_property
     def _free_sizes(self) -> dict[int, int]:
         """Return the sizes that can change without building another variant."""
-        families = [self._setup.contenders[candidate].family for candidate in self.candidates]
+        families = [self._setup.families[candidate] for candidate in self.candidates]
         slots = {slot: self.scope.slots[slot] for slot in range(len(self._family.roles.bound_names))}
-        sizes = slots | {~axis: size for axis, size in enumerate(self._batch)}
+        sizes = slots | {~axis: size for axis, size in enumerate(self.scope.batch)}
         if not any(family.rules.key for family in families):
             return sizes
         return {key: size for key, size in sizes.items() if self._can_change(key, size)}
@@ -245,16 +236,11 @@ class OperatorCall(TunableCall):
     def _changed_arrays(self, change: _Change) -> list[Array | None]:
         scope = Scope(list(self.scope.operands))
         scope.slots = self.scope.slots | {key: size for key, size in change.sizes.items() if key >= 0}
-        batch = [change.sizes.get(~axis, size) for axis, size in enumerate(self._batch)]
+        scope.batch = tuple(change.sizes.get(~axis, size) for axis, size in enumerate(self.scope.batch))
         starts: dict[int, int] = {}  # Arrays that share their address in the real call share the new one.
         arrays: list[Array | None] = []
         for position, (rule, array) in enumerate(zip(self._family.rules.arrays, self._arrays, strict=True)):
-            shape = scope.operands[position].shape
-            if not rule.has_any_shape:
-                sizes = tuple(scope.evaluate(dimension.size) for dimension in rule.dimensions)
-                shape = (*batch, *sizes) if rule.has_batch else sizes
-            if min(shape, default=0) < 0:
-                raise ArgumentError("a size is negative")
+            shape = scope.operands[position].shape if rule.has_any_shape else shapes.shape_of(rule, scope)
             scope.operands[position] = Operand(shape)
             if array:
                 remainder = change.remainders.get(position, array.address % ALIGNMENT)
@@ -274,7 +260,7 @@ class OperatorCall(TunableCall):
         arrays = [None if value is None else describe(value) for value in given]
         operands = [array and _operand(array) for array in arrays]
         scope = family.bind_shapes(operands, call_arguments.integers(family, passed))
-        shapes.check_conditions(family.rules.conditions, scope)
+        scope.check(family.rules.conditions)
         return OperatorCall(self._setup, scope, arrays, Arguments([*given[:count], *leading], keywords))
 
 

@@ -11,9 +11,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kilnjit import _core
 from kilnjit._devices.device import Device
 from kilnjit._model.formats.choice import Choice
-from kilnjit._op import expressions, shapes
+from kilnjit._op import expressions
 from kilnjit._op.call_arguments import Arguments
 from kilnjit._op.evaluation import Operand, Scope
 from kilnjit._op.expressions import Expression, Node
@@ -27,7 +28,7 @@ from kilnjit._tune import kinds, trials
 from kilnjit._tune.call import Candidate, TuningRules
 from kilnjit._tune.store import ChoiceStore
 from kilnjit._tune.trials import Tuning
-from kilnjit._tune.tuned_call import Contender, FamilySetup, OperatorCall
+from kilnjit._tune.tuned_call import FamilySetup, OperatorCall
 from kilnjit._tune.tuner import Tuner
 from kilnjit.errors import ArgumentError, CompileError, Error, NotPrebuiltError
 
@@ -47,6 +48,7 @@ class Tunable(NamedTuple):
     """What all of an operator's tuned families share."""
 
     candidates: Sequence[Candidate]
+    operators: Mapping[Candidate, _core.Operator]
     rules: TuningRules
     store: ChoiceStore
     prefix: Callable[[int | None], str]  # Returns the start of the choices' keys, given a device.
@@ -56,15 +58,16 @@ class TunedFamily(BaseFamily):
     def __init__(
         self,
         tunable: Tunable,
-        contenders: Mapping[Candidate, Contender],
+        families: Mapping[Candidate, Family],
         refusals: Mapping[Candidate, Error],
         dtypes: tuple[str, ...],
     ) -> None:
         """`refusals` has the candidates that cannot take these dtypes."""
-        self._first = first = next(iter(contenders.values())).family
+        self._first = first = next(iter(families.values()))
         self.callee, self.roles, self.device = first.callee, first.roles, first.device
+        self.evident_dtypes = first.evident_dtypes
         self.tunable = tunable
-        self._contenders = contenders
+        self._families = families
         self._refusals = refusals
         self._dtypes = dtypes
         self._tuners: dict[tuple[int, ...], Tuner] = {}
@@ -72,10 +75,10 @@ class TunedFamily(BaseFamily):
         self.chosen_by_kind: dict[object, Family] = {}  # For calls that bypass the call core and its own cache.
         self.tunings: dict[object, Tuning] = {}
         self._sizes = _key_expressions(first, dtypes)
-        for candidate in contenders:
+        for candidate in families:
             self._check_is_alike(candidate)
 
-        all_rules = [contender.family.rules for contender in contenders.values()]
+        all_rules = [family.rules for family in families.values()]
         shared = [item for item in first.rules.conditions if all(item in rules.conditions for rules in all_rules)]
         key = {expression.node: expression for expression in self._sizes.values()}
         for rules in all_rules:
@@ -93,16 +96,13 @@ class TunedFamily(BaseFamily):
             uses_sms=any(rules.uses_sms for rules in all_rules),
         )
 
-    def evident_output_dtypes(self) -> list[str] | None:
-        return self._first.evident_output_dtypes()
-
     def variant_in(self, scope: Scope) -> Variant:
         """Return the first variant that takes a call. Any will do to find the outputs' dtypes or a mistake."""
         errors = []
-        for _, family in self._contenders.values():
+        for family in self._families.values():
             try:
-                shapes.check_conditions(family.rules.conditions, scope)
-                shapes.check_conditions(family.variant_in(scope).conditions, scope)
+                scope.check(family.rules.conditions)
+                scope.check(family.variant_in(scope).conditions)
                 return family.variant_in(scope)
             except (ArgumentError, CompileError, NotPrebuiltError) as error:
                 errors.append(error)
@@ -154,7 +154,7 @@ class TunedFamily(BaseFamily):
             self.tunings[sizes, *call.candidates] = tuning
             log.info(f"{self.callee.name} with {tuning!r}")
         self._final_count += decision.is_final
-        family = self._contenders[decision.candidate].family
+        family = self._families[decision.candidate]
         is_final = decision.is_final and self._final_count <= _MAX_VARIANTS
         variant = family.variant_in(scope)
         return family, ChosenVariant(variant, is_final, decision.revokes_others, decision.is_only_for_this_call)
@@ -162,12 +162,12 @@ class TunedFamily(BaseFamily):
     @threads.cached_property
     def _setup(self) -> FamilySetup:
         if self.device < 0 and not self.callee.callable._on_device:
-            return FamilySetup(self, self._contenders, Device(), None)
-        platform = self.callee.platform
+            return FamilySetup(self, self._families, self.tunable.operators, Device(), None)
+        platform = self.callee.program.platform
         index = self.device if self.device >= 0 else platform.current_index()
         device = platform.current_device(index) or Device()
         sms = self.rules.uses_sms and (self.roles.green_sms or platform.multiprocessor_count(index))
-        return FamilySetup(self, self._contenders, device, (device.architecture(), sms))
+        return FamilySetup(self, self._families, self.tunable.operators, device, (device.architecture(), sms))
 
     @threads.cached_property
     def _device_name(self) -> str:
@@ -198,8 +198,8 @@ class TunedFamily(BaseFamily):
         return min(self.tunable.store.read_all(self._key_prefix), key=distance, default=None)
 
     def _check_is_alike(self, candidate: Candidate) -> None:
-        first, family = self._first, self._contenders[candidate].family
-        pair = f"the candidates {next(iter(self._contenders)).label} and {candidate.label}"
+        first, family = self._first, self._families[candidate]
+        pair = f"the candidates {next(iter(self._families)).label} and {candidate.label}"
         if family.roles.passed != self.roles.passed:
             raise ArgumentError(f"{pair} leave different parameters to the caller. Give both the same names.")
         if family.roles.slots != self.roles.slots:

@@ -16,7 +16,6 @@ from kilnjit._system.hashing import digest_of
 from kilnjit._tune.call import DEFAULT_TIMEOUT_SECONDS, Candidate, TuningRules, parse_as_given
 from kilnjit._tune.store import ChoiceStore, options_outside_recipe, recipe_of
 from kilnjit._tune.trials import Tuning
-from kilnjit._tune.tuned_call import Contender
 from kilnjit._tune.tuned_family import Tunable, TunedFamily
 from kilnjit.errors import ArgumentError, CompileError, Error
 
@@ -78,7 +77,7 @@ class OpCandidates:
         return [tuning for family in tuned for tuning in family.tunings.values()]
 
     def _new_store(self) -> ChoiceStore:
-        return ChoiceStore(operator._callee.callable._program for operator in self._operators.values())
+        return ChoiceStore(operator._callee.program for operator in self._operators.values())
 
     def _key_prefix(self, device: int | None) -> str:
         """Return a digest of the code and the declaration. `where=` only filters the candidates, so it is left out."""
@@ -93,7 +92,7 @@ class OpCandidates:
         declaration += [f"as given {name}" for name in self._rules.as_given]
         if reference := self._rules.reference:
             declaration.append(reference.name if isinstance(reference, Candidate) else "a function")
-        function = type(callee.callable)(callee.callable._program, callee.name)
+        function = type(callee.callable)(callee.program, callee.name)
         recipe = recipe_of(function, device)._replace(target=())
         code = [callee.name, recipe.portable_facts(), options_outside_recipe(function._program)]
         return digest_of([code, declaration, declared.key is None, self._rules.rtol, self._rules.atol, timeout])
@@ -114,7 +113,7 @@ class OpCandidates:
         return steps
 
     def make_family(self, dtypes: tuple[str, ...], device: int, green_sms: int) -> TunedFamily:
-        contenders = {}
+        families = {}
         refusals: dict[Candidate, Error] = {}
         for candidate, operator in self._operators.items():
             try:
@@ -123,12 +122,12 @@ class OpCandidates:
                 refusals[candidate] = error
             else:
                 assert isinstance(family, Family)
-                contenders[candidate] = Contender(operator, family)
-        if not contenders:
+                families[candidate] = family
+        if not families:
             raise next(iter(refusals.values()))
-        tunable = Tunable(self._listed, self._rules, self._new_store(), self._key_prefix)
+        tunable = Tunable(self._listed, self._operators, self._rules, self._new_store(), self._key_prefix)
         with self.first._callee.labelling_errors():
-            return TunedFamily(tunable, contenders, refusals, dtypes)
+            return TunedFamily(tunable, families, refusals, dtypes)
 
 
 def _expanded(tune: object) -> list[Any]:

@@ -31,7 +31,7 @@ _STRING_TYPE = r"(const )?std::string(_view)?&?"
 class DeclaredOperator:
     def __init__(self, op: BaseOp) -> None:
         self._op = op
-        self.program = op._callee.callable._program
+        self.program = op._callee.program
         with op._callee.labelling_errors():
             overloads = _overloads(op)
             alternatives = {(_schema(roles, _cpp_types(op, roles)), _returned(roles)) for roles in overloads}

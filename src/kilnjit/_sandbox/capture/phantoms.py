@@ -21,6 +21,10 @@ def new_address() -> int:
     return next(_addresses) + _ADDRESSES.step // 2
 
 
+def new_array(shape: tuple[int, ...], dtype: str, itemsize: int, memory: str, device: int) -> Array:
+    return Array(new_address(), dtype, itemsize, shape, contiguous_strides(shape, itemsize), memory, device, None)
+
+
 def has_memory(address: int) -> bool:
     return not _ADDRESSES.start <= address < _ADDRESSES.stop
 
@@ -53,6 +57,4 @@ class Phantom:
 
     def empty(self, shape: Sequence[int], dtype: str, device: int) -> Phantom:
         itemsize = DTYPE_SIZES.get(dtype, self.array.itemsize)
-        address = new_address()
-        strides = contiguous_strides(tuple(shape), itemsize)
-        return Phantom(Array(address, dtype, itemsize, tuple(shape), strides, self.array.memory, device, None))
+        return Phantom(new_array(tuple(shape), dtype, itemsize, self.array.memory, device))

@@ -31,7 +31,7 @@ __tracebackhide__ = True  # pytest then shows the user's call, and not the frame
 _lock = threads.Lock()
 _open_sessions: list[Captures] = []  # Only the last one receives calls.
 _environment_session: Captures | None = None
-_guard: Callable[[_core.Step], None] | None = None
+guard: Callable[[_core.Step], None] | None = None  # Set by `guard_calls`.
 
 
 class Captures:
@@ -202,22 +202,14 @@ def start_from_environment() -> None:
 
 def guard_calls(function: Callable[[_core.Step], None]) -> None:
     """Have `function` see each call before it runs, and after its inputs have been captured. It may raise an error."""
-    global _guard
-    _guard = function
+    global guard
+    guard = function
     _update_observer()
 
 
-def are_calls_guarded() -> bool:
-    return _guard is not None
-
-
-def guard(step: _core.Step) -> None:
-    if _guard:
-        _guard(step)
-
-
 def _run(step: _core.Step) -> Any:
-    guard(step)
+    if guard:
+        guard(step)
     return step._run()
 
 
@@ -225,4 +217,4 @@ def _update_observer() -> None:
     if _open_sessions:
         _core.observe(_open_sessions[-1]._observe)
     else:
-        _core.observe(_run if _guard else None)
+        _core.observe(_run if guard else None)
