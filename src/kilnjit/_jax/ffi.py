@@ -140,10 +140,11 @@ def _prepare(call: JaxCall, variant: Variant, scope: Scope, results: tuple[Any, 
         return _register(call.family, variant, scope, call.passed)
 
     _register_handlers()
+    platform = call.family.callee.program.platform
     is_kernel = bool(variant.keyword_names)
     # No array says which GPU a kernel is loaded on, so make the family's GPU current.
     key, values = (
-        call.family.callee.program.platform.in_context(call.family.device, register) if is_kernel else register()
+        platform.in_context(call.family.device, register) if is_kernel else register()
     )
     if _passes_values_as_data(call, key, values):
         # The handler waits for the data, so XLA must not record it in a command buffer.

@@ -6,6 +6,8 @@ device's context is slow to create, so requests for a device share one, and the 
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -19,7 +21,6 @@ from typing import Any, NoReturn, Self, TypeVar
 
 from kilnjit import _core, _devices
 from kilnjit._devices.device import Device
-from kilnjit._sandbox.replay.messages import Failure
 from kilnjit._system import parallel, paths, settings, workers
 from kilnjit._system.workers import Crashed as Crashed
 from kilnjit._system.workers import exit_text as exit_text
@@ -29,6 +30,8 @@ T = TypeVar("T")
 _UNSET = ("KILNJIT_CAPTURE", "KILNJIT_RECORD", "KILNJIT_ARCH", "KILNJIT_CHECK")
 _START_SECONDS = 120.0
 
+# An idle sandbox holds several hundred MB of a GPU, so each program keeps only one.
+_pools: dict[str, workers.Pool[Sandbox]] = collections.defaultdict(lambda: workers.Pool(max_idle=1))
 _fflush = ctypes.CDLL(None).fflush  # fflush(NULL) writes out what a call has printed through C's streams.
 
 
@@ -43,17 +46,27 @@ class Sandbox(workers.WorkerProcess):
         self._command = [*wrapper, sys.executable, "-P", "-m", module, platform, str(device_index)]
         self._variables: dict[str, str] = {}
         self._is_ready = False
+        self._key: object = None  # `borrow` reuses it only for the same key.
         self.printed = ""  # The end of what the last request printed.
-        self.key: object = None  # warm_sandbox.py reuses it only for the same key.
 
     @classmethod
-    def beside(cls, module: str, device: Device) -> Self:
-        """Return a sandbox on the same physical device as this process, for calls that may fault."""
-        device.check_can_fault()
-        sandbox = cls(module, device.platform, device.index)
-        sandbox._command.append(device.identity())
-        sandbox._variables = device.environment_for_sandbox()
-        return sandbox
+    def borrow(cls, module: str, device: Device, idle_seconds: float) -> contextlib.AbstractContextManager[Sandbox]:
+        """Lend a sandbox on the same physical device as this process. It may not have started yet.
+
+        It then keeps running for a while, since starting one takes longer than a request.
+        """
+        environment = settings.read().without("PYTEST_CURRENT_TEST").env  # pytest changes that variable for each test.
+        key = (device.platform, device.index, paths.working_folder(), dict(environment))
+        pool = _pools[module]
+        sandbox = pool.take(lambda idle: idle._key == key)
+        if not sandbox:
+            pool.shrink_to(0)
+            device.check_can_fault()
+            sandbox = cls(module, device.platform, device.index)
+            sandbox._command.append(device.identity())
+            sandbox._variables = device.environment_for_sandbox()
+            sandbox._key = key
+        return pool.using(sandbox, idle_seconds)
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +84,7 @@ class Sandbox(workers.WorkerProcess):
         self.launch(self._command, paths.working_folder() or "/", environment | self._variables)
 
     def ask(self, request: object, timeout: float) -> Any:
-        """Return the reply. The time for the process to start does not count toward `timeout`."""
+        """Return the reply, or raise it if it is an Error. `timeout` excludes the time for the process to start."""
         self.start()
         try:
             self._wait_until_ready()
@@ -88,6 +101,8 @@ class Sandbox(workers.WorkerProcess):
             self.end()
         if "status" in message:
             raise Crashed(message["status"])
+        if isinstance(message["reply"], Error):
+            raise message["reply"]
         return message["reply"]
 
     def _wait_until_ready(self) -> None:
@@ -99,7 +114,7 @@ class Sandbox(workers.WorkerProcess):
             reason = self.printed_since(0).strip().rpartition("\n")[2] or "it gave no answer"
             raise CaptureError(f"the process that makes the call could not start: {reason}") from None
         if "failure" in message:
-            raise message["failure"].to_error()
+            raise message["failure"]
         self._is_ready = True
 
     def _receive(self, timeout: float) -> Any:
@@ -154,8 +169,14 @@ def serve(answer: Callable[[Any, Device], object], warm_up: Callable[[Device], N
     except Error as error:
         # With an identity, the caller is using this device, so the device cannot be shared. The call is not at fault.
         unshared = CaptureError(f"another process cannot have its device: {error}")
-        send(failure=Failure.of(unshared if identity else error))
+        send(failure=unshared if identity else portable(error))
     os._exit(0)
+
+
+def portable(error: Error) -> Error:
+    """Return an error that can be pickled. Its class is the public one, which derives directly from Error."""
+    public_class: type[Error] = next((base for base in type(error).__mro__ if Error in base.__bases__), Error)
+    return public_class(str(error))
 
 
 def _find_device(platform: str, identity: str) -> Device:

@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from kilnjit import _core
 from kilnjit._sandbox.capture.snapshot import POISON, Snapshot
+from kilnjit._sandbox.manifests import views_in
 
 _ZEROS = "00"
 
 
-class StagedCall(NamedTuple):
-    snapshot: Snapshot
-    array_names: dict[str, str]  # The operator's name for each view that is one of its arrays.
-    scratch_views: tuple[str, ...]
+class StagedCall(Snapshot):
+    def __init__(self, step: _core.Step, follows_raw_addresses: bool = False) -> None:
+        super().__init__(step, follows_raw_addresses)
+        self.prepare()
+        uses = self.variant.array_parameters() if self.variant else {}
+        # The operator's name for each view that is one of its arrays.
+        self.array_names: dict[str, str] = {name: use.name for name, use in uses.items()}
+        self.scratch_views = tuple(name for name, use in uses.items() if use.is_scratch)
+        self.filled_regions: set[int] = set()  # The outputs, whose content before the call does not matter.
+
+        fills = {name: _ZEROS if use.is_zeroed else POISON for name, use in uses.items() if use.is_output}
+        regions = list(self.manifest.regions)
+        for index, region in enumerate(regions):
+            wanted = {fills.get(view.name) for view in views_in(self.manifest, index)}
+            if len(wanted) == 1 and (fill := wanted.pop()):  # An output that overlaps an input is not filled.
+                regions[index] = region._replace(fill=fill)
+                self.filled_regions.add(index)
+        # The declaration knows better than the C++ types do which arrays are written.
+        views = tuple(
+            view._replace(written=uses[view.name].is_written) if view.name in uses else view
+            for view in self.manifest.views
+        )
+        self.manifest = self.manifest._replace(views=views, regions=tuple(regions))
 
     def name_of(self, view_name: str) -> str:
         return self.array_names.get(view_name, view_name)
-
-
-def of_step(step: _core.Step, follows_raw_addresses: bool = False) -> StagedCall:
-    snapshot = Snapshot(step, follows_raw_addresses)
-    snapshot.prepare()
-    uses = snapshot.variant.array_parameters() if snapshot.variant else {}
-    views = snapshot.manifest.views
-    written = [view.name for view in views if (uses[view.name].is_written if view.name in uses else view.written)]
-    fills = {name: _ZEROS if use.is_zeroed else POISON for name, use in uses.items() if use.is_output}
-    snapshot.declare_uses(written, fills)
-    array_names = {name: use.name for name, use in uses.items()}
-    return StagedCall(snapshot, array_names, tuple(name for name, use in uses.items() if use.is_scratch))

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from kilnjit._model.dtypes import DTYPE_SIZES
 from kilnjit._model.formats.capture import Manifest, NoteKind, View
-from kilnjit._sandbox.capture import phantoms, state
+from kilnjit._sandbox import indirect_state
+from kilnjit._sandbox.capture import phantoms
 from kilnjit._sandbox.capture.snapshot import POISON, RAW_PREFIX, VARIABLE_PREFIX
 from kilnjit._sandbox.capture.spool import Spool
 from kilnjit._sandbox.comparison.messages import CandidateRun, Content, Style
@@ -121,11 +122,10 @@ class Inputs:
         return self._spool.read(content.file, content.offset + start, min(size, _SMALL_BYTES)) if content.file else b""
 
     def _run_of_call(self, call: TunableCall, staged: StagedCall, spool: Spool) -> CandidateRun:
-        snapshot = staged.snapshot
-        snapshot.device.within(snapshot.device.synchronize)
-        state.add_host_variables(snapshot)
-        pointers = state.follow_addresses(snapshot)
-        manifest = snapshot.for_sandbox(spool.write(snapshot.origin[1].binary))
+        staged.device.within(staged.device.synchronize)
+        indirect_state.add_host_variables(staged)
+        pointers = indirect_state.follow_addresses(staged)
+        manifest = staged.for_sandbox(spool.write(staged.origin[1].binary))
         contents = tuple(self._content(call, staged, index) for index in range(len(manifest.regions)))
         # Do not compare tables of addresses, which differ in each run, or host variables, which may count calls.
         ignored = {pointer.region for pointer in pointers}
@@ -136,12 +136,11 @@ class Inputs:
         return CandidateRun(manifest, contents, names, compared, pointers)
 
     def _content(self, call: TunableCall, staged: StagedCall, index: int) -> Content:
-        snapshot = staged.snapshot
-        region, views = snapshot.manifest.regions[index], views_in(snapshot.manifest, index)
-        span = snapshot.span(index)
+        region, views = staged.manifest.regions[index], views_in(staged.manifest, index)
+        span = staged.span(index)
         is_dense = all(view.is_dense or view.name in staged.scratch_views for view in views)
         # An output with gaps is saved too, since poison in its gaps would differ between runs.
-        if (snapshot.is_filled(index) and is_dense) or not region.size:
+        if (index in staged.filled_regions and is_dense) or not region.size:
             return Content()
         names = tuple(staged.name_of(view.name) for view in views)
         if not phantoms.has_memory(span.address):
@@ -149,7 +148,7 @@ class Inputs:
             return content if region.size <= size else _NO_DATA
         is_named = all(view.name in staged.array_names for view in views)
         if not is_named and region.size <= _SMALL_BYTES:  # Each candidate may have its own copy, as of a text.
-            key: object = snapshot.device.within(lambda: span.read().raw)
+            key: object = staged.device.within(lambda: span.read().raw)
         else:
             key = (call, names, tuple(view.span for view in views)) if is_named else (span.address, span.size)
         if key not in self._saved:

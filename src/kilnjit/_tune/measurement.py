@@ -9,7 +9,7 @@ import signal
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kilnjit._sandbox import timing, warm_sandbox
+from kilnjit._sandbox import timing
 from kilnjit._sandbox.capture.arguments import describe
 from kilnjit._sandbox.capture.spool import Spool
 from kilnjit._sandbox.comparison.messages import (
@@ -28,6 +28,7 @@ from kilnjit._tune.call import Candidate, TunableCall, TuningRules
 from kilnjit._tune.inputs import InputData, Inputs, Survey
 from kilnjit.errors import ArgumentError, CaptureError, LaunchError, LoadError
 
+_PROGRAM = "kilnjit._sandbox.comparison.child"
 _IDLE_SECONDS = 3  # New kinds of call tend to come in bursts, and starting a sandbox takes far longer than comparing.
 _BATCH_SIZE = 32
 _SETUP_SECONDS = 600  # An alarm ends each run. This outer limit is for code that blocks the signal.
@@ -40,10 +41,7 @@ class Comparison(NamedTuple):
 
 @contextlib.contextmanager
 def start(call: TunableCall, rules: TuningRules) -> Iterator[Measurement]:
-    with (
-        warm_sandbox.borrow("kilnjit._sandbox.comparison.child", call.device, _IDLE_SECONDS) as sandbox,
-        Spool() as spool,
-    ):
+    with Sandbox.borrow(_PROGRAM, call.device, _IDLE_SECONDS) as sandbox, Spool() as spool:
         yield Measurement(call, rules, sandbox, spool)
 
 
@@ -144,10 +142,10 @@ class Measurement:
         """Say whether a Python reference ignores an argument, as when it reads the real array from a closure."""
         staged = self._call.stage(candidate)
         assert isinstance(staged, StagedCall)
-        written = {view.region for view in staged.snapshot.manifest.views if view.written}
+        written = {view.region for view in staged.manifest.views if view.written}
         others = [self._call, *(other for other in self._probes_for_function[:1] if other is not probe)]
         for address, array in self._made.items():
-            place = staged.snapshot.place_of(address)
+            place = staged.place_of(address)
             if array is not None and place and place[0] not in written:
                 others.append(python_reference.with_random_floats(self._call, {**self._made, address: None}))
         digests = [self._expected_of(call, candidate).digest(self._spool.folder) for call in (probe, *others)]
@@ -218,8 +216,7 @@ class Measurement:
         runs_each = 1 + max(request.repeat, timing.LEAST_TIMED_CALLS)
         try:
             limit = _SETUP_SECONDS + request.timeout * runs_each * (1 + len(request.candidates))
-            if problem := self.sandbox.ask(request, limit):
-                raise CaptureError(problem)
+            self.sandbox.ask(request, limit)
         except (Crashed, TimedOut) as cause:
             has_hung = isinstance(cause, TimedOut) or cause.status == -signal.SIGALRM
             crashed = f"the call crashed: its process ended with {cause}"

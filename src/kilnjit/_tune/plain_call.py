@@ -16,7 +16,7 @@ from kilnjit._call.exporters import is_array
 from kilnjit._devices.device import Device
 from kilnjit._model.formats.capture import Launch, Manifest
 from kilnjit._model.options import NAMES as OPTION_NAMES
-from kilnjit._sandbox import rebuild, staged_call
+from kilnjit._sandbox import rebuild
 from kilnjit._sandbox.capture import arguments
 from kilnjit._sandbox.staged_call import StagedCall
 from kilnjit._system.hashing import digest, digest_of
@@ -82,7 +82,7 @@ class PlainCall(TunableCall):
 
     def stage(self, candidate: Candidate) -> StagedCall | Captured:
         function, keywords, _ = self._configured[candidate]
-        return staged_call.of_step(function.bind(*self._args, **keywords))
+        return StagedCall(function.bind(*self._args, **keywords))
 
     def extremes(self) -> tuple[TunableCall, TunableCall]:
         return self.with_arguments(kinds.least_real), self.with_arguments(kinds.greatest_real)

@@ -30,10 +30,9 @@ from kilnjit.errors import ArgumentError
 
 def run(function: Callable[..., Any], call: TunableCall, staged: StagedCall, spool: Spool) -> Expected:
     """The function either returns the outputs or writes them. The caller's arrays are restored afterwards."""
-    snapshot = staged.snapshot
     views = {
         staged.name_of(view.name): view
-        for view in snapshot.manifest.views
+        for view in staged.manifest.views
         if view.name not in staged.scratch_views and not view.name.startswith(VARIABLE_PREFIX)
     }
     written = {name: view for name, view in views.items() if view.written}
@@ -45,12 +44,12 @@ def run(function: Callable[..., Any], call: TunableCall, staged: StagedCall, spo
         values = _as_list(returned)
         names = list(call.output_names or written)
         result = None
-        has_result = snapshot.manifest.result.kind in NUMBER_KINDS and snapshot.manifest.success is None
+        has_result = staged.manifest.result.kind in NUMBER_KINDS and staged.manifest.success is None
         # The function's result follows the outputs, or comes alone if those are written in place.
         is_last_a_result = len(values) == len(names) + 1 or (len(values) == 1 and not call.output_names)
         if has_result and is_last_a_result and not getattr(values[-1], "shape", ()):
             number = values.pop()
-            result = result_text(snapshot.manifest.result, number.item() if hasattr(number, "item") else number)
+            result = result_text(staged.manifest.result, number.item() if hasattr(number, "item") else number)
         shapes = [tuple(getattr(value, "shape", ())) if _is_numeric(value) else None for value in values]
         if (values or call.output_names) and shapes != [written[name].shape for name in names]:
             wanted = ", ".join(f"{name} ({written[name].dtype} {list(written[name].shape)})" for name in names)
@@ -95,8 +94,8 @@ def _given(call: TunableCall, staged: StagedCall, view: View) -> Array:
     """Return the array that the reference gets for a view."""
     if array := describe(call.given_array(staged.name_of(view.name))):
         return array
-    _, memory, address, _ = staged.snapshot.span(view.region).part(view.offset, 0)
-    device_index = staged.snapshot.device.index
+    _, memory, address, _ = staged.span(view.region).part(view.offset, 0)
+    device_index = staged.device.index
     return Array(address, view.dtype, view.itemsize, view.shape, view.strides, memory, device_index, None)
 
 

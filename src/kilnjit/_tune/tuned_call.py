@@ -18,7 +18,6 @@ from kilnjit._op.call_arguments import Arguments
 from kilnjit._op.evaluation import Operand, Scope
 from kilnjit._op.family import BaseFamily, Family
 from kilnjit._op.spec import python_name
-from kilnjit._sandbox import staged_call
 from kilnjit._sandbox.capture import phantoms
 from kilnjit._sandbox.capture.arguments import Array, describe
 from kilnjit._sandbox.capture.phantoms import Phantom
@@ -95,7 +94,7 @@ class OperatorCall(TunableCall):
         step = operator._bind_for_sandbox(*self._arguments.positional, **self._arguments.keywords)
         if not step._fill_copies() or step._describe()["variant"] is not family.variant_in(self.scope):
             raise ArgumentError("the sandbox would not run the same code as this call.")
-        return staged_call.of_step(step)
+        return StagedCall(step)
 
     def extremes(self) -> tuple[TunableCall, TunableCall]:
         sizes = self._free_sizes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from kilnjit import _core
 from kilnjit._devices.device import Device
@@ -29,7 +29,6 @@ from kilnjit._sandbox.capture import folder as capture_folder
 from kilnjit._sandbox.capture import transfer
 from kilnjit._sandbox.capture.arguments import ArgumentReader
 from kilnjit._sandbox.capture.transfer import Span
-from kilnjit._sandbox.manifests import views_in
 from kilnjit._system import file_state, paths, settings
 from kilnjit.errors import CaptureError
 
@@ -54,7 +53,6 @@ class Snapshot:
     def __init__(self, step: _core.Step, follows_raw_addresses: bool = False) -> None:
         """With `follows_raw_addresses`, the memory around an address of unknown extent is saved too."""
         self._follows_raw_addresses = follows_raw_addresses
-        self.step = step
         call = step._describe()
         self.callable = call["callable"]
         self.variant = call["variant"]
@@ -72,7 +70,6 @@ class Snapshot:
         self.note = self._reader.note
         self.may_hold_addresses = self._reader.may_hold_addresses
         self._region_addresses: list[int] = []
-        self._filled_regions: set[int] = set()
         binary = self._artifact.binary
         self.manifest = Manifest(
             name=template_args.join_name(entry.name, "", entry.overload),
@@ -107,10 +104,6 @@ class Snapshot:
         """Return the manifest for a sandbox, which needs no sources. Its regions have no inputs yet."""
         return self._with_notes()._replace(binary=binary, recipe=_without_texts(self._recipe))
 
-    def is_filled(self, region: int) -> bool:
-        """Say whether a region is an output, whose content before the call does not matter."""
-        return region in self._filled_regions
-
     def place_of(self, address: int) -> tuple[int, int] | None:
         """Return the region that has an address, and the offset in it."""
         for index, (start, region) in enumerate(zip(self._region_addresses, self.manifest.regions, strict=True)):
@@ -124,20 +117,6 @@ class Snapshot:
         view = View(name, len(regions), 0, dtype, 1, (region.size,), (1,), written=True)
         self.manifest = self.manifest._replace(regions=(*regions, region), views=(*views, view))
         self._region_addresses.append(address)
-
-    def declare_uses(self, written: Collection[str], fills: Mapping[str, str]) -> None:
-        """Set which views are written. An operator's declaration knows that better than the C++ types do.
-
-        `fills` has the byte, in hex, that each output is filled with. An output that overlaps an input is not filled.
-        """
-        views = tuple(view._replace(written=view.name in written) for view in self.manifest.views)
-        regions = list(self.manifest.regions)
-        for index, region in enumerate(regions):
-            wanted = {fills.get(view.name) for view in views_in(self.manifest, index)}
-            if len(wanted) == 1 and (fill := wanted.pop()):
-                regions[index] = region._replace(fill=fill)
-                self._filled_regions.add(index)
-        self.manifest = self.manifest._replace(views=views, regions=tuple(regions))
 
     def save_outputs(self, folder: str, result: object) -> None:
         views = self.device.within(lambda: self._save_written_views(folder))

@@ -8,13 +8,12 @@ from typing import Any
 
 from kilnjit import _core, _devices
 from kilnjit._model.formats.capture import Manifest, NoteKind
-from kilnjit._sandbox import staged_call, warm_sandbox
+from kilnjit._sandbox import indirect_state
 from kilnjit._sandbox.capture import folder as capture_folder
-from kilnjit._sandbox.capture import state
-from kilnjit._sandbox.capture.snapshot import Snapshot
 from kilnjit._sandbox.capture.spool import Spool
 from kilnjit._sandbox.check import sanitizer, verdict
 from kilnjit._sandbox.check.verdict import Checked
+from kilnjit._sandbox.sandbox import Sandbox
 from kilnjit._sandbox.staged_call import StagedCall
 from kilnjit._system import log
 from kilnjit.errors import ArgumentError, Error
@@ -34,7 +33,7 @@ def check(callable: Callable[..., Any], /, *args: Any, **keywords: Any) -> Check
         by_candidate = {}
         for label, step in steps.items():
             if step is not None and step._fill_copies():
-                by_candidate[label] = check_staged(staged_call.of_step(step, follows_raw_addresses=True))
+                by_candidate[label] = check_staged(StagedCall(step, follows_raw_addresses=True))
     except Error as error:
         log.hide_frames(error)
         raise
@@ -45,13 +44,15 @@ def check(callable: Callable[..., Any], /, *args: Any, **keywords: Any) -> Check
 
 
 def check_staged(staged: StagedCall) -> Checked:
-    snapshot = staged.snapshot
-    with warm_sandbox.borrow(_PROGRAM, snapshot.device, _IDLE_SECONDS) as sandbox, Spool() as spool:
+    with Sandbox.borrow(_PROGRAM, staged.device, _IDLE_SECONDS) as sandbox, Spool() as spool:
         sandbox.start()
-        for name in {stored.table.name for stored in state.stored_addresses(snapshot)} - snapshot.may_hold_addresses:
-            snapshot.note(NoteKind.UNFOLLOWED, f"{name} holds addresses, which were not followed.")
-        manifest = _save(snapshot, spool)
-        checked = verdict.check_saved_call(sandbox, manifest, spool.folder, staged.array_names, staged.scratch_views)
+        for name in {
+            stored.table.name for stored in indirect_state.stored_addresses(staged)
+        } - staged.may_hold_addresses:
+            staged.note(NoteKind.UNFOLLOWED, f"{name} holds addresses, which were not followed.")
+        manifest = _save(staged, spool)
+        scratch_views = tuple(map(staged.name_of, staged.scratch_views))
+        checked = verdict.check_saved_call(sandbox, manifest, spool.folder, scratch_views)
     return sanitizer.with_offer(checked, manifest, folder=None)
 
 
@@ -59,20 +60,22 @@ def check_capture(folder: str, device_index: int) -> Checked:
     manifest = capture_folder.read(folder)
     capture_folder.check_files(folder, manifest)
     device = _devices.open_captured(manifest, device_index)
-    with warm_sandbox.borrow(_PROGRAM, device, _IDLE_SECONDS) as sandbox:
-        checked = verdict.check_saved_call(sandbox, manifest, folder, {}, ())
+    with Sandbox.borrow(_PROGRAM, device, _IDLE_SECONDS) as sandbox:
+        checked = verdict.check_saved_call(sandbox, manifest, folder)
     return sanitizer.with_offer(checked, manifest, folder)
 
 
-def _save(snapshot: Snapshot, spool: Spool) -> Manifest:
-    snapshot.device.within(snapshot.device.synchronize)
-    _, artifact, _ = snapshot.origin
-    manifest = snapshot.for_sandbox(spool.write(artifact.binary))
+def _save(staged: StagedCall, spool: Spool) -> Manifest:
+    """Save the binary and the inputs. In the manifest, each view gets the name that the user knows its array by."""
+    staged.device.within(staged.device.synchronize)
+    _, artifact, _ = staged.origin
+    manifest = staged.for_sandbox(spool.write(artifact.binary))
     regions = [
-        region if snapshot.is_filled(index) else region._replace(input=spool.save(snapshot.span(index)))
+        region if index in staged.filled_regions else region._replace(input=spool.save(staged.span(index)))
         for index, region in enumerate(manifest.regions)
     ]
-    return manifest._replace(regions=tuple(regions))
+    views = tuple(view._replace(name=staged.name_of(view.name)) for view in manifest.views)
+    return manifest._replace(regions=tuple(regions), views=views)
 
 
 def _steps(callable: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Mapping[str, _core.Step | None]:

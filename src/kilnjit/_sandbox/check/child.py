@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from kilnjit._devices.device import Device
 from kilnjit._sandbox import sandbox
-from kilnjit._sandbox.capture.spool import Spool
 from kilnjit._sandbox.check import elimination
 from kilnjit._sandbox.check.examination import Examination
 from kilnjit._sandbox.check.messages import CheckOutcome, CheckRequest
 from kilnjit._sandbox.check.runs import Runner
+from kilnjit.errors import CaptureError
 
 
-def answer(request: CheckRequest, device: Device) -> CheckOutcome:
+def answer(request: CheckRequest, device: Device) -> CheckOutcome | CaptureError:
     try:
         runner = Runner(request, device)
         if request.faulted_with:
             return elimination.find_array(runner, request.faulted_with)
-        with Spool() as spool:
-            return Examination(runner, spool).outcome()
+        return Examination(runner).outcome()
     except Exception as error:  # The runner catches the call's own errors, so do not report this as the call's crash.
-        return CheckOutcome(error=f"{request.manifest.name} cannot be checked: {error}")
+        return CaptureError(f"{request.manifest.name} cannot be checked: {error}")
 
 
 if __name__ == "__main__":

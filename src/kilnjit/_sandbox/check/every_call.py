@@ -5,10 +5,10 @@ from __future__ import annotations
 from kilnjit import _core
 from kilnjit._cpp import templates
 from kilnjit._model.formats.capture import Argument, Manifest
-from kilnjit._sandbox import staged_call
 from kilnjit._sandbox.capture import sessions
 from kilnjit._sandbox.check.check import check_staged
 from kilnjit._sandbox.manifests import arguments_and_fields
+from kilnjit._sandbox.staged_call import StagedCall
 from kilnjit._system import log, settings
 from kilnjit.errors import CaptureError, CheckError
 
@@ -31,8 +31,8 @@ def _guard(step: _core.Step) -> None:
         return
     identity = None
     try:
-        staged = staged_call.of_step(step, follows_raw_addresses=True)
-        identity = _identity(staged.snapshot.manifest)
+        staged = StagedCall(step, follows_raw_addresses=True)
+        identity = _identity(staged.manifest)
         if identity in _passed and not checks_all:
             return
         checked = check_staged(staged)

@@ -30,12 +30,11 @@ class _Ended(Exception):
 
 
 class Examination:
-    def __init__(self, runner: Runner, spool: Spool) -> None:
+    def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._arena = runner.arena
         self._wording = runner.wording
         self._manifest = runner.request.manifest
-        self._spool = spool
         self._remarks: list[str] = []
         # A kernel's variables, scratch arrays and the memory around a raw address do not count as outputs.
         in_blocks = [view for view in self._manifest.views if view.region in self._arena.blocks]
@@ -45,14 +44,15 @@ class Examination:
     def outcome(self) -> CheckOutcome:
         try:
             self._run_exactly()
-            findings = self._examine_outputs()
+            with Spool() as spool:
+                findings = self._examine_outputs(self._outputs_in(_FIRST, spool), self._outputs_in(_SECOND, spool))
         except _Ended as ended:
             return ended.outcome._replace(unchecked=self._unchecked())
         return CheckOutcome(tuple(findings), tuple(self._remarks), self._unchecked())
 
     def _unchecked(self) -> tuple[str, ...]:
         unguarded = [region for region, block in self._arena.blocks.items() if not block.guard_bytes]
-        names = [self._wording.name(view) for region in unguarded for view in self._arena.views(region)]
+        names = [view.name for region in unguarded for view in self._arena.views(region)]
         return tuple(f"{name!r} is in memory that can have no guard, so only near misses show" for name in names)
 
     def _run(self, setting: Setting) -> FinishedRun:
@@ -61,8 +61,8 @@ class Examination:
             raise _Ended(run, setting.placement)
         return run
 
-    def _outputs_in(self, setting: Setting) -> SavedOutputs:
-        return outputs.save(self._run(setting), self._written, self._spool)
+    def _outputs_in(self, setting: Setting, spool: Spool) -> SavedOutputs:
+        return outputs.save(self._run(setting), self._written, spool)
 
     def _run_exactly(self) -> None:
         """Run with the arrays touching their guards.
@@ -75,8 +75,7 @@ class Examination:
             if self._runner.request.tries_exact and self._arena.addresses(exact) != self._arena.addresses(aligned):
                 self._run(Setting(exact))
 
-    def _examine_outputs(self) -> list[Finding]:
-        first, second = self._outputs_in(_FIRST), self._outputs_in(_SECOND)
+    def _examine_outputs(self, first: SavedOutputs, second: SavedOutputs) -> list[Finding]:
         findings = []
         for view in self._written:
             count, offset = outputs.unwritten(view, first, second) if self._arena.is_output(view.region) else (0, 0)
@@ -93,7 +92,7 @@ class Examination:
             if self._differs_in(negative, first) and self._is_cause(negative, first):
                 return [self._wording.read_before_written(region)]
         for output, likeness in differences.items():
-            subject = repr(self._wording.name(output)) if output else "the result"
+            subject = repr(output.name) if output else "the result"
             if likeness is Likeness.WITHIN_ROUNDING:
                 self._remarks.append(f"{subject} differs between runs within rounding, as sums by atomics do")
             elif likeness is Likeness.REORDERED:
@@ -118,10 +117,9 @@ class Examination:
         return found
 
     def _differs_in(self, setting: Setting, earlier: SavedOutputs) -> bool:
-        again = self._outputs_in(setting)
-        differs = Likeness.DIFFERENT in self._differences(earlier, again).values()
-        again.delete(self._spool)
-        return differs
+        with Spool() as spool:
+            again = self._outputs_in(setting, spool)
+            return Likeness.DIFFERENT in self._differences(earlier, again).values()
 
     def _is_cause(self, changed: Setting, first: SavedOutputs) -> bool:
         """Rule out a race: the outputs must differ again with the change, and must not differ without it."""
@@ -178,6 +176,6 @@ class Examination:
                 message = (
                     f"{function} wrote other values to {self._wording.array(view)} in another run, first at {position}"
                 )
-                return Finding("nondeterministic", self._wording.name(view), f"{message}. {cause}", element)
+                return Finding("nondeterministic", view.name, f"{message}. {cause}", element)
         message = f"{function} returned {first.returned} in one run, and {second.returned} in another. {cause}"
         return Finding("nondeterministic", None, message)

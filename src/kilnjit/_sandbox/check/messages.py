@@ -19,7 +19,6 @@ class Placement(NamedTuple):
 class CheckRequest(NamedTuple):
     folder: str  # Holds the inputs and the binary.
     manifest: Manifest
-    array_names: dict[str, str]  # An operator's array may have another name than its view.
     scratch_views: tuple[str, ...]  # What a call leaves in these does not matter.
     timeout: float
     tries_exact: bool = True
@@ -51,4 +50,3 @@ class CheckOutcome(NamedTuple):
     unchecked: tuple[str, ...] = ()
     fault: Fault | None = None  # The call faulted, and no array has been blamed yet.
     placement: Placement | None = None  # That of the run which faulted, unless the sandbox died with it.
-    error: str = ""  # Why the call could not be set up.

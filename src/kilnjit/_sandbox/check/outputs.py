@@ -6,7 +6,6 @@ import bisect
 import ctypes
 import enum
 import mmap
-import os
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -34,10 +33,6 @@ class SavedOutputs(NamedTuple):
 
     paths: dict[View, str]
     returned: str | None
-
-    def delete(self, spool: Spool) -> None:
-        for path in self.paths.values():
-            spool.delete(os.path.basename(path))
 
 
 def save(run: FinishedRun, views: list[View], spool: Spool) -> SavedOutputs:

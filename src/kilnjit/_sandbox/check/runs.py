@@ -46,7 +46,7 @@ class Runner:
         self.request = request
         self.device = device
         manifest = request.manifest
-        self.wording = Wording(manifest, request.array_names)
+        self.wording = Wording(manifest)
         self._call = RestoredCall(manifest, device, captured_binary(request.folder, manifest))
         self.arena = Arena(manifest, request.folder, device, self._call.variable_addresses)
         self.has_shared_memory = False

@@ -39,8 +39,7 @@ def run(folder: str, manifest: Manifest, device_index: int, checked: Checked) ->
         options = ["--tool", _tool_for(checked) or "memcheck", "--print-limit", str(_MAX_REPORTS)]
         wrapper = [program, *options, "--show-backtrace", "device", "--log-file", str(report)]
         with Sandbox("kilnjit._sandbox.replay.child", manifest.platform, device_index, wrapper) as sandbox:
-            request = ReplayRequest(folder, compare=False, needs_line_info=True)
-            run_in(sandbox, request, settings.DEFAULT_TIMEOUT)
+            run_in(sandbox, ReplayRequest(folder, is_sanitized=True), settings.DEFAULT_TIMEOUT)
         return report.read_text(errors="replace")
 
 

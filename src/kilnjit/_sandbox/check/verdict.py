@@ -44,11 +44,9 @@ class Checked:
         return "\n  ".join([self.signature, *lines, *filter(None, [self.advice])])
 
 
-def check_saved_call(
-    sandbox: Sandbox, manifest: Manifest, folder: str, array_names: dict[str, str], scratch_views: tuple[str, ...]
-) -> Checked:
+def check_saved_call(sandbox: Sandbox, manifest: Manifest, folder: str, scratch_views: tuple[str, ...] = ()) -> Checked:
     timeout = settings.read().number("KILNJIT_CHECK_TIMEOUT") or DEFAULT_TIMEOUT_SECONDS
-    request = CheckRequest(folder, manifest, array_names, scratch_views, min(timeout, timing.MAX_LIMIT_SECONDS))
+    request = CheckRequest(folder, manifest, scratch_views, min(timeout, timing.MAX_LIMIT_SECONDS))
     doubts = _doubts(manifest)
     unchecked = list(doubts)
     outcome = _examine(sandbox, request)
@@ -104,8 +102,6 @@ def _ask(sandbox: Sandbox, request: CheckRequest) -> CheckOutcome:
         return CheckOutcome(fault=Fault(f"had not finished after {limit:g} s, and was stopped"))
     except Crashed as crash:
         return CheckOutcome(fault=runs.fault_of_exit(crash.status, request.timeout))
-    if outcome.error:
-        raise CaptureError(outcome.error)
     return outcome
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 
 from kilnjit._devices.blocks import Side
 from kilnjit._model.formats.capture import Manifest, View
@@ -14,18 +13,14 @@ _VERBS = {True: "wrote", False: "read", None: "read or wrote"}
 
 
 class Wording:
-    def __init__(self, manifest: Manifest, array_names: Mapping[str, str]) -> None:
+    def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
-        self._array_names = array_names
         self.function = base_name(manifest.name)
-
-    def name(self, view: View) -> str:
-        return self._array_names.get(view.name, view.name)
 
     def array(self, view: View) -> str:
         count = math.prod(view.shape)
         size = " x ".join(f"{extent:,}" for extent in view.shape) or "1"
-        return f"{self.name(view)!r} ({size} element{'' if count == 1 else 's'})"
+        return f"{view.name!r} ({size} element{'' if count == 1 else 's'})"
 
     def position(self, view: View, offset: int) -> tuple[int, str]:
         """Return the flat index of the element at a byte offset in an array, and its full index as text."""
@@ -41,7 +36,7 @@ class Wording:
             return self.outside(region, Side.BEFORE, is_write, offset)
         if offset >= self._manifest.regions[region].size:
             return self.outside(region, Side.AFTER, is_write, offset)
-        for view in self._views(region):
+        for view in views_in(self._manifest, region):
             start, size = view.span
             if not view.written and start <= offset < start + size and _is_in_element(view, offset - start):
                 return self.const_written(view, offset - start)
@@ -56,7 +51,7 @@ class Wording:
             start, size = view.span
             return start + size if side is Side.AFTER else -start, view.written == bool(is_write)
 
-        view = max(self._views(region), key=reach)
+        view = max(views_in(self._manifest, region), key=reach)
         place = "past the end" if side is Side.AFTER else "before the start"
         message = f"{self.function} {_VERBS[is_write]} {how_far}{place} of {self.array(view)}"
         element = None
@@ -64,36 +59,33 @@ class Wording:
             element = (offset - view.span[0]) // view.itemsize
             message += f", first at element {element:,}"
         kind = "overrun" if side is Side.AFTER else "underrun"
-        return Finding(kind, self.name(view), message, element)
+        return Finding(kind, view.name, message, element)
 
     def in_gaps(self, region: int, is_write: bool | None) -> Finding:
-        view = max(self._views(region), key=lambda view: view.written == bool(is_write))
+        view = max(views_in(self._manifest, region), key=lambda view: view.written == bool(is_write))
         strides = [stride // view.itemsize for stride in view.strides]
         access = f"{self.function} {_VERBS[is_write]} between the elements of {self.array(view)}"
         message = f"{access}, whose strides are {strides}"
-        return Finding("overrun", self.name(view), message)
+        return Finding("overrun", view.name, message)
 
     def const_written(self, view: View, offset: int | None) -> Finding:
         message = f"{self.function} wrote to the const array {self.array(view)}"
         if offset is None:
-            return Finding("const_written", self.name(view), message)
+            return Finding("const_written", view.name, message)
         element, position = self.position(view, offset)
-        return Finding("const_written", self.name(view), f"{message}, first at {position}", element)
+        return Finding("const_written", view.name, f"{message}, first at {position}", element)
 
     def unwritten(self, view: View, count: int, offset: int) -> Finding:
         element, position = self.position(view, offset)
         message = f"{self.function} did not write {count:,} of the elements of {self.array(view)}, first {position}"
         if count == math.prod(view.shape):
             message = f"{self.function} did not write {self.array(view)}. If it adds to that, list it in zeroed="
-        return Finding("unwritten", self.name(view), message, element)
+        return Finding("unwritten", view.name, message, element)
 
     def read_before_written(self, region: int) -> Finding:
-        view = self._views(region)[0]
+        view = views_in(self._manifest, region)[0]
         message = f"{self.function} read {self.array(view)} before writing it. If it adds to that, list it in zeroed="
-        return Finding("unwritten", self.name(view), message)
-
-    def _views(self, region: int) -> list[View]:
-        return views_in(self._manifest, region)
+        return Finding("unwritten", view.name, message)
 
 
 def _is_in_element(view: View, offset: int) -> bool:

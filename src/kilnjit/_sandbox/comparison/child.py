@@ -31,7 +31,7 @@ from kilnjit._sandbox.comparison.messages import (
 from kilnjit._sandbox.manifests import views_in
 from kilnjit._sandbox.margins import POISONS
 from kilnjit._sandbox.restored_call import Memory, RestoredCall, captured_binary
-from kilnjit.errors import Error, LaunchError
+from kilnjit.errors import CaptureError, Error, LaunchError
 
 _REFERENCE_POISON, _CANDIDATE_POISON = POISONS
 _SECONDS_EACH = 0.02  # How long to time a candidate, unless the request gives a count.
@@ -40,14 +40,14 @@ _loaded: dict[bytes, Any] = {}  # A device's sandbox loads each binary once.
 _pool_of = functools.cache(AllocationPool)
 
 
-def answer(request: ComparisonRequest, device: Device) -> str:
-    """Return an error message, or "" if the request was served. The results go to the request's log."""
+def answer(request: ComparisonRequest, device: Device) -> CaptureError | None:
+    """The results go to the request's log."""
     try:
         with open(f"{request.folder}/{request.log}", "a", buffering=1) as log:
             _RequestRunner(request, device, log).run()
     except (Error, OSError, MemoryError, OverflowError) as error:
-        return f"the call cannot be set up in another process: {error}"
-    return ""
+        return CaptureError(f"the call cannot be set up in another process: {error}")
+    return None
 
 
 class _LoadedRun:
@@ -229,6 +229,7 @@ class _RequestRunner:
 
     def _buffer(self, run: CandidateRun, index: int, role: str) -> RegionBuffer:
         """The reference has its own written buffers, and the candidates share theirs. Read-only ones have no `role`."""
+        request = self._request
         region, content = run.manifest.regions[index], run.contents[index]
         names = tuple(run.names[view.name] for view in views_in(run.manifest, index))
         key = (role, names, region.memory, region.size, region.remainder, content)
@@ -238,13 +239,9 @@ class _RequestRunner:
         source = None
         if region.size and (content.file or content.random_dtype):
             original = self._buffer(run, index, "") if role and region.memory != "host" else None
-            source = (
-                original.source
-                if original
-                else InitialBytes(region, content, self._request.folder, self._request.style)
-            )
+            source = original.source if original else InitialBytes(region, content, request.folder, request.style)
         # Mapped random data repeats the same pages, which would stay in the CPU's cache and make times too short.
-        may_map = bool(content.file) or not self._request.is_timed
+        may_map = bool(content.file) or not request.is_timed
         buffer = self._buffers[key] = RegionBuffer(self._pool, region, source, may_map)
         buffer.original = original
         if not role:

@@ -6,7 +6,7 @@ import enum
 from typing import NamedTuple
 
 from kilnjit._model.formats.capture import Manifest
-from kilnjit._sandbox.capture.state import Pointer
+from kilnjit._sandbox.indirect_state import Pointer
 from kilnjit._system import file_state
 
 REFERENCE = -1  # The reference's index in the log.

@@ -12,20 +12,20 @@ from kilnjit._sandbox import rebuild, sandbox, tolerances
 from kilnjit._sandbox.capture import folder as capture_folder
 from kilnjit._sandbox.capture import transfer
 from kilnjit._sandbox.capture.snapshot import POISON, result_text
-from kilnjit._sandbox.replay.messages import Difference, Failure, ReplayOutcome, ReplayRequest
+from kilnjit._sandbox.replay.messages import Difference, ReplayOutcome, ReplayRequest
 from kilnjit._sandbox.restored_call import RestoredCall, captured_binary
-from kilnjit.errors import Error, LaunchError
+from kilnjit.errors import CaptureError, Error, LaunchError
 
 
-def answer(request: ReplayRequest, device: Device) -> ReplayOutcome:
+def answer(request: ReplayRequest, device: Device) -> ReplayOutcome | Error:
     try:
         return _Replayer(request, device).run()
     except (OSError, MemoryError, OverflowError) as error:
-        return ReplayOutcome(failure=Failure("CaptureError", f"the call cannot be set up: {error}."))
+        return CaptureError(f"the call cannot be set up: {error}.")
     except LaunchError as error:
         return ReplayOutcome(error=str(error))
     except Error as error:
-        return ReplayOutcome(failure=Failure.of(error))
+        return sandbox.portable(error)
 
 
 class _Replayer:
@@ -33,7 +33,6 @@ class _Replayer:
         self.request = request
         self.device = device
         self.manifest = capture_folder.read(request.folder)
-        capture_folder.check_files(request.folder, self.manifest)
         rebuilt = self._rebuild_if_needed()
         self.rebuilt = rebuilt is not None
         self.manifest, binary = rebuilt or (self.manifest, captured_binary(request.folder, self.manifest))
@@ -48,7 +47,7 @@ class _Replayer:
         restore = self._restorer() if self.request.repeat else None
         result = call()
         self.device.finish()
-        compared = self.request.compare and self.manifest.outcome == "returned"
+        compared = self.manifest.outcome == "returned" and not self.request.is_sanitized
         differences = self._differences(result_text(self.manifest.result, result)) if compared else []
         self._save_outputs()
         times = self.device.time_calls(call, self.request.repeat, restore, is_cold=True) if self.request.repeat else []
@@ -60,11 +59,11 @@ class _Replayer:
             return None
         recipe = manifest.recipe.to_recipe()
         other_target = self.device.target_if_different(recipe.target, manifest.device)
-        if not (request.edited_source or other_target or request.needs_line_info):
+        if not (request.edited_source or other_target or request.is_sanitized):
             return None
         arch = other_target or ";".join(map(_toolchains.get(recipe.backend).spell_target, recipe.target))
         function = rebuild.load_callable(request.folder, manifest, arch, request.edited_source)
-        if request.needs_line_info:
+        if request.is_sanitized:
             function = function.with_options(lineinfo=True)
         return rebuild.build_for_capture(function, None, manifest)
 

@@ -9,6 +9,7 @@ import os
 import shlex
 import shutil
 from collections.abc import Iterable
+from pathlib import Path
 
 from kilnjit import _toolchains
 from kilnjit._cpp import glue
@@ -28,7 +29,8 @@ def export(folder: str, output: str) -> None:
     if manifest.recipe is None:
         raise CaptureError("a Triton-Ascend capture has no outputs to check. Run it with kilnjit replay.")
     capture_folder.check_files(folder, manifest)
-    if is_within(output, folder) or not _is_new_or_empty(output):
+    is_empty = os.path.isdir(output) and not os.listdir(output)
+    if is_within(output, folder) or (os.path.lexists(output) and not is_empty):
         raise ArgumentError(f"{output} must be a new or empty folder, outside the capture.")
     try:
         with scratch.drafting(output) as draft:
@@ -37,18 +39,13 @@ def export(folder: str, output: str) -> None:
         raise CaptureError(f"{output} cannot be written: {error}.") from None
 
 
-def _is_new_or_empty(path: str) -> bool:
-    if not os.path.lexists(path):
-        return True
-    return os.path.isdir(path) and not os.listdir(path)
-
-
 def _write_program(folder: str, manifest: Manifest, recipe: Recipe, draft: str) -> None:
     shutil.copytree(f"{package.FOLDER}/_sandbox/replay/runner", draft, copy_function=shutil.copyfile)
     os.chmod(draft, 0o755)  # The copy has the mode of the installed folder, which may be read-only.
     shutil.copytree(f"{package.FOLDER}/include", f"{draft}/include", copy_function=shutil.copyfile)
-    if os.path.isdir(f"{folder}/{SOURCES}"):
-        write_tree(f"{draft}/{SOURCES}", _read_tree(f"{folder}/{SOURCES}"))
+    for path in Path(folder, SOURCES).rglob("*"):
+        if path.is_file() and not path.is_symlink():
+            write_tree(draft, {str(path.relative_to(folder)): path.read_bytes()})
     for blob in manifest.blobs():
         transfer.copy(folder, blob, draft)
     write_tree(draft, {"call.h": call_header.generate(folder, manifest).encode()})
@@ -69,18 +66,6 @@ def _write_program(folder: str, manifest: Manifest, recipe: Recipe, draft: str) 
         ]
     with open(f"{draft}/Makefile", "a", errors="surrogateescape") as makefile:
         makefile.write("\n" + "\n".join(lines) + "\n")
-
-
-def _read_tree(folder: str) -> dict[str, bytes]:
-    """Return the contents of each file under a folder, by its relative path. Symbolic links are left out."""
-    files = {}
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            path = f"{parent}/{name}"
-            if not os.path.islink(path):
-                with open(path, "rb") as file:
-                    files[os.path.relpath(path, folder)] = file.read()
-    return files
 
 
 def _quote_for_make(words: Iterable[str]) -> str:

@@ -5,9 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kilnjit import errors
-from kilnjit.errors import Error
-
 
 class ReplayRequest(NamedTuple):
     folder: str  # The capture's folder.
@@ -16,8 +13,7 @@ class ReplayRequest(NamedTuple):
     repeat: int = 0  # How many timed calls follow the first call.
     output_folder: str | None = None
     edited_source: str | None = None
-    needs_line_info: bool = False  # If true, the code is built again with line information.
-    compare: bool = True
+    is_sanitized: bool = False  # If true, the code is built again with line information, and nothing is compared.
 
 
 @dataclass(frozen=True)
@@ -38,25 +34,11 @@ class Difference:
         return f"{place} is {self.actual}, not {self.expected}; {self.count} of its elements differ"
 
 
-class Failure(NamedTuple):
-    class_name: str  # The name of a class in `kilnjit.errors`.
-    message: str
-
-    @staticmethod
-    def of(error: Error) -> Failure:
-        """Describe an error by its public class, which is the base that derives directly from Error."""
-        public_class = next((base for base in type(error).__mro__ if Error in base.__bases__), Error)
-        return Failure(public_class.__name__, str(error))
-
-    def to_error(self) -> Error:
-        error_class: type[Error] = getattr(errors, self.class_name)
-        return error_class(self.message)
-
-
 class ReplayOutcome(NamedTuple):
+    """The fields of `Replayed` that the child process supplies."""
+
     differences: tuple[Difference, ...] = ()
     seconds: tuple[float, ...] = ()
     compared: bool = False
     rebuilt: bool = False
     error: str | None = None  # The call failed, crashed or hung.
-    failure: Failure | None = None  # The call could not be set up.

@@ -74,17 +74,8 @@ def replay(
             outcome = run_in(sandbox, request, timeout)
         except LaunchError as error:  # The device could not be opened.
             outcome = ReplayOutcome(error=str(error))
-    return Replayed(
-        signature=manifest.signature,
-        error=outcome.error,
-        differences=outcome.differences,
-        compared=outcome.compared,
-        seconds=outcome.seconds,
-        rebuilt=outcome.rebuilt,
-        output=Path(output_folder) if output_folder else None,
-        notes=manifest.notes,
-        log=sandbox.printed,
-    )
+    saved_in = Path(output_folder) if output_folder else None
+    return Replayed(manifest.signature, output=saved_in, notes=manifest.notes, log=sandbox.printed, **outcome._asdict())
 
 
 def check_numbers(**numbers: object) -> None:
@@ -106,8 +97,6 @@ def run_in(sandbox: Sandbox, request: ReplayRequest, timeout: float) -> ReplayOu
         return ReplayOutcome(error=f"the call had not finished after {timeout:.3g} s, and was stopped.")
     except Crashed as cause:
         return ReplayOutcome(error=f"the call crashed: its process ended with {cause}.")
-    if outcome.failure:
-        raise outcome.failure.to_error()
     return outcome
 
 

@@ -1,4 +1,4 @@
-"""Adds to a snapshot what its call reaches indirectly: its library's variables, and memory behind stored addresses."""
+"""Adds to a staged call what it reaches indirectly: its library's variables, and memory behind stored addresses."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from kilnjit._model import template_args
 from kilnjit._model.formats.capture import ALIGNMENT, Region, View
 from kilnjit._model.signature import ADDRESS_SIZE
 from kilnjit._sandbox.capture import phantoms
-from kilnjit._sandbox.capture.snapshot import RAW_PREFIX, VARIABLE_PREFIX, Snapshot
+from kilnjit._sandbox.capture.snapshot import RAW_PREFIX, VARIABLE_PREFIX
 from kilnjit._sandbox.manifests import arguments_and_fields
+from kilnjit._sandbox.staged_call import StagedCall
 from kilnjit._system import elf
 from kilnjit._variables.images import image_of
 from kilnjit._variables.instance import Instance, has_variables
@@ -42,38 +43,38 @@ class _StoredAddress(NamedTuple):
     allocation: MemoryRange
 
 
-def stored_addresses(snapshot: Snapshot) -> list[_StoredAddress]:
+def stored_addresses(staged: StagedCall) -> list[_StoredAddress]:
     """Return each word in the call's arrays and variables that is an address of this process."""
-    views = [view for view in snapshot.manifest.views if not snapshot.is_filled(view.region)]
-    return snapshot.device.within(lambda: [stored for view in views for stored in _addresses_in(view, snapshot)])
+    views = [view for view in staged.manifest.views if view.region not in staged.filled_regions]
+    return staged.device.within(lambda: [stored for view in views for stored in _addresses_in(view, staged)])
 
 
-def follow_addresses(snapshot: Snapshot) -> tuple[Pointer, ...]:
+def follow_addresses(staged: StagedCall) -> tuple[Pointer, ...]:
     """Add a region for each allocation that a stored address leads into, unless it leads into an argument."""
-    found = stored_addresses(snapshot)
+    found = stored_addresses(staged)
     by_allocation: dict[MemoryRange, list[_StoredAddress]] = {}
     for stored in found:
-        if not snapshot.place_of(stored.address):
+        if not staged.place_of(stored.address):
             by_allocation.setdefault(stored.allocation, []).append(stored)
     for number, ((memory, base, size), group) in enumerate(by_allocation.items()):
         start = min(stored.address for stored in group)
         end = base + size
         if memory == "host":
             end = min(end, max(stored.address for stored in group) + _HOST_REACH_BYTES)
-        dtypes = {_pointee(stored.table, snapshot) for stored in group}
+        dtypes = {_pointee(stored.table, staged) for stored in group}
         dtype = dtypes.pop() if len(dtypes) == 1 else "other"
         name = f"{RAW_PREFIX}{group[0].table.name}.{number}"
-        snapshot.add_region(name, Region(memory, end - start, start % ALIGNMENT), start, dtype)
-    places = [(stored, snapshot.place_of(stored.address)) for stored in found]
+        staged.add_region(name, Region(memory, end - start, start % ALIGNMENT), start, dtype)
+    places = [(stored, staged.place_of(stored.address)) for stored in found]
     return tuple(Pointer(stored.table.region, stored.offset, *place) for stored, place in places if place)
 
 
-def add_host_variables(snapshot: Snapshot) -> None:
+def add_host_variables(staged: StagedCall) -> None:
     """Add the variables that a host function may use. Each region's symbol is its offset in the library."""
-    recipe, artifact, entry = snapshot.origin
-    if snapshot.manifest.launch or not has_variables(artifact):
+    recipe, artifact, entry = staged.origin
+    if staged.manifest.launch or not has_variables(artifact):
         return
-    state = snapshot.callable._program.state
+    state = staged.callable._program.state
     instances = [item for item in state.with_variables if item.is_host_code]
     own = next(item for item in instances if item.artifact.binary == artifact.binary)
     image = image_of(recipe, artifact)
@@ -84,7 +85,7 @@ def add_host_variables(snapshot: Snapshot) -> None:
 
     def add(variable: Definition, memory: str, address: int) -> None:
         region = Region(memory, variable.size, symbol=str(variable.node))
-        snapshot.add_region(VARIABLE_PREFIX + variable.name, region, address)
+        staged.add_region(VARIABLE_PREFIX + variable.name, region, address)
 
     for variable in image.variables:
         symbol = image.name_of(variable.node).replace("_ZGV", "_Z", 1)  # Treat a static's guard as the static.
@@ -98,15 +99,15 @@ def add_host_variables(snapshot: Snapshot) -> None:
         add(variable, "host", _address_of(variable, [item for item in instances if item.meaning == own.meaning]))
 
     if image.device_variables:
-        with snapshot.callable._mirror.around(is_direct=False):  # This brings the library's copies up to date.
+        with staged.callable._mirror.around(is_direct=False):  # This brings the library's copies up to date.
             names = {use.variable for use in state.sharing.uses_of_function(own, entry)}
         for variable in image.device_variables:
-            if variable.name in names and (place := _device_place(variable, own, snapshot)):
+            if variable.name in names and (place := _device_place(variable, own, staged)):
                 add(variable, _devices.for_recipe(recipe).memory, place[0])
 
 
-def _device_place(variable: Definition, instance: Instance, snapshot: Snapshot) -> tuple[int, int] | None:
-    return snapshot.device.within(lambda: instance.library.device_variable(int(variable.node)))
+def _device_place(variable: Definition, instance: Instance, staged: StagedCall) -> tuple[int, int] | None:
+    return staged.device.within(lambda: instance.library.device_variable(int(variable.node)))
 
 
 def _address_of(variable: Definition, instances: list[Instance]) -> int:
@@ -119,31 +120,31 @@ def _address_of(variable: Definition, instances: list[Instance]) -> int:
     return next(instance.library.base + int(item.node) for instance, image in images for item in alike(image))
 
 
-def _addresses_in(view: View, snapshot: Snapshot) -> Iterator[_StoredAddress]:
+def _addresses_in(view: View, staged: StagedCall) -> Iterator[_StoredAddress]:
     start, size = view.span
-    span = snapshot.span(view.region).part(start, size - size % ADDRESS_SIZE)
+    span = staged.span(view.region).part(start, size - size % ADDRESS_SIZE)
     is_of_words = view.dtype in ("int64", "uint64", "address", "record") or view.name.startswith(VARIABLE_PREFIX)
-    may_be_table = is_of_words or view.name in snapshot.may_hold_addresses
+    may_be_table = is_of_words or view.name in staged.may_hold_addresses
     if not (may_be_table and 0 < span.size <= _MAX_TABLE_BYTES and phantoms.has_memory(span.address)):
         return
-    snapshot.device.synchronize()
+    staged.device.synchronize()
     allocation = None
     misses = 0
     for index, word in enumerate(memoryview(span.read().raw).cast("Q")):
         if word not in _PLAUSIBLE_ADDRESSES or misses == _MAX_MISSES:
             continue
         if not (allocation and 0 <= word - allocation.start < allocation.size):
-            allocation = snapshot.device.allocation_around(word)
+            allocation = staged.device.allocation_around(word)
         if allocation:
             yield _StoredAddress(view, start + index * ADDRESS_SIZE, word, allocation)
         else:
             misses += 1
 
 
-def _pointee(table: View, snapshot: Snapshot) -> str:
+def _pointee(table: View, staged: StagedCall) -> str:
     """Return the dtype that a table's addresses lead to, if its C++ type says."""
-    arguments = arguments_and_fields(snapshot.manifest)
+    arguments = arguments_and_fields(staged.manifest)
     type = next((argument.type for argument in arguments if argument.name == table.name), "")
     match = re.fullmatch(r"([^*]+)\*\s*\*", re.sub(r"\bconst\b", "", type))
-    dtype_names = snapshot.callable._program.backend.dtype_names
+    dtype_names = staged.callable._program.backend.dtype_names
     return (match and template_args.dtype_of(match[1].strip(), dtype_names)) or "other"
