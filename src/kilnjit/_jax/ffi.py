@@ -143,9 +143,7 @@ def _prepare(call: JaxCall, variant: Variant, scope: Scope, results: tuple[Any, 
     platform = call.family.callee.program.platform
     is_kernel = bool(variant.keyword_names)
     # No array says which GPU a kernel is loaded on, so make the family's GPU current.
-    key, values = (
-        platform.in_context(call.family.device, register) if is_kernel else register()
-    )
+    key, values = platform.in_context(call.family.device, register) if is_kernel else register()
     if _passes_values_as_data(call, key, values):
         # The handler waits for the data, so XLA must not record it in a command buffer.
         return _FfiCall(_FUNCTION_HANDLER, results, key, None), [numpy.frombuffer(values, "uint8")]

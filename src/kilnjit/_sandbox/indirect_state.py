@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -102,12 +103,9 @@ def add_host_variables(staged: StagedCall) -> None:
         with staged.callable._mirror.around(is_direct=False):  # This brings the library's copies up to date.
             names = {use.variable for use in state.sharing.uses_of_function(own, entry)}
         for variable in image.device_variables:
-            if variable.name in names and (place := _device_place(variable, own, staged)):
+            look_up = functools.partial(own.library.device_variable, int(variable.node))
+            if variable.name in names and (place := staged.device.within(look_up)):
                 add(variable, _devices.for_recipe(recipe).memory, place[0])
-
-
-def _device_place(variable: Definition, instance: Instance, staged: StagedCall) -> tuple[int, int] | None:
-    return staged.device.within(lambda: instance.library.device_variable(int(variable.node)))
 
 
 def _address_of(variable: Definition, instances: list[Instance]) -> int:

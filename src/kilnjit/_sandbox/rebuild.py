@@ -9,7 +9,6 @@ from kilnjit._api.callables import Function, Kernel
 from kilnjit._api.program import Program
 from kilnjit._model import relocation, sources
 from kilnjit._model.formats.capture import SOURCES, Argument, Manifest
-from kilnjit._model.options import Options
 from kilnjit._model.sources import Origin, Sources
 from kilnjit._sandbox.capture.snapshot import VARIABLE_PREFIX
 from kilnjit.errors import CaptureError
@@ -22,7 +21,24 @@ def load_callable(
 
     `edited_source` replaces the source that has the same file name, or else the source that has the entry point.
     """
-    origins, options = _sources_and_options(folder, manifest, edited_source)
+    if not manifest.recipe or len(manifest.sources) != len(manifest.recipe.sources):
+        raise CaptureError(f"{folder} has no sources to build from.")
+    recipe = manifest.recipe.to_recipe()
+    recipe = recipe._replace(roots=tuple(os.path.normpath(f"{folder}/{SOURCES}/{root}") for root in recipe.roots))
+    origins = [
+        Origin(f"{folder}/{SOURCES}/{path}", source.lang)
+        for path, source in zip(manifest.sources, recipe.sources, strict=True)
+    ]
+    options = relocation.options_of(recipe, _toolchains.get(recipe.backend).compiler_names)
+    if edited_source:
+        names = [os.path.basename(origin.path) for origin in origins]
+        edited_name = os.path.basename(edited_source)
+        index = names.index(edited_name) if edited_name in names else recipe.entry_source
+        original = origins[index]
+        # Headers beside the edited file come first, and then those that were beside the original.
+        include_dirs = (os.path.dirname(edited_source), os.path.dirname(original.path), *options.include_dirs)
+        options = options._replace(include_dirs=include_dirs)
+        origins[index] = sources.from_paths(edited_source, original.lang)[0]
     program = Program(Sources(origins), options._replace(arch=arch))
     callable_class = Kernel if manifest.launch else Function
     return callable_class(program, name or manifest.name)
@@ -57,25 +73,3 @@ def packed_size(argument: Argument) -> int:
 def _normalized(type_text: str) -> str:
     """Drop the differences of spelling that do not change how an argument is passed."""
     return type_text.removeprefix("const ").replace("long long", "long")
-
-
-def _sources_and_options(folder: str, manifest: Manifest, edited_source: str | None) -> tuple[list[Origin], Options]:
-    if not manifest.recipe or len(manifest.sources) != len(manifest.recipe.sources):
-        raise CaptureError(f"{folder} has no sources to build from.")
-    recipe = manifest.recipe.to_recipe()
-    recipe = recipe._replace(roots=tuple(os.path.normpath(f"{folder}/{SOURCES}/{root}") for root in recipe.roots))
-    origins = [
-        Origin(f"{folder}/{SOURCES}/{path}", source.lang)
-        for path, source in zip(manifest.sources, recipe.sources, strict=True)
-    ]
-    options = relocation.options_of(recipe, _toolchains.get(recipe.backend).compiler_names)
-    if edited_source:
-        names = [os.path.basename(origin.path) for origin in origins]
-        edited_name = os.path.basename(edited_source)
-        index = names.index(edited_name) if edited_name in names else recipe.entry_source
-        original = origins[index]
-        # Headers beside the edited file come first, and then those that were beside the original.
-        include_dirs = (os.path.dirname(edited_source), os.path.dirname(original.path), *options.include_dirs)
-        options = options._replace(include_dirs=include_dirs)
-        origins[index] = sources.from_paths(edited_source, original.lang)[0]
-    return origins, options
