@@ -46,9 +46,8 @@ def check(callable: Callable[..., Any], /, *args: Any, **keywords: Any) -> Check
 def check_staged(staged: StagedCall) -> Checked:
     with Sandbox.borrow(_PROGRAM, staged.device, _IDLE_SECONDS) as sandbox, Spool() as spool:
         sandbox.start()
-        for name in {
-            stored.table.name for stored in indirect_state.stored_addresses(staged)
-        } - staged.may_hold_addresses:
+        tables = {stored.table.name for stored in indirect_state.stored_addresses(staged)}
+        for name in tables - staged.may_hold_addresses:
             staged.note(NoteKind.UNFOLLOWED, f"{name} holds addresses, which were not followed.")
         manifest = _save(staged, spool)
         scratch_views = tuple(map(staged.name_of, staged.scratch_views))
