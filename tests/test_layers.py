@@ -160,7 +160,7 @@ def test_the_native_core_knows_nothing_of_python():
     assert [file for file, text in texts.items() if re.search(r'#include\s*[<"](Python\.h|python/)', text)] == []
 
 
-def test_an_import_is_inside_a_function_only_where_that_spares_a_warm_start(cache, toolkit):
+def test_an_import_is_inside_a_function_only_where_that_spares_a_warm_start(cache, toolkit, stand_in):
     """The importer must be among the modules that some warm start needs, and what it imports must not be."""
     warm_start = """
         {}
@@ -176,10 +176,11 @@ def test_an_import_is_inside_a_function_only_where_that_spares_a_warm_start(cach
         'kj._devices.get("ascend")  # As a call on the simulator does.',
         'kj.inline("int one() { return 1; }", "ascend", arch="dav-2201").one._program.resolve("one", False)',
     ]
+    with_driver = {"LD_LIBRARY_PATH": stand_in.folder}
     loaded = []
     for program in programs:
-        run(warm_start.format(program))
-        loaded.append(set(run(warm_start.format(program)).split()))
+        run(warm_start.format(program), env=with_driver)
+        loaded.append(set(run(warm_start.format(program), env=with_driver).split()))
 
     def spares_a_warm_start(item):
         return any(item.importer in modules and item.imported not in modules for modules in loaded)

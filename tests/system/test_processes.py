@@ -13,7 +13,7 @@ from kilnjit._cpp import diagnostics
 from tests.helpers import finish, is_running, run, start, wait_for, write
 
 
-@pytest.mark.parametrize("module", ["kilnjit._cpp.glue", "kilnjit._devices.host.loader"])
+@pytest.mark.parametrize("module", ["kilnjit._cpp.glue", "kilnjit._devices.host.platform"])
 def test_a_child_that_is_forked_while_a_thread_makes_its_first_call_can_call_too(cache, module):
     code = f"""
         import faulthandler, threading

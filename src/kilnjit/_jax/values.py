@@ -1,6 +1,6 @@
 """Writes the sizes and the numbers of one call as bytes, which travel with XLA's program or as its last operand.
 
-The process then stores nothing per distinct value. native/core/xla_values.cpp reads the bytes. Each number in them
+The process then stores nothing per distinct value. native/core/xla_values.h reads the bytes. Each number in them
 is a word of 64 bits, and they have these parts:
 
 1. The size of the memory that the pointees need. A pointee is what an argument points to, such as text.
