@@ -262,9 +262,7 @@ def _load_kernel(program: Program, name: str | None, signature: Signature, devic
     """Load the kernel. The call core does this once in each context, and each kind of GPU gets its own build."""
     binary, entry = program.resolve(name, True, device)
     if not entry.signature or entry.signature.types != signature.types:
-        raise LoadError(
-            f"{signature} has other parameters on device {device}: {entry.signature}. Load it once for each."
-        )
+        raise LoadError(f"{signature} differs on device {device}: {entry.signature}. Call load for each device.")
     return program.state.load_kernel(loading.load_kernels(program, binary, device), entry, device, context)
 
 

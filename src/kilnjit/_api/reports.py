@@ -80,7 +80,7 @@ def apply(binary: Binary, entry: EntryPoint | None) -> None:
     if (options.forbid_spills or options.forbid_local_memory) and not all(_kernel_resources(binary, entry)):
         raise CompileError(
             f"{binary.recipe.label} cannot be checked for spills or local memory, since ptxas has not reported them "
-            "in a form that kilnjit knows. Its output is in this error's .log.",
+            "in a form that kilnjit knows. Its output is in this error's `log` attribute.",
             command=report.command,
             log=report.log,
         )

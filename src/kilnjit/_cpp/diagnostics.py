@@ -25,7 +25,7 @@ _QUOTED_LINE = re.compile(
 _KILLED = re.compile(r"Killed signal terminated|unable to execute command: Killed|^Killed$|died due to signal 9", re.M)
 _TOO_NEW_HOST_COMPILER = (
     "The host compiler is too new for this nvcc. Set CXX to an older one, or use a newer toolkit. "
-    "For a torch extension, CC comes before CXX."
+    "For a torch extension, CC overrides CXX."
 )
 _CONTEXT_LINES = 12
 _MAX_LINE_LENGTH = 400
@@ -98,7 +98,7 @@ def failure(command: Sequence[str], status: int, log: str, label: str) -> Compil
     if re.search(r"unsupported (GNU|clang) version", log):
         lines.insert(1, _TOO_NEW_HOST_COMPILER)
     if len(rest) > _CONTEXT_LINES:
-        lines.append(f"... and {len(rest) - _CONTEXT_LINES} more lines in this error's .log")
+        lines.append(f"... and {len(rest) - _CONTEXT_LINES} more lines in this error's `log` attribute")
     return CompileError("\n".join(map(_truncate, lines)), command=command, log=log)
 
 

@@ -79,12 +79,12 @@ class Wording:
         element, position = self.position(view, offset)
         message = f"{self.function} did not write {count:,} of the elements of {self.array(view)}, first {position}"
         if count == math.prod(view.shape):
-            message = f"{self.function} did not write {self.array(view)}. If it adds to that, list it in zeroed="
+            message = f"{self.function} did not write {self.array(view)}. To start from 0, list it in zeroed="
         return Finding("unwritten", view.name, message, element)
 
     def read_before_written(self, region: int) -> Finding:
         view = views_in(self._manifest, region)[0]
-        message = f"{self.function} read {self.array(view)} before writing it. If it adds to that, list it in zeroed="
+        message = f"{self.function} read {self.array(view)} before writing it. To start from 0, list it in zeroed="
         return Finding("unwritten", view.name, message)
 
 

@@ -105,7 +105,7 @@ void launch(Kernel kernel, Blocks blocks, Arguments... arguments) {
   if (KILNJIT_MUST_STORE && !stored && !(is_zero(arguments) || ...))
     throw std::runtime_error(
         "the kernel stored no tile. Is its body under a guard that does not hold for dav-2201, or that needs a define? "
-        "If that is intended, give defines={'KILNJIT_TRUST_GUARDS': 1}");
+        "If storing nothing is intended, give defines={'KILNJIT_TRUST_GUARDS': 1}");
 }
 
 inline int64_t blocks() { return block_num; }
