@@ -1,1 +1,1 @@
-"""Operators: `kilnjit.op` and all that turns its declaration into rules for the call core."""
+"""Turns the declaration that is passed to `kilnjit.op` into rules that the C++ call core follows at each call."""

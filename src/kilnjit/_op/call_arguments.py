@@ -1,4 +1,4 @@
-"""Matches the arguments of an operator's call where the call core does not, and builds the error messages for them."""
+"""Matches an operator's arguments to its parameters in Python, and builds the error messages for bad arguments."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Arguments(NamedTuple):
 
 
 def match(family: BaseFamily, args: Sequence[object], keywords: Mapping[str, object]) -> list[Any]:
-    """Return the arguments that follow the inputs, in their order. One that is left out is `_core.DEFERRED`."""
+    """Return the arguments after the input arrays, in parameter order. An omitted argument is `_core.DEFERRED`."""
     names = family.rules.parameter_names
     if len(args) > len(names):
         raise family.callee.error(about_call(family, "too_many", len(family.roles.spec.inputs) + len(args)))
@@ -49,7 +49,7 @@ def match(family: BaseFamily, args: Sequence[object], keywords: Mapping[str, obj
 
 
 def integers(family: BaseFamily, passed: Sequence[Any]) -> list[Any]:
-    """Return the values of the integer parameters that expressions use. A symbolic one stays as it is."""
+    """Return the values of the integer parameters that appear in expressions. A torch.SymInt stays symbolic."""
     values = []
     for parameter in family.rules.integers:
         name = family.rules.parameter_names[parameter.position]

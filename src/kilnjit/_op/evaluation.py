@@ -1,6 +1,6 @@
-"""Evaluates resolved expressions in Python, as native/core/expression.cpp does in a call.
+"""Evaluates an operator's integer expressions, such as "cdiv(n, 256)", after their names have been resolved.
 
-It is used where the call core cannot be: for torch's symbolic sizes, for JAX's tracing, and for error messages.
+Real calls use native/core/expression.cpp. This Python version handles symbolic sizes, JAX tracing and error messages.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ from kilnjit.errors import ArgumentError
 
 Size = Any  # An int, or a torch.SymInt.
 _VALUE_BITS = 63
-LEAST_ALIGNMENT = 16  # Every framework aligns a new array to this many bytes, and XLA does so with every buffer.
+LEAST_ALIGNMENT = 16  # In bytes. Every framework's new arrays, and all XLA buffers, have at least this alignment.
 
 
 class Operand(NamedTuple):
-    """What an expression can know of an array. Its strides count elements, and None means that it is contiguous."""
+    """The properties of an array that expressions can use. `strides` is in elements, or None for a contiguous array."""
 
     shape: tuple[Size, ...]
     strides: tuple[Size, ...] | None = None
@@ -29,14 +29,14 @@ class Operand(NamedTuple):
 
 
 class Scope:
-    """The arrays and the bound names of one call."""
+    """The arrays of one call, and the values of its names. Each name has a numbered slot."""
 
     def __init__(self, operands: list[Operand]) -> None:
         self.operands = operands
         self.slots: dict[int, Size] = {}
-        self.origins: dict[int, str] = {}  # For each slot that is a dimension, the array that gave its size.
+        self.origins: dict[int, str] = {}  # For each dimension's slot, the array that its size was read from.
         self.batch: tuple[Size, ...] = ()  # The sizes that `...` stands for.
-        self.batch_origin = ""  # The array that gave them.
+        self.batch_origin = ""  # The name of the array that `batch` was read from.
 
     def evaluate(self, expression: Expression) -> Size:
         try:
@@ -52,7 +52,7 @@ class Scope:
                 raise ArgumentError(f"needs {condition.text}{self.clause(', but ', condition)}.")
 
     def clause(self, start: str, expression: Expression) -> str:
-        """Return `start` and then text such as "cols is 64, from x". It is empty if the expression has no names."""
+        """Return `start` followed by text such as "cols is 64, from x", or "" if the expression uses no names."""
         facts = dict.fromkeys(filter(None, map(self._fact, expression.node.walk())))
         return start + ", and ".join(facts) if facts else ""
 
@@ -117,13 +117,13 @@ def _power(base: Size, exponent: Size) -> Size:
     exponent = int(exponent)
     if exponent < 0:
         raise ArithmeticError("has a negative exponent")
-    if exponent > _VALUE_BITS + 1:  # Only 0, 1 and -1 survive such an exponent, and for them only its parity matters.
+    if exponent > _VALUE_BITS + 1:  # Every base but 0, 1 and -1 overflows, and for those only the parity matters.
         exponent = _VALUE_BITS + 1 + exponent % 2
     return base**exponent
 
 
 def _power_of_two(bits: Size) -> int:
-    """Return the factor of a shift. Shifting by more than 64 bits has the same effect as shifting by 64."""
+    """Return 2**bits, for a shift. Shifting by more than 64 bits has the same effect as shifting by 64."""
     if bits < 0:
         raise ArithmeticError("shifts by a negative count")
     return 1 << min(int(bits), _VALUE_BITS + 1)

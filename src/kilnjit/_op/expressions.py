@@ -1,4 +1,4 @@
-"""Parses the integer expressions of an operator's declaration. They are never given to `eval`."""
+"""Parses an operator's integer expressions, such as "cdiv(n, 256)", into trees of Nodes. `eval` is never used."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from kilnjit.errors import ArgumentError, suggestion
 
 INT64 = range(-(2**63), 2**63)
 MAX_LENGTH = 1000  # In characters.
-MAX_DEPTH = 100  # The nesting of operations, including those of the values that an expression uses.
+MAX_DEPTH = 100  # Maximum nesting of operations, counted after names from `values=` have been expanded.
 MAX_ALIGNMENT = 256
 OF_ARRAY = ("numel", "itemsize", "stride", "alignment")  # These operations take an array's name.
 
@@ -45,15 +45,15 @@ _FUNCTIONS = {
 class Node(NamedTuple):
     """One operation of an expression.
 
-    It is a binary operator, "==", "<", "and", "or", "if", "cdiv", "min", "max" or "bucket", or one of these:
+    `operation` is a binary operator, "==", "<", "and", "or", "if", "cdiv", "min", "max", "bucket", or a leaf:
 
-    - "number" has its value in `number`.
-    - Those of OF_ARRAY have an array's `name`. `number` has the axis of a "stride". An "alignment" is in bytes.
-    - "constant" has C++ text in `name`.
-    - "name" is any other name.
+    - "number": a literal, stored in `number`.
+    - Any of OF_ARRAY: a property of the array `name`. For "stride", `number` is the axis. "alignment" is in bytes.
+    - "constant": a C++ constant expression, stored in `name`.
+    - "name": any other identifier.
 
-    Resolving an expression replaces each "itemsize" and "constant" by a number, and gives each array its `position`.
-    A "name" becomes the "slot" at `position`, or a "named" node whose one operand is its value.
+    resolver.py later replaces each "itemsize" and "constant" by a number, and sets `position` to each array's index.
+    It turns a "name" into a "slot" (a per-call value at `position`), or a "named" node whose operand is the value.
     """
 
     operation: str

@@ -1,4 +1,4 @@
-"""Defines the Family, which plans an operator's calls for inputs of certain dtypes on one device."""
+"""Defines Family, which holds an operator's rules and variants for one combination of input dtypes and device."""
 
 from __future__ import annotations
 
@@ -69,13 +69,13 @@ class PlannedCall(NamedTuple):
 
 
 class BaseFamily(abc.ABC):
-    """Plans the calls for inputs of certain dtypes on one device. A subclass says which variant a call gets."""
+    """Plans the calls for one combination of input dtypes and device. A subclass selects each call's variant."""
 
     callee: Callee
     roles: Roles
     device: int
     rules: FamilyRules
-    evident_dtypes: Mapping[str, str]  # Those of the arrays whose dtypes are known without building a variant.
+    evident_dtypes: Mapping[str, str]  # By array name: the dtypes that are known without building a variant.
 
     @abc.abstractmethod
     def variant_in(self, scope: Scope) -> Variant: ...
@@ -92,7 +92,7 @@ class BaseFamily(abc.ABC):
         return [use.dtype for use in self.variant_in(scope).arrays[len(self.roles.spec.inputs) :]]
 
     def plan(self, given: Sequence[Operand | None], integers: Sequence[int], must_run: bool = False) -> PlannedCall:
-        """Check a call's sizes as the call core does. With `must_run`, a call with empty outputs is checked in full."""
+        """Check a call's sizes as the call core does. Empty outputs skip the argument checks, unless `must_run`."""
         scope = self.bind_shapes(given, integers)
         with self.callee.labelling_errors():
             scope.check(self.rules.conditions)
@@ -155,7 +155,7 @@ class Family(BaseFamily):
         )
 
     def variant(self, key: tuple[int, ...]) -> Variant:
-        """Return the variant for these values of `rules.key`. It is built, or found in the cache, but not loaded."""
+        """Return the variant for these values of `rules.key`. Build its binary if necessary, but do not load it."""
         if key not in self._variants:
             with self.callee.labelling_errors():
                 self._variants.setdefault(key, self._build_variant(key))
@@ -165,7 +165,7 @@ class Family(BaseFamily):
         return self.variant(self._key_in(scope))
 
     def callable_in(self, scope: Scope) -> Function | Kernel:
-        """Return the callable of the variant for a call, without building it."""
+        """Return the Function or Kernel that the call in `scope` would run. Nothing is built."""
         return self._callable(self._instantiation.arguments_for(self._key_in(scope)))
 
     def _key_in(self, scope: Scope) -> tuple[int, ...]:

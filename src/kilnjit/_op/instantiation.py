@@ -20,12 +20,12 @@ from kilnjit.errors import ArgumentError
 
 
 class Instantiation:
-    """`arguments` are fixed by the dtypes and the device. `key` has the expressions of those that vary by call."""
+    """Template arguments: `arguments` holds those fixed by the dtypes and device, and `key` those that vary by call."""
 
     def __init__(self, program: Program, roles: Roles, input_dtypes: Mapping[str, str], device: int) -> None:
         self._program = program
         self._roles = roles
-        self.arguments: dict[str, str] = {}  # Each is C++ text.
+        self.arguments: dict[str, str] = {}  # By template parameter name, as C++ text.
         self.key: dict[str, Expression] = {}
         arrays = roles.spec.arrays_and_scratch
         declared = {array.name: dtype for array in arrays if (dtype := dtype_name(roles.values.get(array.name)))}
@@ -34,7 +34,7 @@ class Instantiation:
             if declared.get(name, dtype) != dtype:
                 raise ArgumentError(f"argument {name!r} needs {declared[name]} elements, but got {dtype} elements.")
         self._add_types({**present, **declared})
-        # The inputs' dtypes, and those of the outputs that are evident from the source.
+        # The dtypes of the inputs, and of every output whose dtype is known without compiling.
         self.dtypes = {**self._evident_dtypes(), **input_dtypes}
         self.resolver = Resolver(program, roles, device, self.dtypes, self.arguments)
         for name, parameter in roles.template_parameters.items():
@@ -47,7 +47,7 @@ class Instantiation:
         return {**self.arguments, **from_key}
 
     def in_order(self, arguments: Mapping[str, str]) -> list[str]:
-        """Return a variant's template arguments, without those at the end that take their defaults."""
+        """Return a variant's template arguments in declaration order. Omit trailing ones that use their defaults."""
         parameters = list(self._roles.prototype.template_parameters)
         if self._roles.prototype.is_template and not parameters:
             raise ArgumentError(

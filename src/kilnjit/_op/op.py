@@ -1,7 +1,7 @@
-"""Defines BaseOp, which runs an operator's calls by its declaration. `kilnjit.Op` adds tuning, JAX and checks.
+"""Defines BaseOp, an operator: a C++ function plus declared array shapes. `kilnjit.Op` adds tuning, JAX and checks.
 
-Calls and bind() are implemented in the call core. It calls the methods here when it meets new dtypes, and when it
-refuses a call.
+`__call__` and `bind` are implemented in the C++ call core. The core calls back into this class to get the rules (a
+"family") for a new combination of dtypes and device, and to raise the error for an invalid call.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ class BaseOp(_core.Operator):
         return inspect.Signature(parameters)
 
     @property
-    def __name__(self) -> str:  # JAX names a transformed function after this.
+    def __name__(self) -> str:  # JAX uses this name for a transformed function.
         return self._callee.name.partition("<")[0].partition("(")[0].rpartition("::")[2]
 
     def __reduce__(self) -> NoReturn:
@@ -91,7 +91,7 @@ class BaseOp(_core.Operator):
         return f"<kilnjit.Op {self._callee.label}>"
 
     def _candidates(self, device: int) -> list[Prototype]:
-        """Return the prototypes that the entry point may have. The compiler is asked only if the scan is not enough."""
+        """Return the function's possible prototypes. Ask the compiler only if the source scan is inconclusive."""
         if len(self._scanned) == 1:
             return self._scanned
         callable = self._callee.callable
@@ -102,7 +102,7 @@ class BaseOp(_core.Operator):
         return deduction.overloads(callable._program, self._callee.name, callable._on_device, gpu)
 
     def _fitting(self, candidates: Sequence[Prototype], declared: Spec | None = None) -> list[Roles]:
-        """Return the roles for each prototype that fits the declaration. Raise an error if none does."""
+        """Return a Roles for each prototype that matches the declaration. Raise ArgumentError if none matches."""
         fitting = []
         errors = []
         for prototype in candidates:
@@ -115,7 +115,7 @@ class BaseOp(_core.Operator):
         return fitting
 
     def _variant_without_call(self, roles: Roles, candidates: Sequence[Prototype]) -> Function | Kernel | None:
-        """Return the variant that the declaration's values give, or None if those fail one of its conditions."""
+        """Return the variant that `values=` selects, or None if the values violate a `where=` condition."""
         instantiation = Instantiation(self._callee.program, roles, {}, -1)
         for condition in roles.spec.conditions:
             if not instantiation.resolver.needs_compiler(condition):
@@ -136,7 +136,7 @@ class BaseOp(_core.Operator):
     _following = staticmethod(results.following)
 
     def _family(self, dtypes: tuple[str, ...], device: int, green_sms: int = 0) -> BaseFamily:
-        """`green_sms` is the number of multiprocessors of a green context, or 0 for the whole device."""
+        """`green_sms` is the multiprocessor count of a CUDA green context (part of a GPU), or 0 for the whole GPU."""
         key = (dtypes, device, green_sms)
         if key not in self._families:
             self._families.setdefault(key, self._make_family(*key))
@@ -167,7 +167,7 @@ class BaseOp(_core.Operator):
         raise self._callee.error(call_arguments.about_call(family, reason, detail))
 
     def _explain(self, family: BaseFamily, operands: Sequence[Any], integers: Sequence[int]) -> None:
-        """Raise the error for a call whose sizes the call core has refused. Each operand is a shape and strides."""
+        """Repeat in Python a size check that failed in the call core, to raise an error with a full message."""
         planned = family.plan([operand and Operand(*operand) for operand in operands], integers, must_run=True)
         with self._callee.labelling_errors():
             for expression in family.rules.key:
@@ -175,5 +175,5 @@ class BaseOp(_core.Operator):
 
 
 def dtypes_of(inputs: Iterable[Any]) -> tuple[str, ...]:
-    """Return what the call core would give to `BaseOp._family` for these arrays of torch or JAX."""
+    """Return the `dtypes` argument that the call core would pass to `BaseOp._family` for these torch or JAX arrays."""
     return tuple(ABSENT if array is None else dtype_name(array.dtype) or "other" for array in inputs)

@@ -14,14 +14,14 @@ from kilnjit._op.expressions import INT64, MAX_ALIGNMENT, MAX_DEPTH, Expression,
 from kilnjit._op.roles import SMS, Roles
 from kilnjit._op.rules import ABSENT
 
-_MAX_NODES = 10_000  # The operations of an expression, including those of the values that it uses.
+_MAX_NODES = 10_000  # Maximum operations in an expression, counted after names from `values=` have been expanded.
 
 
 class Resolver:
     def __init__(
         self, program: Program, roles: Roles, device: int, dtypes: Mapping[str, str], arguments: Mapping[str, str]
     ) -> None:
-        """`dtypes` has the arrays' dtypes that are known so far, and `arguments` the template arguments as C++."""
+        """`dtypes` holds the array dtypes known so far. `arguments` holds the template arguments, as C++ text."""
         self._program = program
         self._roles = roles
         self._device = device
@@ -40,7 +40,7 @@ class Resolver:
         )
 
     def needs_compiler(self, expression: Expression) -> bool:
-        """Say whether an expression uses a C++ constant, or the dtype of an output, itself or through a value."""
+        """Say whether an expression needs a C++ constant or an unknown output dtype, directly or through `values=`."""
         for node in self._roles.nodes_behind([expression]):
             is_cpp_text = node.operation == "name" and isinstance(self._roles.values.get(node.name), CppText)
             has_unknown_dtype = node.operation == "itemsize" and self._array_name(node) not in self._dtypes
@@ -49,17 +49,17 @@ class Resolver:
         return False
 
     def constant(self, text: str, expression: Expression) -> object:
-        """Return the value of a C++ constant expression that may use the template's parameters."""
+        """Evaluate the C++ constant expression `text`, which may refer to template parameters."""
         parameters = self._roles.template_parameters
         for name in templates.names_in(text):
             if name in parameters and name not in self._arguments:
                 raise expression.error(f"the constant uses {name}, which is not known yet. Give it in values=.")
-        # The parentheses keep a value such as -1 apart from the operator before it.
+        # Parenthesise negative values, so that "4-N" with N = -1 does not become "4--1".
         spelled = {name: f"({text})" if text[0] == "-" else text for name, text in self._arguments.items()}
         return queries.constant(self._program, templates.substitute(text, spelled))
 
     def _node(self, node: Node, whole: Expression, within: tuple[str, ...], depth: int) -> Node:
-        """`within` has the names of the values that are being resolved."""
+        """Resolve one node of `whole`. `within` lists the `values=` names being expanded, to detect a cycle."""
         self._node_count += 1
         if depth > MAX_DEPTH or self._node_count > _MAX_NODES:
             raise whole.error(f"with its values, it has over {_MAX_NODES} operations or {MAX_DEPTH} levels of them.")

@@ -1,4 +1,4 @@
-"""Decides whether an operator returns, checks or ignores its function's result, and makes a Function that does so."""
+"""Decides what an operator does with the C++ function's return value: return it, check it as a status, or ignore it."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 
 class ResultUse(NamedTuple):
-    is_returned: bool = False  # If the operator has outputs, it follows them.
-    success: int | None = None  # The result is a status, and any other value is an error.
+    is_returned: bool = False  # The return value comes after the operator's outputs, if there are any.
+    success: int | None = None  # If set, the return value is a status code, and any other code is an error.
 
 
 def use_of(spec: Spec, result: Type) -> ResultUse:
@@ -32,7 +32,7 @@ def use_of(spec: Spec, result: Type) -> ResultUse:
         raise ArgumentError(f"returns nothing, so it cannot have result={declared!r}.")
     if declared == RETURN or (declared is None and not spec.outputs):
         return ResultUse(is_returned=True)
-    if result.kind == "status":  # Every call checks CUDA's statuses.
+    if result.kind == "status":  # The call core already checks CUDA status codes.
         if declared:
             raise ArgumentError(f"returns a {result.text}, for which success is 0 and not {declared}.")
         return ResultUse()
@@ -54,7 +54,7 @@ def _range_of(integer: Type) -> range:
 
 
 class OperatorFunction(Function):
-    """A Function whose plans are changed by `change`. A step of it then acts as a call does."""
+    """A Function that applies `change` to each call plan, so the change affects direct calls and bound steps alike."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ def checking_status(function: Function, success: int) -> Function:
 
 
 def following(function: Function, outputs: tuple[Any, ...]) -> Function:
-    """Return a Function that returns these outputs and then its own result, for a step."""
+    """Wrap `function` to return `(*outputs, result)`. Used when an operator's call is bound as a step."""
 
     def change(plan: Plan) -> Plan:
         if plan.result.kind not in (*numbers.NUMBER_KINDS, "status"):

@@ -1,4 +1,4 @@
-"""Matches an operator's declaration to one C++ prototype, and so gives every name its role."""
+"""Matches an operator's declaration to one C++ prototype, and classifies each name: array, dimension, value, etc."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ _BUILT_IN_TYPE = r"(bool|char|short|int|long|signed|unsigned|float|double|u?int\
 
 
 class Roles:
-    """What each name of a declaration means in one prototype, for any dtypes. The constructor checks every name."""
+    """The meaning of each declared name in one prototype, independent of dtypes. The constructor checks every name."""
 
     def __init__(self, spec: Spec, prototype: Prototype, given_arguments: str, green_sms: int = 0) -> None:
-        """`given_arguments` is text such as "<float, 4>" if the entry point already has its template arguments.
+        """`given_arguments` is text such as "<float, 4>" if the user has already supplied the template arguments.
 
-        `green_sms` is the number of multiprocessors of the green context that runs the calls, or 0 if none does.
+        `green_sms` is the multiprocessor count of the CUDA green context (part of a GPU) in use, or 0 if there is none.
         """
         self.spec = spec
         self.green_sms = green_sms
@@ -48,7 +48,7 @@ class Roles:
         self.values: dict[str, object] = {}
         self._add_values()
 
-        # The caller passes the parameters at these positions, after the inputs.
+        # Positions of the C++ parameters that the caller passes explicitly, after the input arrays.
         self.passed = [position for position in range(len(prototype.parameters)) if self._is_passed(position)]
         used = self._check_expressions()
         self.integer_names = [name for name in self.passed_names() if name is not None and name in used]
@@ -77,7 +77,7 @@ class Roles:
         return [*self.spec.expressions(), *(value for value in self.values.values() if isinstance(value, Expression))]
 
     def nodes_behind(self, expressions: Iterable[Expression]) -> Iterator[Node]:
-        """Yield the nodes of these expressions, and of the values that they use."""
+        """Yield the nodes of these expressions, following each name into its definition in `values=`."""
         pending = list(expressions)
         seen = set()
         while pending:
@@ -89,19 +89,19 @@ class Roles:
                     pending.append(value)
 
     def stride_axes(self, array: str, expressions: Iterable[Expression]) -> tuple[int, ...]:
-        """Return the axes of an array whose strides these expressions take."""
+        """Return every axis for which the expressions contain `stride(array, axis)`."""
         position = self.spec.position_of(array)
         strides = [node for node in self.nodes_behind(expressions) if node.operation == "stride"]
         return tuple(sorted({node.number for node in strides if self.spec.position_of(node.name) == position}))
 
     def named_axes(self, array: str) -> tuple[int, ...]:
-        """Return the axes whose strides are passed to the function. A stride that only a condition uses is not."""
+        """Return the axes whose strides are passed to the function. Strides used only in a condition do not count."""
         arguments = [self.values.get(name or "") for name in (*self.parameter_names, *self.template_parameters)]
         passed_on = [value for value in arguments if isinstance(value, Expression)]
         return self.stride_axes(array, [*passed_on, *self.spec.map_expressions()])
 
     def copies_strided(self, array: str) -> bool:
-        """Say whether the source shows that the function gets a contiguous copy of a strided array."""
+        """Say whether, judging by the prototype, a strided `array` is passed to the function as a contiguous copy."""
         position = self.position_of(array)
         is_pointer = position is not None and self.prototype.parameters[position].type.endswith("*")
         return is_pointer and not self.named_axes(array)
@@ -149,7 +149,7 @@ class Roles:
             if name in self.spec.maps:
                 raise ArgumentError(f"{name!r} is in both values= and tensor_maps=.")
             self.values[name] = value if is_array else self._read_value(name, value)
-        # Other defaults are left to the compiler, since their text could mean something else in another scope.
+        # Use only literal defaults. Leave the rest to the compiler: their names may mean something else out of scope.
         for name, parameter in self.template_parameters.items():
             is_open = name not in self.values and name not in self.bound_names
             if is_open and parameter.default and not parameter.is_type:
@@ -182,7 +182,7 @@ class Roles:
         return [*self.bound_names, *self.spec.values, *self.values, *parameters, SMS]
 
     def _check_expressions(self) -> set[str]:
-        """Check what each expression refers to, and return the names that they use."""
+        """Check every name in every expression, and return the set of names used."""
         used = set()
         for expression in self.all_expressions():
             for node in expression.node.walk():
@@ -228,7 +228,7 @@ class Roles:
 
 
 def usable_default(parameter: TemplateParameter, earlier: Iterable[str]) -> str | None:
-    """Return a type parameter's default if its text means the same outside the template's own scope."""
+    """Return a type parameter's default if it is a built-in type or an `earlier` parameter, and so needs no scope."""
     default = parameter.default
     return default if default and (default in earlier or re.fullmatch(_BUILT_IN_TYPE, default)) else None
 

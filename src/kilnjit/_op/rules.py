@@ -1,7 +1,7 @@
-"""Defines the rules by which the call core runs an operator. native/python/op_rules.cpp reads their fields by name.
+"""Defines the rules that the C++ call core follows to run an operator. native/python/op_rules.cpp reads them by name.
 
-A *family* has the rules for inputs of certain dtypes on one device. Its *variants* differ in the template arguments
-that depend on the call's sizes.
+A *family* is the set of rules for one combination of input dtypes and device. A family's *variants* are the template
+instantiations that its calls select by size. A *slot* holds the value of one dimension or integer during a call.
 """
 
 from __future__ import annotations
@@ -12,19 +12,19 @@ from kilnjit._api.callables import Function, Kernel
 from kilnjit._model.signature import Signature
 from kilnjit._op.expressions import Expression
 
-# The limits of native/python/op_call.h and native/core/expression.h.
+# These limits must match native/python/op_call.h and native/core/expression.h.
 MAX_ARRAYS = 64
-MAX_VALUES = 256  # For the arguments of a variant, the slots and the length of a key.
+MAX_VALUES = 256  # Limits a variant's arguments, the number of slots, and the length of a key.
 MAX_RANK = 64
 
-NEW_DEVICE_ALIGNMENT = 256  # A new array on a device counts as aligned to this many bytes.
+NEW_DEVICE_ALIGNMENT = 256  # The assumed alignment of a newly allocated device array, in bytes.
 
-ABSENT = "none"  # The call core gives this as the dtype of an input that is None.
+ABSENT = "none"  # The dtype that the call core reports for an input that is None.
 
 
 class Dimension(NamedTuple):
     size: Expression
-    binds: bool  # It is the first use of a name, so it sets that name to the array's size.
+    binds: bool  # True at the first use of a name, which then takes its value from this dimension of the array.
 
 
 class ArrayRule(NamedTuple):
@@ -33,11 +33,11 @@ class ArrayRule(NamedTuple):
     has_batch: bool = False
     has_any_shape: bool = False
     has_stride_expression: bool = False
-    named_axes: tuple[int, ...] = ()  # The function is told the strides of these axes.
+    named_axes: tuple[int, ...] = ()  # The axes whose strides are passed to the function.
 
 
 class IntegerParameter(NamedTuple):
-    """A parameter that the caller passes, and that an expression uses."""
+    """An integer parameter that the caller passes, and whose value is also used in an expression."""
 
     position: int  # Its index in `parameter_names`.
     slot: int
@@ -46,27 +46,28 @@ class IntegerParameter(NamedTuple):
 
 class FamilyRules(NamedTuple):
     arrays: tuple[ArrayRule, ...]  # The inputs come first, and then the outputs.
-    parameter_names: tuple[str | None, ...]  # The caller passes these after the inputs.
+    parameter_names: tuple[str | None, ...]  # The parameters that the caller passes after the input arrays.
     integers: tuple[IntegerParameter, ...]
     conditions: tuple[Expression, ...]
-    key: tuple[Expression, ...]  # Their values select the variant.
-    is_tuned: bool = False  # If true, the call core asks `Op._choose` for each variant.
-    # For each of `parameter_names`, whether every value is a separate kind of call, as with an enum. Only if tuned.
+    key: tuple[Expression, ...]  # The values of these expressions select the variant.
+    is_tuned: bool = False  # If true, the call core calls `Op._choose` to select the variant.
+    # For each of `parameter_names`, whether a tuned operator is tuned separately for every value, as for an enum.
     are_exact: tuple[bool, ...] = ()
-    aligned_arrays: tuple[str, ...] = ()  # An expression asks for the alignment of these.
-    uses_sms: bool = False  # If true, each green context has a family of its own.
+    aligned_arrays: tuple[str, ...] = ()  # The arrays whose alignment is used in an expression.
+    # An expression uses the multiprocessor count, so each CUDA green context needs its own family.
+    uses_sms: bool = False
 
 
 class ArgumentRule(NamedTuple):
-    """The source of one argument of a variant.
+    """Says where one argument of a variant comes from. `source` is one of:
 
-    - "array" is the input or output at `position`, and "scratch" is the scratch array there.
-    - "passed" is the caller's argument at `position` of `parameter_names`. With "passed_or_default", None stands for
-      the C++ default. With "read" and "written", the argument may be an array that the function reads or writes.
-    - "constant" and "expression" use the fields of those names.
-    - "tuple" is a tuple of `items`.
-    - "tensor_map" is a call of kilnjit.tensor_map. `items` are the array and the keywords' values, and `constant` has
-      the keywords' names.
+    - "array": the input or output at `position`. "scratch": the scratch array at `position`.
+    - "passed": the caller's argument for `parameter_names[position]`. "passed_or_default": the same, but None selects
+      the C++ default. "read" and "written": the same, but the argument may be an array that is read or written.
+    - "constant", "expression": the field of that name.
+    - "tuple": a tuple of `items`.
+    - "tensor_map": the result of kilnjit.tensor_map. `items` holds the array and then the keyword values, and
+      `constant` holds the keyword names.
     """
 
     source: str
@@ -96,16 +97,16 @@ class Scratch(NamedTuple):
 class Variant(NamedTuple):
     callable: Function | Kernel
     signature: Signature
-    conditions: tuple[Expression, ...]  # Those that cannot be resolved until this variant is known.
+    conditions: tuple[Expression, ...]  # The `where=` conditions that could be resolved only after compiling.
     arrays: tuple[ArrayUse, ...]
     scratch: tuple[Scratch, ...]
     arguments: tuple[ArgumentRule, ...]  # The C++ parameters come first, and then the launch keywords.
     keyword_names: tuple[str, ...] | None
-    returns_result: bool  # If there are outputs, it follows them.
-    success: int | None  # The result is a status, and `callable` raises an error for any other value.
+    returns_result: bool  # The C++ return value is returned too, after any outputs.
+    success: int | None  # If set, the return value is a status code, and `callable` raises for any other code.
 
     def array_parameters(self) -> dict[str, ArrayUse]:
-        """Return the array that each parameter gets, directly or as a tensor map, by the parameter's label."""
+        """Map each parameter's label to the array that the parameter receives, directly or as a tensor map."""
         uses = {}
         for index, rule in enumerate(self.arguments[: len(self.signature.types)]):
             array = rule.items[0] if rule.source == "tensor_map" else rule

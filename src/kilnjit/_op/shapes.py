@@ -15,7 +15,7 @@ from kilnjit.errors import ArgumentError
 def bind(
     rules: FamilyRules, input_count: int, given: Sequence[Operand | None], integers: Sequence[Size], new_alignment: int
 ) -> Scope:
-    """Return the scope of a call, which has the outputs' shapes too. In `given`, an output may be None."""
+    """Bind a call's dimension names, and check all shapes. An output that is None in `given` gets a computed shape."""
     scope = Scope([operand or Operand(()) for operand in given])
     for parameter, value in zip(rules.integers, integers, strict=True):
         scope.slots[parameter.slot] = value
@@ -85,7 +85,7 @@ def _check_sizes(rule: ArrayRule, shape: tuple[Size, ...], scope: Scope) -> None
 def _are_equal(a: Size, b: Size) -> bool:
     if isinstance(a, int) and isinstance(b, int):
         return a == b
-    # This tells torch that the symbolic sizes are equal. Unlike a comparison, it also works if data decides them.
+    # _check makes torch assume that the sizes are equal. Unlike `if a == b`, it works for data-dependent sizes too.
     try:
         sys.modules["torch"]._check(a == b)
     except RuntimeError:

@@ -31,12 +31,12 @@ Numbers = Expression | list[Expression]
 
 class ArraySpec(NamedTuple):
     name: str
-    dimensions: tuple[Expression, ...]  # Those after the `...`, if there is one.
+    dimensions: tuple[Expression, ...]  # Excludes a leading `...`, which sets `has_batch`.
     has_batch: bool
-    has_any_shape: bool  # The declaration gives only the name.
-    is_const: bool  # The declaration says that the function only reads it, whatever its C++ type is.
+    has_any_shape: bool  # Declared by name alone, without brackets.
+    is_const: bool  # Declared `const`: the function only reads the array, whatever the C++ parameter type says.
     is_optional: bool
-    is_mutable: bool  # The declaration says that the function writes it, as through a tensor map.
+    is_mutable: bool  # Declared `mutable`: the function writes the array, for example through a tensor map.
 
 
 class MapSpec(NamedTuple):
@@ -48,12 +48,12 @@ class MapSpec(NamedTuple):
 class Spec(NamedTuple):
     inputs: tuple[ArraySpec, ...]
     outputs: tuple[ArraySpec, ...]
-    values: Mapping[str, object]  # Not parsed yet: only the prototype shows whether a str is an expression or C++.
+    values: Mapping[str, object]  # Unparsed, since only the prototype shows whether a str is an expression or C++.
     conditions: tuple[Expression, ...]
     zeroed: tuple[str, ...]
     maps: Mapping[str, MapSpec]
     launch: Mapping[str, Numbers]  # For a kernel, the grid comes first.
-    key: tuple[Expression, ...] | None = None  # An operator is tuned again for new values of these.
+    key: tuple[Expression, ...] | None = None  # The operator is tuned again when these expressions change value.
     result: str | int | None = None  # RETURN, IGNORE, or the status that means success.
     scratch: tuple[ArraySpec, ...] = ()
 
@@ -69,7 +69,7 @@ class Spec(NamedTuple):
         return next((position for position, array in enumerate(self.scratch) if array.name == name), None)
 
     def position_of(self, array: str) -> int | None:
-        """Return an array's position. In an expression, a name that is a Python keyword is followed by "_"."""
+        """Return an array's position. An array named like a Python keyword, such as `in`, also matches `in_`."""
         spellings = [(item.name, python_name(item.name)) for item in self.arrays]
         return next((position for position, names in enumerate(spellings) if array in names), None)
 
@@ -197,7 +197,7 @@ def _parse_scratch(given: object, other_names: Sequence[str]) -> tuple[ArraySpec
 
 
 def _items(text: str) -> list[str]:
-    """Split a list at its commas. Angle brackets are comparisons here, and a comma may end the list."""
+    """Split a list at its top-level commas, allowing a trailing comma. `<` and `>` are comparisons, not brackets."""
     items = tokens.split(text, counts_angles=False)
     return items[:-1] if len(items) > 1 and not items[-1] else items
 

@@ -1,4 +1,4 @@
-"""Builds one variant of an operator, and writes its rules from the signature that the compiler reports."""
+"""Builds one variant (template instantiation) of an operator, and derives its rules from the compiled signature."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from kilnjit._op.rules import ABSENT, ArgumentRule, ArrayUse, Scratch, Variant
 from kilnjit._op.spec import ArraySpec, MapSpec, Numbers
 from kilnjit.errors import ArgumentError
 
-# A pointer to one of these is often used for elements of another dtype.
+# C++ element types that often carry data of another dtype (fp16 in a uint16_t*, say), and the dtype to assume for each.
 _NOMINAL_DTYPES = {"byte": "uint8", "char": "int8", "uint16": "uint16"}
 
 
@@ -32,7 +32,7 @@ def build(
     template_arguments: Mapping[str, str],
     conditions: list[Expression],
 ) -> Variant:
-    """`known_dtypes` has the inputs' dtypes, and any of the outputs'."""
+    """Build the variant. `known_dtypes` holds the dtypes of all inputs, and of the outputs whose dtypes are known."""
     program = callable._program
     _, entry = program.resolve(callable._name, callable._on_device, device if device >= 0 else None)
     assert entry.signature is not None
@@ -109,7 +109,7 @@ def _output_dtype(name: str, signature: Signature, roles: Roles, input_dtypes: M
     if nominal == "int8" and "unsigned" in type.text:
         nominal = "uint8"
     if nominal:
-        # If an input of this pointer type has wider elements, an output of bytes would probably be too small.
+        # If an input passes wider elements through this pointer type, an output of `nominal` is probably too small.
         alike = [
             dtype for other, dtype in inputs.items() if getattr(_type_of(other, signature), "dtype", "") == type.dtype
         ]
@@ -165,7 +165,7 @@ def _argument(position: int, signature: Signature, roles: Roles, resolver: Resol
         _check_stores_are_declared(name, type, signature, roles)
         return _tensor_map(roles.spec.maps[name], roles, resolver)
     value = roles.values.get(name)
-    if isinstance(value, Expression) and value.node.operation == "constant":  # A lone constant may be of any type.
+    if isinstance(value, Expression) and value.node.operation == "constant":  # Alone, it need not be an integer.
         return ArgumentRule("constant", constant=resolver.constant(value.node.name, value))
     if isinstance(value, Expression) or name in roles.bound_names:
         return ArgumentRule("expression", expression=resolver.resolve_name(name, "the argument"))

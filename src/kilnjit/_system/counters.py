@@ -2,7 +2,7 @@
 
 
 class Counter:
-    """Needs no lock, since Python does not switch threads within the addition. A fork could leave a lock held."""
+    """Has no lock, which a fork could leave held. None is needed: Python does not switch threads within `+=`."""
 
     def __init__(self) -> None:
         self.count = 0

@@ -32,7 +32,7 @@ _SHT_DYNAMIC = 6
 _SHT_NOBITS = 8
 _SHT_REL = 9
 _SHT_DYNSYM = 11
-_SHT_CUDA_GLOBAL = 0x70000007  # A relocatable cubin has this in place of _SHT_NOBITS.
+_SHT_CUDA_GLOBAL = 0x70000007  # Replaces _SHT_NOBITS in a relocatable cubin.
 _SHN_LORESERVE = 0xFF00
 _SHN_XINDEX = 0xFFFF
 _DT_NEEDED = 1
@@ -51,7 +51,7 @@ _SECTION_HEADER_SIZE = 64
 _SH_SIZE = 0x20  # The offset of the size in a section's header.
 _PROGRAM_HEADER_SIZE = 56
 _MAX_NOTES_SIZE = 4096
-# A build id's note has the type NT_GNU_BUILD_ID and the name "GNU". The id's size comes just before them.
+# The type (NT_GNU_BUILD_ID) and name ("GNU") fields of a build id note. The preceding field is the size of the id.
 _BUILD_ID_MARK = b"\3\0\0\0GNU\0"
 _NOTE_FIELD_SIZE = 4
 
@@ -157,7 +157,7 @@ class Elf:
         return [offset for offset in offsets if 0 <= offset < symbol.size]
 
     def relocation_tables(self) -> list[Section]:
-        """Return the sections that hold relocations. The `info` of each is the index of the section that it changes."""
+        """Return the relocation sections. In each, `info` is the index of the section that the relocations apply to."""
         return [section for section in self.sections if section.type in (_SHT_RELA, _SHT_REL)]
 
     def relocations_in(self, table: Section) -> Iterator[Relocation]:
@@ -183,7 +183,7 @@ class Elf:
             name_offset, *fields = struct.unpack_from("<IIQQQQII", self._data, offset)
             return name_offset, Section("", *fields)
 
-        # With 65,280 sections or more, the file header's fields overflow into the header of section 0.
+        # With 65,280 sections or more, the count and the names' index do not fit, and are stored in section 0's header.
         _, first = read_header(0)
         if count == 0:
             count = first.size
@@ -246,7 +246,7 @@ def embedded(data: bytes) -> Iterator[Elf]:
 
 
 def build_id(file: BinaryIO) -> str | None:
-    """Return the build id of a program or shared library, if it has one. This is a digest made by the linker."""
+    """Return the build id (a digest written by the linker) of a program or shared library, or None if it has none."""
     header = file.read(_FILE_HEADER_SIZE)
     if not header.startswith(MAGIC):
         return None

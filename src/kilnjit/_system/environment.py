@@ -1,4 +1,4 @@
-"""Reads and changes `os.environ`, which no other module does. Most code should use a Settings, a snapshot of it."""
+"""The only module that reads or changes `os.environ`. Most code should use the snapshot from `settings.read()`."""
 
 import os
 

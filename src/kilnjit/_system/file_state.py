@@ -1,8 +1,8 @@
 """Records the state of the files that a result depends on, and checks quickly that they have not changed.
 
-A file's *state* is a digest of its content, or one of the constants below. The state of a set of files is a dict
-from each path to its state. A *stamp* is a file's device, inode, size, mtime and ctime. While its stamp stays the
-same, a file need not be read again.
+A file's *state* is a digest of its content, or one of the constants below. The state of a set of files is a dict from
+path to state. A *stamp* is a file's device, inode, size, mtime and ctime. A file with an unchanged stamp is not read
+again. `links` maps the symlink names that may start a path, such as "_kj0", to real folders.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ from kilnjit._system.paths import resolve
 ABSENT = "absent"
 PRESENT = "present"  # The file exists, but its content is not recorded.
 FOLDER = "folder"
-TOOL = "tool:"  # Prefixes the digest of a program that ran, or of a file that configures one.
+TOOL = "tool:"  # Prefixes the digest of a program that ran, or of a program's configuration file.
 LISTING = "listing:"  # Prefixes the digest of the names in a folder.
-SAME_AS = "same:"  # Prefixes another path, which must lead to the same folder.
+SAME_AS = "same:"  # Prefixes a second path. Both paths must lead to the same folder.
 
 STAMP = struct.Struct("QQqqq")
 UNTRUSTED = b"\xff" * STAMP.size  # No file has this stamp, so it forces the file to be read again.
@@ -34,7 +34,7 @@ _IDENTITY_SIZE = 16  # The device and the inode take this many bytes at the star
 _CTIME_FIELD = 4
 
 _SECOND_NS = 1_000_000_000
-# A second change within one tick of a filesystem's clock leaves the stamp as it was. FAT has the longest tick.
+# Two changes within one tick of the filesystem's clock produce the same stamp. FAT has the longest tick.
 CLOCK_RESOLUTION_NS = 2 * _SECOND_NS
 # An ELF file above this size is identified by its build id. Hashing libnvrtc would take 0.1 s, and libtorch more.
 _LARGE_FILE_BYTES = 8 << 20
@@ -49,7 +49,7 @@ def is_content(state: str) -> bool:
 
 def stamps(paths: Iterable[str], links: Mapping[str, str] | None = None) -> bytes:
     """Return the stamps of all the paths, packed into one bytes object. `split` separates them."""
-    # There may be thousands of paths, so each link is replaced in all of them at once.
+    # There may be thousands of paths, so join them and expand each link with a single `replace`.
     joined = "\0" + "\0".join(paths)
     for link, folder in (links or {}).items():
         joined = joined.replace(f"\0{link}/", f"\0{folder}/")
@@ -75,7 +75,7 @@ def changed_since(stamp: bytes, start_ns: int) -> bool:
 
 
 def trusted(packed: bytes) -> bytes:
-    """Return stamps that are safe to remember. The stamp of a file that has only just changed becomes UNTRUSTED."""
+    """Return the stamps, with UNTRUSTED for each file so new that a further change might not alter its stamp."""
     return b"".join(UNTRUSTED if stamp != _NO_FILE and _is_recent(stamp) else stamp for stamp in split(packed))
 
 
@@ -96,7 +96,7 @@ def by_stamp(read: Callable[[str], T]) -> Callable[[str], T]:
 
 @by_stamp
 def digest_file(path: str) -> str:
-    """Return a file's digest. Return ABSENT if it cannot be read, and FOLDER or PRESENT if it is no regular file."""
+    """Return a file's digest: ABSENT if it is unreadable, FOLDER for a folder, and PRESENT for a special file."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
@@ -140,13 +140,13 @@ def merge(states: Iterable[Mapping[str, str]]) -> tuple[dict[str, str], str | No
 def first_change(state: Mapping[str, str], links: Mapping[str, str], seen: bytes) -> tuple[str | None, bytes]:
     """Return the first path that no longer matches `state`, if any, and the stamps to pass as `seen` next time.
 
-    `seen` has the stamps from the last check that found no change. A file whose stamp is the same is not read.
+    `seen` holds the stamps from the last check that found no change. Files that still have those stamps are not read.
     """
     current = stamps(state, links)
     if current == seen:
         return None, seen
     previous = seen if len(seen) == len(current) else UNTRUSTED * len(state)
-    # Decide which stamps to trust before reading. A file could change after it is read, and look old by the end.
+    # Judge the stamps' age before reading. By the end of a slow check, a file edited after its read could look old.
     next_seen = trusted(current)
     for (path, expected), old_stamp, new_stamp in zip(state.items(), split(previous), split(current), strict=True):
         if old_stamp == new_stamp:
@@ -176,7 +176,7 @@ def _has_state(path: str, state: str, links: Mapping[str, str]) -> bool:
 
 
 def _absent_folder_with_files(state: Mapping[str, str]) -> str | None:
-    """Return a folder that is recorded as absent although something below it is recorded as existing."""
+    """Find a contradiction: return a folder that is recorded as absent, but contains a path recorded as existing."""
     absent = {path.removesuffix("/.") for path, value in state.items() if value == ABSENT}
     folders_with_files = {path.rpartition("/")[0] for path, value in state.items() if value != ABSENT}
     for folder in folders_with_files:

@@ -1,4 +1,4 @@
-"""Runs code that may crash in a fork, to learn whether it is safe to run in this process."""
+"""Tries code that may crash in a forked child, to learn whether the code is safe to run in this process."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from kilnjit import _core
 
 
 def last_words(action: Callable[[], object], seconds: int) -> str:
-    """Run `action` in a fork. If it crashes or runs out of time, return what it printed. Otherwise return ""."""
+    """Run `action` in a forked child. Return the child's output if it crashes or times out, and otherwise ""."""
     with open(_core.memory_file("kilnjit"), "w+b") as output:
-        with warnings.catch_warnings(action="ignore"):  # Python warns that a fork may hang. This one has a time limit.
+        with warnings.catch_warnings(action="ignore"):  # Python warns of deadlock, but the child has a time limit.
             child = os.fork()
         if child == 0:
             _run_child(action, output.fileno(), seconds)

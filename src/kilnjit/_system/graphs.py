@@ -7,7 +7,7 @@ Node = TypeVar("Node")
 
 
 def reachable(start: Iterable[Node], edges: Mapping[Node, Iterable[Node]]) -> set[Node]:
-    """Return the nodes to start from, and all that their edges lead to."""
+    """Return every node that is reachable from `start`, including the start nodes."""
     found = set(start)
     pending = list(found)
     while pending:

@@ -1,4 +1,4 @@
-"""The digests that keys, checksums and file states are made from."""
+"""The hash functions used for cache keys, checksums and file states."""
 
 from __future__ import annotations
 

@@ -51,11 +51,11 @@ def warn_once(topic: object, message: str) -> None:
 
 
 def hide_frames(error: BaseException) -> None:
-    """Drop kilnjit's own frames from an error whose message explains it, unless KILNJIT_LOG is debug."""
+    """Remove the traceback from a kilnjit error, whose message is explanation enough, unless KILNJIT_LOG is debug."""
     if not isinstance(error, Error) or environment.get("KILNJIT_LOG").lower() == "debug":
         return
     error.__traceback__ = None
-    if isinstance(error.__context__, Error):  # The new error's message replaces the earlier one.
+    if isinstance(error.__context__, Error):  # Hide a chained kilnjit error too: the new message supersedes it.
         error.__cause__ = None
 
 

@@ -14,8 +14,8 @@ from kilnjit.errors import InterruptedBuildError
 
 T = TypeVar("T")
 R = TypeVar("R")
-# Ctrl-C reaches only the main thread. These events tell the other threads to stop. There is one for each enclosing
-# call of `in_parallel`.
+# One event for each enclosing call of `in_parallel`, set to tell that call's threads to stop. The events are needed
+# because Ctrl-C interrupts only the main thread.
 _cancellations: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar("cancel", default=())
 
 
@@ -71,5 +71,5 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T], jobs: int) -> list[R
 
 
 def side_by_side(*calls: Callable[[], R]) -> list[R]:
-    """Make all the calls at once, as `in_parallel` does, and return their results in order."""
+    """Run all the calls concurrently through `in_parallel`, and return their results in order."""
     return in_parallel(lambda call: call(), calls, len(calls))

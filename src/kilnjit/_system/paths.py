@@ -25,13 +25,13 @@ def absolute(path: str) -> str:
 
 
 def resolve(path: str, links: Mapping[str, str]) -> str:
-    """Replace a link's name at the start of a path, as in `_kj0/add.cu`, with the folder that the link leads to."""
+    """Expand a path whose first component is a name in `links`. For example, `_kj0/add.cu` becomes `/src/add.cu`."""
     link, slash, rest = path.partition("/")
     return links[link] + slash + rest if link in links else path
 
 
 def one_line(name: str, value: object) -> str:
-    """Return the text or path that a user gave for the argument `name`. It must be usable as one command-line word."""
+    """Check that the user's argument `name` is a str or a path without NULs or line breaks, and return it as a str."""
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or any(character in text for character in "\0\n\r"):
         raise ArgumentError(f"{name} needs text on one line, but got {value!r}.")
@@ -46,13 +46,13 @@ def absolute_path(name: str, value: object) -> str:
     absolute_spelling = absolute(path)  # Raises for a relative path if the working folder has been deleted.
     if ".." not in path.split("/"):
         return absolute_spelling
-    # abspath simply deletes `symlink/..`, but the operating system follows the symlink first.
+    # abspath drops `symlink/..` as text, whereas the operating system follows the symlink first. So use realpath.
     folder, file_name = os.path.split(path)
     return os.path.normpath(os.path.join(os.path.realpath(folder), file_name))
 
 
 def is_inside(path: str) -> bool:
-    """Say whether an untrusted path is relative and cannot climb out of its folder. Only its spelling is checked."""
+    """Say whether an untrusted path is relative and has no `..` component. Symbolic links are not checked."""
     return bool(path) and not path.startswith("/") and "\0" not in path and ".." not in path.split("/")
 
 

@@ -1,4 +1,4 @@
-"""Starts other programs, which no other module does. Commands are argument lists, and never go through a shell."""
+"""The only module that starts other programs. Commands are argument lists, and never go through a shell."""
 
 from __future__ import annotations
 
@@ -54,12 +54,12 @@ class Deadline:
 class Process:
     """A program that runs under native/tools/launcher.c, in a process group of its own.
 
-    subprocess.Popen is not used because it waits for a pipe to close. If another thread forks at that moment, the
-    forked child may keep the pipe open.
+    subprocess.Popen is not used because it can hang. It waits for an internal pipe to close, and a child that another
+    thread forks at that moment keeps the pipe open.
     """
 
     def __init__(self, command: Sequence[str], cwd: str, env: Mapping[str, str], streams: Sequence[int]) -> None:
-        """Start the program. `streams` has the descriptors for its standard input, output and error."""
+        """Start the program. `streams` holds the descriptors for its standard input, output and error."""
         self._program = command[0]
         self._status: int | None = None
         self._is_reaped = False
@@ -70,7 +70,7 @@ class Process:
                 _running.add(self)
                 actions = []
                 for number, descriptor in enumerate([*streams, write_end]):
-                    # The actions overwrite the lowest descriptors, so each must read from a copy above those.
+                    # The dup2 actions overwrite descriptors 0 to 3, so first copy each source above that range.
                     copy = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _FIRST_FREE_DESCRIPTOR)
                     cleanup.callback(os.close, copy)
                     actions.append((os.POSIX_SPAWN_DUP2, copy, number))
@@ -100,14 +100,14 @@ class Process:
         return status
 
     def stop(self) -> None:
-        """Kill the program and all that it has started, unless it has ended by itself."""
+        """Kill the program and its descendants, unless the program has already exited. Then reap the launcher."""
         if self._is_reaped:
             return
         self._is_reaped = True
         if self._status is None:
             self._status = -signal.SIGKILL
             self._kill_group()
-        with contextlib.suppress(ChildProcessError):  # The kernel reaps it if this process ignores SIGCHLD.
+        with contextlib.suppress(ChildProcessError):  # The kernel has reaped the child if SIGCHLD is ignored.
             os.waitpid(self.pid, 0)
         self._close()
 
@@ -151,10 +151,10 @@ def run(
     """Run a program to its end. `env` overrides variables of its environment, and a value of None removes one."""
     announce(command, settings)
     deadline = Deadline(settings.timeout)
-    # kilnjit parses the program's messages, so they must not be translated.
+    # LC_ALL=C keeps the program's messages in English, because kilnjit parses them.
     variables = {**settings.env, "LC_ALL": "C", **(env or {})}
     environment = {name: value for name, value in variables.items() if value is not None}
-    # The output goes to files, because a daemon that a compiler wrapper leaves behind would hold a pipe open.
+    # Capture output in files. A compiler wrapper may leave a daemon running, which would hold a pipe open for ever.
     with (
         open(os.devnull, "rb") as nothing,
         open(_core.memory_file("output"), "rb") as output,
@@ -171,7 +171,7 @@ def run(
 
 
 def become(command: Sequence[str]) -> NoReturn:
-    """Replace this process with a program, which keeps its process id, streams and environment."""
+    """Replace this process with a program. The process id, streams and environment are inherited."""
     try:
         os.execv(command[0], list(command))
     except OSError as error:
@@ -185,7 +185,7 @@ def is_readable(descriptor: int, wait_seconds: float) -> bool:
 
 
 def _disown_all() -> None:
-    """Close a forked child's copies of the report pipes, so that the pipes still close when its parent ends."""
+    """In a forked child, close the inherited report pipes. Otherwise the launchers would miss the parent's exit."""
     for process in list(_running):
         process._disown()
 

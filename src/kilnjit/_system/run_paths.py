@@ -1,4 +1,4 @@
-"""Points a shared library that was built elsewhere at this machine's copies of the libraries that it links."""
+"""Rewrites the run paths (RPATH) of a shared library from another machine, so that it finds its dependencies here."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 
 def with_run_paths(binary: bytes, built_paths: Sequence[str], local_paths: Sequence[str]) -> bytes:
-    """Return a shared library with each run path that it was built with replaced by the matching local folder."""
+    """Return `binary` with each run path in `built_paths` replaced by the corresponding folder in `local_paths`."""
     for built_path, local_path in zip(built_paths, local_paths, strict=False):
         old = os.fsencode(built_path)
         new = os.fsencode(local_path)
         if old == new or not os.path.isdir(local_path):
             continue
-        # The path is overwritten in place. A shorter one is padded with slashes, and a longer one is not written.
+        # Overwrite the old path in place. Pad a shorter new path with slashes, and skip one that does not fit.
         padded = min(new, _short_alias(local_path), key=len).ljust(len(old), b"/")
         found = re.search(re.escape(old) + rb"(?=[:\0])", binary)
         if found and len(padded) == len(old):
@@ -25,5 +25,5 @@ def with_run_paths(binary: bytes, built_paths: Sequence[str], local_paths: Seque
 
 @functools.cache
 def _short_alias(folder: str) -> bytes:
-    """Return a short path to a folder. It works only in this process, through a descriptor that stays open."""
+    """Return a short path to a folder. The path names a descriptor that stays open, so works only in this process."""
     return b"/proc/self/fd/%d" % os.open(folder, os.O_PATH)

@@ -1,6 +1,6 @@
 """Makes temporary folders and files, and replaces files atomically.
 
-Each temporary name says which machine and process made it, so that what a killed process left can be deleted later.
+Each temporary name identifies the machine and process that made it, so a killed process's files can be deleted later.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from kilnjit._system.hashing import digest
 
 # Matches what `name` returns, such as "kilnjit-build-1a2b3c4d-4711-9f8e7d6c".
 _NAME_PATTERN = r"kilnjit-build-(?P<machine>[0-9a-f]{8})-(?P<pid>\d+)-[0-9a-f]{8}"
-# There is no way to ask whether a process on another machine or in another container is alive. Its files count as
-# abandoned once they are this old.
+# We cannot tell whether a process on another machine or in another container is alive. So its files count as abandoned
+# once they are this old.
 ABANDONED_SECONDS = 24 * 3600
 
 _swept_parents: set[str] = set()
@@ -27,7 +27,7 @@ def name() -> str:
 
 
 def create(parents: Sequence[str], mode: int = 0o700) -> str:
-    """Make a new folder in the first of `parents` that allows it, and return its path."""
+    """Create a folder in the first writable folder of `parents`, and return the new folder's path."""
     for parent in parents:
         path = os.path.join(parent, name())
         try:
@@ -77,7 +77,7 @@ def write_whole(path: str, data: bytes, folder: str = "", mode: int = 0o666) -> 
 
 
 def remove(path: str) -> None:
-    """Delete a file or tree, and ignore errors. NFS refuses to delete a folder while a file in it is open."""
+    """Delete a file or tree. Errors are ignored, because NFS refuses to delete a folder that has an open file."""
     try:
         os.unlink(path)
     except (IsADirectoryError, PermissionError):

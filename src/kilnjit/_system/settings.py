@@ -12,7 +12,7 @@ from kilnjit.errors import ArgumentError, ToolchainError
 DEFAULT_CACHE_SIZE = "10G"
 DEFAULT_CACHE_FILES = 200_000
 DEFAULT_TIMEOUT = 3600.0
-MAX_TIMEOUT = 1e18  # A larger int may not fit a float.
+MAX_TIMEOUT = 1e18  # Caps the timeout, since a huge int cannot be converted to a float.
 _OFF = ("", "0", "false", "no", "off")
 _ON = ("1", "true", "yes", "on")
 # Variables that turn a feature on by naming a path or a URL.
@@ -32,18 +32,18 @@ added_bundles: list[str] = []
 
 
 class Settings(NamedTuple):
-    """How and where to build: the environment at one moment, and the options that do not change a binary."""
+    """How and where to build: a snapshot of the environment, plus the options that do not affect the built binary."""
 
     env: Mapping[str, str]
-    first_roots: tuple[str, ...] = ()  # Cache roots that come before those in KILNJIT_CACHE_DIR.
+    first_roots: tuple[str, ...] = ()  # Cache roots that take precedence over those in KILNJIT_CACHE_DIR.
     timeout: float = DEFAULT_TIMEOUT
-    # Where to keep workspaces. "" means the temporary folder, and None means that they are deleted.
+    # Where to keep build folders for inspection. "" means the temporary folder, and None means delete them.
     keep: str | None = None
     print_commands: bool = False
     has_arch_option: bool = False
-    # Why the short route has failed for a source that includes torch, if it has.
+    # If a build with pruned torch headers (the "short route") has failed, the reason.
     short_route_problem: str = ""
-    keeps_all_bodies: bool = False  # Keep every function body, instead of guessing which are called.
+    keeps_all_bodies: bool = False  # When pruning, keep every function body instead of guessing which are called.
 
     def get(self, name: str) -> str:
         """Return a variable's value, or an empty string if it is not set. An empty value counts as not set."""
@@ -91,16 +91,16 @@ class Settings(NamedTuple):
             raise ToolchainError(f"{name}={value} cannot be split into words: {error}.") from None
 
     def folders(self, name: str) -> list[str]:
-        """Split a variable at colons into absolute paths. Skip relative ones if the working folder has been deleted."""
+        """Split a colon-separated variable into absolute paths. Skip relative paths if the working folder is gone."""
         paths = [os.path.expanduser(part) for part in self.get(name).split(":") if part]
         return [os.path.abspath(path) for path in paths if path.startswith("/") or working_folder()]
 
     def without(self, *names: str) -> "Settings":
-        """Return these settings as they would be if some variables were not set."""
+        """Return a copy of these settings with the named variables unset."""
         return self._replace(env={name: value for name, value in self.env.items() if name not in names})
 
     def with_toolchain_of(self, other: "Settings") -> "Settings":
-        """Return these settings with the other's choice of compilers, and of their flags and folders."""
+        """Return a copy of these settings whose compiler, compiler flag and search path variables come from `other`."""
         names = (*_SEARCH_PATHS, *_TOOLCHAIN_VARIABLES)
         kept = {name: other.env[name] for name in names if name in other.env}
         return self._replace(env={**self.without(*names).env, **kept})
@@ -143,12 +143,12 @@ class Settings(NamedTuple):
 
     @property
     def names_target(self) -> bool:
-        """Say whether the user has named the target. If not, any code that runs on the device will do."""
+        """Say whether the user has chosen a target architecture. If not, any binary that runs on the device will do."""
         return self.has_arch_option or self.get("KILNJIT_ARCH").lower() not in ("", "native")
 
     @property
     def may_measure(self) -> bool:
-        """Say whether an operator may measure its candidates."""
+        """Say whether the tuner may benchmark an operator's candidates."""
         mode = self.get("KILNJIT_TUNE").lower() or "on"
         if mode not in (*_ON, *_OFF):
             raise ArgumentError(f"KILNJIT_TUNE must be on or off, but is {mode!r}.")
@@ -156,7 +156,7 @@ class Settings(NamedTuple):
 
     @property
     def why_full_build(self) -> str:
-        """Say why no source may be pruned, or return "" if it may."""
+        """Return the reason why torch's headers must not be pruned, or "" if pruning is allowed."""
         return "KILNJIT_FULL_BUILD is set" if self.switch("KILNJIT_FULL_BUILD") else self.short_route_problem
 
     @property
@@ -170,7 +170,7 @@ class Settings(NamedTuple):
     def which(self, program: str) -> str | None:
         """Return the absolute path of a program, or None if it is not found.
 
-        shutil.which is not used because importing shutil would take a fifth of a warm start.
+        shutil.which is not used because importing shutil would take a fifth of the time of a fully cached start.
         """
         folders = [""] if "/" in program else self.search_path
         for folder in folders:
@@ -193,7 +193,7 @@ def read() -> Settings:
 
 
 def is_set(name: str) -> bool:
-    """Say whether a variable that names a path or a URL turns its feature on. `0` and `false` turn it off."""
+    """Say whether a path or URL variable, such as KILNJIT_REMOTE, is enabled. `0` and `false` count as unset."""
     value = environment.get(name)
     if value.lower() in _ON:
         log.warn_once(name, f"{name} needs a path, so {value!r} is taken as one. Write ./{value} if that is meant.")

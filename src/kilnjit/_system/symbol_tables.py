@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from kilnjit._system.elf import OBJECT, THREAD_LOCAL, Elf, Section
 
-# More values of a symbol's binding.
+# Symbol bindings, in addition to LOCAL and GLOBAL in elf.py.
 WEAK = 2
-UNIQUE = 10  # The loader gives all such symbols of one name the same address, in the whole process.
-PROTECTED = 3  # With this visibility, a library's own references to a symbol always reach its own definition.
+UNIQUE = 10  # The loader resolves all UNIQUE symbols with the same name to one address, across the whole process.
+PROTECTED = 3  # A visibility. A library's references to its own PROTECTED symbol always bind to its own definition.
 
 _ENTRY = struct.Struct("<IBBHQQ")
 _WORD = struct.Struct("<I")
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
 
     @property
     def is_inline_variable(self) -> bool:
-        """Say whether this defines a variable that several binaries may each define."""
+        """Say whether this entry defines a variable that several binaries may each define, as C++ `inline` allows."""
         is_variable = self.type in (OBJECT, THREAD_LOCAL)
         return is_variable and self.binding in (WEAK, UNIQUE) and self.section_index > 0 and not self.visibility
 
@@ -53,7 +53,7 @@ class Entry(NamedTuple):
 
 
 class SymbolTable:
-    """The table in the section `name`, which is ".dynsym" or ".symtab". It is empty if there is no such section."""
+    """The symbol table in the section `name` (".dynsym" or ".symtab"). A missing section gives an empty table."""
 
     def __init__(self, elf: Elf, name: str) -> None:
         self._elf = elf

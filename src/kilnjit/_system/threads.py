@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 # Besides the standard library, kilnjit imports these packages at first use.
 _LAZY_PACKAGES = ("kilnjit", "attr", "attrs", "cattrs", "elftools", "fsspec", "rich")
-_MAX_FORK_DELAY_SECONDS = 10  # The other thread's import may itself be waiting for the thread that forks.
+_MAX_FORK_DELAY_SECONDS = 10  # Bounds the wait for other threads' imports, which may be waiting for the forking thread.
 
 
 class Lock:
-    """A re-entrant lock that a forked child finds free, even if a thread of its parent held it."""
+    """A re-entrant lock that is always unlocked in a forked child, even if a thread of the parent held it."""
 
     def __init__(self) -> None:
         self._by_process: dict[int, AbstractContextManager[bool]] = {}
@@ -35,7 +35,7 @@ class Lock:
 class cached_property(Generic[T]):
     """A replacement for functools.cached_property that takes no lock.
 
-    In Python 3.11 the standard one has a lock. A child that is forked while the lock is held can never acquire it.
+    Python 3.11's version takes a lock. A child that is forked while another thread holds that lock would deadlock.
     """
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
@@ -63,10 +63,10 @@ def start(work: Callable[[], object], name: str) -> threading.Thread | None:
 
 
 def _pause_imports() -> None:
-    """Before a fork, let other threads finish importing what kilnjit needs, and keep them from starting again.
+    """Before a fork, wait for other threads to finish importing modules that kilnjit needs, and block new imports.
 
-    A child that inherits an unfinished import waits for it for ever, since the importing thread is gone. No import can
-    start while Python's global import lock is held. os.fork takes that lock too, but does not wait for imports.
+    A child that inherits a half-imported module hangs on importing it, since the importing thread is gone. Holding the
+    global import lock blocks new imports. os.fork takes that lock too, but does not wait for imports in progress.
     """
     deadline = time.monotonic() + _MAX_FORK_DELAY_SECONDS
     _imp.acquire_lock()
@@ -77,7 +77,7 @@ def _pause_imports() -> None:
 
 
 def _resume_imports() -> None:
-    with contextlib.suppress(RuntimeError):  # Ctrl-C may have interrupted the wait, while the lock was not held.
+    with contextlib.suppress(RuntimeError):  # Ctrl-C in `_pause_imports` may have left the lock unheld.
         _imp.release_lock()
 
 
@@ -87,7 +87,7 @@ def _is_another_thread_importing() -> bool:
 
 def _is_importing(frame: FrameType | None) -> bool:
     while frame:
-        # logging.config imports while it holds a lock that logging takes before a fork, which would be a deadlock.
+        # Wait for logging.config too. It imports while holding a lock that logging's fork hook needs: a deadlock.
         if frame.f_code.co_name in ("dictConfig", "fileConfig"):
             return True
         if frame.f_code.co_name == "_find_and_load":  # Every import goes through this function of importlib.

@@ -1,4 +1,4 @@
-"""Says whether other users could change a file or a folder from which code is loaded."""
+"""Checks whether other users could tamper with a file or folder that kilnjit loads code from."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ def why_not_private(path: str, trusts_superuser: bool = False) -> str:
 
 
 def why_public(path: str, may_be_sticky: bool = False) -> str:
-    """Say how any user at all could have written a file or folder, or return "" if only its owner or group could.
+    """Say how an arbitrary user could have written a file or folder, or return "" if only its owner or group could.
 
-    This weaker check is for a path that the user has named, and may be sharing. With `may_be_sticky`, a folder
-    like /tmp passes, and the caller must check what it uses inside.
+    This check is weaker than `why_not_private`. It is for paths that the user chose, and may share on purpose. With
+    `may_be_sticky`, a sticky folder like /tmp passes, and the caller must check each entry that it uses there.
     """
     status = _status(path)
     if status is None:
@@ -37,7 +37,7 @@ def why_public(path: str, may_be_sticky: bool = False) -> str:
 
 
 def keep_from_public(path: str, permissions: int = stat.S_IWOTH) -> None:
-    """Remove permissions from a new file or folder, if the umask has let every user write to it."""
+    """If the umask has left a new file or folder world-writable, remove `permissions` from its mode."""
     mode = stat.S_IMODE(os.stat(path).st_mode)
     if mode & stat.S_IWOTH:
         os.chmod(path, mode & ~permissions)
@@ -59,7 +59,7 @@ def _status(path: str) -> os.stat_result | None:
 
 
 def _is_superuser(user: int) -> bool:
-    """In some containers the superuser's folders seem to belong to `nobody`, so whoever owns `/` counts too."""
+    """Treat the owner of `/` as root too, because in some containers root's folders appear to belong to `nobody`."""
     return user == 0 or user == os.stat("/").st_uid
 
 
@@ -91,8 +91,8 @@ def _others_can_write(path: str, status: os.stat_result) -> bool:
     import grp
     import pwd
 
-    # Many systems put each user alone in a group of the same name, and make new folders writable by that group.
-    # Nobody else can write to such a folder, unless the group's permissions are the mask of an access control list.
+    # Many systems give each user a one-member group named after the user, and make new folders group-writable. That is
+    # safe, unless the folder has an access control list: the group bits are then the list's mask, and may admit others.
     try:
         group = grp.getgrgid(status.st_gid)
         is_own_group = not group.gr_mem and group.gr_name == pwd.getpwuid(os.geteuid()).pw_name

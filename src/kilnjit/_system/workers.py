@@ -1,7 +1,7 @@
 """Runs worker processes, which answer requests over pipes, and keeps idle ones for reuse.
 
-A worker reads requests from its standard input. It writes each reply to its standard output, after the reply's length
-in LENGTH_BYTES big-endian bytes. Workers are ended when Python exits, and a forked child starts its own.
+A worker reads requests from standard input, and writes replies to standard output. Each reply is prefixed with its
+length, as LENGTH_BYTES big-endian bytes. Workers are stopped when Python exits. A forked child starts its own workers.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from kilnjit._system import processes, threads
 LENGTH_BYTES = 8
 _MAX_PRINTED_BYTES = 16 << 20
 
-# Taking a worker out of a dict is atomic, so threads need no lock for this dict or for a pool's.
+# The running workers. dict.pop is atomic, so neither this dict nor `Pool._idle` needs a lock.
 _started: dict[WorkerProcess, processes.Process] = {}
 
 
@@ -39,7 +39,7 @@ def exit_text(status: int) -> str:
 
 
 class WorkerProcess:
-    """The parent's side of a worker process. It can be launched again after it has ended."""
+    """The parent's handle on a worker process. `launch` may be called again after the process has ended."""
 
     @property
     def is_running(self) -> bool:
@@ -74,7 +74,7 @@ class WorkerProcess:
         return os.fstat(self._printed).st_size
 
     def printed_since(self, start: int) -> str:
-        """Return the worker's standard error from this offset on. Only the end of a very long text is returned."""
+        """Return the worker's standard error from the offset `start`, truncated to the last _MAX_PRINTED_BYTES."""
         start = max(start, self.printed_size() - _MAX_PRINTED_BYTES)
         return os.pread(self._printed, _MAX_PRINTED_BYTES, start).decode(errors="replace")
 
@@ -86,7 +86,7 @@ class WorkerProcess:
     def _read(self, size: int, check: Callable[[], None]) -> bytes:
         data = bytearray()
         while len(data) < size:
-            # A process that the worker started can keep the pipe open, so the end of the file may never come.
+            # Poll the worker too. One of its children may keep the pipe open, so end-of-file may never come.
             was_running = self._process.poll() is None
             if processes.is_readable(self._replies, processes.POLL_SECONDS):
                 if part := os.read(self._replies, size - len(data)):
@@ -115,7 +115,7 @@ class Pool(Generic[W]):
         os.register_at_fork(after_in_child=self._idle.clear)
 
     def take(self, suits: Callable[[W], bool]) -> W | None:
-        """Take out the newest idle worker that suits the job and is still running."""
+        """Remove and return the newest idle worker that satisfies `suits` and is still running, or None."""
         for worker in reversed(self._idle.copy()):
             if suits(worker) and self._remove(worker):
                 if worker.is_running:
@@ -125,7 +125,7 @@ class Pool(Generic[W]):
 
     @contextlib.contextmanager
     def using(self, worker: W, idle_seconds: float | None = None) -> Iterator[W]:
-        """Yield the worker, then put it in the pool. If the block raises, the worker may be mid-request and is ended.
+        """Yield the worker, then put it in the pool. If the block raises, end the worker, which may be mid-request.
 
         With `idle_seconds`, a thread ends the worker once it has been idle for that long.
         """
@@ -148,7 +148,7 @@ class Pool(Generic[W]):
         self.shrink_to(self._max_idle)
 
     def shrink_to(self, count: int) -> None:
-        """End all but the newest `count` idle workers. In a burst, the next job is about to take the newest."""
+        """End all but the newest `count` idle workers. The newest are kept because `take` prefers them."""
         newest_first = list(reversed(self._idle.copy()))
         for worker in newest_first[count:]:
             if self._remove(worker):
@@ -169,7 +169,7 @@ def end_all() -> None:
 
 
 def _forget_all() -> None:
-    """Drop the workers in a forked child, which must not talk to its parent's workers nor keep them alive."""
+    """In a forked child, drop the parent's workers. The child must not talk to them, or keep their pipes open."""
     for worker in _started:
         worker._close_streams()
     _started.clear()

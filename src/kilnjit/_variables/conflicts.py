@@ -10,16 +10,16 @@ OTHER_OPTIONS = "their options may give it different meanings"
 
 
 class User(NamedTuple):
-    """A function that uses a variable of a certain name. All variants of a template count as one function."""
+    """A function that uses a given variable. All instantiations of a template count as one function."""
 
     function: str  # Without template arguments.
-    meaning: object
-    unit: str  # Empty unless the variable is known to be static in one source.
+    meaning: object  # The build options that affect how the source is parsed, such as macros.
+    unit: str  # The id of the source file if the variable is known to be static there, or else "".
 
     def expects_to_share(self, other: User) -> bool:
-        """Say whether a program could expect these two to see each other's writes.
+        """Say whether a program could expect these two functions to see each other's writes.
 
-        Two builds of one function with different macros do not: each is expected to have its own tables and caches.
+        Two builds of one function with different macros are exempt: each is expected to have its own tables and caches.
         """
         if self.unit and other.unit and self.unit != other.unit:
             return False

@@ -16,9 +16,9 @@ from kilnjit._model.recipe import Recipe
 from kilnjit._system import elf
 from kilnjit._variables.images import image_of
 
-_DOES_NOTHING = "frame_dummy"  # The toolchain's own constructor, which may be called any number of times.
+_DOES_NOTHING = "frame_dummy"  # A constructor from the C runtime's startup code, which is harmless to call again.
 _WORD = struct.Struct("<Q")
-_ADDEND = 16  # The offset of the addend in a relocation.
+_ADDEND = 16  # The offset of the addend field in an Elf64_Rela.
 _libc = ctypes.CDLL(None)
 
 
@@ -56,7 +56,7 @@ def run_all(image: HostImage, base: int) -> None:
 
 
 def destroy_objects(image: HostImage, base: int) -> None:
-    """Run the destructors that the library has registered, without unloading the code that they may call."""
+    """Run the library's registered destructors, but leave the library loaded."""
     if image.offset_of("__dso_handle") is not None:
         _libc["__cxa_finalize"](_handle(image, base))
 

@@ -1,7 +1,7 @@
 """Gives a library's kernels and host functions the same `__device__` and `__constant__` variables.
 
-In each context, the first binary that has a `__device__` variable holds it, and later binaries of kernels are
-redirected to that address. Where that is not possible, mirrors.py keeps the copies equal.
+In each CUDA context, the first binary that defines a `__device__` variable is its *holder*. Kernel binaries loaded
+later are redirected to the holder's copy. Where redirection is impossible, mirrors.py keeps the copies equal.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class _ContextVariables:
         self.locate = functools.cache(functools.partial(locate, device, id))
         self.copies = Copies(device, id, self.locate)
         self.first_holders: dict[tuple[object, str, str], Instance] = {}  # By meaning, name and unit.
-        # For each loaded binary of kernels, the holder of each variable that was redirected.
+        # For each loaded kernel binary: the holder of each of its redirected variables, by variable name.
         self.holders: dict[Instance, dict[str, Instance]] = {}
 
 
@@ -46,7 +46,7 @@ class DeviceVariables:
         self._images[instance] = image
 
     def uses_of_function(self, instance: Instance, entry: EntryPoint) -> list[Use]:
-        """Return the uses that a host function may make of device variables, itself or through its kernels."""
+        """Return a host function's possible uses of device variables, whether direct or by the kernels it launches."""
         image = self._images[instance]
         reached = image.reached_by(entry)
         function = conflicts.function_of(entry.name)
@@ -70,7 +70,7 @@ class DeviceVariables:
         self.written.update(use.variable for use in uses if use.writes)
 
     def use_function(self, uses: Sequence[Use]) -> None:
-        """Record that a host function is about to be called. It may switch devices, so this covers every context."""
+        """Record that a host function is about to be called. Update every context, since it may switch devices."""
         _platform_of(uses).in_context(-1, self._context, for_loading=True)
         self._in_each_context(Copies.add, uses)
         self.written.update(use.variable for use in uses if use.writes)
@@ -80,7 +80,7 @@ class DeviceVariables:
 
     @contextlib.contextmanager
     def mirroring(self, uses: Sequence[Use]) -> Iterator[None]:
-        """Let a host function see what kernels have written, and let all others see what it writes."""
+        """Copy kernels' writes into a host function's copies before the block, and its writes to other copies after."""
         indirect = [use for use in uses if not use.is_direct]
         self._in_each_context(Copies.fetch, indirect)
         try:
@@ -89,7 +89,7 @@ class DeviceVariables:
             self._in_each_context(Copies.publish, indirect)
 
     def use_kernel(self, instance: Instance, entry: EntryPoint, device: int, context_id: int) -> None:
-        """Record a kernel's first launch in a context. Call this before the kernel is loaded there."""
+        """Record a kernel's first launch in a context. Must be called before the kernel is loaded in that context."""
         context = self._with_module(instance, device, context_id)
         unit = variables.unit_of(instance.recipe.sources[0])
         report = instance.artifact.report
@@ -109,7 +109,7 @@ class DeviceVariables:
     def accessing(
         self, instance: Instance, kernel: str, variable: str, access: int, device: int, context_id: int
     ) -> Iterator[None]:
-        """Let a Symbol of a kernel read or write one variable."""
+        """Keep all copies of a variable in sync while Python reads or writes it through a kernel's `Symbol`."""
         context = self._with_module(instance, device, context_id)
         item = VariableUse(kernel, variable, variables.unit_of(instance.recipe.sources[0]), access, False)
         holder = _holder(context, instance, variable)
@@ -131,7 +131,7 @@ class DeviceVariables:
         return Use(item.variable, user, holder, item.access, is_direct, item.holds_addresses)
 
     def _unit(self, instance: Instance, unit: str) -> str:
-        """Return the unit, or "" if the library has only one set of variables: one source, or linked device code."""
+        """Return `unit` (a source file's id), or "" if units do not matter: one source, or linked device code."""
         return "" if self._has_one_source or instance.recipe.is_relocatable else unit
 
     def _context(self, device: int, context_id: int) -> _ContextVariables:
@@ -153,7 +153,7 @@ class DeviceVariables:
                 _platform_of(uses).in_context(device, visit, for_loading=True)
 
     def _with_module(self, instance: Instance, device: int, context_id: int) -> _ContextVariables:
-        """Return the context's variables. If the binary is new there, first redirect it to the earlier holders."""
+        """Return the context's variables. If the binary is new to the context, redirect it to existing holders."""
         context = self._context(device, context_id)
         if instance.within or instance in context.holders:
             return context
@@ -194,7 +194,7 @@ def _platform_of(uses: Sequence[Use]) -> Platform:
 
 
 def _is_of_unknown_source(instance: Instance, symbol: str) -> bool:
-    """Say whether a variable is static in one of several sources. Linked device code does not record which."""
+    """Say whether a variable is static and its source is unknown. Linked device code does not record the source."""
     return len(instance.recipe.sources) > 1 and instance.kernels.is_static(symbol)
 
 
@@ -203,7 +203,7 @@ def _holder(context: _ContextVariables, instance: Instance, variable: str) -> In
 
 
 def _uses_of_kernels(instance: Instance, kernels: set[str], everything: Sequence[tuple[str, str]]) -> list[VariableUse]:
-    """Return these kernels' uses. Code that could not be analysed may write any (name, unit) in `everything`."""
+    """Return these kernels' variable uses. Code that was not analysed may write any (name, unit) in `everything`."""
     known = instance.artifact.report.variable_uses
     if known is None:
         known = tuple(VariableUse(kernel, ANY, "", Access.WRITES, False) for kernel in kernels)

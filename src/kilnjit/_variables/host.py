@@ -1,4 +1,4 @@
-"""Keeps one copy of each variable in the host code of a library, and refuses a function that would use a second."""
+"""Makes a library's host binaries share one copy of each variable, and rejects a function that would use another."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ class _KernelUser(NamedTuple):
 
 
 class _HostBinary:
-    """A loaded host binary, with the holder of each of its variables and kernels."""
+    """A loaded host binary. `holders` maps each variable and kernel to the instance whose copy this binary uses."""
 
     def __init__(self, image: HostImage, instance: Instance) -> None:
         self.image = image
         nodes = [*(variable.node for variable in image.variables), *image.kernels]
         self.holders: dict[Node, Instance] = dict.fromkeys(nodes, instance)
-        self.why_unshared = ""  # Set if it could not be repointed, and so keeps its own variables.
-        self.used_at_load: set[Node] = set()  # What this binary's own constructors may have used.
+        self.why_unshared = ""  # Why the binary keeps its own variables, if patching it to share them failed.
+        self.used_at_load: set[Node] = set()  # The symbols that this binary's static constructors may have used.
 
 
 class HostVariables:
@@ -45,11 +45,11 @@ class HostVariables:
         self._homes = Homes()
         self._tls_holders: list[Instance] = []  # The instances that hold thread-local storage (TLS).
         self._users: dict[str, dict[tuple[User, Instance], None]] = collections.defaultdict(dict)
-        # By the names of the variable and the kernel.
+        # Keyed by (variable name, kernel name).
         self._kernel_users: dict[tuple[str, str], set[_KernelUser]] = collections.defaultdict(set)
 
     def add(self, instance: Instance, image: HostImage) -> None:
-        """Repoint a newly loaded binary at the variables that earlier binaries hold, and construct the rest."""
+        """Patch a newly loaded binary to use the variables of earlier binaries, and construct its new variables."""
         loaded = self._loaded[instance] = _HostBinary(image, instance)
         tls_holder = self._tls_holder_for(instance, image)
         try:
@@ -74,7 +74,7 @@ class HostVariables:
             constructors.run(instance.library.base, own_constructors)
 
     def use(self, instance: Instance, entry: EntryPoint) -> None:
-        """Record a function's first call. Raise LoadError if an earlier one uses another copy of its variables."""
+        """Record a function's first call. Raise LoadError if an earlier function uses another copy of a variable."""
         loaded = self._loaded[instance]
         reached = loaded.image.reached_by(entry) | loaded.used_at_load
         function = conflicts.function_of(entry.name)
@@ -93,7 +93,7 @@ class HostVariables:
             self._users[variable.name][user, loaded.holders[variable.node]] = None
 
     def _note_kernel_user(self, variable: str, kernel: str, new: _KernelUser) -> None:
-        """Refuse to share a variable between functions that configure different copies of a kernel.
+        """Raise if two functions share a variable, but call cudaFuncSetAttribute on different copies of a kernel.
 
         The variable may be an "already configured" flag, and the second copy would then never be configured.
         """
@@ -104,7 +104,7 @@ class HostVariables:
         self._kernel_users[variable, kernel].add(new)
 
     def _tls_holder_for(self, instance: Instance, image: HostImage) -> Instance | None:
-        """Thread-local variables are addressed as one block, so a binary shares all of them or none."""
+        """Find an instance to share thread-local variables with. They form one block, so all are shared or none."""
         layout = _thread_layout(image)
         if not (layout and image.is_shareable and repointing.thread_module(image, instance.library.base)):
             return None
@@ -125,10 +125,10 @@ class HostVariables:
 
 
 def _own_constructors(instance: Instance, loaded: _HostBinary, homes: dict[int, Home]) -> list[int]:
-    """Return the constructors of the variables that no earlier binary has, such as a template's. Those must still run.
+    """Return the constructors that must still run: those of variables that no earlier binary defines.
 
-    g++ puts all of a source's constructors into one function, so running it also constructs the shared variables
-    again. That is safe only for those that have a guard variable.
+    g++ merges all of a source's constructors into one function, so running that function also constructs the shared
+    variables again. Raise CannotRepoint unless a guard variable protects each of those from a second construction.
     """
     image = loaded.image
     if not instance.is_unconstructed:
@@ -147,7 +147,7 @@ def _own_constructors(instance: Instance, loaded: _HostBinary, homes: dict[int, 
 
 
 def _may_need_constructor(image: HostImage, definition: Definition) -> bool:
-    """Function-local statics and thread-local variables need none: they are initialised at their first use."""
+    """Function-local statics and thread-locals need no static constructor: they are initialised at first use."""
     is_variable = definition.kind in (VARIABLE, LIBRARYS_VARIABLE) and not definition.is_thread_local
     return is_variable and not image.name_of(definition.node).startswith(("_ZZ", "_ZGVZ"))
 

@@ -1,7 +1,7 @@
 """Matches a new host binary's definitions with those of earlier binaries, as a linker would for one program.
 
-Every variable must be matched. Constants and functions are matched where possible, because code may compare their
-addresses with a pointer that is stored in a shared variable.
+The first definition of a symbol is its *home*. Variables must always use their homes. Constants and functions do so
+where possible, because code may compare their addresses with a pointer that is stored in a shared variable.
 """
 
 from __future__ import annotations
@@ -40,14 +40,14 @@ class Homes:
         self._by_name: dict[tuple[object, str], list[Home]] = collections.defaultdict(list)
 
     def add(self, instance: Instance, image: HostImage, is_unshared: bool) -> None:
-        """Register a binary's new symbols. If it could not be repointed, register only its variables."""
+        """Register a binary's new symbols. If `is_unshared` (it uses no earlier homes), register only its variables."""
         for definition in image.variables if is_unshared else [*image.definitions, *image.kernels.values()]:
             homes = self._by_name[_scope(instance, definition), definition.name]
             if not any(home.definition.unit == definition.unit for home in homes):
                 homes.append(Home(instance, image, definition))
 
     def choose(self, instance: Instance, image: HostImage, shares_thread_locals: bool) -> dict[int, Home]:
-        """Return the home of each definition that is to be repointed, by its offset. Raise CannotRepoint if unsure."""
+        """Return {offset: home} for the definitions to replace. Raise CannotRepoint if a variable is unshareable."""
         shares_functions = shares_thread_locals and not (image.has_foreign_code or image.kernels)
         wanted = [item for item in image.definitions if _is_wanted(item, image, shares_functions)]
         wanted += _kernels_without_variables(instance, image)
@@ -87,7 +87,7 @@ def addresses_of(homes: dict[int, Home]) -> dict[int, int]:
 
 
 def _scope(instance: Instance, definition: Definition) -> object:
-    """Return what two binaries must have in common to share a definition. Code also needs the same build options."""
+    """Return what two binaries must agree on to share a definition. Code and constants need equal build options."""
     if definition.kind in (VARIABLE, LIBRARYS_VARIABLE):
         return instance.meaning
     recipe = instance.recipe
@@ -97,7 +97,7 @@ def _scope(instance: Instance, definition: Definition) -> object:
 def _is_wanted(definition: Definition, image: HostImage, shares_functions: bool) -> bool:
     """Say whether to share a definition.
 
-    `shares_functions` means that another binary's copy of a function would use exactly the same state as this one's.
+    `shares_functions` is true if another binary's copy of a function would use the same state as this binary's copy.
     """
     if definition.is_thread_local:
         return False
@@ -117,7 +117,7 @@ def _leads_to_code(image: HostImage, node: Node) -> bool:
 
 
 def _kernels_without_variables(instance: Instance, image: HostImage) -> list[Definition]:
-    """Return the kernels that use no variable. Any binary's copy of such a kernel does the same."""
+    """Return the kernels that use no variable. Their copies in different binaries are interchangeable."""
     uses = instance.artifact.report.variable_uses
     if uses is None:
         return []

@@ -21,17 +21,17 @@ class Instance:
         self.artifact = artifact
         self.module = module
         self.is_host_code = not recipe.is_device_code
-        # If these kernels are launched from the copy inside a host binary, that binary's instance.
+        # For kernels that are launched from a copy embedded in a host binary: the instance of that host binary.
         self.within: Instance | None = None
         self.meaning: object = None  # The `Options.meaning` that it was built with.
         self.used: dict[str, EntryPoint] = {}  # The host functions that have been called, by their symbols.
-        # True once its variables are shared with another instance, or written. No other library may reuse it then.
+        # True once a variable is written or shared with another instance. Other libraries may not reuse this one then.
         self.is_altered = False
         self.is_unconstructed = False  # Loaded without running its constructors. See constructors.py.
         self.may_be_unloaded = False
         self.is_unloaded = False
         self.owner: Callable[[], object] = lambda: None  # A weak reference to its LibraryState.
-        self.siblings: list[Instance] = []  # All the instances with variables that its library has, itself included.
+        self.siblings: list[Instance] = []  # The instances with variables in the same library, including this one.
 
     @property
     def library(self) -> LoadedLibrary:
@@ -44,7 +44,7 @@ class Instance:
         return cast("LoadedKernels", self.module)
 
     def note_integer(self, result: Any) -> Any:
-        """Return a function's result. If it is a valid address, it may point into this instance, so never unload."""
+        """Return a function's integer result. If it could be a pointer into this instance, forbid unloading."""
         if result >= _LOWEST_ADDRESS and self.may_be_unloaded:
             self.may_be_unloaded = not _is_mapped(result)
         return result
@@ -59,12 +59,12 @@ def _is_mapped(address: int) -> bool:
 
 
 class InstancePool:
-    """The instances of one binary that has variables, across all libraries."""
+    """All loaded instances of one binary, across libraries. Only binaries with variables have a pool."""
 
     def __init__(self) -> None:
         self.instances: list[Instance] = []  # In use, or free for reuse.
         self.loaded_count = 0
-        self.stuck_count = 0  # Instances whose library is gone, but that can be neither reused nor unloaded.
+        self.stuck_count = 0  # Instances of garbage collected libraries that can be neither reused nor unloaded.
 
 
 def has_variables(artifact: Artifact) -> bool:

@@ -1,6 +1,6 @@
-"""Loads the binaries of one library, and tracks the first use of each function, kernel and variable.
+"""Loads the binaries of one library, and tracks first uses so that all the binaries can share the same variables.
 
-host.py and device.py do the sharing of variables. They are imported only when a library needs them.
+host.py and device.py implement the sharing, and are imported only when needed. The package's docstring defines terms.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class LibraryState:
         self.with_variables: list[Instance] = []  # In the order in which they were loaded.
         self._has_one_source = has_one_source
         self._by_content: dict[tuple[object, bytes], Instance] = {}
-        self._constructed: set[object] = set()  # The meanings whose static constructors have already run.
+        self._constructed: set[object] = set()  # The `Options.meaning` values whose static constructors have run.
         self._sharing: Sharing | None = None
         self._mirrors: dict[tuple[Instance, str], Mirror] = {}
         self._written_count = 0
@@ -40,7 +40,7 @@ class LibraryState:
         return self._sharing
 
     def load(self, recipe: Recipe, artifact: Artifact, meaning: object) -> Instance:
-        """Return the library's instance of a binary. `meaning` is the `Options.meaning` that it was built with."""
+        """Return the library's instance of a binary. `meaning` is the `Options.meaning` of the binary's build."""
         with self.lock.held():
             key = (meaning, artifact.binary)
             if key not in self._by_content:
@@ -52,7 +52,7 @@ class LibraryState:
             return self._by_content[key]
 
     def _take(self, recipe: Recipe, artifact: Artifact, meaning: object) -> Instance:
-        """Get an instance from the pool. Skip its constructors if an earlier binary has already run them."""
+        """Get an instance from the pool. Disable its static constructors if an earlier binary has run the same ones."""
         is_later = not recipe.is_device_code and has_variables(artifact) and meaning in self._constructed
         edited = None
         if is_later:
@@ -75,7 +75,7 @@ class LibraryState:
             self._wake_mirrors()
 
     def use_function(self, instance: Instance, entry: EntryPoint) -> Mirror | None:
-        """Prepare for a host function's first call. Raise LoadError if it would miss another function's writes."""
+        """Prepare a host function's first call. Raise LoadError if a variable that it uses cannot be shared."""
         if not has_variables(instance.artifact):
             return None
         with self.lock.held():
@@ -103,7 +103,7 @@ class LibraryState:
             yield
 
     def recheck_mirrors(self) -> None:
-        """If another device variable has been written, make each Mirror check again whether it is needed."""
+        """If the set of written device variables has grown, make each Mirror check again whether it is needed."""
         if len(self.sharing.device.written) != self._written_count:
             self._written_count = len(self.sharing.device.written)
             self._wake_mirrors()
@@ -116,7 +116,7 @@ class LibraryState:
 class Mirror:
     """Synchronises the copies of device variables before and after each call of one host function.
 
-    The call core enters `around` if `is_needed` is set, or if a CUDA graph is being captured.
+    The C++ call core wraps a call in `around` if `is_needed` is set, or if a CUDA graph is being captured.
     """
 
     def __init__(self, state: LibraryState, instance: Instance, entry: EntryPoint, is_needed: bool) -> None:

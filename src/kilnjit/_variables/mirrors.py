@@ -1,7 +1,7 @@
-"""Mirrors a device variable that binaries cannot share at one address: each keeps a copy, and all are kept equal.
+"""Keeps the copies of a device variable equal, where a library's binaries cannot share the variable at one address.
 
-That applies to a `__constant__` variable, which is fixed in its module, and to the variables of host binaries, whose
-modules the CUDA runtime loads by itself. They are copied around each host function's call and each use of a Symbol.
+A `__constant__` variable cannot be moved out of its module. Nor can the device variables of a host binary, whose module
+the CUDA runtime loads. Such variables are copied around each host function call, and each access through a `Symbol`.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ class Use(NamedTuple):
     user: User
     holder: Instance  # The instance whose copy is used.
     access: int
-    is_direct: bool  # True for a kernel or a call in a CUDA graph, around which kilnjit cannot copy.
+    is_direct: bool  # True for a kernel launch or a CUDA graph. kilnjit cannot copy before or after those.
     holds_addresses: bool = False
 
     @property
@@ -33,7 +33,7 @@ class Use(NamedTuple):
 
 
 class Copies:
-    """Tracks the copies of device variables in one context, which must be current whenever a method is called."""
+    """Tracks the copies of device variables in one context. That context must be current during every method call."""
 
     def __init__(self, device: int, context: int, locate: Callable[[Instance, str, str], Location | None]) -> None:
         """`locate(holder, variable, unit)` finds a holder's copy of a variable."""
@@ -44,7 +44,7 @@ class Copies:
         self._written: set[str] = set()
 
     def add(self, uses: Sequence[Use]) -> None:
-        """Record uses that are about to happen. Raise LoadError if one cannot share its variable with earlier uses."""
+        """Record upcoming uses. Raise LoadError if a use cannot share its variable with earlier uses."""
         new = [use for use in uses if use not in self._uses[use.variable]]
         contested = [use for use in new if use.writes or use.variable in self._written]
         for use in contested:
@@ -59,14 +59,14 @@ class Copies:
         self._written.update(use.variable for use in new if use.writes)
 
     def fetch(self, uses: Iterable[Use]) -> None:
-        """Before these uses, update their copies with what kernels have written to other copies."""
+        """Call before `uses` run. Bring their copies up to date with what kernels have written to other copies."""
         for use in uses:
             writer = next((other for other in self._with_other_holders(use) if other.writes and other.is_direct), None)
             if writer:
                 self._copy(writer, [use])
 
     def publish(self, uses: Iterable[Use]) -> None:
-        """After these uses, update the other copies with what they may have written."""
+        """Call after `uses` have run. Propagate their possible writes to the other copies."""
         for use in uses:
             if use.writes and (others := self._with_other_holders(use)):
                 self._copy(use, others)

@@ -1,7 +1,7 @@
-"""Loads binaries so that loading one source again and again does not fill the process.
+"""Loads binaries, and reuses them so that loading one source repeatedly does not exhaust the process's memory.
 
-A binary with no variables is loaded once. Any other is loaded once for each library, because a library must start with
-fresh variables. When a library has been garbage collected, recycling.py may reuse or unload its instances.
+A binary without variables is loaded once. A binary with variables is loaded once for each library, because each library
+must start with fresh variables. recycling.py may reuse or unload those copies once their library is garbage collected.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from kilnjit._model.artifact import Artifact
     from kilnjit._model.recipe import Recipe
 
-KEPT_COUNT = 8  # The first instances of a binary are never unloaded, so most programs never unload anything.
+KEPT_COUNT = 8  # This many instances of each binary are never unloaded, so most programs never unload anything.
 
 _lock = threads.Lock()
 _without_variables: dict[tuple[str, str], LoadedLibrary | LoadedKernels] = {}

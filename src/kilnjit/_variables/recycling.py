@@ -15,10 +15,10 @@ from kilnjit._variables.images import image_of
 from kilnjit._variables.instance import Instance, InstancePool
 from kilnjit.errors import LoadError
 
-MAX_INSTANCES = 4096  # Each takes about five of the 65,530 mappings that Linux gives a process.
+MAX_INSTANCES = 4096  # Each instance takes about five of the 65,530 memory mappings that Linux allows a process.
 _COLLECT_EVERY = 256
 _PLAIN_LIBRARY = r"(libc|libm|libmvec|libstdc\+\+|libgcc_s|libgomp|libpthread|ld-linux[\w-]*)\.so[.\d]*"
-# These functions may store a pointer into the library that calls them, and use it later.
+# Functions that may keep a pointer into the calling library and use it later, which makes unloading unsafe.
 _KEEPS_AN_ADDRESS = (
     r"pthread_create|thrd_create|_M_start_thread|clone|key_create|thread_atexit|quick_exit|on_exit|signal|sigaction"
     r"|timer_create|aio_|dlsym|set_terminate|set_new_handler|setv?buf|putenv|rdbuf|locale6global|syscall"
@@ -27,9 +27,9 @@ _SCALAR_KINDS = ("none", "integer", "real", "complex", "text", "status")
 
 
 def make_room(pool: InstancePool, label: str) -> Instance | None:
-    """Unload what can be unloaded, and return an instance whose variables have never changed, if there is one."""
+    """Unload unused instances where safe. Return an unused instance whose variables have never changed, if any."""
     if pool.instances and len(pool.instances) % _COLLECT_EVERY == 0:
-        gc.collect()  # A library is in a reference cycle, so only the collector frees it.
+        gc.collect()  # A library is in a reference cycle, so only the garbage collector frees it.
     spares = []
     in_use = []
     for instance in pool.instances:
@@ -55,7 +55,7 @@ def make_room(pool: InstancePool, label: str) -> Instance | None:
 
 
 def _unload(instances: list[Instance]) -> None:
-    """Unload a library's instances. All destructors run first, because they may use any instance's code or data."""
+    """Unload a library's instances. Run all destructors first, because one may use another instance's code or data."""
     for instance in reversed(instances):
         constructors.destroy_objects(image_of(instance.recipe, instance.artifact), instance.library.base)
     for instance in instances:
@@ -94,7 +94,7 @@ def _is_self_contained(image: HostImage) -> bool:
 
 
 def _gives_no_address(entry: EntryPoint) -> bool:
-    """Say whether a call cannot hand out an address. `Instance.note_integer` checks 64-bit results at each call."""
+    """Say whether a function cannot leak an address. 64-bit integer results are left to `Instance.note_integer`."""
     assert entry.signature is not None
     result = entry.signature.result
     is_plain = result.kind in _SCALAR_KINDS or _is_plain_container(result)

@@ -1,7 +1,7 @@
 """Repoints a loaded host binary: patches the addresses in its code and tables to refer to another binary's symbols.
 
-_toolchains/host/shareable.py builds binaries so that this is possible. Throughout, `base` is the binary's load address,
-and `addresses` maps the offset of each of its definitions that is replaced to the address of the replacement.
+_toolchains/host/shareable.py builds binaries so that they can be patched. Throughout, `base` is the binary's load
+address, and `addresses` maps the offset of each replaced definition to the address of its replacement.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from kilnjit._cpp.host_references import ABSOLUTE, Node, Reference
 from kilnjit._system import elf
 
 # Relocation types of x86-64.
-_HOLDS_64_BITS = (ABSOLUTE, 25)  # The second is an offset from the global offset table, or GOT.
+_HOLDS_64_BITS = (ABSOLUTE, 25)  # 25 is R_X86_64_GOTOFF64, an offset from the global offset table (GOT).
 _THROUGH_GOT = (9, 27, 28, 41, 42)
 _THREAD_MODULE = 16
 _OTHER_THREAD_ACCESS = (18, 36)
@@ -26,11 +26,11 @@ _mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, cty
 
 
 class CannotRepoint(Exception):
-    """The message says why. Nothing has been changed."""
+    """The binary cannot be repointed, and has not been modified. The message gives the reason."""
 
 
 def immovable(image: HostImage, base: int, addresses: Mapping[int, int]) -> set[Node]:
-    """Return the definitions in `addresses` that have a reference which cannot be patched."""
+    """Return the definitions in `addresses` that cannot be replaced, because a reference to them cannot be patched."""
     shifts = _shifts(base, addresses)
     found: set[Node] = set()
     for reference in _references_to(image, shifts):
@@ -44,7 +44,7 @@ def immovable(image: HostImage, base: int, addresses: Mapping[int, int]) -> set[
 
 
 def repoint(image: HostImage, base: int, addresses: Mapping[int, int]) -> None:
-    """Patch the references to the definitions in `addresses`, none of which may be immovable."""
+    """Patch the references to the definitions in `addresses`. The caller must first remove any `immovable` ones."""
     shifts = _shifts(base, addresses)
     words = {}
     for reference in _references_to(image, shifts):
@@ -59,13 +59,13 @@ def repoint(image: HostImage, base: int, addresses: Mapping[int, int]) -> None:
 
 
 def thread_module(image: HostImage, base: int) -> int | None:
-    """Return the binary's TLS module id, or None if it reaches its thread-local variables in another way."""
+    """Return the binary's thread-local storage (TLS) module id, or None if its TLS accesses do not all use that id."""
     slots = _thread_module_slots(image)
     return _read(base + slots[0]) if slots else None
 
 
 def repoint_thread_locals(image: HostImage, base: int, module: int) -> None:
-    """Use another library's thread-local variables, which must be at the same offsets."""
+    """Make the binary use the thread-local variables of TLS module `module`, which must have the same offsets."""
     _write(image, base, {base + slot: module for slot in _thread_module_slots(image)})
 
 
@@ -83,7 +83,7 @@ def _shifts(base: int, addresses: Mapping[int, int]) -> dict[Node, int]:
 
 
 def _references_to(image: HostImage, moved: Mapping[Node, int]) -> Iterator[Reference]:
-    """Yield the references to moved definitions, except from startup code and from data that is itself replaced."""
+    """Yield the references to moved definitions. Skip references from startup code, and from data that is moved too."""
     for reference in image.references:
         if not any(node in moved for node in reference.targets):
             continue

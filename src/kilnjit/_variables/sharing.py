@@ -28,7 +28,7 @@ class Sharing:
             self.device.add_host_code(instance, image)
 
     def use(self, instance: Instance, entry: EntryPoint, is_mirrored: bool) -> None:
-        """Record a host function's first call. If it is mirrored, its Mirror records the device variables instead."""
+        """Record a host function's first call. If `is_mirrored`, the function's Mirror records device variables."""
         self.host.use(instance, entry)
         if not is_mirrored:
             self.device.note_earlier(self.uses_of_function(instance, entry))

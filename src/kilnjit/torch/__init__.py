@@ -1,4 +1,4 @@
-"""kilnjit for PyTorch's users. Only this package imports torch, and only when one of its functions is called."""
+"""kilnjit's PyTorch integration. Only this package imports torch, and only when one of its functions is called."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -12,13 +12,13 @@ if TYPE_CHECKING:
 
 __all__ = ["custom_op", "load", "load_inline", "use_for_cpp_extension", "use_for_inductor"]
 
-# Users often import these from torch.utils.cpp_extension on the same line as `load`, so they are forwarded to torch.
+# Code often imports these names together with `load` from torch.utils.cpp_extension, so this module forwards them.
 _FORWARDED = ("CUDA_HOME", "ROCM_HOME", "include_paths", "library_paths")
 
 
 def __getattr__(name: str) -> Any:
     if name == "custom_op":
-        # Imported late, because it brings in operators and tuning, which an extension's warm start does not need.
+        # Imported lazily: it pulls in the operator and tuning code, which loading a cached extension does not need.
         return importlib.import_module("kilnjit.torch._operators").custom_op
     if name not in _FORWARDED:
         raise AttributeError(f"module 'kilnjit.torch' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Uses the folder in which torch would build. Code written for torch puts files there, and expects the binary."""
+"""Supports code that relies on torch's build folder, by putting input files there or looking for the binary there."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from pathlib import Path
 
 from kilnjit._system import log, scratch
 
-# A word that may end in a relative path, such as "-I.", "-Llib" and "helper.o".
+# A command-line word that may end in a relative path, such as "-I.", "-Llib" or "helper.o".
 _RELATIVE_PATH = r"(?P<flag>-[IL]|-isystem|-iquote|-include|@|-.*[=,]|)(?P<path>[^-/][^=,]*)"
 
 
 def resolve_flag(folder: str | None, word: str) -> str:
-    """Make a relative path in a flag absolute if it exists in the folder, which is where torch runs the compiler."""
+    """Make a flag's relative path absolute if the path exists in `folder`, where torch would run the compiler."""
     match = folder and not word.startswith(("-D", "-U")) and re.fullmatch(_RELATIVE_PATH, word)
     if not match:
         return word
@@ -28,7 +28,7 @@ def resolve_flag(folder: str | None, word: str) -> str:
 
 @contextlib.contextmanager
 def holding(folder: str | None, file_name: str, content: bytes) -> Iterator[str | None]:
-    """Write the file, and keep other processes from replacing it during the block. Yield its path, or None."""
+    """Write a file in `folder`, and lock the folder during the block. Yield the file's path, or None if not written."""
     with contextlib.ExitStack() as cleanup:
         path = None
         try:
@@ -47,13 +47,13 @@ def _lock(folder: str, cleanup: contextlib.ExitStack) -> None:
     cleanup.callback(os.close, descriptor)
     with contextlib.suppress(OSError):  # Some network filesystems cannot lock a folder.
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-        # Closing would not release the lock if another thread had forked meanwhile.
+        # Unlock explicitly: if another thread forks meanwhile, the child's descriptor keeps the lock after our close.
         cleanup.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
 
 
 def _write_if_different(path: Path, content: bytes) -> None:
     if path.is_file() and path.read_bytes() == content:
         return
-    # Otherwise ninja would take this file for its own up-to-date output, and torch would load it without building.
+    # Delete ninja's log, or a later torch build would mistake our file for its own up-to-date output and load it.
     path.with_name(".ninja_log").unlink(missing_ok=True)
     scratch.write_whole(str(path), content, mode=0o777)

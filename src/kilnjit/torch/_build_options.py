@@ -50,7 +50,7 @@ def with_torch(options: Options, name: str | None, cuda: bool) -> Options:
         if (value := getattr(torch._C, f"_PYBIND11_{part}", None)) is not None:
             preprocessor.append(f'-DPYBIND11_{part}="{value}"')
     link = [f"-L{TORCH_LINK}/lib", *(f"-l{item}" for item in libraries)]
-    # Only a standalone program needs a run path. The process that loads an extension has torch's libraries already.
+    # Only a standalone program needs a run path. For an extension, torch's libraries are already loaded.
     if not name:
         link += ["-Xlinker", f"-rpath={folder}"]
     return options._replace(
@@ -62,9 +62,9 @@ def with_torch(options: Options, name: str | None, cuda: bool) -> Options:
 
 
 def split_targets(cuda_flags: Sequence[str]) -> tuple[list[str], str]:
-    """Take the flags that choose GPUs out of nvcc's flags. Return the other flags, and the `arch=` for those GPUs.
+    """Split off nvcc's GPU selection flags. Return the remaining flags, and the equivalent value of kilnjit's `arch=`.
 
-    If no flag chooses a GPU, TORCH_CUDA_ARCH_LIST does.
+    Without such flags, the GPUs come from TORCH_CUDA_ARCH_LIST.
     """
     kept = []
     values: dict[str, list[str]] = {"virtual": [], "code": []}
@@ -87,7 +87,7 @@ def split_targets(cuda_flags: Sequence[str]) -> tuple[list[str], str]:
 
 
 def _targets_of_arch(name: str) -> list[str]:
-    """Return the targets that nvcc builds for `-arch=name` when no `-code` goes with it."""
+    """Return the targets that nvcc builds for `-arch=name` without a `-code` flag."""
     if name not in ("all", "all-major"):
         return [f"{name}+PTX" if name.startswith("sm_") else name]
     environment = settings.read()

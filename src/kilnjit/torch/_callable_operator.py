@@ -1,4 +1,4 @@
-"""Makes a torch operator of a Function or Kernel, with Python functions for its outputs and its launch."""
+"""Wraps a Function or Kernel as a torch operator. The user's Python functions compute the outputs and launch sizes."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _check_keywords(function: Function | Kernel, outputs: object, computed: obje
 
 
 class CallableOperator:
-    """Adapts a C++ function to its operator. A rule is the user's function or constant for one parameter."""
+    """Runs a C++ function as a torch operator. A *rule* is a user's function or constant that supplies a parameter."""
 
     is_native = False
 
@@ -64,7 +64,7 @@ class CallableOperator:
         self._number_dtype = signature.result.dtype if signature.result.kind in NUMBER_KINDS else ""
         self.schema = self._schema(is_kernel)
 
-        # Work out here whatever would be the same at every call.
+        # Precompute everything that does not change between calls.
         torch = sys.modules["torch"]
         self._torch_core, self._tensor_type, self._dense = torch._C, torch.Tensor, torch.strided
         self._defaults = [item.default and ast.literal_eval(item.default) for item in self.schema.arguments]
@@ -81,7 +81,7 @@ class CallableOperator:
         for name, rule in rules.items():
             self._rules[name] = self._by_name(name, rule)
         self._launch = {name: self._by_name(name, rule) for name, rule in launch.items()}
-        needed = set(outputs)  # It grows to all that the outputs depend on.
+        needed = set(outputs)  # Grows to include everything that the outputs depend on.
         for name in reversed(rules):
             if name in needed:
                 needed.update(self._names_taken.get(name, ()))
@@ -113,7 +113,7 @@ class CallableOperator:
         return ArgumentError(f"{self._signature}\n  {text}")
 
     def _by_name(self, purpose: str, rule: Any) -> Callable[[Values], Any]:
-        """Wrap a rule so that it takes the dict of values. It may use the inputs and the rules before it."""
+        """Wrap a rule as a function of the dict of values. A rule may use the inputs and earlier rules' results."""
         if not callable(rule):
             return lambda values: rule
         try:
@@ -126,17 +126,17 @@ class CallableOperator:
             raise self._error(f"the function for {purpose} takes {unknown[0]!r}. It can take {', '.join(known)}.")
         self._names_taken.setdefault(purpose, names)
         leading = [item.name for item in parameters if item.kind is item.POSITIONAL_OR_KEYWORD][: len(names)]
-        if len(names) == 1 and names == leading:  # Most rules take one value, and this is the quickest way to pass it.
+        if len(names) == 1 and names == leading:  # Fast path for the common case of a rule with one parameter.
             name = names[0]
             return lambda values: rule(values[name])
         return lambda values: rule(**{name: values[name] for name in names})
 
     def output_facts(self) -> object:
-        """Return what decides the outputs' dtypes and shapes."""
+        """Return the data that determines the outputs' dtypes and shapes, for torch.compile's cache key."""
         return [self._number_dtype, _reached_state.fingerprint(self._output_rules)]
 
     def _with_defaults(self, given: Sequence[object]) -> list[object]:
-        """Add the last arguments, which torch leaves out if they equal their defaults."""
+        """Fill in trailing arguments, which torch omits when they equal their defaults."""
         values = [*given, *self._defaults[len(given) :]]
         for position, name in enumerate(self._inputs):
             if values[position] is None and self._types[name].kind in NUMBER_KINDS:  # None asks for the default.
@@ -144,7 +144,7 @@ class CallableOperator:
         return _schemas.defer_cpp_defaults(values)
 
     def run(self, *arguments: object) -> Any:
-        """Run the operator inside torch's own kernels. They turn autograd off, but `_apply_rules` needs it."""
+        """Run the operator from torch's wrappers. They disable autograd, so re-enable it for `_apply_rules`."""
         core = self._torch_core
         if core.is_inference_mode_enabled():
             return self._run(arguments)
@@ -152,9 +152,9 @@ class CallableOperator:
             return self._run(arguments)
 
     def run_directly(self, *arguments: object) -> Any:
-        """Run the operator without torch's own kernels, which would record its writes and check its outputs."""
+        """Run the operator without torch's wrappers, and do their work: record in-place writes and check outputs."""
         for position in self._mutated_positions:
-            if position < len(arguments):  # torch leaves out the last arguments if they equal their defaults.
+            if position < len(arguments):  # torch omits trailing arguments that equal their defaults.
                 note_write(arguments[position])
         results = self._run(arguments)
         if self._outputs:
@@ -166,7 +166,7 @@ class CallableOperator:
         values: Values = dict(zip(self._inputs, given, strict=True))
         for name in self._tensors:
             if values[name] is not None and values[name].requires_grad:
-                values[name] = values[name].detach()  # register_autograd deals with this gradient.
+                values[name] = values[name].detach()  # The backward from register_autograd provides this gradient.
         if self._overlap_pairs:
             self._separate_overlaps(values)
         strided = self._make_contiguous(values)
@@ -180,9 +180,9 @@ class CallableOperator:
         return self._results(values, returned)
 
     def _apply_rules(self, values: Values) -> None:
-        """Add the computed values and the outputs, and refuse any that depends on a tensor that needs a gradient.
+        """Run the rules, and store their results in `values`. Raise if a result needs a gradient, which would be lost.
 
-        Gradients are tracked even under no_grad, because a compiled graph runs under no_grad during training too.
+        To detect that, enable gradient tracking even under no_grad: a compiled graph uses no_grad during training too.
         """
         core = self._torch_core
         was_off = not (core.is_grad_enabled() or core.is_inference_mode_enabled())
@@ -217,7 +217,7 @@ class CallableOperator:
             storages.append(storage)
 
     def _separate_overlaps(self, values: Values) -> None:
-        """Copy each read tensor that partly overlaps a written one, as an Op does."""
+        """Clone each read-only tensor that partly overlaps a written tensor. `kilnjit.Op` does the same."""
         for written, other in self._overlap_pairs:
             overlap = _core.overlap(values[written], values[other])
             if overlap and other in self.schema.mutated and not (overlap == "whole" and values[other].is_contiguous()):
@@ -226,11 +226,11 @@ class CallableOperator:
                 values[other] = values[other].clone(memory_format=sys.modules["torch"].contiguous_format)
 
     def _make_contiguous(self, values: Values) -> Values:
-        """Replace each strided tensor that goes to a plain pointer by a contiguous copy. Return the originals."""
+        """Replace strided tensors by contiguous copies where the parameter is a plain pointer. Return the originals."""
         strided = {}
         for name in self._pointers:
             tensor = values[name]
-            # A sparse tensor is left for the call to refuse.
+            # Skip sparse tensors. The call itself rejects them.
             if getattr(tensor, "layout", None) is self._dense and not tensor.is_contiguous():
                 strided[name] = tensor
                 values[name] = tensor.contiguous()
@@ -239,7 +239,7 @@ class CallableOperator:
     def run_fake(self, *arguments: object) -> Any:
         """Return the operator's results for fake tensors, which have shapes but no data.
 
-        Only the rules that the outputs depend on are run, because another rule might read a tensor's data.
+        Run only the rules that the outputs depend on, because the other rules might read a tensor's data.
         """
         values = dict(zip(self._inputs, self._with_defaults(arguments), strict=True))
         self._make_contiguous(values)
@@ -263,5 +263,5 @@ def _needs_gradient(value: Any) -> bool:
         return bool(value.requires_grad or (torch.autograd.forward_ad._current_level >= 0 and has_tangent(value)))
     if isinstance(value, dict | tuple | list):
         return any(map(_needs_gradient, value.values() if isinstance(value, dict) else value))
-    # A tensor map refers to one object, which is its array.
+    # For a tensor map, check the array behind it, which gc.get_referents finds.
     return isinstance(value, _core.TensorMap) and _needs_gradient(gc.get_referents(value))

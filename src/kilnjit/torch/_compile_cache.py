@@ -1,7 +1,7 @@
-"""Adds the registered operators to the keys of torch.compile's disk caches.
+"""Adds a fingerprint of each registered operator to the keys of torch.compile's disk caches.
 
-torch's keys have only an operator's name, but a compiled graph also relies on its schema, and on its outputs' dtypes
-and shapes. Every key gets every operator, since a key is made before torch knows which ones the backward pass calls.
+torch's keys contain only an operator's name, but a compiled graph also depends on the schema and the output dtypes and
+shapes. Every key covers all operators, because torch computes the key before it knows which the backward pass calls.
 """
 
 from __future__ import annotations
@@ -26,17 +26,17 @@ _fingerprints: dict[str, Callable[[], object]] = {}
 
 
 def add(name: str, fingerprint: Callable[[], object]) -> None:
-    """`fingerprint` returns data for JSON, which must be the same in every process until the operator changes."""
+    """Register `fingerprint`. It must return the same JSON data in every process, until the operator changes."""
     if not _fingerprints:
         if _CODE_CACHE in sys.modules:
             _extend_keys(sys.modules[_CODE_CACHE])
-        else:  # Importing Inductor takes seconds, which a program that compiles nothing must not pay.
+        else:  # Importing Inductor takes seconds, so patch it only when the program imports it.
             sys.meta_path.insert(0, KilnjitFinder(_CODE_CACHE, _extend_keys))
     _fingerprints[name] = fingerprint
 
 
 def source_digest(program: Program) -> str:
-    """Return a digest of a program's options, its sources and all the user's headers that those could include."""
+    """Return a digest of a program's options, its sources, and every user header that the sources could include."""
     environment = settings.read()
     options = program.options.under(environment)
     sources = program.sources
@@ -47,7 +47,7 @@ def source_digest(program: Program) -> str:
 
 
 def _extend_keys(codecache: ModuleType) -> None:
-    """Add an attribute to the object whose attributes torch hashes. AOTAutograd's cache uses a subclass of it."""
+    """Add the fingerprints to FxGraphHashDetails, whose attributes torch hashes. AOTAutograd's cache subclasses it."""
     details = codecache.FxGraphHashDetails
     initialise = details.__init__
 

@@ -1,4 +1,4 @@
-"""Makes a torch operator of an Op. The schema and the fake kernel come from its declaration."""
+"""Wraps a `kilnjit.Op` as a torch operator. The schema and the fake kernel are derived from the Op's declaration."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class DeclaredOperator:
         self._output_count = len(op._spec.outputs)
         self._returns_number = returned == "number"
         self._has_cpp_default = _schemas.CPP_DEFAULT in self.schema.text
-        # If there is nothing to convert, torch can call the call core with no Python in between.
+        # If no argument or result needs converting, torch can call kilnjit's C++ core with no Python in between.
         self.is_native = not (returned or self._has_cpp_default)
         self.run_directly = op._call_below_autograd if self.is_native else self.run
         self._output_facts = [_output_facts(roles, self.program) for roles in overloads]
@@ -62,7 +62,7 @@ class DeclaredOperator:
     def run_fake(self, *arguments: Any) -> Any:
         """Return the operator's results for fake tensors, whose sizes may be symbolic.
 
-        `where` is left to the real call. Checking it here would only narrow the sizes that a compiled graph takes.
+        Only the real call checks `where=`. Checking it here would restrict the sizes that a compiled graph accepts.
         """
         family, scope = self._bind(arguments)
         torch = sys.modules["torch"]
@@ -97,7 +97,7 @@ class DeclaredOperator:
 
 
 def _overloads(op: BaseOp) -> list[Roles]:
-    """Return the roles of each overload. A plain function is compiled if a typedef hides a type that torch needs."""
+    """Return the Roles of each overload. If a typedef hides a parameter's type, compile the function to learn it."""
     overloads = op._fitting(op._scanned or op._candidates(-1))
     is_open_template = any(roles.prototype.is_template for roles in overloads) and not op._callee.given_arguments
     if is_open_template or not any(_has_unknown_type(op, roles) for roles in overloads):
@@ -148,7 +148,7 @@ def _schema(roles: Roles, types: Sequence[Type]) -> Schema:
 
 
 def _cpp_types(op: BaseOp, roles: Roles) -> Sequence[Type]:
-    """Return the parameters' types: the compiler's if it has seen the function, or else what the source shows."""
+    """Return the parameter types from the compiler if the function has been compiled, or else from a source scan."""
     prototype, callable = roles.prototype, op._callee.callable
     if not prototype.kinds:
         return [_scanned_type(parameter.type, roles) for parameter in prototype.parameters]
@@ -169,12 +169,12 @@ def _scanned_type(text: str, roles: Roles) -> Type:
         return type._replace(kind="integer")
     if templates.is_real_type(text):
         return type._replace(kind="real")
-    # A type that depends on the template has no name outside it, so no enumerator can be looked up there.
+    # Blank out a type that depends on a template parameter: its enumerators cannot be looked up outside the template.
     return type if templates.names_in(text).isdisjoint(roles.template_parameters) else type._replace(text="")
 
 
 def _output_facts(roles: Roles, program: Program) -> object:
-    """Return what decides the outputs' dtypes and shapes. The source is part of it only if it may decide them."""
+    """Return the data that determines the outputs' dtypes and shapes. Include the source only if it can affect them."""
     spec, prototype = roles.spec, roles.prototype
     nodes = list(roles.nodes_behind(size for array in spec.arrays for size in array.dimensions))
     type_parameters = [name for name, item in roles.template_parameters.items() if item.is_type]
@@ -195,7 +195,7 @@ def _output_facts(roles: Roles, program: Program) -> object:
 
 
 def _has_fixed_dtype(roles: Roles, program: Program, output: str) -> bool:
-    """Say whether an output's dtype comes from `values`, an input or a built-in type, which no header can change."""
+    """Say whether no header can change an output's dtype: it comes from `values=`, an input or a built-in type."""
     position = roles.position_of(output)
     if output in roles.values or position is None:
         return True

@@ -1,4 +1,4 @@
-"""Registers an operator's kernels, which refuse to lose a derivative, and let plain calls skip torch's Python."""
+"""Registers an operator's dispatcher kernels: a fast path for plain calls, and a check that no derivative is lost."""
 
 from __future__ import annotations
 
@@ -16,17 +16,20 @@ if TYPE_CHECKING:
 
 _AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradPrivateUse1")
 _BACKEND_KEYS = ("CPU", "CUDA")
-# A call has no other keys if its tensors are ordinary ones, and no mode or transformation is active.
+# The only dispatch keys of a plain call: one with ordinary tensors, and no active mode or transformation.
 _PLAIN_KEYS = (*_BACKEND_KEYS, "AutogradCPU", "AutogradCUDA", "ADInplaceOrView", "BackendSelect")
 
 
 def register(operator: CustomOpDef, mutated: Sequence[str], direct: Callable[..., Any], is_native: bool) -> None:
-    """`direct` runs the operator and tells autograd what it writes. `is_native` says that it runs no Python."""
+    """Install a gate at each autograd key. It sends plain calls to `direct`, and others to torch's autograd kernel.
+
+    `direct` runs the operator and reports in-place writes to autograd. `is_native` means `direct` runs no Python.
+    """
     import torch
 
     name = operator._qualname
     library: Any = operator._lib
-    # torch lists each kernel that Python code registers. The gate takes no shortcut while the user has one there.
+    # torch's list of the kernels registered from Python. The gate skips its fast path if a user's kernel is listed.
     registered = torch.library._impls
     user_kernels = tuple(f"{operator._namespace}/{operator._name}/{key}" for key in _BACKEND_KEYS)
     gates = []
@@ -37,13 +40,14 @@ def register(operator: CustomOpDef, mutated: Sequence[str], direct: Callable[...
         library.impl(name, gate, key, with_keyset=True)
         gates.append(gate)
 
-    # Inference mode and autograd's forward pass reach these kernels. torch destroys them if the operator is redefined.
+    # Backend kernels, used in inference mode and autograd's forward pass. Redefining the operator destroys them.
     backends: Any = torch.library.Library(operator._namespace, "IMPL")  # type: ignore[no-untyped-call]
     library._registration_handles.append(SimpleNamespace(destroy=backends._destroy))
     if is_native:
         for key in _BACKEND_KEYS:
             backends.impl(name, direct, key)
-        # Unlist them, or the gate would take them for the user's, and torch would refuse the user's as duplicates.
+        # Remove our kernels from torch's list. Otherwise the gate would mistake them for the user's, and torch would
+        # reject the user's own kernels as duplicates.
         registered.difference_update(user_kernels)
         backends._op_impls.clear()
 
@@ -57,13 +61,13 @@ def register(operator: CustomOpDef, mutated: Sequence[str], direct: Callable[...
 
         return wrapper
 
-    # The shortcuts would bypass a kernel of the user's own.
+    # Disable the fast paths when the user registers or toggles a kernel, which they would otherwise bypass.
     for method_name in ("register_kernel", "set_kernel_enabled"):
         setattr(operator, method_name, without_shortcuts(getattr(operator, method_name)))
 
 
 def _plain_keys() -> int:
-    """Return the bits of _PLAIN_KEYS. If this torch hides them, return 0, which turns the shortcut off."""
+    """Return the bit mask of _PLAIN_KEYS, or 0 (no fast path) if this torch version does not expose the bits."""
     import torch
 
     if not hasattr(torch._C.DispatchKeySet, "raw_repr"):
@@ -75,7 +79,7 @@ def _plain_keys() -> int:
 
 
 def _autograd_kernel(operator: CustomOpDef, key: str) -> Callable[..., Any]:
-    """Return the autograd kernel that torch has made for the operator. It applies what register_autograd was given."""
+    """Return torch's own autograd kernel for the operator, which applies the backward from `register_autograd`."""
     import torch
 
     if hasattr(torch.library, "get_kernel"):  # torch 2.9 and later.
@@ -86,7 +90,7 @@ def _autograd_kernel(operator: CustomOpDef, key: str) -> Callable[..., Any]:
 
 
 def _guarded(kernel: Callable[..., Any], name: str, mutated: Sequence[str]) -> Callable[..., Any]:
-    """Refuse the derivatives that torch would silently drop: those of in-place calls, and forward-mode ones."""
+    """Wrap `kernel` to raise where torch would silently drop a derivative: in-place calls, and forward mode."""
     import torch
 
     def check(keys: object, *arguments: object) -> Any:

@@ -1,4 +1,4 @@
-"""Defines `load` and `load_inline`, with torch's parameters, and the loader behind them and redirected calls."""
+"""Drop-in replacements for torch's `load` and `load_inline`. Calls redirected from torch use the same loader."""
 
 import os
 import re
@@ -27,11 +27,11 @@ _LINK_FLAGS_WITH_VALUE = ("-l", "-Xlinker", "--linker-options")
 
 
 class Conventions(NamedTuple):
-    """Where the loader treats a direct call and a redirected one differently."""
+    """The settings that differ between a direct call and a call redirected from torch.utils.cpp_extension."""
 
     cache_root: StrPath | None = None
-    build_folder: str | None = None  # It gets a copy of the binary, and relative paths in flags start there.
-    keeps_old_operators: bool = False  # An earlier build keeps its operators, unless the new one defines them too.
+    build_folder: str | None = None  # Receives a copy of the binary, and is the base of relative paths in flags.
+    keeps_old_operators: bool = False  # Keep an earlier build's operators, unless the new build redefines them.
 
 
 def load(
@@ -51,7 +51,7 @@ def load(
     keep_intermediates: bool = True,
     **unknown: object,
 ) -> Any:
-    """Build a torch extension through the cache, and load it. Return its module, or its path if it is not one."""
+    """Build and load a torch extension, with caching. Return the module, or a path if not `is_python_module`."""
     return build_and_load(load, locals(), Conventions(cache_root=build_directory))
 
 
@@ -77,7 +77,7 @@ def load_inline(
     no_implicit_headers: bool = False,
     **unknown: object,
 ) -> Any:
-    """Do as `load` does, but for source text. Python bindings are generated for the names in `functions`."""
+    """Like `load`, but for source text. Python bindings are generated for the names in `functions`."""
     return build_and_load(load_inline, locals(), Conventions(cache_root=build_directory))
 
 
@@ -99,7 +99,8 @@ def build_and_load(function: Callable[..., Any], arguments: Arguments, conventio
 
     options = _build_options.with_torch(options, _name(name), cuda)
     if options.arch.lower() not in ("", "native") and any(origin.lang == "cuda" for origin in origins):
-        targets.parse(options.arch, "TORCH_CUDA_ARCH_LIST or extra_cuda_cflags")  # A later error would name arch=.
+        # Fail early: a later error would blame arch=.
+        targets.parse(options.arch, "TORCH_CUDA_ARCH_LIST or extra_cuda_cflags")
     binary = build_files.obtain_binary(Sources(origins), "shared", options)
     extension, copy = _modules.load(
         name, binary, not is_module, conventions.build_folder, conventions.keeps_old_operators
@@ -180,7 +181,7 @@ def _texts(arguments: Arguments, parameter: str) -> list[str]:
 
 def _options(arguments: Arguments, conventions: Conventions) -> Options:
     def words(parameter: str) -> list[str]:
-        """Split flags as a shell would. torch gives them to a shell, so callers quote them, or put several in one."""
+        """Split flags as a shell would. torch runs them through a shell, so a string may hold quotes or many flags."""
         try:
             split = shlex.split(" ".join(_texts(arguments, parameter)))
         except ValueError as error:
@@ -203,7 +204,7 @@ def _options(arguments: Arguments, conventions: Conventions) -> Options:
 
 
 def _without_link_flags(words: list[str]) -> list[str]:
-    """Drop the two-word linker flags from compile flags. torch compiles with -c, so they do nothing there."""
+    """Drop two-word linker flags, such as "-l m", from compile flags. They have no effect in torch, which uses -c."""
     kept = []
     rest = iter(words)
     for word in rest:
@@ -212,5 +213,5 @@ def _without_link_flags(words: list[str]) -> list[str]:
             continue
         value = next(rest, "")
         if word != "-l" and not flags.is_for_linker(flags.Word(value)):
-            kept += [word, value]  # The compiler ignores the pair itself.
+            kept += [word, value]  # Safe to keep: the compiler ignores both words.
     return kept

@@ -1,4 +1,4 @@
-"""Sends the CUTLASS builds of torch.compile through kilnjit."""
+"""Makes Inductor, the back end of torch.compile, build its CUTLASS kernels with kilnjit."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ from kilnjit._model.options import Options
 from kilnjit._system import settings
 from kilnjit.errors import ArgumentError, CompileError, ToolchainError
 
-# The C++ standard of each torch version's Inductor. The method that kilnjit replaces is private to torch, so add a
-# version only after reading its source.
+# The supported torch versions, and the C++ standard that Inductor uses in each. kilnjit replaces the private method
+# CUDACodeCache.compile, so read that method's source before adding a version.
 KNOWN_VERSIONS = {"2.11": 17, "2.13": 20}
 _KINDS = {"o": "object", "so": "shared", "exe": "executable"}
 _PTXAS_INFO = ["-Xptxas=--warn-on-local-memory-usage", "-Xptxas=--warn-on-spills", "--source-in-ptx"]
 
 
 def use_for_inductor(enabled: bool = True) -> None:
-    """Make Inductor build its CUTLASS kernels with kilnjit in this process, or stop it doing so."""
+    """Make Inductor build its CUTLASS kernels with kilnjit in this process. `enabled=False` undoes that."""
     from torch._inductor.codecache import CUDACodeCache
 
     if enabled:
-        _standard()  # An unknown version must raise before anything is changed.
+        _standard()  # Raises for an unsupported torch version, before anything is patched.
         setattr(CUDACodeCache, "compile", classmethod(_compile))  # noqa: B010
     elif getattr(vars(CUDACodeCache).get("compile"), "__func__", None) is _compile:
         del CUDACodeCache.compile  # The class then inherits torch's own method again.
@@ -71,7 +71,7 @@ def _options(extra_args: Sequence[str]) -> Options:
 def _compile(
     cls: Any, source_code: str, dst_file_ext: str, extra_args: list[str] | None = None
 ) -> tuple[str, str, str]:
-    """Stand in for CUDACodeCache.compile. Return the output's path, Inductor's key, and the source's path."""
+    """Replacement for CUDACodeCache.compile. Return the output's path, Inductor's cache key, and the source's path."""
     from torch._inductor.exc import CUDACompileError
 
     if dst_file_ext not in _KINDS:

@@ -21,7 +21,7 @@ from kilnjit.torch import _build_folder, _rebuilds, _registrations
 _RESET = "_ZN5torch7Library5resetEv"
 
 _lock = threads.Lock()
-# Every build that has been loaded, oldest first, by its stubs' folder and its name. None is ever unloaded.
+# All loaded builds, oldest first, keyed by `cpp_jit` folder (or "") and extension name. Builds are never unloaded.
 _builds: dict[tuple[str, str], list[Extension]] = collections.defaultdict(list)
 _imported_names: set[str] = set()
 
@@ -35,10 +35,10 @@ def load(
     stub_folder: str = "",
     owner: object = None,
 ) -> tuple[Extension, str | None]:
-    """Load an extension, unless this very build is loaded. Return it, and the path of its copy in `build_folder`.
+    """Load an extension, unless this exact build is loaded. Return it, and the path of its copy in `build_folder`.
 
-    `as_file` says that the user gets its path. Extensions of `cpp_jit` in different folders may have the same name.
-    A build can take over the operators of an earlier one only if both have the same `owner`.
+    `as_file` means that the user will be given the library's path. `stub_folder` separates `cpp_jit` extensions of the
+    same name. A build may replace an earlier build's operators only if both have the same `owner`.
     """
     with _lock.held():
         builds = _builds[stub_folder, name]
@@ -48,7 +48,7 @@ def load(
         binary = extension.binary if extension else built
         if builds and not extension:
             binary = _rebuilds.with_own_symbols(built, {old.handle: old.binary for old in builds})
-        # For a path that it has seen, ctypes returns the earlier build. So C functions need a new path, as in torch.
+        # ctypes.CDLL returns the earlier build for a known path, so C functions need a new file name (as in torch).
         needs_new_path = version and as_file and _rebuilds.has_c_functions(binary)
         file_name = f"{name}_v{version}.so" if needs_new_path else f"{name}.so"
         with _build_folder.holding(build_folder, file_name, binary.artifact.binary) as copy:
@@ -66,7 +66,7 @@ def load(
 
 
 def _make_room(name: str, binary: Binary, earlier: list[Extension], keeps_old_operators: bool) -> None:
-    """Unregister the operators that the binary replaces, or raise LoadError if loading it would abort."""
+    """Unregister the old operators that the binary replaces. Raise LoadError if loading would abort the process."""
     namespaces = _registrations.namespaces(_registrations.registrars(binary))
     replaced = earlier
     if keeps_old_operators:
@@ -74,7 +74,7 @@ def _make_room(name: str, binary: Binary, earlier: list[Extension], keeps_old_op
     for namespace in sorted(namespaces.difference(*(old.namespaces for old in replaced))):
         _registrations.check_namespace_is_free(name, namespace)
     repeat = _find_repeat(name, binary, replaced)
-    if repeat and replaced != earlier:  # A build that was to stay may have the same operator, from a fragment.
+    if repeat and replaced != earlier:  # A build we meant to keep may define the operator in a TORCH_LIBRARY_FRAGMENT.
         replaced = earlier
         repeat = _find_repeat(name, binary, replaced)
     if repeat:
@@ -87,7 +87,7 @@ def _make_room(name: str, binary: Binary, earlier: list[Extension], keeps_old_op
 
 
 def _find_repeat(name: str, binary: Binary, replaced: list[Extension]) -> str:
-    """Return the message with which the process would abort if the binary took the place of these builds, or ""."""
+    """Return torch's duplicate-registration error if loading the binary in place of `replaced` would abort, or ""."""
     loaded = [build for builds in _builds.values() for build in builds]
     kinds = {kind for build in loaded for kind in build.registered_kinds}
     staying = [build for build in loaded if not (build.is_replaced or build in replaced)]
@@ -108,7 +108,7 @@ class Extension:
     """One build of an extension, loaded into this process."""
 
     def __init__(self, name: str, built: Artifact, binary: Binary, owner: object, path: str | None) -> None:
-        """`built` comes from the cache. `binary` is what is loaded, which for a reload may be an edited copy."""
+        """`built` is the cached build. `binary` is the one to load, which on a reload may be a patched copy of it."""
         self._name = name
         self.built = built
         self.binary = binary
@@ -118,7 +118,7 @@ class Extension:
         self._module: ModuleType | None = None
         self.registrars = _registrations.registrars(binary)
         self.namespaces = _registrations.namespaces(self.registrars)
-        # A stripped library shows no registrars.
+        # Registrars are found by symbol name, so a stripped library needs the second test.
         has_operators = self.registrars or _registrations.defines_operators(binary)
         before = _registrations.operators() if has_operators else set()
         self._opened = _open(binary, path)
@@ -154,7 +154,7 @@ class Extension:
             finder = importlib.machinery.ExtensionFileLoader(name, self._opened.name)
             spec = importlib.machinery.ModuleSpec(name, finder, origin=finder.path)
             module = finder.create_module(spec)
-            # A module that already has a spec came from that cache, where torch's own loader had put it.
+            # A module with a spec is a cached one that torch's own loader imported earlier, so try the next name.
             if module.__spec__ is None:
                 break
         module.__spec__ = spec
@@ -177,13 +177,13 @@ class Extension:
             raise self._cannot_unregister()
         reset = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(address)
         for registrar in reversed(self.registrars):
-            # A registrar's only member is a torch::Library. With the stable ABI, it is a pointer to one instead.
+            # A registrar (TORCH_LIBRARY's static object) holds just a torch::Library, or a pointer in the stable ABI.
             place = loaded[1] + registrar.value
             is_pointer = "STABLE_TORCH" in registrar.name
             if is_pointer != (registrar.size == ctypes.sizeof(ctypes.c_void_p)):
                 raise self._cannot_unregister()
             reset(ctypes.c_void_p.from_address(place).value if is_pointer else place)
-        # The user may still hold those objects, which point to freed memory. Calling one must raise.
+        # The user may still hold torch.ops handles, which now point to freed memory. Make calling them raise.
         for (space, name), packet in packets.items():
             if packet:
                 delattr(getattr(torch.ops, space), name)
@@ -199,10 +199,10 @@ class Extension:
 
 
 def _open(binary: Binary, path: str | None) -> loader.Opened:
-    """Load the library, from `path` if there is one.
+    """Load the library, from `path` if one is given.
 
-    The caller may give that path to torch.ops.load_library or ctypes. They must then find the library loaded already,
-    because a second copy would register its operators again, and torch would abort.
+    The user may later pass `path` to torch.ops.load_library or ctypes. Loading from the same file makes that a no-op. A
+    second copy of the library would register its operators again, and torch would abort.
     """
     if path is None:
         return loader.open_library(binary.artifact, binary.recipe)

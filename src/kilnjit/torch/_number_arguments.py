@@ -1,7 +1,7 @@
-"""Handles number arguments in an operator's `__call__`, before torch's dispatcher converts or rejects them.
+"""Overrides an operator's `__call__` to handle two kinds of argument before torch's dispatcher sees them.
 
-An enumerator's name becomes its number, since torch.compile supports no schema type that takes both. A tensor that
-needs a gradient is refused, since torch would turn it into a number and lose the gradient.
+An enumerator's name is converted to its value, since torch.compile supports no schema type for "str or int". A tensor
+that needs a gradient is rejected as a number argument, since torch would convert the tensor and lose the gradient.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def override_call(operator: CustomOpDef, program: Program, arguments: Sequence[S
     def enumerator(enum: str, name: str) -> object:
         return look_up(enum, name)
 
-    # torch.compiler.assume_constant_result sets this too, but importing Dynamo for it would take a second.
+    # Same effect as torch.compiler.assume_constant_result, which would spend a second importing Dynamo.
     enumerator._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
     def converted(value: object, enum: str | None) -> object:
@@ -53,12 +53,12 @@ def override_call(operator: CustomOpDef, program: Program, arguments: Sequence[S
     def call(self: CustomOpDef, /, *args: Any, **keywords: Any) -> Any:
         for position, name in reals:
             value = args[position] if position < len(args) else keywords.get(name, 0.0)
-            if type(value) is not float and isinstance(value, torch.Tensor):  # The first test is much the quicker.
+            if type(value) is not float and isinstance(value, torch.Tensor):  # The first test is a fast path.
                 refuse_gradient(name, value)
         if enum_by_name:
             args = tuple([converted(value, enum_by_position.get(position)) for position, value in enumerate(args)])
             keywords = {name: converted(value, enum_by_name.get(name)) for name, value in keywords.items()}
-        # Dynamo must see the overload. Other calls skip its Python wrapper, which saves what the checks cost.
+        # Dynamo must trace the OpOverload. Eager calls skip that Python wrapper, to offset the cost of the checks.
         return (self._opoverload if is_compiling() else dispatch)(*args, **keywords)
 
     operator.__class__ = type(type(operator).__name__, (type(operator),), {"__call__": call})

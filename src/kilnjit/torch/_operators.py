@@ -29,10 +29,10 @@ def custom_op(
 
     An Op needs nothing more: the schema and the fake kernel come from its declaration.
 
-    A Function or Kernel is built now, to learn its signature. The operator takes its C++ parameters, apart from
-    streams and those in `outputs` and `computed`. `outputs` gives a function that makes each tensor that the operator
-    returns. `computed` and the launch keywords each give a constant or a function. All these functions take any of
-    the parameters, by name.
+    A Function or Kernel is built now, to learn its signature. The operator takes the C++ parameters, except streams and
+    the names in `outputs` and `computed`. `outputs` maps each output parameter to a function that allocates the tensor.
+    Each `computed` entry and launch keyword is a constant or a function. These functions receive the parameters that
+    they name, as in `outputs={"y": lambda x: torch.empty_like(x)}`.
     """
     import torch
 

@@ -1,4 +1,4 @@
-"""Fingerprints the functions that make an operator's outputs, so that an edit to one makes torch.compile miss."""
+"""Fingerprints the Python functions that allocate an operator's outputs, so edits invalidate torch.compile's cache."""
 
 from __future__ import annotations
 
@@ -26,26 +26,26 @@ _PLAIN_VALUE = numbers.Number | str | bytes | enum.Enum | None
 
 
 def fingerprint(functions: object) -> object:
-    """Return data for JSON that is the same in every process, or a random value if the functions cannot be read."""
+    """Return JSON data that is the same in every process. If some state is unreadable, return a random value."""
     from torch.utils._python_dispatch import _disable_current_modes
 
-    # The functions may use real tensors, which a fake mode would refuse to read.
+    # Reading the real tensors that the functions may refer to would fail under an active FakeTensorMode.
     with _disable_current_modes():
         reached = ReachedState(functions)
     return os.urandom(16).hex() if reached.unreadable else [reached.code, reached.state]
 
 
 class ReachedState:
-    """Describes some functions, and everything that they reach by name in the user's own modules.
+    """Describes some functions, and everything in the user's own modules that they refer to by name.
 
-    - `code` has their bytecode, and the functions and plain values that it uses.
-    - `state` has the contents of the arrays, objects and C++ sources that it uses.
-    - `unreadable` is true if it uses something whose state cannot be read, such as a lock.
+    - `code` describes the bytecode, including the functions and plain values that it refers to.
+    - `state` describes the contents of the arrays, objects and C++ sources that the bytecode refers to.
+    - `unreadable` is true if the state of some object, such as a lock, could not be read.
     """
 
     def __init__(self, functions: object) -> None:
         self._seen: dict[int, object] = {}  # Holding the objects keeps their ids from being reused.
-        self._own_package: str | None = None  # The top-level package of the first function.
+        self._own_package: str | None = None  # The top-level package of the first function visited.
         self._queue: list[Any] = []  # The objects whose state is to be read.
         self._names_in_code: set[str] = set()  # The global and attribute names that the bytecode uses.
         self.unreadable = False
@@ -58,7 +58,7 @@ class ReachedState:
             self.state.append(self._state_of(item))
 
     def _describe(self, item: Any) -> object:
-        """Describe a value in a form that JSON can hold, and queue the objects in it that have state of their own."""
+        """Describe a value as JSON data. Queue any objects inside it whose state must be read separately."""
         if isinstance(item, enum.Enum | tuple) and type(item) is not tuple:
             self._enqueue(type(item))  # The class of an enum or a named tuple may have methods.
         if isinstance(item, _PLAIN_VALUE):
@@ -96,7 +96,7 @@ class ReachedState:
             yield from self._parts_of_function(item)
 
     def _parts_of_function(self, function: types.FunctionType) -> Iterator[object]:
-        """Yield a function's code. For a user's function, also yield every value that it can read by name."""
+        """Yield a function's code. If the user wrote the function, also yield its defaults, closure and globals."""
         home = function.__globals__.get("__name__", "")
         if self._own_package is None:
             self._own_package = home.partition(".")[0]
@@ -113,15 +113,15 @@ class ReachedState:
             if instruction.opname == "LOAD_GLOBAL":
                 yield function.__globals__.get(instruction.argval)
             elif instruction.opname == "IMPORT_NAME":
-                # The two instructions before an import load its level, and then its list of names.
+                # IMPORT_NAME is preceded by two loads: the import level (non-zero if relative), then the names.
                 is_relative = instructions[index - 2].argval
                 if is_relative or self._is_users(instruction.argval):
-                    self.unreadable = True  # The module may not have been imported yet.
+                    self.unreadable = True  # The user's module may not be imported yet, so cannot be inspected.
 
     def _is_users(self, module_name: str | None) -> bool:
-        """Say whether a module is in the first function's package, or is neither installed nor Python's or kilnjit's.
+        """Say whether a module is the user's own: in `_own_package`, or outside site-packages, stdlib and kilnjit.
 
-        A module of unknown origin counts as the user's, so that its state is compared.
+        A module of unknown origin counts as the user's, so that its state is included in the fingerprint.
         """
         package = (module_name or "").partition(".")[0]
         if package in (self._own_package, "__main__", ""):
@@ -142,7 +142,7 @@ class ReachedState:
             self._queue.append(item)
 
     def _state_of(self, item: Any) -> object:
-        """Describe an object's state. Return None if its name is enough, as for another library's function."""
+        """Describe an object's state. Return None if the name alone identifies it, as for a third-party function."""
         if isinstance(item, Function | Kernel | Library):
             program: Any = item._Library__program if isinstance(item, Library) else item._program
             return _compile_cache.source_digest(program)
@@ -157,7 +157,7 @@ class ReachedState:
         if item is None or dtype_name(item) or _is_wrapper(item):
             return None
         if callable(item) and hasattr(item, "__name__"):
-            # It may hold the user's functions, as np.vectorize does.
+            # A callable object may wrap the user's functions, as np.vectorize does.
             held = [value for value in getattr(item, "__dict__", {}).values() if isinstance(value, types.FunctionType)]
             return [self._describe(function) for function in held if self._is_users(function.__module__)]
         content = _array_bytes(item)
@@ -180,14 +180,14 @@ class ReachedState:
         return described
 
     def _pickled_state(self, item: Any) -> object:
-        """Describe the state that an object gives to pickle and copy."""
+        """Describe an object by the state that pickle would save."""
         try:
             _constructor, *state = item.__reduce_ex__(_PICKLE_PROTOCOL)
         except Exception:
             self.unreadable = True
             return None
         self._enqueue(type(item))
-        # The items of a list or a dict come as iterators.
+        # __reduce_ex__ returns the items of a list or a dict as iterators.
         return self._describe([list(part) if isinstance(part, Iterator) else part for part in state])
 
 

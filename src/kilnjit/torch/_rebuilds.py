@@ -1,4 +1,4 @@
-"""Keeps a rebuilt extension from reaching the code and the state of its earlier builds, which stay in the process."""
+"""Patches a rebuilt extension's symbols so that they do not bind to its earlier builds, which are never unloaded."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ _RTLD_DI_TLS_DATA = 10
 
 
 def with_own_symbols(binary: Binary, earlier: Mapping[int, Binary]) -> Binary:
-    """Return a binary that uses its own definitions in place of those of the `earlier` builds, given by handle."""
+    """Return `binary`, patched if needed to prefer its own definitions. `earlier` maps dlopen handles to old builds."""
     original = binary.artifact.binary
     table = SymbolTable(Elf(original), ".dynsym")
     defined = table.definitions()
     entries = {name: table.entry(index) for name, index in defined.items()}
     strong = (name for name, entry in entries.items() if entry.binding == GLOBAL)
-    # If an earlier build was loaded with RTLD_GLOBAL, the loader would prefer all of its definitions.
+    # If an earlier build was loaded with RTLD_GLOBAL, its definitions would override the new build's.
     is_shadowed = any(_core.symbol_address(_GLOBAL_SCOPE, name) for name in strong)
     stale = _stale_statics(binary, entries, earlier)
     was_loaded = any(old.artifact.binary == original for old in earlier.values())
@@ -35,14 +35,14 @@ def with_own_symbols(binary: Binary, earlier: Mapping[int, Binary]) -> Binary:
             table.write(content, defined[name], entry.with_binding(WEAK)._replace(visibility=PROTECTED))
         elif is_shadowed and entry.binding != UNIQUE:
             table.write(content, defined[name], entry._replace(visibility=PROTECTED))
-    # Each load needs its own file, and files are named by their content. The loader ignores these trailing bytes.
+    # Each load needs its own file, but files are named by content. So append unique bytes, which the loader ignores.
     content += f"reload {len(earlier)}".encode()
     artifact = binary.artifact._replace(binary=bytes(content), path=None)
     return Binary(binary.recipe, artifact, binary.options, binary.settings)
 
 
 def _stale_statics(binary: Binary, entries: Mapping[str, Entry], earlier: Mapping[int, Binary]) -> set[str]:
-    """Return the unique symbols that would resolve to an earlier build's object, or to an object of another size."""
+    """Return the STB_GNU_UNIQUE symbols that would bind to an earlier build's object, or to one of the wrong size."""
     unique = {name for name, entry in entries.items() if entry.binding == UNIQUE}
     variables = {name for name in unique if not name.startswith(inline_statics.GUARD)}
     stale: set[str] = set()
@@ -59,7 +59,7 @@ def _stale_statics(binary: Binary, entries: Mapping[str, Entry], earlier: Mappin
 
 def _owns(handle: int, name: str, entry: Entry) -> bool:
     """Say whether the loader resolves a library's symbol to that library's own definition."""
-    address = _core.symbol_address(handle, name)  # For a thread-local, this also allocates its owner's block.
+    address = _core.symbol_address(handle, name)  # Also allocates a thread-local's TLS block, which dlinfo needs.
     if entry.type != THREAD_LOCAL:
         return address == _core.library_base(handle) + entry.value
     block = ctypes.c_size_t()
@@ -68,7 +68,7 @@ def _owns(handle: int, name: str, entry: Entry) -> bool:
 
 
 def _defined_by_libraries(binary: Binary, names: set[str]) -> set[str]:
-    """Return the names that a linked library defines too. These stay shared, since it may use the earlier objects."""
+    """Return the `names` that a linked library also defines. It may use the old objects, so they must stay shared."""
     elf = Elf(binary.artifact.binary)
     loaded = [_core.loaded_library(os.fsencode(name)) for name in elf.needed()]
     paths = [library[0] for library in loaded if library]

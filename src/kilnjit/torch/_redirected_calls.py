@@ -1,4 +1,4 @@
-"""Passes a call of torch's `load` or `load_inline` to kilnjit's loader, with torch's folders and exception types."""
+"""Runs a call of torch's `load` or `load_inline` with kilnjit, keeping torch's build folder and exception types."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from kilnjit.torch import _extensions
 
 _FLAG_LISTS = ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
 _QUOTED_RELATIVE_PATH = r'"([^"\n/][^"\n]*)"'
-# torch's load_inline writes the source texts to these files, so one text can include the other.
+# torch's load_inline writes the sources to these files, so one source can #include the other. kilnjit cannot do that.
 _INLINE_FILES = {"main.cpp", "cuda.cu"}
 
 
@@ -49,7 +49,7 @@ def call(original: FunctionType, args: Sequence[object], keywords: Mapping[str, 
         message = f"Error building extension '{name}': {error}"
         raise ExtensionBuildError(message, command=error.command, log=error.log) from None
     except LoadError as error:
-        # torch must not try next: the library may be loaded by now, and registering its operators twice would abort.
+        # No fallback to torch: the library may be loaded by now, and registering its operators twice would abort.
         error_type = ExtensionImportError if bound.arguments["is_python_module"] else ExtensionLibraryError
         raise error_type(str(error)) from None
     except (ArgumentError, ToolchainError) as error:
@@ -60,12 +60,12 @@ def call(original: FunctionType, args: Sequence[object], keywords: Mapping[str, 
 def _call_kilnjit(original: FunctionType, bound: inspect.BoundArguments) -> Any:
     function: Callable[..., Any] = getattr(_extensions, original.__name__)
     arguments = _as_arguments_of(function, bound)
-    # The build directory must not become a cache root, since callers often delete it, or make one for each build.
+    # Do not keep the cache in build_directory: callers often delete that folder, or make a new one for each build.
     given_folder = arguments["build_directory"]
     folder = os.path.abspath(given_folder) if given_folder else _default_folder(arguments["name"])
     quoted = _quoted_paths(arguments)
     _refuse_what_only_torch_does(arguments, quoted)
-    # torch writes inline sources into the folder, so `#include "..."` looks there first.
+    # torch writes inline sources into the build folder, so their `#include "..."` must search that folder first.
     if folder and any(os.path.isfile(os.path.join(folder, path)) for path in quoted):
         arguments["extra_include_paths"] = [folder, *(arguments["extra_include_paths"] or ())]
     conventions = _extensions.Conventions(build_folder=folder, keeps_old_operators=True)
@@ -76,7 +76,7 @@ def _call_kilnjit(original: FunctionType, bound: inspect.BoundArguments) -> Any:
 
 
 def _as_arguments_of(function: Callable[..., Any], bound: inspect.BoundArguments) -> dict[str, Any]:
-    """Bind torch's arguments to kilnjit's function. A parameter that only a newer torch has is dropped if unused."""
+    """Bind torch's arguments to kilnjit's function. Drop parameters that kilnjit lacks, if left at their defaults."""
     signature = inspect.signature(function)
     given = {}
     for name, value in bound.arguments.items():
@@ -90,7 +90,7 @@ def _as_arguments_of(function: Callable[..., Any], bound: inspect.BoundArguments
 
 
 def _default_folder(name: str) -> str | None:
-    """Return the folder in which torch would build, or None if it cannot be made or this torch does not say."""
+    """Return torch's default build folder, or None if it cannot be created or this torch version has no API for it."""
     from torch.utils import cpp_extension
 
     with contextlib.suppress(OSError, AttributeError, TypeError):
@@ -99,13 +99,13 @@ def _default_folder(name: str) -> str | None:
 
 
 def _quoted_paths(arguments: _extensions.Arguments) -> set[str]:
-    """Return the relative paths that inline sources may include."""
+    """Return every quoted string in the inline sources that could be a relative #include path."""
     texts = [*_as_list(arguments.get("cpp_sources")), *_as_list(arguments.get("cuda_sources"))]
     return {path for text in texts for path in re.findall(_QUOTED_RELATIVE_PATH, str(text))}
 
 
 def _refuse_what_only_torch_does(arguments: _extensions.Arguments, quoted_paths: set[str]) -> None:
-    """Raise an error that leaves the call to torch. The loader raises more of them, as for SYCL."""
+    """Raise for features that only torch supports, so that `call` falls back to torch. SYCL is rejected later."""
     if sys.modules["torch"].version.hip:
         raise ToolchainError("this torch is built for ROCm.")
     for parameter in _FLAG_LISTS:

@@ -1,7 +1,7 @@
-"""Finds out what a library registers with torch, and whether the process has that already.
+"""Finds out what a library registers with torch, and whether this process has already registered the same thing.
 
-torch aborts on a repeated registration, because no exception can be caught while a library loads. A scan of the binary
-says whether there is a risk, and a trial load in a fork then decides.
+A duplicate registration aborts the process, because an exception cannot be caught while a library loads. So the binary
+is first scanned for signs of a duplicate. If there are any, a trial load in a forked child decides.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from kilnjit._system import forks
 from kilnjit._system.elf import OBJECT, Elf, ElfSymbol
 from kilnjit.errors import LoadError
 
-# A binary has one of these texts if it registers a class, a fallback, an operator in an older way, or an entry of a
-# c10::Registry. None of those can be registered twice.
+# Byte strings that show that a binary registers a custom class, a fallback, a legacy-style operator or a c10::Registry
+# entry. Registering any of these twice is fatal.
 _MARKS = (
     b"6detail10class_base",
     b"registerCustomClass",
@@ -40,7 +40,7 @@ def registrars(binary: Binary) -> list[ElfSymbol]:
 
 
 def namespaces(registrars: list[ElfSymbol]) -> set[str]:
-    """Return the namespaces that these registrars define. Those of fragments and implementations define none."""
+    """Return the namespaces that these registrars define. TORCH_LIBRARY_FRAGMENT and TORCH_LIBRARY_IMPL define none."""
     matches = [re.search(r"TORCH_LIBRARY_static_init_(\w+)$", _core.demangle(item.name)) for item in registrars]
     return {match[1] for match in matches if match}
 
@@ -61,7 +61,7 @@ def check_namespace_is_free(name: str, namespace: str) -> None:
 
 
 def kinds_in(name: str, binary: Binary) -> set[object]:
-    """Return the kinds of permanent registration that an extension may make, with torch or with its own libraries."""
+    """Return a tag for each kind of irreversible registration that the extension may make, in torch or a dependency."""
     with_torch = [mark for mark in _MARKS if mark in binary.artifact.binary]
     with_own_libraries = [(name, folder) for folder in binary.recipe.run_paths]
     return {*with_torch, *with_own_libraries}
@@ -80,9 +80,9 @@ def may_define(binary: Binary, operators: Iterable[str]) -> bool:
 
 
 def find_repeat(load: Callable[[], object]) -> str:
-    """Try a load in a fork. Return its last message if a repeated registration aborts it, or "".
+    """Call `load` in a forked child. Return the error message if a duplicate registration aborts the child, or "".
 
-    Any other failure proves nothing, because a fork has neither the threads nor the GPU of its parent.
+    Other failures are ignored, because they may be due to the child lacking its parent's threads and GPU.
     """
     for line in forks.last_words(load, _TRIAL_SECONDS).splitlines():
         if re.search(_ABOUT_A_REPEAT, line):

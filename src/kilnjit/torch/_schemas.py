@@ -1,4 +1,4 @@
-"""Builds an operator's schema from C++ types, so that torch accepts every call that the C++ function does."""
+"""Builds a torch operator's schema from C++ types. The schema accepts every call that the C++ function accepts."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from kilnjit._cpp import templates
 from kilnjit._model.signature import Type
 from kilnjit.errors import ArgumentError
 
-# The default of a string that only C++ can evaluate. None would not do, since it passes a null pointer.
+# Placeholder for a string default that only C++ can evaluate. None cannot be used, because it means a null pointer.
 CPP_DEFAULT = "<the C++ default>"
-# The schema's type for each Type.kind. "unknown" is a type that is compiled only later, and is taken for a number.
+# The schema type for each Type.kind. "unknown" is a type that has not been compiled yet, and is assumed to be a number.
 _BY_KIND = {
     "pointer": "Tensor?",
     "tensor": "Tensor",
@@ -64,12 +64,12 @@ def build(arguments: Sequence[SchemaArgument], result_count: int) -> Schema:
 
 
 def argument(name: str, cpp_type: Type, cpp_default: str | None, is_kernel: bool, keyword: str) -> SchemaArgument:
-    """Translate a C++ parameter. `keyword` is where the user can give a value that a schema has no type for."""
+    """Translate a C++ parameter. If torch has no matching type, the error suggests `keyword`, such as "values="."""
     type = _schema_type(cpp_type, is_kernel)
     if type is None:
         raise ArgumentError(f"a torch operator cannot take {cpp_type.text}. Give {name!r} in {keyword}.")
     if type.startswith("Tensor"):
-        # An array's default can only be null, since None always passes a null pointer.
+        # Keep a pointer's default only if it is null: None, the only default for a tensor, is passed as a null pointer.
         default = "None" if type == "Tensor?" and cpp_default in _NULL else None
         return SchemaArgument(name, type, not cpp_type.const, default)
     if type.startswith("str"):
@@ -100,7 +100,7 @@ def _string_default(type: str, text: str) -> str:
 
 
 def _number_default(type: str, cpp_type: str, text: str) -> str:
-    """Return a literal as the schema spells it. "None" leaves the default to C++, where Python's value may differ."""
+    """Return a C++ default in schema syntax. Return "None" (let C++ evaluate it) if Python could get another value."""
     value = prototypes.python_value(text)
     if not isinstance(value, _LITERAL_TYPES.get(type, ())):
         return "None"
@@ -113,12 +113,12 @@ def _number_default(type: str, cpp_type: str, text: str) -> str:
 
 
 def defer_cpp_defaults(values: Sequence[object]) -> list[object]:
-    """Replace each CPP_DEFAULT by the value that makes the call core evaluate the default."""
+    """Replace each CPP_DEFAULT by `_core.DEFERRED`, which makes the call use the C++ default argument."""
     return [_core.DEFERRED if isinstance(value, str) and value == CPP_DEFAULT else value for value in values]
 
 
 def number_tensor(number: object, dtype: str) -> Any:
-    """Return a function's numeric result as the operator returns it."""
+    """Wrap a C++ function's numeric result in a 0-dimensional CPU tensor."""
     torch = sys.modules["torch"]
     return torch.full((), number, dtype=getattr(torch, dtype), device="cpu")
 

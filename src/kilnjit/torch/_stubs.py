@@ -1,4 +1,4 @@
-"""Defines `cpp_jit`, which turns an empty Python function into the C++ function of the same name in its folder."""
+"""Defines `cpp_jit`, which binds an empty Python function (a stub) to the C++ function of that name in its folder."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _HEADERS = (".h", ".hpp", ".cuh")
 _INCLUDES_TORCH = rb'#\s*include\s*[<"](torch|ATen|c10)/'
 _INCLUDES_CUDA = rb'#\s*include\s*[<"]((ATen|c10)/cuda/|cuda[_./]|cu(blas|dnn|fft|rand|solver|sparse)|nccl|nvrtc|nvtx)'
 
-# For each folder that has been built: its files' stamps, and a function that finds a C++ function by name.
+# For each built folder: the file stamps at build time, and a function that looks up a C++ function by name.
 _builds: dict[_Folder, tuple[bytes, Callable[[str], Callable[..., Any]]]] = {}
 
 
@@ -41,9 +41,9 @@ def cpp_jit(
     build_directory: StrPath | None = None,
     depth: int = 0,
 ) -> Callable[[F], F]:
-    """Decorate a stub. Its first call builds every .cpp and .cu file under its folder, with `extra_source_files`.
+    """Decorate a stub. The first call builds all .cpp and .cu files under the stub's folder, and `extra_source_files`.
 
-    `build_directory` is the cache root to write. The module is named after the folder `depth` levels up.
+    `build_directory` is where the build is cached. The module is named after the folder `depth` levels above the stub.
     """
     if callable(function_name):
         raise ArgumentError("cpp_jit needs its brackets: write @cpp_jit().")
@@ -60,7 +60,7 @@ def cpp_jit(
         roots=(absolute_path("build_directory", build_directory),) if build_directory else (),
     )
 
-    if folder in _builds and _builds[folder][0] != folder.stamps():  # The module is reloaded, and its sources changed.
+    if folder in _builds and _builds[folder][0] != folder.stamps():  # Sources edited, and the stubs reloaded.
         del _builds[folder]
 
     def decorate(stub: F) -> F:
@@ -70,7 +70,7 @@ def cpp_jit(
 
 
 def _as_identifier(name: str) -> str:
-    """Replace each character that a C++ name cannot have by an underscore, and put one before a leading digit."""
+    """Make a valid C++ identifier: replace invalid characters by "_", and put "_" before a leading digit."""
     return re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.A)
 
 
@@ -83,7 +83,7 @@ def _top_level(folder: str, package: str) -> str:
 
 
 class _Folder(NamedTuple):
-    """A folder of stubs and sources, with the arguments of `cpp_jit`. Stubs with equal ones share a build."""
+    """A folder of stubs and sources, plus the arguments of `cpp_jit`. Stubs with equal _Folders share a build."""
 
     path: str
     package: str
@@ -96,7 +96,7 @@ class _Folder(NamedTuple):
 
     def files(self, suffixes: tuple[str, ...]) -> Iterator[str]:
         for parent, folders, names in os.walk(self.path):
-            # Editors and notebooks keep their copies under hidden names.
+            # Skip hidden names, under which editors and notebooks keep backup copies of sources.
             folders[:] = sorted(name for name in folders if name[0] != "." and f"{parent}/{name}" not in self.roots)
             yield from (f"{parent}/{name}" for name in sorted(names) if name.endswith(suffixes) and name[0] != ".")
 
@@ -104,7 +104,7 @@ class _Folder(NamedTuple):
 class _Stub(_core.Forwarder):
     def __init__(self, stub: Callable[..., Any], name: str, folder: _Folder) -> None:
         functools.update_wrapper(self, stub)
-        self.__globals__ = inspect.unwrap(stub).__globals__  # torch.library reads annotations with these.
+        self.__globals__ = inspect.unwrap(stub).__globals__  # torch.library needs these to evaluate annotations.
         self.__signature__ = inspect.signature(stub)
         self._name = name
         self._folder = folder
@@ -131,7 +131,7 @@ class _Stub(_core.Forwarder):
 
 
 def _build(folder: _Folder) -> Callable[[str], Callable[..., Any]]:
-    """Build the folder's sources into one binary. Return a function that finds a C++ function in it by name."""
+    """Build the folder's sources into one binary. Return a function that looks up the binary's functions by name."""
     if not (paths := [*folder.extra, *folder.files(_SOURCES)]):
         raise LoadError(f"cpp_jit found no .cpp or .cu file under {folder.path}.")
     files = Sources(sources.from_paths(paths, None))
@@ -162,7 +162,7 @@ def _build(folder: _Folder) -> Callable[[str], Callable[..., Any]]:
 def _by_signature(program: Program, name: str) -> Callable[..., Any]:
     function = Function(program, name)
     signature = program.resolve(name, False)[1].signature
-    # For a function that takes torch's types, the entry point returns a pybind11 function that calls it.
+    # If the C++ function takes torch's types, the entry point is a factory that returns a pybind11 wrapper for it.
     if signature and signature.result.text == "kilnjit_pybind_function*":
         import ctypes
 

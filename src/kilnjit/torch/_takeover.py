@@ -20,9 +20,9 @@ _redirected: list[FunctionType] = []
 
 
 def use_for_cpp_extension(enabled: bool = True) -> None:
-    """Make torch.utils.cpp_extension's `load` and `load_inline` build with kilnjit, or stop them doing so.
+    """Make torch.utils.cpp_extension's `load` and `load_inline` build with kilnjit. `enabled=False` undoes that.
 
-    This applies to this process, and to the child processes that it starts from now on. It does not import torch.
+    The setting applies to this process, and to child processes started from now on. torch is not imported.
     """
     _set_for_children(enabled)
     if enabled:
@@ -62,7 +62,7 @@ def _is_redirected(function: Callable[..., Any]) -> bool:
 
 
 def _redirect(function: FunctionType) -> None:
-    """Replace the function's code, so that every reference to it is redirected, even one that was imported earlier."""
+    """Replace the function's `__code__` in place, so that even references imported earlier are redirected."""
     original = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
     original.__annotations__ = function.__annotations__
@@ -79,5 +79,5 @@ def _restore(function: FunctionType) -> None:
 
 
 def _trampoline(*args: object, _kilnjit_call: Callable[..., Any], **keywords: object) -> Any:
-    # This code runs with torch's globals, so it cannot name a kilnjit function. It gets one as a keyword's default.
+    # This code runs with torch's globals, where kilnjit is not visible. So the target arrives as a keyword default.
     return _kilnjit_call(args, keywords)

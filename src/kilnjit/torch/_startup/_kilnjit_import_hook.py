@@ -1,6 +1,6 @@
 """An import hook that passes torch.utils.cpp_extension to a function as soon as that module has been imported.
 
-Every child process imports this file as it starts, whether or not its Python has kilnjit. So it imports only `sys`.
+Every child process imports this file at startup, even if kilnjit is not installed there. So only `sys` is imported.
 """
 
 import sys
@@ -21,7 +21,7 @@ def install(patch: "Callable[[ModuleType], None]") -> None:
 
 
 def uninstall() -> None:
-    # isinstance would not do: a child process imports this file under two names, and so has two such classes.
+    # Not isinstance: a child process imports this file under two names, and so has two KilnjitFinder classes.
     sys.meta_path[:] = [finder for finder in sys.meta_path if getattr(finder, "kilnjit_patches", None) != MODULE]
 
 

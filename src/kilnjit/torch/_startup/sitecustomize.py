@@ -1,6 +1,7 @@
-"""Installs kilnjit's import hook as Python starts, and then runs the sitecustomize module that this one hides.
+"""Installs kilnjit's import hook at startup, and then runs any other sitecustomize module that this file shadows.
 
-Any Python may inherit the PYTHONPATH that leads here, so this file keeps to syntax that all versions accept.
+A child process of any Python version may inherit this folder in PYTHONPATH, so use only syntax that all versions
+accept.
 """
 
 import os
@@ -25,6 +26,6 @@ if sys.version_info >= (3, 11):  # noqa: UP036
 _folder = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [path for path in sys.path if os.path.abspath(path) != _folder]
 
-# If there is no other sitecustomize, the ImportError reaches the site module, which expects it and says nothing.
+# If there is no other sitecustomize, this raises ImportError, which Python's `site` module silently ignores.
 _this_module = sys.modules.pop("sitecustomize")
 __import__("sitecustomize")
