@@ -1,4 +1,4 @@
-"""The Python side of the call core in native/: call plans, conversions of values, and error messages.
+"""The Python side of the call core, which is the C++ in native/ that checks and packs arguments.
 
-Start at plan.py.
+This package builds call plans, converts values, and writes error messages. Start at plan.py.
 """

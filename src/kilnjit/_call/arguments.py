@@ -21,16 +21,16 @@ from kilnjit._model.layout import Layout, Layouts
 from kilnjit._model.signature import Type
 from kilnjit.errors import UnfitError, suggestion
 
-# These types cannot be enums, which saves asking the compiler.
+# Built-in integer types. A match cannot be an enum, so there is no need to ask the compiler for its enumerators.
 _PLAIN_INTEGER = r"((const|unsigned|signed|char|short|int|long|bool|_Bool|size_t|u?int\d+_t) ?)+"
 _ARRAY_OF_TEXTS = r"(const )+char\* ?(const)?(\*|\[\])"  # Matches "const char**" and "const char* const[]".
 _MAX_LISTED_NAMES = 12
 
 
 def converter(type: Type, entry_kind: EntryKind, layouts: Layouts, complete: Complete, place: object) -> Convert:
-    """Return a parameter's `ParameterPlan.convert`. `complete` is for the plans that pack a container's elements.
+    """Return a parameter's `ParameterPlan.convert`. `complete` adds conversions to the plans of container elements.
 
-    `place` identifies the parameter across all Function objects of the same loaded code. It may be None.
+    `place` is a key for the parameter, shared by all Function objects that wrap the same loaded code. It may be None.
     """
     if type.kind == "integer":
         if re.fullmatch(_PLAIN_INTEGER, type.text):

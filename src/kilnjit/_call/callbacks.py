@@ -1,7 +1,7 @@
 """Gives a Python callable an address, so that C++ can call it through a function pointer.
 
-kilnjit cannot see whether C++ stores the pointer. So an address works for as long as its function is alive, and each
-parameter keeps the last few functions that it was given alive. Calling the address of a dead function raises an error.
+kilnjit cannot see whether C++ stores the pointer. So an address stays valid while its Python function is alive, and
+each parameter keeps its most recent callbacks alive. Calling the address of a freed function raises an error.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ _HOLDS_ADDRESS = ("pointer", "stream")
 
 
 class Address(int):
-    """The address of a callback. Whatever holds it, such as a step, keeps the function alive."""
+    """The address of a callback. It holds a strong reference that keeps the Python function alive."""
 
     function: Callback
 
@@ -59,7 +59,7 @@ class CallbackParameter:
     """A parameter or a field that takes callbacks."""
 
     def __init__(self, layout: Layout, entry_kind: EntryKind) -> None:
-        """`layout` is that of the function pointer."""
+        """`layout` describes the function pointer's type."""
         if layout.shape != "function":
             raise UnfitError(f"cannot be a Python function, since {layout.problem}.")
         key = (layout.members, entry_kind)
@@ -80,7 +80,7 @@ class CallbackParameter:
 
 
 def parameter_at(place: object, layout: Layout, entry_kind: EntryKind) -> CallbackParameter:
-    """Return the parameter with this key. It is never freed, because the library may still hold its callbacks."""
+    """Return the parameter whose key is `place`. It is never freed, because C++ may still hold its callbacks."""
     key = (place, layout.members, entry_kind)
     return _parameters.get(key) or _parameters.setdefault(key, CallbackParameter(layout, entry_kind))
 
@@ -90,7 +90,7 @@ def is_callback(address: int) -> bool:
 
 
 class _CallbackType:
-    """The callbacks of one function type. They all reach Python through one native function, which is never freed."""
+    """All callbacks of one C function type. They enter Python through a shared ctypes function that is never freed."""
 
     def __init__(self, layout: Layout, entry_kind: EntryKind) -> None:
         self._text = layout.type.text
@@ -109,7 +109,7 @@ class _CallbackType:
         _core.record_calls()
 
     def _make_stubs(self) -> stubs.Stubs | None:
-        """A stub passes its own address in the first free argument register. Return None if none is free."""
+        """Return stubs that pass their own address in the first unused argument register, or None if all are used."""
         machine = os.uname().machine
         processor = stubs.PROCESSORS.get(machine)
         if processor is None:
@@ -164,12 +164,12 @@ class _CallbackType:
             self._addresses.pop(identity, None)
 
     def _call(self, *arguments: Any, address: Any = None) -> Any:
-        """Call the function. Once a callback has raised, later ones just return 0 until the host function returns."""
+        """Call the Python function. After a callback raises, later ones return 0 until the host function returns."""
         address = address.value if address else arguments[-1]
         if type(address) is float:  # The stub has put the address's bits in a float register.
             (address,) = struct.unpack("Q", struct.pack("d", address))
         passing_thread = 0
-        # A thread that C++ has started has no Python caller, so errors go to the thread that passed the callback.
+        # A thread started by C++ has no Python caller, so report errors to the thread that passed the callback to C++.
         if sys._getframe().f_back is None:
             passing_thread = self._passing_threads.get(address, self._last_passing_thread)
         if _has_any_failed and _core.has_caller_failed(passing_thread):
@@ -209,11 +209,11 @@ class _CallbackType:
 
 _callback_types: dict[object, _CallbackType] = {}
 _parameters: dict[object, CallbackParameter] = {}
-_has_any_failed = False  # Until a callback has raised, callbacks skip the check for a failed call.
+_has_any_failed = False  # Fast path: until some callback has raised, skip `_core.has_caller_failed`.
 
 
 def _report(error: BaseException, passing_thread: int) -> None:
-    """Make the call that ran the callback raise the error. If there is no such call, use `threading.excepthook`."""
+    """Make the host function call that ran the callback raise `error`. Without one, use `threading.excepthook`."""
     global _has_any_failed
     _has_any_failed = True
     message = "".join(traceback.format_exception_only(error)).strip()
@@ -232,7 +232,7 @@ def _c_type(type: Type) -> Any:
 
 
 def _reader(parameter: Layout, entry_kind: EntryKind) -> Callable[[Any], Any]:
-    """Return the function that turns what ctypes gives for a parameter into the callback's argument."""
+    """Return a function that converts a raw ctypes argument to the value that the Python callback receives."""
     type = parameter.type
     if type.kind not in _HOLDS_ADDRESS:
         return lambda number: number

@@ -1,4 +1,4 @@
-"""Encodes a Python value for a std::string, a std::vector and their like. kilnjit/detail/bind_std.h has the format."""
+"""Encodes Python values for std::string, std::vector and similar parameters. See kilnjit/detail/bind_std.h."""
 
 from __future__ import annotations
 
@@ -17,22 +17,20 @@ from kilnjit._model.dtypes import DTYPE_SIZES
 from kilnjit._model.signature import Type
 from kilnjit.errors import UnfitError
 
-# The first byte says whether the rest is an encoding, or the C++ object itself.
+# The first byte says whether the remaining bytes are an encoding, or the raw bytes of the C++ object.
 _ENCODED = b"\0"
 _THE_OBJECT = b"\1"
 
 
 class Encoded(bytes):
-    """An encoding that depends on other objects."""
+    """An encoding that points into arrays, or contains copies of them."""
 
-    kept: list[_core.Step]  # They keep alive the memory that addresses in the encoding point to.
-    arrays: list[tuple[object, bool]]  # The arrays that it points to, each with whether it may be written.
-    copies: list[tuple[object, int, int]]  # (array, offset, size) of each copied array. A step repeats the copies.
+    kept: list[_core.Step]  # Bound calls that keep the pointed-to memory alive.
+    arrays: list[tuple[object, bool]]  # (array, whether C++ may write to it) for each array that is pointed to.
+    copies: list[tuple[object, int, int]]  # (array, offset, size) of each copy. A bound call redoes them at each run.
 
 
 class _Draft:
-    """An encoding that is being written."""
-
     def __init__(self) -> None:
         self.data = bytearray(_ENCODED)
         self.kept: list[_core.Step] = []
@@ -49,8 +47,6 @@ class _Draft:
 
 
 class Encoder:
-    """Encodes the arguments of one parameter."""
-
     def __init__(self, type: Type, complete: Complete) -> None:
         self._type = type
         self._packer = functools.cache(lambda element: Packer(element, complete))
@@ -115,7 +111,7 @@ class Encoder:
         array = _core.describe(value)
         if array is None or element.kind not in (*numbers.NUMBER_KINDS, "record"):
             raise UnfitError(f"needs a list, but got {show(value)}.")
-        # The call core checks the array as it would for a pointer to these elements.
+        # Pack the array as a pointer to `element`, so that the call core checks its dtype and memory.
         is_typed = element.dtype in DTYPE_SIZES and element.text != "char"
         untyped = "struct" if element.kind == "record" else "byte"
         pointer = element._replace(kind="pointer", dtype=element.dtype if is_typed else untyped, const=True, align=1)

@@ -1,6 +1,6 @@
 """Adds to a plan the conversions between Python's values and those that the call core reads.
 
-Every plan passes through here, so the modules that do the work are imported only when a conversion is needed.
+Every plan needs this module, so it imports the modules that convert values lazily, to keep start-up fast.
 """
 
 from __future__ import annotations
@@ -30,15 +30,15 @@ def attach(plan: Plan, layouts: Layouts) -> Plan:
 def _with_element_check(
     parameter: ParameterPlan, type: Type, get_layout: Callable[[], Layout], layouts: Layouts
 ) -> ParameterPlan:
-    """Add a check of an array's elements to the parameter, if the function reads them as structs or as pointers."""
+    """If the function reads an array's elements as structs or pointers, add a check that the elements match."""
     if type.kind == "pointer" and type.dtype == "address":
         from kilnjit._model import vectors
 
-        if not vectors.pointee_dtype(type):  # Only pointers to numbers can be compared.
+        if not vectors.pointee_dtype(type):  # The check only knows how to compare pointers to numbers.
             return parameter
         plain = [dtype for dtype in parameter.accepted_dtypes if dtype not in ("any", "address")]
     elif type.dtype in ("struct", "object") or (type.kind == "record" and type.text.endswith("]")):
-        # These need no check: the numeric dtypes that the parameter accepts by name, and uint8, which is raw bytes.
+        # Skip the check for the numeric dtypes that the parameter lists explicitly, and for uint8 (raw bytes).
         plain = [dtype for dtype in (*parameter.accepted_dtypes, "uint8") if dtype not in ("any", "record")]
     else:
         return parameter
@@ -79,7 +79,7 @@ def _result_wrapper(plan: Plan, layouts: Layouts) -> Convert | None:
 
 
 def _refinable(plan: Plan, layouts: Layouts, described: frozenset[int]) -> Plan:
-    """Let the plan add the fields of a struct argument on demand. `described` has the arguments that have theirs."""
+    """Set `plan.refine`, which adds a struct argument's fields on demand. Arguments in `described` are done."""
     return plan._replace(refine=functools.partial(_refine, plan, layouts, described))
 
 
@@ -108,7 +108,7 @@ def _layout_of_elements(layouts: Layouts, type: Type) -> Layout:
 
 
 def _layout_of_field(plan: Plan, layouts: Layouts, field: Field) -> Layout:
-    """Return the layout of a field, or of the struct that it points to."""
+    """Return the layout of a field. For a pointer field, return the layout of the pointee."""
     if field.type.kind != "record":
         return _layout_of_elements(layouts, field.type)
     found = [(0, layouts.of(plan.signature.types[field.owner]))]

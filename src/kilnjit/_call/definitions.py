@@ -13,7 +13,7 @@ from kilnjit._model.layout import Layout, Layouts
 from kilnjit._model.signature import Type
 from kilnjit.errors import NotPrebuiltError, ToolchainError, UnfitError
 
-UNKNOWN = (UnfitError, NotPrebuiltError, ToolchainError)  # The errors that mean that a layout is not available.
+UNKNOWN = (UnfitError, NotPrebuiltError, ToolchainError)  # Raised when a layout is not available.
 
 _MAX_REACHED = 16  # Compare at most this many structs, because each may need a compile in both libraries.
 # Matches a standard container or smart pointer, and captures its element type.
@@ -22,7 +22,7 @@ _NUMBER = r"bool|char|short|int|long|float|double|void|unsigned"
 
 
 def check_handle(handle: type[handles.Handle], wanted: Type, layouts: Layouts) -> None:
-    """Raise UnfitError if a handle's struct has the wanted name but another definition. Call `handles.check` first."""
+    """Raise UnfitError if the two libraries define the handle's struct differently. Call `handles.check` first."""
     given, theirs = handle._type, handle._layouts
     if wanted.dtype == "void":
         return
@@ -39,7 +39,7 @@ def check_handle(handle: type[handles.Handle], wanted: Type, layouts: Layouts) -
 
 
 def difference(own: Layout, other: Layout) -> str:
-    """Describe how two structs differ. Return "" if they do not, or if one of them is not known."""
+    """Describe how two structs differ. Return "" if they match, or if either definition is unknown."""
     if own.shape in ("struct", "array") and other.shape in ("struct", "array"):
         return _first_difference(_fields_as_text(own), _fields_as_text(other))
     if own.virtual_functions and other.virtual_functions:
@@ -48,10 +48,10 @@ def difference(own: Layout, other: Layout) -> str:
 
 
 def _deep_difference(layouts: Layouts, wanted: Type, theirs: Layouts, given: Type) -> str:
-    """Compare two libraries' structs, and those that their pointers and containers lead to."""
+    """Compare a struct across two libraries, including the structs reachable through its pointers and containers."""
     pairs = [(wanted, given)]
     seen = {handles.pointee_of(wanted)}
-    for own_type, other_type in itertools.islice(pairs, _MAX_REACHED):  # The list grows meanwhile.
+    for own_type, other_type in itertools.islice(pairs, _MAX_REACHED):  # The loop appends to `pairs`.
         with contextlib.suppress(*UNKNOWN):
             own, other = layouts.of(own_type), theirs.of(other_type)
             if found := difference(own, other):
@@ -65,7 +65,7 @@ def _deep_difference(layouts: Layouts, wanted: Type, theirs: Layouts, given: Typ
 
 
 def _reached(layout: Layout) -> Iterator[tuple[str, Type]]:
-    """Yield the path of each field that leads to a struct, and the type of a pointer to that struct."""
+    """For each field that points to a struct or is a container of structs, yield (path, pointer type of the struct)."""
     for path, _, field in _innermost_fields(layout):
         type = field.type
         if not path:
@@ -84,7 +84,7 @@ def _first_difference(own: Iterator[str], other: Iterator[str]) -> str:
 
 
 def _innermost_fields(layout: Layout, path: str = "", offset: int = 0) -> Iterator[tuple[str, int, Layout]]:
-    """Yield the path, the offset and the layout of each field that is not a struct. An array counts once."""
+    """Yield (path, offset, layout) of each non-struct field, recursively. Only an array's first element is visited."""
     element, length = leaves.innermost(layout)
     path += f"[{length}]" if layout.shape == "array" else ""
     if element.shape != "struct":

@@ -1,7 +1,7 @@
 """Answers the call core's questions about Python objects, such as arrays and streams.
 
-An *exporter* is the way in which the call core reads the objects of one type. The core asks for it once for each
-type. If the answer is "unusual", the core asks this module to describe the object at every call.
+An *exporter* names the method by which the core reads objects of one Python type, such as "torch" or "dlpack". The core
+calls `classify` once per type to get the exporter. For the exporter "unusual", the core calls `describe` at every call.
 """
 
 import functools
@@ -20,9 +20,9 @@ _CPU = 1
 _CUDA = 2
 _OTHER_DEVICE = 12
 
-_LEGACY_STREAM = 1  # CU_STREAM_LEGACY, the driver's other handle for stream 0.
+_LEGACY_STREAM = 1  # CU_STREAM_LEGACY, the CUDA driver's alias for stream 0.
 
-# A type that derives from one of these classes gets its exporter. The first match wins.
+# Maps a base class to the exporter for it and its subclasses. The first match wins.
 _EXPORTER_BY_BASE = {
     "cupy.ndarray": "cupy",
     "numpy.void": "record",
@@ -62,10 +62,10 @@ class ArrayDescription(NamedTuple):
 
 
 def classify(cls: Any, has_buffer: bool) -> tuple[str, object]:
-    """Return the name of a type's Exporter in native/python/exporter.h, and a probe.
+    """Return (exporter, probe) for a type. The exporters are listed in native/python/exporter.h.
 
-    The core reads the C structures of torch's and NumPy's arrays directly. The probe is a sample array, on which it
-    first tests that it reads them correctly. For other types, the probe is None.
+    The core reads the C structures of torch and NumPy arrays directly. The probe is a sample array with known contents,
+    which lets the core verify its reading first. For all other types, the probe is None.
     """
     bases = set()
     for base in cls.__mro__:
@@ -93,13 +93,13 @@ def describe(value: Any) -> ArrayDescription | None:
             return _describe_ctypes_pointer(value, ctypes)
     if interface := getattr(value, "__cuda_array_interface__", None):
         return _describe_cuda_array(interface)
-    description = getattr(value, "kilnjit_description", None)  # A Phantom has this.
+    description = getattr(value, "kilnjit_description", None)  # Set by Phantom, kilnjit's placeholder for an array.
     return description if isinstance(description, ArrayDescription) else None
 
 
 @functools.cache
 def device_type_of(memory: str) -> int:
-    """Return DLPack's device type for a kind of memory. torch names its devices as kilnjit names their memory."""
+    """Return DLPack's device type for a kind of memory, such as "cuda". torch's device types use the same names."""
     return _devices.for_memory(memory).memories.get(memory, _OTHER_DEVICE)
 
 
@@ -142,7 +142,7 @@ def stream_getter(framework: str) -> Callable[[int], object]:
 
 
 def jax_export_function() -> Callable[[object], object] | None:
-    """Return a quicker form of JAX's __dlpack__, if this JAX has one. It gives None for an array on several devices."""
+    """Return a faster form of JAX's __dlpack__, if available. The function returns None for a multi-device array."""
     export = getattr(sys.modules.get("jaxlib._jax"), "buffer_to_dlpack_managed_tensor", None)
     if not export:
         return None
@@ -159,7 +159,7 @@ def torch_started_getter() -> Callable[[], object] | None:
     """Return a function that says whether torch has started CUDA, or None while torch is still being imported."""
     cuda = sys.modules["torch.cuda"]
     is_initialized: Callable[[], object] | None = getattr(cuda, "is_initialized", None)
-    # Reading torch's private flag runs no Python code, but is right only if torch's own function reads that flag too.
+    # Reading torch's private `_initialized` flag runs no Python code. Do so only if `is_initialized` uses the flag.
     code = getattr(is_initialized, "__code__", None)
     if "_initialized" in getattr(code, "co_names", ()):
         return functools.partial(getattr, cuda, "_initialized")
@@ -180,7 +180,7 @@ def torch_stream_handle(stream: Any) -> int | None:
 def memory_owner(value: Any) -> object:
     """Return the object that keeps an array's memory alive.
 
-    For a torch tensor that is its storage, because the tensor itself can be given other memory.
+    For a torch tensor, return its storage, because `set_` can point the tensor itself at different memory.
     """
     torch = sys.modules.get("torch")
     return value.untyped_storage() if torch and isinstance(value, torch.Tensor) else value
@@ -269,7 +269,7 @@ def _storage_holds_all_elements(tensor: Any) -> bool:
 
 
 def _describe_ctypes_pointer(value: Any, ctypes: Any) -> ArrayDescription:
-    """Describe a pointer as an array of one element, or of none if null. A byref extends to the end of its object."""
+    """Describe a pointer as an array of length 1, or 0 if null. A `ctypes.byref` extends to the end of its object."""
     is_text = isinstance(value, ctypes.c_char_p)
     if is_text:
         element = memoryview(b"")

@@ -21,7 +21,7 @@ from kilnjit._model.signature import ADDRESS_SIZE, Field, Type
 from kilnjit.errors import ArgumentError, UnfitError
 
 MAX_FIELDS = 65536
-_MAX_SEPARATE_NUMBERS = 16  # A longer array of numbers is packed as a whole.
+_MAX_SEPARATE_NUMBERS = 16  # A longer array of numbers is packed as one field, not one field per element.
 _KINDS_WITH_STATE = ("pointer", "tensor", "tensor_map", "stream")
 _ONE = (1).to_bytes(4, "little")
 
@@ -32,7 +32,7 @@ class _PlannedField:
     type: Type
     parameter: ParameterPlan
     members: list[_PlannedField] | None = None
-    is_initialized: bool = False  # Initialisers give all of its bytes, so it may be left out.
+    is_initialized: bool = False  # C++ initialisers determine all the field's bytes, so the caller may omit it.
 
 
 def is_given_by_fields(type: Type, value: object) -> bool:
@@ -45,7 +45,7 @@ def is_given_by_fields(type: Type, value: object) -> bool:
 
 
 def with_fields(plan: Plan, layouts: Layouts, indices: Collection[int]) -> Plan:
-    """Return the plan with the fields of the arguments at these indices."""
+    """Return the plan, extended with the fields of the struct arguments at `indices`."""
     signature = plan.signature
     roots = {}
     for index in indices:
@@ -129,9 +129,9 @@ class _Planner:
         self._entry_kind = entry_kind
 
     def members(self, layout: Layout, label: str, start: int, takes_initial: bool) -> list[_PlannedField]:
-        """Plan the members of a struct or an array that is at the offset `start` in the argument.
+        """Plan the members of a struct or array that begins at byte `start` of the argument.
 
-        `takes_initial` is false if an enclosing field has an initialiser, which overrides those of the members.
+        `takes_initial` is false if an enclosing field has an initialiser, which overrides the members' initialisers.
         """
         planned = []
         shared = layout.union_members()
@@ -172,7 +172,7 @@ class _Planner:
         return _PlannedField(label, type, parameter, members, is_initialized=initial is not None)
 
     def _initial_bytes(self, layout: Layout, offset: int) -> bytes | None:
-        """Return the field's bytes in `T{}`, or None if unknown. A bit-field's value is widened to 8 bytes."""
+        """Return the field's default bytes, as in `T{}`, or None if unknown. A bit-field is widened to 8 bytes."""
         end = offset + (math.ceil((layout.bit_offset + layout.bit_size) / 8) or layout.size)
         has_address = bisect.bisect_left(self._addresses, offset) < bisect.bisect_left(self._addresses, end)
         if not self._initial or has_address:
@@ -197,7 +197,7 @@ class _Planner:
 
 
 def _dtypes_as_a_whole(layout: Layout) -> tuple[str, ...]:
-    """Return the dtypes that an array may have when it is passed for a whole struct or array field."""
+    """Return the accepted dtypes when a single array is passed as the value of a struct field or an array field."""
     dtype = layout.type.dtype
     if dtype == "library_class":
         return ("record",)
@@ -225,7 +225,7 @@ def _convert_array(layout: Layout, value: Any) -> Any:
 
 @functools.cache
 def _packed_class(size: int) -> type[ctypes.Structure]:
-    """Return a ctypes structure that wraps bytes which are already checked. The call core takes it as a "record"."""
+    """Return a ctypes structure to wrap already checked bytes in, so that the call core accepts them as a "record"."""
     return type("Packed", (ctypes.Structure,), {"_fields_": [("bytes", ctypes.c_char * size)]})
 
 
@@ -234,7 +234,7 @@ def _struct_converter(layout: Layout) -> Convert | None:
         return lambda value: (value,) if hasattr(value, "__index__") and not hasattr(value, "__len__") else value
     if shared := layout.union_members():
         return UnionConverter(layout, shared)
-    if layout.shape == "struct" and not layout.bits:  # Its one byte may belong to another field.
+    if layout.shape == "struct" and not layout.bits:  # Write nothing: an empty struct may share its byte with a field.
         return lambda value: () if isinstance(value, bytes) and len(value) == layout.size else value
     return None
 
@@ -253,7 +253,7 @@ def _pointer_converter(pointer: Type, convert_struct: Convert | None, convert_ot
 
 
 def _write_back(layout: Layout, unpacker: Unpacker, given: dict[str, Any], before: bytes, after: bytes) -> None:
-    """Put into a dict each field that the function has changed."""
+    """Copy each field that the C++ function changed back into the caller's dict, `given`."""
     if before == after:
         return
     shared = layout.union_members()

@@ -1,4 +1,4 @@
-"""Defines the Handle, which is a pointer that C++ has returned, and checks one that is passed back."""
+"""Defines Handle, a typed pointer returned by C++, and checks its type when it is passed back to C++."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kilnjit.errors import UnfitError
 if TYPE_CHECKING:
     from kilnjit._model.layout import Layouts
 
-# Matches the words before "Tree" in "const struct Tree*", and the last "*" or "&".
+# Matches everything but "Tree" in "const struct Tree*": leading keywords, and the last "*" or "&" with its qualifiers.
 _AROUND_POINTEE = r"^((const|volatile|struct|union) )*|( const)? ?[*&]( ?(const|restrict|__restrict(__)?))*$"
 
 
@@ -28,7 +28,7 @@ class Handle(int):
     _layouts: ClassVar[Layouts | None]
 
     def __reduce__(self) -> tuple[type[int], tuple[int]]:
-        return int, (int(self),)  # The address means nothing in another process, so its type is dropped.
+        return int, (int(self),)  # Pickle as a plain int: the address means nothing in another process.
 
     def __deepcopy__(self, memo: object) -> Handle:
         return self
@@ -37,7 +37,7 @@ class Handle(int):
 def handle_class(
     pointer: Type, entry_kind: EntryKind, resolved_pointee: Callable[[], str], layouts: Layouts | None = None
 ) -> type[Handle]:
-    """Return the Handle subclass for a pointer type. `resolved_pointee` gives its pointee's name without typedefs."""
+    """Return a Handle subclass for a pointer type. `resolved_pointee()` names the pointee, with typedefs resolved."""
     attributes = {
         "__slots__": (),
         "_type": pointer,
@@ -49,7 +49,7 @@ def handle_class(
 
 
 def pointee_of(pointer: Type) -> str:
-    """Return "Tree" for "const Tree*". A C typedef of a pointer is returned as it is."""
+    """Return "Tree" for "const Tree*". A C typedef of a pointer is returned unchanged."""
     return re.sub(_AROUND_POINTEE, "", pointer.text)
 
 

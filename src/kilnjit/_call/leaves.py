@@ -1,4 +1,4 @@
-"""Flattens a C++ struct, a NumPy dtype or a ctypes type into its numbers, so that they can be compared."""
+"""Flattens a C++ struct, a NumPy dtype or a ctypes type into leaf fields, so that their layouts can be compared."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ class Leaf(NamedTuple):
     offset: int
     itemsize: int
     length: int
-    # Besides a dtype's name, it may be BYTES, OPAQUE or "address". In a C++ struct it may also be "enum" or "bits".
+    # A dtype name, BYTES, OPAQUE or "address". A leaf of a C++ struct may also be "enum" or "bits" (a bit-field).
     dtype: str
     text: str = ""  # The type as C++ spells it.
     pointee: str = ""  # The dtype that an "address" points to, if known.
-    bits: range = range(0)  # For a bit-field, its bits in the outermost struct.
+    bits: range = range(0)  # For a bit-field: its bit positions, counted from the start of the outermost struct.
 
     @property
     def description(self) -> str:
@@ -70,7 +70,7 @@ def _pointee(layout: Layout) -> str:
 
 
 def innermost(layout: Layout) -> tuple[Layout, int]:
-    """Return the element of an array of any rank, and the number of elements. Any other type is its own element."""
+    """Return the element type and element count of an array of any rank. For a non-array, return (layout, 1)."""
     length = 1
     while layout.shape == "array":
         length *= layout.length
@@ -149,7 +149,7 @@ def _ctypes_bit_offset(field: Any) -> int:
 def _ctypes_dtype(type: Any) -> str:
     if issubclass(type, ctypes.Union):
         return OPAQUE
-    if issubclass(type, ctypes._Pointer) or hasattr(type, "_restype_"):  # The latter is a function pointer.
+    if issubclass(type, ctypes._Pointer) or hasattr(type, "_restype_"):  # Function pointers have `_restype_`.
         return "address"
     if issubclass(type, ctypes.c_char):
         return BYTES

@@ -11,7 +11,7 @@ from kilnjit.errors import ArgumentError
 
 
 def empty(like: Any, shape: tuple[int, ...], dtype: str | None) -> Any:
-    """Return a new array in the framework of `like`, and on its device. With no dtype, it has that of `like`."""
+    """Return a new array with the framework and device of `like`. `dtype` defaults to `like.dtype`."""
     torch = sys.modules.get("torch")
     if torch and isinstance(like, torch.Tensor):
         if dtype and not hasattr(torch, dtype):
@@ -51,7 +51,7 @@ def numpy_dtype(name: str) -> object:
 
 
 def needs_gradient(value: Any) -> bool:
-    """Say whether autograd is following a value, in either mode."""
+    """Say whether autograd is tracking a value, in reverse or forward mode."""
     torch = sys.modules.get("torch")
     if not (torch and isinstance(value, torch.Tensor)):
         return False

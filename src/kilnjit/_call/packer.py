@@ -1,4 +1,4 @@
-"""Lets Python code have the call core check and pack a single value, just as it would an argument."""
+"""Lets Python code check and pack a single value with the call core's rules for arguments."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _VOID = Type("none", "void", "void", 0, 1)
 
 
 class Packer(_core.Callable):
-    """Poses as a host function of one parameter. It is bound to get the packed bytes, and never called."""
+    """A fake host function with one parameter. It is never called: `bind` alone checks and packs the argument."""
 
     def __init__(self, type: Type, complete: Complete = lambda plan: plan) -> None:
         self._plan = complete(make_plan(Signature("", _VOID, (type,), ("",)), {}))
@@ -24,9 +24,9 @@ class Packer(_core.Callable):
         return self._plan
 
     def pack(self, value: object, kept: list[_core.Step], is_copied: bool = False) -> bytes:
-        """Return the value's bytes, or raise UnfitError. `kept` receives what keeps their pointers valid.
+        """Return the packed bytes, or raise UnfitError. Append to `kept` an object that keeps packed pointers valid.
 
-        `is_copied` says that the caller is about to copy the elements of the value, which is an array.
+        Set `is_copied` if the value is an array whose elements the caller is about to copy.
         """
         try:
             step = self.bind(value)

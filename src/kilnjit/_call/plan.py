@@ -21,7 +21,7 @@ Convert = Callable[[Any], Any]
 
 LAUNCH_KEYWORDS = ("grid", "block", "smem", "cluster", "cooperative", "pdl")  # A launch also takes `stream`.
 
-# A pointer to one of these says nothing about the type of its elements.
+# A pointer with one of these dtypes does not constrain the dtype of the array that is passed.
 _UNTYPED = ("void", "byte", "char", "struct")
 # A parameter takes arrays of its own dtype, unless it is listed here.
 _ACCEPTED = {
@@ -31,9 +31,9 @@ _ACCEPTED = {
     "library_class": ("record",),
     "function": (),
 }
-# The `dtypes=` option can give a parameter of one of these types a more exact one.
+# The user's `dtypes=` option may replace these dtypes with a more specific one.
 _NARROWABLE = (*_UNTYPED, "object", "library_class", "uint16")
-# The group is "" for a DLTensor, and "Managed" for the kinds that a function may keep and delete later.
+# Group 1 is "" for DLTensor, and "Managed" for DLManagedTensor(Versioned), which a function may keep and delete later.
 _DLPACK_TYPE = r"(?:(?:const|struct) )*DL(|Managed)Tensor(?:Versioned)?(?: const)? ?(?:[*&][\w ]*)?"
 _DLTENSOR_SIZE = 48
 
@@ -50,21 +50,21 @@ class ParameterPlan(NamedTuple):
     name: str | None
     kind: str  # See Type.kind.
     dtype: str
-    accepted_dtypes: tuple[str, ...]  # An array must have one of these. "any" stands for all.
-    size: int  # Of the packed argument, in bytes.
-    align: int  # Required of a pointer's address, or of a value's offset in the frame.
+    accepted_dtypes: tuple[str, ...]  # An array must have one of these dtypes. "any" is a wildcard.
+    size: int  # Size of the packed argument, in bytes.
+    align: int  # For a pointer, the required alignment of the address. For a value, its alignment in the frame.
     rank: int  # `rank` and `element_size` are for a kilnjit::Tensor.
     element_size: int
     is_written: bool
     takes_stream: bool
     takes_text: bool
     is_reference: bool
-    min_size: int  # The fewest bytes that an array may have. An empty one passes, except for a reference or an extent.
+    min_size: int  # Minimum array size in bytes. An empty array is exempt, unless `is_reference` or `has_extent`.
     has_extent: bool  # Declared with a length, as in `float x[8]`.
-    takes_description: bool  # A DLTensor, which receives an array's description and not its elements.
-    takes_read_only: bool  # A const DLTensor. Its type does not say whether the elements are written.
+    takes_description: bool  # A DLTensor parameter, which receives an array's shape, strides and address.
+    takes_read_only: bool  # A const DLTensor. It accepts read-only arrays, though const does not cover the elements.
 
-    # Compares an array's elements with a struct, unless their dtype is in `plain_dtypes`. See records.Checker.
+    # Checks that an array's elements match the C++ struct. Skipped for `plain_dtypes`. See records.Checker.
     check_elements: Callable[[Any, str, int, int], bool] | None = None
     plain_dtypes: tuple[str, ...] = ()
 
@@ -72,14 +72,14 @@ class ParameterPlan(NamedTuple):
     may_be_left_out: bool = False
     default_bytes: bytes | None = None
     default_thunk: int = 0
-    # Called for a value that the core cannot read. It returns a readable one or the same one, or raises UnfitError.
+    # Converts a value that the core cannot read, or raises UnfitError. Returns the value as is if nothing applies.
     convert: Convert | None = None
 
-    # Set if a struct can be given by its fields: their indices in `Plan.parameters + Plan.fields`.
+    # For a struct that accepts a dict or tuple: the indices of its fields in `Plan.parameters + Plan.fields`.
     fields: tuple[int, ...] | None = None
-    # Updates the dict that was passed for a writable struct, from the struct's bytes before and after the call.
+    # Copies changes to a writable struct back into the caller's dict. Takes (dict, bytes before the call, bytes after).
     write_back: Callable[[dict[str, Any], bytes, bytes], None] | None = None
-    # For a field: the index of the argument that contains it, and its position there. See Layout.
+    # Only for a field: the index of the containing argument, and the field's position in that argument. See Layout.
     owner: int = 0
     offset: int = 0
     bit_offset: int = 0
@@ -95,11 +95,11 @@ class Plan(NamedTuple):
     thunk: int = 0  # The address of the generated wrapper through which a host function is called.
     status_error: Callable[[int], Exception] | None = None  # Builds the error for a returned status that is not 0.
     load_kernel: Callable[[int, int], object] | None = None  # Takes a device and a context. See LoadedKernels.kernel.
-    # The fields of the structs that can be given by fields. Those that can hold an array or a stream come first.
+    # Fields of the struct arguments that accept a dict or tuple. Fields that can hold an array or stream come first.
     fields: tuple[ParameterPlan, ...] = ()
     wrap_result: Convert | None = None  # Applied to every result except None.
-    # Called with the index and the value of a refused argument. It returns a plan that may accept the value, or None.
-    # Like a callable's `_prepare`, it may instead return a chooser among overloads.
+    # Called with the index and value of a refused argument. Returns a new plan to retry with, or None to give up. Like
+    # `_core.Callable._prepare`, it may instead return an object that chooses among overloads.
     refine: Callable[[int, Any], "Plan | None"] | None = None
     mirror: Any = None  # For a host function that shares device variables. See _variables/library_state.py.
 
@@ -122,9 +122,9 @@ def make_plan(
     load_kernel: Callable[[int, int], object] | None = None,
     find_thunk: Callable[[str], int] | None = None,
 ) -> Plan:
-    """Return a basic plan. `for_function` adds a host function's address, and `conversions.attach` the conversions.
+    """Return a basic plan, which `for_function` and `conversions.attach` then complete.
 
-    `dtypes` is the option of that name. The platform is the host by default. Give `load_kernel` only for a kernel.
+    `dtypes` is the user's `dtypes=` option. `platform` defaults to the host. Pass `load_kernel` only for a kernel.
     """
     platform = platform or _devices.get("host")
     entry_kind = EntryKind.PLAIN if platform.is_host else EntryKind.LAUNCHER
@@ -144,7 +144,7 @@ def make_plan(
             parameters[position] = parameter._replace(default_bytes=packed)
         elif find_thunk:
             parameters[position] = parameter._replace(default_thunk=find_thunk(symbol))
-    # A stream is optional if every parameter after it is.
+    # A stream parameter is optional if all later parameters are optional.
     for position in reversed(range(len(parameters))):
         if parameters[position].kind != "stream" and not parameters[position].may_be_left_out:
             break
@@ -169,7 +169,7 @@ def with_const(plan: Plan, names: Collection[str]) -> Plan:
 
 
 def plan_parameter(name: str | None, type: Type, declared: Type, entry_kind: EntryKind) -> ParameterPlan:
-    """Plan one parameter. `declared` is its type as the compiler reported it, and `type` has `dtypes=` applied."""
+    """Plan one parameter. `declared` is the type from the compiler, and `type` is the same with `dtypes=` applied."""
     is_pointer = type.kind == "pointer"
     takes_description = dlpack_kind(type) == "plain" and entry_kind is not EntryKind.KERNEL
     return ParameterPlan(
@@ -206,7 +206,7 @@ def _accepted_dtypes(type: Type, declared: Type) -> tuple[str, ...]:
     if type.kind == "record" and type.dtype != "library_class":
         return ("any",)
     if type.kind == "pointer" and declared.dtype == type.dtype == "uint16":
-        # Code without a 16-bit float type keeps such numbers in uint16_t.
+        # C++ code often stores float16 and bfloat16 values in uint16_t.
         return ("uint16", "float16", "bfloat16")
     if dlpack_kind(type):
         return ("record",)

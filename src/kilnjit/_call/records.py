@@ -1,6 +1,6 @@
-"""Compares the elements of an array with the struct or the pointer type that a function reads them as.
+"""Checks that an array's elements match the C++ element type, when that type is a struct or a pointer.
 
-The call core asks once for each parameter and dtype, and caches the answer.
+The call core runs the check once per parameter and dtype, and caches the result.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from kilnjit._model.signature import Type
 from kilnjit.errors import UnfitError
 
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool")
-# A field of one of these types accepts any of the listed dtypes that has its size.
+# Maps a C++ field's dtype to the dtypes that it accepts. The two item sizes must also be equal.
 _FITTING = {
     "enum": _INTEGERS,
     "address": ("address", "int64", "uint64"),
@@ -33,7 +33,7 @@ _AS_BYTES = "To pass the bytes as they are, view them as uint8."
 
 
 class _Elements(NamedTuple):
-    """What an array holds."""
+    """The element type of the array that the caller passed."""
 
     text: str
     dtype: str
@@ -42,15 +42,13 @@ class _Elements(NamedTuple):
 
 
 class Checker:
-    """Checks the arrays of one parameter."""
-
     def __init__(self, type: Type, get_layout: Callable[[], Layout], library: object) -> None:
         self._type = type
         self._library = library
         self._layout = functools.cache(functools.partial(_known_layout, get_layout, type.size))
 
     def check(self, value: Any, dtype: str, itemsize: int, row_size: int) -> bool:
-        """Raise UnfitError unless an array's elements fit the type. Return True if they fit whatever the shape.
+        """Raise UnfitError unless an array's elements match the C++ type. Return True if that holds for every shape.
 
         `row_size` is the number of bytes along the last axis, or 0 if the array has fewer than two axes.
         """
@@ -74,12 +72,12 @@ class Checker:
         return True
 
     def _is_own_struct(self, given: type[results.Struct]) -> bool:
-        """Say whether the struct has the wanted type and came from this library, so that no layout is needed."""
+        """Say whether this library returned `given` and it has the wanted type. If so, no layouts need comparing."""
         return given._library is self._library and handles.pointee_of(given._type) == handles.pointee_of(self._type)
 
 
 def _check_returned(type: Type, get_layout: Callable[[], Layout | None], given: type[results.Struct]) -> None:
-    """Raise UnfitError unless a struct that C++ has returned has the fields of the wanted one."""
+    """Raise UnfitError unless `given`, a struct that C++ returned earlier, has the same fields as the wanted struct."""
     layout = get_layout()
     theirs = layout and _known_layout(given._layout, 0)
     if not (layout and theirs) or all(leaf.dtype in (BYTES, "uint8") for leaf in leaves.of_struct(layout)):
@@ -87,7 +85,7 @@ def _check_returned(type: Type, get_layout: Callable[[], Layout | None], given: 
     layout, theirs = leaves.innermost(layout)[0], leaves.innermost(theirs)[0]
     inherited = theirs.members[: len(layout.members)]
     if type.kind == "pointer" and inherited and all(field.is_inherited for field in inherited):
-        theirs = theirs._replace(members=inherited)  # A pointer to its first base has the same address.
+        theirs = theirs._replace(members=inherited)  # A struct has the same address as its first base class.
     if difference := definitions.difference(layout, theirs):
         raise UnfitError(
             f"is a {type.text}, but got a {given.__name__}. {difference} To pass its bytes as they are, use bytes(x)."
@@ -95,7 +93,7 @@ def _check_returned(type: Type, get_layout: Callable[[], Layout | None], given: 
 
 
 def _check_pointers(type: Type, value: Any) -> None:
-    """Raise UnfitError if a T** gets ctypes pointers to other numbers than T."""
+    """Raise UnfitError if a T** parameter is passed ctypes pointers to a numeric type different from T."""
     element, _ = leaves.ctypes_element(getattr(value, "_obj", value).__class__)
     if isinstance(value, ctypes._Pointer):
         element = value._type_
@@ -107,7 +105,7 @@ def _check_pointers(type: Type, value: Any) -> None:
 
 
 def _known_layout(get_layout: Callable[[], Layout], size: int) -> Layout | None:
-    """Return None if the struct is incomplete or private, or if a bundle lacks it and nothing may be compiled."""
+    """Return the layout, or None if the struct is incomplete, private, or not prebuilt while compiling is off."""
     try:
         layout = get_layout()
     except definitions.UNKNOWN:
@@ -136,7 +134,7 @@ def _elements(value: Any, dtype: str, itemsize: int) -> _Elements:
 
 
 def _check_size(type: Type, size: int, given: _Elements) -> None:
-    """Check what can be checked without the fields."""
+    """Compare only the sizes. This is the fallback when the fields of either type are unknown."""
     is_array = type.text.endswith("]")
     must_be_equal = given.dtype == "record" and not is_array
     if size and (size != given.itemsize if must_be_equal else size % max(given.itemsize, 1)):
@@ -157,7 +155,7 @@ def _check_numbers(type: Type, layout: Layout, given: _Elements, row_size: int) 
 
 
 def _field_of_another_type(layout: Layout, given: _Elements) -> Layout | None:
-    """Return a field that is not made of the given numbers. In a union, one member that is made of them is enough."""
+    """Return a field whose dtype does not match the array's, or None. A union matches if any one member does."""
     layout, _ = leaves.innermost(layout)
     if layout.shape != "struct":
         dtype = leaves.dtype_of(layout)
@@ -187,7 +185,7 @@ def _check_records(type: Type, layout: Layout, given: _Elements, fields: Sequenc
 
 
 def _moved_field(wanted: Sequence[Leaf], given: Sequence[Leaf]) -> str:
-    """Describe a field that has the same name on both sides, but another offset. Different names are allowed."""
+    """Describe a field that is in both structs by name, but at different offsets. Return "" if there is none."""
     spellings: list[Callable[[str], str]] = [str, lambda path: path.rpartition(".")[2]]
     for spell in spellings:
         offsets = _unique_offsets(given, spell)
@@ -198,7 +196,7 @@ def _moved_field(wanted: Sequence[Leaf], given: Sequence[Leaf]) -> str:
 
 
 def _moved_bits(wanted: Sequence[Leaf], given: Sequence[Leaf]) -> str:
-    """Describe a bit-field that both sides have, but in different bits."""
+    """Describe a bit-field that is in both structs by name, but at different bits. Return "" if there is none."""
     theirs = {leaf.path: leaf.bits for leaf in given if leaf.bits}
     for leaf in wanted:
         other = theirs.get(leaf.path)
@@ -217,12 +215,12 @@ def _unique_offsets(fields: Sequence[Leaf], spell: Callable[[str], str]) -> dict
 
 
 def _mismatch(wanted: Leaf, given: Sequence[Leaf]) -> str:
-    """Describe how the given fields, which are in order, differ from a wanted one. Return "" if they do not."""
+    """Describe how the `given` fields (sorted by offset) differ from `wanted` in its bytes. Return "" on a match."""
     position = wanted.offset
     while position < wanted.end and wanted.dtype != OPAQUE:
         index = bisect.bisect_right(given, position, key=lambda leaf: leaf.offset)
         found = given[index - 1] if index and position < given[index - 1].end else None
-        if found is None and wanted.dtype == BYTES:  # Explicit padding in C++, such as `char pad[4]`, meets a gap.
+        if found is None and wanted.dtype == BYTES:  # Explicit C++ padding, like `char pad[4]`, may match a gap.
             position = given[index].offset if index < len(given) else wanted.end
         elif found and _is_compatible(wanted, found):
             position = found.end
@@ -242,7 +240,7 @@ def _is_compatible(wanted: Leaf, given: Leaf) -> bool:
 
 
 def _pointees_fit(wanted: str, given: str) -> bool:
-    """Compare the dtypes that two pointers point to. An unknown or one-byte dtype fits any other."""
+    """Say whether two pointee dtypes are compatible. An unknown or one-byte dtype is compatible with everything."""
     if DTYPE_SIZES.get(wanted, 1) == 1 or DTYPE_SIZES.get(given, 1) == 1:
         return True
     return _fits(wanted, given) or wanted in vectors.with_stand_ins(given)

@@ -1,6 +1,6 @@
 """Writes the error message for an argument that the call core refused.
 
-The core gives a *reason*, which is a short word such as "dtype", and a *detail*, whose meaning depends on the reason.
+The core reports a *reason*, which is a short word such as "dtype", and a *detail*, whose meaning depends on the reason.
 """
 
 from __future__ import annotations
@@ -26,15 +26,15 @@ _LAUNCH_KEYWORDS = {
     "cooperative": "True or False",
     "pdl": "True or False",
 }
-_MAX_SHOWN_BITS = 256  # A message gives the size of a larger integer instead of its digits.
+_MAX_SHOWN_BITS = 256  # For an integer with more bits, messages show the bit count instead of the digits.
 
 
 def argument_error(callee: Signature | str | None, reason: str, index: int, value: Any, detail: Any) -> BaseException:
     """Return the error for a refusal.
 
-    `callee` is a function's signature, or text that names one of kilnjit's own functions, which takes an array `x`.
-    It is None for an array that an operator's step depends on, but that is not itself an argument of the function.
-    `index` is the argument's position. It is negative if the refusal is about the call as a whole.
+    `callee` is the function's signature. For kilnjit's own functions, whose array argument is always `x`, it is a
+    string that names the function. It is None if the refused array belongs to an operator's bound call but is not
+    passed to the C++ function. `index` is the argument's position, or negative if the whole call was refused.
     """
     if reason == "unfit" and not isinstance(detail, UnfitError):
         return detail  # type: ignore[no-any-return]  # Not the value's fault, so raise it unchanged.
@@ -63,13 +63,13 @@ def _type_at(signature: Signature, index: int) -> Type:
 
 
 def _field_label(signature: Signature, index: int) -> str:
-    """Return a label such as "params.shape[2]". For an argument, it is the start of the labels of its fields."""
+    """Return a label such as "params.shape[2]" for a field, or "params" for the argument itself."""
     count = len(signature.types)
     return signature.label(index) if index < count else signature.fields[index - count].label
 
 
 def _about_struct(signature: Signature, index: int, reason: str, value: Any, detail: Any) -> str:
-    """Explain a refusal that has to do with the fields of a struct. Return "" for any other."""
+    """Explain a refusal that concerns a struct's fields. Return "" for any other refusal."""
     if reason == "missing" and index >= len(signature.types):
         return "is missing, and has no initialiser that is a constant of its own."
     if reason == "field_count":
@@ -168,7 +168,7 @@ def _about_value(type: Type, reason: str, given: Any, detail: Any) -> str:
         case "dtype":
             return _about_dtype(type, value, detail)
         case "alignment":
-            address = detail % 2**64  # The call core gives it as a signed number.
+            address = detail % 2**64  # The call core reports the address as a signed number.
             return f"needs an address that is a multiple of {type.align}, but got {address:#x}. Pass an aligned copy."
         case "size":
             got = f"{detail} in {show(value)}"
@@ -285,7 +285,7 @@ def _integer_range(type: Type) -> tuple[int, int]:
 
 
 def _wanted_native_object(type: Type) -> str:
-    """Describe what a parameter needs if only C++ can make a value for it."""
+    """Describe the value that a parameter needs, for a type that only C++ can construct."""
     if type.dtype == "function":
         return "a Python function on the host, the address of a native one as kilnjit.pointer(address), or None"
     if type.kind == "record":
@@ -357,5 +357,5 @@ def show(value: Any) -> str:
 
 
 def _with_article(text: str) -> str:
-    # The letter "u" is left out so that the result is "a uint8 array".
+    # "u" is not treated as a vowel, because of "a uint8 array".
     return f"an {text}" if text[0] in "aeio" else f"a {text}"

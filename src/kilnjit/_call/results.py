@@ -25,7 +25,7 @@ class _UnknownFieldsError(Error, AttributeError):
 
 
 class Struct(bytes):
-    """A struct's bytes, with its fields as attributes. A std::array has its items as `elements`."""
+    """A returned struct's bytes, with its fields as attributes. A std::array has one attribute, `elements`."""
 
     __slots__ = ()
     _type: ClassVar[Type]
@@ -33,7 +33,7 @@ class Struct(bytes):
     _library: ClassVar[object]
     _unpackers: ClassVar[Callable[[], dict[str, Unpack]]]
 
-    # A field such as `count` must win over the method of that name, so __getattr__ would not do.
+    # Not __getattr__, because a field such as `count` must take precedence over the method `bytes.count`.
     def __getattribute__(self, name: str) -> Any:
         if _may_be_a_field(name):
             try:
@@ -59,7 +59,7 @@ class Struct(bytes):
 
 
 def _may_be_a_field(name: str) -> bool:
-    """Rule out names such as `_repr_html_`, which tools try on every object. Looking for a field may need a compile."""
+    """Rule out names like `_repr_html_`, which tools probe on every object. A field look-up can trigger a compile."""
     return not (name.startswith("_") and name.endswith("_"))
 
 
@@ -67,32 +67,32 @@ class Unpacker:
     """Makes the functions that turn the bytes of C++ values into Python values."""
 
     def __init__(self, entry_kind: EntryKind, layouts: Layouts | None = None) -> None:
-        """Only `for_result` needs `layouts`. The other methods are given the layout that they use."""
+        """Only `for_result` needs `layouts`. The other methods take their layout as an argument."""
         self._entry_kind = entry_kind
         self._layouts = layouts
 
     def for_result(self, type: Type) -> Convert | None:
-        """Return the function that converts the core's result, which is an address or bytes."""
+        """Return a function that converts the call core's raw result (an address or bytes) to a Python value."""
         assert self._layouts is not None
         if type.kind == "pointer":
             resolved_pointee = functools.partial(self._layouts.resolved_target, type)
             return handles.handle_class(type, self._entry_kind, resolved_pointee, self._layouts)
         if type.kind == "record":
             return self._struct_class(type, functools.partial(self._layouts.of, type))
-        if not type.elements:  # A capture does not store the element types of its result.
+        if not type.elements:  # A call replayed from a capture file has no element types for its result.
             return None
         read = self._reader(type, self._layouts)
         return lambda data: read(_Cursor(data))
 
     def for_field(self, field: Layout) -> Unpack:
-        """Return the function that takes a struct's bytes and gives this field's value."""
+        """Return a function that extracts the field's value from the bytes of the whole struct."""
         if field.bit_size:
             return functools.partial(_unpack_bits, field)
         unpack = self._for_layout(field)
         return lambda data: unpack(data[field.offset : field.offset + field.size])
 
     def for_scalar(self, type: Type, resolved_pointee: Callable[[], str]) -> Unpack:
-        """Return the function that gives a number or a pointer from its bytes. It leaves anything else as bytes."""
+        """Return a function that decodes a number or a pointer from bytes. Other types stay as bytes."""
         if type.kind in numbers.NUMBER_KINDS:
             return functools.partial(numbers.unpack, type)
         if type.kind not in ("pointer", "stream"):

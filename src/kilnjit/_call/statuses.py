@@ -1,4 +1,4 @@
-"""Makes a plan treat its function's result as a status, of which only one value means success."""
+"""Makes a plan treat the function's result as a status code, and raise unless the code means success."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kilnjit.errors import LaunchError
 
 
 class _OnlySuccess(dict[int, int]):
-    """A dict with only the success status, so that checking for it runs no Python code. Any other status raises."""
+    """A dict whose only key is the success status. Looking up success runs no Python code; any other status raises."""
 
     def __init__(self, success: int, make_error: Callable[[int], Exception]) -> None:
         super().__init__({success: success})
@@ -24,7 +24,7 @@ class _OnlySuccess(dict[int, int]):
 
 def checking(plan: Plan, success: int) -> Plan:
     make_error = functools.partial(_failure, plan.signature, success)
-    if success == 0:  # The call core checks this itself, as it does a CUDA status.
+    if success == 0:  # The call core can check for 0 natively, as it does for CUDA statuses.
         return plan._replace(result=plan.result._replace(kind="status"), status_error=make_error)
     return plan._replace(wrap_result=_OnlySuccess(success, make_error).__getitem__)
 

@@ -1,8 +1,8 @@
-"""Hands out addresses that C++ can call, and never the same one twice.
+"""Allocates addresses that C++ can call as callbacks. No address is ever reused.
 
-C++ may keep a function pointer for ever, so an address must stay callable and must not come to mean another function.
-Each address is a *stub* of machine code, which adds its own address as a further argument and jumps to a handler
-that all the stubs share. Every page of stubs has the same bytes, so further pages take address space but no memory.
+C++ may keep a function pointer for ever, so an address must stay callable and must never refer to a different function.
+Each address holds a *stub*: machine code that passes its own address as an extra argument, and jumps to a shared
+handler. All pages of stubs are identical, so extra pages cost address space but no memory.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import NamedTuple
 from kilnjit import _core
 from kilnjit.errors import LoadError
 
-FLOAT_REGISTERS = 8  # Both processors pass this many floats in registers.
+FLOAT_REGISTERS = 8  # x86-64 and AArch64 both pass this many floats in registers.
 
 _PAGE = 4096
 _ENTRY_SIZE = 32  # A page starts with the code that jumps to the handler.
@@ -29,7 +29,7 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 
 class Register(NamedTuple):
     is_float: bool
-    position: int  # The first argument of its kind has the position 0.
+    position: int  # Counted from 0, separately for float and integer argument registers.
 
 
 class Processor(NamedTuple):
@@ -65,7 +65,7 @@ PROCESSORS = {"x86_64": Processor(6, _x86_entry, _x86_stub), "aarch64": Processo
 
 
 class Stubs:
-    """The stubs that jump to one handler. The caller must hold a lock."""
+    """The stubs that jump to one handler. Not thread-safe: callers of `take` must hold a lock."""
 
     def __init__(self, processor: Processor, handler: int, register: Register) -> None:
         self._page = processor.entry(handler, register).ljust(_ENTRY_SIZE, b"\0")
@@ -80,9 +80,9 @@ class Stubs:
         return address
 
     def _add_block(self) -> None:
-        """Map more stubs. Blocks grow, because a process has a limit on mappings. The largest all map one file."""
+        """Map a larger block of stubs, since mappings per process are limited. Maximum-size blocks share one file."""
         if self._size:
-            _call_libc("madvise", self._start, self._size, mmap.MADV_DONTNEED)  # A call faults its page back in.
+            _call_libc("madvise", self._start, self._size, mmap.MADV_DONTNEED)  # Pages fault back in when called.
         size = min(max(16 * self._size, _PAGE), _MAX_BLOCK_SIZE)
         if self._descriptor is None:
             self._descriptor = _core.memory_file("kilnjit-callbacks")

@@ -1,4 +1,4 @@
-"""Makes the samples on which native/python/torch_api.cpp tests that it reads torch's structures correctly."""
+"""Makes sample tensors, which native/python/torch_api.cpp uses to verify its direct reads of torch's C++ structures."""
 
 import contextlib
 import sys
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 
 class KnownTensor(NamedTuple):
-    """A tensor, and what torch says about it."""
+    """A tensor, with the expected values of its internals as torch's Python API reports them."""
 
     tensor: object
     impl: int
@@ -24,7 +24,7 @@ class KnownTensor(NamedTuple):
 class TorchProbe(NamedTuple):
     exchange_api: object  # The capsule with torch's table of DLPack functions.
     plain: KnownTensor
-    # Without the fields below, the core reads only a tensor's storage, and asks torch for the rest.
+    # If the fields below are unset, the core reads only a tensor's storage directly, and calls torch for the rest.
     other: KnownTensor | None = None
     usual_keys: int = 0  # The dispatch keys that are on in a new thread.
     key_guard: object = None  # A context manager that turns `guarded_key` on.
@@ -36,10 +36,10 @@ _probes: list[TorchProbe] = []
 
 
 def probe() -> TorchProbe | None:
-    """Return None before torch 2.10, which has no table of DLPack functions. Tensors are then read through Python."""
+    """Return the samples, or None before torch 2.10, which lacks the DLPack C API. The core then uses Python calls."""
     torch = sys.modules["torch"]
     if not _probes and hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
-        # The caller may be under a trace or in inference mode. A new thread is under neither.
+        # Use a new thread, because the calling thread may be under a trace or in inference mode.
         thread = threading.Thread(target=_add_full_probe, args=(torch,))
         with contextlib.suppress(RuntimeError):  # No thread can be started while Python exits.
             thread.start()
@@ -50,7 +50,7 @@ def probe() -> TorchProbe | None:
 
 
 def _add_full_probe(torch: Any) -> None:
-    with contextlib.suppress(AttributeError, RuntimeError, TypeError):  # Much of this is private to torch.
+    with contextlib.suppress(AttributeError, RuntimeError, TypeError):  # Many of these torch APIs are private.
         plain = torch.empty(0, dtype=torch.uint8, device="cpu")
         plain.set_(torch.UntypedStorage(64), 7, (2, 3), (5, 1))
         original = torch.empty(9, dtype=torch.float32, device="cpu")
@@ -79,7 +79,7 @@ def _add_storage_probe(torch: Any) -> None:
 
 
 def _known(tensor: Any, address: int) -> KnownTensor:
-    """The caller gives the storage's `address`, because asking a copy-on-write storage for it triggers the copy."""
+    """`address` is the storage's data pointer. Reading it here would make a copy-on-write storage copy itself."""
     storage = tensor.untyped_storage()
     return KnownTensor(
         tensor=tensor,

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def active_tracer() -> str | None:
-    """Return the name of what is tracing this thread. Modes that only watch, such as a FLOP counter, do not count."""
+    """Return the name of this thread's active tracer, or None. Passive modes, such as a FLOP counter, are ignored."""
     torch = sys.modules["torch"]
     if torch._C._get_tracing_state() and not _is_in_autograd_function(torch):
         return "torch.jit.trace"
@@ -35,6 +35,6 @@ def _is_on(torch: Any, key: object) -> bool:
 
 
 def _is_in_autograd_function(torch: Any) -> bool:
-    """torch.jit.trace records an autograd.Function as a whole, and calls its Python code again at each run."""
-    # Only a Function's forward and inference mode turn forward gradients off.
+    """Calls inside an autograd.Function are safe: torch.jit.trace records it as one node that reruns the Python."""
+    # torch disables forward-mode gradients in only two places: in `Function.forward`, and in inference mode.
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

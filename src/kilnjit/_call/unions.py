@@ -1,4 +1,4 @@
-"""Checks that a struct which is given by its fields gets exactly one member of each of its unions."""
+"""Checks that a struct passed as a dict or tuple sets exactly one member of each union in the struct."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class UnionConverter:
             if other := storage.overlapping(field):
                 raise UnfitError(f"got both {other.name!r} and {field.name!r}, which share storage.")
             storage.add(field)
-        if not self._names.issuperset(given):  # The call core reports the misspelt name.
+        if not self._names.issuperset(given):  # Let the call core report the unknown field name.
             return
         for field in self._shared:
             if not storage.overlapping(field):

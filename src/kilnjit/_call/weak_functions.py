@@ -1,4 +1,4 @@
-"""Refers to a Python function without keeping it alive. A bound method lives for as long as its object does."""
+"""Weak references to Python callables. A reference to a bound method stays valid while the method's object lives."""
 
 from __future__ import annotations
 
@@ -12,25 +12,25 @@ from typing import Any
 Callback = Callable[..., Any]
 
 _MIN_BOXES_TO_SWEEP = 32
-_boxes: dict[int, _Box] = {}  # By the id of the content.
+_boxes: dict[int, _Box] = {}  # Keyed by `id(box.content)`.
 _boxes_to_sweep = _MIN_BOXES_TO_SWEEP
 
 
 def identity(function: Callback) -> object:
-    """Return a key for the function. A bound method is a new object at each look-up, but always has the same key."""
+    """Return a key for the function. `obj.method` is a new object at each look-up, but its key stays the same."""
     method = _as_method(function)
     return id(function) if method is None else (id(method[0]), id(method[1]))
 
 
 def refer_to(function: Callback, on_death: Callable[[Any], None]) -> tuple[Callback, Callable[[], Callback | None]]:
-    """Return the object that keeps the function alive, and a weak reference to that."""
+    """Return (a callable to hold in order to keep the function alive, a weak reference to that callable)."""
     method = _as_method(function)
     try:
         if isinstance(function, types.MethodType):
             return function, weakref.WeakMethod(function, on_death)
         if method is None:
             return function, weakref.ref(function, on_death)
-    except TypeError:  # The object allows no weak reference.
+    except TypeError:  # The object does not support weak references.
         if method is None:
             holder = functools.partial(function)
             return holder, weakref.ref(holder, on_death)
@@ -40,7 +40,7 @@ def refer_to(function: Callback, on_death: Callable[[Any], None]) -> tuple[Callb
 
 
 def _as_method(function: Callback) -> tuple[object, Callback] | None:
-    """Return a bound method's object, and the function that takes that object first. Return None for any other."""
+    """Split a bound method into (object, unbound function). Return None for any other callable."""
     if isinstance(function, types.MethodType):
         return function.__self__, function.__func__
     if not isinstance(function, types.BuiltinMethodType | types.MethodWrapperType) or function.__self__ is None:
@@ -55,7 +55,7 @@ def _as_method(function: Callback) -> tuple[object, Callback] | None:
 
 
 class _Box:
-    """A weakly referable holder for an object that allows no weak reference, such as a dict."""
+    """Wraps an object that does not support weak references, such as a dict. The box itself supports them."""
 
     def __init__(self, content: object) -> None:
         self.content = content
@@ -73,9 +73,9 @@ def _refer_to_owner(owner: object, on_death: Callable[[Any], None]) -> Callable[
 
 
 def _sweep_boxes() -> None:
-    """Drop each box that holds the last reference to its content. Sweep again when the boxes have doubled."""
+    """Drop each box that holds the last reference to its content. The next sweep is when the box count has doubled."""
     global _boxes_to_sweep
     for key, box in list(_boxes.items()):
-        if sys.getrefcount(box.content) <= 2:  # The box's reference, and the argument's.
+        if sys.getrefcount(box.content) <= 2:  # One reference from the box, and one from getrefcount's argument.
             _boxes.pop(key, None)
     _boxes_to_sweep = max(_MIN_BOXES_TO_SWEEP, 2 * len(_boxes))

@@ -1,6 +1,6 @@
 """Devices load binaries, hold memory, launch kernels and time them. Start at platform.py.
 
-Each kind of device is a folder here whose `platform.py` has `PLATFORM`, and a name in NAMES.
+To add a kind of device, add a subpackage whose `platform.py` defines `PLATFORM`, and list its name in NAMES.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ FOREIGN_MEMORY = "foreign"  # Memory that no platform can use.
 
 
 def get(name: str) -> Platform:
-    """Return the platform of that name. It is imported at its first use, so a warm start pays for only one."""
+    """Return the named platform. Platforms are imported lazily, so start-up pays only for those that are used."""
     platform: Platform = importlib.import_module(f"{__name__}.{name}.platform").PLATFORM
     return platform
 
@@ -35,22 +35,22 @@ def every() -> Iterator[Platform]:
 
 
 def for_recipe(recipe: Recipe) -> Platform:
-    """Return the platform that runs what a recipe builds."""
+    """Return the platform that runs a recipe's binary."""
     return get(_toolchains.get(recipe.backend).platform_for(recipe.target))
 
 
 def open_captured(manifest: Manifest, device: int) -> Device:
-    """Open the device of this index for a captured call, or the host if the call used no device."""
+    """Open device number `device` to replay a captured call. If the call used no device, open the host instead."""
     return get(manifest.platform).open_device(device if manifest.uses_device else -1)
 
 
 def for_memory(memory: str) -> Platform:
-    """Return the platform that owns a kind of memory. Foreign memory gives the host."""
+    """Return the platform that owns a kind of memory, such as "cuda". If none does, return the host platform."""
     return next((platform for platform in every() if memory in platform.memories), get("host"))
 
 
 def memory_named_by(device_type: int) -> str:
-    """Return the kind of memory that one of DLPack's device types stands for."""
+    """Return kilnjit's name for the kind of memory with this DLPack device type."""
     for platform in every():
         for memory, own_type in platform.memories.items():
             if own_type == device_type:
@@ -59,7 +59,7 @@ def memory_named_by(device_type: int) -> str:
 
 
 def choose_target(backend_name: str, arch: str, settings: Settings, device: int | None = None) -> tuple[str, ...]:
-    """Return the target that `arch=` gives, or else KILNJIT_ARCH, or else the device. There is no default target."""
+    """Return the target from `arch=`, else from KILNJIT_ARCH, else by asking the device. There is no default."""
     backend = _toolchains.get(backend_name)
     if not backend.has_targets:
         return ()

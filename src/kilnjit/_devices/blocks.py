@@ -1,4 +1,4 @@
-"""Blocks of memory for checking a call. A guarded block lies between two guards: address ranges that fault."""
+"""Memory blocks for detecting out-of-bounds accesses. A *guard* is an unmapped range beside a block, which faults."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def round_up(size: int, unit: int) -> int:
 
 
 class Block:
-    """Memory with no guards. A stray write shows only as a change in the poison bytes around an array."""
+    """Base class: memory without guards. A stray write is detected only if it changes the poison around an array."""
 
     guard_bytes = 0
 
@@ -47,10 +47,10 @@ class Block:
         pass
 
     def pad(self, side: Side, far_bytes: int) -> list[range]:
-        """Map memory over the part of a guard next to the block, and return its addresses.
+        """Temporarily map memory over the start of one guard, so that accesses just outside the block do not fault.
 
-        With `far_bytes`, that many more bytes of the guard are covered by repeated mappings of a chunk that all blocks
-        share. The second range in the result is one of those mappings.
+        `far_bytes` covers that many more bytes of the guard, by repeatedly mapping one chunk that all blocks share.
+        Return the range next to the block and, with `far_bytes`, one mapping of the shared chunk.
         """
         return []
 
@@ -62,7 +62,7 @@ class Block:
 
 
 class HostBlock(Block):
-    """A fork of this process shares the block's memory. It lasts as long as the process."""
+    """A guarded block of host memory, shared with forked children. It is never freed."""
 
     def __init__(self, size: int) -> None:
         size = round_up(size, mmap.PAGESIZE)
@@ -78,7 +78,7 @@ class HostBlock(Block):
 
 
 def map_file(address: int, size: int, descriptor: int) -> None:
-    """Replace memory by the start of a file. Writes to it stay private."""
+    """Map the start of a file over the memory at `address`. Writes are private, and do not reach the file."""
     _map(address, size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED, descriptor)
 
 

@@ -1,4 +1,4 @@
-"""The memory, waiting and timing that captures, replays and benchmarks need of a device."""
+"""Defines Device: the allocation, copying, synchronization and timing used by captures, replays and benchmarks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kilnjit.errors import CaptureError, Error
 
 T = TypeVar("T")
 
-_RAW_REACH_BYTES = 16 << 20  # How far on each side of a raw address its memory is taken to extend.
+_RAW_REACH_BYTES = 16 << 20  # A raw pointer has no length, so assume that it may reach this far in each direction.
 _UNGUARDED_SLACK_BYTES = 4096
 
 
@@ -25,7 +25,7 @@ class Fault(NamedTuple):
     is_bad_address: bool = False
     address: int | None = None  # Known only on the host.
     is_write: bool | None = None
-    is_clean: bool = False  # An exception or a refused launch, which the caller could catch.
+    is_clean: bool = False  # True for a catchable failure: an exception or a refused launch.
 
 
 class MemoryRange(NamedTuple):
@@ -37,12 +37,12 @@ class MemoryRange(NamedTuple):
 
 
 class Device:
-    """The host as a device. A platform subclasses this for its own kind of device."""
+    """Base class of all devices, which itself implements the host (CPU). Each platform subclasses it."""
 
     is_host = True
-    platform = "host"  # Another process reopens this device from the platform's name and the index.
+    platform = "host"  # With `index`, this lets another process reopen the device.
     memory = "host"  # The device's ordinary kind of memory.
-    clock = "host"  # Whose clock `time_calls` reads.
+    clock = "host"  # The clock that `time_calls` uses: "host" or "device".
 
     def __init__(self, index: int = -1, stream: int = 0) -> None:
         self.index = index
@@ -61,29 +61,29 @@ class Device:
         return {}
 
     def identity(self) -> str:
-        """Return an id of the physical device that holds in any process, or "" if it has only an index."""
+        """Return an id of the physical device that is the same in every process, or "" if there is none."""
         return ""
 
     def check_can_fault(self) -> None:
-        """Raise a CaptureError if a fault in another process could harm this one."""
+        """Raise CaptureError if a device fault in another process (the sandbox) could harm this process."""
 
     @property
     def index_to_build_for(self) -> int | None:
-        """Return the device's index if the target of a build depends on it."""
+        """Return the device's index if the build target depends on the device, or else None."""
         return None
 
     def target_if_different(self, built_for: Sequence[str], captured_on: str) -> str:
-        """Return this device's target if a captured binary has no code for it, or else an empty string."""
+        """Return the target to rebuild a captured binary for, or "" if the binary can already run on this device."""
         return ""
 
     def note_stream_argument(self, stream: int) -> None:
-        """Use a stream that was passed to the call. Only for devices whose stream the call core does not report."""
+        """Adopt a stream that was a call's argument. Only needed where the call core does not report the stream."""
 
     def with_current_stream(self) -> Device:
         return self
 
     def within(self, work: Callable[[], T]) -> T:
-        """Run `work` with this device current. Every other method needs that."""
+        """Run `work` with this device made current. All other methods must be called from inside such a `work`."""
         return work()
 
     def is_recording_a_graph(self) -> bool:
@@ -100,7 +100,7 @@ class Device:
         self.synchronize()
 
     def release(self) -> bool:
-        """Free all that `allocate` has given. Return False if a fault has left the device unusable."""
+        """Free all memory from `allocate`. Return False if a fault has left the device unusable."""
         self._mappings.clear()
         return True
 
@@ -116,7 +116,7 @@ class Device:
         ctypes.memmove(host, address, size)
 
     def copy_within(self, memory: str, destination: int, source: int, size: int) -> None:
-        """Copy between two places in one kind of memory, in order with the stream's other work."""
+        """Copy within one kind of memory, ordered after the earlier work on the stream."""
         ctypes.memmove(destination, source, size)
 
     def read_variable(self, address: int, size: int) -> bytes:
@@ -134,9 +134,9 @@ class Device:
     def time_calls(
         self, call: Callable[[], object], count: int, prepare: Callable[[], object] | None, is_cold: bool
     ) -> list[float]:
-        """Return the seconds of `count` calls. `prepare` runs before each, and is not timed.
+        """Run `call` `count` times, and return each duration in seconds. `prepare` runs untimed before each call.
 
-        `is_cold` asks for the device's cache to be emptied before each call, which only a GPU does.
+        If `is_cold`, a GPU's cache is flushed before each call. Other devices ignore `is_cold`.
         """
         samples = []
         for _ in range(count):
@@ -157,7 +157,7 @@ class Device:
             self.copy_in(memory, address, ctypes.addressof(buffer), size)
 
     def guarded_block(self, memory: str, size: int) -> Block:
-        """Return at least `size` bytes that start and end at a page's edge, between guards if the memory allows."""
+        """Return a page-aligned block of at least `size` bytes, with guard pages if this memory supports them."""
         if self.is_host:
             return HostBlock(size)
         size = round_up(size, _UNGUARDED_SLACK_BYTES) + _UNGUARDED_SLACK_BYTES
@@ -165,7 +165,7 @@ class Device:
         return Block(round_up(start, _UNGUARDED_SLACK_BYTES), size)
 
     def fill_scratch_memory(self, byte: int) -> bool:
-        """Fill the scratch memory that keeps its content between calls. Return False if the device has none."""
+        """Fill scratch memory that persists between calls, like CUDA shared memory. Return False if there is none."""
         return False
 
     def fault(self) -> Fault | None:
@@ -177,14 +177,14 @@ class Device:
         return None
 
     def prepare_to_compare(self) -> None:
-        """Load what `differing_chunks` needs ahead of its first call."""
+        """Preload whatever `differing_chunks` needs, so that its first call is fast."""
 
     def differing_chunks(self, memory: str, first: int, second: int, size: int, chunk_size: int) -> list[int] | None:
-        """Return the chunks in which two ranges differ, or None if the device has no quick way to tell."""
+        """Return the indices of the chunks that differ between two ranges, or None if the device has no fast way."""
         return None
 
     def allocation_around(self, address: int) -> MemoryRange | None:
-        """Return the allocation that an address points into. On the host, that is a whole mapping."""
+        """Return the allocation that contains an address. On the host, return the whole memory mapping."""
         with open("/proc/self/maps") as mappings:
             for line in mappings:
                 addresses, permissions, *_ = line.split()
@@ -194,7 +194,7 @@ class Device:
         return None
 
     def memory_around(self, address: int) -> MemoryRange | None:
-        """Return the readable memory near an address of unknown extent."""
+        """Return the memory that a raw pointer may reach: its allocation, limited to _RAW_REACH_BYTES each way."""
         allocation = self.allocation_around(address)
         if not allocation:
             return None
@@ -210,5 +210,5 @@ class Device:
         raise CaptureError(f"the call needs an NPU's control address, which {self.name()} does not have.")
 
     def bind_foreign_kernel(self, image: bytes, manifest: Manifest, arguments: bytes) -> Callable[[], None]:
-        """Load the kernel of a capture that another tool has made, and return a function that launches it."""
+        """Load a kernel from another tool's capture, such as Triton's, and return a function that launches it."""
         raise CaptureError(f"{self.name()} cannot run this kind of capture.")

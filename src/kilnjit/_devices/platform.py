@@ -1,7 +1,7 @@
-"""Defines the Platform, which stands for one kind of device, such as NVIDIA's GPUs.
+"""Defines Platform, the interface to one kind of device, such as NVIDIA GPUs.
 
-A Platform does the one-time work, such as loading binaries. The work of each call is done by its table of native
-functions, which native/core/device_table.h describes. Memory and timing are in device.py.
+A Platform does the one-time work, such as loading binaries. Per-call work is done in C++ by the platform's DeviceTable
+(native/core/device_table.h). Memory and timing are in device.py.
 """
 
 from __future__ import annotations
@@ -30,19 +30,19 @@ if TYPE_CHECKING:
     Dim3 = tuple[int, ...]  # A number for each of x, y and z.
 
     class LoadedKernels(Protocol):
-        """A binary of kernels, which is loaded into each context that uses it. That context must be current."""
+        """A binary of kernels, loaded separately into each context. A method's `context` must be the current one."""
 
         def kernel(self, symbol: str, device: int, context: int) -> tuple[int, Dim3]:
-            """Return the `function` and the `grid_unit` of a LoadedKernel in native/core/device_table.h."""
+            """Return (function handle, grid unit). See LoadedKernel in native/core/device_table.h."""
 
         def variable(self, symbol: str, device: int, context: int) -> tuple[int, int]:
             """Return a variable's address and size."""
 
         def redirect(self, locations: Mapping[str, tuple[int, int]], device: int, context: int) -> bool:
-            """Make the kernels use the given address and size for each symbol. Return False if that is impossible."""
+            """Point the kernels' variables at `locations`, symbol -> (address, size). Return False if impossible."""
 
         def movable_variables(self) -> Mapping[str, int]:
-            """Return the size of each variable that `redirect` may be given, by its symbol."""
+            """Map symbol to size for each variable that `redirect` can relocate."""
 
         def constants(self) -> Set[str]:
             """Return the symbols of the variables that kernels can only read."""
@@ -52,18 +52,18 @@ if TYPE_CHECKING:
 
 
 class Platform:
-    """A subclass sets the attributes that have no value, and overrides the methods that its devices support.
+    """Base class. A subclass sets `name`, `table` and `memories`, and overrides the methods that its devices support.
 
-    A `device` parameter is an index. Where it may be None or negative, that means the current device.
+    A `device` parameter is an index. Unless a method says otherwise, None or a negative index means the current device.
     """
 
     name: str
-    table: int  # The address of its DeviceTable.
-    memories: Mapping[str, int]  # DLPack's device type for each kind of its memory. The ordinary kind comes first.
+    table: int  # The address of the platform's native DeviceTable.
+    memories: Mapping[str, int]  # Maps each kind of memory to its DLPack device type. The default kind is first.
     noun = "a device"  # For messages.
     is_host = False
     runs_under_jax = False
-    # For devices that only Python can make current: it is entered around each call, and yields the current stream.
+    # Set if only Python can make a device current. This context manager wraps each call, and yields the current stream.
     enter_device: Callable[[int], AbstractContextManager[int]] | None = None
 
     @property
@@ -71,7 +71,7 @@ class Platform:
         return next(iter(self.memories))
 
     def in_context(self, device: int, work: Callable[[int, int], T], for_loading: bool = False) -> T:
-        """Call `work(device, context id)` in a launch's context or, `for_loading`, in the one that holds kernels."""
+        """Call `work(device, context_id)` in the context for launches, or for loading kernels if `for_loading`."""
         return _core.in_context(self.table, device, work, for_loading)
 
     def current_index(self) -> int:
@@ -89,15 +89,15 @@ class Platform:
     def kernels_within(
         self, library: LoadedLibrary, library_artifact: Artifact, artifact: Artifact, recipe: Recipe
     ) -> LoadedKernels | None:
-        """Return the copy of an artifact's kernels that a host library contains, if it has one."""
+        """Return the copy of `artifact`'s kernels that is embedded in the host library, or None."""
         return None
 
     def copy_struct(self, data: bytes, device: int) -> Any:
-        """Copy a struct to a device. The result has the copy's `address`, which is valid for as long as it lives."""
+        """Copy a struct to a device. Return an object whose `address` stays valid while the object is alive."""
         raise LaunchError(f"a {self.name} kernel cannot take a struct through a pointer.")
 
     def copy_variable(self, source: int, destinations: Collection[int], size: int, device: int, context: int) -> None:
-        """Wait for the current context's work, and then copy a variable to other binaries' copies of it."""
+        """Wait for the current context's work, then copy a variable's value to its duplicates in other binaries."""
         raise LoadError(f"{self.name} kernels cannot share variables between binaries.")
 
     # Devices
@@ -107,7 +107,7 @@ class Platform:
         raise NotImplementedError
 
     def current_device(self, device: int | None) -> Device | None:
-        """Open a device on its current stream. With no index, open the one in use, or return None if none is."""
+        """Open a device with its current stream. If `device` is None, open the device in use, or else return None."""
         return None
 
     def native_target(self, device: int | None) -> str:
@@ -115,10 +115,10 @@ class Platform:
         raise NotImplementedError
 
     def multiprocessor_count(self, device: int) -> int | None:
-        """Return what `sms` stands for in an operator."""
+        """Return the value of the built-in name `sms` in an operator's expressions."""
         return None
 
-    # Errors. The call core uses the first three when a function of the table fails.
+    # Errors. The call core calls the first three methods below when a DeviceTable function fails.
 
     def failure(self, status: int, action: str) -> Error:
         return LaunchError(f"{action} failed with status {status}.")
@@ -141,13 +141,13 @@ class Platform:
         return []
 
     def find_sanitizer(self, settings: Settings) -> str | None:
-        """Return the path of the program that finds bad accesses on these devices."""
+        """Return the path of this platform's memory checker, such as compute-sanitizer, or None."""
         return None
 
     def read_foreign_capture(self, folder: str) -> Manifest | None:
-        """Read a capture that another tool has made for these devices, if the folder has one."""
+        """Read a capture made by another tool, such as Triton. Return None if the folder contains none."""
         return None
 
     def exported_constants(self, manifest: Manifest, binary: bytes) -> tuple[str, Dim3, bool]:
-        """Return an exported program's name for the device, the grid unit, and whether it needs large clusters."""
+        """For exporting a capture as a C++ program: return (device name, grid unit, needs non-portable clusters)."""
         raise CaptureError(f"a call on the {self.name} platform cannot be exported.")

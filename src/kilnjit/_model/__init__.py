@@ -1,1 +1,1 @@
-"""What a build is made from (a Recipe) and what it produces (an Artifact), and the options that lead to them."""
+"""The data model: a build's input (Recipe), its output (Artifact), the user's options, and the stored formats."""

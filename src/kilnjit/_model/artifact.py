@@ -1,4 +1,4 @@
-"""Defines the Artifact, which is a binary together with all that is known about it without loading it."""
+"""Defines Artifact, the result of a build: a binary, plus everything known about it without loading it."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from kilnjit._system.paths import resolve
 
 
 class Declared(NamedTuple):
-    """What a function's declaration has beyond its signature, if the compiler has confirmed that declaration."""
+    """Parts of a function's declaration that Signature lacks. They are scanned from source and compiler-verified."""
 
     template_names: tuple[str, ...]
     template_defaults: tuple[str, ...]  # Source text, like `defaults`. It is "" where there is no default.
@@ -15,35 +15,33 @@ class Declared(NamedTuple):
 
 
 class EntryPoint(NamedTuple):
-    """A function or kernel that was bound, or the reason why it could not be."""
+    """A function or kernel that Python can call. If it could not be bound, `problem` says why."""
 
     name: str
     overload: str | None  # The parameter types that the user wrote to select one of several overloads.
     symbol: str
     signature: Signature | None
     problem: str = ""
-    tag: str = ""  # The suffix of the glue's symbols for this entry point. It tells which source has the function.
+    tag: str = ""  # Suffix of this entry point's generated symbols. It identifies the source that has the function.
     declared: Declared | None = None  # Older bundles do not have this.
 
 
 class Variable(NamedTuple):
-    """A variable in a binary."""
-
     name: str
     symbol: str
-    # True if the user's own files appear to declare it as writable. A capture saves or mentions such variables.
+    # True if it appears to be writable and declared in user files. A capture saves or mentions such a variable.
     is_state: bool
 
 
 class Access:
-    """What code may do with a device variable. Each level includes the lower ones."""
+    """What code may do with a device variable. Each level implies the lower levels."""
 
     READS = 0
     WRITES = 1
-    EXPOSES = 2  # Its address is stored, so that any code may write it later.
+    EXPOSES = 2  # The code stores the variable's address, so any code may write the variable later.
 
 
-ANY = "*"  # As `VariableUse.variable`: the code cannot be analysed, so it may use any variable.
+ANY = "*"  # Wildcard for `VariableUse.variable`: the kernel cannot be analysed, so it may use any variable.
 
 
 class VariableUse(NamedTuple):
@@ -51,7 +49,7 @@ class VariableUse(NamedTuple):
 
     kernel: str
     variable: str
-    unit: str  # See _cpp/variables.unit_of.
+    unit: str  # An id of the source file. See `unit_of` in _cpp/variables.py.
     access: int
     holds_addresses: bool  # The variable may hold pointers, so its bytes may be valid only in this binary.
 
@@ -61,11 +59,12 @@ class Report(NamedTuple):
 
     entries: tuple[EntryPoint, ...] = ()
     variables: tuple[Variable, ...] = ()
-    # The resources that each kernel uses, by its symbol.
+    # Resource usage, such as registers, by kernel symbol.
     kernels: dict[str, dict[str, int]] = {}
     command: tuple[str, ...] = ()
     log: str = ""
-    # For each source that includes torch or was pruned: its name, and why it took the full build, or "" if it did not.
+    # (source name, reason) for each source that could be pruned of unused declarations for a faster compile. The reason
+    # says why the source was compiled in full instead, and is "" if it was pruned.
     routes: tuple[tuple[str, str], ...] = ()
     variable_uses: tuple[VariableUse, ...] | None = None  # None if they are not known.
 
@@ -81,14 +80,13 @@ class Report(NamedTuple):
 
 
 class Artifact(NamedTuple):
-    # The bytes are kept in memory, so that the binary that was checked is the one that gets loaded, even if its file
-    # changes meanwhile.
+    # Held in memory, so that the bytes that were verified are the bytes that get loaded, even if the file changes.
     binary: bytes
     suffix: str
     report: Report
-    inputs: dict[str, str]  # The state of the other files that it depends on. See _system/file_state.py.
-    links: dict[str, str]  # The folder that each link in the paths of `inputs` currently leads to.
-    ptx: bytes | None = None  # Set by a fresh build. The cache reads the PTX only on request.
+    inputs: dict[str, str]  # Path -> state of each other file the build depends on. See _system/file_state.py.
+    links: dict[str, str]  # Paths in `inputs` may start with a symlink such as "_kj0". Maps each to its folder.
+    ptx: bytes | None = None  # Set only by a fresh build. On a cache hit, the PTX is read on demand.
     path: str | None = None  # None if the binary could not be stored.
     cached: bool = False
     # If `inputs` may be incomplete, this says why. Such an artifact is never stored.
@@ -96,7 +94,7 @@ class Artifact(NamedTuple):
 
     @classmethod
     def of_failed_build(cls, inputs: dict[str, str] | None) -> "Artifact":
-        """Return an artifact with only a failed build's inputs, so that an edit which may fix it can be detected."""
+        """Return an artifact that holds only a failed build's inputs, for detecting edits that might fix the build."""
         return cls(binary=b"", suffix="", report=Report(), inputs=inputs or {}, links={})
 
     def real_inputs(self) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """Finds the paths inside compiler flags.
 
-A compiler runs in a workspace, so relative paths must be made absolute first. Paths must also be kept apart from
-the other text, because a cache key holds no absolute path, and a file that a flag names is watched like a header.
+The compiler runs in a private working folder, so relative paths must be made absolute first. Each path is also stored
+apart from its flag's text, for two reasons: cache keys must not contain absolute paths, and a file named by a flag is
+tracked for changes, like a header.
 """
 
 import os
@@ -29,8 +30,8 @@ _COMMON_SPELLING = _FOLDER_FLAGS | _HEADER_FLAGS | _MACRO_FLAGS
 # nvcc passes the value of these flags on to the host compiler.
 _TO_HOST_FLAGS = ("-Xcompiler", "--compiler-options")
 
-# Matches the flags that write a dependency file, such as "-MMD", "-MF" and "-MFout.d". Users copy them from
-# Makefiles. They are dropped, because they would replace kilnjit's own list of the headers that were read.
+# Matches the flags that write a dependency file, such as "-MMD", "-MF" and "-MFout.d", which users copy from Makefiles.
+# These flags are dropped, because they would override the dependency file that kilnjit asks for.
 _DEPENDENCY_FLAG = (
     r"-M(?:M?D|P|G)|--generate-(?:nonsystem-)?dependenc\S*"
     r"|(?P<takes_value>-M[FTQ]|--dependency-(?:output|target-name))(?P<value>.*)"
@@ -68,7 +69,7 @@ def read(flags: Sequence[str], nesting: int = 0) -> tuple[Word, ...]:
             words += read(_split_preprocessor_flags(flag), nesting)
         elif dependency := re.fullmatch(_DEPENDENCY_FLAG, flag):
             if dependency["takes_value"] and not dependency["value"]:
-                next(remaining, None)  # The next word is its value, so that is dropped too.
+                next(remaining, None)  # Drop the flag's value too, which is the next word.
         elif name := _known_name(flag):
             attached_value = flag.removeprefix(name).removeprefix("=")
             value = attached_value or next(remaining, "")
@@ -96,7 +97,7 @@ def library_file_name(flag: str) -> str:
 
 def _known_name(flag: str) -> str | None:
     """Return the name that a flag starts with, such as "-I" for "-Iinclude", if it is in the tables above."""
-    if flag == "-include-pch":  # A flag of its own, and not -include with a value.
+    if flag == "-include-pch":  # A separate flag, not -include with the value "-pch".
         return None
     for name in (*_COMMON_SPELLING, *_TO_HOST_FLAGS):
         if flag.startswith(name):
@@ -121,7 +122,7 @@ def _read_known_flag(name: str, value: str, nesting: int) -> list[Word]:
 
 
 def _read_unknown_flag(flag: str, previous: str) -> Word:
-    """Find the path that a flag may end in, as do `libx.a`, `-fplugin=x.so` and `-Wl,--version-script=x.map`."""
+    """Split off a trailing path, if any, as in `libx.a`, `-fplugin=x.so` or `-Wl,--version-script=x.map`."""
     start = 0
     if flag.startswith("-"):
         start = max(flag.rfind("="), flag.rfind(",")) + 1
@@ -131,7 +132,7 @@ def _read_unknown_flag(flag: str, previous: str) -> Word:
 
     is_shared_library = not prefix and re.search(_SHARED_LIBRARY_SUFFIX, path)
     if not os.path.isfile(path) or is_shared_library or re.search(_NEEDS_REAL_PATH, previous + prefix):
-        # The binary or the compiler needs the real path, so it stays in the text and is not replaced by a link.
+        # `Word.path` is later replaced by a symlink. Here the real path is needed, so put it in `Word.text`.
         return Word(prefix + absolute(path))
     return Word(prefix, absolute(path))
 

@@ -1,4 +1,4 @@
-"""The languages, and which back end builds each. A new language is a line here."""
+"""The supported languages, and the back end that builds each. To add a language, add a line to LANGUAGES."""
 
 import os
 from typing import NamedTuple
@@ -20,7 +20,7 @@ LANGUAGES = {
     "c": Language("host", (".c",), ".c"),
     "c++": Language("host", (".cc", ".cpp", ".cxx"), ".cpp"),
     "cuda": Language("cuda", (".cu", ".cuh"), ".cu", has_kernels=True, takes_gcc_pragmas=False),
-    # The timeout is the same as in other loaders for Ascend.
+    # The timeout matches that of other Ascend JIT loaders.
     "ascend": Language("ascend", (".asc",), ".cpp", timeout=120.0),
 }
 
@@ -34,7 +34,7 @@ def is_host(lang: str) -> bool:
 
 
 def of_path(path: str) -> str | None:
-    """Return the language that a file's suffix stands for, if any."""
+    """Return the language that a file's suffix implies, or None."""
     suffix = os.path.splitext(path)[1].lower()
     for name, language in LANGUAGES.items():
         if suffix in language.suffixes:

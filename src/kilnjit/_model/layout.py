@@ -1,4 +1,4 @@
-"""Describes the inside of a type, as the compiler reported it: its fields, its enumerators or its parameters."""
+"""Describes a C++ type's structure, as reported by the compiler: its fields, enumerators or function parameters."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ class Layout(NamedTuple):
     """A type, or a field of a type. The cache and bundles store these, so new fields need defaults."""
 
     type: Type
-    # "struct", "array", "enum", "function" for a function pointer, or "" for a type with no inside.
+    # "struct", "array", "enum", "function" (a function pointer), or "" for any other type.
     shape: str = ""
-    # A struct has its fields here, with those of its bases first. An array has one element. A function has its result,
-    # and then its parameters.
+    # For a struct: the fields, inherited ones first. For an array: a single item, the element type. For a function: the
+    # result, followed by the parameters.
     members: tuple[Layout, ...] = ()
     length: int = 0  # The number of an array's elements.
     enumerators: tuple[tuple[str, int], ...] = ()
-    # For a pointer, the name of its target's type, with every typedef resolved.
+    # For a pointer: the name of the pointee type, with every typedef resolved.
     target: str = ""
-    problem: str = ""  # Why a struct's fields cannot be described, if they cannot.
+    problem: str = ""  # If not empty, why the struct's fields are unknown.
     virtual_functions: tuple[str, ...] = ()  # In the order of their first declarations.
 
     # Only for a field:
@@ -29,25 +29,24 @@ class Layout(NamedTuple):
     bit_offset: int = 0  # A bit-field starts at this bit of the byte at `offset`.
     bit_size: int = 0
     is_inherited: bool = False
-    # The field's initialiser: "none", "dependent" if it may use other fields, "empty" if it is like `{}`, so that
-    # nested fields keep their own initialisers, or else "value".
+    # The field's default initialiser: "none", "dependent" (it may use other fields), "empty" (like `{}`, so nested
+    # fields keep their own initialisers), or "value" (anything else).
     initializer: str = "none"
 
-    # Only for the outermost struct. `initial` is the value of `T{}` in hex, if that is a constant. It has zeros
-    # in place of the addresses at the offsets in `addresses`.
+    # Only for the outermost struct. `initial` is the bytes of `T{}` in hex, if `T{}` is a constant. Addresses are not
+    # known until load time, so they are zeroed in `initial`, and `addresses` lists their offsets.
     initial: str = ""
     addresses: tuple[int, ...] = ()
 
     @property
     def size(self) -> int:
-        """Return the number of bytes that a value of this type takes."""
         return self.type.packed_size
 
     @property
     def bits(self) -> range:
-        """Return the bits that this field takes in its struct.
+        """Return the range of bits that this field occupies in the enclosing struct.
 
-        A struct's tail padding is left out, because [[no_unique_address]] can put another field there.
+        If the field is itself a struct, exclude its tail padding, which [[no_unique_address]] lets another field reuse.
         """
         start = 8 * self.offset + self.bit_offset
         if self.shape == "struct":
@@ -55,15 +54,15 @@ class Layout(NamedTuple):
         return range(start, start + (self.bit_size or 8 * self.size))
 
     def value_in(self, data: bytes) -> int:
-        """Return this field's bits in its struct's bytes, as an unsigned number."""
+        """Extract this field as an unsigned integer from `data`, the bytes of the enclosing struct."""
         return bits_in(data, self.bits)
 
     def overlaps(self, other: Layout) -> bool:
-        """Say whether two fields of one struct share storage, as those of a union do."""
+        """Say whether two fields of one struct share storage, as union members do."""
         return max(self.bits.start, other.bits.start) < min(self.bits.stop, other.bits.stop)
 
     def union_members(self) -> set[str | None]:
-        """Return the names of a struct's fields that share storage with another."""
+        """Return the names of the struct's fields that overlap another field."""
         fields = self.members if self.shape == "struct" else ()
         places = sorted((bits.start, bits.stop, str(field.name)) for field in fields if (bits := field.bits))
         shared: set[str | None] = set()
@@ -76,7 +75,7 @@ class Layout(NamedTuple):
         return shared
 
     def elements(self) -> list[Layout]:
-        """Return a struct's fields, or a field with no name for each of an array's elements."""
+        """Return a struct's fields. For an array, return one unnamed field per element."""
         if self.shape != "array":
             return list(self.members)
         (element,) = self.members
@@ -84,18 +83,18 @@ class Layout(NamedTuple):
 
 
 def bits_in(data: bytes, bits: range) -> int:
-    """Return these bits of some bytes, as an unsigned number."""
+    """Extract a range of bits from little-endian `data`, as an unsigned integer."""
     covering = int.from_bytes(data[bits.start // 8 : (bits.stop + 7) // 8], "little")
     return (covering >> bits.start % 8) & ((1 << len(bits)) - 1)
 
 
 class Layouts(Protocol):
-    """Asks the compiler about the types of one function. The first question about a type may take a compile."""
+    """Asks the compiler about the types that one function uses. The first request for a type may trigger a compile."""
 
     library: object  # Functions with the same `library` agree on the definition of each type.
 
     def of(self, type: Type) -> Layout:
-        """Return a type's layout, or raise UnfitError. For a pointer to a struct, it is that of the struct."""
+        """Return a type's layout, or raise UnfitError. For a pointer to a struct, return the struct's layout."""
 
     def resolved_target(self, type: Type) -> str:
-        """Return the name of a pointer's target, with every typedef resolved."""
+        """Return the name of a pointer's pointee type, with every typedef resolved."""

@@ -18,12 +18,12 @@ IDENTIFIER = r"[A-Za-z_]\w*"
 _MACRO_NAME = IDENTIFIER + r"(\([\w, .]*\))?"
 # Matches a language standard, such as "20", "c++2b" or "gnu11".
 _STANDARD = r"(c\+\+|gnu\+\+|c|gnu)?\d[\dabcxyz]"
-# Matches a list item that seems to hold several words, such as "-I include" or "-DA=1 -O2". A compiler takes all
-# of such an item as one macro or one path, and does not complain.
+# Matches a list item that seems to contain several words, such as "-I include" or "-DA=1 -O2". A compiler would
+# silently treat the whole item as one macro or one path.
 _SEVERAL_FLAGS = r"-[DUIL](\s|.*\s--?[A-Za-z])|-i(system|quote).*\s--?[A-Za-z]"
 # Matches a library that is given as a path or a flag, such as "lib/x", "libx.a" or "-lx", and not as a bare name.
 _LIBRARY_PATH_OR_FLAG = r"/|^-l|\.(a|so|o)$"
-# A pair of numbers below this, such as (9, 0), is one compute capability. A pair such as (80, 90) is two targets.
+# Two numbers below this limit, such as (9, 0), are one compute capability. Larger ones, such as (80, 90), are targets.
 _CAPABILITY_PART_LIMIT = 20
 # Flags that cannot change what the source means: those for warnings, optimisation, debugging and linking.
 _KEEPS_THE_MEANING = r"-(W(?!p,).*|w|v|O.*|g.*|pedantic.*|mtune=.*|f(no-)?(unroll|tree-|inline).*|Xptxas.*|[lL].*)"
@@ -51,11 +51,11 @@ class Options(NamedTuple):
     timeout: float | None = None
     env_prefix: str = ""
     dtypes: tuple[tuple[str, str], ...] = ()
-    # The fields below are not keywords. Only environment variables and integrations, such as kilnjit.torch, set them.
-    first_roots: tuple[str, ...] = ()
+    # Users cannot pass the fields below. They are set by environment variables, or by integrations like kilnjit.torch.
+    first_roots: tuple[str, ...] = ()  # Cache folders that take precedence over KILNJIT_CACHE_DIR.
     default_timeout: float = DEFAULT_TIMEOUT  # Used if neither `timeout` nor KILNJIT_TIMEOUT is given.
-    cpp_flags: tuple[Word, ...] = ()  # If given, C++ files get these in place of the other flags.
-    backend: str = ""  # If given, this back end builds the sources. C++ files then get its headers and runtime.
+    cpp_flags: tuple[Word, ...] = ()  # If set, replaces `flags` and `host_flags` for C++ files.
+    backend: str = ""  # If set, forces this back end, so that plain C++ files get its headers and runtime too.
     framework: Framework | None = None
     print_commands: bool = False
     print_log: bool = False
@@ -118,7 +118,7 @@ class Options(NamedTuple):
         )
 
     def applied_to(self, settings: Settings) -> Settings:
-        """Return `settings` with the options that affect how a build runs, but not its binary."""
+        """Return `settings`, updated with the options that affect how a build runs but not the resulting binary."""
         return settings.with_timeout(self.timeout, self.default_timeout)._replace(
             first_roots=self.first_roots,
             keep="" if self.keep is True else self.keep or None,

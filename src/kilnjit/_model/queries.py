@@ -1,14 +1,14 @@
-"""A query asks the compiler about a source: for a type's layout, or for a constant's value.
+"""A query asks the compiler for a type's layout or a constant's value in a given source.
 
-A query is built, cached and bundled like a function. It takes the place of the function's name in a recipe's entries,
-and its artifact holds the answer as JSON in place of a binary.
+A query is built, cached and bundled like a function. In `Recipe.entries`, text such as "the layout of Foo" replaces the
+function's name. In the resulting Artifact, the answer as JSON replaces the binary.
 """
 
 from typing import NamedTuple
 
 from kilnjit._model.recipe import Recipe
 
-# The spaces keep these prefixes apart from any function's name.
+# These prefixes contain spaces, so they cannot be mistaken for a function's name.
 LAYOUT = "the layout of "
 CONSTANT = "the value of "
 
@@ -22,7 +22,7 @@ class Query(NamedTuple):
 
 
 def of(recipe: Recipe) -> Query | None:
-    """Return the query that the recipe asks, or None if it builds a binary."""
+    """Return the recipe's query, or None if the recipe builds a binary."""
     entry = recipe.entries[0] if recipe.entries else ""
     for kind in (LAYOUT, CONSTANT):
         if entry.startswith(kind):

@@ -13,25 +13,25 @@ from kilnjit._model import languages
 from kilnjit._model.flags import Word, is_for_linker
 from kilnjit._system.hashing import digest, digest_of
 
-# A cache key must hold no absolute path, so a Recipe names the user's folders by number: "_kj0" stands for `roots[0]`,
-# "_kj1" for `roots[1]`, and so on. The folder in which the compiler runs has a symbolic link with each of these names.
+# A cache key must not contain absolute paths, so a Recipe refers to the user's folders by number: "_kj0" means
+# `roots[0]`, "_kj1" means `roots[1]`, and so on. The compiler's working folder contains symlinks with these names.
 LINK_PREFIX = "_kj"
 LINK = r"_kj[a-z]*\d*"  # Matches a link's name, such as "_kj0" or "_kjtorch".
-TEXT_FOLDER = "_kjtext"  # A source that was given as text is written to this folder of the workspace.
+TEXT_FOLDER = "_kjtext"  # Inline sources are written to this subfolder of the compiler's working folder.
 
-DEVICE_CODE = "cubin"  # A binary of kernels alone, for any device. The API and stored files use this spelling.
+DEVICE_CODE = "cubin"  # A kernels-only binary for any device, not just CUDA. The API and stored files fix the name.
 KINDS = ("object", "shared", "executable", DEVICE_CODE, "ptx")
-STAGE = "stage"  # The kind of the files that one stage of a build makes. Users cannot ask for it.
+STAGE = "stage"  # Internal kind, for the intermediate files of one build stage.
 FEATURES = ("fast_math", "lineinfo", "debug", "lto")
-# kilnjit itself adds this feature to device code that is one part of a device link, or that is never loaded.
+# Internal feature that marks device code which is only an input to a device link, or is never loaded.
 UNLINKED = "unlinked"
-# With this flag, a link drops the code that no bound function can reach.
+# Makes the linker drop code that is unreachable from the functions bound for Python.
 DROP_UNREACHABLE = "-Wl,--gc-sections"
-# An extension's C++ flags start with this one, since torch optimises only when it is asked to.
+# The first C++ flag of a torch extension, because torch's own builds do not optimise by default.
 NO_OPTIMISATION = "-O0"
 _RELOCATABLE_FLAGS = ("-rdc", "-rdc=true", "--relocatable-device-code", "--relocatable-device-code=true", "-dc")
 _TORCH_FILE_NAMES = {"c++": "main.cpp", "cuda": "cuda.cu"}
-# `load_inline` puts such lines before the user's text.
+# Matches the #include lines that `load_inline` prepends to the user's source.
 _IMPLICIT_INCLUDES = rb"((?:#include <[\w/.]+>\n)+)#line 1\n"
 
 
@@ -50,7 +50,7 @@ class Source(NamedTuple):
 
 
 class Framework(NamedTuple):
-    """A library that the process has already loaded, such as torch. The compiler reaches its folders through links."""
+    """A library to build against that is already loaded, such as torch. `links` maps symlink names to its folders."""
 
     abi: str
     links: tuple[tuple[str, str], ...]
@@ -69,17 +69,17 @@ class Recipe(NamedTuple):
     roots: tuple[str, ...] = ()  # The user's folders.
     flags: tuple[str, ...] = ()  # For the back end's own compiler.
     host_flags: tuple[str, ...] = ()
-    # In a build that mixes .cpp and .cu files, these replace `flags` and `host_flags` for the .cpp files, if given.
+    # If set, these replace `flags` and `host_flags` for the .cpp files in a build that mixes .cpp and .cu files.
     cpp_flags: tuple[str, ...] = ()
     link_flags: tuple[str, ...] = ()
     run_paths: tuple[str, ...] = ()
     preprocessor: tuple[str, ...] = ()  # The -I and -D flags, for every compiler.
-    # The input files that flags name. They are listed here because compilers do not report reading them.
+    # Input files named in flags. They are listed here because compilers do not report them as dependencies.
     files: tuple[str, ...] = ()
     std: str = ""
     target: tuple[str, ...] = ()
     features: tuple[str, ...] = ()  # Each is one of FEATURES, or UNLINKED.
-    # Not part of the cache key, which holds the identity of the compiler that this name selects.
+    # The cache key contains the identity of the selected compiler, and not this name.
     compiler: str = "auto"
     framework: Framework | None = None
 
@@ -96,28 +96,28 @@ class Recipe(NamedTuple):
 
     @property
     def is_extension(self) -> bool:
-        """Say whether this is built as torch's own loader would build it, with no bindings of kilnjit's."""
+        """Say whether this is a torch extension: built as torch would build it, without kilnjit's bindings."""
         return self.framework is not None and self.entries is None
 
     @property
     def option_for_libraries(self) -> str:
-        """Return the argument with which the user can link a library, for messages."""
+        """Return the option that links a library, for use in error messages."""
         return "extra_ldflags=['-LFOLDER', '-lNAME']" if self.is_extension else "libraries=[...]"
 
     @property
     def may_be_pruned(self) -> bool:
-        """Say whether a compiler may get pruned text, unless KILNJIT_FULL_BUILD is set."""
+        """Say whether unused declarations may be dropped before compiling. KILNJIT_FULL_BUILD overrides this."""
         is_bound_device_code = self.is_device_code and self.entries is not None
         return self.framework is not None or is_bound_device_code
 
     @property
     def has_line_info(self) -> bool:
-        """Say whether the binary holds its folders' real paths, for debuggers and profilers."""
+        """Say whether the binary has line information, which embeds the real paths of the source folders."""
         return "lineinfo" in self.features or "debug" in self.features
 
     @property
     def is_relocatable(self) -> bool:
-        """Say whether the device code of one source may refer to that of another."""
+        """Say whether one source's device code may refer to another source's device code (nvcc's -rdc)."""
         pairs = itertools.pairwise([*self.flags, ""])  # A flag's value may be the next word.
         return any(flag in _RELOCATABLE_FLAGS and following != "false" for flag, following in pairs)
 
@@ -129,11 +129,11 @@ class Recipe(NamedTuple):
 
     @property
     def links(self) -> dict[str, str]:
-        """Map each link's name to the user's folder that it leads to."""
+        """Map each symlink's name, such as "_kj0", to the user's folder that it points to."""
         return {f"{LINK_PREFIX}{index}": root for index, root in enumerate(self.roots)}
 
     def facts(self) -> dict[str, str]:
-        """Return the facts that the cache key is made from. Their names are shown to explain a rebuild."""
+        """Return the named strings ("facts") that are hashed into the cache key. Rebuild messages show the names."""
         facts = {f"source {source.path}": f"{source.lang} {digest(source.text)}" for source in self.sources}
         lists = {
             "entries": ("(none)",) if self.entries is None else self.entries,
@@ -153,19 +153,19 @@ class Recipe(NamedTuple):
         return facts | {"kind": f"{self.backend} {self.kind}", "standard": self.std}
 
     def portable_facts(self) -> dict[str, str]:
-        """Return the facts that also hold on another machine, where the same project may be in another folder."""
+        """Return the non-empty facts that do not depend on the project's location, for use across machines."""
         local_names = ("folders", "run paths")
         return {name: fact for name, fact in self.facts().items() if fact and name not in local_names}
 
     def split_ignored_flags(self) -> tuple["Recipe", tuple[str, ...]]:
-        """Take out the link flags that were given among torch's compile flags. Return the rest, and those flags."""
+        """Remove linker flags from a torch build's compile flags. Return (the new recipe, the removed flags)."""
         ignored = tuple(flag for flag in self.flags if self.framework and is_for_linker(Word(flag)))
         return self._replace(flags=tuple(flag for flag in self.flags if flag not in ignored)), ignored
 
     def as_compiled(self) -> "Recipe":
-        """Return the recipe as compilers see it, in which an extension's inline sources have torch's file names.
+        """Return the recipe to compile: ignored flags removed, and an extension's inline sources renamed as in torch.
 
-        The module's name then stays out of `__FILE__`, so modules with the same source share their build stages.
+        Fixed names like main.cpp keep the module's name out of `__FILE__`, so equal sources share cached build stages.
         """
         recipe, _ = self.split_ignored_flags()
         if not self.is_extension:
@@ -177,9 +177,9 @@ class Recipe(NamedTuple):
         return recipe._replace(sources=tuple(sources))
 
     def split_implicit_includes(self, source: Source) -> tuple[str, bytes]:
-        """Return the includes that `load_inline` has put before a source, and the text that follows them.
+        """Split a source into (the includes that `load_inline` prepended, the user's text).
 
-        Only that text goes into the source's file, because compilers quote a line by its place in the file.
+        Only the user's text is written to the source file. Otherwise compiler messages would quote the wrong lines.
         """
         match = self.is_extension and not source.is_file and re.match(_IMPLICIT_INCLUDES, source.text)
         if not match:
@@ -187,9 +187,9 @@ class Recipe(NamedTuple):
         return match[1].decode(), source.text[match.end() :]
 
     def parts(self) -> list["Recipe"]:
-        """Return a recipe for each source's object file, so that each is built and cached separately before linking.
+        """Return one recipe per source, so that each object file is built and cached separately before linking.
 
-        A recipe with a single source is built at once, and has no parts, unless it is a device link.
+        Return [] for a single source, which is compiled and linked in one step, unless it needs a device link.
         """
         if len(self.sources) == 1 and not self.is_device_link:
             return []
@@ -199,8 +199,8 @@ class Recipe(NamedTuple):
         source = self.sources[index]
         entries = self.entries
         if entries is not None and index != self.entry_source:
-            # The named entries belong to one source. Each other source binds all its functions that are not templates,
-            # unless the link drops unreachable code: those bindings would keep that code reachable.
+            # `entries` applies only to `entry_source`. Every other source binds all its non-template functions. With
+            # DROP_UNREACHABLE it binds none, because bindings would stop the linker from dropping unused code.
             entries = None if entries and DROP_UNREACHABLE in self.link_flags else ()
         part = self._replace(
             kind="object", sources=(source,), entries=entries, entry_source=0, link_flags=(), run_paths=()
@@ -215,7 +215,7 @@ class Recipe(NamedTuple):
 
 
 def with_real_paths(words: Iterable[str], links: Mapping[str, str]) -> list[str]:
-    """Return command-line words with the first link in each replaced by the folder that it leads to."""
+    """Return the command-line words, with the first symlink name in each (such as "_kj0") replaced by its folder."""
 
     def folder_of(match: re.Match[str]) -> str:
         name = match.group()
@@ -227,8 +227,8 @@ def with_real_paths(words: Iterable[str], links: Mapping[str, str]) -> list[str]
 def request_digest(recipe: Recipe) -> str:
     """Return a digest of the kind of build, the entry points and the names of the source files.
 
-    It stays the same when a source's text or an option changes, so it links a build to its earlier versions.
-    Bundles use it in their folder names, so it must not change between versions.
+    The digest ignores source text and options, so it identifies earlier versions of the same build. Bundles use the
+    digest in their folder names, so the formula must not change between kilnjit releases.
     """
     source_names = [source.name for source in recipe.sources]
     return digest_of([recipe.kind, recipe.entries, source_names])[:8]

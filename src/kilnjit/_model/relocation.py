@@ -1,6 +1,6 @@
-"""Helps to use a recipe in another folder or on another machine.
+"""Helpers for using a recipe in another folder or on another machine.
 
-It tells the user's files from the toolchain's, lays them out under one folder, and recovers a recipe's options.
+They separate user files from toolchain files, arrange user files under one folder, and recover a recipe's options.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _USER_LINK = rf"{LINK_PREFIX}\d+/"
 class Places(NamedTuple):
     """The paths of a recipe's folders and files, relative to the deepest folder that contains them all.
 
-    They keep their positions relative to each other, so that an include such as "../common.h" still works.
+    The relative positions are preserved, so that an include such as "../common.h" still works.
     """
 
     roots: tuple[str, ...]
@@ -33,7 +33,7 @@ class Places(NamedTuple):
 def is_user_file(path: str, recipe: Recipe, search_path: Iterable[str] = ()) -> bool:
     """Say whether an input belongs to the user, and not to the toolchain.
 
-    `search_path` has the folders from CPATH and similar variables, which count as the user's.
+    `search_path` lists the folders from CPATH and similar variables. Files in those folders count as the user's.
     """
     if not path.startswith("/"):
         return re.match(_USER_LINK, path) is not None
@@ -53,16 +53,16 @@ def relative_layout(recipe: Recipe, paths: Iterable[str]) -> Places:
 
 
 def with_local_torch(recipe: Recipe) -> Recipe:
-    """Return the recipe with this process's torch instead of the one that it was made with."""
+    """Return the recipe, changed to build against this process's torch installation."""
     if recipe.framework is None:
         return recipe
     return recipe._replace(framework=torch_install.localise(recipe.framework))
 
 
 def options_of(recipe: Recipe, compiler_names: Collection[str]) -> Options:
-    """Return the options that give this recipe again, apart from its target.
+    """Return the options that would reproduce this recipe, except for its target.
 
-    Its compiler is kept only if that is one of `compiler_names` or a program on this machine.
+    The compiler falls back to "auto" unless it is in `compiler_names` or its path exists on this machine.
     """
 
     def read_flags(words: Iterable[str]) -> tuple[flags.Word, ...]:
@@ -71,7 +71,7 @@ def options_of(recipe: Recipe, compiler_names: Collection[str]) -> Options:
     framework = with_local_torch(recipe).framework
     preprocessor = list(recipe.preprocessor)
     link_flags = list(recipe.link_flags)
-    if framework:  # Its own flags are added again when the recipe is made.
+    if framework:  # Remove the framework's flags, because making a recipe from the options adds them again.
         preprocessor = [flag for flag in preprocessor if flag not in framework.preprocessor]
         link_flags = [flag for flag in link_flags if flag not in framework.link_flags]
 

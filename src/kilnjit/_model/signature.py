@@ -8,9 +8,9 @@ _STREAM_TYPES = ("cudaStream_t", "CUstream", "CUstream_st*", "aclrtStream")
 
 
 def is_stream(type: str, name: str | None, kind: str = "") -> bool:
-    """Say whether a parameter is a stream. Ascend's code, and some of CUDA's, passes one as a void*.
+    """Say whether a parameter is a stream. Ascend code and some CUDA code use void*, so the name is checked too.
 
-    `type` is as C++ spells it. `kind` is the Type.kind that the compiler has reported, if it has been asked.
+    `type` is the C++ spelling. `kind` is the Type.kind reported by the compiler, or "" if not known yet.
     """
     type = type.removeprefix("const ").removesuffix("&")
     if kind == "stream" or type in _STREAM_TYPES:
@@ -25,10 +25,10 @@ class Type(NamedTuple):
     `dtype` and `size` describe the value itself or, for a pointer or a tensor, its elements. The dtype of elements is
     a name from DTYPE_SIZES, or "void", "byte", "char", "address", or one of these:
 
-    - "struct" is plain bytes.
-    - "object" accepts bytes, but not an array of numbers.
-    - "library_class", such as std::vector, accepts neither bytes nor an array of numbers.
-    - "function" accepts only a raw address.
+    - "struct" is a plain struct, which can be passed as bytes.
+    - "object" is a type that can be passed as bytes, but not as an array of numbers.
+    - "library_class" is a class like std::vector, which cannot be passed as bytes or as an array of numbers.
+    - "function" is the pointee of a function pointer, which cannot be passed as an array.
     """
 
     # How the call core treats the type: "pointer", "tensor", "integer", "real", "complex", "stream",
@@ -44,7 +44,7 @@ class Type(NamedTuple):
     elements: tuple["Type", ...] = ()  # The element types of a container.
     is_reference: bool = False  # True for a "pointer" that C++ declares as a reference.
     extent: int = 0  # A "pointer" that is declared as an array, as in `float x[8]`, needs this many elements.
-    map_use: str = ""  # For a "tensor_map": "stores" or "loads", by what the kernel does with it, or "" if unknown.
+    map_use: str = ""  # For a "tensor_map": whether the kernel "stores" or "loads" through it. "" if unknown.
 
     def is_stream(self, name: str | None) -> bool:
         is_void_pointer = self.kind == "pointer" and self.dtype == "void"
@@ -55,7 +55,7 @@ class Type(NamedTuple):
         """Return the number of bytes that the call core packs for a value of this type."""
         if self.kind in ("pointer", "text"):
             return ADDRESS_SIZE
-        if self.kind in ("span", "encoded"):  # Each is an address and a size.
+        if self.kind in ("span", "encoded"):  # Packed as an address and a size.
             return 2 * ADDRESS_SIZE
         if self.kind == "tensor":  # The address is followed by the shape and the strides, as 64-bit integers.
             return ADDRESS_SIZE + 2 * 8 * self.rank
@@ -67,8 +67,8 @@ class Default(NamedTuple):
 
     position: int  # Counted from 0.
     text: str  # The expression, as written in the source.
-    packed: bytes = b""  # For a kernel, the value.
-    symbol: str = ""  # For a host function, the variable that points to a thunk which evaluates the expression.
+    packed: bytes = b""  # For a kernel: the value's bytes.
+    symbol: str = ""  # For a host function: a symbol that points to a generated function, which evaluates `text`.
 
 
 class Field(NamedTuple):
@@ -84,14 +84,14 @@ class Signature(NamedTuple):
     name: str
     result: Type
     types: tuple[Type, ...]
-    names: tuple[str | None, ...]  # A name is None unless the compiler has confirmed the declaration that has it.
+    names: tuple[str | None, ...]  # Names come from a source scan, and are None unless the compiler confirms them.
     defaults: tuple[Default, ...] = ()
-    # A plan fills these in for each struct that it can pack from a dict or a tuple.
+    # Set by a call plan (_call/fields.py) for each struct argument that can be passed as a dict or a tuple.
     fields: tuple[Field, ...] = ()
     struct_sizes: tuple[tuple[int, int], ...] = ()  # Pairs of the argument's position and the struct's size.
 
     def label(self, index: int) -> str:
-        """Return the name by which a parameter is known in a capture, and in the labels of its fields."""
+        """Return the parameter's name, or "argN" if unknown. Captures and field labels use this."""
         return self.names[index] or f"arg{index}"
 
     def __str__(self) -> str:

@@ -14,13 +14,13 @@ from kilnjit._system.paths import absolute_path
 from kilnjit.errors import ArgumentError, LoadError, SourceChangedError
 
 MAX_SOURCE_BYTES = 256 << 20
-# Matches what is replaced in the file name of a source that is given as text: odd characters, and a leading dot.
+# Matches the characters to replace in an inline source's file name: unusual ones, and a leading dot.
 _UNSAFE_IN_NAME = r"[^\w.+-]|^\."
 _MAX_NAME_LENGTH = 60
 
 
 class Origin(NamedTuple):
-    """Where a source comes from: an absolute path, or a name and its text."""
+    """Where a source comes from: an absolute `path`, or for inline source a file name in `path` plus the `text`."""
 
     path: str
     lang: str
@@ -28,7 +28,7 @@ class Origin(NamedTuple):
 
 
 class Sources:
-    """Holds a library's sources, and makes sure that all of its binaries come from one version of each file."""
+    """Holds a library's sources, and ensures that all the library's binaries are built from the same file versions."""
 
     def __init__(self, origins: Sequence[Origin]) -> None:
         self.origins = tuple(origins)
@@ -36,7 +36,7 @@ class Sources:
         self.label = ", ".join(os.path.basename(origin.path) for origin in origins)
         self._texts: list[bytes] | None = None  # None until the first binary has been built.
         self._first_artifact: Artifact | None = None
-        # The state of every file that any binary has read. None while all binaries have read the same files.
+        # The state of every file that any build has read. None as long as all builds have read the same files.
         self._merged_inputs: dict[str, str] | None = None
         self._lock = threads.Lock()
 
@@ -69,7 +69,7 @@ class Sources:
             self._check_unchanged(texts)
             self._texts = texts
             first = self._first_artifact
-            if first is None:  # Most libraries have one binary, and never pay for the comparison.
+            if first is None:  # Most libraries have only one binary, so defer the comparison work.
                 self._first_artifact = artifact
                 return
             if artifact.inputs == first.inputs and artifact.links == first.links:

@@ -30,7 +30,7 @@ _OTHER_SPELLINGS = {
     "long": "int64",
     "long long": "int64",
 }
-# If an entry point's name matches one of these patterns, the glue includes the header, so the user's source need not.
+# Maps a pattern to a header. If an entry point's name matches, the generated code includes the header for the user.
 HEADERS = {
     r"\bu?int\d+_t\b": "stdint.h",
     r"\b__half\b": "cuda_fp16.h",
@@ -65,7 +65,7 @@ _FUNCTION_NAME = (
 def spell(arguments: object, backend_types: Mapping[str, str]) -> str:
     """Return a C++ template argument list, such as "<float, 4>", for one value or a tuple of values.
 
-    `backend_types` has the back end's C++ names for the dtypes that have no standard one, such as float16.
+    `backend_types` maps dtypes that have no standard C++ type, such as float16, to the back end's type names.
     """
     values = arguments if isinstance(arguments, tuple) else (arguments,)
     spelled = [spell_argument(value, backend_types) for value in values]
@@ -80,7 +80,7 @@ def spell_dtype(dtype: str, backend_types: Mapping[str, str]) -> str:
 
 
 def dtype_of(type: str, backend_types: Mapping[str, str]) -> str | None:
-    """Return the dtype that a C++ type's name is sure to stand for, or None."""
+    """Return the dtype for a C++ type name, or None if the name alone does not determine the dtype."""
     type = type.removeprefix("std::") if type.endswith("_t") else type
     by_type = {name: dtype for dtype, name in {**_STANDARD_TYPES, **backend_types}.items()}
     return by_type.get(type) or _OTHER_SPELLINGS.get(type)
@@ -89,7 +89,7 @@ def dtype_of(type: str, backend_types: Mapping[str, str]) -> str | None:
 def tidy(text: str) -> str:
     """Normalize the spaces in a C++ name, type or constant, so that its different spellings share one cache key.
 
-    The text is pasted into generated code, so this rejects any text that could break out of its expression.
+    The text is pasted into generated code, so raise ArgumentError if it could break out of its expression.
     """
     if _is_plain_name(text):
         return text
@@ -103,7 +103,7 @@ def tidy(text: str) -> str:
 
 
 def split_name(text: str) -> tuple[str, str, str | None]:
-    """Split a function's name into its plain name, its template arguments and its overload, if it has one.
+    """Split a function's name into (plain name, template arguments, overload's parameter types or None).
 
     For example, `ns::f<float, 4>(int)` becomes `ns::f`, `<float, 4>` and `int`.
     """
@@ -116,7 +116,7 @@ def split_name(text: str) -> tuple[str, str, str | None]:
 
 
 def _is_plain_name(text: str) -> bool:
-    """Most names are plain identifiers. Checking for that first saves a warm start from compiling the patterns."""
+    """Fast path: most names are plain identifiers, and skipping the regexes saves compiling them at start-up."""
     return text.isascii() and text.isidentifier()
 
 

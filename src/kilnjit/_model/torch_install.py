@@ -1,4 +1,4 @@
-"""Describes the torch that this process has, for builds that link with it."""
+"""Locates this process's torch installation, for builds that link against torch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Recognises vector types, such as float4, __half2 and __m128i, and says which arrays hold their elements."""
+"""Recognises vector types, such as float4, __half2 and __m128i, and says which array dtypes they accept."""
 
 import re
 
@@ -6,7 +6,7 @@ from kilnjit._model.dtypes import DTYPE_SIZES
 from kilnjit._model.signature import Type
 
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-# The dtype for the start of a CUDA vector's name, such as the "float" of float4.
+# Maps the prefix of a CUDA vector type, such as "float" in float4, to the element dtype.
 CUDA_ELEMENTS = {
     "char": "int8",
     "uchar": "uint8",
@@ -24,7 +24,7 @@ CUDA_ELEMENTS = {
     "__nv_bfloat16": "bfloat16",
 }
 _FP8_FORMATS = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e8m0": "float8_e8m0fnu"}
-# The dtype for the end of an x86 vector's name, such as the "d" of __m256d.
+# Maps the suffix of an x86 vector type, such as "d" in __m256d, to the element dtype.
 _X86_ELEMENTS = {"": "float32", "d": "float64", "i": "int64", "h": "float16", "bh": "bfloat16"}
 _REAL_ELEMENTS = {"float": "float32", "double": "float64", "_Float16": "float16", "__bf16": "bfloat16"}
 _INTEGER_BITS = {"char": 8, "short": 16, "long": 64, "int": 32}  # In order of precedence: "long int" has 64 bits.
@@ -33,7 +33,8 @@ _INTEGER_BITS = {"char": 8, "short": 16, "long": 64, "int": 32}  # In order of p
 _AROUND_ELEMENT = r"^(kilnjit::Tensor<|std::span<)?((const|volatile) )*|( const)? ?([*&][\w ]*|\[\d*\]|(, \w+)?>)$"
 # g++ spells a vector as "__vector(4) float", and clang with an attribute before or after its element type.
 _VECTOR_MARK = r"__vector\(\d+\)|__attribute__\(\((__)?(ext_vector_type|neon_vector_type|vector_size).*\)\)"
-# The other dtypes that are accepted for each. Code without a 16-bit float type stores such floats in uint16_t.
+# Extra array dtypes accepted for each element dtype. A complex number is a pair of floats, and C++ code often stores
+# 16-bit floats in uint16_t.
 _STAND_INS = {
     "float16": ("complex32",),
     "float32": ("complex64",),
@@ -62,7 +63,7 @@ def element_dtype(type: Type) -> str | None:
     if not match or match[1] not in CUDA_ELEMENTS:
         return None
     dtype = CUDA_ELEMENTS[match[1]]
-    # Code for the host may have a struct of its own with such a name.
+    # Check the size, because host code may define an unrelated struct with a name like float4.
     return dtype if type.size == int(match[2]) * DTYPE_SIZES[dtype] else None
 
 

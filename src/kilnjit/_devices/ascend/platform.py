@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class AscendPlatform(Platform):
     name = "ascend"
     table = _core.ASCEND_TABLE
-    memories = {"npu": -1}  # As in native/core/ascend/table.h.
+    memories = {"npu": -1}  # Must match the device type in native/core/ascend/table.h.
     noun = "an NPU"
     enter_device = staticmethod(torch_npu.on_device)
 

@@ -1,4 +1,4 @@
-"""Wraps an NPU's two runtime libraries: ACL, and the libruntime beneath it, which launches Triton's binaries."""
+"""Wraps Ascend's two runtime libraries: ACL, and the lower-level libruntime, used to launch Triton's binaries."""
 
 from __future__ import annotations
 
@@ -35,20 +35,20 @@ _Handle = POINTER(c_void_p)
 
 @functools.cache
 def acl() -> Acl:
-    """Return the process's one Acl, and start ACL at the first call."""
+    """Return the process-wide Acl object. The first call initialises ACL."""
     return Acl()
 
 
 def preload() -> None:
-    """Load libruntime if it is installed. A kernel's library needs it, and has no run path to it."""
+    """Load libruntime, if installed. Kernel libraries depend on libruntime, but have no run path that finds it."""
     with contextlib.suppress(LoadError):
         _open("libruntime.so")
 
 
 class _Runtime:
-    """The operations that both libraries have.
+    """Base class with the operations that ACL and libruntime have in common.
 
-    `NAMES` maps each operation to the library's function for it, and `PROTOTYPES` gives each function's parameters.
+    `NAMES` maps each operation to the library's function name. `PROTOTYPES` maps function names to parameter types.
     """
 
     PROTOTYPES: ClassVar[dict[str, tuple[Any, ...]]]
@@ -113,7 +113,7 @@ class Acl(_Runtime):
 
     def __init__(self) -> None:
         if npu := torch_npu.module():
-            npu.current_device()  # torch_npu starts ACL with its own settings, so it goes first.
+            npu.current_device()  # Let torch_npu initialise ACL first, with torch_npu's own settings.
         super().__init__(_open("libascendcl.so", "libacl_rt.so"))
         status = self._status("aclInit", None)
         if status not in (0, REPEAT_INITIALIZE):
@@ -170,7 +170,7 @@ class Rt(_Runtime):
 
     def __init__(self) -> None:
         super().__init__(_open("libruntime.so"))
-        self._registered: list[object] = []  # The runtime keeps pointers into these objects, so they must live.
+        self._registered: list[object] = []  # Kept alive because libruntime holds pointers into them.
 
     def create_stream(self) -> int:
         return self._handle("rtStreamCreate", 0)
@@ -184,7 +184,7 @@ class Rt(_Runtime):
         return address.value
 
     def load_kernel(self, image: bytes, name: str, vector_only: bool) -> int:
-        """Register a kernel, and return the stub that identifies it in a launch. Any unique address can be a stub."""
+        """Register a kernel, and return its "stub", the id that `launch` takes. Any unique address works as a stub."""
         magic = MAGIC_ELF_VECTOR_CORE if vector_only else MAGIC_ELF_AICORE
         binary = _RtDevBinary(magic, 0, image, len(image))
         stub = ctypes.addressof(binary)
@@ -201,7 +201,7 @@ class Rt(_Runtime):
 
 
 def _open(*names: str) -> ctypes.CDLL:
-    """Load the first of these libraries that is on the loader's search path or in a CANN toolkit."""
+    """Load the first of the named libraries that is found on the dynamic loader's search path or in a CANN toolkit."""
     folders = ["", *(f"{root}/lib64/" for root in toolkits.toolkit_roots(settings.read()))]
     reason = ""
     for folder in folders:
@@ -210,7 +210,7 @@ def _open(*names: str) -> ctypes.CDLL:
             try:
                 return ctypes.CDLL(path)
             except OSError as error:
-                # dlopen has no error codes, so only its message tells an absent file from a broken one.
+                # dlopen has no error codes, so use the message to distinguish a missing file from a broken one.
                 is_absent = str(error).startswith(f"{path}: cannot open")
                 if not is_absent and not reason:
                     reason = f" ({error})"

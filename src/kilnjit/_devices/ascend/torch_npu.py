@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-# In torch_npu's numbering, these formats only name the axes: UNDEFINED, NCHW, NHWC, ND, HWCN, NDHWC, NCDHW, NC and NCL.
+# torch_npu's ids of the formats with plain memory layout: UNDEFINED, NCHW, NHWC, ND, HWCN, NDHWC, NCDHW, NC and NCL.
 _PLAIN_FORMATS = (-1, 0, 1, 2, 16, 27, 30, 35, 47)
 _FORMAT_NAMES = {3: "NC1HWC0", 4: "FRACTAL_Z", 29: "FRACTAL_NZ", 32: "NDC1HWC0", 33: "FRACTAL_Z_3D"}
 
@@ -21,7 +21,7 @@ def module() -> Any:
 def on_device(device: int) -> Iterator[int]:
     """Make the device current, and yield its current stream. A `device` of -1 means the current device.
 
-    The call core enters this around each call.
+    The call core wraps each call in this context manager.
     """
     npu = module()
     if not npu:
@@ -30,7 +30,7 @@ def on_device(device: int) -> Iterator[int]:
     previous = npu.current_device()
     npu.set_device(previous if device < 0 else device)  # A new thread has no context until this is called.
     try:
-        # torch_npu queues its work on a host thread, and a launch would overtake it. Reading this drains the queue.
+        # torch_npu queues work on a host thread. Reading `npu_stream` drains the queue, so our launch cannot overtake.
         yield npu.current_stream().npu_stream
     finally:
         if device not in (-1, previous):

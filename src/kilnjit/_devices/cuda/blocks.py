@@ -8,7 +8,7 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from kilnjit._devices.blocks import GUARD_BYTES, Block, Side, round_up
 from kilnjit._devices.cuda import driver
 
-# These values come from cuda.h. The tests' stand-in driver, which is compiled against that header, checks them.
+# Values from cuda.h. They are verified by the tests' fake driver, which is compiled against that header.
 _ALLOCATION_TYPE_PINNED = 1
 _LOCATION_TYPE_DEVICE = 1
 _ACCESS_READ = 1
@@ -48,7 +48,7 @@ class Mapper:
         try:
             return self._map(handle, start, size, count=1)
         finally:
-            driver.call("cuMemRelease", handle)  # The memory lasts for as long as it is mapped.
+            driver.call("cuMemRelease", handle)  # The memory stays allocated until it is unmapped.
 
     def map_far_chunk(self, start: int, size: int) -> list[range]:
         """Cover a range with repeated mappings of one chunk, so that a large range takes little memory."""

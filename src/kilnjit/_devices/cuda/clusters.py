@@ -1,4 +1,4 @@
-"""Finds the thread block cluster that a kernel is declared with, by reading its cubin."""
+"""Reads from a cubin the thread block cluster shape that a kernel was declared with."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SHAPE = struct.Struct("<3I")
 
 class Cluster(NamedTuple):
     shape: tuple[int, ...] = (1, 1, 1)
-    # The driver usually takes a grid as a number of blocks. With __block_size__, it takes a number of clusters.
+    # The driver normally counts a grid in blocks. For a kernel declared with __block_size__, it counts in clusters.
     grid_counts_clusters: bool = False
 
     @property
@@ -37,7 +37,7 @@ class Cluster(NamedTuple):
 def required(image: bytes, symbol: str, capability: int | None = None) -> Cluster:
     """Return the cluster that a kernel asks for.
 
-    If `image` is a fatbin with several cubins, this reads the newest one that is not newer than `capability`.
+    If `image` is a fatbin with several cubins, read the cubin with the highest compute capability up to `capability`.
     """
     usable = [cubin for cubin in elf.embedded(image) if capability is None or cubin.cuda_capability <= capability]
     if not usable:

@@ -18,12 +18,12 @@ from kilnjit._model.formats.capture import TensorMap
 from kilnjit._toolchains.cuda import targets
 from kilnjit.errors import CaptureError, LaunchError, LoadError
 
-# These flags are from cuda.h. The tests' stand-in driver, which is compiled against that header, checks them.
+# Flags from cuda.h. They are verified by the tests' fake driver, which is compiled against that header.
 MEMHOSTALLOC_DEVICEMAP = 2
 MEM_ATTACH_GLOBAL = 1
 
 _INTERLEAVE_NONE = 0
-_TENSOR_MAP_BYTES = 128  # Also its alignment.
+_TENSOR_MAP_BYTES = 128  # Both the size and the alignment of a CUtensorMap.
 _TENSOR_MAP_MAX_RANK = 5
 
 

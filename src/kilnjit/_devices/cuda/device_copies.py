@@ -1,4 +1,4 @@
-"""Copies structs and variables on a stream of kilnjit's own, which keeps the copies out of the user's graphs."""
+"""Copies structs and variables to GPU memory on a private stream, so the user's CUDA graphs never capture a copy."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from kilnjit._devices.cuda import driver
 
 _STREAM_NON_BLOCKING = 1
 
-# Addresses for reuse, by context and size. They are never freed, because that would wait for the whole device.
+# Pool of free allocations, by (context, size). They are never freed, because cuMemFree waits for the whole device.
 _unused: dict[tuple[int, int], list[int]] = collections.defaultdict(list)
 
 
 class DeviceCopy:
-    """Device memory with a struct's bytes. The call core keeps this object until the kernel has finished."""
+    """A copy of a struct in device memory. The call core keeps this object alive until the kernel has finished."""
 
     def __init__(self, data: bytes, device: int) -> None:
         self.address = 0
@@ -42,7 +42,7 @@ class DeviceCopy:
 
 
 def copy_variable(source: int, destinations: Collection[int], size: int, device: int, context: int) -> None:
-    # A kernel's first launch may be captured in a graph. Waiting for the context would end that capture.
+    # This runs at a kernel's first launch, which may be during graph capture. Synchronizing would break the capture.
     if not driver.is_capturing(_core.current_stream(device)):
         driver.call("cuCtxSynchronize")
     with driver.allowed_during_capture():
@@ -54,7 +54,7 @@ def copy_variable(source: int, destinations: Collection[int], size: int, device:
 
 @functools.cache
 def _copy_stream(context: int) -> c_void_p:
-    """Return a stream of the current context, on which a copy neither waits for other work nor joins a graph."""
+    """Return the context's private stream. Copies on it do not wait for other work, and are not captured in graphs."""
     stream = c_void_p()
     driver.call("cuStreamCreate", byref(stream), _STREAM_NON_BLOCKING)
     return stream

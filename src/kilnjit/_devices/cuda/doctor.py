@@ -1,4 +1,4 @@
-"""The checks that `kilnjit doctor` makes of the GPUs and their driver."""
+"""The GPU and driver checks of `kilnjit doctor`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _describe_devices() -> str:
 
 
 def _check_driver(settings: Settings, cached_probe: ProbeCache) -> str:
-    """Check that no compiler has a later major version than the driver, which could not run its code."""
+    """Check that no compiler's major version is newer than the driver's. The driver could not run such code."""
     compilers: list[tools.Nvrtc | tools.Nvcc] = []
     for find in (toolchain.find_nvrtc, toolchain.find_nvcc):
         with contextlib.suppress(ToolchainError):

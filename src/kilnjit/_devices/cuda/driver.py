@@ -1,7 +1,7 @@
 """Makes the infrequent CUDA driver calls: opening the driver, querying devices, loading modules, explaining errors.
 
-Launches are made by the call core. Nothing here runs before a device is really needed, so a process can compile for
-a given arch and then fork.
+Kernel launches are in the C++ call core instead. CUDA is initialised only when a device is needed, so a process can
+compile for an explicit arch and then fork safely.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from kilnjit import _core
 from kilnjit.errors import Error, LaunchError, LoadError
 
-# These values come from cuda.h. tests/call/test_abi.py checks them against it.
+# Values from cuda.h, verified by tests/call/test_abi.py.
 # Device attributes:
 MULTIPROCESSOR_COUNT = 16
 L2_CACHE_SIZE = 38
@@ -47,7 +47,7 @@ _LIBRARY_NAME = "libcuda.so.1"
 
 
 def unavailable(missing: str | None, init_status: int) -> LoadError:
-    """Explain why the driver cannot be used: a library or a function is missing, or else cuInit has failed."""
+    """Return the error for an unusable driver: the library or function `missing` is absent, or else cuInit failed."""
     if missing == _LIBRARY_NAME:
         return LoadError(f"there is no NVIDIA driver here: {_LIBRARY_NAME} cannot be loaded.")
     if missing:
@@ -61,8 +61,8 @@ def unavailable(missing: str | None, init_status: int) -> LoadError:
 def status_text(status: int, runtime_user: int | None = None) -> str:
     """Return the name, number and description of a CUDA status.
 
-    For a status of the CUDA runtime, `runtime_user` is the handle of a library that links the runtime. Without it,
-    the status is taken to be the driver's.
+    The driver and the CUDA runtime have separate status codes. For a runtime status, pass as `runtime_user` the dlopen
+    handle of a library that links the runtime. By default, the status is treated as a driver status.
     """
     try:
         name = _status_string("GetErrorName", status, runtime_user)
@@ -86,7 +86,7 @@ def call(name: str, *arguments: object) -> None:
 
 
 def with_exceeded_limit(error: Error, function: int, device: int, block: tuple[int, ...], smem: int) -> Error:
-    """Add to a failed launch's error the limit that the launch exceeded, if it exceeded one."""
+    """If a failed launch exceeded the shared memory or thread limit, return `error` with that limit appended."""
     with contextlib.suppress(Error):
         max_threads = _function_attribute(function, MAX_THREADS_PER_BLOCK)
         static_smem = _function_attribute(function, SHARED_SIZE_BYTES)
@@ -141,7 +141,7 @@ def max_shared_bytes(device: int) -> int:
 
 
 def context_status() -> int:
-    """Wait for the current context's work, and return 0 or the status of the fault that has ended the context."""
+    """Synchronize the current context. Return 0, or the status of the fault that has made the context unusable."""
     return int(_initialized_library().cuCtxSynchronize())
 
 
@@ -153,14 +153,14 @@ def allocation_around(address: int) -> range | None:
 
 
 def device_in_use() -> int | None:
-    """Return the current context's device, or else the first that this process has used. Never start CUDA."""
+    """Return the current context's device, else the first with an active primary context. Never initialises CUDA."""
     if not _core.loaded_library(_LIBRARY_NAME.encode()):
         return None
     value = c_int()
     if _library().cuCtxGetDevice(byref(value)) == 0:
         return value.value
     count = c_int()
-    _library().cuDeviceGetCount(byref(count))  # The count stays 0 if the driver has not been started.
+    _library().cuDeviceGetCount(byref(count))  # The count stays 0 if CUDA is not initialised.
     for device in range(count.value):
         call("cuDevicePrimaryCtxGetState", device, byref(c_int()), byref(value))
         if value.value:
@@ -179,7 +179,7 @@ def has_function(name: str) -> bool:
 
 
 def device_uuid(device: int) -> str:
-    """Return the UUID as CUDA_VISIBLE_DEVICES spells it, or "" if the driver has none."""
+    """Return the UUID in the format of CUDA_VISIBLE_DEVICES, or "" if the driver cannot report it."""
     if not has_function("cuDeviceGetUuid_v2"):
         return ""
     uuid = ctypes.create_string_buffer(16)
@@ -190,7 +190,7 @@ def device_uuid(device: int) -> str:
 def is_shared_through_mps(device: int) -> bool:
     try:
         return bool(device_attribute(device, MPS_ENABLED))
-    except LaunchError:  # Drivers before CUDA 12.3 lack the attribute. They use MPS if its control pipe exists.
+    except LaunchError:  # Drivers before CUDA 12.3 lack the attribute, so look for MPS's control pipe.
         return os.path.exists(f"{os.environ.get('CUDA_MPS_PIPE_DIRECTORY', '/tmp/nvidia-mps')}/control")
 
 
@@ -205,9 +205,9 @@ def synchronize_stream(stream: int, address: int) -> None:
 
 @contextlib.contextmanager
 def allowed_during_capture() -> Iterator[None]:
-    """Let the block make driver calls that are normally forbidden while a CUDA graph is being captured.
+    """Within the `with` block, allow driver calls that are normally forbidden during CUDA graph capture.
 
-    A kernel is loaded at its first launch, and that launch may be part of a graph.
+    This is needed because a kernel is loaded at its first launch, which may happen during a capture.
     """
     mode = c_int(CAPTURE_MODE_RELAXED)
     call("cuThreadExchangeStreamCaptureMode", byref(mode))
@@ -255,7 +255,7 @@ def module_variable(module: int, symbol: str) -> tuple[int, int]:
 
 
 def is_capturing(stream: int) -> bool:
-    """Say whether waiting for this stream, or for the default one, would break the capture of a CUDA graph."""
+    """Say whether synchronizing this stream or the default stream would break a CUDA graph capture."""
     capture_status = c_int()
     for handle in (stream, 0):
         failed = _initialized_library().cuStreamIsCapturing(c_void_p(handle), byref(capture_status))
@@ -290,7 +290,7 @@ def _function_attribute(function: int, attribute: int) -> int:
 
 
 def _status_string(getter: str, status: int, runtime_user: int | None) -> str:
-    """Call the driver's `cu<getter>` or the runtime's `cuda<getter>`. Return an empty string if it has no answer."""
+    """Call the driver's `cu<getter>` or the runtime's `cuda<getter>`. Return "" if no text is available."""
     text = c_char_p()
     if runtime_user is None:
         getattr(_library(), f"cu{getter}")(status, byref(text))

@@ -1,4 +1,4 @@
-"""Loads a binary of kernels into each context that launches them."""
+"""Loads a cubin or fatbin into each CUDA context that launches its kernels."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ _STATIC_SYMBOL = r"__nv_static_|_INTERNAL_|_GLOBAL__N_"
 
 
 class CudaKernels:
-    """The LoadedKernels for a cubin or fatbin. Each context loads its own module, and so has its own variables."""
+    """Implements LoadedKernels for CUDA. Each context loads its own module, and so has its own device variables."""
 
     def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
         self._image = artifact.binary
         self._recipe = recipe
         self._modules_by_context: dict[int, int] = {}
-        self._redirected: dict[tuple[int, str], tuple[int, int]] = {}  # By context and symbol.
+        self._redirected: dict[tuple[int, str], tuple[int, int]] = {}  # (context, symbol) -> (address, size)
         self._lock = threads.Lock()
 
     def kernel(self, symbol: str, device: int, context: int) -> tuple[int, tuple[int, ...]]:
@@ -79,7 +79,7 @@ class CudaKernels:
         return driver.module_function(self._module(device, context), symbol)
 
     def _module(self, device: int, context: int, edited_image: bytes | None = None) -> int:
-        """Return the context's module, and load it at the first use. The context must be current."""
+        """Return the context's module, loading it on first use. The context must be current."""
         with self._lock.held():
             if context not in self._modules_by_context:
                 built_for = ", ".join(f"sm_{target}" for target in self._recipe.target)

@@ -33,9 +33,9 @@ class CudaLibrary(LoadedLibrary):
 
 
 def _preload(artifact: Artifact, library: str) -> None:
-    """Try to load one of NVIDIA's libraries, such as "cudart", if the binary needs it and the process lacks it.
+    """Try to load an NVIDIA library, such as "cudart", if the binary needs the library and it is not loaded yet.
 
-    The binary's run path may not lead to it: the toolkit may have moved since the build, or this is another machine.
+    The binary's run path may be stale: the toolkit may have moved, or the binary may come from another machine.
     """
     needed = re.search(rb"lib%s\.so\.\d+" % library.encode(), artifact.binary)
     if not needed:

@@ -1,4 +1,4 @@
-"""The Platform for NVIDIA's GPUs. Its imports are lazy, because driver.py imports ctypes, which slows a warm start."""
+"""The Platform for NVIDIA GPUs. Most imports are lazy, because driver.py imports ctypes, which slows start-up."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Two kernels that checks and tuning run. They are written in PTX, so that the driver alone can compile them."""
+"""Two helper kernels for call checking and tuning. They are in PTX, so the driver can compile them with no toolkit."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ done:
 """
 
 _FILL_THREADS = 256
-# Each block takes all of a multiprocessor's shared memory. The extra blocks reach any multiprocessor that was missed.
+# Each block fills one multiprocessor's shared memory. Launch surplus blocks, so that no multiprocessor is missed.
 _FILL_BLOCKS_PER_MULTIPROCESSOR = 4
 _FILL = b"""
 .extern .shared .align 4 .b8 memory[];
@@ -82,7 +82,7 @@ next:
 
 
 class Comparer:
-    """Finds where two ranges of a GPU's memory differ, which is far quicker than copying both to the host."""
+    """Compares two ranges of GPU memory on the GPU, which is far faster than copying both to the host."""
 
     def __init__(self, device: int) -> None:
         self._function = _load(_COMPARE, "compare", device)
@@ -103,9 +103,9 @@ class Comparer:
 
 
 class SharedMemoryFiller:
-    """Fills the shared memory of every multiprocessor, which keeps its content from one kernel to the next.
+    """Overwrites every multiprocessor's shared memory, which otherwise keeps its content between kernels.
 
-    A kernel that reads shared memory before writing it then gets the fill, and not its own values from an earlier run.
+    A kernel that reads uninitialised shared memory then sees the fill byte, not correct values from its previous run.
     """
 
     def __init__(self, device: int) -> None:

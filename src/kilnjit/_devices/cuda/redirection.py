@@ -1,7 +1,8 @@
-"""Edits a cubin so that its kernels use `__device__` variables that another module has.
+"""Patches a cubin so that its kernels use the `__device__` variables of another, already loaded module.
 
-Machine code has each variable's address in a table or, after a device link, in its instructions. The driver fills those
-in from relocations when it loads the module. So this writes the other address there, and removes the relocation.
+A cubin stores each variable's address in a table or, after a device link, in the instructions. Normally the driver
+fills in these addresses from relocations at load time. This module writes the other module's addresses instead, and
+deletes the relocations so that the driver does not overwrite them.
 """
 
 from __future__ import annotations
@@ -12,14 +13,14 @@ from collections.abc import Mapping
 from kilnjit._system import elf
 
 _ADDRESS_RELOCATIONS = (2, 4)  # R_CUDA_64 and R_CUDA_G64.
-_HALF_RELOCATIONS = {56: 0, 57: 32}  # R_CUDA_ABS32_LO_32 and R_CUDA_ABS32_HI_32, with the first bit that each takes.
+_HALF_RELOCATIONS = {56: 0, 57: 32}  # R_CUDA_ABS32_LO_32 and R_CUDA_ABS32_HI_32 -> right shift of the address.
 _ADDRESS = struct.Struct("<Q")
-# From sm_100 on, a cubin has a second form of its code in these sections, with relocations of its own.
+# From sm_100 on, these sections hold a second encoding of the code, with separate relocations. They cannot be patched.
 _SECOND_FORM = ".nv.merc."
 
 
 def redirected(image: bytes, capability: int, addresses: Mapping[str, int]) -> bytes | None:
-    """Return the cubin for that GPU, with the variables at these addresses, or None if it cannot be edited."""
+    """Return the cubin for `capability`, patched to use `addresses` (by symbol), or None if it cannot be patched."""
     runnable = [cubin for cubin in elf.embedded(image) if _runs_on(cubin, capability)]
     cubin = max(runnable, key=lambda cubin: cubin.cuda_capability, default=None)
     if cubin is None or any(section.name.startswith(_SECOND_FORM) for section in cubin.sections):
@@ -42,7 +43,7 @@ def redirected(image: bytes, capability: int, addresses: Mapping[str, int]) -> b
 
 
 def _apply(relocation: elf.Relocation, address: int, cubin: bytearray, place: int) -> bool:
-    """Apply a relocation as the driver would. Return False if it is of an unknown kind."""
+    """Apply a relocation as the driver would. Return False if the relocation is not supported."""
     if relocation.type in _ADDRESS_RELOCATIONS:
         (in_place,) = _ADDRESS.unpack_from(cubin, place)
         addend = in_place if relocation.addend is None else relocation.addend

@@ -1,6 +1,6 @@
-"""Asks the CUDA runtime about a host library's kernels and variables.
+"""Queries the CUDA runtime for the kernels and device variables of a loaded host library.
 
-`host_symbol` is the address of the placeholder that nvcc puts in the host code for a kernel or a variable.
+nvcc puts a placeholder in the host code for each kernel and device variable. `host_symbol` is a placeholder's address.
 """
 
 from __future__ import annotations
@@ -40,6 +40,6 @@ def _ask(library: int, name: str, answer: c_void_p | c_size_t, host_symbol: int)
     with driver.allowed_during_capture():
         status = _Question(_core.symbol_address(library, name))(byref(answer), host_symbol)
     if status:
-        # The runtime would otherwise report this failure to the user's own code.
+        # Clear the error, or the user's own code would get it from its next cudaGetLastError.
         ctypes.CFUNCTYPE(ctypes.c_int)(_core.symbol_address(library, "cudaGetLastError"))()
         raise RuntimeFailure(name, status, library)

@@ -1,7 +1,8 @@
-"""Launches kernels from the copy that a .cu file's host library has, so that both see the same device variables.
+"""Lets kernels launched from Python share device variables with the host functions of the same .cu file.
 
-The CUDA runtime loads that copy. It identifies each kernel and variable by a *host symbol*: a placeholder of the same
-name that nvcc puts in the host code.
+The file is built twice: as a cubin, and as a host library that embeds its own copy of the kernels and variables. To
+share the variables, kilnjit launches the library's copy, which the CUDA runtime loads. The runtime identifies each
+kernel and variable by its *host symbol*, a placeholder of the same name that nvcc puts in the host code.
 """
 
 from __future__ import annotations
@@ -24,11 +25,11 @@ T = TypeVar("T")
 def find(
     library: LoadedLibrary, library_artifact: Artifact, artifact: Artifact, recipe: Recipe
 ) -> SharedKernels | None:
-    """Return the library's copy of the artifact's kernels, or None if any kernel or variable may be missing."""
+    """Return the library's copy of the kernels in `artifact`, or None unless every symbol has exactly one match."""
     elf = read_elf(library_artifact.binary)
     if elf is None:
         return None
-    # The two builds mangle private names differently, so the symbols are matched by how the source spells them.
+    # The library and the cubin mangle internal-linkage names differently, so match symbols by their demangled names.
     offsets: dict[str, set[int]] = {}
     for symbol in elf.symbols:
         if symbol.section and symbol.type in (FUNCTION, OBJECT):
@@ -54,14 +55,14 @@ class SharedKernels(CudaKernels):
         return self._ask(runtime.variable, symbol) or super().variable(symbol, device, context)
 
     def _ask(self, question: Callable[[int, int], T], symbol: str) -> T | None:
-        """Return the runtime's answer about a symbol, or None if the cubin's own copy will do."""
+        """Look up a symbol through the CUDA runtime. Return None to fall back to the standalone cubin."""
         host_symbol = self._addresses.get(demangling.readable(symbol))
-        if host_symbol is None:  # No host function can use it, so there is nothing to share.
+        if host_symbol is None:  # Host functions cannot use this symbol, so there is nothing to share.
             return None
         try:
             return question(self._library, host_symbol)
         except runtime.RuntimeFailure as failure:
-            if failure.cannot_start:  # The host functions cannot reach any device variable either.
+            if failure.cannot_start:  # Without a working runtime, host functions cannot use device variables anyway.
                 return None
             raise LoadError(
                 f"the kernels of {self._recipe.label} cannot share its device variables with its host functions: "

@@ -1,10 +1,10 @@
-"""Times calls by the GPU's own clock.
+"""Times calls with the GPU's clock, by recording a CUDA event before and after each call.
 
-Each call lies between two events. If the GPU were idle at the first, the time would include the host's work on the
-launch. So the GPU is first given other work, which lasts until the host has queued a whole batch of calls.
+If the GPU were idle at the start event, the time would include the host's launch overhead. So the host gets a *head
+start*: filler work keeps the GPU busy until a whole batch of calls has been queued.
 
-Events on one stream miss the work on other streams. A call that uses other streams is therefore timed with events that
-wait for the whole context, which are less precise.
+Events on one stream do not cover work on other streams. So a call that uses other streams is timed with context-wide
+events, which are less precise.
 """
 
 from __future__ import annotations
@@ -20,13 +20,13 @@ from kilnjit import _core
 from kilnjit._devices.cuda import driver
 from kilnjit.errors import LaunchError
 
-_CACHE_MULTIPLE = 4  # Writing this many times the L2 cache's size evicts all that it held.
+_CACHE_MULTIPLE = 4  # Writing this multiple of the L2 cache's size evicts the whole cache.
 _BATCH_SIZE = 32
 _MIN_EVICTION_SECONDS = 1e-5
-_FIRST_HOST_SECONDS = 2e-4  # Until it has been measured, queuing one call is assumed to take this long.
+_FIRST_HOST_SECONDS = 2e-4  # Initial guess of the host time to queue one call, used until it is measured.
 _MAX_HEAD_START_SECONDS = 0.02
 _TRIAL_COUNT = 3
-# A call uses other streams if its time for the whole context exceeds that for its stream by more than this noise.
+# A call is assumed to use other streams if its context-wide time exceeds its single-stream time by this much noise.
 _NOISE_SECONDS = 3e-6
 _NOISE_FRACTION = 0.03
 
@@ -58,7 +58,8 @@ class EventTimer:
         return bool(bound and bound["launch"] and bound["stream"] == (self._stream.value or 0))
 
     def _uses_other_streams(self, call: Work, prepare: Work | None) -> bool:
-        # This comes first, so that the second batch has a head start even if the call waits for another stream.
+        # Run this batch first, to measure `_host_seconds`. The second batch then gets a long enough head start, even if
+        # the call waits for another stream.
         in_context = min(self._time_batch(call, _TRIAL_COUNT, prepare, is_cold=True, all_streams=True))
         on_stream = min(self._time_batch(call, _TRIAL_COUNT, prepare, is_cold=True))
         return in_context - self._context_overhead > on_stream * (1 + _NOISE_FRACTION) + _NOISE_SECONDS
@@ -80,7 +81,7 @@ class EventTimer:
             for _ in range(math.ceil(head_start / self._eviction_seconds)):
                 self._evict_cache()
             if not is_cold:
-                call()  # This brings the call's data back into the cache.
+                call()  # The filler work evicted the call's data, so warm the cache again.
             queuing_start = time.perf_counter()
             for start, end in pairs:
                 if prepare:
@@ -100,7 +101,7 @@ class EventTimer:
 
 
 def _hold_other_streams(event: c_void_p) -> None:
-    """Keep every stream's later work from starting before the event. Before CUDA 12.5, the host waits instead."""
+    """Make later work on every stream wait for `event`. Before CUDA 12.5, synchronize on the host instead."""
     if driver.has_function("cuCtxWaitEvent"):
         driver.call("cuCtxWaitEvent", driver.current_context(), event)
     else:
@@ -108,7 +109,7 @@ def _hold_other_streams(event: c_void_p) -> None:
 
 
 def _join_other_streams(event: c_void_p, stream: c_void_p) -> None:
-    """Have a stream wait for the work of all the others, by means of this event."""
+    """Make `stream` wait for the pending work of all other streams. `event` is overwritten."""
     if driver.has_function("cuCtxRecordEvent"):
         driver.call("cuCtxRecordEvent", driver.current_context(), event)
         driver.call("cuStreamWaitEvent", stream, event, 0)
@@ -124,7 +125,7 @@ def _events(count: int) -> Iterator[list[c_void_p]]:
     try:
         yield events
     finally:
-        with contextlib.suppress(LaunchError):  # After a fault, the events have gone with their context.
+        with contextlib.suppress(LaunchError):  # A fault destroys the context, and its events with it.
             for event in events:
                 driver.call("cuEventDestroy_v2", event)
 

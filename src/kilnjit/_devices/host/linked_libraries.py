@@ -1,6 +1,6 @@
-"""Makes sure that a binary gets the same shared libraries that it was linked with.
+"""Checks that a binary will be loaded with the same shared libraries that it was linked against.
 
-If the process has already loaded a library of the same name, the system's loader reuses it, whatever its content.
+The risk is that the dynamic loader reuses any already loaded library of the same name, even if its content differs.
 """
 
 from __future__ import annotations
@@ -16,22 +16,22 @@ from kilnjit._system.elf import Elf
 from kilnjit.errors import LoadError
 
 _VERSIONED_NAME = r"\.so\.\d"  # Matches "libcublas.so.13", but not "libmine.so".
-# The digest of each library that was loaded for one of kilnjit's binaries, by the loader's name for it.
+# Maps library name to digest, for each library that was loaded as a dependency of a kilnjit binary.
 _loaded_digests: dict[str, str] = {}
 
 
 def expected(binary: bytes, run_paths: Sequence[str]) -> dict[str, str]:
-    """Return the path of each of the user's own libraries that the binary needs, by the library's name."""
+    """Map name to path for each of the user's own shared libraries that the binary needs."""
     try:
-        elf = Elf(binary)  # read_elf would read all its symbols too, which takes 0.1 s for a torch extension.
+        elf = Elf(binary)  # Not read_elf, which also reads the symbols: 0.1 s for a torch extension.
         names = list(elf.needed())
         binary_run_paths = elf.run_paths()
     except (ValueError, IndexError, struct.error):
-        return {}  # The system's loader will say what is wrong with the binary.
+        return {}  # Let the dynamic loader report the damaged binary.
     found = {}
     for name in names:
         folders = list(run_paths)
-        # The binary's own run paths may lead to a toolkit, so a library with a version in its name is not sought there.
+        # A versioned library in the binary's embedded run paths may be a toolkit's and not the user's, so skip those.
         if not re.search(_VERSIONED_NAME, name):
             folders += binary_run_paths
         for folder in folders:
@@ -57,7 +57,7 @@ def check(libraries: dict[str, str], label: str) -> dict[str, str]:
         if name in _loaded_digests:
             is_same = _loaded_digests[name] == file_state.digest_file(path)
         elif re.search(_VERSIONED_NAME, name):
-            is_same = True  # A version in the name promises that one library can stand in for another.
+            is_same = True  # Libraries with the same versioned name are meant to be interchangeable.
         else:
             is_same = file_state.digest_file(loaded_path) == file_state.digest_file(path)
         if not is_same:

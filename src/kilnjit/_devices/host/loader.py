@@ -21,22 +21,22 @@ _loading = threads.Lock()
 
 class Opened(NamedTuple):
     handle: int
-    name: str  # dlopen returns the same library for this name, even after the file is gone.
+    name: str  # Passing this name to dlopen returns the same library, even after the file is gone.
 
 
 class LoadedLibrary:
-    """Dropping this object does not unload the library, whose functions, threads and exit handlers may outlive it."""
+    """A loaded shared library. It is not unloaded on deletion, as its functions, threads and exit handlers may run."""
 
     def __init__(self, artifact: Artifact, recipe: Recipe) -> None:
         self.handle = open_library(artifact, recipe).handle
 
     @property
     def base(self) -> int:
-        """Return the address to which the offsets of its symbols are added."""
+        """Return the library's load address, which symbol offsets are relative to."""
         return _core.library_base(self.handle)
 
     def device_variable(self, offset: int) -> tuple[int, int] | None:
-        """Return a device variable's address and size in the current context. `offset` is its host placeholder's."""
+        """Return a device variable's (address, size) in the current context, given its host placeholder's offset."""
         return None
 
     def unload(self) -> None:
@@ -45,14 +45,14 @@ class LoadedLibrary:
         _ctypes.dlclose(self.handle)
 
     def find_thunk(self, symbol: str) -> int:
-        """Return the address of the generated wrapper that a symbol points to, or 0."""
+        """Return the address of a generated call wrapper (thunk), read from the pointer variable `symbol`, or 0."""
         return _core.read_pointer(self.handle, symbol)
 
     def status_error(self, signature: Signature, status: int) -> LaunchError:
         """Return the error for a function that has returned a cudaError_t or a CUresult other than success."""
         from kilnjit._devices.cuda import driver
 
-        # The CUDA runtime has its own status codes, and the library links the runtime that can name them.
+        # cudaError_t codes differ from the driver's. To name one, use the CUDA runtime that this library links.
         runtime_user = self.handle if signature.result.text == "cudaError_t" else None
         return LaunchError(f"{signature}\n  returned {driver.status_text(status, runtime_user)}.")
 
@@ -60,7 +60,7 @@ class LoadedLibrary:
 def open_library(artifact: Artifact, recipe: Recipe, prefer_file: bool = False) -> Opened:
     """Load the library from memory, so that cache eviction, a damaged file or a noexec mount cannot affect it.
 
-    Debuggers and profilers need a file, so a build with line information is loaded from the cache.
+    Debuggers and profilers need a real file, so a build with line information is loaded from its cache file instead.
     """
     prefer_file = prefer_file or recipe.has_line_info
     with _loading.held():
@@ -74,7 +74,7 @@ def open_library(artifact: Artifact, recipe: Recipe, prefer_file: bool = False) 
 
 
 def check_dependencies(artifact: Artifact, recipe: Recipe) -> dict[str, str]:
-    """Check the user's libraries that the binary links. See `linked_libraries.check`."""
+    """Raise LoadError if a dependency clashes with a loaded library. Return the digests of those not yet loaded."""
     if not (recipe.run_paths or recipe.link_flags):
         return {}
     from kilnjit._devices.host import linked_libraries
@@ -110,7 +110,7 @@ def _open(artifact: Artifact, recipe: Recipe, prefer_file: bool) -> Opened:
 def _from_file(artifact: Artifact) -> Opened:
     if artifact.path is None:
         raise OSError("it is not in the cache")
-    if _core.loaded_library(os.fsencode(artifact.path)):  # dlopen knows a file by its inode, whatever its name.
+    if _core.loaded_library(os.fsencode(artifact.path)):  # dlopen matches by inode, so a new name would not help.
         raise OSError("its file is loaded already, and a second load would share that one's variables")
     with open(artifact.path, "rb") as file:
         if file.read() != artifact.binary:
@@ -126,10 +126,10 @@ def _from_memory(artifact: Artifact) -> Opened:
 
 
 def _open_under_new_name(path: str) -> Opened:
-    """Load a library under a spelling of its path that has not been used before.
+    """Load a library under a new spelling of its path, because dlopen returns the old library for a known name.
 
-    dlopen returns the old library for a name that it has seen. So the bits of a serial number are written into the
-    path, as `/.` for 1 and `//` for 0, which leave it naming the same file.
+    The spelling encodes a serial number in binary, with `/.` for 1 and `//` for 0. For example, number 2 turns
+    `/a/x.so` into `/a/.///x.so`, which is still the same file.
     """
     folder, name = os.path.split(path)
     bits = f"{next(_serials):b}"

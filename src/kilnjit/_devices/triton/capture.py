@@ -1,6 +1,6 @@
-"""Reads a folder that Triton-Ascend has captured, and describes it as a kilnjit capture.
+"""Reads a kernel launch that Triton-Ascend has dumped to a folder, and converts it to a kilnjit capture Manifest.
 
-The folder's JSON has the arguments' values. Their layout is only in its launcher.cpp, so that is parsed too.
+The folder's JSON file contains the argument values. The argument layout has to be parsed from its launcher.cpp.
 """
 
 from __future__ import annotations
@@ -86,7 +86,7 @@ def _without_comments_and_strings(code: str) -> str:
 
 
 def _value_argument(name: str, type: str, number: Any) -> Argument:
-    if type == "float" and abs(number) > _FLOAT32_OVERFLOW:  # C++ makes it infinite, but struct.pack would raise.
+    if type == "float" and abs(number) > _FLOAT32_OVERFLOW:  # C++ rounds to infinity; struct.pack would raise.
         number = math.copysign(math.inf, number)
     shown = "null" if type == "void*" and not number else repr(number)
     packed = struct.pack(f"<{_STRUCT_FORMATS[type]}", number)
@@ -149,7 +149,7 @@ class _Reader:
             raise ValueError("launcher.cpp has no _launch with a packed struct of arguments")
         if "rtKernelLaunchWithFlagV2" in self.code:
             raise ValueError("it is a SIMT kernel, which needs another launch call")
-        # The number in a name like arg2 counts compile-time parameters too, but the JSON's numbers do not.
+        # launcher.cpp's names (arg0, arg2) skip numbers for compile-time parameters. The JSON's keys are consecutive.
         parameters = re.findall(r"\barg\d+\b", function[1])
         if len(parameters) != self.info["num_arg"]:
             raise ValueError(
@@ -172,7 +172,7 @@ class _Reader:
         return arguments + _padding(arguments, _STRUCT_ALIGNMENT)
 
     def _user_argument(self, key: str, type: str) -> Argument:
-        """Return an argument that the kernel's caller gave, which the JSON has under `key`."""
+        """Return an argument that the kernel's caller passed. Its value is in the JSON under `key`."""
         given = self.info[key]
         is_tensor = isinstance(given, dict)
         is_pointer = type == "void*"
@@ -220,7 +220,7 @@ class _Reader:
         return Region("npu", int(bytes_per_block[1]) * math.prod(self.grid))
 
     def _tensor(self, key: str, given: dict[str, Any]) -> Region:
-        """Add the view of a saved tensor, and return its region, which must be the next to be added."""
+        """Add a saved tensor to `self.views`, and return its region. The caller must append that region next."""
         dtype = str(given["dtype"]).strip("\"'").removeprefix("torch.")
         dtype = _DTYPE_ALIASES.get(dtype, dtype)
         shape = tuple(given["shape"])

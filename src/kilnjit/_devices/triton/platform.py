@@ -1,4 +1,4 @@
-"""The Platform for an NPU that is used through libruntime, as Triton-Ascend's launchers use it."""
+"""The Platform for replaying Triton-Ascend's captures. Like Triton's launchers, it drives the NPU with libruntime."""
 
 from __future__ import annotations
 

@@ -1,5 +1,5 @@
 """The schemas of the files that kilnjit stores.
 
-Users keep captures, records, bundles and tuning choices, so every released version of those must still open. Each
-schema is separate from the classes that the program works with, so a change to such a class changes no file.
+Users keep captures, records, bundles and tuning choices, so files from every release must still open. The schemas are
+separate from kilnjit's run-time classes, so that refactoring a class cannot change a file format.
 """

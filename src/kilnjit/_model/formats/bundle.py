@@ -1,4 +1,4 @@
-"""The schema of a bundle.
+"""The schema of a bundle, a file of prebuilt binaries and tuning choices that can be shipped to other machines.
 
 A bundle is an uncompressed zip file with these members:
 
@@ -20,18 +20,18 @@ HEAD = "bundle.json"
 
 
 class BundleEntry(NamedTuple):
-    """One binary in a bundle. Its last three fields are the digests of blobs."""
+    """One binary in a bundle. `binary`, `headers` and `system` are digests that name files in blobs/."""
 
     label: str
     facts: dict[str, str]
     target: list[str]
     machine: str
-    processor: str  # Empty unless the binary was built for one processor, as by -march=native.
+    processor: str  # Empty unless the binary was built for a specific CPU, as with -march=native.
     run_paths: list[str]
     suffix: str
     report: dict[str, Any]  # See report.py.
     binary: str
-    headers: str  # The blob has the states of the user's headers.
+    headers: str  # This blob records the state of each user header that the build depended on.
     system: str  # The blob describes the toolchain, the system's headers and the builder's environment.
 
 
@@ -43,9 +43,9 @@ def entry_from_json(data: dict[str, Any], version: int) -> BundleEntry:
 
 
 def facts_of(recipe: Recipe) -> dict[str, str]:
-    """Return the facts by which a recipe is looked up in a bundle.
+    """Return the facts (named parts of the key) under which a recipe is looked up in a bundle.
 
-    The target is left out and matched separately, because one binary may serve several targets.
+    The target is omitted and matched separately, because one binary may run on several targets.
     """
     facts = recipe._replace(target=()).portable_facts()
     if recipe.compiler != "auto":

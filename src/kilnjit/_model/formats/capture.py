@@ -1,4 +1,4 @@
-"""The schema of a capture's `manifest.json`, and the checks that keep its paths and offsets within the capture."""
+"""The schema of `manifest.json` in a capture (a saved call), and checks that its paths and offsets are in bounds."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ FORMAT = 2
 READABLE_FORMATS = (1, 2)  # Version 1 lacks only the `fields` of an argument.
 MANIFEST_NAME = "manifest.json"
 SOURCES = "sources"  # The capture's folder for the user's source files.
-TRITON_MANIFEST_NAME = "kernel_info.json"  # A capture that Triton-Ascend made has this file instead.
-# Device allocators promise this alignment. A replay keeps each address the same modulo this number.
+TRITON_MANIFEST_NAME = "kernel_info.json"  # A capture made by Triton-Ascend has this file, not MANIFEST_NAME.
+# Device allocators guarantee this alignment. A replay preserves each address modulo ALIGNMENT.
 ALIGNMENT = 256
 
-# A manifest's `target` is the name of the call's platform, except that the format spells these three in its own way.
+# Maps (platform, is a kernel) to the stored `Manifest.target`. In all other cases, `target` is the platform's name.
 _TARGET_SPELLINGS = {("cuda", True): "kernel", ("cuda", False): "cuda_host", ("ascend", False): "npu_host"}
 _ARGUMENT_ALIGNMENTS = (1, 2, 4, 8, 16, 32, 64, 128)
 
@@ -38,12 +38,12 @@ class Blob(NamedTuple):
 class Region(NamedTuple):
     """A contiguous range of memory. Arrays that overlap share one region."""
 
-    memory: str  # One of the `memories` of a Platform.
+    memory: str  # A key of `Platform.memories`, such as "host" or "cuda".
     size: int
     remainder: int = 0  # The region's address modulo ALIGNMENT.
     input: Blob | None = None
-    fill: str = "00"  # A region without an input is filled by repeating these bytes, which are given in hex.
-    symbol: str = ""  # Set if the region is a variable of the binary, which provides the memory itself.
+    fill: str = "00"  # Bytes in hex, repeated to fill a region that has no `input`.
+    symbol: str = ""  # Set if the region is a variable in the binary, so a replay need not allocate it.
 
 
 class View(NamedTuple):
@@ -99,7 +99,7 @@ class View(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """The arguments with which cuTensorMapEncodeTiled makes a tensor map again."""
+    """The arguments of cuTensorMapEncodeTiled, from which a replay recreates a tensor map."""
 
     type: int
     shape: tuple[int, ...]
@@ -118,12 +118,12 @@ class Argument(NamedTuple):
     kind: str
     packed: str  # The bytes that C++ receives, in hex.
     align: int = 1
-    region: int = 0  # An address, or a tensor map, points into this region at `offset`.
+    region: int = 0  # For an address or a tensor map: it points to byte `offset` of the region with this index.
     offset: int = 0
     map: TensorMap | None = None
     shown: str = ""  # The value as `kilnjit inspect` shows it.
     integer: int | None = None  # The value of an integer argument.
-    # A struct's fields that hold an address, a tensor map or a stream. Each overwrites the struct's bytes at `place`.
+    # A struct's address, tensor map and stream fields. A replay writes each over the struct at the field's `place`.
     fields: tuple[Argument, ...] = ()
     place: int = 0
 
@@ -158,7 +158,7 @@ class StoredType(NamedTuple):
 
 
 class NoteKind(enum.StrEnum):
-    """What a note says about a capture."""
+    """The category of an entry in `Manifest.notes`."""
 
     INCOMPARABLE = "incomparable"  # The call may have an output that a replay cannot see.
     UNFOLLOWED = "unfollowed"  # An argument may hold addresses of memory that was not saved.
@@ -178,16 +178,16 @@ class Manifest(NamedTuple):
     regions: tuple[Region, ...]
     views: tuple[View, ...]
     launch: Launch | None = None
-    # The recipe's folders are relative to the SOURCES folder, which also has the text of its sources.
+    # The recipe's folders are relative to the capture's SOURCES folder, where the source texts are stored too.
     recipe: StoredRecipe | None = None
     sources: tuple[str, ...] = ()
-    # The folders within SOURCES that have the libraries from the recipe's run paths.
+    # Subfolders of SOURCES that contain copies of the libraries from the recipe's run paths.
     run_paths: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # Each note tells the user about something that could not be captured.
     outcome: str = "unfinished"  # "unfinished", "returned" or "failed".
     returned: str | None = None  # The call's result as text, or its error.
     note_kinds: tuple[str, ...] = ()  # The NoteKind of each note.
-    success: int | None = None  # If set, the result is a status code, and any other value means failure.
+    success: int | None = None  # If set, the function returns a status code, and only this value means success.
 
     @property
     def platform(self) -> str:
@@ -199,7 +199,7 @@ class Manifest(NamedTuple):
 
     @property
     def is_foreign(self) -> bool:
-        """Say whether another tool made the capture. It then has a binary, but no sources."""
+        """Say whether another tool, such as Triton, made the capture. Such a capture has a binary but no sources."""
         return self.platform not in languages.backends()
 
     def blobs(self) -> Iterator[Blob]:
@@ -214,7 +214,7 @@ def stored_target(platform: str, is_kernel: bool) -> str:
 
 def from_json(data: object) -> Manifest:
     """Load and check a manifest. Damaged data raises a ValueError or an IndexError."""
-    from kilnjit._model.formats import validation  # Tuning imports this module, but never loads a manifest.
+    from kilnjit._model.formats import validation  # Slow to import, and tuning needs only this module's classes.
 
     manifest = validation.load(Manifest, data)
     if len(manifest.note_kinds) != len(manifest.notes):

@@ -1,4 +1,4 @@
-"""The schema of a tuning choice. Choices are stored in the cache, in records and in bundles."""
+"""The schema of a tuning choice: each candidate's result, and the winner. Stored in caches, records and bundles."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ _OLD_PROBLEM = "an earlier version of kilnjit found a fault in it"
 
 
 class StoredCandidate(NamedTuple):
-    """What a choice stores about one candidate, besides its trial."""
+    """Data about one candidate. Its time and its problem are in `Choice.trials` instead."""
 
     text: str
-    disagrees_with: str = ""  # If it was dropped for a mismatch, the candidate that it was compared with.
-    is_faulty: bool = False  # The problem in its trial is probably a bug.
-    # The comparisons that it passed and failed, as digests of the kind of call, its code and its reference's code.
+    disagrees_with: str = ""  # If this candidate was dropped for wrong results, the candidate it was compared with.
+    is_faulty: bool = False  # The problem in `Choice.trials` is probably a bug.
+    # Ids of the comparisons with the reference that this candidate passed and failed. An id is a digest of the kind of
+    # call (a class of similar calls) and of the two variants that ran.
     right_for: tuple[str, ...] = ()
     wrong_for: tuple[str, ...] = ()
 
@@ -27,14 +28,14 @@ class Choice(NamedTuple):
     label: str
     winner: int
     headers: str  # A digest of `files`.
-    # For each candidate: its time in seconds, or None if it was dropped, and what is wrong with it.
+    # (seconds, problem) for each candidate. `seconds` is None if the candidate was dropped.
     trials: tuple[tuple[float | None, str], ...]
     # The path and state of each header that a candidate or the reference depends on.
     files: tuple[tuple[str, str], ...] = ()
     candidates: tuple[StoredCandidate, ...] = ()  # One for each trial.
     device: str = ""
     sizes: tuple[int, ...] = ()  # The values of an operator's `key`.
-    has_kinds: bool = False  # False in an old choice, which was compared on one call of unknown kind.
+    has_kinds: bool = False  # False in old files, whose candidates were compared on just one, unrecorded kind of call.
 
 
 def to_json(choice: Choice) -> dict[str, object]:
@@ -78,7 +79,7 @@ def _candidate_from_json(data: object) -> StoredCandidate:
 
 
 def _pairs(pairs: list[Any], first_types: tuple[type, ...]) -> tuple[tuple[Any, str], ...]:
-    """Check that each pair has a value of one of these types, and then a string."""
+    """Check that each pair is a value of one of `first_types` followed by a string. Return the pairs as tuples."""
     for pair in pairs:
         if type(pair) is not list or len(pair) != 2 or type(pair[0]) not in first_types or type(pair[1]) is not str:
             raise ValueError("the choice's trials or files are damaged")
@@ -86,7 +87,7 @@ def _pairs(pairs: list[Any], first_types: tuple[type, ...]) -> tuple[tuple[Any, 
 
 
 def _migrated(choice: Choice) -> Choice:
-    """Convert an old choice: name a plain call's candidates by position, and drop messages, which may quote arrays."""
+    """Upgrade an old choice. Name unnamed candidates by position. Replace messages, which may quote array data."""
     by_position = tuple(StoredCandidate(str(position)) for position in range(len(choice.trials)))
     trials = tuple((seconds, problem and _OLD_PROBLEM) for seconds, problem in choice.trials)
     return choice._replace(candidates=choice.candidates or by_position, trials=trials)

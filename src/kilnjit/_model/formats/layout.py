@@ -1,4 +1,4 @@
-"""Reads a Layout, as the cache and bundles store it. A warm start does so for each struct that it passes."""
+"""Reads a Layout from the JSON in the cache and in bundles. Every process does this for each struct that it passes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The schema of a Recipe, as records and captures hold it.
+"""The schema of a Recipe, as stored in records and captures.
 
 The names of these fields are in users' files, so they must not change. A new field needs a default.
 """
@@ -25,7 +25,7 @@ class StoredSource(NamedTuple):
 
 class StoredFramework(NamedTuple):
     abi: str
-    anchors: tuple[tuple[str, str], ...]  # Framework.links
+    anchors: tuple[tuple[str, str], ...]  # Called `links` in Framework.
     preprocessor: tuple[str, ...]
     link_flags: tuple[str, ...]
 
@@ -37,7 +37,7 @@ class StoredRecipe(NamedTuple):
     kind: str
     sources: tuple[StoredSource, ...]
     entries: tuple[str, ...] | None = ()
-    home: int = 0  # Recipe.entry_source
+    home: int = 0  # Called `entry_source` in Recipe.
     roots: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     host_flags: tuple[str, ...] = ()

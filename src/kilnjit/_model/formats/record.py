@@ -1,4 +1,4 @@
-"""The schema of a record: one line of JSON for each recipe that a run used, and for each tuning choice."""
+"""The schema of a record, which logs a run for prebuilding: one JSON line for each recipe and each tuning choice."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ LINE_START = '{"format": '
 
 
 class RecordedFolder(NamedTuple):
-    """The ways to find a folder again, on this machine or another."""
+    """Several paths to one folder, so that it can be found again on this machine or another."""
 
     path: str  # The absolute path at the time of recording.
     from_record: str  # The path relative to the record's own folder.
@@ -22,7 +22,7 @@ class RecordedFolder(NamedTuple):
 
 
 class RecordedBuild(NamedTuple):
-    # A source's text is stored only if it was given as text. Source files are read when the recipe is built.
+    # Only inline sources have their text stored. Source files are read from disk when the recipe is built.
     recipe: StoredRecipe
     places: tuple[RecordedFolder, ...]  # One for each of the recipe's roots.
 

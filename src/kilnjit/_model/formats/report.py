@@ -1,6 +1,6 @@
-"""The schema of a Report, as cache entries, remote entries and bundles hold it.
+"""The schema of a Report, as stored in cache entries, remote entries and bundles.
 
-Every cache hit reads one, so the fields are spelled out here instead of going through the slower `validation.py`.
+Every cache hit reads a report, so fields are converted by hand instead of through the slower `validation.py`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from kilnjit._model.signature import Default, Signature, Type
 
 JsonObject = dict[str, Any]
 
-# The fields that are stored just as they are, with their types, in the order in which each class has them.
+# Name and type of the fields that need no conversion, in the order of the fields of Type, Default and Variable.
 _TYPE = {"kind": str, "text": str, "dtype": str, "size": int, "align": int, "const": bool, "rank": int}
 _DEFAULT = {"position": int, "text": str, "symbol": str}
 _VARIABLE = {"name": str, "symbol": str, "is_state": bool}

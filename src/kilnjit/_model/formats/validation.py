@@ -1,6 +1,6 @@
 """Loads JSON data from users' files into named tuples, and checks each value against its field's annotation.
 
-cattrs takes tens of milliseconds to import, so no warm start may import this module.
+cattrs takes tens of milliseconds to import, so do not import this module on the path of a cache hit.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ _Hook = Callable[[Any, Any], Any]
 
 
 def load(expected: type[T], data: object) -> T:
-    """Return the data as the type `expected`, or raise a ValueError that names the first field that does not fit."""
+    """Convert `data` to the type `expected`, or raise a ValueError that names the first invalid field."""
     try:
         return _converter.structure(data, expected)
     except (cattrs.BaseValidationError, TypeError) as error:
@@ -24,7 +24,7 @@ def load(expected: type[T], data: object) -> T:
 
 
 def _only_from(json_type: type, hook: _Hook = lambda data, _: data) -> _Hook:
-    """Make a hook strict. By default, cattrs would turn None into "None", and a string into a tuple of letters."""
+    """Wrap a hook to accept only `json_type`. cattrs would otherwise turn None into "None", and a str into a tuple."""
 
     def checked(data: Any, expected: Any) -> Any:
         if type(data) is not json_type:
