@@ -1,4 +1,4 @@
-"""C++, CUDA and Ascend source in, checked Python callables out.
+"""Compiles C++, CUDA and Ascend source into Python callables that check their arguments.
 
 lib = kilnjit.load("saxpy.cpp")
 lib.saxpy(2.0, x, y, len(x))
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from kilnjit._tune.tune import Tuned, tune
     from kilnjit.torch._stubs import cpp_jit
 else:
-    # A warm start needs none of these names, so each module is imported when one of its names is first used.
+    # To keep `import kilnjit` fast, each of these modules is imported only when one of its names is first used.
     _LAZY = {
         "_api.build_files": ("Built", "build", "compile_command"),
         "_api.compiled": ("Compiled", "Parameter", "Resources", "Signature"),

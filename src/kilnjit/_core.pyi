@@ -30,8 +30,8 @@ class _BoundCall(TypedDict):
     variant: Any  # None unless the step is an operator's.
     platform: Any
     signature: Any
-    # (value as given, packed bytes) for each argument, and then for each of the signature's `fields` that can hold
-    # an array or a stream.
+    # A (value as given, packed bytes) pair for each argument. Then a pair for each struct field, in the signature's
+    # `fields`, that can hold an array or a stream.
     arguments: list[tuple[Any, bytes]]
     launch: dict[str, Any] | None
     device: int
@@ -41,10 +41,10 @@ class _BoundCall(TypedDict):
 class Step:
     def __call__(self) -> Any: ...
     def _run(self) -> Any: ...
-    def _keep_kind(self) -> None: ...  # Makes the step refuse an array whose alignment changes.
+    def _keep_kind(self) -> None: ...  # After this, the step rejects an array whose alignment has changed.
     def _fill_copies(self) -> bool: ...
-    def _copies(self) -> list[tuple[Any, int, int]]: ...  # Each array that was copied, and the copy's offset and size.
-    def _arrays(self) -> list[tuple[Any, bool]]: ...  # Each array that could move, and whether it may be written.
+    def _copies(self) -> list[tuple[Any, int, int]]: ...  # (array, offset, size) for each array that was copied.
+    def _arrays(self) -> list[tuple[Any, bool]]: ...  # (array, is writable) for each array whose address may change.
     def _check_copy(self) -> None: ...
     # Checks the element type of the array that will replace a DEFERRED argument.
     def _check_deferred(self, position: int, dtype: str, itemsize: int, shape: Sequence[int], /) -> None: ...
@@ -70,10 +70,10 @@ class Operator:
 
 @final
 class AutogradGate:
-    # A call goes to `direct` if it needs no gradient, and its key set has only these bits. Zero turns that off.
+    # A call goes to `direct` if it needs no gradient and has no dispatch keys outside this mask. 0 disables `direct`.
     plain_keys: int
-    # `general` takes all other calls. It also gets their key set, as its first argument.
-    # `kernels` names the kernels that are registered. While any of `rivals` is among them, `direct` is not used.
+    # `general` handles all other calls, and receives the dispatch key set as its first argument.
+    # `kernels` names the registered kernels. While it contains any name in `rivals`, `direct` is not used.
     def __new__(
         cls, direct: _Callable[..., Any], general: _Callable[..., Any], kernels: set[str], rivals: tuple[str, ...], /
     ) -> Self: ...

@@ -1,4 +1,4 @@
-"""Defines `op` and the `Op` that it returns, which joins an operator's declaration to tuning, JAX and checks."""
+"""Defines `op` and `Op`. `Op` extends the basic operator with tuning, JAX support and memory checks."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ Extent = Number | Sequence[Number]
 
 
 class Op(BaseOp):
-    """An operator. Call it with its inputs and then the remaining C++ parameters, and it returns its outputs."""
+    """An operator. Call it with the input arrays, followed by the remaining C++ arguments. It returns the outputs."""
 
     def __init__(self, callee: Callee, declared: Spec, tuned: OpCandidates | None = None) -> None:
         self._tuned = tuned
-        if tuned:  # Only a candidate has values for all of the declaration's names.
+        if tuned:  # Tuned names have values only in a candidate, so initialise from the first candidate.
             super().__init__(tuned.first._callee, tuned.first._spec, tuned.first._scanned)
         else:
             super().__init__(callee, declared)
@@ -40,7 +40,7 @@ class Op(BaseOp):
 
     @property
     def tunings(self) -> list[Tuning]:
-        """Return what was tried for each key that this process has met. It prints as tables."""
+        """Return the results for each tuning key that this process has seen. The list prints as tables."""
         return Tunings(self._tuned.tunings(self._families.values()) if self._tuned else ())
 
     def _make_family(self, dtypes: tuple[str, ...], device: int, green_sms: int) -> BaseFamily:
@@ -55,7 +55,7 @@ class Op(BaseOp):
             return self._tuned.bind_each(lambda candidate: bind_to_check(candidate, args, keywords))
         return {"": bind_to_check(self, args, keywords)}
 
-    # The call core calls the remaining methods.
+    # The methods below are called from C++, by `_core`.
 
     def _choose(self, family: TunedFamily, *call: Any) -> ChosenVariant:
         return family.choose_variant(*call)
@@ -107,10 +107,10 @@ def op(
     cooperative: bool | str | None = None,
     pdl: bool | str | None = None,
 ) -> Op:
-    """Make a function or a kernel an operator, which checks shapes, deduces types and makes its outputs.
+    """Wrap a function or kernel as an operator, which checks shapes, deduces types and allocates the outputs.
 
-    `shapes` is like "x[..., cols], w[cols] -> y[..., cols]", with the C++ names. Nothing is compiled until it is
-    called. docs/operators.md and docs/tuning.md describe the rest.
+    `shapes` is like "x[..., cols], w[cols] -> y[..., cols]", where x, w and y are C++ parameter names. Nothing is
+    compiled until the first call. docs/operators.md and docs/tuning.md describe the other arguments.
     """
     if not isinstance(entry, Function | Kernel):
         raise ArgumentError(f"op needs a kilnjit Function or Kernel, but got {entry!r}.")

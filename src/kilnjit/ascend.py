@@ -1,4 +1,4 @@
-"""Replaces the ctypes loader of PTO's examples: `jit_compile`, and its two halves, `compile_cpp` and `load_lib`."""
+"""Drop-in replacements for `jit_compile`, `compile_cpp` and `load_lib`, the ctypes loader in Ascend's PTO examples."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ from kilnjit.errors import ArgumentError, LoadError
 __all__ = ["Cores", "compile_cpp", "core_counts", "jit_compile", "load_lib"]
 
 _ENTRY = "call_kernel"
-# PTO's own loader launches this many blocks, and some kernels rely on that. The simulator has as many cube cores.
+# The default block count of PTO's own loader, which some kernels rely on. Also the simulator's number of cube cores.
 _USUAL_BLOCKS = 20
 _LENGTH_KEYWORD = "N"  # The keyword for a length parameter that has no name.
 _ONE_PER_CORE = "cores"
@@ -61,9 +61,9 @@ def jit_compile(
 ) -> Callable[..., Any]:
     """Build a kernel file, and return its `call_kernel` as `f(*tensors, block_dim=None, stream_ptr=None)`.
 
-    The options are those of `kilnjit.load`, and `verbose`. Nothing is left beside the source, whatever `clean_up` is.
-    `block_dim` is the block count of calls that give none. It is 20 by default, and "cores" stands for the device's
-    number of cube cores.
+    The options are those of `kilnjit.load`, plus `verbose`. `clean_up` is ignored: no files are left beside the source.
+    `block_dim` sets the default block count for calls. It is 20 if omitted, and "cores" means the device's number of
+    cube cores.
     """
     program = _program(src_path, **options)
     binary, entry = program.resolve(_ENTRY, False)
@@ -83,11 +83,11 @@ def compile_cpp(kernel_cpp: StrPath, verbose: bool = False, timeout: float = 120
 def load_lib(
     lib_path: StrPath, check_type: bool = True, *, dtypes: Mapping[str, object] | None = None
 ) -> Callable[..., Any]:
-    """Load a library, and return its `call_kernel` in the form that `jit_compile` does.
+    """Load a library, and return its `call_kernel` as the same kind of callable that `jit_compile` returns.
 
-    A library that kilnjit built carries its signature. Any other is assumed to take `(uint32_t blockDim, void* stream,
-    uint8_t* x, uint8_t* y, uint8_t* z, int N)`. With `check_type=False`, it is assumed to take one pointer for each
-    tensor of a call, in place of those three.
+    A library built by kilnjit contains its signature. For any other library, the signature is assumed to be
+    `(uint32_t blockDim, void* stream, uint8_t* x, uint8_t* y, uint8_t* z, int N)`. With `check_type=False`, x, y and z
+    are replaced by one pointer for each tensor in the call.
     """
     path = absolute_path("lib_path", lib_path)
     dtype_names = dict(Options().updated({"dtypes": dtypes}).dtypes)
@@ -115,7 +115,7 @@ def _program(path: StrPath, verbose: bool = False, **options: Any) -> Program:
 
 
 def _entry_in(library: bytes, path: str) -> tuple[EntryPoint | None, bool]:
-    """Return the library's entry point, or None if kilnjit did not build it, and whether it is for the simulator."""
+    """Return (entry point, is for the simulator). The entry point is None if kilnjit did not build the library."""
     elf = read_elf(library)
     if elf is None:
         raise LoadError(f"{path} is not a whole shared library.")
@@ -134,7 +134,7 @@ def _check_names(signature: Signature, dtypes: Mapping[str, str]) -> None:
 
 
 def _load_foreign(path: str, three_tensors: bool, dtypes: Mapping[str, str]) -> Callable[..., Any]:
-    """Load the `call_kernel` of a library that kilnjit did not build, and whose signature is therefore assumed."""
+    """Load `call_kernel` from a library that kilnjit did not build. The signature is unknown, so assume PTO's."""
     runtime.preload()
     try:
         address = ctypes.cast(getattr(ctypes.CDLL(path), _ENTRY), ctypes.c_void_p).value or 0
@@ -159,7 +159,7 @@ def _foreign_launcher(address: int, tensor_count: int, dtypes: Mapping[str, str]
     c_types = [ctypes.c_uint32, ctypes.c_void_p, *tensor_types, ctypes.c_int]
     entry = ctypes.CFUNCTYPE(None, *c_types)(address)
 
-    # The call core checks and packs the arguments as usual. This function replaces the glue that the library lacks.
+    # `_core` checks and packs the arguments as usual. The library has no generated code to unpack them, so do it here.
     @ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)  # type: ignore[untyped-decorator]
     def thunk(arguments: Any, result: object) -> None:
         entry(*(c_type.from_address(arguments[index]) for index, c_type in enumerate(c_types)))
@@ -167,7 +167,7 @@ def _foreign_launcher(address: int, tensor_count: int, dtypes: Mapping[str, str]
     thunk_address = ctypes.cast(thunk, ctypes.c_void_p).value or 0
     plan = make_plan(signature, dtypes, _devices.get("ascend"))
     function = Prepared(plan._replace(thunk=thunk_address))
-    vars(function)["thunk"] = thunk  # The plan has only the address, so this keeps the thunk alive.
+    vars(function)["thunk"] = thunk  # Keep the thunk alive, since the plan stores only its address.
     return _PtoFunction(function, signature, simulated=False)
 
 
@@ -202,7 +202,7 @@ def _find_positions(signature: Signature) -> _Positions:
     block_count = next((at for at in integers if re.fullmatch(_BLOCK_NAMES, names[at])), None)
     stream = streams[0] if streams else None
 
-    # An integer and then a void* are the usual block count and stream, unless a name says otherwise.
+    # By convention, a leading (integer, void*) pair is the block count and the stream, unless the names say otherwise.
     if 0 in integers and 1 in void_pointers and all(at == 1 for at in streams):
         stream = 1
         if block_count is None and not re.fullmatch(_LENGTH_NAMES, names[0]):
@@ -222,10 +222,10 @@ def _stream_argument(stream_ptr: object) -> object:
 
 
 class _PtoFunction:
-    """Calls an entry point, and fills in its block count and its stream.
+    """Calls an entry point, filling in the block count and the stream.
 
-    If the entry point has just one other integer, that defaults to the number of elements in the first tensor, and no
-    other tensor may then have fewer.
+    If exactly one other parameter is an integer, it is treated as a length, and defaults to the first tensor's element
+    count. When that default is used, no other tensor may be smaller.
     """
 
     def __init__(
@@ -269,7 +269,7 @@ class _PtoFunction:
         return self._function(*(values[index] for index in range(len(names))))
 
     def _by_position(self, given: tuple[Any, ...], named: Mapping[str, Any]) -> dict[int, Any]:
-        """Return the caller's arguments by the positions of their parameters, and check that none is missing."""
+        """Map each parameter's position to the caller's argument, and check that no required argument is missing."""
         names = list(self._signature.names)
         if self._positions.length is not None and not names[self._positions.length]:
             names[self._positions.length] = _LENGTH_KEYWORD
@@ -285,13 +285,13 @@ class _PtoFunction:
         return values
 
     def _tensors(self, values: Mapping[int, Any]) -> dict[int, Any]:
-        """Return the pointer arguments that have a shape, in order and by position."""
+        """Return the pointer arguments that have a `shape`, keyed and sorted by position."""
         pointers = (at for at in sorted(values) if self._signature.types[at].kind == "pointer")
         unwrapped = {at: getattr(values[at], "value", values[at]) for at in pointers}
         return {at: value for at, value in unwrapped.items() if hasattr(value, "shape")}
 
     def _common_length(self, tensors: Mapping[int, Any], length_at: int) -> int:
-        """Return the number of elements in the first tensor, and check that every other has as many."""
+        """Return the first tensor's element count, and check that no other tensor is smaller."""
         names = self._signature.names
         keyword = names[length_at] or _LENGTH_KEYWORD
         lengths = {at: math.prod(tensor.shape) for at, tensor in tensors.items()}

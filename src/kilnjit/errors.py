@@ -23,7 +23,7 @@ class CompileError(Error):
         self.command = list(command)
         self.log = log
         self.failures = list(failures)
-        # The state of the files that the failed build depended on, if known.
+        # Maps each file that the failed build depended on to its digest or state, if known.
         self._inputs: dict[str, str] | None = None
 
 
@@ -32,11 +32,11 @@ class InterruptedBuildError(CompileError):
 
 
 class OtherMeaningError(CompileError):
-    """The source compiles, but this compiler may give it a different meaning than the fallback compiler would."""
+    """The source compiles, but may behave differently than with the fallback compiler (nvcc, in place of NVRTC)."""
 
 
 class OtherLibraryError(OtherMeaningError):
-    """The compilers differ only in their standard library. If the fallback compiler fails, this one's build is used."""
+    """The difference is only in the standard library. If the fallback compiler fails, the first build is used."""
 
 
 class ArgumentError(Error, TypeError):
@@ -53,11 +53,11 @@ class AmbiguousNameError(ArgumentError):
 
 
 class UnfitError(Error):
-    """A value cannot be converted. The message continues "argument 'x' ...", and becomes part of an ArgumentError."""
+    """An argument cannot be converted. The caller prefixes the argument's name, and raises an ArgumentError."""
 
 
 class UnboundError(CompileError, ArgumentError):
-    """The source compiles, but the name that was asked for is not in it."""
+    """The source compiles, but does not define the requested name."""
 
 
 class ToolchainError(Error):
@@ -91,7 +91,7 @@ class LaunchError(Error):
 
 
 class CheckError(Error):
-    """KILNJIT_CHECK has found a fault in a call, which was therefore not made. `findings` has each Finding."""
+    """KILNJIT_CHECK found a fault in a trial run, so the real call was not made. `findings` lists the faults."""
 
     def __init__(self, message: str, *, findings: Sequence[object] = ()) -> None:
         super().__init__(message)

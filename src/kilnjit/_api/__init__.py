@@ -1,1 +1,1 @@
-"""Defines the public functions and classes that load, build and call. `kilnjit/__init__.py` exports them."""
+"""The public API for loading, building and calling code. `kilnjit/__init__.py` exports it."""

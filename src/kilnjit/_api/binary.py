@@ -1,4 +1,4 @@
-"""A Binary is one thing that a Program has built."""
+"""Defines Binary: one shared library or cubin that a Program has built."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Binary:
-    """An artifact, together with what it was built from and, once it is loaded, its instance."""
+    """A build artifact with its recipe, options and settings. `instance` is set when the binary is loaded."""
 
     def __init__(self, recipe: Recipe, artifact: Artifact, options: Options, settings: Settings) -> None:
         self.recipe = recipe
@@ -24,7 +24,7 @@ class Binary:
         self.options = options
         self.settings = settings
         self.instance: Instance | None = None
-        self.returned_by_compile = False  # Only the first call of compile() may say that the binary was not cached.
+        self.returned_by_compile = False  # After the first compile(), later calls report `cached=True`.
         self.reports_shown = False  # The log and the dumps that the options ask for are shown only once.
 
     def entry(self, name: str, overload: str | None) -> EntryPoint:
@@ -35,7 +35,7 @@ class Binary:
 
     @threads.cached_property
     def path(self) -> str:
-        """Return the binary's path. One that is in a bundle, or could not be stored, is first written to a file."""
+        """Return the binary's path. If the binary has no cache file (say, it is from a bundle), write it out first."""
         if self.artifact.path:
             return self.artifact.path
         from kilnjit._cache import side_files

@@ -1,4 +1,4 @@
-"""Defines `build` and `compile_command`, which make files for other programs to use, with no bindings in them."""
+"""Defines `build` and `compile_command`, which produce ordinary binaries, without Python bindings."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def build(
 ) -> Built:
     """Build an object, shared library, executable, cubin or PTX file, through the cache.
 
-    Without `kind`, the suffix of `output` decides. Without `output`, the path is in the cache, and may be evicted.
+    The suffix of `output` sets the default `kind`. Without `output`, the file stays in the cache, and may be evicted.
     """
     files, base_options = _sources_and_options(sources, lang)
     return build_sources(files, kind, output, base_options.updated(options))
@@ -95,7 +95,7 @@ def compile_command(
     lang: str | None = None,
     **options: Unpack[OptionKeywords],
 ) -> list[str]:
-    """Return the one command that does what `build` would, as a list of arguments. It can be run from any folder."""
+    """Return a single compiler command equivalent to `build`, as a list of arguments. It works from any folder."""
     files, base_options = _sources_and_options(sources, lang)
     if any(origin.text is not None for origin in files.origins):
         raise ArgumentError("a command needs its sources in files. Write the text to one first.")
@@ -110,7 +110,7 @@ def compile_command(
 
 
 def _sources_and_options(given: object, lang: str | None) -> tuple[Sources, Options]:
-    """Return the sources, and the options to start from. Only sources from `capture_sources` bring options."""
+    """Return the sources and their base options. Only sources from `capture_sources` carry options."""
     items = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
     collected = [item for item in items if isinstance(item, source_capture.CollectedSource)]
     if not collected or len(collected) < len(items):

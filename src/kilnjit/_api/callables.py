@@ -1,7 +1,7 @@
 """Defines Function and Kernel.
 
-Their calls, subscripts and bind() are implemented in the call core. It calls the methods here when it first needs a
-plan or a variant.
+Calling, subscripting and bind() are implemented in C++, in `_core` (the *call core*). The core calls the methods here
+to get a template variant, or a *plan*: the description of how to check and pack a function's arguments.
 """
 
 from __future__ import annotations
@@ -33,10 +33,10 @@ if TYPE_CHECKING:
     from kilnjit._variables.library_state import Mirror
 
     Extent = int | Sequence[int]
-    # For a name that stands for several functions, this picks one from a call's dtypes. See deduction.choose.
+    # Picks an overload or a template variant from the dtypes of a call's arguments. See deduction.choose.
     Chooser = Callable[[Sequence[str], Sequence[str], int], "_LibraryCallable"]
 
-# The layers above this one add functions here, which run before the first call of each callable.
+# Hooks that run before each callable's first call. Modules that this one must not import register them here.
 first_call_hooks: list[Callable[[], None]] = []
 
 
@@ -47,7 +47,7 @@ def unpicklable(what: object) -> ArgumentError:
 
 
 class _Described:
-    """A class attribute whose value on an instance comes from a function of `introspection`."""
+    """A descriptor that computes an instance's `__doc__` or `__signature__` on demand, using `introspection`."""
 
     def __init__(self, for_class: object, function_name: str) -> None:
         self._for_class = for_class
@@ -70,14 +70,14 @@ class _LibraryCallable(_core.Callable):
         cls.__signature__ = _Described(None, "signature")  # type: ignore[attr-defined]
 
     def __init__(self, program: Program, name: str | None, const_names: Collection[str] = ()) -> None:
-        """An operator gives `const_names`, which are parameters that its declaration says are only read."""
+        """`const_names` lists parameters to treat as const, because an operator declares them as read-only."""
         self._program = program
         self._const_names = const_names
         if name is not None:  # Normalise the spelling.
             name = template_args.join_name(*template_args.split_name(name))
         self._name = name
         self._by_program: dict[Program, Self] = {}
-        # A host function may run from another binary than the one that it is found in.
+        # The binary that was actually loaded. After an undefined symbol, this is a smaller rebuild of the original.
         self._loaded: Found | None = None
         self._mirror: Mirror | None = None
 
@@ -92,7 +92,7 @@ class _LibraryCallable(_core.Callable):
             raise
 
     def with_options(self, **options: Unpack[OptionKeywords]) -> Self:
-        """Return the same callable with these options changed. `defines` and `dtypes` are added to those it has."""
+        """Return this callable with some options changed. `defines` and `dtypes` are merged with the current ones."""
         program = self._program.with_options(options)
         if program is self._program:
             return self
@@ -216,7 +216,7 @@ class Kernel(_LibraryCallable):
 
 
 class Prepared(_core.Callable):
-    """A callable with a ready plan, for a binary that no Library built."""
+    """A callable made directly from a plan, for a binary that was not built through a Library."""
 
     def __init__(self, plan: Plan, origin: tuple[Recipe, Artifact, EntryPoint] | None = None) -> None:
         self._plan = conversions.attach(plan, NoLayouts())
@@ -242,7 +242,7 @@ def _chooser(kind: type[_LibraryCallable], program: Program, name: str) -> Choos
 
 
 def _or_template(plan: Plan, kind: type[_LibraryCallable], program: Program, name: str | None) -> Callable[..., Any]:
-    """Extend a plain function's `refine`: if it refuses an array, try a template of the same name."""
+    """Wrap the plan's `refine` hook. If the function rejects an array, the hook tries a template of the same name."""
 
     @functools.cache
     def has_template(name: str) -> bool:
@@ -259,7 +259,7 @@ def _or_template(plan: Plan, kind: type[_LibraryCallable], program: Program, nam
 
 
 def _load_kernel(program: Program, name: str | None, signature: Signature, device: int, context: int) -> object:
-    """Load the kernel. The call core does this once in each context, and each kind of GPU gets its own build."""
+    """Load the kernel. The call core calls this once per context. Each GPU architecture gets its own build."""
     binary, entry = program.resolve(name, True, device)
     if not entry.signature or entry.signature.types != signature.types:
         raise LoadError(f"{signature} differs on device {device}: {entry.signature}. Call load for each device.")

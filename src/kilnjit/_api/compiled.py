@@ -52,7 +52,7 @@ class Compiled:
     cached: bool
     command: list[str]
     log: str
-    # For a host function of a .cu file, each figure is the most that any kernel of the file uses.
+    # For a host function in a .cu file, each figure is the maximum over the file's kernels.
     resources: Resources | None
     _binary: Binary = dataclasses.field(repr=False, compare=False)
     _entry: EntryPoint = dataclasses.field(repr=False, compare=False)

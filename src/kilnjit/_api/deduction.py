@@ -1,7 +1,7 @@
 """Deduces type template arguments, and picks among overloads, from the dtypes of a call's arrays.
 
-The scan only proposes a variant here. The compiler then reports that variant's true signature, which must confirm the
-proposal, and the call core checks every argument against it.
+A token scan of the source proposes a template variant, but the scan can be wrong. So the proposal is checked against
+the signature that the compiler reports, and each argument of a call is checked against that signature too.
 """
 
 from __future__ import annotations
@@ -26,10 +26,10 @@ T = TypeVar("T")
 
 ARRAY_KINDS = ("pointer", "tensor", "span")
 NUMBER_KINDS = ("integer", "real", "complex")
-# A pointer to one of these also takes other dtypes.
+# A pointer to one of these types also accepts arrays of other dtypes.
 _LOOSE_DTYPES = ("uint8", "uint16")
 _BYTES = ("uint8", "int8")
-# The call core gives an argument's dtype if it is an array, and otherwise this or an empty string.
+# The C++ core describes each argument by a *class*: the dtype for an array, _NUMBER for a number, and otherwise "".
 _NUMBER = "number"
 
 
@@ -42,7 +42,7 @@ def choose(
     keywords: Sequence[str],
     device: int,
 ) -> T:
-    """Return the callable for the one function that can take a call. `classes` has one item for each argument."""
+    """Return a callable for the one overload or variant that fits a call. `classes` describes each argument."""
     positional_count = len(classes) - len(keywords)
     by_keyword = dict(zip(keywords, classes[positional_count:], strict=True))
     if on_device:
@@ -75,7 +75,7 @@ def choose(
 
 
 def overloads(program: Program, name: str, on_device: bool, device: int | None) -> list[Prototype]:
-    """Return what a name may stand for: its plain functions as they were compiled, and its templates as scanned."""
+    """Return the candidates for a name. Non-templates come from the compiler, and templates from the source scan."""
     scanned = prototypes.find(program.sources, program.options, name)
     found = [prototype for prototype in scanned if prototype.is_template]
     if found and len(found) == len(scanned):
@@ -97,7 +97,7 @@ def compiled_prototype(program: Program, entry: EntryPoint, is_one_of_several: b
         if item.kind not in ARRAY_KINDS:
             accepted.append(None)
         elif is_one_of_several and item.dtype in ("byte", "char"):
-            accepted.append(_BYTES)  # It takes any dtype, but pick this overload only for bytes.
+            accepted.append(_BYTES)  # A byte pointer accepts any dtype, but should win overloading only for bytes.
         else:
             accepted.append(item.accepted_dtypes)
     pairs = zip(signature.types, signature.names, strict=True)
@@ -113,7 +113,7 @@ def compiled_prototype(program: Program, entry: EntryPoint, is_one_of_several: b
 
 
 def pick(name: str, candidates: Sequence[Prototype], try_one: Callable[[Prototype], T]) -> T:
-    """Return `try_one`'s result for the only candidate that it accepts. As in C++, a plain function wins."""
+    """Return `try_one(candidate)` for the only candidate that fits. As in C++, a non-template beats a template."""
     if len(candidates) == 1:
         return try_one(candidates[0])
     fitting = []
@@ -133,13 +133,13 @@ def pick(name: str, candidates: Sequence[Prototype], try_one: Callable[[Prototyp
 
 
 def is_overloaded(prototype: Prototype, candidates: Sequence[Prototype]) -> bool:
-    """Say whether a variant's name needs its parameter types. A template competes only with other templates."""
+    """Say whether the name needs parameter types to be unambiguous. A template competes only with other templates."""
     rivals = [other for other in candidates if other.is_template or not prototype.is_template]
     return prototype.is_one_of_several or len(rivals) > 1
 
 
 def check_dtypes(program: Program, prototype: Prototype, dtypes: Mapping[int, str]) -> None:
-    """Refuse arrays, given by their parameters' positions, that the prototype is sure not to take."""
+    """Raise ArgumentError if the prototype clearly cannot take these arrays. `dtypes` maps positions to dtypes."""
     for position, dtype in dtypes.items():
         type = prototype.parameters[position].type
         if _is_number(prototype, position):
@@ -152,13 +152,13 @@ def check_dtypes(program: Program, prototype: Prototype, dtypes: Mapping[int, st
         if accepted is not None and dtype not in accepted and "any" not in accepted:
             wanted = f"{accepted[0]} elements" if accepted else type
             message = f"{_label(prototype, position)} needs {wanted}, but got {dtype} elements."
-            if accepted[1:] and accepted[-1] == "record":  # It points to vectors.
+            if accepted[1:] and accepted[-1] == "record":  # The parameter points to a vector type, such as float4.
                 message += f" It is a {type}. If the function only moves their bytes, name {dtype!r} in dtypes=."
             raise ArgumentError(message)
 
 
 def element_dtype(program: Program, type: str, type_arguments: Mapping[str, str]) -> str | None:
-    """Return the only dtype that an array parameter takes, if the text of its type is enough to tell."""
+    """Return the dtype that an array parameter requires, or None if the type's text does not determine one."""
     array = templates.array_type(type)
     if not array:
         return None
@@ -167,7 +167,7 @@ def element_dtype(program: Program, type: str, type_arguments: Mapping[str, str]
 
 
 def deduce(prototype: Prototype, dtypes: Mapping[int, str], given: Collection[str] = ()) -> dict[str, str]:
-    """Return the dtype of each type parameter, other than the `given` ones, that is the element type of an array."""
+    """Deduce template type parameters from the arrays' dtypes, as `T` from `T* x`. Skip the names in `given`."""
     open_names = {item.name for item in prototype.template_parameters if item.is_type and item.name not in given}
     deduced: dict[str, str] = {}
     origins: dict[str, str] = {}
@@ -186,7 +186,7 @@ def deduce(prototype: Prototype, dtypes: Mapping[int, str], given: Collection[st
 
 
 def variant_name(prototype: Prototype, arguments: Sequence[str], with_types: bool) -> str:
-    """Return the name of a function, or of a template's instance. `arguments` are C++ text, in their order."""
+    """Return a name such as `f`, `f<float, 4>` or `f(float*, int)`. `arguments` are template arguments, as C++ text."""
     if not prototype.is_template:
         return template_args.join_name(prototype.name, "", prototype.types if with_types else None)
     by_name = {item.name or "": text for item, text in zip(prototype.template_parameters, arguments, strict=False)}
@@ -208,7 +208,7 @@ def _template_arguments(program: Program, prototype: Prototype, deduced: Mapping
 
 
 def _match(prototype: Prototype, positional: Sequence[str], by_keyword: Mapping[str, str]) -> dict[int, str]:
-    """Return the class of each argument by its parameter's position. Refuse arguments that cannot fit."""
+    """Map each parameter's position to the class of its argument. Raise ArgumentError if the arguments cannot fit."""
     names = [parameter.name for parameter in prototype.parameters]
     if len(positional) > len(names):
         raise ArgumentError(f"{prototype.name} takes {len(names)} arguments, but got {len(positional)}.")

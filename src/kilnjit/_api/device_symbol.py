@@ -19,7 +19,7 @@ Accessing = Callable[[int, int, int], AbstractContextManager[None]]  # It takes 
 
 
 class Symbol:
-    """A variable on one device. Reading and writing wait for all of that device's work."""
+    """A variable on one device. `read` and `write` first wait for all pending work on that device."""
 
     def __init__(self, name: str, address: int, size: int, device: Device, accessing: Accessing) -> None:
         self._name = name
@@ -42,7 +42,7 @@ class Symbol:
 
     @property
     def address(self) -> int:
-        """Return the address. Asking for it is refused if several variants have their own copy of the variable."""
+        """Return the device address. This raises an error if several variants each have a copy of the variable."""
         return self._access(Access.EXPOSES, lambda: self._address)
 
     def read(self) -> bytes:
@@ -50,7 +50,7 @@ class Symbol:
         return self._access(Access.READS, lambda: self._device.read_variable(self._address, self.size))
 
     def write(self, value: Any) -> None:
-        """Set the variable from a NumPy array or scalar, a tensor, a ctypes object or bytes, of exactly its size."""
+        """Set the variable from a NumPy array or scalar, a tensor, a ctypes object or bytes. The sizes must match."""
         if hasattr(value, "untyped_storage"):
             import torch
 

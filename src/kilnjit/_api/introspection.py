@@ -1,6 +1,6 @@
 """Describes a function or a kernel for `help` and `inspect.signature`.
 
-Many tools ask every callable for these, so they come from the scan of the source, and nothing is compiled for them.
+Tools such as IDEs inspect every callable, so this module must not compile. It uses a token scan of the source instead.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _LAUNCH_KEYWORDS = {
 
 
 def signature(program: Program, name: str | None, on_device: bool) -> inspect.Signature:
-    """Return the signature. If the scan cannot tell which declaration is meant, it takes any arguments."""
+    """Return the signature. If the scan does not find exactly one declaration, fall back to `*args, **kwargs`."""
     found = _find(program, name)
     keywords = _LAUNCH_KEYWORDS if on_device else {}
     launch = [_Parameter(name, _Parameter.KEYWORD_ONLY, default=default) for name, default in keywords.items()]
@@ -66,7 +66,7 @@ def _parameters(prototype: Prototype, on_device: bool) -> list[inspect.Parameter
     cpp_parameters = prototype.parameters
     names = [parameter.name or f"arg{position}" for position, parameter in enumerate(cpp_parameters)]
     is_taken = [keyword.iskeyword(name) or (on_device and name in _LAUNCH_KEYWORDS) for name in names]
-    # A parameter with no name that Python can use is passed by position, and so are all those before it.
+    # A parameter that is unnamed, or has a reserved name, is positional-only. So every earlier parameter must be too.
     unnamed = [
         position for position, parameter in enumerate(cpp_parameters) if is_taken[position] or not parameter.name
     ]

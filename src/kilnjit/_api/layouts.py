@@ -1,4 +1,4 @@
-"""Asks the compiler for the layouts of a function's types, when a converter of the call core needs them."""
+"""Supplies the memory layouts of C++ types to argument converters, such as the one that turns a dict into a struct."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class CompiledLayouts:
-    """Implements Layouts for one entry point."""
+    """Implements the Layouts protocol for one function or kernel, by querying the compiler on demand."""
 
     def __init__(self, program: Program, binary: Binary, entry: EntryPoint) -> None:
         self.library: object = program
@@ -33,7 +33,7 @@ class CompiledLayouts:
 
 
 class NoLayouts:
-    """Implements Layouts for a binary whose source is not at hand."""
+    """Implements the Layouts protocol for a binary whose source is not available."""
 
     library: object = None
 

@@ -1,4 +1,4 @@
-"""Defines `load`, `inline`, the Library that they return, and `constant`, which asks about one."""
+"""Defines Library, and the public functions `load`, `inline` and `constant`."""
 
 from __future__ import annotations
 
@@ -35,9 +35,9 @@ def inline(
 
 
 class Library(_core.Indexed):
-    """`lib.name` and `lib["ns::name"]` give a Function, and `lib.kernel("name")` a Kernel.
+    """`lib.name` and `lib["ns::name"]` return a Function, and `lib.kernel("name")` returns a Kernel.
 
-    A Library has no other public attribute, since each would hide one of the user's functions.
+    A Library has no other public attributes, because they would hide the user's functions of the same names.
     """
 
     __iter__ = None
@@ -60,11 +60,11 @@ class Library(_core.Indexed):
         return Function(self.__program, name)
 
     def __getattr__(self, name: str) -> Function:
-        # Debuggers, notebooks and pickle ask every object for underscored names of their own.
+        # Debuggers, notebooks and pickle probe objects for names such as `_repr_html_`, which are not C++ functions.
         if name.startswith(("__", "_Library")) or (name.startswith("_") and not self.__program.mentions(name)):
             raise AttributeError(f"a Library has no attribute {name!r}. For a function, use lib[{name!r}].")
         function = self[name]
-        self.__dict__[name] = function  # Python finds it there from now on, without calling this method.
+        self.__dict__[name] = function  # Later look-ups find the attribute directly, and skip __getattr__.
         return function
 
     if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class Library(_core.Indexed):
 def constant(library: Library, expression: str, /) -> Any:
     """Return the value of a C++ constant expression, such as "kTile" or "sizeof(Params)", as a number, bool or str.
 
-    The expression is evaluated after the library's source, by the compiler. Nothing is loaded or run.
+    The compiler evaluates the expression as if it were written at the end of the source. Nothing is loaded or run.
     """
     if not isinstance(library, Library):
         raise ArgumentError(f"constant needs a Library, but got {library!r}.")

@@ -16,7 +16,7 @@ from kilnjit.errors import Error, InterruptedBuildError, MissingSymbolError
 
 
 def load_function(program: Program, binary: Binary, entry: EntryPoint) -> tuple[Binary, EntryPoint, Instance]:
-    """Load a host function. If its library lacks a symbol, it may come from a smaller binary."""
+    """Load a host function. If its binary has an undefined symbol, load a rebuild without the unreachable code."""
 
     def recipe_of_one() -> Recipe:
         from kilnjit._cpp import glue
@@ -61,7 +61,7 @@ def load_kernels(program: Program, binary: Binary, device: int) -> Instance:
 
 
 def _may_run_from_host_code(program: Program, binary: Binary) -> bool:
-    """Say whether to launch plain kernels from the host library, so that their variables need never be copied."""
+    """Say whether to launch the kernels embedded in the host library, which avoids copying variables to a cubin."""
     has_state = any(variable.is_state for variable in binary.artifact.report.variables)
     cubin_holds_variables = any(not instance.is_host_code for instance in program.state.with_variables[:1])
     if not has_state or cubin_holds_variables or binary.recipe.entries:

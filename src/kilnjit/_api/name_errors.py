@@ -1,4 +1,4 @@
-"""Explains why a name cannot be called as it was asked for. If the scan can tell, no compile is needed."""
+"""Builds the errors for a wrong or ambiguous function name. A token scan finds some of them without compiling."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _kernels(sources: Sources) -> list[Declaration]:
 
 
 def how_to_get(name: str, on_device: bool) -> str:
-    """Return the Python expression that gives this function or kernel."""
+    """Return the Python expression with which a user gets this function or kernel, such as `lib.f`."""
     if on_device:
         return f"lib.kernel({name!r})"
     return f"lib.{name}" if name.isidentifier() and name != "kernel" else f"lib[{name!r}]"
@@ -45,8 +45,8 @@ def has_host_functions(sources: Sources) -> bool:
 
 
 def own_kernels(sources: Sources, kernels: Sequence[str]) -> list[str]:
-    """Return those of these symbols whose kernels the sources define, if any. The others are from headers."""
-    # A macro may define a kernel, so any mention of its name counts, except for a launch.
+    """Filter kernel symbols down to those from the sources rather than from headers. If none is left, return all."""
+    # A macro may hide a kernel's definition, so treat any mention of the name, other than a launch, as a definition.
     code = " ".join(map(code_of, sources.peek()))
     mentioned = set(re.findall(r"\b\w+\b(?!\s*<)", code))
     own = [symbol for symbol in kernels if _kernel_name(symbol).partition("<")[0].rpartition("::")[2] in mentioned]
@@ -108,7 +108,7 @@ def _name_needed(sources: Sources, names: Sequence[str]) -> ArgumentError:
 
 
 def not_one_kernel(sources: Sources, kernels: Sequence[str], entries: Sequence[EntryPoint]) -> ArgumentError:
-    """Explain why `lib.kernel()` did not find exactly one kernel that it can call among these symbols."""
+    """Explain why `lib.kernel()` did not find exactly one callable kernel among the symbols in `kernels`."""
     names = list(map(_kernel_name, kernels))
     if len(names) == 1:
         cause = next((f": {entry.problem}" for entry in entries if entry.problem), ".")
@@ -135,7 +135,7 @@ def ambiguous(entries: Sequence[EntryPoint], on_device: bool) -> ArgumentError:
 
 
 def unusable(entry: EntryPoint) -> ArgumentError:
-    """Explain why an entry point that has a problem cannot be called."""
+    """Return the error for an entry point that was compiled but cannot be called from Python."""
     advice = ""
     if entry.problem == symbols.NOT_A_KERNEL:
         advice = f" Call it as {how_to_get(entry.name, False)}(...)."
@@ -143,7 +143,7 @@ def unusable(entry: EntryPoint) -> ArgumentError:
 
 
 def check_dtypes(sources: Sources, names: Sequence[str], entries: Sequence[EntryPoint]) -> None:
-    """Refuse a name in `dtypes=` that no function has, because a misspelt name would silently turn a check off."""
+    """Raise an error if a key of `dtypes=` is not a parameter name. A typo would otherwise silently disable a check."""
     signatures = [entry.signature for entry in entries if entry.signature]
     known = {name for signature in signatures for name in signature.names}
     without_names = {signature.name.partition("<")[0] for signature in signatures if not any(signature.names)}
@@ -162,7 +162,7 @@ def check_dtypes(sources: Sources, names: Sequence[str], entries: Sequence[Entry
 
 
 def no_kernels(sources: Sources, name: str | None) -> ArgumentError:
-    """Explain a request for a kernel from a back end that has none."""
+    """Return the error for requesting a kernel from a back end that does not support kernels."""
     if problem := _toolchains.get(sources.backend).why_no_kernels():
         return ArgumentError(problem)
     call = f"lib[{name!r}](...)" if name else "lib.name(...)"

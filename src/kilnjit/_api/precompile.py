@@ -46,12 +46,12 @@ def precompile(
     bundle: StrPath | None = None,
     wait: bool = True,
 ) -> list[Compiled] | Future[list[Compiled]]:
-    """Build all the callables, several at a time, and return what each one's `compile()` returns.
+    """Build the callables in parallel, and return the result of each callable's `compile()`.
 
-    With an `executor`, its workers do the builds, and they need no shared disk. Every job is finished before a failure
-    is raised. The CompileError's `failures` has each callable that failed, with its error.
+    With an `executor`, the builds run on its workers, which need no shared disk. If any build fails, the others still
+    finish, and then a CompileError is raised whose `failures` lists (callable, error) pairs.
 
-    `bundle` is a file to write the binaries to. With `wait=False`, this returns a Future at once, and calls go on.
+    `bundle` is a file to write the binaries to. With `wait=False`, this builds in the background and returns a Future.
     """
     given: list[Any] = list(callables) if isinstance(callables, Iterable) else [callables]
     if invalid := [item for item in given if not isinstance(item, Function | Kernel)]:
@@ -63,14 +63,14 @@ def precompile(
         raise ArgumentError(f"the bundle cannot be written to {path}, which is a folder.")
     if path and not given:
         raise ArgumentError("there is nothing to bundle, since precompile got no callables.")
-    # The jobs are made in this thread, because its current device decides the target.
+    # Create the jobs in the calling thread, because that thread's current device decides the target.
     work = {item: _make_job(item) for item in dict.fromkeys(given)}
 
     def build() -> list[Compiled]:
         outcomes = dict(zip(work, run(list(work.values()), jobs, executor), strict=True))
         if path:
             _write_bundle(path, list(work))
-        # If a batch or a worker built the binary, compile() found it in the cache, although it is new.
+        # A binary built by a batch or a worker looks like a cache hit to compile(), so correct the `cached` flag.
         results = (outcomes[item] for item in given)
         return [dataclasses.replace(compiled, cached=False) if is_new else compiled for compiled, is_new in results]
 
@@ -78,7 +78,7 @@ def precompile(
 
 
 def _in_background(build: Callable[[], list[Compiled]]) -> Future[list[Compiled]]:
-    """Run the build in a thread that does not keep the program from ending."""
+    """Run the build in a daemon thread, and return its Future."""
     future: Future[list[Compiled]] = Future()
     future.set_running_or_notify_cancel()
 

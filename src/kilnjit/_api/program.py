@@ -1,4 +1,8 @@
-"""A Program is a library's sources under one set of options. It picks the binary that has each name."""
+"""Defines Program: a library's sources under one set of options. It finds or builds the binary for each name.
+
+A *plain* function needs no template arguments. Plain functions are built together; each template variant is built on
+demand, as its own binary.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,7 @@ class Program:
     def __init__(self, sources: Sources, options: Options, parent: Program | None = None) -> None:
         self.sources = sources
         self.options = options
-        # The programs that `with_options` derives from one another share their builds and their variables.
+        # A program made by `with_options` shares its parent's builds and global variables.
         self._builder: Builder = parent._builder if parent else Builder(sources)
         self.state: LibraryState = parent.state if parent else LibraryState(has_one_source=len(sources.origins) == 1)
         self._relatives: dict[Options, Program] = parent._relatives if parent else {}
@@ -70,7 +74,7 @@ class Program:
         return list(dict.fromkeys(self._binaries.copy().values()))
 
     def shared_recipes(self) -> list[Recipe]:
-        """Return the recipes that any callable may need: those of the plain functions and of the queries so far."""
+        """Return the recipes used so far that any callable may need: for plain functions, and for compiler queries."""
         plain = [binary.recipe for binary in self.binaries() if not binary.recipe.entries]
         return [*plain, *(recipe for recipe, _ in list(self._answers.values()))]
 
@@ -83,7 +87,7 @@ class Program:
         return name_errors.only_template(self.sources)
 
     def resolve(self, name: str | None, on_device: bool, device: int | None = None) -> Found:
-        """Return the entry point of that name and its binary, which is built if needed. None means the only kernel."""
+        """Return the binary and the entry point for `name`, building if needed. `name=None` selects the only kernel."""
         if on_device and not self.backend.has_kernels:
             from kilnjit._api import name_errors
 
@@ -103,7 +107,7 @@ class Program:
     def _find_by_name(self, name: str, on_device: bool, device: int | None) -> Found:
         base, arguments, overload = template_args.split_name(name)
 
-        def check() -> None:  # Runs only before a build, so that a warm start does not scan the source.
+        def check() -> None:  # Runs only before a compile, so that a cache hit does not scan the source.
             from kilnjit._api import name_errors
 
             name_errors.check(self.sources, self.options, base, bool(arguments), on_device)
@@ -111,7 +115,7 @@ class Program:
         candidate_sources = self.candidate_sources(base, on_device)
         plain: list[Found] = []
         if not arguments:
-            # The plain host functions of all sources are in one binary, while each source's kernels have their own.
+            # Plain host functions share one binary across all sources, whereas kernels have one binary per source.
             entry_sources = candidate_sources if on_device else [0]
             binaries = [self.binary(on_device, entry_source, (), device, check) for entry_source in entry_sources]
             plain = [(binary, entry) for binary, entry in _entry_points(binaries) if entry.name == base]
@@ -121,13 +125,13 @@ class Program:
             if chosen:
                 from kilnjit._api import name_errors
 
-                # An inline function of a header is bound by each source that includes it.
+                # An inline function from a header appears once per source that includes it, which is not an ambiguity.
                 are_alike = len({str(_parameter_types(entry)) for _, entry in chosen}) == 1
                 if are_alike and not any(name_errors.defines(text, base) for text in self.sources.peek()):
                     return chosen[0]
                 raise name_errors.ambiguous([entry for _, entry in chosen], on_device)
 
-        # The name is not among the plain functions, so a binary is built for it alone.
+        # No plain function matches, so build a separate binary for this name.
         for entry_source in candidate_sources:
             try:
                 binary = self.binary(on_device, entry_source, (name,), device, check)
@@ -136,7 +140,7 @@ class Program:
                 if entry_source == candidate_sources[-1]:
                     raise
         entry = binary.entry(base + arguments, overload)
-        # An overload that was spelled another way is still one of the plain functions, and shares their state.
+        # The name may be a plain overload, spelled differently. If so, use the plain binary, to share its globals.
         for plain_binary, plain_entry in plain:
             if entry.signature and _parameter_types(plain_entry) == _parameter_types(entry):
                 return plain_binary, plain_entry
@@ -164,7 +168,7 @@ class Program:
         raise name_errors.not_one_kernel(self.sources, kernels, [entry for _, entry in entry_points])
 
     def candidate_sources(self, name: str, on_device: bool) -> list[int]:
-        """Return the indices of the sources in which a name may be found, with the likeliest first."""
+        """Return the indices of the sources that may define `name`, the likeliest first."""
         origins = self.sources.origins
         indices = [index for index, origin in enumerate(origins) if LANGUAGES[origin.lang].has_kernels or not on_device]
         if len(indices) == 1 or not name:
@@ -186,7 +190,7 @@ class Program:
     ) -> tuple[Recipe, Options, Settings]:
         """Return a binary's recipe, and the options and settings that are in effect for it.
 
-        Host code is linked as a whole. Kernels are built one source at a time, unless their device code is linked.
+        Host code links all sources together. Kernels are built one source at a time, unless `links_device_code` is set.
         """
         environment = self._builder.environment()
         options = self.options.under(environment)
@@ -204,10 +208,7 @@ class Program:
         return recipe, options, options.applied_to(environment)
 
     def _target(self, device: int | None) -> tuple[str, ...]:
-        """Return the target for a device.
-
-        It is chosen only once, so that the plain kernels stay in one binary even if the environment changes.
-        """
+        """Return a device's target. Memoised, so that plain kernels stay in one binary if the environment changes."""
         if device not in self._targets:
             arch = self.options.arch
             self._targets[device] = _devices.choose_target(self.sources.backend, arch, settings.read(), device)
@@ -229,20 +230,20 @@ class Program:
             try:
                 self._target(device)
             except ToolchainError:
-                check()  # If the name is wrong too, the user will probably want to fix that first.
+                check()  # If the function name is wrong too, report that error first.
                 raise
-        # Host code has one copy of its state, so it stays with the first device that it was built for.
+        # Host code must keep a single copy of its globals, so its key omits the target: the first build is reused.
         key = (on_device, entry_source, entries, self._target(device) if on_device else None)
         if key not in self._binaries:
             make = functools.partial(self.recipe, on_device, entry_source, entries, device)
             binary = Binary(*self._builder.build(self.options, make, check))
-            if binary.recipe.is_device_link:  # One binary then has the kernels of all the sources.
+            if binary.recipe.is_device_link:  # A device link puts the kernels of all sources into one binary.
                 binary = self._binaries.setdefault((binary.recipe,), binary)
             self._binaries.setdefault(key, binary)
         return self._binaries[key]
 
     def derived_binary(self, recipe: Recipe, original: Binary) -> Binary:
-        """Return the binary of a recipe that was made by changing another binary's."""
+        """Return the binary for `recipe`, which is a modified copy of `original.recipe`."""
         key = (recipe,)
         if key not in self._binaries:
             artifact = obtain(recipe, original.settings)
@@ -251,7 +252,7 @@ class Program:
         return self._binaries[key]
 
     def answer(self, query: Query, on_device: bool, source_index: int, target: tuple[str, ...] = ()) -> bytes:
-        """Return the compiler's answer to a query about one source, as JSON. `target` replaces the usual one."""
+        """Return the compiler's answer to a query about one source, as JSON. `target` overrides the default target."""
         key = (query, on_device, source_index, target)
         if key not in self._answers:
             environment = self._builder.environment()
@@ -269,7 +270,7 @@ class Program:
         return answer
 
     def dtypes_for(self, entry: EntryPoint) -> dict[str, str]:
-        """Return the `dtypes` option, after checking the names in it that this entry point does not have."""
+        """Return the `dtypes` option, after checking that each key is a parameter of some function in the library."""
         dtypes = dict(self.options.dtypes)
         if unknown := [name for name in dtypes if entry.signature and name not in entry.signature.names]:
             from kilnjit._api import name_errors
@@ -284,7 +285,7 @@ def _entry_points(binaries: Sequence[Binary]) -> list[Found]:
 
 
 def _distinct(binaries: Sequence[Binary]) -> Sequence[Binary]:
-    """Return the binaries of several sources. A device link has the kernels of all, so it replaces the others."""
+    """Drop redundant binaries. A device-linked binary contains every source's kernels, so it replaces the others."""
     linked = [binary for binary in binaries if len(binary.recipe.sources) > 1]
     return linked[:1] or binaries
 
@@ -299,7 +300,7 @@ def _parameter_types(entry: EntryPoint) -> list[str] | None:
 
 
 def _is_spelled_as(entry: EntryPoint, overload: str) -> bool:
-    """Say whether `overload` gives the entry point's parameter types, as the source or the compiler spells them."""
+    """Say whether `overload` matches the entry point's parameter types, in the source's or the compiler's spelling."""
     types = _parameter_types(entry)
     spellings = [entry.overload, None if types is None else ",".join(types)]
     return any(text.replace(" ", "") == overload.replace(" ", "") for text in spellings if text is not None)

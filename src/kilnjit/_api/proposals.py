@@ -1,4 +1,4 @@
-"""Checks a variant that was chosen from the scan against the declaration that the compiler has confirmed."""
+"""Checks a template variant, chosen from a token scan that may be wrong, against what the compiler reports."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _ADVICE = "Give the function a single declaration, outside any macro, or give it
 
 
 def check_declaration(prototype: Prototype, entry: EntryPoint) -> None:
-    """Refuse a variant unless it has the prototype's template parameters, and the defaults that Python can read."""
+    """Raise ArgumentError unless the compiler confirms the scanned template parameters and default values."""
     declared = entry.declared
-    if declared is None or prototype.kinds:  # An older bundle says nothing, and a compiled prototype needs no check.
+    if declared is None or prototype.kinds:  # Skip old bundles, and prototypes that came from the compiler.
         return
     names = tuple(parameter.name or "" for parameter in prototype.template_parameters)
     if names and names != declared.template_names:
@@ -34,7 +34,7 @@ def check_declaration(prototype: Prototype, entry: EntryPoint) -> None:
 
 
 def check_deduction(prototype: Prototype, entry: EntryPoint, dtypes: Mapping[int, str]) -> None:
-    """Refuse a variant if a deduced parameter's elements do not have the size of its array's dtype."""
+    """Raise ArgumentError if a deduced element type, as compiled, differs in size from the dtype of its array."""
     assert entry.signature is not None
     type_names = {parameter.name for parameter in prototype.template_parameters if parameter.is_type}
     types = dict(enumerate(entry.signature.types))
@@ -44,13 +44,16 @@ def check_deduction(prototype: Prototype, entry: EntryPoint, dtypes: Mapping[int
             type = types.get(position)
             if type is None or type.dtype == "struct" or type.size != DTYPE_SIZES[dtype]:
                 raise _mismatch(entry, f"a parameter of the type {prototype.parameters[position].type}")
-    # Without a confirmed declaration, the types above are all that the compiler can say.
+    # The remaining checks are possible only if the compiler confirmed a declaration.
     if entry.declared and entry.declared.template_names:
         check_declaration(prototype._replace(defaults={}), entry)
 
 
 def _differs(proposed: str | None, confirmed: str, names: Collection[str]) -> bool:
-    """Compare two defaults, if the first uses only built-in words and `names`. Python never reads any other."""
+    """Say whether two default values differ.
+
+    Python can evaluate only built-in words and `names`. It never uses any other default, so those are not compared.
+    """
     if proposed is None or proposed == UNKNOWN_DEFAULT:
         return False
     is_plain = all(word in names or re.fullmatch(_BUILT_IN_WORD, word) for word in templates.names_in(proposed))

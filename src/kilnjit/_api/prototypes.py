@@ -1,4 +1,4 @@
-"""Finds what a library's sources declare about a function, without compiling them.
+"""Finds a function's declarations with a token scan of the library's sources, without compiling.
 
 The scan may be wrong, so `proposals.py` checks the result against what the compiler reports.
 """
@@ -34,10 +34,10 @@ class Prototype(NamedTuple):
     defaults: Mapping[int, str]  # The text of each default argument, by its parameter's position.
     template_parameters: tuple[TemplateParameter, ...] = ()
     is_template: bool = False
-    is_certain: bool = True  # No #if can leave the declaration out.
-    # The rest are set only if the prototype comes from the compiler, and not from the scan.
+    is_certain: bool = True  # The declaration is not inside an #if that could disable it.
+    # The remaining fields are set only if the prototype comes from the compiler rather than the scan.
     is_one_of_several: bool = False  # The name has other overloads, which Python may not be able to call.
-    # The dtypes that each parameter takes. None if it is no array.
+    # The dtypes that each parameter accepts, or None for a parameter that is not an array.
     array_dtypes: tuple[tuple[str, ...] | None, ...] = ()
     kinds: tuple[str, ...] = ()  # See Type.kind.
 
@@ -60,7 +60,7 @@ def find(sources: Sources, options: Options, name: str) -> list[Prototype]:
     found = [(text, item) for text, item in _declarations_of(base, texts) if item.template or not arguments]
     if overload is not None:
         found = [(text, item) for text, item in found if item.is_spelled_as(overload)]
-    # An explicit specialisation is an instance of its template, and has no template parameters of its own.
+    # Skip explicit specialisations (`template<>`): they are instances of a template, not separate candidates.
     found = [(text, item) for text, item in found if not re.match(r"template<>", item.result)]
     # A definition names the parameters, so it wins over a declaration with the same types.
     by_types = {item.types: (text, item) for text, item in sorted(found, key=lambda pair: pair[1].defined)}
@@ -70,7 +70,7 @@ def find(sources: Sources, options: Options, name: str) -> list[Prototype]:
         alike = [(source, other) for source, other in found if other.types == item.types]
         rivals = [(other.defined, _template_parameters(source, other)) for source, other in alike]
         template_parameters = _agreed(_template_parameters(text, item), [parameters for _, parameters in rivals])
-        # If two definitions name the template's parameters differently, a value could go to the wrong one.
+        # If two definitions name the template parameters differently, the names are unreliable, so drop them.
         namings = {tuple(parameter.name for parameter in parameters) for is_defined, parameters in rivals if is_defined}
         if len(namings) > 1:
             template_parameters = ()
@@ -84,7 +84,7 @@ def find(sources: Sources, options: Options, name: str) -> list[Prototype]:
 
 
 def _declarations_of(name: str, texts: Sequence[bytes]) -> list[tuple[bytes, Declaration]]:
-    """Return each declaration of the function with this qualified name, together with the text that has it."""
+    """Return a (source text, declaration) pair for each declaration of the function with this qualified name."""
     word = name.rpartition("::")[2].encode()
     return [(text, item) for text in texts if word in text for item in scan.declarations(text) if item.name == name]
 
@@ -102,7 +102,7 @@ def python_value(text: str) -> object:
 def _agreed(
     own: tuple[TemplateParameter, ...], rivals: list[tuple[TemplateParameter, ...]]
 ) -> tuple[TemplateParameter, ...]:
-    """Return what all declarations of a template agree on. The scan cannot tell which branch of an #if is compiled."""
+    """Return the template parameters that all declarations agree on, as the scan cannot tell which #if branch wins."""
     if any([item.is_type for item in rival] != [item.is_type for item in own] for rival in rivals):
         return ()
     agreed = []
@@ -114,7 +114,7 @@ def _agreed(
 
 def _template_parameters(source: bytes, declaration: Declaration) -> tuple[TemplateParameter, ...]:
     text = scan.template_parameters(source, declaration)
-    return () if "#" in text else templates.parameters(text)  # A directive may leave any of them out.
+    return () if "#" in text else templates.parameters(text)  # An #if in the list makes the parameters uncertain.
 
 
 def _nearest_texts(sources: Sources, options: Options) -> list[bytes]:

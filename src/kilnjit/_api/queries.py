@@ -19,7 +19,7 @@ from kilnjit._model.queries import CONSTANT, LAYOUT, Query
 from kilnjit._model.signature import Type
 from kilnjit.errors import CompileError, UnboundError, UnfitError
 
-# The ways in which compilers spell an anonymous namespace, which the source itself leaves out.
+# Matches each compiler's spelling of an anonymous namespace. Such a qualifier is not valid in source code.
 _ANONYMOUS_NAMESPACE = r"(\{anonymous\}|\(anonymous namespace\)|<unnamed>|_GLOBAL__N_\w+)::"
 _PLAIN_TYPE = r"[\w:*& ]+"
 
@@ -31,7 +31,7 @@ def constant(program: Program, expression: str) -> int | float | bool | str:
     likeliest_first = sorted(range(len(texts)), key=lambda index: -sum(word in texts[index] for word in words))
     failures = []
     for index in likeliest_first:
-        # The device's compiler is the quicker one, and gives the value that kernels see.
+        # Prefer the device compiler: it is faster, and reports the value that kernels see.
         on_device = LANGUAGES[program.sources.origins[index].lang].has_kernels
         try:
             return json.loads(program.answer(query, on_device, index))  # type: ignore[no-any-return]
@@ -61,21 +61,21 @@ def layout(program: Program, binary: Binary, entry: EntryPoint, type: Type) -> L
 
 def resolved_target(program: Program, binary: Binary, entry: EntryPoint, pointer: Type) -> str:
     if program.sources.origins[_source_of(program, binary, entry)].lang != "c":
-        return handles.pointee_of(pointer)  # C++ has reported the type itself, and not a typedef's name.
+        return handles.pointee_of(pointer)  # In C++, the compiler has already resolved any typedef.
     return layout(program, binary, entry, pointer).target
 
 
 def _source_of(program: Program, binary: Binary, entry: EntryPoint) -> int:
-    """Return the index, in the library, of the source that has the entry point."""
+    """Return the index, among the library's sources, of the source that contains the entry point."""
     source = binary.recipe.sources[glue.source_of(entry, binary.recipe)]
     return program.sources.peek().index(source.text)
 
 
 def _cpp_spelling(entry: EntryPoint, type: Type) -> str:
-    """Return a C++ expression for a type.
+    """Return C++ text that names a type, for use in a query.
 
-    A plain name is used as it is, so that all the functions and variants with that type share one query. The name of a
-    template's instance may have been cut short, so such a type is taken from the function's own type where possible.
+    A simple name is used unchanged, so that all functions with that type share one cached query. Compilers may
+    abbreviate a template instance's name, so such a type is extracted from `decltype(&function)` where possible.
     """
     text = re.sub(_ANONYMOUS_NAMESPACE, "", type.text)
     assert entry.signature is not None
@@ -87,7 +87,7 @@ def _cpp_spelling(entry: EntryPoint, type: Type) -> str:
 
 
 def _complaint(error: CompileError) -> str:
-    """Return the compiler's message about a query. If the source itself is at fault, raise the error again."""
+    """Return the compiler's message about a failed query. If the error is in the user's source, re-raise it instead."""
     if not diagnostics.is_in_binding(error):
         raise error
     return diagnostics.errors(error.log)[0].message.rstrip(".")

@@ -1,4 +1,4 @@
-"""Gives a binary's resources, PTX and SASS, and checks them. A cached binary is treated just like a new one."""
+"""Reports a binary's resource usage, PTX and SASS, and enforces options such as `forbid_spills`, even on cache hits."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _asks_for_warnings(recipe: Recipe) -> bool:
 
 
 def _kernel_resources(binary: Binary, entry: EntryPoint | None) -> list[dict[str, int]]:
-    """Return the resources of the entry point if it is a kernel, and otherwise those of every kernel.
+    """Return the resource usage of `entry` if it is a kernel, or else of every kernel in the binary.
 
     A kernel that ptxas did not report on has an empty dict.
     """
@@ -38,7 +38,7 @@ def _kernel_resources(binary: Binary, entry: EntryPoint | None) -> list[dict[str
 
 
 def resources(binary: Binary, entry: EntryPoint | None) -> dict[str, int] | None:
-    """Return the most that the kernels use of each resource, or None if there is no kernel or a figure is unknown."""
+    """Return each resource's maximum usage over the kernels, or None if there is no kernel or a figure is unknown."""
     per_kernel = _kernel_resources(binary, entry)
     if not per_kernel or not all(per_kernel):
         return None
@@ -61,7 +61,7 @@ def sass(binary: Binary, entry: EntryPoint | None = None) -> str | None:
 
 
 def apply(binary: Binary, entry: EntryPoint | None) -> None:
-    """Print and dump what the options ask for, and raise CompileError if a kernel uses what they forbid."""
+    """Print logs and write dumps as the options request. Raise CompileError for forbidden spills or local memory."""
     options = binary.options
     report = binary.artifact.report
     if not binary.reports_shown:

@@ -12,7 +12,7 @@ _open_collections: list[Collection] = []
 
 
 class CollectedSource(str):
-    """A source's text. `kilnjit.build` takes it in place of a path, with the options that it was given."""
+    """A source's text. `kilnjit.build` accepts it in place of a path, and reuses the source's original options."""
 
     name: str
     lang: str
@@ -27,7 +27,7 @@ class Collection:
 
 @contextlib.contextmanager
 def capture_sources() -> Iterator[Collection]:
-    """List in `.sources` each source that any thread builds or finds in the cache. None is listed twice."""
+    """Collect in `.sources` each source that any thread builds or finds in the cache, without duplicates."""
     collection = Collection()
     _open_collections.append(collection)
     try:
@@ -37,7 +37,7 @@ def capture_sources() -> Iterator[Collection]:
 
 
 def note(sources: Sources, options: Options) -> None:
-    """Add these sources to every open collection that does not have them yet."""
+    """Add these sources to every active `capture_sources` block, skipping duplicates."""
     for collection in list(_open_collections):
         for origin, text in zip(sources.origins, sources.peek(), strict=True):
             source = CollectedSource(text.decode("utf-8-sig", errors="surrogateescape"))

@@ -28,7 +28,7 @@ class Stats:
 
 @dataclass(frozen=True)
 class Availability:
-    """The answer of `available`. It is true if the build can be done, and `reason` says with what, or why not."""
+    """The result of `available`. It is truthy if a build is possible. `reason` names the compiler or the problem."""
 
     available: bool
     reason: str
@@ -50,7 +50,7 @@ def stats() -> Stats:
 
 
 def available(lang: str, *, arch: object = None) -> Availability:
-    """Say whether this machine can build that language for that device. This compiles nothing."""
+    """Say whether this machine can build `lang` for the architecture `arch`. This compiles nothing."""
     origins = [sources.from_text("", lang, None)]
     options = Options().updated({"arch": arch})
     backend = _toolchains.get(sources.backend_of(origins))

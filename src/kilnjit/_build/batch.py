@@ -1,4 +1,4 @@
-"""Builds several variants of one source in one compile, which parses their headers only once."""
+"""Builds several template variants of one source in a single compile, so that the headers are parsed only once."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from kilnjit.errors import CompileError, Error
 
 
 def build_by_halves(recipes: Sequence[Recipe], settings: Settings) -> list[Recipe]:
-    """Build and store the variants together, and return those that were built.
+    """Compile the variants together, cache them, and return the recipes that were built.
 
-    If the compile fails, each half is tried by itself, so that one broken variant holds back few others. Batching only
-    saves time: `obtain` later builds or reports whatever is left.
+    If the compile fails, each half is retried separately, so that one broken variant blocks few others. Batching is
+    only an optimisation: `obtain` later builds each remaining variant, or reports its error.
     """
     if len(recipes) < 2:
         return []
@@ -34,11 +34,11 @@ def build_by_halves(recipes: Sequence[Recipe], settings: Settings) -> list[Recip
 
 def _build_together(recipes: Sequence[Recipe], store: Store) -> list[Recipe]:
     variants = {recipe: lookup.key_as_built(recipe, store) for recipe in recipes}
-    # A hint may send some variants to the fallback compiler, and one compile cannot serve both kinds.
+    # Some variants may be known to need the fallback compiler. Keep only those with the first variant's compiler.
     compiler = variants[recipes[0]].recipe.compiler
     variants = {recipe: keyed for recipe, keyed in variants.items() if keyed.recipe.compiler == compiler}
     with contextlib.ExitStack() as claims:
-        # Every process claims in the same order, so that no two wait for each other.
+        # Every process locks the keys in the same order, to avoid deadlock.
         for keyed in sorted(variants.values(), key=lambda keyed: keyed.key.name):
             claims.enter_context(store.claim(keyed.key.name, keyed.recipe.label))
         missing = {recipe: keyed for recipe, keyed in variants.items() if not store.find(keyed.key)}

@@ -1,4 +1,4 @@
-"""Obtains the binaries of one library, all from the same text and with the same compilers."""
+"""Finds or builds the binaries of one library, and ensures that all use the same source text and compilers."""
 
 from __future__ import annotations
 
@@ -17,20 +17,20 @@ from kilnjit.errors import SourceChangedError
 
 _MAX_READS = 3
 
-# Takes the sources' texts, and whether to link their device code. Returns what `Program.recipe` does.
+# `Program.recipe` with only its last two arguments left open: the source texts, and whether to link device code.
 MakeRecipe = Callable[[list[bytes], bool], tuple[Recipe, Options, Settings]]
 
 
 class Builder:
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
-        # An option that changes no code gives the same recipe, and must keep the binary.
+        # Remembered by recipe, so that changing an option that does not affect the code reuses the same binary.
         self._built: dict[Recipe, tuple[Recipe, Artifact]] = {}
         self._first_settings: Settings | None = None
         self._options_with_device_link: set[Options] = set()
 
     def environment(self) -> Settings:
-        """Return the environment, but with the compilers and their folders as they were at the first build."""
+        """Return the current settings, except that the compiler settings stay as they were at the first build."""
         first = self._first_settings
         return settings.read().with_toolchain_of(first) if first else settings.read()
 
@@ -51,7 +51,7 @@ class Builder:
                 recipe, artifact = self._built.get(wanted) or self._obtain(wanted, linked, given, environment, check)
                 break
             except SourceChangedError:
-                # A source was edited during the compile. Its new text can be used, unless a binary has the old one.
+                # A source was edited during the compile. Retry with the new text, unless a binary uses the old text.
                 if self._sources.in_use or not reads_left:
                     raise
         self.register(texts, artifact, environment)
@@ -66,7 +66,7 @@ class Builder:
         environment: Settings,
         check: Callable[[], None],
     ) -> tuple[Recipe, Artifact]:
-        """Obtain the recipe, or its form with linked device code if that turns out to be needed."""
+        """Obtain `separate`, which has no device link, or else `make_linked`'s recipe if a device link is needed."""
         backend = _toolchains.get(self._sources.backend)
         if not backend.has_kernels:
             return separate, obtain(separate, environment, check)

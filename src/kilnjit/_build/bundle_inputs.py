@@ -1,7 +1,8 @@
-"""Decides which of the user's files a bundled binary depends on, and whether a build here would read other files.
+"""Decides whether a bundled binary is stale, that is, whether building it on this machine would read different files.
 
-A bundle is used without a compiler, and its headers need not be shipped with it. So only files that exist on this
-machine can make it miss.
+A bundle is an archive of prebuilt binaries, and may be deployed without the headers. So a header that is missing on
+this machine never makes a binary stale. Paths are recorded relative to *links*: names such as `_kj0` that replace the
+user's folders. A file's *state* is its digest, or else a marker such as ABSENT.
 """
 
 from __future__ import annotations
@@ -21,21 +22,21 @@ from kilnjit._toolchains.host.wrappers import flags_of
 from kilnjit._toolchains.toolchain import PACKAGE_LINK
 
 _PATH_LINK = f"{LINK_PREFIX}path"
-# kilnjit's own headers come first on every search path, so a compiler looks in this folder for every name.
+# kilnjit's include folder is searched first, so the failed look-ups in it reveal every header name that was included.
 _FIRST_FOLDER = f"{PACKAGE_LINK}/include/"
 _COMPILER_VARIABLES = ("CC", "CXX", "CUDACXX", "PYTORCH_NVCC")
 _SHARED_LIBRARY = r"\.so[.\d]*$"  # Matches the end of "libm.so" and "libm.so.6".
 
 
 def links_of(recipe: Recipe, settings: Settings) -> dict[str, str]:
-    """Return links for the user's folders. Those in variables such as CPATH count, as they may move with a project."""
+    """Map link names to the user's folders. Folders in CPATH and the like get links too, as they may move as well."""
     return recipe.links | {f"{_PATH_LINK}{index}": folder for index, folder in enumerate(settings.header_path)}
 
 
 def user_headers(recipe: Recipe, artifact: Artifact, settings: Settings) -> dict[str, str]:
-    """Return the states of the user's files that a bundle checks before it serves this artifact.
+    """Return the state of each user file that must be unchanged for a bundle to use this artifact.
 
-    Shared libraries are left out, because the one that is present at load time is the one that runs.
+    Shared libraries are left out: they are resolved at load time, so their build-time content does not matter.
     """
     links = links_of(recipe, settings)
     innermost_first = sorted(links, key=lambda link: len(links[link]), reverse=True)
@@ -61,13 +62,13 @@ def user_headers(recipe: Recipe, artifact: Artifact, settings: Settings) -> dict
 
 
 def sought_names(artifact: Artifact) -> list[str]:
-    """Return the names of the headers that the build searched for. A folder's name stands for all the headers in it."""
+    """Return the header names that the build searched for. A missing folder is listed in place of its headers."""
     paths = (path for path, state in artifact.inputs.items() if state == file_state.ABSENT)
     return [path.removeprefix(_FIRST_FOLDER) for path in paths if path.startswith(_FIRST_FOLDER)]
 
 
 def flags_in_variables(settings: Settings) -> dict[str, list[str]]:
-    """Return, by variable, the flags that reach a compiler without being in a recipe, as in CXX="g++ -DFAST"."""
+    """Map each environment variable to the compiler flags that it adds outside the recipe, as in CXX="g++ -DFAST"."""
     flags = {name: flags_of(settings.words(name)) for name in _COMPILER_VARIABLES if settings.get(name)}
     if settings.get("CCC_OVERRIDE_OPTIONS"):
         flags["CCC_OVERRIDE_OPTIONS"] = settings.words("CCC_OVERRIDE_OPTIONS")
@@ -75,7 +76,7 @@ def flags_in_variables(settings: Settings) -> dict[str, list[str]]:
 
 
 def shipped(headers: Mapping[str, str], links: Mapping[str, str]) -> dict[str, str]:
-    """Return the headers that can be checked here. A missing folder was not shipped, and so cannot have been edited."""
+    """Return the headers that were deployed to this machine. Headers in a missing folder cannot have been edited."""
     present_links = {link for link, folder in links.items() if os.path.isdir(folder)}
     return {
         path: state
@@ -87,7 +88,7 @@ def shipped(headers: Mapping[str, str], links: Mapping[str, str]) -> dict[str, s
 def replacement_for_unshipped(
     headers: Mapping[str, str], shipped_headers: Mapping[str, str], links: Mapping[str, str]
 ) -> str:
-    """Return a file that a build here would read in place of an unshipped header, and that differs from it, or ""."""
+    """Return a local file with the name of an unshipped header but different content, or "". A build would read it."""
     folders = {link: folder for link, folder in links.items() if os.path.isdir(folder)}
     for path, state in headers.items():
         if path in shipped_headers or not file_state.is_content(state):
@@ -103,16 +104,16 @@ def replacement_for_unshipped(
 
 
 def environment_affects_builds(settings: Settings) -> bool:
-    """Say whether `environment_change` could find anything. If not, the entry's `system` blob need not be read."""
+    """Say whether `environment_change` needs calling. If not, the caller can skip reading its `system` argument."""
     return bool(settings.header_path or settings.get("LIBRARY_PATH") or flags_in_variables(settings))
 
 
 def environment_change(
     recipe: Recipe, headers: Mapping[str, str], system: Mapping[str, Any], settings: Settings
 ) -> str:
-    """Say how the environment would now lead a build to other code, or return "" if it would not.
+    """Say why environment variables would make a build here differ from the bundled build, or return "".
 
-    `headers` and `system` are the blobs of those names in the bundle's entry.
+    `headers` and `system` are the JSON blobs that `bundle_writer.py` stored under those names.
     """
     recorded_flags = system.get("flags in variables")
     if recorded_flags is not None:  # Older bundles do not record these flags.
@@ -144,7 +145,7 @@ def environment_change(
 
 
 def _would_replace_archive(library: str, inputs: Mapping[str, str]) -> bool:
-    """Say whether a shared library was absent and, if it appeared, would be linked in place of a static one."""
+    """Say whether `library` was absent and its `.a` was linked. If the `.so` appeared, the linker would prefer it."""
     archive_state = inputs.get(library.removesuffix(".so") + ".a", file_state.ABSENT)
     return inputs[library] == file_state.ABSENT and file_state.is_content(archive_state)
 
@@ -159,9 +160,10 @@ def _include_names(path: str) -> Iterator[str]:
 def _first_unknown(
     folders: list[str], names: set[str], earlier_folders: list[str], files_read: dict[str, str], checked: set[str]
 ) -> str:
-    """Return the first path in `folders` that has one of `names` and that the bundled build did not see, or "".
+    """Look up `names` in `folders`, and return the first match that the bundled build did not read, or "".
 
-    A compiler searches `earlier_folders` first, so a name found there is skipped. So are the `checked` paths.
+    Names found in `earlier_folders` are skipped, because the compiler searches those folders first. Paths in `checked`
+    are skipped because they are compared elsewhere.
     """
     digests_by_name: dict[str, set[str]] = {}
     for path, state in files_read.items():

@@ -1,4 +1,4 @@
-"""Serves binaries from a bundle. This needs no compiler, starts no process and writes nothing."""
+"""Looks up prebuilt binaries in a bundle, which is a zip file. Needs no compiler, subprocess or write access."""
 
 from __future__ import annotations
 
@@ -31,14 +31,14 @@ MAX_MEMBER_BYTES = 2 << 30
 MAX_MEMBERS = 1_000_000
 _MAX_RELATED_FOLDERS = 16
 
-# In a zip file, a member's data follows a fixed header, a name and an extra field. The header ends with the lengths
-# of those two.
+# In a zip file, a member's data follows a fixed-size header, a name and an extra field. The header ends with the
+# lengths of the name and the extra field.
 _ZIP_HEADER_SIZE = 30
 _ZIP_LENGTHS_OFFSET = 26
 
 
 class Bundle:
-    """An open bundle file. Opening it checks its structure, and each member is checked when it is read."""
+    """An open bundle. The structure is validated on opening, and each member's CRC when that member is read."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -60,7 +60,7 @@ class Bundle:
             self._names_by_folder.setdefault(folder, []).append(member.filename)
         self._version = self._read_version()
         self._stamps: dict[object, bytes] = {}
-        # Variants share blobs, so the latest ones are kept in memory.
+        # Template variants share blobs, so keep the most recently used blobs in memory.
         self._blob = functools.lru_cache(8)(lambda name: self._read(f"blobs/{name}"))
         self._json_blob = functools.lru_cache(64)(lambda name: dict(self._json(f"blobs/{name}")))
 
@@ -71,14 +71,14 @@ class Bundle:
         return {name.removeprefix("choices/") for name in self._names_by_folder if name.startswith(f"choices/{prefix}")}
 
     def contents(self) -> list[list[BundleEntry]]:
-        """Return the entries, in one list for each recipe. Those of a recipe differ in their targets or headers."""
+        """Return one list of entries per recipe. The entries within a list differ in their targets or headers."""
         try:
             return [list(self._entries(name)) for name in self._names_by_folder if name.startswith("entries/")]
         except (TypeError, ValueError, LookupError):
             raise self._refusal("an entry is damaged") from None
 
     def find(self, recipe: Recipe, settings: Settings) -> Artifact | str:
-        """Return the recipe's artifact, or else a phrase that says why this bundle cannot serve it."""
+        """Return the recipe's artifact, or else a phrase that explains the miss, such as "does not have it"."""
         try:
             return self._find(recipe, settings)
         except (TypeError, ValueError, AttributeError, LookupError, struct.error):
@@ -108,7 +108,7 @@ class Bundle:
         return LoadError(f"the bundle {self.path} cannot be used: {why}.")
 
     def _read(self, name: str) -> bytes:
-        """Read and check a member. This uses pread, since threads and forked processes share the file's position."""
+        """Read a member and verify its CRC. Uses pread, since threads and forked processes share the file position."""
         if not (member := self._members.get(name)):
             raise self._refusal(f"it has no {name}")
         try:
@@ -133,7 +133,7 @@ class Bundle:
             yield bundle_format.entry_from_json(self._json(name), self._version)
 
     def _folder_of(self, recipe: Recipe) -> str:
-        """Return the folder of a recipe's entries. Older bundles list its ignored flags among its link flags."""
+        """Return the zip folder of a recipe's entries. Older bundles hashed flags that torch ignores as link flags."""
         folder = folder_of(recipe)
         if folder in self._names_by_folder:
             return folder
@@ -164,7 +164,7 @@ class Bundle:
         return why
 
     def _header_change(self, entry: BundleEntry, links: Mapping[str, str]) -> str:
-        """Say how the user's headers here differ from those of the bundled build, or return "" if they do not."""
+        """Describe how the user's headers have changed since the bundle was built, or return "" if they have not."""
         headers = self._json_blob(entry.headers)
         shipped = bundle_inputs.shipped(headers, links)
         stamps_key = (entry.headers, *links.items(), len(shipped))
@@ -181,13 +181,13 @@ class Bundle:
         if not wrapped and not bundle_inputs.environment_affects_builds(settings):
             return ""
         system = self._json_blob(entry.system)
-        recorded = system.get("wrappers")  # Older bundles do not record them.
+        recorded = system.get("wrappers")  # Older bundles do not record compiler wrappers.
         if recorded is not None and (change := bundle_wrappers.change(recorded, wrapped)):
             return change
         return bundle_inputs.environment_change(recipe, self._json_blob(entry.headers), system, settings)
 
     def _why_absent(self, recipe: Recipe) -> str:
-        """Explain a miss by comparing the recipe with the most similar entry that has the same request."""
+        """Explain a miss by comparing the recipe with the closest entry for the same file names and entry points."""
         request_folder = folder_of(recipe).rpartition("/")[0]
         facts = facts_of(recipe)
         related = [folder for folder in self._names_by_folder if folder.startswith(request_folder)]
@@ -201,7 +201,7 @@ class Bundle:
 
 
 def _with_usable_target(entries: Sequence[BundleEntry], recipe: Recipe, settings: Settings) -> Iterator[BundleEntry]:
-    """Yield the entries that have the recipe's target, and then others that run on its device, the newest first."""
+    """Yield the entries built for the recipe's target, then compatible entries, the newest architecture first."""
     backend = _toolchains.get(recipe.backend)
     others = []
     for entry in entries:
@@ -219,7 +219,7 @@ def open_all(paths: Sequence[str]) -> Iterator[Bundle]:
 
 
 def add_bundle(path: StrPath) -> None:
-    """Use this bundle too, as if KILNJIT_BUNDLE named it. A package calls this for the bundle in its wheel."""
+    """Add a bundle, as if KILNJIT_BUNDLE listed it. A package calls this to register the bundle in its wheel."""
     path = absolute_path("the bundle", path)
     if path not in added_bundles:
         next(open_all([path]))  # Report a bad bundle here, and not at some later call.

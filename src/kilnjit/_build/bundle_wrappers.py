@@ -1,6 +1,6 @@
-"""Describes the wrapper scripts in front of a build's compilers, so that a bundle misses once one of them is edited.
+"""Records compiler wrapper scripts in a bundle, so that editing a wrapper makes the bundled binaries stale.
 
-Only a compiler that exists on this machine is compared, and none is started.
+Compilers that are not installed on this machine are not compared. No compiler is run.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from kilnjit._toolchains.host import toolchain as host
 from kilnjit._toolchains.host import wrappers
 
 _VARIABLES = ("CC", "CXX", "CUDACXX", "NVCC_CCBIN")
-# A wrapper's interpreter reads files in these folders, which differ between any two machines.
+# A wrapper's interpreter reads files in these folders. Those files differ on every machine, so they are ignored.
 _SYSTEM_FOLDERS = ("/bin/", "/etc/", "/lib", "/usr/bin/", "/usr/lib", "/usr/share/")
 
 
 def present(recipe: Recipe, settings: Settings) -> dict[str, wrappers.Wrappers]:
-    """Return the wrappers of each compiler that exists here, by the variable or option that names it."""
+    """Return the wrappers of each installed compiler, keyed by the variable or option that selects the compiler."""
     commands = {name: host.command_in(name, settings) for name in _VARIABLES}
     if recipe.framework:
         commands["PYTORCH_NVCC"] = host.command_in("PYTORCH_NVCC", settings)
@@ -37,7 +37,7 @@ def present(recipe: Recipe, settings: Settings) -> dict[str, wrappers.Wrappers]:
 
 
 def describe(recipe: Recipe, artifact: Artifact, settings: Settings) -> dict[str, Any]:
-    """Return the record for a bundle. It has digests in place of values, which may be secret."""
+    """Describe the wrappers for storing in a bundle. Values may be secret, so only their digests are stored."""
     configuration = {
         path: state.removeprefix(file_state.TOOL)
         for path, state in artifact.inputs.items()
@@ -50,7 +50,7 @@ def describe(recipe: Recipe, artifact: Artifact, settings: Settings) -> dict[str
 
 
 def change(recorded: Mapping[str, Any], found: Mapping[str, wrappers.Wrappers]) -> str:
-    """Say how the wrappers here could give other code than those of the bundled build, or return ""."""
+    """Describe a difference between the `recorded` and `found` wrappers that could change the code, or return ""."""
     for name, wrapped in found.items():
         old = recorded.get(name, {"flags": "", "scripts": {}})
         new = _describe_one(wrapped)
@@ -75,6 +75,6 @@ def _describe_one(wrapped: wrappers.Wrappers) -> dict[str, Any]:
     return {
         "scripts": {os.path.basename(path): digest_of(text) for path, text in wrapped.scripts.items()},
         "flags": digest_of(flags) if flags else "",
-        # A path such as $HOME may differ on this machine, although it leads to the same files.
+        # Treat all absolute paths as equal: $HOME, say, may differ between machines and still hold the same files.
         "variables": {name: digest_of("/" if value[:1] == "/" else value) for name, value in wrapped.variables.items()},
     }

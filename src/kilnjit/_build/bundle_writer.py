@@ -1,4 +1,4 @@
-"""Writes a bundle. The same binaries always give the same bytes, because a bundle holds no time, command or log."""
+"""Writes a bundle, a zip file of prebuilt binaries. It omits times, commands and logs, so that it is reproducible."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def write(path: str, recipes: Iterable[Recipe], tuned: Iterable[Choice], setting
                         written.add(name)
                         archive.writestr(zipfile.ZipInfo(name), data)
             trust.keep_from_public(draft)
-            # Opening the bundle reports one that is past the size limits now, and not in production.
+            # Open the bundle to validate it, so that an oversized bundle fails now rather than in production.
             bundle_reader.Bundle(draft)
     except OSError as error:
         raise LoadError(f"{path} cannot be written: {error.strerror}.") from None
@@ -85,13 +85,13 @@ def _members_for_recipe(recipe: Recipe, settings: Settings) -> Iterator[tuple[st
 def _probed_by_absolute_path(
     recipe: Recipe, artifact: Artifact, headers: dict[str, str], settings: Settings
 ) -> dict[str, str]:
-    """Return the absent files that the user's code names in full, as in __has_include("/etc/app/config.h")."""
+    """Return the missing files that the user's code tests by absolute path, as in __has_include("/etc/config.h")."""
     links = bundle_inputs.links_of(recipe, settings)
     texts = [source.text for source in recipe.sources]
     texts += [include_scan.content(resolve(path, links)) for path in headers if file_state.is_content(headers[path])]
     names = {name for text in texts for name, _ in include_scan.included_names(text) if name.startswith("/")}
     absent = [path for path, state in artifact.inputs.items() if state == file_state.ABSENT and path.startswith("/")]
-    # An absent folder stands for all the paths in it.
+    # A missing folder is recorded only once, so count every path inside it as missing.
     return {name: file_state.ABSENT for name in names if any(f"{name}/".startswith(f"{path}/") for path in absent)}
 
 

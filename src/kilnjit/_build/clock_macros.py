@@ -1,4 +1,4 @@
-"""Finds the uses of __DATE__, __TIME__ and __TIMESTAMP__, for which a cache hit would give stale values."""
+"""Detects __DATE__, __TIME__ and __TIMESTAMP__. A build that uses them is not cached, as they would go stale."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _END_OF_REASON = "and SOURCE_DATE_EPOCH is not set"
 
 
 def why_uncacheable(recipe: Recipe, headers: Mapping[str, str], settings: Settings) -> str:
-    """Say which of the macros the build has used, or return "". `headers` maps the user's headers to states."""
+    """Return a message if the build uses a clock macro, else "". `headers` maps user headers to their digests."""
     if settings.get("SOURCE_DATE_EPOCH"):
         return ""
     flags = [flag.removeprefix("-D") for flag in (*recipe.preprocessor, *recipe.flags) if flag.startswith("-D")]
@@ -35,18 +35,18 @@ def why_uncacheable(recipe: Recipe, headers: Mapping[str, str], settings: Settin
 
 
 def is_the_reason(reason: str) -> bool:
-    """Say whether a build is uncacheable only for its clock. It can still be bundled, since its inputs are known."""
+    """Say whether `reason` is a clock macro. Such a build can still be bundled, since all its inputs are known."""
     return reason.endswith(_END_OF_REASON)
 
 
 @functools.lru_cache(1 << 15)
 def _is_mentioned_in(path: str, state: str) -> bool:
-    """`state` is only part of the cache key, so that a changed file is read again."""
+    """Say whether a file mentions a clock macro. `state` only keys the lru_cache, so that an edit causes a reread."""
     return bool(_MENTION.search(include_scan.content(path)))
 
 
 def _used_names(code: str) -> set[str]:
-    """Return the names in the code, and in the expansions of the macros that it uses."""
+    """Return the identifiers in the code, including those in the expansion of each macro that the code uses."""
     expansions: dict[str, list[str]] = {}
     for name, expansion in re.findall(DEFINE, code):
         expansions.setdefault(name, []).extend(_NAME.findall(expansion))

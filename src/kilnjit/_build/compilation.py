@@ -31,7 +31,7 @@ class Compilation:
     """One compile for one recipe, or for several variants whose recipes differ only in their entry points."""
 
     def __init__(self, variants: Sequence[KeyedRecipe], store: Store) -> None:
-        # Reading the cache limits validates them, so that a bad value is reported before the compile and not after it.
+        # Reading the cache limits validates them, so a bad value is reported before any time is spent compiling.
         _ = store.settings.cache_bytes, store.settings.cache_files
         self._variants = variants
         self._toolchain = variants[0].toolchain
@@ -43,14 +43,14 @@ class Compilation:
             log.info(f"building {variant.key.label} with {variant.toolchain.name}: {reason}")
 
     def run(self, settings: Settings, objects: Sequence[Artifact] = ()) -> None:
-        """Compile. If the recipe has several sources, `objects` has their objects, and this only links them."""
+        """Compile. For a recipe with several sources, only link the already compiled `objects`."""
         recipe = self._variants[0].recipe
         if len(self._variants) > 1:
             entries = [entry for variant in self._variants for entry in variant.recipe.entries or ()]
             recipe = recipe._replace(entries=tuple(entries))
         self._compile_until_stable(recipe.as_compiled(), settings, objects)
         self._seconds = time.monotonic() - self._start
-        # Linking several sources does not count as a build, since each of their objects has been counted.
+        # A link is not counted as a build, because each object was already counted.
         if not recipe.parts():
             counters.builds.append(self._seconds)
         log.info(f"built {recipe.label} in {self._seconds:.2f} s")
@@ -69,11 +69,11 @@ class Compilation:
         return published
 
     def _compile_until_stable(self, recipe: Recipe, settings: Settings, objects: Sequence[Artifact]) -> None:
-        """Compile until no input has changed during the compile.
+        """Compile, and repeat if an input file changed during the compile.
 
-        Which files a compile reads is known only afterwards. If one is newer than the compile's start, the compile runs
-        again. The file's stamps from before and after that second compile can then be compared, which works even if
-        the filesystem's clock is wrong.
+        The inputs are known only after the first compile, so an input counts as changed if its timestamp is later than
+        the compile's start. Later attempts compare each file's stamp (inode, size and times) before and after the
+        compile, which works even if the filesystem's clock is wrong.
         """
         links = {**recipe.links, **self._toolchain.links}
         object_inputs, _ = file_state.merge(part.inputs for part in objects)
@@ -97,7 +97,7 @@ class Compilation:
         if problem:
             log.warn_once(problem, f"{problem}, so this build of {recipe.label} is not cached.")
         else:
-            # A clock macro is the last choice of reason, because it alone still allows a bundle.
+            # Prefer any other reason to a clock macro. Reporting the macro would wrongly allow the build in a bundle.
             reasons = [part.why_uncacheable for part in objects if part.why_uncacheable]
             problem = min(reasons, key=clock_macros.is_the_reason, default="")
         binary, suffix, report, ptx = output
@@ -107,7 +107,7 @@ class Compilation:
     def _compile_once(
         self, recipe: Recipe, settings: Settings, stages: StageCache, objects: Sequence[Artifact], start: int
     ) -> tuple[Output, ObservedInputs]:
-        """Compile, and return the output and its inputs. A CompileError gets its inputs too, if they are known."""
+        """Compile, and return the output and the files read. On failure, attach those files to the CompileError."""
         toolchain = self._toolchain
         with Workspace(recipe, toolchain, settings) as workspace:
             workspace.stages = stages
@@ -128,14 +128,14 @@ class Compilation:
 
 
 def _report_of_variant(report: Report, variant: Recipe) -> Report:
-    """Reduce the report of a whole batch to one of its variants."""
+    """Extract one variant's report from the report of a whole batch."""
     entries = [
         entry
         for entry in report.entries
         if variant.entries == (template_args.join_name(entry.name, "", entry.overload),)
     ]
-    # The binary also has the template variables of the other variants. This one never uses them, so they must not
-    # lead to a warning that state is split between binaries.
+    # The binary also contains the other variants' template variables. This variant never uses them, so do not mark them
+    # as state: that would trigger a false warning that state is split between binaries.
     variables = [
         variable._replace(is_state=False) if "<" in variable.name else variable for variable in report.variables
     ]
@@ -143,6 +143,6 @@ def _report_of_variant(report: Report, variant: Recipe) -> Report:
 
 
 def _wait_for_file_clock(start: int) -> None:
-    """Wait until the coarse clock that stamps files passes `start`. Before that, an edit would seem to predate it."""
+    """Wait until the coarse clock used for file times passes `start`, so that any later edit is dated after `start`."""
     while 0 <= start - time.clock_gettime_ns(_FILE_CLOCK) < _MAX_CLOCK_LAG_NS:
         time.sleep(0.0002)

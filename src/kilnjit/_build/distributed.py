@@ -1,6 +1,6 @@
 """Builds on other machines, through any Executor.
 
-The user's files are sent to the workers as a *tree*, so the machines need no shared disk.
+The user's files are packed into a *tree* and sent to the workers, so the machines need no shared disk.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class RemoteJob(NamedTuple):
 
 
 class RemoteResult(NamedTuple):
-    """An artifact from a worker, with the recipe's `compiler` and the identity of the toolchain that built it."""
+    """An artifact that a worker built. `compiler` and `identity` say which toolchain the worker used."""
 
     compiler: str
     identity: dict[str, str]
@@ -55,14 +55,14 @@ class RemoteResult(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """What a worker answers. If neither field is set, the worker does not have the tree."""
+    """A worker's reply. If neither field is set, the worker has not received the tree of files."""
 
     refusal: str = ""  # Why the worker's toolchain is unsuitable.
-    built: tuple[RemoteResult | None, ...] | None = None  # One item for each recipe, which is None if it failed.
+    built: tuple[RemoteResult | None, ...] | None = None  # One item per recipe; None for a failed build.
 
 
 class _Tree:
-    """The user's files that the variants of one source may read, by their paths relative to a common folder."""
+    """The user's files that a build may read, keyed by their paths relative to a common folder."""
 
     def __init__(self, recipe: Recipe, settings: Settings, executor: Executor) -> None:
         inputs = {*include_scan.headers(recipe, settings), *include_scan.libraries(recipe), *recipe.files}
@@ -89,7 +89,7 @@ class _Tree:
                 self._sent = True
 
     def handle(self) -> Any:
-        """Return the files as an argument for a worker. An executor with `share` stores them and gives a reference."""
+        """Return the files as a task argument. If the executor has `share`, upload them and return a reference."""
         if self._handle is None:
             share = getattr(self._executor, "share", None)
             self._handle = share(self._files) if share else self._files
@@ -106,11 +106,11 @@ class Dispatcher:
         self._trees_by_name: dict[str, _Tree] = {}
 
     def build(self, recipes: Sequence[Recipe], settings: Settings) -> list[Recipe]:
-        """Have a worker build these variants, and return those that were stored. The caller must build the rest."""
+        """Build these variants on a worker, and return the recipes now cached. The caller must build the rest."""
         store = Store(settings)
         first = recipes[0]
         tree = self._tree_for(first, settings)
-        # Line information must lead to this machine's files, so a worker cannot produce it.
+        # Debug line information must contain this machine's paths, so such builds stay local.
         if first.has_line_info or tree.is_too_large:
             return []
         keyed = lookup.key_as_built(first, store)
@@ -140,7 +140,7 @@ class Dispatcher:
         return []
 
     def _tree_for(self, recipe: Recipe, settings: Settings) -> _Tree:
-        """Return the recipe's tree. Recipes that have the same files share one, so that it is sent only once."""
+        """Return the recipe's tree. Recipes with identical files share a tree, so that the files are sent only once."""
         any_variant = recipe._replace(entries=(), target=())
         with self._lock:
             if any_variant not in self._trees_by_recipe:
@@ -163,13 +163,13 @@ class Dispatcher:
 
         tree.send_once(lambda files: call_worker(install, tree.name, files))
         reply: Reply = call_worker(work, request)
-        if not reply.refusal and reply.built is None:  # The request went to another machine than the tree did.
+        if not reply.refusal and reply.built is None:  # This worker lacks the tree, so resend with the files.
             reply = call_worker(work, request, tree.handle())
         return reply
 
 
 def _accept(recipe: Recipe, built: RemoteResult, store: Store) -> bool:
-    """Store a worker's artifact if this machine would have built the same, and say whether it was stored.
+    """Cache a worker's artifact if its toolchain and inputs match this machine's. Return whether it was cached.
 
     Raise a ToolchainError if the worker is unsuitable.
     """
@@ -193,7 +193,7 @@ def _describe_mismatch(here: Mapping[str, str], there: Mapping[str, str]) -> str
     return "; ".join(f"its {name} is {there.get(name, 'unset')}, not {here.get(name, 'unset')}" for name in names)
 
 
-# What follows runs on the worker.
+# The functions below run on the worker.
 
 
 def _tree_folder(name: str, settings: Settings) -> str:
@@ -219,7 +219,7 @@ def install(name: str, files: Files) -> None:
 
 
 def work(request: RemoteJob, files: Files | None = None) -> Reply:
-    """Build what is requested, after installing the tree if its files are given."""
+    """Build the requested recipes. If `files` is given, install it as the tree first."""
     settings = read_settings()._replace(timeout=request.timeout)
     if files is not None:
         install(request.tree_name, files)
@@ -231,7 +231,7 @@ def work(request: RemoteJob, files: Files | None = None) -> Reply:
     first = request.recipes[0]
     try:
         roots = tuple(os.path.normpath(f"{folder}/{root}") for root in first.roots)
-        for root in roots:  # A path with `..` in it may pass through a folder that has no files.
+        for root in roots:  # A path such as `a/../b.h` needs `a` to exist, even if `a` is empty.
             os.makedirs(root, exist_ok=True)
         recipes = [relocation.with_local_torch(recipe._replace(roots=roots)) for recipe in request.recipes]
         required = _with_framework(request.identity, first)
@@ -251,7 +251,7 @@ def _with_framework(identity: dict[str, str], recipe: Recipe) -> dict[str, str]:
 def _build_one(recipe: Recipe, store: Store) -> RemoteResult | None:
     try:
         artifact = obtain_unconditionally(recipe, store.settings)
-    except Error:  # The machine that asked will build it again, so that the error has the user's own paths.
+    except Error:  # The client then rebuilds locally, so that the error shows the user's own paths.
         return None
     if artifact.why_uncacheable:
         return None

@@ -26,7 +26,7 @@ def bytes_for(recipe: Recipe) -> int:
 def for_parts(recipe: Recipe, settings: Settings) -> int:
     """Return how many of a recipe's sources to compile at once."""
     value = settings.get("MAX_JOBS")
-    if recipe.framework and not (value.isdecimal() and int(value)):  # To torch, any other value sets no limit.
+    if recipe.framework and not (value.isdecimal() and int(value)):  # torch ignores a zero or non-numeric MAX_JOBS.
         settings = settings.without("MAX_JOBS")
     return max_compilers(settings, bytes_for(recipe))
 
@@ -34,7 +34,7 @@ def for_parts(recipe: Recipe, settings: Settings) -> int:
 def max_compilers(settings: Settings, bytes_each: int, asked: int | None = None) -> int:
     """Return how many compilers to run, which is at least one.
 
-    The number is `asked`, or else MAX_JOBS, or else the number of cores. MAX_JOBS and the free memory cap it.
+    Start from `asked`, else MAX_JOBS, else the number of cores. Then cap the result by MAX_JOBS and the free memory.
     """
     max_jobs = settings.number("MAX_JOBS")
     jobs = asked or max_jobs or usable_cores()
@@ -75,7 +75,7 @@ def _uses_cutlass(recipe: Recipe) -> bool:
 
 
 def _cgroups(controller: str) -> list[str]:
-    """Return this process's cgroup folders, of version 1 or 2, and all their parents. Any of them may set a limit."""
+    """Return this process's cgroup folders (v1 or v2) and all their parents, since any of them may set a limit."""
     folders = []
     for line in _read("/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

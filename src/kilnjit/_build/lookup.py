@@ -1,7 +1,7 @@
-"""Computes a recipe's cache key, and looks for its artifact in the bundles, the cache and the remote tier.
+"""Computes a recipe's cache key, and looks for its artifact in the bundles, the local cache and the remote cache.
 
-A toolchain may have a fallback compiler, as NVRTC has nvcc. An artifact that the fallback built is stored under the
-fallback's key, and a *fallback hint* sends later look-ups there.
+A toolchain may have a fallback compiler: if NVRTC cannot build a source, nvcc is tried. The artifact is then stored
+under the fallback compiler's key, and a small cache file, the *fallback hint*, redirects later look-ups to that key.
 """
 
 import contextlib
@@ -17,14 +17,14 @@ from kilnjit._system.settings import Settings
 from kilnjit._toolchains.toolchain import Toolchain
 from kilnjit.errors import ToolchainError
 
-# A fallback hint gives one of these reasons why a source needs its toolchain's fallback compiler.
-REFUSED = "refused"  # The first compiler cannot build it.
-OTHER_MEANING = "other meaning"  # The first compiler builds it, but the result might be another program.
-OTHER_LIBRARY = "other library"  # The same, but that result is used if the fallback compiler rejects the source.
+# The reasons that a fallback hint can record.
+REFUSED = "refused"  # The first compiler cannot build the source.
+OTHER_MEANING = "other meaning"  # The first compiler builds the source, but the code may behave differently.
+OTHER_LIBRARY = "other library"  # Like OTHER_MEANING, but the first compiler's build is used if the fallback fails.
 
 
 class KeyedRecipe(NamedTuple):
-    """A recipe, the toolchain that builds it on this machine, and the cache key that the two give."""
+    """A recipe, the toolchain that builds it on this machine, and the resulting cache key."""
 
     recipe: Recipe
     toolchain: Toolchain[Any]
@@ -41,12 +41,12 @@ def key_recipe(recipe: Recipe, store: Store) -> KeyedRecipe:
 
 
 def key_as_built(recipe: Recipe, store: Store) -> KeyedRecipe:
-    """Key the recipe for the compiler that will really build it. That is the fallback compiler if a hint says so."""
+    """Like `key_recipe`, but use the fallback compiler if a hint says that the recipe needs it."""
     return follow_hint(key_recipe(recipe, store), store)
 
 
 def in_bundles(recipe: Recipe, settings: Settings) -> tuple[Artifact | None, list[str]]:
-    """Return the artifact from the first bundle that can serve it. If none can, also return each bundle's reason."""
+    """Return the artifact from the first bundle that has it. On a miss, return None and each bundle's explanation."""
     if not settings.bundle_paths:
         return None, []
     from kilnjit._build import bundle_reader
@@ -87,7 +87,7 @@ def in_remote(keyed: KeyedRecipe, store: Store) -> Artifact | None:
     if artifact := fetch(wanted):
         return artifact
     if wanted.toolchain.fallback:
-        # The machine that built it may have needed the fallback compiler, which this machine may lack.
+        # Try the fallback compiler's key too, since the uploader may have needed it. That compiler may be missing here.
         with contextlib.suppress(ToolchainError):
             return fetch(key_recipe(wanted.fallback_recipe, store))
     return None
@@ -104,7 +104,7 @@ def import_artifact(
     if changed:
         return changed
     if built_as.recipe.compiler != recipe.compiler:
-        # The other machine needed the fallback compiler. The hint makes later look-ups find the artifact under its key.
+        # The other machine used the fallback compiler. Write a hint, so that later look-ups try that compiler's key.
         users_inputs = {
             path: state for path, state in artifact.inputs.items() if path.partition("/")[0] in recipe.links
         }
@@ -115,7 +115,6 @@ def import_artifact(
 
 
 def upload(key: Key, artifact: Artifact, settings: Settings) -> None:
-    """Offer an artifact to the remote tier, if there is one."""
     if settings.get("KILNJIT_REMOTE"):
         from kilnjit._cache.remote import Remote
 
@@ -148,7 +147,7 @@ def _hint_name(keyed: KeyedRecipe, for_every_variant: bool) -> str:
 def follow_hint(keyed: KeyedRecipe, store: Store) -> KeyedRecipe:
     """Return the recipe keyed for the fallback compiler if a hint calls for that, and otherwise `keyed` itself."""
     if fallback_reason(keyed, store):
-        # If the fallback compiler is gone, the build will report that.
+        # If the fallback compiler is no longer installed, let the build report the error.
         with contextlib.suppress(ToolchainError):
             return key_recipe(keyed.fallback_recipe, store)
     return keyed

@@ -28,9 +28,9 @@ def from_sources(
     *,
     links_device_code: bool = False,
 ) -> Recipe:
-    """Return the recipe for these sources. `texts` has the content of each of `origins`.
+    """Return the recipe for these sources. `texts[i]` is the content of `origins[i]`.
 
-    With `links_device_code`, the device code of each source may refer to that of the others and of the libraries.
+    With `links_device_code`, a source's device code may use device code from the other sources and from libraries.
     """
     if options.lineinfo or options.debug:
         origins = [_as_file(origin, options.applied_to(settings)) for origin in origins]
@@ -55,7 +55,7 @@ def from_sources(
         host_flags = []
         cpp_flags = []
 
-    # Libraries must follow the objects that need them, wherever the user wrote them.
+    # Libraries must come after the objects that need them, so move any link flags out of the compile flags.
     among_compile_flags = [word for word in (*options.flags, *options.cpp_flags) if flags.is_for_linker(word)]
     link_flags = [*among_compile_flags, *options.link_flags, *options.libraries]
     if framework := options.framework:
@@ -84,7 +84,7 @@ def from_sources(
         framework=framework,
     )
     if framework and is_linked:
-        # torch uses its compilers' flags only with -c, where a link flag does nothing.
+        # torch passes compile flags only with -c, so link flags among them have no effect. Move those flags back.
         count = len(among_compile_flags)
         flags_and_ignored = (*recipe.flags, *recipe.link_flags[:count])
         recipe = recipe._replace(flags=flags_and_ignored, link_flags=recipe.link_flags[count:])
@@ -94,7 +94,7 @@ def from_sources(
 
 
 def _as_file(origin: Origin, settings: Settings) -> Origin:
-    """Store an inline source as a file, because line information must lead to one."""
+    """Write an inline source to a file in the cache, because debug line information must refer to a real file."""
     if origin.text is None:
         return origin
     from kilnjit._cache import side_files
@@ -104,7 +104,7 @@ def _as_file(origin: Origin, settings: Settings) -> Origin:
 
 
 class _Links:
-    """Gives each of the user's folders a link name, in order of first use, and rewrites paths with those names."""
+    """Replaces the user's folders in paths with symlink names (`_kj0`, `_kj1`, ...), numbered in order of first use."""
 
     def __init__(self) -> None:
         self.link_by_folder: dict[str, str] = {}
@@ -134,7 +134,7 @@ class _Links:
 
 
 def _run_paths(link_flags: Sequence[flags.Word]) -> tuple[str, ...]:
-    """Return a run path for each folder that supplies a shared library. Only these tie a key to an absolute path."""
+    """Return the folders of the linked shared libraries, for the rpath. They put absolute paths into the cache key."""
     libraries = [flags.library_file_name(word.text) for word in link_flags if word.text.startswith("-l")]
     shared_libraries = [name for name in libraries if ".so" in name]
     folders = []

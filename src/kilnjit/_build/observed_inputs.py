@@ -1,4 +1,7 @@
-"""Turns what a build was observed to read into the file states that its cache entry depends on."""
+"""Turns the log of a compiler's file accesses into the list of inputs that a cache entry depends on.
+
+A path's *state* is its content digest, or a marker such as ABSENT. Its *stamp* is its device, inode, size and times.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +22,15 @@ from kilnjit._toolchains.observation import Observation
 from kilnjit._toolchains.toolchain import Toolchain
 from kilnjit._toolchains.workspace import BINARY_SUFFIX
 
-# Builds that run side by side read mostly the same headers. If they take turns, each file is hashed only once.
+# Parallel builds read mostly the same headers. Digests are memoised, so with this lock each file is hashed only once.
 _digesting = threads.Lock()
 
 
 class ObservedInputs:
-    """The state and the stamps of every path that one compile was seen to depend on.
+    """The state and the stamp of every path that one compile accessed.
 
-    `blind_spot` says why the compile may have depended on more than that. `edited_source` names a source file whose
-    content is no longer the recipe's.
+    If some accesses may have been missed, `blind_spot` says why. If a source file no longer matches the text in the
+    recipe, `edited_source` is its path.
     """
 
     def __init__(self, observation: Observation, recipe: Recipe, toolchain: Toolchain[Any], settings: Settings) -> None:
@@ -38,12 +41,12 @@ class ObservedInputs:
         if len(recipe.sources) == 1:  # With several sources, this run only links their objects.
             sources = {source.path: source for source in recipe.sources if source.is_file}
 
-        # Sort the paths by what matters about them: their content, that they exist, or that they do not.
+        # Classify each path by what the build depends on: the path's content, its existence, or its absence.
         tools = self._without_toolchain_files(observation.tools, toolchain)
         self._read = observation.read | {*recipe.files, *sources}
         only_found = observation.found - self._read - tools - observation.listed
         only_found = self._without_toolchain_files(only_found, toolchain)
-        # A header that `#pragma once` has skipped is another name for one that was read, so its content matters too.
+        # A header skipped by `#pragma once` is an alias of a file that was read, so track the alias's content too.
         self._read |= self._same_files(only_found, self._read)
         folders = {path for path in only_found if os.path.isdir(self._real(path))}
         self._present = only_found - folders - self._read
@@ -70,7 +73,7 @@ class ObservedInputs:
             self.blind_spot = f"{self._real(special_files[0])} is not a regular file"
         self.edited_source: str | None = None
         for path, source in sources.items():
-            # The source is in the key, so it need not be an input too.
+            # The cache key already covers the source text, so drop the source from the inputs.
             source_state = self.state.pop(path)
             if source_state != digest(source.text):
                 self.edited_source = path
@@ -80,11 +83,11 @@ class ObservedInputs:
         return b"".join(self._trusted_stamps.get(path, file_state.UNTRUSTED) for path in paths)
 
     def is_reliable(self, start: int) -> bool:
-        """Say whether `state` is complete, and is what a compiler that started at `start` saw."""
+        """Say whether `state` is complete, and no input has changed since the compile began at `start`."""
         return not (self.blind_spot or self.changed_since(start, {}))
 
     def why_timed(self, settings: Settings, earlier_stages: Iterable[Mapping[str, str]] = ()) -> str:
-        """Say why the result depends on the time of the build, or return "". `earlier_stages` has their inputs."""
+        """Return a message if the build uses __DATE__ or the like, else "". `earlier_stages` holds further inputs."""
         header_path = settings.header_path
         states = {path: state for inputs in (self.state, *earlier_stages) for path, state in inputs.items()}
         headers = {
@@ -97,7 +100,7 @@ class ObservedInputs:
         return clock_macros.why_uncacheable(self._recipe, headers, settings)
 
     def changed_since(self, start: int, earlier_stamps: Mapping[str, bytes]) -> str | None:
-        """Return a path that may not be as the compiler saw it. `earlier_stamps` were taken before `start`."""
+        """Return a path that may have changed since `start`, or None. `earlier_stamps` were taken before `start`."""
         # The stamp of a path that does not exist is all zeros.
         for path in self._missing:
             if any(self.stamps[path]):
@@ -124,14 +127,14 @@ class ObservedInputs:
         return {path for path, identity in zip(paths, identities, strict=True) if identity in known}
 
     def _without_toolchain_files(self, paths: Set[str], toolchain: Toolchain[Any]) -> set[str]:
-        """Leave out the toolchain's own programs. The key covers their content, so they are free to move."""
+        """Drop the toolchain's programs from `paths`. The cache key covers their content, so they may be moved."""
         absolute_paths = {path for path in paths if path[0] == "/"}
         return set(paths) - self._same_files(absolute_paths, toolchain.files)
 
     def _folder_aliases(self, folders: Set[str], settings: Settings) -> dict[str, str]:
-        """Return states that record which of the user's folders are the same folder under several names.
+        """Return states that record which folder paths are aliases of the same user folder.
 
-        A compiler searches such a folder only once, so the result may change if the names stop being the same folder.
+        A compiler removes duplicates from its search path, so the result may change if two paths stop being aliases.
         """
         groups: dict[bytes, list[str]] = {}
         for folder, identity in zip(folders, file_state.identities(folders, self._links), strict=True):
@@ -142,15 +145,15 @@ class ObservedInputs:
                 folder.partition("/")[0] in self._recipe.links or folder in settings.header_path for folder in group
             )
             if has_user_folder and len(group) > 1:
-                # Each name refers to the one before it, and the first to the last.
+                # Link the aliases in a ring: each refers to the previous one, and the first refers to the last.
                 state |= {folder: file_state.SAME_AS + group[index - 1] for index, folder in enumerate(group)}
         return state
 
 
 def _moved_since(paths: Iterable[str], recipe: Recipe, start: int) -> str | None:
-    """Return a symbolic link or folder on the way to the user's files that was replaced after `start`.
+    """Return a parent folder or symbolic link of the user's files that was replaced after `start`, or None.
 
-    The files' own stamps cannot show this, since the files in the new folder may be old.
+    The files' own timestamps cannot reveal a replaced folder, because the new folder may contain old files.
     """
     links = recipe.links
     user_files = {real for path in paths if (real := resolve(path, links)) != path}

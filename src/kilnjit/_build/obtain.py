@@ -1,4 +1,4 @@
-"""Obtains a recipe's artifact: finds it, or else applies the compile policy, claims the key, compiles and stores."""
+"""The entry point of a build: returns a recipe's artifact from a bundle or a cache, or else compiles and caches it."""
 
 from __future__ import annotations
 
@@ -17,18 +17,18 @@ from kilnjit.errors import NotPrebuiltError, ToolchainError
 def obtain(
     recipe: Recipe, settings: Settings, check_request: Callable[[], None] = lambda: None, *, use_bundles: bool = True
 ) -> Artifact:
-    """Return the recipe's artifact, and compile only if nothing else can supply it.
+    """Return the recipe's artifact, compiling only if no bundle or cache has it.
 
-    `check_request` is called before a compile. It raises an error if it can tell that the request is a mistake.
+    `check_request` is called before a compile, and may raise an error for a mistake such as a wrong function name.
     """
     with _recording(recipe, settings):
-        # 1. Find it. Bundles come first because they need no compiler, whereas a cache key includes the compiler.
+        # 1. Look it up. Try bundles first: they need no compiler, whereas computing a cache key does.
         bundle_misses: list[str] = []
         if use_bundles:
             artifact, bundle_misses = lookup.in_bundles(recipe, settings)
             if artifact:
                 return _count_hit(artifact)
-        _ = settings.compile_policy  # Reading it reports a bad value, even if the cache has the artifact.
+        _ = settings.compile_policy  # Validates KILNJIT_COMPILE, even on a cache hit.
         store = Store(settings)
         try:
             keyed = lookup.key_recipe(recipe, store)
@@ -47,11 +47,11 @@ def obtain(
         from kilnjit._build.retries.whole_build import Build
         from kilnjit._system import progress
 
-        # 2. Apply the compile policy. A mistake in the request comes first, since no bundle would cure it.
+        # 2. Apply KILNJIT_COMPILE. Report a mistaken request before "not prebuilt", as prebuilding would not fix it.
         check_request()
         policy.check(keyed, store, bundle_misses)
 
-        # 3. Claim the key. The process that held the claim before may have built the artifact meanwhile.
+        # 3. Lock the key, and look again: the previous holder of the lock may have just built the artifact.
         with progress.showing(f"building {recipe.label}"), store.claim(keyed.key.name, recipe.label):
             if artifact := lookup.in_cache(keyed, store):
                 return _count_hit(artifact)
@@ -74,9 +74,9 @@ def find(recipe: Recipe, settings: Settings) -> Artifact | None:
 
 
 def obtain_unconditionally(recipe: Recipe, settings: Settings) -> Artifact:
-    """Obtain what no program has asked for directly, such as one object of a library or an entry of a new bundle.
+    """Like `obtain`, but for kilnjit's internal needs, such as one object file of a library or an entry for a bundle.
 
-    Bundles, the compile policy and the record are about a program's own requests, so none of them applies.
+    Bundles, KILNJIT_COMPILE and KILNJIT_RECORD apply only to the user's own requests, so they are ignored here.
     """
     return obtain(recipe, settings.without("KILNJIT_COMPILE", "KILNJIT_RECORD"), use_bundles=False)
 
@@ -88,7 +88,7 @@ def _count_hit(artifact: Artifact) -> Artifact:
 
 @contextlib.contextmanager
 def _recording(recipe: Recipe, settings: Settings) -> Iterator[None]:
-    """Add the recipe to the record if it is obtained, or if its compile is forbidden: the next bundle needs both."""
+    """Log the recipe to KILNJIT_RECORD on success, and also if compiling was forbidden: the next bundle needs it."""
     try:
         yield
     except NotPrebuiltError:

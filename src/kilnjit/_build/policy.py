@@ -1,4 +1,4 @@
-"""Applies KILNJIT_COMPILE, which allows a compile, warns of it or forbids it."""
+"""Applies KILNJIT_COMPILE, which decides whether a cache miss compiles silently, compiles with a warning, or fails."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _FORBIDDEN = "KILNJIT_COMPILE=forbid refuses to build it."
 
 
 def check(keyed: lookup.KeyedRecipe, store: Store, bundle_misses: Sequence[str]) -> None:
-    """Warn or raise as the policy says. `bundle_misses` says why each bundle could not serve the recipe."""
+    """Warn or raise as KILNJIT_COMPILE requires. `bundle_misses` explains the miss in each bundle."""
     if store.settings.compile_policy == "allow":
         return
     why_missing = explain.why_built(store, lookup.follow_hint(keyed, store).key)
@@ -27,7 +27,7 @@ def check(keyed: lookup.KeyedRecipe, store: Store, bundle_misses: Sequence[str])
 
 
 def without_compiler(error: ToolchainError, recipe: Recipe, settings: Settings, bundle_misses: list[str]) -> Error:
-    """Return the error to raise if there is no compiler. Even the cache cannot be searched then."""
+    """Return the error to raise when no compiler is found. Cache keys need the compiler, so the cache is unusable."""
     if settings.compile_policy == "forbid":
         message = _not_prebuilt(recipe, bundle_misses, f"the cache cannot be searched, since {error}")
         return NotPrebuiltError(f"{message} {_FORBIDDEN}")

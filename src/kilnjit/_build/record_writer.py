@@ -1,4 +1,4 @@
-"""Appends the recipes and tuning choices that a run uses to the record that KILNJIT_RECORD names."""
+"""Logs the recipes and tuning choices that a run uses to the KILNJIT_RECORD file, the *record*, for prebuilding."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _LINE_ID = re.compile(rb'"id": "([0-9a-f]{32})"\}\r?\n')
 _HEAD_BYTES = 4096  # How much of a file to read to tell whether it is a record.
 
 _writers: dict[str, _Writer] = {}
-# A forked child needs new writers, because a thread that it does not inherit may hold a writer's lock.
+# A forked child needs new writers, because another thread of the parent may have held a writer's lock at the fork.
 os.register_at_fork(after_in_child=_writers.clear)
 
 
@@ -42,7 +42,7 @@ def add_choice(path: str, choice: Choice) -> None:
 
 
 class _Writer:
-    """Appends lines to one record, and skips those that this process or another has written already."""
+    """Appends lines to one record file, skipping any line that this or another process has already written."""
 
     def __init__(self, path: str) -> None:
         self.path = absolute(os.path.expanduser(path))
@@ -85,20 +85,20 @@ class _Writer:
 
 
 def _writer(path: str) -> _Writer:
-    """Return the one writer for this path. `setdefault` makes threads that race agree on it."""
+    """Return the writer for this path. `setdefault` ensures that racing threads get the same writer."""
     return _writers.get(path) or _writers.setdefault(path, _Writer(path))
 
 
 def _starts_like_record(head: bytes) -> bool:
-    """Say whether these first bytes of a file belong to a record, which may be empty or cut short."""
+    """Say whether `head`, the start of a file, looks like a record. An empty or truncated record counts too."""
     text = head.decode("utf-8-sig", errors="replace").lstrip()
     first_line = text.partition("\n")[0]
     return text.startswith(LINE_START) or LINE_START.startswith(first_line)
 
 
 def _as_recorded(source: Source, recipe: Recipe) -> Source:
-    """Drop the text of a source that is one of the user's files, since `prebuild` will read that file."""
-    # The cache's copy of an inline source, which is made for line information, is not one of them.
+    """Drop the source's text if the source is a user file, since `prebuild` will read that file."""
+    # With line information, an inline source becomes a file in the cache. That is not a user file, so keep its text.
     folder = os.path.dirname(resolve(source.path, recipe.links))
     is_cached_copy = folder.endswith(f"/{SOURCES}/{source.name}-{digest(source.text)}")
     return source._replace(text=b"") if source.is_file and not is_cached_copy else source

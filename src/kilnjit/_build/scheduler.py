@@ -1,4 +1,4 @@
-"""Runs many builds at once. It groups variants into batches, and shares them among threads, ranks and workers."""
+"""Runs many builds at once. Groups template variants into batches, and spreads them over threads and machines."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from kilnjit.errors import ArgumentError, CompileError, Error, InterruptedBuildE
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-# Batches are kept small: each variant stores the whole batch's binary, and one broken variant makes the batch retry.
+# Keep batches small: every variant caches a copy of the batch's binary, and one broken variant forces a retry.
 MAX_BATCH = 8
 DEFAULT_WORKERS = 32  # Assumed for an executor that does not say how many workers it has.
 _MAX_FAILURES_SHOWN = 10
@@ -29,7 +29,7 @@ _MAX_FAILURES_SHOWN = 10
 
 class Job(NamedTuple):
     subject: object  # A failure is reported under this name.
-    finish: Callable[[], Any]  # Returns what a batch has built. If none has, it builds that alone.
+    finish: Callable[[], Any]  # Returns the job's result, building the recipe if no batch has built it.
     recipe: Recipe | None = None
     settings: Settings | None = None
 
@@ -42,7 +42,7 @@ def check_arguments(jobs: int | None, executor: Executor | None) -> None:
 
 
 def run(work: Sequence[Job], jobs: int | None, executor: Executor | None) -> list[tuple[Any, bool]]:
-    """Run all the jobs. Return, for each one, the result of its `finish` and whether a batch or worker built it."""
+    """Run all the jobs. For each job, return the result of `finish()` and whether a batch or worker did the build."""
     check_arguments(jobs, executor)
     outcomes: dict[int, Any] = {}  # The result or the error of each finished job, by the job's id.
     built: set[Recipe] = set()
@@ -110,7 +110,7 @@ def _should_build(recipe: Recipe, settings: Settings) -> bool:
         store = Store(settings)
         keyed = lookup.key_recipe(recipe, store)
         return not (lookup.in_cache(keyed, store) or lookup.in_remote(keyed, store))
-    except Error:  # The job's `finish` will meet the same error, and report it.
+    except Error:  # The job's `finish` will hit the same error and report it.
         return False
 
 
@@ -140,9 +140,9 @@ def _group_key(job: Job) -> object:
 
 
 def _run_batches(run_batch: Callable[[Sequence[Job]], None], work: Sequence[Job], threads: int) -> None:
-    """Run the jobs in parallel batches, and share those with other processes that have the same jobs.
+    """Run the jobs in parallel batches, splitting the work with any other process that has the same jobs.
 
-    Each process, such as a rank of a distributed job, skips the batches that another has started, and runs them last.
+    A process (such as one rank of a training run) postpones batches that another has started, expecting cache hits.
     """
     batches = _make_batches(work, threads)
 

@@ -1,7 +1,7 @@
-"""Keeps the files that single stages of a build make, so that other builds can start from them.
+"""Caches the intermediate files of a build's stages, so that later builds can skip those stages.
 
-A stage's entry is an ordinary cache entry, so it goes stale and is evicted like any other. It is never sent to the
-remote tier or put in a bundle, because those need only finished binaries.
+A stage is stored as an ordinary cache entry, with the usual invalidation and eviction. Stages are never uploaded to
+the remote cache or put in a bundle, where only finished binaries are needed.
 """
 
 from __future__ import annotations
@@ -26,15 +26,15 @@ from kilnjit._toolchains.observation import Observation
 from kilnjit._toolchains.toolchain import Toolchain
 from kilnjit._toolchains.workspace import Workspace
 
-# These facts of a toolchain say how a build is linked, or which stages it has. No stage depends on them.
+# These toolchain properties affect only linking or which stages run, so they are left out of a stage's cache key.
 _ONLY_OF_WHOLE_BUILD = ("toolkit folder", "route")
-# Each edit of a source makes a new large file. Only this many are kept, so that they do not evict the binaries.
+# Each edit of a source creates another large file. Keep only this many, so that binaries are not evicted instead.
 _MAX_PER_NAME = 3
 _MAX_SHARE_OF_CACHE = 0.1
 
 
 class StageCache:
-    """The stages of one compile. `inputs` has the file states of each stage that was used."""
+    """Caches the stages of one compile. `inputs` collects the input files of each stage that was used."""
 
     def __init__(self, toolchain: Toolchain[Any], settings: Settings) -> None:
         self.inputs: list[dict[str, str]] = []
@@ -76,7 +76,7 @@ class StageCache:
         workspace.log += branch.log
         observed = ObservedInputs(branch.observation(), recipe, self._toolchain, self._settings)
         if observed.why_timed(self._settings, self.inputs) or not observed.is_reliable(start):
-            # Do not store the stage. Its inputs become the whole build's, which then runs again or is not cached.
+            # The stage cannot be cached. Pass its inputs to the whole build, which will then rerun or go uncached.
             workspace.observation().add(branch.observation())
             return
         inputs = dict(sorted(observed.state.items()))

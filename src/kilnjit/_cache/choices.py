@@ -1,6 +1,6 @@
 """Reads and writes tuning choices, which are stored as `<root>/choices/<key>.json`.
 
-A choice costs device time to make, so it is never evicted or cleared.
+A choice records which candidate won a tuning run. Measuring again is costly, so choices are never evicted or cleared.
 """
 
 from __future__ import annotations

@@ -13,12 +13,11 @@ from kilnjit._system.hashing import digest
 FORMAT = 5
 MANIFEST = "manifest.json"
 PTX = "kernel.ptx"
-ATTACHMENT = "attachment"  # A large file that is never read into memory or flushed to disk.
-# An entry's folder is named for a digest of its inputs. A suffix such as "-1" is added if an unusable folder has
-# that name already.
+ATTACHMENT = "attachment"  # An optional large file, such as a precompiled header. It is never fsynced.
+# An entry's folder name is a digest of its inputs, plus a suffix such as "-1" if an unusable entry has that name.
 FOLDER_NAME = r"[0-9a-f]{16}(-\d)?"
 
-# A manifest is one JSON object. Its first line has a fixed length, and holds the checksum of all that follows it.
+# A manifest is one JSON object. Its first line has a fixed length, and holds the checksum of the remaining lines.
 _HEAD = b'{"format": %d, "checksum": "%s", "entry":\n'
 _HEAD_SIZE = len(_HEAD % (FORMAT, b"0" * 32))
 _TAIL = b"}\n"
@@ -27,7 +26,7 @@ _ANY_FORMAT = rb'\s*\{\s*"format":\s*("[^"]*"|\d+)\s*[,}]'
 
 
 class DamagedError(Exception):
-    """A file of an entry is not as it was written."""
+    """One of an entry's files is missing or corrupt."""
 
 
 class OtherFormatError(Exception):
@@ -39,9 +38,9 @@ class EntryInfo(NamedTuple):
     reason: str  # Why the entry was built.
     built: float
     seconds: float
-    facts: dict[str, str]  # The key is made from these.
+    facts: dict[str, str]  # The cache key is a digest of these strings.
     files: dict[str, str]  # Maps each file's name to its digest. The binary comes first.
-    links: dict[str, str]  # The folders of the original build. They are used only in explanations.
+    links: dict[str, str]  # The user's folders at build time. Used only in messages.
     report: dict[str, Any]
     inputs: dict[str, str]
 
@@ -82,7 +81,7 @@ def binary_name(artifact: Artifact) -> str:
 
 
 def copy_attachment(folder: str, path: str) -> None:
-    """Put an entry's attachment at `path`, and check it there. The result may be a link, so it must not be written."""
+    """Hard-link or copy an entry's attachment to `path`, and verify its checksum. The caller must not modify `path`."""
     expected = read_manifest(folder).files.get(ATTACHMENT)
     try:
         found = _link_with_checksum(f"{folder}/{ATTACHMENT}", path)
@@ -99,7 +98,7 @@ def _link_with_checksum(source: str, destination: str) -> str:
 
     try:
         os.link(source, destination)
-    except OSError:  # The two are on different filesystems.
+    except OSError:  # Probably the paths are on different filesystems.
         shutil.copyfile(source, destination)
     with open(destination, "rb") as file:
         is_empty = os.fstat(file.fileno()).st_size == 0  # An empty file cannot be mapped.
@@ -107,7 +106,7 @@ def _link_with_checksum(source: str, destination: str) -> str:
 
 
 def _checksum(name: str, data: Any) -> str:
-    """An attachment has a CRC, since a digest would take a fifth of the time of the build that uses it."""
+    """Return a file's checksum. Attachments use a fast CRC, as a digest would take a fifth of the build's time."""
     if name != ATTACHMENT:
         return digest(data)
     import zlib
@@ -167,6 +166,6 @@ def _flush(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        # Some filesystems cannot flush. There, the checksums will catch a file that was only partly written.
+        # Some filesystems do not support fsync. The checksums will still detect a partly written file.
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             raise

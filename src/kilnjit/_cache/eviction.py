@@ -1,6 +1,6 @@
-"""Measures what a cache root holds, and evicts the least recently used items to keep it within its limits.
+"""Measures a cache folder (a *root*), and evicts the least recently used items to enforce the size limits.
 
-Walking a large cache at each build would be slow, so the running total in `ledger.py` decides when to prune.
+Walking a large cache after each build would be slow, so a running total (`ledger.py`) decides when to prune.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _SIDE_FOLDER_NAME = r".+-[0-9a-f]{32}"  # Matches "<label>-<digest>".
 
 
 class Item(NamedTuple):
-    """A unit of eviction: an entry with its hints, some hints that have no entry, or a folder of side files."""
+    """Files evicted together: an entry and its hint files, hint files alone, or a folder of dumps or sources."""
 
     used: float
     entry_folder: str | None
@@ -51,7 +51,7 @@ def entry_folders(root: str) -> Iterator[str]:
 
 
 def measure(paths: list[str]) -> tuple[int, int]:
-    """Return the total size and the number of those files that still exist."""
+    """Return the total size and the count of the files in `paths`, skipping any that no longer exist."""
     sizes = []
     for path in paths:
         with contextlib.suppress(OSError):
@@ -60,7 +60,7 @@ def measure(paths: list[str]) -> tuple[int, int]:
 
 
 def enforce_limits(root: str, settings: Settings, spare: str) -> None:
-    """Prune if the ledger is over a limit or cannot be read. The entry in the folder `spare` is kept."""
+    """Prune if the ledger's total exceeds a limit or is unreadable. `spare` is the folder of an entry to keep."""
     max_bytes = settings.cache_bytes
     max_files = settings.cache_files
     try:
@@ -81,7 +81,7 @@ def enforce_limits(root: str, settings: Settings, spare: str) -> None:
 def prune(root: str, max_bytes: int, max_files: int, spare: str | None = None) -> Pruned:
     """Evict the least recently used items until both limits hold, and remove what killed builds have left.
 
-    A build passes its new entry as `spare`. That entry is then kept, and so are the hints that every hit needs.
+    A build passes its new entry as `spare`. The prune then keeps that entry, and the hints that cache hits depend on.
     """
     leftovers = scratch.sweep(f"{root}/{folders.STAGING}") + _sweep_locks(root)
     items = sorted(_list_items(root), key=lambda item: item.used)
@@ -90,7 +90,7 @@ def prune(root: str, max_bytes: int, max_files: int, spare: str | None = None) -
     files = sum(item.files for item in items)
     evicted = 0
     for item in items:
-        if size <= max_bytes and files < max_files:  # The ledger takes up one of the allowed files.
+        if size <= max_bytes and files < max_files:  # `<` leaves room for the ledger file.
             break
         if folder := item.entry_folder:
             if folder == spare or _is_other_format(folder):
@@ -109,7 +109,7 @@ def prune(root: str, max_bytes: int, max_files: int, spare: str | None = None) -
 
 
 def remove_entry(root: str, folder: str) -> bool:
-    """Remove an entry, and say whether that worked. It is renamed first, so that a reader sees all of it or none."""
+    """Remove an entry, and return whether that worked. Rename it first, so that no reader sees a partial entry."""
     renamed = f"{root}/{folders.STAGING}/{scratch.name()}"
     try:
         os.makedirs(os.path.dirname(renamed), exist_ok=True)
@@ -137,7 +137,8 @@ def _list_items(root: str) -> list[Item]:
             size, files = measure(list_folder(folder, ".+"))
             items.append(Item(last_used(folder), None, [folder], size, files))
     for name, hints in hint_groups.items():
-        # Stamps with no entry here are for an entry in another root. The other hints are few, and every hit needs them.
+        # Leftover stamp hints belong to entries in other roots, and age normally. Every cache hit needs the few other
+        # hints, so evict those last.
         used = max(map(last_used, hints)) if name.startswith("stamps") else _ALWAYS_IN_USE
         size, files = measure(hints)
         items.append(Item(used, None, hints, size, files))
@@ -145,7 +146,7 @@ def _list_items(root: str) -> list[Item]:
 
 
 def _group_hints(root: str) -> dict[str, list[str]]:
-    """Group the stamp hints of each entry under their common prefix. Any other hint is alone under its own name."""
+    """Group each entry's stamp hints (cached stat results) by name prefix. Every other hint forms its own group."""
     groups: dict[str, list[str]] = {}
     for path in list_folder(f"{root}/{folders.HINTS}", folders.HINT_NAME):
         name = os.path.basename(path)
@@ -166,7 +167,7 @@ def _is_other_format(folder: str) -> bool:
 
 
 def _sweep_locks(root: str) -> int:
-    """Remove the lock files of killed builds, and return their number. A live build touches its file every second."""
+    """Remove the lock files of killed builds, and return the count. A running build updates its lock every second."""
     stale = [
         path
         for path in list_folder(f"{root}/{folders.LOCKS}", folders.LOCK_NAME)
@@ -178,7 +179,7 @@ def _sweep_locks(root: str) -> int:
 
 
 def _names_dead_process(path: str) -> bool:
-    if locks.is_held_here(path):  # Closing the file would release this process's lock.
+    if locks.is_held_here(path):  # Do not open it: closing any descriptor would release our POSIX lock.
         return False
     try:
         with open(path, errors="replace") as file:

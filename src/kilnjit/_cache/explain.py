@@ -14,10 +14,10 @@ from kilnjit._model.recipe import LINK_PREFIX, TEXT_FOLDER
 from kilnjit._system import file_state
 from kilnjit._system.paths import resolve
 
-# Enough for all the option sets of one source. Without a limit, thousands of generated sources might be compared.
+# Enough for all option sets of one source. The limit avoids comparing thousands of generated sources.
 _MAX_RELATED_KEYS = 64
 
-# Each of these facts is a list, with one item on each line.
+# A cache key is a digest of named strings, its *facts*. The facts in this table are lists, with one item per line.
 _LISTS = {
     "entries": "the requested functions",
     "flags": "the flags",
@@ -31,7 +31,7 @@ _LISTS = {
     "folders": "the folders in the line information",
     **{name: name for name in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")},
 }
-# Each of these is a single value that users recognise. A fact in none of these tables is an environment variable.
+# These facts are single values that users recognise. A fact in none of the tables is an environment variable.
 _VALUES = {
     "compiler": "the compiler",
     "CUDA compiler": "the CUDA compiler",
@@ -43,7 +43,7 @@ _VALUES = {
     "machine": "the machine's architecture",
     "toolkit folder": "the toolkit's folder",
 }
-# The values of these would mean nothing to users, so they are not shown.
+# The values of these facts would mean nothing to users, so a fixed sentence is shown instead.
 _SENTENCES = {
     "order of sources": "the list of sources changed",
     "processor": "the processor changed, and the build is for its own instructions",
@@ -53,12 +53,12 @@ _SENTENCES = {
     "PTO": "PTO's headers were added or removed",
 }
 _CHECK = "check against nvcc"
-# Only one of NVRTC and nvcc has each of these, so they come and go with the CUDA compiler.
+# These facts exist only for NVRTC or only for nvcc. Switching compilers adds or removes them, which is not reported.
 _OF_ONE_CUDA_COMPILER = ("compiler", "NVIDIA's wheels", "CUDA header folders", "toolkit folder", _CHECK)
 
 
 def why_built(store: Store, key: Key) -> str:
-    """Say why the cache cannot serve this key, by comparing it with the entries that are most like it."""
+    """Explain a cache miss, by comparing the key with the most similar cache entries."""
     if damage := store.damage(key):
         return f"its cache entry was damaged: {damage}"
     for folder, info in _readable(store.entry_folders(key)):
@@ -70,7 +70,7 @@ def why_built(store: Store, key: Key) -> str:
     related_keys = sorted(store.related_keys(key)[:_MAX_RELATED_KEYS], key=last_used, reverse=True)
     related_entries = (folder for path in related_keys for folder in list_folder(path, entries.FOLDER_NAME))
     for _, info in _readable(related_entries):
-        # A file of the same name in another folder is not an earlier version of this one.
+        # Skip entries whose source has the same file name but is in a different folder.
         if any(info.links.get(link) != key.links[link] for link in source_links):
             continue
         if found := differences(info.facts, key.facts, {**info.links, **key.links}):
@@ -107,7 +107,7 @@ def _readable(folders: Iterable[str]) -> Iterable[tuple[str, entries.EntryInfo]]
 
 def _sentence(name: str, before: str, after: str) -> str:
     if name.startswith("source "):
-        if not after:  # The fact "order of sources" reports this.
+        if not after:  # A removed source is reported through the fact "order of sources".
             return ""
         return f"the {name} changed" if before else f"the {name} was added"
     if name == _CHECK:

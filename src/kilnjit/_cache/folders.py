@@ -15,7 +15,7 @@ DUMPS = "dumps"
 SOURCES = "sources"
 CHOICES = "choices"
 
-# A key is named "<digest of the request>-<digest of the facts>".
+# A key is named "<digest of build kind, entry points and file names>-<digest of everything that affects the build>".
 KEY_NAME = r"[0-9a-f]{8}-[0-9a-f]{32}"
 # A lock is named for its key, or else "probe-<digest>", "batch-<digest>" or "tuning-<digest>".
 LOCK_NAME = rf"{KEY_NAME}|(probe|batch|tuning)-[0-9a-f]{{32}}"
@@ -24,7 +24,7 @@ HINT_NAME = r"(stamps-[0-9a-f]{32}|probe|fallback|device-link)-[0-9a-f]{32}"
 
 
 def stamps_prefix(entry_folder: str) -> str:
-    """Return how the names of an entry's stamp hints begin. The prefix is the same whichever root has the entry."""
+    """Return the file name prefix of the hints that cache an entry's stat results. It is the same in every root."""
     key_and_entry_names = entry_folder.split("/")[-2:]
     return f"stamps-{digest_of(key_and_entry_names)}"
 

@@ -1,4 +1,4 @@
-"""Reads and writes hints: small files that only save time. Any hint may be lost, and a damaged one reads as missing."""
+"""Reads and writes hints: small cache files that only save time. A damaged hint is treated as missing."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _CHECKSUM_SIZE = 32
 
 
 def read(roots: Roots, name: str) -> Iterator[bytes]:
-    """Yield the hint's content from each root that has an intact copy."""
+    """Yield the hint's content from each cache folder that has an intact copy."""
     for root in roots.read:
         try:
             with open(f"{root}/{HINTS}/{name}", "rb") as file:

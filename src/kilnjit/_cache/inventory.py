@@ -1,4 +1,4 @@
-"""Lists, verifies and prunes whole cache roots, for the `kilnjit cache` commands."""
+"""Lists, verifies and prunes whole cache folders (*roots*), for the `kilnjit cache` commands."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from kilnjit._system.settings import Settings
 
 @dataclass(frozen=True)
 class Listed:
-    """One entry in a listing. It has no `info` if it is damaged or foreign."""
+    """One cache entry in a listing. `info` is None if the entry is damaged or `foreign`."""
 
     path: str
     size: int
@@ -27,7 +27,7 @@ class Listed:
 
 
 def roots_in_use(settings: Settings) -> list[str]:
-    """Return the roots that are read. If the first cannot be written, this includes the fallback roots."""
+    """Return the roots to read. If the primary root is not writable, include the temporary roots used instead."""
     roots = Roots(settings)
     if roots.first is None or (os.path.exists(roots.first) and not os.access(roots.first, os.W_OK)):
         roots.read += [root for root in roots.fallbacks() if os.path.isdir(root) and not trust.why_not_private(root)]
@@ -54,7 +54,7 @@ def listing(settings: Settings, verify: bool = False) -> Iterator[Listed]:
 
 
 def change_since(info: entries.EntryInfo) -> str | None:
-    """Describe a file that has changed since the entry was built, looking in the folders where it was built."""
+    """Describe an input that has changed since the entry was built, or return None. Checks the original paths."""
     source_digests = {}
     for name, fact in info.facts.items():
         # A source's fact is named like "source _kj0/add.cu", and its value is the language and then the digest.
@@ -70,7 +70,7 @@ def change_since(info: entries.EntryInfo) -> str | None:
 
 
 def prune(settings: Settings, max_bytes: int, max_files: int) -> eviction.Pruned:
-    """Prune the written root, and no other. If `max_files` is 0, also remove its ledger and its empty folders."""
+    """Prune only the writable root. If `max_files` is 0, also remove the root's ledger and empty folders."""
     leftovers = sum(map(scratch.sweep, settings.temp_folders))
     root = Roots(settings).first or next(iter(roots_in_use(settings)), None)
     if root is None or not os.path.isdir(f"{root}/{ENTRIES}"):

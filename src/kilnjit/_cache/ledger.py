@@ -1,7 +1,7 @@
-"""A running total of a root's size, so that a build need not walk the whole cache.
+"""A running total of a cache folder's size, so that a build need not walk the whole cache.
 
-Each addition appends one record. The total only decides when to prune: a prune measures the real files, and
-restarts the ledger.
+Each write to the cache appends one record to the ledger. The total only decides when to prune: pruning measures the
+real files, and resets the ledger.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ RECORD = struct.Struct("qq")  # A record holds a number of bytes and a number of
 
 
 def add(root: str, size: int, files: int) -> None:
-    """Append a record. If there is no ledger, none is created, so that the next build measures the root."""
+    """Append a record. A missing ledger is left missing, so that the next build measures the cache from scratch."""
     with contextlib.suppress(OSError):
         descriptor = os.open(f"{root}/{HINTS}/{FILE_NAME}", os.O_WRONLY | os.O_APPEND)
         try:

@@ -1,9 +1,9 @@
 """Implements claims: locks that keep two threads or processes from doing the same work.
 
-A claim only saves time. If one fails, the cache is still correct, because an entry is published atomically.
+A claim is only an optimisation. If locking fails, the cache stays correct, because entries are published atomically.
 
-Claims use POSIX locks, which end with their process, are not inherited by compilers or forked children, and work over
-NFS. POSIX locks do not exclude other threads, so this module also tracks the paths that this process holds.
+Claims use POSIX locks, which are released when the process exits, are not inherited by child processes, and work over
+NFS. POSIX locks do not exclude other threads, so this module also tracks which lock files this process holds.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ WARN_SECONDS = 3.0  # After this long without a heartbeat, a waiter warns that t
 GIVE_UP_SECONDS = 10.0  # After this long without a heartbeat, a waiter goes on without the claim.
 MAX_FILE_BYTES = 512
 
-# Maps each lock file that a thread of this process has claimed to the token of that claim.
+# Maps each lock file that this process holds to a unique token, which identifies the `claim` call that owns it.
 _held: dict[str, object] = {}
 os.register_at_fork(after_in_child=_held.clear)
 
@@ -34,9 +34,9 @@ def is_held_here(path: str) -> bool:
 
 @contextlib.contextmanager
 def claim(path: str, what: str, timeout: float | None) -> Iterator[bool]:
-    """Wait until no other thread or process is working on `what`, but not longer than `timeout` seconds.
+    """Hold the lock file `path`. After waiting `timeout` seconds, proceed without it. `what` names the work in logs.
 
-    If `timeout` is None, this does not wait, and yields False if someone else has the claim. Otherwise it yields True.
+    Yields True, with one exception: if `timeout` is None and the lock is taken, this yields False without waiting.
     """
     waiter = _Waiter(what, timeout)
     token = object()
@@ -61,7 +61,7 @@ def claim(path: str, what: str, timeout: float | None) -> Iterator[bool]:
 def _exclude_threads(path: str, token: object, waiter: _Waiter) -> bool:
     """Register the claim within this process. Return False if the waiter gives up first."""
     while _held.setdefault(path, token) is not token:
-        # A thread has no heartbeat, so pass the time as one. Only the timeout then ends this wait.
+        # Threads write no heartbeat. Pass the clock as an ever-changing one, so that only the timeout ends the wait.
         if not waiter.sleep("another thread", time.monotonic()):
             return False
     return True
@@ -78,7 +78,7 @@ def _exclude_processes(path: str, waiter: _Waiter) -> int | None:
             cleanup.callback(os.close, descriptor)
             try:
                 fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # A holder unlinks the file before it unlocks, so the file that was just locked may be a deleted one.
+                # The previous holder deletes the file before unlocking, so check that we did not lock a deleted file.
                 if _is_file_at(descriptor, path):
                     cleanup.pop_all()
                     return descriptor
@@ -105,7 +105,7 @@ def _wait_for_holder(descriptor: int, waiter: _Waiter) -> bool:
 
 @contextlib.contextmanager
 def _heartbeat(descriptor: int) -> Iterator[None]:
-    """Keep rewriting the lock file, so that waiters can tell a slow build from a stopped one without a shared clock."""
+    """Keep rewriting the lock file. If it stops changing, waiters know the holder is stuck, with no shared clock."""
     stop = threading.Event()
 
     def beat() -> None:
@@ -126,7 +126,7 @@ def _heartbeat(descriptor: int) -> Iterator[None]:
 
 
 class _Waiter:
-    """Paces the wait for one claim, reports on it, and decides when to give up."""
+    """Sleeps between attempts to take one lock, logs the wait, and decides when to give up."""
 
     def __init__(self, what: str, timeout: float | None) -> None:
         self._what = what

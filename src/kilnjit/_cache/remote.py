@@ -23,7 +23,7 @@ from kilnjit._system import log, threads, trust
 from kilnjit._system.hashing import digest_of
 from kilnjit._system.settings import Settings
 
-SUFFIX = ".kj2"  # The format's version. A later format has another suffix, and so is never read.
+SUFFIX = ".kj2"  # Includes the format version, so that files in other formats are never read.
 DEFAULT_SECONDS = 10
 MAX_ENTRIES = 64  # Only this many of a key's newest entries are tried.
 MAX_BYTES = 1 << 30
@@ -36,7 +36,7 @@ _MIN_SECRET_LENGTH = 4  # Shorter values would match ordinary parts of a message
 
 T = TypeVar("T")
 
-# Each pair is a URL and an access, "read" or "write", that has failed and that this process will not try again.
+# The (URL, "read" or "write") pairs that have failed. This process does not try them again.
 _given_up: set[tuple[str, str]] = set()
 
 
@@ -49,7 +49,7 @@ class Remote:
         self._read_only = settings.switch("KILNJIT_REMOTE_READONLY")
 
     def entries(self, key: Key) -> Iterator[Artifact]:
-        """Yield the key's entries that are intact and, if need be, signed. The caller must check their inputs."""
+        """Yield the key's intact entries, verifying signatures if a secret is set. The caller must check the inputs."""
         paths = self._attempt("read", self._list, key) or []
         for path in paths[:MAX_ENTRIES]:
             data = self._attempt("read", self._download, key, path)
@@ -66,11 +66,11 @@ class Remote:
             self._attempt("write", self._upload, key, artifact)
 
     def _list(self, filesystem: Any, root: str, key: Key) -> list[str]:
-        """Return the paths of the key's entries that are not too large, with the newest first."""
+        """Return the paths of the key's entries, newest first, skipping oversized files."""
         self._check_private(key.name)
         find = getattr(filesystem, "_find", filesystem.find)
         try:
-            # If a bucket has no such folder, `ls` goes on to list the whole parent folder, which is slow.
+            # Prefer `find`: if a bucket lacks the folder, `ls` lists the whole parent folder, which is slow.
             if "prefix" in inspect.signature(find).parameters:
                 files = filesystem.find(root, prefix=f"{key.name}/", detail=True).values()
             else:
@@ -82,14 +82,14 @@ class Remote:
 
     def _download(self, filesystem: Any, root: str, key: Key, path: str) -> bytes:
         data: bytes = filesystem.cat_file(path)
-        # Another user may have created one of the folders since they were listed.
+        # Check again, because another user may have created one of the folders after the check in `_list`.
         self._check_private(key.name, os.path.basename(path))
         return data
 
     def _upload(self, filesystem: Any, root: str, key: Key, artifact: Artifact) -> None:
         self._check_private(key.name)
         path = f"{root}/{key.name}/{digest_of(artifact.inputs)}{SUFFIX}"
-        # An object store shows a file only once it is whole. A folder needs a rename for that.
+        # Uploads to an object store are atomic. In a local folder, write a draft and rename it.
         is_folder = getattr(filesystem, "local_file", False)
         draft = f"{path}.{os.urandom(4).hex()}" if is_folder else path
         if not getattr(filesystem, "async_impl", False):
@@ -99,10 +99,10 @@ class Remote:
             filesystem.mv(draft, path)
 
     def _check_private(self, *names: str) -> None:
-        """Refuse an unsigned remote folder if others can write to it, or to one of `names` on the way into it."""
+        """Without signing, refuse a local folder that other users can write. Checks each level of `<root>/<names>`."""
         import fsspec
 
-        url = self._url.rpartition("::")[2]  # In a chain such as simplecache::file:///x, the last part has the files.
+        url = self._url.rpartition("::")[2]  # In a chain such as simplecache::file:///x, the last part is the storage.
         if self._secret or fsspec.utils.get_protocol(url) not in ("file", "local"):
             return
         _, root = fsspec.core.url_to_fs(url)
@@ -111,7 +111,7 @@ class Remote:
                 raise PermissionError(f"{problem}. A remote folder that others can write needs KILNJIT_REMOTE_KEY")
 
     def _checksum_and_signature(self, key: Key, body: bytes) -> tuple[bytes, bytes]:
-        """Return the checksum and the signature of an entry. Both cover the key, so no entry can pass for another."""
+        """Return an entry's checksum and signature. Both cover the key, so an entry is invalid under any other key."""
         checksum = hashlib.sha256(key.name.encode() + body).hexdigest().encode()
         signature = hmac.new(self._secret, checksum, "sha256").hexdigest() if self._secret else "unsigned"
         return checksum, signature.encode()
@@ -147,8 +147,8 @@ class Remote:
     def _attempt(self, access: str, work: Callable[..., T], *arguments: object) -> T | None:
         """Call `work(filesystem, root, *arguments)` with a time limit. Return None if it fails.
 
-        `access` is "read" or "write". After a failed write, this process stops writing to the remote tier. After a
-        failed read or any timeout, it stops using the remote tier altogether.
+        `access` is "read" or "write". After a failed write, this process stops writing to the remote cache. After a
+        failed read or any timeout, the process stops using the remote cache altogether.
         """
         if (self._url, "read") in _given_up or (self._url, access) in _given_up:
             return None
@@ -173,7 +173,7 @@ class Remote:
         else:
             thread = threads.start(run, "remote")
             if not thread:
-                return None  # Python is shutting down, and a wait without a thread would have no limit.
+                return None  # Python is shutting down. Without a thread, the time limit cannot be enforced.
             thread.join(self._seconds)
         result = outcome[0] if outcome else TimeoutError(f"no answer within {self._seconds} s")
         if not isinstance(result, Exception):
@@ -201,5 +201,5 @@ class Remote:
 
 
 def _modification_time(file: dict[str, Any]) -> str:
-    """Return the time as text to sort by. S3, Google Cloud Storage and local folders each have a name for it."""
+    """Return the modification time as sortable text. S3, Google Cloud Storage and local files use different keys."""
     return str(file.get("LastModified") or file.get("updated") or file.get("mtime"))

@@ -1,4 +1,4 @@
-"""Decides which cache roots are read, which one is written, and which folders cannot be trusted."""
+"""Decides which cache folders (*roots*) are read, which one is written, and which cannot be trusted."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from kilnjit._system.settings import Settings
 
 
 class Roots:
-    """The cache's root folders, as the settings give them.
+    """The configured cache roots.
 
-    `read` lists every root that is searched. New entries go to `first`, unless it proves unusable.
+    `read` lists every root that is searched. New entries go to `first`, or to a temporary root if `first` is unusable.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -62,7 +62,7 @@ class Roots:
         return [root for root in roots if not os.path.islink(root)]
 
     def fall_back(self, problem: str) -> str | None:
-        """Replace the written root with a private one in a temporary folder, and warn. Return None if there is none."""
+        """Warn, and switch writing to a private root in a temporary folder. Return that root, or None if none works."""
         untried = (root for root in self.fallbacks() if root not in self.read)
         self._written = next((root for root in untried if not _prepare(root, private=True)), None)
         outcome = f"Using {self._written} instead" if self._written else "Builds will not be kept"
@@ -76,7 +76,7 @@ class Roots:
 
 
 def _why_public(root: str) -> str:
-    """Say why every user can write to a root from the settings, or return ""."""
+    """Return a message if the root or one of its main subfolders is world-writable, or else ""."""
     if problem := trust.why_public(root, may_be_sticky=True):
         return problem
     problems = (trust.why_public(f"{root}/{name}") for name in (ENTRIES, HINTS, STAGING))
@@ -104,7 +104,7 @@ def _prepare(root: str, private: bool) -> str:
             folder = os.path.join(root, name)
             if not _is_writable(folder):
                 os.makedirs(folder, exist_ok=True)
-                # Under a umask of 0, every user could write to all that goes into the folder.
+                # With a umask of 0, new files would be world-writable, so deny other users access to the folder.
                 trust.keep_from_public(folder, stat.S_IRWXO)
                 if not _is_writable(folder):
                     return f"{root} is read-only"

@@ -1,4 +1,4 @@
-"""Stores the files that are kept for people and their tools: dumps, and the text of inline sources.
+"""Stores files for people and debugging tools to read: PTX and SASS dumps, and the text of inline sources.
 
 These files are kept outside the cache entries, since an entry never changes and may be read-only.
 """
@@ -19,7 +19,7 @@ from kilnjit._system.settings import Settings
 
 
 def file_with_content(settings: Settings, label: str, name: str, data: bytes) -> str:
-    """Return the path of a file with this content. If the cache cannot hold it, it lives in this process's memory."""
+    """Return the path of a file that holds `data`. If the cache is not writable, use an in-memory file."""
     is_writable = Roots(settings).written_without_fallback()
     if is_writable and (path := store(settings, DUMPS, label, digest(data), name, data)):
         if name.endswith(".out"):

@@ -1,4 +1,7 @@
-"""Finds, claims and publishes cache entries, which are at `<root>/entries/<source name>/<key>/<digest of inputs>/`."""
+"""Finds, locks and writes cache entries, which are at `<root>/entries/<source name>/<key>/<digest of inputs>/`.
+
+A *hint* is a small cache file that only saves time. A *stamp* is a file's stat result, kept to avoid rehashing.
+"""
 
 import contextlib
 import errno
@@ -23,14 +26,14 @@ _UNSAFE_IN_FOLDER_NAME = r"[^A-Za-z0-9_.+-]|^\."  # Matches an unusual character
 _MAX_SOURCE_FOLDER_LENGTH = 64
 _MAX_FOLDER_SUFFIX = 9  # entries.FOLDER_NAME allows one digit.
 
-# What was wrong with each entry that this process has discarded, until it is built again.
+# Maps the key of each damaged entry that this process discarded to the reason. Removed when the entry is rebuilt.
 _damage_by_key: dict[str, str] = {}
 
 
 class Key(NamedTuple):
     label: str
     source_folder: str  # Groups the keys of one source, for people and for `kilnjit cache why`.
-    name: str  # A digest of the request, a hyphen, and a digest of all the facts.
+    name: str  # "<digest of build kind, entry points and file names>-<digest of `facts`>".
     facts: dict[str, str]
     links: dict[str, str]
 
@@ -56,7 +59,7 @@ class Store:
             yield from folders
 
     def related_keys(self, key: Key) -> list[str]:
-        """Return the folders of the keys that have the same request, whatever their source text and options."""
+        """Return the folders of keys for the same file names and entry points, with any source text and options."""
         request = key.name.partition("-")[0]
         pattern = f"(?={request}){KEY_NAME}"  # Matches a key's name that starts with `request`.
         return [
@@ -64,7 +67,7 @@ class Store:
         ]
 
     def find(self, key: Key) -> Artifact | None:
-        """Return the artifact of an entry whose inputs are unchanged. Any damaged entry on the way is discarded."""
+        """Return the artifact of an entry whose inputs are unchanged. Discard any damaged entry that is found."""
         for folder in self.entry_folders(key):
             with self.reading(folder):
                 info = entries.read_manifest(folder)
@@ -82,14 +85,14 @@ class Store:
         try:
             yield
         except entries.DamagedError as damage:
-            # If the folder is gone or was replaced, the entry was only evicted while it was being read.
+            # A folder that is gone or replaced was not damaged: another process evicted it during the read.
             if any(identity) and file_state.identities([folder], {}) == identity:
                 self._discard(folder, str(damage))
         except (entries.OtherFormatError, OSError):
             pass
 
     def first_change(self, folder: str, state: Mapping[str, str], links: Mapping[str, str]) -> str | None:
-        """Return the first of an entry's inputs that has changed, and keep the hint with their stamps up to date."""
+        """Return the first of an entry's inputs that has changed, or None. Also update the inputs' cached stamps."""
         name = self._stamps_hint_name(folder, links)
         old_stamps = next(hints.read(self.roots, name), b"")
         changed, new_stamps = file_state.first_change(state, links, old_stamps)
@@ -98,7 +101,7 @@ class Store:
         return changed
 
     def _stamps_hint_name(self, folder: str, links: Mapping[str, str]) -> str:
-        """Name the hint for an entry's stamps. They are valid only for this machine and these folders."""
+        """Name the hint that holds an entry's stamps. Stamps are valid only for one machine and one set of folders."""
         return f"{stamps_prefix(folder)}-{digest_of([os.uname().nodename, links])}"
 
     def _discard(self, folder: str, damage: str) -> None:
@@ -110,7 +113,7 @@ class Store:
             log.warn_once(folder, f"the cache entry {folder} is damaged ({damage}), and is passed over.")
 
     def remove(self, folder: str) -> bool:
-        """Remove an entry, unless its root is only read. Say whether it was removed."""
+        """Remove an entry if it is in the writable root. Return whether it was removed."""
         from kilnjit._cache import eviction
 
         root = self.roots.written_without_fallback()
@@ -121,9 +124,9 @@ class Store:
         return _damage_by_key.get(key.name)
 
     def claim(self, name: str, what: str, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
-        """Claim a name. `what` describes the work in messages about the wait.
+        """Return a context manager that holds the lock `name`. `what` describes the work in log messages.
 
-        Without `wait`, the context yields False if another thread or process has the claim.
+        With `wait=False`, the context manager yields False if another thread or process holds the lock.
         """
         from kilnjit._cache import locks
 
@@ -135,9 +138,9 @@ class Store:
     def publish(
         self, key: Key, artifact: Artifact, stamps: bytes, reason: str, seconds: float, attachment: str = ""
     ) -> Artifact:
-        """Store an artifact, and return it with its path. If it cannot be stored, return it as it is.
+        """Store an artifact, and return it with its path set. If storing fails, return the artifact unchanged.
 
-        `attachment` is the path of a large file to keep beside it.
+        `attachment` is the path of a large file to store in the same entry.
         """
         from kilnjit._cache import eviction
 
@@ -189,7 +192,7 @@ class Store:
                     if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
                         raise
                     if not _is_unusable(folder):
-                        break  # Another process won the race. This one goes on with its own copy in memory.
+                        break  # Another process stored the entry first. Keep using our in-memory copy.
                 else:
                     ledger.add(root, size, files)
                     break
@@ -198,7 +201,7 @@ class Store:
         return folder
 
     def read_ptx(self, artifact: Artifact) -> bytes | None:
-        """Return the artifact's PTX. The result is empty if its entry never had any, and None if it cannot be read."""
+        """Return the artifact's PTX, b"" if its cache entry has no PTX, or None if the entry cannot be read."""
         if artifact.ptx or not artifact.path:
             return artifact.ptx
         folder = os.path.dirname(artifact.path)
@@ -208,7 +211,7 @@ class Store:
         return None
 
     def cached_probe(self, question: object, probe: Callable[[], tuple[Any, Sequence[str]]]) -> Any:
-        """Return the answer of `probe`, which is kept in a hint until one of the files that it lists changes."""
+        """Memoise `probe` on disk, keyed by `question`. `probe` returns an answer and the files that it depends on."""
         name = f"probe-{digest_of([entries.FORMAT, question])}"
         if (answer := self.read_hint(name, {})) is not None:
             return answer
@@ -219,7 +222,7 @@ class Store:
             stamps = file_state.trusted(file_state.stamps(dict.fromkeys(paths)))
             state = {path: file_state.digest_file(path) for path in paths}
             self.write_hint(name, answer, state, stamps)
-            # The round trip gives this process the same types that a later one will read from the hint.
+            # Round-trip through JSON, so that a fresh answer has the same types as a cached answer.
             return json.loads(json.dumps(answer))
 
     def write_hint(self, name: str, answer: object, state: Mapping[str, str], stamps: bytes = b"") -> None:

@@ -1,4 +1,4 @@
-"""Implements `kilnjit build`, and the flags for the options of `load`, which `kilnjit inspect` has too."""
+"""Implements `kilnjit build`. Also defines the flags for `kilnjit.load`'s options, shared with `kilnjit inspect`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _switch(flag: str, help: str) -> Any:
     return Annotated[bool | None, typer.Option(flag, help=help, show_default=False)]
 
 
-# Maps each keyword of `load` to the annotation from which Typer makes its flag. Each has the default None.
+# Maps each keyword argument of `load` to the annotation that Typer turns into a flag. Every default is None.
 _OPTIONS = {
     "lang": _single(f"{languages.listed()}, where the suffix does not say."),
     "arch": _several(help="A device to build for, such as 90, 9.0+PTX, dav-2201 or sim."),
@@ -55,7 +55,7 @@ _OPTIONS = {
 
 
 def with_build_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the flags above to a command. It receives those that were used in its `options` parameter, as a dict."""
+    """Add the flags in `_OPTIONS` to a command. The flags that the user gave are passed as the dict `options`."""
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
@@ -76,7 +76,6 @@ def with_build_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _parse_define(text: str) -> tuple[str, str | None]:
-    """Split NAME=VALUE. A bare NAME has the value None."""
     name, equals, value = text.partition("=")
     return name, (value if equals else None)
 

@@ -41,7 +41,7 @@ def why(
     limit: Annotated[int, typer.Option(min=1, help="How many builds to explain.")] = 10,
     as_json: AsJson = False,
 ) -> None:
-    """Say why the latest builds happened. It also names a file that has changed since."""
+    """Say why the latest builds happened, and name any input file that has changed since the build."""
     infos = [entry.info for entry in _matching_entries(name) if entry.info]
     infos = [info for info in infos if not info.facts["kind"].endswith(STAGE)]
     infos.sort(key=lambda info: info.built, reverse=True)
@@ -93,7 +93,7 @@ def prune(
     ] = "",
     as_json: AsJson = False,
 ) -> None:
-    """Shrink the written root. It evicts the least recently used entries, and sweeps up after killed builds."""
+    """Shrink the writable cache folder. Evicts the least recently used entries, and cleans up after killed builds."""
     environment = settings.read()
     max_bytes = settings.parse_size(size, "--size") if size else environment.cache_bytes
     _prune(max_bytes, environment.cache_files, as_json)
@@ -101,7 +101,7 @@ def prune(
 
 @app.command()
 def clear(as_json: AsJson = False) -> None:
-    """Empty the written root. Tuning choices stay, as does all that this version of kilnjit did not write."""
+    """Empty the writable cache folder. Keeps tuning choices, and anything that this kilnjit version did not write."""
     _prune(max_bytes=0, max_files=0, as_json=as_json)
 
 

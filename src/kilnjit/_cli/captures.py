@@ -1,4 +1,4 @@
-"""Implements the subcommands that work on a capture: `check`, `replay`, `export`, `tune`, and `inspect` of a folder."""
+"""Implements the subcommands for a capture, which is a saved call: `check`, `replay`, `export`, `tune`, `inspect`."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def check(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Run a captured call under guards, and say which argument it misuses. A finding exits with 1."""
+    """Run a captured call with memory checks, and say which argument it misuses. Exits with 1 on any finding."""
     folder = os.path.abspath(folder)
     checked = check_capture(folder, device)
     report = sanitizer.run(folder, capture_folder.read(folder), device, checked) if sanitize else None
@@ -112,7 +112,7 @@ def tune(
     again: Annotated[bool, typer.Option("--again", help="Measure, even if a choice is stored.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Rank candidates on a capture. Those that disagree with the first are dropped. Options combine in every way."""
+    """Rank candidates on a capture. Tries all option combinations, and drops those that disagree with the first."""
     folder = os.path.abspath(folder)
     manifest = capture_folder.read(folder)
     axes = [_read_candidates(candidates)] if candidates else []
@@ -123,13 +123,13 @@ def tune(
 
     base_name, template_text, overload = template_args.split_name(manifest.name)
     if any("template" in candidate for candidate in combinations):
-        # The template itself is tuned. A candidate that gives no arguments for it gets the captured ones.
+        # Template arguments are being tuned. A candidate that specifies none uses the captured arguments.
         captured_arguments = template_text[1:-1]  # Without the angle brackets.
         combinations = [{"template": captured_arguments, **candidate} for candidate in combinations]
         template_text = ""
     name = template_args.join_name(base_name, template_text, overload)
 
-    # A call that has a target and yet ran on the host was simulated, so its candidates must be simulated too.
+    # A call built for a device but run on the host was simulated, so the candidates must be simulated too.
     arch = ";".join(manifest.recipe.target) if manifest.recipe and manifest.platform == "host" else ""
     edited_source = os.path.abspath(source) if source else None
     function = rebuild.load_callable(folder, manifest, arch, edited_source, name)
@@ -220,7 +220,7 @@ def _read_candidates(path: str) -> list[dict[str, Any]]:
 def _axes_from_flags(
     templates: list[str] | None, blocks: list[int] | None, grids: list[int] | None, defines: list[str] | None
 ) -> list[list[dict[str, Any]]]:
-    """Return the axes of the search. Each lists the alternatives for one setting, as partial candidates."""
+    """Return the axes of the search. Each axis is a list of partial candidates, one per value of a setting."""
     axes: list[list[dict[str, Any]]] = []
     for name, values in (("template", templates), ("block", blocks), ("grid", grids)):
         if values:

@@ -28,7 +28,7 @@ Ray = Annotated[str | None, typer.Option("--ray", help="Build on the Ray cluster
 def prebuild(
     records: Records, arch: Arches = None, jobs: Jobs = None, ray: Ray = None, as_json: AsJson = False
 ) -> None:
-    """Build into the cache all that a run has recorded. It needs no GPU."""
+    """Build and cache everything that a run has recorded. It needs no GPU."""
     _prebuild_and_report(records, arch, jobs, ray, output=None, as_json=as_json)
 
 
@@ -40,7 +40,7 @@ def bundle(
     ray: Ray = None,
     as_json: AsJson = False,
 ) -> None:
-    """Prebuild, and write one archive. It serves a machine that has no compiler."""
+    """Prebuild, and write the binaries to one archive for machines that have no compiler."""
     _prebuild_and_report(records, arch, jobs, ray, output=output, as_json=as_json)
 
 
@@ -63,7 +63,7 @@ def _prebuild_and_report(
 
 
 def show(path: str, arches: list[str], as_json: bool) -> None:
-    """Show what a bundle has. Exit with 1 if it lacks code for one of `arches`."""
+    """Print a bundle's contents. Exit with 1 if the bundle lacks code for one of `arches`."""
     opened = Bundle(path)
     rows = sorted((entry.label, list(entry.target)) for entries in opened.contents() for entry in entries)
     choice_count = len(opened.choice_keys(""))
@@ -86,7 +86,7 @@ def show(path: str, arches: list[str], as_json: bool) -> None:
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """Send the standard output to the standard error, since Ray's messages would spoil --json.
+    """Redirect stdout to stderr, because Ray's messages would corrupt the output of --json.
 
     Ray also prints from C++, so the file descriptor itself is redirected.
     """

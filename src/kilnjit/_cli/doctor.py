@@ -21,7 +21,7 @@ from kilnjit.errors import Error, ToolchainError
 @dataclass(frozen=True)
 class Diagnosis:
     name: str
-    # "ok", "error", or "missing" if the check is of something optional, such as a GPU.
+    # "ok", "error" or "missing". A failed check of something optional, such as a GPU, is "missing".
     status: str
     detail: str
 
@@ -38,7 +38,6 @@ def doctor(as_json: AsJson = False) -> None:
 
 
 def examine(environment: Settings) -> list[Diagnosis]:
-    """Run every check, and return what each found."""
     store = Store(environment)
     checks = [
         Check("kilnjit", lambda: f"{package.VERSION} on Python {platform.python_version()}", required=True),

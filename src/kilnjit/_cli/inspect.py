@@ -35,7 +35,7 @@ def inspect(
 ) -> None:
     """Show a source's signatures and resources, a capture's call, or a bundle's binaries.
 
-    A source needs no GPU with --arch. For a bundle, --arch lists what that GPU cannot run, and exits with 1 if any.
+    With --arch, a source needs no GPU. For a bundle, --arch lists the missing code, and exits with 1 if there is any.
     """
     if os.path.isdir(source):
         captures.show(source, as_json)

@@ -58,5 +58,5 @@ def main() -> None:
             print(note, file=sys.stderr)
         if "--json" in sys.argv[1:]:
             print_json({"ok": False, "error": type(error).__name__, "message": str(error)})
-        is_wrong_usage = type(error) is ArgumentError  # Its subclasses count as failures.
+        is_wrong_usage = type(error) is ArgumentError  # Subclasses of ArgumentError count as failures.
         sys.exit(2 if is_wrong_usage else 1)

@@ -13,7 +13,7 @@ from rich.table import Table
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-_PIPE_WIDTH = 10_000  # In a pipe, each row stays on one line, so that it can be searched.
+_PIPE_WIDTH = 10_000  # When output is piped, do not wrap rows, so that grep works.
 
 
 def argument(help: str, show_default: bool | str = False) -> Any:
@@ -21,7 +21,6 @@ def argument(help: str, show_default: bool | str = False) -> Any:
 
 
 def repeatable(*flags: str, help: str, metavar: str = "TEXT", show_default: bool | str = False) -> Any:
-    """Return an option that can be given more than once."""
     return typer.Option(*flags, help=f"{help} It can be repeated.", metavar=metavar, show_default=show_default)
 
 
@@ -51,5 +50,5 @@ def size_text(size: float) -> str:
 
 
 def _printable(cell: object) -> str:
-    """Return a cell as text, with `?` for what UTF-8 cannot encode, such as the stray bytes of an odd path."""
+    """Return a cell as text. Characters that UTF-8 cannot encode, as in a non-UTF-8 path, become `?`."""
     return str(cell).encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""Implements `kilnjit run`, which runs a Python program whose torch extensions kilnjit builds."""
+"""Implements `kilnjit run`, which runs a Python program and builds its torch extensions with kilnjit."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Builds ahead of time what a run has recorded, and writes bundles."""
+"""Prebuilds the code that an earlier run logged to KILNJIT_RECORD, and writes bundles."""

@@ -10,7 +10,7 @@ from kilnjit._model.formats.bundle import BundleEntry
 
 
 def gaps(bundle: Bundle, arches: Sequence[str] = ()) -> dict[str, list[str]]:
-    """Return, for each device, the labels of the bundled recipes that have no code for it.
+    """Map each device to the labels of the bundled recipes that cannot run on that device.
 
     Without `arches`, the common devices of each back end in the bundle are checked.
     """

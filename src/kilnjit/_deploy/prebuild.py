@@ -1,4 +1,4 @@
-"""Builds everything that a record lists ahead of time. This needs no device."""
+"""Prebuilds everything listed in a *record*, the log of builds that KILNJIT_RECORD writes. No device is needed."""
 
 from __future__ import annotations
 
@@ -38,13 +38,13 @@ def prebuild(
     executor: Executor | None = None,
     bundle: StrPath | None = None,
 ) -> Prebuilt:
-    """Build everything that one or more records list into the cache, and write it to `bundle` if that is given.
+    """Build everything listed in one or more records, and cache it. If `bundle` is given, also write that file.
 
-    If `arch` is given, each of its targets replaces the recorded one. `jobs` and `executor` are as for `precompile`.
-    Ranks that call this together share the work.
+    If `arch` is given, build for each of its targets instead of the recorded target. `jobs` and `executor` work as in
+    `precompile`. Processes that call this at the same time share the work.
     """
     start = time.monotonic()
-    # A prebuild must compile, so it ignores the compile policy and bundles. It is not recorded either.
+    # A prebuild must be free to compile, so ignore the compile policy and bundles. Do not record its builds either.
     settings = read_settings().without("KILNJIT_COMPILE", "KILNJIT_BUNDLE", "KILNJIT_RECORD")
     records = [record] if isinstance(record, str | os.PathLike) else record
     paths = [absolute_path("a record", path) for path in records]
@@ -63,7 +63,7 @@ def prebuild(
     outcomes = scheduler.run(work, jobs, executor)
     if output:
         bundle_writer.write(output, recipes, tuned, settings)
-    # A variant that was built in a batch is then a cache hit for its own job, but counts as built.
+    # A variant built in a batch looks like a cache hit to its own job, so count it as built here.
     built = sum(built_in_batch or not was_cached for was_cached, built_in_batch in outcomes)
     return Prebuilt(built=built, cached=len(outcomes) - built, choices=len(tuned), seconds=time.monotonic() - start)
 
@@ -73,7 +73,7 @@ def _read_records(
 ) -> tuple[list[Recipe], list[Choice], list[scheduler.Job]]:
     """Return the distinct recipes, the tuning choices, and a failing job for each recipe that cannot be restored.
 
-    Those errors become jobs so that the other recipes are still built, and all failures are reported together.
+    The errors are wrapped as jobs so that the other recipes are still built, and all failures are reported together.
     """
     recipes: list[Recipe] = []
     tuned: list[Choice] = []
@@ -101,7 +101,7 @@ def _obtain(recipe: Recipe, settings: Settings) -> bool:
 
 
 def _for_each_target(recipe: Recipe, arches: Sequence[str]) -> list[Recipe]:
-    """Return a copy of the recipe for each of `arches` that belongs to its back end, or else the recipe as it is."""
+    """Return a copy of the recipe for each of `arches` that suits its back end. If none does, return the original."""
     copies = []
     for arch in arches:
         backend, target = _toolchains.parse_target(arch, "arch")

@@ -1,6 +1,6 @@
-"""Reads a record, and turns its lines back into recipes for this machine.
+"""Reads a *record*, the log of builds that KILNJIT_RECORD writes, and turns it back into recipes for this machine.
 
-A record has one line of JSON for each recipe that a run used, and for each tuning choice. It holds no array data.
+A record has one line of JSON for each recipe and each tuning choice that a run used. It holds no array data.
 """
 
 from __future__ import annotations
@@ -50,14 +50,14 @@ def read(path: str) -> tuple[list[RecordedBuild], list[Choice]]:
 
 
 def recipe_of(build: RecordedBuild, record: str, settings: Settings) -> Recipe:
-    """Return the recipe with its folders on this machine and its sources as they are on disk.
+    """Return the recorded recipe, updated with this machine's folders and the current text of its source files.
 
     Raise an Error if a source file is missing.
     """
     recipe = build.recipe.to_recipe()
     roots = _find_roots(build, os.path.dirname(record))
     for source in recipe.sources:
-        # A file whose text is in the record was the cache's copy of an inline source, so that copy is made again.
+        # A file's text is recorded only if the file was an inline source written to the cache. Recreate that file.
         if source.is_file and source.text:
             path = side_files.store(settings, SOURCES, source.name, digest(source.text), source.name, source.text)
             if path:
@@ -126,8 +126,8 @@ def _validate(build: RecordedBuild) -> None:
 def _find_roots(build: RecordedBuild, record_folder: str) -> list[str]:
     """Return where the recipe's folders are on this machine, assuming that they have all moved together.
 
-    The project may have moved with the record, stayed where it was, or moved to the working folder. The first of these
-    that has all the source files is taken.
+    Try three locations in order: relative to the record file, the recorded absolute paths, and relative to the working
+    folder. Use the first location that contains all the source files.
     """
     recipe = build.recipe.to_recipe()
     source_files = [source.path for source in recipe.sources if source.is_file and not source.text]
@@ -135,7 +135,7 @@ def _find_roots(build: RecordedBuild, record_folder: str) -> list[str]:
     unmoved = [_find_folder(place, place.path) for place in build.places]
     in_working_folder = [_find_folder(place, place.from_work) for place in build.places]
 
-    # Only a source file can show that the project has moved. Without one, it has not moved if its folders still exist.
+    # With source files, the project has moved if the two locations differ. Otherwise, only if a folder is missing.
     has_moved = with_record[0] != unmoved[0] if source_files else not all(map(os.path.isdir, unmoved))
     candidates = [unmoved, in_working_folder]
     if has_moved:
@@ -148,7 +148,7 @@ def _find_roots(build: RecordedBuild, record_folder: str) -> list[str]:
 
 
 def _find_folder(place: RecordedFolder, first_guess: str) -> str:
-    """Return the first folder that exists of: the guess, the recorded path, and its place among installed packages."""
+    """Return the first folder that exists: `first_guess`, the recorded path, or the same path under site-packages."""
     candidates = [first_guess, place.path]
     if place.in_site:
         candidates += [f"{site}/{place.in_site}" for site in site_folders()]

@@ -1,6 +1,7 @@
-"""Compiles a source with the glue for some functions. The glue has the compiler test their declarations.
+"""Compiles a source together with its glue, the generated C++ that binds the requested functions.
 
-Those declarations come from a scan of the likely files. If the guess was wrong, the source is compiled once more.
+Parameter names and defaults come from *suggestions*: declarations that a token scan finds, and that tests in the glue
+verify. The first compile guesses which headers to scan. If the guess was wrong, the source is compiled once more.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ class Binder(Generic[T]):
         self._nearest = tuple(include_scan.nearest_texts(recipe, self._source))
 
     def attempt(self, requests: Sequence[Binding]) -> tuple[T, Elf | None]:
-        """Compile. Compile again if the files that were read, or the tests' results, suggest other declarations."""
+        """Compile with guessed suggestions. Recompile if the first compile shows that the guess was wrong."""
         head = glue.head(self._source, self._path, requests, self._recipe.is_device_code)
         guessed = self._suggestions(requests, self._likely_search(requests), needs_preprocessing=set())
         result, elf = self._compile_with(head, requests, guessed)
@@ -52,7 +53,7 @@ class Binder(Generic[T]):
         return self._compile_with(head, requests, known)
 
     def _likely_search(self, requests: Sequence[Binding]) -> Search:
-        """Return a search of the files that the compiler will probably read, and that may declare the functions."""
+        """Return a Search over the files that the compiler will probably read."""
         search = _search_in(self._nearest, self._nearest)
         missing = {request.word for request in requests if not search.suggestions(request)}
         if missing and not self._preprocess and len(self._nearest) > include_scan.NEAREST_HEADERS:
@@ -63,7 +64,7 @@ class Binder(Generic[T]):
     def _suggestions(
         self, requests: Sequence[Binding], search: Search, needs_preprocessing: set[int]
     ) -> list[list[Suggestion]]:
-        """Return each request's suggestions. If the files are unclear, scan the preprocessor's output."""
+        """Return each request's suggestions. If the raw files give no complete ones, scan the preprocessed text."""
         chosen: list[list[Suggestion]] = []
         for number, request in enumerate(requests):
             if request.problem or glue.is_for_pybind(request, self._recipe):
@@ -73,7 +74,7 @@ class Binder(Generic[T]):
             is_clear = found and all(item.is_whole for item in found) and number not in needs_preprocessing
             if not is_clear and self._preprocessed_search:
                 found = self._preprocessed_search.suggestions(request)
-            if self._recipe.framework:  # torch's own binding applies no defaults, so neither do these functions.
+            if self._recipe.framework:  # torch's bindings ignore C++ default arguments, so ignore them here too.
                 found = [item._replace(repeatable_defaults=()) for item in found]
             chosen.append(found)
         return chosen
@@ -81,7 +82,7 @@ class Binder(Generic[T]):
     @functools.cached_property
     def _preprocessed_search(self) -> Search | None:
         if self._preprocess:
-            with ignoring_errors():  # If the source is at fault, the compile reports that.
+            with ignoring_errors():  # If the source has an error, the compile will report it.
                 output = self._preprocess(glue.head(self._source, self._path, [], self._recipe.is_device_code))
                 texts = [_users_part(output, self._recipe)]
                 return Search(texts, texts, is_preprocessed=True)
@@ -95,7 +96,7 @@ class Binder(Generic[T]):
         return optional_parts.compile_until_none_fails(lambda failed: self._compile(head, bindings + tests(failed)))
 
 
-# These two are cached because every variant of a source gives the same result, and reading CUTLASS is slow.
+# Cache both searches: they are the same for every variant of a source, and scanning CUTLASS's headers is slow.
 @functools.lru_cache(maxsize=2)
 def _search_in(texts: tuple[bytes, ...], nearest: tuple[bytes, ...]) -> Search:
     return Search(texts, nearest)

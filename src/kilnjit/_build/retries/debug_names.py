@@ -1,6 +1,6 @@
-"""Takes a kernel's parameter names from debug information, where a macro hides its declaration from the scan.
+"""Reads a kernel's parameter names from debug information, when a macro hides the declaration from the source scan.
 
-Other compilers give their preprocessor's output for that. NVRTC does not, so it compiles the source once more.
+With other compilers, kilnjit scans the preprocessed text instead. NVRTC cannot output that, so it needs a debug build.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ def added_to(
     entries: Sequence[EntryPoint], workspace: Workspace, compile: Callable[[str, str], bytes]
 ) -> list[EntryPoint]:
     unnamed = [entry for entry in entries if _lacks_names(entry)]
-    # Skip a template from a header library: a second compile is slow, and would not share the precompiled header.
+    # Skip templates that may come from a header library. A debug build is slow, as it has no precompiled header.
     is_library_variant = any("<" in entry.name for entry in unnamed) and bool(workspace.user_code().headers)
     if not unnamed or is_library_variant:
         return list(entries)
@@ -39,7 +39,7 @@ def _lacks_names(entry: EntryPoint) -> bool:
 def _with_names(entry: EntryPoint, names: tuple[str | None, ...]) -> EntryPoint:
     assert entry.signature is not None
     given = [name for name in names if name]
-    # The parameters of a pack share one name.
+    # Give up if names repeat, as they do for the elements of a parameter pack.
     if len(names) != len(entry.signature.types) or len(set(given)) < len(given):
         return entry
     return entry._replace(signature=entry.signature._replace(names=names))

@@ -1,7 +1,7 @@
-"""Decides whether a binary's device code is built one source at a time, or is linked.
+"""Decides whether to compile each source's device code on its own, or to link the device code of all sources.
 
-A link costs time, and keeps functions from being inlined across files. So it is made only if the flags ask for it, or
-if the compiler has shown that it is needed.
+A device link takes time and prevents inlining across files. So kilnjit links only if the flags ask for it, or if the
+compiler's messages show that a link is needed.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ from kilnjit.errors import CompileError
 def obtain_either(
     separate: Recipe, linked: Recipe, must_link: bool, settings: Settings, check: Callable[[], None]
 ) -> tuple[Recipe, Artifact]:
-    """Return one of the two recipes, with its artifact."""
+    """Return the recipe that works, `separate` or `linked`, together with its artifact."""
     if _may_be_stored(linked, must_link, settings) and (artifact := find(linked, settings)):
         return linked, artifact
     if must_link:
-        # A bundle may have been made before the link was needed.
+        # If compiling is forbidden, accept an unlinked binary: the bundle may predate the need for a link.
         artifact = find(separate, settings) if settings.compile_policy == "forbid" else None
         return (separate, artifact) if artifact else (linked, obtain(linked, settings, check))
 
@@ -38,7 +38,7 @@ def obtain_either(
         if not needs_link(error.log):
             raise
     else:
-        # Without a link, nvcc treats an `extern __device__` variable as a new one, and only warns.
+        # Without a link, nvcc treats an `extern __device__` declaration as a definition, and only warns.
         has_other_files = len(linked.sources) > 1 or bool(linked.link_flags)
         if not (has_other_files and needs_link(artifact.report.log)):
             return separate, artifact
@@ -49,7 +49,7 @@ def obtain_either(
 
 
 def _may_be_stored(linked: Recipe, must_link: bool, settings: Settings) -> bool:
-    """Say whether to look for a stored link. The look-up probes nvcc, which is slower than building a small kernel."""
+    """Say whether to look up `linked`. The look-up probes nvcc, which takes longer than building a small kernel."""
     if must_link or len(linked.sources) > 1 or linked.link_flags or settings.compile_policy != "allow":
         return True
     has_needed_link = next(hints.read(Roots(settings), _hint_name(linked)), None) is not None
@@ -57,5 +57,5 @@ def _may_be_stored(linked: Recipe, must_link: bool, settings: Settings) -> bool:
 
 
 def _hint_name(linked: Recipe) -> str:
-    """Return a name that depends only on the sources, so that one hint serves all their variants."""
+    """Name the hint that marks these sources as needing a link. All variants of the sources share the hint."""
     return f"device-link-{digest(b''.join(source.text for source in linked.sources))}"

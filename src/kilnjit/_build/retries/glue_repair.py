@@ -1,4 +1,4 @@
-"""Compiles a source with its glue, and repairs the glue where the scan was wrong."""
+"""Compiles a source with its glue (the generated bindings), and repairs the glue if the source scan was wrong."""
 
 from __future__ import annotations
 
@@ -54,9 +54,9 @@ def compile_with_glue(
         requests += [request for request in glue.plain_requests(source, kernels, header) if request.name not in named]
     requests = _with_c_declarations(requests, source, path, preprocess)
     result, elf = _compile_with_repairs(attempt, requests, source)
-    # Macros and headers hide functions from the scan. A hidden function that is asked for later gets a binary of its
-    # own. So it must be bound now if it may share state with the others, or if it is the only kernel, which the user
-    # need not name.
+    # The scan misses functions that come from macros or headers. If requested later, such a function gets its own
+    # binary. That is wrong if it shares variables with the other functions, and impossible for a sole kernel, which the
+    # user may request without a name. In those two cases, bind the missed functions now.
     if elf and (hidden := symbols.hidden_functions(elf, source, kernels)):
         only_kernel = kernels and len(symbols.kernels(elf)) == 1
         if only_kernel or any(variable.is_state for variable in variables.of(elf, workspace.user_code())):
@@ -67,10 +67,10 @@ def compile_with_glue(
 
 
 def _headers_with_state(recipe: Recipe) -> Iterator[bytes]:
-    """Yield the text of each of the user's headers that the source includes and that seems to define a variable.
+    """Yield the text of each directly included user header that seems to define a variable.
 
-    The functions of these headers may share the variable. They are bound from the start, because static and inline
-    functions leave no symbol by which they could be found afterwards.
+    Functions in such a header may share the variable, so they belong in the same binary. They are bound in the first
+    compile, because static and inline functions leave no symbols that would reveal them afterwards.
     """
     (source,) = recipe.sources
     for path in include_scan.direct_includes(recipe, source.path, source.text):
@@ -82,13 +82,13 @@ def _headers_with_state(recipe: Recipe) -> Iterator[bytes]:
 def _with_c_declarations(
     requests: Sequence[Binding], source: Source, path: str, preprocess: Preprocess | None
 ) -> list[Binding]:
-    """Give each request the declaration that C's glue needs. If one is unclear, take all from the preprocessed text."""
+    """Attach a declaration to each request, as C's glue needs. If any is doubtful, scan the preprocessed text."""
     are_clear = all(request.hint and not request.hint.has_directive for request in requests)
     if source.lang != "c" or preprocess is None or are_clear:
         return list(requests)
     text = re.sub(rb"(?m)^# \d.*", b"", preprocess(f'#include "{path}"\n'))
     found = {item.name: item._replace(conditions=()) for item in scan.declarations(text)}
-    # A scanned function that the preprocessed text lacks is under an #if that leaves it out.
+    # Drop conditional functions that are missing from the preprocessed text: an #if has disabled them.
     live = [request for request in requests if request.name in found or not request.conditions]
     return list(dict.fromkeys(request._replace(hint=found.get(request.name, request.hint)) for request in live))
 
@@ -96,7 +96,7 @@ def _with_c_declarations(
 def _failed_requests(error: CompileError) -> dict[int, str]:
     """Return the compiler's message for each request whose glue failed, by the request's number.
 
-    The result is empty if the fault is in the source.
+    The result is empty if the first error is in the user's source rather than in the glue.
     """
     failed: dict[int, str] = {}
     for file, message, context in diagnostics.errors(error.log):
@@ -109,7 +109,7 @@ def _failed_requests(error: CompileError) -> dict[int, str]:
 
 
 def _compile_with_repairs(attempt: Callable[[list[Binding]], T], requests: list[Binding], source: Source) -> T:
-    """Compile until the glue has no errors, so that a function that cannot be bound never fails the others.
+    """Retry until the glue compiles, so that one function that cannot be bound does not break the others.
 
     The repairs are made to `requests` in place.
     """
@@ -119,8 +119,8 @@ def _compile_with_repairs(attempt: Callable[[list[Binding]], T], requests: list[
         except CompileError as error:
             failed = {number: why for number, why in _failed_requests(error).items() if not requests[number].problem}
             if not failed:
-                # A static or inline helper may be valid only where it is inlined. An example is one that passes its
-                # parameter to an intrinsic that needs a constant.
+                # Retry without binding static and inline helpers, which may compile only when inlined. For example,
+                # a helper may pass its parameter to an intrinsic that needs a constant.
                 without_helpers = [request for request in requests if not (request.hint and request.hint.helper)]
                 if len(without_helpers) == len(requests) or not re.search(_ONLY_INLINED, error.log):
                     raise _explain(error, [], source) from None
@@ -131,12 +131,13 @@ def _compile_with_repairs(attempt: Callable[[list[Binding]], T], requests: list[
                 requests[number] = request._replace(overload=request.hint.types)
             else:
                 requests[number] = request._replace(problem=why)
-    # Compilers stop after a number of errors, so some may remain. Any function can still be asked for by name.
+    # Compilers report a limited number of errors per run, so some may remain. Bind nothing: each function is then
+    # built separately when it is requested.
     return attempt([])
 
 
 def _explain(error: CompileError, asked: Sequence[Binding], source: Source) -> CompileError:
-    """Reword an error in the glue in terms of the user's source. Return any other error as it is."""
+    """If the error is in the glue, reword it in terms of the user's source. Otherwise return it unchanged."""
     if isinstance(error, InterruptedBuildError):
         return error
     found = diagnostics.errors(error.log)

@@ -1,6 +1,6 @@
-"""Builds a library again with less code, if it cannot be loaded because a symbol is undefined.
+"""Rebuilds a library without its unreachable code, after loading has failed on an undefined symbol.
 
-The symbol may be used only by code that nobody calls, such as a `main`.
+This helps if the symbol is used only by code that Python never calls, such as `main`.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _SEPARABLE_FLAGS = ("-ffunction-sections", "-fdata-sections", "-fvisibility=hidd
 def load_less(
     missing: MissingSymbolError, whole: Recipe, of_one: Callable[[], Recipe] | None, load: Callable[[Recipe], T]
 ) -> T:
-    """Load only the code that the bound functions reach. If that fails too, bind only the function that is wanted."""
+    """Rebuild `whole` without unreachable code, and load it. If that fails, try `of_one`, which binds one function."""
     try:
         return _load_reachable(missing, whole, load)
     except MissingSymbolError as still_missing:
@@ -33,5 +33,5 @@ def _load_reachable(missing: MissingSymbolError, recipe: Recipe, load: Callable[
     host_flags = (*recipe.host_flags, *_SEPARABLE_FLAGS)
     try:
         return load(recipe._replace(host_flags=host_flags, link_flags=(*recipe.link_flags, DROP_UNREACHABLE)))
-    except NotPrebuiltError:  # The undefined symbol tells the user more than this error would.
+    except NotPrebuiltError:  # The original error about the undefined symbol is more useful.
         raise missing from None

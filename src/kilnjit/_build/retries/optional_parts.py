@@ -1,4 +1,4 @@
-"""Compiles glue in which some parts may be left out, such as a default argument that cannot be evaluated."""
+"""Compiles glue (generated bindings), dropping any optional parts that fail, such as an invalid default argument."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def compile_until_none_fails(compile_without: Callable[[Set[str]], T]) -> T:
-    """Compile again without each part that fails. `compile_without` takes the tags of the parts to leave out."""
+    """Compile repeatedly, omitting the parts that have failed. `compile_without` takes the tags of those parts."""
     failed: set[str] = set()
     while True:
         try:
@@ -26,7 +26,7 @@ def compile_until_none_fails(compile_without: Callable[[Set[str]], T]) -> T:
 
 
 def _failed_in(error: CompileError) -> set[str]:
-    """Return the tags of the optional parts that did not compile. It is empty if the first error is not in one."""
+    """Return the tags of the optional parts that failed. Stop at the first error outside an optional part."""
     failed = set()
     for file, _, context in diagnostics.errors(error.log):
         # For an error in a template, look at the line that instantiated it.

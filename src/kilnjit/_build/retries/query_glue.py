@@ -1,4 +1,4 @@
-"""Compiles a source with the glue that puts the answer to a query into the binary. `_cpp/answers.py` reads it."""
+"""Compiles a query about a type's layout or a constant's value. `_cpp/answers.py` reads the answer from the binary."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def compile_query(
     def probe(compile: CompileUnit[T], failed: Set[str]) -> tuple[T, Elf | None]:
         return compile(head, question + stored_layout + initializers.probes(layout, failed))
 
-    # Only C++20 can evaluate an object with uninitialised fields. But the source may not be valid C++20.
+    # Try C++20 first: only it allows uninitialised fields in constant expressions. The source may not be valid C++20.
     for attempt in filter(None, (as_cpp20, compile)):
         probed = None
         with ignoring_errors():
@@ -61,7 +61,7 @@ def compile_query(
 
 
 def _with_tags_if_hidden(ask: Callable[[str], T], subject: str, workspace: Workspace) -> T:
-    """Ask about a type. A function or a variable may hide its name, as with `stat`, and it then needs its tag."""
+    """Call `ask(subject)`. If a function or variable hides the type's name, retry with a tag, as in `struct stat`."""
     try:
         return ask(subject)
     except CompileError as error:
@@ -77,7 +77,7 @@ def _with_tags_if_hidden(ask: Callable[[str], T], subject: str, workspace: Works
 
 
 def _tagged_spellings(subject: str, user_code: UserCode) -> Iterator[str]:
-    """Yield the subject with the tags that the user's files suggest, and then with each tag in turn."""
+    """Yield `subject` with the tags found in the user's files, and then with `struct`, `union` and `enum` in turn."""
     words = set(re.findall(_QUALIFIED_NAME, subject))
     texts = [code_of(text) for text in user_code.read() if any(word.encode() in text for word in words)]
     tags = {name: tag for text in texts for tag, name in re.findall(_TAGGED_NAME, text) if name in words}

@@ -1,4 +1,4 @@
-"""Repeats one stage of a compile, and decides what to change after each setback that a toolchain reports."""
+"""Retries one stage of a compile. The toolchain raises a Setback, and `_adjust` decides what to change next."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from kilnjit.errors import CompileError
 
 T = TypeVar("T")
 
-_MAX_ATTEMPTS = 64  # Each reason ends much sooner, unless a header keeps changing or workers keep retiring.
+_MAX_ATTEMPTS = 64  # A safety limit, reached only if a header keeps changing or workers keep exiting.
 _MAX_PRUNINGS = 3
 
 
@@ -54,7 +54,7 @@ class WorkspaceRetries:
 
 
 def _adjust(adjustments: Adjustments, setbacks: Sequence[Setback], label: str) -> CompileError | None:
-    """Prepare the attempt that follows the last of these setbacks. If there should be none, return its error."""
+    """Update `adjustments` for the latest setback. Return None to retry, or else the error to raise."""
     setback = setbacks[-1]
     match setback.reason:
         case Reason.FAR_FLAGS_NEEDED:
@@ -65,7 +65,7 @@ def _adjust(adjustments: Adjustments, setbacks: Sequence[Setback], label: str) -
             adjustments.shared_statics = setback.details
         case Reason.LIBRARIES_IN_WHEELS:
             adjustments.wheel_libraries += tuple(setback.details)
-        case Reason.NAMES_WERE_PRUNED:  # The pruned text has them back. An error that stays is the user's.
+        case Reason.NAMES_WERE_PRUNED:  # The pruned names were put back, so a repeated error is the user's.
             messages = [diagnostics.errors(each.error.log)[0].message for each in setbacks if each.error]
             if messages[-1] in messages[-2:-1]:
                 return setback.error
@@ -82,16 +82,16 @@ def _adjust(adjustments: Adjustments, setbacks: Sequence[Setback], label: str) -
             if adjustments.uses_own_integers:
                 return setback.error
             adjustments.uses_own_integers = True
-            # The unit has other headers, so the earlier setbacks may not recur.
+            # This changes the headers, so undo the workarounds for earlier setbacks, which may not recur.
             adjustments.needs_new_worker = False
             adjustments.uses_pch = True
             adjustments.trims_ptx = True
-        case Reason.WORKER_CRASHED:  # Its earlier compiles may be at fault, so a new worker gets one chance.
+        case Reason.WORKER_CRASHED:  # An earlier compile may have corrupted the worker, so try one fresh worker.
             if adjustments.needs_new_worker:
                 return setback.error
             adjustments.needs_new_worker = True
             adjustments.uses_pch = False
-        case Reason.WORKER_RETIRED | Reason.PCH_IS_STALE:  # That worker has ended, so the next attempt gets another.
+        case Reason.WORKER_RETIRED | Reason.PCH_IS_STALE:  # The worker has exited, so a retry gets a new one.
             pass
         case Reason.PCH_NOT_MADE:
             adjustments.uses_pch = False

@@ -1,4 +1,4 @@
-"""Compiles a recipe, and starts again with another compiler, with less pruning or with newer objects if it must."""
+"""Compiles a recipe. If needed, restarts with the fallback compiler, with less pruning, or with rebuilt objects."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from kilnjit.errors import (
 
 
 class Build:
-    """The build of a recipe that the cache lacks. `obtain` supplies other recipes, such as those of its objects."""
+    """Builds a recipe after a cache miss. `obtain` returns the artifacts of related recipes, such as object files."""
 
     def __init__(self, keyed: KeyedRecipe, store: Store, obtain: Callable[[Recipe, Settings], Artifact]) -> None:
         self._keyed = keyed
@@ -50,7 +50,7 @@ class Build:
         return self._retry_with_fallback(refusal)
 
     def _compile(self, compilation: Compilation, settings: Settings) -> None:
-        """Compile. If the short route fails, keep all function bodies. If that fails too, take the full build."""
+        """Compile. If pruning the headers fails, retry with all function bodies kept, and then without pruning."""
         try:
             return compilation.run(settings, self._consistent_objects(settings))
         except FullBuildNeeded as problem:
@@ -76,7 +76,7 @@ class Build:
         raise SourceChangedError(resolve(conflict or "", objects[0].links))
 
     def _retry_with_fallback(self, refusal: CompileError) -> Artifact:
-        """Build with the fallback compiler, and leave a hint so that later builds go straight to it."""
+        """Build with the fallback compiler, and cache a hint so that later builds skip the first compiler."""
         toolchain = self._keyed.toolchain
         log.info(f"{toolchain.name} cannot build {self._recipe.label}, so {toolchain.fallback} will try: {refusal}")
         reason = _fallback_reason(refusal)
@@ -89,7 +89,7 @@ class Build:
             if reason != REFUSED:
                 error.add_note(f"{toolchain.name} was not used for {refusal}")
             raise
-        # A crash, which logs no error, gets no hint: the compiler may well succeed next time.
+        # Write no hint after a crash (a failure with no error in the log): the first compiler may succeed next time.
         has_crashed = reason == REFUSED and "error" not in refusal.log
         if refusal._inputs is not None and not has_crashed:
             is_in_source = bool(diagnostics.errors(refusal.log)) and not diagnostics.is_in_binding(refusal)
