@@ -65,7 +65,7 @@ void Array::element_strides(int64_t* out) const {
       out[axis] = strides[axis];
     } else if (stride_unit != 0 && strides[axis] % stride_unit == 0) {
       out[axis] = strides[axis] / stride_unit;
-    } else if (shape[axis] <= 1) {  // The stride of such an axis is never used.
+    } else if (shape[axis] <= 1) {  // An axis with at most one element never uses its stride.
       out[axis] = contiguous_stride;
     } else {
       refuse("uneven");

@@ -9,7 +9,7 @@
 
 namespace kilnjit {
 
-// The library that made a device array. It decides how a call waits for the array's pending work.
+// The library that made a device array. A call waits for the array's pending work differently for each library.
 enum class Framework : uint8_t {
   none,
   torch,      // The call runs on torch's current stream.
@@ -36,7 +36,7 @@ struct Array {
   int64_t stride_unit;  // 1 if the strides count elements, or the item size if they count bytes.
   int ndim;
   int device;           // Negative for host memory.
-  int32_t device_type;  // As in DeviceTable. Pinned memory counts as dlpack::kCpu.
+  int32_t device_type;  // A DLPack device type, as in DeviceTable. Pinned memory counts as dlpack::kCpu.
   Dtype dtype;
   Framework framework;
   bool readonly;
@@ -52,11 +52,11 @@ struct Array {
 
   int64_t bytes_per_stride() const { return stride_unit == 1 ? itemsize : 1; }
   int64_t element_count() const;
-  // Returns the bytes from `data` to the end of the element with the highest address. The array must not be empty.
+  // Returns the number of bytes from `data` to the end of the highest element in memory. The array must not be empty.
   int64_t reach() const;
-  // As in NumPy and torch, an axis of one element may have any stride. The caller deals with empty arrays.
+  // As in NumPy and torch, an axis of one element may have any stride. The caller must handle empty arrays itself.
   bool is_contiguous() const;
-  // Writes the strides in elements. Refuses a stride that is not a whole number of elements.
+  // Writes the strides to `out`, counted in elements. Refuses a stride that is not a whole number of elements.
   void element_strides(int64_t* out) const;
 };
 

@@ -1,5 +1,5 @@
-// Groups similar calls into kinds. Tuning assumes that a candidate which is correct for some calls of a kind is correct
-// for all of them. Tuning choices store kinds, so changing these rules invalidates every stored comparison.
+// Groups calls with similar arguments into "kinds". The tuner checks a candidate kernel on some calls of a kind, and
+// then trusts it for the whole kind. Saved tuning results record kinds, so changing these rules voids their checks.
 #pragma once
 
 #include <bit>
@@ -21,8 +21,8 @@ class CallKind {
   static constexpr int64_t kExactUpTo = 16;
   static constexpr int64_t kAlignment = 16;
 
-  // With `tracks_odd_factors`, sizes also differ by whether 3, 5 and 7 divide them. Without it, the result is a "wide
-  // kind", which tuning can check all at once by generating a size that none of the three divides.
+  // With `tracks_odd_factors`, the kind also records whether 3, 5 and 7 divide each size. Otherwise it is a coarser
+  // "wide kind". The tuner checks a whole wide kind with one generated size that is not divisible by 3, 5 or 7.
   explicit CallKind(bool tracks_odd_factors) : tracks_odd_factors_(tracks_odd_factors) {}
 
   int64_t value() const { return static_cast<int64_t>(hash_ >> 1); }
@@ -32,7 +32,7 @@ class CallKind {
     hash_ = (std::rotl(hash_, 29) ^ static_cast<uint64_t>(value)) * kGoldenRatio + 1;
   }
 
-  // Two large sizes are alike if they round up to the same power of two, and have as many trailing zero bits.
+  // Large sizes hash the same if they round up to the same power of two and have the same number of trailing zero bits.
   void add_size(int64_t size) {
     if (size >= -kExactUpTo && size <= kExactUpTo) return add_exact(size);
     const uint64_t magnitude = size < 0 ? -static_cast<uint64_t>(size) : size;
@@ -42,7 +42,7 @@ class CallKind {
     add_exact(facts);
   }
 
-  // Kernels often special-case 0 and 1, so this records how the value compares with each. A NaN fails every test.
+  // Kernels often special-case 0 and 1, so record how the value compares with both. For NaN, every comparison is false.
   void add_real(double value) {
     add_exact(kRealTag + (value < 1) + 2 * (value >= 0) + 4 * (value > 0) + 8 * (value > 1));
   }
@@ -57,7 +57,7 @@ class CallKind {
     add_exact(~array.ndim);
   }
 
-  // An aligned, contiguous array adds nothing, so passing such an output gives the same kind as leaving it out.
+  // Skips aligned, contiguous arrays, so that the kind is the same whether the caller or kilnjit allocates an output.
   void add_layout(const Array& array, bool is_contiguous, int position) {
     const int64_t alignment = alignment_of(array, kAlignment);
     if (alignment == kAlignment && is_contiguous) [[likely]]

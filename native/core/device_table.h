@@ -1,8 +1,8 @@
-// The table of functions through which the core uses a kind of device. The core knows nothing else about devices.
+// DeviceTable, the functions through which the core uses one type of device. The core knows nothing else about devices.
 //
-// The table has what a call needs while it runs. Whatever happens once, such as loading a binary, is in the device's
-// Platform (kilnjit/_devices/platform.py). The defaults describe one device that finishes its work before `launch`
-// returns, so the simplest table has only a name, a type of memory and `launch`.
+// The table holds only what is needed on each call. One-time work, such as loading a binary, belongs to the device's
+// Platform (kilnjit/_devices/platform.py). The default members describe a single device whose `launch` is synchronous,
+// so the simplest table sets only `name`, `device_type` and `launch`.
 #pragma once
 
 #include <array>
@@ -35,11 +35,11 @@ struct LaunchOptions {
   bool is_empty() const { return grid[0] == 0 || grid[1] == 0 || grid[2] == 0; }
 };
 
-// A kernel in one context.
+// A kernel that has been loaded into one context.
 struct LoadedKernel {
   void* function;
-  Extent grid_unit;  // The device launches this many blocks for each one in the grid that it is given.
-  // If a device needs a kernel to opt in to higher limits, it records them here so that it asks only once.
+  Extent grid_unit;  // The driver counts this kernel's grid in groups of this many blocks. Usually {1, 1, 1}.
+  // Some devices make a kernel opt in to higher limits. These fields record past opt-ins, so that none is repeated.
   std::atomic<unsigned> shared_limit{0};
   std::atomic<bool> allows_large_clusters{false};
 };
@@ -51,13 +51,13 @@ struct Context {
   bool must_leave;  // True if `enter` changed the thread's context.
 };
 
-// A fence passes once the device is done with the work that was in a stream.
+// A marker in a stream. The fence "passes" once the device has finished the work that was queued before it.
 struct Fence {
   void* handle = nullptr;     // If null, the caller must wait for the stream instead.
   bool is_for_graph = false;  // The work is part of a graph, so the fence passes when the graph is destroyed.
 };
 
-// The table's functions throw these. The Platform with the table's name builds the error message.
+// The table's functions throw the next three errors. The device's Python Platform builds the error message.
 struct DeviceError {
   const char* platform;
   int status;
@@ -75,7 +75,7 @@ struct LaunchFailure {
 
 struct DeviceTable {
   const char* name;
-  int32_t device_type;                 // The DLPack device type of its memory, or a negative number if there is none.
+  int32_t device_type;                 // The DLPack device type of the device's memory. Negative if DLPack has none.
   int32_t managed_type = kNoMemory;    // The DLPack device type of memory that the host can use too.
   bool takes_host_arrays = false;      // Host functions accept any host array, and kernels accept pinned ones.
   bool has_framework_streams = false;  // torch and CuPy have a current stream on this device.
@@ -84,17 +84,17 @@ struct DeviceTable {
   void (*launch)(LoadedKernel& kernel, const LaunchOptions& options, void** arguments, void* stream) = nullptr;
   void (*wait)(void* stream) = [](void*) {};
 
-  // Makes one of the device's contexts current. With `for_loading`, it picks the one that kernels are loaded into.
+  // Makes one of the device's contexts current. With `for_loading`, picks the context that kernels are loaded into.
   Context (*enter)(int device, bool for_loading) = [](int, bool) { return Context{0, 0, false}; };
   void (*leave)() = nullptr;
   bool (*is_usable)() = [] { return true; };
 
-  // Returns the address at which a device sees host memory, or null if it is not pinned. A context must be current.
+  // Returns the device's address for pinned host memory, or null if the memory is unpinned. Needs a current context.
   void* (*map_host_memory)(int device, void* address) = [](int, void*) -> void* { return nullptr; };
-  // Returns the number of multiprocessors that a stream is limited to, or 0 if it has the whole device.
+  // Returns the number of multiprocessors that a stream is limited to, or 0 if the stream can use the whole device.
   int (*multiprocessor_limit)(int device, void* stream) = [](int, void*) { return 0; };
 
-  // `has_passed` frees a fence that has passed. Only one thread at a time may call these two.
+  // `has_passed` also frees the fence when it returns true. Only one thread at a time may call these two functions.
   Fence (*new_fence)(void* stream) = [](void*) { return Fence{}; };
   bool (*has_passed)(void* handle) = nullptr;
   // Says whether a stream's work is being recorded in a graph.
@@ -108,8 +108,8 @@ struct DeviceTable {
   const char* (*status_name)(int status) = nullptr;
 };
 
-// Makes a context current for a scope, and then restores the thread's own. If the thread's context is already on that
-// device, it is used as it is. kAnyDevice accepts whatever context the thread has.
+// Makes a context on `device` current for a scope, and then restores the previous context. If the thread's current
+// context is already on `device`, nothing changes. kAnyDevice accepts a current context on any device.
 class ContextScope {
  public:
   ContextScope(const DeviceTable& table, int device, bool for_loading = false)

@@ -37,7 +37,7 @@ struct Tensor {
   uintptr_t address() const { return reinterpret_cast<uintptr_t>(data) + byte_offset; }
 };
 
-// The unversioned managed tensor starts with its Tensor, so it needs no declaration.
+// DLManagedTensorVersioned. The older DLManagedTensor starts with a Tensor, so it needs no declaration here.
 struct VersionedTensor {
   uint32_t major, minor;
   void* manager;

@@ -26,7 +26,7 @@ constexpr auto kByDlpack = [] {
   using enum Dtype;
   std::array<std::array<Dtype, kSizeCount>, kTypeCodeCount> table{};
   for (auto& row : table) row.fill(other);
-  // The first dtype has `bytes` bytes, and each further one has twice as many as the one before.
+  // Registers dtypes whose sizes double: `bytes`, 2 * `bytes`, 4 * `bytes` and so on.
   const auto add_sizes = [&](unsigned code, unsigned bytes, std::initializer_list<Dtype> dtypes) {
     for (const Dtype dtype : dtypes) {
       table[code][bytes] = dtype;
@@ -107,7 +107,7 @@ Dtype dtype_from_format(const char* format, long itemsize) {
     case 'Q':
     case 'N': return dtype_from_dlpack(dlpack::kUInt, bits, 1);
     case 'B':
-    case 'c': return itemsize == 1 ? Dtype::uint8 : Dtype::record;  // ctypes gives a union the format 'B'.
+    case 'c': return itemsize == 1 ? Dtype::uint8 : Dtype::record;  // ctypes reports unions as 'B' too.
     case 'e':
     case 'f':
     case 'd': return dtype_from_dlpack(dlpack::kFloat, bits, 1);

@@ -1,4 +1,4 @@
-// Lists the element types of arrays, and converts to them from Python's names, DLPack's codes and buffer formats.
+// Defines Dtype, an array's element type, and converts dtype names, DLPack codes and buffer formats to a Dtype.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Declares the exceptions that the core throws. They carry only facts, and the caller builds the message.
+// Declares the exceptions that the core throws. They carry only data, from which the catcher builds the message.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +7,7 @@
 
 namespace kilnjit {
 
-// An argument or a launch keyword cannot be used. The user's code has not run.
+// Thrown to "refuse" an invalid argument or launch keyword, before the user's code has run.
 struct Refusal {
   explicit Refusal(const char* why) : reason(why) {}
   virtual ~Refusal() = default;
@@ -16,7 +16,7 @@ struct Refusal {
   const char* reason;
   // The parameter's position, or negative if the refusal is about the whole call.
   int index = -1;
-  // Details for the message. Depending on the reason, there are numbers, a text or neither.
+  // Details for the message. Depending on the reason, `numbers` is set, or `text`, or neither.
   std::vector<int64_t> numbers;
   const char* text = nullptr;
 };

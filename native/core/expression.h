@@ -8,7 +8,7 @@
 
 namespace kilnjit {
 
-// The operations of Node in kilnjit/_op/expressions.py that remain once names are resolved.
+// The operations of Node in kilnjit/_op/expressions.py, except those that Python removes when it resolves names.
 enum class Operation : uint8_t {
   number,
   slot,
@@ -40,20 +40,20 @@ enum class Operation : uint8_t {
 // Thrown if a call does not fit its operator's declaration. Python repeats the checks to build the error message.
 struct Misfit {};
 
-// What an expression can read. The slots hold the named dimensions and the integer arguments.
+// The inputs of an expression. `slots` holds the values of the named dimensions and of the integer arguments.
 struct Scope {
   Array* arrays;
   int64_t* slots;
-  const int64_t* alignments = nullptr;  // In bytes, for each array. Only "alignment" needs these.
+  const int64_t* alignments = nullptr;  // In bytes, for each array. Only Operation::alignment reads these.
 };
 
 struct Expression {
   Operation operation = Operation::number;
-  int index = 0;       // A slot, or the position of an array.
+  int index = 0;       // An index into Scope::slots or Scope::arrays.
   int64_t number = 0;  // A literal's value, or the axis of a stride.
   std::vector<Expression> operands;
 
-  // Throws Misfit on overflow, on division by zero, and wherever Python would not give an integer.
+  // Throws Misfit on overflow, on division by zero, and wherever Python's result would not be an integer.
   int64_t evaluate(const Scope& scope) const {
     if (operation == Operation::slot) return scope.slots[index];
     return operation == Operation::number ? number : compute(scope);

@@ -29,7 +29,7 @@ Frame::Frame(const Plan& plan)
 
 void Frame::copy_values(const Frame& other) { std::memcpy(scratch_.data(), other.scratch_.data(), plan_.packed_size); }
 
-// The driver's code evicts kilnjit's from the processor's caches at every launch, so this path is kept short.
+// Keep this path short: at every launch, the driver's code evicts kilnjit's code from the CPU's caches.
 bool Frame::try_pack_torch_tensor(size_t index, const torch::Tensor& source, bool allow_strides) {
   const Parameter& parameter = plan_.parameters[index];
   dlpack::Tensor tensor;
@@ -192,7 +192,7 @@ void Frame::pack_struct_address(size_t index) {
 void Frame::check_array(size_t index, const Array& array, bool allow_strides) {
   const Parameter& parameter = plan_.parameters[index];
   if (!parameter.accepts(array.dtype)) refuse_with_text("dtype", name_of(array.dtype));
-  // Nothing can be read or written through an empty array, so nothing else about it matters.
+  // Nothing can be read or written through an empty array, so skip the remaining checks.
   if (array.element_count() == 0) return;
   if (!allow_strides && !array.is_contiguous()) refuse("strides");
   if (array.readonly && parameter.is_written) refuse("readonly");
@@ -202,7 +202,7 @@ void Frame::check_array(size_t index, const Array& array, bool allow_strides) {
   if (!is_aligned(address, parameter)) refuse("alignment", {static_cast<int64_t>(address)});
 }
 
-// Checks that the entry point can use the kind of memory that the array is in.
+// Checks that the function or kernel can access the array's kind of memory: host, device or managed.
 void Frame::check_memory(size_t index, const Array& array) {
   const DeviceTable& table = plan_.table;
   if (array.is_on_host()) {
@@ -223,14 +223,16 @@ void Frame::note_device_array(size_t index, const Array& array) {
 
 void Frame::note_device(int array_device, Framework framework) {
   if (device_ < 0) device_ = array_device;
-  // A launcher that accepts host arrays may also copy between devices. It runs in the context of its first array.
+  // A launcher (a host function that launches kernels) may copy between devices, so it can take arrays from several if
+  // its platform takes host arrays. The launcher runs in the context of its first device array.
   const bool needs_one_device = plan_.is_kernel() || !plan_.table.takes_host_arrays;
   if (needs_one_device && device_ != array_device) refuse("two_devices", {array_device, device_});
   frameworks_ |= bit(framework);
 }
 
 void Frame::note_producer(size_t index, Framework framework) {
-  // torch and CuPy reuse freed memory only in the order of their current stream, which the call also runs on.
+  // The call runs on torch's or CuPy's current stream, and both reuse freed memory only in that stream's order. So
+  // their arrays need neither a wait nor an extra reference.
   if (has_current_stream(framework)) return;
   states_[index].producer = framework;
   add_need(index, kKeepingAlive);
@@ -256,7 +258,7 @@ void Frame::map_host_memory() {
 void Frame::find_pinned_memory() {
   for (size_t index = 0; index < count_; ++index) {
     if (!needs(index, kHostMemory)) continue;
-    // A DLTensor argument does not hold the array's address at this place, so assume that its array is pinned.
+    // For a DLTensor parameter, address_at(index) may not be the array's address, so assume that the array is pinned.
     if (plan_.parameters[index].takes_description || plan_.table.map_host_memory(device_, address_at(index))) {
       add_need(index, kKeepingAlive);
     }

@@ -12,48 +12,48 @@
 
 namespace kilnjit {
 
-// The caller packs each argument by its index, with the method for its parameter's kind. Each may throw a Refusal.
+// For each argument, call the pack_* method that matches the parameter's Kind. Any of them may throw a Refusal.
 class Frame {
  public:
-  // An argument may need more work once the call's context and stream are known. These flags say which.
+  // Flags for the work that an argument still needs once the call's context and stream are known.
   enum Need : uint8_t {
     kHostMemory = 1,      // Host memory in a call that uses a device. It may have to be pinned.
-    kOrdering = 2,        // Its producer has no current stream, so it must be asked to make the call's stream wait.
+    kOrdering = 2,        // The array's library has no current stream. Ask it to make the call's stream wait.
     kCurrentStream = 4,   // A placeholder for the current stream.
-    kKeepingAlive = 8,    // Its memory could be reused while the device still needs it.
+    kKeepingAlive = 8,    // Without an extra reference, the memory could be reused while the device still needs it.
     kManagedMemory = 16,  // Managed memory, which host code may read only once the device has finished.
-    kDeviceCopy = 32,     // A struct in this frame that a kernel takes by pointer.
+    kDeviceCopy = 32,     // A struct that a kernel takes by pointer. It must be copied from this frame to the device.
   };
 
   explicit Frame(const Plan& plan);
   Frame(const Frame&) = delete;
 
-  // Copies the packed bytes of another frame of the same plan. That frame must outlive this one.
+  // Copies the packed bytes of `other`, which must have the same plan and must outlive this frame.
   void copy_values(const Frame& other);
 
-  // Where an argument's bytes go. Numbers are written here with the functions of numbers.h.
+  // The address of an argument's packed bytes. Callers write numbers here directly, using numbers.h.
   void* packed(size_t index) const { return arguments_[index]; }
-  // Where a struct given by its fields is built. For a field, its place within that struct.
+  // The buffer in which a struct is assembled from a dict or tuple. If `index` is a field, the field's address in it.
   char* struct_bytes(size_t index) const { return scratch_.data() + plan_.parameters[index].struct_offset; }
 
-  // The fast path for a pointer or a kilnjit::Tensor. Returns false if anything is unusual or wrong. The caller must
-  // then use pack_pointer or pack_tensor, which report what is wrong.
+  // The fast path for a pointer or kilnjit::Tensor parameter. Returns false if anything is unusual or wrong. The caller
+  // must then fall back to pack_pointer or pack_tensor, which report any error.
   bool try_pack_torch_tensor(size_t index, const torch::Tensor& tensor, bool allow_strides);
 
-  // The fast path for a pointer that gets a writable, contiguous host array.
+  // The fast path for passing a writable, contiguous host array to a pointer parameter.
   bool try_pack_plain_host_array(size_t index, char* data, Dtype dtype, size_t itemsize);
 
   void pack_pointer(size_t index, const Array& array, bool allow_strides);
   // Skips the length check, for a value such as a ctypes pointer whose true length is unknown.
   void pack_pointer_of_any_length(size_t index, const Array& array, bool allow_strides);
-  // The parameter is a DLTensor. `room` needs description_size(array) bytes, and must outlive the call.
+  // Packs a DLTensor that describes `array`. `room` must hold description_size(array) bytes and outlive the call.
   void pack_description(size_t index, const Array& array, char* room);
   static size_t description_size(const Array& array) {
     return sizeof(dlpack::Tensor) + 2 * array.ndim * sizeof(int64_t);
   }
   void pack_tensor(size_t index, const Array& array);
   void pack_span(size_t index, const Array& array);
-  // The array holds the bytes of one struct.
+  // Packs a struct by value, by copying its bytes from `array`.
   void pack_record(size_t index, const Array& array);
   void pack_tensor_map(size_t index, const TensorMap& map);
   void pack_stream(size_t index, void* stream);
@@ -68,8 +68,8 @@ class Frame {
 
   // For a kernel: replaces each host address with the one that the device sees. Refuses unpinned memory.
   void map_host_memory();
-  // For a host function: marks pinned host arrays to be kept alive, since the function may have queued a copy from
-  // them. A context must be current.
+  // For a host function: marks pinned host arrays with kKeepingAlive, since the function may have queued a copy that
+  // reads them. A context must be current.
   void find_pinned_memory();
 
   bool has_needs() const { return all_needs_ != 0; }
@@ -78,14 +78,14 @@ class Frame {
   // Returns the framework that made an array. Valid only for an argument that needs kOrdering.
   Framework producer(size_t index) const { return states_[index].producer; }
 
-  // The device of the arrays, or negative if all of them are on the host.
+  // The index of the device that holds the arrays, or negative if all arrays are on the host.
   int device() const { return device_; }
   FrameworkSet frameworks() const { return frameworks_; }
   // The last stream that was passed to a stream parameter.
   std::optional<void*> stream_argument() const { return stream_argument_; }
 
-  // Calls `use` with a pointer to each argument, with `stream` in place of each current-stream placeholder. Threads
-  // share a step's frame, so this must not write to it.
+  // Calls `use` with an array of pointers to the arguments, substituting `stream` for each current-stream placeholder.
+  // Several threads may run the same kilnjit.Step and so share its frame, which is why the frame is not modified.
   template <class Use>
   auto with_arguments(void* stream, Use&& use) const {
     if (!any_needs(kCurrentStream)) return use(arguments_);

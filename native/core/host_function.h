@@ -8,7 +8,7 @@
 
 namespace kilnjit {
 
-// `result` needs room for the plan's result. If the function throws, this returns a description of the exception.
+// `result` must be large enough for the return value. If the function throws, returns a description of the exception.
 std::optional<std::string> call_host_function(Thunk thunk, void** arguments, void* result);
 
 // Returns the C++ spelling of a mangled name, or the name itself if it is not mangled.

@@ -8,7 +8,7 @@
 
 namespace kilnjit {
 
-// Refuses a grid that is not made of whole clusters.
+// Throws a Refusal unless the grid is a multiple of the cluster size on every axis.
 void check_whole_clusters(const Extent& grid, const Extent& cluster);
 
 // The kernel's context must be current. May throw LaunchFailure.
@@ -19,16 +19,16 @@ inline void launch(const ContextScope& context, LoadedKernel& kernel, const Laun
 
 class Kernel {
  public:
-  // A loader is called with the context current. It may be called twice for one context if threads race.
+  // Loads the kernel into the current context. If threads race, a Loader may be called twice for one context.
   using Loader = std::function<LoadedKernel(int device, unsigned long long context_id)>;
 
   explicit Kernel(Loader load) : load_(std::move(load)) {}
   Kernel(const Kernel&) = delete;
   ~Kernel();
 
-  // Returns the kernel in that context, and loads it there if this is its first use.
+  // Returns the kernel as loaded in `context`, loading it first if necessary.
   LoadedKernel& in(const ContextScope& context);
-  // Returns null if the kernel has not been loaded in that context.
+  // Returns null if the kernel has not been loaded in `context`.
   LoadedKernel* find(const ContextScope& context) const;
 
  private:

@@ -1,4 +1,4 @@
-// Stores numbers in the C++ type of a dtype, and reads them back.
+// Writes numbers to memory as a given dtype, and reads them back.
 #pragma once
 
 #include <cstddef>
@@ -20,7 +20,7 @@ T fetch(const void* bytes) {
   return value;
 }
 
-// Returns false if the value does not fit the dtype. Always writes 8 bytes, of which the callee reads the low ones.
+// Returns false if the value does not fit the dtype. Otherwise writes a full 8 bytes; readers use only the low bytes.
 bool try_store_integer(Dtype dtype, long long value, void* out);
 
 // Writes the low `bit_size` bits of a value into a bit-field, and leaves the surrounding bits alone.

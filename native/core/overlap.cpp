@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kMaxSearchSteps = 100'000;
 
-// An axis moves an address by `stride` bytes, from 0 to `last` times.
+// An axis adds i * `stride` bytes to an address, where i runs from 0 to `last`.
 struct Axis {
   int64_t stride;
   int64_t last;
@@ -27,8 +27,8 @@ void add_axes(const Array& array, std::vector<Axis>& axes) {
   }
 }
 
-// Searches for a number of steps along each axis such that the steps add up to a given distance. In real views each
-// axis fits within one stride of the next, so there are few choices to try.
+// Tests whether a distance in bytes can be written as a sum of i * stride, with one index i for each axis. In typical
+// views a whole axis fits within one stride of the next larger axis, so there are few indices to try.
 class Search {
  public:
   explicit Search(std::vector<Axis> axes) {
@@ -43,8 +43,8 @@ class Search {
  private:
   struct Level {
     Axis axis;
-    int64_t reach;    // The greatest distance that this axis and those with smaller strides cover together.
-    int64_t divisor;  // The greatest common divisor of its stride and all larger ones.
+    int64_t reach;    // The greatest distance that this axis and all axes with smaller strides can cover together.
+    int64_t divisor;  // The greatest common divisor of this axis's stride and all larger strides.
   };
 
   void add_level(const Axis& axis) {
@@ -63,11 +63,11 @@ class Search {
 
   int64_t reach_of(size_t count) const { return count == 0 ? 0 : levels_[count - 1].reach; }
 
-  // Uses only the `count` levels with the smallest strides.
+  // Says whether the first `count` levels, which have the smallest strides, can cover `distance` exactly.
   bool may_reach(int64_t distance, size_t count) {
     if (distance < 0 || distance > reach_of(count)) return false;
     if (count == 0) return true;
-    // The larger strides are all multiples of `divisor`, so the smaller ones must cover the remainder.
+    // Levels from `finer` up cover only multiples of `divisor`, so the levels below must cover the remainder.
     for (size_t finer = 0; finer < count; ++finer) {
       if (distance % levels_[finer].divisor > reach_of(finer)) return false;
     }
@@ -84,8 +84,8 @@ class Search {
   int steps_taken_ = 0;
 };
 
-// `gap` is the distance from a's lowest byte to b's highest. The arrays share a byte if steps up through `a` and steps
-// down through `b` can add up to it.
+// Says whether `a` and `b` may share a byte. `gap` is the distance from a's lowest byte to b's highest. They share a
+// byte if some offset upward from a's lowest byte, plus some offset downward from b's highest byte, equals `gap`.
 [[gnu::noinline]] bool may_meet(const Array& a, const Array& b, int64_t gap) {
   std::vector<Axis> axes{{1, a.itemsize - 1 + b.itemsize - 1}};
   add_axes(a, axes);
@@ -130,8 +130,8 @@ bool may_overlap_itself(const Array& array) {
   std::vector<Axis> axes;
   add_axes(array, axes);
   std::ranges::sort(axes, {}, &Axis::stride);
-  // If two indices reach one byte, take the axis with the largest stride on which they differ. Steps along the axes
-  // with smaller strides, in either direction, must cancel the steps along it.
+  // Suppose two elements share a byte. Of the axes on which their indices differ, take the one with the largest stride.
+  // The finer axes must cancel that axis's offset, by moving forward or backward. Try each axis in that role.
   std::vector<Axis> finer{{1, 2 * (array.itemsize - 1)}};
   int64_t finer_reach = array.itemsize - 1;
   for (const Axis& axis : axes) {

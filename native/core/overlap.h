@@ -17,10 +17,10 @@ Bounds bounds_of(const Array& array);
 
 bool is_same_view(const Array& a, const Array& b);
 
-// Returns false only if the arrays share no byte. The answer is exact unless the search takes too long.
+// Returns false only if the arrays share no byte. Exact, except that it returns true if the search takes too long.
 bool may_overlap(const Array& a, const Array& b);
 
-// Says whether several indices may refer to the same byte, as in a broadcast array or a sliding window.
+// Says whether two elements of the array may share a byte, as in a broadcast array or a sliding window.
 bool may_overlap_itself(const Array& array);
 
 }  // namespace kilnjit

@@ -9,7 +9,7 @@
 namespace kilnjit {
 namespace {
 
-// Every argument takes whole words, because an integer of any size is stored as 8 bytes.
+// Every argument occupies whole words, because an integer of any size is stored as 8 bytes.
 constexpr size_t kWord = 8;
 
 size_t round_up(size_t size, size_t multiple) { return (size + multiple - 1) / multiple * multiple; }
@@ -41,7 +41,7 @@ Plan::Plan(const DeviceTable& device_table, EntryKind called, Parameter returned
     const bool is_pointer = parameter.kind == Kind::pointer;
     parameter.offset = reserve(parameter.size, is_pointer ? kWord : parameter.align);
     parameter.struct_offset = parameter.offset;
-    // C does not report the alignment of the struct that a pointer points to, so use the widest.
+    // A C signature may not report the pointed-to struct's alignment, so use the largest supported alignment.
     if (is_pointer && parameter.has_fields) parameter.struct_offset = reserve(parameter.element_size, Scratch::kAlign);
   }
   for (Parameter field : fields) {

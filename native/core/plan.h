@@ -1,4 +1,4 @@
-// A plan holds everything about a call that its signature decides. It is made once, and threads share it.
+// A Plan describes how to check and pack the arguments of one C++ signature. It is built once, and shared by threads.
 #pragma once
 
 #include <atomic>
@@ -39,10 +39,10 @@ struct Parameter {
   uint32_t align = 1;
   uint32_t rank = 0;
   uint32_t element_size = 0;
-  // The packed value's offset in the frame, set by Plan's constructor. For a field, the constructor takes the offset
-  // within the outermost struct, and converts it.
+  // The packed value's offset in the frame, set by Plan's constructor. For a struct's field, this starts as the offset
+  // within the outermost struct, and the constructor converts it to an offset in the frame.
   uint32_t offset = 0;
-  // Where a struct given by its fields is built. Differs from `offset` only if the struct is passed by pointer.
+  // The offset at which a struct is assembled from its fields. Equals `offset` unless the struct is passed by pointer.
   uint32_t struct_offset = 0;
   uint32_t owner = 0;
   uint8_t bit_offset = 0;
@@ -56,7 +56,7 @@ struct Parameter {
   bool takes_read_only = false;
   bool has_extent = false;
   uint64_t min_size = 0;
-  // Dtypes that Python must first compare with the struct's fields. A dtype is removed once it has passed.
+  // Array dtypes that Python must still check against the pointed-to struct. A dtype is removed once it passes.
   mutable DtypeSet compared_dtypes = 0;
 
   bool accepts(Dtype element) const { return accepted_dtypes & bit(element); }
@@ -76,15 +76,15 @@ struct Plan {
   bool is_plain() const { return entry_kind == EntryKind::plain; }
   bool is_kernel() const { return entry_kind == EntryKind::kernel; }
 
-  // The device that runs the call. For a plain function, the device whose streams and managed memory it accepts.
+  // The device that runs the call. A plain host function accepts this device's streams and managed memory.
   const DeviceTable& table;
   EntryKind entry_kind;
   Parameter result;
-  // The function's own parameters come first. The fields of their structs follow, starting with those that can hold an
-  // array or a stream.
+  // First the function's own parameters, then the fields of its struct parameters. Among the fields, those that can
+  // hold an array or a stream come first.
   std::vector<Parameter> parameters;
-  size_t argument_count;  // The function's own parameters.
-  size_t slot_count;      // Those, plus the fields that can hold an array or a stream.
+  size_t argument_count;  // The number of the function's own parameters.
+  size_t slot_count;      // `argument_count`, plus the number of fields that can hold an array or a stream.
   Thunk thunk;            // Null for a kernel.
   int usual_device_type;  // The DLPack device type that the fast path accepts.
   size_t packed_size;     // The size of all the packed arguments, in bytes.

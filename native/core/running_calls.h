@@ -1,4 +1,4 @@
-// Tracks the host functions that are running, so that a callback's failure can be reported by the call that ran it.
+// Tracks running host functions, so that a Python callback's failure can be reported by the call that ran the callback.
 #pragma once
 
 #include <pthread.h>
@@ -12,14 +12,14 @@
 
 namespace kilnjit {
 
-// No call is recorded until the process has made its first callback.
+// Set when the process creates its first callback. Until then, no call is recorded.
 inline std::atomic<bool> has_callbacks{false};
 
 template <class Failure>
 struct RunningCalls {
   struct Call {
     pthread_t thread;
-    const void* place;  // An address in the call's stack frame. A thread's innermost call has the lowest.
+    const void* place;  // An address in the call's stack frame. A thread's innermost call has the lowest address.
     Failure failure;
   };
 
@@ -35,7 +35,7 @@ struct RunningCalls {
   std::vector<Call> calls;
 };
 
-// XLA's calls run without the GIL, so they need a mutex. A failure is a message, which is empty on success.
+// XLA's calls run without the GIL, so their list needs a mutex. Each Failure is an error message, or empty on success.
 struct RunningXlaCalls : RunningCalls<std::string> {
   std::mutex mutex;
 };
@@ -43,7 +43,7 @@ struct RunningXlaCalls : RunningCalls<std::string> {
 // Never destroyed, since XLA may still run while the process exits.
 inline auto& running_xla_calls = *new RunningXlaCalls;
 
-// Records an XLA call for a scope.
+// Lists an XLA call in `running_xla_calls` for the lifetime of this object.
 class XlaCallRecord {
  public:
   XlaCallRecord() : is_recorded_(has_callbacks.load(std::memory_order_relaxed)) {

@@ -6,10 +6,10 @@
 
 namespace kilnjit {
 
-// A small buffer lies inside the object, and so usually on the stack. A large one is on the heap.
+// A small buffer is stored inline, and so usually on the stack. A large buffer is allocated on the heap.
 class Scratch {
  public:
-  // No parameter may ask for a wider alignment. kilnjit/_cpp/type_table.py refuses one that does.
+  // The largest supported alignment. kilnjit/_cpp/type_table.py refuses a parameter that needs more.
   static constexpr size_t kAlign = 128;
 
   explicit Scratch(size_t size) : data_(small_) {
@@ -23,7 +23,7 @@ class Scratch {
   char* data() const { return data_; }
 
  private:
-  // The pointer comes first, so that a small call touches only neighbouring cache lines.
+  // `data_` is declared before the buffer, so that a call with few arguments touches only adjacent cache lines.
   char* data_;
   alignas(kAlign) char small_[2048];
 };

@@ -6,12 +6,12 @@
 namespace kilnjit {
 namespace {
 
-// Returns the part of the shape that follows the batch.
+// Returns the array's shape without its leading batch dimensions.
 const int64_t* declared_sizes(const ArrayRule& rule, const Array& array) {
   return array.shape + (array.ndim - rule.dimensions.size());
 }
 
-// An axis has no gaps if each step along it goes to the next element, or just past the whole of another axis.
+// An axis has no gaps if its stride is 1, or equals another axis's stride times that other axis's size.
 bool has_gaps(const Array& array, const int64_t* strides, int axis) {
   if (array.shape[axis] <= 1 || strides[axis] == 1) return false;
   for (int other = 0; other < array.ndim; ++other) {
@@ -29,7 +29,7 @@ bool ArrayRule::can_follow_strides(const Array& array) const {
   int64_t strides[kMaxRank];
   array.element_strides(strides);
   if (named_axes.empty()) return true;
-  // A kernel that gets the last stride may handle the other axes in any order, but cannot know of gaps along them.
+  // A kernel that is passed the last stride may support the other axes in any order, but cannot know about their gaps.
   if (is_named(array.ndim - 1)) {
     for (int axis = 0; axis < array.ndim; ++axis) {
       if (!is_named(axis) && has_gaps(array, strides, axis)) return false;
@@ -67,7 +67,7 @@ Batch bind_inputs(std::span<const ArrayRule> rules, const Scope& scope) {
       ++size;
     }
   }
-  // An expression may use a name that only a later input binds.
+  // Check the sizes in a second pass, because an expression may use a name that is defined by a later input.
   for (size_t index = 0; index < rules.size(); ++index) {
     const int64_t* size = declared_sizes(rules[index], scope.arrays[index]);
     for (const Dimension& dimension : rules[index].dimensions) {
@@ -84,7 +84,7 @@ int output_shape(const ArrayRule& rule, Batch batch, const Scope& scope, int64_t
   int rank = 0;
   for (const int64_t size : batch) shape[rank++] = size;
   for (const Dimension& dimension : rule.dimensions) shape[rank++] = dimension.size.evaluate(scope);
-  // Empty axes count as one element here, so that the strides cannot overflow either.
+  // Check for overflow. An empty axis counts as size 1 here, which ensures that the strides cannot overflow either.
   int64_t count = 1;
   for (int axis = 0; axis < rank; ++axis) {
     if (shape[axis] < 0 || __builtin_mul_overflow(count, std::max<int64_t>(shape[axis], 1), &count)) throw Misfit{};

@@ -22,12 +22,12 @@ struct ArrayRule {
   bool has_stride_expression;
   std::vector<int> named_axes;
 
-  // Says whether a kernel that gets only the strides of the named axes can read the array. Refuses a stride that is not
-  // a whole number of elements.
+  // Says whether a kernel can index the array correctly when it is passed only the strides of `named_axes`. Refuses a
+  // stride that is not a whole number of elements.
   bool can_follow_strides(const Array& array) const;
 };
 
-// The dimensions that `...` stands for.
+// The leading dimensions that match `...` in a declared shape.
 using Batch = std::span<const int64_t>;
 
 // Shapes are short, so this loop is faster than the memcmp that std::equal would call.
@@ -37,7 +37,7 @@ inline bool are_equal(std::span<const int64_t> a, std::span<const int64_t> b) {
 
 // The functions below throw Misfit.
 
-// Stores the inputs' named dimensions in their slots, and checks their other dimensions.
+// Stores the sizes of the inputs' named dimensions in `scope.slots`, and checks the other sizes. Returns the batch.
 Batch bind_inputs(std::span<const ArrayRule> rules, const Scope& scope);
 
 // Writes an output's shape, and returns its rank. `shape` needs room for kMaxRank numbers.

@@ -1,5 +1,5 @@
-// Makes a TMA descriptor. The driver's rules are checked first, because its own error does not say which one was
-// broken. cuda/tensor_map.cpp has the code.
+// Makes a TMA descriptor (a CUtensorMap). The driver's rules are checked first, because the driver's error does not say
+// which rule was broken. Implemented in cuda/tensor_map.cpp.
 #pragma once
 
 #include <optional>
@@ -12,7 +12,7 @@ namespace kilnjit {
 constexpr int kMaxMapRank = 5;
 constexpr size_t kTensorMapBytes = 128;
 
-// One number for each axis, in the tensor's order.
+// One number for each axis, outermost axis first.
 struct AxisValues {
   int count = 0;
   int64_t values[kMaxMapRank];
@@ -27,7 +27,7 @@ struct MapElement {
   bool is_float;
 };
 
-// The box, the shape and the strides count elements. `swizzle` and `l2_promotion` count bytes.
+// `box`, `shape` and `strides` are in elements. `swizzle` and `l2_promotion` are in bytes.
 struct MapRequest {
   AxisValues box;
   // If set, the next three replace the array's own element type, shape and strides.
@@ -39,7 +39,7 @@ struct MapRequest {
   int l2_promotion = 0;  // The caller has checked that it is 0, 64, 128 or 256.
 };
 
-// The driver's arguments, innermost axis first. A capture stores them to rebuild the map.
+// The arguments passed to the driver, innermost axis first. A captured call saves them, to rebuild the map on replay.
 struct MapEncoding {
   uint64_t shape[kMaxMapRank];
   uint64_t strides[kMaxMapRank];  // In bytes. The first is not passed to the driver.
@@ -59,7 +59,7 @@ struct TensorMap {
   char bytes[kTensorMapBytes];
 };
 
-// The request breaks one of the driver's rules. The caller puts the function's name before the message.
+// Thrown if a request breaks one of the driver's rules. The catcher prefixes the message with the function's name.
 struct BadTensorMap {
   std::string message;
 };

@@ -10,8 +10,8 @@
 namespace kilnjit::torch {
 namespace {
 
-// torch's DLPack table calls this too, but first copies the at::Tensor, which takes longer than the rest of a call.
-// Before torch 2.14 the function has no third parameter, and the extra argument is harmless.
+// at::toDLPackNonOwning. torch's DLPack API calls it too, but first copies the at::Tensor, which is slower than the
+// rest of a kilnjit call. Before torch 2.14 there is no third parameter, and passing the extra argument is harmless.
 void (*to_dlpack)(const Tensor&, dlpack::Tensor*, bool read_only) = nullptr;
 bool (*is_negated)(const Tensor&) = nullptr;
 bool (*is_conjugated)(const Tensor&) = nullptr;
@@ -33,8 +33,8 @@ bool find_functions(void* function_of_torch) {
 // The offset of the Metadata in a TensorImpl, or 0 until test_direct_reads has passed.
 size_t metadata_offset = 0;
 
-// Tensors with the same dtype, device, flags and dispatch keys get the same DLPack dtype and device. So torch is asked
-// about the first such tensor only, and its answer is cached.
+// Caches a tensor's DLPack dtype and device. They are the same for all tensors with the same torch dtype, device, flags
+// and dispatch keys, so torch is asked only once for each combination.
 struct TensorKind {
   uint64_t dtype_device_and_flags;
   uint64_t dispatch_keys;
@@ -98,7 +98,7 @@ bool ask_torch(const Tensor& tensor, dlpack::Tensor& description) {
   return true;
 }
 
-// Checks each pointer against the one that torch reports before dereferencing it.
+// Checks the storage layout. Each pointer is compared with the address that torch reports before it is dereferenced.
 bool has_known_storage(const KnownTensor& known) {
   if (reinterpret_cast<uintptr_t>(known.tensor->impl) != known.impl) return false;
   const StorageImpl* storage = known.tensor->impl->storage;
@@ -106,7 +106,7 @@ bool has_known_storage(const KnownTensor& known) {
   return storage->data == known.data && storage->bytes == known.bytes;
 }
 
-// Dereferences the version counter only if the members before and after it are right.
+// Checks the remaining members. `version_counter` is dereferenced only once the members around it have matched.
 bool has_known_members(const KnownTensor& known, size_t offset) {
   if (!has_known_storage(known)) return false;
   const TensorImpl& impl = *known.tensor->impl;
@@ -128,7 +128,7 @@ bool test_layout(void* function_of_torch, const KnownTensor& known) {
 bool test_direct_reads(const KnownTensor& plain, const KnownTensor& other) {
   dlpack::Tensor description;
   if (!ask_torch(*plain.tensor, description)) return false;
-  // torch's description points into the TensorImpl. Only a slot of one or two words comes before the Metadata.
+  // `description.shape` points into the Metadata, which reveals its offset. At most two words follow our TensorImpl.
   const size_t offset = reinterpret_cast<uintptr_t>(description.shape) - offsetof(Metadata, shape) - plain.impl;
   if (offset < sizeof(TensorImpl) || offset > sizeof(TensorImpl) + 2 * sizeof(void*)) return false;
   const Metadata& metadata = metadata_at(*plain.tensor, offset);
@@ -186,7 +186,7 @@ bool try_bump_version(const Tensor& tensor) {
   if (!metadata_offset) return false;
   VersionCounter* counter = tensor.impl->version_counter;
   if (!counter) return true;  // Autograd never saves an inference tensor.
-  // An atomic increment would cost 4% of a call. If two threads race, the version still changes.
+  // An atomic increment would add 4% to a call's time. A race may lose one increment, but the version still changes.
   const std::atomic_ref version(counter->version);
   version.store(version.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   return true;

@@ -1,6 +1,6 @@
-// Reads an at::Tensor without torch's headers. This relies on torch's private layout, so that is tested first.
+// Reads an at::Tensor without torch's headers. This relies on torch's private layout, which is tested before use.
 //
-// The callers hold the GIL, which guards what this file learns about tensors.
+// Callers must hold the GIL, which guards the caches in torch_tensor.cpp.
 #pragma once
 
 #include <cstddef>
@@ -17,7 +17,7 @@ struct StorageImpl {
   void* rest_of_data_pointer[3];
   int64_t bytes;
   bool other_flags[3];
-  bool intercepts_access;  // If set, only torch can give the address, as for copy-on-write storage.
+  bool intercepts_access;  // If set, the address must be requested from torch, as for copy-on-write storage.
 };
 struct VersionCounter {
   void* header[2];
@@ -47,7 +47,7 @@ struct Metadata {
   uint64_t dispatch_keys;
 };
 
-// What torch's public interface reports about one tensor.
+// A probe tensor, with the values that torch's public interface reports for it. The layout tests compare against these.
 struct KnownTensor {
   const Tensor* tensor;
   uintptr_t impl;
@@ -61,12 +61,12 @@ struct KnownTensor {
   bool is_copied_on_write;
 };
 
-// Finds torch's functions, and checks the layout of the storage against a known tensor. The functions below may be used
-// only once this has returned true. `function_of_torch` is any function in a library that links libtorch.
+// Looks up torch's functions, and checks StorageImpl's layout against `known`. The functions below may be used only
+// after this test has passed. `function_of_torch` is the address of any function in a library that links libtorch.
 bool test_layout(void* function_of_torch, const KnownTensor& known);
 
-// Checks all the other members against two tensors that differ in each of them. Until this has passed, the functions
-// below ask torch or return false. `plain` must not be copy-on-write.
+// Checks the layout of all remaining members. `plain` and `other` must differ in every member, and `plain` must not be
+// copy-on-write. Until this test has passed, the functions below call into torch or return false.
 bool test_direct_reads(const KnownTensor& plain, const KnownTensor& other);
 
 // Returns a function or a variable that libtorch or its Python bindings export, or null.
@@ -78,13 +78,13 @@ bool find(Function*& function, const char* name) {
   return function != nullptr;
 }
 
-// Returns false for a lazy view, if torch refuses, or if this version of torch does not export toDLPackNonOwning.
+// Fills in `description`. Returns false for a lazy view, if torch throws, or if torch lacks toDLPackNonOwning.
 bool try_describe(const Tensor& tensor, dlpack::Tensor& description);
 
-// DLPack cannot say that a view is lazily negated or conjugated, so torch is asked.
+// Asks torch whether the tensor is a lazily negated or conjugated view, which DLPack cannot express.
 bool is_lazy_view(const Tensor& tensor, const dlpack::Tensor& description);
 
-// Says whether the storage has `bytes` bytes from the tensor's first element on. A freed or traced tensor has none.
+// Says whether the storage extends `bytes` bytes from the tensor's first element. False for a freed or traced tensor.
 bool has_memory(const Tensor& tensor, const dlpack::Tensor& description, int64_t bytes);
 
 // Refuses a tensor whose storage is too small for its elements.
@@ -93,10 +93,10 @@ Array to_array(const Tensor& tensor, const dlpack::Tensor& description);
 // Returns true only if the tensor can neither require a gradient nor have a tangent.
 bool is_unknown_to_autograd(const Tensor& tensor);
 
-// Increments the version counter. Returns false if the caller must ask torch to do it.
+// Increments the tensor's version counter. Returns false if the caller must ask torch to do so instead.
 bool try_bump_version(const Tensor& tensor);
 
-// A snapshot of everything that locates a tensor's elements. Comparing it is much faster than describing the tensor.
+// A snapshot of a tensor's address, shape, strides and dtype. Comparing against it is much faster than try_describe.
 class Fingerprint {
  public:
   Fingerprint() = default;  // Matches no tensor.

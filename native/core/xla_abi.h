@@ -6,7 +6,7 @@
 
 namespace kilnjit::xla {
 
-// The handlers need nothing that is newer than this version. XLA refuses them if it no longer supports it.
+// The handlers need nothing newer than this FFI version. XLA rejects them if it no longer supports the version.
 constexpr int kMajorVersion = 0;
 constexpr int kMinorVersion = 1;
 
@@ -108,7 +108,7 @@ struct ErrorArguments {
   int code;
 };
 
-// The arguments of a function that gets one value from the execution context.
+// The arguments of get_stream or get_device. XLA writes the result to `answer`.
 template <class Value>
 struct Question {
   Header header;

@@ -16,7 +16,7 @@
 namespace kilnjit {
 namespace {
 
-// Calls are only ever added. The table is never destroyed, since XLA may still run while the process exits.
+// The registered calls, by key. Nothing here is ever freed, since XLA may still run while the process exits.
 std::shared_mutex calls_mutex;
 auto& calls = *new std::unordered_map<int64_t, XlaCall>;
 
@@ -57,7 +57,7 @@ Dtype dtype_of(xla::DataType type) {
   }
 }
 
-// XLA sorts the attributes by name, so "key" comes before "values".
+// Looks up the call by its "key" attribute. That is attribute 0, because XLA sorts "key" and "values" by name.
 const XlaCall* find_call(const xla::Attributes& attributes) {
   if (attributes.count < 1 || attributes.types[0] != xla::kScalarAttribute) return nullptr;
   const auto& key = *static_cast<const xla::Scalar*>(attributes.items[0]);
@@ -67,13 +67,13 @@ const XlaCall* find_call(const xla::Attributes& attributes) {
   return found == calls.end() ? nullptr : &found->second;
 }
 
-// Without the attribute "values", the values are the last operand.
+// The bytes for XlaValues arrive in the "values" attribute, or else as an extra last operand, which is not an input.
 size_t input_count_of(const xla::CallFrame& frame) {
   const bool has_values_operand = frame.attributes.count == 1;
   return static_cast<size_t>(frame.arguments.count) - has_values_operand;
 }
 
-// `copy` receives the values if they are on a device.
+// Returns the bytes for XlaValues. If they are in device memory, they are first copied into `copy`.
 std::string_view find_values(const DeviceTable& table, const xla::CallFrame& frame, const Place& place,
                              std::string& copy) {
   if (frame.attributes.count > 1) {

@@ -1,7 +1,7 @@
-// Runs an operator as a call of XLA's FFI, on XLA's threads and without Python.
+// Runs an operator as an XLA FFI call, on XLA's threads and without Python.
 //
-// Python checks and packs a call when JAX traces it, and registers the parts that do not vary under a key. At run time,
-// XLA gives the handler that key, the buffers, and the sizes and numbers that xla_values.h reads.
+// When JAX traces a call, Python checks and packs the arguments, and registers the constant parts as an XlaCall with a
+// key. At run time, XLA passes the handler the key, the buffers, and the sizes and scalars (see xla_values.h).
 #pragma once
 
 #include <string>
@@ -30,18 +30,18 @@ struct XlaCall {
   std::vector<Buffer> buffers;  // The inputs come first, and then the outputs.
   std::vector<Map> maps;
   std::vector<uint32_t> stream_parameters;
-  std::optional<int64_t> success;  // If set, the function returns a status, and any other value is an error.
+  std::optional<int64_t> success;  // If set, the function returns a status code, and only this value means success.
   bool returns_result;             // The function's result goes to one more buffer, after the outputs.
-  // Returns the kernel in a context. Throws a std::exception if it cannot be loaded there.
+  // Returns the kernel as loaded in the given context. Throws a std::exception if loading fails.
   std::function<LoadedKernel&(const ContextScope&)> kernel_in;
 };
 
-// Returns false if the key is taken. Otherwise, all that the call points to must live as long as the process.
+// Returns false if the key is already registered. Otherwise, everything that `call` points to must never be freed.
 bool register_xla_call(int64_t key, XlaCall call);
 
 xla::Error* run_xla_call_on_cpu(xla::CallFrame* frame);
 xla::Error* run_xla_call_on_gpu(xla::CallFrame* frame);
-// XLA may record this handler into a CUDA graph. It is only for kernels, since a host function may wait for the device.
+// XLA may record this handler's work in a CUDA graph. Use it only for kernels: a host function may wait for the device.
 xla::Error* run_recordable_xla_call_on_gpu(xla::CallFrame* frame);
 
 }  // namespace kilnjit

@@ -1,4 +1,4 @@
-// XLA's threads flush denormal numbers to zero. A function must give the same results there as it does elsewhere.
+// XLA's threads flush denormals to zero, which would make a host function's results differ from those of a direct call.
 #pragma once
 
 #include <cstdint>

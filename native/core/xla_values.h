@@ -16,7 +16,7 @@ class XlaValues {
   explicit XlaValues(std::string_view bytes)
       : rest_(bytes), storage_size_(static_cast<size_t>(read_word())), storage_(storage_size_) {}
 
-  // Says whether the next buffer was traced with this shape.
+  // Reads the shape that the next buffer had at trace time, and says whether it equals `shape`.
   bool next_shape_is(std::span<const int64_t> shape) {
     if (read_word() != std::ssize(shape)) return false;
     for (const int64_t size : shape) {
@@ -36,7 +36,7 @@ class XlaValues {
     return options;
   }
 
-  // The packed arguments may point into this object, so it must outlive them.
+  // Packs the remaining arguments into `frame`. They may point into this XlaValues, which must outlive the call.
   void read_arguments(const Plan& plan, Frame& frame) {
     while (!rest_.empty()) {
       const auto index = static_cast<size_t>(read_word());

@@ -20,7 +20,7 @@ Use Arguments::use_of(size_t index) const {
   if (!parameter.is_written) return Use::read;
   if (parameter.takes_description) return parameter.takes_read_only ? Use::unknown : Use::written;
   if (parameter.kind != Kind::tensor_map) return Use::written;
-  // An operator knows which of its own maps are written, and tells torch itself.
+  // If an operator made the map, the operator knows whether the array is written, and tells torch itself.
   return is_operators_map(values_[index]) ? Use::read : Use::unknown;
 }
 
@@ -64,12 +64,12 @@ void Arguments::for_each_copy(const CopyVisitor& visit) const {
 void Arguments::order_arrays_before(void* stream) {
   if (!frame_.any_needs(Frame::kOrdering)) [[likely]]
     return;
-  // A graph cannot wait for work from outside it, and a replay of the graph would not wait again.
+  // Skip this during graph capture: a graph cannot wait for work outside the graph, and replays would not wait again.
   if (plan_.table.is_recording(stream)) return;
   for (size_t index = 0; index < count_; ++index) {
     if (!frame_.needs(index, Frame::kOrdering)) continue;
     const Framework producer = frame_.producer(index);
-    // If this call has just read a DLPack array, the default stream already waits for it.
+    // Reading a DLPack array makes the default stream wait for the array, so a fresh read needs no second wait.
     const bool was_just_read = !is_bound_ && !is_tensor_map(values_[index]);
     if (!stream && producer == Framework::dlpack && was_just_read) continue;
     try {
@@ -97,8 +97,8 @@ void Arguments::retain_arrays(void* stream) {
     const bool is_on_other_stream = uses_other_stream_ && takes_array(plan_.parameters[index]);
     if (!is_on_other_stream && !frame_.needs(index, Frame::kKeepingAlive)) continue;
     append(objects.get(), memory_owner(array_behind(values_[index])).get());
-    if (is_tensor_map(values_[index])) append(objects.get(), values_[index]);  // It may own a DLPack capsule.
-    // A DLPack producer may have exported a copy, which only its capsule keeps alive.
+    if (is_tensor_map(values_[index])) append(objects.get(), values_[index]);  // A map may own a DLPack capsule.
+    // A DLPack producer may have exported a copy of the array, and only the capsule keeps that copy alive.
     if (index < hold_count_ && holds_[index].owner) append(objects.get(), holds_[index].owner);
   }
   retain_until_done(plan_.table, std::move(objects), stream);

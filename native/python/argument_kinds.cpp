@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kNothing = INT64_MIN;  // For None, and for an argument that was left out.
 constexpr int kMaxDepth = 32;
-constexpr Py_ssize_t kMaxItems = 16;  // The numbers in a longer list count as data, not as settings.
+constexpr Py_ssize_t kMaxItems = 16;  // Numbers in a longer list are treated as data, and do not affect the kind.
 
 PyObject* kind_of(PyObject*, PyObject* args) {
   return guarded([&]() -> PyObject* {
@@ -99,7 +99,7 @@ bool ArgumentKinds::try_add_array(PyObject* value) {
 
 void ArgumentKinds::add_array(const Array& array) {
   if (array.dtype == Dtype::record && array.ndim == 0 && array.is_on_host()) {
-    return kind_.add_bytes(array.data, array.itemsize);  // A struct: any of its fields may be a flag.
+    return kind_.add_bytes(array.data, array.itemsize);  // Hash a struct's bytes, since any field may be a flag.
   }
   kind_.add_exact(static_cast<int64_t>(array.dtype));
   kind_.add_shape(array);

@@ -1,4 +1,4 @@
-// Works out the kind of a call from its Python arguments.
+// Computes a call's CallKind from its Python arguments. The tuner treats calls of the same kind as interchangeable.
 #pragma once
 
 #include "core/call_kind.h"
@@ -10,7 +10,7 @@ class ArgumentKinds {
  public:
   explicit ArgumentKinds(CallKind& kind) : kind_(kind) {}
 
-  // `is_exact` marks an integer as an enum value rather than a size. A null value is an argument that was left out.
+  // With `is_exact`, an integer is hashed exactly, like an enum, and not bucketed like a size. Null means omitted.
   void add(PyObject* value, bool is_exact, int depth = 0);
 
  private:

@@ -13,7 +13,6 @@
 namespace kilnjit {
 namespace {
 
-// Returns the string's UTF-8 bytes, which the string owns.
 void* utf8_of(PyObject* string) {
   Py_ssize_t size;
   const char* text = PyUnicode_AsUTF8AndSize(string, &size);
@@ -22,8 +21,8 @@ void* utf8_of(PyObject* string) {
   return const_cast<char*>(text);
 }
 
-// Says whether the parameter is a T**. The function can then write an address into a c_void_p that is passed to it.
-// For any other parameter, a c_void_p stands for the address that it holds.
+// Says whether the parameter is a T**. If so, a c_void_p argument is passed by reference, so that the function can
+// write an address into it. For any other parameter, the address that the c_void_p holds is passed.
 bool receives_address(const Parameter& parameter) {
   return parameter.accepted_dtypes != kAnyDtype && parameter.accepts(Dtype::address);
 }
@@ -72,7 +71,7 @@ void Arguments::take_keyword(PyObject* name, PyObject* value) {
   values_[index] = value;
 }
 
-// `flatten` inlines try_pack_common, which the compiler would not do for a function with two callers.
+// `flatten` forces try_pack_common to be inlined. The compiler would not inline it otherwise, as it has two callers.
 [[gnu::flatten]] void Arguments::pack() {
   const size_t argument_count = plan_.argument_count;
   for (size_t index = 0; index < argument_count; ++index) {
@@ -135,7 +134,7 @@ bool Arguments::try_pack_common(size_t index) {
 [[gnu::noinline, gnu::flatten]] bool Arguments::try_pack_known_array(size_t index, const Array& array) {
   const Parameter& parameter = plan_.parameters[index];
   if (parameter.takes_description || plan_.table.device_type < 0) return false;
-  // Other arrays may have to outlive the call, which needs the DLPack capsules that the general path keeps.
+  // Other arrays may have to outlive the call. Only the general path keeps the DLPack capsules needed for that.
   if (array.is_on_host() ? !plan_.is_plain() : !has_current_stream(array.framework)) return false;
   PyObject* object = unwrapped(values_[index]);
   check_elements(index, object, array);
@@ -148,7 +147,7 @@ bool Arguments::try_pack_common(size_t index) {
   return true;
 }
 
-// Records an array whose address is passed to the function.
+// Records an array that is passed by address, if it is a torch tensor, so that inform_torch can check it.
 [[gnu::noinline]] void Arguments::note_array(size_t index, PyObject* array) {
   if (is_torch_tensor(array)) tensors_.add(array, index, use_of(index));
 }
@@ -174,7 +173,7 @@ bool Arguments::try_pack_common(size_t index) {
   }
 }
 
-// A kernel's default is a constant. A host function's is an expression, which is evaluated for each call.
+// A kernel's default argument is a constant. A host function's default is an expression, evaluated on each call.
 void Arguments::pack_default(size_t index) {
   const PythonParameter& details = plan_.details[index];
   if (details.default_bytes) {
@@ -193,11 +192,11 @@ void Arguments::pack_number(size_t index, PyObject* value, void* out) {
   const Parameter& parameter = plan_.parameters[index];
   if (parameter.kind == Kind::real) return pack_real(parameter.dtype, value, out);
   if (parameter.kind == Kind::complex) return pack_complex(parameter.dtype, value, out);
-  if (PyUnicode_Check(value)) value = converted(index, value);  // It may be the name of an enumerator.
+  if (PyUnicode_Check(value)) value = converted(index, value);  // The string may name an enumerator.
   pack_integer(parameter.dtype, value, out);
 }
 
-// Applies the parameter's `convert`, if it has one, and keeps the result alive.
+// Applies the parameter's `convert` function to `value`, if there is such a function, and keeps the result alive.
 PyObject* Arguments::converted(size_t index, PyObject* value) {
   const Ref& convert = plan_.details[index].convert;
   if (!convert) return value;
@@ -258,7 +257,7 @@ void Arguments::pack_pointer(size_t index) {
   }
   if (parameter.takes_stream && exporter == Exporter::stream) return frame_.pack_stream(index, stream_handle(value));
   if (exporter == Exporter::handle && !receives_address(parameter)) {
-    // Only a void* takes a bare address without kilnjit.pointer. `takes_stream` is set for exactly those pointers.
+    // Only a void* parameter accepts an address without kilnjit.pointer. `takes_stream` is set only for void*.
     if (!parameter.takes_stream) refuse("type");
     return pack_raw_address(index, value);
   }
@@ -273,13 +272,13 @@ void Arguments::pack_pointer(size_t index) {
   note_array(index, value);
 }
 
-// read_or_refuse must have been called for the argument.
+// Requires an earlier read_or_refuse for the argument, which fills in its Hold.
 bool Arguments::is_ctypes_pointer(size_t index, Exporter exporter) const {
   static PyObject* const name = intern("has_length");
   return exporter == Exporter::unusual && !is_true(own(PyObject_GetAttr(holds_[index].owner, name)).get());
 }
 
-// Returns false if the value is a DLTensor that the caller built, rather than an array. It is then packed as a record.
+// Packs a DLTensor for the array. Returns false if the value is already a DLTensor, which is packed as a struct.
 bool Arguments::try_pack_description(size_t index, PyObject* value, Exporter exporter, Array& array) {
   if (array.dtype == Dtype::record || is_ctypes_pointer(index, exporter)) return false;
   if (PyBytes_Check(value) && PyBytes_GET_SIZE(value) == sizeof(dlpack::Tensor)) {

@@ -12,7 +12,7 @@
 
 namespace kilnjit {
 
-// Says whether the value may be a Struct of kilnjit/_call/results.py. Unlike plain bytes, that has a type to compare.
+// Says whether the value may be a Struct (kilnjit/_call/results.py). A Struct is a bytes subclass with a type to check.
 inline bool is_returned_struct(PyObject* value) { return PyBytes_Check(value) && !PyBytes_CheckExact(value); }
 
 class Arguments {
@@ -21,53 +21,53 @@ class Arguments {
   Arguments(const Arguments&) = delete;
   ~Arguments();
 
-  // Call these in order, with take_keyword once for each keyword. All three may refuse.
+  // Call these in order, with take_keyword once for each keyword. All three may throw a Refusal.
   void take_positional(PyObject* const* values, size_t count);
   void take_keyword(PyObject* name, PyObject* value);
   void pack();
 
-  // Supplies the arrays that an operator has already read and whose strides it has checked. There is one item for each
-  // argument, which may be null, and none for the fields of a struct.
+  // Lets an operator supply arrays that it has already read and checked for strides, so that they are not read again.
+  // `arrays` has one item, possibly null, for each argument. It has no items for struct fields.
   void use_arrays(const Array* const* arrays) { known_arrays_ = arrays; }
 
-  // Refuses a call that autograd or a trace would miss, and tells torch which tensors the call may write.
+  // Tells torch which tensors the call may write. Refuses the call if autograd or a tracer would need to record it.
   void inform_torch() const { tensors_.before_call(); }
 
-  // Calls `visit` with each value that may be an array whose address is passed to the function.
+  // Calls `visit` with each value that is passed by address, and so may be an array.
   using ArrayVisitor = std::function<void(PyObject* array, size_t index, bool is_written)>;
   void for_each_array(const ArrayVisitor& visit) const;
 
-  // Calls `visit` with each array whose elements a bound call has copied, and with that copy.
+  // For a bound call: calls `visit` with each array that was packed by copying its elements, and with the copy.
   using CopyVisitor = std::function<void(PyObject* array, size_t index, std::span<char> copy)>;
   void for_each_copy(const CopyVisitor& visit) const;
 
   // Checks the element type of an array that is supplied later, such as an XLA buffer.
   void check_deferred(size_t index, const Array& array);
 
-  // Makes `stream` wait for the arrays whose producers have no current stream.
+  // Makes `stream` wait until the arrays are ready. Skips torch, CuPy and JAX arrays, which need no such wait.
   void order_arrays_before(void* stream);
 
-  // Records that the caller chose the stream, which may then differ from the arrays' current one.
+  // Records that the caller chose `stream` explicitly, so it may differ from the current stream of torch or CuPy.
   void note_named_stream(void* stream);
 
-  // Keeps arrays alive until the work that is now in `stream` has run, if their memory could be reused before then.
+  // Keeps arrays alive until the work now queued in `stream` has run, if their memory could be reused before then.
   void retain_arrays(void* stream);
 
-  // Marks the call as one that runs later. Reading a DLPack array makes the default stream wait for it only once, so a
-  // bound call must ask again at each run. Call this before `pack`.
+  // Marks the call as bound: packed now, and run later. Reading a DLPack array synchronises the default stream only at
+  // that moment, so a bound call must synchronise again at each run. Call this before `pack`.
   void mark_as_bound() { is_bound_ = true; }
 
-  // Prepares a bound call's structs for another run: fills in the current stream where a field asks for it, and takes
-  // new snapshots so that only this run's changes are written back.
+  // Prepares a bound call's structs for another run. Updates each field that was given as the current stream. Also
+  // snapshots the structs again, so that only this run's changes are written back.
   void renew_structs() {
     if (written_structs_ || (count_ > plan_.argument_count && frame_.any_needs(Frame::kCurrentStream))) [[unlikely]]
       renew_struct_bytes();
   }
 
-  // Gives a kernel a device copy of each struct that it takes through a pointer. The frame must be complete.
+  // Copies to the device each struct that a kernel takes by pointer. All arguments must have been packed.
   void copy_structs_to_device();
 
-  // Copies what the function has written to a struct into the dict that the struct was given as.
+  // For each struct that was passed as a dict, copies the function's changes back into the dict.
   void write_structs_back() const;
 
   // Returns the value of an argument or a field, or null if it was left out or the index is negative.
@@ -126,7 +126,7 @@ class Arguments {
 
   const PythonPlan& plan_;
   const size_t count_;
-  PyObject** values_;  // An argument's reference is borrowed. A field's is owned, since its dict can change.
+  PyObject** values_;  // Borrowed references for arguments. Owned ones for fields, since a field's dict can change.
   Hold* holds_;
   size_t hold_count_ = 0;  // Common arguments need no Hold, so only this many have been initialised.
   Ref kept_;               // A list of converted arguments, created on first use.

@@ -1,4 +1,4 @@
-// Defines the kernel that an operator registers for torch's autograd keys.
+// Defines the "gate", the callable that a kilnjit operator registers as its kernel for torch's autograd dispatch keys.
 //
 // Most calls have plain tensors and need no gradient. The gate passes those straight to the operator, which skips
 // torch's Python code and a second trip through the dispatcher.
@@ -19,7 +19,7 @@ struct Gate {
   PyObject* general;
   unsigned long long plain_keys;
   PyObject* kernels;  // torch's set of the kernels registered from Python.
-  PyObject* rivals;   // A tuple of the kernels that `direct` would bypass if they were in that set.
+  PyObject* rivals;   // A tuple of kernels. If any is in `kernels`, `direct` would bypass it and must not be used.
 };
 
 PyTypeObject gate_type =

@@ -13,7 +13,7 @@ bool has_only_copy_of_address(Call& call, size_t index) {
   const Parameter& parameter = call.plan.parameters[index];
   if (parameter.kind == Kind::tensor_map || parameter.kind == Kind::encoded) return false;
   if (parameter.takes_description) return false;
-  if (frame.needs(index, Frame::kHostMemory)) return false;  // The frame has its address on the device.
+  if (frame.needs(index, Frame::kHostMemory)) return false;  // The frame holds the mapped device address.
   return index < call.plan.argument_count || !frame.needs(parameter.owner, Frame::kDeviceCopy);
 }
 
@@ -60,7 +60,7 @@ void BoundArrays::add_operand(PyObject* array) {
       if (is_operators_) refuse_new_overlap(entry, address);
       if (entry.index != kNotPassed) call->arguments.frame().pack_address(entry.index, address);
     } else if (exporter_of(entry.watch.object()) == Exporter::unusual) {
-      return;  // Such an array is read again at each run anyway.
+      return;  // Python re-reads this array at every run, so its baseline need not be updated.
     }
     entry.watch.accept();
   } catch (Refusal& refusal) {
@@ -69,7 +69,7 @@ void BoundArrays::add_operand(PyObject* array) {
   }
 }
 
-// An operator planned its copies and zeroing for the overlaps at bind time, so those must not change.
+// Refuses a move that may change which arrays overlap. The operator planned its copies and zeroing at bind time.
 void BoundArrays::refuse_new_overlap(const Entry& moved, char* address) const {
   Array array = moved.watch.array();
   array.data = address;

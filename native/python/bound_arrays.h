@@ -1,5 +1,5 @@
-// Checks a step's arrays before each run. If one has moved, the step uses its new address or refuses to run. It
-// also refreshes the copies that the step has made of arrays, for a std::vector or a struct's field.
+// Checks the arrays of a kilnjit.Step before each run. If an array's address has changed, the step uses the new address
+// or refuses to run. Arrays that were packed by copy, into a std::vector or a struct's field, are copied again.
 #pragma once
 
 #include <string>
@@ -15,16 +15,16 @@ class BoundArrays {
   // Watches the arrays of a call that has been prepared.
   explicit BoundArrays(Call& call);
 
-  // Also watches an operator's array. The call itself may get only a copy of that array, or only its sizes.
+  // Also watches an operator's argument. The C++ function may receive only a copy of this array, or only its sizes.
   void add_operand(PyObject* array);
 
-  // From now on, an array may move only by a multiple of this many bytes, since the code was chosen for its alignment.
+  // From now on, lets an array move only by a multiple of `bytes`, since the code was chosen for the array's alignment.
   void keep_alignment(uintptr_t bytes) { kept_alignment_ = bytes; }
 
-  // Updates the frame, or raises an ArgumentError if it cannot. `call` is null in a step that makes no call.
+  // Updates the addresses and copies in the call, or raises an ArgumentError. `call` is null if the step makes no call.
   void refresh(Call* call);
 
-  // Says whether the call itself tells torch that it writes this array.
+  // Says whether the call writes this array. If so, the call reports the write to torch itself.
   bool is_written(PyObject* array) const;
   // Returns a list of (array, whether the call may write it).
   Ref describe() const;
@@ -39,7 +39,7 @@ class BoundArrays {
     Watch watch;
     int index;  // The position of the argument or field, or kNotPassed.
     bool is_written;
-    bool can_follow;  // Only the frame holds the address, so it can be updated.
+    bool can_follow;  // True if the frame has the only copy of the address, so that a move can be followed.
   };
 
   struct Copy {
@@ -47,7 +47,7 @@ class BoundArrays {
     std::optional<Watch> watch;  // Empty if the array cannot change its shape or dtype.
     size_t index;                // The position of the argument or field.
     char* bytes;
-    std::string elements;  // The bytes last copied. The function may have changed `bytes` since.
+    std::string elements;  // The array's contents when last copied. The function may have changed `bytes` since.
   };
 
   static void copy_again(Copy& copy, Call& call);

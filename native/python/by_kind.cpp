@@ -1,4 +1,4 @@
-// Defines the base class of kilnjit.Tuned, which hands each call to the function that was chosen for its kind.
+// Defines the base class of kilnjit.Tuned. It forwards each call to the function chosen for the call's CallKind.
 #include <algorithm>
 
 #include "python/argument_kinds.h"

@@ -7,7 +7,7 @@
 
 namespace kilnjit {
 
-// Thrown if a refused argument may fit another plan or chooser. See Plan.refine in kilnjit/_call/plan.py.
+// Thrown to retry a call with a new plan or overload chooser. See Plan.refine in kilnjit/_call/plan.py.
 struct Refined {
   Ref description;
 };
@@ -15,11 +15,11 @@ struct Refined {
 struct Call {
   explicit Call(PythonPlan& called) : plan(called), arguments(called) {}
 
-  // `prepare` takes a vectorcall's arguments. A step is prepared once, and can then run many times. Both may refuse.
+  // `prepare` packs a vectorcall's arguments. A step is prepared once and run many times. Both may throw a Refusal.
   void prepare(PyObject* const* args, size_t count, PyObject* keyword_names);
   PyObject* run();
 
-  // Throws Refined if the plan can be refined to take the argument that was refused.
+  // Throws Refined if Python can supply a plan that may accept the refused argument.
   void try_to_refine(const Refusal& refusal);
 
   // Runs `body`, and turns a Refusal from it into an ArgumentError.

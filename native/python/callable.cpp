@@ -16,10 +16,10 @@ struct Callable {
   Indexed base;
   vectorcallfunc vectorcall;
   PythonPlan* plan;  // Null until the first call.
-  // Null unless the name stands for a template or for several overloads. Then it is `choose` of
-  // kilnjit/_api/deduction.py, with its first arguments bound.
+  // For a template or an overloaded name, the function that picks what to call. It is `choose` of
+  // kilnjit/_api/deduction.py, with the first arguments bound. Otherwise null.
   PyObject* chooser;
-  PyObject* choices;  // A dict of the chooser's answers, so that it is asked once for each pattern of arguments.
+  PyObject* choices;  // A dict that caches the chooser's result for each pattern of argument types.
 };
 
 PyTypeObject callable_type =
@@ -28,7 +28,7 @@ PyTypeObject callable_type =
 
 Callable& as_callable(PyObject* self) { return *reinterpret_cast<Callable*>(self); }
 
-// `description` is a Plan, or a chooser for a name that stands for several functions.
+// Installs `description`, which is either a Plan or, for a template or an overloaded name, a chooser.
 [[gnu::cold]] void adopt(PyObject* self, PyObject* description) {
   Callable& callable = as_callable(self);
   if (PyCallable_Check(description)) {
@@ -42,7 +42,7 @@ Callable& as_callable(PyObject* self) { return *reinterpret_cast<Callable*>(self
   callable.plan = plan.release();
 }
 
-// `self._prepare(values)` builds and loads the code. The values tell it which device to build for.
+// Builds and loads the code by calling `self._prepare(values)`, which infers the target device from the arguments.
 [[gnu::cold]] void prepare(PyObject* self, PyObject* const* args, size_t count) {
   const Ref values = own(PyTuple_New(static_cast<Py_ssize_t>(count)));
   for (size_t i = 0; i < count; ++i) {
@@ -55,7 +55,7 @@ Callable& as_callable(PyObject* self) { return *reinterpret_cast<Callable*>(self
   if (!as_callable(self).plan) adopt(self, description.get());
 }
 
-// An array's class is its Dtype. Any other argument has one of these.
+// class_of() returns an array's Dtype, or one of these two codes for any other argument.
 constexpr char kNumber = -1;
 constexpr char kOther = -2;
 

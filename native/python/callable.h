@@ -1,4 +1,4 @@
-// Defines the native base class of Function and Kernel. Only their first call runs Python code.
+// Defines the native base class of Function and Kernel. Only an instance's first call runs Python code.
 #pragma once
 
 #include "core/array.h"

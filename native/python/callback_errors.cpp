@@ -4,13 +4,13 @@
 namespace kilnjit {
 namespace {
 
-// The GIL guards the next two. They are never destroyed, since threads may still be in a call as the process exits.
+// The GIL guards the next two variables. They are leaked, since threads may still be in a call as the process exits.
 auto& host_calls = *new RunningCalls<Ref>;
-// Each thread's last callback exception that no recorded call has claimed. It is read only by calls that began before
-// the process had any callback, so a later call never raises a stale exception.
+// Each thread's last callback exception that matched no recorded call. Only unrecorded calls read this list. They all
+// began before the process's first callback was created, so no later call can raise a stale exception.
 auto& unclaimed = *new std::vector<std::pair<pthread_t, Ref>>;
 
-// Where to store the failure, for each call that may have run the callback.
+// The calls that may have run a failed callback, as pointers to their `failure` members.
 struct Suspects {
   bool empty() const { return of_host.empty() && of_xla.empty(); }
 
@@ -35,14 +35,14 @@ Suspects innermost_call_of(pthread_t thread) {
   return {};
 }
 
-// `passing_thread` is the thread that passed the callback to C++, or 0 if Python code on this thread is waiting for the
-// callback. The caller holds the mutex of running_xla_calls.
+// Finds the calls that may be running this callback. `passing_thread` is the thread that passed the callback to C++, or
+// 0 if Python code on this thread is waiting for the callback. The caller must hold running_xla_calls.mutex.
 Suspects find_suspects(pthread_t passing_thread) {
   Suspects suspects = innermost_call_of(pthread_self());
   if (!suspects.empty() || !passing_thread) return suspects;
   suspects = innermost_call_of(passing_thread);
   if (!suspects.empty()) return suspects;
-  // C++ started this thread, and it may work for any running call. Fail them all, so that none returns a wrong result.
+  // This C++ worker thread could belong to any running call. Fail every call, so that none returns a wrong result.
   for (auto& call : host_calls.calls) suspects.of_host.push_back(&call.failure);
   for (auto& call : running_xla_calls.calls) suspects.of_xla.push_back(&call.failure);
   return suspects;
@@ -96,7 +96,7 @@ PyObject* fail_caller(PyObject*, PyObject* args) {
 void forget_other_threads() {
   const auto is_foreign = [](const auto& call) { return call.thread != pthread_self(); };
   for (auto& call : host_calls.calls) {
-    if (is_foreign(call)) call.failure.release();  // Leak it: the child may not be ready to run a destructor.
+    if (is_foreign(call)) call.failure.release();  // Leak: the child may not be ready to run a destructor.
   }
   std::erase_if(host_calls.calls, is_foreign);
   std::erase_if(running_xla_calls.calls, is_foreign);

@@ -1,4 +1,4 @@
-// Raises a Python callback's exception from the call that ran the callback.
+// When C++ calls a Python callback that raises, re-raises the exception from the enclosing kilnjit call.
 #pragma once
 
 #include "core/running_calls.h"
@@ -11,7 +11,7 @@ namespace kilnjit {
 void begin_host_call(const void* place);
 void end_host_call(const void* place);
 
-// Replaces end_host_call for a function that began before the process had any callback.
+// Use this instead of end_host_call if `has_callbacks` became true while the function was running.
 void end_unrecorded_host_call();
 
 }  // namespace kilnjit

@@ -1,4 +1,4 @@
-// Reads the named fields of the descriptions that Python hands to the call core.
+// Helpers for reading attributes of the Python objects that describe plans and operators to the native code.
 #pragma once
 
 #include <cstring>
@@ -8,7 +8,7 @@
 
 namespace kilnjit {
 
-// `names` has the name of each enumerator, in order.
+// Converts a name to an enumerator. `names` lists the enumerators' names in order.
 template <class Enum, size_t N>
 Enum enum_named(const char* name, const char* const (&names)[N]) {
   for (size_t i = 0; i < N; ++i) {

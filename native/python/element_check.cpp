@@ -1,4 +1,4 @@
-// Asks Python whether an array's elements match the struct that the function expects, once for each dtype.
+// Asks Python whether an array's elements match the struct that the function expects, and caches the verdict.
 #include "python/arguments.h"
 #include "python/refusal.h"
 
@@ -10,13 +10,13 @@ constexpr Py_ssize_t kMaxVerdicts = 64;
 
 int64_t row_size(const Array& array) { return array.ndim > 1 ? array.shape[array.ndim - 1] * array.itemsize : 0; }
 
-// Of the unusual objects, only ctypes' byref and pointers can hold addresses.
+// Exporter::unusual is included because the only unusual objects that hold addresses are ctypes' byref and pointers.
 bool is_of_ctypes(PyObject* value) {
   const Exporter exporter = exporter_of(value);
   return exporter == Exporter::ctypes || exporter == Exporter::unusual;
 }
 
-// Returns a key that two arrays share only if they get the same verdict, or an empty Ref if there is none.
+// Returns the cache key for the array's verdict, or an empty Ref if the verdict cannot be cached.
 Ref verdict_key(PyObject* value, const Array& array) {
   static PyObject* const dtype = intern("dtype");
   static PyObject* const referent = intern("_obj");

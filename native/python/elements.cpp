@@ -10,12 +10,12 @@
 namespace kilnjit {
 namespace {
 
-// Returns the bits of the smallest float that is at least as large as `value`, in a format of 8 or 16 bits.
+// Encodes `value` as a float of 8 or 16 bits, rounding its magnitude up.
 uint64_t encode_small_float(double value, const Decoder& element, bool has_sign) {
   const uint64_t sign_bit = uint64_t{1} << (8 * element.size - 1);
   uint64_t low = 0;
   uint64_t high = has_sign ? sign_bit - 1 : 2 * sign_bit - 1;
-  while (low < high) {  // Larger magnitudes have larger codes, and the NaNs come last.
+  while (low < high) {  // Binary search: larger magnitudes have larger codes, and the NaNs come last.
     const uint64_t middle = (low + high) / 2;
     if (element.read(reinterpret_cast<const char*>(&middle)) < std::abs(value)) {
       low = middle + 1;
@@ -26,7 +26,7 @@ uint64_t encode_small_float(double value, const Decoder& element, bool has_sign)
   return value < 0 && has_sign ? low | sign_bit : low;
 }
 
-// Fills `bytes` with numbers that `draw` makes from 64 random bits each.
+// Fills `bytes` with random elements. `draw` turns 64 random bits into one element.
 template <class Draw>
 void fill_with(char* bytes, size_t size, size_t element_size, uint64_t seed, Draw draw) {
   for (size_t offset = 0; offset + element_size <= size; offset += element_size) {
@@ -50,7 +50,7 @@ PyObject* fill_with_reals(PyObject*, PyObject* args) {
   double low, high;
   if (!PyArg_ParseTuple(args, "KKsddK", &address, &size, &dtype, &low, &high, &seed)) return nullptr;
   const Decoder element(name_of(dtype_named(dtype)));
-  // If the range has both signs, one number in 64 is zero.
+  // If the range includes negative numbers, make one element in 64 exactly zero.
   const auto real = [&](uint64_t bits) {
     return low < 0 && bits % 64 == 0 ? 0 : low + (high - low) * (bits >> 11) * 0x1p-53;
   };
@@ -61,7 +61,7 @@ PyObject* fill_with_reals(PyObject*, PyObject* args) {
     fill_with(bytes, size, element.size, seed,
               [&](uint64_t bits) { return std::bit_cast<uint32_t>(static_cast<float>(real(bits))); });
   } else {
-    // Encoding is slow for the small formats, so the elements are drawn from a palette.
+    // Encoding 8- and 16-bit floats is slow, so encode a small palette once and draw the elements from it.
     uint16_t palette[512];
     const bool has_sign = dtype_named(dtype) != Dtype::float8_e8m0fnu;
     fill_with(reinterpret_cast<char*>(palette), sizeof palette, sizeof *palette, ~seed,

@@ -18,11 +18,11 @@ static_assert(std::size(kNames) == static_cast<size_t>(Exporter::unusual) + 1);
 // ctypes makes a new type for each array length, so the cache needs a limit.
 constexpr size_t kMaxTypes = 512;
 
-// The cache owns a reference to each type, so that no other type can take its address. The cache is never destroyed,
-// since threads may still call while the process exits.
+// Caches each type's Exporter. The cache owns a reference to each type, so that no new type can reuse the address. The
+// cache is leaked, since threads may still make calls while the process exits.
 auto& known = *new std::unordered_map<PyTypeObject*, Exporter>;
 
-// The latest answers, which save most look-ups.
+// The most recent results, which avoid most cache look-ups.
 PyTypeObject* last_type = nullptr;
 Exporter last_exporter;
 PyTypeObject* last_torch_type = nullptr;
@@ -32,7 +32,7 @@ void forget_types() {
   last_type = nullptr;
   last_torch_type = nullptr;
   last_numpy_type = nullptr;
-  // Dropping a type may run Python code, so the cache is emptied first.
+  // Releasing a type may run Python code that uses the cache, so empty the cache first.
   const auto forgotten = std::exchange(known, {});
   for (const auto& [type, exporter] : forgotten) Py_DECREF(type);
 }

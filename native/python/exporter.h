@@ -1,5 +1,5 @@
-// Says how the values of a Python type are read. kilnjit/_call/exporters.py classifies each type once, and the answer
-// is cached here.
+// An Exporter says how to read the values of a Python type. kilnjit/_call/exporters.py classifies each type once, and
+// exporter_of caches the result.
 #pragma once
 
 #include "core/device_table.h"
@@ -27,13 +27,13 @@ enum class Exporter : uint8_t {
 
 Exporter exporter_of(PyObject* object);
 
-// Like exporter_of, but Python reads the torch tensors of a device that has no DLPack device type.
+// Like exporter_of, but a torch tensor counts as `unusual` if DLPack has no device type for the table's device.
 inline Exporter exporter_for(PyObject* object, const DeviceTable& table) {
   const Exporter exporter = exporter_of(object);
   return table.device_type < 0 && exporter == Exporter::torch ? Exporter::unusual : exporter;
 }
 
-// Fast tests: is the object's type that of the last torch tensor, or NumPy array, that exporter_of looked up?
+// Fast tests. They compare the object's type with the torch or NumPy type that exporter_of looked up most recently.
 bool has_last_torch_type(PyObject* object);
 bool has_last_numpy_type(PyObject* object);
 

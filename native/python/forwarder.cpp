@@ -1,5 +1,5 @@
-// Defines the native base class of a cpp_jit stub, which forwards each call to the function that was built. A wrapper
-// written in Python would make each call a third slower.
+// Defines the native base class of a function decorated with cpp_jit. It forwards each call to the compiled function. A
+// wrapper written in Python would make each call a third slower.
 #include "python/module_parts.h"
 
 namespace kilnjit {

@@ -54,7 +54,7 @@ PyObject* run(const PythonPlan& plan, Arguments& arguments, void* stream) {
   return PyObject_CallOneArg(plan.wrap_result.get(), result.get());
 }
 
-// Does what `with scope as entered: return body(entered)` would do.
+// The equivalent of Python's `with scope as entered: return body(entered)`.
 template <class Body>
 PyObject* within(const Ref& scope, Body&& body) {
   const Ref entered = own(PyObject_CallMethod(scope.get(), "__enter__", nullptr));
@@ -65,15 +65,15 @@ PyObject* within(const Ref& scope, Body&& body) {
   return result.release();
 }
 
-// Asks Python to make the frame's device current, and calls `body` with its current stream. See Platform.enter_device.
+// Makes the frame's device current through Platform.enter_device, and calls `body` with the device's current stream.
 template <class Body>
 PyObject* on_device(const PythonPlan& plan, const Frame& frame, Body&& body) {
   const Untraced untraced;
   return within(own(PyObject_CallFunction(plan.enter_device.get(), "i", frame.device())), body);
 }
 
-// Runs a function whose device variables may have copies in other binaries. See Mirror in
-// kilnjit/_variables/library_state.py.
+// Runs a function while keeping its device variables in sync with their copies in the library's other binaries. See
+// Mirror in kilnjit/_variables/library_state.py.
 [[gnu::noinline]] PyObject* run_mirrored(const PythonPlan& plan, Arguments& arguments, void* stream) {
   static PyObject* const is_needed = intern("is_needed");
   const bool is_captured = stream ? plan.table.is_recording(stream) : is_framework_capturing();
@@ -85,7 +85,7 @@ PyObject* on_device(const PythonPlan& plan, const Frame& frame, Body&& body) {
   return within(scope, [&](PyObject*) { return run(plan, arguments, stream); });
 }
 
-// Plain C++ reads managed memory on the host, so the device work that writes it must have finished.
+// A plain host function reads managed memory on the CPU, so first wait for any device work that writes the memory.
 void wait_for_managed_memory(const DeviceTable& table, Arguments& arguments) {
   const Frame& frame = arguments.frame();
   const ContextScope context(table, frame.device());
@@ -94,12 +94,12 @@ void wait_for_managed_memory(const DeviceTable& table, Arguments& arguments) {
   wait_for_stream(table, stream);
 }
 
-// The function may have left work in its stream. If it takes no stream, the default one is the best guess.
+// Keeps the arrays alive for any work that the function queued. If it takes no stream, assume the default stream.
 void retain_arrays(Arguments& arguments, void* stream, bool takes_stream) {
   Frame& frame = arguments.frame();
   if (frame.stream_argument()) arguments.note_named_stream(stream);
   if (frame.any_needs(Frame::kHostMemory)) frame.find_pinned_memory();
-  // An event in the default stream would end the capture of a graph.
+  // Retaining would record an event in the default stream, which would abort a graph capture in progress.
   if (!takes_stream && frame.any_needs(Frame::kKeepingAlive) && is_framework_capturing()) return;
   arguments.retain_arrays(stream);
 }
@@ -110,7 +110,7 @@ void retain_arrays(Arguments& arguments, void* stream, bool takes_stream) {
     return on_device(plan, frame, [&](PyObject* stream) { return run(plan, arguments, as_address(stream)); });
   }
 
-  // A launcher works in the current context, so that must be the context of the arrays.
+  // A launcher starts its kernels in the current context, so switch to the context of the arrays' device.
   std::optional<ContextScope> context;
   if (!plan.is_plain() && frame.device() >= 0) context.emplace(plan.table, frame.device());
   const bool uses_current_stream = frame.any_needs(Frame::kCurrentStream);
@@ -121,7 +121,7 @@ void retain_arrays(Arguments& arguments, void* stream, bool takes_stream) {
 
   Ref result = own(plan.mirror ? run_mirrored(plan, arguments, stream) : run(plan, arguments, stream));
 
-  // A call with only host memory leaves the driver alone, unless it has a stream and so may have queued a copy.
+  // Avoid the driver if the call has only host arrays, unless the function took a stream and so may have queued a copy.
   const bool takes_stream = uses_current_stream || frame.stream_argument();
   const bool may_have_queued_copy = takes_stream && frame.any_needs(Frame::kHostMemory);
   if (!context && may_have_queued_copy && plan.table.is_usable()) context.emplace(plan.table, kAnyDevice);
@@ -135,7 +135,7 @@ void run_thunk(const PythonPlan& plan, Thunk thunk, void** arguments, void* resu
   const bool is_recorded = has_callbacks.load(std::memory_order_relaxed);
   if (is_recorded) [[unlikely]]
     begin_host_call(__builtin_frame_address(0));
-  // Not WithoutGil, whose destructor would take the GIL even if the function calls pthread_exit.
+  // Avoid WithoutGil here: its destructor would take the GIL even if the function calls pthread_exit.
   PyThreadState* thread = PyEval_SaveThread();
   const std::optional<std::string> thrown = call_host_function(thunk, arguments, result);
   take_gil(thread);

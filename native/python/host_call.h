@@ -5,12 +5,12 @@
 
 namespace kilnjit {
 
-// Returns the stream that kilnjit.CURRENT_STREAM stands for in a call.
+// Returns the stream that kilnjit.CURRENT_STREAM resolves to in this call.
 void* current_stream_of(const PythonPlan& plan, const Frame& frame);
 
 PyObject* call_host(const PythonPlan& plan, Arguments& arguments);
 
-// Runs a thunk without the GIL. Raises a Python callback's exception as it is, and a C++ exception as a LaunchError.
+// Runs a thunk without the GIL. Re-raises a Python callback's exception, and turns a C++ exception into a LaunchError.
 void run_thunk(const PythonPlan& plan, Thunk thunk, void** arguments, void* result);
 
 // How a thunk returns a std::string, a std::vector or similar. See kilnjit/include/kilnjit/detail/bind_std.h.
@@ -19,7 +19,7 @@ struct EncodedValue {
   size_t size;
 };
 
-// Returns the value's bytes, and frees its memory.
+// Copies the value into a Python bytes object, and frees `value.data`.
 Ref take_bytes(const EncodedValue& value);
 
 }  // namespace kilnjit

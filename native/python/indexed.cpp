@@ -10,7 +10,7 @@ PyTypeObject indexed_type =
 
 namespace {
 
-// 1, True and 1.0 are equal as keys, but not as template arguments.
+// Compares the types of two equal keys. 1, True and 1.0 are equal as dict keys, but are different template arguments.
 bool same_types(PyObject* a, PyObject* b) {
   if (Py_TYPE(a) != Py_TYPE(b)) return false;
   if (!PyTuple_CheckExact(a)) return true;

@@ -1,4 +1,4 @@
-// Defines a base class whose `self[key]` calls `self._lookup(key)` once, and then answers without running Python code.
+// Defines a base class whose `self[key]` caches `self._lookup(key)`, so that a repeated key runs no Python code.
 #pragma once
 
 #include "python/python.h"
@@ -7,7 +7,7 @@ namespace kilnjit {
 
 struct Indexed {
   PyObject header;
-  PyObject* answers;  // A dict from key to (key, answer). The stored key records the types that it had.
+  PyObject* answers;  // A dict from key to (key, result). The key is repeated so that its types can be compared.
 };
 
 extern PyTypeObject indexed_type;

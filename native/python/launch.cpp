@@ -28,7 +28,7 @@ bool read_unsigned(PyObject* value, unsigned low, unsigned high, unsigned& out) 
 }
 
 [[gnu::noinline]] bool read_axes(PyObject* sequence, unsigned low, const Extent& high, Extent& out) {
-  // The length is read anew each time, because an item's __index__ can change a list.
+  // Re-read the length on each iteration, because an item's __index__ method can resize the list.
   for (Py_ssize_t axis = 0; axis < PySequence_Fast_GET_SIZE(sequence); ++axis) {
     if (axis == 3) return false;
     if (!read_unsigned(PySequence_Fast_GET_ITEM(sequence, axis), low, high[axis], out[axis])) return false;
@@ -118,7 +118,7 @@ void launch(PythonPlan& plan, Arguments& arguments, const LaunchKeywords& keywor
   arguments.order_arrays_before(stream);
   LoadedKernel& kernel = plan.kernel.in(context);
   try {
-    // A launch blocks while the stream's queue is full, and the work ahead of it may need the GIL.
+    // Release the GIL: a launch blocks while the stream's queue is full, and the queued work may need the GIL.
     const WithoutGil without_gil;
     launch(context, kernel, keywords.options, frame, stream);
   } catch (const LaunchFailure& failure) {

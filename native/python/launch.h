@@ -16,7 +16,7 @@ struct LaunchKeywords {
 
   // Returns false if `name` is not a launch keyword, and refuses a bad value.
   bool take(PyObject* name, PyObject* value);
-  // Refuses keywords that are missing, or that do not fit each other.
+  // Refuses a missing `grid` or `block`, and a grid that is not a multiple of the cluster size.
   void check() const;
 };
 

@@ -23,7 +23,7 @@ PyObject* make_marker(PyObject* callable, PyObject* const* args, size_t count, P
     if (PyVectorcall_NARGS(count) != 1 || keyword_count(keywords) > 0) {
       fail("ArgumentError", "%s() takes one argument, by position", type->tp_name);
     }
-    // kilnjit.pointer relaxes more checks than kilnjit.strided, so wrapping it again changes nothing.
+    // kilnjit.pointer already skips every check that kilnjit.strided skips, so return a pointer marker unchanged.
     if (Py_IS_TYPE(args[0], &pointer_type)) return Py_NewRef(args[0]);
     PyObject* self = checked(type->tp_alloc(type, 0));
     value_of(self) = Py_NewRef(unwrapped(args[0]));

@@ -1,5 +1,5 @@
-// Defines the markers that a caller can pass. kilnjit.strided(x) and kilnjit.pointer(x) relax the checks on an array,
-// and kilnjit.CURRENT_STREAM stands for the arrays' current stream.
+// Defines the markers that a caller can pass. kilnjit.strided(x) and kilnjit.pointer(x) relax the checks on an array.
+// kilnjit.CURRENT_STREAM is a placeholder for the current stream of the arrays' framework.
 #pragma once
 
 #include "python/python.h"
@@ -14,7 +14,7 @@ struct Marker {
 extern PyTypeObject strided_type;
 extern PyTypeObject pointer_type;
 extern PyObject* current_stream_marker;
-// A placeholder for an argument that takes its default, or that XLA's handler fills in later.
+// A placeholder for an argument that uses its default value, or that the XLA handler fills in later.
 extern PyObject* deferred_marker;
 
 // Returns the value within kilnjit.strided or kilnjit.pointer. Anything else is returned as it is.

@@ -1,11 +1,11 @@
-// Declares the parts of kilnjit._core, and the helpers with which they define their types and functions.
+// Declares the parts of the kilnjit._core module, and helpers for defining Python types and functions.
 #pragma once
 
 #include "python/python.h"
 
 namespace kilnjit {
 
-// Each add_x is in x.cpp, and adds that file's types and functions to the module.
+// Each add_x is defined in x.cpp, and adds that file's types and functions to the module.
 void add_autograd_gate(PyObject* module);
 void add_by_kind(PyObject* module);
 void add_callable(PyObject* module);
@@ -16,7 +16,7 @@ void add_op(PyObject* module);
 void add_step(PyObject* module);
 void add_tensor_map(PyObject* module);
 
-// A file x.cpp that defines no type has only a table of its functions.
+// A file x.cpp that defines no type exports only a table, x_functions.
 extern PyMethodDef argument_kinds_functions[];
 extern PyMethodDef callback_errors_functions[];
 extern PyMethodDef checking_functions[];
@@ -33,7 +33,7 @@ inline void add_functions(PyObject* module, PyMethodDef* functions) {
   if (PyModule_AddFunctions(module, functions) < 0) throw PythonError{};
 }
 
-// Method tables hold every calling convention as one pointer type.
+// Casts a function to PyCFunction, the type that PyMethodDef uses for every calling convention.
 template <class Function>
 PyCFunction as_method(Function* function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
@@ -58,10 +58,10 @@ void enable_vectorcall(PyTypeObject& type) {
   type.tp_vectorcall_offset = offsetof(Object, vectorcall);
 }
 
-// The tp_new of a callable type that Python subclasses.
+// The tp_new for a callable native type that is subclassed in Python.
 template <class Object, vectorcallfunc call>
 PyObject* new_vectorcall_object(PyTypeObject* type, PyObject*, PyObject*) {
-  // Before 3.12, a class written in Python does not inherit this flag.
+  // Before Python 3.12, a subclass written in Python does not inherit Py_TPFLAGS_HAVE_VECTORCALL.
   if (PY_VERSION_HEX < 0x030c0000 && type->tp_call == PyVectorcall_Call) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
   PyObject* self = type->tp_alloc(type, 0);
   if (self) reinterpret_cast<Object*>(self)->vectorcall = call;
@@ -74,8 +74,8 @@ int clear_members(PyObject* self) {
   return 0;
 }
 
-// Sets tp_traverse and tp_dealloc for a type whose instances own the references in `members`. It leaves tp_clear
-// empty, since only some types can work with null members.
+// Sets tp_traverse and tp_dealloc for a type whose instances own the references in `members`. tp_clear is left unset,
+// since it would make the members null, which only some types can handle.
 template <class Object, auto... members>
 void own_members(PyTypeObject& type) {
   type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {

@@ -38,7 +38,7 @@ using torch::Tensor;
 
 constexpr int kDtypeCount = static_cast<int>(Dtype::other) + 1;
 
-// These three have the calling conventions of c10::IntArrayRef, std::optional<c10::Device> and at::TensorBase.
+// These three structs are passed and returned like c10::IntArrayRef, std::optional<c10::Device> and at::TensorBase.
 struct Integers {
   const int64_t* data;
   size_t size;
@@ -53,8 +53,8 @@ struct ReturnedTensor {
   ~ReturnedTensor() {}  // A type with a destructor is returned through memory, and not in a register.
 };
 
-// The first five come from torch's stable C interface, in which a tensor's handle points to an at::Tensor. The rest are
-// C++ functions. If torch changes the parameters of one, its mangled name changes too, and it is not found.
+// The first five members come from torch's stable C interface, where a tensor handle is a pointer to an at::Tensor. The
+// rest are C++ functions, looked up by mangled name, so the look-up fails safely if torch changes their parameters.
 struct Functions {
   int32_t (*empty_strided)(int64_t rank, const int64_t* shape, const int64_t* strides, int32_t dtype,
                            int32_t device_type, int32_t device, Tensor** out);
@@ -63,7 +63,7 @@ struct Functions {
   int32_t (*cuda_device_type)();
   int32_t (*dtype_code[kDtypeCount])();  // Null for a dtype that torch lacks.
   PyObject* (*wrap)(const Tensor&);
-  // Null unless torch is built for CUDA. It skips the dispatcher, which is why Inductor's code calls it too.
+  // Null unless torch is built for CUDA. This function bypasses the dispatcher. Inductor uses it for the same reason.
   ReturnedTensor (*empty_strided_cuda)(Integers shape, Integers strides, int8_t dtype, OptionalDevice);
 };
 
@@ -85,7 +85,7 @@ struct Functions {
   return has_all ? &found : nullptr;
 }
 
-// Returns a handle for `delete_tensor`, or null if torch refuses.
+// Allocates a tensor on the device of `like`. Returns a handle to free with `delete_tensor`, or null on failure.
 Tensor* allocate(const Functions& torch, const Array& like, Integers shape, Integers strides, int32_t dtype) {
   const bool is_on_host = like.is_on_host();
   const int32_t device_type = is_on_host ? torch.cpu_device_type() : torch.cuda_device_type();

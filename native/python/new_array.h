@@ -8,7 +8,7 @@
 
 namespace kilnjit {
 
-// The new array is C-contiguous, and is not initialised. `description` describes `like`.
+// The new array is C-contiguous and uninitialised. `description` is the Array that was read from `like`.
 Ref new_array(PyObject* like, const Array& description, std::span<const int64_t> shape, Dtype dtype);
 
 }  // namespace kilnjit

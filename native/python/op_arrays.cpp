@@ -10,7 +10,7 @@
 namespace kilnjit {
 namespace {
 
-// Every framework aligns a new array at least this well. Keep these in sync with LEAST_ALIGNMENT and
+// The minimum alignment of a new array in any framework. Keep these in sync with LEAST_ALIGNMENT and
 // NEW_DEVICE_ALIGNMENT in kilnjit/_op.
 constexpr int64_t kNewHostAlignment = 16;
 constexpr int64_t kNewDeviceAlignment = 256;
@@ -62,13 +62,13 @@ void OpCall::read(size_t index) {
 }
 
 void OpCall::bind_shapes() {
-  // Copy first, because an expression must see the strides of the array that the function gets.
+  // Make any contiguous copies first, so that stride expressions see the array that the function will receive.
   for (size_t index = 0; index < array_count(); ++index) {
     const ArrayRule& rule = family_->arrays[index];
     if (!rule.has_stride_expression || !objects_[index]) continue;
     try {
       if (!rule.can_follow_strides(arrays_[index])) use_contiguous_copy(index);
-    } catch (const Refusal&) {  // Its strides are not whole elements.
+    } catch (const Refusal&) {  // The strides are not whole numbers of elements.
       use_contiguous_copy(index);
     }
   }
@@ -89,7 +89,8 @@ void OpCall::bind_shapes() {
   }
 }
 
-// Runs before outputs and later copies are allocated, so that all of a call's expressions see the same alignments.
+// Records each array's alignment, assuming the minimum for outputs and copies. Runs before the outputs are allocated,
+// so that all of a call's expressions see the same alignments.
 void OpCall::note_alignments() {
   const int64_t of_new_array = arrays_[0].device < 0 ? kNewHostAlignment : kNewDeviceAlignment;
   for (size_t index = 0; index < array_count(); ++index) {
@@ -162,7 +163,7 @@ void OpCall::make_outputs() {
 
 [[gnu::noinline]] void OpCall::use_contiguous_copy(size_t index) {
   const Array original = arrays_[index];
-  // If one view is passed twice, both parameters must see the same memory, as they would if it were contiguous.
+  // If the same view is passed twice, share one copy, so that the two parameters still alias each other.
   for (size_t other = 0; other < array_count() && !is_copied(index); ++other) {
     if (is_copied(other) && is_same_view(copied_arrays_[other], original)) objects_[index] = objects_[other];
   }

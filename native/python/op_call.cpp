@@ -67,7 +67,7 @@ bool OpCall::is_for_jax() const {
     PyObject* input = originals_[index];
     if (has_last_torch_type(input) || has_last_numpy_type(input) || exporter_of(input) != Exporter::jax) continue;
     if (index == 0) return true;
-    // A JAX array can be read like any other, unless it is a tracer.
+    // A JAX array after the first input can be read like any other array, unless it is a tracer.
     if (is_true(own(PyObject_CallMethod(self_, "_is_traced", "(O)", input)).get())) return true;
   }
   return false;
@@ -87,7 +87,7 @@ void OpCall::prepare(bool refuses_gradients) {
   try {
     fit_sizes();
     if (separate_overlaps()) [[unlikely]]
-      fit_sizes();  // A copy has other strides, which may select another variant.
+      fit_sizes();  // A copy has different strides, which may select a different variant.
     make_outputs();
     plan_staging();
     is_skipped_ = !has_work();
@@ -105,7 +105,7 @@ void OpCall::fit_sizes() {
   find_variant();
 }
 
-// Returns the number of multiprocessors of the green context that will run the call, or 0 for the whole device.
+// If the call will run in a CUDA green context, returns that context's number of multiprocessors. Otherwise returns 0.
 [[gnu::noinline]] int OpCall::count_green_sms() const {
   FrameworkSet frameworks = 0;
   int device = kAnyDevice;
@@ -116,7 +116,7 @@ void OpCall::fit_sizes() {
   }
   try {
     return family_->table->multiprocessor_limit(device, current_stream(*family_->table, frameworks, device));
-  } catch (const Refusal&) {  // The frameworks disagree on the stream, which the call itself will report.
+  } catch (const Refusal&) {  // torch and CuPy have different current streams. The call reports this error later.
     return 0;
   }
 }
@@ -210,7 +210,7 @@ void OpCall::build_variant(std::span<const int64_t> key) {
   variant_ = &family_->add(key, Variant(rules.get()));
 }
 
-// Python picks a candidate, and may time the candidates on this call's arguments to do so.
+// Asks the tuner in Python to pick a candidate variant. The tuner may time the candidates on this call's arguments.
 void OpCall::choose_variant(std::span<const int64_t> key) {
   const Untraced untraced;
   const Ref positional = list_of(given_.values, given_.count);
@@ -234,7 +234,7 @@ void OpCall::choose_variant(std::span<const int64_t> key) {
   }
 }
 
-// A call has no work if it returns no result of its own, and all the arrays that it writes are empty.
+// A call can be skipped if it writes only empty arrays (at least one), and the function's result is not needed.
 bool OpCall::has_work() const {
   bool writes_any = false;
   for (size_t index = 0; index < array_count(); ++index) {
@@ -258,8 +258,8 @@ void OpCall::make_arguments() {
   if (variant_->keyword_names) check_grid();
 }
 
-// An empty grid is allowed only if an empty array or an integer argument could explain it. Even then, every output must
-// be empty or zeroed, since nothing will write it.
+// Refuses an empty grid, unless an empty array or an integer argument could be the cause. Even then, every output must
+// be empty or zero-initialised, since the kernel will not run.
 void OpCall::check_grid() const {
   // The grid is the first of the keywords.
   PyObject* grid = arguments_[variant_->arguments.size() - keyword_count(variant_->keyword_names.get())];
@@ -299,7 +299,7 @@ PyObject* OpCall::make_argument(const ArgumentRule& rule) {
     case expression: return keep(own(PyLong_FromLongLong(rule.expression.evaluate(scope()))));
     default: break;
   }
-  // A tuple or a tensor map. The items of a map are its array, and then the values of its keywords.
+  // The argument is a tuple or a tensor map. A map's items are the array, followed by tensor_map's keyword values.
   Ref items = own(PyTuple_New(std::ssize(rule.items)));
   for (size_t i = 0; i < rule.items.size(); ++i) {
     PyTuple_SET_ITEM(items.get(), i, Py_NewRef(make_argument(rule.items[i])));
@@ -310,7 +310,7 @@ PyObject* OpCall::make_argument(const ArgumentRule& rule) {
 
 PyObject* OpCall::run() {
   if (is_skipped_) return staging_.after(Ref::borrow(Py_None));
-  // Tell autograd first, because the function may write and then throw. A step does this through `staging_.written`.
+  // Report writes to autograd first, since the function may write and then throw. (A step uses `staging_.written`.)
   for (size_t index = 0; writes_given_array_ && may_have_tensors_ && index < array_count(); ++index) {
     if (is_given_and_written(index)) note_write(originals_[index]);
   }
@@ -322,7 +322,7 @@ PyObject* OpCall::run() {
   return finish(own(call_callable(variant_->callable.get(), arguments_, count, names, argument_arrays_)));
 }
 
-// Takes the function's result, and returns the operator's.
+// Builds the operator's return value from its outputs and the function's result.
 inline PyObject* OpCall::finish(Ref result) {
   if (!variant_->returns_result || !has_outputs()) [[likely]]
     return staging_.after(std::move(result));
@@ -334,7 +334,7 @@ inline PyObject* OpCall::finish(Ref result) {
 PyObject* OpCall::bind() {
   for (size_t index = 0; index < array_count(); ++index) {
     if (originals_[index]) staging_.watched.push_back(Ref::borrow(originals_[index]));
-    // Each run writes the same outputs, which autograd may have saved since the last one.
+    // Every run overwrites the same outputs, and autograd may have saved them since the previous run.
     if (!originals_[index]) staging_.written.push_back(Ref::borrow(objects_[index]));
     if (is_given_and_written(index)) staging_.written.push_back(Ref::borrow(originals_[index]));
   }
@@ -368,7 +368,7 @@ void OpCall::explain_misfit() const {
   raise_from("_explain", "OOO", family_->description.get(), describe_operands().get(), describe_integers().get());
 }
 
-// Each item is an array's shape, strides and alignment, or None for an output that the caller has not given.
+// Returns (shape, strides, alignment) for each array, or None for an output that the caller did not pass.
 Ref OpCall::describe_operands() const {
   Ref operands = own(PyList_New(0));
   for (size_t index = 0; index < array_count(); ++index) {

@@ -1,5 +1,5 @@
-// Turns one call of an operator into a call of one of its variants. Some methods are defined in op_arrays.cpp and
-// op_overlaps.cpp.
+// Runs one call of a kilnjit.Op: checks the arguments, picks a variant (a template instance), allocates the outputs,
+// and calls the variant. Some methods are defined in op_arrays.cpp and op_overlaps.cpp.
 #pragma once
 
 #include "core/overlap.h"
@@ -13,19 +13,18 @@ namespace kilnjit {
 constexpr size_t kMaxArrays = 64;
 constexpr size_t kMaxValues = 256;
 
-// The arguments of a vectorcall.
 struct VectorArguments {
   PyObject* const* values;
   size_t count;
   PyObject* keyword_names;
 };
 
-// Returns false for an empty array, and for anything that is not an array, such as a raw address or text.
+// Reads `value` into `array`. Returns false for an empty array, and for a non-array such as a raw address or text.
 bool try_read_elements(PyObject* value, Array& array, Hold& hold);
 
 inline bool overlap_in_part(const Array& a, const Array& b) { return may_overlap(a, b) && !is_same_view(a, b); }
 
-constexpr int64_t kMaxAlignment = 256;  // aligned() reports no more than this.
+constexpr int64_t kMaxAlignment = 256;  // The largest alignment that aligned() in a declaration can report.
 
 class OpCall {
  public:
@@ -34,7 +33,7 @@ class OpCall {
   OpCall(const OpCall&) = delete;
   ~OpCall();
 
-  // Call take_inputs first. Unless is_for_jax is true, then call prepare, and finally run or bind.
+  // Call take_inputs first. Then, unless is_for_jax returns true, call prepare followed by run or bind.
   void take_inputs();
   bool is_for_jax() const;
   void prepare(bool refuses_gradients);
@@ -75,7 +74,7 @@ class OpCall {
   PyObject* make_argument(const ArgumentRule& rule);
   PyObject* keep(Ref object);
 
-  // Calls the Op's method of this name, which raises an error.
+  // Calls `method` on the Python Op. The method must raise an exception.
   template <class... Values>
   [[noreturn, gnu::cold]] void raise_from(const char* method, const char* format, Values... values) const;
   [[noreturn, gnu::cold]] void refuse_array(size_t index, const char* reason, PyObject* detail) const;
@@ -113,21 +112,21 @@ class OpCall {
   std::vector<Ref> more_kept_;
 
   // These arrays are large, so only the items that a call uses are ever initialised.
-  PyObject* originals_[kMaxArrays];  // The arrays that the caller gave. An output may be null.
-  PyObject* objects_[kMaxArrays];    // The arrays that the function gets.
+  PyObject* originals_[kMaxArrays];  // The arrays that the caller passed. Null for an omitted output.
+  PyObject* objects_[kMaxArrays];    // The arrays that the function receives: originals, copies or new outputs.
   Array arrays_[kMaxArrays];
   int64_t counts_[kMaxArrays];  // The number of elements of each array that has been read.
   bool are_contiguous_[kMaxArrays];
   int64_t alignments_[kMaxArrays];
   bool is_only_for_this_call_ = false;  // Tuning has verified the variant only on this call's data.
   PyObject* scratch_[kMaxArrays];
-  Array copied_arrays_[kMaxArrays];  // For each contiguous copy, its original.
-  PyObject* passed_[kMaxValues];     // The caller's other arguments. Null if left out.
+  Array copied_arrays_[kMaxArrays];  // For each array that was replaced by a contiguous copy, the original.
+  PyObject* passed_[kMaxValues];     // The caller's remaining arguments. Null if omitted.
   PyObject* arguments_[kMaxValues];
   const Array* argument_arrays_[kMaxValues];
   int64_t slots_[kMaxValues];
   PyObject* kept_[kMaxArrays];
-  Hold holds_[4 * kMaxArrays];  // An array and its contiguous copy may need two each.
+  Hold holds_[4 * kMaxArrays];  // An array and its contiguous copy may each need two Holds.
   int64_t output_sizes_[kMaxArrays * kMaxRank];
 };
 

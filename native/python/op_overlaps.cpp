@@ -1,5 +1,6 @@
-// The methods of OpCall for arrays that share memory. A call behaves as if it read all its inputs before writing.
-// An array inside a struct or a container follows the rules for an array with no declared shape.
+// The methods of OpCall that handle arrays that share memory. A call must behave as if it read all inputs before
+// writing. So an overlapping input is copied if the operator declares its shape. Any other conflict is refused,
+// including one with an array inside a struct or a container.
 #include <deque>
 
 #include "core/overlap.h"
@@ -11,13 +12,13 @@
 namespace kilnjit {
 namespace {
 
-// A list may contain itself. The call refuses that, so the search only has to end.
+// Stops the recursion if a list contains itself. No error is needed here, because the call refuses such a list.
 constexpr int kMaxDepth = 16;
 
 template <class Visitor>
 void for_each_array_in(PyObject* value, const Visitor& visit, int depth = 0) {
   if (!value || value == Py_None || PyFloat_Check(value) || PyLong_Check(value) || PyUnicode_Check(value)) return;
-  const Ref kept = Ref::borrow(value);  // Reading an array can run Python code, which could change its container.
+  const Ref kept = Ref::borrow(value);  // Reading an array can run Python code that modifies the container.
   if (!is_container(value)) {
     ScopedHold hold;
     Array array;
@@ -42,7 +43,7 @@ struct PassedArray {
   ScopedHold hold;
   Array array;
   PyObject* object;
-  PyObject* name;  // The name of the argument that is the array, or that has it inside.
+  PyObject* name;  // The name of the argument that is, or contains, the array.
   bool is_written;
 };
 
@@ -94,7 +95,7 @@ bool OpCall::separate_overlaps() {
   PyObject* other_name = op_.array_names[other].get();
   if (variant_->arrays[written].is_zeroed) refuse_array(written, "cleared_overlap", other_name);
   if (is_same_view(given_array(written), given_array(other))) {
-    // If only one of the two is copied, copying it back would undo the writes to the other.
+    // The same view is passed twice. If only one of the two is copied, the copy-back would undo writes to the other.
     const bool is_written_twice = variant_->arrays[other].is_written;
     if (is_written_twice && will_be_copied(written) != will_be_copied(other)) {
       refuse_array(written, "written_overlap", other_name);
@@ -107,7 +108,7 @@ bool OpCall::separate_overlaps() {
   return true;
 }
 
-// `array` has no declared shape. Returns the name of a declared array that it conflicts with, or null.
+// Returns the name of a declared array that conflicts with `array`, or null. `array` itself has no declared shape.
 PyObject* OpCall::find_overlap_with_named(const Array& array, bool is_written) const {
   for (size_t index = 0; index < array_count(); ++index) {
     const ArrayUse& use = variant_->arrays[index];
@@ -119,7 +120,7 @@ PyObject* OpCall::find_overlap_with_named(const Array& array, bool is_written) c
   return nullptr;
 }
 
-// The function may use any part of an array with no declared shape, so a copy might not do. An overlap is refused.
+// Refuses overlaps with arrays that have no declared shape. The function may use any part of one, so a copy is unsafe.
 [[gnu::noinline]] void OpCall::refuse_overlaps_with_other_arrays() {
   const std::vector<ArgumentRule>& rules = variant_->arguments;
   const auto is_given = [&](const ArgumentRule& rule) {
@@ -149,7 +150,7 @@ PyObject* OpCall::find_overlap_with_named(const Array& array, bool is_written) c
   }
 }
 
-// A quick first test. It ignores the parameters' types, so it cannot tell which arrays are written.
+// A quick filter for refuse_nested_overlaps. It only compares address ranges, and ignores which arrays are written.
 bool OpCall::may_have_nested_overlap() const {
   const std::span passed(passed_, family_->parameter_names.size());
   std::vector<Bounds> bounds;
@@ -167,7 +168,7 @@ bool OpCall::may_have_nested_overlap() const {
   return any_meet(bounds);
 }
 
-// An output is zeroed before the call is packed, so even an array that is passed by copy must not overlap it.
+// Outputs are zeroed before arguments are packed, so even an array that is passed by copy must not overlap `output`.
 [[gnu::noinline]] void OpCall::refuse_overlaps_with_zeroed(size_t output) {
   for (size_t index = 0; index < family_->parameter_names.size(); ++index) {
     for_each_array_in(passed_[index], [&](PyObject* object, const Array& array) {

@@ -5,7 +5,7 @@
 namespace kilnjit {
 namespace {
 
-// In the order of their enums.
+// These names are in the same order as the enumerators of Operation and ArgumentRule::Source.
 constexpr const char* kOperationNames[] = {
     "number", "slot", "numel", "stride", "alignment", "and", "or", "if", "bucket", "+",   "-",  "*", "//",
     "cdiv",   "%",    "**",    "<<",     ">>",        "&",   "|",  "^",  "min",    "max", "==", "<"};

@@ -1,4 +1,4 @@
-// Holds what Python has worked out from an operator's declaration. kilnjit/_op/rules.py documents these fields.
+// The rules that Python derives from an operator's declaration. kilnjit/_op/rules.py documents these fields.
 #pragma once
 
 #include <algorithm>
@@ -78,11 +78,11 @@ class Family {
   Family(Ref family, std::span<const Array> inputs, int green_sms);
 
   bool matches(std::span<const Array> inputs, int green_sms) const;
-  // Returns the variant for these values of `key`, or null if it has not been added.
+  // Returns the variant for these values of the `key` expressions, or null if none has been added.
   const Variant* find(std::span<const int64_t> values) const;
-  // Returns the stored variant. If another thread added one first, that one is returned.
+  // Stores and returns the variant. If another thread already added a variant for `values`, returns that one instead.
   const Variant& add(std::span<const int64_t> values, Variant variant);
-  // Hides the existing variants from `find`. They stay alive, since a call may be using one.
+  // Hides the existing variants from `find`. They are not freed, since a running call may still be using one.
   void forget_variants();
 
   Ref description;
@@ -95,7 +95,7 @@ class Family {
   std::vector<bool> are_exact;
   bool uses_alignments;
   bool uses_sms;
-  const DeviceTable* table = nullptr;  // Set only if `uses_sms` is.
+  const DeviceTable* table = nullptr;  // Set only if `uses_sms` is true.
 
  private:
   struct KeyOrder {
@@ -114,7 +114,7 @@ class Family {
   std::list<Variants> forgotten_;
 };
 
-// The state of one kilnjit.Op. Families and variants are never removed, so a running call can rely on its own.
+// The state of one kilnjit.Op. Families and variants live as long as the Op, so a running call can point to them.
 struct Operator {
   std::vector<Ref> array_names;  // The inputs come first, and then the outputs.
   size_t input_count;

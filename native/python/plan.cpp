@@ -7,7 +7,7 @@
 namespace kilnjit {
 namespace {
 
-// In the order of their enums.
+// These names are in the same order as the enumerators of Kind and EntryKind.
 constexpr const char* kKindNames[] = {"pointer",    "tensor", "integer", "real",   "complex", "stream", "record",
                                       "tensor_map", "none",   "text",    "status", "span",    "encoded"};
 constexpr const char* kEntryKindNames[] = {"plain", "launcher", "kernel"};
@@ -27,7 +27,7 @@ Parameter read_parameter(PyObject* description) {
   parameter.dtype = dtype_named(as_text(attribute(description, "dtype").get()));
   parameter.accepted_dtypes = dtypes_field(description, "accepted_dtypes");
   parameter.takes_description = flag_field(description, "takes_description");
-  // A DLTensor that the caller built is passed as it is. For any other array, the core builds one.
+  // A DLTensor parameter accepts a struct that the caller built. For an ordinary array, the core builds the DLTensor.
   if (parameter.takes_description) parameter.accepted_dtypes = bit(Dtype::record);
   if (optional_field(description, "check_elements")) {
     parameter.compared_dtypes = parameter.accepted_dtypes & ~dtypes_field(description, "plain_dtypes");

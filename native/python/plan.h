@@ -1,4 +1,4 @@
-// Builds the core's Plan from its Python description, and keeps the Python objects that a call needs beside it.
+// Builds the core's Plan from its Python description, and adds the Python objects that a call needs.
 #pragma once
 
 #include <memory>
@@ -18,8 +18,8 @@ struct PythonParameter {
   Ref convert;
   Ref write_back;
   Ref check_elements;
-  Ref fitting_elements;      // A set with a key for each kind of array that has passed `check_elements`.
-  mutable Ref last_fitting;  // The latest of those keys, which saves most look-ups.
+  Ref fitting_elements;      // A set of cache keys for the element types that have passed `check_elements`.
+  mutable Ref last_fitting;  // The most recently matched key, which avoids most look-ups in the set.
   std::vector<uint32_t> fields;
   std::optional<std::string> default_bytes;
   Thunk default_thunk = nullptr;
@@ -42,7 +42,7 @@ struct PythonPlan : Plan {
   Ref wrap_result;
   Ref refine;
   Ref mirror;
-  // The plan that this one replaced through `refine`. Steps and other threads may still be using it.
+  // The previous plan, if `refine` replaced it. Kept alive because steps and other threads may still be using it.
   std::unique_ptr<PythonPlan> replaced;
 };
 

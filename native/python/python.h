@@ -17,7 +17,7 @@
 
 namespace kilnjit {
 
-// Thrown once a Python exception is set. `guarded` turns it back into a null result.
+// Thrown after a Python exception has been set. `guarded` catches it and returns null to Python.
 struct PythonError {};
 
 inline PyObject* checked(PyObject* result) {
@@ -25,7 +25,6 @@ inline PyObject* checked(PyObject* result) {
   return result;
 }
 
-// A Ref owns one reference to an object, or is empty.
 class Ref {
  public:
   Ref() = default;
@@ -52,7 +51,7 @@ inline PyObject* intern(const char* text) { return checked(PyUnicode_InternFromS
 // Returns the position of a keyword among interned names, or N if it is not one of them.
 template <size_t N>
 size_t index_of(PyObject* keyword, PyObject* const (&names)[N]) {
-  // A keyword that was written in source is interned too, so identity usually decides.
+  // Keywords written in Python source are interned too, so comparing pointers usually suffices.
   for (size_t i = 0; i < N; ++i) {
     if (keyword == names[i]) return i;
   }
@@ -64,7 +63,7 @@ size_t index_of(PyObject* keyword, PyObject* const (&names)[N]) {
   return N;
 }
 
-// Like index_of, for `count` names that need not be interned and may be None. `name_at(i)` returns one of them.
+// Like index_of, but the `count` names need not be interned and may be None. `name_at(i)` returns the i-th name.
 template <class NameAt>
 size_t position_of(PyObject* keyword, size_t count, NameAt name_at) {
   for (size_t i = 0; i < count; ++i) {
@@ -91,9 +90,8 @@ inline Ref imported(Module module, const char* name) {
   return own(PyObject_GetAttrString(own(PyImport_ImportModule(module.name)).get(), name));
 }
 
-// Hides kilnjit's own Python code from torch.compile, whose Dynamo tries to compile every frame that starts while a
-// compiled function runs. It turns Dynamo off in this thread for a scope, as torch.compiler.disable does, but
-// without importing Dynamo.
+// Turns off torch.compile's Dynamo in this thread for a scope. While a compiled function runs, Dynamo would otherwise
+// try to compile every new Python frame, including kilnjit's. Like torch.compiler.disable, but does not import Dynamo.
 class Untraced {
  public:
   Untraced() {
@@ -117,7 +115,7 @@ class Untraced {
   Ref previous_;  // Dynamo's previous frame callback.
 };
 
-// Calls a function of `module`, untraced, and returns its result. The format is PyObject_CallFunction's.
+// Calls a function of `module` with Dynamo turned off. `format` is as for PyObject_CallFunction.
 template <class... Values>
 [[gnu::cold, gnu::noinline]] Ref call_imported(Module module, const char* name, const char* format = "",
                                                Values... values) {
@@ -127,10 +125,10 @@ template <class... Values>
 
 [[noreturn]] void raise(const Ref& exception);
 
-// Re-raises the pending exception. If it is one of kilnjit's own, its traceback is cut to end at the user's line.
+// Re-raises the pending exception. For a kilnjit error, the traceback is trimmed to end at the user's line.
 [[noreturn, gnu::cold]] void raise_without_frames();
 
-// Raises one of kilnjit.errors. The format is PyUnicode_FromFormat's.
+// Raises the exception class named `error` from kilnjit.errors. `format` is as for PyUnicode_FromFormat.
 template <class... Values>
 [[noreturn]] void fail(const char* error, const char* format, Values... values) {
   PyErr_Clear();
@@ -138,8 +136,8 @@ template <class... Values>
   throw PythonError{};
 }
 
-// Clears the pending exception and returns it, or returns None if there is none. KeyboardInterrupt and SystemExit stay
-// pending, and PythonError is thrown for them.
+// Clears the pending exception and returns it, or returns None if there is none. For KeyboardInterrupt or SystemExit,
+// leaves the exception pending and throws PythonError.
 Ref take_exception();
 
 inline Ref attribute(PyObject* object, const char* name) { return own(PyObject_GetAttrString(object, name)); }
@@ -197,7 +195,7 @@ Ref tuple_of(const Number* numbers, int count, int64_t scale = 1) {
   return tuple;
 }
 
-// A vectorcall has a tuple of its keywords' names, or null if it has none.
+// In a vectorcall, `keyword_names` is a tuple, or null if there are no keywords.
 inline size_t keyword_count(PyObject* keyword_names) { return keyword_names ? PyTuple_GET_SIZE(keyword_names) : 0; }
 
 inline void add_keywords(const Ref& dict, PyObject* names, PyObject* const* values) {
@@ -206,11 +204,11 @@ inline void add_keywords(const Ref& dict, PyObject* names, PyObject* const* valu
   }
 }
 
-// These set the Python exception for an error of the core, and return null.
+// These set the Python exception that corresponds to a device error, and return null.
 [[gnu::cold]] PyObject* set_error(const DeviceError& error);
 [[gnu::cold]] PyObject* set_error(const DeviceUnavailable& error);
 
-// Every function that Python calls runs its body through this, which turns C++ exceptions into a null result.
+// Runs `body`, and turns a C++ exception into a Python exception and a null result. Wraps every function Python calls.
 template <class Body>
 PyObject* guarded(Body&& body) {
   try {
@@ -226,8 +224,8 @@ PyObject* guarded(Body&& body) {
   }
 }
 
-// Before Python 3.14, a daemon thread that asks for the GIL after the interpreter has shut down is ended by
-// pthread_exit. That would run destructors without the GIL, so the thread sleeps here until the process ends.
+// Runs `body`, which may take the GIL. Before Python 3.14, a daemon thread that does so after shutdown is ended by
+// pthread_exit. The unwinding would run destructors without the GIL, so catch it and sleep until the process ends.
 template <class Body>
 auto parking_at_exit(Body&& body) {
   try {
@@ -237,7 +235,7 @@ auto parking_at_exit(Body&& body) {
   }
 }
 
-// Runs a call of kilnjit's Python code that may take long, such as a build, and returns its result.
+// Runs `body`, a possibly long call into kilnjit's Python code such as a build, and returns its result.
 template <class Body>
 Ref run_python(Body&& body) {
   Ref result(parking_at_exit(body));
@@ -249,7 +247,6 @@ inline void take_gil(PyThreadState* thread) {
   parking_at_exit([&] { PyEval_RestoreThread(thread); });
 }
 
-// Releases the GIL for a scope.
 class WithoutGil {
  public:
   WithoutGil() : thread_(PyEval_SaveThread()) {}

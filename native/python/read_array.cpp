@@ -21,7 +21,7 @@ constexpr unsigned kNumpyWarnOnWrite = 1u << 31;
 // Returns the element for one of NumPy's built-in number types. For any other type, the size is 0.
 Element builtin_element(int type_number) {
   using enum Dtype;
-  // C's long and long long have a type number each, so the 64-bit integers come twice.
+  // C's long and long long have separate type numbers, so the 64-bit integers appear twice.
   static constexpr Element kByNumber[] = {
       {boolean, 1},   {int8, 1},
       {uint8, 1},     {int16, 2},
@@ -36,7 +36,7 @@ Element builtin_element(int type_number) {
   return type_number == kNumpyFloat16 ? Element{float16, 2} : Element{other, 0};
 }
 
-// Asks Python about records, and about the bfloat16 and fp8 types of ml_dtypes. The last answer is cached.
+// Asks Python about structured dtypes, and about ml_dtypes' bfloat16 and fp8 types. The last result is cached.
 [[gnu::noinline]] Element unusual_element(NumpyDescr* descr) {
   static PyObject* last_dtype = nullptr;
   static Element last_element;
@@ -73,7 +73,7 @@ PyObject* dlpack_method() {
   return name;
 }
 
-// A producer that is given no stream makes the default stream wait for it, which would break a graph's capture.
+// By default, __dlpack__ makes the default stream wait for the array. Says whether that would abort a graph capture.
 bool would_break_capture(PyObject* object) {
   if (!is_framework_capturing()) return false;
   static PyObject* device_method = intern("__dlpack_device__");
@@ -83,8 +83,8 @@ bool would_break_capture(PyObject* object) {
   return type == dlpack::kCuda || type == dlpack::kCudaManaged;
 }
 
-// JAX's __dlpack__ is mostly slow Python around a native function, so call that function directly. Returns null, with
-// no exception set, if JAX has no such function or it refuses the array.
+// JAX's __dlpack__ is a slow Python wrapper around a native function, so call the native function directly. Returns
+// null, with no exception set, if JAX lacks the function or the function rejects the array.
 PyObject* try_export_jax_array(PyObject* object) {
   static PyObject* function = nullptr;
   if (!function) function = call_imported(modules::kExporters, "jax_export_function").release();
@@ -94,7 +94,7 @@ PyObject* try_export_jax_array(PyObject* object) {
   return capsule;
 }
 
-// Returns a new reference to the capsule.
+// Returns a new reference to a DLPack capsule for the array.
 PyObject* export_dlpack(PyObject* object, Exporter exporter) {
   if (exporter == Exporter::jax) {
     if (PyObject* capsule = try_export_jax_array(object)) return capsule;
@@ -108,7 +108,7 @@ PyObject* export_dlpack(PyObject* object, Exporter exporter) {
   PyObject* args[] = {object, skips_waiting ? do_not_wait : Py_None, version};
   PyObject* capsule = PyObject_VectorcallMethod(dlpack_method(), args, 1, keywords);
   if (!capsule && PyErr_ExceptionMatches(PyExc_TypeError)) {
-    // A producer from before DLPack 1.0 does not know max_version.
+    // Producers older than DLPack 1.0 do not accept max_version.
     PyErr_Clear();
     capsule = PyObject_CallMethodNoArgs(object, dlpack_method());
   }
@@ -124,7 +124,7 @@ Framework framework_of(Exporter exporter) {
   }
 }
 
-// The capsule is never marked as used, so dropping it runs the producer's deleter.
+// The capsule is never marked as consumed, so releasing `hold` runs the producer's deleter.
 void read_dlpack(PyObject* object, Exporter exporter, Array& array, Hold& hold) {
   hold.owner = export_dlpack(object, exporter);
   if (PyCapsule_IsValid(hold.owner, "dltensor_versioned")) {
@@ -134,7 +134,7 @@ void read_dlpack(PyObject* object, Exporter exporter, Array& array, Hold& hold) 
       refuse_with_object("unreadable", own(PyUnicode_FromFormat("it uses DLPack %u", versioned->major)));
     }
     array = Array::from_dlpack(versioned->tensor, framework_of(exporter));
-    // A write to a copy would be lost.
+    // If the producer exported a copy, writes would be lost, so treat the array as read-only.
     array.readonly = versioned->flags & (dlpack::kReadOnly | dlpack::kIsCopied);
   } else {
     const auto* tensor = static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(hold.owner, "dltensor"));
@@ -161,7 +161,7 @@ void read_dlpack(PyObject* object, Exporter exporter, Array& array, Hold& hold) 
   static PyObject* const is_torch = intern("is_torch");
   const auto field = [&](PyObject* name) { return own(PyObject_GetAttr(hold.owner, name)); };
 
-  // The layout holds the shape and then the strides. The description keeps these bytes alive.
+  // `layout` is a bytes object with the shape and then the strides. `hold.owner` keeps it alive.
   char* layout_bytes;
   Py_ssize_t layout_size;
   if (PyBytes_AsStringAndSize(field(layout).get(), &layout_bytes, &layout_size) < 0) throw PythonError{};
@@ -220,7 +220,7 @@ bool read_array(PyObject* object, Exporter exporter, Array& array, Hold& hold) {
     case Exporter::jax:
     case Exporter::dlpack: read_dlpack(object, exporter, array, hold); return true;
     case Exporter::record:
-      read_buffer(object, array, hold.buffer, PyBUF_STRIDED_RO);  // NumPy is slow to build the format string.
+      read_buffer(object, array, hold.buffer, PyBUF_STRIDED_RO);  // Request no format: NumPy builds it slowly.
       array.dtype = Dtype::record;
       return true;
     case Exporter::buffer:
@@ -237,7 +237,7 @@ bool test_numpy_layout(PyObject* probe) {
   read_buffer(probe, expected, hold.buffer);
   const NumpyArray& source = numpy_array_in(probe);
   const Ref dtype = attribute(probe, "dtype");
-  // Dereference the shape and the strides only if the members before and after them are right.
+  // Dereference `shape` and `strides` only once the members around them have matched.
   if (source.data != expected.data || source.ndim != expected.ndim) return false;
   if (reinterpret_cast<PyObject*>(source.descr) != dtype.get() || source.descr->byteorder != '=') return false;
   if (builtin_element(source.descr->type_number).size == 0) return false;
@@ -258,7 +258,7 @@ void order_before(PyObject* object, Framework framework, void* stream) {
     answer = Ref(PyObject_CallFunctionObjArgs(wait.get(), object, handle.get(), nullptr));
   } else {
     static PyObject* keywords = checked(Py_BuildValue("(N)", intern("stream")));
-    // DLPack spells the default stream as None.
+    // DLPack uses None for the default stream.
     PyObject* args[] = {object, stream ? handle.get() : Py_None};
     answer = Ref(PyObject_VectorcallMethod(dlpack_method(), args, 1, keywords));
   }
@@ -266,7 +266,7 @@ void order_before(PyObject* object, Framework framework, void* stream) {
 }
 
 Ref memory_owner(PyObject* object) {
-  // A torch tensor's owner is its storage, because `tensor.data = other` and set_() free the memory of a live tensor.
+  // For a torch tensor, return the storage: `tensor.data = other` and set_() can free the memory of a live tensor.
   static PyObject* untyped_storage = intern("untyped_storage");
   switch (exporter_of(object)) {
     case Exporter::torch: return own(PyObject_CallMethodNoArgs(object, untyped_storage));

@@ -19,7 +19,7 @@ struct Element {
   int size;
 };
 
-// CuPy uses NumPy's dtype objects too.
+// Returns the element type of a NumPy dtype object. CuPy uses the same dtype objects.
 Element element_of(NumpyDescr* descr);
 
 // The leading members of PyArrayObject, which are the same in NumPy 1 and 2.
@@ -37,7 +37,7 @@ struct NumpyArray {
 // The object's exporter must be `numpy`.
 inline const NumpyArray& numpy_array_in(PyObject* object) { return *reinterpret_cast<NumpyArray*>(object); }
 
-// A Hold keeps an Array's memory, shape and strides valid. It has no constructor, so an unused one costs nothing.
+// Keeps an Array's memory, shape and strides alive. It has no constructor, so that an unused Hold costs nothing.
 struct Hold {
   PyObject* owner;
   Py_buffer buffer;
@@ -61,7 +61,7 @@ struct ScopedHold : Hold {
 // Returns false if the object is not an array, and refuses an array that cannot be read. `hold` must have been reset.
 bool read_array(PyObject* object, Exporter exporter, Array& array, Hold& hold);
 
-// Like read_array, but returns false instead of refusing. The call itself reports an unreadable array later.
+// Like read_array, but returns false for an unreadable array. Packing the call's arguments reports the error later.
 inline bool try_read_array(PyObject* object, Exporter exporter, Array& array, Hold& hold) {
   try {
     return read_array(object, exporter, array, hold);
@@ -73,16 +73,16 @@ inline bool try_read_array(PyObject* object, Exporter exporter, Array& array, Ho
 // Like read_array, for an object whose exporter is `numpy`.
 void read_numpy(PyObject* object, Array& array);
 
-// Returns the element type of a writable, contiguous NumPy array of a built-in dtype. For any other, the size is 0.
+// Returns the element type of a writable, contiguous NumPy array of a built-in dtype. For other arrays, `size` is 0.
 Element plain_numpy_element(const NumpyArray& source);
 
 // Says whether NumPy's array object is laid out as read_array expects. `probe` is an array of a built-in dtype.
 bool test_numpy_layout(PyObject* probe);
 
-// Makes `stream` wait until an array is ready. Its framework must be `dlpack` or `interface`.
+// Makes `stream` wait until the array `object` is ready. `framework` must be `dlpack` or `interface`.
 void order_before(PyObject* object, Framework framework, void* stream);
 
-// Returns the object that must be referenced for the array's address to stay valid after the call.
+// Returns the object to keep alive so that the array's address stays valid after the call.
 Ref memory_owner(PyObject* object);
 
 }  // namespace kilnjit

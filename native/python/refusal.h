@@ -6,10 +6,10 @@
 
 namespace kilnjit {
 
-// Refuses with a Python object as the detail, in place of a Refusal's numbers or text.
+// Throws a Refusal whose detail is a Python object, instead of numbers or text.
 [[noreturn, gnu::cold]] void refuse_with_object(const char* reason, Ref detail);
 
-// Refuses because of the pending Python exception, which becomes the detail.
+// Throws a Refusal whose detail is the pending Python exception.
 [[noreturn, gnu::cold]] void refuse_with_exception(const char* reason);
 
 // Returns the refusal's detail as a Python object. One number becomes an int, and several become a tuple.

@@ -16,15 +16,15 @@ struct Held {
   void* fence;
 };
 
-// Never destroyed, since threads may still launch while the process exits.
+// Leaked, since threads may still launch kernels while the process exits.
 auto& for_streams = *new std::deque<Held>;
 auto& for_graphs = *new std::deque<Held>;
-pid_t owner_process = 0;  // A forked child cannot use this process's fences.
+pid_t owner_process = 0;  // The process that created the fences. A forked child cannot use them.
 
-// A launch stops at the first fence that has not passed. A garbage collection checks them all.
+// Which fences to poll. A launch stops at the first pending fence, while a garbage collection polls every fence.
 enum class Check { oldest, all };
 
-// Dropping an object may run any Python code, so `finished` keeps the objects until the list is consistent again.
+// Releasing an object may run arbitrary Python code, so `finished` delays the releases until the loop has ended.
 void drop_finished(std::deque<Held>& list, const DeviceTable& table, Check which) {
   std::vector<Ref> finished;
   for (auto held = list.begin(); held != list.end();) {
@@ -39,7 +39,7 @@ void drop_finished(std::deque<Held>& list, const DeviceTable& table, Check which
   }
 }
 
-// Releases finished items, but only for the platform of the oldest item. Others wait until one of theirs is oldest.
+// Releases finished items, but only those on the same platform as the oldest item. A later call handles the others.
 [[gnu::cold]] void release(std::deque<Held>& list, Check which) {
   if (list.empty()) return;
   const DeviceTable& table = *list.front().table;
@@ -47,7 +47,7 @@ void drop_finished(std::deque<Held>& list, const DeviceTable& table, Check which
   table.beside_recording([](void* data) { (*static_cast<decltype(work)*>(data))(); }, &work);
 }
 
-// A program that has stopped launching gets its memory back when the garbage collector next runs.
+// A gc callback. It lets a program that has stopped launching kernels get its memory back.
 PyObject* on_collection(PyObject*, PyObject*) {
   return guarded([] {
     const bool holds_any = !for_streams.empty() || !for_graphs.empty();

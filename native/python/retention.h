@@ -1,7 +1,7 @@
 // Keeps arrays alive until the device has run the work that uses them.
 //
-// torch and CuPy reuse freed device memory only in the order of their current stream, which is enough for most calls.
-// It is not enough for pinned memory, for other producers' arrays, or for work on another stream.
+// Most calls do not need this, because torch and CuPy reuse freed device memory only in the order of their current
+// stream. That does not protect pinned memory, other libraries' arrays, or work on a different stream.
 #pragma once
 
 #include "core/device_table.h"
@@ -9,11 +9,11 @@
 
 namespace kilnjit {
 
-// Holds `objects` until the work that is now in `stream` has run. If the stream is being captured, it holds them for as
-// long as the graph exists. A context must be current.
+// Holds `objects` until the work now queued in `stream` has run. If the stream is being captured into a graph, holds
+// the objects until the graph is destroyed. A context must be current.
 void retain_until_done(const DeviceTable& table, Ref objects, void* stream);
 
-// Releases the oldest objects if their work has run. Costs one comparison while nothing is held.
+// Releases held objects whose work has finished, oldest first. Costs one comparison if nothing is held.
 void release_finished();
 
 }  // namespace kilnjit

@@ -6,7 +6,7 @@
 namespace kilnjit {
 namespace {
 
-// Does `target[...] = value`. torch and CuPy queue that on their current stream, where the call runs too.
+// Runs `target[...] = value`. torch and CuPy queue the assignment on their current stream, which the call also uses.
 [[gnu::noinline]] void assign(const Ref& target, PyObject* value) {
   if (exporter_of(target.get()) == Exporter::cupy) {
     call_imported(modules::kOutputs, "assign_to_cupy_array", "OO", target.get(), value);
@@ -29,7 +29,7 @@ void Staging::before() const {
     if (!needs_gradient(argument.get())) continue;
     fail("ArgumentError", "a step has an argument that needs a gradient. Run it under torch.no_grad().");
   }
-  // Tell autograd first, because the function may write and then throw.
+  // Report the writes to autograd first, because the function may write and then throw.
   for (const Ref& array : written) note_write(array.get());
   fill_copies();
   for (const Ref& array : zeroed) set_to_zero(array);

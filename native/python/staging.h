@@ -1,4 +1,4 @@
-// The copying and zeroing that an operator does around the call itself. A step repeats them at each run.
+// The copying and zeroing that an operator does around its C++ function. A kilnjit.Step repeats them at each run.
 #pragma once
 
 #include <vector>
@@ -17,7 +17,7 @@ struct Staging {
 
   void before() const;
   void fill_copies() const;
-  // Takes the function's result, and returns the operator's.
+  // Copies written arrays back to their originals. Takes the function's result, and returns the operator's result.
   PyObject* after(Ref result) const;
   int traverse(visitproc visit, void* arg) const;
 
@@ -25,7 +25,7 @@ struct Staging {
   std::vector<Ref> zeroed;
   std::vector<Ref> written;  // The call writes these, and autograd may have saved them.
   std::vector<Ref> watched;  // A step refuses to run while one of these arguments needs a gradient.
-  Ref outputs;               // An array, a tuple of arrays or None. If empty, the function's result is returned.
+  Ref outputs;               // An array, a tuple of arrays or None. If null, `after` returns the function's result.
 };
 
 }  // namespace kilnjit

@@ -19,9 +19,9 @@ struct Step {
   PyObject header;
   vectorcallfunc vectorcall;
   Call* call;        // Null if the step makes no call.
-  Staging* staging;  // Null unless the step is an operator's.
+  Staging* staging;  // Null unless the step was bound from an operator.
   BoundArrays* arrays;
-  PyObject* variant;  // Null unless the step is an operator's. `kept` owns it.
+  PyObject* variant;  // Null unless the step was bound from an operator. `kept` owns the reference.
   PyObject* kept;     // A list of the callable, and then everything that the frame points into.
 };
 
@@ -30,7 +30,7 @@ PyTypeObject step_type = make_type("kilnjit.Step", sizeof(Step), Py_TPFLAGS_HAVE
 
 Step& as_step(PyObject* self) { return *reinterpret_cast<Step*>(self); }
 
-// Returns the step's call, with the addresses that its arrays have now.
+// Returns the step's call, after updating it with the arrays' current addresses.
 Call& refreshed_call(PyObject* self) {
   Call& call = call_of(self);
   as_step(self).arrays->refresh(&call);
@@ -68,7 +68,7 @@ PyObject* run_unobserved(PyObject* self, PyObject*) {
   return guarded([&] { return run(refreshed_call(self)); });
 }
 
-// Refuses the step's first argument if copying its elements would escape autograd or a trace.
+// Refuses the step's first argument if autograd or a tracer would need to record a copy of its elements.
 PyObject* check_copy(PyObject* self, PyObject*) {
   return guarded([&] {
     Call& call = call_of(self);
@@ -157,12 +157,12 @@ void* stream_of(Call& call, int device) {
   const Frame& frame = call.arguments.frame();
   void* given = frame.stream_argument().value_or(nullptr);
   if (device < 0 || !call.plan.table.has_framework_streams) return given;
-  // A kernel's own stream parameter says nothing about where the kernel runs.
+  // A stream passed as a kernel's argument does not decide which stream the kernel runs on.
   if (given && !call.plan.is_kernel()) return given;
   return current_stream(call.plan.table, frame.frameworks(), device);
 }
 
-// The result is a _BoundCall of _core.pyi. The stream in it has been made to wait for the arrays.
+// Returns a _BoundCall (see _core.pyi). Also makes the call's stream wait until the arrays are ready.
 PyObject* describe_step(PyObject* self, PyObject*) {
   const auto describe = [&](Call& call) {
     const bool is_kernel = call.plan.is_kernel();
@@ -238,8 +238,8 @@ void add_staging(PyObject* step, Staging staging) {
   BoundArrays& arrays = *as_step(step).arrays;
   for (const Ref& argument : staging.watched) arrays.add_operand(array_behind(argument.get()));
   for (const Ref& array : staging.written) arrays.add_operand(array.get());
-  // The call itself checks for gradients and tells torch of its writes, but that is too late if zeroing or copying
-  // comes first.
+  // The call checks for gradients and reports its own writes to torch, so Staging can skip that work. But if Staging
+  // zeroes or copies arrays, it must check for gradients itself, because the call's check would come too late.
   if (staging.zeroed.empty() && staging.copies.empty()) staging.watched.clear();
   std::erase_if(staging.written, [&](const Ref& array) { return arrays.is_written(array.get()); });
   as_step(step).staging = new Staging(std::move(staging));
@@ -266,7 +266,7 @@ Call& call_of(PyObject* step) {
 }
 
 [[gnu::cold]] PyObject* run_observed(PyObject* step) {
-  // Another thread may have ended the capture since the caller looked.
+  // Another thread may have removed the observer since the caller checked for one.
   const Ref observer = Ref::borrow(call_observer);
   const Untraced untraced;
   return observer ? PyObject_CallOneArg(observer.get(), step) : PyObject_CallNoArgs(step);

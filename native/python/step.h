@@ -6,10 +6,10 @@
 
 namespace kilnjit {
 
-// `callable` owns the plan. The other parameters are those of a vectorcall.
+// Binds a call and returns the step. `callable` owns `plan`. The other parameters are as in a vectorcall.
 PyObject* make_step(PyObject* callable, PythonPlan& plan, PyObject* const* args, size_t count, PyObject* keyword_names);
 
-// Makes an operator's step do its copying and zeroing at each run.
+// Makes the step repeat an operator's copying and zeroing at each run.
 void add_staging(PyObject* step, Staging staging);
 
 // Tells a step which variant of an operator it calls. `rules` is a Variant of kilnjit/_op/rules.py.
@@ -18,13 +18,13 @@ void set_variant(PyObject* step, PyObject* rules);
 // Makes a step refuse an array that has moved, unless the distance is a multiple of `bytes`.
 void keep_alignment(PyObject* step, uintptr_t bytes);
 
-// Returns the step of an operator whose arrays are empty. It calls nothing, and only returns the outputs.
+// Returns a step for an operator call whose arrays are empty. The step calls nothing, and only returns the outputs.
 PyObject* make_idle_step(Staging staging);
 
-// Returns the call that a step makes, and raises an error for any other object.
+// Returns the step's call. Raises an error if `step` is not a step, or makes no call.
 Call& call_of(PyObject* step);
 
-// While calls are being captured or checked, the function that receives each call as a step. Otherwise null.
+// While kilnjit is capturing or checking calls, this Python function receives each call as a step. Otherwise null.
 extern PyObject* call_observer;
 
 // Hands a step to the observer, which runs it.

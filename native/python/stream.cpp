@@ -14,7 +14,7 @@ void* handle_from(PyObject* integer) {
   return reinterpret_cast<void*>(handle);
 }
 
-// Asks a framework for its current stream on a device. `getter` caches the Python function that answers.
+// Asks a framework for its current stream on a device. `getter` caches the Python function to call.
 Ref ask_for_stream(PyObject*& getter, const char* framework, int device) {
   if (!getter) getter = call_imported(modules::kExporters, "stream_getter", "s", framework).release();
   const Ref device_index = own(PyLong_FromLong(device));
@@ -39,7 +39,7 @@ void* cupy_stream(int device) {
 
 bool is_imported(PyObject* name) { return PyDict_GetItem(PyImport_GetModuleDict(), name) != nullptr; }
 
-// Says whether torch has started CUDA. Until then it has only the default stream, and asking for it would start CUDA.
+// Says whether torch has initialised CUDA. If not, torch is on the default stream, and asking would initialise CUDA.
 bool torch_uses_cuda() {
   static PyObject* module = intern("torch.cuda");
   static PyObject* getter = nullptr;
@@ -54,7 +54,7 @@ bool torch_uses_cuda() {
 
 // Returns the handle within a stream object of torch, CuPy, torch_npu, cuda.core or cuda.bindings.
 void* handle_of_stream_object(PyObject* object) {
-  // The attributes of torch, CuPy and torch_npu come first. Unlike the protocol's method, they run no Python code.
+  // Try the attributes of torch, CuPy and torch_npu first. Unlike the __cuda_stream__ method, they run no Python code.
   static PyObject* const attributes[] = {intern("cuda_stream"), intern("ptr"), intern("npu_stream")};
   for (PyObject* name : attributes) {
     if (const Ref handle = optional_attribute(object, name)) return handle_from(handle.get());

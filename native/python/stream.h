@@ -9,11 +9,11 @@ namespace kilnjit {
 // Returns the handle in a stream object, an int or a c_void_p. Refuses anything else.
 void* stream_handle(PyObject* object);
 
-// Returns the current stream of torch or CuPy, whichever has arrays in the call. If both do, their streams must agree.
-// If neither does, it asks whichever is imported. Returns null for a device on which they have no streams.
+// Returns the current stream of torch or CuPy, whichever is in `present`. If both are, their streams must be the same.
+// If neither is, asks whichever is imported. Returns null if torch and CuPy have no streams on this type of device.
 void* current_stream(const DeviceTable& table, FrameworkSet present, int device);
 
-// Says whether `stream` is the current stream of torch and of CuPy. Only those that are in `present` are asked.
+// Says whether `stream` is the current stream of both torch and CuPy. Ignores a framework that is not in `present`.
 bool is_current_stream(void* stream, FrameworkSet present, int device);
 
 // Says whether the current stream of torch or CuPy is being captured into a graph.

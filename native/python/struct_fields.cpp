@@ -1,5 +1,5 @@
-// Packs a struct that is given as a dict of its fields, or as a tuple of them in order. A C array is packed as a struct
-// whose fields have no names.
+// Packs a struct that is passed as a dict of fields, or as a tuple of fields in declaration order. A C array is treated
+// as a struct whose fields have no names.
 #include <cstring>
 
 #include "core/numbers.h"
@@ -21,7 +21,7 @@ void check_fits_bits(const Parameter& field, long long number) {
 
 }  // namespace
 
-// Returns false if the argument is not given by its fields. It may then be bytes, or an array.
+// Returns false if the argument is not a dict, tuple or list of fields. It may then be bytes, or an array.
 bool Arguments::try_pack_struct(size_t index) {
   const Parameter& parameter = plan_.parameters[index];
   const bool is_pointer = parameter.kind == Kind::pointer;
@@ -57,7 +57,7 @@ void Arguments::pack_fields_by_name(size_t index, PyObject* dict) {
     PyObject* name = plan_.details[field].name.get();
     PyObject* key = nullptr;
     PyObject* value = nullptr;
-    // Most dicts have the fields in order, under interned names. Iterating over one is faster than looking up keys.
+    // Most dicts list the fields in order, with interned keys. Iterating over the dict is then faster than look-ups.
     is_in_order = is_in_order && PyDict_Next(dict, &position, &key, &value) && key == name;
     if (!is_in_order) {
       value = PyDict_GetItemWithError(dict, name);
@@ -73,21 +73,21 @@ void Arguments::pack_fields_by_name(size_t index, PyObject* dict) {
       missing = static_cast<int>(field);
     }
   }
-  // A misspelt name is reported before the field that is missing because of it.
+  // Report unknown keys before missing fields, since a misspelt key causes both errors.
   if (used_count != given_count) refuse("field_names");
   if (missing >= 0) refuse_argument("missing", missing);
 }
 
 void Arguments::pack_fields_in_order(size_t index, PyObject* sequence) {
   const std::vector<uint32_t>& fields = plan_.details[index].fields;
-  // Copy a list, so that it cannot change while its items are read. A tuple is not copied.
+  // Convert a list to a tuple, so that the items cannot change while they are read. A tuple is used as it is.
   const Ref items = own(PySequence_Tuple(sequence));
   const auto given_count = static_cast<size_t>(PyTuple_GET_SIZE(items.get()));
   const bool is_array = !fields.empty() && plan_.details[fields[0]].name.get() == Py_None;
   if (given_count > fields.size() || (is_array && given_count < fields.size())) {
     refuse("field_count", {static_cast<int64_t>(fields.size()), static_cast<int64_t>(given_count)});
   }
-  // A named tuple's order could differ from the struct's.
+  // Pack a named tuple by name, since its field order could differ from the struct's.
   if (!PyTuple_CheckExact(sequence) && !is_array && PyObject_HasAttrString(sequence, "_asdict")) {
     return pack_fields_by_name(index, own(PyObject_CallMethod(sequence, "_asdict", nullptr)).get());
   }
@@ -104,7 +104,7 @@ void Arguments::pack_fields_in_order(size_t index, PyObject* sequence) {
 }
 
 void Arguments::pack_field(size_t index, PyObject* value) {
-  // Reading a value can run Python code, which could remove that value from its dict.
+  // Hold a reference: reading the value can run Python code, which could remove the value from its dict.
   Ref owned = Ref::borrow(value);
   try {
     if (index < count_) {
@@ -128,7 +128,7 @@ void Arguments::pack_field(size_t index, PyObject* value) {
 
 void Arguments::pack_number_field(size_t index, PyObject* value) {
   const Parameter& field = plan_.parameters[index];
-  // An integer is always stored as 8 bytes, which would overwrite the next field.
+  // Pack into a temporary buffer, because an integer is always stored as 8 bytes and would overwrite the next field.
   alignas(16) char number[16] = {};
   const bool is_packed = field.kind == Kind::integer && try_pack_small_integer(field.dtype, value, number);
   if (!is_packed) pack_number(index, value, number);
@@ -145,7 +145,7 @@ void Arguments::pack_number_field(size_t index, PyObject* value) {
   }
 }
 
-// The field is a struct or a C array, and the value has all of its bytes.
+// Packs a struct or C array field by copying all of its bytes from `value`, a buffer or an array.
 void Arguments::pack_whole_field(size_t index, PyObject* value) {
   const Parameter& field = plan_.parameters[index];
   const Exporter exporter = exporter_of(value);
@@ -185,7 +185,7 @@ void Arguments::pack_initializer(size_t index) {
   }
 }
 
-// Returns an item of `written_structs_`.
+// Returns (index, the struct's current bytes), as stored in `written_structs_`.
 Ref Arguments::struct_snapshot(size_t index) const {
   const Py_ssize_t size = plan_.parameters[index].element_size;
   return own(Py_BuildValue("(ny#)", static_cast<Py_ssize_t>(index), frame_.struct_bytes(index), size));
@@ -195,7 +195,7 @@ Ref Arguments::struct_snapshot(size_t index) const {
   for (size_t index = plan_.argument_count; index < count_; ++index) {
     if (!frame_.needs(index, Frame::kCurrentStream)) continue;
     frame_.pack_stream(index, current_stream_of(plan_, frame_));
-    Py_XSETREF(values_[index], Py_NewRef(current_stream_marker));  // A capture would take None for a null pointer.
+    Py_XSETREF(values_[index], Py_NewRef(current_stream_marker));  // A capture would mistake None for a null pointer.
   }
 }
 

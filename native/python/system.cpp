@@ -19,7 +19,7 @@
 namespace kilnjit {
 namespace {
 
-// Opening a folder pays off only if it has at least this many of the paths.
+// Opening a folder for fstatat pays off only if at least this many consecutive paths are in the folder.
 constexpr size_t kMinPathsToOpenFolder = 4;
 
 // Keep this layout in sync with STAMP in kilnjit/_system/file_state.py.
@@ -43,10 +43,9 @@ std::string_view folder_of(std::string_view path) {
   return path.substr(0, slash + 1);
 }
 
-// Returns a descriptor, or -1 if the folder cannot be opened.
 int open_folder(std::string_view folder) { return open(std::string(folder).c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC); }
 
-// Most of the time of a stat goes into finding the file's folder, so consecutive paths in one folder share that work.
+// Writes each path's Stamp to `out`. Resolving the folder dominates a stat, so open it once for consecutive paths.
 void stamp_all(const std::vector<std::string_view>& paths, char* out) {
   size_t first = 0;
   while (first < paths.size()) {
@@ -65,7 +64,7 @@ void stamp_all(const std::vector<std::string_view>& paths, char* out) {
   }
 }
 
-// Splits the text at each NUL. The text must have one more NUL at `text[size]`, as a bytes object has.
+// Splits the text at each NUL. `text[size]` must also be a NUL, as it is in a bytes object.
 std::vector<std::string_view> split_paths(const char* text, Py_ssize_t size) {
   std::vector<std::string_view> paths;
   if (size == 0) return paths;
@@ -104,7 +103,7 @@ PyObject* demangled(PyObject*, PyObject* argument) {
 PyObject* open_library(PyObject*, PyObject* args) {
   const char* path;
   if (!PyArg_ParseTuple(args, "y", &path)) return nullptr;
-  // A library linked with -ffast-math makes the whole thread flush denormals as it loads, so that is undone.
+  // Loading a library linked with -ffast-math makes the thread flush denormals, so restore the floating-point settings.
   std::fenv_t environment;
   std::fegetenv(&environment);
   void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);

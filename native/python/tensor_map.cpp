@@ -13,7 +13,7 @@ namespace kilnjit {
 namespace {
 
 constexpr const char* kSignature = "tensor_map(x, *, box, ...)";
-// Only keeps the arithmetic in core/cuda/tensor_map.cpp from overflowing. That file checks the real limits.
+// A loose bound, so that the arithmetic in core/cuda/tensor_map.cpp cannot overflow. That file checks the real limits.
 constexpr long long kMaxAxisValue = 1ll << 40;
 
 struct TensorMapObject {
@@ -29,14 +29,14 @@ PyTypeObject tensor_map_type = make_type("kilnjit.TensorMap", sizeof(TensorMapOb
 
 TensorMapObject& as_map_object(PyObject* self) { return *reinterpret_cast<TensorMapObject*>(self); }
 
-// The format is that of PyUnicode_FromFormat.
+// Raises an ArgumentError. `format` is as for PyUnicode_FromFormat.
 template <class... Values>
 [[noreturn, gnu::cold]] void reject(const char* format, Values... values) {
   const Ref text = own(PyUnicode_FromFormat(format, values...));
   fail("ArgumentError", "%s\n  %U", kSignature, text.get());
 }
 
-// The arguments of tensor_map. One that was left out, or given as None, is null.
+// The arguments of tensor_map. An argument that was omitted, or passed as None, is null.
 struct Given {
   PyObject* x = nullptr;
   PyObject* box = nullptr;
@@ -69,7 +69,7 @@ struct Given {
 // The value is one number, or a tuple or list of them.
 inline void read_axis_values(PyObject* value, const char* name, AxisValues& out) {
   const bool is_sequence = PyTuple_Check(value) || PyList_Check(value);
-  // The length is read anew each time, because an item's __index__ can change a list.
+  // Re-read the length on each iteration, because an item's __index__ method can resize the list.
   const auto length = [&] { return is_sequence ? PySequence_Fast_GET_SIZE(value) : 1; };
   for (out.count = 0; out.count < length(); ++out.count) {
     PyObject* item = is_sequence ? PySequence_Fast_GET_ITEM(value, out.count) : value;
@@ -81,7 +81,7 @@ inline void read_axis_values(PyObject* value, const char* name, AxisValues& out)
   }
 }
 
-// A width is 0, or `narrowest` bytes, or two or four times that.
+// The valid widths are 0, `narrowest`, 2 * `narrowest` and 4 * `narrowest` bytes.
 inline int read_width(PyObject* value, const char* name, int narrowest) {
   long long bytes;
   const bool is_valid = read_integer(value, 0, 4 * narrowest, bytes) &&

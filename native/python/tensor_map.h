@@ -11,8 +11,8 @@ bool is_tensor_map(PyObject* object);
 // The object must be a tensor map.
 const TensorMap& tensor_map_in(PyObject* object);
 
-// Returns the object's map, and refuses an object that is not a tensor map. It also refuses a map whose array
-// has since moved to other memory, as it may after `.data =`, set_() or resize_().
+// Returns the object's map. Refuses an object that is not a tensor map. Also refuses a map whose array has changed
+// address since the map was made, as can happen after `.data =`, set_() or resize_().
 const TensorMap& checked_tensor_map(PyObject* object);
 
 // Returns the array within a tensor map, kilnjit.strided or kilnjit.pointer. Anything else is returned as it is.

@@ -9,7 +9,7 @@ const dlpack::ExchangeApi* torch_api = nullptr;
 
 namespace {
 
-// The dispatch keys that a thread has added or excluded. Each set has only its differences from the default.
+// torch's thread-local included and excluded dispatch keys. Each set is stored as a difference from its default.
 struct ThreadKeys {
   uint64_t included;
   uint64_t excluded;
@@ -20,7 +20,7 @@ bool can_read_thread_keys = false;
 uint64_t usual_thread_keys = 0;
 uint64_t autograd_key = 0;
 
-// Returns the table for version 1 of DLPack, or null if the capsule has none.
+// Returns torch's table of functions for DLPack version 1, or null if the capsule has no such table.
 const dlpack::ExchangeApi* exchange_api(PyObject* capsule) {
   auto* api = static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
   if (!api) PyErr_Clear();
@@ -32,7 +32,7 @@ uintptr_t word_field(PyObject* object, const char* name) {
   return reinterpret_cast<uintptr_t>(as_address(attribute(object, name).get()));
 }
 
-// The probe keeps the tensor alive.
+// Reads the description of one of the probe's tensors. The probe keeps the tensor alive.
 torch::KnownTensor known_tensor(PyObject* probe, const char* name) {
   const Ref known = attribute(probe, name);
   return {
@@ -58,7 +58,7 @@ const ThreadKeys& thread_keys() {
 
 uint64_t added_thread_keys() { return thread_keys().included & ~usual_thread_keys; }
 
-// Turns a key on through torch's public interface, and checks that a direct read sees it.
+// Enables a dispatch key through torch's public interface, and checks that the change is visible in ThreadKeys.
 bool test_thread_keys(PyObject* probe) {
   if (!torch::find_symbol(kThreadKeys)) return false;
   usual_thread_keys = word_field(probe, "usual_keys");
@@ -93,7 +93,7 @@ Array read_torch_tensor(PyObject* object) {
   const torch::Tensor& tensor = torch_tensor_in(object);
   dlpack::Tensor description;
   if (!torch::try_describe(tensor, description)) {
-    // The table's function is slower, but it always exists, and it raises torch's own error.
+    // Fall back to torch's DLPack function. It is slower, but it always exists, and it raises torch's own error.
     if (torch_api->tensor_from_object(object, &description) != 0) refuse_with_exception("unreadable");
     if (torch::is_lazy_view(tensor, description)) refuse("lazy");
   }
@@ -104,7 +104,7 @@ bool torch_may_be_tracing() { return !can_read_thread_keys || added_thread_keys(
 
 bool is_in_torch_operator() {
   if (!can_read_thread_keys) return is_true(call_imported(modules::kOutputs, "is_in_operator").get());
-  // Inference mode excludes autograd too, but it also drops one of the usual keys.
+  // Autograd is excluded in an operator, but also in inference mode. Only inference mode drops one of the usual keys.
   return (thread_keys().excluded & autograd_key) && !(thread_keys().included & usual_thread_keys);
 }
 

@@ -6,19 +6,19 @@
 
 namespace kilnjit {
 
-// Null until test_torch_layout has passed. Until then, Python reads the tensors.
+// Null until test_torch_layout has passed. While it is null, tensors are read by slower Python code.
 extern const dlpack::ExchangeApi* torch_api;
 
-// Says whether torch's tensors are laid out as expected. The functions below may be used only if they are.
+// Says whether torch's tensors are laid out as expected. The functions below may be used only after this test passes.
 // `probe` is the TorchProbe of kilnjit/_call/torch_probe.py, or None.
 bool test_torch_layout(PyObject* probe);
 
-// The at::Tensor directly follows the object's header.
+// In a Python tensor, the at::Tensor directly follows the PyObject header.
 inline const torch::Tensor& torch_tensor_in(PyObject* object) {
   return *reinterpret_cast<const torch::Tensor*>(object + 1);
 }
 
-// Refuses a tensor that cannot be passed.
+// Reads a tensor as an Array. Refuses an unreadable tensor, a lazy view, or a tensor without memory.
 Array read_torch_tensor(PyObject* object);
 
 // Returns false only if this thread has no trace, dispatch mode or transform. Works even if the layout test failed.

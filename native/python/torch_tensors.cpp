@@ -15,8 +15,8 @@ namespace {
 // A list can contain itself, so the search for tensors stops at this depth.
 constexpr int kMaxNesting = 32;
 
-// libtorch's functions for asking autograd. If torch changes the parameters of one, its mangled name changes too, and
-// it is not found.
+// libtorch's functions for querying autograd. They are looked up by mangled name, so the look-up fails safely if torch
+// changes their parameters.
 struct Autograd {
   bool (*is_grad_enabled)();
   bool (*requires_grad)(const torch::TensorImpl*);
@@ -45,12 +45,12 @@ struct Autograd {
   return is_true(call_imported(modules::kOutputs, function, "(O)", value).get());
 }
 
-// Asking a tensor for its tangent takes a lock, so that is left out unless forward-mode autograd is in use.
+// Says whether forward-mode autograd is in use. If not, callers skip asking for a tensor's tangent, which takes a lock.
 bool is_forward_mode_on() {
   static PyObject *globals, *name, *no_level;
   if (!globals) [[unlikely]] {
     name = intern("_current_level");
-    no_level = checked(PyLong_FromLong(-1));  // Python has only one object for a small int.
+    no_level = checked(PyLong_FromLong(-1));  // Small ints are singletons, so this can be compared by address.
     globals = imported(modules::kForwardAd, "__dict__").release();
   }
   return PyDict_GetItemWithError(globals, name) != no_level;
@@ -58,7 +58,7 @@ bool is_forward_mode_on() {
 
 bool is_read_natively(PyObject* value) { return has_last_torch_type(value) || exporter_of(value) == Exporter::torch; }
 
-// Says whether autograd tracks a tensor. The tensors of one call share `is_forward_mode`, so it is looked up only once.
+// Says whether autograd tracks a tensor. `is_forward_mode` caches is_forward_mode_on() across the tensors of one call.
 bool is_tracked(PyObject* object, std::optional<bool>& is_forward_mode) {
   if (is_read_natively(object)) [[likely]] {
     const torch::Tensor& tensor = torch_tensor_in(object);
@@ -90,7 +90,7 @@ bool needs_gradient_within(PyObject* value, int depth) {
 }
 
 [[gnu::cold, gnu::noinline]] void refuse_if_traced() {
-  // An import can release the GIL, so it must not run while a static's initialisation holds its lock.
+  // Do not import in the static's initialiser: it holds a lock, and an import can release the GIL, risking deadlock.
   static PyObject* active_tracer = nullptr;
   const Untraced untraced;
   if (!active_tracer) active_tracer = imported(modules::kTracers, "active_tracer").release();
@@ -125,7 +125,7 @@ void TorchTensors::grow() {
     if (is_tracked(item.tensor, is_forward_mode)) refuse_argument("gradient", item.index);
   }
   for (const Item& item : items) {
-    // Within a torch operator, the schema says what is written, and torch increments those versions itself.
+    // Inside a torch operator, skip `unknown` tensors: torch reads from the schema which are written, and bumps them.
     if (item.use == Use::written || (item.use == Use::unknown && !is_in_torch_operator())) note_write(item.tensor);
   }
 }

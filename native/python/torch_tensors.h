@@ -1,5 +1,6 @@
-// Collects the torch tensors of one call. torch cannot see the call, so this tells it which tensors are written, and
-// refuses a call that autograd or a trace would miss. It asks libtorch if it can, and otherwise _call/outputs.py.
+// Collects the torch tensors of one call. torch cannot see kilnjit's calls, so this code tells torch which tensors are
+// written, and refuses a call that autograd or a tracer would need to record. It uses libtorch directly if possible,
+// and otherwise kilnjit/_call/outputs.py.
 #pragma once
 
 #include <memory>
@@ -16,7 +17,7 @@ class TorchTensors {
   TorchTensors() {}
   TorchTensors(const TorchTensors&) = delete;
 
-  // `index` is the position of the argument or field, which keeps the tensor alive.
+  // `index` is the position of the argument or field. No reference is taken, since the argument keeps the tensor alive.
   void add(PyObject* tensor, size_t index, Use use) {
     if (count_ == capacity_) [[unlikely]]
       grow();
@@ -24,11 +25,11 @@ class TorchTensors {
     has_any_ = true;
   }
 
-  // Records a tensor whose gradient and version the operator has already handled.
+  // Notes a tensor for which the operator has already checked gradients and updated the version counter.
   void add_declared() { has_any_ = true; }
 
-  // Refuses the call, or increments the version of each tensor that it may write. This comes first, because a function
-  // may write and then throw.
+  // Refuses the call if autograd or a tracer would need to record it. Otherwise increments the version of each tensor
+  // that the call may write. This must precede the call, because a function may write and then throw.
   void before_call() const {
     if (has_any_) inform_torch();
   }
@@ -55,13 +56,13 @@ class TorchTensors {
 // Says whether the object is a torch tensor, even if only Python code can read it.
 bool is_torch_tensor(PyObject* object);
 
-// Says whether autograd tracks a tensor, in either mode. The tensor may be inside a container or a marker.
+// Says whether reverse- or forward-mode autograd tracks the tensor, which may be inside a container or a marker.
 bool needs_gradient(PyObject* value);
 
-// If the array is a torch tensor, tells autograd that it was written, so that a stale saved value is detected.
+// If the array is a torch tensor, increments its version, so that autograd can detect that a saved value is stale.
 void note_write(PyObject* array);
 
-// Refuses an array whose elements are about to be copied into an argument, if autograd or a trace would miss that.
+// Call before copying an array's elements into an argument. Refuses if autograd or a tracer would need to record that.
 void check_copy_of(PyObject* array);
 
 }  // namespace kilnjit

@@ -7,8 +7,8 @@
 namespace kilnjit {
 namespace {
 
-// A held buffer or DLPack capsule keeps its memory in place, and a CuPy array never moves. But ctypes can resize an
-// object even while its buffer is held.
+// Says whether an array of this type can change address. A held buffer or DLPack capsule fixes the address, and a CuPy
+// array never moves. ctypes is the exception: it can resize an object even while the object's buffer is held.
 bool can_move(Exporter exporter) {
   using enum Exporter;
   return exporter == torch || exporter == numpy || exporter == ctypes || exporter == unusual;

@@ -1,4 +1,4 @@
-// Detects when an array that a step has packed changes its memory, shape or dtype.
+// Detects changes to an array's address, shape or dtype after the array has been bound in a kilnjit.Step.
 #pragma once
 
 #include <optional>
@@ -14,7 +14,7 @@ class Watch {
   // Returns nothing if the object is not an array, or if its memory cannot move.
   static std::optional<Watch> of(PyObject* object, Exporter exporter);
 
-  // A fast test. If it returns false, call `read_again` to find out.
+  // A fast test. If it returns false, the array may still be unchanged, so call `read_again` to be sure.
   bool is_surely_unchanged() const;
 
   // Returns the array's current address. Refuses an array that has changed in any other way.
@@ -23,7 +23,7 @@ class Watch {
   void accept();
 
   PyObject* object() const { return object_.get(); }
-  // Describes the array as it was last accepted.
+  // Describes the array as it was at the last `accept`.
   Array array() const;
 
  private:
@@ -39,7 +39,7 @@ class Watch {
   std::vector<int64_t> layout_;  // The shape, and then the strides if the array has any.
   Ref numpy_dtype_;
   int numpy_flags_ = 0;
-  // A NumPy view keeps its address even if the array that owns the memory is resized.
+  // The base of a NumPy view. It is watched too, because resizing the base leaves the view with a dangling address.
   const NumpyArray* owner_ = nullptr;
   const char* owner_data_ = nullptr;
   int64_t owner_count_ = 0;

@@ -10,7 +10,7 @@
 namespace kilnjit {
 namespace {
 
-// Holds the GIL for a scope, on a thread that Python may not know.
+// Holds the GIL for a scope. Also works on a thread that Python did not create.
 class WithGil {
  public:
   WithGil() : state_(parking_at_exit(PyGILState_Ensure)) {}
@@ -78,7 +78,7 @@ PyObject* register_call(PyObject*, PyObject* args) {
             .returns_result = flag_field(description, "returns_result"),
             .kernel_in = [&kernel](const ContextScope& context) -> LoadedKernel& { return kernel_in(kernel, context); },
         });
-    if (is_new) step.release();  // A compiled program may run the call at any later time.
+    if (is_new) step.release();  // Leak the step, since a compiled program may run the call at any later time.
     Py_RETURN_NONE;
   });
 }

@@ -1,12 +1,12 @@
 // kilnjit-launcher FOLDER PROGRAM [ARGUMENT ...] runs a program in a folder, for kilnjit/_system/processes.py.
 //
-// It leads the program's process group, and descriptor 3 is a pipe to the Python process.
-// - It sends the program's exit status there, because a Python process that ignores SIGCHLD cannot read one.
-// - It kills the group when that pipe closes, so that no compiler outlives a Python process that was killed.
-// - If KILNJIT_FIXED_ADDRESSES is set, it turns off the randomisation of the program's addresses.
+// The launcher is the leader of the program's process group. Its descriptor 3 is a pipe to the Python process.
+// - It writes the program's exit status to the pipe, because Python cannot get the status itself if SIGCHLD is ignored.
+// - It kills the group when the pipe closes, so that no compiler outlives a Python process that was killed.
+// - If KILNJIT_FIXED_ADDRESSES is set, it turns off address randomisation for the program.
 //
-// Called through a link of another name, it instead runs the command that is in the file LINK.command, followed by
-// its own arguments. nvcc takes only one word for its host compiler, and a script cannot run on a noexec mount.
+// nvcc accepts only a single word as its host compiler, and a wrapper script cannot run on a noexec mount. So when the
+// launcher is run through a link with another name, it acts as that wrapper: see run_stored_command().
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <errno.h>
@@ -23,10 +23,10 @@
 enum { kPipe = 3, kCannotRun = 127 };
 static const unsigned long kQueryPersonality = 0xffffffff;
 
-// When Python has gone, the program is killed after this long. An idle NVRTC worker uses the time to delete its files.
+// The delay between Python's exit and killing the program. An idle NVRTC worker uses the time to delete its files.
 static const struct timespec kGrace = {.tv_nsec = 300000000};
 
-// Python reads the first report only.
+// The message written to the pipe. Python reads only the first message.
 struct Report {
   int status;  // The exit status, or minus the number of the signal that ended the program.
   int error;   // The errno, if the program could not be started.

@@ -1,10 +1,10 @@
-// This library is preloaded into compilers. It logs each path that they open or look for, and each program that
-// they start. kilnjit/_toolchains/observation.py reads the log, whose path is in KILNJIT_OBSERVER_LOG.
+// The observer is preloaded into compilers with LD_PRELOAD. It logs each path that they open or look for, and each
+// program that they start. kilnjit/_toolchains/observation.py reads the log, whose path is in KILNJIT_OBSERVER_LOG.
 //
-// A record is a letter from `enum Event`, the process id, a space, an absolute path and a NUL. A program that is
-// sought on PATH has only its name.
+// A record consists of a letter from `enum Event`, the process id, a space, an absolute path and a NUL. For a program
+// that is looked up on PATH, the record has the bare name instead of an absolute path.
 //
-// In NVRTC's worker it has a second job: see clean_text().
+// In the worker process that runs NVRTC, the observer also fixes up the text of headers: see clean_text().
 #undef _FORTIFY_SOURCE
 #undef _FILE_OFFSET_BITS
 #define _GNU_SOURCE
@@ -20,7 +20,7 @@
 #include <sys/auxv.h>
 #include <sys/syscall.h>
 
-// libc's headers would declare the functions that are defined below, with types that vary between its versions.
+// Declared by hand, since libc's headers also declare the functions overridden below, with types that vary by version.
 long syscall(long number, ...);
 int snprintf(char* out, size_t size, const char* format, ...);
 char* getenv(const char* name);
@@ -35,16 +35,16 @@ enum Event {
   kFound = 'f',       // Looked for, and found.
   kMissing = 'm',     // Looked for, and not found.
   kListed = 'l',      // The names in this folder were read.
-  kStarted = 's',     // This program has started, with the observer in it.
-  kExec = 'x',        // This process is about to become another program.
-  kExecFailed = 'n',  // This process has failed to become another program.
-  kSpawned = 'p',     // The process with this id has been made to run another program.
+  kStarted = 's',     // This program has started, and has loaded the observer.
+  kExec = 'x',        // This process is about to exec another program.
+  kExecFailed = 'n',  // This process's exec has failed.
+  kSpawned = 'p',     // The process with this id has been spawned to run another program.
 };
 
 // Returns the function that would have been called without the observer, or null if the C library has none.
 //
-// Before glibc 2.36, dlsym(RTLD_NEXT) gives the oldest version of a function that has several. Such a function must
-// therefore name its current `version`. On newer architectures that version has another name, but is the only one.
+// Before glibc 2.36, dlsym(RTLD_NEXT) returns the oldest version of a versioned symbol, so callers pass the current
+// `version` for such symbols. Newer architectures have a single version under a different label, so dlsym works there.
 static void* find_next(const char* name, const char* version) {
   void* function = version ? dlvsym(RTLD_NEXT, name, version) : NULL;
   return function ? function : dlsym(RTLD_NEXT, name);
@@ -68,7 +68,7 @@ static const char* log_path(void) {
   return path;
 }
 
-// Writes the folder that a relative path starts from, and returns its length, which is negative on failure.
+// Writes to `out` the path of the descriptor `folder`, which may be AT_FDCWD. Returns the length, negative on failure.
 static long base_folder(int folder, char* out) {
   if (folder == AT_FDCWD) return syscall(SYS_getcwd, out, PATH_MAX) - 1;
   char link[32];
@@ -76,7 +76,7 @@ static long base_folder(int folder, char* out) {
   return syscall(SYS_readlinkat, AT_FDCWD, link, out, PATH_MAX);
 }
 
-// The log is opened for each record, because programs close descriptors that they do not know.
+// The log is reopened for each record, because some programs close descriptors that they did not open.
 static int append(const char* record, long size) {
   const long log = syscall(SYS_openat, AT_FDCWD, log_path(), O_WRONLY | O_APPEND | O_CLOEXEC);
   if (log < 0) return 0;
@@ -99,7 +99,7 @@ static void record_for(long process, enum Event event, int folder, const char* p
   }
   strcpy(record + size, path);
   size += (long)strlen(path) + 1;
-  // A log with a gap cannot be trusted, so delete it.
+  // If this record is lost, the log is incomplete and cannot be trusted, so delete the log.
   if (base_size < 0 || !append(record, size)) syscall(SYS_unlinkat, AT_FDCWD, log_path(), 0);
   errno = saved_errno;
 }
@@ -108,7 +108,7 @@ static void record(enum Event event, int folder, const char* path) {
   record_for(syscall(SYS_getpid), event, folder, path);
 }
 
-// Call this right after the real function, while errno is still its own.
+// Call this right after the real function, before anything else can change errno.
 static void record_outcome(int failed, enum Event event, int folder, const char* path) {
   const int is_missing = failed && (errno == ENOENT || errno == ENOTDIR || errno == ENAMETOOLONG || errno == ELOOP);
   if (failed && event == kWritten) return;
@@ -133,7 +133,7 @@ static int flags_of(const char* mode) {
   return flags;
 }
 
-// Returns whether there was any lone CR to replace.
+// Replaces each CR that is not followed by LF with an LF. Returns whether there were any.
 static int replace_lone_crs(char* text, const char* end) {
   int has_any = 0;
   for (char* cr = text; (cr = memchr(cr, '\r', (size_t)(end - cr))); ++cr) {
@@ -144,8 +144,8 @@ static int replace_lone_crs(char* text, const char* end) {
   return has_any;
 }
 
-// NVRTC 12.8 to 13.0 reject a byte order mark. They also miss a line end that is a lone CR, so a comment swallows the
-// lines after it. If a header that has just been opened has either, this points its descriptor at a clean copy.
+// NVRTC 12.8 to 13.0 reject a byte order mark. They also ignore a lone CR as a line end, so a comment swallows the
+// lines after it. If the newly opened header `file` has either problem, redirect the descriptor to a cleaned copy.
 static void clean_text(int file) {
   const long size = syscall(SYS_lseek, file, 0L, SEEK_END);
   syscall(SYS_lseek, file, 0L, SEEK_SET);
@@ -155,7 +155,7 @@ static void clean_text(int file) {
     if (replace_lone_crs(text, text + size) || mark_size) {
       const long copy = syscall(SYS_memfd_create, "header", MFD_CLOEXEC);
       const long written = syscall(SYS_pwrite64, copy, text + mark_size, size - mark_size, 0L);
-      // A crash is reported, whereas the original might silently compile to other code.
+      // On failure, abort. A crash gets reported, whereas the uncleaned header might silently compile to wrong code.
       if (written != size - mark_size || syscall(SYS_dup3, copy, file, 0) < 0) abort();
       syscall(SYS_close, copy);
     }
@@ -170,8 +170,8 @@ __attribute__((constructor)) static void record_start(void) {
   record(kStarted, AT_FDCWD, (const char*)getauxval(AT_EXECFN));
 }
 
-// The functions below open files. Each macro takes a function's name, its parameter list, and at the end the arguments
-// for the real function. Where a macro has `folder`, that is the descriptor from which a relative path starts.
+// The functions below open files. Each macro takes the function's name, its parameter list, and finally the arguments
+// to forward to the real function. The `folder` parameter is the descriptor against which a relative path is resolved.
 
 // open() has a third argument only if it may create a file.
 #define CREATION_MODE(flags)                                                              \
@@ -239,8 +239,8 @@ WATCH(rename, kWritten, (const char* from, const char* path), AT_FDCWD, from, pa
 WATCH(renameat, kWritten, (int from_folder, const char* from, int folder, const char* path), folder, from_folder, from,
       folder, path)
 
-// No glibc lets dlsym find all of the stat functions: `stat` came with 2.33, which hid `__xstat`. So these ask the
-// kernel. On the 64-bit machines that kilnjit supports, its `struct stat` is the one that programs expect.
+// No glibc version lets dlsym find all the stat functions: 2.33 added `stat` and hid `__xstat`. So make the system call
+// directly. On the 64-bit machines that kilnjit supports, the kernel's `struct stat` matches the C library's.
 static int stat_by_kernel(int folder, const char* path, void* status, int flags) {
   const int result = (int)syscall(SYS_newfstatat, folder, path, status, flags);
   record_outcome(result < 0, kFound, folder, path);
@@ -266,7 +266,7 @@ STAT(__lxstat64, (UNUSED int version, const char* path, void* status), AT_FDCWD,
 STAT(__fxstatat, (UNUSED int version, int folder, const char* path, void* status, int flags), folder, flags)
 STAT(__fxstatat64, (UNUSED int version, int folder, const char* path, void* status, int flags), folder, flags)
 
-// statx came with glibc 2.28. Rust's programs use it if any library has it, and handle ENOSYS.
+// glibc added statx in 2.28. Rust programs call it if any library defines it, as this one does, but they handle ENOSYS.
 int statx(int folder, const char* path, int flags, unsigned mask, void* status) {
   __typeof__(&statx) next = NEXT(statx);
   if (!next) {
@@ -278,15 +278,15 @@ int statx(int folder, const char* path, int flags, unsigned mask, void* status) 
   return result;
 }
 
-// The oldest version in glibc refuses a null buffer.
+// Ask for a specific version, because glibc's oldest realpath rejects a null buffer.
 char* realpath(const char* path, char* resolved) {
   char* result = NEXT_OF_VERSION(realpath, "GLIBC_2.3")(path, resolved);
   record_outcome(!result, kFound, AT_FDCWD, path);
   return result;
 }
 
-// The functions below start programs. If a program then logs no kStarted, it is linked statically or has lost the
-// observer, and its work is not seen.
+// The functions below start programs. If a new program never logs kStarted, it is statically linked or was run without
+// the observer, so its file accesses are missing from the log.
 
 #define EXEC(name, parameters, ...)             \
   int name parameters {                         \
@@ -301,7 +301,7 @@ EXEC(execvp, (const char* path, char* const* arguments), path, arguments)
 EXEC(execve, (const char* path, char* const* arguments, char* const* variables), path, arguments, variables)
 EXEC(execvpe, (const char* path, char* const* arguments, char* const* variables), path, arguments, variables)
 
-// The oldest version in glibc hands a file that it cannot run to a shell, instead of failing.
+// Ask for a specific version: glibc's oldest posix_spawn passes an unrunnable file to a shell instead of failing.
 #define SPAWN(name)                                                                                                 \
   int name(int* process, const char* path, const void* actions, const void* attributes, char* const* arguments,     \
            char* const* variables) {                                                                                \

@@ -1,11 +1,11 @@
-// An NPU's kernels are launched by the user's host functions, so its table has no functions.
+// Ascend's DeviceTable. It sets no functions, because the user's host functions launch an NPU's kernels themselves.
 #pragma once
 
 #include "core/device_table.h"
 
 namespace kilnjit::ascend {
 
-// DLPack has no number for an NPU. kilnjit/_devices/ascend/platform.py has this one too.
+// DLPack has no device type for an NPU, so use -1. Keep this in sync with kilnjit/_devices/ascend/platform.py.
 inline constexpr DeviceTable table{.name = "ascend", .device_type = -1};
 
 }  // namespace kilnjit::ascend

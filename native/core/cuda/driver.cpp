@@ -17,11 +17,11 @@ struct KnownContext {
   int device;
 };
 
-// The mutex guards the two maps. The maps are never destroyed, since threads may still launch while the process exits.
+// The mutex guards the two maps. They are leaked, since threads may still launch kernels while the process exits.
 std::mutex contexts_mutex;
 auto& primary_contexts = *new std::unordered_map<int, void*>;
 auto& known_contexts = *new std::unordered_map<unsigned long long, KnownContext>;
-// Most launches use the same context as the last one did, and then need no lock.
+// Most launches use the same context as the previous launch. Caching that context avoids taking the lock.
 std::atomic<const KnownContext*> last_context{nullptr};
 
 template <class Function>
@@ -82,7 +82,7 @@ void* primary_context(int device, bool retain_again) {
 unsigned long long push_primary_context(int device) {
   unsigned long long id;
   Result result = 0;
-  // cudaDeviceReset destroys the primary context. Retaining it again creates it anew.
+  // cudaDeviceReset destroys the primary context. So on failure, retain the context again, which recreates it.
   for (const bool retain_again : {false, true}) {
     check(driver().push_context(primary_context(device, retain_again)), "entering the device's context");
     result = driver().context_id(nullptr, &id);

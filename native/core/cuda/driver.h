@@ -1,4 +1,4 @@
-// Opens the CUDA driver and manages its contexts. Calls that happen only once are in kilnjit/_devices/cuda/driver.py.
+// Opens the CUDA driver and manages its contexts. One-time driver calls are made by kilnjit/_devices/cuda/driver.py.
 #pragma once
 
 #include <cstddef>
@@ -48,11 +48,11 @@ bool is_driver_usable();
 // Throws DeviceError unless `result` is success.
 void check(Result result, const char* action);
 
-// Returns the green context that runs a stream's work, or null.
+// Returns the stream's green context (a context limited to some of the GPU's multiprocessors), or null.
 void* green_context_of(void* stream);
 
-// A green context runs the kernels of its device's primary context, so it reports that context's id. With
-// `for_loading`, the primary context is made current instead of a green one.
+// Implements DeviceTable::enter. A green context shares the kernels loaded in its device's primary context, so the
+// result has the primary context's id. With `for_loading`, the primary context is made current instead of a green one.
 Context enter_context(int device, bool for_loading);
 void leave_context();
 

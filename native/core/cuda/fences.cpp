@@ -9,13 +9,13 @@ namespace kilnjit::cuda {
 namespace {
 
 struct FenceState {
-  void* event = nullptr;                   // Null in a graph's fence.
+  void* event = nullptr;                   // Null if the fence waits for a graph to be destroyed.
   unsigned long long context_id = 0;       // The context that owns the event.
   std::atomic<bool> graph_is_gone{false};  // Set by one of the driver's threads.
 };
 
 constexpr size_t kMaxSpareFences = 64;
-// Never destroyed, since threads may still launch while the process exits.
+// Passed fences, kept for reuse. Leaked, since threads may still launch kernels while the process exits.
 auto& spare_fences = *new std::vector<FenceState*>;
 
 void* graph_being_recorded(void* stream) {
@@ -36,7 +36,7 @@ FenceState* new_graph_fence(void* graph) {
   return fence;
 }
 
-// Returns a fence with an event of the context, or null if none can be made.
+// Returns a spare or new fence whose event belongs to `context`, or null if the event cannot be created.
 FenceState* take_fence(void* context, unsigned long long context_id) {
   const auto spare = std::ranges::find(spare_fences, context_id, &FenceState::context_id);
   if (spare != spare_fences.end()) {
@@ -84,7 +84,7 @@ bool has_passed(void* handle) {
 
 bool is_recording(void* stream) { return graph_being_recorded(stream) != nullptr; }
 
-// Outside relaxed mode, querying an event or freeing an array would end this thread's capture of a graph.
+// Runs `work` in relaxed capture mode. In other modes, querying an event or freeing an array aborts a graph capture.
 void beside_recording(void (*work)(void*), void* data) {
   struct Relaxed {
     Relaxed() { driver().exchange_capture_mode(&mode); }

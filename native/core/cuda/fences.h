@@ -1,4 +1,4 @@
-// Tells when the GPU is done with some work. DeviceTable documents these functions.
+// Fences, which report when the GPU has finished some work. DeviceTable documents these functions.
 #pragma once
 
 #include "core/device_table.h"

@@ -10,7 +10,7 @@
 namespace kilnjit::cuda {
 namespace {
 
-// Every GPU with clusters supports this many blocks in one. A kernel must opt in before it can use more.
+// Every GPU with clusters supports this many blocks per cluster. A kernel must opt in to larger clusters.
 constexpr unsigned kPortableClusterSize = 8;
 constexpr Extent kOneBlock = {1, 1, 1};
 
@@ -27,7 +27,7 @@ void check_launch(Result result, const LoadedKernel& kernel) {
 }
 
 // Raises the kernel's limit on dynamic shared memory to at least `bytes`. The limit is never lowered, because another
-// thread or another Kernel object may be launching the same function with more.
+// thread or another Kernel object may be launching the same function with more shared memory.
 [[gnu::cold]] void allow_shared_memory(LoadedKernel& kernel, unsigned bytes) {
   const std::lock_guard lock(shared_limit_mutex);
   int limit = 0;
@@ -45,7 +45,7 @@ void check_launch(Result result, const LoadedKernel& kernel) {
 }
 
 void launch_kernel(LoadedKernel& kernel, const LaunchOptions& options, void** arguments, void* stream) {
-  // Callers always give the grid in blocks, but for a kernel with __block_size__ the driver wants it in clusters.
+  // `options.grid` counts blocks, but the driver expects a count of clusters if the kernel has __block_size__.
   const Extent& unit = kernel.grid_unit;
   const Extent grid = unit == kOneBlock ? options.grid : counted_in_clusters(options.grid, unit);
   if (options.shared_bytes > kernel.shared_limit.load(std::memory_order_acquire)) {
@@ -80,11 +80,11 @@ void* map_host_memory(int, void* address) {
   return driver().pointer_attribute(&mapped, kDevicePointer, address) == 0 ? mapped : nullptr;
 }
 
-// Only a green context limits the multiprocessors.
+// Only a green context can restrict a stream to some of the GPU's multiprocessors.
 int multiprocessor_limit(int device, void* stream) {
   void* green = green_context_of(stream);
   if (!green) return 0;
-  if (!stream && device >= 0) {  // The default stream is the current context's, which may be on another device.
+  if (!stream && device >= 0) {  // The default stream uses the current context, which may be on another device.
     int current_device;
     check(driver().context_device(&current_device), "reading the current device");
     if (current_device != device) return 0;

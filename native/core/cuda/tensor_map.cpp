@@ -39,10 +39,10 @@ constexpr int kMaxBoxExtent = 256;
   return numbers.count == 1 ? text : "(" + text + ")";
 }
 
-// Returns the driver's enum value for a width in bytes: 0 for none, 1 for the narrowest, 2 for twice that, and so on.
+// Maps a width in bytes to the driver's enum: 0 -> 0, `narrowest` -> 1, 2 * `narrowest` -> 2, and so on.
 int width_choice(int bytes, int narrowest) { return std::bit_width(static_cast<unsigned>(bytes / narrowest)); }
 
-// The array as the map sees it. The axes are in the tensor's order, and the numbers count the map's elements.
+// The map's shape and strides, outermost axis first. Both count the map's elements, whose size may not be the array's.
 struct Layout {
   AxisValues shape;
   AxisValues strides;
@@ -55,13 +55,13 @@ Layout contiguous_layout(const AxisValues& shape) {
   int64_t stride = 1;
   for (int axis = layout.rank() - 1; axis >= 0; --axis) {
     layout.strides[axis] = stride;
-    // A stride past the limit is refused later. Until then it must not overflow.
+    // Clamp the stride so that it cannot overflow. encode_axes later rejects any stride over the limit.
     stride = static_cast<int64_t>(std::min<__int128>(__int128{stride} * shape[axis], 2 * kStrideLimit));
   }
   return layout;
 }
 
-// Like torch's view(dtype): the last axis gets longer or shorter.
+// Reinterprets the layout with a new element size. As with torch's view(dtype), the last axis grows or shrinks.
 void change_element_size(Layout& layout, int64_t old_size, int new_size) {
   for (int axis = 0; axis < layout.rank(); ++axis) {
     int64_t& elements = axis == layout.rank() - 1 ? layout.shape[axis] : layout.strides[axis];
@@ -131,7 +131,7 @@ void encode_axes(const Layout& layout, const AxisValues& box, int element_size, 
       reject("box= needs 1 to 256 elements an axis, but got %s.", spelled(box).c_str());
     }
     if (axis < rank - 1) {
-      // The stride of a one-element axis is never used, so round it up to one that the driver allows.
+      // The stride of a one-element axis is never used, so round the stride up to a value that the driver allows.
       if (extent == 1) stride = std::max(0ll, (stride + kAlignment - 1) / kAlignment * kAlignment);
       if (stride < 0 || stride % kAlignment != 0 || stride >= kStrideLimit) {
         reject("needs strides that are multiples of 16 bytes below 2**40, but axis %d has %lld. Pad the rows.", axis,
