@@ -5,7 +5,7 @@
 namespace kilnjit::pruner {
 namespace {
 
-// `using c10::operator+;` is an error unless c10 has such an operator, so keep it only if one of those is kept.
+// `using c10::operator+;` compiles only if c10 declares an operator+, so keep the line only if that operator is kept.
 void keep_using_operators(const Unit& unit, SymbolTable& table, Edits& edits) {
   std::set<std::pair<Scope, std::string>> declared;
   for (const Entry& entry : table.entries) {
@@ -24,8 +24,8 @@ void keep_using_operators(const Unit& unit, SymbolTable& table, Edits& edits) {
   }
 }
 
-// If kept code names a function whose first declaration was dropped, declare a placeholder there. A template must find
-// the names that it calls even if it is never instantiated, and the name must still hide those in outer scopes.
+// If kept code names a function whose first declaration was dropped, put a placeholder declaration in its place. The
+// name must stay declared: templates look it up even if never instantiated, and it hides the same name in outer scopes.
 void add_placeholders(const Unit& unit, const SymbolTable& table, const Worklist& worklist, Edits& edits) {
   std::unordered_set<Symbol> seen;
   for (const Entry& entry : table.entries) {
@@ -40,10 +40,10 @@ void add_placeholders(const Unit& unit, const SymbolTable& table, const Worklist
   }
 }
 
-// Kernels refer to a device variable by its index in a table. An empty variable therefore replaces each dropped tag,
-// so that the indices and the machine code stay the same.
-// Host code registers each device variable by name, but NVIDIA's libraries declare tags as plain constants for the
-// host. So in host code, all their dropped constants are replaced too.
+// Replace each dropped tag (see rules.h) with an empty variable. Kernels refer to device variables by their index in a
+// table, so removing a variable would change the machine code.
+// Host code registers each device variable by name, so it needs the tags too. There, NVIDIA's libraries declare tags
+// like any other constant, so replace every constant dropped from those libraries.
 void add_empty_variables(const Unit& unit, const SymbolTable& table, bool is_host_code, Edits& edits) {
   for (const Entry& entry : table.entries) {
     const Declaration& variable = entry.declaration;
@@ -59,10 +59,10 @@ void add_empty_variables(const Unit& unit, const SymbolTable& table, bool is_hos
 }
 
 void keep_blocks(const Unit& unit, const SymbolTable& table, Edits& edits) {
-  // A block comes after its parent, so going backwards decides each block before the one around it.
+  // A nested block is listed after its parent. Go backwards, so that inner blocks are decided first.
   for (auto block = table.blocks.rbegin(); block != table.blocks.rend(); ++block) {
     const Position closing = unit.tokens[block->opening.end - 1].partner;
-    if (closing < block->opening.end) {  // The user has left the block open, which the compiler must see.
+    if (closing < block->opening.end) {  // The block is never closed. Keep it, so that the compiler reports the error.
       keep_range(edits, block->opening);
       continue;
     }

@@ -1,4 +1,4 @@
-// Adds what the selected declarations need to form valid C++, such as the namespaces around them.
+// The last step of selection: adds whatever the kept declarations need to be valid C++, such as enclosing namespaces.
 #pragma once
 
 #include "pruner/edits.h"

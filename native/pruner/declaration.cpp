@@ -122,7 +122,7 @@ class Reader {
         ++at_;
         result_.has_type = true;
       } else if (kind == Kind::kSpecifier || kind == Kind::kLiteral || unit_.is_any(at_, {"*", "&", "&&"})) {
-        ++at_;  // The literal is that of extern "C".
+        ++at_;  // A literal here is the "C" of extern "C".
       } else if (is("(") && unit_.is(at_ + 1, "&") && unit_.is(at_ + 3, "(") && result_.has_type) {
         return read_function_that_returns_array();
       } else if (!read_declared_name()) {
@@ -132,13 +132,13 @@ class Reader {
       } else if (result_.has_type) {
         return read_variable();
       } else {
-        result_.has_type = true;  // That name was the type's.
+        result_.has_type = true;  // The name just read was the type.
       }
     }
     return false;
   }
 
-  // Read a class or an enum. If the tokens only refer to one, as in `struct stat* p`, the form stays kOther.
+  // Read the declaration of a class or an enum. A mere use of the type, as in `struct stat* p`, leaves the form kOther.
   bool read_tagged_type() {
     const bool is_enum = is("enum");
     const bool is_scoped = is_enum && unit_.is_any(at_ + 1, {"class", "struct"});
@@ -203,7 +203,7 @@ class Reader {
   bool read_variable() {
     if (!unit_.is_any(skip_attributes(unit_, at_), {";", "=", "{", "[", ":"})) return false;
     while (at_ < limit_ && !is(";")) {
-      if (is(",")) return false;  // It declares several variables.
+      if (is(",")) return false;  // Several variables, as in `int a, b;`.
       // In an initializer, `<` may well mean "less than".
       const Position after_angles = opens_angles(unit_, at_) ? skip_angles(unit_, at_) : kFailed;
       at_ = after_angles == kFailed ? unit_.after(at_) : after_angles;
@@ -257,10 +257,10 @@ class Reader {
     return is("{");
   }
 
-  // Return the end of a declaration of unknown form. If the guess is too early, the rest is read as another
-  // declaration. That is safe: either its form is unknown too and it is kept, or dropping it gives a syntax error.
+  // Guess where a declaration of unknown form ends. If the guess is too early, the rest is read as another declaration.
+  // That is safe: either the rest is also of unknown form and is kept, or dropping the rest causes a syntax error.
   Position guess_end(Position at) const {
-    bool may_have_declarators = false;  // After the closing brace, as in `struct {...} a, b;`.
+    bool may_have_declarators = false;  // Names may follow the closing brace, as in `struct {...} a, b;`.
     bool is_in_angles = false;
     for (; at < limit_; at = unit_.after(at)) {
       if (unit_.is(at, ";")) return at + 1;
@@ -284,7 +284,7 @@ class Reader {
 bool has_deduced_result(const Unit& unit, const Declaration& function) {
   Position arrow = function.parameters.end;
   while (arrow < function.body.begin && !unit.is(arrow, "->")) arrow = unit.after(arrow);
-  // A conversion function has its return type in its name.
+  // Search the name too, since a conversion function such as `operator auto` has its return type there.
   const bool has_trailing_type = arrow < function.body.begin;
   const Range result =
       has_trailing_type ? Range{arrow, function.body.begin} : Range{function.head.begin, function.name.end};
@@ -388,7 +388,7 @@ bool runs_only_on_device(const Unit& unit, const Declaration& function) {
 Position first_specifier(const Unit& unit, const Declaration& function) {
   Position at = function.range.begin;
   if (unit.is(at, "__extension__")) ++at;
-  if (unit.kind(at + 1) == Kind::kLiteral) at += 2;  // It starts with extern "C".
+  if (unit.kind(at + 1) == Kind::kLiteral) at += 2;  // Skip extern "C".
   return skip_attributes(unit, at);
 }
 

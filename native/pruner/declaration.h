@@ -1,7 +1,7 @@
-// Finds where one declaration ends and what it declares, from its tokens alone, and answers questions about it.
+// Parses one declaration from its tokens alone: where it ends, what it declares, and which properties it has.
 //
-// It is not a full C++ parser. It knows the forms that libraries use, and gives any other declaration the form kOther.
-// Those are never dropped, so a gap here costs compile time but cannot change a program.
+// This is not a full C++ parser. It recognises the forms that libraries use, and classifies anything else as kOther. A
+// kOther declaration is never dropped, so a gap in the parser costs compile time but cannot change a program.
 #pragma once
 
 #include <vector>
@@ -40,11 +40,11 @@ struct Declaration {
   Position signature_end() const { return body.empty() ? range.end : body.begin; }
 };
 
-// Read the declaration that starts at `begin`. It ends at `limit` at the latest.
+// Read the declaration that starts at `begin`. Never read past `limit`.
 Declaration read_declaration(const Unit& unit, Position begin, Position limit);
 
 struct ClassMember {
-  Range label;  // The access labels, such as `public:`, just before it.
+  Range label;  // The access labels, such as `public:`, just before the member.
   Declaration declaration;
 };
 
@@ -55,17 +55,18 @@ bool has_specifier(const Unit& unit, const Declaration& declaration, std::initia
 bool has_attribute(const Unit& unit, const Declaration& declaration, std::initializer_list<std::string_view> any_of);
 std::vector<Word> declared_names(const Unit& unit, const Declaration& declaration);
 
-// Say whether the body can be removed safely, so that the worst result is an undefined symbol. It cannot if the
-// compiler needs it to evaluate a constant or to deduce the return type.
+// Say whether the body can be removed with no worse risk than an undefined symbol. That is false if the compiler needs
+// the body to evaluate a constant or to deduce the return type.
 bool can_lose_body(const Unit& unit, const Declaration& function);
 
-// Say whether another object file can define the function. The caller rules out class templates and anonymous scopes.
+// Say whether the definition can move to another object file. The caller must first exclude members of class templates
+// and functions in anonymous namespaces.
 bool can_be_compiled_apart(const Unit& unit, const Declaration& function, bool is_member);
 
 // A function with an `auto` parameter is a template too.
 bool is_template(const Unit& unit, const Declaration& declaration);
 
-// Say whether the code may have a generic lambda, or a function with an `auto` parameter.
+// Say whether the code may contain a generic lambda or a function with an `auto` parameter.
 bool has_generic_lambda(const Unit& unit, Range code);
 
 // Say whether a CUDA attribute, such as `__attribute__((device))`, appears anywhere in the range.

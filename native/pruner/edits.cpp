@@ -5,8 +5,8 @@
 namespace kilnjit::pruner {
 namespace {
 
-// These apply only to the next statement or declaration, and are dropped with it. Any other pragma is kept, since it
-// may set a state or declare something.
+// An *attached* pragma applies only to the next statement or declaration, and is dropped along with that code. Every
+// other pragma is kept, since it may change the compiler's state or declare something.
 constexpr std::string_view kAttachedPragmas[] = {"#pragma unroll",
                                                  "#pragma nounroll",
                                                  "#pragma GCC unroll",
@@ -17,7 +17,7 @@ constexpr std::string_view kAttachedPragmas[] = {"#pragma unroll",
                                                  "#pragma nv_abi",
                                                  "#pragma nv_exec_check_disable",
                                                  "#pragma hd_warning_disable"};
-// Exceptions to the list above, which are kept.
+// These pragmas match a prefix above, but must always be kept.
 constexpr std::string_view kDeclaringPragmas[] = {"#pragma omp threadprivate",  "#pragma omp declare reduction",
                                                   "#pragma omp declare target", "#pragma omp declare mapper",
                                                   "#pragma omp begin",          "#pragma omp end",
@@ -33,7 +33,8 @@ std::string replacement(Edit edit, const std::string& spelling) {
     case Edit::kErase: return "";
     case Edit::kCloseStub: return "private: struct __kilnjit_stub { ~__kilnjit_stub(); } __kilnjit_stub_member; }";
     case Edit::kToEmptyBody:
-      // If another declaration makes this a host function too, the assembler fails. The loop stands in for a return.
+      // The host should never run this dummy body. If another declaration also marks the function `__host__`, the body
+      // is emitted, and `.error` fails the build. The endless loop avoids the need for a return value.
       return R"({ __asm__(".error \"the host code needs the body of a device function\""); for (;;) {} })";
     case Edit::kToSemicolon: return ";";
     case Edit::kToPlaceholder:
@@ -100,7 +101,7 @@ class Writer {
       return;
     }
     if (!is_line_start()) start_line();
-    // The flags for entering and leaving a file are left out, since they would no longer pair up.
+    // Write a line marker. Omit the flags for entering and leaving a file, which no longer pair up after pruning.
     text += "# " + std::to_string(line) + " ";
     text += marker.quoted_file;
     text += marker.is_system ? " 3\n" : "\n";
@@ -123,7 +124,7 @@ bool is_attached(const Directive& directive) {
 
 std::string write_unit(const Unit& unit, const Edits& edits) {
   Writer writer(unit);
-  // A compiler takes the first marker for the name of the main file.
+  // Compilers read the main file's name from the first line marker.
   if (unit.markers.size() > 1) writer.text = "# 1 " + std::string(unit.markers[1].quoted_file) + "\n";
   auto directive = unit.directives.begin();
   for (Position at = unit.all.begin; at <= unit.all.end; ++at) {

@@ -11,13 +11,13 @@ enum class Edit : uint8_t {
   kDrop,
   kKeep,
   kPrependUsed,    // Make the compiler emit this function even if nothing calls it.
-  kPrependInline,  // Keep a virtual function inline although its body is removed.
+  kPrependInline,  // Add `inline` to a virtual function whose body is removed.
   kPrependExtern,  // Turn an explicit instantiation into a declaration.
   kErase,          // Remove one token from a declaration that is kept.
   kCloseStub,      // Replace the closing brace of a stub. See stubs.h.
   kToEmptyBody,    // Replace the opening brace of a device function with a dummy body, for the host compiler.
-  kToSemicolon,    // Replace the opening brace of a function, which leaves a declaration.
-  // These replace the name of a dropped function or constant with a declaration. See completion.cpp.
+  kToSemicolon,    // Replace a function's opening brace with `;`, leaving only a declaration.
+  // These three replace the name token of a dropped function or constant with a dummy declaration. See completion.cpp.
   kToPlaceholder,
   kToEmptyVariable,
   kToEmptyDeviceVariable,
@@ -29,7 +29,7 @@ inline void keep_range(Edits& edits, Range range) {
   std::fill(edits.begin() + range.begin, edits.begin() + range.end, Edit::kKeep);
 }
 
-// Apply the edits, and return preprocessed C++ in which each token still has its own file and line.
+// Apply the edits, and return preprocessed C++ in which each token keeps its original file and line.
 std::string write_unit(const Unit& unit, const Edits& edits);
 
 }  // namespace kilnjit::pruner

@@ -8,8 +8,8 @@
 
 namespace kilnjit::pruner {
 
-// A list of patterns. `include/c10/` matches all that is below that folder. `include/cuda*` matches the files directly
-// in `include` whose names start with `cuda`. Any other pattern matches one file.
+// A list of path patterns. `include/c10/` matches every file below that folder. `include/cuda*` matches the files
+// directly in `include` whose names start with `cuda`. Any other pattern is an exact path.
 using Libraries = std::vector<std::string>;
 
 inline bool matches_pattern(std::string_view pattern, std::string_view path) {

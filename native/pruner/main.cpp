@@ -2,18 +2,18 @@
 //
 //   kilnjit-pruner [OPTION]... OUTPUT INPUT...
 //
-// The inputs are joined into one unit. selection.h says more about the options, which are:
-//   --libraries FILE  FILE has a pattern on each line for the headers that may be pruned. See libraries.h.
+// The inputs are concatenated into one translation unit. The options are (see also selection.h):
+//   --libraries FILE  Prune only the headers that match a pattern in FILE (one per line). See libraries.h.
 //   --for PURPOSE     PURPOSE is host-code, device-code, kernels or named-kernels.
-//   --keep NAME       Keep everything of this name.
-//   --globals FILE    Keep the global declarations of the names that FILE lists.
-//   --all-bodies      Keep the body of every function that is kept.
-//   --support NAME    Only declare the functions in NAME.functions, since a support unit defines them. Print
-//                     `NAME needed` if the output must be linked with that unit, and `NAME usable` if it need not be.
-//                     Do neither if the user's files may conflict with NAME.macros or NAME.headers.
+//   --keep NAME       Keep every declaration named NAME.
+//   --globals FILE    For each name in FILE, keep its declarations in the global namespace.
+//   --all-bodies      Never remove the body of a kept function.
+//   --support NAME    Remove the bodies of the functions in NAME.functions, which a support unit defines (support.h).
+//                     Print `NAME needed` if the output must be linked with the support unit, and `NAME usable` if not.
+//                     The option is ignored if the user's files may conflict with NAME.macros or NAME.headers.
 //   --make-support TEXT
-//                     Write a support unit for the functions in files with TEXT in their paths, and print their list.
-//   --whole TEXT      With that, count all the functions in such files as reached.
+//                     Write a support unit, and list its functions. They come from the files whose paths contain TEXT.
+//   --whole TEXT      With --make-support: if a file's path contains TEXT, include even its uncalled functions.
 #include <filesystem>
 #include <fstream>
 #include <iostream>

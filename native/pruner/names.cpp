@@ -5,7 +5,8 @@ namespace {
 
 bool is_end_of_scope(const Unit& unit, Position at) { return at >= unit.all.end || unit.is_any(at, {")", "]", "}"}); }
 
-// With `compares_numbers`, this reads the `<` in `enable_if_t<N < 2, int>` as "less than".
+// Find the end of a `<...>` list. If `compares_numbers`, the `<` of `N < 2` in `enable_if_t<N < 2, int>` is a
+// less-than.
 Position end_of_angles(const Unit& unit, Position opening, bool compares_numbers) {
   int depth = 1;
   for (Position at = opening + 1; !is_end_of_scope(unit, at) && !unit.is(at, ";"); at = unit.after(at)) {

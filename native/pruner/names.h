@@ -21,16 +21,16 @@ struct Name {
   bool is_destructor = false;
 
   Position last() const { return parts.back().identifier; }
-  Position qualifier() const { return parts[parts.size() - 2].identifier; }  // `vector` in the example.
+  Position qualifier() const { return parts[parts.size() - 2].identifier; }  // `vector` in `std::vector<int>::size`.
 };
 
 std::optional<Name> read_name(const Unit& unit, Position begin);
 
-// The functions that skip something return this if the tokens are not as they expect.
+// Returned by the skip_* functions if they meet unexpected tokens.
 constexpr Position kFailed = 0;
 
-// Return the position after a list of template arguments or parameters. A `<` that means "less than" makes this fail,
-// because then the list is not closed before the declaration ends.
+// Return the position after a list of template arguments or parameters. Return kFailed if the list is not closed before
+// the declaration ends, which happens when a `<` really means "less than".
 Position skip_angles(const Unit& unit, Position opening);
 
 // Return the position after any attributes that start here.
@@ -40,7 +40,7 @@ bool opens_angles(const Unit& unit, Position at);
 
 Range without_default(const Unit& unit, Range parameter);
 
-// Split a list of parameters or template arguments at its commas. The result is empty if the commas are unclear.
+// Split a list of parameters or template arguments at its commas. Return nothing if its `<` and `>` do not pair up.
 std::vector<Range> split_list(const Unit& unit, Range list);
 
 }  // namespace kilnjit::pruner

@@ -19,12 +19,12 @@ bool is_sensitive(const Unit& unit, const SymbolTable& table, const Entry& entry
         table.namespaces[entry.scope].is_anonymous || has_specifier(unit, declaration, {"static", "inline"});
     return is_template(unit, declaration) || is_private;
   }
-  // Only device code can call a device function, or the device methods of a class.
+  // Only device code can call a device function, or a class's device methods, so neither is sensitive.
   if (declaration.form == Form::kFunction && has_attribute(unit, declaration, {"device"})) return false;
   return declaration.form != Form::kClass && has_cuda_attribute(unit, declaration.range);
 }
 
-// Say whether a library has kernels, as Thrust has. Any call into the library might instantiate one.
+// Say whether any library declares kernels, as Thrust does. If so, any library call might instantiate a kernel.
 bool has_library_kernel(const Unit& unit) {
   for (Position at = unit.all.begin; at < unit.all.end; ++at) {
     if (unit.kind(at) == Kind::kAttribute && unit.is(at + 3, "global") && unit.is_library(at)) return true;
@@ -32,7 +32,8 @@ bool has_library_kernel(const Unit& unit) {
   return false;
 }
 
-// Return the user's declarations that are sensitive, or name one that is. Return nothing if they cannot all be found.
+// Return the user's sensitive declarations, plus every declaration that uses them, directly or indirectly. Return
+// nullopt if some uses cannot be traced.
 std::optional<std::unordered_set<const Entry*>> sensitive_entries(const Unit& unit, const SymbolTable& table) {
   std::unordered_map<Word, std::vector<const Entry*>> users_of;
   std::vector<const Entry*> pending;
@@ -50,21 +51,21 @@ std::optional<std::unordered_set<const Entry*>> sensitive_entries(const Unit& un
     pending.pop_back();
     if (!found.insert(entry).second) continue;
     const Declaration& declaration = entry->declaration;
-    // An operator or a class's member can be used without being named, so its users cannot be found.
+    // An operator or a class's member can be used without being named, so its uses cannot be traced.
     if (!is_named_function(declaration) && declaration.form != Form::kVariable) return std::nullopt;
     for (const Word name : declared_names(unit, declaration)) append(pending, std::exchange(users_of[name], {}));
   }
   return found;
 }
 
-// Say whether this is a host template. A library's template or a range-for can instantiate one without naming it.
+// Say whether this is a host template. Library templates and range-for loops can instantiate it without naming it.
 bool is_generic_host_code(const Unit& unit, const Declaration& declaration) {
   if (runs_only_on_device(unit, declaration) && declaration.form == Form::kFunction) return false;
   return is_template(unit, declaration) || has_generic_lambda(unit, declaration.range);
 }
 
-// Return the declarations that a binary of kernels needs only if other code names them: those without device code, and
-// with `includes_device_functions`, all functions.
+// For a binary that holds only kernels, return the declarations that are not roots and so are needed only if named.
+// These are the declarations without device code, plus all functions if `includes_device_functions` is set.
 HostOnly needed_only_by_name(const Unit& unit, const SymbolTable& table, bool includes_device_functions) {
   HostOnly result;
   for (const Entry& entry : table.entries) {
@@ -79,9 +80,9 @@ HostOnly needed_only_by_name(const Unit& unit, const SymbolTable& table, bool in
   return result;
 }
 
-// Find the host functions that can have no effect on device code, so that the device compiler need not see their
-// bodies. Host code affects device code by instantiating a kernel, by defining a device lambda, or by being the only
-// user of a private kernel or a device variable.
+// Find the host functions that cannot affect device code. The device compiler need not see their bodies. Host code can
+// affect device code in three ways: by instantiating a kernel, by defining a device lambda, or by being the only user
+// of a private (static, inline or anonymous) kernel or a device variable.
 HostOnly host_only_functions(const Unit& unit, const SymbolTable& table) {
   if (has_library_kernel(unit)) return {};
   HostOnly result;
@@ -153,7 +154,7 @@ BodyAction Policy::action_for(const Found& found) {
   const bool is_instantiation = declaration.is_instantiation && unit_.is(declaration.range.begin, "template");
   if (is_instantiation) return BodyAction::kSkipInstantiation;
   if (!has_choice) return BodyAction::kKeep;
-  // Keep the body of a kernel: the linker would not report a launch of one that is missing from the device code.
+  // Keep a kernel's body even if it seems uncalled. The linker would not notice that its device code is missing.
   const bool is_kernel = has_attribute(unit_, declaration, {"global"});
   return is_kernel && options_.purpose != Purpose::kNamedKernels ? action_if_called(found) : BodyAction::kRemove;
 }
@@ -201,7 +202,7 @@ bool Policy::is_unneeded_on_device(const Found& function) const {
   if (!(is_generic ? host_only_.has_library_templates : host_only_.has_library_functions)) return false;
   if (unit_.has_users_text(declaration.range) || runs_on_device(unit_, declaration)) return false;
   if (function.is_in_class) return true;
-  // An earlier declaration can make it a device function, as CUDA's headers do for those of <cmath> and <new>.
+  // An earlier declaration may have marked the function `__device__`, as CUDA's headers do for <cmath> and <new>.
   const Name& name = declaration.name;
   if (name.parts.size() > 1) return !table_.may_have_device_members(unit_.word(name.qualifier()));
   return !device_functions_.contains(unit_.word(name.last()));

@@ -1,4 +1,4 @@
-// The choices that depend on the options: which declarations are roots, and what happens to each function's body.
+// Makes the choices that depend on the options: where the search starts (its *roots*), and what happens to each body.
 #pragma once
 
 #include "pruner/selection.h"
@@ -15,12 +15,12 @@ enum class BodyAction {
 
 // A Pass is one search through the unit. See selection.h.
 enum class Pass {
-  kSupported,  // Only for a support unit: find the functions to define, without looking into their bodies.
-  kGuess,      // Every function that it finds counts as called.
-  kFinal,      // The functions that it adds count as not called.
+  kSupported,  // Only for a support unit: find the functions to define, without scanning their bodies.
+  kGuess,      // Find the functions that are probably called. They keep their bodies.
+  kFinal,      // Find every declaration to keep. A function that kGuess did not find is assumed to be uncalled.
 };
 
-// A declaration that the search has found, and where it lies.
+// A declaration that the search has found, and what encloses it.
 struct Found {
   const Declaration& declaration;
   const Entry& entry;  // The declaration itself, or the outermost class around it.
@@ -29,10 +29,11 @@ struct Found {
   bool is_in_template;
 };
 
+// The code that can be left out when compiling for the device.
 struct HostOnly {
-  std::unordered_set<const Entry*> entries;  // The declarations that matter only if other code names them.
-  bool has_library_functions = false;        // The libraries' host functions cannot affect device code.
-  bool has_library_templates = false;        // Nor can their host templates.
+  std::unordered_set<const Entry*> entries;  // These declarations are needed only if other code names them.
+  bool has_library_functions = false;        // True if no host function of a library can affect device code.
+  bool has_library_templates = false;        // The same, for the libraries' host templates.
 };
 
 class Policy {
@@ -43,7 +44,7 @@ class Policy {
   bool is_guessing() const { return pass_ != Pass::kFinal; }
 
   bool is_root(const Entry& entry) const;
-  // Say whether a support unit must define this member of a non-template class, even if nothing reaches it.
+  // Say whether a support unit must define this member of a non-template class, even if the member is unused.
   bool is_wholly_supported(const Entry& entry, const Declaration& member) const;
   BodyAction action_for(const Found& found);
   // Say whether a function takes part in overload resolution, but is not expected to be chosen.
@@ -64,7 +65,7 @@ class Policy {
   HostOnly host_only_;
   std::vector<const Support*> supports_;
   std::unordered_set<Word> device_functions_;
-  std::unordered_map<Position, BodyAction> guessed_;  // The key is where a declaration starts.
+  std::unordered_map<Position, BodyAction> guessed_;  // Decisions of the kGuess pass, by declaration start.
   Pass pass_ = Pass::kGuess;
 };
 

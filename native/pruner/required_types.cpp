@@ -78,7 +78,7 @@ void RequiredTypes::add_for_type(Range type, Conversions conversions, Rule& rule
   rule.push_back(std::move(alternatives));
 }
 
-// Say whether a parameter takes only arguments of its own class, or of one that is derived from it.
+// Say whether a parameter allows no conversion, so that the argument must have the parameter's class or a derived one.
 bool RequiredTypes::needs_own_class(Range type, const Name& name, Conversions conversions) const {
   const bool is_const = unit_.is(type.begin, "const") || unit_.contains({name.end, type.end}, "const");
   if (!is_const && unit_.is(name.end, "&") && conversions != Conversions::kFromAnything) return true;
@@ -95,7 +95,7 @@ bool RequiredTypes::is_deduced(const Name& type) const {
   });
 }
 
-// `vector<Foo>` requires `Foo` too.
+// Require a type's template arguments too: `vector<Foo>` requires `Foo`.
 void RequiredTypes::add_for_arguments_of(const Name& type, Rule& rule) const {
   const Condition symbols = symbols_of(entry_.scope, type, type.parts.size() - 1);
   const auto alias_of = [&](Symbol candidate) { return table_.info_of(candidate)->alias; };
@@ -105,7 +105,7 @@ void RequiredTypes::add_for_arguments_of(const Name& type, Rule& rule) const {
     }
     return;
   }
-  // The name could mean any of several aliases. Take one required type from each, and accept any of those.
+  // The name could mean any of several aliases. Pick one required type per alias, and require any one of the picks.
   Condition alternatives;
   for (const Symbol candidate : symbols) {
     const Entry* alias = alias_of(candidate);
@@ -125,7 +125,7 @@ const ConversionSources& RequiredTypes::sources_of(Symbol type) const {
   const SymbolInfo& info = *table_.info_of(type);
   if (info.sources) return *info.sources;
   ConversionSources& sources = info.sources.emplace();
-  if (info.alias || info.has_enum) return sources;  // The caller also looks at an alias's targets.
+  if (info.alias || info.has_enum) return sources;  // The caller handles an alias's targets separately.
   sources.has_anything = !info.definition || info.definition->declaration.is_template;
   if (sources.has_anything) return sources;
 
@@ -135,7 +135,7 @@ const ConversionSources& RequiredTypes::sources_of(Symbol type) const {
     const Declaration& constructor = member.declaration;
     if (may_hide_constructor(unit_, definition, constructor)) sources.has_anything = true;
     if (!gives_constructor(unit_, constructor) || !is_converting(constructor)) continue;
-    // An implicit conversion calls only one constructor, so the argument must already have that parameter's class.
+    // Implicit conversions do not chain, so the source must already have the type of the constructor's first parameter.
     Rule required;
     const std::vector<Range> parameters = split_list(unit_, constructor.parameters);
     if (!parameters.empty() && !unit_.contains(parameters[0], "*") && !names_member_type(members, parameters[0])) {
@@ -149,7 +149,8 @@ const ConversionSources& RequiredTypes::sources_of(Symbol type) const {
   return sources;
 }
 
-// A private constructor counts too, since access is checked only after a function has been chosen.
+// Say whether a constructor allows implicit conversion. Private ones count: access is checked after overload
+// resolution.
 bool RequiredTypes::is_converting(const Declaration& constructor) const {
   if (constructor.form == Form::kUsing) return true;
   const Range parameters = constructor.parameters;
@@ -159,7 +160,7 @@ bool RequiredTypes::is_converting(const Declaration& constructor) const {
   return !parameters.empty() && !needs_two && !is_explicit;
 }
 
-// Within a class, a name may mean one of its own types, and not the class of that name outside.
+// Say whether the text names a member type of the class. A member type hides any outer class of the same name.
 bool RequiredTypes::names_member_type(const std::vector<ClassMember>& members, Range text) const {
   return std::ranges::any_of(members, [&](const ClassMember& member) {
     const Form form = member.declaration.form;
@@ -182,7 +183,7 @@ Range RequiredTypes::base_required_by(Range argument) const {
   return argument;
 }
 
-// Return the symbols that one part of a name could mean. There are none unless all the parts before it are namespaces.
+// Return the symbols that one part of a name could mean. Return none if an earlier part is not a namespace.
 Condition RequiredTypes::symbols_of(Scope scope, const Name& name, size_t index) const {
   Condition symbols;
   for (const Scope home : table_.scopes_to_search(scope, name, index)) {
@@ -192,12 +193,12 @@ Condition RequiredTypes::symbols_of(Scope scope, const Name& name, size_t index)
   return symbols;
 }
 
-// Return the classes and enums that a name could mean, through any aliases. Return none if it could be anything else.
+// Return the classes and enums that a name could mean, following aliases. Return none if it could mean anything else.
 Condition RequiredTypes::types_behind(Scope scope, const Name& name, int depth) const {
   const size_t last = name.parts.size() - 1;
   const Condition symbols = symbols_of(scope, name, last);
   if (symbols.empty() && last > 0) {
-    // A nested class cannot be needed without the class around it.
+    // For a nested class `Outer::Inner`, require Outer: Inner cannot be used without it.
     const Condition outer = symbols_of(scope, name, last - 1);
     const Word nested = unit_.word(name.parts[last].identifier);
     return outer.size() == 1 && has_nested_class(outer[0], nested) ? outer : Condition{};
@@ -239,7 +240,8 @@ bool RequiredTypes::is_template_parameter(const Declaration& declaration, Positi
   return false;
 }
 
-// Dropping an `extern template` only makes the compiler instantiate the template itself. So it may require any name.
+// An `extern template` is always safe to drop, because the compiler then does the instantiation itself. Its rule can
+// therefore require every name in the declaration, not just classes and enums.
 bool RequiredTypes::is_extern_template() const {
   return entry_.declaration.is_instantiation && unit_.is(entry_.declaration.range.begin, "extern");
 }

@@ -1,33 +1,35 @@
-// Finds the classes and enums that a declaration requires. It is kept only if they are.
+// Finds the classes and enums that a declaration *requires*. If a required type is dropped, no kept code can have a
+// value of that type, so the declaration is useless and is dropped too.
 //
-// For example, `hash<Foo>` requires Foo, and `swap(deque<T>&, deque<T>&)` requires deque: once the class is dropped, no
-// kept code can have a value of it. `operator<<(ostream&, const Foo&)` requires Foo unless another type converts to it.
+// For example, `hash<Foo>` requires Foo, and `swap(deque<T>&, deque<T>&)` requires deque. `operator<<(ostream&, const
+// Foo&)` requires Foo only if no other type converts to Foo.
 #pragma once
 
 #include "pruner/rules.h"
 
 namespace kilnjit::pruner {
 
-// Which conversions to allow for. A call can convert an argument to a parameter's class without naming that class.
+// Which implicit conversions a call might apply to its arguments. A conversion creates a value of a parameter's class
+// without naming the class, so the more conversions are possible, the fewer classes can be required.
 enum class Conversions {
-  kFromAnything,      // Require a class only if it must be deduced.
+  kFromAnything,      // Require a class only if its template arguments must be deduced, as in `deque<T>`.
   kWithoutDeduction,  // Require a class only if it is taken by non-const reference.
-  kFromBraces,        // Require it in either of those cases.
-  kFromValues,        // In other cases too, require the class or one that its constructors convert from.
-  kIgnored,           // Require every class. For a parameter, that is only a guess.
+  kFromBraces,        // Require a class in both of the cases above.
+  kFromValues,        // Like kFromBraces. In any other case, require either the class or a type that converts to it.
+  kIgnored,           // Assume no conversions, and require every class. For a parameter, this is only a guess.
 };
 
 class RequiredTypes {
  public:
   RequiredTypes(const Unit& unit, SymbolTable& table, const Entry& entry) : unit_(unit), table_(table), entry_(entry) {}
 
-  // These add a condition to the rule for each required type.
+  // Each method adds one condition to `rule` per required type.
   void add_for_template_arguments(Rule& rule) const;
   void add_for_parameters(Conversions conversions, Rule& rule) const;
-  void add_for_signature(Rule& rule) const;  // A guess. It includes the type of a conversion function.
+  void add_for_signature(Rule& rule) const;  // Only a guess. Also requires the T of `operator T()`.
   void add_for_class(size_t part_of_name, Rule& rule) const;
 
-  // Say whether this is a function template without constraints, whose parameters are all of deduced types.
+  // Say whether this is an unconstrained function template that accepts any arguments, like `f(const T&, U&&)`.
   bool takes_anything() const;
 
  private:

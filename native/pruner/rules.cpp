@@ -32,7 +32,7 @@ bool are_parameters(const Unit& unit, SymbolTable& table, const Entry& entry) {
   return list.empty();
 }
 
-// Say whether a variable has a built-in type or one of C's. The libraries keep all their other types in namespaces.
+// Say whether a variable has a built-in type or a C type. Global types count as C, since C++ libraries use namespaces.
 bool has_c_type(const Unit& unit, const SymbolTable& table, const Entry& entry) {
   const Range head = entry.declaration.head;
   for (Position at = skip_attributes(unit, head.begin); at < head.end; at = skip_attributes(unit, at + 1)) {
@@ -65,12 +65,12 @@ bool is_root_variable(const Unit& unit, const SymbolTable& table, const Entry& e
   // Even an unused device variable takes a place in the binary, which moves the addresses that kernels use.
   if (has_attribute(unit, variable, {"device", "constant", "managed"})) return true;
   if (has_specifier(unit, variable, {"constexpr"})) return false;
-  // A private constant or table of plain data has no effect. Any other variable may register something.
+  // Static or const plain data can be dropped. Initializing any other variable may have side effects.
   const bool is_private = has_specifier(unit, variable, {"static", "const"}) && variable.name.parts.size() == 1;
   return !is_private || !has_c_type(unit, table, entry) || may_call(unit, initializer);
 }
 
-// Say whether a class defines a variable such as `static inline int id = enrol();`, which exists even if it is unused.
+// Say whether a class defines a variable such as `static inline int id = enrol();`, whose initializer always runs.
 bool defines_variable(const Unit& unit, const Declaration& definition) {
   if (!definition.is_class_definition()) return false;
   if (definition.is_template && !definition.template_parameters.empty()) return false;
@@ -102,7 +102,8 @@ bool needs_arguments(const Unit& unit, const Declaration& member) {
   return !unit.contains(parameters[0], "=") && !unit.contains(parameters[0], "...");
 }
 
-// Say whether to guess from its signature if a member is called. There is no point if it must keep its body anyway.
+// Say whether rules_for_unnamed_call() applies: the member is called without being named (a constructor, destructor or
+// operator), and the guess is worth making because the member's body can be removed.
 bool suits_guess_by_signature(const Unit& unit, const Declaration& member) {
   const bool is_called_without_name = member.form == Form::kFunction && (!member.has_type || member.name.is_operator);
   return is_called_without_name && (member.body.empty() || can_lose_body(unit, member));
@@ -116,7 +117,7 @@ Rules rules_for_unnamed_call(const RequiredTypes& required, const Rule& for_clas
   return rules;
 }
 
-// Return the rule for a definition outside its class, such as that of `Tensor::add`. The class is at `class_index`.
+// Return the rule for an out-of-class definition like `Tensor::add`. `class_index` is the class's part of the name.
 Rule rule_for_member_definition(const Unit& unit, SymbolTable& table, const Declaration& definition,
                                 const RequiredTypes& required, size_t class_index) {
   Rule rule;
@@ -130,7 +131,7 @@ Rule rule_for_member_definition(const Unit& unit, SymbolTable& table, const Decl
   const size_t end = is_kept_by_name ? parts.size() : parts.size() - 1;
   for (size_t index = class_index + 1; index < end; ++index) {
     const Word member = unit.word(parts[index].identifier);
-    // A typedef hides the class's real name, and then any use of the member's name counts.
+    // If the qualifier is a typedef, the real class is unknown, so any use of the member's name keeps the definition.
     const Scope owner = is_class_known ? class_scope(unit.word(parts[index - 1].identifier)) : Scope(kMentioned);
     rule.push_back({symbol(owner, member)});
     if (table.may_be_polymorphic(unit.word(parts[index - 1].identifier)))
@@ -197,7 +198,7 @@ Rules rules_for_entry(Unit& unit, SymbolTable& table, const Entry& entry, Reach 
     }
     homes = table.with_nominated(homes);
   }
-  // A specialization may stand outside the inline namespace of its template.
+  // A specialization may be declared outside the inline namespace that holds its template.
   if (declaration.is_template) add_unique(homes, table.namespaces[entry.scope].inline_relatives);
 
   const Word word = word_of(unit, name);
@@ -230,15 +231,15 @@ Rules rules_for_entry(Unit& unit, SymbolTable& table, const Entry& entry, Reach 
     }
     return rules;
   }
-  // Guess that no conversion is involved when an operator is chosen, or when a library finds a function by
-  // argument-dependent look-up. Guess too that an unconstrained template is called only from its own library.
+  // Guess that the arguments need no conversion in calls to operators, and in library calls that rely on
+  // argument-dependent look-up. Also guess that an unconstrained template is called only from its own library.
   const Scope callers = required.takes_anything() ? callers_in(table.outermost(entry.scope)) : Scope(kCalled);
   rules.push_back(with_types({associated, {symbol(callers, word), called_later}}, Conversions::kIgnored));
   if (name.is_operator) {
     rules.push_back(with_types({named}, Conversions::kIgnored));
     return rules;
   }
-  // Make the same guess for a one-parameter function with many overloads, such as `toString`.
+  // Also guess that there is no conversion for a one-parameter function with many overloads, such as `toString`.
   const bool is_one_of_many =
       split_list(unit, declaration.parameters).size() == 1 && table.functions_named(word).size() > 2;
   for (Rule found : {Rule{named}, Rule{associated, {called_by_user}}}) {
@@ -264,7 +265,7 @@ Rules rules_at_depth(Unit& unit, const Entry& entry, const Rules& for_definition
   Rule rule = for_definition[0];
   const bool may_be_nested = is_qualified && (is_specialization || rule.size() > 1);
   if (may_be_nested) return {};
-  for (Symbol& type : rule[0]) type = at_depth(type, depth);  // The other conditions are the required types.
+  for (Symbol& type : rule[0]) type = at_depth(type, depth);  // rule[0] is the class. The rest are its required types.
   return {rule};
 }
 
@@ -281,13 +282,13 @@ Rules rules_for_member(const Unit& unit, SymbolTable& table, const Entry& entry,
   if (reach == Reach::kLikely && suits_guess_by_signature(unit, member)) {
     return rules_for_unnamed_call(RequiredTypes(unit, table, entry), {}, class_name);
   }
-  // Always keep data, which sets the layout, and the members that run without being named, such as constructors.
+  // Always keep data members, which determine the layout, and members that run without being named, like constructors.
   const bool is_named_function = member.form == Form::kFunction && member.has_type && !member.name.is_operator;
   const bool is_constant = member.form == Form::kVariable && has_specifier(unit, member, {"constexpr"});
   const bool is_type = member.form == Form::kClass || member.form == Form::kAlias;
   const bool is_using = member.form == Form::kUsing && !member.name.is_operator && !gives_constructor(unit, member);
   if ((!is_named_function && !is_constant && !is_type && !is_using) || defines_variable(unit, member)) return kAlways;
-  // A member hides every base member of the same name, even if it could not be called itself.
+  // A member hides base members of the same name, so it matters even where it is not a viable overload.
   const bool may_hide = reach != Reach::kLikely && table.may_have_bases(class_name);
 
   const Scope any_class = has_specifier(unit, member, {"friend"}) ? kMentioned : kMember;

@@ -10,8 +10,8 @@
 namespace kilnjit::pruner {
 namespace {
 
-// Groups the declarations by when the search must look at them. Kept code never names most of them, and computing all
-// their rules would dominate the run time.
+// Groups the declarations by when they must be offered to the worklist. Most are offered only once kept code mentions
+// their name, which usually never happens. Computing rules for all declarations up front would dominate the run time.
 struct DeclarationIndex {
   DeclarationIndex(const Unit& unit, const SymbolTable& table, const Policy& policy) : by_name(unit.word_count()) {
     for (const Entry& entry : table.entries) {
@@ -85,7 +85,7 @@ class Selector {
   struct Candidate {
     const Declaration* declaration;
     const Entry* entry;                      // The declaration itself, or the outermost class around it.
-    const Context* class_context = nullptr;  // Null unless it is a member.
+    const Context* class_context = nullptr;  // Null except for a class member.
     bool is_in_template = false;
     Depth depth = Depth::kDefinition;
     bool gets_braces = false;  // The function is called with a braced list.
@@ -102,7 +102,7 @@ class Selector {
     }
   }
 
-  // The user's declarations are all kept. But a function that nothing names needs only declarations of its types.
+  // Keep one of the user's non-root declarations. An unused function needs only forward declarations of its types.
   void keep_users_declaration(const Entry& entry) {
     const Depth depth = is_plain_free_function(unit_, entry.declaration) ? Depth::kDeclaration : Depth::kDefinition;
     offer({&entry.declaration, &entry, nullptr, false, depth}, {{}});
@@ -151,11 +151,12 @@ class Selector {
     const bool is_whole = candidate.depth == Depth::kDefinition;
     if (is_kept_whole_[declaration.range.begin]) return;
     const bool is_in_stub = is_member && candidate.class_context->stub_name;
-    if (is_in_stub && is_kept_whole_[entry.declaration.range.begin]) return;  // The whole class has been kept since.
+    if (is_in_stub && is_kept_whole_[entry.declaration.range.begin]) return;  // The full class has replaced the stub.
     const bool is_unlikely_overload = is_whole && !candidate.gets_braces && policy_.is_unlikely_overload(declaration);
     is_kept_whole_[declaration.range.begin] = is_whole && !is_unlikely_overload && !is_in_stub;
     if (is_unlikely_overload) {
-      // A braced list can go through a chain of constructors that the stubs may lack. So offer it again for that case.
+      // An unlikely overload gets only stubs for its parameter types. A braced argument may need a chain of
+      // constructors that the stubs lack, so offer the function again, to be kept in full if a call passes braces.
       candidate.gets_braces = true;
       offer(candidate, {{{symbol(kCalledWithBraces, word_of(unit_, declaration.name))}}});
     }
@@ -163,7 +164,7 @@ class Selector {
     Context context = context_for(candidate);
     if (!is_member && is_whole) note_kept_entry(entry);
     if (is_member && is_whole) note_kept_member(declaration, context);
-    // Any code may use any operator.
+    // Uses of operators are not tracked, so assume that all visible operators are used.
     for (const Scope scope : context.visible) need(symbol(scope, operator_word_));
 
     if (has_members && candidate.depth != Depth::kDeclaration) {
@@ -191,13 +192,14 @@ class Selector {
   }
 
   void keep_without_body(const Declaration& function, const Context& context) {
-    // The class already declares its members. Only a specialization needs a declaration outside it.
+    // Drop an out-of-class definition, since the class declares the member. Only a specialization must stay declared.
     const bool is_specialization =
         unit_.is(function.range.begin, "template") && unit_.is(function.range.begin + 2, ">");
     if (function.name.parts.size() > 1 && !is_specialization) return;
     keep_code({function.range.begin, function.body.begin}, context);
     edits_[function.body.begin] = Edit::kToSemicolon;
-    // A virtual function that is not inline could become the key function, and then the vtable would not be emitted.
+    // Keep a virtual function inline. Otherwise it could become the class's key function, whose definition decides
+    // where the vtable is emitted. With the definition removed, there would be no vtable.
     const bool is_inline = has_specifier(unit_, function, {"inline", "__inline", "__inline__"});
     const bool may_be_virtual =
         context.enclosing && !is_template(unit_, function) && table_.may_be_polymorphic(context.enclosing->name);
@@ -217,7 +219,7 @@ class Selector {
     return context;
   }
 
-  // A definition outside its class, such as that of `Tensor::add`, is in the scope of that class.
+  // Names in an out-of-class definition, such as `Tensor::add`, are looked up in that class.
   void enter_class_of_definition(const Candidate& candidate, Context& context) {
     const Name& name = candidate.declaration->name;
     const Word qualifier = unit_.word(name.qualifier());
@@ -236,7 +238,7 @@ class Selector {
     if (unit_.is_library(candidate.declaration->range.begin)) context.own_name = name.last();
   }
 
-  // Keep only as much of a type or a function as the signature of an uncalled function needs.
+  // Keep a declaration in reduced form: a class becomes a forward declaration, and a function loses its body.
   void keep_as_declared(const Declaration& declaration, Context context, Depth depth) {
     const Range range = declaration.range;
     if (declaration.form == Form::kClass) {
@@ -252,7 +254,7 @@ class Selector {
     } else {
       keep_without_body(declaration, context);
     }
-    // A stub has a destructor, so its constructors cannot be constexpr.
+    // A stub has a non-trivial destructor, so its constructors cannot be constexpr.
     for (Position at = declaration.head.begin; is_constructor_of_stub && at < declaration.head.end; ++at) {
       if (unit_.is_any(at, {"constexpr", "consteval"})) edits_[at] = Edit::kErase;
     }
@@ -267,13 +269,13 @@ class Selector {
   }
 
   void note_kept_entry(const Entry& entry) {
-    // Argument-dependent look-up searches the namespaces of classes and enums. A typedef may define one too.
+    // Argument-dependent look-up searches the namespaces of classes and enums. Typedefs can define such types too.
     const Declaration& declaration = entry.declaration;
     const Form form = declaration.form;
     bool may_define_type = form != Form::kFunction && form != Form::kUsing && form != Form::kVariable;
     if (form == Form::kAlias) may_define_type = unit_.contains(declaration.range, "{");
     if (may_define_type) {
-      // Code can have a value of a type that it never names, such as an enumerator. So keep what requires the type.
+      // Mark the type as needed even if no code names it. Code can get a value of it anyway, e.g. from an enumerator.
       for (const Word name : declared_names(unit_, declaration)) {
         need(symbol(kMentioned, name));
         need(symbol(entry.scope, name));
@@ -285,7 +287,7 @@ class Selector {
       }
     }
     if (form == Form::kFunction && declaration.body.empty() && declaration.has_type) {
-      // The function's definition comes later, and may be after the code that calls it.
+      // This is only a declaration. If it is called, keep the definition too, even though that may follow the call.
       for (const Position other : table_.functions_named(word_of(unit_, declaration.name))) {
         if (worklist_.is_needed(symbol(kCalledLater, declaration.range.begin))) need(symbol(kCalledLater, other));
       }
@@ -373,10 +375,10 @@ class Selector {
   Edits edits_;
   std::vector<bool> is_kept_whole_;      // Indexed by a declaration's first token.
   Worklist worklist_;                    // Its items are the elements of `candidates_`.
-  std::vector<const Entry*> mentioned_;  // These have yet to be offered.
+  std::vector<const Entry*> mentioned_;  // Entries that kept code has named, waiting to be offered.
   std::unordered_set<Word> kept_words_;
 
-  // A deque keeps its elements in place as it grows.
+  // Deques, so that pointers to the elements stay valid.
   std::deque<Candidate> candidates_;
   std::deque<std::vector<ClassMember>> members_;
   std::deque<Context> contexts_;
@@ -390,7 +392,7 @@ Selection select(Unit& unit, const Options& options) {
   SymbolTable& table = *new SymbolTable(unit);
   Policy policy(unit, table, options);
   const DeclarationIndex& declarations = *new DeclarationIndex(unit, table, policy);
-  // Kernels are small, so keeping more bodies costs little.
+  // Kernel-only output is small, so there the guess can afford to keep every body that could be called.
   const Reach guess = options.keeps_all_bodies || options.wants_only_kernels() ? Reach::kPossible : Reach::kLikely;
   const auto search = [&](Pass pass, Reach reach) -> Selector& {
     policy.start(pass);

@@ -1,13 +1,13 @@
-// Selects the parts of a unit that the compiler must see.
+// Selects the parts of a translation unit that the compiler must see.
 //
-// It makes two passes. Each starts from the user's code and follows names into the libraries, like a linker's garbage
-// collection:
+// Selection makes two passes. Each starts from the user's code and follows names into the libraries, like a linker's
+// garbage collection:
 // 1. Guess which functions are called. Only those keep their bodies. A wrong guess cannot change the program, because
 //    the linker reports a call to a function without a body.
-// 2. Keep every declaration that look-up could find and overload resolution could choose, whether it is called or not.
+// 2. Keep every declaration that name look-up could find and overload resolution could choose, even if it is uncalled.
 //
 // symbol_table.h lists the declarations, uses.h finds the names in a piece of code, rules.h says which names keep which
-// declarations, and worklist.h runs the search. policy.h decides about bodies.
+// declarations, and worklist.h tracks the rules. policy.h decides which function bodies to keep.
 #pragma once
 
 #include <map>
@@ -19,33 +19,33 @@
 
 namespace kilnjit::pruner {
 
-// What the output will be compiled to. That decides which of the user's function bodies are needed.
+// What the output will be compiled to. The purpose decides which of the user's function bodies are needed.
 enum class Purpose {
   kPlain,
-  kHostCode,    // The bodies of kernels and device functions are emptied.
-  kDeviceCode,  // Host functions lose their bodies, unless they can affect device code.
-  kKernels,     // Host functions lose their bodies unless device code reaches them, even if they instantiate a kernel.
-  kNamedKernels,  // So do kernels and device functions that nothing reaches.
+  kHostCode,    // Empty the bodies of kernels and device functions.
+  kDeviceCode,  // Remove the bodies of host functions that cannot affect device code.
+  kKernels,     // Remove every host body that device code does not use, even a body that instantiates a kernel.
+  kNamedKernels,  // Like kKernels, but also remove the bodies of unreferenced kernels and device functions.
 };
 
 struct Options {
   Purpose purpose = Purpose::kPlain;
-  std::set<std::string> kept_names;    // Keep everything that has one of these names, unconditionally.
-  std::set<std::string> global_names;  // Code that is added later uses these names from the global namespace.
-  bool keeps_all_bodies = false;       // Every function that is kept keeps its body.
+  std::set<std::string> kept_names;    // Always keep every declaration with one of these names.
+  std::set<std::string> global_names;  // Global names to keep, for code that is added after pruning.
+  bool keeps_all_bodies = false;       // Never remove the body of a kept function.
   std::vector<Support> supports;
 
-  // If not empty, write a support unit for the reachable functions in the files whose paths contain one of these.
+  // Path substrings. If any are given, write a support unit that defines the reachable functions of the matching files.
   std::set<std::string> supported_files;
-  std::set<std::string> whole_files;  // All the functions in such files count as reached.
+  std::set<std::string> whole_files;  // Path substrings. Treat every function in a matching file as reachable.
 
   bool wants_only_kernels() const { return purpose == Purpose::kKernels || purpose == Purpose::kNamedKernels; }
 };
 
 struct Selection {
   Edits edits;
-  std::map<std::string, bool> usable_support;  // For each usable support unit, whether the output needs it.
-  std::set<Fingerprint> supported_functions;   // The functions that the output defines as a support unit.
+  std::map<std::string, bool> usable_support;  // For each usable support unit, whether the output must link with it.
+  std::set<Fingerprint> supported_functions;   // If the output is a support unit: the functions it defines.
 };
 
 Selection select(Unit& unit, const Options& options);

@@ -35,7 +35,7 @@ bool only_names_types(const Unit& unit, Range text) {
   for (Position at = text.begin; at < text.end; ++at) {
     if (unit.is_any(at, {"decltype", "sizeof", "alignof", "typename", "noexcept", "requires", "{"})) return false;
     if (unit.is(at, ">") && unit.is(at + 1, "::")) return false;
-    // A trait, recognised here by its name, may look into its arguments.
+    // A type trait may inspect the definitions of its template arguments. Recognise traits by their names.
     const std::string_view word = unit.spelling(at);
     const bool is_trait = word.ends_with("_t") || word.ends_with("_v") || word.find("enable_if") != word.npos;
     if (is_trait && unit.is(at + 1, "<")) return false;
@@ -53,7 +53,7 @@ bool is_plain_signature(const Unit& unit, const Declaration& declaration) {
   if (unit.contains(declaration.parameters, "=")) return false;
   if (declaration.is_template && declaration.form != Form::kAlias) return false;
   if (!only_names_types(unit, {declaration.head.begin, declaration.signature_end()})) return false;
-  // An overrider may return a pointer to a derived class, which must then be defined.
+  // An override may have a covariant return type (a pointer to a derived class), which needs that class's definition.
   const bool is_overrider = declaration.form == Form::kFunction && !has_specifier(unit, declaration, {"virtual"});
   return !(is_overrider && has_specifier(unit, declaration, {"*", "&"}));
 }

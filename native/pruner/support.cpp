@@ -5,7 +5,8 @@
 namespace kilnjit::pruner {
 namespace {
 
-// TORCH_CHECK wraps its condition in this hint to the optimiser, except in CUDA code. Fingerprints leave it out.
+// TORCH_CHECK wraps its condition in this branch hint in C++, but not in CUDA. Fingerprints skip the hint, so that a
+// function has the same fingerprint in both languages.
 constexpr std::string_view kStartOfHint[] = {"(", "__builtin_expect", "(", "static_cast", "<", "bool", ">", "("};
 
 bool starts_hint(const Unit& unit, Position at) {
@@ -22,7 +23,7 @@ Fingerprint fingerprint_of(const Unit& unit, const SymbolTable& table, const Dec
   const auto add = [&](std::string_view word) { text.append(word).push_back(' '); };
   for (; scope != kGlobal; scope = table.namespaces[scope].parent) add(unit.text_of(table.namespaces[scope].name));
   for (; enclosing; enclosing = enclosing->outer) add(unit.text_of(enclosing->name));
-  std::vector<Range> hints;  // The ends of the hints that are open, each of the form `), 0))`.
+  std::vector<Range> hints;  // For each hint that we are inside, its closing tokens: `), 0))`.
   for (Position at = function.range.begin; at < function.range.end;) {
     if (starts_hint(unit, at)) {
       at += std::size(kStartOfHint);
@@ -40,7 +41,7 @@ Fingerprint fingerprint_of(const Unit& unit, const SymbolTable& table, const Dec
 bool may_disagree_with(const Unit& unit, const Support& support) {
   Position last_in_library = unit.all.end - 1;
   while (last_in_library >= unit.all.begin && !unit.is_library(last_in_library)) --last_in_library;
-  // The libraries include some other headers, such as Debian's pyconfig.h. The support unit has read those too.
+  // A non-library header, such as Debian's pyconfig.h, is harmless if the support unit included it too.
   const auto is_new_file = [&](uint32_t marker) {
     return !support.headers.contains(std::string(unit.markers[marker].quoted_file));
   };

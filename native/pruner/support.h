@@ -1,5 +1,5 @@
-// A *support unit* defines inline functions that most extensions use, and is compiled once. Other units only declare
-// those functions, and are linked with its object.
+// A *support unit* is a shared translation unit, compiled once, that defines the inline functions most torch extensions
+// use. An extension only declares those functions, and links with the support unit's object file.
 #pragma once
 
 #include <string>
@@ -18,12 +18,12 @@ Fingerprint fingerprint_of(const Unit& unit, const SymbolTable& table, const Dec
 struct Support {
   std::string name;
   std::unordered_set<Fingerprint> functions;
-  std::unordered_set<std::string> macros;   // The macros that its headers test or use.
-  std::unordered_set<std::string> headers;  // The paths of its headers, in quotes.
+  std::unordered_set<std::string> macros;   // The macros that the support unit's headers test or use.
+  std::unordered_set<std::string> headers;  // The paths of those headers, in quotes.
 };
 
-// Say whether the libraries' code may differ from the support unit's, because the user defines a macro that it uses or
-// replaces one of its headers.
+// Say whether `unit` may see different library code than the support unit did. That happens if the user defines a macro
+// that the libraries use, or replaces one of their headers.
 bool may_disagree_with(const Unit& unit, const Support& support);
 
 }  // namespace kilnjit::pruner

@@ -1,4 +1,4 @@
-// A hash table from symbols to values. Selection makes millions of look-ups, which std::unordered_map is too slow for.
+// A hash table from symbols to values. std::unordered_map is too slow for the pruner's millions of look-ups.
 #pragma once
 
 #include <cstdint>
@@ -7,13 +7,13 @@
 
 namespace kilnjit::pruner {
 
-// A Symbol is a name in a scope. It stands for all the declarations of that name there.
+// A Symbol is a (scope, name) pair. All declarations of one name in one scope share a Symbol.
 using Symbol = uint64_t;
 
 template <class Value>
 class SymbolMap {
  public:
-  // The result stays valid until another symbol is added.
+  // The reference stays valid until another symbol is added.
   Value& operator[](Symbol key) {
     if (size_ > slots_.size() / 2) grow();
     Slot& slot = slots_[index_of(key)];

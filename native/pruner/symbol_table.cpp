@@ -63,7 +63,7 @@ Position SymbolTable::read_namespace(Position begin, Scope scope) {
 }
 
 Scope SymbolTable::enter(Scope parent, Word name, bool is_inline, bool& is_new) {
-  // `namespace x {` also extends a namespace x that lies within an inline namespace of this one.
+  // `namespace x {` can also reopen an x that is nested in an inline namespace of `parent`.
   Scopes searched = {parent};
   for (size_t index = 0; index < searched.size(); ++index) {
     if (const Scope* found = children_.find(symbol(searched[index], name))) return *found;
@@ -93,7 +93,7 @@ void SymbolTable::add_entry(Declaration declaration, Scope scope) {
       visible_.clear();
     }
   }
-  // An alias in a function's body is treated like one outside it: it may apply anywhere.
+  // Collect namespace aliases, even inside function bodies. Assume that every alias is visible everywhere.
   for (Position at = begin; at < declaration.range.end; ++at) {
     if (unit_.kind(at) == Kind::kKeyword && unit_.is(at, "namespace") && unit_.is(at + 2, "=")) {
       read_alias(at, visible_from(scope));
@@ -139,7 +139,7 @@ void SymbolTable::read_alias(Position keyword, const Scopes& visible) {
   if (!name) return;
   Scopes targets = resolve_namespace(visible, *name, name->parts.size());
   if (targets.empty()) {
-    // A using-directive in the same function may have made the target visible.
+    // The target may be visible through a local `using namespace`, so accept any namespace with the right name.
     for (Scope scope = 0; scope < namespaces.size(); ++scope) {
       if (namespaces[scope].name == unit_.word(name->last())) targets.push_back(scope);
     }

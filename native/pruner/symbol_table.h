@@ -25,9 +25,9 @@ struct Namespace {
   Scope parent;
   Word name;
   bool is_anonymous;
-  // The namespaces whose names are visible here too: inline ones, anonymous ones, and those of using-directives.
+  // The namespaces whose names are visible here too: inline and anonymous children, and `using namespace` targets.
   Scopes nominated;
-  Scopes inline_relatives;  // Its inline children, and its parent if it is inline itself.
+  Scopes inline_relatives;  // The inline children, plus the parent if this namespace is inline.
 };
 
 // A Block is one `namespace x { ... }` or `extern "C" { ... }`.
@@ -52,8 +52,8 @@ struct ConversionSources {
 struct SymbolInfo {
   bool has_class = false;
   bool has_enum = false;
-  bool has_other = false;                            // It has a function, a variable, an enumerator or a typedef.
-  bool may_be_typedef = false;                       // It may be a type that is not a class, or an alias of a class.
+  bool has_other = false;                            // Names a function, variable, enumerator or typedef.
+  bool may_be_typedef = false;                       // May name an enum, a typedef or an alias.
   const Entry* alias = nullptr;                      // The symbol's first alias or using-declaration.
   const Entry* definition = nullptr;                 // The first definition of a class.
   mutable std::optional<ConversionSources> sources;  // Computed on first use.
@@ -64,25 +64,25 @@ class SymbolTable {
  public:
   explicit SymbolTable(const Unit& unit);
 
-  // Return the namespaces in which an unqualified name is looked up, from within this one.
+  // Return the namespaces in which code in `scope` looks up an unqualified name.
   const Scopes& visible_from(Scope scope);
-  // Return the namespaces in which a name is looked up if it is qualified with one of these.
+  // Return `scopes` plus their nominated namespaces. A look-up qualified with one of `scopes` searches all of these.
   Scopes with_nominated(Scopes scopes) const;
-  // Return the namespaces that this name could mean, if it is looked up in these. Aliases are followed.
+  // Return the namespaces that `name` could mean when looked up in `searched`, following namespace aliases.
   Scopes namespaces_named(const Scopes& searched, Word name) const;
-  // Return the namespaces that the first `count` parts of a name could mean. If they name a class, there are none.
+  // Return the namespaces that the first `count` parts of a name could mean. Return none if a part is a class.
   Scopes resolve_namespace(const Scopes& visible, const Name& name, size_t count) const;
   // Return the namespaces in which to look up part `index` of a name that is written in `scope`.
   Scopes scopes_to_search(Scope scope, const Name& name, size_t index);
 
   const SymbolInfo* info_of(Symbol symbol) const;
-  // Say whether the name could be that of a type in one of these namespaces.
+  // Say whether `name` could be a type in one of the `searched` namespaces.
   bool could_be_type(const Scopes& searched, Word name) const;
-  // These consider every class of this name, in any scope.
+  // These three consider every class named `class_name`, in any scope.
   bool may_have_bases(Word class_name) const;
   bool may_have_device_members(Word class_name) const;
   bool may_be_polymorphic(Word class_name);
-  // Return the positions of all the functions and using-declarations of this name, in any namespace.
+  // Return the positions of all the functions and using-declarations with this name, in any namespace.
   std::span<const Position> functions_named(Word name) const;
   bool has_function(Word name) const { return function_names_.contains(name); }
   Scope outermost(Scope scope) const;

@@ -12,7 +12,7 @@ namespace {
 constexpr size_t kPadding = 8;
 constexpr size_t kTableSize = 1 << 20;  // A unit that includes all of torch has about 100,000 different words.
 
-// Punctuation and literals are never looked up, so all tokens of each of these kinds share one word.
+// Punctuation and literals are never looked up, so each of these kinds needs only one Word for all its tokens.
 enum : Word { kNoWord, kPunctuationWord, kLiteralWord, kUserLiteralWord };
 
 constexpr std::string_view kTypeKeywords =
@@ -57,7 +57,7 @@ size_t end_of_number(const std::string& text, size_t at) {
   }
 }
 
-// Say whether a number may end in a user-defined suffix, as 10ms does. It does no harm to say so wrongly.
+// Say whether a number may end in a user-defined suffix, as 10ms does. A false positive is harmless.
 bool has_user_suffix(std::string_view number) {
   const bool is_hex = number.starts_with("0x") || number.starts_with("0X");
   const char* built_in = is_hex ? "0123456789abcdefABCDEFxXpP.+-'uUlL" : "0123456789bBeEfF.+-'uUlL";
@@ -187,7 +187,8 @@ void Unit::read_directive(std::string_view line) {
     read_marker(line);
   } else if (!line.starts_with("#define ") && !line.starts_with("#undef ")) {
     directives.push_back({line, next_token, line_, uint32_t(markers.size() - 1)});
-  } else if (!markers.back().is_library && !markers.back().quoted_file.starts_with("\"<")) {  // As in <command-line>.
+  // Skips <command-line> etc.
+  } else if (!markers.back().is_library && !markers.back().quoted_file.starts_with("\"<")) {
     line.remove_prefix(line.find(' ') + 1);
     users_macros.push_back({line.substr(0, line.find_first_of(" (")), next_token, uint32_t(markers.size() - 1)});
   }
@@ -198,8 +199,8 @@ void Unit::read_marker(std::string_view line) {
   const size_t after_quote = line.rfind('"') + 1;
   const std::string_view quoted_file = line.substr(opening_quote, after_quote - opening_quote);
   const auto has_flag = [&](char flag) { return line.find(flag, after_quote) != std::string::npos; };
-  // Flag 1 enters a file, 2 returns to one, and 3 marks a system header. Whether a file belongs to a library is decided
-  // on entry, because #line can change its name later.
+  // Flag 1 enters a file, 2 returns to a file, and 3 marks a system header. Decide on entry whether a file belongs to a
+  // library, because #line can change the file's name later.
   if (has_flag('1')) {
     const bool is_library_file = is_in_library(libraries_, quoted_file.substr(1, quoted_file.size() - 2));
     if (include_stack_.back() && !is_library_file) included_by_libraries.push_back(markers.size());
@@ -222,7 +223,7 @@ void Unit::add_token(size_t begin, size_t end, Word word) {
   }
 }
 
-// An unmatched bracket gets no partner. It is left for the compiler to report, which is quicker after pruning.
+// An unmatched bracket gets no partner. Pruning continues, since the compiler reports the error sooner on pruned code.
 void Unit::close_bracket(Position closing, char opening) {
   const auto matches = [&](Position at) { return text[tokens[at].offset] == opening; };
   const auto match = std::find_if(open_brackets_.rbegin(), open_brackets_.rend(), matches);

@@ -17,7 +17,7 @@ using Word = uint32_t;
 // A Position is the index of a token.
 using Position = uint32_t;
 
-// A Range has the tokens from `begin` up to, but not including, `end`.
+// A Range covers the tokens from `begin` up to, but not including, `end`.
 struct Range {
   Position begin = 0;
   Position end = 0;
@@ -29,7 +29,7 @@ enum class Kind : uint8_t {
   kIdentifier,
   kTypeKeyword,  // Such as `int` or `auto`.
   kSpecifier,    // Such as `const` or `static`. It is part of a declaration, but is not the type.
-  kAttribute,    // Such as `__attribute__` or `alignas`. Parentheses follow it.
+  kAttribute,    // Such as `__attribute__` or `alignas`. Always followed by parentheses.
   kKeyword,      // Any other keyword.
   kPunctuation,
   kLiteral,
@@ -52,7 +52,7 @@ struct Marker {
   bool is_library;  // The file belongs to one of the Libraries, so its declarations may be dropped.
 };
 
-// A UsersMacro is a `#define` or an `#undef` in a file of the user's. The preprocessor writes them if it is given -dD.
+// A UsersMacro is a `#define` or an `#undef` in one of the user's files. Preprocessing with -dD preserves these lines.
 struct UsersMacro {
   std::string_view name;
   Position next_token;
@@ -75,14 +75,14 @@ class Unit {
   Unit(const Unit&) = delete;
 
   Word word_for(std::string_view spelling);
-  // Intern and return each word of the code. A word that is new gets this kind.
+  // Intern and return each word in `code`. New words are classified as `kind`.
   std::vector<Word> words_in(std::string_view code, Kind kind = Kind::kIdentifier);
   size_t word_count() const { return spellings_.size(); }
   std::string_view text_of(Word word) const { return spellings_[word]; }
   Word word(Position at) const { return tokens[at].word; }
   Kind kind(Position at) const { return kinds_[tokens[at].word]; }
   std::string_view spelling(Position at) const { return {text.data() + tokens[at].offset, tokens[at].length}; }
-  // Nearly all calls are settled by the length or the first character, without a call of memcmp.
+  // Compare the length and the first character first, which avoids nearly every call to memcmp.
   bool is(Position at, std::string_view expected) const {
     const Token& token = tokens[at];
     return token.length == expected.size() && text[token.offset] == expected[0] && spelling(at) == expected;

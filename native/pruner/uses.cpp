@@ -10,7 +10,7 @@ namespace {
 constexpr std::string_view kLiteralOperator = "operator\"\"";
 constexpr std::string_view kBuiltIn = "__builtin_";
 
-// The compiler looks these up for range-for, structured bindings, braced lists, typeid, new, <=>, coroutines,
+// The compiler looks up these names for range-for, structured bindings, braced lists, typeid, new, <=>, coroutines,
 // source_location, and the wrappers that nvcc generates for device lambdas.
 constexpr std::string_view kInStd =
     "initializer_list type_info align_val_t nothrow nothrow_t destroying_delete_t tuple_size tuple_element "
@@ -22,11 +22,11 @@ constexpr std::string_view kMethods =
     "get_return_object_on_allocation_failure "
     "initial_suspend final_suspend return_void return_value yield_value unhandled_exception";
 constexpr std::string_view kCalls = "begin end get operator";
-// The rest of such a pragma can have any expression, or the name of any declaration.
+// Pragmas that can contain arbitrary expressions, or name any declaration.
 constexpr std::string_view kPragmasWithCode[] = {"#pragma omp ",        "#pragma acc ",  "#pragma unroll",
                                                  "#pragma GCC unroll ", "#pragma weak ", "#pragma redefine_extname "};
 
-// The definition of a name such as `c10::Foo::bar` also sees the names around Foo, wherever it is written.
+// A definition of `c10::Foo::bar` can use the names in the namespaces around Foo. Add those namespaces to `visible`.
 void add_scopes_of_qualifiers(const Unit& unit, SymbolTable& table, const Name& name, Scopes& visible) {
   const Scopes lexical = visible;
   for (size_t count = 0; count + 1 < name.parts.size(); ++count) {
@@ -69,7 +69,7 @@ class Scanner {
   }
 
  private:
-  // Within its range, a local variable hides any library name that is spelled like it.
+  // Within its range, a local variable hides any library declaration with the same name.
   struct Local {
     Word name;
     Range range;
@@ -120,7 +120,7 @@ class Scanner {
   bool converts_to_anything(Position keyword) const {
     Position type = keyword + 1;
     while (unit_.kind(type) == Kind::kSpecifier) ++type;
-    // Ignore a conversion to any pointer: pointer parameters already allow for a null argument.
+    // Ignore `operator T*()`. The rules already assume that a pointer parameter can match, since it accepts null.
     if (!unit_.is_identifier(type) || unit_.is_any(type + 1, {"::", "*"}) || unit_.is_any(keyword - 1, {".", "->"}))
       return false;
     return context_.is_unparsed || unit_.contains(context_.template_parameters, unit_.spelling(type));
@@ -188,7 +188,7 @@ class Scanner {
     }
   }
 
-  // `__builtin_expf` stands for `expf`, whose declaration can give it another symbol or a vectorised form.
+  // Count `__builtin_expf` as a use of `expf`, whose declaration can select a different symbol or a vectorised version.
   void use_library_function(std::string_view function) {
     use_(symbol(kMentioned, unit_.word_for(function)));
     use_(symbol(kGlobal, unit_.word_for(function)));
@@ -201,10 +201,10 @@ class Scanner {
     return table_.could_be_type(searched, name);
   }
 
-  // Return the arguments, if the name is that of a call.
+  // If the name at `at` is being called, return the call's arguments.
   Range arguments_of_call(Position at) const {
     const Position next = unit_.is(at + 1, "<") ? skip_angles(unit_, at + 1) : at + 1;
-    if (next == kFailed) return {at + 1, at + 2};  // The template arguments are unclear, so a call might follow them.
+    if (next == kFailed) return {at + 1, at + 2};  // Unparsable template arguments, so assume that a call follows.
     return unit_.is(next, "(") ? Range{next + 1, unit_.after(next) - 1} : Range{};
   }
 
@@ -221,7 +221,8 @@ class Scanner {
     return false;
   }
 
-  // Argument-dependent look-up from a template happens where it is instantiated. Other code sees only what precedes it.
+  // Record a call that can use argument-dependent look-up. In a template, the look-up happens at instantiation, so it
+  // can find later declarations too. In other code, it finds only the declarations before the call.
   void use_by_arguments(Position at) {
     const Word name = unit_.word(at);
     if (!unit_.is_library(at)) return use_(symbol(kCalledByUser, name));
@@ -279,7 +280,7 @@ class Scanner {
     use_(symbol(has_no_arguments ? kMemberCalledBare : kMember, unit_.word(at)));
   }
 
-  // Look-up ignores functions and variables if the name has `::` after it.
+  // Record the `name` of `name::x`. Look-up ignores functions and variables here, so only member types can match.
   void use_as_member_type(Word name) {
     if (context_.is_in_unknown_class) use_(symbol(kMemberType, name));
     for (const EnclosingClass* enclosing = context_.enclosing; enclosing; enclosing = enclosing->outer) {
@@ -289,7 +290,7 @@ class Scanner {
     }
   }
 
-  // Look an unqualified name up in the enclosing classes. Say whether one of them surely has it.
+  // Look up an unqualified name in the enclosing classes. Return true if one of them certainly declares the name.
   bool use_as_own_member(Position at) {
     const Word name = unit_.word(at);
     for (const EnclosingClass* enclosing = context_.enclosing; enclosing; enclosing = enclosing->outer) {
@@ -300,7 +301,7 @@ class Scanner {
     return false;
   }
 
-  // Look-up does not see a member before its declaration, except from a function's body.
+  // Say whether look-up could skip the member. Outside function bodies, a member is invisible before its declaration.
   bool could_pass_over_member(Position at) const { return !context_.body.contains(at) || context_.is_in_unknown_class; }
 
   bool can_be_only_declared(Symbol used) const {
@@ -308,7 +309,7 @@ class Scanner {
     return info && !info->has_other && !info->has_enum;
   }
 
-  // Tell `f() -> Result` from `p->member` and `f()->method(x)`.
+  // Distinguish `f() -> Result` from `p->member` and `f()->method(x)`.
   bool may_be_return_type(Position arrow, Position at) const {
     if (!unit_.is(arrow, "->") || unit_.is_identifier(arrow - 1) || unit_.is(arrow - 1, "this")) return false;
     return !unit_.is(at + 1, "(") || unit_.is_any(at + 2, {"*", "&"});
@@ -325,15 +326,15 @@ class Scanner {
   std::vector<Local> locals_;
   std::vector<Word> unhidden_;
   std::vector<Range> stub_parameters_;
-  std::unordered_map<Position, Position> angles_by_end_;  // Maps the position after a `>` to that of its `<`.
-  Scopes last_namespaces_;  // The last identifier that had `::` after it could mean these.
+  std::unordered_map<Position, Position> angles_by_end_;  // Maps the position after a `>` to the matching `<`.
+  Scopes last_namespaces_;  // The namespaces that the latest qualifier (`x` in `x::`) could mean.
   bool is_last_only_namespace_ = false;
 };
 
 std::unordered_set<Word> words_in_pragmas(Unit& unit) {
   std::unordered_set<Word> words;
   for (const Directive& directive : unit.directives) {
-    // The libraries' own pragmas name only what the code around them names too.
+    // Skip library pragmas. Any name in them also appears in the surrounding code.
     if (unit.markers[directive.marker].is_library) continue;
     for (const std::string_view start : kPragmasWithCode) {
       if (!directive.text.starts_with(start)) continue;
@@ -396,7 +397,7 @@ Position unused_own_name(const Unit& unit, const Declaration& declaration) {
 }
 
 void note_member(Unit& unit, const Declaration& member, EnclosingClass& enclosing) {
-  // The names of a typedef are only a guess, and `class X;` may stand for a class outside.
+  // Types are uncertain: a typedef's names are only guessed, and `class X;` may refer to an outer class.
   const bool surely_declares = member.form == Form::kFunction || member.form == Form::kVariable;
   if (surely_declares && !has_specifier(unit, member, {"friend"})) enclosing.members.insert(word_of(unit, member.name));
   if (!surely_declares) {

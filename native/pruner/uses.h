@@ -7,7 +7,7 @@
 
 namespace kilnjit::pruner {
 
-// Made-up scopes. `symbol(scope, name)` with one of these records how kept code uses the name.
+// Pseudo-scopes record how kept code uses a name: `symbol(kMember, name)` means that the name is used as a member.
 enum PseudoScope : Scope {
   kMember = 0xfffffff0,  // As a member of any class.
   kMemberCalledBare,     // As a member that is called with no arguments, as in `x.index()`.
@@ -17,34 +17,34 @@ enum PseudoScope : Scope {
   kMentioned,            // In any way at all.
   kCalled,               // In an unqualified call, so argument-dependent look-up applies.
   kCalledByUser,         // In an unqualified call in the user's own code.
-  kCalledLater,          // In an unqualified call after a declaration, whose position takes the place of the name.
+  kCalledLater,          // In an unqualified call after a given declaration. Keyed by its position, not by a name.
   kCalledWithBraces,     // In a call with a braced list as an argument.
-  kCalledLoosely,        // In a call with a braced list or template arguments, so deduction rules nothing out.
-  kNamedAsValue,         // In the user's code without a call, so there are no arguments to rule an overload out.
-  kConvertsToAnything,   // The name is zero. A kept class has a conversion such as `template <class T> operator T()`.
-  kAssociated,           // The name is a Scope, which argument-dependent look-up could search.
+  kCalledLoosely,        // In a call with a braced list or template arguments, so deduction cannot exclude overloads.
+  kNamedAsValue,         // In the user's code without a call, so no arguments can exclude an overload.
+  kConvertsToAnything,   // A flag (keyed by 0): a kept class has a conversion like `template <class T> operator T()`.
+  kAssociated,           // Keyed by a Scope, not by a name: argument-dependent look-up could search that namespace.
 };
 
-// Return the made-up scope for the members of any class of this name.
+// Return the pseudo-scope for the members of every class named `class_name`.
 inline Scope class_scope(Word class_name) { return 0x80000000 | class_name; }
 
-// Return a made-up scope like kCalled, but only for the calls by templates in this outermost namespace.
+// Return a pseudo-scope like kCalled, but only for calls from templates within the top-level namespace `outermost`.
 inline Scope callers_in(Scope outermost) { return 0x40000000 | outermost; }
 
 // How much of a type is needed: its definition, a stub or a forward declaration.
 enum class Depth : uint32_t { kDefinition = 0, kStub = 0x40000000, kDeclaration = 0x80000000 };  // See stubs.h.
 
-// Return the symbol that stands for this much of a type.
+// Return the symbol that means "`type` is needed to this depth".
 inline Symbol at_depth(Symbol type, Depth depth) { return type | static_cast<uint32_t>(depth); }
 
-// Return the word under which a declared name is looked up. All operators share one, and all literal operators another.
+// Return the look-up key for a declared name. Literal operators share one key, and all other operators share another.
 Word word_of(Unit& unit, const Name& name);
 
 // A class around the code that is being scanned.
 struct EnclosingClass {
   Word name;
-  std::unordered_set<Word> members;  // Each of these names hides any that is further out.
-  std::unordered_set<Word> types;    // These could be the names of its member types.
+  std::unordered_set<Word> members;  // Member names, which hide the same names in outer scopes.
+  std::unordered_set<Word> types;    // Names that could be member types.
   bool has_bases;
   const EnclosingClass* outer;
 };
@@ -61,9 +61,9 @@ struct Context {
   bool is_unparsed = false;  // The declaration is of an unknown form.
   bool is_enum = false;
   bool is_in_template = false;
-  bool hides_names = true;  // Trust a local variable or a member to hide outer names with the same spelling.
+  bool hides_names = true;  // Assume that a local variable or a member hides outer names with the same spelling.
   Depth depth = Depth::kDefinition;
-  Word stub_name = 0;                 // The stub around the code. Naming it here must not keep the whole class.
+  Word stub_name = 0;                 // The enclosing stub, if any. Using its name here does not keep the full class.
   bool is_unlikely_overload = false;  // If true, stubs are enough for the function's parameters.
 };
 
@@ -73,16 +73,16 @@ Context context_of(const Unit& unit, SymbolTable& table, const Declaration& decl
 void for_each_use(Unit& unit, const SymbolTable& table, Range code, const Context& context,
                   const std::function<void(Symbol)>& use);
 
-// Return the position of the declared name, or 0 if it refers to an earlier declaration, as a specialization does.
+// Return the position of the declared name, which is not a use. Return 0 if it is a use, as in a specialization.
 Position unused_own_name(const Unit& unit, const Declaration& declaration);
 
 // Record the names that a member declares.
 void note_member(Unit& unit, const Declaration& member, EnclosingClass& enclosing);
 
-// Return the symbols that no token names: what the compiler looks up by itself, and what pragmas name.
+// Return the symbols that are used without appearing as tokens: the compiler's implicit look-ups, and names in pragmas.
 std::vector<Symbol> implicit_uses(Unit& unit, const SymbolTable& table);
 
-// Return the symbols that keep whatever has this name, in any namespace or class.
+// Return the symbols to mark as needed in order to keep every declaration of `name`, in any namespace or class.
 std::vector<Symbol> uses_in_every_scope(const SymbolTable& table, Word name);
 
 }  // namespace kilnjit::pruner

@@ -1,5 +1,5 @@
-// Runs the search. The caller *offers* declarations with their rules, marks symbols as needed, and takes back each
-// declaration once one of its rules is met.
+// Tracks which declarations must be kept. The caller *offers* each declaration as an item with its rules (see rules.h),
+// and marks symbols as needed. Once any rule of an item is met, take_ready() returns the item.
 #pragma once
 
 #include <optional>
@@ -69,7 +69,7 @@ class Worklist {
     bool is_met = false;
   };
 
-  // The Waiters of a symbol form a linked list. Index zero ends it.
+  // The Waiters of a symbol form a linked list. Index zero marks the end of the list.
   struct Waiter {
     uint32_t condition;
     uint32_t next;
