@@ -1,7 +1,7 @@
-"""Toolchains compile. They know nothing of devices or of the cache.
+"""The back ends, which compile sources. They know nothing of devices or of the cache.
 
-A back end is a folder here whose `backend.py` has `BACKEND`, an object that follows `protocol.Backend`. The table in
-`_model/languages.py` says which one builds each language.
+Each back end is a folder here. Its `backend.py` defines `BACKEND`, which implements `protocol.Backend`. The table in
+`_model/languages.py` maps each language to its back end.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def get(name: str) -> Backend[Any]:
-    """Return the back end of that name. It is imported at its first use, so a warm start pays for only one."""
+    """Return the named back end. Back ends are imported lazily, so a warm start imports only the one in use."""
     backend: Backend[Any] = importlib.import_module(f"{__name__}.{name}.backend").BACKEND
     return backend
 
@@ -31,7 +31,7 @@ def every() -> Iterator[Backend[Any]]:
 
 
 def parse_target(text: str, origin: str) -> tuple[Backend[Any], tuple[str, ...]]:
-    """Return the back end that knows this target, and that back end's name for it."""
+    """Return the first back end that can parse the target `text`, and the parsed target."""
     refusals = []
     for backend in every():
         if backend.has_targets:
@@ -43,7 +43,7 @@ def parse_target(text: str, origin: str) -> tuple[Backend[Any], tuple[str, ...]]
 
 
 def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Toolchain[Any]:
-    """Ask the recipe's back end for its toolchain, and add the folders of the recipe's framework to it."""
+    """Find the recipe's toolchain. Add links to the folders of the recipe's framework (torch), if there is one."""
     toolchain = get(recipe.backend).find_toolchain(recipe, settings, cached_probe)
     if recipe.may_be_pruned and settings.why_full_build:
         toolchain = toolchain._replace(identity=toolchain.identity | {"route": "full build"})

@@ -6,5 +6,5 @@ from typing import NamedTuple
 
 class Check(NamedTuple):
     name: str
-    run: Callable[[], str]  # Returns a description of what it found, or raises an Error.
-    required: bool  # A required check that fails is an error. Any other is only reported as missing.
+    run: Callable[[], str]  # Returns a description of the finding, or raises an Error.
+    required: bool  # If true, a failure is an error. Otherwise the item is only reported as missing.

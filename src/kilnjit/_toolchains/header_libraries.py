@@ -1,4 +1,4 @@
-"""Finds the headers that `cutlass=` and `nccl=` ask for. Host code can use them too."""
+"""Finds the include folders for the options `cutlass=` and `nccl=`, which apply to both host and device code."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from kilnjit.errors import ToolchainError
 class _HeaderLibrary(NamedTuple):
     option: str
     variables: tuple[str, ...]  # Each of these environment variables may name the library's root folder.
-    package: str  # pip installs the library under this name.
-    wheel_root: str  # The package puts the root folder here, within site-packages.
-    header: str  # Every root folder has this file.
+    package: str  # The name to pass to `pip install`.
+    wheel_root: str  # The root folder of a pip installation, relative to site-packages.
+    header: str  # A folder is the library's root only if this file exists below it.
     include_dirs: tuple[str, ...]
 
 

@@ -1,6 +1,6 @@
-"""Works out which files a build depended on, from the log that native/tools/observer.c writes in each of its programs.
+"""Works out which files a build depended on. docs/cache.md states the rules.
 
-docs/cache.md states the rules that are applied here.
+The observer (native/tools/observer.c) is preloaded into each program of a build, and logs the program's file accesses.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ from kilnjit._system.settings import Settings
 
 _LIBRARY = f"{package.TOOLS_FOLDER}/libkilnjit-observer.so"
 _log_numbers = itertools.count()  # Programs that run at the same time in one folder need separate logs.
-# These paths are not inputs: the folders hold no stored files, and the launcher is kilnjit's own program.
+# Paths that are never inputs: virtual file systems, and kilnjit's own launcher program.
 _IGNORED = ("/proc/", "/sys/", "/dev/", processes.LAUNCHER)
-# nvcc runs each of its stages through the shell, whose version should not keep two machines from sharing a build.
+# nvcc runs its stages through the shell. The shell is not an input, so machines with different shells can share builds.
 _SHELLS = {"/bin/sh", "/usr/bin/sh"}
 
 # Each record of the log starts with one of these letters. `enum Event` in observer.c explains them.
@@ -45,11 +45,11 @@ class Observation:
 
     read: set[str] = field(default_factory=set)  # The files that were read, such as headers and libraries.
     tools: set[str] = field(default_factory=set)  # The programs that ran, and their configuration files.
-    listed: set[str] = field(default_factory=set)  # The names in these folders were read.
-    found: set[str] = field(default_factory=set)  # For these paths, it mattered only that they exist.
+    listed: set[str] = field(default_factory=set)  # The folders whose entries were listed.
+    found: set[str] = field(default_factory=set)  # The paths that were only tested for existence, and existed.
     missing: set[str] = field(default_factory=set)  # The paths that were looked for, and did not exist.
-    own_reads: set[str] = field(default_factory=set)  # The names of the workspace's own files that were read.
-    blind_spot: str = ""  # If the build may have read more than was observed, this says why.
+    own_reads: set[str] = field(default_factory=set)  # The workspace's own files that were read, by name.
+    blind_spot: str = ""  # Why the observer may have missed some reads. Empty if it missed none.
 
     def add(self, other: Observation) -> None:
         self.read |= other.read
@@ -61,7 +61,7 @@ class Observation:
         self.blind_spot = self.blind_spot or other.blind_spot
 
     def shorten_missing(self, links: Mapping[str, str]) -> None:
-        """Replace all the missing paths inside an absent folder with that one folder."""
+        """Shorten `missing`: if a whole folder is absent, record the folder instead of each path inside it."""
 
         @functools.cache
         def outermost_absent_folder(folder: str) -> str | None:
@@ -96,20 +96,20 @@ class Observer:
             pass
 
     def variables(self, settings: Settings) -> dict[str, str]:
-        """Return the environment variables with which a program and its children are observed."""
+        """Return the environment variables that turn on the observer for a program and its children."""
         return {
             "LD_PRELOAD": f"{settings.get('LD_PRELOAD')} {_preloadable_path()}".strip(),
             "KILNJIT_OBSERVER_LOG": self._log,
-            # A compiler cache would answer in place of the compiler, from a key that misses some of its inputs.
+            # A compiler cache would skip the real compiler, and the cache's key omits some of the compiler's inputs.
             "CCACHE_DISABLE": "1",
             "SCCACHE_RECACHE": "1",
         }
 
     def take(self, link_names: Set[str], by_link: Callable[[str], str], searched: Set[str]) -> Observation:
-        """Return what the log shows, and empty the log.
+        """Parse the log into an Observation, and empty the log.
 
-        `link_names` are the names in this folder that lead to other folders. `by_link` gives the name under which to
-        record an absolute path. `searched` has the folders of PATH that are searched only for programs.
+        `link_names` are the workspace's symbolic links. `by_link` maps an absolute path to the name to record.
+        `searched` holds the PATH folders that are searched only for programs. Look-ups in them are not recorded.
         """
         try:
             with open(self._log, "rb") as file:
@@ -123,7 +123,7 @@ class Observer:
             observation.blind_spot = f"{unobserved_program} is static, or runs without LD_PRELOAD"
 
         def inputs_among(paths: Iterable[str]) -> Iterator[str]:
-            """Yield the paths that count as inputs, under the names by which they are recorded."""
+            """Yield the recorded name of each path that counts as an input."""
             for path in paths:
                 if path[0] != "/":
                     if path.partition("/")[0] in link_names:
@@ -131,7 +131,7 @@ class Observer:
                 elif path not in created and not _is_ignored(path):
                     yield by_link(path)
 
-        # The files that wrappers write, such as logs, locks and ccache's statistics, are their state and not inputs.
+        # Files that a wrapper writes, such as logs, locks and ccache's statistics, are not inputs of the build.
         wrapper_state: set[str] = set()
         for program in programs:
             if not program.uses_workspace:
@@ -162,14 +162,14 @@ class Observer:
         return observation
 
     def _parse(self, records: Sequence[str]) -> tuple[list[_ProgramEvents], set[str], str]:
-        """Return the programs that ran, the paths that they created, and a program that ran unobserved, if any.
+        """Return each program's events, the paths that the programs created, and the first unobserved program, or "".
 
         A path counts as created if it was written before it was ever read.
         """
         programs: list[_ProgramEvents] = []
         # The keys of these four dictionaries are process ids.
         running: dict[str, _ProgramEvents] = {}
-        pending_exec: dict[str, str] = {}  # The process has called exec, and should next start as this program.
+        pending_exec: dict[str, str] = {}  # The program passed to exec. Its _STARTED record should come next.
         spawned: dict[str, str] = {}
         started: dict[str, list[str]] = {}
         unobserved: list[str] = []
@@ -189,7 +189,7 @@ class Observer:
             if event == _STARTED:
                 started.setdefault(process, []).append(path)
                 expected = pending_exec.pop(process, path)
-                if not _is_same_program(expected, path):  # A static program ran in between, and then became this one.
+                if not _is_same_program(expected, path):  # `expected` ran unobserved, and then called exec itself.
                     unobserved.append(expected)
             if event == _STARTED or process not in running:
                 running[process] = _ProgramEvents()
@@ -212,7 +212,7 @@ class Observer:
         return programs, created, first_unobserved
 
     def _relative(self, path: str) -> str:
-        """Return the path relative to this folder if it lies inside. Any other path stays absolute."""
+        """Make a path relative if it is inside the observed folder. Any other path stays absolute."""
         if "//" in path or "/./" in path or path.endswith(("/", "/.")):
             path = re.sub(_REDUNDANT_PATH_PART, "", path) or "/"
         for prefix in self._prefixes:
@@ -223,7 +223,7 @@ class Observer:
             rest = path.removeprefix(prefix)
             if not rest.startswith("../"):
                 return rest
-            # The path leads out of this folder. The folder's name differs in each build, so it must not be recorded.
+            # Resolve the "../", since the observed folder's name differs in each build and must not be recorded.
             return os.path.dirname(os.path.realpath(prefix)) + rest.removeprefix("..")
         return path or "/"
 
@@ -233,7 +233,7 @@ def _is_ignored(path: str) -> bool:
 
 
 def _is_same_program(expected: str, started: str) -> bool:
-    """Say whether the program that started is the expected one, which is given by its path or its name on PATH."""
+    """Say whether `started` is the expected program. `expected` is either a path or a name on PATH."""
     return expected in (started, os.path.basename(started))
 
 
@@ -254,7 +254,7 @@ def _library_descriptor() -> int:
 def _preloadable_path() -> str:
     """Return a path of the observer library that can be put in LD_PRELOAD.
 
-    LD_PRELOAD is split at spaces and colons, so a library whose path has one is named by a file descriptor.
+    LD_PRELOAD is split at spaces and colons. If the library's path contains either, use a /proc/PID/fd path instead.
     """
     if not re.search(r"[\s:]", _LIBRARY):
         return _LIBRARY
@@ -262,7 +262,7 @@ def _preloadable_path() -> str:
 
 
 def first_unseen(expected: Iterable[str], observation: Observation, links: Mapping[str, str]) -> str | None:
-    """Return the first of these files that exists and that the log does not show as read, under any name."""
+    """Return the first existing file in `expected` that was not seen to be read, even through another path."""
     others = [path for path in expected if path not in observation.read]
     if not others:
         return None
@@ -276,12 +276,12 @@ def first_unseen(expected: Iterable[str], observation: Observation, links: Mappi
 def parse_depfile(text: bytes, escapes_dollars: bool) -> list[str]:
     """Return the prerequisites of the first rule in a Makefile dependency file.
 
-    Only spaces separate them, because clang and nvcc do not escape tabs. nvcc escapes only spaces, while g++ and clang
-    also escape `$`, `#` and `:`.
+    Prerequisites are split only at spaces, because clang and nvcc leave tabs in a path unescaped. nvcc escapes only
+    spaces, while g++ and clang also escape `$`, `#` and `:`.
     """
     joined_lines = os.fsdecode(text).replace("\\\n", " ")
     after_colon = joined_lines.partition(":")[2]
     prerequisites = after_colon.partition("\n")[0]
-    # In both patterns, one of the two groups has the escaped character and the other is empty.
+    # Each pattern has two groups. One captures the escaped character, and the other stays empty.
     escape = r"\\([ \t#:])|\$(\$)" if escapes_dollars else r"\\([ \t])()"
     return [re.sub(escape, r"\1\2", word) for word in re.findall(_DEPFILE_WORD, prerequisites)]

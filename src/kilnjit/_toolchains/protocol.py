@@ -1,4 +1,4 @@
-"""Defines the Backend, which finds the toolchain for a language, and compiles with it."""
+"""Defines Backend, the interface for finding a language's toolchain and compiling with that toolchain."""
 
 from __future__ import annotations
 
@@ -25,30 +25,30 @@ if TYPE_CHECKING:
 
 
 class Backend(Protocol[Tools]):
-    """A back end subclasses this. It must set `find_toolchain`, and the attributes that have no value.
+    """Base class of the back ends. A subclass must set `find_toolchain`, `name` and `dtype_names`.
 
-    Unless it overrides them, `compile` and `command` come from its compiler.py, and `doctor_checks` from its doctor.py.
+    By default, `compile` and `command` delegate to the back end's compiler.py, and `doctor_checks` to its doctor.py.
     """
 
     name: str
-    # The C++ type for each dtype that has no standard one, for use as a template argument.
+    # C++ type names for use as template arguments, for the dtypes that have no standard C++ type.
     dtype_names: Mapping[str, str]
-    # The values of `compiler=` that name a kind of compiler, and not a program.
+    # The values of `compiler=` that select a kind of compiler, such as "nvrtc". Other values name a program.
     compiler_names: tuple[str, ...] = ()
     # True if a binary is built for a target, such as a GPU architecture.
     has_targets: bool = False
-    # True if Python can launch kernels directly. They are then built apart from the host code.
+    # True if Python can launch kernels directly. Kernels are then built separately from the host code.
     has_kernels: bool = False
     has_ptx: bool = False
 
     def _module(self, name: str) -> Any:
-        """Import a module of this back end at its first use, since a warm start does not need it."""
+        """Import a module of this back end lazily, since a warm start does not need the module."""
         return importlib.import_module(f"{__package__}.{self.name}.{name}")
 
-    # Choosing a target. A target is a tuple, because one binary can have code for several.
+    # Choosing a target. Targets are passed as tuples, because one binary can hold code for several architectures.
 
     def parse_target(self, text: str, origin: str) -> tuple[str, ...]:
-        """Return the target that a user has written, or raise ToolchainError. `origin` says where it was written."""
+        """Parse a user's target, or raise ToolchainError. `origin` names the option or variable that set it."""
         return ()
 
     def target_without_device(self, why: Error, settings: Settings) -> tuple[str, ...]:
@@ -60,15 +60,15 @@ class Backend(Protocol[Tools]):
         return self.name
 
     def spell_target(self, target: str) -> str:
-        """Return a target's name as users know it. `parse_target` must turn that name back into the same target."""
+        """Return a target's name as users write it. This must be the inverse of `parse_target`."""
         return target
 
     def covers_target(self, built_for: Sequence[str], wanted: str) -> bool:
-        """Say whether a bundled binary for the targets in `built_for` can serve a request for `wanted`."""
+        """Say whether a bundled binary, built for the targets in `built_for`, can be used for the target `wanted`."""
         return wanted in built_for
 
     def distance_to_device(self, built_for: Sequence[str], device_target: str) -> int | None:
-        """Return how much older than a device the best code in a binary is, or None if none of it runs there."""
+        """Return the gap between a device and the closest target that runs on it. None means that no target does."""
         return 0 if device_target in built_for else None
 
     def common_devices(self) -> list[str]:
@@ -78,7 +78,7 @@ class Backend(Protocol[Tools]):
     # Building.
 
     def expand_options(self, options: Options, settings: Settings) -> Options:
-        """Return the options with the flags and folders that switches such as `cutlass=` stand for."""
+        """Return the options, with switches such as `cutlass=` expanded into flags and include folders."""
         if not (options.cutlass or options.nccl):
             return options
         from kilnjit._toolchains import header_libraries
@@ -90,12 +90,12 @@ class Backend(Protocol[Tools]):
     def compile(
         self, recipe: Recipe, toolchain: Toolchain[Tools], workspace: Workspace, objects: Sequence[Artifact]
     ) -> Output:
-        """Build the recipe. If it has several sources, only link their compiled `objects`."""
+        """Build the recipe. With several sources, `objects` holds the compiled sources, and only linking remains."""
         output: Output = self._module("compiler").compile(recipe, toolchain, workspace, objects)
         return output
 
     def compiler_for_command(self, compiler: str) -> str:
-        """Return the value of `compiler=` to use where the build must be a command line."""
+        """Return the value of `compiler=` to use when the caller needs the build as a command line."""
         return compiler
 
     def command(self, recipe: Recipe, toolchain: Toolchain[Tools], output: str) -> list[str]:
@@ -103,13 +103,13 @@ class Backend(Protocol[Tools]):
         return list(self._module("compiler").command(recipe, toolchain, output))
 
     def can_batch(self, recipe: Recipe) -> bool:
-        """Say whether this variant can share a compile with other variants of its source."""
+        """Say whether this template variant can be compiled together with other variants of the same source."""
         return True
 
     def for_query(self, recipe: Recipe, with_types: bool) -> Recipe:
-        """Return the recipe with the flags for a quick compile that is only read, and never run.
+        """Return the recipe with flags for a quick compile, whose binary is inspected but never run.
 
-        `with_types` asks for debug information, which describes every field of a type.
+        `with_types` turns on debug information, which describes every field of a type.
         """
         flags = ["-O0", "-w", "-fno-lto"]
         if with_types:
@@ -119,11 +119,11 @@ class Backend(Protocol[Tools]):
         return recipe._replace(host_flags=(*recipe.host_flags, *flags))
 
     def known_layout(self, type: Type) -> Layout | None:
-        """Return the layout of a type that this back end's own language defines."""
+        """Return the layout of a type that is built into this back end's language, such as CUDA's float4."""
         return None
 
     def read_answer(self, query: Query, output: Output, workspace: Workspace) -> Output:
-        """Replace the binary that was built for a query by the answer."""
+        """Extract a query's answer from the compiled binary, and return an Output that holds the answer instead."""
         from kilnjit._cpp import answers
 
         answer = answers.read(query, output.binary, workspace.recipe.is_device_code, workspace.user_code())
@@ -134,32 +134,32 @@ class Backend(Protocol[Tools]):
         return False
 
     def memory_with_libraries(self) -> int:
-        """Return the bytes that a compiler is expected to need for a source that includes other libraries."""
+        """Estimate a compiler's memory use, in bytes, for a source that includes third-party libraries."""
         return 2 << 30
 
     # Explaining things to users.
 
     def why_no_kernels(self) -> str | None:
-        """Return the message for a user who asks for a kernel, if the usual one about host code would mislead."""
+        """Return the error message for requesting a kernel, or None to use the default message about host code."""
         return None
 
     def why_not_callable(self, name: str, spaces: Set[str], on_device: bool) -> str | None:
-        """Return a message if a function cannot be called because of where it runs.
+        """Return an error message if the function `name` cannot be called because of its execution space.
 
-        `spaces` has the execution space of each declaration of the name. `on_device` says that a kernel was asked for.
+        `spaces` holds the execution space of each declaration of `name`. `on_device` means that a kernel was requested.
         """
         return None
 
     def disassemble(self, artifact: Artifact, kernel: str | None, settings: Settings) -> str | None:
-        """Return the device code of the kernel with that symbol, or of all kernels, as text."""
+        """Disassemble the kernel whose symbol is `kernel`, or all kernels if `kernel` is None."""
         return None
 
     def doctor_checks(self, settings: Settings, cached_probe: ProbeCache) -> list[Check]:
         return list(self._module("doctor").checks(settings, cached_probe))
 
     def rebuild_command(self, recipe: Recipe, sources: Sequence[str]) -> tuple[str, list[str]] | None:
-        """Say how an exported capture's Makefile builds the recipe from these files, if it can.
+        """Return the command with which an exported capture's Makefile builds `sources`, or None if unsupported.
 
-        The result is the name of make's variable for the compiler, and the arguments apart from the output.
+        The result is make's variable for the compiler, such as "CXX", and all the arguments except the output file.
         """
         return None

@@ -1,4 +1,4 @@
-"""What a toolchain reports when one attempt is not enough. `_build/retries` decides what happens next."""
+"""Exceptions with which a toolchain asks for another build attempt. `_build/retries` decides whether to retry."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from kilnjit.errors import CompileError, InterruptedBuildError
 
 
 class FullBuildNeeded(Exception):
-    """The short route cannot be trusted with this source. The message says why."""
+    """The short route (see `pruning`) is not safe for this source. The message says why."""
 
 
 class BodiesNeeded(FullBuildNeeded):
@@ -46,13 +46,13 @@ class Setback(Exception):
 
 
 class Adjustments:
-    """How an attempt is to be made. The first gets these values, and `_build/retries/stages.py` changes them."""
+    """The settings of one attempt. The first attempt uses these defaults, and `_build/retries/stages.py` edits them."""
 
-    far_flags: bool | None = None  # None until a binary has shown whether they are needed. See host/shareable.py.
+    far_flags: bool | None = None  # None until a compile shows if far flags are needed. See host/shareable.py.
     shared_statics: Mapping[str, int] = {}  # See host/inline_statics.py.
     wheel_libraries: tuple[str, ...] = ()
     prunes_kernels = True
-    skips_headers = True  # This and the next are about a generated module. See pruning/generated_module.py.
+    skips_headers = True  # This and `rewrites_module` are explained in pruning/generated_module.py.
     rewrites_module = True
     uses_own_integers = False
     needs_new_worker = False
@@ -73,7 +73,7 @@ def ignoring_errors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def giving_up_on_errors(problem: str, kind: type[FullBuildNeeded] = FullBuildNeeded) -> Iterator[None]:
-    """Turn a compiler's error into `kind`. The full build has no such stage, so the error is not the user's."""
+    """Re-raise a CompileError as `kind`. For stages that only the short route runs, where the user is not at fault."""
     try:
         yield
     except InterruptedBuildError:

@@ -10,9 +10,9 @@ from kilnjit._system import package
 PACKAGE_LINK = f"{LINK_PREFIX}lib"
 PACKAGE_LINKS = {PACKAGE_LINK: package.FOLDER}
 
-# A probe asks a compiler about itself. It returns the answer, and the files that the answer depends on.
+# A probe runs a compiler to learn facts such as its version. It returns the answer, and the files that affect it.
 Probe = Callable[[], tuple[Any, Sequence[str]]]
-# `cached_probe(question, probe)` returns the probe's answer, and runs the probe only if one of those files has changed.
+# `cached_probe(question, probe)` caches the answer under the key `question`, until one of the probe's files changes.
 ProbeCache = Callable[[object, Probe], Any]
 
 Tools = TypeVar("Tools")
@@ -21,7 +21,7 @@ Tools = TypeVar("Tools")
 class Toolchain(NamedTuple, Generic[Tools]):
     name: str
     identity: dict[str, str]  # Becomes part of the cache key.
-    links: dict[str, str]  # The toolchain's folders are reached through these links, so that it can be moved.
+    links: dict[str, str]  # Link name -> folder. Builds go through the links, so the toolchain can be moved.
     tools: Tools  # The back end's own description of the compiler.
-    files: Sequence[str] = ()  # `identity` covers the content of these programs and scripts.
+    files: Sequence[str] = ()  # The programs and scripts whose content is hashed into `identity`.
     fallback: str = ""  # If this compiler fails, the build is tried again with this value of `compiler=`.

@@ -1,9 +1,9 @@
 """The private folder in which a compiler runs.
 
-Each of the user's folders appears in it as a symbolic link with a plain name, such as `_kj0`. This has three benefits:
+Each of the user's folders appears in the workspace as a symbolic link with a plain name, such as `_kj0`. As a result:
 - The compiler sees no absolute path and no unusual character.
 - `__FILE__` is the same wherever the project is.
-- The start of a header's path shows in which of the user's folders the header was found.
+- The start of a header's path shows which of the user's folders contains the header.
 """
 
 from __future__ import annotations
@@ -34,12 +34,12 @@ CompileUnit = Callable[[str, str], tuple[T, Elf | None]]  # Takes a unit's inclu
 Preprocess = Callable[[str], bytes]  # Takes a unit's includes, and returns the preprocessor's output.
 
 BINARY_SUFFIX = r"\.(a|o|so[.\d]*)$"  # Matches the end of "libm.a", "main.o" and "libm.so.6".
-# Messages leave out the folder that holds sources given as text. A -fmacro-prefix-map= flag is shown with it intact.
+# Sources given as strings are written to TEXT_FOLDER. Messages hide that folder, except in a -fmacro-prefix-map= flag.
 _TEXT_FOLDER_PREFIX = rf"(?<!-map=){TEXT_FOLDER}/"
 _LINK_IN_TEXT = rf"(?:\./)?({LINK})\b"  # Matches "_kj0" and "./_kj0".
 _LINE_DIRECTIVE = rb"(?m)^[ \t]*#[ \t]*(line\b|\d)"
-# With these, glibc's malloc grows its heap in large steps of huge pages. That saves a third of the time of NVIDIA's
-# front ends and of the pruner, which they would spend on page faults.
+# These settings make glibc's malloc grow its heap in large steps, using huge pages. Otherwise NVIDIA's front ends and
+# the pruner spend a third of their time on page faults.
 _MALLOC_TUNABLES = f"glibc.malloc.hugetlb=1:glibc.malloc.top_pad={32 << 20}"
 
 
@@ -53,7 +53,7 @@ class Output(NamedTuple):
 
 
 class Retries(Protocol):
-    """Lets `_build/retries` decide how often a stage runs."""
+    """The interface to `_build/retries`, which decides when a failed stage runs again."""
 
     def repeat(self, attempt: Callable[[Adjustments], T], adjustments: Adjustments | None = None) -> T:
         """Call `attempt` until it raises no Setback. The log and the commands of failed attempts are dropped."""
@@ -63,39 +63,39 @@ class Retries(Protocol):
     ) -> T:
         """Compile the recipe's one source together with its glue, and return the last attempt's result.
 
-        Without `preprocess`, a function that a macro declares gets no parameter names. `as_cpp20` is `compile` with
-        -std=c++20, which some queries need. It is None if the source has that standard already.
+        `preprocess` is needed to find the parameter names of functions declared through macros. `as_cpp20` is `compile`
+        with -std=c++20, which some queries need. Pass None if the source is already compiled as C++20.
         """
 
     def with_debug_names(self, entries: Sequence[EntryPoint], compile: Callable[[str, str], bytes]) -> list[EntryPoint]:
-        """Fill in missing parameter names. `compile` takes includes and bindings, and gives a debug binary."""
+        """Fill in missing parameter names from debug information. `compile(includes, bindings)` builds the binary."""
 
 
 class LargeFile(Protocol):
-    """The place in the cache for a file that is too large to pass through memory."""
+    """A cache slot for a file that is too large to read into memory."""
 
     def claim(self) -> AbstractContextManager[object]: ...
 
     def restore(self, path: str) -> bytes | None:
-        """Put the file at `path` and return its description, or return None if the cache has no valid one."""
+        """Put the cached file at `path` and return its description. Return None if no valid file is cached."""
 
     def store(self, path: str, description: bytes, seen: Observation, start_ns: int) -> None:
-        """Store a file that was made, from `start_ns` on, by reading what `seen` has."""
+        """Cache the file at `path`. `start_ns` is when its build started, and `seen` lists the build's inputs."""
 
     def discard(self) -> None: ...
 
 
 class CachedStages(Protocol):
-    """Lets `_build/stage_cache.py` keep the files that a stage makes."""
+    """The interface to `_build/stage_cache.py`, which caches the output files of single build stages."""
 
     def large_file(self, workspace: Workspace, label: str, facts: object) -> LargeFile: ...
 
     def obtain(
         self, workspace: Workspace, label: str, facts: object, files: Sequence[str], make: Callable[[Workspace], object]
     ) -> None:
-        """Put these files in the workspace, from the cache, or else by calling `make` with a branch of it.
+        """Restore `files` from the cache into the workspace. On a miss, create them with `make(workspace.branch())`.
 
-        `facts` must cover all that the files depend on, except what programs are seen to read outside the workspace.
+        `facts` is the cache key. It must cover every input, except the observed reads outside the workspace.
         """
 
 
@@ -114,7 +114,7 @@ class Workspace:
         self.has_pruned_kernels = False
         self.has_fallback = bool(toolchain.fallback)
         self._observation = Observation()
-        # The files that were read to make the objects and the cached stages that this build uses.
+        # The input files of the objects and cached stages that this build reuses.
         self._inherited: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -159,7 +159,7 @@ class Workspace:
         return name
 
     def write_parts(self, parts: Sequence[Artifact]) -> list[str]:
-        """Write the binaries that are to be linked, and return their names. `user_code` then has their headers."""
+        """Write the binaries to be linked, and return their names. Their headers become part of `user_code`."""
         self.inherit(parts)
         return [self.write(f"part{index}{part.suffix}", part.binary) for index, part in enumerate(parts)]
 
@@ -173,10 +173,10 @@ class Workspace:
             raise CompileError(message, command=command, log=self.log) from None
 
     def spell(self, word: str, allowed: Callable[[str], object] = bool) -> str:
-        """Return a flag or a path in the form that goes on the compiler's command line.
+        """Return a flag or a path as it should appear on the compiler's command line.
 
-        Usually that is the word unchanged. A build with line information must record paths that a debugger can open,
-        so there a link such as `_kj0` is replaced by the real folder. `allowed` can veto a folder by its path.
+        Usually the word is unchanged. With line information, the binary must record paths that a debugger can open, so
+        a link such as `_kj0` is replaced by the real folder, provided that `allowed(folder)` is true.
         """
         if not self.recipe.has_line_info:
             return word
@@ -190,10 +190,10 @@ class Workspace:
         return re.sub(_LINK_IN_TEXT, lambda match: self.links.get(match[1], match[0]), text)
 
     def _through_tool_link(self, path: str) -> str:
-        """Replace a toolchain's folder at the start of a path by the link to it.
+        """If a path starts with a toolchain's folder, replace that folder with the name of its link.
 
-        A cache entry that holds such paths stays valid if the toolchain is moved. /usr is not treated as a toolchain's
-        folder even if the toolchain is installed there, because it also holds the rest of the system.
+        Cache entries then stay valid if the toolchain is moved. /usr is never replaced, even if the toolchain is
+        installed there, because /usr also holds the rest of the system.
         """
         for link, folder in self._tool_links.items():
             if path.startswith(folder + "/") and folder != "/usr":
@@ -201,7 +201,7 @@ class Workspace:
         return path
 
     def observation(self) -> Observation:
-        """Return the files that this build's compilers have read, or looked for in vain, so far."""
+        """Return the files that this build's compilers have read so far, or have searched for and not found."""
         return self._observation
 
     def collect(self, observer: Observer) -> Observation:
@@ -213,9 +213,9 @@ class Workspace:
         return seen
 
     def expect_reads(self, paths: Iterable[str]) -> None:
-        """Check that the observer saw these files being read, since the compiler is known to have read them.
+        """Cross-check the observer against `paths`, which the compiler is known to have read.
 
-        If it missed one, it may have missed others, so the observation is marked as incomplete.
+        If the observer missed one of them, it may have missed other files too, so the observation is marked incomplete.
         """
         own_files = set()
         outside_files = []
@@ -230,7 +230,7 @@ class Workspace:
             self._observation.add(Observation(blind_spot=f"no program was seen to read {os.path.basename(unseen)}"))
 
     def check_against_depfile(self, unit: str, escapes_dollars: bool = True, depfile: str = "unit.d") -> None:
-        """Check that the observer saw the source `unit` being read, and each header in the compiler's depfile.
+        """Check that the observer logged reads of the source `unit` and of each header in the compiler's depfile.
 
         Some compilers write no depfile. Then only the source is checked.
         """
@@ -240,7 +240,7 @@ class Workspace:
         self.expect_reads([unit, *headers])
 
     def inherit(self, parts: Iterable[Artifact]) -> None:
-        """Remember the files that these artifacts were built from, so that `user_code` includes them."""
+        """Remember the input files of these artifacts, so that `user_code` includes those files."""
         for part in parts:
             self._inherited.update(path for path, state in part.inputs.items() if file_state.is_content(state))
 
@@ -248,7 +248,7 @@ class Workspace:
         return os.path.join(self.path, resolve(path, self.links))
 
     def user_code(self) -> UserCode:
-        """Return the recipe's sources, and the headers in the user's folders that have been read so far."""
+        """Return the recipe's sources, and the user's headers that the build has read so far."""
         user_folders = tuple(f"{folder}/" for folder in (*self.recipe.links, *self.recipe.roots))
         source_paths = {self.spell(source.path) for source in self.recipe.sources}
         headers = []
@@ -256,13 +256,13 @@ class Workspace:
             if path.startswith(user_folders) and path not in source_paths and not re.search(BINARY_SUFFIX, path):
                 headers.append(self.real(path))
         stamps = file_state.stamps(headers)
-        # Scans of this code are cached by `state`. A file that has only just changed can change again without getting
-        # a new stamp. In that case the state is a unique object, so that no cached scan is ever reused for it.
+        # `state` is the cache key for scans of this code. A file that was modified very recently can change again and
+        # keep the same stamp. In that case use a unique object as the key, so that no cached scan is reused.
         state = stamps if file_state.trusted(stamps) == stamps else object()
         return UserCode(tuple(source.text for source in self.recipe.sources), tuple(headers), state)
 
     def is_users_file(self, shown_path: str) -> bool:
-        """Say whether a path in a compiler's message is that of a source, or of a header in the user's folders."""
+        """Say whether a path in a compiler's message names a source, or a header in the user's folders."""
         if self._through_tool_link(shown_path) != shown_path:
             return False
         is_source = any(shown_path == source.name for source in self.recipe.sources)
@@ -273,7 +273,7 @@ class Workspace:
             return None
         sources = [source for source in self.recipe.sources if source.name == shown_path]
         text = self.recipe.split_implicit_includes(sources[0])[1] if sources else include_scan.content(shown_path)
-        if re.search(_LINE_DIRECTIVE, text):  # After #line, the number is not the line's place in the file.
+        if re.search(_LINE_DIRECTIVE, text):  # After #line, reported line numbers no longer match the file.
             return None
         lines = text.splitlines()
         return lines[number - 1].decode("utf-8-sig", errors="replace") if 0 < number <= len(lines) else None
@@ -290,7 +290,7 @@ class Workspace:
         return branch
 
     def run_apart(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> processes.Finished:
-        """Run a command that is no part of the build's report, and whose reads are not among the build's inputs."""
+        """Run a command without adding it to the build's report, and without recording its reads as inputs."""
         branch = self.branch()
         branch.commands = []
         return branch.run(command, variables=variables)
@@ -303,7 +303,7 @@ class Workspace:
         outputs: Sequence[str],
         variables: Mapping[str, str] | None = None,
     ) -> None:
-        """Run a command, unless the cache has its outputs. `inputs` are all the workspace's files that it reads."""
+        """Run a command, unless its outputs are cached. `inputs` must list every workspace file that it reads."""
         facts = [command, [digest(self.read(name)) for name in inputs]]
         self.stages.obtain(self, label, facts, outputs, lambda branch: branch.run(command, variables=variables))
 
@@ -316,11 +316,11 @@ class Workspace:
     ) -> processes.Finished:
         """Run a compiler, with the environment variables in `unset` removed and those in `variables` added.
 
-        Its messages are added to the log if `keeps_messages` is true. A compiler that fails raises CompileError.
+        The compiler's messages are added to the log if `keeps_messages` is true. Raise CompileError if it fails.
         """
         self.commands.append(list(command))
         observer = Observer(self.path)
-        tunables = [_MALLOC_TUNABLES, self.settings.get("GLIBC_TUNABLES")]  # The user's come last, so that they win.
+        tunables = [_MALLOC_TUNABLES, self.settings.get("GLIBC_TUNABLES")]  # The user's settings come last, and win.
         env = {
             "GLIBC_TUNABLES": ":".join(filter(None, tunables)),
             "TMPDIR": ".",
@@ -330,7 +330,7 @@ class Workspace:
             **(variables or {}),
         }
         for name in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "PATH"):
-            if name in self.settings.env:  # A relative entry must still start from the user's working folder.
+            if name in self.settings.env:  # Resolve relative entries against the user's working folder.
                 env[name] = ":".join(self.settings.folders(name))
         finished = processes.run(command, self.settings, self.path, env)
         self.collect(observer)

@@ -1,4 +1,4 @@
-"""Builds Ascend source with bisheng, or hands it to the simulator's build."""
+"""Builds Ascend source with the bisheng compiler, or delegates to simulator/compiler.py."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def _flags(recipe: Recipe, links: Mapping[str, str]) -> list[str]:
         *recipe.flags,
         *recipe.host_flags,
     ]
-    if PTO_LINK in links:  # This goes last, so that a project's own copy of PTO comes before the toolkit's.
+    if PTO_LINK in links:  # Last, so that a project's own copy of PTO takes precedence over the toolkit's.
         flags.append(f"-I{links[PTO_LINK]}/include")
     return flags
 

@@ -1,4 +1,4 @@
-"""Defines the checks that `kilnjit doctor` makes of Ascend's tools."""
+"""The checks of Ascend's tools for `kilnjit doctor`."""
 
 from __future__ import annotations
 

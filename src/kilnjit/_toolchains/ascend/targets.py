@@ -1,4 +1,4 @@
-"""Parses the NPU to build for. A target is bisheng's name for it, such as `dav-2201`, or `sim`."""
+"""Parses Ascend targets. A target is either `sim`, or the bisheng compiler's name for an NPU, such as `dav-2201`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from kilnjit.errors import ToolchainError
 
 SIMULATOR = ("sim",)
-# These patterns match the names of SoCs. They list each model, because plain Ascend910B is an older chip.
+# SoC name -> target. The patterns list each model, because a plain "Ascend910B" is an older, different chip.
 _SOCS = {
     r"Ascend910B(1|2|2C|3|4|4-1)|Ascend910_93(62|63|72|81|82|91|92)": "dav-2201",
     r"Ascend950(PR|DT)_\w+|Ascend910_95(79|81|89|99)": "dav-3510",

@@ -24,8 +24,8 @@ _BISHENG_FOLDERS = (
     "tools/bisheng_compiler/bin",
     "bin",
 )
-_OLDEST_FOR_SIMULATOR = {"gcc": 12, "clang": 15}  # The first to have _Float16 on x86-64.
-# PTO's licence does not let kilnjit ship its headers.
+_OLDEST_FOR_SIMULATOR = {"gcc": 12, "clang": 15}  # The first versions with _Float16 on x86-64.
+# PTO's licence does not allow kilnjit to ship the headers, so look for an installed copy.
 _PTO_HEADER = "include/pto/pto-inst.hpp"
 _NO_PTO = "PTO's headers were not found. Set PTO_LIB_PATH to the folder that has include/pto/pto-inst.hpp."
 
@@ -35,7 +35,7 @@ class Bisheng(NamedTuple):
     why: str  # Where it was found: "PATH", "compiler=" or a toolkit's folder.
     version: str
     identity: str
-    files: list[str]  # `identity` is made from these programs and scripts.
+    files: list[str]  # The programs and scripts that are hashed into `identity`.
 
     def __str__(self) -> str:
         return f"bisheng {self.version}".strip()
@@ -70,7 +70,7 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
 
 
 def find_pto(settings: Settings) -> str | None:
-    """Return the folder that has `include/pto`, or None if there is none."""
+    """Return the folder that contains PTO's `include/pto`, or None if PTO is not installed."""
     if named := settings.get("PTO_LIB_PATH"):
         if not os.path.isfile(f"{named}/{_PTO_HEADER}"):
             raise ToolchainError(f"PTO_LIB_PATH is {named}, which has no {_PTO_HEADER}.")
@@ -98,12 +98,12 @@ def find_bisheng(settings: Settings, cached_probe: ProbeCache, choice: str = "au
 
 
 def _probe(path: str, wrapped: wrappers.Wrappers, settings: Settings) -> tuple[dict[str, Any], list[str]]:
-    """Ask bisheng about itself. Return fields of Bisheng, and the files that the answer depends on."""
+    """Run bisheng to identify it. Return fields for Bisheng, and the files that those fields depend on."""
     from kilnjit._system import processes
 
     quiet = host.for_probe(settings)
     output = processes.run([path, "--version"], quiet).output
-    # Like clang, bisheng says where the real program is, even behind a wrapper.
+    # Like clang, bisheng prints the real program's folder, even behind a wrapper.
     folders = [os.path.dirname(os.path.realpath(path)), *re.findall(r"^InstalledDir: (.*)", output, re.M)]
     tools = [f"{folder}/{name}" for folder in folders for name in ("bisheng", "ccec", "ld.lld")]
     programs = [path, *wrapped.scripts, *tools]

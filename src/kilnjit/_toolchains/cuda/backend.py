@@ -33,10 +33,10 @@ _DTYPE_NAMES = {
     "complex128": "cuda::std::complex<double>",
 }
 
-# In TORCH_CUDA_ARCH_LIST, 10.0 asks for `100`, but bundles from kilnjit's first release hold `100a` for it. Those
-# bundles must stay usable, so for these targets an architecture-specific binary is accepted too.
+# In TORCH_CUDA_ARCH_LIST, 10.0 means the target `100`, but kilnjit's first release built `100a` instead. To keep that
+# release's bundles usable, these targets also accept a binary with the `a` suffix.
 _COVERED_BY_ARCH_SPECIFIC = ("100", "101", "103", "110", "120", "121")
-# The compilers say one of these things about device code that refers to another file's, or that launches a kernel.
+# Compiler messages for device code that refers to another file's device code, or that launches a kernel.
 _NEEDS_DEVICE_LINK = (
     r"Unresolved extern|Undefined reference to|requires separate compilation mode|is treated as a static definition"
 )
@@ -86,13 +86,13 @@ class CudaBackend(Backend[CudaCompiler]):
         return compiler
 
     def can_batch(self, recipe: Recipe) -> bool:
-        # A host function reports the resources of all the kernels in its binary, so other variants would change them.
+        # A host function reports the resource use of every kernel in its binary. Batching would add unrelated kernels.
         return recipe.kind != "shared"
 
     def for_query(self, recipe: Recipe, with_types: bool) -> Recipe:
         if not recipe.is_device_code:
             return super().for_query(recipe, with_types)
-        # Relocatable code may call the device functions of other files.
+        # With -rdc=true, calls to device functions in other files may stay unresolved.
         flags = ["-w", "-rdc=true", "-G"] if with_types else ["-w", "-rdc=true"]
         features = (*recipe.features, UNLINKED)
         return recipe._replace(flags=(*recipe.flags, *flags), target=recipe.target[:1], features=features)

@@ -33,9 +33,9 @@ from kilnjit._toolchains.toolchain import Toolchain
 from kilnjit._toolchains.workspace import Output, Workspace
 from kilnjit.errors import ArgumentError, CompileError
 
-# nvcc splits its options at commas and hands them to a shell, so it cannot take a path with one of these.
+# nvcc splits its options at commas and passes them through a shell, so these characters are unsafe in a path.
 _UNSAFE_IN_PATH = r"[,'\"`$]"
-# Finds the flags that a host compiler shares with nvcc, such as -DX or `-isystem dir`, in a list of one per line.
+# Matches the flags that both nvcc and a host compiler accept, such as -DX. The input has one word per line.
 _FLAGS_SHARED_WITH_HOST = r"(?:^|\n)(-[DUI].+|-O\d|-std=.+|-(?:isystem|iquote|include)\n.+)"
 
 
@@ -126,7 +126,7 @@ def _compile_with_glue(recipe: Recipe, tools: CudaCompiler, workspace: Workspace
             result = workspace.retries.repeat(functools.partial(_run_nvcc, recipe, tools, workspace))
         return result, _first_elf(result.binary)
 
-    # NVRTC does not give its preprocessor's output.
+    # NVRTC cannot output preprocessed text.
     preprocess = functools.partial(_preprocess, recipe, tools, workspace) if isinstance(tools, Nvcc) else None
     as_cpp20 = None
     if host.is_before_cpp20([nvcc_command.standard_flag(recipe), *recipe.flags]):
@@ -141,7 +141,7 @@ def _first_elf(binary: bytes) -> Elf | None:
 
 
 def _preprocess(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, head: str) -> bytes:
-    """Return the text that nvcc compiles for the first target or, if host functions are being bound, for the host."""
+    """Preprocess `head` as device code for the first target, or as host code if the recipe builds host code."""
     prefix = nvcc_command.prefix(recipe._replace(target=recipe.target[:1]), nvcc, workspace)
     side = [] if recipe.is_device_code else ["-U__CUDA_ARCH__"]
     workspace.write("unit.cu", os.fsencode(head))
@@ -196,7 +196,7 @@ def _compile_device_code(recipe: Recipe, tools: CudaCompiler, workspace: Workspa
 
 
 def _compile_host_source(recipe: Recipe, nvcc: Nvcc, workspace: Workspace) -> Output:
-    """Compile a .cpp file among .cu files. It gets CUDA's headers, and the nvcc flags that a host compiler knows."""
+    """Compile a .cpp file of a CUDA library, with CUDA's headers and the nvcc flags that a host compiler accepts."""
     if recipe.cpp_flags:
         flags = list(recipe.cpp_flags)
         host_flags: tuple[str, ...] = ()

@@ -14,7 +14,7 @@ from kilnjit.errors import ToolchainError
 
 
 def find(name: str, settings: Settings) -> str | None:
-    """Return the path of one of NVIDIA's programs, from a toolkit, from PATH or from Triton's wheel."""
+    """Find one of NVIDIA's programs in a toolkit, on PATH, or in Triton's wheel."""
     folders = [f"{toolkit.root}/bin" for toolkit in toolkits.search(settings)]
     folders += settings.search_path
     folders += [f"{site}/triton/backends/nvidia/bin" for site in sys.path if site]
@@ -22,10 +22,10 @@ def find(name: str, settings: Settings) -> str | None:
 
 
 def sass(artifact: Artifact, kernel: str | None, settings: Settings) -> str:
-    """Return the SASS of one kernel, or of the whole binary if the listing has no function of that name."""
+    """Return the SASS of `kernel`, or of the whole binary if no function has that name."""
     nvdisasm = find("nvdisasm", settings)
     cuobjdump = find("cuobjdump", settings)
-    # cuobjdump runs nvdisasm, which by itself reads only a cubin.
+    # nvdisasm alone can read only a cubin. cuobjdump reads any binary, but needs nvdisasm too.
     command = []
     if cuobjdump:
         command = [cuobjdump, "-sass"]

@@ -1,4 +1,4 @@
-"""Defines the checks that `kilnjit doctor` makes of CUDA's tools."""
+"""The checks of CUDA's tools for `kilnjit doctor`."""
 
 from __future__ import annotations
 

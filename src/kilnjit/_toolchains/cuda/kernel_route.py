@@ -1,6 +1,6 @@
-"""Builds a source's kernels with nvcc's own programs, but without the bodies and the headers that they do not use.
+"""Builds a source's kernels by running nvcc's stages directly, on text from which unused code has been pruned.
 
-The text is preprocessed exactly as nvcc would do it, so every macro has its usual value. The pruner then keeps all of
+The source is preprocessed exactly as nvcc would do it, so every macro has its usual value. The pruner then keeps all of
 the user's declarations, and the body of each function that device code could reach.
 """
 
@@ -21,7 +21,7 @@ from kilnjit._toolchains.pruning.unit import Unit
 from kilnjit._toolchains.setbacks import FullBuildNeeded
 from kilnjit._toolchains.workspace import Workspace
 
-# NVIDIA's front end uses these names in the code that it generates.
+# NVIDIA's front end generates code that uses these names, so the pruner must keep their declarations.
 _IMPLICIT_NAMES = """
     dim3 uint3 size_t threadIdx blockIdx blockDim gridDim warpSize cudaStream_t cudaError_t cudaSuccess malloc free
     memcpy memset printf vprintf __cudaPushCallConfiguration
@@ -30,7 +30,7 @@ _NAMES_FILE = "generated.names"
 
 
 def compile(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str) -> None:
-    """Write what this nvcc command would. Raise FullBuildNeeded if the command itself must be run instead."""
+    """Produce the same output as this nvcc command. Raise FullBuildNeeded if nvcc itself has to be run."""
     _check_suitable(workspace, command)
     stages = nvcc_stages.ask(workspace, command)
     if stages.cudafe or stages.compile_host or len(stages.preprocess) != len(stages.cicc):
@@ -40,7 +40,7 @@ def compile(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: st
     workspace.write(_NAMES_FILE, "\n".join(_IMPLICIT_NAMES).encode())
 
     def run_stages() -> None:
-        # The first run of cicc writes the module's id, which the runs for other targets read.
+        # The first cicc run writes the module id file, so it must finish before the runs for other targets start.
         for commands in (stages.cicc[:1], stages.cicc[1:], stages.ptxas, stages.fatbinary):
             jobs = [functools.partial(workspace.run, stage, variables=stages.variables) for stage in commands]
             parallel.side_by_side(*jobs)
@@ -66,11 +66,11 @@ def _unit(workspace: Workspace, nvcc: Nvcc, stage: Command, source: str) -> Unit
     route.check_compiler(nvcc.host, flags)
     recipe = workspace.recipe
     users_flags = (*recipe.flags, *recipe.host_flags)
-    # A system folder is searched later, so make the toolkit one only if no other folder could then hide its headers.
+    # -isystem moves the toolkit later in the search order. Skip that if a user's folder could then shadow its headers.
     if not (workspace.settings.folders("CPATH") or any("isystem" in flag for flag in users_flags)):
         flags = nvcc_stages.with_toolkit_as_system(flags)
     output = nvcc_stages.value_of(stage, "-o")
-    # Keep only the kernels that the glue names, if possible. In a device link, another file may need any function.
+    # If possible, keep only the kernels that the glue names. In a device link, another file may need any function.
     wants_only_named = queries.of(recipe) or (recipe.entries and not recipe.is_relocatable)
     options = ["--globals", _NAMES_FILE, "--for", "named-kernels" if wants_only_named else "kernels"]
     return Unit(workspace, [*nvcc.host.command, *flags], source, output, options)

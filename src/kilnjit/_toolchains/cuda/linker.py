@@ -17,13 +17,13 @@ from kilnjit._toolchains.setbacks import Adjustments, Reason, Setback
 from kilnjit._toolchains.workspace import Output, Workspace
 from kilnjit.errors import CompileError, ToolchainError
 
-_DRIVER_FUNCTION = r"cu[A-Z]\w+"  # An example is cuLaunchKernel.
-# These link flags may lead to device code: a search folder, a library by its plain name, an archive or an object.
+_DRIVER_FUNCTION = r"cu[A-Z]\w+"  # For example, cuLaunchKernel.
+# Link flags that may supply device code: -Ldir, -lname (but not -l:file), an archive or an object file.
 _DEVICE_LINK_FLAG = r"-L.*|-l[^:].*|[^-].*\.[ao]"
 
 
 def through_link(path: str, nvcc: Nvcc) -> str:
-    """Rewrite a path in the toolkit or in a wheel so that it goes through the workspace's link."""
+    """If a path is in the toolkit or a wheel, replace that root folder with the workspace's symbolic link to it."""
     wheel_links = {f"{WHEEL_LINK}{index}": root for index, root in enumerate(nvcc.wheel_roots)}
     for link_name, root in {TOOLKIT_LINK: nvcc.root, **wheel_links}.items():
         if path.startswith(root + "/"):
@@ -40,9 +40,9 @@ def link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Art
     own_flags = [flag for flag in recipe.link_flags if flag not in ("-lcuda", "-lcudart")]
 
     def attempt(adjustments: Adjustments) -> Output:
-        """A wheel is used only for a library that the linker has not found, and some linkers name one at a time."""
+        """Use a wheel's library only after the linker fails to find it. Some linkers report one failure per run."""
         link_flags = with_wheel_libraries(own_flags, nvcc, adjustments.wheel_libraries)
-        host_recipe = recipe._replace(flags=(), features=(), link_flags=tuple(link_flags))  # Without nvcc's own flags.
+        host_recipe = recipe._replace(flags=(), features=(), link_flags=tuple(link_flags))  # Drop nvcc's own flags.
         try:
             return host.link(host_recipe, nvcc.cxx, workspace, objects, extra)
         except CompileError as error:
@@ -60,7 +60,7 @@ def link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects: Sequence[Art
 
 
 def with_wheel_libraries(link_flags: Sequence[str], nvcc: Nvcc, libraries: Sequence[str]) -> list[str]:
-    """Replace the flags of these libraries, such as -lcublas, by ones that name a wheel's file."""
+    """Replace the -l flag of each of `libraries` with flags that name a versioned file, such as libcublas.so.13."""
     folders = [*toolkits.at(nvcc.root, "").library_folders, *(f"{root}/lib" for root in nvcc.wheel_roots)]
     result = []
     for flag in link_flags:
@@ -71,7 +71,7 @@ def with_wheel_libraries(link_flags: Sequence[str], nvcc: Nvcc, libraries: Seque
 
 
 def link_kernels(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, parts: Sequence[Artifact]) -> Output:
-    """Link relocatable cubins or fatbins into one whose kernels can be launched."""
+    """Link relocatable cubins or fatbins into one loadable binary."""
     names = workspace.write_parts(parts)
     _run_device_link(recipe, nvcc, workspace, [*nvcc_command.device_binary_flags(recipe), *names], "linked")
     binary = workspace.read("linked")
@@ -96,7 +96,7 @@ def _run_device_link(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, arguments
             continue
         if flag.startswith("-"):
             libraries += [flag] if nvcc_command.is_plain(flag) else []
-        else:  # nvcc would hand a file's own name to a shell, so it gets a link with a plain one.
+        else:  # nvcc passes file names through a shell, so use a symbolic link with a safe name.
             libraries.append(f"input{index}{flag[-2:]}")
             os.symlink(workspace.real(flag), workspace.real(libraries[-1]))
     toolkit_folders = [f"-L{through_link(folder, nvcc)}" for folder in toolkits.at(nvcc.root, "").library_folders]
@@ -123,9 +123,9 @@ def _link_device_code(recipe: Recipe, nvcc: Nvcc, workspace: Workspace, objects:
 
 
 def _with_libnvvm(nvcc: Nvcc, workspace: Workspace) -> Nvcc:
-    """Return an nvcc whose toolkit has nvvm/lib64/libnvvm.so, which nvlink needs for link-time optimisation.
+    """Return an nvcc whose toolkit contains nvvm/lib64/libnvvm.so, which nvlink needs for link-time optimisation.
 
-    The wheels have that library under another name, so for them this builds a toolkit out of symbolic links.
+    NVIDIA's wheels install libnvvm under another path. In that case, build a stand-in toolkit from symbolic links.
     """
     candidates = [f"{folder}/libnvvm.so.4" for folder in toolkits.at(nvcc.root, "").folders("lib64", "lib")]
     libnvvm = next(filter(os.path.exists, candidates), None)
@@ -144,7 +144,7 @@ def _with_libnvvm(nvcc: Nvcc, workspace: Workspace) -> Nvcc:
 def runtime_flags(nvcc: Nvcc) -> list[str]:
     """Return the flags that link the shared CUDA runtime, which torch and CuPy use too.
 
-    The flags give its versioned file name, because wheels have no other.
+    The flags name the versioned file, such as libcudart.so.13, because wheels contain no plain libcudart.so.
     """
     runtime = toolkits.at(nvcc.root, "").library("libcudart")
     if not runtime:
@@ -159,9 +159,9 @@ def _flags_for_file(library: str, nvcc: Nvcc) -> list[str]:
 
 
 def installed_driver_flags(nvcc: Nvcc) -> list[str]:
-    """Return the flags that link the driver's library, or the toolkit's stub of it, with no run path.
+    """Return the flags that link the installed libcuda or the toolkit's stub, without a run path.
 
-    They are for a command that someone else runs, which has no stub from `_make_driver_stub`.
+    Only for command lines that are run outside kilnjit. kilnjit's own builds use `_make_driver_stub`.
     """
     folders = toolkits.at(nvcc.root, "").folders("lib64/stubs", "lib/stubs")
     folders += ["/usr/local/nvidia/lib64", "/usr/lib64", f"/usr/lib/{os.uname().machine}-linux-gnu"]
@@ -174,11 +174,11 @@ def installed_driver_flags(nvcc: Nvcc) -> list[str]:
 
 
 def _make_driver_stub(objects: Sequence[Artifact], nvcc: Nvcc, workspace: Workspace) -> list[str]:
-    """Build a stub of the driver functions that the objects call, so that a machine with no driver can link them.
+    """Build a stub libcuda with the driver functions that the objects call, so that linking needs no driver.
 
-    Return the arguments for the linker, which are none if the objects do not call the driver.
+    Return the linker arguments for the stub, or an empty list if the objects do not call the driver.
     """
-    # Reading all the symbols of a torch extension is slow, so skip the objects that contain no such name.
+    # Parsing a torch extension's symbols is slow, so first search the raw bytes for a driver function's name.
     with_names = [part.binary for part in objects if re.search(_DRIVER_FUNCTION.encode() + b"\0", part.binary)]
     elves = [Elf(binary) for binary in with_names if binary.startswith(MAGIC)]
     all_symbols = [symbol for elf in elves for symbol in elf.symbols]

@@ -1,4 +1,4 @@
-"""Makes the nvcc arguments with which an exported capture builds its binary again."""
+"""The nvcc arguments with which an exported capture's Makefile rebuilds the captured binary."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Makes nvcc's command lines.
+"""Builds nvcc's command lines.
 
-nvcc splits its options at commas and then hands them to a shell. So it is given only plain words, which need no
-quoting. Folders are named by their links, and any other word is quoted and passed on to the host compiler.
+nvcc splits its options at commas and passes them through a shell, so only *plain* words, which need no quoting, are
+safe. Folders are therefore named by their workspace links. Other words are quoted and forwarded with -Xcompiler.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ def wheel_include_flags(nvcc: Nvcc) -> list[str]:
 def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable[str]) -> list[str]:
     """Return nvcc's flags for the recipe.
 
-    `given` and `host_given` are the recipe's flags, with their paths spelled as this command needs them.
+    `given` and `host_given` are the recipe's nvcc flags and host flags, with paths already rewritten by the caller.
     """
     user_flags = list(_safe_flags(given))
     # A cubin or PTX comes from a single unit, so it gains nothing from link-time optimisation.
@@ -61,8 +61,8 @@ def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable
     if not any(re.match(r"--?std\b", flag) for flag in user_flags):
         result.append(standard_flag(recipe))
     elif recipe.is_extension and not any(flag.startswith("-std=") for flag in user_flags):
-        user_flags.append(standard_flag(recipe))  # torch knows only that spelling, so its own flag comes last and wins.
-    # nvcc's -O is for host code only. `load` and `load_inline` leave it out as torch does, which saves seconds.
+        user_flags.append(standard_flag(recipe))  # torch overlooks other spellings, so its own flag comes last.
+    # nvcc's -O affects only host code. Like torch, `load` and `load_inline` omit it, which saves seconds.
     is_plain_extension = recipe.is_extension and not recipe.features
     if not is_plain_extension and not any(re.match(r"-O\d|--optimize", flag) for flag in user_flags):
         result.append("-O3")
@@ -72,13 +72,13 @@ def flags(recipe: Recipe, nvcc: Nvcc, given: Iterable[str], host_given: Iterable
         result.append("-lineinfo")
     if "debug" in recipe.features:
         result.append("-g")
-    # Always use these flags: they barely slow code that launches kernels, and a second compile would take seconds.
+    # Always use 64-bit addresses. They barely slow host code that launches kernels, and a recompile takes seconds.
     far_flags = shareable.FAR_FLAGS if shareable.applies_to(recipe) else []
     return [*result, *user_flags, *for_host([*host.code_flags(recipe, nvcc.host), *far_flags, *host_given])]
 
 
 def device_binary_flags(recipe: Recipe) -> list[str]:
-    """Ask for a cubin if one is enough. A fatbin is not compressed, because kilnjit reads its cubins in place."""
+    """Return -cubin if one cubin is enough. Otherwise ask for an uncompressed fatbin, which kilnjit can read."""
     return ["-fatbin", "--no-compress"] if targets.needs_fatbin(recipe.target) else ["-cubin"]
 
 
@@ -104,7 +104,7 @@ def for_linker(flags: Iterable[str]) -> Iterator[str]:
 
 
 def predefined_macros(recipe: Recipe, nvcc: Nvcc, settings: Settings) -> list[str]:
-    """Return the macros that nvcc defines for the recipe's target, with all the headers that kilnjit gives NVRTC."""
+    """Return the macros that nvcc defines for the recipe's target, after including each header in nvrtc/stdlib."""
     folder = os.path.join(os.path.dirname(__file__), "nvrtc", "stdlib")
     headers = [name for name in sorted(os.listdir(folder)) if not name.startswith(("kilnjit", "integers", "README"))]
     text = "".join(f"#include <{name}>\n" for name in headers)
@@ -128,7 +128,7 @@ def is_plain(word: str) -> bool:
 def _host_compiler_word(nvcc: Nvcc, workspace: Workspace) -> str:
     """Return the value for -ccbin, which must be one plain word.
 
-    Any other command is written to a file in the workspace, and native/tools/launcher.c runs it from there.
+    A more complex command is saved to a file. -ccbin then names native/tools/launcher.c, which runs the saved command.
     """
     program, *arguments = nvcc.host.command
     if not arguments and is_plain(program):
@@ -141,10 +141,10 @@ def _host_compiler_word(nvcc: Nvcc, workspace: Workspace) -> str:
 
 
 def _safe_flags(flags: Iterable[str]) -> Iterator[str]:
-    """Yield the user's flags, and route to the host compiler those that nvcc would reject or mangle."""
+    """Yield the user's flags. Forward any that nvcc would reject or mangle to the host compiler."""
     rest = iter(flags)
     for flag in rest:
-        if flag.startswith(("-ccbin", "--compiler-bindir")):  # This flag has already chosen `nvcc.host`.
+        if flag.startswith(("-ccbin", "--compiler-bindir")):  # Already used to choose `nvcc.host`.
             if "=" not in flag:
                 next(rest, None)
         elif flag in ("-iquote", "-idirafter", "-imacros"):

@@ -1,4 +1,4 @@
-"""Asks nvcc which programs it would run for a .cu file, so that kilnjit can run them itself."""
+"""Asks nvcc which programs it would run for a .cu file, so that kilnjit can run those programs directly."""
 
 from __future__ import annotations
 
@@ -23,21 +23,21 @@ _SYSTEM_CALLS = (b"vprintf", b"malloc", b"free", b"__assertfail")
 
 
 class Stages(NamedTuple):
-    """The commands of one compile. Those for the host compiler are lists of flags, without the program."""
+    """The commands of one compile. `preprocess` and `compile_host` hold only arguments for the host compiler."""
 
     variables: dict[str, str]
-    preprocess: list[Command]  # There is one for the host code, and one for each virtual architecture.
+    preprocess: list[Command]  # One for the host code, and one for each virtual architecture.
     cudafe: list[Command]  # Turns the host code into plain C++.
-    cicc: list[Command]  # Each of these compiles the device code to PTX for one virtual architecture.
+    cicc: list[Command]  # Each compiles the device code to PTX for one virtual architecture.
     ptxas: list[Command]
     fatbinary: list[Command]
     compile_host: list[Command]
 
 
 def ask(workspace: Workspace, command: Sequence[str]) -> Stages:
-    """Return the stages of an nvcc command. Raise FullBuildNeeded if it runs a program that is not known."""
+    """Return the stages of an nvcc command. Raise FullBuildNeeded if a stage runs an unknown program."""
     listing = workspace.run([*command, "-dryrun"], NVCC_VARIABLES, keeps_messages=False).errors
-    workspace.commands[-1] = list(command)  # The report shows this command, which gives the same program.
+    workspace.commands[-1] = list(command)  # The report shows the real command, without -dryrun.
     variables: dict[str, str] = {}
     found: dict[str, list[Command]] = {name: [] for name in ("-E", *_NVIDIA_PROGRAMS, "-c")}
     for line in re.findall(r"^#\$ (.*)", listing, re.M):
@@ -67,13 +67,13 @@ def value_of(command: Command, flag: str) -> str:
 
 
 def only_flags(stage: Command, source: str) -> Command:
-    """Return the flags of one of the host compiler's stages, without its mode, its language and its two files."""
+    """Return a host compiler stage's flags, without -E, -c, -x, -o and the source file."""
     flags = preprocessor_flags.without(stage, ("-x", "-o"))
     return [flag for flag in flags if flag not in ("-E", "-c", source)]
 
 
 def with_toolkit_as_system(flags: Command) -> Command:
-    """Make the toolkit's headers system headers, as torch does."""
+    """Turn the toolkit's -I flags into -isystem flags, as torch does."""
     result = []
     for flag in flags:
         is_toolkit = flag.startswith("-I") and "/bin/.." in flag
@@ -82,7 +82,7 @@ def with_toolkit_as_system(flags: Command) -> Command:
 
 
 def check_calls(workspace: Workspace, stages: Stages) -> None:
-    """Raise BodiesNeeded if PTX calls a function whose body was dropped. ptxas checks the PTX that it reads."""
+    """Raise BodiesNeeded if PTX calls an undefined function. Skip PTX that goes to ptxas, which checks this too."""
     for ptx in (value_of(stage, "-o") for stage in stages.cicc):
         if any(ptx in stage for stage in stages.ptxas):
             continue
@@ -92,7 +92,7 @@ def check_calls(workspace: Workspace, stages: Stages) -> None:
 
 
 def _find_program(workspace: Workspace, program: str, variables: dict[str, str]) -> str:
-    """Return the file that nvcc's shell would run for this word."""
+    """Resolve a program's name in nvcc's dry run to a file, as the shell would."""
     if "/" in program:
         return program.replace("$CICC_PATH", variables.get("CICC_PATH", ""))
     for folder in variables.get("PATH", "").split(":"):

@@ -1,4 +1,4 @@
-"""Adds to the options the flags that `cutlass=` and nvcc's environment variables ask for."""
+"""Expands `cutlass=`, NVCC_PREPEND_FLAGS and NVCC_APPEND_FLAGS into ordinary options."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _CUTLASS_DEFINES = {
 
 
 def with_flags(options: Options, settings: Settings) -> Options:
-    # Once they are among the flags, these reach NVRTC too, and their paths are treated like any others.
+    # As ordinary flags, the variables' words also reach NVRTC, and their paths get the usual handling.
     before = flags.read(settings.words("NVCC_PREPEND_FLAGS"))
     after = flags.read(settings.words("NVCC_APPEND_FLAGS"))
     options = options._replace(flags=tuple(_normalized(before + options.flags + after)))
@@ -31,7 +31,7 @@ def with_flags(options: Options, settings: Settings) -> Options:
 
 
 def _normalized(words: Iterable[flags.Word]) -> Iterator[flags.Word]:
-    """Yield the words with each list of macros split up, and refuse a flag that names a target."""
+    """Yield the words, with -DA,B split into -DA and -DB. Raise ArgumentError for a flag that selects a target."""
     for word in words:
         if not word.for_host and re.match(_TARGET_FLAG, word.text):
             raise ArgumentError(

@@ -1,4 +1,4 @@
-"""Reads the functions of PTX, and follows an address through their instructions."""
+"""Parses the functions in PTX, and tracks an address through a function's instructions."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ class PtxFunction(NamedTuple):
 
 class Instruction(NamedTuple):
     opcode: str
-    first: list[str]  # The names in the first operand, which is the result or the address to write.
+    first: list[str]  # The names in the first operand, which is the result or the destination address.
     others: list[str]
 
 
 def functions(ptx: str) -> dict[str, PtxFunction]:
-    """Return the functions by name. PTX for several targets has a body for each, and these are joined."""
+    """Return the functions by name. If the PTX covers several targets, each function's bodies are concatenated."""
     found: dict[str, PtxFunction] = {}
     _, *parts = _FUNCTION.split(_COMMENT_OR_LOCATION.sub("", ptx))
     for kind, name, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
@@ -44,7 +44,7 @@ def functions(ptx: str) -> dict[str, PtxFunction]:
 
 
 class AddressFlow:
-    """Tracks addresses through a function's registers, ignoring the order of its instructions."""
+    """Tracks addresses through a function's registers, ignoring instruction order."""
 
     def __init__(self, body: str) -> None:
         self._derived: dict[str, set[str]] = collections.defaultdict(set)
@@ -59,7 +59,7 @@ class AddressFlow:
                 self._derived[operand].update(instruction.first)
 
     def consumers_of(self, name: str) -> Iterator[Instruction]:
-        """Yield the instructions that use an address derived from `name`, each with only the operands that hold one."""
+        """Yield the instructions that use an address derived from `name`. Operands without that address are removed."""
         holders = graphs.reachable([name], self._derived)
         for opcode, first, others in self._consumers:
             if not (holders.isdisjoint(first) and holders.isdisjoint(others)):

@@ -11,19 +11,19 @@ _FIGURES = {
     "spill_store_bytes": r"(\d+) bytes spill stores",
     "spill_load_bytes": r"(\d+) bytes spill loads",
 }
-# ptxas prints these figures even when they are zero. If one is missing, the wording of its log has changed.
+# ptxas prints these figures even when they are zero, so a missing one means that the log's format has changed.
 _ALWAYS_GIVEN = ("registers", "local_bytes", "spill_store_bytes", "spill_load_bytes")
 
 
 def from_log(log: str, ptx: bytes = b"") -> dict[str, dict[str, int]]:
-    """Return each kernel's figures, which include the functions that it calls.
+    """Return the resource figures of each kernel, including the functions that the kernel calls.
 
-    With several targets, each figure is the largest among them. A kernel gets an empty dict if the log lacks some of
-    its figures, or if only `ptx` mentions it.
+    With several targets, each figure is the maximum over all targets. A kernel maps to an empty dict if its figures in
+    the log are incomplete, or if the kernel appears only in `ptx`.
     """
     kernels: dict[str, dict[str, int]] = {}
     incomplete = set()
-    # The parts are a kernel's symbol, its section of the log, the next symbol, and so on.
+    # `parts` alternates between a kernel's symbol and that kernel's section of the log.
     _, *parts = re.split(r"Compiling entry function '([^']+)'", log)
     for symbol, section in zip(parts[::2], parts[1::2], strict=True):
         figures = kernels.setdefault(symbol, dict.fromkeys(_FIGURES, 0))

@@ -1,7 +1,7 @@
-"""Compiles a .cu file that includes torch by the short route.
+"""Compiles a .cu file that includes torch, after pruning unused declarations from its headers (the short route).
 
-This runs the programs that nvcc would run, with the same flags, but gives them pruned text. The host code and the
-device code are compiled in parallel and cached separately.
+kilnjit runs the programs that nvcc would run, with the same flags, but on pruned text. The host code and the device
+code are compiled in parallel and cached separately.
 """
 
 from __future__ import annotations
@@ -22,22 +22,22 @@ from kilnjit._toolchains.pruning.unit import Unit
 from kilnjit._toolchains.setbacks import BodiesNeeded, FullBuildNeeded, giving_up_on_errors
 from kilnjit._toolchains.workspace import Workspace
 
-# The code that NVIDIA's programs generate includes this header twice, and gets a different half each time.
+# NVIDIA's generated code includes host_runtime.h twice, and each inclusion expands a different half of the header.
 _RUNTIME_HEADER = b"""
 #define __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__
 #include "crt/host_runtime.h"
 #include "crt/host_runtime.h"
 """
-# Besides the names in that header, the generated code uses these.
+# The pruner must keep every name that the generated code uses: the names in host_runtime.h, and these.
 _NAMES_IN_GENERATED_CODE = b"""
     dim3 uint3 size_t cudaStream_t cudaKernel_t cudaError_t cudaSuccess cudaLaunchKernel __cudaPushCallConfiguration
     threadIdx blockIdx blockDim gridDim warpSize exit memcpy __nv_lambda_preheader_injection
 """
 _NAMES_FILE = "generated.names"
-# cudafe++ does not see the bodies of kernels, so it cannot tell which declarations are never used.
+# Pruning hides kernel bodies from cudafe++, so its warnings about unused declarations would be wrong.
 _NO_WARNINGS_OF_UNUSED = "--diag_suppress=177,550"
-# cudafe++ gives each kernel template this placeholder body, and cicc supplies a real one for each variant that it
-# compiles. If the placeholder is still used, pruning has lost a kernel, so it is replaced by an assembler error.
+# cudafe++ emits this placeholder body for each kernel template, and cicc supplies a real body for each variant. A
+# placeholder that is still used means that pruning lost a kernel, so we swap it for an assembler error.
 _LAUNCH_OF_NO_KERNEL = b"{ ::cudaLaunchKernel(0, 0, 0, 0, 0, 0);}"
 _REFUSAL_OF_NO_KERNEL = b'{ __asm__(".error \\"the device code lacks a kernel\\""); }'
 # fatbinary writes the device code as one asm statement, which defines this label.
@@ -46,7 +46,7 @@ _FATBIN_DATA = r"(?ms)^asm\($.*?\);$"
 
 
 def compile_object(workspace: Workspace, nvcc: Nvcc, command: Sequence[str], source: str, output: str) -> None:
-    """Write to `output` what nvcc would, if it were run with this command."""
+    """Write an object to `output` that is equivalent to the result of this nvcc command."""
     stages = nvcc_stages.ask(workspace, command)
     has_one_of_each = len(stages.cudafe) == len(stages.fatbinary) == len(stages.compile_host) == 1
     if not (has_one_of_each and stages.cicc and len(stages.preprocess) == len(stages.cicc) + 1):
@@ -78,8 +78,8 @@ class _CudaSource:
         flags = [*preprocessor_flags.without(self._host_flags), *macros]
         self.host_object = HostObject(workspace, nvcc.host, flags)
 
-        # The module id makes private names unique among the files of a library. cudafe++ would derive it from the text
-        # and hand it to cicc. With a fixed one, the two can run at the same time, and edits do not rename anything.
+        # The module id keeps private names unique across a library's files. cudafe++ would derive the id from the text
+        # and pass it to cicc. With a fixed id, both programs can run in parallel, and edits rename nothing.
         self._unique_text = digest_of(workspace.recipe.sources[0].path)
         self._id_file = value_of(self._cudafe, "--module_id_file_name")
         workspace.write(self._id_file, f"_{self._unique_text[:8]}_7_unit_cu_{self._unique_text[8:16]}".encode())
@@ -139,12 +139,12 @@ class _CudaSource:
         self._workspace.run_cached("machine-code", command, inputs, [value_of(command, "-o")], self._stages.variables)
 
     def _without_workspace(self, command: Command) -> Command:
-        """Make the source's path relative, since the workspace's own path would keep a stage from being reused."""
+        """Make the source's path relative. The workspace's path differs in each build, and would defeat the cache."""
         path = value_of(command, "--orig_src_path_name")
         return [os.path.basename(path) if word == path else word for word in command]
 
     def _split_fatbin(self) -> None:
-        """Move the device code out of the file that the host code includes, and into fatbin.cpp."""
+        """Move the embedded device code to fatbin.cpp, so that the host code includes only its declaration."""
         label = f"{_FATBIN_LABEL}_{self._unique_text}"
         text = self._workspace.read(self._fatbin_file).decode().replace(_FATBIN_LABEL, label)
         data = re.search(_FATBIN_DATA, text)

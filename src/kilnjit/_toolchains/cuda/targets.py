@@ -1,6 +1,6 @@
-"""Parses and compares the GPUs to build for.
+"""Parses and compares CUDA targets, which are the GPU architectures to build for.
 
-A target is written `90a`, or `90+PTX` to embed PTX for later GPUs as well.
+A target is a string such as `90a`. A suffix, as in `90+PTX`, also embeds PTX for later GPUs.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _GENERATIONS = {
     "rubin": "10.7+PTX",
 }
 _TEGRA = (53, 62, 72, 87, 101, 110)
-# A report on a bundle says which of these GPUs it serves.
+# A bundle's report says which of these GPUs the bundle supports.
 COMMON_GPUS = (75, 80, 86, 89, 90, 100, 103, 120, 121)
 # Matches one target in lower case, such as 90, 9.0+ptx, sm_90a or compute_80.
 _TARGET = r"(sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)(\+ptx)?"
@@ -39,15 +39,15 @@ _TARGET = r"(sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)(\+ptx)?"
 def as_torch_means(text: str) -> str:
     """Translate a value of TORCH_CUDA_ARCH_LIST into a value for `arch=`.
 
-    To torch, 10.0 means sm_100, which a later sm_103 can run too, whereas `arch=` would take it as sm_100a. So 10.0 and
-    later are spelled out. 9.0 is left to mean sm_90a, which runs on every GPU that sm_90 does.
+    To torch, 10.0 means sm_100, which also runs on sm_103. To `arch=`, 10.0 means sm_100a, which does not. So 10.0 and
+    later are rewritten in the form sm_100. 9.0 needs no rewrite, since sm_90a runs on every sm_90 GPU.
     """
     words = _split(text, _GENERATIONS | {"blackwell": "10.0;10.3;12.0;12.1+PTX"})
     return ";".join(re.sub(r"(?i)^(1\d)\.(\d)(?=$|\+ptx)", r"sm_\1\2", word) for word in words)
 
 
 def parse(text: str, origin: str) -> tuple[str, ...]:
-    """Return the sorted targets that a text such as "8.0;9.0+PTX" names. `origin` is for the error message."""
+    """Parse a text such as "8.0;9.0+PTX" into sorted targets. `origin` names the setting, for error messages."""
     targets = set()
     for word in _split(text.lower(), _GENERATIONS) or [text]:
         match = re.fullmatch(_TARGET, word.lower())
@@ -60,7 +60,7 @@ def parse(text: str, origin: str) -> tuple[str, ...]:
         wants_ptx = bool(ptx) or prefix == "compute_"
         if wants_ptx:
             targets.add(f"{number}{suffix}+PTX")
-        # From Hopper on, a bare 90 means sm_90a, which has all of that GPU's instructions. `sm_90` stays sm_90.
+        # From Hopper on, a bare number gets the GPU's full instruction set: 90 means sm_90a. `sm_90` stays sm_90.
         if number >= 90 and not prefix and not suffix:
             targets.add(f"{number}a")
         elif not wants_ptx:
@@ -74,7 +74,7 @@ def number_of(target: str) -> int:
 
 
 def runs_on(target: str, capability: int) -> bool:
-    """Say whether the code for a target runs on a GPU. `90+PTX` stands for both the machine code and the PTX."""
+    """Say whether the code for a target runs on a GPU. `90+PTX` includes both machine code and PTX."""
     number = number_of(target)
     if number == capability:
         return True
@@ -82,12 +82,12 @@ def runs_on(target: str, capability: int) -> bool:
         return False
     if target.endswith("+PTX") and "f" not in target:
         return True
-    # Machine code and the code of an `f` target run on later minor versions, except on or from Tegra.
+    # Machine code and `f` targets run on later minor versions, unless the target or the GPU is a Tegra.
     return number // 10 == capability // 10 and number not in _TEGRA and capability not in _TEGRA
 
 
 def needs_fatbin(targets: Sequence[str]) -> bool:
-    """Say whether the targets ask for more than one cubin can hold: several GPUs, or PTX as well."""
+    """Say whether the targets need a fatbin. A cubin can hold code for only one GPU, and no PTX."""
     return len(targets) > 1 or "+" in targets[0]
 
 
@@ -114,7 +114,7 @@ def gencodes(targets: Sequence[str], lto: bool) -> list[str]:
         name = target.removesuffix("+PTX")
         embeds_ptx = name != target
         codes = []
-        # `9.0+PTX` gives sm_90a's code and compute_90's PTX, which later GPUs can run. It needs no sm_90 code.
+        # `9.0+PTX` parses to `90a` and `90+PTX`. Since sm_90a code is already built, skip sm_90 and add only the PTX.
         if not (embeds_ptx and f"{name}a" in targets):
             codes.append(f"sm_{name}")
             if lto:

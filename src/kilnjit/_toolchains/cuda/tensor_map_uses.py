@@ -14,7 +14,7 @@ _PREPARES = re.compile(r"prefetch|cp\.async\.bulk\.prefetch|fence")
 
 
 def added_to(entries: Iterable[EntryPoint], code: bytes) -> Iterator[EntryPoint]:
-    """Yield the entry points with the `map_use` of their parameters."""
+    """Yield the entry points, with `map_use` filled in for each tensor map parameter. `code` is their PTX."""
     functions: dict[str, ptx.PtxFunction] = {}
     for entry in entries:
         signature = entry.signature

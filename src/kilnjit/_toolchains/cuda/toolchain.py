@@ -1,4 +1,4 @@
-"""Chooses between NVRTC and nvcc, and identifies the one chosen."""
+"""Chooses between NVRTC and nvcc, and computes the chosen compiler's identity for the cache key."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ from kilnjit.errors import ToolchainError
 
 # Earlier versions have no precompiled headers.
 _OLDEST_NVRTC = [12, 8]
-# nvcc applies these host flags to device code too, since the host compiler preprocesses it.
+# These host flags affect device code too, because nvcc uses the host compiler to preprocess device code.
 _HOST_FLAGS_FOR_DEVICE = r"-[DUI]|-i(nclude|macros|system|quote|dirafter)|-f(un)?signed-char|-fshort-"
-# Finds the value of `-ccbin=g++` or `-ccbin g++` in a list of one word per line.
+# Captures the value of `-ccbin=g++` or `-ccbin g++`. The input has one word per line.
 _CCBIN_VALUE = r"(?:^|\n)(?:-ccbin|--compiler-bindir)[=\n](.+)"
 # Increase this when nvrtc/differences.py gets a new check, so that cached builds are checked again.
 _CHECK_VERSION = 2
@@ -42,7 +42,7 @@ def find_toolchain(recipe: Recipe, settings: Settings, cached_probe: ProbeCache)
             if beyond_nvrtc:
                 raise ToolchainError(f"NVRTC cannot build {beyond_nvrtc}. Use compiler='auto' or 'nvcc'.")
             return _nvrtc_toolchain(find_nvrtc(settings, cached_probe, recipe.compiler), recipe, settings)
-        # A library's host functions and a device link go to nvcc, even if NVRTC was chosen for its kernels.
+        # Host functions and device links need nvcc, even if the user chose NVRTC for the library's kernels.
         recipe = recipe._replace(compiler="nvcc")
     if recipe.compiler == "auto" and not beyond_nvrtc:
         nvcc_command = next((toolkit.nvcc for toolkit in toolkits.search(settings) if toolkit.nvcc), ())
@@ -82,13 +82,13 @@ def _auto_toolchain(
     if has_nvcc:
         nvrtc = nvrtc._replace(nvcc_macros=functools.partial(_nvcc_macros, recipe, settings, cached_probe))
     found = _nvrtc_toolchain(nvrtc, recipe, settings)
-    # compiler="nvrtc" also builds sources that mean something else under nvcc, so `auto` must not share its entries.
+    # compiler="nvrtc" skips the check for differences from nvcc, so `auto` must use separate cache entries.
     check = f"version {_CHECK_VERSION}" if has_nvcc else f"version {_CHECK_VERSION} without nvcc"
     return found._replace(identity=found.identity | {"check against nvcc": check}, fallback="nvcc")
 
 
 def _adds_flags(nvcc_command: Sequence[str], recipe: Recipe, settings: Settings) -> bool:
-    """Say whether CUDACXX, CXX or a wrapper script gives nvcc flags for device code, which NVRTC would not get."""
+    """Say whether CUDACXX, CXX or a wrapper script adds flags that affect device code. NVRTC would miss them."""
     if wrappers.read(nvcc_command, settings).code_flags():
         return True
     chosen = _ccbin_value(recipe.flags) or settings.get("NVCC_CCBIN")
@@ -113,15 +113,15 @@ def find_nvrtc(settings: Settings, cached_probe: ProbeCache, choice: str = "auto
                 too_old = f" {nvrtc}, from {toolkit.why}, is too old: kilnjit needs 12.8 or later."
             elif wanted_version is None or tuple(nvrtc.version) == wanted_version:
                 return nvrtc
-        # The first toolkit that the user named or that has an nvcc fixes the version, so that both of the compilers
-        # that `auto` uses are of one release.
+        # Under `auto`, NVRTC and nvcc must be from the same release. Take the version from the first toolkit that the
+        # user named or that contains nvcc.
         if choice == "auto" and wanted_version is None and (toolkit.explicit or toolkit.nvcc):
             wanted_version = toolkit.version
     raise ToolchainError(f"no usable NVRTC was found.{too_old} {INSTALL_ADVICE}")
 
 
 def find_nvcc(settings: Settings, cached_probe: ProbeCache, choice: str = "auto", host_compiler: str = "") -> Nvcc:
-    """Find nvcc and its host compiler. `choice` is the value of `compiler=`, and `host_compiler` that of -ccbin."""
+    """Find nvcc and its host compiler. `choice` is the value of `compiler=`. `host_compiler` is -ccbin's value."""
     toolkit = _first_with_nvcc(settings, choice)
     return _describe_nvcc(toolkit, _find_host_compiler(settings, cached_probe, host_compiler), settings, cached_probe)
 
@@ -141,7 +141,7 @@ def _find_host_compiler(settings: Settings, cached_probe: ProbeCache, ccbin: str
 
 
 def _in_folder(command: list[str], name: str) -> list[str]:
-    """If a command is only a folder, which nvcc allows for its host compiler, return the program of this name in it."""
+    """Return `command`, or FOLDER/name if `command` is just a folder. nvcc accepts a folder as its host compiler."""
     return [f"{command[0]}/{name}"] if os.path.isdir(command[0]) else command
 
 
@@ -166,7 +166,7 @@ def _what_nvrtc_cannot_build(recipe: Recipe) -> str:
 
 
 def _is_in_device_link(recipe: Recipe) -> bool:
-    """Say whether this is a device link or one of its parts, all of which need the same toolchain."""
+    """Say whether the recipe is a device link or an input to one. A link and its inputs need the same toolchain."""
     return recipe.is_relocatable and recipe.entries is not None and not queries.of(recipe)
 
 
@@ -178,7 +178,7 @@ def _ccbin_value(flags: Sequence[str]) -> str:
 def _nvcc_toolchain(nvcc: Nvcc, recipe: Recipe, settings: Settings) -> Toolchain[CudaCompiler]:
     targets.check(recipe, nvcc.targets, nvcc.version, str(nvcc))
     identity = {"CUDA compiler": f"{nvcc} ({nvcc.identity})", **host.identity(nvcc.host, recipe, settings)}
-    # Another program loads such a binary, so its run path must lead to the toolkit.
+    # This binary is loaded outside kilnjit, and finds the toolkit through its run path, so the folder is in the key.
     if recipe.entries is None and recipe.kind in ("shared", "executable"):
         identity["toolkit folder"] = nvcc.root
     links = {TOOLKIT_LINK: nvcc.root, **toolchain.PACKAGE_LINKS}
@@ -212,9 +212,9 @@ def _describe_nvrtc(library: str, toolkit: Toolkit, settings: Settings, cached_p
 
 
 def _toolkit_for_headers(toolkit: Toolkit, version: list[int], settings: Settings) -> Toolkit:
-    """Return `toolkit`, unless it lacks headers that another toolkit of the same version has.
+    """Return `toolkit` if its headers are complete. Otherwise prefer a complete toolkit of the same version.
 
-    torch's wheels bring NVRTC, but only some of the headers.
+    The wheels that torch installs include NVRTC, but only some of the headers.
     """
     same_version = (other for other in toolkits.search(settings) if other.version == tuple(version))
     for candidate in itertools.chain([toolkit], same_version):
@@ -226,7 +226,7 @@ def _toolkit_for_headers(toolkit: Toolkit, version: list[int], settings: Setting
 def _probe_nvcc(
     toolkit: Toolkit, wrapped: wrappers.Wrappers, host_command: Sequence[str], settings: Settings
 ) -> tuple[dict[str, Any], list[str]]:
-    """Ask nvcc about itself. Return fields of Nvcc, and the files that the answer depends on."""
+    """Run nvcc to identify it. Return fields for Nvcc, and the files that those fields depend on."""
     from kilnjit._system import processes
 
     quiet = host.for_probe(settings)
@@ -234,7 +234,7 @@ def _probe_nvcc(
     def run(*command: str) -> processes.Finished:
         return processes.run(list(command), quiet, env=dict.fromkeys(NVCC_VARIABLES))
 
-    # A dry run says where the real nvcc is, even behind a wrapper. It needs a host compiler, and any will do.
+    # A dry run prints the real nvcc's folder, even behind a wrapper. The run needs a host compiler, but any will do.
     candidates = ("gcc", "g++", "clang++", "c++", *host_command[-1:])
     host_compiler = next(path for path in map(settings.which, candidates) if path)
     dry_run = run(*toolkit.nvcc, "-dryrun", "-ccbin", host_compiler, "-E", "-x", "cu", os.devnull)
@@ -268,10 +268,10 @@ def _probe_nvcc(
 
 
 def _nvcc_macros(recipe: Recipe, settings: Settings, cached_probe: ProbeCache) -> Set[str]:
-    """Return the macros that nvcc defines in a source that includes every header for which NVRTC has a stand-in."""
+    """Return the macros that nvcc defines after including each standard header that nvrtc/stdlib provides."""
     try:
         nvcc = find_nvcc(settings, cached_probe, "nvcc", _ccbin_value(recipe.flags))
-    except ToolchainError:  # An nvcc with no host compiler cannot be asked.
+    except ToolchainError:  # nvcc cannot run without a host compiler.
         return set()
 
     def probe() -> tuple[list[str], list[str]]:

@@ -1,4 +1,4 @@
-"""Finds the CUDA toolkits, in order of preference. It only looks at files, and runs no program."""
+"""Finds the CUDA toolkits, in order of preference, without running any program."""
 
 import os
 import re
@@ -17,12 +17,12 @@ INSTALL_ADVICE = "Install NVIDIA's compilers with pip install 'kilnjit[cuda13]',
 class Toolkit(NamedTuple):
     root: str
     why: str  # Where it was found, such as "CUDA_HOME" or "pip wheels".
-    explicit: bool = False  # True if an option or a variable of the user's names it.
-    nvcc: tuple[str, ...] = ()  # The command that runs nvcc. It is empty if the toolkit has none.
-    siblings: tuple[str, ...] = ()  # Further roots, since CUDA 12's wheels have one for each part.
+    explicit: bool = False  # True if the user chose this toolkit with an option or an environment variable.
+    nvcc: tuple[str, ...] = ()  # The command that runs nvcc, or empty if the toolkit has no nvcc.
+    siblings: tuple[str, ...] = ()  # Additional roots. CUDA 12's wheels install each component separately.
 
     def folders(self, *names: str) -> list[str]:
-        """Return the folders of these names that exist under any of the toolkit's roots."""
+        """Return the existing subfolders with these names, under any of the toolkit's roots."""
         machine = os.uname().machine
         if machine == "aarch64":
             machine = "sbsa"
@@ -34,7 +34,7 @@ class Toolkit(NamedTuple):
         return self.folders("lib64", "lib", f"lib/{os.uname().machine}-linux-gnu")
 
     def library(self, stem: str) -> str | None:
-        """Return the path of a shared library, by the versioned name that wheels and toolkits both have."""
+        """Find a library by its versioned name, such as libcudart.so.13, since wheels lack the unversioned name."""
         for folder in self.library_folders:
             for version in ("14", "13", "12"):
                 path = f"{folder}/{stem}.so.{version}"
@@ -72,7 +72,7 @@ def at(root: str, why: str, explicit: bool = False) -> Toolkit:
 
 
 def search(settings: Settings, chosen: str = "") -> Iterator[Toolkit]:
-    """Yield the toolkits, best first. A bad explicit setting raises an error, and is not skipped."""
+    """Yield the toolkits, best first. An invalid user setting raises ToolchainError instead of being skipped."""
     if chosen:
         yield _of_command([chosen], "compiler=", settings, explicit=True)
     if toolkit := of_variable("CUDACXX", settings):
@@ -96,7 +96,7 @@ def search(settings: Settings, chosen: str = "") -> Iterator[Toolkit]:
 
 
 def of_variable(name: str, settings: Settings) -> Toolkit | None:
-    """Describe the toolkit of the nvcc command in a variable, if that is set."""
+    """Return the toolkit of the nvcc command in the environment variable `name`, or None if `name` is unset."""
     command = command_in(name, settings)
     return _of_command(command, name, settings, explicit=True) if command else None
 
@@ -123,7 +123,7 @@ def _of_command(command: list[str], why: str, settings: Settings, explicit: bool
     program = program_named(name, why, settings)
     wrapped = settings.which(arguments[-1]) if arguments else None
     real_nvcc = os.path.realpath(wrapped or program)
-    # nvcc looks for its parts beside the name by which it was called, so a symbolic link to it would not work.
+    # nvcc looks for its tools next to the path that it was called by, so resolve a symbolic link first.
     if not arguments and os.path.basename(real_nvcc) == "nvcc":
         program = real_nvcc
     root = os.path.dirname(os.path.dirname(real_nvcc))

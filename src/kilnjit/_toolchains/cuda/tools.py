@@ -6,10 +6,10 @@ from typing import NamedTuple
 from kilnjit._model.recipe import LINK_PREFIX
 from kilnjit._toolchains.host import toolchain as host
 
-# kilnjit turns these variables into flags, so nvcc must not see the variables too.
+# kilnjit turns these variables into flags. They are unset for nvcc, which would otherwise apply them twice.
 NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
 TOOLKIT_LINK = f"{LINK_PREFIX}cuda"
-WHEEL_LINK = f"{LINK_PREFIX}wheel"  # A number follows, which is an index into `Nvcc.wheel_roots`.
+WHEEL_LINK = f"{LINK_PREFIX}wheel"  # Followed by an index into `Nvcc.wheel_roots`.
 
 
 class Nvrtc(NamedTuple):
@@ -19,7 +19,7 @@ class Nvrtc(NamedTuple):
     targets: list[int]
     identity: str
     includes: list[str]
-    # Lists nvcc's predefined macros. It is set only under `auto`, and only if there is an nvcc to fall back to.
+    # Returns nvcc's predefined macros. Set only for compiler="auto", and only if nvcc is available as a fallback.
     nvcc_macros: Callable[[], Set[str]] | None = None
 
     def __str__(self) -> str:
@@ -34,10 +34,10 @@ class Nvcc(NamedTuple):
     identity: str
     root: str
     host: host.Compiler
-    files: list[str]  # `identity` is made from these programs and scripts.
-    cxx: host.Compiler  # It compiles .cpp files, and links. Only for torch can it differ from `host`.
+    files: list[str]  # The programs and scripts that are hashed into `identity`.
+    cxx: host.Compiler  # Compiles .cpp files and links. Same as `host`, except possibly for a torch extension.
     wheel_roots: tuple[str, ...] = ()  # These wheels supply the headers and libraries that the toolkit lacks.
-    # These flags give the folders that torch's variables name. See torch_variables.py.
+    # Include folders and link flags from torch's environment variables. See torch_variables.py.
     extra_includes: tuple[str, ...] = ()
     extra_link_flags: tuple[str, ...] = ()
     why_no_short_route: str = ""

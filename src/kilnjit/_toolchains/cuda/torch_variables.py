@@ -1,4 +1,4 @@
-"""Applies the environment variables that only torch's loader reads. They are part of the toolchain, like CUDA_HOME."""
+"""Applies the environment variables that only torch's extension loader reads, such as CUDNN_HOME, to a toolchain."""
 
 from __future__ import annotations
 
@@ -17,21 +17,21 @@ from kilnjit._toolchains.toolchain import Toolchain
 NVCC_VARIABLE = "PYTORCH_NVCC"
 _INCLUDE_LINK = f"{LINK_PREFIX}cudainc"
 _CUDNN_LINK = f"{LINK_PREFIX}cudnn"
-# These programs pass a dry run on to nvcc, and do not change what a real run gives.
+# Safe wrappers: they forward -dryrun to nvcc, and do not change the output of a real compile.
 _COMPILER_CACHES = ("ccache", "sccache")
 # Matches a script's command that only adds flags, such as `exec /opt/cuda/bin/nvcc -DFAST "$@"`.
 _PLAIN_CALL = r'(exec +)?"?[\w/.+-]*nvcc"?( +([\w/.,+=:-]+|"\$@"))+'
 
 
 def applied_to(toolchain: Toolchain[CudaCompiler], settings: Settings) -> Toolchain[CudaCompiler]:
-    """Return the toolchain with the folders that the variables name."""
+    """Return the toolchain, extended with the folders in CUDA_INC_PATH and CUDNN_HOME or CUDNN_PATH."""
     nvcc = toolchain.tools
     assert isinstance(nvcc, Nvcc)
     links = {}
     includes = []
     link_flags = []
     folder = settings.get("CUDA_INC_PATH")
-    if folder and folder != "/usr/include":  # As a system folder, that one would break `#include_next`.
+    if folder and folder != "/usr/include":  # `-isystem /usr/include` would break `#include_next`.
         links[_INCLUDE_LINK] = absolute(folder)
         includes.append(_INCLUDE_LINK)
     if folder := settings.get("CUDNN_HOME") or settings.get("CUDNN_PATH"):
@@ -49,7 +49,7 @@ def applied_to(toolchain: Toolchain[CudaCompiler], settings: Settings) -> Toolch
 
 
 def with_system_folders(preprocessor: Sequence[str], folders: Sequence[str]) -> tuple[str, ...]:
-    """Add CUDA's folders where torch has them, which is after its own and before Python's."""
+    """Insert `folders` as -isystem flags between torch's include folders and Python's, as torch does."""
     if not folders:
         return tuple(preprocessor)
     place = preprocessor.index(PYTHON_LINK) - 1
@@ -58,7 +58,7 @@ def with_system_folders(preprocessor: Sequence[str], folders: Sequence[str]) -> 
 
 
 def _why_no_short_route(nvcc: Nvcc, settings: Settings) -> str:
-    """Refuse a wrapper that does more than add flags. The short route runs nvcc's stages, and bypasses it."""
+    """Rule out the short route if an nvcc wrapper does more than add flags, since the route bypasses the wrapper."""
     if nvcc.why != NVCC_VARIABLE:
         return ""
     scripts = wrappers.read(nvcc.command, settings).scripts

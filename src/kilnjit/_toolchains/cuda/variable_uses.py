@@ -1,4 +1,4 @@
-"""Reads from PTX which device variables each kernel uses, and whether it may write them."""
+"""Reads from PTX which device variables each kernel uses, and whether the kernel may write them."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from kilnjit._model.recipe import Source
 from kilnjit._system import graphs
 from kilnjit._toolchains.cuda import ptx
 
-_FEW_VARIABLES = 64  # With at most this many, searching the text for each is quicker than parsing it.
+_FEW_VARIABLES = 64  # Up to this many variables, a text search for each is quicker than parsing the PTX.
 _ONLY_READS = re.compile(r"(ld|ldu|prefetchu?|setp|isspacep)\b|cp\.async\S*\.shared\S*\.global")
 _STORES_PRIVATELY = re.compile(r"st\.(param|local)")
 _DECLARED_FUNCTION = re.compile(r"\.extern \.func\s+(?:\([^)]*\)\s*)?([\w$]+)")
 _INDIRECT_CALL = re.compile(r"\.call(prototype|targets)\b")
-# The driver supplies these functions, so they cannot name the user's variables.
+# The driver supplies these functions, so they cannot refer to the user's variables by name.
 _SYSTEM_CALL = re.compile(r"vprintf|malloc|free|__assertfail|(__)?cuda\w+")
 
 
@@ -81,9 +81,9 @@ def joined(parts: Iterable[Artifact]) -> tuple[VariableUse, ...] | None:
 
 
 def _accesses_in(name: str, module: _Module, wanted: Set[str]) -> dict[str, int]:
-    """Return how a function accesses each variable that it names.
+    """Return how the function `name` accesses each variable that it mentions.
 
-    `name` may also be a variable whose initialiser has addresses. Any user of it may then write through them.
+    `name` may instead be a variable initialised with other variables' addresses. Those variables count as written.
     """
     mentioned = module.mentions[name] & wanted
     accesses = dict.fromkeys(mentioned & module.constants, Access.READS)

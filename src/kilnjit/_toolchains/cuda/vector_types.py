@@ -1,4 +1,4 @@
-"""Gives the layouts of CUDA's vector types, such as float3 and dim3, which are fixed and so need no query."""
+"""The layouts of CUDA's vector types, such as float3 and dim3. They are fixed, so no compile is needed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _DTYPES = {name: dtype for name, dtype in CUDA_ELEMENTS.items() if name.isalpha(
 
 
 def layout_of(type: Type) -> Layout | None:
-    """Return the layout of a vector type, or None for any other. No type of the user can have such a name."""
+    """Return a vector type's layout, or None for other types. Users cannot reuse these names, so the name decides."""
     match = re.fullmatch(r"([a-z]+)([1-4])", type.text)
     if not match or match[1] not in _DTYPES or (match[1] == "dim" and match[2] != "3"):
         return None

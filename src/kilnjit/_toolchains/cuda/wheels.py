@@ -1,4 +1,4 @@
-"""Finds NVIDIA's libraries, such as cuBLAS, in their wheels, and names the wheel of one that is missing."""
+"""Finds NVIDIA's libraries, such as cuBLAS, in installed wheels, and suggests the wheel for a missing library."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from kilnjit._toolchains.cuda import toolkits
 
-# For each wheel, these are the names of its libraries, and a pattern for the start of the names of its headers.
+# Wheel name -> (its libraries, a pattern for the start of its headers' names).
 _WHEELS = {
     "nvidia-cublas": ("cublas cublasLt nvblas", "cublas|nvblas"),
     "nvidia-cufft": ("cufft cufftw", "cufft"),
@@ -27,19 +27,19 @@ _WHEELS = {
     "nvidia-cudnn": ("cudnn", "cudnn"),
     "nvidia-nccl": ("nccl", "nccl"),
 }
-# These wheels are not parts of the toolkit. Each has a folder of its own, and the CUDA version in its name.
+# These wheels are not part of the toolkit. Each always has its own folder, and a name suffix such as -cu13.
 _SEPARATE = ("cudnn", "nccl", "cusparselt")
-# From this CUDA version on, the wheels share one folder, and their names have no suffix such as -cu12.
+# From this CUDA version on, the toolkit's wheels share one folder, and their names have no suffix such as -cu12.
 _FIRST_MERGED_VERSION = 13
 LIBRARIES = {library: wheel for wheel, (libraries, _) in _WHEELS.items() for library in libraries.split()}
 
-# These match the messages of the linkers, and of the compilers, and capture what is missing.
+# These capture the name of the missing file in a linker's or a compiler's error.
 _MISSING_LIBRARY = r"(?:cannot find|unable to find library|library not found:) (?:-l)?(\w+)"
 _MISSING_HEADER = r"""(?:fatal error: '?|open source file ")([\w/]+\.h\w*)"""
 
 
 def roots(major: int | None = None) -> list[str]:
-    """Return the wheels' folders that have an `include` or a `lib`, for this version of CUDA or for any."""
+    """Return the root folders of NVIDIA's wheels for CUDA version `major`, or for all versions if `major` is None."""
     found = []
     for site in toolkits.sites_with_wheels():
         for name in sorted(os.listdir(f"{site}/nvidia")):
@@ -55,12 +55,12 @@ def roots(major: int | None = None) -> list[str]:
 
 
 def missing_libraries(log: str) -> list[str]:
-    """Return the names of NVIDIA's libraries that a linker says it cannot find."""
+    """Return the NVIDIA libraries that a linker's log reports as missing."""
     return [name for name in re.findall(_MISSING_LIBRARY, log) if name in LIBRARIES]
 
 
 def versioned_file(library: str, folders: Iterable[str]) -> str | None:
-    """Return the path of a file such as libcublas.so.13. Wheels have no libcublas.so, which the linker looks for."""
+    """Find a file such as libcublas.so.13. Wheels lack the libcublas.so that -lcublas would need."""
     for folder in filter(os.path.isdir, folders):
         for name in sorted(os.listdir(folder)):
             if re.fullmatch(rf"lib{library}\.so\.\d+", name):
@@ -69,7 +69,7 @@ def versioned_file(library: str, folders: Iterable[str]) -> str | None:
 
 
 def advice(log: str, major: int) -> str:
-    """Name the wheel of a header or a library that a log says is missing. Return "" if there is none."""
+    """If the log reports a missing NVIDIA header or library, say which wheel to install. Otherwise return ""."""
     missing = [(f"lib{library}", LIBRARIES[library]) for library in missing_libraries(log)]
     for header in re.findall(_MISSING_HEADER, log):
         missing += [(header, wheel) for wheel, (_, pattern) in _WHEELS.items() if re.match(pattern, header)]

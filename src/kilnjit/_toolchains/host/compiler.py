@@ -24,7 +24,7 @@ SUFFIXES = {"object": ".o", "shared": ".so", "executable": ".out"}
 DEPFILE_FLAGS = ("-MD", "-MF", "unit.d")
 _UNKNOWN_TYPE = r"error: (.*(unknown type name|undeclared identifier) .%(name)s|.?%(name)s.? (was|does|is) not)"
 _NEEDS_CUDA = r"(fatal error: '?|cannot find -l)cu(da|blas|fft|rand|solver|sparse|dnn)\w*(\.h|\b)"
-# If a compiler's log matches one of these, its error gets this advice.
+# Advice that is appended to a CompileError if the compiler's log matches the pattern.
 _ADVICE = {
     _UNKNOWN_TYPE % {"name": "_Float16"}: (
         "On the host, float16 needs at least g++ 12 or clang 15. On aarch64, older compilers call it __fp16."
@@ -37,11 +37,12 @@ _FULL_DEBUG_FLAGS = {
     "gcc": ["-femit-struct-debug-detailed=any", "-gno-strict-dwarf", "-gz=none"],
     "clang": ["-fstandalone-debug", "-gno-strict-dwarf", "-gz=none"],
 }
-_HIDES_DEBUG_INFORMATION = ("-gtoggle", "-gsimple-template-names", "-gmodules")  # Not every compiler can undo these.
+# Flags that are removed from a query, since not every compiler has a flag to override them.
+_HIDES_DEBUG_INFORMATION = ("-gtoggle", "-gsimple-template-names", "-gmodules")
 _MAX_LOG = 1 << 16
 _FEATURE_FLAGS = {"fast_math": ["-ffast-math"], "lineinfo": ["-g1"], "debug": ["-g", "-Og"], "lto": ["-flto"]}
 _CPP_STANDARD_FLAG = r"-std=\w+\+\+"  # Matches the start of "-std=c++20" and "-std=gnu++17".
-# Compiler flags that start like this must be given when linking too.
+# Compiler flags with these prefixes must also be passed when linking.
 _FLAG_FOR_LINKING_TOO = r"-(f|m|O|pthread|stdlib|-coverage|-sysroot)"
 
 
@@ -53,7 +54,7 @@ def compile(
         if len(recipe.sources) == 1:
             if recipe.kind == "object" or not recipe.framework:
                 return compile_source(recipe, toolchain.tools, workspace)
-            # The short route gives only objects.
+            # The short route can only produce an object file, so compile and link in two steps.
             compiled = compile_source(recipe._replace(kind="object"), toolchain.tools, workspace)
             objects = [Artifact(compiled.binary, ".o", compiled.report, {}, {})]
             workspace.log = ""
@@ -87,18 +88,18 @@ def _check_kind(recipe: Recipe) -> None:
 
 
 def code_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
-    """Return the flags that every compile of host code gets, also when nvcc runs it."""
+    """Return the flags for every compile of host code, including the compiles that nvcc starts."""
     flags = ["-fPIC"]
     if not recipe.is_extension:
         flags.append("-fno-semantic-interposition")
     if recipe.entries is not None:
         flags.append("-fvisibility-inlines-hidden")
-    if recipe.has_line_info:  # With DWARF 5, the addr2line that perf uses wrongly names the including file.
+    if recipe.has_line_info:  # With DWARF 5, perf's addr2line attributes a header's code to the including file.
         flags.append("-gdwarf-4")
     if compiler.brand == "gcc" and not recipe.is_extension:
         flags.append("-fno-gnu-unique")  # A unique symbol would be shared by all the libraries in a process.
     if compiler.brand == "gcc":
-        flags.append("-fno-canonical-system-headers")  # A header's canonical path would be absolute.
+        flags.append("-fno-canonical-system-headers")  # Canonical header paths would be absolute.
     return flags + shareable.compile_flags(recipe, compiler)
 
 
@@ -116,7 +117,7 @@ def compile_flags(recipe: Recipe, compiler: Compiler, lang: str) -> list[str]:
         flags += _FEATURE_FLAGS[feature]
     user_flags = shareable.without_stripping(recipe, [*recipe.flags, *recipe.host_flags])
     if recipe.is_extension and user_flags[:1] == [NO_OPTIMISATION]:
-        del user_flags[0]  # It would override a level that CXX gives.
+        del user_flags[0]  # -O0 would override an optimisation level in $CXX.
     if not is_cpp:
         user_flags = [flag for flag in user_flags if not re.match(_CPP_STANDARD_FLAG, flag)]
     if queries.of(recipe):
@@ -125,13 +126,13 @@ def compile_flags(recipe: Recipe, compiler: Compiler, lang: str) -> list[str]:
 
 
 def query_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
-    """Return the flags that a query needs after the user's. They depend on the compiler, so no recipe has them."""
+    """Return the flags to append for a query. They depend on the compiler, so they cannot be in the recipe."""
     query = queries.of(recipe)
     return _FULL_DEBUG_FLAGS.get(compiler.brand, []) if query and query.kind == queries.LAYOUT else []
 
 
 def is_before_cpp20(words: Sequence[str]) -> bool:
-    """Say whether the last standard that a command names is an earlier one than C++20."""
+    """Return True unless the command's last -std= flag selects C++20 or later."""
     standards = re.findall(r"-std[= ]\w+\+\+(\w)", " ".join(words))
     return standards[-1:] != ["2"]
 
@@ -141,15 +142,15 @@ def link_flags(recipe: Recipe) -> list[str]:
         return ["-r", "-nostdlib"]
     mode = ["-shared"] if recipe.kind == "shared" else []
     if mode and not recipe.is_extension:
-        # A library's calls then reach its own functions, even if the process has others of the same names.
+        # Bind the library's calls to its own functions, even if the process has other functions with the same names.
         mode.append("-Wl,-Bsymbolic")
     return [*mode, *shareable.link_flags(recipe, recipe.link_flags), *run_path_flags(recipe.run_paths), "-lm"]
 
 
 def after_sources(flags: list[str]) -> list[str]:
-    """Add `-x none`, so that a library among these link flags is not read as source. Without one, clang would warn."""
+    """If the link flags name a file, prepend `-x none` so that the file is not compiled as source."""
     has_files = any(not flag.startswith("-") for flag in flags)
-    return ["-x", "none", *flags] if has_files else flags
+    return ["-x", "none", *flags] if has_files else flags  # clang warns about an unneeded `-x none`.
 
 
 def run_path_flags(folders: Iterable[str]) -> list[str]:
@@ -165,7 +166,7 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
 
     flags = [workspace.spell(flag) for flag in compile_flags(recipe, compiler, source.lang)]
     flags += [f"-fmacro-prefix-map={os.path.dirname(source.path)}/=", "-pipe"]
-    adjustments = Adjustments()  # All the attempts at the glue share these.
+    adjustments = Adjustments()  # Shared by all attempts to compile the glue.
     if shareable.likely_needs_far_flags(recipe):
         adjustments.far_flags = True
 
@@ -198,7 +199,7 @@ def compile_source(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> 
         elif source.lang == "c":
             raise FullBuildNeeded("it is C")
         else:
-            workspace.commands.append(command)  # The report shows this command, which gives the same program.
+            workspace.commands.append(command)  # Not run. The report shows it as the equivalent command.
             short_route.compile_object(workspace, compiler, flags, unit_name, output_name)
 
     def preprocess(head: str) -> bytes:
@@ -221,10 +222,10 @@ def preprocessed(workspace: Workspace, command: Sequence[str], unset: Sequence[s
 def link(
     recipe: Recipe, compiler: Compiler, workspace: Workspace, objects: Sequence[Artifact], extra: Sequence[str] = ()
 ) -> Output:
-    """Link the objects of a recipe's sources. `extra` has further objects and libraries."""
+    """Link the objects of a recipe's sources. `extra` lists additional objects and libraries."""
     object_names = workspace.write_parts(objects)
     output_name = "output" + SUFFIXES[recipe.kind]
-    # torch gives the linker only extra_ldflags.
+    # As in torch, an extension's link gets only extra_ldflags, and no compiler flags.
     user_flags = () if recipe.is_extension else (*recipe.flags, *recipe.host_flags, *recipe.cpp_flags)
     flags = [flag for flag in user_flags if re.match(_FLAG_FOR_LINKING_TOO, flag)]
     if "lto" in recipe.features:
@@ -245,7 +246,7 @@ def link(
 
 
 def report(workspace: Workspace) -> Report:
-    """Return a report that has the build's first command and the compiler's log."""
+    """Return a report with the build's first command and the compiler's log."""
     command = tuple(map(workspace.with_real_paths, workspace.commands[0]))
     log = workspace.log.replace(f"{TEXT_FOLDER}/", "")
     if len(log) > _MAX_LOG:
@@ -257,7 +258,7 @@ def report(workspace: Workspace) -> Report:
 
 
 def output(recipe: Recipe, workspace: Workspace, name: str) -> Output:
-    """Return the named binary with its report, which lists the entry points and variables of a bound library."""
+    """Return the file `name` and its report. For a library with glue, the report lists entry points and variables."""
     binary = workspace.read(name)
     build_report = report(workspace)
     if recipe.kind == "shared" and recipe.entries is not None:

@@ -1,8 +1,8 @@
-"""Makes a shared library use the inline variables of the libraries that it links.
+"""Makes a shared library share its inline variables with the libraries that it links, and with no others.
 
-A static in an inline function or a template is defined by every binary that uses it. g++ normally has the loader merge
-all those of one name, so an edited source would inherit the state of its earlier build, or of an unrelated library.
-So a library shares only those that a linked library defines. An extension leaves all to the loader, as under torch.
+A static variable in an inline function or a template is defined by every binary that uses the variable. With g++, the
+loader normally merges all definitions with the same name. An edited source would then inherit the state of its earlier
+build, or of an unrelated library. In a torch extension, the merging is left to the loader, as in torch's own build.
 """
 
 from __future__ import annotations
@@ -29,19 +29,19 @@ _SHARED_LIBRARY = r"\.so[.\d]*$"
 _LIBRARY_FLAG = rf"-l|.*{_SHARED_LIBRARY}|-Wl,"
 _TYPE_TABLE = "_ZT"  # The symbols of vtables and of type information start like this. They hold no state.
 _IN_STD = r"_ZZ?N?K?St"
-GUARD = "_ZGV"  # A symbol that starts like this says whether the variable of the same name is initialised yet.
+GUARD = "_ZGV"  # Prefix of a guard variable, which records whether the matching static is initialised yet.
 _LIST_FILE = "shared.symbols"
 
 
 def run_and_bind(recipe: Recipe, workspace: Workspace, command: Sequence[str], output: str) -> None:
-    """Run the command that writes `output`. If that is a shared library, bind its inline variables."""
+    """Run the command that writes `output`. If `output` is a shared library, bind its inline variables."""
     workspace.retries.repeat(functools.partial(_attempt, recipe, workspace, command, output))
 
 
 def _attempt(recipe: Recipe, workspace: Workspace, command: Sequence[str], output: str, how: Adjustments) -> None:
     unlike: set[str] = set()
     if shared := how.shared_statics:
-        # -Bsymbolic binds the code to its own copies. This list leaves just these variables to the loader.
+        # -Bsymbolic binds the code to its own copies. The dynamic list exempts the shared variables from that.
         names = "".join(f'"{name}";\n' for name in shared)
         workspace.write(_LIST_FILE, f"{{\n{names}}};\n".encode())
         workspace.run([*command, f"-Wl,--dynamic-list={_LIST_FILE}"])
@@ -60,9 +60,9 @@ def _attempt(recipe: Recipe, workspace: Workspace, command: Sequence[str], outpu
 
 
 def _compare_with_libraries(elf: Elf, workspace: Workspace, command: Sequence[str]) -> tuple[dict[str, int], set[str]]:
-    """Find the binary's inline variables that one of its libraries defines too.
+    """Find the binary's inline variables that are also defined by a linked library.
 
-    Return those that can be shared, each with its binding there, and those that cannot.
+    Return the shareable variables, each with its ELF binding in that library, and the names of the unshareable ones.
     """
     table = SymbolTable(elf, ".dynsym")
     entries = {name: table.entry(index) for name, index in table.inline_variables().items()}
@@ -72,7 +72,7 @@ def _compare_with_libraries(elf: Elf, workspace: Workspace, command: Sequence[st
     found: dict[str, Entry] = {}
     folders = [*elf.run_paths(), *_search_folders(workspace, command)]
     seen: set[str] = set()
-    # The linker may have dropped a library that supplies nothing else. Only its unique symbols can then be shared.
+    # The linker may drop a library that resolves no symbol. Only the UNIQUE symbols of a dropped library can be shared.
     for names, bindings in ((elf.needed(), (UNIQUE, WEAK)), (_given_libraries(command), (UNIQUE,))):
         for library in libraries(names, folders, seen):
             exported = SymbolTable(library, ".dynsym")
@@ -80,7 +80,7 @@ def _compare_with_libraries(elf: Elf, workspace: Workspace, command: Sequence[st
                 entry = exported.find(name)
                 if entry and entry.is_inline_variable and entry.binding in bindings:
                     found[name] = entry
-    # A variable of another size only has the same name, and sharing it would corrupt memory.
+    # If the sizes differ, the two variables are unrelated, and sharing them would corrupt memory.
     unlike = {name for name, entry in found.items() if entry.size != own[name].size}
     unlike |= {guard_of(name) for name in unlike}
     return {name: found[name].binding for name in sorted(found.keys() - unlike)}, unlike
@@ -97,7 +97,7 @@ def guard_of(name: str) -> str:
 
 
 def _search_folders(workspace: Workspace, command: Sequence[str]) -> list[str]:
-    """Return the folders that the link was given, and those in which the linker found a library by itself."""
+    """Return the -L folders, the folders in which the linker found a shared library, and LD_LIBRARY_PATH."""
     given = [word.removeprefix("-L") for word in command if word.startswith("-L")]
     read = sorted(path for path in workspace.observation().read if re.search(_SHARED_LIBRARY, path))
     folders = [workspace.real(folder) for folder in (*given, *map(os.path.dirname, read))]
@@ -113,7 +113,7 @@ def _given_libraries(command: Sequence[str]) -> Iterator[str]:
 
 
 def libraries(names: Iterable[str], folders: Sequence[str], seen: set[str]) -> Iterator[Elf]:
-    """Yield these libraries and all that they need, in the loader's order. Skip the names in `seen`, and add to it."""
+    """Yield these libraries and their dependencies, in the loader's order. Skip names in `seen`, and update `seen`."""
     pending: list[tuple[str, list[str]]] = [(name, []) for name in names]
     while pending:
         name, run_paths = pending.pop(0)
@@ -131,7 +131,7 @@ def libraries(names: Iterable[str], folders: Sequence[str], seen: set[str]) -> I
 
 
 def _mapped(path: str) -> Elf | None:
-    """Open a library without reading it. Some of torch's have hundreds of megabytes."""
+    """Map a library instead of reading it, since some of torch's libraries are hundreds of megabytes."""
     with contextlib.suppress(OSError, ValueError, IndexError, struct.error), open(path, "rb") as file:
         if file.read(len(MAGIC)) == MAGIC:
             return Elf(cast(bytes, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
@@ -147,14 +147,14 @@ def _rebound(binary: bytes, shared: Mapping[str, int], private: set[str]) -> byt
             entry = entry.with_binding(WEAK)
         elif shared.get(name) == UNIQUE:
             entry = entry.with_binding(UNIQUE)
-        elif name in shared:  # The loader would not merge it with a weak one, such as clang's, so it becomes an import.
+        elif name in shared:  # The library's copy is weak, as with clang, and would not be merged. Import that copy.
             entry = entry.as_undefined().with_binding(GLOBAL)
         table.write(changed, index, entry)
     return bytes(changed)
 
 
 def _without_own_copies(binary: bytes, shared: Mapping[str, int]) -> bytes:
-    """Hide the binary's unused copies, so that a later variant is not pointed at them. See _variables/host.py."""
+    """Hide the binary's unused copies of shared variables, so _variables/host.py points no later variant at them."""
     table = SymbolTable(Elf(binary), ".symtab")
     changed = bytearray(binary)
     for name, index in table.inline_variables().items():

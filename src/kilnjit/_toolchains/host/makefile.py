@@ -1,4 +1,4 @@
-"""The compiler arguments with which an exported capture builds its library again."""
+"""The compiler arguments with which an exported capture's Makefile rebuilds the captured library."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def rebuild_arguments(recipe: Recipe, sources: Sequence[str]) -> list[str]:
 
 
 def common_arguments(recipe: Recipe) -> list[str]:
-    """Return the arguments that a host compiler and nvcc take alike."""
+    """Return the arguments that are the same for a host compiler and for nvcc."""
     is_c = recipe.sources[recipe.entry_source].lang == "c"
     standard = recipe.std or ("gnu17" if is_c else "c++17")
     user_flags = with_real_paths((*recipe.preprocessor, *recipe.flags), recipe.links)

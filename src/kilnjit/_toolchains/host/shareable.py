@@ -1,4 +1,4 @@
-"""Builds a library so that it can use the variables of another binary of the same source. See _variables/host.py."""
+"""Flags that let a library use the variables of another binary built from the same source. See _variables/host.py."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from kilnjit._model.recipe import Recipe
 from kilnjit._system.elf import GLOBAL, INDIRECT_FUNCTION, LOCAL, THREAD_LOCAL, Elf
 from kilnjit._toolchains.host.toolchain import Compiler
 
-# Code normally reaches a variable by a 32-bit offset, but another library may be loaded further away than that.
+# The "far flags" select 64-bit addresses. The usual 32-bit offsets may not reach a variable in another library.
 FAR_FLAGS = ["-mcmodel=large"] if os.uname().machine == "x86_64" else []
-# These stop g++ from optimising callers for a static function's code, so that another binary's copy can replace it.
+# Another binary's copy may replace a static function, so g++ must not optimise callers based on the function's body.
 _GCC_FAR_FLAGS = ["-fno-ipa-ra", "-fno-ipa-vrp", "-fno-ipa-bit-cp", "-fno-ipa-stack-alignment"]
 _FAILS_WITH_FAR_FLAGS = r"relocation|code model|mcmodel|impossible constraint"
 _STATIC_SYMBOL = r"_Z(N\w+)?L\d+(?!\d|kilnjit_|__)|.*_GLOBAL__N_"
 _STRIP_FLAGS = ("-s", "-Wl,-s", "-Wl,--strip-all", "-Wl,-x", "-Wl,--discard-all")
-# clang has no -fno-ipa-reference-addressable, but it does not optimise away a variable that has an annotation.
+# clang lacks -fno-ipa-reference-addressable. Annotating each global also stops clang from optimising it away.
 _BEFORE_SOURCE = """#if defined(__clang__) && !defined(__CUDA_ARCH__)
 #pragma clang diagnostic ignored "-Wpragma-clang-attribute"
 #pragma clang attribute push(__attribute__((annotate("kilnjit"))), apply_to = variable(is_global))
@@ -44,13 +44,13 @@ def compile_flags(recipe: Recipe, compiler: Compiler) -> list[str]:
         return []
     flags = ["-ffunction-sections", "-fdata-sections"]  # Each reference then has a relocation.
     if compiler.brand == "gcc":
-        # Keep a static variable that this binary only reads or only writes, since another binary may do the other.
+        # Keep static variables that this binary only reads or only writes. Another binary may write or read them.
         flags.append("-fno-ipa-reference-addressable")
     return flags
 
 
 def link_flags(recipe: Recipe, flags: Sequence[str]) -> list[str]:
-    """Return the flags of a link, changed so that the library keeps its symbols and its relocations."""
+    """Return the link flags, changed so that the library keeps its symbols and relocations."""
     if not applies_to(recipe):
         return list(flags)
     return [*without_stripping(recipe, flags), "-Wl,--emit-relocs", "-Wl,--no-relax"]
@@ -61,7 +61,7 @@ def without_stripping(recipe: Recipe, flags: Sequence[str]) -> list[str]:
 
 
 def around(recipe: Recipe, includes: str) -> str:
-    """Return a unit's includes, followed by a symbol that says which source its static variables come from."""
+    """Wrap a unit's includes in clang's pragmas, and add a symbol that identifies the source of the unit's statics."""
     if not applies_to(recipe):
         return includes
     marker = variables.UNIT_MARKER + variables.unit_of(recipe.sources[0])
@@ -73,18 +73,18 @@ def far_flags(compiler: Compiler) -> list[str]:
 
 
 def rules_out_far_flags(log: str, binary: Elf | None) -> bool:
-    """Say whether the far flags cannot be used. They break a function with several versions (`target_clones`)."""
+    """Say whether the far flags caused the error in `log`, or would break a `target_clones` function in `binary`."""
     has_versions = binary and any(symbol.type == INDIRECT_FUNCTION for symbol in binary.symbols)
     return bool(has_versions or re.search(_FAILS_WITH_FAR_FLAGS, log))
 
 
 def likely_needs_far_flags(recipe: Recipe) -> bool:
-    """Guess what `needs_far_flags` will say, which saves a second compile."""
+    """Predict `needs_far_flags` from the source text. A correct prediction saves a second compile."""
     return applies_to(recipe) and scan.has_state(recipe.sources[0].text)
 
 
 def needs_far_flags(recipe: Recipe, binary: Elf) -> bool:
-    """Say whether the code may address a variable directly, and not through the GOT as it does an exported one."""
+    """Say whether the code may address a variable directly. Exported variables are reached through the GOT instead."""
     if not (FAR_FLAGS and applies_to(recipe)):
         return False
     found = [symbol for symbol in variables.symbols_in(binary) if symbol.type != THREAD_LOCAL]

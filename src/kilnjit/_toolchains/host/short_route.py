@@ -1,4 +1,4 @@
-"""Compiles a C++ source that includes torch by the short route."""
+"""Compiles a C++ source that includes torch, after pruning unused declarations from its headers (the short route)."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _OWN_OBJECT = "host.o"
 
 
 def compile_object(workspace: Workspace, compiler: Compiler, flags: Sequence[str], source: str, output: str) -> None:
-    """Write to `output` what `compiler flags -c source` would."""
+    """Write an object to `output` that is equivalent to the result of `compiler flags -c source`."""
     route.check_compiler(compiler, flags)
     libraries.write_patterns(workspace, compiler, flags)
     host_source = _HostSource(workspace, compiler, flags, source)
@@ -25,9 +25,9 @@ def compile_object(workspace: Workspace, compiler: Compiler, flags: Sequence[str
 
 
 class _HostSource:
-    """The ways to compile one source. Each returns the names of the source's own objects.
+    """Compiles one source in one of three ways. Each way returns the names of the source's own object files.
 
-    The two quick ways ignore errors: if the source is at fault, compiling it as written gives the usual message.
+    The two quick ways suppress compile errors. A faulty source is then compiled as written, for the usual message.
     """
 
     def __init__(self, workspace: Workspace, compiler: Compiler, flags: Sequence[str], source: str) -> None:

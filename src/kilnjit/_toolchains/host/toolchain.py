@@ -1,4 +1,4 @@
-"""Finds the C and C++ compilers, and the programs that really run behind any wrappers."""
+"""Finds the C and C++ compilers, and identifies the real programs behind any wrapper scripts."""
 
 import os
 import re
@@ -22,21 +22,21 @@ _PROBE_SECONDS = 120.0
 # Matches "/tmp/ccAb12Cd.s" and "/tmp/null-1a2b3c.o". g++ and clang give such files a new name in each run.
 _TEMPORARY_FILE = r"/(cc|null-)\w{6}\.(s|o|res)$"
 _LISTED_COMMAND = r' ["/\w]'  # In the output of -###, each command's line starts with one space.
-# Matches the lines of /proc/cpuinfo that give the processor's model and features, on x86 and on Arm.
+# Matches the model and feature lines of /proc/cpuinfo, on x86 and on Arm.
 _PROCESSOR_LINE = r"^(?:vendor_id|cpu family|model|flags|Features|CPU (?:implementer|part))\s*:.*"
 _LISTED_LIBRARY = r"(?m)=> (/.*) \(0x"  # Captures the path in ldd's "libz.so.1 => /lib/libz.so.1 (0x7f00)".
-# The C library is left out of a compiler's identity: it changes with each system update, but not the output.
+# libc is left out of a compiler's identity: system updates often change libc, but not the compiler's output.
 _C_LIBRARY = r"/(lib(c|m|dl|rt|pthread|util)\.so|ld-linux)[^/]*$"
 
 
 class Compiler(NamedTuple):
     command: tuple[str, ...]
-    why: str  # What chose the compiler, such as "CXX" or "PATH".
+    why: str  # Where the command came from, such as "CXX" or "PATH".
     brand: str  # "gcc" or "clang".
     version: str
     identity: str
     native: bool  # True if a wrapper asks for this CPU's instructions, as -march=native does.
-    files: list[str]  # `identity` is made from these programs and scripts.
+    files: list[str]  # The programs and scripts that are hashed into `identity`.
 
     def __str__(self) -> str:
         return f"{self.brand} {self.version}"
@@ -60,7 +60,7 @@ def identity(compiler: Compiler, recipe: Recipe, settings: Settings) -> dict[str
     facts |= {name: settings.get(name) for name in VARIABLES if settings.get(name)}
     if compiler.native or any(flag.endswith("=native") for flag in (*recipe.flags, *recipe.host_flags)):
         facts["processor"] = processor()
-    # A linker that a flag names is searched for on PATH. That search is not an input, so its result must be in the key.
+    # A flag may select a linker from PATH. PATH searches are not recorded as inputs, so put the linker in the key.
     words = (*compiler.command, *recipe.flags, *recipe.host_flags, *recipe.cpp_flags, *recipe.link_flags)
     linker_flags = [word for word in words if word.startswith(("-fuse-ld=", "--ld-path="))]
     if linker_flags:
@@ -100,7 +100,7 @@ def find_compiler(
 
 
 def find_for_torch(settings: Settings, cached_probe: ProbeCache) -> Compiler:
-    """Return the compiler in $CXX, or else `c++`, which is torch's default and usually another name for g++."""
+    """Return the compiler that torch would use: $CXX, or else `c++`, which is usually a link to g++."""
     default = settings.which("c++")
     gcc = settings.which("g++")
     is_another = default and gcc and not os.path.samefile(default, gcc)
@@ -109,7 +109,7 @@ def find_for_torch(settings: Settings, cached_probe: ProbeCache) -> Compiler:
 
 
 def program_named(name: str, why: str, settings: Settings) -> str:
-    """Return the path of a program that the user has named. `why` is the option or the variable that names it."""
+    """Look up a program that the user has named. `why` is the option or variable to mention in an error."""
     program = settings.which(name)
     if not program:
         raise ToolchainError(f"{why} names {name!r}, which is not a program that can be run.")
@@ -117,13 +117,13 @@ def program_named(name: str, why: str, settings: Settings) -> str:
 
 
 def command_in(variable: str, settings: Settings) -> list[str]:
-    """Return the command in a variable such as CXX. The whole value may be one path, even with spaces."""
+    """Split a variable such as CXX into words. A value that names a program is kept whole, even with spaces."""
     value = settings.get(variable)
     return [value] if value and settings.which(value) else settings.words(variable)
 
 
 def _default_command(settings: Settings, only_c: bool) -> tuple[list[str], str]:
-    """Return the command in $CC or $CXX, or else the first compiler on PATH, and the name of the variable that gave it.
+    """Return the default command and its origin: "CC", "CXX", or "PATH" if neither variable is set.
 
     $CC is used only for C. A C++ compiler is the fallback, because it compiles C too.
     """
@@ -147,7 +147,7 @@ def for_probe(settings: Settings) -> Settings:
 
 
 def shared_libraries(programs: Sequence[str], settings: Settings) -> list[str]:
-    """Return the libraries that these programs load, such as libLLVM. The observer starts too late to see them."""
+    """Return the libraries that these programs load, such as libLLVM. They are loaded before the observer starts."""
     from kilnjit._system import processes
 
     ldd = settings.which("ldd") or settings.which("/usr/bin/ldd")
@@ -158,14 +158,14 @@ def shared_libraries(programs: Sequence[str], settings: Settings) -> list[str]:
 
 
 def watched_on_path(names: Sequence[str], settings: Settings) -> list[str]:
-    """Return each place on PATH where a new program of one of these names could replace the present one."""
+    """Return every path on PATH at which a newly installed program could shadow one of the named programs."""
     return [os.path.join(folder, name) for name in dict.fromkeys(names) for folder in settings.search_path]
 
 
 def _probe(wrapped: wrappers.Wrappers, settings: Settings, why: str) -> tuple[dict[str, Any], list[str]]:
-    """Ask a compiler about itself. Return the fields of its Compiler, and the files that they depend on.
+    """Run a compiler to identify it. Return the fields for Compiler, and the files that those fields depend on.
 
-    The flag -### makes the real compiler list the commands that it would run, whatever wrappers are in front of it.
+    With -###, the real compiler lists the commands that it would run, even when it is called through wrappers.
     """
     import shlex
 
@@ -188,7 +188,7 @@ def _probe(wrapped: wrappers.Wrappers, settings: Settings, why: str) -> tuple[di
     programs = list(dict.fromkeys([*wrapped.scripts, *wrappers.find_programs(names, settings)]))
     libraries = shared_libraries(programs, probe_settings)
 
-    # These flags include those that a wrapper adds. The compiler has expanded -march=native for this processor.
+    # The listed flags include any that a wrapper adds, and -march=native is already expanded for this processor.
     flags = []
     for step in steps:
         flags += [word for word in step[1:] if not re.search(_TEMPORARY_FILE, word)]

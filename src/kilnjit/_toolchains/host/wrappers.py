@@ -1,4 +1,4 @@
-"""Reads the scripts that stand in front of a compiler, without running them."""
+"""Reads the wrapper scripts through which a compiler is called, without running them."""
 
 import itertools
 import os
@@ -20,7 +20,7 @@ _PROGRAM_NAME = r"[\w.+-]+"
 _SOURCED_FILE = r"(?m)(?:^|[;&|]|\bthen|\belse|\bdo)[ \t]*(?:\.|source)[ \t]+([^;&|#\n]+)"
 _OWN_FOLDER = r"\$\(dirname [^)]*\)+|`dirname [^`]*`|\$\{(0|BASH_SOURCE\S*?)%/\*\}"
 _ASSIGNMENT = r"(?m)^[ \t]*(?:export )?(\w+)=(.*)"
-# Matches a flag that changes a compiler's code, such as -DFAST or -fmad=false, but not the -f of `[ -f file ]`.
+# Matches a flag that changes the generated code, such as -DFAST or -fmad=false, but not the -f of `[ -f file ]`.
 _CODE_FLAG = (
     r"(?<![\w-])(?:-[DUI] ?[^\s\"']+|-[Ofm][^\s\"']+|-G\b"
     r"|--?(?:std|include|imacros|isystem|iquote|idirafter|X[a-z]+|use_fast_math|ftz|fmad|prec-|define-macro)[^\s\"']*)"
@@ -28,7 +28,7 @@ _CODE_FLAG = (
 
 
 class Wrappers(NamedTuple):
-    """What stands between a command and the real compiler."""
+    """A compiler command, and the wrapper scripts that it runs before the real compiler."""
 
     command: Sequence[str]
     scripts: dict[str, str]  # The text of each script that runs or is sourced, by its path.
@@ -36,18 +36,18 @@ class Wrappers(NamedTuple):
     is_complete: bool  # False if a script sources a file that was not found.
 
     def code_flags(self) -> list[str]:
-        """Return the flags in the command, its scripts and their variables that change the generated code."""
+        """Return the flags that affect code generation. Search the command, the scripts and the scripts' variables."""
         texts = [" ".join(flags_of(self.command)), *map(_without_comments, self.scripts.values())]
         texts += self.variables.values()
         return [flag for text in filter(_may_have_flag, texts) for flag in re.findall(_CODE_FLAG, text)]
 
     def question(self, settings: Settings) -> list[object]:
-        """Return all that a compiler's answer about itself may depend on, apart from the content of files."""
+        """Return the cache key for probing this compiler's version and flags. File contents are checked separately."""
         variables = self.variables if self.is_complete else sorted(settings.env.items())
         return [self.command, list(self.scripts), variables, settings.search_path]
 
     def identity(self) -> list[object]:
-        """Return the flags and the scripts' variables, for the key of a compiler that cannot list its flags."""
+        """Return the wrappers' part of a build's cache key, for compilers such as nvcc that cannot list their flags."""
         return [flags_of(self.command), self.variables]
 
 
@@ -78,12 +78,12 @@ def flags_of(command: Sequence[str]) -> list[str]:
 
 
 def find_programs(names: Sequence[str], settings: Settings) -> list[str]:
-    """Return the path of each of these names that is a program."""
+    """Look up each name on PATH, and return the paths of the programs found."""
     return [path for path in map(settings.which, names) if path]
 
 
 def _script_text(path: str, is_sourced: bool) -> str:
-    """Return a script's text, or an empty string if the file is no script or cannot be read."""
+    """Return a script's text, or an empty string if the file is not a script or cannot be read."""
     try:
         with open(path, "rb") as file:
             start = file.read(2)
@@ -95,7 +95,7 @@ def _script_text(path: str, is_sourced: bool) -> str:
 
 
 def _may_have_flag(text: str) -> bool:
-    """Say whether a hyphen starts a word. If none does, a warm start need not compile _CODE_FLAG."""
+    """Say whether any word starts with a hyphen. This quick test saves a warm start from compiling _CODE_FLAG."""
     return any(not before[-1:].isalnum() for before in text.split("-")[:-1])
 
 
@@ -111,9 +111,9 @@ def _variable_names(script: str) -> list[str]:
 
 
 def _possible_programs(script: str) -> list[str]:
-    """Return the words of a script that may name a program that it runs.
+    """Return the words of a script that could name a program that the script runs.
 
-    These are its absolute paths, apart from the interpreter's, and the words of each line that passes its arguments on.
+    Candidates are all absolute paths outside the #! line, and all words on a line that forwards "$@" or "$*".
     """
     body = script.partition("\n")[2] if script.startswith("#!") else script
     words = re.findall(_ABSOLUTE_PATH, body)
@@ -124,9 +124,9 @@ def _possible_programs(script: str) -> list[str]:
 
 
 def _sourced_files(path: str, script: str, settings: Settings) -> Iterator[str]:
-    """Yield the path in each `.` or `source` command, as far as it can be worked out."""
+    """Yield the path in each `.` or `source` command, or "" if it does not expand to an absolute path."""
     words = script.split()
-    if "." not in words and "source" not in words:  # Then a warm start need not compile the patterns.
+    if "." not in words and "source" not in words:  # Saves a warm start from compiling the patterns.
         return
     values = dict(settings.env)
 

@@ -1,6 +1,6 @@
 """Rewrites the module that `load_inline` generates for `functions=`, so that it needs none of pybind11's templates.
 
-include/kilnjit/detail/module.h has the code that replaces them.
+include/kilnjit/detail/module.h holds the code that replaces those templates.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _EXTENSION_HEADER = "#include <torch/extension.h>\n"
 def rewritten(workspace: Workspace, command: Sequence[str]) -> bytes | None:
     """Return the source's text with the module rewritten, or None if it has no generated module."""
     recipe = workspace.recipe
-    # A header from -include could define another pybind11 caster than the one in the support object.
+    # A header forced in with -include could define a pybind11 caster that differs from the support object's.
     if any(word.startswith(preprocessor_flags.FORCED_INCLUDES) for word in command):
         return None
     includes, text = recipe.split_implicit_includes(recipe.sources[0])
@@ -43,7 +43,7 @@ def rewritten(workspace: Workspace, command: Sequence[str]) -> bytes | None:
 
 
 def without_headers(workspace: Workspace, command: Sequence[str]) -> bytes | None:
-    """Return a source that needs none of torch's headers, or None unless the user's text only declares functions."""
+    """If the user's text only declares functions, return a source that needs no torch headers. Otherwise None."""
     text = rewritten(workspace, command)
     has_own_folder = any(folder in workspace.recipe.links for folder in preprocessor_flags.searched_folders(command))
     if text is None or workspace.settings.keeps_all_bodies or has_own_folder:
@@ -51,7 +51,7 @@ def without_headers(workspace: Workspace, command: Sequence[str]) -> bytes | Non
     users_text, start, definitions = text.rpartition(_NEW_START)
     code = re.sub(_NEEDLESS_INCLUDE, "", code_of(users_text))
     statements = [statement for statement in code.split(";") if statement.strip()]
-    # Require a Tensor in each signature. That rules out a function that the C library's headers declare too.
+    # Require a Tensor in each signature, to rule out functions that the omitted C headers also declare.
     if not all(re.fullmatch(_DECLARATION, statement) and "Tensor" in statement for statement in statements):
         return None
     return _TYPES + re.sub(_NEEDLESS_INCLUDE.encode(), b"", users_text) + start + definitions

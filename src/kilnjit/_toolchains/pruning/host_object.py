@@ -1,4 +1,4 @@
-"""Combines a source's pruned host code with the support objects and with the object that names its module."""
+"""Combines a source's pruned host code with the support objects (support.py) and module_name.py's object."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class HostObject:
         self.command = [*compiler.command, *preprocessor_flags.without(flags)]
 
     def prepare(self, unit: Unit) -> None:
-        """Preprocess and prune the host code. A source that has no tensors is quicker without support objects."""
+        """Preprocess and prune the host code. Support objects save time only if the source includes torch's Tensor."""
         if re.search(_INCLUDES_TENSORS, self._workspace.recipe.sources[0].text):
             parallel.side_by_side(unit.preprocess, self.support.prepare)
             unit.uses_support = True
@@ -43,7 +43,7 @@ class HostObject:
         unit.prune()
 
     def compile(self, compile_own_code: Callable[[], object], support_names: Sequence[str], name: str | None) -> None:
-        """Compile the host code, these support objects and the object with the module's `name`, in parallel."""
+        """Compile the host code, these support objects, and the object for the module's `name`, all in parallel."""
         self._support_names = support_names
         self._module_name = name
         jobs = [functools.partial(self.support.compile, support_name) for support_name in support_names]

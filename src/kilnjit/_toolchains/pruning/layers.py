@@ -1,7 +1,7 @@
-"""Caches the preprocessor's state after some #include lines, so that a later run can resume from there.
+"""Caches the preprocessor's state after some #include lines, so that a later run can resume from that state.
 
-Such a *layer* has the preprocessed text of those lines, the macros that are defined after them, and the list of the
-headers that have `#pragma once`. A layer may build on another, its *base*.
+One cached state is a *layer*. It holds the preprocessed text of the lines, the macros defined at the end, and the list
+of headers with `#pragma once`. A layer may continue from another layer, its *base*.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class UsesPoisonedMacro(Exception):
 
 class Preprocessor(NamedTuple):
     command: Sequence[str]
-    # Macros that were removed from the command. `#pragma GCC poison` makes g++ report any use, even through `##`.
+    # Macros whose -D flags were removed from the command. `#pragma GCC poison` reports any use, even through `##`.
     poisoned: Sequence[str]
 
 
@@ -37,8 +37,8 @@ class Layer(NamedTuple):
 
     text: str
     macros: str
-    once_only: str  # Lists the headers with `#pragma once`. It is empty if the layer cannot be used.
-    remap: str  # Maps each #include name of those headers to an empty file. See `continuing`.
+    once_only: str  # Lists the headers with `#pragma once`. An empty file marks the layer as unusable.
+    remap: str  # Maps the #include names of the `once_only` headers to an empty file. See `continuing`.
     poison_error: str  # Empty unless a header has used a poisoned macro.
 
     @classmethod
@@ -49,7 +49,7 @@ class Layer(NamedTuple):
 def obtain(
     workspace: Workspace, stem: str, preprocessor: Preprocessor, headers: Sequence[str], base: Layer | None
 ) -> Layer | None:
-    """Return the layer for including these headers after `base`, or None if using it might change the result."""
+    """Get or build the layer that includes `headers` after `base`. Return None if resuming from it is unsafe."""
     layer = Layer.named(stem)
 
     def make(branch: Workspace) -> None:
@@ -60,7 +60,7 @@ def obtain(
         except CompileError as error:
             if _POISON_ERROR not in error.log:
                 raise
-            branch.write(layer.poison_error, os.fsencode(error.log))  # Cached, so that no build tries again.
+            branch.write(layer.poison_error, os.fsencode(error.log))  # Cache the failure, so that no build retries.
 
     base_state = [digest(workspace.read(name)) for name in (base.macros, base.once_only, base.remap)] if base else []
     workspace.stages.obtain(workspace, "torch-headers", [*preprocessor, headers, base_state], list(layer), make)
@@ -75,7 +75,7 @@ def has_included(workspace: Workspace, layer: Layer, header: str) -> bool:
 
 def continuing(workspace: Workspace, command: Sequence[str], layer: Layer) -> list[str]:
     """Return the preprocessor's command, changed so that it resumes where the layer ended."""
-    # g++ has forgotten which headers had `#pragma once`. With -remap, header.gcc sends those to an empty file.
+    # A new g++ run would read the layer's `#pragma once` headers again. -remap redirects them to an empty file.
     overlay = f"{libraries.OVERLAYS}/{layer.remap}"
     os.makedirs(workspace.real(overlay), exist_ok=True)
     workspace.write(f"{overlay}/header.gcc", workspace.read(layer.remap))
@@ -87,12 +87,12 @@ def continuing(workspace: Workspace, command: Sequence[str], layer: Layer) -> li
 
 
 def without_restored_macros(text: bytes) -> bytes:
-    """Remove the layer's macros from the output of a resumed run. With -dD, g++ prints them again."""
+    """Remove the layer's macro definitions from a resumed run's output, where -dD has printed them again."""
     return _RESTORED_MACROS.sub(b"", text, count=1)
 
 
 def repeats_a_header(workspace: Workspace, layer: Layer, later_text: bytes) -> bool:
-    """Say whether a `#pragma once` header was read again. An #include relative to its own file bypasses -remap."""
+    """Say whether one of the layer's `#pragma once` headers was read again. A relative #include bypasses -remap."""
     return not _entered_files(later_text).isdisjoint(workspace.read(layer.once_only).splitlines())
 
 
@@ -105,14 +105,14 @@ def run_preprocessor(workspace: Workspace, command: Sequence[str], source: str, 
 def _make(
     workspace: Workspace, stem: str, preprocessor: Preprocessor, headers: Sequence[str], base: Layer | None
 ) -> None:
-    """Write a layer's files. Its lists of headers stay empty if it cannot be used."""
+    """Write a layer's files. If the layer is unusable, return early and leave the files empty."""
     layer = Layer.named(stem)
     includes = "".join(f"#include <{header}>\n" for header in headers)
     source = workspace.write(f"{stem}.h", includes.encode() + macro_state.PROBE)
     poison = workspace.write(f"{stem}.poison.h", f"#pragma GCC poison {' '.join(preprocessor.poisoned)}\n".encode())
     command = preprocessor.command
     words = continuing(workspace, command, base) if base else list(command)
-    # The poison must be read before any other -include or -imacros.
+    # The poison pragma must be read before any other -include or -imacros file.
     forced = (index for index, word in enumerate(words) if word.startswith(preprocessor_flags.FORCED_INCLUDES))
     first = next(forced, len(words))
     words[first:first] = ["-imacros", poison]
@@ -144,7 +144,7 @@ def _entered_files(preprocessed: bytes) -> set[bytes]:
 
 
 def _include_names(workspace: Workspace, paths: Iterable[str], command: Sequence[str]) -> list[str]:
-    """Return each name with which `#include <name>` reaches one of these files through the command's system folders."""
+    """Return every name for which `#include <name>` resolves to one of `paths` through an -isystem folder."""
     folders = [os.path.normpath(folder) for folder in preprocessor_flags.searched_folders(command, ("-isystem",))]
 
     @functools.cache

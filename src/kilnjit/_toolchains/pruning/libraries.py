@@ -1,7 +1,7 @@
 """Lists the libraries whose headers may be pruned: torch, pybind11, Python, the standard libraries and CUDA's.
 
-Tests can cover these. Any other header is kept whole, even in the same folder, because code that nothing names can
-still have an effect, such as registering a class. native/pruner/libraries.h describes the patterns.
+The list is limited to what tests can cover. Any other header is kept whole, even in the same folder, because
+unreferenced code can have effects, such as registering a class. native/pruner/libraries.h describes the patterns.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from kilnjit._toolchains.pruning import preprocessor_flags
 from kilnjit._toolchains.workspace import Workspace
 
 FILE = "libraries.patterns"
-OVERLAYS = "overlays"  # This workspace folder has empty stand-ins for headers. See layers.continuing.
+OVERLAYS = "overlays"  # A workspace folder with empty stand-ins for headers. See layers.continuing.
 
-_TORCH = "ATen/ c10/ caffe2/ torch/ THC/ pybind11/ fmt/".split()  # torch has its own copies of the last two.
+_TORCH = "ATen/ c10/ caffe2/ torch/ THC/ pybind11/ fmt/".split()  # torch bundles pybind11 and fmt.
 _PYTHON = "* cpython/ internal/".split()
 _CUDA = """
     cccl/ cooperative_groups/ crt/ cub/ cuda/ nv/ nvtx3/ thrust/ cuda* cublas* cudnn* cufft* curand* cusolver* cusparse*
@@ -26,7 +26,7 @@ _CUDA = """
     host_config.h host_defines.h library_types.h math_constants.h math_functions.h mma.h nvfunctional nvrtc.h sm_*
     surface_* texture_* vector_*
 """.split()
-# A folder with one of these has the headers of CUDA's runtime or of NVIDIA's libraries.
+# A folder that contains any of these files is treated as a CUDA include folder.
 _SIGNS_OF_CUDA = ("cuda_runtime.h", "cublas_v2.h", "cusparse.h", "cusolverDn.h", "curand.h", "cudnn.h")
 _C = """
     arpa/ asm/ asm-generic/ bits/ gnu/ linux/ net/ netinet/ rpc/ sys/ alloca.h assert.h byteswap.h complex.h ctype.h
@@ -40,7 +40,7 @@ _FOLDER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 
 
 def write_patterns(workspace: Workspace, compiler: Compiler, flags: Sequence[str]) -> None:
-    """Write FILE for a unit that g++ preprocesses with these flags."""
+    """Write the path patterns of the prunable headers to FILE. `flags` are g++'s flags for the source."""
     patterns = [*of_framework(), f"{OVERLAYS}/", *_of_compiler(workspace, compiler, flags)]
     for folder in dict.fromkeys([*preprocessor_flags.searched_folders(flags), *workspace.settings.header_path]):
         if any(os.path.exists(workspace.real(f"{folder}/{name}")) for name in _SIGNS_OF_CUDA):
@@ -54,7 +54,7 @@ def of_framework() -> list[str]:
 
 
 def _of_compiler(workspace: Workspace, compiler: Compiler, flags: Sequence[str]) -> list[str]:
-    """Return the patterns for the C and C++ libraries, in the folders that the compiler searches by itself."""
+    """Return the patterns for the C and C++ standard libraries in the compiler's default include folders."""
     sysroot = [flag for flag in flags if flag.startswith("--sysroot=")]
     command = [*compiler.command, *sysroot, "-E", "-v", "-x", "c++", os.devnull]
     listing = workspace.run_apart(command, dict.fromkeys(_FOLDER_VARIABLES, "")).errors

@@ -8,15 +8,15 @@ from kilnjit import _core
 from kilnjit._model.recipe import Recipe
 from kilnjit._toolchains.setbacks import BodiesNeeded
 
-# With these flags, the linker lists the symbols that none of the libraries defines, but still succeeds.
+# With these flags, the linker warns about each undefined symbol, but still succeeds.
 FLAGS = ("-Wl,-z,defs", "-Wl,--warn-unresolved-symbols", "-Wl,--no-demangle")
 _UNDEFINED_CPP_SYMBOL = r"undefined (?:reference to .|symbol: )(_Z\w+)"
-# The lines that those flags add to the log. There are always some, since Python's functions are found at load time.
+# The log lines that FLAGS cause. Every extension has some, since Python's own functions are resolved at load time.
 _ADDED_LINE = r"(?m)^.*(undefined (reference|symbol)|: in function|referenced by|^>>>).*\n"
 
 
 def check(log: str, recipe: Recipe) -> str:
-    """Raise BodiesNeeded if a library's symbol is undefined. Otherwise return the log without such messages."""
+    """Raise BodiesNeeded if pruning may have left a symbol undefined. Otherwise return the log minus the warnings."""
     if recipe.kind == "executable" and "undefined" in log:
         raise BodiesNeeded("its pruned source left a symbol undefined")
     user_code = b"\n".join(source.text for source in recipe.sources)

@@ -1,6 +1,6 @@
 """Works out the preprocessor's state at the end of a text that g++ has preprocessed with -dD.
 
-That state is the macros that are defined, and the headers that `#pragma once` keeps from being read again.
+The state consists of the defined macros, and the `#pragma once` headers that have already been read.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from collections.abc import Iterable, Set
 from kilnjit._system import threads
 
 _PROBE_START = b"kilnjit_probe"
-# After `#pragma pop_macro`, -dD prints #undef even if an earlier definition is back. torch pops these macros, so a
-# last line of the source, the *probe*, expands them to show their real values.
+# After `#pragma pop_macro`, -dD prints #undef even if the pop restored an earlier definition. torch pops these macros.
+# To learn their real values, we append a line that expands them, called the *probe*.
 _PROBED_MACROS = (b"_XOPEN_SOURCE", b"_POSIX_C_SOURCE")
 PROBE = b" ".join([_PROBE_START, b"__COUNTER__", *_PROBED_MACROS]) + b"\n"  # Append this to the source.
 
@@ -24,12 +24,12 @@ _ONCE = re.compile(rb"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.M)
 _POP = re.compile(rb'pop_macro(?:\s*\(\s*\\?"(\w+))?')
 _ANY_MACRO = b""  # What _POP captures if the argument is not a string literal.
 
-# Threads take turns: reading thousands of small files in parallel is slower, because they contend for the GIL.
+# Serialises `read_pragmas`. Threads that read thousands of small files in parallel lose time contending for the GIL.
 _lock = threads.Lock()
 
 
 def read_pragmas(folder: str, headers: Iterable[bytes]) -> tuple[list[bytes], set[bytes]]:
-    """Return the headers that have `#pragma once`, and the macros that they pop. The output of -dD shows neither."""
+    """Return the `#pragma once` headers among `headers`, and the macros that any header pops. -dD shows neither."""
     once_only = []
     popped_macros = set()
     with _lock.held():
@@ -44,13 +44,13 @@ def read_pragmas(folder: str, headers: Iterable[bytes]) -> tuple[list[bytes], se
 
 
 def split(preprocessed: bytes) -> tuple[bytes, list[bytes]]:
-    """Return the text before the probe, and the probe's answers."""
+    """Return the text before the probe line, and the values that the probe line expanded to."""
     text, _, after_probe = preprocessed.rpartition(_PROBE_START)
     return text, re.sub(rb"(?m)^#.*", b"", after_probe).split()
 
 
 def restoring(text: bytes, answers: list[bytes], popped_macros: Set[bytes]) -> bytes | None:
-    """Return a header that restores the macros and __COUNTER__, or None if the text does not show them reliably."""
+    """Return a header that restores the macros and __COUNTER__, or None if `text` does not determine their values."""
     first_file = _FIRST_FILE.search(text)
     has_false_directive = any(_DIRECTIVE.search(match[2]) for match in _RAW_STRING.finditer(text))
     if not first_file or has_false_directive or len(answers) != 1 + len(_PROBED_MACROS):

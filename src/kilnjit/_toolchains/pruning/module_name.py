@@ -1,6 +1,6 @@
-"""Keeps a module's name out of the code that PYBIND11_MODULE expands to, so that a new name needs no new compile.
+"""Removes a module's name from the expansion of PYBIND11_MODULE, so that renaming the module needs no recompile.
 
-That code gets a fixed name. A tiny separate object has the real name, and the PyInit_ function that Python calls.
+The expansion uses the fixed name NEUTRAL. A tiny separate object defines the real name and its PyInit_ function.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ OBJECT = "module_name.o"
 _PREFIXES = rb"\b(PyInit_|pybind11_init_|pybind11_exec_|pybind11_module_def_)"
 _DECLARATION = b'extern "C" __attribute__((weak, visibility("hidden"))) const char kilnjit_module_name[];\n'
 _LINE_MARKER = rb'\n# (\d+) ".*\n'
-# With any of these, the module's body could see that its function was renamed.
+# Code that uses any of these could notice that its enclosing function was renamed.
 _SHOWS_FUNCTION = rb"__func__|__FUNCTION__|__PRETTY_FUNCTION__|__builtin_FUNCTION|source_location|SourceLocation|typeid"
 _SOURCE = """
 #pragma GCC visibility push(hidden)
@@ -29,13 +29,13 @@ extern "C" __attribute__((visibility("default"))) void* PyInit_{name}() {{ retur
 
 
 def of(command: Sequence[str]) -> str | None:
-    """Return the name that a compiler's command gives the module."""
+    """Return the module's name from the command's -DTORCH_EXTENSION_NAME= flag, or None."""
     names = [word.removeprefix(f"-D{MACRO}=") for word in command if word.startswith(f"-D{MACRO}=")]
     return names[-1] if names and re.fullmatch(r"\w+", names[-1], re.A) else None
 
 
 def removed_from(preprocessed: bytes, name: str) -> bytes | None:
-    """Return the text with the neutral name in its PYBIND11_MODULE, or None if it has none that can be renamed."""
+    """Replace `name` with NEUTRAL in the expansion of PYBIND11_MODULE. Return None if that is impossible or unsafe."""
     if f"pybind11_init_{name}".encode() not in preprocessed:
         return None
     identifier = re.compile(_PREFIXES + name.encode() + rb"\b")
@@ -44,7 +44,7 @@ def removed_from(preprocessed: bytes, name: str) -> bytes | None:
         return None
     start, end = found[0].start(), found[-1].end()
     expansion = preprocessed[start:end]
-    # A macro expands to one line, though line markers may split it. Anything longer includes the user's own code.
+    # A macro expands to one line, though line markers may split that line. A longer span would include user code.
     line_numbers = set(re.findall(_LINE_MARKER, expansion))
     if len(line_numbers) > 1 or b"\n" in re.sub(_LINE_MARKER, b"", expansion) or b"PyInit_" not in expansion:
         return None
@@ -56,6 +56,6 @@ def removed_from(preprocessed: bytes, name: str) -> bytes | None:
 
 
 def compile_object(workspace: Workspace, command: Sequence[str], name: str) -> None:
-    """Write OBJECT. `command` is g++ with its flags."""
+    """Compile OBJECT, which defines the module's real name. `command` is g++ with its flags."""
     source = workspace.write("module_name.ii", _SOURCE.format(name=name).encode())
     workspace.run([*command, "-w", "-c", source, "-o", OBJECT])

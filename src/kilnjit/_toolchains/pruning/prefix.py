@@ -1,7 +1,7 @@
 """Preprocesses the torch headers at the top of a source once, and the rest of the source at each build.
 
-A source's *prefix* is its leading `#include <...>` lines, up to the last of torch's large headers. The cache has a
-layer (see layers.py) for each large header, so sources that start with the same includes share their first layers.
+A source's *prefix* is its leading `#include <...>` lines, up to the last large torch header. The preprocessor's state
+after each large header is cached as a *layer* (see layers.py). Sources that start alike share their first layers.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from kilnjit._toolchains.workspace import Workspace
 
 _LARGE_HEADER = r"torch/(extension|all|torch|types|script|python)\.h|ATen/ATen\.h"
 _LEADING_LINE = re.compile(r"\s*#[ \t]*(?:include[ \t]*<([\w/.+-]+)>|line \d+)[ \t\r]*(?=\n)")
-# The headers use macros that start like this, so these always stay in a prefix's command.
+# The headers use macros with these prefixes, so their -D flags are never removed from the command.
 _HEADERS_OWN_MACRO = r"_|NDEBUG|USE_|AT_|C10_|CUB_|CUDA_|THRUST_|Py|PYBIND11_|TORCH_"
 
 
 def headers_of(source: bytes) -> list[str]:
-    """Return the headers in a source's prefix. There are none if it does not start by including torch."""
+    """Return the headers in a source's prefix. The list is empty if no leading #include is a large torch header."""
     code = code_of(source)
     headers = []
     position = 0
@@ -37,7 +37,7 @@ def headers_of(source: bytes) -> list[str]:
 
 
 def preprocess(workspace: Workspace, name: str, command: Sequence[str], unit: str) -> list[str]:
-    """Preprocess the file `unit`. Return the names of the files that together hold the result, which start with `name`.
+    """Preprocess the file `unit`. Return the files that, in order, hold the result. Their names start with `name`.
 
     `command` is the preprocessor with its flags.
     """
@@ -54,7 +54,7 @@ def preprocess(workspace: Workspace, name: str, command: Sequence[str], unit: st
 def _shareable(command: Sequence[str], macros: Sequence[str]) -> list[str]:
     """Normalise the command, so that more extensions share one cached prefix.
 
-    These macros and the name of the extension's folder are removed. -O1 and -O3 become -O2, which has the same macros.
+    Remove -fmacro-prefix-map and the -D flags of `macros`. Turn -O1 and -O3 into -O2, which predefines the same macros.
     """
     words = [word for word in command if _defined_by(word) not in macros]
     words = [word for word in words if not word.startswith("-fmacro-prefix-map=")]
@@ -82,12 +82,12 @@ def _preprocess_after_prefix(
 
 
 def _obtain_prefix(workspace: Workspace, name: str, command: Sequence[str], headers: Sequence[str]) -> list[Layer]:
-    """Return the layers of a prefix. To share them more widely, omit the user's macros unless a header uses one."""
+    """Return a prefix's layers. For more cache hits, omit the user's -D flags unless a header uses one of them."""
     own_macros = {macro for macro in map(_defined_by, command) if macro and not re.match(_HEADERS_OWN_MACRO, macro)}
     for left_out in [own_macros, set()] if own_macros else [set()]:
         poisoned = sorted({module_name.MACRO, *left_out})
         shared_command = _shareable(command, poisoned)
-        # g++ does not report a poisoned name within a macro that the command itself defines.
+        # Skip if a remaining flag mentions a poisoned name. g++ does not report uses inside a -D definition.
         if set(poisoned).isdisjoint(re.findall(r"\w+", " ".join(shared_command))):
             with contextlib.suppress(UsesPoisonedMacro):
                 return _obtain_layers(workspace, name, Preprocessor(shared_command, poisoned), headers)
@@ -95,7 +95,7 @@ def _obtain_prefix(workspace: Workspace, name: str, command: Sequence[str], head
 
 
 def _obtain_layers(workspace: Workspace, name: str, preprocessor: Preprocessor, headers: Sequence[str]) -> list[Layer]:
-    """Return a layer for each large header that adds anything. The list is empty if no layer can be used."""
+    """Return a layer for each large header that is not yet included. Stop at the first unusable layer."""
     stack: list[Layer] = []
     pending = []
     for header in headers:

@@ -1,4 +1,4 @@
-"""Picks out the flags of g++ that only its preprocessor uses."""
+"""Finds and removes the g++ flags that affect only the preprocessor."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _ALL = ("-D", "-U", *_SEARCH, "-iquote", "-fmacro-prefix-map=", *FORCED_INCLUDES
 
 
 def without(words: Iterable[str], flags: tuple[str, ...] = _ALL) -> list[str]:
-    """Return the words without these flags, or without any preprocessor flag. A value may be in the next word."""
+    """Remove `flags` and their values from `words`. The default is to remove all preprocessor flags."""
     kept = []
     rest = iter(words)
     for word in rest:
@@ -23,7 +23,7 @@ def without(words: Iterable[str], flags: tuple[str, ...] = _ALL) -> list[str]:
 
 
 def macro_of(flag: str) -> str | None:
-    """Return the macro that a flag such as `-DTILE=4` or `-UNDEBUG` is about."""
+    """Return the macro name in a flag such as `-DTILE=4` or `-UNDEBUG`."""
     match = re.match(r"-[DU](\w+)", flag, re.A)
     return match[1] if match else None
 
@@ -35,7 +35,7 @@ def joined(words: Iterable[str]) -> list[str]:
 
 
 def searched_folders(words: Iterable[str], flags: tuple[str, ...] = _SEARCH) -> Iterator[str]:
-    """Yield the folders that these flags give."""
+    """Yield the folder argument of each occurrence of `flags` in `words`."""
     rest = iter(words)
     for word in rest:
         if flag := next((flag for flag in flags if word.startswith(flag)), None):

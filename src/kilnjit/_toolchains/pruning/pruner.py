@@ -13,6 +13,6 @@ PROGRAM = f"{package.TOOLS_FOLDER}/kilnjit-pruner"
 
 
 def run(workspace: Workspace, options: Sequence[str], output: str, inputs: Sequence[str]) -> list[str]:
-    """Prune the text of the inputs. Return the lines that the pruner has printed."""
+    """Prune the concatenated `inputs` into the file `output`. Return the lines that the pruner printed."""
     with giving_up_on_errors("it could not be pruned"):
         return workspace.run([PROGRAM, "--libraries", libraries.FILE, *options, output, *inputs]).output.splitlines()

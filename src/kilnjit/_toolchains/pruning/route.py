@@ -1,4 +1,4 @@
-"""Decides whether a source may take the short route, and what a compile error on that route means."""
+"""Decides whether a source may take the short route (pruned headers), and whether pruning caused a compile error."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from kilnjit._toolchains.setbacks import Adjustments, BodiesNeeded, FullBuildNee
 from kilnjit._toolchains.workspace import Workspace
 from kilnjit.errors import CompileError, InterruptedBuildError
 
-# Pruning is safe with a host flag that matches the first of these patterns and not the second.
+# A host compiler flag is safe for pruning if it matches _KNOWN_FLAG and does not match _EXCEPTION.
 _KNOWN_FLAG = r"-(f|g|m|O|W|w$|std=|pthread$|pipe$|pedantic|-param|-sysroot=)"
 _EXCEPTION = r"-(f(lto|keep-|modules|plugin|no-implicit|no-weak|directives|preprocessed|debug-cpp|\w+-charset)|Wp,)"
-# Errors about the syntax or an unknown name. A pruned overload cannot cause these.
+# Syntax errors and unknown names. Pruning an overload cannot cause these errors.
 _ABOUT_SYNTAX = r"^expected |^missing (closing|terminating)|^stray |^unrecognized token"
 _ABOUT_NAME_OR_SYNTAX = (
     r"identifier .* is undefined|has no member|was not declared|is not a member of|has not been declared"
@@ -37,10 +37,10 @@ def check_compiler(compiler: Compiler, flags: Sequence[str]) -> None:
 
 
 def compile_units(workspace: Workspace, units: Sequence[Unit], compile: Callable[[], None]) -> None:
-    """Call `compile` for these pruned units. Raise CompileError only if the unpruned text would give it too.
+    """Call `compile` for these pruned units. Raise CompileError only if the unpruned text would fail too.
 
-    An unknown name or a syntax error in the user's files is real if it stays when every declaration of the names on
-    its line is kept. Any other error leads to the full build.
+    After a syntax error or an unknown name in the user's files, restore all declarations of the names involved, and
+    retry. If the error persists, it is real. Most other errors raise FullBuildNeeded.
     """
 
     def attempt(_: Adjustments) -> None:
@@ -58,7 +58,7 @@ def compile_units(workspace: Workspace, units: Sequence[Unit], compile: Callable
 
 
 def _is_about_machine_code(error: CompileError) -> bool:
-    """Say whether ptxas has refused the device code itself, which pruning does not change."""
+    """Say whether ptxas rejected the device code itself. Pruning cannot cause that kind of error."""
     return error.log.startswith("ptxas") and "Unresolved extern" not in error.log
 
 
@@ -67,7 +67,7 @@ def _error_about_names(error: CompileError, workspace: Workspace) -> Diagnostic:
     first_line = str(error).partition("\n")[0]
     problem = f"its pruned source did not compile ({first_line})"
     found = diagnostics.errors(error.log)
-    # An error in a kernel's glue is real: it names only the user's declarations, which are never pruned.
+    # An error in a kernel's glue is real: the glue names only the user's declarations, which are never pruned.
     if found and found[0].file.startswith(glue_text.FILE_PREFIX) and workspace.recipe.is_device_code:
         return found[0]
     if not found or not workspace.is_users_file(found[0].file):

@@ -1,7 +1,7 @@
 """Builds *support objects*, which hold the inline functions of torch's headers that most extensions use.
 
-They are compiled once, from support_sources/. If one of them has a function with exactly the same text, a pruned unit
-keeps only its declaration, and is linked with that object.
+The objects are compiled once, from support_sources/. If a source needs a function whose text exactly matches one in a
+support object, the pruner keeps only the declaration, and the source is linked with that object.
 """
 
 from __future__ import annotations
@@ -21,10 +21,10 @@ from kilnjit._toolchains.workspace import Workspace
 TORCH = "support.torch"
 PYBIND11 = "support.pybind11"
 NAMES = (TORCH, PYBIND11)
-EFFECTS = "support.effects"  # What merely including torch/extension.h adds to an object, such as initialisers.
+EFFECTS = "support.effects"  # Holds the side effects of including torch/extension.h, such as initialisers.
 
 _SOURCES = f"{PACKAGE_LINK}/_toolchains/pruning/support_sources"
-# Preprocessed in one run. torch.cpp comes before torch/extension.h, which would pull far more functions into it.
+# All parts are preprocessed in one run. torch.cpp would reach far more functions if it followed torch/extension.h.
 _PARTS = [
     f'#include "{_SOURCES}/common.h"\n'.encode(),
     f'#include "{_SOURCES}/torch.cpp"\n'.encode(),
@@ -37,7 +37,7 @@ _ENTERED_FILE = rb'\n# 1 ("[^"\n]*") 1'
 _MACRO_OF_NVCC = r"__(CUDACC|NVCC|CUDA_ARCH|CUDA_API)"
 # These flags change nothing in a support object.
 _IRRELEVANT_FLAG = r"-(O|W|w$|pipe$|pthread$|pedantic|m64$|fPIC$|fopenmp|fdiagnostics|fmax-errors|ftemplate-)"
-# These flags affect only arithmetic and speed. An optimised build's support objects do no arithmetic.
+# These flags affect only arithmetic and speed. Optimised builds ignore them: their support objects do no arithmetic.
 _TUNING_FLAG = (
     r"-m(arch|tune|cpu|avx|sse|fma|f16c|bmi|popcnt)"
     r"|-f(no-)?(fast-math|math-errno|unsafe-math|finite-math|fp-contract|unroll|tree-|inline|omit-frame)"
@@ -45,7 +45,7 @@ _TUNING_FLAG = (
 
 
 class Support:
-    """The support objects for code that is compiled with these flags."""
+    """Builds the support objects that match a source's compiler flags."""
 
     def __init__(self, workspace: Workspace, compiler: Compiler, flags: Sequence[str]) -> None:
         self._workspace = workspace
@@ -56,7 +56,7 @@ class Support:
         code_flags = [flag for flag in preprocessor_flags.without(flags) if not re.match(_IRRELEVANT_FLAG, flag)]
         if self._is_optimised:
             code_flags = [flag for flag in code_flags if not re.match(_TUNING_FLAG, flag)]
-        code_flags.sort(key=lambda flag: flag.startswith("-std="))  # nvcc gives g++ its flags in another order.
+        code_flags.sort(key=lambda flag: flag.startswith("-std="))  # Normalise: nvcc passes -std= in another position.
         self._command = [*compiler.command, "-fPIC", "-O1" if self._is_optimised else "-O0", *code_flags]
 
     @giving_up_on_errors("the headers do not suit the support objects")
@@ -71,20 +71,20 @@ class Support:
         macros = {flag: preprocessor_flags.macro_of(flag) or "" for flag in users_flags}
         users_flags = [flag for flag in users_flags if not re.match(_MACRO_OF_NVCC, macros[flag])]
         if any(macros[flag] in seen for flag in users_flags):
-            # One macro can make the headers test others, so pass all of the user's macros.
+            # The headers test one of the user's macros. That may make them test more, so pass all the user's macros.
             self._obtain_sources([*flags, *users_flags])
 
     @giving_up_on_errors("a support object did not compile")
     def compile(self, name: str) -> None:
-        """Write the file NAME.o."""
+        """Compile the support object `name` to NAME.o."""
         flags = ["-ffunction-sections", "-fdata-sections", "-pipe", "-w"]
         command = [*self._command, *flags, "-c", f"{name}.ii", "-o", f"{name}.o"]
         self._workspace.run_cached(f"{name}-object", command, [f"{name}.ii"], [f"{name}.o"])
 
     def extract(self, names: Sequence[str], users: Sequence[str]) -> str:
-        """Write an object with only the parts of these support objects that `users` need, and return its name.
+        """Write one object with only the support code that the objects in `users` need, and return its file name.
 
-        The rest would slow the link and the load, and may call functions that torch's libraries do not export.
+        Unneeded code would slow linking and loading, and might call functions that torch's libraries do not export.
         """
         symbols = [symbol for user in users for symbol in Elf(self._workspace.read(user)).symbols]
         undefined = [symbol.name for symbol in symbols if not symbol.section]
@@ -118,7 +118,7 @@ class Support:
             workspace.write(f"{name}.macros", macros)
             workspace.write(f"{name}.headers", headers)
 
-        # Optimised code must be able to inline the methods of Tensor and the like.
+        # Optimised code must be able to inline functions such as Tensor's methods, so keep them out of the object.
         folders = ["/torch/csrc/"] if self._is_optimised else ["/c10/", "/ATen/", "/torch/"]
         torch_options = [word for folder in folders for word in ("--make-support", folder)]
         pybind11_options = ["--make-support", "/pybind11/", "--whole", "/pybind11/"]

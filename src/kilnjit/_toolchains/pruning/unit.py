@@ -9,7 +9,7 @@ from kilnjit._toolchains.workspace import Workspace
 
 
 class Unit:
-    """A source as one compiler pass sees it. The pruned text is written to the workspace's file `output`."""
+    """A source as one compiler pass sees it. The pruned text goes to the workspace file named `output`."""
 
     def __init__(
         self, workspace: Workspace, command: Sequence[str], source: str, output: str, options: Sequence[str] = ()
@@ -40,7 +40,7 @@ class Unit:
             self.module_name = name
 
     def keep(self, names: Set[str]) -> bool:
-        """Prune again, keeping every declaration of these names. Say whether that has changed the text."""
+        """Prune again, keeping every declaration of these names. Return True if the pruned text changed."""
         if names <= self._kept_names:
             return False
         self._kept_names |= names

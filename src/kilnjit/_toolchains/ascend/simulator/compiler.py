@@ -28,7 +28,7 @@ _CORE_FLAGS = {
 }
 _CORE_MACRO = r"__DAV_\w*(VEC|CUBE)__"
 _WAIT_FOR_OTHER_CORES = r"\b(SYNCALL|TPUSH|TPOP|TWAIT|ffts_cross_core_sync|wait_flag_dev)\b"
-# Matches a check of PTO's, from the "[PTO][CA]" in its message to its call of std::abort.
+# Matches one of PTO's run-time checks, from the "[PTO][CA]" in the message to the std::abort call.
 _PTO_CHECK = r"(?s)(\[PTO\]\[CA\].{0,2000}?)std::abort\(\)"
 # Matches the head of one of PTO's store functions, such as `RecordEvent TSTORE(...) {`.
 _PTO_STORE_HEAD = rf"(RecordEvent {guards.TILE_STORES}\s*\([^;{{]*\{{)"
@@ -71,7 +71,7 @@ def build(recipe: Recipe, compiler: Compiler, workspace: Workspace, unit: bytes,
     command = [*compiler.command, "-O2", *flags]
     workspace.write("unit.cpp", b"#include <kilnjit_simulator.h>\n" + unit)
 
-    # For an NPU, a source is compiled once for each kind of core. The simulator can compile only one of the passes.
+    # For an NPU, a source is compiled in two passes, for cube and vector cores. The simulator must choose one pass.
     passes = [_preprocess(command, guards.BOTH_CORES, workspace)]
     texts = _user_texts(passes, workspace)
     if any(re.search(_CORE_MACRO, text) for text in texts.values()):
@@ -101,7 +101,7 @@ def _flags(recipe: Recipe, compiler: Compiler, workspace: Workspace) -> list[str
         "-fno-strict-aliasing",  # Tiles of different types share the simulated buffers.
     ]
     flags += [workspace.spell(flag) for flag in host_flags if flag != "-O3"]
-    if PTO_LINK in workspace.links:  # This goes last, so that a project's own copy of PTO comes first.
+    if PTO_LINK in workspace.links:  # Last, so that a project's own copy of PTO takes precedence.
         flags.append(f"-I{PTO_LINK}/include")
     return flags
 
@@ -186,7 +186,7 @@ def _refuse_waits(lines: guards.Lines) -> None:
 
 
 def _marker_of_bfloat16(lines: guards.Lines, unit: bytes) -> str | None:
-    """Return a line marker that points an error at the first use of bfloat16, or None if the type is not used."""
+    """Return a line marker that attributes an error to the first use of bfloat16, or None if bfloat16 is unused."""
     if b"bfloat16" in unit:
         return '# 1 "a template argument"'
     for (file, number), line in lines.items():
@@ -196,7 +196,7 @@ def _marker_of_bfloat16(lines: guards.Lines, unit: bytes) -> str | None:
 
 
 def _with_pto_edited(text: str, must_store: bool) -> str:
-    """Make PTO's checks raise an error instead of ending the process, and make its stores record that they ran."""
+    """Patch PTO's code: a failed check throws instead of aborting, and each tile store records that it ran."""
     text, checks = re.subn(_PTO_CHECK, r"\1::kilnjit_simulator::fail()", text)
     text = re.sub(r"(?<!void )\b__assert_fail\b", "::kilnjit_simulator::fail", text)
     text, stores = re.subn(_PTO_STORE_HEAD, r"\1 ::kilnjit_simulator::stored = true;", text)

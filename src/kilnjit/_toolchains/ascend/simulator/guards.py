@@ -1,9 +1,9 @@
-"""Makes sure that a source's #if guards leave its kernels something to do on the simulator.
+"""Checks that a source's #if guards do not leave its kernels empty on the simulator.
 
-A kernel whose body is guarded for another chip, or for the other kind of core, compiles, runs and writes nothing.
+If a kernel's body is guarded for a different chip or kind of core, the kernel compiles and runs, but writes nothing.
 
-An NPU has cube cores and vector cores, and a source is compiled once for each kind. The simulator compiles only one
-pass of the preprocessor, so this module also chooses a pass that loses none of the kernels' work.
+An NPU has cube cores and vector cores, and a source is preprocessed and compiled once for each kind. Each such run is a
+*pass*. The simulator can compile only one pass, so this module also chooses a pass that keeps all the kernels' work.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ from typing import NamedTuple
 from kilnjit._cpp.tokens import masked
 from kilnjit.errors import CompileError
 
-# Maps a file and a line number to what one pass of the preprocessor kept of that line.
+# Maps (file, line number) to that line's text after one preprocessor pass. Dropped lines are absent.
 Lines = Mapping[tuple[str, int], str]
 
-# The positions in a list of passes. The last two exist only if the source tests the kind of core.
+# Indices into a list of passes. The last two passes exist only if the source tests the kind of core.
 BOTH_CORES = 0
 VECTOR_CORE = 1
 CUBE_CORE = 2
@@ -77,15 +77,15 @@ class _Token(NamedTuple):
 
 
 class _Pass(NamedTuple):
-    """What one pass of the preprocessor keeps."""
+    """The statements that survive one preprocessor pass."""
 
     statements: set[_Statement]
-    skipped_functions: set[str]  # The functions that return at once in this pass, but not in every pass.
+    skipped_functions: set[str]  # The functions that return immediately in this pass, but not in every pass.
     work: set[_Statement]  # The calls and stores outside the skipped functions.
 
 
 def choose(texts: Mapping[str, str], passes: Sequence[Lines]) -> int:
-    """Return the index of a pass that does the work of every kind of core, or raise CompileError.
+    """Return the index of a pass that keeps the work of both kinds of core, or raise CompileError.
 
     `texts` maps each of the user's files to its text. `passes` is indexed by BOTH_CORES, VECTOR_CORE and CUBE_CORE.
     """
@@ -115,12 +115,12 @@ def uses_cube(lines: Lines) -> bool:
 
 
 def must_store_tiles(texts: Mapping[str, str]) -> bool:
-    """Say whether the source writes its results only with tile instructions.
+    """Say whether the source writes its results only with tile store instructions.
 
-    If it does, a launch that runs none of them has done nothing.
+    If so, a launch that executes no tile store has done nothing.
     """
     code = "\n".join(map(masked, texts.values()))
-    # A closing parenthesis stands for any expression that gives a pointer, such as a cast.
+    # `\)` matches the end of any parenthesised pointer expression, such as a cast.
     pointers = "|".join({r"\)", *re.findall(_DECLARED_POINTER, code), *re.findall(_ASSIGNED_POINTER, code)})
     element = rf"(?:{pointers})\s*\[[^;]*\]"
     dereference = r"[;{})]\s*\*[^;=]*"
@@ -130,7 +130,7 @@ def must_store_tiles(texts: Mapping[str, str]) -> bool:
 
 
 def _summarize(kept: set[_Statement], in_every_pass: Set[_Statement]) -> _Pass:
-    # A function that a guard makes return at once on this core adds no work.
+    # If a guard makes a function return immediately on this core, ignore the function's work.
     skipped = {item.function for item in _early_returns(kept) - in_every_pass}
     work = {item for item in kept if item.does_work and item.function not in skipped}
     return _Pass(kept, skipped, work)
@@ -155,14 +155,14 @@ def _candidates(passes: Sequence[Lines], core_constants: Sequence[_Statement]) -
         return [BOTH_CORES]
     vector = passes[VECTOR_CORE]
     cube = passes[CUBE_CORE]
-    # The kinds of tile that a source uses say which core it is for.
+    # The kinds of tile in a source show which core the source was written for.
     has_vector_tiles = any("TileType::Vec" in line for line in vector.values())
     has_cube_tiles = uses_cube(cube)
     preferred = []
     if has_vector_tiles != has_cube_tiles:
         preferred.append(VECTOR_CORE if has_vector_tiles else CUBE_CORE)
 
-    # A constant or a macro that says which core this is cannot have both values in one pass.
+    # A constant or macro that differs between the cores, such as `is_cube`, cannot have both values in one pass.
     core_specific = [(item.file, item.lines[0]) for item in core_constants]
     core_specific += [place for place, line in vector.items() if place in cube and cube[place] != line]
     if not core_specific:
@@ -191,7 +191,7 @@ def _check_has_work(statements: Sequence[_Statement], chosen: _Pass, in_every_pa
             return False
         if not item.guarded and item.function not in chosen.skipped_functions:
             return False
-        # In a helper only stores count, since a helper may hold nothing but a fence for another chip.
+        # In a helper, count only stores. A helper may rightly be empty, such as a fence that only another chip needs.
         return item.does_work if idle_roles[item.function] is _Role.KERNEL else item.role is _Role.STORE
 
     for item in statements:
@@ -204,7 +204,7 @@ def _check_has_work(statements: Sequence[_Statement], chosen: _Pass, in_every_pa
 
 def _all_statements(texts: Mapping[str, str]) -> list[_Statement]:
     codes = {file: masked(text) for file, text in texts.items()}
-    # A macro that the user defines under a guard depends on the target too, and may guard further definitions.
+    # A macro defined under a target guard also depends on the target, and may in turn guard further definitions.
     macros = _TARGET_MACROS
     for _ in range(_MAX_MACRO_DEPTH):
         derived = {name for code in codes.values() for name in _guarded_macros(code, macros)}
@@ -214,7 +214,7 @@ def _all_statements(texts: Mapping[str, str]) -> list[_Statement]:
 
 def _tokens(code: str, macros: str) -> Iterator[_Token]:
     """Yield each directive, brace and semicolon. `macros` is a pattern for the macros that depend on the target."""
-    open_conditionals: list[bool] = []  # For each open #if, this says whether it tests the target.
+    open_conditionals: list[bool] = []  # For each open #if, whether it tests the target.
     for match in _TOKEN.finditer(code):
         name = re.match(r"\s*#\s*(\w+)", match[0])
         directive = name[1] if name else ""
@@ -235,7 +235,7 @@ def _guarded_macros(code: str, macros: str) -> Iterator[str]:
 
 
 def _statements(file: str, code: str, macros: str) -> Iterator[_Statement]:
-    """Yield the statements of a file that have a _Role, from every branch of its conditionals."""
+    """Yield each statement that has a _Role, from all branches of the file's conditionals."""
     function = ""  # Empty outside a function.
     depth = 0  # Counts the open braces of the function.
     position = 0
@@ -251,7 +251,7 @@ def _statements(file: str, code: str, macros: str) -> Iterator[_Statement]:
         declaration += text
         if directive.startswith("if"):
             state_at_if.append((function, depth))
-        elif directive.startswith("el") and state_at_if:  # Each branch may open the same brace.
+        elif directive.startswith("el") and state_at_if:  # Rewind, since each branch may open the same brace.
             function, depth = state_at_if[-1]
         elif directive == "endif" and state_at_if:
             state_at_if.pop()
@@ -274,7 +274,7 @@ def _statements(file: str, code: str, macros: str) -> Iterator[_Statement]:
 
 
 def _function_name(declaration: str) -> str:
-    """Return the name of the function that is declared, or "". Names such as __attribute__ are passed over."""
+    """Return the declared function's name, or "". Names such as __attribute__ are skipped."""
     names: list[str] = re.findall(r"(\w+)\s*\(", declaration)
     return next((name for name in names if not name.startswith("__")), "")
 

@@ -1,6 +1,6 @@
-"""Turns `kernel<<<blocks, l2, stream>>>(arguments)` into a call of the simulator's loop over blocks.
+"""Rewrites `kernel<<<blocks, l2, stream>>>(arguments)` as a call to the simulator's loop over blocks.
 
-It works on preprocessed text, so launches in headers and macros are found too. No line break is added or lost.
+The input is preprocessed text, so launches in headers and macros are found too. Line numbers are preserved.
 """
 
 from __future__ import annotations
@@ -10,14 +10,14 @@ import re
 from kilnjit._cpp import tokens
 from kilnjit.errors import CompileError
 
-# Matches the `>>>` before a launch's arguments. Its group matches only if there are no arguments.
+# Matches the `>>>` before a launch's arguments. The group matches only if the argument list is empty.
 _END_OF_CONFIGURATION = re.compile(r">>\s*>(?=\s*\((?P<no_arguments>\s*\))?)")
 _LONGEST_NAME = 1000
 
 
 def rewrite(text: str) -> str:
     """Return the text with each of its launches replaced by a call of kilnjit_simulator::launch."""
-    code = tokens.without_directives(tokens.masked(text))  # It has the same offsets as `text`.
+    code = tokens.without_directives(tokens.masked(text))  # Offsets in `code` match those in `text`.
     parts: list[str] = []
     copied_up_to = 0
     for opening in re.finditer(r"<<\s*<", code):
@@ -43,15 +43,15 @@ def rewrite(text: str) -> str:
 
 
 def _start_of_callee(code: str, end: int) -> int | None:
-    """Return where the callee that ends at `end` starts, or None if there is no callee.
+    """Return the start of the callee expression that ends at `end`, or None if there is no callee.
 
-    It reads backwards over an expression such as `ns::kernel<T, (A > B)>`, `table[i]` or `(*pointer)`.
+    Scans backwards over an expression such as `ns::kernel<T, (A > B)>`, `table[i]` or `(*pointer)`.
     """
     start = None
     while True:
         end = _before_spaces(code, end)
         last = code[end - 1]
-        # Parentheses belong to the callee only at its very end. Earlier ones are those of an `if (...)` or the like.
+        # Accept parentheses only at the very end of the callee. Any earlier ones belong to an `if (...)` or similar.
         if last in ">]" or (last == ")" and start is None):
             start = tokens.find_opening(code, end - 1)
             if code[start] == "(":

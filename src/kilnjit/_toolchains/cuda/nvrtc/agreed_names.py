@@ -9,7 +9,7 @@ MACROS = re.compile(
     r"__CUDA_ARCH(__|_FEAT_\w+|_\w*SPECIFIC__|_LIST__)|__CUDACC__|__CUDACC_VER_(MAJOR|MINOR)__|__cplusplus|__LP64__"
     r"|__NVCC_DIAG_PRAGMA_SUPPORT__"
 )
-# NVRTC never defines these reserved names. They belong to other systems and tools, or are switches for the user.
+# NVRTC never defines these reserved names. They belong to other platforms and tools, or are set by the user.
 NOT_NVRTCS = re.compile(
     r"_WIN\d+|_MSC_\w+|_M_\w+|_DEBUG|__(APPLE|MACH|CYGWIN|MINGW\d+|ANDROID|QNX|FreeBSD|clang|CUDA|INTELLISENSE)__"
     r"|__(HIP|CLION|JETBRAINS|SYCL|INTEL|NVCOMPILER|PGI|CUDA_NO_)\w*"
@@ -20,7 +20,7 @@ INTEGER_TRAITS = frozenset(
     "is_integral is_arithmetic is_signed is_unsigned is_scalar is_fundamental is_compound integral signed_integral "
     "unsigned_integral".split()
 )
-# libcu++'s pair is trivial, and that of nvcc's library is not.
+# These traits differ for std::pair, which is trivial in libcu++ but not in nvcc's standard library.
 TRIVIALITY_TRAITS = frozenset(
     "is_trivially_copyable is_trivially_copy_assignable has_unique_object_representations".split()
 )
@@ -58,7 +58,7 @@ _INTEGER_TYPE = r"u?int(_least|_fast)?(8|16|32|64|ptr|max)"
 
 
 def stem(name: str) -> str:
-    """Return the name without the suffix of its shorthand, as in `is_same_v` and `decay_t`."""
+    """Strip the `_v` or `_t` suffix from a name such as `is_same_v` or `decay_t`."""
     return re.sub(r"_[tv]$", "", name)
 
 

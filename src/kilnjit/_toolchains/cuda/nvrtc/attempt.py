@@ -1,4 +1,4 @@
-"""Makes one attempt to compile a unit in one NVRTC worker, with the worker's precompiled header (PCH) if it has one."""
+"""One attempt to compile a unit in an NVRTC worker, using the worker's precompiled header (PCH) if there is one."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from kilnjit.errors import CompileError, InterruptedBuildError
 
 # For example: "unit.cu": using precompiled header file "unit.pch"
 _PCH_ANNOUNCEMENT = r'(?m)^.*: (creating|using) precompiled header file ".*\n'
-# NVRTC has no separate status for a failure to write a PCH, but every such message contains this word.
+# NVRTC has no separate status for a failure to write a PCH, but the error message always contains this word.
 _PCH_ERROR = "precompiled"
 
 
@@ -42,7 +42,7 @@ class NvrtcUnit(NamedTuple):
 
 
 class Attempt:
-    """One attempt to compile a unit in one worker. A failure is returned, since raising it would end the worker."""
+    """One compile in one worker. Failures are returned, because an exception would make the pool end the worker."""
 
     def __init__(self, worker: worker_pool.Worker, workspace: Workspace) -> None:
         self.worker = worker
@@ -62,7 +62,7 @@ class Attempt:
         return self._compile(unit)
 
     def _obtain_pch(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Reason | None:
-        """Give the worker a PCH, from the cache if possible. If it had to be compiled, return that outcome."""
+        """Give the worker a PCH, from the cache if possible. If the PCH is compiled instead, return the outcome."""
         entry = self.stored_entry = stored_pch.entry_for(self.worker, self.workspace)
         if not entry:
             return self._make_pch(unit)
@@ -70,7 +70,7 @@ class Attempt:
             restored = stored_pch.restore(entry, self.worker, self.workspace)
             if isinstance(restored, worker_pool.Precompiled):
                 self.worker.precompiled = restored
-                self.worker.has_compiled = True  # From here on, the pool lends it only for this PCH.
+                self.worker.has_compiled = True  # The pool will now lend this worker only for this PCH.
                 return None
             if restored is stored_pch.Absence.NOT_YET_MADE:
                 start_ns = time.time_ns()
@@ -78,10 +78,10 @@ class Attempt:
                 if self.worker.precompiled:
                     stored_pch.store(entry, self.worker, self.worker.precompiled, start_ns)
                 return outcome
-        return self._make_pch(unit)  # Too small to store, so make it without holding the lock.
+        return self._make_pch(unit)  # The PCH is too small to cache, so make it outside the lock.
 
     def _make_pch(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Reason:
-        # NVRTC 13.0 can crash on a PCH that was made along with kernels, so the PCH is made without them.
+        # NVRTC 13.0 can crash on a PCH from a compile that also instantiated kernels, so bind no kernels here.
         return self._compile(unit._replace(bindings=glue.bindings(self.source, [])))
 
     def _compile(self, unit: NvrtcUnit) -> DeviceCode | CompileError | Reason:
@@ -108,7 +108,7 @@ class Attempt:
             reply = worker.compile(request, command, self.recipe.label, workspace.settings)
         except CompileError as crash:
             if pch and pch.is_borrowed and self.stored_entry and not isinstance(crash, InterruptedBuildError):
-                self.stored_entry.discard()  # It might crash the worker of every later process too.
+                self.stored_entry.discard()  # The cached PCH might crash every later worker too.
             raise
         if reply is None:
             return Reason.WORKER_RETIRED
@@ -118,7 +118,7 @@ class Attempt:
         messages = self._messages(reply["log"])
         if reply["status"]:
             if pch and not request["fork"]:
-                worker.end()  # Its next compile could crash; see `_request`.
+                worker.end()  # The worker's next compile could crash. See `_request`.
             shown = [workspace.with_real_paths(word) for word in command]
             return diagnostics.failure(shown, reply["status"], messages, self.recipe.label)
 
@@ -147,11 +147,11 @@ class Attempt:
             flags[0] = flags[0].replace("-arch=sm_", "-arch=compute_")
         if unit.use_pch:
             flags.append(f"--use-pch={stored_pch.FILE}" if has_pch else f"--create-pch={stored_pch.FILE}")
-        # NVRTC cannot read a byte order mark or lone CRs, and decoding removes both. For headers, the observer does.
+        # Decoding removes a byte order mark and lone CRs, which NVRTC cannot read. The observer cleans the headers.
         text = io.TextIOWrapper(io.BytesIO(self.source.text), "utf-8-sig", "surrogateescape").read()
         text = text.replace("\0", " ")  # NVRTC takes a C string, which would end at the first NUL.
-        # After a failed compile that used a PCH, the worker's next compile can crash. A failed batch is retried in
-        # halves, so it runs in a fork to protect the worker. A single variant skips the fork, which is quicker.
+        # After a failed compile with a PCH, the worker's next compile can crash. A failed batch is retried in halves,
+        # so compile batches in a fork to keep the worker usable. For a single variant, skip the fork to save time.
         is_batch = len(self.recipe.entries or ()) > 1
         return {
             "action": "compile",
@@ -176,7 +176,7 @@ class Attempt:
         return messages
 
     def _remember_pch(self, seen: Observation, start_ns: int, result: DeviceCode) -> None:
-        """Let the worker reuse its new PCH, unless a header changed while it was being made."""
+        """Let the worker reuse its new PCH, unless a header changed while the PCH was being made."""
         if not os.path.exists(os.path.join(self.worker.folder, stored_pch.FILE)):
             return
         seen.shorten_missing(self.workspace.links)
@@ -186,7 +186,7 @@ class Attempt:
             self.worker.precompiled = worker_pool.Precompiled(seen, stamps, assembler)
 
     def _check_cached_pch(self, pch: worker_pool.Precompiled, raw_log: bytes) -> None:
-        """Discard a cached PCH that NVRTC did not use. It silently ignores one that was made at other addresses."""
+        """Discard a cached PCH if NVRTC did not use it. NVRTC silently ignores a PCH made at different addresses."""
         if re.search(_PCH_ANNOUNCEMENT.encode(), raw_log):
             self.worker.precompiled = pch._replace(is_borrowed=False)
             return

@@ -15,11 +15,11 @@ from kilnjit._toolchains.setbacks import Adjustments, Reason, Setback
 from kilnjit._toolchains.workspace import Workspace
 from kilnjit.errors import CompileError, InterruptedBuildError, OtherLibraryError, OtherMeaningError
 
-# An error that mentions one of these types may come from a source that counts on NVRTC's own int64_t.
+# An error that mentions one of these types may mean that the source relies on NVRTC's int64_t being `long long`.
 _INTEGER_ERROR = r"int(64|ptr|max|_fast\d+|_least64)_t\b|\blong\b|<error-type>"
-# A source with no includes needs kilnjit_as_nvcc.h only if it uses one of that header's names, or pastes tokens.
+# A source with no includes needs kilnjit_as_nvcc.h only if the source uses one of these names, or pastes tokens.
 _NEEDS_AS_NVCC = rb"\b(NULL|atan2|copysign|fdim|fma|fmax|fmin|fmod|hypot|nextafter|pow|remainder)\b|##"
-# kilnjit's headers cause these errors on purpose, where NVRTC would differ from nvcc. The group is the name at fault.
+# Errors that kilnjit's headers raise on purpose where NVRTC would differ from nvcc. Each captures the offending name.
 _PLANTED_ERRORS = (
     r"kilnjit_differs::(pow)",
     r'alias template "(std::array)"',
@@ -43,7 +43,7 @@ def compile(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bindi
 
 
 def _compile_as_nvcc(unit: NvrtcUnit, nvrtc: Nvrtc, workspace: Workspace) -> DeviceCode:
-    """Compile the unit, and raise OtherMeaningError if nvcc would build other code from it."""
+    """Compile the unit with NVRTC. Raise OtherMeaningError if nvcc would generate different code."""
     result = None
     cause = ""
     adjustments = Adjustments()
@@ -82,8 +82,8 @@ def _make_unit(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bi
     users_part_of_bindings = re.sub(r"#include <kilnjit/detail/bind_(std|defaults)\.h>", "", bindings)
     all_text = source.text + os.fsencode(" ".join([users_part_of_bindings, *other_flags]))
 
-    # The prelude costs a third of a small kernel's time, and a kernel with no includes does not need it.
-    # A call of the CUDA runtime, or offsetof, counts as an include, because the prelude supplies those.
+    # kilnjit_prelude.h costs a third of a small kernel's compile time, and a kernel without includes does not need it.
+    # Using the CUDA runtime or offsetof counts as an include, because the prelude declares them.
     has_extra_headers = head.count("#include") > 2  # Every head includes bind.h and the source.
     has_includes = has_extra_headers or bool(re.search(rb"include|import|embed|\bcuda[A-Z]|offsetof", all_text))
     if has_includes and any(os.path.exists(f"{folder}/crt/host_defines.h") for folder in nvrtc.includes):
@@ -95,7 +95,7 @@ def _make_unit(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace, head: str, bi
             head = "#include <kilnjit_as_nvcc.h>\n" + head
     head = "#include <kilnjit_marker.h>\n" + head
     if not has_includes and not re.search(rb"\b(tex|surf|CU|cuda)", all_text):
-        flags.append("--minimal")  # This skips the texture and runtime declarations, a sixth of a small kernel's time.
+        flags.append("--minimal")  # Skip texture and runtime declarations: a sixth of a small compile's time.
 
     is_variant = any("<" in entry for entry in recipe.entries or ())
     is_plain_cubin = recipe.is_device_code and not recipe.is_relocatable

@@ -1,7 +1,7 @@
-"""Finds what would make a source mean something else under NVRTC than under nvcc, so that `auto` can use nvcc.
+"""Detects code that behaves differently under NVRTC and nvcc, so that compiler="auto" can switch to nvcc.
 
-Most differences make NVRTC fail, which is harmless. stdlib/kilnjit_as_nvcc.h and the stand-in headers either fix those
-that depend on types or turn them into errors. This module searches the text for the rest, and prefers nvcc in doubt.
+Most differences make NVRTC fail, and nvcc then takes over. The headers in stdlib/ fix or reject the differences that
+depend on types. This module searches the source text for the remaining ones, and chooses nvcc when in doubt.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ from kilnjit._toolchains.workspace import Workspace
 
 _RESERVED_NAME = re.compile(r"_[_A-Z]")
 _NVRTCS_OWN_MACRO = "__CUDACC_RTC"
-# nvcc's C library defines these. They are listed because there may be no nvcc to ask.
+# Macros that only nvcc's C library defines. They are hard-coded because nvcc may not be installed.
 _NVCCS_OWN_MACROS = re.compile(r"BYTE_ORDER|(BIG|LITTLE)_ENDIAN|M_[A-Z_0-9]+[a-z]\w*")
 _CONDITIONALS = ("if", "ifdef", "ifndef", "elif", "elifdef", "elifndef")
 _DEFINED_TEST = re.compile(r"\bdefined[\s(]+\w+")
 
-# NVRTC ignores these attributes and pragmas, with a warning at most. It knows `packed` only in __attribute__.
+# NVRTC ignores these attributes and pragmas, with a warning at most. It supports `packed` only in __attribute__.
 _IGNORED_BY_NVRTC = re.compile(
     r"\b_*(vector_size|scalar_storage_order|ms_struct|push_macro|no_unique_address)_*\b"
     r"|\bgnu_*\s*::?\s*_*(packed|aligned|mode|cleanup)"
@@ -36,15 +36,15 @@ _AFTER_BRACE = re.compile(r"\}(?=(?:\s|#.*)*+(\w+)([^;{}]*))")
 _ALIGNING_MACROS = frozenset({"__align__", "__builtin_align__", "CUTE_ALIGNAS"})
 _ATTRIBUTE_WORDS = _ALIGNING_MACROS | {"__attribute__", "__attribute"}
 _LAYOUT_WORDS = _ALIGNING_MACROS | {"aligned", "__aligned__", "packed", "__packed__", "mode", "__mode__"}
-# NVRTC drops the comma of `, ##__VA_ARGS__` if the arguments are empty. nvcc does so only if they are left out.
+# NVRTC drops the comma of `, ##__VA_ARGS__` if the arguments are empty, but nvcc only if they are omitted entirely.
 _PASTED_COMMA = re.compile(r",\s*##")
-# In a call of printf, nvcc's extra comma would be a syntax error, so it cannot change the meaning.
+# In a printf call, the comma that nvcc keeps would be a syntax error, so the results cannot silently differ.
 _PASTED_COMMA_IN_PRINTF = re.compile(r"\bprintf\s*\([^()\n]*,\s*##")
-# Both compilers have these, but with different values.
+# Both compilers define these names, but with different values.
 _OTHER_VALUES = frozenset({"signaling_NaN", "traps", "max_align_t", "__CUDACC_VER_BUILD__"})
 _UNDERLYING_TYPE = frozenset({"underlying_type", "underlying_type_t", "__underlying_type"})
 _WIDE_INTEGERS = frozenset({"__int128", "__int128_t", "__uint128_t"})
-# These match nvcc's only if their stand-in header is included. libcu++'s other headers may declare them too.
+# These names match nvcc's only if the given header from stdlib/ is included. libcu++ may declare them without that fix.
 _GUARDED_BY_HEADER = {
     "numeric_limits": "limits",
     "array": "array",
@@ -53,18 +53,18 @@ _GUARDED_BY_HEADER = {
 # Captures each name in `std`, but not those in `cuda::std`.
 _STD = re.compile(r"(?<!cuda::)\bstd\s*::\s*(\w+)")
 _STD_AS_NAMESPACE = re.compile(r"\bnamespace\s+(\w+\s*=\s*)?(::)?std\b|#\s*define\s+\w+\s+(::)?std\b(?!::)")
-# A class may keep members in the padding of its base, which libcu++'s optional allows and nvcc's does not.
+# With libcu++, a class derived from optional may put members in optional's padding. Under nvcc, the layout differs.
 _OPTIONAL_AS_BASE = re.compile(r"(?:\b(?:public|protected|private)|(?<!:):)\s*std::optional\b")
-# The underlying type of such an enum is signed under NVRTC, and unsigned under nvcc.
+# An enum without an explicit underlying type is signed under NVRTC, and unsigned under nvcc.
 _UNTYPED_ENUM = re.compile(r"\benum\b\s*(?!class\b|struct\b)\w*\s*\{")
 
-# These return an int under NVRTC, and a bool under nvcc. Their versions in std:: agree.
+# These global functions return int under NVRTC, and bool under nvcc. The std:: versions do not differ.
 _CLASSIFIER = re.compile(r"(?<![\w.])(?<!->)(?<!\w::)(isnan|isinf|isfinite|signbit)\b")
-# Next to one of these, an int and a bool give the same result.
+# Contexts in which it makes no difference whether a call returns int or bool.
 _CONVERTS_WHAT_FOLLOWS = re.compile(
     r"(?:[!*+|&^]|[=!]="  # an operator
     r"|\b(?:if|while|assert)\s*\("  # a condition
-    r"|(?:\]|\*\w+|\b(?:bool|int) \w+)\s*=)\s*\Z"  # an assignment to an element, or to a variable of a stated type
+    r"|(?:\]|\*\w+|\b(?:bool|int) \w+)\s*=)\s*\Z"  # an assignment to an element, or to an explicitly typed variable
 )
 _CONVERTS_WHAT_PRECEDES = re.compile(r"\s*(?:[?*+|&^]|[=!]=)")
 _DEDUCED_RETURN_TYPE = re.compile(r"\bauto\b|\]\s*(?:[({]|__\w+__)")  # Matches a lambda too.
@@ -73,16 +73,16 @@ _CONTEXT_LENGTH = 80
 
 class NvrtcDifference(NamedTuple):
     text: str  # A clause, such as "it uses std::tuple, which may differ under NVRTC".
-    # True if NVRTC's build may be used when nvcc fails. It may if only the standard library differs, but not if NVRTC
-    # skips a branch or an attribute.
+    # True if NVRTC's build is an acceptable fallback should nvcc fail. That holds if only the standard library differs,
+    # but not if NVRTC skips a branch or ignores an attribute.
     is_valid_alone: bool = False
 
 
 class _FileFacts(NamedTuple):
     names: set[str]
     tested: set[str]  # The names in the file's #if lines.
-    expanded: set[str]  # The tested names whose values matter, and not only whether they are defined.
-    macros: dict[str, set[str]]  # Each macro that the file defines maps to the names in its expansion.
+    expanded: set[str]  # The subset of `tested` that is evaluated, and not just checked with `defined`.
+    macros: dict[str, set[str]]  # Maps each macro that the file defines to the names in its expansion.
     ignored: str  # An attribute or a pragma that NVRTC ignores.
     std_names: set[str]
     library_use: str  # A use of the standard library that may differ.
@@ -94,9 +94,9 @@ class _FileFacts(NamedTuple):
 def find(
     workspace: Workspace, flags: Iterable[str], nvcc_macros: Callable[[], Set[str]] | None
 ) -> NvrtcDifference | None:
-    """Say why the source that NVRTC has just read may mean something else under nvcc, if it may.
+    """Return a reason why nvcc might compile this source differently, or None. Call it after NVRTC has run.
 
-    `nvcc_macros` is None if there is no nvcc.
+    `nvcc_macros` returns nvcc's predefined macros. Pass None if nvcc is not installed.
     """
     defines = {}
     for flag in flags:
@@ -121,7 +121,7 @@ def find(
         return NvrtcDifference("it has a macro with `, ##`, which NVRTC may expand differently")
     if use := _library_use(files, workspace):
         return NvrtcDifference(f"it uses {use}, which may differ under NVRTC", is_valid_alone=True)
-    if nvrtcs_own and nvcc_macros:  # Without an nvcc, the branch that was written for NVRTC is the right one.
+    if nvrtcs_own and nvcc_macros:  # Without nvcc, the source's NVRTC branch is the right one to use.
         return NvrtcDifference(f"it tests {min(nvrtcs_own)}", is_valid_alone=True)
     return None
 
@@ -132,13 +132,13 @@ def _differing_macro(tested: set[str], files: list[_FileFacts], nvcc_macros: Cal
         is_compilers = _RESERVED_NAME.match(name) and not agreed_names.NOT_NVRTCS.fullmatch(name)
         if _NVCCS_OWN_MACROS.fullmatch(name) or (is_compilers and not _is_users_macro(name, files)):
             return name
-    if doubtful and nvcc_macros:  # nvcc is asked only if its answer matters.
+    if doubtful and nvcc_macros:  # Run nvcc only when its macros matter.
         return min(doubtful & set(nvcc_macros()), default="")
     return ""
 
 
 def _is_users_macro(name: str, files: list[_FileFacts]) -> bool:
-    """Say whether a reserved name is an include guard of the user's, such as _KERNELS_H_."""
+    """Say whether a reserved name is just an include guard in the user's files, such as _KERNELS_H_."""
     return bool(re.search(r"_(H|HPP|CUH|INCLUDED)_*$", name)) and any(name in file.macros for file in files)
 
 
@@ -231,7 +231,7 @@ def _first_library_use(code: str) -> str:
 
 
 def _result_is_converted(code: str, function: re.Match[str]) -> bool:
-    """Say whether a function is called where the type of its result cannot matter, as in a condition."""
+    """Say whether the matched function is called in a context where its return type cannot matter, such as `if`."""
     call = re.compile(r"\s*\(").match(code, function.end())
     if not call:
         return False

@@ -1,4 +1,4 @@
-"""Finds host code that NVRTC is sure to reject, so that `auto` can go straight to nvcc."""
+"""Finds host code that NVRTC is sure to reject, so that compiler="auto" can go straight to nvcc."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 
 from kilnjit._cpp import tokens
 
-# NVRTC has no stand-in for these headers.
+# Standard headers that are unavailable under NVRTC.
 _HOST_HEADER = re.compile(
     r"#[ \t]*include[ \t]*<(algorithm|chrono|[fs]stream|iomanip|iostream|map|memory|random|stdexcept|string|vector"
     r"|ctime|time\.h|unistd\.h|sys/\w+\.h)>"
@@ -14,11 +14,11 @@ _HOST_HEADER = re.compile(
 
 
 def find(source: bytes) -> str:
-    """Describe the first launch or host header outside any #if, or return "" if there is none."""
+    """Describe the first kernel launch or host-only #include outside any #if, or return "" if there is none."""
     code = tokens.code_of(source)
     depth = 0
     position = 0
-    for directive in re.finditer(tokens.DIRECTIVE, code + "\n#"):  # The extra directive ends the last stretch of code.
+    for directive in re.finditer(tokens.DIRECTIVE, code + "\n#"):  # The extra "#" makes the loop check the last lines.
         if depth == 0:
             if "<<<" in code[position : directive.start()]:
                 return "a launch"

@@ -15,7 +15,7 @@ from kilnjit._toolchains.workspace import Workspace
 # Replacements for the standard headers, which NVRTC lacks.
 STDLIB = f"{PACKAGE_LINK}/_toolchains/cuda/nvrtc/stdlib"
 
-# Flags of nvcc that mean nothing for device code, or ask for what NVRTC always does.
+# nvcc flags that do not affect device code, or that request NVRTC's default behaviour.
 _IGNORED = (
     r"-O\d|-g|-Wall|-Wextra|--?(expt-)?(relaxed-constexpr|extended-lambda)|-Wno-deprecated-(gpu-targets|declarations)"
     r"|--?forward-unknown\S*|-m64|--?allow-unsupported-compiler|--?no-compress|--?res(ource)?-usage|-c|-cubin"
@@ -30,7 +30,7 @@ _KEPT_WITH_VALUE = r"-Xptxas|--ptxas-options|--?maxrregcount|--?diag-suppress|--
 
 
 def for_recipe(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace) -> list[str]:
-    """Return NVRTC's options for the recipe. The first of them names the target."""
+    """Return NVRTC's options for the recipe. The first option is always -arch."""
     given = [*recipe.preprocessor, *recipe.flags]
     translated = [workspace.spell(flag) for flag in _translate(given)]
     standards = [flag for flag in translated if re.match(r"--?std=", flag)]
@@ -39,11 +39,11 @@ def for_recipe(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace) -> list[str]:
     flags = [
         f"-arch=sm_{recipe.target[0]}",
         standards[-1] if standards else standard_flag(recipe),
-        "-default-device",  # Headers that were written for nvcc have helpers with no __device__.
+        "-default-device",  # Headers written for nvcc often have helpers without __device__.
         "--device-int128",
     ]
     if nvrtc.version >= [12, 9]:
-        flags.append("--no-cache")  # Without this, NVRTC would start the driver to use the driver's cache.
+        flags.append("--no-cache")  # Otherwise NVRTC would initialise the CUDA driver, to use the driver's cache.
     flags.append("--ptxas-options=-v")
     if "fast_math" in recipe.features:
         flags.append("--use_fast_math")
@@ -52,7 +52,7 @@ def for_recipe(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace) -> list[str]:
     flags.append(f"-I{PACKAGE_LINK}/include")
     flags += [flag for flag in translated if flag not in standards and flag not in system_flags]
 
-    # NVRTC has no -isystem. nvcc searches such folders after those of -I and CPATH, so they go in that position.
+    # NVRTC has no -isystem. To match nvcc's search order, list the -isystem folders after the -I and CPATH folders.
     last_folders = [
         *workspace.settings.folders("CPATH"),
         *(flag.removeprefix("-I") for flag in system_flags),
@@ -64,9 +64,9 @@ def for_recipe(recipe: Recipe, nvrtc: Nvrtc, workspace: Workspace) -> list[str]:
 
 
 def _translate(flags: Sequence[str]) -> Iterator[str]:
-    """Yield nvcc's flags as NVRTC takes them, in one word each.
+    """Translate nvcc's flags for NVRTC. A flag and its value become one word.
 
-    An unknown flag is passed on. NVRTC then fails, and nvcc takes over.
+    An unknown flag is passed through. NVRTC then fails, and nvcc takes over.
     """
     rest = iter(flags)
     for flag in rest:

@@ -1,7 +1,7 @@
-"""Keeps a worker's precompiled header in the cache, for the workers of later processes.
+"""Stores an NVRTC worker's precompiled header (PCH) in the cache, so that later processes can reuse the PCH.
 
-The file contains pointers, so it works only if address randomisation is off. NVRTC ignores one that was made at other
-addresses, and parses the headers as usual.
+A PCH contains pointers, so it works only if address randomisation is off. NVRTC ignores a PCH that was made at
+different addresses, and parses the headers as usual.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ from kilnjit._toolchains.observation import Observation
 from kilnjit._toolchains.workspace import LargeFile, Workspace
 
 FILE = "unit.pch"
-_MIN_BYTES = 32 << 20  # Making a smaller header again is about as quick as storing it.
+_MIN_BYTES = 32 << 20  # A smaller PCH is about as quick to rebuild as to store.
 _PATH_SETS = ("read", "tools", "listed", "found", "missing")
 
 
 class Absence(enum.Enum):
     NOT_YET_MADE = enum.auto()
-    TOO_SMALL = enum.auto()  # The entry has only a marker in place of the file.
+    TOO_SMALL = enum.auto()  # The cache entry holds only a marker instead of the PCH.
 
 
 def entry_for(worker: Worker, workspace: Workspace) -> LargeFile | None:
@@ -37,7 +37,7 @@ def entry_for(worker: Worker, workspace: Workspace) -> LargeFile | None:
 
 
 def stamps(seen: Observation, workspace: Workspace) -> bytes:
-    """Return the stamps of the files that were read, and of the paths where a file was sought but absent."""
+    """Return the stamps of the files that were read, and of the paths that were searched but did not exist."""
     return file_state.stamps(sorted(seen.read | seen.missing), workspace.links)
 
 

@@ -1,4 +1,4 @@
-"""Recognises the headers of libraries that are written to behave the same under NVRTC and nvcc."""
+"""Recognises *trusted* headers, from libraries that are written to behave the same under NVRTC and nvcc."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from kilnjit._toolchains.cuda.tools import TOOLKIT_LINK
 from kilnjit._toolchains.toolchain import PACKAGE_LINK
 from kilnjit._toolchains.workspace import Workspace
 
-# The name of each library's folder, and a file by which to recognise that folder.
+# Each library's folder name, and a file whose presence confirms that the folder is that library.
 _LANDMARKS = {
     "cutlass": "cutlass.h",
     "cute": "config.hpp",
@@ -20,15 +20,15 @@ _LANDMARKS = {
     "nv": "target",
 }
 _TOOLKIT_LANDMARK = "cuda_runtime_api.h"
-# NVIDIA's headers have one of these near the top. A header that a user has added to their folder does not.
+# NVIDIA's headers have one of these words near the top. A user's own header in an NVIDIA folder does not.
 _NOTICES = (b"NVIDIA", b"LLVM", b"automatically generated")
 _NOTICE_BYTES = 2048
-# This header of DeepGEMM tests for NVRTC, but only to choose execution spaces. Its other headers are not trusted.
+# The only trusted DeepGEMM header. It tests for NVRTC, but only to choose execution spaces.
 _DEEP_GEMM_HEADER = "/deep_gemm/common/compile.cuh"
 
 
 def other_headers(workspace: Workspace) -> Iterator[str]:
-    """Yield the real path of each header that NVRTC has read, apart from the trusted ones."""
+    """Yield the real path of each untrusted header that NVRTC has read."""
     for path in sorted(workspace.observation().read):
         link, _, _ = path.partition("/")
         if link == PACKAGE_LINK:
@@ -42,7 +42,7 @@ def other_headers(workspace: Workspace) -> Iterator[str]:
 
 
 def _is_in_cccl(path: str) -> bool:
-    """Say whether a toolkit header belongs to CCCL. They are too many to open, and some lack a notice."""
+    """Say whether a header is in CCCL, by path alone: CCCL has too many files to open, and some lack a notice."""
     parts = path.split("/")[1:]
     if parts[0] == "cccl":
         parts = parts[1:]

@@ -1,7 +1,7 @@
 """Removes unused library variables from a kernel's binary.
 
-NVRTC emits every static constant that the headers declare, and CUTLASS has about a thousand. It has no option to leave
-them out. So NVRTC stops at PTX, the variables are deleted from that, and ptxas of the same release assembles it.
+NVRTC always emits every static constant that the headers declare, and CUTLASS declares about a thousand. So we have
+NVRTC produce PTX, delete the unused variables from the PTX, and assemble it with a ptxas of the same release.
 """
 
 from __future__ import annotations
@@ -19,24 +19,24 @@ from kilnjit._toolchains.setbacks import ignoring_errors
 from kilnjit._toolchains.workspace import Workspace
 from kilnjit.errors import ToolchainError
 
-_WORTHWHILE_COUNT = 200  # With fewer variables to drop, starting ptxas takes longer than it saves.
+_WORTHWHILE_COUNT = 200  # With fewer variables to drop, starting ptxas costs more time than it saves.
 # Matches the line that defines a variable with a mangled name, and captures that name.
 _DEFINITION = re.compile(rb"^\.global \.align \d+ \.\w+ (_Z\w+)[^\n]*\n", re.M)
 _MANGLED_NAME = re.compile(rb"\b_Z\w+")
-# A cubin's note has the name of its assembler, the release, the build and the options, each ended by a NUL.
+# A cubin's note lists the assembler's name, release, build and options, each terminated by a NUL.
 _TOOL_NOTE = re.compile(rb"\0ptxas\0([^\0]+)\0[^\0]*\0([^\0]+)\0")
 _versions: dict[str, str] = {}
 
 
 class Assembler(NamedTuple):
-    """How NVRTC has run its own ptxas, according to a cubin that it built."""
+    """The release and options of NVRTC's built-in ptxas, as recorded in a cubin."""
 
     release: str
     options: tuple[str, ...]
 
 
 def assembler_if_worthwhile(cubin: bytes, ptx: bytes) -> Assembler | None:
-    """Examine a build of the headers alone. Return None if it has few unused variables, or names no assembler."""
+    """Read the Assembler from a headers-only build. Return None if the note is absent or few variables are unused."""
     binary = elf.read_elf(cubin, 0)
     if not binary or ptx.count(b"\n") - drop(ptx).count(b"\n") < _WORTHWHILE_COUNT:
         return None
@@ -47,7 +47,7 @@ def assembler_if_worthwhile(cubin: bytes, ptx: bytes) -> Assembler | None:
 
 
 def drop(ptx: bytes) -> bytes:
-    """Return the PTX without the variables that nothing refers to, and that `Kernel.symbol` would not find."""
+    """Remove unreferenced variables from PTX, except those that users can look up with `Kernel.symbol`."""
     uses = collections.Counter(_MANGLED_NAME.findall(ptx))
 
     def kept(definition: re.Match[bytes]) -> bytes:
@@ -62,7 +62,7 @@ def _is_hidden(symbol: bytes) -> bool:
 
 
 def find_ptxas(assembler: Assembler, workspace: Workspace) -> str | None:
-    """Return the path of a ptxas of exactly the same release as the one inside NVRTC."""
+    """Find a ptxas of exactly the same release as NVRTC's built-in assembler."""
     for toolkit in toolkits.search(workspace.settings):
         for path in (f"{folder}/ptxas" for folder in toolkit.folders("bin")):
             if path not in _versions and os.path.isfile(path):
@@ -76,9 +76,9 @@ def find_ptxas(assembler: Assembler, workspace: Workspace) -> str | None:
 
 
 def assemble(ptx: bytes, ptxas: str, assembler: Assembler, workspace: Workspace) -> tuple[bytes, str] | None:
-    """Return the cubin and the log, or None if ptxas fails. NVRTC is then left to report the failure."""
+    """Return the cubin and the log, or None if ptxas fails. The build is then retried with NVRTC's own assembler."""
     command = [ptxas, *assembler.options, workspace.write("trimmed.ptx", ptx), "-o", "trimmed.cubin"]
     with ignoring_errors():
-        finished = workspace.run_apart(command)  # It reads only the PTX, and the cache key has its release.
+        finished = workspace.run_apart(command)  # No new inputs: the cache key already covers this release.
         return workspace.read("trimmed.cubin"), workspace.with_real_paths(finished.errors)
     return None

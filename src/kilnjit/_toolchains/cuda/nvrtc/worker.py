@@ -1,18 +1,18 @@
-"""The NVRTC worker: a program that runs by its path, and imports nothing of kilnjit.
+"""The NVRTC worker process. This file is run as a script, and imports nothing from kilnjit.
 
-NVRTC ignores signals, can crash, never returns its memory, and resolves paths against the working folder. In a
-process of its own it can be killed, and it keeps its precompiled header between compiles.
+NVRTC ignores signals, can crash, never frees its memory, and resolves paths against the working folder. A separate
+process isolates those problems, can be killed, and keeps a precompiled header between compiles.
 
     worker.py LIBRARY IDLE_SECONDS
 
-It reads marshalled dicts from standard input, and answers each with one, as _system/workers.py describes:
+The worker reads requests from standard input. Requests and replies are marshalled dicts (see _system/workers.py):
 
     {"action": "describe"}
-        gives "version", "targets", "files" and "fixed_address".
+        replies with "version", "targets", "files" and "fixed_address".
     {"action": "compile", "unit": bytes, "headers": {name: text}, "options": [bytes], "fork": bool}
-        gives "status", "log", "cubin" and "ptx".
+        replies with "status", "log", "cubin" and "ptx".
 
-If the library cannot be loaded, the only reply has "error".
+If LIBRARY cannot be loaded, the worker sends one reply with the key "error", and exits.
 """
 
 import ctypes
@@ -25,7 +25,7 @@ LENGTH_BYTES = 8
 QUERY_PERSONALITY = 0xFFFFFFFF
 ADDR_NO_RANDOMIZE = 0x40000
 PCH_HEAP_BYTES = 2 << 30  # Address space only. The default of 256 MB is too little for all of CUTLASS.
-# In a file that it gets from memory, NVRTC silently takes the byte 0xFF for the end. Such a file is replaced by this.
+# NVRTC silently treats the byte 0xFF as the end of an in-memory file. A file with that byte is replaced by this text.
 UNREADABLE = b"#error NVRTC cannot read a source that contains the byte 0xFF. Save it as UTF-8.\n"
 
 
@@ -37,11 +37,11 @@ def load(path: str) -> tuple[ctypes.CDLL, dict[str, object]]:
     nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count))
     targets = (ctypes.c_int * count.value)()
     nvrtc.nvrtcGetSupportedArchs(targets)
-    # NVRTC opens this library by name, and a wheel's folder is on no search path.
+    # NVRTC opens the builtins library by name, but a wheel's folder is not on the search path. So preload the library.
     builtins = f"{os.path.dirname(os.path.realpath(path))}/libnvrtc-builtins.so.{major.value}.{minor.value}"
     if os.path.exists(builtins):
         ctypes.CDLL(builtins)
-    # Another worker can use this one's precompiled header only if NVRTC is at the same address in both.
+    # Two workers can share a precompiled header only if both load NVRTC at the same address.
     is_fixed = ctypes.CDLL(None).personality(ctypes.c_ulong(QUERY_PERSONALITY)) & ADDR_NO_RANDOMIZE
     return nvrtc, {
         "version": [major.value, minor.value],
@@ -65,7 +65,7 @@ def compile(nvrtc: ctypes.CDLL, unit: bytes, headers: dict[bytes, bytes], option
     heap_bytes = ctypes.c_size_t()
     if any(option.startswith((b"--create-pch", b"--use-pch")) for option in options):
         nvrtc.nvrtcGetPCHHeapSize(ctypes.byref(heap_bytes))
-        if heap_bytes.value != PCH_HEAP_BYTES:  # Setting the size moves the heap, which invalidates any header in it.
+        if heap_bytes.value != PCH_HEAP_BYTES:  # Resizing moves the heap, which invalidates the precompiled header.
             nvrtc.nvrtcSetPCHHeapSize(ctypes.c_size_t(PCH_HEAP_BYTES))
     program = ctypes.c_void_p()
     contents = strings([UNREADABLE if b"\xff" in text else text for text in headers.values()])

@@ -16,8 +16,8 @@ from kilnjit._toolchains.cuda.nvrtc.unused_variables import Assembler
 from kilnjit._toolchains.observation import Observation, Observer
 from kilnjit.errors import ToolchainError
 
-# A worker exits after this long, which frees its memory and loses its precompiled header. It times this itself,
-# because a timer thread here would make the user's forks unsafe.
+# A worker exits after idling this long, which frees its memory but loses its precompiled header. The worker tracks the
+# timeout itself, because a timer thread in this process would make the user's forks unsafe.
 IDLE_SECONDS = 300
 
 _pool: workers.Pool[Worker] = workers.Pool(max_idle=4)  # A worker that has compiled CUTLASS holds about 350 MB.
@@ -28,7 +28,7 @@ class Precompiled(NamedTuple):
 
     observation: Observation
     stamps: bytes
-    assembler: Assembler | None  # Set if the headers have many unused variables, which are worth dropping.
+    assembler: Assembler | None  # Set if the headers define enough unused variables to be worth dropping.
     is_borrowed: bool = False  # Restored from the cache, and not yet accepted by NVRTC.
 
 
@@ -60,18 +60,18 @@ class Worker(workers.WorkerProcess):
         return super().is_running and os.path.isdir(self.folder)  # A cleaner of /tmp may have deleted the folder.
 
     def describe(self, command: Sequence[str], label: str, settings: Settings) -> dict[str, Any] | None:
-        """Return the worker's description of NVRTC, or None if it has just exited because it was idle."""
+        """Return NVRTC's version, targets and files, or None if the worker has just exited on its idle timeout."""
         return self._ask({"action": "describe"}, command, label, settings)
 
     def compile(
         self, request: Mapping[str, object], command: Sequence[str], label: str, settings: Settings
     ) -> dict[str, Any] | None:
-        """Send a request that worker.py describes. Return the reply, or None if the worker has just exited when idle.
+        """Send a compile request (see worker.py). Return the reply, or None if the worker exited on its idle timeout.
 
-        Afterwards, the observer's log has what this compile read, and nothing else.
+        Afterwards, the observer's log lists exactly the files that this compile read.
         """
         if not self._has_replied:
-            self.describe(command, label, settings)  # Wait for Python to start, since it reads files of its own.
+            self.describe(command, label, settings)  # Wait for Python to start, to keep its reads out of the log.
         with contextlib.suppress(FileNotFoundError):  # A worker deletes its folder as it exits.
             self.observer.clear()
         self.has_compiled = True
@@ -102,10 +102,10 @@ class Worker(workers.WorkerProcess):
 def borrow(
     library: str, settings: Settings, pch_key: str | None = None, fresh: bool = False
 ) -> contextlib.AbstractContextManager[Worker]:
-    """Lend an idle worker or a new one. With `fresh`, the worker is one that has never compiled.
+    """Lend an idle worker, or start a new one. With `fresh`, lend only a worker that has never compiled.
 
-    NVRTC 13.0 can crash when it makes a precompiled header after other compiles. So all the compiles of a worker have
-    the same `pch_key`, which is None for those that use no precompiled header.
+    NVRTC 13.0 can crash if it makes a precompiled header after other compiles, so each worker is tied to one `pch_key`.
+    The key is None for compiles without a precompiled header.
     """
     library_stamp = file_state.stamps([library])
 
@@ -120,9 +120,9 @@ def borrow(
 
 
 def describe(library: str, settings: Settings) -> tuple[dict[str, Any], list[str]]:
-    """Return NVRTC's version and targets, and the files that it consists of."""
+    """Return NVRTC's version and targets, and the paths of NVRTC's library files."""
     reply = None
-    while not reply:  # The worker's idle time may have run out just then.
+    while not reply:  # Retry if the worker has just exited on its idle timeout.
         with borrow(library, settings) as worker:
             reply = worker.describe([library], "its description", settings)
     del reply["fixed_address"]

@@ -1,7 +1,7 @@
-// Each support object starts with this text, which is preprocessed once.
+// The common start of every support object's source. It is preprocessed only once. See support.py.
 #pragma once
 
 #include <torch/types.h>
 
-// The linker refuses to collect the needed parts of an object unless at least one is needed.
+// `ld -r --gc-sections` fails without at least one root symbol. Support.extract always passes this one.
 extern "C" __attribute__((weak, visibility("hidden"))) const char kilnjit_support = 0;

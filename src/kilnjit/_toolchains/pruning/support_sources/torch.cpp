@@ -1,5 +1,5 @@
-// The support object "torch" has the ordinary functions that this code reaches. It names what most extensions use, and
-// is never called. An extension compiles any other function itself.
+// This function is never called. It lists the calls that most extensions make. The non-template functions that it
+// reaches are compiled once, into the support object "torch". Each extension compiles any other functions itself.
 #include "common.h"
 
 inline void kilnjit_common_calls(torch::Tensor x, const torch::Tensor& y, at::IntArrayRef sizes, at::Scalar number) {

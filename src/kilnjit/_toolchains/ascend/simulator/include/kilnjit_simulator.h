@@ -1,4 +1,4 @@
-// Supplies what an NPU's compiler has and PTO's CPU simulator lacks. It comes before the user's source.
+// Adds the NPU compiler's built-ins that PTO's CPU simulator lacks. Included before the user's source.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@
 
 #include "kilnjit_extents.h"
 
-// simulator/compiler.py edits PTO's preprocessed text, so that its stores set `stored` and its checks call `fail`.
+// simulator/compiler.py patches PTO's code: each tile store sets `stored`, and each failed check calls `fail`.
 namespace kilnjit_simulator {
 inline thread_local bool stored;
 
@@ -50,8 +50,8 @@ inline thread_local bool stored;
 #define set_atomic_none()
 #define dcci(...)
 
-// Variables and not macros, since kernels often have locals of these names. The namespace keeps kilnjit from taking
-// them for the user's variables.
+// These are variables, because macros would clash with kernels' local variables of the same names. The namespace stops
+// kilnjit from mistaking them for the user's global variables.
 namespace kilnjit_simulator {
 inline thread_local int64_t block_idx, block_num;
 }
@@ -65,7 +65,7 @@ __attribute__((weak, visibility("default"))) char kilnjit_simulated;
 
 namespace kilnjit_simulator {
 
-// Whether the current block has called get_subblockid() and get_subblockdim().
+// Whether the current block has called get_subblockid() and get_subblockdim(), respectively.
 inline thread_local bool asked_which_half, asked_how_many;
 
 // Holds the <<<...>>> part of a launch, of which only the block count matters here.
@@ -82,7 +82,7 @@ bool is_zero(const T& value) {
 }
 
 // Runs the kernel's blocks one after another.
-// simulator/compiler.py replaces the KILNJIT_ names with true or false, once it has read the source.
+// simulator/compiler.py inspects the user's source, and replaces each KILNJIT_ name below with true or false.
 template <class Kernel, class... Arguments>
 void launch(Kernel kernel, Blocks blocks, Arguments... arguments) {
   if (blocks.count < 1 || blocks.count > 65535) throw std::invalid_argument("a launch needs 1 to 65535 blocks");
@@ -91,7 +91,7 @@ void launch(Kernel kernel, Blocks blocks, Arguments... arguments) {
   for (uint32_t block = 0; block < blocks.count; ++block) {
     block_idx = block;
     asked_which_half = asked_how_many = false;
-    // A block has two vector cores, its halves. The second is run only for a kernel that asks which half it is on.
+    // A block has two vector cores, called halves. Run the second half only if the kernel calls get_subblockid().
     const uint32_t halves = KILNJIT_HAS_HALVES ? 2 : 1;
     for (uint32_t half = 0; half < halves; ++half) {
       const pto::cpu_sim::ScopedExecutionContext context(block, half, halves);
@@ -101,7 +101,7 @@ void launch(Kernel kernel, Blocks blocks, Arguments... arguments) {
     if (KILNJIT_HAS_CUBE_WORK && asked_which_half && !asked_how_many)
       throw std::runtime_error("this kernel counts on two vector cores beside a cube core, which is not simulated");
   }
-  // An integer argument of 0 may be a size, and then the kernel is right to store nothing.
+  // An integer argument of 0 may be an empty size, in which case storing nothing is correct.
   if (KILNJIT_MUST_STORE && !stored && !(is_zero(arguments) || ...))
     throw std::runtime_error(
         "the kernel stored no tile. Is its body under a guard that does not hold for dav-2201, or that needs a define? "

@@ -1,5 +1,5 @@
-// Under compiler="auto", a unit starts with this. What NVRTC would read differently from nvcc is either mended
-// here, or made an error that mentions kilnjit_differs, which sends the source to nvcc.
+// Included first under compiler="auto", to make NVRTC behave like nvcc. Each difference is either fixed here, or turned
+// into an error that mentions kilnjit_differs. On that error, kilnjit compiles the source with nvcc instead.
 #pragma once
 #define KILNJIT_AS_NVCC
 
@@ -7,7 +7,7 @@
 #define NULL 0L
 
 namespace kilnjit_math {
-// An integer among the arguments of a math function counts as a double. NVRTC would make it a float.
+// nvcc promotes a math function's integer arguments to double, but NVRTC uses float. The overloads below match nvcc.
 template <class T>
 struct Kind {};
 #define KILNJIT_KIND(type, kind) \
@@ -63,7 +63,7 @@ __device__ __forceinline__ kilnjit_math::IfFloatAndInteger<A, B, C> fma(A a, B b
   return fma(static_cast<double>(a), static_cast<double>(b), static_cast<double>(c));
 }
 
-// NVRTC's own pow for an int exponent multiplies in the base's type. No overload can outrank it, but these tie with it.
+// NVRTC's pow(x, int) multiplies in x's type, unlike nvcc's. It cannot be overridden, so make such calls ambiguous.
 inline namespace kilnjit_differs {
 __device__ double pow(float, int);
 __device__ double pow(double, int);

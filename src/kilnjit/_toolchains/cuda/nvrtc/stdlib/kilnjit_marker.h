@@ -1,1 +1,1 @@
-// Every unit includes this. If the log of what NVRTC has read does not show it, that log is not believed.
+// Included in every NVRTC compile. If the log of NVRTC's file reads omits this header, the log is incomplete.

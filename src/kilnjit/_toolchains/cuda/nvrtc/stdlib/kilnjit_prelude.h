@@ -1,11 +1,10 @@
-// This supplies what nvcc gives every source without an #include, since real kernels rely on it.
+// Gives NVRTC the declarations that nvcc includes implicitly in every source. Real kernels rely on them.
 #pragma once
 
-// NVRTC has no __builtin_offsetof, and libcu++'s fallback is not a constant expression. This form is.
+// NVRTC has no __builtin_offsetof. Unlike libcu++'s fallback, this definition is a constant expression.
 #define offsetof(type, member) ((::size_t)__INTADDR__(&(((type*)0)->member)))
 
-// This declares functions such as cudaGridDependencySynchronize.
-// The macro quiets a warning about an internal header.
+// Declares functions such as cudaGridDependencySynchronize. The macro silences a warning about internal headers.
 #define __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__
 #include <cuda_device_runtime_api.h>
 #undef __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__

@@ -1,4 +1,4 @@
-// This lets std:: names resolve to libcu++. Include it after the cuda/std header.
+// Makes std:: names resolve to libcu++. Include this file after a cuda/std header.
 #pragma once
 namespace std {
 using namespace ::cuda::std;

@@ -1,1 +1,1 @@
-// Kernel files include this for aclrtStream, which PTO's simulator declares itself.
+// An empty stand-in. Kernel files include this header for aclrtStream, which PTO's simulator already declares.

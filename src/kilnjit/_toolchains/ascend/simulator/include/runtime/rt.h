@@ -1,1 +1,1 @@
-// Kernel files include this, and on the simulator need nothing from it.
+// An empty stand-in. Kernel files include this header, but need nothing from it on the simulator.

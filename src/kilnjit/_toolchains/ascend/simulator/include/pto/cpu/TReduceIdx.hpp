@@ -1,4 +1,4 @@
-// PTO's header of this name has a static_assert(false) in a template, which only compilers from 2023 on accept.
+// Disable static_assert in PTO's header. It has a static_assert(false) in a template, which pre-2023 compilers reject.
 #pragma push_macro("static_assert")
 #define static_assert(...)
 #include_next <pto/cpu/TReduceIdx.hpp>
