@@ -1,1 +1,1 @@
-"""Calls an operator with JAX's arrays, through XLA's FFI. Start at call.py, and go on to ffi.py."""
+"""Calls an operator on JAX arrays, through XLA's FFI. Start at call.py, and then read ffi.py."""

@@ -1,4 +1,4 @@
-"""Matches the arguments of a call with JAX's arrays to an operator's parameters."""
+"""Matches a call's arguments to an operator's parameters, when the inputs are JAX arrays."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from kilnjit.errors import ArgumentError
 class JaxCall(NamedTuple):
     family: BaseFamily
     inputs: Sequence[Any]
-    passed: Sequence[object]  # The other arguments, in order. One that was left out is `_core.DEFERRED`.
+    passed: Sequence[object]  # The arguments after the inputs, in order. An omitted argument is `_core.DEFERRED`.
     integers: Sequence[int]
-    others: Arguments  # The same arguments, as the caller gave them.
+    others: Arguments  # The same arguments as `passed`, in the form that the caller wrote.
 
     @property
     def is_traced(self) -> bool:
@@ -31,7 +31,7 @@ class JaxCall(NamedTuple):
         given = [*operands, *(None for _ in self.family.roles.spec.outputs)]
         if not self.family.rules.aligned_arrays:
             return given
-        # XLA promises less alignment for an output than other frameworks do.
+        # Describe the outputs explicitly, since XLA guarantees less alignment for them than other frameworks do.
         return [Operand(operand.shape) for operand in self.family.bind_shapes(given, self.integers).operands]
 
     def scope(self) -> Scope:
@@ -74,7 +74,7 @@ def _as_array(name: str, value: Any) -> Any:
 
 
 def _device_of(array: Any, is_kernel: bool) -> int:
-    """Return the GPU to build for. A traced array has no device yet, so JAX's first one stands for it."""
+    """Return the GPU to build for, or -1 for the host. A traced array has no device, so assume JAX's first device."""
     import jax
 
     device = jax.local_devices()[0] if array is None or is_traced(array) else next(iter(array.devices()))

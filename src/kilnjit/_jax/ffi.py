@@ -1,4 +1,4 @@
-"""Turns a call of an operator with JAX's arrays into a call of XLA's FFI. native/core/xla_call.h runs it."""
+"""Turns an operator call on JAX arrays into an XLA FFI call. The FFI handler is in native/core/xla_call.h."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ from kilnjit.errors import ArgumentError
 
 _KERNEL_HANDLER = "kilnjit_kernel"
 _FUNCTION_HANDLER = "kilnjit_function"
-_KEY_DIGITS = 15  # A key of this many hexadecimal digits fits in XLA's signed integer.
-# Outside jit, XLA compiles a program for each distinct call. After this many, one program takes the values as data.
+_KEY_DIGITS = 15  # A key with this many hex digits fits in a signed 64-bit XLA attribute.
+# Outside jit, XLA compiles a new program for each set of scalar values. Past this limit, they are passed as an operand.
 _MAX_EAGER_PROGRAMS = 4
 
 
@@ -43,15 +43,15 @@ class XlaBuffer(NamedTuple):
 class XlaTensorMap(NamedTuple):
     buffer: int
     parameter: int
-    arguments: tuple[object, ...]  # Those of kilnjit.tensor_map. The first is a placeholder for the array.
+    arguments: tuple[object, ...]  # Arguments for kilnjit.tensor_map. The first is a placeholder for the array.
     keyword_names: tuple[str, ...]
 
 
 class XlaCall(NamedTuple):
-    """native/python/xla.cpp reads these fields by name."""
+    """A call, as registered with the FFI handler. native/python/xla.cpp reads these fields by name."""
 
     label: str
-    step: _core.Step  # Holds every argument that is known at tracing, already packed.
+    step: _core.Step  # The bound call, with every argument that is known at trace time already packed.
     buffers: tuple[XlaBuffer, ...]
     maps: tuple[XlaTensorMap, ...]
     stream_parameters: tuple[int, ...]
@@ -60,12 +60,12 @@ class XlaCall(NamedTuple):
 
 
 class _FfiCall(NamedTuple):
-    """A function of the operands, which returns the outputs."""
+    """A callable that takes the operands, makes the FFI call, and returns the outputs."""
 
     handler: str
     results: tuple[Any, ...]
     key: int
-    values: bytes | None  # None if they are passed as the last operand instead.
+    values: bytes | None  # The packed sizes and scalars, or None if they are passed as the last operand.
 
     def __call__(self, *operands: Any) -> list[Any]:
         import jax
@@ -78,9 +78,9 @@ class _FfiCall(NamedTuple):
         return list(ffi_call(*(mesh.varied(operand, axes) for operand in operands), key=self.key, **attributes))
 
 
-# The binary behind each key. Two loads of one source need different keys, because each has its own globals.
+# The artifact that owns each FFI key. Two loads of one source need different keys, since each load has its own globals.
 _binaries: dict[int, object] = {}
-# The key of each registered call, by its binary and by the parts that do not depend on sizes and numbers.
+# The FFI key of each registered call, indexed by (binary, the parts of the call other than sizes and scalars).
 _keys: dict[tuple[object, object], int] = {}
 
 
@@ -101,7 +101,7 @@ def run(call: JaxCall) -> Any:
         if use.is_output
     ]
     output_count = len(results)
-    for scratch in variant.scratch:  # XLA makes these as further results, which are then dropped.
+    for scratch in variant.scratch:  # XLA allocates scratch arrays as extra results, which are dropped below.
         results.append(_result_type(scratch.name, shapes.scratch_shape(scratch, scope), scratch.dtype))
     if variant.returns_result:
         results.append(_result_type("its result", (), variant.signature.result.dtype))
@@ -133,7 +133,7 @@ def _result_type(label: str, shape: tuple[int, ...], dtype_name: str) -> Any:
 
 
 def _prepare(call: JaxCall, variant: Variant, scope: Scope, results: tuple[Any, ...]) -> tuple[_FfiCall, list[Any]]:
-    """Register a call. Return its function, and the operands that follow the inputs."""
+    """Register a call. Return the FFI callable, and any extra operands to pass after the inputs."""
     import numpy
 
     def register(*_: object) -> tuple[int, bytes]:
@@ -142,16 +142,19 @@ def _prepare(call: JaxCall, variant: Variant, scope: Scope, results: tuple[Any, 
     _register_handlers()
     platform = call.family.callee.program.platform
     is_kernel = bool(variant.keyword_names)
-    # No array says which GPU a kernel is loaded on, so make the family's GPU current.
+    # Binding a kernel without arrays loads it on the current GPU, so make the call's GPU current.
     key, values = platform.in_context(call.family.device, register) if is_kernel else register()
     if _passes_values_as_data(call, key, values):
-        # The handler waits for the data, so XLA must not record it in a command buffer.
+        # The handler blocks to read the values, so use the handler that XLA does not record in a command buffer.
         return _FfiCall(_FUNCTION_HANDLER, results, key, None), [numpy.frombuffer(values, "uint8")]
     return _FfiCall(_KERNEL_HANDLER if is_kernel else _FUNCTION_HANDLER, results, key, values), []
 
 
 def _passes_values_as_data(call: JaxCall, key: int, values: bytes) -> bool:
-    """Reading the values as data stalls a GPU. So the first few are compiled in, and under jit on a GPU all are."""
+    """Say whether to pass the packed sizes and scalars as an operand, instead of compiling them into the program.
+
+    Reading the operand stalls a GPU, so the first few sets of values are compiled in. Under jit on a GPU, all sets are.
+    """
     if call.is_traced and call.family.device >= 0:
         return False
     compiled = _values_in_programs(key, tuple(array.shape for array in call.inputs if array is not None))
@@ -193,7 +196,7 @@ def _check_suits_jax(family: BaseFamily, variant: Variant, passed: Sequence[obje
 
 
 def _why_not_static(value: object, rule: ArgumentRule, type: Type, is_kernel: bool) -> str:
-    """Arguments other than inputs are packed once, for all runs of a program. Say why this one cannot be, if so."""
+    """Return why an argument cannot be packed once for all runs, as every non-input must be. Return "" if it can."""
     import jax
 
     if rule.source == "tensor_map" or value is None or value is _core.DEFERRED:
@@ -223,9 +226,9 @@ def _register_handlers() -> None:
 
 
 def _register(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequence[object]) -> tuple[int, bytes]:
-    """Register the parts of a call that do not depend on its sizes and numbers. Return their key, and those values.
+    """Register a call, apart from its sizes and scalars. Return the FFI key, and the sizes and scalars packed as bytes.
 
-    JAX's persistent cache outlives the process, so the key is a digest of the binary and of all that is registered.
+    JAX's persistent cache outlives the process, so the key is a digest of the binary and of everything registered.
     """
     traced = _trace(family, variant, scope, passed)
     bound = traced.step._describe()
@@ -239,7 +242,7 @@ def _register(family: BaseFamily, variant: Variant, scope: Scope, passed: Sequen
     left_out = tuple(value is _core.DEFERRED for value in passed)
     run_time_parts = repr([part for part in traced if part is not traced.step])
     shared = (entry.symbol, tuple(values.kept), left_out, run_time_parts)
-    # All loads of a source share a binary that has no variables, so they can share its keys too.
+    # If a binary has no global variables, all loads of its source share the binary, and so can share FFI keys too.
     owner = id(artifact) if has_variables(artifact) else artifact.binary
     if (owner, shared) not in _keys:
         if mirror := bound["callable"]._mirror:

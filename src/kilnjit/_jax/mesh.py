@@ -1,10 +1,10 @@
 """Gives an operator's outputs the types that JAX needs on a mesh of devices.
 
-Under shard_map, an array's type has the mesh axes along which it varies. JAX's FFI leaves those to its caller, and JAX
-would add or leave out a psum in the gradient if they were wrong.
+Under shard_map, an array's type lists the mesh axes along which the array varies. JAX's FFI does not infer these axes
+for its results. With the wrong axes, JAX would add or omit a psum in the gradient.
 
-On a mesh with explicit axes, the type also has the mesh axes over which each dimension is split. The FFI's results are
-not split, so they would not fit where JAX expects the type of an input, as in the carry of a scan.
+On a mesh with explicit axes, the type also says how each dimension is sharded. FFI results come back unsharded, so they
+must be resharded. Otherwise JAX rejects an output where it expects an input's type, as in the carry of a scan.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def varying_axes(arrays: Sequence[Any]) -> Axes:
 
 
 def varied(array: Any, axes: Axes) -> Any:
-    """Return the array with a type that varies along these axes too."""
+    """Return the array, with `axes` added to the varying mesh axes in its type."""
     import jax
 
     missing = axes and axes - varying_axes([array])
@@ -79,7 +79,7 @@ def _dimensions(declared: ArraySpec, rank: int) -> list[object]:
 
 
 def _without_repeats(parts: Sequence[Any]) -> list[Any]:
-    """A mesh axis can split only one dimension of an array, so leave it to the first."""
+    """A mesh axis can shard only one dimension of an array, so replace each later use of an axis with None."""
     used: set[object] = set()
     kept = []
     for part in parts:
@@ -94,9 +94,9 @@ def _without_repeats(parts: Sequence[Any]) -> list[Any]:
 
 @functools.lru_cache(maxsize=64)
 def batchable(function: Callable[..., list[Any]]) -> Any:
-    """Make vmap trace the function again for one item. Items of a sharded batch vary along more mesh axes.
+    """Make vmap retrace the function for a single item, since the items of a sharded batch vary along more mesh axes.
 
-    The result is jitted and kept, or else vmap and shard_map outside jit would compile it again at every call.
+    The wrapper is jitted and cached. Otherwise vmap and shard_map would recompile it on every call outside jit.
     """
     import jax
 

@@ -1,4 +1,4 @@
-"""Prepares a call with JAX's arrays for a sandbox, so that it can be checked or tuned."""
+"""Prepares a call on JAX arrays to run in a sandbox process, for checking or tuning."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from kilnjit.errors import ArgumentError, CaptureError
 
 
 def bind_to_check(op: BaseOp, args: Sequence[Any], keywords: Mapping[str, Any]) -> _core.Step:
-    """Bind a call for `kilnjit.check`, whether or not its arrays are JAX's."""
+    """Bind a call for `kilnjit.check`. The arrays may come from JAX or from any other framework."""
     jax = sys.modules.get("jax")
     first = args[0] if args else keywords.get(python_name(op._spec.inputs[0].name))
     if jax and isinstance(first, jax.Array):
@@ -34,7 +34,7 @@ def bind_to_check(op: BaseOp, args: Sequence[Any], keywords: Mapping[str, Any]) 
 
 
 def check_if_asked(op: BaseOp, call: JaxCall) -> None:
-    """Apply KILNJIT_CHECK. XLA's calls bypass the call core's observer, which does that for all other calls."""
+    """Check the call if KILNJIT_CHECK is set. The C++ core's hook covers other calls, but XLA bypasses that hook."""
     if not sessions.guard and settings.is_set("KILNJIT_CHECK"):
         start_observing_if_asked()
     if not sessions.guard:
@@ -50,7 +50,7 @@ def check_if_asked(op: BaseOp, call: JaxCall) -> None:
 
 
 def with_phantoms(call: JaxCall) -> Arguments:
-    """Return a call's arguments with phantoms for its inputs, so that the operator can make outputs like them."""
+    """Return the arguments with a Phantom (placeholder array) for each input, so that the outputs are Phantoms too."""
     import jax
 
     family = call.family

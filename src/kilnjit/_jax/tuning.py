@@ -1,4 +1,4 @@
-"""Chooses a tuned operator's candidate for a call with JAX's arrays."""
+"""Chooses which of a tuned operator's candidates runs a call on JAX arrays."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ _MAX_CACHED_KINDS = 4096
 
 
 def with_chosen_family(call: JaxCall) -> JaxCall:
-    """Return the call with the family of the candidate that should run it."""
+    """Return the call, with its `family` replaced by the family of the chosen candidate."""
     import jax
 
     family = call.family
     assert isinstance(family, TunedFamily)
-    # XLA's buffers are all contiguous and aligned alike, so the sizes and the other arguments decide the kind.
+    # XLA's buffers are all contiguous and equally aligned, so the choice depends only on shapes and other arguments.
     shapes = tuple(array if array is None else array.shape for array in call.inputs)
     key = (shapes, *call.integers, _core.kind_of(call.passed, family.rules.are_exact, True))
     if key in family.chosen_by_kind:

@@ -1,12 +1,12 @@
-"""Writes the sizes and the numbers of one call as bytes, which travel with XLA's program or as its last operand.
+"""Packs the sizes and scalar arguments of one call into bytes, which become an XLA attribute or the last operand.
 
-The process then stores nothing per distinct value. native/core/xla_values.h reads the bytes. Each number in them
-is a word of 64 bits, and they have these parts:
+Since XLA carries the values, kilnjit need not store each distinct set. native/core/xla_values.h reads the bytes.
+Counts, sizes and offsets are 64-bit words. The layout is:
 
-1. The size of the memory that the pointees need. A pointee is what an argument points to, such as text.
+1. The total size of the pointees. A pointee is the data that an argument points to, such as a string.
 2. For each buffer, its rank and its shape.
-3. For a kernel, its grid, block and cluster, and then smem, cooperative and pdl. A cluster of zeros stands for none.
-4. For each argument, its index and its packed bytes. Then follows -1, or its pointee's offset, size and bytes.
+3. For a kernel, its grid, block and cluster, and then smem, cooperative and pdl. A cluster of zeros means no cluster.
+4. For each argument, its index and its packed bytes. Then the pointee's offset, size and bytes, or -1 if none.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ _ADDRESS_KINDS = ("pointer", "span", "encoded")
 
 class Values(NamedTuple):
     data: bytes
-    # What each argument and field needs from the registered step: None for its default or null, an address in hex for
-    # memory that the step keeps alive, or "" if `data` has everything.
+    # What the FFI handler needs from the registered call, for each argument and struct field: None for a default or
+    # null, a hex address for memory that the registered call keeps alive, or "" if `data` is enough.
     kept: list[str | None]
 
 
@@ -43,7 +43,7 @@ def pack_values(bound: _core._BoundCall, shapes: Iterable[Sequence[int]]) -> Val
     for index, (value, packed) in enumerate(bound["arguments"]):
         if value is None:
             kept.append(None)
-        elif index >= len(signature.types):  # A struct's field that holds an address. It is packed with its struct.
+        elif index >= len(signature.types):  # A pointer field of a struct. Its bytes are packed with the struct.
             kept.append(packed.hex())
         elif (pointee := _pointee(signature, index, value, packed)) is not None:
             kept.append("")
@@ -61,7 +61,7 @@ def _words(*numbers: int) -> bytes:
 
 
 def _pointee(signature: Signature, index: int, value: object, packed: bytes) -> bytes | None:
-    """Return the bytes that an argument points to, if the call can use a copy of them."""
+    """Return the bytes that an argument points to, or None if a copy cannot replace the original."""
     kind = signature.types[index].kind
     if kind not in _ADDRESS_KINDS:
         return None

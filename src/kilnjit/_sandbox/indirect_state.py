@@ -1,4 +1,4 @@
-"""Adds to a staged call what it reaches indirectly: its library's variables, and memory behind stored addresses."""
+"""Adds indirectly used memory to a call staged for the sandbox: global variables, and targets of stored pointers."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ from kilnjit.errors import CaptureError
 
 _MAX_TABLE_BYTES = 1 << 20  # A larger array is not searched for addresses.
 _PLAUSIBLE_ADDRESSES = range(1 << 32, 1 << 56)
-_MAX_MISSES = 64  # After this many words that look like addresses but are unmapped, take the array for plain numbers.
-_HOST_REACH_BYTES = 64 << 20  # A mapping on the host can hold a whole heap, so only this much of it is taken.
+_MAX_MISSES = 64  # After this many address-like words prove to be unmapped, stop searching the array.
+_HOST_REACH_BYTES = 64 << 20  # A host mapping can be a whole heap, so save at most this much past the last pointer.
 
 
 class Pointer(NamedTuple):
-    """An address that is stored in one region, and leads into another."""
+    """An address that is stored in one region and points into a region of the same call."""
 
     region: int
     offset: int
@@ -39,19 +39,19 @@ class Pointer(NamedTuple):
 
 class _StoredAddress(NamedTuple):
     table: View
-    offset: int  # In the table's region.
+    offset: int  # Byte offset of the stored address in the table's region.
     address: int
     allocation: MemoryRange
 
 
 def stored_addresses(staged: StagedCall) -> list[_StoredAddress]:
-    """Return each word in the call's arrays and variables that is an address of this process."""
+    """Scan the call's arrays and variables for 64-bit words that are valid addresses in this process."""
     views = [view for view in staged.manifest.views if view.region not in staged.filled_regions]
     return staged.device.within(lambda: [stored for view in views for stored in _addresses_in(view, staged)])
 
 
 def follow_addresses(staged: StagedCall) -> tuple[Pointer, ...]:
-    """Add a region for each allocation that a stored address leads into, unless it leads into an argument."""
+    """Add a region for each allocation that a stored address points into, unless the address has a region already."""
     found = stored_addresses(staged)
     by_allocation: dict[MemoryRange, list[_StoredAddress]] = {}
     for stored in found:
@@ -71,7 +71,7 @@ def follow_addresses(staged: StagedCall) -> tuple[Pointer, ...]:
 
 
 def add_host_variables(staged: StagedCall) -> None:
-    """Add the variables that a host function may use. Each region's symbol is its offset in the library."""
+    """Add a region for each variable that a host function may use, with its offset in the library as the `symbol`."""
     recipe, artifact, entry = staged.origin
     if staged.manifest.launch or not has_variables(artifact):
         return
@@ -89,9 +89,9 @@ def add_host_variables(staged: StagedCall) -> None:
         staged.add_region(VARIABLE_PREFIX + variable.name, region, address)
 
     for variable in image.variables:
-        symbol = image.name_of(variable.node).replace("_ZGV", "_Z", 1)  # Treat a static's guard as the static.
-        # Leave out a local static that only this function uses. It may be an "is configured" flag, which must start
-        # as false in another process.
+        symbol = image.name_of(variable.node).replace("_ZGV", "_Z", 1)  # Map a static's init guard to the static.
+        # Skip a local static that no other function uses. Such a static may be an "is configured" flag, which must
+        # start as false in the sandbox.
         is_private = symbol.startswith("_ZZ") and variable.node not in reached_by_others
         if variable.node not in reached or symbol not in users or is_private:
             continue
@@ -100,7 +100,7 @@ def add_host_variables(staged: StagedCall) -> None:
         add(variable, "host", _address_of(variable, [item for item in instances if item.meaning == own.meaning]))
 
     if image.device_variables:
-        with staged.callable._mirror.around(is_direct=False):  # This brings the library's copies up to date.
+        with staged.callable._mirror.around(is_direct=False):  # Entering syncs the copies of the library's variables.
             names = {use.variable for use in state.sharing.uses_of_function(own, entry)}
         for variable in image.device_variables:
             look_up = functools.partial(own.library.device_variable, int(variable.node))
@@ -109,7 +109,7 @@ def add_host_variables(staged: StagedCall) -> None:
 
 
 def _address_of(variable: Definition, instances: list[Instance]) -> int:
-    """A library's binaries share their variables, and the first binary that has one holds its memory."""
+    """Return a variable's address. A library's binaries all use the copy in the first binary that defines it."""
 
     def alike(image: HostImage) -> Iterator[Definition]:
         return (item for item in image.variables if (item.name, item.unit) == (variable.name, variable.unit))
@@ -140,7 +140,7 @@ def _addresses_in(view: View, staged: StagedCall) -> Iterator[_StoredAddress]:
 
 
 def _pointee(table: View, staged: StagedCall) -> str:
-    """Return the dtype that a table's addresses lead to, if its C++ type says."""
+    """Return the dtype that a pointer table points to, such as float32 for `float**`, or "other" if unknown."""
     arguments = arguments_and_fields(staged.manifest)
     type = next((argument.type for argument in arguments if argument.name == table.name), "")
     match = re.fullmatch(r"([^*]+)\*\s*\*", re.sub(r"\bconst\b", "", type))

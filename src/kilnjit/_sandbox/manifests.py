@@ -1,4 +1,4 @@
-"""Looks things up in the manifest of a saved call."""
+"""Helpers for reading a manifest, which describes a saved call's arguments, memory regions and arrays (views)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Detects overruns: an array lies between margins of poison, and a changed byte there shows a stray write."""
+"""Detects overruns. The margins around an array are filled with a poison byte, so any change is a stray write."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from kilnjit._devices.blocks import Block
 from kilnjit._model.formats.capture import Region
 from kilnjit._sandbox.capture.transfer import Span
 
-# As a float, the first poison is a NaN and the second is huge. As an integer, they are -1 and huge.
+# Repeated 0xFF reads as NaN, or as -1 in an integer. Repeated 0x7B reads as a huge number of either type.
 POISONS = (0xFF, 0x7B)
 
 
@@ -30,13 +30,13 @@ class Margin(NamedTuple):
 
 
 def centre(region: Region, block: Block, unit: int) -> int:
-    """Return an address for a region near the middle of a block. It is its remainder past a multiple of `unit`."""
+    """Return an address near the middle of the block, at `region.remainder` bytes past a `unit` boundary."""
     spare = block.end - block.start - region.size
     return block.start + spare // 2 // unit * unit + region.remainder
 
 
 def around(array: Span, block: Block, poison_after: int, poison_before: int) -> list[Margin]:
-    """Return the rest of a block as two margins: the one after the array, and the one before it."""
+    """Return the two parts of the block outside the array: the margin after the array, then the margin before."""
     end = array.address + array.size
     after = array._replace(address=end, size=block.end - end)
     before = array._replace(address=block.start, size=array.address - block.start)

@@ -1,4 +1,4 @@
-"""Makes a callable from a capture's sources, to run on another device, to try an edited file, or to tune."""
+"""Rebuilds a captured call's function from its saved sources: for another device, an edited file, or tuning."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from kilnjit.errors import CaptureError
 def load_callable(
     folder: str, manifest: Manifest, arch: str, edited_source: str | None = None, name: str = ""
 ) -> Function | Kernel:
-    """Return the captured function or kernel, or the one called `name`, as built from the capture's sources.
+    """Return the captured function or kernel, built from the capture's sources. `name` selects a different function.
 
-    `edited_source` replaces the source that has the same file name, or else the source that has the entry point.
+    `edited_source` replaces the source with the same file name. If no name matches, it replaces the entry point's file.
     """
     if not manifest.recipe or len(manifest.sources) != len(manifest.recipe.sources):
         raise CaptureError(f"{folder} has no sources to build from.")
@@ -35,7 +35,7 @@ def load_callable(
         edited_name = os.path.basename(edited_source)
         index = names.index(edited_name) if edited_name in names else recipe.entry_source
         original = origins[index]
-        # Headers beside the edited file come first, and then those that were beside the original.
+        # Search for headers in the edited file's folder first, and then in the original file's folder.
         include_dirs = (os.path.dirname(edited_source), os.path.dirname(original.path), *options.include_dirs)
         options = options._replace(include_dirs=include_dirs)
         origins[index] = sources.from_paths(edited_source, original.lang)[0]
@@ -71,5 +71,5 @@ def packed_size(argument: Argument) -> int:
 
 
 def _normalized(type_text: str) -> str:
-    """Drop the differences of spelling that do not change how an argument is passed."""
+    """Remove spelling differences that do not affect how an argument is passed."""
     return type_text.removeprefix("const ").replace("long long", "long")

@@ -1,4 +1,4 @@
-"""Loads the code of a captured call in this process, and binds it to memory that has the captured inputs."""
+"""Loads a captured call's binary into this process, and binds the call to memory that holds the captured inputs."""
 
 from __future__ import annotations
 
@@ -61,13 +61,13 @@ class RestoredCall:
     def __init__(
         self, manifest: Manifest, device: Device, binary: bytes, loaded: dict[bytes, Any] | None = None
     ) -> None:
-        """Load the binary, unless it is in `loaded` already."""
+        """Load the binary. `loaded` is an optional cache of the binaries that are loaded already."""
         self._manifest = manifest
         self._device = device
         self._binary = binary
         self._launch = manifest.launch
         self._loaded = {} if loaded is None else loaded
-        self.variable_addresses: dict[int, int] = {}  # For the regions that are variables of the binary.
+        self.variable_addresses: dict[int, int] = {}  # By region index, for the binary's global variables.
         self._callable = None if manifest.is_foreign else self._load()
 
     def allocate(self) -> Memory:
@@ -75,7 +75,7 @@ class RestoredCall:
         for index, region in enumerate(self._manifest.regions):
             address = self.variable_addresses.get(index)
             if not address:
-                # The region ends with its allocation, so that a sanitizer sees the first byte past it.
+                # Put the region at the very end of the allocation, so that a sanitizer sees a 1-byte overrun.
                 allocation = self._device.allocate(region.memory, region.remainder + region.size)
                 address = allocation + region.remainder
             addresses.append(address)
@@ -112,7 +112,7 @@ class RestoredCall:
         return Prepared(make_plan(self._packed_signature(), {}, platform, load_kernel))
 
     def _find_variables(self, kernels: LoadedKernels) -> None:
-        """Find the address of each captured variable that the binary has with the same size."""
+        """Look up each captured variable in the loaded binary. Record its address only if the size is unchanged."""
         platform = _devices.get(self._manifest.platform)
         for index, region in enumerate(self._manifest.regions):
             if region.symbol:
@@ -122,7 +122,7 @@ class RestoredCall:
                     self.variable_addresses[index] = address
 
     def _find_library_variables(self, library: LoadedLibrary) -> None:
-        """In host code, the symbol of a variable's region is its offset."""
+        """Record the variables' addresses for host code, where `region.symbol` is an offset in the library."""
         for index, region in enumerate(self._manifest.regions):
             if region.symbol and region.memory == "host":
                 self.variable_addresses[index] = library.base + int(region.symbol)
@@ -130,7 +130,7 @@ class RestoredCall:
                 self.variable_addresses[index] = place[0]
 
     def _packed_signature(self) -> Signature:
-        """The arguments are packed already, so return a signature that takes each as a struct of the same size."""
+        """Return a signature that takes each argument as an opaque struct, since the arguments are packed already."""
         arguments = self._manifest.arguments
         types = tuple(Type("record", item.type, "struct", rebuild.packed_size(item), item.align) for item in arguments)
         names = tuple(item.name for item in arguments)

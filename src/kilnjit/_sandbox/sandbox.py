@@ -1,7 +1,8 @@
-"""Keeps a process in which calls can crash or hang without harm to the caller.
+"""Manages the sandbox: a child process in which calls can crash or hang without harming the caller.
 
-Requests and replies are pickled. On the host, each request runs in a fork, so that it cannot affect the next. A
-device's context is slow to create, so requests for a device share one, and the process ends at the first fault.
+Requests and replies are pickled. On the host, each request runs in its own fork, so requests cannot affect each other.
+A device context is slow to create, so requests for a device share one context, and the process exits at the first
+fault.
 """
 
 from __future__ import annotations
@@ -30,9 +31,9 @@ T = TypeVar("T")
 _UNSET = ("KILNJIT_CAPTURE", "KILNJIT_RECORD", "KILNJIT_ARCH", "KILNJIT_CHECK")
 _START_SECONDS = 120.0
 
-# An idle sandbox holds several hundred MB of a GPU, so each program keeps only one.
+# An idle sandbox holds several hundred MB of GPU memory, so keep only one for each child module.
 _pools: dict[str, workers.Pool[Sandbox]] = collections.defaultdict(lambda: workers.Pool(max_idle=1))
-_fflush = ctypes.CDLL(None).fflush  # fflush(NULL) writes out what a call has printed through C's streams.
+_fflush = ctypes.CDLL(None).fflush  # fflush(NULL) flushes whatever a call has printed through C's stdio.
 
 
 class TimedOut(Exception):
@@ -40,20 +41,20 @@ class TimedOut(Exception):
 
 
 class Sandbox(workers.WorkerProcess):
-    """The caller's side. `module` is the program to run, which calls `serve`."""
+    """The parent's handle to a sandbox process. The process runs `python -m module`, and `module` calls `serve`."""
 
     def __init__(self, module: str, platform: str, device_index: int, wrapper: Sequence[str] = ()) -> None:
         self._command = [*wrapper, sys.executable, "-P", "-m", module, platform, str(device_index)]
         self._variables: dict[str, str] = {}
         self._is_ready = False
-        self._key: object = None  # `borrow` reuses it only for the same key.
+        self._key: object = None  # `borrow` reuses an idle sandbox only if this key matches.
         self.printed = ""  # The end of what the last request printed.
 
     @classmethod
     def borrow(cls, module: str, device: Device, idle_seconds: float) -> contextlib.AbstractContextManager[Sandbox]:
-        """Lend a sandbox on the same physical device as this process. It may not have started yet.
+        """Lend a sandbox that uses the same physical device as `device`. Its process may not have started yet.
 
-        It then keeps running for a while, since starting one takes longer than a request.
+        After use, the process is kept for `idle_seconds`, since starting a process takes longer than a request.
         """
         environment = settings.read().without("PYTEST_CURRENT_TEST").env  # pytest changes that variable for each test.
         key = (device.platform, device.index, paths.working_folder(), dict(environment))
@@ -75,7 +76,7 @@ class Sandbox(workers.WorkerProcess):
         self.end()
 
     def start(self) -> None:
-        """Start the process unless it is running. This does not wait until it is ready."""
+        """Start the process if it is not running. Do not wait for it to become ready."""
         if self.is_running:
             return
         self.end()
@@ -84,7 +85,7 @@ class Sandbox(workers.WorkerProcess):
         self.launch(self._command, paths.working_folder() or "/", environment | self._variables)
 
     def ask(self, request: object, timeout: float) -> Any:
-        """Return the reply, or raise it if it is an Error. `timeout` excludes the time for the process to start."""
+        """Send a request and return the reply. A reply that is an Error is raised. `timeout` excludes start-up."""
         self.start()
         try:
             self._wait_until_ready()
@@ -129,10 +130,10 @@ class Sandbox(workers.WorkerProcess):
 
 
 def serve(answer: Callable[[Any, Device], object], warm_up: Callable[[Device], None] | None = None) -> NoReturn:
-    """Answer requests until the caller closes the pipe. The program's arguments name the device."""
+    """Main loop of the sandbox process: answer requests until the parent closes the pipe. argv names the device."""
     platform, index, *identity = sys.argv[1:]
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash here is expected, and needs no core file.
-    # The calls must neither read the requests nor print among the replies.
+    # Move the pipes off stdin and stdout, so that user code cannot consume requests or print into the replies.
     requests = os.fdopen(os.dup(0), "rb")
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -167,20 +168,20 @@ def serve(answer: Callable[[Any, Device], object], warm_up: Callable[[Device], N
         )
         device.within(loop)
     except Error as error:
-        # With an identity, the caller is using this device, so the device cannot be shared. The call is not at fault.
+        # An identity means that the parent is using this device. Blame the failure on sharing, not on the call.
         unshared = CaptureError(f"another process cannot have its device: {error}")
         send(failure=unshared if identity else portable(error))
     os._exit(0)
 
 
 def portable(error: Error) -> Error:
-    """Return an error that can be pickled. Its class is the public one, which derives directly from Error."""
+    """Return a picklable copy of an error. The copy has the public base class that derives directly from Error."""
     public_class: type[Error] = next((base for base in type(error).__mro__ if Error in base.__bases__), Error)
     return public_class(str(error))
 
 
 def _find_device(platform: str, identity: str) -> Device:
-    """Return the device with this identity. If there is none, asking the one after the last raises an error."""
+    """Return the device with this identity. If none matches, `open_device` raises when the indices run out."""
     devices = (_devices.get(platform).open_device(index) for index in itertools.count())
     return next(device for device in devices if device.identity() == identity)
 

@@ -1,4 +1,4 @@
-"""Prepares one call for a sandbox, with what its operator, if it has one, declares about its arrays."""
+"""Prepares one call to run in a sandbox. For an operator, it also applies the declared role of each array."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ class StagedCall(Snapshot):
         super().__init__(step, follows_raw_addresses)
         self.prepare()
         uses = self.variant.array_parameters() if self.variant else {}
-        # The operator's name for each view that is one of its arrays.
+        # Maps a view's name to the name of that array in the operator's declaration.
         self.array_names: dict[str, str] = {name: use.name for name, use in uses.items()}
         self.scratch_views = tuple(name for name, use in uses.items() if use.is_scratch)
-        self.filled_regions: set[int] = set()  # The outputs, whose content before the call does not matter.
+        self.filled_regions: set[int] = set()  # Output regions. They get a fill byte instead of saved contents.
 
         fills = {name: _ZEROS if use.is_zeroed else POISON for name, use in uses.items() if use.is_output}
         regions = list(self.manifest.regions)
@@ -26,7 +26,7 @@ class StagedCall(Snapshot):
             if len(wanted) == 1 and (fill := wanted.pop()):  # An output that overlaps an input is not filled.
                 regions[index] = region._replace(fill=fill)
                 self.filled_regions.add(index)
-        # The declaration knows better than the C++ types do which arrays are written.
+        # To decide which arrays are written, trust the operator's declaration over the C++ types.
         views = tuple(
             view._replace(written=uses[view.name].is_written) if view.name in uses else view
             for view in self.manifest.views

@@ -1,4 +1,4 @@
-"""Decides how many times to run a call that is being timed, and how long to wait for one."""
+"""Decides how many times to run a call for timing, and how long to wait before treating the call as hung."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kilnjit._devices.device import Device
 _MIN_COUNT = 3
 _FIRST_COUNT = 4
 _MAX_COUNT = 1000
-LEAST_TIMED_CALLS = 1 + _FIRST_COUNT  # `sample` may make this many calls, however long they take.
+LEAST_TIMED_CALLS = 1 + _FIRST_COUNT  # `sample` can make this many calls even if that exceeds its time budget.
 _PATIENCE_SECONDS = 3.0
 _PATIENCE_FACTOR = 50
 MAX_LIMIT_SECONDS = 1_000_000  # setitimer refuses much larger numbers.
@@ -37,7 +37,7 @@ def time_limit(seconds: float) -> Iterator[None]:
 def sample(
     device: Device, call: Callable[[], object], seconds: float, prepare: Callable[[], object] | None, is_cold: bool
 ) -> list[float]:
-    """Return the times of as many calls as take about `seconds`, counting the time that `prepare` takes."""
+    """Time `call` repeatedly for about `seconds`, and return each duration. `prepare` counts against that budget."""
     start = time.perf_counter()
     device.time_calls(call, 1, prepare, is_cold)  # The first call warms the device up, and is not counted.
     count = _MIN_COUNT if time.perf_counter() - start > seconds else _FIRST_COUNT

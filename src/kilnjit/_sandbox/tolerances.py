@@ -1,4 +1,4 @@
-"""Compares outputs and results, and says how far they may differ and still count as equal."""
+"""Compares output arrays and return values, and computes the default tolerances for rounding errors."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from kilnjit._model.dtypes import DTYPE_SIZES
 from kilnjit._model.formats.capture import StoredType
 
 _COMPLEX_PART_DTYPES = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
-# Sums that are added in another order differ by about this fraction of their typical size.
+# Default rtol for each dtype: roughly how much a sum changes when its terms are added in a different order.
 _ROUNDING = {"float16": 4e-3, "bfloat16": 3.2e-2, "float32": 2e-4, "float64": 1e-10}
 _FLOAT8_ROUNDING = 0.25
-_SAMPLE_COUNT = 1009  # A prime number of samples is unlikely to fall in step with an array's rows.
-_MASK_FACTOR = 1024  # An element this many times larger than the 2nd percentile is taken for a mask, as -1e9 is.
+_SAMPLE_COUNT = 1009  # Prime, so that the sampling stride is unlikely to line up with an array's rows.
+_MASK_FACTOR = 1024  # An element this many times the 2nd percentile is assumed to be a mask value, such as -1e9.
 
 
 class Deviation(NamedTuple):
-    """The number of elements that differ, and the first of them."""
+    """The number of elements that differ, and the offset and values of the first mismatch."""
 
     differing: int
     offset: int  # In bytes.
@@ -33,7 +33,7 @@ def is_floating(dtype: str) -> bool:
 def compare(
     expected: int, actual: int, size: int, dtype: str = "uint8", rtol: float = 0.0, atol: float = 0.0
 ) -> Deviation | None:
-    """Compare the elements at two addresses of the host."""
+    """Compare `size` bytes of elements at two host addresses. Return None if all match."""
     count, offset, right, wrong = _core.compare(expected, actual, size, dtype, rtol, atol)
     if not count:
         return None
@@ -42,7 +42,7 @@ def compare(
 
 
 def results_agree(type: StoredType, expected: str | None, actual: str | None, rtol: float, atol: float) -> bool:
-    """Compare two results, given as text. None is a result that cannot be compared, and agrees with any."""
+    """Compare two return values, given as text. None marks a value that cannot be compared, and matches anything."""
     if expected is None or actual is None or expected == actual:
         return True
     if type.kind not in ("real", "complex"):
@@ -52,10 +52,10 @@ def results_agree(type: StoredType, expected: str | None, actual: str | None, rt
 
 
 def of_rounding(dtype: str, expected: memoryview, rtol: float | None = None) -> tuple[float, float]:
-    """Return an rtol and an atol that allow for another order of summation.
+    """Return an rtol and an atol that allow for summing in a different order.
 
-    An element near zero is the difference of larger terms, so the atol scales with the typical element. That is the
-    lower quartile of the distinct magnitudes, and not their median, since a mask can make most elements huge.
+    An element near zero results from larger terms cancelling, so atol scales with the typical element. "Typical" is the
+    lower quartile of the distinct magnitudes. The median would not do: a mask such as -1e9 can fill most elements.
     """
     dtype = _COMPLEX_PART_DTYPES.get(dtype, dtype)
     if "float" not in dtype:
@@ -67,7 +67,7 @@ def of_rounding(dtype: str, expected: memoryview, rtol: float | None = None) -> 
     offsets = {index * count // _SAMPLE_COUNT * size for index in range(_SAMPLE_COUNT)}
     sample = _core.decode(b"".join(expected[offset : offset + size] for offset in offsets), dtype)
     magnitudes = sorted({abs(value) for value in sample if value and math.isfinite(value)})
-    if len(magnitudes) < 2:  # The only value sampled may be the mask.
+    if len(magnitudes) < 2:  # A single distinct value may just be the mask value.
         return rtol, 0.0
     ceiling = _MASK_FACTOR * magnitudes[len(magnitudes) // 50]
     ordinary = [magnitude for magnitude in magnitudes if magnitude <= ceiling]

@@ -1,5 +1,5 @@
-"""The tuner. It times the candidates, and gives each call the quickest that has matched the reference on similar calls.
+"""The tuner. It times candidate implementations, and picks for each call the fastest that is known to be correct.
 
-Similar calls form a *kind*, by the rules of native/core/call_kind.h. Start at tuner.py. Its front ends are tune.py for
-a plain call, and tuned_op.py for an operator.
+A candidate is correct for a *kind* (a group of similar calls, see native/core/call_kind.h) if it matched the reference
+on calls of that kind. Start at tuner.py. The front ends are tune.py for plain calls and tuned_op.py for operators.
 """

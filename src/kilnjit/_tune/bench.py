@@ -19,12 +19,12 @@ from kilnjit.errors import ArgumentError
 
 _Timed = Callable[[], object]
 
-_ROUNDS = 7  # The contenders take turns, so that a drifting clock rate affects them all equally.
+_ROUNDS = 7  # The callables take turns for this many rounds, so that clock drift affects them all equally.
 _PROBE_SECONDS = 0.005
 _LEAST_DEVICE_SECONDS = 5e-7  # Even an empty kernel adds more than this to the time between two events.
 _LEAST_SAMPLE_SECONDS = 1e-4  # Shorter calls on the host are timed in groups.
 _WAIT_COUNT = 5
-_WAIT_FACTOR = 20  # A group must take this many times longer than the wait for JAX that follows it.
+_WAIT_FACTOR = 20  # A group of calls must take this many times as long as the wait for JAX that ends the group.
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Timing:
 
 
 class Timings(dict[Any, Timing]):
-    """The Timing of each contender, by its name. It prints as a table, with the quickest first."""
+    """The Timing of each callable, by name. Prints as a table, fastest first."""
 
     def __repr__(self) -> str:
         rows = [f"{'median':>10}  {'spread':>10}  {'':>8}  {'clock':<6}  name"]
@@ -70,15 +70,15 @@ def bench(
 def bench(
     calls: _Timed | Mapping[Any, _Timed], /, *, cold: bool = True, seconds: float = 0.2, device: int | str | None = None
 ) -> Timing | Timings:
-    """Time a callable that takes no arguments, or each in a dict, for about `seconds` each.
+    """Time a callable that takes no arguments, or each callable in a dict, for about `seconds` each.
 
-    A call that queues work on the GPU is timed by the GPU, with its L2 cache emptied first if `cold`
-    is true. Any other call is timed by the host. `device` is a GPU's index, or "cpu", to say which clock to read.
+    A call that queues GPU work is timed on the GPU, after flushing the L2 cache if `cold` is true. Any other call is
+    timed on the host. To force the choice of clock, set `device` to a GPU's index or to "cpu".
     """
     contenders = dict(calls) if isinstance(calls, Mapping) else {None: calls}
     _check_arguments(contenders, seconds, device)
     for call in contenders.values():
-        _wait_for(call())  # This may compile or tune, and it starts the device that the call uses.
+        _wait_for(call())  # Warm-up. The first call may compile or tune, and it initialises the call's device.
     chosen = _choose_device(device)
     if chosen.within(chosen.is_recording_a_graph):
         raise ArgumentError("bench cannot run while a CUDA graph is being captured.")
@@ -133,7 +133,7 @@ def _measure(
 
 
 def _turns(contenders: list[tuple[Any, _Timed]]) -> Iterator[tuple[Any, _Timed]]:
-    """Yield the contenders in a new order for each round, since a hot call slows the GPU down for the next one."""
+    """Yield the callables in a new order each round, since a heavy call heats the GPU and slows the next call."""
     generator = random.Random(0)
     for _ in range(_ROUNDS):
         yield from generator.sample(contenders, len(contenders))
@@ -149,7 +149,7 @@ def _queues_work(call: _Timed, device: Device) -> bool:
 
 
 def _sample_on_host(call: _Timed, device: Device, seconds: float) -> list[float]:
-    """Time groups of calls. Each time includes the wait for what they have queued on any stream."""
+    """Time the call on the host, in groups. Each group's time includes waiting for its work on all streams."""
     count = 1
 
     def group() -> None:
@@ -166,11 +166,11 @@ def _sample_on_host(call: _Timed, device: Device, seconds: float) -> list[float]
 
 
 def _wait_for(result: object) -> None:
-    """JAX returns its arrays before it has computed them, and the callable may have dropped them."""
+    """Wait for all pending JAX work. JAX computes asynchronously, and the callable may not return all its arrays."""
     if not (jax := sys.modules.get("jax")) or not sys.modules["jax._src.xla_bridge"].backends_are_initialized():
         return
     jax.block_until_ready(result)
-    # Each device runs its programs in order, so waiting for a new one waits for all earlier ones.
+    # Each device runs programs in order, so queue a trivial program on each device and wait for that.
     function, arrays = _last_in_line()
     jax.block_until_ready([function(array) for array in arrays])
 

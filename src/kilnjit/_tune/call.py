@@ -1,4 +1,4 @@
-"""Defines what a front end gives to the tuner: the candidates, the rules, and a call to try them on."""
+"""Defines the tuner's inputs: the candidate implementations, the tuning options, and the call to tune."""
 
 from __future__ import annotations
 
@@ -18,19 +18,19 @@ DEFAULT_TIMEOUT_SECONDS = 120.0
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    name: str  # Identifies it in a stored choice.
+    name: str  # Identifies the candidate in a stored choice.
     label: str
-    values: Mapping[str, Any]  # As the user gave them.
+    values: Mapping[str, Any]  # The candidate's settings, as the user gave them.
 
 
 class TuningRules(NamedTuple):
-    # If the user gives none, the first candidate that runs is the reference.
+    # The source of the correct outputs. If None, the first candidate that runs is the reference.
     reference: Candidate | Callable[..., Any] | None = None
-    as_given: tuple[str, ...] = ()  # The elements of these inputs are never made up.
+    as_given: tuple[str, ...] = ()  # Names of the inputs that must never be replaced with random data.
     rtol: float | None = None
     atol: float | None = None
     timeout: float = DEFAULT_TIMEOUT_SECONDS
-    repeat: int = 0  # The number of timed calls. With 0, each candidate is timed for a while.
+    repeat: int = 0  # The number of timed calls. 0 means timing each candidate for a fixed duration.
     is_plain_call: bool = False
 
     @property
@@ -58,28 +58,28 @@ class Captured(NamedTuple):
 
 
 class TunableCall(abc.ABC):
-    """A real call, or one that tuning has made up from a real one to cover more sizes and values."""
+    """A real call, or a synthetic call that tuning derives from a real call to cover more sizes and values."""
 
-    # Calls of one kind have equal values here. A wide kind also ignores whether 3, 5 and 7 divide the sizes.
+    # Hashable keys that group similar calls. `wide_kind` is coarser: it ignores whether 3, 5 and 7 divide the sizes.
     kind: object
     wide_kind: object
-    has_least_sizes = False  # Its sizes are the least of its wide kind that 3, 5 and 7 do not divide.
-    has_reals = False  # One of its arguments is a real number.
-    has_data = True  # False if only its arrays' shapes are known, because JAX traces it or it is made up.
+    has_least_sizes = False  # The sizes are the smallest in the wide kind that are not divisible by 3, 5 or 7.
+    has_reals = False  # At least one argument is a real number.
+    has_data = True  # False if only the arrays' shapes are known, as in a synthetic call or under JAX tracing.
     is_runnable = True
     may_drop_strides = False  # A strided input may be replaced by a contiguous one.
     label = "this call"
-    fixed_in_place: Collection[str] = ()  # These arrays must keep their alignment, which a condition depends on.
-    output_names: Sequence[str] = ()  # A Python reference must return these.
+    fixed_in_place: Collection[str] = ()  # Arrays that must keep their alignment, because a condition tests it.
+    output_names: Sequence[str] = ()  # The outputs that a Python reference must return.
 
     def __init__(self, candidates: list[Candidate], device: Device) -> None:
-        self.candidates = candidates  # In their declared order, after the user's reference.
+        self.candidates = candidates  # The user's reference first, then the rest in declared order.
         self.device = device
         self.refusals: dict[Candidate, Error] = {}
-        self.agreed: list[Candidate] = []  # Those that matched the reference on this call's own data.
+        self.agreed: list[Candidate] = []  # Candidates that matched the reference on this call's own data.
 
     def can_be_run(self) -> bool:
-        """Nothing can be run while a CUDA graph is being captured."""
+        """Say whether the call can be measured now. It cannot while a CUDA graph is being captured."""
         device = self.device.with_current_stream()
         return self.is_runnable and not device.within(device.is_recording_a_graph)
 
@@ -89,22 +89,22 @@ class TunableCall(abc.ABC):
 
     @abc.abstractmethod
     def check(self, candidate: Candidate) -> None:
-        """Build a candidate, and raise an error unless it takes this call."""
+        """Build a candidate, and raise an error if the candidate does not accept this call."""
 
     @abc.abstractmethod
     def stage(self, candidate: Candidate) -> StagedCall | Captured: ...
 
     @abc.abstractmethod
     def extremes(self) -> tuple[TunableCall, TunableCall]:
-        """Make up the calls with the least and the greatest sizes of this wide kind. Their real numbers change too."""
+        """Return synthetic calls with the smallest and largest sizes of this wide kind, and with other real numbers."""
 
     def other_kinds(self) -> Iterator[tuple[TunableCall, bool]]:
-        """Yield a made-up call of each kind that a program may meet next, and whether that kind is a likely one."""
+        """Yield (synthetic call, is_likely) for each kind of call that the program may make next."""
         return iter(())
 
     @abc.abstractmethod
     def with_arguments(self, replace: Callable[[Any], Any]) -> TunableCall:
-        """Return the call with each of its arguments replaced."""
+        """Return a copy of the call, with `replace` applied to each argument."""
 
     @abc.abstractmethod
     def run_function(self, function: Callable[..., Any]) -> Any:
@@ -112,4 +112,4 @@ class TunableCall(abc.ABC):
 
     @abc.abstractmethod
     def given_array(self, name: str) -> object:
-        """Return the array that the caller passed under a name, or None. The function itself may get a copy."""
+        """Return the caller's original array with this name, or None. The C++ function may receive a copy instead."""

@@ -1,4 +1,4 @@
-"""Holds the times and the comparisons of the candidates for one key, and says which of them may serve a call."""
+"""Records each candidate's time, and whether it matched the reference on each *kind* (group of similar calls)."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from kilnjit.errors import (
     ToolchainError,
 )
 
-MAX_COMPARED = 8  # A kind of call is tried with at most this many of the quickest candidates.
-_UNAVAILABLE = (NotPrebuiltError, ToolchainError, InterruptedBuildError)  # These are not a candidate's fault.
+MAX_COMPARED = 8  # For each kind of call, compare at most this many candidates, fastest first.
+_UNAVAILABLE = (NotPrebuiltError, ToolchainError, InterruptedBuildError)  # Errors that are not a candidate's fault.
 
 
 class Evidence:
@@ -43,7 +43,10 @@ class Evidence:
         return self.outcomes.get(candidate.name, CandidateOutcome())
 
     def is_dropped(self, candidate: Candidate) -> bool:
-        """Drop a mismatching candidate only if its reference is the user's, or comes earlier and still passes."""
+        """Say whether a candidate is ruled out for all calls.
+
+        A mismatch counts only against the user's reference, or against an earlier candidate that still passes.
+        """
         outcome = self.of(candidate)
         if outcome.seconds is not None or not outcome.problem:
             return False
@@ -54,7 +57,7 @@ class Evidence:
         return is_earlier and self.outcomes.get(other, CandidateOutcome()).seconds is not None
 
     def ranked(self, call: TunableCall) -> list[Candidate]:
-        """Return the candidates that are neither dropped nor known to refuse the call, with the quickest first."""
+        """Return the candidates that are neither dropped nor known to reject the call, fastest first."""
         listed = [item for item in call.candidates if item.name in self._positions and item not in call.refusals]
         standing = [item for item in listed if not self.is_dropped(item)]
         return sorted(standing, key=lambda item: self.of(item).seconds or math.inf)
@@ -63,15 +66,15 @@ class Evidence:
         return [candidate for candidate in self.ranked(call) if self.of(candidate).seconds is None]
 
     def reference(self, call: TunableCall) -> Candidate | None:
-        """Return the user's reference, or else the first candidate that takes the call.
+        """Return the user's reference, or else the first candidate that accepts the call.
 
-        A candidate that cannot be built on this machine stays the reference, since the others were compared with it.
+        A candidate stays the reference even if this machine cannot build it, since stored comparisons refer to it.
         """
         if self.rules.function:
             return None
         if isinstance(given := self.rules.reference, Candidate):
             if not self.is_dropped(given):
-                self.takes(call, given)  # Records the reason if it does not.
+                self.takes(call, given)  # Called for its side effect: it records why the call is rejected.
             if self.is_dropped(given):
                 raise LaunchError(f"the reference cannot be run: {self.of(given).problem}")
             return given
@@ -93,7 +96,7 @@ class Evidence:
         return True
 
     def note_error(self, call: TunableCall, candidate: Candidate, error: Error) -> None:
-        """Drop a candidate that does not compile. Any other error rules it out only for this call."""
+        """Record a candidate's error. A compile error drops the candidate. Other errors apply only to this call."""
         if not isinstance(error, CompileError) or isinstance(error, _UNAVAILABLE):
             call.refusals[candidate] = error
             return
@@ -104,7 +107,7 @@ class Evidence:
         self._store.failed_builds.append((recipe, Artifact.of_failed_build(error._inputs)))
 
     def comparison(self, call: TunableCall, candidate: Candidate, kind: object) -> str:
-        """Return the digest under which a comparison is stored: of the kind, and of the two variants that ran."""
+        """Return a comparison's storage key: a digest of the kind, and of the candidate's and reference's variants."""
         reference = self.reference(call)
         against = reference and [reference.name, call.callable_of(reference)._name]
         return digest_of([kind, call.callable_of(candidate)._name, against])[:16]
@@ -120,9 +123,9 @@ class Evidence:
         return True if names & outcome.right_for else None
 
     def next_to_compare(self, call: TunableCall, tried: Container[Candidate] = ()) -> Candidate | None:
-        """Return the quickest candidate that is still to be compared on this kind, unless a quicker one is right.
+        """Return the fastest candidate not yet compared on this kind of call, or None if a faster one has passed.
 
-        One is compared even if the reference is the quickest, since the reference may be wrong.
+        Even if the reference is the fastest, one other candidate is compared, since the reference may be wrong.
         """
         reference = self.reference(call)
         if reference in call.refusals:
@@ -150,7 +153,7 @@ class Evidence:
     def no_candidate(self, call: TunableCall) -> Error:
         errors = list(call.refusals.values())
         if len(errors) >= len(self._candidates) and len(set(map(trials.reason, errors))) == 1:
-            return errors[0]  # All refuse it for one reason, so the mistake is in the call.
+            return errors[0]  # All candidates reject the call for the same reason, so the call itself is wrong.
         heading = "no candidate is both runnable and right:" if self.rules.reference else "no candidate works:"
         reasons = [(trials.format_candidate(trial.candidate), trial.problem) for trial in self.trials(call)]
         return LaunchError(trials.listing(f"{self.label}\n  {heading}", reasons))

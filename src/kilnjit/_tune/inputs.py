@@ -1,4 +1,4 @@
-"""Saves a call's inputs for the sandbox, and says which of them are to be made up."""
+"""Saves a call's inputs for the tuning sandbox, and decides which inputs to replace with random data."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ from kilnjit._tune.call import Candidate, Captured, TunableCall
 from kilnjit.errors import ArgumentError, CaptureError
 
 ANY_INTEGER = 0
-# An argument of these types points to a text or a container, which must not be replaced with random data.
+# Matches the C++ types of strings and containers, whose contents must not be replaced with random data.
 TEXT_OR_CONTAINER = r"const char\*$|(const )?std::(string|vector|optional|pair|tuple)[^*]*$"
 _SMALL_BYTES = 64 << 10
 _MAX_INDEX_LIMITS = 3
-_NO_DATA = Content(offset=-1)  # The content of a made-up array that no saved one is large enough to fill.
-_PADDED_DTYPES = ("record", "longdouble")  # Their padding is never written, so it must not be poisoned.
+_NO_DATA = Content(offset=-1)  # Marks a synthetic array that is larger than the saved real array, so has no data.
+_PADDED_DTYPES = ("record", "longdouble")  # These dtypes have padding that is never written, so fill them with zeros.
 
 
 class Incomparable(CaptureError):
@@ -40,16 +40,16 @@ class InputData(NamedTuple):
 
     style: Style = Style.REAL
     seed: int = 0
-    limit: int | None = None  # Random integers are below this, or unbounded with ANY_INTEGER. None keeps the real ones.
-    moves_arrays: bool = False  # Give each array the least alignment that its kind allows.
+    limit: int | None = None  # Exclusive bound for random integers, or ANY_INTEGER. None keeps the real integers.
+    moves_arrays: bool = False  # Give each array the weakest alignment that still counts as the same kind of call.
     alters_variables: bool = False
 
 
 class Survey(NamedTuple):
-    """What a look at the real call's inputs shows."""
+    """Facts about the real call's inputs."""
 
-    is_uniform: bool  # Each input has one value throughout, as in a warm-up.
-    integer_limits: Sequence[int]  # Limits to try for random integers, widest first.
+    is_uniform: bool  # Every input array is constant, as in a warm-up call.
+    integer_limits: Sequence[int]  # Upper bounds to try for random integers, largest first.
     has_variables: bool
     has_addresses: bool
     may_lack_state: bool  # The call may need something that the sandbox does not have.
@@ -61,10 +61,10 @@ class Inputs:
         self._as_given = set(as_given)
         self.saving_seconds = 0.0
         self._saved: dict[object, Content] = {}
-        self._by_names: dict[object, tuple[Content, int]] = {}  # The real call's contents, with their sizes.
+        self._by_names: dict[object, tuple[Content, int]] = {}  # The real call's (content, size) by array names.
 
     def run_of(self, call: TunableCall, candidate: Candidate, data: InputData, spool: Spool) -> CandidateRun:
-        """Describe one candidate's run for the sandbox. `spool` gets the files that only this request needs."""
+        """Describe one candidate's run for the sandbox. Files needed only by this request are written to `spool`."""
         staged = call.stage(candidate)
         run = _run_of_capture(staged, spool) if isinstance(staged, Captured) else self._run_of_call(call, staged, spool)
         manifest = run.manifest
@@ -88,7 +88,7 @@ class Inputs:
         return run._replace(manifest=manifest._replace(regions=tuple(regions)), contents=tuple(contents))
 
     def survey(self, call: TunableCall, candidate: Candidate) -> Survey:
-        """Look at the start of each of a real call's inputs."""
+        """Summarise a real call's inputs, from the first bytes of each array."""
         with Spool() as spool:
             run = self.run_of(call, candidate, InputData(), spool)
         manifest = run.manifest
@@ -96,19 +96,19 @@ class Inputs:
             view for view in manifest.views if run.contents[view.region] != Content() and _is_array(view, manifest)
         ]
         samples = {view: self._first_bytes(view, run.contents[view.region]) for view in inputs}
-        # An array of one element counts as constant only if it is an integer 0.
+        # Skip one-element arrays, which are trivially constant. An integer array that holds only 0 is handled below.
         long = [view for view in inputs if len(samples[view]) > view.itemsize]
         constant = [view for view in long if samples[view][view.itemsize :] == samples[view][: -view.itemsize]]
         integers = [view for view in inputs if not is_floating(view.dtype)]
         limits: list[int] = []
         if any(view in constant or not any(samples[view]) for view in integers):
-            # Constant integers do not show their valid range. They may be indices, so also try the arrays' sizes.
+            # Constant integers do not reveal their valid range. They may be indices, so try array sizes as bounds.
             sizes = sorted({size for view in manifest.views for size in view.shape if size > 2}, reverse=True)
             limits = [ANY_INTEGER, *sizes[:_MAX_INDEX_LIMITS], 2]
         elif integers and integers == inputs:  # With no floats to vary, the integers must be the data.
             limits = [ANY_INTEGER]
         has_addresses = bool(run.pointers) or NoteKind.UNFOLLOWED in manifest.note_kinds
-        has_words = any(view.dtype in ("int64", "uint64") for view in inputs)  # They could be handles or addresses.
+        has_words = any(view.dtype in ("int64", "uint64") for view in inputs)  # Could be handles or addresses.
         return Survey(
             is_uniform=bool(long) and constant == long,
             integer_limits=limits,
@@ -139,7 +139,7 @@ class Inputs:
         region, views = staged.manifest.regions[index], views_in(staged.manifest, index)
         span = staged.span(index)
         is_dense = all(view.is_dense or view.name in staged.scratch_views for view in views)
-        # An output with gaps is saved too, since poison in its gaps would differ between runs.
+        # Outputs need no saving, unless they are strided: poison between the elements would differ between runs.
         if (index in staged.filled_regions and is_dense) or not region.size:
             return Content()
         names = tuple(staged.name_of(view.name) for view in views)
@@ -147,12 +147,12 @@ class Inputs:
             content, size = self._by_names.get(names, (Content(), -1))
             return content if region.size <= size else _NO_DATA
         is_named = all(view.name in staged.array_names for view in views)
-        if not is_named and region.size <= _SMALL_BYTES:  # Each candidate may have its own copy, as of a text.
+        if not is_named and region.size <= _SMALL_BYTES:  # Key on the bytes: each candidate may copy a string.
             key: object = staged.device.within(lambda: span.read().raw)
         else:
             key = (call, names, tuple(view.span for view in views)) if is_named else (span.address, span.size)
         if key not in self._saved:
-            # Start at the region's offset within a page, so that the sandbox can map the file.
+            # Make the file offset equal the region's offset within a page, so that the sandbox can mmap the file.
             start = time.monotonic()
             self._saved[key] = Content(self._spool.save(span, region.remainder).file, region.remainder)
             self.saving_seconds += time.monotonic() - start
@@ -175,18 +175,18 @@ def _is_array(view: View, manifest: Manifest) -> bool:
 
 
 def _made_up_dtype(run: CandidateRun, region: int, data: InputData) -> str:
-    """Return the dtype of the random elements that a region gets, or "" if it keeps its own."""
+    """Return the dtype of the random data for a region, or "" if the region keeps its real data."""
     manifest = run.manifest
     views = views_in(manifest, region)
     if any(pointer.region == region for pointer in run.pointers):
         return ""
-    if manifest.regions[region].symbol:  # A variable's type is not known, so use bytes that suit most types.
+    if manifest.regions[region].symbol:  # A global variable's type is unknown, so use bytes that suit most types.
         return ("float32" if manifest.regions[region].size % 4 == 0 else "bool") if data.alters_variables else ""
     if len({view.dtype for view in views}) != 1 or not all(_is_array(view, manifest) for view in views):
         return ""
     view = views[0]
     if is_floating(view.dtype):
         return view.dtype
-    # In a call with floats, writable integers are probably counters or locks.
+    # If the call also has float arrays, a writable integer array probably holds counters or locks.
     is_counter = view.written and any(is_floating(other.dtype) for other in manifest.views)
     return "" if data.limit is None or is_counter or view.name.startswith(RAW_PREFIX) else view.dtype

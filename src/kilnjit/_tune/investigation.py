@@ -1,8 +1,8 @@
-"""Times the candidates on one real call, and settles which are right for that call's kind and for similar kinds.
+"""Times the candidates on one real call, and checks them against the reference for that *kind* (group) of calls.
 
-To settle a kind, the candidates run on a few made-up calls of it, called probes, and on the real call if there is one.
-A candidate must match the reference on all of them, and at least one must be conclusive: its inputs are not constant,
-and its outputs are not all 0 or NaN.
+*Settling* a kind decides which candidates are correct for it. The candidates run on a few synthetic calls (*probes*),
+and on the real call, if any. A candidate must match the reference in every run, and at least one run must be
+*conclusive*: the inputs are not constant, and the outputs are not all 0 or NaN. Nearby kinds are then settled too.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from kilnjit._tune.reference_checks import ReferenceChecks
 from kilnjit._tune.store import CandidateOutcome
 from kilnjit.errors import ArgumentError, CaptureError, CompileError, LaunchError, LoadError
 
-# The time for settling kinds in advance. Likely ones get as long as timing took, but at least _LIKELY_SECONDS.
-# Unlikely ones get a fraction of what timing took.
+# Time budgets for settling other kinds in advance. Likely kinds get the time that the real call took to tune, but at
+# least _LIKELY_SECONDS. Unlikely kinds get _UNLIKELY_FRACTION of the real call's tuning time.
 _LIKELY_SECONDS = 0.5
 _UNLIKELY_FRACTION = 0.2
 
@@ -41,7 +41,7 @@ class Investigation:
         self._measurement = measurement
         self._checks = ReferenceChecks(evidence.label, evidence.rules, call, measurement)
         self.has_timed = False
-        self.faults: list[str] = []  # The tuner puts these and the doubts in a warning.
+        self.faults: list[str] = []  # The tuner reports `faults` and `doubts` in a warning.
         self.doubts: list[str] = []
 
     def run(self, untimed: list[Candidate], settles_others: bool) -> None:
@@ -61,7 +61,7 @@ class Investigation:
                 self._settle_other_kinds(time.monotonic() - start - self._measurement.inputs.saving_seconds)
 
     def _build(self, candidates: list[Candidate]) -> list[Candidate]:
-        """Build the candidates together, and return those that take the call."""
+        """Build the candidates in one batch, and return those that accept the call."""
         evidence, call = self._evidence, self._call
         callables = {}
         for candidate in call.candidates:
@@ -90,7 +90,7 @@ class Investigation:
         evidence, call, measurement = self._evidence, self._call, self._measurement
         reference = evidence.reference(call)
         candidates = [candidate for candidate in candidates if candidate in evidence.ranked(call)]
-        # The reference also runs as a candidate, which shows whether it writes all of its outputs.
+        # Also run the reference as a candidate. Comparing its two runs reveals any output that it leaves unwritten.
         running = list(dict.fromkeys([reference, *candidates] if reference else candidates))
         if not running:
             raise evidence.no_candidate(call)
@@ -123,7 +123,7 @@ class Investigation:
                 self._evidence.outcomes[candidate.name] = CandidateOutcome(max(result.seconds * scale, math.ulp(0)))
 
     def _settle(self, call: TunableCall, results: Results) -> None:
-        """Compare these candidates on the probes of a call's kind too, and record the verdicts."""
+        """Run the candidates in `results` on the probes for this call's kind, and record each candidate's verdict."""
         reference = self._evidence.reference(call)
         results = {candidate: found for candidate, found in results.items() if candidate is not reference}
         kind = call.kind
@@ -136,7 +136,8 @@ class Investigation:
             for candidate, result in found.items():
                 is_conclusive = result.is_conclusive and probe.wide_kind == call.wide_kind
                 results[candidate].append(result._replace(is_conclusive=is_conclusive))
-            # This probe extends the verdict to the wide kind. So does a condition that rules the probe's sizes out.
+            # This probe's sizes are not divisible by 3, 5 or 7, so passing it covers the wide kind, which ignores those
+            # factors. The wide kind is also covered if the candidates' conditions reject such sizes.
             if probe.has_least_sizes and (not running or any(result.is_conclusive for result in found.values())):
                 kind = call.wide_kind
         for candidate in results:
@@ -145,14 +146,14 @@ class Investigation:
     def _compare_on_probe(
         self, probe: TunableCall, data: InputData, reference: Candidate | None, running: list[Candidate]
     ) -> dict[Candidate, RunResult]:
-        """Return no results if the reference itself is unreliable on this probe."""
+        """Compare candidates with the reference on one probe. Return {} if the reference is unreliable on the probe."""
         measurement = self._measurement
         try:
             own, results = measurement.compare(probe, reference or running[0], running, data)
             agreeing = [result.verdict == Verdict.AGREES for result in results.values()]
             if not reference and not any(agreeing) and measurement.ignores_an_input(probe, running[0]):
                 return {}
-        except CaptureError:  # There may be no room for larger arrays, or a function may refuse random ones.
+        except CaptureError:  # The larger arrays may not fit, or a Python reference may reject random data.
             return {}
         if reference and not all(agreeing):
             if not measurement.is_steady(probe, reference, data):
@@ -170,12 +171,13 @@ class Investigation:
         evidence = self._evidence
         outcome, name = evidence.of(candidate), evidence.comparison(call, candidate, kind)
         failures = [result for result in results if result.verdict != Verdict.AGREES]
-        if failures and len(failures) < len(results):  # It fails only some calls of a kind, so no kind is safe.
+        # A candidate that fails only some calls of one kind cannot be trusted on any kind, so drop it.
+        if failures and len(failures) < len(results):
             self._drop(candidate, failures[0])
         elif not failures and any(result.is_conclusive for result in results):
             evidence.outcomes[candidate.name] = outcome._replace(right_for=outcome.right_for | {name})
         elif call is not self._call:
-            pass  # A real call of that kind will show whether the candidate or the reference is at fault.
+            pass  # Synthetic call: wait for a real call to show whether the candidate or the reference is at fault.
         elif failures:
             evidence.outcomes[candidate.name] = outcome._replace(wrong_for=outcome.wrong_for | {name})
             self.faults.append(f"keeps {candidate.label} from such calls: {failures[0].detail or failures[0].problem}")
@@ -196,14 +198,14 @@ class Investigation:
             self.faults.append(f"dropped {candidate.label}: {outcome.detail or outcome.problem}")
 
     def _settle_other_kinds(self, timing_seconds: float) -> None:
-        """Settle kinds in advance, so that the winner can serve them even when measuring is not allowed."""
+        """Settle nearby kinds in advance, so that their calls can use the winner even when measuring is not allowed."""
         start = time.monotonic()
         crash_count = self._measurement.crash_count
         for call, is_likely in self._call.other_kinds():
             limit = max(_LIKELY_SECONDS, timing_seconds) if is_likely else _UNLIKELY_FRACTION * timing_seconds
             tried: list[Candidate] = []
             while candidate := self._evidence.next_to_compare(call, tried):
-                # After a fault, a GPU's sandbox has to start again, which takes longer than all of these comparisons.
+                # Stop after a crash too: restarting a GPU sandbox takes longer than all of these comparisons.
                 if time.monotonic() - start > limit or self._measurement.crash_count > crash_count:
                     return
                 tried.append(candidate)

@@ -1,4 +1,8 @@
-"""Makes up the numbers of other calls, by the rules of native/core/call_kind.h."""
+"""Generates sizes and real numbers for the synthetic calls that tuning tests candidates on.
+
+Similar calls form a *kind* (native/core/call_kind.h). A size's *bucket* is the size rounded up to a power of two. Two
+sizes are of one kind if they have the same bucket and the same number of trailing zero bits.
+"""
 
 from __future__ import annotations
 
@@ -9,21 +13,21 @@ from typing import Any
 
 from kilnjit._cpp import templates
 
-EXACT_UP_TO = 16  # Each size up to this one is a kind of its own.
-ALIGNMENT = 16  # Addresses that are multiples of this are all alike.
-REALS = (0.0, 1.0, 0.7, 2.5, -1.5)  # One of each kind.
+EXACT_UP_TO = 16  # Each size up to 16 is a separate kind.
+ALIGNMENT = 16  # All addresses with at least this alignment are of one kind.
+REALS = (0.0, 1.0, 0.7, 2.5, -1.5)  # One value from each kind of real number.
 _ODD_FACTORS = 3 * 5 * 7
 
 
 def is_exact(cpp_type: str) -> bool:
-    """Say whether each value of this type is a kind of its own, as with an enum. Sizes are grouped instead."""
+    """Say whether each value of this C++ type is a separate kind, as for an enum. Integers and pointers are grouped."""
     return not templates.is_integer_type(cpp_type) and "*" not in cpp_type
 
 
 def least_size(size: int, skip: int) -> int:
-    """Return the least size of this kind that 3, 5 and 7 do not divide, after skipping `skip` such sizes.
+    """Return the smallest size of the same kind that is not divisible by 3, 5 or 7, skipping the first `skip` matches.
 
-    Each dimension skips another number, so that code which mixes two dimensions up fails.
+    Callers pass a different `skip` for each dimension, so that code which confuses two dimensions fails.
     """
     if size <= EXACT_UP_TO:
         return size
@@ -46,7 +50,7 @@ def sizes_in_bucket(size: int) -> list[int]:
 
 
 def least_real(value: Any) -> Any:
-    """Return another real number of this one's kind. Anything else is returned as it is."""
+    """Return a different real number of the same kind. 0, 1 and values that are not real are returned unchanged."""
     return _scaled(value, 0.61, 1.37)
 
 

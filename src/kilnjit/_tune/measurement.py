@@ -1,4 +1,4 @@
-"""Runs candidates in the sandbox, on one real call and on those that are made up from it."""
+"""Runs tuning candidates in the sandbox process, on one real call and on synthetic calls (*probes*) derived from it."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ from kilnjit._tune.inputs import InputData, Inputs, Survey
 from kilnjit.errors import ArgumentError, CaptureError, LaunchError, LoadError
 
 _PROGRAM = "kilnjit._sandbox.comparison.child"
-_IDLE_SECONDS = 3  # New kinds of call tend to come in bursts, and starting a sandbox takes far longer than comparing.
+_IDLE_SECONDS = 3  # Keep the sandbox alive: comparisons come in bursts, and start-up takes far longer than comparing.
 _BATCH_SIZE = 32
-_SETUP_SECONDS = 600  # An alarm ends each run. This outer limit is for code that blocks the signal.
+_SETUP_SECONDS = 600  # SIGALRM limits each run. This outer limit catches code that blocks the signal.
 
 
 class Comparison(NamedTuple):
     reference: RunResult
-    results: dict[Candidate, RunResult]  # A candidate that refuses the call has none.
+    results: dict[Candidate, RunResult]  # Omits the candidates that reject the call.
 
 
 @contextlib.contextmanager
@@ -68,12 +68,12 @@ class Measurement:
         return not (self._rules.function or self.survey.has_addresses)
 
     def own_data(self, reference: Candidate) -> InputData:
-        """Return the real call's data, or random data if it has none. Call this first: `survey` needs the candidate."""
+        """Return the real call's data, or random data if it has none. Call this before reading `survey`."""
         self._surveyed = reference
         return InputData() if self._call.has_data else InputData(Style.SIGNED, limit=self._integer_limit)
 
     def probes(self, call: TunableCall) -> Iterator[tuple[TunableCall, InputData]]:
-        """Yield the made-up calls that settle this call's kind, each with its data."""
+        """Yield the probes that decide whether a candidate is correct for calls like this one, each with its data."""
         if self._rules.function:
             yield from ((probe, InputData()) for probe in self._probes_for_function)
             return
@@ -96,11 +96,11 @@ class Measurement:
         is_timed: bool = False,
         has_one_poison: bool = False,
     ) -> Comparison:
-        """Compare candidates with the reference. For a Python reference, pass any candidate that takes the call."""
+        """Compare candidates with the reference. With a Python reference, `reference` can be any valid candidate."""
         rules = self._rules
         timeout = rules.timeout
         if data.style != Style.REAL and (self._usual_seconds or data.limit is not None):
-            timeout = timing.patience(timeout, self._usual_seconds)  # A made-up integer may be the bound of a loop.
+            timeout = timing.patience(timeout, self._usual_seconds)  # A random integer may be a huge loop bound.
         results: dict[Candidate, RunResult] = {}
         pending = list(candidates)
         while True:
@@ -153,13 +153,13 @@ class Measurement:
 
     @functools.cached_property
     def _probes_for_function(self) -> list[TunableCall]:
-        """A Python reference needs real arrays, so its probes keep the sizes. Only floats and real numbers change."""
+        """Return the probes for a Python reference. It needs real arrays, so the sizes stay and only floats change."""
         for name in self._rules.as_given:
             if array := describe(self._call.given_array(name)):
                 self._made[array.address] = None
         try:
             random = python_reference.with_random_floats(self._call, self._made)
-        except ArgumentError:  # A condition asks for the strides of the real call.
+        except ArgumentError:  # One of the operator's conditions requires the real call's strides.
             return []
         if all(array is None for array in self._made.values()):
             return []
@@ -169,7 +169,7 @@ class Measurement:
 
     @functools.cached_property
     def _integer_limit(self) -> int | None:
-        """Choose the widest range on which the reference works, since integers may be data or indices."""
+        """Return the largest bound on random integers with which the reference works. The integers may be indices."""
         limits, reference = self.survey.integer_limits, self._surveyed
         assert reference is not None
         for limit in limits:
@@ -184,7 +184,7 @@ class Measurement:
         self, call: TunableCall, candidates: Sequence[Candidate], data: InputData, spool: Spool
     ) -> dict[Candidate, CandidateRun]:
         runs = {}
-        remainders: dict[object, int] = {}  # Each candidate gets new outputs, which must be aligned alike.
+        remainders: dict[object, int] = {}  # Each candidate allocates new outputs. Give them all the same alignment.
         for candidate in dict.fromkeys(candidates):
             try:
                 run = self.inputs.run_of(call, candidate, data, spool)
@@ -211,7 +211,7 @@ class Measurement:
         return self._expected[call]
 
     def _ask(self, request: ComparisonRequest, spool: Spool) -> dict[int, RunResult]:
-        """Return the result of each run that has started, by its index."""
+        """Send a request to the sandbox. Return the result of each run that started, keyed by the run's index."""
         ending = ""
         runs_each = 1 + max(request.repeat, timing.LEAST_TIMED_CALLS)
         try:

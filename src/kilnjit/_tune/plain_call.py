@@ -1,4 +1,4 @@
-"""Defines the calls that `kilnjit.tune` gives to the tuner, and the key of their choice."""
+"""Wraps the arguments of `kilnjit.tune` as a call for the tuner, and computes the cache key of the tuning choice."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class PlainCall(TunableCall):
         self._args = args
         self._are_exact = are_exact
         self.has_reals = any(map(kinds.is_real, args))
-        # Nothing says how the arguments' sizes relate, so no other sizes can be made up, and the wide kind is the same.
+        # Without a declaration of the shapes, calls of other sizes cannot be generated, so there is no wider kind.
         self.kind = self.wide_kind = (_core.kind_of(args, are_exact, True), device.architecture())
 
     def callable_of(self, candidate: Candidate) -> Function | Kernel:
@@ -100,7 +100,7 @@ class PlainCall(TunableCall):
 
 
 class CapturedCall(PlainCall):
-    """A capture lacks its library's variables, so what is found on it must not count for any live call's kind."""
+    """A call from a capture. A capture lacks its library's variables, so its comparisons never count for live calls."""
 
     def __init__(
         self, configured: Mapping[Candidate, Configured], folder: str, manifest: Manifest, device: Device
@@ -123,7 +123,7 @@ class CapturedCall(PlainCall):
 
 
 class KeyFacts(NamedTuple):
-    """The facts about a call that go into its key. A call and its capture have the same ones."""
+    """The properties of a call that go into the cache key. A live call and its capture have equal KeyFacts."""
 
     layout: list[object]  # Each array's dtype, shape and strides, each integer, and whether each other value is null.
     numbers: list[str]  # The real and complex numbers, as text.
@@ -133,7 +133,7 @@ class KeyFacts(NamedTuple):
 def keys_of(
     facts: KeyFacts, configured: Mapping[Candidate, Configured], rules: TuningRules, device: Device
 ) -> list[str]:
-    """Return the keys to look a choice up by: the full key, and then the first release's, if that one is safe."""
+    """Return the cache keys to try: the full key, then the shorter key that the first release used, if unambiguous."""
 
     def code_of(candidate: Candidate) -> object:
         function, _, launch = configured[candidate]
@@ -196,7 +196,7 @@ def facts_of_capture(manifest: Manifest) -> KeyFacts:
 
 
 def device_of(args: Sequence[Any], function: Function | Kernel) -> Device:
-    """Return the device of the first array that is on one. Otherwise a kernel gets the current device."""
+    """Return the device of the first non-host array. Without such an array, a kernel uses the current device."""
     for array in map(arguments.describe, _flattened(args)):
         if array and array.memory != "host":
             return _devices.for_memory(array.memory).open_device(array.device)
@@ -207,7 +207,7 @@ def device_of(args: Sequence[Any], function: Function | Kernel) -> Device:
 
 
 def _flattened(values: Iterable[Any]) -> Iterator[Any]:
-    """Yield the values, with structs and lists unpacked. The field names or the length come first, as a text."""
+    """Yield the values, flattening structs and lists. A string with the field names or the length precedes each one."""
     for value in values:
         if hasattr(value, "_asdict"):
             value = value._asdict()

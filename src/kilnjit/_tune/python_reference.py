@@ -1,4 +1,4 @@
-"""Runs a reference that is a Python function, in the caller's own process, and saves its outputs."""
+"""Runs a Python function as tuning's reference, in the caller's process, and saves its outputs for comparison."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from kilnjit.errors import ArgumentError
 
 
 def run(function: Callable[..., Any], call: TunableCall, staged: StagedCall, spool: Spool) -> Expected:
-    """The function either returns the outputs or writes them. The caller's arrays are restored afterwards."""
+    """Call the reference and save the outputs that it returns or writes. Then restore the caller's arrays."""
     views = {
         staged.name_of(view.name): view
         for view in staged.manifest.views
@@ -45,7 +45,7 @@ def run(function: Callable[..., Any], call: TunableCall, staged: StagedCall, spo
         names = list(call.output_names or written)
         result = None
         has_result = staged.manifest.result.kind in NUMBER_KINDS and staged.manifest.success is None
-        # The function's result follows the outputs, or comes alone if those are written in place.
+        # The C++ return value comes after the returned outputs, or alone if the outputs are written in place.
         is_last_a_result = len(values) == len(names) + 1 or (len(values) == 1 and not call.output_names)
         if has_result and is_last_a_result and not getattr(values[-1], "shape", ()):
             number = values.pop()
@@ -67,9 +67,10 @@ def with_random_floats(call: TunableCall, made: dict[int, Any]) -> TunableCall:
 
 
 def random_like(value: Any, made: dict[int, Any], may_drop_strides: bool = False) -> Any:
-    """Return a random array like a contiguous array of floats. Return any other value unchanged.
+    """If `value` is a float array, return a random array of the same shape and dtype. Otherwise return `value`.
 
-    `made` caches the new arrays by the addresses of the old ones. An entry of None means "do not replace".
+    Strided arrays are replaced only with `may_drop_strides`. `made` caches each new array under the old array's
+    address. An entry of None there means "do not replace".
     """
     array = describe(value) if is_array(value) else None
     if not (array and is_floating(array.dtype) and array.view().span[1]):
@@ -100,7 +101,7 @@ def _given(call: TunableCall, staged: StagedCall, view: View) -> Array:
 
 
 def _restore(span: Span, backup: Blob, spool: Spool) -> None:
-    """Memory that has not changed is not written, since it may be read-only."""
+    """Restore memory from its backup. Skip the write if nothing changed, since the memory may be read-only."""
     current = spool.save(span)
     paths = [os.path.join(spool.folder, blob.file) for blob in (backup, current)]
     if file_state.digest_file(paths[0]) != file_state.digest_file(paths[1]):
@@ -121,7 +122,7 @@ def _is_numeric(value: object) -> bool:
 
 
 def _with_dtype(value: Any, view: View) -> Any:
-    """Convert an output to the function's dtype, since a reference is often more precise."""
+    """Convert a reference's output to the dtype that the C++ function writes. A reference is often more precise."""
     if hasattr(value, "detach"):
         return value.detach().to(getattr(sys.modules["torch"], view.dtype)).resolve_conj().resolve_neg()
     import numpy

@@ -1,7 +1,7 @@
-"""Says whether the reference can be trusted on a call.
+"""Checks that the reference, which tuning compares all other candidates with, is itself reliable on a call.
 
-A LaunchError means that the reference is faulty. A CaptureError means that the sandbox cannot tell, and the reference
-then serves the call untuned.
+These checks raise LaunchError if the reference is faulty. They raise CaptureError if the sandbox cannot tell, in which
+case the call runs untuned, using the reference.
 """
 
 from __future__ import annotations
@@ -25,17 +25,17 @@ class ReferenceChecks:
         self._dissenters: dict[InputData, list[Candidate]] = {}
 
     def report_failure(self, reference: Candidate, result: RunResult, is_timed: bool) -> None:
-        """Handle a reference that failed. The next candidate does not replace it, since the call may be at fault."""
+        """Handle a failed run of the reference. No other candidate takes over, since the call itself may be wrong."""
         if not self._call.has_data:
             raise CaptureError(f"{reference.label} does not work on random inputs. Call it once outside jit")
         if self._measurement.survey.may_lack_state and reference not in self._call.refusals:
             raise CaptureError(f"{reference.label} does not work in another process, which may lack some of its state")
-        # After an exception or a failing status, let the reference serve the call, which raises that error itself.
+        # After an exception or a failing status, just return. The real call then runs the reference and raises.
         if result.verdict != Verdict.FAILURE or (is_timed and self._rules.is_plain_call):
             raise self._error(reference, f"fails on this call: {result.detail or result.problem}")
 
     def check_second_run(self, reference: Candidate, again: RunResult) -> None:
-        """The reference ran again with another poison in and around its arrays, which must not change its outputs."""
+        """Raise unless the reference gave the same outputs when rerun with different filler bytes in unused memory."""
         if again.verdict == Verdict.AGREES:
             return
         measurement = self._measurement
@@ -50,7 +50,7 @@ class ReferenceChecks:
         raise self._error(reference, f"is faulty: {problem}")
 
     def count_votes(self, reference: Candidate, results: Mapping[Candidate, RunResult], data: InputData) -> None:
-        """Raise an error if two candidates agree against the reference, unless the user chose that reference."""
+        """Raise if two candidates match each other but not the reference, unless the user chose the reference."""
         if self._rules.reference:
             return
         dissenters = self._dissenters.setdefault(data, [])

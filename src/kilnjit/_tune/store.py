@@ -1,4 +1,4 @@
-"""Keeps what tuning has found out, as choices in the cache, the bundles and the record."""
+"""Reads and writes tuning results (*choices*) in the cache, in prebuilt bundles, and in the KILNJIT_RECORD file."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ class CandidateOutcome(NamedTuple):
     is_faulty: bool = False
     right_for: frozenset[str] = frozenset()
     wrong_for: frozenset[str] = frozenset()
-    detail: str = ""  # This may quote an element of an array, so it is never stored.
+    detail: str = ""  # May contain array values, so it is never stored.
 
     def joined(self, stored: CandidateOutcome) -> CandidateOutcome:
-        """Merge in another process's outcome. If that process dropped the candidate, this one drops it too."""
+        """Merge in another process's outcome. If that process dropped the candidate, stop trusting it here too."""
         if stored.seconds is None and stored.problem and self.right_for:
             return stored
         return self._replace(right_for=self.right_for | stored.right_for, wrong_for=self.wrong_for | stored.wrong_for)
@@ -67,22 +67,22 @@ def options_outside_recipe(program: Program) -> object:
 
 
 class ChoiceStore:
-    """Reads and writes the choices for one set of candidates. Their programs all have the same sources."""
+    """Reads and writes the choices for one set of candidates. All candidates are built from the same sources."""
 
     def __init__(self, programs: Iterable[Program]) -> None:
         self._programs = list(dict.fromkeys(programs))
         first = self._programs[0]
         self.settings = first.options.under(settings.read()).applied_to(settings.read())
         self._base_folder = first.sources.base_folder
-        self.failed_builds: list[tuple[Recipe, Artifact]] = []  # Their headers count too: an edit may fix them.
+        self.failed_builds: list[tuple[Recipe, Artifact]] = []  # A header edit may fix these, so track their headers.
 
     def claim(self, choice: Choice) -> contextlib.AbstractContextManager[object]:
-        """Lock a key, so that only one of the ranks on one kind of device measures, and all use its choice."""
+        """Lock a choice's key, so that one process measures and others with the same device model reuse the result."""
         cache = cache_store.Store(self.settings)
         return cache.claim(f"tuning-{digest_of(choice.key)}", f"the tuning of {choice.label}")
 
     def read(self, key: str) -> Choice | None:
-        """Return the most complete valid choice. The cache may have learnt more since a bundle was made."""
+        """Return the most complete valid choice from the cache or a bundle. The cache may be newer than the bundles."""
         found = list(choices.read(self.settings, key))
         for bundle in bundle_reader.open_all(self.settings.bundle_paths):
             with contextlib.suppress(ValueError):  # The choice is damaged, or of another format.
@@ -96,7 +96,7 @@ class ChoiceStore:
         return filter(None, map(self.read, sorted(keys)))
 
     def note_use(self, choice: Choice) -> None:
-        """Add a choice to the record, and to any bundle that `precompile` writes for the programs."""
+        """Add a choice to the KILNJIT_RECORD file, and to any bundle that `precompile` writes for these programs."""
         for program in self._programs:
             program.choices[choice.key] = choice
         if record := self.settings.get("KILNJIT_RECORD"):
@@ -126,7 +126,7 @@ class ChoiceStore:
         self.note_use(choice)
 
     def _has_same_headers(self, choice: Choice) -> bool:
-        """As with a bundle, a header whose folder is missing is ignored: it was not shipped, so it was not edited."""
+        """Say whether a choice's headers are unchanged. Ignore headers in missing folders: those were never shipped."""
         states = {os.path.normpath(os.path.join(self._base_folder, path)): state for path, state in choice.files}
         shipped = {path: state for path, state in states.items() if os.path.isdir(os.path.dirname(path))}
         return file_state.first_change(shipped, {}, b"")[0] is None

@@ -1,4 +1,4 @@
-"""Defines what tuning reports about its candidates, and shows that as tables."""
+"""Defines the results that tuning reports for its candidates, and formats the results as tables."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 _MAX_CANDIDATES_IN_ERROR = 10
 
-# The error for a step or a JAX program, which would run its candidate on other data than it was compared on.
+# Error text for a bound call or JAX program. Both are rerun on new data, so one inconclusive match is not enough.
 NEEDS_REAL_DATA = (
     "no candidate is known to be right for other elements than this call's, whose inputs are constant or whose"
     " outputs are all 0 or NaN. First make a call with real data."
@@ -24,9 +24,10 @@ class Trial:
 
 @dataclass(frozen=True)
 class Tuning:
-    """What was tried for one key. `trials` runs from the quickest candidate to the slowest, and then the dropped.
+    """The results for one tuning key. `trials` runs from fastest to slowest, with the dropped candidates last.
 
-    `origin` is "measured" or "stored". If measuring was not allowed, it may also be "nearest" or "first".
+    `origin` is "measured" or "stored". If measuring was not allowed, it may be "nearest" (the stored choice with the
+    closest sizes was used) or "first" (the first candidate was used).
     """
 
     key: Mapping[str, int]

@@ -1,4 +1,4 @@
-"""Implements `tune()`, the tuner's front end for a plain call."""
+"""Implements `tune()`, the tuner's front end for a function or kernel. Operators use tuned_op.py instead."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ from kilnjit._tune.tuner import Decision, Tuner
 from kilnjit.errors import ArgumentError, CaptureError, suggestion
 
 _MAX_CACHED_KINDS = 10_000
-_MAX_EXACT = 64  # The call core takes `are_exact` as the bits of one integer.
+_MAX_EXACT = 64  # The C++ core takes `are_exact` as a 64-bit mask.
 
 
 class Tuned(_core.ByKind):
-    """The quickest correct candidate. It remembers its launch shape, so call it with the arguments alone.
+    """The fastest correct candidate. It remembers its launch shape, so pass only the function's arguments.
 
-    A call of another kind than the tuned one gets a candidate that is known to be right for it. `trials` lists every
-    candidate, from the quickest to the slowest, with the dropped ones last.
+    A call of a different kind from the tuned call (other sizes, say) runs a candidate that is verified for that kind.
+    `trials` lists every candidate from fastest to slowest, with the dropped candidates last.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class Tuned(_core.ByKind):
         return {"": self.bind(*args, **keywords)}
 
     def _find_target(self, kind: int, args: Sequence[Any], keywords: Mapping[str, Any]) -> object:
-        """Return the callable and its launch keywords. The call core asks for each kind that `_by_kind` lacks."""
+        """Return the callable and its launch keywords. The C++ core calls this when `kind` is not in `_by_kind`."""
         decision = self._choose(args, keywords)
         function, launch, _ = self._configured[decision.candidate]
         entry = (function, tuple(launch), tuple(launch.values()))
@@ -91,7 +91,7 @@ class Tuned(_core.ByKind):
     def _choose(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Decision:
         args = self._by_position(args, keywords)
         call = PlainCall(self._configured, args, self._are_exact, plain_call.device_of(args, self.function))
-        # The caller chose such launch keywords for the winner, so they may be wrong for any other candidate.
+        # Explicit launch keywords were chosen for the winner, so they may be wrong for any other candidate.
         own_launch = sorted(keywords.keys() & set(Launch._fields))
         decision = self._tuner.choose(call, self._tuner.store.settings.may_measure and not own_launch)
         if decision.revokes_others:
@@ -126,11 +126,11 @@ def tune(
     again: bool = False,
     **launch: Any,
 ) -> Tuned:
-    """Time each candidate on these arguments, or on a capture's, and return the quickest that is right.
+    """Time each candidate on these arguments, or on a capture's arguments, and return the fastest correct candidate.
 
-    A candidate is a dict of `template` arguments, launch keywords, and options such as `defines`. `reference` is a
-    candidate, or a function of the arguments that writes or returns the outputs. The choice is stored, and a later
-    call reuses it unless `again` is true.
+    A candidate is a dict of `template` arguments, launch keywords, and options such as `defines`. `reference` defines
+    the correct outputs: either a candidate, or a Python function that takes the arguments and writes or returns the
+    outputs. The choice is stored, and a later `tune` reuses it unless `again` is true.
     """
     check_numbers(rtol=rtol, atol=atol, repeat=repeat, timeout=timeout, device=device)
     _check_arguments(function, candidates, reference, launch)
@@ -164,7 +164,7 @@ def tune(
         are_exact = [kinds.is_exact(argument.type) for argument in manifest.arguments]
     else:
         place = plain_call.device_of(args, function)
-        # If the source does not show the parameters' types, every integer makes a kind of its own.
+        # Without parameter types, sizes cannot be told from enums. Treat each integer value as a separate kind of call.
         are_exact = [kinds.is_exact(item.type) for item in declared] if declared else [True] * _MAX_EXACT
         facts, call = plain_call.facts_of_arguments(args), PlainCall(configured, args, are_exact, place)
 
@@ -195,7 +195,7 @@ def _check_arguments(function: object, candidates: object, reference: object, la
 
 
 def _declared_parameters(function: Function | Kernel) -> Sequence[DeclaredParameter]:
-    """Return nothing unless the source has exactly one declaration."""
+    """Return the parameters as declared in the source, or () unless the function has exactly one declaration."""
     program = function._program
     name = template_args.split_name(function._name)[0] if function._name else ""
     found = prototypes.find(program.sources, program.options, name) if name else []

@@ -1,4 +1,4 @@
-"""Defines the calls that an operator gives to the tuner. Its declaration lets it make up calls of other sizes."""
+"""Wraps an operator's call for the tuner, and uses the declared shapes to derive synthetic calls of other sizes."""
 
 from __future__ import annotations
 
@@ -26,34 +26,34 @@ from kilnjit._tune import kinds
 from kilnjit._tune.call import Candidate, TunableCall
 from kilnjit.errors import ArgumentError
 
-_MAX_GROWTH = 2  # A made-up call may be this many times as large as the real one.
-_FEW_ELEMENTS = 64 << 20  # It may always have this many elements.
-_MAX_PAIRED = 40  # This many of the likeliest changes are also tried in pairs.
+_MAX_GROWTH = 2  # A synthetic call may be at most this many times as large as the real call.
+_FEW_ELEMENTS = 64 << 20  # A synthetic call with up to this many elements is always allowed.
+_MAX_PAIRED = 40  # This many of the likeliest changes to a call are also tried in pairs.
 
 
 class FamilySetup(NamedTuple):
-    """What all calls of one tuned family share."""
+    """State shared by all calls of a tuned operator with the same input dtypes and device."""
 
     family: BaseFamily
     families: Mapping[Candidate, Family]  # The reference comes first.
-    operators: Mapping[Candidate, _core.Operator]  # For each candidate, an untuned operator with its values.
+    operators: Mapping[Candidate, _core.Operator]  # For each candidate, an untuned operator with its settings.
     device: Device
-    hardware: object  # Part of each kind, so that a comparison counts only on similar devices.
+    hardware: object  # Included in each call's `kind`, so that a comparison is reused only on similar devices.
 
 
 class _Change(NamedTuple):
-    """How a made-up call differs from the real one."""
+    """How a synthetic call differs from the real call."""
 
-    sizes: Mapping[int, int] = {}  # By a dimension's slot, or by ~axis for an axis of `...`.
-    remainders: Mapping[int, int] = {}  # An array's address modulo ALIGNMENT, by its position.
-    passed: Mapping[int, Any] = {}  # By the position among the arguments after the inputs.
+    sizes: Mapping[int, int] = {}  # New sizes, keyed by a named dimension's slot, or by ~axis for an axis of `...`.
+    remainders: Mapping[int, int] = {}  # New addresses modulo ALIGNMENT, keyed by the array's position.
+    passed: Mapping[int, Any] = {}  # New values, keyed by position among the arguments that follow the inputs.
 
 
 class OperatorCall(TunableCall):
     may_drop_strides = True  # The declaration derives the strides from the arrays.
 
     def __init__(self, setup: FamilySetup, scope: Scope, arrays: Sequence[Array | None], arguments: Arguments) -> None:
-        """`arrays` are those that the function would get. An output that the caller has not given is None."""
+        """`arrays` lists the inputs and then the outputs, with None for an output that the caller did not pass."""
         super().__init__([], setup.device)
         self._setup = setup
         self._family = family = setup.family
@@ -77,7 +77,7 @@ class OperatorCall(TunableCall):
         values = [*seen, *self._passed]
         are_exact = [False] * len(seen) + list(family.rules.are_exact)
         self.kind = (_core.kind_of(values, are_exact, True), setup.hardware)
-        # Probes vary only named dimensions. For all other sizes, the wide kind must still track 3, 5 and 7.
+        # `wide_kind` ignores factors of 3, 5 and 7 only in named dimensions, since synthetic calls vary no other size.
         unnamed = [array if rule.has_any_shape else None for array, rule in zip(seen, family.rules.arrays, strict=True)]
         odd_factors = _core.kind_of([*unnamed, *self._passed], are_exact, True)
         self.wide_kind = (_core.kind_of(values, are_exact, False), odd_factors, setup.hardware)
@@ -128,7 +128,7 @@ class OperatorCall(TunableCall):
         count = len(self._family.roles.spec.inputs)
         given = []
         for array in map(self._given, range(count)):
-            if isinstance(array, Phantom):  # It stands for an array of JAX.
+            if isinstance(array, Phantom):  # A placeholder for a JAX array.
                 owner = replace(array.owner)
                 given.append(Phantom(describe(owner) or array.array, owner))
             else:
@@ -152,20 +152,20 @@ class OperatorCall(TunableCall):
         return positional[position] if is_positional else keywords.get(self._names[position])
 
     def _as_seen(self, position: int) -> Phantom | None:
-        """Return an array as the function sees it. A copy or a new output is contiguous and aligned."""
+        """Return an array as the C++ function will see it: copied inputs and new outputs are contiguous and aligned."""
         array, shape = self._arrays[position], self.scope.operands[position].shape
         if position < len(self._family.roles.spec.inputs) and not array:
             return None
         if not array:
             array = phantoms.new_array(shape, "uint8", 1, "host", -1)
         if not array.is_contiguous and self._family.roles.copies_strided(self._family.rules.arrays[position].name):
-            address = array.address * kinds.ALIGNMENT % 2**62  # Aligned, and distinct from the other arrays'.
+            address = array.address * kinds.ALIGNMENT % 2**62  # A fake address: aligned, and unique to this array.
             array = array._replace(address=address, strides=contiguous_strides(shape, array.itemsize))
         return Phantom(array._replace(dtype="other"))
 
     @functools.cached_property
     def _free_sizes(self) -> dict[int, int]:
-        """Return the sizes that can change without building another variant."""
+        """Return the sizes that can change without requiring another template instantiation."""
         families = [self._setup.families[candidate] for candidate in self.candidates]
         slots = {slot: self.scope.slots[slot] for slot in range(len(self._family.roles.bound_names))}
         sizes = slots | {~axis: size for axis, size in enumerate(self.scope.batch)}
@@ -178,7 +178,7 @@ class OperatorCall(TunableCall):
         return any(self._made_up(_Change({key: other})) for other in other_sizes)
 
     def _changes(self) -> tuple[list[_Change], list[_Change]]:
-        """Return the likely changes, with the likeliest first, and then the less likely ones."""
+        """Return two lists of ways in which a later call may differ: likely (likeliest first), and unlikely."""
         axes = [
             [_Change({key: other}) for other in kinds.sizes_in_bucket(size)] for key, size in self._free_sizes.items()
         ]
@@ -206,7 +206,7 @@ class OperatorCall(TunableCall):
         return call if call and call.wide_kind == self.wide_kind else None
 
     def _made_up(self, change: _Change) -> OperatorCall | None:
-        """Return None for a call that the operator refuses, that is too large, or that needs other variants."""
+        """Build a synthetic call. Return None if it is invalid, too large, or needs other template instantiations."""
         try:
             arrays = self._changed_arrays(change)
             passed = [change.passed.get(index, value) for index, value in enumerate(self._passed)]
@@ -236,7 +236,7 @@ class OperatorCall(TunableCall):
         scope = Scope(list(self.scope.operands))
         scope.slots = self.scope.slots | {key: size for key, size in change.sizes.items() if key >= 0}
         scope.batch = tuple(change.sizes.get(~axis, size) for axis, size in enumerate(self.scope.batch))
-        starts: dict[int, int] = {}  # Arrays that share their address in the real call share the new one.
+        starts: dict[int, int] = {}  # Arrays with the same address in the real call also get the same new address.
         arrays: list[Array | None] = []
         for position, (rule, array) in enumerate(zip(self._family.rules.arrays, self._arrays, strict=True)):
             shape = scope.operands[position].shape if rule.has_any_shape else shapes.shape_of(rule, scope)
@@ -269,7 +269,7 @@ def _operand(array: Array) -> Operand:
 
 
 def _strides_like(array: Array, shape: Sequence[int]) -> tuple[int, ...]:
-    """Return strides for another shape, with the array's order of axes and the same gaps after each."""
+    """Return strides for a new shape, keeping the array's axis order and the padding after each axis."""
     if array.is_contiguous:
         return contiguous_strides(tuple(shape), array.itemsize)
     strides = list(array.strides)

@@ -1,8 +1,10 @@
-"""Defines the TunedFamily, which has the tuner choose among the families of an operator's candidates.
+"""Defines TunedFamily, which asks the tuner which of an operator's candidates should run each call.
 
-The call core caches one variant for each value of `rules.key`. Here that key has all that a choice depends on: the
-operator's own `key=`, the conditions that rule candidates out, and each candidate's template arguments. The core adds
-the kind of the call. A tuned call is therefore one look-up, like an untuned one.
+A *family* holds an operator's rules for one device and one set of input dtypes. Each candidate has its own family.
+
+The C++ core caches one variant for each value of `rules.key`. A TunedFamily's key covers all that the choice depends
+on: the operator's `key=`, the conditions that rule out candidates, and each candidate's template arguments. The core
+adds the call's *kind* (its group of similar calls). A tuned call therefore costs one look-up, like an untuned call.
 """
 
 from __future__ import annotations
@@ -32,26 +34,26 @@ from kilnjit._tune.tuned_call import FamilySetup, OperatorCall
 from kilnjit._tune.tuner import Tuner
 from kilnjit.errors import ArgumentError, CompileError, Error, NotPrebuiltError
 
-_MAX_VARIANTS = 100_000  # The call core keeps this many for a family.
+_MAX_VARIANTS = 100_000  # The C++ core caches at most this many variants for each family.
 
 
 class ChosenVariant(NamedTuple):
-    """native/python/op_call.cpp reads these fields by name."""
+    """The reply to the C++ core. native/python/op_call.cpp reads these fields by name."""
 
     variant: Variant
-    is_final: bool  # This and the next two are those of Decision in tuner.py.
+    is_final: bool  # The three flags are copied from Decision in tuner.py.
     revokes_others: bool
     is_only_for_this_call: bool
 
 
 class Tunable(NamedTuple):
-    """What all of an operator's tuned families share."""
+    """State shared by all tuned families of one operator."""
 
     candidates: Sequence[Candidate]
     operators: Mapping[Candidate, _core.Operator]
     rules: TuningRules
     store: ChoiceStore
-    prefix: Callable[[int | None], str]  # Returns the start of the choices' keys, given a device.
+    prefix: Callable[[int | None], str]  # Given a device, returns the common prefix of the choices' cache keys.
 
 
 class TunedFamily(BaseFamily):
@@ -62,7 +64,7 @@ class TunedFamily(BaseFamily):
         refusals: Mapping[Candidate, Error],
         dtypes: tuple[str, ...],
     ) -> None:
-        """`refusals` has the candidates that cannot take these dtypes."""
+        """`refusals` holds the error of each candidate that does not accept these dtypes."""
         self._first = first = next(iter(families.values()))
         self.callee, self.roles, self.device = first.callee, first.roles, first.device
         self.evident_dtypes = first.evident_dtypes
@@ -72,7 +74,7 @@ class TunedFamily(BaseFamily):
         self._dtypes = dtypes
         self._tuners: dict[tuple[int, ...], Tuner] = {}
         self._final_count = 0
-        self.chosen_by_kind: dict[object, Family] = {}  # For calls that bypass the call core and its own cache.
+        self.chosen_by_kind: dict[object, Family] = {}  # Cache for JAX's calls, which bypass the C++ core's cache.
         self.tunings: dict[object, Tuning] = {}
         self._sizes = _key_expressions(first, dtypes)
         for candidate in families:
@@ -97,7 +99,7 @@ class TunedFamily(BaseFamily):
         )
 
     def variant_in(self, scope: Scope) -> Variant:
-        """Return the first variant that takes a call. Any will do to find the outputs' dtypes or a mistake."""
+        """Return the first variant that accepts a call. Used for output dtypes and errors, so any variant will do."""
         errors = []
         for family in self._families.values():
             try:
@@ -119,14 +121,14 @@ class TunedFamily(BaseFamily):
     def choose_variant(
         self, arrays: Sequence[Any], operands: Sequence[Any], integers: Sequence[int], args: Any, keywords: Any
     ) -> ChosenVariant:
-        """Answer the call core, which has met a new key or kind of call."""
+        """Choose the variant for a call. The C++ core calls this when its cache lacks the call's key and kind."""
         scope = self.bind_shapes([operand and Operand(*operand) for operand in operands], integers)
         with self.callee.labelling_errors():
             call = self.call_of(scope, list(map(describe, arrays)), Arguments(args, keywords))
             return self.choose(call)[1]
 
     def choose(self, call: OperatorCall) -> tuple[Family, ChosenVariant]:
-        """Return the quickest variant that is known to be right for a call."""
+        """Return the family and variant of the fastest candidate that is known to be correct for a call."""
         scope, tunable = call.scope, self.tunable
         sizes = tuple(int(scope.evaluate(expression)) for expression in self._sizes.values())
         if sizes not in self._tuners:
@@ -140,13 +142,13 @@ class TunedFamily(BaseFamily):
         if origin == "first" and not tunable.rules.function and not (may_measure and call.can_be_run()):
             tuner, origin = self._new_tuner(sizes, self._nearest(sizes)), "nearest"
         decision = tuner.choose(call, may_measure)
-        if origin == "nearest" and may_measure:  # This key will be tuned once the graph's capture has ended.
+        if origin == "nearest" and may_measure:  # A CUDA graph is being captured. Tune on a later call.
             decision = decision._replace(is_final=False)
 
         found = tuner.evidence.trials(call)
         if origin == "nearest" and (found[0].seconds is None or found[0].candidate is not decision.candidate.values):
             found, origin = self._new_tuner(sizes, None).evidence.trials(call), "first"
-        elif origin == "first" and tuner.evidence.has_times:  # Another rank has measured meanwhile.
+        elif origin == "first" and tuner.evidence.has_times:  # Another process has measured meanwhile.
             origin = "stored"
         key = dict(zip(self._sizes, sizes, strict=True))
         tuning = Tuning(key, self._dtypes, self._device_name, "measured" if tuner.has_timed else origin, found)
@@ -179,7 +181,7 @@ class TunedFamily(BaseFamily):
         return self.tunable.prefix(self._setup.device.index_to_build_for) + digest_of(self._dtypes)[:16]
 
     def _key_for(self, sizes: tuple[int, ...]) -> str:
-        """A key's parts are digests of the declaration, the dtypes, and the device with the sizes."""
+        """Return a choice's cache key, which joins three digests: declaration, dtypes, and device with sizes."""
         return self._key_prefix + digest_of([self._device_name, sizes])[:16]
 
     def _new_tuner(self, sizes: tuple[int, ...], choice: Choice | None) -> Tuner:
@@ -189,7 +191,7 @@ class TunedFamily(BaseFamily):
         return tuner
 
     def _nearest(self, sizes: Sequence[int]) -> Choice | None:
-        """Return the stored choice with the nearest sizes, on a log scale. Prefer one for this kind of device."""
+        """Return the stored choice with the nearest sizes, on a log scale. Prefer choices for this device model."""
 
         def distance(choice: Choice) -> tuple[bool, float]:
             pairs = zip(choice.sizes, sizes, strict=False)
@@ -211,7 +213,7 @@ class TunedFamily(BaseFamily):
 
 
 def _key_expressions(family: Family, dtypes: Sequence[str]) -> dict[str, Expression]:
-    """Return the expressions of an operator's `key` by their text. The default has the bucket of each dimension."""
+    """Return the expressions in an operator's `key=`, by their text. The default is `bucket(n)` for each dimension."""
     declared = family.roles.spec
     given = declared.key
     if given is None:
@@ -232,7 +234,7 @@ def _as_truth(condition: Expression) -> Expression:
 
 
 def _only_if(conditions: Sequence[Expression], expression: Expression) -> Expression:
-    """Make an expression 0 unless its candidate's conditions hold. Otherwise it might divide by zero."""
+    """Wrap an expression so that it is 0 when any condition fails. Unguarded, the expression might divide by zero."""
     node = expression.node
     if any(item.operation not in ("named", "slot") for item in node.walk()):
         for condition in reversed(conditions):

@@ -22,11 +22,11 @@ from kilnjit.errors import ArgumentError, CompileError, Error
 _MAX_CANDIDATES = 2000
 _EXAMPLES = "a dict of lists, such as {'BLOCK': [128, 256]}, or a list of dicts"
 _DEFINES = "defines"
-_TIMEOUT_IN_KEYS = 30.0  # Goes into a choice's key if no timeout is given. Changing it would orphan stored choices.
+_TIMEOUT_IN_KEYS = 30.0  # Stands in for a missing timeout in cache keys. Changing it would orphan stored choices.
 
 
 class OpCandidates:
-    """Holds an untuned operator for each candidate, with that candidate's values."""
+    """The candidates of a tuned operator. Each candidate is held as an untuned operator with its own values."""
 
     def __init__(
         self,
@@ -80,13 +80,13 @@ class OpCandidates:
         return ChoiceStore(operator._callee.program for operator in self._operators.values())
 
     def _key_prefix(self, device: int | None) -> str:
-        """Return a digest of the code and the declaration. `where=` only filters the candidates, so it is left out."""
+        """Return a digest of the code and the declaration, for cache keys. Omit `where=`, which only filters."""
         callee, declared, timeout = self._untuned
         shapes = [(array.name, array.has_batch, array.is_const) for array in declared.arrays_and_scratch]
         texts = [item.text for item in declared._replace(conditions=()).expressions()]
         maps = {name: (item.array, *item.numbers, value_text(item.constants)) for name, item in declared.maps.items()}
         declaration = [shapes, texts, list(declared.launch), maps, _text_of(declared.values), declared.zeroed]
-        # Add these only if they are used, so that the keys of earlier releases stay valid.
+        # Add the next items only when they are in use, so that cache keys from earlier releases stay valid.
         declaration += [f"mutable {array.name}" for array in declared.inputs if array.is_mutable]
         declaration += [] if declared.result is None else [f"result={declared.result}"]
         declaration += [f"as given {name}" for name in self._rules.as_given]
@@ -98,7 +98,7 @@ class OpCandidates:
         return digest_of([code, declaration, declared.key is None, self._rules.rtol, self._rules.atol, timeout])
 
     def bind_each(self, bind: Callable[[BaseOp], _core.Step]) -> dict[str, _core.Step | None]:
-        """Return a step for each candidate that takes a call, and None for each that does not compile."""
+        """Bind a call with each candidate that accepts the call. A candidate that does not compile maps to None."""
         steps: dict[str, _core.Step | None] = {}
         errors = []
         for candidate, operator in self._operators.items():
@@ -131,7 +131,7 @@ class OpCandidates:
 
 
 def _expanded(tune: object) -> list[Any]:
-    """Return the candidates of `tune=`. A dict of lists stands for every combination, also for `defines`."""
+    """List the candidates of `tune=`. A dict of lists, even one nested in `defines`, expands to all combinations."""
     if not isinstance(tune, Mapping):
         return _as_list(tune, f"tune= needs {_EXAMPLES}")
     lists = [
@@ -152,7 +152,7 @@ def _as_list(given: object, need: str) -> list[Any]:
 
 
 def _candidate(values: object, by_name: dict[str, Candidate], declared: Spec) -> Candidate:
-    """Return the candidate with these values, which is added to `by_name` if it is new."""
+    """Return the candidate with these values. A new candidate is also added to `by_name`."""
     if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
         raise ArgumentError(f"tune= needs {_EXAMPLES}, but one candidate is {values!r}.")
     for node in (node for expression in declared.key or () for node in expression.node.walk()):

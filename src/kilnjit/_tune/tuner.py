@@ -1,4 +1,4 @@
-"""Chooses the candidate for each call of one key: the quickest that is known to be right for its kind of call."""
+"""Picks the fastest candidate that matched the reference on similar calls (a *kind*). Each tuning key has one Tuner."""
 
 from __future__ import annotations
 
@@ -17,22 +17,22 @@ from kilnjit._tune.investigation import Investigation
 from kilnjit._tune.store import CandidateOutcome, ChoiceStore, outcomes_in
 from kilnjit.errors import ArgumentError, CaptureError, LaunchError
 
-_MAX_KINDS = 1000  # After this many kinds of call have been compared for one key, further ones get the reference.
-_MAX_ATTEMPTS = 1024  # If a kind stays unsettled, try again at its 2nd, 4th, 8th call and so on, up to this one.
+_MAX_KINDS = 1000  # Compare at most this many kinds of call for each key. Further kinds run the reference.
+_MAX_ATTEMPTS = 1024  # If a kind has no verdict yet, retry on its 2nd, 4th, 8th call and so on, up to this count.
 
 
 class Decision(NamedTuple):
     candidate: Candidate
-    is_final: bool  # The candidate serves every later call of this kind.
+    is_final: bool  # The decision can be cached for all later calls of this kind.
     revokes_others: bool  # A candidate was dropped, so the cached decisions for other kinds are invalid.
-    is_only_for_this_call: bool = False  # It matched on this call's data, but the comparison was not conclusive.
+    is_only_for_this_call: bool = False  # The candidate matched on this call's data, but inconclusively.
 
 
 class Tuner:
     def __init__(
         self, name: str, candidates: Sequence[Candidate], rules: TuningRules, store: ChoiceStore, blank: Choice
     ) -> None:
-        """`blank` is the choice to store, with no trials yet."""
+        """`blank` is an empty Choice with the key and label. Results are filled into it for storing."""
         self.evidence = Evidence(blank.label, candidates, rules, store)
         self.store = store
         self.reads_store = True
@@ -67,14 +67,14 @@ class Tuner:
             return Decision(self._agreeing(call, obstacle), False, revokes_others, is_only_for_this_call=True)
 
     def _is_open(self, call: TunableCall, may_measure: bool) -> bool:
-        """Say whether measuring could change a call's choice. With a Python reference, comparing is always allowed."""
+        """Say whether more timing or comparing could change the choice. A Python reference always allows comparing."""
         if may_measure and self.evidence.untimed(call):
             return True
         may_compare = self.evidence.rules.function or (may_measure and len(self._attempts) <= _MAX_KINDS)
         return bool(may_compare and self.evidence.next_to_compare(call))
 
     def _attempt(self, call: TunableCall, may_measure: bool) -> CaptureError | None:
-        """Investigate a call if an attempt is due. If the sandbox cannot run it, return the reason."""
+        """Time and compare the candidates if an attempt is due. Return the error if the sandbox cannot run the call."""
         evidence = self.evidence
         torch = sys.modules.get("torch")
         may_time = may_measure and not (torch and torch.are_deterministic_algorithms_enabled())
@@ -100,11 +100,11 @@ class Tuner:
     def _investigate(self, call: TunableCall, may_time: bool) -> Investigation:
         evidence = self.evidence
         with self.store.claim(self._choice), measurement.start(call, evidence.rules) as measured:
-            if self.reads_store:  # Another rank may have measured meanwhile.
+            if self.reads_store:  # Another process may have stored a choice while this one waited for the lock.
                 self.adopt(self.store.read(self._choice.key))
             before = self._storable()
             if not before:
-                measured.sandbox.start()  # It gets ready while the candidates compile.
+                measured.sandbox.start()  # Let the sandbox start up while the candidates compile.
             investigation = Investigation(evidence, call, measured)
             investigation.run(evidence.untimed(call) if may_time else [], settles_others=not self._choice.has_kinds)
             outcomes = self._storable()
@@ -114,7 +114,7 @@ class Tuner:
         return investigation
 
     def _storable(self) -> dict[str, CandidateOutcome]:
-        """A Python reference may differ in the next process, so store only the times, and not the comparisons."""
+        """Return the outcomes to store. Omit comparisons with a Python reference, which may differ in the next run."""
         outcomes = self.evidence.outcomes
         if not self.evidence.rules.function:
             return dict(outcomes)
@@ -133,7 +133,7 @@ class Tuner:
             log.warn(f"tuning {self._name} {faults[0].rstrip('.')}.{more}")
 
     def _trusted(self, call: TunableCall, obstacle: CaptureError | None) -> Candidate | None:
-        """Return the quickest candidate that is right for this kind of call, or else the reference."""
+        """Return the fastest candidate that is verified for this kind of call. Fall back to the reference."""
         evidence = self.evidence
         reference = evidence.reference(call)
         missing = call.refusals.get(reference) if reference else None
@@ -141,7 +141,7 @@ class Tuner:
         if obstacle and reference:
             log.warn(f"{self._name} is not tuned, since {str(obstacle).rstrip('.')}.")
         for candidate in evidence.ranked(call):
-            # A bundle of an early release has no kinds, and may lack the reference. Its winner then has to serve.
+            # Bundles from early releases store no kinds, and may lack the reference. Then trust the stored winner.
             is_old_winner = lacks_reference and not self._choice.has_kinds and evidence.of(candidate).seconds
             is_trusted = candidate is reference or is_old_winner or evidence.is_right(call, candidate)
             if is_trusted and evidence.takes(call, candidate):
@@ -153,7 +153,7 @@ class Tuner:
         return reference
 
     def _agreeing(self, call: TunableCall, obstacle: CaptureError | None) -> Candidate:
-        """A Python reference cannot serve a call, so return a candidate that matched it on this call's data."""
+        """Return a candidate that matched on this call's own data, since a Python reference cannot be the fallback."""
         evidence = self.evidence
         for candidate in evidence.ranked(call):
             if candidate in call.agreed and evidence.takes(call, candidate):

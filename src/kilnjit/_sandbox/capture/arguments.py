@@ -23,7 +23,7 @@ _STARTS_WITH_ADDRESS = ("pointer", "tensor", "span", "encoded")
 
 
 class Array(NamedTuple):
-    """An array as the call core describes it. The core names these fields, in native/python/inspection.cpp."""
+    """An array as the C++ core describes it. The field names must match native/python/inspection.cpp."""
 
     address: int
     dtype: str
@@ -45,9 +45,9 @@ class Array(NamedTuple):
 
 
 class UnplacedView(NamedTuple):
-    """An array that has no region yet."""
+    """An array that has not been assigned to a memory region yet."""
 
-    view: View  # Its offset is still an absolute address.
+    view: View  # `view.offset` is still an absolute address.
     memory: str
 
 
@@ -68,13 +68,13 @@ class ArgumentReader:
     def __init__(self, device: Device, is_kernel: bool) -> None:
         self._device = device
         self._is_kernel = is_kernel
-        self.notes: dict[str, NoteKind] = {}  # Each text tells the user about something that the capture lacks.
+        self.notes: dict[str, NoteKind] = {}  # Messages for the user about what the capture lacks.
         self.views: list[UnplacedView] = []
-        self.may_hold_addresses: set[str] = set()  # The names of views.
-        self._string_buffers: list[object] = []  # Kept alive until they have been saved.
+        self.may_hold_addresses: set[str] = set()  # Names of the arrays whose elements may be pointers.
+        self._string_buffers: list[object] = []  # Copies of string arguments, kept alive until they are saved.
 
     def read(self, declared: Signature, planned: Signature, given: Sequence[tuple[Any, bytes]]) -> list[Argument]:
-        """Describe each argument. `given` is as `Step._describe` returns it, for the signature `planned`."""
+        """Describe each argument. `given` holds (value, packed bytes) pairs, ordered as in the signature `planned`."""
         count = len(declared.types)
         struct_sizes = dict(planned.struct_sizes)
         given_fields = list(zip(planned.fields, given[count:], strict=False))
@@ -101,11 +101,11 @@ class ArgumentReader:
     def _describe_struct(
         self, name: str, type: Type, packed: bytes, given_fields: Sequence[tuple[Field, Any, bytes]]
     ) -> Argument:
-        """Describe a struct that was given by its fields. The addresses in it differ in each run, and are cleared."""
+        """Describe a struct that was passed field by field. Zero its addresses, since they differ in each run."""
         stable_bytes = bytearray(packed)
         fields = []
         for field, value, field_bytes in given_fields:
-            # A field with no value is null, or is part of an inner struct's bytes, or shares a union with another.
+            # A field with no value is null, is inside a nested struct given as bytes, or is an unset union member.
             if value is None:
                 if any(field_bytes):
                     self.note(NoteKind.UNFOLLOWED, f"{field.label} may hold an address, which was not followed.")
@@ -117,7 +117,7 @@ class ArgumentReader:
         return Argument(name, type.text, "value", stable_bytes.hex(), type.align, shown=shown, fields=tuple(fields))
 
     def _describe_argument(self, name: str, type: Type, value: Any, packed: bytes) -> Argument:
-        """Describe an argument. An address outside any known array gets the kind "raw", which Snapshot resolves."""
+        """Describe one argument. An address outside every known array gets the kind "raw", for Snapshot to resolve."""
         if dlpack_kind(type) and is_array(getattr(value, "value", value)):
             raise CaptureError(f"{name} is a DLTensor, whose shape and strides a replay could not find")
         align = ADDRESS_SIZE if type.kind in _STARTS_WITH_ADDRESS else type.align
@@ -126,7 +126,7 @@ class ArgumentReader:
             if _holds_addresses(type):
                 self.note(NoteKind.UNFOLLOWED, f"the elements of {name} may hold addresses, which were not followed.")
         if type.kind in numbers.NUMBER_KINDS and (value is None or isinstance(value, str)):
-            value = numbers.unpack(type, packed)  # It is a default, or the name of an enumerator.
+            value = numbers.unpack(type, packed)  # A default argument, or the name of an enumerator.
         argument = Argument(name, type.text, "value", packed.hex(), align)
         if isinstance(value, _core.pointer | _core.strided):
             value = value.value
@@ -171,7 +171,7 @@ class ArgumentReader:
         array = describe(getattr(value, "_obj", None) if isinstance(value, _BYREF_TYPE) else value)
         if array is None or array.address == address or array.map:
             return array
-        # The call got a different address. That is still this array only if a kernel was given pinned memory.
+        # The call received a different address. That is the same array only when a kernel gets pinned host memory.
         is_pinned = array.memory == "host" and self._is_kernel and not isinstance(value, ctypes.c_void_p)
         return array if is_pinned else None
 
@@ -185,7 +185,7 @@ class ArgumentReader:
 
 
 def _gets_stream(name: str, type: Type, value: object) -> bool:
-    """A void* takes stream objects too, whatever its name."""
+    """Say whether the argument is a stream. A void* parameter of any name also accepts a stream object."""
     is_stream_object = type.dtype == "void" and not isinstance(value, int) and describe(value) is None
     return is_stream_object or type.is_stream(name)
 

@@ -33,7 +33,7 @@ def write(folder: str, manifest: Manifest) -> None:
 def read(folder: str) -> Manifest:
     """Return the manifest of a capture that kilnjit or Triton-Ascend made.
 
-    The manifest is checked, so that none of its paths or offsets leads outside the capture's own files or memory.
+    The manifest is validated, so that no path or offset in it can point outside the capture's own files or memory.
     """
     path = f"{folder}/{MANIFEST_NAME}"
     if not os.path.exists(path):

@@ -1,4 +1,4 @@
-"""Defines the Phantom, an array that can be bound to a call for the sandbox without having any memory."""
+"""Defines Phantom, a placeholder array that needs no memory. Phantoms are used to bind a call for the sandbox."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from kilnjit._call.exporters import ArrayDescription, device_type_of
 from kilnjit._model.dtypes import DTYPE_SIZES, contiguous_strides
 from kilnjit._sandbox.capture.arguments import Array
 
-# Phantoms cycle through these addresses. Linux maps nothing this high, unless a program asks for that address.
+# Fake addresses, handed out in a cycle. Linux maps nothing this high unless a program explicitly asks.
 _ADDRESSES = range(1 << 52, 1 << 53, 1 << 40)
 _addresses = itertools.cycle(_ADDRESSES)
 
 
 def new_address() -> int:
-    """Return an address with room for an array on either side."""
+    """Return a new fake address, far enough from its neighbours that arrays cannot overlap."""
     return next(_addresses) + _ADDRESSES.step // 2
 
 
@@ -30,7 +30,7 @@ def has_memory(address: int) -> bool:
 
 
 class Phantom:
-    """If it has an `owner`, it has that real array's address. An operator makes its outputs as phantoms too."""
+    """A placeholder array. If `owner` is a real array, the phantom uses the owner's address instead of a fake one."""
 
     def __init__(self, array: Array, owner: object = None) -> None:
         self.array = array
@@ -44,9 +44,9 @@ class Phantom:
         )
 
     def __setitem__(self, index: object, value: object) -> None:
-        """An operator fills its contiguous copies in this way. A phantom has nothing to fill."""
+        """Do nothing. An operator assigns to an array to make a contiguous copy, but a phantom has no data."""
 
-    # The remaining methods are the part of the array API that _call/outputs.py uses to make an output.
+    # The part of the array API that _call/outputs.py uses. An operator's outputs thus become phantoms too.
     def __array_namespace__(self) -> Self:
         return self
 

@@ -26,7 +26,7 @@ DEFAULT_SIZE = "10G"
 _MAX_LABEL_LENGTH = 80  # A folder's name keeps this many characters from the end of the function's name.
 _MAX_NAMES_IN_WARNING = 10
 
-__tracebackhide__ = True  # pytest then shows the user's call, and not the frames that observe it.
+__tracebackhide__ = True  # Hide this module's frames from pytest's tracebacks.
 
 _lock = threads.Lock()
 _open_sessions: list[Captures] = []  # Only the last one receives calls.
@@ -37,7 +37,7 @@ guard: Callable[[_core.Step], None] | None = None  # Set by `guard_calls`.
 class Captures:
     """The calls that one `capture` block has saved.
 
-    `folders` has the folder of each capture. `skipped` has the reason for each wanted call that could not be saved.
+    `folders` lists the folder of each capture. `skipped` lists the reasons why matching calls could not be saved.
     """
 
     def __init__(self, directory: StrPath, match: str, skip: int, count: int | None, max_size: int | str) -> None:
@@ -58,7 +58,7 @@ class Captures:
         self._unmatched_names: set[str] = set()
 
     def _observe(self, step: _core.Step) -> Any:
-        """Run a call, and capture it if it is wanted. The call core hands every call to this method."""
+        """Run a call, and capture it if it passes the filters. The C++ core routes every call to this method."""
         if self._left_to_save == 0:
             return _run(step)
         started = self._save_inputs(step)
@@ -104,13 +104,13 @@ class Captures:
             try:
                 snapshot.save_outputs(folder, result)
             except LaunchError as error:
-                # Waiting for the device revealed a fault. The program will meet it later, as it would with no capture.
+                # Synchronizing exposed a device fault. Do not raise: the program will see it later, as usual.
                 snapshot.save_failure(folder, error)
         except (Error, OSError) as error:
             self._report(f"the outputs of {snapshot.manifest.name} were not captured", error)
 
     def _matches(self, name: str) -> bool:
-        """Say whether the pattern fits a name. For `ns::f<4>`, it may fit `ns::f<4>`, `ns::f` or `f`."""
+        """Say whether the pattern matches a name. `ns::f<4>` is also tried as `ns::f` and as `f`."""
         qualified = base_name(name)
         if any(fnmatch.fnmatchcase(text, self._pattern) for text in (name, qualified, qualified.split("::")[-1])):
             self._has_matched = True
@@ -142,7 +142,7 @@ class Captures:
             self._bytes_left -= size
 
     def _new_folder(self, name: str) -> str:
-        """Make the next numbered folder. `mkdir` fails if it exists, so two processes never share one."""
+        """Create the next numbered folder. `mkdir` fails on an existing folder, so no two processes share one."""
         os.makedirs(self._directory, exist_ok=True)
         label = re.sub(r"\W+", "_", base_name(name), flags=re.ASCII)[-_MAX_LABEL_LENGTH:]
         while True:
@@ -157,7 +157,7 @@ class Captures:
             self.skipped.append(message)
             try:
                 log.warn(message)
-            except RuntimeWarning:  # The program has turned warnings into errors, but its call must still be made.
+            except RuntimeWarning:  # Warnings are set to raise, but the user's call must still run.
                 log.say(message)
 
 
@@ -165,10 +165,10 @@ class Captures:
 def capture(
     directory: StrPath, *, match: str = "*", skip: int = 0, count: int | None = None, max_size: int | str = DEFAULT_SIZE
 ) -> Iterator[Captures]:
-    """Save each call that any thread makes in a subfolder of `directory`, from which `replay` can make it again.
+    """Save each call, from any thread, in its own subfolder of `directory`. `replay` can run a saved call again.
 
-    Only calls whose name fits the pattern `match` count. The first `skip` of them are skipped, and the next `count`
-    are saved.
+    Only calls whose name matches the glob `match` are considered. The first `skip` such calls are skipped, and the next
+    `count` are saved.
     """
     session = Captures(directory, match, skip, count, max_size)
     _open_sessions.append(session)
@@ -201,7 +201,7 @@ def start_from_environment() -> None:
 
 
 def guard_calls(function: Callable[[_core.Step], None]) -> None:
-    """Have `function` see each call before it runs, and after its inputs have been captured. It may raise an error."""
+    """Call `function` before each call runs, after any capture of the inputs. `function` may raise to stop the call."""
     global guard
     guard = function
     _update_observer()

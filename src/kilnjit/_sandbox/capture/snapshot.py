@@ -1,4 +1,4 @@
-"""Writes one bound call into a folder: its code and inputs before it runs, and its outputs afterwards."""
+"""Writes one bound call to a folder: the code and inputs before the call runs, and the outputs afterwards."""
 
 from __future__ import annotations
 
@@ -32,18 +32,15 @@ from kilnjit._sandbox.capture.transfer import Span
 from kilnjit._system import file_state, paths, settings
 from kilnjit.errors import CaptureError
 
-MAX_FILE_BYTES = 64 << 20  # A larger header or linked library is taken to belong to the system, and is not saved.
+MAX_FILE_BYTES = 64 << 20  # A larger header or linked library is assumed to be a system file, and is not saved.
 VARIABLE_PREFIX = "::"  # The view of a global variable `v` is named "::v".
 RAW_PREFIX = "*"  # The view of the memory around a raw address `p` is named "*p".
-POISON = "ff"  # An output is filled with this byte before the call. It makes a NaN in most dtypes.
+POISON = "ff"  # Outputs are filled with this byte before the call. It reads as NaN in most float dtypes.
 _MAX_VARIABLES_IN_NOTE = 8
 
 
 def result_text(type: StoredType, result: object) -> str | None:
-    """Return a call's result as text, or None if it cannot be compared.
-
-    An address differs in each process, and so may the padding of a struct.
-    """
+    """Return a call's result as text. Return None for addresses and structs (with padding), which vary by process."""
     return repr(result) if type.kind in ("integer", "real", "complex", "text") else None
 
 
@@ -51,12 +48,12 @@ class Snapshot:
     """Saves one call. Use `prepare` and `save_inputs` before the call, and `save_outputs` or `save_failure` after."""
 
     def __init__(self, step: _core.Step, follows_raw_addresses: bool = False) -> None:
-        """With `follows_raw_addresses`, the memory around an address of unknown extent is saved too."""
+        """With `follows_raw_addresses`, also save the memory around any argument that is a bare address."""
         self._follows_raw_addresses = follows_raw_addresses
         call = step._describe()
         self.callable = call["callable"]
         self.variant = call["variant"]
-        self._given_arguments = call["arguments"]  # Each is a Python value and the bytes that C++ receives for it.
+        self._given_arguments = call["arguments"]  # Pairs of a Python value and the bytes that C++ receives.
         device_index = call["device"]
         origin = self.callable._origin(device_index if device_index >= 0 else None)
         if not origin:
@@ -87,7 +84,7 @@ class Snapshot:
         )
 
     def prepare(self) -> int:
-        """Work out what to save, and return its size in bytes."""
+        """Work out what to save, and return the total size in bytes."""
         self.device.within(self._describe_call)
         input_bytes = sum(region.size for region in self.manifest.regions)
         output_spans = [view.span for view in self.manifest.views if view.written]
@@ -101,18 +98,18 @@ class Snapshot:
         capture_folder.write(folder, self.manifest)
 
     def for_sandbox(self, binary: Blob) -> Manifest:
-        """Return the manifest for a sandbox, which needs no sources. Its regions have no inputs yet."""
+        """Return the manifest to send to a sandbox. It omits the sources, and its regions have no input files yet."""
         return self._with_notes()._replace(binary=binary, recipe=_without_texts(self._recipe))
 
     def place_of(self, address: int) -> tuple[int, int] | None:
-        """Return the region that has an address, and the offset in it."""
+        """Return the index of the region that contains an address, and the address's offset in that region."""
         for index, (start, region) in enumerate(zip(self._region_addresses, self.manifest.regions, strict=True)):
             if start <= address < start + region.size:
                 return index, address - start
         return None
 
     def add_region(self, name: str, region: Region, address: int, dtype: str = "uint8") -> None:
-        """Add memory that is no argument, with one writable view of all its bytes."""
+        """Add a region that is not an argument, with one writable view that covers the whole region."""
         regions, views = self.manifest.regions, self.manifest.views
         view = View(name, len(regions), 0, dtype, 1, (region.size,), (1,), written=True)
         self.manifest = self.manifest._replace(regions=(*regions, region), views=(*views, view))
@@ -120,7 +117,7 @@ class Snapshot:
 
     def save_outputs(self, folder: str, result: object) -> None:
         views = self.device.within(lambda: self._save_written_views(folder))
-        if self.variant and isinstance(result, tuple) and result:  # An operator's step may return its outputs first.
+        if self.variant and isinstance(result, tuple) and result:  # An operator returns its outputs, then the result.
             result = result[-1]
         returned = result_text(self.manifest.result, result)
         self.manifest = self.manifest._replace(views=views, outcome="returned", returned=returned)
@@ -153,14 +150,14 @@ class Snapshot:
         self.manifest = self.manifest._replace(device=self.device.name(), arguments=relative)
 
     def _group_into_regions(self) -> None:
-        """Give each group of overlapping arrays one region, and each array a view of its region."""
+        """Create one region for each group of overlapping arrays, and make each array a view of its region."""
         regions: list[Region] = []
         placed = {}
         addresses = self._region_addresses
         for view, memory in sorted(self._reader.views, key=lambda item: (item.memory, item.view.span)):
             start, size = view.span
             last = regions[-1] if regions else None
-            # Arrays that touch but do not overlap stay apart, so that a sanitizer can see an overrun into the next.
+            # Merely adjacent arrays get separate regions, so that a sanitizer can see one overrun the other.
             if last and last.memory == memory and start < addresses[-1] + last.size:
                 regions[-1] = last._replace(size=max(last.size, start + size - addresses[-1]))
             else:
@@ -171,7 +168,7 @@ class Snapshot:
         self.manifest = self.manifest._replace(regions=tuple(regions), views=views)
 
     def _add_variables(self) -> None:
-        """Add a region and a view for each writable global variable of a kernel. Host code only gets a note."""
+        """For a kernel, add a region for each writable global variable. For host code, only add a note."""
         variables = [(name, symbol) for name, symbol, writable in self._artifact.report.variables if writable]
         if variables and not self.manifest.launch:
             names = ", ".join(name for name, _ in variables[:_MAX_VARIABLES_IN_NOTE])
@@ -186,7 +183,7 @@ class Snapshot:
     def _relative_to_region(self, argument: Argument) -> Argument:
         """Return the argument with its address expressed as a region and an offset.
 
-        A raw address can be followed only if it points into memory that is saved anyway.
+        A raw address can be expressed this way only if it points into a saved region. Otherwise it stays a number.
         """
         if argument.fields:
             return argument._replace(fields=tuple(map(self._relative_to_region, argument.fields)))
@@ -260,7 +257,7 @@ def _without_texts(recipe: Recipe) -> StoredRecipe:
 
 
 def _with_header_folders(recipe: Recipe, header_path: Sequence[str], files: Collection[str]) -> Recipe:
-    """Add an -I for each folder of CPATH that supplied one of the files, so that a rebuild needs no CPATH."""
+    """Add an -I for each CPATH folder that contains any of `files`, so that a rebuild does not need CPATH."""
     for folder in header_path:
         if any(path.startswith(f"{folder}/") for path in files):
             flag = f"-I{LINK_PREFIX}{len(recipe.roots)}"

@@ -1,4 +1,4 @@
-"""Keeps the files that a caller shares with its sandbox. They have no names, so they cannot outlive their process."""
+"""Temporary files that a process shares with its sandbox. They are unlinked, so they vanish when the process exits."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from kilnjit.errors import CaptureError
 
 class Spool:
     def __init__(self) -> None:
-        self.folder = f"/proc/{os.readlink('/proc/self')}/fd"  # Each file's name here is its descriptor.
+        self.folder = f"/proc/{os.readlink('/proc/self')}/fd"  # A file's name in this folder is its descriptor.
         self._parent = next(path for path in (*settings.read().temp_folders, ".") if os.access(path, os.W_OK))
         self._files: dict[str, BinaryIO] = {}
 
@@ -47,7 +47,7 @@ class Spool:
         return Blob(name, len(data), crc32=None)
 
     def save(self, span: Span, offset: int = 0) -> Blob:
-        """Write memory to a new file, in which it starts at `offset`."""
+        """Write memory to a new file, starting at byte `offset` of the file."""
         with self.new_file() as (name, file):
             file.seek(offset)
             span.device.within(lambda: transfer.write(span, file))

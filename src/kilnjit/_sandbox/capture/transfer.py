@@ -1,4 +1,4 @@
-"""Moves memory to and from files in chunks, so that the host needs little memory however large the arrays are."""
+"""Copies host or device memory to and from files. It works in chunks, so large arrays need little host memory."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def save(span: Span, folder: str, name: str) -> Blob:
 
 
 def write(span: Span, file: BinaryIO) -> None:
-    """Add memory to an open file, with no checksum."""
+    """Write memory to an open file, without a checksum."""
     if span.memory == "host":
         file.write((ctypes.c_char * span.size).from_address(span.address))
         return
@@ -133,18 +133,15 @@ class _ChunkBuffer:
 
 
 class _ChecksumReader:
-    """Fetches data in chunks, and computes its CRC-32.
-
-    It uses two buffers in turn, so that a thread can checksum one chunk while the next is fetched.
-    """
+    """Fetches data in chunks and computes the CRC-32. Two buffers alternate, so checksumming overlaps fetching."""
 
     def __init__(self, size: int) -> None:
         self._size = size
         self.checksum = 0  # Set after the last chunk.
 
     def chunks(self, fetch: Callable[[int, _ChunkBuffer, int], None]) -> Iterator[tuple[int, _ChunkBuffer, int]]:
-        """Yield each chunk's offset, buffer and size. `fetch` takes the same three, and fills the buffer."""
-        if 0 < self._size <= CHUNK_BYTES:  # A thread would have no next chunk to overlap with.
+        """Yield (offset, buffer, size) for each chunk, after `fetch(offset, buffer, size)` has filled the buffer."""
+        if 0 < self._size <= CHUNK_BYTES:  # Only one chunk, so a thread would gain nothing.
             buffer = _ChunkBuffer(self._size)
             fetch(0, buffer, self._size)
             self.checksum = zlib.crc32(buffer.bytes)
@@ -162,13 +159,12 @@ class _ChecksumReader:
 
 
 def _chunk_ranges(size: int) -> Iterator[tuple[int, int]]:
-    """Yield each chunk's offset and size."""
     for start in range(0, size, CHUNK_BYTES):
         yield start, min(CHUNK_BYTES, size - start)
 
 
 def _read_chunks(folder: str, blob: Blob) -> Iterator[tuple[int, int, int]]:
-    """Yield each chunk's offset in the file, its address in host memory, and its size. Then verify the checksum."""
+    """Read a file, and yield (file offset, host address, size) for each chunk. Verify the checksum at the end."""
     reader = _ChecksumReader(blob.size)
     with open(f"{folder}/{blob.file}", "rb") as file:
 

@@ -1,4 +1,4 @@
-"""Places a call's arrays against guards and poisons the memory around them. After a run, it finds the stray writes."""
+"""Places a call's arrays next to guard pages, fills nearby memory with poison bytes, and detects stray writes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from kilnjit._sandbox.manifests import has_tensor_map, views_in
 from kilnjit._sandbox.margins import POISONS, Margin
 from kilnjit._sandbox.restored_call import Memory
 
-_NEGATIVE_POISON = 0xFB  # Hugely negative, so it changes a running minimum, which ignores both of the other poisons.
+# A hugely negative float. Unlike the two POISONS (NaN, huge), it changes a running minimum.
+_NEGATIVE_POISON = 0xFB
 
 
 class Part(enum.Enum):
@@ -31,7 +32,7 @@ class Part(enum.Enum):
     BEFORE = enum.auto()
     GAPS = enum.auto()  # Between the elements of a strided array.
     OUTPUT = enum.auto()  # What an output holds before the call.
-    SHARED_MEMORY = enum.auto()  # A GPU's. It belongs to no region, and goes by region 0.
+    SHARED_MEMORY = enum.auto()  # GPU shared memory. It has no region, so 0 is used as its region index.
 
 
 class Setting(NamedTuple):
@@ -39,12 +40,12 @@ class Setting(NamedTuple):
 
     placement: Placement
     poison: int = POISONS[0]
-    changed: tuple[Part, int] | None = None  # This part of this region gets a different poison.
+    changed: tuple[Part, int] | None = None  # A (part, region index) that gets a different poison byte.
     changes_to_negative: bool = False
     protects_below: int = sys.maxsize  # A const region is read-only if its index is below this.
 
     def poison_for(self, part: Part, region: int) -> int:
-        """Outputs get the other poison. An element that is copied from a margin then does not look unwritten."""
+        """Return the poison byte. Outputs differ from margins, so an element copied from a margin counts as written."""
         poison = _other_poison(self.poison) if part is Part.OUTPUT else self.poison
         if self.changed != (part, region):
             return poison
@@ -62,7 +63,7 @@ class Arena:
         self._device = device
         self._variable_addresses = variable_addresses
         self._protected: list[int] = []
-        self._images: dict[int, HostBytes] = {}  # The bytes of each mixed region before the run.
+        self._images: dict[int, HostBytes] = {}  # For each region that `is_mixed`, its bytes before the run.
         self.blocks: dict[int, Block] = {
             index: device.guarded_block(region.memory, region.size + ALIGNMENT)
             for index, region in enumerate(manifest.regions)
@@ -105,7 +106,7 @@ class Arena:
         return memory
 
     def stray_writes(self, setting: Setting, memory: Memory) -> Iterator[tuple[int, int]]:
-        """Yield a region and an offset from its start for the first stray write after, before and within each."""
+        """Yield (region, offset in region) for the first stray write after, before and inside each region."""
         for region in sorted(self.blocks.keys() - self._protected):
             span = memory.of_region(region)
             for margin in self._margins(region, memory, setting):

@@ -23,10 +23,10 @@ _IDLE_SECONDS = 60
 
 
 def check(callable: Callable[..., Any], /, *args: Any, **keywords: Any) -> Checked:
-    """Make one call on copies of its arrays, under guards and in another process, and say what it did wrong.
+    """Run one call in another process, on copies of its arrays between guard pages, and report what the call did wrong.
 
-    The arguments are those of the call itself, and are left unchanged. For a tuned operator, each candidate that takes
-    the call is checked. The result is false if it has findings.
+    Pass the same arguments as for the real call. They are left unchanged. For a tuned operator, every candidate that
+    accepts the arguments is checked. The result is falsy if there are findings.
     """
     try:
         steps = _steps(callable, args, keywords)
@@ -65,7 +65,7 @@ def check_capture(folder: str, device_index: int) -> Checked:
 
 
 def _save(staged: StagedCall, spool: Spool) -> Manifest:
-    """Save the binary and the inputs. In the manifest, each view gets the name that the user knows its array by."""
+    """Save the binary and the inputs. Return the manifest, with each view renamed to the user's name for the array."""
     staged.device.within(staged.device.synchronize)
     _, artifact, _ = staged.origin
     manifest = staged.for_sandbox(spool.write(artifact.binary))
@@ -78,9 +78,9 @@ def _save(staged: StagedCall, spool: Spool) -> Manifest:
 
 
 def _steps(callable: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Mapping[str, _core.Step | None]:
-    """Return the step of each candidate by its label, or None if it does not compile. A lone step has the label "".
+    """Return each candidate's bound call (None if it does not compile) by label. An untuned call has the label "".
 
-    A callable of a higher layer, such as an operator, supplies these through its method `_steps_to_check`.
+    Operators and other callables from higher layers supply this mapping through their `_steps_to_check` method.
     """
     if hasattr(type(callable), "_steps_to_check"):
         return dict(callable._steps_to_check(args, keywords))

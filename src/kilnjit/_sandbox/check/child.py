@@ -1,4 +1,4 @@
-"""The program of the sandbox that checks calls."""
+"""Entry point of the sandbox process that checks calls."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def answer(request: CheckRequest, device: Device) -> CheckOutcome | CaptureError
         if request.faulted_with:
             return elimination.find_array(runner, request.faulted_with)
         return Examination(runner).outcome()
-    except Exception as error:  # The runner catches the call's own errors, so do not report this as the call's crash.
+    except Exception as error:  # Runner handles the call's own errors, so this error is not the call's fault.
         return CaptureError(f"{request.manifest.name} cannot be checked: {error}")
 
 

@@ -1,7 +1,7 @@
-"""Finds the array behind a GPU's fault. Such a fault has no address, and the process cannot use the GPU after it.
+"""Finds which array caused a GPU fault. Such a fault has no address, and the process cannot use the GPU afterwards.
 
-First, replace all guards with poisoned memory, so that the call finishes and its stray writes show. A stray read leaves
-no trace, so then restore the guards one at a time. The first that makes the call fault again belongs to the array.
+First, replace all guard pages with poisoned memory, so that the call finishes and its stray writes are visible. Stray
+reads leave no trace, so next restore the guards one at a time, until one makes the call fault again.
 """
 
 from __future__ import annotations
@@ -13,13 +13,13 @@ from kilnjit._sandbox.check.messages import CheckOutcome, Finding, Placement
 from kilnjit._sandbox.check.runs import Runner
 from kilnjit._sandbox.margins import Margin
 
-# An index that has overflowed 32 bits is at most this many elements from its array.
+# A 32-bit index that has overflowed points at most this many elements away from the array.
 _FAR_ELEMENTS = {Side.BEFORE: 1 << 31, Side.AFTER: 1 << 32}
-_MAX_FAR_BYTES = 16 << 30  # A fault further away than this is reported without its array.
+_MAX_FAR_BYTES = 16 << 30  # A fault further away than this is reported without naming an array.
 
 
 def find_array(runner: Runner, placement: Placement) -> CheckOutcome:
-    """Return what was found, or the fault itself if it comes even with no guards."""
+    """Return the findings. If the call faults even without guards, return that fault instead."""
     setting = Setting(placement, protects_below=0)
     near, far = _pad(runner, setting.poison)
     run = runner.run(setting)
@@ -37,7 +37,7 @@ def find_array(runner: Runner, placement: Placement) -> CheckOutcome:
 
 
 def _pad(runner: Runner, poison: int) -> tuple[dict[tuple[int, Side], Margin], Margin | None]:
-    """Replace the guards with poison. Return the margin on each side of each block, and the far one that all share."""
+    """Replace the guards with poison. Return the near margins by (region, side), and the far margin shared by all."""
     near = {}
     far = None
     for region, block in runner.arena.blocks.items():
@@ -63,7 +63,7 @@ def _restore_guards(
         runner.arena.blocks[region].unpad(side)
         if runner.run(setting).ending.fault:
             return [runner.wording.outside(region, side, has_written_far, how_far=how_far)]
-    # No guard is to blame, so the call must have written a const array with the values that it already held.
+    # No guard faulted. The remaining cause is a write to a const array that leaves the values unchanged.
     for region in filter(runner.arena.is_const, runner.arena.blocks):
         if runner.run(setting._replace(protects_below=region + 1)).ending.fault:
             return [runner.wording.const_written(runner.arena.views(region)[0], None)]

@@ -12,7 +12,7 @@ from kilnjit._sandbox.staged_call import StagedCall
 from kilnjit._system import log, settings
 from kilnjit.errors import CaptureError, CheckError
 
-__tracebackhide__ = True  # pytest then shows the user's call, and not the guard's frames.
+__tracebackhide__ = True  # Hide this module's frames from pytest's tracebacks.
 
 _VECTOR_BYTES = 16  # Kernels branch on whether an address is a multiple of this.
 
@@ -40,7 +40,7 @@ def _guard(step: _core.Step) -> None:
         log.warn_once((repr(step), str(error)), f"a call of {step._describe()['signature']} was not checked: {error}")
     else:
         if not checked and checked._fails_cleanly:
-            return  # The real call will raise that error itself. Check again next time, as other data may get further.
+            return  # The real call raises this error anyway. Not marked as passed, as other data may get further.
         if not checked:
             raise CheckError(repr(checked), findings=checked.findings)
         for text in checked.unchecked:
@@ -49,7 +49,7 @@ def _guard(step: _core.Step) -> None:
 
 
 def _identity(manifest: Manifest) -> object:
-    """Return a key that is equal for calls which differ only in real numbers, addresses and the arrays' elements."""
+    """Return a key that identifies a distinct call. The key ignores float arguments, addresses and array contents."""
     values = tuple((item.map, item.packed if _is_discrete(item) else "") for item in arguments_and_fields(manifest))
     alignments = tuple(region.remainder % _VECTOR_BYTES for region in manifest.regions)
     return manifest.binary, manifest.symbol, manifest.launch, manifest.views, values, alignments

@@ -1,4 +1,4 @@
-"""Runs a call in each placement, and works out why its outputs differ if they do."""
+"""Runs a call with different array addresses and poison bytes. If the outputs differ between runs, finds the cause."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _SECOND = Setting(Placement(is_at_end=False), POISONS[1])
 
 
 class _Ended(Exception):
-    """A run has made a stray access or has faulted, so the outputs mean nothing."""
+    """Raised when a run makes a stray access or faults, which makes its outputs meaningless."""
 
     def __init__(self, run: FinishedRun, placement: Placement) -> None:
         fault = None if run.findings else run.ending.fault
@@ -65,10 +65,10 @@ class Examination:
         return outputs.save(self._run(setting), self._written, spool)
 
     def _run_exactly(self) -> None:
-        """Run with the arrays touching their guards.
+        """Run with each array touching a guard page, regardless of the array's original alignment.
 
-        These runs come first. In a later one, a stray read could fetch poison as an index, and so blame another array.
-        Their outputs are not compared, since another alignment may change the order of a sum.
+        These runs go first, because in the aligned runs a stray read could use poison as an index and implicate the
+        wrong array. Outputs are not compared here, since a different alignment may change the order of a sum.
         """
         for aligned in (_FIRST.placement, _SECOND.placement):
             exact = aligned._replace(is_exact=True)
@@ -111,7 +111,7 @@ class Examination:
             self._remarks.append(f"the last {count:,} of the elements of {array} are as they were before the call")
 
     def _differences(self, first: SavedOutputs, second: SavedOutputs) -> dict[View | None, Likeness]:
-        """Return the likeness of each output. None stands for the function's result."""
+        """Return how similar each output is in the two runs. The key None is the function's return value."""
         found: dict[View | None, Likeness] = {view: outputs.compare(view, first, second)[0] for view in self._written}
         found[None] = outputs.compare_results(self._manifest.result, first, second)
         return found
@@ -126,7 +126,7 @@ class Examination:
         return self._differs_in(changed, first) and not self._differs_in(_FIRST, first)
 
     def _find_cause(self, first: SavedOutputs, second: SavedOutputs) -> list[Finding]:
-        """The two runs differed in both poison and addresses. Change one thing at a time, to see which matters."""
+        """Find out why two runs disagree. They differed in both poison and addresses, so vary one thing at a time."""
         if self._differs_in(_FIRST, first):
             return [self._nondeterministic(first, second)]
         for part, region in self._parts():

@@ -1,4 +1,4 @@
-"""Defines what the caller asks of the sandbox that checks a call, and what it gets back."""
+"""Messages between `check()` and the sandbox process that runs the checked call."""
 
 from __future__ import annotations
 
@@ -10,29 +10,29 @@ from kilnjit._model.formats.capture import Manifest
 
 
 class Placement(NamedTuple):
-    """Where each array lies between its two guards."""
+    """Where each array lies between its two guards, which are address ranges in which any access faults."""
 
-    is_at_end: bool  # It lies at the guard after it, and not at the one before it.
-    is_exact: bool = False  # It touches that guard. Otherwise it is as close as the caller's alignment allows.
+    is_at_end: bool  # True: next to the guard after the array. False: next to the guard before the array.
+    is_exact: bool = False  # True: touching the guard. False: as close as the array's original alignment allows.
 
 
 class CheckRequest(NamedTuple):
     folder: str  # Holds the inputs and the binary.
     manifest: Manifest
-    scratch_views: tuple[str, ...]  # What a call leaves in these does not matter.
+    scratch_views: tuple[str, ...]  # Names of the scratch arrays, whose final contents are ignored.
     timeout: float
     tries_exact: bool = True
-    # If set, the device faulted with this placement, and the request is to find the array by elimination.
+    # If set, the device faulted with this placement, and elimination.py should find the array responsible.
     faulted_with: Placement | None = None
-    pads_far: bool = False  # Elimination also pads the memory that an overflowed index reaches.
+    pads_far: bool = False  # Elimination should also map the distant memory that an overflowed index reaches.
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault of a call.
+    """One bug that a check found in a call.
 
     `kind` is "overrun", "underrun", "const_written", "unwritten", "nondeterministic" or "fault". `parameter` and
-    `element` are None where they cannot be known.
+    `element` are None if unknown.
     """
 
     kind: str
@@ -49,4 +49,4 @@ class CheckOutcome(NamedTuple):
     remarks: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()
     fault: Fault | None = None  # The call faulted, and no array has been blamed yet.
-    placement: Placement | None = None  # That of the run which faulted, unless the sandbox died with it.
+    placement: Placement | None = None  # The placement of the run that faulted. None if the sandbox process died.

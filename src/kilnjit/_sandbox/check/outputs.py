@@ -1,4 +1,4 @@
-"""Saves what a run has written, and compares that between runs."""
+"""Saves the outputs of each run of a checked call, and compares the outputs of different runs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from kilnjit._sandbox.capture.spool import Spool
 from kilnjit._sandbox.check.runs import FinishedRun
 from kilnjit._sandbox.margins import POISONS
 
-_MAX_ELEMENTS_TO_MATCH = 1 << 21  # Larger arrays are not searched for the same elements in another order.
+_MAX_ELEMENTS_TO_MATCH = 1 << 21  # Larger arrays are not tested for being permutations of each other.
 
 
 class Likeness(enum.IntEnum):
@@ -29,7 +29,7 @@ class Likeness(enum.IntEnum):
 
 
 class SavedOutputs(NamedTuple):
-    """The outputs of one run. Each file holds one array as it lies in memory, with zeros in its gaps."""
+    """The outputs of one run. Each file holds one array in its memory layout, with zeros between strided elements."""
 
     paths: dict[View, str]
     returned: str | None
@@ -53,7 +53,7 @@ def save(run: FinishedRun, views: list[View], spool: Spool) -> SavedOutputs:
 
 
 def _chunks(view: View, first_path: str, second_path: str, second_start: int = 0) -> Iterator[tuple[int, bytes, bytes]]:
-    """Yield each offset in a view's span, with the bytes that the two files have there."""
+    """Read a view's bytes from two files in chunks. Yield (offset, first file's chunk, second file's chunk)."""
     _, size = view.span
     step = max(1, transfer.CHUNK_BYTES // view.itemsize) * view.itemsize
     with open(first_path, "rb") as first, open(second_path, "rb") as second:
@@ -64,8 +64,8 @@ def _chunks(view: View, first_path: str, second_path: str, second_start: int = 0
 
 
 def unwritten(view: View, first: SavedOutputs, second: SavedOutputs) -> tuple[int, int]:
-    """Return how many elements still have the poison in both runs, and the offset of the first."""
-    elements = [bytes([poison]) * view.itemsize for poison in reversed(POISONS)]  # Outputs get the other poison.
+    """Return how many elements still hold the poison fill after both runs, and the offset of the first such element."""
+    elements = [bytes([poison]) * view.itemsize for poison in reversed(POISONS)]  # See `Setting.poison_for`.
     total = first_offset = 0
     for start, one, other in _chunks(view, first.paths[view], second.paths[view]):
         count, offset = (0, 0) if one == other else _core.find_poisoned(one, other, elements[0], elements[1])
@@ -76,7 +76,7 @@ def unwritten(view: View, first: SavedOutputs, second: SavedOutputs) -> tuple[in
 
 
 def unchanged_tail(view: View, saved: SavedOutputs, input_path: str) -> int:
-    """Return how many elements at the end of a dense array have the values that they had before the call."""
+    """Return how many trailing elements of a dense array the call left unchanged."""
     count = 0
     for _, after, before in _chunks(view, saved.paths[view], input_path, view.span[0]):
         length = len(after) // view.itemsize
@@ -90,7 +90,7 @@ def _equal_tail(one: bytes, other: bytes, itemsize: int) -> int:
 
 
 def compare(view: View, first: SavedOutputs, second: SavedOutputs) -> tuple[Likeness, int]:
-    """Return how alike an output is in two runs, and the offset of its first element that differs."""
+    """Return how similar an output is in two runs, and the offset of the first differing element."""
     likeness = Likeness.EQUAL
     for start, one, other in _chunks(view, first.paths[view], second.paths[view]):
         if one == other:
@@ -113,7 +113,7 @@ def compare_results(type: StoredType, first: SavedOutputs, second: SavedOutputs)
 
 
 def _have_same_elements(view: View, *paths: str) -> bool:
-    """Threads that get their output index from an atomic counter write the same elements, but in any order."""
+    """Say whether two outputs are permutations of each other, as when an atomic counter assigns the output indices."""
     _, size = view.span
     if size // view.itemsize > _MAX_ELEMENTS_TO_MATCH:
         return False

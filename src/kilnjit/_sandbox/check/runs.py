@@ -1,4 +1,4 @@
-"""Makes one run of a call in the sandbox, and says how it ended."""
+"""Runs a checked call once, inside the sandbox process, and reports its result, its fault and its stray accesses."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from kilnjit._sandbox.check.wording import Wording
 from kilnjit._sandbox.restored_call import Memory, RestoredCall, captured_binary
 from kilnjit.errors import LaunchError
 
-# FaultRecord of native/python/checking.cpp: the kind of access, or 0 if none was recorded, and the address.
+# Mirrors FaultRecord in native/python/checking.cpp: the kind of access (0 if none was recorded), and the address.
 _FAULT_RECORD = struct.Struct("qQ")
 _IS_WRITE = {1: False, 2: True, 3: None}
 
@@ -76,7 +76,7 @@ class Runner:
 
     def _in_fork(self, memory: Memory) -> Ending:
         """Run in a fork, so that each run starts with fresh variables. The arrays are shared with the fork."""
-        # A fork pays for each page that it touches, so do all that is possible before it.
+        # Each page that the child touches costs a page fault, so do as much as possible before forking.
         step = self._call.bind(memory)
         record = mmap.mmap(-1, _FAULT_RECORD.size)
         record_address = transfer.address_of(record)

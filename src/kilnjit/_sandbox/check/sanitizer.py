@@ -16,7 +16,7 @@ from kilnjit._system import scratch, settings
 from kilnjit.errors import ToolchainError
 
 _MAX_REPORTS = 3
-# The sanitizer's tool for each kind of finding. It has none for a const array that is written.
+# The compute-sanitizer tool for each kind of finding. No tool detects writes to a const array.
 _TOOLS = {"overrun": "memcheck", "underrun": "memcheck", "fault": "memcheck", "nondeterministic": "racecheck"}
 
 
@@ -29,7 +29,7 @@ def with_offer(checked: Checked, manifest: Manifest, folder: str | None) -> Chec
 
 
 def run(folder: str, manifest: Manifest, device_index: int, checked: Checked) -> str:
-    """Return the sanitizer's report on a capture, which is built again with line information."""
+    """Rebuild a capture with line information, run it under the sanitizer, and return the report."""
     program = _find(manifest)
     if not program:
         raise ToolchainError("--sanitize needs a capture of a call on a GPU, and compute-sanitizer on PATH.")

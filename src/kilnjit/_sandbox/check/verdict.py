@@ -1,4 +1,4 @@
-"""Asks a sandbox about one saved call until it can give a verdict, and defines that verdict."""
+"""Sends one saved call to a sandbox, retries as needed, and turns the replies into the final `Checked` result."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ _MAX_RUNS_PER_REGION = 12
 
 @dataclass(frozen=True)
 class Checked:
-    """The outcome of a check. It is false if there are findings.
+    """The outcome of a check. The object is falsy if there are findings.
 
-    `remarks` are things that a correct call may do too. `unchecked` says what the check could not see.
+    `remarks` are observations that need not be bugs. `unchecked` lists what the check could not cover.
     """
 
     signature: str
@@ -32,7 +32,7 @@ class Checked:
     remarks: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()
     advice: str = ""
-    _fails_cleanly: bool = False  # The only finding is an error that the real call would raise by itself.
+    _fails_cleanly: bool = False  # The only finding is an error that the real call would raise anyway.
 
     def __bool__(self) -> bool:
         return not self.findings
@@ -51,19 +51,19 @@ def check_saved_call(sandbox: Sandbox, manifest: Manifest, folder: str, scratch_
     unchecked = list(doubts)
     outcome = _examine(sandbox, request)
     if outcome.fault and (not outcome.placement or outcome.placement.is_exact):
-        # An exact placement changes the arrays' alignment, which a correct call may rely on. Try again without it.
+        # Placing arrays flush against a guard misaligns them, which can break a correct call. Retry aligned only.
         text = outcome.fault.text
         outcome = _examine(sandbox, request._replace(tries_exact=False))
         if not outcome.fault:
             unchecked.append(f"a small overread whose value is not used. With its arrays less aligned, the call {text}")
     unchecked += outcome.unchecked
 
-    # Keep each array's first finding of a kind, since a stray write is listed before the fault that it leads to.
+    # Keep the first finding for each array and kind. A stray write is listed before the fault that it leads to.
     firsts: dict[object, Finding] = {}
     for finding in outcome.findings:
         firsts.setdefault((finding.kind, finding.parameter), finding)
     findings = list(firsts.values())
-    if findings:  # A variable that the sandbox lacks may hold a length, so even an overrun may be false.
+    if findings:  # The sandbox may lack a global that holds a length, so even an overrun may be a false alarm.
         _refuse_if_in_doubt(findings[0].message, notes_of(manifest, NoteKind.FRESH_STATE))
     if outcome.fault:
         message = f"{base_name(manifest.name)} {outcome.fault.text.rstrip('.')}"
@@ -94,7 +94,7 @@ def _refuse_if_in_doubt(message: str, doubts: list[str]) -> None:
 
 
 def _ask(sandbox: Sandbox, request: CheckRequest) -> CheckOutcome:
-    # An alarm ends each run. This outer limit is for code that blocks the signal, or that hangs while it is loaded.
+    # SIGALRM limits each run. This outer limit catches code that blocks the signal, or that hangs while loading.
     limit = _SETUP_SECONDS + request.timeout * _MAX_RUNS_PER_REGION * (len(request.manifest.regions) + 1)
     try:
         outcome: CheckOutcome = sandbox.ask(request, limit)
@@ -106,7 +106,7 @@ def _ask(sandbox: Sandbox, request: CheckRequest) -> CheckOutcome:
 
 
 def _doubts(manifest: Manifest) -> list[str]:
-    """Return what the sandbox's call lacks, and could therefore fail on where the real call would not."""
+    """List the data that the sandbox lacks. Missing data could make a correct call fail in the sandbox."""
     notes = [text for text in notes_of(manifest, NoteKind.INCOMPARABLE) if not text.startswith("its result")]
     notes += notes_of(manifest, NoteKind.UNFOLLOWED) + notes_of(manifest, NoteKind.FRESH_STATE)
     names = [view.name.removeprefix(RAW_PREFIX) for view in manifest.views if view.name.startswith(RAW_PREFIX)]

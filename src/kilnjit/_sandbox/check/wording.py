@@ -1,4 +1,4 @@
-"""Builds the findings of a check with their messages, and says which array a stray address belongs to."""
+"""Builds the findings of a check and their messages, and decides which array to blame for a stray access."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Wording:
     def outside(
         self, region: int, side: Side, is_write: bool | None, offset: int | None = None, how_far: str = ""
     ) -> Finding:
-        """If several arrays share the region, blame the one that reaches furthest toward that side."""
+        """Describe an access before or after a region. Blame the region's array that is closest to the access."""
 
         def reach(view: View) -> tuple[int, bool]:
             start, size = view.span

@@ -1,1 +1,1 @@
-"""The sandbox in which tuning compares its candidates with their reference, and times them."""
+"""The sandbox side of tuning: compares each candidate's outputs with the reference's, and times the candidates."""

@@ -1,7 +1,7 @@
-"""Holds the regions of a call between poisoned margins.
+"""Buffers for a call's memory regions. Each region lies between margins of poison bytes, which reveal overruns.
 
-A large region on the host is a private mapping of a file. Only the pages that a call touches are then loaded, reset and
-compared, and the kernel's page map says which those are.
+A large host region is a private file mapping, so only the pages that a call touches are loaded, reset and compared.
+/proc/self/pagemap tells which pages were touched.
 """
 
 from __future__ import annotations
@@ -24,22 +24,22 @@ from kilnjit._sandbox.capture.transfer import Span
 from kilnjit._sandbox.comparison.messages import Content, Style
 from kilnjit._sandbox.margins import Margin
 
-# Random data repeats with this period. It is a prime number of pages, so an index that wraps reads different values.
+# Random data repeats with this period. The page count is prime, so an index that wraps around reads different values.
 CHUNK_BYTES = 251 * mmap.PAGESIZE
-_SPARE_BYTES = 3 * mmap.PAGESIZE  # Leaves a page of margin before a region, and at least a page after it.
-_MAPPED_BYTES = 16 << 20  # On the host, a larger region is mapped.
+_SPARE_BYTES = 3 * mmap.PAGESIZE  # Enough for a page of margin before a region, and at least a page after it.
+_MAPPED_BYTES = 16 << 20  # Host regions above this size are file mappings.
 _POOL_BYTES = 256 << 20
-_PATTERN_CHUNKS = 4  # Random data is mapped from one file of this many chunks, again and again.
-_PAGE_ENTRY_BYTES = 8  # In /proc/self/pagemap, the top two bits of an entry say that its page is present or swapped.
+_PATTERN_CHUNKS = 4  # Random data is one file of this many chunks, mapped repeatedly.
+_PAGE_ENTRY_BYTES = 8  # The top two bits of a pagemap entry mean that the page is present or swapped.
 _IS_TOUCHED = bytes(top_byte >= 0x40 for top_byte in range(256))
 
-# The signed range is not centred on 0, since a sum that cancels to nearly 0 would be all rounding error.
+# Ranges of random floats. The signed range is off-centre, since a sum that cancels to 0 would be all rounding error.
 RANGES = {Style.SIGNED: (-1.25, 2.25), Style.POSITIVE: (0.05, 0.95), Style.LARGE: (-600.0, 1100.0)}
-_LARGE_SHORT_RANGE = (-9.0, 17.0)  # For 16-bit floats, in which products of larger values overflow.
+_LARGE_SHORT_RANGE = (-9.0, 17.0)  # For 16-bit floats, where products of larger values would overflow.
 
 
 class InitialBytes:
-    """What a region holds before each run: a file or random data, kept in the host's memory."""
+    """A region's contents before each run, from a file or random, kept in host memory."""
 
     def __init__(self, region: Region, content: Content, folder: str, style: str) -> None:
         self.is_file = bool(content.file)
@@ -56,7 +56,7 @@ class InitialBytes:
         return self._address + (self.offset + chunk * CHUNK_BYTES if self.is_file else 0)
 
     def map_over(self, address: int, size: int) -> bool:
-        """Map these bytes over a range of memory. Return False if their offset within a page does not fit."""
+        """Map the contents at `address`. Return False if the file offset does not equal `address % PAGESIZE`."""
         lead = address % mmap.PAGESIZE
         if self.is_file:
             if self.offset == lead:
@@ -72,11 +72,11 @@ class InitialBytes:
 
 
 class AllocationPool:
-    """Keeps a device's smaller allocations for the next request, since allocating takes longer than a run."""
+    """Keeps small device allocations for reuse by the next request, since allocating takes longer than a run."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._owner = _devices.get(device.platform).open_device(device.index)  # A second handle, never released.
+        self._owner = _devices.get(device.platform).open_device(device.index)  # Never released, unlike `device`.
         self._kept: dict[tuple[str, int], list[int]] = collections.defaultdict(list)
         self._kept_bytes = 0
         self._used: collections.Counter[tuple[str, int]] = collections.Counter()
@@ -104,7 +104,7 @@ class RegionBuffer:
         size = region.remainder + region.size + _SPARE_BYTES
         self._block = blocks.Block(pool.allocate(region.memory, size), size)
         self.span = Span(device, region.memory, margins.centre(region, self._block, mmap.PAGESIZE), region.size)
-        self.original: RegionBuffer | None = None  # On a device, `reset` copies from this unchanged twin.
+        self.original: RegionBuffer | None = None  # On a device: a pristine copy, from which `reset` restores.
         is_large = may_map and device.is_host and region.size > _MAPPED_BYTES and _has_page_map()
         self._is_mapped = bool(is_large and source and source.map_over(self.span.address, region.size))
 
@@ -113,7 +113,7 @@ class RegionBuffer:
         return self.span.part(start, min(CHUNK_BYTES, self.span.size - start))
 
     def touched_chunks(self) -> list[int]:
-        """Return the chunks that may no longer hold the source's bytes."""
+        """Return the indices of the chunks that may have been modified."""
         chunks = range(-(-self.span.size // CHUNK_BYTES))
         if not self._is_mapped:
             return list(chunks)
@@ -165,14 +165,14 @@ def _random_elements(size: int, content: Content, style: str) -> mmap.mmap:
 
 
 def _page_flags(address: int, count: int) -> bytes:
-    """Return the top byte of the entries of `count` pages."""
+    """Return the top byte of the pagemap entry for each of `count` pages, starting at `address`."""
     with open("/proc/self/pagemap", "rb", buffering=0) as file:
         entries = os.pread(file.fileno(), count * _PAGE_ENTRY_BYTES, address // mmap.PAGESIZE * _PAGE_ENTRY_BYTES)
     return entries[_PAGE_ENTRY_BYTES - 1 :: _PAGE_ENTRY_BYTES]
 
 
 def _has_page_map() -> bool:
-    """Some containers hide the page map, or fill it with zeros."""
+    """Say whether /proc/self/pagemap works. Some containers hide the file, or fill it with zeros."""
     touched = ctypes.c_int(1)
     try:
         return any(_page_flags(ctypes.addressof(touched), 1).translate(_IS_TOUCHED))

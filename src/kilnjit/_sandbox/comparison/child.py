@@ -1,4 +1,4 @@
-"""The program of the sandbox for tuning. A request runs the reference, and then each candidate, on the same inputs."""
+"""The sandbox process for tuning. Each request runs the reference, and then each candidate, on the same inputs."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ _pool_of = functools.cache(AllocationPool)
 
 
 def answer(request: ComparisonRequest, device: Device) -> CaptureError | None:
-    """The results go to the request's log."""
+    """Run a request. The results are written to the request's log file, and only a set-up error is returned."""
     try:
         with open(f"{request.folder}/{request.log}", "a", buffering=1) as log:
             _RequestRunner(request, device, log).run()
@@ -51,7 +51,7 @@ def answer(request: ComparisonRequest, device: Device) -> CaptureError | None:
 
 
 class _LoadedRun:
-    """One run, with its code loaded and its regions in buffers."""
+    """One run of a candidate or the reference, with its binary loaded and a buffer for each memory region."""
 
     def __init__(
         self, run: CandidateRun, buffers: list[RegionBuffer], poison: int, folder: str, device: Device
@@ -90,7 +90,7 @@ class _LoadedRun:
         self._device.finish()
 
     def restorer(self) -> Callable[[], None] | None:
-        """Return a function that undoes a call's writes, or None if the call does not read what it writes."""
+        """Return a function that undoes a call's writes, or None if the call writes only to pure outputs."""
         regions = [index for index in self.written if self.buffers[index].source or not self.fill_of(index)]
         touched = {region: self.buffers[region].touched_chunks() for region in regions}
 
@@ -106,7 +106,7 @@ class _LoadedRun:
             _copy(self.buffers[region].span, address)
 
     def _finish_preparing(self, regions: range | list[int]) -> None:
-        """Patch this process's addresses into these regions. Copy each that is a variable into the binary."""
+        """Patch this process's addresses into the regions' pointer tables, and copy variables into the binary."""
         for region in {pointer.region for pointer in self.run.pointers}.intersection(regions):
             span = self.buffers[region].span
             table = span.read()
@@ -121,7 +121,7 @@ class _LoadedRun:
 
 
 def _copy(destination: Span, address: int) -> None:
-    """A device queues `copy_from` on its stream, so the host's memory is copied directly instead."""
+    """Copy from `address`. Host memory uses `copy_in`, since a device would only queue `copy_from` on its stream."""
     copy = destination.copy_in if destination.memory == "host" else destination.copy_from
     copy(address)
 
@@ -158,7 +158,7 @@ class _RequestRunner:
             self._log(index, None)
             result = self._try(self._place(run, "candidate", poison), reference, returned, limit)
             self._log(index, result)
-            if result.verdict in (Verdict.OVERRUN, Verdict.CRASH):  # It may have corrupted the other buffers.
+            if result.verdict in (Verdict.OVERRUN, Verdict.CRASH):  # Other buffers may be corrupt now.
                 return
             if result.verdict == Verdict.AGREES and request.expected:
                 limit = min(limit, timing.patience(request.timeout, result.seconds))
@@ -170,7 +170,7 @@ class _RequestRunner:
         wanted = reference.outputs()
         for name, view in candidate.outputs().items():
             other = wanted.get(name)
-            if not other:  # It is a variable that only this candidate has.
+            if not other:  # A global variable that the reference does not have.
                 continue
             if (other.dtype, other.span) != (view.dtype, view.span):
                 return RunResult(Verdict.DIFFERS, f"{name!r} has another dtype or size")
@@ -218,7 +218,7 @@ class _RequestRunner:
         reason = str(error).splitlines()[-1].strip()
         if self._request.reference.manifest.launch:
             return RunResult(Verdict.FAILURE, reason)
-        return RunResult(Verdict.FAILURE, "the call failed", reason)  # The reason may quote an array's element.
+        return RunResult(Verdict.FAILURE, "the call failed", reason)  # `reason` may contain array values.
 
     def _place(self, run: CandidateRun, role: str, poison: int) -> _LoadedRun:
         buffers = []
@@ -228,7 +228,7 @@ class _RequestRunner:
         return _LoadedRun(run, buffers, poison, self._request.folder, self._device)
 
     def _buffer(self, run: CandidateRun, index: int, role: str) -> RegionBuffer:
-        """The reference has its own written buffers, and the candidates share theirs. Read-only ones have no `role`."""
+        """Return a region's buffer. Runs with the same `role` share it. Read-only regions have the role ""."""
         request = self._request
         region, content = run.manifest.regions[index], run.contents[index]
         names = tuple(run.names[view.name] for view in views_in(run.manifest, index))
@@ -240,7 +240,7 @@ class _RequestRunner:
         if region.size and (content.file or content.random_dtype):
             original = self._buffer(run, index, "") if role and region.memory != "host" else None
             source = original.source if original else InitialBytes(region, content, request.folder, request.style)
-        # Mapped random data repeats the same pages, which would stay in the CPU's cache and make times too short.
+        # Mapped random data repeats the same pages. Those stay in the CPU's cache, which would distort timing.
         may_map = bool(content.file) or not request.is_timed
         buffer = self._buffers[key] = RegionBuffer(self._pool, region, source, may_map)
         buffer.original = original

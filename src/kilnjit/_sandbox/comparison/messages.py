@@ -1,4 +1,4 @@
-"""Defines what tuning asks of its sandbox, and what it gets back."""
+"""Messages between the tuner and its sandbox, which compares candidate implementations with a trusted reference."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ REFERENCE = -1  # The reference's index in the log.
 
 
 class Style(enum.StrEnum):
-    """Where the floats of a call's inputs come from."""
+    """The source of a call's floating-point inputs: the real data, or random numbers from one of three ranges."""
 
     REAL = "real"
     SIGNED = "signed"
@@ -22,26 +22,26 @@ class Style(enum.StrEnum):
 
 
 class Content(NamedTuple):
-    """What a region holds before a run. With neither a file nor a dtype, it holds the region's `fill`."""
+    """A memory region's contents before a run: a file, random data, or, if neither is set, the region's `fill` byte."""
 
     file: str = ""
-    offset: int = 0  # The region starts here in the file.
+    offset: int = 0  # File offset of the region's first byte.
     random_dtype: str = ""
     seed: int = 0
-    limit: int = 0  # Random integers are below this, unless it is 0.
+    limit: int = 0  # Exclusive upper bound for random integers. 0 means no bound.
 
 
 class CandidateRun(NamedTuple):
     manifest: Manifest
     contents: tuple[Content, ...]  # One for each region.
-    names: dict[str, str]  # For each view, the name that its array has in every candidate.
+    names: dict[str, str]  # Maps each view's name to an array name that is the same for all candidates.
     compared: tuple[str, ...]  # The views whose elements are compared.
     pointers: tuple[Pointer, ...]
 
 
 class ExpectedArray(NamedTuple):
     file: str
-    offset: int  # The first element is here in the file.
+    offset: int  # File offset of the first element.
     strides: tuple[int, ...]
 
 
@@ -59,7 +59,7 @@ class Expected(NamedTuple):
 
 class ComparisonRequest(NamedTuple):
     folder: str
-    log: str  # Each run logs its index to this file when it starts, and its result when it ends. A crash loses nothing.
+    log: str  # Each run logs its index to this file at the start, and its result at the end, so a crash loses nothing.
     reference: CandidateRun
     expected: Expected | None  # If given, `reference` is not run, and only supplies the arrays' layout.
     candidates: tuple[CandidateRun, ...]
@@ -68,24 +68,24 @@ class ComparisonRequest(NamedTuple):
     atol: float | None
     timeout: float
     is_timed: bool
-    repeat: int  # The number of timed calls. With 0, each candidate is timed for a while.
-    # Normally the candidates get another poison than the reference, so that reading it shows as a mismatch.
+    repeat: int  # The number of timed calls. 0 means timing each candidate for a fixed duration.
+    # If False, the candidates and the reference get different poison bytes, so reading poison causes a mismatch.
     has_one_poison: bool
 
 
 class Verdict(enum.StrEnum):
     AGREES = "agrees"
     DIFFERS = "differs"
-    UNWRITTEN = "unwritten"  # It differs, and the first wrong element still has its initial value.
+    UNWRITTEN = "unwritten"  # An output differs, and its first wrong element still has its initial value.
     OVERRUN = "overrun"
-    CRASH = "crash"  # It crashed, hung, or faulted on the device.
-    FAILURE = "failure"  # It threw an exception, returned a failing status, or could not be launched.
+    CRASH = "crash"  # The call crashed, hung, or faulted on the device.
+    FAILURE = "failure"  # The call threw an exception, returned a failing status, or could not be launched.
 
 
 class RunResult(NamedTuple):
     verdict: str = Verdict.AGREES
-    problem: str = ""  # Never quotes an array's elements, so it may be stored.
-    detail: str = ""  # May quote them. If set, it is shown in place of `problem`.
-    seconds: float = 0.0  # The median of the timed calls, or else the time of the one call.
+    problem: str = ""  # Never contains array values, so it is safe to store.
+    detail: str = ""  # May contain array values. If set, it is shown instead of `problem`.
+    seconds: float = 0.0  # The median of the timed calls. For an untimed run, the duration of its single call.
     # The reference produced a finite number other than 0. Matching only zeros and NaNs would prove nothing.
     is_conclusive: bool = False

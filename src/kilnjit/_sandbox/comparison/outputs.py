@@ -1,4 +1,4 @@
-"""Compares what a candidate has written with what the reference has."""
+"""Compares the outputs of a tuning candidate with the outputs of the reference."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from kilnjit._sandbox.comparison.buffers import CHUNK_BYTES, RegionBuffer
 from kilnjit._sandbox.comparison.messages import ComparisonRequest, RunResult, Style, Verdict
 
 _FIRST_LOOK_BYTES = 1024
-_LARGE_RTOL = 0.05  # Large inputs magnify rounding errors, as in a softmax, so only a gross error counts there.
+_LARGE_RTOL = 0.05  # Large inputs magnify rounding errors (as in a softmax), so only gross errors count for them.
 
 
 def compare(
@@ -25,9 +25,9 @@ def compare(
     for index, start, size in _pieces(view, actual.chunks_unlike(expected)):
         wanted, got = _read(expected, start, size), _read(actual, start, size)
         addresses = ctypes.addressof(wanted), ctypes.addressof(got)
-        if not tolerances.compare(*addresses, size):  # Equal bytes spare working out the tolerances.
+        if not tolerances.compare(*addresses, size):  # Identical bytes: no need to compute tolerances.
             continue
-        # The last piece may be too short to show how large the elements typically are.
+        # The tolerances depend on the typical element size. A short piece is a poor sample, so extend it backwards.
         sample_start = max(view.span[0], start + size - CHUNK_BYTES)
         sample = wanted if sample_start == start else _read(expected, sample_start, start + size - sample_start)
         rtol, atol = _tolerances(view.dtype, memoryview(sample).cast("B"), request)
@@ -59,7 +59,7 @@ def compare_results(
 
 
 def is_conclusive(view: View, buffer: RegionBuffer, fill: int) -> bool:
-    """Say whether a run wrote a finite number other than 0, which a wrong candidate is unlikely to match."""
+    """Say whether a run wrote a finite, non-zero number. A wrong candidate is unlikely to match such output."""
     chunks = buffer.chunks_unlike(buffer.original) if buffer.original else buffer.touched_chunks()
     for index, start, size in _pieces(view, chunks):
         for length in (min(size, _FIRST_LOOK_BYTES), size):
@@ -74,7 +74,7 @@ def is_conclusive_result(result: str | None) -> bool:
         return result == "True"
     try:
         return 0 < abs(complex(str(result))) < math.inf
-    except ValueError:  # It is text.
+    except ValueError:  # The result is a string.
         return True
 
 
@@ -87,7 +87,7 @@ def _tolerances(dtype: str, expected: memoryview, request: ComparisonRequest) ->
 
 
 def _pieces(view: View, chunks: Iterable[int]) -> Iterator[tuple[int, int, int]]:
-    """For each of these chunks that overlaps the view, yield its index, and the overlap's offset and size."""
+    """Yield (chunk index, offset, size) for the part of each chunk that overlaps the view."""
     first, size = view.span
     for index in chunks:
         start, end = max(first, index * CHUNK_BYTES), min(first + size, (index + 1) * CHUNK_BYTES)

@@ -1,6 +1,6 @@
-"""Generates `call.h`, which describes a captured call to the exported program.
+"""Generates `call.h`, which describes a captured call to the C++ program that `kilnjit export` writes.
 
-The types of its constants are in `runner/description.h`, whose fields are initialised here by position.
+The structs in `call.h` are initialised by position, so the field order must match `runner/description.h`.
 """
 
 from __future__ import annotations
@@ -17,13 +17,11 @@ from kilnjit._sandbox.capture import folder as capture_folder
 _MIN_RESULT_BYTES = 8
 _NO_REGION = -1
 _STRUCT_FORMATS = {"float16": "e", "float32": "f", "float64": "d", "complex64": "ff", "complex128": "dd"}
-# Matches what could end or extend a `//` comment: anything but printable ASCII, a backslash, or the `??` that
-# starts a trigraph.
+# Text that could end or extend a `//` comment: a non-ASCII or control character, a backslash, or a trigraph's `??`.
 _UNSAFE_IN_COMMENT = r"[^ -~]|\\|\?\?"
 
 
 def generate(folder: str, manifest: Manifest) -> str:
-    """Return the text of `call.h` for the capture in a folder."""
     binary = capture_folder.read_blob(folder, manifest.binary)
     device, grid_unit, needs_large_clusters = _devices.get(manifest.platform).exported_constants(manifest, binary)
     is_kernel = manifest.launch is not None

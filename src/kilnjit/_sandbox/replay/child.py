@@ -1,4 +1,4 @@
-"""Makes captured calls again, and compares and times them. This is the program of a sandbox."""
+"""The sandbox process for replays. It reruns a captured call, compares the outputs, and optionally times the call."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class _Replayer:
         return rebuild.build_for_capture(function, None, manifest)
 
     def _restorer(self) -> Callable[[], None] | None:
-        """Copy the memory that the call both reads and writes, and return a function that copies it back."""
+        """Back up the regions that the call both reads and writes. Return a function that restores the backups."""
         pairs = []
         written = {view.region for view in self.manifest.views if view.written}
         for index, region in enumerate(self.manifest.regions):

@@ -1,6 +1,6 @@
 """Implements `kilnjit export`, which writes a capture as a C++ program that needs neither Python nor kilnjit.
 
-The program is a copy of `runner/`, with the capture's files, a generated `call.h`, and more rules in its Makefile.
+The exported folder is a copy of `runner/`, plus the capture's files, a generated `call.h`, and extra Makefile rules.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def export(folder: str, output: str) -> None:
 
 def _write_program(folder: str, manifest: Manifest, recipe: Recipe, draft: str) -> None:
     shutil.copytree(f"{package.FOLDER}/_sandbox/replay/runner", draft, copy_function=shutil.copyfile)
-    os.chmod(draft, 0o755)  # The copy has the mode of the installed folder, which may be read-only.
+    os.chmod(draft, 0o755)  # copytree copied the mode of the installed folder, which may be read-only.
     shutil.copytree(f"{package.FOLDER}/include", f"{draft}/include", copy_function=shutil.copyfile)
     for path in Path(folder, SOURCES).rglob("*"):
         if path.is_file() and not path.is_symlink():
@@ -74,9 +74,9 @@ def _quote_for_make(words: Iterable[str]) -> str:
 
 
 def _libraries_variable(draft: str, manifest: Manifest) -> list[str]:
-    """Return the Makefile's line that sets LIBRARIES, or no lines if the capture has no libraries.
+    """Return the Makefile line that sets LIBRARIES, or no lines if the capture has no libraries.
 
-    The program links the captured libraries itself, so that they are loaded already when it opens the binary.
+    The replay program links these libraries directly, so they are already loaded when it dlopens the captured binary.
     """
     flags = []
     for path in manifest.run_paths:
@@ -90,7 +90,7 @@ def _libraries_variable(draft: str, manifest: Manifest) -> list[str]:
 
 
 def _rebuild_command(manifest: Manifest, recipe: Recipe) -> tuple[str, list[str]] | None:
-    """Return make's variable for the compiler, and its arguments. Return None if make cannot rebuild the binary."""
+    """Return the compiler's make variable and the compiler's arguments, or None if make cannot rebuild the binary."""
     languages = {source.lang for source in recipe.sources}
     mixes_c_with_others = "c" in languages and len(languages) > 1
     lacks_sources = len(manifest.sources) != len(recipe.sources)
@@ -107,7 +107,7 @@ def _unit_name(recipe: Recipe) -> str:
 
 
 def _write_unit(draft: str, manifest: Manifest, recipe: Recipe) -> None:
-    """Write the translation unit that includes the captured function's source, followed by the glue for it."""
+    """Write a translation unit that includes the captured function's source, and then the generated binding code."""
     path = f"{SOURCES}/{manifest.sources[recipe.entry_source]}"
     with open(f"{draft}/{path}", "rb") as file:
         source = recipe.sources[recipe.entry_source]._replace(text=file.read())
@@ -115,7 +115,7 @@ def _write_unit(draft: str, manifest: Manifest, recipe: Recipe) -> None:
     requests = [glue.asked_request(manifest.name, source)]
     unit = glue.head(source, path, requests, is_kernel) + glue.bindings(source, requests)
     if not is_kernel:
-        # The exported program looks for the function by the symbol that it had in the capture.
+        # The exported program looks up the symbol name that was captured, so rename the new symbol to match.
         new_name = f"{glue.symbol_prefix(source)}_0"
         captured_name = manifest.symbol.removeprefix("kilnjit_entry_")
         unit = unit.replace(new_name, captured_name)

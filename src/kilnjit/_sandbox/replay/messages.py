@@ -1,4 +1,4 @@
-"""Defines the request that a parent process sends to the replay's child process, and the outcome that it gets back."""
+"""Defines the request that is sent to the replay's child process, and the outcome that the child sends back."""
 
 from __future__ import annotations
 
@@ -18,10 +18,7 @@ class ReplayRequest(NamedTuple):
 
 @dataclass(frozen=True)
 class Difference:
-    """An output in which `count` elements differ.
-
-    `index`, `expected` and `actual` describe the first of those elements in memory.
-    """
+    """An output in which `count` elements differ. `index`, `expected` and `actual` describe the first in memory."""
 
     name: str
     count: int
@@ -41,4 +38,4 @@ class ReplayOutcome(NamedTuple):
     seconds: tuple[float, ...] = ()
     compared: bool = False
     rebuilt: bool = False
-    error: str | None = None  # The call failed, crashed or hung.
+    error: str | None = None  # Set if the call failed, crashed or hung.

@@ -19,7 +19,7 @@ from kilnjit.errors import ArgumentError, CaptureError, LaunchError
 
 @dataclass(frozen=True)
 class Replayed:
-    """The outcome of a replay. It is true if the call ran and no output differs.
+    """The outcome of a replay. The object is truthy if the call ran and no output differs.
 
     `compared` is False if the capture has no recorded outputs.
     """
@@ -53,10 +53,10 @@ def replay(
     source: StrPath | None = None,
     timeout: float = settings.DEFAULT_TIMEOUT,
 ) -> Replayed:
-    """Make a captured call again, in a process of its own, and compare what it writes with what was recorded.
+    """Run a captured call again in a separate process, and compare its outputs with the recorded outputs.
 
-    `repeat` is the number of further calls to time, each from the same inputs. `output` is a folder to write the
-    outputs in. `source` is an edited file to build and run in place of the captured one. The capture is never changed.
+    `repeat` is the number of extra calls to time, each from the same inputs. `output` is a folder to save the outputs
+    in. `source` is an edited file to build and run instead of the captured source. The capture is never changed.
     """
     check_numbers(device=device, rtol=rtol, atol=atol, repeat=repeat, timeout=timeout)
     path = absolute_path("folder", folder)
@@ -101,7 +101,7 @@ def run_in(sandbox: Sandbox, request: ReplayRequest, timeout: float) -> ReplayOu
 
 
 def _make_output_folder(output: StrPath | None, capture: str, manifest: Manifest) -> str | None:
-    """Make the folder for the outputs and return its path, or return None if they are not to be saved."""
+    """Create the output folder and return its path. Return None if the outputs are not to be saved."""
     folder = None if output is None else absolute_path("output", output)
     if folder and is_within(folder, capture):
         raise ArgumentError(f"output is {folder}, within the capture, which is never changed.")
@@ -109,7 +109,7 @@ def _make_output_folder(output: StrPath | None, capture: str, manifest: Manifest
         if folder:
             os.makedirs(folder, exist_ok=True)
         elif manifest.is_foreign:
-            # Such a capture has no recorded outputs to compare with, so the new outputs are all there is to see.
+            # Another tool's capture has no recorded outputs to compare with, so always save the new outputs.
             folder = tempfile.mkdtemp(prefix="kilnjit-replay-")
     except OSError as error:
         raise CaptureError(f"{folder} cannot be made: {error.strerror}.") from None

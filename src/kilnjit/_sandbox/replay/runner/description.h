@@ -8,13 +8,13 @@
 enum class On { host, gpu, npu };
 enum class Memory { host, cuda, managed, npu };
 
-// A stretch of memory that is filled from a file before the call. Arrays that overlap share one.
+// A range of memory that is loaded from a file before the call. Overlapping arrays share one region.
 struct Region {
   Memory memory;
   size_t size;
-  size_t remainder;  // The captured address modulo 256. The replay keeps it, so that the alignment is the same.
+  size_t remainder;  // The captured address modulo 256, which the replay reproduces to get the same alignment.
   const char* file;
-  const char* symbol;  // This is empty unless the region is a variable in the binary.
+  const char* symbol;  // Empty unless the region is a global variable in the binary.
 };
 
 // The arguments of cuTensorMapEncodeTiled.
@@ -30,9 +30,9 @@ struct Argument {
   bool is_stream;
   int region;  // The index of the region that the argument points into, or -1.
   size_t offset;
-  TensorMap map;                 // Its shape is empty unless the argument is a tensor map.
-  std::vector<Argument> fields;  // These fields of a struct hold an address, a tensor map or a stream.
-  size_t place;                  // A field is at this offset in its struct.
+  TensorMap map;                 // `map.shape` is empty unless the argument is a tensor map.
+  std::vector<Argument> fields;  // For a struct: the fields that hold an address, a tensor map or a stream.
+  size_t place;                  // For a field: its byte offset in the struct.
 };
 
 // A part of a region that is compared with a file after the call.

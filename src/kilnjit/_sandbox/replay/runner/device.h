@@ -46,7 +46,7 @@ class Library {
 
 enum class Direction { to_device, to_host };
 
-// Runs a call on the host. It is also the base class of Gpu and Npu, which override the steps that differ for them.
+// Runs a call on the host. Gpu and Npu derive from this class, and override the steps that differ.
 class Device {
  public:
   virtual ~Device() = default;
@@ -55,8 +55,8 @@ class Device {
   virtual void synchronize() {}
   virtual void copy(const Region&, Direction, char* to, const char* from, size_t size) { std::memcpy(to, from, size); }
 
-  // Allocates memory for a region and returns its address. The region is placed at the very end of the allocation, so
-  // that a sanitizer reports an access even one byte past it.
+  // Allocates memory for a region and returns the region's address. The region sits at the very end of the allocation,
+  // so that a sanitizer reports even a one-byte overrun.
   virtual char* place(const Region& region) {
     const size_t size = std::max<size_t>(region.remainder + region.size, 1);
     return allocate(region.memory, size) + region.remainder;
@@ -125,7 +125,7 @@ class Gpu : public Device {
     std::copy(map.strides.begin(), map.strides.end(), strides);
     cuda_.call("cuTensorMapEncodeTiled", to, map.type, rank, address, map.shape.data(), strides, map.box.data(),
                element_strides, kInterleaveNone, map.swizzle, map.l2_promotion, map.oob_fill);
-    // kilnjit corrects the driver's tensor maps in the same way. tensor_map_bit.h gives the reason.
+    // Apply the same fix to the driver's tensor map as kilnjit does. tensor_map_bit.h explains why.
     kilnjit::clear_unsafe_bit(to, map.type, static_cast<int>(rank), map.shape.data(), strides);
   }
 
@@ -171,11 +171,11 @@ class Gpu : public Device {
     return address;
   }
 
-  // Returns the kernel's symbol in a cubin, which is usually the captured symbol. It can differ after `make rebuild`,
-  // because nvcc mangles a few types differently from NVRTC. The kernel whose symbol starts most like the captured one
-  // is then chosen.
+  // Returns the kernel's symbol in a cubin, which is usually the captured symbol. After `make rebuild` the two can
+  // differ, because nvcc and NVRTC mangle a few types differently. In that case, returns the symbol that shares the
+  // longest prefix with the captured symbol.
   static std::string find_kernel_symbol(const std::string& image) {
-    const std::string prefix = ".nv.info.";  // Each kernel has a section named by this prefix and its symbol.
+    const std::string prefix = ".nv.info.";  // Each kernel has a section named prefix + symbol.
     if (image.find(prefix + kSymbol + '\0') != std::string::npos) return kSymbol;
     std::string best = kSymbol;
     ptrdiff_t longest = 0;

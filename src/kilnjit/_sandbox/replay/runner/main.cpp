@@ -15,7 +15,7 @@
 namespace {
 
 constexpr size_t kChunkBytes = 4 << 20;
-constexpr size_t kArgumentAlignment = 128;  // No captured argument needs more.
+constexpr size_t kArgumentAlignment = 128;  // The largest alignment that a captured argument can need.
 constexpr size_t kResultSlackBytes = 16;
 
 struct Options {
@@ -40,7 +40,7 @@ bool parse_options(int argc, char** argv, Options& options) {
   return true;
 }
 
-// The paths in call.h are relative to the program's own folder. Returns false if that cannot be entered.
+// Changes to the executable's folder, since the paths in call.h are relative to it. Returns false on failure.
 bool enter_own_folder() {
   char path[PATH_MAX] = {};
   if (readlink("/proc/self/exe", path, sizeof path - 1) < 0) return false;
@@ -80,7 +80,7 @@ std::vector<char*> load_regions(Device& device) {
   return addresses;
 }
 
-// Returns a copy of an argument that has this process's stream or address in it. The caller frees the copy.
+// Returns a copy of an argument, patched with this process's stream or addresses. The caller frees the copy.
 void* pack_argument(Device& device, const Argument& argument, const std::vector<char*>& region_addresses) {
   const size_t padded_size =
       (argument.packed.size() + kArgumentAlignment - 1) / kArgumentAlignment * kArgumentAlignment;
